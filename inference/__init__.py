@@ -1,0 +1,1 @@
+"""Coordinate ascent, expectation propagation, NUTS, and the posterior they all return."""

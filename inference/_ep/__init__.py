@@ -1,0 +1,1 @@
+"""Expectation propagation: each scale is integrated out together with its weights."""

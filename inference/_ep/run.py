@@ -1,0 +1,193 @@
+"""Iterating EP to a fixed point, and retreating to a less sparse prior when there is none."""
+
+import os
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from scipy.special import ndtri
+
+from .._cells import sum_over_rows
+from .._loop import Status, iterate
+from .._prior_scale import find_roles, start_at_variance, typical_variance
+from .._problem import Data, Problem
+from .likelihood import cell_posterior, match_cells, update_cell_sites, update_noise
+from .state import Controls, Groups, Likelihood, Settings, Sites, State
+from .updates import Linear, Tilted, update_weights_and_scales
+
+_FEWEST_ITERATIONS = 5
+_DAMPING = float(os.environ.get("DAMP", 0.5))
+_PATIENCE = int(os.environ.get("PAT", 20))
+_RETREATS = ((0.0, _DAMPING), (1.0, 0.5), (20.0, 0.25))
+"""The least shape of the prior, and the damping, in each attempt."""
+
+
+class Iterate(NamedTuple):
+    """One iteration: the state that it started from and led to, and what it found between."""
+
+    start: State
+    state: State
+    linear: Linear
+    tilted: Tilted
+    change: float
+
+
+class Result(NamedTuple):
+    last: Iterate
+    settings: Settings
+    noise: str
+    converged: bool
+    n_iter: int
+    least_shape: float  # above zero after a retreat that raised it
+
+
+def make_settings(problem: Problem) -> Settings:
+    model, n_tasks = problem.model, problem.n_tasks
+    roles, rank = find_roles(model.prior, n_tasks), model._rank(n_tasks)
+    is_free = model.task_covariance is None and model.tau is None
+    return Settings(
+        model.prior,
+        tuple(size for _, size in problem.layout.shapes) if roles.depends_on_size else (1,),
+        n_tasks,
+        min(rank + 1, n_tasks) if rank else n_tasks,
+        learns_covariance=rank > 0 and n_tasks > 1,
+        learns_size=is_free and model.prior._is_proper and roles.scale_direction is None,
+        tau=model.tau,
+    )
+
+
+def _initial_state(problem: Problem, settings: Settings, noise_share: float) -> State:
+    """A ridge fit in which the features explain half of the variance."""
+    model, data, record, n_tasks = problem.model, problem.data, problem.preprocessing, problem.n_tasks
+    covariance = model.task_covariance
+    covariance = (model.tau or 1.0) * np.eye(n_tasks) if covariance is None else covariance
+    variance = problem.weight_variance / np.diag(covariance).mean()
+    free = start_at_variance(model.prior, n_tasks, variance)
+    if settings.learns_size:
+        free = np.append(free, np.log(variance / typical_variance(model.prior, n_tasks)))
+    noise = np.diag(np.where(data.is_probit, 1.0, data.target_variance * noise_share))
+    if model.noise == "shared" and not data.is_probit.all():
+        noise = np.diag(np.where(data.is_probit, 1.0, np.diag(noise)[~data.is_probit].mean()))
+    if model.noise_variance is not None:
+        noise = model._fixed_noise(n_tasks)
+
+    targets, site_noise = data.targets, noise
+    offsets = np.zeros(targets.offset_response.shape)
+    if problem.blocks is not None:  # start from each task's base rate
+        seen = problem.source.summary.columns.take(len(record.x_mean) + record.fitted)
+        rate = np.where(data.is_probit, seen.mean, 0.5)
+        centre = (seen.mean - record.y_mean[record.fitted]) / record.y_scale[record.fitted]
+        offsets[:, -1] = np.where(data.is_probit, ndtri(rate), centre)
+        information = np.exp(-ndtri(rate) ** 2) / (2 * np.pi * rate * (1 - rate))
+        precision = np.where(data.is_probit, information, 1 / np.diag(noise)) * seen.count / data.count
+        site_noise = np.diag(1 / precision)
+        targets = targets._replace(offset_response=offsets * data.offset_norms)
+    n_features = len(problem.layout.order)
+    zeros = np.zeros((n_tasks, n_features))
+    gradient = np.zeros(targets.response.shape), np.zeros(offsets.shape)
+    return State(
+        Sites(np.full(n_features, variance), np.ones(settings.n_classes), zeros),
+        Likelihood(targets, site_noise, noise, np.ones(n_tasks), gradient),
+        covariance,
+        free,
+        zeros,
+        offsets,
+    )
+
+
+def _bounds(problem: Problem, settings: Settings, least_shape: float) -> np.ndarray:
+    """Of the search. A shape below 0.1/D would expect no active group at all."""
+    low, high = settings.prior._free_bounds()
+    least = np.log(max(least_shape, 0.1 / len(problem.layout.order)))
+    is_shape = find_roles(settings.prior, settings.n_tasks).is_shape
+    bounds = np.array([np.where(is_shape, np.clip(least, low, high), low), high])
+    return np.column_stack([bounds, [-100.0, 100.0]]) if settings.learns_size else bounds
+
+
+class _Run(NamedTuple):
+    state: State
+    controls: Controls
+    best: Iterate | None = None
+    since_best: int = 0
+    count: int = 0
+
+
+class Runner:
+    """EP on one problem, whose arrays go to the device once."""
+
+    def __init__(self, problem: Problem, max_iter: int, tol: float, progress: bool):
+        self.problem, self.max_iter, self.tol, self.progress = problem, max_iter, tol, progress
+        self.settings, layout = make_settings(problem), problem.layout
+        size_index = np.searchsorted(self.settings.sizes, layout.sizes).clip(max=len(self.settings.sizes) - 1)
+        self.groups = jax.device_put(Groups(layout.group_of_column[layout.order], size_index))
+        self.data: Data = jax.device_put(problem.data)
+
+    def _update_likelihood(
+        self, state: State, linear: Linear, controls: Controls, noise: str
+    ) -> tuple[State, Any]:
+        problem, data = self.problem, self.data
+        is_learnt = problem.model.noise_variance is None and not problem.data.is_probit.all()
+        learnt = noise if is_learnt else None
+        if problem.blocks is None:
+            return update_noise(state, linear, data, controls, learnt)
+        kinds = data.design.is_wide, bool(problem.data.is_probit.any())
+        sums = sum_over_rows(problem.blocks, match_cells, cell_posterior(state, linear, data), *kinds)
+        return update_cell_sites(state, linear, sums, data, controls, learnt)
+
+    def _attempt(
+        self, state: State, controls: Controls, noise: str, max_iter: int, patience: int
+    ) -> tuple[Iterate | None, Status, int]:
+        def step(run: _Run) -> tuple[_Run, float]:
+            arguments = self.data, self.groups, run.controls, self.settings
+            state, linear, tilted = update_weights_and_scales(run.state, *arguments)
+            if run.count == 0 and self.problem.blocks is not None:
+                state = run.state  # no cell has been heard yet
+            state, change = self._update_likelihood(state, linear, run.controls, noise)
+            latest = Iterate(run.state, state, linear, tilted, float(change))
+            if os.environ.get("TRACE"):
+                print(run.count, f"{latest.change:.2e}", np.round(state.hyperparameters, 2), np.round(np.diag(state.likelihood.noise)[:4], 5), np.round(linear.solution.covariance.degrees_of_freedom()[:3], 1), np.round(state.likelihood.step[:4], 2))
+            run = run._replace(state=state, since_best=run.since_best + 1, count=run.count + 1)
+            is_best = run.best is None or run.count <= _FEWEST_ITERATIONS or latest.change < run.best.change
+            if is_best and np.isfinite(latest.change):
+                run = run._replace(best=latest, since_best=0)
+            if run.since_best >= 3 and not self.problem.data.is_probit.all():
+                run = run._replace(controls=run.controls._replace(cap=np.float64(1.0)))
+            return run, latest.change
+
+        def verdict(changes: list[float]) -> Status | None:
+            if not np.isfinite(changes[-1]):
+                return Status.UNSTABLE
+            judged = changes[_FEWEST_ITERATIONS - 1 :]
+            if judged and judged[-1] < self.tol:
+                return Status.CONVERGED
+            if judged and len(judged) - np.argmin(judged) > patience:
+                return Status.UNSTABLE
+            return None
+
+        label = "EP" if self.progress else None
+        run, changes, status = iterate(step, _Run(state, controls), verdict, max_iter, label)
+        return run.best, status, len(changes)
+
+    def run(self, noise: str, start: Result | None = None, noise_share: float = 0.5) -> Result:
+        """Fit with this kind of noise, from the ridge start or from an earlier result."""
+        problem, settings, results, n_iter = self.problem, self.settings, [], 0
+        has_shape = find_roles(settings.prior, settings.n_tasks).is_shape.any()
+        unit = 2 * problem.weight_variance * len(problem.layout.order)
+        cold = _initial_state(problem, settings, noise_share)
+        retreats = [r for r in _RETREATS if start is None or r[0] >= start.least_shape]
+        for least_shape, damping in retreats:
+            controls = Controls(*map(np.float64, (damping, 4.0, _bounds(problem, settings, least_shape), unit)))
+            state = jax.device_put(cold if start is None else start.last.state)
+            best, status, count = self._attempt(state, controls, noise, self.max_iter - n_iter, _PATIENCE)
+            n_iter += count
+            if best is not None:
+                converged = status == Status.CONVERGED
+                results.append(Result(best, settings, noise, converged, 0, least_shape * has_shape))
+            if status != Status.UNSTABLE or n_iter >= self.max_iter:
+                break
+        if not results:
+            raise FloatingPointError(
+                "EP produced no finite iterate. Check that fixed hyperparameters suit the scale of "
+                "the data, or leave standardize=True."
+            )
+        return min(results, key=lambda result: result.last.change)._replace(n_iter=n_iter)

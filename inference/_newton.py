@@ -1,0 +1,55 @@
+"""A safeguarded Newton search over a handful of hyperparameters."""
+
+import functools
+import itertools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+_SPACING = 1e-3
+_STEP_LENGTHS = np.array([0.0, 1.0, 0.5, 0.2, 0.05, 0.01])
+_SETTLED = 1e-5
+
+
+@functools.cache
+def _stencil(size: int) -> tuple[np.ndarray, np.ndarray]:
+    """Points around the origin, and the map from values there to a gradient and a Hessian.
+
+    Differentiating the objectives twice would cost more to compile than a small fit takes to run.
+    """
+    points = np.array(list(itertools.product([0.0, -1.0, 1.0], repeat=size)))
+    squares = np.einsum("na,nb->nab", points, points).reshape(len(points), -1) / 2
+    fit = np.linalg.pinv(np.column_stack([np.ones(len(points)), points, squares]))
+    return _SPACING * points, np.vstack([fit[1 : size + 1] / _SPACING, fit[size + 1 :] / _SPACING**2])
+
+
+def maximize(objective: Callable[[Array], Array], start: Array, bounds: Array, steps: int) -> Array:
+    """Climb within ``bounds`` (2, n). No step lowers the objective or moves by more than 2."""
+    size = len(start)
+    if size == 0:
+        return start
+    offsets, to_derivatives = _stencil(size)
+    low, high = bounds
+
+    def step(carry: tuple[Array, Array, int]) -> tuple[Array, Array, int]:
+        point, _, taken = carry
+        values = jax.vmap(objective)(point + offsets)
+        derivatives = to_derivatives @ (values - values[0])
+        gradient, hessian = derivatives[:size], derivatives[size:].reshape(size, size)
+        free = ~((point <= low) & (gradient < 0) | (point >= high) & (gradient > 0))
+        curvature, axes = jnp.linalg.eigh(hessian * jnp.outer(free, free))
+        slope = (gradient * free) @ axes
+        direction = axes @ (slope / jnp.maximum(jnp.abs(curvature), jnp.abs(slope) / 2 + 1e-6))
+        trials = jnp.clip(point + _STEP_LENGTHS[:, None] * jnp.nan_to_num(direction), low, high)
+        values = jax.vmap(objective)(trials)
+        best = trials[jnp.argmax(jnp.where(jnp.isfinite(values), values, -jnp.inf))]
+        return best, jnp.abs(best - point).max(), taken + 1
+
+    return jax.lax.while_loop(
+        lambda carry: (carry[1] > _SETTLED) & (carry[2] < steps),
+        step,
+        (jnp.clip(start, low, high), jnp.ones(()), 0),
+    )[0]

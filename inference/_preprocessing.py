@@ -1,0 +1,74 @@
+"""The record of what was done to the data, which a posterior holds and applies."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from ._encoding import Encoding
+from ._rows import dense_floats
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Preprocessing:
+    """The map between the user's units and the coordinates that the methods work in.
+
+    A row x has the *internal* coordinates [((x − x_mean) · x_factor) @ mixing, 1]: the shrunk
+    features in solver order, the covariates, and a constant. ``mixing`` removes the covariates
+    from the other features and acts within groups; see ``_mixing``.
+
+    Only the tasks in ``fitted`` have weights. The others are predicted by ``y_mean`` alone, with
+    the noise deviation ``y_scale``.
+    """
+
+    encoding: Encoding
+    group_names: tuple[Any, ...]
+    group_of_feature: np.ndarray  # (D,), −1 for a covariate
+    x_mean: np.ndarray
+    x_factor: np.ndarray  # 1/deviation, and zero for a constant column
+    mixing: Any  # sparse, D×D
+    column_order: np.ndarray  # the feature that each internal column stands for
+    fitted: np.ndarray
+    y_mean: np.ndarray
+    y_scale: np.ndarray
+
+    def internal_features(self, encoded: Any) -> np.ndarray:
+        """(n, D) encoded features to (n, D + 1). NaN becomes the mean."""
+        scaled = (dense_floats(encoded) - self.x_mean) * self.x_factor
+        scaled[np.isnan(scaled)] = 0
+        return np.hstack([scaled @ self.mixing, np.ones((len(scaled), 1))])
+
+    def model_features(self, encoded: Any) -> np.ndarray:
+        """The internal features in the model's own column order, without the constant."""
+        return self.internal_features(encoded)[:, np.argsort(self.column_order)]
+
+    def internal_targets(self, encoded: np.ndarray) -> np.ndarray:
+        return ((encoded - self.y_mean) / self.y_scale)[:, self.fitted]
+
+    def weight_functionals(self) -> Any:
+        """Sparse rows that give each standardised weight from the D + 1 internal ones."""
+        return sparse.hstack([self.mixing, sparse.csr_array((len(self.x_mean), 1))], format="csr")
+
+    def all_tasks(self, values: np.ndarray, axis: int = -1, fill: Any = 0.0) -> np.ndarray:
+        """Widen an axis from the fitted tasks to all of them."""
+        values = np.moveaxis(values, axis, -1)
+        widened = np.full((*values.shape[:-1], len(self.y_mean)), fill, dtype=float)
+        widened[..., self.fitted] = values
+        return np.moveaxis(widened, -1, axis)
+
+    def task_matrix(self, matrix: np.ndarray) -> np.ndarray:
+        """Widen (..., P, P) to all tasks, with those not fitted independent and of unit size."""
+        widened = self.all_tasks(self.all_tasks(matrix, -1), -2)
+        return widened + np.diag(self.all_tasks(np.zeros(len(self.fitted)), fill=1.0))
+
+    def user_scale(self, standardized: np.ndarray) -> np.ndarray:
+        """Weights, or their deviations, from (..., fitted, D) to (..., P, D) in user units."""
+        return self.all_tasks(standardized, -2) * self.y_scale[:, None] * self.x_factor
+
+    def user_weights(self, internal: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """(..., fitted, D + 1) internal weights to the user's W and intercept."""
+        flat = internal.reshape(-1, len(self.x_mean) + 1) @ self.weight_functionals().T
+        coef = self.user_scale(flat.reshape(*internal.shape[:-1], len(self.x_mean)))
+        at_mean = self.y_mean + self.y_scale * self.all_tasks(internal[..., -1])
+        return coef, at_mean - coef @ self.x_mean

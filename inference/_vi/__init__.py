@@ -1,0 +1,1 @@
+"""Structured mean field: the factors, their coordinate updates, the bound and the guide."""

@@ -1,0 +1,1 @@
+"""Distributions, prior variants and the NumPyro program."""

@@ -1,0 +1,26 @@
+import os
+from pathlib import Path
+
+import hypothesis
+import jax
+import matplotlib
+import pytest
+
+matplotlib.use("Agg")
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture
+def float64():
+    with jax.enable_x64(True):
+        yield
+
+
+@pytest.fixture(scope="session")
+def data_folder():
+    folder = os.environ.get("SBMTL_DATA")
+    if not folder or not Path(folder).is_dir():
+        pytest.skip("needs the public data sets: point SBMTL_DATA at their folder")
+    folder = Path(folder)
+    return folder.parent if folder.name == "arff" else folder
