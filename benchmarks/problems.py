@@ -45,7 +45,9 @@ def real_splits(name, n_random=3):
         X, Y = file["X"].astype(float), file["Y"].astype(float)
         groups, standard = file.get("groups"), file.get("train")
     share = 0.3 if name == "school" else 0.7
-    random = (np.random.default_rng(s).permutation(len(X)) < share * len(X) for s in range(n_random))
+    random = (
+        np.random.default_rng(s).permutation(len(X)) < share * len(X) for s in range(n_random)
+    )
     for train in random if standard is None else [standard.astype(bool)]:
         filled = np.where(np.isnan(X), np.nanmean(X[train], axis=0), X)
         yield Split(filled[train], Y[train], filled[~train], Y[~train], groups)

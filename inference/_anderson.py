@@ -14,7 +14,9 @@ class Memory(NamedTuple):
     seen: Array
 
 
-def extrapolate(memory: Memory | None, image: Array, residual: Array, depth: int) -> tuple[Memory, Array]:
+def extrapolate(
+    memory: Memory | None, image: Array, residual: Array, depth: int
+) -> tuple[Memory, Array]:
     """Record one step, and return the move from ``image`` to the mixture of least residual."""
     if memory is None:
         rings = jnp.zeros((depth, image.size)), jnp.zeros((depth, residual.size))

@@ -73,7 +73,9 @@ def _dimensions(name: str) -> tuple[str, ...]:
 
 def _dataset(variables: dict[str, Any], coords: dict[str, Any]) -> xr.Dataset:
     dataset = xr.Dataset(variables, attrs={"inference_library": "sbmtl"})
-    return dataset.assign_coords({d: coords.get(str(d), np.arange(n)) for d, n in dataset.sizes.items()})
+    return dataset.assign_coords(
+        {d: coords.get(str(d), np.arange(n)) for d, n in dataset.sizes.items()}
+    )
 
 
 def _noise_roots(posterior: Posterior, sampled: np.ndarray | None) -> np.ndarray:
@@ -154,7 +156,9 @@ def to_datatree(posterior: Posterior, X: Any, Y: Any, draws: int | None, seed: i
     internal, sites, statistics = _raw_draws(posterior, rng, draws)
     sampled_roots, groups = sites.pop("noise_root", None), {}
     if X is not None:
-        groups = _data_groups(posterior, rng, internal, _noise_roots(posterior, sampled_roots), X, Y)
+        groups = _data_groups(
+            posterior, rng, internal, _noise_roots(posterior, sampled_roots), X, Y
+        )
     if sites.pop("noise_variance", None) is not None:
         variance = (_noise_roots(posterior, sampled_roots) ** 2).sum(-1)
         sites["noise_variance"] = record.all_tasks(variance, fill=1.0) * record.y_scale**2

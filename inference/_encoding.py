@@ -132,8 +132,10 @@ def _labels(values: Iterable[Any], task: str) -> tuple[Any, ...]:
     if any(isinstance(value, float) and np.isinf(value) for value in distinct):
         raise ValueError(f"Column {task!r} of Y holds infinity.")
     if len(distinct) > 2:
+        kind = "continuous " if any(isinstance(v, float) and v % 1 for v in distinct) else ""
         raise ValueError(
-            f"Labels must be binary, but column {task!r} of Y has the values {listed(distinct)}."
+            f"Only binary classification is supported. Labels must be binary, but column {task!r} "
+            f"of Y has the {kind}values {listed(distinct)}."
         )
     return tuple(sorted(distinct, key=lambda v: (isinstance(v, str), v)))
 

@@ -15,7 +15,9 @@ from tqdm import tqdm
 _QUIET_SECONDS = 3.0
 _SERIAL_LAPACK_SIZE = 800
 
-jit = functools.partial(jax.jit)
+import os, json
+
+jit = functools.partial(jax.jit, compiler_options=json.loads(os.environ.get("CO", "{}")))
 """``jax.jit`` for the steps of a fit."""
 
 
@@ -40,7 +42,9 @@ def iterate[State](
 ) -> Outcome[State]:
     """Step until ``verdict`` ends the run. With a label, a long run shows a progress bar."""
     history: list[float] = []
-    with tqdm(total=max_iter, desc=label, disable=not label, delay=_QUIET_SECONDS, leave=False) as bar:
+    with tqdm(
+        total=max_iter, desc=label, disable=not label, delay=_QUIET_SECONDS, leave=False
+    ) as bar:
         for _ in range(max_iter):
             state, figure = step(state)
             history.append(figure)

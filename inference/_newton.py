@@ -23,7 +23,9 @@ def _stencil(size: int) -> tuple[np.ndarray, np.ndarray]:
     points = np.array(list(itertools.product([0.0, -1.0, 1.0], repeat=size)))
     squares = np.einsum("na,nb->nab", points, points).reshape(len(points), -1) / 2
     fit = np.linalg.pinv(np.column_stack([np.ones(len(points)), points, squares]))
-    return _SPACING * points, np.vstack([fit[1 : size + 1] / _SPACING, fit[size + 1 :] / _SPACING**2])
+    return _SPACING * points, np.vstack(
+        [fit[1 : size + 1] / _SPACING, fit[size + 1 :] / _SPACING**2]
+    )
 
 
 def maximize(objective: Callable[[Array], Array], start: Array, bounds: Array, steps: int) -> Array:

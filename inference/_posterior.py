@@ -55,6 +55,7 @@ class Posterior:
     _scales: Scales | None
     _estimates: Estimates
     _elbo: np.ndarray | None = None
+    _reading: dict[str, Any] = dataclasses.field(default_factory=dict)  # options for later files
 
     def __repr__(self) -> str:
         n_tasks, n_features = self.coef.shape

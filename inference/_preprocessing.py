@@ -30,6 +30,7 @@ class Preprocessing:
     mixing: Any  # sparse, D×D
     column_order: np.ndarray  # the feature that each internal column stands for
     fitted: np.ndarray
+    y_average: np.ndarray  # of the observed targets; ``y_mean`` is what was subtracted
     y_mean: np.ndarray
     y_scale: np.ndarray
 

@@ -24,7 +24,9 @@ def find_roles(prior: Prior, n_tasks: int) -> Roles:
     if isinstance(prior, Custom):
         return Roles(None, np.zeros(0, bool), False)
     base = _parameters(prior, start, n_tasks, 1)
-    moved = np.reshape([_parameters(prior, start + e, n_tasks, 1) for e in np.eye(len(start))], (-1, 3))
+    moved = np.reshape(
+        [_parameters(prior, start + e, n_tasks, 1) for e in np.eye(len(start))], (-1, 3)
+    )
     safe = np.where(base == 0, 1.0, base)
     with np.errstate(divide="ignore"):
         response = np.where(base == 0, moved, np.nan_to_num(np.log(np.abs(moved / safe)))).T

@@ -307,6 +307,7 @@ def make_problem(model: Model, source: Source, *, for_ep: bool = False) -> Probl
         mixing,
         layout.column_order,
         fitted,
+        targets.mean,
         *_scale_targets(model, targets, is_probit, is_fitted),
     )
     is_latent = bool((is_probit | (summary.n_missing[n_features:] > 0))[fitted].any())

@@ -97,7 +97,9 @@ class Covariance(NamedTuple):
     def white_blocks(self, task_weights: Array) -> Blocks:
         """The diagonal blocks of Σ_k weight_k L⁻¹ Cov(W̃_k) L⁻ᵀ."""
         alpha, beta = self.gains()
-        blocks = diagonal_blocks(self.basis * (task_weights @ beta)[:, None], self.basis, self.roots)
+        blocks = diagonal_blocks(
+            self.basis * (task_weights @ beta)[:, None], self.basis, self.roots
+        )
         return tuple(b + task_weights @ alpha * jnp.eye(b.shape[1]) for b in blocks)
 
     def feature_blocks(self, task_matrix: Array) -> Blocks:

@@ -8,7 +8,7 @@ import numpy as np
 
 from ._encoding import Encoding
 from ._memory import require_memory
-from ._rows import Chunk, Rows, open_rows
+from ._rows import Chunk, LocalRows, Rows, encode_chunk, is_dask, open_rows
 
 
 class Columns(NamedTuple):
@@ -115,6 +115,18 @@ class Statistics:
                     "missing. Pass the rows themselves to the fit."
                 )
         return cls(encoding, summary)
+
+    def _with_rows(self, X: Any, Y: Any, sample_weight: Any) -> "Statistics":
+        """Add rows that may show only some of the categories, or the columns in another order."""
+        if is_dask(X):
+            return self + Statistics.from_data(X, Y, sample_weight=sample_weight)
+        chunk = encode_chunk(self._encoding, X, Y, sample_weight)
+        if np.isnan(chunk.features.sum()):
+            raise ValueError(
+                "X has a category that the first batch lacked. Give the column a categorical type "
+                "that lists them all."
+            )
+        return self + Statistics._from_rows(self._encoding, LocalRows.of(chunk))
 
     def merge(self, other: "Statistics") -> "Statistics":
         """Return the statistics of both sets of rows together."""

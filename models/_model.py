@@ -161,7 +161,9 @@ class Model:
             raise ValueError(f"groups has {len(labels)} labels, but X has {n_columns} columns.")
         for column in self.covariates or ():
             if column not in range(n_columns):
-                raise ValueError(f"Covariate {column!r} is not a position from 0 to {n_columns - 1}.")
+                raise ValueError(
+                    f"Covariate {column!r} is not a position from 0 to {n_columns - 1}."
+                )
         return make_layout(number_groups(labels, self.covariates or ())[1])
 
 

@@ -1,6 +1,10 @@
 import os
 from pathlib import Path
 
+# The suite compiles many small programs and runs each briefly, on one core per worker.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
 import hypothesis
 import jax
 import matplotlib

@@ -13,7 +13,7 @@ from .._problem import Problem, make_problem, read_source
 from .._scales import GridScales
 from .._weights import GaussianWeights
 from .marginals import tilted_marginals
-from .noise_choice import fit_correlated, fit_either
+from .noise_choice import choose_fit
 from .run import Result, Runner
 
 
@@ -25,7 +25,11 @@ def _notices(result: Result, max_iter: int) -> list[str]:
             f"so the prior's shape was held at {result.least_shape:g} or more."
         )
     if not result.converged:
-        remedy = "Raise max_iter." if result.n_iter >= max_iter else "Try fit_vi, or group similar features."
+        remedy = (
+            "Raise max_iter."
+            if result.n_iter >= max_iter
+            else "Try fit_vi, or group similar features."
+        )
         notices.append(
             f"EP did not converge in {result.n_iter} iterations; this is its steadiest iterate, "
             f"which still changed by {result.last.change:.2g}. {remedy}"
@@ -39,12 +43,12 @@ def _posterior(problem: Problem, result: Result, max_iter: int) -> Posterior:
     settings, declared, record = result.settings, problem.declared, problem.preprocessing
     _, backward, e = linear.tasks
     shape = (backward * e) @ backward.T
-    size = np.exp(state.hyperparameters[-1]) if settings.learns_size else 1.0
+    size = np.exp(state.search.point[-1]) if settings.learns_size else 1.0
     task_covariance, noise = size * (shape + shape.T) / 2, start.likelihood.noise
     noise = (noise + noise.T) / 2
     model = dataclasses.replace(
         declared,
-        prior=declared.prior._fixed_at(state.hyperparameters),
+        prior=declared.prior._fixed_at(state.search.point),
         group_covariance=None,
         noise=result.noise,
         noise_variance=filled_noise(problem, noise, result.noise),
@@ -61,7 +65,11 @@ def _posterior(problem: Problem, result: Result, max_iter: int) -> Posterior:
         problem, settings, tilted, backward, e
     )
     mean_variance = float(np.diag(shape).mean())
-    scales = GridScales(tilted.grid * mean_variance, np.array(tilted.probabilities), size * mean_variance)
+    scales = GridScales(
+        tilted.grid * mean_variance,
+        tilted.probabilities[:, : len(problem.layout.sizes)].copy(),
+        size * mean_variance,
+    )
     notices = (*problem.notices, *_notices(result, max_iter))
     return Posterior(
         "ep", model, result.converged, result.n_iter, notices, record, weights, scales, estimates
@@ -100,7 +108,9 @@ def fit_ep(
     source = read_source(model, X, Y, sample_weight, impute)
     if choose_noise:
         if model.noise_variance is not None:
-            raise ValueError("choose_noise needs the noise to be learnt, but noise_variance is set.")
+            raise ValueError(
+                "choose_noise needs the noise to be learnt, but noise_variance is set."
+            )
         model = dataclasses.replace(model, noise="per_task")
     problem = make_problem(model, source, for_ep=True)
     if not problem.n_tasks:
@@ -108,9 +118,9 @@ def fit_ep(
     with fitting(len(problem.data.design.matrix)):
         runner = Runner(problem, max_iter, tol, progress)
         if choose_noise and problem.blocks is None and problem.n_tasks > 1:
-            result = fit_either(runner)
+            result = choose_fit(runner, allow_independent=True)
         elif model.noise == "correlated" and model.noise_variance is None:
-            result = fit_correlated(runner, runner.run("per_task"))
+            result = choose_fit(runner, allow_independent=False)
         else:
             result = runner.run(model.noise)
     return _posterior(problem, result, max_iter)

@@ -50,7 +50,9 @@ def prior_masses(prior: Prior, n_tasks: int, sizes: np.ndarray, log_grid: Array)
     density = _log_density(prior, n_tasks, sizes, -jnp.concatenate([below, cells, above]))
     n_tail, tail_weights = len(_TAIL_DISTANCES), np.log(_TAIL_STEP * _TAIL_DISTANCES)
     upper_weights = tail_weights if prior._is_proper else tail_weights - np.inf
-    weights = np.concatenate([tail_weights, np.tile(np.log(_CELL_WEIGHTS), N_POINTS), upper_weights])
+    weights = np.concatenate(
+        [tail_weights, np.tile(np.log(_CELL_WEIGHTS), N_POINTS), upper_weights]
+    )
     density += weights + np.repeat([0, 1, 0], [n_tail, len(cells), n_tail]) * jnp.log(half)
     cell = np.repeat([0, *range(1, N_POINTS + 1), N_POINTS], [n_tail, *[3] * N_POINTS, n_tail])
     mass = jnp.exp(density - density.max(1, keepdims=True)) @ np.eye(N_POINTS + 1)[cell]

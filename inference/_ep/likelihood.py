@@ -15,6 +15,7 @@ from .state import Controls, Likelihood, State
 from .updates import Linear
 
 _NEWTON_STEPS = 3
+_LONGEST_STEP, _STEP_GROWTH = 0.8, 1.5
 _NOISE_TOLERANCE = 20
 """How many times more a log noise variance may move than a fit, at convergence."""
 
@@ -28,13 +29,22 @@ def _variances(errors: Array, counts: Array, data: Data, noise: str) -> Array:
     return jnp.where(data.is_probit, 1.0, variances)
 
 
-def residual_products(linear: Linear, data: Data) -> tuple[Array, Array]:
+def _residual_products(linear: Linear, data: Data) -> tuple[Array, Array]:
     """RᵀR for complete Gaussian targets, and the rows left to each rotated task after fitting."""
     mean, offsets, targets = linear.solution.mean, linear.offset_mean, data.targets
     half = data.design.inner(mean, data.design.response(mean) / 2 - targets.response)
     half += offsets @ (offsets * data.offset_norms / 2 - targets.offset_response).T
-    left = data.count - (data.offset_norms > 0).sum() - linear.solution.covariance.degrees_of_freedom()
-    return data.target_products + half + half.T, jnp.maximum(left, 1e-6)
+    left = (
+        data.count - (data.offset_norms > 0).sum() - linear.solution.covariance.degrees_of_freedom()
+    )
+    return data.target_products + half + half.T, left.clip(1e-6)
+
+
+def residual_covariance(linear: Linear, data: Data) -> tuple[Array, Array]:
+    """RᵀR with each rotated task divided by its own rows left, and the mean of those."""
+    products, left = _residual_products(linear, data)
+    correct = (linear.tasks.backward / left**0.5) @ linear.tasks.forward
+    return correct @ products @ correct.T, left.mean()
 
 
 def shrink_correlation(covariance: Array, n_rows: Array) -> Array:
@@ -72,17 +82,16 @@ def update_noise(
 ) -> tuple[State, Array]:
     """Ψ from the residuals of complete Gaussian targets; ``noise`` is None if it is fixed."""
     psi = state.likelihood.noise
-    if noise is not None:
-        (products, left), (forward, backward, _) = residual_products(linear, data), linear.tasks
-        if noise == "correlated":
-            correct = (backward / jnp.sqrt(left)) @ forward
-            new = correct @ products @ correct.T
-            floor = jnp.maximum(NOISE_FLOOR * data.target_variance - jnp.diag(new), 0)
-            new = shrink_correlation(new + jnp.diag(floor), left.mean())
-        else:
-            counts = backward**2 @ left / jnp.diag(psi)
-            new = jnp.diag(_variances(jnp.diag(products), counts, data, noise))
-        psi = psi + controls.damping * (new - psi)
+    if noise == "correlated":
+        new, n_left = residual_covariance(linear, data)
+        floor = jnp.maximum(NOISE_FLOOR * data.target_variance - jnp.diag(new), 0)
+        psi += controls.damping * (shrink_correlation(new + jnp.diag(floor), n_left) - psi)
+    elif noise is not None:
+        products, left = _residual_products(linear, data)
+        counts = linear.tasks.backward**2 @ left / jnp.diag(psi)
+        psi += controls.damping * (
+            jnp.diag(_variances(jnp.diag(products), counts, data, noise)) - psi
+        )
     return _advance(state, linear, state.likelihood._replace(site_noise=psi, noise=psi), data, 1.0)
 
 
@@ -117,7 +126,9 @@ def cell_posterior(state: State, linear: Linear, data: Data) -> CellPosterior:
         axes = times_blocks(covariance.basis, covariance.roots)
     else:
         axes = row_axes * jnp.sqrt(covariance.spectrum)
-    gains = covariance.task_basis**2 @ (1 / (covariance.spectrum + covariance.task_precision[:, None]))
+    gains = covariance.task_basis**2 @ (
+        1 / (covariance.spectrum + covariance.task_precision[:, None])
+    )
     noises = jnp.diag(state.likelihood.site_noise), jnp.diag(state.likelihood.noise)
     offsets = linear.offset_mean, linear.offset_variance
     return CellPosterior(mean, *offsets, axes, gains, *noises, data.is_probit)
@@ -165,7 +176,9 @@ def match_cells(block: Block, q: CellPosterior, is_wide: bool, has_labels: bool)
         observed * q.noise / (q.noise + cavity_variance),
         slope,
     )
-    return CellSums(block.project(observed * gradient, is_wide), *(block.weights @ c for c in cells))
+    return CellSums(
+        block.project(observed * gradient, is_wide), *(block.weights @ c for c in cells)
+    )
 
 
 @functools.partial(jit, static_argnames="noise")
@@ -194,7 +207,10 @@ def update_cell_sites(
     promised = data.design.inner_diagonal(shift, data.design.response(shift))
     promised += offset_shift**2 @ data.offset_norms
     excess = met / jnp.diag(old.noise) * old_site_noise / (promised + 1e-300)
-    step = jnp.minimum(jnp.minimum(STEP0, GROW * old.step), 1 / jnp.maximum(excess, 1e-3))
+    step = jnp.minimum(
+        jnp.minimum(_LONGEST_STEP, _STEP_GROWTH * old.step), 1 / jnp.maximum(excess, 1e-3)
+    )
+    step = jnp.where(old.step > 0, step, 1.0)
 
     def pseudo(fitted: Array, previous: Array, wanted: Array) -> Array:
         pull = (previous - fitted) / old_site_noise[:, None]
@@ -202,9 +218,9 @@ def update_cell_sites(
 
     targets = old.targets._replace(
         response=pseudo(data.design.response(mean), old.targets.response, sums.gradient[0]),
-        offset_response=pseudo(offsets * data.offset_norms, old.targets.offset_response, sums.gradient[1]),
+        offset_response=pseudo(
+            offsets * data.offset_norms, old.targets.offset_response, sums.gradient[1]
+        ),
     )
     likelihood = Likelihood(targets, jnp.diag(1 / precision), psi, step, gradient)
     return _advance(state, linear, likelihood, data, sums.sensitivity / data.count)
-import os
-STEP0=float(os.environ.get("STEP0",.8)); GROW=float(os.environ.get("GROW",1.5))

@@ -12,7 +12,7 @@ from .._loop import Status, iterate
 from .._prior_scale import find_roles, start_at_variance, typical_variance
 from .._problem import Data, Problem
 from .likelihood import cell_posterior, match_cells, update_cell_sites, update_noise
-from .state import Controls, Groups, Likelihood, Settings, Sites, State
+from .state import Controls, Groups, Likelihood, Search, Settings, Sites, State
 from .updates import Linear, Tilted, update_weights_and_scales
 
 _FEWEST_ITERATIONS = 5
@@ -58,7 +58,12 @@ def make_settings(problem: Problem) -> Settings:
 
 def _initial_state(problem: Problem, settings: Settings, noise_share: float) -> State:
     """A ridge fit in which the features explain half of the variance."""
-    model, data, record, n_tasks = problem.model, problem.data, problem.preprocessing, problem.n_tasks
+    model, data, record, n_tasks = (
+        problem.model,
+        problem.data,
+        problem.preprocessing,
+        problem.n_tasks,
+    )
     covariance = model.task_covariance
     covariance = (model.tau or 1.0) * np.eye(n_tasks) if covariance is None else covariance
     variance = problem.weight_variance / np.diag(covariance).mean()
@@ -78,8 +83,10 @@ def _initial_state(problem: Problem, settings: Settings, noise_share: float) -> 
         rate = np.where(data.is_probit, seen.mean, 0.5)
         centre = (seen.mean - record.y_mean[record.fitted]) / record.y_scale[record.fitted]
         offsets[:, -1] = np.where(data.is_probit, ndtri(rate), centre)
-        information = np.exp(-ndtri(rate) ** 2) / (2 * np.pi * rate * (1 - rate))
-        precision = np.where(data.is_probit, information, 1 / np.diag(noise)) * seen.count / data.count
+        information = np.exp(-(ndtri(rate) ** 2)) / (2 * np.pi * rate * (1 - rate))
+        precision = (
+            np.where(data.is_probit, information, 1 / np.diag(noise)) * seen.count / data.count
+        )
         site_noise = np.diag(1 / precision)
         targets = targets._replace(offset_response=offsets * data.offset_norms)
     n_features = len(problem.layout.order)
@@ -87,9 +94,9 @@ def _initial_state(problem: Problem, settings: Settings, noise_share: float) -> 
     gradient = np.zeros(targets.response.shape), np.zeros(offsets.shape)
     return State(
         Sites(np.full(n_features, variance), np.ones(settings.n_classes), zeros),
-        Likelihood(targets, site_noise, noise, np.ones(n_tasks), gradient),
+        Likelihood(targets, site_noise, noise, np.zeros(n_tasks), gradient),
         covariance,
-        free,
+        Search(free, 0 * free, np.ones(len(free))),
         zeros,
         offsets,
     )
@@ -118,7 +125,10 @@ class Runner:
     def __init__(self, problem: Problem, max_iter: int, tol: float, progress: bool):
         self.problem, self.max_iter, self.tol, self.progress = problem, max_iter, tol, progress
         self.settings, layout = make_settings(problem), problem.layout
-        size_index = np.searchsorted(self.settings.sizes, layout.sizes).clip(max=len(self.settings.sizes) - 1)
+        sizes = np.pad(layout.sizes, (0, len(layout.order) - len(layout.sizes)))
+        size_index = np.searchsorted(self.settings.sizes, sizes).clip(
+            max=len(self.settings.sizes) - 1
+        )
         self.groups = jax.device_put(Groups(layout.group_of_column[layout.order], size_index))
         self.data: Data = jax.device_put(problem.data)
 
@@ -131,7 +141,9 @@ class Runner:
         if problem.blocks is None:
             return update_noise(state, linear, data, controls, learnt)
         kinds = data.design.is_wide, bool(problem.data.is_probit.any())
-        sums = sum_over_rows(problem.blocks, match_cells, cell_posterior(state, linear, data), *kinds)
+        sums = sum_over_rows(
+            problem.blocks, match_cells, cell_posterior(state, linear, data), *kinds
+        )
         return update_cell_sites(state, linear, sums, data, controls, learnt)
 
     def _attempt(
@@ -145,9 +157,20 @@ class Runner:
             state, change = self._update_likelihood(state, linear, run.controls, noise)
             latest = Iterate(run.state, state, linear, tilted, float(change))
             if os.environ.get("TRACE"):
-                print(run.count, f"{latest.change:.2e}", np.round(state.hyperparameters, 2), np.round(np.diag(state.likelihood.noise)[:4], 5), np.round(linear.solution.covariance.degrees_of_freedom()[:3], 1), np.round(state.likelihood.step[:4], 2))
+                print(
+                    run.count,
+                    f"{latest.change:.2e}",
+                    np.round(state.search.point, 2),
+                    np.round(np.diag(state.likelihood.noise)[:4], 5),
+                    np.round(linear.solution.covariance.degrees_of_freedom()[:3], 1),
+                    np.round(state.likelihood.step[:4], 2),
+                )
             run = run._replace(state=state, since_best=run.since_best + 1, count=run.count + 1)
-            is_best = run.best is None or run.count <= _FEWEST_ITERATIONS or latest.change < run.best.change
+            is_best = (
+                run.best is None
+                or run.count <= _FEWEST_ITERATIONS
+                or latest.change < run.best.change
+            )
             if is_best and np.isfinite(latest.change):
                 run = run._replace(best=latest, since_best=0)
             if run.since_best >= 3 and not self.problem.data.is_probit.all():
@@ -174,11 +197,15 @@ class Runner:
         has_shape = find_roles(settings.prior, settings.n_tasks).is_shape.any()
         unit = 2 * problem.weight_variance * len(problem.layout.order)
         cold = _initial_state(problem, settings, noise_share)
-        retreats = [r for r in _RETREATS if start is None or r[0] >= start.least_shape]
+        retreats = _RETREATS
         for least_shape, damping in retreats:
-            controls = Controls(*map(np.float64, (damping, 4.0, _bounds(problem, settings, least_shape), unit)))
+            controls = Controls(
+                *map(np.float64, (damping, 4.0, _bounds(problem, settings, least_shape), unit))
+            )
             state = jax.device_put(cold if start is None else start.last.state)
-            best, status, count = self._attempt(state, controls, noise, self.max_iter - n_iter, _PATIENCE)
+            best, status, count = self._attempt(
+                state, controls, noise, self.max_iter - n_iter, _PATIENCE
+            )
             n_iter += count
             if best is not None:
                 converged = status == Status.CONVERGED

@@ -40,7 +40,7 @@ class Settings(NamedTuple):
 
 class Groups(NamedTuple):
     of_feature: Any  # (D,)
-    size_index: Any  # (Q,), into Settings.sizes
+    size_index: Any  # into Settings.sizes; padded to (D,) with empty groups, to fix the shapes
 
 
 class Controls(NamedTuple):
@@ -70,14 +70,22 @@ class Likelihood(NamedTuple):
     targets: Targets  # Y, or pseudo-observations
     site_noise: Any  # Ψ of the linear stage, P×P
     noise: Any  # the true Ψ
-    step: Any  # how far each task's pseudo-observations move, (P,)
+    step: Any  # how far each task's pseudo-observations moved, (P,); zero at the start
     gradient: Any  # of the log-likelihood at the last means, as Targets
+
+
+class Search(NamedTuple):
+    """The prior's learnt hyperparameters, then ln of Σ's size if that is learnt."""
+
+    point: Any
+    move: Any  # the last one
+    reach: Any  # the most that the next may be
 
 
 class State(NamedTuple):
     sites: Sites
     likelihood: Likelihood
     task_covariance: Any
-    hyperparameters: Any  # the prior's learnt ones, then ln of Σ's size if that is learnt
+    search: Search
     mean: Any  # of W in the last linear stage
     offset_mean: Any

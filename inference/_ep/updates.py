@@ -18,10 +18,10 @@ from .._newton import maximize
 from .._problem import Data
 from .._solver import Solution, TaskRotation, rotate_tasks, solve
 from .grid import N_POINTS, prior_masses
-from .state import Controls, Groups, Settings, Sites, State
+from .state import Controls, Groups, Search, Settings, Sites, State
 
 _NEWTON_STEPS = 4
-_LARGEST_VARIANCE = float(os.environ.get("TOP", 100.0))
+_LARGEST_VARIANCE = float(os.environ.get("TOP", 1e4))
 _SMALLEST_SIGNAL = 0.01
 
 
@@ -107,21 +107,39 @@ def _masses(free: Array, grid: Array, settings: Settings) -> Array:
 
 
 def update_prior(
-    free: Array, evidence: Array, grid: Array, groups: Groups, controls: Controls, settings: Settings
-) -> Array:
-    """Move towards the maximum of Σ_i ln Σ_g π_g L_gi, each log-parameter by at most 1."""
+    search: Search,
+    evidence: Array,
+    grid: Array,
+    groups: Groups,
+    controls: Controls,
+    settings: Settings,
+) -> Search:
+    """Move towards the maximum of Σ_i ln Σ_g π_g L_gi, each log-parameter by at most 1.
+
+    With collinear features the cavities all shift with the prior, and this step overshoots, so
+    a parameter that turns back has its reach halved until it keeps one direction again.
+    """
 
     def objective(point: Array) -> Array:
         marginals = _masses(point, grid, settings) @ evidence
         return jnp.log(marginals[groups.size_index, np.arange(evidence.shape[1])]).sum()
 
-    free = jnp.clip(free, *controls.bounds)
-    reach = jnp.clip(free + np.array([[-1.0], [1.0]]), *controls.bounds)
-    return free + controls.damping * (maximize(objective, free, reach, _NEWTON_STEPS) - free)
+    point = jnp.clip(search.point, *controls.bounds)
+    box = jnp.clip(point + np.array([[-1.0], [1.0]]) * search.reach, *controls.bounds)
+    move = maximize(objective, point, box, _NEWTON_STEPS) - point
+    turned = (move * search.move < 0) & (jnp.abs(move) > search.reach / 2)
+    reach = jnp.where(turned, search.reach / 2, jnp.minimum(1.2 * search.reach, 1))
+    return Search(point + controls.damping * move, move, reach)
 
 
 def update_task_covariance(
-    state: State, linear: Linear, cavity: Cavity, weighted: Array, counts: Array, data: Data, settings: Settings
+    state: State,
+    linear: Linear,
+    cavity: Cavity,
+    weighted: Array,
+    counts: Array,
+    data: Data,
+    settings: Settings,
 ) -> Array:
     """Σ from what the data determine, which moves far faster than EM.
 
@@ -141,6 +159,8 @@ def update_task_covariance(
     from_data = backward * jnp.sqrt(variances / (counts[k] + prior_count))
     from_prior = (backward * jnp.sqrt(prior_count / (counts[k] + prior_count))) @ forward
     diagonal = jnp.diag(state.likelihood.noise) + 0.1 * data.target_variance
+    if os.environ.get("SITE") and settings.n_classes < settings.n_tasks:
+        diagonal = jnp.diag(state.likelihood.site_noise) + 0.1 * data.target_variance
     mode = os.environ.get("KAPPA", "unit")
     if mode == "unit":
         diagonal *= (backward**2 @ variances).mean() / diagonal.mean()
@@ -153,7 +173,13 @@ def update_task_covariance(
 
 
 def update_sites(
-    sites: Sites, linear: Linear, cavity: Cavity, mean_s: Array, var_s: Array, controls: Controls, settings: Settings
+    sites: Sites,
+    linear: Linear,
+    cavity: Cavity,
+    mean_s: Array,
+    var_s: Array,
+    controls: Controls,
+    settings: Settings,
 ) -> Sites:
     """Match the tilted moments as nearly as the solver's product form allows.
 
@@ -195,8 +221,8 @@ def update_weights_and_scales(
     grid = scale_grid(e / size, data, controls.unit / size)
     prior_variance = grid[:, None, None] * e[:, None]
     evidence = scale_evidence(cavity, prior_variance, groups, settings)
-    free = update_prior(state.hyperparameters, evidence, grid, groups, controls, settings)
-    probabilities = _masses(free, grid, settings)[groups.size_index].T * evidence
+    search = update_prior(state.search, evidence, grid, groups, controls, settings)
+    probabilities = _masses(search.point, grid, settings)[groups.size_index].T * evidence
     probabilities /= probabilities.sum(0)
 
     p = probabilities[1:, None, groups.of_feature]
@@ -210,5 +236,5 @@ def update_weights_and_scales(
         new = update_task_covariance(state, linear, cavity, weighted, counts, data, settings)
         covariance += controls.damping * (new - covariance)
     sites = update_sites(state.sites, linear, cavity, mean_s, var_s, controls, settings)
-    state = state._replace(sites=sites, task_covariance=covariance, hyperparameters=free)
+    state = state._replace(sites=sites, task_covariance=covariance, search=search)
     return state, linear, Tilted(grid, probabilities, cavity)

@@ -58,7 +58,9 @@ def _after_rows(state: State, data: Data, settings: Settings, as_ard: bool) -> t
 _targets_kernel = jit(updates.update_targets, static_argnames="is_wide")
 
 
-def expected_targets(problem: Problem, data: Data, weights: Any, offsets: Any, noise: Any) -> Targets:
+def expected_targets(
+    problem: Problem, data: Data, weights: Any, offsets: Any, noise: Any
+) -> Targets:
     """The pass over rows; complete Gaussian targets need none."""
     if problem.blocks is None:
         return data.targets
@@ -135,7 +137,9 @@ def initial_state(problem: Problem, data: Data, settings: Settings) -> State:
     return jax.device_put(State(**start))
 
 
-def sparse_start(state: State, problem: Problem, data: Data, settings: Settings, limit: int) -> State:
+def sparse_start(
+    state: State, problem: Problem, data: Data, settings: Settings, limit: int
+) -> State:
     """Sweeps under ARD, which find sparse optima that the uniform start slides past."""
     for _ in range(min(_ARD_STEPS, limit)):
         state, _ = sweep(state, problem, data, settings, as_ard=True)

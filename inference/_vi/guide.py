@@ -89,7 +89,10 @@ def make_guide(
         drawn = jnp.asarray(numpyro.sample("W", law))
         if len(latent.mean):
             shift = drawn[:, layout.order] - mean[:, : len(layout.order)]
-            location, root = latent.mean + latent.gain @ shift, jnp.linalg.cholesky(latent.covariance)
+            location, root = (
+                latent.mean + latent.gain @ shift,
+                jnp.linalg.cholesky(latent.covariance),
+            )
             order = np.argsort(np.argsort(layout.order))
             numpyro.sample("Z", grouped_normal(location, root, latent.roots, order))
         numpyro.sample("mu", dist.Normal(mean[:, -1], deviation[:, -1]).to_event(1))

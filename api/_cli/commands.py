@@ -1,0 +1,202 @@
+"""fit, predict, summary and demo."""
+
+import contextlib
+import dataclasses
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+import sbmtl
+from sbmtl._files.dataset import Dataset
+from sbmtl._files.writing import write_csv
+from sbmtl.inference._encoding import listed
+from sbmtl.inference._posterior import Posterior
+from sbmtl.inference._storage import check_destination
+from sbmtl.inference._weights import GaussianWeights, MeanWeights
+
+from .main import PRIORS, say
+
+_PARTITIONED_OPTIONS = ("id", "ignore", "covariates", "binary", "groups")
+_IN_MEMORY_OPTIONS = (
+    *("targets_file", "keep", "categorical", "continuous"),
+    *("positive", "sheet", "na_values", "decimal"),
+)
+
+
+def _given(arguments: Namespace, names: tuple[str, ...]) -> dict[str, Any]:
+    return {name: value for name in names if (value := getattr(arguments, name)) is not None}
+
+
+def _check_outputs(outputs: list[str | None], inputs: list[str | None]) -> None:
+    """Before any work, make sure that the results can be written and destroy no input."""
+    taken = {Path(path).resolve() for path in inputs if path}
+    for path in filter(None, outputs):
+        check_destination(Path(path))
+        if Path(path).resolve() in taken:
+            raise ValueError(f"{path} is named twice; writing to it would destroy the other file.")
+        taken.add(Path(path).resolve())
+
+
+def _read(arguments: Namespace) -> Dataset:
+    options, in_memory = (
+        _given(arguments, _PARTITIONED_OPTIONS),
+        _given(arguments, _IN_MEMORY_OPTIONS),
+    )
+    if not arguments.dask:
+        return sbmtl.read_dataset(arguments.file, arguments.targets, **options, **in_memory)
+    from sbmtl._files.partitioned import read_partitioned
+
+    if in_memory:
+        raise ValueError(f"--{next(iter(in_memory)).replace('_', '-')} cannot be used with --dask.")
+    return read_partitioned(arguments.file, arguments.targets, **options)
+
+
+def _fit(dataset: Dataset, arguments: Namespace) -> Posterior:
+    prior = arguments.prior and getattr(sbmtl.priors, PRIORS[arguments.prior])()
+    options = {"seed": arguments.seed, "progress": True} if arguments.method == "nuts" else {}
+    options |= {"method": arguments.method, "rank": arguments.rank, "noise": arguments.noise}
+    return sbmtl.fit_dataset(dataset, prior=prior, **options)
+
+
+def _held_out(dataset: Dataset, arguments: Namespace) -> dict[str, Any]:
+    """Refit without a seeded share of the rows. A task's first observation always trains."""
+    if arguments.dask:
+        say("The report has no held-out accuracy with --dask.")
+        return {}
+    X, Y = dataset.X, dataset.Y
+    is_test = np.random.default_rng(arguments.seed).permutation(len(X)) < round(
+        arguments.holdout * len(X)
+    )
+    observed = Y.notna().to_numpy()
+    is_test[observed.argmax(0)[~observed[~is_test].any(0)]] = False
+    if not is_test.any() or (~is_test).sum() < 3:
+        return {}
+    say(f"Fitting again without {is_test.sum():,} rows, to measure accuracy.")
+    refit = _fit(dataclasses.replace(dataset, X=X[~is_test], Y=Y[~is_test]), arguments)
+    return {"X_test": X[is_test], "Y_test": Y[is_test], "held_out_fit": refit}
+
+
+def _print_selection(posterior: Posterior) -> None:
+    table = posterior.summary()
+    selected = table[table["selected"]]
+    print(f"{len(selected)} of {len(table)} features selected.")
+    if len(selected):
+        columns = ["task", "coef", "lower", "upper", "lfsr", "n_tasks"]
+        text = (
+            selected[columns]
+            .head(15)
+            .reset_index()
+            .to_string(index=False, float_format="{:.3g}".format)
+        )
+        print(text, *["..."] * (len(selected) > 15), sep="\n")
+
+
+def _cluster(arguments: Namespace) -> Any:
+    if arguments.scheduler is None:
+        return contextlib.nullcontext()
+    if not arguments.dask:
+        raise ValueError("--scheduler needs --dask.")
+    from dask.distributed import Client
+
+    return Client(arguments.scheduler)
+
+
+def fit(arguments: Namespace) -> None:
+    if not 0 <= arguments.holdout < 1:
+        raise ValueError(f"--holdout must be at least 0 and below 1; got {arguments.holdout:g}.")
+    if arguments.seed < 0:
+        raise ValueError(f"--seed must not be negative; got {arguments.seed}.")
+    inputs = [arguments.file, arguments.targets_file, arguments.groups]
+    _check_outputs([arguments.out, arguments.report], inputs)
+    dataset = _read(arguments)
+    for notice in dataset.notices:
+        say(notice)
+    with _cluster(arguments):
+        posterior = _fit(dataset, arguments)
+    for notice in posterior.notices[len(dataset.notices) :]:
+        say(notice)
+    if arguments.dask:
+        for task, (_, positive) in posterior.classes.items():
+            say(f"In {task!r}, {positive!r} is counted as 1.")
+    posterior.save(arguments.out, means_only=arguments.means_only)
+    say(f"Saved the model to {arguments.out}.")
+    weights = posterior._weights
+    if (
+        isinstance(weights, GaussianWeights)
+        and weights.covariance.is_wide
+        and not arguments.means_only
+    ):
+        say(
+            "With more features than rows, the file's covariance factor is derived from "
+            "individual rows. Use --means-only for a file to share."
+        )
+    if arguments.report:
+        title = f"sbmtl report: {Path(arguments.file).name}"
+        sbmtl.write_report(
+            posterior, arguments.report, title=title, **_held_out(dataset, arguments)
+        )
+        say(f"Wrote the report to {arguments.report}.")
+    _print_selection(posterior)
+
+
+def _load(path: str) -> Posterior:
+    posterior = sbmtl.load(path)
+    if not posterior.converged:
+        say(f"Warning: the fit saved in {path} did not converge.")
+    return posterior
+
+
+def predict(arguments: Namespace) -> None:
+    _check_outputs([arguments.out], [arguments.model, arguments.file])
+    posterior = _load(arguments.model)
+    options = _given(arguments, ("id", "sheet", "na_values", "decimal"))
+    dataset = sbmtl.read_features(arguments.file, posterior, **options)
+    X, labels = dataset.X, posterior.classes
+    for notice in dataset.notices:
+        say(notice)
+    if isinstance(posterior._weights, MeanWeights) and posterior.n_iter:
+        say(posterior.notices[-1])
+    for positive in dict.fromkeys(pair[1] for pair in labels.values()):
+        tasks = [task for task, pair in labels.items() if pair[1] == positive]
+        say(f"{listed(tasks)}: the probability of {positive!r}.")
+    mean, std = (part.reshape(len(X), -1) for part in posterior.predict(X, return_std=True))
+    table: dict[str, Any] = {X.index.name: X.index.to_numpy()} if X.index.name else {}
+    tasks = posterior.task_names
+    for p, task in enumerate(tasks):
+        table[task] = mean[:, p]
+        if task not in labels:
+            name = f"{task}_sd"
+            while name in tasks or name in table:
+                name += "_"
+            table[name] = std[:, p]
+    write_csv(pd.DataFrame(table), arguments.out)
+
+
+def summary(arguments: Namespace) -> None:
+    _check_outputs([arguments.out], [arguments.model])
+    write_csv(_load(arguments.model).summary("weight"), arguments.out)
+
+
+def demo(arguments: Namespace) -> None:
+    folder = Path(arguments.out)
+    folder.mkdir(parents=True, exist_ok=True)
+    truth = sbmtl.datasets.paper_simulation(60, n_active=15)
+    say("Fitting the paper's simulation: 60 rows, 50 features of which 15 matter, 5 tasks.")
+    model = sbmtl.Model(sbmtl.priors.StudentT(), rank=1)
+    posterior = sbmtl.fit_vi(model, truth.X, truth.Y, guide="joint")
+    least_squares = np.linalg.lstsq(truth.X, truth.Y)[0]
+    selected = posterior.support()
+    print(
+        f"Selected {selected.sum()} features, {(selected & truth.active).sum()} of them among the 15 true ones."
+    )
+    print(
+        f"Error against the true signal: {truth.signal_error(posterior.predict(truth.X_test)):.4f} "
+        f"(least squares: {truth.signal_error(truth.X_test @ least_squares):.4f})."
+    )
+    posterior.save(folder / "model.nc")
+    title = "sbmtl demo: the paper's simulation"
+    sbmtl.write_report(posterior, folder / "report.html", truth.X_test, truth.Y_test, title=title)
+    print(f"Open {folder / 'report.html'} to see the fit.")

@@ -1,0 +1,161 @@
+"""Arguments and exit status. Nothing heavy is imported until a command runs."""
+
+import argparse
+import importlib
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from sbmtl import __version__
+
+PRIORS = {
+    "variance-gamma": "VarianceGamma",
+    "student-t": "StudentT",
+    "laplace": "Laplace",
+    "ard": "ARD",
+    "group-lasso": "GroupLasso",
+    "normal-inverse-gaussian": "NormalInverseGaussian",
+    "gig": "GIG",
+}
+_COLUMN_OPTIONS = {
+    "--targets": "what to predict; ARFF and NPZ files can declare their own",
+    "--ignore": "columns to leave out",
+    "--keep": "features to use although they look like identifiers",
+    "--covariates": "features that are always in the model, unshrunk",
+    "--categorical": "features whose numbers are category codes",
+    "--binary": "targets to treat as labels",
+    "--continuous": "targets to treat as numbers",
+}
+
+
+def say(message: Any) -> None:
+    """Progress and notices go to standard error."""
+    print(message, file=sys.stderr)
+
+
+def _prior_name(text: str) -> str:
+    by_class = {name.lower(): option for option, name in PRIORS.items()}
+    return by_class.get(text.lower().replace("-", "").replace("_", ""), text)
+
+
+def _values(text: str) -> list[str]:
+    return text.split(",")
+
+
+def _add_reading(parser: Any) -> None:
+    parser.add_argument("--id", metavar="COLUMN", help="the column that names the rows")
+    parser.add_argument("--sheet", help="the workbook's sheet")
+    parser.add_argument(
+        "--na-values",
+        type=_values,
+        action="extend",
+        metavar="A,B",
+        help="more spellings of a missing value",
+    )
+    parser.add_argument(
+        "--decimal",
+        choices=[".", ","],
+        metavar="MARK",
+        help="the decimal mark, . or , (default: detected)",
+    )
+
+
+def _add_fit(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", help="CSV, TSV (also .gz), Excel, Parquet, NPZ or ARFF")
+    parser.add_argument("--out", required=True, metavar="MODEL.nc", help="where to save the model")
+    parser.add_argument("--report", metavar="REPORT.html", help="also write a report")
+    parser.add_argument(
+        "--means-only", action="store_true", help="save no row-derived factor, for sharing"
+    )
+    columns = parser.add_argument_group("columns", "Names or globs, separated by commas.")
+    for option, purpose in _COLUMN_OPTIONS.items():
+        columns.add_argument(option, action="append", metavar="A,B*", help=purpose)
+    reading = parser.add_argument_group("reading")
+    _add_reading(reading)
+    reading.add_argument("--targets-file", metavar="FILE", help="targets, joined on --id")
+    reading.add_argument("--groups", metavar="FILE", help="two columns: feature, group")
+    reading.add_argument(
+        "--positive", type=_values, action="extend", metavar="LABEL", help="the label counted as 1"
+    )
+    reading.add_argument(
+        "--dask", action="store_true", help="leave Parquet data on disk, and use Dask"
+    )
+    reading.add_argument(
+        "--scheduler", metavar="ADDRESS", help="with --dask, your cluster's scheduler"
+    )
+    model = parser.add_argument_group("model")
+    model.add_argument("--method", choices=["ep", "vi", "nuts"], default="ep", help="default: ep")
+    model.add_argument(
+        "--prior", type=_prior_name, choices=PRIORS, metavar="NAME", help=", ".join(PRIORS)
+    )
+    model.add_argument("--rank", type=int, help="of the task covariance (default: up to 10)")
+    model.add_argument(
+        "--noise", choices=["auto", "shared", "per_task", "correlated"], default="auto"
+    )
+    model.add_argument(
+        "--holdout",
+        type=float,
+        default=0.2,
+        metavar="SHARE",
+        help="of rows, for the report's accuracy (default: 0.2)",
+    )
+    model.add_argument("--seed", type=int, default=0, help="of the holdout and of NUTS")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="sbmtl", description="Find which features matter for which outcomes, and how surely."
+    )
+    parser.add_argument("--version", action="version", version=f"sbmtl {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, module: str, purpose: str) -> argparse.ArgumentParser:
+        added = commands.add_parser(
+            name, help=purpose, description=f"{purpose[0].upper()}{purpose[1:]}."
+        )
+        added.set_defaults(module=module)
+        return added
+
+    _add_fit(command("fit", "commands", "fit a model to a file, and save it"))
+    predict = command("predict", "commands", "predict the rows of a file, as CSV")
+    summary = command("summary", "commands", "list the effects by feature and task, as CSV")
+    for reader in (predict, summary):
+        reader.add_argument("model", help="a file written by fit")
+        reader.add_argument("--out", metavar="FILE.csv", help="default: standard output")
+    predict.add_argument("file", help="the features, matched by name")
+    _add_reading(predict)
+    demo = command("demo", "commands", "fit the paper's simulation, and write a report")
+    demo.add_argument("--out", default="sbmtl-demo", metavar="DIR", help="default: sbmtl-demo")
+    reproduce = command("reproduce", "reproduce", "run an experiment of the paper")
+    reproduce.add_argument("experiment", choices=["figure2", "table1", "figure3"])
+    reproduce.add_argument(
+        "--data", metavar="DIR", help="Mulan's ARFF files (default: SBMTL_DATA, then OpenML)"
+    )
+    reproduce.add_argument(
+        "--out", default="sbmtl-results", metavar="DIR", help="default: sbmtl-results"
+    )
+    reproduce.add_argument(
+        "--repeats", type=int, help="default: the paper's 25 for figure2, otherwise 5"
+    )
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command. A user's mistake gives one message and the status 2."""
+    arguments = _parser().parse_args(argv)
+    module = importlib.import_module(f"sbmtl._cli.{arguments.module}")
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: say(f"Warning: {message}")
+            getattr(module, arguments.command)(arguments)
+    except BrokenPipeError:  # the reader, such as head, has had enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (ValueError, OSError, MemoryError, FloatingPointError) as error:
+        say(f"sbmtl: error: {error}")
+        return 2
+    except KeyboardInterrupt:
+        say("sbmtl: interrupted")
+        return 130
+    return 0

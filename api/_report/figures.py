@@ -1,0 +1,105 @@
+"""The report's pictures, as data URIs. Each stays legible by showing only the leading rows."""
+
+import base64
+import io
+import warnings
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from sbmtl import plots
+from sbmtl.inference._posterior import Posterior
+
+from .scores import LEVELS, HeldOut
+
+MOST_FEATURES, MOST_TASKS = 40, 30
+
+
+def _canvas(width: float, height: float, columns: int = 1) -> tuple[Figure, Any]:
+    figure = Figure(figsize=(width, height), layout="constrained")
+    return figure, figure.subplots(1, columns)
+
+
+def _embed(figure: Figure) -> str:
+    buffer = io.BytesIO()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # the tables show such names whole
+        figure.savefig(buffer, format="png", dpi=110, bbox_inches="tight")
+    return "data:image/png;base64," + base64.b64encode(buffer.getvalue()).decode()
+
+
+def _leading_tasks(posterior: Posterior) -> np.ndarray:
+    return plots._positions([], None, (1 - posterior.lfsr).sum(1), MOST_TASKS)
+
+
+def scales(posterior: Posterior) -> str:
+    """Every group's relevance, and the posterior of the leading groups' 1/γ."""
+    relevance, names = posterior.relevance, posterior.group_names
+    top = np.argsort(-relevance, kind="stable")[:20]
+    figure, (overview, detail) = _canvas(10, 1.8 + 0.16 * len(top), 2)
+    overview.vlines(
+        np.arange(len(relevance)),
+        0,
+        np.sqrt(relevance),
+        linewidth=np.clip(150 / len(relevance), 0.8, 8),
+    )
+    overview.set(
+        xlabel="group, in file order", ylabel="typical standardised weight", ylim=(0, None)
+    )
+    overview.xaxis.get_major_locator().set_params(integer=True)
+    if posterior._scales is None:
+        detail.remove()
+        return _embed(figure)
+    n_draws = 4 * int(np.clip(2_500_000 // posterior.coef.size, 10, 100))
+    draws = posterior.to_arviz(draws=n_draws)["posterior"]["scale"].values[..., top]
+    low, middle, high = np.quantile(draws, [0.05, 0.5, 0.95], axis=(0, 1))
+    detail.errorbar(
+        middle, range(len(top)), xerr=[middle - low, high - middle], fmt="o", markersize=4
+    )
+    detail.set(xscale="log", xlabel="scale ∝ 1/γ, with 90% interval", ylim=(len(top) - 0.5, -0.5))
+    plots._name_ticks(detail.yaxis, [names[i] for i in top])
+    return _embed(figure)
+
+
+def weights(posterior: Posterior) -> str:
+    columns = plots._positions([], None, posterior._second_moments(), MOST_FEATURES)
+    rows, record = _leading_tasks(posterior), posterior._record
+    standardized = record.all_tasks(posterior._weights.mean @ record.weight_functionals().T, 0)
+    figure, ax = _canvas(3 + 0.19 * len(columns), 2.2 + 0.19 * len(rows))
+    plots.plot_hinton(standardized[np.ix_(rows, columns)], ax=ax)
+    plots._name_ticks(ax.xaxis, np.array(posterior.feature_names)[columns].tolist(), rotation=90)
+    plots._name_ticks(ax.yaxis, np.array(posterior.task_names)[rows].tolist())
+    return _embed(figure)
+
+
+def task_correlation(posterior: Posterior) -> str:
+    rows = _leading_tasks(posterior)
+    names, side = np.array(posterior.task_names)[rows].tolist(), 3.2 + 0.14 * len(rows)
+    figure, ax = _canvas(side + 1, side)
+    plots.plot_task_correlation(posterior.task_correlation[np.ix_(rows, rows)], ax=ax)
+    plots._name_ticks(ax.xaxis, names, rotation=90)
+    plots._name_ticks(ax.yaxis, names)
+    return _embed(figure)
+
+
+def calibration(held_out: HeldOut) -> str:
+    curves = []
+    if held_out.coverage is not None:
+        curves.append((LEVELS, held_out.coverage, "stated interval", "share of values inside"))
+    if held_out.reliability is not None:
+        curves.append(
+            (*held_out.reliability.T, "predicted probability", "share that were positive")
+        )
+    figure, axes = _canvas(3.8 * len(curves), 3.5, len(curves))
+    for ax, (stated, observed, xlabel, ylabel) in zip(np.atleast_1d(axes), curves, strict=True):
+        ax.plot([0, 1], [0, 1], color="0.7")
+        ax.plot(stated, observed, "o-")
+        ax.set(xlabel=xlabel, ylabel=ylabel)
+    return _embed(figure)
+
+
+def bound(posterior: Posterior) -> str:
+    figure, ax = _canvas(6, 3)
+    plots.plot_bound(posterior, ax=ax)
+    return _embed(figure)

@@ -1,0 +1,96 @@
+"""Two posteriors side by side, on the quantities that the model identifies."""
+
+import dataclasses
+import warnings
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ._posterior import Posterior
+from ._scales import SampledScales
+
+_DRAWN = ("mu", "scale", "task_correlation")
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Comparison:
+    """What :func:`compare` returns; print it."""
+
+    table: pd.DataFrame
+    """A row per quantity. ``mean_difference`` and ``max_difference`` are distances between the two
+    means, in the reference's posterior deviations. ``std_ratio`` is the median ratio of the
+    deviations; below 1, the first posterior is overconfident."""
+    health: pd.DataFrame
+    """A row per NUTS fit: the largest R-hat, the smallest bulk ESS and the share of divergences."""
+    methods: tuple[str, str]
+    """The method of the first posterior and of the reference."""
+
+    def __repr__(self) -> str:
+        parts = ["{} against {}".format(*self.methods), self.table.round(3).to_string()]
+        if len(self.health):
+            parts += ["", "Sampler health", self.health.round(3).to_string()]
+        return "\n".join(parts)
+
+
+def _moments(posterior: Posterior, draws: Any) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+    moments = {"W": (posterior.coef, posterior.coef_std)}
+    for name in (name for name in _DRAWN if name in draws):
+        values = np.log(draws[name].values) if name == "scale" else draws[name].values
+        moments["log_scale" if name == "scale" else name] = values.mean((0, 1)), values.std((0, 1))
+    return moments
+
+
+def _health(posterior: Posterior, draws: Any) -> dict[str, float]:
+    from arviz_stats.base import array_stats
+
+    assert isinstance(posterior._scales, SampledScales)
+    identified = [draws[n].values for n in ("W", *_DRAWN) if n in draws]
+    flat = np.concatenate([v.reshape(*v.shape[:2], -1) for v in identified], axis=-1)
+    flat = np.moveaxis(flat[..., np.ptp(flat, axis=(0, 1)) > 0], -1, 0)
+    halves = np.concatenate(np.split(flat[..., : flat.shape[-1] // 2 * 2], 2, axis=-1), axis=1)
+    return {
+        "max_r_hat": array_stats.rhat(flat if flat.shape[1] > 1 else halves).max(),
+        "min_ess": array_stats.ess(flat).min(),
+        "divergent_share": posterior._scales.statistics["diverging"].mean(),
+    }
+
+
+def compare(posterior: Posterior, reference: Posterior) -> Comparison:
+    """Tabulate how a posterior differs from a reference, usually NUTS, fitted to the same data.
+
+    It covers W, μ, the log of ``scale`` and, where both have draws of it, the task correlation.
+    It warns if the two models differ.
+    """
+    for name in ("feature_names", "task_names"):
+        if getattr(posterior, name) != getattr(reference, name):
+            raise ValueError(f"The two posteriors have different {name.replace('_', ' ')}.")
+    if differences := posterior.model._differences(reference.model):
+        warnings.warn(
+            f"The two models differ in {', '.join(differences)}, so not every difference comes "
+            "from the method. To sample the same posterior, use fit_nuts(posterior.model, ...).",
+            stacklevel=2,
+        )
+    fits = posterior, reference
+    draws = [fit.to_arviz()["posterior"] for fit in fits]
+    ours, theirs = map(_moments, fits, draws)
+    if posterior.group_names != reference.group_names:
+        del ours["log_scale"]
+    rows = {}
+    for name in (name for name in ours if name in theirs):
+        (mean, std), (their_mean, their_std) = ours[name], theirs[name]
+        varies = their_std > 0
+        distance = np.abs(mean - their_mean)[varies] / their_std[varies]
+        rows[name] = {
+            "count": int(varies.sum()),
+            "mean_difference": distance.mean(),
+            "max_difference": distance.max(),
+            "std_ratio": np.median(std[varies] / their_std[varies]),
+        }
+    health = {
+        role: _health(fit, drawn)
+        for role, fit, drawn in zip(("first", "reference"), fits, draws, strict=True)
+        if fit.method == "nuts"
+    }
+    tables = (pd.DataFrame.from_dict(content, orient="index") for content in (rows, health))
+    return Comparison(*tables, methods=(posterior.method, reference.method))  # type: ignore[misc]

@@ -1,0 +1,122 @@
+"""The estimators in scikit-learn's checks and tools, and against its linear models."""
+
+import pickle
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+from helpers import small_problem
+from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.feature_selection import SelectFromModel
+from sklearn.linear_model import MultiTaskLassoCV, RidgeCV
+from sklearn.metrics import r2_score, roc_auc_score
+from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import make_pipeline
+from sklearn.utils.estimator_checks import parametrize_with_checks
+
+from sbmtl import SparseMultiTaskClassifier, SparseMultiTaskRegressor, priors
+from sbmtl.datasets import simulate
+
+X, Y, W = small_problem()
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+@parametrize_with_checks([SparseMultiTaskRegressor(), SparseMultiTaskClassifier()])
+def test_scikit_learn_checks(estimator, check):
+    check(estimator)
+
+
+def test_works_in_scikit_learns_tools():
+    pipeline = make_pipeline(SelectFromModel(SparseMultiTaskRegressor()), RidgeCV())
+    grid = {"selectfrommodel__estimator__prior": [None, priors.VarianceGamma()]}
+    search = pickle.loads(pickle.dumps(GridSearchCV(pipeline, grid, cv=2).fit(X, Y)))
+    assert_array_equal(search.best_estimator_[0].get_support(indices=True), [0, 1])
+
+
+@pytest.mark.parametrize("library", [pd, pl])
+def test_frames_keep_their_names_and_a_category_is_one_group(library):
+    level = np.arange(40) % 3
+    features = library.DataFrame(
+        {"a": X[:, 0], "site": np.array(["n", "s", "w"])[level], "b": X[:, 1], "c": X[:, 2]}
+    )
+    targets = library.DataFrame(dict(zip("uvw", Y.T + 3 * (level == 2), strict=True)))
+    fitted = SparseMultiTaskRegressor().fit(features, targets)
+    assert fitted.posterior_.feature_names == ["a", "site=n", "site=s", "site=w", "b", "c"]
+    assert fitted.posterior_.group_names == list(fitted.feature_names_in_) == list(features.columns)
+    assert_array_equal(fitted.support_, [1, 1, 1, 1, 1, 0])
+    assert_allclose(fitted.coef_[:, 3] - fitted.coef_[:, 1], 3, atol=0.6)
+    assert fitted.feature_importances_.argmin() == 3
+    assert fitted.summary().index[-1] == "c"
+    with pytest.warns(UserWarning, match="'site' has the category 'e'"):
+        unseen = fitted.predict(
+            library.DataFrame({"a": [0.0], "b": [0.0], "c": [0.0], "site": ["e"]})
+        )
+    assert_allclose(unseen[0], fitted.intercept_ + fitted.coef_[:, 1:4] @ np.bincount(level) / 40)
+
+
+@pytest.mark.parametrize("pair", [(-1, 1), (False, True), ("no", "yes"), (2.0, 5.0)])
+def test_any_two_labels_give_the_same_fit(pair):
+    plain = SparseMultiTaskClassifier().fit(X, (Y > 0).astype(int))
+    labelled = SparseMultiTaskClassifier().fit(X, np.where(Y > 0, pair[1], pair[0]))
+    assert_array_equal(labelled.predict_proba(X), plain.predict_proba(X))
+    assert_array_equal(labelled.predict(X), np.array(pair)[plain.predict(X)])
+
+
+def test_scores_skip_missing_targets():
+    gaps = np.where(np.arange(40)[:, None] < [0, 10, 20], np.nan, Y)
+    regressor, classifier = (
+        SparseMultiTaskRegressor().fit(X, Y),
+        SparseMultiTaskClassifier().fit(X, Y > 0),
+    )
+    expected = [r2_score(Y[n:, p], regressor.predict(X)[n:, p]) for p, n in enumerate([0, 10, 20])]
+    assert_allclose(regressor.score(X, gaps), np.mean(expected))
+    correct = (classifier.predict(X) == (Y > 0))[~np.isnan(gaps)]
+    assert_allclose(classifier.score(X, np.where(np.isnan(gaps), np.nan, Y > 0)), correct.mean())
+
+
+def test_partial_fit_equals_one_fit():
+    whole = SparseMultiTaskRegressor().fit(X, Y)
+    for start in ("fit", "partial_fit"):
+        grown = getattr(SparseMultiTaskRegressor(), start)(X[:15], Y[:15]).partial_fit(
+            X[15:], Y[15:]
+        )
+        assert_allclose(grown.coef_, whole.coef_, atol=1e-7)
+
+
+@pytest.mark.parametrize("noise_correlation", [0.0, 0.6])
+def test_beats_the_lasso_with_honest_error_bars(noise_correlation):
+    ratios, covered, selected = [], [], []
+    for seed in range(10, 13):
+        truth = simulate(
+            100, 300, 5, 8, r_squared=0.7, noise_correlation=noise_correlation, seed=seed
+        )
+        fitted = SparseMultiTaskRegressor().fit(truth.X, truth.Y)
+        mean, std = fitted.predict(truth.X_test, return_std=True)
+        lasso = MultiTaskLassoCV(alphas=20, eps=0.03).fit(truth.X, truth.Y)
+        ratios.append(truth.signal_error(mean) / truth.signal_error(lasso.predict(truth.X_test)))
+        covered.append(np.mean(np.abs(truth.Y_test - mean) < 1.96 * std))
+        selected += list(truth.active[fitted.support_])
+        assert fitted.posterior_.model.noise == ("correlated" if noise_correlation else "per_task")
+    assert np.mean(ratios) <= 0.6
+    assert 0.93 <= np.mean(covered) <= 0.97
+    assert np.mean(selected) >= 0.9
+
+
+def load(folder, name):
+    data = np.load(folder / f"{name}.npz")
+    return [data[key][rows] for rows in (data["train"], ~data["train"]) for key in "XY"]
+
+
+def test_scene(data_folder):
+    features, labels, new, truth = load(data_folder, "scene")
+    fitted = SparseMultiTaskClassifier().fit(features, labels)
+    assert fitted.score(new, truth) >= 0.895
+    assert roc_auc_score(truth, fitted.predict_proba(new), average="micro") >= 0.925
+
+
+def test_collinear_spectra_give_a_sound_fit(data_folder):
+    features, targets, new, truth = load(data_folder, "cookie")
+    fitted = SparseMultiTaskRegressor().fit(features, targets)
+    assert fitted.converged_
+    assert fitted.score(new, truth) > 0.8

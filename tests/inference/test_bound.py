@@ -1,0 +1,171 @@
+"""The closed-form bound against Monte Carlo, and each update against the bound."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import small_problem
+from numpyro import handlers
+from numpyro.infer.util import log_density
+from scipy import stats
+
+import sbmtl
+from sbmtl import priors
+from sbmtl.inference._problem import make_problem, read_source
+from sbmtl.inference._vi import ascent, updates
+from sbmtl.inference._vi.bound import lower_bound
+
+pytestmark = [
+    pytest.mark.usefixtures("float64"),
+    pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning"),
+]
+GROUPS = ["b", "a", "c", "a", "b", "b"]
+N_DRAWS = 20_000
+
+
+def monte_carlo_bound(posterior, model, X, targets, entropy=0.0):
+    """The mean of ln p − ln q and its standard error. ``targets`` has a Y for each draw."""
+
+    def one(key, Y):
+        draws = handlers.trace(handlers.seed(posterior.guide, key)).get_trace(X, Y)
+        values = {name: site["value"] for name, site in draws.items()}
+        log_q = sum(site["fn"].log_prob(site["value"]) for site in draws.values())
+        return log_density(model, (X, Y), {}, values)[0] - log_q
+
+    terms = jax.jit(jax.vmap(one))(jax.random.split(jax.random.key(0), N_DRAWS), targets) + entropy
+    return terms.mean(), terms.std() / np.sqrt(N_DRAWS)
+
+
+def check_against_monte_carlo(model, guide, n_rows=20):
+    X, Y, _ = small_problem(n_rows)
+    fitted = sbmtl.fit_vi(model, X, Y, guide=guide, start="uniform", accelerate=False, max_iter=4)
+    X, Y = fitted.standardize(X, Y)
+    estimate, error = monte_carlo_bound(fitted, fitted.model, X, np.tile(Y, (N_DRAWS, 1, 1)))
+    assert error < 0.06
+    assert abs(fitted.elbo[-1] - estimate) < 4 * error
+
+
+@pytest.mark.parametrize("guide", ["paper", "joint"])
+@pytest.mark.parametrize(
+    "name",
+    ["StudentT", "ARD", "VarianceGamma", "Laplace", "GroupLasso", "NormalInverseGaussian", "GIG"],
+)
+def test_bound_is_the_monte_carlo_elbo(name, guide):
+    groups = [0, 1, 2, 1, 3, 3]
+    check_against_monte_carlo(sbmtl.Model(getattr(priors, name)(), rank=2, groups=groups), guide)
+
+
+@pytest.mark.parametrize(
+    ("declaration", "n_rows"),
+    [
+        ({"groups": GROUPS, "noise": "per_task", "rank": 1}, 5),
+        ({"covariates": [1, 4], "group_covariance": priors.InverseWishart(singletons=True)}, 20),
+        ({"task_covariance": np.eye(3) + 0.5, "standardize": False}, 20),
+    ],
+    ids=["wide", "covariates and singletons", "fixed task covariance"],
+)
+def test_bound_is_the_monte_carlo_elbo_for_other_declarations(declaration, n_rows):
+    check_against_monte_carlo(sbmtl.Model(priors.StudentT(), **declaration), "joint", n_rows)
+
+
+def labels_and_gaps(n_rows=20):
+    X, Y, _ = small_problem(n_rows)
+    Y[:, 0] = Y[:, 0] > 0
+    Y[::4, 0] = Y[1::3, 1] = np.nan
+    return X, Y, ["probit", "gaussian", "gaussian"]
+
+
+@pytest.mark.parametrize("guide", ["paper", "joint"])
+def test_bound_with_latent_targets_is_the_monte_carlo_elbo(guide):
+    X, Y, likelihood = labels_and_gaps()
+    model = sbmtl.Model(priors.StudentT(), rank=1, likelihood=likelihood, noise="per_task")
+    fitted = sbmtl.fit_vi(model, X, Y, guide=guide, start="uniform", accelerate=False, max_iter=4)
+    location = X @ fitted.coef.T + fitted.intercept
+    X, location = (
+        fitted.standardize(X, np.where([True, False, False], Y, location))[0],
+        (location - fitted._record.y_mean) / fitted._record.y_scale,
+    )
+    Y = fitted.standardize(X, Y)[1]
+    low, high = np.full((2, *Y.shape), [[[-np.inf]], [[np.inf]]])
+    low[Y[:, 0] == 1, 0], high[Y[:, 0] == 0, 0] = (
+        -location[Y[:, 0] == 1, 0],
+        -location[Y[:, 0] == 0, 0],
+    )
+    q = stats.truncnorm(low, high, location, np.sqrt(fitted.model.noise_variance))
+    is_latent = np.isnan(Y) | [True, False, False]
+    draws = q.rvs((N_DRAWS, *Y.shape), random_state=0)
+    entropy = -(q.logpdf(draws) * is_latent).sum((1, 2))
+    latent_model = dataclasses.replace(fitted.model, likelihood="gaussian")
+    estimate, error = monte_carlo_bound(
+        fitted, latent_model, X, np.where(is_latent, draws, Y), entropy
+    )
+    assert error < 0.06
+    assert abs(fitted.elbo[-1] - estimate) < 4 * error
+
+
+def stationarity(name, gradient, state, settings):
+    """The gradient of the bound in the block that an update owns."""
+    covariance = gradient.weights.covariance
+    weights = [gradient.weights.mean, covariance.task_basis, covariance.task_precision]
+    latent = [
+        gradient.latent.mean,
+        gradient.latent.covariance,
+        *map(jnp.tril, gradient.latent.roots),
+    ]
+
+    def off_the_bounds(slope, point, declaration):
+        low, high = declaration._free_bounds()
+        return slope * ((point > low) & (point < high))
+
+    return {
+        "weights": weights,
+        "latent": latent,
+        "weights_and_latent": [*weights, *latent, gradient.latent.gain],
+        "offsets": gradient.offsets,
+        "noise": gradient.noise[1:],
+        "loadings": gradient.loadings,
+        "tau": gradient.tau,
+        "gamma": jax.tree.map(jnp.multiply, gradient.gamma, state.gamma),
+        "mixing_prior": off_the_bounds(gradient.prior, state.prior, settings.prior),
+        "omega": [(q.dof, jnp.tril(q.root)) for q in gradient.omegas if q],
+        "wishart_prior": off_the_bounds(gradient.wishart, state.wishart, settings.wishart),
+    }[name]
+
+
+@pytest.mark.parametrize(
+    ("guide", "prior", "n_rows"),
+    [("paper", priors.StudentT(), 20), ("joint", priors.NormalInverseGaussian(), 5)],
+)
+def test_each_update_raises_the_bound_to_a_stationary_point(guide, prior, n_rows):
+    X, Y, likelihood = labels_and_gaps(n_rows)
+    model = sbmtl.Model(prior, rank=2, groups=GROUPS, likelihood=likelihood, noise="per_task")
+    problem = make_problem(model, read_source(model, X, Y, None, False))
+    assert problem.n_tasks == 3
+    data, settings = jax.device_put(problem.data), ascent.make_settings(problem, guide == "joint")
+    state, bound = ascent.sweep(
+        ascent.initial_state(problem, data, settings), problem, data, settings
+    )
+    evaluate = jax.jit(jax.value_and_grad(lambda state: lower_bound(state, data, settings)))
+    first = ["weights_and_latent"] if guide == "joint" else ["weights", "latent"]
+    rest = ["offsets", "noise", "targets", "loadings", "tau", "gamma", "mixing_prior", "omega"]
+    for name in [*first, *rest, "wishart_prior"]:
+        before = evaluate(state)[1]
+        if name == "targets":
+            means = state.weights.mean, state.offsets.mean
+            state = state._replace(
+                targets=ascent.expected_targets(problem, data, *means, state.noise)
+            )
+        else:
+            update = jax.jit(getattr(updates, f"update_{name}"), static_argnums=2)
+            state = update(state, data, settings)
+        new_bound, gradient = evaluate(state)
+        assert new_bound > bound, name
+        bound = new_bound
+        if name != "targets":
+            slopes = [
+                jax.tree.leaves(stationarity(name, g, state, settings)) for g in (before, gradient)
+            ]
+            old, new = (max(np.abs(slope).max() for slope in leaves) for leaves in slopes)
+            assert new < 1e-4 < old, name

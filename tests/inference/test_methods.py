@@ -1,0 +1,169 @@
+"""VI, EP and NUTS against simulated truth, least squares and each other."""
+
+import dataclasses
+import logging
+
+import arviz as az
+import jax
+import numpy as np
+import pytest
+from helpers import fit, small_problem
+from numpy.testing import assert_allclose, assert_array_equal
+from numpyro import distributions
+from scipy import stats
+
+import sbmtl
+from sbmtl import Model, priors
+from sbmtl.datasets import paper_simulation, simulate
+
+X, Y, W = small_problem()
+
+
+class Cauchy(priors.Prior):
+    phi: float | None = priors.learnt(1.0)
+
+    def gig(self, n_tasks, group_size):
+        return 0.5, 0, self.phi
+
+
+@pytest.mark.parametrize(("guide", "n_active"), [("paper", 25), ("joint", 15)])
+def test_vi_recovers_the_structure_of_the_papers_simulation(guide, n_active):
+    truth = paper_simulation(100, n_active=n_active)
+    posterior = sbmtl.fit_vi(Model(priors.StudentT(), rank=1), truth.X, truth.Y, guide=guide)
+    assert posterior.relevance[truth.active].min() > posterior.relevance[~truth.active].max()
+    signed = (posterior.task_correlation * np.sign(truth.task_covariance))[np.triu_indices(5, 1)]
+    assert signed.min() > 0
+    assert signed.mean() >= 0.5
+    least_squares = truth.X_test @ np.linalg.lstsq(truth.X, truth.Y)[0]
+    assert truth.signal_error(posterior.predict(truth.X_test)) < truth.signal_error(least_squares)
+
+
+def test_acceleration_reaches_the_plain_bound_sooner_and_neither_falls():
+    truth, model = paper_simulation(100, noise=1.0), Model(priors.StudentT(), rank=1)
+    plain, fast = (
+        sbmtl.fit_vi(model, truth.X, truth.Y, accelerate=flag, start="uniform", tol=1e-9).elbo
+        for flag in (False, True)
+    )
+    assert min(np.diff(plain).min(), np.diff(fast).min()) >= 0
+    assert fast[-1] > plain[-1] - 1e-6
+    assert len(fast) < len(plain) / 2
+
+
+def test_vi_keeps_fixed_hyperparameters_and_fills_in_the_rest():
+    wishart = priors.InverseWishart(upsilon=3.0)
+    model = Model(
+        priors.GIG(omega=1.0), groups=[0, 0, 1, 1, 2, 2], group_covariance=wishart, tau=0.3
+    )
+    learnt = sbmtl.fit_vi(model, X, Y).model
+    assert (learnt.prior.omega, learnt.group_covariance.upsilon, learnt.tau) == (1.0, 3.0, 0.3)
+    assert min(learnt.prior.chi, learnt.prior.phi, learnt.group_covariance.lambda_) > 0
+    assert_allclose(learnt.noise_variance * Y.var(0).mean(), 0.25, rtol=0.3)
+
+
+@pytest.mark.parametrize("method", ["vi", "ep"])
+def test_a_users_variant_equals_its_built_in_twin(method):
+    own, twin = (fit(method, X, Y, prior=prior) for prior in (Cauchy(), priors.StudentT(omega=0.5)))
+    assert_allclose(own.coef, twin.coef, atol=1e-8)
+    assert_allclose(own.model.prior.phi, twin.model.prior.phi, rtol=1e-5)
+
+
+def test_custom_prior_under_ep_equals_the_same_gig():
+    fixed = {"task_covariance": np.eye(3)}
+    custom = fit("ep", X, Y, prior=priors.Custom(distributions.InverseGamma(0.02, 0.5)), **fixed)
+    built_in = fit("ep", X, Y, prior=priors.VarianceGamma(omega=-0.02, chi=1.0), **fixed)
+    assert_allclose(custom.lfsr, built_in.lfsr, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["ARD", "GroupLasso", "GIG"])
+def test_ep_works_under_other_priors(name):
+    posterior = fit("ep", X, Y, prior=getattr(priors, name)(), groups=[0, 0, 1, 2, 2, 2])
+    assert posterior.converged
+    assert_allclose(posterior.coef, W, atol=0.3)
+
+
+def test_each_method_explains_what_it_cannot_do():
+    with pytest.raises(ValueError, match="StudentT"):
+        sbmtl.fit_nuts(Model(priors.ARD()), X, Y)
+    with pytest.raises(ValueError, match="conjugate"):
+        sbmtl.fit_vi(Model(priors.Custom(distributions.HalfCauchy())), X, Y)
+    with pytest.raises(ValueError, match="fit_ep"):
+        sbmtl.fit_vi(Model(priors.ARD(), noise="correlated"), X, Y)
+
+
+@pytest.mark.parametrize("method", ["vi", "ep"])
+def test_covariates_are_not_shrunk(method):
+    """With the other features given no room, the covariates get their least squares fit."""
+    pinned = priors.StudentT(omega=1e3, phi=1e-6)
+    posterior = fit(
+        method, X + X[:, [0]], Y, prior=pinned, covariates=[0, 1], task_covariance=np.eye(3)
+    )
+    design = np.column_stack([(X + X[:, [0]])[:, :2], np.ones(40)])
+    expected, errors, *_ = np.linalg.lstsq(design, Y)
+    deviations = np.sqrt(np.outer(errors / 37, np.diag(np.linalg.inv(design.T @ design))[:2]))
+    assert_allclose(posterior.coef[:, :2], expected[:2].T, atol=2e-3)
+    assert_allclose(posterior.coef_std[:, :2], deviations, rtol=0.02)
+
+
+def test_vi_agrees_with_nuts():
+    truth = paper_simulation(60, noise=1.0)
+    vi = sbmtl.fit_vi(Model(priors.StudentT(), rank=1), truth.X, truth.Y)
+    nuts = sbmtl.fit_nuts(
+        vi.model, truth.X, truth.Y, collapse=False, chains=2, draws=400, warmup=300
+    )
+    comparison = sbmtl.compare(vi, nuts)
+    assert nuts.converged
+    assert comparison.table.loc["W", "mean_difference"] <= 0.3
+    assert comparison.health.loc["reference", "divergent_share"] < 0.01
+    assert "log_scale" in str(comparison)
+    with pytest.warns(UserWarning, match="models differ in tau"):
+        sbmtl.compare(dataclasses.replace(vi, model=dataclasses.replace(vi.model, tau=9.0)), nuts)
+
+
+@pytest.mark.parametrize("kind", ["correlated", "mixed"])
+def test_ep_agrees_with_nuts(kind):
+    truth = simulate(60, 12, 3, 3, noise_correlation=0.5 * (kind == "correlated"), seed=1)
+    targets, declaration = truth.Y.copy(), {"noise": "correlated"}
+    if kind == "mixed":
+        targets[:, 0], targets[::5, 1] = targets[:, 0] > 0, np.nan
+        declaration = {"likelihood": ["probit", "gaussian", "gaussian"], "covariates": [5]}
+    ep = fit("ep", truth.X, targets, **declaration)
+    nuts = sbmtl.fit_nuts(
+        ep.model, truth.X, targets, chains=2, draws=600, warmup=300, target_accept=0.95
+    )
+    weights = sbmtl.compare(ep, nuts).table.loc["W"]
+    assert weights["mean_difference"] <= 0.15
+    assert 0.8 < weights["std_ratio"] < 1.25
+    scores = [posterior.log_predictive(truth.X, targets) for posterior in (ep, nuts)]
+    assert_allclose(*scores, atol=0.02)
+
+
+def test_log_predictive_and_the_arviz_groups_match_scipy():
+    posterior = fit("ep", X, Y, noise="correlated")
+    mean, std = posterior.predict(X, return_std=True)
+    assert_allclose(posterior.log_predictive(X, Y), stats.norm(mean, std).logpdf(Y).mean())
+    tree = posterior.to_arviz(X, Y)
+    draw = tree["posterior"].to_dataset().isel(chain=1, draw=2)
+    residuals = Y - X @ draw["W"].values.T - draw["mu"].values
+    expected = stats.multivariate_normal(cov=posterior.noise_covariance).logpdf(residuals)
+    assert_allclose(tree["log_likelihood"]["Y"][1, 2], expected)
+    assert_allclose(tree["posterior_predictive"]["Y"].std(("chain", "draw")), std, rtol=0.12)
+    assert expected.sum() - 30 < az.loo(tree).elpd < expected.sum() + 10
+
+
+def test_duplicate_columns_share_their_weight():
+    posterior = fit("ep", np.column_stack([X[:, :5], -3 * X[:, 0]]), Y)
+    assert_allclose(posterior.coef[:, 0], -3 * posterior.coef[:, 5])
+    assert_allclose(2 * posterior.coef[:, 0], W[:, 0], atol=0.3)
+    assert_array_equal(posterior.support(), [1, 1, 0, 0, 0, 1])
+    assert posterior.to_arviz()["posterior"]["gamma"].shape[-1] == len(posterior.relevance) == 6
+
+
+@pytest.mark.parametrize("method", ["vi", "ep"])
+def test_refitting_compiles_nothing_and_leaves_jax_alone(method, caplog):
+    fit(method, X, Y)
+    with jax.log_compiles(), caplog.at_level(logging.WARNING):
+        fit(method, *small_problem(seed=1)[:2])
+        assert not [record for record in caplog.records if "momentum" not in record.message]
+        jax.jit(lambda x: x + 1)(1.0)
+        assert caplog.records
+    assert not jax.config.jax_enable_x64
