@@ -5,7 +5,6 @@ from typing import Any, Self
 import numpy as np
 from scipy import sparse
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
-from sklearn.metrics import r2_score
 from sklearn.utils import check_random_state
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted, validate_data
@@ -222,6 +221,8 @@ class SparseMultiTaskRegressor(RegressorMixin, _SparseMultiTask):
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Return R², averaged over tasks, skipping missing targets."""
+        from sklearn.metrics import r2_score
+
         targets, predicted, weights = self._scored(X, y, sample_weight)
         scores = [
             r2_score(targets[seen, p], predicted[seen, p], sample_weight=weights[seen])

@@ -10,6 +10,7 @@ from sbmtl.datasets import simulate
 
 SIMULATIONS = {
     "sparse 100×500×5": ((100, 500, 5, 10), {}),
+    "strong signal 100×300×5": ((100, 300, 5, 8), {"r_squared": 0.7}),
     "correlated columns 200×1000×20": ((200, 1000, 20, 20), {"feature_correlation": 0.7}),
     "dense 100×200×10": ((100, 200, 10, 200), {"r_squared": 0.8}),
     "grouped 100×500×5": ((100, 500, 5, 4), {"group_size": 5}),
@@ -36,14 +37,20 @@ def simulation(name, seed):
     return simulate(*shape, seed=seed, **options)
 
 
+def data_path(name):
+    return Path(os.environ["SBMTL_DATA"]) / f"{name}.npz"
+
+
 def real_splits(name, n_random=3):
     """The standard split if there is one; otherwise seeded splits that train on 70% of the rows.
 
-    School trains on 30%, as is usual for it. Missing features get their training mean.
+    School trains on 30%, as is usual for it, and mice_hs is split once.
+    Missing features get their training mean.
     """
-    with np.load(Path(os.environ["SBMTL_DATA"]) / f"{name}.npz") as file:
+    with np.load(data_path(name)) as file:
         X, Y = file["X"].astype(float), file["Y"].astype(float)
         groups, standard = file.get("groups"), file.get("train")
+    n_random = 1 if name == "mice_hs" else n_random
     share = 0.3 if name == "school" else 0.7
     random = (
         np.random.default_rng(s).permutation(len(X)) < share * len(X) for s in range(n_random)

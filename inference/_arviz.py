@@ -126,17 +126,25 @@ def _posterior_group(
         sites["V"] = record.all_tasks(sites["V"], -2)
         if covariance is not None and len(record.fitted) > 1:
             sites["task_correlation"], pairs = _pairs(posterior, covariance)
-            coords = coords | {"task_pair": pairs}
+            coords = coords | {"task_pair": _printable(pairs)}
     variables = {name: (_dimensions(name), values) for name, values in sites.items()}
     return _dataset(variables, coords)
 
 
+def _printable(names: list[Any]) -> list[Any]:
+    """netCDF cannot hold a NUL in a coordinate."""
+    return [
+        name.replace("\0", "\N{SYMBOL FOR NULL}") if isinstance(name, str) else name
+        for name in names
+    ]
+
+
 def _coords(posterior: Posterior) -> dict[str, Any]:
-    features, groups = np.array(posterior.feature_names), posterior.group_names
+    features = np.array(_printable(posterior.feature_names))
     return {
-        "task": posterior.task_names,
+        "task": _printable(posterior.task_names),
         "feature": features,
-        "group": np.array(groups),
+        "group": np.array(_printable(posterior.group_names)),
         "shrunk_feature": features[posterior._record.group_of_feature >= 0],
     }
 

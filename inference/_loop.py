@@ -12,13 +12,8 @@ import jax
 from threadpoolctl import threadpool_limits
 from tqdm import tqdm
 
-_QUIET_SECONDS = 3.0
+_QUIET_SECONDS = 5.0
 _SERIAL_LAPACK_SIZE = 800
-
-import os, json
-
-jit = functools.partial(jax.jit, compiler_options=json.loads(os.environ.get("CO", "{}")))
-"""``jax.jit`` for the steps of a fit."""
 
 
 class Status(enum.Enum):
@@ -43,7 +38,12 @@ def iterate[State](
     """Step until ``verdict`` ends the run. With a label, a long run shows a progress bar."""
     history: list[float] = []
     with tqdm(
-        total=max_iter, desc=label, disable=not label, delay=_QUIET_SECONDS, leave=False
+        total=max_iter,
+        desc=label,
+        disable=not label,
+        delay=_QUIET_SECONDS,
+        mininterval=1,
+        leave=False,
     ) as bar:
         for _ in range(max_iter):
             state, figure = step(state)

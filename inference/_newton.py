@@ -28,6 +28,10 @@ def _stencil(size: int) -> tuple[np.ndarray, np.ndarray]:
     )
 
 
+def _step(slope: Array, curvature: Array) -> Array:
+    return slope / jnp.maximum(jnp.abs(curvature), jnp.abs(slope) / 2 + 1e-6)
+
+
 def maximize(objective: Callable[[Array], Array], start: Array, bounds: Array, steps: int) -> Array:
     """Climb within ``bounds`` (2, n). No step lowers the objective or moves by more than 2."""
     size = len(start)
@@ -44,8 +48,10 @@ def maximize(objective: Callable[[Array], Array], start: Array, bounds: Array, s
         free = ~((point <= low) & (gradient < 0) | (point >= high) & (gradient > 0))
         curvature, axes = jnp.linalg.eigh(hessian * jnp.outer(free, free))
         slope = (gradient * free) @ axes
-        direction = axes @ (slope / jnp.maximum(jnp.abs(curvature), jnp.abs(slope) / 2 + 1e-6))
-        trials = jnp.clip(point + _STEP_LENGTHS[:, None] * jnp.nan_to_num(direction), low, high)
+        # A bound can bend Newton's step into a descent, but never the coordinate-wise step.
+        moves = [axes @ _step(slope, curvature), _step(gradient, jnp.diag(hessian))]
+        moves = [_STEP_LENGTHS[:, None] * jnp.nan_to_num(move) for move in moves]
+        trials = jnp.clip(point + jnp.vstack(moves), low, high)
         values = jax.vmap(objective)(trials)
         best = trials[jnp.argmax(jnp.where(jnp.isfinite(values), values, -jnp.inf))]
         return best, jnp.abs(best - point).max(), taken + 1

@@ -147,17 +147,17 @@ class Posterior:
     def support(self, level: float = 0.05) -> np.ndarray:
         """Return a mask of the D features whose group has an lfsr below ``level``.
 
-        EP's rates already count the chance that the whole group is zero. Those of VI and NUTS do
-        not, so they are multiplied by the number of weights in the group. The rule does not
+        The rates are first multiplied by the number of tasks, and for VI and NUTS, whose rates do
+        not count the chance that a whole group is zero, by the group's size. The rule does not
         control the false discovery rate.
         """
         if not 0 < level < 1:
             raise ValueError(f"level must lie between 0 and 1; got {level!r}.")
         group = self._record.group_of_feature
         group = np.where(group < 0, group.max() + 1 + np.arange(len(group)), group)
-        rates = self.lfsr.min(0)
+        rates = self.lfsr.min(0) * len(self.coef)
         if self.method != "ep":
-            rates = rates * len(self.coef) * np.bincount(group)[group]
+            rates = rates * np.bincount(group)[group]
         return np.isin(group, group[rates < level])
 
     def summary(self, by: str = "feature", level: float = 0.05) -> "pd.DataFrame":

@@ -30,6 +30,10 @@ class Design(NamedTuple):
         """The response of the targets X Wᵀ."""
         return weights @ self.matrix.T
 
+    def cross(self, response: Any) -> Any:
+        """C = YᵀX."""
+        return response @ self.matrix if self.is_wide else response
+
     def inner(self, weights: Array, response: Array) -> Array:
         """(X Wᵀ)ᵀ Y, P×P."""
         return (self.response(weights) if self.is_wide else weights) @ response.T

@@ -30,6 +30,7 @@ class GIG(Distribution):
     }
     support = constraints.positive
     reparametrized_params: ClassVar[list[str]] = ["omega", "chi", "phi"]
+    pytree_data_fields = ("omega", "chi", "phi")
     pytree_aux_fields = ("_no_chi", "_no_phi")
 
     def __init__(self, omega: Any, chi: Any, phi: Any, *, validate_args: bool | None = None):
@@ -99,7 +100,7 @@ class MatrixGeneralizedHyperbolic(Distribution):
     }
     support = constraints.real_matrix
     reparametrized_params: ClassVar[list[str]] = ["scale_tril_row", "scale_tril_column"]
-    pytree_data_fields = ("mixing",)
+    pytree_data_fields = ("mixing", "scale_tril_row", "scale_tril_column")
 
     def __init__(
         self,

@@ -101,8 +101,8 @@ def fit_ep(
         Choose between ``noise="per_task"`` and ``"correlated"`` from the data, in place of the
         model's own setting.
     max_iter, tol
-        Stop when the root mean square change of the standardised fits is under ``tol``, and that
-        of the log noise variances under 20 × ``tol``. A fit that does not get there warns.
+        Stop when the root mean square change of the fits, relative to the noise, is under ``tol``,
+        and that of the log noise variances under 20 × ``tol``. A fit that does not get there warns.
     """
     check_stopping(max_iter, tol)
     source = read_source(model, X, Y, sample_weight, impute)

@@ -9,7 +9,6 @@ from jax import Array
 
 from ...models._groups import times_blocks
 from .._cells import Block, inverse_mills
-from .._loop import jit
 from .._problem import NOISE_FLOOR, Data, Targets
 from .state import Controls, Likelihood, State
 from .updates import Linear
@@ -70,13 +69,14 @@ def _advance(
     shift = mean - state.mean
     moved = data.design.inner_diagonal(shift, data.design.response(shift))
     moved += (offsets - state.offset_mean) ** 2 @ data.offset_norms
-    fits = jnp.mean(sensitivity * moved / data.target_variance) / data.count
+    unit = jnp.clip(2 * jnp.diag(likelihood.noise) / data.target_variance, 1e-3, 1)
+    fits = jnp.mean(sensitivity * moved / (unit * data.target_variance)) / data.count
     noise = jnp.mean(jnp.log(jnp.diag(likelihood.noise) / jnp.diag(state.likelihood.noise)) ** 2)
     change = jnp.sqrt(jnp.maximum(fits, noise / _NOISE_TOLERANCE**2))
     return state._replace(likelihood=likelihood, mean=mean, offset_mean=offsets), change
 
 
-@functools.partial(jit, static_argnames="noise")
+@functools.partial(jax.jit, static_argnames="noise")
 def update_noise(
     state: State, linear: Linear, data: Data, controls: Controls, noise: str | None
 ) -> tuple[State, Array]:
@@ -119,7 +119,7 @@ class CellPosterior(NamedTuple):
     is_probit: Array
 
 
-@jit
+@jax.jit
 def cell_posterior(state: State, linear: Linear, data: Data) -> CellPosterior:
     mean, covariance, _, row_axes = linear.solution
     if row_axes is None:
@@ -153,7 +153,7 @@ def probit_site(sign: Array, mean: Array, cavity_variance: Array) -> tuple[Array
     return sign * hazard * jax.lax.rsqrt(spread), curvature / (1 - curvature * cavity_variance)
 
 
-@functools.partial(jit, static_argnames=("is_wide", "has_labels"))
+@functools.partial(jax.jit, static_argnames=("is_wide", "has_labels"))
 def match_cells(block: Block, q: CellPosterior, is_wide: bool, has_labels: bool) -> CellSums:
     """Match each cell's moments against its own cavity."""
     squares = q.axes**2 / block.weights[:, None] if is_wide else (block.features @ q.axes.T) ** 2
@@ -181,7 +181,7 @@ def match_cells(block: Block, q: CellPosterior, is_wide: bool, has_labels: bool)
     )
 
 
-@functools.partial(jit, static_argnames="noise")
+@functools.partial(jax.jit, static_argnames="noise")
 def update_cell_sites(
     state: State, linear: Linear, sums: CellSums, data: Data, controls: Controls, noise: str | None
 ) -> tuple[State, Array]:

@@ -19,7 +19,7 @@ from .run import Result, Runner
 _FOLDS = 3
 _FOLD_TOLERANCE = 3
 """How many times looser the stopping rule is within a fold."""
-_SATURATED_SHARE = 0.25
+_SATURATED_SHARE = 0.45
 """A fit that spends this share of the rows on one rotated task may have absorbed noise."""
 _AMPLE_ROWS_PER_FEATURE = 10
 _NEGLIGIBLE_DISAGREEMENT = 0.01

@@ -1,6 +1,5 @@
 """Iterating EP to a fixed point, and retreating to a less sparse prior when there is none."""
 
-import os
 from typing import Any, NamedTuple
 
 import jax
@@ -16,9 +15,10 @@ from .state import Controls, Groups, Likelihood, Search, Settings, Sites, State
 from .updates import Linear, Tilted, update_weights_and_scales
 
 _FEWEST_ITERATIONS = 5
-_DAMPING = float(os.environ.get("DAMP", 0.5))
-_PATIENCE = int(os.environ.get("PAT", 20))
-_RETREATS = ((0.0, _DAMPING), (1.0, 0.5), (20.0, 0.25))
+_PATIENCE = 20
+_LEAN = 0.1
+_STEADY_DAMPING = 0.5
+_RETREATS = ((0.0, 0.75), (0.1, 0.3), (1.0, 0.3), (20.0, 0.2))
 """The least shape of the prior, and the damping, in each attempt."""
 
 
@@ -53,10 +53,11 @@ def make_settings(problem: Problem) -> Settings:
         learns_covariance=rank > 0 and n_tasks > 1,
         learns_size=is_free and model.prior._is_proper and roles.scale_direction is None,
         tau=model.tau,
+        anchor=None if model.prior._learnt() else typical_variance(model.prior, n_tasks),
     )
 
 
-def _initial_state(problem: Problem, settings: Settings, noise_share: float) -> State:
+def _initial_state(problem: Problem, settings: Settings) -> State:
     """A ridge fit in which the features explain half of the variance."""
     model, data, record, n_tasks = (
         problem.model,
@@ -70,7 +71,7 @@ def _initial_state(problem: Problem, settings: Settings, noise_share: float) -> 
     free = start_at_variance(model.prior, n_tasks, variance)
     if settings.learns_size:
         free = np.append(free, np.log(variance / typical_variance(model.prior, n_tasks)))
-    noise = np.diag(np.where(data.is_probit, 1.0, data.target_variance * noise_share))
+    noise = np.diag(np.where(data.is_probit, 1.0, data.target_variance / 2))
     if model.noise == "shared" and not data.is_probit.all():
         noise = np.diag(np.where(data.is_probit, 1.0, np.diag(noise)[~data.is_probit].mean()))
     if model.noise_variance is not None:
@@ -146,25 +147,31 @@ class Runner:
         )
         return update_cell_sites(state, linear, sums, data, controls, learnt)
 
+    def _start(self, controls: Controls, noise: str) -> State:
+        """Hear the cells once, then lean Σ towards CCᵀ, as Σ ∝ Ψ would leave the rotation arbitrary."""
+        state = jax.device_put(_initial_state(self.problem, self.settings))
+        if self.problem.blocks is not None:
+            linear = update_weights_and_scales(
+                state, self.data, self.groups, controls, self.settings
+            )[1]
+            state = self._update_likelihood(state, linear, controls, noise)[0]
+        if not self.settings.learns_covariance:
+            return state
+        cross = self.problem.data.design.cross(np.asarray(state.likelihood.targets.response))
+        lean, covariance = cross @ cross.T, np.asarray(state.task_covariance)
+        lean *= np.trace(covariance) / (np.trace(lean) + 1e-300)
+        return state._replace(
+            task_covariance=jax.device_put((1 - _LEAN) * covariance + _LEAN * lean)
+        )
+
     def _attempt(
         self, state: State, controls: Controls, noise: str, max_iter: int, patience: int
     ) -> tuple[Iterate | None, Status, int]:
         def step(run: _Run) -> tuple[_Run, float]:
             arguments = self.data, self.groups, run.controls, self.settings
             state, linear, tilted = update_weights_and_scales(run.state, *arguments)
-            if run.count == 0 and self.problem.blocks is not None:
-                state = run.state  # no cell has been heard yet
             state, change = self._update_likelihood(state, linear, run.controls, noise)
             latest = Iterate(run.state, state, linear, tilted, float(change))
-            if os.environ.get("TRACE"):
-                print(
-                    run.count,
-                    f"{latest.change:.2e}",
-                    np.round(state.search.point, 2),
-                    np.round(np.diag(state.likelihood.noise)[:4], 5),
-                    np.round(linear.solution.covariance.degrees_of_freedom()[:3], 1),
-                    np.round(state.likelihood.step[:4], 2),
-                )
             run = run._replace(state=state, since_best=run.since_best + 1, count=run.count + 1)
             is_best = (
                 run.best is None
@@ -175,6 +182,10 @@ class Runner:
                 run = run._replace(best=latest, since_best=0)
             if run.since_best >= 3 and not self.problem.data.is_probit.all():
                 run = run._replace(controls=run.controls._replace(cap=np.float64(1.0)))
+            if run.since_best and run.controls.damping > _STEADY_DAMPING:
+                run = run._replace(
+                    controls=run.controls._replace(damping=np.float64(_STEADY_DAMPING))
+                )
             return run, latest.change
 
         def verdict(changes: list[float]) -> Status | None:
@@ -191,18 +202,16 @@ class Runner:
         run, changes, status = iterate(step, _Run(state, controls), verdict, max_iter, label)
         return run.best, status, len(changes)
 
-    def run(self, noise: str, start: Result | None = None, noise_share: float = 0.5) -> Result:
+    def run(self, noise: str, start: Result | None = None) -> Result:
         """Fit with this kind of noise, from the ridge start or from an earlier result."""
         problem, settings, results, n_iter = self.problem, self.settings, [], 0
         has_shape = find_roles(settings.prior, settings.n_tasks).is_shape.any()
         unit = 2 * problem.weight_variance * len(problem.layout.order)
-        cold = _initial_state(problem, settings, noise_share)
-        retreats = _RETREATS
-        for least_shape, damping in retreats:
+        for least_shape, damping in _RETREATS:
             controls = Controls(
                 *map(np.float64, (damping, 4.0, _bounds(problem, settings, least_shape), unit))
             )
-            state = jax.device_put(cold if start is None else start.last.state)
+            state = self._start(controls, noise) if start is None else start.last.state
             best, status, count = self._attempt(
                 state, controls, noise, self.max_iter - n_iter, _PATIENCE
             )

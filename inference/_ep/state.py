@@ -24,6 +24,7 @@ class Settings(NamedTuple):
     learns_covariance: bool
     learns_size: bool  # of Σ, which is needed when the prior's own scale is fixed
     tau: float | None
+    anchor: float | None  # a variance to put on the grid: the mode of a prior that is wholly fixed
 
     @property
     def class_sizes(self) -> np.ndarray:

@@ -4,7 +4,6 @@ k indexes a rotated task or its class, j a feature, i a group and g a point of t
 """
 
 import functools
-import os
 from typing import Any, NamedTuple
 
 import jax
@@ -13,7 +12,6 @@ import numpy as np
 from jax import Array
 
 from ...models._model import OFFSET_VARIANCE
-from .._loop import jit
 from .._newton import maximize
 from .._problem import Data
 from .._solver import Solution, TaskRotation, rotate_tasks, solve
@@ -21,7 +19,7 @@ from .grid import N_POINTS, prior_masses
 from .state import Controls, Groups, Search, Settings, Sites, State
 
 _NEWTON_STEPS = 4
-_LARGEST_VARIANCE = float(os.environ.get("TOP", 1e4))
+_LARGEST_VARIANCE = 1e4
 _SMALLEST_SIGNAL = 0.01
 
 
@@ -47,6 +45,15 @@ class Tilted(NamedTuple):
     grid: Array  # v_g, without the zero
     probabilities: Array  # (1 + points, Q)
     cavity: Cavity
+
+
+class TiltedSums(NamedTuple):
+    """Expectations over the scale, by class and feature, with f = √u/(1 + uc)."""
+
+    s: Array
+    s_squared: Array
+    f_by_last: Array  # of f times the last class's f
+    leading_scatter: Array  # of Σ_j (hf)(hf)ᵀ among the K leading tasks
 
 
 def linear_stage(state: State, data: Data, settings: Settings) -> Linear:
@@ -81,23 +88,45 @@ def cavities(linear: Linear, sites: Sites, settings: Settings) -> Cavity:
     return Cavity(precision, linear.solution.rotated_shift * total[k] + precision[k] * location)
 
 
-def scale_grid(variances: Array, data: Data, unit: Array) -> Array:
+def scale_grid(variances: Array, data: Data, unit: Array, anchor: float | None) -> Array:
     """Points from far below what the data can detect to far above any sensible weight."""
     information = jnp.maximum(variances[0] * data.target_variance.mean(), 1.0)
     lowest = _SMALLEST_SIGNAL / (data.count + data.design.matrix.shape[1]) / information
-    return unit * lowest * (_LARGEST_VARIANCE / lowest) ** np.linspace(0, 1, N_POINTS)
+    spacing, start = jnp.log(_LARGEST_VARIANCE / lowest) / (N_POINTS - 1), jnp.log(unit * lowest)
+    if anchor is not None:
+        start += (np.log(anchor) - start) % spacing
+    return jnp.exp(start + spacing * np.arange(N_POINTS))
 
 
 def scale_evidence(
-    cavity: Cavity, prior_variance: Array, groups: Groups, settings: Settings
+    cavity: Cavity, prior_variances: Array, groups: Groups, settings: Settings
 ) -> Array:
     """L_gi, relative to each group's largest: ln L = Σ_kj −ln(1 + uc)/2 + h²u/(2(1 + uc))."""
-    spread = 1 + prior_variance * cavity.precision
-    terms = settings.class_means(cavity.linear**2) * prior_variance / spread - jnp.log(spread)
-    by_feature = sum(size / 2 * terms[:, k] for k, size in enumerate(settings.class_sizes))
+    power = settings.class_means(cavity.linear**2)
+
+    def at_point(u: Array) -> Array:
+        spread = 1 + u * cavity.precision
+        return settings.class_sizes / 2 @ (power * u / spread - jnp.log(spread))
+
+    by_feature = jax.lax.map(at_point, prior_variances)
     by_group = jax.ops.segment_sum(by_feature.T, groups.of_feature, len(groups.size_index)).T
     with_zero = jnp.pad(by_group, [(1, 0), (0, 0)])
     return jnp.exp(with_zero - with_zero.max(0))
+
+
+def tilted_sums(cavity: Cavity, prior_variances: Array, probabilities: Array) -> TiltedSums:
+    """Average over the grid, a point at a time so that no points×classes×D array is made."""
+    c, head = cavity.precision, cavity.linear[: len(cavity.precision) - 1]
+
+    def add(total: TiltedSums, point: tuple[Array, Array]) -> tuple[TiltedSums, None]:
+        u, p = point
+        s = u / (1 + u * c)
+        f = s / jnp.sqrt(u)
+        terms = TiltedSums(p * s, p * s**2, p * f * f[-1], (p * f[:-1] * head) @ (f[:-1] * head).T)
+        return jax.tree.map(jnp.add, total, terms), None
+
+    zero = TiltedSums(0 * c, 0 * c, 0 * c, jnp.zeros((len(head), len(head))))
+    return jax.lax.scan(add, zero, (prior_variances, probabilities))[0]
 
 
 def _masses(free: Array, grid: Array, settings: Settings) -> Array:
@@ -136,8 +165,7 @@ def update_task_covariance(
     state: State,
     linear: Linear,
     cavity: Cavity,
-    weighted: Array,
-    counts: Array,
+    sums: TiltedSums,
     data: Data,
     settings: Settings,
 ) -> Array:
@@ -145,27 +173,23 @@ def update_task_covariance(
 
     With q = h·√u/(1 + uc), T = Σ_gj p·qqᵀ and n_k = Σ_gj p·s·c, the rotated Σ is
     √(e/(n + n₀)) T √(e/(n + n₀)), plus a diagonal Σ with the weight n₀/(n + n₀), n₀ = P + 1.
-    ``weighted`` is √p·√u/(1 + uc), (points, classes, D).
     """
     last, k = settings.n_classes - 1, settings.class_of_task
     forward, backward, variances = linear.tasks
-    pairs = jnp.einsum("gaj,gbj->abj", weighted, weighted)
     head, tail = cavity.linear[:last], cavity.linear[last:]
-    corner = (head[:, None] * head * pairs[:last, :last]).sum(-1)
-    edge = (head * pairs[:last, last]) @ tail.T
-    scatter = jnp.block([[corner, edge], [edge.T, (tail * pairs[last, last]) @ tail.T]])
+    edge = (head * sums.f_by_last[:last]) @ tail.T
+    rest = (tail * sums.f_by_last[last]) @ tail.T
+    scatter = jnp.block([[sums.leading_scatter, edge], [edge.T, rest]])
 
+    counts = (sums.s * cavity.precision).sum(1)
     prior_count = settings.n_tasks + 1
     from_data = backward * jnp.sqrt(variances / (counts[k] + prior_count))
     from_prior = (backward * jnp.sqrt(prior_count / (counts[k] + prior_count))) @ forward
-    diagonal = jnp.diag(state.likelihood.noise) + 0.1 * data.target_variance
-    if os.environ.get("SITE") and settings.n_classes < settings.n_tasks:
-        diagonal = jnp.diag(state.likelihood.site_noise) + 0.1 * data.target_variance
-    mode = os.environ.get("KAPPA", "unit")
-    if mode == "unit":
-        diagonal *= (backward**2 @ variances).mean() / diagonal.mean()
-    else:
-        diagonal *= 1 / jnp.mean((forward**2 @ diagonal) / variances)
+    # Tasks that share a class have Σ ∝ the sites' Ψ, so any other diagonal would never settle.
+    is_pooled, likelihood = settings.n_classes < settings.n_tasks, state.likelihood
+    diagonal = jnp.diag(likelihood.site_noise if is_pooled else likelihood.noise)
+    diagonal += 0.1 * data.target_variance
+    diagonal *= (backward**2 @ variances).mean() / diagonal.mean()
     covariance = from_data @ scatter @ from_data.T + (from_prior * diagonal) @ from_prior.T
     if settings.tau is not None:
         return covariance * settings.tau / jnp.linalg.eigvalsh(covariance)[0]
@@ -176,8 +200,7 @@ def update_sites(
     sites: Sites,
     linear: Linear,
     cavity: Cavity,
-    mean_s: Array,
-    var_s: Array,
+    sums: TiltedSums,
     controls: Controls,
     settings: Settings,
 ) -> Sites:
@@ -188,7 +211,8 @@ def update_sites(
     """
     (c, h), k = cavity, settings.class_of_task
     e, power = linear.tasks.variances[: settings.n_classes, None], settings.class_means(h**2)
-    variance = mean_s + power * var_s
+    mean_s = sums.s
+    variance = mean_s + power * jnp.maximum(sums.s_squared - mean_s**2, 0)
     cap = controls.cap * (power * mean_s**2 + variance)
     matching = jnp.where(variance * c < 1, jnp.minimum(variance / (1 - variance * c), cap), cap)
     old = sites.ratio[:, None] * sites.scale
@@ -209,7 +233,7 @@ def update_sites(
     return Sites(scale, ratio[:, 0], linear.tasks.backward @ location)
 
 
-@functools.partial(jit, static_argnames="settings")
+@functools.partial(jax.jit, static_argnames="settings")
 def update_weights_and_scales(
     state: State, data: Data, groups: Groups, controls: Controls, settings: Settings
 ) -> tuple[State, Linear, Tilted]:
@@ -218,23 +242,18 @@ def update_weights_and_scales(
     cavity = cavities(linear, state.sites, settings)
     e = linear.tasks.variances[: settings.n_classes]
     size = (linear.tasks.backward**2 @ linear.tasks.variances).mean()
-    grid = scale_grid(e / size, data, controls.unit / size)
+    grid = scale_grid(e / size, data, controls.unit / size, settings.anchor)
     prior_variance = grid[:, None, None] * e[:, None]
     evidence = scale_evidence(cavity, prior_variance, groups, settings)
     search = update_prior(state.search, evidence, grid, groups, controls, settings)
     probabilities = _masses(search.point, grid, settings)[groups.size_index].T * evidence
     probabilities /= probabilities.sum(0)
 
-    p = probabilities[1:, None, groups.of_feature]
-    spread = 1 + prior_variance * cavity.precision
-    s = prior_variance / spread
-    mean_s = (p * s).sum(0)
-    var_s = jnp.maximum((p * s**2).sum(0) - mean_s**2, 0)
+    sums = tilted_sums(cavity, prior_variance, probabilities[1:, groups.of_feature])
     covariance: Any = state.task_covariance
     if settings.learns_covariance:
-        weighted, counts = jnp.sqrt(p * prior_variance) / spread, (mean_s * cavity.precision).sum(1)
-        new = update_task_covariance(state, linear, cavity, weighted, counts, data, settings)
+        new = update_task_covariance(state, linear, cavity, sums, data, settings)
         covariance += controls.damping * (new - covariance)
-    sites = update_sites(state.sites, linear, cavity, mean_s, var_s, controls, settings)
+    sites = update_sites(state.sites, linear, cavity, sums, controls, settings)
     state = state._replace(sites=sites, task_covariance=covariance, search=search)
     return state, linear, Tilted(grid, probabilities, cavity)

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
 from .._anderson import Memory, extrapolate
-from .._loop import jit
 from .factors import QGamma, Settings, State
 
 _DEPTH = 10
@@ -36,7 +35,7 @@ def _with_slow_variables(state: State, values: dict[str, Any], settings: Setting
     )
 
 
-@functools.partial(jit, static_argnames="settings")
+@functools.partial(jax.jit, static_argnames="settings")
 def momentum_guess(previous: State, state: State, settings: Settings) -> State:
     """Carry on along the line through the last two accepted sweeps."""
     old, new = _slow_variables(previous, settings), _slow_variables(state, settings)
@@ -44,7 +43,7 @@ def momentum_guess(previous: State, state: State, settings: Settings) -> State:
     return _with_slow_variables(state, ahead, settings)
 
 
-@functools.partial(jit, static_argnames="settings")
+@functools.partial(jax.jit, static_argnames="settings")
 def anderson_guess(
     memory: Memory | None, start: State, state: State, settings: Settings
 ) -> tuple[Memory, State]:

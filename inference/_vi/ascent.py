@@ -10,7 +10,7 @@ from jax import Array
 from ...models._gig import is_zero
 from .._anderson import Memory
 from .._cells import sum_over_rows
-from .._loop import Outcome, Status, iterate, jit
+from .._loop import Outcome, Status, iterate
 from .._prior_scale import start_at_variance
 from .._problem import Data, Problem, Targets
 from . import updates
@@ -35,7 +35,7 @@ def make_settings(problem: Problem, is_joint: bool) -> Settings:
     )
 
 
-@functools.partial(jit, static_argnames="settings")
+@functools.partial(jax.jit, static_argnames="settings")
 def _before_rows(state: State, data: Data, settings: Settings) -> State:
     if settings.is_joint:
         state = updates.update_weights_and_latent(state, data, settings)
@@ -44,7 +44,7 @@ def _before_rows(state: State, data: Data, settings: Settings) -> State:
     return updates.update_noise(updates.update_offsets(state, data, settings), data, settings)
 
 
-@functools.partial(jit, static_argnames="settings")
+@functools.partial(jax.jit, static_argnames="settings")
 def _after_rows(state: State, data: Data, settings: Settings, as_ard: bool) -> tuple[State, Array]:
     state = updates.update_loadings(state, data, settings)
     state = updates.update_tau(state, data, settings)
@@ -55,7 +55,7 @@ def _after_rows(state: State, data: Data, settings: Settings, as_ard: bool) -> t
     return state, lower_bound(state, data, settings)
 
 
-_targets_kernel = jit(updates.update_targets, static_argnames="is_wide")
+_targets_kernel = jax.jit(updates.update_targets, static_argnames="is_wide")
 
 
 def expected_targets(
@@ -88,8 +88,7 @@ def sweep(
 def _initial_loadings(problem: Problem, targets: Targets, tau: float) -> QLoadings:
     """V = 0 is a fixed point, so V starts along the leading singular vectors of C."""
     design, rank = problem.data.design, problem.model._rank(problem.n_tasks)
-    cross = np.asarray(targets.response)
-    cross = cross @ design.matrix if design.is_wide else cross
+    cross = design.cross(np.asarray(targets.response))
     values, vectors = np.linalg.eigh(cross @ cross.T)
     shares = np.maximum(values[::-1][:rank], 0) / max(values.sum(), 1e-300)
     mean = vectors[:, ::-1][:, :rank] * np.sqrt(tau * problem.n_tasks * shares)

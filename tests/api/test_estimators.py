@@ -87,10 +87,8 @@ def test_partial_fit_equals_one_fit():
 @pytest.mark.parametrize("noise_correlation", [0.0, 0.6])
 def test_beats_the_lasso_with_honest_error_bars(noise_correlation):
     ratios, covered, selected = [], [], []
-    for seed in range(10, 13):
-        truth = simulate(
-            100, 300, 5, 8, r_squared=0.7, noise_correlation=noise_correlation, seed=seed
-        )
+    for seed in range(10, 15):
+        truth = simulate(100, 500, 5, 10, noise_correlation=noise_correlation, seed=seed)
         fitted = SparseMultiTaskRegressor().fit(truth.X, truth.Y)
         mean, std = fitted.predict(truth.X_test, return_std=True)
         lasso = MultiTaskLassoCV(alphas=20, eps=0.03).fit(truth.X, truth.Y)

@@ -158,11 +158,9 @@ def test_wide_fit_has_the_covariance_of_a_dense_solve(method):
     tasks = np.eye(3) + 0.5
     gaussian = priors.StudentT(omega=1e4, phi=2e4)  # γ is 1 to within 1%
     fixed = {"noise_variance": 0.3, "task_covariance": tasks, "standardize": False}
-    posterior = fit(method, features, targets, prior=gaussian, **fixed)
-    variance = np.exp(np.log(posterior.to_arviz()["posterior"]["gamma"]).mean().item()) ** -1
-    assert 0.7 < variance < 1.4  # EP holds it to the nearest point of its grid
+    posterior = fit(method, features, targets, prior=gaussian, options={"tol": 1e-6}, **fixed)
     precision = np.kron(np.eye(3), features.T @ features) / 0.3
-    covariance = np.linalg.inv(precision + np.kron(np.linalg.inv(variance * tasks), np.eye(20)))
+    covariance = np.linalg.inv(precision + np.kron(np.linalg.inv(tasks), np.eye(20)))
     assert_allclose(posterior.coef_std.ravel(), np.sqrt(np.diag(covariance)), rtol=0.01)
     assert_allclose(
         posterior.coef.ravel(), covariance @ (targets.T @ features).ravel() / 0.3, atol=0.01

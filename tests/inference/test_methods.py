@@ -95,7 +95,13 @@ def test_covariates_are_not_shrunk(method):
     """With the other features given no room, the covariates get their least squares fit."""
     pinned = priors.StudentT(omega=1e3, phi=1e-6)
     posterior = fit(
-        method, X + X[:, [0]], Y, prior=pinned, covariates=[0, 1], task_covariance=np.eye(3)
+        method,
+        X + X[:, [0]],
+        Y,
+        options={"tol": 1e-6},
+        prior=pinned,
+        covariates=[0, 1],
+        task_covariance=np.eye(3),
     )
     design = np.column_stack([(X + X[:, [0]])[:, :2], np.ones(40)])
     expected, errors, *_ = np.linalg.lstsq(design, Y)

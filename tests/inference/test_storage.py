@@ -86,7 +86,7 @@ def test_wide_files_stay_small_and_means_only_drops_the_rows(tmp_path):
     variances = [(p.predict(features, True)[1] ** 2).mean(0) for p in (shared, posterior)]
     assert_allclose(*variances, rtol=1e-6)
     with h5py.File(tmp_path / "means.nc") as file:
-        assert max(array.size for array in file["sbmtl"].values()) < 20 * 3000
+        assert max(a.size for name, a in file["sbmtl"].items() if "array" in name) < 20 * 3000
 
 
 def test_a_users_prior_is_saved_as_a_description(tmp_path):

@@ -1,0 +1,35 @@
+"""Running one measurement in a process of its own, under a time limit."""
+
+import json
+import resource
+import subprocess
+import sys
+
+
+def measure(script, arguments, limit, python=sys.executable, environment=None):
+    """Return the JSON that the script prints last, or None if it ran out of time."""
+    command = [python, script, *map(str, arguments)]
+    try:
+        done = subprocess.run(
+            command, stdout=subprocess.PIPE, timeout=limit, check=True, env=environment
+        )
+    except subprocess.TimeoutExpired:
+        return None
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def peak_gigabytes():
+    """Of this process. Linux's own counter is used, as ru_maxrss inherits the parent's peak."""
+    if sys.platform != "linux":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e9
+    with open("/proc/self/status") as status:
+        return (
+            next(int(line.split()[1]) for line in status if line.startswith("VmHWM")) * 1024 / 1e9
+        )
+
+
+def print_row(*cells, header=False):
+    """A row of a Markdown table."""
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+    if header:
+        print("|" + "---|" * len(cells))

@@ -1,0 +1,239 @@
+"""Time, memory and error beside MultiTaskLassoCV and adelie, each in a fresh process.
+
+    python benchmarks/speed.py [peers|real|scaling|iteration|nuts ...] [--adelie PYTHON]
+
+adelie needs NumPy 1, so give the interpreter of an environment that has it. The fresh time runs
+from before the method's imports to the end of its fit.
+"""
+
+import argparse
+import json
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+from isolation import measure, peak_gigabytes, print_row
+
+SHAPES = {
+    "wide": (500, 5000, 20, 50),
+    "tall": (20_000, 500, 50, 50),
+    "many tasks": (500, 500, 500, 30),
+}
+SCALING = {
+    "base": (1000, 2000, 10, 20),
+    "10× rows": (10_000, 2000, 10, 20),
+    "10× features": (1000, 20_000, 10, 20),
+    "10× tasks": (1000, 2000, 100, 20),
+}
+REAL = {
+    "yeast": "classifier",
+    "corel5k": "classifier",
+    "delicious": "classifier",
+    "mice_hs": "auto",
+}
+
+
+def fit_sbmtl(method, X, Y):
+    import sbmtl
+
+    is_classifier = method == "classifier"
+    make = (
+        sbmtl.SparseMultiTaskClassifier()
+        if is_classifier
+        else sbmtl.SparseMultiTaskRegressor(noise=method)
+    )
+    fitted = make.fit(X, Y)
+    return fitted.posterior_.predict, f"{fitted.n_iter_}{'' if fitted.converged_ else '†'}"
+
+
+def fit_peer(method, X, Y):
+    x_mean, x_scale, y_mean, y_scale = X.mean(0), X.std(0), Y.mean(0), Y.std(0)
+    X, Y = np.asfortranarray((X - x_mean) / x_scale), (Y - y_mean) / y_scale
+    if method == "scikit-learn":
+        from sklearn.linear_model import MultiTaskLassoCV
+
+        coef = MultiTaskLassoCV(cv=5).fit(X, Y).coef_.T
+    else:
+        import adelie
+
+        family, options = adelie.glm.multigaussian(Y), {"n_threads": 2, "progress_bar": False}
+        folds = adelie.cv_grpnet(X, family, n_folds=5, seed=0, **options)
+        path = adelie.grpnet(
+            X, family, lmda_path=folds.lmdas[: folds.best_idx + 1], early_exit=False, **options
+        )
+        coef = path.betas[-1].toarray().reshape(X.shape[1], -1)
+    return lambda new: y_mean + y_scale * (((new - x_mean) / x_scale) @ coef), ""
+
+
+def child(method, file, repeat):
+    data = dict(np.load(file))
+    fit = fit_peer if method in ("scikit-learn", "adelie") else fit_sbmtl
+    seconds = []
+    for _ in range(1 + int(repeat)):
+        start = time.perf_counter()
+        predict, iterations = fit(method, data["X"], data["Y"])
+        seconds.append(f"{time.perf_counter() - start:.1f}")
+    cells = [seconds[0], seconds[1] if seconds[1:] else "", iterations, f"{peak_gigabytes():.2f}"]
+    error = (
+        f"{np.mean((predict(data['X_test']) - data['signal']) ** 2):.4f}"
+        if "signal" in data
+        else ""
+    )
+    print(json.dumps([*cells, error]))
+
+
+def simulated(shape):
+    from sbmtl.datasets import simulate
+
+    truth = simulate(*shape, feature_correlation=0.7)
+    return {
+        "X": truth.X,
+        "Y": truth.Y,
+        "X_test": truth.X_test,
+        "signal": truth.X_test @ truth.coef.T,
+    }
+
+
+def published(name):
+    from problems import data_path
+
+    data = np.load(data_path(name))
+    rows = data.get("train", slice(None))
+    return {"X": data["X"][rows], "Y": data["Y"][rows]}
+
+
+def run(name, data, methods, arguments, warm=False):
+    with tempfile.TemporaryDirectory() as folder:
+        np.savez(file := Path(folder, "data.npz"), **data)
+        for method in methods:
+            is_peer = method in ("scikit-learn", "adelie")
+            python, limit = (
+                arguments.adelie if method == "adelie" else sys.executable,
+                arguments.limit if is_peer else 900,
+            )
+            cells = measure(
+                __file__, ["--child", method, file, int(warm and not is_peer)], limit, python
+            )
+            print_row(name, method, *(cells or [f"over {limit}", "", "", "", ""]))
+
+
+def best_of(function, repeats=5):
+    import jax
+
+    seconds = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        jax.block_until_ready(function())
+        seconds.append(time.perf_counter() - start)
+    return min(seconds)
+
+
+def iteration_overhead():
+    """One EP iteration against the products and eigendecompositions that it cannot avoid."""
+    import jax
+    import jax.numpy as jnp
+
+    import sbmtl
+    from sbmtl.inference._ep.run import Runner
+    from sbmtl.inference._loop import fitting
+    from sbmtl.inference._problem import make_problem, read_source
+
+    @jax.jit
+    def bare(design, weights, tasks):
+        is_wide, rotation = design.shape[0] < design.shape[1], jnp.linalg.eigh(tasks)[1]
+        axes = jnp.linalg.eigh(design @ design.T if is_wide else design)[1]
+        basis = axes.T @ design if is_wide else axes
+        fits = (rotation @ weights) @ design.T
+        return rotation.T @ ((fits @ axes) @ basis), fits @ fits.T
+
+    print_row("shape", "iteration, ms", "bare, ms", "ratio", header=True)
+    for name, shape in SHAPES.items():
+        data, model = simulated(shape), sbmtl.Model(sbmtl.priors.VarianceGamma(), noise="per_task")
+        problem = make_problem(
+            model, read_source(model, data["X"], data["Y"], None, False), for_ep=True
+        )
+        with fitting(len(problem.data.design.matrix)):
+            runner = Runner(problem, max_iter=10, tol=0.0, progress=False)
+            state = runner.run("per_task").last.state
+            ours = best_of(lambda runner=runner: runner.run("per_task").last.state, 2) / 10
+            arrays = runner.data.design.matrix, state.mean, state.task_covariance
+            floor = best_of(lambda arrays=arrays: bare(*arrays))
+        print_row(name, f"{1e3 * ours:.0f}", f"{1e3 * floor:.0f}", f"{ours / floor:.1f}")
+
+
+def against_nuts():
+    """Warm times on the paper's simulation with 60 rows and σ = 1, and VI's acceleration."""
+    import sbmtl
+
+    truth, model = (
+        sbmtl.datasets.paper_simulation(60, noise=1.0),
+        sbmtl.Model(sbmtl.priors.StudentT(), rank=1),
+    )
+    X, Y = truth.X, truth.Y
+    vi = sbmtl.fit_vi(model, X, Y)
+    for name, fit in [("VI", sbmtl.fit_vi), ("EP", sbmtl.fit_ep)]:
+        print(f"{name}: {best_of(lambda fit=fit: fit(model, X, Y).coef):.3f} s")
+    for collapse in (False, True):
+        start = time.perf_counter()
+        nuts = sbmtl.fit_nuts(vi.model, X, Y, collapse=collapse)
+        print(
+            f"NUTS, collapse={collapse}: {time.perf_counter() - start:.1f} s",
+            sbmtl.compare(vi, nuts),
+            sep="\n",
+        )
+    print_row(
+        "rows", "σ", "seed", "plain sweeps", "accelerated sweeps to the same bound", header=True
+    )
+    for n_rows, noise, seed in [
+        (n, s, seed) for n, s in [(60, 1.0), (60, 0.1), (30, 0.1)] for seed in range(2)
+    ]:
+        truth = sbmtl.datasets.paper_simulation(n_rows, noise=noise, seed=seed)
+        plain, fast = (
+            sbmtl.fit_vi(
+                model, truth.X, truth.Y, start="uniform", accelerate=flag, tol=tol, max_iter=20_000
+            ).elbo
+            for flag, tol in [(False, 1e-7), (True, 1e-10)]
+        )
+        print_row(
+            n_rows,
+            noise,
+            seed,
+            len(plain),
+            np.argmax(fast >= plain[-1]) + 1 if fast[-1] >= plain[-1] else "another optimum",
+        )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "parts", nargs="*", default=["peers", "real", "scaling", "iteration", "nuts"]
+    )
+    parser.add_argument("--adelie", metavar="PYTHON")
+    parser.add_argument(
+        "--limit", type=int, default=400, help="seconds for each peer; 0 skips them"
+    )
+    parser.add_argument("--child", nargs=3, help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.child:
+        return child(*arguments.child)
+    if {"peers", "real", "scaling"} & set(arguments.parts):
+        print_row(
+            "data", "method", "fresh, s", "warm, s", "iterations", "peak GB", "error", header=True
+        )
+    rivals = ["scikit-learn", *["adelie"] * bool(arguments.adelie)] * bool(arguments.limit)
+    for name, shape in SHAPES.items() if "peers" in arguments.parts else ():
+        run(name, simulated(shape), ["auto", "per_task", *rivals], arguments, warm=True)
+    for name, method in REAL.items() if "real" in arguments.parts else ():
+        run(name, published(name), [method], arguments)
+    for name, shape in SCALING.items() if "scaling" in arguments.parts else ():
+        run(name, simulated(shape), ["auto"], arguments)
+    if "iteration" in arguments.parts:
+        iteration_overhead()
+    if "nuts" in arguments.parts:
+        against_nuts()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,178 @@
+"""The commands, the report and the plots."""
+
+import io
+import subprocess
+import sys
+from html.parser import HTMLParser
+from urllib.error import URLError
+
+import matplotlib.pyplot as plt
+import numpy as np
+import pandas as pd
+import pytest
+from helpers import fit, small_problem
+from numpy.testing import assert_allclose
+
+import sbmtl
+from sbmtl import plots
+from sbmtl._cli import multilabel
+from sbmtl._cli.main import main
+
+HOSTILE = "=1+1 <script>$x^$"
+
+
+def run(*words):
+    return main([str(word) for word in words])
+
+
+def tags(path):
+    found, parser = [], HTMLParser()
+    parser.handle_starttag = lambda tag, attributes: found.append((tag, dict(attributes)))
+    parser.feed(path.read_text(encoding="utf-8"))
+    return found
+
+
+@pytest.fixture
+def study(tmp_path):
+    X, Y, _ = small_problem(80)
+    frame = pd.DataFrame(
+        {"id": [f"{i:03}" for i in range(80)], HOSTILE: X[:, 0], "b": X[:, 1], "c": X[:, 2]}
+    )
+    frame = frame.assign(
+        site=np.resize(list("xyz"), 80), level=Y[:, 0], ill=np.where(Y[:, 1] > 0, "Yes", "No")
+    )
+    frame.loc[:4, "c"] = frame.loc[10:19, "level"] = frame.loc[20:24, "ill"] = np.nan
+    frame.to_csv(tmp_path / "study.csv", index=False)
+    return frame
+
+
+def test_fit_predict_summary_and_report(study, tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert (
+        run(
+            "fit",
+            "study.csv",
+            "--targets",
+            "level,ill",
+            "--id",
+            "id",
+            "--out",
+            "m.nc",
+            "--report",
+            "r.html",
+        )
+        == 0
+    )
+    out, err = capsys.readouterr()
+    assert "2 of 6 features selected" in out
+    assert "5 missing feature values" in err
+    assert "counting 'Yes' as 1" in err
+
+    study.iloc[:, ::-1].to_csv("new.csv", index=False)
+    assert run("predict", "m.nc", "new.csv") == 0
+    table = pd.read_csv(io.StringIO(capsys.readouterr().out), dtype={"id": str})
+    assert list(table) == ["id", "level", "level_sd", "ill"]
+    assert list(table["id"]) == list(study["id"])
+    dataset = sbmtl.read_dataset("study.csv", "level,ill", id="id")
+    assert_allclose(
+        table[["level", "ill"]], sbmtl.fit_dataset(dataset).predict(dataset.X), atol=1e-9
+    )
+    assert table["level"].corr(study["level"]) > 0.9
+
+    assert run("summary", "m.nc", "--out", "effects.csv") == 0
+    effects = pd.read_csv("effects.csv")
+    assert len(effects) == 6 * 2
+    assert effects["feature"][0] == f"'{HOSTILE}"
+    page = tags(tmp_path / "r.html")
+    assert not {"script", "link"} & {tag for tag, _ in page}
+    assert [a["src"][:10] for tag, a in page if tag == "img"] == ["data:image"] * 4
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("fit absent.csv --targets a --out m.nc", "no file absent.csv"),
+        ("fit study.csv --out m.nc", "--targets"),
+        ("fit study.csv --targets levle --out m.nc", "no column 'levle'"),
+        ("fit study.csv --targets level --out study.csv", "would destroy"),
+        ("fit study.csv --targets level --out no/m.nc", "does not exist"),
+        ("fit study.csv --targets level --out m.nc --rank 5", "rank is 5"),
+        ("fit study.csv --targets level --out m.nc --holdout 1", "--holdout"),
+        ("predict study.csv study.csv", "not a model saved by sbmtl"),
+    ],
+)
+def test_a_mistake_gives_one_message_and_status_2(
+    words, cause, study, tmp_path, capsys, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    assert run(*words.split()) == 2
+    out, err = capsys.readouterr()
+    assert (out, err.count("sbmtl: error:")) == ("", 1)
+    assert cause in err
+
+
+@pytest.mark.filterwarnings("ignore:Target .* robust deviations")
+@pytest.mark.parametrize(
+    ("train", "test", "options", "shape"),
+    [
+        ("yeast-train.arff.gz", "yeast-test.arff.gz", [], (917, 14)),
+        ("flags-train.arff", "flags-test.arff", [], (65, 7)),
+        ("scpf.arff", "scpf.arff", ["--targets", "num_*"], (1137, 6)),
+    ],
+)
+def test_fit_then_predict_on_published_files(train, test, options, shape, data_folder, tmp_path):
+    assert run("fit", data_folder / "arff" / train, "--out", tmp_path / "m.nc", *options) == 0
+    assert (
+        run("predict", tmp_path / "m.nc", data_folder / "arff" / test, "--out", tmp_path / "p.csv")
+        == 0
+    )
+    assert pd.read_csv(tmp_path / "p.csv").dropna().shape == shape
+
+
+@pytest.mark.parametrize(("name", "least"), [("yeast", (0.795, 0.830)), ("scene", (0.885, 0.910))])
+def test_table_1(name, least, data_folder):
+    X, Y, train = multilabel.load_multilabel(name, data_folder)
+    model = sbmtl.Model(sbmtl.priors.Laplace(), likelihood="probit")
+    scores = multilabel.scores(
+        Y[~train], sbmtl.fit_vi(model, X[train], Y[train]).predict(X[~train])
+    )
+    assert scores["accuracy"] >= least[0]
+    assert scores["micro AUC"] >= least[1]
+
+
+def test_reproduce_says_what_to_do_offline(tmp_path, capsys, monkeypatch):
+    def offline(**options):
+        raise URLError("no network")
+
+    monkeypatch.delenv("SBMTL_DATA", raising=False)
+    monkeypatch.setattr(multilabel, "fetch_openml", offline)
+    assert run("reproduce", "table1", "--out", tmp_path) == 2
+    assert "pass it as --data" in capsys.readouterr().err
+
+
+def test_plots_label_rows_with_the_users_names():
+    X, Y, _ = small_problem()
+    frame = pd.DataFrame(X, columns=[HOSTILE, *"bcdef"])
+    fits = {method: fit(method, frame, Y) for method in ("vi", "ep")}
+    gamma, weights = plots.plot_gamma(fits), plots.plot_weights(fits, features=["b"])
+    assert gamma.axes[1].get_xscale() == "log"
+    assert {text.get_text() for text in gamma.axes[0].texts} == {
+        HOSTILE.replace("$", r"\$"),
+        *"bcdef",
+    }
+    assert {text.get_text() for text in weights.axes[0].texts} == {"b → y0", "b → y1", "b → y2"}
+    hinton = plots.plot_hinton(fits["vi"])
+    sides = np.array([np.ptp(path.vertices[:, 0]) for path in hinton.collections[0].get_paths()])
+    assert_allclose(
+        sides**2 / sides.max() ** 2, np.abs(fits["vi"].coef).ravel() / np.abs(fits["vi"].coef).max()
+    )
+    for figure in (gamma, weights, hinton.figure):
+        figure.canvas.draw()
+    plt.close("all")
+
+
+def test_help_imports_nothing_heavy():
+    code = (
+        "import sys, sbmtl._cli.main as m; m._parser(); print(*{'jax', 'numpy'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code]).strip() == b""
