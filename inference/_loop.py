@@ -2,7 +2,6 @@
 
 import contextlib
 import enum
-import functools
 import numbers
 import warnings
 from collections.abc import Callable, Iterator

@@ -56,7 +56,7 @@ def load_multilabel(name: str, folder: str | None) -> tuple[np.ndarray, np.ndarr
 def scores(Y: np.ndarray, chance: np.ndarray) -> dict[str, float]:
     """The paper's AUC is pooled over all cells, which is the micro average."""
     aucs = (roc_auc_score(Y, chance, average=average) for average in ("micro", "macro"))
-    return dict(zip(METRICS, [np.mean(Y == (chance > 0.5)), *aucs], strict=True))
+    return dict(zip(METRICS, [np.mean((chance > 0.5) == Y), *aucs], strict=True))
 
 
 def _logistic(

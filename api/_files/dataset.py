@@ -107,7 +107,7 @@ def _looks_like_id(name: str, values: pd.Series) -> bool:
         )
     present = values.dropna().to_numpy()
     is_counter = count >= 10 and bool((np.diff(present) == 1).all())
-    return not (present % 1).any() and (is_named and n_distinct > 2 or is_counter)
+    return not (present % 1).any() and ((is_named and n_distinct > 2) or is_counter)
 
 
 def _features(

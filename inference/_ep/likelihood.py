@@ -9,12 +9,14 @@ from jax import Array
 
 from ...models._groups import times_blocks
 from .._cells import Block, inverse_mills
-from .._problem import NOISE_FLOOR, Data, Targets
+from .._problem import NOISE_FLOOR, Data
 from .state import Controls, Likelihood, State
 from .updates import Linear
 
 _NEWTON_STEPS = 3
 _LONGEST_STEP, _STEP_GROWTH = 0.8, 1.5
+_FEW_OBSERVATIONS = 10
+"""A task with fewer has its noise pulled towards half of its variance, lest it collapse."""
 _NOISE_TOLERANCE = 20
 """How many times more a log noise variance may move than a fit, at convergence."""
 
@@ -102,6 +104,7 @@ class CellSums(NamedTuple):
     variance: Array  # Σ v
     precision: Array  # Σ v × the cell's matching site precision
     errors: Array  # squared, over observed cells
+    observed: Array
     counts: Array  # observed cells less their leverage
     sensitivity: Array  # Σ (d prediction / d mean)²
 
@@ -173,6 +176,7 @@ def match_cells(block: Block, q: CellPosterior, is_wide: bool, has_labels: bool)
         variance,
         observed * variance * precision,
         residual**2,
+        observed,
         observed * q.noise / (q.noise + cavity_variance),
         slope,
     )
@@ -195,8 +199,10 @@ def update_cell_sites(
     precision = 1 / old_site_noise
     precision += controls.damping * (sums.precision / sums.variance - precision)
     if noise is not None:
-        new = jnp.diag(_variances(sums.errors, sums.counts, data, noise))
-        psi = psi + controls.damping * (new - psi)
+        support = jnp.maximum(_FEW_OBSERVATIONS - sums.observed, 0) / 3
+        errors = sums.errors + support * data.target_variance / 2
+        new = jnp.diag(_variances(errors, sums.counts + support, data, noise))
+        psi += jnp.minimum(controls.damping, old.step)[:, None] * (new - psi)
     rescale = jnp.diag(old.noise) / jnp.diag(psi)
     precision *= rescale
 

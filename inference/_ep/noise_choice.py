@@ -15,6 +15,7 @@ from .._rows import Chunk, LocalRows
 from .._statistics import summarize
 from .likelihood import residual_covariance
 from .run import Result, Runner
+from .state import State
 
 _FOLDS = 3
 _FOLD_TOLERANCE = 3
@@ -26,6 +27,25 @@ _NEGLIGIBLE_DISAGREEMENT = 0.01
 """A mean squared difference between two fits, as a share of the noise variance."""
 
 
+def _reassigned(result: Result, problem: Problem) -> State:
+    """The state of a fit, with its most saturated rotated tasks read as noise instead."""
+    _, state, linear, *_ = jax.tree.map(np.asarray, result.last)
+    (forward, backward, e), used = linear.tasks, linear.solution.covariance.degrees_of_freedom()
+    moved = used >= 0.9 * used.max()
+    fits = forward[moved] @ linear.solution.mean
+    explained = (
+        problem.data.design.inner(fits, problem.data.design.response(fits)) / problem.data.count
+    )
+    noise = state.likelihood.noise + backward[:, moved] @ explained @ backward[:, moved].T
+    covariance = (backward * np.where(moved, e.min(), e)) @ backward.T
+    location = backward[:, ~moved] @ forward[~moved] @ state.sites.location
+    return state._replace(
+        sites=state.sites._replace(location=location, ratio=np.ones_like(state.sites.ratio)),
+        likelihood=state.likelihood._replace(noise=noise, site_noise=noise),
+        task_covariance=covariance if result.settings.learns_covariance else state.task_covariance,
+    )
+
+
 class _Candidates:
     """The three fits of one problem, each made when first asked for."""
 
@@ -34,10 +54,15 @@ class _Candidates:
 
     def __getitem__(self, name: str) -> Result:
         if name not in self.results:
-            start = self["independent"] if name == "continued" else None
-            self.results[name] = self.runner.run(
-                "per_task" if name == "independent" else "correlated", start
-            )
+            start = None
+            if name != "independent":
+                first = self["independent"]
+                start = (
+                    first.last.state
+                    if name == "continued"
+                    else _reassigned(first, self.runner.problem)
+                )
+            self.results[name] = self.runner.run("correlated" if start else "per_task", start)
         return self.results[name]
 
 
@@ -117,11 +142,9 @@ def choose_fit(runner: Runner, allow_independent: bool) -> Result:
     whole = problem.source.whole
     if whole is None or problem.data.count > _AMPLE_ROWS_PER_FEATURE * len(problem.layout.order):
         return candidates[names[0]]
-    names += ["afresh"] * is_saturated
-    distinct: list[str] = []
-    for name in [name for name in names if candidates[name].converged] or names:
-        if not any(_agree(candidates[name], candidates[other], problem) for other in distinct):
-            distinct.append(name)
-    if len(distinct) == 1:
-        return candidates[distinct[0]]
-    return candidates[distinct[np.argmin(_held_out_errors(runner, whole, distinct))]]
+    names += ["reassigned"] * is_saturated
+    names = [name for name in names if candidates[name].converged] or names
+    if all(_agree(candidates[name], candidates[names[0]], problem) for name in names):
+        return candidates[names[0]]
+    best = candidates[names[np.argmin(_held_out_errors(runner, whole, names))]]
+    return next(candidates[name] for name in names if _agree(candidates[name], best, problem))

@@ -58,7 +58,7 @@ def make_settings(problem: Problem) -> Settings:
 
 
 def _initial_state(problem: Problem, settings: Settings) -> State:
-    """A ridge fit in which the features explain half of the variance."""
+    """A ridge fit that explains half of the variance."""
     model, data, record, n_tasks = (
         problem.model,
         problem.data,
@@ -202,8 +202,8 @@ class Runner:
         run, changes, status = iterate(step, _Run(state, controls), verdict, max_iter, label)
         return run.best, status, len(changes)
 
-    def run(self, noise: str, start: Result | None = None) -> Result:
-        """Fit with this kind of noise, from the ridge start or from an earlier result."""
+    def run(self, noise: str, start: State | None = None) -> Result:
+        """Fit with this kind of noise, from the ridge start or from a given state."""
         problem, settings, results, n_iter = self.problem, self.settings, [], 0
         has_shape = find_roles(settings.prior, settings.n_tasks).is_shape.any()
         unit = 2 * problem.weight_variance * len(problem.layout.order)
@@ -211,7 +211,7 @@ class Runner:
             controls = Controls(
                 *map(np.float64, (damping, 4.0, _bounds(problem, settings, least_shape), unit))
             )
-            state = self._start(controls, noise) if start is None else start.last.state
+            state = self._start(controls, noise) if start is None else jax.device_put(start)
             best, status, count = self._attempt(
                 state, controls, noise, self.max_iter - n_iter, _PATIENCE
             )

@@ -19,6 +19,7 @@ from .grid import N_POINTS, prior_masses
 from .state import Controls, Groups, Search, Settings, Sites, State
 
 _NEWTON_STEPS = 4
+_INERTIA = 0.25
 _LARGEST_VARIANCE = 1e4
 _SMALLEST_SIGNAL = 0.01
 
@@ -149,9 +150,12 @@ def update_prior(
     a parameter that turns back has its reach halved until it keeps one direction again.
     """
 
-    def objective(point: Array) -> Array:
-        marginals = _masses(point, grid, settings) @ evidence
-        return jnp.log(marginals[groups.size_index, np.arange(evidence.shape[1])]).sum()
+    def objective(trial: Array) -> Array:
+        masses = _masses(trial, grid, settings)
+        marginals = (masses @ evidence)[groups.size_index, np.arange(evidence.shape[1])]
+        # Two weak terms keep a flat objective from sending the prior off the top of the grid.
+        on_grid = jnp.log(masses[:, :-1].sum(1)).mean()
+        return jnp.log(marginals).sum() + on_grid - _INERTIA * ((trial - point) ** 2).sum()
 
     point = jnp.clip(search.point, *controls.bounds)
     box = jnp.clip(point + np.array([[-1.0], [1.0]]) * search.reach, *controls.bounds)
