@@ -253,7 +253,7 @@ class SparseMultiTaskClassifier(ClassifierMixin, _SparseMultiTask):
         return self
 
     def predict_proba(self, X: Any) -> np.ndarray:
-        """Return each positive label's probability, N×P; or both classes', if ``y`` was a vector."""
+        """Return each positive label's probability, N×P; or both classes' for a vector ``y``."""
         chance = self._predict(X)
         return np.column_stack([1 - chance, chance]) if chance.ndim == 1 else chance
 

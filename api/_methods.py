@@ -17,7 +17,8 @@ def fit_by_name(
     check_choice("noise", noise, ("auto", "shared", "per_task", "correlated"))
     if prior is None:
         prior = priors.VarianceGamma() if method == "ep" else priors.StudentT()
-    model = sbmtl.Model(prior, **declaration | {"noise": "per_task" if noise == "auto" else noise})
+    declaration = declaration | {"noise": "per_task" if noise == "auto" else noise}
+    model = sbmtl.Model(prior, **declaration)
     if method == "ep":
         return sbmtl.fit_ep(model, X, Y, choose_noise=noise == "auto", **options)
     if method == "vi":

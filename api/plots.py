@@ -108,8 +108,7 @@ def plot_gamma(
     first = next(iter(fits.values()))
     shown = _positions(first.group_names, groups, first.relevance, 50)
     draws = {
-        label: fit.to_arviz()["posterior"][variable].values[..., shown]
-        for label, fit in fits.items()
+        label: fit.to_arviz()["posterior"][variable].data[..., shown] for label, fit in fits.items()
     }
     meaning = (
         "scale ∝ 1/γ (large: the group matters)"
@@ -138,7 +137,7 @@ def plot_weights(
     rows = _positions(first.task_names, tasks, (1 - first.lfsr[:, columns]).sum(1), 5)
     feature, task = (index.ravel() for index in np.meshgrid(columns, rows, indexing="ij"))
     draws = {
-        label: fit.to_arviz()["posterior"]["W"].values[..., task, feature]
+        label: fit.to_arviz()["posterior"]["W"].data[..., task, feature]
         for label, fit in fits.items()
     }
     names = [

@@ -74,7 +74,7 @@ def simulation_based_calibration(repeats):
         for seed in range(repeats):
             truth, Y = simulate_by_hand(rng, X)
             draws, diverged = jax.tree.map(np.asarray, sample(jax.random.key(seed), Y))
-            true, drawn = checked_quantities(truth), test_quantities(draws)
+            true, drawn = checked_quantities(truth), checked_quantities(draws)
             ranks.append([(drawn[name][::THINNING] < true[name]).sum() for name in true])
             divergences.append(diverged)
     print(f"{repeats} data sets; {np.mean(divergences):.2%} of transitions diverged.")

@@ -45,7 +45,8 @@ def main():
     print(
         f"{n_partitions * ROWS_PER_PARTITION:,} rows, {size / 1e9:.1f} GB against "
         f"{2 * WORKER_LIMIT / 1e9:.1f} GB for both workers: {seconds:.0f} s, peak "
-        f"{max(peaks.values()):.2f} GB per worker, largest weight error {np.abs(fitted.coef_ - coef).max():.4f}"
+        f"{max(peaks.values()):.2f} GB per worker, "
+        f"largest weight error {np.abs(fitted.coef_ - coef).max():.4f}"
     )
 
 

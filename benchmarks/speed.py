@@ -16,6 +16,7 @@ from pathlib import Path
 import numpy as np
 from isolation import measure, peak_gigabytes, print_row
 
+PEERS = "scikit-learn", "adelie"
 SHAPES = {
     "wide": (500, 5000, 20, 50),
     "tall": (20_000, 500, 50, 50),
@@ -69,7 +70,7 @@ def fit_peer(method, X, Y):
 
 def child(method, file, repeat):
     data = dict(np.load(file))
-    fit = fit_peer if method in ("scikit-learn", "adelie") else fit_sbmtl
+    fit = fit_peer if method in PEERS else fit_sbmtl
     seconds = []
     for _ in range(1 + int(repeat)):
         start = time.perf_counter()
@@ -108,11 +109,9 @@ def run(name, data, methods, arguments, warm=False):
     with tempfile.TemporaryDirectory() as folder:
         np.savez(file := Path(folder, "data.npz"), **data)
         for method in methods:
-            is_peer = method in ("scikit-learn", "adelie")
-            python, limit = (
-                arguments.adelie if method == "adelie" else sys.executable,
-                arguments.limit if is_peer else 900,
-            )
+            is_peer = method in PEERS
+            python = arguments.adelie if method == "adelie" else sys.executable
+            limit = dict(zip(PEERS, arguments.limits, strict=True)).get(method, 900)
             cells = measure(
                 __file__, ["--child", method, file, int(warm and not is_peer)], limit, python
             )
@@ -212,7 +211,7 @@ def main():
     )
     parser.add_argument("--adelie", metavar="PYTHON")
     parser.add_argument(
-        "--limit", type=int, default=400, help="seconds for each peer; 0 skips them"
+        "--limits", type=int, nargs=2, default=[90, 200], help="seconds for scikit-learn and adelie"
     )
     parser.add_argument("--child", nargs=3, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
@@ -222,7 +221,7 @@ def main():
         print_row(
             "data", "method", "fresh, s", "warm, s", "iterations", "peak GB", "error", header=True
         )
-    rivals = ["scikit-learn", *["adelie"] * bool(arguments.adelie)] * bool(arguments.limit)
+    rivals = PEERS if arguments.adelie else PEERS[:1]
     for name, shape in SHAPES.items() if "peers" in arguments.parts else ():
         run(name, simulated(shape), ["auto", "per_task", *rivals], arguments, warm=True)
     for name, method in REAL.items() if "real" in arguments.parts else ():

@@ -63,7 +63,7 @@ def log_marginal_likelihood(data: Data, given: Given) -> Array:
     products = forward @ _target_products(data, given.offsets) @ forward.T
     explained = forward @ design.inner(mean, response) @ forward.T
     value = -jnp.trace(products - explained) - jnp.log1p(covariance.spectrum / rho[:, None]).sum()
-    value -= data.count * (
+    value -= data.total_weight * (
         len(rho) * np.log(2 * np.pi) + 2 * log_root_determinant(still.noise_root)
     )
 
@@ -81,7 +81,7 @@ def log_marginal_likelihood(data: Data, given: Given) -> Array:
 
     linear = (rotate(given.scales.task_covariance) * (pull @ pull.T - jnp.diag(rho * dof))).sum()
     noise = rotate(given.noise_root @ given.noise_root.T)
-    linear += (noise * (residuals - jnp.diag(data.count - dof))).sum()
+    linear += (noise * (residuals - jnp.diag(data.total_weight - dof))).sum()
     for w, root, a, b in zip(whiten, given.scales.roots, fitted, expected, strict=True):
         linear += ((w @ root) @ (w @ root).mT * (a - b)).sum()
     return (value + linear - jax.lax.stop_gradient(linear)) / 2

@@ -1,4 +1,4 @@
-"""Rows that live in Dask partitions. Every pass is a fresh graph, so a lost worker loses nothing."""
+"""Rows in Dask partitions. Every pass is a fresh graph, so a lost worker loses nothing."""
 
 import dataclasses
 import functools

@@ -25,7 +25,7 @@ def as_table(table: Any, name: str) -> Any:
     if hasattr(table, "iloc"):
         return table
     if np.ma.isMaskedArray(table):
-        return table.astype(float).filled(np.nan)
+        return np.ma.filled(table.astype(float), np.nan)
     try:
         return np.asarray(table)
     except ValueError as error:
@@ -79,7 +79,7 @@ def count_tasks(Y: Any) -> int:
     return _target_table(Y)[0].shape[1]
 
 
-def _column(table: Any, position: int) -> Any:
+def _column(table: Any, position: Any) -> Any:
     return table.iloc[:, position] if is_frame(table) else table[:, position]
 
 
@@ -212,7 +212,7 @@ class Encoding:
         return tuple(
             column if level is None else f"{column}={level}"
             for column, levels in zip(self.columns, self._indicated(), strict=True)
-            for level in levels or [None]  # type: ignore[list-item]
+            for level in levels or [None]
         )
 
     @property
@@ -225,16 +225,16 @@ class Encoding:
     def is_probit(self) -> np.ndarray:
         return np.array([labels is not None for labels in self.labels])
 
-    def classes(self, task: int) -> tuple[Any, Any]:
+    def classes(self, task: Any) -> tuple[Any, Any]:
         """(negative, positive). A task that showed one value borrows the pair it belongs to."""
-        seen = self.labels[task] or (0,)
+        seen: Any = self.labels[task] or (0,)
         if len(seen) == 2:
             return seen[0], seen[1]
         (value,) = seen
         for pair in [*(p for p in self.labels if p and len(p) == 2), *_KNOWN_PAIRS]:
             if value in pair:
                 is_number = isinstance(value, numbers.Real)
-                return tuple(map(type(value), pair)) if is_number else pair
+                return (type(value)(pair[0]), type(value)(pair[1])) if is_number else (pair[0], pair[1])
         return value, value
 
     def encode_features(self, X: Any) -> Any:

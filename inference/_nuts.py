@@ -107,7 +107,9 @@ def _estimates(problem: Problem, weights: np.ndarray, sites: Any, roots: np.ndar
     shifts = (weights - weights.mean((0, 1))).reshape(-1, weights.shape[-1])
     spread = design.inner_diagonal(shifts[:, :n_shrunk], design.response(shifts[:, :n_shrunk]))
     spread += shifts[:, n_shrunk:] ** 2 @ problem.data.offset_norms
-    fit_variance = np.asarray(spread).reshape(-1, problem.n_tasks).mean(0) / problem.data.count
+    fit_variance = (
+        np.asarray(spread).reshape(-1, problem.n_tasks).mean(0) / problem.data.total_weight
+    )
     return Estimates(draws.std(0), lfsr, covariance, noise, fit_variance)
 
 

@@ -309,7 +309,11 @@ def gaussian_estimates(
     fit_variance = covariance.task_basis**2 @ covariance.degrees_of_freedom()
     fit_variance += weights.offset_variance @ problem.data.offset_norms
     return Estimates(
-        std, lfsr, np.array(task_covariance), np.array(noise), fit_variance / problem.data.count
+        std,
+        lfsr,
+        np.array(task_covariance),
+        np.array(noise),
+        fit_variance / problem.data.total_weight,
     )
 
 

@@ -46,7 +46,8 @@ class Data(NamedTuple):
     is_probit: Any
 
     @property
-    def count(self) -> Any:
+    def total_weight(self) -> Any:
+        """N, counting the weights of the rows."""
         return self.offset_norms[-1]
 
 
@@ -178,7 +179,7 @@ def _check_source(model: Model, source: Source, targets: Columns) -> None:
             f"A fit needs at least {_FEWEST_OBSERVATIONS} rows, counting sample_weight as "
             f"frequencies; got {summary.weight:g} sample(s)."
         )
-    if empty := [task for task, count in zip(tasks, targets.count, strict=True) if count == 0]:
+    if empty := [task for task, count in zip(tasks, targets.weight, strict=True) if count == 0]:
         raise ValueError(f"Column {listed(empty)} of Y has no observed value: it is all NaN.")
     if not np.isfinite(summary.columns.squares).all():
         name = (*source.encoding.features, *tasks)[np.isfinite(summary.columns.squares).argmin()]
@@ -199,7 +200,7 @@ def _scale_targets(
         pooled = model.noise == "shared"
         scale[scaled] = np.sqrt(variance[scaled].mean() if pooled else variance[scaled])
     labels, values = ~is_fitted & is_probit, ~is_fitted & ~is_probit
-    mean[labels] = ndtri(((targets.mean * targets.count + 0.5) / (targets.count + 1))[labels])
+    mean[labels] = ndtri(((targets.mean * targets.weight + 0.5) / (targets.weight + 1))[labels])
     mean[values] = targets.mean[values]
     floor = NOISE_FLOOR * np.where(targets.mean == 0, 1, targets.mean**2)
     scale[values] = np.sqrt(np.maximum(variance, floor))[values]
@@ -276,7 +277,7 @@ def make_problem(model: Model, source: Source, *, for_ep: bool = False) -> Probl
     targets = summary.columns.take(slice(n_features, None))
     _check_source(model, source, targets)
 
-    is_fitted = ~targets.is_constant & (targets.count >= _FEWEST_OBSERVATIONS)
+    is_fitted = ~targets.is_constant & (targets.weight >= _FEWEST_OBSERVATIONS)
     if idle := [encoding.tasks[p] for p in np.flatnonzero(~is_fitted)]:
         notices.append(
             f"Target {listed(idle)} is constant or has under {_FEWEST_OBSERVATIONS} "

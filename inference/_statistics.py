@@ -14,7 +14,7 @@ from ._rows import Chunk, LocalRows, Rows, encode_chunk, is_dask, open_rows
 class Columns(NamedTuple):
     """Per column, over its observed cells: total weight, mean, centred squares, and range."""
 
-    count: np.ndarray
+    weight: np.ndarray
     mean: np.ndarray
     squares: np.ndarray
     low: np.ndarray
@@ -22,7 +22,7 @@ class Columns(NamedTuple):
 
     @property
     def variance(self) -> np.ndarray:
-        return self.squares / self.count
+        return self.squares / self.weight
 
     @property
     def is_constant(self) -> np.ndarray:
@@ -60,9 +60,9 @@ class Summary(NamedTuple):
     def merge(self, other: "Summary") -> "Summary":
         """The pairwise update of Chan, Golub and LeVeque, which never forms raw moments."""
         a, b = self.columns, other.columns
-        count, gap = a.count + b.count, b.mean - a.mean
-        share = b.count / np.where(count > 0, count, 1)
-        between = gap * np.sqrt(a.count * share)
+        count, gap = a.weight + b.weight, b.mean - a.mean
+        share = b.weight / np.where(count > 0, count, 1)
+        between = gap * np.sqrt(a.weight * share)
         columns = Columns(
             count,
             a.mean + share * gap,

@@ -103,7 +103,8 @@ def _pack(value: Any, arrays: dict[str, np.ndarray]) -> Any:
         parts = (value.data, value.indices, value.indptr), value.shape
         return {"type": "sparse", "parts": _pack(parts, arrays)}
     if isinstance(value, np.ndarray):
-        name, order = f"array_{len(arrays)}", "F" if value.flags.fnc else "C"
+        name = f"array_{len(arrays)}"
+        order: Any = "F" if value.flags.fnc else "C"  # BLAS rounds differently in each
         arrays[name] = value.ravel(order).astype(np.int8 if value.dtype == bool else value.dtype)
         layout = {"shape": value.shape, "dtype": value.dtype.name, "order": order}
         return {"type": "array", "name": name, **layout}

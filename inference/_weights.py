@@ -24,11 +24,9 @@ class GaussianWeights:
     n_components = 1
 
     @classmethod
-    def of(cls, mean: Any, covariance: Covariance, offsets: Any, n_rows: int) -> "GaussianWeights":
+    def of(cls, solution: Any, offsets: Any, n_rows: int) -> "GaussianWeights":
         """Bring a solution to the host, keeping no more axes than there were rows."""
-        mean, covariance, (offset_mean, variance) = jax.tree.map(
-            np.array, (mean, covariance, offsets)
-        )
+        (mean, covariance), (offset_mean, variance) = jax.tree.map(np.array, (solution, offsets))
         if n_rows < len(covariance.spectrum):
             spectrum = covariance.spectrum[-n_rows:]
             basis = covariance.basis[-n_rows:] * np.sqrt(spectrum)[:, None]

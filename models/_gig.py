@@ -81,7 +81,7 @@ def _quadrature(peak: _Peak, start: Array, stop: Array) -> tuple[Array, Array]:
     return nodes, jnp.log(half * _NODE_WEIGHTS.reshape(shape)) - peak.fall(nodes)
 
 
-def _as_floats(*values: Any) -> list[Array]:
+def _as_floats(*values: Any) -> tuple[Array, ...]:
     return jnp.broadcast_arrays(*(jnp.asarray(value, dtype=float) for value in values))
 
 

@@ -189,9 +189,8 @@ def demo(arguments: Namespace) -> None:
     posterior = sbmtl.fit_vi(model, truth.X, truth.Y, guide="joint")
     least_squares = np.linalg.lstsq(truth.X, truth.Y)[0]
     selected = posterior.support()
-    print(
-        f"Selected {selected.sum()} features, {(selected & truth.active).sum()} of them among the 15 true ones."
-    )
+    n_true = (selected & truth.active).sum()
+    print(f"Selected {selected.sum()} features, {n_true} of them among the 15 true ones.")
     print(
         f"Error against the true signal: {truth.signal_error(posterior.predict(truth.X_test)):.4f} "
         f"(least squares: {truth.signal_error(truth.X_test @ least_squares):.4f})."

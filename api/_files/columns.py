@@ -95,7 +95,7 @@ class Parser:
             return "," if evidence > 0 else "."
         if self.table.delimiter != ";" and "," not in differing.iloc[0]:
             return "."
-        problem = f"{differing.iloc[0]!r} could be a decimal or thousands; say which mark is decimal with --decimal."
+        problem = f"{differing.iloc[0]!r} could be a decimal or thousands; use --decimal."
         raise self.table.error(name, differing.index[0], problem)
 
     def numbers(self, name: str, required: bool = False) -> pd.Series | None:

@@ -1,7 +1,7 @@
 """Finding the table in a grid of cells, as people lay it out in spreadsheets and CSV files."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ _TOTAL = re.compile(r"(grand |sub)?totals?:?|sum:?|average:?|mean:?")
 _NUMBER = re.compile(r"[-+]?[\d.,]*\d([eE][-+]?\d+)?")
 
 
-def _texts(row: Sequence[Any]) -> list[str]:
+def _texts(row: Iterable[Any]) -> list[str]:
     return [text for cell in row if (text := tidy(str(cell)))]
 
 
@@ -57,8 +57,9 @@ def table_from_grid(
     for number, row in body:
         if len(row) < width or _texts(row[len(names) :]):
             raise ValueError(
-                f"{path}, row {number} has {len(row)} cell(s), but the header in row {header_number} "
-                f"has {len(names)}. Remove notes, and quote any text or number that holds {delimiter!r}."
+                f"{path}, row {number} has {len(row)} cell(s), but the header in row "
+                f"{header_number} has {len(names)}. Remove notes, and quote any text or number "
+                f"that holds {delimiter!r}."
             )
     if len(body) > 1 and _TOTAL.fullmatch(fold(label := _texts(body[-1][1])[0])):
         position = [tidy(str(cell)) for cell in body[-1][1]].index(label)

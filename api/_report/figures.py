@@ -52,7 +52,7 @@ def scales(posterior: Posterior) -> str:
         detail.remove()
         return _embed(figure)
     n_draws = 4 * int(np.clip(2_500_000 // posterior.coef.size, 10, 100))
-    draws = posterior.to_arviz(draws=n_draws)["posterior"]["scale"].values[..., top]
+    draws = posterior.to_arviz(draws=n_draws)["posterior"]["scale"].data[..., top]
     low, middle, high = np.quantile(draws, [0.05, 0.5, 0.95], axis=(0, 1))
     detail.errorbar(
         middle, range(len(top)), xerr=[middle - low, high - middle], fmt="o", markersize=4
@@ -84,7 +84,7 @@ def task_correlation(posterior: Posterior) -> str:
 
 
 def calibration(held_out: HeldOut) -> str:
-    curves = []
+    curves: list[Any] = []
     if held_out.coverage is not None:
         curves.append((LEVELS, held_out.coverage, "stated interval", "share of values inside"))
     if held_out.reliability is not None:

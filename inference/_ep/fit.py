@@ -58,7 +58,7 @@ def _posterior(problem: Problem, result: Result, max_iter: int) -> Posterior:
         else declared.task_covariance,
     )
     offsets = linear.offset_mean, linear.offset_variance
-    weights = GaussianWeights.of(*linear.solution[:2], offsets, problem.source.summary.n_rows)
+    weights = GaussianWeights.of(linear.solution[:2], offsets, problem.source.summary.n_rows)
     estimates = gaussian_estimates(problem, weights, task_covariance, noise)
     shrunk = problem.layout.order
     estimates.std[:, shrunk], estimates.lfsr[:, shrunk] = tilted_marginals(

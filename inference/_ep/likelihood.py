@@ -36,7 +36,9 @@ def _residual_products(linear: Linear, data: Data) -> tuple[Array, Array]:
     half = data.design.inner(mean, data.design.response(mean) / 2 - targets.response)
     half += offsets @ (offsets * data.offset_norms / 2 - targets.offset_response).T
     left = (
-        data.count - (data.offset_norms > 0).sum() - linear.solution.covariance.degrees_of_freedom()
+        data.total_weight
+        - (data.offset_norms > 0).sum()
+        - linear.solution.covariance.degrees_of_freedom()
     )
     return data.target_products + half + half.T, left.clip(1e-6)
 
@@ -72,7 +74,7 @@ def _advance(
     moved = data.design.inner_diagonal(shift, data.design.response(shift))
     moved += (offsets - state.offset_mean) ** 2 @ data.offset_norms
     unit = jnp.clip(2 * jnp.diag(likelihood.noise) / data.target_variance, 1e-3, 1)
-    fits = jnp.mean(sensitivity * moved / (unit * data.target_variance)) / data.count
+    fits = jnp.mean(sensitivity * moved / (unit * data.target_variance)) / data.total_weight
     noise = jnp.mean(jnp.log(jnp.diag(likelihood.noise) / jnp.diag(state.likelihood.noise)) ** 2)
     change = jnp.sqrt(jnp.maximum(fits, noise / _NOISE_TOLERANCE**2))
     return state._replace(likelihood=likelihood, mean=mean, offset_mean=offsets), change
@@ -229,4 +231,4 @@ def update_cell_sites(
         ),
     )
     likelihood = Likelihood(targets, jnp.diag(1 / precision), psi, step, gradient)
-    return _advance(state, linear, likelihood, data, sums.sensitivity / data.count)
+    return _advance(state, linear, likelihood, data, sums.sensitivity / data.total_weight)

@@ -34,7 +34,8 @@ def _reassigned(result: Result, problem: Problem) -> State:
     moved = used >= 0.9 * used.max()
     fits = forward[moved] @ linear.solution.mean
     explained = (
-        problem.data.design.inner(fits, problem.data.design.response(fits)) / problem.data.count
+        problem.data.design.inner(fits, problem.data.design.response(fits))
+        / problem.data.total_weight
     )
     noise = state.likelihood.noise + backward[:, moved] @ explained @ backward[:, moved].T
     covariance = (backward * np.where(moved, e.min(), e)) @ backward.T
@@ -78,12 +79,14 @@ def _shows_correlation(result: Result, problem: Problem) -> bool:
 
 def _is_saturated(result: Result, problem: Problem) -> bool:
     covariance = jax.tree.map(np.asarray, result.last.linear.solution.covariance)
-    return bool(covariance.degrees_of_freedom().max() > _SATURATED_SHARE * problem.data.count)
+    return bool(
+        covariance.degrees_of_freedom().max() > _SATURATED_SHARE * problem.data.total_weight
+    )
 
 
 def _agree(first: Result, second: Result, problem: Problem) -> bool:
     design, gap = problem.data.design, np.subtract(first.last.state.mean, second.last.state.mean)
-    distance = design.inner_diagonal(gap, design.response(gap)).sum() / problem.data.count
+    distance = design.inner_diagonal(gap, design.response(gap)).sum() / problem.data.total_weight
     return bool(
         distance
         < _NEGLIGIBLE_DISAGREEMENT * np.trace(np.asarray(first.last.state.likelihood.noise))
@@ -106,7 +109,7 @@ def _held_out_errors(runner: Runner, whole: Chunk, names: Sequence[str]) -> np.n
     folds, is_tall = _assign_folds(problem, whole), problem.source.summary.scatter is not None
     for fold in range(_FOLDS):
         summary = summarize(LocalRows.of(whole.take(np.flatnonzero(folds != fold))), is_tall)
-        if summary.weight < _FOLDS or not summary.columns.count.all():
+        if summary.weight < _FOLDS or not summary.columns.weight.all():
             continue
         # Held-out rows stay, with weight zero, so that nothing is compiled again.
         kept = whole._replace(weights=whole.weights * (folds != fold))
@@ -140,7 +143,9 @@ def choose_fit(runner: Runner, allow_independent: bool) -> Result:
     names = ["continued", "independent"] if is_correlated else ["independent", "continued"]
     names = [name for name in names if allow_independent or name != "independent"]
     whole = problem.source.whole
-    if whole is None or problem.data.count > _AMPLE_ROWS_PER_FEATURE * len(problem.layout.order):
+    if whole is None or problem.data.total_weight > _AMPLE_ROWS_PER_FEATURE * len(
+        problem.layout.order
+    ):
         return candidates[names[0]]
     names += ["reassigned"] * is_saturated
     names = [name for name in names if candidates[name].converged] or names

@@ -17,6 +17,7 @@ from .updates import Linear, Tilted, update_weights_and_scales
 _FEWEST_ITERATIONS = 5
 _PATIENCE = 20
 _LEAN = 0.1
+_CAP, _STALLED_CAP = 4.0, 1.0
 _STEADY_DAMPING = 0.5
 _RETREATS = ((0.0, 0.75), (0.1, 0.3), (1.0, 0.3), (20.0, 0.2))
 """The least shape of the prior, and the damping, in each attempt."""
@@ -86,7 +87,9 @@ def _initial_state(problem: Problem, settings: Settings) -> State:
         offsets[:, -1] = np.where(data.is_probit, ndtri(rate), centre)
         information = np.exp(-(ndtri(rate) ** 2)) / (2 * np.pi * rate * (1 - rate))
         precision = (
-            np.where(data.is_probit, information, 1 / np.diag(noise)) * seen.count / data.count
+            np.where(data.is_probit, information, 1 / np.diag(noise))
+            * seen.weight
+            / data.total_weight
         )
         site_noise = np.diag(1 / precision)
         targets = targets._replace(offset_response=offsets * data.offset_norms)
@@ -117,7 +120,7 @@ class _Run(NamedTuple):
     controls: Controls
     best: Iterate | None = None
     since_best: int = 0
-    count: int = 0
+    n_done: int = 0
 
 
 class Runner:
@@ -148,7 +151,7 @@ class Runner:
         return update_cell_sites(state, linear, sums, data, controls, learnt)
 
     def _start(self, controls: Controls, noise: str) -> State:
-        """Hear the cells once, then lean Σ towards CCᵀ, as Σ ∝ Ψ would leave the rotation arbitrary."""
+        """Hear the cells once, and lean Σ towards CCᵀ: Σ ∝ Ψ leaves the rotation arbitrary."""
         state = jax.device_put(_initial_state(self.problem, self.settings))
         if self.problem.blocks is not None:
             linear = update_weights_and_scales(
@@ -172,16 +175,16 @@ class Runner:
             state, linear, tilted = update_weights_and_scales(run.state, *arguments)
             state, change = self._update_likelihood(state, linear, run.controls, noise)
             latest = Iterate(run.state, state, linear, tilted, float(change))
-            run = run._replace(state=state, since_best=run.since_best + 1, count=run.count + 1)
+            run = run._replace(state=state, since_best=run.since_best + 1, n_done=run.n_done + 1)
             is_best = (
                 run.best is None
-                or run.count <= _FEWEST_ITERATIONS
+                or run.n_done <= _FEWEST_ITERATIONS
                 or latest.change < run.best.change
             )
             if is_best and np.isfinite(latest.change):
                 run = run._replace(best=latest, since_best=0)
             if run.since_best >= 3 and not self.problem.data.is_probit.all():
-                run = run._replace(controls=run.controls._replace(cap=np.float64(1.0)))
+                run = run._replace(controls=run.controls._replace(cap=np.float64(_STALLED_CAP)))
             if run.since_best and run.controls.damping > _STEADY_DAMPING:
                 run = run._replace(
                     controls=run.controls._replace(damping=np.float64(_STEADY_DAMPING))
@@ -208,9 +211,8 @@ class Runner:
         has_shape = find_roles(settings.prior, settings.n_tasks).is_shape.any()
         unit = 2 * problem.weight_variance * len(problem.layout.order)
         for least_shape, damping in _RETREATS:
-            controls = Controls(
-                *map(np.float64, (damping, 4.0, _bounds(problem, settings, least_shape), unit))
-            )
+            bounds = _bounds(problem, settings, least_shape)
+            controls = Controls(np.float64(damping), np.float64(_CAP), bounds, np.float64(unit))
             state = self._start(controls, noise) if start is None else jax.device_put(start)
             best, status, count = self._attempt(
                 state, controls, noise, self.max_iter - n_iter, _PATIENCE

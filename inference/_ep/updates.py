@@ -92,7 +92,7 @@ def cavities(linear: Linear, sites: Sites, settings: Settings) -> Cavity:
 def scale_grid(variances: Array, data: Data, unit: Array, anchor: float | None) -> Array:
     """Points from far below what the data can detect to far above any sensible weight."""
     information = jnp.maximum(variances[0] * data.target_variance.mean(), 1.0)
-    lowest = _SMALLEST_SIGNAL / (data.count + data.design.matrix.shape[1]) / information
+    lowest = _SMALLEST_SIGNAL / (data.total_weight + data.design.matrix.shape[1]) / information
     spacing, start = jnp.log(_LARGEST_VARIANCE / lowest) / (N_POINTS - 1), jnp.log(unit * lowest)
     if anchor is not None:
         start += (np.log(anchor) - start) % spacing

@@ -182,7 +182,7 @@ def ascend(
     label: str | None,
 ) -> Outcome[State]:
     """Sweep until the bound rises by less than ``tol`` per sweep, per target cell and weight."""
-    n_cells = problem.n_tasks * (problem.data.count + len(problem.layout.order))
+    n_cells = problem.n_tasks * (problem.data.total_weight + len(problem.layout.order))
 
     def step(run: _Run) -> tuple[_Run, float]:
         state, bound = sweep(run.guess, problem, data, settings)

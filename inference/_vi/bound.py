@@ -25,7 +25,8 @@ def _log_determinant(matrix: Array) -> Array:
 def _likelihood(state: State, data: Data) -> Array:
     """⟨ln p(Y | W, μ)⟩ and the entropy of q(Y)."""
     terms = (
-        data.count * jnp.log(2 * np.pi * state.noise) + squared_errors(state, data) / state.noise
+        data.total_weight * jnp.log(2 * np.pi * state.noise)
+        + squared_errors(state, data) / state.noise
     )
     return state.targets.entropy - terms.sum() / 2
 

@@ -47,7 +47,7 @@ def _posterior(problem: Problem, settings: Settings, outcome: Outcome[State]) ->
     residual = state.tau * state.residual_shape
     mean, covariance = state.loadings
     task_covariance = mean @ mean.T + residual + np.trace(covariance) * np.eye(len(mean))
-    weights = GaussianWeights.of(*state.weights, state.offsets, problem.source.summary.n_rows)
+    weights = GaussianWeights.of(state.weights, state.offsets, problem.source.summary.n_rows)
     return Posterior(
         "vi",
         model,

@@ -99,7 +99,10 @@ def update_noise(state: State, data: Data, settings: Settings) -> State:
     """σ_p² = Σ_n ⟨(y_np − w_pᵀx_n − μ_p)²⟩/N, averaged over tasks if shared; 1 for labels."""
     if settings.noise is None:
         return state
-    noise, floor = squared_errors(state, data) / data.count, NOISE_FLOOR * data.target_variance
+    noise, floor = (
+        squared_errors(state, data) / data.total_weight,
+        NOISE_FLOOR * data.target_variance,
+    )
     if settings.noise == "shared":
         noise, floor = (value.mean(where=~data.is_probit) for value in (noise, floor))
     return state._replace(noise=jnp.where(data.is_probit, 1.0, jnp.maximum(noise, floor)))
@@ -116,7 +119,7 @@ def update_targets(
     is_missing, sign = jnp.isnan(block.targets), jnp.where(block.targets > 0, 1.0, -1.0)
     margin = sign * location
     hazard = inverse_mills(margin)
-    normal_entropy = jnp.log(2 * np.pi * np.e * noise) / 2
+    normal_entropy = (1 + jnp.log(2 * np.pi * noise)) / 2
 
     def by_kind(missing: Any, label: Any, observed: Any) -> Array:
         return jnp.where(is_missing, missing, jnp.where(is_probit, label, observed))
