@@ -10,9 +10,8 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from sbmtl._methods import fit_by_name
-from sbmtl.inference._encoding import is_frame
+from sbmtl.inference._encoding import is_dask, is_frame
 from sbmtl.inference._posterior import Posterior
-from sbmtl.inference._rows import is_dask
 from sbmtl.inference._statistics import Statistics
 
 _RESUMABLE_WIDTH, _RESUMABLE_WORK = 300, 1e10
@@ -41,7 +40,7 @@ _SHARED_DOCUMENTATION = """
     intercept_, task_covariance_, relevance_, converged_, n_iter_
         As on :class:`Posterior`.
     support_
-        Mask of the features whose group has an lfsr below 0.05.
+        Mask of the selected features; see :meth:`Posterior.support`.
     feature_importances_
         The root mean square standardised weight of each input column.
     posterior_

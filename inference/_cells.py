@@ -11,7 +11,7 @@ from jax import Array
 from jax.scipy.special import erfcx
 
 from ._preprocessing import Preprocessing
-from ._rows import Chunk, Rows
+from ._rows import Chunk, LocalRows, Rows
 
 
 class Block(NamedTuple):
@@ -40,24 +40,32 @@ def make_block(preprocessing: Preprocessing, multiple: int, chunk: Chunk) -> Blo
         return Block(*(jax.device_put(np.pad(part, padding[: part.ndim])) for part in parts))
 
 
-def _run(kernel: Callable[..., Any], arguments: Any, block: Block) -> Any:
-    with jax.enable_x64(True):
-        return kernel(block, *arguments)
-
-
-def _add(left: Any, right: Any) -> Any:
-    with jax.enable_x64(True):
-        return jax.block_until_ready(_add_trees(left, right))
+@functools.cache
+def _compiled(kernel: Callable[..., Any], flags: tuple[str, ...]) -> Callable[..., Any]:
+    """Kernels travel to workers unjitted, by name, so that each process compiles them once."""
+    return jax.jit(kernel, static_argnames=flags)
 
 
 @jax.jit
-def _add_trees(left: Any, right: Any) -> Any:
+def _add_on_device(left: Any, right: Any) -> Any:
     return jax.tree.map(jnp.add, left, right)
 
 
-def sum_over_rows[T](blocks: Rows, kernel: Callable[..., T], *arguments: Any) -> T:
-    """Add up ``kernel(block, *arguments)``. No state stays with the rows between passes."""
-    return blocks.reduce(functools.partial(_run, kernel, arguments), _add)
+def _run_on_worker(kernel: Callable[..., Any], arrays: Any, flags: Any, block: Block) -> Any:
+    with jax.enable_x64(True):
+        return jax.device_get(_compiled(kernel, tuple(flags))(block, *arrays, **flags))
+
+
+def sum_over_rows[T](blocks: Rows, kernel: Callable[..., T], *arrays: Any, **flags: bool) -> T:
+    """Add up ``kernel(block, *arrays, **flags)``. No state stays with the rows between passes."""
+    if isinstance(blocks, LocalRows):
+        run = _compiled(kernel, tuple(flags))
+        return blocks.reduce(  # waiting keeps streamed blocks from piling up in the queue
+            lambda block: jax.block_until_ready(run(block, *arrays, **flags)), _add_on_device
+        )
+    # Only NumPy arrays travel: a JAX array would be unpickled as float32.
+    work = functools.partial(_run_on_worker, kernel, jax.device_get(arrays), flags)
+    return blocks.reduce(work, functools.partial(jax.tree.map, np.add))
 
 
 def inverse_mills(z: Array) -> Array:

@@ -16,11 +16,17 @@ def is_frame(table: Any) -> bool:
     return hasattr(table, "columns") and hasattr(table, "shape")
 
 
+def is_dask(table: Any) -> bool:
+    return hasattr(table, "__dask_graph__")
+
+
 def as_table(table: Any, name: str) -> Any:
     """A pandas frame, a CSR array or a NumPy array, sharing the input's memory if it can."""
     if sparse.issparse(table):
         return sparse.csr_array(table)
-    if hasattr(table, "to_pandas"):
+    if is_dask(table):
+        table = table.compute()
+    if hasattr(type(table), "to_pandas"):
         table = table.to_pandas()
     if hasattr(table, "iloc"):
         return table
@@ -234,7 +240,11 @@ class Encoding:
         for pair in [*(p for p in self.labels if p and len(p) == 2), *_KNOWN_PAIRS]:
             if value in pair:
                 is_number = isinstance(value, numbers.Real)
-                return (type(value)(pair[0]), type(value)(pair[1])) if is_number else (pair[0], pair[1])
+                return (
+                    (type(value)(pair[0]), type(value)(pair[1]))
+                    if is_number
+                    else (pair[0], pair[1])
+                )
         return value, value
 
     def encode_features(self, X: Any) -> Any:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from scipy import sparse
 
-from ._encoding import Encoding, as_table, count_tasks
+from ._encoding import Encoding, as_table, count_tasks, is_dask
 
 _CHUNK_CELLS = 2**21
 _KEPT_CELLS = 2**26
@@ -90,10 +90,6 @@ def encode_chunk(encoding: Encoding, X: Any, Y: Any, sample_weight: Any) -> Chun
         raise ValueError("sample_weight must be finite and not negative: it counts frequencies.")
     chunk = Chunk(features, targets, np.broadcast_to(weights, n_rows))
     return chunk if weights.all() else chunk.take(np.flatnonzero(chunk.weights))
-
-
-def is_dask(table: Any) -> bool:
-    return hasattr(table, "__dask_graph__")
 
 
 def open_rows(

@@ -117,7 +117,8 @@ def fit(arguments: Namespace) -> None:
     with _cluster(arguments):
         posterior = _fit(dataset, arguments)
     for notice in posterior.notices[len(dataset.notices) :]:
-        say(notice)
+        if notice not in arguments.warned:
+            say(notice)
     if arguments.dask:
         for task, (_, positive) in posterior.classes.items():
             say(f"In {task!r}, {positive!r} is counted as 1.")

@@ -146,9 +146,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run a command. A user's mistake gives one message and the status 2."""
     arguments = _parser().parse_args(argv)
     module = importlib.import_module(f"sbmtl._cli.{arguments.module}")
+    arguments.warned = set()
+
+    def show_warning(message: Any, *_: Any, **__: Any) -> None:
+        if str(message) not in arguments.warned:
+            arguments.warned.add(str(message))
+            say(f"Warning: {message}")
+
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: say(f"Warning: {message}")
+            warnings.showwarning = show_warning
             getattr(module, arguments.command)(arguments)
     except BrokenPipeError:  # the reader, such as head, has had enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

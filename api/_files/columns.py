@@ -16,11 +16,13 @@ from .table import Table, fold, tidy
 MISSING_SPELLINGS = frozenset(
     {"", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "null", "?", ".", "-", "--", "–", "—"}
 )
+_NO_NUMBER = ("none", "missing", "nil")  # missing among numbers, but categories among words
 _PLAIN = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?|[-+]?inf(inity)?", re.IGNORECASE)
 _DATE = re.compile(r"\d{4}-\d\d-\d\d([ T].*)?|\d\d?[./]\d\d?[./]\d{2,4}( .*)?")
 _PAIRS = [
     *(("no", "yes"), ("n", "y"), ("false", "true"), ("f", "t"), ("negative", "positive")),
     *(("neg", "pos"), ("absent", "present"), ("control", "case"), ("0", "1"), ("-1", "1")),
+    ("-", "+"),
 ]
 
 
@@ -54,6 +56,7 @@ class Parser:
         missing = MISSING_SPELLINGS | set(map(fold, self.na_values))
         codes, distinct = self.table.cells[name].factorize()
         texts = [tidy(level_name(value)) for value in distinct.tolist()]
+        missing -= {"-"} if "+" in texts else set()
         texts_or_none = [None if fold(text) in missing else text for text in texts]
         return pd.Series(np.array([*texts_or_none, None])[codes], self.table.cells.index, object)
 
@@ -63,7 +66,8 @@ class Parser:
         if isinstance(cells.dtype, pd.CategoricalDtype) or cells.dtype.kind in "mM":
             return None
         try:
-            values = cells.to_numpy(dtype=float, na_value=np.nan)
+            filled = cells.mask(cells.isin(("", "NA"))) if cells.dtype.kind == "O" else cells
+            values = filled.to_numpy(dtype=float, na_value=np.nan)
         except (TypeError, ValueError):
             return None
         if cells.dtype.kind == "O":  # float() also takes 1_000, and 1.234 may mean 1234
@@ -117,7 +121,7 @@ class Parser:
             n_numbers = values.nunique()
             if len(words) and not required and 2 * len(words) > len(texts) and n_numbers <= 10:
                 return None
-            if len(words):
+            if len(words := words[[fold(word) not in _NO_NUMBER for word in words]]):
                 problem = (
                     f"{words.iloc[0]!r} is not a number. Correct it, list it in --na-values if it "
                     "means missing, or name the column in --categorical."

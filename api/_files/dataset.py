@@ -22,7 +22,10 @@ type Names = str | Sequence[str]
 type File = str | os.PathLike[str]
 
 MOST_LEVELS = 1000
-_ID_NAME = re.compile(r"(.*[\W_])?(id|ids|identifier|index|idx|row|no\.?|nr)|column 1|#")
+_ID_NAME = re.compile(r"(.*[\W_])?(id|ids|identifier)")
+_NUMBERING_NAME = re.compile(
+    r"(.*[\W_])?(index|idx|row|no\.?|nr|number|sample|subject|patient)|column 1|#"
+)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -98,16 +101,15 @@ def _join(table: Table, other: Table, id: str, notices: list[str]) -> tuple[Tabl
 
 def _looks_like_id(name: str, values: pd.Series) -> bool:
     n_distinct, count = values.nunique(), values.count()
-    is_named = bool(_ID_NAME.fullmatch(fold(name)) or re.search("[a-z]I[dD]$", name))
+    is_named_id = bool(_ID_NAME.fullmatch(fold(name)) or re.search("[a-z]I[dD]$", name))
     if isinstance(values.dtype, pd.CategoricalDtype):
-        return (
-            n_distinct == count > 2
-            or n_distinct > max(20, count / 2)
-            or (is_named and n_distinct > 20)
-        )
+        return n_distinct == count > 2 or n_distinct > (20 if is_named_id else max(20, count / 2))
     present = values.dropna().to_numpy()
-    is_counter = count >= 10 and bool((np.diff(present) == 1).all())
-    return not (present % 1).any() and ((is_named and n_distinct > 2) or is_counter)
+    if (present % 1).any() or n_distinct <= 2:
+        return False
+    is_counter = count >= 10 and present[0] in (0, 1) and bool((np.diff(present) == 1).all())
+    is_numbering = n_distinct == count and bool(_NUMBERING_NAME.fullmatch(fold(name)))
+    return is_named_id or is_counter or is_numbering
 
 
 def _features(
@@ -126,7 +128,7 @@ def _features(
         elif name not in (*categorical, *kept) and not is_declared and _looks_like_id(name, values):
             parser.notices.append(
                 f"Left out column {name!r}, which looks like an identifier. Name it in --id to "
-                "carry it through, or in --keep to use it as a feature."
+                "carry it through, or in --keep or --categorical to use it as a feature."
             )
         elif values.dtype.kind != "f" and values.nunique() > MOST_LEVELS:
             raise ValueError(

@@ -158,7 +158,6 @@ def probit_site(sign: Array, mean: Array, cavity_variance: Array) -> tuple[Array
     return sign * hazard * jax.lax.rsqrt(spread), curvature / (1 - curvature * cavity_variance)
 
 
-@functools.partial(jax.jit, static_argnames=("is_wide", "has_labels"))
 def match_cells(block: Block, q: CellPosterior, is_wide: bool, has_labels: bool) -> CellSums:
     """Match each cell's moments against its own cavity."""
     squares = q.axes**2 / block.weights[:, None] if is_wide else (block.features @ q.axes.T) ** 2

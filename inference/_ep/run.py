@@ -122,6 +122,18 @@ class _Run(NamedTuple):
     since_best: int = 0
     n_done: int = 0
 
+    def after(self, latest: Iterate, may_lower_cap: bool) -> "_Run":
+        """Keep the steadiest iterate, and tread more carefully while there is no new one."""
+        is_steadier = self.best is None or latest.change < self.best.change
+        if np.isfinite(latest.change) and (is_steadier or self.n_done < _FEWEST_ITERATIONS):
+            return _Run(latest.state, self.controls, latest, 0, self.n_done + 1)
+        controls = self.controls._replace(
+            damping=np.minimum(self.controls.damping, _STEADY_DAMPING)
+        )
+        if self.since_best >= 2 and may_lower_cap:
+            controls = controls._replace(cap=np.float64(_STALLED_CAP))
+        return _Run(latest.state, controls, self.best, self.since_best + 1, self.n_done + 1)
+
 
 class Runner:
     """EP on one problem, whose arrays go to the device once."""
@@ -144,10 +156,9 @@ class Runner:
         learnt = noise if is_learnt else None
         if problem.blocks is None:
             return update_noise(state, linear, data, controls, learnt)
-        kinds = data.design.is_wide, bool(problem.data.is_probit.any())
-        sums = sum_over_rows(
-            problem.blocks, match_cells, cell_posterior(state, linear, data), *kinds
-        )
+        flags = {"is_wide": data.design.is_wide, "has_labels": bool(problem.data.is_probit.any())}
+        q = cell_posterior(state, linear, data)
+        sums = sum_over_rows(problem.blocks, match_cells, q, **flags)
         return update_cell_sites(state, linear, sums, data, controls, learnt)
 
     def _start(self, controls: Controls, noise: str) -> State:
@@ -168,28 +179,14 @@ class Runner:
         )
 
     def _attempt(
-        self, state: State, controls: Controls, noise: str, max_iter: int, patience: int
+        self, state: State, controls: Controls, noise: str, max_iter: int
     ) -> tuple[Iterate | None, Status, int]:
         def step(run: _Run) -> tuple[_Run, float]:
             arguments = self.data, self.groups, run.controls, self.settings
             state, linear, tilted = update_weights_and_scales(run.state, *arguments)
             state, change = self._update_likelihood(state, linear, run.controls, noise)
             latest = Iterate(run.state, state, linear, tilted, float(change))
-            run = run._replace(state=state, since_best=run.since_best + 1, n_done=run.n_done + 1)
-            is_best = (
-                run.best is None
-                or run.n_done <= _FEWEST_ITERATIONS
-                or latest.change < run.best.change
-            )
-            if is_best and np.isfinite(latest.change):
-                run = run._replace(best=latest, since_best=0)
-            if run.since_best >= 3 and not self.problem.data.is_probit.all():
-                run = run._replace(controls=run.controls._replace(cap=np.float64(_STALLED_CAP)))
-            if run.since_best and run.controls.damping > _STEADY_DAMPING:
-                run = run._replace(
-                    controls=run.controls._replace(damping=np.float64(_STEADY_DAMPING))
-                )
-            return run, latest.change
+            return run.after(latest, not self.problem.data.is_probit.all()), latest.change
 
         def verdict(changes: list[float]) -> Status | None:
             if not np.isfinite(changes[-1]):
@@ -197,7 +194,7 @@ class Runner:
             judged = changes[_FEWEST_ITERATIONS - 1 :]
             if judged and judged[-1] < self.tol:
                 return Status.CONVERGED
-            if judged and len(judged) - np.argmin(judged) > patience:
+            if judged and len(judged) - np.argmin(judged) > _PATIENCE:
                 return Status.UNSTABLE
             return None
 
@@ -214,9 +211,7 @@ class Runner:
             bounds = _bounds(problem, settings, least_shape)
             controls = Controls(np.float64(damping), np.float64(_CAP), bounds, np.float64(unit))
             state = self._start(controls, noise) if start is None else jax.device_put(start)
-            best, status, count = self._attempt(
-                state, controls, noise, self.max_iter - n_iter, _PATIENCE
-            )
+            best, status, count = self._attempt(state, controls, noise, self.max_iter - n_iter)
             n_iter += count
             if best is not None:
                 converged = status == Status.CONVERGED

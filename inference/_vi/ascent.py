@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from ...models._gig import is_zero
+from ...models.priors import ARD
 from .._anderson import Memory
 from .._cells import sum_over_rows
 from .._loop import Outcome, Status, iterate
@@ -55,17 +56,16 @@ def _after_rows(state: State, data: Data, settings: Settings, as_ard: bool) -> t
     return state, lower_bound(state, data, settings)
 
 
-_targets_kernel = jax.jit(updates.update_targets, static_argnames="is_wide")
-
-
 def expected_targets(
     problem: Problem, data: Data, weights: Any, offsets: Any, noise: Any
 ) -> Targets:
     """The pass over rows; complete Gaussian targets need none."""
     if problem.blocks is None:
         return data.targets
-    arguments = weights, offsets, noise, data.is_probit, data.design.is_wide
-    return sum_over_rows(problem.blocks, _targets_kernel, *arguments)
+    arrays = weights, offsets, noise, data.is_probit
+    return sum_over_rows(
+        problem.blocks, updates.update_targets, *arrays, is_wide=data.design.is_wide
+    )
 
 
 def _without_weights(state: State) -> State:
@@ -79,8 +79,12 @@ def sweep(
     state: State, problem: Problem, data: Data, settings: Settings, as_ard: bool = False
 ) -> tuple[State, float]:
     """Every update once, and the bound after them."""
-    state = _before_rows(_without_weights(state), data, settings)
+    # Each half is told only what it reads, so that variants share its compilation.
+    state = _before_rows(
+        _without_weights(state), data, settings._replace(prior=ARD(), wishart=None)
+    )
     targets = expected_targets(problem, data, state.weights.mean, state.offsets.mean, state.noise)
+    settings = settings._replace(is_joint=False, noise=None)
     state, bound = _after_rows(state._replace(targets=targets), data, settings, as_ard)
     return state, float(bound)
 

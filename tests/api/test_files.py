@@ -101,6 +101,13 @@ def test_choices_are_printed_and_can_be_overridden(tmp_path):
     assert read(tmp_path, CLEAN, na_values="2.5").X["dose"].isna().sum() == 2
 
 
+def test_values_and_names_that_only_look_special_are_kept(tmp_path):
+    rows = ["+,None,3,1.5", "-,low,3,None", "-,low,5,3", "+,None,4,4"]
+    dataset = read(tmp_path, "\n".join(["marker,dose,pain index,y", *rows]), targets="y")
+    assert list(dataset.X.iloc[1]) == ["-", "low", 3]
+    assert (dataset.X.isna().sum().sum(), dataset.Y["y"].count()) == (0, 3)
+
+
 def test_short_codes_keep_their_case(tmp_path):
     dataset = read(tmp_path, "snp,y\nAA,1.5\nAa,2\naa,3\nAA,4\n", targets="y")
     assert list(dataset.X["snp"]) == ["AA", "Aa", "aa", "AA"]
