@@ -3,6 +3,7 @@
 The functions that take several posteriors overlay them: pass a dict of them by label.
 """
 
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -72,19 +73,21 @@ def _forest(draws: dict[str, np.ndarray], names: Sequence[Any], axis_label: str)
         for label in flat
     }
     height = 1.3 + len(names) * (0.11 + 0.08 * len(flat))
-    plot = az.plot_forest(
-        trees,
-        combined=True,
-        labels=["row"],
-        ci_probs=(0.5, 0.95),
-        point_estimate="median",
-        backend="matplotlib",
-        figure_kwargs={"figsize": (7, height), "width_ratios": [1, 3], "layout": "constrained"},
-    )
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):  # ArviZ's own
+        plot = az.plot_forest(
+            trees,
+            combined=True,
+            labels=["row"],
+            ci_probs=(0.5, 0.95),
+            point_estimate="median",
+            backend="matplotlib",
+            figure_kwargs={"figsize": (7, height), "width_ratios": [1, 3], "layout": "constrained"},
+        )
     figure = plot.viz["figure"].item()
     labels, forest = figure.axes[:2]
     for text in labels.texts:
         text.set(text=_label(names[int(text.get_text())]), fontsize=8)
+    labels.set_axis_off()
     forest.set_xlabel(axis_label)
     if len(flat) > 1:
         colors = plot.aes["color"]["mapping"].values
@@ -117,10 +120,11 @@ def plot_gamma(
     )
     figure = _forest(draws, [first.group_names[i] for i in shown], meaning)
     figure.axes[1].set_xscale("log")
-    low = np.quantile(np.concatenate([values.ravel() for values in draws.values()]), 0.02)
+    figure.axes[1].autoscale(axis="x")
+    figure.axes[1].tick_params(which="minor", labelbottom=False)
     left, right = figure.axes[1].get_xlim()
     if variable == "scale":  # a sparse prior's null draws reach down through dozens of decades
-        figure.axes[1].set_xlim(max(left, low, 1e-10 * right), right)
+        figure.axes[1].set_xlim(max(left, 1e-10 * right), right)
     return figure
 
 

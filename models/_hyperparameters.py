@@ -12,6 +12,13 @@ import numpy as np
 _TINY, _HUGE = 1e-30, 1e30
 
 
+def brief(value: Any) -> str:
+    """A value for a repr: floats to four figures, and anything long by its shape."""
+    if np.size(value) > 12:
+        return f"<shape {np.shape(value)}>"
+    return repr(float(f"{value:.4g}") if isinstance(value, float) else value)
+
+
 class Range(NamedTuple):
     """Where a learnt value starts and the bounds that it keeps.
 
@@ -75,7 +82,7 @@ class Declaration:
 
     def __repr__(self) -> str:
         given = [
-            f"{field.name}={getattr(self, field.name)!r}"
+            f"{field.name}={brief(getattr(self, field.name))}"
             for field in dataclasses.fields(self)
             if getattr(self, field.name) != field.default
         ]

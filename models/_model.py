@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ._groups import Layout, make_layout, number_groups
+from ._hyperparameters import brief
 from .priors import InverseWishart, Prior
 
 OFFSET_VARIANCE = 25.0
@@ -116,11 +117,8 @@ class Model:
         return hash((self.prior, self.rank, self.groups, self.likelihood, self.noise))
 
     def __repr__(self) -> str:
-        shown = [repr(self.prior)]
-        for name in self._differences(Model(self.prior)):
-            value = getattr(self, name)
-            is_long = np.size(value) > 12
-            shown.append(f"{name}=<shape {np.shape(value)}>" if is_long else f"{name}={value!r}")
+        given = self._differences(Model(self.prior))
+        shown = [repr(self.prior), *(f"{name}={brief(getattr(self, name))}" for name in given)]
         return f"Model({', '.join(shown)})"
 
     def _rank(self, n_tasks: int) -> int:

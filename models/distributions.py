@@ -140,7 +140,7 @@ class MatrixGeneralizedHyperbolic(Distribution):
         radius, log_root = jnp.vectorize(gaussian_parts, signature="(p,p),(d,d),(p,d)->(),()")(
             self.scale_tril_row, self.scale_tril_column, value
         )
-        half_size = self.event_size / 2
+        half_size = self.event_shape[0] * self.event_shape[1] / 2
         omega, chi, phi = self.mixing._parameters(self.mixing.omega)
         ratio = gig_moments(omega + half_size, chi, phi + radius).log_normalizer
         ratio -= gig_moments(omega, chi, phi).log_normalizer

@@ -41,19 +41,19 @@ def _show(title: str, table: pd.DataFrame) -> None:
     print(title, table.to_string(float_format="{:.4f}".format, na_rep=""), "", sep="\n")
 
 
-def _simulation_errors(repeats: int) -> pd.DataFrame:
+def _simulation_errors(n_active: int, repeats: int) -> pd.DataFrame:
     rows, model = [], sbmtl.Model(priors.StudentT(), rank=1)
     for n_rows, seed in tqdm(
         [(n, s) for n in range(20, 101, 10) for s in range(repeats)], leave=False
     ):
-        truth = paper_simulation(n_rows, n_test=10_000, seed=seed)
-        coefs = {
+        truth = paper_simulation(n_rows, n_active=n_active, n_test=10_000, seed=seed)
+        predictions = {
             "sbmtl": sbmtl.fit_vi(model, truth.X, truth.Y, progress=False).predict(truth.X_test),
             "least squares": truth.X_test @ np.linalg.lstsq(truth.X, truth.Y)[0],
             "true W": truth.X_test @ truth.coef.T,
         }
         rows.append(
-            {"rows": n_rows} | {k: np.mean((v - truth.Y_test) ** 2) for k, v in coefs.items()}
+            {"rows": n_rows} | {k: np.mean((v - truth.Y_test) ** 2) for k, v in predictions.items()}
         )
     return pd.DataFrame(rows).groupby("rows").mean()
 
@@ -81,23 +81,24 @@ def _structure_recovery(repeats: int) -> pd.DataFrame:
 
 
 def _figure2(arguments: Namespace) -> tuple[pd.DataFrame, Figure]:
-    errors = _simulation_errors(arguments.repeats or 25)
-    _show("Mean squared test error, 25 active features", errors)
+    # The paper does not say how many features were active.
+    errors = {n: _simulation_errors(n, arguments.repeats or 25) for n in (10, 25)}
+    for n_active, table in errors.items():
+        _show(f"Mean squared test error, {n_active} active features", table)
     _show(
         "Structure at 100 rows (true correlation 0.9)", _structure_recovery(arguments.repeats or 25)
     )
-    truth = paper_simulation(50)
+    truth = paper_simulation(60)
     fit = sbmtl.fit_vi(sbmtl.Model(priors.StudentT(), rank=1), truth.X, truth.Y)
     figure = Figure(figsize=(11, 9), layout="constrained")
     axes = figure.subplot_mosaic("eeab;eess;WWWW;LLLL;TTTT", height_ratios=[1.5, 1.3, 1, 1, 1])
-    errors.plot(
-        ax=axes["e"], logy=True, marker="o", xlabel="training rows", ylabel="squared test error"
-    )
+    errors[10].plot(ax=axes["e"], logy=True, marker="o", title="10 active features")
+    axes["e"].set(xlabel="training rows", ylabel="squared test error")
     plots.plot_task_correlation(fit.task_correlation, ax=axes["a"]).set_title("estimated")
     plots.plot_task_correlation(truth.task_covariance, ax=axes["b"]).set_title("true")
     axes["s"].bar(range(50), fit.relevance, color=np.where(truth.active, "C0", "C3"))
     axes["s"].plot(np.flatnonzero(~truth.active), np.zeros(25), "x", color="C3", label="truly zero")
-    axes["s"].set(xlabel="feature", ylabel="relevance")
+    axes["s"].set(xlabel="feature (25 active, 60 rows)", ylabel="relevance")
     axes["s"].legend()
     estimates = {
         "sbmtl": fit.coef,
@@ -108,7 +109,7 @@ def _figure2(arguments: Namespace) -> tuple[pd.DataFrame, Figure]:
         plots.plot_hinton(coef, ax=axes[key], largest=np.abs(truth.coef).max()).set_title(
             f"W, {name}"
         )
-    return errors.reset_index(), figure
+    return pd.concat(errors, names=["active"]).reset_index(), figure
 
 
 def _compete(X: Any, Y: Any, train: Any, test: Any, other_ranks: tuple[int, ...] = ()) -> list[Any]:

@@ -131,5 +131,8 @@ def read_arff(path: Path, text: str) -> Table:
     names = [name for name, _ in attributes]
     cells = pd.DataFrame(columns, index=[number for number, _ in lines[start + 1 :]])
     count = int(match[1]) if (match := re.search(r"\s-C\s+(-?\d+)", relation)) else 0
-    targets = names[:count] if count > 0 else names[count:] if count else _mulan_labels(path)
+    targets = names[:count] if count > 0 else names[count:]
+    if not count:
+        position = {name: j for j, name in enumerate(names)}
+        targets = sorted(_mulan_labels(path), key=lambda name: position.get(name, -1))
     return Table(str(path), cells.set_axis(names, axis=1), default_targets=tuple(targets))

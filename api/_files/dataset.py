@@ -282,7 +282,7 @@ def read_dataset(
         tuple("gaussian" if dtype.kind == "f" else "probit" for dtype in Y.dtypes),
         None if groups is None else read_groups(groups, table, list(X)),
         tuple(name for name in unshrunk if name in X),
-        (*_describe(table.path, X, Y), *notices),
+        (*_describe(os.path.basename(table.path), X, Y), *notices),
         {"id": id, "na_values": tuple(as_list(na_values))},
     )
 

@@ -36,8 +36,13 @@ def table_from_grid(
     expected: Sequence[str],
     delimiter: str | None = None,
 ) -> Table:
-    """Skip title rows, empty rows and empty columns. ``expected`` names help to find the header."""
-    filled = [(n, row) for n, row in numbered_rows if any(str(cell).strip() for cell in row)]
+    """Skip titles, empty columns, and rows that are empty or hold only dashes.
+
+    ``expected`` names help to find the header.
+    """
+    filled = [
+        (n, row) for n, row in numbered_rows if any(str(cell).strip(" \t\xa0-–—") for cell in row)
+    ]
     if not filled:
         raise ValueError(f"{path} is empty.")
     top = header_position([row for _, row in filled[:_HEADER_SEARCH_ROWS]], expected)

@@ -58,6 +58,7 @@ def scales(posterior: Posterior) -> str:
         middle, range(len(top)), xerr=[middle - low, high - middle], fmt="o", markersize=4
     )
     detail.set(xscale="log", xlabel="scale ∝ 1/γ, with 90% interval", ylim=(len(top) - 0.5, -0.5))
+    detail.tick_params(which="minor", labelbottom=False)
     plots._name_ticks(detail.yaxis, [names[i] for i in top])
     return _embed(figure)
 

@@ -45,6 +45,7 @@ VARIANTS = {
     "windows": CLEAN.encode("cp1252"),
     "title": "Trial 7, spring\n\n" + CLEAN,
     "empty rows": CLEAN.replace("a3", "\n,,,,\na3") + "\n\n",
+    "row of dashes": CLEAN.replace("a1", ",-,,-,\na1"),
     "padded": CLEAN.replace(",", " , "),
     "NA spellings": CLEAN.replace("a3,,", "a3,N/A,").replace("east,,", "east,NaN,"),
     "label case": CLEAN.replace("1.75,yes", "1.75,YES").replace("3.5,no", "3.5,No"),
@@ -201,4 +202,4 @@ def test_published_arff_files_equal_their_arrays(data_folder, file, name, target
     )
     for ours, theirs in [(dataset.X, arrays["X"]), (dataset.Y, arrays["Y"])]:
         ours, theirs = ours.to_numpy(float), theirs[: len(ours)].astype(float)
-        assert_array_equal(np.sort(ours, axis=0), np.sort(theirs, axis=0))
+        assert_array_equal(np.sort(ours, axis=0), np.sort(theirs, axis=0))  # rows may be reordered
