@@ -83,6 +83,13 @@ def _visible_axes(blocks: np.ndarray, size: np.ndarray) -> tuple[np.ndarray, np.
     return values * visible, vectors * visible[..., None, :]
 
 
+def _break_ties(values: np.ndarray, vectors: np.ndarray) -> np.ndarray:
+    """A balanced category has equal eigenvalues; keep rounding from choosing their axes."""
+    size = values.shape[-1]
+    nudge = 1e-6 * values.max(-1)[:, None, None] * (vectors.mT * np.linspace(1, 2, size)) @ vectors
+    return vectors @ np.linalg.eigh(values[..., None] * np.eye(size) + nudge)[1]
+
+
 def make_mixing(
     layout: Layout, products: Products, count: float, orthogonal_groups: bool
 ) -> tuple[Any, np.ndarray]:
@@ -109,8 +116,8 @@ def make_mixing(
         blocks = blocks - np.einsum("cga,cgb->gab", overlap[:, columns], slopes[:, columns])
         # In a group as large as the data, such directions are an accident of the sample.
         floor = squares[columns].max(1, keepdims=True) if size < count else np.array(-np.inf)
-        vectors = _visible_axes(blocks, floor)[1]
-        within.append(vectors if orthogonal_groups else vectors @ vectors.mT)
+        values, vectors = _visible_axes(blocks, floor)
+        within.append(_break_ties(values, vectors) if orthogonal_groups else vectors @ vectors.mT)
 
     picks = sparse.eye_array(n_features, format="csc")[:, layout.column_order]
     explained = sparse.csr_array(axes @ slopes[:, layout.order])

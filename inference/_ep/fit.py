@@ -13,12 +13,21 @@ from .._problem import Problem, make_problem, read_source
 from .._scales import GridScales
 from .._weights import GaussianWeights
 from .marginals import tilted_marginals
-from .noise_choice import choose_fit
-from .run import Result, Runner
+from .noise_choice import choose_fit, fit_with_gaps
+from .run import Result, Runner, make_settings
 
 
-def _notices(result: Result, max_iter: int) -> list[str]:
+def _may_share_noise(runner: Runner) -> bool:
+    return runner.settings.learns_covariance and (~runner.problem.data.is_probit).sum() > 1
+
+
+def _notices(problem: Problem, result: Result, max_iter: int) -> list[str]:
     notices = []
+    if make_settings(problem).learns_covariance and not result.settings.learns_covariance:
+        notices.append(
+            "The targets seem to share noise, which cannot be modelled when some are labels or "
+            "missing, so the task correlations were held at zero. Give a rank to learn them anyway."
+        )
     if result.least_shape:
         notices.append(
             "EP did not settle under a sparser prior, as happens with nearly collinear features, "
@@ -70,7 +79,7 @@ def _posterior(problem: Problem, result: Result, max_iter: int) -> Posterior:
         tilted.probabilities[:, : len(problem.layout.sizes)].copy(),
         size * mean_variance,
     )
-    notices = (*problem.notices, *_notices(result, max_iter))
+    notices = (*problem.notices, *_notices(problem, result, max_iter))
     return Posterior(
         "ep", model, result.converged, result.n_iter, notices, record, weights, scales, estimates
     )
@@ -119,6 +128,8 @@ def fit_ep(
         runner = Runner(problem, max_iter, tol, progress)
         if choose_noise and problem.blocks is None and problem.n_tasks > 1:
             result = choose_fit(runner, allow_independent=True)
+        elif choose_noise and model.rank is None and _may_share_noise(runner):
+            result = fit_with_gaps(runner)
         elif model.noise == "correlated" and model.noise_variance is None:
             result = choose_fit(runner, allow_independent=False)
         else:

@@ -76,6 +76,9 @@ def _advance(
     unit = jnp.clip(2 * jnp.diag(likelihood.noise) / data.target_variance, 1e-3, 1)
     fits = jnp.mean(sensitivity * moved / (unit * data.target_variance)) / data.total_weight
     noise = jnp.mean(jnp.log(jnp.diag(likelihood.noise) / jnp.diag(state.likelihood.noise)) ** 2)
+    # In a fit that interpolates, the noise may shrink for ever and change no prediction.
+    spare = 1 - linear.solution.covariance.degrees_of_freedom().mean() / (data.total_weight - 1)
+    noise *= jnp.clip(5 * spare, 0, 1) ** 2
     change = jnp.sqrt(jnp.maximum(fits, noise / _NOISE_TOLERANCE**2))
     return state._replace(likelihood=likelihood, mean=mean, offset_mean=offsets), change
 
@@ -160,7 +163,10 @@ def probit_site(sign: Array, mean: Array, cavity_variance: Array) -> tuple[Array
 
 def match_cells(block: Block, q: CellPosterior, is_wide: bool, has_labels: bool) -> CellSums:
     """Match each cell's moments against its own cavity."""
-    squares = q.axes**2 / block.weights[:, None] if is_wide else (block.features @ q.axes.T) ** 2
+    if is_wide:
+        squares = q.axes**2 / jnp.where(block.weights > 0, block.weights, 1)[:, None]
+    else:
+        squares = (block.features @ q.axes.T) ** 2
     mean = block.features @ q.mean.T + block.offsets @ q.offset_mean.T
     variance = squares @ q.gains.T + block.offsets**2 @ q.offset_variance.T
     cavity_variance = variance / jnp.maximum(1 - variance / q.site_noise, 1e-3)

@@ -5,6 +5,7 @@ each fit keeps the reading that it starts with. So where the candidates predict 
 held-out rows decide.
 """
 
+import dataclasses
 from collections.abc import Sequence
 
 import jax
@@ -22,6 +23,8 @@ _FOLD_TOLERANCE = 3
 """How many times looser the stopping rule is within a fold."""
 _SATURATED_SHARE = 0.45
 """A fit that spends this share of the rows on one rotated task may have absorbed noise."""
+_SWAMPED_SHARE, _PROBE_ITERATIONS = 0.55, 10
+_AFFORDABLE_WORK = 2e9
 _AMPLE_ROWS_PER_FEATURE = 10
 _NEGLIGIBLE_DISAGREEMENT = 0.01
 """A mean squared difference between two fits, as a share of the noise variance."""
@@ -30,7 +33,7 @@ _NEGLIGIBLE_DISAGREEMENT = 0.01
 def _reassigned(result: Result, problem: Problem) -> State:
     """The state of a fit, with its most saturated rotated tasks read as noise instead."""
     _, state, linear, *_ = jax.tree.map(np.asarray, result.last)
-    (forward, backward, e), used = linear.tasks, linear.solution.covariance.degrees_of_freedom()
+    (forward, backward, e), used = linear.tasks, _rows_used(result)
     moved = used >= 0.9 * used.max()
     fits = forward[moved] @ linear.solution.mean
     explained = (
@@ -48,22 +51,25 @@ def _reassigned(result: Result, problem: Problem) -> State:
 
 
 class _Candidates:
-    """The three fits of one problem, each made when first asked for."""
+    """The rival fits of one problem, each made when first asked for."""
 
     def __init__(self, runner: Runner):
         self.runner, self.results = runner, dict[str, Result]()
 
+    def _fit(self, name: str) -> Result:
+        runner, problem = self.runner, self.runner.problem
+        if name == "independent":
+            return runner.run("per_task")
+        if name == "unrelated tasks":
+            problem = dataclasses.replace(problem, model=dataclasses.replace(problem.model, rank=0))
+            return Runner(problem, runner.max_iter, runner.tol, runner.progress).run("per_task")
+        first = self["independent"]
+        start = first.last.state if name == "continued" else _reassigned(first, problem)
+        return runner.run("correlated", start)
+
     def __getitem__(self, name: str) -> Result:
         if name not in self.results:
-            start = None
-            if name != "independent":
-                first = self["independent"]
-                start = (
-                    first.last.state
-                    if name == "continued"
-                    else _reassigned(first, self.runner.problem)
-                )
-            self.results[name] = self.runner.run("correlated" if start else "per_task", start)
+            self.results[name] = self._fit(name)
         return self.results[name]
 
 
@@ -77,11 +83,9 @@ def _shows_correlation(result: Result, problem: Problem) -> bool:
     return bool(n_left * squares.mean() - 1 > max(0.1, 3 * np.sqrt(2 / len(squares))))
 
 
-def _is_saturated(result: Result, problem: Problem) -> bool:
-    covariance = jax.tree.map(np.asarray, result.last.linear.solution.covariance)
-    return bool(
-        covariance.degrees_of_freedom().max() > _SATURATED_SHARE * problem.data.total_weight
-    )
+def _rows_used(result: Result) -> np.ndarray:
+    """The degrees of freedom of each rotated task."""
+    return jax.tree.map(np.asarray, result.last.linear.solution.covariance).degrees_of_freedom()
 
 
 def _agree(first: Result, second: Result, problem: Problem) -> bool:
@@ -98,7 +102,7 @@ def _assign_folds(problem: Problem, whole: Chunk) -> np.ndarray:
     record = problem.preprocessing
     sizes = [
         (((chunk.features - record.x_mean) * record.x_factor) ** 2).sum(1)
-        + (record.internal_targets(chunk.targets) ** 2).sum(1)
+        + np.nansum(record.internal_targets(chunk.targets) ** 2, axis=1)
         for chunk in whole.split()
     ]
     return np.unique(np.concatenate(sizes).astype(np.float32), return_inverse=True)[1] % _FOLDS
@@ -113,7 +117,7 @@ def _held_out_errors(runner: Runner, whole: Chunk, names: Sequence[str]) -> np.n
             continue
         # Held-out rows stay, with weight zero, so that nothing is compiled again.
         kept = whole._replace(weights=whole.weights * (folds != fold))
-        source = problem.source._replace(summary=summary, whole=kept)
+        source = problem.source._replace(summary=summary, rows=LocalRows.of(kept), whole=kept)
         part = make_problem(problem.declared, source, for_ep=True)
         if part.n_tasks < 2:
             continue
@@ -127,6 +131,7 @@ def _held_out_errors(runner: Runner, whole: Chunk, names: Sequence[str]) -> np.n
             )
             for X, Y, weights in whole.take(np.flatnonzero(folds == fold)).split():
                 residual = (Y - X @ coef.T - intercept)[:, problem.preprocessing.fitted]
+                residual = np.nan_to_num(residual) * ~problem.data.is_probit
                 unit = problem.preprocessing.y_scale[problem.preprocessing.fitted] ** 2
                 errors[i] += weights @ residual**2 @ (1 / (unit * problem.data.target_variance))
     return errors
@@ -137,7 +142,7 @@ def choose_fit(runner: Runner, allow_independent: bool) -> Result:
     problem, candidates = runner.problem, _Candidates(runner)
     independent = candidates["independent"]
     is_correlated = not allow_independent or _shows_correlation(independent, problem)
-    is_saturated = _is_saturated(independent, problem)
+    is_saturated = _rows_used(independent).max() > _SATURATED_SHARE * problem.data.total_weight
     if not (is_correlated or is_saturated):
         return independent
     names = ["continued", "independent"] if is_correlated else ["independent", "continued"]
@@ -153,3 +158,32 @@ def choose_fit(runner: Runner, allow_independent: bool) -> Result:
         return candidates[names[0]]
     best = candidates[names[np.argmin(_held_out_errors(runner, whole, names))]]
     return next(candidates[name] for name in names if _agree(candidates[name], best, problem))
+
+
+def fit_with_gaps(runner: Runner) -> Result:
+    """Independent noise, which is all that labels and missing targets allow.
+
+    If one rotated task uses up the rows, Σ may be following shared noise, which a diagonal Σ
+    cannot. Held-out rows decide; a problem too large for that is judged early, and plays safe.
+    """
+    problem, candidates = runner.problem, _Candidates(runner)
+    whole, (n_axes, n_features) = problem.source.whole, problem.data.design.matrix.shape
+
+    def is_swamped(result: Result) -> bool:
+        used = _rows_used(result)
+        return used.max() > max(_SWAMPED_SHARE * problem.data.total_weight, 1.5 * np.median(used))
+
+    if whole is not None and n_axes**2 * n_features < _AFFORDABLE_WORK:
+        names = ["independent", "unrelated tasks"]
+        if not is_swamped(candidates["independent"]):
+            return candidates["independent"]
+        return candidates[names[np.argmin(_held_out_errors(runner, whole, names))]]
+    n_early = min(_PROBE_ITERATIONS, runner.max_iter)
+    probe = Runner(problem, n_early, runner.tol, runner.progress).run("per_task")
+    if is_swamped(probe):
+        return candidates["unrelated tasks"]
+    if probe.converged or n_early == runner.max_iter:
+        return probe
+    rest = Runner(problem, runner.max_iter - n_early, runner.tol, runner.progress)
+    result = rest.run("per_task", probe.last.state)
+    return result._replace(n_iter=n_early + result.n_iter)
