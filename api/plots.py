@@ -187,6 +187,7 @@ def plot_task_correlation(posterior: Posterior | np.ndarray, *, ax: Axes | None 
     ax = _axes(ax, side + 1, side)
     image = ax.imshow(matrix, cmap="RdBu_r", vmin=-1, vmax=1, interpolation="nearest")
     ax.figure.colorbar(image, ax=ax, shrink=0.8, label="correlation of weights")
+    ax.locator_params(integer=True)
     if isinstance(posterior, Posterior):
         _name_ticks(ax.xaxis, posterior.task_names, rotation=90)
         _name_ticks(ax.yaxis, posterior.task_names)

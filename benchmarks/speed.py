@@ -137,7 +137,8 @@ def iteration_overhead():
     import sbmtl
     from sbmtl.inference._ep.run import Runner
     from sbmtl.inference._loop import fitting
-    from sbmtl.inference._problem import make_problem, read_source
+    from sbmtl.inference._problem import make_problem
+    from sbmtl.inference._source import read_source
 
     @jax.jit
     def bare(design, weights, tasks):

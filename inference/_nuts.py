@@ -21,8 +21,9 @@ from ._collapsed import collapsed_program, draw_weights, sample_given
 from ._loop import check_choice, check_count, fitting, warn_unconverged
 from ._memory import require_memory
 from ._posterior import Estimates, Posterior, offsets_only
-from ._problem import Problem, make_problem, read_source
+from ._problem import Problem, make_problem
 from ._scales import SampledScales
+from ._source import read_source
 from ._weights import SampledWeights
 
 _LARGEST_R_HAT = 1.05

@@ -9,8 +9,9 @@ import numpy as np
 from ...models._model import Model
 from .._loop import check_stopping, fitting, warn_unconverged
 from .._posterior import Posterior, filled_noise, gaussian_estimates, offsets_only
-from .._problem import Problem, make_problem, read_source
+from .._problem import Problem, make_problem
 from .._scales import GridScales
+from .._source import read_source
 from .._weights import GaussianWeights
 from .marginals import tilted_marginals
 from .noise_choice import choose_fit, fit_with_gaps

@@ -111,6 +111,8 @@ def _assign_folds(problem: Problem, whole: Chunk) -> np.ndarray:
 def _held_out_errors(runner: Runner, whole: Chunk, names: Sequence[str]) -> np.ndarray:
     problem, errors = runner.problem, np.zeros(len(names))
     folds, is_tall = _assign_folds(problem, whole), problem.source.summary.scatter is not None
+    record, data = problem.preprocessing, problem.data
+    task_weights = record.all_tasks(~data.is_probit / data.target_variance) / record.y_scale**2
     for fold in range(_FOLDS):
         summary = summarize(LocalRows.of(whole.take(np.flatnonzero(folds != fold))), is_tall)
         if summary.weight < _FOLDS or not summary.columns.weight.all():
@@ -130,10 +132,8 @@ def _held_out_errors(runner: Runner, whole: Chunk, names: Sequence[str]) -> np.n
                 np.hstack([state.mean, state.offset_mean])
             )
             for X, Y, weights in whole.take(np.flatnonzero(folds == fold)).split():
-                residual = (Y - X @ coef.T - intercept)[:, problem.preprocessing.fitted]
-                residual = np.nan_to_num(residual) * ~problem.data.is_probit
-                unit = problem.preprocessing.y_scale[problem.preprocessing.fitted] ** 2
-                errors[i] += weights @ residual**2 @ (1 / (unit * problem.data.target_variance))
+                residual = np.nan_to_num(Y - X @ coef.T - intercept)
+                errors[i] += weights @ residual**2 @ task_weights
     return errors
 
 
@@ -148,9 +148,8 @@ def choose_fit(runner: Runner, allow_independent: bool) -> Result:
     names = ["continued", "independent"] if is_correlated else ["independent", "continued"]
     names = [name for name in names if allow_independent or name != "independent"]
     whole = problem.source.whole
-    if whole is None or problem.data.total_weight > _AMPLE_ROWS_PER_FEATURE * len(
-        problem.layout.order
-    ):
+    n_ample = _AMPLE_ROWS_PER_FEATURE * len(problem.layout.order)
+    if whole is None or problem.data.total_weight > n_ample:
         return candidates[names[0]]
     names += ["reassigned"] * is_saturated
     names = [name for name in names if candidates[name].converged] or names

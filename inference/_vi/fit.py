@@ -10,8 +10,9 @@ from ...models._model import Model
 from ...models.priors import Custom
 from .._loop import Outcome, Status, check_choice, check_stopping, fitting, warn_unconverged
 from .._posterior import Posterior, filled_noise, gaussian_estimates, offsets_only
-from .._problem import Problem, make_problem, read_source
+from .._problem import Problem, make_problem
 from .._scales import VariationalScales
+from .._source import read_source
 from .._weights import GaussianWeights
 from .ascent import ascend, initial_state, make_settings, sparse_start
 from .factors import Settings, State
