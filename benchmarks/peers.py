@@ -4,6 +4,7 @@ import warnings
 
 import numpy as np
 from sklearn.linear_model import LassoCV, LogisticRegressionCV, MultiTaskLassoCV, RidgeCV
+from sklearn.model_selection import StratifiedKFold
 from sklearn.preprocessing import StandardScaler
 
 RIDGE_PENALTIES = np.logspace(-6, 6, 49)
@@ -49,13 +50,13 @@ def per_task_lasso(X, Y, X_test):
 
 def logistic(X, Y, X_test):
     """LogisticRegressionCV on log loss; a label too rare for its folds gets its smoothed rate."""
-    features = StandardScaler().fit(X)
+    features, folds = StandardScaler().fit(X), StratifiedKFold(shuffle=True, random_state=0)
     X, X_test, columns = features.transform(X), features.transform(X_test), []
     for y in Y.T:
         if min(y.sum(), len(y) - y.sum()) < 5:
             columns.append(np.full(len(X_test), (y.sum() + 0.5) / (len(y) + 1)))
             continue
         with warnings.catch_warnings(action="ignore"):
-            fitted = LogisticRegressionCV(scoring="neg_log_loss", max_iter=200).fit(X, y)
+            fitted = LogisticRegressionCV(scoring="neg_log_loss", cv=folds, max_iter=200).fit(X, y)
         columns.append(fitted.predict_proba(X_test)[:, 1])
     return np.column_stack(columns)

@@ -126,6 +126,11 @@ def _compete(X: Any, Y: Any, train: Any, test: Any, other_ranks: tuple[int, ...]
     return [{"model": name} | scores(Y[test], chance) for name, chance in chances.items()]
 
 
+def _shuffled(mask: np.ndarray) -> np.ndarray:
+    """Scene's rows are sorted by label, which would mislead the baselines' cross-validation."""
+    return np.random.default_rng(0).permutation(np.flatnonzero(mask))
+
+
 def _table1(arguments: Namespace) -> tuple[pd.DataFrame, None]:
     tables = {}
     for name, published in _PUBLISHED.items():
@@ -135,7 +140,7 @@ def _table1(arguments: Namespace) -> tuple[pd.DataFrame, None]:
             for seed in range(arguments.repeats or 5)
         ]
         runs = [
-            pd.DataFrame(_compete(X, Y, train, ~train, _OTHER_RANKS))
+            pd.DataFrame(_compete(X, Y, _shuffled(train), ~train, _OTHER_RANKS))
             for train in tqdm([standard, *splits], desc=name, leave=False)
         ]
         table = runs[0].set_index("model")
