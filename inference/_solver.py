@@ -5,13 +5,17 @@ D×D, or N×N by Woodbury's identity when D > N. A enters through a block-diagon
 LLᵀ = A⁻¹.
 """
 
+import itertools
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.scipy.linalg import solve_triangular
 
 from ..models._groups import Blocks, diagonal_blocks, log_root_determinant, times_blocks, transpose
+
+_STRIP_ROWS = 512
 
 
 class Design(NamedTuple):
@@ -139,6 +143,14 @@ class Solution(NamedTuple):
     row_axes: Array | None
 
 
+def _lower_gram(rows: Array) -> Array:
+    """rows·rowsᵀ, leaving out most of the upper triangle, which eigh does not read."""
+    n_rows = len(rows)
+    edges = np.linspace(0, n_rows, 2 + min(n_rows // _STRIP_ROWS, 4)).astype(int)
+    strips = [(rows[a:b] @ rows[:b].T, n_rows - b) for a, b in itertools.pairwise(edges)]
+    return jnp.vstack([jnp.pad(strip, [(0, 0), (0, width)]) for strip, width in strips])
+
+
 def solve(
     design: Design, response: Array, roots: Blocks, tasks: TaskRotation, location: Array
 ) -> Solution:
@@ -147,7 +159,7 @@ def solve(
     residual = tasks.forward @ (response - design.response(location))
     white = times_blocks(design.matrix, roots)
     if design.is_wide:
-        spectrum, row_axes = jnp.linalg.eigh(white @ white.T, symmetrize_input=False)
+        spectrum, row_axes = jnp.linalg.eigh(_lower_gram(white), symmetrize_input=False)
         basis, projected = row_axes.T @ white, residual @ row_axes
     else:
         spectrum, axes = jnp.linalg.eigh(times_blocks(white.T, roots), symmetrize_input=False)

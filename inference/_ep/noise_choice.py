@@ -23,7 +23,7 @@ _FOLD_TOLERANCE = 3
 """How many times looser the stopping rule is within a fold."""
 _SATURATED_SHARE = 0.45
 """A fit that spends this share of the rows on one rotated task may have absorbed noise."""
-_SWAMPED_SHARE, _PROBE_ITERATIONS = 0.55, 10
+_SWAMPED_SHARE, _PROBE_ITERATIONS = 0.55, 8
 _AFFORDABLE_WORK = 2e9
 _AMPLE_ROWS_PER_FEATURE = 10
 _NEGLIGIBLE_DISAGREEMENT = 0.01

@@ -35,7 +35,8 @@ def random_problem(n_rows):
 
 
 @pytest.mark.parametrize("n_rows", [5, 8, 20], ids=["Woodbury", "square", "tall"])
-def test_solver_equals_the_dense_solve(n_rows):
+def test_solver_equals_the_dense_solve(n_rows, monkeypatch):
+    monkeypatch.setattr("sbmtl.inference._solver._STRIP_ROWS", 2)
     rng, X, Y, design, response, roots = random_problem(n_rows)
     noise_root, task_root, location = (
         random_root(rng, P),
