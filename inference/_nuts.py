@@ -10,7 +10,7 @@ import numpyro
 import numpyro.distributions as dist
 from numpyro import handlers
 from numpyro.diagnostics import split_gelman_rubin
-from numpyro.infer import MCMC, NUTS
+from numpyro.infer import MCMC, NUTS, init_to_median, init_to_uniform
 from numpyro.infer.reparam import Reparam, TransformReparam
 
 from ..models._gig import bounded_exp
@@ -55,6 +55,11 @@ class _GammaLimitReparam(Reparam):
         return None, bounded_exp(
             jnp.sign(law.omega) * (log_draw - jnp.log((law.chi + law.phi) / 2))
         )
+
+
+def _start(site: Any) -> Any:
+    """Hyperparameters start mid-prior: from a tiny shape γ underflows, and no chain moves."""
+    return (init_to_median if site["name"].endswith("_free") else init_to_uniform)(site)
 
 
 def _program(problem: Problem, is_collapsed: bool) -> Any:
@@ -183,7 +188,11 @@ def fit_nuts(
     with fitting(len(problem.data.design.matrix)):
         sampling_key, weights_key = jax.random.split(jax.random.key(seed))
         sampler = MCMC(
-            NUTS(_program(problem, is_collapsed), target_accept_prob=target_accept),
+            NUTS(
+                _program(problem, is_collapsed),
+                target_accept_prob=target_accept,
+                init_strategy=functools.partial(_start),
+            ),
             num_warmup=warmup,
             num_samples=draws,
             num_chains=chains,

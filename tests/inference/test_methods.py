@@ -143,6 +143,12 @@ def test_ep_agrees_with_nuts(kind):
     assert_allclose(*scores, atol=0.02)
 
 
+def test_every_nuts_chain_finds_the_weights_when_hyperparameters_are_sampled():
+    posterior = fit("nuts", X, Y, options={"chains": 4, "draws": 50, "collapse": False})
+    by_chain = posterior.to_arviz()["posterior"]["W"].mean("draw")
+    assert np.abs(by_chain - W).max() < 0.3
+
+
 def test_log_predictive_and_the_arviz_groups_match_scipy():
     posterior = fit("ep", X, Y, noise="correlated")
     mean, std = posterior.predict(X, return_std=True)
