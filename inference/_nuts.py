@@ -187,12 +187,10 @@ def fit_nuts(
 
     with fitting(len(problem.data.design.matrix)):
         sampling_key, weights_key = jax.random.split(jax.random.key(seed))
+        start = functools.partial(_start)  # NumPyro calls anything else as a factory
+        program = _program(problem, is_collapsed)
         sampler = MCMC(
-            NUTS(
-                _program(problem, is_collapsed),
-                target_accept_prob=target_accept,
-                init_strategy=functools.partial(_start),
-            ),
+            NUTS(program, target_accept_prob=target_accept, init_strategy=start),
             num_warmup=warmup,
             num_samples=draws,
             num_chains=chains,
