@@ -34,7 +34,8 @@ class Chunk(NamedTuple):
 
 
 def dense_floats(matrix: Any) -> np.ndarray:
-    return np.asarray(matrix.toarray() if sparse.issparse(matrix) else matrix, dtype=float)
+    """In one memory order, so that frames and arrays round alike."""
+    return np.ascontiguousarray(matrix.toarray() if sparse.issparse(matrix) else matrix, float)
 
 
 def row_slices(n_rows: int, width: int) -> list[slice]:

@@ -151,7 +151,7 @@ def choose_fit(runner: Runner, allow_independent: bool) -> Result:
     n_ample = _AMPLE_ROWS_PER_FEATURE * len(problem.layout.order)
     if whole is None or problem.data.total_weight > n_ample:
         return candidates[names[0]]
-    names += ["reassigned"] * is_saturated
+    names += ["reassigned"] if is_saturated else []
     names = [name for name in names if candidates[name].converged] or names
     if all(_agree(candidates[name], candidates[names[0]], problem) for name in names):
         return candidates[names[0]]

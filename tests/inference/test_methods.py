@@ -68,9 +68,10 @@ def test_a_users_variant_equals_its_built_in_twin(method):
 
 
 def test_custom_prior_under_ep_equals_the_same_gig():
+    """The mode is at 1, where a custom prior's grid is anchored, so the two grids coincide."""
     fixed = {"task_covariance": np.eye(3)}
-    custom = fit("ep", X, Y, prior=priors.Custom(distributions.InverseGamma(0.02, 0.5)), **fixed)
-    built_in = fit("ep", X, Y, prior=priors.VarianceGamma(omega=-0.02, chi=1.0), **fixed)
+    custom = fit("ep", X, Y, prior=priors.Custom(distributions.InverseGamma(0.02, 0.02)), **fixed)
+    built_in = fit("ep", X, Y, prior=priors.VarianceGamma(omega=-0.02, chi=0.04), **fixed)
     assert_allclose(custom.lfsr, built_in.lfsr, atol=1e-4)
 
 
