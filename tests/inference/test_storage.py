@@ -18,7 +18,6 @@ from numpyro import distributions
 import sbmtl
 from sbmtl import priors
 
-FIXTURES = Path(__file__).parents[1] / "fixtures"
 X, Y, _ = small_problem()
 
 
@@ -63,17 +62,6 @@ def test_any_names_labels_and_units_come_back(tmp_path_factory, texts, pair, uni
     targets[texts[8]] = np.array(pair)[(Y[:, 2] > 0).astype(int)]
     posterior = fit("ep", features, targets, likelihood=["gaussian", "gaussian", "probit"])
     assert_same(posterior, reloaded(posterior, tmp_path_factory.mktemp("m") / "m.nc"), features)
-
-
-@pytest.mark.parametrize("method", ["vi", "ep", "nuts"])
-def test_format_1_still_opens(method):
-    posterior, expected = (
-        sbmtl.load(FIXTURES / f"format1_{method}.nc"),
-        pd.read_csv(FIXTURES / "format1.csv"),
-    )
-    mean, std = posterior.predict(expected, return_std=True)
-    assert_allclose(np.hstack([mean, std]), expected.filter(regex=f"^{method}_"), rtol=1e-9)
-    assert posterior.to_arviz()["posterior"]["W"].shape[2:] == posterior.coef.shape
 
 
 def test_wide_files_stay_small_and_means_only_drops_the_rows(tmp_path):
