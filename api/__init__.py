@@ -13,11 +13,11 @@ if TYPE_CHECKING:
     from sbmtl._report.page import write_report
     from sbmtl._workflow import fit_dataset
     from sbmtl.inference._compare import Comparison, compare
+    from sbmtl.inference._data.statistics import Statistics
     from sbmtl.inference._ep.fit import fit_ep
-    from sbmtl.inference._nuts import fit_nuts
+    from sbmtl.inference._mcmc.nuts import fit_nuts
     from sbmtl.inference._posterior import Posterior
-    from sbmtl.inference._statistics import Statistics
-    from sbmtl.inference._storage import load
+    from sbmtl.inference._store.file import load
     from sbmtl.inference._vi.fit import fit_vi
     from sbmtl.models._model import Model
 
@@ -51,13 +51,13 @@ _HOMES = {
     "Posterior": "inference._posterior",
     "SparseMultiTaskClassifier": "_estimators",
     "SparseMultiTaskRegressor": "_estimators",
-    "Statistics": "inference._statistics",
+    "Statistics": "inference._data.statistics",
     "compare": "inference._compare",
     "fit_dataset": "_workflow",
     "fit_ep": "inference._ep.fit",
-    "fit_nuts": "inference._nuts",
+    "fit_nuts": "inference._mcmc.nuts",
     "fit_vi": "inference._vi.fit",
-    "load": "inference._storage",
+    "load": "inference._store.file",
     "read_dataset": "_files.dataset",
     "read_features": "_files.dataset",
     "write_report": "_report.page",

@@ -10,9 +10,9 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from sbmtl._methods import fit_by_name
-from sbmtl.inference._encoding import is_dask, is_frame
+from sbmtl.inference._data.encoding import is_dask, is_frame
+from sbmtl.inference._data.statistics import Statistics
 from sbmtl.inference._posterior import Posterior
-from sbmtl.inference._statistics import Statistics
 
 _RESUMABLE_WIDTH, _RESUMABLE_WORK = 300, 1e10
 _SHARED_DOCUMENTATION = """

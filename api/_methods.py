@@ -3,7 +3,7 @@
 from typing import Any
 
 import sbmtl
-from sbmtl.inference._loop import check_choice
+from sbmtl.inference._numerics.loop import check_choice
 from sbmtl.inference._posterior import Posterior
 from sbmtl.models import priors
 

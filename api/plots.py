@@ -13,7 +13,7 @@ from matplotlib.axes import Axes
 from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 
-from sbmtl.inference._encoding import listed
+from sbmtl.inference._data.encoding import listed
 from sbmtl.inference._posterior import Posterior
 
 __all__ = ["plot_bound", "plot_gamma", "plot_hinton", "plot_task_correlation", "plot_weights"]

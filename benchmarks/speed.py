@@ -135,10 +135,10 @@ def iteration_overhead():
     import jax.numpy as jnp
 
     import sbmtl
+    from sbmtl.inference._data.problem import make_problem
+    from sbmtl.inference._data.source import read_source
     from sbmtl.inference._ep.run import Runner
-    from sbmtl.inference._loop import fitting
-    from sbmtl.inference._problem import make_problem
-    from sbmtl.inference._source import read_source
+    from sbmtl.inference._numerics.loop import fitting
 
     @jax.jit
     def bare(design, weights, tasks):

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from ._posterior import Posterior
-from ._scales import SampledScales
+from ._results.scales import SampledScales
 
 _DRAWN = ("mu", "scale", "task_correlation")
 

@@ -10,11 +10,11 @@ import numpy as np
 from scipy.special import log_ndtr, logsumexp, ndtr, ndtri
 
 from ..models._model import Model
-from ._preprocessing import Preprocessing
-from ._problem import Problem
-from ._rows import encode_chunk, row_slices
-from ._scales import SampledScales, Scales, VariationalScales
-from ._weights import GaussianWeights, MeanWeights, Weights
+from ._data.preprocessing import Preprocessing
+from ._data.problem import Problem
+from ._data.rows import encode_chunk, row_slices
+from ._results.scales import SampledScales, Scales, VariationalScales
+from ._results.weights import GaussianWeights, MeanWeights, Weights
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -167,7 +167,7 @@ class Posterior:
         ``by="weight"`` has a row per feature and task. ``lower`` and ``upper`` are the mean ± a
         normal quantile of deviations, covering 1 − ``level``.
         """
-        from ._tables import summary_table
+        from ._results.tables import summary_table
 
         return summary_table(self, by, level)
 
@@ -234,7 +234,7 @@ class Posterior:
     @property
     def guide(self) -> Callable[..., None]:
         """VI only: q as a NumPyro guide for :attr:`model`, on data from :meth:`standardize`."""
-        from ._vi.guide import make_guide
+        from ._results.guide import make_guide
 
         scales, weights = self._scales, self._weights
         if not (isinstance(scales, VariationalScales) and isinstance(weights, GaussianWeights)):
@@ -260,7 +260,7 @@ class Posterior:
             How many in all. By default NUTS gives all of its own, and VI and EP make 1,000
             independent ones in four chains, or fewer to stay under 200 MB.
         """
-        from ._arviz import to_datatree
+        from ._results.arviz import to_datatree
 
         return to_datatree(self, X, Y, draws, seed)
 
@@ -271,7 +271,7 @@ class Posterior:
         from individual rows. ``means_only`` leaves it out, for sharing: predicted means stay the
         same, and deviations and probabilities use each task's average uncertainty.
         """
-        from ._storage import save
+        from ._store.file import save
 
         save(self._means_only() if means_only else self, path)
 

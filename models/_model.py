@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from ._groups import Layout, make_layout, number_groups
 from ._hyperparameters import brief
+from ._layout import Layout, make_layout, number_groups
 from .priors import InverseWishart, Prior
 
 OFFSET_VARIANCE = 25.0
@@ -99,7 +99,7 @@ class Model:
         self, X: Any, Y: Any = None, *, n_tasks: int | None = None, sample_weight: Any = None
     ) -> Any:
         """Run the NumPyro program. NaN in ``Y`` is missing; a label is positive when above 0."""
-        from ._program import program
+        from ._numpyro.program import program
 
         return program(self, X, Y, n_tasks, sample_weight)
 

@@ -10,7 +10,7 @@ from jax.scipy.linalg import solve_triangular
 from numpyro.distributions import Distribution, MatrixNormal, constraints
 from numpyro.distributions.util import validate_sample
 
-from ._gig import Moments, bounded_exp, draw_log_gig, gig_moments, is_zero, log_bessel_k
+from ._numpyro.gig import Moments, bounded_exp, draw_log_gig, gig_moments, is_zero, log_bessel_k
 
 __all__ = ["GIG", "MatrixGeneralizedHyperbolic", "log_bessel_k"]
 

@@ -12,10 +12,10 @@ import pandas as pd
 import sbmtl
 from sbmtl._files.dataset import Dataset
 from sbmtl._files.writing import write_csv
-from sbmtl.inference._encoding import listed
+from sbmtl.inference._data.encoding import listed
 from sbmtl.inference._posterior import Posterior
-from sbmtl.inference._storage import check_destination
-from sbmtl.inference._weights import GaussianWeights, MeanWeights
+from sbmtl.inference._results.weights import GaussianWeights, MeanWeights
+from sbmtl.inference._store.file import check_destination
 
 from .main import PRIORS, say
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from sbmtl.inference._encoding import level_name, listed
+from sbmtl.inference._data.encoding import level_name, listed
 
 from .table import Table, fold, tidy
 

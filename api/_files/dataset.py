@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from sbmtl.inference._encoding import level_name, listed
-from sbmtl.inference._loop import check_choice
+from sbmtl.inference._data.encoding import level_name, listed
+from sbmtl.inference._numerics.loop import check_choice
 from sbmtl.inference._posterior import Posterior
 
 from .columns import Parser

@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from sbmtl.inference._encoding import listed
+from sbmtl.inference._data.encoding import listed
 
 from .dataset import Dataset, File, Names, read_groups, select
 from .table import Table

@@ -16,8 +16,8 @@ import charset_normalizer
 import numpy as np
 import pandas as pd
 
-from sbmtl.inference._encoding import listed
-from sbmtl.inference._memory import require_memory
+from sbmtl.inference._data.encoding import listed
+from sbmtl.inference._helpers.memory import require_memory
 
 from .arff import read_arff
 from .grid import table_from_grid

@@ -8,7 +8,7 @@ import jinja2
 
 import sbmtl
 from sbmtl.inference._posterior import Posterior
-from sbmtl.inference._storage import replacing
+from sbmtl.inference._store.file import replacing
 
 from . import figures
 from .scores import score_held_out

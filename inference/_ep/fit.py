@@ -7,14 +7,14 @@ import jax
 import numpy as np
 
 from ...models._model import Model
-from .._loop import check_stopping, fitting, warn_unconverged
+from .._auto.noise import choose_fit, fit_with_gaps
+from .._data.problem import Problem, make_problem
+from .._data.source import read_source
+from .._numerics.loop import check_stopping, fitting, warn_unconverged
 from .._posterior import Posterior, filled_noise, gaussian_estimates, offsets_only
-from .._problem import Problem, make_problem
-from .._scales import GridScales
-from .._source import read_source
-from .._weights import GaussianWeights
+from .._results.scales import GridScales
+from .._results.weights import GaussianWeights
 from .marginals import tilted_marginals
-from .noise_choice import choose_fit, fit_with_gaps
 from .run import Result, Runner, make_settings
 
 

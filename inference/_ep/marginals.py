@@ -3,7 +3,7 @@
 import numpy as np
 from scipy.special import ndtr
 
-from .._problem import Problem
+from .._data.problem import Problem
 from .state import Settings
 from .updates import Tilted
 

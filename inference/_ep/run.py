@@ -6,11 +6,11 @@ import jax
 import numpy as np
 from scipy.special import ndtri
 
-from .._cells import sum_over_rows
-from .._loop import Status, iterate
-from .._prior_scale import find_roles, start_at_variance, typical_variance
-from .._problem import Data, Problem
-from .likelihood import cell_posterior, match_cells, update_cell_sites, update_noise
+from ...models._search_space import find_roles, start_at_variance, typical_variance
+from .._data.batches import sum_over_rows
+from .._data.problem import Data, Problem
+from .._numerics.loop import Status, iterate
+from .observations import cell_posterior, match_cells, update_cell_sites, update_noise
 from .state import Controls, Groups, Likelihood, Search, Settings, Sites, State
 from .updates import Linear, Tilted, update_weights_and_scales
 

@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array
 
 from ...models.priors import Prior
-from .._problem import Targets
+from .._data.problem import Targets
 
 
 class Settings(NamedTuple):

@@ -12,10 +12,10 @@ import numpy as np
 from jax import Array
 
 from ...models._model import OFFSET_VARIANCE
-from .._newton import maximize
-from .._problem import Data
-from .._solver import Solution, TaskRotation, rotate_tasks, solve
-from .grid import N_POINTS, prior_masses
+from .._data.problem import Data
+from .._numerics.solver import Solution, TaskRotation, rotate_tasks, solve
+from .._vi.newton import maximize
+from .scale_prior import N_POINTS, prior_masses
 from .state import Controls, Groups, Search, Settings, Sites, State
 
 _NEWTON_STEPS = 4

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
-from .._anderson import Memory, extrapolate
+from .._numerics.anderson import Memory, extrapolate
 from .factors import QGamma, Settings, State
 
 _DEPTH = 10

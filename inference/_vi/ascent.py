@@ -7,13 +7,13 @@ import jax
 import numpy as np
 from jax import Array
 
-from ...models._gig import is_zero
+from ...models._numpyro.gig import is_zero
+from ...models._search_space import start_at_variance
 from ...models.priors import ARD
-from .._anderson import Memory
-from .._cells import sum_over_rows
-from .._loop import Outcome, Status, iterate
-from .._prior_scale import start_at_variance
-from .._problem import Data, Problem, Targets
+from .._data.batches import sum_over_rows
+from .._data.problem import Data, Problem, Targets
+from .._numerics.anderson import Memory
+from .._numerics.loop import Outcome, Status, iterate
 from . import updates
 from .acceleration import anderson_guess, momentum_guess
 from .bound import lower_bound

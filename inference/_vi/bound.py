@@ -4,9 +4,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ...models._groups import log_root_determinant
+from ...models._layout import log_root_determinant
 from ...models._model import OFFSET_VARIANCE
-from .._problem import Data
+from .._data.problem import Data
 from .factors import (
     Settings,
     State,

@@ -10,17 +10,17 @@ import numpy as np
 from jax import Array
 from jax.scipy.special import digamma, gammaln
 
-from ...models._gig import Moments, gig_moments, is_zero
-from ...models._groups import (
+from ...models._layout import (
     Blocks,
     diagonal_blocks,
     inverse,
     log_root_determinant,
     times_blocks,
 )
+from ...models._numpyro.gig import Moments, gig_moments, is_zero
 from ...models.priors import InverseWishart, Prior
-from .._problem import Data, Targets
-from .._solver import Covariance
+from .._data.problem import Data, Targets
+from .._numerics.solver import Covariance
 
 
 class Settings(NamedTuple):

@@ -8,12 +8,19 @@ import numpy as np
 
 from ...models._model import Model
 from ...models.priors import Custom
-from .._loop import Outcome, Status, check_choice, check_stopping, fitting, warn_unconverged
+from .._data.problem import Problem, make_problem
+from .._data.source import read_source
+from .._numerics.loop import (
+    Outcome,
+    Status,
+    check_choice,
+    check_stopping,
+    fitting,
+    warn_unconverged,
+)
 from .._posterior import Posterior, filled_noise, gaussian_estimates, offsets_only
-from .._problem import Problem, make_problem
-from .._scales import VariationalScales
-from .._source import read_source
-from .._weights import GaussianWeights
+from .._results.scales import VariationalScales
+from .._results.weights import GaussianWeights
 from .ascent import ascend, initial_state, make_settings, sparse_start
 from .factors import Settings, State
 

@@ -11,13 +11,12 @@ import numpy as np
 from jax import Array
 from jax.scipy.special import log_ndtr
 
-from ...models._groups import cholesky
+from ...models._layout import cholesky
 from ...models._model import OFFSET_VARIANCE
 from ...models.priors import ARD
-from .._cells import Block, inverse_mills
-from .._newton import maximize
-from .._problem import NOISE_FLOOR, Data, Targets
-from .._solver import rotate_tasks, solve
+from .._data.batches import Block, inverse_mills
+from .._data.problem import NOISE_FLOOR, Data, Targets
+from .._numerics.solver import rotate_tasks, solve
 from .factors import (
     QGamma,
     QLatent,
@@ -36,6 +35,7 @@ from .factors import (
     squared_errors,
     task_moments,
 )
+from .newton import maximize
 
 _NEWTON_STEPS = 30
 

@@ -102,7 +102,7 @@ def test_beats_the_lasso_with_honest_error_bars(noise_correlation):
 
 
 def test_large_problems_with_gaps_do_not_learn_shared_noise_as_task_correlation(monkeypatch):
-    monkeypatch.setattr("sbmtl.inference._ep.noise_choice._AFFORDABLE_WORK", 0)
+    monkeypatch.setattr("sbmtl.inference._auto.noise._AFFORDABLE_WORK", 0)
     truth = simulate(100, 500, 5, 10, noise_correlation=0.6, missing=0.2)
     guarded, forced = (SparseMultiTaskRegressor(rank=k).fit(truth.X, truth.Y) for k in (None, 5))
     assert "seem to share noise" in " ".join(guarded.posterior_.notices)

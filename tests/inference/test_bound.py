@@ -13,8 +13,8 @@ from scipy import stats
 
 import sbmtl
 from sbmtl import priors
-from sbmtl.inference._problem import make_problem
-from sbmtl.inference._source import read_source
+from sbmtl.inference._data.problem import make_problem
+from sbmtl.inference._data.source import read_source
 from sbmtl.inference._vi import ascent, updates
 from sbmtl.inference._vi.bound import lower_bound
 

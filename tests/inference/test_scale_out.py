@@ -13,7 +13,7 @@ from scipy import sparse
 
 import sbmtl
 from sbmtl._cli.main import main
-from sbmtl.inference import _rows
+from sbmtl.inference._data import rows as _rows
 
 dd = pytest.importorskip("dask.dataframe", reason="needs the dask extra")
 da = pytest.importorskip("dask.array")

@@ -9,12 +9,12 @@ from numpy.testing import assert_allclose
 from scipy import integrate, stats
 from scipy.linalg import block_diag
 
-from sbmtl.inference._cells import inverse_mills
-from sbmtl.inference._collapsed import Given, log_marginal_likelihood
-from sbmtl.inference._ep.likelihood import probit_site
-from sbmtl.inference._problem import Data, Targets
-from sbmtl.inference._solver import Design, rotate_tasks, solve
-from sbmtl.models._program import Scales
+from sbmtl.inference._data.batches import inverse_mills
+from sbmtl.inference._data.problem import Data, Targets
+from sbmtl.inference._ep.observations import probit_site
+from sbmtl.inference._mcmc.collapsed import Given, log_marginal_likelihood
+from sbmtl.inference._numerics.solver import Design, rotate_tasks, solve
+from sbmtl.models._numpyro.program import Scales
 
 pytestmark = pytest.mark.usefixtures("float64")
 P, D = 3, 8
@@ -36,7 +36,7 @@ def random_problem(n_rows):
 
 @pytest.mark.parametrize("n_rows", [5, 8, 20], ids=["Woodbury", "square", "tall"])
 def test_solver_equals_the_dense_solve(n_rows, monkeypatch):
-    monkeypatch.setattr("sbmtl.inference._solver._STRIP_ROWS", 2)
+    monkeypatch.setattr("sbmtl.inference._numerics.solver._STRIP_ROWS", 2)
     rng, X, Y, design, response, roots = random_problem(n_rows)
     noise_root, task_root, location = (
         random_root(rng, P),

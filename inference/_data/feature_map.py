@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
-from ..models._groups import Layout
+from ...models._layout import Layout
 
 _DUPLICATE_CORRELATION = 0.99999
 _NULL_EIGENVALUE = 1e-11

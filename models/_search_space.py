@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..models.priors import Custom, Prior
+from .priors import Custom, Prior
 
 
 class Roles(NamedTuple):

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ...models._groups import times_blocks
-from .._cells import Block, inverse_mills
-from .._problem import NOISE_FLOOR, Data
+from ...models._layout import times_blocks
+from .._data.batches import Block, inverse_mills
+from .._data.problem import NOISE_FLOOR, Data
 from .state import Controls, Likelihood, State
 from .updates import Linear
 

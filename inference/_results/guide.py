@@ -10,12 +10,12 @@ import numpyro
 import numpyro.distributions as dist
 from jax import Array
 
-from ...models._groups import Layout, inverse, times_blocks, transpose
-from ...models._sites import grouped_normal
+from ...models._layout import Layout, inverse, times_blocks, transpose
+from ...models._numpyro.sites import grouped_normal
 from ...models.distributions import GIG
-from .._scales import VariationalScales
-from .._solver import Covariance
-from .._weights import GaussianWeights
+from .._numerics.solver import Covariance
+from .scales import VariationalScales
+from .weights import GaussianWeights
 
 
 class _KroneckerNormal(dist.Distribution):

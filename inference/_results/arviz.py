@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from ._loop import check_count
-from ._memory import require_memory
-from ._posterior import Posterior, cell_log_density
-from ._rows import encode_chunk
-from ._scales import Draws, SampledScales, VariationalScales
-from ._weights import MeanWeights, SampledWeights
+from .._data.rows import encode_chunk
+from .._helpers.memory import require_memory
+from .._numerics.loop import check_count
+from .._posterior import Posterior, cell_log_density
+from .scales import Draws, SampledScales, VariationalScales
+from .weights import MeanWeights, SampledWeights
 
 _CHAINS = 4
 _DEFAULT_DRAWS = 1000

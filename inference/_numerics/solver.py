@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array
 from jax.scipy.linalg import solve_triangular
 
-from ..models._groups import Blocks, diagonal_blocks, log_root_determinant, times_blocks, transpose
+from ...models._layout import Blocks, diagonal_blocks, log_root_determinant, times_blocks, transpose
 
 _STRIP_ROWS = 512
 

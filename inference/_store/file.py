@@ -18,16 +18,16 @@ import numpy as np
 import xarray as xr
 from scipy import sparse
 
-from ..models import priors
-from ..models._model import Model
-from ._arviz import means_datatree
-from ._encoding import Encoding
-from ._posterior import Estimates, Posterior
-from ._preprocessing import Preprocessing
-from ._scales import GridScales, SampledScales, VariationalScales
-from ._solver import Covariance
-from ._vi.factors import QGamma, QLatent, QLoadings, QOmega
-from ._weights import GaussianWeights, MeanWeights, SampledWeights
+from ...models import priors
+from ...models._model import Model
+from .._data.encoding import Encoding
+from .._data.preprocessing import Preprocessing
+from .._numerics.solver import Covariance
+from .._posterior import Estimates, Posterior
+from .._results.arviz import means_datatree
+from .._results.scales import GridScales, SampledScales, VariationalScales
+from .._results.weights import GaussianWeights, MeanWeights, SampledWeights
+from .._vi.factors import QGamma, QLatent, QLoadings, QOmega
 
 FORMAT_VERSION = 1
 _SHOWN_DRAWS, _SHOWN_FLOATS = 400, 400_000

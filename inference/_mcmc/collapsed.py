@@ -8,7 +8,7 @@ import numpy as np
 import numpyro
 from jax import Array
 
-from ..models._groups import (
+from ...models._layout import (
     Blocks,
     Layout,
     diagonal_blocks,
@@ -17,10 +17,10 @@ from ..models._groups import (
     times_blocks,
     transpose,
 )
-from ..models._model import Model
-from ..models._program import Scales, sample_noise, sample_offsets, sample_scales
-from ._problem import Data
-from ._solver import Solution, rotate_tasks, solve
+from ...models._model import Model
+from ...models._numpyro.program import Scales, sample_noise, sample_offsets, sample_scales
+from .._data.problem import Data
+from .._numerics.solver import Solution, rotate_tasks, solve
 
 
 class Given(NamedTuple):

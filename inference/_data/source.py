@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..models._model import Model
-from ._encoding import Encoding, listed
-from ._memory import require_memory
-from ._rows import Chunk, Rows, open_rows
-from ._statistics import Statistics, Summary, summarize
+from ...models._model import Model
+from .._helpers.memory import require_memory
+from .encoding import Encoding, listed
+from .rows import Chunk, Rows, open_rows
+from .statistics import Statistics, Summary, summarize
 
 _OUTLIER_DEVIATIONS = 30
 

@@ -9,8 +9,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from ._mixing import block_diagonal
-from ._solver import Covariance
+from .._data.feature_map import block_diagonal
+from .._numerics.solver import Covariance
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

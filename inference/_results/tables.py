@@ -3,8 +3,8 @@
 import numpy as np
 import pandas as pd
 
-from ._loop import check_choice
-from ._posterior import Posterior
+from .._numerics.loop import check_choice
+from .._posterior import Posterior
 
 
 def summary_table(posterior: Posterior, by: str, level: float) -> pd.DataFrame:

@@ -13,18 +13,18 @@ from numpyro.diagnostics import split_gelman_rubin
 from numpyro.infer import MCMC, NUTS, init_to_median, init_to_uniform
 from numpyro.infer.reparam import Reparam, TransformReparam
 
-from ..models._gig import bounded_exp
-from ..models._model import Model
-from ..models._program import sample_noise
-from ..models.distributions import GIG
-from ._collapsed import collapsed_program, draw_weights, sample_given
-from ._loop import check_choice, check_count, fitting, warn_unconverged
-from ._memory import require_memory
-from ._posterior import Estimates, Posterior, offsets_only
-from ._problem import Problem, make_problem
-from ._scales import SampledScales
-from ._source import read_source
-from ._weights import SampledWeights
+from ...models._model import Model
+from ...models._numpyro.gig import bounded_exp
+from ...models._numpyro.program import sample_noise
+from ...models.distributions import GIG
+from .._data.problem import Problem, make_problem
+from .._data.source import read_source
+from .._helpers.memory import require_memory
+from .._numerics.loop import check_choice, check_count, fitting, warn_unconverged
+from .._posterior import Estimates, Posterior, offsets_only
+from .._results.scales import SampledScales
+from .._results.weights import SampledWeights
+from .collapsed import collapsed_program, draw_weights, sample_given
 
 _LARGEST_R_HAT = 1.05
 _LARGEST_DIVERGENT_SHARE = 0.01

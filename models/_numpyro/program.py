@@ -9,12 +9,12 @@ import numpyro
 import numpyro.distributions as dist
 from jax import Array
 
-from ._groups import Blocks, Layout, cholesky
-from ._hyperparameters import Declaration
-from ._model import OFFSET_VARIANCE, Model
-from ._sites import MixedTargets, grouped_normal
-from .distributions import GIG
-from .priors import Custom
+from .._hyperparameters import Declaration
+from .._layout import Blocks, Layout, cholesky
+from .._model import OFFSET_VARIANCE, Model
+from ..distributions import GIG
+from ..priors import Custom
+from .sites import MixedTargets, grouped_normal
 
 _HYPERPRIOR_WIDTH = 2.0
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from scipy import sparse
 
-from ._encoding import Encoding, as_table, count_tasks, is_dask
+from .encoding import Encoding, as_table, count_tasks, is_dask
 
 _CHUNK_CELLS = 2**21
 _KEPT_CELLS = 2**26
@@ -98,7 +98,7 @@ def open_rows(
 ) -> tuple[Encoding, Rows, Chunk | None]:
     """Learn the encoding. Returns it, the rows, and all of them at once if they are in memory."""
     if is_dask(X):
-        from ._distributed import open_partitions
+        from .partitions import open_partitions
 
         return *open_partitions(X, Y, sample_weight, is_probit, impute), None
     X, Y = as_table(X, "X"), Y if Y is None else as_table(Y, "Y")

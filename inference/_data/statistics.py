@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ._encoding import Encoding, is_dask
-from ._memory import require_memory
-from ._rows import Chunk, LocalRows, Rows, encode_chunk, open_rows
+from .._helpers.memory import require_memory
+from .encoding import Encoding, is_dask
+from .rows import Chunk, LocalRows, Rows, encode_chunk, open_rows
 
 
 class Columns(NamedTuple):

@@ -11,12 +11,12 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
-from .._problem import Problem, make_problem
-from .._rows import Chunk, LocalRows
-from .._statistics import summarize
-from .likelihood import residual_covariance
-from .run import Result, Runner
-from .state import State
+from .._data.problem import Problem, make_problem
+from .._data.rows import Chunk, LocalRows
+from .._data.statistics import summarize
+from .._ep.observations import residual_covariance
+from .._ep.run import Result, Runner
+from .._ep.state import State
 
 _FOLDS = 3
 _FOLD_TOLERANCE = 3

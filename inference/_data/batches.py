@@ -10,8 +10,8 @@ import numpy as np
 from jax import Array
 from jax.scipy.special import erfcx
 
-from ._preprocessing import Preprocessing
-from ._rows import Chunk, LocalRows, Rows
+from .preprocessing import Preprocessing
+from .rows import Chunk, LocalRows, Rows
 
 
 class Block(NamedTuple):

@@ -11,8 +11,8 @@ from jax.scipy.special import log_ndtr
 from numpyro.distributions import Distribution, Normal, TransformedDistribution, constraints
 from numpyro.distributions.transforms import Transform
 
-from ._groups import Blocks, inverse, log_root_determinant, times_blocks, transpose
-from ._model import OFFSET_VARIANCE
+from .._layout import Blocks, inverse, log_root_determinant, times_blocks, transpose
+from .._model import OFFSET_VARIANCE
 
 
 class _GroupScaling(Transform):

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from ._encoding import Encoding
-from ._rows import dense_floats
+from .encoding import Encoding
+from .rows import dense_floats
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from ..models._groups import Layout
-from ._mixing import block_diagonal
-from ._vi.factors import QGamma, QLatent, QLoadings, QOmega
+from ...models._layout import Layout
+from .._data.feature_map import block_diagonal
+from .._vi.factors import QGamma, QLatent, QLoadings, QOmega
 
 type Draws = dict[str, np.ndarray]
 
@@ -24,7 +24,7 @@ class VariationalScales:
 
     def draw(self, rng: np.random.Generator, layout: Layout, shifts: np.ndarray) -> Draws:
         """Draws to go with ``shifts``, the draws of W − M_W, (chain, draw, P, D_shrunk)."""
-        from ._vi.guide import draw_scale_sites
+        from .guide import draw_scale_sites
 
         shape, (n_tasks, rank) = shifts.shape[:2], self.loadings.mean.shape
         draws = draw_scale_sites(self, layout, int(rng.integers(2**31)), shape)

@@ -8,8 +8,8 @@ from typing import Any
 import dask
 import numpy as np
 
-from ._encoding import Encoding, count_tasks, is_dask, is_frame
-from ._rows import encode_chunk
+from .encoding import Encoding, count_tasks, is_dask, is_frame
+from .rows import encode_chunk
 
 _FAN_IN = 4
 

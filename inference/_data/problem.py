@@ -8,16 +8,16 @@ import jax
 import numpy as np
 from scipy.special import ndtri
 
-from ..models._groups import Layout, make_layout, number_groups
-from ..models._model import Model
-from ._cells import make_block
-from ._encoding import listed
-from ._mixing import Products, make_mixing, merge_duplicates
-from ._preprocessing import Preprocessing
-from ._rows import LocalRows, Rows
-from ._solver import Design
-from ._source import Source, feature_groups
-from ._statistics import Columns
+from ...models._layout import Layout, make_layout, number_groups
+from ...models._model import Model
+from .._numerics.solver import Design
+from .batches import make_block
+from .encoding import listed
+from .feature_map import Products, make_mixing, merge_duplicates
+from .preprocessing import Preprocessing
+from .rows import LocalRows, Rows
+from .source import Source, feature_groups
+from .statistics import Columns
 
 NOISE_FLOOR = 1e-8
 """The smallest learnt noise variance, as a share of the target's variance."""

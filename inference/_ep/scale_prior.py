@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ...models._gig import is_zero
+from ...models._numpyro.gig import is_zero
 from ...models.priors import Custom, Prior
 
 N_POINTS = 40

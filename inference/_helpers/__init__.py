@@ -1,0 +1,1 @@
+"""Checks, memory limits and safe writes, which import nothing else of sbmtl."""

@@ -1,0 +1,1 @@
+"""Samplers, and what turns their draws into a posterior."""

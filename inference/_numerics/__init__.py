@@ -1,0 +1,1 @@
+"""The array backends, the Kronecker solver and the loop."""

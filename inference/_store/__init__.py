@@ -1,0 +1,1 @@
+"""Saved models: a frozen reader for each format, and one writer."""

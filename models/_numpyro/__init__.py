@@ -1,0 +1,1 @@
+"""The model as a NumPyro program. Only this package and the distributions load JAX."""
