@@ -1,21 +1,163 @@
 """scikit-learn estimators: thin wrappers over ``fit_ep``, ``fit_vi`` and ``fit_nuts``."""
 
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy import sparse
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
-from sklearn.utils import check_random_state
+from sklearn.utils import Tags, check_random_state
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from sbmtl._methods import fit_by_name
-from sbmtl.inference._data.encoding import is_dask, is_frame
-from sbmtl.inference._data.statistics import Statistics
-from sbmtl.inference._posterior import Posterior
+from sbmtl.inference._auto.by_name import default_model, fit_by_name
+from sbmtl.inference._auto.methods import METHODS
+from sbmtl.inference._data.source import Source, read_source
+from sbmtl.inference._data.statistics import Statistics, add_rows, statistics_of_rows
+from sbmtl.inference._data.tables import Table, is_dask, is_frame
+from sbmtl.inference._posterior import fit_of
+from sbmtl.inference._results.selection import second_moments
+from sbmtl.models.priors import Prior
 
-_RESUMABLE_WIDTH, _RESUMABLE_WORK = 300, 1e10
-_SHARED_DOCUMENTATION = """
+if TYPE_CHECKING:
+    import pandas as pd
+
+_RESUMABLE_WIDTH = 300
+"""Of [X Y]. Beyond it, keeping the cross-products would swell every fitted estimator."""
+
+
+class _SparseMultiTask(BaseEstimator):
+    def __init__(
+        self,
+        *,
+        method: str = "ep",
+        prior: Prior | None = None,
+        rank: int | None = None,
+        groups: ArrayLike | None = None,
+        covariates: ArrayLike | None = None,
+        max_iter: int | None = None,
+        tol: float | None = None,
+        random_state: int | np.random.RandomState | None = None,
+        verbose: bool = False,
+        backend: str = "auto",
+    ):
+        self.method = method
+        self.prior = prior
+        self.rank = rank
+        self.groups = groups
+        self.covariates = covariates
+        self.max_iter = max_iter
+        self.tol = tol
+        self.random_state = random_state
+        self.verbose = verbose
+        self.backend = backend
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = tags.input_tags.sparse = True
+        return tags
+
+    def _features(self, X: Table, reset: bool) -> Table:
+        """Arrays get scikit-learn's checks. Frames keep their types and are matched by name."""
+        if not (is_dask(X) or is_frame(X)):
+            return validate_data(self, X, reset=reset, accept_sparse="csr", ensure_all_finite=False)
+        if reset:
+            columns = X._meta if is_dask(X) and is_frame(X) else X
+            validate_data(self, columns, skip_check_array=True)
+        return X
+
+    def _training_data(self, X: Table, y: Table, reset: bool = True) -> tuple[Table, Table]:
+        if y is None:
+            raise ValueError(
+                f"{type(self).__name__} requires y to be passed, but the target y is None."
+            )
+        is_kept = is_dask(y) or is_frame(y) or sparse.issparse(y) or hasattr(y, "name")
+        return self._features(X, reset), y if is_kept or np.ma.isMaskedArray(y) else np.asarray(y)
+
+    def _fit(self, X: Table, y: Table, sample_weight: Table, likelihood: str, noise: str) -> Source:
+        """Set the fitted attributes, and return the data as they were read."""
+        model = default_model(
+            self.method,
+            self.prior,
+            noise,
+            rank=self.rank,
+            groups=self.groups,
+            covariates=self.covariates,
+            likelihood=likelihood,
+        )
+        common = {
+            "max_iter": self.max_iter,
+            "tol": self.tol,
+            "backend": self.backend,
+            "choose_noise": noise == "auto",
+        }
+        if "seed" in METHODS[self.method].options:
+            common["seed"] = check_random_state(self.random_state).randint(2**31 - 1)
+        source = read_source(model, X, y, sample_weight)
+        posterior = fit_by_name(
+            self.method, model, source, None, common, progress=bool(self.verbose)
+        )
+        self.posterior_ = posterior
+        self.coef_, self.coef_std_, self.lfsr_ = posterior.coef, posterior.coef_std, posterior.lfsr
+        self.intercept_, self.task_covariance_ = posterior.intercept, posterior.task_covariance
+        self.relevance_, self.support_ = posterior.relevance, posterior.support()
+        self.converged_, self.n_iter_ = posterior.converged, posterior.n_iter
+        by_column = np.bincount(
+            source.encoding.column_of_feature, second_moments(fit_of(posterior))
+        )
+        self.feature_importances_ = np.sqrt(by_column)
+        return source
+
+    def _predict(self, X: Table, return_std: bool = False) -> Any:
+        check_is_fitted(self, "posterior_")
+        return self.posterior_.predict(self._features(X, reset=False), return_std)
+
+    def _scored(
+        self, X: Table, y: Table, sample_weight: ArrayLike | None
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Encoded targets, predictions and frequencies."""
+        predicted = self._predict(X).reshape(-1, len(self.posterior_.task_names))
+        targets = fit_of(self.posterior_).preprocessing.encoding.encode_targets(y)
+        if len(targets) != len(predicted):
+            raise ValueError(f"X has {len(predicted)} rows, but y has {len(targets)}.")
+        if np.isnan(targets).all():
+            raise ValueError("y has no observed value to score.")
+        frequencies = np.ones(len(targets)) if sample_weight is None else np.asarray(sample_weight)
+        return targets, predicted, frequencies
+
+    def summary(self, by: str = "feature", level: float = 0.05) -> "pd.DataFrame":
+        """Tabulate the weights.
+
+        Parameters
+        ----------
+        by, level
+            As for :meth:`Posterior.summary`.
+
+        Returns
+        -------
+        pandas.DataFrame
+            A row per feature, or per weight.
+        """
+        check_is_fitted(self, "posterior_")
+        return self.posterior_.summary(by, level)
+
+
+def _resumable(source: Source) -> Statistics | None:
+    """Statistics for ``partial_fit`` to go on from, where they are cheap to keep."""
+    if len(source.summary.n_missing) > _RESUMABLE_WIDTH or source.has_gaps.any():
+        return None
+    if source.summary.scatter is None and source.rows is not None:
+        return statistics_of_rows(source.encoding, source.rows)
+    return Statistics(source.encoding, source.summary)
+
+
+def _can_resume(estimator: _SparseMultiTask) -> bool:
+    return estimator.method not in METHODS or METHODS[estimator.method].takes_statistics
+
+
+class SparseMultiTaskRegressor(RegressorMixin, _SparseMultiTask):
+    """Sparse Bayesian regression of many targets, with nothing to tune.
+
     Parameters
     ----------
     method
@@ -24,18 +166,23 @@ _SHARED_DOCUMENTATION = """
         A variant from :mod:`sbmtl.priors`. ``None`` takes the best for the method.
     rank, groups, covariates
         As for :class:`Model`. A categorical column of a data frame is one group by itself.
+    noise
+        ``"shared"``, ``"per_task"``, ``"correlated"``, or ``"auto"``, with which EP chooses
+        between the last two from the data and the other methods use ``"per_task"``.
     max_iter, tol
-        The method's stopping rule; ``None`` takes its default. For NUTS, ``max_iter`` is the
-        number of draws per chain.
+        The stopping rule of EP or VI; ``None`` takes the method's default. NUTS has no such
+        rule: ``max_iter`` is its number of draws per chain, and it does not use ``tol``.
     random_state
         Seeds NUTS. EP and VI are deterministic.
     verbose
-        Show a progress bar on long fits.{}
+        Show a progress bar on long fits.
+    backend
+        Where EP runs, as for :func:`fit_ep`. VI and NUTS always run on JAX.
 
     Attributes
     ----------
     coef_, coef_std_, lfsr_
-        Mean, deviation and local false sign rate of each weight, (tasks, features), with
+        Mean, standard deviation and local false sign rate of each weight, (tasks, features), with
         categories expanded. A regressor fitted to a vector drops the first axis.
     intercept_, task_covariance_, relevance_, converged_, n_iter_
         As on :class:`Posterior`.
@@ -48,126 +195,32 @@ _SHARED_DOCUMENTATION = """
 
     Notes
     -----
-    The automatic choices, of prior and of noise, may improve between releases.
-"""
+    The automatic choices, of prior, noise and backend, may improve between releases.
 
-
-class _SparseMultiTask(BaseEstimator):
-    def __init__(
-        self,
-        *,
-        method: str = "ep",
-        prior: Any = None,
-        rank: int | None = None,
-        groups: Any = None,
-        covariates: Any = None,
-        max_iter: int | None = None,
-        tol: float | None = None,
-        random_state: Any = None,
-        verbose: bool = False,
-    ):
-        self.method = method
-        self.prior = prior
-        self.rank = rank
-        self.groups = groups
-        self.covariates = covariates
-        self.max_iter = max_iter
-        self.tol = tol
-        self.random_state = random_state
-        self.verbose = verbose
-
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.target_tags.multi_output = tags.input_tags.sparse = True
-        return tags
-
-    def _features(self, X: Any, reset: bool) -> Any:
-        """Arrays get scikit-learn's checks. Frames keep their types and are matched by name."""
-        if is_dask(X) or is_frame(X):
-            if reset:
-                validate_data(
-                    self, X._meta if is_dask(X) and is_frame(X) else X, skip_check_array=True
-                )
-            return X
-        return validate_data(self, X, reset=reset, accept_sparse="csr", ensure_all_finite=False)
-
-    def _training_data(self, X: Any, y: Any, reset: bool = True) -> tuple[Any, Any]:
-        if y is None:
-            raise ValueError(
-                f"{type(self).__name__} requires y to be passed, but the target y is None."
-            )
-        is_kept = is_dask(y) or is_frame(y) or sparse.issparse(y) or hasattr(y, "name")
-        return self._features(X, reset), y if is_kept or np.ma.isMaskedArray(y) else np.asarray(y)
-
-    def _fit(self, X: Any, y: Any, sample_weight: Any, **declaration: Any) -> Posterior:
-        options: dict[str, Any] = {"max_iter": self.max_iter, "tol": self.tol}
-        if self.method == "nuts":
-            seed = check_random_state(self.random_state).randint(2**31 - 1)
-            options = {"draws": self.max_iter, "seed": seed}
-        options = {name: value for name, value in options.items() if value is not None}
-        options |= {"sample_weight": sample_weight, "progress": bool(self.verbose)}
-        declaration |= {"rank": self.rank, "groups": self.groups, "covariates": self.covariates}
-        posterior = fit_by_name(self.method, self.prior, declaration, X, y, **options)
-        self.posterior_ = posterior
-        self.coef_, self.coef_std_, self.lfsr_ = posterior.coef, posterior.coef_std, posterior.lfsr
-        self.intercept_, self.task_covariance_ = posterior.intercept, posterior.task_covariance
-        self.relevance_, self.support_ = posterior.relevance, posterior.support()
-        self.converged_, self.n_iter_ = posterior.converged, posterior.n_iter
-        source = posterior._record.encoding.source
-        self.feature_importances_ = np.sqrt(np.bincount(source, posterior._second_moments()))
-        return posterior
-
-    def _predict(self, X: Any, return_std: bool = False) -> Any:
-        check_is_fitted(self, "posterior_")
-        return self.posterior_.predict(self._features(X, reset=False), return_std)
-
-    def _scored(self, X: Any, y: Any, sample_weight: Any) -> tuple[Any, np.ndarray, np.ndarray]:
-        """Encoded targets, predictions and row weights."""
-        predicted = self._predict(X).reshape(-1, len(self.posterior_.task_names))
-        targets = self.posterior_._record.encoding.encode_targets(y)
-        if len(targets) != len(predicted):
-            raise ValueError(f"X has {len(predicted)} rows, but y has {len(targets)}.")
-        if np.isnan(targets).all():
-            raise ValueError("y has no observed value to score.")
-        weights = np.ones(len(targets)) if sample_weight is None else np.asarray(sample_weight)
-        return targets, predicted, weights
-
-    def summary(self, by: str = "feature", level: float = 0.05) -> Any:
-        """Return the table of :meth:`Posterior.summary`."""
-        check_is_fitted(self, "posterior_")
-        return self.posterior_.summary(by, level)
-
-
-def _resumable(posterior: Posterior, X: Any, y: Any, sample_weight: Any) -> Statistics | None:
-    """Statistics for ``partial_fit`` to go on from, where they are cheap to make and keep."""
-    width = sum(posterior.coef.shape)
-    if is_dask(X) or X.shape[0] * width**2 > _RESUMABLE_WORK or width > _RESUMABLE_WIDTH:
-        return None
-    is_complete = not np.isnan(posterior._record.encoding.encode_targets(y)).any()
-    return Statistics.from_data(X, y, sample_weight=sample_weight) if is_complete else None
-
-
-class SparseMultiTaskRegressor(RegressorMixin, _SparseMultiTask):
-    __doc__ = "Sparse Bayesian regression of many targets, with nothing to tune.\n" + (
-        _SHARED_DOCUMENTATION.format("""
-    noise
-        ``"shared"``, ``"per_task"``, ``"correlated"``, or ``"auto"``, with which EP chooses
-        between the last two from the data and the other methods use ``"per_task"``.""")
-    )
+    Examples
+    --------
+    >>> import sbmtl
+    >>> data = sbmtl.datasets.simulate(100, 200, 4, 3, r_squared=0.8)
+    >>> regressor = sbmtl.SparseMultiTaskRegressor().fit(data.X, data.Y)
+    >>> int(regressor.support_.sum())
+    3
+    >>> mean, std = regressor.predict(data.X_test, return_std=True)
+    """
 
     def __init__(
         self,
         *,
         method: str = "ep",
-        prior: Any = None,
+        prior: Prior | None = None,
         rank: int | None = None,
-        groups: Any = None,
-        covariates: Any = None,
+        groups: ArrayLike | None = None,
+        covariates: ArrayLike | None = None,
         noise: str = "auto",
         max_iter: int | None = None,
         tol: float | None = None,
-        random_state: Any = None,
+        random_state: int | np.random.RandomState | None = None,
         verbose: bool = False,
+        backend: str = "auto",
     ):
         super().__init__(
             method=method,
@@ -179,52 +232,103 @@ class SparseMultiTaskRegressor(RegressorMixin, _SparseMultiTask):
             tol=tol,
             random_state=random_state,
             verbose=verbose,
+            backend=backend,
         )
         self.noise = noise
 
-    def _fit_regression(self, X: Any, y: Any, sample_weight: Any) -> Self:
-        posterior = self._fit(X, y, sample_weight, noise=self.noise)
-        if posterior._record.encoding.vector_target:
+    def _fit_regression(self, X: Table, y: Table, sample_weight: Table) -> Source:
+        source = self._fit(X, y, sample_weight, "gaussian", self.noise)
+        if source.encoding.vector_target:
             self.coef_, self.coef_std_, self.lfsr_ = self.coef_[0], self.coef_std_[0], self.lfsr_[0]
             self.intercept_ = self.intercept_[0]
+        return source
+
+    def fit(self, X: Table, y: Table, sample_weight: Table = None) -> Self:
+        """Fit afresh.
+
+        Parameters
+        ----------
+        X
+            N×D features: an array, a sparse matrix, a data frame or a Dask collection.
+        y
+            N×P targets, or a vector. NaN is missing.
+        sample_weight
+            How many times each row counts.
+
+        Returns
+        -------
+        self
+        """
+        source = self._fit_regression(*self._training_data(X, y), sample_weight)
+        self._statistics = _resumable(source)
         return self
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Fit afresh. NaN in ``y`` is missing, and ``sample_weight`` counts frequencies."""
-        X, y = self._training_data(X, y)
-        self._fit_regression(X, y, sample_weight)
-        self._statistics = _resumable(self.posterior_, X, y, sample_weight)
-        return self
+    @available_if(_can_resume)
+    def partial_fit(self, X: Table, y: Table, sample_weight: Table = None) -> Self:
+        """Add rows, and refit to all rows so far through their statistics.
 
-    @available_if(lambda self: self.method != "nuts")
-    def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Add rows with complete targets, and refit to all rows so far through their statistics."""
-        is_first = not hasattr(self, "posterior_")
-        if not is_first and self._statistics is None:
+        Parameters
+        ----------
+        X, y, sample_weight
+            As for :meth:`fit`, but with no missing target.
+
+        Returns
+        -------
+        self
+        """
+        if not hasattr(self, "posterior_"):
+            statistics = Statistics.from_data(
+                *self._training_data(X, y), sample_weight=sample_weight
+            )
+        elif self._statistics is None:
             raise ValueError(
                 "partial_fit can follow fit only on small data with complete targets. Pass every "
                 "batch to partial_fit, starting from a fresh estimator."
             )
-        X, y = self._training_data(X, y, reset=is_first)
-        if is_first:
-            statistics = Statistics.from_data(X, y, sample_weight=sample_weight)
         else:
-            statistics = self._statistics._with_rows(X, y, sample_weight)  # type: ignore[union-attr]
+            X, y = self._training_data(X, y, reset=False)
+            statistics = add_rows(self._statistics, X, y, sample_weight)
         self._fit_regression(statistics, None, None)
         self._statistics = statistics
         return self
 
-    def predict(self, X: Any, return_std: bool = False) -> Any:
-        """Return the means, shaped like ``y``, and on request the predictive deviations."""
+    def predict(self, X: Table, return_std: bool = False) -> Any:
+        """Predict the targets of new rows.
+
+        Parameters
+        ----------
+        X
+            Features, as in the fit. A frame is matched by name.
+        return_std
+            Whether to return the standard deviations too.
+
+        Returns
+        -------
+        mean : numpy.ndarray
+            Shaped like ``y``.
+        std : numpy.ndarray
+            On request: of a new observation, noise included.
+        """
         return self._predict(X, return_std)
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """Return R², averaged over tasks, skipping missing targets."""
+    def score(self, X: Table, y: Table, sample_weight: ArrayLike | None = None) -> float:
+        """Score the predictions of some rows.
+
+        Parameters
+        ----------
+        X, y, sample_weight
+            As for :meth:`fit`. Missing targets are skipped.
+
+        Returns
+        -------
+        float
+            R², averaged over tasks.
+        """
         from sklearn.metrics import r2_score
 
-        targets, predicted, weights = self._scored(X, y, sample_weight)
+        targets, predicted, frequencies = self._scored(X, y, sample_weight)
         scores = [
-            r2_score(targets[seen, p], predicted[seen, p], sample_weight=weights[seen])
+            r2_score(targets[seen, p], predicted[seen, p], sample_weight=frequencies[seen])
             for p, seen in enumerate(~np.isnan(targets).T)
             if seen.sum() > 1
         ]
@@ -234,30 +338,85 @@ class SparseMultiTaskRegressor(RegressorMixin, _SparseMultiTask):
 
 
 class SparseMultiTaskClassifier(ClassifierMixin, _SparseMultiTask):
-    __doc__ = (
-        "Sparse Bayesian probit classification of many binary labels, with nothing to tune.\n"
-        + (_SHARED_DOCUMENTATION.format(""))
-    )
+    """Sparse Bayesian probit classification of many binary labels, with nothing to tune.
 
-    def __sklearn_tags__(self) -> Any:
+    Parameters
+    ----------
+    method, prior, rank, groups, covariates, max_iter, tol, random_state, verbose, backend
+        As for :class:`SparseMultiTaskRegressor`, whose fitted attributes it has too.
+
+    Attributes
+    ----------
+    classes_
+        The (negative, positive) labels of each task; for a vector ``y``, that one pair.
+
+    Examples
+    --------
+    >>> import sbmtl
+    >>> data = sbmtl.datasets.simulate(200, 30, 4, 3, r_squared=0.8, labels=True)
+    >>> classifier = sbmtl.SparseMultiTaskClassifier().fit(data.X, data.Y)
+    >>> classifier.predict_proba(data.X_test).shape
+    (1000, 4)
+    >>> classifier.score(data.X_test, data.Y_test) > 0.8
+    True
+    """
+
+    def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.classifier_tags.multi_label, tags.classifier_tags.multi_class = True, False
         return tags
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Fit to any two values per column, the greater being positive. NaN is missing."""
-        posterior = self._fit(*self._training_data(X, y), sample_weight, likelihood="probit")
-        pairs = [np.array(pair) for pair in posterior.classes.values()]
-        self.classes_ = pairs[0] if posterior._record.encoding.vector_target else pairs
+    def fit(self, X: Table, y: Table, sample_weight: Table = None) -> Self:
+        """Fit afresh.
+
+        Parameters
+        ----------
+        X
+            N×D features: an array, a sparse matrix, a data frame or a Dask collection.
+        y
+            N×P labels, or a vector: any two values per column, the greater being positive. NaN is
+            missing.
+        sample_weight
+            How many times each row counts.
+
+        Returns
+        -------
+        self
+        """
+        source = self._fit(*self._training_data(X, y), sample_weight, "probit", "auto")
+        pairs = [np.array(pair) for pair in self.posterior_.classes.values()]
+        self.classes_ = pairs[0] if source.encoding.vector_target else pairs
         return self
 
-    def predict_proba(self, X: Any) -> np.ndarray:
-        """Return each positive label's probability, N×P; or both classes' for a vector ``y``."""
-        chance = self._predict(X)
-        return np.column_stack([1 - chance, chance]) if chance.ndim == 1 else chance
+    def predict_proba(self, X: Table) -> np.ndarray:
+        """Give the probabilities of the labels of new rows.
 
-    def predict(self, X: Any) -> np.ndarray:
-        """Return the likelier label of each task, shaped like ``y``."""
+        Parameters
+        ----------
+        X
+            Features, as in the fit. A frame is matched by name.
+
+        Returns
+        -------
+        numpy.ndarray
+            That of each positive label, N×P; or for a vector ``y``, those of both classes, N×2.
+        """
+        positive = self._predict(X)
+        return np.column_stack([1 - positive, positive]) if positive.ndim == 1 else positive
+
+    def predict(self, X: Table) -> np.ndarray:
+        """Predict the labels of new rows.
+
+        Parameters
+        ----------
+        X
+            Features, as in the fit. A frame is matched by name.
+
+        Returns
+        -------
+        numpy.ndarray
+            The likelier label of each task, shaped like ``y``.
+        """
         is_positive = (self._predict(X) > 0.5).astype(int)
         if is_positive.ndim == 1:
             return np.asarray(self.classes_)[is_positive]
@@ -265,9 +424,19 @@ class SparseMultiTaskClassifier(ClassifierMixin, _SparseMultiTask):
         pairs = np.array(self.classes_, dtype=object if is_mixed else None)
         return pairs[np.arange(len(pairs)), is_positive]
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """Return the share of observed labels that are predicted correctly, cell by cell."""
-        targets, chance, weights = self._scored(X, y, sample_weight)
-        return float(
-            (weights @ (targets == (chance > 0.5))).sum() / (weights @ ~np.isnan(targets)).sum()
-        )
+    def score(self, X: Table, y: Table, sample_weight: ArrayLike | None = None) -> float:
+        """Score the predictions of some rows.
+
+        Parameters
+        ----------
+        X, y, sample_weight
+            As for :meth:`fit`. Missing labels are skipped.
+
+        Returns
+        -------
+        float
+            The share of labels that are predicted correctly, cell by cell.
+        """
+        targets, probabilities, frequencies = self._scored(X, y, sample_weight)
+        n_correct = frequencies @ (targets == (probabilities > 0.5))
+        return float(n_correct.sum() / (frequencies @ ~np.isnan(targets)).sum())

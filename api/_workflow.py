@@ -1,36 +1,48 @@
 """Fitting a data set that was read from a file."""
 
 import dataclasses
-from typing import Any
 
-from sbmtl._files.dataset import Dataset
-from sbmtl._methods import fit_by_name
-from sbmtl.inference._posterior import Posterior
+from sbmtl._files.dataset import Dataset, reading_of
+from sbmtl.inference._auto.by_name import default_model, fit_by_name
+from sbmtl.inference._posterior import Posterior, fit_of
+from sbmtl.models.priors import Prior
 
 
 def fit_dataset(
     dataset: Dataset,
     *,
     method: str = "ep",
-    prior: Any = None,
+    prior: Prior | None = None,
     rank: int | None = None,
     noise: str = "auto",
-    **options: Any,
+    **options: object,
 ) -> Posterior:
-    """Fit a :class:`Dataset` as ``sbmtl fit`` does, with missing features replaced by their mean.
+    """Fit as ``sbmtl fit`` does, with missing features replaced by their mean.
 
-    ``method``, ``prior``, ``rank`` and ``noise`` are as for :class:`SparseMultiTaskRegressor`.
-    Further keywords go to :func:`fit_ep`, :func:`fit_vi` or :func:`fit_nuts`.
+    Parameters
+    ----------
+    dataset
+        From :func:`read_dataset`.
+    method, prior, rank, noise
+        As for :class:`SparseMultiTaskRegressor`.
+    **options
+        For :func:`fit_ep`, :func:`fit_vi` or :func:`fit_nuts`.
+
+    Returns
+    -------
+    Posterior
+        Its notices begin with those of the data set.
     """
-    declaration = {
-        "rank": rank,
-        "noise": noise,
-        "groups": dataset.groups,
-        "covariates": dataset.covariates,
-        "likelihood": dataset.likelihood,
-    }
-    posterior = fit_by_name(
-        method, prior, declaration, dataset.X, dataset.Y, impute=True, **options
+    model = default_model(
+        method,
+        prior,
+        noise,
+        rank=rank,
+        groups=dataset.groups,
+        covariates=dataset.covariates,
+        likelihood=dataset.likelihood,
     )
-    notices = (*dataset.notices, *posterior.notices)
-    return dataclasses.replace(posterior, notices=notices, _reading=dataset._reading)
+    common = {"choose_noise": noise == "auto"}
+    posterior = fit_by_name(method, model, dataset.X, dataset.Y, common, impute=True, **options)
+    fit = dataclasses.replace(fit_of(posterior), reading=reading_of(dataset))
+    return dataclasses.replace(posterior, notices=(*dataset.notices, *posterior.notices), _fit=fit)

@@ -8,7 +8,17 @@ __all__ = ["Simulation", "paper_simulation", "simulate"]
 
 
 class Simulation(NamedTuple):
-    """Training rows, test rows, and the truth behind them."""
+    """Training rows, test rows, and the truth behind them.
+
+    Parameters
+    ----------
+    X, Y, X_test, Y_test
+        Features and targets.
+    coef, task_covariance
+        The true W, P×D, and the Σ that it was drawn from.
+    groups
+        The group of each feature.
+    """
 
     X: np.ndarray
     Y: np.ndarray
@@ -24,7 +34,18 @@ class Simulation(NamedTuple):
         return np.any(self.coef != 0, axis=0)
 
     def signal_error(self, predictions: np.ndarray) -> float:
-        """Return the mean squared distance of test predictions from the noise-free signal."""
+        """Score predictions against the noise-free signal.
+
+        Parameters
+        ----------
+        predictions
+            For ``X_test``.
+
+        Returns
+        -------
+        float
+            Their mean squared error.
+        """
         return float(np.mean((predictions - self.X_test @ self.coef.T) ** 2))
 
 
@@ -43,7 +64,22 @@ def paper_simulation(
 ) -> Simulation:
     """Simulate section 6 of the paper: 50 features and 5 tasks whose weights correlate ±0.9.
 
-    The first three tasks agree with each other and oppose the last two. ``noise`` is σ.
+    The first three tasks agree with each other and oppose the last two.
+
+    Parameters
+    ----------
+    n_rows, n_test
+        Of training and of test data.
+    n_active
+        How many features have weights.
+    noise
+        σ.
+    seed
+        The same seed gives the same data.
+
+    Returns
+    -------
+    Simulation
     """
     rng = np.random.default_rng(seed)
     loadings = np.sqrt(0.9) * np.array([1, 1, 1, -1, -1])
@@ -74,7 +110,9 @@ def simulate(
 
     Parameters
     ----------
-    n_active
+    n_rows, n_features, n_tasks
+        N, D and P.
+    n_active, group_size
         How many groups of ``group_size`` neighbouring features have weights.
     r_squared
         The share of the variance, over all tasks, that is signal.
@@ -88,6 +126,21 @@ def simulate(
         The share of training targets that are NaN: one number, or one per task.
     labels
         Whether the targets are 0/1 labels, by their sign.
+    n_test
+        The number of test rows.
+    seed
+        The same seed gives the same data.
+
+    Returns
+    -------
+    Simulation
+
+    Examples
+    --------
+    >>> import sbmtl
+    >>> data = sbmtl.datasets.simulate(100, 500, 5, n_active=10)
+    >>> data.X.shape, data.Y.shape, int(data.active.sum())
+    ((100, 500), (100, 5), 10)
     """
     rng = np.random.default_rng(seed)
     loadings = rng.normal(size=(n_tasks, rank))

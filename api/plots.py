@@ -5,7 +5,6 @@ The functions that take several posteriors overlay them: pass a dict of them by 
 
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -13,28 +12,16 @@ from matplotlib.axes import Axes
 from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 
-from sbmtl.inference._data.encoding import listed
-from sbmtl.inference._posterior import Posterior
+from sbmtl._labels import leading, name_ticks, plain_label
+from sbmtl.inference._helpers.checks import listed
+from sbmtl.inference._posterior import Posterior, fit_of
+from sbmtl.inference._results.selection import second_moments
 
 __all__ = ["plot_bound", "plot_gamma", "plot_hinton", "plot_task_correlation", "plot_weights"]
 
 type Posteriors = Posterior | Mapping[str, Posterior]
 
 _POSITIVE, _NEGATIVE = "#b2182b", "#2166ac"
-_MOST_TICKS = 60
-_LONGEST_LABEL = 28
-
-
-def _label(name: Any) -> str:
-    """A user's name as plain text, short enough for an axis."""
-    text = " ".join(str(name).split())
-    text = text if len(text) <= _LONGEST_LABEL else f"{text[:13]}…{text[-14:]}"
-    return text.replace("$", r"\$")
-
-
-def _name_ticks(axis: Any, names: Sequence[Any], **style: Any) -> None:
-    shown = range(0, len(names), -(-len(names) // _MOST_TICKS))
-    axis.set_ticks(shown, [_label(names[i]) for i in shown], fontsize=8, **style)
 
 
 def _labelled(posteriors: Posteriors) -> dict[str, Posterior]:
@@ -43,16 +30,18 @@ def _labelled(posteriors: Posteriors) -> dict[str, Posterior]:
     )
 
 
-def _positions(names: Sequence[Any], wanted: Sequence[Any] | None, sizes: Any, most: int) -> Any:
+def _positions(
+    names: Sequence[object], wanted: Sequence[object] | None, sizes: np.ndarray, most: int
+) -> np.ndarray:
     """Where the wanted names are; by default the largest few, in their own order."""
     if wanted is None:
-        return np.sort(np.argsort(-sizes, kind="stable")[:most])
+        return leading(sizes, most)
     if unknown := [name for name in wanted if name not in names]:
         raise ValueError(f"{listed(unknown)} is not among {listed(names)}.")
-    return [names.index(name) for name in wanted]
+    return np.array([names.index(name) for name in wanted])
 
 
-def _forest(draws: dict[str, np.ndarray], names: Sequence[Any], axis_label: str) -> Figure:
+def _forest(draws: dict[str, np.ndarray], names: Sequence[object], axis_label: str) -> Figure:
     """An ArviZ forest plot, with 50% and 95% intervals, of (chain, draw, row) arrays."""
     import arviz as az
     import xarray as xr
@@ -86,24 +75,42 @@ def _forest(draws: dict[str, np.ndarray], names: Sequence[Any], axis_label: str)
     figure = plot.viz["figure"].item()
     labels, forest = figure.axes[:2]
     for text in labels.texts:
-        text.set(text=_label(names[int(text.get_text())]), fontsize=8)
+        text.set(text=plain_label(names[int(text.get_text())]), fontsize=8)
     labels.set_axis_off()
     forest.set_xlabel(axis_label)
     if len(flat) > 1:
         colors = plot.aes["color"]["mapping"].values
         handles = [plt.Line2D([], [], color=color) for color in colors]
-        figure.legend(handles, map(_label, flat), loc="outside upper right", ncols=len(flat))
+        figure.legend(handles, map(plain_label, flat), loc="outside upper right", ncols=len(flat))
     return figure
 
 
 def plot_gamma(
-    posteriors: Posteriors, *, groups: Sequence[Any] | None = None, variable: str = "scale"
+    posteriors: Posteriors, *, groups: Sequence[object] | None = None, variable: str = "scale"
 ) -> Figure:
     """Draw an ArviZ forest plot of each group's γ, on a log axis.
 
-    ``variable="scale"`` shows the prior variance of a weight in the group, which is γ's identified
-    inverse and so compares across methods; ``"gamma"`` shows the raw precision. By default the
-    50 most relevant groups are drawn.
+    Parameters
+    ----------
+    posteriors
+        One, or a dict of them by label.
+    groups
+        The names of those to draw; by default the 50 most relevant.
+    variable
+        ``"scale"`` is the prior variance of a weight in the group, which is γ's identified inverse
+        and so compares across methods. ``"gamma"`` is the raw precision.
+
+    Returns
+    -------
+    matplotlib.figure.Figure
+
+    Examples
+    --------
+    >>> import sbmtl
+    >>> X, Y = sbmtl.datasets.simulate(60, 10, 3, 2)[:2]
+    >>> priors = {"sparse": sbmtl.priors.VarianceGamma(), "Laplace": sbmtl.priors.Laplace()}
+    >>> fits = {name: sbmtl.fit_ep(sbmtl.Model(prior), X, Y) for name, prior in priors.items()}
+    >>> sbmtl.plots.plot_gamma(fits).savefig("gamma.png")
     """
     if variable not in ("scale", "gamma"):
         raise ValueError(f'variable must be "scale" or "gamma"; got {variable!r}.')
@@ -134,10 +141,22 @@ def plot_weights(
     tasks: Sequence[str] | None = None,
     features: Sequence[str] | None = None,
 ) -> Figure:
-    """Draw an ArviZ forest plot of W; by default the 8 most relevant features in 5 tasks."""
+    """Draw an ArviZ forest plot of W.
+
+    Parameters
+    ----------
+    posteriors
+        One, or a dict of them by label.
+    tasks, features
+        The names of those to draw; by default the 8 most relevant features in 5 tasks.
+
+    Returns
+    -------
+    matplotlib.figure.Figure
+    """
     fits = _labelled(posteriors)
     first = next(iter(fits.values()))
-    columns = _positions(first.feature_names, features, first._second_moments(), 8)
+    columns = _positions(first.feature_names, features, second_moments(fit_of(first)), 8)
     rows = _positions(first.task_names, tasks, (1 - first.lfsr[:, columns]).sum(1), 5)
     feature, task = (index.ravel() for index in np.meshgrid(columns, rows, indexing="ij"))
     draws = {
@@ -160,9 +179,20 @@ def _axes(ax: Axes | None, width: float, height: float) -> Axes:
 def plot_hinton(
     weights: Posterior | np.ndarray, *, ax: Axes | None = None, largest: float | None = None
 ) -> Axes:
-    """Draw a Hinton diagram of W, or of any P×D array: area is size, red positive, blue negative.
+    """Draw a Hinton diagram, in which area is size, red is positive and blue is negative.
 
-    A square fills its cell at the size ``largest``; give several diagrams the same one.
+    Parameters
+    ----------
+    weights
+        A posterior, for the mean of its W, or any P×D array.
+    ax
+        Where to draw; by default a new figure.
+    largest
+        The size at which a square fills its cell. Give several diagrams the same one.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
     """
     matrix = np.atleast_2d(weights.coef if isinstance(weights, Posterior) else weights)
     n_tasks, n_features = matrix.shape
@@ -175,13 +205,25 @@ def plot_hinton(
     ax.add_collection(PolyCollection(list(squares), facecolors=colors, linewidths=0))
     ax.set(xlim=(-0.6, n_features - 0.4), ylim=(n_tasks - 0.4, -0.6), aspect="equal")
     if isinstance(weights, Posterior):
-        _name_ticks(ax.xaxis, weights.feature_names, rotation=90)
-        _name_ticks(ax.yaxis, weights.task_names)
+        name_ticks(ax.xaxis, weights.feature_names, rotation=90)
+        name_ticks(ax.yaxis, weights.task_names)
     return ax
 
 
 def plot_task_correlation(posterior: Posterior | np.ndarray, *, ax: Axes | None = None) -> Axes:
-    """Draw the correlation between the weights of each pair of tasks, or any P×P correlation."""
+    """Draw the correlation between the weights of each pair of tasks.
+
+    Parameters
+    ----------
+    posterior
+        A posterior, or any P×P correlation matrix.
+    ax
+        Where to draw; by default a new figure.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+    """
     matrix = posterior.task_correlation if isinstance(posterior, Posterior) else posterior
     side = min(3.2 + 0.15 * len(matrix), 9)
     ax = _axes(ax, side + 1, side)
@@ -189,16 +231,28 @@ def plot_task_correlation(posterior: Posterior | np.ndarray, *, ax: Axes | None 
     ax.figure.colorbar(image, ax=ax, shrink=0.8, label="correlation of weights")
     ax.locator_params(integer=True)
     if isinstance(posterior, Posterior):
-        _name_ticks(ax.xaxis, posterior.task_names, rotation=90)
-        _name_ticks(ax.yaxis, posterior.task_names)
+        name_ticks(ax.xaxis, posterior.task_names, rotation=90)
+        name_ticks(ax.yaxis, posterior.task_names)
     return ax
 
 
 def plot_bound(posteriors: Posteriors, *, ax: Axes | None = None) -> Axes:
-    """Draw VI's lower bound against the sweep."""
+    """Draw VI's lower bound against the sweep.
+
+    Parameters
+    ----------
+    posteriors
+        One from :func:`~sbmtl.fit_vi`, or a dict of them by label.
+    ax
+        Where to draw; by default a new figure.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+    """
     ax = _axes(ax, 6, 3.2)
     for label, fit in _labelled(posteriors).items():
-        ax.plot(np.arange(1, len(fit.elbo) + 1), fit.elbo, label=_label(label))
+        ax.plot(np.arange(1, len(fit.elbo) + 1), fit.elbo, label=plain_label(label))
     ax.set(xlabel="sweep", ylabel="lower bound", xscale="log")
     ax.legend()
     return ax

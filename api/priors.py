@@ -1,29 +1,8 @@
-"""Prior variants: the mixing density of each group's precision γ, and the prior of Ω."""
+"""Prior variants: the mixing density of each group's precision γ, and the prior of Ω.
 
-from sbmtl.models.priors import (
-    ARD,
-    GIG,
-    Custom,
-    GroupLasso,
-    InverseWishart,
-    Laplace,
-    NormalInverseGaussian,
-    Prior,
-    StudentT,
-    VarianceGamma,
-    learnt,
-)
+A hyperparameter given as a number is fixed. One that is left out is learnt by VI and EP, and
+gets a weak prior under NUTS. Numbers apply to the standardised data.
+"""
 
-__all__ = [
-    "ARD",
-    "GIG",
-    "Custom",
-    "GroupLasso",
-    "InverseWishart",
-    "Laplace",
-    "NormalInverseGaussian",
-    "Prior",
-    "StudentT",
-    "VarianceGamma",
-    "learnt",
-]
+from sbmtl.models.priors import *  # noqa: F403
+from sbmtl.models.priors import __all__ as __all__

@@ -1,1 +1,1 @@
-"""Coordinate ascent, expectation propagation, NUTS, and the posterior they all return."""
+"""From data to a posterior: the methods of inference, and what they share."""

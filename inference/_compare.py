@@ -1,14 +1,15 @@
 """Two posteriors side by side, on the quantities that the model identifies."""
 
 import dataclasses
-import warnings
-from typing import Any
 
 import numpy as np
 import pandas as pd
+import xarray as xr
 
-from ._posterior import Posterior
-from ._results.scales import SampledScales
+from ..models._model import differences
+from ._helpers.checks import warn
+from ._posterior import Posterior, fit_of
+from ._results.fit import Chains
 
 _DRAWN = ("mu", "scale", "task_correlation")
 
@@ -33,7 +34,7 @@ class Comparison:
         return "\n".join(parts)
 
 
-def _moments(posterior: Posterior, draws: Any) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+def _moments(posterior: Posterior, draws: xr.Dataset) -> dict[str, tuple[np.ndarray, np.ndarray]]:
     moments = {"W": (posterior.coef, posterior.coef_std)}
     for name in (name for name in _DRAWN if name in draws):
         values = np.log(draws[name].values) if name == "scale" else draws[name].values
@@ -41,18 +42,18 @@ def _moments(posterior: Posterior, draws: Any) -> dict[str, tuple[np.ndarray, np
     return moments
 
 
-def _health(posterior: Posterior, draws: Any) -> dict[str, float]:
+def _health(chains: Chains, draws: xr.Dataset) -> dict[str, float]:
     from arviz_stats.base import array_stats
 
-    assert isinstance(posterior._scales, SampledScales)
     identified = [draws[n].values for n in ("W", *_DRAWN) if n in draws]
     flat = np.concatenate([v.reshape(*v.shape[:2], -1) for v in identified], axis=-1)
     flat = np.moveaxis(flat[..., np.ptp(flat, axis=(0, 1)) > 0], -1, 0)
     halves = np.concatenate(np.split(flat[..., : flat.shape[-1] // 2 * 2], 2, axis=-1), axis=1)
+    diverging = chains.statistics.get("diverging")
     return {
         "max_r_hat": array_stats.rhat(flat if flat.shape[1] > 1 else halves).max(),
         "min_ess": array_stats.ess(flat).min(),
-        "divergent_share": posterior._scales.statistics["diverging"].mean(),
+        "divergent_share": np.nan if diverging is None else diverging.mean(),
     }
 
 
@@ -61,18 +62,37 @@ def compare(posterior: Posterior, reference: Posterior) -> Comparison:
 
     It covers W, μ, the log of ``scale`` and, where both have draws of it, the task correlation.
     It warns if the two models differ.
+
+    Parameters
+    ----------
+    posterior
+        The fit to judge.
+    reference
+        The fit whose standard deviations are the unit.
+
+    Returns
+    -------
+    Comparison
+
+    Examples
+    --------
+    >>> import sbmtl
+    >>> X, Y = sbmtl.datasets.simulate(40, 6, 2, 2)[:2]
+    >>> ep = sbmtl.fit_ep(sbmtl.Model(sbmtl.priors.Laplace()), X, Y)
+    >>> nuts = sbmtl.fit_nuts(ep.model, X, Y, chains=2, warmup=200)
+    >>> bool(sbmtl.compare(ep, nuts).table.loc["W", "mean_difference"] < 0.1)
+    True
     """
     for name in ("feature_names", "task_names"):
         if getattr(posterior, name) != getattr(reference, name):
             raise ValueError(f"The two posteriors have different {name.replace('_', ' ')}.")
-    if differences := posterior.model._differences(reference.model):
-        warnings.warn(
-            f"The two models differ in {', '.join(differences)}, so not every difference comes "
-            "from the method. To sample the same posterior, use fit_nuts(posterior.model, ...).",
-            stacklevel=2,
+    if fields := differences(posterior.model, reference.model):
+        warn(
+            f"The two models differ in {', '.join(fields)}, so not every difference comes "
+            "from the method. To sample the same posterior, use fit_nuts(posterior.model, ...)."
         )
     fits = posterior, reference
-    draws = [fit.to_arviz()["posterior"] for fit in fits]
+    draws = [fit.to_arviz()["posterior"].to_dataset() for fit in fits]
     ours, theirs = map(_moments, fits, draws)
     if posterior.group_names != reference.group_names:
         del ours["log_scale"]
@@ -88,9 +108,12 @@ def compare(posterior: Posterior, reference: Posterior) -> Comparison:
             "std_ratio": np.median(std[varies] / their_std[varies]),
         }
     health = {
-        role: _health(fit, drawn)
+        role: _health(chains, drawn)
         for role, fit, drawn in zip(("first", "reference"), fits, draws, strict=True)
-        if fit.method == "nuts"
+        if (chains := fit_of(fit).chains) is not None
     }
-    tables = (pd.DataFrame.from_dict(content, orient="index") for content in (rows, health))
-    return Comparison(*tables, methods=(posterior.method, reference.method))  # type: ignore[misc]
+    return Comparison(
+        table=pd.DataFrame.from_dict(rows, orient="index"),
+        health=pd.DataFrame.from_dict(health, orient="index"),
+        methods=(posterior.method, reference.method),
+    )

@@ -1,36 +1,29 @@
-"""The result of every method."""
+"""The public face of a result. The work is done by functions of its ``Fit``."""
 
 import dataclasses
 import functools
-import os
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from scipy.special import log_ndtr, logsumexp, ndtr, ndtri
 
-from ..models._model import Model
-from ._data.preprocessing import Preprocessing
-from ._data.problem import Problem
-from ._data.rows import encode_chunk, row_slices
-from ._results.scales import SampledScales, Scales, VariationalScales
-from ._results.weights import GaussianWeights, MeanWeights, Weights
+from ..models._layout import Label
+from ..models._model import Model, layout_of
+from ._data.rows import encode_chunk
+from ._data.tables import Table, Value
+from ._helpers.files import File
+from ._results import prediction, selection
+from ._results.fit import Fit
+from ._results.scales import VariationalScales
+from ._results.weights import GaussianWeights
+from ._store import file
+from ._store.document import Saved
 
 if TYPE_CHECKING:
     import pandas as pd
     import xarray as xr
 
-_SMALLEST_PROBABILITY = 1e-15
-
-
-class Estimates(NamedTuple):
-    """Summaries for the fitted tasks, on the standardised scale."""
-
-    std: np.ndarray  # of each weight, (P, D)
-    lfsr: np.ndarray
-    task_covariance: np.ndarray
-    noise: np.ndarray  # Ψ, P×P
-    fit_variance: np.ndarray  # Var(Wx + μ) averaged over the training rows, (P,)
+MEANS_ONLY_NOTICE = "Means only: deviations and probabilities use each task's average uncertainty."
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -38,6 +31,17 @@ class Posterior:
     """What :func:`fit_vi`, :func:`fit_ep` and :func:`fit_nuts` return.
 
     Arrays are NumPy arrays in the user's units, with P tasks, D features and Q groups.
+
+    Examples
+    --------
+    >>> import sbmtl
+    >>> data = sbmtl.datasets.simulate(100, 20, 3, 2, r_squared=0.8)
+    >>> posterior = sbmtl.fit_ep(sbmtl.Model(sbmtl.priors.VarianceGamma()), data.X, data.Y)
+    >>> bool((posterior.support() == data.active).all())
+    True
+    >>> mean, std = posterior.predict(data.X_test, return_std=True)
+    >>> mean.shape
+    (1000, 3)
     """
 
     method: str
@@ -50,12 +54,7 @@ class Posterior:
     """Sweeps, iterations, or draws per chain."""
     notices: tuple[str, ...]
     """What the fit had to say about the data and about itself, warnings included."""
-    _record: Preprocessing
-    _weights: Weights
-    _scales: Scales | None
-    _estimates: Estimates
-    _elbo: np.ndarray | None = None
-    _reading: dict[str, Any] = dataclasses.field(default_factory=dict)  # options for later files
+    _fit: Fit
 
     def __repr__(self) -> str:
         n_tasks, n_features = self.coef.shape
@@ -67,189 +66,196 @@ class Posterior:
     @property
     def feature_names(self) -> list[str]:
         """The D features, with a category's levels written ``column=level``."""
-        return list(self._record.encoding.features)
+        return list(self._fit.preprocessing.encoding.features)
 
     @property
     def task_names(self) -> list[str]:
         """The P tasks."""
-        return list(self._record.encoding.tasks)
+        return list(self._fit.preprocessing.encoding.tasks)
 
     @property
-    def group_names(self) -> list[Any]:
+    def group_names(self) -> list[Label]:
         """The Q groups. Covariates belong to none."""
-        return list(self._record.group_names)
+        return list(self._fit.preprocessing.group_names)
 
     @property
-    def classes(self) -> dict[str, tuple[Any, Any]]:
+    def classes(self) -> dict[str, tuple[Value, Value]]:
         """The (negative, positive) labels of each probit task."""
-        encoding = self._record.encoding
-        return {encoding.tasks[p]: encoding.classes(p) for p in np.flatnonzero(encoding.is_probit)}
+        record = self._fit.preprocessing
+        labels = np.flatnonzero(record.likelihoods.is_label).tolist()
+        return {record.encoding.tasks[p]: record.encoding.classes(p) for p in labels}
 
     @functools.cached_property
     def coef(self) -> np.ndarray:
         """The posterior mean of W, P×D."""
-        return self._record.user_weights(self._weights.mean)[0]
+        return self._fit.preprocessing.user_weights(self._fit.weights.mean)[0]
 
     @functools.cached_property
     def intercept(self) -> np.ndarray:
         """The posterior mean of the prediction at x = 0, (P,)."""
-        return self._record.user_weights(self._weights.mean)[1]
+        return self._fit.preprocessing.user_weights(self._fit.weights.mean)[1]
 
     @functools.cached_property
     def coef_std(self) -> np.ndarray:
         """The posterior standard deviation of W, P×D."""
-        return self._record.user_scale(self._estimates.std)
+        return selection.coef_std(self._fit)
 
     @functools.cached_property
     def lfsr(self) -> np.ndarray:
-        """The local false sign rate, P×D: the chance that a weight lacks its likelier sign."""
-        lfsr = self._record.all_tasks(self._estimates.lfsr, axis=0, fill=1.0)
-        return np.where(self.coef_std > 0, lfsr, 1.0)
+        """The local false sign rate, P×D: the probability that a weight lacks its likelier sign."""
+        return selection.lfsr(self._fit)
 
-    def _user_matrix(self, matrix: np.ndarray) -> np.ndarray:
-        scale = self._record.y_scale
-        return self._record.task_matrix(matrix) * np.outer(scale, scale)
+    def _in_user_units(self, matrix: np.ndarray) -> np.ndarray:
+        record = self._fit.preprocessing
+        return record.task_matrix(matrix) * np.outer(record.y_scale, record.y_scale)
 
     @property
     def task_covariance(self) -> np.ndarray:
         """Σ, P×P. Its overall size trades off against γ, so read :attr:`task_correlation`."""
-        return self._user_matrix(self._estimates.task_covariance)
+        return self._in_user_units(self._fit.estimates.task_covariance)
 
     @property
     def task_correlation(self) -> np.ndarray:
         """How the weights of two tasks correlate across features, P×P."""
-        covariance = self._record.task_matrix(self._estimates.task_covariance)
-        deviation = np.sqrt(np.diag(covariance))
-        return covariance / np.outer(deviation, deviation)
+        covariance = self._fit.preprocessing.task_matrix(self._fit.estimates.task_covariance)
+        std = np.sqrt(np.diag(covariance))
+        return covariance / np.outer(std, std)
 
     @property
     def noise_covariance(self) -> np.ndarray:
         """Ψ, P×P; diagonal unless the noise is correlated."""
-        return self._user_matrix(self._estimates.noise)
+        return self._in_user_units(self._fit.estimates.noise)
 
     @property
     def noise_variance(self) -> np.ndarray:
         """σ² of each task, (P,); 1 for labels."""
         return np.diag(self.noise_covariance).copy()
 
-    def _second_moments(self) -> np.ndarray:
-        """⟨W²⟩ on the standardised scale, averaged over tasks, (D,)."""
-        mean = self._weights.mean @ self._record.weight_functionals().T
-        total = (mean**2 + self._estimates.std**2).sum(0) * (self._record.x_factor > 0)
-        return total / max(len(mean), 1)
-
     @property
     def relevance(self) -> np.ndarray:
         """The mean of ⟨W²⟩ in each group, on the standardised scale, (Q,)."""
-        slots = self._record.group_of_feature + 1
-        return np.bincount(slots, self._second_moments())[1:] / np.bincount(slots)[1:]
+        return selection.relevance(self._fit)
 
     def support(self, level: float = 0.05) -> np.ndarray:
-        """Return a mask of the D features whose group has an lfsr below ``level``.
+        """Select the features whose group has a small local false sign rate.
 
         The rates are first multiplied by the number of tasks, and for VI and NUTS, whose rates do
-        not count the chance that a whole group is zero, by the group's size. The rule does not
-        control the false discovery rate.
+        not count the probability that a whole group is zero, by the group's size. The rule does
+        not control the false discovery rate.
+
+        Parameters
+        ----------
+        level
+            What the rate must be below, between 0 and 1.
+
+        Returns
+        -------
+        numpy.ndarray
+            A mask of the D features.
         """
-        if not 0 < level < 1:
-            raise ValueError(f"level must lie between 0 and 1; got {level!r}.")
-        group = self._record.group_of_feature
-        group = np.where(group < 0, group.max() + 1 + np.arange(len(group)), group)
-        rates = self.lfsr.min(0) * len(self.coef)
-        if self.method != "ep":
-            rates = rates * np.bincount(group)[group]
-        return np.isin(group, group[rates < level])
+        return selection.support(self._fit, level)
 
     def summary(self, by: str = "feature", level: float = 0.05) -> "pd.DataFrame":
-        """Return a table of the weights.
+        """Tabulate the weights.
 
-        ``by="feature"`` has a row per feature, most relevant first, with its clearest task.
-        ``by="weight"`` has a row per feature and task. ``lower`` and ``upper`` are the mean ± a
-        normal quantile of deviations, covering 1 − ``level``.
+        Parameters
+        ----------
+        by
+            ``"feature"`` gives a row per feature, most relevant first, with its clearest task.
+            ``"weight"`` gives a row per feature and task.
+        level
+            That of :meth:`support`. The intervals cover 1 − ``level``.
+
+        Returns
+        -------
+        pandas.DataFrame
+            ``coef``, ``std``, ``lfsr`` and ``selected``, and the normal interval from ``lower`` to
+            ``upper``. By feature, ``n_tasks`` counts the tasks with an lfsr below ``level``.
         """
-        from ._results.tables import summary_table
+        from ._results.tables import summary_table  # loads pandas
 
-        return summary_table(self, by, level)
+        return summary_table(self._fit, by, level)
 
-    def _predictive(self, encoded: Any) -> Iterator[tuple[slice, np.ndarray, np.ndarray]]:
-        """The mixture for the latent y in user units, noise included, some rows at a time."""
-        record = self._record
-        noise = np.diag(self._estimates.noise)[None]
-        if isinstance(self._scales, SampledScales):
-            squares = self._scales.noise_roots**2
-            noise = (squares.sum(-1) if squares.ndim == 4 else squares).reshape(-1, noise.size)
-        width = encoded.shape[1] + self._weights.n_components * len(record.y_mean)
-        for rows in row_slices(encoded.shape[0], width):
-            mean, variance = self._weights.components(record.internal_features(encoded[rows]))
-            variance = record.all_tasks(variance + noise[:, None], fill=1.0) * record.y_scale**2
-            yield rows, record.y_mean + record.y_scale * record.all_tasks(mean), variance
+    def predict(self, X: Table, return_std: bool = False) -> Any:
+        """Predict the targets of new rows.
 
-    def predict(self, X: Any, return_std: bool = False) -> Any:
-        """Return predictive means, or the probability of the positive label for probit tasks.
+        Parameters
+        ----------
+        X
+            N×D features. A frame is matched by name.
+        return_std
+            Whether to return the standard deviations too.
 
-        The result is N×P, or (N,) if Y was a vector. With ``return_std`` it comes with the
-        standard deviation of a new observation, noise included. Frames are matched by name.
+        Returns
+        -------
+        mean : numpy.ndarray
+            N×P, or (N,) if Y was a vector. For a label it is the probability of the positive one.
+        std : numpy.ndarray
+            On request: of a new observation, noise included.
         """
-        encoding = self._record.encoding
-        encoded, is_probit = encoding.encode_features(X), encoding.is_probit
-        mean, std = np.empty((2, encoded.shape[0], len(is_probit)))
-        for rows, means, variances in self._predictive(encoded):
-            mean[rows], std[rows] = means.mean(0), np.sqrt(means.var(0) + variances.mean(0))
-            chance = ndtr(means[..., is_probit] / np.sqrt(variances[..., is_probit])).mean(0)
-            chance = chance.clip(_SMALLEST_PROBABILITY, 1 - _SMALLEST_PROBABILITY)
-            mean[rows, is_probit], std[rows, is_probit] = chance, np.sqrt(chance * (1 - chance))
-        if encoding.vector_target:
+        mean, std = prediction.predict(self._fit, X)
+        if self._fit.preprocessing.encoding.vector_target:
             mean, std = mean[:, 0], std[:, 0]
         return (mean, std) if return_std else mean
 
-    def log_predictive(self, X: Any, Y: Any) -> float:
-        """Return the mean log predictive density of an observed cell of Y; higher is better.
+    def log_predictive(self, X: Table, Y: Table) -> float:
+        """Score the fit on rows, which should have been held out.
 
         Each cell is scored by its own marginal, so the score compares any priors, noise models
-        and methods on the same held-out rows.
-        """
-        encoding = self._record.encoding
-        features, targets, _ = encode_chunk(encoding, X, Y, None)
-        if np.isnan(targets).all():
-            raise ValueError("Y has no observed value to score.")
-        total = 0.0
-        for rows, means, variances in self._predictive(features):
-            cells = cell_log_density(targets[rows], means, variances, encoding.is_probit)
-            total += (logsumexp(cells, axis=0) - np.log(len(cells))).sum()
-        return float(total / np.count_nonzero(~np.isnan(targets)))
+        and methods on the same rows.
 
-    def standardize(self, X: Any, Y: Any) -> tuple[np.ndarray, np.ndarray]:
-        """Return X and Y as the fit saw them, ready for :attr:`model` and :attr:`guide`."""
-        record = self._record
-        features, targets, _ = encode_chunk(record.encoding, X, Y, None)
+        Parameters
+        ----------
+        X, Y
+            Features and targets, as in the fit. NaN in ``Y`` is skipped.
+
+        Returns
+        -------
+        float
+            The mean log predictive density of an observed cell; higher is better.
+        """
+        return prediction.log_predictive(self._fit, X, Y)
+
+    def standardize(self, X: Table, Y: Table) -> tuple[np.ndarray, np.ndarray]:
+        """Put rows on the scale of :attr:`model` and :attr:`guide`.
+
+        Parameters
+        ----------
+        X, Y
+            Features and targets, as in the fit.
+
+        Returns
+        -------
+        X, Y : numpy.ndarray
+            N×D and N×P, as the fit saw them.
+        """
+        record = self._fit.preprocessing
+        features, targets, _ = encode_chunk(record.encoding, X, Y)
         return record.model_features(features), (targets - record.y_mean) / record.y_scale
 
     @property
     def elbo(self) -> np.ndarray:
         """VI only: the lower bound after each sweep, for the standardised data."""
-        if self._elbo is None:
+        if self._fit.elbo is None:
             raise AttributeError(f"Only fit_vi has a bound; this fit used {self.method!r}.")
-        return self._elbo
+        return self._fit.elbo
 
     @property
     def guide(self) -> Callable[..., None]:
         """VI only: q as a NumPyro guide for :attr:`model`, on data from :meth:`standardize`."""
-        from ._results.guide import make_guide
-
-        scales, weights = self._scales, self._weights
+        scales, weights = self._fit.scales, self._fit.weights
         if not (isinstance(scales, VariationalScales) and isinstance(weights, GaussianWeights)):
             raise AttributeError("Only fit_vi has a guide, and a means-only file drops it.")
-        if len(self._record.fitted) < len(self.coef):
+        if len(self._fit.preprocessing.fitted) < len(self.coef):
             raise AttributeError("There is no guide, as some tasks got an offset only.")
-        return make_guide(weights, scales, self.model._layout(self.coef.shape[1]))
+        from ._results.guide import make_guide  # loads JAX
+
+        return make_guide(weights, scales.factors, layout_of(self.model, self.coef.shape[1]))
 
     def to_arviz(
-        self, X: Any = None, Y: Any = None, *, draws: int | None = None, seed: int = 0
+        self, X: Table = None, Y: Table = None, *, draws: int | None = None, seed: int = 0
     ) -> "xr.DataTree":
-        """Return draws for ArviZ, labelled with the user's names.
-
-        ``W``, ``mu`` and ``noise_variance`` are in the user's units; ``gamma``, ``scale`` and the
-        raw variables are on the standardised scale.
+        """Give draws for ArviZ, labelled with the user's names.
 
         Parameters
         ----------
@@ -259,81 +265,60 @@ class Posterior:
         draws
             How many in all. By default NUTS gives all of its own, and VI and EP make 1,000
             independent ones in four chains, or fewer to stay under 200 MB.
+        seed
+            Of the draws that are made here.
+
+        Returns
+        -------
+        xarray.DataTree
+            ``W``, ``mu`` and ``noise_variance`` are in the user's units; ``gamma``, ``scale`` and
+            the raw variables are on the standardised scale.
         """
-        from ._results.arviz import to_datatree
+        from ._results.arviz import to_datatree  # loads xarray
 
-        return to_datatree(self, X, Y, draws, seed)
+        return to_datatree(self._fit, self.model, X, Y, draws, seed)
 
-    def save(self, path: str | os.PathLike[str], *, means_only: bool = False) -> None:
+    def save(self, path: File, *, means_only: bool = False) -> None:
         """Write one netCDF file, which :func:`sbmtl.load` and ArviZ open.
 
-        When there were more features than rows, the covariance factor in the file is derived
-        from individual rows. ``means_only`` leaves it out, for sharing: predicted means stay the
-        same, and deviations and probabilities use each task's average uncertainty.
+        Parameters
+        ----------
+        path
+            A file that is there already is replaced only once the new one is whole.
+        means_only
+            Leave out the covariance factor, for sharing: with more features than rows it is
+            derived from individual rows. Predicted means stay the same, and standard deviations
+            and probabilities use each task's average uncertainty.
         """
-        from ._store.file import save
-
-        save(self._means_only() if means_only else self, path)
-
-    def _means_only(self) -> "Posterior":
-        notice = "Means only: deviations and probabilities use each task's average uncertainty."
-        return dataclasses.replace(
-            self,
-            notices=tuple(dict.fromkeys([*self.notices, notice])),
-            _weights=MeanWeights(self._weights.mean, self._estimates.fit_variance),
-            _scales=None,
-        )
-
-    def _interval(self, level: float) -> tuple[np.ndarray, np.ndarray]:
-        reach = ndtri(1 - level / 2) * self.coef_std
-        return self.coef - reach, self.coef + reach
+        fit, notices = self._fit, self.notices
+        if means_only:
+            fit, notices = fit.means_only(), tuple(dict.fromkeys([*notices, MEANS_ONLY_NOTICE]))
+        file.write(Saved(self.method, self.model, self.converged, self.n_iter, notices, fit), path)
 
 
-def cell_log_density(
-    targets: np.ndarray, mean: np.ndarray, variance: np.ndarray, is_probit: np.ndarray
-) -> np.ndarray:
-    """ln p(cell) when the latent y is normal; zero for a missing cell."""
-    gaussian = -(np.log(2 * np.pi * variance) + (targets - mean) ** 2 / variance) / 2
-    label = log_ndtr((2 * targets - 1) * mean / np.sqrt(variance))
-    return np.where(np.isnan(targets), 0.0, np.where(is_probit, label, gaussian))
+def fit_of(posterior: Posterior) -> Fit:
+    """The record behind a posterior, for the rest of the package."""
+    return posterior._fit
 
 
-def gaussian_estimates(
-    problem: Problem, weights: GaussianWeights, task_covariance: Any, noise: Any
-) -> Estimates:
-    """The summaries of a Gaussian posterior of W."""
-    functionals, covariance = problem.preprocessing.weight_functionals(), weights.covariance
-    pieces = row_slices(functionals.shape[0], len(covariance.spectrum))
-    std = np.sqrt(np.vstack([weights.variance(functionals[rows]) for rows in pieces])).T
-    lfsr = ndtr(-np.abs(weights.mean @ functionals.T) / np.where(std > 0, std, 1))
-    fit_variance = covariance.task_basis**2 @ covariance.degrees_of_freedom()
-    fit_variance += weights.offset_variance @ problem.data.offset_norms
-    return Estimates(
-        std,
-        lfsr,
-        np.array(task_covariance),
-        np.array(noise),
-        fit_variance / problem.data.total_weight,
-    )
+def load(path: File) -> Posterior:
+    """Read a saved model. No code in the file is run.
 
+    Parameters
+    ----------
+    path
+        A file written by :meth:`Posterior.save` or ``sbmtl fit``, of this or any earlier release.
 
-def offsets_only(method: str, problem: Problem) -> Posterior:
-    """The result when no task has anything to learn from."""
-    n_features, empty = len(problem.preprocessing.x_mean), np.zeros((0, 0))
-    weights = MeanWeights(np.zeros((0, n_features + 1)), np.zeros(0))
-    none = np.zeros((0, n_features))
-    estimates = Estimates(none, none, empty, empty, np.zeros(0))
-    record, elbo = problem.preprocessing, np.zeros(0) if method == "vi" else None
-    return Posterior(
-        method, problem.declared, True, 0, problem.notices, record, weights, None, estimates, elbo
-    )
+    Returns
+    -------
+    Posterior
 
-
-def filled_noise(problem: Problem, noise: np.ndarray, kind: str) -> Any:
-    """Ψ of the fitted tasks as the ``noise_variance`` of a model of all tasks."""
-    record, is_probit = problem.preprocessing, problem.data.is_probit
-    if problem.declared.noise_variance is not None or is_probit.all():
-        return problem.declared.noise_variance
-    if kind == "shared":
-        return float(np.diag(noise)[~is_probit][0])
-    return record.task_matrix(noise) if kind == "correlated" else np.diag(record.task_matrix(noise))
+    Examples
+    --------
+    >>> import sbmtl
+    >>> data = sbmtl.datasets.simulate(50, 8, 2, 2)
+    >>> sbmtl.SparseMultiTaskRegressor().fit(data.X, data.Y).posterior_.save("model.nc")
+    >>> sbmtl.load("model.nc").coef.shape
+    (2, 8)
+    """
+    return Posterior(*file.read(path))

@@ -1,1 +1,1 @@
-"""Distributions, prior variants and the NumPyro program."""
+"""What is assumed: priors, likelihoods and the hierarchy. Importing them loads no JAX."""

@@ -1,28 +1,39 @@
-"""Declarations whose numbers are either fixed by the user or learnt."""
+"""Declarations whose numbers are either fixed by the user or learnt.
 
-import copy
+The command line lists the priors without loading NumPy, so nothing here imports it.
+"""
+
 import dataclasses
 import math
 import numbers
 from collections.abc import Mapping
-from typing import Any, NamedTuple, Self, dataclass_transform
+from typing import TYPE_CHECKING, Any, NamedTuple, dataclass_transform
 
-import numpy as np
+if TYPE_CHECKING:
+    from ._arrays import Scalar
 
 _TINY, _HUGE = 1e-30, 1e30
+_MOST_ENTRIES_SHOWN = 12
 
 
-def brief(value: Any) -> str:
+def brief(value: object) -> str:
     """A value for a repr: floats to four figures, and anything long by its shape."""
-    if np.size(value) > 12:
-        return f"<shape {np.shape(value)}>"
+    shape = (len(value),) if isinstance(value, tuple | list) else getattr(value, "shape", ())
+    if math.prod(shape) > _MOST_ENTRIES_SHOWN:
+        return f"<shape {shape}>"
     return repr(float(f"{value:.4g}") if isinstance(value, float) else value)
+
+
+def is_zero(value: "Scalar") -> bool:
+    """Whether a parameter is a plain zero, known before tracing."""
+    return isinstance(value, int | float) and value == 0
 
 
 class Range(NamedTuple):
     """Where a learnt value starts and the bounds that it keeps.
 
-    Searches run on ln|value| when the bounds fix the sign, and on the value itself otherwise.
+    Searches run on a *free* scale: ln|value| when the bounds fix the sign, and otherwise the
+    value itself.
     """
 
     start: float
@@ -33,11 +44,15 @@ class Range(NamedTuple):
     def sign(self) -> int:
         return (self.low > 0) - (self.high < 0)
 
+    @property
+    def free_bounds(self) -> list[float]:
+        return sorted([self.to_free(self.low), self.to_free(self.high)])
+
     def to_free(self, value: float) -> float:
         return math.log(abs(value)) if self.sign else value
 
-    def from_free(self, free: Any) -> Any:
-        return self.sign * np.e**free if self.sign else free
+    def from_free(self, free: "Scalar") -> "Scalar":
+        return self.sign * math.e**free if self.sign else free
 
 
 def learnt(start: float, *, low: float | None = None, high: float | None = None) -> Any:
@@ -49,6 +64,11 @@ def learnt(start: float, *, low: float | None = None, high: float | None = None)
         Where the search starts, and the centre of the weak prior that NUTS uses.
     low, high
         Bounds on the learnt value. By default it keeps the sign of ``start``.
+
+    Returns
+    -------
+    dataclasses.Field
+        The default to give an annotated attribute of a :class:`Prior`.
     """
     low = (_TINY if start > 0 else -_HUGE) if low is None else low
     high = (_HUGE if start > 0 else -_TINY) if high is None else high
@@ -62,7 +82,10 @@ def learnt(start: float, *, low: float | None = None, high: float | None = None)
 @dataclass_transform(frozen_default=True, kw_only_default=True)
 @dataclasses.dataclass(frozen=True)
 class Declaration:
-    """An immutable record: annotated attributes of a subclass become keyword arguments."""
+    """An immutable record: annotated attributes of a subclass become keyword arguments.
+
+    It is worked on by functions, so that every plain name is left for the user's attributes.
+    """
 
     def __init_subclass__(cls) -> None:
         dataclasses.dataclass(frozen=True, kw_only=True, repr=False)(cls)
@@ -72,8 +95,9 @@ class Declaration:
             value = getattr(self, field.name)
             if "range" not in field.metadata or value is None:
                 continue
-            number = np.asarray(value)[()]
-            if not isinstance(number, numbers.Real) or not math.isfinite(number):
+            number = value.item() if getattr(value, "shape", None) == () else value
+            is_number = isinstance(number, numbers.Real) and not isinstance(number, bool)
+            if not is_number or not math.isfinite(number):
                 raise ValueError(
                     f"{type(self).__name__}: {field.name} must be a finite number, "
                     f"or None to learn it; got {value!r}."
@@ -88,34 +112,22 @@ class Declaration:
         ]
         return f"{type(self).__name__}({', '.join(given)})"
 
-    def _learnt(self) -> dict[str, Range]:
-        """The hyperparameters that were left out, by name."""
-        return {
-            field.name: field.metadata["range"]
-            for field in dataclasses.fields(self)
-            if "range" in field.metadata and getattr(self, field.name) is None
-        }
+    def _range(self, field: dataclasses.Field) -> Range:
+        """A subclass can narrow one hyperparameter's range by the values of the others."""
+        return field.metadata["range"]
 
-    def _with(self, values: Mapping[str, Any]) -> Self:
-        """A copy that holds these values unchecked, so that they can be traced."""
-        filled = copy.copy(self)
-        for name, value in values.items():
-            object.__setattr__(filled, name, value)
-        return filled
 
-    def _free_start(self) -> np.ndarray:
-        return np.array([span.to_free(span.start) for span in self._learnt().values()])
+def learnt_ranges(declaration: Declaration) -> dict[str, Range]:
+    """The hyperparameters that were left out, by name."""
+    return {
+        field.name: declaration._range(field)
+        for field in dataclasses.fields(declaration)
+        if "range" in field.metadata and getattr(declaration, field.name) is None
+    }
 
-    def _free_bounds(self) -> np.ndarray:
-        """Lower and upper bounds of the search, shaped (2, number learnt)."""
-        ends = [(s.to_free(s.low), s.to_free(s.high)) for s in self._learnt().values()]
-        return np.sort(np.reshape(ends, (-1, 2)), axis=1).T
 
-    def _at(self, free: Any) -> Self:
-        """The declaration at one point of the search."""
-        spans = self._learnt().items()
-        return self._with({name: span.from_free(free[i]) for i, (name, span) in enumerate(spans)})
-
-    def _fixed_at(self, free: Any) -> Self:
-        """As ``_at``, holding plain floats."""
-        return self._at([float(value) for value in free])
+def with_values[T: Declaration](declaration: T, values: Mapping[str, "Scalar"]) -> T:
+    """A copy that holds these values unchecked, so that they can be traced."""
+    filled = object.__new__(type(declaration))
+    vars(filled).update(vars(declaration), **values)
+    return filled

@@ -1,21 +1,21 @@
-"""Feature groups, gathered into buckets of equal size so that work is vectorised over them."""
+"""Feature groups, gathered into buckets of equal size so that work is vectorised over them.
 
-from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+Columns and groups come in two orders. *Model order* is the user's. In *solver order* the shrunk
+columns run bucket by bucket and group by group, and the covariates follow.
+"""
 
-import jax.numpy as jnp
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
 import numpy as np
-from jax import Array
 
-type Blocks = tuple[Array, ...]
-"""A block-diagonal matrix: one (groups, size, size) array per bucket."""
+from ._arrays import Array, namespace
+
+type Label = int | str
 
 
 class Layout(NamedTuple):
-    """Where each group sits.
-
-    In *solver order* the shrunk columns run bucket by bucket and group by group.
-    """
+    """Where each group sits."""
 
     group_of_column: np.ndarray  # (D,), −1 for a covariate
     sizes: np.ndarray  # (Q,)
@@ -30,20 +30,80 @@ class Layout(NamedTuple):
 
     @property
     def group_order(self) -> np.ndarray:
+        """The groups, in solver order."""
         return np.concatenate(self.buckets)
 
     @property
     def column_order(self) -> np.ndarray:
-        """The shrunk columns in solver order, then the covariates."""
+        """All columns, in solver order."""
         return np.concatenate([self.order, self.covariates])
+
+    @property
+    def shrunk_order(self) -> np.ndarray:
+        """As ``order``, but counting the shrunk columns alone, as Z does."""
+        return np.searchsorted(np.sort(self.order), self.order)
+
+
+def in_model_order(values: Array, order: np.ndarray) -> Array:
+    """Put a last axis that is in solver order back. ``order`` is one of a layout's orders."""
+    return values[..., np.argsort(order)]
+
+
+def group_scale(
+    layout: Layout, gamma: Array, group_covariances: Mapping[int, Array], task_variance: Array
+) -> Array:
+    """The prior variance of one weight of each group, (tr Σ/P)(tr Ω_i/D_i)/γ_i, (..., Q).
+
+    ``group_covariances`` holds Ω_i by group size, (..., groups, D_i, D_i), where it is not I.
+    """
+    xp = namespace(gamma)
+    mean_diagonals = [
+        xp.einsum("...aa", group_covariances[size]) / size
+        if size in group_covariances
+        else xp.ones((*gamma.shape[:-1], n_groups))
+        for n_groups, size in layout.shapes
+    ]
+    by_group = in_model_order(xp.concatenate(mean_diagonals, axis=-1), layout.group_order)
+    return task_variance[..., None] * by_group / gamma
+
+
+def resolve_groups(
+    groups: Sequence[Label] | None,
+    covariates: Sequence[Label] | None,
+    columns: Sequence[Label],
+    column_of_feature: np.ndarray,
+) -> tuple[list[Label], list[int]]:
+    """A label per feature, and the features that are covariates.
+
+    ``groups`` and positions in ``covariates`` count input columns, unless ``groups`` has one label
+    per feature after categories were expanded, as a fitted model's has.
+    """
+    labels = columns if groups is None else groups
+    if len(labels) == len(column_of_feature):
+        position_of_feature = np.arange(len(labels))
+    elif len(labels) == len(columns):
+        position_of_feature = column_of_feature
+    else:
+        raise ValueError(f"groups has {len(labels)} labels, but X has {len(columns)} columns.")
+    is_covariate = np.zeros(len(column_of_feature), bool)
+    for covariate in covariates or ():
+        if covariate in columns:
+            is_covariate |= column_of_feature == columns.index(covariate)
+        elif covariate in range(len(labels)):
+            is_covariate |= position_of_feature == covariate
+        else:
+            raise ValueError(
+                f"Covariate {covariate!r} is neither the name nor the position of a column of X."
+            )
+    return [labels[j] for j in position_of_feature.tolist()], np.flatnonzero(is_covariate).tolist()
 
 
 def number_groups(
-    labels: Sequence[Hashable], covariates: Sequence[int]
-) -> tuple[list[Any], np.ndarray]:
+    labels: Sequence[Label], covariates: Sequence[int]
+) -> tuple[list[Label], np.ndarray]:
     """Name the groups (integers ascending, others as they come) and number each column's."""
     unshrunk = set(covariates)
-    names: list[Any] = list(dict.fromkeys(g for j, g in enumerate(labels) if j not in unshrunk))
+    names = list(dict.fromkeys(label for j, label in enumerate(labels) if j not in unshrunk))
     if not names:
         raise ValueError("Every column is a covariate; at least one must be left to shrink.")
     if all(isinstance(name, int) for name in names):
@@ -52,56 +112,15 @@ def number_groups(
     return names, np.array([-1 if j in unshrunk else index[g] for j, g in enumerate(labels)])
 
 
-def make_layout(group_of_column: np.ndarray) -> Layout:
+def make_layout(labels: Sequence[Label], covariates: Sequence[int]) -> Layout:
+    group_of_column = number_groups(labels, covariates)[1]
     shrunk = np.flatnonzero(group_of_column >= 0)
     group = group_of_column[shrunk]
     sizes = np.bincount(group)
     return Layout(
-        group_of_column,
-        sizes,
-        tuple(np.flatnonzero(sizes == size) for size in np.unique(sizes)),
-        shrunk[np.lexsort((group, sizes[group]))],
-        np.flatnonzero(group_of_column < 0),
+        group_of_column=group_of_column,
+        sizes=sizes,
+        buckets=tuple(np.flatnonzero(sizes == size) for size in np.unique(sizes)),
+        order=shrunk[np.lexsort((group, sizes[group]))],
+        covariates=np.flatnonzero(group_of_column < 0),
     )
-
-
-def split_columns(matrix: Array, blocks: Blocks) -> list[Array]:
-    """Cut (..., D) into one (..., groups, size) array per bucket."""
-    ends = np.cumsum([block.shape[0] * block.shape[1] for block in blocks])
-    parts = jnp.split(matrix, ends[:-1], axis=-1)
-    return [p.reshape(p.shape[:-1] + b.shape[:2]) for p, b in zip(parts, blocks, strict=True)]
-
-
-def times_blocks(matrix: Array, blocks: Blocks) -> Array:
-    """(..., D) times a block-diagonal matrix."""
-    products = [
-        part * block[..., 0] if block.shape[1] == 1 else jnp.einsum("...ga,gab->...gb", part, block)
-        for part, block in zip(split_columns(matrix, blocks), blocks, strict=True)
-    ]
-    flat = [p.reshape(*p.shape[:-2], p.shape[-2] * p.shape[-1]) for p in products]
-    return jnp.concatenate(flat, axis=-1)
-
-
-def diagonal_blocks(left: Array, right: Array, like: Blocks) -> Blocks:
-    """The diagonal blocks of leftᵀ·right, both (rows, D)."""
-    return tuple(
-        (a * b).sum(0)[..., None] if a.shape[-1] == 1 else jnp.einsum("rga,rgb->gab", a, b)
-        for a, b in zip(split_columns(left, like), split_columns(right, like), strict=True)
-    )
-
-
-def transpose(blocks: Blocks) -> Blocks:
-    return tuple(block.mT for block in blocks)
-
-
-def cholesky(block: Array) -> Array:
-    return jnp.sqrt(block) if block.shape[-1] == 1 else jnp.linalg.cholesky(block)
-
-
-def inverse(block: Array) -> Array:
-    return 1 / block if block.shape[-1] == 1 else jnp.linalg.inv(block)
-
-
-def log_root_determinant(root: Array) -> Array:
-    """ln det of each triangular block."""
-    return jnp.log(jnp.diagonal(root, axis1=-2, axis2=-1)).sum(-1)

@@ -6,15 +6,17 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+from ._arrays import Array
+from ._constants import NOISES
+from ._hierarchy import Hierarchy
 from ._hyperparameters import brief
-from ._layout import Layout, make_layout, number_groups
-from .priors import InverseWishart, Prior
+from ._layout import Label, Layout, make_layout, resolve_groups
+from .likelihoods import BY_NAME, TaskLikelihoods
+from .priors import InverseWishart, Prior, check_density
 
-OFFSET_VARIANCE = 25.0
 _DEFAULT_RANK = 10
-_NOISES = ("shared", "per_task", "correlated")
-_LIKELIHOODS = ("gaussian", "probit")
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -45,6 +47,13 @@ class Model:
         Fix σ² (a number, one per task, or Ψ), τ or the whole of Σ, on the standardised scale.
     standardize
         Whether ``fit_*`` scales the data. It always centres X.
+
+    Examples
+    --------
+    >>> import dataclasses, sbmtl
+    >>> model = sbmtl.Model(sbmtl.priors.StudentT(omega=1.5), rank=2)
+    >>> dataclasses.replace(model, likelihood="probit")
+    Model(StudentT(omega=1.5), rank=2, likelihood='probit')
     """
 
     prior: Prior
@@ -69,19 +78,21 @@ class Model:
             raise TypeError("group_covariance must be priors.InverseWishart(...) or None.")
         if self.rank is not None and not (_is_integer(self.rank) and self.rank >= 0):
             raise ValueError(f"rank must be a whole number from 0 to P; got {self.rank!r}.")
-        if self.noise not in _NOISES:
-            raise ValueError(f"noise must be one of {_NOISES}; got {self.noise!r}.")
+        if self.noise not in NOISES:
+            raise ValueError(f"noise must be one of {NOISES}; got {self.noise!r}.")
         likelihoods = _labels("likelihood", self.likelihood) or ()
-        if not likelihoods or not set(likelihoods) <= set(_LIKELIHOODS):
+        if not likelihoods or not set(likelihoods) <= set(BY_NAME):
             raise ValueError(
-                f"likelihood must be one of {_LIKELIHOODS}, or one per task; "
+                f"likelihood must be one of {tuple(BY_NAME)}, or one per task; "
                 f"got {self.likelihood!r}."
             )
-        if self.noise == "correlated" and "probit" in likelihoods:
+        if self.noise == "correlated" and not all(
+            BY_NAME[str(name)].is_conjugate for name in likelihoods
+        ):
             raise ValueError('noise="correlated" needs a Gaussian likelihood for every task.')
         if self.tau is not None and self.task_covariance is not None:
             raise ValueError("Give tau or task_covariance, not both: task_covariance fixes all Σ.")
-        noise_dimensions = range(_NOISES.index(self.noise) + 1)
+        noise_dimensions = range(NOISES.index(self.noise) + 1)
         settled = {
             "rank": None if self.rank is None else int(self.rank),
             "groups": _labels("groups", self.groups),
@@ -96,80 +107,108 @@ class Model:
             object.__setattr__(self, name, value)
 
     def __call__(
-        self, X: Any, Y: Any = None, *, n_tasks: int | None = None, sample_weight: Any = None
-    ) -> Any:
-        """Run the NumPyro program. NaN in ``Y`` is missing; a label is positive when above 0."""
-        from ._numpyro.program import program
+        self,
+        X: ArrayLike,
+        Y: ArrayLike | None = None,
+        *,
+        n_tasks: int | None = None,
+        sample_weight: ArrayLike | None = None,
+    ) -> Array:
+        """Run the NumPyro program.
 
-        return program(self, X, Y, n_tasks, sample_weight)
+        Parameters
+        ----------
+        X
+            N×D features.
+        Y
+            N×P targets to condition on. NaN is missing, and a label is positive when above 0.
+        n_tasks
+            P, to simulate without ``Y``.
+        sample_weight
+            How many times each row counts.
 
-    def _differences(self, other: "Model") -> list[str]:
-        return [
-            field.name
-            for field in dataclasses.fields(self)
-            if not np.array_equal(getattr(self, field.name), getattr(other, field.name))
-        ]
+        Returns
+        -------
+        jax.Array
+            Y, as observed or as simulated.
+        """
+        from ._program import as_arrays, sample_targets  # loads JAX
+
+        features, targets, n_tasks = as_arrays(X, Y, n_tasks)
+        hierarchy = resolve(self, layout_of(self, features.shape[1]), n_tasks)
+        return sample_targets(hierarchy, features, targets, sample_weight)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Model) and not self._differences(other)
+        return isinstance(other, Model) and not differences(self, other)
 
     def __hash__(self) -> int:
         return hash((self.prior, self.rank, self.groups, self.likelihood, self.noise))
 
     def __repr__(self) -> str:
-        given = self._differences(Model(self.prior))
+        given = differences(self, Model(self.prior))
         shown = [repr(self.prior), *(f"{name}={brief(getattr(self, name))}" for name in given)]
         return f"Model({', '.join(shown)})"
 
-    def _rank(self, n_tasks: int) -> int:
-        """The number of columns of V; a fixed Σ has none."""
-        if self.task_covariance is not None:
-            return 0
-        return min(n_tasks, _DEFAULT_RANK if self.rank is None else self.rank)
 
-    def _is_probit(self, n_tasks: int) -> np.ndarray:
-        if not isinstance(self.likelihood, str) and len(self.likelihood) != n_tasks:
-            raise ValueError(f"likelihood names {len(self.likelihood)} tasks, but Y has {n_tasks}.")
-        return np.broadcast_to(np.asarray(self.likelihood) == "probit", n_tasks).copy()
-
-    def _has_omega(self, group_size: int) -> bool:
-        law = self.group_covariance
-        return law is not None and (group_size > 1 or law.singletons)
-
-    def _fixed_noise(self, n_tasks: int) -> np.ndarray:
-        """Ψ (P×P) from ``noise_variance``, with σ = 1 for labels."""
-        given = np.asarray(self.noise_variance)
-        if given.ndim == 2:
-            return given
-        return np.diag(np.where(self._is_probit(n_tasks), 1.0, given))
-
-    def _check_tasks(self, n_tasks: int) -> None:
-        self._is_probit(n_tasks)
-        if self.rank is not None and self.rank > n_tasks:
-            raise ValueError(f"rank is {self.rank}, but it cannot exceed the {n_tasks} tasks.")
-        for name in ("noise_variance", "task_covariance"):
-            shape = np.shape(getattr(self, name))
-            if shape and shape[0] != n_tasks:
-                raise ValueError(f"{name} has shape {shape}, but Y has {n_tasks} tasks.")
-
-    def _layout(self, n_columns: int) -> Layout:
-        """The groups of a plain array with this many columns."""
-        labels = range(n_columns) if self.groups is None else self.groups
-        if len(labels) != n_columns:
-            raise ValueError(f"groups has {len(labels)} labels, but X has {n_columns} columns.")
-        for column in self.covariates or ():
-            if column not in range(n_columns):
-                raise ValueError(
-                    f"Covariate {column!r} is not a position from 0 to {n_columns - 1}."
-                )
-        return make_layout(number_groups(labels, self.covariates or ())[1])
+def differences(first: Model, second: Model) -> list[str]:
+    """The names of the fields in which two models differ."""
+    return [
+        field.name
+        for field in dataclasses.fields(Model)
+        if not np.array_equal(getattr(first, field.name), getattr(second, field.name))
+    ]
 
 
-def _is_integer(value: Any) -> bool:
+def likelihoods_of(model: Model, n_tasks: int) -> TaskLikelihoods:
+    names = [model.likelihood] * n_tasks if isinstance(model.likelihood, str) else model.likelihood
+    if len(names) != n_tasks:
+        raise ValueError(f"likelihood names {len(names)} tasks, but Y has {n_tasks}.")
+    return TaskLikelihoods(tuple(BY_NAME[name] for name in names))
+
+
+def layout_of(model: Model, n_columns: int) -> Layout:
+    """The groups of a plain array with this many columns."""
+    columns = range(n_columns)
+    return make_layout(*resolve_groups(model.groups, model.covariates, columns, np.array(columns)))
+
+
+def resolve(model: Model, layout: Layout, n_tasks: int) -> Hierarchy:
+    """Check the model against these groups and this many tasks, and settle its defaults."""
+    likelihoods, sizes = likelihoods_of(model, n_tasks), [size for _, size in layout.shapes]
+    if model.rank is not None and model.rank > n_tasks:
+        raise ValueError(f"rank is {model.rank}, but it cannot exceed the {n_tasks} tasks.")
+    for name in ("noise_variance", "task_covariance"):
+        shape = np.shape(getattr(model, name))
+        if shape and shape[0] != n_tasks:
+            raise ValueError(f"{name} has shape {shape}, but Y has {n_tasks} tasks.")
+    for size in sizes:
+        check_density(model.prior, n_tasks, size)
+
+    rank = min(n_tasks, _DEFAULT_RANK) if model.rank is None else model.rank
+    noise, wishart = model.noise_variance, model.group_covariance
+    if noise is not None and np.ndim(noise) < 2:
+        noise = np.diag(np.where(likelihoods.has_noise, noise, 1.0))
+    return Hierarchy(
+        prior=model.prior,
+        wishart=wishart or InverseWishart(),
+        sizes_with_covariance=tuple(
+            size for size in sizes if wishart is not None and (size > 1 or wishart.singletons)
+        ),
+        layout=layout,
+        likelihoods=likelihoods,
+        rank=rank if model.task_covariance is None else 0,
+        noise=model.noise,
+        noise_covariance=noise,
+        tau=model.tau,
+        task_covariance=model.task_covariance,
+    )
+
+
+def _is_integer(value: object) -> bool:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool)
 
 
-def _labels(name: str, values: Any) -> tuple[Any, ...] | None:
+def _labels(name: str, values: object) -> tuple[Label, ...] | None:
     if values is None:
         return None
     labels = np.atleast_1d(np.asarray(values, dtype=object))
@@ -181,13 +220,13 @@ def _labels(name: str, values: Any) -> tuple[Any, ...] | None:
     return tuple(int(v) if ok else str(v) for ok, v in zip(whole, labels, strict=True))
 
 
-def _positions(covariates: Any) -> tuple[Any, ...] | None:
+def _positions(covariates: ArrayLike | None) -> tuple[Label, ...] | None:
     if covariates is not None and np.asarray(covariates).dtype == bool:
         covariates = np.flatnonzero(covariates)
     return _labels("covariates", covariates) or None
 
 
-def _variance(name: str, value: Any, dimensions: Sequence[int]) -> Any:
+def _variance(name: str, value: object, dimensions: Sequence[int]) -> float | np.ndarray | None:
     """A positive float, or a read-only positive vector or positive definite matrix."""
     if value is None:
         return None

@@ -5,12 +5,13 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 from jax.scipy.linalg import solve_triangular
 from numpyro.distributions import Distribution, MatrixNormal, constraints
 from numpyro.distributions.util import validate_sample
 
-from ._numpyro.gig import Moments, bounded_exp, draw_log_gig, gig_moments, is_zero, log_bessel_k
+from ._arrays import Array, Scalar
+from ._hyperparameters import is_zero
+from ._numpyro.gig import Moments, bounded_exp, draw_log_gig, gig_moments, log_bessel_k
 
 __all__ = ["GIG", "MatrixGeneralizedHyperbolic", "log_bessel_k"]
 
@@ -18,9 +19,15 @@ __all__ = ["GIG", "MatrixGeneralizedHyperbolic", "log_bessel_k"]
 class GIG(Distribution):
     """The generalised inverse Gaussian (eq. 4), with density ∝ γ^(ω−1) exp(−(χ/γ + φγ)/2).
 
-    With ``chi=0`` and ω > 0 it is Gamma(ω, rate φ/2). With ``phi=0`` and ω < 0 it is the inverse
-    of Gamma(−ω, rate χ/2). Draws are exact and reparameterised. Moments that do not exist are
-    infinite.
+    Draws are exact and reparameterised. Moments that do not exist are infinite.
+
+    Parameters
+    ----------
+    omega, chi, phi
+        With ``chi=0`` and ω > 0 it is Gamma(ω, rate φ/2). With ``phi=0`` and ω < 0 it is the
+        inverse of Gamma(−ω, rate χ/2). Otherwise χ and φ are positive.
+    validate_args
+        As for any NumPyro distribution.
     """
 
     arg_constraints: ClassVar[dict[str, Any]] = {
@@ -33,7 +40,9 @@ class GIG(Distribution):
     pytree_data_fields = ("omega", "chi", "phi")
     pytree_aux_fields = ("_no_chi", "_no_phi")
 
-    def __init__(self, omega: Any, chi: Any, phi: Any, *, validate_args: bool | None = None):
+    def __init__(
+        self, omega: Scalar, chi: Scalar, phi: Scalar, *, validate_args: bool | None = None
+    ):
         self._no_chi, self._no_phi = is_zero(chi), is_zero(phi)
         self.omega, self.chi, self.phi = omega, chi, phi
         shape = jnp.broadcast_shapes(jnp.shape(omega), jnp.shape(chi), jnp.shape(phi))
@@ -46,7 +55,7 @@ class GIG(Distribution):
                     "or phi = 0 with omega < 0."
                 )
 
-    def _parameters(self, omega: Any) -> tuple[Any, Any, Any]:
+    def _parameters(self, omega: Scalar) -> tuple[Scalar, Scalar, Scalar]:
         return omega, 0.0 if self._no_chi else self.chi, 0.0 if self._no_phi else self.phi
 
     def _moments(self, extra_order: float = 0.0) -> Moments:
@@ -54,13 +63,11 @@ class GIG(Distribution):
         return gig_moments(*self._parameters(omega))
 
     def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Array:
-        """Draw γ."""
         omega = jnp.broadcast_to(self.omega, (*sample_shape, *self.batch_shape))
         return bounded_exp(draw_log_gig(key, *self._parameters(omega)))
 
     @validate_sample
     def log_prob(self, value: Any) -> Array:
-        """Return the log-density."""
         log_normalizer = gig_moments(*self._parameters(self.omega)).log_normalizer
         exponent = (self.chi / value + self.phi * value) / 2
         return (self.omega - 1) * jnp.log(value) - exponent - log_normalizer
@@ -87,11 +94,23 @@ class GIG(Distribution):
         return jnp.where(jnp.isinf(mean), jnp.inf, mean * (self._moments(1.0).mean - mean))
 
 
+def is_gamma_limit(distribution: Distribution) -> bool:
+    """Whether this is a GIG whose χ or φ is a plain zero."""
+    return isinstance(distribution, GIG) and (distribution._no_chi or distribution._no_phi)
+
+
 class MatrixGeneralizedHyperbolic(Distribution):
     """The marginal of eq. 5: W | γ ~ MN(0, Σ, Ω/γ) with γ ~ GIG(ω, χ, φ).
 
-    ``scale_tril_row`` (P×P) and ``scale_tril_column`` (D×D) are the Cholesky factors of Σ and Ω,
-    as in :class:`numpyro.distributions.MatrixNormal`.
+    Parameters
+    ----------
+    omega, chi, phi
+        Those of :class:`GIG`.
+    scale_tril_row, scale_tril_column
+        The Cholesky factors of Σ (P×P) and Ω (D×D), as in
+        :class:`numpyro.distributions.MatrixNormal`.
+    validate_args
+        As for any NumPyro distribution.
     """
 
     arg_constraints: ClassVar[dict[str, Any]] = {
@@ -104,11 +123,11 @@ class MatrixGeneralizedHyperbolic(Distribution):
 
     def __init__(
         self,
-        omega: Any,
-        chi: Any,
-        phi: Any,
-        scale_tril_row: Any,
-        scale_tril_column: Any,
+        omega: Scalar,
+        chi: Scalar,
+        phi: Scalar,
+        scale_tril_row: Array,
+        scale_tril_column: Array,
         *,
         validate_args: bool | None = None,
     ):
@@ -122,7 +141,6 @@ class MatrixGeneralizedHyperbolic(Distribution):
         )
 
     def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Array:
-        """Draw γ, then W given γ."""
         gamma_key, normal_key = jax.random.split(key)
         gamma = self.mixing.expand(self.batch_shape).sample(gamma_key, sample_shape)
         normal = MatrixNormal(self.mean, self.scale_tril_row, self.scale_tril_column)
@@ -130,8 +148,7 @@ class MatrixGeneralizedHyperbolic(Distribution):
 
     @validate_sample
     def log_prob(self, value: Any) -> Array:
-        """Return ln[(2π)^(−m/2) det(Σ)^(−D/2) det(Ω)^(−P/2) c(ω + m/2, χ, φ + r)/c(ω, χ, φ)]."""
-
+        # (2π)^(−m/2) det(Σ)^(−D/2) det(Ω)^(−P/2) c(ω + m/2, χ, φ + r)/c(ω, χ, φ), with m = PD
         def gaussian_parts(row: Array, column: Array, block: Array) -> tuple[Array, Array]:
             white = solve_triangular(column, solve_triangular(row, block, lower=True).T, lower=True)
             log_root = len(column) * jnp.log(jnp.diag(row)).sum()

@@ -1,12 +1,30 @@
-"""Prior variants: the mixing density of each group's precision γ, and the prior of Ω.
+"""The prior variants, which users reach as ``sbmtl.priors``."""
 
-A hyperparameter given as a number is fixed. One that is left out is learnt by VI and EP, and
-gets a weak prior under NUTS.
-"""
+import dataclasses
+from typing import TYPE_CHECKING, Any, Literal
 
-from typing import Any, ClassVar
+from ._hyperparameters import Declaration, Range, learnt, learnt_ranges, with_values
 
-from ._hyperparameters import Declaration, Range, learnt
+if TYPE_CHECKING:
+    from numpyro.distributions import Distribution
+
+__all__ = [
+    "ARD",
+    "GIG",
+    "Custom",
+    "GroupLasso",
+    "InverseWishart",
+    "Laplace",
+    "NormalInverseGaussian",
+    "Prior",
+    "StudentT",
+    "VarianceGamma",
+    "learnt",
+]
+
+type GigParameters = tuple[Any, Any, Any]
+"""(ω, χ, φ): numbers, or arrays of either kind."""
+type Family = Literal["gig", "improper", "custom"]
 
 # The best shape can be infinite (a Gaussian prior), so searches stop here.
 _SMALLEST_SHAPE, _LARGEST_SHAPE = 1e-6, 20.0
@@ -15,131 +33,187 @@ _SMALLEST_SHAPE, _LARGEST_SHAPE = 1e-6, 20.0
 class Prior(Declaration):
     """Base class of the variants γ ~ GIG(ω, χ, φ).
 
-    Declare each hyperparameter as an annotated attribute and say how they give ω, χ and φ::
+    Declare each hyperparameter as an annotated attribute, and say how they give ω, χ and φ.
 
-        class Cauchy(priors.Prior):
-            phi: float | None = priors.learnt(1.0)
-
-            def gig(self, n_tasks, group_size):
-                return 0.5, 0, self.phi
+    Examples
+    --------
+    >>> from sbmtl import priors
+    >>> class Cauchy(priors.Prior):
+    ...     phi: float | None = priors.learnt(1.0)
+    ...
+    ...     def gig(self, n_tasks, group_size):
+    ...         return 0.5, 0, self.phi
+    >>> Cauchy(phi=2).gig(3, 1)
+    (0.5, 0, 2.0)
     """
 
-    _is_proper: ClassVar[bool] = True
+    def gig(self, n_tasks: int, group_size: Any) -> GigParameters:
+        """Give the parameters of γ's density, which is ∝ γ^(ω−1) exp(−(χ/γ + φγ)/2).
 
-    def gig(self, n_tasks: int, group_size: Any) -> tuple[Any, Any, Any]:
-        """Return (ω, χ, φ) for groups of ``group_size`` features.
+        Parameters
+        ----------
+        n_tasks
+            P.
+        group_size
+            D_i, the number of features in the group. It can be an array, and learnt values can be
+            traced by JAX, so use arithmetic or ``jax.numpy``.
 
-        ``group_size`` can be an array and learnt values are traced by JAX, so use arithmetic
-        or ``jax.numpy``. Write a χ or φ that vanishes as a plain ``0``.
+        Returns
+        -------
+        tuple
+            (ω, χ, φ). Write a χ or φ that vanishes as a plain ``0``.
         """
         raise NotImplementedError(f"{type(self).__name__} must define gig(n_tasks, group_size).")
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._check(1, 1)
+        check_density(self, n_tasks=1, group_size=1)
 
-    def _check(self, n_tasks: int, group_size: int) -> None:
-        started = self._with({name: span.start for name, span in self._learnt().items()})
-        omega, chi, phi = map(float, started.gig(n_tasks, group_size))
-        for broken, need in [
-            (not chi >= 0, f"chi must not be negative; got {chi:g}"),
-            (not phi >= 0, f"phi must not be negative; got {phi:g}"),
-            (chi == 0 and phi == 0, "chi or phi must be positive"),
-            (chi == 0 and not omega > 0, f"omega must be positive when chi is 0; got {omega:g}"),
-            (phi == 0 and not omega < 0, f"omega must be negative when phi is 0; got {omega:g}"),
-        ]:
-            if broken:
-                raise ValueError(f"{type(self).__name__}: {need}.")
+
+def check_density(prior: Prior, n_tasks: int, group_size: int) -> None:
+    """Refuse a variant whose ω, χ and φ are not those of a density for such a group."""
+    if family_of(prior) == "custom":
+        return
+    starts = {name: span.start for name, span in learnt_ranges(prior).items()}
+    omega, chi, phi = map(float, with_values(prior, starts).gig(n_tasks, group_size))
+    where = f" for a group of {group_size}" if group_size > 1 else ""
+    for broken, need in [
+        (not chi >= 0, f"chi must not be negative; got {chi:g}"),
+        (not phi >= 0, f"phi must not be negative; got {phi:g}"),
+        (chi == 0 and phi == 0, "chi or phi must be positive"),
+        (chi == 0 and not omega > 0, f"omega must be positive when chi is 0; got {omega:g}"),
+        (phi == 0 and not omega < 0, f"omega must be negative when phi is 0; got {omega:g}"),
+    ]:
+        if broken:
+            raise ValueError(f"{type(prior).__name__}: {need}{where}.")
 
 
 class StudentT(Prior):
-    """γ ~ Gamma(ω, rate φ/2): weights are Student-t with 2ω degrees of freedom."""
+    """γ ~ Gamma(ω, rate φ/2), which makes the weights Student-t.
+
+    Parameters
+    ----------
+    omega
+        Half the degrees of freedom; positive. The smaller, the heavier the tails.
+    phi
+        Positive, and proportional to the square of the weights' scale.
+    """
 
     omega: float | None = learnt(1.0, low=_SMALLEST_SHAPE, high=_LARGEST_SHAPE)
     phi: float | None = learnt(1.0)
 
-    def gig(self, n_tasks: int, group_size: Any) -> tuple[Any, Any, Any]:
-        """Return (ω, 0, φ)."""
+    def gig(self, n_tasks: int, group_size: Any) -> GigParameters:
         return self.omega, 0, self.phi
 
 
 class ARD(Prior):
     """Automatic relevance determination: the Jeffreys limit p(γ) ∝ 1/γ. NUTS refuses it."""
 
-    _is_proper: ClassVar[bool] = False
-
-    def gig(self, n_tasks: int, group_size: Any) -> tuple[Any, Any, Any]:
-        """Return (10⁻¹⁰, 0, 10⁻¹⁰)."""
+    def gig(self, n_tasks: int, group_size: Any) -> GigParameters:
         return 1e-10, 0, 1e-10
 
 
 class VarianceGamma(Prior):
-    """1/γ ~ Gamma(−ω, rate χ/2) with ω < 0. A small −ω behaves like spike and slab."""
+    """1/γ ~ Gamma(−ω, rate χ/2), which ranges from spike and slab to Gaussian.
+
+    Parameters
+    ----------
+    omega
+        Negative. The nearer to zero, the fewer groups are active.
+    chi
+        Positive. The larger, the smaller the weights.
+    """
 
     omega: float | None = learnt(-0.3, low=-_LARGEST_SHAPE, high=-_SMALLEST_SHAPE)
     chi: float | None = learnt(1.0)
 
-    def gig(self, n_tasks: int, group_size: Any) -> tuple[Any, Any, Any]:
-        """Return (ω, χ, 0)."""
+    def gig(self, n_tasks: int, group_size: Any) -> GigParameters:
         return self.omega, self.chi, 0
 
 
 class Laplace(Prior):
-    """An exponential variance, 1/γ ~ Exponential(rate χ/2)."""
+    """An exponential variance, 1/γ ~ Exponential(rate χ/2).
+
+    Parameters
+    ----------
+    chi
+        Positive. The larger, the smaller the weights.
+    """
 
     chi: float | None = learnt(1.0)
 
-    def gig(self, n_tasks: int, group_size: Any) -> tuple[Any, Any, Any]:
-        """Return (−1, χ, 0)."""
+    def gig(self, n_tasks: int, group_size: Any) -> GigParameters:
         return -1.0, self.chi, 0
 
 
 class GroupLasso(Prior):
-    """The Bayesian group lasso: given Ω and Σ, a block's density is ∝ exp(−√χ ‖W_i‖)."""
+    """The Bayesian group lasso: given Ω and Σ, a block's density is ∝ exp(−√χ ‖W_i‖).
+
+    Parameters
+    ----------
+    chi
+        The square of the lasso's penalty; positive.
+    """
 
     chi: float | None = learnt(1.0)
 
-    def gig(self, n_tasks: int, group_size: Any) -> tuple[Any, Any, Any]:
-        """Return (−(P·D_i + 1)/2, χ, 0)."""
+    def gig(self, n_tasks: int, group_size: Any) -> GigParameters:
         return -(n_tasks * group_size + 1) / 2, self.chi, 0
 
 
 class NormalInverseGaussian(Prior):
-    """An inverse Gaussian variance, ω = 1/2."""
+    """An inverse Gaussian variance, ω = 1/2.
+
+    Parameters
+    ----------
+    chi, phi
+        Both positive. The mean variance is √(φ/χ), and a small χφ gives heavy tails.
+    """
 
     chi: float | None = learnt(1.0)
     phi: float | None = learnt(1.0)
 
-    def gig(self, n_tasks: int, group_size: Any) -> tuple[Any, Any, Any]:
-        """Return (1/2, χ, φ)."""
+    def gig(self, n_tasks: int, group_size: Any) -> GigParameters:
         return 0.5, self.chi, self.phi
 
 
 class GIG(Prior):
-    """The whole family: weights follow the generalised hyperbolic law of eq. 5."""
+    """The whole family: weights follow the generalised hyperbolic distribution of eq. 5.
+
+    Parameters
+    ----------
+    omega
+        The order, of either sign.
+    chi, phi
+        Not negative. With ``chi=0`` this is :class:`StudentT`, and with ``phi=0``
+        :class:`VarianceGamma`.
+    """
 
     omega: float | None = learnt(0.0, low=-_LARGEST_SHAPE, high=_LARGEST_SHAPE)
     chi: float | None = learnt(1.0)
     phi: float | None = learnt(1.0)
 
-    def gig(self, n_tasks: int, group_size: Any) -> tuple[Any, Any, Any]:
-        """Return (ω, χ, φ)."""
+    def gig(self, n_tasks: int, group_size: Any) -> GigParameters:
         return self.omega, self.chi, self.phi
 
-    def _learnt(self) -> dict[str, Range]:
-        spans = super()._learnt()
-        if "omega" in spans and 0 in (self.chi, self.phi):
-            limit = StudentT() if self.chi == 0 else VarianceGamma()
-            spans["omega"] = limit._learnt()["omega"]
-        return spans
+    def _range(self, field: dataclasses.Field) -> Range:
+        if field.name == "omega" and 0 in (self.chi, self.phi):
+            return learnt_ranges(StudentT() if self.chi == 0 else VarianceGamma())["omega"]
+        return super()._range(field)
 
 
 class Custom(Prior):
-    """Any positive scalar NumPyro distribution for γ. It works with NUTS and EP, not with VI."""
+    """Any density for γ. It works with NUTS and EP, not with VI.
 
-    distribution: Any
+    Parameters
+    ----------
+    distribution
+        A scalar, continuous NumPyro distribution on the positive numbers.
+    """
 
-    def __init__(self, distribution: Any):
+    distribution: "Distribution"
+
+    def __init__(self, distribution: "Distribution"):
         from numpyro.distributions import Distribution
 
         if not isinstance(distribution, Distribution):
@@ -155,15 +229,12 @@ class Custom(Prior):
         object.__setattr__(self, "distribution", distribution)
 
     def __repr__(self) -> str:
-        law = self.distribution
-        values = (f"{name}={getattr(law, name, '?')}" for name in law.arg_constraints)
-        return f"Custom({type(law).__name__}({', '.join(values)}))"
-
-    def _check(self, n_tasks: int, group_size: int) -> None:
-        """The distribution was checked when it was given."""
+        given = self.distribution
+        values = (f"{name}={getattr(given, name, '?')}" for name in given.arg_constraints)
+        return f"Custom({type(given).__name__}({', '.join(values)}))"
 
 
-class _Described(Prior):
+class DescribedPrior(Prior):
     """What a saved file keeps of a user's own prior."""
 
     description: str
@@ -174,7 +245,7 @@ class _Described(Prior):
     def __repr__(self) -> str:
         return self.description
 
-    def gig(self, n_tasks: int, group_size: Any) -> tuple[Any, Any, Any]:
+    def gig(self, n_tasks: int, group_size: Any) -> GigParameters:
         raise ValueError(
             f"The file holds only a description of the prior {self.description}. To fit or "
             "simulate, declare it again: dataclasses.replace(posterior.model, prior=...)."
@@ -184,8 +255,13 @@ class _Described(Prior):
 class InverseWishart(Declaration):
     """Ω_i ~ InverseWishart(D_i + υ − 1, λI), the covariance within a group of features.
 
-    A group of one feature has Ω_i = 1 unless ``singletons`` is true, because there Ω_i is only
-    a second scale and takes over the job of γ_i.
+    Parameters
+    ----------
+    upsilon, lambda_
+        Both positive. The larger υ, the nearer Ω_i stays to its mean, λI/(υ − 2).
+    singletons
+        Give a group of one feature an Ω_i too. By default it has Ω_i = 1, because there Ω_i is
+        only a second scale and takes over the job of γ_i.
     """
 
     upsilon: float | None = learnt(4.0, low=1e-2, high=1e2)
@@ -197,3 +273,22 @@ class InverseWishart(Declaration):
         for name, value in [("upsilon", self.upsilon), ("lambda_", self.lambda_)]:
             if value is not None and value <= 0:
                 raise ValueError(f"InverseWishart: {name} must be positive; got {value:g}.")
+
+
+BUILT_IN: dict[str, type[Prior]] = {
+    "variance_gamma": VarianceGamma,
+    "student_t": StudentT,
+    "laplace": Laplace,
+    "ard": ARD,
+    "group_lasso": GroupLasso,
+    "normal_inverse_gaussian": NormalInverseGaussian,
+    "gig": GIG,
+}
+"""By the name that saved files and the command line use."""
+
+
+def family_of(prior: Prior) -> Family:
+    """What a method must be able to handle to fit this prior."""
+    if isinstance(prior, Custom):
+        return "custom"
+    return "improper" if isinstance(prior, ARD) else "gig"

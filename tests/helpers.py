@@ -1,11 +1,12 @@
-import functools
-import warnings
-
 import numpy as np
-from sklearn.exceptions import ConvergenceWarning
+import pytest
 
 import sbmtl
 from sbmtl import priors
+
+NUTS = pytest.param("nuts", marks=pytest.mark.slow)
+SLOW_VI = pytest.param("vi", marks=pytest.mark.slow)  # for a shape that has to be compiled
+BRIEF_NUTS = {"draws": 300, "warmup": 300, "chains": 1, "target_accept": 0.97}
 
 
 def small_problem(n_rows=40, n_features=6, n_tasks=3, seed=0, noise=0.5):
@@ -18,13 +19,9 @@ def small_problem(n_rows=40, n_features=6, n_tasks=3, seed=0, noise=0.5):
 
 
 def fit(method, X, Y, sample_weight=None, options=None, **declaration):
-    """Fit with each method's usual prior. NUTS runs briefly, and is not asked to converge."""
-    prior = declaration.pop(
-        "prior", priors.VarianceGamma() if method == "ep" else priors.StudentT()
-    )
-    model = sbmtl.Model(prior, **{"noise": "per_task"} | declaration)
-    run = functools.partial(getattr(sbmtl, f"fit_{method}"), sample_weight=sample_weight)
-    if method != "nuts":
-        return run(model, X, Y, progress=False, **options or {})
-    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-        return run(model, X, Y, **{"draws": 150, "warmup": 150, "chains": 1} | (options or {}))
+    """Fit with each method's usual prior. A fit that does not converge fails the test."""
+    usual = priors.VarianceGamma() if method == "ep" else priors.StudentT()
+    model = sbmtl.Model(**{"prior": usual, "noise": "per_task"} | declaration)
+    options = (BRIEF_NUTS if method == "nuts" else {}) | (options or {})
+    run = getattr(sbmtl, f"fit_{method}")
+    return run(model, X, Y, sample_weight=sample_weight, progress=False, **options)

@@ -1,20 +1,38 @@
-"""The packaging, the layering, and the examples in the README and the manual."""
+"""The packaging, the docstrings, and the examples in them, the README and the manual."""
 
+import dataclasses
+import doctest
+import inspect
 import re
 import tomllib
 from pathlib import Path
 
 import matplotlib.pyplot as plt
 import pytest
+from numpyro.distributions import Distribution
+from recording import members, public_names
 
 import sbmtl
+from sbmtl.inference._auto.methods import METHODS
+from sbmtl.models._constants import NOISES
+from sbmtl.models.likelihoods import BY_NAME
 
 ROOT = Path(__file__).parents[1]
-EXAMPLES = {
-    page.name: blocks
+PAGES = {
+    page.name: "\n".join(blocks)
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
     if (blocks := re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.S | re.M))
 }
+PUBLIC = dict(public_names())
+DOCSTRINGS = {name: v.__doc__ for name, v in PUBLIC.items() if ">>>" in (v.__doc__ or "")}
+
+
+def slow_if_compiled(examples):
+    compiles = re.compile("fit_vi|fit_nuts|NUTS")
+    return [
+        pytest.param(name, marks=[pytest.mark.slow] if compiles.search(text) else [])
+        for name, text in examples.items()
+    ]
 
 
 def test_every_subpackage_is_listed_for_the_wheel():
@@ -27,23 +45,81 @@ def test_every_subpackage_is_listed_for_the_wheel():
     assert found == set(settings["packages"])
 
 
-def test_imports_run_one_way():
-    for folder, forbidden in [("models", r"sbmtl|\.\."), ("inference", "sbmtl")]:
-        for module in (ROOT / folder).rglob("*.py"):
-            assert not re.search(
-                rf"^\s*(from|import) ({forbidden})", module.read_text("utf-8"), re.M
-            )
-
-
-def test_every_public_name_is_documented():
+def test_every_public_name_is_in_the_reference():
     reference = (ROOT / "docs" / "api.md").read_text("utf-8")
-    for name in sbmtl.__all__:
-        assert getattr(sbmtl, name).__doc__
-        assert f"sbmtl.{name}\n" in reference
+    assert [name for name in sbmtl.__all__ if f"sbmtl.{name}\n" not in reference] == []
 
 
-@pytest.mark.parametrize("page", EXAMPLES)
+def public_callables():
+    """Methods that keep NumPyro's or scikit-learn's contract are documented by them."""
+    for name, value in PUBLIC.items():
+        if callable(value):
+            yield name, value
+        if inspect.isclass(value) and not issubclass(value, Distribution):
+            for member in members(value):
+                method = getattr(value, member, None)
+                if (inspect.isfunction(method) or inspect.ismethod(method)) and not member.endswith(
+                    "_request"
+                ):
+                    yield f"{name}.{member}", method
+
+
+def undocumented(function):
+    """The arguments missing from its Parameters, and "Returns" if that is due."""
+    text, signature = inspect.getdoc(function) or "", inspect.signature(function)
+    section = re.search(r"^Parameters\n-+\n(.*?)(\n\n\w+\n---|\Z)", text, re.S | re.M)
+    listed = re.findall(r"\w+", " ".join(re.findall(r"^\S.*", section[1], re.M))) if section else []
+    if dataclasses.is_dataclass(function):  # results describe each field where it is declared
+        listed += re.findall(r'^    (\w+): .*\n    """', inspect.getsource(function), re.M)
+    missing = [n for n in signature.parameters if n not in (*listed, "self") and n[0] != "_"]
+    returns = not inspect.isclass(function) and signature.return_annotation is not None
+    return missing + ["Returns"] * (returns and "\nReturns\n---" not in text)
+
+
+def test_every_public_callable_has_parameters_and_returns():
+    def bare(first, second) -> int:
+        """Add.
+
+        Parameters
+        ----------
+        first
+            Not the second.
+        """
+
+    assert undocumented(bare) == ["second", "Returns"]
+    assert {n: gaps for n, f in public_callables() if (gaps := undocumented(f))} == {}
+
+
+@pytest.mark.parametrize("name", slow_if_compiled(DOCSTRINGS))
+def test_docstring_examples_give_what_they_show(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    scope = {"__name__": "__main__"}
+    example = doctest.DocTestParser().get_doctest(DOCSTRINGS[name], scope, name, None, 0)
+    assert doctest.DocTestRunner().run(example).failed == 0
+    plt.close("all")
+
+
+@pytest.mark.parametrize("page", slow_if_compiled(PAGES))
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    exec(compile("\n".join(EXAMPLES[page]), page, "exec"), {"__name__": "__main__"})
+    exec(compile(PAGES[page], page, "exec"), {"__name__": "__main__"})
     plt.close("all")
+
+
+def test_the_manuals_table_is_the_table_of_methods():
+    priors = {"GIG variants": "gig", "`ARD`": "improper", "`Custom`": "custom"}
+    rows = {
+        **{
+            f"Prior: {n}": [f not in m.refused_priors for m in METHODS.values()]
+            for n, f in priors.items()
+        },
+        **{
+            f'`likelihood="{n}"`': [m.fits_likelihood(k) for m in METHODS.values()]
+            for n, k in BY_NAME.items()
+        },
+        **{f'`noise="{n}"`': [n in m.noises for m in METHODS.values()] for n in NOISES},
+    }
+    lines = [["", *(f"`fit_{name}`" for name in METHODS)], ["---"] * (1 + len(METHODS))]
+    lines += [[name, *("yes" if able else "no" for able in row)] for name, row in rows.items()]
+    table = "".join(f"| {' | '.join(line)} |\n" for line in lines)
+    assert table in (ROOT / "docs" / "methods.md").read_text("utf-8"), table

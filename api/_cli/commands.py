@@ -12,13 +12,14 @@ import pandas as pd
 import sbmtl
 from sbmtl._files.dataset import Dataset
 from sbmtl._files.writing import write_csv
-from sbmtl.inference._data.encoding import listed
-from sbmtl.inference._posterior import Posterior
-from sbmtl.inference._results.weights import GaussianWeights, MeanWeights
-from sbmtl.inference._store.file import check_destination
+from sbmtl.inference._auto.methods import METHODS
+from sbmtl.inference._helpers.checks import listed
+from sbmtl.inference._helpers.files import check_destination
+from sbmtl.inference._posterior import MEANS_ONLY_NOTICE, Posterior, fit_of
 
 from .main import PRIORS, say
 
+_MOST_ROWS_PRINTED = 15
 _PARTITIONED_OPTIONS = ("id", "ignore", "covariates", "binary", "groups")
 _IN_MEMORY_OPTIONS = (
     *("targets_file", "keep", "categorical", "continuous"),
@@ -55,10 +56,16 @@ def _read(arguments: Namespace) -> Dataset:
 
 
 def _fit(dataset: Dataset, arguments: Namespace) -> Posterior:
-    prior = arguments.prior and getattr(sbmtl.priors, PRIORS[arguments.prior])()
-    options = {"seed": arguments.seed, "progress": True} if arguments.method == "nuts" else {}
-    options |= {"method": arguments.method, "rank": arguments.rank, "noise": arguments.noise}
-    return sbmtl.fit_dataset(dataset, prior=prior, **options)
+    options = {"seed": arguments.seed} if "seed" in METHODS[arguments.method].options else {}
+    return sbmtl.fit_dataset(
+        dataset,
+        method=arguments.method,
+        prior=None if arguments.prior is None else PRIORS[arguments.prior](),
+        rank=arguments.rank,
+        noise=arguments.noise,
+        progress=True,
+        **options,
+    )
 
 
 def _held_out(dataset: Dataset, arguments: Namespace) -> dict[str, Any]:
@@ -85,13 +92,10 @@ def _print_selection(posterior: Posterior) -> None:
     print(f"{len(selected)} of {len(table)} features selected.")
     if len(selected):
         columns = ["task", "coef", "lower", "upper", "lfsr", "n_tasks"]
-        text = (
-            selected[columns]
-            .head(15)
-            .reset_index()
-            .to_string(index=False, float_format="{:.3g}".format)
-        )
-        print(text, *["..."] * (len(selected) > 15), sep="\n")
+        shown = selected[columns].head(_MOST_ROWS_PRINTED).reset_index()
+        print(shown.to_string(index=False, float_format="{:.3g}".format))
+    if len(selected) > _MOST_ROWS_PRINTED:
+        print("...")
 
 
 def _cluster(arguments: Namespace) -> Any:
@@ -124,12 +128,7 @@ def fit(arguments: Namespace) -> None:
             say(f"In {task!r}, {positive!r} is counted as 1.")
     posterior.save(arguments.out, means_only=arguments.means_only)
     say(f"Saved the model to {arguments.out}.")
-    weights = posterior._weights
-    if (
-        isinstance(weights, GaussianWeights)
-        and weights.covariance.is_wide
-        and not arguments.means_only
-    ):
+    if fit_of(posterior).weights.is_from_rows and not arguments.means_only:
         say(
             "With more features than rows, the file's covariance factor is derived from "
             "individual rows. Use --means-only for a file to share."
@@ -158,8 +157,8 @@ def predict(arguments: Namespace) -> None:
     X, labels = dataset.X, posterior.classes
     for notice in dataset.notices:
         say(notice)
-    if isinstance(posterior._weights, MeanWeights) and posterior.n_iter:
-        say(posterior.notices[-1])
+    if MEANS_ONLY_NOTICE in posterior.notices:
+        say(MEANS_ONLY_NOTICE)
     for positive in dict.fromkeys(pair[1] for pair in labels.values()):
         tasks = [task for task, pair in labels.items() if pair[1] == positive]
         say(f"{listed(tasks)}: the probability of {positive!r}.")

@@ -6,19 +6,13 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
-from typing import Any
 
 from sbmtl import __version__
+from sbmtl.inference._auto.methods import METHODS
+from sbmtl.models._constants import NOISES
+from sbmtl.models.priors import BUILT_IN
 
-PRIORS = {
-    "variance-gamma": "VarianceGamma",
-    "student-t": "StudentT",
-    "laplace": "Laplace",
-    "ard": "ARD",
-    "group-lasso": "GroupLasso",
-    "normal-inverse-gaussian": "NormalInverseGaussian",
-    "gig": "GIG",
-}
+PRIORS = {name.replace("_", "-"): variant for name, variant in BUILT_IN.items()}
 _COLUMN_OPTIONS = {
     "--targets": "what to predict; ARFF and NPZ files can declare their own",
     "--ignore": "columns to leave out",
@@ -30,13 +24,13 @@ _COLUMN_OPTIONS = {
 }
 
 
-def say(message: Any) -> None:
+def say(message: object) -> None:
     """Progress and notices go to standard error."""
     print(message, file=sys.stderr)
 
 
 def _prior_name(text: str) -> str:
-    by_class = {name.lower(): option for option, name in PRIORS.items()}
+    by_class = {variant.__name__.lower(): option for option, variant in PRIORS.items()}
     return by_class.get(text.lower().replace("-", "").replace("_", ""), text)
 
 
@@ -44,7 +38,7 @@ def _values(text: str) -> list[str]:
     return text.split(",")
 
 
-def _add_reading(parser: Any) -> None:
+def _add_reading(parser: argparse._ActionsContainer) -> None:
     parser.add_argument("--id", metavar="COLUMN", help="the column that names the rows")
     parser.add_argument("--sheet", help="the workbook's sheet")
     parser.add_argument(
@@ -86,14 +80,12 @@ def _add_fit(parser: argparse.ArgumentParser) -> None:
         "--scheduler", metavar="ADDRESS", help="with --dask, your cluster's scheduler"
     )
     model = parser.add_argument_group("model")
-    model.add_argument("--method", choices=["ep", "vi", "nuts"], default="ep", help="default: ep")
+    model.add_argument("--method", choices=METHODS, default="ep", help="default: ep")
     model.add_argument(
         "--prior", type=_prior_name, choices=PRIORS, metavar="NAME", help=", ".join(PRIORS)
     )
     model.add_argument("--rank", type=int, help="of the task covariance (default: up to 10)")
-    model.add_argument(
-        "--noise", choices=["auto", "shared", "per_task", "correlated"], default="auto"
-    )
+    model.add_argument("--noise", choices=["auto", *NOISES], default="auto")
     model.add_argument(
         "--holdout",
         type=float,
@@ -148,7 +140,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     module = importlib.import_module(f"sbmtl._cli.{arguments.module}")
     arguments.warned = set()
 
-    def show_warning(message: Any, *_: Any, **__: Any) -> None:
+    def show_warning(message: object, *_: object, **__: object) -> None:
         if str(message) not in arguments.warned:
             arguments.warned.add(str(message))
             say(f"Warning: {message}")

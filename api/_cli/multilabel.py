@@ -53,10 +53,10 @@ def load_multilabel(name: str, folder: str | None) -> tuple[np.ndarray, np.ndarr
     return features.to_numpy(float), Y, np.arange(len(Y)) < n_train
 
 
-def scores(Y: np.ndarray, chance: np.ndarray) -> dict[str, float]:
+def scores(Y: np.ndarray, probabilities: np.ndarray) -> dict[str, float]:
     """The paper's AUC is pooled over all cells, which is the micro average."""
-    aucs = (roc_auc_score(Y, chance, average=average) for average in ("micro", "macro"))
-    return dict(zip(METRICS, [np.mean((chance > 0.5) == Y), *aucs], strict=True))
+    aucs = (roc_auc_score(Y, probabilities, average=average) for average in ("micro", "macro"))
+    return dict(zip(METRICS, [np.mean((probabilities > 0.5) == Y), *aucs], strict=True))
 
 
 def _logistic(
@@ -79,8 +79,8 @@ def pooled_logistic(X: np.ndarray, Y: np.ndarray, X_test: np.ndarray) -> np.ndar
     """One model for all labels. A row's cells stay in one fold."""
     fold = np.repeat(np.arange(len(X)) % _FOLDS, Y.shape[1])
     folds = [(np.flatnonzero(fold != k), np.flatnonzero(fold == k)) for k in range(_FOLDS)]
-    chance = _logistic(np.repeat(X, Y.shape[1], axis=0), Y.ravel(), X_test, folds)
-    return np.tile(chance[:, None], Y.shape[1])
+    probabilities = _logistic(np.repeat(X, Y.shape[1], axis=0), Y.ravel(), X_test, folds)
+    return np.tile(probabilities[:, None], Y.shape[1])
 
 
 def majority(X: np.ndarray, Y: np.ndarray, X_test: np.ndarray) -> np.ndarray:

@@ -116,14 +116,16 @@ def _compete(X: Any, Y: Any, train: Any, test: Any, other_ranks: tuple[int, ...]
     """Scores of the three priors and the baselines on one split."""
     entries = [(name, prior, min(_RANK, Y.shape[1])) for name, prior in _PRIORS.items()]
     entries += [(f"Student-t, K = {rank}", priors.StudentT(), rank) for rank in other_ranks]
-    chances = {
+    predictions = {
         name: sbmtl.fit_vi(
             sbmtl.Model(prior, rank=rank, likelihood="probit"), X[train], Y[train], progress=False
         ).predict(X[test])
         for name, prior, rank in entries
     }
-    chances |= {name: baseline(X[train], Y[train], X[test]) for name, baseline in BASELINES.items()}
-    return [{"model": name} | scores(Y[test], chance) for name, chance in chances.items()]
+    predictions |= {
+        name: baseline(X[train], Y[train], X[test]) for name, baseline in BASELINES.items()
+    }
+    return [{"model": name} | scores(Y[test], predicted) for name, predicted in predictions.items()]
 
 
 def _shuffled(mask: np.ndarray) -> np.ndarray:

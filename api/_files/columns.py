@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from sbmtl.inference._data.encoding import level_name, listed
+from sbmtl.inference._data.encoding import level_name
+from sbmtl.inference._helpers.checks import listed
 
 from .table import Table, fold, tidy
 

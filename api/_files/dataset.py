@@ -10,16 +10,17 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from sbmtl.inference._data.encoding import level_name, listed
-from sbmtl.inference._numerics.loop import check_choice
-from sbmtl.inference._posterior import Posterior
+from sbmtl.inference._data.encoding import level_name
+from sbmtl.inference._helpers.checks import check_choice, listed
+from sbmtl.inference._helpers.files import File
+from sbmtl.inference._posterior import Posterior, fit_of
+from sbmtl.inference._results.fit import Reading
 
 from .columns import Parser
 from .readers import read_table
 from .table import Table, fold, tidy
 
 type Names = str | Sequence[str]
-type File = str | os.PathLike[str]
 
 MOST_LEVELS = 1000
 _ID_NAME = re.compile(r"(.*[\W_])?(id|ids|identifier)")
@@ -44,7 +45,11 @@ class Dataset:
     """The columns of X that are not to be shrunk."""
     notices: tuple[str, ...] = ()
     """What was read, and each choice that was made on the way."""
-    _reading: dict[str, Any] = dataclasses.field(default_factory=dict, repr=False)
+    _reading: Reading = dataclasses.field(default=Reading(), repr=False)
+
+
+def reading_of(dataset: Dataset) -> Reading:
+    return dataset._reading
 
 
 def as_list(names: Names | None) -> list[str]:
@@ -220,6 +225,8 @@ def read_dataset(
 
     Parameters
     ----------
+    path
+        The file with the features, and usually the targets.
     targets
         By default, those that an ARFF or NPZ file declares, or all of ``targets_file``.
     targets_file, id
@@ -234,6 +241,18 @@ def read_dataset(
         A file with two columns, feature and group.
     sheet, na_values, decimal
         The workbook's sheet, further spellings of a missing value, and ``"."`` or ``","``.
+
+    Returns
+    -------
+    Dataset
+        For :func:`fit_dataset`. Its ``notices`` say what was chosen on the way.
+
+    Examples
+    --------
+    >>> import pathlib, sbmtl
+    >>> _ = pathlib.Path("study.csv").write_text("dose,ill\\n1.5,no\\n2.5,yes\\n4.0,yes\\n")
+    >>> sbmtl.read_dataset("study.csv", targets="ill").likelihood
+    ('probit',)
     """
     check_choice("decimal", decimal, (None, ".", ","))
     own_targets = targets if targets_file is None else None
@@ -283,7 +302,7 @@ def read_dataset(
         None if groups is None else read_groups(groups, table, list(X)),
         tuple(name for name in unshrunk if name in X),
         (*_describe(os.path.basename(table.path), X, Y), *notices),
-        {"id": id, "na_values": tuple(as_list(na_values))},
+        Reading(id=id, na_values=tuple(as_list(na_values))),
     )
 
 
@@ -298,12 +317,24 @@ def read_features(
 ) -> Dataset:
     """Read the columns that ``posterior`` was fitted to, by name, as ``sbmtl predict`` does.
 
-    ``id`` and ``na_values`` default to those of the fit. The result has no targets.
+    Parameters
+    ----------
+    path
+        A file of any format that :func:`read_dataset` reads.
+    posterior
+        The fit that is to predict.
+    id, sheet, na_values, decimal
+        As for :func:`read_dataset`. ``id`` and ``na_values`` default to those of the fit.
+
+    Returns
+    -------
+    Dataset
+        With no targets.
     """
     check_choice("decimal", decimal, (None, ".", ","))
-    encoding, reading = posterior._record.encoding, posterior._reading
+    encoding, reading = fit_of(posterior).preprocessing.encoding, fit_of(posterior).reading
     table = read_table(path, encoding.columns, sheet)
-    spellings = reading.get("na_values", ()) if na_values is None else as_list(na_values)
+    spellings = reading.na_values if na_values is None else as_list(na_values)
     parser, columns = Parser(table, spellings, decimal, list(table.notices)), {}
     found = {name: table.find(name) for name in encoding.columns}
     if absent := [name for name, column in found.items() if column is None]:
@@ -314,7 +345,7 @@ def read_features(
             parser.categories(column, levels) if levels else parser.numbers(column, True)
         )
     X: Any = pd.DataFrame(columns)
-    id = id or (table.find(reading["id"]) if reading.get("id") else None)
+    id = id or (table.find(reading.id) if reading.id else None)
     X.index = X.index if id is None else _ids(table, id)
     if encoding.impute and (n_missing := int(X.isna().to_numpy().sum())):
         parser.notices.append(

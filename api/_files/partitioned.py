@@ -2,7 +2,8 @@
 
 import pandas as pd
 
-from sbmtl.inference._data.encoding import listed
+from sbmtl.inference._helpers.checks import listed
+from sbmtl.inference._results.fit import Reading
 
 from .dataset import Dataset, File, Names, read_groups, select
 from .table import Table
@@ -48,5 +49,5 @@ def read_partitioned(
         None if groups is None else read_groups(groups, table, features),
         tuple(select(table, covariates, "--covariates")),
         tuple(notices),
-        {"id": id},
+        Reading(id=id),
     )

@@ -16,7 +16,7 @@ import charset_normalizer
 import numpy as np
 import pandas as pd
 
-from sbmtl.inference._data.encoding import listed
+from sbmtl.inference._helpers.checks import listed
 from sbmtl.inference._helpers.memory import require_memory
 
 from .arff import read_arff

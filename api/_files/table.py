@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from sbmtl.inference._data.encoding import listed
+from sbmtl.inference._helpers.checks import listed
 
 _INVISIBLE = re.compile("[\x00-\x08\x0e-\x1f\u200b\ufeff]")
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from sbmtl.inference._store.file import replacing
+from sbmtl.inference._helpers.files import replacing
 
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 _NUMBER = re.compile(r"[-+]?\d+\.?\d*")

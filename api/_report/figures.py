@@ -9,7 +9,9 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from sbmtl import plots
-from sbmtl.inference._posterior import Posterior
+from sbmtl._labels import leading, name_ticks
+from sbmtl.inference._posterior import Posterior, fit_of
+from sbmtl.inference._results.selection import second_moments, standardized_weights
 
 from .scores import LEVELS, HeldOut
 
@@ -30,7 +32,7 @@ def _embed(figure: Figure) -> str:
 
 
 def _leading_tasks(posterior: Posterior) -> np.ndarray:
-    return plots._positions([], None, (1 - posterior.lfsr).sum(1), MOST_TASKS)
+    return leading((1 - posterior.lfsr).sum(1), MOST_TASKS)
 
 
 def scales(posterior: Posterior) -> str:
@@ -48,7 +50,7 @@ def scales(posterior: Posterior) -> str:
         xlabel="group, in file order", ylabel="typical standardised weight", ylim=(0, None)
     )
     overview.xaxis.get_major_locator().set_params(integer=True)
-    if posterior._scales is None:
+    if fit_of(posterior).scales is None:
         detail.remove()
         return _embed(figure)
     n_draws = 4 * int(np.clip(2_500_000 // posterior.coef.size, 10, 100))
@@ -59,18 +61,17 @@ def scales(posterior: Posterior) -> str:
     )
     detail.set(xscale="log", xlabel="scale ∝ 1/γ, with 90% interval", ylim=(len(top) - 0.5, -0.5))
     detail.tick_params(which="minor", labelbottom=False)
-    plots._name_ticks(detail.yaxis, [names[i] for i in top])
+    name_ticks(detail.yaxis, [names[i] for i in top])
     return _embed(figure)
 
 
 def weights(posterior: Posterior) -> str:
-    columns = plots._positions([], None, posterior._second_moments(), MOST_FEATURES)
-    rows, record = _leading_tasks(posterior), posterior._record
-    standardized = record.all_tasks(posterior._weights.mean @ record.weight_functionals().T, 0)
+    columns = leading(second_moments(fit_of(posterior)), MOST_FEATURES)
+    rows, standardized = _leading_tasks(posterior), standardized_weights(fit_of(posterior))
     figure, ax = _canvas(3 + 0.19 * len(columns), 2.2 + 0.19 * len(rows))
     plots.plot_hinton(standardized[np.ix_(rows, columns)], ax=ax)
-    plots._name_ticks(ax.xaxis, np.array(posterior.feature_names)[columns].tolist(), rotation=90)
-    plots._name_ticks(ax.yaxis, np.array(posterior.task_names)[rows].tolist())
+    name_ticks(ax.xaxis, np.array(posterior.feature_names)[columns].tolist(), rotation=90)
+    name_ticks(ax.yaxis, np.array(posterior.task_names)[rows].tolist())
     return _embed(figure)
 
 
@@ -79,8 +80,8 @@ def task_correlation(posterior: Posterior) -> str:
     names, side = np.array(posterior.task_names)[rows].tolist(), 3.2 + 0.14 * len(rows)
     figure, ax = _canvas(side + 1, side)
     plots.plot_task_correlation(posterior.task_correlation[np.ix_(rows, rows)], ax=ax)
-    plots._name_ticks(ax.xaxis, names, rotation=90)
-    plots._name_ticks(ax.yaxis, names)
+    name_ticks(ax.xaxis, names, rotation=90)
+    name_ticks(ax.yaxis, names)
     return _embed(figure)
 
 

@@ -1,31 +1,26 @@
 """One self-contained HTML page about a fit."""
 
-import os
 from importlib import resources
-from typing import Any
 
 import jinja2
 
 import sbmtl
-from sbmtl.inference._posterior import Posterior
-from sbmtl.inference._store.file import replacing
+from sbmtl.inference._auto.methods import METHODS
+from sbmtl.inference._data.tables import Table
+from sbmtl.inference._helpers.files import File, replacing
+from sbmtl.inference._posterior import Posterior, fit_of
 
 from . import figures
 from .scores import score_held_out
 
 _MOST_ROWS = 200
-_METHODS = {
-    "ep": "expectation propagation",
-    "vi": "variational inference",
-    "nuts": "the No-U-Turn sampler",
-}
 
 
 def write_report(
     posterior: Posterior,
-    path: str | os.PathLike[str],
-    X_test: Any = None,
-    Y_test: Any = None,
+    path: File,
+    X_test: Table = None,
+    Y_test: Table = None,
     *,
     held_out_fit: Posterior | None = None,
     title: str = "sbmtl report",
@@ -34,16 +29,23 @@ def write_report(
 
     Parameters
     ----------
+    posterior
+        The fit to describe.
+    path
+        Where to write the page.
     X_test, Y_test
         Rows that were held out, for the sections on accuracy and calibration.
     held_out_fit
         The fit to score on them, if ``posterior`` itself was fitted to all rows.
+    title
+        The page's heading.
     """
     if (X_test is None) != (Y_test is None):
         raise ValueError("Give both X_test and Y_test, or neither.")
     scored = held_out_fit or posterior
     held_out = None if X_test is None else score_held_out(scored, X_test, Y_test)
-    has_scores = held_out is not None and bool(held_out.continuous or held_out.binary)
+    if held_out is not None and not (held_out.continuous or held_out.binary):
+        held_out = None
     features = posterior.summary()
     selected = features[features["selected"]].reset_index()
     template = resources.files(__package__).joinpath("report.html").read_text(encoding="utf-8")
@@ -52,9 +54,9 @@ def write_report(
         title=title,
         version=sbmtl.__version__,
         posterior=posterior,
-        method=_METHODS[posterior.method],
+        method=METHODS[posterior.method].title,
         scored=scored,
-        held_out=held_out if has_scores else None,
+        held_out=held_out,
         n_selected=len(selected),
         selected=selected.head(_MOST_ROWS).to_dict("records"),
         most_features=figures.MOST_FEATURES,
@@ -62,9 +64,9 @@ def write_report(
         pictures={
             "scales": figures.scales(posterior),
             "weights": figures.weights(posterior),
-            "tasks": len(posterior.coef) > 1 and figures.task_correlation(posterior),
-            "calibration": held_out and has_scores and figures.calibration(held_out),
-            "bound": posterior.method == "vi" and figures.bound(posterior),
+            "tasks": figures.task_correlation(posterior) if len(posterior.coef) > 1 else None,
+            "calibration": None if held_out is None else figures.calibration(held_out),
+            "bound": None if fit_of(posterior).elbo is None else figures.bound(posterior),
         },
     )
     with replacing(path) as draft:

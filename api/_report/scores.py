@@ -4,9 +4,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.special import ndtri
-from sklearn.metrics import roc_auc_score
+from sklearn.calibration import calibration_curve
+from sklearn.metrics import log_loss, roc_auc_score
 
-from sbmtl.inference._posterior import Posterior
+from sbmtl.inference._data.tables import Table
+from sbmtl.inference._posterior import Posterior, fit_of
 
 LEVELS = np.array([0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95])
 
@@ -25,24 +27,22 @@ def _continuous(y: np.ndarray, mean: np.ndarray, std: np.ndarray, usual: float) 
     return {"error": error, "baseline": baseline, "coverage": covered}
 
 
-def _binary(y: np.ndarray, chance: np.ndarray, rate: float) -> dict[str, Any]:
-    error, baseline = (
-        -np.log(np.where(y > 0, guess, 1 - guess)).mean()
-        for guess in (chance, np.clip(rate, 1e-6, 1 - 1e-6))
-    )
+def _binary(y: np.ndarray, probability: np.ndarray, rate: float) -> dict[str, Any]:
+    usual = np.full(len(y), np.clip(rate, 1e-6, 1 - 1e-6))
+    error, baseline = (log_loss(y, guess, labels=[0, 1]) for guess in (probability, usual))
     return {
         "error": error,
         "baseline": baseline,
-        "accuracy": np.mean(y == (chance > 0.5)),
+        "accuracy": np.mean(y == (probability > 0.5)),
         "majority": np.mean(y == (rate > 0.5)),
-        "auc": roc_auc_score(y, chance) if 0 < y.mean() < 1 else None,
+        "auc": roc_auc_score(y, probability) if 0 < y.mean() < 1 else None,
     }
 
 
-def score_held_out(posterior: Posterior, X: Any, Y: Any) -> HeldOut:
+def score_held_out(posterior: Posterior, X: Table, Y: Table) -> HeldOut:
     """Score a posterior on rows that it was not fitted to."""
-    record = posterior._record
-    targets, is_probit = record.encoding.encode_targets(Y), record.encoding.is_probit
+    record = fit_of(posterior).preprocessing
+    targets, is_label = record.encoding.encode_targets(Y), record.likelihoods.is_label
     mean, std = (part.reshape(len(part), -1) for part in posterior.predict(X, return_std=True))
     if len(mean) != len(targets):
         raise ValueError(f"X has {len(mean)} rows, but Y has {len(targets)}.")
@@ -50,21 +50,19 @@ def score_held_out(posterior: Posterior, X: Any, Y: Any) -> HeldOut:
     continuous: list[dict[str, Any]] = []
     binary: list[dict[str, Any]] = []
     for p in np.flatnonzero(seen.any(0)):
-        y, guess, spread = (part[seen[:, p], p] for part in (targets, mean, std))
+        y, guess, width = (part[seen[:, p], p] for part in (targets, mean, std))
         row = {"task": posterior.task_names[p], "count": len(y)}
-        if is_probit[p]:
+        if is_label[p]:
             binary.append(row | _binary(y, guess, record.y_average[p]))
         else:
-            continuous.append(row | _continuous(y, guess, spread, record.y_average[p]))
+            continuous.append(row | _continuous(y, guess, width, record.y_average[p]))
 
     coverage = reliability = None
     if continuous:
-        distance = (np.abs(targets - mean) / std)[seen & ~is_probit]
+        distance = (np.abs(targets - mean) / std)[seen & ~is_label]
         coverage = np.array([np.mean(distance <= ndtri((1 + level) / 2)) for level in LEVELS])
     if binary:
-        chance, labels = mean[seen & is_probit], targets[seen & is_probit]
-        bins = np.minimum((10 * chance).astype(int), 9)
-        reliability = np.array(
-            [(chance[bins == b].mean(), labels[bins == b].mean()) for b in np.unique(bins)]
-        )
+        cells = seen & is_label
+        rates, stated = calibration_curve(targets[cells], mean[cells], pos_label=1, n_bins=10)
+        reliability = np.column_stack([stated, rates])
     return HeldOut(len(targets), continuous, binary, coverage, reliability)

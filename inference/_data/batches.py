@@ -1,73 +1,94 @@
-"""What the pass over rows shares between VI and EP, for labels and missing targets."""
+"""The pass over rows that VI and EP make in each iteration, unless the problem is complete."""
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
-from jax.scipy.special import erfcx
 
+from ...models._arrays import Array, namespace
+from .._numerics.backend import Backend, add, map_arrays, to_host
+from .._numerics.design import RowDesign
 from .preprocessing import Preprocessing
+from .problem import Problem
+from .regression import Response
 from .rows import Chunk, LocalRows, Rows
 
+_COMPILED_MULTIPLE = 64
 
-class Block(NamedTuple):
+
+class Batch(NamedTuple):
     """Rows in internal coordinates."""
 
     features: Array  # (n, D_shrunk)
     offsets: Array  # (n, covariates + 1)
     targets: Array  # (n, P), NaN where missing
-    weights: Array  # (n,)
+    frequencies: Array  # (n,)
 
-    def project(self, cells: Array, is_wide: bool) -> tuple[Array, Array]:
-        """An n×P array as a response of the features and of the offsets."""
-        weighted = cells.T * self.weights
-        response = cells.T * jnp.sqrt(self.weights) if is_wide else weighted @ self.features
-        return response, weighted @ self.offsets
+    def predictor(self, weights: Array, offsets: Array) -> Array:
+        """f, n×P."""
+        return self.features @ weights.T + self.offsets @ offsets.T
+
+    def response(self, cells: Array, is_wide: bool) -> Response:
+        """These rows' part of the response of an N×P array."""
+        counted = cells.T * self.frequencies
+        if is_wide:
+            of_features = cells.T * namespace(cells).sqrt(self.frequencies)
+        else:
+            of_features = counted @ self.features
+        return Response(of_features, counted @ self.offsets)
 
 
-def make_block(preprocessing: Preprocessing, multiple: int, chunk: Chunk) -> Block:
-    """Pad with rows of weight zero to a multiple of a size, so that few shapes are compiled."""
-    internal = preprocessing.internal_features(chunk.features)
-    n_shrunk = np.count_nonzero(preprocessing.group_of_feature >= 0)
-    targets = preprocessing.internal_targets(chunk.targets)
-    parts = internal[:, :n_shrunk], internal[:, n_shrunk:], targets, chunk.weights
+def _make_batch(record: Preprocessing, backend: Backend, multiple: int, chunk: Chunk) -> Batch:
+    """Pad with rows of frequency zero to a multiple of a size, so that few shapes are compiled."""
+    internal = record.internal_features(chunk.features)
+    n_shrunk = np.count_nonzero(record.group_of_feature >= 0)
+    batch = Batch(
+        features=internal[:, :n_shrunk],
+        offsets=internal[:, n_shrunk:],
+        targets=record.internal_targets(chunk.targets),
+        frequencies=chunk.frequencies,
+    )
     padding = [(0, -len(internal) % multiple), (0, 0)]
-    with jax.enable_x64(True):
-        return Block(*(jax.device_put(np.pad(part, padding[: part.ndim])) for part in parts))
+    return backend.put(map_arrays(lambda part: np.pad(part, padding[: part.ndim]), batch))
 
 
-@functools.cache
-def _compiled(kernel: Callable[..., Any], flags: tuple[str, ...]) -> Callable[..., Any]:
-    """Kernels travel to workers unjitted, by name, so that each process compiles them once."""
-    return jax.jit(kernel, static_argnames=flags)
+def _run_kernel[T](
+    backend: Backend,
+    kernel: Callable[..., T],
+    arrays: tuple[object, ...],
+    static: dict[str, object],
+    batch: Batch,
+) -> T:
+    """A kernel travels to a worker by name, so that each process compiles it once.
+
+    Only NumPy arrays come back: JAX's would be unpickled as float32, and waiting for them keeps
+    streamed batches from piling up in JAX's queue.
+    """
+    with backend.float64():
+        return to_host(backend.compile(kernel, *static)(batch, *arrays, **static))
 
 
-@jax.jit
-def _add_on_device(left: Any, right: Any) -> Any:
-    return jax.tree.map(jnp.add, left, right)
+class Batches(NamedTuple):
+    rows: Rows[Batch]
+    backend: Backend
+    is_wide: bool
+
+    def sum[T](self, kernel: Callable[..., T], *arrays: object, **static: object) -> T:
+        """Add up ``kernel(batch, *arrays, is_wide, **static)``. No state stays with the rows."""
+        arrays = arrays if self.rows.is_local else to_host(arrays)
+        static = static | {"is_wide": self.is_wide}
+        work = functools.partial(_run_kernel, self.backend, kernel, arrays, static)
+        return self.rows.reduce(work, add)
 
 
-def _run_on_worker(kernel: Callable[..., Any], arrays: Any, flags: Any, block: Block) -> Any:
-    with jax.enable_x64(True):
-        return jax.device_get(_compiled(kernel, tuple(flags))(block, *arrays, **flags))
-
-
-def sum_over_rows[T](blocks: Rows, kernel: Callable[..., T], *arrays: Any, **flags: bool) -> T:
-    """Add up ``kernel(block, *arrays, **flags)``. No state stays with the rows between passes."""
-    if isinstance(blocks, LocalRows):
-        run = _compiled(kernel, tuple(flags))
-        return blocks.reduce(  # waiting keeps streamed blocks from piling up in the queue
-            lambda block: jax.block_until_ready(run(block, *arrays, **flags)), _add_on_device
-        )
-    # Only NumPy arrays travel: a JAX array would be unpickled as float32.
-    work = functools.partial(_run_on_worker, kernel, jax.device_get(arrays), flags)
-    return blocks.reduce(work, functools.partial(jax.tree.map, np.add))
-
-
-def inverse_mills(z: Array) -> Array:
-    """pdf(z)/Φ(z), with finite values and gradients however far into either tail."""
-    return np.sqrt(2 / np.pi) / erfcx(-jnp.minimum(z, 25.0) / np.sqrt(2))
+def open_batches(problem: Problem, backend: Backend) -> Batches:
+    rows, whole = problem.source.rows, problem.source.whole
+    assert rows is not None
+    is_wide = isinstance(problem.data.design, RowDesign)
+    if is_wide:  # such a response has a column per row, so the rows are neither split nor padded
+        assert whole is not None
+        rows = LocalRows(lambda: iter([whole]), is_small=True)
+    multiple = _COMPILED_MULTIPLE if backend.is_compiled and not is_wide else 1
+    make = functools.partial(_make_batch, problem.preprocessing, backend, multiple)
+    return Batches(rows.map(make), backend, is_wide)

@@ -1,127 +1,43 @@
-"""From the user's arrays and data frames to numbers: names, categories and labels."""
+"""From the user's columns to numbers: names, categories and labels."""
 
 import dataclasses
 import numbers
-import warnings
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable
 
 import numpy as np
 from scipy import sparse
 
-_KNOWN_PAIRS: list[tuple[Any, Any]] = [(0, 1), (-1, 1), ("no", "yes"), ("false", "true")]
+from .._helpers.checks import listed, warn
+from .tables import (
+    Matrix,
+    Table,
+    Value,
+    as_floats,
+    column_at,
+    column_names,
+    distinct_values,
+    feature_table,
+    is_frame,
+    is_missing,
+    match_columns,
+    target_table,
+)
+
+_KNOWN_PAIRS: list[tuple[Value, Value]] = [(0, 1), (-1, 1), ("no", "yes"), ("false", "true")]
 
 
-def is_frame(table: Any) -> bool:
-    return hasattr(table, "columns") and hasattr(table, "shape")
-
-
-def is_dask(table: Any) -> bool:
-    return hasattr(table, "__dask_graph__")
-
-
-def as_table(table: Any, name: str) -> Any:
-    """A pandas frame, a CSR array or a NumPy array, sharing the input's memory if it can."""
-    if sparse.issparse(table):
-        return sparse.csr_array(table)
-    if is_dask(table):
-        table = table.compute()
-    if hasattr(type(table), "to_pandas"):
-        table = table.to_pandas()
-    if hasattr(table, "iloc"):
-        return table
-    if np.ma.isMaskedArray(table):
-        return np.ma.filled(table.astype(float), np.nan)
-    try:
-        return np.asarray(table)
-    except ValueError as error:
-        raise ValueError(f"{name} is not a rectangular array: {error}") from None
-
-
-def listed(names: Iterable[Any], most: int = 5) -> str:
-    """A few names for a message."""
-    names = list(names)
-    rest = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(map(repr, names[:most])) + rest
-
-
-def level_name(value: Any) -> str:
+def level_name(value: Value) -> str:
     """A category as text, with 2 and 2.0 the same."""
     return str(int(value)) if isinstance(value, float) and value.is_integer() else str(value)
 
 
-def _names(table: Any, name: str) -> tuple[tuple[str, ...], bool]:
-    if not is_frame(table):
-        return tuple(f"{name.lower()}{j}" for j in range(table.shape[1])), False
-    names = tuple(map(str, table.columns))
-    if len(set(names)) < len(names):
-        repeated = {column for column in names if names.count(column) > 1}
-        raise ValueError(f"{name} has more than one column named {listed(sorted(repeated))}.")
-    return names, True
-
-
-def _feature_table(X: Any) -> Any:
-    X = as_table(X, "X")
-    if X.ndim != 2 or X.shape[1] == 0:
-        raise ValueError(f"X must be two-dimensional, rows × features; got shape {X.shape}.")
-    return X
-
-
-def _target_table(Y: Any) -> tuple[Any, bool]:
-    """Y with two dimensions, and whether it came with one."""
-    if Y is None:
-        raise ValueError("Y is missing: give one column of targets per task.")
-    Y = as_table(Y, "Y")
-    Y = Y.toarray() if sparse.issparse(Y) else Y
-    if Y.ndim == 1:
-        is_named = getattr(Y, "name", None) is not None
-        return Y.to_frame() if is_named else np.asarray(Y)[:, None], True
-    if Y.ndim != 2 or Y.shape[1] == 0:
-        raise ValueError(f"Y must be a vector or rows × tasks; got shape {Y.shape}.")
-    return Y, False
-
-
-def count_tasks(Y: Any) -> int:
-    return _target_table(Y)[0].shape[1]
-
-
-def _column(table: Any, position: Any) -> Any:
-    return table.iloc[:, position] if is_frame(table) else table[:, position]
-
-
-def _is_missing(column: Any) -> np.ndarray:
-    if isinstance(column, np.ndarray) and column.dtype.kind in "biuf":
-        return column != column
-    import pandas as pd
-
-    return np.asarray(pd.isna(column))
-
-
-def _floats(column: Any, place: str) -> np.ndarray:
-    if column.dtype.kind in "cmM":
-        raise ValueError(f"{place} has type {column.dtype}; convert it to real numbers.")
-    present, values = ~_is_missing(column), np.full(column.shape, np.nan)
-    try:
-        values[present] = np.asarray(column[present]).astype(float)
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"{place} must hold numbers: {error}") from None
-    return values
-
-
-def _distinct(column: Any) -> list[Any]:
-    values = np.asarray(column[~_is_missing(column)])
-    if values.dtype == object:
-        return [v.item() if isinstance(v, np.generic) else v for v in dict.fromkeys(values)]
-    return np.unique(values).tolist()
-
-
-def _levels(column: Any) -> tuple[str, ...] | None:
+def _levels(column: Table) -> tuple[str, ...] | None:
     """The levels of a categorical or text column; None for a numeric one."""
     if hasattr(column, "cat"):
         return tuple(map(level_name, column.cat.categories))
     if column.dtype.kind != "O":
         return None
-    values = _distinct(column)
+    values = distinct_values(column)
     words = [value for value in values if isinstance(value, str)]
     if words and len(words) < len(values):
         raise ValueError(f"Column {column.name!r} of X mixes numbers with text: {listed(words)}.")
@@ -133,7 +49,7 @@ def _levels(column: Any) -> tuple[str, ...] | None:
     return tuple(sorted(words)) or None
 
 
-def _labels(values: Iterable[Any], task: str) -> tuple[Any, ...]:
+def _labels(values: Iterable[Value], task: str) -> tuple[Value, ...]:
     distinct = list(dict.fromkeys(values))
     if any(isinstance(value, float) and np.isinf(value) for value in distinct):
         raise ValueError(f"Column {task!r} of Y holds infinity.")
@@ -146,22 +62,10 @@ def _labels(values: Iterable[Any], task: str) -> tuple[Any, ...]:
     return tuple(sorted(distinct, key=lambda v: (isinstance(v, str), v)))
 
 
-def _seen_labels(column: Any, task: str) -> tuple[Any, ...]:
+def _seen_labels(column: Table, task: str) -> tuple[Value, ...]:
     if hasattr(column, "cat") and column.cat.ordered and len(column.cat.categories) == 2:
         return tuple(column.cat.categories.tolist())
-    return _labels(_distinct(column), task)
-
-
-def _by_name(table: Any, names: Sequence[str], is_named: bool, which: str) -> Any:
-    """Match columns by name where both sides have names, and by position otherwise."""
-    if is_named and is_frame(table):
-        position = {name: j for j, name in enumerate(_names(table, which)[0])}
-        if absent := [name for name in names if name not in position]:
-            raise ValueError(f"{which} lacks the column {listed(absent)}, used in the fit.")
-        return table.iloc[:, [position[name] for name in names]]
-    if table.shape[1] != len(names):
-        raise ValueError(f"{which} has {table.shape[1]} columns, but the fit had {len(names)}.")
-    return table
+    return _labels(distinct_values(column), task)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -169,7 +73,7 @@ class Encoding:
     """How input columns become features and tasks.
 
     A category with two levels becomes one indicator, and one with more an indicator per level.
-    ``labels`` holds the values seen in each probit task, the positive one last.
+    ``labels`` holds the values seen in each task that is a label, the positive one last.
     """
 
     columns: tuple[str, ...]
@@ -177,25 +81,32 @@ class Encoding:
     levels: tuple[tuple[str, ...] | None, ...]
     tasks: tuple[str, ...]
     tasks_named: bool
-    labels: tuple[tuple[Any, ...] | None, ...]
+    labels: tuple[tuple[Value, ...] | None, ...]
     vector_target: bool
     impute: bool
 
     @classmethod
-    def learn(cls, X: Any, Y: Any, is_probit: np.ndarray, impute: bool = False) -> "Encoding":
-        X, (Y, is_vector) = _feature_table(X), _target_table(Y)
-        columns, columns_named = _names(X, "X")
-        tasks, tasks_named = _names(Y, "Y")
+    def learn(cls, X: Table, Y: Table, is_label: np.ndarray, impute: bool = False) -> "Encoding":
+        X, (Y, is_vector) = feature_table(X), target_table(Y)
+        columns, columns_named = column_names(X, "X")
+        tasks, tasks_named = column_names(Y, "Y")
         levels: list[tuple[str, ...] | None] = [None] * len(columns)
         if columns_named:
-            for j in np.flatnonzero([dtype.kind == "O" for dtype in X.dtypes]):
-                levels[j] = _levels(_column(X, j))
+            for j in np.flatnonzero([dtype.kind == "O" for dtype in X.dtypes]).tolist():
+                levels[j] = _levels(column_at(X, j))
         labels = tuple(
-            _seen_labels(_column(Y, p), task) if is_probit[p] else None
+            _seen_labels(column_at(Y, p), task) if is_label[p] else None
             for p, task in enumerate(tasks)
         )
         return cls(
-            columns, columns_named, tuple(levels), tasks, tasks_named, labels, is_vector, impute
+            columns=columns,
+            columns_named=columns_named,
+            levels=tuple(levels),
+            tasks=tasks,
+            tasks_named=tasks_named,
+            labels=labels,
+            vector_target=is_vector,
+            impute=impute,
         )
 
     def merge(self, other: "Encoding") -> "Encoding":
@@ -222,18 +133,13 @@ class Encoding:
         )
 
     @property
-    def source(self) -> np.ndarray:
-        """The input column of each feature."""
+    def column_of_feature(self) -> np.ndarray:
         widths = [len(levels) if levels else 1 for levels in self._indicated()]
         return np.repeat(np.arange(len(widths)), widths)
 
-    @property
-    def is_probit(self) -> np.ndarray:
-        return np.array([labels is not None for labels in self.labels])
-
-    def classes(self, task: Any) -> tuple[Any, Any]:
+    def classes(self, task: int) -> tuple[Value, Value]:
         """(negative, positive). A task that showed one value borrows the pair it belongs to."""
-        seen: Any = self.labels[task] or (0,)
+        seen: tuple[Value, ...] = self.labels[task] or (0,)
         if len(seen) == 2:
             return seen[0], seen[1]
         (value,) = seen
@@ -247,9 +153,9 @@ class Encoding:
                 )
         return value, value
 
-    def encode_features(self, X: Any) -> Any:
+    def encode_features(self, X: Table) -> Matrix:
         """An N×D array, dense or sparse. NaN stands for a value to replace by the mean."""
-        X = _by_name(_feature_table(X), self.columns, self.columns_named, "X")
+        X = match_columns(feature_table(X), self.columns, self.columns_named, "X")
         has_levels = any(self.levels)
         if has_levels and not is_frame(X):
             raise ValueError("The fit had categorical columns, so X must be a data frame.")
@@ -258,7 +164,7 @@ class Encoding:
         if is_frame(X):
             X = X.to_numpy(dtype=float, na_value=np.nan)
         elif X.dtype.kind not in "biuf":
-            X = _floats(X, "X")
+            X = as_floats(X, "X")
         values = X.data if sparse.issparse(X) else X
         if values.dtype.kind == "f" and not np.isfinite(values.sum(dtype=float)):
             for j, name in enumerate(self.columns):
@@ -271,10 +177,10 @@ class Encoding:
             what = "infinity" if np.isinf(values[bad[0]]) else "NaN (a missing value)"
             raise ValueError(f"Column {column!r} of X holds {what} in row {bad[0]}.")
 
-    def _encode_column(self, X: Any, position: int) -> np.ndarray:
-        name, levels, column = self.columns[position], self.levels[position], _column(X, position)
+    def _encode_column(self, X: Table, position: int) -> np.ndarray:
+        name, levels, column = self.columns[position], self.levels[position], column_at(X, position)
         if not levels:
-            values = _floats(column, f"Column {name!r} of X")
+            values = as_floats(column, f"Column {name!r} of X")
             self._check_finite(values, name)
             return values
         codes, distinct = column.factorize()
@@ -282,33 +188,32 @@ class Encoding:
         index = {level: i for i, level in enumerate(levels)}
         found = [level_name(value) for value in distinct]
         if unseen := [level for level in found if level not in index]:
-            warnings.warn(
+            warn(
                 f"Column {name!r} has the category {listed(unseen)}, unseen in the fit; "
-                "those rows get the average effect of the column.",
-                stacklevel=2,
+                "those rows get the average effect of the column."
             )
         codes = np.array([*(index.get(level, -1) for level in found), -1])[codes][:, None]
         indicators = np.where(codes < 0, np.nan, codes == np.arange(len(levels)))
         return indicators[:, 1:] if len(levels) == 2 else indicators
 
-    def encode_targets(self, Y: Any) -> np.ndarray:
+    def encode_targets(self, Y: Table) -> np.ndarray:
         """An N×P float array, with labels as 0 and 1 and NaN where a target is missing."""
-        Y = _by_name(_target_table(Y)[0], self.tasks, self.tasks_named, "Y")
+        Y = match_columns(target_table(Y)[0], self.tasks, self.tasks_named, "Y")
         encoded = np.empty(Y.shape, order="F")
         for p, task in enumerate(self.tasks):
-            column, place = _column(Y, p), f"Column {task!r} of Y"
+            column, place = column_at(Y, p), f"Column {task!r} of Y"
             if self.labels[p] is None:
-                encoded[:, p] = _floats(column, place)
+                encoded[:, p] = as_floats(column, place)
                 if len(bad := np.flatnonzero(np.isinf(encoded[:, p]))):
                     raise ValueError(f"{place} holds infinity in row {bad[0]}.")
                 continue
             negative, positive = self.classes(p)
-            if unknown := [v for v in _distinct(column) if v not in (negative, positive)]:
+            if unknown := [v for v in distinct_values(column) if v not in (negative, positive)]:
                 raise ValueError(
                     f"{place} has the label {listed(unknown)}; "
                     f"the fit knew {negative!r} and {positive!r}."
                 )
-            present = ~_is_missing(column)
+            present = ~is_missing(column)
             encoded[:, p] = np.nan
             encoded[present, p] = np.asarray(column[present]) == positive
         return encoded

@@ -3,56 +3,66 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import dask
+import dask.bag
 import numpy as np
+from dask.delayed import Delayed
 
-from .encoding import Encoding, count_tasks, is_dask, is_frame
-from .rows import encode_chunk
+from .encoding import Encoding
+from .rows import Chunk, Rows, encode_chunk
+from .tables import Table, count_tasks, is_dask, is_frame
+
+type Partition = tuple[Delayed, Delayed, Delayed | None]
+"""Of X, Y and sample_weight."""
 
 _FAN_IN = 4
 
 
-def _reduce_partition(
-    encoding: Encoding, steps: tuple[Any, ...], combine: Any, X: Any, Y: Any, weights: Any
-) -> Any:
-    results: Any = encode_chunk(encoding, X, Y, weights).split()
+def _as_list[T](function: Callable[..., T], *tables: Table) -> list[T]:
+    return [function(*tables)]
+
+
+def _compute[T](
+    function: Callable[..., T], combine: Callable[[T, T], T], partitions: list[Partition]
+) -> T:
+    """Map and reduce in a fixed order, so that the result does not depend on the scheduler."""
+    shared = dask.delayed(functools.partial(_as_list, function), traverse=False, pure=False)
+    results = dask.bag.from_delayed([shared(*tables) for tables in partitions])
+    # As a Delayed it runs on threads, where a Bag would start processes.
+    return results.fold(combine, split_every=_FAN_IN).to_delayed().compute()
+
+
+def _reduce_partition[T](
+    encoding: Encoding,
+    steps: tuple[Callable[[Any], Any], ...],
+    combine: Callable[[T, T], T],
+    *tables: Table,
+) -> T:
+    results: Any = encode_chunk(encoding, *tables).split()
     for step in steps:
         results = map(step, results)
     return functools.reduce(combine, results)
 
 
-def _fold(combine: Any, *results: Any) -> Any:
-    return functools.reduce(combine, results)
-
-
-def _compute(function: Any, combine: Any, partitions: list[Any]) -> Any:
-    """Map and reduce in a fixed order, so that the result does not depend on the scheduler."""
-    shared = dask.delayed(function, traverse=False, pure=False)
-    results = [shared(*parts) for parts in partitions]
-    while len(results) > 1:
-        batches = (results[i : i + _FAN_IN] for i in range(0, len(results), _FAN_IN))
-        results = [dask.delayed(_fold)(combine, *batch) for batch in batches]
-    return results[0].compute()
-
-
 @dataclasses.dataclass(frozen=True)
-class PartitionedRows:
+class PartitionedRows[Piece](Rows[Piece]):
     encoding: Encoding
-    partitions: list[Any]  # delayed (X, Y, weights)
+    partitions: list[Partition]
     steps: tuple[Callable[[Any], Any], ...] = ()
 
-    def map(self, function: Callable[[Any], Any]) -> "PartitionedRows":
-        return dataclasses.replace(self, steps=(*self.steps, function))
+    is_local: ClassVar[bool] = False
 
-    def reduce[T](self, function: Callable[[Any], T], combine: Callable[[T, T], T]) -> T:
-        steps = (*self.steps, function)
-        work = functools.partial(_reduce_partition, self.encoding, steps, combine)
+    def map[T](self, function: Callable[[Piece], T]) -> Rows[T]:
+        return PartitionedRows(self.encoding, self.partitions, (*self.steps, function))
+
+    def reduce[T](self, function: Callable[[Piece], T], combine: Callable[[T, T], T]) -> T:
+        work = functools.partial(_reduce_partition, self.encoding, (*self.steps, function), combine)
         return _compute(work, combine, self.partitions)
 
 
-def _partitions(table: Any, name: str, like: Any) -> list[Any]:
+def _partitions(table: Table, name: str, like: Table) -> list[Delayed]:
     """One delayed piece per partition of X, holding whole rows."""
     if not hasattr(table, "chunks") and is_dask(table):
         return list(table.to_delayed(optimize_graph=False))
@@ -69,32 +79,31 @@ def _partitions(table: Any, name: str, like: Any) -> list[Any]:
     return list((table.rechunk({1: -1}) if table.ndim == 2 else table).to_delayed().ravel())
 
 
-def _learn(is_probit: np.ndarray, impute: bool, X: Any, Y: Any, weights: Any) -> Encoding:
-    return Encoding.learn(X, Y, is_probit, impute)
+def _learn(is_label: np.ndarray, impute: bool, X: Table, Y: Table, _: Table) -> Encoding:
+    return Encoding.learn(X, Y, is_label, impute)
+
+
+def _without_rows(table: Table) -> Table:
+    """The columns and their types."""
+    is_table = is_dask(table) and not hasattr(table, "chunks")
+    return table._meta if is_table else np.empty((0, *np.shape(table)[1:]))
 
 
 def open_partitions(
-    X: Any, Y: Any, sample_weight: Any, is_probit: Callable[[int], np.ndarray], impute: bool
-) -> tuple[Encoding, PartitionedRows]:
-    if Y is None:
-        raise ValueError("Y is missing: give one column of targets per task.")
+    X: Table, Y: Table, sample_weight: Table, is_label: Callable[[int], np.ndarray], impute: bool
+) -> tuple[Encoding, PartitionedRows[Chunk]]:
     features, targets = _partitions(X, "X", X), _partitions(Y, "Y", X)
-    weights = [None] * len(features)
+    frequencies: list[Any] = [None] * len(features)
     if sample_weight is not None:
-        weights = _partitions(sample_weight, "sample_weight", X)
-    if not len(features) == len(targets) == len(weights):
+        frequencies = _partitions(sample_weight, "sample_weight", X)
+    if not len(features) == len(targets) == len(frequencies):
         raise ValueError("X, Y and sample_weight must have the same partitions.")
-    partitions = list(zip(features, targets, weights, strict=True))
+    partitions = list(zip(features, targets, frequencies, strict=True))
 
-    def sample(table: Any) -> Any:
-        """The columns and types, with no rows."""
-        is_table = is_dask(table) and not hasattr(table, "chunks")
-        return table._meta if is_table else np.empty((0, *np.shape(table)[1:]))
-
-    kinds = is_probit(count_tasks(sample(Y)))
+    labels = is_label(count_tasks(_without_rows(Y)))
     has_text = is_frame(X) and any(dtype.kind == "O" for dtype in X.dtypes)
-    if has_text or kinds.any():  # only a pass can find the categories and the labels
-        encoding = _compute(functools.partial(_learn, kinds, impute), Encoding.merge, partitions)
+    if has_text or labels.any():  # only a pass can find the categories and the labels
+        encoding = _compute(functools.partial(_learn, labels, impute), Encoding.merge, partitions)
     else:
-        encoding = Encoding.learn(sample(X), sample(Y), kinds, impute)
+        encoding = Encoding.learn(_without_rows(X), _without_rows(Y), labels, impute)
     return encoding, PartitionedRows(encoding, partitions)

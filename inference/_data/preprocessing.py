@@ -1,57 +1,61 @@
 """The record of what was done to the data, which a posterior holds and applies."""
 
 import dataclasses
-from typing import Any
 
 import numpy as np
 from scipy import sparse
 
+from ...models._layout import Label, in_model_order
+from ...models.likelihoods import TaskLikelihoods
 from .encoding import Encoding
-from .rows import dense_floats
+from .tables import Matrix, dense_floats
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Preprocessing:
     """The map between the user's units and the coordinates that the methods work in.
 
-    A row x has the *internal* coordinates [((x − x_mean) · x_factor) @ mixing, 1]: the shrunk
-    features in solver order, the covariates, and a constant. ``mixing`` removes the covariates
-    from the other features and acts within groups; see ``_mixing``.
+    A row x has the *internal* coordinates [((x − x_mean) · x_factor) @ feature_map, 1]: the
+    features in solver order, and a constant. The map removes the covariates from the other
+    features, and acts within groups.
 
     Only the tasks in ``fitted`` have weights. The others are predicted by ``y_mean`` alone, with
-    the noise deviation ``y_scale``.
+    the noise standard deviation ``y_scale``.
     """
 
     encoding: Encoding
-    group_names: tuple[Any, ...]
+    likelihoods: TaskLikelihoods  # of all tasks
+    group_names: tuple[Label, ...]
     group_of_feature: np.ndarray  # (D,), −1 for a covariate
     x_mean: np.ndarray
-    x_factor: np.ndarray  # 1/deviation, and zero for a constant column
-    mixing: Any  # sparse, D×D
+    x_factor: np.ndarray  # 1/std, and zero for a constant column
+    feature_map: sparse.csr_array  # D×D
     column_order: np.ndarray  # the feature that each internal column stands for
     fitted: np.ndarray
     y_average: np.ndarray  # of the observed targets; ``y_mean`` is what was subtracted
     y_mean: np.ndarray
     y_scale: np.ndarray
 
-    def internal_features(self, encoded: Any) -> np.ndarray:
+    def internal_features(self, encoded: Matrix) -> np.ndarray:
         """(n, D) encoded features to (n, D + 1). NaN becomes the mean."""
         scaled = (dense_floats(encoded) - self.x_mean) * self.x_factor
         scaled[np.isnan(scaled)] = 0
-        return np.hstack([scaled @ self.mixing, np.ones((len(scaled), 1))])
+        return np.hstack([scaled @ self.feature_map, np.ones((len(scaled), 1))])
 
-    def model_features(self, encoded: Any) -> np.ndarray:
+    def model_features(self, encoded: Matrix) -> np.ndarray:
         """The internal features in the model's own column order, without the constant."""
-        return self.internal_features(encoded)[:, np.argsort(self.column_order)]
+        return np.asarray(in_model_order(self.internal_features(encoded), self.column_order))
 
     def internal_targets(self, encoded: np.ndarray) -> np.ndarray:
         return ((encoded - self.y_mean) / self.y_scale)[:, self.fitted]
 
-    def weight_functionals(self) -> Any:
+    def weight_functionals(self) -> sparse.csr_array:
         """Sparse rows that give each standardised weight from the D + 1 internal ones."""
-        return sparse.hstack([self.mixing, sparse.csr_array((len(self.x_mean), 1))], format="csr")
+        return sparse.hstack(
+            [self.feature_map, sparse.csr_array((len(self.x_mean), 1))], format="csr"
+        )
 
-    def all_tasks(self, values: np.ndarray, axis: int = -1, fill: Any = 0.0) -> np.ndarray:
+    def all_tasks(self, values: np.ndarray, axis: int = -1, fill: float = 0.0) -> np.ndarray:
         """Widen an axis from the fitted tasks to all of them."""
         values = np.moveaxis(values, axis, -1)
         widened = np.full((*values.shape[:-1], len(self.y_mean)), fill, dtype=float)
@@ -64,7 +68,7 @@ class Preprocessing:
         return widened + np.diag(self.all_tasks(np.zeros(len(self.fitted)), fill=1.0))
 
     def user_scale(self, standardized: np.ndarray) -> np.ndarray:
-        """Weights, or their deviations, from (..., fitted, D) to (..., P, D) in user units."""
+        """Weights, or their spread, from (..., fitted, D) to (..., P, D) in user units."""
         return self.all_tasks(standardized, -2) * self.y_scale[:, None] * self.x_factor
 
     def user_weights(self, internal: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -1,107 +1,99 @@
 """Passes over the rows of a data set, in chunks of bounded size."""
 
+import abc
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, Protocol
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 from scipy import sparse
 
-from .encoding import Encoding, as_table, count_tasks, is_dask
+from .encoding import Encoding
+from .tables import Matrix, Table, dense_floats
 
 _CHUNK_CELLS = 2**21
 _KEPT_CELLS = 2**26
+_FEWEST_ROWS = 256
 
 
 class Chunk(NamedTuple):
     """Some encoded rows. NaN in ``targets`` is a missing cell."""
 
-    features: Any  # (n, D)
-    targets: Any  # (n, P)
-    weights: Any  # (n,), frequencies
+    features: Matrix  # (n, D)
+    targets: np.ndarray  # (n, P)
+    frequencies: np.ndarray  # (n,), from ``sample_weight``
 
-    def take(self, rows: Any) -> "Chunk":
-        return Chunk(*(part[rows] for part in self))
+    @property
+    def width(self) -> int:
+        return self.features.shape[1] + self.targets.shape[1]
+
+    def take(self, rows: slice | np.ndarray) -> "Chunk":
+        return Chunk(self.features[rows], self.targets[rows], self.frequencies[rows])
 
     def dense(self) -> "Chunk":
         return self._replace(features=dense_floats(self.features))
 
     def split(self) -> Iterator["Chunk"]:
-        width = self.features.shape[1] + self.targets.shape[1]
-        for rows in row_slices(len(self.weights), width):
+        for rows in row_slices(len(self.targets), self.width):
             yield self.take(rows).dense()
 
 
-def dense_floats(matrix: Any) -> np.ndarray:
-    """In one memory order, so that frames and arrays round alike."""
-    return np.ascontiguousarray(matrix.toarray() if sparse.issparse(matrix) else matrix, float)
-
-
 def row_slices(n_rows: int, width: int) -> list[slice]:
-    """Cut the rows evenly into pieces of bounded size."""
-    n_pieces = max(1, -(-n_rows // max(256, _CHUNK_CELLS // max(width, 1))))
-    size = max(1, -(-n_rows // n_pieces))
-    return [slice(start, start + size) for start in range(0, max(n_rows, 1), size)]
+    """Cut the rows evenly into pieces of bounded size; no rows make one empty piece."""
+    n_rows = max(n_rows, 1)
+    most = max(_FEWEST_ROWS, _CHUNK_CELLS // max(width, 1))
+    size = math.ceil(n_rows / math.ceil(n_rows / most))
+    return [slice(start, start + size) for start in range(0, n_rows, size)]
 
 
-class Rows(Protocol):
-    """Chunks that can be transformed and summed up, wherever they live."""
+class Rows[Piece](abc.ABC):
+    """Pieces of the rows that can be transformed and summed up, wherever they live."""
 
-    def map(self, function: Callable[[Any], Any]) -> "Rows": ...
+    is_local: ClassVar[bool]
 
-    def reduce[T](self, function: Callable[[Any], T], combine: Callable[[T, T], T]) -> T: ...
+    @abc.abstractmethod
+    def map[T](self, function: Callable[[Piece], T]) -> "Rows[T]": ...
+
+    @abc.abstractmethod
+    def reduce[T](self, function: Callable[[Piece], T], combine: Callable[[T, T], T]) -> T: ...
 
 
 @dataclasses.dataclass(frozen=True)
-class LocalRows:
-    """Rows in this process. Transformed chunks are kept only when they are small in total."""
+class LocalRows[Piece](Rows[Piece]):
+    """Rows in this process. Transformed pieces are kept only when they are small in total."""
 
-    chunks: Callable[[], Iterator[Any]]
+    pieces: Callable[[], Iterator[Piece]]
     is_small: bool
 
-    @classmethod
-    def of(cls, whole: Chunk) -> "LocalRows":
-        n_cells = len(whole.weights) * (whole.features.shape[1] + whole.targets.shape[1])
-        is_kept = n_cells <= _KEPT_CELLS and not (
-            sparse.issparse(whole.features) and n_cells > _CHUNK_CELLS
-        )
-        return cls(whole.split, is_kept)
+    is_local: ClassVar[bool] = True
 
-    def map(self, function: Callable[[Any], Any]) -> "LocalRows":
+    def map[T](self, function: Callable[[Piece], T]) -> Rows[T]:
         if not self.is_small:
-            return LocalRows(lambda: map(function, self.chunks()), False)
-        kept = functools.cache(lambda: [function(chunk) for chunk in self.chunks()])
-        return LocalRows(lambda: iter(kept()), True)
+            return LocalRows(lambda: map(function, self.pieces()), is_small=False)
+        kept = functools.cache(lambda: [function(piece) for piece in self.pieces()])
+        return LocalRows(lambda: iter(kept()), is_small=True)
 
-    def reduce[T](self, function: Callable[[Any], T], combine: Callable[[T, T], T]) -> T:
-        return functools.reduce(combine, map(function, self.chunks()))
+    def reduce[T](self, function: Callable[[Piece], T], combine: Callable[[T, T], T]) -> T:
+        return functools.reduce(combine, map(function, self.pieces()))
 
 
-def encode_chunk(encoding: Encoding, X: Any, Y: Any, sample_weight: Any) -> Chunk:
-    """Encode and check rows, leaving out those of weight zero."""
+def local_rows(whole: Chunk) -> LocalRows[Chunk]:
+    most = _CHUNK_CELLS if sparse.issparse(whole.features) else _KEPT_CELLS
+    return LocalRows(whole.split, is_small=len(whole.targets) * whole.width <= most)
+
+
+def encode_chunk(encoding: Encoding, X: Table, Y: Table, sample_weight: Table = None) -> Chunk:
+    """Encode and check rows, leaving out those of frequency zero."""
     features, targets = encoding.encode_features(X), encoding.encode_targets(Y)
     n_rows = features.shape[0]
     if len(targets) != n_rows:
         raise ValueError(f"X has {n_rows} rows, but Y has {len(targets)}.")
-    weights = np.asarray(1.0 if sample_weight is None else sample_weight, dtype=float)
-    if weights.shape not in [(), (n_rows,)]:
-        raise ValueError(f"sample_weight has shape {weights.shape}, but X has {n_rows} rows.")
-    if not np.all(np.isfinite(weights) & (weights >= 0)):
+    frequencies = np.asarray(1.0 if sample_weight is None else sample_weight, dtype=float)
+    if frequencies.shape not in [(), (n_rows,)]:
+        raise ValueError(f"sample_weight has shape {frequencies.shape}, but X has {n_rows} rows.")
+    if not np.all(np.isfinite(frequencies) & (frequencies >= 0)):
         raise ValueError("sample_weight must be finite and not negative: it counts frequencies.")
-    chunk = Chunk(features, targets, np.broadcast_to(weights, n_rows))
-    return chunk if weights.all() else chunk.take(np.flatnonzero(chunk.weights))
-
-
-def open_rows(
-    X: Any, Y: Any, sample_weight: Any, is_probit: Callable[[int], np.ndarray], impute: bool
-) -> tuple[Encoding, Rows, Chunk | None]:
-    """Learn the encoding. Returns it, the rows, and all of them at once if they are in memory."""
-    if is_dask(X):
-        from .partitions import open_partitions
-
-        return *open_partitions(X, Y, sample_weight, is_probit, impute), None
-    X, Y = as_table(X, "X"), Y if Y is None else as_table(Y, "Y")
-    encoding = Encoding.learn(X, Y, is_probit(count_tasks(Y)), impute)
-    whole = encode_chunk(encoding, X, Y, sample_weight)
-    return encoding, LocalRows.of(whole), whole
+    chunk = Chunk(features, targets, np.broadcast_to(frequencies, n_rows))
+    return chunk if frequencies.all() else chunk.take(np.flatnonzero(chunk.frequencies))

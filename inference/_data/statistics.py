@@ -1,89 +1,16 @@
-"""Means and centred cross-products that can be merged without loss of precision."""
+"""Sufficient statistics, which stand in for the rows."""
 
 import dataclasses
-import functools
-from typing import Any, NamedTuple
+from typing import Literal
 
 import numpy as np
 
 from .._helpers.memory import require_memory
-from .encoding import Encoding, is_dask
-from .rows import Chunk, LocalRows, Rows, encode_chunk, open_rows
-
-
-class Columns(NamedTuple):
-    """Per column, over its observed cells: total weight, mean, centred squares, and range."""
-
-    weight: np.ndarray
-    mean: np.ndarray
-    squares: np.ndarray
-    low: np.ndarray
-    high: np.ndarray
-
-    @property
-    def variance(self) -> np.ndarray:
-        return self.squares / self.weight
-
-    @property
-    def is_constant(self) -> np.ndarray:
-        return self.high - self.low <= 1e-12 * np.maximum(np.abs(self.low), np.abs(self.high))
-
-    def take(self, columns: Any) -> "Columns":
-        return Columns(*(part[columns] for part in self))
-
-
-class Summary(NamedTuple):
-    """Moments of the columns of [X Y]. ``scatter`` is left out when D > N."""
-
-    n_rows: int
-    weight: float
-    n_missing: np.ndarray  # per column
-    columns: Columns
-    scatter: np.ndarray | None
-
-    @classmethod
-    def of(cls, chunk: Chunk, with_scatter: bool) -> "Summary":
-        values, weights = np.hstack([chunk.features, chunk.targets]), chunk.weights
-        low = np.fmin.reduce(values, axis=0, initial=np.inf)
-        high = np.fmax.reduce(values, axis=0, initial=-np.inf)
-        missing = np.isnan(values)
-        count = weights @ ~missing if missing.any() else np.full(len(low), weights.sum())
-        values[missing] = 0
-        mean = np.ascontiguousarray(weights) @ values / np.where(count > 0, count, 1)
-        values -= mean
-        values[missing] = 0
-        values *= np.sqrt(weights)[:, None]
-        columns = Columns(count, mean, np.einsum("nj,nj->j", values, values), low, high)
-        scatter = values.T @ values if with_scatter else None
-        return cls(len(values), float(weights.sum()), missing.sum(0), columns, scatter)
-
-    def merge(self, other: "Summary") -> "Summary":
-        """The pairwise update of Chan, Golub and LeVeque, which never forms raw moments."""
-        a, b = self.columns, other.columns
-        count, gap = a.weight + b.weight, b.mean - a.mean
-        share = b.weight / np.where(count > 0, count, 1)
-        between = gap * np.sqrt(a.weight * share)
-        columns = Columns(
-            count,
-            a.mean + share * gap,
-            a.squares + b.squares + between**2,
-            np.minimum(a.low, b.low),
-            np.maximum(a.high, b.high),
-        )
-        scatter = None
-        if self.scatter is not None and other.scatter is not None:
-            scatter = self.scatter + other.scatter + np.outer(between, between)
-        return Summary(
-            self.n_rows + other.n_rows,
-            self.weight + other.weight,
-            self.n_missing + other.n_missing,
-            columns,
-            scatter,
-        )
-
-
-def summarize(rows: Rows, with_scatter: bool) -> Summary:
-    return rows.reduce(functools.partial(Summary.of, with_scatter=with_scatter), Summary.merge)
+from .encoding import Encoding
+from .opening import open_rows
+from .rows import Chunk, Rows, encode_chunk, local_rows
+from .summary import Summary, summarize
+from .tables import Table, is_dask
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -92,44 +19,49 @@ class Statistics:
 
     Make them with :meth:`from_data`, add those of different rows with ``+`` or :meth:`merge`,
     and pass them to :func:`fit_vi` or :func:`fit_ep` in place of ``X, Y``.
+
+    Examples
+    --------
+    >>> import sbmtl
+    >>> X, Y = sbmtl.datasets.simulate(100, 8, 3, 2)[:2]
+    >>> sbmtl.Statistics.from_data(X[:60], Y[:60]) + sbmtl.Statistics.from_data(X[60:], Y[60:])
+    Statistics(n=100, features=8, tasks=3)
     """
 
     _encoding: Encoding
     _summary: Summary
 
     @classmethod
-    def from_data(cls, X: Any, Y: Any, *, sample_weight: Any = None) -> "Statistics":
-        """Summarise arrays, data frames or Dask collections in one pass."""
-        encoding, rows, _ = open_rows(X, Y, sample_weight, lambda n: np.zeros(n, bool), False)
-        return cls._from_rows(encoding, rows)
+    def from_data(cls, X: Table, Y: Table, *, sample_weight: Table = None) -> "Statistics":
+        """Summarise rows in one pass.
 
-    @classmethod
-    def _from_rows(cls, encoding: Encoding, rows: Rows) -> "Statistics":
-        width = len(encoding.features) + len(encoding.tasks)
-        require_memory(4 * width**2, f"Cross-products of {width:,} columns")
-        summary = summarize(rows, with_scatter=True)
-        for task, n_missing in zip(encoding.tasks[::-1], summary.n_missing[::-1], strict=False):
-            if n_missing:
-                raise ValueError(
-                    f"Statistics need complete targets, but column {task!r} of Y has {n_missing} "
-                    "missing. Pass the rows themselves to the fit."
-                )
-        return cls(encoding, summary)
+        Parameters
+        ----------
+        X, Y
+            N×D features and N×P complete targets: arrays, data frames or Dask collections.
+        sample_weight
+            How many times each row counts.
 
-    def _with_rows(self, X: Any, Y: Any, sample_weight: Any) -> "Statistics":
-        """Add rows that may show only some of the categories, or the columns in another order."""
-        if is_dask(X):
-            return self + Statistics.from_data(X, Y, sample_weight=sample_weight)
-        chunk = encode_chunk(self._encoding, X, Y, sample_weight)
-        if np.isnan(chunk.features.sum()):
-            raise ValueError(
-                "X has a category that the first batch lacked. Give the column a categorical type "
-                "that lists them all."
-            )
-        return self + Statistics._from_rows(self._encoding, LocalRows.of(chunk))
+        Returns
+        -------
+        Statistics
+        """
+        opened = open_rows(X, Y, sample_weight, lambda n: np.zeros(n, bool), impute=False)
+        return statistics_of_rows(opened.encoding, opened.rows)
 
     def merge(self, other: "Statistics") -> "Statistics":
-        """Return the statistics of both sets of rows together."""
+        """Combine the statistics of two sets of rows.
+
+        Parameters
+        ----------
+        other
+            Of the same columns, in the same order and with the same categories.
+
+        Returns
+        -------
+        Statistics
+            Of both sets together.
+        """
         ours, theirs = self._encoding, other._encoding
         if (ours.columns, ours.tasks) != (theirs.columns, theirs.tasks):
             raise ValueError("Statistics can be merged only with the same columns in one order.")
@@ -144,7 +76,7 @@ class Statistics:
     def __add__(self, other: "Statistics") -> "Statistics":
         return self.merge(other)
 
-    def __radd__(self, start: int) -> "Statistics":
+    def __radd__(self, start: Literal[0]) -> "Statistics":
         return self if start == 0 else NotImplemented
 
     def __repr__(self) -> str:
@@ -152,8 +84,8 @@ class Statistics:
 
     @property
     def n(self) -> float:
-        """The number of rows, counting their weights."""
-        return self._summary.weight
+        """The number of rows, counting their ``sample_weight``."""
+        return self._summary.total
 
     @property
     def x_mean(self) -> np.ndarray:
@@ -169,3 +101,34 @@ class Statistics:
     def cross_products(self) -> np.ndarray:
         """The centred cross-products of [X Y], (D + P)×(D + P)."""
         return np.array(self._summary.scatter)
+
+
+def contents_of(statistics: Statistics) -> tuple[Encoding, Summary]:
+    return statistics._encoding, statistics._summary
+
+
+def statistics_of_rows(encoding: Encoding, rows: Rows[Chunk]) -> Statistics:
+    n_features = len(encoding.features)
+    width = n_features + len(encoding.tasks)
+    require_memory(4 * width**2, f"Cross-products of {width:,} columns")
+    summary = summarize(rows, with_scatter=True)
+    for task, n_missing in zip(encoding.tasks, summary.n_missing[n_features:], strict=True):
+        if n_missing:
+            raise ValueError(
+                f"Statistics need complete targets, but column {task!r} of Y has {n_missing} "
+                "missing. Pass the rows themselves to the fit."
+            )
+    return Statistics(encoding, summary)
+
+
+def add_rows(statistics: Statistics, X: Table, Y: Table, sample_weight: Table) -> Statistics:
+    """Add rows that may show only some of the categories, or the columns in another order."""
+    if is_dask(X):
+        return statistics + Statistics.from_data(X, Y, sample_weight=sample_weight)
+    chunk = encode_chunk(statistics._encoding, X, Y, sample_weight)
+    if np.isnan(chunk.features.sum()):
+        raise ValueError(
+            "X has a category that the first batch lacked. Give the column a categorical type "
+            "that lists them all."
+        )
+    return statistics + statistics_of_rows(statistics._encoding, local_rows(chunk))

@@ -1,59 +1,154 @@
-"""The prior of a group's variance as masses on a grid."""
+"""All that EP knows of the prior on the groups' variances, and of its hyperparameters.
 
-from typing import Any
+It runs on the host, between the evidence of each feature and the moments of its weights.
+"""
 
-import jax.numpy as jnp
+import itertools
+from collections.abc import Callable
+
 import numpy as np
-from jax import Array
+from scipy.optimize import minimize
 
-from ...models._numpyro.gig import is_zero
-from ...models.priors import Custom, Prior
+from ...models._search_space import SearchSpace, find_roles, start_at_variance, typical_variance
+from ...models.priors import Prior, family_of
+from .._data.problem import Problem
+from .._numerics.backend import blas_threads
+from .._numerics.grid import Grid
+from .._numerics.solver import TaskRotation
+from . import tuning
+from .state import Search
 
-N_POINTS = 40
-_SMALLEST_MASS = 1e-200
-_LOG_RANGE = 300.0
-_CELL_NODES, _CELL_WEIGHTS = np.polynomial.legendre.leggauss(3)
-_TAIL_STEP = 0.5
-_TAIL_DISTANCES = np.exp(np.arange(-7, 18, _TAIL_STEP))
-
-
-def _log_density(prior: Prior, n_tasks: int, sizes: np.ndarray, log_gamma: Array) -> Array:
-    """The unnormalised density of ln γ, (sizes, points)."""
-    within = jnp.clip(log_gamma, -_LOG_RANGE, _LOG_RANGE)
-    if isinstance(prior, Custom):
-        # Beyond the range of floating point, the tail goes on as the power law that it ends in.
-        inner = within - jnp.sign(log_gamma - within)
-        at_edge, inside = (_custom_log_density(prior.distribution, t) for t in (within, inner))
-        slope = jnp.nan_to_num(jnp.minimum(at_edge - inside, 0))
-        return (at_edge + slope * jnp.abs(log_gamma - within))[None]
-    omega, chi, phi = prior.gig(n_tasks, sizes[:, None])
-    value = omega * log_gamma
-    for coefficient, power in [(chi, -within), (phi, within)]:
-        if not is_zero(coefficient):
-            value = value - coefficient * jnp.exp(power) / 2
-    return jnp.broadcast_to(value, (len(sizes), len(log_gamma)))
+_DIFFERENCE_STEP = 1e-4
+_SEARCH_OPTIONS = {"ftol": 1e-8, "gtol": 1e-3}
 
 
-def _custom_log_density(law: Any, log_gamma: Array) -> Array:
-    value = law.log_prob(jnp.exp(log_gamma)) + log_gamma
-    return jnp.where(law.support(jnp.exp(log_gamma)) & ~jnp.isnan(value), value, -jnp.inf)
-
-
-def prior_masses(prior: Prior, n_tasks: int, sizes: np.ndarray, log_grid: Array) -> Array:
-    """π, (sizes, 1 + points): the mass of 1/γ below the grid, then in the cell of each point.
-
-    The last cell takes the upper tail, unless the prior is improper.
+def maximize(
+    objective: Callable[[np.ndarray], np.ndarray], start: np.ndarray, bounds: np.ndarray
+) -> np.ndarray:
+    """Within ``bounds``, (2, n). The objective takes a row per point, and so gives the central
+    differences in one call.
     """
-    half = (log_grid[1] - log_grid[0]) / 2
-    cells = (log_grid[:, None] + half * _CELL_NODES).ravel()
-    below, above = log_grid[0] - half - _TAIL_DISTANCES, log_grid[-1] + half + _TAIL_DISTANCES
-    density = _log_density(prior, n_tasks, sizes, -jnp.concatenate([below, cells, above]))
-    n_tail, tail_weights = len(_TAIL_DISTANCES), np.log(_TAIL_STEP * _TAIL_DISTANCES)
-    upper_weights = tail_weights if prior._is_proper else tail_weights - np.inf
-    weights = np.concatenate(
-        [tail_weights, np.tile(np.log(_CELL_WEIGHTS), N_POINTS), upper_weights]
-    )
-    density += weights + np.repeat([0, 1, 0], [n_tail, len(cells), n_tail]) * jnp.log(half)
-    cell = np.repeat([0, *range(1, N_POINTS + 1), N_POINTS], [n_tail, *[3] * N_POINTS, n_tail])
-    mass = jnp.exp(density - density.max(1, keepdims=True)) @ np.eye(N_POINTS + 1)[cell]
-    return mass / mass.sum(1, keepdims=True) + _SMALLEST_MASS
+    n = len(start)
+    if n == 0:
+        return start
+    probes = _DIFFERENCE_STEP * np.vstack([np.zeros(n), np.eye(n), -np.eye(n)])
+
+    def loss(point: np.ndarray) -> tuple[float, np.ndarray]:
+        values = -objective(point + probes)
+        return values[0], (values[1 : n + 1] - values[n + 1 :]) / (2 * _DIFFERENCE_STEP)
+
+    options = {"method": "L-BFGS-B", "jac": True, "options": _SEARCH_OPTIONS}
+    with blas_threads(1):
+        return minimize(loss, start, bounds=bounds.T, **options).x
+
+
+class ScalePrior:
+    """A variant of ``sbmtl.priors`` on a grid, with masses for each size of group."""
+
+    def __init__(self, problem: Problem):
+        hierarchy, prior = problem.hierarchy, problem.hierarchy.prior
+        self.problem, self.space = problem, SearchSpace(prior)
+        self.roles = find_roles(prior, problem.n_tasks)
+        self.typical_variance = typical_variance(prior, problem.n_tasks)
+        # Σ has a mean diagonal of 1, so a prior that cannot rescale itself needs a factor.
+        self.learns_size = (
+            hierarchy.learns_tau
+            and family_of(prior) != "improper"
+            and self.roles.scale_direction is None
+        )
+        n_groups, self.sizes = np.transpose(problem.layout.shapes)
+        self.size_of_group = np.repeat(self.sizes, n_groups)
+        self.first_features = np.cumsum(self.size_of_group) - self.size_of_group
+        self.buckets = [slice(*ends) for ends in itertools.pairwise([0, *np.cumsum(n_groups)])]
+
+    def start(self, variance: float) -> Search:
+        """As near as the prior allows to this typical variance."""
+        point = start_at_variance(self.space.declaration, self.problem.n_tasks, variance)
+        if self.learns_size:
+            point = np.append(point, np.log(variance / self.typical_variance))
+        return Search(point, np.zeros_like(point), np.full_like(point, tuning.TRUST_RADIUS))
+
+    def bounds(self, least_shape: float) -> np.ndarray:
+        """Of the search, (2, n)."""
+        low, high = self.space.bounds
+        least = max(least_shape, tuning.FEWEST_ACTIVE_GROUPS / len(self.problem.layout.order))
+        low = np.where(self.roles.is_shape, np.clip(np.log(least), low, high), low)
+        if self.learns_size:
+            low, high = (
+                np.append(low, -tuning.LOG_SIZE_BOUND),
+                np.append(high, tuning.LOG_SIZE_BOUND),
+            )
+        return np.array([low, high])
+
+    def fitted(self, search: Search) -> tuple[Prior, float]:
+        """The prior with its hyperparameters filled in, and the factor of Σ."""
+        size = float(np.exp(search.point[-1])) if self.learns_size else 1.0
+        return self.space.at(search.point), size
+
+    def grid(self, tasks: TaskRotation) -> Grid:
+        """Points from far below what the data can detect to far above any sensible weight.
+
+        A prior that is wholly fixed may be narrow, so its mode is made one of them.
+        """
+        problem, n_features = self.problem, len(self.problem.layout.order)
+        task_variance = float(tasks.mean_variance)
+        explains_all = 2 * problem.weight_variance * n_features / task_variance
+        gain = float(tasks.variances[0]) / task_variance * problem.data.target_variance.mean()
+        lowest = tuning.SMALLEST_SIGNAL / (problem.data.total + n_features) / max(gain, 1.0)
+        spacing = np.log(tuning.LARGEST_VARIANCE / lowest) / (tuning.GRID_POINTS - 1)
+        start = np.log(explains_all * lowest)
+        if not self.space.ranges:
+            start += (np.log(self.typical_variance) - start) % spacing
+        return Grid(np.exp(start + spacing * np.arange(tuning.GRID_POINTS)))
+
+    def evidence(self, log_evidence: np.ndarray) -> np.ndarray:
+        """L_gi, (1 + points, Q), relative to each group's largest, from ln L_gj."""
+        with_zero = np.zeros((1 + len(log_evidence), len(self.first_features)))
+        np.add.reduceat(log_evidence, self.first_features, axis=1, out=with_zero[1:])
+        return np.exp(with_zero - with_zero.max(0))
+
+    def _masses(self, points: np.ndarray, grid: Grid) -> np.ndarray:
+        factors = np.exp(points[:, -1]) if self.learns_size else np.ones(len(points))
+        priors = [self.space.at(point) for point in points]
+        return grid.masses(priors, factors, self.problem.n_tasks, self.sizes)
+
+    def update(
+        self,
+        search: Search,
+        evidence: np.ndarray,
+        grid: Grid,
+        bounds: np.ndarray,
+        damping: float,
+    ) -> Search:
+        """Move towards the maximum of Σ_i ln Σ_g π_g L_gi, within the trust radius.
+
+        With collinear features the cavities all shift with the prior, and this step overshoots, so
+        a parameter that turns back has its radius halved until it keeps one direction again.
+        """
+        point = np.clip(search.point, *bounds)
+
+        def objective(trials: np.ndarray) -> np.ndarray:
+            masses = self._masses(trials, grid)
+            log_marginal = sum(
+                np.log(masses[:, b] @ evidence[:, groups]).sum(1)
+                for b, groups in enumerate(self.buckets)
+            )
+            # Two weak terms keep a flat objective from sending the prior off the top of the grid.
+            on_grid = tuning.ON_GRID_COUNT * np.log(masses[..., :-1].sum(-1)).mean(1)
+            return log_marginal + on_grid - tuning.SEARCH_INERTIA * ((trials - point) ** 2).sum(1)
+
+        radius = search.trust_radius
+        move = (
+            maximize(objective, point, np.clip([point - radius, point + radius], *bounds)) - point
+        )
+        turned = (move * search.move < 0) & (np.abs(move) > radius / 2)
+        grown = np.minimum(tuning.TRUST_GROWTH * radius, tuning.TRUST_RADIUS)
+        return Search(point + damping * move, move, np.where(turned, radius / 2, grown))
+
+    def probabilities(self, search: Search, evidence: np.ndarray, grid: Grid) -> np.ndarray:
+        """p_gi ∝ π_g L_gi, repeated for each feature of a group: (1 + points, D)."""
+        masses = self._masses(search.point[None], grid)[0]
+        joint = np.hstack(
+            [masses[b][:, None] * evidence[:, groups] for b, groups in enumerate(self.buckets)]
+        )
+        return np.repeat(joint / joint.sum(0), self.size_of_group, axis=1)

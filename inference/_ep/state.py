@@ -1,92 +1,75 @@
-"""What EP carries between iterations. Features are in solver order."""
+"""What EP carries between iterations."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
-from ...models.priors import Prior
-from .._data.problem import Targets
+from ...models._arrays import Array, namespace
+from .._data.regression import Response
 
 
 class Settings(NamedTuple):
-    """The part of a fit that is fixed at compile time.
+    """The part of a fit that holds no arrays.
 
     Rotated tasks fall into *classes* that share a prior variance, and with it a cavity
     precision: the K leading tasks have one each, and the other P − K share the last.
     """
 
-    prior: Prior
-    sizes: tuple[int, ...]  # the group sizes that have a prior of their own
     n_tasks: int
     n_classes: int
+    noise: str  # one of NOISES
+    learns_noise: bool
     learns_covariance: bool
-    learns_size: bool  # of Σ, which is needed when the prior's own scale is fixed
     tau: float | None
-    anchor: float | None  # a variance to put on the grid: the mode of a prior that is wholly fixed
-
-    @property
-    def class_sizes(self) -> np.ndarray:
-        return np.bincount(self.class_of_task)
 
     @property
     def class_of_task(self) -> np.ndarray:
         return np.minimum(np.arange(self.n_tasks), self.n_classes - 1)
 
+    @property
+    def class_sizes(self) -> np.ndarray:
+        return np.bincount(self.class_of_task)
+
     def class_means(self, per_task: Array) -> Array:
         last = self.n_classes - 1
-        return jnp.concatenate([per_task[:last], per_task[last:].mean(0, keepdims=True)])
-
-
-class Groups(NamedTuple):
-    of_feature: Any  # (D,)
-    size_index: Any  # into Settings.sizes; padded to (D,) with empty groups, to fix the shapes
-
-
-class Controls(NamedTuple):
-    """What the driver can change without recompiling."""
-
-    damping: Any
-    cap: Any  # on a site's variance, as a multiple of the weight's second moment
-    bounds: Any  # of the hyperparameter search, (2, n)
-    unit: Any  # a weight variance at which one feature would explain all of Y
+        pooled = per_task[last:].mean(0, keepdims=True)
+        return namespace(per_task).concatenate([per_task[:last], pooled])
 
 
 class Sites(NamedTuple):
     """Weight (k, j) has a Gaussian site of variance e_k · ratio_k · scale_j.
 
-    Variances are relative to e, and locations unrotated, so that both keep their meaning when Σ
-    and Ψ move.
+    e_k is the variance of rotated task k under Σ. Variances are relative to it, and locations
+    unrotated, so that both keep their meaning when Σ and Ψ move.
     """
 
-    scale: Any  # (D,)
-    ratio: Any  # (classes,)
-    location: Any  # P×D
+    scale: Array  # (D,)
+    ratio: Array  # (classes,)
+    location: Array  # P×D
 
 
-class Likelihood(NamedTuple):
-    """The Gaussian likelihood that the linear stage sees, and the model's own noise."""
+class PseudoData(NamedTuple):
+    """The Gaussian observations that stand in for the likelihood, and the model's own noise."""
 
-    targets: Targets  # Y, or pseudo-observations
-    site_noise: Any  # Ψ of the linear stage, P×P
-    noise: Any  # the true Ψ
-    step: Any  # how far each task's pseudo-observations moved, (P,); zero at the start
-    gradient: Any  # of the log-likelihood at the last means, as Targets
+    response: Response  # of Y itself, if it is complete
+    site_noise: Array  # their covariance, P×P
+    noise: Array  # Ψ
+    step: Array  # the length of each task's last Newton step, (P,); zero before the first
+    gradient: Response  # of the log-likelihood at the last means, times σ²
 
 
 class Search(NamedTuple):
-    """The prior's learnt hyperparameters, then ln of Σ's size if that is learnt."""
+    """The prior's learnt hyperparameters, then ln of Σ's size if that is learnt. On the host."""
 
-    point: Any
-    move: Any  # the last one
-    reach: Any  # the most that the next may be
+    point: np.ndarray
+    move: np.ndarray  # the last one
+    trust_radius: np.ndarray  # the most that the next may be
 
 
 class State(NamedTuple):
     sites: Sites
-    likelihood: Likelihood
-    task_covariance: Any
+    pseudo_data: PseudoData
+    task_covariance: Array  # Σ
     search: Search
-    mean: Any  # of W in the last linear stage
-    offset_mean: Any
+    mean: Array  # of W in the last linear stage
+    offset_mean: Array

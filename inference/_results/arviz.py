@@ -1,21 +1,26 @@
 """A posterior as the DataTree that ArviZ reads."""
 
-from typing import Any
+import functools
+from collections.abc import Sequence
 
 import numpy as np
 import xarray as xr
 
+from ...models._layout import Label, Layout
+from ...models._model import Model, layout_of
+from .._data.preprocessing import Preprocessing
 from .._data.rows import encode_chunk
+from .._data.tables import Table
+from .._helpers.checks import check_count
 from .._helpers.memory import require_memory
-from .._numerics.loop import check_count
-from .._posterior import Posterior, cell_log_density
-from .scales import Draws, SampledScales, VariationalScales
-from .weights import MeanWeights, SampledWeights
+from .fit import Fit
+from .prediction import Mixture, cell_log_densities
+from .scales import Draws
 
-_CHAINS = 4
-_DEFAULT_DRAWS = 1000
-_DEFAULT_FLOATS = 25_000_000
-_MOST_TASKS_FOR_PAIRS = 50
+type Variables = dict[str, tuple[tuple[str, ...], np.ndarray]]
+"""The dimensions and values of each variable of a group."""
+
+_CELLS = ("chain", "draw", "row", "task")
 _DIMENSIONS = {
     "W": ("task", "feature"),
     "mu": ("task",),
@@ -28,151 +33,129 @@ _DIMENSIONS = {
 }
 
 
-def _raw_draws(
-    posterior: Posterior, rng: np.random.Generator, draws: int | None
-) -> tuple[np.ndarray, Draws, Draws]:
-    """Internal weights, the other sites, and the sampler's statistics."""
-    weights, scales = posterior._weights, posterior._scales
-    if isinstance(weights, MeanWeights) or scales is None:
-        raise ValueError("There is nothing to draw: this posterior holds means only.")
-    if isinstance(scales, SampledScales):
-        assert isinstance(weights, SampledWeights)
-        kept = np.s_[:, : draws and -(-draws // len(weights.draws))]
-        sites = {name: values[kept] for name, values in scales.sites.items()}
-        sites["noise_root"] = scales.noise_roots[kept]
-        return weights.draws[kept], sites, {n: v[kept] for n, v in scales.statistics.items()}
-    assert not isinstance(weights, SampledWeights)
-    draws = draws or min(_DEFAULT_DRAWS, max(_CHAINS, _DEFAULT_FLOATS // weights.mean.size))
-    require_memory(4 * draws * weights.mean.size, f"{draws:,} draws of W", "Ask for fewer.")
-    n_chains = _CHAINS if draws % _CHAINS == 0 else 1
-    internal = weights.draw(rng, (n_chains, draws // n_chains))
-    layout = posterior.model._layout(posterior.coef.shape[1])
-    sites = scales.draw(rng, layout, (internal - weights.mean)[..., : len(layout.order)])
-    if isinstance(scales, VariationalScales) and "V" in sites:
-        n_tasks = len(weights.mean)
-        if n_tasks <= _MOST_TASKS_FOR_PAIRS:
-            sites["task_covariance"] = sites["V"] @ sites["V"].mT
-            sites["task_covariance"] += scales.residual_variance * np.eye(n_tasks)
-    return internal, sites, {}
-
-
-def _pairs(posterior: Posterior, covariance: np.ndarray) -> tuple[np.ndarray, list[str]]:
-    """Correlations above the diagonal; the constant diagonal would upset R-hat."""
-    names = [posterior.task_names[p] for p in posterior._record.fitted]
-    first, second = np.triu_indices(len(names), 1)
-    deviation = np.sqrt(np.einsum("...aa->...a", covariance))
-    values = covariance[..., first, second] / deviation[..., first] / deviation[..., second]
-    return values, [f"{names[a]}, {names[b]}" for a, b in zip(first, second, strict=True)]
-
-
 def _dimensions(name: str) -> tuple[str, ...]:
     if name.startswith("Omega"):
         return "chain", "draw", f"{name}_group", f"{name}_row", f"{name}_column"
     return "chain", "draw", *_DIMENSIONS.get(name, ())
 
 
-def _dataset(variables: dict[str, Any], coords: dict[str, Any]) -> xr.Dataset:
-    dataset = xr.Dataset(variables, attrs={"inference_library": "sbmtl"})
-    return dataset.assign_coords(
-        {d: coords.get(str(d), np.arange(n)) for d, n in dataset.sizes.items()}
+def _printable(names: Sequence[Label]) -> np.ndarray:
+    """netCDF cannot hold a NUL in a coordinate."""
+    return np.array(
+        [n.replace("\0", "\N{SYMBOL FOR NULL}") if isinstance(n, str) else n for n in names]
     )
 
 
-def _noise_roots(posterior: Posterior, sampled: np.ndarray | None) -> np.ndarray:
-    """A root of Ψ for the fitted tasks, (..., P, P), for each draw if it was sampled."""
-    if sampled is None:
-        return np.linalg.cholesky(posterior._estimates.noise)
-    return sampled if sampled.ndim == 4 else sampled[..., None] * np.eye(sampled.shape[-1])
+def _coordinate(record: Preprocessing, dimension: str, size: int) -> np.ndarray:
+    tasks, features = record.encoding.tasks, record.encoding.features
+    match dimension:
+        case "task":
+            return _printable(tasks)
+        case "feature":
+            return _printable(features)
+        case "shrunk_feature":
+            return _printable(features)[record.group_of_feature >= 0]
+        case "group":
+            return _printable(record.group_names)
+        case "task_pair":
+            pairs = record.fitted[np.transpose(np.triu_indices(len(record.fitted), 1))]
+            return _printable([f"{tasks[a]}, {tasks[b]}" for a, b in pairs])
+    return np.arange(size)
 
 
-def _data_groups(
-    posterior: Posterior, rng: np.random.Generator, internal: np.ndarray, roots: Any, X: Any, Y: Any
-) -> dict[str, dict[str, Any]]:
-    record = posterior._record
-    is_probit, cells = record.encoding.is_probit, ("chain", "draw", "row", "task")
-    rows = record.internal_features(record.encoding.encode_features(X))
-    size = np.prod(internal.shape[:2]) * len(rows) * len(is_probit)
-    require_memory(6 * size, "Draws for every row", "Ask for fewer draws, or pass fewer rows.")
-    mean = record.y_mean + record.y_scale * record.all_tasks(rows @ internal.mT)
-    root = record.y_scale[:, None] * record.task_matrix(roots)
-    simulated = mean + rng.normal(size=mean.shape) @ root.mT
-    groups = {"posterior_predictive": {"Y": (cells, np.where(is_probit, simulated > 0, simulated))}}
-    if Y is None:
-        return groups
-    targets = encode_chunk(record.encoding, X, Y, None).targets
-    deviation = np.einsum("...aa->...a", root)[..., None, :]
-    if posterior.model.noise == "correlated":  # score each task given those before it
-        if np.isnan(targets).any():
-            raise ValueError("The log-likelihood under correlated noise needs complete targets.")
-        mean = targets - (targets - mean) @ np.linalg.inv(root).mT * deviation
-    by_row = cell_log_density(targets, mean, deviation**2, is_probit).sum(-1)
-    observed: dict[str, Any] = {"Y": (cells[2:], targets)}
-    return groups | {"log_likelihood": {"Y": (cells[:3], by_row)}, "observed_data": observed}
+def _tree(record: Preprocessing, groups: dict[str, Variables]) -> xr.DataTree:
+    datasets = {}
+    for name, variables in groups.items():
+        dataset = xr.Dataset(variables, attrs={"inference_library": "sbmtl"})
+        coordinates = {d: _coordinate(record, str(d), size) for d, size in dataset.sizes.items()}
+        datasets[name] = dataset.assign_coords(coordinates)
+    return xr.DataTree.from_dict(datasets)
 
 
-def _posterior_group(
-    posterior: Posterior, internal: np.ndarray, sites: Draws, coords: dict[str, Any]
-) -> xr.Dataset:
-    record = posterior._record
+def _pair_correlations(covariance: np.ndarray) -> np.ndarray:
+    """Those above the diagonal; the constant diagonal would upset R-hat."""
+    first, second = np.triu_indices(covariance.shape[-1], 1)
+    std = np.sqrt(np.einsum("...aa->...a", covariance))
+    return covariance[..., first, second] / std[..., first] / std[..., second]
+
+
+def _user_sites(record: Preprocessing, layout: Layout, sites: Draws) -> Draws:
+    """The sites above W, by the user's groups and for all tasks."""
     shrunk = record.group_of_feature >= 0
-    sites["W"], sites["mu"] = record.user_weights(internal)
-    if "gamma" in sites:  # groups that EP merged share their draws
-        fitted_group = np.empty(len(record.group_names), int)
-        layout = posterior.model._layout(len(shrunk))
-        fitted_group[record.group_of_feature[shrunk]] = layout.group_of_column[shrunk]
-        sites |= {name: sites[name][..., fitted_group] for name in ("gamma", "scale")}
+    fitted_group = np.empty(len(record.group_names), int)  # groups that EP merged share draws
+    fitted_group[record.group_of_feature[shrunk]] = layout.group_of_column[shrunk]
+    sites = sites | {name: sites[name][..., fitted_group] for name in ("gamma", "scale")}
     covariance = sites.pop("task_covariance", None)
     if "V" in sites:
         sites["V"] = record.all_tasks(sites["V"], -2)
         if covariance is not None and len(record.fitted) > 1:
-            sites["task_correlation"], pairs = _pairs(posterior, covariance)
-            coords = coords | {"task_pair": _printable(pairs)}
-    variables = {name: (_dimensions(name), values) for name, values in sites.items()}
-    return _dataset(variables, coords)
+            sites["task_correlation"] = _pair_correlations(covariance)
+    return sites
 
 
-def _printable(names: list[Any]) -> list[Any]:
-    """netCDF cannot hold a NUL in a coordinate."""
-    return [
-        name.replace("\0", "\N{SYMBOL FOR NULL}") if isinstance(name, str) else name
-        for name in names
-    ]
+def _posterior_group(record: Preprocessing, weights: np.ndarray, sites: Draws) -> Variables:
+    coef, intercept = record.user_weights(weights)
+    sites = sites | {"W": coef, "mu": intercept}
+    return {name: (_dimensions(name), values) for name, values in sites.items()}
 
 
-def _coords(posterior: Posterior) -> dict[str, Any]:
-    features = np.array(_printable(posterior.feature_names))
-    return {
-        "task": _printable(posterior.task_names),
-        "feature": features,
-        "group": np.array(_printable(posterior.group_names)),
-        "shrunk_feature": features[posterior._record.group_of_feature >= 0],
-    }
+def _data_groups(
+    fit: Fit, model: Model, rng: np.random.Generator, weights: np.ndarray, X: Table, Y: Table
+) -> dict[str, Variables]:
+    record, (n_chains, n_draws) = fit.preprocessing, weights.shape[:2]
+    rows = record.internal_features(record.encoding.encode_features(X))
+    n_cells = n_chains * n_draws * len(rows) * len(record.y_mean)
+    require_memory(6 * n_cells, "Draws for every row", "Ask for fewer draws, or pass fewer rows.")
+    f = record.y_mean + record.y_scale * record.all_tasks(rows @ weights.mT)
+    if fit.chains is None:
+        root = np.linalg.cholesky(fit.estimates.noise)
+    else:
+        root = fit.chains.full_noise_roots()[:, :n_draws]
+    root = record.y_scale[:, None] * record.task_matrix(root)
+    simulated = record.likelihoods.apply(
+        lambda kind: functools.partial(kind.simulate, rng), f, rng.normal(size=f.shape) @ root.mT
+    )
+    groups: dict[str, Variables] = {"posterior_predictive": {"Y": (_CELLS, np.asarray(simulated))}}
+    if Y is None:
+        return groups
+
+    targets = encode_chunk(record.encoding, X, Y).targets
+    std = np.einsum("...aa->...a", root)[..., None, :]
+    if model.noise == "correlated":  # score each task given those before it
+        if np.isnan(targets).any():
+            raise ValueError("The log-likelihood under correlated noise needs complete targets.")
+        f = targets - (targets - f) @ np.linalg.inv(root).mT * std
+    cells = cell_log_densities(fit, targets, Mixture(f, np.zeros_like(std), std**2))
+    groups["log_likelihood"] = {"Y": (_CELLS[:3], cells.sum(-1))}
+    groups["observed_data"] = {"Y": (_CELLS[2:], targets)}
+    return groups
 
 
-def means_datatree(posterior: Posterior) -> xr.DataTree:
+def means_datatree(fit: Fit) -> xr.DataTree:
     """The posterior means of W and μ as a single draw."""
-    group = _posterior_group(posterior, posterior._weights.mean[None, None], {}, _coords(posterior))
-    return xr.DataTree.from_dict({"posterior": group})
+    record = fit.preprocessing
+    return _tree(record, {"posterior": _posterior_group(record, fit.weights.mean[None, None], {})})
 
 
-def to_datatree(posterior: Posterior, X: Any, Y: Any, draws: int | None, seed: int) -> xr.DataTree:
+def to_datatree(
+    fit: Fit, model: Model, X: Table, Y: Table, draws: int | None, seed: int
+) -> xr.DataTree:
     if draws is not None:
         check_count("draws", draws)
     if X is None and Y is not None:
         raise ValueError("The log-likelihood needs X as well as Y.")
-    record, rng, coords = posterior._record, np.random.default_rng(seed), _coords(posterior)
-    internal, sites, statistics = _raw_draws(posterior, rng, draws)
-    sampled_roots, groups = sites.pop("noise_root", None), {}
-    if X is not None:
-        groups = _data_groups(
-            posterior, rng, internal, _noise_roots(posterior, sampled_roots), X, Y
-        )
-    if sites.pop("noise_variance", None) is not None:
-        variance = (_noise_roots(posterior, sampled_roots) ** 2).sum(-1)
-        sites["noise_variance"] = record.all_tasks(variance, fill=1.0) * record.y_scale**2
-    if statistics:
-        groups["sample_stats"] = {n: (("chain", "draw"), v) for n, v in statistics.items()}
-    datasets = {name: _dataset(variables, coords) for name, variables in groups.items()}
-    return xr.DataTree.from_dict(
-        {"posterior": _posterior_group(posterior, internal, sites, coords), **datasets}
-    )
+    record, rng = fit.preprocessing, np.random.default_rng(seed)
+    weights, layout = fit.weights.draw(rng, draws), layout_of(model, len(record.x_mean))
+    assert fit.scales is not None  # means alone have refused to draw
+    shifts, n_draws = (weights - fit.weights.mean)[..., : len(layout.order)], weights.shape[1]
+    sites = _user_sites(record, layout, fit.scales.draw(rng, layout, shifts))
+    groups = {} if X is None else _data_groups(fit, model, rng, weights, X, Y)
+    if fit.chains is not None:
+        if "noise_variance" in sites:
+            noise = record.all_tasks(fit.chains.noise_variances()[:, :n_draws], fill=1.0)
+            sites["noise_variance"] = noise * record.y_scale**2
+        groups["sample_stats"] = {
+            name: (_CELLS[:2], values[:, :n_draws])
+            for name, values in fit.chains.statistics.items()
+        }
+    return _tree(record, {"posterior": _posterior_group(record, weights, sites), **groups})

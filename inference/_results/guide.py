@@ -1,6 +1,6 @@
-"""The fitted factors as a NumPyro guide, with the sites of the model."""
+"""The fitted factors of VI as a NumPyro guide, with the sites of the model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -8,93 +8,103 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
-from jax import Array
 
-from ...models._layout import Layout, inverse, times_blocks, transpose
+from ...models._arrays import Array
+from ...models._blocks import inverse, times_blocks, transpose
+from ...models._layout import Layout, in_model_order
 from ...models._numpyro.sites import grouped_normal
 from ...models.distributions import GIG
+from .._numerics.backend import JAX, map_arrays
 from .._numerics.solver import Covariance
-from .scales import VariationalScales
+from .factors import Factors
 from .weights import GaussianWeights
 
 
 class _KroneckerNormal(dist.Distribution):
-    """q(W): the solver's Gaussian on the shrunk columns, and independent covariates."""
+    """q(W): the solver's Gaussian on the shrunk columns, and independent covariates.
+
+    The arguments are in solver order, and ``order`` says which column each one is.
+    """
 
     support = dist.constraints.real_matrix
-    pytree_data_fields = ("location", "factors", "covariate_deviation", "order")
+    pytree_data_fields = ("location", "factored", "covariate_std", "order")
 
-    def __init__(self, location: Any, factors: Covariance, covariate_deviation: Any, order: Any):
-        self.location, self.factors, self.order = location, factors, order
-        self.covariate_deviation = covariate_deviation
+    def __init__(self, location: Array, factored: Covariance, covariate_std: Array, order: Array):
+        self.location, self.factored = location, factored
+        self.covariate_std, self.order = covariate_std, order
         super().__init__(event_shape=location.shape)
 
-    def _split(self, matrix: Array) -> list[Array]:
-        return jnp.split(matrix, [self.factors.basis.shape[1]], axis=-1)
+    def _split(self, matrix: Array) -> Sequence[Array]:
+        return jnp.split(matrix, [self.factored.basis.shape[1]], axis=-1)
 
     def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Array:
         shrunk, covariates = self._split(jax.random.normal(key, self.shape(sample_shape)))
-        shrunk = times_blocks(self.factors.color(shrunk), transpose(self.factors.roots))
-        shift = jnp.concatenate([shrunk, covariates * self.covariate_deviation], axis=-1)
+        shrunk = times_blocks(self.factored.color(shrunk), transpose(self.factored.roots))
+        shift = jnp.concatenate([shrunk, covariates * self.covariate_std], axis=-1)
         return (self.location + shift)[..., jnp.argsort(self.order)]
 
     def log_prob(self, value: Any, intermediates: Any = None) -> Array:
-        factors = self.factors
+        factored = self.factored
         shrunk, covariates = self._split(value[..., self.order] - self.location)
-        white = times_blocks(shrunk, transpose(tuple(map(inverse, factors.roots))))
-        white = jnp.linalg.inv(factors.task_basis) @ white
-        from_data = (white @ factors.basis.T) ** 2 * (1.0 if factors.is_wide else factors.spectrum)
-        radius = (from_data.sum(-1) + factors.task_precision * (white**2).sum(-1)).sum(-1)
-        constant = factors.log_determinant() + np.prod(white.shape[-2:]) * np.log(2 * np.pi)
-        rest = dist.Normal(0.0, self.covariate_deviation).log_prob(covariates).sum((-2, -1))
+        white = times_blocks(shrunk, transpose(tuple(map(inverse, factored.roots))))
+        white = jnp.linalg.inv(factored.task_basis) @ white
+        by_axis = 1.0 if factored.is_low_rank else factored.spectrum
+        from_data = ((white @ factored.basis.T) ** 2 * by_axis).sum(-1)
+        radius = (from_data + factored.task_precision * (white**2).sum(-1)).sum(-1)
+        constant = factored.log_determinant() + np.prod(white.shape[-2:]) * np.log(2 * np.pi)
+        rest = dist.Normal(0.0, self.covariate_std).log_prob(covariates).sum((-2, -1))
         return rest - (radius + constant) / 2
 
 
-def _scale_laws(scales: VariationalScales, layout: Layout) -> dict[str, Any]:
-    """q(γ), q(Ω) and q(V), by site."""
-    in_model_order = jax.tree.map(lambda v: v[np.argsort(layout.group_order)], scales.gamma)
-    laws: dict[str, Any] = {"gamma": GIG(*in_model_order.parameters()).to_event(1)}
-    for q in filter(None, scales.omegas):
-        law = dist.InverseWishart(q.dof, scale_tril=jnp.asarray(q.root))
-        laws[f"Omega_{q.root.shape[1]}"] = law.to_event(1)
-    mean, covariance = scales.loadings
+def _with_model_order(factors: Factors, layout: Layout) -> Factors:
+    gamma = map_arrays(lambda values: in_model_order(values, layout.group_order), factors.gamma)
+    return factors._replace(gamma=gamma)
+
+
+def _scale_sites(factors: Factors) -> dict[str, dist.Distribution]:
+    """q(γ), q(Ω) and q(V), from factors whose γ is in model order."""
+    sites: dict[str, dist.Distribution] = {"gamma": GIG(*factors.gamma.parameters()).to_event(1)}
+    for q in factors.group_covariances:
+        if q is not None:
+            wishart = dist.InverseWishart(q.dof, scale_tril=jnp.asarray(q.root))
+            sites[f"Omega_{q.size}"] = wishart.to_event(1)
+    mean, covariance = factors.loadings
     if mean.size:
         roots = jnp.eye(len(mean)), jnp.linalg.cholesky(covariance)
-        laws["V"] = dist.MatrixNormal(jnp.asarray(mean), *roots)
-    return laws
+        sites["V"] = dist.MatrixNormal(jnp.asarray(mean), *roots)
+    return sites
+
+
+def _draw(factors: Factors, key: Array, shape: tuple[int, ...]) -> dict[str, Any]:
+    return {
+        name: site.sample(jax.random.fold_in(key, i), shape)
+        for i, (name, site) in enumerate(_scale_sites(factors).items())
+    }
 
 
 def draw_scale_sites(
-    scales: VariationalScales, layout: Layout, seed: int, shape: tuple[int, ...]
+    factors: Factors, layout: Layout, seed: int, shape: tuple[int, ...]
 ) -> dict[str, np.ndarray]:
-    @jax.jit
-    def draw(key: Array) -> dict[str, Array]:
-        laws = _scale_laws(scales, layout).items()
-        return {n: law.sample(jax.random.fold_in(key, i), shape) for i, (n, law) in enumerate(laws)}
-
-    with jax.enable_x64(True):
-        return jax.tree.map(np.array, draw(jax.random.key(seed)))
+    with JAX.running(0):
+        ordered = _with_model_order(factors, layout)
+        draws = JAX.compile(_draw, "shape")(ordered, jax.random.key(seed), shape)
+    return {name: np.array(values) for name, values in draws.items()}
 
 
-def make_guide(
-    weights: GaussianWeights, scales: VariationalScales, layout: Layout
-) -> Callable[..., None]:
-    def guide(*args: Any, **kwargs: Any) -> None:
+def make_guide(weights: GaussianWeights, factors: Factors, layout: Layout) -> Callable[..., None]:
+    def guide(*args: object, **kwargs: object) -> None:
         """q(γ) q(Ω) q(V) q(W) q(Z | W) q(μ). It takes the model's arguments and reads none."""
-        for name, law in _scale_laws(scales, layout).items():
-            numpyro.sample(name, law)
-        mean, deviation = jnp.asarray(weights.mean), jnp.sqrt(weights.offset_variance)
-        factors, latent = jax.tree.map(jnp.asarray, (weights.covariance, scales.latent))
-        law = _KroneckerNormal(mean[:, :-1], factors, deviation[:, :-1], layout.column_order)
-        drawn = jnp.asarray(numpyro.sample("W", law))
+        for name, site in _scale_sites(_with_model_order(factors, layout)).items():
+            numpyro.sample(name, site)
+        mean, std = jnp.asarray(weights.mean), jnp.sqrt(weights.offset_variance)
+        factored, latent = map_arrays(jnp.asarray, (weights.covariance, factors.latent))
+        q_weights = _KroneckerNormal(mean[:, :-1], factored, std[:, :-1], layout.column_order)
+        drawn = jnp.asarray(numpyro.sample("W", q_weights))
         if len(latent.mean):
             shift = drawn[:, layout.order] - mean[:, : len(layout.order)]
-            location, root = (
-                latent.mean + latent.gain @ shift,
-                jnp.linalg.cholesky(latent.covariance),
-            )
-            order = np.argsort(np.argsort(layout.order))
-            numpyro.sample("Z", grouped_normal(location, root, latent.roots, order))
-        numpyro.sample("mu", dist.Normal(mean[:, -1], deviation[:, -1]).to_event(1))
+            location = latent.mean + latent.gain @ shift
+            root = jnp.linalg.cholesky(latent.covariance)
+            numpyro.sample("Z", grouped_normal(location, root, latent.roots, layout.shrunk_order))
+        numpyro.sample("mu", dist.Normal(mean[:, -1], std[:, -1]).to_event(1))
 
     return guide

@@ -1,54 +1,65 @@
 """The forms in which a posterior holds everything above W: γ, Ω, V and Z."""
 
 import dataclasses
-from typing import Any
+from typing import Protocol
 
 import numpy as np
 
-from ...models._layout import Layout
-from .._data.feature_map import block_diagonal
-from .._vi.factors import QGamma, QLatent, QLoadings, QOmega
+from ...models._layout import Layout, group_scale, in_model_order
+from .._numerics.sparse_blocks import block_diagonal
+from .factors import Factors
 
 type Draws = dict[str, np.ndarray]
+"""By the name of the site, each (chain, draw, ...)."""
+
+_MOST_TASKS_FOR_PAIRS = 50
+
+
+class Scales(Protocol):
+    def draw(self, rng: np.random.Generator, layout: Layout, shifts: np.ndarray) -> Draws:
+        """Draws to go with ``shifts``, those of W less its mean, (chain, draw, P, D_shrunk)."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class VariationalScales:
-    """The factors of q other than q(W) and q(μ), in solver order."""
-
-    gamma: QGamma
-    omegas: tuple[QOmega | None, ...]
-    loadings: QLoadings
-    latent: QLatent
+    factors: Factors
     residual_variance: float  # the mean diagonal of Σ − VVᵀ
 
     def draw(self, rng: np.random.Generator, layout: Layout, shifts: np.ndarray) -> Draws:
-        """Draws to go with ``shifts``, the draws of W − M_W, (chain, draw, P, D_shrunk)."""
-        from .guide import draw_scale_sites
+        from .guide import draw_scale_sites  # loads JAX
 
-        shape, (n_tasks, rank) = shifts.shape[:2], self.loadings.mean.shape
-        draws = draw_scale_sites(self, layout, int(rng.integers(2**31)), shape)
-        spread = np.ones_like(draws["gamma"])
-        for groups, (_, size) in zip(layout.buckets, layout.shapes, strict=True):
-            if f"Omega_{size}" in draws:
-                spread[..., groups] = np.einsum("...aa", draws[f"Omega_{size}"]) / size
+        shape, (n_tasks, rank) = shifts.shape[:2], self.factors.loadings.mean.shape
+        draws = draw_scale_sites(self.factors, layout, int(rng.integers(2**31)), shape)
         task_variance = np.full(shape, self.residual_variance)
         if rank:
-            task_variance += (draws["V"] ** 2).sum((-2, -1)) / n_tasks
-            noise = rng.normal(size=(np.prod(shape) * rank, shifts.shape[-1]))
-            noise = (noise @ block_diagonal(self.latent.roots).T).reshape(*shape, rank, -1)
-            latent = self.latent.mean + self.latent.gain @ shifts
-            latent += np.linalg.cholesky(self.latent.covariance) @ noise
-            draws["Z"] = latent[..., np.argsort(layout.order)]
-        return draws | {"scale": task_variance[..., None] * spread / draws["gamma"]}
+            loadings = draws["V"]
+            task_variance += (loadings**2).sum((-2, -1)) / n_tasks
+            draws["Z"] = self._draw_latent(rng, layout, shifts)
+            if n_tasks <= _MOST_TASKS_FOR_PAIRS:
+                residual = self.residual_variance * np.eye(n_tasks)
+                draws["task_covariance"] = loadings @ loadings.mT + residual
+        sizes = [q.size for q in self.factors.group_covariances if q is not None]
+        group_covariances = {size: draws[f"Omega_{size}"] for size in sizes}
+        scale = group_scale(layout, draws["gamma"], group_covariances, task_variance)
+        return draws | {"scale": np.asarray(scale)}
+
+    def _draw_latent(
+        self, rng: np.random.Generator, layout: Layout, shifts: np.ndarray
+    ) -> np.ndarray:
+        q = self.factors.latent
+        mean = q.mean + q.gain @ shifts
+        noise = rng.normal(size=mean.shape).reshape(-1, mean.shape[-1])
+        noise = (noise @ block_diagonal(q.roots).T).reshape(mean.shape)
+        latent = mean + np.linalg.cholesky(q.covariance) @ noise
+        return np.asarray(in_model_order(latent, layout.order))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class GridScales:
     """EP's posterior of each group's variance, on a geometric grid whose first cell is zero."""
 
-    variances: np.ndarray  # (G − 1,), without the zero
-    probabilities: np.ndarray  # (G, Q)
+    variances: np.ndarray  # (points,), without the zero
+    probabilities: np.ndarray  # (1 + points, Q)
     task_variance: float  # tr Σ / P
 
     def draw(self, rng: np.random.Generator, layout: Layout, shifts: np.ndarray) -> Draws:
@@ -63,11 +74,7 @@ class GridScales:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class SampledScales:
-    """NUTS's draws of each site but W and μ, and the sampler's statistics."""
+    sites: Draws  # all but W and μ
 
-    sites: dict[str, Any]
-    statistics: dict[str, Any]
-    noise_roots: np.ndarray  # (chain, draw, P), or (chain, draw, P, P) if correlated
-
-
-type Scales = VariationalScales | GridScales | SampledScales
+    def draw(self, rng: np.random.Generator, layout: Layout, shifts: np.ndarray) -> Draws:
+        return {name: values[:, : shifts.shape[1]] for name, values in self.sites.items()}

@@ -2,36 +2,39 @@
 
 import numpy as np
 import pandas as pd
+from scipy.special import ndtri
 
-from .._numerics.loop import check_choice
-from .._posterior import Posterior
+from .._helpers.checks import check_choice
+from . import selection
+from .fit import Fit
 
 
-def summary_table(posterior: Posterior, by: str, level: float) -> pd.DataFrame:
+def summary_table(fit: Fit, by: str, level: float) -> pd.DataFrame:
     check_choice("by", by, ("feature", "weight"))
-    selected, (n_tasks, n_features) = posterior.support(level), posterior.coef.shape
+    record, selected = fit.preprocessing, selection.support(fit, level)
+    coef = record.user_weights(fit.weights.mean)[0]
+    std, lfsr = selection.coef_std(fit), selection.lfsr(fit)
     if by == "weight":
-        feature, task = np.divmod(np.arange(n_features * n_tasks), n_tasks)
+        feature, task = np.divmod(np.arange(coef.size), len(coef))
     else:
-        clarity = np.abs(posterior.coef) / np.where(posterior.coef_std > 0, posterior.coef_std, 1)
-        feature = np.argsort(-posterior._second_moments(), kind="stable")
-        task = np.lexsort((-clarity, posterior.lfsr), axis=0)[0][feature]
-    group = posterior._record.group_of_feature[feature]
-    lower, upper = posterior._interval(level)
+        z_scores = np.abs(coef) / np.where(std > 0, std, 1)
+        feature = np.argsort(-selection.second_moments(fit), kind="stable")
+        task = np.lexsort((-z_scores, lfsr), axis=0)[0][feature]
+    group, half_width = record.group_of_feature[feature], ndtri(1 - level / 2) * std
     table = pd.DataFrame(
         {
-            "feature": np.array(posterior.feature_names, dtype=object)[feature],
-            "group": np.array([*posterior.group_names, "(covariate)"], dtype=object)[group],
-            "task": np.array(posterior.task_names, dtype=object)[task],
-            "coef": posterior.coef[task, feature],
-            "std": posterior.coef_std[task, feature],
-            "lower": lower[task, feature],
-            "upper": upper[task, feature],
-            "lfsr": posterior.lfsr[task, feature],
+            "feature": np.array(record.encoding.features, dtype=object)[feature],
+            "group": np.array([*record.group_names, "(covariate)"], dtype=object)[group],
+            "task": np.array(record.encoding.tasks, dtype=object)[task],
+            "coef": coef[task, feature],
+            "std": std[task, feature],
+            "lower": (coef - half_width)[task, feature],
+            "upper": (coef + half_width)[task, feature],
+            "lfsr": lfsr[task, feature],
             "selected": selected[feature],
         }
     )
     if by == "weight":
         return table
-    table.insert(2, "relevance", np.append(posterior.relevance, np.nan)[group])
-    return table.assign(n_tasks=(posterior.lfsr < level).sum(0)[feature]).set_index("feature")
+    table.insert(2, "relevance", np.append(selection.relevance(fit), np.nan)[group])
+    return table.assign(n_tasks=(lfsr < level).sum(0)[feature]).set_index("feature")

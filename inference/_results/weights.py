@@ -1,40 +1,71 @@
-"""The forms in which a posterior holds W, in internal coordinates (see ``Preprocessing``).
-
-Each gives the law of W·x for rows x as an equal mixture of normals along a first axis.
-"""
+"""The forms in which a posterior holds W, in internal coordinates (see ``Preprocessing``)."""
 
 import dataclasses
-from typing import Any
+import math
+from typing import Protocol
 
-import jax
 import numpy as np
+from scipy import sparse
 
-from .._data.feature_map import block_diagonal
+from ...models._arrays import Array
+from .._data.regression import Offsets
+from .._helpers.memory import require_memory
+from .._numerics.backend import map_arrays
 from .._numerics.solver import Covariance
+from .._numerics.sparse_blocks import block_diagonal
+
+_CHAINS = 4
+_DEFAULT_DRAWS = 1000
+_DEFAULT_FLOATS = 25_000_000
+
+
+class Weights(Protocol):
+    @property
+    def mean(self) -> np.ndarray:
+        """(P, D + 1)."""
+
+    @property
+    def n_components(self) -> int: ...
+
+    @property
+    def is_from_rows(self) -> bool:
+        """Whether it holds a factor that is derived from individual rows."""
+
+    def components(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """W·x as an equal mixture of normals: means and variances, (components, rows, P)."""
+
+    def draw(self, rng: np.random.Generator, n_draws: int | None) -> np.ndarray:
+        """Joint draws, (chain, draw, P, D + 1); by default as many as suit this form."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class GaussianWeights:
     """A Gaussian in factored form, from VI or EP."""
 
-    mean: np.ndarray  # (P, D + 1)
+    mean: np.ndarray
     covariance: Covariance  # of the shrunk columns
     offset_variance: np.ndarray  # (P, covariates + 1)
 
     n_components = 1
 
     @classmethod
-    def of(cls, solution: Any, offsets: Any, n_rows: int) -> "GaussianWeights":
+    def of(
+        cls, mean: Array, covariance: Covariance, offsets: Offsets, n_rows: int
+    ) -> "GaussianWeights":
         """Bring a solution to the host, keeping no more axes than there were rows."""
-        (mean, covariance), (offset_mean, variance) = jax.tree.map(np.array, (solution, offsets))
+        covariance = map_arrays(np.asarray, covariance)
         if n_rows < len(covariance.spectrum):
             spectrum = covariance.spectrum[-n_rows:]
             basis = covariance.basis[-n_rows:] * np.sqrt(spectrum)[:, None]
             covariance = covariance._replace(spectrum=spectrum, basis=basis)
-        return cls(np.hstack([mean, offset_mean]), covariance, variance)
+        return cls(np.hstack([mean, offsets.mean]), covariance, np.array(offsets.variance))
 
-    def variance(self, rows: Any) -> np.ndarray:
-        """Var(W·x), (n, P), for dense or sparse rows."""
+    @property
+    def is_from_rows(self) -> bool:
+        return self.covariance.is_low_rank
+
+    def variance(self, rows: np.ndarray | sparse.csr_array) -> np.ndarray:
+        """Var(W·x), (n, P)."""
         covariance, n_shrunk = self.covariance, self.covariance.basis.shape[1]
         white = rows[:, :n_shrunk] @ block_diagonal(covariance.roots)
         alpha, beta = covariance.gains()
@@ -45,10 +76,13 @@ class GaussianWeights:
     def components(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return (rows @ self.mean.T)[None], self.variance(rows)[None]
 
-    def draw(self, rng: np.random.Generator, shape: tuple[int, int]) -> np.ndarray:
-        """Joint draws, (chain, draw, P, D + 1)."""
+    def draw(self, rng: np.random.Generator, n_draws: int | None) -> np.ndarray:
+        if n_draws is None:
+            n_draws = min(_DEFAULT_DRAWS, max(_CHAINS, _DEFAULT_FLOATS // self.mean.size))
+        require_memory(4 * n_draws * self.mean.size, f"{n_draws:,} draws of W", "Ask for fewer.")
+        n_chains = _CHAINS if n_draws % _CHAINS == 0 else 1
         n_shrunk, root = self.covariance.basis.shape[1], block_diagonal(self.covariance.roots)
-        noise = rng.normal(size=(*shape, *self.mean.shape))
+        noise = rng.normal(size=(n_chains, n_draws // n_chains, *self.mean.shape))
         for chain in noise:
             white = self.covariance.color(chain[..., :n_shrunk])
             chain[..., :n_shrunk] = (white.reshape(-1, n_shrunk) @ root.T).reshape(white.shape)
@@ -58,9 +92,11 @@ class GaussianWeights:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class SampledWeights:
-    """Draws from NUTS."""
+    """A sampler's draws."""
 
     draws: np.ndarray  # (chain, draw, P, D + 1)
+
+    is_from_rows = False
 
     @property
     def n_components(self) -> int:
@@ -72,7 +108,13 @@ class SampledWeights:
 
     def components(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         flat = self.draws.reshape(self.n_components, *self.draws.shape[2:])
-        return rows @ flat.mT, np.zeros((1, 1, 1))
+        return rows @ flat.mT, np.zeros((1, 1, flat.shape[1]))
+
+    def draw(self, rng: np.random.Generator, n_draws: int | None) -> np.ndarray:
+        """The first of each chain."""
+        if n_draws is None:
+            return self.draws
+        return self.draws[:, : math.ceil(n_draws / len(self.draws))]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -83,9 +125,10 @@ class MeanWeights:
     typical_variance: np.ndarray
 
     n_components = 1
+    is_from_rows = False
 
     def components(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return (rows @ self.mean.T)[None], self.typical_variance[None, None]
 
-
-type Weights = GaussianWeights | SampledWeights | MeanWeights
+    def draw(self, rng: np.random.Generator, n_draws: int | None) -> np.ndarray:
+        raise ValueError("There is nothing to draw: this posterior holds means only.")

@@ -1,1 +1,10 @@
-"""Structured mean field: the factors, their coordinate updates, the bound and the guide."""
+"""Structured mean field: the coordinate updates of q, and the bound that they raise.
+
+Groups and columns are in solver order. Beside the symbols of the model:
+
+    G = XᵀX, C = ⟨Y⟩ᵀX                     the data
+    M_W, M_Z, M_V                          the means of W, Z and V under q
+    A = blockdiag(⟨γ_i⟩⟨Ω_i⁻¹⟩)            the prior precision between features
+    B_i = ⟨(W_i − VZ_i)ᵀ(W_i − VZ_i)⟩/τ + ⟨Z_iᵀZ_i⟩    the scatter of group i
+    MN(M, R, S)                            matrix normal, R between rows and S between columns
+"""

@@ -1,61 +1,85 @@
 """Guesses at where the sweeps are heading. A sweep from any guess gives a valid q and bound."""
 
-import functools
-from typing import Any
+from collections.abc import Callable
+from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
+from ...models._arrays import Array
 from .._numerics.anderson import Memory, extrapolate
-from .factors import QGamma, Settings, State
+from .._numerics.backend import JAX, map_arrays
+from .._results.factors import QGamma, QGroupCovariance, QLoadings
+from .state import QTargets, Settings, State
 
 _DEPTH = 10
 _MOMENTUM = 0.95
 
 
-def _slow_variables(state: State, settings: Settings) -> dict[str, Any]:
-    """What a sweep reads, on scales where a straight line is a fair guess."""
-    omega, chi, phi = state.gamma
-    return {
-        "gamma": QGamma(omega, *jax.tree.map(jnp.log, (chi, phi))),
-        "latent": state.latent,
-        "noise": jnp.log(state.noise),
-        "tau": jnp.log(state.tau),
-        **{n: getattr(state, n) for n in ("loadings", "omegas", "targets", "prior", "wishart")},
-    }
+class _Slow(NamedTuple):
+    """What a sweep reads before it has updated it."""
+
+    gamma: QGamma
+    latent_mean: Array
+    loadings: QLoadings
+    group_covariances: tuple[QGroupCovariance | None, ...]
+    targets: QTargets
+    noise: Array
+    tau: Array
+    prior_point: Array
+    wishart_point: Array
+
+    @classmethod
+    def of(cls, state: State) -> "_Slow":
+        shared = {name: getattr(state, name) for name in cls._fields if name != "latent_mean"}
+        return cls(latent_mean=state.latent.mean, **shared)
+
+    def put_into(self, state: State, settings: Settings) -> State:
+        """Fixed values stay exactly as they are."""
+        shared = self._asdict()
+        latent = state.latent._replace(mean=shared.pop("latent_mean"))
+        return state._replace(latent=latent, **shared)._replace(
+            noise=self.noise if settings.learns_noise else state.noise,
+            tau=self.tau if settings.learns_tau else state.tau,
+        )
+
+    def map_positive(self, function: Callable[[Array], Array]) -> "_Slow":
+        """A straight line is a fair guess for these only on a log scale."""
+        chi, phi = map_arrays(function, (self.gamma.chi, self.gamma.phi))
+        gamma = self.gamma._replace(chi=chi, phi=phi)
+        return self._replace(gamma=gamma, noise=function(self.noise), tau=function(self.tau))
 
 
-def _with_slow_variables(state: State, values: dict[str, Any], settings: Settings) -> State:
-    omega, chi, phi = values["gamma"]
-    return state._replace(**values)._replace(
-        gamma=QGamma(omega, *jax.tree.map(jnp.exp, (chi, phi))),
-        noise=jnp.exp(values["noise"]) if settings.noise else state.noise,
-        tau=jnp.exp(values["tau"]) if settings.learns_tau else state.tau,
-    )
+def _momentum(previous: _Slow, latest: _Slow) -> _Slow:
+    old, new = previous.map_positive(jnp.log), latest.map_positive(jnp.log)
+    return map_arrays(lambda a, b: b + _MOMENTUM * (b - a), old, new).map_positive(jnp.exp)
 
 
-@functools.partial(jax.jit, static_argnames="settings")
 def momentum_guess(previous: State, state: State, settings: Settings) -> State:
     """Carry on along the line through the last two accepted sweeps."""
-    old, new = _slow_variables(previous, settings), _slow_variables(state, settings)
-    ahead = jax.tree.map(lambda a, b: b + _MOMENTUM * (b - a), old, new)
-    return _with_slow_variables(state, ahead, settings)
+    return JAX.compile(_momentum)(_Slow.of(previous), _Slow.of(state)).put_into(state, settings)
 
 
-@functools.partial(jax.jit, static_argnames="settings")
+def _anderson(memory: Memory | None, start: _Slow, latest: _Slow) -> tuple[Memory, _Slow]:
+    old, new = start.map_positive(jnp.log), latest.map_positive(jnp.log)
+    change, response = map_arrays(jnp.subtract, new, old), latest.targets.response.of_features
+    unitless = [
+        change.gamma.phi,
+        change.loadings.mean / jnp.sqrt(latest.tau),
+        change.targets.response.of_features / jnp.sqrt(jnp.mean(response**2) + 1e-300),
+        change.noise,
+        change.tau,
+        change.prior_point,
+        change.wishart_point,
+    ]
+    image, unravel = ravel_pytree(new)
+    memory, move = extrapolate(memory, image, ravel_pytree(unitless)[0], _DEPTH)
+    return memory, unravel(image + move).map_positive(jnp.exp)
+
+
 def anderson_guess(
     memory: Memory | None, start: State, state: State, settings: Settings
 ) -> tuple[Memory, State]:
     """Mix the recent sweeps, given that the last led from ``start`` to ``state``."""
-    old, new = _slow_variables(start, settings), _slow_variables(state, settings)
-    change = jax.tree.map(jnp.subtract, new, old)
-    unitless = [
-        change["gamma"].phi,
-        change["loadings"].mean / jnp.sqrt(state.tau),
-        change["targets"].response / jnp.sqrt(jnp.mean(state.targets.response**2) + 1e-300),
-        *(change[name] for name in ("noise", "tau", "prior", "wishart")),
-    ]
-    image, unravel = ravel_pytree(new)
-    memory, move = extrapolate(memory, image, ravel_pytree(unitless)[0], _DEPTH)
-    return memory, _with_slow_variables(state, unravel(image + move), settings)
+    memory, guess = JAX.compile(_anderson)(memory, _Slow.of(start), _Slow.of(state))
+    return memory, guess.put_into(state, settings)

@@ -1,152 +1,42 @@
 """Sweeps of the updates from a starting point, until the bound stops rising."""
 
-import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
+import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
-from ...models._numpyro.gig import is_zero
-from ...models._search_space import start_at_variance
+from ...models._arrays import Array
+from ...models._hyperparameters import is_zero
 from ...models.priors import ARD
-from .._data.batches import sum_over_rows
-from .._data.problem import Data, Problem, Targets
+from .._data.batches import open_batches
+from .._data.problem import Problem
+from .._data.regression import Data
 from .._numerics.anderson import Memory
+from .._numerics.backend import JAX
 from .._numerics.loop import Outcome, Status, iterate
-from . import updates
 from .acceleration import anderson_guess, momentum_guess
-from .bound import lower_bound
-from .factors import QGamma, QLatent, QLoadings, QOmega, Settings, State
+from .bound import divergence, expected_log_likelihood
+from .start import uniform_start
+from .state import QTargets, Settings, State, gamma_prior
+from .updates import sweep, update_targets
 
-_ARD_STEPS = 100
+_ARD_SWEEPS = 100
 _WINDOW = 10
 
 
-def make_settings(problem: Problem, is_joint: bool) -> Settings:
-    model, shapes = problem.model, problem.layout.shapes
-    learns_noise = model.noise_variance is None and not problem.data.is_probit.all()
-    return Settings(
-        model.prior,
-        model.group_covariance if any(model._has_omega(size) for _, size in shapes) else None,
-        shapes,
-        is_joint,
-        model.tau is None and model.task_covariance is None,
-        model.noise if learns_noise else None,
+def _sweep_and_divergence(
+    state: State, data: Data, settings: Settings, under_ard: bool
+) -> tuple[State, Array]:
+    """``under_ard`` is traced, so that the sparse start needs no compilation of its own."""
+    omega, chi, phi = gamma_prior(state, settings)
+    ard_omega, ard_chi, ard_phi = ARD().gig(state.n_tasks, settings.sizes)
+    prior = (
+        jnp.where(under_ard, ard_omega, omega),
+        chi if is_zero(chi) else jnp.where(under_ard, ard_chi, chi),
+        jnp.where(under_ard, ard_phi, phi),
     )
-
-
-@functools.partial(jax.jit, static_argnames="settings")
-def _before_rows(state: State, data: Data, settings: Settings) -> State:
-    if settings.is_joint:
-        state = updates.update_weights_and_latent(state, data, settings)
-    else:
-        state = updates.update_latent(updates.update_weights(state, data, settings), data, settings)
-    return updates.update_noise(updates.update_offsets(state, data, settings), data, settings)
-
-
-@functools.partial(jax.jit, static_argnames="settings")
-def _after_rows(state: State, data: Data, settings: Settings, as_ard: bool) -> tuple[State, Array]:
-    state = updates.update_loadings(state, data, settings)
-    state = updates.update_tau(state, data, settings)
-    state = updates.update_gamma(state, data, settings, as_ard)
-    state = updates.update_mixing_prior(state, data, settings)
-    state = updates.update_omega(state, data, settings)
-    state = updates.update_wishart_prior(state, data, settings)
-    return state, lower_bound(state, data, settings)
-
-
-def expected_targets(
-    problem: Problem, data: Data, weights: Any, offsets: Any, noise: Any
-) -> Targets:
-    """The pass over rows; complete Gaussian targets need none."""
-    if problem.blocks is None:
-        return data.targets
-    arrays = weights, offsets, noise, data.is_probit
-    return sum_over_rows(
-        problem.blocks, updates.update_targets, *arrays, is_wide=data.design.is_wide
-    )
-
-
-def _without_weights(state: State) -> State:
-    """A sweep rebuilds these factors before it reads them."""
-    unread: Any = None
-    latent = QLatent(state.latent.mean, None, None, None)
-    return state._replace(weights=unread, offsets=unread, latent=latent)
-
-
-def sweep(
-    state: State, problem: Problem, data: Data, settings: Settings, as_ard: bool = False
-) -> tuple[State, float]:
-    """Every update once, and the bound after them."""
-    # Each half is told only what it reads, so that variants share its compilation.
-    state = _before_rows(
-        _without_weights(state), data, settings._replace(prior=ARD(), wishart=None)
-    )
-    targets = expected_targets(problem, data, state.weights.mean, state.offsets.mean, state.noise)
-    settings = settings._replace(is_joint=False, noise=None)
-    state, bound = _after_rows(state._replace(targets=targets), data, settings, as_ard)
-    return state, float(bound)
-
-
-def _initial_loadings(problem: Problem, targets: Targets, tau: float) -> QLoadings:
-    """V = 0 is a fixed point, so V starts along the leading singular vectors of C."""
-    design, rank = problem.data.design, problem.model._rank(problem.n_tasks)
-    cross = design.cross(np.asarray(targets.response))
-    values, vectors = np.linalg.eigh(cross @ cross.T)
-    shares = np.maximum(values[::-1][:rank], 0) / max(values.sum(), 1e-300)
-    mean = vectors[:, ::-1][:, :rank] * np.sqrt(tau * problem.n_tasks * shares)
-    return QLoadings(mean, tau * np.eye(rank) / (cross.shape[1] + problem.n_tasks))
-
-
-def initial_state(problem: Problem, data: Data, settings: Settings) -> State:
-    """The uniform start: all groups alike, explaining half of the variance between them."""
-    model, n_tasks, sizes = problem.model, problem.n_tasks, settings.sizes
-    noise = np.where(problem.data.is_probit, 1.0, problem.data.target_variance / 2)
-    if model.noise_variance is not None:
-        noise = np.diag(model._fixed_noise(n_tasks))
-    zeros = np.zeros((n_tasks, sizes.sum())), np.zeros(problem.data.targets.offset_response.shape)
-    targets = expected_targets(problem, data, *zeros, noise)
-
-    shape = np.eye(n_tasks) if model.task_covariance is None else model.task_covariance
-    tau = 0.5 if settings.learns_tau else model.tau or 1.0
-    loadings = _initial_loadings(problem, targets, tau)
-    task_variance = (tau * np.trace(shape) + (loadings.mean**2).sum()) / n_tasks
-    variance = problem.weight_variance / task_variance
-    prior = start_at_variance(model.prior, n_tasks, variance)
-    has_chi = not is_zero(model.prior._fixed_at(prior).gig(n_tasks, sizes)[1])
-    ones = np.ones(len(sizes))
-    omegas = tuple(
-        QOmega(np.array(size + 2.0), np.sqrt(size + 2) * np.tile(np.eye(size), (count, 1, 1)))
-        if model._has_omega(size)
-        else None
-        for count, size in settings.shapes
-    )
-    start: dict[str, Any] = {
-        "weights": None,
-        "latent": QLatent(np.zeros((loadings.mean.shape[1], sizes.sum())), None, None, None),
-        "loadings": loadings,
-        "offsets": None,
-        "gamma": QGamma(2 * ones, 0 * ones if has_chi else None, 4 * variance * ones),
-        "omegas": omegas,
-        "targets": targets,
-        "noise": noise,
-        "tau": np.array(tau),
-        "prior": prior,
-        "wishart": settings.wishart._free_start() if settings.wishart else np.zeros(0),
-        "residual_shape": shape,
-        "residual_precision": np.linalg.inv(shape),
-    }
-    return jax.device_put(State(**start))
-
-
-def sparse_start(
-    state: State, problem: Problem, data: Data, settings: Settings, limit: int
-) -> State:
-    """Sweeps under ARD, which find sparse optima that the uniform start slides past."""
-    for _ in range(min(_ARD_STEPS, limit)):
-        state, _ = sweep(state, problem, data, settings, as_ard=True)
-    return state
+    state = sweep(state, data, settings, prior)
+    return state, divergence(state, settings)
 
 
 class _Run(NamedTuple):
@@ -165,43 +55,85 @@ def _accelerated(run: _Run, state: State, bound: float, settings: Settings) -> _
     one hands over to the other.
     """
     if run.streak > 1 and not run.bound <= bound < np.inf:
-        return _Run(run.state, run.bound, run.state, 0, None, not run.uses_momentum)
-    new, memory = _without_weights(state), None
+        return _Run(run.state, run.bound, guess=run.state, uses_momentum=not run.uses_momentum)
+    memory = None
     if run.uses_momentum:
-        guess = momentum_guess(_without_weights(run.state), new, settings) if run.streak else new
+        guess = momentum_guess(run.state, state, settings) if run.streak else state
     else:
-        memory, guess = anderson_guess(run.memory, _without_weights(run.guess), new, settings)
-    return _Run(state, bound, guess, run.streak + 1, memory, run.uses_momentum)
+        memory, guess = anderson_guess(run.memory, run.guess, state, settings)
+    return run._replace(state=state, bound=bound, guess=guess, streak=run.streak + 1, memory=memory)
 
 
-def ascend(
-    state: State,
-    problem: Problem,
-    data: Data,
-    settings: Settings,
-    *,
-    accelerate: bool,
-    max_iter: int,
-    tol: float,
-    label: str | None,
-) -> Outcome[State]:
-    """Sweep until the bound rises by less than ``tol`` per sweep, per target cell and weight."""
-    n_cells = problem.n_tasks * (problem.data.total_weight + len(problem.layout.order))
+class Ascent:
+    """VI on one problem, whose arrays go to JAX once."""
 
-    def step(run: _Run) -> tuple[_Run, float]:
-        state, bound = sweep(run.guess, problem, data, settings)
-        if accelerate and run.bound > -np.inf:
-            run = _accelerated(run, state, bound, settings)
-        else:
-            run = _Run(state, bound, state)
-        return run, run.bound
+    def __init__(self, problem: Problem, is_joint: bool):
+        hierarchy = problem.hierarchy
+        self.problem, self.data = problem, JAX.put(problem.data)
+        self.batches = None if problem.is_complete else open_batches(problem, JAX)
+        self.settings = Settings(
+            prior=hierarchy.prior,
+            wishart=hierarchy.wishart if hierarchy.sizes_with_covariance else None,
+            shapes=problem.layout.shapes,
+            is_joint=is_joint,
+            noise=hierarchy.noise,
+            learns_noise=hierarchy.learns_noise,
+            learns_tau=hierarchy.learns_tau,
+        )
 
-    def verdict(bounds: list[float]) -> Status | None:
-        if not np.isfinite(bounds[-1]):
-            return Status.UNSTABLE
-        if len(bounds) > _WINDOW and bounds[-1] - bounds[-1 - _WINDOW] < _WINDOW * tol * n_cells:
-            return Status.CONVERGED
-        return None
+    def targets(self, weights: Array, offsets: Array, noise: Array) -> QTargets:
+        """q(Y) given the means of W and of the offsets."""
+        data, likelihoods = self.problem.data, self.problem.hierarchy.likelihoods
+        if self.batches is None:
+            return QTargets(data.response, np.diag(data.target_products), entropy=np.zeros(()))
+        return self.batches.sum(update_targets, weights, offsets, noise, likelihoods=likelihoods)
 
-    run, bounds, status = iterate(step, _Run(state, -np.inf, state), verdict, max_iter, label)
-    return Outcome(run.state, bounds, status)
+    def step(self, state: State, under_ard: bool = False) -> tuple[State, float]:
+        """A sweep, then q(Y), and the bound after them."""
+        compiled = JAX.compile(_sweep_and_divergence, "settings")
+        state, kl = compiled(state, self.data, self.settings, under_ard)
+        if self.batches is not None:
+            targets = self.targets(state.weights.mean, state.offsets.mean, state.noise)
+            state = state._replace(targets=JAX.put(targets))
+        return state, float(JAX.compile(expected_log_likelihood)(state, self.data)) - float(kl)
+
+    def uniform_start(self) -> State:
+        problem = self.problem
+        weights = np.zeros((problem.n_tasks, len(problem.layout.order)))
+        offsets = np.zeros(problem.data.response.of_offsets.shape)
+        at_zero = JAX.put((weights, offsets, np.diag(problem.initial_noise())))
+        return JAX.put(uniform_start(problem, self.settings, self.targets(*at_zero)))
+
+    def sparse_start(self, max_iter: int) -> State:
+        """Sweeps under ARD, which find sparse optima that the uniform start slides past."""
+        state = self.uniform_start()
+        for _ in range(min(_ARD_SWEEPS, max_iter)):
+            state, _ = self.step(state, under_ard=True)
+        return state
+
+    def ascend(
+        self, start: State, accelerate: bool, max_iter: int, tol: float, label: str | None
+    ) -> Outcome[State]:
+        """Sweep until the bound rises by less than ``tol`` per sweep, per target and weight."""
+        problem = self.problem
+        least_rise = (
+            _WINDOW * tol * problem.n_tasks * (problem.data.total + len(problem.layout.order))
+        )
+
+        def step(run: _Run) -> tuple[_Run, float]:
+            state, bound = self.step(run.guess)
+            if accelerate and run.bound > -np.inf:
+                run = _accelerated(run, state, bound, self.settings)
+            else:
+                run = _Run(state, bound, guess=state)
+            return run, run.bound
+
+        def verdict(bounds: list[float]) -> Status | None:
+            if not np.isfinite(bounds[-1]):
+                return Status.UNSTABLE
+            if len(bounds) > _WINDOW and bounds[-1] - bounds[-1 - _WINDOW] < least_rise:
+                return Status.CONVERGED
+            return None
+
+        run, bounds, status = iterate(step, _Run(start, -np.inf, start), verdict, max_iter, label)
+        return Outcome(run.state, bounds, status)

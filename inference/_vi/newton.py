@@ -1,4 +1,4 @@
-"""A safeguarded Newton search over a handful of hyperparameters."""
+"""A safeguarded Newton search over a handful of hyperparameters, which compiles into a sweep."""
 
 import functools
 import itertools
@@ -7,11 +7,13 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+
+from ...models._arrays import Array
 
 _SPACING = 1e-3
 _STEP_LENGTHS = np.array([0.0, 1.0, 0.5, 0.2, 0.05, 0.01])
 _SETTLED = 1e-5
+_MOST_STEPS = 30
 
 
 @functools.cache
@@ -32,7 +34,7 @@ def _step(slope: Array, curvature: Array) -> Array:
     return slope / jnp.maximum(jnp.abs(curvature), jnp.abs(slope) / 2 + 1e-6)
 
 
-def maximize(objective: Callable[[Array], Array], start: Array, bounds: Array, steps: int) -> Array:
+def maximize(objective: Callable[[Array], Array], start: Array, bounds: Array) -> Array:
     """Climb within ``bounds`` (2, n). No step lowers the objective or moves by more than 2."""
     size = len(start)
     if size == 0:
@@ -56,8 +58,9 @@ def maximize(objective: Callable[[Array], Array], start: Array, bounds: Array, s
         best = trials[jnp.argmax(jnp.where(jnp.isfinite(values), values, -jnp.inf))]
         return best, jnp.abs(best - point).max(), taken + 1
 
-    return jax.lax.while_loop(
-        lambda carry: (carry[1] > _SETTLED) & (carry[2] < steps),
-        step,
-        (jnp.clip(start, low, high), jnp.ones(()), 0),
-    )[0]
+    def is_moving(carry: tuple[Array, Array, int]) -> Array:
+        _, last_move, taken = carry
+        return (last_move > _SETTLED) & (taken < _MOST_STEPS)
+
+    first: tuple[Array, Array, int] = jnp.clip(start, low, high), jnp.ones(()), 0
+    return jax.lax.while_loop(is_moving, step, first)[0]

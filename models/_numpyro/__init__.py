@@ -1,1 +1,1 @@
-"""The model as a NumPyro program. Only this package and the distributions load JAX."""
+"""The numerics of the GIG and the distributions of the program's sites, in JAX."""

@@ -5,13 +5,17 @@ by a(e^d − 1 − d) + b(e^−d − 1 + d), so one quadrature rule gives the no
 and one envelope gives exact draws.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 from jax.scipy.special import digamma, gammaln, logsumexp
+
+from .._arrays import Array, Scalar
+from .._hyperparameters import is_zero
+
+type _Triple = tuple[Array, Array, Array]
 
 _NODES, _NODE_WEIGHTS = np.polynomial.legendre.leggauss(128)
 _NEGLIGIBLE_FALL = 40.0
@@ -43,7 +47,7 @@ class _Peak(NamedTuple):
     def mirrored(self) -> "_Peak":
         return _Peak(-self.mode, self.left, self.right)
 
-    def reach(self, fall: float) -> Array:
+    def distance_to_fall(self, fall: float) -> Array:
         """How far right of the mode the log-density has fallen by ``fall``."""
         steep, gentle = fall / self.right, fall / self.left
         beyond = jnp.minimum(jnp.log1p(steep + jnp.sqrt(2 * steep)), gentle + jnp.sqrt(2 * gentle))
@@ -68,8 +72,8 @@ def _limits(order: Array, z: Array) -> tuple[Array, Array]:
     order, z = jax.lax.stop_gradient((order, z))
     mode, below, above = _peak(order, z).mode, _peak(order - 1, z), _peak(order + 1, z)
     return (
-        below.mode - mode - below.mirrored().reach(_NEGLIGIBLE_FALL),
-        above.mode - mode + above.reach(_NEGLIGIBLE_FALL),
+        below.mode - mode - below.mirrored().distance_to_fall(_NEGLIGIBLE_FALL),
+        above.mode - mode + above.distance_to_fall(_NEGLIGIBLE_FALL),
     )
 
 
@@ -81,7 +85,7 @@ def _quadrature(peak: _Peak, start: Array, stop: Array) -> tuple[Array, Array]:
     return nodes, jnp.log(half * _NODE_WEIGHTS.reshape(shape)) - peak.fall(nodes)
 
 
-def _as_floats(*values: Any) -> tuple[Array, ...]:
+def _as_floats(*values: Scalar) -> tuple[Array, ...]:
     return jnp.broadcast_arrays(*(jnp.asarray(value, dtype=float) for value in values))
 
 
@@ -105,7 +109,7 @@ def _bessel_moments(omega: Array, chi: Array, phi: Array) -> Moments:
 
 
 @_bessel_moments.defjvp
-def _moments_as_gradient(primals: Any, tangents: Any) -> tuple[Moments, Moments]:
+def _moments_as_gradient(primals: _Triple, tangents: _Triple) -> tuple[Moments, Moments]:
     """The gradient of ln c is (⟨ln γ⟩, −⟨1/γ⟩/2, −⟨γ⟩/2), which is free of cancellation."""
     moments, change = jax.jvp(_integrate, primals, tangents)
     omega, chi, phi = tangents
@@ -130,12 +134,7 @@ def _inverse_gamma_moments(shape: Array, rate: Array) -> Moments:
     )
 
 
-def is_zero(value: Any) -> bool:
-    """Whether a parameter is a plain zero, known before tracing."""
-    return isinstance(value, int | float) and value == 0
-
-
-def gig_moments(omega: Any, chi: Any, phi: Any) -> Moments:
+def gig_moments(omega: Scalar, chi: Scalar, phi: Scalar) -> Moments:
     """Normaliser and moments, broadcast over the parameters; χ or φ may be zero."""
     is_gamma, is_inverse_gamma = is_zero(chi), is_zero(phi)
     omega, chi, phi = _as_floats(omega, chi, phi)
@@ -154,10 +153,22 @@ def gig_moments(omega: Any, chi: Any, phi: Any) -> Moments:
     )
 
 
-def log_bessel_k(order: Any, z: Any) -> Array:
-    """Return ln K_order(z), the modified Bessel function of the second kind, for z > 0.
+def log_bessel_k(order: Scalar, z: Scalar) -> Array:
+    """Compute ln K, where K is the modified Bessel function of the second kind.
 
     It is differentiable in both arguments and does not overflow at large orders.
+
+    Parameters
+    ----------
+    order
+        Any real number.
+    z
+        Positive.
+
+    Returns
+    -------
+    jax.Array
+        ln K_order(z), broadcast over the two.
     """
     order, z = _as_floats(order, z)
     return _bessel_moments(order, z, z).log_normalizer - jnp.log(2.0)
@@ -165,7 +176,7 @@ def log_bessel_k(order: Any, z: Any) -> Array:
 
 def _draw_distance(key: Array, peak: _Peak) -> Array:
     """Rejection sampling under a flat top with exponential tails."""
-    right, left = peak.reach(1.0), peak.mirrored().reach(1.0)
+    right, left = peak.distance_to_fall(1.0), peak.mirrored().distance_to_fall(1.0)
     right_tail, left_tail = 1 / peak.slope(right), -1 / peak.slope(-left)
     right, left = right - right_tail * peak.fall(right), left - left_tail * peak.fall(-left)
 
@@ -181,8 +192,8 @@ def _draw_distance(key: Array, peak: _Peak) -> Array:
         take = jnp.isinf(accepted) & ~(peak.fall(proposal) - depth > slack)
         return key, jnp.where(take, proposal, accepted)
 
-    pending = jnp.full(right.shape, jnp.inf, right.dtype)
-    return jax.lax.while_loop(lambda c: jnp.isinf(c[1]).any(), attempt, (key, pending))[1]
+    pending: tuple[Array, Array] = key, jnp.full(right.shape, jnp.inf, right.dtype)
+    return jax.lax.while_loop(lambda carry: jnp.isinf(carry[1]).any(), attempt, pending)[1]
 
 
 @jax.custom_jvp
@@ -192,7 +203,7 @@ def _reparameterize(distance: Array, order: Array, z: Array) -> Array:
 
 
 @_reparameterize.defjvp
-def _implicit_gradient(primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _implicit_gradient(primals: _Triple, tangents: _Triple) -> tuple[Array, Array]:
     distance, order, z = primals
     start, stop = _limits(order, z)
 
@@ -206,7 +217,7 @@ def _implicit_gradient(primals: Any, tangents: Any) -> tuple[Array, Array]:
     return distance, -jax.jvp(quantile, (order, z), tangents[1:])[1] / density
 
 
-def draw_log_gig(key: Array, omega: Any, chi: Any, phi: Any) -> Array:
+def draw_log_gig(key: Array, omega: Scalar, chi: Scalar, phi: Scalar) -> Array:
     """One exact, differentiable draw of ln γ for each entry of the broadcast parameters."""
     is_limit = is_zero(chi) or is_zero(phi)
     omega, chi, phi = _as_floats(omega, chi, phi)

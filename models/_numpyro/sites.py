@@ -1,18 +1,20 @@
 """The distributions of the program's matrix-valued sites."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 from jax.scipy.linalg import solve_triangular
 from jax.scipy.special import log_ndtr
 from numpyro.distributions import Distribution, Normal, TransformedDistribution, constraints
 from numpyro.distributions.transforms import Transform
 
-from .._layout import Blocks, inverse, log_root_determinant, times_blocks, transpose
-from .._model import OFFSET_VARIANCE
+from .._arrays import Array
+from .._blocks import Blocks, inverse, log_root_determinant, times_blocks, transpose
+from .._constants import OFFSET_VARIANCE
+from .._layout import in_model_order
 
 
 class _GroupScaling(Transform):
@@ -23,14 +25,14 @@ class _GroupScaling(Transform):
 
     domain = codomain = constraints.real_matrix
 
-    def __init__(self, location: Array, row_root: Array, roots: Blocks, order: Any):
+    def __init__(self, location: Array, row_root: Array, roots: Blocks, order: np.ndarray):
         self.location, self.row_root, self.roots, self.order = location, row_root, roots, order
 
-    def _split(self, matrix: Any) -> list[Array]:
+    def _split(self, matrix: Array) -> Sequence[Array]:
         return jnp.split(jnp.asarray(matrix)[..., self.order], [self.location.shape[-1]], axis=-1)
 
     def _join(self, shrunk: Array, covariates: Array) -> Array:
-        return jnp.concatenate([shrunk, covariates], axis=-1)[..., np.argsort(self.order)]
+        return in_model_order(jnp.concatenate([shrunk, covariates], axis=-1), self.order)
 
     def __call__(self, x: Any) -> Array:
         shrunk, covariates = self._split(x)
@@ -40,8 +42,8 @@ class _GroupScaling(Transform):
     def _inverse(self, y: Any) -> Array:
         shrunk, covariates = self._split(y)
         white = times_blocks(shrunk - self.location, transpose(tuple(map(inverse, self.roots))))
-        unmix = solve_triangular(self.row_root, jnp.eye(len(self.row_root)), lower=True)
-        return self._join(unmix @ white, covariates / OFFSET_VARIANCE**0.5)
+        whiten = solve_triangular(self.row_root, jnp.eye(len(self.row_root)), lower=True)
+        return self._join(whiten @ white, covariates / OFFSET_VARIANCE**0.5)
 
     def log_abs_det_jacobian(self, x: Any, y: Any, intermediates: Any = None) -> Array:
         n_rows, n_shrunk = self.location.shape
@@ -56,7 +58,9 @@ class _GroupScaling(Transform):
         return tuple(getattr(self, name) for name in arrays), (arrays, order)
 
 
-def grouped_normal(location: Array, row_root: Array, roots: Blocks, order: Any) -> Distribution:
+def grouped_normal(
+    location: Array, row_root: Array, roots: Blocks, order: np.ndarray
+) -> Distribution:
     """MN(location, RRᵀ, blockdiag(LLᵀ)) as one site, whatever the number of groups.
 
     ``location`` and ``roots`` are in solver order; ``order`` says which column each one is.
@@ -65,21 +69,43 @@ def grouped_normal(location: Array, row_root: Array, roots: Blocks, order: Any) 
     return TransformedDistribution(base, _GroupScaling(location, row_root, roots, order))
 
 
-class MixedTargets(Distribution):
-    """Gaussian cells and probit labels (eq. 13) side by side. Labels are drawn as 0 and 1."""
+class ProbitLabels(Distribution):
+    """Labels that are positive with probability Φ(location), eq. 13. They are drawn as 0 and 1."""
 
     support = constraints.real
-    pytree_data_fields = ("location", "deviation", "is_probit")
+    pytree_data_fields = ("location",)
 
-    def __init__(self, location: Array, deviation: Array, is_probit: Any):
-        self.location, self.deviation, self.is_probit = location, deviation, is_probit
+    def __init__(self, location: Array):
+        self.location = location
         super().__init__(batch_shape=location.shape)
 
     def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Array:
-        latent = self.location + self.deviation * jax.random.normal(key, self.shape(sample_shape))
-        return jnp.where(self.is_probit, latent > 0, latent)
+        latent = self.location + jax.random.normal(key, self.shape(sample_shape))
+        return (latent > 0).astype(latent.dtype)
 
     def log_prob(self, value: Any, intermediates: Any = None) -> Array:
-        label = log_ndtr(jnp.where(value > 0, self.location, -self.location))
-        gaussian = Normal(self.location, self.deviation).log_prob(value)
-        return jnp.where(self.is_probit, label, gaussian)
+        return log_ndtr(jnp.where(value > 0, self.location, -self.location))
+
+
+class SideBySide(Distribution):
+    """Distributions of N×tasks cells, each over the columns of Y that ``tasks`` gives it."""
+
+    support = constraints.real
+    pytree_data_fields = ("parts",)
+    pytree_aux_fields = ("tasks",)
+
+    def __init__(self, parts: Sequence[Distribution], tasks: Sequence[np.ndarray]):
+        self.parts = tuple(parts)
+        self.tasks = tuple(tuple(columns.tolist()) for columns in tasks)
+        super().__init__(batch_shape=(*parts[0].batch_shape[:-1], sum(map(len, tasks))))
+
+    def _join(self, columns: list[Any]) -> Array:
+        return in_model_order(jnp.concatenate(columns, axis=-1), np.concatenate(self.tasks))
+
+    def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Array:
+        pairs = zip(self.parts, jax.random.split(key, len(self.parts)), strict=True)
+        return self._join([part.sample(part_key, sample_shape) for part, part_key in pairs])
+
+    def log_prob(self, value: Any, intermediates: Any = None) -> Array:
+        pairs = zip(self.parts, self.tasks, strict=True)
+        return self._join([part.log_prob(value[..., np.array(tasks)]) for part, tasks in pairs])

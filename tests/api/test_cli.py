@@ -126,10 +126,20 @@ def test_fit_then_predict_on_published_files(train, test, options, shape, data_f
         run("predict", tmp_path / "m.nc", data_folder / "arff" / test, "--out", tmp_path / "p.csv")
         == 0
     )
-    assert pd.read_csv(tmp_path / "p.csv").dropna().shape == shape
+    table = pd.read_csv(tmp_path / "p.csv").dropna()
+    assert table.shape == shape
+    training, new = (
+        sbmtl.read_dataset(data_folder / "arff" / f, options[1:]) for f in (train, test)
+    )
+    assert_allclose(table[list(new.Y)], sbmtl.fit_dataset(training).predict(new.X), atol=1e-9)
+    truth = new.Y.to_numpy(float)
+    guesses = table[list(new.Y)].to_numpy(), training.Y.to_numpy(float).mean(0)
+    error, without_features = (np.mean((guess - truth) ** 2) for guess in guesses)
+    assert error < 0.95 * without_features
 
 
-@pytest.mark.parametrize(("name", "least"), [("yeast", (0.795, 0.830)), ("scene", (0.885, 0.910))])
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "least"), [("yeast", (0.798, 0.832)), ("scene", (0.893, 0.929))])
 def test_table_1(name, least, data_folder):
     X, Y, train = multilabel.load_multilabel(name, data_folder)
     model = sbmtl.Model(sbmtl.priors.Laplace(), likelihood="probit")
@@ -138,6 +148,37 @@ def test_table_1(name, least, data_folder):
     )
     assert scores["accuracy"] >= least[0]
     assert scores["micro AUC"] >= least[1]
+
+
+@pytest.mark.parametrize(
+    ("method", "prior", "fitted"),
+    [
+        ("ep", "GroupLasso", sbmtl.priors.GroupLasso),
+        pytest.param("vi", "laplace", sbmtl.priors.Laplace, marks=pytest.mark.slow),
+        pytest.param("nuts", "laplace", sbmtl.priors.Laplace, marks=pytest.mark.slow),
+    ],
+)
+def test_method_prior_and_means_only(method, prior, fitted, study, tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    options = ["--method", method, "--prior", prior, "--means-only", "--out", "m.nc"]
+    assert run("fit", "study.csv", "--targets", "level", "--id", "id", *options) == 0
+    posterior = sbmtl.load("m.nc")
+    assert (posterior.method, type(posterior.model.prior)) == (method, fitted)
+    capsys.readouterr()
+    assert run("predict", "m.nc", "study.csv") == 0
+    out, err = capsys.readouterr()
+    table = pd.read_csv(io.StringIO(out))
+    assert table["level"].corr(study["level"]) > 0.9
+    assert table["level_sd"].nunique() == 1
+    assert "Means only" in err
+
+
+@pytest.mark.slow
+def test_figure_2(tmp_path):
+    assert run("reproduce", "figure2", "--repeats", 1, "--out", tmp_path) == 0
+    errors = pd.read_csv(tmp_path / "figure2.csv").query("rows >= 50")
+    assert errors["sbmtl"].between(errors["true W"], errors["least squares"]).all()
+    assert plt.imread(tmp_path / "figure2.png").std() > 0
 
 
 def test_reproduce_says_what_to_do_offline(tmp_path, capsys, monkeypatch):

@@ -6,10 +6,11 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
-from helpers import small_problem
+from helpers import NUTS, SLOW_VI, small_problem
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy.special import ndtr
 from sklearn.feature_selection import SelectFromModel
-from sklearn.linear_model import MultiTaskLassoCV, RidgeCV
+from sklearn.linear_model import LinearRegression, MultiTaskLassoCV, RidgeCV
 from sklearn.metrics import r2_score, roc_auc_score
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
@@ -28,10 +29,32 @@ def test_scikit_learn_checks(estimator, check):
 
 
 def test_works_in_scikit_learns_tools():
-    pipeline = make_pipeline(SelectFromModel(SparseMultiTaskRegressor()), RidgeCV())
-    grid = {"selectfrommodel__estimator__prior": [None, priors.VarianceGamma()]}
-    search = pickle.loads(pickle.dumps(GridSearchCV(pipeline, grid, cv=2).fit(X, Y)))
-    assert_array_equal(search.best_estimator_[0].get_support(indices=True), [0, 1])
+    selector = make_pipeline(SelectFromModel(SparseMultiTaskRegressor()), RidgeCV()).fit(X, Y)[0]
+    assert_array_equal(selector.get_support(indices=True), [0, 1])
+    grid = {"prior": [priors.StudentT(omega=1e3), priors.VarianceGamma()]}  # dense, and sparse
+    search = GridSearchCV(SparseMultiTaskRegressor(), grid, cv=2).fit(X, Y)
+    assert pickle.loads(pickle.dumps(search)).best_estimator_.prior == priors.VarianceGamma()
+
+
+@pytest.mark.parametrize("method", ["ep", "vi", NUTS])
+def test_the_regressor_under_every_method(method):
+    fitted = SparseMultiTaskRegressor(method=method, random_state=0).fit(X, Y)
+    knowing_the_truth = LinearRegression().fit(X[:, :2], Y)
+    assert (fitted.posterior_.method, fitted.converged_) == (method, True)
+    assert_allclose(fitted.coef_[:, :2], knowing_the_truth.coef_, atol=0.04)
+    assert_array_equal(fitted.support_, W.any(0))
+    realised_noise = (Y - X @ W.T).std(0)
+    assert_allclose(fitted.predict(X, return_std=True)[1].mean(0), realised_noise, rtol=0.1)
+    assert hasattr(fitted, "partial_fit") == (method != "nuts")
+
+
+@pytest.mark.parametrize("method", ["ep", SLOW_VI, NUTS])
+def test_the_classifier_under_every_method(method):
+    features, latent, weights = small_problem(200, noise=1.0)
+    fitted = SparseMultiTaskClassifier(method=method, random_state=0).fit(features, latent > 0)
+    assert (fitted.posterior_.method, fitted.converged_) == (method, True)
+    assert np.abs(fitted.predict_proba(features) - ndtr(features @ weights.T)).mean() < 0.04
+    assert fitted.support_[:2].all()
 
 
 @pytest.mark.parametrize("library", [pd, pl])
@@ -84,6 +107,7 @@ def test_partial_fit_equals_one_fit():
         assert_allclose(grown.coef_, whole.coef_, atol=1e-7)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("noise_correlation", [0.0, 0.6])
 def test_beats_the_lasso_with_honest_error_bars(noise_correlation):
     ratios, covered, selected = [], [], []
@@ -102,12 +126,13 @@ def test_beats_the_lasso_with_honest_error_bars(noise_correlation):
 
 
 def test_large_problems_with_gaps_do_not_learn_shared_noise_as_task_correlation(monkeypatch):
-    monkeypatch.setattr("sbmtl.inference._auto.noise._AFFORDABLE_WORK", 0)
+    monkeypatch.setattr("sbmtl.inference._ep.tuning.AFFORDABLE_WORK", 0)
     truth = simulate(100, 500, 5, 10, noise_correlation=0.6, missing=0.2)
     guarded, forced = (SparseMultiTaskRegressor(rank=k).fit(truth.X, truth.Y) for k in (None, 5))
     assert "seem to share noise" in " ".join(guarded.posterior_.notices)
+    assert_allclose(guarded.coef_, SparseMultiTaskRegressor(rank=0).fit(truth.X, truth.Y).coef_)
     errors = [truth.signal_error(fitted.predict(truth.X_test)) for fitted in (guarded, forced)]
-    assert errors[0] < errors[1]
+    assert errors[0] < 0.8 * errors[1]
 
 
 def load(folder, name):
@@ -122,6 +147,7 @@ def test_scene(data_folder):
     assert roc_auc_score(truth, fitted.predict_proba(new), average="micro") >= 0.925
 
 
+@pytest.mark.slow
 def test_collinear_spectra_give_a_sound_fit(data_folder):
     features, targets, new, truth = load(data_folder, "cookie")
     fitted = SparseMultiTaskRegressor().fit(features, targets)

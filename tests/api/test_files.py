@@ -200,6 +200,6 @@ def test_published_arff_files_equal_their_arrays(data_folder, file, name, target
         read_dataset(data_folder / "arff" / file, targets),
         np.load(data_folder / f"{name}.npz"),
     )
-    for ours, theirs in [(dataset.X, arrays["X"]), (dataset.Y, arrays["Y"])]:
-        ours, theirs = ours.to_numpy(float), theirs[: len(ours)].astype(float)
-        assert_array_equal(np.sort(ours, axis=0), np.sort(theirs, axis=0))  # rows may be reordered
+    ours = np.hstack([dataset.X.to_numpy(float), dataset.Y.to_numpy(float)])
+    theirs = np.hstack([arrays["X"], arrays["Y"]])[: len(ours)]
+    assert_array_equal(*(rows[np.lexsort(rows.T)] for rows in (ours, theirs)))  # in any order

@@ -1,6 +1,7 @@
 """The closed-form bound against Monte Carlo, and each update against the bound."""
 
 import dataclasses
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +16,12 @@ import sbmtl
 from sbmtl import priors
 from sbmtl.inference._data.problem import make_problem
 from sbmtl.inference._data.source import read_source
-from sbmtl.inference._vi import ascent, updates
-from sbmtl.inference._vi.bound import lower_bound
+from sbmtl.inference._posterior import fit_of
+from sbmtl.inference._vi import updates
+from sbmtl.inference._vi.ascent import Ascent
+from sbmtl.inference._vi.bound import divergence, expected_log_likelihood
+from sbmtl.inference._vi.state import gamma_prior
+from sbmtl.models._search_space import SearchSpace
 
 pytestmark = [
     pytest.mark.usefixtures("float64"),
@@ -48,16 +53,22 @@ def check_against_monte_carlo(model, guide, n_rows=20):
     assert abs(fitted.elbo[-1] - estimate) < 4 * error
 
 
-@pytest.mark.parametrize("guide", ["paper", "joint"])
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    "name",
-    ["StudentT", "ARD", "VarianceGamma", "Laplace", "GroupLasso", "NormalInverseGaussian", "GIG"],
+    ("name", "guide"),
+    [
+        # Both guides under each branch of the GIG: χ = 0, φ = 0, and neither.
+        *itertools.product(["StudentT", "VarianceGamma", "GIG"], ["paper", "joint"]),
+        ("ARD", "paper"),
+        ("GroupLasso", "joint"),  # whose ω depends on the group
+    ],
 )
 def test_bound_is_the_monte_carlo_elbo(name, guide):
     groups = [0, 1, 2, 1, 3, 3]
     check_against_monte_carlo(sbmtl.Model(getattr(priors, name)(), rank=2, groups=groups), guide)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("declaration", "n_rows"),
     [
@@ -78,7 +89,7 @@ def labels_and_gaps(n_rows=20):
     return X, Y, ["probit", "gaussian", "gaussian"]
 
 
-@pytest.mark.parametrize("guide", ["paper", "joint"])
+@pytest.mark.parametrize("guide", ["paper", pytest.param("joint", marks=pytest.mark.slow)])
 def test_bound_with_latent_targets_is_the_monte_carlo_elbo(guide):
     X, Y, likelihood = labels_and_gaps()
     model = sbmtl.Model(priors.StudentT(), rank=1, likelihood=likelihood, noise="per_task")
@@ -86,7 +97,7 @@ def test_bound_with_latent_targets_is_the_monte_carlo_elbo(guide):
     location = X @ fitted.coef.T + fitted.intercept
     X, location = (
         fitted.standardize(X, np.where([True, False, False], Y, location))[0],
-        (location - fitted._record.y_mean) / fitted._record.y_scale,
+        (location - fit_of(fitted).preprocessing.y_mean) / fit_of(fitted).preprocessing.y_scale,
     )
     Y = fitted.standardize(X, Y)[1]
     low, high = np.full((2, *Y.shape), [[[-np.inf]], [[np.inf]]])
@@ -117,7 +128,7 @@ def stationarity(name, gradient, state, settings):
     ]
 
     def off_the_bounds(slope, point, declaration):
-        low, high = declaration._free_bounds()
+        low, high = SearchSpace(declaration).bounds
         return slope * ((point > low) & (point < high))
 
     return {
@@ -129,38 +140,57 @@ def stationarity(name, gradient, state, settings):
         "loadings": gradient.loadings,
         "tau": gradient.tau,
         "gamma": jax.tree.map(jnp.multiply, gradient.gamma, state.gamma),
-        "mixing_prior": off_the_bounds(gradient.prior, state.prior, settings.prior),
-        "omega": [(q.dof, jnp.tril(q.root)) for q in gradient.omegas if q],
-        "wishart_prior": off_the_bounds(gradient.wishart, state.wishart, settings.wishart),
+        "gamma_prior": off_the_bounds(gradient.prior_point, state.prior_point, settings.prior),
+        "group_covariances": [(q.dof, jnp.tril(q.root)) for q in gradient.group_covariances if q],
+        "wishart_prior": off_the_bounds(
+            gradient.wishart_point, state.wishart_point, settings.wishart
+        ),
     }[name]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("guide", "prior", "n_rows"),
-    [("paper", priors.StudentT(), 20), ("joint", priors.NormalInverseGaussian(), 5)],
+    [
+        ("paper", priors.StudentT(), 20),
+        ("joint", priors.NormalInverseGaussian(), 5),
+    ],
 )
 def test_each_update_raises_the_bound_to_a_stationary_point(guide, prior, n_rows):
     X, Y, likelihood = labels_and_gaps(n_rows)
     model = sbmtl.Model(prior, rank=2, groups=GROUPS, likelihood=likelihood, noise="per_task")
-    problem = make_problem(model, read_source(model, X, Y, None, False))
+    problem = make_problem(model, read_source(model, X, Y))
     assert problem.n_tasks == 3
-    data, settings = jax.device_put(problem.data), ascent.make_settings(problem, guide == "joint")
-    state, bound = ascent.sweep(
-        ascent.initial_state(problem, data, settings), problem, data, settings
+    ascent = Ascent(problem, is_joint=guide == "joint")
+    data, settings = ascent.data, ascent.settings
+    state, bound = ascent.step(ascent.uniform_start())
+    evaluate = jax.jit(
+        jax.value_and_grad(lambda s: expected_log_likelihood(s, data) - divergence(s, settings))
     )
-    evaluate = jax.jit(jax.value_and_grad(lambda state: lower_bound(state, data, settings)))
-    first = ["weights_and_latent"] if guide == "joint" else ["weights", "latent"]
-    rest = ["offsets", "noise", "targets", "loadings", "tau", "gamma", "mixing_prior", "omega"]
-    for name in [*first, *rest, "wishart_prior"]:
+    paper = {
+        "weights": lambda s: updates.update_weights(s, data, settings),
+        "latent": lambda s: updates.update_latent(s, settings),
+    }
+    joint = {"weights_and_latent": lambda s: updates.update_weights_and_latent(s, data, settings)}
+    steps = (joint if guide == "joint" else paper) | {
+        "offsets": lambda s: updates.update_offsets(s, data),
+        "noise": lambda s: updates.update_noise(s, data, settings),
+        "loadings": lambda s: updates.update_loadings(s, settings),
+        "tau": lambda s: updates.update_tau(s, settings),
+        "gamma": lambda s: updates.update_gamma(s, settings, gamma_prior(s, settings)),
+        "gamma_prior": lambda s: updates.update_gamma_prior(s, settings),
+        "group_covariances": lambda s: updates.update_group_covariances(
+            s, settings, settings.wishart
+        ),
+        "wishart_prior": lambda s: updates.update_wishart_prior(s, settings.wishart),
+        "targets": lambda s: s._replace(
+            targets=ascent.targets(s.weights.mean, s.offsets.mean, s.noise)
+        ),
+    }
+    swept = ascent.step(state)[1]
+    for name, update in steps.items():
         before = evaluate(state)[1]
-        if name == "targets":
-            means = state.weights.mean, state.offsets.mean
-            state = state._replace(
-                targets=ascent.expected_targets(problem, data, *means, state.noise)
-            )
-        else:
-            update = jax.jit(getattr(updates, f"update_{name}"), static_argnums=2)
-            state = update(state, data, settings)
+        state = update(state) if name == "targets" else jax.jit(update)(state)
         new_bound, gradient = evaluate(state)
         assert new_bound > bound, name
         bound = new_bound
@@ -170,3 +200,4 @@ def test_each_update_raises_the_bound_to_a_stationary_point(guide, prior, n_rows
             ]
             old, new = (max(np.abs(slope).max() for slope in leaves) for leaves in slopes)
             assert new < 1e-4 < old, name
+    assert bound == pytest.approx(swept, rel=1e-9)  # a sweep is these updates, in this order

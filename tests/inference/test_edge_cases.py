@@ -1,12 +1,14 @@
 """Inputs that break similar tools. Most share one shape, to share one compilation."""
 
+import inspect
+import pickle
 import tracemalloc
 
 import arviz as az
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import fit, small_problem
+from helpers import NUTS, SLOW_VI, fit, small_problem
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 from sklearn.exceptions import ConvergenceWarning
@@ -14,10 +16,14 @@ from sklearn.exceptions import ConvergenceWarning
 import sbmtl
 from sbmtl import priors
 from sbmtl.datasets import simulate
+from sbmtl.inference._data.problem import make_problem
+from sbmtl.inference._data.source import read_source
 
 X, Y, W = small_problem()
 both = pytest.mark.parametrize("method", ["vi", "ep"])
-every = pytest.mark.parametrize("method", ["vi", "ep", "nuts"])
+every = pytest.mark.parametrize("method", ["vi", "ep", NUTS])
+both_at_a_new_shape = pytest.mark.parametrize("method", [SLOW_VI, "ep"])
+every_at_a_new_shape = pytest.mark.parametrize("method", [SLOW_VI, "ep", NUTS])
 
 
 def assert_same_fit(first, second, atol=1e-6):
@@ -80,7 +86,7 @@ def test_target_equal_to_a_feature(method):
     assert_allclose(posterior.coef[1:], W[1:], atol=0.3)
 
 
-@both
+@both_at_a_new_shape
 def test_pure_noise_selects_nothing(method):
     for seed in range(5):
         truth = simulate(100, 40, 5, 0, seed=seed)
@@ -89,26 +95,27 @@ def test_pure_noise_selects_nothing(method):
         assert truth.signal_error(posterior.predict(truth.X_test)) < 0.1
 
 
-@both
+@both_at_a_new_shape
 def test_many_low_rank_tasks_find_all_features(method):
     truth = simulate(150, 5, 30, 5)
     assert fit(method, truth.X, truth.Y).support().all()
 
 
-@every
+@every_at_a_new_shape
 def test_constant_and_separable_labels(method):
     labels = np.column_stack([np.zeros(40), np.ones(40), X[:, 0] > 0, Y[:, :2] > 0])
-    chance = fit(method, X, labels, likelihood="probit").predict(np.vstack([X, 1e3 * X]))
-    assert np.all((chance > 0) & (chance < 1))
-    assert np.mean((chance[:40, :3] > 0.5) == labels[:, :3]) > 0.97
+    probability = fit(method, X, labels, likelihood="probit").predict(np.vstack([X, 1e3 * X]))
+    assert np.all((probability > 0) & (probability < 1))
+    assert np.mean((probability[:40, :3] > 0.5) == labels[:, :3]) > 0.97
 
 
-@both
+@both_at_a_new_shape
 def test_unevenly_missing_targets(method):
     truth = simulate(100, 40, 5, 4, r_squared=0.8, missing=np.array([0, 0.1, 0.3, 0.5, 0.6]))
     posterior = fit(method, truth.X, truth.Y)
     assert_array_equal(posterior.support(), truth.active)
-    assert_allclose(posterior.noise_variance, 1, rtol=0.6)
+    realised = np.nanvar(truth.Y - truth.X @ truth.coef.T, axis=0)
+    assert_allclose(posterior.noise_variance, realised, rtol=0.15)
     assert method == "ep" or np.diff(posterior.elbo).min() >= 0
 
 
@@ -118,7 +125,7 @@ def changed(array, place, value):
     return array
 
 
-@every
+@pytest.mark.parametrize("method", ["vi", "ep", "nuts"])
 @pytest.mark.parametrize(
     ("features", "targets", "declaration", "cause"),
     [
@@ -151,7 +158,7 @@ def test_permutations_permute_the_result(method):
     assert_allclose(mixed.coef_std, plain.coef_std[tasks][:, columns], atol=1e-5)
 
 
-@both
+@both_at_a_new_shape
 def test_wide_fit_has_the_covariance_of_a_dense_solve(method):
     features, targets, _ = small_problem(10, 20)
     features -= features.mean(0)
@@ -169,18 +176,28 @@ def test_wide_fit_has_the_covariance_of_a_dense_solve(method):
     assert_allclose(np.cov(draws.T), covariance, atol=0.06)
 
 
+@pytest.mark.parametrize("likelihood", ["gaussian", "probit"])
+def test_memory_is_linear_in_the_rows(likelihood):
+    """On NumPy, whose every array is traced."""
+
+    def peak(n_rows):
+        features, targets, _ = small_problem(n_rows, noise=2)
+        tracemalloc.start()
+        fit("ep", features, targets > 0, likelihood=likelihood).predict(features, return_std=True)
+        most = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return most
+
+    assert peak(16_000) < 4.2 * peak(4_000)
+
+
 @both
-def test_memory_is_linear_in_the_rows(method):
-    features, targets, _ = small_problem(20_000, 6)
-    fit(method, X, Y)
-    tracemalloc.start()
-    fit(method, features, targets).predict(features, return_std=True)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < 30 * features.nbytes
+def test_a_posterior_does_not_grow_with_the_rows(method):
+    few, many = (len(pickle.dumps(fit(method, *small_problem(n)[:2]))) for n in (40, 4000))
+    assert many < 1.2 * few
 
 
-@every
+@every_at_a_new_shape
 def test_one_task_and_one_feature(method):
     vector = fit(method, X[:, :1], 2 * X[:, 0] + X[:, 1] / 4)
     assert vector.predict(X[:, :1]).shape == (40,)
@@ -191,8 +208,9 @@ def test_one_task_and_one_feature(method):
 
 @both
 def test_one_iteration_warns_and_is_whole(method):
-    with pytest.warns(ConvergenceWarning, match="max_iter"):
+    with pytest.warns(ConvergenceWarning, match="max_iter") as warned:
         posterior = fit(method, X, Y, options={"max_iter": 1})
+    assert warned[0].filename == inspect.getfile(fit)  # the caller
     assert (posterior.converged, posterior.n_iter) == (False, 1)
     assert_finite(posterior)
     assert len(posterior.summary()) == 6
@@ -210,12 +228,16 @@ def test_frames_are_matched_by_name(method):
 
 @both
 def test_arviz_summarises_independent_draws_quietly(method, caplog):
-    table = az.summary(fit(method, X, Y).to_arviz())
-    assert table["r_hat"].astype(float).max() < 1.02
+    posterior = fit(method, X, Y)
+    table = az.summary(posterior.to_arviz(), round_to="none")
+    assert np.isfinite(table["r_hat"].to_numpy(float)).all()
+    weights = table.loc[[f"W[y{p}, x{j}]" for p in range(3) for j in range(2)]]
+    assert_allclose(weights["mean"], posterior.coef[:, :2].ravel(), atol=0.01)
+    assert_allclose(weights["sd"], posterior.coef_std[:, :2].ravel(), rtol=0.1)
     assert not caplog.records
 
 
-@both
+@both_at_a_new_shape
 @pytest.mark.parametrize("likelihood", ["gaussian", "probit"])
 def test_weights_are_frequencies_and_sparse_input_changes_nothing(method, likelihood):
     targets = Y if likelihood == "gaussian" else Y > 0
@@ -234,3 +256,11 @@ def test_a_job_too_large_for_memory_is_refused_with_the_estimate():
     huge = sparse.csr_array((400_000, 400_000))
     with pytest.raises(MemoryError, match=r"would need about [\d,.]+ GB"):
         sbmtl.fit_ep(sbmtl.Model(priors.ARD()), huge, np.arange(400_000.0))
+
+
+def test_rank_follows_the_tasks_that_are_left():
+    targets = np.column_stack([Y[:, :2], np.ones(40)])
+    problem = make_problem(
+        model := sbmtl.Model(priors.ARD(), rank=3), read_source(model, X, targets)
+    )
+    assert (problem.n_tasks, problem.hierarchy.rank) == (2, 2)

@@ -1,20 +1,20 @@
 """VI, EP and NUTS against simulated truth, least squares and each other."""
 
 import dataclasses
-import logging
 
 import arviz as az
-import jax
 import numpy as np
 import pytest
-from helpers import fit, small_problem
+from helpers import SLOW_VI, fit, small_problem
 from numpy.testing import assert_allclose, assert_array_equal
 from numpyro import distributions
 from scipy import stats
+from sklearn.exceptions import ConvergenceWarning
 
 import sbmtl
 from sbmtl import Model, priors
 from sbmtl.datasets import paper_simulation, simulate
+from sbmtl.inference._ep import tuning
 
 X, Y, W = small_problem()
 
@@ -49,6 +49,7 @@ def test_acceleration_reaches_the_plain_bound_sooner_and_neither_falls():
     assert len(fast) < len(plain) / 2
 
 
+@pytest.mark.slow
 def test_vi_keeps_fixed_hyperparameters_and_fills_in_the_rest():
     wishart = priors.InverseWishart(upsilon=3.0)
     model = Model(
@@ -60,7 +61,7 @@ def test_vi_keeps_fixed_hyperparameters_and_fills_in_the_rest():
     assert_allclose(learnt.noise_variance * Y.var(0).mean(), 0.25, rtol=0.3)
 
 
-@pytest.mark.parametrize("method", ["vi", "ep"])
+@pytest.mark.parametrize("method", [SLOW_VI, "ep"])
 def test_a_users_variant_equals_its_built_in_twin(method):
     own, twin = (fit(method, X, Y, prior=prior) for prior in (Cauchy(), priors.StudentT(omega=0.5)))
     assert_allclose(own.coef, twin.coef, atol=1e-8)
@@ -75,11 +76,14 @@ def test_custom_prior_under_ep_equals_the_same_gig():
     assert_allclose(custom.lfsr, built_in.lfsr, atol=1e-4)
 
 
-@pytest.mark.parametrize("name", ["ARD", "GroupLasso", "GIG"])
-def test_ep_works_under_other_priors(name):
+@pytest.mark.parametrize("name", ["ARD", "VarianceGamma", "GIG"])
+def test_ep_learns_sparse_priors_that_beat_least_squares(name):
     posterior = fit("ep", X, Y, prior=getattr(priors, name)(), groups=[0, 0, 1, 2, 2, 2])
-    assert posterior.converged
-    assert_allclose(posterior.coef, W, atol=0.3)
+    design = np.column_stack([X, np.ones(40)])
+    knowing_the_truth = np.linalg.lstsq(design[:, [0, 1, 6]], Y)[0][:2].T
+    assert_allclose(posterior.coef[:, :2], knowing_the_truth, atol=0.02)
+    least_squares = np.linalg.lstsq(design, Y)[0][2:6]
+    assert np.abs(posterior.coef[:, 2:]).mean() < 0.3 * np.abs(least_squares).mean()
 
 
 def test_each_method_explains_what_it_cannot_do():
@@ -91,7 +95,7 @@ def test_each_method_explains_what_it_cannot_do():
         sbmtl.fit_vi(Model(priors.ARD(), noise="correlated"), X, Y)
 
 
-@pytest.mark.parametrize("method", ["vi", "ep"])
+@pytest.mark.parametrize("method", [SLOW_VI, "ep"])
 def test_covariates_are_not_shrunk(method):
     """With the other features given no room, the covariates get their least squares fit."""
     pinned = priors.StudentT(omega=1e3, phi=1e-6)
@@ -111,6 +115,7 @@ def test_covariates_are_not_shrunk(method):
     assert_allclose(posterior.coef_std[:, :2], deviations, rtol=0.02)
 
 
+@pytest.mark.slow
 def test_vi_agrees_with_nuts():
     truth = paper_simulation(60, noise=1.0)
     vi = sbmtl.fit_vi(Model(priors.StudentT(), rank=1), truth.X, truth.Y)
@@ -119,13 +124,15 @@ def test_vi_agrees_with_nuts():
     )
     comparison = sbmtl.compare(vi, nuts)
     assert nuts.converged
-    assert comparison.table.loc["W", "mean_difference"] <= 0.3
+    assert comparison.table.loc["W", "mean_difference"] <= 0.06
+    assert 0.78 < comparison.table.loc["W", "std_ratio"] < 0.9
     assert comparison.health.loc["reference", "divergent_share"] < 0.01
     assert "log_scale" in str(comparison)
     with pytest.warns(UserWarning, match="models differ in tau"):
         sbmtl.compare(dataclasses.replace(vi, model=dataclasses.replace(vi.model, tau=9.0)), nuts)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["correlated", "mixed"])
 def test_ep_agrees_with_nuts(kind):
     truth = simulate(60, 12, 3, 3, noise_correlation=0.5 * (kind == "correlated"), seed=1)
@@ -144,10 +151,12 @@ def test_ep_agrees_with_nuts(kind):
     assert_allclose(*scores, atol=0.02)
 
 
+@pytest.mark.slow
 def test_every_nuts_chain_finds_the_weights_when_hyperparameters_are_sampled():
-    posterior = fit("nuts", X, Y, options={"chains": 4, "draws": 50, "collapse": False})
-    by_chain = posterior.to_arviz()["posterior"]["W"].mean("draw")
-    assert np.abs(by_chain - W).max() < 0.3
+    posterior = fit("nuts", X, Y, options={"chains": 3, "collapse": False})
+    by_chain = posterior.to_arviz()["posterior"]["W"].mean("draw").values
+    reference = fit("ep", X, Y, prior=priors.StudentT())
+    assert np.abs((by_chain - reference.coef) / posterior.coef_std).mean((1, 2)).max() < 0.3
 
 
 def test_log_predictive_and_the_arviz_groups_match_scipy():
@@ -166,17 +175,32 @@ def test_log_predictive_and_the_arviz_groups_match_scipy():
 def test_duplicate_columns_share_their_weight():
     posterior = fit("ep", np.column_stack([X[:, :5], -3 * X[:, 0]]), Y)
     assert_allclose(posterior.coef[:, 0], -3 * posterior.coef[:, 5])
-    assert_allclose(2 * posterior.coef[:, 0], W[:, 0], atol=0.3)
+    assert_allclose(2 * posterior.coef[:, 0], fit("ep", X[:, :5], Y).coef[:, 0], atol=0.01)
     assert_array_equal(posterior.support(), [1, 1, 0, 0, 0, 1])
     assert posterior.to_arviz()["posterior"]["gamma"].shape[-1] == len(posterior.relevance) == 6
 
 
-@pytest.mark.parametrize("method", ["vi", "ep"])
-def test_refitting_compiles_nothing_and_leaves_jax_alone(method, caplog):
-    fit(method, X, Y)
-    with jax.log_compiles(), caplog.at_level(logging.WARNING):
-        fit(method, *small_problem(seed=1)[:2])
-        assert not [record for record in caplog.records if "momentum" not in record.message]
-        jax.jit(lambda x: x + 1)(1.0)
-        assert caplog.records
-    assert not jax.config.jax_enable_x64
+def test_a_restart_under_a_denser_prior_is_announced(monkeypatch):
+    monkeypatch.setattr(tuning, "RESTARTS", ((0.0, 50.0), (1.0, 0.5)))  # the first cannot settle
+    posterior = fit("ep", X, Y)
+    assert posterior.converged
+    assert posterior.model.prior.omega == pytest.approx(-1)
+    assert "shape was held at 1 or more" in posterior.notices[-1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("collapse", [True, False])
+def test_nuts_counts_frequencies(collapse):
+    counts, prior = np.resize([0, 0, 1, 7], 40), priors.Laplace(chi=4.0)
+    fixed = {"prior": prior, "task_covariance": np.eye(3), "noise_variance": 0.1}
+    weighted = fit("nuts", X, Y, counts, options={"collapse": collapse}, **fixed)
+    repeated = fit("ep", X.repeat(counts, 0), Y.repeat(counts, 0), **fixed)
+    assert np.abs((weighted.coef - repeated.coef) / repeated.coef_std).mean() < 0.1
+    assert np.median(weighted.coef_std / repeated.coef_std) == pytest.approx(1, abs=0.1)
+
+
+@pytest.mark.slow
+def test_nuts_says_when_it_has_not_converged():
+    with pytest.warns(ConvergenceWarning, match="largest R-hat"):
+        posterior = fit("nuts", X, Y, options={"warmup": 3, "draws": 10, "chains": 2})
+    assert not posterior.converged

@@ -13,11 +13,8 @@ from scipy import sparse
 
 import sbmtl
 from sbmtl._cli.main import main
-from sbmtl.inference._data import rows as _rows
+from sbmtl.inference._data import rows
 
-dd = pytest.importorskip("dask.dataframe", reason="needs the dask extra")
-da = pytest.importorskip("dask.array")
-distributed = pytest.importorskip("distributed")
 X, Y, _ = small_problem(120)
 
 
@@ -46,7 +43,7 @@ def test_tall_sparse_rows_are_streamed(monkeypatch):
     features, targets, _ = small_problem(700)
     whole = fit("ep", features, targets > 0, likelihood="probit")
     densified, toarray = [], sparse.csr_array.toarray
-    monkeypatch.setattr(_rows, "_CHUNK_CELLS", 100)
+    monkeypatch.setattr(rows, "_CHUNK_CELLS", 100)
     monkeypatch.setattr(
         sparse.csr_array, "toarray", lambda m: densified.append(m.shape[0]) or toarray(m)
     )
@@ -57,6 +54,7 @@ def test_tall_sparse_rows_are_streamed(monkeypatch):
 
 @pytest.fixture(scope="module")
 def client():
+    distributed = pytest.importorskip("distributed", reason="needs the dask extra")
     options = {
         "host": "127.0.0.1",
         "dashboard_address": None,
@@ -71,6 +69,9 @@ def client():
 
 @pytest.mark.filterwarnings("ignore:Port 8787")
 def test_cluster_fits_arrays_and_parquet_from_the_command_line(client, tmp_path):
+    import dask.array as da
+    import dask.dataframe as dd
+
     expected = sbmtl.SparseMultiTaskRegressor().fit(X, Y)
     with client.as_current():
         on_cluster = sbmtl.SparseMultiTaskRegressor().fit(
@@ -84,8 +85,11 @@ def test_cluster_fits_arrays_and_parquet_from_the_command_line(client, tmp_path)
     assert_allclose(sbmtl.load(tmp_path / "m.nc").coef, expected.coef_, atol=1e-7)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Port 8787")
 def test_labels_and_gaps_survive_a_worker_killed_midway(client, tmp_path):
+    import dask.dataframe as dd
+
     features = pd.DataFrame(X[:, :4]).rename(columns=str).assign(site=np.repeat(list("abc"), 40))
     labels = pd.DataFrame(np.where(Y > 0, "yes", "no")).rename(columns=str).mask(np.abs(Y) < 0.2)
 

@@ -1,6 +1,7 @@
 """Saving and loading."""
 
 import dataclasses
+import json
 from pathlib import Path
 
 import arviz as az
@@ -9,7 +10,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
-from helpers import fit, small_problem
+from helpers import NUTS, SLOW_VI, fit, small_problem
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
@@ -17,7 +18,11 @@ from numpyro import distributions
 
 import sbmtl
 from sbmtl import priors
+from sbmtl.inference._store.document import pack
+from sbmtl.inference._store.file import read
+from sbmtl.inference._store.writer import to_record
 
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 X, Y, _ = small_problem()
 
 
@@ -36,7 +41,7 @@ def assert_same(first, second, features):
     )
 
 
-@pytest.mark.parametrize("method", ["vi", "ep", "nuts"])
+@pytest.mark.parametrize("method", [SLOW_VI, "ep", NUTS])
 def test_every_method_comes_back_whole(method, tmp_path):
     posterior = fit(method, X, Y, groups=[0, 0, 1, 2, 3, 3])
     loaded = reloaded(posterior, tmp_path / "m.nc")
@@ -114,3 +119,20 @@ def test_damaged_and_newer_files_are_refused(tmp_path):
         file.attrs["format_version"] = 2
     with pytest.raises(ValueError, match="version 2, which is newer"):
         sbmtl.load(path)
+
+
+@pytest.mark.parametrize("path", sorted(FIXTURES.glob("format1_*.nc")), ids=lambda path: path.stem)
+def test_the_writer_keeps_to_the_stored_names_of_format_1(path):
+    def names(node):
+        if isinstance(node, list):
+            return set().union(*map(names, node))
+        if not isinstance(node, dict) or "fields" not in node:
+            return set()
+        own = {(node["type"], name) for name in node["fields"]}
+        return own | names(list(node["fields"].values()))
+
+    def stored(arrays):
+        return names(json.loads(arrays["document"][()].tobytes()))
+
+    with h5py.File(path) as file:
+        assert stored(pack(to_record(read(path)))) == stored(file["sbmtl"])

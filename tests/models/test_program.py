@@ -60,6 +60,7 @@ def test_joint_density_is_equation_6():
     assert_allclose(jax.jit(lambda: log_density(model, (X, Y), {}, site)[0])(), expected)
 
 
+@pytest.mark.slow
 def test_prior_draws_have_the_kronecker_covariance_centred_or_not():
     covariance = np.array([[2.0, 0.8], [0.8, 0.5]])
     model = dataclasses.replace(FIXED, tau=None, task_covariance=covariance)
@@ -80,6 +81,7 @@ def test_trace_does_not_grow_with_the_number_of_groups():
     assert size(5000) == size(10)
 
 
+@pytest.mark.slow
 def test_left_out_hyperparameters_are_sampled():
     sites = simulate(Model(priors.GIG(), noise="correlated", groups=[0, 0, 1, 1, 2, 3]))
     assert {"omega", "chi", "phi", "upsilon", "lambda_", "tau", "noise_variance"} <= set(sites)
@@ -91,6 +93,11 @@ def test_model_is_an_immutable_value():
     assert pickle.loads(pickle.dumps(FIXED)) == FIXED != dataclasses.replace(FIXED, tau=0.5)
     with pytest.raises(dataclasses.FrozenInstanceError):
         FIXED.rank = 1
+
+
+class BadForTriples(priors.Prior):
+    def gig(self, n_tasks, group_size):
+        return 2.5 - group_size, 0, 1.0
 
 
 @pytest.mark.parametrize(
@@ -111,6 +118,7 @@ def test_model_is_an_immutable_value():
         (lambda: Model(priors.ARD(), noise_variance=[1, 2]), "noise_variance must be"),
         (lambda: Model(priors.ARD(), task_covariance=[[1, 2], [2, 1]]), "eigenvalue"),
         (lambda: Model(priors.ARD(), noise="correlated", likelihood="probit"), "Gaussian"),
+        (lambda: Model(BadForTriples(), groups=FIXED.groups)(X, n_tasks=3), "a group of 3"),
         (lambda: FIXED(X), "n_tasks"),
         (lambda: FIXED(X, n_tasks=1), "cannot exceed"),
         (lambda: FIXED(X[:, :5], n_tasks=3), "groups has 6 labels"),

@@ -140,6 +140,7 @@ EP_FITS = {
     "fixed prior": (tall(), Model(priors.StudentT(omega=1.0, phi=0.1)), {}),
     "fixed noise and tau": (tall(), Model(SPARSE, noise_variance=0.5, tau=0.3), {}),
     "fixed task covariance": (tall(), Model(SPARSE, task_covariance=np.eye(3) + 0.5), {}),
+    "fixed unequal tasks": (tall(), Model(SPARSE, task_covariance=np.diag([1, 2, 3]) + 0.5), {}),
     "ARD": (tall(), Model(priors.ARD()), {}),
     "GIG": (tall(), Model(priors.GIG()), {}),
     "group lasso": (tall(), Model(priors.GroupLasso(), groups=GROUPS), {}),

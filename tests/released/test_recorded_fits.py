@@ -1,4 +1,4 @@
-"""A spread of fits gives what was recorded, to within the stopping rule."""
+"""A spread of fits gives what was recorded, to within the stopping rule, on either backend."""
 
 import numpy as np
 import pytest
@@ -6,6 +6,11 @@ from numpy.testing import assert_allclose, assert_array_equal
 from recording import FITS, fit_results, recorded
 
 EP_TOLERANCE = 1e-3  # the default ``tol``
+TIED = "ep: fixed task covariance"
+ON_JAX_QUICKLY = ("ep: wide", "ep: mixed")
+
+# One case records a fit that does not settle; its notice is compared like the rest.
+pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 
 
 def assert_same_results(found, expected, tolerance):
@@ -17,6 +22,30 @@ def assert_same_results(found, expected, tolerance):
         assert_allclose(found[key], expected[key], rtol=0, atol=tolerance * size, err_msg=key)
 
 
-@pytest.mark.parametrize("name", FITS)
+def cases(names, is_quick):
+    return [pytest.param(n, marks=[] if is_quick(n) else [pytest.mark.slow]) for n in names]
+
+
+@pytest.mark.parametrize("name", cases([n for n in FITS if n != TIED], lambda n: n[:2] == "ep"))
 def test_recorded_fit_is_reproduced(name):
     assert_same_results(fit_results(name), recorded("fits.npz", name), EP_TOLERANCE)
+
+
+def test_tasks_of_equal_variance_give_one_answer():
+    """This Σ has a repeated eigenvalue. The release that made the record let rounding choose the
+    rotation, and a change of 10⁻¹³ in Y moved its own results by up to 6%. Its notice, of a restart,
+    came from the same cause.
+    """
+    assert_same_results(fit_results(TIED), recorded("fits.npz", TIED) | {"notices": []}, 0.06)
+    fit, truth, model, _ = FITS[TIED]
+    first, second = (fit(model, truth.X, truth.Y * factor) for factor in (1, 1 + 1e-13))
+    assert_allclose(first.lfsr, second.lfsr, atol=1e-7)
+
+
+@pytest.mark.parametrize(
+    "name", cases([n for n in FITS if n[:2] == "ep"], ON_JAX_QUICKLY.__contains__)
+)
+def test_numpy_and_jax_agree(name):
+    on_numpy, on_jax = (fit_results(name, backend=backend) for backend in ("numpy", "jax"))
+    assert on_jax["n_iter"] == on_numpy["n_iter"]
+    assert_same_results(on_jax, on_numpy, 1e-6)

@@ -1,0 +1,253 @@
+"""The public entry point of each method. Those that need JAX load it when they are called."""
+
+import dataclasses
+
+import numpy as np
+
+from ...models._model import Model
+from ...models.likelihoods import BY_NAME
+from .._data.problem import Problem, make_problem
+from .._data.source import read_source
+from .._data.tables import Table
+from .._ep.result import to_posterior
+from .._ep.run import Runner, make_ep_problem
+from .._helpers.checks import check_choice, check_count, check_stopping
+from .._posterior import Posterior
+from .._results.building import offsets_only
+from .backends import BACKENDS, choose_backend
+from .methods import check_support
+from .noise import UNRELATED_NOTICE, fit_noise
+
+
+def _check_model(method: str, model: Model) -> None:
+    if not isinstance(model, Model):
+        raise TypeError(f"model must be a Model, such as Model(priors.StudentT()); got {model!r}.")
+    names = np.unique(model.likelihood).tolist()
+    check_support(method, model.prior, model.noise, {name: BY_NAME[name] for name in names})
+
+
+def _nothing_to_fit(method: str, problem: Problem, elbo: np.ndarray | None = None) -> Posterior:
+    return Posterior(
+        method=method,
+        model=problem.declared,
+        converged=True,
+        n_iter=0,
+        notices=problem.notices,
+        _fit=offsets_only(problem, elbo),
+    )
+
+
+def fit_ep(
+    model: Model,
+    X: Table,
+    Y: Table = None,
+    *,
+    sample_weight: Table = None,
+    choose_noise: bool = False,
+    max_iter: int = 300,
+    tol: float = 1e-3,
+    impute: bool = False,
+    progress: bool = True,
+    backend: str = "auto",
+) -> Posterior:
+    """Fit by expectation propagation, the most accurate method when features outnumber rows.
+
+    Parameters
+    ----------
+    model
+        What to fit. The prior :class:`~sbmtl.priors.VarianceGamma` suits EP best.
+    X, Y, sample_weight, impute, progress
+        As for :func:`fit_vi`.
+    choose_noise
+        Choose between ``noise="per_task"`` and ``"correlated"`` from the data, in place of the
+        model's own setting.
+    max_iter, tol
+        Stop when the root mean square change of the fits, relative to the noise, is under ``tol``,
+        and that of the log noise variances under 20 × ``tol``. A fit that does not get there warns.
+    backend
+        ``"numpy"`` starts at once. ``"jax"`` compiles the same steps first, and uses a GPU if JAX
+        has one. ``"auto"`` takes JAX for a million labels or more, and for a large problem when
+        there is a GPU.
+
+    Returns
+    -------
+    Posterior
+        Σ is a point estimate and Ω_i is held at I; ``posterior.model`` records both.
+
+    Examples
+    --------
+    >>> import sbmtl
+    >>> data = sbmtl.datasets.simulate(100, 200, 4, 3, r_squared=0.8, noise_correlation=0.6)
+    >>> model = sbmtl.Model(sbmtl.priors.VarianceGamma())
+    >>> sbmtl.fit_ep(model, data.X, data.Y, choose_noise=True).model.noise
+    'correlated'
+    """
+    check_stopping(max_iter, tol)
+    check_choice("backend", backend, BACKENDS)
+    _check_model("ep", model)
+    if choose_noise:
+        if model.noise_variance is not None:
+            raise ValueError(
+                "choose_noise needs the noise to be learnt, but noise_variance is set."
+            )
+        model = dataclasses.replace(model, noise="per_task")
+    problem = make_ep_problem(model, read_source(model, X, Y, sample_weight, impute))
+    if not problem.n_tasks:
+        return _nothing_to_fit("ep", problem)
+    chosen = choose_backend(backend, problem)
+    with chosen.running(max(problem.n_axes, problem.n_tasks)):
+        runner = Runner.of(problem, chosen, max_iter, tol, progress)
+        result = fit_noise(runner, choose_noise)
+    if runner.learns_covariance and not result.settings.learns_covariance:
+        problem = dataclasses.replace(problem, notices=(*problem.notices, UNRELATED_NOTICE))
+    return to_posterior(problem, result, max_iter)
+
+
+def fit_vi(
+    model: Model,
+    X: Table,
+    Y: Table = None,
+    *,
+    sample_weight: Table = None,
+    guide: str = "paper",
+    start: str = "both",
+    accelerate: bool = True,
+    max_iter: int = 3000,
+    tol: float = 1e-7,
+    impute: bool = False,
+    progress: bool = True,
+) -> Posterior:
+    """Fit by the paper's coordinate ascent, with type II maximum likelihood.
+
+    Parameters
+    ----------
+    model
+        What to fit. Hyperparameters that it leaves out are learnt.
+    X, Y
+        N×D features and N×P targets, in which NaN is missing: arrays, sparse matrices, data
+        frames or Dask collections. Or one :class:`Statistics` in place of both.
+    sample_weight
+        How many times each row counts.
+    guide
+        ``"paper"`` is eq. 9. ``"joint"`` keeps W and Z together, and so finds the task
+        correlations from fewer active features.
+    start
+        ``"uniform"``, ``"ard"`` (100 sweeps under ARD first), or ``"both"``, which keeps the
+        higher bound.
+    accelerate
+        Extrapolate, keeping a step only when the bound rises. ``False`` gives the plain updates.
+    max_iter, tol
+        Stop when the bound rises by less than ``tol`` × P(N + D) per sweep, over ten sweeps. A
+        fit that reaches ``max_iter`` first warns.
+    impute
+        Replace missing features by their mean, here and at prediction, and do not refuse them.
+    progress
+        Show a bar on standard error once the fit has taken a few seconds.
+
+    Returns
+    -------
+    Posterior
+        With the bound in ``elbo``, and q as a NumPyro guide in ``guide``.
+
+    Examples
+    --------
+    >>> import sbmtl
+    >>> data = sbmtl.datasets.paper_simulation()
+    >>> posterior = sbmtl.fit_vi(sbmtl.Model(sbmtl.priors.StudentT(), rank=1), data.X, data.Y)
+    >>> bool(posterior.relevance[data.active].min() > posterior.relevance[~data.active].max())
+    True
+    """
+    from .._vi import fit
+
+    check_choice("guide", guide, ("paper", "joint"))
+    check_choice("start", start, ("both", "uniform", "ard"))
+    check_stopping(max_iter, tol)
+    _check_model("vi", model)
+    problem = make_problem(model, read_source(model, X, Y, sample_weight, impute))
+    if not problem.n_tasks:
+        return _nothing_to_fit("vi", problem, elbo=np.zeros(0))
+    return fit.run(
+        problem,
+        is_joint=guide == "joint",
+        starts=("uniform", "ard") if start == "both" else (start,),
+        accelerate=accelerate,
+        max_iter=max_iter,
+        tol=tol,
+        progress=progress,
+    )
+
+
+def fit_nuts(
+    model: Model,
+    X: Table,
+    Y: Table = None,
+    *,
+    sample_weight: Table = None,
+    draws: int = 500,
+    warmup: int = 500,
+    chains: int = 4,
+    collapse: bool | None = None,
+    target_accept: float = 0.9,
+    seed: int = 0,
+    impute: bool = False,
+    progress: bool = False,
+) -> Posterior:
+    """Sample the posterior with NUTS.
+
+    Parameters
+    ----------
+    model
+        What to fit. Hyperparameters that it leaves out get weak priors.
+    X, Y, sample_weight, impute
+        As for :func:`fit_vi`.
+    draws, warmup, chains
+        Kept and discarded transitions per chain, and the number of chains.
+    collapse
+        Integrate W and Z out and draw them exactly afterwards, which mixes well at any noise
+        level. It needs complete Gaussian targets, and is then the default. Otherwise W and Z
+        are sampled non-centred.
+    target_accept
+        The acceptance rate that the step size is tuned to. Nearer to 1, fewer transitions diverge.
+    seed
+        The same seed gives the same draws.
+    progress
+        Show NumPyro's progress bar, which slows sampling.
+
+    Returns
+    -------
+    Posterior
+        It counts as converged when split R-hat is at most 1.05 for every weight and under 1% of
+        transitions diverge; otherwise the fit warns.
+
+    Examples
+    --------
+    >>> import sbmtl
+    >>> X, Y = sbmtl.datasets.simulate(40, 6, 2, 2)[:2]
+    >>> model = sbmtl.Model(sbmtl.priors.Laplace(), rank=0)
+    >>> sbmtl.fit_nuts(model, X, Y, chains=2, draws=300).to_arviz()["posterior"]["W"].shape
+    (2, 300, 2, 6)
+    """
+    from .._mcmc import nuts
+
+    check_count("draws", draws, 4)
+    check_count("warmup", warmup, 0)
+    check_count("chains", chains)
+    check_choice("collapse", collapse, (None, True, False))
+    if not 0 < target_accept < 1:
+        raise ValueError(f"target_accept must lie between 0 and 1; got {target_accept!r}.")
+    _check_model("nuts", model)
+    problem = make_problem(model, read_source(model, X, Y, sample_weight, impute))
+    if not problem.n_tasks:
+        return _nothing_to_fit("nuts", problem)
+    if collapse and not problem.is_complete:
+        raise ValueError("collapse=True needs Gaussian targets with none missing.")
+    return nuts.run(
+        problem,
+        is_collapsed=problem.is_complete if collapse is None else collapse,
+        draws=draws,
+        warmup=warmup,
+        chains=chains,
+        target_accept=target_accept,
+        seed=seed,
+        progress=progress,
+    )

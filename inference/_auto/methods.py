@@ -1,0 +1,103 @@
+"""The table of methods. Refusals, the command line's choices and the manual all follow it.
+
+The command line reads it without loading NumPy.
+"""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, NamedTuple
+
+from ...models._constants import NOISES
+from ...models.priors import Family, Prior, StudentT, VarianceGamma, family_of
+
+if TYPE_CHECKING:
+    from ...models.likelihoods import Likelihood
+
+
+class Method(NamedTuple):
+    """``fit_<name>`` is its entry point."""
+
+    name: str
+    title: str
+    noises: tuple[str, ...]
+    refused_priors: Mapping[Family, str]  # with the reason
+    likelihood_needs: str  # the method of ``Likelihood`` that it calls
+    takes_statistics: bool  # and so can go on from earlier rows, in ``partial_fit``
+    # What the estimators and the command line use:
+    default_prior: Prior
+    default_options: Mapping[str, object]
+    options: Mapping[str, str]  # the argument that each of their common options becomes
+
+    def fits_likelihood(self, likelihood: "Likelihood") -> bool:
+        return likelihood.defines(self.likelihood_needs)
+
+
+_ROWS = (
+    Method(
+        name="ep",
+        title="expectation propagation",
+        noises=NOISES,
+        refused_priors={},
+        likelihood_needs="match_site",
+        takes_statistics=True,
+        default_prior=VarianceGamma(),
+        default_options={},
+        options={
+            "max_iter": "max_iter",
+            "tol": "tol",
+            "backend": "backend",
+            "choose_noise": "choose_noise",
+        },
+    ),
+    Method(
+        name="vi",
+        title="variational inference",
+        noises=("shared", "per_task"),
+        refused_priors={
+            "custom": "its update of q(γ) needs a conjugate prior, which is the GIG family. "
+            "Subclass priors.Prior for such a variant"
+        },
+        likelihood_needs="latent_moments",
+        takes_statistics=True,
+        default_prior=StudentT(),
+        default_options={"guide": "joint"},
+        options={"max_iter": "max_iter", "tol": "tol"},
+    ),
+    Method(
+        name="nuts",
+        title="the No-U-Turn sampler",
+        noises=NOISES,
+        refused_priors={
+            "improper": "its posterior is improper in the limit. Use priors.StudentT(), of which "
+            "ARD is the limit"
+        },
+        likelihood_needs="distribution",
+        takes_statistics=False,
+        default_prior=StudentT(),
+        default_options={},
+        options={"max_iter": "draws", "seed": "seed"},
+    ),
+)
+METHODS = {method.name: method for method in _ROWS}
+
+
+def _refusal(
+    method: Method, prior: Prior, noise: str, likelihoods: Mapping[str, "Likelihood"]
+) -> str | None:
+    if reason := method.refused_priors.get(family_of(prior)):
+        return f"cannot use priors.{type(prior).__name__}: {reason}"
+    if noise not in method.noises:
+        return f'does not support noise="{noise}"'
+    for name, likelihood in likelihoods.items():
+        if not method.fits_likelihood(likelihood):
+            return f'does not support likelihood="{name}"'
+    return None
+
+
+def check_support(
+    name: str, prior: Prior, noise: str, likelihoods: Mapping[str, "Likelihood"]
+) -> None:
+    """Refuse what this method cannot fit, and name the methods that can."""
+    if refusal := _refusal(METHODS[name], prior, noise, likelihoods):
+        able = [m.name for m in METHODS.values() if not _refusal(m, prior, noise, likelihoods)]
+        advice = " or ".join(f"fit_{other}" for other in able) or "No method"
+        raise ValueError(f"fit_{name} {refusal}. {advice} can fit this model.")

@@ -1,0 +1,30 @@
+"""Learning the encoding of the user's tables, in memory or on Dask."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from .encoding import Encoding
+from .rows import Chunk, Rows, encode_chunk, local_rows
+from .tables import Table, as_table, count_tasks, is_dask
+
+
+class Opened(NamedTuple):
+    encoding: Encoding
+    rows: Rows[Chunk]
+    whole: Chunk | None  # all the rows at once, if they are in memory
+
+
+def open_rows(
+    X: Table, Y: Table, sample_weight: Table, is_label: Callable[[int], np.ndarray], impute: bool
+) -> Opened:
+    """``is_label`` gives the mask of the tasks that are labels, from the number of tasks."""
+    if is_dask(X) and Y is not None:
+        from .partitions import open_partitions  # Dask is an extra
+
+        return Opened(*open_partitions(X, Y, sample_weight, is_label, impute), whole=None)
+    X, Y = as_table(X, "X"), None if Y is None else as_table(Y, "Y")
+    encoding = Encoding.learn(X, Y, is_label(count_tasks(Y)), impute)
+    whole = encode_chunk(encoding, X, Y, sample_weight)
+    return Opened(encoding, local_rows(whole), whole)

@@ -1,0 +1,89 @@
+"""The regression of Y on the internal features, through arrays that do not grow with N unless
+D > N, and the conjugate formulas on them that several methods use.
+
+The *offsets* are μ and the covariates' weights, (P, covariates + 1). Their columns are orthogonal
+to each other and to the shrunk features.
+"""
+
+from typing import NamedTuple
+
+from ...models._arrays import Array, Scalar, namespace
+from ...models._constants import NOISE_FLOOR, OFFSET_VARIANCE
+from .._numerics.design import Design
+
+
+class Response(NamedTuple):
+    """An N×P array, such as Y, as the solver sees it."""
+
+    of_features: Array  # see the design
+    of_offsets: Array  # Yᵀ[covariates, 1]
+
+
+class Data(NamedTuple):
+    design: Design
+    offset_norms: Array  # the squared norms of the covariates and of the constant
+    total: Array  # N, counting frequencies
+    response: Response  # of Y; this and YᵀY mean nothing unless the problem is complete
+    target_products: Array  # YᵀY
+    target_variance: Array  # (P,); 1 for a task without a noise parameter
+    has_noise: Array  # (P,)
+
+    def fitted(self, weights: Array, offsets: Array) -> Response:
+        """The response of the fits."""
+        return Response(self.design.response(weights), offsets * self.offset_norms)
+
+    def fit_squares(self, weights: Array, offsets: Array) -> Array:
+        """Σ_n f_np², (P,)."""
+        return self.design.fit_squares(weights) + offsets**2 @ self.offset_norms
+
+    def fit_inner(self, weights: Array, offsets: Array, response: Response) -> Array:
+        """Σ_n f_np y_np, (P,), for the array y behind the response."""
+        by_features = (self.design.dual(weights) * response.of_features).sum(1)
+        return by_features + (offsets * response.of_offsets).sum(1)
+
+
+class Offsets(NamedTuple):
+    """Independent normals for the offsets."""
+
+    mean: Array
+    variance: Array
+
+
+def offset_posterior(data: Data, response: Response, noise: Array) -> Offsets:
+    """μ_p ~ N(v Σ_n y_np/σ_p², v) with v = 1/(N/σ_p² + 1/25), and likewise the covariates."""
+    variance = 1 / (data.offset_norms / noise[:, None] + 1 / OFFSET_VARIANCE)
+    return Offsets(variance * response.of_offsets / noise[:, None], variance)
+
+
+def residual_products(data: Data, weights: Array, offsets: Array) -> Array:
+    """RᵀR, P×P, for the residuals R of complete targets."""
+    fitted, observed = data.fitted(weights, offsets), data.response
+    half = data.design.dual(weights) @ (fitted.of_features / 2 - observed.of_features).T
+    half = half + offsets @ (fitted.of_offsets / 2 - observed.of_offsets).T
+    return data.target_products + half + half.T
+
+
+def residual_squares(
+    data: Data, response: Response, squares: Array, weights: Array, offsets: Array
+) -> Array:
+    """Σ_n (y_np − f_np)², (P,), from the response of Y and Σ_n y_np²."""
+    return (
+        squares
+        - 2 * data.fit_inner(weights, offsets, response)
+        + data.fit_squares(weights, offsets)
+    )
+
+
+def noise_variances(data: Data, errors: Array, counts: Array, noise: str) -> Array:
+    """σ_p² = squared error/count, pooled if the noise is shared, and no less than the floor."""
+    xp, floor = namespace(errors), NOISE_FLOOR * data.target_variance
+    if noise == "shared":
+        errors, counts, floor = (xp.mean(v, where=data.has_noise) for v in (errors, counts, floor))
+    return xp.where(data.has_noise, xp.maximum(errors / xp.maximum(counts, 1e-6), floor), 1.0)
+
+
+def latent_given_weights(loadings: Array, gram: Array, tau: Scalar) -> tuple[Array, Array]:
+    """S_Z = (I + VᵀV/τ)⁻¹ and H = S_Z Vᵀ/τ, which make Z | W = MN(HW, S_Z, A⁻¹)."""
+    xp = namespace(loadings)
+    covariance = xp.linalg.inv(xp.eye(len(gram)) + gram / tau)
+    return covariance, covariance @ loadings.T / tau

@@ -1,0 +1,125 @@
+"""The user's arrays and data frames: their shapes, names and columns."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from .._helpers.checks import listed
+
+type Table = Any
+"""An array, a sparse matrix, a pandas or Polars frame or series, or a Dask collection."""
+type Value = Any
+"""What a cell can hold: a number, a text or a boolean."""
+type Matrix = np.ndarray | sparse.csr_array
+
+
+def is_frame(table: Table) -> bool:
+    return hasattr(table, "columns") and hasattr(table, "shape")
+
+
+def is_dask(table: Table) -> bool:
+    return hasattr(table, "__dask_graph__")
+
+
+def as_table(table: Table, name: str) -> Table:
+    """A pandas frame, a CSR array or a NumPy array, sharing the input's memory if it can."""
+    if sparse.issparse(table):
+        return sparse.csr_array(table)
+    if is_dask(table):
+        table = table.compute()
+    if hasattr(type(table), "to_pandas"):
+        table = table.to_pandas()
+    if hasattr(table, "iloc"):
+        return table
+    if np.ma.isMaskedArray(table):
+        return np.ma.filled(table.astype(float), np.nan)
+    try:
+        return np.asarray(table)
+    except ValueError as error:
+        raise ValueError(f"{name} is not a rectangular array: {error}") from None
+
+
+def column_names(table: Table, name: str) -> tuple[tuple[str, ...], bool]:
+    if not is_frame(table):
+        return tuple(f"{name.lower()}{j}" for j in range(table.shape[1])), False
+    names = tuple(map(str, table.columns))
+    if len(set(names)) < len(names):
+        repeated = {column for column in names if names.count(column) > 1}
+        raise ValueError(f"{name} has more than one column named {listed(sorted(repeated))}.")
+    return names, True
+
+
+def feature_table(X: Table) -> Table:
+    X = as_table(X, "X")
+    if X.ndim != 2 or X.shape[1] == 0:
+        raise ValueError(f"X must be two-dimensional, rows × features; got shape {X.shape}.")
+    return X
+
+
+def target_table(Y: Table) -> tuple[Table, bool]:
+    """Y with two dimensions, and whether it came with one."""
+    if Y is None:
+        raise ValueError("Y is missing: give one column of targets per task.")
+    Y = as_table(Y, "Y")
+    Y = Y.toarray() if sparse.issparse(Y) else Y
+    if Y.ndim == 1:
+        is_named = getattr(Y, "name", None) is not None
+        return Y.to_frame() if is_named else np.asarray(Y)[:, None], True
+    if Y.ndim != 2 or Y.shape[1] == 0:
+        raise ValueError(f"Y must be a vector or rows × tasks; got shape {Y.shape}.")
+    return Y, False
+
+
+def count_tasks(Y: Table) -> int:
+    return target_table(Y)[0].shape[1]
+
+
+def column_at(table: Table, position: int) -> Table:
+    return table.iloc[:, position] if is_frame(table) else table[:, position]
+
+
+def is_missing(column: Table) -> np.ndarray:
+    if isinstance(column, np.ndarray) and column.dtype.kind in "biuf":
+        return column != column
+    import pandas as pd
+
+    return np.asarray(pd.isna(column))
+
+
+def as_floats(column: Table, place: str) -> np.ndarray:
+    if column.dtype.kind in "cmM":
+        raise ValueError(f"{place} has type {column.dtype}; convert it to real numbers.")
+    present, values = ~is_missing(column), np.full(column.shape, np.nan)
+    try:
+        values[present] = np.asarray(column[present]).astype(float)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{place} must hold numbers: {error}") from None
+    return values
+
+
+def distinct_values(column: Table) -> list[Value]:
+    values = np.asarray(column[~is_missing(column)])
+    if values.dtype == object:
+        return [v.item() if isinstance(v, np.generic) else v for v in dict.fromkeys(values)]
+    return np.unique(values).tolist()
+
+
+def match_columns(table: Table, names: Sequence[str], is_named: bool, which: str) -> Table:
+    """Match columns by name where both sides have names, and by position otherwise."""
+    if is_named and is_frame(table):
+        position = {name: j for j, name in enumerate(column_names(table, which)[0])}
+        if absent := [name for name in names if name not in position]:
+            raise ValueError(f"{which} lacks the column {listed(absent)}, used in the fit.")
+        return table.iloc[:, [position[name] for name in names]]
+    if table.shape[1] != len(names):
+        raise ValueError(f"{which} has {table.shape[1]} columns, but the fit had {len(names)}.")
+    return table
+
+
+def dense_floats(matrix: Matrix) -> np.ndarray:
+    """In one memory order, so that frames and arrays round alike."""
+    return np.ascontiguousarray(
+        matrix if isinstance(matrix, np.ndarray) else matrix.toarray(), float
+    )

@@ -1,0 +1,188 @@
+"""Observations with labels or gaps. Each cell of Y has a Gaussian site.
+
+The sites of a task share one precision, so that G stays fixed. A cell's cavity is recovered from
+its posterior moments, so no site is stored: only their response is.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ...models._arrays import Array, Scalar, namespace
+from ...models._blocks import times_blocks
+from ...models.likelihoods import TaskLikelihoods
+from .._data.batches import Batch, Batches
+from .._data.problem import Problem
+from .._data.regression import Data, Offsets, Response, noise_variances
+from .._numerics.backend import map_arrays
+from . import tuning
+from .linear import Linear
+from .state import PseudoData, Settings, State
+
+
+class CellPosterior(NamedTuple):
+    """What a batch of rows needs to know of the linear stage."""
+
+    mean: Array
+    offsets: Offsets
+    axes: Array  # (D, axes): L Bᵀ; or when D > N, X L Bᵀ/√s
+    axis_variances: Array  # (P, axes)
+    site_noise: Array  # (P,)
+    noise: Array  # (P,)
+
+
+class CellSums(NamedTuple):
+    """Sums over rows, for each task, with v the posterior variance of a cell's fit."""
+
+    gradient: Response  # of ln Z in each cell
+    variance: Array  # Σ v
+    precision: Array  # Σ v × the cell's matching site precision
+    errors: Array  # squared, over observed cells
+    observed: Array
+    dof: Array  # observed cells less their leverage
+    sensitivity: Array
+
+
+def cell_posterior(linear: Linear, pseudo_data: PseudoData, is_wide: bool) -> CellPosterior:
+    xp, covariance = namespace(linear.solution.mean), linear.solution.covariance
+    if is_wide:
+        axes = linear.solution.eigenvectors * xp.sqrt(covariance.spectrum)
+    else:
+        axes = times_blocks(covariance.basis, covariance.roots).T
+    return CellPosterior(
+        mean=linear.solution.mean,
+        offsets=linear.offsets,
+        axes=axes,
+        axis_variances=covariance.task_basis**2 @ covariance.axis_variances(),
+        site_noise=xp.diag(pseudo_data.site_noise),
+        noise=xp.diag(pseudo_data.noise),
+    )
+
+
+def match_cells(
+    batch: Batch, q: CellPosterior, is_wide: bool, likelihoods: TaskLikelihoods
+) -> CellSums:
+    """Match each cell's moments against its own cavity."""
+    xp, frequencies = namespace(batch.targets), batch.frequencies
+    if is_wide:
+        squares = q.axes**2 / xp.where(frequencies > 0, frequencies, 1)[:, None]
+    else:
+        squares = (batch.features @ q.axes) ** 2
+    mean = batch.predictor(q.mean, q.offsets.mean)
+    variance = squares @ q.axis_variances.T + batch.offsets**2 @ q.offsets.variance.T
+    cavity_share = xp.maximum(1 - variance / q.site_noise, tuning.SMALLEST_CAVITY_SHARE)
+    cavity_variance = variance / cavity_share
+    gradient, precision = likelihoods.apply(
+        lambda kind: kind.match_site, batch.targets, mean, cavity_variance, q.noise
+    )
+    is_observed = ~xp.isnan(batch.targets)
+
+    def sum_observed(cells: Scalar) -> Array:
+        return frequencies @ xp.where(is_observed, cells, 0.0)
+
+    return CellSums(
+        gradient=batch.response(xp.where(is_observed, gradient, 0.0), is_wide),
+        variance=frequencies @ variance,
+        precision=sum_observed(variance * precision),
+        errors=sum_observed((batch.targets - mean) ** 2),
+        observed=sum_observed(1.0),
+        dof=sum_observed(q.noise / (q.noise + cavity_variance)),
+        sensitivity=frequencies @ likelihoods.apply(lambda kind: kind.sensitivity, mean, variance),
+    )
+
+
+def _next_noise(old: PseudoData, sums: CellSums, data: Data, damping: Scalar, kind: str) -> Array:
+    """σ_p² = squared error/degrees of freedom, moving no faster than the task's Newton steps."""
+    xp = namespace(old.noise)
+    lacking = xp.maximum(tuning.FEW_OBSERVATIONS - sums.observed, 0)
+    prior_count, noise = tuning.NOISE_PRIOR_COUNT * lacking, xp.diag(old.noise)
+    errors = sums.errors + prior_count * data.target_variance / 2
+    new = noise_variances(data, errors, sums.dof + prior_count, kind)
+    return noise + xp.minimum(damping, old.step) * (new - noise)
+
+
+def _step_lengths(state: State, linear: Linear, gradient: Response, data: Data) -> Array:
+    """The secant rule: 1 over the curvature met along the last step, relative to the sites' own.
+
+    It shortens the steps of a task whose informative rows are unlike the rest.
+    """
+    xp, old = namespace(state.mean), state.pseudo_data
+    shifts = linear.solution.mean - state.mean, linear.offsets.mean - state.offset_mean
+    gradient_change = map_arrays(xp.subtract, old.gradient, gradient)
+    secant_curvature = data.fit_inner(*shifts, gradient_change) / xp.diag(old.noise)
+    site_curvature = (data.fit_squares(*shifts) + 1e-300) / xp.diag(old.site_noise)
+    longest = xp.minimum(tuning.LONGEST_STEP, tuning.STEP_GROWTH * old.step)
+    step = xp.minimum(longest, 1 / xp.maximum(secant_curvature / site_curvature, 1))
+    return xp.where(old.step > 0, step, 1.0)
+
+
+def update_cell_sites(
+    state: State, linear: Linear, sums: CellSums, data: Data, damping: Scalar, settings: Settings
+) -> PseudoData:
+    """Each task's site precision π is the mean of its cells', weighted by their variance.
+
+    The pseudo-observations are fit + gradient/π, which is a Newton step with the Hessian πG.
+    """
+    xp, old = namespace(state.mean), state.pseudo_data
+    old_precision, old_noise = 1 / xp.diag(old.site_noise), xp.diag(old.noise)
+    precision = old_precision + damping * (sums.precision / sums.variance - old_precision)
+    noise = old_noise
+    if settings.learns_noise:
+        noise = _next_noise(old, sums, data, damping, settings.noise)
+    gradient = map_arrays(lambda part: part * old_noise[:, None], sums.gradient)
+    step = _step_lengths(state, linear, gradient, data)
+
+    def pseudo_observations(fit: Array, previous: Array, exact_gradient: Array) -> Array:
+        site_gradient = (previous - fit) * old_precision[:, None]
+        damped = site_gradient + step[:, None] * (exact_gradient - site_gradient)
+        return fit + damped / precision[:, None]
+
+    fitted = data.fitted(linear.solution.mean, linear.offsets.mean)
+    return PseudoData(
+        response=map_arrays(pseudo_observations, fitted, old.response, sums.gradient),
+        site_noise=xp.diag(noise / old_noise / precision),
+        noise=xp.diag(noise),
+        step=step,
+        gradient=gradient,
+    )
+
+
+class CellObservations(NamedTuple):
+    problem: Problem
+    batches: Batches
+    data: Data  # on the backend of the batches
+
+    @property
+    def is_exact(self) -> bool:
+        return False
+
+    def start(self) -> tuple[PseudoData, Array]:
+        """Each task at its base rate."""
+        problem, data, record = self.problem, self.problem.data, self.problem.preprocessing
+        likelihoods, noise = problem.hierarchy.likelihoods, problem.initial_noise()
+        seen = problem.source.summary.columns.take(len(record.x_mean) + record.fitted)
+        level = likelihoods.apply(
+            lambda kind: kind.constant_fit, seen.mean, seen.variance, seen.total
+        )[0]
+        level = (level - record.y_mean[record.fitted]) / record.y_scale[record.fitted]
+        information = likelihoods.apply(lambda kind: kind.information, level, np.diag(noise))
+        zeros = map_arrays(np.zeros_like, data.response)
+        offsets = np.column_stack([zeros.of_offsets[:, :-1], level])
+        pseudo_data = PseudoData(
+            response=zeros._replace(of_offsets=offsets * data.offset_norms),
+            site_noise=np.diag(data.total / (seen.total * information)),
+            noise=noise,
+            step=np.zeros(problem.n_tasks),
+            gradient=zeros,
+        )
+        return pseudo_data, offsets
+
+    def update(
+        self, state: State, linear: Linear, damping: float, settings: Settings
+    ) -> tuple[PseudoData, Scalar]:
+        batches, compile = self.batches, self.batches.backend.compile
+        q = compile(cell_posterior, "is_wide")(linear, state.pseudo_data, batches.is_wide)
+        sums = batches.sum(match_cells, q, likelihoods=self.problem.hierarchy.likelihoods)
+        update = compile(update_cell_sites, "settings")
+        pseudo_data = update(state, linear, sums, self.data, damping, settings)
+        return pseudo_data, sums.sensitivity / self.problem.data.total

@@ -1,0 +1,105 @@
+"""The tilted distribution: the cavities of a group times its exact prior.
+
+A group's variance v = 1/γ is zero or a point v_g of the grid. Given v_g, a rotated weight has the
+prior variance u = v_g e_k, and so is N(hs, s) with s = u/(1 + uc).
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+from scipy.special import ndtr
+
+from ...models._arrays import Array, namespace
+from .._numerics.backend import column_slices
+from .._numerics.solver import TaskRotation
+from .linear import Cavity
+from .state import Settings
+
+_NEGLIGIBLE_PROBABILITY = 1e-9
+
+
+class Tilted(NamedTuple):
+    cavity: Cavity
+    grid: Array  # v_g
+    probabilities: Array  # of zero and of each v_g, for the group of each feature: (1 + points, D)
+
+
+class Moments(NamedTuple):
+    """Expectations over the group's variance, (classes, D), with f = s/√u."""
+
+    s: Array
+    s_squared: Array
+    f_by_last: Array  # of f times the last class's f
+    leading_scatter: Array  # of Σ_j (hf)(hf)ᵀ among the K leading tasks, K×K
+
+
+def log_evidence(cavity: Cavity, grid: Array, tasks: TaskRotation, settings: Settings) -> Array:
+    """ln L_gj = Σ_k (h²s − ln(1 + uc))/2, relative to v = 0: (points, D)."""
+    xp, e = namespace(cavity.linear), tasks.variances[: settings.n_classes, None]
+    ec, eh_squared = e * cavity.precision, e * settings.class_means(cavity.linear**2)
+    halves = settings.class_sizes / 2
+
+    def of_features(j: slice) -> Array:
+        one_plus_uc = 1 + grid[:, None, None] * ec[:, j]  # (points, classes, features)
+        explained = grid[:, None] * (halves @ (eh_squared[:, j] / one_plus_uc))
+        return explained - halves @ xp.log(one_plus_uc)
+
+    return xp.hstack([of_features(j) for j in column_slices(ec, len(grid) * len(e))])
+
+
+def tilted_moments(tilted: Tilted, tasks: TaskRotation, settings: Settings) -> Moments:
+    (c, h), grid, probabilities = tilted.cavity, tilted.grid[:, None], tilted.probabilities[1:]
+    xp, e = namespace(h), tasks.variances[: settings.n_classes]
+    n_leading = settings.n_classes - 1 if settings.learns_covariance else 0
+    u, root_e = e[:, None, None] * grid, xp.sqrt(e)[:, None]
+
+    def of_features(j: slice) -> Moments:
+        s = 1 / (1 / u + c[:, None, j])  # (classes, points, features)
+        weighted_s = probabilities[:, j] * s
+        f_by_last = xp.einsum("kgj,gj->kj", weighted_s, s[-1] / grid) / (root_e * root_e[-1])
+        weighted_f = s[:n_leading] * xp.sqrt(probabilities[:, j] / grid)  # times √e
+        hf = weighted_f * (h[:n_leading, j] / root_e[:n_leading])[:, None]
+        hf = hf.reshape(n_leading, s[0].size)
+        return Moments(
+            s=weighted_s.sum(1),
+            s_squared=xp.einsum("kgj,kgj->kj", weighted_s, s),
+            f_by_last=f_by_last,
+            leading_scatter=hf @ hf.T,
+        )
+
+    parts = [of_features(j) for j in column_slices(c, u.size)]
+    return Moments(
+        s=xp.hstack([part.s for part in parts]),
+        s_squared=xp.hstack([part.s_squared for part in parts]),
+        f_by_last=xp.hstack([part.f_by_last for part in parts]),
+        leading_scatter=xp.stack([part.leading_scatter for part in parts]).sum(0),
+    )
+
+
+def tilted_marginals(
+    tilted: Tilted, tasks: TaskRotation, within_groups: sparse.csr_array, settings: Settings
+) -> tuple[np.ndarray, np.ndarray]:
+    """The standard deviation and local false sign rate of each shrunk weight, P×D, on the host.
+
+    A weight is a mixture over the grid, with an atom at zero. ``within_groups`` maps the
+    internal weights to the standardised ones.
+    """
+    k, e = settings.class_of_task, tasks.variances[: settings.n_classes]
+    c, h = tilted.cavity.precision.T, tilted.cavity.linear.T
+    class_shares = (tasks.backward**2 @ np.eye(settings.n_classes)[k]).T
+    first, second, negative = np.zeros((3, *h.shape))
+    squared_map = within_groups**2
+    for v, probabilities in zip(tilted.grid, tilted.probabilities[1:], strict=True):
+        likely = np.flatnonzero(probabilities > _NEGLIGIBLE_PROBABILITY)
+        if not len(likely):
+            continue
+        p, s = probabilities[likely, None], 1 / (1 / (v * e) + c)
+        mean = (within_groups @ (h * s[:, k]))[likely] @ tasks.backward.T
+        variance = (squared_map @ s)[likely] @ class_shares
+        first[likely] += p * mean
+        second[likely] += p * (mean**2 + variance)
+        negative[likely] += p * ndtr(-mean / np.sqrt(variance + 1e-300))
+    zero = tilted.probabilities[0][:, None]
+    lfsr = np.clip(np.minimum(zero + negative, 1 - negative), 0, 1)
+    return np.sqrt(np.maximum(second - first**2, 0)).T, lfsr.T

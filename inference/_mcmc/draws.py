@@ -1,0 +1,43 @@
+"""From any sampler's draws to the record of a fit."""
+
+import numpy as np
+
+from .._data.problem import Problem
+from .._results.fit import Chains, Estimates, Fit
+from .._results.scales import Draws, SampledScales
+from .._results.weights import SampledWeights
+
+
+def _mean_task_covariance(covariances: np.ndarray) -> np.ndarray:
+    """Σ's size is not identified, so each draw counts by its shape alone."""
+    sizes = np.einsum("...aa", covariances)[..., None, None]
+    return (covariances / sizes).mean((0, 1)) * np.median(sizes)
+
+
+def _mean_noise(chains: Chains) -> np.ndarray:
+    if chains.is_diagonal:
+        return np.diag(chains.noise_variances().mean((0, 1)))
+    return (chains.noise_roots @ chains.noise_roots.mT).mean((0, 1))
+
+
+def _fit_variance(problem: Problem, weights: np.ndarray) -> np.ndarray:
+    shifts = (weights - weights.mean((0, 1))).reshape(-1, weights.shape[-1])
+    squares = problem.data.fit_squares(*np.split(shifts, [len(problem.layout.order)], axis=1))
+    return np.asarray(squares.reshape(-1, problem.n_tasks).mean(0) / problem.data.total)
+
+
+def sampled_fit(problem: Problem, weights: np.ndarray, sites: Draws, chains: Chains) -> Fit:
+    """``weights`` are internal, (chain, draw, P, D + 1), and ``sites`` has ``task_covariance``."""
+    flat = weights.reshape(-1, weights.shape[-1]) @ problem.preprocessing.weight_functionals().T
+    standardized = flat.reshape(-1, problem.n_tasks, flat.shape[-1])
+    estimates = Estimates(
+        std=standardized.std(0),
+        lfsr=np.minimum((standardized >= 0).mean(0), (standardized <= 0).mean(0)),
+        task_covariance=_mean_task_covariance(sites["task_covariance"]),
+        noise=_mean_noise(chains),
+        fit_variance=_fit_variance(problem, weights),
+    )
+    if "V" not in sites:  # the task correlations never vary
+        sites = {name: values for name, values in sites.items() if name != "task_covariance"}
+    scales = SampledScales(sites)
+    return Fit(problem.preprocessing, SampledWeights(weights), estimates, scales, chains)

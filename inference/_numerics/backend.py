@@ -1,0 +1,136 @@
+"""Where the arithmetic runs: at once on NumPy, or compiled by JAX for a CPU or a GPU."""
+
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import numpy as np
+from threadpoolctl import ThreadpoolController
+
+from ...models._arrays import Array, namespace
+
+_MOST_PROGRAMS = 40
+"""Each compiled program holds memory, and a hundred or more of the process's limited mappings."""
+_CACHED_CELLS, _FUSED_CELLS, _FEWEST_COLUMNS = 2**16, 2**24, 64
+
+
+def map_arrays[T](function: Callable[..., Any], tree: T, *others: T) -> T:
+    """Apply a function to the arrays in nested records and tuples, leaving ``None`` alone."""
+    if tree is None:
+        return tree
+    if not isinstance(tree, tuple):
+        return function(tree, *others)
+    parts = [map_arrays(function, *items) for items in zip(tree, *others, strict=True)]
+    return getattr(tree, "_make", tuple)(parts)  # type: ignore[return-value]
+
+
+def add[T](first: T, second: T) -> T:
+    return map_arrays(lambda a, b: a + b, first, second)
+
+
+def to_host[T](tree: T) -> T:
+    return map_arrays(np.asarray, tree)
+
+
+@functools.cache
+def _thread_pools() -> ThreadpoolController:
+    return ThreadpoolController()
+
+
+def blas_threads(limit: int | None) -> AbstractContextManager[object]:
+    """Idle BLAS threads spin, and NumPy, SciPy and JAX each have their own to starve the rest."""
+    return _thread_pools().limit(limits=limit, user_api="blas")
+
+
+class Backend:
+    """NumPy, which has nothing to move or to compile."""
+
+    is_compiled = False
+    serial_size = 200  # smaller factorisations get one thread
+
+    def put[T](self, tree: T) -> T:
+        """Move arrays to where the work is done."""
+        return tree
+
+    def compile[F: Callable[..., Any]](self, function: F, *static: str) -> F:
+        """The function as this backend runs it. ``static`` names the arguments with no arrays."""
+        return function
+
+    def float64(self) -> AbstractContextManager[object]:
+        """A user's prior can call JAX even here."""
+        return sys.modules["jax"].enable_x64(True) if "jax" in sys.modules else nullcontext()
+
+    @contextmanager
+    def running(self, factorized_size: int) -> Iterator[None]:
+        """The context of a fit. No global setting outlasts it."""
+        threads = 1 if factorized_size < self.serial_size else None
+        with (
+            self.float64(),
+            blas_threads(threads),
+            np.errstate(all="ignore"),  # the loop looks for results that are not finite
+        ):
+            yield
+
+
+class JaxBackend(Backend):
+    """JAX keeps every program that it compiles, so they are counted, and dropped between fits."""
+
+    is_compiled = True
+    serial_size = 800
+
+    def __init__(self) -> None:
+        self.n_programs = 0
+
+    def count_programs(self, n_programs: int) -> None:
+        self.n_programs += n_programs
+
+    def put[T](self, tree: T) -> T:
+        import jax
+
+        with self.float64():
+            return jax.device_put(tree)
+
+    def compile[F: Callable[..., Any]](self, function: F, *static: str) -> F:
+        return _jit(function, static)
+
+    def float64(self) -> AbstractContextManager[object]:
+        import jax
+
+        return jax.enable_x64(True)
+
+    @contextmanager
+    def running(self, factorized_size: int) -> Iterator[None]:
+        import jax
+
+        if self.n_programs > _MOST_PROGRAMS:
+            jax.clear_caches()
+            self.n_programs = 0
+        with super().running(factorized_size):
+            yield
+
+
+@functools.cache
+def _jit(function: Callable[..., Any], static: tuple[str, ...]) -> Any:
+    import jax
+
+    @functools.wraps(function)
+    def traced(*arguments: object, **keywords: object) -> object:
+        JAX.count_programs(1)
+        return function(*arguments, **keywords)
+
+    return jax.jit(traced, static_argnames=static)
+
+
+NUMPY, JAX = Backend(), JaxBackend()
+
+
+def column_slices(array: Array, cells_per_column: int) -> list[slice]:
+    """Cut the last axis so that the temporary cells that each column makes stay few.
+
+    NumPy's then stay in the cache. JAX fuses most of its own away, and needs only a bound.
+    """
+    most_cells = _CACHED_CELLS if namespace(array) is np else _FUSED_CELLS
+    step = max(_FEWEST_COLUMNS, most_cells // cells_per_column)
+    return [slice(start, start + step) for start in range(0, array.shape[-1], step)]

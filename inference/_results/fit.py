@@ -1,0 +1,59 @@
+"""The record of a fit, which is all that a posterior's methods read."""
+
+import dataclasses
+from typing import NamedTuple
+
+import numpy as np
+
+from .._data.preprocessing import Preprocessing
+from .scales import Draws, Scales
+from .weights import MeanWeights, Weights
+
+
+class Estimates(NamedTuple):
+    """Summaries for the fitted tasks, on the standardised scale."""
+
+    std: np.ndarray  # of each weight, (P, D)
+    lfsr: np.ndarray
+    task_covariance: np.ndarray
+    noise: np.ndarray  # Ψ, P×P
+    fit_variance: np.ndarray  # Var(Wx + μ) averaged over the training rows, (P,)
+    lfsr_counts_zero: bool = False  # whether it includes the probability that the group is zero
+
+
+class Chains(NamedTuple):
+    """What a sampler leaves beside the weights and the scales."""
+
+    statistics: Draws
+    noise_roots: np.ndarray  # Cholesky factors of Ψ, (chain, draw, P, P), or their diagonals
+    is_diagonal: bool
+
+    def noise_variances(self) -> np.ndarray:
+        squares = self.noise_roots**2
+        return squares if self.is_diagonal else squares.sum(-1)
+
+    def full_noise_roots(self) -> np.ndarray:
+        roots = self.noise_roots
+        return roots[..., None] * np.eye(roots.shape[-1]) if self.is_diagonal else roots
+
+
+class Reading(NamedTuple):
+    """How the training file was read, for the files that follow."""
+
+    id: str | None = None
+    na_values: tuple[str, ...] = ()
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Fit:
+    preprocessing: Preprocessing
+    weights: Weights
+    estimates: Estimates
+    scales: Scales | None = None  # None where only means are held
+    chains: Chains | None = None
+    elbo: np.ndarray | None = None
+    reading: Reading = Reading()  # noqa: RUF009
+
+    def means_only(self) -> "Fit":
+        weights = MeanWeights(self.weights.mean, self.estimates.fit_variance)
+        return dataclasses.replace(self, weights=weights, scales=None, chains=None)

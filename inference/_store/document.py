@@ -1,0 +1,91 @@
+"""The container that every format shares: a JSON tree of tagged records, and its arrays."""
+
+import hashlib
+import json
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from ...models._model import Model
+from .._results.fit import Fit
+
+type Arrays = dict[str, np.ndarray]
+type Json = Any
+
+
+class Saved(NamedTuple):
+    """What a file holds: the fields of a ``Posterior``."""
+
+    method: str
+    model: Model
+    converged: bool
+    n_iter: int
+    notices: tuple[str, ...]
+    fit: Fit
+
+
+class Record(NamedTuple):
+    """A value under its stored tag and field names."""
+
+    tag: str
+    fields: dict[str, object]
+
+
+def checksum(arrays: Arrays) -> str:
+    digest = hashlib.sha256()
+    for name in sorted(arrays):
+        digest.update(arrays[name].astype(arrays[name].dtype.newbyteorder("<")).tobytes())
+    return digest.hexdigest()
+
+
+def _pack(value: object, arrays: Arrays) -> Json:
+    match value:
+        case Record(tag, fields):
+            return {"type": tag, "fields": {n: _pack(v, arrays) for n, v in fields.items()}}
+        case sparse.csr_array():
+            parts = (value.data, value.indices, value.indptr), value.shape
+            return {"type": "sparse", "parts": _pack(parts, arrays)}
+        case np.ndarray():
+            name = f"array_{len(arrays)}"
+            order: Any = "F" if value.flags.fnc else "C"  # BLAS rounds differently in each
+            arrays[name] = value.ravel(order).astype(
+                np.int8 if value.dtype == bool else value.dtype
+            )
+            layout = {"shape": value.shape, "dtype": value.dtype.name, "order": order}
+            return {"type": "array", "name": name, **layout}
+        case dict():
+            return {"type": "mapping", "items": {k: _pack(v, arrays) for k, v in value.items()}}
+        case tuple():
+            return [_pack(item, arrays) for item in value]
+    value = value.item() if isinstance(value, np.generic) else value
+    return value if isinstance(value, str | int | float | None) else str(value)
+
+
+def pack(root: Record) -> Arrays:
+    """Flat arrays, of which ``document`` is the JSON text that refers to the others."""
+    arrays: Arrays = {}
+    document = json.dumps(_pack(root, arrays))
+    return arrays | {"document": np.frombuffer(document.encode("ascii"), np.uint8)}
+
+
+def unpack(arrays: Arrays, readers: Mapping[str, Callable[..., object]]) -> Saved:
+    """Rebuild the tree, calling each tag's reader with the stored fields as keywords."""
+
+    def read(node: Json) -> Any:
+        if isinstance(node, list):
+            return tuple(map(read, node))
+        if not isinstance(node, dict):
+            return node
+        match node["type"]:
+            case "array":
+                flat = arrays[node["name"]].astype(node["dtype"])
+                return flat.reshape(node["shape"], order=node["order"])
+            case "sparse":
+                return sparse.csr_array(*read(node["parts"]))
+            case "mapping":
+                return {key: read(item) for key, item in node["items"].items()}
+        return readers[node["type"]](**{name: read(v) for name, v in node["fields"].items()})
+
+    return read(json.loads(arrays["document"].tobytes()))

@@ -1,0 +1,108 @@
+"""The reader of format 1. The stored names, which are those in quotes here, never change.
+
+When one of today's records changes, only what they are passed to does.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from ...models import priors
+from ...models._model import Model, likelihoods_of
+from .._data.encoding import Encoding
+from .._data.preprocessing import Preprocessing
+from .._numerics.solver import Covariance
+from .._results.factors import Factors, QGamma, QGroupCovariance, QLatent, QLoadings
+from .._results.fit import Chains, Estimates, Fit, Reading
+from .._results.scales import GridScales, SampledScales, VariationalScales
+from .._results.weights import GaussianWeights, MeanWeights, SampledWeights
+from .document import Saved
+
+
+def _reader(make: Callable[..., object], names: str) -> Callable[..., object]:
+    """For a record whose stored fields are today's keywords too."""
+    return lambda **stored: make(**{name: stored[name] for name in names.split()})
+
+
+def _preprocessing(stored: dict[str, Any], model: Model) -> Preprocessing:
+    return Preprocessing(
+        encoding=stored["encoding"],
+        likelihoods=likelihoods_of(model, len(stored["y_mean"])),
+        group_names=stored["group_names"],
+        group_of_feature=stored["group_of_feature"],
+        x_mean=stored["x_mean"],
+        x_factor=stored["x_factor"],
+        feature_map=stored["mixing"],
+        column_order=stored["column_order"],
+        fitted=stored["fitted"],
+        y_average=stored["y_average"],
+        y_mean=stored["y_mean"],
+        y_scale=stored["y_scale"],
+    )
+
+
+def _variational_scales(**stored: Any) -> tuple[VariationalScales, None]:
+    factors = Factors(
+        gamma=stored["gamma"],
+        group_covariances=stored["omegas"],
+        loadings=stored["loadings"],
+        latent=stored["latent"],
+    )
+    return VariationalScales(factors, stored["residual_variance"]), None
+
+
+def _grid_scales(**stored: Any) -> tuple[GridScales, None]:
+    return GridScales(stored["variances"], stored["probabilities"], stored["task_variance"]), None
+
+
+def _sampled_scales(**stored: Any) -> tuple[SampledScales, Chains]:
+    roots = stored["noise_roots"]
+    chains = Chains(stored["statistics"], roots, is_diagonal=roots.ndim == 3)
+    return SampledScales(stored["sites"]), chains
+
+
+def _posterior(**stored: Any) -> Saved:
+    scales, chains = stored["_scales"] or (None, None)
+    reading = stored["_reading"]
+    fit = Fit(
+        preprocessing=_preprocessing(stored["_record"], stored["model"]),
+        weights=stored["_weights"],
+        estimates=stored["_estimates"]._replace(lfsr_counts_zero=stored["method"] == "ep"),
+        scales=scales,
+        chains=chains,
+        elbo=stored["_elbo"],
+        reading=Reading(id=reading.get("id"), na_values=reading.get("na_values", ())),
+    )
+    return Saved(
+        method=stored["method"],
+        model=stored["model"],
+        converged=stored["converged"],
+        n_iter=stored["n_iter"],
+        notices=stored["notices"],
+        fit=fit,
+    )
+
+
+READERS: dict[str, Callable[..., object]] = {
+    "posterior": _posterior,
+    "preprocessing": dict,  # completed by ``_posterior``, which has the model
+    "encoding": _reader(
+        Encoding, "columns columns_named levels tasks tasks_named labels vector_target impute"
+    ),
+    "estimates": _reader(Estimates, "std lfsr task_covariance noise fit_variance"),
+    "gaussian_weights": _reader(GaussianWeights, "mean covariance offset_variance"),
+    "sampled_weights": _reader(SampledWeights, "draws"),
+    "mean_weights": _reader(MeanWeights, "mean typical_variance"),
+    "covariance": _reader(Covariance, "roots basis spectrum task_basis task_precision"),
+    "variational_scales": _variational_scales,
+    "grid_scales": _grid_scales,
+    "sampled_scales": _sampled_scales,
+    "q_gamma": _reader(QGamma, "omega chi phi"),
+    "q_latent": _reader(QLatent, "mean gain covariance roots"),
+    "q_loadings": _reader(QLoadings, "mean covariance"),
+    "q_omega": _reader(QGroupCovariance, "dof root"),
+    "described_prior": _reader(priors.DescribedPrior, "description"),
+    # The fields of these are public arguments, and so are kept already.
+    "model": Model,
+    "inverse_wishart": priors.InverseWishart,
+    **priors.BUILT_IN,
+}

@@ -1,0 +1,107 @@
+"""Today's records under their stored names."""
+
+import dataclasses
+
+from ...models import priors
+from ...models._model import Model
+from .._data.preprocessing import Preprocessing
+from .._results.fit import Fit
+from .._results.scales import GridScales, SampledScales, VariationalScales
+from .._results.weights import GaussianWeights, MeanWeights, SampledWeights, Weights
+from .document import Record, Saved
+
+FORMAT_VERSION = 1
+
+
+def _record(tag: str, value: object, names: str, **more: object) -> Record:
+    """``names`` lists the attributes that are stored as they are, under their own names."""
+    return Record(tag, {name: getattr(value, name) for name in names.split()} | more)
+
+
+def _declaration(tag: str, value: Model | priors.Declaration, **nested: object) -> Record:
+    return Record(tag, {f.name: getattr(value, f.name) for f in dataclasses.fields(value)} | nested)
+
+
+def _prior(prior: priors.Prior) -> Record:
+    for tag, variant in priors.BUILT_IN.items():
+        if type(prior) is variant:
+            return _declaration(tag, prior)
+    return Record("described_prior", {"description": repr(prior)})
+
+
+def _model(model: Model) -> Record:
+    wishart = model.group_covariance
+    return _declaration(
+        "model",
+        model,
+        prior=_prior(model.prior),
+        group_covariance=None if wishart is None else _declaration("inverse_wishart", wishart),
+    )
+
+
+def _preprocessing(record: Preprocessing) -> Record:
+    encoding = "columns columns_named levels tasks tasks_named labels vector_target impute"
+    return _record(
+        "preprocessing",
+        record,
+        "group_names group_of_feature x_mean x_factor column_order fitted y_average y_mean y_scale",
+        encoding=_record("encoding", record.encoding, encoding),
+        mixing=record.feature_map,
+    )
+
+
+def _weights(weights: Weights) -> Record:
+    match weights:
+        case GaussianWeights():
+            names = "roots basis spectrum task_basis task_precision"
+            covariance = _record("covariance", weights.covariance, names)
+            return _record(
+                "gaussian_weights", weights, "mean offset_variance", covariance=covariance
+            )
+        case SampledWeights():
+            return _record("sampled_weights", weights, "draws")
+        case MeanWeights():
+            return _record("mean_weights", weights, "mean typical_variance")
+    raise TypeError(f"The file format has no place for {type(weights).__name__}.")
+
+
+def _scales(fit: Fit) -> Record | None:
+    match fit.scales:
+        case None:
+            return None
+        case GridScales():
+            return _record("grid_scales", fit.scales, "variances probabilities task_variance")
+        case SampledScales(sites):
+            return _record("sampled_scales", fit.chains, "statistics noise_roots", sites=sites)
+        case VariationalScales(factors):
+            return _record(
+                "variational_scales",
+                fit.scales,
+                "residual_variance",
+                gamma=_record("q_gamma", factors.gamma, "omega chi phi"),
+                omegas=tuple(
+                    None if q is None else _record("q_omega", q, "dof root")
+                    for q in factors.group_covariances
+                ),
+                loadings=_record("q_loadings", factors.loadings, "mean covariance"),
+                latent=_record("q_latent", factors.latent, "mean gain covariance roots"),
+            )
+    raise TypeError(f"The file format has no place for {type(fit.scales).__name__}.")
+
+
+def to_record(saved: Saved) -> Record:
+    fit = saved.fit
+    return _record(
+        "posterior",
+        saved,
+        "method converged n_iter notices",
+        model=_model(saved.model),
+        _record=_preprocessing(fit.preprocessing),
+        _weights=_weights(fit.weights),
+        _scales=_scales(fit),
+        _estimates=_record(
+            "estimates", fit.estimates, "std lfsr task_covariance noise fit_variance"
+        ),
+        _elbo=fit.elbo,
+        _reading={"id": fit.reading.id, "na_values": fit.reading.na_values},
+    )

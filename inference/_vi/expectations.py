@@ -1,0 +1,143 @@
+"""The expectations under q that the updates and the bound read."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.special import gammaln
+
+from ...models._arrays import Array, Scalar
+from ...models._blocks import Blocks, diagonal_blocks, log_root_determinant, times_blocks
+from ...models._hyperparameters import is_zero
+from ...models._numpyro.gig import Moments, gig_moments
+from ...models.priors import GigParameters
+from .._data.regression import Data, residual_squares
+from .._results.factors import QGroupCovariance
+from .state import Settings, State
+
+
+def gamma_moments(state: State) -> Moments:
+    """⟨γ_i⟩, ⟨1/γ_i⟩ and ⟨ln γ_i⟩."""
+    return gig_moments(*state.gamma.parameters())
+
+
+def group_precisions(state: State, settings: Settings) -> Blocks:
+    """⟨Ω_i⁻¹⟩."""
+    return tuple(
+        jnp.broadcast_to(jnp.eye(size), (n_groups, size, size)) if q is None else q.mean_inverse()
+        for q, (n_groups, size) in zip(state.group_covariances, settings.shapes, strict=True)
+    )
+
+
+def precision_blocks(state: State, settings: Settings) -> Blocks:
+    """A."""
+    gammas = settings.by_bucket(gamma_moments(state).mean)
+    blocks = group_precisions(state, settings)
+    return tuple(gamma[:, None, None] * block for gamma, block in zip(gammas, blocks, strict=True))
+
+
+def precision_roots(state: State, settings: Settings) -> Blocks:
+    """The Cholesky factors of A⁻¹."""
+    gammas = settings.by_bucket(gamma_moments(state).mean)
+    return tuple(
+        (jnp.eye(size) if q is None else q.root / jnp.sqrt(q.dof)) / jnp.sqrt(gamma)[:, None, None]
+        for gamma, q, (_, size) in zip(
+            gammas, state.group_covariances, settings.shapes, strict=True
+        )
+    )
+
+
+class TaskMoments(NamedTuple):
+    waw: Array  # ⟨WAWᵀ⟩, P×P
+    waz: Array  # ⟨WAZᵀ⟩, P×K
+    zaz: Array  # ⟨ZAZᵀ⟩, K×K
+
+
+def task_moments(state: State, settings: Settings) -> TaskMoments:
+    """With δW = W − M_W, Z = M_Z + H δW + noise of its own, and H = 0 under the paper's guide."""
+    precision = precision_blocks(state, settings)
+    m_w, (m_z, gain, s_z, latent_roots) = state.weights.mean, state.latent
+    from_weights = state.weights.covariance.task_traces(precision)  # ⟨δW A δWᵀ⟩
+    trace = sum((a * (r @ r.mT)).sum() for a, r in zip(precision, latent_roots, strict=True))
+    m_w_a = times_blocks(m_w, precision)
+    return TaskMoments(
+        waw=m_w_a @ m_w.T + from_weights,
+        waz=m_w_a @ m_z.T + from_weights @ gain.T,
+        zaz=times_blocks(m_z, precision) @ m_z.T + gain @ from_weights @ gain.T + trace * s_z,
+    )
+
+
+def group_scatter(state: State) -> Blocks:
+    """B_i = ⟨W_iᵀ R_ww W_i − W_iᵀ R_wz Z_i − Z_iᵀ R_wzᵀ W_i + Z_iᵀ R_zz Z_i⟩, D_i×D_i, where
+
+    R_ww = I/τ        R_wz = M_V/τ        R_zz = I + ⟨VᵀV⟩/τ
+    """
+    r_ww, r_wz = state.residual_precision / state.tau, state.loadings.mean / state.tau
+    r_zz = jnp.eye(state.rank) + state.loadings.gram() / state.tau
+    m_w, (m_z, gain, s_z, roots) = state.weights.mean, state.latent
+    from_m_w = diagonal_blocks(m_w, r_ww @ m_w - r_wz @ m_z, roots)
+    from_m_z = diagonal_blocks(m_z, r_zz @ m_z - r_wz.T @ m_w, roots)
+    from_weights = state.weights.covariance.feature_blocks(
+        r_ww - r_wz @ gain - gain.T @ r_wz.T + gain.T @ r_zz @ gain
+    )
+    from_latent = [(r_zz * s_z).sum() * root @ root.mT for root in roots]
+    parts = zip(from_m_w, from_m_z, from_weights, from_latent, strict=True)
+    return tuple(a + b + c + d for a, b, c, d in parts)
+
+
+def group_radii(state: State, settings: Settings) -> Array:
+    """tr(⟨Ω_i⁻¹⟩B_i), (Q,)."""
+    pairs = zip(group_precisions(state, settings), group_scatter(state), strict=True)
+    return jnp.concatenate([(precision * scatter).sum((1, 2)) for precision, scatter in pairs])
+
+
+def squared_errors(state: State, data: Data) -> Array:
+    """Σ_n ⟨(y_np − w_pᵀx_n − μ_p)²⟩, (P,)."""
+    weights, offsets, targets = state.weights, state.offsets, state.targets
+    at_means = residual_squares(data, targets.response, targets.squares, weights.mean, offsets.mean)
+    return at_means + weights.covariance.fit_variance() + offsets.variance @ data.offset_norms
+
+
+def expected_log_gig(parameters: GigParameters, moments: Moments) -> Array:
+    """Σ_i ⟨ln GIG(γ_i | ω, χ, φ)⟩. A term with a zero coefficient is dropped, as it may be ∞."""
+    omega, chi, phi = parameters
+    terms = (omega - 1) * moments.mean_log - gig_moments(omega, chi, phi).log_normalizer
+    for coefficient, moment in [(chi, moments.mean_inverse), (phi, moments.mean)]:
+        if not is_zero(coefficient):
+            terms = terms - coefficient * moment / 2
+    return terms.sum()
+
+
+def _expected_log_wishart(
+    q: QGroupCovariance, dof: Scalar, log_determinant: Array, trace: Array
+) -> Array:
+    """Σ_i ⟨ln InverseWishart(Ω_i | ν, S)⟩ from ln|S| and tr(S⟨Ω_i⁻¹⟩)."""
+    size = q.size
+    log_gamma = gammaln((dof - np.arange(size)) / 2).sum() + size * (size - 1) * np.log(np.pi) / 4
+    terms = dof * (log_determinant - size * np.log(2)) - (dof + size + 1) * q.mean_log_determinant()
+    return ((terms - trace) / 2 - log_gamma).sum()
+
+
+def expected_log_wishart_prior(state: State, upsilon: Scalar, lambda_: Scalar) -> Array:
+    """Σ_i ⟨ln InverseWishart(Ω_i | D_i + υ − 1, λI)⟩."""
+    terms = [
+        _expected_log_wishart(
+            q,
+            dof=q.size + upsilon - 1,
+            log_determinant=q.size * jnp.log(lambda_),
+            trace=lambda_ * jnp.einsum("gaa->g", q.mean_inverse()),
+        )
+        for q in state.group_covariances
+        if q is not None
+    ]
+    return jnp.array(terms).sum()
+
+
+def group_covariance_entropy(state: State) -> Array:
+    """−Σ_i ⟨ln q(Ω_i)⟩."""
+    terms = [
+        _expected_log_wishart(q, q.dof, 2 * log_root_determinant(q.root), trace=q.dof * q.size)
+        for q in state.group_covariances
+        if q is not None
+    ]
+    return -jnp.array(terms).sum()

@@ -1,0 +1,81 @@
+"""The uniform start: all groups alike, explaining half of the variance between them."""
+
+import numpy as np
+
+from ...models._hyperparameters import is_zero
+from ...models._search_space import SearchSpace, start_at_variance
+from .._data.problem import Problem
+from .._data.regression import Offsets
+from .._numerics.solver import Covariance
+from .._results.factors import QGamma, QGroupCovariance, QLatent, QLoadings
+from .state import QTargets, QWeights, Settings, State
+
+
+def _loadings(problem: Problem, targets: QTargets, tau: float) -> QLoadings:
+    """V = 0 is a fixed point, so V starts along the leading singular vectors of C."""
+    rank = problem.hierarchy.rank
+    cross = problem.data.design.cross(np.asarray(targets.response.of_features))
+    values, vectors = np.linalg.eigh(cross @ cross.T)
+    shares = np.maximum(values[::-1][:rank], 0) / max(values.sum(), 1e-300)
+    return QLoadings(
+        mean=vectors[:, ::-1][:, :rank] * np.sqrt(tau * problem.n_tasks * shares),
+        covariance=tau * np.eye(rank) / (cross.shape[1] + problem.n_tasks),
+    )
+
+
+def _standard_normals(problem: Problem) -> tuple[QWeights, QLatent, Offsets]:
+    """Of these, the first sweep reads only that M_Z is zero."""
+    n_tasks, rank, n_features = problem.n_tasks, problem.hierarchy.rank, len(problem.layout.order)
+    roots = tuple(np.tile(np.eye(size), (n, 1, 1)) for n, size in problem.layout.shapes)
+    is_low_rank = problem.n_axes < n_features
+    covariance = Covariance(
+        roots=roots,
+        basis=np.zeros((problem.n_axes, n_features)) if is_low_rank else np.eye(n_features),
+        spectrum=np.zeros(problem.n_axes),
+        task_basis=np.eye(n_tasks),
+        task_precision=np.ones(n_tasks),
+    )
+    latent = QLatent(
+        mean=np.zeros((rank, n_features)),
+        gain=np.zeros((rank, n_tasks)),
+        covariance=np.eye(rank),
+        roots=roots,
+    )
+    shape = problem.data.response.of_offsets.shape
+    weights = QWeights(np.zeros((n_tasks, n_features)), covariance)
+    return weights, latent, Offsets(np.zeros(shape), np.ones(shape))
+
+
+def uniform_start(problem: Problem, settings: Settings, targets: QTargets) -> State:
+    """``targets`` is q(Y) at W = 0 and μ = 0."""
+    hierarchy, n_tasks, ones = problem.hierarchy, problem.n_tasks, np.ones(len(settings.sizes))
+    shape = np.eye(n_tasks) if hierarchy.task_covariance is None else hierarchy.task_covariance
+    tau = 0.5 if settings.learns_tau else hierarchy.tau or 1.0
+    loadings = _loadings(problem, targets, tau)
+    task_variance = (tau * np.trace(shape) + (loadings.mean**2).sum()) / n_tasks
+    variance = problem.weight_variance / task_variance
+    point = start_at_variance(settings.prior, n_tasks, variance)
+    chi = SearchSpace(settings.prior).at(point).gig(n_tasks, settings.sizes)[1]
+    weights, latent, offsets = _standard_normals(problem)
+    return State(
+        weights=weights,
+        latent=latent,
+        loadings=loadings,
+        offsets=offsets,
+        gamma=QGamma(
+            omega=2 * ones, chi=None if is_zero(chi) else 0 * ones, phi=4 * variance * ones
+        ),
+        group_covariances=tuple(
+            QGroupCovariance(dof=np.array(size + 2.0), root=np.sqrt(size + 2) * identity)
+            if size in hierarchy.sizes_with_covariance
+            else None
+            for identity, (_, size) in zip(latent.roots, settings.shapes, strict=True)
+        ),
+        targets=targets,
+        noise=np.diag(problem.initial_noise()),
+        tau=np.array(tau),
+        prior_point=point,
+        wishart_point=SearchSpace(settings.wishart).start if settings.wishart else np.zeros(0),
+        residual_shape=shape,
+        residual_precision=np.linalg.inv(shape),
+    )

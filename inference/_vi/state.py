@@ -1,0 +1,82 @@
+"""What VI carries between sweeps: the factors of q (eq. 9), and the hyperparameters."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ...models._arrays import Array
+from ...models._search_space import SearchSpace
+from ...models.priors import GigParameters, InverseWishart, Prior
+from .._data.regression import Offsets, Response
+from .._numerics.solver import Covariance
+from .._results.factors import QGamma, QGroupCovariance, QLatent, QLoadings
+
+
+class Settings(NamedTuple):
+    """The part of a fit that is fixed at compile time."""
+
+    prior: Prior
+    wishart: InverseWishart | None  # None if no group has an Ω_i
+    shapes: tuple[tuple[int, int], ...]  # (groups, size) of each bucket
+    is_joint: bool
+    noise: str  # "shared" or "per_task"
+    learns_noise: bool
+    learns_tau: bool
+
+    @property
+    def sizes(self) -> np.ndarray:
+        """D_i for each group."""
+        return np.concatenate([np.full(n_groups, size) for n_groups, size in self.shapes])
+
+    def by_bucket(self, per_group: Array) -> list[Array]:
+        ends = np.cumsum([n_groups for n_groups, _ in self.shapes])
+        return [per_group[end - n : end] for (n, _), end in zip(self.shapes, ends, strict=True)]
+
+
+class QWeights(NamedTuple):
+    mean: Array  # M_W, P×D
+    covariance: Covariance
+
+
+class QTargets(NamedTuple):
+    """q(Y), through its sufficient statistics. Observed Gaussian cells are constants in it."""
+
+    response: Response  # of ⟨Y⟩
+    squares: Array  # Σ_n ⟨y²⟩, (P,)
+    entropy: Array
+
+
+class State(NamedTuple):
+    weights: QWeights
+    latent: QLatent
+    loadings: QLoadings
+    offsets: Offsets
+    gamma: QGamma
+    group_covariances: tuple[QGroupCovariance | None, ...]  # by bucket; None where Ω_i = I
+    targets: QTargets
+    noise: Array  # σ_p²
+    tau: Array
+    prior_point: Array  # the learnt ones of ω, χ and φ, as a point of their ``SearchSpace``
+    wishart_point: Array  # likewise υ and λ
+    residual_shape: Array  # W − VZ has the row covariance τ × this: I, or a fixed Σ
+    residual_precision: Array  # its inverse
+
+    @property
+    def n_tasks(self) -> int:
+        return self.loadings.mean.shape[0]
+
+    @property
+    def rank(self) -> int:
+        return self.loadings.mean.shape[1]
+
+
+def gamma_prior(state: State, settings: Settings) -> GigParameters:
+    """ω, χ and φ as they now stand."""
+    return SearchSpace(settings.prior).at(state.prior_point).gig(state.n_tasks, settings.sizes)
+
+
+def wishart_parameters(wishart: InverseWishart, point: Array) -> tuple[float, float]:
+    """υ and λ at a point of their search."""
+    filled = SearchSpace(wishart).at(point)
+    assert filled.upsilon is not None and filled.lambda_ is not None  # noqa: PT018
+    return filled.upsilon, filled.lambda_

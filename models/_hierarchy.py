@@ -1,0 +1,55 @@
+"""A model made specific to its features and tasks, which is what programs and methods read."""
+
+import dataclasses
+
+import numpy as np
+
+from ._layout import Layout
+from .likelihoods import TaskLikelihoods
+from .priors import InverseWishart, Prior
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Hierarchy:
+    """Eq. 6 with every default settled. A ``None`` below stands for a value to be learnt."""
+
+    prior: Prior
+    wishart: InverseWishart
+    sizes_with_covariance: tuple[int, ...]  # groups of any other size have Ω_i = I
+    layout: Layout
+    likelihoods: TaskLikelihoods
+    rank: int  # the columns of V; a fixed Σ has none
+    noise: str  # one of NOISES
+    noise_covariance: np.ndarray | None  # Ψ
+    tau: float | None
+    task_covariance: np.ndarray | None  # Σ
+
+    @property
+    def n_tasks(self) -> int:
+        return len(self.likelihoods)
+
+    @property
+    def learns_noise(self) -> bool:
+        return self.noise_covariance is None and bool(self.likelihoods.has_noise.any())
+
+    @property
+    def learns_tau(self) -> bool:
+        return self.tau is None and self.task_covariance is None
+
+    def take_tasks(self, tasks: np.ndarray) -> "Hierarchy":
+        """The hierarchy of some of the tasks."""
+
+        def restrict(matrix: np.ndarray | None) -> np.ndarray | None:
+            return None if matrix is None else matrix[np.ix_(tasks, tasks)]
+
+        return dataclasses.replace(
+            self,
+            likelihoods=self.likelihoods.take(tasks),
+            rank=min(self.rank, len(tasks)),
+            noise_covariance=restrict(self.noise_covariance),
+            task_covariance=restrict(self.task_covariance),
+        )
+
+    def check_gaps(self, has_gaps: bool) -> None:
+        if has_gaps and self.noise == "correlated":
+            raise ValueError('noise="correlated" needs complete targets, but Y has missing values.')

@@ -1,0 +1,188 @@
+"""The generative model of eq. 1, 6 and 13 as a NumPyro program."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+from numpy.typing import ArrayLike
+
+from ._arrays import Array
+from ._blocks import Blocks, cholesky
+from ._constants import OFFSET_VARIANCE
+from ._hierarchy import Hierarchy
+from ._hyperparameters import Declaration, learnt_ranges, with_values
+from ._layout import Layout, group_scale
+from ._numpyro.sites import SideBySide, grouped_normal
+from .distributions import GIG
+from .priors import Custom
+
+_HYPERPRIOR_WIDTH = 2.0
+
+
+class WeightPrior(NamedTuple):
+    """The Gaussian prior of W and Z, given everything above them in the hierarchy."""
+
+    roots: Blocks  # Cholesky factors of Ω_i/γ_i
+    loadings: Array  # V, P×K
+    residual_root: Array  # √τ I, or the Cholesky factor of a fixed Σ
+    task_covariance: Array  # Σ
+
+
+def _sample(name: str, distribution: dist.Distribution) -> Array:
+    return jnp.asarray(numpyro.sample(name, distribution))
+
+
+def _sample_hyperparameters[T: Declaration](declaration: T) -> T:
+    """Give each value that was left out a normal prior, on the log scale if its sign is known."""
+    values = {}
+    for name, span in learnt_ranges(declaration).items():
+        centre, (low, high) = span.to_free(span.start), span.free_bounds
+        hyperprior = dist.TruncatedNormal(centre, _HYPERPRIOR_WIDTH, low=low, high=high)
+        if high - low > 100:  # bounds this wide hold all the mass, and only distort the sampler
+            hyperprior = dist.Normal(centre, _HYPERPRIOR_WIDTH)
+        values[name] = span.from_free(_sample(f"{name}_free", hyperprior))
+        numpyro.deterministic(name, values[name])
+    return with_values(declaration, values)
+
+
+def _sample_gamma(hierarchy: Hierarchy) -> Array:
+    """γ_i ~ GIG(ω, χ, φ), (Q,)."""
+    prior, sizes = hierarchy.prior, hierarchy.layout.sizes
+    if isinstance(prior, Custom):
+        mixing = prior.distribution
+    else:
+        mixing = GIG(*_sample_hyperparameters(prior).gig(hierarchy.n_tasks, sizes))
+    return _sample("gamma", mixing.expand(sizes.shape).to_event(1))
+
+
+def _sample_group_covariances(hierarchy: Hierarchy) -> dict[int, Array]:
+    """Ω_i ~ InverseWishart(D_i + υ − 1, λI), one site per group size."""
+    if not hierarchy.sizes_with_covariance:
+        return {}
+    wishart: Any = _sample_hyperparameters(hierarchy.wishart)
+    covariances = {}
+    for n_groups, size in hierarchy.layout.shapes:
+        if size in hierarchy.sizes_with_covariance:
+            scale = jnp.broadcast_to(wishart.lambda_ * jnp.eye(size), (n_groups, size, size))
+            site = dist.InverseWishart(size + wishart.upsilon - 1, scale_matrix=scale)
+            covariances[size] = _sample(f"Omega_{size}", site.to_event(1))
+    return covariances
+
+
+def _sample_loadings(hierarchy: Hierarchy) -> tuple[Array, Array]:
+    """V ~ MN(0, τI, I), and the root of the covariance of W around VZ."""
+    zeros = jnp.zeros((hierarchy.n_tasks, hierarchy.rank))
+    if hierarchy.task_covariance is not None:
+        return zeros, jnp.asarray(np.linalg.cholesky(hierarchy.task_covariance))
+    tau = _sample("tau", dist.LogNormal(-1.0, 1.0)) if hierarchy.tau is None else hierarchy.tau
+    root = jnp.sqrt(tau) * jnp.eye(hierarchy.n_tasks)
+    if hierarchy.rank == 0:
+        return zeros, root
+    return _sample("V", dist.MatrixNormal(zeros, root, jnp.eye(hierarchy.rank))), root
+
+
+def sample_weight_prior(hierarchy: Hierarchy) -> WeightPrior:
+    """Sample γ, Ω and V, and record the identified ``scale`` and ``task_correlation``."""
+    layout = hierarchy.layout
+    gamma = _sample_gamma(hierarchy)
+    group_covariances = _sample_group_covariances(hierarchy)
+    loadings, residual_root = _sample_loadings(hierarchy)
+    covariance = loadings @ loadings.T + residual_root @ residual_root.T
+    std = jnp.sqrt(jnp.diag(covariance))
+    numpyro.deterministic("scale", group_scale(layout, gamma, group_covariances, jnp.mean(std**2)))
+    numpyro.deterministic("task_covariance", covariance)
+    numpyro.deterministic("task_correlation", covariance / jnp.outer(std, std))
+    roots = []
+    for groups, (_, size) in zip(layout.buckets, layout.shapes, strict=True):
+        root = cholesky(group_covariances[size]) if size in group_covariances else jnp.eye(size)
+        roots.append(root / jnp.sqrt(gamma[groups])[:, None, None])
+    return WeightPrior(tuple(roots), loadings, residual_root, covariance)
+
+
+def sample_noise(hierarchy: Hierarchy) -> Array:
+    """The Cholesky factor of Ψ, P×P. Tasks without a noise parameter have σ = 1."""
+    if hierarchy.noise_covariance is not None:
+        return jnp.asarray(np.linalg.cholesky(hierarchy.noise_covariance))
+    n_tasks = hierarchy.n_tasks
+    root: Array = jnp.eye(n_tasks)
+    if not hierarchy.learns_noise:
+        return root
+    shape = () if hierarchy.noise == "shared" else (n_tasks,)
+    variance = _sample("noise_variance", dist.LogNormal(-1.0, 3.0).expand(shape).to_event())
+    if hierarchy.noise == "correlated" and n_tasks > 1:
+        root = _sample("noise_correlation_root", dist.LKJCholesky(n_tasks, 1.0))
+    return jnp.where(hierarchy.likelihoods.has_noise, jnp.sqrt(variance), 1.0)[:, None] * root
+
+
+def sample_offsets(name: str, shape: tuple[int, ...]) -> Array:
+    return _sample(name, dist.Normal(0.0, OFFSET_VARIANCE**0.5).expand(shape).to_event())
+
+
+def _sample_weights(prior: WeightPrior, layout: Layout) -> Array:
+    """Z_i ~ MN(0, I, Ω_i/γ_i) and W_i ~ MN(V Z_i, τI, Ω_i/γ_i)."""
+    rank = prior.loadings.shape[1]
+    latent: Array = jnp.zeros((rank, len(layout.order)))
+    if rank:
+        site = grouped_normal(latent, jnp.eye(rank), prior.roots, layout.shrunk_order)
+        latent = _sample("Z", site)[:, layout.shrunk_order]
+    location = prior.loadings @ latent
+    return _sample(
+        "W", grouped_normal(location, prior.residual_root, prior.roots, layout.column_order)
+    )
+
+
+def _cells(hierarchy: Hierarchy, f: Array, noise_std: Array) -> dist.Distribution:
+    """The distribution of each cell of Y, N×P, when the noise is independent."""
+    gathered = hierarchy.likelihoods.tasks_by_kind
+    if len(gathered) == 1:
+        return hierarchy.likelihoods.of_task[0].distribution(f, noise_std)
+    parts = [kind.distribution(f[:, tasks], noise_std[tasks]) for kind, tasks in gathered.items()]
+    return SideBySide(parts, list(gathered.values()))
+
+
+def _observe(hierarchy: Hierarchy, f: Array, Y: Array | None, frequencies: Array) -> Array:
+    noise_root = sample_noise(hierarchy)
+    rows: dist.Distribution
+    if hierarchy.noise == "correlated":
+        rows = dist.MultivariateNormal(f, scale_tril=noise_root)
+    elif Y is None:
+        rows = _cells(hierarchy, f, jnp.diag(noise_root)).to_event(1)
+    else:
+        rows = _cells(hierarchy, f, jnp.diag(noise_root)).mask(~jnp.isnan(Y)).to_event(1)
+        Y = jnp.nan_to_num(Y)
+    with numpyro.plate("row", len(f)), numpyro.handlers.scale(scale=frequencies):
+        return jnp.asarray(numpyro.sample("Y", rows, obs=Y))
+
+
+def as_arrays(
+    X: ArrayLike, Y: ArrayLike | None, n_tasks: int | None
+) -> tuple[Array, Array | None, int]:
+    """X, Y and P, with their shapes checked."""
+    X = jnp.asarray(X, dtype=float)
+    if X.ndim != 2:
+        raise ValueError(f"X must be N×D; got shape {X.shape}.")
+    if Y is None:
+        if n_tasks is None:
+            raise ValueError("Give Y to condition on, or n_tasks to simulate.")
+        return X, None, n_tasks
+    Y = jnp.asarray(Y, dtype=float)
+    Y = Y[:, None] if Y.ndim == 1 else Y
+    if Y.ndim != 2 or len(Y) != len(X) or n_tasks not in (None, Y.shape[1]):
+        raise ValueError(f"Y must be {len(X)}×{n_tasks or 'P'} to match X; got shape {Y.shape}.")
+    return X, Y, Y.shape[1]
+
+
+def sample_targets(
+    hierarchy: Hierarchy, X: Array, Y: Array | None, sample_weight: ArrayLike | None
+) -> Array:
+    """Sample the hierarchy from the top down. Y's values are checked unless they are traced."""
+    if Y is not None and not isinstance(Y, jax.core.Tracer):
+        hierarchy.check_gaps(bool(np.isnan(Y).any()))
+        hierarchy.likelihoods.check(np.asarray(Y))
+    weights = _sample_weights(sample_weight_prior(hierarchy), hierarchy.layout)
+    f = X @ weights.T + sample_offsets("mu", (hierarchy.n_tasks,))
+    frequencies: Any = 1.0 if sample_weight is None else jnp.asarray(sample_weight, dtype=float)
+    return _observe(hierarchy, f, Y, frequencies)
