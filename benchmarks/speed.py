@@ -7,10 +7,12 @@ from before the method's imports to the end of its fit.
 """
 
 import argparse
+import functools
 import json
 import sys
 import tempfile
 import time
+import timeit
 from pathlib import Path
 
 import numpy as np
@@ -119,47 +121,34 @@ def run(name, data, methods, arguments, warm=False):
 
 
 def best_of(function, repeats=5):
-    import jax
+    return min(timeit.repeat(function, number=1, repeat=repeats))
 
-    seconds = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        jax.block_until_ready(function())
-        seconds.append(time.perf_counter() - start)
-    return min(seconds)
+
+def bare_iteration(design, weights, tasks):
+    is_wide, rotation = design.shape[0] < design.shape[1], np.linalg.eigh(tasks)[1]
+    axes = np.linalg.eigh(design @ design.T if is_wide else design)[1]
+    basis = axes.T @ design if is_wide else axes
+    fits = (rotation @ weights) @ design.T
+    return rotation.T @ ((fits @ axes) @ basis), fits @ fits.T
 
 
 def iteration_overhead():
     """One EP iteration against the products and eigendecompositions that it cannot avoid."""
-    import jax
-    import jax.numpy as jnp
-
     import sbmtl
-    from sbmtl.inference._data.problem import make_problem
     from sbmtl.inference._data.source import read_source
-    from sbmtl.inference._ep.run import Runner
-    from sbmtl.inference._numerics.loop import fitting
-
-    @jax.jit
-    def bare(design, weights, tasks):
-        is_wide, rotation = design.shape[0] < design.shape[1], jnp.linalg.eigh(tasks)[1]
-        axes = jnp.linalg.eigh(design @ design.T if is_wide else design)[1]
-        basis = axes.T @ design if is_wide else axes
-        fits = (rotation @ weights) @ design.T
-        return rotation.T @ ((fits @ axes) @ basis), fits @ fits.T
+    from sbmtl.inference._ep.run import Runner, make_ep_problem
+    from sbmtl.inference._numerics.backend import NUMPY
 
     print_row("shape", "iteration, ms", "bare, ms", "ratio", header=True)
     for name, shape in SHAPES.items():
-        data, model = simulated(shape), sbmtl.Model(sbmtl.priors.VarianceGamma(), noise="per_task")
-        problem = make_problem(
-            model, read_source(model, data["X"], data["Y"], None, False), for_ep=True
-        )
-        with fitting(len(problem.data.design.matrix)):
-            runner = Runner(problem, max_iter=10, tol=0.0, progress=False)
+        data, model = simulated(shape), sbmtl.Model(sbmtl.priors.VarianceGamma())
+        problem = make_ep_problem(model, read_source(model, data["X"], data["Y"]))
+        with NUMPY.running(problem.n_axes):
+            runner = Runner.of(problem, NUMPY, max_iter=10, tol=0.0, progress=False)
             state = runner.run("per_task").last.state
-            ours = best_of(lambda runner=runner: runner.run("per_task").last.state, 2) / 10
-            arrays = runner.data.design.matrix, state.mean, state.task_covariance
-            floor = best_of(lambda arrays=arrays: bare(*arrays))
+            ours = best_of(functools.partial(runner.run, "per_task"), 2) / 10
+            arrays = problem.data.design.matrix, state.mean, state.task_covariance
+            floor = best_of(functools.partial(bare_iteration, *arrays))
         print_row(name, f"{1e3 * ours:.0f}", f"{1e3 * floor:.0f}", f"{ours / floor:.1f}")
 
 

@@ -53,6 +53,10 @@ def check_against_monte_carlo(model, guide, n_rows=20):
     assert abs(fitted.elbo[-1] - estimate) < 4 * error
 
 
+def test_bound_is_the_monte_carlo_elbo_of_the_papers_model():
+    check_against_monte_carlo(sbmtl.Model(priors.StudentT(), noise="per_task"), "paper", n_rows=40)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "guide"),
@@ -89,7 +93,8 @@ def labels_and_gaps(n_rows=20):
     return X, Y, ["probit", "gaussian", "gaussian"]
 
 
-@pytest.mark.parametrize("guide", ["paper", pytest.param("joint", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("guide", ["paper", "joint"])
 def test_bound_with_latent_targets_is_the_monte_carlo_elbo(guide):
     X, Y, likelihood = labels_and_gaps()
     model = sbmtl.Model(priors.StudentT(), rank=1, likelihood=likelihood, noise="per_task")

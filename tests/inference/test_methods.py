@@ -26,7 +26,9 @@ class Cauchy(priors.Prior):
         return 0.5, 0, self.phi
 
 
-@pytest.mark.parametrize(("guide", "n_active"), [("paper", 25), ("joint", 15)])
+@pytest.mark.parametrize(
+    ("guide", "n_active"), [("paper", 25), pytest.param("joint", 15, marks=pytest.mark.slow)]
+)
 def test_vi_recovers_the_structure_of_the_papers_simulation(guide, n_active):
     truth = paper_simulation(100, n_active=n_active)
     posterior = sbmtl.fit_vi(Model(priors.StudentT(), rank=1), truth.X, truth.Y, guide=guide)

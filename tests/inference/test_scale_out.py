@@ -67,6 +67,7 @@ def client():
         yield client
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Port 8787")
 def test_cluster_fits_arrays_and_parquet_from_the_command_line(client, tmp_path):
     import dask.array as da

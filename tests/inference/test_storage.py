@@ -54,6 +54,7 @@ def test_every_method_comes_back_whole(method, tmp_path):
 names = st.text(st.characters(exclude_categories=["Cs"]), min_size=1, max_size=8)
 
 
+@pytest.mark.slow
 @settings(max_examples=12)
 @given(
     st.lists(names, min_size=10, max_size=10, unique=True),

@@ -12,7 +12,7 @@ from sbmtl.models.distributions import GIG, MatrixGeneralizedHyperbolic, log_bes
 
 pytestmark = pytest.mark.usefixtures("float64")
 ARGUMENTS = [1e-8, 1e-3, 1.0, 40.0, 1e4]
-LAWS = [
+CASES = [
     ((0.7, 2.0, 3.0), stats.geninvgauss(0.7, np.sqrt(6.0), scale=np.sqrt(2 / 3))),
     ((-3.0, 0.5, 0.1), stats.geninvgauss(-3.0, np.sqrt(0.05), scale=np.sqrt(5.0))),
     ((2.5, 0.0, 3.0), stats.gamma(2.5, scale=2 / 3)),
@@ -31,7 +31,9 @@ def bessel_neighbours(order, z):
     return values if order >= 0 else values[::-1]
 
 
-@pytest.mark.parametrize("order", [-300.5, -1.0, 0.0, 0.3, 1.0, 7.25, 200.0, 1e4])
+@pytest.mark.parametrize(
+    "order", [-300.5, -1.0, 0.0, 0.3, 1.0, 7.25, 200.0, pytest.param(1e4, marks=pytest.mark.slow)]
+)
 @mpmath.workdps(40)
 def test_bessel_and_moments_match_mpmath(order):
     z = np.array(ARGUMENTS)
@@ -43,43 +45,44 @@ def test_bessel_and_moments_match_mpmath(order):
         slope = mpmath.log(up / down) / (2 * step)
         expected.append([mpmath.log(at), above / at, below / at, slope])
     log_k, above, below, slope = np.array(expected, dtype=float).T
-    law = GIG(order, 2 * z, z / 2)
+    distribution = GIG(order, 2 * z, z / 2)
     by_order, by_z = jax.vmap(jax.grad(log_bessel_k, (0, 1)), (None, 0))(order, z)
     assert_allclose(log_bessel_k(order, z), log_k, rtol=0, atol=1e-9)
-    assert_allclose(law.mean, 2 * above, rtol=1e-9)
-    assert_allclose(law.mean_inverse, below / 2, rtol=1e-9)
-    assert_allclose(law.mean_log, np.log(2) + slope, atol=1e-9)
+    assert_allclose(distribution.mean, 2 * above, rtol=1e-9)
+    assert_allclose(distribution.mean_inverse, below / 2, rtol=1e-9)
+    assert_allclose(distribution.mean_log, np.log(2) + slope, atol=1e-9)
     assert_allclose(by_order, slope, atol=1e-9)
     assert_allclose(by_z, -(above + below) / 2, rtol=1e-9)
 
 
-@pytest.mark.parametrize(("parameters", "oracle"), LAWS)
+@pytest.mark.parametrize(("parameters", "oracle"), CASES)
 def test_gig_matches_scipy(parameters, oracle):
-    law = GIG(*parameters)
+    distribution = GIG(*parameters)
     points = oracle.ppf([0.01, 0.4, 0.99])
-    assert_allclose(law.log_prob(points), oracle.logpdf(points), rtol=1e-9)
-    assert_allclose([law.mean, law.variance], oracle.stats("mv"), rtol=1e-9)
-    draws = np.asarray(jax.jit(lambda d: d.sample(jax.random.key(0), (100_000,)))(law))
+    assert_allclose(distribution.log_prob(points), oracle.logpdf(points), rtol=1e-9)
+    assert_allclose([distribution.mean, distribution.variance], oracle.stats("mv"), rtol=1e-9)
+    draws = np.asarray(jax.jit(lambda d: d.sample(jax.random.key(0), (100_000,)))(distribution))
     levels = np.array([0.002, 0.05, 0.3, 0.5, 0.7, 0.95, 0.998])
     shares = (draws[:, None] < oracle.ppf(levels)).mean(0)
     assert np.all(np.abs(shares - levels) < 4 * np.sqrt(levels * (1 - levels) / len(draws)))
 
 
 def test_limits_work_when_traced_and_batched():
-    omega, chi, phi = jnp.array([parameters for parameters, _ in LAWS]).T
+    omega, chi, phi = jnp.array([parameters for parameters, _ in CASES]).T
     density = jax.jit(jax.vmap(jax.value_and_grad(lambda *p: GIG(*p).log_prob(1.3), (0, 1, 2))))
     values, gradients = density(omega, chi, phi)
-    assert_allclose(values, [oracle.logpdf(1.3) for _, oracle in LAWS], rtol=1e-9)
+    assert_allclose(values, [oracle.logpdf(1.3) for _, oracle in CASES], rtol=1e-9)
     assert np.isfinite(gradients).all()
 
 
+@pytest.mark.slow
 def test_draws_carry_the_gradient_of_the_mean():
     point = jnp.array([0.7, 2.0, 3.0])
     sampled = jax.jit(jax.grad(lambda p: GIG(*p).sample(jax.random.key(1), (20_000,)).mean()))
     assert_allclose(sampled(point), jax.grad(lambda p: GIG(*p).mean)(point), rtol=0.02)
 
 
-def test_missing_moments_are_infinite_and_improper_laws_are_refused():
+def test_missing_moments_are_infinite_and_improper_densities_are_refused():
     assert GIG(-1.0, 2.0, 0.0).mean == np.inf
     assert GIG(-1.5, 2.0, 0.0).variance == np.inf
     assert GIG(0.5, 0.0, 2.0).mean_inverse == np.inf
@@ -91,11 +94,13 @@ ROW = np.array([[2.0, 0.6], [0.6, 0.5]])
 COLUMN = np.array([[1.5, -0.4, 0.2], [-0.4, 0.8, 0.1], [0.2, 0.1, 3.0]])
 
 
-@pytest.mark.parametrize(("parameters", "mixing"), LAWS)
+@pytest.mark.parametrize(("parameters", "mixing"), CASES)
 def test_equation_5_is_the_integral_of_the_scale_mixture(parameters, mixing):
-    law = MatrixGeneralizedHyperbolic(*parameters, *map(np.linalg.cholesky, (ROW, COLUMN)))
+    distribution = MatrixGeneralizedHyperbolic(*parameters, *map(np.linalg.cholesky, (ROW, COLUMN)))
     blocks = np.random.default_rng(0).normal(size=(2, 2, 3))
-    for block, value in zip(blocks, jax.jit(lambda d: d.log_prob(blocks))(law), strict=True):
+    for block, value in zip(
+        blocks, jax.jit(lambda d: d.log_prob(blocks))(distribution), strict=True
+    ):
 
         def integrand(gamma, block=block):
             normal = stats.multivariate_normal(cov=np.kron(ROW, COLUMN) / gamma)
@@ -105,10 +110,13 @@ def test_equation_5_is_the_integral_of_the_scale_mixture(parameters, mixing):
         assert_allclose(value, np.log(integral), rtol=1e-8)
 
 
+@pytest.mark.slow
 def test_equation_5_draws_have_the_kronecker_covariance():
-    law = MatrixGeneralizedHyperbolic(-3.5, 4.0, 0.0, *map(np.linalg.cholesky, (ROW, COLUMN)))
-    draws = np.asarray(law.sample(jax.random.key(0), (200_000,))).reshape(-1, 6)
+    distribution = MatrixGeneralizedHyperbolic(
+        -3.5, 4.0, 0.0, *map(np.linalg.cholesky, (ROW, COLUMN))
+    )
+    draws = np.asarray(distribution.sample(jax.random.key(0), (200_000,))).reshape(-1, 6)
     expected = np.kron(ROW, COLUMN) * 3.5 / 2
     deviation = np.sqrt(np.diag(expected))
     assert np.abs((np.cov(draws.T) - expected) / np.outer(deviation, deviation)).max() < 0.015
-    assert_allclose(law.variance.ravel(), np.diag(expected))
+    assert_allclose(distribution.variance.ravel(), np.diag(expected))

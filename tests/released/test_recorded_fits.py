@@ -7,7 +7,7 @@ from recording import FITS, fit_results, recorded
 
 EP_TOLERANCE = 1e-3  # the default ``tol``
 TIED = "ep: fixed task covariance"
-ON_JAX_QUICKLY = ("ep: wide", "ep: mixed")
+ON_JAX_QUICKLY = ("ep: mixed",)
 
 # One case records a fit that does not settle; its notice is compared like the rest.
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
@@ -33,7 +33,7 @@ def test_recorded_fit_is_reproduced(name):
 
 def test_tasks_of_equal_variance_give_one_answer():
     """This Σ has a repeated eigenvalue. The release that made the record let rounding choose the
-    rotation, and a change of 10⁻¹³ in Y moved its own results by up to 6%. Its notice, of a restart,
+    rotation, and a change of 10⁻¹³ in Y moved its own results by up to 6%. Its notice of a restart
     came from the same cause.
     """
     assert_same_results(fit_results(TIED), recorded("fits.npz", TIED) | {"notices": []}, 0.06)
