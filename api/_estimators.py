@@ -10,9 +10,11 @@ from sklearn.utils import Tags, check_random_state
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from sbmtl._label_pairs import LabelPair, LabelPairs
 from sbmtl.inference._auto.by_name import default_model, fit_by_name
 from sbmtl.inference._auto.methods import METHODS
-from sbmtl.inference._data.source import Source, read_source
+from sbmtl.inference._data.rows import paired_targets
+from sbmtl.inference._data.source import Source, read_source, with_data_order
 from sbmtl.inference._data.statistics import Statistics, add_rows, statistics_of_rows
 from sbmtl.inference._data.tables import Table, is_dask, is_frame
 from sbmtl.inference._posterior import fit_of
@@ -93,6 +95,7 @@ class _SparseMultiTask(BaseEstimator):
         }
         if "seed" in METHODS[self.method].options:
             common["seed"] = check_random_state(self.random_state).randint(2**31 - 1)
+        model = with_data_order(model, X, y)
         source = read_source(model, X, y, sample_weight)
         posterior = fit_by_name(
             self.method, model, source, None, common, progress=bool(self.verbose)
@@ -117,9 +120,9 @@ class _SparseMultiTask(BaseEstimator):
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Encoded targets, predictions and frequencies."""
         predicted = self._predict(X).reshape(-1, len(self.posterior_.task_names))
-        targets = fit_of(self.posterior_).preprocessing.encoding.encode_targets(y)
-        if len(targets) != len(predicted):
-            raise ValueError(f"X has {len(predicted)} rows, but y has {len(targets)}.")
+        targets = paired_targets(
+            fit_of(self.posterior_).preprocessing.encoding, X, y, len(predicted)
+        )
         if np.isnan(targets).all():
             raise ValueError("y has no observed value to score.")
         frequencies = np.ones(len(targets)) if sample_weight is None else np.asarray(sample_weight)
@@ -348,7 +351,8 @@ class SparseMultiTaskClassifier(ClassifierMixin, _SparseMultiTask):
     Attributes
     ----------
     classes_
-        The (negative, positive) labels of each task; for a vector ``y``, that one pair.
+        The (negative, positive) labels of each task; for a vector ``y``, its two labels sorted,
+        as scikit-learn needs them. ``posterior_.classes`` always has the positive one last.
 
     Examples
     --------
@@ -384,8 +388,8 @@ class SparseMultiTaskClassifier(ClassifierMixin, _SparseMultiTask):
         self
         """
         source = self._fit(*self._training_data(X, y), sample_weight, "probit", "auto")
-        pairs = [np.array(pair) for pair in self.posterior_.classes.values()]
-        self.classes_ = pairs[0] if source.encoding.vector_target else pairs
+        pairs = LabelPairs(map(LabelPair, self.posterior_.classes.values()))
+        self.classes_: Any = np.sort(pairs[0]) if source.encoding.vector_target else pairs
         return self
 
     def predict_proba(self, X: Table) -> np.ndarray:
@@ -399,10 +403,13 @@ class SparseMultiTaskClassifier(ClassifierMixin, _SparseMultiTask):
         Returns
         -------
         numpy.ndarray
-            That of each positive label, N×P; or for a vector ``y``, those of both classes, N×2.
+            That of each positive label, N×P; or for a vector ``y``, those of ``classes_``, N×2.
         """
         positive = self._predict(X)
-        return np.column_stack([1 - positive, positive]) if positive.ndim == 1 else positive
+        if positive.ndim == 2:
+            return positive
+        (pair,) = self.posterior_.classes.values()
+        return np.column_stack([1 - positive, positive])[:, np.argsort(pair, kind="stable")]
 
     def predict(self, X: Table) -> np.ndarray:
         """Predict the labels of new rows.
@@ -418,11 +425,9 @@ class SparseMultiTaskClassifier(ClassifierMixin, _SparseMultiTask):
             The likelier label of each task, shaped like ``y``.
         """
         is_positive = (self._predict(X) > 0.5).astype(int)
-        if is_positive.ndim == 1:
-            return np.asarray(self.classes_)[is_positive]
-        is_mixed = len({pair.dtype.kind for pair in self.classes_}) > 1
-        pairs = np.array(self.classes_, dtype=object if is_mixed else None)
-        return pairs[np.arange(len(pairs)), is_positive]
+        pairs = [np.array(pair) for pair in self.posterior_.classes.values()]
+        is_mixed = len({pair.dtype.kind for pair in pairs}) > 1
+        return np.array(pairs, object if is_mixed else None)[np.arange(len(pairs)), is_positive]
 
     def score(self, X: Table, y: Table, sample_weight: ArrayLike | None = None) -> float:
         """Score the predictions of some rows.

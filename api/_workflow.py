@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from sbmtl._files.dataset import Dataset, reading_of
+from sbmtl._files.dataset import Dataset, schema_of
 from sbmtl.inference._auto.by_name import default_model, fit_by_name
 from sbmtl.inference._posterior import Posterior, fit_of
 from sbmtl.models.priors import Prior
@@ -17,7 +17,7 @@ def fit_dataset(
     noise: str = "auto",
     **options: object,
 ) -> Posterior:
-    """Fit as ``sbmtl fit`` does, with missing features replaced by their mean.
+    """Fit as ``sbmtl fit`` does, with missing features imputed from the others.
 
     Parameters
     ----------
@@ -42,7 +42,8 @@ def fit_dataset(
         covariates=dataset.covariates,
         likelihood=dataset.likelihood,
     )
+    options = {"sample_weight": dataset.sample_weight} | options
     common = {"choose_noise": noise == "auto"}
     posterior = fit_by_name(method, model, dataset.X, dataset.Y, common, impute=True, **options)
-    fit = dataclasses.replace(fit_of(posterior), reading=reading_of(dataset))
+    fit = dataclasses.replace(fit_of(posterior), schema=schema_of(dataset))
     return dataclasses.replace(posterior, notices=(*dataset.notices, *posterior.notices), _fit=fit)

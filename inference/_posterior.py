@@ -9,7 +9,7 @@ import numpy as np
 
 from ..models._layout import Label
 from ..models._model import Model, layout_of
-from ._data.rows import encode_chunk
+from ._data.rows import paired_targets
 from ._data.tables import Table, Value
 from ._helpers.files import File
 from ._results import prediction, selection
@@ -191,7 +191,7 @@ class Posterior:
         mean : numpy.ndarray
             N×P, or (N,) if Y was a vector. For a label it is the probability of the positive one.
         std : numpy.ndarray
-            On request: of a new observation, noise included.
+            On request: of a new observation, counting the noise and any missing features.
         """
         mean, std = prediction.predict(self._fit, X)
         if self._fit.preprocessing.encoding.vector_target:
@@ -230,7 +230,8 @@ class Posterior:
             N×D and N×P, as the fit saw them.
         """
         record = self._fit.preprocessing
-        features, targets, _ = encode_chunk(record.encoding, X, Y)
+        features = prediction.filled_rows(self._fit, record.encode_new_features(X))[0]
+        targets = paired_targets(record.encoding, X, Y, features.shape[0])
         return record.model_features(features), (targets - record.y_mean) / record.y_scale
 
     @property
@@ -286,9 +287,10 @@ class Posterior:
         path
             A file that is there already is replaced only once the new one is whole.
         means_only
-            Leave out the covariance factor, for sharing: with more features than rows it is
-            derived from individual rows. Predicted means stay the same, and standard deviations
-            and probabilities use each task's average uncertainty.
+            Leave out the covariance factors, for sharing: with more features than rows they are
+            derived from individual rows. Standard deviations and probabilities then use each
+            task's average uncertainty, and a missing feature gets its mean. Predicted means of
+            complete rows stay the same.
         """
         fit, notices = self._fit, self.notices
         if means_only:

@@ -12,6 +12,7 @@ from ._arrays import Array
 from ._constants import NOISES
 from ._hierarchy import Hierarchy
 from ._hyperparameters import brief
+from ._labelled import has_labels, in_order, names_of
 from ._layout import Label, Layout, make_layout, resolve_groups
 from .likelihoods import BY_NAME, TaskLikelihoods
 from .priors import InverseWishart, Prior, check_density
@@ -25,6 +26,8 @@ class Model:
 
     ``model(X, Y)`` conditions on data and ``model(X, n_tasks=P)`` simulates. Called this way it
     takes the data as given and never standardises. Use :func:`dataclasses.replace` to vary it.
+
+    A pandas Series or frame is matched by its labels to the columns of X and Y, if they have names.
 
     Parameters
     ----------
@@ -104,7 +107,9 @@ class Model:
             "standardize": bool(self.standardize),
         }
         for name, value in settled.items():
-            object.__setattr__(self, name, value)
+            given = getattr(self, name)
+            is_matched_later = has_labels(given) and name != "covariates"
+            object.__setattr__(self, name, given.copy() if is_matched_later else value)
 
     def __call__(
         self,
@@ -135,14 +140,15 @@ class Model:
         from ._program import as_arrays, sample_targets  # loads JAX
 
         features, targets, n_tasks = as_arrays(X, Y, n_tasks)
-        hierarchy = resolve(self, layout_of(self, features.shape[1]), n_tasks)
+        model = match_labels(self, names_of(X), names_of(Y))
+        hierarchy = resolve(model, layout_of(model, features.shape[1]), n_tasks)
         return sample_targets(hierarchy, features, targets, sample_weight)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Model) and not differences(self, other)
 
     def __hash__(self) -> int:
-        return hash((self.prior, self.rank, self.groups, self.likelihood, self.noise))
+        return hash((self.prior, self.rank, self.noise))
 
     def __repr__(self) -> str:
         given = differences(self, Model(self.prior))
@@ -150,13 +156,27 @@ class Model:
         return f"Model({', '.join(shown)})"
 
 
+def match_labels(model: Model, columns: Sequence[str] | None, tasks: Sequence[str] | None) -> Model:
+    """The model with plain arrays in the order of the data. Unnamed data go by position."""
+    changes = {}
+    for field in ("groups", "likelihood", "noise_variance", "task_covariance"):
+        names, of = (columns, "X") if field == "groups" else (tasks, "Y")
+        if has_labels(value := getattr(model, field)):
+            changes[field] = (
+                value if names is None else in_order(field, value, names, of)
+            ).to_numpy()
+    return dataclasses.replace(model, **changes) if changes else model
+
+
 def differences(first: Model, second: Model) -> list[str]:
     """The names of the fields in which two models differ."""
-    return [
-        field.name
-        for field in dataclasses.fields(Model)
-        if not np.array_equal(getattr(first, field.name), getattr(second, field.name))
-    ]
+
+    def is_same(a: Any, b: Any) -> bool:
+        are_labelled = has_labels(a) and has_labels(b)
+        return a.equals(b) if are_labelled else np.array_equal(a, b)
+
+    names = (field.name for field in dataclasses.fields(Model))
+    return [name for name in names if not is_same(getattr(first, name), getattr(second, name))]
 
 
 def likelihoods_of(model: Model, n_tasks: int) -> TaskLikelihoods:
@@ -220,9 +240,13 @@ def _labels(name: str, values: object) -> tuple[Label, ...] | None:
     return tuple(int(v) if ok else str(v) for ok, v in zip(whole, labels, strict=True))
 
 
-def _positions(covariates: ArrayLike | None) -> tuple[Label, ...] | None:
+def _positions(covariates: Any) -> tuple[Label, ...] | None:
     if covariates is not None and np.asarray(covariates).dtype == bool:
-        covariates = np.flatnonzero(covariates)
+        covariates = (
+            covariates.index[covariates].map(str)
+            if has_labels(covariates)
+            else np.flatnonzero(covariates)
+        )
     return _labels("covariates", covariates) or None
 
 

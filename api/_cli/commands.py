@@ -11,20 +11,29 @@ import pandas as pd
 
 import sbmtl
 from sbmtl._files.dataset import Dataset
+from sbmtl._files.partitioned import read_partitioned
 from sbmtl._files.writing import write_csv
 from sbmtl.inference._auto.methods import METHODS
 from sbmtl.inference._helpers.checks import listed
 from sbmtl.inference._helpers.files import check_destination
 from sbmtl.inference._posterior import MEANS_ONLY_NOTICE, Posterior, fit_of
+from sbmtl.inference._results.schema import Schema
 
 from .main import PRIORS, say
 
 _MOST_ROWS_PRINTED = 15
-_PARTITIONED_OPTIONS = ("id", "ignore", "covariates", "binary", "groups")
-_IN_MEMORY_OPTIONS = (
-    *("targets_file", "keep", "categorical", "continuous"),
-    *("positive", "sheet", "na_values", "decimal"),
+_NAMING_OPTIONS = (
+    "targets",
+    "ignore",
+    "keep",
+    "covariates",
+    "categorical",
+    "binary",
+    "continuous",
+    "positive",
 )
+_SCHEMA_OPTIONS = ("id", "na_values", "not_na", "decimal", "encoding")
+_IN_MEMORY_OPTIONS = ("targets_file", "sheet", "transpose", "summary_rows")
 
 
 def _given(arguments: Namespace, names: tuple[str, ...]) -> dict[str, Any]:
@@ -42,17 +51,15 @@ def _check_outputs(outputs: list[str | None], inputs: list[str | None]) -> None:
 
 
 def _read(arguments: Namespace) -> Dataset:
-    options, in_memory = (
-        _given(arguments, _PARTITIONED_OPTIONS),
-        _given(arguments, _IN_MEMORY_OPTIONS),
-    )
+    schema, in_memory = _given(arguments, _SCHEMA_OPTIONS), _given(arguments, _IN_MEMORY_OPTIONS)
     if not arguments.dask:
-        return sbmtl.read_dataset(arguments.file, arguments.targets, **options, **in_memory)
-    from sbmtl._files.partitioned import read_partitioned
-
+        options = _given(arguments, (*_NAMING_OPTIONS, "groups"))
+        return sbmtl.read_dataset(arguments.file, **options, **schema, **in_memory)
     if in_memory:
         raise ValueError(f"--{next(iter(in_memory)).replace('_', '-')} cannot be used with --dask.")
-    return read_partitioned(arguments.file, arguments.targets, **options)
+    schema = {name: tuple(v) if isinstance(v, list) else v for name, v in schema.items()}
+    named = {name: getattr(arguments, name) for name in _NAMING_OPTIONS}
+    return read_partitioned(arguments.file, Schema(**schema), named, arguments.groups)
 
 
 def _fit(dataset: Dataset, arguments: Namespace) -> Posterior:
@@ -82,7 +89,9 @@ def _held_out(dataset: Dataset, arguments: Namespace) -> dict[str, Any]:
     if not is_test.any() or (~is_test).sum() < 3:
         return {}
     say(f"Fitting again without {is_test.sum():,} rows, to measure accuracy.")
-    refit = _fit(dataclasses.replace(dataset, X=X[~is_test], Y=Y[~is_test]), arguments)
+    frequencies = None if dataset.sample_weight is None else dataset.sample_weight[~is_test]
+    training = dataclasses.replace(dataset, X=X[~is_test], Y=Y[~is_test], sample_weight=frequencies)
+    refit = _fit(training, arguments)
     return {"X_test": X[is_test], "Y_test": Y[is_test], "held_out_fit": refit}
 
 
@@ -96,6 +105,14 @@ def _print_selection(posterior: Posterior) -> None:
         print(shown.to_string(index=False, float_format="{:.3g}".format))
     if len(selected) > _MOST_ROWS_PRINTED:
         print("...")
+
+
+def _say_new(notices: tuple[str, ...], arguments: Namespace) -> None:
+    """A notice can have been said already, as a warning."""
+    for notice in notices:
+        if notice not in arguments.said:
+            arguments.said.add(notice)
+            say(notice)
 
 
 def _cluster(arguments: Namespace) -> Any:
@@ -115,22 +132,16 @@ def fit(arguments: Namespace) -> None:
         raise ValueError(f"--seed must not be negative; got {arguments.seed}.")
     inputs = [arguments.file, arguments.targets_file, arguments.groups]
     _check_outputs([arguments.out, arguments.report], inputs)
-    dataset = _read(arguments)
-    for notice in dataset.notices:
-        say(notice)
     with _cluster(arguments):
+        dataset = _read(arguments)
+        _say_new(dataset.notices, arguments)
         posterior = _fit(dataset, arguments)
-    for notice in posterior.notices[len(dataset.notices) :]:
-        if notice not in arguments.warned:
-            say(notice)
-    if arguments.dask:
-        for task, (_, positive) in posterior.classes.items():
-            say(f"In {task!r}, {positive!r} is counted as 1.")
+    _say_new(posterior.notices, arguments)
     posterior.save(arguments.out, means_only=arguments.means_only)
     say(f"Saved the model to {arguments.out}.")
     if fit_of(posterior).weights.is_from_rows and not arguments.means_only:
         say(
-            "With more features than rows, the file's covariance factor is derived from "
+            "With more features than rows, the file's covariance factors are derived from "
             "individual rows. Use --means-only for a file to share."
         )
     if arguments.report:
@@ -139,6 +150,7 @@ def fit(arguments: Namespace) -> None:
             posterior, arguments.report, title=title, **_held_out(dataset, arguments)
         )
         say(f"Wrote the report to {arguments.report}.")
+    arguments.is_done = True
     _print_selection(posterior)
 
 
@@ -152,7 +164,7 @@ def _load(path: str) -> Posterior:
 def predict(arguments: Namespace) -> None:
     _check_outputs([arguments.out], [arguments.model, arguments.file])
     posterior = _load(arguments.model)
-    options = _given(arguments, ("id", "sheet", "na_values", "decimal"))
+    options = _given(arguments, ("id", "sheet", "na_values", "decimal", "encoding", "transpose"))
     dataset = sbmtl.read_features(arguments.file, posterior, **options)
     X, labels = dataset.X, posterior.classes
     for notice in dataset.notices:

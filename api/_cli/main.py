@@ -1,11 +1,16 @@
 """Arguments and exit status. Nothing heavy is imported until a command runs."""
 
 import argparse
+import contextlib
 import importlib
+import io
 import os
+import signal
 import sys
+import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import TextIO
 
 from sbmtl import __version__
 from sbmtl.inference._auto.methods import METHODS
@@ -24,9 +29,17 @@ _COLUMN_OPTIONS = {
 }
 
 
+def _discard(stream: TextIO) -> None:
+    """Its reader, such as head, has had enough."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
 def say(message: object) -> None:
-    """Progress and notices go to standard error."""
-    print(message, file=sys.stderr)
+    """Progress and notices go to standard error. The work goes on if nobody is listening."""
+    try:
+        print(message, file=sys.stderr)
+    except BrokenPipeError:
+        _discard(sys.stderr)
 
 
 def _prior_name(text: str) -> str:
@@ -52,12 +65,16 @@ def _add_reading(parser: argparse._ActionsContainer) -> None:
         "--decimal",
         choices=[".", ","],
         metavar="MARK",
-        help="the decimal mark, . or , (default: detected)",
+        help="the decimal mark, . or , (default: the training file's)",
+    )
+    parser.add_argument("--encoding", metavar="NAME", help="if not Unicode or Windows-1252")
+    parser.add_argument(
+        "--transpose", action="store_const", const=True, help="each column is a sample"
     )
 
 
 def _add_fit(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", help="CSV, TSV (also .gz), Excel, Parquet, NPZ or ARFF")
+    parser.add_argument("file", help="CSV, TSV (also .gz), Excel, Parquet, Stata, NPZ or ARFF")
     parser.add_argument("--out", required=True, metavar="MODEL.nc", help="where to save the model")
     parser.add_argument("--report", metavar="REPORT.html", help="also write a report")
     parser.add_argument(
@@ -68,6 +85,16 @@ def _add_fit(parser: argparse.ArgumentParser) -> None:
         columns.add_argument(option, action="append", metavar="A,B*", help=purpose)
     reading = parser.add_argument_group("reading")
     _add_reading(reading)
+    reading.add_argument(
+        "--not-na",
+        type=_values,
+        action="extend",
+        metavar="A,B",
+        help="spellings, such as NA, that are a category",
+    )
+    reading.add_argument(
+        "--summary-rows", choices=["skip", "keep"], help="rows such as Total or Mean, at either end"
+    )
     reading.add_argument("--targets-file", metavar="FILE", help="targets, joined on --id")
     reading.add_argument("--groups", metavar="FILE", help="two columns: feature, group")
     reading.add_argument(
@@ -107,7 +134,8 @@ def _parser() -> argparse.ArgumentParser:
         added = commands.add_parser(
             name, help=purpose, description=f"{purpose[0].upper()}{purpose[1:]}."
         )
-        added.set_defaults(module=module)
+        # Once a command has only its printing left, a closed pipe loses nothing.
+        added.set_defaults(module=module, is_done=name in ("predict", "summary"))
         return added
 
     _add_fit(command("fit", "commands", "fit a model to a file, and save it"))
@@ -134,25 +162,45 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _stop(number: int, _: object) -> None:
+    """Unwind, so that no half-written file is left."""
+    say(f"sbmtl: stopped by {signal.Signals(number).name}")
+    raise SystemExit(128 + number)
+
+
+@contextlib.contextmanager
+def _console(arguments: argparse.Namespace) -> Iterator[None]:
+    """Print each warning once and plainly, print any name, and stop cleanly on a signal."""
+    arguments.said = set()
+
+    def show_warning(message: object, *_: object, **__: object) -> None:
+        if str(message) not in arguments.said:
+            arguments.said.add(str(message))
+            say(f"Warning: {message}")
+
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(warnings.catch_warnings())
+        warnings.showwarning = show_warning
+        if threading.current_thread() is threading.main_thread():
+            stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, _stop))
+        yield
+        sys.stdout.flush()
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command. A user's mistake gives one message and the status 2."""
     arguments = _parser().parse_args(argv)
-    module = importlib.import_module(f"sbmtl._cli.{arguments.module}")
-    arguments.warned = set()
-
-    def show_warning(message: object, *_: object, **__: object) -> None:
-        if str(message) not in arguments.warned:
-            arguments.warned.add(str(message))
-            say(f"Warning: {message}")
-
     try:
-        with warnings.catch_warnings():
-            warnings.showwarning = show_warning
+        with _console(arguments):
+            module = importlib.import_module(f"sbmtl._cli.{arguments.module}")
             getattr(module, arguments.command)(arguments)
-    except BrokenPipeError:  # the reader, such as head, has had enough
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except BrokenPipeError:
+        _discard(sys.stdout)
+        return 0 if arguments.is_done else 141
     except (ValueError, OSError, MemoryError, FloatingPointError) as error:
-        say(f"sbmtl: error: {error}")
+        say(f"sbmtl: error: {str(error) or type(error).__name__}")
         return 2
     except KeyboardInterrupt:
         say("sbmtl: interrupted")

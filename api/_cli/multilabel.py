@@ -14,7 +14,8 @@ from threadpoolctl import threadpool_limits
 from sbmtl._files.dataset import read_dataset
 
 METRICS = ("accuracy", "micro AUC", "macro AUC")
-_OPENML = {"yeast": (40597, 1500), "scene": (40595, 1211)}  # the id, and the training rows
+_OPENML = {"yeast": (40597, 1500, (0.0937, 0.139771)), "scene": (40595, 1211, (0.646467, 0.666435))}
+"""The id, the number of training rows, and how the first of them begins."""
 _FOLDS = 5
 
 
@@ -39,7 +40,7 @@ def load_multilabel(name: str, folder: str | None) -> tuple[np.ndarray, np.ndarr
             len(train[0]),
         )
         return X, Y, np.arange(len(X)) < n_train
-    data_id, n_train = _OPENML[name]
+    data_id, n_train, beginning = _OPENML[name]
     try:
         features, labels = fetch_openml(
             data_id=data_id, return_X_y=True, as_frame=True, n_retries=1
@@ -50,7 +51,13 @@ def load_multilabel(name: str, folder: str | None) -> tuple[np.ndarray, np.ndarr
             f"{name}-train.arff, {name}-test.arff and {name}.xml in a folder and pass it as --data."
         ) from error
     Y = np.isin(np.char.lower(labels.to_numpy(str)), ["true", "1"]).astype(float)
-    return features.to_numpy(float), Y, np.arange(len(Y)) < n_train
+    X = features.to_numpy(float)
+    firsts = np.flatnonzero(np.isclose(X[:, :2], beginning, rtol=0, atol=1e-6).all(1))
+    if not (first := [row for row in firsts if row in (0, len(X) - n_train)]):
+        raise ValueError(
+            f"OpenML's {name} does not show the standard split; pass Mulan's files as --data."
+        )
+    return X, Y, np.roll(np.arange(len(X)) < n_train, first[0])
 
 
 def scores(Y: np.ndarray, probabilities: np.ndarray) -> dict[str, float]:

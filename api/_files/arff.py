@@ -15,7 +15,8 @@ from sbmtl.inference._helpers.memory import require_memory
 from .table import Table, tidy
 
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
-_FIELD = re.compile(rf"\s*((?:\d+\s+)?(?:{_QUOTED})|[^,]*?)\s*(,|$)")
+_TOKEN = re.compile(rf"{_QUOTED}|[{{}}]|[^\s,{{}}]+")  # commas and white space both separate
+_WEIGHT = re.compile(r"(.*\S)[\s,]*\{\s*([\d.eE+-]+)\s*\}")
 _ATTRIBUTE = re.compile(rf"@attribute\s+({_QUOTED}|[^\s{{]+)\s*(\S.*)", re.IGNORECASE)
 _UNTIL_COMMENT = re.compile(rf"(?:{_QUOTED}|[^%])*")
 _ESCAPES = {"n": "\n", "t": "\t", "r": "\r"}
@@ -27,53 +28,39 @@ def _unquote(token: str) -> str:
     return tidy(re.sub(r"\\(.)", lambda match: _ESCAPES.get(match[1], match[1]), token[1:-1]))
 
 
-def _split(text: str) -> list[str]:
-    if "'" not in text and '"' not in text:
-        return [token.strip() for token in text.split(",")]
-    tokens = []
-    for match in _FIELD.finditer(text):
-        tokens.append(match[1])
-        if not match[2]:
-            break
-    return tokens
-
-
 def _attribute(line: str) -> tuple[str, dict[str, int] | str]:
-    """The name, and the codes of the levels or else "numeric" or "string"."""
+    """The name, and the codes of the levels or else "numeric", "string" or "date"."""
     if not (match := _ATTRIBUTE.fullmatch(line)):
         raise ValueError("expected @attribute NAME TYPE")
     name, kind = _unquote(match[1]), match[2]
     if kind.startswith("{") and kind.endswith("}"):
-        return name, {
-            level: i for i, level in enumerate(dict.fromkeys(map(_unquote, _split(kind[1:-1]))))
-        }
-    if re.match("numeric|real|integer", kind, re.IGNORECASE):
-        return name, "numeric"
-    if re.match("string|date", kind, re.IGNORECASE):
-        return name, "string"
-    raise ValueError(f"attribute {name!r} has the unsupported type {kind!r}")
+        levels = dict.fromkeys(map(_unquote, _TOKEN.findall(kind[1:-1])))
+        return name, {level: i for i, level in enumerate(levels)}
+    if not (known := re.match("numeric|real|integer|(string|date)", kind.lower())):
+        raise ValueError(f"attribute {name!r} has the unsupported type {kind!r}")
+    return name, known[1] or "numeric"
 
 
 def _entries(line: str, n_columns: int) -> list[tuple[int, str]]:
-    if not line.startswith("{"):
-        if len(tokens := _split(line)) != n_columns:
+    tokens = _TOKEN.findall(line)
+    if tokens[0] != "{":
+        if len(tokens) != n_columns:
             raise ValueError(f"{len(tokens)} values, but the header declares {n_columns}")
         return list(enumerate(tokens))
-    if not line.endswith("}"):
-        raise ValueError("a sparse row must end with }")
-    entries = []
-    for token in _split(line[1:-1]) if line[1:-1].strip() else []:
-        if not (match := re.fullmatch(r"(\d+)\s+(.+)", token)) or int(match[1]) >= n_columns:
-            raise ValueError(f"{token!r} is not an index below {n_columns} and a value")
-        entries.append((int(match[1]), match[2]))
-    return entries
+    indices, values = tokens[1:-1:2], tokens[2:-1:2]
+    is_valid = all(index.isdigit() and int(index) < n_columns for index in indices)
+    if not is_valid or tokens[-1] != "}" or len(indices) != len(values):
+        raise ValueError(
+            f"a sparse row is pairs of an index below {n_columns} and a value, in braces"
+        )
+    return list(zip(map(int, indices), values, strict=True))
 
 
 def _number(token: str, name: str, kind: dict[str, int] | str, strings: dict[str, int]) -> float:
     """A value, or the code of a level."""
     if token == "?":
         return np.nan
-    if kind == "string":
+    if kind in ("string", "date"):
         return strings.setdefault(_unquote(token), len(strings))
     try:
         if isinstance(kind, str):
@@ -86,7 +73,7 @@ def _number(token: str, name: str, kind: dict[str, int] | str, strings: dict[str
 
 def _mulan_labels(path: Path) -> list[str]:
     stem = re.sub(r"\.arff(\.gz)?$", "", path.name, flags=re.IGNORECASE)
-    for name in (stem, re.sub(r"[-_](train|test)$", "", stem)):
+    for name in (stem, re.sub(r"([-_](train|test))?([-_]sparse)?$", "", stem)):
         if (listing := path.with_name(f"{name}.xml")).is_file():
             try:
                 nodes = ElementTree.parse(listing).iterfind(".//{*}label")
@@ -108,6 +95,7 @@ def read_arff(path: Path, text: str) -> Table:
         raise ValueError(f"{path} is not an ARFF file: it has no @data line.")
     require_memory(3 * start * (len(lines) - start), f"Reading {path}")
     relation, attributes, strings, number = "", [], {"": 0}, 0
+    frequencies = {}
     try:
         for number, line in lines[:start]:  # noqa: B007
             if line.lower().startswith("@relation"):
@@ -115,7 +103,9 @@ def read_arff(path: Path, text: str) -> Table:
             else:
                 attributes.append(_attribute(line))
         values = np.zeros((len(lines) - start - 1, len(attributes)))
-        for row, (number, line) in zip(values, lines[start + 1 :], strict=True):  # noqa: B007
+        for row, (number, line) in zip(values, lines[start + 1 :], strict=True):
+            if line.endswith("}") and (weighted := _WEIGHT.fullmatch(line)):
+                line, frequencies[number] = weighted[1], float(weighted[2])
             for j, token in _entries(line, len(attributes)):
                 row[j] = _number(token, *attributes[j], strings)
     except ValueError as error:
@@ -127,12 +117,20 @@ def read_arff(path: Path, text: str) -> Table:
         if kind != "numeric":
             levels = list(kind if isinstance(kind, dict) else strings)
             column = pd.Categorical.from_codes(np.nan_to_num(column, nan=-1).astype(int), levels)
-        columns[j] = np.asarray(column, dtype=object) if kind == "string" else column
+        columns[j] = np.asarray(column, dtype=object) if kind in ("string", "date") else column
     names = [name for name, _ in attributes]
     cells = pd.DataFrame(columns, index=[number for number, _ in lines[start + 1 :]])
-    count = int(match[1]) if (match := re.search(r"\s-C\s+(-?\d+)", relation)) else 0
+    count = int(match[1]) if (match := re.search(r":(?:.*\s)?-C\s+(-?\d+)", relation)) else 0
     targets = names[:count] if count > 0 else names[count:]
     if not count:
         position = {name: j for j, name in enumerate(names)}
         targets = sorted(_mulan_labels(path), key=lambda name: position.get(name, -1))
-    return Table(str(path), cells.set_axis(names, axis=1), default_targets=tuple(targets))
+    return Table(
+        str(path),
+        cells.set_axis(names, axis=1),
+        default_targets=tuple(targets),
+        unusable={name: "dates or times" for name, kind in attributes if kind == "date"},
+        frequencies=pd.Series(frequencies).reindex(cells.index, fill_value=1.0)
+        if frequencies
+        else None,
+    )

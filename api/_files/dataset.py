@@ -1,32 +1,24 @@
-"""From a user's file to features and targets."""
+"""From a user's file to features and targets.
+
+A training file is read by deciding a schema, and every later file by applying it.
+"""
 
 import dataclasses
-import fnmatch
 import os
-import re
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
-import numpy as np
 import pandas as pd
 
 from sbmtl.inference._data.encoding import level_name
 from sbmtl.inference._helpers.checks import check_choice, listed
 from sbmtl.inference._helpers.files import File
 from sbmtl.inference._posterior import Posterior, fit_of
-from sbmtl.inference._results.fit import Reading
+from sbmtl.inference._results.schema import Schema
 
-from .columns import Parser
+from . import columns, roles
+from .cells import Cells, read_cells
 from .readers import read_table
-from .table import Table, fold, tidy
-
-type Names = str | Sequence[str]
-
-MOST_LEVELS = 1000
-_ID_NAME = re.compile(r"(.*[\W_])?(id|ids|identifier)")
-_NUMBERING_NAME = re.compile(
-    r"(.*[\W_])?(index|idx|row|no\.?|nr|number|sample|subject|patient)|column 1|#"
-)
+from .table import UNNAMED_FIRST, Names, Table, as_list, tidy
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -45,129 +37,54 @@ class Dataset:
     """The columns of X that are not to be shrunk."""
     notices: tuple[str, ...] = ()
     """What was read, and each choice that was made on the way."""
-    _reading: Reading = dataclasses.field(default=Reading(), repr=False)
+    _schema: Schema = dataclasses.field(default=Schema(), repr=False)
+    sample_weight: pd.Series | None = None
+    """The instance weights of an ARFF file that has them."""
 
 
-def reading_of(dataset: Dataset) -> Reading:
-    return dataset._reading
-
-
-def as_list(names: Names | None) -> list[str]:
-    return [] if names is None else [names] if isinstance(names, str) else list(names)
-
-
-def select(table: Table, patterns: Names | None, option: str) -> list[str]:
-    """The columns that these names or globs stand for."""
-    columns, chosen = table.cells.columns, []
-    for pattern in as_list(patterns):
-        if found := table.find(pattern):
-            chosen.append(found)
-        elif "," in pattern:
-            chosen += select(table, [part for part in pattern.split(",") if part.strip()], option)
-        elif matches := [c for c in columns if fnmatch.fnmatchcase(fold(c), fold(pattern))]:
-            chosen += matches
-        else:
-            raise ValueError(
-                f"{table.path} has no column {pattern!r}, named in {option}. "
-                f"Its columns are {listed(columns, 10)}."
-            )
-    return list(dict.fromkeys(chosen))
+def schema_of(dataset: Dataset) -> Schema:
+    return dataset._schema
 
 
 def _hints(*patterns: Names | None) -> list[str]:
     return [part for names in patterns for name in as_list(names) for part in name.split(",")]
 
 
-def _ids(table: Table, name: str) -> pd.Index:
-    cells = table.cells[select(table, name, "--id")[0]]
-    return pd.Index([tidy(level_name(c)) if pd.notna(c) else "" for c in cells], name=cells.name)
+def _with_id(table: Table, id: str | None, is_transposed: bool = False) -> Table:
+    """Row names have no heading of their own, so they answer to any that no column has."""
+    if id is None or table.find(id) or not (is_transposed or table.names[0] == UNNAMED_FIRST):
+        return table
+    return dataclasses.replace(table, cells=table.cells.rename(columns={table.names[0]: id}))
 
 
-def _join(table: Table, other: Table, id: str, notices: list[str]) -> tuple[Table, Table]:
+def _ids(table: Table, id: str) -> pd.Index:
+    name = table.select(id, "--id")[0]
+    return pd.Index(table.texts(name).tolist(), name=name)
+
+
+def _join(first: Cells, second: Cells, id: str, notices: list[str]) -> tuple[Cells, Cells]:
     """The rows that share an id, in the order of the first table."""
-    ours, theirs = _ids(table, id), _ids(other, id)
-    for source, ids in [(table, ours), (other, theirs)]:
+    ours, theirs = _ids(first.table, id), _ids(second.table, id)
+    for cells, ids, others in [(first, ours, theirs), (second, theirs, ours)]:
         if (bad := ids.duplicated() | (ids == "")).any():
             problem = f"the id {ids[bad][0]!r} is empty or repeated, so the files cannot be joined."
-            raise source.error(str(ids.name), source.cells.index[bad][0], problem)
-    position = theirs.get_indexer(ours)
-    if not (n_shared := int((position >= 0).sum())):
-        raise ValueError(f"{table.path} and {other.path} have no {id!r} in common.")
-    for source in (table, other):
-        if n_left := len(source.cells) - n_shared:
-            notices.append(
-                f"Left out {n_left} row(s) of {source.path} whose id the other file lacks."
+            raise cells.table.error(str(ids.name), cells.numbers.index[bad][0], problem)
+        if len(lone := ids.difference(others, sort=False)) == len(ids):
+            raise ValueError(
+                f"{first.table.path} and {second.table.path} have no {id!r} in common."
             )
-    return (
-        dataclasses.replace(table, cells=table.cells[position >= 0]),
-        dataclasses.replace(other, cells=other.cells.iloc[position[position >= 0]]),
+        if len(lone):
+            notices.append(
+                f"Left out {len(lone)} row(s) of {cells.table.path} "
+                f"whose id the other file lacks: {listed(lone)}."
+            )
+    position = theirs.get_indexer(ours)
+    return first.take(first.numbers.index[position >= 0]), second.take(
+        second.numbers.index[position[position >= 0]]
     )
 
 
-def _looks_like_id(name: str, values: pd.Series) -> bool:
-    n_distinct, count = values.nunique(), values.count()
-    is_named_id = bool(_ID_NAME.fullmatch(fold(name)) or re.search("[a-z]I[dD]$", name))
-    if isinstance(values.dtype, pd.CategoricalDtype):
-        return n_distinct == count > 2 or n_distinct > (20 if is_named_id else max(20, count / 2))
-    present = values.dropna().to_numpy()
-    if (present % 1).any() or n_distinct <= 2:
-        return False
-    is_counter = count >= 10 and present[0] in (0, 1) and bool((np.diff(present) == 1).all())
-    is_numbering = n_distinct == count and bool(_NUMBERING_NAME.fullmatch(fold(name)))
-    return is_named_id or is_counter or is_numbering
-
-
-def _features(
-    parser: Parser, names: list[str], categorical: list[str], kept: list[str]
-) -> pd.DataFrame:
-    columns, path = {}, parser.table.path
-    for name in names:
-        values = None if name in categorical else parser.numbers(name)
-        if values is None:
-            values = parser.categories(name)
-            if name not in categorical:
-                parser.refuse_dates(name, values)
-        is_declared = isinstance(parser.table.cells[name].dtype, pd.CategoricalDtype)
-        if not values.count():
-            parser.notices.append(f"Left out column {name!r}, which is empty.")
-        elif name not in (*categorical, *kept) and not is_declared and _looks_like_id(name, values):
-            parser.notices.append(
-                f"Left out column {name!r}, which looks like an identifier. Name it in --id to "
-                "carry it through, or in --keep or --categorical to use it as a feature."
-            )
-        elif values.dtype.kind != "f" and values.nunique() > MOST_LEVELS:
-            raise ValueError(
-                f"{path}: column {name!r} has over {MOST_LEVELS} categories; ignore it."
-            )
-        else:
-            columns[name] = values
-    if not columns:
-        raise ValueError(f"{path} has no column left to use as a feature.")
-    return pd.DataFrame(columns)
-
-
-def _targets(
-    parser: Parser, names: list[str], binary: list[str], continuous: list[str], positive: list[str]
-) -> pd.DataFrame:
-    columns = {}
-    for name in names:
-        values = parser.numbers(name, required=name in continuous)
-        values = parser.categories(name) if values is None else values
-        if not values.count():
-            raise ValueError(f"{parser.table.path}: the target {name!r} has no value.")
-        is_label = (
-            values.dtype.kind != "f" or values.nunique() == 2 or values.dropna().isin([0, 1]).all()
-        )
-        if name in binary or (is_label and name not in continuous):
-            values = parser.labels(name, values, positive)
-        columns[name] = values
-    counted = {fold(v.cat.categories[1]) for v in columns.values() if v.dtype.kind != "f"}
-    if unused := [label for label in positive if fold(label) not in counted]:
-        raise ValueError(f"No binary target has the label {listed(unused)}, named in --positive.")
-    return pd.DataFrame(columns)
-
-
-def _describe(path: str, X: pd.DataFrame, Y: pd.DataFrame) -> list[str]:
+def _describe(path: str, X: pd.DataFrame, Y: pd.DataFrame, schema: Schema) -> list[str]:
     kinds: dict[str, list[str]] = {}
     for name, dtype in Y.dtypes.items():
         kind = "Continuous targets"
@@ -178,27 +95,126 @@ def _describe(path: str, X: pd.DataFrame, Y: pd.DataFrame) -> list[str]:
         f"Read {len(X):,} rows from {path}: {X.shape[1]:,} feature columns, {Y.shape[1]:,} targets."
     ]
     lines += [f"{kind}: {listed(names, 20)}." for kind, names in kinds.items()]
-    if categories := [name for name, dtype in X.dtypes.items() if dtype.kind != "f"]:
-        lines.append(f"Categories, one group each: {listed(categories, 20)}.")
+    if categories := [
+        f"{n!r} ({listed(d.categories)})" for n, d in X.dtypes.items() if d.kind != "f"
+    ]:
+        more = f" and {len(categories) - 20} more" if len(categories) > 20 else ""
+        lines.append(f"Categories, one group each: {', '.join(categories[:20])}{more}.")
     if n_missing := int(Y.isna().to_numpy().sum()):
         lines.append(f"{n_missing:,} target values are missing; the rest of their rows is used.")
-    return lines
+    return lines + schema.describe()
 
 
-def read_groups(file: File, table: Table, features: Sequence[str]) -> tuple[str, ...]:
+def _read_groups(
+    file: File, table: Table, features: Sequence[str], encoding: str | None
+) -> tuple[str, ...]:
     """A two-column file of features (names or globs) and their groups. The rest stand alone."""
-    listing = read_table(file, ["feature", "group"])
-    if listing.cells.shape[1] != 2:
+    listing = read_table(file, ["feature", "group"], encoding=encoding)
+    if len(listing.names) != 2:
         raise ValueError(f"{listing.path} must have two columns, feature and group.")
-    entries = [(str(a), tidy(level_name(b))) for a, b in listing.cells.to_numpy()]
-    if table.find(listing.cells.columns[0]):  # there was no header
-        entries.append(tuple(listing.cells.columns))
+    entries = [[tidy(level_name(cell)) for cell in row] for row in listing.cells.to_numpy()]
+    if table.find(listing.names[0]):  # there was no header
+        entries.append(listing.names)
     assigned: dict[str, str] = {}
     for pattern, group in entries:
-        for name in select(table, pattern, listing.path) if group else ():
+        for name in table.select(pattern, listing.path) if group else ():
             if assigned.setdefault(name, group) != group:
                 raise ValueError(f"{listing.path} puts {name!r} in two groups.")
     return tuple(assigned.get(name, name) for name in features)
+
+
+def decide(
+    table: Table,
+    second: Table | None,
+    schema: Schema,
+    named: Mapping[str, Names | None],
+    groups: File | None = None,
+    summary_rows: str | None = None,
+) -> Dataset:
+    """Read training tables. ``named`` holds the options that name columns, and ``positive``."""
+    notices = [*table.notices, *(second.notices if second else ())]
+    first = other = roles.data_rows(read_cells(table, schema), summary_rows, notices)
+    both = table
+    if second is not None and schema.id is not None:
+        other = roles.data_rows(read_cells(second, schema), summary_rows, notices)
+        first, other = _join(first, other, schema.id, notices)
+        both = Table(
+            table.path, pd.DataFrame(0, [0], list(dict.fromkeys(table.names + second.names)))
+        )
+
+    def chosen(option: str, among: Table = both) -> list[str]:
+        return among.select(named.get(option), f"--{option}")
+
+    ids, covariates = (
+        [t.select(schema.id, "--id") for t in (table, other.table)],
+        chosen("covariates"),
+    )
+    unwanted = {*ids[0], *ids[1], *chosen("ignore")}
+    names = chosen("targets", other.table) or other.table.select(
+        other.table.default_targets, "its list of labels"
+    )
+    if second is not None and not names:
+        names = [name for name in second.names if name not in (*unwanted, *covariates)]
+    if not names:
+        raise ValueError(
+            f"Say with --targets which columns of {table.path} to predict: "
+            f"{listed(table.names, 10)}."
+        )
+    if clash := [
+        name for name in covariates if name in {*names, *unwanted, *table.default_targets}
+    ]:
+        raise ValueError(f"{listed(clash)} in --covariates is also a target, the id, or ignored.")
+    others = [
+        n
+        for n in (*table.default_targets, *both.names[len(table.names) :])
+        if n not in (*names, *unwanted, *covariates)
+    ]
+    if others:
+        notices.append(
+            f"Left out {listed(others, 20)}: among the targets, "
+            "but named neither in --targets nor in --covariates."
+        )
+
+    left_out, options = (
+        {*names, *unwanted, *others},
+        (chosen("categorical"), chosen("keep") + covariates, notices),
+    )
+    X = roles.features(first, [name for name in table.names if name not in left_out], *options)
+    if joined := [name for name in covariates if name not in table.cells]:
+        X = X.join(roles.features(other, joined, *options).set_axis(X.index))
+    kinds = chosen("binary", other.table), chosen("continuous", other.table)
+    Y = roles.targets(other, names, *kinds, as_list(named.get("positive")), notices)
+    frequencies = None if table.frequencies is None else table.frequencies[X.index]
+    X.index = Y.index = X.index if schema.id is None else _ids(first.table, schema.id)
+    schema = first.schema.including(other.schema, joined)
+    return Dataset(
+        X=X,
+        Y=Y,
+        likelihood=tuple("gaussian" if dtype.kind == "f" else "probit" for dtype in Y.dtypes),
+        groups=None if groups is None else _read_groups(groups, both, list(X), schema.encoding),
+        covariates=tuple(name for name in covariates if name in X),
+        notices=(*_describe(os.path.basename(table.path), X, Y, schema), *notices),
+        _schema=schema,
+        sample_weight=None if frequencies is None else frequencies.set_axis(X.index),
+    )
+
+
+def apply(
+    table: Table, schema: Schema, levels: Mapping[str, Sequence[str] | None], notices: list[str]
+) -> pd.DataFrame:
+    """Read these columns as they were decided: categories with these levels, or else numbers."""
+    found = {name: table.find(name) for name in levels}
+    if absent := [name for name, column in found.items() if column is None]:
+        raise ValueError(f"{table.path} lacks the column {listed(absent)}, which the model needs.")
+    wanted = table.cells[list(found.values())].set_axis(list(found), axis=1)
+    cells = read_cells(dataclasses.replace(table, cells=wanted), schema)
+    numeric = columns.numbers(cells, [name for name, known in levels.items() if not known])
+    text = [
+        columns.categories(cells, n, notices, known).rename(n)
+        for n, known in levels.items()
+        if known
+    ]
+    return pd.concat([numeric, *text], axis=1)[list(levels)]
 
 
 def read_dataset(
@@ -218,8 +234,12 @@ def read_dataset(
     sheet: str | None = None,
     na_values: Names = (),
     decimal: str | None = None,
+    not_na: Names = (),
+    encoding: str | None = None,
+    transpose: bool = False,
+    summary_rows: str | None = None,
 ) -> Dataset:
-    """Read CSV, TSV (also gzipped), Excel, Parquet, NPZ or ARFF, as ``sbmtl fit`` does.
+    """Read CSV, TSV (also gzipped), Excel, Parquet, Stata, NPZ or ARFF, as ``sbmtl fit`` does.
 
     Columns are given by name or glob. An ambiguous file raises ValueError with the cause.
 
@@ -241,6 +261,14 @@ def read_dataset(
         A file with two columns, feature and group.
     sheet, na_values, decimal
         The workbook's sheet, further spellings of a missing value, and ``"."`` or ``","``.
+    not_na
+        Spellings, such as ``"NA"``, that are a category and not a missing value.
+    encoding
+        Of a text file, if it is not Unicode or Windows-1252.
+    transpose
+        Whether the file has a row per feature and a column per sample.
+    summary_rows
+        ``"skip"`` or ``"keep"`` rows such as Total or Mean at either end, which are else an error.
 
     Returns
     -------
@@ -255,55 +283,26 @@ def read_dataset(
     ('probit',)
     """
     check_choice("decimal", decimal, (None, ".", ","))
-    own_targets = targets if targets_file is None else None
-    table = target_table = read_table(path, _hints(own_targets, id, ignore, covariates), sheet)
-    notices = list(table.notices)
+    check_choice("summary_rows", summary_rows, (None, "skip", "keep"))
+    if targets_file is not None and id is None:
+        raise ValueError("--targets-file needs --id, the column that joins the two files.")
+    hints = _hints(targets if targets_file is None else None, id, ignore, covariates)
+    table, second = (
+        _with_id(read_table(path, hints, sheet, encoding, transpose), id, transpose),
+        None,
+    )
     if targets_file is not None:
-        if id is None:
-            raise ValueError("--targets-file needs --id, the column that joins the two files.")
-        other = read_table(targets_file, _hints(targets, id))
-        notices += other.notices
-        table, target_table = _join(table, other, id, notices)
-    names = select(target_table, targets or target_table.default_targets, "--targets")
-    if targets_file is not None and not names:
-        names = [c for c in target_table.cells if c not in select(target_table, id, "--id")]
-    if not names:
-        raise ValueError(
-            f"Say with --targets which columns of {path} to predict: {listed(table.cells, 10)}."
-        )
-
-    left_out = {
-        *names,
-        *table.default_targets,
-        *select(table, id, "--id"),
-        *select(table, ignore, "--ignore"),
-    }
-    unshrunk = select(table, covariates, "--covariates")
-    if clash := [name for name in unshrunk if name in left_out]:
-        raise ValueError(f"{listed(clash)} in --covariates is also a target, the id, or ignored.")
-    X = _features(
-        Parser(table, as_list(na_values), decimal, notices),
-        [name for name in table.cells if name not in left_out],
-        select(table, categorical, "--categorical"),
-        select(table, keep, "--keep") + unshrunk,
+        second = _with_id(read_table(targets_file, _hints(targets, id), encoding=encoding), id)
+    schema = Schema(
+        id=id,
+        na_values=tuple(as_list(na_values)),
+        not_na=tuple(as_list(not_na)),
+        decimal=decimal,
+        encoding=encoding,
     )
-    Y = _targets(
-        Parser(target_table, as_list(na_values), decimal, notices),
-        names,
-        select(target_table, binary, "--binary"),
-        select(target_table, continuous, "--continuous"),
-        as_list(positive),
-    )
-    X.index = Y.index = X.index if id is None else _ids(table, id)
-    return Dataset(
-        X,
-        Y,
-        tuple("gaussian" if dtype.kind == "f" else "probit" for dtype in Y.dtypes),
-        None if groups is None else read_groups(groups, table, list(X)),
-        tuple(name for name in unshrunk if name in X),
-        (*_describe(os.path.basename(table.path), X, Y), *notices),
-        Reading(id=id, na_values=tuple(as_list(na_values))),
-    )
+    named = {"targets": targets, "ignore": ignore, "keep": keep, "covariates": covariates}
+    named |= {"categorical": categorical, "binary": binary, "continuous": continuous}
+    return decide(table, second, schema, named | {"positive": positive}, groups, summary_rows)
 
 
 def read_features(
@@ -314,8 +313,12 @@ def read_features(
     sheet: str | None = None,
     na_values: Names | None = None,
     decimal: str | None = None,
+    encoding: str | None = None,
+    transpose: bool = False,
 ) -> Dataset:
     """Read the columns that ``posterior`` was fitted to, by name, as ``sbmtl predict`` does.
+
+    They are read as the training file was, and every row of the file is kept.
 
     Parameters
     ----------
@@ -323,8 +326,10 @@ def read_features(
         A file of any format that :func:`read_dataset` reads.
     posterior
         The fit that is to predict.
-    id, sheet, na_values, decimal
-        As for :func:`read_dataset`. ``id`` and ``na_values`` default to those of the fit.
+    id, na_values, decimal, encoding
+        As for :func:`read_dataset`; by default those of the fit.
+    sheet, transpose
+        As for :func:`read_dataset`.
 
     Returns
     -------
@@ -332,23 +337,19 @@ def read_features(
         With no targets.
     """
     check_choice("decimal", decimal, (None, ".", ","))
-    encoding, reading = fit_of(posterior).preprocessing.encoding, fit_of(posterior).reading
-    table = read_table(path, encoding.columns, sheet)
-    spellings = reading.na_values if na_values is None else as_list(na_values)
-    parser, columns = Parser(table, spellings, decimal, list(table.notices)), {}
-    found = {name: table.find(name) for name in encoding.columns}
-    if absent := [name for name, column in found.items() if column is None]:
-        raise ValueError(f"{table.path} lacks the column {listed(absent)}, which the model needs.")
-    for (name, column), levels in zip(found.items(), encoding.levels, strict=True):
-        assert column is not None
-        columns[name] = (
-            parser.categories(column, levels) if levels else parser.numbers(column, True)
+    fitted, schema = fit_of(posterior).preprocessing.encoding, fit_of(posterior).schema
+    if na_values is not None:
+        schema = schema._replace(na_values=tuple(as_list(na_values)))
+    if decimal is not None:
+        schema = schema._replace(decimal=decimal, other_decimal=())
+    table = read_table(path, fitted.columns, sheet, encoding or schema.encoding, transpose)
+    table, notices = _with_id(table, id or schema.id, transpose), list(table.notices)
+    X = apply(table, schema, dict(zip(fitted.columns, fitted.levels, strict=True)), notices)
+    if id := id or table.find(schema.id or ""):
+        X.index = _ids(table, id)
+    if fitted.impute and (n_missing := int(X.isna().to_numpy().sum())):
+        notices.append(
+            f"{n_missing:,} missing feature values were imputed, in "
+            f"{listed(X.columns[X.isna().any()])}."
         )
-    X: Any = pd.DataFrame(columns)
-    id = id or (table.find(reading.id) if reading.id else None)
-    X.index = X.index if id is None else _ids(table, id)
-    if encoding.impute and (n_missing := int(X.isna().to_numpy().sum())):
-        parser.notices.append(
-            f"{n_missing:,} missing feature values were replaced by the training mean."
-        )
-    return Dataset(X, X[[]], notices=tuple(parser.notices))
+    return Dataset(X, X[[]], notices=tuple(notices))

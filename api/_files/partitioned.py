@@ -1,25 +1,47 @@
 """A folder of Parquet files as a data set that stays on disk."""
 
+import dataclasses
+from collections.abc import Mapping
+
+import numpy as np
 import pandas as pd
 
-from sbmtl.inference._helpers.checks import listed
-from sbmtl.inference._results.fit import Reading
+from sbmtl.inference._helpers.files import File
+from sbmtl.inference._results.schema import Schema
 
-from .dataset import Dataset, File, Names, read_groups, select
-from .table import Table
+from .dataset import Dataset, apply, decide, schema_of
+from .readers import typed_table
+from .roles import MOST_LEVELS
+from .table import Names
+
+_FIRST_ROWS = 1000
+
+
+def _telling_rows(part: pd.DataFrame, targets: list[int]) -> pd.DataFrame:
+    """The rows that show each column's extremes, and the values of its text and its targets."""
+    part, rows = part.reset_index(drop=True), set()
+    for j, (_, column) in enumerate(part.items()):
+        if (column := column.dropna()).dtype.kind in "biuf" and len(column):
+            rows |= {column.idxmin(), column.idxmax()}
+        if column.dtype.kind not in "biuf" or j in targets:
+            most = 4 if column.dtype.kind in "biuf" else MOST_LEVELS + 1
+            rows |= set(column.astype(str).drop_duplicates().index[:most])
+    return part.loc[sorted(rows)]
+
+
+def _apply(part: pd.DataFrame, path: File, schema: Schema, like: pd.DataFrame) -> pd.DataFrame:
+    if part.empty:
+        return like
+    levels = {str(n): None if d.kind == "f" else list(d.categories) for n, d in like.dtypes.items()}
+    return (
+        apply(typed_table(path, part), schema, levels, []).astype(like.dtypes).set_axis(part.index)
+    )
 
 
 def read_partitioned(
-    path: File,
-    targets: Names | None,
-    *,
-    id: str | None = None,
-    ignore: Names = (),
-    covariates: Names = (),
-    binary: Names = (),
-    groups: File | None = None,
+    path: File, schema: Schema, named: Mapping[str, Names | None], groups: File | None
 ) -> Dataset:
-    """Parquet has types, so no cell is inspected: booleans, text and ``binary`` are the labels."""
+    """Decide the schema as in memory, from a sample of the rows, and apply it to each partition."""
     try:
         import dask.dataframe as dd
     except ImportError:
@@ -27,27 +49,16 @@ def read_partitioned(
     frame = dd.read_parquet(path)
     if not len(frame.columns):
         raise ValueError(f"{path} holds no Parquet files.")
-    table = Table(str(path), pd.DataFrame(0, [0], frame.columns))
-    if not (names := select(table, targets, "--targets")):
-        raise ValueError(
-            f"Say with --targets which columns to predict: {listed(frame.columns, 10)}."
-        )
-    left_out = {*names, *select(table, id, "--id"), *select(table, ignore, "--ignore")}
-    features = [name for name in frame.columns if name not in left_out]
-    labels = select(table, binary, "--binary")
-    labels = [name for name in names if name in labels or frame.dtypes[name].kind in "bO"]
-    Y = frame[names].astype({name: float for name in names if name not in labels})
-    notices = [
-        f"Reading {path} in {frame.npartitions} partitions: {len(features)} feature columns."
-    ]
-    for kind, chosen in [("Binary", labels), ("Continuous", [n for n in names if n not in labels])]:
-        notices += [f"{kind} targets: {listed(chosen, 20)}."] if chosen else []
-    return Dataset(
-        frame[features],
-        Y,
-        tuple("probit" if name in labels else "gaussian" for name in names),
-        None if groups is None else read_groups(groups, table, features),
-        tuple(select(table, covariates, "--covariates")),
-        tuple(notices),
-        Reading(id=id),
+    frame = frame.reset_index(drop=frame.index.name is None)
+    heading = typed_table(path, pd.DataFrame(0, [0], frame.columns))
+    targets = np.flatnonzero(np.isin(heading.names, heading.select(named["targets"], "--targets")))
+    telling = frame.map_partitions(_telling_rows, targets.tolist(), meta=frame._meta).compute()
+    sample = pd.concat([frame.partitions[0].compute()[:_FIRST_ROWS], telling], ignore_index=True)
+    dataset = decide(
+        typed_table(path, sample.drop_duplicates()), None, schema, named, groups, "keep"
     )
+    like = pd.concat([dataset.X, dataset.Y], axis=1).iloc[:0].reset_index(drop=True)
+    rows = frame.map_partitions(_apply, path, schema_of(dataset), like=like, meta=like)
+    read = f"Reading {path} in {frame.npartitions} partitions. Counts below are of a sample."
+    X, Y = rows[list(dataset.X)], rows[list(dataset.Y)]
+    return dataclasses.replace(dataset, X=X, Y=Y, notices=(read, *dataset.notices))

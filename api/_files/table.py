@@ -1,16 +1,21 @@
 """A file's cells before any column is given a role."""
 
 import dataclasses
+import fnmatch
+import functools
 import re
 import unicodedata
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 import pandas as pd
 
+from sbmtl.inference._data.encoding import level_name
 from sbmtl.inference._helpers.checks import listed
 
+type Names = str | Sequence[str]
+
+UNNAMED_FIRST = "column 1"
 _INVISIBLE = re.compile("[\x00-\x08\x0e-\x1f\u200b\ufeff]")
 
 
@@ -24,6 +29,10 @@ def fold(text: str) -> str:
     return unicodedata.normalize("NFKC", tidy(text)).casefold()
 
 
+def as_list(names: Names | None) -> list[str]:
+    return [] if names is None else [names] if isinstance(names, str) else list(names)
+
+
 @dataclasses.dataclass(frozen=True)
 class Table:
     """``cells`` is indexed by the row numbers that a user sees in the file."""
@@ -33,27 +42,54 @@ class Table:
     delimiter: str | None = None
     default_targets: tuple[str, ...] = ()
     notices: tuple[str, ...] = ()
+    unusable: Mapping[str, str] = dataclasses.field(default_factory=dict)  # what such columns hold
+    frequencies: pd.Series | None = None
 
     def __post_init__(self) -> None:
-        names = self.cells.columns
-        if names.has_duplicates:
-            repeated = names[names.duplicated()].unique()
-            raise ValueError(f"{self.path} has more than one column named {listed(repeated)}.")
+        if len(repeated := self.cells.columns[self.cells.columns.duplicated()]):
+            raise ValueError(f"{self.path} has more than one column named {listed(set(repeated))}.")
         if self.cells.empty:
             raise ValueError(f"{self.path} has no data rows.")
+
+    @functools.cached_property
+    def names(self) -> list[str]:
+        return self.cells.columns.tolist()
 
     def find(self, name: str) -> str | None:
         """The column with this name, or failing that the only one that differs in case."""
         if tidy(name) in self.cells.columns:
             return tidy(name)
-        alike = [column for column in self.cells.columns if fold(column) == fold(name)]
+        alike = [column for column in self.names if fold(column) == fold(name)]
         return alike[0] if len(alike) == 1 else None
 
-    def error(self, column: str, row: Any, problem: str) -> ValueError:
+    def select(self, patterns: Names | None, option: str) -> list[str]:
+        """The columns that these names or globs stand for."""
+        chosen = []
+        for pattern in as_list(patterns):
+            if found := self.find(pattern):
+                chosen.append(found)
+            elif "," in pattern:
+                chosen += self.select([part for part in pattern.split(",") if part.strip()], option)
+            elif matches := [c for c in self.names if fnmatch.fnmatchcase(fold(c), fold(pattern))]:
+                chosen += matches
+            else:
+                raise ValueError(
+                    f"{self.path} has no column {pattern!r}, named in {option}. Its columns are "
+                    f"{listed(self.names, 10)}. If those are samples, use --transpose."
+                )
+        return list(dict.fromkeys(chosen))
+
+    def texts(self, name: str) -> pd.Series:
+        """The tidy text of every cell of a column."""
+        codes, distinct = self.cells[name].factorize()
+        found = [tidy(level_name(value)) for value in distinct.tolist()]
+        return pd.Series(np.array([*found, ""], object)[codes], self.cells.index, object)
+
+    def error(self, column: str, row: object, problem: str) -> ValueError:
         return ValueError(f"{self.path}, row {row}, column {column!r}: {problem}")
 
 
-def numbered(frame: pd.DataFrame, names: Iterable[Any] | None = None) -> pd.DataFrame:
+def numbered(frame: pd.DataFrame, names: Iterable[object] | None = None) -> pd.DataFrame:
     """Tidy the names, and count the rows from one."""
     names = [tidy(str(name)) for name in (frame.columns if names is None else names)]
     return frame.set_axis(names, axis=1).set_axis(np.arange(1, len(frame) + 1))

@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from sbmtl.inference._helpers.files import replacing
+from sbmtl.inference._helpers.files import write_whole
 
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 _NUMBER = re.compile(r"[-+]?\d+\.?\d*")
@@ -21,10 +21,9 @@ def write_csv(table: pd.DataFrame, path: str | None) -> None:
     """Write UTF-8 to a file, replacing it only once whole, or to standard output."""
     table = table.apply(lambda column: column.map(_as_text) if column.dtype.kind == "O" else column)
     table = table.rename(columns=_as_text)
-    if path is None:
-        sys.stdout.flush()
-        sys.stdout.buffer.write(table.to_csv(index=False, lineterminator="\n").encode())
-        sys.stdout.buffer.flush()
-        return
-    with replacing(path) as draft:
-        table.to_csv(draft, index=False, lineterminator="\n", compression=None)
+    content = table.to_csv(index=False, lineterminator="\n").encode()
+    if path is not None:
+        return write_whole(path, content)
+    sys.stdout.flush()
+    sys.stdout.buffer.write(content)
+    sys.stdout.buffer.flush()

@@ -7,7 +7,7 @@ import jinja2
 import sbmtl
 from sbmtl.inference._auto.methods import METHODS
 from sbmtl.inference._data.tables import Table
-from sbmtl.inference._helpers.files import File, replacing
+from sbmtl.inference._helpers.files import File, write_whole
 from sbmtl.inference._posterior import Posterior, fit_of
 
 from . import figures
@@ -69,5 +69,4 @@ def write_report(
             "bound": None if fit_of(posterior).elbo is None else figures.bound(posterior),
         },
     )
-    with replacing(path) as draft:
-        draft.write_text(page, encoding="utf-8")
+    write_whole(path, page.encode())

@@ -7,6 +7,7 @@ from scipy.special import ndtri
 from sklearn.calibration import calibration_curve
 from sklearn.metrics import log_loss, roc_auc_score
 
+from sbmtl.inference._data.rows import paired_targets
 from sbmtl.inference._data.tables import Table
 from sbmtl.inference._posterior import Posterior, fit_of
 
@@ -42,10 +43,11 @@ def _binary(y: np.ndarray, probability: np.ndarray, rate: float) -> dict[str, An
 def score_held_out(posterior: Posterior, X: Table, Y: Table) -> HeldOut:
     """Score a posterior on rows that it was not fitted to."""
     record = fit_of(posterior).preprocessing
-    targets, is_label = record.encoding.encode_targets(Y), record.likelihoods.is_label
     mean, std = (part.reshape(len(part), -1) for part in posterior.predict(X, return_std=True))
-    if len(mean) != len(targets):
-        raise ValueError(f"X has {len(mean)} rows, but Y has {len(targets)}.")
+    targets, is_label = (
+        paired_targets(record.encoding, X, Y, len(mean)),
+        record.likelihoods.is_label,
+    )
     seen = ~np.isnan(targets)
     continuous: list[dict[str, Any]] = []
     binary: list[dict[str, Any]] = []

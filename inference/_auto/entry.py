@@ -7,7 +7,7 @@ import numpy as np
 from ...models._model import Model
 from ...models.likelihoods import BY_NAME
 from .._data.problem import Problem, make_problem
-from .._data.source import read_source
+from .._data.source import read_source, with_data_order
 from .._data.tables import Table
 from .._ep.result import to_posterior
 from .._ep.run import Runner, make_ep_problem
@@ -19,11 +19,12 @@ from .methods import check_support
 from .noise import UNRELATED_NOTICE, fit_noise
 
 
-def _check_model(method: str, model: Model) -> None:
+def _checked_model(method: str, model: Model, X: Table, Y: Table) -> Model:
     if not isinstance(model, Model):
         raise TypeError(f"model must be a Model, such as Model(priors.StudentT()); got {model!r}.")
     names = np.unique(model.likelihood).tolist()
     check_support(method, model.prior, model.noise, {name: BY_NAME[name] for name in names})
+    return with_data_order(model, X, Y)
 
 
 def _nothing_to_fit(method: str, problem: Problem, elbo: np.ndarray | None = None) -> Posterior:
@@ -84,7 +85,7 @@ def fit_ep(
     """
     check_stopping(max_iter, tol)
     check_choice("backend", backend, BACKENDS)
-    _check_model("ep", model)
+    model = _checked_model("ep", model, X, Y)
     if choose_noise:
         if model.noise_variance is not None:
             raise ValueError(
@@ -140,7 +141,8 @@ def fit_vi(
         Stop when the bound rises by less than ``tol`` × P(N + D) per sweep, over ten sweeps. A
         fit that reaches ``max_iter`` first warns.
     impute
-        Replace missing features by their mean, here and at prediction, and do not refuse them.
+        Impute missing features from the other features, here and at prediction, where that
+        widens the interval. Otherwise they are refused.
     progress
         Show a bar on standard error once the fit has taken a few seconds.
 
@@ -162,7 +164,7 @@ def fit_vi(
     check_choice("guide", guide, ("paper", "joint"))
     check_choice("start", start, ("both", "uniform", "ard"))
     check_stopping(max_iter, tol)
-    _check_model("vi", model)
+    model = _checked_model("vi", model, X, Y)
     problem = make_problem(model, read_source(model, X, Y, sample_weight, impute))
     if not problem.n_tasks:
         return _nothing_to_fit("vi", problem, elbo=np.zeros(0))
@@ -235,7 +237,7 @@ def fit_nuts(
     check_choice("collapse", collapse, (None, True, False))
     if not 0 < target_accept < 1:
         raise ValueError(f"target_accept must lie between 0 and 1; got {target_accept!r}.")
-    _check_model("nuts", model)
+    model = _checked_model("nuts", model, X, Y)
     problem = make_problem(model, read_source(model, X, Y, sample_weight, impute))
     if not problem.n_tasks:
         return _nothing_to_fit("nuts", problem)

@@ -8,6 +8,7 @@ import numpy as np
 from scipy import sparse
 
 from .._helpers.checks import listed, warn
+from .._helpers.memory import require_memory
 from .tables import (
     Matrix,
     Table,
@@ -23,6 +24,8 @@ from .tables import (
     target_table,
 )
 
+UNSEEN = np.inf
+"""In the indicators of a level that the fit never saw. The user's own infinities are refused."""
 _KNOWN_PAIRS: list[tuple[Value, Value]] = [(0, 1), (-1, 1), ("no", "yes"), ("false", "true")]
 
 
@@ -63,9 +66,11 @@ def _labels(values: Iterable[Value], task: str) -> tuple[Value, ...]:
 
 
 def _seen_labels(column: Table, task: str) -> tuple[Value, ...]:
-    if hasattr(column, "cat") and column.cat.ordered and len(column.cat.categories) == 2:
-        return tuple(column.cat.categories.tolist())
-    return _labels(distinct_values(column), task)
+    seen = _labels(distinct_values(column), task)
+    if not (hasattr(column, "cat") and column.cat.ordered):
+        return seen
+    declared = column.cat.categories.tolist()
+    return tuple(label for label in declared if label in seen or len(declared) == 2)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -153,14 +158,26 @@ class Encoding:
                 )
         return value, value
 
-    def encode_features(self, X: Table) -> Matrix:
-        """An N×D array, dense or sparse. NaN stands for a value to replace by the mean."""
+    def encode_features(self, X: Table, training_means: np.ndarray | None = None) -> Matrix:
+        """An N×D array, dense or sparse, with NaN for a gap and ``UNSEEN`` for a new level.
+
+        With the features' ``training_means``, a level that had no training row is new too.
+        """
         X = match_columns(feature_table(X), self.columns, self.columns_named, "X")
         has_levels = any(self.levels)
         if has_levels and not is_frame(X):
             raise ValueError("The fit had categorical columns, so X must be a data frame.")
         if is_frame(X) and (has_levels or any(d.kind not in "biuf" for d in X.dtypes)):
-            return np.column_stack([self._encode_column(X, j) for j in range(X.shape[1])])
+            column_of_feature = self.column_of_feature
+            require_memory(
+                2 * len(X) * len(column_of_feature),
+                f"{len(column_of_feature):,} features and indicators",
+            )
+            means = (
+                np.full(len(column_of_feature), 0.5) if training_means is None else training_means
+            )
+            by_column = np.split(means, np.flatnonzero(np.diff(column_of_feature)) + 1)
+            return np.column_stack([self._encode_column(X, j, m) for j, m in enumerate(by_column)])
         if is_frame(X):
             X = X.to_numpy(dtype=float, na_value=np.nan)
         elif X.dtype.kind not in "biuf":
@@ -177,7 +194,7 @@ class Encoding:
             what = "infinity" if np.isinf(values[bad[0]]) else "NaN (a missing value)"
             raise ValueError(f"Column {column!r} of X holds {what} in row {bad[0]}.")
 
-    def _encode_column(self, X: Table, position: int) -> np.ndarray:
+    def _encode_column(self, X: Table, position: int, shares: np.ndarray) -> np.ndarray:
         name, levels, column = self.columns[position], self.levels[position], column_at(X, position)
         if not levels:
             values = as_floats(column, f"Column {name!r} of X")
@@ -185,15 +202,17 @@ class Encoding:
             return values
         codes, distinct = column.factorize()
         self._check_finite(np.where(codes < 0, np.nan, 0.0), name)
-        index = {level: i for i, level in enumerate(levels)}
+        shares = np.append(1 - shares, shares) if len(levels) == 2 else shares
+        index = {level: i for i, level in enumerate(levels) if shares[i] > 1e-12}
         found = [level_name(value) for value in distinct]
         if unseen := [level for level in found if level not in index]:
             warn(
                 f"Column {name!r} has the category {listed(unseen)}, unseen in the fit; "
-                "those rows get the average effect of the column."
+                "those rows get the average effect of the column, and a wider interval."
             )
-        codes = np.array([*(index.get(level, -1) for level in found), -1])[codes][:, None]
-        indicators = np.where(codes < 0, np.nan, codes == np.arange(len(levels)))
+        positions = np.array([*(index.get(level, -1) for level in found), -1])[codes]
+        indicators = (positions[:, None] == np.arange(len(levels))).astype(float)
+        indicators[positions < 0], indicators[codes < 0] = UNSEEN, np.nan
         return indicators[:, 1:] if len(levels) == 2 else indicators
 
     def encode_targets(self, Y: Table) -> np.ndarray:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .._helpers.memory import require_memory
 from .encoding import Encoding
 from .rows import Chunk, Rows, encode_chunk, local_rows
 from .tables import Table, as_table, count_tasks, is_dask
@@ -16,6 +17,15 @@ class Opened(NamedTuple):
     whole: Chunk | None  # all the rows at once, if they are in memory
 
 
+def _check_size(encoding: Encoding, n_rows: float) -> None:
+    n_features, n_tasks = len(encoding.column_of_feature), len(encoding.tasks)
+    require_memory(
+        8 * n_features * (min(n_rows, n_features) + 2 * n_tasks + 100) + 12 * n_tasks**2,
+        f"A fit with {n_features:,} features and {n_tasks:,} tasks",
+        "Use fewer features, categories or tasks.",
+    )
+
+
 def open_rows(
     X: Table, Y: Table, sample_weight: Table, is_label: Callable[[int], np.ndarray], impute: bool
 ) -> Opened:
@@ -23,8 +33,11 @@ def open_rows(
     if is_dask(X) and Y is not None:
         from .partitions import open_partitions  # Dask is an extra
 
-        return Opened(*open_partitions(X, Y, sample_weight, is_label, impute), whole=None)
+        encoding, rows = open_partitions(X, Y, sample_weight, is_label, impute)
+        _check_size(encoding, np.inf)
+        return Opened(encoding, rows, whole=None)
     X, Y = as_table(X, "X"), None if Y is None else as_table(Y, "Y")
     encoding = Encoding.learn(X, Y, is_label(count_tasks(Y)), impute)
+    _check_size(encoding, X.shape[0])
     whole = encode_chunk(encoding, X, Y, sample_weight)
     return Opened(encoding, local_rows(whole), whole)

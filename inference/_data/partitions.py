@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -12,7 +13,7 @@ from dask.delayed import Delayed
 
 from .encoding import Encoding
 from .rows import Chunk, Rows, encode_chunk
-from .tables import Table, count_tasks, is_dask, is_frame
+from .tables import Table, as_table, count_tasks, is_dask, is_frame
 
 type Partition = tuple[Delayed, Delayed, Delayed | None]
 """Of X, Y and sample_weight."""
@@ -62,21 +63,36 @@ class PartitionedRows[Piece](Rows[Piece]):
         return _compute(work, combine, self.partitions)
 
 
-def _partitions(table: Table, name: str, like: Table) -> list[Delayed]:
-    """One delayed piece per partition of X, holding whole rows."""
-    if not hasattr(table, "chunks") and is_dask(table):
-        return list(table.to_delayed(optimize_graph=False))
-    sizes = like.chunks[0] if hasattr(like, "chunks") else (np.nan,)
-    if np.isnan(sum(sizes)):
-        if not is_dask(table):
-            raise ValueError(f"X is a Dask collection, so {name} must be one, partitioned alike.")
-    else:
-        import dask.array as da
+def _pieces(table: Table) -> list[Delayed]:
+    """One per partition, each holding whole rows."""
+    if hasattr(table, "chunks") and table.ndim == 2:
+        table = table.rechunk({1: -1}) if table.numblocks[1] > 1 else table
+    pieces = table.to_delayed(optimize_graph=False)
+    return pieces if isinstance(pieces, list) else list(pieces.ravel())
 
-        if len(table) != sum(sizes):
-            raise ValueError(f"X has {sum(sizes)} rows, but {name} has {len(table)}.")
-        table = da.asarray(table).rechunk({0: sizes})
-    return list((table.rechunk({1: -1}) if table.ndim == 2 else table).to_delayed().ravel())
+
+def _row_counts(X: Table) -> list[int]:
+    if hasattr(X, "chunks") and not np.isnan(X.shape[0]):
+        return list(X.chunks[0])
+    return list(dask.compute(*map(dask.delayed(len), _pieces(X))))
+
+
+def _partitioned_like(X: Table, table: Table, name: str) -> list[Any]:
+    """Y or sample_weight, which can also be in memory, or one weight for all."""
+    if table is None or np.isscalar(table):
+        return [table] * len(_pieces(X))
+    is_sized_array = hasattr(table, "chunks") and is_dask(table) and not np.isnan(table.shape[0])
+    if is_dask(table) and not is_sized_array:
+        return _pieces(table)
+    counts = _row_counts(X)
+    table = table if is_sized_array else as_table(table, name)
+    if table.shape[0] != sum(counts):
+        raise ValueError(f"X has {sum(counts)} rows, but {name} has {table.shape[0]}.")
+    if is_sized_array:
+        return _pieces(table.rechunk({0: tuple(counts)}))
+    by_position = table.iloc if hasattr(table, "iloc") else table
+    ends = itertools.pairwise([0, *itertools.accumulate(counts)])
+    return [dask.delayed(by_position[start:stop], traverse=False) for start, stop in ends]
 
 
 def _learn(is_label: np.ndarray, impute: bool, X: Table, Y: Table, _: Table) -> Encoding:
@@ -85,23 +101,23 @@ def _learn(is_label: np.ndarray, impute: bool, X: Table, Y: Table, _: Table) -> 
 
 def _without_rows(table: Table) -> Table:
     """The columns and their types."""
-    is_table = is_dask(table) and not hasattr(table, "chunks")
-    return table._meta if is_table else np.empty((0, *np.shape(table)[1:]))
+    if not is_dask(table):
+        table = as_table(table, "Y")
+        return table.iloc[:0] if hasattr(table, "iloc") else table[:0]
+    return np.empty((0, *table.shape[1:])) if hasattr(table, "chunks") else table._meta
 
 
 def open_partitions(
     X: Table, Y: Table, sample_weight: Table, is_label: Callable[[int], np.ndarray], impute: bool
 ) -> tuple[Encoding, PartitionedRows[Chunk]]:
-    features, targets = _partitions(X, "X", X), _partitions(Y, "Y", X)
-    frequencies: list[Any] = [None] * len(features)
-    if sample_weight is not None:
-        frequencies = _partitions(sample_weight, "sample_weight", X)
+    features, targets = _pieces(X), _partitioned_like(X, Y, "Y")
+    frequencies = _partitioned_like(X, sample_weight, "sample_weight")
     if not len(features) == len(targets) == len(frequencies):
         raise ValueError("X, Y and sample_weight must have the same partitions.")
     partitions = list(zip(features, targets, frequencies, strict=True))
 
     labels = is_label(count_tasks(_without_rows(Y)))
-    has_text = is_frame(X) and any(dtype.kind == "O" for dtype in X.dtypes)
+    has_text = is_frame(X) and any(dtype.kind in "OU" for dtype in X.dtypes)
     if has_text or labels.any():  # only a pass can find the categories and the labels
         encoding = _compute(functools.partial(_learn, labels, impute), Encoding.merge, partitions)
     else:

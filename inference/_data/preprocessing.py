@@ -8,7 +8,8 @@ from scipy import sparse
 from ...models._layout import Label, in_model_order
 from ...models.likelihoods import TaskLikelihoods
 from .encoding import Encoding
-from .tables import Matrix, dense_floats
+from .feature_model import FeatureModel
+from .tables import Matrix, Table, dense_floats
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -35,11 +36,21 @@ class Preprocessing:
     y_average: np.ndarray  # of the observed targets; ``y_mean`` is what was subtracted
     y_mean: np.ndarray
     y_scale: np.ndarray
+    feature_model: FeatureModel | None = None  # a model of format 1 has none
+
+    def encode_new_features(self, X: Table) -> Matrix:
+        """For prediction, with a warning of what the training rows never showed."""
+        if self.feature_model is None:
+            return self.encoding.encode_features(X)
+        features = self.encoding.encode_features(X, training_means=self.x_mean)
+        self.feature_model.warn_if_wild(features, self.encoding)
+        return features
 
     def internal_features(self, encoded: Matrix) -> np.ndarray:
-        """(n, D) encoded features to (n, D + 1). NaN becomes the mean."""
-        scaled = (dense_floats(encoded) - self.x_mean) * self.x_factor
-        scaled[np.isnan(scaled)] = 0
+        """(n, D) encoded features to (n, D + 1). A gap becomes the mean."""
+        scaled = dense_floats(encoded) - self.x_mean
+        scaled[~np.isfinite(scaled)] = 0
+        scaled *= self.x_factor
         return np.hstack([scaled @ self.feature_map, np.ones((len(scaled), 1))])
 
     def model_features(self, encoded: Matrix) -> np.ndarray:

@@ -201,6 +201,7 @@ def make_problem(
         y_average=targets.mean,
         y_mean=y_mean,
         y_scale=y_scale,
+        feature_model=source.feature_model,
     )
     data = _make_data(source, record, products, norms)
     feature_variance = products.diagonal()[layout.order].sum() / summary.total

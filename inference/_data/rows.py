@@ -11,6 +11,7 @@ import numpy as np
 from scipy import sparse
 
 from .encoding import Encoding
+from .labelled import check_rows
 from .tables import Matrix, Table, dense_floats
 
 _CHUNK_CELLS = 2**21
@@ -84,12 +85,21 @@ def local_rows(whole: Chunk) -> LocalRows[Chunk]:
     return LocalRows(whole.split, is_small=len(whole.targets) * whole.width <= most)
 
 
-def encode_chunk(encoding: Encoding, X: Table, Y: Table, sample_weight: Table = None) -> Chunk:
-    """Encode and check rows, leaving out those of frequency zero."""
-    features, targets = encoding.encode_features(X), encoding.encode_targets(Y)
-    n_rows = features.shape[0]
+def paired_targets(encoding: Encoding, X: Table, Y: Table, n_rows: int) -> np.ndarray:
+    """Y encoded, once it is known to go with the rows of X."""
+    targets = encoding.encode_targets(Y)
     if len(targets) != n_rows:
         raise ValueError(f"X has {n_rows} rows, but Y has {len(targets)}.")
+    check_rows(X, Y, "Y")
+    return targets
+
+
+def encode_chunk(encoding: Encoding, X: Table, Y: Table, sample_weight: Table = None) -> Chunk:
+    """Encode and check rows, leaving out those of frequency zero."""
+    features = encoding.encode_features(X)
+    n_rows = features.shape[0]
+    targets = paired_targets(encoding, X, Y, n_rows)
+    check_rows(X, sample_weight, "sample_weight")
     frequencies = np.asarray(1.0 if sample_weight is None else sample_weight, dtype=float)
     if frequencies.shape not in [(), (n_rows,)]:
         raise ValueError(f"sample_weight has shape {frequencies.shape}, but X has {n_rows} rows.")

@@ -5,21 +5,19 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...models._labelled import names_of
 from ...models._layout import Label, resolve_groups
-from ...models._model import Model, likelihoods_of
+from ...models._model import Model, likelihoods_of, match_labels
 from ...models.likelihoods import TaskLikelihoods
-from .._helpers.checks import listed, warn
-from .._helpers.memory import require_memory
+from .._helpers.checks import listed
+from .doubtful import warn_of_doubtful_values
 from .encoding import Encoding
-from .opening import Opened, open_rows
-from .rows import Chunk, Rows
+from .feature_model import FeatureModel, impute_rows
+from .opening import open_rows
+from .rows import Chunk, Rows, local_rows
 from .statistics import Statistics, contents_of
 from .summary import Summary, summarize
 from .tables import Table
-
-_OUTLIER_DEVIATIONS = 30
-_FEWEST_FOR_OUTLIERS = 20
-_NORMAL_5_TO_95_RANGE = 3.29
 
 
 class Source(NamedTuple):
@@ -27,6 +25,7 @@ class Source(NamedTuple):
 
     encoding: Encoding
     summary: Summary
+    feature_model: FeatureModel
     rows: Rows[Chunk] | None
     whole: Chunk | None
     notices: tuple[str, ...] = ()
@@ -44,52 +43,28 @@ def feature_groups(model: Model, encoding: Encoding) -> tuple[list[Label], list[
     )
 
 
-def _has_outlier(column: np.ndarray) -> bool:
-    values = column[~np.isnan(column)]
-    if len(values) < _FEWEST_FOR_OUTLIERS:
-        return False
-    low, median, high = np.quantile(values, [0.05, 0.5, 0.95], method="nearest")
-    robust_std = (high - low) / _NORMAL_5_TO_95_RANGE
-    return robust_std > 0 and np.abs(values - median).max() > _OUTLIER_DEVIATIONS * robust_std
-
-
-def _outlier_notices(likelihoods: TaskLikelihoods, encoding: Encoding, whole: Chunk) -> list[str]:
-    gaussian = np.flatnonzero(likelihoods.is_conjugate)
-    found = [encoding.tasks[p] for p in gaussian if _has_outlier(whole.targets[:, p])]
-    if not found:
-        return []
-    message = (
-        f"Target {listed(found)} has values over {_OUTLIER_DEVIATIONS} robust deviations from its "
-        "median. The noise is taken as Gaussian, so they can dominate the fit: check them, or "
-        "transform the target."
-    )
-    warn(message)
-    return [message]
-
-
 def _checked(likelihoods: TaskLikelihoods, chunk: Chunk) -> Chunk:
     likelihoods.check(chunk.targets)
     return chunk
 
 
-def _fill_gaps(means: np.ndarray, chunk: Chunk) -> Chunk:
-    return chunk._replace(features=np.where(np.isnan(chunk.features), means, chunk.features))
-
-
-def _impute(opened: Opened) -> tuple[Opened, list[str]]:
-    encoding, rows, whole = opened
-    summary = summarize(rows, with_scatter=False)
-    first_features = np.unique(encoding.column_of_feature, return_index=True)[1]
-    n_missing = summary.n_missing[first_features]
-    if not n_missing.any():
-        return opened, []
-    fill = functools.partial(_fill_gaps, summary.columns.mean[: len(encoding.features)])
-    notice = (
-        f"{n_missing.sum():,} missing feature values were replaced by their column's "
-        f"mean, in {listed(encoding.columns[j] for j in np.flatnonzero(n_missing))}."
+def with_data_order(model: Model, X: Table, Y: Table) -> Model:
+    """The model with its labelled values matched to the columns of the data."""
+    if not isinstance(X, Statistics):
+        return match_labels(model, names_of(X), names_of(Y))
+    encoding = contents_of(X)[0]
+    columns, tasks = (
+        encoding.columns if encoding.columns_named else None,
+        encoding.tasks if encoding.tasks_named else None,
     )
-    filled = None if whole is None else fill(whole.dense())
-    return Opened(encoding, rows.map(fill), filled), [notice]
+    return match_labels(model, columns, tasks)
+
+
+def _gap_notices(encoding: Encoding, summary: Summary) -> list[str]:
+    n_missing = summary.n_missing[np.unique(encoding.column_of_feature, return_index=True)[1]]
+    names = listed(encoding.columns[j] for j in np.flatnonzero(n_missing))
+    notice = f"{n_missing.sum():,} missing feature values were imputed from the others, in {names}."
+    return [notice] if n_missing.any() else []
 
 
 def read_source(
@@ -103,24 +78,31 @@ def read_source(
             raise ValueError("Statistics already hold the targets and weights; pass them alone.")
         if not likelihoods_of(model, len(X.y_mean)).is_conjugate.all():
             raise ValueError("Statistics serve Gaussian tasks only; labels need the rows.")
-        return Source(*contents_of(X), rows=None, whole=None)
+        encoding, summary = contents_of(X)
+        return Source(encoding, summary, FeatureModel.of(summary, len(X.x_mean)), None, None)
 
-    opened = open_rows(X, Y, sample_weight, lambda n: likelihoods_of(model, n).is_label, impute)
-    n_features, n_tasks = len(opened.encoding.features), len(opened.encoding.tasks)
-    n_shrunk = n_features - len(feature_groups(model, opened.encoding)[1])
-    n_axes = n_shrunk if opened.whole is None else min(len(opened.whole.targets), n_shrunk)
-    require_memory(
-        8 * n_features * (n_axes + 2 * n_tasks + 100) + 12 * n_tasks**2,
-        f"A fit with {n_features:,} features and {n_tasks:,} tasks",
-        "Use fewer features or tasks.",
+    encoding, rows, whole = open_rows(
+        X,
+        Y,
+        sample_weight,
+        is_label=lambda n_tasks: likelihoods_of(model, n_tasks).is_label,
+        impute=impute,
     )
-    (encoding, rows, whole), notices = _impute(opened) if impute else (opened, [])
-    likelihoods = likelihoods_of(model, n_tasks)
+    likelihoods, n_features = likelihoods_of(model, len(encoding.tasks)), len(encoding.features)
+    n_shrunk = n_features - len(feature_groups(model, encoding)[1])
+    is_wide = whole is not None and 0 < len(whole.targets) < n_shrunk
     if whole is None:
         rows = rows.map(functools.partial(_checked, likelihoods))
     else:
         likelihoods.check(whole.targets)
-        notices += _outlier_notices(likelihoods, encoding, whole)
-    is_wide = 0 < n_axes < n_shrunk
     summary = summarize(rows, with_scatter=not is_wide)
-    return Source(encoding, summary, rows, whole, tuple(notices))
+    notices = warn_of_doubtful_values(encoding, likelihoods, summary, whole)
+    can_impute = impute and summary.n_rows > 2 and np.isfinite(summary.columns.squares).all()
+    if can_impute and (of_gaps := _gap_notices(encoding, summary)):
+        rows, whole = impute_rows(rows, summary.columns.mean[:n_features], is_wide)
+        rows = rows if whole is None else local_rows(whole)
+        summary, notices = summarize(rows, with_scatter=not is_wide), notices + of_gaps
+    features = FeatureModel.of(summary, n_features)
+    if can_impute:
+        features = features.with_imputer(summary, whole)
+    return Source(encoding, summary, features, rows, whole, tuple(notices))

@@ -126,7 +126,7 @@ def add_rows(statistics: Statistics, X: Table, Y: Table, sample_weight: Table) -
     if is_dask(X):
         return statistics + Statistics.from_data(X, Y, sample_weight=sample_weight)
     chunk = encode_chunk(statistics._encoding, X, Y, sample_weight)
-    if np.isnan(chunk.features.sum()):
+    if not np.isfinite(chunk.features.sum()):
         raise ValueError(
             "X has a category that the first batch lacked. Give the column a categorical type "
             "that lists them all."

@@ -16,11 +16,24 @@ type Matrix = np.ndarray | sparse.csr_array
 
 
 def is_frame(table: Table) -> bool:
-    return hasattr(table, "columns") and hasattr(table, "shape")
+    return hasattr(table, "columns") and hasattr(type(table), "shape")
 
 
 def is_dask(table: Table) -> bool:
-    return hasattr(table, "__dask_graph__")
+    return hasattr(table, "to_delayed")
+
+
+def _is_arrow_text(dtype: Any) -> bool:
+    return hasattr(dtype, "pyarrow_dtype") and dtype.kind in "OU"
+
+
+def _without_arrow_text(table: Table) -> Table:
+    """Arrow's strings and dictionaries as pandas' own text and categories."""
+    if table.ndim == 2:
+        return table.apply(_without_arrow_text) if any(map(_is_arrow_text, table.dtypes)) else table
+    if not _is_arrow_text(table.dtype):
+        return table
+    return table.array.__arrow_array__().to_pandas().set_axis(table.index).rename(table.name)
 
 
 def as_table(table: Table, name: str) -> Table:
@@ -29,10 +42,12 @@ def as_table(table: Table, name: str) -> Table:
         return sparse.csr_array(table)
     if is_dask(table):
         table = table.compute()
+    if hasattr(table, "dims"):  # xarray's
+        table = table.to_numpy()
     if hasattr(type(table), "to_pandas"):
         table = table.to_pandas()
     if hasattr(table, "iloc"):
-        return table
+        return _without_arrow_text(table)
     if np.ma.isMaskedArray(table):
         return np.ma.filled(table.astype(float), np.nan)
     try:

@@ -12,7 +12,7 @@ from scipy.optimize import minimize
 from ...models._search_space import SearchSpace, find_roles, start_at_variance, typical_variance
 from ...models.priors import Prior, family_of
 from .._data.problem import Problem
-from .._numerics.backend import blas_threads
+from .._numerics.backend import one_blas_thread
 from .._numerics.grid import Grid
 from .._numerics.solver import TaskRotation
 from . import tuning
@@ -38,7 +38,7 @@ def maximize(
         return values[0], (values[1 : n + 1] - values[n + 1 :]) / (2 * _DIFFERENCE_STEP)
 
     options = {"method": "L-BFGS-B", "jac": True, "options": _SEARCH_OPTIONS}
-    with blas_threads(1):
+    with one_blas_thread():
         return minimize(loss, start, bounds=bounds.T, **options).x
 
 

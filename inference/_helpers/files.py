@@ -1,12 +1,20 @@
 """Writing a file so that a failure leaves the old one whole."""
 
-import contextlib
 import os
 import secrets
-from collections.abc import Iterator
+import tempfile
 from pathlib import Path
 
 type File = str | os.PathLike[str]
+
+
+def _is_replaceable(path: Path) -> bool:
+    """A device or a pipe is not."""
+    return path.is_file() or not path.exists()
+
+
+def _failure(path: File, error: OSError) -> OSError:
+    return type(error)(f"Cannot write {path}: {error.strerror or error}.")
 
 
 def check_destination(path: Path) -> None:
@@ -14,23 +22,32 @@ def check_destination(path: Path) -> None:
         raise FileNotFoundError(f"Cannot write {path}: the folder {path.parent} does not exist.")
     if path.is_dir():
         raise IsADirectoryError(f"Cannot write {path}: it is a folder.")
+    if _is_replaceable(path):
+        try:
+            tempfile.TemporaryFile(dir=path.resolve().parent).close()
+        except OSError as error:
+            raise _failure(path, error) from None
 
 
-@contextlib.contextmanager
-def replacing(path: File) -> Iterator[Path]:
-    """Give a temporary path that takes the place of ``path`` only once it is whole."""
-    check_destination(path := Path(path))
-    if path.exists() and not path.is_file():  # a device or a pipe cannot be replaced
-        yield path
-        return
-    path = path.resolve()
-    draft = path.with_name(f".sbmtl-{secrets.token_hex(6)}.part")
+def write_whole(destination: File, content: bytes | memoryview) -> None:
+    """Write beside the destination, and take its place only once all is on the disk."""
+    check_destination(path := Path(destination))
+    draft = path.resolve().with_name(f".sbmtl-{secrets.token_hex(6)}.part")
     try:
-        yield draft
-        with draft.open("r+b") as file:
+        if not _is_replaceable(path):
+            path.write_bytes(content)
+            return
+        with draft.open("wb") as file:
+            file.write(content)
+            file.flush()
             os.fsync(file.fileno())
         if path.exists():
             draft.chmod(path.stat().st_mode)
-        draft.replace(path)
+        draft.replace(path.resolve())
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise _failure(destination, error) from None
     finally:
-        draft.unlink(missing_ok=True)
+        if draft.exists():
+            draft.unlink()

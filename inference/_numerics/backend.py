@@ -2,8 +2,9 @@
 
 import functools
 import sys
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -34,14 +35,25 @@ def to_host[T](tree: T) -> T:
     return map_arrays(np.asarray, tree)
 
 
+_BLAS_LIMIT = threading.RLock()
+
+
 @functools.cache
 def _thread_pools() -> ThreadpoolController:
     return ThreadpoolController()
 
 
-def blas_threads(limit: int | None) -> AbstractContextManager[object]:
-    """Idle BLAS threads spin, and NumPy, SciPy and JAX each have their own to starve the rest."""
-    return _thread_pools().limit(limits=limit, user_api="blas")
+@contextmanager
+def one_blas_thread() -> Iterator[None]:
+    """Idle BLAS threads spin, and NumPy, SciPy and JAX each have their own to starve the rest.
+
+    The limit is the whole process's, so of fits that overlap only one sets and lifts it.
+    """
+    with ExitStack() as stack:
+        if _BLAS_LIMIT.acquire(blocking=False):
+            stack.callback(_BLAS_LIMIT.release)
+            stack.enter_context(_thread_pools().limit(limits=1, user_api="blas"))
+        yield
 
 
 class Backend:
@@ -65,10 +77,9 @@ class Backend:
     @contextmanager
     def running(self, factorized_size: int) -> Iterator[None]:
         """The context of a fit. No global setting outlasts it."""
-        threads = 1 if factorized_size < self.serial_size else None
         with (
             self.float64(),
-            blas_threads(threads),
+            one_blas_thread() if factorized_size < self.serial_size else nullcontext(),
             np.errstate(all="ignore"),  # the loop looks for results that are not finite
         ):
             yield

@@ -9,12 +9,12 @@ import xarray as xr
 from ...models._layout import Label, Layout
 from ...models._model import Model, layout_of
 from .._data.preprocessing import Preprocessing
-from .._data.rows import encode_chunk
+from .._data.rows import paired_targets
 from .._data.tables import Table
 from .._helpers.checks import check_count
 from .._helpers.memory import require_memory
 from .fit import Fit
-from .prediction import Mixture, cell_log_densities
+from .prediction import Mixture, cell_log_densities, filled_rows
 from .scales import Draws
 
 type Variables = dict[str, tuple[tuple[str, ...], np.ndarray]]
@@ -103,10 +103,13 @@ def _data_groups(
     fit: Fit, model: Model, rng: np.random.Generator, weights: np.ndarray, X: Table, Y: Table
 ) -> dict[str, Variables]:
     record, (n_chains, n_draws) = fit.preprocessing, weights.shape[:2]
-    rows = record.internal_features(record.encoding.encode_features(X))
+    filled, from_gaps = filled_rows(fit, record.encode_new_features(X))
+    rows = record.internal_features(filled)
     n_cells = n_chains * n_draws * len(rows) * len(record.y_mean)
     require_memory(6 * n_cells, "Draws for every row", "Ask for fewer draws, or pass fewer rows.")
     f = record.y_mean + record.y_scale * record.all_tasks(rows @ weights.mT)
+    if from_gaps.any():
+        f += np.sqrt(from_gaps) * rng.normal(size=f.shape)
     if fit.chains is None:
         root = np.linalg.cholesky(fit.estimates.noise)
     else:
@@ -119,7 +122,7 @@ def _data_groups(
     if Y is None:
         return groups
 
-    targets = encode_chunk(record.encoding, X, Y).targets
+    targets = paired_targets(record.encoding, X, Y, len(rows))
     std = np.einsum("...aa->...a", root)[..., None, :]
     if model.noise == "correlated":  # score each task given those before it
         if np.isnan(targets).any():

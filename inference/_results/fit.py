@@ -7,6 +7,7 @@ import numpy as np
 
 from .._data.preprocessing import Preprocessing
 from .scales import Draws, Scales
+from .schema import Schema
 from .weights import MeanWeights, Weights
 
 
@@ -37,13 +38,6 @@ class Chains(NamedTuple):
         return roots[..., None] * np.eye(roots.shape[-1]) if self.is_diagonal else roots
 
 
-class Reading(NamedTuple):
-    """How the training file was read, for the files that follow."""
-
-    id: str | None = None
-    na_values: tuple[str, ...] = ()
-
-
 @dataclasses.dataclass(frozen=True, eq=False)
 class Fit:
     preprocessing: Preprocessing
@@ -52,8 +46,15 @@ class Fit:
     scales: Scales | None = None  # None where only means are held
     chains: Chains | None = None
     elbo: np.ndarray | None = None
-    reading: Reading = Reading()  # noqa: RUF009
+    schema: Schema = Schema()  # noqa: RUF009
 
     def means_only(self) -> "Fit":
         weights = MeanWeights(self.weights.mean, self.estimates.fit_variance)
-        return dataclasses.replace(self, weights=weights, scales=None, chains=None)
+        record, features = self.preprocessing, self.preprocessing.feature_model
+        if features is not None:
+            record = dataclasses.replace(
+                record, feature_model=dataclasses.replace(features, imputer=None)
+            )
+        return dataclasses.replace(
+            self, preprocessing=record, weights=weights, scales=None, chains=None
+        )

@@ -6,9 +6,10 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import logsumexp
 
-from .._data.rows import encode_chunk, row_slices
-from .._data.tables import Matrix, Table
+from .._data.rows import paired_targets, row_slices
+from .._data.tables import Matrix, Table, dense_floats
 from .fit import Fit
+from .selection import coef_std
 
 
 class Mixture(NamedTuple):
@@ -17,6 +18,15 @@ class Mixture(NamedTuple):
     mean: np.ndarray
     variance: np.ndarray
     noise: np.ndarray
+
+
+def filled_rows(fit: Fit, features: Matrix) -> tuple[Matrix, np.ndarray]:
+    """New rows with their gaps filled, and the variance that those add to each task, n×P."""
+    record, features = fit.preprocessing, dense_floats(features)
+    if record.feature_model is None or np.isfinite(features).all():
+        return features, np.zeros((len(features), len(record.y_mean)))
+    coef = record.user_weights(fit.weights.mean)[0]
+    return record.feature_model.fill(features, record.encoding, coef, coef_std(fit))
 
 
 def _mixtures(fit: Fit, features: Matrix) -> Iterator[tuple[slice, Mixture]]:
@@ -28,10 +38,11 @@ def _mixtures(fit: Fit, features: Matrix) -> Iterator[tuple[slice, Mixture]]:
     noise = record.all_tasks(noise[:, None], fill=1.0) * record.y_scale**2
     width = features.shape[1] + fit.weights.n_components * len(record.y_mean)
     for rows in row_slices(features.shape[0], width):
-        mean, variance = fit.weights.components(record.internal_features(features[rows]))
+        filled, from_gaps = filled_rows(fit, features[rows])
+        mean, variance = fit.weights.components(record.internal_features(filled))
         mixture = Mixture(
             mean=record.y_mean + record.y_scale * record.all_tasks(mean),
-            variance=record.y_scale**2 * record.all_tasks(variance),
+            variance=record.y_scale**2 * record.all_tasks(variance) + from_gaps,
             noise=noise,
         )
         yield rows, mixture
@@ -41,7 +52,7 @@ def predict(fit: Fit, X: Table) -> tuple[np.ndarray, np.ndarray]:
     """The mean and standard deviation of a new target, N×P."""
     likelihoods, features = (
         fit.preprocessing.likelihoods,
-        fit.preprocessing.encoding.encode_features(X),
+        fit.preprocessing.encode_new_features(X),
     )
     mean, std = np.empty((2, features.shape[0], len(likelihoods)))
     for rows, mixture in _mixtures(fit, features):
@@ -57,7 +68,8 @@ def cell_log_densities(fit: Fit, targets: np.ndarray, mixture: Mixture) -> np.nd
 
 
 def log_predictive(fit: Fit, X: Table, Y: Table) -> float:
-    features, targets, _ = encode_chunk(fit.preprocessing.encoding, X, Y)
+    features = fit.preprocessing.encode_new_features(X)
+    targets = paired_targets(fit.preprocessing.encoding, X, Y, features.shape[0])
     if np.isnan(targets).all():
         raise ValueError("Y has no observed value to score.")
     total = 0.0

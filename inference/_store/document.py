@@ -33,6 +33,11 @@ class Record(NamedTuple):
     fields: dict[str, object]
 
 
+def reader(make: Callable[..., object], names: str) -> Callable[..., object]:
+    """For a record whose stored fields are today's keywords too."""
+    return lambda **stored: make(**{name: stored[name] for name in names.split()})
+
+
 def checksum(arrays: Arrays) -> str:
     digest = hashlib.sha256()
     for name in sorted(arrays):

@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from .._helpers.files import File, replacing
-from . import format1
+from .._helpers.files import File, write_whole
+from . import format1, format2
 from .document import Saved, checksum, pack, unpack
 from .writer import FORMAT_VERSION, to_record
 
 if TYPE_CHECKING:
     import xarray as xr
 
-_READERS = {1: format1.READERS}
+_READERS = {1: format1.READERS, 2: format2.READERS}
 _SHOWN_DRAWS, _SHOWN_FLOATS = 400, 400_000
 
 
@@ -39,8 +39,7 @@ def write(saved: Saved, path: File) -> None:
     variables = {name: (f"{name}_index", values) for name, values in arrays.items()}
     tree["sbmtl"] = xr.Dataset(variables, attrs={"sha256": checksum(arrays)})
     tree.attrs = {"format": "sbmtl", "format_version": FORMAT_VERSION}
-    with replacing(path) as draft:
-        tree.to_netcdf(draft, engine="h5netcdf")
+    write_whole(path, tree.to_netcdf(engine="h5netcdf"))  # HDF5 crashes if a write of its own fails
 
 
 def read(path: File) -> Saved:

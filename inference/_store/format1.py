@@ -12,15 +12,11 @@ from .._data.encoding import Encoding
 from .._data.preprocessing import Preprocessing
 from .._numerics.solver import Covariance
 from .._results.factors import Factors, QGamma, QGroupCovariance, QLatent, QLoadings
-from .._results.fit import Chains, Estimates, Fit, Reading
+from .._results.fit import Chains, Estimates, Fit
 from .._results.scales import GridScales, SampledScales, VariationalScales
+from .._results.schema import Schema
 from .._results.weights import GaussianWeights, MeanWeights, SampledWeights
-from .document import Saved
-
-
-def _reader(make: Callable[..., object], names: str) -> Callable[..., object]:
-    """For a record whose stored fields are today's keywords too."""
-    return lambda **stored: make(**{name: stored[name] for name in names.split()})
+from .document import Saved, reader
 
 
 def _preprocessing(stored: dict[str, Any], model: Model) -> Preprocessing:
@@ -60,7 +56,7 @@ def _sampled_scales(**stored: Any) -> tuple[SampledScales, Chains]:
     return SampledScales(stored["sites"]), chains
 
 
-def _posterior(**stored: Any) -> Saved:
+def read_posterior(**stored: Any) -> Saved:
     scales, chains = stored["_scales"] or (None, None)
     reading = stored["_reading"]
     fit = Fit(
@@ -70,7 +66,7 @@ def _posterior(**stored: Any) -> Saved:
         scales=scales,
         chains=chains,
         elbo=stored["_elbo"],
-        reading=Reading(id=reading.get("id"), na_values=reading.get("na_values", ())),
+        schema=Schema(id=reading.get("id"), na_values=reading.get("na_values", ())),
     )
     return Saved(
         method=stored["method"],
@@ -83,24 +79,24 @@ def _posterior(**stored: Any) -> Saved:
 
 
 READERS: dict[str, Callable[..., object]] = {
-    "posterior": _posterior,
-    "preprocessing": dict,  # completed by ``_posterior``, which has the model
-    "encoding": _reader(
+    "posterior": read_posterior,
+    "preprocessing": dict,  # completed by ``read_posterior``, which has the model
+    "encoding": reader(
         Encoding, "columns columns_named levels tasks tasks_named labels vector_target impute"
     ),
-    "estimates": _reader(Estimates, "std lfsr task_covariance noise fit_variance"),
-    "gaussian_weights": _reader(GaussianWeights, "mean covariance offset_variance"),
-    "sampled_weights": _reader(SampledWeights, "draws"),
-    "mean_weights": _reader(MeanWeights, "mean typical_variance"),
-    "covariance": _reader(Covariance, "roots basis spectrum task_basis task_precision"),
+    "estimates": reader(Estimates, "std lfsr task_covariance noise fit_variance"),
+    "gaussian_weights": reader(GaussianWeights, "mean covariance offset_variance"),
+    "sampled_weights": reader(SampledWeights, "draws"),
+    "mean_weights": reader(MeanWeights, "mean typical_variance"),
+    "covariance": reader(Covariance, "roots basis spectrum task_basis task_precision"),
     "variational_scales": _variational_scales,
     "grid_scales": _grid_scales,
     "sampled_scales": _sampled_scales,
-    "q_gamma": _reader(QGamma, "omega chi phi"),
-    "q_latent": _reader(QLatent, "mean gain covariance roots"),
-    "q_loadings": _reader(QLoadings, "mean covariance"),
-    "q_omega": _reader(QGroupCovariance, "dof root"),
-    "described_prior": _reader(priors.DescribedPrior, "description"),
+    "q_gamma": reader(QGamma, "omega chi phi"),
+    "q_latent": reader(QLatent, "mean gain covariance roots"),
+    "q_loadings": reader(QLoadings, "mean covariance"),
+    "q_omega": reader(QGroupCovariance, "dof root"),
+    "described_prior": reader(priors.DescribedPrior, "description"),
     # The fields of these are public arguments, and so are kept already.
     "model": Model,
     "inverse_wishart": priors.InverseWishart,

@@ -4,13 +4,14 @@ import dataclasses
 
 from ...models import priors
 from ...models._model import Model
+from .._data.feature_model import FeatureModel
 from .._data.preprocessing import Preprocessing
 from .._results.fit import Fit
 from .._results.scales import GridScales, SampledScales, VariationalScales
 from .._results.weights import GaussianWeights, MeanWeights, SampledWeights, Weights
 from .document import Record, Saved
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 def _record(tag: str, value: object, names: str, **more: object) -> Record:
@@ -48,6 +49,13 @@ def _preprocessing(record: Preprocessing) -> Record:
         encoding=_record("encoding", record.encoding, encoding),
         mixing=record.feature_map,
     )
+
+
+def _feature_model(model: FeatureModel | None) -> Record | None:
+    if model is None:
+        return None
+    imputer = None if model.imputer is None else _record("imputer", model.imputer, "factor n_rows")
+    return _record("feature_model", model, "mean std span", imputer=imputer)
 
 
 def _weights(weights: Weights) -> Record:
@@ -103,5 +111,6 @@ def to_record(saved: Saved) -> Record:
             "estimates", fit.estimates, "std lfsr task_covariance noise fit_variance"
         ),
         _elbo=fit.elbo,
-        _reading={"id": fit.reading.id, "na_values": fit.reading.na_values},
+        schema=_record("schema", fit.schema, "id na_values not_na decimal other_decimal encoding"),
+        feature_model=_feature_model(fit.preprocessing.feature_model),
     )

@@ -160,7 +160,9 @@ def test_table_1(name, least, data_folder):
 )
 def test_method_prior_and_means_only(method, prior, fitted, study, tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    options = ["--method", method, "--prior", prior, "--means-only", "--out", "m.nc"]
+    study = study.dropna(subset="level").drop(columns=["site", "ill"]).reset_index(drop=True)
+    study.to_csv("study.csv", index=False)
+    options = ["--method", method, "--prior", prior, "--rank", 0, "--means-only", "--out", "m.nc"]
     assert run("fit", "study.csv", "--targets", "level", "--id", "id", *options) == 0
     posterior = sbmtl.load("m.nc")
     assert (posterior.method, type(posterior.model.prior)) == (method, fitted)
@@ -169,7 +171,7 @@ def test_method_prior_and_means_only(method, prior, fitted, study, tmp_path, cap
     out, err = capsys.readouterr()
     table = pd.read_csv(io.StringIO(out))
     assert table["level"].corr(study["level"]) > 0.9
-    assert table["level_sd"].nunique() == 1
+    assert table["level_sd"][study.notna().all(axis=1)].nunique() == 1
     assert "Means only" in err
 
 
@@ -217,3 +219,16 @@ def test_help_imports_nothing_heavy():
         "import sys, sbmtl._cli.main as m; m._parser(); print(*{'jax', 'numpy'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code]).strip() == b""
+
+
+@pytest.mark.parametrize("test_rows_first", [False, True])
+def test_the_standard_split_is_found_in_a_download(test_rows_first, monkeypatch):
+    X = np.ones((2417, 2))
+    X[917 * test_rows_first] = 0.0937, 0.139771
+    download = pd.DataFrame(X), pd.DataFrame({"label": ["TRUE"] * 2417})
+    monkeypatch.delenv("SBMTL_DATA", raising=False)
+    monkeypatch.setattr(multilabel, "fetch_openml", lambda **options: download)
+    train = multilabel.load_multilabel("yeast", None)[2]
+    assert (train.sum(), train.argmax()) == (1500, 917 * test_rows_first)
+    with pytest.raises(ValueError, match="does not show the standard split"):
+        multilabel.load_multilabel("scene", None)

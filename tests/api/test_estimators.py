@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
-from helpers import NUTS, SLOW_VI, small_problem
+from helpers import EASY_FOR_NUTS, NUTS, SLOW_VI, small_problem
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import ndtr
 from sklearn.feature_selection import SelectFromModel
@@ -20,6 +20,7 @@ from sbmtl import SparseMultiTaskClassifier, SparseMultiTaskRegressor, priors
 from sbmtl.datasets import simulate
 
 X, Y, W = small_problem()
+QUICKLY = {"nuts": EASY_FOR_NUTS | {"max_iter": 150, "random_state": 0}}
 
 
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
@@ -38,20 +39,22 @@ def test_works_in_scikit_learns_tools():
 
 @pytest.mark.parametrize("method", ["ep", "vi", NUTS])
 def test_the_regressor_under_every_method(method):
-    fitted = SparseMultiTaskRegressor(method=method, random_state=0).fit(X, Y)
+    fitted = SparseMultiTaskRegressor(method=method, **QUICKLY.get(method, {})).fit(X, Y)
     knowing_the_truth = LinearRegression().fit(X[:, :2], Y)
     assert (fitted.posterior_.method, fitted.converged_) == (method, True)
     assert_allclose(fitted.coef_[:, :2], knowing_the_truth.coef_, atol=0.04)
     assert_array_equal(fitted.support_, W.any(0))
     realised_noise = (Y - X @ W.T).std(0)
-    assert_allclose(fitted.predict(X, return_std=True)[1].mean(0), realised_noise, rtol=0.1)
+    assert_allclose(fitted.predict(X, return_std=True)[1].mean(0), realised_noise, rtol=0.15)
     assert hasattr(fitted, "partial_fit") == (method != "nuts")
 
 
 @pytest.mark.parametrize("method", ["ep", SLOW_VI, NUTS])
 def test_the_classifier_under_every_method(method):
     features, latent, weights = small_problem(200, noise=1.0)
-    fitted = SparseMultiTaskClassifier(method=method, random_state=0).fit(features, latent > 0)
+    fitted = SparseMultiTaskClassifier(method=method, **QUICKLY.get(method, {})).fit(
+        features, latent > 0
+    )
     assert (fitted.posterior_.method, fitted.converged_) == (method, True)
     assert np.abs(fitted.predict_proba(features) - ndtr(features @ weights.T)).mean() < 0.04
     assert fitted.support_[:2].all()

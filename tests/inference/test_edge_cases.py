@@ -101,6 +101,7 @@ def test_many_low_rank_tasks_find_all_features(method):
     assert fit(method, truth.X, truth.Y).support().all()
 
 
+@pytest.mark.filterwarnings("ignore:NUTS did not converge")  # separable labels make it diverge
 @every_at_a_new_shape
 def test_constant_and_separable_labels(method):
     labels = np.column_stack([np.zeros(40), np.ones(40), X[:, 0] > 0, Y[:, :2] > 0])

@@ -41,9 +41,11 @@ def assert_same(first, second, features):
     )
 
 
+@pytest.mark.filterwarnings("ignore:NUTS did not converge")  # any draws will do
 @pytest.mark.parametrize("method", [SLOW_VI, "ep", NUTS])
 def test_every_method_comes_back_whole(method, tmp_path):
-    posterior = fit(method, X, Y, groups=[0, 0, 1, 2, 3, 3])
+    options = {"warmup": 10, "draws": 10} if method == "nuts" else {}
+    posterior = fit(method, X, Y, options=options, groups=[0, 0, 1, 2, 3, 3], rank=2)
     loaded = reloaded(posterior, tmp_path / "m.nc")
     assert_same(posterior, loaded, X)
     xr.testing.assert_equal(posterior.to_arviz(), loaded.to_arviz())
@@ -94,12 +96,11 @@ def test_a_users_prior_is_saved_as_a_description(tmp_path):
 
 
 def test_an_interrupted_write_leaves_the_old_file(tmp_path, monkeypatch):
-    def interrupted(self, path, **options):
-        Path(path).write_bytes(b"half")
+    def interrupted(descriptor):
         raise KeyboardInterrupt
 
     (tmp_path / "m.nc").write_bytes(b"old")
-    monkeypatch.setattr(xr.DataTree, "to_netcdf", interrupted)
+    monkeypatch.setattr("os.fsync", interrupted)
     with pytest.raises(KeyboardInterrupt):
         fit("ep", X, Y).save(tmp_path / "m.nc")
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"old"]
@@ -117,13 +118,13 @@ def test_damaged_and_newer_files_are_refused(tmp_path):
             sbmtl.load(path)
     path.write_bytes(whole)
     with h5py.File(path, "r+") as file:
-        file.attrs["format_version"] = 2
-    with pytest.raises(ValueError, match="version 2, which is newer"):
+        file.attrs["format_version"] = 3
+    with pytest.raises(ValueError, match="version 3, which is newer"):
         sbmtl.load(path)
 
 
 @pytest.mark.parametrize("path", sorted(FIXTURES.glob("format1_*.nc")), ids=lambda path: path.stem)
-def test_the_writer_keeps_to_the_stored_names_of_format_1(path):
+def test_format_2_is_format_1_with_a_schema_and_a_feature_model(path):
     def names(node):
         if isinstance(node, list):
             return set().union(*map(names, node))
@@ -136,4 +137,7 @@ def test_the_writer_keeps_to_the_stored_names_of_format_1(path):
         return names(json.loads(arrays["document"][()].tobytes()))
 
     with h5py.File(path) as file:
-        assert stored(pack(to_record(read(path)))) == stored(file["sbmtl"])
+        new, old = stored(pack(to_record(read(path)))), stored(file["sbmtl"])
+    assert old - new == {("posterior", "_reading")}
+    added = {name for tag, name in new - old if tag != "schema"}
+    assert added == {"schema", "feature_model"}

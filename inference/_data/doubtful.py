@@ -1,0 +1,63 @@
+"""Values in the training rows that are more likely a mistake than data."""
+
+import math
+
+import numpy as np
+
+from ...models.likelihoods import TaskLikelihoods
+from .._helpers.checks import listed, warn
+from .encoding import Encoding
+from .rows import Chunk
+from .summary import Columns, Summary
+from .tables import Matrix, dense_floats
+
+_OUTLIER_DEVIATIONS = 30
+_FEWEST_ROWS, _MOST_ROWS = 20, 2000
+_NORMAL_5_TO_95_RANGE = 3.29
+_LEAST_Z_OF_AN_OUTLIER = 3.5
+"""Fewer than 5% of the values can be that far out, which puts them this many deviations away."""
+_LARGEST_MEAN_FREQUENCY = 100
+
+
+def _wild_columns(values: Matrix, columns: Columns) -> list[int]:
+    """Those with values far from the median, by the quantiles of evenly spaced rows."""
+    farthest = np.maximum(columns.high - columns.mean, columns.mean - columns.low)
+    is_suspect = farthest**2 * columns.total > _LEAST_Z_OF_AN_OUTLIER**2 * columns.squares
+    suspects = np.flatnonzero(is_suspect)
+    sample = dense_floats(values[:: math.ceil(values.shape[0] / _MOST_ROWS)][:, suspects])
+    counts, ordered = (~np.isnan(sample)).sum(0), np.sort(sample, axis=0)  # NaN sorts last
+    places = np.round(np.outer([0.05, 0.5, 0.95], counts - 1)).astype(int)
+    low, median, high = np.take_along_axis(ordered, places, axis=0)
+    robust_std = (high - low) / _NORMAL_5_TO_95_RANGE
+    distance = np.maximum(columns.high[suspects] - median, median - columns.low[suspects])
+    is_wild = (robust_std > 0) & (distance > _OUTLIER_DEVIATIONS * robust_std)
+    return suspects[is_wild & (counts >= _FEWEST_ROWS)].tolist()
+
+
+def warn_of_doubtful_values(
+    encoding: Encoding, likelihoods: TaskLikelihoods, summary: Summary, whole: Chunk | None
+) -> list[str]:
+    """Returns the warnings, as notices."""
+    features, notices = encoding.features, []
+    if summary.total > _LARGEST_MEAN_FREQUENCY * summary.n_rows:
+        notices.append(
+            f"sample_weight counts frequencies, so these {summary.n_rows:,} rows stand for "
+            f"{summary.total:,.0f}, and intervals shrink to match. "
+            "Divide survey weights by their mean."
+        )
+    if whole is not None and summary.n_rows >= _FEWEST_ROWS:
+        far = f"has values over {_OUTLIER_DEVIATIONS} robust deviations from its median."
+        tasks = _wild_columns(whole.targets, summary.columns.take(slice(len(features), None)))
+        if names := [encoding.tasks[p] for p in tasks if likelihoods.of_task[p].is_conjugate]:
+            notices.append(
+                f"Target {listed(names)} {far} The noise is taken as Gaussian, so they can "
+                "dominate the fit: check them, or transform the target."
+            )
+        if wild := _wild_columns(whole.features, summary.columns.take(slice(len(features)))):
+            notices.append(
+                f"Feature {listed(features[j] for j in wild)} {far} They can decide its weight: "
+                "check them for a code that means missing, or transform the feature."
+            )
+    for notice in notices:
+        warn(notice)
+    return notices

@@ -1,0 +1,29 @@
+"""The reader of format 2: format 1, with the schema of the training file and a model of its
+features. The stored names are those in quotes.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from .._data.feature_model import FeatureModel
+from .._data.imputation import Imputer
+from .._results.schema import Schema
+from . import format1
+from .document import Saved, reader
+
+
+def _posterior(**stored: Any) -> Saved:
+    saved = format1.read_posterior(**stored, _reading={})
+    record = dataclasses.replace(saved.fit.preprocessing, feature_model=stored["feature_model"])
+    return saved._replace(
+        fit=dataclasses.replace(saved.fit, preprocessing=record, schema=stored["schema"])
+    )
+
+
+READERS: dict[str, Callable[..., object]] = format1.READERS | {
+    "posterior": _posterior,
+    "schema": reader(Schema, "id na_values not_na decimal other_decimal encoding"),
+    "feature_model": reader(FeatureModel, "mean std span imputer"),
+    "imputer": reader(Imputer, "factor n_rows"),
+}
