@@ -1,7 +1,7 @@
 """What each cell of a table is: missing, a number, or a word. All columns are read at once."""
 
 import dataclasses
-import numbers
+from numbers import Number
 
 import numpy as np
 import pandas as pd
@@ -12,20 +12,23 @@ from .table import Table, fold
 
 _MISSING = r"|na|n/a|n\.a\.|#n/a|<na>|nan|null|\?|\."
 _DASHES = "[-–—]+"  # missing too, except beside a plus
-CURRENCY = "[$€£¥₹₩]"
+_CURRENCY = "[$€£¥₹₩]"
+UNIT = f"%|{_CURRENCY}"
 
 
 def read_numbers(texts: pd.Series, decimal: str) -> np.ndarray:
     """Folded texts as numbers, or NaN. Thousands marks and currencies go, and 5% is 0.05."""
     thousands, mark = "[ '’.]" if decimal == "," else "[ '’,]", f"[{decimal}]"
     digits = rf"(?:(?:\d+|[1-9]\d{{0,2}}(?:{thousands}\d{{3}})+)(?:{mark}\d*)?|{mark}\d+)"
-    prefix = rf"(?:[-+]?(?:{CURRENCY} ?)?|{CURRENCY} ?[-+])"
-    is_number = texts.str.fullmatch(rf"{prefix}{digits}(?:e[-+]?\d+)?(?: ?(?:%|{CURRENCY}))?")
+    prefix = rf"(?:[-+]?(?:{_CURRENCY} ?)?|{_CURRENCY} ?[-+])"
+    is_number = texts.str.fullmatch(rf"{prefix}{digits}(?:e[-+]?\d+)?(?: ?(?:{UNIT}))?")
     found, values = texts[is_number], np.full(len(texts), np.nan)
-    plain = found.str.replace(f"[^-+0-9e{decimal}]", "", regex=True).str.replace(decimal, ".")
-    values[is_number] = plain.to_numpy(object).astype(float) / np.where(
-        found.str.endswith("%"), 100, 1
+    has_extras = found.str.contains(f"[^-0-9e{decimal}]")
+    plain = found.mask(
+        has_extras, found[has_extras].str.replace(f"[^-0-9e{decimal}]", "", regex=True)
     )
+    numbers = plain.str.replace(decimal, ".").astype("float64[pyarrow]").to_numpy(float)
+    values[is_number] = numbers / np.where(found.str.endswith("%"), 100, 1)
     values[texts.isin(["inf", "+inf", "-inf", "infinity", "+infinity", "-infinity"])] = np.inf
     return values
 
@@ -44,6 +47,7 @@ class Cells:
 
     table: Table
     schema: Schema  # with the decimal marks decided
+    with_units: pd.Index  # the columns that hold a percent or currency sign
     numbers: pd.DataFrame  # NaN for a word or a missing value
     is_missing: pd.DataFrame
     is_doubtful: pd.DataFrame  # whether nothing tells the decimal mark from thousands
@@ -51,7 +55,7 @@ class Cells:
     def take(self, rows: pd.Index) -> "Cells":
         table = dataclasses.replace(self.table, cells=self.table.cells.loc[rows])
         frames = (frame.loc[rows] for frame in (self.numbers, self.is_missing, self.is_doubtful))
-        return Cells(table, self.schema, *frames)
+        return Cells(table, self.schema, self.with_units, *frames)
 
 
 def _decide_marks(names: pd.Index, comma_lead: np.ndarray, differ: bool, schema: Schema) -> Schema:
@@ -73,7 +77,7 @@ def read_cells(table: Table, schema: Schema) -> Cells:
     texts = _folded(distinct)
     by_point, by_comma = read_numbers(texts, "."), read_numbers(texts, ",")
     is_typed = np.array([not isinstance(value, str) for value in distinct])  # as in a workbook
-    typed = [value if isinstance(value, numbers.Number) else np.nan for value in distinct[is_typed]]
+    typed = [value if isinstance(value, Number) else np.nan for value in distinct[is_typed]]
     by_point[is_typed] = by_comma[is_typed] = typed
 
     lead = (np.isnan(by_point).astype(int) - np.isnan(by_comma))[codes].sum(0)
@@ -102,4 +106,5 @@ def read_cells(table: Table, schema: Schema) -> Cells:
     frames = (
         pd.DataFrame(a, frame.index, frame.columns) for a in (values, is_missing, is_doubtful)
     )
-    return Cells(table, schema, *frames)
+    has_unit = texts.str.contains(UNIT).to_numpy(bool)[codes].any(0)
+    return Cells(table, schema, names[has_unit], *frames)

@@ -9,7 +9,7 @@ import pandas as pd
 from sbmtl.inference._data.encoding import level_name
 from sbmtl.inference._helpers.checks import listed
 
-from .cells import CURRENCY, Cells
+from .cells import UNIT, Cells
 from .table import fold
 
 _AMONG_NUMBERS = {"none": np.nan, "missing": np.nan, "nil": np.nan, "true": 1.0, "false": 0.0}
@@ -71,18 +71,15 @@ def numbers(cells: Cells, names: Sequence[str], remedy: str = "") -> pd.DataFram
 
 def unit_notices(cells: Cells, names: Sequence[str]) -> list[str]:
     """Say which numbers had a unit, and refuse a column that has several."""
-    raw, notices = cells.table.cells[names].select_dtypes(exclude=["number", "bool"]), []
-    for name, column in zip(raw.columns, raw.to_numpy(object).T, strict=True):
-        if re.search(f"%|{CURRENCY}", "".join(map(str, column))):
-            written = cells.table.texts(name)[cells.numbers[name].fillna(0) != 0]
-            units = written.str.extract(f"(%|{CURRENCY})", expand=False).fillna("")
-            if units.nunique() > 1:
-                row = (units != units.mode()[0]).idxmax()
-                raise cells.table.error(
-                    name, row, f"{written[row]!r} has another unit than the rest."
-                )
-            for row, text in written[:1].items():
-                notices.append(f"Column {name!r}: read {text!r} as {cells.numbers[name][row]:g}.")
+    notices = []
+    for name in cells.with_units.intersection(names):
+        written = cells.table.texts(name)[cells.numbers[name].fillna(0) != 0]
+        units = written.str.extract(f"({UNIT})", expand=False).fillna("")
+        if units.nunique() > 1:
+            row = (units != units.mode()[0]).idxmax()
+            raise cells.table.error(name, row, f"{written[row]!r} has another unit than the rest.")
+        for row, text in written[:1].items():
+            notices.append(f"Column {name!r}: read {text!r} as {cells.numbers[name][row]:g}.")
     return notices
 
 

@@ -18,9 +18,13 @@ _NUMBER = re.compile(r"[-+]?[\d.,]*\d([eE][-+]?\d+)?")
 
 
 def count_names(rows: Sequence[Row], expected: Sequence[str]) -> list[int]:
-    """How many of the expected names each row holds."""
-    wanted = set(map(fold, expected))
-    return [len(wanted & set("\0".join(map(str, row)).casefold().split("\0"))) for row in rows]
+    """How many of the expected names each row holds, as far as the first that holds all."""
+    wanted, counts = set(map(fold, expected)), []
+    for row in rows:
+        counts.append(len(wanted & set("\0".join(map(str, row)).casefold().split("\0"))))
+        if wanted and counts[-1] == len(wanted):
+            break
+    return counts
 
 
 def _is_numbers(cells: Row) -> bool:
@@ -33,7 +37,7 @@ def _header_position(path: str, rows: list[Row], expected: Sequence[str]) -> int
     width = float(np.median(fill[len(rows) // 2 :]))
     is_full = [count >= max(0.7 * width, min(2, width)) for count in fill]
     is_full[0] |= fill[0] == len(rows[0]) > 1 and fill[0] + 1 >= width  # over R's row names
-    scores = list(zip(count_names(rows, expected), is_full, strict=True))
+    scores = list(zip(count_names(rows, expected), is_full, strict=False))
     top = scores.index(max(scores))
     if any(is_full[:top]) and scores[top][0] == 1 and _is_numbers(rows[top][1:]):
         raise ValueError(f"{path} has the name {rows[top][0]!r} beside a row; use --transpose.")

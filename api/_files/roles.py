@@ -84,17 +84,31 @@ def _read(
     return pd.concat([frame, *(v.rename(n) for n, v in by_name.items())], axis=1)[names]
 
 
-def _looks_like_id(name: str, values: pd.Series) -> bool:
+def _is_named_id(name: str) -> bool:
+    return bool(_ID_NAME.fullmatch(fold(name)) or re.search("[a-z]I[dD]$", name))
+
+
+def _text_is_id(name: str, values: pd.Series) -> bool:
     n_distinct, count = values.nunique(), values.count()
-    is_named_id = bool(_ID_NAME.fullmatch(fold(name)) or re.search("[a-z]I[dD]$", name))
-    if isinstance(values.dtype, pd.CategoricalDtype):
-        return n_distinct == count > 2 or n_distinct > (20 if is_named_id else max(20, count / 2))
-    present = values.dropna().to_numpy()
-    if (present % 1).any() or n_distinct <= 2:
-        return False
-    is_counter = count >= 10 and present[0] in (0, 1) and bool((np.diff(present) == 1).all())
-    is_numbering = n_distinct == count and bool(_NUMBERING_NAME.fullmatch(fold(name)))
-    return is_named_id or is_counter or is_numbering
+    return n_distinct == count > 2 or n_distinct > (
+        20 if _is_named_id(name) else max(20, count / 2)
+    )
+
+
+def _numeric_ids(numeric: pd.DataFrame) -> list[str]:
+    """Whole numbers that count the rows, or are named like an id."""
+    values = numeric.to_numpy()
+    counts, steps = (~np.isnan(values)).sum(0), np.diff(np.sort(values, axis=0), axis=0)
+    n_distinct = 1 + (steps > 0).sum(0)
+    is_counter = (counts >= 10) & np.isin(values[0], (0, 1)) & (np.diff(values, axis=0) == 1).all(0)
+    is_whole = ~(np.nan_to_num(values) % 1).any(0) & (n_distinct > 2)
+    return [
+        name
+        for j, name in zip(np.flatnonzero(is_whole), numeric.columns[is_whole], strict=True)
+        if is_counter[j]
+        or _is_named_id(name)
+        or (n_distinct[j] == counts[j] and _NUMBERING_NAME.fullmatch(fold(name)))
+    ]
 
 
 def _warn_of_codes(frame: pd.DataFrame, notices: list[str]) -> None:
@@ -128,13 +142,14 @@ def features(
         np.fmax.reduce(values, initial=-np.inf),
         np.fmin.reduce(values, initial=np.inf),
     )
-    is_whole = ~(np.nan_to_num(values) % 1).any(0) & (highest - lowest > 2)
     text = frame.columns.difference(numeric.columns, sort=False)
     exempt = {*categorical, *kept, *cells.table.cells.select_dtypes("category").columns}
-    suspects = [name for name in [*numeric.columns[is_whole], *text] if name not in exempt]
-    ids = [name for name in suspects if _looks_like_id(name, frame[name])]
-    if UNNAMED_FIRST in names and UNNAMED_FIRST not in (*exempt, *ids):
-        ids.append(UNNAMED_FIRST)
+    suspects = {
+        UNNAMED_FIRST,
+        *_numeric_ids(numeric),
+        *(n for n in text if _text_is_id(n, frame[n])),
+    }
+    ids = [name for name in names if name in suspects and name not in exempt]
     empty = frame.columns[counts == 0].tolist()
     notices += [f"Left out column {name!r}, which is empty." for name in empty]
     notices += [

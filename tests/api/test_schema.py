@@ -372,25 +372,27 @@ def test_one_column_with_decimal_commas_and_an_empty_line():
     )
 
 
-def test_dask_decides_as_memory_does(capsys):
+@pytest.mark.parametrize(
+    ("options", "positive"),
+    [
+        ("--targets y --categorical site --na-values=-999", []),
+        pytest.param("--targets ill,one --ignore a,y", ["case", "1"], marks=pytest.mark.slow),
+        pytest.param(
+            "--targets ill --ignore a,y --positive control", ["control"], marks=pytest.mark.slow
+        ),
+    ],
+)
+def test_dask_decides_as_memory_does(options, positive):
     dd = pytest.importorskip("dask.dataframe", reason="needs the dask extra")
-    frame = study().assign(
-        ill=lambda f: np.where(f["y"] > 4, "case", "control"), one=lambda f: 1 * (f["a"] > 0)
-    )
+    frame = study().assign(ill=np.resize(["case", "control", "control"], 60), one=np.arange(60) % 2)
     frame.loc[3:6, "a"] = -999
-    dd.from_pandas(frame.sort_values("ill", ignore_index=True), 4).to_parquet("rows")
-    for extra in ("", "--positive control"):
-        options = f"--targets y,ill,one --id id --categorical site --na-values=-999 {extra}"
-        assert (
-            run(f"fit rows {options} --out m.nc")
-            == run(f"fit rows {options} --dask --out d.nc")
-            == 0
-        )
-        in_memory, on_dask = sbmtl.load("m.nc"), sbmtl.load("d.nc")
-        assert on_dask.classes == in_memory.classes
-        assert on_dask.classes["ill"][1] == ("control" if extra else "case")
-        assert on_dask.feature_names == in_memory.feature_names
-        assert_allclose(on_dask.coef, in_memory.coef, rtol=1e-4, atol=1e-7)
+    dd.from_pandas(frame.sort_values("ill", ignore_index=True), 2).to_parquet("rows")
+    assert run(f"fit rows --id id {options} --out m.nc") == 0
+    assert run(f"fit rows --id id {options} --out d.nc --dask") == 0
+    in_memory, on_dask = sbmtl.load("m.nc"), sbmtl.load("d.nc")
+    assert [pair[1] for pair in on_dask.classes.values()] == positive
+    assert (on_dask.classes, on_dask.feature_names) == (in_memory.classes, in_memory.feature_names)
+    assert_allclose(on_dask.coef, in_memory.coef, rtol=1e-4, atol=1e-7)
 
 
 words = st.text("ab é,;\"'|=+1", min_size=1, max_size=6).map(lambda w: "w" + " ".join(w.split()))
