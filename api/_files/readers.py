@@ -1,6 +1,5 @@
 """One reader for each file format, chosen by the file's ending."""
 
-import codecs
 import csv
 import datetime
 import gzip
@@ -13,9 +12,9 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-import charset_normalizer
 import numpy as np
 import pandas as pd
+from bs4 import UnicodeDammit
 
 from sbmtl.inference._helpers.checks import listed
 from sbmtl.inference._helpers.files import File
@@ -30,7 +29,8 @@ LARGEST_TEXT = 2 * 10**9
 _FLOATS_PER_TEXT_BYTE = 2
 _WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 _SAMPLE_ROWS = 60
-_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
+_ENCODINGS = ["utf-8", "windows-1252"]  # in turn, unless there is a byte-order mark
+_CONTROL = re.compile("[\x00-\x08\x0e-\x1f]")
 
 
 def _check_size(path: Path, n_bytes: int) -> None:
@@ -45,14 +45,17 @@ def _read_text(path: Path, encoding: str | None) -> str:
         pieces = iter(lambda: file.read(10**6), b"")
         raw = b"".join(itertools.islice(pieces, LARGEST_TEXT // 10**6 + 1))
     _check_size(path, len(raw))
-    encodings = _ENCODINGS if encoding is None else [codecs.lookup(encoding).name]
-    match = charset_normalizer.from_bytes(raw, cp_isolation=encodings, threshold=10.0).best()
-    if match is None or "\0" in str(match):
+    text = (
+        raw.decode(encoding)
+        if encoding
+        else UnicodeDammit(raw, user_encodings=_ENCODINGS).unicode_markup
+    )
+    if text is None or len(_CONTROL.findall(text[:10_000])) > len(text[:10_000]) / 20:
         raise ValueError(
-            f"{path} is not text in {listed(encodings)}. If it is text, give its --encoding; "
-            "other formats are known by their ending, and are listed in the help."
+            f"{path} is not text, nor has it the ending of another format that can be read. "
+            "If it is text, give its --encoding."
         )
-    return str(match)
+    return text
 
 
 def _split(text: str, delimiter: str) -> Iterator[tuple[int, Row]]:

@@ -57,6 +57,13 @@ def test_variants_read_as_the_clean_file(name, tmp_path):
     assert_clean(read(tmp_path, VARIANTS[name]))
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+@pytest.mark.parametrize("word", ["Ü", "µg/L", "°C", "½", "“x”"])
+def test_short_words_keep_their_letters(word, encoding, tmp_path):
+    content = "größe;y\n" + "".join(f"{word};{i},5\n" for i in range(20))
+    assert read(tmp_path, content.encode(encoding), targets="y").X["größe"].iloc[0] == word
+
+
 def test_other_formats_read_as_the_clean_file(tmp_path):
     assert_clean(read(tmp_path, gzip.compress(CLEAN.encode()), "data.csv.gz"))
     (tmp_path / "data.csv").write_text(CLEAN, encoding="utf-8")
