@@ -17,6 +17,7 @@ from sbmtl.inference._data.rows import paired_targets
 from sbmtl.inference._data.source import Source, read_source, with_data_order
 from sbmtl.inference._data.statistics import Statistics, add_rows, statistics_of_rows
 from sbmtl.inference._data.tables import Table, is_dask, is_frame
+from sbmtl.inference._helpers.checks import warn
 from sbmtl.inference._posterior import fit_of
 from sbmtl.inference._results.selection import second_moments
 from sbmtl.models.priors import Prior
@@ -93,7 +94,12 @@ class _SparseMultiTask(BaseEstimator):
             "backend": self.backend,
             "choose_noise": noise == "auto",
         }
-        if "seed" in METHODS[self.method].options:
+        used = METHODS[self.method].options
+        if self.tol is not None and "tol" not in used:
+            warn(f"tol has no effect with method={self.method!r}.")
+        if self.backend not in ("auto", "jax") and "backend" not in used:
+            warn(f"backend has no effect with method={self.method!r}, which always runs on JAX.")
+        if "seed" in used:
             common["seed"] = check_random_state(self.random_state).randint(2**31 - 1)
         model = with_data_order(model, X, y)
         source = read_source(model, X, y, sample_weight)

@@ -34,7 +34,8 @@ class Model:
     prior
         The mixing density of γ, from :mod:`sbmtl.priors`.
     rank
-        K, from 0 to P, in Σ = VVᵀ + τI. The default is min(P, 10).
+        K, from 0 to P, in Σ = VVᵀ + τI. The default is min(P, 10), but lets EP's choice of noise
+        fall back to 0 when there are gaps; a rank that is given is kept.
     groups
         A string or integer per column. Columns with the same label share one γ.
     covariates

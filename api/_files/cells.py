@@ -2,6 +2,7 @@
 
 import dataclasses
 from numbers import Number
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -34,8 +35,8 @@ def read_numbers(texts: pd.Series, decimal: str) -> np.ndarray:
 
 
 def _folded(values: np.ndarray) -> pd.Series:
-    """Plain numbers are spared the pass in Python."""
-    texts = pd.Series([v if isinstance(v, str) else "0" for v in values], dtype="string[pyarrow]")
+    """Plain numbers are spared the pass in Python. What is not text matches no pattern."""
+    texts = pd.Series([v if isinstance(v, str) else "e" for v in values], dtype="string[pyarrow]")
     is_odd = ~texts.str.fullmatch(r"[-+0-9.,e]*")
     texts[is_odd] = [fold(text).replace("−", "-") for text in texts[is_odd].tolist()]
     return texts
@@ -58,53 +59,75 @@ class Cells:
         return Cells(table, self.schema, self.with_units, *frames)
 
 
-def _decide_marks(names: pd.Index, comma_lead: np.ndarray, differ: bool, schema: Schema) -> Schema:
-    """A column has the mark that reads more of its cells, or else the one that the table has."""
-    if schema.decimal is not None or not (comma_lead.any() or differ):
-        return schema
-    usual = 1 if comma_lead.sum() > 0 else -1
-    others = tuple(names[usual * comma_lead < 0])
-    return schema._replace(decimal="," if usual > 0 else ".", other_decimal=others)
+class _Distinct(NamedTuple):
+    """The distinct cells of the columns that have no numeric type, and where each stands."""
+
+    codes: np.ndarray  # (rows, such columns)
+    texts: pd.Series  # folded
+    by_point: np.ndarray  # the number that each is under that decimal mark, or NaN
+    by_comma: np.ndarray
+
+    @classmethod
+    def of(cls, cells: np.ndarray) -> "_Distinct":
+        codes, values = pd.factorize(cells.ravel())
+        values = np.append(values, "")  # for the code −1
+        texts = _folded(values)
+        by_point, by_comma = read_numbers(texts, "."), read_numbers(texts, ",")
+        is_typed = np.array([not isinstance(value, str) for value in values])  # as in a workbook
+        typed = [value if isinstance(value, Number) else np.nan for value in values[is_typed]]
+        by_point[is_typed] = by_comma[is_typed] = typed
+        return cls(codes.reshape(cells.shape), texts, by_point, by_comma)
+
+    def matches(self, pattern: str) -> np.ndarray:
+        return self.texts.str.fullmatch(f"(?:{pattern})").to_numpy(bool)[self.codes]
+
+
+def _decide_marks(
+    distinct: _Distinct, names: pd.Index, delimiter: str | None, schema: Schema
+) -> tuple[Schema, np.ndarray | bool]:
+    """A column has the mark that reads more of its cells, or else the one that the table has.
+
+    Also returns the cells that nothing decides.
+    """
+    codes, _, by_point, by_comma = distinct
+    comma_lead = (np.isnan(by_point).astype(int) - np.isnan(by_comma))[codes].sum(0)
+    differs = np.nan_to_num(by_point) != np.nan_to_num(by_comma)
+    if comma_lead.any():
+        usual = 1 if comma_lead.sum() > 0 else -1
+        others = tuple(names[usual * comma_lead < 0])
+        return schema._replace(decimal="," if usual > 0 else ".", other_decimal=others), False
+    if not differs.any():
+        return schema, False
+    return schema._replace(decimal="."), differs[codes] & (
+        distinct.matches(".*,.*") | (delimiter == ";")
+    )
 
 
 def read_cells(table: Table, schema: Schema) -> Cells:
     """Apply the schema. The decimal mark is decided from the table only if the schema has none."""
     frame = table.cells
     is_text = np.array([dtype.kind not in "biuf" for dtype in frame.dtypes])
-    names, raw = frame.columns[is_text], frame.loc[:, is_text].to_numpy(object)
-    codes, distinct = pd.factorize(raw.ravel())
-    codes, distinct = codes.reshape(raw.shape), np.append(distinct, "")  # code −1 is empty too
-    texts = _folded(distinct)
-    by_point, by_comma = read_numbers(texts, "."), read_numbers(texts, ",")
-    is_typed = np.array([not isinstance(value, str) for value in distinct])  # as in a workbook
-    typed = [value if isinstance(value, Number) else np.nan for value in distinct[is_typed]]
-    by_point[is_typed] = by_comma[is_typed] = typed
+    names, distinct = frame.columns[is_text], _Distinct.of(frame.loc[:, is_text].to_numpy(object))
+    codes, texts, by_point, by_comma = distinct
+    is_doubtful = np.zeros(frame.shape, bool)
+    if schema.decimal is None:
+        schema, is_doubtful[:, is_text] = _decide_marks(distinct, names, table.delimiter, schema)
 
-    lead = (np.isnan(by_point).astype(int) - np.isnan(by_comma))[codes].sum(0)
-    differs = np.abs(np.nan_to_num(by_point) - np.nan_to_num(by_comma)) > 0
-    has_evidence = schema.decimal is not None or lead.any()
-    hints_at_comma = texts.str.contains(",").to_numpy(bool) | (table.delimiter == ";")
-    schema = _decide_marks(names, lead, differs.any(), schema)
+    values = np.empty(frame.shape)
     has_comma = names.isin(schema.other_decimal) != (schema.decimal == ",")
-
-    values, is_missing, is_doubtful = np.empty(frame.shape), *np.zeros((2, *frame.shape), bool)
-    values[:, ~is_text] = frame.loc[:, ~is_text].to_numpy(float, na_value=np.nan)
     values[:, is_text] = np.where(has_comma, by_comma[codes], by_point[codes])
-    is_doubtful[:, is_text] = (differs & hints_at_comma & (not has_evidence))[codes]
-    added = _folded(np.array(schema.na_values, object))
-    is_spelled = (texts.str.fullmatch(f"(?:{_MISSING})") | texts.isin(added)).to_numpy(bool)
-    has_plus = (
-        texts.str.contains("+", regex=False).to_numpy(bool)
-        & np.isnan(by_point)
-        & np.isnan(by_comma)
-    )[codes].any(0)
-    is_dash = texts.str.fullmatch(_DASHES).to_numpy(bool)[codes]
-    is_missing[:, is_text] = (is_spelled & ~is_typed)[codes] | (is_dash & ~has_plus)
-    is_missing[:, ~is_text] = np.isnan(values[:, ~is_text])
+    values[:, ~is_text] = frame.loc[:, ~is_text].to_numpy(float, na_value=np.nan)
+
+    is_missing, added = np.isnan(values), _folded(np.array(schema.na_values, object))
+    has_plus = (distinct.matches(r".*\+.*") & is_missing[:, is_text]).any(0)
+    is_spelled = distinct.matches(_MISSING) | texts.isin(added).to_numpy(bool)[codes]
+    is_missing[:, is_text] = is_spelled | (distinct.matches(_DASHES) & ~has_plus)
     is_missing |= np.isin(values, read_numbers(added, "."))
-    values[is_missing] = np.nan
-    frames = (
-        pd.DataFrame(a, frame.index, frame.columns) for a in (values, is_missing, is_doubtful)
+    return Cells(
+        table=table,
+        schema=schema,
+        with_units=names[distinct.matches(f".*(?:{UNIT}).*").any(0)],
+        numbers=pd.DataFrame(np.where(is_missing, np.nan, values), frame.index, frame.columns),
+        is_missing=pd.DataFrame(is_missing, frame.index, frame.columns),
+        is_doubtful=pd.DataFrame(is_doubtful, frame.index, frame.columns),
     )
-    has_unit = texts.str.contains(UNIT).to_numpy(bool)[codes].any(0)
-    return Cells(table, schema, names[has_unit], *frames)

@@ -6,6 +6,7 @@ A training file is read by deciding a schema, and every later file by applying i
 import dataclasses
 import os
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import pandas as pd
 
@@ -18,7 +19,10 @@ from sbmtl.inference._results.schema import Schema
 from . import columns, roles
 from .cells import Cells, read_cells
 from .readers import read_table
-from .table import UNNAMED_FIRST, Names, Table, as_list, tidy
+from .table import UNNAMED_FIRST, Names, Table, as_list, heading, tidy
+
+type Options = Mapping[str, Names | None]
+"""Those of ``read_dataset`` that name columns, and ``positive``."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -123,79 +127,85 @@ def _read_groups(
     return tuple(assigned.get(name, name) for name in features)
 
 
+class _Parts(NamedTuple):
+    """The part that each column plays."""
+
+    targets: list[str]
+    covariates: list[str]
+    features: list[str]  # covariates included, and in the order of the files
+
+
+def _assign_parts(
+    table: Table,
+    second: Table | None,
+    both: Table,
+    id: str | None,
+    named: Options,
+    notices: list[str],
+) -> _Parts:
+    home = second or table
+    unwanted = {*table.select(id, "--id"), *home.select(id, "--id")}
+    unwanted |= set(both.select(named["ignore"], "--ignore"))
+    covariates = both.select(named["covariates"], "--covariates")
+    targets = home.select(named["targets"] or home.default_targets, "--targets")
+    if second is not None and not targets:
+        targets = [name for name in second.names if name not in {*unwanted, *covariates}]
+    if not targets:
+        choices = listed(table.names, 10)
+        raise ValueError(f"Say with --targets which columns of {table.path} to predict: {choices}.")
+    taken = {*targets, *unwanted}
+    if clash := [name for name in covariates if name in taken or name in table.default_targets]:
+        raise ValueError(f"{listed(clash)} in --covariates is also a target, the id, or ignored.")
+    among_targets = [*table.default_targets, *both.names[len(table.names) :]]
+    if unused := [name for name in among_targets if name not in taken and name not in covariates]:
+        notices.append(
+            f"Left out {listed(unused, 20)}, named in neither --targets nor --covariates."
+        )
+    taken.update(unused)
+    return _Parts(targets, covariates, [name for name in both.names if name not in taken])
+
+
 def decide(
     table: Table,
     second: Table | None,
     schema: Schema,
-    named: Mapping[str, Names | None],
-    groups: File | None = None,
-    summary_rows: str | None = None,
+    named: Options,
+    groups: File | None,
+    summary_rows: str | None,
 ) -> Dataset:
-    """Read training tables. ``named`` holds the options that name columns, and ``positive``."""
-    notices = [*table.notices, *(second.notices if second else ())]
-    first = other = roles.data_rows(read_cells(table, schema), summary_rows, notices)
-    both = table
+    """Read a training table, and the second one that has its targets if there is one."""
+    notices, both = list(table.notices), table
+    first = home = roles.data_rows(read_cells(table, schema), summary_rows, notices)
     if second is not None and schema.id is not None:
-        other = roles.data_rows(read_cells(second, schema), summary_rows, notices)
-        first, other = _join(first, other, schema.id, notices)
-        both = Table(
-            table.path, pd.DataFrame(0, [0], list(dict.fromkeys(table.names + second.names)))
-        )
+        notices += second.notices
+        home = roles.data_rows(read_cells(second, schema), summary_rows, notices)
+        first, home = _join(first, home, schema.id, notices)
+        both = heading(table.path, dict.fromkeys(table.names + second.names))
+    parts = _assign_parts(table, second, both, schema.id, named, notices)
 
-    def chosen(option: str, among: Table = both) -> list[str]:
-        return among.select(named.get(option), f"--{option}")
+    categorical = both.select(named["categorical"], "--categorical")
+    kept = both.select(named["keep"], "--keep") + parts.covariates
+    own = [name for name in parts.features if name in table.cells]
+    X = roles.features(first, own, categorical, kept, notices)
+    if joined := parts.features[len(own) :]:
+        X = X.join(roles.features(home, joined, categorical, kept, notices).set_axis(X.index))
+    binary = home.table.select(named["binary"], "--binary")
+    continuous = home.table.select(named["continuous"], "--continuous")
+    Y = roles.targets(home, parts.targets, binary, continuous, as_list(named["positive"]), notices)
 
-    ids, covariates = (
-        [t.select(schema.id, "--id") for t in (table, other.table)],
-        chosen("covariates"),
-    )
-    unwanted = {*ids[0], *ids[1], *chosen("ignore")}
-    names = chosen("targets", other.table) or other.table.select(
-        other.table.default_targets, "its list of labels"
-    )
-    if second is not None and not names:
-        names = [name for name in second.names if name not in (*unwanted, *covariates)]
-    if not names:
-        raise ValueError(
-            f"Say with --targets which columns of {table.path} to predict: "
-            f"{listed(table.names, 10)}."
-        )
-    if clash := [
-        name for name in covariates if name in {*names, *unwanted, *table.default_targets}
-    ]:
-        raise ValueError(f"{listed(clash)} in --covariates is also a target, the id, or ignored.")
-    others = [
-        n
-        for n in (*table.default_targets, *both.names[len(table.names) :])
-        if n not in (*names, *unwanted, *covariates)
-    ]
-    if others:
-        notices.append(
-            f"Left out {listed(others, 20)}: among the targets, "
-            "but named neither in --targets nor in --covariates."
-        )
-
-    left_out, options = (
-        {*names, *unwanted, *others},
-        (chosen("categorical"), chosen("keep") + covariates, notices),
-    )
-    X = roles.features(first, [name for name in table.names if name not in left_out], *options)
-    if joined := [name for name in covariates if name not in table.cells]:
-        X = X.join(roles.features(other, joined, *options).set_axis(X.index))
-    kinds = chosen("binary", other.table), chosen("continuous", other.table)
-    Y = roles.targets(other, names, *kinds, as_list(named.get("positive")), notices)
-    frequencies = None if table.frequencies is None else table.frequencies[X.index]
-    X.index = Y.index = X.index if schema.id is None else _ids(first.table, schema.id)
-    schema = first.schema.including(other.schema, joined)
+    rows, schema = X.index, first.schema.including(home.schema, joined)
+    X.index = Y.index = rows if schema.id is None else _ids(first.table, schema.id)
     return Dataset(
         X=X,
         Y=Y,
         likelihood=tuple("gaussian" if dtype.kind == "f" else "probit" for dtype in Y.dtypes),
         groups=None if groups is None else _read_groups(groups, both, list(X), schema.encoding),
-        covariates=tuple(name for name in covariates if name in X),
+        covariates=tuple(name for name in parts.covariates if name in X),
         notices=(*_describe(os.path.basename(table.path), X, Y, schema), *notices),
         _schema=schema,
-        sample_weight=None if frequencies is None else frequencies.set_axis(X.index),
+        sample_weight=None
+        if table.frequencies is None
+        else table.frequencies[rows].set_axis(X.index),
     )
 
 
@@ -287,10 +297,8 @@ def read_dataset(
     if targets_file is not None and id is None:
         raise ValueError("--targets-file needs --id, the column that joins the two files.")
     hints = _hints(targets if targets_file is None else None, id, ignore, covariates)
-    table, second = (
-        _with_id(read_table(path, hints, sheet, encoding, transpose), id, transpose),
-        None,
-    )
+    table = _with_id(read_table(path, hints, sheet, encoding, transpose), id, transpose)
+    second = None
     if targets_file is not None:
         second = _with_id(read_table(targets_file, _hints(targets, id), encoding=encoding), id)
     schema = Schema(

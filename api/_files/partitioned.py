@@ -1,7 +1,6 @@
 """A folder of Parquet files as a data set that stays on disk."""
 
 import dataclasses
-from collections.abc import Mapping
 
 import numpy as np
 import pandas as pd
@@ -9,10 +8,10 @@ import pandas as pd
 from sbmtl.inference._helpers.files import File
 from sbmtl.inference._results.schema import Schema
 
-from .dataset import Dataset, apply, decide, schema_of
+from .dataset import Dataset, Options, apply, decide, schema_of
 from .readers import typed_table
 from .roles import MOST_LEVELS
-from .table import Names
+from .table import heading
 
 _FIRST_ROWS = 1000
 
@@ -38,9 +37,7 @@ def _apply(part: pd.DataFrame, path: File, schema: Schema, like: pd.DataFrame) -
     )
 
 
-def read_partitioned(
-    path: File, schema: Schema, named: Mapping[str, Names | None], groups: File | None
-) -> Dataset:
+def read_partitioned(path: File, schema: Schema, named: Options, groups: File | None) -> Dataset:
     """Decide the schema as in memory, from a sample of the rows, and apply it to each partition."""
     try:
         import dask.dataframe as dd
@@ -50,8 +47,8 @@ def read_partitioned(
     if not len(frame.columns):
         raise ValueError(f"{path} holds no Parquet files.")
     frame = frame.reset_index(drop=frame.index.name is None)
-    heading = typed_table(path, pd.DataFrame(0, [0], frame.columns))
-    targets = np.flatnonzero(np.isin(heading.names, heading.select(named["targets"], "--targets")))
+    names = heading(str(path), frame.columns)
+    targets = np.flatnonzero(np.isin(names.names, names.select(named["targets"], "--targets")))
     telling = frame.map_partitions(_telling_rows, targets.tolist(), meta=frame._meta).compute()
     sample = pd.concat([frame.partitions[0].compute()[:_FIRST_ROWS], telling], ignore_index=True)
     dataset = decide(

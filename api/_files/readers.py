@@ -214,7 +214,7 @@ def read_table(
     typed = {
         ".parquet": lambda: _read_parquet(path),
         ".pq": lambda: _read_parquet(path),
-        ".dta": lambda: typed_table(path, pd.read_stata(path)),
+        ".dta": lambda: typed_table(path, pd.read_stata(path, order_categoricals=False)),
         ".npz": lambda: _read_arrays(path),
         ".arff": lambda: read_arff(path, _read_text(path, encoding)),
     }

@@ -138,10 +138,8 @@ def features(
     )
     numeric = frame.select_dtypes("number")
     counts, values = frame.count(), numeric.to_numpy()
-    highest, lowest = (
-        np.fmax.reduce(values, initial=-np.inf),
-        np.fmin.reduce(values, initial=np.inf),
-    )
+    highest = np.fmax.reduce(values, initial=-np.inf)
+    lowest = np.fmin.reduce(values, initial=np.inf)
     text = frame.columns.difference(numeric.columns, sort=False)
     exempt = {*categorical, *kept, *cells.table.cells.select_dtypes("category").columns}
     suspects = {

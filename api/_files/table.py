@@ -93,3 +93,8 @@ def numbered(frame: pd.DataFrame, names: Iterable[object] | None = None) -> pd.D
     """Tidy the names, and count the rows from one."""
     names = [tidy(str(name)) for name in (frame.columns if names is None else names)]
     return frame.set_axis(names, axis=1).set_axis(np.arange(1, len(frame) + 1))
+
+
+def heading(path: str, names: Iterable[str]) -> Table:
+    """A table to select names from, before or without its cells."""
+    return Table(path, numbered(pd.DataFrame(0, [0], list(names))))

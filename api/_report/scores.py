@@ -44,10 +44,8 @@ def score_held_out(posterior: Posterior, X: Table, Y: Table) -> HeldOut:
     """Score a posterior on rows that it was not fitted to."""
     record = fit_of(posterior).preprocessing
     mean, std = (part.reshape(len(part), -1) for part in posterior.predict(X, return_std=True))
-    targets, is_label = (
-        paired_targets(record.encoding, X, Y, len(mean)),
-        record.likelihoods.is_label,
-    )
+    targets = paired_targets(record.encoding, X, Y, len(mean))
+    is_label = record.likelihoods.is_label
     seen = ~np.isnan(targets)
     continuous: list[dict[str, Any]] = []
     binary: list[dict[str, Any]] = []

@@ -96,7 +96,9 @@ def fit_ep(
     if not problem.n_tasks:
         return _nothing_to_fit("ep", problem)
     chosen = choose_backend(backend, problem)
-    with chosen.running(max(problem.n_axes, problem.n_tasks)):
+    # On NumPy the P×P products go to BLAS too, where JAX does them on threads of its own.
+    size = problem.n_axes if chosen.is_compiled else max(problem.n_axes, problem.n_tasks)
+    with chosen.running(size):
         runner = Runner.of(problem, chosen, max_iter, tol, progress)
         result = fit_noise(runner, choose_noise)
     if runner.learns_covariance and not result.settings.learns_covariance:

@@ -53,10 +53,8 @@ def with_data_order(model: Model, X: Table, Y: Table) -> Model:
     if not isinstance(X, Statistics):
         return match_labels(model, names_of(X), names_of(Y))
     encoding = contents_of(X)[0]
-    columns, tasks = (
-        encoding.columns if encoding.columns_named else None,
-        encoding.tasks if encoding.tasks_named else None,
-    )
+    columns = encoding.columns if encoding.columns_named else None
+    tasks = encoding.tasks if encoding.tasks_named else None
     return match_labels(model, columns, tasks)
 
 

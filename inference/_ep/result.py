@@ -23,6 +23,16 @@ def _notices(result: Result, max_iter: int) -> list[str]:
             "EP did not settle under a sparser prior, as happens with nearly collinear features, "
             f"so the prior's shape was held at {result.least_shape:g} or more."
         )
+    settings = result.settings
+    if (
+        settings.tau is not None
+        and settings.learns_covariance
+        and settings.n_classes < settings.n_tasks
+    ):
+        notices.append(
+            "Under EP, Σ has the given rank plus a multiple of the noise covariance, not plus τI, "
+            "so tau sets only its size. fit_vi and fit_nuts fit VVᵀ + τI."
+        )
     if not result.converged:
         ran_out = result.n_iter >= max_iter
         remedy = "Raise max_iter." if ran_out else "Try fit_vi, or group similar features."

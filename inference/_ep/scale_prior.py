@@ -74,10 +74,8 @@ class ScalePrior:
         least = max(least_shape, tuning.FEWEST_ACTIVE_GROUPS / len(self.problem.layout.order))
         low = np.where(self.roles.is_shape, np.clip(np.log(least), low, high), low)
         if self.learns_size:
-            low, high = (
-                np.append(low, -tuning.LOG_SIZE_BOUND),
-                np.append(high, tuning.LOG_SIZE_BOUND),
-            )
+            low = np.append(low, -tuning.LOG_SIZE_BOUND)
+            high = np.append(high, tuning.LOG_SIZE_BOUND)
         return np.array([low, high])
 
     def fitted(self, search: Search) -> tuple[Prior, float]:

@@ -50,10 +50,8 @@ def _mixtures(fit: Fit, features: Matrix) -> Iterator[tuple[slice, Mixture]]:
 
 def predict(fit: Fit, X: Table) -> tuple[np.ndarray, np.ndarray]:
     """The mean and standard deviation of a new target, N×P."""
-    likelihoods, features = (
-        fit.preprocessing.likelihoods,
-        fit.preprocessing.encode_new_features(X),
-    )
+    likelihoods = fit.preprocessing.likelihoods
+    features = fit.preprocessing.encode_new_features(X)
     mean, std = np.empty((2, features.shape[0], len(likelihoods)))
     for rows, mixture in _mixtures(fit, features):
         means, variances = likelihoods.apply(lambda kind: kind.predict, *mixture)

@@ -135,11 +135,8 @@ def update_loadings(state: State, settings: Settings) -> State:
 
 def update_tau(state: State, settings: Settings) -> State:
     """τ = (⟨tr (W − VZ)A(W − VZ)ᵀ⟩ + tr⟨VᵀV⟩)/(PD + PK)."""
-    (waw, waz, zaz), m_v, gram = (
-        task_moments(state, settings),
-        state.loadings.mean,
-        state.loadings.gram(),
-    )
+    waw, waz, zaz = task_moments(state, settings)
+    m_v, gram = state.loadings.mean, state.loadings.gram()
     residual = jnp.trace(waw) - 2 * (m_v * waz).sum() + (gram * zaz).sum()
     return state._replace(tau=(residual + jnp.trace(gram)) / (state.weights.mean.size + m_v.size))
 

@@ -101,6 +101,14 @@ def test_scores_skip_missing_targets():
     assert_allclose(classifier.score(X, np.where(np.isnan(gaps), np.nan, Y > 0)), correct.mean())
 
 
+@pytest.mark.parametrize(
+    ("method", "option"), [("nuts", {"tol": 0.1}), ("vi", {"backend": "numpy"})]
+)
+def test_an_option_that_the_method_cannot_use_warns(method, option):
+    with pytest.warns(UserWarning, match=f"{next(iter(option))} has no effect"):
+        SparseMultiTaskRegressor(method=method, **option).fit(X, np.ones(40))
+
+
 def test_partial_fit_equals_one_fit():
     whole = SparseMultiTaskRegressor().fit(X, Y)
     for start in ("fit", "partial_fit"):

@@ -355,6 +355,14 @@ def test_codes_that_a_spreadsheet_saved_again_are_the_fitted_levels(model):
         assert_allclose(model.predict(sbmtl.read_features(name, model).X), model.predict(frame))
 
 
+def test_a_last_row_that_begins_with_a_fitted_level_is_no_summary(model):
+    frame = study()[:5][["grade", *FEATURES[:4], "flag"]].astype({"flag": str})
+    assert (
+        list(sbmtl.read_features(as_germans_save(frame, "new.tsv"), model).X["grade"])[-1]
+        == "average"
+    )
+
+
 def test_another_decimal_mark_is_refused_with_the_option_that_reads_it(model):
     frame = study()[:3].astype({"flag": str})
     with pytest.raises(ValueError, match=r"with the decimal mark ','.*--decimal"):

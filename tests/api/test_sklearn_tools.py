@@ -7,10 +7,12 @@ import pandas as pd
 import pytest
 from helpers import small_problem
 from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.calibration import CalibratedClassifierCV
 from sklearn.feature_selection import RFE, SelectFromModel
 from sklearn.inspection import partial_dependence, permutation_importance
 from sklearn.metrics import get_scorer, roc_auc_score
 from sklearn.model_selection import KFold, cross_val_predict, cross_val_score
+from sklearn.multioutput import MultiOutputClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
@@ -34,6 +36,11 @@ def test_the_multi_label_classifier_in_scikit_learns_tools(n_labels):
     assert_allclose(dependence["average"][:, 0], fitted.predict_proba(at_the_least).mean(0))
     importance = permutation_importance(fitted, X, labels, scoring="f1_micro", random_state=0)
     assert set(np.argsort(importance.importances_mean)[-2:]) == {0, 1}
+
+
+def test_calibration_by_the_way_round_that_the_manual_gives():
+    calibrated = MultiOutputClassifier(CalibratedClassifierCV(SparseMultiTaskClassifier(), cv=2))
+    assert (calibrated.fit(X, 1 * (Y > 0)).predict(X) == (Y > 0)).mean() > 0.8
 
 
 def test_each_item_of_classes_acts_as_the_array_of_its_pair():

@@ -208,3 +208,8 @@ def test_nuts_says_when_it_has_not_converged():
     with pytest.warns(ConvergenceWarning, match="largest R-hat"):
         posterior = fit("nuts", X, Y, options={"warmup": 3, "draws": 10, "chains": 2})
     assert not posterior.converged
+
+
+def test_ep_says_when_its_task_covariance_is_not_the_declared_form():
+    assert "not plus τI" in fit("ep", X, Y, rank=1, tau=0.3).notices[0]
+    assert fit("ep", X, Y, tau=0.3).notices == ()
