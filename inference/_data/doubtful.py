@@ -9,7 +9,7 @@ from .._helpers.checks import listed, warn
 from .encoding import Encoding
 from .rows import Chunk
 from .summary import Columns, Summary
-from .tables import Matrix, dense_floats
+from .tables import dense_floats
 
 _OUTLIER_DEVIATIONS = 30
 _FEWEST_ROWS, _MOST_ROWS = 20, 2000
@@ -19,9 +19,9 @@ _LEAST_Z_OF_AN_OUTLIER = 3.5
 _LARGEST_MEAN_FREQUENCY = 100
 
 
-def _wild_columns(values: Matrix, columns: Columns) -> list[int]:
+def _wild_columns(values: np.ndarray, columns: Columns) -> list[int]:
     """Those with values far from the median, by the quantiles of evenly spaced rows."""
-    farthest = np.maximum(columns.high - columns.mean, columns.mean - columns.low)
+    farthest = np.maximum(columns.high - columns.mean, columns.mean - columns.low).clip(0)
     is_suspect = farthest**2 * columns.total > _LEAST_Z_OF_AN_OUTLIER**2 * columns.squares
     suspects = np.flatnonzero(is_suspect)
     sample = dense_floats(values[:: math.ceil(values.shape[0] / _MOST_ROWS)][:, suspects])
@@ -53,7 +53,8 @@ def warn_of_doubtful_values(
                 f"Target {listed(names)} {far} The noise is taken as Gaussian, so they can "
                 "dominate the fit: check them, or transform the target."
             )
-        if wild := _wild_columns(whole.features, summary.columns.take(slice(len(features)))):
+        columns, X = summary.columns.take(slice(len(features))), whole.features
+        if isinstance(X, np.ndarray) and (wild := _wild_columns(X, columns)):
             notices.append(
                 f"Feature {listed(features[j] for j in wild)} {far} They can decide its weight: "
                 "check them for a code that means missing, or transform the feature."

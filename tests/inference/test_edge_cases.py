@@ -105,7 +105,9 @@ def test_many_low_rank_tasks_find_all_features(method):
 @every_at_a_new_shape
 def test_constant_and_separable_labels(method):
     labels = np.column_stack([np.zeros(40), np.ones(40), X[:, 0] > 0, Y[:, :2] > 0])
-    probability = fit(method, X, labels, likelihood="probit").predict(np.vstack([X, 1e3 * X]))
+    posterior = fit(method, X, labels, likelihood="probit")
+    with pytest.warns(UserWarning, match="times its training range"):
+        probability = posterior.predict(np.vstack([X, 1e3 * X]))
     assert np.all((probability > 0) & (probability < 1))
     assert np.mean((probability[:40, :3] > 0.5) == labels[:, :3]) > 0.97
 
