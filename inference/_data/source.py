@@ -95,7 +95,7 @@ def read_source(
         likelihoods.check(whole.targets)
     summary = summarize(rows, with_scatter=not is_wide)
     notices = warn_of_doubtful_values(encoding, likelihoods, summary, whole)
-    can_impute = impute and summary.n_rows > 2 and np.isfinite(summary.columns.squares).all()
+    can_impute = impute and summary.n_rows > 0 and np.isfinite(summary.columns.squares).all()
     if can_impute and (of_gaps := _gap_notices(encoding, summary)):
         rows, whole = impute_rows(rows, summary.columns.mean[:n_features], is_wide)
         rows = rows if whole is None else local_rows(whole)

@@ -63,6 +63,14 @@ def test_gaps_in_the_training_rows_are_imputed_from_the_others():
     assert f"{is_gap.sum():,} missing feature values" in imputed.notices[0]
 
 
+@pytest.mark.parametrize("n_rows", [1, 2])
+def test_gaps_in_one_or_two_frequent_rows_are_filled(n_rows):
+    X, Y, _ = small_problem(n_rows)
+    X[0, 2] = np.nan
+    posterior = fit("ep", X, Y, sample_weight=np.full(n_rows, 5), options=IMPUTE)
+    assert_allclose(posterior.predict(X), Y, atol=1e-3)
+
+
 def test_a_row_of_gaps_has_the_mean_and_spread_of_the_targets(tmp_path):
     X, Y, _ = small_problem(400)
     posterior, blank = fit("ep", X, Y, options=IMPUTE), np.full((1, 6), np.nan)
