@@ -1,6 +1,7 @@
 """What each cell of a table is: missing, a number, or a word. All columns are read at once."""
 
 import dataclasses
+from collections.abc import Iterable
 from numbers import Number
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ _MISSING = r"|na|n/a|n\.a\.|#n/a|<na>|nan|null|\?|\."
 _DASHES = "[-–—]+"  # missing too, except beside a plus
 _CURRENCY = "[$€£¥₹₩]"
 UNIT = f"%|{_CURRENCY}"
+_PLAIN = r"-?(0\.\d+|\d+\.(\d\d?|\d{4,}))(e[-+]?\d+)?"  # this point cannot mark thousands
 
 
 def read_numbers(texts: pd.Series, decimal: str) -> np.ndarray:
@@ -24,22 +26,20 @@ def read_numbers(texts: pd.Series, decimal: str) -> np.ndarray:
     prefix = rf"(?:[-+]?(?:{_CURRENCY} ?)?|{_CURRENCY} ?[-+])"
     is_number = texts.str.fullmatch(rf"{prefix}{digits}(?:e[-+]?\d+)?(?: ?(?:{UNIT}))?")
     found, values = texts[is_number], np.full(len(texts), np.nan)
-    has_extras = found.str.contains(f"[^-0-9e{decimal}]")
-    plain = found.mask(
-        has_extras, found[has_extras].str.replace(f"[^-0-9e{decimal}]", "", regex=True)
-    )
-    numbers = plain.str.replace(decimal, ".").astype("float64[pyarrow]").to_numpy(float)
+    plain = found.str.replace(f"[^-0-9e{decimal}]", "", regex=True).str.replace(decimal, ".")
+    numbers = plain.astype("float64[pyarrow]").to_numpy(float)
     values[is_number] = numbers / np.where(found.str.endswith("%"), 100, 1)
     values[texts.isin(["inf", "+inf", "-inf", "infinity", "+infinity", "-infinity"])] = np.inf
     return values
 
 
-def _folded(values: np.ndarray) -> pd.Series:
-    """Plain numbers are spared the pass in Python. What is not text matches no pattern."""
-    texts = pd.Series([v if isinstance(v, str) else "e" for v in values], dtype="string[pyarrow]")
-    is_odd = ~texts.str.fullmatch(r"[-+0-9.,e]*")
-    texts[is_odd] = [fold(text).replace("−", "-") for text in texts[is_odd].tolist()]
-    return texts
+def _texts(values: Iterable[object]) -> pd.Series:
+    """What is not text matches no pattern."""
+    return pd.Series([v if isinstance(v, str) else "e" for v in values], dtype="string[pyarrow]")
+
+
+def _folded(values: Iterable[object]) -> pd.Series:
+    return _texts(fold(v).replace("−", "-") if isinstance(v, str) else v for v in values)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,19 +64,25 @@ class _Distinct(NamedTuple):
 
     codes: np.ndarray  # (rows, such columns)
     texts: pd.Series  # folded
-    by_point: np.ndarray  # the number that each is under that decimal mark, or NaN
+    by_point: np.ndarray  # the number that each cell is under that decimal mark, or NaN
     by_comma: np.ndarray
 
     @classmethod
     def of(cls, cells: np.ndarray) -> "_Distinct":
-        codes, values = pd.factorize(cells.ravel())
-        values = np.append(values, "")  # for the code −1
+        """Plain decimals, which fill most large files, are converted at once and count as one."""
+        written = _texts(cells.ravel())
+        is_plain = written.str.fullmatch(_PLAIN).to_numpy(bool).reshape(cells.shape)
+        codes = np.full(cells.shape, -2)
+        codes[~is_plain], values = pd.factorize(cells[~is_plain])
+        values = np.append(values, ["0.5", ""])  # for the codes −2 and −1
         texts = _folded(values)
-        by_point, by_comma = read_numbers(texts, "."), read_numbers(texts, ",")
-        is_typed = np.array([not isinstance(value, str) for value in values])  # as in a workbook
-        typed = [value if isinstance(value, Number) else np.nan for value in values[is_typed]]
-        by_point[is_typed] = by_comma[is_typed] = typed
-        return cls(codes.reshape(cells.shape), texts, by_point, by_comma)
+        is_typed = [isinstance(value, Number) for value in values]  # as in a workbook
+        by_point, by_comma = (
+            np.where(is_typed, values, read_numbers(texts, mark)).astype(float)[codes]
+            for mark in ".,"
+        )
+        by_point[is_plain] = written[is_plain.ravel()].astype("float64[pyarrow]")
+        return cls(codes, texts, by_point, by_comma)
 
     def matches(self, pattern: str) -> np.ndarray:
         return self.texts.str.fullmatch(f"(?:{pattern})").to_numpy(bool)[self.codes]
@@ -89,8 +95,8 @@ def _decide_marks(
 
     Also returns the cells that nothing decides.
     """
-    codes, _, by_point, by_comma = distinct
-    comma_lead = (np.isnan(by_point).astype(int) - np.isnan(by_comma))[codes].sum(0)
+    by_point, by_comma = distinct.by_point, distinct.by_comma
+    comma_lead = np.isnan(by_point).sum(0) - np.isnan(by_comma).sum(0)
     differs = np.nan_to_num(by_point) != np.nan_to_num(by_comma)
     if comma_lead.any():
         usual = 1 if comma_lead.sum() > 0 else -1
@@ -98,9 +104,8 @@ def _decide_marks(
         return schema._replace(decimal="," if usual > 0 else ".", other_decimal=others), False
     if not differs.any():
         return schema, False
-    return schema._replace(decimal="."), differs[codes] & (
-        distinct.matches(".*,.*") | (delimiter == ";")
-    )
+    may_be_european = distinct.matches(".*,.*") | (delimiter == ";")
+    return schema._replace(decimal="."), differs & may_be_european
 
 
 def read_cells(table: Table, schema: Schema) -> Cells:
@@ -115,10 +120,10 @@ def read_cells(table: Table, schema: Schema) -> Cells:
 
     values = np.empty(frame.shape)
     has_comma = names.isin(schema.other_decimal) != (schema.decimal == ",")
-    values[:, is_text] = np.where(has_comma, by_comma[codes], by_point[codes])
+    values[:, is_text] = np.where(has_comma, by_comma, by_point)
     values[:, ~is_text] = frame.loc[:, ~is_text].to_numpy(float, na_value=np.nan)
 
-    is_missing, added = np.isnan(values), _folded(np.array(schema.na_values, object))
+    is_missing, added = np.isnan(values), _folded(schema.na_values)
     has_plus = (distinct.matches(r".*\+.*") & is_missing[:, is_text]).any(0)
     is_spelled = distinct.matches(_MISSING) | texts.isin(added).to_numpy(bool)[codes]
     is_missing[:, is_text] = is_spelled | (distinct.matches(_DASHES) & ~has_plus)

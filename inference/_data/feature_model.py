@@ -9,10 +9,10 @@ import numpy as np
 from .._helpers.checks import listed, warn
 from .encoding import Encoding
 from .imputation import Imputer
-from .products import Products
+from .products import standardized_products
 from .rows import Chunk, Rows
 from .summary import Summary, summarize
-from .tables import Matrix, dense_floats
+from .tables import Matrix
 
 _WILD_RANGES = 10
 _ROUNDS = 3
@@ -41,14 +41,8 @@ class FeatureModel:
 
     def with_imputer(self, summary: Summary, whole: Chunk | None) -> "FeatureModel":
         """From the scatter of rows that have no gaps, or from those rows when D > N."""
-        if summary.scatter is not None:
-            factor = 1 / np.where(self.std > 0, self.std, np.inf)
-            gram = summary.scatter[: len(factor), : len(factor)] * factor * factor[:, None]
-            products = Products(gram, is_gram=True)
-        else:
-            assert whole is not None
-            rows = self.standardize(dense_floats(whole.features))
-            products = Products(rows * np.sqrt(whole.frequencies)[:, None], is_gram=False)
+        factor = 1 / np.where(self.std > 0, self.std, np.inf)
+        products = standardized_products(summary, whole, factor)
         return dataclasses.replace(
             self, imputer=Imputer.learn(products, summary.total, summary.n_rows)
         )

@@ -13,11 +13,10 @@ from .._numerics.design import Design, GramDesign, RowDesign
 from .duplicates import merge_duplicates
 from .feature_map import make_feature_map
 from .preprocessing import Preprocessing
-from .products import Products
+from .products import Products, standardized_products
 from .regression import Data, Response, noise_variances
 from .source import Source, feature_groups
 from .summary import Columns
-from .tables import dense_floats
 
 _FEWEST_OBSERVATIONS = 3
 
@@ -95,17 +94,6 @@ def _target_units(
     return centre, np.sqrt(variance)
 
 
-def _standardized_products(source: Source, x_mean: np.ndarray, x_factor: np.ndarray) -> Products:
-    if source.summary.scatter is not None:
-        gram = source.summary.scatter[: len(x_mean), : len(x_mean)]
-        return Products(gram * x_factor * x_factor[:, None], is_gram=True)
-    assert source.whole is not None
-    rows = dense_floats(source.whole.features) - x_mean
-    rows *= x_factor
-    rows *= np.sqrt(source.whole.frequencies)[:, None]
-    return Products(rows, is_gram=False)
-
-
 def _make_data(
     source: Source, record: Preprocessing, products: Products, covariate_norms: np.ndarray
 ) -> Data:
@@ -175,7 +163,7 @@ def make_problem(
         )
     varies = ~features.is_constant & (features.squares > 0)
     x_factor = varies / np.sqrt(np.where(varies & model.standardize, features.variance, 1))
-    products = _standardized_products(source, features.mean, x_factor)
+    products = standardized_products(summary, source.whole, x_factor)
 
     labels, covariates = feature_groups(model, encoding)
     names, group_of_feature = number_groups(labels, covariates)

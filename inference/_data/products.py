@@ -4,6 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .rows import Chunk
+from .summary import Summary
+from .tables import dense_floats
+
 
 class Products(NamedTuple):
     matrix: np.ndarray
@@ -22,3 +26,16 @@ class Products(NamedTuple):
             return self.matrix[columns[:, :, None], columns[:, None, :]]
         gathered = self.matrix.T[columns]
         return gathered @ gathered.mT
+
+
+def standardized_products(summary: Summary, whole: Chunk | None, factor: np.ndarray) -> Products:
+    """Of the centred features, each times its factor."""
+    n_features = len(factor)
+    if summary.scatter is not None:
+        gram = summary.scatter[:n_features, :n_features]
+        return Products(gram * factor * factor[:, None], is_gram=True)
+    assert whole is not None
+    rows = dense_floats(whole.features) - summary.columns.mean[:n_features]
+    rows *= factor
+    rows *= np.sqrt(whole.frequencies)[:, None]
+    return Products(rows, is_gram=False)

@@ -390,6 +390,12 @@ def test_one_column_with_decimal_commas_and_an_empty_line():
             ["control", "1"],
             marks=pytest.mark.slow,
         ),
+        # The site separates this label, so alone its weight grows without end, and the fit says so.
+        pytest.param(
+            "--targets ill --ignore a,y --positive control",
+            ["control"],
+            marks=[pytest.mark.slow, pytest.mark.filterwarnings("default:EP did not converge")],
+        ),
     ],
 )
 def test_dask_decides_as_memory_does(options, positive):
@@ -402,6 +408,7 @@ def test_dask_decides_as_memory_does(options, positive):
     in_memory, on_dask = sbmtl.load("m.nc"), sbmtl.load("d.nc")
     assert [pair[1] for pair in on_dask.classes.values()] == positive
     assert (on_dask.classes, on_dask.feature_names) == (in_memory.classes, in_memory.feature_names)
+    assert on_dask.converged == in_memory.converged
     assert_allclose(on_dask.coef, in_memory.coef, rtol=1e-4, atol=1e-7)
 
 
