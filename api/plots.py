@@ -5,6 +5,7 @@ The functions that take several posteriors overlay them: pass a dict of them by 
 
 import warnings
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -13,11 +14,20 @@ from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 
 from sbmtl._labels import leading, name_ticks, plain_label
+from sbmtl.inference._compare import check_same_names
 from sbmtl.inference._helpers.checks import listed
 from sbmtl.inference._posterior import Posterior, fit_of
 from sbmtl.inference._results.selection import second_moments
+from sbmtl.models._labelled import has_labels, in_order
 
-__all__ = ["plot_bound", "plot_gamma", "plot_hinton", "plot_task_correlation", "plot_weights"]
+__all__ = [
+    "plot_bound",
+    "plot_comparison",
+    "plot_gamma",
+    "plot_hinton",
+    "plot_task_correlation",
+    "plot_weights",
+]
 
 type Posteriors = Posterior | Mapping[str, Posterior]
 
@@ -39,6 +49,48 @@ def _positions(
     if unknown := [name for name in wanted if name not in names]:
         raise ValueError(f"{listed(unknown)} is not among {listed(names)}.")
     return np.array([names.index(name) for name in wanted])
+
+
+def _true_weights(posterior: Posterior, truth: Any) -> np.ndarray:
+    if has_labels(truth) and truth.ndim == 2:
+        truth = truth.rename(index=str, columns=str)
+        truth = truth.loc[posterior.task_names, posterior.feature_names]
+    weights = np.atleast_2d(np.asarray(truth, dtype=float))
+    if weights.shape != posterior.coef.shape:
+        raise ValueError(f"truth must be the {posterior.coef.shape} weights; got {weights.shape}.")
+    return weights
+
+
+def _true_values(posterior: Posterior, truth: Any, variable: str) -> np.ndarray:
+    """One per group, as given or from the true W."""
+    if np.ndim(truth) == 2 and variable == "scale":
+        record = fit_of(posterior).preprocessing
+        unit = record.user_scale(np.ones((len(record.fitted), len(record.x_mean))))
+        squares = (_true_weights(posterior, truth) / np.where(unit > 0, unit, np.inf)) ** 2
+        group = record.group_of_feature + 1
+        return np.bincount(group, squares[record.fitted].mean(0))[1:] / np.bincount(group)[1:]
+    if has_labels(truth):
+        truth = in_order("truth", truth, list(map(str, posterior.group_names)), "the groups")
+    if np.shape(truth) != (n_groups := len(posterior.group_names),):
+        raise ValueError(f"truth must have one value for each of {n_groups} groups.")
+    return np.asarray(truth, dtype=float)
+
+
+def _mark_truth(figure: Figure, values: np.ndarray) -> None:
+    """A value that a log axis cannot show gets an arrow at that edge."""
+    ax = figure.axes[1]
+    rows, (left, right) = np.array(ax.get_yticks()), ax.get_xlim()
+    is_below = (values < left) & (ax.get_xscale() == "log")
+    is_above = np.isinf(values) & ~is_below
+    inside = ~is_below & ~is_above
+    style: dict[str, Any] = {"color": "black", "linestyle": "", "zorder": 5}
+    ax.plot(values[inside], rows[inside], marker="x", label="truth", **style)
+    at_edge = {"transform": ax.get_yaxis_transform(), "clip_on": False, "in_layout": False, **style}
+    ax.plot(np.zeros(is_below.sum()), rows[is_below], marker="<", **at_edge)
+    ax.plot(np.ones(is_above.sum()), rows[is_above], marker=">", **at_edge)
+    if ax.get_xscale() == "log":
+        ax.set_xlim(left, max(right, 2 * values[inside].max(initial=0)))
+    figure.legend(*ax.get_legend_handles_labels(), loc="outside upper left")
 
 
 def _forest(draws: dict[str, np.ndarray], names: Sequence[object], axis_label: str) -> Figure:
@@ -70,13 +122,23 @@ def _forest(draws: dict[str, np.ndarray], names: Sequence[object], axis_label: s
             ci_probs=(0.5, 0.95),
             point_estimate="median",
             backend="matplotlib",
-            figure_kwargs={"figsize": (7, height), "width_ratios": [1, 3], "layout": "constrained"},
+            figure_kwargs={
+                "figsize": (7, height),
+                "layout": "constrained",
+            },
         )
     figure = plot.viz["figure"].item()
     labels, forest = figure.axes[:2]
-    for text in labels.texts:
-        text.set(text=plain_label(names[int(text.get_text())]), fontsize=8)
-    labels.set_axis_off()
+    texts = sorted(labels.texts, key=lambda text: int(text.get_text()))
+    for text, name in zip(texts, names, strict=True):
+        text.set_text(plain_label(name))
+    labels.set_visible(False)  # as ticks, the names take only the width that they need
+    forest.set_subplotspec(forest.get_gridspec()[:, :])
+    forest.set_yticks(
+        [text.get_position()[1] for text in texts], map(plain_label, names), fontsize=8
+    )
+    forest.tick_params(axis="y", labelleft=True, length=0, pad=8)
+    forest.yaxis.set_visible(True)
     forest.set_xlabel(axis_label)
     if len(flat) > 1:
         colors = plot.aes["color"]["mapping"].values
@@ -86,7 +148,11 @@ def _forest(draws: dict[str, np.ndarray], names: Sequence[object], axis_label: s
 
 
 def plot_gamma(
-    posteriors: Posteriors, *, groups: Sequence[object] | None = None, variable: str = "scale"
+    posteriors: Posteriors,
+    *,
+    groups: Sequence[object] | None = None,
+    variable: str = "scale",
+    truth: Any = None,
 ) -> Figure:
     """Draw an ArviZ forest plot of each group's γ, on a log axis.
 
@@ -99,6 +165,9 @@ def plot_gamma(
     variable
         ``"scale"`` is the prior variance of a weight in the group, which is γ's identified inverse
         and so compares across methods. ``"gamma"`` is the raw precision.
+    truth
+        Values to mark, one per group. For ``"scale"`` it can be the true W, P×D, whose mean square
+        on the standardised scale is then marked. An arrow stands for a value off the axis.
 
     Returns
     -------
@@ -132,6 +201,8 @@ def plot_gamma(
     left, right = figure.axes[1].get_xlim()
     if variable == "scale":  # a sparse prior's null draws reach down through dozens of decades
         figure.axes[1].set_xlim(max(left, 1e-10 * right), right)
+    if truth is not None:
+        _mark_truth(figure, _true_values(first, truth, variable)[shown])
     return figure
 
 
@@ -140,6 +211,7 @@ def plot_weights(
     *,
     tasks: Sequence[str] | None = None,
     features: Sequence[str] | None = None,
+    truth: Any = None,
 ) -> Figure:
     """Draw an ArviZ forest plot of W.
 
@@ -149,6 +221,8 @@ def plot_weights(
         One, or a dict of them by label.
     tasks, features
         The names of those to draw; by default the 8 most relevant features in 5 tasks.
+    truth
+        The true W, P×D, to mark. A frame is matched by its labels.
 
     Returns
     -------
@@ -169,6 +243,39 @@ def plot_weights(
     ]
     figure = _forest(draws, names, "weight")
     figure.axes[1].axvline(0, color="0.6", linewidth=0.8, zorder=0)
+    if truth is not None:
+        _mark_truth(figure, _true_weights(first, truth)[task, feature])
+    return figure
+
+
+def plot_comparison(posterior: Posterior, reference: Posterior) -> Figure:
+    """Draw the means of two posteriors' weights against each other, and their deviations.
+
+    Parameters
+    ----------
+    posterior, reference
+        As for :func:`~sbmtl.compare`. A deviation below the diagonal is overconfident.
+
+    Returns
+    -------
+    matplotlib.figure.Figure
+    """
+    check_same_names(posterior, reference)
+    names = [fit.method.upper() for fit in (reference, posterior)]
+    names = names if names[0] != names[1] else ["reference", "posterior"]
+    figure, axes = plt.subplots(1, 2, figsize=(8, 4), layout="constrained")
+    varies = (reference.coef_std > 0) & (posterior.coef_std > 0)
+    for ax, attribute in zip(axes, ["coef", "coef_std"], strict=True):
+        x, y = (getattr(fit, attribute)[varies] for fit in (reference, posterior))
+        ax.scatter(x, y, s=12, alpha=0.6, linewidths=0, color=_NEGATIVE)
+        if attribute == "coef_std" and len(x) and np.ptp(np.log10([x, y])) > 1.5:
+            ax.set(xscale="log", yscale="log")
+        ends = [min(ax.get_xlim()[0], ax.get_ylim()[0]), max(ax.get_xlim()[1], ax.get_ylim()[1])]
+        if attribute == "coef_std" and ax.get_xscale() == "linear":
+            ends[0] = 0
+        ax.plot(ends, ends, color="0.6", linewidth=0.8, zorder=0)
+        title = "mean of each weight" if attribute == "coef" else "its standard deviation"
+        ax.set(xlabel=names[0], ylabel=names[1], xlim=ends, ylim=ends, title=title, aspect="equal")
     return figure
 
 

@@ -57,6 +57,12 @@ def _health(chains: Chains, draws: xr.Dataset) -> dict[str, float]:
     }
 
 
+def check_same_names(posterior: Posterior, reference: Posterior) -> None:
+    for name in ("feature_names", "task_names"):
+        if getattr(posterior, name) != getattr(reference, name):
+            raise ValueError(f"The two posteriors have different {name.replace('_', ' ')}.")
+
+
 def compare(posterior: Posterior, reference: Posterior) -> Comparison:
     """Tabulate how a posterior differs from a reference, usually NUTS, fitted to the same data.
 
@@ -83,9 +89,7 @@ def compare(posterior: Posterior, reference: Posterior) -> Comparison:
     >>> bool(sbmtl.compare(ep, nuts).table.loc["W", "mean_difference"] < 0.1)
     True
     """
-    for name in ("feature_names", "task_names"):
-        if getattr(posterior, name) != getattr(reference, name):
-            raise ValueError(f"The two posteriors have different {name.replace('_', ' ')}.")
+    check_same_names(posterior, reference)
     if fields := differences(posterior.model, reference.model):
         warn(
             f"The two models differ in {', '.join(fields)}, so not every difference comes "

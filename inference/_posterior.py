@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ..models._blocks import inverse, times_blocks
 from ..models._layout import Label
 from ..models._model import Model, layout_of
+from ..models._structure import known_roots
 from ._data.rows import paired_targets
 from ._data.tables import Table, Value
 from ._helpers.files import File
@@ -232,7 +234,12 @@ class Posterior:
         record = self._fit.preprocessing
         features = prediction.filled_rows(self._fit, record.encode_new_features(X))[0]
         targets = paired_targets(record.encoding, X, Y, features.shape[0])
-        return record.model_features(features), (targets - record.y_mean) / record.y_scale
+        features = record.model_features(features)
+        layout = layout_of(self.model, len(record.x_mean))
+        if roots := known_roots(self.model.group_covariance, layout):  # the model applies them
+            whiten = tuple(map(inverse, roots))
+            features[:, layout.order] = times_blocks(features[:, layout.order], whiten)
+        return features, (targets - record.y_mean) / record.y_scale
 
     @property
     def elbo(self) -> np.ndarray:
@@ -251,10 +258,19 @@ class Posterior:
             raise AttributeError("There is no guide, as some tasks got an offset only.")
         from ._results.guide import make_guide  # loads JAX
 
-        return make_guide(weights, scales.factors, layout_of(self.model, self.coef.shape[1]))
+        layout = layout_of(self.model, self.coef.shape[1])
+        roots = known_roots(self.model.group_covariance, layout)
+        return make_guide(weights, scales.factors, layout, roots)
 
     def to_arviz(
-        self, X: Table = None, Y: Table = None, *, draws: int | None = None, seed: int = 0
+        self,
+        X: Table = None,
+        Y: Table = None,
+        *,
+        draws: int | None = None,
+        seed: int = 0,
+        prior: bool = False,
+        by: str | None = None,
     ) -> "xr.DataTree":
         """Give draws for ArviZ, labelled with the user's names.
 
@@ -262,12 +278,21 @@ class Posterior:
         ----------
         X, Y
             With ``X``, add ``posterior_predictive``. With ``Y`` too, add ``observed_data`` and
-            ``log_likelihood``, by row.
+            ``log_likelihood``.
         draws
             How many in all. By default NUTS gives all of its own, and VI and EP make 1,000
             independent ones in four chains, or fewer to stay under 200 MB.
         seed
             Of the draws that are made here.
+        prior
+            Add ``prior``, ``prior_predictive`` and ``log_prior``, for :attr:`model`. The last is
+            the density of μ, and of W with γ integrated out; a prior with an atom has none.
+            The dimension ``group`` is then ``feature_group``, as ArviZ needs that name itself.
+        by
+            What ``arviz.loo`` leaves out. With ``"row"``, the log-likelihood is by row and the
+            targets are rows by tasks. With ``"cell"``, both list the observed cells, which
+            ``loo_pit`` and ``loo_metrics`` need. The default is ``"cell"`` with ``prior``, so that
+            one tree serves every check, and otherwise ``"row"``.
 
         Returns
         -------
@@ -277,7 +302,9 @@ class Posterior:
         """
         from ._results.arviz import to_datatree  # loads xarray
 
-        return to_datatree(self._fit, self.model, X, Y, draws, seed)
+        if by is None:
+            by = "cell" if prior else "row"
+        return to_datatree(self._fit, self.model, X, Y, draws, seed, prior, by)
 
     def save(self, path: File, *, means_only: bool = False) -> None:
         """Write one netCDF file, which :func:`sbmtl.load` and ArviZ open.

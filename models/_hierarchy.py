@@ -4,7 +4,10 @@ import dataclasses
 
 import numpy as np
 
+from ._arrays import Array
+from ._blocks import Blocks
 from ._layout import Layout
+from ._mixing import Groups
 from .likelihoods import TaskLikelihoods
 from .priors import InverseWishart, Prior
 
@@ -15,7 +18,10 @@ class Hierarchy:
 
     prior: Prior
     wishart: InverseWishart
-    sizes_with_covariance: tuple[int, ...]  # groups of any other size have Ω_i = I
+    sizes_with_covariance: tuple[int, ...]  # groups of any other size have Ω_i = I, unless known
+    known_roots: Blocks | None  # Cholesky factors of known Ω_i, with I for the other groups
+    prior_weights: Array | None  # (Q,)
+    holds_scale: bool  # whether Σ is rescaled to a mean diagonal of 1
     layout: Layout
     likelihoods: TaskLikelihoods
     rank: int  # the columns of V; a fixed Σ has none
@@ -34,7 +40,12 @@ class Hierarchy:
 
     @property
     def learns_tau(self) -> bool:
-        return self.tau is None and self.task_covariance is None
+        return self.tau is None and self.task_covariance is None and not self.holds_scale
+
+    @property
+    def groups(self) -> Groups:
+        """In model order."""
+        return Groups(self.n_tasks, self.layout.sizes, self.prior_weights)
 
     def take_tasks(self, tasks: np.ndarray) -> "Hierarchy":
         """The hierarchy of some of the tasks."""
@@ -45,7 +56,7 @@ class Hierarchy:
         return dataclasses.replace(
             self,
             likelihoods=self.likelihoods.take(tasks),
-            rank=min(self.rank, len(tasks)),
+            rank=self.rank if self.rank > self.n_tasks else min(self.rank, len(tasks)),
             noise_covariance=restrict(self.noise_covariance),
             task_covariance=restrict(self.task_covariance),
         )

@@ -6,6 +6,7 @@ The command line lists the priors without loading NumPy, so nothing here imports
 import dataclasses
 import math
 import numbers
+import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, dataclass_transform
 
@@ -18,7 +19,9 @@ _MOST_ENTRIES_SHOWN = 12
 
 def brief(value: object) -> str:
     """A value for a repr: floats to four figures, and anything long by its shape."""
-    shape = (len(value),) if isinstance(value, tuple | list) else getattr(value, "shape", ())
+    if isinstance(value, dict) and len(value) <= _MOST_ENTRIES_SHOWN:
+        return "{" + ", ".join(f"{key!r}: {brief(item)}" for key, item in value.items()) + "}"
+    shape = (len(value),) if isinstance(value, tuple | list | dict) else getattr(value, "shape", ())
     if math.prod(shape) > _MOST_ENTRIES_SHOWN:
         return f"<shape {shape}>"
     return repr(float(f"{value:.4g}") if isinstance(value, float) else value)
@@ -27,6 +30,11 @@ def brief(value: object) -> str:
 def is_zero(value: "Scalar") -> bool:
     """Whether a parameter is a plain zero, known before tracing."""
     return isinstance(value, int | float) and value == 0
+
+
+def is_traced(value: object) -> bool:
+    """Whether JAX is tracing it, so that it has a shape but no value to check."""
+    return "jax" in sys.modules and isinstance(value, sys.modules["jax"].core.Tracer)
 
 
 class Range(NamedTuple):
@@ -39,6 +47,7 @@ class Range(NamedTuple):
     start: float
     low: float
     high: float
+    spread: float  # of its prior under NUTS, on the free scale
 
     @property
     def sign(self) -> int:
@@ -55,7 +64,9 @@ class Range(NamedTuple):
         return self.sign * math.e**free if self.sign else free
 
 
-def learnt(start: float, *, low: float | None = None, high: float | None = None) -> Any:
+def learnt(
+    start: float, *, low: float | None = None, high: float | None = None, spread: float = 2.0
+) -> Any:
     """Declare a hyperparameter that is learnt unless the user gives a number.
 
     Parameters
@@ -64,6 +75,8 @@ def learnt(start: float, *, low: float | None = None, high: float | None = None)
         Where the search starts, and the centre of the weak prior that NUTS uses.
     low, high
         Bounds on the learnt value. By default it keeps the sign of ``start``.
+    spread
+        The standard deviation of that weak prior, on the log scale if the bounds fix the sign.
 
     Returns
     -------
@@ -76,7 +89,9 @@ def learnt(start: float, *, low: float | None = None, high: float | None = None)
         raise ValueError(
             f"learnt() needs non-zero bounds with low <= start <= high; got {low}, {start}, {high}."
         )
-    return dataclasses.field(default=None, metadata={"range": Range(start, low, high)})
+    if not spread > 0:
+        raise ValueError(f"learnt() needs a positive spread; got {spread}.")
+    return dataclasses.field(default=None, metadata={"range": Range(start, low, high, spread)})
 
 
 @dataclass_transform(frozen_default=True, kw_only_default=True)
@@ -93,7 +108,7 @@ class Declaration:
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
             value = getattr(self, field.name)
-            if "range" not in field.metadata or value is None:
+            if "range" not in field.metadata or value is None or is_traced(value):
                 continue
             number = value.item() if getattr(value, "shape", None) == () else value
             is_number = isinstance(number, numbers.Real) and not isinstance(number, bool)
@@ -111,6 +126,11 @@ class Declaration:
             if getattr(self, field.name) != field.default
         ]
         return f"{type(self).__name__}({', '.join(given)})"
+
+    def _require_positive(self, *names: str) -> None:
+        for name in names:
+            if isinstance(value := getattr(self, name), float) and value <= 0:
+                raise ValueError(f"{type(self).__name__}: {name} must be positive; got {value:g}.")
 
     def _range(self, field: dataclasses.Field) -> Range:
         """A subclass can narrow one hyperparameter's range by the values of the others."""

@@ -22,6 +22,7 @@ class Layout(NamedTuple):
     buckets: tuple[np.ndarray, ...]  # the groups of each size
     order: np.ndarray  # the shrunk columns, in solver order
     covariates: np.ndarray
+    names: tuple[Label, ...]  # of the groups
 
     @property
     def shapes(self) -> tuple[tuple[int, int], ...]:
@@ -113,7 +114,7 @@ def number_groups(
 
 
 def make_layout(labels: Sequence[Label], covariates: Sequence[int]) -> Layout:
-    group_of_column = number_groups(labels, covariates)[1]
+    names, group_of_column = number_groups(labels, covariates)
     shrunk = np.flatnonzero(group_of_column >= 0)
     group = group_of_column[shrunk]
     sizes = np.bincount(group)
@@ -123,4 +124,5 @@ def make_layout(labels: Sequence[Label], covariates: Sequence[int]) -> Layout:
         buckets=tuple(np.flatnonzero(sizes == size) for size in np.unique(sizes)),
         order=shrunk[np.lexsort((group, sizes[group]))],
         covariates=np.flatnonzero(group_of_column < 0),
+        names=tuple(names),
     )

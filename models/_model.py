@@ -2,18 +2,19 @@
 
 import dataclasses
 import numbers
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ._arrays import Array
+from ._arrays import Array, namespace
 from ._constants import NOISES
 from ._hierarchy import Hierarchy
-from ._hyperparameters import brief
+from ._hyperparameters import brief, is_traced, learnt_ranges, with_values
 from ._labelled import has_labels, in_order, names_of
 from ._layout import Label, Layout, make_layout, resolve_groups
+from ._structure import checked_covariances, checked_weights, known_roots, weights_by_group
 from .likelihoods import BY_NAME, TaskLikelihoods
 from .priors import InverseWishart, Prior, check_density
 
@@ -34,14 +35,18 @@ class Model:
     prior
         The mixing density of γ, from :mod:`sbmtl.priors`.
     rank
-        K, from 0 to P, in Σ = VVᵀ + τI. The default is min(P, 10), but lets EP's choice of noise
-        fall back to 0 when there are gaps; a rank that is given is kept.
+        K, the columns of V in Σ = VVᵀ + τI; it can exceed P. The default is min(P, 10), but lets
+        EP's choice of noise fall back to 0 when there are gaps; a rank that is given is kept.
     groups
         A string or integer per column. Columns with the same label share one γ.
     covariates
         Columns that are not shrunk, by position, name or boolean mask.
     group_covariance
-        The prior of Ω_i, or ``None`` for Ω_i = I.
+        The prior of Ω_i; or ``None`` for Ω_i = I; or a dict of known matrices by group, with I for
+        the other groups.
+    prior_weights
+        A positive multiplier of how likely each group is to matter: one per group, in the order of
+        ``Posterior.group_names``, or a dict or Series by group, with 1 for those left out.
     likelihood
         ``"gaussian"`` or ``"probit"``, or one of them per task.
     noise
@@ -49,6 +54,9 @@ class Model:
         EP and NUTS with complete Gaussian targets).
     noise_variance, tau, task_covariance
         Fix σ² (a number, one per task, or Ψ), τ or the whole of Σ, on the standardised scale.
+    hold_scale
+        Keep the mean diagonal of Σ at 1. Otherwise its size is learnt, which cancels a scale that
+        is fixed in the prior.
     standardize
         Whether ``fit_*`` scales the data. It always centres X.
 
@@ -65,12 +73,14 @@ class Model:
     rank: int | None = None
     groups: Any = None
     covariates: Any = None
-    group_covariance: InverseWishart | None = InverseWishart()  # noqa: RUF009
+    group_covariance: InverseWishart | Mapping[Label, Any] | None = InverseWishart()  # noqa: RUF009
+    prior_weights: Any = None
     likelihood: str | Sequence[str] = "gaussian"
     noise: str = "shared"
     noise_variance: Any = None
     tau: float | None = None
     task_covariance: Any = None
+    hold_scale: bool = False
     standardize: bool = True
 
     def __post_init__(self) -> None:
@@ -78,10 +88,13 @@ class Model:
             raise TypeError(
                 f"prior must be an instance such as priors.StudentT(); got {self.prior!r}."
             )
-        if not isinstance(self.group_covariance, InverseWishart | None):
-            raise TypeError("group_covariance must be priors.InverseWishart(...) or None.")
+        if not isinstance(self.group_covariance, InverseWishart | Mapping | None):
+            raise TypeError(
+                "group_covariance must be priors.InverseWishart(...), a dict of matrices by "
+                "group, or None."
+            )
         if self.rank is not None and not (_is_integer(self.rank) and self.rank >= 0):
-            raise ValueError(f"rank must be a whole number from 0 to P; got {self.rank!r}.")
+            raise ValueError(f"rank must be a whole number, 0 or more; got {self.rank!r}.")
         if self.noise not in NOISES:
             raise ValueError(f"noise must be one of {NOISES}; got {self.noise!r}.")
         likelihoods = _labels("likelihood", self.likelihood) or ()
@@ -96,6 +109,8 @@ class Model:
             raise ValueError('noise="correlated" needs a Gaussian likelihood for every task.')
         if self.tau is not None and self.task_covariance is not None:
             raise ValueError("Give tau or task_covariance, not both: task_covariance fixes all Σ.")
+        if self.hold_scale and not (self.tau is None and self.task_covariance is None):
+            raise ValueError("hold_scale sets the size of Σ, so give no tau or task_covariance.")
         noise_dimensions = range(NOISES.index(self.noise) + 1)
         settled = {
             "rank": None if self.rank is None else int(self.rank),
@@ -105,11 +120,15 @@ class Model:
             "noise_variance": _variance("noise_variance", self.noise_variance, noise_dimensions),
             "tau": _variance("tau", self.tau, [0]),
             "task_covariance": _variance("task_covariance", self.task_covariance, [2]),
+            "prior_weights": checked_weights(self.prior_weights),
+            "hold_scale": bool(self.hold_scale),
             "standardize": bool(self.standardize),
         }
+        if isinstance(self.group_covariance, Mapping):
+            settled["group_covariance"] = checked_covariances(self.group_covariance)
         for name, value in settled.items():
             given = getattr(self, name)
-            is_matched_later = has_labels(given) and name != "covariates"
+            is_matched_later = has_labels(given) and name not in ("covariates", "prior_weights")
             object.__setattr__(self, name, given.copy() if is_matched_later else value)
 
     def __call__(
@@ -119,6 +138,7 @@ class Model:
         *,
         n_tasks: int | None = None,
         sample_weight: ArrayLike | None = None,
+        subsample_size: int | None = None,
     ) -> Array:
         """Run the NumPyro program.
 
@@ -132,6 +152,8 @@ class Model:
             P, to simulate without ``Y``.
         sample_weight
             How many times each row counts.
+        subsample_size
+            Use this many random rows in each run, as NumPyro's SVI and HMCECS can.
 
         Returns
         -------
@@ -143,7 +165,29 @@ class Model:
         features, targets, n_tasks = as_arrays(X, Y, n_tasks)
         model = match_labels(self, names_of(X), names_of(Y))
         hierarchy = resolve(model, layout_of(model, features.shape[1]), n_tasks)
-        return sample_targets(hierarchy, features, targets, sample_weight)
+        return sample_targets(hierarchy, features, targets, sample_weight, subsample_size)
+
+    def sample_W(self, n_tasks: int, n_features: int) -> Array:
+        """Sample the prior alone, inside your own NumPyro program.
+
+        Its sites are those of the whole program, without ``mu``, the noise and ``Y``. The prior's
+        hyperparameters, ``tau``, ``task_covariance``, ``prior_weights`` and known group
+        covariances can be values that your program has sampled.
+
+        Parameters
+        ----------
+        n_tasks, n_features
+            P and D.
+
+        Returns
+        -------
+        jax.Array
+            W, P×D.
+        """
+        from ._program import sample_weights  # loads JAX
+
+        model = match_labels(self, None, None)
+        return sample_weights(resolve(model, layout_of(model, n_features), n_tasks))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Model) and not differences(self, other)
@@ -166,13 +210,33 @@ def match_labels(model: Model, columns: Sequence[str] | None, tasks: Sequence[st
             changes[field] = (
                 value if names is None else in_order(field, value, names, of)
             ).to_numpy()
+    if isinstance(known := model.group_covariance, dict) and any(map(has_labels, known.values())):
+        groups = changes.get("groups", model.groups)
+        changes["group_covariance"] = {
+            group: _in_column_order(group, matrix, groups, columns)
+            for group, matrix in known.items()
+        }
     return dataclasses.replace(model, **changes) if changes else model
+
+
+def _in_column_order(group: Label, matrix: Any, groups: Any, columns: Sequence[str] | None) -> Any:
+    if not has_labels(matrix):
+        return matrix
+    if groups is None or columns is None:
+        raise ValueError(
+            f"group_covariance[{group!r}] has labels, which need groups and named columns to be "
+            "matched to. To match it by position, pass its .to_numpy()."
+        )
+    members = [name for name, own in zip(columns, groups, strict=False) if str(own) == str(group)]
+    return in_order(f"group_covariance[{group!r}]", matrix, members, "X").to_numpy()
 
 
 def differences(first: Model, second: Model) -> list[str]:
     """The names of the fields in which two models differ."""
 
     def is_same(a: Any, b: Any) -> bool:
+        if isinstance(a, dict) and isinstance(b, dict):
+            return a.keys() == b.keys() and all(is_same(a[key], b[key]) for key in a)
         are_labelled = has_labels(a) and has_labels(b)
         return a.equals(b) if are_labelled else np.array_equal(a, b)
 
@@ -193,11 +257,17 @@ def layout_of(model: Model, n_columns: int) -> Layout:
     return make_layout(*resolve_groups(model.groups, model.covariates, columns, np.array(columns)))
 
 
+def _wishart(model: Model) -> InverseWishart | None:
+    """A learnt one would cancel a held scale, so that keeps the starting values."""
+    if not isinstance(wishart := model.group_covariance, InverseWishart):
+        return None
+    starts = {name: span.start for name, span in learnt_ranges(wishart).items()}
+    return with_values(wishart, starts) if model.hold_scale else wishart
+
+
 def resolve(model: Model, layout: Layout, n_tasks: int) -> Hierarchy:
     """Check the model against these groups and this many tasks, and settle its defaults."""
     likelihoods, sizes = likelihoods_of(model, n_tasks), [size for _, size in layout.shapes]
-    if model.rank is not None and model.rank > n_tasks:
-        raise ValueError(f"rank is {model.rank}, but it cannot exceed the {n_tasks} tasks.")
     for name in ("noise_variance", "task_covariance"):
         shape = np.shape(getattr(model, name))
         if shape and shape[0] != n_tasks:
@@ -206,15 +276,19 @@ def resolve(model: Model, layout: Layout, n_tasks: int) -> Hierarchy:
         check_density(model.prior, n_tasks, size)
 
     rank = min(n_tasks, _DEFAULT_RANK) if model.rank is None else model.rank
-    noise, wishart = model.noise_variance, model.group_covariance
+    noise, wishart = model.noise_variance, _wishart(model)
     if noise is not None and np.ndim(noise) < 2:
-        noise = np.diag(np.where(likelihoods.has_noise, noise, 1.0))
+        xp = namespace(noise)
+        noise = xp.diag(xp.where(likelihoods.has_noise, noise, 1.0))
     return Hierarchy(
         prior=model.prior,
         wishart=wishart or InverseWishart(),
         sizes_with_covariance=tuple(
             size for size in sizes if wishart is not None and (size > 1 or wishart.singletons)
         ),
+        known_roots=known_roots(model.group_covariance, layout),
+        prior_weights=weights_by_group(model.prior_weights, layout.names),
+        holds_scale=model.hold_scale,
         layout=layout,
         likelihoods=likelihoods,
         rank=rank if model.task_covariance is None else 0,
@@ -251,10 +325,10 @@ def _positions(covariates: Any) -> tuple[Label, ...] | None:
     return _labels("covariates", covariates) or None
 
 
-def _variance(name: str, value: object, dimensions: Sequence[int]) -> float | np.ndarray | None:
+def _variance(name: str, value: Any, dimensions: Sequence[int]) -> Any:
     """A positive float, or a read-only positive vector or positive definite matrix."""
-    if value is None:
-        return None
+    if value is None or (is_traced(value) and np.ndim(value) in dimensions):
+        return value
     kinds = ("a positive number", "one positive number per task", "a positive definite P×P matrix")
     need = f"{name} must be {' or '.join(kinds[ndim] for ndim in dimensions)}"
     try:
@@ -266,7 +340,8 @@ def _variance(name: str, value: object, dimensions: Sequence[int]) -> float | np
     if not np.isfinite(array).all():
         raise ValueError(f"{need}; it is not finite.")
     if array.ndim == 2:
-        if np.abs(array - array.T).max() > 1e-8 * np.abs(array).max():
+        rounding = 1e-5 if getattr(value, "dtype", None) == np.float32 else 1e-8
+        if np.abs(array - array.T).max() > rounding * np.abs(array).max():
             raise ValueError(f"{need}; it is not symmetric.")
         try:
             np.linalg.cholesky(array)

@@ -2,7 +2,6 @@
 
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
@@ -13,13 +12,17 @@ from ._arrays import Array
 from ._blocks import Blocks, cholesky
 from ._constants import OFFSET_VARIANCE
 from ._hierarchy import Hierarchy
-from ._hyperparameters import Declaration, learnt_ranges, with_values
-from ._layout import Layout, group_scale
+from ._hyperparameters import Declaration, is_traced, learnt_ranges, with_values
+from ._layout import group_scale
+from ._mixing import inclusion, precision
 from ._numpyro.sites import SideBySide, grouped_normal
-from .distributions import GIG
-from .priors import Custom
+from .priors import Prior, family_of
 
-_HYPERPRIOR_WIDTH = 2.0
+_TAKEN_NAMES = {
+    *("W", "Z", "V", "Y", "mu", "tau", "gamma", "scale", "included", "offsets", "noise_variance"),
+    *("upsilon", "lambda_", "task_covariance", "task_correlation"),
+    *("chain", "draw", "row", "task", "feature", "group", "rank"),  # ArviZ's dimensions
+}
 
 
 class WeightPrior(NamedTuple):
@@ -35,31 +38,40 @@ def _sample(name: str, distribution: dist.Distribution) -> Array:
     return jnp.asarray(numpyro.sample(name, distribution))
 
 
+def site_name(declaration: Declaration, name: str) -> str:
+    """The site of a hyperparameter. Its own name can be that of another site, as ``scale`` is."""
+    return f"prior_{name}" if isinstance(declaration, Prior) and name in _TAKEN_NAMES else name
+
+
 def _sample_hyperparameters[T: Declaration](declaration: T) -> T:
     """Give each value that was left out a normal prior, on the log scale if its sign is known."""
     values = {}
     for name, span in learnt_ranges(declaration).items():
         centre, (low, high) = span.to_free(span.start), span.free_bounds
-        hyperprior = dist.TruncatedNormal(centre, _HYPERPRIOR_WIDTH, low=low, high=high)
+        hyperprior = dist.TruncatedNormal(centre, span.spread, low=low, high=high)
         if high - low > 100:  # bounds this wide hold all the mass, and only distort the sampler
-            hyperprior = dist.Normal(centre, _HYPERPRIOR_WIDTH)
-        values[name] = span.from_free(_sample(f"{name}_free", hyperprior))
-        numpyro.deterministic(name, values[name])
+            hyperprior = dist.Normal(centre, span.spread)
+        site = site_name(declaration, name)
+        values[name] = span.from_free(_sample(f"{site}_free", hyperprior))
+        numpyro.deterministic(site, values[name])
     return with_values(declaration, values)
 
 
 def _sample_gamma(hierarchy: Hierarchy) -> Array:
-    """γ_i ~ GIG(ω, χ, φ), (Q,)."""
-    prior, sizes = hierarchy.prior, hierarchy.layout.sizes
-    if isinstance(prior, Custom):
-        mixing = prior.distribution
-    else:
-        mixing = GIG(*_sample_hyperparameters(prior).gig(hierarchy.n_tasks, sizes))
-    return _sample("gamma", mixing.expand(sizes.shape).to_event(1))
+    """γ_i, (Q,). It is infinite for a group that is exactly zero."""
+    prior, groups = _sample_hyperparameters(hierarchy.prior), hierarchy.groups
+    shape = groups.sizes.shape
+    gamma = _sample("gamma", precision(prior, groups).expand(shape).to_event(1))
+    if family_of(prior) != "atom":
+        return gamma
+    included = dist.Bernoulli(inclusion(prior, groups)).expand(shape).to_event(1)
+    return jnp.where(_sample("included", included), gamma, jnp.inf)
 
 
 def _sample_group_covariances(hierarchy: Hierarchy) -> dict[int, Array]:
-    """Ω_i ~ InverseWishart(D_i + υ − 1, λI), one site per group size."""
+    """Ω_i ~ InverseWishart(D_i + υ − 1, λI), one site per group size, unless they are known."""
+    if hierarchy.known_roots is not None:
+        return {root.shape[1]: root @ root.mT for root in hierarchy.known_roots}
     if not hierarchy.sizes_with_covariance:
         return {}
     wishart: Any = _sample_hyperparameters(hierarchy.wishart)
@@ -76,8 +88,10 @@ def _sample_loadings(hierarchy: Hierarchy) -> tuple[Array, Array]:
     """V ~ MN(0, τI, I), and the root of the covariance of W around VZ."""
     zeros = jnp.zeros((hierarchy.n_tasks, hierarchy.rank))
     if hierarchy.task_covariance is not None:
-        return zeros, jnp.asarray(np.linalg.cholesky(hierarchy.task_covariance))
-    tau = _sample("tau", dist.LogNormal(-1.0, 1.0)) if hierarchy.tau is None else hierarchy.tau
+        return zeros, jnp.linalg.cholesky(hierarchy.task_covariance)
+    tau: Any = 1.0 if hierarchy.holds_scale else hierarchy.tau
+    if tau is None:
+        tau = _sample("tau", dist.LogNormal(-1.0, 1.0))
     root = jnp.sqrt(tau) * jnp.eye(hierarchy.n_tasks)
     if hierarchy.rank == 0:
         return zeros, root
@@ -90,6 +104,9 @@ def sample_weight_prior(hierarchy: Hierarchy) -> WeightPrior:
     gamma = _sample_gamma(hierarchy)
     group_covariances = _sample_group_covariances(hierarchy)
     loadings, residual_root = _sample_loadings(hierarchy)
+    if hierarchy.holds_scale:
+        norm = jnp.sqrt(1 + (loadings**2).sum() / hierarchy.n_tasks)
+        loadings, residual_root = loadings / norm, residual_root / norm
     covariance = loadings @ loadings.T + residual_root @ residual_root.T
     std = jnp.sqrt(jnp.diag(covariance))
     numpyro.deterministic("scale", group_scale(layout, gamma, group_covariances, jnp.mean(std**2)))
@@ -105,7 +122,7 @@ def sample_weight_prior(hierarchy: Hierarchy) -> WeightPrior:
 def sample_noise(hierarchy: Hierarchy) -> Array:
     """The Cholesky factor of Ψ, P×P. Tasks without a noise parameter have σ = 1."""
     if hierarchy.noise_covariance is not None:
-        return jnp.asarray(np.linalg.cholesky(hierarchy.noise_covariance))
+        return jnp.linalg.cholesky(hierarchy.noise_covariance)
     n_tasks = hierarchy.n_tasks
     root: Array = jnp.eye(n_tasks)
     if not hierarchy.learns_noise:
@@ -121,8 +138,9 @@ def sample_offsets(name: str, shape: tuple[int, ...]) -> Array:
     return _sample(name, dist.Normal(0.0, OFFSET_VARIANCE**0.5).expand(shape).to_event())
 
 
-def _sample_weights(prior: WeightPrior, layout: Layout) -> Array:
-    """Z_i ~ MN(0, I, Ω_i/γ_i) and W_i ~ MN(V Z_i, τI, Ω_i/γ_i)."""
+def sample_weights(hierarchy: Hierarchy) -> Array:
+    """Everything above them, then Z_i ~ MN(0, I, Ω_i/γ_i) and W_i ~ MN(V Z_i, τI, Ω_i/γ_i)."""
+    prior, layout = sample_weight_prior(hierarchy), hierarchy.layout
     rank = prior.loadings.shape[1]
     latent: Array = jnp.zeros((rank, len(layout.order)))
     if rank:
@@ -143,18 +161,11 @@ def _cells(hierarchy: Hierarchy, f: Array, noise_std: Array) -> dist.Distributio
     return SideBySide(parts, list(gathered.values()))
 
 
-def _observe(hierarchy: Hierarchy, f: Array, Y: Array | None, frequencies: Array) -> Array:
-    noise_root = sample_noise(hierarchy)
-    rows: dist.Distribution
+def _rows(hierarchy: Hierarchy, f: Array, Y: Array | None, noise_root: Array) -> dist.Distribution:
     if hierarchy.noise == "correlated":
-        rows = dist.MultivariateNormal(f, scale_tril=noise_root)
-    elif Y is None:
-        rows = _cells(hierarchy, f, jnp.diag(noise_root)).to_event(1)
-    else:
-        rows = _cells(hierarchy, f, jnp.diag(noise_root)).mask(~jnp.isnan(Y)).to_event(1)
-        Y = jnp.nan_to_num(Y)
-    with numpyro.plate("row", len(f)), numpyro.handlers.scale(scale=frequencies):
-        return jnp.asarray(numpyro.sample("Y", rows, obs=Y))
+        return dist.MultivariateNormal(f, scale_tril=noise_root)
+    cells = _cells(hierarchy, f, jnp.diag(noise_root))
+    return (cells if Y is None else cells.mask(~jnp.isnan(Y))).to_event(1)
 
 
 def as_arrays(
@@ -176,13 +187,27 @@ def as_arrays(
 
 
 def sample_targets(
-    hierarchy: Hierarchy, X: Array, Y: Array | None, sample_weight: ArrayLike | None
+    hierarchy: Hierarchy,
+    X: Array,
+    Y: Array | None,
+    sample_weight: ArrayLike | None,
+    subsample_size: int | None = None,
 ) -> Array:
     """Sample the hierarchy from the top down. Y's values are checked unless they are traced."""
-    if Y is not None and not isinstance(Y, jax.core.Tracer):
+    if Y is not None and not is_traced(Y):
         hierarchy.check_gaps(bool(np.isnan(Y).any()))
         hierarchy.likelihoods.check(np.asarray(Y))
-    weights = _sample_weights(sample_weight_prior(hierarchy), hierarchy.layout)
-    f = X @ weights.T + sample_offsets("mu", (hierarchy.n_tasks,))
-    frequencies: Any = 1.0 if sample_weight is None else jnp.asarray(sample_weight, dtype=float)
-    return _observe(hierarchy, f, Y, frequencies)
+    weights = sample_weights(hierarchy)
+    offsets = sample_offsets("mu", (hierarchy.n_tasks,))
+    noise_root = sample_noise(hierarchy)
+    with numpyro.plate("row", len(X), subsample_size):
+        f = numpyro.subsample(jnp.asarray(X), event_dim=1) @ weights.T + offsets
+        Y = None if Y is None else jnp.asarray(numpyro.subsample(jnp.asarray(Y), event_dim=1))
+        frequencies: Any = 1.0
+        if sample_weight is not None:
+            frequencies = numpyro.subsample(jnp.asarray(sample_weight, dtype=float), event_dim=0)
+        observed = Y if Y is None or hierarchy.noise == "correlated" else jnp.nan_to_num(Y)
+        with numpyro.handlers.scale(scale=frequencies):
+            return jnp.asarray(
+                numpyro.sample("Y", _rows(hierarchy, f, Y, noise_root), obs=observed)
+            )

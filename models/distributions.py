@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy.linalg import solve_triangular
 from numpyro.distributions import Distribution, MatrixNormal, constraints
-from numpyro.distributions.util import validate_sample
+from numpyro.distributions.util import promote_shapes, validate_sample
 
 from ._arrays import Array, Scalar
 from ._hyperparameters import is_zero
@@ -44,7 +44,7 @@ class GIG(Distribution):
         self, omega: Scalar, chi: Scalar, phi: Scalar, *, validate_args: bool | None = None
     ):
         self._no_chi, self._no_phi = is_zero(chi), is_zero(phi)
-        self.omega, self.chi, self.phi = omega, chi, phi
+        self.omega, self.chi, self.phi = promote_shapes(omega, chi, phi)
         shape = jnp.broadcast_shapes(jnp.shape(omega), jnp.shape(chi), jnp.shape(phi))
         super().__init__(batch_shape=shape, validate_args=validate_args)
         if not any(isinstance(value, jax.core.Tracer) for value in (omega, chi, phi)):
@@ -114,12 +114,14 @@ class MatrixGeneralizedHyperbolic(Distribution):
     """
 
     arg_constraints: ClassVar[dict[str, Any]] = {
+        **GIG.arg_constraints,
         "scale_tril_row": constraints.lower_cholesky,
         "scale_tril_column": constraints.lower_cholesky,
     }
     support = constraints.real_matrix
-    reparametrized_params: ClassVar[list[str]] = ["scale_tril_row", "scale_tril_column"]
-    pytree_data_fields = ("mixing", "scale_tril_row", "scale_tril_column")
+    reparametrized_params: ClassVar[list[str]] = list(arg_constraints)
+    pytree_data_fields = tuple(arg_constraints)
+    pytree_aux_fields = ("_no_chi", "_no_phi")
 
     def __init__(
         self,
@@ -131,14 +133,19 @@ class MatrixGeneralizedHyperbolic(Distribution):
         *,
         validate_args: bool | None = None,
     ):
-        self.mixing = GIG(omega, chi, phi, validate_args=validate_args)
-        self.scale_tril_row = row = jnp.asarray(scale_tril_row)
-        self.scale_tril_column = column = jnp.asarray(scale_tril_column)
-        super().__init__(
-            jnp.broadcast_shapes(self.mixing.batch_shape, row.shape[:-2], column.shape[:-2]),
-            (row.shape[-1], column.shape[-1]),
-            validate_args=validate_args,
-        )
+        mixing = GIG(omega, chi, phi, validate_args=validate_args)
+        row, column = jnp.asarray(scale_tril_row), jnp.asarray(scale_tril_column)
+        shape = jnp.broadcast_shapes(mixing.batch_shape, row.shape[:-2], column.shape[:-2])
+        self._no_chi, self._no_phi = mixing._no_chi, mixing._no_phi
+        self.omega, self.chi, self.phi = promote_shapes(omega, chi, phi, shape=shape)
+        (self.scale_tril_row,) = promote_shapes(row, shape=(*shape, *row.shape[-2:]))
+        (self.scale_tril_column,) = promote_shapes(column, shape=(*shape, *column.shape[-2:]))
+        super().__init__(shape, (row.shape[-1], column.shape[-1]), validate_args=validate_args)
+
+    @property
+    def mixing(self) -> GIG:
+        """The distribution of γ."""
+        return GIG(self.omega, 0 if self._no_chi else self.chi, 0 if self._no_phi else self.phi)
 
     def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Array:
         gamma_key, normal_key = jax.random.split(key)

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import TYPE_CHECKING, Any, Literal
 
-from ._hyperparameters import Declaration, Range, learnt, learnt_ranges, with_values
+from ._hyperparameters import Declaration, Range, is_traced, learnt, learnt_ranges, with_values
 
 if TYPE_CHECKING:
     from numpyro.distributions import Distribution
@@ -13,10 +13,13 @@ __all__ = [
     "GIG",
     "Custom",
     "GroupLasso",
+    "Horseshoe",
     "InverseWishart",
     "Laplace",
     "NormalInverseGaussian",
     "Prior",
+    "RegularizedHorseshoe",
+    "SpikeAndSlab",
     "StudentT",
     "VarianceGamma",
     "learnt",
@@ -24,16 +27,20 @@ __all__ = [
 
 type GigParameters = tuple[Any, Any, Any]
 """(ω, χ, φ): numbers, or arrays of either kind."""
-type Family = Literal["gig", "improper", "custom"]
+type Family = Literal["gig", "improper", "density", "atom"]
 
 # The best shape can be infinite (a Gaussian prior), so searches stop here.
 _SMALLEST_SHAPE, _LARGEST_SHAPE = 1e-6, 20.0
+_TAIL_SPREAD = 0.5
+"""Of a hyperparameter that sets how heavy the tails are. With more, they would at times be so heavy
+that simulated targets had dozens of digits."""
 
 
 class Prior(Declaration):
-    """Base class of the variants γ ~ GIG(ω, χ, φ).
+    """Base class of the priors of γ, the precision of a group's weights.
 
-    Declare each hyperparameter as an annotated attribute, and say how they give ω, χ and φ.
+    Declare each hyperparameter as an annotated attribute. Then define :meth:`precision` for any
+    density, or :meth:`gig` for one of the paper's family, which has closed forms.
 
     Examples
     --------
@@ -63,7 +70,24 @@ class Prior(Declaration):
         tuple
             (ω, χ, φ). Write a χ or φ that vanishes as a plain ``0``.
         """
-        raise NotImplementedError(f"{type(self).__name__} must define gig(n_tasks, group_size).")
+        raise NotImplementedError(f"{type(self).__name__} must define precision() or gig().")
+
+    def precision(self, n_tasks: int, group_size: Any) -> "Distribution":
+        """Give the distribution of γ.
+
+        Parameters
+        ----------
+        n_tasks, group_size
+            As for :meth:`gig`.
+
+        Returns
+        -------
+        numpyro.distributions.Distribution
+            Continuous, and on the positive numbers or an interval of them.
+        """
+        from .distributions import GIG
+
+        return GIG(*self.gig(n_tasks, group_size))
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -72,10 +96,13 @@ class Prior(Declaration):
 
 def check_density(prior: Prior, n_tasks: int, group_size: int) -> None:
     """Refuse a variant whose ω, χ and φ are not those of a density for such a group."""
-    if family_of(prior) == "custom":
+    if not has_closed_forms(prior) or any(map(is_traced, vars(prior).values())):
         return
     starts = {name: span.start for name, span in learnt_ranges(prior).items()}
-    omega, chi, phi = map(float, with_values(prior, starts).gig(n_tasks, group_size))
+    parameters = with_values(prior, starts).gig(n_tasks, group_size)
+    if any(map(is_traced, parameters)):
+        return
+    omega, chi, phi = map(float, parameters)
     where = f" for a group of {group_size}" if group_size > 1 else ""
     for broken, need in [
         (not chi >= 0, f"chi must not be negative; got {chi:g}"),
@@ -99,7 +126,7 @@ class StudentT(Prior):
         Positive, and proportional to the square of the weights' scale.
     """
 
-    omega: float | None = learnt(1.0, low=_SMALLEST_SHAPE, high=_LARGEST_SHAPE)
+    omega: float | None = learnt(1.0, low=_SMALLEST_SHAPE, high=_LARGEST_SHAPE, spread=_TAIL_SPREAD)
     phi: float | None = learnt(1.0)
 
     def gig(self, n_tasks: int, group_size: Any) -> GigParameters:
@@ -202,8 +229,80 @@ class GIG(Prior):
         return super()._range(field)
 
 
+class Horseshoe(Prior):
+    """γ^(−1/2) ~ HalfCauchy(scale): small weights are shrunk hard, and large ones hardly at all.
+
+    Parameters
+    ----------
+    scale
+        Positive. The smaller, the fewer groups are active.
+    """
+
+    scale: float | None = learnt(0.1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require_positive("scale")
+
+    def precision(self, n_tasks: int, group_size: Any) -> "Distribution":
+        from ._numpyro.precisions import horseshoe
+
+        return horseshoe(self.scale)
+
+
+class RegularizedHorseshoe(Horseshoe):
+    """The horseshoe's γ plus 1/slab², so that no group's deviation exceeds the slab.
+
+    Parameters
+    ----------
+    scale
+        That of :class:`Horseshoe`.
+    slab
+        Positive.
+    """
+
+    slab: float | None = learnt(1.0, spread=1.0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require_positive("slab")
+
+    def precision(self, n_tasks: int, group_size: Any) -> "Distribution":
+        from ._numpyro.precisions import horseshoe
+
+        return horseshoe(self.scale, self.slab)
+
+
+class SpikeAndSlab(Prior):
+    """A group is exactly zero, or has a log-normal variance: ln(1/γ) ~ N(ln scale², 1).
+
+    :meth:`~Prior.precision` gives the slab alone. VI and NUTS refuse this prior.
+
+    Parameters
+    ----------
+    inclusion
+        The probability that a group is not zero; above 0 and at most 1.
+    scale
+        The median deviation of its weights if so; positive.
+    """
+
+    inclusion: float | None = learnt(0.1, low=1e-8, high=0.999)
+    scale: float | None = learnt(1.0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require_positive("inclusion", "scale")
+        if isinstance(self.inclusion, float) and self.inclusion > 1:
+            raise ValueError(f"SpikeAndSlab: inclusion must be at most 1; got {self.inclusion:g}.")
+
+    def precision(self, n_tasks: int, group_size: Any) -> "Distribution":
+        from ._numpyro.precisions import slab
+
+        return slab(self.scale)
+
+
 class Custom(Prior):
-    """Any density for γ. It works with NUTS and EP, not with VI.
+    """A fixed density for γ. To learn a hyperparameter of it, subclass :class:`Prior`.
 
     Parameters
     ----------
@@ -214,24 +313,18 @@ class Custom(Prior):
     distribution: "Distribution"
 
     def __init__(self, distribution: "Distribution"):
-        from numpyro.distributions import Distribution
+        from ._numpyro.precisions import check_precision
 
-        if not isinstance(distribution, Distribution):
-            raise TypeError(f"Custom needs a NumPyro distribution; got {distribution!r}.")
-        if distribution.shape() != ():
-            raise ValueError(f"Custom needs a scalar distribution; got {distribution.shape()}.")
-        support: Any = distribution.support
-        if support.is_discrete or not getattr(support, "lower_bound", -1) >= 0:
-            raise ValueError(
-                "Custom needs a continuous distribution on positive numbers, as γ is a precision; "
-                f"{type(distribution).__name__} has support {support}."
-            )
+        check_precision("Custom", distribution, shape=())
         object.__setattr__(self, "distribution", distribution)
 
     def __repr__(self) -> str:
-        given = self.distribution
-        values = (f"{name}={getattr(given, name, '?')}" for name in given.arg_constraints)
-        return f"Custom({type(given).__name__}({', '.join(values)}))"
+        from ._numpyro.precisions import describe
+
+        return f"Custom({describe(self.distribution)})"
+
+    def precision(self, n_tasks: int, group_size: Any) -> "Distribution":
+        return self.distribution
 
 
 class DescribedPrior(Prior):
@@ -264,15 +357,13 @@ class InverseWishart(Declaration):
         only a second scale and takes over the job of γ_i.
     """
 
-    upsilon: float | None = learnt(4.0, low=1e-2, high=1e2)
+    upsilon: float | None = learnt(4.0, low=1e-2, high=1e2, spread=_TAIL_SPREAD)
     lambda_: float | None = learnt(4.0)
     singletons: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name, value in [("upsilon", self.upsilon), ("lambda_", self.lambda_)]:
-            if value is not None and value <= 0:
-                raise ValueError(f"InverseWishart: {name} must be positive; got {value:g}.")
+        self._require_positive("upsilon", "lambda_")
 
 
 BUILT_IN: dict[str, type[Prior]] = {
@@ -283,12 +374,23 @@ BUILT_IN: dict[str, type[Prior]] = {
     "group_lasso": GroupLasso,
     "normal_inverse_gaussian": NormalInverseGaussian,
     "gig": GIG,
+    "horseshoe": Horseshoe,
+    "regularized_horseshoe": RegularizedHorseshoe,
+    "spike_and_slab": SpikeAndSlab,
 }
 """By the name that saved files and the command line use."""
 
 
 def family_of(prior: Prior) -> Family:
     """What a method must be able to handle to fit this prior."""
-    if isinstance(prior, Custom):
-        return "custom"
+    if isinstance(prior, SpikeAndSlab):
+        return "atom"
+    method = type(prior).precision  # a user's hyperparameter can have this name
+    if callable(method) and method is not Prior.precision:
+        return "density"
     return "improper" if isinstance(prior, ARD) else "gig"
+
+
+def has_closed_forms(prior: Prior) -> bool:
+    """Whether it is read through ``gig``, and not through ``precision``."""
+    return family_of(prior) in ("gig", "improper")

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from numpyro import distributions
 
 import sbmtl
 from sbmtl import priors
@@ -8,6 +9,13 @@ NUTS = pytest.param("nuts", marks=pytest.mark.slow)
 SLOW_VI = pytest.param("vi", marks=pytest.mark.slow)  # for a shape that has to be compiled
 BRIEF_NUTS = {"draws": 200, "warmup": 200, "chains": 1}
 EASY_FOR_NUTS = {"prior": priors.Laplace(chi=2.0), "rank": 0}
+
+
+class LogNormal(priors.Prior):
+    location: float | None = priors.learnt(1.0, low=-30, high=30)
+
+    def precision(self, n_tasks, group_size):
+        return distributions.LogNormal(self.location, 2.0)
 
 
 def small_problem(n_rows=40, n_features=6, n_tasks=3, seed=0, noise=0.5):

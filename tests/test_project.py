@@ -107,7 +107,12 @@ def test_examples_run(page, tmp_path, monkeypatch):
 
 
 def test_the_manuals_table_is_the_table_of_methods():
-    priors = {"GIG variants": "gig", "`ARD`": "improper", "`Custom`": "custom"}
+    priors = {
+        "GIG variants": "gig",
+        "horseshoes, `Custom` and `precision()`": "density",
+        "`ARD`": "improper",
+        "`SpikeAndSlab`": "atom",
+    }
     rows = {
         **{
             f"Prior: {n}": [f not in m.refused_priors for m in METHODS.values()]

@@ -114,7 +114,7 @@ def _figure2(arguments: Namespace) -> tuple[pd.DataFrame, Figure]:
 
 def _compete(X: Any, Y: Any, train: Any, test: Any, other_ranks: tuple[int, ...] = ()) -> list[Any]:
     """Scores of the three priors and the baselines on one split."""
-    entries = [(name, prior, min(_RANK, Y.shape[1])) for name, prior in _PRIORS.items()]
+    entries = [(name, prior, _RANK) for name, prior in _PRIORS.items()]
     entries += [(f"Student-t, K = {rank}", priors.StudentT(), rank) for rank in other_ranks]
     predictions = {
         name: sbmtl.fit_vi(
@@ -151,9 +151,8 @@ def _table1(arguments: Namespace) -> tuple[pd.DataFrame, None]:
             mean, spread = random[metric].mean(), random[metric].std(ddof=min(1, len(splits) - 1))
             table[f"random: {metric}"] = mean.map("{:.4f} ± ".format) + spread.map("{:.4f}".format)
         tables[name] = table.join(pd.DataFrame(published, ["paper: accuracy", "paper: AUC"]).T)
-        rank = min(_RANK, Y.shape[1])
         _show(
-            f"{name}, K = {rank}: the standard split, {len(splits)} random splits, and the paper",
+            f"{name}, K = {_RANK}: the standard split, {len(splits)} random splits, and the paper",
             tables[name],
         )
     return pd.concat(tables, names=["data"]).reset_index(), None

@@ -20,6 +20,7 @@ def default_model(method: str, prior: Prior | None, noise: str, **declaration: A
     return Model(
         METHODS[method].default_prior if prior is None else prior,
         noise="per_task" if noise == "auto" else noise,
+        group_covariance=METHODS[method].group_covariance,
         **declaration,
     )
 

@@ -73,7 +73,8 @@ def fit_ep(
     Returns
     -------
     Posterior
-        Σ is a point estimate and Ω_i is held at I; ``posterior.model`` records both.
+        Σ is a point estimate, and an Ω_i that is not known is held at I;
+        ``posterior.model`` records both.
 
     Examples
     --------
@@ -167,6 +168,11 @@ def fit_vi(
     check_choice("start", start, ("both", "uniform", "ard"))
     check_stopping(max_iter, tol)
     model = _checked_model("vi", model, X, Y)
+    if model.hold_scale and model.rank != 0:
+        raise ValueError(
+            "fit_vi cannot hold the size of a Σ whose shape it learns. Declare rank=0, or a "
+            "task_covariance in place of hold_scale. fit_ep or fit_nuts can fit this model."
+        )
     problem = make_problem(model, read_source(model, X, Y, sample_weight, impute))
     if not problem.n_tasks:
         return _nothing_to_fit("vi", problem, elbo=np.zeros(0))

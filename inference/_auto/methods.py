@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 from ...models._constants import NOISES
-from ...models.priors import Family, Prior, StudentT, VarianceGamma, family_of
+from ...models.priors import Family, InverseWishart, Prior, StudentT, VarianceGamma, family_of
 
 if TYPE_CHECKING:
     from ...models.likelihoods import Likelihood
@@ -24,6 +24,7 @@ class Method(NamedTuple):
     takes_statistics: bool  # and so can go on from earlier rows, in ``partial_fit``
     # What the estimators and the command line use:
     default_prior: Prior
+    group_covariance: InverseWishart | None
     default_options: Mapping[str, object]
     options: Mapping[str, str]  # the argument that each of their common options becomes
 
@@ -40,6 +41,7 @@ _ROWS = (
         likelihood_needs="match_site",
         takes_statistics=True,
         default_prior=VarianceGamma(),
+        group_covariance=None,
         default_options={},
         options={
             "max_iter": "max_iter",
@@ -53,12 +55,12 @@ _ROWS = (
         title="variational inference",
         noises=("shared", "per_task"),
         refused_priors={
-            "custom": "its update of q(γ) needs a conjugate prior, which is the GIG family. "
-            "Subclass priors.Prior for such a variant"
+            "atom": "a factor q(W) that is Gaussian cannot give a group any chance of being zero"
         },
         likelihood_needs="latent_moments",
         takes_statistics=True,
         default_prior=StudentT(),
+        group_covariance=InverseWishart(),
         default_options={"guide": "joint"},
         options={"max_iter": "max_iter", "tol": "tol"},
     ),
@@ -68,11 +70,13 @@ _ROWS = (
         noises=NOISES,
         refused_priors={
             "improper": "its posterior is improper in the limit. Use priors.StudentT(), of which "
-            "ARD is the limit"
+            "ARD is the limit",
+            "atom": "it cannot sample the point mass at zero",
         },
         likelihood_needs="distribution",
         takes_statistics=False,
         default_prior=StudentT(),
+        group_covariance=InverseWishart(),
         default_options={},
         options={"max_iter": "draws", "seed": "seed"},
     ),

@@ -22,14 +22,17 @@ def _candidate_pairs(products: Products, norms: np.ndarray, correlation: float) 
 
 
 def merge_duplicates(
-    group_of_feature: np.ndarray, products: Products, correlation: float
+    group_of_feature: np.ndarray, stays: np.ndarray, products: Products, correlation: float
 ) -> np.ndarray:
-    """For each group, the first group that it is tied to by columns this correlated."""
+    """For each group, the first group that it is tied to by columns this correlated.
+
+    Covariates, and the features that ``stays`` marks, tie nothing.
+    """
     from scipy.sparse.csgraph import connected_components
 
     norms = np.sqrt(products.diagonal())
     pairs = _candidate_pairs(products, norms, correlation)
-    pairs = pairs[(group_of_feature[pairs] >= 0).all(1) & (norms[pairs] > 0).all(1)]
+    pairs = pairs[((group_of_feature >= 0) & ~stays & (norms > 0))[pairs].all(1)]
     pieces = np.array_split(pairs, len(pairs) // 1024 + 1)
     inner = np.concatenate([products.blocks(piece)[:, 0, 1] for piece in pieces])
     tied = group_of_feature[pairs[np.abs(inner) > correlation * norms[pairs].prod(1)]]

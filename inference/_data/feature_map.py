@@ -3,6 +3,7 @@
 import numpy as np
 from scipy import sparse
 
+from ...models._blocks import Blocks
 from ...models._layout import Layout
 from .._numerics.sparse_blocks import block_diagonal
 from .products import Products
@@ -25,7 +26,11 @@ def _break_ties(values: np.ndarray, vectors: np.ndarray) -> np.ndarray:
 
 
 def make_feature_map(
-    layout: Layout, products: Products, count: float, orthogonal_groups: bool
+    layout: Layout,
+    products: Products,
+    count: float,
+    orthogonal_groups: bool,
+    known_roots: Blocks | None,
 ) -> tuple[sparse.csr_array, np.ndarray]:
     """The sparse D×D map to internal columns, and the squared norms of the covariates there.
 
@@ -33,6 +38,8 @@ def make_feature_map(
     does for the offset. Within a group, a direction that no row varies in, such as the sum of a
     category's indicators, is dropped: the data say nothing of it, and it would only widen every
     interval. With ``orthogonal_groups`` each group is also rotated to its principal axes.
+
+    A group with a known Ω_i = LLᵀ is multiplied by L first, so that every method sees Ω_i = I.
     """
     n_features, n_shrunk = len(layout.group_of_column), len(layout.order)
     squares, with_covariates = products.diagonal(), products.rows(layout.covariates)
@@ -43,15 +50,19 @@ def make_feature_map(
     slopes = overlap / np.where(norms > 0, norms, 1)[:, None]
 
     within, start = [], 0
-    for n_groups, size in layout.shapes:
+    for b, (n_groups, size) in enumerate(layout.shapes):
         columns = layout.order[start : start + n_groups * size].reshape(n_groups, size)
         start += n_groups * size
         blocks = squares[columns][..., None] if size == 1 else products.blocks(columns)
         blocks = blocks - np.einsum("cga,cgb->gab", overlap[:, columns], slopes[:, columns])
         # In a group as large as the data, such directions are an accident of the sample.
         floor = squares[columns].max(1, keepdims=True) if size < count else np.array(-np.inf)
+        if known_roots is not None:
+            root = np.asarray(known_roots[b])
+            blocks, floor = root.mT @ blocks @ root, floor * (root**2).sum(2).mean(1, keepdims=True)
         values, vectors = _visible_axes(blocks, floor)
-        within.append(_break_ties(values, vectors) if orthogonal_groups else vectors @ vectors.mT)
+        kept = _break_ties(values, vectors) if orthogonal_groups else vectors @ vectors.mT
+        within.append(kept if known_roots is None else root @ kept)
 
     picks = sparse.eye_array(n_features, format="csc")[:, layout.column_order]
     explained = sparse.csr_array(axes @ slopes[:, layout.order])

@@ -4,12 +4,16 @@ import dataclasses
 
 import numpy as np
 
+from ...models._arrays import Array
 from ...models._hierarchy import Hierarchy
 from ...models._layout import Label, Layout, make_layout, number_groups
 from ...models._model import Model, resolve
+from ...models._structure import positions, weights_by_group
 from ...models.likelihoods import TaskLikelihoods
+from ...models.priors import family_of
 from .._helpers.checks import listed
 from .._numerics.design import Design, GramDesign, RowDesign
+from .._numerics.profiles import check_mass, find_roles
 from .duplicates import merge_duplicates
 from .feature_map import make_feature_map
 from .preprocessing import Preprocessing
@@ -26,7 +30,7 @@ class Problem:
     """A model made specific to one data set. Its arrays are NumPy's."""
 
     declared: Model  # with groups and covariates by feature; all tasks
-    hierarchy: Hierarchy  # of the fitted tasks
+    hierarchy: Hierarchy  # of the fitted tasks; a known Ω_i has gone into the feature map
     preprocessing: Preprocessing
     data: Data
     is_complete: bool  # whether every cell is an observed Gaussian, so that no rows are needed
@@ -129,12 +133,55 @@ def _make_data(
     )
 
 
-def _by_feature(model: Model, labels: list[Label], covariates: list[int]) -> Model:
+def _by_feature(
+    model: Model, labels: list[Label], covariates: list[int], weights: Array | None
+) -> Model:
     """The model with its groups and covariates given by feature, where that says anything."""
     is_plain = model.groups is None and len(set(labels)) == len(labels)
     return dataclasses.replace(
-        model, groups=None if is_plain else labels, covariates=covariates or None
+        model,
+        groups=None if is_plain and not isinstance(model.group_covariance, dict) else labels,
+        covariates=covariates or None,
+        prior_weights=weights,
     )
+
+
+def _merge_copies(
+    model: Model, labels: list[Label], covariates: list[int], products: Products, correlation: float
+) -> tuple[list[Label], list[str]]:
+    """The labels with one for all groups that share a copy of a column, and a notice of that."""
+    names, group_of_feature = number_groups(labels, covariates)
+    known = list(model.group_covariance) if isinstance(model.group_covariance, dict) else []
+    stays = np.isin(group_of_feature, positions("group_covariance", known, names))
+    first = merge_duplicates(group_of_feature, stays, products, correlation)
+    if not len(merged := np.flatnonzero(first != np.arange(len(first)))):
+        return labels, []
+    notice = (
+        f"Group {listed(names[g] for g in merged)} shares its γ with "
+        f"{listed(dict.fromkeys(names[g] for g in first[merged]))}, as they have a column in "
+        "common up to its unit."
+    )
+    joined = [names[first[g]] if g >= 0 else labels[j] for j, g in enumerate(group_of_feature)]
+    return joined, [notice]
+
+
+def _declaration_notices(model: Model, hierarchy: Hierarchy) -> list[str]:
+    notices, prior = [], hierarchy.prior
+    if model.rank and model.task_covariance is not None:
+        notices.append("task_covariance fixes all of Σ, so rank is not used.")
+    is_improper = family_of(prior) == "improper"
+    if model.hold_scale:
+        notices.append("Σ is held to a mean diagonal of 1, so the prior's scale is in force.")
+    elif (
+        hierarchy.learns_tau
+        and not is_improper
+        and find_roles(prior, hierarchy.n_tasks).scale_direction is None
+    ):
+        notices.append(
+            f"{prior!r} fixes its scale, but the size of Σ is learnt and takes its place. Declare "
+            "hold_scale=True to keep that scale in force."
+        )
+    return notices
 
 
 def make_problem(
@@ -167,14 +214,23 @@ def make_problem(
 
     labels, covariates = feature_groups(model, encoding)
     names, group_of_feature = number_groups(labels, covariates)
+    weights = weights_by_group(model.prior_weights, names)
     if merge_above is not None:
-        first = merge_duplicates(group_of_feature, products, merge_above)
-        labels = [names[first[g]] if g >= 0 else labels[j] for j, g in enumerate(group_of_feature)]
+        labels, of_copies = _merge_copies(model, labels, covariates, products, merge_above)
+        notices += of_copies
     layout = make_layout(labels, covariates)
-    hierarchy = resolve(model, layout, len(encoding.tasks))
+    if weights is not None:  # merged groups get the mean of their features'
+        of_features = weights[group_of_feature[layout.order]]
+        weights = np.bincount(layout.group_of_column[layout.order], of_features) / layout.sizes
+    declared = _by_feature(model, labels, covariates, weights)
+    hierarchy = resolve(declared, layout, len(encoding.tasks))
+    check_mass(model.prior, hierarchy.groups)
+    notices += _declaration_notices(model, hierarchy)
     hierarchy.check_gaps(bool(source.has_gaps.any()))
 
-    feature_map, norms = make_feature_map(layout, products, summary.total, orthogonal_groups)
+    feature_map, norms = make_feature_map(
+        layout, products, summary.total, orthogonal_groups, hierarchy.known_roots
+    )
     y_mean, y_scale = _target_units(model, hierarchy.likelihoods, targets, is_fitted)
     record = Preprocessing(
         encoding=encoding,
@@ -192,11 +248,14 @@ def make_problem(
         feature_model=source.feature_model,
     )
     data = _make_data(source, record, products, norms)
-    feature_variance = products.diagonal()[layout.order].sum() / summary.total
+    squares = products.diagonal()[layout.order]
+    if hierarchy.known_roots is not None:
+        squares = squares * np.concatenate([(r**2).sum(2).ravel() for r in hierarchy.known_roots])
+    feature_variance = squares.sum() / summary.total
     target_variance = data.target_variance.mean() if is_fitted.any() else 0.0
     return Problem(
-        declared=_by_feature(model, labels, covariates),
-        hierarchy=hierarchy.take_tasks(record.fitted),
+        declared=declared,
+        hierarchy=dataclasses.replace(hierarchy.take_tasks(record.fitted), known_roots=None),
         preprocessing=record,
         data=data,
         is_complete=bool((hierarchy.likelihoods.is_conjugate & ~source.has_gaps)[is_fitted].all()),

@@ -70,7 +70,7 @@ class Iteration:
         linear = compile(linear_stage, "settings")(state, data, settings)
         cavity = compile(cavities, "settings")(linear, state.sites, settings)
 
-        grid = prior.grid(to_host(linear.tasks))
+        grid = prior.grid(to_host(linear.tasks), to_host(state.search))
         by_feature = compile(log_evidence, "settings")(cavity, grid.points, linear.tasks, settings)
         evidence = prior.evidence(np.asarray(by_feature))
         search = prior.update(to_host(state.search), evidence, grid, bounds, damping)

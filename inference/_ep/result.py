@@ -5,6 +5,7 @@ import dataclasses
 import numpy as np
 
 from ...models._layout import in_model_order
+from ...models.priors import family_of
 from .._data.problem import Problem
 from .._helpers.checks import warn_unconverged
 from .._posterior import Posterior
@@ -13,25 +14,37 @@ from .._results.fit import Estimates, Fit
 from .._results.scales import GridScales
 from .._results.weights import GaussianWeights
 from .run import Result
+from .state import Settings
 from .tilted import tilted_marginals
 
 
-def _notices(result: Result, max_iter: int) -> list[str]:
-    notices = []
+def _replacements(problem: Problem, settings: Settings) -> list[str]:
+    """Each part of the declaration that EP does not fit as it stands."""
+    hierarchy, notices = problem.hierarchy, []
+    if hierarchy.sizes_with_covariance:
+        notices.append(
+            "EP holds Ω_i = I in place of its inverse Wishart prior. Declare group_covariance=None "
+            "to match, or use fit_vi or fit_nuts."
+        )
+    if family_of(hierarchy.prior) == "improper":
+        notices.append("EP cuts ARD's improper prior off at the top of its grid of variances.")
+    is_declared = settings.tau is not None or problem.declared.rank is not None
+    if is_declared and settings.learns_covariance and settings.n_classes < settings.n_tasks:
+        notices.append(
+            "Under EP, Σ has the given rank plus a multiple of the noise covariance, not plus τI, "
+            "so tau sets only its size. fit_vi and fit_nuts fit VVᵀ + τI."
+        )
+    if hierarchy.rank > settings.n_tasks:
+        notices.append(f"EP learns Σ itself, so a rank above {settings.n_tasks} adds nothing.")
+    return notices
+
+
+def _notices(problem: Problem, result: Result, max_iter: int) -> list[str]:
+    notices = _replacements(problem, result.settings)
     if result.least_shape:
         notices.append(
             "EP did not settle under a sparser prior, as happens with nearly collinear features, "
             f"so the prior's shape was held at {result.least_shape:g} or more."
-        )
-    settings = result.settings
-    if (
-        settings.tau is not None
-        and settings.learns_covariance
-        and settings.n_classes < settings.n_tasks
-    ):
-        notices.append(
-            "Under EP, Σ has the given rank plus a multiple of the noise covariance, not plus τI, "
-            "so tau sets only its size. fit_vi and fit_nuts fit VVᵀ + τI."
         )
     if not result.converged:
         ran_out = result.n_iter >= max_iter
@@ -63,11 +76,12 @@ def to_posterior(problem: Problem, result: Result, max_iter: int) -> Posterior:
     prior, size = result.scale_prior.fitted(state.search)
     covariance = (linear.tasks.backward * size * linear.tasks.variances) @ linear.tasks.backward.T
     covariance, noise = np.array(covariance + covariance.T) / 2, np.array(noise + noise.T) / 2
-    is_fixed = declared.task_covariance is not None
+    is_fixed, known = declared.task_covariance is not None, declared.group_covariance
     model = dataclasses.replace(
         declared,
         prior=prior,
-        group_covariance=None,
+        group_covariance=known if isinstance(known, dict) else None,
+        hold_scale=False,
         noise=kind,
         noise_variance=filled_noise(problem, noise, kind),
         tau=None,
@@ -97,6 +111,6 @@ def to_posterior(problem: Problem, result: Result, max_iter: int) -> Posterior:
         model=model,
         converged=result.converged,
         n_iter=result.n_iter,
-        notices=(*problem.notices, *_notices(result, max_iter)),
+        notices=(*problem.notices, *_notices(problem, result, max_iter)),
         _fit=Fit(record, weights, estimates, scales),
     )

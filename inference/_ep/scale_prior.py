@@ -3,17 +3,23 @@
 It runs on the host, between the evidence of each feature and the moments of its weights.
 """
 
-import itertools
 from collections.abc import Callable
 
 import numpy as np
 from scipy.optimize import minimize
 
-from ...models._search_space import SearchSpace, find_roles, start_at_variance, typical_variance
+from ...models._search_space import SearchSpace
 from ...models.priors import Prior, family_of
 from .._data.problem import Problem
 from .._numerics.backend import one_blas_thread
 from .._numerics.grid import Grid
+from .._numerics.profiles import (
+    extreme_groups,
+    find_roles,
+    profile,
+    start_at_variance,
+    typical_variance,
+)
 from .._numerics.solver import TaskRotation
 from . import tuning
 from .state import Search
@@ -43,7 +49,7 @@ def maximize(
 
 
 class ScalePrior:
-    """A variant of ``sbmtl.priors`` on a grid, with masses for each size of group."""
+    """A variant of ``sbmtl.priors`` on a grid, with masses for each kind of group."""
 
     def __init__(self, problem: Problem):
         hierarchy, prior = problem.hierarchy, problem.hierarchy.prior
@@ -56,16 +62,23 @@ class ScalePrior:
             and family_of(prior) != "improper"
             and self.roles.scale_direction is None
         )
-        n_groups, self.sizes = np.transpose(problem.layout.shapes)
-        self.size_of_group = np.repeat(self.sizes, n_groups)
-        self.first_features = np.cumsum(self.size_of_group) - self.size_of_group
-        self.buckets = [slice(*ends) for ends in itertools.pairwise([0, *np.cumsum(n_groups)])]
+        groups = hierarchy.groups.take(problem.layout.group_order)
+        self.size_of_group, self.extremes = groups.sizes, extreme_groups(groups)
+        self.first_features = np.cumsum(groups.sizes) - groups.sizes
+        self.kinds, self.kind_of_group = groups.distinct()
 
     def start(self, variance: float) -> Search:
         """As near as the prior allows to this typical variance."""
-        point = start_at_variance(self.space.declaration, self.problem.n_tasks, variance)
+        prior = self.space.declaration
+        point = start_at_variance(prior, self.problem.n_tasks, variance)
+        widest = profile(prior, point, self.extremes).width.max()
         if self.learns_size:
             point = np.append(point, np.log(variance / self.typical_variance))
+        if len(point) and widest < tuning.FINE_MARGIN / tuning.FINE_POINTS:
+            raise ValueError(
+                f"{prior!r} holds ln γ within {widest:.2g}, which is too narrow for EP's grid to "
+                "learn its scale. Widen it; or fix its hyperparameters and give hold_scale=True."
+            )
         return Search(point, np.zeros_like(point), np.full_like(point, tuning.TRUST_RADIUS))
 
     def bounds(self, least_shape: float) -> np.ndarray:
@@ -83,10 +96,22 @@ class ScalePrior:
         size = float(np.exp(search.point[-1])) if self.learns_size else 1.0
         return self.space.at(search.point), size
 
-    def grid(self, tasks: TaskRotation) -> Grid:
+    def _fine_points(self, search: Search) -> np.ndarray:
+        """In ln v, across any part of the prior that is too narrow for the usual points."""
+        found = profile(
+            self.space.declaration, search.point[: len(self.space.ranges)], self.extremes
+        )
+        if not (narrow := found.width < tuning.NARROW_WIDTH).any():
+            return np.zeros(0)
+        margin = tuning.FINE_MARGIN if len(search.point) else 0.0
+        low, high = found.low[narrow].min() - margin, found.high[narrow].max() + margin
+        shift = search.point[-1] if self.learns_size else 0.0
+        return shift - np.linspace(low, high, tuning.FINE_POINTS)
+
+    def grid(self, tasks: TaskRotation, search: Search) -> Grid:
         """Points from far below what the data can detect to far above any sensible weight.
 
-        A prior that is wholly fixed may be narrow, so its mode is made one of them.
+        If the prior is wholly fixed, its mode is one of them.
         """
         problem, n_features = self.problem, len(self.problem.layout.order)
         task_variance = float(tasks.mean_variance)
@@ -97,7 +122,8 @@ class ScalePrior:
         start = np.log(explains_all * lowest)
         if not self.space.ranges:
             start += (np.log(self.typical_variance) - start) % spacing
-        return Grid(np.exp(start + spacing * np.arange(tuning.GRID_POINTS)))
+        usual = start + spacing * np.arange(tuning.GRID_POINTS)
+        return Grid(np.exp(np.union1d(usual, self._fine_points(search))))
 
     def evidence(self, log_evidence: np.ndarray) -> np.ndarray:
         """L_gi, (1 + points, Q), relative to each group's largest, from ln L_gj."""
@@ -107,8 +133,7 @@ class ScalePrior:
 
     def _masses(self, points: np.ndarray, grid: Grid) -> np.ndarray:
         factors = np.exp(points[:, -1]) if self.learns_size else np.ones(len(points))
-        priors = [self.space.at(point) for point in points]
-        return grid.masses(priors, factors, self.problem.n_tasks, self.sizes)
+        return grid.masses(self.space, points, factors, self.kinds)
 
     def update(
         self,
@@ -127,10 +152,11 @@ class ScalePrior:
 
         def objective(trials: np.ndarray) -> np.ndarray:
             masses = self._masses(trials, grid)
-            log_marginal = sum(
-                np.log(masses[:, b] @ evidence[:, groups]).sum(1)
-                for b, groups in enumerate(self.buckets)
-            )
+            if masses.shape[1] == 1:
+                marginals = masses[:, 0] @ evidence
+            else:
+                marginals = np.einsum("tig,gi->ti", masses[:, self.kind_of_group], evidence)
+            log_marginal = np.log(marginals).sum(1)
             # Two weak terms keep a flat objective from sending the prior off the top of the grid.
             on_grid = tuning.ON_GRID_COUNT * np.log(masses[..., :-1].sum(-1)).mean(1)
             return log_marginal + on_grid - tuning.SEARCH_INERTIA * ((trials - point) ** 2).sum(1)
@@ -145,8 +171,5 @@ class ScalePrior:
 
     def probabilities(self, search: Search, evidence: np.ndarray, grid: Grid) -> np.ndarray:
         """p_gi ∝ π_g L_gi, repeated for each feature of a group: (1 + points, D)."""
-        masses = self._masses(search.point[None], grid)[0]
-        joint = np.hstack(
-            [masses[b][:, None] * evidence[:, groups] for b, groups in enumerate(self.buckets)]
-        )
+        joint = self._masses(search.point[None], grid)[0][self.kind_of_group].T * evidence
         return np.repeat(joint / joint.sum(0), self.size_of_group, axis=1)

@@ -3,6 +3,9 @@
 # These change the answer: they are priors, or choose between models.
 
 GRID_POINTS = 40
+NARROW_WIDTH, FINE_POINTS, FINE_MARGIN = 0.2, 160, 0.5
+"""A prior narrower than the first, in ln γ, gets these further points across its mass. They reach
+this far beyond it if it is to be learnt."""
 SMALLEST_SIGNAL = 0.01
 """The grid starts at this share of the smallest variance that the data could detect."""
 LARGEST_VARIANCE = 1e4

@@ -43,8 +43,8 @@ _STATISTICS = {
 }
 
 
-class _GammaLimitReparam(Reparam):
-    """Draw Gamma(a) as Gamma(a + 1) · U^(1/a).
+class _GammaReparam(Reparam):
+    """Draw a transformed distribution through its base, and Gamma(a) as Gamma(a + 1) · U^(1/a).
 
     With a small shape, ln γ has a tail 1/a long beside a wall of width 1, which no one step size
     suits. These two variables have unit scale whatever the shape.
@@ -52,6 +52,8 @@ class _GammaLimitReparam(Reparam):
 
     def __call__(self, name: str, fn: Any, obs: Any) -> tuple[Any, Any]:
         gig = self._unwrap(fn)[0]
+        if isinstance(gig, dist.TransformedDistribution):
+            return TransformReparam()(name, fn, obs)
         if not is_gamma_limit(gig):
             return fn, obs
         shape = jnp.broadcast_to(jnp.abs(gig.omega), fn.event_shape)
@@ -72,7 +74,7 @@ def _in_turn(chain: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _program(problem: Problem, is_collapsed: bool) -> Callable[[], object]:
-    config: dict[str, Reparam] = {"gamma": _GammaLimitReparam()}
+    config: dict[str, Reparam] = {"gamma": _GammaReparam()}
     if is_collapsed:
         collapsed = functools.partial(collapsed_program, problem.hierarchy, JAX.put(problem.data))
         return handlers.reparam(collapsed, config=config)

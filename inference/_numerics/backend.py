@@ -77,6 +77,7 @@ class Backend:
     @contextmanager
     def running(self, factorized_size: int) -> Iterator[None]:
         """The context of a fit. No global setting outlasts it."""
+        JAX.drop_many_programs()  # a prior without closed forms compiles on either backend
         with (
             self.float64(),
             one_blas_thread() if factorized_size < self.serial_size else nullcontext(),
@@ -111,15 +112,10 @@ class JaxBackend(Backend):
 
         return jax.enable_x64(True)
 
-    @contextmanager
-    def running(self, factorized_size: int) -> Iterator[None]:
-        import jax
-
+    def drop_many_programs(self) -> None:
         if self.n_programs > _MOST_PROGRAMS:
-            jax.clear_caches()
+            sys.modules["jax"].clear_caches()
             self.n_programs = 0
-        with super().running(factorized_size):
-            yield
 
 
 @functools.cache

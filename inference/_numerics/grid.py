@@ -1,90 +1,86 @@
-"""The prior of a group's variance, 1/γ, as masses on a geometric grid."""
+"""The prior of a group's variance, 1/γ, as masses on a grid."""
 
 import functools
-from collections.abc import Sequence
-from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...models.priors import Custom, Prior, family_of
+from ...models._mixing import Groups, gig_parameters
+from ...models._search_space import SearchSpace
+from ...models.priors import Prior, family_of, has_closed_forms
+from .backend import JAX
 
 _LOG_NEGLIGIBLE = -460.0
 """No mass is less, so that its log is finite, and exp never takes its slow path of underflow."""
 _LOG_RANGE = 300.0
 _CELL_NODES, _CELL_WEIGHTS = np.polynomial.legendre.leggauss(3)
-_TAIL_STEP = 0.5
-_TAIL_DISTANCES = np.exp(np.arange(-7, 18, _TAIL_STEP))
+_TAIL_DISTANCES = np.exp(np.arange(-7, 18, 0.5))
+_TAIL_WEIGHTS = 0.5 * _TAIL_DISTANCES
 
 
-class _Rule(NamedTuple):
-    """A quadrature in ln(1/γ): Gauss–Legendre in each cell, and geometric steps along each tail.
-
-    A node lies at ``steps`` spacings, and ``distance`` beyond that, from the first point.
-    """
-
-    steps: np.ndarray
-    distance: np.ndarray
-    weights: np.ndarray  # within a cell, per unit of spacing
-    cells: np.ndarray  # indicators, (nodes, 1 + points)
-
-
-@functools.cache
-def _rule(n_points: int) -> _Rule:
-    n_tail, points = len(_TAIL_DISTANCES), np.arange(n_points)
-    inner = (points[:, None] + _CELL_NODES / 2).ravel()
-    cell = [np.zeros(n_tail, int), np.repeat(1 + points, 3), np.full(n_tail, n_points)]
-    tail_weights = _TAIL_STEP * _TAIL_DISTANCES
-    return _Rule(
-        steps=np.concatenate([np.full(n_tail, -0.5), inner, np.full(n_tail, n_points - 0.5)]),
-        distance=np.concatenate([-_TAIL_DISTANCES, 0 * inner, _TAIL_DISTANCES]),
-        weights=np.concatenate([tail_weights, np.tile(_CELL_WEIGHTS / 2, n_points), tail_weights]),
-        cells=np.eye(1 + n_points)[np.concatenate(cell)],
+def cell_edges(points: np.ndarray) -> np.ndarray:
+    """In ln v: halfway between the points, and as far again beyond the first and the last."""
+    t = np.log(points)
+    return np.concatenate(
+        [[1.5 * t[0] - t[1] / 2], (t[:-1] + t[1:]) / 2, [1.5 * t[-1] - t[-2] / 2]]
     )
 
 
-def _custom_log_density(distribution: Any, log_gamma: np.ndarray) -> np.ndarray:
-    """Beyond the range of floating point, the tail goes on as the power law that it ends in."""
-
-    def at(t: np.ndarray) -> np.ndarray:
-        value = np.asarray(distribution.log_prob(np.exp(t))) + t
-        return np.where(distribution.support(np.exp(t)) & ~np.isnan(value), value, -np.inf)
-
-    within = log_gamma.clip(-_LOG_RANGE, _LOG_RANGE)
-    at_edge, inside = at(within), at(within - np.sign(log_gamma - within))
-    return at_edge + np.nan_to_num(np.minimum(at_edge - inside, 0)) * np.abs(log_gamma - within)
+@functools.cache
+def _cell_of_node(n_points: int) -> np.ndarray:
+    """Indicators, (nodes, 2 + points): the lower tail, each cell, and the upper tail."""
+    counts = [len(_TAIL_DISTANCES), *[len(_CELL_NODES)] * n_points, len(_TAIL_DISTANCES)]
+    return np.repeat(np.eye(2 + n_points), counts, axis=0)
 
 
 class Grid:
-    """Geometric points, each with a cell around it. Below the first cell counts as zero."""
+    """Rising points, each with a cell around it. Below the first cell counts as zero."""
 
     def __init__(self, points: np.ndarray):
-        self.points, self.rule = points, _rule(len(points))
-        spacing, rule = np.log(points[1] / points[0]), self.rule
-        self.log_gamma = -(np.log(points[0]) + spacing * rule.steps + rule.distance)
-        self.log_weights = np.log(np.where(rule.distance == 0, spacing, 1.0) * rule.weights)
-        gamma = np.exp(self.log_gamma.clip(-_LOG_RANGE, _LOG_RANGE))
-        self.gig_statistics = np.array([self.log_gamma, -0.5 / gamma, -0.5 * gamma])
+        """The rule is Gauss–Legendre in each cell, and geometric steps along each tail."""
+        self.points, self.edges = points, (edges := cell_edges(points))
+        half = np.diff(edges)[:, None] / 2
+        inner = (edges[:-1, None] + half * (1 + _CELL_NODES)).ravel()
+        log_gamma = -np.concatenate(
+            [edges[0] - _TAIL_DISTANCES, inner, edges[-1] + _TAIL_DISTANCES]
+        )
+        weights = np.concatenate([_TAIL_WEIGHTS, (half * _CELL_WEIGHTS).ravel(), _TAIL_WEIGHTS])
+        gamma = np.exp(log_gamma.clip(-_LOG_RANGE, _LOG_RANGE))
+        self.log_weights = np.log(weights)
+        self.gig_statistics = np.array([log_gamma, -0.5 / gamma, -0.5 * gamma])
+
+    def _gig_masses(
+        self, space: SearchSpace[Prior], points: np.ndarray, factors: np.ndarray, groups: Groups
+    ) -> np.ndarray:
+        parameters = np.empty((len(points), len(groups.sizes), 3))
+        for row, point, factor in zip(parameters, points, factors.tolist(), strict=True):
+            omega, chi, phi = gig_parameters(space.at(point), groups)
+            row[:, 0], row[:, 1], row[:, 2] = omega, chi / factor, phi * factor
+        density = parameters @ self.gig_statistics + self.log_weights
+        if family_of(space.declaration) == "improper":
+            density[..., -len(_TAIL_DISTANCES) :] = -np.inf
+        density -= density.max(-1, keepdims=True)
+        return np.exp(np.maximum(density, _LOG_NEGLIGIBLE)) @ _cell_of_node(len(self.points))
+
+    def _other_masses(
+        self, space: SearchSpace[Prior], points: np.ndarray, factors: np.ndarray, groups: Groups
+    ) -> np.ndarray:
+        from .quadrature import cell_masses  # loads JAX
+
+        edges, tail = np.log(factors)[:, None] - self.edges, (_TAIL_DISTANCES, _TAIL_WEIGHTS)
+        with JAX.float64():
+            compiled = JAX.compile(cell_masses, "prior", "n_tasks")
+            masses = compiled(space.declaration, points, edges, tail, *groups)
+        return np.maximum(np.asarray(masses), np.exp(_LOG_NEGLIGIBLE))
 
     def masses(
-        self, priors: Sequence[Prior], factors: np.ndarray, n_tasks: int, sizes: np.ndarray
+        self, space: SearchSpace[Prior], points: np.ndarray, factors: np.ndarray, groups: Groups
     ) -> np.ndarray:
-        """π, (priors, sizes, 1 + points): the mass of factor/γ below the grid, then in each cell.
+        """π, (points, groups, 1 + grid points): the mass of factor/γ below the grid, then in each
+        cell, at some points of the prior's search that each have a factor.
 
-        The priors are one variant with different hyperparameters, and each has its factor. The
-        last cell takes the upper tail, unless the prior is improper.
+        The last cell takes the upper tail, unless the prior is improper.
         """
-        if isinstance(priors[0], Custom):
-            log_gamma = self.log_gamma + np.log(factors)[:, None, None]
-            density = _custom_log_density(priors[0].distribution, log_gamma).repeat(len(sizes), 1)
-        else:
-            parameters = np.empty((len(priors), len(sizes), 3))
-            for row, prior, factor in zip(parameters, priors, factors.tolist(), strict=True):
-                omega, chi, phi = prior.gig(n_tasks, sizes)
-                row[:, 0], row[:, 1], row[:, 2] = omega, chi / factor, phi * factor
-            density = parameters @ self.gig_statistics
-        density += self.log_weights
-        if family_of(priors[0]) == "improper":
-            density[..., self.rule.distance > 0] = -np.inf
-        density -= density.max(-1, keepdims=True)
-        masses = np.exp(density.clip(_LOG_NEGLIGIBLE)) @ self.rule.cells
-        return masses / masses.sum(-1, keepdims=True)
+        integrate = self._gig_masses if has_closed_forms(space.declaration) else self._other_masses
+        masses = integrate(space, points, factors, groups)
+        masses[..., -2] += masses[..., -1]
+        return masses[..., :-1] / masses[..., :-1].sum(-1, keepdims=True)

@@ -1,23 +1,23 @@
 """A posterior as the DataTree that ArviZ reads."""
 
-import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import xarray as xr
 
 from ...models._layout import Label, Layout
-from ...models._model import Model, layout_of
+from ...models._model import Model, layout_of, resolve
+from ...models._structure import known_roots
+from ...models.priors import family_of
 from .._data.preprocessing import Preprocessing
 from .._data.rows import paired_targets
-from .._data.tables import Table
-from .._helpers.checks import check_count
-from .._helpers.memory import require_memory
+from .._data.tables import Matrix, Table
+from .._helpers.checks import check_choice, check_count
+from . import replicates
 from .fit import Fit
-from .prediction import Mixture, cell_log_densities, filled_rows
 from .scales import Draws
 
-type Variables = dict[str, tuple[tuple[str, ...], np.ndarray]]
+type Variables = Mapping[str, tuple[tuple[str, ...], np.ndarray]]
 """The dimensions and values of each variable of a group."""
 
 _CELLS = ("chain", "draw", "row", "task")
@@ -63,13 +63,11 @@ def _coordinate(record: Preprocessing, dimension: str, size: int) -> np.ndarray:
     return np.arange(size)
 
 
-def _tree(record: Preprocessing, groups: dict[str, Variables]) -> xr.DataTree:
-    datasets = {}
-    for name, variables in groups.items():
-        dataset = xr.Dataset(variables, attrs={"inference_library": "sbmtl"})
-        coordinates = {d: _coordinate(record, str(d), size) for d, size in dataset.sizes.items()}
-        datasets[name] = dataset.assign_coords(coordinates)
-    return xr.DataTree.from_dict(datasets)
+def _dataset(record: Preprocessing, variables: Variables) -> xr.Dataset:
+    dataset = xr.Dataset(variables, attrs={"inference_library": "sbmtl"})
+    return dataset.assign_coords(
+        {d: _coordinate(record, str(d), size) for d, size in dataset.sizes.items()}
+    )
 
 
 def _pair_correlations(covariance: np.ndarray) -> np.ndarray:
@@ -79,70 +77,74 @@ def _pair_correlations(covariance: np.ndarray) -> np.ndarray:
     return covariance[..., first, second] / std[..., first] / std[..., second]
 
 
-def _user_sites(record: Preprocessing, layout: Layout, sites: Draws) -> Draws:
-    """The sites above W, by the user's groups and for all tasks."""
-    shrunk = record.group_of_feature >= 0
+def _group_sizes(model: Model, layout: Layout) -> np.ndarray | float:
+    """tr Ω_i/D_i where Ω_i is known, which the fit saw as I."""
+    if (roots := known_roots(model.group_covariance, layout)) is None:
+        return 1.0
+    sizes = np.concatenate([(root**2).sum(2).mean(1) for root in roots])
+    return sizes[np.argsort(layout.group_order)]
+
+
+def _parameters(
+    record: Preprocessing, model: Model, weights: np.ndarray, sites: Draws
+) -> xr.Dataset:
+    """Draws by the user's groups and for all tasks, with W, μ and σ² in the user's units."""
+    shrunk, layout = record.group_of_feature >= 0, layout_of(model, len(record.x_mean))
     fitted_group = np.empty(len(record.group_names), int)  # groups that EP merged share draws
     fitted_group[record.group_of_feature[shrunk]] = layout.group_of_column[shrunk]
-    sites = sites | {name: sites[name][..., fitted_group] for name in ("gamma", "scale")}
+    sites = sites | {"scale": sites["scale"] * _group_sizes(model, layout)}
+    sites |= {name: sites[name][..., fitted_group] for name in ("gamma", "scale")}
     covariance = sites.pop("task_covariance", None)
     if "V" in sites:
         sites["V"] = record.all_tasks(sites["V"], -2)
         if covariance is not None and len(record.fitted) > 1:
             sites["task_correlation"] = _pair_correlations(covariance)
-    return sites
+    if "noise_variance" in sites:
+        noise = record.all_tasks(sites["noise_variance"], fill=1.0)
+        sites["noise_variance"] = noise * record.y_scale**2
+    return _with_weights(record, weights, sites)
 
 
-def _posterior_group(record: Preprocessing, weights: np.ndarray, sites: Draws) -> Variables:
+def _with_weights(record: Preprocessing, weights: np.ndarray, sites: Draws) -> xr.Dataset:
     coef, intercept = record.user_weights(weights)
     sites = sites | {"W": coef, "mu": intercept}
-    return {name: (_dimensions(name), values) for name, values in sites.items()}
-
-
-def _data_groups(
-    fit: Fit, model: Model, rng: np.random.Generator, weights: np.ndarray, X: Table, Y: Table
-) -> dict[str, Variables]:
-    record, (n_chains, n_draws) = fit.preprocessing, weights.shape[:2]
-    filled, from_gaps = filled_rows(fit, record.encode_new_features(X))
-    rows = record.internal_features(filled)
-    n_cells = n_chains * n_draws * len(rows) * len(record.y_mean)
-    require_memory(6 * n_cells, "Draws for every row", "Ask for fewer draws, or pass fewer rows.")
-    f = record.y_mean + record.y_scale * record.all_tasks(rows @ weights.mT)
-    if from_gaps.any():
-        f += np.sqrt(from_gaps) * rng.normal(size=f.shape)
-    if fit.chains is None:
-        root = np.linalg.cholesky(fit.estimates.noise)
-    else:
-        root = fit.chains.full_noise_roots()[:, :n_draws]
-    root = record.y_scale[:, None] * record.task_matrix(root)
-    simulated = record.likelihoods.apply(
-        lambda kind: functools.partial(kind.simulate, rng), f, rng.normal(size=f.shape) @ root.mT
-    )
-    groups: dict[str, Variables] = {"posterior_predictive": {"Y": (_CELLS, np.asarray(simulated))}}
-    if Y is None:
-        return groups
-
-    targets = paired_targets(record.encoding, X, Y, len(rows))
-    std = np.einsum("...aa->...a", root)[..., None, :]
-    if model.noise == "correlated":  # score each task given those before it
-        if np.isnan(targets).any():
-            raise ValueError("The log-likelihood under correlated noise needs complete targets.")
-        f = targets - (targets - f) @ np.linalg.inv(root).mT * std
-    cells = cell_log_densities(fit, targets, Mixture(f, np.zeros_like(std), std**2))
-    groups["log_likelihood"] = {"Y": (_CELLS[:3], cells.sum(-1))}
-    groups["observed_data"] = {"Y": (_CELLS[2:], targets)}
-    return groups
+    return _dataset(record, {name: (_dimensions(name), values) for name, values in sites.items()})
 
 
 def means_datatree(fit: Fit) -> xr.DataTree:
     """The posterior means of W and μ as a single draw."""
-    record = fit.preprocessing
-    return _tree(record, {"posterior": _posterior_group(record, fit.weights.mean[None, None], {})})
+    means = _with_weights(fit.preprocessing, fit.weights.mean[None, None], {})
+    return xr.DataTree.from_dict({"posterior": means})
+
+
+def _of_targets(record: Preprocessing, values: np.ndarray) -> xr.Dataset:
+    return _dataset(record, {"Y": (_CELLS[-values.ndim :], values)})
+
+
+def _arranged(groups: dict[str, xr.Dataset], by: str) -> dict[str, xr.Dataset]:
+    """ArviZ cannot take a log-likelihood that never varies, so what is unobserved is left out."""
+    is_observed = groups["observed_data"]["Y"].notnull()
+    if by == "row":
+        by_row = groups["log_likelihood"].sum("task", keep_attrs=True)
+        return groups | {"log_likelihood": by_row.isel(row=is_observed.any("task").values)}
+    row, task = (xr.Variable("cell", index) for index in np.nonzero(is_observed.values))
+    return {
+        name: group.isel(row=row, task=task).set_xindex("task") if "Y" in group else group
+        for name, group in groups.items()
+    }
 
 
 def to_datatree(
-    fit: Fit, model: Model, X: Table, Y: Table, draws: int | None, seed: int
+    fit: Fit,
+    model: Model,
+    X: Table,
+    Y: Table,
+    draws: int | None,
+    seed: int,
+    prior: bool = False,
+    by: str = "row",
 ) -> xr.DataTree:
+    check_choice("by", by, ("row", "cell"))
     if draws is not None:
         check_count("draws", draws)
     if X is None and Y is not None:
@@ -151,14 +153,54 @@ def to_datatree(
     weights, layout = fit.weights.draw(rng, draws), layout_of(model, len(record.x_mean))
     assert fit.scales is not None  # means alone have refused to draw
     shifts, n_draws = (weights - fit.weights.mean)[..., : len(layout.order)], weights.shape[1]
-    sites = _user_sites(record, layout, fit.scales.draw(rng, layout, shifts))
-    groups = {} if X is None else _data_groups(fit, model, rng, weights, X, Y)
+    sites = fit.scales.draw(rng, layout, shifts)
+    root, groups = np.linalg.cholesky(fit.estimates.noise), {}
     if fit.chains is not None:
+        root = fit.chains.full_noise_roots()[:, :n_draws]
         if "noise_variance" in sites:
-            noise = record.all_tasks(fit.chains.noise_variances()[:, :n_draws], fill=1.0)
-            sites["noise_variance"] = noise * record.y_scale**2
-        groups["sample_stats"] = {
-            name: (_CELLS[:2], values[:, :n_draws])
-            for name, values in fit.chains.statistics.items()
-        }
-    return _tree(record, {"posterior": _posterior_group(record, weights, sites), **groups})
+            sites["noise_variance"] = (root**2).sum(-1)
+        statistics = {n: (_CELLS[:2], v[:, :n_draws]) for n, v in fit.chains.statistics.items()}
+        groups["sample_stats"] = _dataset(record, statistics)
+    groups = {"posterior": _parameters(record, model, weights, sites)} | groups
+
+    features = None if X is None else record.encode_new_features(X)
+    if features is not None:
+        given = replicates.predictors(fit, rng, features, weights, root)
+        groups["posterior_predictive"] = _of_targets(record, replicates.simulate(fit, rng, given))
+        if Y is not None:
+            targets = paired_targets(record.encoding, X, Y, features.shape[0])
+            cells = replicates.log_likelihoods(fit, given, targets, by)
+            groups["log_likelihood"] = _of_targets(record, cells)
+            groups["observed_data"] = _of_targets(record, targets)
+    if prior:
+        groups |= _prior_groups(fit, model, rng, features, weights, sites)
+        for name in ("prior", "posterior"):  # plot_prior_posterior has a "group" of its own
+            groups[name] = groups[name].rename(group="feature_group")
+    return xr.DataTree.from_dict(groups if Y is None else _arranged(groups, by))
+
+
+def _prior_groups(
+    fit: Fit,
+    model: Model,
+    rng: np.random.Generator,
+    features: Matrix | None,
+    posterior_weights: np.ndarray,
+    posterior_sites: Draws,
+) -> dict[str, xr.Dataset]:
+    """The prior has the variables of the posterior, and as many draws."""
+    from .prior_draws import draw_prior, internal, log_prior  # loads JAX
+
+    record = fit.preprocessing
+    hierarchy = resolve(model, layout_of(model, len(record.x_mean)), len(record.y_mean))
+    fitted = internal(hierarchy, record.fitted)
+    weights, root, sites = draw_prior(fitted, rng, posterior_weights.shape[:2])
+    sites["noise_variance"] = (root**2).sum(-1)
+    sites = {name: sites[name] for name in posterior_sites}
+    groups = {"prior": _parameters(record, model, weights, sites)}
+    if features is not None:
+        given = replicates.predictors(fit, rng, features, weights, root)
+        groups["prior_predictive"] = _of_targets(record, replicates.simulate(fit, rng, given))
+    if family_of(hierarchy.prior) != "atom":
+        terms = log_prior(fitted, posterior_weights, posterior_sites, fit.estimates.task_covariance)
+        groups["log_prior"] = _dataset(record, {n: (_CELLS[:2], v) for n, v in terms.items()})
+    return groups

@@ -43,6 +43,13 @@ class QGamma(NamedTuple):
         return self.omega, 0 if self.chi is None else self.chi, self.phi
 
 
+class QGammaTable(NamedTuple):
+    """q(γ_i) under a prior without closed forms: uniform in ln γ within each of many cells."""
+
+    edges: Array  # in ln γ, (1 + cells, Q)
+    masses: Array  # (cells, Q)
+
+
 class QGroupCovariance(NamedTuple):
     """q(Ω_i) = InverseWishart(ν, RRᵀ) for the groups of one size."""
 
@@ -65,7 +72,7 @@ class QGroupCovariance(NamedTuple):
 
 
 class Factors(NamedTuple):
-    gamma: QGamma
+    gamma: QGamma | QGammaTable
     group_covariances: tuple[QGroupCovariance | None, ...]  # by bucket; None where Ω_i = I
     loadings: QLoadings
     latent: QLatent

@@ -1,5 +1,6 @@
 """The fitted factors of VI as a NumPyro guide, with the sites of the model."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,13 +11,13 @@ import numpyro
 import numpyro.distributions as dist
 
 from ...models._arrays import Array
-from ...models._blocks import inverse, times_blocks, transpose
+from ...models._blocks import Blocks, inverse, times_blocks, transpose
 from ...models._layout import Layout, in_model_order
 from ...models._numpyro.sites import grouped_normal
 from ...models.distributions import GIG
 from .._numerics.backend import JAX, map_arrays
 from .._numerics.solver import Covariance
-from .factors import Factors
+from .factors import Factors, QGammaTable
 from .weights import GaussianWeights
 
 
@@ -56,6 +57,29 @@ class _KroneckerNormal(dist.Distribution):
         return rest - (radius + constant) / 2
 
 
+class _TabulatedGamma(dist.Distribution):
+    """The distribution of a ``QGammaTable``."""
+
+    support = dist.constraints.positive
+    pytree_data_fields = ("edges", "masses")
+
+    def __init__(self, table: QGammaTable):
+        self.edges, self.masses = jnp.asarray(table.edges), jnp.asarray(table.masses)
+        super().__init__(batch_shape=self.masses.shape[1:])
+
+    def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Array:
+        reached = jnp.cumulative_sum(self.masses, axis=0, include_initial=True)
+        levels = jax.random.uniform(key, self.shape(sample_shape))
+        return jnp.exp(jax.vmap(jnp.interp, -1, -1)(levels, reached, self.edges))
+
+    def log_prob(self, value: Any, intermediates: Any = None) -> Array:
+        def of_group(log_gamma: Array, edges: Array, masses: Array) -> Array:
+            densities = jnp.pad(masses / jnp.diff(edges), 1)
+            return jnp.log(densities[jnp.searchsorted(edges, log_gamma)]) - log_gamma
+
+        return jax.vmap(of_group, -1, -1)(jnp.log(value), self.edges, self.masses)
+
+
 def _with_model_order(factors: Factors, layout: Layout) -> Factors:
     gamma = map_arrays(lambda values: in_model_order(values, layout.group_order), factors.gamma)
     return factors._replace(gamma=gamma)
@@ -63,7 +87,9 @@ def _with_model_order(factors: Factors, layout: Layout) -> Factors:
 
 def _scale_sites(factors: Factors) -> dict[str, dist.Distribution]:
     """q(γ), q(Ω) and q(V), from factors whose γ is in model order."""
-    sites: dict[str, dist.Distribution] = {"gamma": GIG(*factors.gamma.parameters()).to_event(1)}
+    given = factors.gamma
+    gamma = _TabulatedGamma(given) if isinstance(given, QGammaTable) else GIG(*given.parameters())
+    sites: dict[str, dist.Distribution] = {"gamma": gamma.to_event(1)}
     for q in factors.group_covariances:
         if q is not None:
             wishart = dist.InverseWishart(q.dof, scale_tril=jnp.asarray(q.root))
@@ -91,7 +117,32 @@ def draw_scale_sites(
     return {name: np.array(values) for name, values in draws.items()}
 
 
-def make_guide(weights: GaussianWeights, factors: Factors, layout: Layout) -> Callable[..., None]:
+def _with_known_covariances(
+    weights: GaussianWeights, factors: Factors, known_roots: Blocks
+) -> tuple[GaussianWeights, Factors]:
+    """The fit saw Ω_i = I, so the model's W and Z are its own times Lᵀ, where LLᵀ = Ω_i."""
+
+    def colored(roots: Blocks) -> Blocks:
+        return tuple(known @ root for known, root in zip(known_roots, roots, strict=True))
+
+    latent, (shrunk, rest) = factors.latent, np.hsplit(weights.mean, [factors.latent.mean.shape[1]])
+    weights = dataclasses.replace(
+        weights,
+        mean=np.hstack([times_blocks(shrunk, transpose(known_roots)), rest]),
+        covariance=weights.covariance._replace(roots=colored(weights.covariance.roots)),
+    )
+    latent = latent._replace(
+        mean=times_blocks(latent.mean, transpose(known_roots)), roots=colored(latent.roots)
+    )
+    return weights, factors._replace(latent=latent)
+
+
+def make_guide(
+    weights: GaussianWeights, factors: Factors, layout: Layout, known_roots: Blocks | None
+) -> Callable[..., None]:
+    if known_roots is not None:
+        weights, factors = _with_known_covariances(weights, factors, known_roots)
+
     def guide(*args: object, **kwargs: object) -> None:
         """q(γ) q(Ω) q(V) q(W) q(Z | W) q(μ). It takes the model's arguments and reads none."""
         for name, site in _scale_sites(_with_model_order(factors, layout)).items():

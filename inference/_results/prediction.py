@@ -65,13 +65,19 @@ def cell_log_densities(fit: Fit, targets: np.ndarray, mixture: Mixture) -> np.nd
     return np.where(np.isnan(targets), 0.0, cells)
 
 
-def log_predictive(fit: Fit, X: Table, Y: Table) -> float:
+def row_log_predictives(fit: Fit, X: Table, Y: Table) -> tuple[np.ndarray, np.ndarray]:
+    """For each row, the sum of its observed cells' log predictive densities, and their count."""
     features = fit.preprocessing.encode_new_features(X)
     targets = paired_targets(fit.preprocessing.encoding, X, Y, features.shape[0])
-    if np.isnan(targets).all():
-        raise ValueError("Y has no observed value to score.")
-    total = 0.0
+    sums = np.empty(len(targets))
     for rows, mixture in _mixtures(fit, features):
         cells = cell_log_densities(fit, targets[rows], mixture)
-        total += (logsumexp(cells, axis=0) - np.log(len(cells))).sum()
-    return float(total / np.count_nonzero(~np.isnan(targets)))
+        sums[rows] = (logsumexp(cells, axis=0) - np.log(len(cells))).sum(1)
+    return sums, (~np.isnan(targets)).sum(1)
+
+
+def log_predictive(fit: Fit, X: Table, Y: Table) -> float:
+    sums, counts = row_log_predictives(fit, X, Y)
+    if not counts.any():
+        raise ValueError("Y has no observed value to score.")
+    return float(sums.sum() / counts.sum())

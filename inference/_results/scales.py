@@ -6,6 +6,7 @@ from typing import Protocol
 import numpy as np
 
 from ...models._layout import Layout, group_scale, in_model_order
+from .._numerics.grid import cell_edges
 from .._numerics.sparse_blocks import block_diagonal
 from .factors import Factors
 
@@ -56,7 +57,7 @@ class VariationalScales:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class GridScales:
-    """EP's posterior of each group's variance, on a geometric grid whose first cell is zero."""
+    """EP's posterior of each group's variance, on a grid whose first cell is zero."""
 
     variances: np.ndarray  # (points,), without the zero
     probabilities: np.ndarray  # (1 + points, Q)
@@ -65,10 +66,12 @@ class GridScales:
     def draw(self, rng: np.random.Generator, layout: Layout, shifts: np.ndarray) -> Draws:
         """Spread each draw over its cell. Zero is shown as the cell below the grid."""
         shape = (*shifts.shape[:2], self.probabilities.shape[1])
-        levels, place = rng.random(shape), rng.random(shape) - 1.5
+        levels, place = rng.random(shape), rng.random(shape)
         for reached in np.cumsum(self.probabilities, axis=0)[:-1]:
             place += levels > reached
-        scale = self.variances[0] * (self.variances[1] / self.variances[0]) ** place
+        edges = cell_edges(self.variances)
+        edges = np.append(2 * edges[0] - edges[1], edges)
+        scale = np.exp(np.interp(place, np.arange(len(edges)), edges))
         return {"gamma": self.task_variance / scale, "scale": scale}
 
 

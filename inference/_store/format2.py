@@ -1,5 +1,5 @@
-"""The reader of format 2: format 1, with the schema of the training file and a model of its
-features. The stored names are those in quotes.
+"""The reader of format 2: format 1, with the schema of the training file, a model of its
+features, and what priors outside the GIG family need. The stored names are those in quotes.
 """
 
 import dataclasses
@@ -8,6 +8,7 @@ from typing import Any
 
 from .._data.feature_model import FeatureModel
 from .._data.imputation import Imputer
+from .._results.factors import QGammaTable
 from .._results.schema import Schema
 from . import format1
 from .document import Saved, reader
@@ -26,4 +27,6 @@ READERS: dict[str, Callable[..., object]] = format1.READERS | {
     "schema": reader(Schema, "id na_values not_na decimal other_decimal encoding"),
     "feature_model": reader(FeatureModel, "mean std span imputer"),
     "imputer": reader(Imputer, "factor n_rows"),
+    "known_covariances": lambda items: dict(items),
+    "q_gamma_table": reader(QGammaTable, "edges masses"),
 }

@@ -6,6 +6,7 @@ from ...models import priors
 from ...models._model import Model
 from .._data.feature_model import FeatureModel
 from .._data.preprocessing import Preprocessing
+from .._results.factors import QGammaTable
 from .._results.fit import Fit
 from .._results.scales import GridScales, SampledScales, VariationalScales
 from .._results.weights import GaussianWeights, MeanWeights, SampledWeights, Weights
@@ -30,14 +31,17 @@ def _prior(prior: priors.Prior) -> Record:
     return Record("described_prior", {"description": repr(prior)})
 
 
+def _group_covariance(given: object) -> Record | None:
+    if isinstance(given, dict):
+        return Record("known_covariances", {"items": tuple(given.items())})
+    if isinstance(given, priors.InverseWishart):
+        return _declaration("inverse_wishart", given)
+    return None
+
+
 def _model(model: Model) -> Record:
-    wishart = model.group_covariance
-    return _declaration(
-        "model",
-        model,
-        prior=_prior(model.prior),
-        group_covariance=None if wishart is None else _declaration("inverse_wishart", wishart),
-    )
+    covariance = _group_covariance(model.group_covariance)
+    return _declaration("model", model, prior=_prior(model.prior), group_covariance=covariance)
 
 
 def _preprocessing(record: Preprocessing) -> Record:
@@ -86,7 +90,9 @@ def _scales(fit: Fit) -> Record | None:
                 "variational_scales",
                 fit.scales,
                 "residual_variance",
-                gamma=_record("q_gamma", factors.gamma, "omega chi phi"),
+                gamma=_record("q_gamma_table", factors.gamma, "edges masses")
+                if isinstance(factors.gamma, QGammaTable)
+                else _record("q_gamma", factors.gamma, "omega chi phi"),
                 omegas=tuple(
                     None if q is None else _record("q_omega", q, "dof root")
                     for q in factors.group_covariances

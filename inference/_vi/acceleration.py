@@ -10,7 +10,7 @@ from ...models._arrays import Array
 from .._numerics.anderson import Memory, extrapolate
 from .._numerics.backend import JAX, map_arrays
 from .._results.factors import QGamma, QGroupCovariance, QLoadings
-from .state import QTargets, Settings, State
+from .state import QTargets, QTiltedGamma, Settings, State
 
 _DEPTH = 10
 _MOMENTUM = 0.95
@@ -19,7 +19,7 @@ _MOMENTUM = 0.95
 class _Slow(NamedTuple):
     """What a sweep reads before it has updated it."""
 
-    gamma: QGamma
+    gamma: QGamma | QTiltedGamma
     latent_mean: Array
     loadings: QLoadings
     group_covariances: tuple[QGroupCovariance | None, ...]
@@ -45,8 +45,12 @@ class _Slow(NamedTuple):
 
     def map_positive(self, function: Callable[[Array], Array]) -> "_Slow":
         """A straight line is a fair guess for these only on a log scale."""
-        chi, phi = map_arrays(function, (self.gamma.chi, self.gamma.phi))
-        gamma = self.gamma._replace(chi=chi, phi=phi)
+        gamma = self.gamma
+        if isinstance(gamma, QTiltedGamma):
+            gamma = gamma._replace(mean=function(gamma.mean))
+        else:
+            chi, phi = map_arrays(function, (gamma.chi, gamma.phi))
+            gamma = gamma._replace(chi=chi, phi=phi)
         return self._replace(gamma=gamma, noise=function(self.noise), tau=function(self.tau))
 
 
@@ -64,7 +68,7 @@ def _anderson(memory: Memory | None, start: _Slow, latest: _Slow) -> tuple[Memor
     old, new = start.map_positive(jnp.log), latest.map_positive(jnp.log)
     change, response = map_arrays(jnp.subtract, new, old), latest.targets.response.of_features
     unitless = [
-        change.gamma.phi,
+        change.gamma.mean if isinstance(change.gamma, QTiltedGamma) else change.gamma.phi,
         change.loadings.mean / jnp.sqrt(latest.tau),
         change.targets.response.of_features / jnp.sqrt(jnp.mean(response**2) + 1e-300),
         change.noise,

@@ -2,12 +2,9 @@
 
 from typing import NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 
 from ...models._arrays import Array
-from ...models._hyperparameters import is_zero
-from ...models.priors import ARD
 from .._data.batches import open_batches
 from .._data.problem import Problem
 from .._data.regression import Data
@@ -17,7 +14,7 @@ from .._numerics.loop import Outcome, Status, iterate
 from .acceleration import anderson_guess, momentum_guess
 from .bound import divergence, expected_log_likelihood
 from .start import uniform_start
-from .state import QTargets, Settings, State, gamma_prior
+from .state import QTargets, Settings, State
 from .updates import sweep, update_targets
 
 _ARD_SWEEPS = 100
@@ -27,15 +24,7 @@ _WINDOW = 10
 def _sweep_and_divergence(
     state: State, data: Data, settings: Settings, under_ard: bool
 ) -> tuple[State, Array]:
-    """``under_ard`` is traced, so that the sparse start needs no compilation of its own."""
-    omega, chi, phi = gamma_prior(state, settings)
-    ard_omega, ard_chi, ard_phi = ARD().gig(state.n_tasks, settings.sizes)
-    prior = (
-        jnp.where(under_ard, ard_omega, omega),
-        chi if is_zero(chi) else jnp.where(under_ard, ard_chi, chi),
-        jnp.where(under_ard, ard_phi, phi),
-    )
-    state = sweep(state, data, settings, prior)
+    state = sweep(state, data, settings, under_ard)
     return state, divergence(state, settings)
 
 

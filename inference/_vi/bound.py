@@ -9,7 +9,9 @@ import numpy as np
 from ...models._arrays import Array
 from ...models._blocks import log_root_determinant
 from ...models._constants import OFFSET_VARIANCE
+from ...models._numpyro.gig import gig_moments
 from .._data.regression import Data
+from .any_density import tilted_divergence
 from .expectations import (
     expected_log_gig,
     expected_log_wishart_prior,
@@ -18,7 +20,7 @@ from .expectations import (
     group_radii,
     squared_errors,
 )
-from .state import Settings, State, gamma_prior, wishart_parameters
+from .state import QTiltedGamma, Settings, State, gamma_prior, wishart_parameters
 
 
 def _log_determinant(matrix: Array) -> Array:
@@ -68,7 +70,9 @@ def _offsets_divergence(state: State) -> Array:
 
 def _gamma_divergence(state: State, settings: Settings) -> Array:
     """Σ_i KL(q(γ_i) ‖ p(γ_i))."""
-    moments, prior = gamma_moments(state), gamma_prior(state, settings)
+    if isinstance(state.gamma, QTiltedGamma):
+        return tilted_divergence(state.gamma)
+    moments, prior = gig_moments(*state.gamma.parameters()), gamma_prior(state, settings)
     return expected_log_gig(state.gamma.parameters(), moments) - expected_log_gig(prior, moments)
 
 

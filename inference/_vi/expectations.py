@@ -13,12 +13,13 @@ from ...models._numpyro.gig import Moments, gig_moments
 from ...models.priors import GigParameters
 from .._data.regression import Data, residual_squares
 from .._results.factors import QGroupCovariance
-from .state import Settings, State
+from .state import QTiltedGamma, Settings, State
 
 
-def gamma_moments(state: State) -> Moments:
-    """⟨γ_i⟩, ⟨1/γ_i⟩ and ⟨ln γ_i⟩."""
-    return gig_moments(*state.gamma.parameters())
+def gamma_moments(state: State) -> Moments | QTiltedGamma:
+    """Either has ⟨γ_i⟩ as ``mean``, and ⟨ln γ_i⟩ as ``mean_log``."""
+    q = state.gamma
+    return q if isinstance(q, QTiltedGamma) else gig_moments(*q.parameters())
 
 
 def group_precisions(state: State, settings: Settings) -> Blocks:

@@ -17,8 +17,9 @@ from .._results.factors import Factors
 from .._results.fit import Estimates, Fit
 from .._results.scales import VariationalScales
 from .._results.weights import GaussianWeights
+from .any_density import tabulate
 from .ascent import Ascent
-from .state import Settings, State
+from .state import QTiltedGamma, Settings, State
 
 
 def _fitted_model(problem: Problem, settings: Settings, state: State) -> Model:
@@ -34,7 +35,7 @@ def _fitted_model(problem: Problem, settings: Settings, state: State) -> Model:
     )
 
 
-def _record(problem: Problem, state: State, bounds: list[float]) -> Fit:
+def _record(problem: Problem, settings: Settings, state: State, bounds: list[float]) -> Fit:
     weights = GaussianWeights.of(*state.weights, state.offsets, problem.source.summary.n_rows)
     residual, (m_v, s_v) = state.tau * state.residual_shape, state.loadings
     std, lfsr = gaussian_marginals(problem, weights, np.arange(len(problem.preprocessing.x_mean)))
@@ -45,7 +46,8 @@ def _record(problem: Problem, state: State, bounds: list[float]) -> Fit:
         noise=np.diag(state.noise),
         fit_variance=gaussian_fit_variance(problem, weights),
     )
-    factors = Factors(state.gamma, state.group_covariances, state.loadings, state.latent)
+    gamma = tabulate(state, settings) if isinstance(state.gamma, QTiltedGamma) else state.gamma
+    factors = Factors(gamma, state.group_covariances, state.loadings, state.latent)
     scales = VariationalScales(factors, residual_variance=float(np.diag(residual).mean()))
     return Fit(problem.preprocessing, weights, estimates, scales, elbo=np.array(bounds))
 
@@ -64,7 +66,7 @@ def _posterior(problem: Problem, settings: Settings, outcome: Outcome[State]) ->
         converged=outcome.status == Status.CONVERGED,
         n_iter=len(outcome.history),
         notices=notices,
-        _fit=_record(problem, state, outcome.history),
+        _fit=_record(problem, settings, state, outcome.history),
     )
 
 

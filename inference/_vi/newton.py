@@ -13,7 +13,6 @@ from ...models._arrays import Array
 _SPACING = 1e-3
 _STEP_LENGTHS = np.array([0.0, 1.0, 0.5, 0.2, 0.05, 0.01])
 _SETTLED = 1e-5
-_MOST_STEPS = 30
 
 
 @functools.cache
@@ -34,7 +33,9 @@ def _step(slope: Array, curvature: Array) -> Array:
     return slope / jnp.maximum(jnp.abs(curvature), jnp.abs(slope) / 2 + 1e-6)
 
 
-def maximize(objective: Callable[[Array], Array], start: Array, bounds: Array) -> Array:
+def maximize(
+    objective: Callable[[Array], Array], start: Array, bounds: Array, most_steps: int = 30
+) -> Array:
     """Climb within ``bounds`` (2, n). No step lowers the objective or moves by more than 2."""
     size = len(start)
     if size == 0:
@@ -60,7 +61,7 @@ def maximize(objective: Callable[[Array], Array], start: Array, bounds: Array) -
 
     def is_moving(carry: tuple[Array, Array, int]) -> Array:
         _, last_move, taken = carry
-        return (last_move > _SETTLED) & (taken < _MOST_STEPS)
+        return (last_move > _SETTLED) & (taken < most_steps)
 
     first: tuple[Array, Array, int] = jnp.clip(start, low, high), jnp.ones(()), 0
     return jax.lax.while_loop(is_moving, step, first)[0]

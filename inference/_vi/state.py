@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...models._arrays import Array
+from ...models._mixing import Groups, gig_parameters
 from ...models._search_space import SearchSpace
 from ...models.priors import GigParameters, InverseWishart, Prior
 from .._data.regression import Offsets, Response
@@ -38,6 +39,16 @@ class QWeights(NamedTuple):
     covariance: Covariance
 
 
+class QTiltedGamma(NamedTuple):
+    """q(γ_i) ∝ p(γ_i) γ_i^a exp(−b γ_i), for a prior p without closed forms. Each is (Q,)."""
+
+    power: Array  # a
+    rate: Array  # b
+    log_normalizer: Array
+    mean: Array
+    mean_log: Array
+
+
 class QTargets(NamedTuple):
     """q(Y), through its sufficient statistics. Observed Gaussian cells are constants in it."""
 
@@ -51,12 +62,13 @@ class State(NamedTuple):
     latent: QLatent
     loadings: QLoadings
     offsets: Offsets
-    gamma: QGamma
+    gamma: QGamma | QTiltedGamma
     group_covariances: tuple[QGroupCovariance | None, ...]  # by bucket; None where Ω_i = I
     targets: QTargets
     noise: Array  # σ_p²
     tau: Array
-    prior_point: Array  # the learnt ones of ω, χ and φ, as a point of their ``SearchSpace``
+    prior_point: Array  # the prior's learnt hyperparameters, as a point of their ``SearchSpace``
+    prior_weights: Array | None
     wishart_point: Array  # likewise υ and λ
     residual_shape: Array  # W − VZ has the row covariance τ × this: I, or a fixed Σ
     residual_precision: Array  # its inverse
@@ -70,9 +82,14 @@ class State(NamedTuple):
         return self.loadings.mean.shape[1]
 
 
-def gamma_prior(state: State, settings: Settings) -> GigParameters:
-    """ω, χ and φ as they now stand."""
-    return SearchSpace(settings.prior).at(state.prior_point).gig(state.n_tasks, settings.sizes)
+def groups_of(state: State, settings: Settings) -> Groups:
+    return Groups(state.n_tasks, settings.sizes, state.prior_weights)
+
+
+def gamma_prior(state: State, settings: Settings, point: Array | None = None) -> GigParameters:
+    """ω, χ and φ as they now stand, or at another point of their search."""
+    prior = SearchSpace(settings.prior).at(state.prior_point if point is None else point)
+    return gig_parameters(prior, groups_of(state, settings))
 
 
 def wishart_parameters(wishart: InverseWishart, point: Array) -> tuple[float, float]:

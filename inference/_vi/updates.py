@@ -10,13 +10,15 @@ import numpy as np
 from ...models._arrays import Array
 from ...models._blocks import cholesky
 from ...models._hyperparameters import is_zero
+from ...models._numpyro.gig import gig_moments
 from ...models._search_space import SearchSpace
 from ...models.likelihoods import TaskLikelihoods
-from ...models.priors import GigParameters, InverseWishart
+from ...models.priors import ARD, GigParameters, InverseWishart, has_closed_forms
 from .._data.batches import Batch
 from .._data.regression import Data, latent_given_weights, noise_variances, offset_posterior
 from .._numerics.solver import rotate_tasks, solve
 from .._results.factors import QGamma, QGroupCovariance, QLatent, QLoadings
+from .any_density import update_gamma_and_prior
 from .expectations import (
     expected_log_gig,
     expected_log_wishart_prior,
@@ -28,11 +30,14 @@ from .expectations import (
     task_moments,
 )
 from .newton import maximize
-from .state import QTargets, QWeights, Settings, State, wishart_parameters
+from .state import QTargets, QWeights, Settings, State, gamma_prior, wishart_parameters
 
 
-def sweep(state: State, data: Data, settings: Settings, gamma_prior: GigParameters) -> State:
-    """Every update once, in order. q(Y) comes last, and apart, as it alone needs the rows."""
+def sweep(state: State, data: Data, settings: Settings, under_ard: Array | bool) -> State:
+    """Every update once, in order. q(Y) comes last, and apart, as it alone needs the rows.
+
+    The sparse start takes q(γ) ``under_ard``, which is traced so as to need no other compilation.
+    """
     if settings.is_joint:
         state = update_weights_and_latent(state, data, settings)
     else:
@@ -44,12 +49,24 @@ def sweep(state: State, data: Data, settings: Settings, gamma_prior: GigParamete
     state = update_loadings(state, settings)
     if settings.learns_tau:
         state = update_tau(state, settings)
-    state = update_gamma(state, settings, gamma_prior)
-    state = update_gamma_prior(state, settings)
+    if has_closed_forms(settings.prior):
+        state = update_gamma(state, settings, _or_ard(gamma_prior(state, settings), under_ard))
+        state = update_gamma_prior(state, settings)
+    else:
+        state = update_gamma_and_prior(state, settings, under_ard)
     if settings.wishart is not None:
         state = update_group_covariances(state, settings, settings.wishart)
         state = update_wishart_prior(state, settings.wishart)
     return state
+
+
+def _or_ard(prior: GigParameters, under_ard: Array | bool) -> GigParameters:
+    (omega, chi, phi), (ard_omega, ard_chi, ard_phi) = prior, ARD().gig(1, 1)
+    return (
+        jnp.where(under_ard, ard_omega, omega),
+        chi if is_zero(chi) else jnp.where(under_ard, ard_chi, chi),
+        jnp.where(under_ard, ard_phi, phi),
+    )
 
 
 def _posterior_of_weights(
@@ -154,10 +171,11 @@ def update_gamma(state: State, settings: Settings, prior: GigParameters) -> Stat
 
 def update_gamma_prior(state: State, settings: Settings) -> State:
     """ω, χ and φ maximise Σ_i ⟨ln GIG(γ_i)⟩; eq. 10 to 12 say that its gradient vanishes."""
-    moments, space = gamma_moments(state), SearchSpace(settings.prior)
+    assert isinstance(state.gamma, QGamma)
+    moments, space = gig_moments(*state.gamma.parameters()), SearchSpace(settings.prior)
 
     def objective(point: Array) -> Array:
-        return expected_log_gig(space.at(point).gig(state.n_tasks, settings.sizes), moments)
+        return expected_log_gig(gamma_prior(state, settings, point), moments)
 
     return state._replace(prior_point=maximize(objective, state.prior_point, space.bounds))
 

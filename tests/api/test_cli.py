@@ -96,7 +96,7 @@ def test_fit_predict_summary_and_report(study, tmp_path, capsys, monkeypatch):
         ("fit study.csv --targets levle --out m.nc", "no column 'levle'"),
         ("fit study.csv --targets level --out study.csv", "would destroy"),
         ("fit study.csv --targets level --out no/m.nc", "does not exist"),
-        ("fit study.csv --targets level --out m.nc --rank 5", "rank is 5"),
+        ("fit study.csv --targets level --out m.nc --rank -1", "rank must be"),
         ("fit study.csv --targets level --out m.nc --holdout 1", "--holdout"),
         ("predict study.csv study.csv", "not a model saved by sbmtl"),
     ],

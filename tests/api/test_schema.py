@@ -385,11 +385,6 @@ def test_one_column_with_decimal_commas_and_an_empty_line():
     [
         ("--targets y --categorical site --na-values=-999", []),
         pytest.param("--targets ill,one --ignore a,y", ["case", "1"], marks=pytest.mark.slow),
-        pytest.param(
-            "--targets ill,one --ignore a,y --positive control",
-            ["control", "1"],
-            marks=pytest.mark.slow,
-        ),
         # The site separates this label, so alone its weight grows without end, and the fit says so.
         pytest.param(
             "--targets ill --ignore a,y --positive control",

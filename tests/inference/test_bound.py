@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import small_problem
+from helpers import LogNormal, small_problem
 from numpyro import handlers
 from numpyro.infer.util import log_density
 from scipy import stats
@@ -70,6 +70,19 @@ def test_bound_is_the_monte_carlo_elbo_of_the_papers_model():
 def test_bound_is_the_monte_carlo_elbo(name, guide):
     groups = [0, 1, 2, 1, 3, 3]
     check_against_monte_carlo(sbmtl.Model(getattr(priors, name)(), rank=2, groups=groups), guide)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("prior", "guide", "declaration"),
+    [
+        (priors.Horseshoe(), "paper", {"prior_weights": [1, 2, 0.5]}),
+        (LogNormal(), "joint", {"group_covariance": {"a": [[2, 1], [1, 1]]}}),
+    ],
+    ids=["horseshoe", "log-normal"],
+)
+def test_bound_by_quadrature_is_the_monte_carlo_elbo(prior, guide, declaration):
+    check_against_monte_carlo(sbmtl.Model(prior, rank=2, groups=GROUPS, **declaration), guide)
 
 
 @pytest.mark.slow

@@ -143,7 +143,7 @@ def changed(array, place, value):
         (X, Y, {"likelihood": ["probit"]}, "names 1 tasks"),
         (X, Y, {"groups": [0, 1]}, "groups has 2 labels"),
         (X, Y, {"covariates": ["age"]}, "Covariate 'age'"),
-        (X, Y, {"rank": 4}, "cannot exceed"),
+        (X, Y, {"prior_weights": [1, 2]}, "2 values, but there are"),
         (X, Y, {"sample_weight": -np.ones(40)}, "sample_weight must be"),
     ],
 )

@@ -18,6 +18,8 @@ from sbmtl.inference._ep.updates import update_sites, update_task_covariance
 from sbmtl.inference._numerics import backend
 from sbmtl.inference._numerics.backend import NUMPY, map_arrays
 from sbmtl.inference._numerics.grid import Grid
+from sbmtl.models._mixing import Groups
+from sbmtl.models._search_space import SearchSpace
 
 
 def frozen(array):
@@ -149,17 +151,30 @@ def test_labels_and_gaps_leave_the_last_state_as_it_was():
     assert list(moved) == [False, True, True]
 
 
+SINGLE = Groups(3, np.array([1]))
+
+
+class CappedHorseshoe:
+    """Twice 1/(1/v + 1), where v is the variance under a horseshoe of scale 0.1."""
+
+    def cdf(self, doubled):
+        capped = np.minimum(doubled / 2, 1 - 1e-15)
+        return stats.betaprime(0.5, 0.5, scale=0.01).cdf(capped / (1 - capped))
+
+
 @pytest.mark.parametrize(
     ("prior", "variance"),
     [
         (priors.VarianceGamma(omega=-0.01, chi=3.0), stats.gamma(0.01, scale=2 * 2 / 3)),
         (priors.StudentT(omega=0.2, phi=3.0), stats.invgamma(0.2, scale=2 * 3 / 2)),
+        (priors.Horseshoe(scale=0.1), stats.betaprime(0.5, 0.5, scale=2 * 0.01)),
+        (priors.RegularizedHorseshoe(scale=0.1, slab=1.0), CappedHorseshoe()),
     ],
 )
 def test_grid_masses_are_differences_of_the_distribution_function(prior, variance):
     points = np.geomspace(1e-4, 1e3, 40)
     edges = np.append(points * np.sqrt(points[0] / points[1]), np.inf)
-    masses = Grid(points).masses([prior], np.array([2.0]), n_tasks=3, sizes=np.array([1]))
+    masses = Grid(points).masses(SearchSpace(prior), np.zeros((1, 0)), np.array([2.0]), SINGLE)
     assert_allclose(masses[0, 0], np.diff(variance.cdf(edges), prepend=0), atol=2e-4)
 
 

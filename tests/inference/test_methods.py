@@ -71,7 +71,6 @@ def test_a_users_variant_equals_its_built_in_twin(method):
 
 
 def test_custom_prior_under_ep_equals_the_same_gig():
-    """The mode is at 1, where a custom prior's grid is anchored, so the two grids coincide."""
     fixed = {"task_covariance": np.eye(3)}
     custom = fit("ep", X, Y, prior=priors.Custom(distributions.InverseGamma(0.02, 0.02)), **fixed)
     built_in = fit("ep", X, Y, prior=priors.VarianceGamma(omega=-0.02, chi=0.04), **fixed)
@@ -91,8 +90,9 @@ def test_ep_learns_sparse_priors_that_beat_least_squares(name):
 def test_each_method_explains_what_it_cannot_do():
     with pytest.raises(ValueError, match="StudentT"):
         sbmtl.fit_nuts(Model(priors.ARD()), X, Y)
-    with pytest.raises(ValueError, match="conjugate"):
-        sbmtl.fit_vi(Model(priors.Custom(distributions.HalfCauchy())), X, Y)
+    for refuses in (sbmtl.fit_vi, sbmtl.fit_nuts):
+        with pytest.raises(ValueError, match="fit_ep"):
+            refuses(Model(priors.SpikeAndSlab()), X, Y)
     with pytest.raises(ValueError, match="fit_ep"):
         sbmtl.fit_vi(Model(priors.ARD(), noise="correlated"), X, Y)
 

@@ -124,7 +124,7 @@ def test_damaged_and_newer_files_are_refused(tmp_path):
 
 
 @pytest.mark.parametrize("path", sorted(FIXTURES.glob("format1_*.nc")), ids=lambda path: path.stem)
-def test_format_2_is_format_1_with_a_schema_and_a_feature_model(path):
+def test_format_2_keeps_every_field_of_format_1(path):
     def names(node):
         if isinstance(node, list):
             return set().union(*map(names, node))
@@ -140,4 +140,4 @@ def test_format_2_is_format_1_with_a_schema_and_a_feature_model(path):
         new, old = stored(pack(to_record(read(path)))), stored(file["sbmtl"])
     assert old - new == {("posterior", "_reading")}
     added = {name for tag, name in new - old if tag != "schema"}
-    assert added == {"schema", "feature_model"}
+    assert added == {"schema", "feature_model", "prior_weights", "hold_scale"}

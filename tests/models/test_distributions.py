@@ -1,11 +1,15 @@
 """The GIG and eq. 5 against mpmath, SciPy and quadrature."""
 
+import inspect
+
 import jax
 import jax.numpy as jnp
 import mpmath
 import numpy as np
+import numpyro
 import pytest
 from numpy.testing import assert_allclose
+from numpyro.contrib.control_flow import scan
 from scipy import integrate, stats
 
 from sbmtl.models.distributions import GIG, MatrixGeneralizedHyperbolic, log_bessel_k
@@ -120,3 +124,54 @@ def test_equation_5_draws_have_the_kronecker_covariance():
     deviation = np.sqrt(np.diag(expected))
     assert np.abs((np.cov(draws.T) - expected) / np.outer(deviation, deviation)).max() < 0.015
     assert_allclose(distribution.variance.ravel(), np.diag(expected))
+
+
+ROOTS = tuple(map(np.linalg.cholesky, (ROW, COLUMN)))
+BATCHES = [
+    (GIG, (np.ones(2), 1.0, 2.0), (2,)),
+    (GIG, (np.full((3, 1), 2.0), 0, np.ones(2)), (3, 2)),
+    (MatrixGeneralizedHyperbolic, (-2.0, np.ones(4), 0, *ROOTS), (4,)),
+    (MatrixGeneralizedHyperbolic, (0.5, 1.0, 2.0, np.stack([ROOTS[0]] * 2), ROOTS[1]), (2,)),
+]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "parameters", "batch"), BATCHES)
+def test_numpyros_contract(family, parameters, batch):
+    """Shapes, pytrees, expansion, vmap, scan and gradients, all under jit."""
+    distribution, key = family(*parameters, validate_args=True), jax.random.key(0)
+    event = distribution.event_shape
+    assert list(distribution.get_args()) == list(inspect.signature(family).parameters)[:-1]
+    assert distribution.batch_shape == batch
+
+    def moved(shift):
+        return family(parameters[0] + shift, *parameters[1:])
+
+    def chain():
+        return scan(lambda c, s: (c, numpyro.sample("x", moved(s))), 0, jnp.arange(5) / 10)
+
+    @jax.jit
+    def results(passed):
+        draws = passed.sample(key, (5,))
+        site = numpyro.handlers.trace(numpyro.handlers.seed(chain, key)).get_trace()["x"]
+        by_step = jax.vmap(lambda s, x: moved(s).log_prob(x))(jnp.arange(5) / 10, site["value"])
+        value, slope = jax.vmap(jax.value_and_grad(lambda s: moved(s).log_prob(draws).sum()))(
+            jnp.array([-1e-4, 0, 1e-4])
+        )
+        return {
+            "draws": (draws, passed.expand((5, *batch)).sample(key), site["value"]),
+            "densities": (passed.log_prob(draws), site["fn"].log_prob(site["value"]), by_step),
+            "moments": (passed.mean, passed.variance),
+            "slopes": (slope[1], (value[2] - value[0]) / 2e-4),
+            "valid": passed.support(draws).all(),
+        }
+
+    found = results(distribution)
+    assert {draws.shape for draws in found["draws"]} == {(5, *batch, *event)}
+    assert {density.shape for density in found["densities"]} == {(5, *batch)}
+    assert {moment.shape for moment in found["moments"]} == {(*batch, *event)}
+    assert found["valid"]
+    assert_allclose(*found["densities"][1:])
+    assert_allclose(*found["slopes"], rtol=1e-5)
+    with pytest.raises(ValueError, match="chi"):
+        family(parameters[0], -1.0, *parameters[2:], validate_args=True)

@@ -4,7 +4,9 @@ import dataclasses
 import pickle
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+import numpyro
 import pytest
 from numpy.testing import assert_allclose
 from numpyro import distributions, handlers
@@ -89,6 +91,53 @@ def test_left_out_hyperparameters_are_sampled():
     assert all(np.isfinite(value).all() for value in sites.values())
 
 
+def test_the_prior_alone_takes_sampled_values_in_a_users_program():
+    def program():
+        scale = numpyro.sample("global", distributions.HalfNormal())
+        root = numpyro.sample("root", distributions.LKJCholesky(2))
+        model = Model(
+            priors.Horseshoe(scale=scale),
+            task_covariance=root @ root.T,
+            prior_weights=scale * jnp.array([1.0, 3.0]),
+            groups=[0, 1, 1],
+            group_covariance={1: scale * jnp.eye(2)},
+        )
+        return model.sample_W(2, 3)
+
+    root = np.linalg.cholesky([[1, 0.6], [0.6, 1]])
+    sites = {"root": root, "gamma": np.array([4.0, 9.0]), "W": X[:2, :3]}
+    density = jax.jit(
+        jax.value_and_grad(lambda s: log_density(program, (), {}, sites | {"global": s})[0])
+    )
+
+    def expected(s):
+        deviations = sites["gamma"] ** -0.5
+        total = stats.halfnorm.logpdf(s) + distributions.LKJCholesky(2).log_prob(root)
+        total += stats.halfcauchy(scale=s * s * np.array([1, 3])).logpdf(deviations).sum()
+        columns = np.diag(deviations[[0, 1, 1]] ** 2 * [1, s, s])
+        weights = stats.matrix_normal(np.zeros((2, 3)), root @ root.T, columns)
+        return total + np.log(deviations**3 / 2).sum() + weights.logpdf(sites["W"])
+
+    value, slope = density(0.7)
+    assert_allclose(value, expected(0.7), rtol=1e-6)
+    assert_allclose(slope, (expected(0.7001) - expected(0.6999)) / 2e-4, rtol=1e-5)
+
+
+def test_subsampled_densities_average_to_the_whole():
+    site = simulate(FIXED)
+    Y, counts = site.pop("Y"), np.arange(1.0, 8)
+    Y[0, 0] = np.nan
+
+    @jax.jit
+    def density(rows):
+        options = {"sample_weight": counts, "subsample_size": len(rows)}
+        return log_density(FIXED, (X, Y), options, site | {"row": rows})[0]
+
+    singly = [density(np.array([row])) for row in range(7)]
+    assert np.ptp(singly) > 1
+    assert_allclose(np.mean(singly), density(np.arange(7)))
+
+
 def test_model_is_an_immutable_value():
     assert pickle.loads(pickle.dumps(FIXED)) == FIXED != dataclasses.replace(FIXED, tau=0.5)
     with pytest.raises(dataclasses.FrozenInstanceError):
@@ -120,7 +169,14 @@ class BadForTriples(priors.Prior):
         (lambda: Model(priors.ARD(), noise="correlated", likelihood="probit"), "Gaussian"),
         (lambda: Model(BadForTriples(), groups=FIXED.groups)(X, n_tasks=3), "a group of 3"),
         (lambda: FIXED(X), "n_tasks"),
-        (lambda: FIXED(X, n_tasks=1), "cannot exceed"),
+        (lambda: priors.Horseshoe(scale=0), "scale must be positive"),
+        (lambda: priors.SpikeAndSlab(inclusion=2), "at most 1"),
+        (lambda: priors.Custom(distributions.Poisson(1.0)), "SpikeAndSlab"),
+        (lambda: Model(priors.ARD(), prior_weights=[1, 0]), "positive, finite"),
+        (lambda: Model(priors.ARD(), group_covariance={0: [[1, 2], [2, 1]]}), "eigenvalue -1"),
+        (lambda: Model(priors.ARD(), hold_scale=True, tau=1.0), "hold_scale"),
+        (lambda: Model(priors.Laplace(), prior_weights={"z": 2})(X, n_tasks=1), "not a group"),
+        (lambda: Model(priors.Laplace(), group_covariance={0: np.eye(2)})(X, X), "has 2 rows"),
         (lambda: FIXED(X[:, :5], n_tasks=3), "groups has 6 labels"),
         (lambda: Model(priors.ARD(), likelihood="probit")(X, X), "binary"),
     ],

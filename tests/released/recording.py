@@ -8,7 +8,6 @@ them. ``fits`` is written again when a change is meant to move the results.
 
 import argparse
 import contextlib
-import dataclasses
 import importlib
 import inspect
 import json
@@ -212,13 +211,19 @@ def saved_fits():
     yield "offsets_only", sbmtl.fit_vi(Model(SPARSE), small.X, np.ones(30)), small.X_test, {}
 
 
+FORMAT_1_FIELDS = [
+    *("prior", "rank", "groups", "covariates", "group_covariance", "likelihood", "noise"),
+    *("noise_variance", "tau", "task_covariance", "standardize"),
+]
+
+
 def file_results(posterior, X):
     """All that a user reads from an opened model."""
     mean, std = posterior.predict(X, return_std=True)
     names = "coef", "coef_std", "lfsr", "intercept", "relevance", "task_covariance"
     results = {name: getattr(posterior, name) for name in (*names, "noise_covariance")}
     results |= {"mean": mean, "std": std, "support": posterior.support()}
-    described = [getattr(posterior.model, f.name) for f in dataclasses.fields(posterior.model)[:11]]
+    described = [getattr(posterior.model, name) for name in FORMAT_1_FIELDS]
     described += [posterior, posterior.notices, posterior.classes]
     described += [posterior.feature_names, posterior.task_names, posterior.group_names]
     results["description"] = np.array([repr(np.asarray(v, object).tolist()) for v in described])

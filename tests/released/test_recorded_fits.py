@@ -1,5 +1,7 @@
 """A spread of fits gives what was recorded, to within the stopping rule, on either backend."""
 
+import re
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -13,10 +15,15 @@ ON_JAX_QUICKLY = ("ep: mixed",)
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 
 
+def about_the_run(notices):
+    """Those that only say how a declaration was read have tests of their own."""
+    return [n for n in notices if not re.search("Ω_i = I|given rank|its γ|hold_scale|ARD's", n)]
+
+
 def assert_same_results(found, expected, tolerance):
     """Each quantity to within this share of its largest entry."""
-    for key in ("noise", "notices"):
-        assert_array_equal(found[key], expected[key])
+    assert_array_equal(found["noise"], expected["noise"])
+    assert about_the_run(found["notices"]) == about_the_run(expected["notices"])
     for key in set(expected) - {"noise", "notices", "n_iter"}:
         size = np.abs(expected[key]).max()
         assert_allclose(found[key], expected[key], rtol=0, atol=tolerance * size, err_msg=key)

@@ -1,0 +1,115 @@
+"""Comparing models by how well they predict rows that they were not fitted to."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+from sklearn.model_selection import KFold, check_cv
+from sklearn.utils import _safe_indexing
+
+from ...models._model import Model
+from .._data.labelled import check_rows
+from .._data.tables import Table
+from .._helpers.checks import check_choice, check_count
+from .._posterior import fit_of
+from .._results.prediction import row_log_predictives
+from . import entry
+from .methods import METHODS
+
+
+def _indexable(table: Table) -> Table:
+    if sparse.issparse(table):
+        return sparse.csr_array(table)
+    return table if hasattr(table, "shape") else np.asarray(table)
+
+
+def _table(
+    sums: dict[str, np.ndarray], counts: np.ndarray, converged: dict[str, bool]
+) -> pd.DataFrame:
+    """From each model's sum over the observed cells of each held-out row."""
+    best = max(sums.values(), key=np.sum)
+    rows = {}
+    for name, own in sums.items():
+        difference = (own - best).sum() / counts.sum()
+        spread = np.std(own - best - difference * counts, ddof=1)
+        rows[name] = {
+            "log_predictive": own.sum() / counts.sum(),
+            "difference": difference,
+            "standard_error": spread * np.sqrt(len(counts)) / counts.sum(),
+            "converged": converged[name],
+        }
+    table = pd.DataFrame.from_dict(rows, orient="index")
+    return table.sort_values("log_predictive", ascending=False, kind="stable")
+
+
+def cross_validate(
+    models: Mapping[str, Model],
+    X: Table,
+    Y: Table,
+    *,
+    method: str = "ep",
+    folds: Any = 5,
+    seed: int = 0,
+    **options: object,
+) -> pd.DataFrame:
+    """Compare models by refitting each without some rows, and scoring it on those rows.
+
+    Use it where ``arviz.loo`` warns of large Pareto k, as it does when features outnumber rows.
+
+    Parameters
+    ----------
+    models
+        By name.
+    X, Y
+        As for :func:`fit_ep`, in memory.
+    method
+        The name of the method that fits them all.
+    folds
+        How many random parts to cut the rows into. It can also be a scikit-learn splitter, or a
+        list of (training, test) positions, for rows that come in clusters or in time order.
+    seed
+        Of the random parts.
+    **options
+        For each fit.
+
+    Returns
+    -------
+    pandas.DataFrame
+        A row per model, best first: the mean ``log_predictive`` of an observed cell, its
+        ``difference`` from the best, the ``standard_error`` of that over rows, and whether every
+        fit ``converged``.
+
+    Examples
+    --------
+    >>> import sbmtl
+    >>> X, Y = sbmtl.datasets.simulate(50, 60, 3, 2, r_squared=0.8)[:2]
+    >>> priors = {"dense": sbmtl.priors.Laplace(), "sparse": sbmtl.priors.VarianceGamma()}
+    >>> list(sbmtl.cross_validate({k: sbmtl.Model(p) for k, p in priors.items()}, X, Y).index)
+    ['sparse', 'dense']
+    """
+    check_choice("method", method, METHODS)
+    if not isinstance(models, Mapping) or not models:
+        raise TypeError(f'models must be a dict such as {{"name": model}}; got {models!r}.')
+    if "sample_weight" in options:
+        raise ValueError("cross_validate takes no sample_weight: repeat the rows, and give folds.")
+    X, Y = _indexable(X), _indexable(Y)
+    if X.shape[0] != Y.shape[0]:
+        raise ValueError(f"X has {X.shape[0]} rows, but Y has {Y.shape[0]}.")
+    check_rows(X, Y, "Y")
+    if np.isscalar(folds):
+        check_count("folds", folds, least=2)
+        folds = KFold(folds, shuffle=True, random_state=seed)
+    splits = list(check_cv(folds).split(X, Y))
+    fit, options = getattr(entry, f"fit_{method}"), {"progress": False} | options
+    sums, converged = {}, dict.fromkeys(models, True)
+    for name, model in models.items():
+        scores = []
+        for training, test in splits:
+            posterior = fit(model, *(_safe_indexing(t, training) for t in (X, Y)), **options)
+            held_out = (_safe_indexing(table, test) for table in (X, Y))
+            scores.append(row_log_predictives(fit_of(posterior), *held_out))
+            converged[name] &= posterior.converged
+        sums[name], counts = np.concatenate(scores, axis=1)
+    return _table(sums, counts, converged)

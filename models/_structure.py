@@ -1,0 +1,108 @@
+"""What a user knows of particular groups: how likely each is to matter, and its Ω_i."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ._arrays import Array, namespace
+from ._blocks import Blocks
+from ._hyperparameters import is_traced
+from ._labelled import has_labels
+from ._layout import Label, Layout
+
+type PriorWeights = Array | dict[Label, float]
+type KnownCovariances = dict[Label, Any]
+
+_JITTER = 1e-8
+"""Of a known Ω_i's trace, added to its diagonal. A smoothness kernel is singular to rounding."""
+
+
+def _label(key: Any) -> Label:
+    return int(key) if isinstance(key, int | np.integer) else str(key)
+
+
+def checked_weights(given: Any) -> PriorWeights | None:
+    if given is None or is_traced(given):
+        return given
+    by_name = dict(given) if has_labels(given) or isinstance(given, Mapping) else None
+    need = "prior_weights must be positive, finite numbers, one per group"
+    try:
+        weights = np.array(given if by_name is None else list(by_name.values()), dtype=float)
+    except (TypeError, ValueError):
+        raise ValueError(f"{need}; got {given!r}.") from None
+    if weights.ndim != 1:
+        raise ValueError(f"{need}; got shape {weights.shape}.")
+    if len(bad := weights[~(np.isfinite(weights) & (weights > 0))]):
+        raise ValueError(f"{need}; got {bad[0]:g}.")
+    weights.flags.writeable = False
+    if by_name is None:
+        return weights
+    return dict(zip(map(_label, by_name), weights.tolist(), strict=True))
+
+
+def _checked_covariance(group: Label, given: Any) -> Any:
+    need = f"group_covariance[{group!r}] must be a symmetric, positive semidefinite matrix"
+    if np.ndim(given) != 2 or len(set(np.shape(given))) != 1:
+        raise ValueError(f"{need}; got shape {np.shape(given)}.")
+    if is_traced(given):
+        return given
+    matrix = np.array(given, dtype=float)
+    if not np.isfinite(matrix).all() or np.abs(matrix - matrix.T).max() > 1e-5 * matrix.max():
+        raise ValueError(f"{need}; it is not finite and symmetric.")
+    if not (lowest := np.linalg.eigvalsh(matrix)[0]) > -_jitter(given) * np.trace(matrix):
+        raise ValueError(f"{need}; it has the eigenvalue {lowest:.3g}.")
+    return given.copy() if has_labels(given) else np.array(given)
+
+
+def _jitter(matrix: Any) -> float:
+    return 100 * _JITTER if getattr(matrix, "dtype", None) == np.float32 else _JITTER
+
+
+def checked_covariances(given: Mapping[Any, Any]) -> KnownCovariances:
+    return {_label(group): _checked_covariance(group, matrix) for group, matrix in given.items()}
+
+
+def positions(field: str, keys: Sequence[Label], names: Sequence[Label]) -> list[int]:
+    """The group that each key names."""
+    index = {str(name): i for i, name in enumerate(names)}
+    if unknown := [key for key in keys if str(key) not in index]:
+        raise ValueError(
+            f"{field} names {unknown[0]!r}, which is not a group. The groups begin "
+            f"{', '.join(map(repr, names[:5]))}."
+        )
+    return [index[str(key)] for key in keys]
+
+
+def weights_by_group(given: PriorWeights | None, names: Sequence[Label]) -> Array | None:
+    """(Q,). A group that is not named has the weight 1."""
+    if isinstance(given, dict):
+        weights = np.ones(len(names))
+        weights[positions("prior_weights", list(given), names)] = list(given.values())
+        return weights
+    if given is not None and given.shape != (len(names),):
+        raise ValueError(
+            f"prior_weights has {given.size} values, but there are {len(names)} groups."
+        )
+    return given
+
+
+def known_roots(given: object, layout: Layout) -> Blocks | None:
+    """The Cholesky factor of each known Ω_i, and I for the other groups."""
+    if not isinstance(given, dict):
+        return None
+    roots, xp = {}, namespace(*given.values())
+    for i, matrix in zip(
+        positions("group_covariance", list(given), layout.names), given.values(), strict=True
+    ):
+        if len(matrix) != layout.sizes[i]:
+            raise ValueError(
+                f"group_covariance[{layout.names[i]!r}] has {len(matrix)} rows, but the group has "
+                f"{layout.sizes[i]} features."
+            )
+        jitter = _jitter(matrix) * xp.trace(matrix) * xp.eye(len(matrix))
+        roots[i] = xp.linalg.cholesky(matrix + jitter)
+    return tuple(
+        xp.stack([roots.get(i, np.eye(size)) for i in groups.tolist()])
+        for groups, (_, size) in zip(layout.buckets, layout.shapes, strict=True)
+    )
