@@ -38,6 +38,7 @@ class _SparseMultiTask(BaseEstimator):
         rank: int | None = None,
         groups: ArrayLike | None = None,
         covariates: ArrayLike | None = None,
+        task_specific: bool | None = None,
         max_iter: int | None = None,
         tol: float | None = None,
         random_state: int | np.random.RandomState | None = None,
@@ -49,6 +50,7 @@ class _SparseMultiTask(BaseEstimator):
         self.rank = rank
         self.groups = groups
         self.covariates = covariates
+        self.task_specific = task_specific
         self.max_iter = max_iter
         self.tol = tol
         self.random_state = random_state
@@ -83,6 +85,7 @@ class _SparseMultiTask(BaseEstimator):
             self.method,
             self.prior,
             noise,
+            self.task_specific,
             rank=self.rank,
             groups=self.groups,
             covariates=self.covariates,
@@ -117,9 +120,27 @@ class _SparseMultiTask(BaseEstimator):
         self.feature_importances_ = np.sqrt(by_column)
         return source
 
-    def _predict(self, X: Table, return_std: bool = False) -> Any:
+    def _predict(self, X: Table, return_std: bool = False, given: Table = None) -> Any:
         check_is_fitted(self, "posterior_")
-        return self.posterior_.predict(self._features(X, reset=False), return_std)
+        return self.posterior_.predict(self._features(X, reset=False), return_std, given=given)
+
+    def predict_interval(
+        self, X: Table, level: float = 0.95, *, given: Table = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Give central intervals for new targets, or for the probabilities of positive labels.
+
+        Parameters
+        ----------
+        X, level, given
+            As for :meth:`Posterior.predict_interval`.
+
+        Returns
+        -------
+        lower, upper : numpy.ndarray
+            Shaped like ``y``.
+        """
+        check_is_fitted(self, "posterior_")
+        return self.posterior_.predict_interval(self._features(X, reset=False), level, given=given)
 
     def _scored(
         self, X: Table, y: Table, sample_weight: ArrayLike | None
@@ -175,6 +196,8 @@ class SparseMultiTaskRegressor(RegressorMixin, _SparseMultiTask):
         A variant from :mod:`sbmtl.priors`. ``None`` takes the best for the method.
     rank, groups, covariates
         As for :class:`Model`. A categorical column of a data frame is one group by itself.
+    task_specific
+        Whether a group can also act on one task alone. ``None`` is yes under EP, and otherwise no.
     noise
         ``"shared"``, ``"per_task"``, ``"correlated"``, or ``"auto"``, with which EP chooses
         between the last two from the data and the other methods use ``"per_task"``.
@@ -224,6 +247,7 @@ class SparseMultiTaskRegressor(RegressorMixin, _SparseMultiTask):
         rank: int | None = None,
         groups: ArrayLike | None = None,
         covariates: ArrayLike | None = None,
+        task_specific: bool | None = None,
         noise: str = "auto",
         max_iter: int | None = None,
         tol: float | None = None,
@@ -237,6 +261,7 @@ class SparseMultiTaskRegressor(RegressorMixin, _SparseMultiTask):
             rank=rank,
             groups=groups,
             covariates=covariates,
+            task_specific=task_specific,
             max_iter=max_iter,
             tol=tol,
             random_state=random_state,
@@ -301,7 +326,7 @@ class SparseMultiTaskRegressor(RegressorMixin, _SparseMultiTask):
         self._statistics = statistics
         return self
 
-    def predict(self, X: Table, return_std: bool = False) -> Any:
+    def predict(self, X: Table, return_std: bool = False, *, given: Table = None) -> Any:
         """Predict the targets of new rows.
 
         Parameters
@@ -310,6 +335,8 @@ class SparseMultiTaskRegressor(RegressorMixin, _SparseMultiTask):
             Features, as in the fit. A frame is matched by name.
         return_std
             Whether to return the standard deviations too.
+        given
+            Targets that are measured already, shaped like ``y``, with NaN for the rest.
 
         Returns
         -------
@@ -318,7 +345,7 @@ class SparseMultiTaskRegressor(RegressorMixin, _SparseMultiTask):
         std : numpy.ndarray
             On request: of a new observation, noise included.
         """
-        return self._predict(X, return_std)
+        return self._predict(X, return_std, given)
 
     def score(self, X: Table, y: Table, sample_weight: ArrayLike | None = None) -> float:
         """Score the predictions of some rows.
@@ -351,8 +378,10 @@ class SparseMultiTaskClassifier(ClassifierMixin, _SparseMultiTask):
 
     Parameters
     ----------
-    method, prior, rank, groups, covariates, max_iter, tol, random_state, verbose, backend
+    method, prior, rank, groups, covariates, task_specific
         As for :class:`SparseMultiTaskRegressor`, whose fitted attributes it has too.
+    max_iter, tol, random_state, verbose, backend
+        Likewise.
 
     Attributes
     ----------

@@ -15,6 +15,7 @@ def fit_dataset(
     prior: Prior | None = None,
     rank: int | None = None,
     noise: str = "auto",
+    task_specific: bool | None = None,
     **options: object,
 ) -> Posterior:
     """Fit as ``sbmtl fit`` does, with missing features imputed from the others.
@@ -23,7 +24,7 @@ def fit_dataset(
     ----------
     dataset
         From :func:`read_dataset`.
-    method, prior, rank, noise
+    method, prior, rank, noise, task_specific
         As for :class:`SparseMultiTaskRegressor`.
     **options
         For :func:`fit_ep`, :func:`fit_vi` or :func:`fit_nuts`.
@@ -37,6 +38,7 @@ def fit_dataset(
         method,
         prior,
         noise,
+        task_specific,
         rank=rank,
         groups=dataset.groups,
         covariates=dataset.covariates,

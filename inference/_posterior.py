@@ -173,12 +173,13 @@ class Posterior:
         pandas.DataFrame
             ``coef``, ``std``, ``lfsr`` and ``selected``, and the normal interval from ``lower`` to
             ``upper``. By feature, ``n_tasks`` counts the tasks with an lfsr below ``level``.
+            If EP found features that the data cannot tell apart, ``near_copies`` names them.
         """
         from ._results.tables import summary_table  # loads pandas
 
         return summary_table(self._fit, by, level)
 
-    def predict(self, X: Table, return_std: bool = False) -> Any:
+    def predict(self, X: Table, return_std: bool = False, *, given: Table = None) -> Any:
         """Predict the targets of new rows.
 
         Parameters
@@ -187,6 +188,9 @@ class Posterior:
             N×D features. A frame is matched by name.
         return_std
             Whether to return the standard deviations too.
+        given
+            Targets that are measured already, shaped like Y, with NaN for the rest. They come back
+            as they are. The continuous ones sharpen the others, most of all under correlated noise.
 
         Returns
         -------
@@ -195,10 +199,32 @@ class Posterior:
         std : numpy.ndarray
             On request: of a new observation, counting the noise and any missing features.
         """
-        mean, std = prediction.predict(self._fit, X)
+        mean, std = prediction.predict(self._fit, X, given)
         if self._fit.preprocessing.encoding.vector_target:
             mean, std = mean[:, 0], std[:, 0]
         return (mean, std) if return_std else mean
+
+    def predict_interval(
+        self, X: Table, level: float = 0.95, *, given: Table = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Give central intervals for the targets of new rows.
+
+        Parameters
+        ----------
+        X, given
+            As for :meth:`predict`.
+        level
+            The probability that each covers.
+
+        Returns
+        -------
+        lower, upper : numpy.ndarray
+            Quantiles of the predictive distribution, shaped like the means of :meth:`predict`. For
+            a label they are those of its probability.
+        """
+        lower, upper = prediction.predict_interval(self._fit, X, level, given)
+        is_vector = self._fit.preprocessing.encoding.vector_target
+        return (lower[:, 0], upper[:, 0]) if is_vector else (lower, upper)
 
     def log_predictive(self, X: Table, Y: Table) -> float:
         """Score the fit on rows, which should have been held out.
@@ -286,7 +312,8 @@ class Posterior:
             Of the draws that are made here.
         prior
             Add ``prior``, ``prior_predictive`` and ``log_prior``, for :attr:`model`. The last is
-            the density of μ, and of W with γ integrated out; a prior with an atom has none.
+            the density of μ, and of W with γ integrated out; a prior with an atom, or with
+            one-task effects, has none.
             The dimension ``group`` is then ``feature_group``, as ArviZ needs that name itself.
         by
             What ``arviz.loo`` leaves out. With ``"row"``, the log-likelihood is by row and the

@@ -22,6 +22,7 @@ class Hierarchy:
     known_roots: Blocks | None  # Cholesky factors of known Ω_i, with I for the other groups
     prior_weights: Array | None  # (Q,)
     holds_scale: bool  # whether Σ is rescaled to a mean diagonal of 1
+    task_specific: bool
     layout: Layout
     likelihoods: TaskLikelihoods
     rank: int  # the columns of V; a fixed Σ has none
@@ -43,6 +44,11 @@ class Hierarchy:
         return self.tau is None and self.task_covariance is None and not self.holds_scale
 
     @property
+    def has_one_task_effects(self) -> bool:
+        """With a single task, the shared prior says all there is to say."""
+        return self.task_specific and self.n_tasks > 1
+
+    @property
     def groups(self) -> Groups:
         """In model order."""
         return Groups(self.n_tasks, self.layout.sizes, self.prior_weights)
@@ -60,7 +66,3 @@ class Hierarchy:
             noise_covariance=restrict(self.noise_covariance),
             task_covariance=restrict(self.task_covariance),
         )
-
-    def check_gaps(self, has_gaps: bool) -> None:
-        if has_gaps and self.noise == "correlated":
-            raise ValueError('noise="correlated" needs complete targets, but Y has missing values.')

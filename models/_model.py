@@ -35,8 +35,7 @@ class Model:
     prior
         The mixing density of γ, from :mod:`sbmtl.priors`.
     rank
-        K, the columns of V in Σ = VVᵀ + τI; it can exceed P. The default is min(P, 10), but lets
-        EP's choice of noise fall back to 0 when there are gaps; a rank that is given is kept.
+        K, the columns of V in Σ = VVᵀ + τI; it can exceed P. The default is min(P, 10).
     groups
         A string or integer per column. Columns with the same label share one γ.
     covariates
@@ -47,11 +46,14 @@ class Model:
     prior_weights
         A positive multiplier of how likely each group is to matter: one per group, in the order of
         ``Posterior.group_names``, or a dict or Series by group, with 1 for those left out.
+    task_specific
+        Let a group act on one task alone, as well as on all; for EP and NUTS. How many do is
+        learnt.
     likelihood
         ``"gaussian"`` or ``"probit"``, or one of them per task.
     noise
-        ``"shared"`` (σ²I, for targets in one unit), ``"per_task"``, or ``"correlated"`` (a full Ψ;
-        EP and NUTS with complete Gaussian targets).
+        ``"shared"`` (σ²I, for targets in one unit), ``"per_task"``, or ``"correlated"`` (a full Ψ
+        among the Gaussian tasks; for EP and NUTS).
     noise_variance, tau, task_covariance
         Fix σ² (a number, one per task, or Ψ), τ or the whole of Σ, on the standardised scale.
     hold_scale
@@ -75,6 +77,7 @@ class Model:
     covariates: Any = None
     group_covariance: InverseWishart | Mapping[Label, Any] | None = InverseWishart()  # noqa: RUF009
     prior_weights: Any = None
+    task_specific: bool = False
     likelihood: str | Sequence[str] = "gaussian"
     noise: str = "shared"
     noise_variance: Any = None
@@ -103,10 +106,10 @@ class Model:
                 f"likelihood must be one of {tuple(BY_NAME)}, or one per task; "
                 f"got {self.likelihood!r}."
             )
-        if self.noise == "correlated" and not all(
+        if self.noise == "correlated" and not any(
             BY_NAME[str(name)].is_conjugate for name in likelihoods
         ):
-            raise ValueError('noise="correlated" needs a Gaussian likelihood for every task.')
+            raise ValueError('noise="correlated" needs tasks with a Gaussian likelihood.')
         if self.tau is not None and self.task_covariance is not None:
             raise ValueError("Give tau or task_covariance, not both: task_covariance fixes all Σ.")
         if self.hold_scale and not (self.tau is None and self.task_covariance is None):
@@ -121,6 +124,7 @@ class Model:
             "tau": _variance("tau", self.tau, [0]),
             "task_covariance": _variance("task_covariance", self.task_covariance, [2]),
             "prior_weights": checked_weights(self.prior_weights),
+            "task_specific": bool(self.task_specific),
             "hold_scale": bool(self.hold_scale),
             "standardize": bool(self.standardize),
         }
@@ -280,6 +284,11 @@ def resolve(model: Model, layout: Layout, n_tasks: int) -> Hierarchy:
     if noise is not None and np.ndim(noise) < 2:
         xp = namespace(noise)
         noise = xp.diag(xp.where(likelihoods.has_noise, noise, 1.0))
+    elif noise is not None and not (has_noise := likelihoods.has_noise).all():
+        xp, identity = namespace(noise), np.eye(n_tasks)
+        if not is_traced(noise) and (noise * (1 - identity))[~has_noise].any():
+            raise ValueError("noise_variance gives a label correlated noise, which it cannot have.")
+        noise = xp.where(np.outer(has_noise, has_noise), noise, identity)
     return Hierarchy(
         prior=model.prior,
         wishart=wishart or InverseWishart(),
@@ -289,6 +298,7 @@ def resolve(model: Model, layout: Layout, n_tasks: int) -> Hierarchy:
         known_roots=known_roots(model.group_covariance, layout),
         prior_weights=weights_by_group(model.prior_weights, layout.names),
         holds_scale=model.hold_scale,
+        task_specific=model.task_specific,
         layout=layout,
         likelihoods=likelihoods,
         rank=rank if model.task_covariance is None else 0,

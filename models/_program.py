@@ -9,18 +9,18 @@ import numpyro.distributions as dist
 from numpy.typing import ArrayLike
 
 from ._arrays import Array
-from ._blocks import Blocks, cholesky
+from ._blocks import Blocks, cholesky, times_blocks, transpose
 from ._constants import OFFSET_VARIANCE
 from ._hierarchy import Hierarchy
 from ._hyperparameters import Declaration, is_traced, learnt_ranges, with_values
-from ._layout import group_scale
+from ._layout import group_scale, in_model_order
 from ._mixing import inclusion, precision
-from ._numpyro.sites import SideBySide, grouped_normal
+from ._numpyro.sites import CorrelatedRows, SideBySide, grouped_normal
 from .priors import Prior, family_of
 
 _TAKEN_NAMES = {
     *("W", "Z", "V", "Y", "mu", "tau", "gamma", "scale", "included", "offsets", "noise_variance"),
-    *("upsilon", "lambda_", "task_covariance", "task_correlation"),
+    *("upsilon", "lambda_", "task_covariance", "task_correlation", "W_shared", "one_task_scale"),
     *("chain", "draw", "row", "task", "feature", "group", "rank"),  # ArviZ's dimensions
 }
 
@@ -129,13 +129,34 @@ def sample_noise(hierarchy: Hierarchy) -> Array:
         return root
     shape = () if hierarchy.noise == "shared" else (n_tasks,)
     variance = _sample("noise_variance", dist.LogNormal(-1.0, 3.0).expand(shape).to_event())
-    if hierarchy.noise == "correlated" and n_tasks > 1:
-        root = _sample("noise_correlation_root", dist.LKJCholesky(n_tasks, 1.0))
+    gaussian = np.flatnonzero(hierarchy.likelihoods.is_conjugate)
+    if hierarchy.noise == "correlated" and len(gaussian) > 1:
+        block = _sample("noise_correlation_root", dist.LKJCholesky(len(gaussian), 1.0))
+        root = jnp.eye(n_tasks).at[np.ix_(gaussian, gaussian)].set(block)
     return jnp.where(hierarchy.likelihoods.has_noise, jnp.sqrt(variance), 1.0)[:, None] * root
 
 
 def sample_offsets(name: str, shape: tuple[int, ...]) -> Array:
     return _sample(name, dist.Normal(0.0, OFFSET_VARIANCE**0.5).expand(shape).to_event())
+
+
+def _sample_one_task_effects(hierarchy: Hierarchy) -> Array:
+    """A regularised horseshoe on each pair of a task and a group, P×D, with zero for covariates.
+
+    It stands for EP's choice of one task, which NUTS could not sample. Its overall scale expects
+    about one effect that 100 rows would show.
+    """
+    layout, shape = hierarchy.layout, (hierarchy.n_tasks, len(hierarchy.layout.sizes))
+    overall = _sample("one_task_scale_base", dist.HalfCauchy(1.0)) * 0.1 / np.prod(shape)
+    numpyro.deterministic("one_task_scale", overall)
+    std = overall * _sample("one_task_local_base", dist.HalfCauchy(1.0).expand(shape).to_event())
+    std = std if hierarchy.prior_weights is None else std * hierarchy.prior_weights
+    std = (std / jnp.sqrt(1 + std**2))[:, layout.group_of_column[layout.order]]
+    effects = std * _sample("W_one_task_base", dist.Normal().expand(std.shape).to_event())
+    if hierarchy.known_roots is not None:
+        effects = times_blocks(effects, transpose(hierarchy.known_roots))
+    padded = jnp.pad(effects, [(0, 0), (0, len(layout.covariates))])
+    return in_model_order(padded, layout.column_order)
 
 
 def sample_weights(hierarchy: Hierarchy) -> Array:
@@ -147,9 +168,11 @@ def sample_weights(hierarchy: Hierarchy) -> Array:
         site = grouped_normal(latent, jnp.eye(rank), prior.roots, layout.shrunk_order)
         latent = _sample("Z", site)[:, layout.shrunk_order]
     location = prior.loadings @ latent
-    return _sample(
-        "W", grouped_normal(location, prior.residual_root, prior.roots, layout.column_order)
-    )
+    shared = grouped_normal(location, prior.residual_root, prior.roots, layout.column_order)
+    if not hierarchy.has_one_task_effects:
+        return _sample("W", shared)
+    weights = _sample("W_shared", shared) + _sample_one_task_effects(hierarchy)
+    return jnp.asarray(numpyro.deterministic("W", weights))
 
 
 def _cells(hierarchy: Hierarchy, f: Array, noise_std: Array) -> dist.Distribution:
@@ -161,11 +184,18 @@ def _cells(hierarchy: Hierarchy, f: Array, noise_std: Array) -> dist.Distributio
     return SideBySide(parts, list(gathered.values()))
 
 
-def _rows(hierarchy: Hierarchy, f: Array, Y: Array | None, noise_root: Array) -> dist.Distribution:
-    if hierarchy.noise == "correlated":
+def _rows(
+    hierarchy: Hierarchy, f: Array, is_observed: Array | None, noise_root: Array
+) -> dist.Distribution:
+    """``is_observed`` is None when every cell is."""
+    is_gaussian = hierarchy.likelihoods.is_conjugate
+    if hierarchy.noise == "correlated" and is_observed is None and is_gaussian.all():
         return dist.MultivariateNormal(f, scale_tril=noise_root)
     cells = _cells(hierarchy, f, jnp.diag(noise_root))
-    return (cells if Y is None else cells.mask(~jnp.isnan(Y))).to_event(1)
+    if hierarchy.noise != "correlated":
+        return (cells if is_observed is None else cells.mask(is_observed)).to_event(1)
+    is_observed = jnp.ones(f.shape, bool) if is_observed is None else is_observed
+    return CorrelatedRows(cells, f, noise_root, is_observed, jnp.asarray(is_gaussian))
 
 
 def as_arrays(
@@ -194,8 +224,8 @@ def sample_targets(
     subsample_size: int | None = None,
 ) -> Array:
     """Sample the hierarchy from the top down. Y's values are checked unless they are traced."""
+    may_have_gaps = Y is not None and (is_traced(Y) or bool(np.isnan(Y).any()))
     if Y is not None and not is_traced(Y):
-        hierarchy.check_gaps(bool(np.isnan(Y).any()))
         hierarchy.likelihoods.check(np.asarray(Y))
     weights = sample_weights(hierarchy)
     offsets = sample_offsets("mu", (hierarchy.n_tasks,))
@@ -206,8 +236,9 @@ def sample_targets(
         frequencies: Any = 1.0
         if sample_weight is not None:
             frequencies = numpyro.subsample(jnp.asarray(sample_weight, dtype=float), event_dim=0)
-        observed = Y if Y is None or hierarchy.noise == "correlated" else jnp.nan_to_num(Y)
+        is_observed = ~jnp.isnan(Y) if Y is not None and may_have_gaps else None
+        observed = None if Y is None else jnp.nan_to_num(Y)
         with numpyro.handlers.scale(scale=frequencies):
             return jnp.asarray(
-                numpyro.sample("Y", _rows(hierarchy, f, Y, noise_root), obs=observed)
+                numpyro.sample("Y", _rows(hierarchy, f, is_observed, noise_root), obs=observed)
             )

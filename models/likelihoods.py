@@ -64,6 +64,14 @@ class Likelihood:
         """ln p(y), with f integrated out."""
         raise NotImplementedError
 
+    def quantile(self, share: float, mean: Array, variance: Array, noise: Array) -> Array:
+        """Of what an interval is given for: a new target, or the probability of a label."""
+        raise NotImplementedError
+
+    def cdf(self, value: Array, mean: Array, variance: Array, noise: Array) -> Array:
+        """The inverse of ``quantile``."""
+        raise NotImplementedError
+
     def simulate(self, rng: np.random.Generator, f: Array, residual: Array) -> Array:
         """A target, given f and a draw of the Gaussian noise."""
         raise NotImplementedError
@@ -100,6 +108,12 @@ class Gaussian(Likelihood):
     def log_density(self, y: Array, mean: Array, variance: Array, noise: Array) -> Array:
         total = variance + noise
         return -(np.log(2 * np.pi * total) + (y - mean) ** 2 / total) / 2
+
+    def quantile(self, share: float, mean: Array, variance: Array, noise: Array) -> Array:
+        return mean + special(mean).ndtri(share) * np.sqrt(variance + noise)
+
+    def cdf(self, value: Array, mean: Array, variance: Array, noise: Array) -> Array:
+        return special(mean).ndtr((value - mean) / np.sqrt(variance + noise))
 
     def simulate(self, rng: np.random.Generator, f: Array, residual: Array) -> Array:
         return f + residual
@@ -151,6 +165,12 @@ class Probit(Likelihood):
 
     def log_density(self, y: Array, mean: Array, variance: Array, noise: Array) -> Array:
         return special(mean).log_ndtr((2 * y - 1) * mean / np.sqrt(variance + noise))
+
+    def quantile(self, share: float, mean: Array, variance: Array, noise: Array) -> Array:
+        return special(mean).ndtr(mean + special(mean).ndtri(share) * np.sqrt(variance))
+
+    def cdf(self, value: Array, mean: Array, variance: Array, noise: Array) -> Array:
+        return special(mean).ndtr((special(mean).ndtri(value) - mean) / np.sqrt(variance + 1e-300))
 
     def simulate(self, rng: np.random.Generator, f: Array, residual: Array) -> Array:
         return (f + residual > 0).astype(float)

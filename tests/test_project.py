@@ -123,6 +123,7 @@ def test_the_manuals_table_is_the_table_of_methods():
             for n, k in BY_NAME.items()
         },
         **{f'`noise="{n}"`': [n in m.noises for m in METHODS.values()] for n in NOISES},
+        "`task_specific=True`": [m.fits_one_task_effects for m in METHODS.values()],
     }
     lines = [["", *(f"`fit_{name}`" for name in METHODS)], ["---"] * (1 + len(METHODS))]
     lines += [[name, *("yes" if able else "no" for able in row)] for name, row in rows.items()]

@@ -1,4 +1,4 @@
-"""fit, predict, summary and demo."""
+"""fit, predict, score, summary and demo."""
 
 import contextlib
 import dataclasses
@@ -70,6 +70,7 @@ def _fit(dataset: Dataset, arguments: Namespace) -> Posterior:
         prior=None if arguments.prior is None else PRIORS[arguments.prior](),
         rank=arguments.rank,
         noise=arguments.noise,
+        task_specific=arguments.task_specific,
         progress=True,
         **options,
     )
@@ -161,30 +162,59 @@ def _load(path: str) -> Posterior:
     return posterior
 
 
-def predict(arguments: Namespace) -> None:
+def _read_new_rows(arguments: Namespace, targets: bool) -> tuple[Posterior, Dataset]:
     _check_outputs([arguments.out], [arguments.model, arguments.file])
     posterior = _load(arguments.model)
     options = _given(arguments, ("id", "sheet", "na_values", "decimal", "encoding", "transpose"))
-    dataset = sbmtl.read_features(arguments.file, posterior, **options)
-    X, labels = dataset.X, posterior.classes
+    dataset = sbmtl.read_features(arguments.file, posterior, targets=targets, **options)
     for notice in dataset.notices:
         say(notice)
     if MEANS_ONLY_NOTICE in posterior.notices:
         say(MEANS_ONLY_NOTICE)
+    return posterior, dataset
+
+
+def predict(arguments: Namespace) -> None:
+    posterior, dataset = _read_new_rows(arguments, targets=arguments.given)
+    X, labels, given = dataset.X, posterior.classes, dataset.Y if arguments.given else None
     for positive in dict.fromkeys(pair[1] for pair in labels.values()):
         tasks = [task for task, pair in labels.items() if pair[1] == positive]
         say(f"{listed(tasks)}: the probability of {positive!r}.")
-    mean, std = (part.reshape(len(X), -1) for part in posterior.predict(X, return_std=True))
+    if arguments.given and posterior.model.noise != "correlated":
+        say("The model's noise is not correlated, so the given targets change the others little.")
+    mean, std = posterior.predict(X, return_std=True, given=given)
+    extras = {"sd": std}
+    if arguments.interval is not None:
+        extras["lower"], extras["upper"] = posterior.predict_interval(
+            X, arguments.interval, given=given
+        )
     table: dict[str, Any] = {X.index.name: X.index.to_numpy()} if X.index.name else {}
     tasks = posterior.task_names
     for p, task in enumerate(tasks):
-        table[task] = mean[:, p]
-        if task not in labels:
-            name = f"{task}_sd"
+        table[task] = mean.reshape(len(X), -1)[:, p]
+        for ending, values in extras.items():
+            name = f"{task}_{ending}"
             while name in tasks or name in table:
                 name += "_"
-            table[name] = std[:, p]
+            if not (ending == "sd" and task in labels):
+                table[name] = values.reshape(len(X), -1)[:, p]
     write_csv(pd.DataFrame(table), arguments.out)
+
+
+def score(arguments: Namespace) -> None:
+    from sbmtl._report.scores import score_held_out  # loads scikit-learn
+
+    posterior, dataset = _read_new_rows(arguments, targets=True)
+    scores = score_held_out(posterior, dataset.X, dataset.Y)
+    by_measure = {"rmse": scores.continuous, "log_loss": scores.binary}
+    tables = [
+        pd.DataFrame(rows).rename(columns={"error": measure, "baseline": f"baseline_{measure}"})
+        for measure, rows in by_measure.items()
+        if rows
+    ]
+    if not tables:
+        raise ValueError(f"{arguments.file} has no value of any target to score.")
+    write_csv(pd.concat(tables), arguments.out)
 
 
 def summary(arguments: Namespace) -> None:

@@ -114,6 +114,11 @@ def _add_fit(parser: argparse.ArgumentParser) -> None:
     model.add_argument("--rank", type=int, help="of the task covariance (default: up to 10)")
     model.add_argument("--noise", choices=["auto", *NOISES], default="auto")
     model.add_argument(
+        "--task-specific",
+        action=argparse.BooleanOptionalAction,
+        help="whether a feature can act on one target alone (default: yes under ep)",
+    )
+    model.add_argument(
         "--holdout",
         type=float,
         default=0.2,
@@ -135,17 +140,33 @@ def _parser() -> argparse.ArgumentParser:
             name, help=purpose, description=f"{purpose[0].upper()}{purpose[1:]}."
         )
         # Once a command has only its printing left, a closed pipe loses nothing.
-        added.set_defaults(module=module, is_done=name in ("predict", "summary"))
+        added.set_defaults(module=module, is_done=name in ("predict", "score", "summary"))
         return added
 
     _add_fit(command("fit", "commands", "fit a model to a file, and save it"))
     predict = command("predict", "commands", "predict the rows of a file, as CSV")
     summary = command("summary", "commands", "list the effects by feature and task, as CSV")
-    for reader in (predict, summary):
+    score = command("score", "commands", "measure the accuracy on a file that has targets, as CSV")
+    for reader in (predict, score, summary):
         reader.add_argument("model", help="a file written by fit")
         reader.add_argument("--out", metavar="FILE.csv", help="default: standard output")
     predict.add_argument("file", help="the features, matched by name")
-    _add_reading(predict)
+    predict.add_argument(
+        "--given",
+        action="store_true",
+        help="use the targets that the file has, to predict the rest",
+    )
+    predict.add_argument(
+        "--interval",
+        type=float,
+        nargs="?",
+        const=0.95,
+        metavar="LEVEL",
+        help="add the ends of an interval (default level: 0.95)",
+    )
+    score.add_argument("file", help="the features and targets, matched by name")
+    for reader in (predict, score):
+        _add_reading(reader)
     demo = command("demo", "commands", "fit the paper's simulation, and write a report")
     demo.add_argument("--out", default="sbmtl-demo", metavar="DIR", help="default: sbmtl-demo")
     reproduce = command("reproduce", "reproduce", "run an experiment of the paper")

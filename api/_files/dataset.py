@@ -227,6 +227,21 @@ def apply(
     return pd.concat([numeric, *text], axis=1)[list(levels)]
 
 
+def _apply_targets(
+    table: Table, schema: Schema, posterior: Posterior, notices: list[str]
+) -> pd.DataFrame:
+    tasks = posterior.task_names
+    if not (present := [task for task in tasks if table.find(task)]):
+        raise ValueError(f"{table.path} has none of the model's targets: {listed(tasks)}.")
+    if absent := [task for task in tasks if task not in present]:
+        notices.append(f"{table.path} lacks the target {listed(absent)}.")
+    classes = {task: {level_name(v): v for v in pair} for task, pair in posterior.classes.items()}
+    Y = apply(table, schema, {task: list(classes.get(task, ())) for task in present}, notices)
+    for task in classes.keys() & present:
+        Y[task] = Y[task].cat.rename_categories(classes[task])
+    return Y.reindex(columns=tasks)
+
+
 def read_dataset(
     path: File,
     targets: Names | None = None,
@@ -323,6 +338,7 @@ def read_features(
     decimal: str | None = None,
     encoding: str | None = None,
     transpose: bool = False,
+    targets: bool = False,
 ) -> Dataset:
     """Read the columns that ``posterior`` was fitted to, by name, as ``sbmtl predict`` does.
 
@@ -338,11 +354,13 @@ def read_features(
         As for :func:`read_dataset`; by default those of the fit.
     sheet, transpose
         As for :func:`read_dataset`.
+    targets
+        Read the targets too, to score or to condition on. One that the file lacks is all NaN.
 
     Returns
     -------
     Dataset
-        With no targets.
+        With no targets, unless they are asked for.
     """
     check_choice("decimal", decimal, (None, ".", ","))
     fitted, schema = fit_of(posterior).preprocessing.encoding, fit_of(posterior).schema
@@ -360,4 +378,5 @@ def read_features(
             f"{n_missing:,} missing feature values were imputed, in "
             f"{listed(X.columns[X.isna().any()])}."
         )
-    return Dataset(X, X[[]], notices=tuple(notices))
+    Y = _apply_targets(table, schema, posterior, notices).set_axis(X.index) if targets else X[[]]
+    return Dataset(X, Y, notices=tuple(notices))

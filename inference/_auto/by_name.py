@@ -13,7 +13,9 @@ from . import entry
 from .methods import METHODS
 
 
-def default_model(method: str, prior: Prior | None, noise: str, **declaration: Any) -> Model:
+def default_model(
+    method: str, prior: Prior | None, noise: str, task_specific: bool | None, **declaration: Any
+) -> Model:
     """The noise may also be ``"auto"``, which is per task unless the method chooses it."""
     check_choice("method", method, METHODS)
     check_choice("noise", noise, ("auto", *NOISES))
@@ -21,6 +23,7 @@ def default_model(method: str, prior: Prior | None, noise: str, **declaration: A
         METHODS[method].default_prior if prior is None else prior,
         noise="per_task" if noise == "auto" else noise,
         group_covariance=METHODS[method].group_covariance,
+        task_specific=METHODS[method].task_specific if task_specific is None else task_specific,
         **declaration,
     )
 

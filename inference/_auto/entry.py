@@ -16,14 +16,14 @@ from .._posterior import Posterior
 from .._results.building import offsets_only
 from .backends import BACKENDS, choose_backend
 from .methods import check_support
-from .noise import UNRELATED_NOTICE, fit_noise
+from .noise import fit_noise
 
 
 def _checked_model(method: str, model: Model, X: Table, Y: Table) -> Model:
     if not isinstance(model, Model):
         raise TypeError(f"model must be a Model, such as Model(priors.StudentT()); got {model!r}.")
     names = np.unique(model.likelihood).tolist()
-    check_support(method, model.prior, model.noise, {name: BY_NAME[name] for name in names})
+    check_support(method, model, {name: BY_NAME[name] for name in names})
     return with_data_order(model, X, Y)
 
 
@@ -102,8 +102,6 @@ def fit_ep(
     with chosen.running(size):
         runner = Runner.of(problem, chosen, max_iter, tol, progress)
         result = fit_noise(runner, choose_noise)
-    if runner.learns_covariance and not result.settings.learns_covariance:
-        problem = dataclasses.replace(problem, notices=(*problem.notices, UNRELATED_NOTICE))
     return to_posterior(problem, result, max_iter)
 
 
@@ -214,8 +212,8 @@ def fit_nuts(
         Kept and discarded transitions per chain, and the number of chains.
     collapse
         Integrate W and Z out and draw them exactly afterwards, which mixes well at any noise
-        level. It needs complete Gaussian targets, and is then the default. Otherwise W and Z
-        are sampled non-centred.
+        level. It needs complete Gaussian targets and no one-task effects, and is then the default.
+        Otherwise W and Z are sampled non-centred.
     target_accept
         The acceptance rate that the step size is tuned to. Nearer to 1, fewer transitions diverge.
     seed
@@ -249,11 +247,14 @@ def fit_nuts(
     problem = make_problem(model, read_source(model, X, Y, sample_weight, impute))
     if not problem.n_tasks:
         return _nothing_to_fit("nuts", problem)
-    if collapse and not problem.is_complete:
-        raise ValueError("collapse=True needs Gaussian targets with none missing.")
+    can_collapse = problem.is_complete and not problem.hierarchy.has_one_task_effects
+    if collapse and not can_collapse:
+        raise ValueError(
+            "collapse=True needs Gaussian targets with none missing, and task_specific=False."
+        )
     return nuts.run(
         problem,
-        is_collapsed=problem.is_complete if collapse is None else collapse,
+        is_collapsed=can_collapse if collapse is None else collapse,
         draws=draws,
         warmup=warmup,
         chains=chains,

@@ -1,16 +1,12 @@
-"""Cross-validation between rival fits of one problem."""
-
-from collections.abc import Callable, Sequence
+"""Cross-validation of one fit."""
 
 import numpy as np
 
 from .._data.problem import Problem
 from .._data.rows import Chunk, local_rows
-from .._data.source import Source
 from .._data.summary import summarize
-
-type Coefficients = tuple[np.ndarray, np.ndarray]
-"""W and the intercept, in the user's units."""
+from .._ep import tuning
+from .._ep.run import Runner, make_ep_problem
 
 
 def _assign_folds(problem: Problem, whole: Chunk, n_folds: int) -> np.ndarray:
@@ -24,27 +20,33 @@ def _assign_folds(problem: Problem, whole: Chunk, n_folds: int) -> np.ndarray:
     return np.unique(np.concatenate(sizes).astype(np.float32), return_inverse=True)[1] % n_folds
 
 
-def held_out_errors(
-    problem: Problem, n_folds: int, fit_rivals: Callable[[Source], Sequence[Coefficients]]
-) -> np.ndarray:
-    """Each rival's squared error on the tasks that have noise, in units of their variance.
+def held_out_errors(runner: Runner, noise: str) -> np.ndarray:
+    """Each fitted task's sum of squared errors on rows that it has not seen, in internal units.
 
-    A fold counts for nothing if it leaves too little to fit, or if ``fit_rivals`` returns none.
+    It is infinite if a fold leaves too little to fit.
     """
+    problem = runner.problem
     source, record, whole = problem.source, problem.preprocessing, problem.source.whole
     assert whole is not None
-    folds, errors = _assign_folds(problem, whole, n_folds), []
-    importance = record.all_tasks(np.asarray(problem.data.has_noise / problem.data.target_variance))
-    importance /= record.y_scale**2
-    for fold in range(n_folds):
+    folds, errors = _assign_folds(problem, whole, tuning.FOLDS), np.zeros(len(record.y_mean))
+    for fold in range(tuning.FOLDS):
         training, test = (whole.take(np.flatnonzero(m)) for m in (folds != fold, folds == fold))
         summary = summarize(local_rows(training), with_scatter=source.summary.scatter is not None)
-        if summary.total < n_folds or not summary.columns.total.all():
-            continue
-        # Held-out rows stay, with frequency zero, so that the design keeps its form and shape.
-        kept = whole._replace(frequencies=whole.frequencies * (folds != fold))
-        rivals = fit_rivals(source._replace(summary=summary, rows=local_rows(kept), whole=kept))
-        for X, Y, frequencies in test.split() if rivals else ():
-            residuals = (np.nan_to_num(Y - X @ coef.T - intercept) for coef, intercept in rivals)
-            errors.append([frequencies @ residual**2 @ importance for residual in residuals])
-    return np.sum(errors, axis=0)
+        if summary.total < tuning.FOLDS or not summary.columns.total.all():
+            return np.full(problem.n_tasks, np.inf)
+        part = source._replace(summary=summary, rows=local_rows(training), whole=training)
+        smaller = make_ep_problem(problem.declared, part)
+        weights = np.zeros((0, len(record.x_mean) + 1))
+        if smaller.n_tasks:
+            tol = tuning.FOLD_TOLERANCE * runner.tol
+            max_iter = min(runner.max_iter, tuning.PROBE_ITERATIONS)
+            linear = (
+                Runner.of(smaller, runner.backend, max_iter, tol, runner.progress)
+                .run(noise)
+                .last.linear
+            )
+            weights = np.hstack([linear.solution.mean, linear.offsets.mean])
+        coef, intercept = smaller.preprocessing.user_weights(weights)
+        for X, Y, frequencies in test.split():
+            errors += frequencies @ np.nan_to_num(Y - X @ coef.T - intercept) ** 2
+    return (errors / record.y_scale**2)[record.fitted]

@@ -10,6 +10,7 @@ from ...models._constants import NOISES
 from ...models.priors import Family, InverseWishart, Prior, StudentT, VarianceGamma, family_of
 
 if TYPE_CHECKING:
+    from ...models._model import Model
     from ...models.likelihoods import Likelihood
 
 
@@ -20,11 +21,13 @@ class Method(NamedTuple):
     title: str
     noises: tuple[str, ...]
     refused_priors: Mapping[Family, str]  # with the reason
+    fits_one_task_effects: bool
     likelihood_needs: str  # the method of ``Likelihood`` that it calls
     takes_statistics: bool  # and so can go on from earlier rows, in ``partial_fit``
     # What the estimators and the command line use:
     default_prior: Prior
     group_covariance: InverseWishart | None
+    task_specific: bool
     default_options: Mapping[str, object]
     options: Mapping[str, str]  # the argument that each of their common options becomes
 
@@ -38,10 +41,12 @@ _ROWS = (
         title="expectation propagation",
         noises=NOISES,
         refused_priors={},
+        fits_one_task_effects=True,
         likelihood_needs="match_site",
         takes_statistics=True,
         default_prior=VarianceGamma(),
         group_covariance=None,
+        task_specific=True,
         default_options={},
         options={
             "max_iter": "max_iter",
@@ -57,10 +62,12 @@ _ROWS = (
         refused_priors={
             "atom": "a factor q(W) that is Gaussian cannot give a group any chance of being zero"
         },
+        fits_one_task_effects=False,
         likelihood_needs="latent_moments",
         takes_statistics=True,
         default_prior=StudentT(),
         group_covariance=InverseWishart(),
+        task_specific=False,
         default_options={"guide": "joint"},
         options={"max_iter": "max_iter", "tol": "tol"},
     ),
@@ -73,10 +80,12 @@ _ROWS = (
             "ARD is the limit",
             "atom": "it cannot sample the point mass at zero",
         },
+        fits_one_task_effects=True,
         likelihood_needs="distribution",
         takes_statistics=False,
         default_prior=StudentT(),
         group_covariance=InverseWishart(),
+        task_specific=False,
         default_options={},
         options={"max_iter": "draws", "seed": "seed"},
     ),
@@ -84,24 +93,22 @@ _ROWS = (
 METHODS = {method.name: method for method in _ROWS}
 
 
-def _refusal(
-    method: Method, prior: Prior, noise: str, likelihoods: Mapping[str, "Likelihood"]
-) -> str | None:
-    if reason := method.refused_priors.get(family_of(prior)):
-        return f"cannot use priors.{type(prior).__name__}: {reason}"
-    if noise not in method.noises:
-        return f'does not support noise="{noise}"'
+def _refusal(method: Method, model: "Model", likelihoods: Mapping[str, "Likelihood"]) -> str | None:
+    if reason := method.refused_priors.get(family_of(model.prior)):
+        return f"cannot use priors.{type(model.prior).__name__}: {reason}"
+    if model.noise not in method.noises:
+        return f'does not support noise="{model.noise}"'
+    if model.task_specific and not method.fits_one_task_effects:
+        return "does not support task_specific=True"
     for name, likelihood in likelihoods.items():
         if not method.fits_likelihood(likelihood):
             return f'does not support likelihood="{name}"'
     return None
 
 
-def check_support(
-    name: str, prior: Prior, noise: str, likelihoods: Mapping[str, "Likelihood"]
-) -> None:
+def check_support(name: str, model: "Model", likelihoods: Mapping[str, "Likelihood"]) -> None:
     """Refuse what this method cannot fit, and name the methods that can."""
-    if refusal := _refusal(METHODS[name], prior, noise, likelihoods):
-        able = [m.name for m in METHODS.values() if not _refusal(m, prior, noise, likelihoods)]
+    if refusal := _refusal(METHODS[name], model, likelihoods):
+        able = [m.name for m in METHODS.values() if not _refusal(m, model, likelihoods)]
         advice = " or ".join(f"fit_{other}" for other in able) or "No method"
         raise ValueError(f"fit_{name} {refusal}. {advice} can fit this model.")

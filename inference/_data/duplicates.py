@@ -1,5 +1,7 @@
 """Finding columns that are all but copies of each other."""
 
+from typing import NamedTuple
+
 import numpy as np
 from scipy import sparse
 
@@ -21,22 +23,45 @@ def _candidate_pairs(products: Products, norms: np.ndarray, correlation: float) 
     return varying[KDTree(sketch.T).query_pairs(radius, output_type="ndarray")]
 
 
-def merge_duplicates(
-    group_of_feature: np.ndarray, stays: np.ndarray, products: Products, correlation: float
-) -> np.ndarray:
-    """For each group, the first group that it is tied to by columns this correlated.
+class Copies(NamedTuple):
+    """Sets of features that are fitted as one column. Each array is (D,)."""
 
-    Covariates, and the features that ``stays`` marks, tie nothing.
+    first: np.ndarray  # the feature that stands for each one's set
+    sign: np.ndarray  # of their correlation
+
+    @classmethod
+    def none(cls, n_features: int) -> "Copies":
+        return cls(np.arange(n_features), np.ones(n_features))
+
+    @property
+    def counts(self) -> np.ndarray:
+        """The size of each feature's set."""
+        return np.bincount(self.first)[self.first]
+
+    def tie(self) -> sparse.csr_array:
+        """The D×D map that puts the mean of a set in its first column, and zero in the others."""
+        cells, size = (np.arange(len(self.first)), self.first), len(self.first)
+        return sparse.csr_array((self.sign / self.counts, cells), shape=(size, size))
+
+
+def find_copies(is_free: np.ndarray, products: Products, correlation: float) -> Copies:
+    """Among the features that ``is_free`` marks, those this correlated with the first of a set.
+
+    Sets do not chain, or all the channels of a smooth spectrum would be one.
     """
-    from scipy.sparse.csgraph import connected_components
 
-    norms = np.sqrt(products.diagonal())
+    def inner(pairs: np.ndarray) -> np.ndarray:
+        pieces = np.array_split(pairs, len(pairs) // 1024 + 1)
+        return np.concatenate([products.blocks(piece)[:, 0, 1] for piece in pieces])
+
+    norms, size = np.sqrt(products.diagonal()), len(is_free)
     pairs = _candidate_pairs(products, norms, correlation)
-    pairs = pairs[((group_of_feature >= 0) & ~stays & (norms > 0))[pairs].all(1)]
-    pieces = np.array_split(pairs, len(pairs) // 1024 + 1)
-    inner = np.concatenate([products.blocks(piece)[:, 0, 1] for piece in pieces])
-    tied = group_of_feature[pairs[np.abs(inner) > correlation * norms[pairs].prod(1)]]
-    n_groups = group_of_feature.max() + 1
-    graph = sparse.coo_array((np.ones(len(tied)), tuple(tied.T)), shape=(n_groups, n_groups))
-    component = connected_components(graph, directed=False)[1]
-    return np.unique(component, return_index=True)[1][component]
+    pairs = pairs[(is_free & (norms > 0))[pairs].all(1)]
+    pairs = pairs[np.abs(inner(pairs)) > correlation * norms[pairs].prod(1)]
+    first = np.arange(size)
+    for earlier, later in pairs[np.lexsort(pairs.T[::-1])].tolist():
+        if first[earlier] == earlier and first[later] == later:
+            first[later] = earlier
+    tied, sign = np.flatnonzero(first != np.arange(size)), np.ones(size)
+    sign[tied] = np.sign(inner(np.column_stack([tied, first[tied]])))
+    return Copies(first, sign)

@@ -6,6 +6,7 @@ from scipy import sparse
 from ...models._blocks import Blocks
 from ...models._layout import Layout
 from .._numerics.sparse_blocks import block_diagonal
+from .duplicates import Copies
 from .products import Products
 
 _NULL_EIGENVALUE = 1e-11
@@ -31,6 +32,7 @@ def make_feature_map(
     count: float,
     orthogonal_groups: bool,
     known_roots: Blocks | None,
+    copies: Copies,
 ) -> tuple[sparse.csr_array, np.ndarray]:
     """The sparse D×D map to internal columns, and the squared norms of the covariates there.
 
@@ -66,6 +68,7 @@ def make_feature_map(
 
     picks = sparse.eye_array(n_features, format="csc")[:, layout.column_order]
     explained = sparse.csr_array(axes @ slopes[:, layout.order])
-    residual = picks[:, :n_shrunk] - picks[:, n_shrunk:] @ explained
+    tie = copies.tie()[layout.order][:, layout.order]
+    residual = (picks[:, :n_shrunk] - picks[:, n_shrunk:] @ explained) @ tie
     separated = sparse.hstack([residual, picks[:, n_shrunk:]])
     return sparse.csr_array(separated @ block_diagonal([*within, axes[None]])), norms

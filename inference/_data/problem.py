@@ -14,7 +14,7 @@ from ...models.priors import family_of
 from .._helpers.checks import listed
 from .._numerics.design import Design, GramDesign, RowDesign
 from .._numerics.profiles import check_mass, find_roles
-from .duplicates import merge_duplicates
+from .duplicates import Copies, find_copies
 from .feature_map import make_feature_map
 from .preprocessing import Preprocessing
 from .products import Products, standardized_products
@@ -32,6 +32,7 @@ class Problem:
     declared: Model  # with groups and covariates by feature; all tasks
     hierarchy: Hierarchy  # of the fitted tasks; a known Ω_i has gone into the feature map
     preprocessing: Preprocessing
+    copies: Copies
     data: Data
     is_complete: bool  # whether every cell is an observed Gaussian, so that no rows are needed
     weight_variance: float  # of a weight, if all features together explained half of Y
@@ -146,23 +147,21 @@ def _by_feature(
     )
 
 
-def _merge_copies(
-    model: Model, labels: list[Label], covariates: list[int], products: Products, correlation: float
-) -> tuple[list[Label], list[str]]:
-    """The labels with one for all groups that share a copy of a column, and a notice of that."""
-    names, group_of_feature = number_groups(labels, covariates)
-    known = list(model.group_covariance) if isinstance(model.group_covariance, dict) else []
-    stays = np.isin(group_of_feature, positions("group_covariance", known, names))
-    first = merge_duplicates(group_of_feature, stays, products, correlation)
-    if not len(merged := np.flatnonzero(first != np.arange(len(first)))):
-        return labels, []
-    notice = (
-        f"Group {listed(names[g] for g in merged)} shares its γ with "
-        f"{listed(dict.fromkeys(names[g] for g in first[merged]))}, as they have a column in "
-        "common up to its unit."
-    )
-    joined = [names[first[g]] if g >= 0 else labels[j] for j, g in enumerate(group_of_feature)]
-    return joined, [notice]
+def _tie_copies(
+    model: Model, hierarchy: Hierarchy, products: Products, correlation: float
+) -> tuple[Copies, Hierarchy]:
+    """Copies that are each a group alone, and a hierarchy that gives the first all their odds."""
+    layout, known = hierarchy.layout, model.group_covariance
+    group, is_single = layout.group_of_column, layout.sizes == 1
+    if isinstance(known, dict):
+        is_single[positions("group_covariance", list(known), layout.names)] = False
+    copies = find_copies((group >= 0) & is_single[group], products, correlation)
+    if not len(later := np.flatnonzero(copies.first != np.arange(len(group)))):
+        return copies, hierarchy
+    weights = hierarchy.prior_weights
+    weights = np.ones(len(is_single)) if weights is None else np.array(weights)
+    np.add.at(weights, group[copies.first[later]], weights[group[later]])
+    return copies, dataclasses.replace(hierarchy, prior_weights=weights)
 
 
 def _declaration_notices(model: Model, hierarchy: Hierarchy) -> list[str]:
@@ -188,13 +187,13 @@ def make_problem(
     model: Model,
     source: Source,
     *,
-    merge_above: float | None = None,
+    tie_above: float | None = None,
     orthogonal_groups: bool = False,
 ) -> Problem:
     """Standardise.
 
-    Groups are merged if any of their columns correlate above ``merge_above``, and with
-    ``orthogonal_groups`` each is rotated to its principal axes.
+    Single features that correlate above ``tie_above`` are fitted as one, and with
+    ``orthogonal_groups`` each group is rotated to its principal axes.
     """
     encoding, summary, notices = source.encoding, source.summary, list(source.notices)
     n_features = len(encoding.features)
@@ -215,21 +214,17 @@ def make_problem(
     labels, covariates = feature_groups(model, encoding)
     names, group_of_feature = number_groups(labels, covariates)
     weights = weights_by_group(model.prior_weights, names)
-    if merge_above is not None:
-        labels, of_copies = _merge_copies(model, labels, covariates, products, merge_above)
-        notices += of_copies
     layout = make_layout(labels, covariates)
-    if weights is not None:  # merged groups get the mean of their features'
-        of_features = weights[group_of_feature[layout.order]]
-        weights = np.bincount(layout.group_of_column[layout.order], of_features) / layout.sizes
     declared = _by_feature(model, labels, covariates, weights)
     hierarchy = resolve(declared, layout, len(encoding.tasks))
     check_mass(model.prior, hierarchy.groups)
     notices += _declaration_notices(model, hierarchy)
-    hierarchy.check_gaps(bool(source.has_gaps.any()))
+    copies = Copies.none(n_features)
+    if tie_above is not None:
+        copies, hierarchy = _tie_copies(model, hierarchy, products, tie_above)
 
     feature_map, norms = make_feature_map(
-        layout, products, summary.total, orthogonal_groups, hierarchy.known_roots
+        layout, products, summary.total, orthogonal_groups, hierarchy.known_roots, copies
     )
     y_mean, y_scale = _target_units(model, hierarchy.likelihoods, targets, is_fitted)
     record = Preprocessing(
@@ -257,6 +252,7 @@ def make_problem(
         declared=declared,
         hierarchy=dataclasses.replace(hierarchy.take_tasks(record.fitted), known_roots=None),
         preprocessing=record,
+        copies=copies,
         data=data,
         is_complete=bool((hierarchy.likelihoods.is_conjugate & ~source.has_gaps)[is_fitted].all()),
         weight_variance=float(target_variance / 2 / (feature_variance or 1.0)),

@@ -59,9 +59,19 @@ def cell_posterior(linear: Linear, pseudo_data: PseudoData, is_wide: bool) -> Ce
     )
 
 
-def match_cells(
+class CellSites(NamedTuple):
+    """n×P each."""
+
+    mean: Array
+    variance: Array
+    cavity_variance: Array
+    gradient: Array  # of ln Z
+    precision: Array  # of the matching site
+
+
+def cell_sites(
     batch: Batch, q: CellPosterior, is_wide: bool, likelihoods: TaskLikelihoods
-) -> CellSums:
+) -> CellSites:
     """Match each cell's moments against its own cavity."""
     xp, frequencies = namespace(batch.targets), batch.frequencies
     if is_wide:
@@ -74,6 +84,16 @@ def match_cells(
     cavity_variance = variance / cavity_share
     gradient, precision = likelihoods.apply(
         lambda kind: kind.match_site, batch.targets, mean, cavity_variance, q.noise
+    )
+    return CellSites(mean, variance, cavity_variance, gradient, precision)
+
+
+def match_cells(
+    batch: Batch, q: CellPosterior, is_wide: bool, likelihoods: TaskLikelihoods
+) -> CellSums:
+    xp, frequencies = namespace(batch.targets), batch.frequencies
+    mean, variance, cavity_variance, gradient, precision = cell_sites(
+        batch, q, is_wide, likelihoods
     )
     is_observed = ~xp.isnan(batch.targets)
 
@@ -91,29 +111,36 @@ def match_cells(
     )
 
 
+def noise_prior_count(observed: Array) -> Array:
+    return tuning.NOISE_PRIOR_COUNT * (tuning.FEW_OBSERVATIONS - observed).clip(0)
+
+
 def _next_noise(old: PseudoData, sums: CellSums, data: Data, damping: Scalar, kind: str) -> Array:
     """σ_p² = squared error/degrees of freedom, moving no faster than the task's Newton steps."""
     xp = namespace(old.noise)
-    lacking = xp.maximum(tuning.FEW_OBSERVATIONS - sums.observed, 0)
-    prior_count, noise = tuning.NOISE_PRIOR_COUNT * lacking, xp.diag(old.noise)
+    prior_count, noise = noise_prior_count(sums.observed), xp.diag(old.noise)
     errors = sums.errors + prior_count * data.target_variance / 2
     new = noise_variances(data, errors, sums.dof + prior_count, kind)
     return noise + xp.minimum(damping, old.step) * (new - noise)
 
 
-def _step_lengths(state: State, linear: Linear, gradient: Response, data: Data) -> Array:
-    """The secant rule: 1 over the curvature met along the last step, relative to the sites' own.
+def secant_step(curvature: Array, last_step: Array) -> Array:
+    """1 over the curvature met along the last step, relative to the sites' own.
 
     It shortens the steps of a task whose informative rows are unlike the rest.
     """
+    xp = namespace(last_step)
+    longest = xp.minimum(tuning.LONGEST_STEP, tuning.STEP_GROWTH * last_step)
+    return xp.where(last_step > 0, xp.minimum(longest, 1 / xp.maximum(curvature, 1)), 1.0)
+
+
+def _step_lengths(state: State, linear: Linear, gradient: Response, data: Data) -> Array:
     xp, old = namespace(state.mean), state.pseudo_data
     shifts = linear.solution.mean - state.mean, linear.offsets.mean - state.offset_mean
     gradient_change = map_arrays(xp.subtract, old.gradient, gradient)
     secant_curvature = data.fit_inner(*shifts, gradient_change) / xp.diag(old.noise)
     site_curvature = (data.fit_squares(*shifts) + 1e-300) / xp.diag(old.site_noise)
-    longest = xp.minimum(tuning.LONGEST_STEP, tuning.STEP_GROWTH * old.step)
-    step = xp.minimum(longest, 1 / xp.maximum(secant_curvature / site_curvature, 1))
-    return xp.where(old.step > 0, step, 1.0)
+    return secant_step(secant_curvature / site_curvature, old.step)
 
 
 def update_cell_sites(

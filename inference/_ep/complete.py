@@ -9,42 +9,25 @@ from ...models._constants import NOISE_FLOOR
 from .._data.problem import Problem
 from .._data.regression import Data, noise_variances, residual_products, residual_squares
 from .._numerics.backend import Backend, map_arrays
+from . import tuning
 from .linear import Linear
+from .noise import Residuals, correlation_of, rows_left, shrink_correlation
 from .state import PseudoData, Settings, State
-
-
-def _residual_degrees_of_freedom(linear: Linear, data: Data) -> Array:
-    """The rows left to each rotated task after fitting."""
-    used = (data.offset_norms > 0).sum() + linear.solution.covariance.degrees_of_freedom()
-    return (data.total - used).clip(1e-6)
 
 
 def residual_covariance(linear: Linear, data: Data) -> tuple[Array, Scalar]:
     """RᵀR with each rotated task divided by its own degrees of freedom, and the mean of those."""
     products = residual_products(data, linear.solution.mean, linear.offsets.mean)
-    dof = _residual_degrees_of_freedom(linear, data)
+    dof = rows_left(linear, data)
     divide = (linear.tasks.backward / dof**0.5) @ linear.tasks.forward
     return divide @ products @ divide.T, dof.mean()
 
 
-def shrink_correlation(covariance: Array, n_rows: Scalar) -> Array:
-    """Pull the correlations towards zero by as much as sampling alone would have spread them.
-
-    What an eigenvalue has above the Marchenko–Pastur edge is a shared factor, and is kept.
-    """
-    xp, size = namespace(covariance), len(covariance)
-    std = xp.sqrt(xp.diag(covariance))
-    values, vectors = xp.linalg.eigh(covariance / xp.outer(std, std))
-    bulk = xp.clip(values, 0, (1 + xp.sqrt(size / n_rows)) ** 2)
-    sampling_variance = bulk.mean() ** 2 * (size - 1) / n_rows
-    shrinkage = xp.clip(sampling_variance / (bulk.var() + 1e-300), size / (size + n_rows), 1)
-    shrunk = (vectors * (xp.maximum(values, 0) - shrinkage * (bulk - bulk.mean()))) @ vectors.T
-    rescale = std / xp.sqrt(xp.diag(shrunk))
-    return shrunk * xp.outer(rescale, rescale)
-
-
 def update_noise(old: Array, linear: Linear, data: Data, damping: Scalar, kind: str) -> Array:
-    """Ψ = RᵀR/(N − degrees of freedom), shrunk if it is full and otherwise its diagonal."""
+    """Ψ = RᵀR/(N − degrees of freedom), shrunk if it is full and otherwise its diagonal.
+
+    With few rows, a task whose fit leaves almost none borrows the tasks' mean share of noise.
+    """
     xp = namespace(old)
     if kind == "correlated":
         covariance, dof = residual_covariance(linear, data)
@@ -53,8 +36,10 @@ def update_noise(old: Array, linear: Linear, data: Data, damping: Scalar, kind: 
     else:
         means, squares = (linear.solution.mean, linear.offsets.mean), xp.diag(data.target_products)
         errors = residual_squares(data, data.response, squares, *means)
-        dof = linear.tasks.backward**2 @ _residual_degrees_of_freedom(linear, data) / xp.diag(old)
-        new = xp.diag(noise_variances(data, errors, dof, kind))
+        dof = linear.tasks.backward**2 @ rows_left(linear, data) / xp.diag(old)
+        count = (data.total < tuning.FEW_ROWS) * (tuning.FEW_ROWS_LEFT - dof).clip(0)
+        typical = (xp.diag(old) / data.target_variance).mean() * data.target_variance
+        new = xp.diag(noise_variances(data, errors + count * typical, dof + count, kind))
     return old + damping * (new - old)
 
 
@@ -78,6 +63,23 @@ class CompleteObservations(NamedTuple):
             gradient=zeros,
         )
         return pseudo_data, zeros.of_offsets
+
+    def residuals(self, linear: Linear, noise: np.ndarray) -> Residuals:
+        """Without a row, a rotated task's residual there grows by N over the rows left."""
+        data, (forward, backward, _) = self.problem.data, linear.tasks
+        covariance, dof = residual_covariance(linear, data)
+        grow = (backward * data.total / rows_left(linear, data)) @ forward
+        products = residual_products(data, linear.solution.mean, linear.offsets.mean)
+        held_out = np.asarray((grow @ products * grow).sum(1))
+        return Residuals(
+            correlation=np.asarray(correlation_of(covariance)),
+            dof=np.full(noise.shape, dof),
+            held_out=held_out,
+            response=np.asarray(
+                data.response.of_features - data.design.response(linear.solution.mean)
+            ),
+            squares=np.diag(products),
+        )
 
     def update(
         self, state: State, linear: Linear, damping: float, settings: Settings

@@ -11,9 +11,11 @@ from .._data.regression import Data
 from .._numerics.backend import Backend, to_host
 from . import tuning
 from .linear import Linear, cavities, linear_stage
+from .noise import correlation_of
 from .observations import Observations
+from .one_task import Slab, one_task_evidence
 from .scale_prior import ScalePrior
-from .state import PseudoData, Settings, Sites, State
+from .state import PseudoData, Search, Settings, Sites, State
 from .tilted import Tilted, log_evidence
 from .updates import match_moments
 
@@ -34,24 +36,34 @@ class Iterate(NamedTuple):
     noise: Array  # the Ψ that those two were found under
     state: State
     change: float
+    sensitivity: Scalar  # see ``Observations.update``
+
+
+def fit_distance(
+    shifts: tuple[Array, Array], noise: Array, sensitivity: Scalar, data: Data
+) -> Array:
+    """The root mean square shift of the fits relative to the noise, from those of W and μ."""
+    xp, variance = namespace(noise), data.target_variance
+    unit = xp.clip(2 * xp.diag(noise), tuning.SMALLEST_NOISE_UNIT * variance, variance)
+    return xp.sqrt(xp.mean(sensitivity * data.fit_squares(*shifts) / unit).clip(0) / data.total)
 
 
 def measure_change(
     state: State, linear: Linear, new: PseudoData, sensitivity: Scalar, data: Data
 ) -> Array:
-    """The root mean square change of the fits relative to the noise, or that of ln σ²/20."""
+    """How far the fits have moved, or the noise: its logarithms and its correlations."""
     xp = namespace(state.mean)
     noise, old_noise = xp.diag(new.noise), xp.diag(state.pseudo_data.noise)
     shifts = linear.solution.mean - state.mean, linear.offsets.mean - state.offset_mean
-    unit = xp.clip(
-        2 * noise, tuning.SMALLEST_NOISE_UNIT * data.target_variance, data.target_variance
-    )
-    of_fits = xp.mean(sensitivity * data.fit_squares(*shifts) / unit) / data.total
     # In a fit that interpolates, the noise may shrink for ever and change no prediction.
     left_over = 1 - linear.solution.covariance.degrees_of_freedom().mean() / (data.total - 1)
-    importance = xp.clip(left_over / tuning.INTERPOLATING_SHARE, 0, 1) / tuning.NOISE_TOLERANCE
-    of_noise = xp.mean((importance * xp.log(noise / old_noise)) ** 2)
-    return xp.sqrt(xp.maximum(of_fits, of_noise))
+    importance = xp.clip(left_over / tuning.INTERPOLATING_SHARE, 0, 1)
+    turn = correlation_of(new.noise) - correlation_of(state.pseudo_data.noise)
+    of_noise = importance * xp.maximum(
+        xp.sqrt(xp.mean(xp.log(noise / old_noise) ** 2)) / tuning.NOISE_TOLERANCE,
+        xp.sqrt(xp.mean(turn**2)) / tuning.CORRELATION_TOLERANCE,
+    )
+    return xp.maximum(fit_distance(shifts, new.noise, sensitivity, data), of_noise)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,21 +73,46 @@ class Iteration:
     data: Data  # on the backend
     observations: Observations
     scale_prior: ScalePrior
+    slab: Slab | None  # if a group can act on one task
     settings: Settings
 
+    def _tilt(self, state: State, linear: Linear, controls: Controls) -> tuple[Tilted, Search]:
+        """Move the hyperparameters, and weigh the components of each group under them."""
+        settings, prior, compile = self.settings, self.scale_prior, self.backend.compile
+        cavity = compile(cavities, "settings")(linear, state.sites, settings)
+        search = to_host(state.search)
+        grid = prior.grid(to_host(linear.tasks), search)
+        by_feature = compile(log_evidence, "settings")(cavity, grid.points, linear.tasks, settings)
+        logs = prior.log_evidence(np.asarray(by_feature))
+        one_task, alone, largest = None, np.zeros((0, logs.shape[1])), logs.max(0)
+        if self.slab is not None:
+            one_task = compile(one_task_evidence, "settings")(
+                cavity, linear.tasks, self.slab.points, state.pseudo_data.noise, settings
+            )
+            logs_alone = np.asarray(one_task.log_evidence)
+            largest = np.maximum(largest, logs_alone.max(0))
+        evidence = np.exp(logs - largest)
+        if self.slab is not None:
+            shared = prior.joint(search, evidence, grid).sum(0)
+            alone = np.exp(logs_alone - largest)
+            search = self.slab.update(search, alone, shared)
+            alone *= np.outer(search.odds, self.slab.weights)
+
+        search = prior.update(
+            search, evidence + alone.sum(0), grid, controls.bounds, controls.damping
+        )
+        joint = prior.joint(search, evidence, grid)
+        total = joint.sum(0) + alone.sum(0)
+        if one_task is not None:
+            one_task = one_task._replace(probabilities=alone / total)
+        return Tilted(cavity, grid.points, settings.by_feature(joint / total), one_task), search
+
     def step(self, state: State, controls: Controls) -> Iterate:
-        data, settings, prior = self.data, self.settings, self.scale_prior
-        compile, (damping, cap, bounds) = self.backend.compile, controls
+        data, settings = self.data, self.settings
+        compile, damping, cap = self.backend.compile, controls.damping, controls.cap
 
         linear = compile(linear_stage, "settings")(state, data, settings)
-        cavity = compile(cavities, "settings")(linear, state.sites, settings)
-
-        grid = prior.grid(to_host(linear.tasks), to_host(state.search))
-        by_feature = compile(log_evidence, "settings")(cavity, grid.points, linear.tasks, settings)
-        evidence = prior.evidence(np.asarray(by_feature))
-        search = prior.update(to_host(state.search), evidence, grid, bounds, damping)
-        tilted = Tilted(cavity, grid.points, prior.probabilities(search, evidence, grid))
-
+        tilted, search = self._tilt(state, linear, controls)
         sites, task_covariance = compile(match_moments, "settings")(
             state, linear, tilted, data, damping, cap, settings
         )
@@ -89,17 +126,19 @@ class Iteration:
             mean=linear.solution.mean,
             offset_mean=linear.offsets.mean,
         )
-        return Iterate(linear, tilted, state.pseudo_data.noise, following, float(change))
+        return Iterate(
+            linear, tilted, state.pseudo_data.noise, following, float(change), sensitivity
+        )
 
-    def _ridge_state(self) -> State:
-        """Sites that are all alike, and explain half of the variance between them."""
+    def _ridge_state(self, variance: float) -> State:
+        """Sites that all give a weight this variance."""
         problem, covariance = self.problem, self.problem.hierarchy.task_covariance
         if covariance is None:
             covariance = (problem.hierarchy.tau or 1.0) * np.eye(problem.n_tasks)
         else:
             nudges = tuning.TIE_BREAK * np.linspace(0, 1, problem.n_tasks)
             covariance = covariance * (1 + np.diag(nudges))
-        variance = problem.weight_variance / np.diag(covariance).mean()
+        variance /= np.diag(covariance).mean()
         zeros = np.zeros((problem.n_tasks, len(problem.layout.order)))
         pseudo_data, offsets = self.observations.start()
         scale, ratio = np.full(zeros.shape[1], variance), np.ones(self.settings.n_classes)
@@ -112,9 +151,13 @@ class Iteration:
             offset_mean=offsets,
         )
 
-    def start(self, damping: float) -> State:
-        """A ridge fit, with pseudo-data that have seen the rows and a Σ that has seen CCᵀ."""
-        state, settings = self.backend.put(self._ridge_state()), self.settings
+    def start(self, damping: float, variance: float | None = None) -> State:
+        """A ridge fit, with pseudo-data that have seen the rows and a Σ that has seen CCᵀ.
+
+        By default its weights explain half of the variance between them.
+        """
+        state = self.backend.put(self._ridge_state(variance or self.problem.weight_variance))
+        settings = self.settings
         if not self.observations.is_exact:
             linear = self.backend.compile(linear_stage, "settings")(state, self.data, settings)
             state = state._replace(

@@ -1,6 +1,8 @@
-"""Iterating EP to a fixed point, and restarting under a less sparse prior when there is none."""
+"""Iterating EP to a fixed point, and what is tried when there is none."""
 
 import dataclasses
+import functools
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -10,13 +12,17 @@ from .._data.batches import open_batches
 from .._data.problem import Problem, make_problem
 from .._data.regression import Data
 from .._data.source import Source
-from .._numerics.backend import Backend, to_host
+from .._numerics.backend import NUMPY, Backend, to_host
 from .._numerics.loop import Status, iterate
 from . import tuning
+from .averaging import average
 from .cells import CellObservations
 from .complete import CompleteObservations
+from .correlated import CorrelatedObservations
 from .iteration import Controls, Iterate, Iteration
-from .observations import Observations
+from .marginals import Marginals
+from .noise import Residuals
+from .one_task import Slab
 from .scale_prior import ScalePrior
 from .state import Settings, State
 
@@ -28,18 +34,24 @@ class Result(NamedTuple):
     converged: bool
     n_iter: int
     least_shape: float  # above zero after a restart that raised it
+    controls: Controls  # as they ended
+    was_stuck: bool = False
+    averaged: Marginals | None = (
+        None  # over iterates that circle; so then are the means of ``last``
+    )
 
 
 class _Progress(NamedTuple):
     state: State
     controls: Controls
+    latest: Iterate | None = None
     best: Iterate | None = None
     since_best: int = 0
     n_done: int = 0
 
     def after(self, latest: Iterate, may_lower_cap: bool) -> "_Progress":
         """Keep the steadiest iterate, and tread more carefully while there is no new one."""
-        progress = self._replace(state=latest.state, n_done=self.n_done + 1)
+        progress = self._replace(state=latest.state, latest=latest, n_done=self.n_done + 1)
         is_steadier = self.best is None or latest.change < self.best.change
         if np.isfinite(latest.change) and (is_steadier or self.n_done < tuning.FEWEST_ITERATIONS):
             return progress._replace(best=latest, since_best=0)
@@ -51,9 +63,21 @@ class _Progress(NamedTuple):
         return progress._replace(controls=controls, since_best=self.since_best + 1)
 
 
+def _has_stalled(changes: list[float]) -> bool:
+    """Whether the latest changes are no smaller than an earlier one.
+
+    Among changes that jump about, a slightly smaller one is no sign of progress.
+    """
+    earlier, recent = changes[: -tuning.PATIENCE], np.array(changes[-tuning.PATIENCE :])
+    if not earlier:
+        return False
+    jumps = np.mean(recent[1:] > tuning.JUMP * recent[:-1]) > tuning.JUMPING_SHARE
+    return bool(recent.min() >= (tuning.JUMPING_PROGRESS if jumps else 1) * min(earlier))
+
+
 def make_ep_problem(model: Model, source: Source) -> Problem:
-    """Sites are per weight, so EP needs copies of a column in one group, and groups orthogonal."""
-    return make_problem(model, source, merge_above=tuning.COPY_CORRELATION, orthogonal_groups=True)
+    """Sites are per weight, so EP needs copies of a column tied, and groups orthogonal."""
+    return make_problem(model, source, tie_above=tuning.COPY_CORRELATION, orthogonal_groups=True)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,8 +87,7 @@ class Runner:
     problem: Problem
     backend: Backend
     data: Data
-    observations: Observations
-    rank: int
+    observations: CompleteObservations | CellObservations
     max_iter: int
     tol: float
     progress: bool
@@ -74,7 +97,7 @@ class Runner:
         cls, problem: Problem, backend: Backend, max_iter: int, tol: float, progress: bool
     ) -> "Runner":
         data = backend.put(problem.data)
-        observations: Observations
+        observations: CompleteObservations | CellObservations
         if problem.is_complete:
             observations = CompleteObservations(problem, backend, data)
         else:
@@ -84,80 +107,128 @@ class Runner:
             backend=backend,
             data=data,
             observations=observations,
-            rank=problem.hierarchy.rank,
             max_iter=max_iter,
             tol=tol,
             progress=progress,
         )
 
-    @property
-    def learns_covariance(self) -> bool:
-        return self.rank > 0 and self.problem.n_tasks > 1
+    @functools.cached_property
+    def correlated(self) -> CompleteObservations | CorrelatedObservations:
+        """The observations that can have a full Ψ."""
+        if isinstance(self.observations, CompleteObservations):
+            return self.observations
+        cells = self.observations
+        on_host = open_batches(self.problem, NUMPY) if self.backend.is_compiled else cells.batches
+        return CorrelatedObservations(cells, on_host)
+
+    def residuals(self, result: Result) -> Residuals:
+        return self.correlated.residuals(result.last.linear, np.asarray(result.last.noise))
 
     def iteration(self, noise: str) -> Iteration:
         hierarchy, n_tasks = self.problem.hierarchy, self.problem.n_tasks
         settings = Settings(
             n_tasks=n_tasks,
-            n_classes=min(self.rank + 1, n_tasks) if self.rank else n_tasks,
+            n_classes=min(hierarchy.rank + 1, n_tasks) if hierarchy.rank else n_tasks,
             noise=noise,
             learns_noise=hierarchy.learns_noise,
-            learns_covariance=self.learns_covariance,
+            learns_covariance=hierarchy.rank > 0 and n_tasks > 1,
             tau=hierarchy.tau,
+            shapes=self.problem.layout.shapes,
         )
         return Iteration(
             problem=self.problem,
             backend=self.backend,
             data=self.data,
-            observations=self.observations,
+            observations=self.correlated if noise == "correlated" else self.observations,
             scale_prior=ScalePrior(self.problem),
+            slab=Slab(self.problem) if hierarchy.has_one_task_effects else None,
             settings=settings,
         )
 
     def _verdict(self, changes: list[float]) -> Status | None:
         if not np.isfinite(changes[-1]):
             return Status.UNSTABLE
-        judged = changes[tuning.FEWEST_ITERATIONS - 1 :]
-        if judged and judged[-1] < self.tol:
+        if not (judged := changes[tuning.FEWEST_ITERATIONS - 1 :]):
+            return None
+        if judged[-1] < self.tol:
             return Status.CONVERGED
-        if judged and len(judged) - np.argmin(judged) > tuning.PATIENCE:
+        if judged[-1] > tuning.DIVERGED:
             return Status.UNSTABLE
-        return None
+        return Status.CIRCLING if _has_stalled(judged) else None
 
-    def _attempt(
-        self, iteration: Iteration, start: _Progress, max_iter: int
-    ) -> tuple[Iterate | None, Status, int]:
+    def _step(self, iteration: Iteration, progress: _Progress) -> tuple[_Progress, float]:
+        try:
+            latest = iteration.step(progress.state, progress.controls)
+        except np.linalg.LinAlgError:  # NumPy's way of giving the NaN that JAX gives
+            return progress, np.nan
         may_lower_cap = bool(self.problem.hierarchy.likelihoods.has_noise.any())
+        return progress.after(latest, may_lower_cap), latest.change
 
-        def step(progress: _Progress) -> tuple[_Progress, float]:
-            try:
-                latest = iteration.step(progress.state, progress.controls)
-            except np.linalg.LinAlgError:  # NumPy's way of giving the NaN that JAX gives
-                return progress, np.nan
-            return progress.after(latest, may_lower_cap), latest.change
+    def _average(self, iteration: Iteration, progress: _Progress, result: Result) -> Result:
+        """Iterate on. The result converges if an iterate does, or if their mean is steady."""
+        changes: list[float] = []
 
-        outcome = iterate(step, start, self._verdict, max_iter, "EP" if self.progress else None)
-        return outcome.state.best, outcome.status, len(outcome.history)
+        def further() -> Iterator[Iterate]:
+            nonlocal progress
+            for _ in range(2 * tuning.AVERAGED_ITERATIONS):
+                progress, change = self._step(iteration, progress)
+                changes.append(change)
+                if progress.latest is None or not self.tol <= change < tuning.DIVERGED:
+                    return
+                yield to_host(progress.latest)
 
-    def run(self, noise: str, start: State | None = None) -> Result:
-        """Fit with this kind of noise, from the ridge start or from a given state."""
+        found = average(self.problem, result.settings, result.last, further(), self.tol)
+        result = result._replace(n_iter=result.n_iter + len(changes))
+        if changes[-1] < self.tol and progress.latest is not None:
+            return result._replace(last=to_host(progress.latest), converged=True)
+        if found is None:
+            return result
+        return result._replace(last=found[0], averaged=found[1], converged=True)
+
+    def run(
+        self,
+        noise: str,
+        start: State | None = None,
+        variance: float | None = None,
+        controls: Controls | None = None,
+    ) -> Result:
+        """Fit with this kind of noise, from a given state or from a ridge fit of this variance.
+
+        ``controls`` are those of the first attempt, if it carries on an earlier one.
+        """
         iteration, results, n_iter = self.iteration(noise), [], 0
-        prior = iteration.scale_prior
+        prior, step = iteration.scale_prior, functools.partial(self._step, iteration)
+        label = "EP" if self.progress else None
+        status = Status.UNSTABLE
         for least_shape, damping in tuning.RESTARTS:
-            state = iteration.start(damping) if start is None else self.backend.put(start)
-            first = _Progress(state, Controls(damping, tuning.SITE_CAP, prior.bounds(least_shape)))
-            best, status, count = self._attempt(iteration, first, self.max_iter - n_iter)
-            n_iter += count
-            if best is not None:
+            if status != Status.UNSTABLE and not least_shape:
+                continue  # more damping alone is a remedy only for a fit that diverged
+            start = None if least_shape else start  # it may be what keeps the fit from settling
+            state = iteration.start(damping, variance) if start is None else self.backend.put(start)
+            fresh = Controls(damping, tuning.SITE_CAP, prior.bounds(least_shape))
+            first = _Progress(state, fresh if n_iter or controls is None else controls)
+            progress, changes, status = iterate(
+                step, first, self._verdict, self.max_iter - n_iter, label
+            )
+            n_iter += len(changes)
+            if progress.best is not None:
                 result = Result(
-                    last=to_host(best),
+                    last=to_host(progress.best),
                     settings=iteration.settings,
                     scale_prior=prior,
                     converged=status == Status.CONVERGED,
                     n_iter=n_iter,
                     least_shape=least_shape if prior.roles.is_shape.any() else 0.0,
+                    controls=progress.controls,
                 )
+                has_time = n_iter + 2 * tuning.AVERAGED_ITERATIONS <= self.max_iter
+                if status == Status.CIRCLING and has_time:
+                    result = self._average(iteration, progress, result)
+                if result.converged:
+                    return result
                 results.append(result)
-            if status != Status.UNSTABLE or n_iter >= self.max_iter:
+                n_iter = result.n_iter
+            if n_iter >= self.max_iter:
                 break
         if not results:
             raise FloatingPointError(
@@ -165,3 +236,12 @@ class Runner:
                 "the data, or leave standardize=True."
             )
         return min(results, key=lambda result: result.last.change)._replace(n_iter=n_iter)
+
+    def resume(self, result: Result) -> Result:
+        """Spend what is left of the iterations on a fit that was cut short."""
+        if result.n_iter >= self.max_iter:
+            return result
+        rest = dataclasses.replace(self, max_iter=self.max_iter - result.n_iter)
+        controls = result.controls._replace(bounds=result.scale_prior.bounds(0.0))
+        resumed = rest.run(result.settings.noise, result.last.state, controls=controls)
+        return resumed._replace(n_iter=result.n_iter + resumed.n_iter)

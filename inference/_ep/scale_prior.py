@@ -63,7 +63,7 @@ class ScalePrior:
             and self.roles.scale_direction is None
         )
         groups = hierarchy.groups.take(problem.layout.group_order)
-        self.size_of_group, self.extremes = groups.sizes, extreme_groups(groups)
+        self.extremes = extreme_groups(groups)
         self.first_features = np.cumsum(groups.sizes) - groups.sizes
         self.kinds, self.kind_of_group = groups.distinct()
 
@@ -125,11 +125,11 @@ class ScalePrior:
         usual = start + spacing * np.arange(tuning.GRID_POINTS)
         return Grid(np.exp(np.union1d(usual, self._fine_points(search))))
 
-    def evidence(self, log_evidence: np.ndarray) -> np.ndarray:
-        """L_gi, (1 + points, Q), relative to each group's largest, from ln L_gj."""
-        with_zero = np.zeros((1 + len(log_evidence), len(self.first_features)))
-        np.add.reduceat(log_evidence, self.first_features, axis=1, out=with_zero[1:])
-        return np.exp(with_zero - with_zero.max(0))
+    def log_evidence(self, by_feature: np.ndarray) -> np.ndarray:
+        """ln L_gi, (1 + points, Q), from ln L_gj."""
+        with_zero = np.zeros((1 + len(by_feature), len(self.first_features)))
+        np.add.reduceat(by_feature, self.first_features, axis=1, out=with_zero[1:])
+        return with_zero
 
     def _masses(self, points: np.ndarray, grid: Grid) -> np.ndarray:
         factors = np.exp(points[:, -1]) if self.learns_size else np.ones(len(points))
@@ -167,9 +167,9 @@ class ScalePrior:
         )
         turned = (move * search.move < 0) & (np.abs(move) > radius / 2)
         grown = np.minimum(tuning.TRUST_GROWTH * radius, tuning.TRUST_RADIUS)
-        return Search(point + damping * move, move, np.where(turned, radius / 2, grown))
+        radius = np.where(turned, radius / 2, grown)
+        return search._replace(point=point + damping * move, move=move, trust_radius=radius)
 
-    def probabilities(self, search: Search, evidence: np.ndarray, grid: Grid) -> np.ndarray:
-        """p_gi ∝ π_g L_gi, repeated for each feature of a group: (1 + points, D)."""
-        joint = self._masses(search.point[None], grid)[0][self.kind_of_group].T * evidence
-        return np.repeat(joint / joint.sum(0), self.size_of_group, axis=1)
+    def joint(self, search: Search, evidence: np.ndarray, grid: Grid) -> np.ndarray:
+        """π_g L_gi, (1 + points, Q)."""
+        return self._masses(search.point[None], grid)[0][self.kind_of_group].T * evidence

@@ -21,6 +21,7 @@ class Settings(NamedTuple):
     learns_noise: bool
     learns_covariance: bool
     tau: float | None
+    shapes: tuple[tuple[int, int], ...]  # of the layout
 
     @property
     def class_of_task(self) -> np.ndarray:
@@ -34,6 +35,22 @@ class Settings(NamedTuple):
         last = self.n_classes - 1
         pooled = per_task[last:].mean(0, keepdims=True)
         return namespace(per_task).concatenate([per_task[:last], pooled])
+
+    def group_sums(self, by_feature: Array) -> Array:
+        """P×D to P×Q."""
+        sums, start = [], 0
+        for n_groups, size in self.shapes:
+            part = by_feature[:, start : start + n_groups * size]
+            sums.append(part if size == 1 else part.reshape(-1, n_groups, size).sum(2))
+            start += n_groups * size
+        return sums[0] if len(sums) == 1 else namespace(by_feature).hstack(sums)
+
+    def by_feature(self, by_group: Array) -> Array:
+        """Repeat each group's column for each of its features."""
+        counts, sizes = np.transpose(self.shapes)
+        if sizes.max() == 1:
+            return by_group
+        return by_group[:, np.repeat(np.arange(counts.sum()), np.repeat(sizes, counts))]
 
 
 class Sites(NamedTuple):
@@ -64,6 +81,8 @@ class Search(NamedTuple):
     point: np.ndarray
     move: np.ndarray  # the last one
     trust_radius: np.ndarray  # the most that the next may be
+    odds: np.ndarray = np.zeros(0)  # that a group acts on one task, by the point of the slab
+    n_alone: np.ndarray = np.zeros(())  # the expected number of groups that do
 
 
 class State(NamedTuple):

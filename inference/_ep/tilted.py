@@ -6,23 +6,19 @@ prior variance u = v_g e_k, and so is N(hs, s) with s = u/(1 + uc).
 
 from typing import NamedTuple
 
-import numpy as np
-from scipy import sparse
-from scipy.special import ndtr
-
 from ...models._arrays import Array, namespace
 from .._numerics.backend import column_slices
 from .._numerics.solver import TaskRotation
 from .linear import Cavity
+from .one_task import OneTask
 from .state import Settings
-
-_NEGLIGIBLE_PROBABILITY = 1e-9
 
 
 class Tilted(NamedTuple):
     cavity: Cavity
     grid: Array  # v_g
     probabilities: Array  # of zero and of each v_g, for the group of each feature: (1 + points, D)
+    one_task: OneTask | None = None  # has the rest of the probability
 
 
 class Moments(NamedTuple):
@@ -75,31 +71,3 @@ def tilted_moments(tilted: Tilted, tasks: TaskRotation, settings: Settings) -> M
         f_by_last=xp.hstack([part.f_by_last for part in parts]),
         leading_scatter=xp.stack([part.leading_scatter for part in parts]).sum(0),
     )
-
-
-def tilted_marginals(
-    tilted: Tilted, tasks: TaskRotation, within_groups: sparse.csr_array, settings: Settings
-) -> tuple[np.ndarray, np.ndarray]:
-    """The standard deviation and local false sign rate of each shrunk weight, P×D, on the host.
-
-    A weight is a mixture over the grid, with an atom at zero. ``within_groups`` maps the
-    internal weights to the standardised ones.
-    """
-    k, e = settings.class_of_task, tasks.variances[: settings.n_classes]
-    c, h = tilted.cavity.precision.T, tilted.cavity.linear.T
-    class_shares = (tasks.backward**2 @ np.eye(settings.n_classes)[k]).T
-    first, second, negative = np.zeros((3, *h.shape))
-    squared_map = within_groups**2
-    for v, probabilities in zip(tilted.grid, tilted.probabilities[1:], strict=True):
-        likely = np.flatnonzero(probabilities > _NEGLIGIBLE_PROBABILITY)
-        if not len(likely):
-            continue
-        p, s = probabilities[likely, None], 1 / (1 / (v * e) + c)
-        mean = (within_groups @ (h * s[:, k]))[likely] @ tasks.backward.T
-        variance = (squared_map @ s)[likely] @ class_shares
-        first[likely] += p * mean
-        second[likely] += p * (mean**2 + variance)
-        negative[likely] += p * ndtr(-mean / np.sqrt(variance + 1e-300))
-    zero = tilted.probabilities[0][:, None]
-    lfsr = np.clip(np.minimum(zero + negative, 1 - negative), 0, 1)
-    return np.sqrt(np.maximum(second - first**2, 0)).T, lfsr.T

@@ -14,6 +14,12 @@ FEWEST_ACTIVE_GROUPS = 0.1
 """A learnt shape stays above this over D; a smaller one would expect no active group at all."""
 ON_GRID_COUNT = 1.0
 """The hyperparameters see this many extra groups, known only to lie below the top of the grid."""
+SLAB_POINTS, SLAB_SMALLEST, SLAB_LARGEST = 8, 2.0, 8.0
+"""A one-task weight's variance, over the noise, runs from the second over N to the third."""
+SLAB_CENTRES, SLAB_LEAST_CENTRE = 6, 10.0
+"""The slab's centres start at the second over N."""
+SHARE_POINTS, FEWEST_ONE_TASK_GROUPS, LARGEST_SHARE = 16, 0.01, 0.5
+"""η runs from the second over Q to the third, with a density ∝ 1/η²."""
 TASK_PRIOR_EXTRA_COUNT = 1
 """Σ is shrunk towards a diagonal that counts as P + this many features."""
 TASK_PRIOR_VARIANCE_SHARE = 0.1
@@ -23,34 +29,53 @@ FEW_OBSERVATIONS, NOISE_PRIOR_COUNT = 10, 1 / 3
 each observation that it has fewer than these. They keep its noise from collapsing."""
 SITE_CAP, STALLED_SITE_CAP = 4.0, 1.0
 """On a site's variance, as a multiple of the weight's second moment."""
+WIDEST_RATIO = 2.0
+"""The sites of one class are at most this many times wider or narrower than is typical."""
 COPY_CORRELATION = 0.99999
-"""Columns that correlate above this have their groups merged."""
+"""Single features that correlate above this are fitted as one."""
 TIE_BREAK = 1e-6
 """A fixed Σ has its diagonal raised by up to this share, so that rounding does not choose the
 rotation among tasks of equal variance anew in each iteration."""
-RESTARTS = ((0.0, 0.75), (0.1, 0.3), (1.0, 0.3), (20.0, 0.2))
+RESTARTS = ((0.0, 0.75), (0.0, 0.3), (0.1, 0.3), (1.0, 0.3), (20.0, 0.2))
 """The least shape of the prior, and the damping, in each attempt."""
+AVERAGED_ITERATIONS, AVERAGE_TOLERANCE = 20, 30
+"""Iterates that circle are averaged if two runs of this many agree to this multiple of ``tol``."""
+LARGEST_SWING = 2.0
+"""The average leaves out an iterate whose ⟨W²⟩ is over this many times the steadiest one's."""
+STUCK_ERROR, LEAST_ROWS_LEFT = 0.92, 0.25
+"""A fit is stuck if ridge, leaving the second share of the rows unused, cuts a task's error to the
+first share."""
+LEAST_DATA_SHARE, LEAST_CORRECTION, NARROWEST_CORRECTION = 0.1, 1.2, 0.25
+"""With gaps, variances are corrected along the axes of which the data determine the first share,
+where that changes them by the second factor. None is cut to less than the third share."""
+FEW_ROWS, FEWEST_POOLED_TASKS, POOL_DOF, LEAST_NOISE_DOF = 30, 4, 4, 3
+"""A task with fewer observations is pooled, if there are this many tasks, under a Student-t. Its
+predictions have at least the last degrees of freedom."""
+FEW_ROWS_LEFT = 5
+"""If the fit of such a task leaves fewer rows, the rest are made up from the other tasks' noise."""
+CLEAR_Z_SQUARED, NEAR_CORRELATION, NEAR_DEVIANCE = 10.0, 0.8, 20.0
+"""A feature with an effect this clear has a near copy if one correlates and fits this well."""
 
-FOLDS = 3
-RESIDUAL_EXCESS, RESIDUAL_DEVIATIONS = 0.1, 3
-"""Residuals correlate if their squared correlations exceed chance by both of these."""
+CORRELATION_LEVEL = 0.005
+"""Of each of the two tests for correlated residuals."""
 SATURATED_SHARE = 0.45
 """A fit that spends this share of the rows on one rotated task may have absorbed noise."""
 REASSIGNED_SHARE = 0.9
 """Rotated tasks that spend this share of what the greediest does are then tried as noise."""
-SATURATED_SHARE_WITH_GAPS, SATURATED_OVER_MEDIAN = 0.55, 1.5
-AMPLE_ROWS_PER_FEATURE = 10
-"""With more, residual correlations are trusted without cross-validation."""
-NEGLIGIBLE_DISAGREEMENT = 0.01
-"""A mean squared difference between two fits, as a share of the noise variance."""
-AFFORDABLE_WORK, PROBE_ITERATIONS = 2e9, 8
-"""With gaps and min(N, D)²·D above the first, saturation is judged after this many iterations."""
+FOLDS, SATURATED_MARGIN, SATURATED_DEVIANCE = 3, 0.1, 6.0
+"""Of the held-out comparison between a saturated fit and its rival."""
 
 # These change only the path to a fixed point, and where along it a fit stops.
 
 FEWEST_ITERATIONS = 5
 PATIENCE = 20
-"""Iterations without a steadier iterate, before a restart."""
+"""Iterations without a steadier iterate, before a fit is taken to circle."""
+JUMP, JUMPING_SHARE, JUMPING_PROGRESS = 1.2, 0.2, 0.5
+"""If the change grows this much in this share of them, a steadier one must be below the third."""
+DIVERGED = 10.0
+"""A change above this ends an attempt."""
+PROBE_ITERATIONS = 30
+"""The most that a fit gets before the noise is chosen, or within a fold."""
 STALLED_ITERATIONS = 2
 STALLED_DAMPING = 0.5
 STARTING_CROSS_PRODUCT_SHARE = 0.1
@@ -59,6 +84,8 @@ FOLD_TOLERANCE = 3
 """How many times looser the stopping rule is within a fold."""
 NOISE_TOLERANCE = 20
 """How many times more a log noise variance may move than a fit, at convergence."""
+CORRELATION_TOLERANCE = 5
+"""Likewise, the noise correlations."""
 INTERPOLATING_SHARE = 0.2
 """With less of the rows left over, the noise counts less and less in the stopping rule."""
 SMALLEST_NOISE_UNIT = 1e-3
@@ -66,6 +93,8 @@ SMALLEST_NOISE_UNIT = 1e-3
 
 SEARCH_INERTIA = 0.25
 TRUST_RADIUS, TRUST_GROWTH = 1.0, 1.2
+ONE_TASK_GROWTH = 2.0
+"""The most that the number of one-task effects grows by in one iteration."""
 LOG_SIZE_BOUND = 100.0
 LONGEST_STEP, STEP_GROWTH = 0.8, 1.5
 """Of the Newton steps that move the pseudo-observations."""

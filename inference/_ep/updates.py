@@ -1,9 +1,14 @@
 """The updates of Σ and of the weights' sites, from the tilted moments."""
 
+import math
+from typing import NamedTuple
+
 from ...models._arrays import Array, Scalar, namespace
 from .._data.regression import Data
+from .._numerics.solver import TaskRotation
 from . import tuning
 from .linear import Cavity, Linear
+from .one_task import rotated_moments
 from .state import Settings, Sites, State
 from .tilted import Moments, Tilted, tilted_moments
 
@@ -44,28 +49,54 @@ def _product_form(variances: Array, ratio: Array, importance: Array) -> tuple[Ar
     target = xp.log(variances)
     log_scale = xp.average(target - xp.log(ratio)[:, None], 0, importance)
     log_ratio = xp.average(target - log_scale, 1, importance)
-    log_ratio = log_ratio - log_ratio.mean()
+    bound = math.log(tuning.WIDEST_RATIO)
+    log_ratio = (log_ratio - log_ratio.mean()).clip(-bound, bound)
     return xp.exp(log_ratio), xp.exp(xp.average(target - log_ratio[:, None], 0, importance))
+
+
+class Wanted(NamedTuple):
+    """What the sites of the rotated weights are to match."""
+
+    mean: Array  # P×D
+    variance: Array  # (classes, D)
+    widest: Array  # that a site's variance may be, (classes, D)
+
+
+def wanted_moments(
+    tilted: Tilted, moments: Moments, tasks: TaskRotation, cap: Scalar, settings: Settings
+) -> Wanted:
+    """The tilted mean h⟨s⟩ and variance ⟨s⟩ + h² Var s, to which one-task effects add their part.
+
+    A site that is too wide leaves its collinear neighbours cavities that are too small, in which
+    any residual looks like evidence. So its variance is capped by the weight's second moment.
+    """
+    xp, h = namespace(moments.s), tilted.cavity.linear
+    mean, h_squared = h * moments.s[settings.class_of_task], settings.class_means(h**2)
+    variance = moments.s + h_squared * xp.maximum(moments.s_squared - moments.s**2, 0)
+    widest = cap * (h_squared * moments.s**2 + variance)
+    if tilted.one_task is None:
+        return Wanted(mean, variance, widest)
+    first, second = rotated_moments(tilted.one_task, tasks, settings)
+    variance = variance + settings.class_means(second - first * (first + 2 * mean))
+    second = settings.class_means(second)
+    return Wanted(mean + first, xp.maximum(variance, 1e-12 * second), widest + second)
 
 
 def update_sites(
     sites: Sites,
     linear: Linear,
     cavity: Cavity,
-    moments: Moments,
+    wanted: Wanted,
     damping: Scalar,
-    cap: Scalar,
     settings: Settings,
 ) -> Sites:
-    """Match the tilted mean h⟨s⟩ and variance ⟨s⟩ + h² Var s, as nearly as the solver allows.
+    """Match the tilted mean and variance, as nearly as the solver allows.
 
     The matching site variance, var/(1 − var·c), is capped, damped and put in product form. The
     location then matches the damped mean.
     """
     xp, (c, h), k = namespace(sites.scale), cavity, settings.class_of_task
-    e, h_squared = linear.tasks.variances[: settings.n_classes, None], settings.class_means(h**2)
-    variance = moments.s + h_squared * xp.maximum(moments.s_squared - moments.s**2, 0)
-    most = cap * (h_squared * moments.s**2 + variance)
+    e, (tilted_mean, variance, most) = linear.tasks.variances[: settings.n_classes, None], wanted
     matching = xp.where(variance * c < 1, xp.minimum(variance / (1 - variance * c), most), most)
     old = sites.ratio[:, None] * sites.scale
     relative = old + damping * (matching / e - old)
@@ -75,7 +106,7 @@ def update_sites(
     ratio, scale = _product_form(relative, sites.ratio, importance)
 
     old_mean = linear.tasks.forward @ linear.solution.mean
-    mean = old_mean + damping * (h * moments.s[k] - old_mean)
+    mean = old_mean + damping * (tilted_mean - old_mean)
     location = mean + (e * ratio[:, None] * scale)[k] * (c[k] * mean - h)
     return Sites(scale=scale, ratio=ratio, location=linear.tasks.backward @ location)
 
@@ -94,5 +125,6 @@ def match_moments(
     if settings.learns_covariance:
         new = update_task_covariance(state, linear, tilted.cavity, moments, data, settings)
         covariance = covariance + damping * (new - covariance)
-    sites = update_sites(state.sites, linear, tilted.cavity, moments, damping, cap, settings)
+    wanted = wanted_moments(tilted, moments, linear.tasks, cap, settings)
+    sites = update_sites(state.sites, linear, tilted.cavity, wanted, damping, settings)
     return sites, covariance

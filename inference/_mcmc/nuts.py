@@ -33,7 +33,7 @@ _LARGEST_R_HAT = 1.05
 _LARGEST_DIVERGENT_SHARE = 0.01
 _PROGRAMS_PER_FIT = 10
 """NumPyro compiles afresh for each fit, out of the backend's sight."""
-_HIDDEN_SITES = ("W", "mu", "offsets", "task_correlation")
+_HIDDEN_SITES = ("W", "W_shared", "mu", "offsets", "task_correlation")
 _HIDDEN_ENDINGS = ("_base", "_free", "_root")
 _STATISTICS = {
     "diverging": "diverging",
@@ -83,8 +83,9 @@ def _program(problem: Problem, is_collapsed: bool) -> Callable[[], object]:
     record = problem.preprocessing
     X, Y = record.model_features(whole.features), record.internal_targets(whole.targets)
     program = functools.partial(sample_targets, problem.hierarchy, X, Y, whole.frequencies)
+    weights = "W_shared" if problem.hierarchy.has_one_task_effects else "W"
     return handlers.reparam(
-        program, config=config | {"W": TransformReparam(), "Z": TransformReparam()}
+        program, config=config | dict.fromkeys([weights, "Z"], TransformReparam())
     )
 
 

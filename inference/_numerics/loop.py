@@ -12,6 +12,7 @@ _QUIET_SECONDS = 5.0
 class Status(enum.Enum):
     CONVERGED = enum.auto()
     OUT_OF_ITERATIONS = enum.auto()
+    CIRCLING = enum.auto()
     UNSTABLE = enum.auto()
 
 

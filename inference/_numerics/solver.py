@@ -68,6 +68,10 @@ class Covariance(NamedTuple):
         """1/(s + ρ_k), (P, min(N, D))."""
         return 1 / (self.spectrum + self.task_precision[:, None])
 
+    def unit_axes(self, axes: Array) -> Array:
+        """These rows of B, each of length 1."""
+        return self.basis[axes] / (self.spectrum[axes, None] ** 0.5 if self.is_low_rank else 1)
+
     def gains(self) -> tuple[Array, Array]:
         """α, (P,), and β, (P, min(N, D))."""
         rho, variances = self.task_precision, self.axis_variances()

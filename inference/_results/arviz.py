@@ -200,7 +200,7 @@ def _prior_groups(
     if features is not None:
         given = replicates.predictors(fit, rng, features, weights, root)
         groups["prior_predictive"] = _of_targets(record, replicates.simulate(fit, rng, given))
-    if family_of(hierarchy.prior) != "atom":
+    if family_of(hierarchy.prior) != "atom" and not fitted.has_one_task_effects:
         terms = log_prior(fitted, posterior_weights, posterior_sites, fit.estimates.task_covariance)
         groups["log_prior"] = _dataset(record, {n: (_CELLS[:2], v) for n, v in terms.items()})
     return groups

@@ -20,6 +20,9 @@ class Estimates(NamedTuple):
     noise: np.ndarray  # Ψ, P×P
     fit_variance: np.ndarray  # Var(Wx + μ) averaged over the training rows, (P,)
     lfsr_counts_zero: bool = False  # whether it includes the probability that the group is zero
+    noise_dof: np.ndarray | None = None  # of each task's predictive Student-t; infinite if normal
+    n_copies: np.ndarray | None = None  # (D,): how many features, itself included, were one column
+    near_copies: np.ndarray | None = None  # (n, 2): a feature, and one that could stand in for it
 
 
 class Chains(NamedTuple):

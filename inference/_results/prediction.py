@@ -1,15 +1,19 @@
 """The predictive distribution of new rows (section 4.3 and eq. 15), in the user's units."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import logsumexp
+from scipy.special import chdtri, logsumexp
 
+from ...models.likelihoods import TaskLikelihoods
 from .._data.rows import paired_targets, row_slices
 from .._data.tables import Matrix, Table, dense_floats
 from .fit import Fit
 from .selection import coef_std
+
+_TAIL_COMPONENTS, _BISECTIONS = 48, 30
 
 
 class Mixture(NamedTuple):
@@ -29,34 +33,113 @@ def filled_rows(fit: Fit, features: Matrix) -> tuple[Matrix, np.ndarray]:
     return record.feature_model.fill(features, record.encoding, coef, coef_std(fit))
 
 
-def _mixtures(fit: Fit, features: Matrix) -> Iterator[tuple[slice, Mixture]]:
-    """Some rows at a time."""
-    record = fit.preprocessing
-    noise = np.diag(fit.estimates.noise)[None]
+def _conditioned(fit: Fit, rows: np.ndarray, mixture: Mixture, known: np.ndarray) -> Mixture:
+    """The Gaussian conditional under Ψ plus the covariance of the fits.
+
+    ``rows`` are internal, and ``known`` has NaN for the rest. A sampler's mixture is first taken
+    for one normal.
+    """
+    record, identity = fit.preprocessing, np.eye(known.shape[1])
+    mean, variance = mixture.mean.mean(0), mixture.mean.var(0) + mixture.variance.mean(0)
+    between = record.task_matrix(fit.weights.between_tasks(rows))
+    std = np.sqrt(variance / np.einsum("npp->np", between).clip(1e-300))
+    noise = record.task_matrix(fit.estimates.noise) * np.outer(record.y_scale, record.y_scale)
+    total = between * std[:, :, None] * std[:, None, :] + noise
+    is_known = ~np.isnan(known)
+    cross = total * is_known[:, :, None]
+    gain = np.linalg.solve(
+        np.where(is_known[:, None, :] & is_known[:, :, None], total, identity), cross
+    )
+    mean = mean + np.einsum("nk,nkp->np", np.nan_to_num(known - mean), gain)
+    left = np.einsum("npp->np", total) - (gain * cross).sum(1)
+    own_noise = np.where(record.likelihoods.is_conjugate, left.clip(1e-300), np.diag(noise))
+    return Mixture(mean[None], np.maximum(left - own_noise, 0)[None], own_noise[None])
+
+
+def _tail_factors(fit: Fit) -> np.ndarray:
+    """Quantiles of ν/χ²(ν), (components, 1, P), by which a normal is widened to a Student-t."""
+    if fit.estimates.noise_dof is None:
+        return np.ones((1, 1, 1))
+    dof = fit.preprocessing.all_tasks(fit.estimates.noise_dof, fill=np.inf)
+    levels = (np.arange(_TAIL_COMPONENTS)[:, None, None] + 0.5) / _TAIL_COMPONENTS
+    return np.where(np.isfinite(dof), dof / chdtri(np.minimum(dof, 1e6), levels), 1.0)
+
+
+def _mixtures(
+    fit: Fit, features: Matrix, given: np.ndarray | None = None
+) -> Iterator[tuple[slice, Mixture]]:
+    """Some rows at a time. Of the ``given`` targets, only the Gaussian ones inform the rest."""
+    record, tails = fit.preprocessing, _tail_factors(fit)
+    noise, n_tasks = np.diag(fit.estimates.noise)[None], len(record.y_mean)
     if fit.chains is not None:
         noise = fit.chains.noise_variances().reshape(-1, noise.size)
     noise = record.all_tasks(noise[:, None], fill=1.0) * record.y_scale**2
-    width = features.shape[1] + fit.weights.n_components * len(record.y_mean)
-    for rows in row_slices(features.shape[0], width):
+    per_task = fit.weights.n_components * len(tails) + (0 if given is None else 4 * n_tasks)
+    for rows in row_slices(features.shape[0], features.shape[1] + per_task * n_tasks):
         filled, from_gaps = filled_rows(fit, features[rows])
-        mean, variance = fit.weights.components(record.internal_features(filled))
+        internal = record.internal_features(filled)
+        mean, variance = fit.weights.components(internal)
         mixture = Mixture(
             mean=record.y_mean + record.y_scale * record.all_tasks(mean),
             variance=record.y_scale**2 * record.all_tasks(variance) + from_gaps,
             noise=noise,
         )
-        yield rows, mixture
+        if given is not None:
+            known = np.where(record.likelihoods.is_conjugate, given[rows], np.nan)
+            mixture = _conditioned(fit, internal, mixture, known)
+        yield rows, Mixture(mixture.mean, tails * mixture.variance, tails * mixture.noise)
 
 
-def predict(fit: Fit, X: Table) -> tuple[np.ndarray, np.ndarray]:
-    """The mean and standard deviation of a new target, N×P."""
-    likelihoods = fit.preprocessing.likelihoods
-    features = fit.preprocessing.encode_new_features(X)
-    mean, std = np.empty((2, features.shape[0], len(likelihoods)))
-    for rows, mixture in _mixtures(fit, features):
-        means, variances = likelihoods.apply(lambda kind: kind.predict, *mixture)
-        mean[rows], std[rows] = means.mean(0), np.sqrt(means.var(0) + variances.mean(0))
-    return mean, std
+def _summaries(
+    fit: Fit, X: Table, given: Table, summarize: Callable[[Mixture], tuple[np.ndarray, np.ndarray]]
+) -> tuple[np.ndarray, np.ndarray]:
+    """Two summaries of each cell's mixture, (2, N, P), and the given targets with NaN elsewhere."""
+    record = fit.preprocessing
+    features = record.encode_new_features(X)
+    found = np.empty((2, features.shape[0], len(record.y_mean)))
+    n_rows = features.shape[0]
+    targets = None if given is None else paired_targets(record.encoding, X, given, n_rows)
+    for rows, mixture in _mixtures(fit, features, targets):
+        found[:, rows] = summarize(mixture)
+    return found, np.array(np.nan) if targets is None else targets
+
+
+def predict(fit: Fit, X: Table, given: Table = None) -> tuple[np.ndarray, np.ndarray]:
+    """The mean and standard deviation of a new target, N×P. One that is given has no spread."""
+
+    def moments(mixture: Mixture) -> tuple[np.ndarray, np.ndarray]:
+        means, variances = fit.preprocessing.likelihoods.apply(lambda kind: kind.predict, *mixture)
+        return np.asarray(means.mean(0)), np.sqrt(means.var(0) + variances.mean(0))
+
+    (mean, std), known = _summaries(fit, X, given, moments)
+    return np.where(np.isnan(known), mean, known), np.where(np.isnan(known), std, 0.0)
+
+
+def _quantile(likelihoods: TaskLikelihoods, mixture: Mixture, share: float) -> np.ndarray:
+    """By bisection, between the quantiles of the components."""
+    each = likelihoods.apply(lambda kind: functools.partial(kind.quantile, share), *mixture)
+    low, high = each.min(0), each.max(0)
+    for _ in range(_BISECTIONS if len(each) > 1 else 0):
+        middle = (low + high) / 2
+        is_below = likelihoods.apply(lambda kind: kind.cdf, middle, *mixture).mean(0) < share
+        low, high = np.where(is_below, middle, low), np.where(is_below, high, middle)
+    return np.asarray(low + high) / 2
+
+
+def predict_interval(
+    fit: Fit, X: Table, level: float, given: Table
+) -> tuple[np.ndarray, np.ndarray]:
+    """The central interval of each cell, N×P twice."""
+    if not 0 < level < 1:
+        raise ValueError(f"level must lie between 0 and 1, such as 0.95; got {level!r}.")
+
+    def ends(mixture: Mixture) -> tuple[np.ndarray, np.ndarray]:
+        quantile = functools.partial(_quantile, fit.preprocessing.likelihoods, mixture)
+        return quantile((1 - level) / 2), quantile((1 + level) / 2)
+
+    found, known = _summaries(fit, X, given, ends)
+    lower, upper = np.where(np.isnan(known), found, known)
+    return lower, upper
 
 
 def cell_log_densities(fit: Fit, targets: np.ndarray, mixture: Mixture) -> np.ndarray:

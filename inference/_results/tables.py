@@ -34,6 +34,12 @@ def summary_table(fit: Fit, by: str, level: float) -> pd.DataFrame:
             "selected": selected[feature],
         }
     )
+    if fit.estimates.near_copies is not None:
+        names = record.encoding.features
+        others: list[list[str]] = [[] for _ in names]
+        for j, other in fit.estimates.near_copies:
+            others[j].append(names[other])
+        table["near_copies"] = np.array(["; ".join(each) for each in others], object)[feature]
     if by == "weight":
         return table
     table.insert(2, "relevance", np.append(selection.relevance(fit), np.nan)[group])

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from scipy import sparse
@@ -13,6 +13,8 @@ from .._helpers.memory import require_memory
 from .._numerics.backend import map_arrays
 from .._numerics.solver import Covariance
 from .._numerics.sparse_blocks import block_diagonal
+
+type Rows = np.ndarray | sparse.csr_array
 
 _CHAINS = 4
 _DEFAULT_DRAWS = 1000
@@ -34,8 +36,24 @@ class Weights(Protocol):
     def components(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """W·x as an equal mixture of normals: means and variances, (components, rows, P)."""
 
+    def between_tasks(self, rows: np.ndarray) -> np.ndarray:
+        """Cov(W·x), (rows, P, P), of which only the correlations need be right."""
+
     def draw(self, rng: np.random.Generator, n_draws: int | None) -> np.ndarray:
         """Joint draws, (chain, draw, P, D + 1); by default as many as suit this form."""
+
+
+class Correction(NamedTuple):
+    """Directions in which one task's variance is not that of the factored form.
+
+    They are orthonormal in the task's *coordinates*: along some axes of B and then the offsets,
+    each in units of its standard deviation.
+    """
+
+    axes: np.ndarray  # (A,)
+    tasks: np.ndarray  # (R,)
+    ratios: np.ndarray  # of the true variance to the factored one, (R,)
+    directions: np.ndarray  # (R, A + covariates + 1)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -45,6 +63,7 @@ class GaussianWeights:
     mean: np.ndarray
     covariance: Covariance  # of the shrunk columns
     offset_variance: np.ndarray  # (P, covariates + 1)
+    correction: Correction | None = None
 
     n_components = 1
 
@@ -64,14 +83,56 @@ class GaussianWeights:
     def is_from_rows(self) -> bool:
         return self.covariance.is_low_rank
 
-    def variance(self, rows: np.ndarray | sparse.csr_array) -> np.ndarray:
+    def _split(self, rows: Rows) -> tuple[Rows, Rows]:
+        """The shrunk columns times L, and the rest."""
+        n_shrunk = self.covariance.basis.shape[1]
+        return rows[:, :n_shrunk] @ block_diagonal(self.covariance.roots), rows[:, n_shrunk:]
+
+    def _rotated_variance(self, white: Rows) -> np.ndarray:
+        alpha, beta = self.covariance.gains()
+        by_axes = (white @ self.covariance.basis.T) ** 2 @ beta.T
+        return np.maximum(by_axes + np.outer((white**2).sum(1), alpha), 0)
+
+    def _coordinate_std(self, correction: Correction) -> np.ndarray:
+        """Of the task of each direction, (R, A + covariates + 1)."""
+        by_axis = (
+            self.covariance.task_basis**2 @ self.covariance.axis_variances()[:, correction.axes]
+        )
+        return np.sqrt(np.hstack([by_axis, self.offset_variance]))[correction.tasks]
+
+    def variance(self, rows: Rows) -> np.ndarray:
         """Var(W·x), (n, P)."""
-        covariance, n_shrunk = self.covariance, self.covariance.basis.shape[1]
-        white = rows[:, :n_shrunk] @ block_diagonal(covariance.roots)
-        alpha, beta = covariance.gains()
-        rotated = (white @ covariance.basis.T) ** 2 @ beta.T + np.outer((white**2).sum(1), alpha)
-        variance = np.maximum(rotated, 0) @ (covariance.task_basis**2).T
-        return variance + rows[:, n_shrunk:] ** 2 @ self.offset_variance.T
+        white, offsets = self._split(rows)
+        variance = self._rotated_variance(white) @ (self.covariance.task_basis**2).T
+        variance += offsets**2 @ self.offset_variance.T
+        if (correction := self.correction) is None:
+            return variance
+        along = white @ self.covariance.unit_axes(correction.axes).T
+        along = np.hstack([along, offsets @ np.eye(offsets.shape[1])])
+        loadings = correction.directions * self._coordinate_std(correction)
+        for p in np.unique(correction.tasks):
+            own = correction.tasks == p
+            variance[:, p] += (along @ loadings[own].T) ** 2 @ (correction.ratios[own] - 1)
+        return np.maximum(variance, 0)
+
+    def between_tasks(self, rows: np.ndarray) -> np.ndarray:
+        (white, offsets), basis = self._split(rows), self.covariance.task_basis
+        of_offsets = (offsets**2 @ self.offset_variance.T)[:, None] * np.eye(len(basis))
+        return basis * self._rotated_variance(white)[:, None] @ basis.T + of_offsets
+
+    def _stretch(self, shifts: np.ndarray, correction: Correction) -> None:
+        """Give draws of δW L⁻ᵀ and the offsets, (draws, P, D + 1), their corrected variances."""
+        unit, std = self.covariance.unit_axes(correction.axes), self._coordinate_std(correction)
+        n_axes, n_shrunk = unit.shape
+        for p in np.unique(correction.tasks):
+            own, (white, offsets) = (
+                correction.tasks == p,
+                np.split(shifts[:, p], [n_shrunk], axis=1),
+            )
+            directions = correction.directions[own]
+            scores = np.hstack([white @ unit.T, offsets]) @ (directions / std[own]).T
+            moves = scores * (correction.ratios[own] ** 0.5 - 1) @ (directions * std[own])
+            shifts[:, p] += np.hstack([moves[:, :n_axes] @ unit, moves[:, n_axes:]])
 
     def components(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return (rows @ self.mean.T)[None], self.variance(rows)[None]
@@ -83,10 +144,13 @@ class GaussianWeights:
         n_chains = _CHAINS if n_draws % _CHAINS == 0 else 1
         n_shrunk, root = self.covariance.basis.shape[1], block_diagonal(self.covariance.roots)
         noise = rng.normal(size=(n_chains, n_draws // n_chains, *self.mean.shape))
-        for chain in noise:
-            white = self.covariance.color(chain[..., :n_shrunk])
-            chain[..., :n_shrunk] = (white.reshape(-1, n_shrunk) @ root.T).reshape(white.shape)
         noise[..., n_shrunk:] *= np.sqrt(self.offset_variance)
+        for chain in noise:
+            chain[..., :n_shrunk] = self.covariance.color(chain[..., :n_shrunk])
+            if self.correction is not None:
+                self._stretch(chain, self.correction)
+            white = chain[..., :n_shrunk]
+            chain[..., :n_shrunk] = (white.reshape(-1, n_shrunk) @ root.T).reshape(white.shape)
         return self.mean + noise
 
 
@@ -110,6 +174,11 @@ class SampledWeights:
         flat = self.draws.reshape(self.n_components, *self.draws.shape[2:])
         return rows @ flat.mT, np.zeros((1, 1, flat.shape[1]))
 
+    def between_tasks(self, rows: np.ndarray) -> np.ndarray:
+        fits = self.components(rows)[0].transpose(1, 0, 2)
+        shifts = fits - fits.mean(1, keepdims=True)
+        return shifts.mT @ shifts / self.n_components
+
     def draw(self, rng: np.random.Generator, n_draws: int | None) -> np.ndarray:
         """The first of each chain."""
         if n_draws is None:
@@ -129,6 +198,9 @@ class MeanWeights:
 
     def components(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return (rows @ self.mean.T)[None], self.typical_variance[None, None]
+
+    def between_tasks(self, rows: np.ndarray) -> np.ndarray:
+        return np.diag(self.typical_variance)[None]
 
     def draw(self, rng: np.random.Generator, n_draws: int | None) -> np.ndarray:
         raise ValueError("There is nothing to draw: this posterior holds means only.")

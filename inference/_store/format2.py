@@ -1,5 +1,6 @@
 """The reader of format 2: format 1, with the schema of the training file, a model of its
-features, and what priors outside the GIG family need. The stored names are those in quotes.
+features, what priors outside the GIG family need, and what EP says of gaps, few rows and copies.
+The stored names are those in quotes.
 """
 
 import dataclasses
@@ -9,7 +10,9 @@ from typing import Any
 from .._data.feature_model import FeatureModel
 from .._data.imputation import Imputer
 from .._results.factors import QGammaTable
+from .._results.fit import Estimates
 from .._results.schema import Schema
+from .._results.weights import Correction, GaussianWeights
 from . import format1
 from .document import Saved, reader
 
@@ -28,5 +31,10 @@ READERS: dict[str, Callable[..., object]] = format1.READERS | {
     "feature_model": reader(FeatureModel, "mean std span imputer"),
     "imputer": reader(Imputer, "factor n_rows"),
     "known_covariances": lambda items: dict(items),
+    "estimates": reader(
+        Estimates, "std lfsr task_covariance noise fit_variance noise_dof n_copies near_copies"
+    ),
+    "gaussian_weights": reader(GaussianWeights, "mean covariance offset_variance correction"),
+    "correction": reader(Correction, "axes tasks ratios directions"),
     "q_gamma_table": reader(QGammaTable, "edges masses"),
 }

@@ -67,8 +67,15 @@ def _weights(weights: Weights) -> Record:
         case GaussianWeights():
             names = "roots basis spectrum task_basis task_precision"
             covariance = _record("covariance", weights.covariance, names)
+            correction = weights.correction and _record(
+                "correction", weights.correction, "axes tasks ratios directions"
+            )
             return _record(
-                "gaussian_weights", weights, "mean offset_variance", covariance=covariance
+                "gaussian_weights",
+                weights,
+                "mean offset_variance",
+                covariance=covariance,
+                correction=correction,
             )
         case SampledWeights():
             return _record("sampled_weights", weights, "draws")
@@ -114,7 +121,9 @@ def to_record(saved: Saved) -> Record:
         _weights=_weights(fit.weights),
         _scales=_scales(fit),
         _estimates=_record(
-            "estimates", fit.estimates, "std lfsr task_covariance noise fit_variance"
+            "estimates",
+            fit.estimates,
+            "std lfsr task_covariance noise fit_variance noise_dof n_copies near_copies",
         ),
         _elbo=fit.elbo,
         schema=_record("schema", fit.schema, "id na_values not_na decimal other_decimal encoding"),

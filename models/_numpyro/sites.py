@@ -8,7 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy.linalg import solve_triangular
 from jax.scipy.special import log_ndtr
-from numpyro.distributions import Distribution, Normal, TransformedDistribution, constraints
+from numpyro.distributions import (
+    Distribution,
+    MultivariateNormal,
+    Normal,
+    TransformedDistribution,
+    constraints,
+)
 from numpyro.distributions.transforms import Transform
 
 from .._arrays import Array
@@ -85,6 +91,42 @@ class ProbitLabels(Distribution):
 
     def log_prob(self, value: Any, intermediates: Any = None) -> Array:
         return log_ndtr(jnp.where(value > 0, self.location, -self.location))
+
+
+class CorrelatedRows(Distribution):
+    """Rows whose Gaussian cells are jointly normal, and whose other cells are independent.
+
+    The density is that of the cells that ``is_observed`` marks.
+    """
+
+    support = constraints.real_vector
+    pytree_data_fields = ("cells", "location", "root", "is_observed", "is_gaussian")
+
+    def __init__(
+        self,
+        cells: Distribution,
+        location: Array,
+        root: Array,
+        is_observed: Array,
+        is_gaussian: Array,
+    ):
+        self.cells, self.location, self.root = cells, location, root
+        self.is_observed, self.is_gaussian = is_observed, is_gaussian
+        super().__init__(batch_shape=location.shape[:-1], event_shape=location.shape[-1:])
+
+    def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Array:
+        joint_key, own_key = jax.random.split(key)
+        joint = self.location + jax.random.normal(joint_key, self.shape(sample_shape)) @ self.root.T
+        return jnp.where(self.is_gaussian, joint, self.cells.sample(own_key, sample_shape))
+
+    def log_prob(self, value: Any, intermediates: Any = None) -> Array:
+        """A cell outside the joint part counts as a standard normal at 0, which is taken off."""
+        is_joint, identity = self.is_observed & self.is_gaussian, jnp.eye(len(self.root))
+        both = is_joint[..., :, None] & is_joint[..., None, :]
+        normal = MultivariateNormal(0.0, jnp.where(both, self.root @ self.root.T, identity))
+        joint = normal.log_prob(jnp.where(is_joint, value - self.location, 0.0))
+        own = jnp.where(self.is_observed & ~self.is_gaussian, self.cells.log_prob(value), 0.0)
+        return joint + (~is_joint).sum(-1) * np.log(2 * np.pi) / 2 + own.sum(-1)
 
 
 class SideBySide(Distribution):

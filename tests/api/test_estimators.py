@@ -140,14 +140,14 @@ def test_beats_the_lasso_with_honest_error_bars(noise_correlation):
     assert np.mean(selected) >= 0.9
 
 
-def test_large_problems_with_gaps_do_not_learn_shared_noise_as_task_correlation(monkeypatch):
-    monkeypatch.setattr("sbmtl.inference._ep.tuning.AFFORDABLE_WORK", 0)
+def test_shared_noise_with_gaps_is_not_learnt_as_task_correlation():
     truth = simulate(100, 500, 5, 10, noise_correlation=0.6, missing=0.2)
-    guarded, forced = (SparseMultiTaskRegressor(rank=k).fit(truth.X, truth.Y) for k in (None, 5))
-    assert "seem to share noise" in " ".join(guarded.posterior_.notices)
-    assert_allclose(guarded.coef_, SparseMultiTaskRegressor(rank=0).fit(truth.X, truth.Y).coef_)
-    errors = [truth.signal_error(fitted.predict(truth.X_test)) for fitted in (guarded, forced)]
-    assert errors[0] < 0.8 * errors[1]
+    chosen, forced = (
+        SparseMultiTaskRegressor(noise=kind).fit(truth.X, truth.Y) for kind in ("auto", "per_task")
+    )
+    assert chosen.posterior_.model.noise == "correlated"
+    errors = [truth.signal_error(fitted.predict(truth.X_test)) for fitted in (chosen, forced)]
+    assert errors[0] < 0.5 * errors[1]
 
 
 def load(folder, name):

@@ -9,12 +9,13 @@ from scipy import sparse, special, stats
 from sbmtl import Model, priors
 from sbmtl.inference._data.source import read_source
 from sbmtl.inference._ep import tuning
-from sbmtl.inference._ep.complete import shrink_correlation
 from sbmtl.inference._ep.iteration import Controls
 from sbmtl.inference._ep.linear import Cavity
+from sbmtl.inference._ep.marginals import tilted_marginals
+from sbmtl.inference._ep.noise import shrink_correlation
 from sbmtl.inference._ep.run import Runner, make_ep_problem
-from sbmtl.inference._ep.tilted import Tilted, log_evidence, tilted_marginals, tilted_moments
-from sbmtl.inference._ep.updates import update_sites, update_task_covariance
+from sbmtl.inference._ep.tilted import Tilted, log_evidence, tilted_moments
+from sbmtl.inference._ep.updates import update_sites, update_task_covariance, wanted_moments
 from sbmtl.inference._numerics import backend
 from sbmtl.inference._numerics.backend import NUMPY, map_arrays
 from sbmtl.inference._numerics.grid import Grid
@@ -102,7 +103,9 @@ def test_marginals_are_those_of_the_unrotated_mixture(stepped):
     means, variances = backward @ means, backward**2 @ variances
     mean, negative = (p * means).sum(0), (p * special.ndtr(-means / variances**0.5)).sum(0)
     identity = sparse.eye_array(mean.shape[1], format="csr")
-    std, lfsr = tilted_marginals(found.tilted, found.linear.tasks, identity, iteration.settings)
+    std, lfsr = tilted_marginals(
+        found.tilted, found.linear.tasks, identity, iteration.settings
+    ).std_and_lfsr()
     assert_allclose(std**2, (p * (means**2 + variances)).sum(0) - mean**2, rtol=1e-4)
     assert_allclose(lfsr, zero + np.minimum(negative, 1 - zero - negative), atol=1e-7)
 
@@ -117,7 +120,8 @@ def test_an_undamped_site_times_its_cavity_has_the_tilted_moments():
     mean = (p * means).sum(0)
     variance = (p * (means**2 + variances)).sum(0) - mean**2
     moments = tilted_moments(found.tilted, linear.tasks, settings)
-    sites = update_sites(state.sites, linear, Cavity(c, h), moments, 1.0, 1e6, settings)
+    wanted = wanted_moments(found.tilted, moments, linear.tasks, 1e6, settings)
+    sites = update_sites(state.sites, linear, Cavity(c, h), wanted, 1.0, settings)
     precision = 1 / (linear.tasks.variances * sites.ratio * sites.scale)
     assert_allclose(
         (h + precision * (linear.tasks.forward @ sites.location)) / (c + precision), mean

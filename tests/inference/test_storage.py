@@ -140,4 +140,7 @@ def test_format_2_keeps_every_field_of_format_1(path):
         new, old = stored(pack(to_record(read(path)))), stored(file["sbmtl"])
     assert old - new == {("posterior", "_reading")}
     added = {name for tag, name in new - old if tag != "schema"}
-    assert added == {"schema", "feature_model", "prior_weights", "hold_scale"}
+    assert added - {"correction"} == {  # only Gaussian weights have one
+        *("schema", "feature_model", "prior_weights", "hold_scale", "task_specific"),
+        *("noise_dof", "n_copies", "near_copies"),
+    }

@@ -1,0 +1,72 @@
+"""The mean of iterates that circle.
+
+With nearly collinear features EP often has no stable fixed point: an effect passes from one feature
+to its neighbour and back. The mean of the iterates predicts well, and keeps the sparse prior.
+"""
+
+import functools
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from ...models._arrays import Array
+from .._data.problem import Problem
+from .._numerics.backend import add, map_arrays
+from . import tuning
+from .iteration import Iterate, fit_distance
+from .marginals import Marginals, feature_marginals
+from .state import Settings
+
+
+class _Sums(NamedTuple):
+    n_iterates: int
+    means: tuple[Array, Array]  # of W and of the offsets
+    marginals: Marginals
+
+
+def _sums_of(problem: Problem, settings: Settings, found: Iterate) -> _Sums:
+    marginals = feature_marginals(problem, found.tilted, found.linear.tasks, settings)
+    return _Sums(1, (found.state.mean, found.state.offset_mean), marginals)
+
+
+def _size(sums: _Sums) -> float:
+    """Σ W², by the linear stage and by the tilted distribution."""
+    return float((sums.means[0] ** 2).sum() + sums.marginals.second.sum())
+
+
+def _mean(sums: _Sums) -> _Sums:
+    return map_arrays(lambda part: part / sums.n_iterates, sums)
+
+
+def average(
+    problem: Problem,
+    settings: Settings,
+    steadiest: Iterate,
+    iterates: Iterable[Iterate],
+    tol: float,
+) -> tuple[Iterate, Marginals] | None:
+    """The steadiest iterate with the means of all, and their marginals, if two halves of the
+    iterates agree. All are on the host.
+
+    Now and then two near copies swing far apart for a while. Those iterates are left out.
+    """
+    sums_of = functools.partial(_sums_of, problem, settings)
+    usual = sums_of(steadiest)
+    largest = tuning.LARGEST_SWING * _size(usual)
+    halves = [map_arrays(np.zeros_like, usual)] * 2
+    for i, found in enumerate(iterates):
+        if _size(sums := sums_of(found)) < largest:
+            half = i // tuning.AVERAGED_ITERATIONS
+            halves[half] = add(halves[half], sums)
+    if min(half.n_iterates for half in halves) < tuning.AVERAGED_ITERATIONS / 4:
+        return None
+    shifts = map_arrays(np.subtract, *(_mean(half).means for half in halves))
+    distance = fit_distance(shifts, steadiest.noise, steadiest.sensitivity, problem.data)
+    if distance > tuning.AVERAGE_TOLERANCE * tol:
+        return None
+    (_, (mean, offsets), marginals), linear = _mean(add(*halves)), steadiest.linear
+    linear = linear._replace(
+        solution=linear.solution._replace(mean=mean), offsets=linear.offsets._replace(mean=offsets)
+    )
+    return steadiest._replace(linear=linear), marginals

@@ -1,0 +1,133 @@
+"""Groups that act on one task alone.
+
+With probability η a group leaves the shared prior and acts on one task p, chosen uniformly, with
+weights N(0, v). The variance v is a point of a *slab*, in units of the task's noise. Only the
+tilted distribution changes: it gains a component for each task and point.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from scipy.optimize import brentq
+from scipy.special import expit, softmax
+
+from ...models._arrays import Array, namespace
+from .._data.problem import Problem
+from .._numerics.solver import TaskRotation
+from . import tuning
+from .linear import Cavity
+from .state import Search, Settings
+
+_LEAST_SHIFT = -500.0
+
+
+class OneTask(NamedTuple):
+    cavity: Cavity  # of an unrotated weight while its feature's other weights are zero, P×D
+    variances: Array  # v, (points, P)
+    log_evidence: Array  # ln of the mean of L over tasks, (points, Q)
+    probabilities: Array  # that the group acts on one task with this point, (points, Q)
+
+
+class Component(NamedTuple):
+    """Of one point: the probability that a weight's group acts on that weight's task alone, and
+    the weight's normal distribution if so. Each is P×D.
+    """
+
+    probability: Array
+    mean: Array
+    variance: Array
+
+
+def _log_likelihoods(cavity: Cavity, variances: Array, settings: Settings) -> Array:
+    """ln L_pi = Σ_j (h²s − ln(1 + vc))/2 with s = v/(1 + vc), relative to zero weights: P×Q."""
+    xp, one_plus_vc = namespace(variances), 1 + variances[:, None] * cavity.precision
+    twice = cavity.linear**2 * variances[:, None] / one_plus_vc - xp.log(one_plus_vc)
+    return settings.group_sums(twice) / 2
+
+
+def one_task_evidence(
+    cavity: Cavity, tasks: TaskRotation, slab: Array, noise: Array, settings: Settings
+) -> OneTask:
+    """With f = F[:, p], weight p alone has the cavity h = Σ_k f_k h_k and c = Σ_k f_k² c_k.
+
+    The probabilities are left at zero.
+    """
+    xp, k = namespace(cavity.linear), settings.class_of_task
+    by_class = (tasks.forward**2).T @ np.eye(settings.n_classes)[k]
+    alone = Cavity(by_class @ cavity.precision, tasks.forward.T @ cavity.linear)
+    variances, log_means = xp.outer(slab, xp.diag(noise)), []
+    for of_point in variances:
+        logs = _log_likelihoods(alone, of_point, settings)
+        largest = logs.max(0)
+        log_means.append(largest + xp.log(xp.exp(logs - largest).mean(0)))
+    log_evidence = xp.stack(log_means)
+    return OneTask(alone, variances, log_evidence, xp.zeros_like(log_evidence))
+
+
+def components(one_task: OneTask, settings: Settings) -> Iterator[Component]:
+    """Given the task and the point, a weight is N(hs, s)."""
+    xp, (c, h) = namespace(one_task.variances), one_task.cavity
+    for variances, log_mean, probabilities in zip(*one_task[1:], strict=True):
+        relative = xp.exp(_log_likelihoods(one_task.cavity, variances, settings) - log_mean)
+        s = 1 / (1 / variances[:, None] + c)
+        yield Component(settings.by_feature(relative * (probabilities / len(c))), h * s, s)
+
+
+def rotated_moments(
+    one_task: OneTask, tasks: TaskRotation, settings: Settings
+) -> tuple[Array, Array]:
+    """What these components add to ⟨w⟩ and ⟨w²⟩ of the rotated weights, P×D."""
+    first = second = namespace(one_task.variances).zeros_like(one_task.cavity.linear)
+    for probability, mean, variance in components(one_task, settings):
+        first, second = first + probability * mean, second + probability * (mean**2 + variance)
+    return tasks.forward @ first, tasks.forward**2 @ second
+
+
+class Slab:
+    """The prior of η and of v, on the host.
+
+    The slab's masses are log-normal around a centre. That is log-uniform, the odds of η have a
+    density ∝ 1/odds², and both are summed over a table. The slab stays above what the data can
+    detect, or η would not be identified.
+    """
+
+    def __init__(self, problem: Problem):
+        hierarchy, layout, total = problem.hierarchy, problem.layout, problem.data.total
+        target_variance = problem.data.target_variance.mean()
+        unit = 2 * problem.weight_variance * len(layout.order) / target_variance  # 1/Var(x)
+        smallest, least_centre = (
+            count / total for count in (tuning.SLAB_SMALLEST, tuning.SLAB_LEAST_CENTRE)
+        )
+        largest = max(tuning.SLAB_LARGEST, least_centre)
+        points = np.geomspace(smallest, largest, tuning.SLAB_POINTS)
+        centres = np.geomspace(least_centre, largest, tuning.SLAB_CENTRES)
+        masses = softmax(-(np.log(points / centres[:, None]) ** 2) / 2, axis=1)
+        least_share = tuning.FEWEST_ONE_TASK_GROUPS / len(layout.sizes)
+        shares = np.geomspace(least_share, tuning.LARGEST_SHARE, tuning.SHARE_POINTS)
+        self.points = unit * points
+        self.table = np.kron((shares / (1 - shares))[:, None], masses)  # of odds, (rows, points)
+        weights = hierarchy.prior_weights
+        self.weights = np.ones(1) if weights is None else weights[layout.group_order]
+
+    def update(self, search: Search, evidence: np.ndarray, shared: np.ndarray) -> Search:
+        """The posterior mean odds of each point, given its evidence, (points, Q), and each group's
+        evidence under the shared prior.
+
+        The odds are lowered if the number of such groups would otherwise leap. Until an effect is
+        fitted, each of its neighbours looks like one too, and all together would overshoot it.
+        """
+        weighted = self.weights * evidence
+        marginals = (shared + self.table @ weighted) / (
+            1 + np.outer(self.table.sum(1), self.weights)
+        )
+        odds = softmax(np.log(marginals).sum(1) - np.log(self.table.sum(1))) @ self.table
+        log_odds = np.log(odds @ weighted + 1e-300) - np.log(shared + 1e-300)
+
+        def count(shift: float) -> float:
+            return expit(log_odds + shift).sum()
+
+        most, shift = tuning.ONE_TASK_GROWTH * max(float(search.n_alone), 0.5), 0.0
+        if count(0.0) > most:
+            shift = max(brentq(lambda shift: count(shift) - most, -1500, 0), _LEAST_SHIFT)
+        return search._replace(odds=odds * np.exp(shift), n_alone=np.array(count(shift)))

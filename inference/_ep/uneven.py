@@ -1,0 +1,102 @@
+"""The variances of a task whose observed rows are unlike the rest.
+
+The linear stage gives every row of task p one precision π_p. That leaves the means exact, but a
+feature that is never seen with the task looks as well known as any other. So once EP has stopped,
+each task with gaps has Σ_n (π_np − π_p) x_n x_nᵀ added to its precision, along the axes that the
+data help to determine.
+"""
+
+import dataclasses
+import math
+
+import numpy as np
+from scipy.linalg import block_diag
+
+from ...models._arrays import Array
+from ...models._constants import OFFSET_VARIANCE
+from ...models.likelihoods import TaskLikelihoods
+from .._data.batches import Batch, open_batches
+from .._data.problem import Problem
+from .._numerics.backend import NUMPY
+from .._results.weights import Correction, GaussianWeights
+from . import tuning
+from .cells import CellPosterior, cell_posterior, cell_sites
+from .iteration import Iterate
+
+_MOST_FLOATS = 1e7
+
+
+def _excess_precisions(
+    batch: Batch,
+    q: CellPosterior,
+    axes: np.ndarray,
+    tasks: np.ndarray,
+    is_wide: bool,
+    likelihoods: TaskLikelihoods,
+) -> np.ndarray:
+    """Σ_n (π_np − π_p) z_n z_nᵀ for each of these tasks, with z the row along the axes."""
+    precision = cell_sites(batch, q, is_wide, likelihoods).precision
+    excess = np.where(np.isnan(batch.targets), 0, precision) - 1 / q.site_noise
+    z = np.hstack([batch.features @ axes, batch.offsets])
+    return np.stack([z.T * (batch.frequencies * excess[:, p]) @ z for p in tasks])
+
+
+def _prior_kept(weights: GaussianWeights, unit_axes: Array) -> np.ndarray:
+    """The share of the sites' precision that stands for a prior, (A + offsets)².
+
+    The sites have been narrowed by data that the task may not have. Without those data, a feature's
+    weight could be as large as the other tasks' are.
+    """
+    covariance, n_shrunk = weights.covariance, unit_axes.shape[1]
+    by_task = (covariance.task_basis**2 @ (1 / covariance.task_precision)).mean()
+    site_variances = by_task * covariance.roots[0].ravel() ** 2
+    kept = site_variances / np.maximum(site_variances, (weights.mean[:, :n_shrunk] ** 2).mean(0))
+    return block_diag(unit_axes * kept @ unit_axes.T, np.eye(weights.offset_variance.shape[1]))
+
+
+def corrected(
+    problem: Problem, last: Iterate, weights: GaussianWeights
+) -> tuple[GaussianWeights, list[str]]:
+    """The weights with a correction for each task that has gaps, and a notice if it is partial.
+
+    In units of the factored deviations, the data have the precision diag(t) and the prior K, and
+    the covariance gains (K + diag(t) + excess)⁻¹ − (K + diag(t))⁻¹.
+    """
+    tasks = np.flatnonzero(problem.source.has_gaps[problem.preprocessing.fitted])
+    if not len(tasks):
+        return weights, []
+    covariance, backward = weights.covariance, last.linear.tasks.backward
+    site_noise = backward @ backward.T
+    variances = covariance.task_basis[tasks] ** 2 @ covariance.axis_variances()
+    shares = variances * covariance.spectrum / np.diag(site_noise)[tasks, None]
+    n_wanted = np.count_nonzero(shares.max(0) > tuning.LEAST_DATA_SHARE)
+    n_affordable = math.isqrt(int(_MOST_FLOATS / len(tasks)))
+    chosen = np.argsort(-shares.max(0))[: min(n_wanted, n_affordable)]
+    unit_axes, of_offsets = covariance.unit_axes(chosen), weights.offset_variance[tasks]
+
+    batches = open_batches(problem, NUMPY)
+    pseudo_data = last.state.pseudo_data._replace(site_noise=site_noise, noise=last.noise)
+    excess = batches.sum(
+        _excess_precisions,
+        cell_posterior(last.linear, pseudo_data, batches.is_wide),
+        covariance.roots[0][:, 0] * unit_axes.T,
+        tasks,
+        likelihoods=problem.hierarchy.likelihoods,
+    )
+    std = np.sqrt(np.hstack([variances[:, chosen], of_offsets]))
+    of_prior = np.sqrt(
+        np.hstack([1 - shares[:, chosen], of_offsets / OFFSET_VARIANCE]).clip(1e-12, 1)
+    )
+    pooled = _prior_kept(weights, unit_axes) * of_prior[:, :, None] * of_prior[:, None, :]
+    pooled += (1 - of_prior**2 + 1e-12)[:, None, :] * np.eye(std.shape[1])
+    true = pooled + excess * std[:, :, None] * std[:, None, :]
+    gains, vectors = np.linalg.eigh(np.linalg.inv(true) - np.linalg.inv(pooled))
+    ratios = np.maximum(1 + gains, tuning.NARROWEST_CORRECTION)
+    task, r = np.nonzero(np.abs(np.log(ratios)) > np.log(tuning.LEAST_CORRECTION))
+    correction = Correction(chosen, tasks[task], ratios[task, r], vectors[task, :, r])
+    notice = (
+        f"With {len(tasks):,} tasks that have gaps, their deviations allow for which rows are "
+        f"missing along only {n_affordable:,} of {n_wanted:,} directions, and can be too small."
+    )
+    weights = dataclasses.replace(weights, correction=correction if len(task) else None)
+    return weights, [notice] if n_wanted > n_affordable else []

@@ -1,0 +1,107 @@
+"""Copies, near copies, and the fits that they keep from settling."""
+
+import numpy as np
+import pytest
+from helpers import fit, small_problem
+from numpy.testing import assert_allclose
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.linear_model import RidgeCV
+
+import sbmtl
+from sbmtl import SparseMultiTaskRegressor
+from sbmtl.inference._ep import tuning
+
+
+@pytest.mark.parametrize("n_features", [6, 60], ids=["tall", "wide"])
+def test_copies_divide_one_weight_and_its_probability(n_features, tmp_path):
+    X, Y, _ = small_problem(40, n_features)
+    doubled = np.column_stack([X, 3 - 2 * X[:, 0], X[:, 0].astype(np.float32)])
+    fit("ep", doubled, Y).save(tmp_path / "m.nc")
+    tied, single = sbmtl.load(tmp_path / "m.nc"), fit("ep", X, Y, prior_weights={"x0": 3.0})
+    copies = [0, n_features, n_features + 1]
+    assert_allclose(tied.coef[:, copies], np.outer(single.coef[:, 0], [1, -0.5, 1]) / 3, rtol=0.02)
+    assert_allclose(tied.lfsr[:, copies], 2 / 3, atol=1e-6)
+    assert_allclose(tied.coef_std[:, 0], np.abs(single.coef[:, 0]) * 2**0.5 / 3, rtol=0.03)
+    assert tied.support()[copies].all()
+    assert tied.model.groups is None
+    assert tied.model.prior_weights is None
+    named = tied.summary().loc["x0", "near_copies"].split("; ")
+    assert set(named) == {f"x{j}" for j in copies[1:]}
+    assert "exact copy" in " ".join(tied.notices)
+
+
+def test_groups_that_overlap_stay_apart():
+    def error(jitter):
+        rng = np.random.default_rng(5)
+        distinct, W = rng.normal(size=(500, 81)), np.zeros((81, 3))
+        W[8:13] = rng.normal(size=(5, 3))
+        X = distinct[:, (4 * np.arange(20)[:, None] + np.arange(5)).ravel()]
+        X, signal = X + jitter * rng.normal(size=X.shape), distinct @ W
+        groups = np.repeat(np.arange(20), 5)
+        found = fit("ep", X[:60], signal[:60] + rng.normal(size=(60, 3)) / 2, groups=groups)
+        assert found.model.groups == tuple(groups)
+        assert set(groups[found.support()]) == {2}
+        return np.mean((found.predict(X[60:]) - signal[60:]) ** 2)
+
+    assert error(0.0) < 2 * error(0.01)
+
+
+@pytest.mark.parametrize(("n_rows", "n_features"), [(60, 20), (200, 100), (1000, 20)])
+@pytest.mark.parametrize("missing", [0.0, 0.1])
+def test_the_contrast_of_two_near_copies_is_found(n_rows, n_features, missing):
+    rng = np.random.default_rng(42)
+    X = rng.normal(size=(n_rows + 500, n_features))
+    X[:, 1] = X[:, 0] + 0.1 * X[:, 1]
+    Y = 10 * (X[:, [0]] - X[:, [1]]) + 0.5 * rng.normal(size=(len(X), 2))
+    seen = np.where(rng.random((n_rows, 2)) < missing, np.nan, Y[:n_rows])
+    ours = SparseMultiTaskRegressor().fit(X[:n_rows], seen)
+    ridge = RidgeCV(np.logspace(-6, 6, 25)).fit(X[:n_rows], Y[:n_rows])
+    errors = [np.mean((model.predict(X[n_rows:]) - Y[n_rows:]) ** 2) for model in (ours, ridge)]
+    assert errors[0] < 1.1 * errors[1]
+    assert ("stuck" in " ".join(ours.posterior_.notices)) == (n_rows < 1000)
+
+
+def near_copies(jitter):
+    rng = np.random.default_rng(1)
+    X = rng.normal(size=(100, 30))
+    X[:, 1:4] = X[:, [0]] + jitter * X[:, 1:4]
+    signal = X[:, [0]] * [1, -1, 0.7] + X[:, [5]]
+    return X, signal + rng.normal(size=signal.shape), signal
+
+
+def test_iterates_that_circle_are_averaged_under_the_sparse_prior():
+    X, Y, signal = near_copies(0.01)
+    found = fit("ep", X, Y)
+    assert "circle" in " ".join(found.notices)
+    assert found.model.prior.omega > -0.1
+    alone = fit("ep", np.delete(X, [1, 2, 3], axis=1), Y)
+    assert_allclose(found.coef[:, :4].sum(1), alone.coef[:, 0], atol=0.05)
+    assert np.mean((found.predict(X) - signal) ** 2) < 0.06
+    assert found.lfsr[:, :4].min() > 0.3
+
+
+def test_an_average_that_is_not_steady_is_not_reported(monkeypatch):
+    monkeypatch.setattr(tuning, "AVERAGE_TOLERANCE", 0)
+    monkeypatch.setattr(tuning, "RESTARTS", tuning.RESTARTS[:1])
+    with pytest.warns(ConvergenceWarning, match="steadiest iterate"):
+        assert not fit("ep", *near_copies(0.01)[:2]).converged
+
+
+@pytest.mark.parametrize(("jitter", "is_named"), [(0.1, True), (0.7, False)])
+def test_near_copies_are_named_only_if_the_data_cannot_tell_them_apart(jitter, is_named):
+    found = fit("ep", *near_copies(jitter)[:2])
+    assert ("near copy" in " ".join(found.notices)) == is_named
+    assert ("near_copies" in found.summary()) == is_named
+    if is_named:
+        named = found.summary()["near_copies"]
+        assert set(named["x0"].split("; ")) == {"x1", "x2", "x3"}
+        assert named["x5"] == ""
+
+
+@pytest.mark.slow
+def test_true_variants_are_selected_among_linked_ones(data_folder):
+    data = np.load(data_folder / "n3finemapping.npz")
+    with pytest.warns(UserWarning, match="robust deviations"):
+        fitted = SparseMultiTaskRegressor().fit(data["X"], data["Y"])
+    assert fitted.support_[[652, 794]].all()
+    assert fitted.support_.sum() <= 6

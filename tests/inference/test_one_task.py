@@ -1,0 +1,153 @@
+"""Groups that act on one task alone."""
+
+import dataclasses
+import itertools
+import re
+
+import jax
+import numpy as np
+import pytest
+from helpers import fit
+from numpy.testing import assert_allclose
+from numpyro.infer import Predictive
+from scipy import sparse, special, stats
+from test_ep_steps import third_iteration
+
+import sbmtl
+from sbmtl.inference._ep.marginals import tilted_marginals
+from sbmtl.inference._ep.one_task import Slab
+from sbmtl.inference._ep.state import Search
+from sbmtl.inference._ep.tilted import tilted_moments
+from sbmtl.inference._ep.updates import wanted_moments
+
+
+def lone_effects(n_rows=150, n_features=60, n_tasks=12, size=0.6, seed=0):
+    """Feature p acts on task p, for the first six. Returns X, Y and W."""
+    rng = np.random.default_rng(seed)
+    X, W = rng.normal(size=(n_rows, n_features)), np.zeros((n_tasks, n_features))
+    lone = np.arange(min(6, n_tasks, n_features))
+    W[lone, lone] = size
+    return X, X @ W.T + rng.normal(size=(n_rows, n_tasks)), W
+
+
+@pytest.mark.parametrize("groups", [None, [0, 0, 1, 2, 2, 2]], ids=["single", "grouped"])
+def test_the_tilted_distribution_is_that_of_enumeration(groups):
+    """Each component is a dense Gaussian prior on a feature's weights, in unrotated tasks."""
+    X, Y, _ = lone_effects(40, 6, 4, size=1.0)
+    iteration, state, found = third_iteration(
+        X + X[:, [0]] / 2, Y + Y[:, [0]] / 2, rank=2, groups=groups, task_specific=True
+    )
+    tilted, tasks, settings = found.tilted, found.linear.tasks, iteration.settings
+    sigma = tasks.backward * tasks.variances @ tasks.backward.T
+    lone = itertools.product(iteration.slab.points, range(4))
+    priors = [0 * sigma, *(v * sigma for v in tilted.grid)]
+    priors += [v * np.diag(state.pseudo_data.noise.diagonal() * np.eye(4)[p]) for v, p in lone]
+    prior, search = iteration.scale_prior, found.state.search
+    grid = prior.grid(tasks, state.search)
+    masses = prior.joint(search, np.ones((1 + len(tilted.grid), 1)), grid)[:, 0]
+    masses = np.append(masses, np.repeat(search.odds, 4) / 4)
+
+    c, h = tilted.cavity.precision[settings.class_of_task], tilted.cavity.linear
+    precisions = np.einsum("kp,kj,kq->jpq", tasks.forward, c, tasks.forward)
+    estimates = np.linalg.solve(precisions, (tasks.forward.T @ h).T[..., None])
+    totals = np.array(priors)[:, None] + np.linalg.inv(precisions)  # (components, D, P, P)
+    gains = np.array(priors)[:, None] @ np.linalg.inv(totals)
+    means, covariances = (gains @ estimates)[..., 0], gains @ np.linalg.inv(precisions)
+    logs = -(estimates.mT @ np.linalg.solve(totals, estimates))[..., 0, 0]
+    logs = (logs - np.linalg.slogdet(totals)[1]) / 2
+    group = iteration.problem.layout.group_of_column[iteration.problem.layout.order]
+    p = special.softmax(np.log(masses + 1e-300)[:, None] + logs @ (group == group[:, None]), axis=0)
+    assert 0.01 < p[1 + len(tilted.grid) :].sum(0).max() < 0.999
+
+    mean = np.einsum("cj,cjp->pj", p, means)
+    second = np.einsum("cj,cjpq->jpq", p, covariances + means[..., None] * means[..., None, :])
+    moments = tilted_moments(tilted, tasks, settings)
+    wanted = wanted_moments(tilted, moments, tasks, 4.0, settings)
+    rotated = np.einsum("kp,jpq,kq->kj", tasks.forward, second, tasks.forward)
+    assert_allclose(wanted.mean, tasks.forward @ mean, atol=1e-8)
+    assert_allclose(wanted.variance, settings.class_means(rotated - wanted.mean**2), rtol=1e-6)
+
+    spreads = np.sqrt(np.einsum("cjpp->cjp", covariances).clip(0))
+    z = means / np.where(spreads > 1e-12, spreads, np.nan)
+    signs = [np.einsum("cj,cjp->pj", p, np.nan_to_num(stats.norm.cdf(s * z))) for s in (1, -1)]
+    marginals = tilted_marginals(tilted, tasks, sparse.eye_array(6, format="csr"), settings)
+    std, lfsr = marginals.std_and_lfsr()
+    assert_allclose(std**2, np.einsum("jpp->pj", second) - mean**2, rtol=1e-4)
+    assert_allclose(lfsr, 1 - np.maximum(*signs), atol=1e-6)
+
+
+def test_the_share_follows_the_evidence_but_grows_slowly():
+    X, Y, _ = lone_effects()
+    slab = Slab(third_iteration(X, Y, task_specific=True)[0].problem)
+    evidence, shared = np.full((len(slab.points), 60), 1e-9), np.ones(60)
+    evidence[:, :12], shared[:12] = 1.0, 1e-9
+    search, counts = Search(*np.zeros((3, 0))), []
+    for _ in range(5):
+        search = slab.update(search, evidence, shared)
+        counts.append(search.n_alone)
+    assert_allclose(counts, [1, 2, 4, 8, 12], rtol=1e-3)
+    assert search.odds.sum() == pytest.approx(12 / 48, 0.15)
+
+
+def test_lone_effects_are_found_and_kept_to_their_tasks():
+    X, Y, W = lone_effects()
+    shared, specific = (fit("ep", X, Y, task_specific=on) for on in (False, True))
+    assert np.sum((specific.coef - W) ** 2) < np.sum((shared.coef - W) ** 2) / 3
+    assert ((specific.lfsr < 0.05) == (W != 0)).all()
+    assert re.match("[67] group.* act on one task alone", specific.notices[0])
+    scales = specific.to_arviz(draws=200)["posterior"]["scale"].median(["chain", "draw"]).values
+    assert scales[:6].min() > 100 * np.median(scales[6:])
+
+
+def test_labels_gain_too_and_shared_effects_lose_nothing():
+    X, Y, W = lone_effects(300, size=0.8)
+    errors = [
+        np.sum((sbmtl.SparseMultiTaskClassifier(task_specific=on).fit(X, Y > 0).coef_ - W) ** 2)
+        for on in (None, False)
+    ]
+    assert errors[0] < errors[1] / 3
+    truth = sbmtl.datasets.simulate(100, 200, 5, 6, r_squared=0.7)
+    on, off = (fit("ep", truth.X, truth.Y, task_specific=on) for on in (True, False))
+    assert_allclose(on.coef, off.coef, atol=0.01)
+
+
+def test_only_ep_defaults_to_them_and_vi_refuses_them():
+    X, Y, _ = lone_effects(40, 6, 2)
+    assert not sbmtl.Model(sbmtl.priors.Laplace()).task_specific
+    assert sbmtl.SparseMultiTaskRegressor().fit(X, Y).posterior_.model.task_specific
+    with pytest.raises(ValueError, match=r"task_specific=True\. fit_ep or fit_nuts can"):
+        sbmtl.SparseMultiTaskRegressor(method="vi", task_specific=True).fit(X, Y)
+    with pytest.raises(ValueError, match="task_specific=False"):
+        fit("nuts", X, Y, task_specific=True, options={"collapse": True})
+
+
+def test_the_program_adds_a_sparse_term_to_all_but_the_covariates():
+    model = sbmtl.Model(sbmtl.priors.Laplace(chi=2.0), rank=0, groups=[1, 0, 1, 2], covariates=[1])
+    model = dataclasses.replace(model, task_specific=True)
+    draws = Predictive(model, num_samples=400)(jax.random.key(0), np.eye(4), n_tasks=3)
+    added = np.abs(draws["W"] - draws["W_shared"])
+    assert not added[..., 1].any()
+    assert np.median(added[..., 0]) < 0.02
+    assert added.max() > 0.5
+    logs = np.log(added[..., [0, 2, 3]] / draws["one_task_scale"][:, None, None] + 1e-12)
+    same_group, other = np.corrcoef(logs.reshape(-1, 3).T)[0, 1:]
+    assert same_group > 0.4 > 0.15 > other
+
+
+@pytest.mark.slow
+def test_nuts_finds_the_lone_effects_that_ep_does():
+    X, Y, W = lone_effects(100, 10, 6, size=0.8)
+    ep = fit("ep", X, Y, task_specific=True)
+    prior = sbmtl.priors.Laplace()
+    options = {"target_accept": 0.97, "draws": 400, "warmup": 300}
+    nuts = fit("nuts", X, Y, prior=prior, task_specific=True, options=options)
+    least_squares = np.linalg.lstsq(X, Y)[0].T
+    assert np.sum((nuts.coef - ep.coef) ** 2) < np.sum((least_squares - ep.coef) ** 2) / 5
+    assert (nuts.lfsr[W != 0] < 0.01).all()
+
+
+def test_a_marker_of_one_transcript_in_mice(data_folder):
+    data = np.load(data_folder / "mice_eqtl.npz")
+    with pytest.warns(UserWarning, match="robust deviations"):
+        fitted = sbmtl.SparseMultiTaskRegressor().fit(data["X"], data["Y"])
+    assert fitted.coef_[72, list(data["feature_names"]).index("D4Mit17")] < -0.25
