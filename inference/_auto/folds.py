@@ -20,6 +20,20 @@ def _assign_folds(problem: Problem, whole: Chunk, n_folds: int) -> np.ndarray:
     return np.unique(np.concatenate(sizes).astype(np.float32), return_inverse=True)[1] % n_folds
 
 
+def _fit_fold(runner: Runner, problem: Problem, noise: str) -> tuple[np.ndarray, np.ndarray]:
+    """W and the intercept in the user's units, from a brief fit."""
+    record = problem.preprocessing
+    if not problem.n_tasks:
+        return record.user_weights(np.zeros((0, len(record.x_mean) + 1)))
+    max_iter, tol = (
+        min(runner.max_iter, tuning.PROBE_ITERATIONS),
+        tuning.FOLD_TOLERANCE * runner.tol,
+    )
+    brief = Runner.of(problem, runner.backend, max_iter, tol, runner.progress)
+    linear = brief.run(noise).last.linear
+    return record.user_weights(np.hstack([linear.solution.mean, linear.offsets.mean]))
+
+
 def held_out_errors(runner: Runner, noise: str) -> np.ndarray:
     """Each fitted task's sum of squared errors on rows that it has not seen, in internal units.
 
@@ -35,18 +49,7 @@ def held_out_errors(runner: Runner, noise: str) -> np.ndarray:
         if summary.total < tuning.FOLDS or not summary.columns.total.all():
             return np.full(problem.n_tasks, np.inf)
         part = source._replace(summary=summary, rows=local_rows(training), whole=training)
-        smaller = make_ep_problem(problem.declared, part)
-        weights = np.zeros((0, len(record.x_mean) + 1))
-        if smaller.n_tasks:
-            tol = tuning.FOLD_TOLERANCE * runner.tol
-            max_iter = min(runner.max_iter, tuning.PROBE_ITERATIONS)
-            linear = (
-                Runner.of(smaller, runner.backend, max_iter, tol, runner.progress)
-                .run(noise)
-                .last.linear
-            )
-            weights = np.hstack([linear.solution.mean, linear.offsets.mean])
-        coef, intercept = smaller.preprocessing.user_weights(weights)
+        coef, intercept = _fit_fold(runner, make_ep_problem(problem.declared, part), noise)
         for X, Y, frequencies in test.split():
             errors += frequencies @ np.nan_to_num(Y - X @ coef.T - intercept) ** 2
     return (errors / record.y_scale**2)[record.fitted]

@@ -26,6 +26,7 @@ class Controls(NamedTuple):
     damping: float
     cap: float  # see ``tuning.SITE_CAP``
     bounds: np.ndarray  # of the hyperparameters
+    growth: float = tuning.ONE_TASK_GROWTH
 
 
 class Iterate(NamedTuple):
@@ -95,7 +96,7 @@ class Iteration:
         if self.slab is not None:
             shared = prior.joint(search, evidence, grid).sum(0)
             alone = np.exp(logs_alone - largest)
-            search = self.slab.update(search, alone, shared)
+            search = self.slab.update(search, alone, shared, controls.growth)
             alone *= np.outer(search.odds, self.slab.weights)
 
         search = prior.update(

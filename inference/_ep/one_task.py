@@ -110,12 +110,14 @@ class Slab:
         weights = hierarchy.prior_weights
         self.weights = np.ones(1) if weights is None else weights[layout.group_order]
 
-    def update(self, search: Search, evidence: np.ndarray, shared: np.ndarray) -> Search:
+    def update(
+        self, search: Search, evidence: np.ndarray, shared: np.ndarray, growth: float
+    ) -> Search:
         """The posterior mean odds of each point, given its evidence, (points, Q), and each group's
         evidence under the shared prior.
 
-        The odds are lowered if the number of such groups would otherwise leap. Until an effect is
-        fitted, each of its neighbours looks like one too, and all together would overshoot it.
+        The odds are lowered if the number of such groups would grow by more than ``growth``. Until
+        an effect is fitted, each of its neighbours looks like one too, and all would overshoot it.
         """
         weighted = self.weights * evidence
         marginals = (shared + self.table @ weighted) / (
@@ -127,7 +129,7 @@ class Slab:
         def count(shift: float) -> float:
             return expit(log_odds + shift).sum()
 
-        most, shift = tuning.ONE_TASK_GROWTH * max(float(search.n_alone), 0.5), 0.0
+        most, shift = growth * max(float(search.n_alone), 0.5), 0.0
         if count(0.0) > most:
             shift = max(brentq(lambda shift: count(shift) - most, -1500, 0), _LEAST_SHIFT)
         return search._replace(odds=odds * np.exp(shift), n_alone=np.array(count(shift)))

@@ -36,9 +36,7 @@ class Result(NamedTuple):
     least_shape: float  # above zero after a restart that raised it
     controls: Controls  # as they ended
     was_stuck: bool = False
-    averaged: Marginals | None = (
-        None  # over iterates that circle; so then are the means of ``last``
-    )
+    averaged: Marginals | None = None  # if the iterates circle; ``last`` then has their means
 
 
 class _Progress(NamedTuple):
@@ -54,25 +52,36 @@ class _Progress(NamedTuple):
         progress = self._replace(state=latest.state, latest=latest, n_done=self.n_done + 1)
         is_steadier = self.best is None or latest.change < self.best.change
         if np.isfinite(latest.change) and (is_steadier or self.n_done < tuning.FEWEST_ITERATIONS):
-            return progress._replace(best=latest, since_best=0)
+            controls = self.controls._replace(growth=tuning.ONE_TASK_GROWTH)
+            return progress._replace(best=latest, since_best=0, controls=controls)
         controls = self.controls._replace(
-            damping=min(self.controls.damping, tuning.STALLED_DAMPING)
+            damping=min(self.controls.damping, tuning.STALLED_DAMPING), growth=tuning.STALLED_GROWTH
         )
         if self.since_best >= tuning.STALLED_ITERATIONS and may_lower_cap:
             controls = controls._replace(cap=tuning.STALLED_SITE_CAP)
         return progress._replace(controls=controls, since_best=self.since_best + 1)
 
 
-def _has_stalled(changes: list[float]) -> bool:
-    """Whether the latest changes are no smaller than an earlier one.
+def _has_diverged(change: float, least: float, n_alone: float) -> bool:
+    """With many one-task effects a burst counts too: the fit may come back from it, but with huge
+    weights that cancel and never shrink.
+    """
+    is_burst = change > max(tuning.BURST, tuning.BURST_GROWTH * least)
+    return not change < tuning.DIVERGED or (is_burst and n_alone > tuning.BURST_EFFECTS)
 
-    Among changes that jump about, a slightly smaller one is no sign of progress.
+
+def _has_stalled(changes: list[float]) -> bool:
+    """Whether the latest changes are hardly smaller than an earlier one.
+
+    Among changes that jump about, only a much smaller one is a sign of progress.
     """
     earlier, recent = changes[: -tuning.PATIENCE], np.array(changes[-tuning.PATIENCE :])
     if not earlier:
         return False
     jumps = np.mean(recent[1:] > tuning.JUMP * recent[:-1]) > tuning.JUMPING_SHARE
-    return bool(recent.min() >= (tuning.JUMPING_PROGRESS if jumps else 1) * min(earlier))
+    return bool(
+        recent.min() >= (tuning.JUMPING_PROGRESS if jumps else tuning.PROGRESS) * min(earlier)
+    )
 
 
 def make_ep_problem(model: Model, source: Source) -> Problem:
@@ -152,8 +161,6 @@ class Runner:
             return None
         if judged[-1] < self.tol:
             return Status.CONVERGED
-        if judged[-1] > tuning.DIVERGED:
-            return Status.UNSTABLE
         return Status.CIRCLING if _has_stalled(judged) else None
 
     def _step(self, iteration: Iteration, progress: _Progress) -> tuple[_Progress, float]:
@@ -161,6 +168,10 @@ class Runner:
             latest = iteration.step(progress.state, progress.controls)
         except np.linalg.LinAlgError:  # NumPy's way of giving the NaN that JAX gives
             return progress, np.nan
+        if progress.best is not None and progress.n_done >= tuning.FEWEST_ITERATIONS:
+            n_alone = float(latest.state.search.n_alone)
+            if _has_diverged(latest.change, progress.best.change, n_alone):
+                return progress, np.inf
         may_lower_cap = bool(self.problem.hierarchy.likelihoods.has_noise.any())
         return progress.after(latest, may_lower_cap), latest.change
 
@@ -173,7 +184,7 @@ class Runner:
             for _ in range(2 * tuning.AVERAGED_ITERATIONS):
                 progress, change = self._step(iteration, progress)
                 changes.append(change)
-                if progress.latest is None or not self.tol <= change < tuning.DIVERGED:
+                if progress.latest is None or not self.tol <= change < np.inf:
                     return
                 yield to_host(progress.latest)
 

@@ -68,12 +68,14 @@ FOLDS, SATURATED_MARGIN, SATURATED_DEVIANCE = 3, 0.1, 6.0
 # These change only the path to a fixed point, and where along it a fit stops.
 
 FEWEST_ITERATIONS = 5
-PATIENCE = 20
-"""Iterations without a steadier iterate, before a fit is taken to circle."""
-JUMP, JUMPING_SHARE, JUMPING_PROGRESS = 1.2, 0.2, 0.5
-"""If the change grows this much in this share of them, a steadier one must be below the third."""
+PATIENCE, PROGRESS = 20, 0.98
+"""A fit circles if this many iterations bring no change below this share of the least before."""
+JUMP, JUMPING_SHARE, JUMPING_PROGRESS = 1.1, 0.2, 0.5
+"""If the change grows this much in this share of them, the third takes the place of that."""
 DIVERGED = 10.0
 """A change above this ends an attempt."""
+BURST, BURST_GROWTH, BURST_EFFECTS = 0.3, 4.0, 10
+"""So does one above the first and this many times the least, with this many one-task effects."""
 PROBE_ITERATIONS = 30
 """The most that a fit gets before the noise is chosen, or within a fold."""
 STALLED_ITERATIONS = 2
@@ -93,7 +95,7 @@ SMALLEST_NOISE_UNIT = 1e-3
 
 SEARCH_INERTIA = 0.25
 TRUST_RADIUS, TRUST_GROWTH = 1.0, 1.2
-ONE_TASK_GROWTH = 2.0
+ONE_TASK_GROWTH, STALLED_GROWTH = 2.0, 1.05
 """The most that the number of one-task effects grows by in one iteration."""
 LOG_SIZE_BOUND = 100.0
 LONGEST_STEP, STEP_GROWTH = 0.8, 1.5

@@ -10,6 +10,7 @@ from sklearn.linear_model import RidgeCV
 import sbmtl
 from sbmtl import SparseMultiTaskRegressor
 from sbmtl.inference._ep import tuning
+from sbmtl.inference._ep.run import _has_diverged, _has_stalled
 
 
 @pytest.mark.parametrize("n_features", [6, 60], ids=["tall", "wide"])
@@ -96,6 +97,13 @@ def test_near_copies_are_named_only_if_the_data_cannot_tell_them_apart(jitter, i
         named = found.summary()["near_copies"]
         assert set(named["x0"].split("; ")) == {"x1", "x2", "x3"}
         assert named["x5"] == ""
+
+
+def test_circling_and_bursts_are_told_from_slow_progress():
+    assert not _has_stalled(list(0.5 * 0.99 ** np.arange(40)))
+    assert _has_stalled(list(np.resize([0.053, 0.045], 40) + 0.9 ** np.arange(40) / 1e4))
+    assert _has_diverged(0.36, least=0.06, n_alone=128)
+    assert not _has_diverged(0.85, least=0.15, n_alone=2)
 
 
 @pytest.mark.slow

@@ -83,7 +83,7 @@ def test_the_share_follows_the_evidence_but_grows_slowly():
     evidence[:, :12], shared[:12] = 1.0, 1e-9
     search, counts = Search(*np.zeros((3, 0))), []
     for _ in range(5):
-        search = slab.update(search, evidence, shared)
+        search = slab.update(search, evidence, shared, 2.0)
         counts.append(search.n_alone)
     assert_allclose(counts, [1, 2, 4, 8, 12], rtol=1e-3)
     assert search.odds.sum() == pytest.approx(12 / 48, 0.15)

@@ -61,6 +61,16 @@ def test_predictions_are_the_moments_of_both_kinds_of_draw(kind):
 
 
 @every
+def test_quantiles_are_those_of_draws_and_invert_the_cdf(kind):
+    rng, cavity = np.random.default_rng(0), (ONE * 0.4, ONE * 2, noise_of(kind))
+    f = rng.normal(0.4, np.sqrt(2), 200_000)
+    draws = kind.simulate(rng, f, rng.normal(0, np.sqrt(noise_of(kind)), len(f)))
+    draws = kind.predict(f, 0.0, 1.0)[0] if kind.is_label else draws
+    assert_allclose(kind.quantile(0.2, *cavity), np.quantile(draws, 0.2), atol=0.015)
+    assert_allclose(kind.cdf(kind.quantile(0.2, *cavity), *cavity), 0.2)
+
+
+@every
 def test_information_and_sensitivity_are_squared_slopes(kind):
     noise, f, h = noise_of(kind), ONE * 0.6, 1e-5
     y = kind.simulate(

@@ -11,9 +11,6 @@ EP_TOLERANCE = 1e-3  # the default ``tol``
 TIED = "ep: fixed task covariance"
 ON_JAX_QUICKLY = ("ep: mixed",)
 
-# One case records a fit that does not settle; its notice is compared like the rest.
-pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
-
 
 def about_the_run(notices):
     """Those that only say how a declaration was read have tests of their own."""
