@@ -98,7 +98,7 @@ def fit_noise(runner: Runner, choose_noise: bool) -> Result:
         first = dataclasses.replace(runner, max_iter=min(runner.max_iter, tuning.PROBE_ITERATIONS))
     result = first.run(noise)
     residuals = runner.residuals(result)
-    if wider := mended(runner, result, residuals):
+    if wider := mended(first, result, residuals):
         result, residuals = wider, runner.residuals(wider)
     if may_correlate:
         result = _choose(runner, result, is_declared or _shows_correlation(residuals))

@@ -5,6 +5,7 @@ shrunk to zero, and so both stay there.
 """
 
 import numpy as np
+from scipy.special import betaincc
 
 from ...models._arrays import Array
 from .._data.problem import Problem
@@ -16,27 +17,44 @@ _PENALTIES = np.geomspace(1e-10, 1e2, 49)
 """Of ridge, as shares of the largest eigenvalue of G."""
 
 
-def _missed_variance(runner: Runner, residuals: Residuals) -> float | None:
-    """The variance of the weights, if ridge can predict a task's residuals from the features.
+def _best_ridge(
+    shares: np.ndarray, values: np.ndarray, n_rows: float
+) -> tuple[int, np.ndarray] | None:
+    """The task that gains most, and how much of each axis it keeps, if it gains enough.
 
-    Generalised cross-validation judges that: the squared error over (1 − dof/N)².
+    ``shares`` are those of each task's squares that lie along each axis. Generalised
+    cross-validation is the judge: the squared error over (1 − dof/N)².
     """
-    design, n_rows = runner.data.design, runner.problem.data.total - 1
+    kept = values / (values + _PENALTIES[:, None] * values.max())  # (penalties, axes)
+    left = 1 - kept.sum(1, keepdims=True) / n_rows
+    errors = np.where(
+        left > tuning.LEAST_ROWS_LEFT, (1 - kept * (2 - kept) @ shares.T) / left**2, 1
+    )
+    penalty, task = np.unravel_index(errors.argmin(), errors.shape)
+    return (int(task), kept[penalty]) if errors[penalty, task] < tuning.STUCK_ERROR else None
+
+
+def _best_axis(shares: np.ndarray, n_rows: float) -> tuple[int, np.ndarray] | None:
+    """Likewise for one axis alone, if it holds more than chance would give it."""
+    task, axis = np.unravel_index(shares.argmax(), shares.shape)
+    chance = betaincc(0.5, (n_rows - 1) / 2, min(shares[task, axis], 1)) * shares.size
+    return (int(task), np.arange(shares.shape[1]) == axis) if chance < tuning.STUCK_LEVEL else None
+
+
+def _missed_squares(runner: Runner, residuals: Residuals) -> np.ndarray | None:
+    """The squares of weights, (D,), that predict a task's residuals, if there are any."""
+    design, n_rows = runner.data.design, float(runner.problem.data.total) - 1
     roots = (np.ones((design.matrix.shape[1], 1, 1)),)
     spectrum = design.decompose(roots)
-    values = np.asarray(spectrum.values)
-    slopes = np.asarray(design.coordinates(residuals.response, roots, spectrum)) ** 2
+    values = np.asarray(spectrum.values + 1e-12 * spectrum.values.max() + 1e-300)
+    coordinates = np.asarray(design.coordinates(residuals.response, roots, spectrum))
     is_wide = len(values) < design.matrix.shape[1]
-    by_axis = slopes if is_wide else slopes / (values + 1e-13 * values.max())
-    penalties = _PENALTIES[:, None] * values.max()
-    kept = values / (values + penalties)  # (penalties, axes)
-    left = 1 - kept.sum(1, keepdims=True) / n_rows
-    errors = (1 - kept * (2 - kept) @ by_axis.T / residuals.squares) / left**2
-    errors = np.where((left > tuning.LEAST_ROWS_LEFT) & np.isfinite(errors), errors, 1.0)
-    penalty, task = np.unravel_index(errors.argmin(), errors.shape)
-    if errors[penalty, task] > tuning.STUCK_ERROR:
-        return None
-    return float(residuals.squares[task] / n_rows / penalties[penalty, 0])
+    shares = coordinates**2 / (1 if is_wide else values) / residuals.squares[:, None]
+    shares = np.where(residuals.squares[:, None] > 0, shares, 0)
+    if found := _best_axis(shares, n_rows) or _best_ridge(shares, values, n_rows):
+        task, kept = found
+        return np.asarray(kept * coordinates[task] / values @ spectrum.basis) ** 2
+    return None
 
 
 def total_error(problem: Problem, by_task: Array) -> float:
@@ -46,15 +64,15 @@ def total_error(problem: Problem, by_task: Array) -> float:
 
 
 def mended(runner: Runner, result: Result, residuals: Residuals) -> Result | None:
-    """A fit from sites as wide as that ridge's prior, if it predicts left-out rows better."""
-    if (variance := _missed_variance(runner, residuals)) is None:
+    """A fit that starts with sites as wide as those weights, if it predicts better."""
+    if (squares := _missed_squares(runner, residuals)) is None:
         return None
-    wider = runner.run(
-        result.settings.noise, variance=max(variance, runner.problem.weight_variance)
-    )
-    gains = runner.residuals(wider).held_out, residuals.held_out
-    after, before = (total_error(runner.problem, errors) for errors in gains)
-    is_better = after < before and (gains[0] < tuning.STUCK_ERROR * gains[1]).any()
+    fitted = (np.asarray(result.last.state.mean) ** 2).max(0)
+    wider = runner.run(result.settings.noise, added=squares + fitted)
+    before, after = residuals.held_out, runner.residuals(wider).held_out
+    is_clear = np.diag(residuals.dof) * np.log(before / after) > tuning.STUCK_DEVIANCE
+    is_better = (is_clear & (after < tuning.STUCK_ERROR * before)).any()
+    is_better &= total_error(runner.problem, after) < total_error(runner.problem, before)
     return wider if is_better and not is_saturated(runner.problem, wider) else None
 
 

@@ -131,33 +131,33 @@ class Iteration:
             linear, tilted, state.pseudo_data.noise, following, float(change), sensitivity
         )
 
-    def _ridge_state(self, variance: float) -> State:
-        """Sites that all give a weight this variance."""
+    def _ridge_state(self, added: Scalar) -> State:
         problem, covariance = self.problem, self.problem.hierarchy.task_covariance
         if covariance is None:
             covariance = (problem.hierarchy.tau or 1.0) * np.eye(problem.n_tasks)
         else:
             nudges = tuning.TIE_BREAK * np.linspace(0, 1, problem.n_tasks)
             covariance = covariance * (1 + np.diag(nudges))
-        variance /= np.diag(covariance).mean()
         zeros = np.zeros((problem.n_tasks, len(problem.layout.order)))
         pseudo_data, offsets = self.observations.start()
-        scale, ratio = np.full(zeros.shape[1], variance), np.ones(self.settings.n_classes)
+        scale = (
+            np.full(zeros.shape[1], problem.weight_variance + added) / np.diag(covariance).mean()
+        )
         return State(
-            sites=Sites(scale=scale, ratio=ratio, location=zeros),
+            sites=Sites(scale=scale, ratio=np.ones(self.settings.n_classes), location=zeros),
             pseudo_data=pseudo_data,
             task_covariance=covariance,
-            search=self.scale_prior.start(variance),
+            search=self.scale_prior.start(scale.mean()),
             mean=zeros,
             offset_mean=offsets,
         )
 
-    def start(self, damping: float, variance: float | None = None) -> State:
+    def start(self, damping: float, added: Scalar = 0.0) -> State:
         """A ridge fit, with pseudo-data that have seen the rows and a Σ that has seen CCᵀ.
 
-        By default its weights explain half of the variance between them.
+        Its weights explain half of the variance between them, and ``added`` widens each one's site.
         """
-        state = self.backend.put(self._ridge_state(variance or self.problem.weight_variance))
+        state = self.backend.put(self._ridge_state(added))
         settings = self.settings
         if not self.observations.is_exact:
             linear = self.backend.compile(linear_stage, "settings")(state, self.data, settings)

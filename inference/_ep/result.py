@@ -52,7 +52,7 @@ def _notices(problem: Problem, result: Result, max_iter: int) -> list[str]:
         )
     if result.was_stuck:
         notices.append(
-            "EP's first fit was stuck: ridge regression could predict its residuals, as happens "
+            "EP's first fit was stuck: the features could still predict its residuals, as happens "
             "when the difference of near copies matters. This fit started again from wider weights."
         )
     if result.averaged is not None:

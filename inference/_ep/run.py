@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...models._arrays import Scalar
 from ...models._model import Model
 from .._data.batches import open_batches
 from .._data.problem import Problem, make_problem
@@ -200,10 +201,10 @@ class Runner:
         self,
         noise: str,
         start: State | None = None,
-        variance: float | None = None,
+        added: Scalar = 0.0,
         controls: Controls | None = None,
     ) -> Result:
-        """Fit with this kind of noise, from a given state or from a ridge fit of this variance.
+        """Fit with this kind of noise, from a given state or from ``Iteration.start``.
 
         ``controls`` are those of the first attempt, if it carries on an earlier one.
         """
@@ -215,7 +216,7 @@ class Runner:
             if status != Status.UNSTABLE and not least_shape:
                 continue  # more damping alone is a remedy only for a fit that diverged
             start = None if least_shape else start  # it may be what keeps the fit from settling
-            state = iteration.start(damping, variance) if start is None else self.backend.put(start)
+            state = iteration.start(damping, added) if start is None else self.backend.put(start)
             fresh = Controls(damping, tuning.SITE_CAP, prior.bounds(least_shape))
             first = _Progress(state, fresh if n_iter or controls is None else controls)
             progress, changes, status = iterate(

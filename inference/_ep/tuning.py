@@ -42,9 +42,11 @@ AVERAGED_ITERATIONS, AVERAGE_TOLERANCE = 20, 30
 """Iterates that circle are averaged if two runs of this many agree to this multiple of ``tol``."""
 LARGEST_SWING = 2.0
 """The average leaves out an iterate whose ⟨W²⟩ is over this many times the steadiest one's."""
-STUCK_ERROR, LEAST_ROWS_LEFT = 0.92, 0.25
-"""A fit is stuck if ridge, leaving the second share of the rows unused, cuts a task's error to the
-first share."""
+STUCK_LEVEL, STUCK_ERROR, LEAST_ROWS_LEFT = 0.005, 0.92, 0.1
+"""A fit may be stuck if an axis of G predicts its residuals at this level, or if ridge cuts a
+task's error to the second share and leaves the third share of the rows unused."""
+STUCK_DEVIANCE = 10.0
+"""The new fit must cut some task's error as far, and by this much in twice the log-likelihood."""
 LEAST_DATA_SHARE, LEAST_CORRECTION, NARROWEST_CORRECTION = 0.1, 1.2, 0.25
 """With gaps, variances are corrected along the axes of which the data determine the first share,
 where that changes them by the second factor. None is cut to less than the third share."""
