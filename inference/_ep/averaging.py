@@ -39,15 +39,22 @@ def _mean(sums: _Sums) -> _Sums:
     return map_arrays(lambda part: part / sums.n_iterates, sums)
 
 
+def half_length(changes: list[float], tol: float) -> int:
+    """How many iterates each half needs. Fewer will do if they hardly move."""
+    wanted = 2 * np.median(changes[-tuning.PATIENCE :]) / max(tol, 1e-300)
+    return int(np.clip(wanted, *tuning.AVERAGED_ITERATIONS))
+
+
 def average(
     problem: Problem,
     settings: Settings,
     steadiest: Iterate,
     iterates: Iterable[Iterate],
+    length: int,
     tol: float,
 ) -> tuple[Iterate, Marginals] | None:
-    """The steadiest iterate with the means of all, and their marginals, if two halves of the
-    iterates agree. All are on the host.
+    """The steadiest iterate with the means of all, and their marginals, if two halves of this
+    length agree. All are on the host.
 
     Now and then two near copies swing far apart for a while. Those iterates are left out.
     """
@@ -57,9 +64,9 @@ def average(
     halves = [map_arrays(np.zeros_like, usual)] * 2
     for i, found in enumerate(iterates):
         if _size(sums := sums_of(found)) < largest:
-            half = i // tuning.AVERAGED_ITERATIONS
+            half = i // length
             halves[half] = add(halves[half], sums)
-    if min(half.n_iterates for half in halves) < tuning.AVERAGED_ITERATIONS / 4:
+    if min(half.n_iterates for half in halves) < length / 4:
         return None
     shifts = map_arrays(np.subtract, *(_mean(half).means for half in halves))
     distance = fit_distance(shifts, steadiest.noise, steadiest.sensitivity, problem.data)

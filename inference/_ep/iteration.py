@@ -104,8 +104,9 @@ class Iteration:
         )
         joint = prior.joint(search, evidence, grid)
         total = joint.sum(0) + alone.sum(0)
-        if one_task is not None:
-            one_task = one_task._replace(probabilities=alone / total)
+        if one_task is None or (alone.sum(0) < tuning.NEGLIGIBLE_ONE_TASK * total).all():
+            return Tilted(cavity, grid.points, settings.by_feature(joint / joint.sum(0))), search
+        one_task = one_task._replace(probabilities=alone / total)
         return Tilted(cavity, grid.points, settings.by_feature(joint / total), one_task), search
 
     def step(self, state: State, controls: Controls) -> Iterate:

@@ -16,7 +16,7 @@ from .._data.source import Source
 from .._numerics.backend import NUMPY, Backend, to_host
 from .._numerics.loop import Status, iterate
 from . import tuning
-from .averaging import average
+from .averaging import average, half_length
 from .cells import CellObservations
 from .complete import CompleteObservations
 from .correlated import CorrelatedObservations
@@ -176,20 +176,22 @@ class Runner:
         may_lower_cap = bool(self.problem.hierarchy.likelihoods.has_noise.any())
         return progress.after(latest, may_lower_cap), latest.change
 
-    def _average(self, iteration: Iteration, progress: _Progress, result: Result) -> Result:
+    def _average(
+        self, iteration: Iteration, progress: _Progress, result: Result, length: int
+    ) -> Result:
         """Iterate on. The result converges if an iterate does, or if their mean is steady."""
         changes: list[float] = []
 
         def further() -> Iterator[Iterate]:
             nonlocal progress
-            for _ in range(2 * tuning.AVERAGED_ITERATIONS):
+            for _ in range(2 * length):
                 progress, change = self._step(iteration, progress)
                 changes.append(change)
                 if progress.latest is None or not self.tol <= change < np.inf:
                     return
                 yield to_host(progress.latest)
 
-        found = average(self.problem, result.settings, result.last, further(), self.tol)
+        found = average(self.problem, result.settings, result.last, further(), length, self.tol)
         result = result._replace(n_iter=result.n_iter + len(changes))
         if changes[-1] < self.tol and progress.latest is not None:
             return result._replace(last=to_host(progress.latest), converged=True)
@@ -233,9 +235,10 @@ class Runner:
                     least_shape=least_shape if prior.roles.is_shape.any() else 0.0,
                     controls=progress.controls,
                 )
-                has_time = n_iter + 2 * tuning.AVERAGED_ITERATIONS <= self.max_iter
-                if status == Status.CIRCLING and has_time:
-                    result = self._average(iteration, progress, result)
+                if status == Status.CIRCLING:
+                    length = half_length(changes, self.tol)
+                    if n_iter + 2 * length <= self.max_iter:
+                        result = self._average(iteration, progress, result, length)
                 if result.converged:
                     return result
                 results.append(result)

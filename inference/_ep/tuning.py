@@ -20,6 +20,8 @@ SLAB_CENTRES, SLAB_LEAST_CENTRE = 6, 10.0
 """The slab's centres start at the second over N."""
 SHARE_POINTS, FEWEST_ONE_TASK_GROUPS, LARGEST_SHARE = 16, 0.01, 0.5
 """η runs from the second over Q to the third, with a density ∝ 1/η²."""
+NEGLIGIBLE_ONE_TASK = 0.01
+"""While no group is likelier than this to act on one task, none does, which saves their cost."""
 TASK_PRIOR_EXTRA_COUNT = 1
 """Σ is shrunk towards a diagonal that counts as P + this many features."""
 TASK_PRIOR_VARIANCE_SHARE = 0.1
@@ -38,7 +40,7 @@ TIE_BREAK = 1e-6
 rotation among tasks of equal variance anew in each iteration."""
 RESTARTS = ((0.0, 0.75), (0.0, 0.3), (0.1, 0.3), (1.0, 0.3), (20.0, 0.2))
 """The least shape of the prior, and the damping, in each attempt."""
-AVERAGED_ITERATIONS, AVERAGE_TOLERANCE = 20, 30
+AVERAGED_ITERATIONS, AVERAGE_TOLERANCE = (5, 20), 30
 """Iterates that circle are averaged if two runs of this many agree to this multiple of ``tol``."""
 LARGEST_SWING = 2.0
 """The average leaves out an iterate whose ⟨W²⟩ is over this many times the steadiest one's."""
