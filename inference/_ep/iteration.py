@@ -88,7 +88,12 @@ class Iteration:
         one_task, alone, largest = None, np.zeros((0, logs.shape[1])), logs.max(0)
         if self.slab is not None:
             one_task = compile(one_task_evidence, "settings")(
-                cavity, linear.tasks, self.slab.points, state.pseudo_data.noise, settings
+                cavity,
+                linear.tasks,
+                self.slab.points,
+                self.slab.log_prior,
+                state.pseudo_data.noise,
+                settings,
             )
             logs_alone = np.asarray(one_task.log_evidence)
             largest = np.maximum(largest, logs_alone.max(0))

@@ -25,7 +25,8 @@ _LEAST_SHIFT = -500.0
 class OneTask(NamedTuple):
     cavity: Cavity  # of an unrotated weight while its feature's other weights are zero, P×D
     variances: Array  # v, (points, P)
-    log_evidence: Array  # ln of the mean of L over tasks, (points, Q)
+    log_prior: Array  # of each task, relative to 1/P, (P, 1)
+    log_evidence: Array  # ln of the prior mean of L over tasks, (points, Q)
     probabilities: Array  # that the group acts on one task with this point, (points, Q)
 
 
@@ -47,7 +48,12 @@ def _log_likelihoods(cavity: Cavity, variances: Array, settings: Settings) -> Ar
 
 
 def one_task_evidence(
-    cavity: Cavity, tasks: TaskRotation, slab: Array, noise: Array, settings: Settings
+    cavity: Cavity,
+    tasks: TaskRotation,
+    slab: Array,
+    log_prior: Array,
+    noise: Array,
+    settings: Settings,
 ) -> OneTask:
     """With f = F[:, p], weight p alone has the cavity h = Σ_k f_k h_k and c = Σ_k f_k² c_k.
 
@@ -58,18 +64,20 @@ def one_task_evidence(
     alone = Cavity(by_class @ cavity.precision, tasks.forward.T @ cavity.linear)
     variances, log_means = xp.outer(slab, xp.diag(noise)), []
     for of_point in variances:
-        logs = _log_likelihoods(alone, of_point, settings)
+        logs = log_prior + _log_likelihoods(alone, of_point, settings)
         largest = logs.max(0)
         log_means.append(largest + xp.log(xp.exp(logs - largest).mean(0)))
     log_evidence = xp.stack(log_means)
-    return OneTask(alone, variances, log_evidence, xp.zeros_like(log_evidence))
+    return OneTask(alone, variances, log_prior, log_evidence, xp.zeros_like(log_evidence))
 
 
 def components(one_task: OneTask, settings: Settings) -> Iterator[Component]:
     """Given the task and the point, a weight is N(hs, s)."""
     xp, (c, h) = namespace(one_task.variances), one_task.cavity
-    for variances, log_mean, probabilities in zip(*one_task[1:], strict=True):
-        relative = xp.exp(_log_likelihoods(one_task.cavity, variances, settings) - log_mean)
+    points = one_task.variances, one_task.log_evidence, one_task.probabilities
+    for variances, log_mean, probabilities in zip(*points, strict=True):
+        logs = one_task.log_prior + _log_likelihoods(one_task.cavity, variances, settings)
+        relative = xp.exp(logs - log_mean)
         s = 1 / (1 / variances[:, None] + c)
         yield Component(settings.by_feature(relative * (probabilities / len(c))), h * s, s)
 
@@ -82,6 +90,19 @@ def rotated_moments(
     for probability, mean, variance in components(one_task, settings):
         first, second = first + probability * mean, second + probability * (mean**2 + variance)
     return tasks.forward @ first, tasks.forward**2 @ second
+
+
+def rare_labels(problem: Problem) -> np.ndarray:
+    """The fitted tasks that can have no effect of their own, (P,).
+
+    A cavity takes a weight's score to be normal. That of a rare label is so skewed that meeting a
+    rare feature twice by chance would look like overwhelming evidence.
+    """
+    record = problem.preprocessing
+    seen = problem.source.summary.columns.take(len(record.x_mean) + record.fitted)
+    share = np.minimum(seen.mean, 1 - seen.mean)
+    is_rare = (share < tuning.RARE_SHARE) & (share * seen.total < tuning.RARE_COUNT)
+    return is_rare & problem.hierarchy.likelihoods.is_label
 
 
 class Slab:
@@ -105,7 +126,11 @@ class Slab:
         masses = softmax(-(np.log(points / centres[:, None]) ** 2) / 2, axis=1)
         least_share = tuning.FEWEST_ONE_TASK_GROUPS / len(layout.sizes)
         shares = np.geomspace(least_share, tuning.LARGEST_SHARE, tuning.SHARE_POINTS)
-        self.points = unit * points
+        is_open = ~rare_labels(problem)
+        self.points, self.log_prior = (
+            unit * points,
+            np.where(is_open, -np.log(is_open.mean()), -np.inf)[:, None],
+        )
         self.table = np.kron((shares / (1 - shares))[:, None], masses)  # of odds, (rows, points)
         weights = hierarchy.prior_weights
         self.weights = np.ones(1) if weights is None else weights[layout.group_order]

@@ -7,7 +7,7 @@ import numpy as np
 from ...models._layout import in_model_order
 from ...models.priors import family_of
 from .._data.problem import Problem
-from .._helpers.checks import warn_unconverged
+from .._helpers.checks import listed, warn_unconverged
 from .._posterior import Posterior
 from .._results.building import filled_noise, gaussian_fit_variance, gaussian_marginals
 from .._results.fit import Estimates, Fit
@@ -16,6 +16,7 @@ from .._results.weights import GaussianWeights
 from .few_rows import pooled
 from .marginals import feature_marginals
 from .near_copies import copy_notices, near_copies
+from .one_task import rare_labels
 from .run import Result
 from .state import Settings
 from .uneven import corrected
@@ -37,6 +38,10 @@ def _replacements(problem: Problem, settings: Settings) -> list[str]:
             "Under EP, Σ has the given rank plus a multiple of the noise covariance, not plus τI, "
             "so tau sets only its size. fit_vi and fit_nuts fit VVᵀ + τI."
         )
+    if hierarchy.has_one_task_effects and (is_rare := rare_labels(problem)).any():
+        record = problem.preprocessing
+        names = listed(record.encoding.tasks[p] for p in record.fitted[is_rare])
+        notices.append(f"Label {names} is too rare for EP to give it effects of its own.")
     if hierarchy.rank > settings.n_tasks:
         notices.append(f"EP learns Σ itself, so a rank above {settings.n_tasks} adds nothing.")
     return notices
@@ -57,7 +62,7 @@ def _notices(problem: Problem, result: Result, max_iter: int) -> list[str]:
         )
     if result.averaged is not None:
         notices.append(
-            "EP's iterates circle, as happens with near copies or rare labels. Their mean is "
+            "EP's iterates circle, as happens with nearly collinear features. Their mean is "
             "steady, and is what this fit reports."
         )
     if not result.converged:

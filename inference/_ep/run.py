@@ -23,7 +23,7 @@ from .correlated import CorrelatedObservations
 from .iteration import Controls, Iterate, Iteration
 from .marginals import Marginals
 from .noise import Residuals
-from .one_task import Slab
+from .one_task import Slab, rare_labels
 from .scale_prior import ScalePrior
 from .state import Settings, State
 
@@ -136,6 +136,7 @@ class Runner:
 
     def iteration(self, noise: str) -> Iteration:
         hierarchy, n_tasks = self.problem.hierarchy, self.problem.n_tasks
+        has_slab = hierarchy.has_one_task_effects and not rare_labels(self.problem).all()
         settings = Settings(
             n_tasks=n_tasks,
             n_classes=min(hierarchy.rank + 1, n_tasks) if hierarchy.rank else n_tasks,
@@ -151,7 +152,7 @@ class Runner:
             data=self.data,
             observations=self.correlated if noise == "correlated" else self.observations,
             scale_prior=ScalePrior(self.problem),
-            slab=Slab(self.problem) if hierarchy.has_one_task_effects else None,
+            slab=Slab(self.problem) if has_slab else None,
             settings=settings,
         )
 

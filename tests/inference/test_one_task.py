@@ -111,6 +111,15 @@ def test_labels_gain_too_and_shared_effects_lose_nothing():
     assert_allclose(on.coef, off.coef, atol=0.01)
 
 
+def test_rare_labels_and_rare_features_do_not_meet_by_chance():
+    rng = np.random.default_rng(0)
+    X, Y = rng.random((1500, 80)) < 0.01, rng.random((1500, 30)) < 0.004
+    Y[:, 0] = rng.random(1500) < 0.5
+    found = sbmtl.SparseMultiTaskClassifier().fit(X, Y).posterior_
+    assert not found.support().any()
+    assert re.search("Label 'y1', .* is too rare", " ".join(found.notices))
+
+
 def test_only_ep_defaults_to_them_and_vi_refuses_them():
     X, Y, _ = lone_effects(40, 6, 2)
     assert not sbmtl.Model(sbmtl.priors.Laplace()).task_specific
