@@ -63,6 +63,8 @@ def score_held_out(posterior: Posterior, X: Table, Y: Table) -> HeldOut:
         coverage = np.array([np.mean(distance <= ndtri((1 + level) / 2)) for level in LEVELS])
     if binary:
         cells = seen & is_label
-        rates, stated = calibration_curve(targets[cells], mean[cells], pos_label=1, n_bins=10, strategy="uniform")
+        rates, stated = calibration_curve(
+            targets[cells], mean[cells], pos_label=1, n_bins=10, strategy="uniform"
+        )
         reliability = np.column_stack([stated, rates])
     return HeldOut(len(targets), continuous, binary, coverage, reliability)

@@ -95,13 +95,12 @@ def rotated_moments(
 def rare_labels(problem: Problem) -> np.ndarray:
     """The fitted tasks that can have no effect of their own, (P,).
 
-    A cavity takes a weight's score to be normal. That of a rare label is so skewed that meeting a
-    rare feature twice by chance would look like overwhelming evidence.
+    A cavity gives all of a task's rows one curvature. A rare label's is far too small for the rows
+    where it is likely, so its weights overshoot, and chance meetings with a rare feature look like
+    proof.
     """
-    record = problem.preprocessing
-    seen = problem.source.summary.columns.take(len(record.x_mean) + record.fitted)
-    share = np.minimum(seen.mean, 1 - seen.mean)
-    is_rare = (share < tuning.RARE_SHARE) & (share * seen.total < tuning.RARE_COUNT)
+    rate = problem.preprocessing.y_average[problem.preprocessing.fitted]
+    is_rare = np.minimum(rate, 1 - rate) < tuning.RARE_SHARE
     return is_rare & problem.hierarchy.likelihoods.is_label
 
 

@@ -20,8 +20,8 @@ SLAB_CENTRES, SLAB_LEAST_CENTRE = 6, 10.0
 """The slab's centres start at the second over N."""
 SHARE_POINTS, FEWEST_ONE_TASK_GROUPS, LARGEST_SHARE = 16, 0.01, 0.5
 """η runs from the second over Q to the third, with a density ∝ 1/η²."""
-RARE_SHARE, RARE_COUNT = 0.1, 100
-"""A label whose rarer value is below both has no one-task effects."""
+RARE_SHARE = 0.1
+"""A label whose rarer value has a smaller share of the rows has no one-task effects."""
 NEGLIGIBLE_ONE_TASK = 0.01
 """While no group is likelier than this to act on one task, none does, which saves their cost."""
 TASK_PRIOR_EXTRA_COUNT = 1
