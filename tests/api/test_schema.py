@@ -385,15 +385,17 @@ def test_one_column_with_decimal_commas_and_an_empty_line():
     [
         ("--targets y --categorical site --na-values=-999", []),
         pytest.param("--targets ill,one --ignore a,y", ["case", "1"], marks=pytest.mark.slow),
-        # The site separates this label, so alone its weight grows without end, and the fit says so.
         pytest.param(
-            "--targets ill --ignore a,y --positive control",
-            ["control"],
-            marks=[pytest.mark.slow, pytest.mark.filterwarnings("default:EP did not converge")],
+            "--targets ill --ignore a,y --positive control", ["control"], marks=pytest.mark.slow
         ),
     ],
 )
-def test_dask_decides_as_memory_does(options, positive):
+@pytest.mark.filterwarnings("default:EP did not converge")
+def test_dask_decides_as_memory_does(options, positive, monkeypatch):
+    """The site separates ``ill``, whose weight then grows for hundreds of passes. Both fits stop
+    at the same one.
+    """
+    monkeypatch.setitem(sbmtl.fit_ep.__kwdefaults__, "max_iter", 25)
     dd = pytest.importorskip("dask.dataframe", reason="needs the dask extra")
     frame = study().assign(ill=np.resize(["case", "control", "control"], 60), one=np.arange(60) % 2)
     frame.loc[3:6, "a"] = -999

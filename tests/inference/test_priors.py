@@ -74,7 +74,8 @@ def test_a_held_scale_shrinks_as_much_as_it_says(method):
     variance, noise = 0.01, 0.5
     narrow = priors.Custom(distributions.LogNormal(-np.log(variance), 1e-3))
     held = {"hold_scale": True, "rank": 0, "noise_variance": noise, "standardize": False}
-    posterior = fit(method, X, Y, prior=narrow, **held)
+    options = {"draws": 800} if method == "nuts" else {}  # fewer leave R-hat to chance
+    posterior = fit(method, X, Y, prior=narrow, options=options, **held)
     centred = X - X.mean(0)
     covariance = np.linalg.inv(centred.T @ centred / noise + np.eye(6) / variance)
     errors = (posterior.coef - Y.T @ centred @ covariance / noise) / np.sqrt(np.diag(covariance))
