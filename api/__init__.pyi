@@ -10,6 +10,7 @@ from ._report.page import write_report as write_report
 from ._workflow import fit_dataset as fit_dataset
 from .inference._auto.cross_validation import cross_validate as cross_validate
 from .inference._auto.entry import fit_ep as fit_ep
+from .inference._auto.entry import fit_gibbs as fit_gibbs
 from .inference._auto.entry import fit_nuts as fit_nuts
 from .inference._auto.entry import fit_vi as fit_vi
 from .inference._compare import Comparison as Comparison

@@ -1,4 +1,4 @@
-"""scikit-learn estimators: thin wrappers over ``fit_ep``, ``fit_vi`` and ``fit_nuts``."""
+"""scikit-learn estimators: thin wrappers over ``fit_ep`` and the other methods."""
 
 from typing import TYPE_CHECKING, Any, Self
 
@@ -11,13 +11,13 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from sbmtl._label_pairs import LabelPair, LabelPairs
-from sbmtl.inference._auto.by_name import default_model, fit_by_name
-from sbmtl.inference._auto.methods import METHODS
+from sbmtl.inference._auto.by_name import Request, fit_by_name
+from sbmtl.inference._auto.methods import CHOICES, METHODS, options_of
 from sbmtl.inference._data.rows import paired_targets
-from sbmtl.inference._data.source import Source, read_source, with_data_order
+from sbmtl.inference._data.source import Source
 from sbmtl.inference._data.statistics import Statistics, add_rows, statistics_of_rows
 from sbmtl.inference._data.tables import Table, is_dask, is_frame
-from sbmtl.inference._helpers.checks import warn
+from sbmtl.inference._helpers.checks import check_choice, warn
 from sbmtl.inference._posterior import fit_of
 from sbmtl.inference._results.selection import second_moments
 from sbmtl.models.priors import Prior
@@ -81,33 +81,25 @@ class _SparseMultiTask(BaseEstimator):
 
     def _fit(self, X: Table, y: Table, sample_weight: Table, likelihood: str, noise: str) -> Source:
         """Set the fitted attributes, and return the data as they were read."""
-        model = default_model(
+        check_choice("method", self.method, CHOICES)
+        declaration = {"rank": self.rank, "groups": self.groups, "covariates": self.covariates}
+        request = Request(
             self.method,
             self.prior,
             noise,
             self.task_specific,
-            rank=self.rank,
-            groups=self.groups,
-            covariates=self.covariates,
-            likelihood=likelihood,
+            declaration | {"likelihood": likelihood},
         )
-        common = {
-            "max_iter": self.max_iter,
-            "tol": self.tol,
-            "backend": self.backend,
-            "choose_noise": noise == "auto",
-        }
-        used = METHODS[self.method].options
+        common = {"max_iter": self.max_iter, "tol": self.tol, "backend": self.backend}
+        used = options_of(self.method)
         if self.tol is not None and "tol" not in used:
             warn(f"tol has no effect with method={self.method!r}.")
         if self.backend not in ("auto", "jax") and "backend" not in used:
             warn(f"backend has no effect with method={self.method!r}, which always runs on JAX.")
         if "seed" in used:
             common["seed"] = check_random_state(self.random_state).randint(2**31 - 1)
-        model = with_data_order(model, X, y)
-        source = read_source(model, X, y, sample_weight)
-        posterior = fit_by_name(
-            self.method, model, source, None, common, progress=bool(self.verbose)
+        posterior, source = fit_by_name(
+            request, X, y, common, sample_weight=sample_weight, progress=bool(self.verbose)
         )
         self.posterior_ = posterior
         self.coef_, self.coef_std_, self.lfsr_ = posterior.coef, posterior.coef_std, posterior.lfsr
@@ -119,6 +111,12 @@ class _SparseMultiTask(BaseEstimator):
         )
         self.feature_importances_ = np.sqrt(by_column)
         return source
+
+    @property
+    def pip_(self) -> np.ndarray:
+        """The probability that each feature's group is not zero; see :attr:`Posterior.pip`."""
+        check_is_fitted(self, "posterior_")
+        return self.posterior_.pip
 
     def _predict(self, X: Table, return_std: bool = False, given: Table = None) -> Any:
         check_is_fitted(self, "posterior_")
@@ -191,25 +189,26 @@ class SparseMultiTaskRegressor(RegressorMixin, _SparseMultiTask):
     Parameters
     ----------
     method
-        ``"ep"`` (expectation propagation), ``"vi"`` (the joint guide) or ``"nuts"``.
+        ``"ep"`` (expectation propagation), ``"gibbs"``, ``"vi"`` (the joint guide), ``"nuts"``, or
+        ``"auto"``, which takes Gibbs where features are strongly correlated and otherwise EP.
     prior
         A variant from :mod:`sbmtl.priors`. ``None`` takes the best for the method.
     rank, groups, covariates
         As for :class:`Model`. A categorical column of a data frame is one group by itself.
     task_specific
-        Whether a group can also act on one task alone. ``None`` is yes under EP, and otherwise no.
+        Whether a group can also act on one task alone. ``None`` is yes under EP and Gibbs.
     noise
-        ``"shared"``, ``"per_task"``, ``"correlated"``, or ``"auto"``, with which EP chooses
-        between the last two from the data and the other methods use ``"per_task"``.
+        ``"shared"``, ``"per_task"``, ``"correlated"``, or ``"auto"``, with which EP and Gibbs
+        learn from the data whether it is correlated, and the others use ``"per_task"``.
     max_iter, tol
-        The stopping rule of EP or VI; ``None`` takes the method's default. NUTS has no such
-        rule: ``max_iter`` is its number of draws per chain, and it does not use ``tol``.
+        The stopping rule of EP or VI; ``None`` takes the method's default. For a sampler,
+        ``max_iter`` is the number of draws per chain, and ``tol`` is not used.
     random_state
-        Seeds NUTS. EP and VI are deterministic.
+        Seeds the samplers. EP and VI are deterministic.
     verbose
         Show a progress bar on long fits.
     backend
-        Where EP runs, as for :func:`fit_ep`. VI and NUTS always run on JAX.
+        Where EP runs, as for :func:`fit_ep`. The other methods always run on JAX.
 
     Attributes
     ----------

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from matplotlib.axis import Axis
 
-_MOST_TICKS = 60
 _LONGEST_LABEL = 28
 
 
@@ -18,8 +17,8 @@ def plain_label(name: object) -> str:
     return text.replace("$", r"\$")
 
 
-def name_ticks(axis: Axis, names: Sequence[object], **style: Any) -> None:
-    shown = range(0, len(names), math.ceil(len(names) / _MOST_TICKS))
+def name_ticks(axis: Axis, names: Sequence[object], most: int = 60, **style: Any) -> None:
+    shown = range(0, len(names), math.ceil(len(names) / most))
     axis.set_ticks(shown, [plain_label(names[i]) for i in shown], fontsize=8, **style)
 
 

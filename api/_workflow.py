@@ -1,9 +1,10 @@
 """Fitting a data set that was read from a file."""
 
 import dataclasses
+from typing import Any
 
 from sbmtl._files.dataset import Dataset, schema_of
-from sbmtl.inference._auto.by_name import default_model, fit_by_name
+from sbmtl.inference._auto.by_name import Request, fit_by_name
 from sbmtl.inference._posterior import Posterior, fit_of
 from sbmtl.models.priors import Prior
 
@@ -16,7 +17,7 @@ def fit_dataset(
     rank: int | None = None,
     noise: str = "auto",
     task_specific: bool | None = None,
-    **options: object,
+    **options: Any,
 ) -> Posterior:
     """Fit as ``sbmtl fit`` does, with missing features imputed from the others.
 
@@ -25,27 +26,18 @@ def fit_dataset(
     dataset
         From :func:`read_dataset`.
     method, prior, rank, noise, task_specific
-        As for :class:`SparseMultiTaskRegressor`.
+        As for :class:`SparseMultiTaskRegressor`. The command line takes ``method="auto"``.
     **options
-        For :func:`fit_ep`, :func:`fit_vi` or :func:`fit_nuts`.
+        For the method's own function, such as :func:`fit_ep`. ``"auto"`` takes EP's, and ``seed``.
 
     Returns
     -------
     Posterior
         Its notices begin with those of the data set.
     """
-    model = default_model(
-        method,
-        prior,
-        noise,
-        task_specific,
-        rank=rank,
-        groups=dataset.groups,
-        covariates=dataset.covariates,
-        likelihood=dataset.likelihood,
-    )
-    options = {"sample_weight": dataset.sample_weight} | options
-    common = {"choose_noise": noise == "auto"}
-    posterior = fit_by_name(method, model, dataset.X, dataset.Y, common, impute=True, **options)
+    declaration = {name: getattr(dataset, name) for name in ("groups", "covariates", "likelihood")}
+    request = Request(method, prior, noise, task_specific, declaration | {"rank": rank})
+    options = {"sample_weight": dataset.sample_weight, "impute": True} | options
+    posterior = fit_by_name(request, dataset.X, dataset.Y, {}, **options)[0]
     fit = dataclasses.replace(fit_of(posterior), schema=schema_of(dataset))
     return dataclasses.replace(posterior, notices=(*dataset.notices, *posterior.notices), _fit=fit)

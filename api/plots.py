@@ -18,6 +18,7 @@ from sbmtl.inference._compare import check_same_names
 from sbmtl.inference._helpers.checks import listed
 from sbmtl.inference._posterior import Posterior, fit_of
 from sbmtl.inference._results.selection import second_moments
+from sbmtl.inference._results.signals import find_signals, has_signals
 from sbmtl.models._labelled import has_labels, in_order
 
 __all__ = [
@@ -25,6 +26,7 @@ __all__ = [
     "plot_comparison",
     "plot_gamma",
     "plot_hinton",
+    "plot_signals",
     "plot_task_correlation",
     "plot_weights",
 ]
@@ -32,6 +34,7 @@ __all__ = [
 type Posteriors = Posterior | Mapping[str, Posterior]
 
 _POSITIVE, _NEGATIVE = "#b2182b", "#2166ac"
+_SET_COLORS, _MOST_SETS_NAMED = [f"C{i}" for i in range(10) if i != 7], 12  # C7 is grey
 
 
 def _labelled(posteriors: Posteriors) -> dict[str, Posterior]:
@@ -340,6 +343,45 @@ def plot_task_correlation(posterior: Posterior | np.ndarray, *, ax: Axes | None 
     if isinstance(posterior, Posterior):
         name_ticks(ax.xaxis, posterior.task_names, rotation=90)
         name_ticks(ax.yaxis, posterior.task_names)
+    return ax
+
+
+def plot_signals(posterior: Posterior, *, coverage: float = 0.95, ax: Axes | None = None) -> Axes:
+    """Draw the inclusion probabilities along the features, coloured by credible set.
+
+    Parameters
+    ----------
+    posterior
+        One that has :attr:`~sbmtl.Posterior.pip`. Only those from :func:`~sbmtl.fit_gibbs` have
+        sets.
+    coverage
+        That of :meth:`~sbmtl.Posterior.signals`.
+    ax
+        Where to draw; by default a new figure.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+    """
+    fit, pip, names = fit_of(posterior), posterior.pip, posterior.feature_names
+    ax, shrunk = _axes(ax, 9, 3.4), np.flatnonzero(fit.preprocessing.group_of_feature >= 0)
+    ax.scatter(shrunk, pip[shrunk], s=10, color="0.65", linewidths=0)
+    signals = find_signals(fit, coverage) if has_signals(fit) else []
+    for number, (features, *_) in enumerate(signals):
+        more = f" and {len(features) - 1} more" if len(features) > 1 else ""
+        ax.scatter(
+            features,
+            pip[features],
+            s=30,
+            color=_SET_COLORS[number % len(_SET_COLORS)],
+            marker="o^sD"[number // len(_SET_COLORS) % 4],
+            label=f"{number}: {plain_label(names[features[0]])}{more}",
+        )
+    if signals:
+        shown = (part[:_MOST_SETS_NAMED] for part in ax.get_legend_handles_labels())
+        ax.legend(*shown, title="signal", fontsize=8, loc="upper left", bbox_to_anchor=(1, 1))
+    name_ticks(ax.xaxis, names, most=30, rotation=90)
+    ax.set(ylabel="inclusion probability", ylim=(-0.03, 1.03))
     return ax
 
 

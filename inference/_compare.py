@@ -23,7 +23,8 @@ class Comparison:
     means, in the reference's posterior deviations. ``std_ratio`` is the median ratio of the
     deviations; below 1, the first posterior is overconfident."""
     health: pd.DataFrame
-    """A row per NUTS fit: the largest R-hat, the smallest bulk ESS and the share of divergences."""
+    """A row per sampled fit: the largest R-hat, the smallest bulk ESS and any share of
+    divergences."""
     methods: tuple[str, str]
     """The method of the first posterior and of the reference."""
 
@@ -46,6 +47,8 @@ def _health(chains: Chains, draws: xr.Dataset) -> dict[str, float]:
     from arviz_stats.base import array_stats
 
     identified = [draws[n].values for n in ("W", *_DRAWN) if n in draws]
+    if "n_active" in chains.statistics:  # a weight that is nearly always zero says little
+        identified = list(chains.statistics.values())
     flat = np.concatenate([v.reshape(*v.shape[:2], -1) for v in identified], axis=-1)
     flat = np.moveaxis(flat[..., np.ptp(flat, axis=(0, 1)) > 0], -1, 0)
     halves = np.concatenate(np.split(flat[..., : flat.shape[-1] // 2 * 2], 2, axis=-1), axis=1)
@@ -64,7 +67,7 @@ def check_same_names(posterior: Posterior, reference: Posterior) -> None:
 
 
 def compare(posterior: Posterior, reference: Posterior) -> Comparison:
-    """Tabulate how a posterior differs from a reference, usually NUTS, fitted to the same data.
+    """Tabulate how a posterior differs from a reference, such as a sampler's, on the same data.
 
     It covers W, μ, the log of ``scale`` and, where both have draws of it, the task correlation.
     It warns if the two models differ.
@@ -93,7 +96,8 @@ def compare(posterior: Posterior, reference: Posterior) -> Comparison:
     if fields := differences(posterior.model, reference.model):
         warn(
             f"The two models differ in {', '.join(fields)}, so not every difference comes "
-            "from the method. To sample the same posterior, use fit_nuts(posterior.model, ...)."
+            "from the method. To sample the same posterior, pass posterior.model to fit_gibbs or "
+            "fit_nuts."
         )
     fits = posterior, reference
     draws = [fit.to_arviz()["posterior"].to_dataset() for fit in fits]

@@ -30,7 +30,7 @@ MEANS_ONLY_NOTICE = "Means only: deviations and probabilities use each task's av
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Posterior:
-    """What :func:`fit_vi`, :func:`fit_ep` and :func:`fit_nuts` return.
+    """What :func:`fit_ep`, :func:`fit_gibbs`, :func:`fit_vi` and :func:`fit_nuts` return.
 
     Arrays are NumPy arrays in the user's units, with P tasks, D features and Q groups.
 
@@ -47,11 +47,11 @@ class Posterior:
     """
 
     method: str
-    """``"vi"``, ``"ep"`` or ``"nuts"``."""
+    """``"ep"``, ``"gibbs"``, ``"vi"`` or ``"nuts"``."""
     model: Model
     """The model that was really fitted, with the learnt hyperparameters filled in."""
     converged: bool
-    """Whether the method met its stopping rule; for NUTS, R-hat and divergences."""
+    """Whether the method met its stopping rule; for a sampler, whether its chains agree."""
     n_iter: int
     """Sweeps, iterations, or draws per chain."""
     notices: tuple[str, ...]
@@ -107,6 +107,11 @@ class Posterior:
         """The local false sign rate, P×D: the probability that a weight lacks its likelier sign."""
         return selection.lfsr(self._fit)
 
+    @property
+    def pip(self) -> np.ndarray:
+        """The probability that each feature's group is not zero, (D,); under ``SpikeAndSlab``."""
+        return selection.pip(self._fit).copy()
+
     def _in_user_units(self, matrix: np.ndarray) -> np.ndarray:
         record = self._fit.preprocessing
         return record.task_matrix(matrix) * np.outer(record.y_scale, record.y_scale)
@@ -138,24 +143,50 @@ class Posterior:
         """The mean of ⟨W²⟩ in each group, on the standardised scale, (Q,)."""
         return selection.relevance(self._fit)
 
-    def support(self, level: float = 0.05) -> np.ndarray:
+    def support(self, level: float = 0.05, *, fdr: float | None = None) -> np.ndarray:
         """Select the features whose group has a small local false sign rate.
 
         The rates are first multiplied by the number of tasks, and for VI and NUTS, whose rates do
-        not count the probability that a whole group is zero, by the group's size. The rule does
-        not control the false discovery rate.
+        not count the probability that a whole group is zero, by the group's size. To control the
+        false discovery rate, give ``fdr`` instead.
 
         Parameters
         ----------
         level
             What the rate must be below, between 0 and 1.
+        fdr
+            Select by :attr:`pip`: the most features whose expected share of false ones is at most
+            this. Covariates are selected, and not counted.
 
         Returns
         -------
         numpy.ndarray
             A mask of the D features.
         """
+        if fdr is not None:
+            return selection.discoveries(self._fit, fdr)
         return selection.support(self._fit, level)
+
+    def signals(self, coverage: float = 0.95) -> "pd.DataFrame":
+        """List the credible sets: correlated features, of which at least one has an effect.
+
+        They need :func:`fit_gibbs` and the prior ``SpikeAndSlab``.
+
+        Parameters
+        ----------
+        coverage
+            The least probability that a set holds an effect.
+
+        Returns
+        -------
+        pandas.DataFrame
+            A row per set: its ``features``, likeliest first; its ``probability``; its ``purity``,
+            the least correlation between two members; and the ``tasks`` in which the direction of
+            its effect is clear.
+        """
+        from ._results.tables import signal_table  # loads pandas
+
+        return signal_table(self._fit, coverage)
 
     def summary(self, by: str = "feature", level: float = 0.05) -> "pd.DataFrame":
         """Tabulate the weights.
@@ -171,9 +202,11 @@ class Posterior:
         Returns
         -------
         pandas.DataFrame
-            ``coef``, ``std``, ``lfsr`` and ``selected``, and the normal interval from ``lower`` to
-            ``upper``. By feature, ``n_tasks`` counts the tasks with an lfsr below ``level``.
-            If EP found features that the data cannot tell apart, ``near_copies`` names them.
+            ``coef``, ``std``, ``lfsr`` and ``selected``, and the interval from ``lower`` to
+            ``upper``: quantiles from the Gibbs sampler, and otherwise that of a normal. By feature,
+            ``n_tasks`` counts the tasks with an lfsr below ``level``. ``pip`` is there if the prior
+            gives one. If EP found features that the data cannot tell apart, ``near_copies`` names
+            them.
         """
         from ._results.tables import summary_table  # loads pandas
 
@@ -306,8 +339,8 @@ class Posterior:
             With ``X``, add ``posterior_predictive``. With ``Y`` too, add ``observed_data`` and
             ``log_likelihood``.
         draws
-            How many in all. By default NUTS gives all of its own, and VI and EP make 1,000
-            independent ones in four chains, or fewer to stay under 200 MB.
+            How many in all. By default a sampler gives its own, and VI and EP make 1,000
+            independent ones in four chains. All but NUTS give fewer to stay under 200 MB.
         seed
             Of the draws that are made here.
         prior

@@ -6,10 +6,19 @@ import numpy as np
 
 from ._arrays import Array
 from ._blocks import Blocks
+from ._hyperparameters import is_traced
 from ._layout import Layout
 from ._mixing import Groups
 from .likelihoods import TaskLikelihoods
-from .priors import InverseWishart, Prior
+from .priors import InverseWishart, Prior, family_of
+
+
+def correlates_labels(is_gaussian: np.ndarray, fixed: Array | None) -> bool:
+    """Whether a correlated Ψ must reach the other tasks: it is fixed so, or none is Gaussian."""
+    if fixed is None or np.ndim(fixed) < 2 or is_traced(fixed):
+        return not is_gaussian.any()
+    is_linked = (np.asarray(fixed) != 0).sum(1) > 1
+    return bool((is_linked & ~np.resize(is_gaussian, len(fixed))).any())
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -42,6 +51,11 @@ class Hierarchy:
     @property
     def learns_tau(self) -> bool:
         return self.tau is None and self.task_covariance is None and not self.holds_scale
+
+    @property
+    def has_atom(self) -> bool:
+        """Whether a group can be exactly zero, and so has a probability of inclusion."""
+        return family_of(self.prior) == "atom"
 
     @property
     def has_one_task_effects(self) -> bool:

@@ -10,12 +10,12 @@ from numpy.typing import ArrayLike
 
 from ._arrays import Array, namespace
 from ._constants import NOISES
-from ._hierarchy import Hierarchy
+from ._hierarchy import Hierarchy, correlates_labels
 from ._hyperparameters import brief, is_traced, learnt_ranges, with_values
 from ._labelled import has_labels, in_order, names_of
 from ._layout import Label, Layout, make_layout, resolve_groups
 from ._structure import checked_covariances, checked_weights, known_roots, weights_by_group
-from .likelihoods import BY_NAME, TaskLikelihoods
+from .likelihoods import BY_NAME, Likelihood, TaskLikelihoods
 from .priors import InverseWishart, Prior, check_density
 
 _DEFAULT_RANK = 10
@@ -47,13 +47,12 @@ class Model:
         A positive multiplier of how likely each group is to matter: one per group, in the order of
         ``Posterior.group_names``, or a dict or Series by group, with 1 for those left out.
     task_specific
-        Let a group act on one task alone, as well as on all; for EP and NUTS. How many do is
-        learnt.
+        Let a group act on one task alone, as well as on all; not for VI. How many do is learnt.
     likelihood
         ``"gaussian"`` or ``"probit"``, or one of them per task.
     noise
-        ``"shared"`` (σ²I, for targets in one unit), ``"per_task"``, or ``"correlated"`` (a full Ψ
-        among the Gaussian tasks; for EP and NUTS).
+        ``"shared"`` (σ²I, for targets in one unit), ``"per_task"``, or ``"correlated"`` (a full Ψ;
+        not for VI). Only the Gibbs sampler lets it include labels.
     noise_variance, tau, task_covariance
         Fix σ² (a number, one per task, or Ψ), τ or the whole of Σ, on the standardised scale.
     hold_scale
@@ -106,10 +105,6 @@ class Model:
                 f"likelihood must be one of {tuple(BY_NAME)}, or one per task; "
                 f"got {self.likelihood!r}."
             )
-        if self.noise == "correlated" and not any(
-            BY_NAME[str(name)].is_conjugate for name in likelihoods
-        ):
-            raise ValueError('noise="correlated" needs tasks with a Gaussian likelihood.')
         if self.tau is not None and self.task_covariance is not None:
             raise ValueError("Give tau or task_covariance, not both: task_covariance fixes all Σ.")
         if self.hold_scale and not (self.tau is None and self.task_covariance is None):
@@ -248,6 +243,16 @@ def differences(first: Model, second: Model) -> list[str]:
     return [name for name in names if not is_same(getattr(first, name), getattr(second, name))]
 
 
+def named_likelihoods(model: Model) -> list[tuple[str, Likelihood]]:
+    """One for all tasks, or one for each."""
+    return [(name, BY_NAME[name]) for name in np.atleast_1d(model.likelihood).tolist()]
+
+
+def gives_labels_correlated_noise(model: Model) -> bool:
+    is_gaussian = np.array([kind.is_conjugate for _, kind in named_likelihoods(model)])
+    return model.noise == "correlated" and correlates_labels(is_gaussian, model.noise_variance)
+
+
 def likelihoods_of(model: Model, n_tasks: int) -> TaskLikelihoods:
     names = [model.likelihood] * n_tasks if isinstance(model.likelihood, str) else model.likelihood
     if len(names) != n_tasks:
@@ -285,10 +290,9 @@ def resolve(model: Model, layout: Layout, n_tasks: int) -> Hierarchy:
         xp = namespace(noise)
         noise = xp.diag(xp.where(likelihoods.has_noise, noise, 1.0))
     elif noise is not None and not (has_noise := likelihoods.has_noise).all():
-        xp, identity = namespace(noise), np.eye(n_tasks)
-        if not is_traced(noise) and (noise * (1 - identity))[~has_noise].any():
-            raise ValueError("noise_variance gives a label correlated noise, which it cannot have.")
-        noise = xp.where(np.outer(has_noise, has_noise), noise, identity)
+        xp = namespace(noise)
+        std = xp.where(has_noise, 1.0, xp.sqrt(xp.diag(noise)))
+        noise = noise / xp.outer(std, std)
     return Hierarchy(
         prior=model.prior,
         wishart=wishart or InverseWishart(),

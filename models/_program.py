@@ -10,19 +10,13 @@ from numpy.typing import ArrayLike
 
 from ._arrays import Array
 from ._blocks import Blocks, cholesky, times_blocks, transpose
-from ._constants import OFFSET_VARIANCE
-from ._hierarchy import Hierarchy
+from ._constants import NOISE_PRIOR, OFFSET_VARIANCE, TAU_PRIOR
+from ._hierarchy import Hierarchy, correlates_labels
 from ._hyperparameters import Declaration, is_traced, learnt_ranges, with_values
 from ._layout import group_scale, in_model_order
 from ._mixing import inclusion, precision
 from ._numpyro.sites import CorrelatedRows, SideBySide, grouped_normal
-from .priors import Prior, family_of
-
-_TAKEN_NAMES = {
-    *("W", "Z", "V", "Y", "mu", "tau", "gamma", "scale", "included", "offsets", "noise_variance"),
-    *("upsilon", "lambda_", "task_covariance", "task_correlation", "W_shared", "one_task_scale"),
-    *("chain", "draw", "row", "task", "feature", "group", "rank"),  # ArviZ's dimensions
-}
+from .priors import family_of, site_name
 
 
 class WeightPrior(NamedTuple):
@@ -36,11 +30,6 @@ class WeightPrior(NamedTuple):
 
 def _sample(name: str, distribution: dist.Distribution) -> Array:
     return jnp.asarray(numpyro.sample(name, distribution))
-
-
-def site_name(declaration: Declaration, name: str) -> str:
-    """The site of a hyperparameter. Its own name can be that of another site, as ``scale`` is."""
-    return f"prior_{name}" if isinstance(declaration, Prior) and name in _TAKEN_NAMES else name
 
 
 def _sample_hyperparameters[T: Declaration](declaration: T) -> T:
@@ -91,7 +80,7 @@ def _sample_loadings(hierarchy: Hierarchy) -> tuple[Array, Array]:
         return zeros, jnp.linalg.cholesky(hierarchy.task_covariance)
     tau: Any = 1.0 if hierarchy.holds_scale else hierarchy.tau
     if tau is None:
-        tau = _sample("tau", dist.LogNormal(-1.0, 1.0))
+        tau = _sample("tau", dist.LogNormal(*TAU_PRIOR))
     root = jnp.sqrt(tau) * jnp.eye(hierarchy.n_tasks)
     if hierarchy.rank == 0:
         return zeros, root
@@ -128,7 +117,7 @@ def sample_noise(hierarchy: Hierarchy) -> Array:
     if not hierarchy.learns_noise:
         return root
     shape = () if hierarchy.noise == "shared" else (n_tasks,)
-    variance = _sample("noise_variance", dist.LogNormal(-1.0, 3.0).expand(shape).to_event())
+    variance = _sample("noise_variance", dist.LogNormal(*NOISE_PRIOR).expand(shape).to_event())
     gaussian = np.flatnonzero(hierarchy.likelihoods.is_conjugate)
     if hierarchy.noise == "correlated" and len(gaussian) > 1:
         block = _sample("noise_correlation_root", dist.LKJCholesky(len(gaussian), 1.0))
@@ -224,6 +213,10 @@ def sample_targets(
     subsample_size: int | None = None,
 ) -> Array:
     """Sample the hierarchy from the top down. Y's values are checked unless they are traced."""
+    if hierarchy.noise == "correlated" and correlates_labels(
+        hierarchy.likelihoods.is_conjugate, hierarchy.noise_covariance
+    ):
+        raise ValueError("The program gives a label no correlated noise; only fit_gibbs does.")
     may_have_gaps = Y is not None and (is_traced(Y) or bool(np.isnan(Y).any()))
     if Y is not None and not is_traced(Y):
         hierarchy.likelihoods.check(np.asarray(Y))

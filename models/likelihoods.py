@@ -26,7 +26,7 @@ class Likelihood:
     """The base class. ``noise`` is always σ², and ``mean`` and ``variance`` are those of f.
 
     A method of inference fits the likelihoods that define what it calls: ``distribution`` for
-    NUTS, ``match_site`` for EP and ``latent_moments`` for VI.
+    NUTS, ``match_site`` for EP, ``latent_moments`` for VI and ``latent_interval`` for Gibbs.
     """
 
     has_noise: ClassVar[bool] = False
@@ -90,6 +90,10 @@ class Likelihood:
         """The mean, variance and entropy of VI's factor for the latent f + noise."""
         raise NotImplementedError
 
+    def latent_interval(self, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Where the latent f + noise lies, given the target."""
+        raise NotImplementedError
+
 
 class Gaussian(Likelihood):
     """y ~ N(f, σ²), eq. 1."""
@@ -132,6 +136,9 @@ class Gaussian(Likelihood):
         zeros = namespace(y).zeros_like(y)
         return y, zeros, zeros
 
+    def latent_interval(self, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return y, y
+
 
 def inverse_mills(z: Array) -> Array:
     """pdf(z)/Φ(z), with finite values and gradients however far into either tail."""
@@ -167,10 +174,12 @@ class Probit(Likelihood):
         return special(mean).log_ndtr((2 * y - 1) * mean / np.sqrt(variance + noise))
 
     def quantile(self, share: float, mean: Array, variance: Array, noise: Array) -> Array:
-        return special(mean).ndtr(mean + special(mean).ndtri(share) * np.sqrt(variance))
+        f = mean + special(mean).ndtri(share) * np.sqrt(variance)
+        return special(mean).ndtr(f / np.sqrt(noise))
 
     def cdf(self, value: Array, mean: Array, variance: Array, noise: Array) -> Array:
-        return special(mean).ndtr((special(mean).ndtri(value) - mean) / np.sqrt(variance + 1e-300))
+        f = special(mean).ndtri(value) * np.sqrt(noise)
+        return special(mean).ndtr((f - mean) / np.sqrt(variance + 1e-300))
 
     def simulate(self, rng: np.random.Generator, f: Array, residual: Array) -> Array:
         return (f + residual > 0).astype(float)
@@ -206,6 +215,9 @@ class Probit(Likelihood):
         hazard = inverse_mills(margin)
         entropy = (1 + np.log(2 * np.pi) - margin * hazard) / 2 + special(mean).log_ndtr(margin)
         return mean + sign * hazard, 1 - hazard * (hazard + margin), entropy
+
+    def latent_interval(self, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return np.where(y > 0, 0, -np.inf), np.where(y > 0, np.inf, 0)
 
 
 BY_NAME: dict[str, Likelihood] = {"gaussian": Gaussian(), "probit": Probit()}

@@ -34,6 +34,11 @@ _SMALLEST_SHAPE, _LARGEST_SHAPE = 1e-6, 20.0
 _TAIL_SPREAD = 0.5
 """Of a hyperparameter that sets how heavy the tails are. With more, they would at times be so heavy
 that simulated targets had dozens of digits."""
+_TAKEN_NAMES = {
+    *("W", "Z", "V", "Y", "mu", "tau", "gamma", "scale", "included", "offsets", "noise_variance"),
+    *("upsilon", "lambda_", "task_covariance", "task_correlation", "W_shared", "one_task_scale"),
+    *("chain", "draw", "row", "task", "feature", "group", "rank"),  # ArviZ's dimensions
+}
 
 
 class Prior(Declaration):
@@ -276,7 +281,7 @@ class RegularizedHorseshoe(Horseshoe):
 class SpikeAndSlab(Prior):
     """A group is exactly zero, or has a log-normal variance: ln(1/γ) ~ N(ln scale², 1).
 
-    :meth:`~Prior.precision` gives the slab alone. VI and NUTS refuse this prior.
+    :meth:`~Prior.precision` gives the slab alone. EP and the Gibbs sampler fit this prior.
 
     Parameters
     ----------
@@ -389,6 +394,11 @@ def family_of(prior: Prior) -> Family:
     if callable(method) and method is not Prior.precision:
         return "density"
     return "improper" if isinstance(prior, ARD) else "gig"
+
+
+def site_name(declaration: Declaration, name: str) -> str:
+    """The site of a hyperparameter. Its own name can be that of another site, as ``scale`` is."""
+    return f"prior_{name}" if isinstance(declaration, Prior) and name in _TAKEN_NAMES else name
 
 
 def has_closed_forms(prior: Prior) -> bool:

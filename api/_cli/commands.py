@@ -1,4 +1,4 @@
-"""fit, predict, score, summary and demo."""
+"""fit, predict, score, signals, summary and demo."""
 
 import contextlib
 import dataclasses
@@ -13,11 +13,12 @@ import sbmtl
 from sbmtl._files.dataset import Dataset
 from sbmtl._files.partitioned import read_partitioned
 from sbmtl._files.writing import write_csv
-from sbmtl.inference._auto.methods import METHODS
+from sbmtl.inference._auto.methods import options_of
 from sbmtl.inference._helpers.checks import listed
 from sbmtl.inference._helpers.files import check_destination
 from sbmtl.inference._posterior import MEANS_ONLY_NOTICE, Posterior, fit_of
 from sbmtl.inference._results.schema import Schema
+from sbmtl.inference._results.signals import has_signals
 
 from .main import PRIORS, say
 
@@ -62,11 +63,11 @@ def _read(arguments: Namespace) -> Dataset:
     return read_partitioned(arguments.file, Schema(**schema), named, arguments.groups)
 
 
-def _fit(dataset: Dataset, arguments: Namespace) -> Posterior:
-    options = {"seed": arguments.seed} if "seed" in METHODS[arguments.method].options else {}
+def _fit(dataset: Dataset, arguments: Namespace, method: str) -> Posterior:
+    options = {"seed": arguments.seed} if "seed" in options_of(method) else {}
     return sbmtl.fit_dataset(
         dataset,
-        method=arguments.method,
+        method=method,
         prior=None if arguments.prior is None else PRIORS[arguments.prior](),
         rank=arguments.rank,
         noise=arguments.noise,
@@ -76,7 +77,7 @@ def _fit(dataset: Dataset, arguments: Namespace) -> Posterior:
     )
 
 
-def _held_out(dataset: Dataset, arguments: Namespace) -> dict[str, Any]:
+def _held_out(dataset: Dataset, arguments: Namespace, method: str) -> dict[str, Any]:
     """Refit without a seeded share of the rows. A task's first observation always trains."""
     if arguments.dask:
         say("The report has no held-out accuracy with --dask.")
@@ -92,11 +93,23 @@ def _held_out(dataset: Dataset, arguments: Namespace) -> dict[str, Any]:
     say(f"Fitting again without {is_test.sum():,} rows, to measure accuracy.")
     frequencies = None if dataset.sample_weight is None else dataset.sample_weight[~is_test]
     training = dataclasses.replace(dataset, X=X[~is_test], Y=Y[~is_test], sample_weight=frequencies)
-    refit = _fit(training, arguments)
+    refit = _fit(training, arguments, method)
     return {"X_test": X[is_test], "Y_test": Y[is_test], "held_out_fit": refit}
 
 
+def _print_signals(posterior: Posterior) -> None:
+    table = posterior.signals()
+    print(f"{len(table)} signal(s): sets of features of which at least one has an effect.")
+    for row in table.head(_MOST_ROWS_PRINTED).itertuples():
+        tasks = f"on {listed(row.tasks)}" if row.tasks else "with no clear direction"
+        print(f"  {listed(row.features)}: probability {row.probability:.2f}, {tasks}")
+    if len(table) > _MOST_ROWS_PRINTED:
+        print("...")
+
+
 def _print_selection(posterior: Posterior) -> None:
+    if has_signals(fit_of(posterior)):
+        _print_signals(posterior)
     table = posterior.summary()
     selected = table[table["selected"]]
     print(f"{len(selected)} of {len(table)} features selected.")
@@ -136,7 +149,7 @@ def fit(arguments: Namespace) -> None:
     with _cluster(arguments):
         dataset = _read(arguments)
         _say_new(dataset.notices, arguments)
-        posterior = _fit(dataset, arguments)
+        posterior = _fit(dataset, arguments, arguments.method)
     _say_new(posterior.notices, arguments)
     posterior.save(arguments.out, means_only=arguments.means_only)
     say(f"Saved the model to {arguments.out}.")
@@ -148,7 +161,10 @@ def fit(arguments: Namespace) -> None:
     if arguments.report:
         title = f"sbmtl report: {Path(arguments.file).name}"
         sbmtl.write_report(
-            posterior, arguments.report, title=title, **_held_out(dataset, arguments)
+            posterior,
+            arguments.report,
+            title=title,
+            **_held_out(dataset, arguments, posterior.method),
         )
         say(f"Wrote the report to {arguments.report}.")
     arguments.is_done = True
@@ -214,7 +230,14 @@ def score(arguments: Namespace) -> None:
     ]
     if not tables:
         raise ValueError(f"{arguments.file} has no value of any target to score.")
-    write_csv(pd.concat(tables), arguments.out)
+    write_csv(pd.concat(tables).drop(columns="is_better"), arguments.out)
+
+
+def signals(arguments: Namespace) -> None:
+    _check_outputs([arguments.out], [arguments.model])
+    table = _load(arguments.model).signals(arguments.coverage)
+    names = {column: table[column].map("; ".join) for column in ("features", "tasks")}
+    write_csv(table.assign(**names).reset_index(), arguments.out)
 
 
 def summary(arguments: Namespace) -> None:

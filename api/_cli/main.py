@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from typing import TextIO
 
 from sbmtl import __version__
-from sbmtl.inference._auto.methods import METHODS
+from sbmtl.inference._auto.methods import CHOICES
 from sbmtl.models._constants import NOISES
 from sbmtl.models.priors import BUILT_IN
 
@@ -107,7 +107,12 @@ def _add_fit(parser: argparse.ArgumentParser) -> None:
         "--scheduler", metavar="ADDRESS", help="with --dask, your cluster's scheduler"
     )
     model = parser.add_argument_group("model")
-    model.add_argument("--method", choices=METHODS, default="ep", help="default: ep")
+    model.add_argument(
+        "--method",
+        choices=CHOICES,
+        default="auto",
+        help="default: auto, which is gibbs for strongly correlated features, and otherwise ep",
+    )
     model.add_argument(
         "--prior", type=_prior_name, choices=PRIORS, metavar="NAME", help=", ".join(PRIORS)
     )
@@ -116,7 +121,7 @@ def _add_fit(parser: argparse.ArgumentParser) -> None:
     model.add_argument(
         "--task-specific",
         action=argparse.BooleanOptionalAction,
-        help="whether a feature can act on one target alone (default: yes under ep)",
+        help="whether a feature can act on one target alone (default: yes under ep and gibbs)",
     )
     model.add_argument(
         "--holdout",
@@ -125,7 +130,7 @@ def _add_fit(parser: argparse.ArgumentParser) -> None:
         metavar="SHARE",
         help="of rows, for the report's accuracy (default: 0.2)",
     )
-    model.add_argument("--seed", type=int, default=0, help="of the holdout and of NUTS")
+    model.add_argument("--seed", type=int, default=0, help="of the holdout and the samplers")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -140,14 +145,23 @@ def _parser() -> argparse.ArgumentParser:
             name, help=purpose, description=f"{purpose[0].upper()}{purpose[1:]}."
         )
         # Once a command has only its printing left, a closed pipe loses nothing.
-        added.set_defaults(module=module, is_done=name in ("predict", "score", "summary"))
+        added.set_defaults(
+            module=module, is_done=name in ("predict", "score", "signals", "summary")
+        )
         return added
 
     _add_fit(command("fit", "commands", "fit a model to a file, and save it"))
     predict = command("predict", "commands", "predict the rows of a file, as CSV")
     summary = command("summary", "commands", "list the effects by feature and task, as CSV")
     score = command("score", "commands", "measure the accuracy on a file that has targets, as CSV")
-    for reader in (predict, score, summary):
+    signals = command("signals", "commands", "list the credible sets of features, as CSV")
+    signals.add_argument(
+        "--coverage",
+        type=float,
+        default=0.95,
+        help="the least probability of a set (default: 0.95)",
+    )
+    for reader in (predict, score, signals, summary):
         reader.add_argument("model", help="a file written by fit")
         reader.add_argument("--out", metavar="FILE.csv", help="default: standard output")
     predict.add_argument("file", help="the features, matched by name")

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import math
 import warnings
 from typing import Any
 
@@ -9,13 +10,14 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from sbmtl import plots
-from sbmtl._labels import leading, name_ticks
+from sbmtl._labels import leading, name_ticks, plain_label
 from sbmtl.inference._posterior import Posterior, fit_of
 from sbmtl.inference._results.selection import second_moments, standardized_weights
 
 from .scores import LEVELS, HeldOut
 
-MOST_FEATURES, MOST_TASKS = 40, 30
+MOST_FEATURES, MOST_TASKS, MOST_PANELS = 40, 30, 12
+_MOST_POINTS = 1000
 
 
 def _canvas(width: float, height: float, columns: int = 1) -> tuple[Figure, Any]:
@@ -35,21 +37,25 @@ def _leading_tasks(posterior: Posterior) -> np.ndarray:
     return leading((1 - posterior.lfsr).sum(1), MOST_TASKS)
 
 
+def signals(posterior: Posterior) -> str:
+    figure, ax = _canvas(10, 3.8)
+    plots.plot_signals(posterior, ax=ax)
+    return _embed(figure)
+
+
 def scales(posterior: Posterior) -> str:
     """Every group's relevance, and the posterior of the leading groups' 1/γ."""
     relevance, names = posterior.relevance, posterior.group_names
     top = np.argsort(-relevance, kind="stable")[:20]
-    figure, (overview, detail) = _canvas(10, 1.8 + 0.16 * len(top), 2)
+    figure, (overview, detail) = _canvas(10, 2.6 + 0.14 * len(top), 2)
     overview.vlines(
         np.arange(len(relevance)),
         0,
         np.sqrt(relevance),
         linewidth=np.clip(150 / len(relevance), 0.8, 8),
     )
-    overview.set(
-        xlabel="group, in file order", ylabel="typical standardised weight", ylim=(0, None)
-    )
-    overview.xaxis.get_major_locator().set_params(integer=True)
+    overview.set(ylabel="typical standardised weight", ylim=(0, None))
+    name_ticks(overview.xaxis, names, most=25, rotation=90)
     if fit_of(posterior).scales is None:
         detail.remove()
         return _embed(figure)
@@ -82,6 +88,28 @@ def task_correlation(posterior: Posterior) -> str:
     plots.plot_task_correlation(posterior.task_correlation[np.ix_(rows, rows)], ax=ax)
     name_ticks(ax.xaxis, names, rotation=90)
     name_ticks(ax.yaxis, names)
+    return _embed(figure)
+
+
+def predictions(posterior: Posterior, held_out: HeldOut) -> str:
+    """A panel for each of the first outcomes. A label's values are spread out to be seen."""
+    tasks = np.flatnonzero(~np.isnan(held_out.observed).all(0))[:MOST_PANELS]
+    n_rows, n_columns = math.ceil(len(tasks) / 4), min(len(tasks), 4)
+    figure = Figure(figsize=(2.6 * n_columns, 2.5 * n_rows), layout="constrained")
+    rng, classes = np.random.default_rng(0), posterior.classes
+    for panel, p in enumerate(tasks):
+        ax, name = figure.add_subplot(n_rows, n_columns, panel + 1), posterior.task_names[p]
+        rows = np.flatnonzero(~np.isnan(held_out.observed[:, p]))
+        rows = rows[:: math.ceil(len(rows) / _MOST_POINTS)]
+        observed, predicted = held_out.observed[rows, p], held_out.predicted[rows, p]
+        if name in classes:
+            observed = observed + rng.uniform(-0.15, 0.15, len(rows))
+            name_ticks(ax.xaxis, classes[name])
+        else:
+            ax.axline((predicted[0], predicted[0]), slope=1, color="0.7", zorder=0)
+        ax.scatter(observed, predicted, s=9, alpha=0.6, linewidths=0)
+        ax.set(xlabel="observed", ylabel="probability" if name in classes else "predicted")
+        ax.set_title(plain_label(name), fontsize=10)
     return _embed(figure)
 
 

@@ -3,9 +3,9 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.special import ndtri
+from scipy.special import ndtri, stdtrit
 from sklearn.calibration import calibration_curve
-from sklearn.metrics import log_loss, roc_auc_score
+from sklearn.metrics import roc_auc_score
 
 from sbmtl.inference._data.rows import paired_targets
 from sbmtl.inference._data.tables import Table
@@ -20,23 +20,36 @@ class HeldOut(NamedTuple):
     binary: list[dict[str, Any]]
     coverage: np.ndarray | None  # of central intervals at LEVELS
     reliability: np.ndarray | None  # rows of mean probability and observed rate
+    observed: np.ndarray  # N×P
+    predicted: np.ndarray
+
+
+def _is_clear(gains: np.ndarray) -> bool:
+    """Whether the mean gain over the baseline, row by row, is beyond chance at the 5% level."""
+    if len(gains) < 2:
+        return False
+    return bool(
+        gains.mean() * np.sqrt(len(gains)) > stdtrit(len(gains) - 1, 0.95) * gains.std(ddof=1)
+    )
 
 
 def _continuous(y: np.ndarray, mean: np.ndarray, std: np.ndarray, usual: float) -> dict[str, Any]:
     error, baseline = (np.sqrt(np.mean((y - guess) ** 2)) for guess in (mean, usual))
     covered = np.mean(np.abs(y - mean) <= ndtri(0.975) * std)
-    return {"error": error, "baseline": baseline, "coverage": covered}
+    is_better = _is_clear((y - usual) ** 2 - (y - mean) ** 2)
+    return {"error": error, "baseline": baseline, "coverage": covered, "is_better": is_better}
 
 
 def _binary(y: np.ndarray, probability: np.ndarray, rate: float) -> dict[str, Any]:
     usual = np.full(len(y), np.clip(rate, 1e-6, 1 - 1e-6))
-    error, baseline = (log_loss(y, guess, labels=[0, 1]) for guess in (probability, usual))
+    losses, baseline = (-np.log(np.where(y, guess, 1 - guess)) for guess in (probability, usual))
     return {
-        "error": error,
-        "baseline": baseline,
+        "error": losses.mean(),
+        "baseline": baseline.mean(),
         "accuracy": np.mean(y == (probability > 0.5)),
         "majority": np.mean(y == (rate > 0.5)),
         "auc": roc_auc_score(y, probability) if 0 < y.mean() < 1 else None,
+        "is_better": 0 < y.mean() < 1 and _is_clear(baseline - losses),
     }
 
 
@@ -67,4 +80,4 @@ def score_held_out(posterior: Posterior, X: Table, Y: Table) -> HeldOut:
             targets[cells], mean[cells], pos_label=1, n_bins=10, strategy="uniform"
         )
         reliability = np.column_stack([stated, rates])
-    return HeldOut(len(targets), continuous, binary, coverage, reliability)
+    return HeldOut(len(targets), continuous, binary, coverage, reliability, targets, mean)

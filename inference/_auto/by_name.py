@@ -1,42 +1,66 @@
 """Fitting by the name of a method, with the defaults that suit it."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...models._constants import NOISES
 from ...models._model import Model
 from ...models.priors import Prior
+from .._data.source import Source, read_source, with_data_order
 from .._data.tables import Table
 from .._helpers.checks import check_choice
 from .._posterior import Posterior
 from . import entry
-from .methods import METHODS
+from .choice import fit_auto
+from .methods import CHOICES, METHODS, options_of
 
 
-def default_model(
-    method: str, prior: Prior | None, noise: str, task_specific: bool | None, **declaration: Any
-) -> Model:
-    """The noise may also be ``"auto"``, which is per task unless the method chooses it."""
-    check_choice("method", method, METHODS)
-    check_choice("noise", noise, ("auto", *NOISES))
-    return Model(
-        METHODS[method].default_prior if prior is None else prior,
-        noise="per_task" if noise == "auto" else noise,
-        group_covariance=METHODS[method].group_covariance,
-        task_specific=METHODS[method].task_specific if task_specific is None else task_specific,
-        **declaration,
-    )
+class Request(NamedTuple):
+    """What the estimators and the command line ask for. ``None`` takes the method's default."""
+
+    method: str
+    prior: Prior | None
+    noise: str  # may also be "auto", which is per task unless the method chooses it
+    task_specific: bool | None
+    declaration: Mapping[str, Any]  # the rest of the model
+
+    def model(self, method: str) -> Model:
+        row = METHODS[method]
+        return Model(
+            row.default_prior if self.prior is None else self.prior,
+            noise="per_task" if self.noise == "auto" else self.noise,
+            group_covariance=row.group_covariance,
+            task_specific=row.task_specific if self.task_specific is None else self.task_specific,
+            **self.declaration,
+        )
 
 
 def fit_by_name(
-    method: str, model: Model, X: Table, Y: Table, common: Mapping[str, object], **options: object
-) -> Posterior:
-    """Of the ``common`` options, those that the method has no use for, or that are None, lapse."""
-    row = METHODS[method]
-    translated = {
+    request: Request,
+    X: Table,
+    Y: Table,
+    common: Mapping[str, Any],
+    *,
+    sample_weight: Table = None,
+    impute: bool = False,
+    **options: Any,
+) -> tuple[Posterior, Source]:
+    """The fit, and the data as they were read.
+
+    Of the ``common`` options, those that the method has no use for, or that are None, lapse.
+    """
+    check_choice("method", method := request.method, CHOICES)
+    check_choice("noise", request.noise, ("auto", *NOISES))
+    common = {**common, "choose_noise": request.noise == "auto"}
+    options = {
         argument: common[option]
-        for option, argument in row.options.items()
+        for option, argument in options_of(method).items()
         if common.get(option) is not None
-    }
+    } | options
+    names = ["ep", "gibbs"] if method == "auto" else [method]
+    models = [with_data_order(request.model(name), X, Y) for name in names]
+    source = read_source(models[0], X, Y, sample_weight, impute)
+    if method == "auto":
+        return fit_auto(models[0], models[1], source, **options), source
     fit = getattr(entry, f"fit_{method}")
-    return fit(model, X, Y, **{**row.default_options, **translated, **options})
+    return fit(models[0], source, **{**METHODS[method].default_options, **options}), source

@@ -5,15 +5,16 @@ import dataclasses
 import numpy as np
 
 from ...models._model import Model
-from ...models.likelihoods import BY_NAME
 from .._data.problem import Problem, make_problem
 from .._data.source import read_source, with_data_order
 from .._data.tables import Table
 from .._ep.result import to_posterior
 from .._ep.run import Runner, make_ep_problem
-from .._helpers.checks import check_choice, check_count, check_stopping
+from .._helpers.checks import check_choice, check_count, check_stopping, warn_unconverged
+from .._mcmc.gibbs import tuning
 from .._posterior import Posterior
 from .._results.building import offsets_only
+from . import sampling
 from .backends import BACKENDS, choose_backend
 from .methods import check_support
 from .noise import fit_noise
@@ -22,9 +23,14 @@ from .noise import fit_noise
 def _checked_model(method: str, model: Model, X: Table, Y: Table) -> Model:
     if not isinstance(model, Model):
         raise TypeError(f"model must be a Model, such as Model(priors.StudentT()); got {model!r}.")
-    names = np.unique(model.likelihood).tolist()
-    check_support(method, model, {name: BY_NAME[name] for name in names})
-    return with_data_order(model, X, Y)
+    check_support(method, model := with_data_order(model, X, Y))
+    return model
+
+
+def _with_noise_open(model: Model) -> Model:
+    if model.noise_variance is not None:
+        raise ValueError("choose_noise needs the noise to be learnt, but noise_variance is set.")
+    return dataclasses.replace(model, noise="per_task")
 
 
 def _nothing_to_fit(method: str, problem: Problem, elbo: np.ndarray | None = None) -> Posterior:
@@ -87,12 +93,7 @@ def fit_ep(
     check_stopping(max_iter, tol)
     check_choice("backend", backend, BACKENDS)
     model = _checked_model("ep", model, X, Y)
-    if choose_noise:
-        if model.noise_variance is not None:
-            raise ValueError(
-                "choose_noise needs the noise to be learnt, but noise_variance is set."
-            )
-        model = dataclasses.replace(model, noise="per_task")
+    model = _with_noise_open(model) if choose_noise else model
     problem = make_ep_problem(model, read_source(model, X, Y, sample_weight, impute))
     if not problem.n_tasks:
         return _nothing_to_fit("ep", problem)
@@ -101,8 +102,76 @@ def fit_ep(
     size = problem.n_axes if chosen.is_compiled else max(problem.n_axes, problem.n_tasks)
     with chosen.running(size):
         runner = Runner.of(problem, chosen, max_iter, tol, progress)
-        result = fit_noise(runner, choose_noise)
+        result = fit_noise(runner, choose_noise and problem.source.summary.has_target_products)
     return to_posterior(problem, result, max_iter)
+
+
+def fit_gibbs(
+    model: Model,
+    X: Table,
+    Y: Table = None,
+    *,
+    sample_weight: Table = None,
+    choose_noise: bool = False,
+    chains: int = tuning.CHAINS,
+    warmup: int = tuning.WARMUP,
+    draws: int | None = None,
+    seed: int = 0,
+    impute: bool = False,
+    progress: bool = True,
+) -> Posterior:
+    """Sample the posterior by Gibbs sampling, which says which of correlated features matter.
+
+    Parameters
+    ----------
+    model
+        What to fit. With the prior :class:`~sbmtl.priors.SpikeAndSlab`, the posterior has ``pip``
+        and ``signals()``. Hyperparameters that it leaves out get weak priors.
+    X, Y, sample_weight, impute, progress
+        As for :func:`fit_vi`.
+    choose_noise
+        In place of the model's own setting, let the noise be correlated if two or more tasks are
+        continuous. How strongly is learnt.
+    chains, warmup
+        The number of chains, and the sweeps that each discards. Every other chain starts from a
+        brief fit by EP, and the rest from no effects at all.
+    draws
+        The sweeps that each chain keeps. By default they go on from 200 until the chains agree, up
+        to 1,500.
+    seed
+        The same seed gives the same draws.
+
+    Returns
+    -------
+    Posterior
+        If the chains do not agree, it has not ``converged``, and the fit warns.
+
+    Examples
+    --------
+    >>> import sbmtl
+    >>> data = sbmtl.datasets.simulate(200, 50, 3, 1, r_squared=0.5)
+    >>> X = data.X[:, [*range(50), data.active.argmax()]]  # ends in a copy of the active feature
+    >>> posterior = sbmtl.fit_gibbs(sbmtl.Model(sbmtl.priors.SpikeAndSlab()), X, data.Y)
+    >>> [len(features) for features in posterior.signals()["features"]]
+    [2]
+    """
+    check_count("chains", chains)
+    check_count("warmup", warmup, 0)
+    check_count("seed", seed, 0)
+    if draws is not None:
+        check_count("draws", draws, 4)
+    model = _checked_model("gibbs", model, X, Y)
+    model = _with_noise_open(model) if choose_noise else model
+    source = read_source(model, X, Y, sample_weight, impute)
+    problem = sampling.make_gibbs_problem(model, source, choose_noise)
+    if not problem.n_tasks:
+        return _nothing_to_fit("gibbs", problem)
+    posterior = sampling.sample(
+        problem, chains=chains, warmup=warmup, draws=draws, seed=seed, progress=progress
+    )
+    if not posterior.converged:
+        warn_unconverged(posterior.notices[-1])
+    return posterior
 
 
 def fit_vi(

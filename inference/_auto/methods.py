@@ -7,7 +7,15 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 from ...models._constants import NOISES
-from ...models.priors import Family, InverseWishart, Prior, StudentT, VarianceGamma, family_of
+from ...models.priors import (
+    Family,
+    InverseWishart,
+    Prior,
+    SpikeAndSlab,
+    StudentT,
+    VarianceGamma,
+    family_of,
+)
 
 if TYPE_CHECKING:
     from ...models._model import Model
@@ -22,6 +30,7 @@ class Method(NamedTuple):
     noises: tuple[str, ...]
     refused_priors: Mapping[Family, str]  # with the reason
     fits_one_task_effects: bool
+    correlates_labels: bool
     likelihood_needs: str  # the method of ``Likelihood`` that it calls
     takes_statistics: bool  # and so can go on from earlier rows, in ``partial_fit``
     # What the estimators and the command line use:
@@ -42,6 +51,7 @@ _ROWS = (
         noises=NOISES,
         refused_priors={},
         fits_one_task_effects=True,
+        correlates_labels=False,
         likelihood_needs="match_site",
         takes_statistics=True,
         default_prior=VarianceGamma(),
@@ -56,6 +66,21 @@ _ROWS = (
         },
     ),
     Method(
+        name="gibbs",
+        title="Gibbs sampling",
+        noises=NOISES,
+        refused_priors={},
+        fits_one_task_effects=True,
+        correlates_labels=True,
+        likelihood_needs="latent_interval",
+        takes_statistics=True,
+        default_prior=SpikeAndSlab(),
+        group_covariance=None,
+        task_specific=True,
+        default_options={},
+        options={"max_iter": "draws", "seed": "seed", "choose_noise": "choose_noise"},
+    ),
+    Method(
         name="vi",
         title="variational inference",
         noises=("shared", "per_task"),
@@ -63,6 +88,7 @@ _ROWS = (
             "atom": "a factor q(W) that is Gaussian cannot give a group any chance of being zero"
         },
         fits_one_task_effects=False,
+        correlates_labels=False,
         likelihood_needs="latent_moments",
         takes_statistics=True,
         default_prior=StudentT(),
@@ -81,6 +107,7 @@ _ROWS = (
             "atom": "it cannot sample the point mass at zero",
         },
         fits_one_task_effects=True,
+        correlates_labels=False,
         likelihood_needs="distribution",
         takes_statistics=False,
         default_prior=StudentT(),
@@ -91,24 +118,39 @@ _ROWS = (
     ),
 )
 METHODS = {method.name: method for method in _ROWS}
+CHOICES = ("auto", *METHODS)
+"""Of the estimators and the command line."""
 
 
-def _refusal(method: Method, model: "Model", likelihoods: Mapping[str, "Likelihood"]) -> str | None:
+def options_of(choice: str) -> Mapping[str, str]:
+    return (
+        {**METHODS["ep"].options, "seed": "seed"} if choice == "auto" else METHODS[choice].options
+    )
+
+
+def model_refusal(method: Method, model: "Model") -> str | None:
+    """Why this method cannot fit the model, if it cannot."""
+    from ...models._model import gives_labels_correlated_noise, named_likelihoods  # loads NumPy
+
     if reason := method.refused_priors.get(family_of(model.prior)):
         return f"cannot use priors.{type(model.prior).__name__}: {reason}"
     if model.noise not in method.noises:
         return f'does not support noise="{model.noise}"'
     if model.task_specific and not method.fits_one_task_effects:
         return "does not support task_specific=True"
-    for name, likelihood in likelihoods.items():
+    for name, likelihood in named_likelihoods(model):
         if not method.fits_likelihood(likelihood):
             return f'does not support likelihood="{name}"'
+    if gives_labels_correlated_noise(model) and not method.correlates_labels:
+        return (
+            "has correlated noise only among tasks with a Gaussian likelihood, and not for a label"
+        )
     return None
 
 
-def check_support(name: str, model: "Model", likelihoods: Mapping[str, "Likelihood"]) -> None:
+def check_support(name: str, model: "Model") -> None:
     """Refuse what this method cannot fit, and name the methods that can."""
-    if refusal := _refusal(METHODS[name], model, likelihoods):
-        able = [m.name for m in METHODS.values() if not _refusal(m, model, likelihoods)]
+    if refusal := model_refusal(METHODS[name], model):
+        able = [m.name for m in METHODS.values() if not model_refusal(m, model)]
         advice = " or ".join(f"fit_{other}" for other in able) or "No method"
         raise ValueError(f"fit_{name} {refusal}. {advice} can fit this model.")

@@ -39,17 +39,21 @@ class Batch(NamedTuple):
         return Response(of_features, counted @ self.offsets)
 
 
-def _make_batch(record: Preprocessing, backend: Backend, multiple: int, chunk: Chunk) -> Batch:
-    """Pad with rows of frequency zero to a multiple of a size, so that few shapes are compiled."""
+def internal_batch(record: Preprocessing, chunk: Chunk) -> Batch:
     internal = record.internal_features(chunk.features)
     n_shrunk = np.count_nonzero(record.group_of_feature >= 0)
-    batch = Batch(
+    return Batch(
         features=internal[:, :n_shrunk],
         offsets=internal[:, n_shrunk:],
         targets=record.internal_targets(chunk.targets),
         frequencies=chunk.frequencies,
     )
-    padding = [(0, -len(internal) % multiple), (0, 0)]
+
+
+def _make_batch(record: Preprocessing, backend: Backend, multiple: int, chunk: Chunk) -> Batch:
+    """Pad with rows of frequency zero to a multiple of a size, so that few shapes are compiled."""
+    batch = internal_batch(record, chunk)
+    padding = [(0, -len(batch.targets) % multiple), (0, 0)]
     return backend.put(map_arrays(lambda part: np.pad(part, padding[: part.ndim]), batch))
 
 

@@ -57,6 +57,11 @@ class Problem:
         """min(N, D)²·D, to which the cost of an iteration is roughly proportional."""
         return self.n_axes**2 * len(self.layout.order)
 
+    def products(self) -> Products:
+        """Of the standardised features, as the user gave them."""
+        source = self.source
+        return standardized_products(source.summary, source.whole, self.preprocessing.x_factor)
+
     def initial_noise(self) -> np.ndarray:
         """Ψ as it was fixed, or else half of each target's variance."""
         if self.hierarchy.noise_covariance is not None:
@@ -200,6 +205,8 @@ def make_problem(
     features = summary.columns.take(slice(n_features))
     targets = summary.columns.take(slice(n_features, None))
     _check_source(source, targets)
+    if model.noise == "correlated" and not summary.has_target_products:
+        raise ValueError('noise="correlated" needs the target_correlation of these Statistics.')
 
     is_fitted = ~targets.is_constant & (targets.total >= _FEWEST_OBSERVATIONS)
     if idle := [encoding.tasks[p] for p in np.flatnonzero(~is_fitted)]:

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+from scipy import sparse
 
 from .rows import Chunk
 from .summary import Summary
@@ -26,6 +27,17 @@ class Products(NamedTuple):
             return self.matrix[columns[:, :, None], columns[:, None, :]]
         gathered = self.matrix.T[columns]
         return gathered @ gathered.mT
+
+
+def correlations_above(
+    products: Products, rows: np.ndarray, columns: np.ndarray, least: float
+) -> sparse.csr_array:
+    """D×D: those between two lists of features that are at least this large in size."""
+    norms = np.sqrt(np.where((squares := products.diagonal()) > 0, squares, np.inf))
+    block = products.rows(rows)[:, columns] / np.outer(norms[rows], norms[columns])
+    first, second = np.nonzero(np.abs(block) >= least)
+    entries = block[first, second], (rows[first], columns[second])
+    return sparse.csr_array(entries, shape=(len(norms), len(norms)))
 
 
 def standardized_products(summary: Summary, whole: Chunk | None, factor: np.ndarray) -> Products:

@@ -50,6 +50,8 @@ def _checked(likelihoods: TaskLikelihoods, chunk: Chunk) -> Chunk:
 
 def with_data_order(model: Model, X: Table, Y: Table) -> Model:
     """The model with its labelled values matched to the columns of the data."""
+    if isinstance(X, Source):
+        return model
     if not isinstance(X, Statistics):
         return match_labels(model, names_of(X), names_of(Y))
     encoding = contents_of(X)[0]
@@ -77,7 +79,8 @@ def read_source(
         if not likelihoods_of(model, len(X.y_mean)).is_conjugate.all():
             raise ValueError("Statistics serve Gaussian tasks only; labels need the rows.")
         encoding, summary = contents_of(X)
-        return Source(encoding, summary, FeatureModel.of(summary, len(X.x_mean)), None, None)
+        features = FeatureModel.of(summary, len(X.x_mean))
+        return Source(encoding, summary, features, None, None, summary.notices)
 
     encoding, rows, whole = open_rows(
         X,

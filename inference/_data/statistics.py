@@ -5,20 +5,23 @@ from typing import Literal
 
 import numpy as np
 
+from .._helpers.checks import warn
 from .._helpers.memory import require_memory
 from .encoding import Encoding
 from .opening import open_rows
 from .rows import Chunk, Rows, encode_chunk, local_rows
 from .summary import Summary, summarize
 from .tables import Table, is_dask
+from .z_scores import summarize_z_scores
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Statistics:
     """All that complete Gaussian targets say about the weights, in memory independent of N.
 
-    Make them with :meth:`from_data`, add those of different rows with ``+`` or :meth:`merge`,
-    and pass them to :func:`fit_vi` or :func:`fit_ep` in place of ``X, Y``.
+    Make them with :meth:`from_data` or :meth:`from_summary`, add those of different rows with
+    ``+`` or :meth:`merge`, and pass them to :func:`fit_ep`, :func:`fit_gibbs` or :func:`fit_vi` in
+    place of ``X, Y``.
 
     Examples
     --------
@@ -48,6 +51,35 @@ class Statistics:
         """
         opened = open_rows(X, Y, sample_weight, lambda n: np.zeros(n, bool), impute=False)
         return statistics_of_rows(opened.encoding, opened.rows)
+
+    @classmethod
+    def from_summary(
+        cls, z: Table, correlation: Table, n: float, *, target_correlation: Table = None
+    ) -> "Statistics":
+        """Rebuild the statistics of standardised columns from published summaries.
+
+        Summaries that no rows could give are refused, and doubtful ones get a warning.
+
+        Parameters
+        ----------
+        z
+            Features × tasks: each the slope of one target on one feature, over its standard error.
+        correlation
+            Between the features, in the same rows. A frame is matched to the index of ``z``.
+        n
+            The number of those rows.
+        target_correlation
+            Between the targets. Without it, the noise cannot be correlated.
+
+        Returns
+        -------
+        Statistics
+            Weights fitted to them are in standard deviations.
+        """
+        encoding, summary = summarize_z_scores(z, correlation, n, target_correlation)
+        for notice in summary.notices:
+            warn(notice)
+        return cls(encoding, summary)
 
     def merge(self, other: "Statistics") -> "Statistics":
         """Combine the statistics of two sets of rows.

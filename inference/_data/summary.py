@@ -37,6 +37,8 @@ class Summary(NamedTuple):
     n_missing: np.ndarray  # per column
     columns: Columns
     scatter: np.ndarray | None
+    has_target_products: bool = True  # if not, ``scatter`` has zeros in their place
+    notices: tuple[str, ...] = ()  # of what it was made from
 
     @classmethod
     def of(cls, chunk: Chunk, with_scatter: bool) -> "Summary":
@@ -82,6 +84,8 @@ class Summary(NamedTuple):
             self.n_missing + other.n_missing,
             columns,
             scatter,
+            self.has_target_products and other.has_target_products,
+            self.notices + other.notices,
         )
 
 

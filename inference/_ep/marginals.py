@@ -23,6 +23,7 @@ class Marginals(NamedTuple):
     second: np.ndarray  # of w²
     negative: np.ndarray  # the probability that w < 0
     zero: np.ndarray
+    included: np.ndarray  # the probability that the group is not zero, (D, 1)
 
     def std_and_lfsr(self) -> tuple[np.ndarray, np.ndarray]:
         """P×D each."""
@@ -40,7 +41,9 @@ def tilted_marginals(
     k, e = settings.class_of_task, tasks.variances[: settings.n_classes]
     c, h = tilted.cavity.precision.T, tilted.cavity.linear.T
     class_shares = (tasks.backward**2 @ np.eye(settings.n_classes)[k]).T
-    sums, squared_map = Marginals(*np.zeros((4, *h.shape))), within_groups**2
+    first, second, negative, zero = np.zeros((4, *h.shape))
+    included = (1 - np.asarray(tilted.probabilities[0])[:, None]).clip(0)
+    sums, squared_map = Marginals(first, second, negative, zero, included), within_groups**2
 
     def add(rows: np.ndarray | slice, p: Array, mean: Array, variance: Array) -> None:
         sums.first[rows] += p * mean
@@ -70,6 +73,8 @@ def feature_marginals(
     found = tilted_marginals(tilted, tasks, feature_map, settings)
     first = np.argsort(problem.layout.column_order)[copies.first[shrunk]]
     m, sign = copies.counts[shrunk, None], copies.sign[shrunk, None]
-    mean, second, negative, zero = (part[first] for part in found)  # of a weight's m-th part
+    mean, second, negative, zero, included = (
+        part[first] for part in found
+    )  # of a weight's m-th part
     negative = np.where(sign > 0, negative, 1 - zero - negative)
-    return Marginals(sign * mean, m * second, negative / m, (zero + (m - 1)) / m)
+    return Marginals(sign * mean, m * second, negative / m, (zero + (m - 1)) / m, included / m)

@@ -3,7 +3,6 @@
 import numpy as np
 
 from .._data.problem import Problem
-from .._data.products import standardized_products
 from .._data.rows import row_slices
 from .._helpers.checks import listed
 from . import tuning
@@ -23,7 +22,7 @@ def near_copies(problem: Problem, rotated_weights: np.ndarray) -> np.ndarray:
     z_squared = squares * problem.copies.counts**2 * (rotated_weights**2).sum(0)
     if not len(clear := np.flatnonzero((group >= 0) & (z_squared > tuning.CLEAR_Z_SQUARED))):
         return np.zeros((0, 2), int)
-    products = standardized_products(summary, problem.source.whole, record.x_factor)
+    products = problem.products()
     for rows in row_slices(len(clear), len(group)):
         j = clear[rows]
         r_squared = products.rows(j) ** 2 / squares[j, None] / squares
@@ -49,6 +48,6 @@ def copy_notices(problem: Problem, pairs: np.ndarray) -> list[str]:
         notices.append(
             f"Feature {listed(names[np.unique(untied)].tolist())} has a near copy that the data "
             "cannot tell from it, so its lfsr is unreliable: the effect may be the copy's. The "
-            "summary names them."
+            "summary names them, and the Gibbs sampler gives their probabilities."
         )
     return notices

@@ -5,16 +5,21 @@ import dataclasses
 import numpy as np
 
 from ...models._layout import in_model_order
-from ...models.priors import family_of
 from .._data.problem import Problem
 from .._helpers.checks import listed, warn_unconverged
 from .._posterior import Posterior
-from .._results.building import filled_noise, gaussian_fit_variance, gaussian_marginals
+from .._results.building import (
+    filled_noise,
+    gaussian_fit_variance,
+    gaussian_marginals,
+    held_groups,
+    inclusion_by_feature,
+)
 from .._results.fit import Estimates, Fit
 from .._results.scales import GridScales
 from .._results.weights import GaussianWeights
 from .few_rows import pooled
-from .marginals import feature_marginals
+from .marginals import Marginals, feature_marginals
 from .near_copies import copy_notices, near_copies
 from .one_task import rare_labels
 from .run import Result
@@ -24,14 +29,7 @@ from .uneven import corrected
 
 def _replacements(problem: Problem, settings: Settings) -> list[str]:
     """Each part of the declaration that EP does not fit as it stands."""
-    hierarchy, notices = problem.hierarchy, []
-    if hierarchy.sizes_with_covariance:
-        notices.append(
-            "EP holds Ω_i = I in place of its inverse Wishart prior. Declare group_covariance=None "
-            "to match, or use fit_vi or fit_nuts."
-        )
-    if family_of(hierarchy.prior) == "improper":
-        notices.append("EP cuts ARD's improper prior off at the top of its grid of variances.")
+    hierarchy, notices = problem.hierarchy, held_groups(problem, "EP")[1]
     is_declared = settings.tau is not None or problem.declared.rank is not None
     if is_declared and settings.learns_covariance and settings.n_classes < settings.n_tasks:
         notices.append(
@@ -76,15 +74,12 @@ def _notices(problem: Problem, result: Result, max_iter: int) -> list[str]:
     return notices
 
 
-def _marginals(problem: Problem, result: Result, weights: GaussianWeights) -> np.ndarray:
+def _marginals(problem: Problem, found: Marginals, weights: GaussianWeights) -> np.ndarray:
     """The standard deviation and lfsr of each weight, (2, P, D). Only covariates are Gaussian.
 
     The others gain the variance that a correction adds to the Gaussian, and lose the same share.
     """
-    shrunk, covariates, last = problem.layout.order, problem.layout.covariates, result.last
-    found = result.averaged or feature_marginals(
-        problem, last.tilted, last.linear.tasks, result.settings
-    )
+    shrunk, covariates = problem.layout.order, problem.layout.covariates
     std, lfsr = found.std_and_lfsr()
     if weights.correction is not None:
         new_std, new_lfsr = gaussian_marginals(problem, weights, shrunk)
@@ -148,7 +143,11 @@ def to_posterior(problem: Problem, result: Result, max_iter: int) -> Posterior:
     weights, of_gaps = corrected(problem, result.last, weights)
     mean = np.hstack([solution.mean, offsets.mean])
     weights = dataclasses.replace(weights, mean=mean, offset_variance=np.asarray(offsets.variance))
-    std, lfsr = _marginals(problem, result, weights)
+    found = result.averaged or feature_marginals(
+        problem, result.last.tilted, linear.tasks, result.settings
+    )
+    std, lfsr = _marginals(problem, found, weights)
+    by_group = found.included[result.scale_prior.first_features, 0]
     pairs = near_copies(problem, linear.tasks.forward @ mean @ record.weight_functionals().T)
     estimates = Estimates(
         std=std,
@@ -160,6 +159,7 @@ def to_posterior(problem: Problem, result: Result, max_iter: int) -> Posterior:
         noise_dof=noise_dof,
         n_copies=problem.copies.counts if problem.copies.counts.max() > 1 else None,
         near_copies=pairs if len(pairs) else None,
+        pip=inclusion_by_feature(problem, by_group) if problem.hierarchy.has_atom else None,
     )
     notices = (*_one_task_notices(result), *copy_notices(problem, pairs), *of_gaps)
     return Posterior(

@@ -14,7 +14,7 @@ def _mean_task_covariance(covariances: np.ndarray) -> np.ndarray:
     return (covariances / sizes).mean((0, 1)) * np.median(sizes)
 
 
-def _mean_noise(chains: Chains) -> np.ndarray:
+def mean_noise(chains: Chains) -> np.ndarray:
     if chains.is_diagonal:
         return np.diag(chains.noise_variances().mean((0, 1)))
     return (chains.noise_roots @ chains.noise_roots.mT).mean((0, 1))
@@ -34,7 +34,7 @@ def sampled_fit(problem: Problem, weights: np.ndarray, sites: Draws, chains: Cha
         std=standardized.std(0),
         lfsr=np.minimum((standardized >= 0).mean(0), (standardized <= 0).mean(0)),
         task_covariance=_mean_task_covariance(sites["task_covariance"]),
-        noise=_mean_noise(chains),
+        noise=mean_noise(chains),
         fit_variance=_fit_variance(problem, weights),
     )
     if "V" not in sites:  # the task correlations never vary

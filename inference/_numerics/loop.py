@@ -22,6 +22,13 @@ class Outcome[State](NamedTuple):
     status: Status
 
 
+def progress_bar(label: str | None, total: int) -> tqdm:
+    """It shows only with a label, and once the work has taken a few seconds."""
+    return tqdm(
+        total=total, desc=label, disable=not label, delay=_QUIET_SECONDS, mininterval=1, leave=False
+    )
+
+
 def iterate[State](
     step: Callable[[State], tuple[State, float]],
     state: State,
@@ -31,14 +38,7 @@ def iterate[State](
 ) -> Outcome[State]:
     """Step until ``verdict`` ends the run. With a label, a long run shows a progress bar."""
     history: list[float] = []
-    with tqdm(
-        total=max_iter,
-        desc=label,
-        disable=not label,
-        delay=_QUIET_SECONDS,
-        mininterval=1,
-        leave=False,
-    ) as bar:
+    with progress_bar(label, max_iter) as bar:
         for _ in range(max_iter):
             state, figure = step(state)
             history.append(figure)

@@ -1,8 +1,13 @@
 """From what a method found to the records of a fit."""
 
+import dataclasses
+
 import numpy as np
 from scipy.special import ndtr
 
+from ...models._layout import in_model_order
+from ...models._model import Model
+from ...models.priors import family_of
 from .._data.problem import Problem
 from .._data.rows import row_slices
 from .fit import Estimates, Fit
@@ -24,6 +29,29 @@ def gaussian_fit_variance(problem: Problem, weights: GaussianWeights) -> np.ndar
     return np.asarray(total / problem.data.total)
 
 
+def inclusion_by_feature(problem: Problem, by_group: np.ndarray) -> np.ndarray:
+    """From groups in solver order. A covariate is always in, and a constant never."""
+    record = problem.preprocessing
+    pip = np.append(in_model_order(by_group, problem.layout.group_order), 1.0)
+    return pip[record.group_of_feature] * (record.x_factor > 0)
+
+
+def held_groups(problem: Problem, method: str) -> tuple[Model, list[str]]:
+    """The model that a method on the grid of variances fits, and how that differs."""
+    declared, notices = problem.declared, []
+    if problem.hierarchy.sizes_with_covariance:
+        notices.append(
+            f"{method} holds Ω_i = I in place of its inverse Wishart prior. Declare "
+            "group_covariance=None to match, or use fit_vi or fit_nuts."
+        )
+        declared = dataclasses.replace(declared, group_covariance=None)
+    if family_of(declared.prior) == "improper":
+        notices.append(
+            f"{method} cuts ARD's improper prior off at the top of its grid of variances."
+        )
+    return declared, notices
+
+
 def offsets_only(problem: Problem, elbo: np.ndarray | None) -> Fit:
     """The fit when no task has anything to learn from."""
     n_features = len(problem.preprocessing.x_mean)
@@ -33,6 +61,7 @@ def offsets_only(problem: Problem, elbo: np.ndarray | None) -> Fit:
         task_covariance=np.zeros((0, 0)),
         noise=np.zeros((0, 0)),
         fit_variance=np.zeros(0),
+        pip=np.zeros(n_features) if problem.hierarchy.has_atom else None,
     )
     weights = MeanWeights(np.zeros((0, n_features + 1)), np.zeros(0))
     return Fit(problem.preprocessing, weights, estimates, elbo=elbo)

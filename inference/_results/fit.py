@@ -4,6 +4,7 @@ import dataclasses
 from typing import NamedTuple
 
 import numpy as np
+from scipy import sparse
 
 from .._data.preprocessing import Preprocessing
 from .scales import Draws, Scales
@@ -23,6 +24,7 @@ class Estimates(NamedTuple):
     noise_dof: np.ndarray | None = None  # of each task's predictive Student-t; infinite if normal
     n_copies: np.ndarray | None = None  # (D,): how many features, itself included, were one column
     near_copies: np.ndarray | None = None  # (n, 2): a feature, and one that could stand in for it
+    pip: np.ndarray | None = None  # (D,), under a prior with an atom
 
 
 class Chains(NamedTuple):
@@ -50,6 +52,7 @@ class Fit:
     chains: Chains | None = None
     elbo: np.ndarray | None = None
     schema: Schema = Schema()  # noqa: RUF009
+    correlations: sparse.csr_array | None = None  # between the features that a signal can hold
 
     def means_only(self) -> "Fit":
         weights = MeanWeights(self.weights.mean, self.estimates.fit_variance)
@@ -59,5 +62,5 @@ class Fit:
                 record, feature_model=dataclasses.replace(features, imputer=None)
             )
         return dataclasses.replace(
-            self, preprocessing=record, weights=weights, scales=None, chains=None
+            self, preprocessing=record, weights=weights, scales=None, chains=None, correlations=None
         )

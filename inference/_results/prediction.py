@@ -52,7 +52,9 @@ def _conditioned(fit: Fit, rows: np.ndarray, mixture: Mixture, known: np.ndarray
     )
     mean = mean + np.einsum("nk,nkp->np", np.nan_to_num(known - mean), gain)
     left = np.einsum("npp->np", total) - (gain * cross).sum(1)
-    own_noise = np.where(record.likelihoods.is_conjugate, left.clip(1e-300), np.diag(noise))
+    own_noise = np.where(
+        record.likelihoods.is_conjugate, left, np.minimum(left, np.diag(noise))
+    ).clip(1e-300)
     return Mixture(mean[None], np.maximum(left - own_noise, 0)[None], own_noise[None])
 
 

@@ -15,8 +15,8 @@ from ...models._constants import OFFSET_VARIANCE
 from ...models._hierarchy import Hierarchy
 from ...models._hyperparameters import learnt_ranges, with_values
 from ...models._mixing import precision
-from ...models._program import sample_noise, sample_offsets, sample_weights, site_name
-from ...models.priors import family_of
+from ...models._program import sample_noise, sample_offsets, sample_weights
+from ...models.priors import family_of, site_name
 from .._numerics.backend import JAX
 from .._numerics.quadrature import tilt
 from .scales import Draws

@@ -60,9 +60,11 @@ def log_likelihoods(fit: Fit, given: Predictors, targets: np.ndarray, by: str) -
     """Of each cell, and zero for a missing one.
 
     By cell, each is given the rest of its row. By row, it is given those before it, so that the sum
-    is the row's joint density. The two differ only where the noise is correlated.
+    is the row's joint density. The two differ only where the noise is correlated. A label is
+    always taken alone.
     """
     f, noise = given.f, (given.noise_root**2).sum(-1)[..., None, :]
     if np.tril(given.noise_root, -1).any():
-        f, noise = _conditionals(given, targets, on_all_others=by == "cell")
+        gaussian = np.where(fit.preprocessing.likelihoods.is_conjugate, targets, np.nan)
+        f, noise = _conditionals(given, gaussian, on_all_others=by == "cell")
     return cell_log_densities(fit, targets, Mixture(f, np.zeros(f.shape[-1]), noise))

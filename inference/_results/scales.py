@@ -4,6 +4,7 @@ import dataclasses
 from typing import Protocol
 
 import numpy as np
+from scipy import sparse
 
 from ...models._layout import Layout, group_scale, in_model_order
 from .._numerics.grid import cell_edges
@@ -55,6 +56,13 @@ class VariationalScales:
         return np.asarray(in_model_order(latent, layout.order))
 
 
+def _on_grid(variances: np.ndarray, place: np.ndarray) -> np.ndarray:
+    """The variance at a place that counts cells. Zero is shown as the cell below the grid."""
+    edges = cell_edges(variances)
+    edges = np.append(2 * edges[0] - edges[1], edges)
+    return np.exp(np.interp(place, np.arange(len(edges)), edges))
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class GridScales:
     """EP's posterior of each group's variance, on a grid whose first cell is zero."""
@@ -64,15 +72,35 @@ class GridScales:
     task_variance: float  # tr Σ / P
 
     def draw(self, rng: np.random.Generator, layout: Layout, shifts: np.ndarray) -> Draws:
-        """Spread each draw over its cell. Zero is shown as the cell below the grid."""
         shape = (*shifts.shape[:2], self.probabilities.shape[1])
         levels, place = rng.random(shape), rng.random(shape)
         for reached in np.cumsum(self.probabilities, axis=0)[:-1]:
             place += levels > reached
-        edges = cell_edges(self.variances)
-        edges = np.append(2 * edges[0] - edges[1], edges)
-        scale = np.exp(np.interp(place, np.arange(len(edges)), edges))
+        scale = _on_grid(self.variances, place)
         return {"gamma": self.task_variance / scale, "scale": scale}
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class SparseScales:
+    """The Gibbs sampler's draws of each group's variance, on a grid whose first cell is zero."""
+
+    variances: np.ndarray  # (points,), without the zero
+    cells: sparse.csr_array  # (chain · draw, Q)
+    task_variances: np.ndarray  # tr Σ / P, (chain, draw)
+    sites: Draws  # the hyperparameters, V and σ²
+
+    def draw(self, rng: np.random.Generator, layout: Layout, shifts: np.ndarray) -> Draws:
+        (n_chains, length), n_tasks = shifts.shape[:2], shifts.shape[2]
+        rows = np.arange(self.task_variances.size).reshape(n_chains, -1)[:, :length]
+        cells = self.cells[rows.ravel()].toarray().reshape(n_chains, length, -1)
+        variance = _on_grid(self.variances, cells + rng.random(cells.shape))
+        sizes = self.task_variances[:, :length]
+        draws = {name: values[:, :length] for name, values in self.sites.items()}
+        if "V" in draws and n_tasks <= _MOST_TASKS_FOR_PAIRS:
+            tau = sizes - (draws["V"] ** 2).sum(-1).mean(-1)
+            of_tau = tau[..., None, None] * np.eye(n_tasks)
+            draws["task_covariance"] = draws["V"] @ draws["V"].mT + of_tau
+        return draws | {"gamma": 1 / variance, "scale": variance * sizes[..., None]}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

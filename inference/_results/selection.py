@@ -1,8 +1,10 @@
 """Which weights matter, and how much. Arrays cover all tasks and features."""
 
 import numpy as np
+from scipy.special import ndtri
 
 from .fit import Fit
+from .weights import SparseWeights
 
 
 def coef_std(fit: Fit) -> np.ndarray:
@@ -30,6 +32,54 @@ def second_moments(fit: Fit) -> np.ndarray:
 def relevance(fit: Fit) -> np.ndarray:
     slots = fit.preprocessing.group_of_feature + 1
     return np.bincount(slots, second_moments(fit))[1:] / np.bincount(slots)[1:]
+
+
+def pip(fit: Fit) -> np.ndarray:
+    if fit.estimates.pip is None:
+        raise AttributeError(
+            "Only a prior under which a group can be exactly zero has inclusion probabilities. "
+            "Use fit_gibbs with priors.SpikeAndSlab."
+        )
+    return fit.estimates.pip
+
+
+def discoveries(fit: Fit, fdr: float) -> np.ndarray:
+    """The likeliest groups, as far as the mean of their features' 1 − pip stays within ``fdr``."""
+    if not 0 < fdr < 1:
+        raise ValueError(f"fdr must lie between 0 and 1, such as 0.1; got {fdr!r}.")
+    if (probabilities := fit.estimates.pip) is None:
+        raise ValueError(
+            "fdr needs inclusion probabilities: use fit_gibbs with priors.SpikeAndSlab."
+        )
+    group, can_act = fit.preprocessing.group_of_feature, probabilities > 0
+    counted = can_act & (group >= 0)
+    counts, false = (np.bincount(group[counted], w[counted]) for w in (can_act, 1 - probabilities))
+    order = np.flatnonzero(counts)
+    order = order[np.argsort(false[order] / counts[order], kind="stable")]
+    chosen = order[false[order].cumsum() <= fdr * counts[order].cumsum()]
+    return can_act & ((group < 0) | np.isin(group, chosen))
+
+
+def intervals(fit: Fit, level: float) -> np.ndarray:
+    """The ends of each weight's central interval, (2, P, D), which leaves out ``level``.
+
+    They are quantiles where the draws have an atom at zero, and otherwise those of a normal.
+    """
+    record, shares = fit.preprocessing, np.array([level / 2, 1 - level / 2])
+    if not isinstance(fit.weights, SparseWeights):
+        return record.user_weights(fit.weights.mean)[0] + ndtri(shares)[:, None, None] * coef_std(
+            fit
+        )
+    functionals, ends = record.weight_functionals(), np.zeros((2, *fit.estimates.lfsr.shape))
+    varying = np.flatnonzero((1 - fit.estimates.lfsr).max(0) >= level / 4)
+    for features in np.array_split(
+        varying, 1 + len(varying) * fit.weights.matrix.shape[0] // 2**23
+    ):
+        if len(features):
+            ends[..., features] = np.quantile(
+                fit.weights.mapped(functionals[features]).dense(), shares, axis=0
+            )
+    return record.user_scale(ends)
 
 
 def support(fit: Fit, level: float) -> np.ndarray:

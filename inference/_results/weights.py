@@ -1,6 +1,7 @@
 """The forms in which a posterior holds W, in internal coordinates (see ``Preprocessing``)."""
 
 import dataclasses
+import functools
 import math
 from typing import NamedTuple, Protocol
 
@@ -154,6 +155,12 @@ class GaussianWeights:
         return self.mean + noise
 
 
+def _covariance_of_draws(fits: np.ndarray) -> np.ndarray:
+    """(draws, rows, P) to (rows, P, P)."""
+    shifts = (fits - fits.mean(0)).transpose(1, 0, 2)
+    return shifts.mT @ shifts / len(fits)
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class SampledWeights:
     """A sampler's draws."""
@@ -175,15 +182,72 @@ class SampledWeights:
         return rows @ flat.mT, np.zeros((1, 1, flat.shape[1]))
 
     def between_tasks(self, rows: np.ndarray) -> np.ndarray:
-        fits = self.components(rows)[0].transpose(1, 0, 2)
-        shifts = fits - fits.mean(1, keepdims=True)
-        return shifts.mT @ shifts / self.n_components
+        return _covariance_of_draws(self.components(rows)[0])
 
     def draw(self, rng: np.random.Generator, n_draws: int | None) -> np.ndarray:
         """The first of each chain."""
         if n_draws is None:
             return self.draws
         return self.draws[:, : math.ceil(n_draws / len(self.draws))]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class SparseWeights:
+    """A sampler's draws, in which most weights are exactly zero."""
+
+    matrix: sparse.csr_array  # (chain · draw · P, D + 1)
+    n_chains: int
+    n_draws: int  # in each
+
+    is_from_rows = False
+
+    @property
+    def n_components(self) -> int:
+        return self.n_chains * self.n_draws
+
+    @property
+    def n_tasks(self) -> int:
+        return self.matrix.shape[0] // self.n_components
+
+    def _rows(self, chain: int, draws: slice) -> sparse.csr_array:
+        start, stop, _ = draws.indices(self.n_draws)
+        first = chain * self.n_draws
+        return self.matrix[(first + start) * self.n_tasks : (first + stop) * self.n_tasks]
+
+    def mean_of(self, chain: int, draws: slice) -> np.ndarray:
+        rows = self._rows(chain, draws)
+        n_draws = rows.shape[0] // self.n_tasks
+        adding = sparse.kron(np.ones((1, n_draws)), sparse.eye_array(self.n_tasks), format="csr")
+        return (adding @ rows).toarray() / n_draws
+
+    @functools.cached_property
+    def mean(self) -> np.ndarray:
+        return np.mean([self.mean_of(chain, slice(None)) for chain in range(self.n_chains)], axis=0)
+
+    def mapped(self, functionals: sparse.csr_array) -> "SparseWeights":
+        """The draws of these linear functions of each task's weights."""
+        return dataclasses.replace(self, matrix=self.matrix @ functionals.T)
+
+    def dense(self) -> np.ndarray:
+        """(chain · draw, P, columns)."""
+        return self.matrix.toarray().reshape(self.n_components, self.n_tasks, -1)
+
+    def components(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        fits = (self.matrix @ rows.T).reshape(self.n_components, self.n_tasks, len(rows))
+        return fits.mT, np.zeros((1, 1, self.n_tasks))
+
+    def between_tasks(self, rows: np.ndarray) -> np.ndarray:
+        return _covariance_of_draws(self.components(rows)[0])
+
+    def draw(self, rng: np.random.Generator, n_draws: int | None) -> np.ndarray:
+        """The first of each chain."""
+        if n_draws is None:
+            n_draws = max(self.n_chains, _DEFAULT_FLOATS // self.mean.size)
+        length = min(math.ceil(n_draws / self.n_chains), self.n_draws)
+        n_floats = 4 * self.n_chains * length * self.mean.size
+        require_memory(n_floats, f"{n_draws:,} draws of W", "Ask for fewer.")
+        chains = [self._rows(chain, slice(length)).toarray() for chain in range(self.n_chains)]
+        return np.reshape(chains, (self.n_chains, length, *self.mean.shape))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

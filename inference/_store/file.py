@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from .._helpers.files import File, write_whole
+from .._results.weights import SampledWeights
 from . import format1, format2
 from .document import Saved, checksum, pack, unpack
 from .writer import FORMAT_VERSION, to_record
@@ -26,7 +27,7 @@ def _shown_draws(saved: Saved) -> "xr.DataTree":
     fit, draws = saved.fit, None
     if fit.scales is None:
         return means_datatree(fit)
-    if fit.chains is None:
+    if not isinstance(fit.weights, SampledWeights):
         n_weights = len(fit.preprocessing.x_mean) * len(fit.preprocessing.y_mean)
         draws = int(np.clip(_SHOWN_FLOATS // n_weights, 4, _SHOWN_DRAWS)) // 4 * 4
     return to_datatree(fit, saved.model, X=None, Y=None, draws=draws, seed=0)

@@ -1,6 +1,6 @@
 """The reader of format 2: format 1, with the schema of the training file, a model of its
-features, what priors outside the GIG family need, and what EP says of gaps, few rows and copies.
-The stored names are those in quotes.
+features, what priors outside the GIG family need, what EP says of gaps, few rows and copies, and
+the Gibbs sampler's sparse draws. The stored names are those in quotes.
 """
 
 import dataclasses
@@ -10,9 +10,10 @@ from typing import Any
 from .._data.feature_model import FeatureModel
 from .._data.imputation import Imputer
 from .._results.factors import QGammaTable
-from .._results.fit import Estimates
+from .._results.fit import Chains, Estimates
+from .._results.scales import SparseScales
 from .._results.schema import Schema
-from .._results.weights import Correction, GaussianWeights
+from .._results.weights import Correction, GaussianWeights, SparseWeights
 from . import format1
 from .document import Saved, reader
 
@@ -20,9 +21,18 @@ from .document import Saved, reader
 def _posterior(**stored: Any) -> Saved:
     saved = format1.read_posterior(**stored, _reading={})
     record = dataclasses.replace(saved.fit.preprocessing, feature_model=stored["feature_model"])
-    return saved._replace(
-        fit=dataclasses.replace(saved.fit, preprocessing=record, schema=stored["schema"])
+    fit = dataclasses.replace(
+        saved.fit,
+        preprocessing=record,
+        estimates=saved.fit.estimates._replace(lfsr_counts_zero=saved.method in ("ep", "gibbs")),
+        schema=stored["schema"],
+        correlations=stored["correlations"],
     )
+    return saved._replace(fit=fit)
+
+
+def _sparse_scales(**stored: Any) -> tuple[object, Chains]:
+    return reader(SparseScales, "variances cells task_variances sites")(**stored), stored["chains"]
 
 
 READERS: dict[str, Callable[..., object]] = format1.READERS | {
@@ -32,9 +42,12 @@ READERS: dict[str, Callable[..., object]] = format1.READERS | {
     "imputer": reader(Imputer, "factor n_rows"),
     "known_covariances": lambda items: dict(items),
     "estimates": reader(
-        Estimates, "std lfsr task_covariance noise fit_variance noise_dof n_copies near_copies"
+        Estimates, "std lfsr task_covariance noise fit_variance noise_dof n_copies near_copies pip"
     ),
     "gaussian_weights": reader(GaussianWeights, "mean covariance offset_variance correction"),
     "correction": reader(Correction, "axes tasks ratios directions"),
+    "sparse_weights": reader(SparseWeights, "matrix n_chains n_draws"),
+    "sparse_scales": _sparse_scales,
+    "chains": reader(Chains, "statistics noise_roots is_diagonal"),
     "q_gamma_table": reader(QGammaTable, "edges masses"),
 }

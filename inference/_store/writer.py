@@ -8,8 +8,8 @@ from .._data.feature_model import FeatureModel
 from .._data.preprocessing import Preprocessing
 from .._results.factors import QGammaTable
 from .._results.fit import Fit
-from .._results.scales import GridScales, SampledScales, VariationalScales
-from .._results.weights import GaussianWeights, MeanWeights, SampledWeights, Weights
+from .._results.scales import GridScales, SampledScales, SparseScales, VariationalScales
+from .._results.weights import GaussianWeights, MeanWeights, SampledWeights, SparseWeights, Weights
 from .document import Record, Saved
 
 FORMAT_VERSION = 2
@@ -79,6 +79,8 @@ def _weights(weights: Weights) -> Record:
             )
         case SampledWeights():
             return _record("sampled_weights", weights, "draws")
+        case SparseWeights():
+            return _record("sparse_weights", weights, "matrix n_chains n_draws")
         case MeanWeights():
             return _record("mean_weights", weights, "mean typical_variance")
     raise TypeError(f"The file format has no place for {type(weights).__name__}.")
@@ -92,6 +94,10 @@ def _scales(fit: Fit) -> Record | None:
             return _record("grid_scales", fit.scales, "variances probabilities task_variance")
         case SampledScales(sites):
             return _record("sampled_scales", fit.chains, "statistics noise_roots", sites=sites)
+        case SparseScales():
+            chains = _record("chains", fit.chains, "statistics noise_roots is_diagonal")
+            names = "variances cells task_variances sites"
+            return _record("sparse_scales", fit.scales, names, chains=chains)
         case VariationalScales(factors):
             return _record(
                 "variational_scales",
@@ -123,9 +129,10 @@ def to_record(saved: Saved) -> Record:
         _estimates=_record(
             "estimates",
             fit.estimates,
-            "std lfsr task_covariance noise fit_variance noise_dof n_copies near_copies",
+            "std lfsr task_covariance noise fit_variance noise_dof n_copies near_copies pip",
         ),
         _elbo=fit.elbo,
+        correlations=fit.correlations,
         schema=_record("schema", fit.schema, "id na_values not_na decimal other_decimal encoding"),
         feature_model=_feature_model(fit.preprocessing.feature_model),
     )

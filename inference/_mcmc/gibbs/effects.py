@@ -1,0 +1,127 @@
+"""The draws of which groups are active, and of their variances."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ..._data.regression import Data
+from ..._numerics.backend import JAX, to_host
+from ..._numerics.solver import TaskRotation
+from . import scan, tuning
+from .scale_prior import Masses, ScalePrior
+from .state import ALONE, OFF, SHARED, Effects
+
+
+def draw_points(rng: np.random.Generator, log_masses: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """A point for each entry of ``rows``, from that row of the masses."""
+    reached = np.exp(log_masses - log_masses.max(1, keepdims=True)).cumsum(1)
+    stacked = reached / reached[:, -1:] + np.arange(len(reached))[:, None]
+    levels = rows + rng.random(rows.shape)
+    return np.searchsorted(stacked.ravel(), levels, side="right") % log_masses.shape[1]
+
+
+class EffectUpdates(NamedTuple):
+    prior: ScalePrior
+    features: scan.Features  # on the host
+    on_device: scan.Features
+    largest_group: int
+    n_single: int  # groups of one feature
+
+    @classmethod
+    def of(cls, prior: ScalePrior, gram: np.ndarray, sizes: np.ndarray) -> "EffectUpdates":
+        group, edges = np.repeat(np.arange(len(sizes)), sizes), np.append(0, sizes.cumsum())
+        on_device = JAX.put(scan.Features(gram, np.diag(gram).clip(0), group, edges))
+        return cls(prior, to_host(on_device), on_device, int(sizes.max()), int((sizes == 1).sum()))
+
+    def _moves(self, rng: np.random.Generator, effects: Effects, masses: Masses) -> scan.Moves:
+        """A random few of the active groups. Under a dense prior there is nowhere to go."""
+        prior, n_groups = self.prior, len(effects.kind)
+        active = np.flatnonzero(effects.kind)
+        chosen = rng.permutation(active)[: tuning.MOST_MOVES * (len(active) < n_groups)]
+        groups, scores = np.zeros(tuning.MOST_MOVES, int), np.zeros((tuning.MOST_MOVES, n_groups))
+        is_shared = (effects.kind[chosen] == SHARED)[:, None]
+        shared = masses.of_kind[:, SHARED] + masses.shared[:, effects.point[chosen]].T
+        log_odds = np.where(is_shared, shared, masses.of_kind[:, ALONE]) - masses.of_kind[:, OFF]
+        gumbel = -np.log(rng.standard_exponential((len(chosen), n_groups)))
+        groups[: len(chosen)] = chosen
+        scores[: len(chosen)] = log_odds[:, prior.class_of_group] + gumbel
+        return scan.Moves(len(chosen), groups, scores)
+
+    def _candidates(self, rng: np.random.Generator, masses: Masses) -> scan.Candidates:
+        prior, n_shared = self.prior, tuning.CANDIDATES
+        rows = np.repeat(prior.rows(masses, slice(None))[None], n_shared + 1, axis=0)
+        rows[-1] = len(masses.shared)
+        points = draw_points(rng, np.vstack([masses.shared, masses.alone]), rows)
+        shares = np.log([n_shared] * n_shared + [len(prior.units)])
+        log_odds = masses.of_kind[:, [SHARED] * n_shared + [ALONE]] - masses.of_kind[:, :1] - shares
+        return scan.Candidates(
+            variances=prior.grid.points[points],
+            log_odds=log_odds.T[:, prior.class_of_group],
+            uniforms=rng.random((2, rows.shape[1])),
+        )
+
+    def draw_groups(
+        self,
+        rng: np.random.Generator,
+        effects: Effects,
+        masses: Masses,
+        tasks: TaskRotation,
+        data: Data,
+    ) -> Effects:
+        """Relocate some effects, and then draw every group in turn."""
+        features, points = self.features, self.prior.grid.points
+        n_tasks, n_features = len(tasks.forward), len(features.group)
+        weights = np.zeros((n_tasks, n_features))
+        weights[:, effects.columns] = tasks.forward @ effects.weights
+        residual = data.response.of_features - effects.weights @ features.gram[effects.columns]
+        n_normals = n_features + (tuning.MOST_MOVES + 1) * self.largest_group
+        kind, variance, rotated = to_host(
+            JAX.compile(scan.pass_over_groups, "largest_group", "has_alone")(
+                self.on_device,
+                scan.Tasks(tasks.forward, tasks.variances, self.prior.units),
+                scan.Groups(
+                    effects.kind, points[effects.point], weights, tasks.forward @ residual, 0
+                ),
+                self._moves(rng, effects, masses),
+                self._candidates(rng, masses),
+                rng.standard_normal((n_normals, n_tasks)),
+                largest_group=self.largest_group,
+                has_alone=self.prior.has_alone,
+            )
+        )
+        columns = np.flatnonzero(kind[features.group])
+        own = kind[features.group[columns]]
+        acts = (own == SHARED) | (own == ALONE + np.arange(n_tasks)[:, None])
+        return Effects(
+            kind=np.asarray(kind),
+            point=np.searchsorted(points, variance),
+            columns=columns,
+            weights=np.where(acts, tasks.backward @ rotated[:, columns], 0.0),
+        )
+
+    def of_kind(self, effects: Effects, kind: int) -> tuple[np.ndarray, np.ndarray]:
+        """Which of the active columns are of this kind, and their √v."""
+        group = self.features.group[effects.columns]
+        places = np.flatnonzero(effects.kind[group] == kind)
+        return places, np.sqrt(self.prior.grid.points[effects.point[group[places]]])
+
+    def draw_variances(
+        self, rng: np.random.Generator, effects: Effects, masses: Masses, tasks: TaskRotation
+    ) -> Effects:
+        """p(v | W_i) ∝ π(v) v^(−n/2) exp(−r/2v), for a group of n weights of squared length r."""
+        prior, active = self.prior, np.flatnonzero(effects.kind)
+        group = self.features.group[effects.columns]
+        radii = np.where(
+            effects.kind[group] == SHARED,
+            (1 / tasks.variances) @ (tasks.forward @ effects.weights) ** 2,
+            (1 / prior.units) @ effects.weights**2,
+        )
+        place, is_shared = np.searchsorted(active, group), effects.kind[active, None] == SHARED
+        counts = np.bincount(place)[:, None] * np.where(is_shared, len(prior.units), 1)
+        logs = np.where(is_shared, masses.shared[prior.rows(masses, active)], masses.alone)
+        logs -= (
+            counts * prior.log_points + np.bincount(place, radii)[:, None] / prior.grid.points
+        ) / 2
+        point = effects.point.copy()
+        point[active] = draw_points(rng, logs, np.arange(len(active)))
+        return effects._replace(point=point)

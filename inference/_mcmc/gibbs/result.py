@@ -1,0 +1,108 @@
+"""From the kept draws to a posterior."""
+
+import dataclasses
+
+import numpy as np
+from scipy import sparse
+
+from ....models.priors import site_name
+from ..._data.problem import Problem
+from ..._data.products import correlations_above
+from ..._posterior import Posterior
+from ..._results.building import held_groups, inclusion_by_feature
+from ..._results.fit import Chains, Estimates, Fit
+from ..._results.scales import Draws, SparseScales
+from ..._results.signals import LEAST_PURITY
+from ..draws import mean_noise
+from .sweep import Sampler
+from .trace import Trace
+
+_LEAST_PIP, _MOST_FEATURES = 0.001, 2000
+"""Of the features whose correlations are kept, and which can therefore share a credible set."""
+
+
+def _sites(sampler: Sampler, trace: Trace) -> Draws:
+    dense, hierarchy, sites = trace.dense, sampler.hierarchy, {}
+    for h, (name, span) in enumerate(sampler.updates.prior.space.ranges.items()):
+        values = span.from_free(dense.hyperparameters[..., h])
+        sites[site_name(hierarchy.prior, name)] = np.asarray(values)
+    if hierarchy.learns_tau:
+        sites["tau"] = dense.tau
+    if hierarchy.rank:
+        sites["V"] = dense.loadings
+    if hierarchy.learns_noise:
+        squares = dense.noise_root**2
+        sites["noise_variance"] = squares.sum(-1) if hierarchy.noise == "correlated" else squares
+    return sites
+
+
+def _task_covariance(sampler: Sampler, trace: Trace) -> tuple[np.ndarray, np.ndarray]:
+    """The mean of Σ, in which each draw counts by its shape alone, and each draw's tr Σ/P."""
+    loadings, tau = trace.dense.loadings, trace.dense.tau
+    if (fixed := sampler.hierarchy.task_covariance) is not None:
+        return fixed, np.full(tau.shape, np.diag(fixed).mean())
+    sizes = tau + (loadings**2).sum(-1).mean(-1)
+    scaled = np.hstack(list(np.concatenate(loadings / np.sqrt(sizes)[..., None, None])))
+    shape = scaled @ scaled.T / sizes.size + (tau / sizes).mean() * np.eye(len(scaled))
+    return shape * np.median(sizes), sizes
+
+
+def _marginals(problem: Problem, trace: Trace) -> tuple[np.ndarray, np.ndarray]:
+    """The standard deviation and lfsr of each standardised weight."""
+    draws = trace.weights.mapped(problem.preprocessing.weight_functionals())
+
+    def mean(values: sparse.csr_array) -> np.ndarray:
+        return dataclasses.replace(draws, matrix=values).mean
+
+    std = np.sqrt(np.maximum(mean(draws.matrix**2) - draws.mean**2, 0))
+    return std, (1 - np.maximum(mean(draws.matrix > 0), mean(draws.matrix < 0))).clip(0)
+
+
+def _correlations(problem: Problem, pip: np.ndarray) -> sparse.csr_array:
+    is_shrunk = problem.preprocessing.group_of_feature >= 0
+    likeliest = np.argsort(-pip * is_shrunk, kind="stable")[:_MOST_FEATURES]
+    features = np.sort(likeliest[(is_shrunk & (pip >= _LEAST_PIP))[likeliest]])
+    return correlations_above(problem.products(), features, features, LEAST_PURITY)
+
+
+def to_posterior(problem: Problem, sampler: Sampler, trace: Trace, faults: list[str]) -> Posterior:
+    dense, hierarchy, weights = trace.dense, problem.hierarchy, trace.weights
+    statistics = {"log_density": dense.log_likelihood}
+    pip = correlations = None
+    if hierarchy.has_atom:
+        statistics["n_active"] = dense.n_active
+        pip = inclusion_by_feature(problem, trace.inclusion_by_chain().mean(0))
+        correlations = _correlations(problem, pip)
+    chains = Chains(statistics, dense.noise_root, is_diagonal=hierarchy.noise != "correlated")
+    covariance, task_variances = _task_covariance(sampler, trace)
+    of_mean = sampler.data.fit_squares(*np.hsplit(weights.mean, [len(problem.layout.order)]))
+    estimates = Estimates(
+        *_marginals(problem, trace),
+        task_covariance=covariance,
+        noise=mean_noise(chains),
+        fit_variance=np.maximum(dense.fit_squares.mean((0, 1)) - of_mean, 0) / sampler.data.total,
+        lfsr_counts_zero=True,
+        pip=pip,
+    )
+    scales = SparseScales(
+        variances=sampler.updates.prior.grid.points,
+        cells=trace.cells[:, np.argsort(problem.layout.group_order)],
+        task_variances=task_variances,
+        sites=_sites(sampler, trace),
+    )
+    model, notices = held_groups(problem, "The Gibbs sampler")
+    if faults:
+        notices.append(
+            f"The Gibbs sampler did not converge: {'; '.join(faults)}. Raise warmup and draws. "
+            "If many nearly collinear features matter together, use fit_ep."
+        )
+    return Posterior(
+        method="gibbs",
+        model=model,
+        converged=not faults,
+        n_iter=weights.n_draws,
+        notices=(*problem.notices, *notices),
+        _fit=Fit(
+            problem.preprocessing, weights, estimates, scales, chains, correlations=correlations
+        ),
+    )

@@ -1,0 +1,167 @@
+"""One sweep of a chain, and where a chain starts."""
+
+import dataclasses
+from typing import NamedTuple
+
+import numpy as np
+
+from ....models._constants import OFFSET_VARIANCE, TAU_PRIOR
+from ....models._hierarchy import Hierarchy
+from ....models._hyperparameters import learnt_ranges
+from ..._data.problem import Problem
+from ..._data.regression import Data, residual_products
+from ..._numerics.design import GramDesign, RowDesign
+from ..._numerics.solver import rotate_tasks
+from . import tuning
+from .effects import EffectUpdates
+from .factors import draw_task_covariance, low_rank
+from .latent import LatentCells
+from .noise import Diagonal, noise_prior
+from .scale_prior import Masses, ScalePrior
+from .state import SHARED, Effects, Noise, State, TaskCovariance
+from .together import draw_weights, exchange
+
+_BARRED = 1e12
+
+
+class Guess(NamedTuple):
+    """Another method's fit, in internal coordinates."""
+
+    weights: np.ndarray  # (P, D + 1)
+    noise: np.ndarray  # (P,)
+
+
+class Draw(NamedTuple):
+    state: State
+    masses: Masses  # at its hyperparameters
+    noise_root: np.ndarray  # Ψ's Cholesky factor
+    log_likelihood: float  # of Y with its latent cells filled in
+    fit_squares: np.ndarray
+
+
+def draw_offsets(rng: np.random.Generator, data: Data, noise_root: np.ndarray) -> np.ndarray:
+    """Each column has the precision |x|²Ψ⁻¹ + I/25, which Ψ's eigenvectors make diagonal."""
+    values, vectors = np.linalg.eigh(noise_root @ noise_root.T)
+    variance = 1 / (data.offset_norms / values[:, None] + 1 / OFFSET_VARIANCE)
+    mean = variance * (vectors.T @ data.response.of_offsets) / values[:, None]
+    return vectors @ (mean + np.sqrt(variance) * rng.standard_normal(mean.shape))
+
+
+def _of_columns(data: Data, columns: np.ndarray) -> Data:
+    return data._replace(
+        design=GramDesign(data.design.matrix[columns[:, None], columns]),
+        response=data.response._replace(of_features=data.response.of_features[:, columns]),
+    )
+
+
+def _first_task_covariance(hierarchy: Hierarchy) -> tuple[TaskCovariance, float]:
+    """Σ without its loadings, and the mean diagonal that its prior expects."""
+    zeros = np.zeros((hierarchy.n_tasks, hierarchy.rank))
+    if (fixed := hierarchy.task_covariance) is not None:
+        return TaskCovariance(fixed, zeros, np.nan), np.diag(fixed).mean()
+    if hierarchy.holds_scale:
+        return low_rank(zeros, 1.0), 1.0
+    tau = hierarchy.tau or np.exp(TAU_PRIOR[0])
+    return low_rank(zeros, tau), tau * (1 + hierarchy.rank)
+
+
+@dataclasses.dataclass(frozen=True)
+class Sampler:
+    hierarchy: Hierarchy
+    data: Data  # with G, however wide
+    updates: EffectUpdates
+    noise_prior: Diagonal | None
+    cells: LatentCells | None
+    guess: Guess
+
+    @classmethod
+    def of(cls, problem: Problem, guess: Guess) -> "Sampler":
+        hierarchy, data, layout = problem.hierarchy, problem.data, problem.layout
+        if (
+            hierarchy.has_atom
+            and hierarchy.learns_tau
+            and "scale" in learnt_ranges(hierarchy.prior)
+        ):
+            # τ would repeat the slab's scale, and undo its bound.
+            hierarchy = dataclasses.replace(hierarchy, tau=1 / (1 + hierarchy.rank))
+        noise_share = min((guess.noise / data.target_variance).min(), 1.0)
+        prior = ScalePrior(problem, _first_task_covariance(hierarchy)[1], noise_share)
+        matrix = np.asarray(data.design.matrix)
+        gram = matrix.T @ matrix if isinstance(data.design, RowDesign) else matrix
+        updates = EffectUpdates.of(prior, gram, layout.sizes[layout.group_order])
+        response = data.response._replace(of_features=data.design.cross(data.response.of_features))
+        cells = None if problem.is_complete else LatentCells.of(problem)
+        counts = np.full(problem.n_tasks, data.total) if cells is None else cells.counts
+        return cls(
+            hierarchy=hierarchy,
+            data=data._replace(design=GramDesign(updates.features.gram), response=response),
+            updates=updates,
+            noise_prior=noise_prior(problem, counts),
+            cells=cells,
+            guess=guess,
+        )
+
+    def start(self, from_guess: bool) -> Draw:
+        """With the guess's clear groups shared among the tasks, or with every group off."""
+        prior, features, data = self.updates.prior, self.updates.features, self.data
+        weights, offsets = np.hsplit(self.guess.weights, [len(features.group)])
+        z_squared = features.squares * ((1 / self.guess.noise) @ weights**2)
+        is_on = from_guess & (np.bincount(features.group, z_squared) > tuning.STARTING_Z_SQUARED)
+        sizes = np.bincount(features.group, (weights**2).mean(0)) / np.diff(features.edges)
+        point = np.searchsorted(prior.grid.points[:-1], sizes / prior.units.mean())
+        columns = np.flatnonzero(is_on[features.group])
+        variances = self.guess.noise if from_guess else data.target_variance
+        if self.hierarchy.noise == "shared" and data.has_noise.any():
+            variances = np.where(data.has_noise, variances[data.has_noise].mean(), 1.0)
+        noise = self.hierarchy.noise_covariance
+        noise = np.diag(variances) if noise is None else noise
+        n_factors = 0 if self.noise_prior is None else self.noise_prior.n_factors
+        state = State(
+            effects=Effects(SHARED * is_on, point, columns, weights[:, columns]),
+            offsets=offsets,
+            hyperparameters=prior.start,
+            task_covariance=_first_task_covariance(self.hierarchy)[0],
+            noise=Noise(noise, np.diag(noise), np.zeros((len(noise), n_factors))),
+            latent=None if self.cells is None else np.clip(0, self.cells.low, self.cells.high),
+        )
+        return Draw(
+            state, prior.masses(prior.start), np.linalg.cholesky(noise), np.nan, np.zeros(0)
+        )
+
+    def sweep(self, rng: np.random.Generator, last: Draw, is_plain: bool = False) -> Draw:
+        """Draw everything once, each part given the rest.
+
+        A *plain* sweep has a diagonal Ψ and no one-task effects. Early on, either would take up a
+        shared signal that has not been found yet, and be slow to give it back.
+        """
+        (state, masses, root, *_), updates, data, latent = last, self.updates, self.data, None
+        if self.cells is not None:
+            latent = self.cells.draw(rng, state)
+            data = self.cells.completed(data, latent)
+        tasks = rotate_tasks(root, state.task_covariance.matrix)
+        allowed = masses._replace(of_kind=masses.of_kind - [0, 0, _BARRED]) if is_plain else masses
+        effects = updates.draw_groups(rng, state.effects, allowed, tasks, data)
+        kind = SHARED
+        if self.hierarchy.has_atom:
+            effects, kind = exchange(rng, updates, effects, allowed, tasks, data)
+        for own in dict.fromkeys([kind, SHARED]):
+            effects = draw_weights(rng, updates, effects, own, tasks, data)
+        effects = updates.draw_variances(rng, effects, masses, tasks)
+        hyperparameters, masses = updates.prior.draw_hyperparameters(
+            rng, state.hyperparameters, masses, effects
+        )
+        shared, roots = updates.of_kind(effects, SHARED)
+        white = effects.weights[:, shared] / roots
+        task_covariance = draw_task_covariance(rng, state.task_covariance, white, self.hierarchy)
+
+        offsets, noise = draw_offsets(rng, data, root), state.noise
+        active = _of_columns(data, effects.columns)
+        products = np.asarray(residual_products(active, effects.weights, offsets))
+        if (prior := self.noise_prior) is not None:
+            noise = (prior.draw_diagonal if is_plain else prior.draw)(rng, noise, products)
+            root = np.linalg.cholesky(noise.matrix)
+        log_determinant = 2 * np.log(np.sqrt(2 * np.pi) * np.diag(root)).sum()
+        deviance = np.trace(np.linalg.solve(noise.matrix, products)) + data.total * log_determinant
+        state = State(effects, offsets, hyperparameters, task_covariance, noise, latent)
+        fit_squares = np.asarray(active.fit_squares(effects.weights, offsets))
+        return Draw(state, masses, root, -deviance / 2, fit_squares)

@@ -1,0 +1,243 @@
+"""The Gibbs sampler against enumeration, against its own prior, and against NUTS."""
+
+import dataclasses
+import itertools
+
+import numpy as np
+import pytest
+from helpers import small_problem
+from numpy.testing import assert_allclose
+from scipy import special, stats
+
+import sbmtl
+from sbmtl import priors
+from sbmtl.inference._auto.sampling import make_gibbs_problem
+from sbmtl.inference._data.source import read_source
+from sbmtl.inference._mcmc.gibbs import noise as noises
+from sbmtl.inference._mcmc.gibbs.latent import truncated_normal
+from sbmtl.inference._mcmc.gibbs.state import ALONE, SHARED, Effects, Noise, TaskCovariance
+from sbmtl.inference._mcmc.gibbs.sweep import Guess, Sampler
+from sbmtl.inference._numerics.backend import JAX
+
+GROUPS = np.array([0, 1, 2, 3, 3])
+
+
+def correlated_features(rng, n_rows):
+    X = rng.normal(size=(n_rows, 5))
+    X[:, 1:4] = X[:, [0]] + [0.2, 0.6, 1.0] * X[:, 1:4]
+    return X - X.mean(0)
+
+
+def test_every_state_of_a_tiny_problem_has_its_enumerated_probability():
+    rng, weights = np.random.default_rng(0), np.array([1.0, 2.0, 0.5, 1.0])
+    X = correlated_features(rng, 14)
+    sigma, psi = np.array([[1, 0.7], [0.7, 2]]), np.array([[0.5, -0.2], [-0.2, 0.8]])
+    Y = X[:, [0]] * [0.5, 0.6] + rng.multivariate_normal([0.3, 0], psi, len(X))
+
+    nodes, masses = special.roots_hermitenorm(7)
+    variances, masses = np.append(0, 0.5**2 * np.exp(nodes)), masses / masses.sum()
+    rest = np.kron(psi, np.eye(len(X))) + np.kron(25 * np.eye(2), np.ones((len(X), len(X))))
+    design, y = np.kron(np.eye(2), X), Y.T.ravel()
+    exact, first, second = np.zeros((2,) * 4), 0, 0
+    for choice in map(np.array, itertools.product(range(8), repeat=4)):
+        prior = np.kron(sigma, np.diag(variances[choice][GROUPS]))
+        total = rest + design @ prior @ design.T
+        odds = np.where(choice > 0, weights * 0.3 / 0.7 * masses[choice - 1], 1).prod()
+        mass = odds * np.exp(-(y @ np.linalg.solve(total, y) + np.linalg.slogdet(total)[1]) / 2)
+        gain = np.linalg.solve(total, design @ prior).T
+        exact[tuple(np.sign(choice))] += mass
+        first = first + mass * gain @ y
+        second = second + mass * ((gain @ y) ** 2 + np.diag(prior - gain @ design @ prior))
+    exact, mean, second = (part / exact.sum() for part in (exact, first, second))
+
+    model = sbmtl.Model(
+        priors.SpikeAndSlab(inclusion=0.3, scale=0.5),
+        groups=GROUPS,
+        group_covariance=None,
+        prior_weights=weights,
+        task_covariance=sigma,
+        noise="correlated",
+        noise_variance=psi,
+        standardize=False,
+    )
+    posterior = sbmtl.fit_gibbs(model, X, Y, draws=1500)
+    is_on = posterior.to_arviz()["posterior"]["W"].values[:, :, 0, :4].reshape(-1, 4) != 0
+    found = np.bincount(is_on @ [8, 4, 2, 1], minlength=16) / len(is_on)
+    assert exact.max() < 0.4  # no one state decides the test
+    assert_allclose(found, exact.ravel(), atol=0.02)
+    pip = [exact.take(1, axis=i).sum() for i in GROUPS]
+    assert_allclose(posterior.pip, pip, atol=0.025)
+    assert_allclose(posterior.coef.ravel(), mean, atol=0.02)
+    assert_allclose(posterior.coef_std.ravel(), np.sqrt(second - mean**2), atol=0.02)
+
+
+def prior_effects(rng, sampler, hierarchy):
+    """The hyperparameters, Σ and W, as the manual states their priors."""
+    prior, n_tasks = sampler.updates.prior, hierarchy.n_tasks
+    point = np.array(
+        [
+            centre
+            + spread
+            * special.ndtri(rng.uniform(*special.ndtr(np.subtract([low, high], centre) / spread)))
+            for centre, spread, low, high in prior.hyperpriors
+        ]
+    )
+    unit = rng.normal(size=(n_tasks, hierarchy.rank))
+    tau = hierarchy.tau or rng.lognormal(-1, 1)
+    tau = 1 / (1 + (unit**2).sum() / n_tasks) if hierarchy.holds_scale else tau
+    sigma = TaskCovariance(tau * (unit @ unit.T + np.eye(n_tasks)), tau**0.5 * unit, tau)
+
+    def slab(log_median):
+        return rng.choice(
+            len(prior.log_points), p=special.softmax(-((prior.log_points - log_median) ** 2) / 2)
+        )
+
+    kinds, points, columns = [], [], []
+    for size, weight in zip([1, 1, 1, 2], hierarchy.prior_weights, strict=True):
+        if hierarchy.has_atom:
+            at, kind = (
+                slab(2 * point[1]),
+                SHARED * (rng.logistic() < special.logit(np.exp(point[0])) + np.log(weight)),
+            )
+        else:
+            log_v = np.log(rng.gamma(weight * np.exp(point[0]), 2 / np.exp(point[1])) + 1e-300)
+            at, kind = (
+                np.abs(prior.log_points - log_v).argmin(),
+                SHARED * (log_v > prior.grid.edges[0]),
+            )
+        block = np.linalg.cholesky(sigma.matrix) @ rng.normal(size=(n_tasks, size))
+        if hierarchy.task_specific and rng.logistic() < point[-2] + np.log(weight):
+            at, kind = slab(point[-1]), ALONE + rng.integers(n_tasks)
+            block = np.outer(
+                (np.arange(n_tasks) == kind - ALONE) * prior.units**0.5, rng.normal(size=size)
+            )
+        kinds.append(kind), points.append(at)
+        columns.append(block * prior.grid.points[at] ** 0.5 * bool(kind))
+    W, active = np.hstack(columns), np.flatnonzero(np.array(kinds)[GROUPS])
+    return point, sigma, Effects(np.array(kinds), np.array(points), active, W[:, active])
+
+
+def prior_noise(rng, sampler):
+    prior, variance, has_noise = (
+        sampler.noise_prior,
+        sampler.data.target_variance,
+        sampler.data.has_noise,
+    )
+    diagonal, loadings = np.where(has_noise, rng.lognormal(-1, 3, 3), 1), np.zeros((3, 0))
+    if isinstance(prior, noises.Wishart):
+        pull, diagonal = rng.choice(prior.pulls), variance * rng.chisquare(1, 3)
+        return Noise(
+            stats.invwishart.rvs(pull + 2, pull * np.diag(diagonal), random_state=rng),
+            diagonal,
+            loadings,
+        )
+    while isinstance(prior, noises.Factors):
+        loadings = rng.normal(size=(3, 2)) * np.sqrt(np.outer(variance, 0.1 / rng.chisquare(2, 2)))
+        diagonal = np.where(has_noise, diagonal, 1 - (loadings**2).sum(1))
+        if diagonal.min() > 0:
+            break
+    return Noise(loadings @ loadings.T + np.diag(diagonal), diagonal, loadings)
+
+
+def summaries(state, Y, X):
+    """Bounded functions of the unknowns and the data together."""
+    kind, point, columns, weights = state.effects
+    fit = X[:, columns] @ weights.T + state.offsets[:, -1]
+    psi, sigma = state.noise.matrix, state.task_covariance.matrix
+    white = np.linalg.solve(np.linalg.cholesky(psi), np.nan_to_num(Y - fit).T)
+    correlations = [m[0, 1] / np.sqrt(m[0, 0] * m[1, 1]) for m in (psi, sigma)]
+    logs = [np.linalg.det(psi), psi[0, 0], np.trace(sigma), (white**2).mean() + 1e-9]
+    return [
+        *(kind == SHARED),
+        *(kind >= ALONE),
+        np.count_nonzero(kind),
+        np.count_nonzero(kind[:3]) == 2,
+        point[kind > 0].sum(),
+        np.tanh((weights**2).sum()),
+        *state.hyperparameters,
+        *correlations,
+        *np.square(correlations),
+        *np.log(logs),
+        *np.tanh(state.offsets[:, -1] / 5) ** 2,
+    ]
+
+
+JOINT_CASES = {
+    "one-task effects, correlated noise": {"task_specific": True, "noise": "correlated"},
+    "labels and gaps, correlated": {
+        "likelihood": ["probit", "probit", "gaussian"],
+        "noise": "correlated",
+        "task_specific": True,
+    },
+    "gaps, variance-gamma": {"prior": priors.VarianceGamma(), "noise": "per_task"},
+    "held scale": {"hold_scale": True, "noise": "per_task"},
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", JOINT_CASES)
+def test_sweeps_keep_the_joint_distribution(case):
+    """Geweke's test, with a fresh start for each draw so that the draws are independent.
+
+    The unknowns come from their prior and Y from them. Sweeps given Y must not shift any mean.
+    """
+    rng = np.random.default_rng(1)
+    X, Y = correlated_features(rng, 12), np.sign(rng.normal(size=(12, 3)))
+    is_gap = (rng.random(Y.shape) < 0.25) & ("gaps" in case)
+    declared = {"prior": priors.SpikeAndSlab(), "rank": 2, "prior_weights": [3, 6, 2, 1]}
+    model = sbmtl.Model(**declared | JOINT_CASES[case], groups=GROUPS)
+    problem = make_gibbs_problem(model, read_source(model, X, np.where(is_gap, np.nan, Y)), False)
+    X, labels = problem.preprocessing.internal_features(X), ~problem.data.has_noise
+    shifts = []
+    with JAX.running(0):
+        sampler = Sampler.of(problem, Guess(np.zeros((3, 6)), np.ones(3)))
+        first = sampler.start(from_guess=False)
+        for _ in range(1200):
+            point, sigma, effects = prior_effects(rng, sampler, sampler.hierarchy)
+            noise, offsets = prior_noise(rng, sampler), 5 * rng.normal(size=(3, 1))
+            root = np.linalg.cholesky(noise.matrix)
+            latent = X[:, effects.columns] @ effects.weights.T + offsets.T
+            latent += rng.normal(size=Y.shape) @ root.T
+            Y = np.where(is_gap | labels, np.nan, latent)
+            response = type(sampler.data.response)(*np.hsplit(latent.T @ X, [5]))
+            data = sampler.data._replace(response=response, target_products=latent.T @ latent)
+            cells = sampler.cells and sampler.cells._replace(
+                low=np.where(is_gap | (labels & (latent < 0)), -np.inf, np.nan_to_num(Y)),
+                high=np.where(is_gap | (labels & (latent > 0)), np.inf, np.nan_to_num(Y)),
+            )
+            given = dataclasses.replace(sampler, data=data, cells=cells)
+            state = type(first.state)(effects, offsets, point, sigma, noise, latent)
+            draw = first._replace(
+                state=state, masses=sampler.updates.prior.masses(point), noise_root=root
+            )
+            for _ in range(4):
+                draw = given.sweep(rng, draw)
+            shifts.append(np.subtract(summaries(draw.state, Y, X), summaries(state, Y, X)))
+    moves = np.std(shifts, axis=0) > 1e-9
+    z = np.mean(shifts, axis=0)[moves] / stats.sem(shifts)[moves]
+    assert moves[:4].all()  # every group comes and goes
+    assert np.abs(z).max() < 3.6, z.round(1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("targets", ["complete", "a label and gaps"])
+def test_gibbs_agrees_with_nuts_under_a_continuous_prior(targets):
+    X, Y, _ = small_problem(n_tasks=2, noise=1.5)
+    model = sbmtl.Model(priors.Laplace(), rank=1, noise="per_task")
+    if targets != "complete":
+        Y[:, 1], Y[::4, 0] = Y[:, 1] > 0, np.nan
+        model = dataclasses.replace(model, likelihood=["gaussian", "probit"])
+    nuts = sbmtl.fit_nuts(model, X, Y, chains=2, warmup=300, draws=800)
+    comparison = sbmtl.compare(sbmtl.fit_gibbs(model, X, Y, chains=2, draws=2000), nuts)
+    assert (comparison.table["mean_difference"] < 0.1).all(), comparison
+    assert_allclose(comparison.table["std_ratio"], 1, atol=0.1)
+
+
+@pytest.mark.parametrize(
+    "ends", [(-1, 0.5), (0, np.inf), (-np.inf, -50), (40, 40.1), (-np.inf, np.inf)]
+)
+def test_truncated_normal_however_far_out(ends):
+    draws = truncated_normal(
+        np.random.default_rng(0), *np.repeat(np.array(ends, float)[:, None], 4000, 1)
+    )
+    assert stats.kstest(draws, stats.truncnorm(*ends).cdf).pvalue > 0.01
