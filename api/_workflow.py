@@ -26,7 +26,7 @@ def fit_dataset(
     dataset
         From :func:`read_dataset`.
     method, prior, rank, noise, task_specific
-        As for :class:`SparseMultiTaskRegressor`. The command line takes ``method="auto"``.
+        As for :class:`SparseMultiTaskRegressor`. The command line passes ``method="auto"``.
     **options
         For the method's own function, such as :func:`fit_ep`. ``"auto"`` takes EP's, and ``seed``.
 

@@ -1,10 +1,12 @@
 """The simulations and real data sets that the accuracy benchmark runs on."""
 
 import os
+import runpy
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from sbmtl.datasets import simulate
 
@@ -39,6 +41,12 @@ def simulation(name, seed):
 
 def data_path(name):
     return Path(os.environ["SBMTL_DATA"]) / f"{name}.npz"
+
+
+def genotype_simulations():
+    """The module that makes them, as a dict, and the peers' recorded results."""
+    folder = Path(os.environ["SBMTL_DATA"]).parent / "peers"
+    return runpy.run_path(str(folder / "genotypes.py")), pd.read_csv(folder / "reference.csv")
 
 
 def real_splits(name, n_random=3):

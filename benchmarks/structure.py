@@ -5,12 +5,9 @@ SBMTL_DATA=DIR python benchmarks/structure.py [genotypes given contrast overlap 
 ``genotypes`` reads the simulations and the peers' recorded errors from ``peers``, beside DIR.
 """
 
-import os
-import runpy
 import sys
 import time
 import warnings
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -27,9 +24,8 @@ def fitted(X, Y, **options):
 
 
 def genotypes():
-    folder = Path(os.environ["SBMTL_DATA"]).parent / "peers"
-    simulations = runpy.run_path(str(folder / "genotypes.py"))
-    peers = pd.read_csv(folder / "reference.csv").groupby(["problem", "method"])["error"].mean()
+    simulations, recorded = problems.genotype_simulations()
+    peers = recorded.groupby(["problem", "method"])["error"].mean()
 
     def error(name, seed):
         data = simulations["problem"](name, seed)

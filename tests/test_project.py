@@ -28,7 +28,7 @@ DOCSTRINGS = {name: v.__doc__ for name, v in PUBLIC.items() if ">>>" in (v.__doc
 
 
 def slow_if_compiled(examples):
-    compiles = re.compile("fit_vi|fit_nuts|NUTS")
+    compiles = re.compile("fit_vi|fit_nuts|fit_gibbs|NUTS")
     return [
         pytest.param(name, marks=[pytest.mark.slow] if compiles.search(text) else [])
         for name, text in examples.items()
@@ -124,6 +124,7 @@ def test_the_manuals_table_is_the_table_of_methods():
         },
         **{f'`noise="{n}"`': [n in m.noises for m in METHODS.values()] for n in NOISES},
         "`task_specific=True`": [m.fits_one_task_effects for m in METHODS.values()],
+        "Correlated noise among labels": [m.correlates_labels for m in METHODS.values()],
     }
     lines = [["", *(f"`fit_{name}`" for name in METHODS)], ["---"] * (1 + len(METHODS))]
     lines += [[name, *("yes" if able else "no" for able in row)] for name, row in rows.items()]

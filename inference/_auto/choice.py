@@ -19,6 +19,8 @@ from .methods import METHODS, model_refusal
 STRONG_CORRELATION, LEADING_FEATURES = 0.8, 50
 """Features are strongly correlated if one of the leading ones is this like a feature of another
 group."""
+MOST_ACTIVE_SHARE, FEW_ACTIVE = 0.75, 15
+"""A fit is dense if more features than both of these have a weight beyond its noise."""
 MOST_FEATURES, MOST_WORK = 10_000, 3e7
 """The second is of one sweep, in multiplications: about 15 ms."""
 
@@ -31,10 +33,9 @@ def _strongest_correlation(problem: Problem, ep: Posterior) -> float:
     return float(np.abs(pairs.data[group[pairs.row] != group[pairs.col]]).max(initial=0))
 
 
-def _work(problem: Problem, ep: Posterior) -> float:
+def _work(problem: Problem, n_active: int) -> float:
     """Each active feature costs a few columns of G, and each latent cell a row of X and a draw."""
     n_features, n_tasks = len(problem.layout.order), problem.n_tasks
-    n_active = sampling.clear_features(problem, ep).sum()
     work = 3 * (n_active + 30) * n_features * n_tasks + 20 * n_tasks**3
     if problem.is_complete:
         return float(work)
@@ -49,7 +50,10 @@ def _objection(model: Model, problem: Problem, ep: Posterior) -> str | None:
         return f"features are strongly correlated, but the Gibbs sampler {reason}"
     if not problem.hierarchy.has_atom:
         return "features are strongly correlated, but credible sets need the prior SpikeAndSlab"
-    if len(problem.layout.order) > MOST_FEATURES or _work(problem, ep) > MOST_WORK:
+    n_features, n_active = len(problem.layout.order), sampling.clear_features(problem, ep).sum()
+    if n_active > max(MOST_ACTIVE_SHARE * n_features, FEW_ACTIVE):
+        return "features are strongly correlated, but most of them matter, so no few can be named"
+    if n_features > MOST_FEATURES or _work(problem, n_active) > MOST_WORK:
         return "features are strongly correlated, but the Gibbs sampler would take minutes or more"
     return None
 

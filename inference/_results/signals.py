@@ -1,5 +1,6 @@
 """Credible sets: a few correlated groups, of which at least one is active."""
 
+import heapq
 from typing import NamedTuple
 
 import numpy as np
@@ -26,43 +27,49 @@ def has_signals(fit: Fit) -> bool:
     return fit.correlations is not None
 
 
-def _grow(seed: int, active: np.ndarray, alike: np.ndarray, coverage: float) -> np.ndarray | None:
+def _grow(seed: int, bits: np.ndarray, alike: np.ndarray, needed: float) -> list[int] | None:
     """Add the group that covers most of the draws still uncovered, among those like all so far.
 
-    ``active`` is (groups, draws). Exact copies go together, as nothing tells them apart.
+    ``bits`` has a row per group, and a bit per draw in which it is active. Exact copies go
+    together, as nothing tells them apart.
     """
-    members, eligible = np.zeros(len(active), bool), np.flatnonzero(alike[seed])
-    uncovered = np.arange(active.shape[1])
+    members, eligible, covered = [], np.flatnonzero(alike[seed]), np.zeros_like(bits[0])
     while True:
-        members[added := eligible[alike[seed, eligible] > _COPY_CORRELATION]] = True
-        uncovered = uncovered[~active[np.ix_(added, uncovered)].any(0)]
-        if (spare := (1 - coverage) * active.shape[1] + 1e-9) >= len(uncovered):
-            return np.flatnonzero(members)
-        eligible = eligible[(alike[seed, eligible] > 0) & ~members[eligible]]
-        covers = active[np.ix_(eligible, uncovered)]
-        if len(uncovered) - covers.any(0).sum() > spare:
+        is_added = alike[seed, eligible] > _COPY_CORRELATION
+        members += eligible[is_added].tolist()
+        covered |= np.bitwise_or.reduce(bits[eligible[is_added]])
+        if np.bitwise_count(covered).sum() >= needed:
+            return members
+        eligible = eligible[(alike[seed, eligible] > 0) & ~is_added]
+        with_each = bits[eligible] | covered
+        if np.bitwise_count(np.bitwise_or.reduce(with_each)).sum() < needed:
             return None
-        seed = eligible[covers.sum(1).argmax()]
+        seed = eligible[np.bitwise_count(with_each).sum(1).argmax()]
 
 
 def credible_sets(active: np.ndarray, alike: np.ndarray, coverage: float) -> list[np.ndarray]:
     """Keep the smallest set, take its groups away, and repeat.
 
-    ``alike`` holds the groups' |correlations|, with zero for those below ``LEAST_PURITY``.
+    ``active`` is (groups, draws), and ``alike`` holds the groups' |correlations|, with zero for
+    those below ``LEAST_PURITY``.
     """
-    pip, alike, sets = active.mean(1), alike.copy(), []
+    pip, bits, alike, sets = active.mean(1), np.packbits(active, axis=1), alike.copy(), []
+    queue: list[tuple[int, float, int, list[int]]] = []
+
+    def propose(seed: int) -> None:
+        if members := _grow(seed, bits, alike, coverage * active.shape[1] - 1e-9):
+            heapq.heappush(queue, (len(members), -pip[members].sum(), seed, members))
+
     is_seed = (pip >= _LIKELY) | (pip >= np.where(alike > 0, pip, 0).max(1, initial=0))
-    grown = {
-        seed: _grow(seed, active, alike, coverage) for seed in np.flatnonzero(is_seed).tolist()
-    }
-    while found := {seed: members for seed, members in grown.items() if members is not None}:
-        sets.append(best := min(found.values(), key=lambda m: (len(m), -pip[m].sum())))
-        alike[:, best] = 0
-        grown = {
-            seed: _grow(seed, active, alike, coverage) if np.isin(members, best).any() else members
-            for seed, members in found.items()
-            if seed not in best
-        }
+    for seed in np.flatnonzero(is_seed).tolist():
+        propose(seed)
+    while queue:
+        *_, seed, members = heapq.heappop(queue)
+        if alike[members, members].all():
+            sets.append(np.array(members))
+            alike[:, members] = 0
+        elif alike[seed, seed]:  # a kept set has taken some of its other members
+            propose(seed)
     return sets
 
 

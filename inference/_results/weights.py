@@ -217,7 +217,9 @@ class SparseWeights:
     def mean_of(self, chain: int, draws: slice) -> np.ndarray:
         rows = self._rows(chain, draws)
         n_draws = rows.shape[0] // self.n_tasks
-        adding = sparse.kron(np.ones((1, n_draws)), sparse.eye_array(self.n_tasks), format="csr")
+        adding = sparse.csr_array(sparse.eye_array(self.n_tasks))[
+            :, np.tile(range(self.n_tasks), n_draws)
+        ]
         return (adding @ rows).toarray() / n_draws
 
     @functools.cached_property

@@ -85,7 +85,7 @@ def test_fit_predict_summary_and_report(study, tmp_path, capsys, monkeypatch):
     assert effects["feature"][0] == f"'{HOSTILE}"
     page = tags(tmp_path / "r.html")
     assert not {"script", "link"} & {tag for tag, _ in page}
-    assert [a["src"][:10] for tag, a in page if tag == "img"] == ["data:image"] * 4
+    assert [a["src"][:10] for tag, a in page if tag == "img"] == ["data:image"] * 5
 
 
 @pytest.mark.parametrize(
@@ -232,3 +232,39 @@ def test_the_standard_split_is_found_in_a_download(test_rows_first, monkeypatch)
     assert (train.sum(), train.argmax()) == (1500, 917 * test_rows_first)
     with pytest.raises(ValueError, match="does not show the standard split"):
         multilabel.load_multilabel("scene", None)
+
+
+def test_copies_get_signals_on_the_command_line_and_in_the_report(study, tmp_path, capsys):
+    frame = study.dropna().assign(copy=study[HOSTILE] * 2, sex=np.resize(["f", "m"], 80)[:60])
+    frame["level"] += 3 * (frame["sex"] == "m") + 3 * (frame["site"] == "x")
+    frame.drop(columns=["id", "ill"]).to_csv(tmp_path / "linked.csv", index=False)
+    model, report = tmp_path / "m.nc", tmp_path / "r.html"
+    assert (
+        run(
+            "fit", tmp_path / "linked.csv", "--targets", "level", "--out", model, "--report", report
+        )
+        == 0
+    )
+    assert "The Gibbs sampler was chosen" in capsys.readouterr().err
+    assert run("signals", model, "--coverage", 0.9) == 0
+    sets = pd.read_csv(io.StringIO(capsys.readouterr().out))["features"]
+    assert {HOSTILE, "copy"} in [set(text.lstrip("'").split("; ")) for text in sets]
+    page = report.read_text("utf-8")
+    assert page.index("<h2>Signals") == page.index("<h2>")
+    assert all(text in page for text in ("4 signals", ">sex=f<", "the average level of site"))
+    assert "script" not in dict(tags(report))
+    assert len(plots.plot_signals(sbmtl.load(model)).collections) == 1 + 4
+    plt.close("all")
+
+
+def test_the_report_counts_neither_a_copy_nor_a_chance_win(tmp_path):
+    X, Y, _ = small_problem(400)
+    X[:, 5], Y[:, 2] = X[:, 0], np.random.default_rng(1).normal(size=400)
+    posterior = fit("ep", X[:200], Y[:200])
+    guess = posterior.predict(X[200:])[:, 2]
+    gain = guess - Y[:200, 2].mean()  # noise that is orthogonal to this leaves the fit a tiny win
+    Y[200:, 2] += guess - gain * (Y[200:, 2] @ gain) / (gain @ gain)
+    assert np.mean((Y[200:, 2] - guess) ** 2) < np.mean((Y[200:, 2] - Y[:200, 2].mean()) ** 2)
+    sbmtl.write_report(posterior, tmp_path / "r.html", X[200:], Y[200:])
+    page = (tmp_path / "r.html").read_text("utf-8")
+    assert all(text in page for text in ("1 of 6 features", "Another 2", "2 of 3</strong>"))

@@ -400,8 +400,8 @@ def test_dask_decides_as_memory_does(options, positive, monkeypatch):
     frame = study().assign(ill=np.resize(["case", "control", "control"], 60), one=np.arange(60) % 2)
     frame.loc[3:6, "a"] = -999
     dd.from_pandas(frame.sort_values("ill", ignore_index=True), 2).to_parquet("rows")
-    assert run(f"fit rows --id id {options} --out m.nc") == 0
-    assert run(f"fit rows --id id {options} --out d.nc --dask") == 0
+    assert run(f"fit rows --id id {options} --method ep --out m.nc") == 0
+    assert run(f"fit rows --id id {options} --method ep --out d.nc --dask") == 0
     in_memory, on_dask = sbmtl.load("m.nc"), sbmtl.load("d.nc")
     assert [pair[1] for pair in on_dask.classes.values()] == positive
     assert (on_dask.classes, on_dask.feature_names) == (in_memory.classes, in_memory.feature_names)

@@ -70,10 +70,10 @@ def test_the_noise_is_recovered_beside_a_label(share):
     assert not found.noise_covariance[0, 1:].any()
 
 
-def test_a_label_cannot_be_given_correlated_noise():
+def test_ep_gives_a_label_no_correlated_noise():
     X, Y, _ = small_problem()
     mixed = {"likelihood": ["probit", "gaussian", "gaussian"], "noise": "correlated"}
-    with pytest.raises(ValueError, match="gives a label correlated noise"):
+    with pytest.raises(ValueError, match="not for a label"):
         fit("ep", X, np.column_stack([Y[:, 0] > 0, Y[:, 1:]]), noise_variance=NOISE, **mixed)
 
 

@@ -24,7 +24,7 @@ GROUPS = np.array([0, 1, 2, 3, 3])
 
 def correlated_features(rng, n_rows):
     X = rng.normal(size=(n_rows, 5))
-    X[:, 1:4] = X[:, [0]] + [0.2, 0.6, 1.0] * X[:, 1:4]
+    X[:, 1:4] = X[:, [0]] + [0.2, 0.3, 1.0] * X[:, 1:4]
     return X - X.mean(0)
 
 

@@ -120,11 +120,13 @@ def test_rare_labels_and_rare_features_do_not_meet_by_chance():
     assert re.search("Label 'y1', .* is too rare", " ".join(found.notices))
 
 
-def test_only_ep_defaults_to_them_and_vi_refuses_them():
+def test_ep_defaults_to_them_and_vi_refuses_them():
     X, Y, _ = lone_effects(40, 6, 2)
     assert not sbmtl.Model(sbmtl.priors.Laplace()).task_specific
     assert sbmtl.SparseMultiTaskRegressor().fit(X, Y).posterior_.model.task_specific
-    with pytest.raises(ValueError, match=r"task_specific=True\. fit_ep or fit_nuts can"):
+    with pytest.raises(
+        ValueError, match=r"task_specific=True\. fit_ep or fit_gibbs or fit_nuts can"
+    ):
         sbmtl.SparseMultiTaskRegressor(method="vi", task_specific=True).fit(X, Y)
     with pytest.raises(ValueError, match="task_specific=False"):
         fit("nuts", X, Y, task_specific=True, options={"collapse": True})

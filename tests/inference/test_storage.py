@@ -142,5 +142,5 @@ def test_format_2_keeps_every_field_of_format_1(path):
     added = {name for tag, name in new - old if tag != "schema"}
     assert added - {"correction"} == {  # only Gaussian weights have one
         *("schema", "feature_model", "prior_weights", "hold_scale", "task_specific"),
-        *("noise_dof", "n_copies", "near_copies"),
+        *("noise_dof", "n_copies", "near_copies", "pip", "correlations"),
     }

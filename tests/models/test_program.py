@@ -166,7 +166,12 @@ class BadForTriples(priors.Prior):
         (lambda: Model(priors.ARD(), tau=0), "tau must be a positive"),
         (lambda: Model(priors.ARD(), noise_variance=[1, 2]), "noise_variance must be"),
         (lambda: Model(priors.ARD(), task_covariance=[[1, 2], [2, 1]]), "eigenvalue"),
-        (lambda: Model(priors.ARD(), noise="correlated", likelihood="probit"), "Gaussian"),
+        (
+            lambda: Model(priors.ARD(), noise="correlated", likelihood="probit")(
+                np.eye(2), n_tasks=2
+            ),
+            "only fit_gibbs",
+        ),
         (lambda: Model(BadForTriples(), groups=FIXED.groups)(X, n_tasks=3), "a group of 3"),
         (lambda: FIXED(X), "n_tasks"),
         (lambda: priors.Horseshoe(scale=0), "scale must be positive"),

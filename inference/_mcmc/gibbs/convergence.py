@@ -1,5 +1,7 @@
 """Whether the chains agree. The R-hat of a weight that is nearly always zero would say little."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from . import tuning
@@ -38,8 +40,12 @@ def _of_fits(sampler: Sampler, trace: Trace) -> float:
     return _r_hat(sum(squares(mean - centre) for mean in means) / np.array(len(means) - 1), within)
 
 
-def disagreements(sampler: Sampler, trace: Trace) -> list[str]:
-    """Each check that fails, in words."""
+class Verdict(NamedTuple):
+    faults: list[str]  # each check that fails, in words
+    is_hopeless: bool  # whether a few times as many draws would not mend them
+
+
+def judge(sampler: Sampler, trace: Trace) -> Verdict:
     r_hats = {
         "the log-likelihood": _of_scalar(trace.dense.log_likelihood),
         "the fitted values": _of_fits(sampler, trace),
@@ -60,4 +66,5 @@ def disagreements(sampler: Sampler, trace: Trace) -> list[str]:
                 f"the inclusion probability of {name!r} runs from {worst.min():.2f} to "
                 f"{worst.max():.2f} between the chains"
             )
-    return faults
+    n_draws, least = tuning.HOPELESS
+    return Verdict(faults, trace.weights.n_draws >= n_draws and max(r_hats.values()) > least)

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ....models._arrays import Array
 from ..._data.regression import Data
 from ..._numerics.backend import JAX, to_host
 from ..._numerics.solver import TaskRotation
@@ -20,18 +21,66 @@ def draw_points(rng: np.random.Generator, log_masses: np.ndarray, rows: np.ndarr
     return np.searchsorted(stacked.ravel(), levels, side="right") % log_masses.shape[1]
 
 
+def log_evidence(h: Array, c: Array, u: Array) -> np.ndarray:
+    """The ln L of the pass, summed over rotated tasks with the prior variances u."""
+    one_plus_uc = 1 + u[:, None] * c
+    return np.asarray(u @ (h**2 / one_plus_uc) - np.log(one_plus_uc).sum(0)) / 2
+
+
+def with_single(effects: Effects, group: int, kind: int, point: int) -> Effects:
+    """Switch a group of one feature on or off. Such groups come first, so that each has its
+    feature's number. New weights are left at zero.
+    """
+    kinds, points = effects.kind.copy(), effects.point.copy()
+    kinds[group], points[group] = kind, point
+    if kind == OFF:
+        kept = effects.columns != group
+        return Effects(kinds, points, effects.columns[kept], effects.weights[:, kept])
+    weights = np.column_stack([effects.weights, np.zeros(len(effects.weights))])
+    return Effects(kinds, points, np.append(effects.columns, group), weights)
+
+
+def _clusters(gram: np.ndarray) -> np.ndarray:
+    """For each feature, the first that it is a near copy of; or −1 if it has none."""
+    squares, cluster = np.diag(gram), np.full(len(gram), -1)
+    for j in range(len(gram)):
+        if cluster[j] < 0:
+            is_near = (cluster < 0) & (gram[j] ** 2 > tuning.NEAR_COPY**2 * squares[j] * squares)
+            cluster[is_near] = j if is_near.sum() > 1 else -1
+    return cluster
+
+
 class EffectUpdates(NamedTuple):
     prior: ScalePrior
     features: scan.Features  # on the host
     on_device: scan.Features
     largest_group: int
-    n_single: int  # groups of one feature
+    cluster: np.ndarray  # of each group of one feature
 
     @classmethod
     def of(cls, prior: ScalePrior, gram: np.ndarray, sizes: np.ndarray) -> "EffectUpdates":
         group, edges = np.repeat(np.arange(len(sizes)), sizes), np.append(0, sizes.cumsum())
         on_device = JAX.put(scan.Features(gram, np.diag(gram).clip(0), group, edges))
-        return cls(prior, to_host(on_device), on_device, int(sizes.max()), int((sizes == 1).sum()))
+        single = slice(np.count_nonzero(sizes == 1))
+        cluster = _clusters(gram[single, single])
+        return cls(prior, to_host(on_device), on_device, int(sizes.max()), cluster)
+
+    @property
+    def n_single(self) -> int:
+        return len(self.cluster)
+
+    def fresh_point(self, rng: np.random.Generator, masses: Masses, kind: int) -> int:
+        """For an effect that has no group yet: from the prior of the first class."""
+        of_points = masses.shared[:1] if kind == SHARED else masses.alone[None]
+        return int(draw_points(rng, of_points, np.zeros(1, int))[0])
+
+    def log_odds(self, masses: Masses, kind: int, point: int) -> np.ndarray:
+        """Of such an effect in each group of one feature, allowing for how its point was drawn."""
+        if kind == SHARED:
+            logs = masses.of_kind[:, SHARED] + masses.shared[:, point] - masses.shared[0, point]
+        else:
+            logs = masses.of_kind[:, ALONE] - np.log(len(self.prior.units))
+        return (logs - masses.of_kind[:, OFF])[self.prior.class_of_group[: self.n_single]]
 
     def _moves(self, rng: np.random.Generator, effects: Effects, masses: Masses) -> scan.Moves:
         """A random few of the active groups. Under a dense prior there is nowhere to go."""

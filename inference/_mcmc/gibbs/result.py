@@ -19,6 +19,7 @@ from .trace import Trace
 
 _LEAST_PIP, _MOST_FEATURES = 0.001, 2000
 """Of the features whose correlations are kept, and which can therefore share a credible set."""
+_MANY_GROUPS = 20
 
 
 def _sites(sampler: Sampler, trace: Trace) -> Draws:
@@ -91,6 +92,12 @@ def to_posterior(problem: Problem, sampler: Sampler, trace: Trace, faults: list[
         sites=_sites(sampler, trace),
     )
     model, notices = held_groups(problem, "The Gibbs sampler")
+    n_groups = len(problem.layout.sizes)
+    if hierarchy.has_atom and n_groups >= _MANY_GROUPS and dense.n_active.mean() > n_groups / 2:
+        notices.append(
+            "Most groups seem to have some effect, so a high inclusion probability says little of "
+            "any one. Read the sizes of the effects."
+        )
     if faults:
         notices.append(
             f"The Gibbs sampler did not converge: {'; '.join(faults)}. Raise warmup and draws. "

@@ -11,7 +11,7 @@ from ..._numerics.backend import JAX
 from ..._numerics.loop import progress_bar
 from ..._posterior import Posterior
 from . import latent, tuning
-from .convergence import disagreements
+from .convergence import judge
 from .result import to_posterior
 from .sweep import Guess, Sampler
 from .trace import Kept, keep, stacked
@@ -66,6 +66,7 @@ def run(
             for chain, own in zip(running, kept, strict=True):
                 own += itertools.islice(chain, length - len(own))
             trace = stacked(sampler, kept)
-            if not (faults := disagreements(sampler, trace)):
+            faults, is_hopeless = judge(sampler, trace)
+            if is_hopeless or not faults:
                 break
     return to_posterior(problem, sampler, trace, faults)

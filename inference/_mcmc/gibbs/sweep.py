@@ -17,6 +17,7 @@ from .effects import EffectUpdates
 from .factors import draw_task_covariance, low_rank
 from .latent import LatentCells
 from .noise import Diagonal, noise_prior
+from .regroup import regroup
 from .scale_prior import Masses, ScalePrior
 from .state import SHARED, Effects, Noise, State, TaskCovariance
 from .together import draw_weights, exchange
@@ -142,7 +143,9 @@ class Sampler:
         allowed = masses._replace(of_kind=masses.of_kind - [0, 0, _BARRED]) if is_plain else masses
         effects = updates.draw_groups(rng, state.effects, allowed, tasks, data)
         kind = SHARED
-        if self.hierarchy.has_atom:
+        if self.hierarchy.has_atom and updates.prior.has_alone and rng.random() < 0.5:
+            effects = regroup(rng, updates, effects, allowed, tasks, data)
+        elif self.hierarchy.has_atom:
             effects, kind = exchange(rng, updates, effects, allowed, tasks, data)
         for own in dict.fromkeys([kind, SHARED]):
             effects = draw_weights(rng, updates, effects, own, tasks, data)

@@ -10,7 +10,7 @@ from ....models._arrays import Array
 from ..._data.regression import Data
 from ..._numerics.solver import TaskRotation
 from . import tuning
-from .effects import EffectUpdates, draw_points
+from .effects import EffectUpdates, draw_points, log_evidence, with_single
 from .scale_prior import Masses
 from .state import ALONE, OFF, SHARED, Effects
 
@@ -83,20 +83,8 @@ def _log_evidence(
     axes = _Axes.of(rows[places[:, None], columns], roots, tasks)
     along = axes.vectors.T @ rows[places]
     h = response - (response[:, columns] @ axes.vectors * axes.variances) @ along
-    u = v * tasks.variances
-    one_plus_uc = 1 + u[:, None] * (updates.features.squares - axes.variances @ along**2).clip(0)
-    return (u @ (h**2 / one_plus_uc) - np.log(one_plus_uc).sum(0)) / 2
-
-
-def _with_kind(effects: Effects, group: int, kind: int, point: int) -> Effects:
-    """For a single feature, whose group has its number. New weights are still to be drawn."""
-    kinds, points = effects.kind.copy(), effects.point.copy()
-    kinds[group], points[group] = kind, point
-    if kind == OFF:
-        kept = effects.columns != group
-        return Effects(kinds, points, effects.columns[kept], effects.weights[:, kept])
-    weights = np.column_stack([effects.weights, np.zeros(len(effects.weights))])
-    return Effects(kinds, points, np.append(effects.columns, group), weights)
+    c = (updates.features.squares - axes.variances @ along**2).clip(0)
+    return log_evidence(h, c, v * tasks.variances)
 
 
 def exchange(
@@ -109,7 +97,7 @@ def exchange(
 ) -> tuple[Effects, int]:
     """Add, drop or move one effect while the others of its kind adapt, and say which kind.
 
-    That kind's weights must then be drawn. Only groups of one feature take part, which come first.
+    That kind's weights must then be drawn. Only groups of one feature take part.
     Of a kind's n effects, one or none is set aside, each with the chance 1/(n + 1). The draw given
     the rest therefore weighs a state by its posterior over its own n + 1.
     """
@@ -120,21 +108,16 @@ def exchange(
     if not kept.any():
         return effects, SHARED
     kind = int(np.searchsorted(kept.cumsum(), rng.integers(kept.sum()), side="right"))
-    of_points = masses.shared if kind == SHARED else masses.alone[None]
     if aside[kind] < counts[kind]:
         old = np.flatnonzero(effects.kind == kind)[aside[kind]]
-        rest, point = _with_kind(effects, old, OFF, 0), effects.point[old]
+        rest, point = with_single(effects, old, OFF, 0), effects.point[old]
     else:
-        rest, point = effects, draw_points(rng, of_points[:1], np.zeros(1, int))[0]
+        rest, point = effects, updates.fresh_point(rng, masses, kind)
     if len(rest.columns) >= tuning.LARGEST_BLOCK:
         return effects, SHARED
 
-    log_odds = masses.of_kind[:, min(kind, ALONE)] - masses.of_kind[:, OFF]
-    log_odds += (
-        of_points[:, point] - of_points[0, point] - (kind != SHARED) * np.log(len(prior.units))
-    )
     logs = _log_evidence(updates, rest, kind, prior.grid.points[point], tasks, data)[:n_single]
-    logs += log_odds[prior.class_of_group[:n_single]] + np.log((kept[kind] + 1) / (kept[kind] + 2))
+    logs += updates.log_odds(masses, kind, point) + np.log((kept[kind] + 1) / (kept[kind] + 2))
     logs = np.append(np.where(rest.kind[:n_single] == OFF, logs, -np.inf), 0)
     new = draw_points(rng, logs[None], np.zeros(1, int))[0]
-    return rest if new == n_single else _with_kind(rest, new, kind, point), kind
+    return rest if new == n_single else with_single(rest, new, kind, point), kind

@@ -37,11 +37,8 @@ class Trace(NamedTuple):
     cells: sparse.csr_array  # (chain · draw, Q), in solver order; zero is off
 
     def inclusion_by_chain(self) -> np.ndarray:
-        n_chains, n_draws = self.dense.n_active.shape
-        return (
-            sparse.kron(np.eye(n_chains), np.ones((1, n_draws))).dot(self.cells > 0).toarray()
-            / n_draws
-        )
+        chains = np.arange(self.cells.shape[0]).reshape(self.dense.n_active.shape)
+        return np.array([(self.cells[rows] > 0).sum(0) / len(rows) for rows in chains])
 
 
 def keep(sampler: Sampler, draw: Draw) -> Kept:

@@ -24,6 +24,8 @@ LARGEST_PIP_ERROR = 0.1
 """Of an inclusion probability: its standard error, by the spread between the chains."""
 CHAINS, WARMUP, DRAWS = 4, 60, (200, 300, 450, 700, 1000, 1500)
 """By default each chain goes on to the next number of draws until all agree."""
+HOPELESS = 450, 1.5
+"""They stop early if R-hat is still over the second after this many."""
 
 # These change only how fast the chains mix.
 
@@ -33,6 +35,8 @@ CANDIDATES = 2
 MOST_MOVES = 4
 """Effects that are relocated in a sweep."""
 LARGEST_BLOCK = 256
+NEAR_COPY = 0.9
+"""The correlation at which one-task effects on several features can become one shared effect."""
 PLAIN_SHARE = 0.25
 """Of the warm-up, that has a diagonal Ψ and no one-task effects."""
 STARTING_Z_SQUARED = 1.0
