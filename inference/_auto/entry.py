@@ -136,7 +136,7 @@ def fit_gibbs(
         The number of chains, and the sweeps that each discards. Every other chain starts from a
         brief fit by EP, and the rest from no effects at all.
     draws
-        The sweeps that each chain keeps. By default they go on from 200 until the chains agree, up
+        The sweeps that each chain keeps. By default they go on from 150 until the chains agree, up
         to 1,500.
     seed
         The same seed gives the same draws.

@@ -21,6 +21,12 @@ def draw_points(rng: np.random.Generator, log_masses: np.ndarray, rows: np.ndarr
     return np.searchsorted(stacked.ravel(), levels, side="right") % log_masses.shape[1]
 
 
+def _many_points(rng: np.random.Generator, log_masses: np.ndarray, count: int) -> np.ndarray:
+    """From one row of masses, more quickly than one by one."""
+    counts = rng.multinomial(count, np.exp(log_masses))
+    return rng.permutation(np.repeat(np.arange(len(counts)), counts))
+
+
 def log_evidence(h: Array, c: Array, u: Array) -> np.ndarray:
     """The ln L of the pass, summed over rotated tasks with the prior variances u."""
     one_plus_uc = 1 + u[:, None] * c
@@ -98,15 +104,18 @@ class EffectUpdates(NamedTuple):
 
     def _candidates(self, rng: np.random.Generator, masses: Masses) -> scan.Candidates:
         prior, n_shared = self.prior, tuning.CANDIDATES
-        rows = np.repeat(prior.rows(masses, slice(None))[None], n_shared + 1, axis=0)
-        rows[-1] = len(masses.shared)
-        points = draw_points(rng, np.vstack([masses.shared, masses.alone]), rows)
+        rows = prior.rows(masses, slice(None))
+        if len(masses.shared) > 1:
+            shared = draw_points(rng, masses.shared, np.tile(rows, (n_shared, 1)))
+        else:
+            shared = _many_points(rng, masses.shared[0], n_shared * len(rows)).reshape(n_shared, -1)
+        points = np.vstack([shared, _many_points(rng, masses.alone, len(rows))])
         shares = np.log([n_shared] * n_shared + [len(prior.units)])
         log_odds = masses.of_kind[:, [SHARED] * n_shared + [ALONE]] - masses.of_kind[:, :1] - shares
         return scan.Candidates(
             variances=prior.grid.points[points],
             log_odds=log_odds.T[:, prior.class_of_group],
-            uniforms=rng.random((2, rows.shape[1])),
+            uniforms=rng.random((2, len(rows))),
         )
 
     def draw_groups(

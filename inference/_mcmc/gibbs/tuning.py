@@ -22,7 +22,7 @@ FACTOR_PRIOR = 2.0, 0.05
 LARGEST_R_HAT = 1.1
 LARGEST_PIP_ERROR = 0.1
 """Of an inclusion probability: its standard error, by the spread between the chains."""
-CHAINS, WARMUP, DRAWS = 4, 60, (200, 300, 450, 700, 1000, 1500)
+CHAINS, WARMUP, DRAWS = 4, 48, (150, 220, 320, 450, 700, 1000, 1500)
 """By default each chain goes on to the next number of draws until all agree."""
 HOPELESS = 450, 1.5
 """They stop early if R-hat is still over the second after this many."""
