@@ -1,11 +1,12 @@
 from . import datasets as datasets
+from . import likelihoods as likelihoods
 from . import plots as plots
 from . import priors as priors
 from ._estimators import SparseMultiTaskClassifier as SparseMultiTaskClassifier
 from ._estimators import SparseMultiTaskRegressor as SparseMultiTaskRegressor
 from ._files.dataset import Dataset as Dataset
 from ._files.dataset import read_dataset as read_dataset
-from ._files.dataset import read_features as read_features
+from ._files.later import read_features as read_features
 from ._report.page import write_report as write_report
 from ._workflow import fit_dataset as fit_dataset
 from .inference._auto.cross_validation import cross_validate as cross_validate

@@ -20,6 +20,7 @@ from sbmtl.inference._data.tables import Table, is_dask, is_frame
 from sbmtl.inference._helpers.checks import check_choice, warn
 from sbmtl.inference._posterior import fit_of
 from sbmtl.inference._results.selection import second_moments
+from sbmtl.models.likelihoods import Gaussian
 from sbmtl.models.priors import Prior
 
 if TYPE_CHECKING:
@@ -79,7 +80,7 @@ class _SparseMultiTask(BaseEstimator):
         is_kept = is_dask(y) or is_frame(y) or sparse.issparse(y) or hasattr(y, "name")
         return self._features(X, reset), y if is_kept or np.ma.isMaskedArray(y) else np.asarray(y)
 
-    def _fit(self, X: Table, y: Table, sample_weight: Table, likelihood: str, noise: str) -> Source:
+    def _fit(self, X: Table, y: Table, sample_weight: Table, likelihood: Any, noise: str) -> Source:
         """Set the fitted attributes, and return the data as they were read."""
         check_choice("method", self.method, CHOICES)
         declaration = {"rank": self.rank, "groups": self.groups, "covariates": self.covariates}
@@ -172,7 +173,8 @@ class _SparseMultiTask(BaseEstimator):
 
 def _resumable(source: Source) -> Statistics | None:
     """Statistics for ``partial_fit`` to go on from, where they are cheap to keep."""
-    if len(source.summary.n_missing) > _RESUMABLE_WIDTH or source.has_gaps.any():
+    is_plain = set(source.encoding.kinds) == {Gaussian()} and not source.has_gaps.any()
+    if len(source.summary.n_missing) > _RESUMABLE_WIDTH or not is_plain:
         return None
     if source.summary.scatter is None and source.rows is not None:
         return statistics_of_rows(source.encoding, source.rows)
@@ -180,6 +182,8 @@ def _resumable(source: Source) -> Statistics | None:
 
 
 def _can_resume(estimator: _SparseMultiTask) -> bool:
+    if np.any(np.asarray(estimator.get_params()["likelihood"], object) != "gaussian"):
+        return False
     return estimator.method not in METHODS or METHODS[estimator.method].takes_statistics
 
 
@@ -209,6 +213,8 @@ class SparseMultiTaskRegressor(RegressorMixin, _SparseMultiTask):
         Show a progress bar on long fits.
     backend
         Where EP runs, as for :func:`fit_ep`. The other methods always run on JAX.
+    likelihood
+        As for :class:`Model`: for counts, grades, wild values or limits of detection.
 
     Attributes
     ----------
@@ -253,6 +259,7 @@ class SparseMultiTaskRegressor(RegressorMixin, _SparseMultiTask):
         random_state: int | np.random.RandomState | None = None,
         verbose: bool = False,
         backend: str = "auto",
+        likelihood: Any = "gaussian",
     ):
         super().__init__(
             method=method,
@@ -268,10 +275,11 @@ class SparseMultiTaskRegressor(RegressorMixin, _SparseMultiTask):
             backend=backend,
         )
         self.noise = noise
+        self.likelihood = likelihood
 
     def _fit_regression(self, X: Table, y: Table, sample_weight: Table) -> Source:
-        source = self._fit(X, y, sample_weight, "gaussian", self.noise)
-        if source.encoding.vector_target:
+        source = self._fit(X, y, sample_weight, self.likelihood, self.noise)
+        if source.encoding.vector_target and len(self.coef_) == 1:
             self.coef_, self.coef_std_, self.lfsr_ = self.coef_[0], self.coef_std_[0], self.lfsr_[0]
             self.intercept_ = self.intercept_[0]
         return source
@@ -373,7 +381,7 @@ class SparseMultiTaskRegressor(RegressorMixin, _SparseMultiTask):
 
 
 class SparseMultiTaskClassifier(ClassifierMixin, _SparseMultiTask):
-    """Sparse Bayesian probit classification of many binary labels, with nothing to tune.
+    """Sparse Bayesian probit classification of many labels or classes, with nothing to tune.
 
     Parameters
     ----------
@@ -385,8 +393,9 @@ class SparseMultiTaskClassifier(ClassifierMixin, _SparseMultiTask):
     Attributes
     ----------
     classes_
-        The (negative, positive) labels of each task; for a vector ``y``, its two labels sorted,
-        as scikit-learn needs them. ``posterior_.classes`` always has the positive one last.
+        The (negative, positive) labels of each column, or its classes; for a vector ``y``, its
+        labels sorted, as scikit-learn needs them. ``posterior_.classes`` has the positive one last.
+        A column with three or more classes has a row of ``coef_`` for each.
 
     Examples
     --------
@@ -401,7 +410,7 @@ class SparseMultiTaskClassifier(ClassifierMixin, _SparseMultiTask):
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
-        tags.classifier_tags.multi_label, tags.classifier_tags.multi_class = True, False
+        tags.classifier_tags.multi_label, tags.classifier_tags.multi_class = True, True
         return tags
 
     def fit(self, X: Table, y: Table, sample_weight: Table = None) -> Self:
@@ -412,8 +421,8 @@ class SparseMultiTaskClassifier(ClassifierMixin, _SparseMultiTask):
         X
             N×D features: an array, a sparse matrix, a data frame or a Dask collection.
         y
-            N×P labels, or a vector: any two values per column, the greater being positive. NaN is
-            missing.
+            N×P labels, or a vector: any two values per column, the greater being positive, or up
+            to 100 classes. NaN is missing.
         sample_weight
             How many times each row counts.
 
@@ -421,12 +430,16 @@ class SparseMultiTaskClassifier(ClassifierMixin, _SparseMultiTask):
         -------
         self
         """
-        source = self._fit(*self._training_data(X, y), sample_weight, "probit", "auto")
-        pairs = LabelPairs(map(LabelPair, self.posterior_.classes.values()))
+        source = self._fit(*self._training_data(X, y), sample_weight, "categorical", "auto")
+        pairs = LabelPairs(map(LabelPair, self.posterior_.levels.values()))
         self.classes_: Any = np.sort(pairs[0]) if source.encoding.vector_target else pairs
         return self
 
-    def predict_proba(self, X: Table) -> np.ndarray:
+    def _probabilities(self, X: Table) -> list[np.ndarray]:
+        check_is_fitted(self, "posterior_")
+        return list(self.posterior_.predict_levels(self._features(X, reset=False)).values())
+
+    def predict_proba(self, X: Table) -> Any:
         """Give the probabilities of the labels of new rows.
 
         Parameters
@@ -437,13 +450,16 @@ class SparseMultiTaskClassifier(ClassifierMixin, _SparseMultiTask):
         Returns
         -------
         numpy.ndarray
-            That of each positive label, N×P; or for a vector ``y``, those of ``classes_``, N×2.
+            That of each positive label, N×P; or for a vector ``y``, those of ``classes_``. If any
+            of several columns has three or more classes, it is a list with such an array for each.
         """
-        positive = self._predict(X)
-        if positive.ndim == 2:
-            return positive
-        (pair,) = self.posterior_.classes.values()
-        return np.column_stack([1 - positive, positive])[:, np.argsort(pair, kind="stable")]
+        by_column = self._probabilities(X)
+        if fit_of(self.posterior_).preprocessing.encoding.vector_target:
+            (levels,) = self.posterior_.levels.values()
+            return by_column[0][:, np.argsort(levels, kind="stable")]
+        if any(own.shape[1] > 2 for own in by_column):
+            return by_column
+        return np.column_stack([own[:, 1] for own in by_column])
 
     def predict(self, X: Table) -> np.ndarray:
         """Predict the labels of new rows.
@@ -456,12 +472,14 @@ class SparseMultiTaskClassifier(ClassifierMixin, _SparseMultiTask):
         Returns
         -------
         numpy.ndarray
-            The likelier label of each task, shaped like ``y``.
+            The likeliest label of each column, shaped like ``y``.
         """
-        is_positive = (self._predict(X) > 0.5).astype(int)
-        pairs = [np.array(pair) for pair in self.posterior_.classes.values()]
-        is_mixed = len({pair.dtype.kind for pair in pairs}) > 1
-        return np.array(pairs, object if is_mixed else None)[np.arange(len(pairs)), is_positive]
+        pairs = zip(self._probabilities(X), self.posterior_.levels.values(), strict=True)
+        columns = [np.array(levels)[own.argmax(1)] for own, levels in pairs]
+        if fit_of(self.posterior_).preprocessing.encoding.vector_target:
+            return columns[0]
+        is_mixed = len({column.dtype.kind for column in columns}) > 1
+        return np.array(columns, object if is_mixed else None).T
 
     def score(self, X: Table, y: Table, sample_weight: ArrayLike | None = None) -> float:
         """Score the predictions of some rows.
@@ -477,5 +495,10 @@ class SparseMultiTaskClassifier(ClassifierMixin, _SparseMultiTask):
             The share of labels that are predicted correctly, cell by cell.
         """
         targets, probabilities, frequencies = self._scored(X, y, sample_weight)
-        n_correct = frequencies @ (targets == (probabilities > 0.5))
-        return float(n_correct.sum() / (frequencies @ ~np.isnan(targets)).sum())
+        is_correct = targets == (probabilities > 0.5)
+        for tasks in fit_of(self.posterior_).preprocessing.encoding.exclusive_tasks:
+            chosen = tasks.start + probabilities[:, tasks].argmax(1)
+            is_right = targets[np.arange(len(targets)), chosen] == 1
+            is_correct[:, tasks], targets[:, tasks[1:]] = False, np.nan  # a column counts once
+            is_correct[:, tasks.start] = is_right
+        return float((frequencies @ is_correct).sum() / (frequencies @ ~np.isnan(targets)).sum())

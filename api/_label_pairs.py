@@ -11,9 +11,9 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 
 class LabelPair(NDArrayOperatorsMixin):
-    """An array of (negative, positive) in all but its type."""
+    """An array of (negative, positive), or of classes, in all but its type."""
 
-    def __init__(self, pair: tuple[object, object]):
+    def __init__(self, pair: tuple[object, ...]):
         self._array = np.array(pair)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:

@@ -9,12 +9,14 @@ import numpy as np
 
 from ..models._blocks import inverse, times_blocks
 from ..models._layout import Label
-from ..models._model import Model, layout_of
+from ..models._model import Model, layout_of, with_likelihoods
 from ..models._structure import known_roots
+from ..models.likelihoods import Likelihood, LogNormal
 from ._data.rows import paired_targets
 from ._data.tables import Table, Value
+from ._helpers.checks import listed
 from ._helpers.files import File
-from ._results import prediction, selection
+from ._results import prediction, selection, transfer
 from ._results.fit import Fit
 from ._results.scales import VariationalScales
 from ._results.weights import GaussianWeights
@@ -47,7 +49,7 @@ class Posterior:
     """
 
     method: str
-    """``"ep"``, ``"gibbs"``, ``"vi"`` or ``"nuts"``."""
+    """``"ep"``, ``"gibbs"``, ``"vi"``, ``"nuts"`` or ``"transfer"``."""
     model: Model
     """The model that was really fitted, with the learnt hyperparameters filled in."""
     converged: bool
@@ -72,7 +74,7 @@ class Posterior:
 
     @property
     def task_names(self) -> list[str]:
-        """The P tasks."""
+        """The P tasks, with a target's classes written ``target=class``."""
         return list(self._fit.preprocessing.encoding.tasks)
 
     @property
@@ -83,9 +85,22 @@ class Posterior:
     @property
     def classes(self) -> dict[str, tuple[Value, Value]]:
         """The (negative, positive) labels of each probit task."""
-        record = self._fit.preprocessing
-        labels = np.flatnonzero(record.likelihoods.is_label).tolist()
-        return {record.encoding.tasks[p]: record.encoding.classes(p) for p in labels}
+        encoding = self._fit.preprocessing.encoding
+        labels = [t for t, kind in enumerate(encoding.kinds) if kind._reads == "labels"]
+        return {encoding.targets[t]: encoding.classes(t) for t in labels}
+
+    @property
+    def levels(self) -> dict[str, tuple[Value, ...]]:
+        """The values of each target that has labels, grades or classes."""
+        encoding = self._fit.preprocessing.encoding
+        found = {name: tuple(encoding.levels_of(t)) for t, name in enumerate(encoding.targets)}
+        return {name: levels for name, levels in found.items() if levels}
+
+    @property
+    def likelihoods(self) -> dict[str, Likelihood]:
+        """That of each target, with what it has learnt; from a sampler, a typical draw."""
+        encoding = self._fit.preprocessing.encoding
+        return dict(zip(encoding.targets, encoding.kinds, strict=True))
 
     @functools.cached_property
     def coef(self) -> np.ndarray:
@@ -212,6 +227,10 @@ class Posterior:
 
         return summary_table(self._fit, by, level)
 
+    @property
+    def _is_vector(self) -> bool:
+        return self._fit.preprocessing.encoding.vector_target and len(self.coef) == 1
+
     def predict(self, X: Table, return_std: bool = False, *, given: Table = None) -> Any:
         """Predict the targets of new rows.
 
@@ -228,12 +247,13 @@ class Posterior:
         Returns
         -------
         mean : numpy.ndarray
-            N×P, or (N,) if Y was a vector. For a label it is the probability of the positive one.
+            N×P, or (N,) if Y was a vector. For a label it is the probability of the positive one,
+            and for a class its own.
         std : numpy.ndarray
             On request: of a new observation, counting the noise and any missing features.
         """
         mean, std = prediction.predict(self._fit, X, given)
-        if self._fit.preprocessing.encoding.vector_target:
+        if self._is_vector:
             mean, std = mean[:, 0], std[:, 0]
         return (mean, std) if return_std else mean
 
@@ -256,8 +276,23 @@ class Posterior:
             a label they are those of its probability.
         """
         lower, upper = prediction.predict_interval(self._fit, X, level, given)
-        is_vector = self._fit.preprocessing.encoding.vector_target
-        return (lower[:, 0], upper[:, 0]) if is_vector else (lower, upper)
+        return (lower[:, 0], upper[:, 0]) if self._is_vector else (lower, upper)
+
+    def predict_levels(self, X: Table) -> dict[str, np.ndarray]:
+        """Give the probability of each label, grade or class in new rows.
+
+        Parameters
+        ----------
+        X
+            As for :meth:`predict`.
+
+        Returns
+        -------
+        dict
+            For each target in :attr:`levels`, an N×levels array whose rows sum to one.
+        """
+        names = self._fit.preprocessing.encoding.targets
+        return {names[t]: p for t, p in prediction.level_probabilities(self._fit, X).items()}
 
     def log_predictive(self, X: Table, Y: Table) -> float:
         """Score the fit on rows, which should have been held out.
@@ -276,6 +311,51 @@ class Posterior:
             The mean log predictive density of an observed cell; higher is better.
         """
         return prediction.log_predictive(self._fit, X, Y)
+
+    def transfer(self, X: Table, Y: Table, *, likelihood: Any = None, seed: int = 0) -> "Posterior":
+        """Learn new tasks from a few rows, with the help of these ones. No old rows are needed.
+
+        Parameters
+        ----------
+        X
+            The features of this fit, for the new rows.
+        Y
+            The new targets, with 3 to 1,000 values of each. NaN is missing.
+        likelihood
+            ``"gaussian"``, ``"lognormal"``, ``"probit"`` or ``"categorical"``, or one of them per
+            target. By default words, and two values, are labels or classes, and the rest Gaussian.
+        seed
+            Of the draws in which the result is held.
+
+        Returns
+        -------
+        Posterior
+            Of the new tasks alone.
+
+        Examples
+        --------
+        >>> import sbmtl
+        >>> data = sbmtl.datasets.simulate(115, 50, 6, 4, r_squared=0.8)
+        >>> old = sbmtl.SparseMultiTaskRegressor().fit(data.X[:100], data.Y[:100, :5]).posterior_
+        >>> old.transfer(data.X[100:], data.Y[100:, 5]).predict(data.X_test).shape
+        (1000,)
+        """
+        model = dataclasses.replace(
+            self.model,
+            likelihood="gaussian",
+            noise="per_task",
+            noise_variance=None,
+            task_covariance=None,
+        )
+        encoding = transfer.new_encoding(self._fit.preprocessing.encoding, model, Y, likelihood)
+        return Posterior(
+            method="transfer",
+            model=with_likelihoods(model, encoding.kinds),
+            converged=self.converged,
+            n_iter=0,
+            notices=(f"Transferred from a fit to {listed(self.task_names)}.",),
+            _fit=transfer.fit_new_tasks(self._fit, encoding, X, Y, seed),
+        )
 
     def standardize(self, X: Table, Y: Table) -> tuple[np.ndarray, np.ndarray]:
         """Put rows on the scale of :attr:`model` and :attr:`guide`.
@@ -298,7 +378,18 @@ class Posterior:
         if roots := known_roots(self.model.group_covariance, layout):  # the model applies them
             whiten = tuple(map(inverse, roots))
             features[:, layout.order] = times_blocks(features[:, layout.order], whiten)
-        return features, (targets - record.y_mean) / record.y_scale
+        if any(
+            kind._standardized(0, 1) != kind._standardized(0, 2) for kind in record.encoding.kinds
+        ):
+            raise ValueError(
+                "A censored target has no standardised form: its limits are in your units."
+            )
+        scaled = (record.encoding.working_targets(targets) - record.y_mean) / record.y_scale
+        return features, np.where(
+            [kind == LogNormal() for kind in record.likelihoods.of_task],
+            np.exp(scaled.clip(max=700)),
+            scaled,
+        )
 
     @property
     def elbo(self) -> np.ndarray:

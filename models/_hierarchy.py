@@ -8,8 +8,8 @@ from ._arrays import Array
 from ._blocks import Blocks
 from ._hyperparameters import is_traced
 from ._layout import Layout
+from ._likelihoods.tasks import TaskLikelihoods
 from ._mixing import Groups
-from .likelihoods import TaskLikelihoods
 from .priors import InverseWishart, Prior, family_of
 
 

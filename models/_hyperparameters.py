@@ -81,7 +81,7 @@ def learnt(
     Returns
     -------
     dataclasses.Field
-        The default to give an annotated attribute of a :class:`Prior`.
+        The default to give an annotated attribute of a :class:`Prior` or a likelihood.
     """
     low = (_TINY if start > 0 else -_HUGE) if low is None else low
     high = (_HUGE if start > 0 else -_TINY) if high is None else high
@@ -146,7 +146,7 @@ def learnt_ranges(declaration: Declaration) -> dict[str, Range]:
     }
 
 
-def with_values[T: Declaration](declaration: T, values: Mapping[str, "Scalar"]) -> T:
+def with_values[T: Declaration](declaration: T, values: Mapping[str, Any]) -> T:
     """A copy that holds these values unchecked, so that they can be traced."""
     filled = object.__new__(type(declaration))
     vars(filled).update(vars(declaration), **values)

@@ -14,8 +14,9 @@ from ._hierarchy import Hierarchy, correlates_labels
 from ._hyperparameters import brief, is_traced, learnt_ranges, with_values
 from ._labelled import has_labels, in_order, names_of
 from ._layout import Label, Layout, make_layout, resolve_groups
+from ._likelihoods.tasks import TaskLikelihoods
 from ._structure import checked_covariances, checked_weights, known_roots, weights_by_group
-from .likelihoods import BY_NAME, Likelihood, TaskLikelihoods
+from .likelihoods import BY_NAME, Gaussian, Likelihood
 from .priors import InverseWishart, Prior, check_density
 
 _DEFAULT_RANK = 10
@@ -49,7 +50,9 @@ class Model:
     task_specific
         Let a group act on one task alone, as well as on all; not for VI. How many do is learnt.
     likelihood
-        ``"gaussian"`` or ``"probit"``, or one of them per task.
+        ``"gaussian"``, ``"student_t"``, ``"lognormal"``, ``"poisson"``, ``"negative_binomial"``,
+        ``"probit"``, ``"ordinal"``, ``"categorical"``, an object from :mod:`sbmtl.likelihoods`, or
+        one of those per target.
     noise
         ``"shared"`` (σ²I, for targets in one unit), ``"per_task"``, or ``"correlated"`` (a full Ψ;
         not for VI). Only the Gibbs sampler lets it include labels.
@@ -77,7 +80,7 @@ class Model:
     group_covariance: InverseWishart | Mapping[Label, Any] | None = InverseWishart()  # noqa: RUF009
     prior_weights: Any = None
     task_specific: bool = False
-    likelihood: str | Sequence[str] = "gaussian"
+    likelihood: str | Likelihood | Sequence[str | Likelihood] = "gaussian"
     noise: str = "shared"
     noise_variance: Any = None
     tau: float | None = None
@@ -99,12 +102,7 @@ class Model:
             raise ValueError(f"rank must be a whole number, 0 or more; got {self.rank!r}.")
         if self.noise not in NOISES:
             raise ValueError(f"noise must be one of {NOISES}; got {self.noise!r}.")
-        likelihoods = _labels("likelihood", self.likelihood) or ()
-        if not likelihoods or not set(likelihoods) <= set(BY_NAME):
-            raise ValueError(
-                f"likelihood must be one of {tuple(BY_NAME)}, or one per task; "
-                f"got {self.likelihood!r}."
-            )
+        likelihoods = _checked_likelihoods(self.likelihood)
         if self.tau is not None and self.task_covariance is not None:
             raise ValueError("Give tau or task_covariance, not both: task_covariance fixes all Σ.")
         if self.hold_scale and not (self.tau is None and self.task_covariance is None):
@@ -114,7 +112,7 @@ class Model:
             "rank": None if self.rank is None else int(self.rank),
             "groups": _labels("groups", self.groups),
             "covariates": _positions(self.covariates),
-            "likelihood": self.likelihood if isinstance(self.likelihood, str) else likelihoods,
+            "likelihood": likelihoods,
             "noise_variance": _variance("noise_variance", self.noise_variance, noise_dimensions),
             "tau": _variance("tau", self.tau, [0]),
             "task_covariance": _variance("task_covariance", self.task_covariance, [2]),
@@ -159,11 +157,12 @@ class Model:
         jax.Array
             Y, as observed or as simulated.
         """
-        from ._program import as_arrays, sample_targets  # loads JAX
+        from ._program import as_arrays, program_likelihoods, sample_targets  # loads JAX
 
         features, targets, n_tasks = as_arrays(X, Y, n_tasks)
         model = match_labels(self, names_of(X), names_of(Y))
-        hierarchy = resolve(model, layout_of(model, features.shape[1]), n_tasks)
+        likelihoods = program_likelihoods(likelihoods_of(model, n_tasks), targets)
+        hierarchy = resolve(model, layout_of(model, features.shape[1]), likelihoods)
         return sample_targets(hierarchy, features, targets, sample_weight, subsample_size)
 
     def sample_W(self, n_tasks: int, n_features: int) -> Array:
@@ -186,7 +185,8 @@ class Model:
         from ._program import sample_weights  # loads JAX
 
         model = match_labels(self, None, None)
-        return sample_weights(resolve(model, layout_of(model, n_features), n_tasks))
+        unused = TaskLikelihoods((Gaussian(),) * n_tasks)
+        return sample_weights(resolve(model, layout_of(model, n_features), unused))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Model) and not differences(self, other)
@@ -243,21 +243,54 @@ def differences(first: Model, second: Model) -> list[str]:
     return [name for name in names if not is_same(getattr(first, name), getattr(second, name))]
 
 
+def _checked_likelihoods(given: Any) -> Any:
+    is_one = isinstance(given, str | Likelihood)
+    each = (
+        [given]
+        if is_one
+        else list(given)
+        if np.iterable(given) and not isinstance(given, dict)
+        else []
+    )
+    if not each or not all(
+        isinstance(k, Likelihood) or (isinstance(k, str) and k in BY_NAME) for k in each
+    ):
+        raise ValueError(
+            f"likelihood must be one of {tuple(BY_NAME)}, an instance such as "
+            f"likelihoods.Censored(lower=0.1), or one of those per task; got {given!r}."
+        )
+    return given if is_one else tuple(str(k) if isinstance(k, str) else k for k in each)
+
+
 def named_likelihoods(model: Model) -> list[tuple[str, Likelihood]]:
-    """One for all tasks, or one for each."""
-    return [(name, BY_NAME[name]) for name in np.atleast_1d(model.likelihood).tolist()]
+    """One for all targets, or one for each, as it was written."""
+    each = (
+        [model.likelihood] if isinstance(model.likelihood, str | Likelihood) else model.likelihood
+    )
+    return [(f'"{k}"', BY_NAME[k]) if isinstance(k, str) else (repr(k), k) for k in each]
+
+
+def with_likelihoods(model: Model, kinds: Sequence[Likelihood]) -> Model:
+    """With these for its targets, by name where they have one."""
+    if tuple(kinds) == likelihoods_of(model, len(kinds)):
+        return model
+    names = {kind: name for name, kind in BY_NAME.items()}
+    each = tuple(names.get(kind, kind) for kind in kinds)
+    return dataclasses.replace(model, likelihood=each[0] if len(set(each)) == 1 else each)
 
 
 def gives_labels_correlated_noise(model: Model) -> bool:
-    is_gaussian = np.array([kind.is_conjugate for _, kind in named_likelihoods(model)])
+    is_gaussian = np.array([kind._is_conjugate for _, kind in named_likelihoods(model)])
     return model.noise == "correlated" and correlates_labels(is_gaussian, model.noise_variance)
 
 
-def likelihoods_of(model: Model, n_tasks: int) -> TaskLikelihoods:
-    names = [model.likelihood] * n_tasks if isinstance(model.likelihood, str) else model.likelihood
-    if len(names) != n_tasks:
-        raise ValueError(f"likelihood names {len(names)} tasks, but Y has {n_tasks}.")
-    return TaskLikelihoods(tuple(BY_NAME[name] for name in names))
+def likelihoods_of(model: Model, n_targets: int) -> tuple[Likelihood, ...]:
+    kinds = tuple(kind for _, kind in named_likelihoods(model))
+    if isinstance(model.likelihood, str | Likelihood):
+        return kinds * n_targets
+    if len(kinds) != n_targets:
+        raise ValueError(f"likelihood names {len(kinds)} tasks, but Y has {n_targets}.")
+    return kinds
 
 
 def layout_of(model: Model, n_columns: int) -> Layout:
@@ -274,9 +307,9 @@ def _wishart(model: Model) -> InverseWishart | None:
     return with_values(wishart, starts) if model.hold_scale else wishart
 
 
-def resolve(model: Model, layout: Layout, n_tasks: int) -> Hierarchy:
-    """Check the model against these groups and this many tasks, and settle its defaults."""
-    likelihoods, sizes = likelihoods_of(model, n_tasks), [size for _, size in layout.shapes]
+def resolve(model: Model, layout: Layout, likelihoods: TaskLikelihoods) -> Hierarchy:
+    """Check the model against these groups and tasks, and settle its defaults."""
+    n_tasks, sizes = len(likelihoods), [size for _, size in layout.shapes]
     for name in ("noise_variance", "task_covariance"):
         shape = np.shape(getattr(model, name))
         if shape and shape[0] != n_tasks:

@@ -1,5 +1,6 @@
 """The generative model of eq. 1, 6 and 13 as a NumPyro program."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -14,8 +15,10 @@ from ._constants import NOISE_PRIOR, OFFSET_VARIANCE, TAU_PRIOR
 from ._hierarchy import Hierarchy, correlates_labels
 from ._hyperparameters import Declaration, is_traced, learnt_ranges, with_values
 from ._layout import group_scale, in_model_order
+from ._likelihoods.tasks import TaskLikelihoods
 from ._mixing import inclusion, precision
 from ._numpyro.sites import CorrelatedRows, SideBySide, grouped_normal
+from .likelihoods import Likelihood, LogNormal
 from .priors import family_of, site_name
 
 
@@ -32,14 +35,29 @@ def _sample(name: str, distribution: dist.Distribution) -> Array:
     return jnp.asarray(numpyro.sample(name, distribution))
 
 
+def _weak_prior(centre: Any, spread: Any, low: Any, high: Any) -> dist.Distribution:
+    if np.min(high - low) > 100:  # bounds this wide hold all the mass, and only distort the sampler
+        return dist.Normal(centre, spread)
+    return dist.TruncatedNormal(centre, spread, low=low, high=high)
+
+
+def sample_parameters(likelihoods: TaskLikelihoods) -> Array:
+    """The likelihoods' own, (K, P) on their free scales. Each name is also a site, by task."""
+    table = jnp.asarray(likelihoods.parameters.start)
+    for name, cells in likelihoods.places().items():
+        centre, spread, low, high = (part[cells] for part in likelihoods.parameters)
+        prior = _weak_prior(centre, spread, low, high).to_event(1)
+        table = table.at[cells].set(_sample(f"likelihood_{name}_free", prior))
+    for name, values in likelihoods.named(table).items():
+        numpyro.deterministic(name, values)
+    return table
+
+
 def _sample_hyperparameters[T: Declaration](declaration: T) -> T:
     """Give each value that was left out a normal prior, on the log scale if its sign is known."""
     values = {}
     for name, span in learnt_ranges(declaration).items():
-        centre, (low, high) = span.to_free(span.start), span.free_bounds
-        hyperprior = dist.TruncatedNormal(centre, span.spread, low=low, high=high)
-        if high - low > 100:  # bounds this wide hold all the mass, and only distort the sampler
-            hyperprior = dist.Normal(centre, span.spread)
+        hyperprior = _weak_prior(span.to_free(span.start), span.spread, *span.free_bounds)
         site = site_name(declaration, name)
         values[name] = span.from_free(_sample(f"{site}_free", hyperprior))
         numpyro.deterministic(site, values[name])
@@ -164,23 +182,23 @@ def sample_weights(hierarchy: Hierarchy) -> Array:
     return jnp.asarray(numpyro.deterministic("W", weights))
 
 
-def _cells(hierarchy: Hierarchy, f: Array, noise_std: Array) -> dist.Distribution:
+def _cells(
+    hierarchy: Hierarchy, f: Array, noise_std: Array, parameters: Array
+) -> dist.Distribution:
     """The distribution of each cell of Y, N×P, when the noise is independent."""
-    gathered = hierarchy.likelihoods.tasks_by_kind
-    if len(gathered) == 1:
-        return hierarchy.likelihoods.of_task[0].distribution(f, noise_std)
-    parts = [kind.distribution(f[:, tasks], noise_std[tasks]) for kind, tasks in gathered.items()]
-    return SideBySide(parts, list(gathered.values()))
+    gathered = hierarchy.likelihoods.gathered(parameters)
+    parts = [kind.distribution(f[:, tasks], noise_std[tasks]) for kind, tasks in gathered]
+    return parts[0] if len(parts) == 1 else SideBySide(parts, [tasks for _, tasks in gathered])
 
 
 def _rows(
-    hierarchy: Hierarchy, f: Array, is_observed: Array | None, noise_root: Array
+    hierarchy: Hierarchy, f: Array, is_observed: Array | None, noise_root: Array, parameters: Array
 ) -> dist.Distribution:
     """``is_observed`` is None when every cell is."""
     is_gaussian = hierarchy.likelihoods.is_conjugate
     if hierarchy.noise == "correlated" and is_observed is None and is_gaussian.all():
         return dist.MultivariateNormal(f, scale_tril=noise_root)
-    cells = _cells(hierarchy, f, jnp.diag(noise_root))
+    cells = _cells(hierarchy, f, jnp.diag(noise_root), parameters)
     if hierarchy.noise != "correlated":
         return (cells if is_observed is None else cells.mask(is_observed)).to_event(1)
     is_observed = jnp.ones(f.shape, bool) if is_observed is None else is_observed
@@ -205,6 +223,23 @@ def as_arrays(
     return X, Y, Y.shape[1]
 
 
+def program_likelihoods(kinds: Sequence[Likelihood], Y: Array | None) -> TaskLikelihoods:
+    """With the levels that Y shows. Its values are checked, unless they are traced."""
+    if any(kind._reads == "classes" for kind in kinds):
+        raise ValueError('The program takes classes as a "probit" column each.')
+    settled = list(kinds)
+    for p, column in enumerate(() if Y is None or is_traced(Y) else np.asarray(Y, float).T):
+        rows, kind = np.flatnonzero(~np.isnan(column)), kinds[p]
+        if kind._reads == "grades" and getattr(kind, "levels", None) is None:
+            settled[p] = kind = kind._with_levels(tuple(np.unique(column[rows]).tolist()))
+        if len(bad := rows[~kind._allows(column[rows])]):
+            raise ValueError(
+                f"Column {p} of Y holds {column[bad[0]]:g} in row {bad[0]}, but {kind!r} needs "
+                f"{kind._needs}."
+            )
+    return TaskLikelihoods(tuple(settled))
+
+
 def sample_targets(
     hierarchy: Hierarchy,
     X: Array,
@@ -212,17 +247,17 @@ def sample_targets(
     sample_weight: ArrayLike | None,
     subsample_size: int | None = None,
 ) -> Array:
-    """Sample the hierarchy from the top down. Y's values are checked unless they are traced."""
+    """Sample the hierarchy from the top down."""
     if hierarchy.noise == "correlated" and correlates_labels(
         hierarchy.likelihoods.is_conjugate, hierarchy.noise_covariance
     ):
         raise ValueError("The program gives a label no correlated noise; only fit_gibbs does.")
+    if hierarchy.noise == "correlated" and LogNormal() in hierarchy.likelihoods.of_task:
+        raise ValueError("For correlated noise, give the program ln y as a Gaussian target.")
     may_have_gaps = Y is not None and (is_traced(Y) or bool(np.isnan(Y).any()))
-    if Y is not None and not is_traced(Y):
-        hierarchy.likelihoods.check(np.asarray(Y))
     weights = sample_weights(hierarchy)
     offsets = sample_offsets("mu", (hierarchy.n_tasks,))
-    noise_root = sample_noise(hierarchy)
+    noise_root, parameters = sample_noise(hierarchy), sample_parameters(hierarchy.likelihoods)
     with numpyro.plate("row", len(X), subsample_size):
         f = numpyro.subsample(jnp.asarray(X), event_dim=1) @ weights.T + offsets
         Y = None if Y is None else jnp.asarray(numpyro.subsample(jnp.asarray(Y), event_dim=1))
@@ -233,5 +268,7 @@ def sample_targets(
         observed = None if Y is None else jnp.nan_to_num(Y)
         with numpyro.handlers.scale(scale=frequencies):
             return jnp.asarray(
-                numpyro.sample("Y", _rows(hierarchy, f, is_observed, noise_root), obs=observed)
+                numpyro.sample(
+                    "Y", _rows(hierarchy, f, is_observed, noise_root, parameters), obs=observed
+                )
             )

@@ -1,9 +1,10 @@
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpyro import distributions
 
 import sbmtl
-from sbmtl import priors
+from sbmtl import likelihoods, priors
 
 NUTS = pytest.param("nuts", marks=pytest.mark.slow)
 SLOW_VI = pytest.param("vi", marks=pytest.mark.slow)  # for a shape that has to be compiled
@@ -18,6 +19,29 @@ class LogNormal(priors.Prior):
         return distributions.LogNormal(self.location, 2.0)
 
 
+class GammaTargets(likelihoods.Likelihood):
+    """A user's own."""
+
+    shape: float | None = priors.learnt(2.0)
+
+    def distribution(self, f, noise_std):
+        return distributions.Gamma(self.shape, self.shape / jnp.exp(f))
+
+
+LIKELIHOODS = {
+    "gaussian": likelihoods.Gaussian(),
+    "probit": likelihoods.Probit(),
+    "student_t": likelihoods.StudentT(dof=6),
+    "lognormal": likelihoods.LogNormal(),
+    "poisson": likelihoods.Poisson(),
+    "negative_binomial": likelihoods.NegativeBinomial(dispersion=0.4),
+    "ordinal": likelihoods.Ordinal(levels=[1, 2, 3, 5], thresholds=[-1, 0.2, 0.8]),
+    "censored": likelihoods.Censored(lower=-0.5, upper=2),
+    "censored_log": likelihoods.Censored(lower=0.6, log=True),
+    "own": GammaTargets(shape=4),
+}
+
+
 def small_problem(n_rows=40, n_features=6, n_tasks=3, seed=0, noise=0.5):
     """Features 0 and 1 are active."""
     rng = np.random.default_rng(seed)
@@ -30,6 +54,7 @@ def small_problem(n_rows=40, n_features=6, n_tasks=3, seed=0, noise=0.5):
 def fit(method, X, Y, sample_weight=None, options=None, **declaration):
     """Fit with a prior that suits the method. A fit that does not converge fails the test."""
     usual = {"ep": {"prior": priors.VarianceGamma()}, "vi": {"prior": priors.StudentT()}}
+    usual["gibbs"] = {"prior": priors.SpikeAndSlab()}
     model = sbmtl.Model(**usual.get(method, EASY_FOR_NUTS) | {"noise": "per_task"} | declaration)
     options = (BRIEF_NUTS if method == "nuts" else {}) | (options or {})
     run = getattr(sbmtl, f"fit_{method}")

@@ -9,13 +9,14 @@ from pathlib import Path
 
 import matplotlib.pyplot as plt
 import pytest
+from helpers import GammaTargets
 from numpyro.distributions import Distribution
 from recording import members, public_names
 
 import sbmtl
 from sbmtl.inference._auto.methods import METHODS
 from sbmtl.models._constants import NOISES
-from sbmtl.models.likelihoods import BY_NAME
+from sbmtl.models.likelihoods import BY_NAME, Censored
 
 ROOT = Path(__file__).parents[1]
 PAGES = {
@@ -28,7 +29,7 @@ DOCSTRINGS = {name: v.__doc__ for name, v in PUBLIC.items() if ">>>" in (v.__doc
 
 
 def slow_if_compiled(examples):
-    compiles = re.compile("fit_vi|fit_nuts|fit_gibbs|NUTS")
+    compiles = re.compile("fit_vi|fit_nuts|fit_gibbs|import jax|NUTS")
     return [
         pytest.param(name, marks=[pytest.mark.slow] if compiles.search(text) else [])
         for name, text in examples.items()
@@ -122,6 +123,10 @@ def test_the_manuals_table_is_the_table_of_methods():
             f'`likelihood="{n}"`': [m.fits_likelihood(k) for m in METHODS.values()]
             for n, k in BY_NAME.items()
         },
+        "`likelihood=Censored(...)`": [
+            m.fits_likelihood(Censored(lower=0)) for m in METHODS.values()
+        ],
+        "Your own likelihood": [m.fits_likelihood(GammaTargets()) for m in METHODS.values()],
         **{f'`noise="{n}"`': [n in m.noises for m in METHODS.values()] for n in NOISES},
         "`task_specific=True`": [m.fits_one_task_effects for m in METHODS.values()],
         "Correlated noise among labels": [m.correlates_labels for m in METHODS.values()],

@@ -1,4 +1,4 @@
-"""fit, predict, score, signals, summary and demo."""
+"""fit, transfer, predict, score, signals, summary and demo."""
 
 import contextlib
 import dataclasses
@@ -11,9 +11,12 @@ import pandas as pd
 
 import sbmtl
 from sbmtl._files.dataset import Dataset
+from sbmtl._files.later import read_new_tasks
 from sbmtl._files.partitioned import read_partitioned
+from sbmtl._files.targets import Choices
 from sbmtl._files.writing import write_csv
 from sbmtl.inference._auto.methods import options_of
+from sbmtl.inference._data.tables import level_name
 from sbmtl.inference._helpers.checks import listed
 from sbmtl.inference._helpers.files import check_destination
 from sbmtl.inference._posterior import MEANS_ONLY_NOTICE, Posterior, fit_of
@@ -23,16 +26,8 @@ from sbmtl.inference._results.signals import has_signals
 from .main import PRIORS, say
 
 _MOST_ROWS_PRINTED = 15
-_NAMING_OPTIONS = (
-    "targets",
-    "ignore",
-    "keep",
-    "covariates",
-    "categorical",
-    "binary",
-    "continuous",
-    "positive",
-)
+_NAMING_OPTIONS = ("targets", "ignore", "keep", "covariates", "categorical")
+_READING_OPTIONS = ("id", "sheet", "na_values", "decimal", "encoding", "transpose")
 _SCHEMA_OPTIONS = ("id", "na_values", "not_na", "decimal", "encoding")
 _IN_MEMORY_OPTIONS = ("targets_file", "sheet", "transpose", "summary_rows")
 
@@ -51,16 +46,27 @@ def _check_outputs(outputs: list[str | None], inputs: list[str | None]) -> None:
         taken.add(Path(path).resolve())
 
 
+def _choices(arguments: Namespace) -> Choices:
+    return Choices(
+        binary=arguments.binary,
+        continuous=arguments.continuous,
+        positive=arguments.positive,
+        likelihood=dict(arguments.likelihood or ()),
+    )
+
+
 def _read(arguments: Namespace) -> Dataset:
     schema, in_memory = _given(arguments, _SCHEMA_OPTIONS), _given(arguments, _IN_MEMORY_OPTIONS)
     if not arguments.dask:
-        options = _given(arguments, (*_NAMING_OPTIONS, "groups"))
+        options = _given(arguments, (*_NAMING_OPTIONS, "groups")) | _choices(arguments)._asdict()
         return sbmtl.read_dataset(arguments.file, **options, **schema, **in_memory)
     if in_memory:
         raise ValueError(f"--{next(iter(in_memory)).replace('_', '-')} cannot be used with --dask.")
     schema = {name: tuple(v) if isinstance(v, list) else v for name, v in schema.items()}
     named = {name: getattr(arguments, name) for name in _NAMING_OPTIONS}
-    return read_partitioned(arguments.file, Schema(**schema), named, arguments.groups)
+    return read_partitioned(
+        arguments.file, Schema(**schema), named, _choices(arguments), arguments.groups
+    )
 
 
 def _fit(dataset: Dataset, arguments: Namespace, method: str) -> Posterior:
@@ -178,10 +184,27 @@ def _load(path: str) -> Posterior:
     return posterior
 
 
+def transfer(arguments: Namespace) -> None:
+    _check_outputs([arguments.out], [arguments.model, arguments.file])
+    old, options = _load(arguments.model), _given(arguments, _READING_OPTIONS)
+    dataset = read_new_tasks(
+        arguments.file,
+        old,
+        arguments.targets,
+        _choices(arguments),
+        arguments.summary_rows,
+        **options,
+    )
+    _say_new(dataset.notices, arguments)
+    posterior = old.transfer(dataset.X, dataset.Y, likelihood=dataset.likelihood)
+    posterior.save(arguments.out)
+    say(f"Saved the model of {listed(dataset.Y)} to {arguments.out}.")
+
+
 def _read_new_rows(arguments: Namespace, targets: bool) -> tuple[Posterior, Dataset]:
     _check_outputs([arguments.out], [arguments.model, arguments.file])
     posterior = _load(arguments.model)
-    options = _given(arguments, ("id", "sheet", "na_values", "decimal", "encoding", "transpose"))
+    options = _given(arguments, _READING_OPTIONS)
     dataset = sbmtl.read_features(arguments.file, posterior, targets=targets, **options)
     for notice in dataset.notices:
         say(notice)
@@ -205,15 +228,24 @@ def predict(arguments: Namespace) -> None:
             X, arguments.interval, given=given
         )
     table: dict[str, Any] = {X.index.name: X.index.to_numpy()} if X.index.name else {}
-    tasks = posterior.task_names
+    tasks, is_label = posterior.task_names, fit_of(posterior).preprocessing.likelihoods.is_label
+
+    def add(name: str, values: np.ndarray) -> None:
+        while name in tasks or name in table:
+            name += "_"
+        table[name] = values
+
     for p, task in enumerate(tasks):
         table[task] = mean.reshape(len(X), -1)[:, p]
         for ending, values in extras.items():
-            name = f"{task}_{ending}"
-            while name in tasks or name in table:
-                name += "_"
-            if not (ending == "sd" and task in labels):
-                table[name] = values.reshape(len(X), -1)[:, p]
+            if not (ending == "sd" and is_label[p]):
+                add(f"{task}_{ending}", values.reshape(len(X), -1)[:, p])
+    if several := [target for target in posterior.levels if target not in labels]:
+        probabilities = posterior.predict_levels(X)
+        for target in several:
+            levels = np.array(list(map(level_name, posterior.levels[target])), object)
+            likeliest = levels[probabilities[target].argmax(1)]
+            add(f"{target}_likeliest" if target in tasks else target, likeliest)
     write_csv(pd.DataFrame(table), arguments.out)
 
 

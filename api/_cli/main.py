@@ -24,8 +24,6 @@ _COLUMN_OPTIONS = {
     "--keep": "features to use although they look like identifiers",
     "--covariates": "features that are always in the model, unshrunk",
     "--categorical": "features whose numbers are category codes",
-    "--binary": "targets to treat as labels",
-    "--continuous": "targets to treat as numbers",
 }
 
 
@@ -73,9 +71,39 @@ def _add_reading(parser: argparse._ActionsContainer) -> None:
     )
 
 
+def _name_and_kind(text: str) -> tuple[str, str]:
+    head, colon, levels = text.partition("=ordinal:")
+    name, _, kind = (head, "=", f"ordinal:{levels}") if colon else text.rpartition("=")
+    if not (name and kind):
+        raise argparse.ArgumentTypeError(f"write NAME=KIND, such as visits=poisson; got {text!r}")
+    return name, kind
+
+
+def _add_targets(parser: argparse.ArgumentParser) -> None:
+    """What the commands that learn from a file have in common."""
+    parser.add_argument("--out", required=True, metavar="MODEL.nc", help="where to save the model")
+    parser.add_argument(
+        "--summary-rows", choices=["skip", "keep"], help="rows such as Total or Mean, at either end"
+    )
+    kinds = parser.add_argument_group("kinds of target")
+    kinds.add_argument("--binary", action="append", metavar="A,B*", help="labels")
+    kinds.add_argument("--continuous", action="append", metavar="A,B*", help="Gaussian numbers")
+    kinds.add_argument(
+        "--positive", type=_values, action="extend", metavar="LABEL", help="the label counted as 1"
+    )
+    kinds.add_argument(
+        "--likelihood",
+        type=_name_and_kind,
+        action="append",
+        metavar="NAME=KIND",
+        help="student_t, lognormal, poisson, negative_binomial, categorical, ordinal, or "
+        "ordinal:A,B,C with the grades in order; can be repeated",
+    )
+
+
 def _add_fit(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", help="CSV, TSV (also .gz), Excel, Parquet, Stata, NPZ or ARFF")
-    parser.add_argument("--out", required=True, metavar="MODEL.nc", help="where to save the model")
+    _add_targets(parser)
     parser.add_argument("--report", metavar="REPORT.html", help="also write a report")
     parser.add_argument(
         "--means-only", action="store_true", help="save no row-derived factor, for sharing"
@@ -92,14 +120,8 @@ def _add_fit(parser: argparse.ArgumentParser) -> None:
         metavar="A,B",
         help="spellings, such as NA, that are a category",
     )
-    reading.add_argument(
-        "--summary-rows", choices=["skip", "keep"], help="rows such as Total or Mean, at either end"
-    )
     reading.add_argument("--targets-file", metavar="FILE", help="targets, joined on --id")
     reading.add_argument("--groups", metavar="FILE", help="two columns: feature, group")
-    reading.add_argument(
-        "--positive", type=_values, action="extend", metavar="LABEL", help="the label counted as 1"
-    )
     reading.add_argument(
         "--dask", action="store_true", help="leave Parquet data on disk, and use Dask"
     )
@@ -179,7 +201,12 @@ def _parser() -> argparse.ArgumentParser:
         help="add the ends of an interval (default level: 0.95)",
     )
     score.add_argument("file", help="the features and targets, matched by name")
-    for reader in (predict, score):
+    transfer = command("transfer", "commands", "learn new targets from a few rows and a model")
+    transfer.add_argument("model", help="a file written by fit")
+    transfer.add_argument("file", help="the model's features, and the new targets")
+    transfer.add_argument("--targets", required=True, action="append", metavar="A,B*")
+    _add_targets(transfer)
+    for reader in (predict, score, transfer):
         _add_reading(reader)
     demo = command("demo", "commands", "fit the paper's simulation, and write a report")
     demo.add_argument("--out", default="sbmtl-demo", metavar="DIR", help="default: sbmtl-demo")

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from sbmtl.inference._data.encoding import level_name
+from sbmtl.inference._data.tables import level_name
 from sbmtl.inference._helpers.checks import listed
 
 from .cells import UNIT, Cells
@@ -129,6 +129,12 @@ def refuse_unusable(cells: Cells, name: str, values: pd.Series) -> None:
         )
 
 
+def holds_a_pair(texts: Sequence[str]) -> bool:
+    """Whether two of them are a label's usual values, such as yes and no."""
+    spellings = set(map(_spelling, texts))
+    return any(spellings > set(pair) for pair in _PAIRS if not pair[1].isdigit())
+
+
 def labels(cells: Cells, name: str, values: pd.Series, positive: Sequence[str]) -> pd.Series:
     """An ordered pair of categories, the positive one last."""
     if not isinstance(values.dtype, pd.CategoricalDtype):
@@ -138,8 +144,9 @@ def labels(cells: Cells, name: str, values: pd.Series, positive: Sequence[str]) 
     found = list(values.cat.categories)
     if len(found) > 2:
         problem = (
-            f"a label has two values, but this column has {listed(found)}. Correct it, or "
-            "name the column in --continuous if these are numbers."
+            f"a label has two values, but this column has {listed(found)}. Correct it, name "
+            f"the column in --continuous if these are numbers, or give --likelihood "
+            f"{name}=categorical if they are classes."
         )
         raise cells.table.error(name, (values == values.value_counts().idxmin()).idxmax(), problem)
     by_spelling = {_spelling(text): text for text in found}

@@ -1,7 +1,4 @@
-"""From a user's file to features and targets.
-
-A training file is read by deciding a schema, and every later file by applying it.
-"""
+"""From a user's training file to features and targets, by deciding a schema."""
 
 import dataclasses
 import os
@@ -10,19 +7,19 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from sbmtl.inference._data.encoding import level_name
+from sbmtl.inference._data.tables import level_name
 from sbmtl.inference._helpers.checks import check_choice, listed
 from sbmtl.inference._helpers.files import File
-from sbmtl.inference._posterior import Posterior, fit_of
 from sbmtl.inference._results.schema import Schema
 
-from . import columns, roles
+from . import roles
 from .cells import Cells, read_cells
 from .readers import read_table
 from .table import UNNAMED_FIRST, Names, Table, as_list, heading, tidy
+from .targets import Choices, Kind, describe_targets, read_targets
 
 type Options = Mapping[str, Names | None]
-"""Those of ``read_dataset`` that name columns, and ``positive``."""
+"""Those of ``read_dataset`` that give columns their parts."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -33,8 +30,8 @@ class Dataset:
     """The features: floats and categories, with NaN where missing, indexed by the id if any."""
     Y: pd.DataFrame
     """The targets. A label is an ordered pair of categories, the positive one last."""
-    likelihood: tuple[str, ...] = ()
-    """``"probit"`` or ``"gaussian"`` for each target."""
+    likelihood: tuple[Kind, ...] = ()
+    """That of each target, as :class:`Model` takes it."""
     groups: tuple[str, ...] | None = None
     """A group per column of X."""
     covariates: tuple[str, ...] = ()
@@ -54,21 +51,21 @@ def _hints(*patterns: Names | None) -> list[str]:
     return [part for names in patterns for name in as_list(names) for part in name.split(",")]
 
 
-def _with_id(table: Table, id: str | None, is_transposed: bool = False) -> Table:
+def with_id(table: Table, id: str | None, is_transposed: bool = False) -> Table:
     """Row names have no heading of their own, so they answer to any that no column has."""
     if id is None or table.find(id) or not (is_transposed or table.names[0] == UNNAMED_FIRST):
         return table
     return dataclasses.replace(table, cells=table.cells.rename(columns={table.names[0]: id}))
 
 
-def _ids(table: Table, id: str) -> pd.Index:
+def row_ids(table: Table, id: str) -> pd.Index:
     name = table.select(id, "--id")[0]
     return pd.Index(table.texts(name).tolist(), name=name)
 
 
 def _join(first: Cells, second: Cells, id: str, notices: list[str]) -> tuple[Cells, Cells]:
     """The rows that share an id, in the order of the first table."""
-    ours, theirs = _ids(first.table, id), _ids(second.table, id)
+    ours, theirs = row_ids(first.table, id), row_ids(second.table, id)
     for cells, ids, others in [(first, ours, theirs), (second, theirs, ours)]:
         if (bad := ids.duplicated() | (ids == "")).any():
             problem = f"the id {ids[bad][0]!r} is empty or repeated, so the files cannot be joined."
@@ -88,17 +85,13 @@ def _join(first: Cells, second: Cells, id: str, notices: list[str]) -> tuple[Cel
     )
 
 
-def _describe(path: str, X: pd.DataFrame, Y: pd.DataFrame, schema: Schema) -> list[str]:
-    kinds: dict[str, list[str]] = {}
-    for name, dtype in Y.dtypes.items():
-        kind = "Continuous targets"
-        if dtype.kind != "f":
-            kind = "Binary targets, counting {1!r} as 1 and {0!r} as 0".format(*dtype.categories)
-        kinds.setdefault(kind, []).append(str(name))
+def _describe(
+    path: str, X: pd.DataFrame, Y: pd.DataFrame, kinds: tuple[Kind, ...], schema: Schema
+) -> list[str]:
     lines = [
         f"Read {len(X):,} rows from {path}: {X.shape[1]:,} feature columns, {Y.shape[1]:,} targets."
     ]
-    lines += [f"{kind}: {listed(names, 20)}." for kind, names in kinds.items()]
+    lines += describe_targets(Y, kinds)
     if categories := [
         f"{n!r} ({listed(d.categories)})" for n, d in X.dtypes.items() if d.kind != "f"
     ]:
@@ -170,6 +163,7 @@ def decide(
     second: Table | None,
     schema: Schema,
     named: Options,
+    choices: Choices,
     groups: File | None,
     summary_rows: str | None,
 ) -> Dataset:
@@ -189,57 +183,22 @@ def decide(
     X = roles.features(first, own, categorical, kept, notices)
     if joined := parts.features[len(own) :]:
         X = X.join(roles.features(home, joined, categorical, kept, notices).set_axis(X.index))
-    binary = home.table.select(named["binary"], "--binary")
-    continuous = home.table.select(named["continuous"], "--continuous")
-    Y = roles.targets(home, parts.targets, binary, continuous, as_list(named["positive"]), notices)
+    Y, kinds = read_targets(home, parts.targets, choices, notices)
 
     rows, schema = X.index, first.schema.including(home.schema, joined)
-    X.index = Y.index = rows if schema.id is None else _ids(first.table, schema.id)
+    X.index = Y.index = rows if schema.id is None else row_ids(first.table, schema.id)
     return Dataset(
         X=X,
         Y=Y,
-        likelihood=tuple("gaussian" if dtype.kind == "f" else "probit" for dtype in Y.dtypes),
+        likelihood=kinds,
         groups=None if groups is None else _read_groups(groups, both, list(X), schema.encoding),
         covariates=tuple(name for name in parts.covariates if name in X),
-        notices=(*_describe(os.path.basename(table.path), X, Y, schema), *notices),
+        notices=(*_describe(os.path.basename(table.path), X, Y, kinds, schema), *notices),
         _schema=schema,
         sample_weight=None
         if table.frequencies is None
         else table.frequencies[rows].set_axis(X.index),
     )
-
-
-def apply(
-    table: Table, schema: Schema, levels: Mapping[str, Sequence[str] | None], notices: list[str]
-) -> pd.DataFrame:
-    """Read these columns as they were decided: categories with these levels, or else numbers."""
-    found = {name: table.find(name) for name in levels}
-    if absent := [name for name, column in found.items() if column is None]:
-        raise ValueError(f"{table.path} lacks the column {listed(absent)}, which the model needs.")
-    wanted = table.cells[list(found.values())].set_axis(list(found), axis=1)
-    cells = read_cells(dataclasses.replace(table, cells=wanted), schema)
-    numeric = columns.numbers(cells, [name for name, known in levels.items() if not known])
-    text = [
-        columns.categories(cells, n, notices, known).rename(n)
-        for n, known in levels.items()
-        if known
-    ]
-    return pd.concat([numeric, *text], axis=1)[list(levels)]
-
-
-def _apply_targets(
-    table: Table, schema: Schema, posterior: Posterior, notices: list[str]
-) -> pd.DataFrame:
-    tasks = posterior.task_names
-    if not (present := [task for task in tasks if table.find(task)]):
-        raise ValueError(f"{table.path} has none of the model's targets: {listed(tasks)}.")
-    if absent := [task for task in tasks if task not in present]:
-        notices.append(f"{table.path} lacks the target {listed(absent)}.")
-    classes = {task: {level_name(v): v for v in pair} for task, pair in posterior.classes.items()}
-    Y = apply(table, schema, {task: list(classes.get(task, ())) for task in present}, notices)
-    for task in classes.keys() & present:
-        Y[task] = Y[task].cat.rename_categories(classes[task])
-    return Y.reindex(columns=tasks)
 
 
 def read_dataset(
@@ -263,6 +222,7 @@ def read_dataset(
     encoding: str | None = None,
     transpose: bool = False,
     summary_rows: str | None = None,
+    likelihood: Mapping[str, Kind] | None = None,
 ) -> Dataset:
     """Read CSV, TSV (also gzipped), Excel, Parquet, Stata, NPZ or ARFF, as ``sbmtl fit`` does.
 
@@ -282,6 +242,9 @@ def read_dataset(
         Features that are not shrunk, and numbers that are really category codes.
     binary, continuous, positive
         Override the detected type of targets, and name the labels that count as 1.
+    likelihood
+        By target, its name for :class:`Model`, ``"ordinal:low,medium,high"`` or an object. A target
+        with limits such as ``<0.25`` is censored.
     groups
         A file with two columns, feature and group.
     sheet, na_values, decimal
@@ -312,10 +275,10 @@ def read_dataset(
     if targets_file is not None and id is None:
         raise ValueError("--targets-file needs --id, the column that joins the two files.")
     hints = _hints(targets if targets_file is None else None, id, ignore, covariates)
-    table = _with_id(read_table(path, hints, sheet, encoding, transpose), id, transpose)
+    table = with_id(read_table(path, hints, sheet, encoding, transpose), id, transpose)
     second = None
     if targets_file is not None:
-        second = _with_id(read_table(targets_file, _hints(targets, id), encoding=encoding), id)
+        second = with_id(read_table(targets_file, _hints(targets, id), encoding=encoding), id)
     schema = Schema(
         id=id,
         na_values=tuple(as_list(na_values)),
@@ -324,59 +287,8 @@ def read_dataset(
         encoding=encoding,
     )
     named = {"targets": targets, "ignore": ignore, "keep": keep, "covariates": covariates}
-    named |= {"categorical": categorical, "binary": binary, "continuous": continuous}
-    return decide(table, second, schema, named | {"positive": positive}, groups, summary_rows)
-
-
-def read_features(
-    path: File,
-    posterior: Posterior,
-    *,
-    id: str | None = None,
-    sheet: str | None = None,
-    na_values: Names | None = None,
-    decimal: str | None = None,
-    encoding: str | None = None,
-    transpose: bool = False,
-    targets: bool = False,
-) -> Dataset:
-    """Read the columns that ``posterior`` was fitted to, by name, as ``sbmtl predict`` does.
-
-    They are read as the training file was, and every row of the file is kept.
-
-    Parameters
-    ----------
-    path
-        A file of any format that :func:`read_dataset` reads.
-    posterior
-        The fit that is to predict.
-    id, na_values, decimal, encoding
-        As for :func:`read_dataset`; by default those of the fit.
-    sheet, transpose
-        As for :func:`read_dataset`.
-    targets
-        Read the targets too, to score or to condition on. One that the file lacks is all NaN.
-
-    Returns
-    -------
-    Dataset
-        With no targets, unless they are asked for.
-    """
-    check_choice("decimal", decimal, (None, ".", ","))
-    fitted, schema = fit_of(posterior).preprocessing.encoding, fit_of(posterior).schema
-    if na_values is not None:
-        schema = schema._replace(na_values=tuple(as_list(na_values)))
-    if decimal is not None:
-        schema = schema._replace(decimal=decimal, other_decimal=())
-    table = read_table(path, fitted.columns, sheet, encoding or schema.encoding, transpose)
-    table, notices = _with_id(table, id or schema.id, transpose), list(table.notices)
-    X = apply(table, schema, dict(zip(fitted.columns, fitted.levels, strict=True)), notices)
-    if id := id or table.find(schema.id or ""):
-        X.index = _ids(table, id)
-    if fitted.impute and (n_missing := int(X.isna().to_numpy().sum())):
-        notices.append(
-            f"{n_missing:,} missing feature values were imputed, in "
-            f"{listed(X.columns[X.isna().any()])}."
-        )
-    Y = _apply_targets(table, schema, posterior, notices).set_axis(X.index) if targets else X[[]]
-    return Dataset(X, Y, notices=tuple(notices))
+    named |= {"categorical": categorical}
+    choices = Choices(
+        binary=binary, continuous=continuous, positive=positive, likelihood=likelihood
+    )
+    return decide(table, second, schema, named, choices, groups, summary_rows)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from sbmtl.inference._data.encoding import level_name
+from sbmtl.inference._data.tables import level_name
 from sbmtl.inference._helpers.checks import listed
 
 from .table import UNNAMED_FIRST, Table, fold, tidy

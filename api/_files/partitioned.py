@@ -8,10 +8,12 @@ import pandas as pd
 from sbmtl.inference._helpers.files import File
 from sbmtl.inference._results.schema import Schema
 
-from .dataset import Dataset, Options, apply, decide, schema_of
+from .dataset import Dataset, Options, decide, schema_of
+from .later import apply
 from .readers import typed_table
 from .roles import MOST_LEVELS
 from .table import heading
+from .targets import Choices, Kind
 
 _FIRST_ROWS = 1000
 
@@ -24,20 +26,30 @@ def _telling_rows(part: pd.DataFrame, targets: list[int]) -> pd.DataFrame:
             rows |= {column.idxmin(), column.idxmax()}
         if column.dtype.kind not in "biuf" or j in targets:
             most = 4 if column.dtype.kind in "biuf" else MOST_LEVELS + 1
-            rows |= set(column.astype(str).drop_duplicates().index[:most])
+            distinct = column.astype(str).drop_duplicates()
+            rows |= {
+                *distinct.index[:most],
+                *distinct.index[distinct.str.contains("[<>≤≥]")][:most],
+            }
     return part.loc[sorted(rows)]
 
 
-def _apply(part: pd.DataFrame, path: File, schema: Schema, like: pd.DataFrame) -> pd.DataFrame:
+def _apply(
+    part: pd.DataFrame, path: File, schema: Schema, like: pd.DataFrame, kinds: dict[str, Kind]
+) -> pd.DataFrame:
     if part.empty:
         return like
     levels = {str(n): None if d.kind == "f" else list(d.categories) for n, d in like.dtypes.items()}
     return (
-        apply(typed_table(path, part), schema, levels, []).astype(like.dtypes).set_axis(part.index)
+        apply(typed_table(path, part), schema, levels, kinds, [])
+        .astype(like.dtypes)
+        .set_axis(part.index)
     )
 
 
-def read_partitioned(path: File, schema: Schema, named: Options, groups: File | None) -> Dataset:
+def read_partitioned(
+    path: File, schema: Schema, named: Options, choices: Choices, groups: File | None
+) -> Dataset:
     """Decide the schema as in memory, from a sample of the rows, and apply it to each partition."""
     try:
         import dask.dataframe as dd
@@ -52,10 +64,11 @@ def read_partitioned(path: File, schema: Schema, named: Options, groups: File | 
     telling = frame.map_partitions(_telling_rows, targets.tolist(), meta=frame._meta).compute()
     sample = pd.concat([frame.partitions[0].compute()[:_FIRST_ROWS], telling], ignore_index=True)
     dataset = decide(
-        typed_table(path, sample.drop_duplicates()), None, schema, named, groups, "keep"
+        typed_table(path, sample.drop_duplicates()), None, schema, named, choices, groups, "keep"
     )
     like = pd.concat([dataset.X, dataset.Y], axis=1).iloc[:0].reset_index(drop=True)
-    rows = frame.map_partitions(_apply, path, schema_of(dataset), like=like, meta=like)
+    kinds = dict(zip(dataset.Y, dataset.likelihood, strict=True))
+    rows = frame.map_partitions(_apply, path, schema_of(dataset), like=like, kinds=kinds, meta=like)
     read = f"Reading {path} in {frame.npartitions} partitions. Counts below are of a sample."
     X, Y = rows[list(dataset.X)], rows[list(dataset.Y)]
     return dataclasses.replace(dataset, X=X, Y=Y, notices=(read, *dataset.notices))

@@ -60,7 +60,7 @@ def data_rows(cells: Cells, summary_rows: str | None, notices: list[str]) -> Cel
     return cells.take(cells.numbers.index.drop(list(found)))
 
 
-def _read(
+def read_columns(
     cells: Cells,
     names: list[str],
     as_text: list[str],
@@ -111,7 +111,7 @@ def _numeric_ids(numeric: pd.DataFrame) -> list[str]:
     ]
 
 
-def _warn_of_codes(frame: pd.DataFrame, notices: list[str]) -> None:
+def warn_of_codes(frame: pd.DataFrame, notices: list[str]) -> None:
     """A value such as −999, far from the rest or alone in its sign, stands for a gap."""
     values = frame.select_dtypes("number")
     for name in values.columns[np.isin(values, _MISSING_CODES).any(0)]:
@@ -128,7 +128,7 @@ def _warn_of_codes(frame: pd.DataFrame, notices: list[str]) -> None:
 def features(
     cells: Cells, names: list[str], categorical: list[str], kept: list[str], notices: list[str]
 ) -> pd.DataFrame:
-    frame = _read(
+    frame = read_columns(
         cells,
         names,
         categorical,
@@ -169,31 +169,5 @@ def features(
             f"Column {listed(with_gaps, 20)} has one value and gaps, so it is constant and says "
             "nothing. If a gap means 0 or no, write that in."
         )
-    _warn_of_codes(frame, notices)
+    warn_of_codes(frame, notices)
     return frame
-
-
-def targets(
-    cells: Cells,
-    names: list[str],
-    binary: list[str],
-    continuous: list[str],
-    positive: list[str],
-    notices: list[str],
-) -> pd.DataFrame:
-    frame, by_name = _read(cells, names, [], continuous, "", notices), {}
-    _warn_of_codes(frame, notices)
-    for name in names:
-        values = frame[name]
-        if not values.count():
-            raise ValueError(f"{cells.table.path}: the target {name!r} has no value.")
-        is_label = (
-            values.dtype.kind != "f" or values.nunique() == 2 or values.dropna().isin([0, 1]).all()
-        )
-        if name in binary or (is_label and name not in continuous):
-            values = columns.labels(cells, name, values, positive)
-        by_name[name] = values
-    counted = {fold(v.cat.categories[1]) for v in by_name.values() if v.dtype.kind != "f"}
-    if unused := [label for label in positive if fold(label) not in counted]:
-        raise ValueError(f"No binary target has the label {listed(unused)}, named in --positive.")
-    return pd.DataFrame(by_name)

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 import pandas as pd
 
-from sbmtl.inference._data.encoding import level_name
+from sbmtl.inference._data.tables import level_name
 from sbmtl.inference._helpers.checks import listed
 
 type Names = str | Sequence[str]

@@ -96,19 +96,19 @@ def predictions(posterior: Posterior, held_out: HeldOut) -> str:
     tasks = np.flatnonzero(~np.isnan(held_out.observed).all(0))[:MOST_PANELS]
     n_rows, n_columns = math.ceil(len(tasks) / 4), min(len(tasks), 4)
     figure = Figure(figsize=(2.6 * n_columns, 2.5 * n_rows), layout="constrained")
-    rng, classes = np.random.default_rng(0), posterior.classes
+    rng, is_label = np.random.default_rng(0), fit_of(posterior).preprocessing.likelihoods.is_label
     for panel, p in enumerate(tasks):
         ax, name = figure.add_subplot(n_rows, n_columns, panel + 1), posterior.task_names[p]
         rows = np.flatnonzero(~np.isnan(held_out.observed[:, p]))
         rows = rows[:: math.ceil(len(rows) / _MOST_POINTS)]
         observed, predicted = held_out.observed[rows, p], held_out.predicted[rows, p]
-        if name in classes:
+        if is_label[p]:
             observed = observed + rng.uniform(-0.15, 0.15, len(rows))
-            name_ticks(ax.xaxis, classes[name])
+            name_ticks(ax.xaxis, posterior.classes.get(name, ("no", "yes")))
         else:
             ax.axline((predicted[0], predicted[0]), slope=1, color="0.7", zorder=0)
         ax.scatter(observed, predicted, s=9, alpha=0.6, linewidths=0)
-        ax.set(xlabel="observed", ylabel="probability" if name in classes else "predicted")
+        ax.set(xlabel="observed", ylabel="probability" if is_label[p] else "predicted")
         ax.set_title(plain_label(name), fontsize=10)
     return _embed(figure)
 

@@ -85,7 +85,7 @@ def write_report(
         title=title,
         version=sbmtl.__version__,
         posterior=posterior,
-        method=METHODS[posterior.method].title,
+        method=METHODS[posterior.method].title if posterior.method in METHODS else posterior.method,
         is_sampled=fit_of(posterior).chains is not None,
         scored=scored,
         held_out=held_out,

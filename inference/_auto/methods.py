@@ -31,7 +31,7 @@ class Method(NamedTuple):
     refused_priors: Mapping[Family, str]  # with the reason
     fits_one_task_effects: bool
     correlates_labels: bool
-    likelihood_needs: str  # the method of ``Likelihood`` that it calls
+    likelihood_needs: str  # the method of ``Likelihood`` that it needs
     takes_statistics: bool  # and so can go on from earlier rows, in ``partial_fit``
     # What the estimators and the command line use:
     default_prior: Prior
@@ -41,7 +41,7 @@ class Method(NamedTuple):
     options: Mapping[str, str]  # the argument that each of their common options becomes
 
     def fits_likelihood(self, likelihood: "Likelihood") -> bool:
-        return likelihood.defines(self.likelihood_needs)
+        return likelihood._defines(self.likelihood_needs)
 
 
 _ROWS = (
@@ -52,7 +52,7 @@ _ROWS = (
         refused_priors={},
         fits_one_task_effects=True,
         correlates_labels=False,
-        likelihood_needs="match_site",
+        likelihood_needs="distribution",
         takes_statistics=True,
         default_prior=VarianceGamma(),
         group_covariance=None,
@@ -72,7 +72,7 @@ _ROWS = (
         refused_priors={},
         fits_one_task_effects=True,
         correlates_labels=True,
-        likelihood_needs="latent_interval",
+        likelihood_needs="_latent_interval",
         takes_statistics=True,
         default_prior=SpikeAndSlab(),
         group_covariance=None,
@@ -89,7 +89,7 @@ _ROWS = (
         },
         fits_one_task_effects=False,
         correlates_labels=False,
-        likelihood_needs="latent_moments",
+        likelihood_needs="_latent_interval",
         takes_statistics=True,
         default_prior=StudentT(),
         group_covariance=InverseWishart(),
@@ -140,11 +140,9 @@ def model_refusal(method: Method, model: "Model") -> str | None:
         return "does not support task_specific=True"
     for name, likelihood in named_likelihoods(model):
         if not method.fits_likelihood(likelihood):
-            return f'does not support likelihood="{name}"'
+            return f"does not support likelihood={name}"
     if gives_labels_correlated_noise(model) and not method.correlates_labels:
-        return (
-            "has correlated noise only among tasks with a Gaussian likelihood, and not for a label"
-        )
+        return "has correlated noise only among Gaussian tasks, and not for a label or the like"
     return None
 
 

@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 
-from ...models._model import Model, likelihoods_of
+from ...models._model import Model
 from ...models.priors import VarianceGamma
 from .._data.problem import Problem, make_problem
 from .._data.source import Source
@@ -21,7 +21,7 @@ _GUESS_ITERATIONS, _GUESS_TOLERANCE = 6, 1e-2
 def make_gibbs_problem(model: Model, source: Source, choose_noise: bool) -> Problem:
     """The features within each group are made orthogonal, so that its evidence is a sum."""
     if choose_noise:
-        n_gaussian = likelihoods_of(model, len(source.encoding.tasks)).is_conjugate.sum()
+        n_gaussian = source.encoding.likelihoods.is_conjugate.sum()
         may_correlate = n_gaussian > 1 and source.summary.has_target_products
         model = dataclasses.replace(model, noise="correlated" if may_correlate else "per_task")
     return make_problem(model, source, orthogonal_groups=True)
@@ -38,8 +38,8 @@ def clear_features(problem: Problem, ep: Posterior) -> np.ndarray:
     return z_squared > tuning.STARTING_Z_SQUARED
 
 
-def _brief_ep(problem: Problem) -> tuple[np.ndarray, np.ndarray]:
-    """Internal weights and noise variances. It is only a start, so it takes the quickest model."""
+def _brief_ep(problem: Problem) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The fields of a ``Guess``. It is only a start, so it takes the quickest model."""
     model = dataclasses.replace(
         problem.declared,
         prior=VarianceGamma(),
@@ -51,7 +51,9 @@ def _brief_ep(problem: Problem) -> tuple[np.ndarray, np.ndarray]:
     with JAX.running(own.n_axes):  # as the sampler will, for its threads
         runner = Runner.of(own, NUMPY, _GUESS_ITERATIONS, _GUESS_TOLERANCE, progress=False)
         last = fit_noise(runner, choose_noise=False).last
-    return np.hstack([last.linear.solution.mean, last.linear.offsets.mean]), np.diag(last.noise)
+    weights = np.hstack([last.linear.solution.mean, last.linear.offsets.mean])
+    learnt = np.asarray(last.state.pseudo_data.parameters)
+    return weights, np.diag(last.noise), learnt.reshape(-1, own.n_tasks)
 
 
 def sample(
@@ -67,10 +69,14 @@ def sample(
     from .._mcmc.gibbs import run  # loads JAX
 
     run.check(problem, chains, draws)
-    if ep is None:
+    if ep is None or problem.hierarchy.likelihoods.parameters.start.size:
         guess = run.Guess(*_brief_ep(problem))
     else:
-        guess = run.Guess(fit_of(ep).weights.mean, np.diag(fit_of(ep).estimates.noise))
+        guess = run.Guess(
+            fit_of(ep).weights.mean,
+            np.diag(fit_of(ep).estimates.noise),
+            np.zeros((0, problem.n_tasks)),
+        )
     return run.run(
         problem, guess, chains=chains, warmup=warmup, draws=draws, seed=seed, progress=progress
     )

@@ -54,7 +54,10 @@ def _make_batch(record: Preprocessing, backend: Backend, multiple: int, chunk: C
     """Pad with rows of frequency zero to a multiple of a size, so that few shapes are compiled."""
     batch = internal_batch(record, chunk)
     padding = [(0, -len(batch.targets) % multiple), (0, 0)]
-    return backend.put(map_arrays(lambda part: np.pad(part, padding[: part.ndim]), batch))
+    padded = map_arrays(lambda part: np.pad(part, padding[: part.ndim]), batch)
+    return backend.put(
+        padded._replace(targets=np.pad(batch.targets, padding, constant_values=np.nan))
+    )
 
 
 def _run_kernel[T](
@@ -69,7 +72,7 @@ def _run_kernel[T](
     Only NumPy arrays come back: JAX's would be unpickled as float32, and waiting for them keeps
     streamed batches from piling up in JAX's queue.
     """
-    with backend.float64():
+    with backend.float64(), np.errstate(invalid="ignore"):  # the NaN of a gap is masked
         return to_host(backend.compile(kernel, *static)(batch, *arrays, **static))
 
 

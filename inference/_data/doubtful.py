@@ -4,7 +4,6 @@ import math
 
 import numpy as np
 
-from ...models.likelihoods import TaskLikelihoods
 from .._helpers.checks import listed, warn
 from .encoding import Encoding
 from .rows import Chunk
@@ -34,9 +33,7 @@ def _wild_columns(values: np.ndarray, columns: Columns) -> list[int]:
     return suspects[is_wild & (counts >= _FEWEST_ROWS)].tolist()
 
 
-def warn_of_doubtful_values(
-    encoding: Encoding, likelihoods: TaskLikelihoods, summary: Summary, whole: Chunk | None
-) -> list[str]:
+def warn_of_doubtful_values(encoding: Encoding, summary: Summary, whole: Chunk | None) -> list[str]:
     """Returns the warnings, as notices."""
     features, notices = encoding.features, []
     if summary.total > _LARGEST_MEAN_FREQUENCY * summary.n_rows:
@@ -48,10 +45,10 @@ def warn_of_doubtful_values(
     if whole is not None and summary.n_rows >= _FEWEST_ROWS:
         far = f"has values over {_OUTLIER_DEVIATIONS} robust deviations from its median."
         tasks = _wild_columns(whole.targets, summary.columns.take(slice(len(features), None)))
-        if names := [encoding.tasks[p] for p in tasks if likelihoods.of_task[p].is_conjugate]:
+        if names := [encoding.tasks[p] for p in tasks if encoding.likelihoods.is_conjugate[p]]:
             notices.append(
                 f"Target {listed(names)} {far} The noise is taken as Gaussian, so they can "
-                "dominate the fit: check them, or transform the target."
+                "dominate the fit: check them, or use the likelihood student_t."
             )
         columns, X = summary.columns.take(slice(len(features))), whole.features
         if isinstance(X, np.ndarray) and (wild := _wild_columns(X, columns)):

@@ -1,37 +1,33 @@
-"""From the user's columns to numbers: names, categories and labels."""
+"""From the user's columns to numbers: names and categories."""
 
 import dataclasses
-import numbers
-from collections.abc import Iterable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from scipy import sparse
 
+from ...models.likelihoods import Likelihood
 from .._helpers.checks import listed, warn
 from .._helpers.memory import require_memory
 from .tables import (
     Matrix,
     Table,
-    Value,
     as_floats,
     column_at,
     column_names,
     distinct_values,
     feature_table,
     is_frame,
-    is_missing,
+    level_name,
     match_columns,
-    target_table,
 )
+from .targets import TargetEncoding, sorted_levels
+
+type Kinds = Callable[[int], Sequence[Likelihood]]
+"""The likelihood of each target, from their number."""
 
 UNSEEN = np.inf
 """In the indicators of a level that the fit never saw. The user's own infinities are refused."""
-_KNOWN_PAIRS: list[tuple[Value, Value]] = [(0, 1), (-1, 1), ("no", "yes"), ("false", "true")]
-
-
-def level_name(value: Value) -> str:
-    """A category as text, with 2 and 2.0 the same."""
-    return str(int(value)) if isinstance(value, float) and value.is_integer() else str(value)
 
 
 def _levels(column: Table) -> tuple[str, ...] | None:
@@ -52,66 +48,34 @@ def _levels(column: Table) -> tuple[str, ...] | None:
     return tuple(sorted(words)) or None
 
 
-def _labels(values: Iterable[Value], task: str) -> tuple[Value, ...]:
-    distinct = list(dict.fromkeys(values))
-    if any(isinstance(value, float) and np.isinf(value) for value in distinct):
-        raise ValueError(f"Column {task!r} of Y holds infinity.")
-    if len(distinct) > 2:
-        kind = "continuous " if any(isinstance(v, float) and v % 1 for v in distinct) else ""
-        raise ValueError(
-            f"Only binary classification is supported. Labels must be binary, but column {task!r} "
-            f"of Y has the {kind}values {listed(distinct)}."
-        )
-    return tuple(sorted(distinct, key=lambda v: (isinstance(v, str), v)))
-
-
-def _seen_labels(column: Table, task: str) -> tuple[Value, ...]:
-    seen = _labels(distinct_values(column), task)
-    if not (hasattr(column, "cat") and column.cat.ordered):
-        return seen
-    declared = column.cat.categories.tolist()
-    return tuple(label for label in declared if label in seen or len(declared) == 2)
-
-
 @dataclasses.dataclass(frozen=True)
-class Encoding:
+class Encoding(TargetEncoding):
     """How input columns become features and tasks.
 
     A category with two levels becomes one indicator, and one with more an indicator per level.
-    ``labels`` holds the values seen in each task that is a label, the positive one last.
     """
 
     columns: tuple[str, ...]
     columns_named: bool
     levels: tuple[tuple[str, ...] | None, ...]
-    tasks: tuple[str, ...]
-    tasks_named: bool
-    labels: tuple[tuple[Value, ...] | None, ...]
-    vector_target: bool
     impute: bool
 
     @classmethod
-    def learn(cls, X: Table, Y: Table, is_label: np.ndarray, impute: bool = False) -> "Encoding":
-        X, (Y, is_vector) = feature_table(X), target_table(Y)
+    def learn(
+        cls, X: Table, Y: Table, kinds: Sequence[Likelihood], impute: bool = False
+    ) -> "Encoding":
+        X = feature_table(X)
         columns, columns_named = column_names(X, "X")
-        tasks, tasks_named = column_names(Y, "Y")
         levels: list[tuple[str, ...] | None] = [None] * len(columns)
         if columns_named:
             for j in np.flatnonzero([dtype.kind == "O" for dtype in X.dtypes]).tolist():
                 levels[j] = _levels(column_at(X, j))
-        labels = tuple(
-            _seen_labels(column_at(Y, p), task) if is_label[p] else None
-            for p, task in enumerate(tasks)
-        )
         return cls(
             columns=columns,
             columns_named=columns_named,
             levels=tuple(levels),
-            tasks=tasks,
-            tasks_named=tasks_named,
-            labels=labels,
-            vector_target=is_vector,
             impute=impute,
+            **cls.fields_of(Y, kinds),
         )
 
     def merge(self, other: "Encoding") -> "Encoding":
@@ -121,8 +85,10 @@ class Encoding:
             for a, b in zip(self.levels, other.levels, strict=True)
         )
         labels = tuple(
-            a if a == b else _labels((*(a or ()), *(b or ())), task)
-            for a, b, task in zip(self.labels, other.labels, self.tasks, strict=True)
+            a if a == b else sorted_levels((*(a or ()), *(b or ())), task, kind)
+            for a, b, task, kind in zip(
+                self.labels, other.labels, self.targets, self.declared_kinds, strict=True
+            )
         )
         return dataclasses.replace(self, levels=levels, labels=labels)
 
@@ -141,22 +107,6 @@ class Encoding:
     def column_of_feature(self) -> np.ndarray:
         widths = [len(levels) if levels else 1 for levels in self._indicated()]
         return np.repeat(np.arange(len(widths)), widths)
-
-    def classes(self, task: int) -> tuple[Value, Value]:
-        """(negative, positive). A task that showed one value borrows the pair it belongs to."""
-        seen: tuple[Value, ...] = self.labels[task] or (0,)
-        if len(seen) == 2:
-            return seen[0], seen[1]
-        (value,) = seen
-        for pair in [*(p for p in self.labels if p and len(p) == 2), *_KNOWN_PAIRS]:
-            if value in pair:
-                is_number = isinstance(value, numbers.Real)
-                return (
-                    (type(value)(pair[0]), type(value)(pair[1]))
-                    if is_number
-                    else (pair[0], pair[1])
-                )
-        return value, value
 
     def encode_features(self, X: Table, training_means: np.ndarray | None = None) -> Matrix:
         """An N×D array, dense or sparse, with NaN for a gap and ``UNSEEN`` for a new level.
@@ -214,25 +164,3 @@ class Encoding:
         indicators = (positions[:, None] == np.arange(len(levels))).astype(float)
         indicators[positions < 0], indicators[codes < 0] = UNSEEN, np.nan
         return indicators[:, 1:] if len(levels) == 2 else indicators
-
-    def encode_targets(self, Y: Table) -> np.ndarray:
-        """An N×P float array, with labels as 0 and 1 and NaN where a target is missing."""
-        Y = match_columns(target_table(Y)[0], self.tasks, self.tasks_named, "Y")
-        encoded = np.empty(Y.shape, order="F")
-        for p, task in enumerate(self.tasks):
-            column, place = column_at(Y, p), f"Column {task!r} of Y"
-            if self.labels[p] is None:
-                encoded[:, p] = as_floats(column, place)
-                if len(bad := np.flatnonzero(np.isinf(encoded[:, p]))):
-                    raise ValueError(f"{place} holds infinity in row {bad[0]}.")
-                continue
-            negative, positive = self.classes(p)
-            if unknown := [v for v in distinct_values(column) if v not in (negative, positive)]:
-                raise ValueError(
-                    f"{place} has the label {listed(unknown)}; "
-                    f"the fit knew {negative!r} and {positive!r}."
-                )
-            present = ~is_missing(column)
-            encoded[:, p] = np.nan
-            encoded[present, p] = np.asarray(column[present]) == positive
-        return encoded

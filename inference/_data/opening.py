@@ -1,12 +1,11 @@
 """Learning the encoding of the user's tables, in memory or on Dask."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from .._helpers.memory import require_memory
-from .encoding import Encoding
+from .encoding import Encoding, Kinds
 from .rows import Chunk, Rows, encode_chunk, local_rows
 from .tables import Table, as_table, count_tasks, is_dask
 
@@ -26,18 +25,15 @@ def _check_size(encoding: Encoding, n_rows: float) -> None:
     )
 
 
-def open_rows(
-    X: Table, Y: Table, sample_weight: Table, is_label: Callable[[int], np.ndarray], impute: bool
-) -> Opened:
-    """``is_label`` gives the mask of the tasks that are labels, from the number of tasks."""
+def open_rows(X: Table, Y: Table, sample_weight: Table, kinds: Kinds, impute: bool) -> Opened:
     if is_dask(X) and Y is not None:
         from .partitions import open_partitions  # Dask is an extra
 
-        encoding, rows = open_partitions(X, Y, sample_weight, is_label, impute)
+        encoding, rows = open_partitions(X, Y, sample_weight, kinds, impute)
         _check_size(encoding, np.inf)
         return Opened(encoding, rows, whole=None)
     X, Y = as_table(X, "X"), None if Y is None else as_table(Y, "Y")
-    encoding = Encoding.learn(X, Y, is_label(count_tasks(Y)), impute)
+    encoding = Encoding.learn(X, Y, kinds(count_tasks(Y)), impute)
     _check_size(encoding, X.shape[0])
     whole = encode_chunk(encoding, X, Y, sample_weight)
     return Opened(encoding, local_rows(whole), whole)

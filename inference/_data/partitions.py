@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import dask
@@ -11,7 +11,8 @@ import dask.bag
 import numpy as np
 from dask.delayed import Delayed
 
-from .encoding import Encoding
+from ...models.likelihoods import Likelihood
+from .encoding import Encoding, Kinds
 from .rows import Chunk, Rows, encode_chunk
 from .tables import Table, as_table, count_tasks, is_dask, is_frame
 
@@ -95,8 +96,8 @@ def _partitioned_like(X: Table, table: Table, name: str) -> list[Any]:
     return [dask.delayed(by_position[start:stop], traverse=False) for start, stop in ends]
 
 
-def _learn(is_label: np.ndarray, impute: bool, X: Table, Y: Table, _: Table) -> Encoding:
-    return Encoding.learn(X, Y, is_label, impute)
+def _learn(kinds: Sequence[Likelihood], impute: bool, X: Table, Y: Table, _: Table) -> Encoding:
+    return Encoding.learn(X, Y, kinds, impute)
 
 
 def _without_rows(table: Table) -> Table:
@@ -108,7 +109,7 @@ def _without_rows(table: Table) -> Table:
 
 
 def open_partitions(
-    X: Table, Y: Table, sample_weight: Table, is_label: Callable[[int], np.ndarray], impute: bool
+    X: Table, Y: Table, sample_weight: Table, kinds: Kinds, impute: bool
 ) -> tuple[Encoding, PartitionedRows[Chunk]]:
     features, targets = _pieces(X), _partitioned_like(X, Y, "Y")
     frequencies = _partitioned_like(X, sample_weight, "sample_weight")
@@ -116,10 +117,12 @@ def open_partitions(
         raise ValueError("X, Y and sample_weight must have the same partitions.")
     partitions = list(zip(features, targets, frequencies, strict=True))
 
-    labels = is_label(count_tasks(_without_rows(Y)))
+    own = kinds(count_tasks(_without_rows(Y)))
     has_text = is_frame(X) and any(dtype.kind in "OU" for dtype in X.dtypes)
-    if has_text or labels.any():  # only a pass can find the categories and the labels
-        encoding = _compute(functools.partial(_learn, labels, impute), Encoding.merge, partitions)
+    if has_text or any(
+        kind._reads != "numbers" for kind in own
+    ):  # only a pass can find the categories and the labels
+        encoding = _compute(functools.partial(_learn, own, impute), Encoding.merge, partitions)
     else:
-        encoding = Encoding.learn(_without_rows(X), _without_rows(Y), labels, impute)
+        encoding = Encoding.learn(_without_rows(X), _without_rows(Y), own, impute)
     return encoding, PartitionedRows(encoding, partitions)

@@ -6,7 +6,7 @@ import numpy as np
 from scipy import sparse
 
 from ...models._layout import Label, in_model_order
-from ...models.likelihoods import TaskLikelihoods
+from ...models._likelihoods.tasks import TaskLikelihoods
 from .encoding import Encoding
 from .feature_model import FeatureModel
 from .tables import Matrix, Table, dense_floats
@@ -25,7 +25,6 @@ class Preprocessing:
     """
 
     encoding: Encoding
-    likelihoods: TaskLikelihoods  # of all tasks
     group_names: tuple[Label, ...]
     group_of_feature: np.ndarray  # (D,), −1 for a covariate
     x_mean: np.ndarray
@@ -37,6 +36,26 @@ class Preprocessing:
     y_mean: np.ndarray
     y_scale: np.ndarray
     feature_model: FeatureModel | None = None  # a model of format 1 has none
+
+    @property
+    def likelihoods(self) -> TaskLikelihoods:
+        """Of all tasks, in the user's units."""
+        return self.encoding.likelihoods
+
+    def with_parameters(self, parameters: np.ndarray) -> "Preprocessing":
+        """With what the fitted tasks' likelihoods have learnt, (K, fitted), filled in."""
+        if not self.likelihoods.parameters.start.size:
+            return self
+        encoding, table = self.encoding, self.likelihoods.parameters.start.copy()
+        if len(parameters):
+            table[: len(parameters), self.fitted] = parameters
+        kinds = tuple(
+            kind._filled(table[:, tasks.start]) if kind._ranges() else kind
+            for kind, tasks in zip(encoding.kinds, encoding.tasks_of_target, strict=True)
+        )
+        return dataclasses.replace(
+            self, encoding=dataclasses.replace(encoding, declared_kinds=kinds)
+        )
 
     def encode_new_features(self, X: Table) -> Matrix:
         """For prediction, with a warning of what the training rows never showed."""
@@ -57,8 +76,8 @@ class Preprocessing:
         """The internal features in the model's own column order, without the constant."""
         return np.asarray(in_model_order(self.internal_features(encoded), self.column_order))
 
-    def internal_targets(self, encoded: np.ndarray) -> np.ndarray:
-        return ((encoded - self.y_mean) / self.y_scale)[:, self.fitted]
+    def internal_targets(self, working: np.ndarray) -> np.ndarray:
+        return ((working - self.y_mean) / self.y_scale)[:, self.fitted]
 
     def weight_functionals(self) -> sparse.csr_array:
         """Sparse rows that give each standardised weight from the D + 1 internal ones."""

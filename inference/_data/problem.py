@@ -7,9 +7,9 @@ import numpy as np
 from ...models._arrays import Array
 from ...models._hierarchy import Hierarchy
 from ...models._layout import Label, Layout, make_layout, number_groups
-from ...models._model import Model, resolve
+from ...models._likelihoods.tasks import TaskLikelihoods
+from ...models._model import Model, resolve, with_likelihoods
 from ...models._structure import positions, weights_by_group
-from ...models.likelihoods import TaskLikelihoods
 from ...models.priors import family_of
 from .._helpers.checks import listed
 from .._numerics.design import Design, GramDesign, RowDesign
@@ -30,7 +30,9 @@ class Problem:
     """A model made specific to one data set. Its arrays are NumPy's."""
 
     declared: Model  # with groups and covariates by feature; all tasks
-    hierarchy: Hierarchy  # of the fitted tasks; a known Ω_i has gone into the feature map
+    hierarchy: (
+        Hierarchy  # of the fitted, standardised tasks; a known Ω_i has gone into the feature map
+    )
     preprocessing: Preprocessing
     copies: Copies
     data: Data
@@ -93,10 +95,10 @@ def _target_units(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The centre and the unit of each target; f and σ for one that gets an offset only."""
     offset, noise = likelihoods.apply(
-        lambda kind: kind.constant_fit, targets.mean, targets.variance, targets.total
+        lambda kind: kind._constant_fit, targets.mean, targets.variance, targets.total
     )
     centre, variance = np.where(is_fitted, 0.0, offset), np.where(is_fitted, 1.0, noise)
-    scaled = is_fitted & likelihoods.is_standardized
+    scaled = is_fitted & likelihoods.has_noise
     if model.standardize and scaled.any():
         own = targets.variance[scaled]
         centre[scaled] = targets.mean[scaled]
@@ -223,7 +225,8 @@ def make_problem(
     weights = weights_by_group(model.prior_weights, names)
     layout = make_layout(labels, covariates)
     declared = _by_feature(model, labels, covariates, weights)
-    hierarchy = resolve(declared, layout, len(encoding.tasks))
+    declared = with_likelihoods(declared, encoding.kinds)
+    hierarchy = resolve(declared, layout, encoding.likelihoods)
     check_mass(model.prior, hierarchy.groups)
     notices += _declaration_notices(model, hierarchy)
     copies = Copies.none(n_features)
@@ -236,7 +239,6 @@ def make_problem(
     y_mean, y_scale = _target_units(model, hierarchy.likelihoods, targets, is_fitted)
     record = Preprocessing(
         encoding=encoding,
-        likelihoods=hierarchy.likelihoods,
         group_names=tuple(names),
         group_of_feature=group_of_feature,
         x_mean=features.mean,
@@ -255,9 +257,12 @@ def make_problem(
         squares = squares * np.concatenate([(r**2).sum(2).ravel() for r in hierarchy.known_roots])
     feature_variance = squares.sum() / summary.total
     target_variance = data.target_variance.mean() if is_fitted.any() else 0.0
+    units = zip(encoding.likelihoods.of_task, y_mean, y_scale, strict=True)
+    internal = TaskLikelihoods(tuple(kind._standardized(*unit) for kind, *unit in units))
+    hierarchy = dataclasses.replace(hierarchy, likelihoods=internal, known_roots=None)
     return Problem(
         declared=declared,
-        hierarchy=dataclasses.replace(hierarchy.take_tasks(record.fitted), known_roots=None),
+        hierarchy=hierarchy.take_tasks(record.fitted),
         preprocessing=record,
         copies=copies,
         data=data,

@@ -20,7 +20,7 @@ _FEWEST_ROWS = 256
 
 
 class Chunk(NamedTuple):
-    """Some encoded rows. NaN in ``targets`` is a missing cell."""
+    """Some encoded rows. ``targets`` are on the working scale, with NaN for a missing cell."""
 
     features: Matrix  # (n, D)
     targets: np.ndarray  # (n, P)
@@ -98,7 +98,7 @@ def encode_chunk(encoding: Encoding, X: Table, Y: Table, sample_weight: Table = 
     """Encode and check rows, leaving out those of frequency zero."""
     features = encoding.encode_features(X)
     n_rows = features.shape[0]
-    targets = paired_targets(encoding, X, Y, n_rows)
+    targets = encoding.working_targets(paired_targets(encoding, X, Y, n_rows))
     check_rows(X, sample_weight, "sample_weight")
     frequencies = np.asarray(1.0 if sample_weight is None else sample_weight, dtype=float)
     if frequencies.shape not in [(), (n_rows,)]:

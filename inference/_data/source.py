@@ -8,7 +8,7 @@ import numpy as np
 from ...models._labelled import names_of
 from ...models._layout import Label, resolve_groups
 from ...models._model import Model, likelihoods_of, match_labels
-from ...models.likelihoods import TaskLikelihoods
+from ...models.likelihoods import Gaussian
 from .._helpers.checks import listed
 from .doubtful import warn_of_doubtful_values
 from .encoding import Encoding
@@ -16,8 +16,10 @@ from .feature_model import FeatureModel, impute_rows
 from .opening import open_rows
 from .rows import Chunk, Rows, local_rows
 from .statistics import Statistics, contents_of
-from .summary import Summary, summarize
+from .summary import Columns, Summary, summarize
 from .tables import Table
+
+_TRIMMED_DEVIATIONS, _TRIMMING_ROUNDS = 3, 10
 
 
 class Source(NamedTuple):
@@ -43,9 +45,29 @@ def feature_groups(model: Model, encoding: Encoding) -> tuple[list[Label], list[
     )
 
 
-def _checked(likelihoods: TaskLikelihoods, chunk: Chunk) -> Chunk:
-    likelihoods.check(chunk.targets)
-    return chunk
+def _typical_moments(rows: Rows[Chunk], summary: Summary, encoding: Encoding) -> Summary:
+    """With the mean and variance of each heavy-tailed target taken without its far values, which
+    would otherwise set its unit.
+    """
+    tasks = np.flatnonzero([kind._has_outliers for kind in encoding.likelihoods.of_task])
+    columns, own = Columns(*map(np.copy, summary.columns)), len(encoding.features) + tasks
+    for _ in range(_TRIMMING_ROUNDS if len(tasks) and columns.total[own].all() else 0):
+        reach = _TRIMMED_DEVIATIONS * np.sqrt(columns.take(own).variance)
+        trim = functools.partial(_trimmed, tasks, columns.mean[own], reach)
+        kept = rows.reduce(trim, Summary.merge).columns
+        if not (
+            is_narrower := ~kept.is_constant & (kept.variance < 0.8 * columns.take(own).variance)
+        ).any():
+            break
+        columns.mean[own[is_narrower]] = kept.mean[is_narrower]
+        columns.squares[own[is_narrower]] = (kept.variance * columns.total[own])[is_narrower]
+    return summary._replace(columns=columns)
+
+
+def _trimmed(tasks: np.ndarray, mean: np.ndarray, reach: np.ndarray, chunk: Chunk) -> Summary:
+    targets = chunk.targets[:, tasks]
+    targets[np.abs(targets - mean) > reach] = np.nan
+    return Summary.of(Chunk(targets[:, :0], targets, chunk.frequencies), with_scatter=False)
 
 
 def with_data_order(model: Model, X: Table, Y: Table) -> Model:
@@ -56,7 +78,7 @@ def with_data_order(model: Model, X: Table, Y: Table) -> Model:
         return match_labels(model, names_of(X), names_of(Y))
     encoding = contents_of(X)[0]
     columns = encoding.columns if encoding.columns_named else None
-    tasks = encoding.tasks if encoding.tasks_named else None
+    tasks = encoding.targets if encoding.tasks_named else None
     return match_labels(model, columns, tasks)
 
 
@@ -76,28 +98,21 @@ def read_source(
     if isinstance(X, Statistics):
         if Y is not None or sample_weight is not None:
             raise ValueError("Statistics already hold the targets and weights; pass them alone.")
-        if not likelihoods_of(model, len(X.y_mean)).is_conjugate.all():
-            raise ValueError("Statistics serve Gaussian tasks only; labels need the rows.")
+        if set(likelihoods_of(model, len(X.y_mean))) != {Gaussian()}:
+            raise ValueError(
+                "Statistics serve Gaussian tasks only; labels and the rest need the rows."
+            )
         encoding, summary = contents_of(X)
         features = FeatureModel.of(summary, len(X.x_mean))
         return Source(encoding, summary, features, None, None, summary.notices)
 
-    encoding, rows, whole = open_rows(
-        X,
-        Y,
-        sample_weight,
-        is_label=lambda n_tasks: likelihoods_of(model, n_tasks).is_label,
-        impute=impute,
-    )
-    likelihoods, n_features = likelihoods_of(model, len(encoding.tasks)), len(encoding.features)
+    kinds = functools.partial(likelihoods_of, model)
+    encoding, rows, whole = open_rows(X, Y, sample_weight, kinds, impute)
+    n_features = len(encoding.features)
     n_shrunk = n_features - len(feature_groups(model, encoding)[1])
     is_wide = whole is not None and 0 < len(whole.targets) < n_shrunk
-    if whole is None:
-        rows = rows.map(functools.partial(_checked, likelihoods))
-    else:
-        likelihoods.check(whole.targets)
     summary = summarize(rows, with_scatter=not is_wide)
-    notices = warn_of_doubtful_values(encoding, likelihoods, summary, whole)
+    notices = warn_of_doubtful_values(encoding, summary, whole)
     can_impute = impute and summary.n_rows > 0 and np.isfinite(summary.columns.squares).all()
     if can_impute and (of_gaps := _gap_notices(encoding, summary)):
         rows, whole = impute_rows(rows, summary.columns.mean[:n_features], is_wide)
@@ -106,4 +121,5 @@ def read_source(
     features = FeatureModel.of(summary, n_features)
     if can_impute:
         features = features.with_imputer(summary, whole)
+    summary = _typical_moments(rows, summary, encoding)
     return Source(encoding, summary, features, rows, whole, tuple(notices))

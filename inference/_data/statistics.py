@@ -5,6 +5,7 @@ from typing import Literal
 
 import numpy as np
 
+from ...models.likelihoods import Gaussian
 from .._helpers.checks import warn
 from .._helpers.memory import require_memory
 from .encoding import Encoding
@@ -49,7 +50,7 @@ class Statistics:
         -------
         Statistics
         """
-        opened = open_rows(X, Y, sample_weight, lambda n: np.zeros(n, bool), impute=False)
+        opened = open_rows(X, Y, sample_weight, lambda n: [Gaussian()] * n, impute=False)
         return statistics_of_rows(opened.encoding, opened.rows)
 
     @classmethod

@@ -15,6 +15,11 @@ type Value = Any
 type Matrix = np.ndarray | sparse.csr_array
 
 
+def level_name(value: Value) -> str:
+    """A category as text, with 2 and 2.0 the same."""
+    return str(int(value)) if isinstance(value, float) and value.is_integer() else str(value)
+
+
 def is_frame(table: Table) -> bool:
     return hasattr(table, "columns") and hasattr(type(table), "shape")
 

@@ -4,6 +4,7 @@ import numpy as np
 from scipy import linalg
 
 from ...models._labelled import has_labels, in_order
+from ...models.likelihoods import Gaussian
 from .._helpers.checks import listed
 from .._helpers.memory import require_memory
 from .encoding import Encoding
@@ -101,7 +102,7 @@ def _encoding(z: Table, correlation: Table, size: int) -> Encoding:
         import pandas as pd
 
         features = pd.DataFrame(features, columns=named.index)
-    return Encoding.learn(features, z, np.zeros(np.size(z) // size, bool))
+    return Encoding.learn(features, z, [Gaussian()] * (np.size(z) // size))
 
 
 def summarize_z_scores(

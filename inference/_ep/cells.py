@@ -1,4 +1,4 @@
-"""Observations with labels or gaps. Each cell of Y has a Gaussian site.
+"""Observations with gaps, or that are not Gaussian. Each cell of Y has a Gaussian site.
 
 The sites of a task share one precision, so that G stays fixed. A cell's cavity is recovered from
 its posterior moments, so no site is stored: only their response is.
@@ -10,7 +10,7 @@ import numpy as np
 
 from ...models._arrays import Array, Scalar, namespace
 from ...models._blocks import times_blocks
-from ...models.likelihoods import TaskLikelihoods
+from ...models._likelihoods.tasks import ScoreSums, TaskLikelihoods
 from .._data.batches import Batch, Batches
 from .._data.problem import Problem
 from .._data.regression import Data, Offsets, Response, noise_variances
@@ -29,6 +29,7 @@ class CellPosterior(NamedTuple):
     axis_variances: Array  # (P, axes)
     site_noise: Array  # (P,)
     noise: Array  # (P,)
+    parameters: Array
 
 
 class CellSums(NamedTuple):
@@ -41,6 +42,7 @@ class CellSums(NamedTuple):
     observed: Array
     dof: Array  # observed cells less their leverage
     sensitivity: Array
+    scores: ScoreSums | None
 
 
 def cell_posterior(linear: Linear, pseudo_data: PseudoData, is_wide: bool) -> CellPosterior:
@@ -56,6 +58,7 @@ def cell_posterior(linear: Linear, pseudo_data: PseudoData, is_wide: bool) -> Ce
         axis_variances=covariance.task_basis**2 @ covariance.axis_variances(),
         site_noise=xp.diag(pseudo_data.site_noise),
         noise=xp.diag(pseudo_data.noise),
+        parameters=pseudo_data.parameters,
     )
 
 
@@ -83,7 +86,12 @@ def cell_sites(
     cavity_share = xp.maximum(1 - variance / q.site_noise, tuning.SMALLEST_CAVITY_SHARE)
     cavity_variance = variance / cavity_share
     gradient, precision = likelihoods.apply(
-        lambda kind: kind.match_site, batch.targets, mean, cavity_variance, q.noise
+        lambda kind: kind._match_site,
+        batch.targets,
+        mean,
+        cavity_variance,
+        q.noise,
+        parameters=q.parameters,
     )
     return CellSites(mean, variance, cavity_variance, gradient, precision)
 
@@ -100,14 +108,23 @@ def match_cells(
     def sum_observed(cells: Scalar) -> Array:
         return frequencies @ xp.where(is_observed, cells, 0.0)
 
+    errors, dof, scores = (batch.targets - mean) ** 2, q.noise / (q.noise + cavity_variance), None
+    if likelihoods.is_uneven.any():  # twice the slope in ln σ² is errors/σ² − dof, as for a normal
+        cavity = mean - cavity_variance * gradient, cavity_variance
+        _, of_noise, slopes = likelihoods.scores(
+            batch.targets, *cavity, q.noise, mean, q.parameters
+        )
+        errors = xp.where(likelihoods.is_uneven, q.noise * (dof + 2 * of_noise), errors)
+        scores = ScoreSums.of(slopes, frequencies)
     return CellSums(
         gradient=batch.response(xp.where(is_observed, gradient, 0.0), is_wide),
         variance=frequencies @ variance,
         precision=sum_observed(variance * precision),
-        errors=sum_observed((batch.targets - mean) ** 2),
+        errors=sum_observed(errors),
         observed=sum_observed(1.0),
-        dof=sum_observed(q.noise / (q.noise + cavity_variance)),
-        sensitivity=frequencies @ likelihoods.apply(lambda kind: kind.sensitivity, mean, variance),
+        dof=sum_observed(dof),
+        scores=scores,
+        sensitivity=frequencies @ likelihoods.apply(lambda kind: kind._sensitivity, mean, variance),
     )
 
 
@@ -144,7 +161,13 @@ def _step_lengths(state: State, linear: Linear, gradient: Response, data: Data) 
 
 
 def update_cell_sites(
-    state: State, linear: Linear, sums: CellSums, data: Data, damping: Scalar, settings: Settings
+    state: State,
+    linear: Linear,
+    sums: CellSums,
+    data: Data,
+    damping: Scalar,
+    settings: Settings,
+    likelihoods: TaskLikelihoods,
 ) -> PseudoData:
     """Each task's site precision π is the mean of its cells', weighted by their variance.
 
@@ -152,12 +175,18 @@ def update_cell_sites(
     """
     xp, old = namespace(state.mean), state.pseudo_data
     old_precision, old_noise = 1 / xp.diag(old.site_noise), xp.diag(old.noise)
-    precision = old_precision + damping * (sums.precision / sums.variance - old_precision)
+    matching = sums.precision / sums.variance
+    matching = xp.where(likelihoods.is_uneven, xp.maximum(matching, old_precision / 10), matching)
+    precision = old_precision + damping * (matching - old_precision)
     noise = old_noise
     if settings.learns_noise:
         noise = _next_noise(old, sums, data, damping, settings.noise)
     gradient = map_arrays(lambda part: part * old_noise[:, None], sums.gradient)
-    step = _step_lengths(state, linear, gradient, data)
+    step, parameters = _step_lengths(state, linear, gradient, data), old.parameters
+    if sums.scores is not None and len(parameters):
+        parameters = likelihoods.parameter_step(
+            parameters, sums.scores, xp.minimum(damping, old.step)
+        )
 
     def pseudo_observations(fit: Array, previous: Array, exact_gradient: Array) -> Array:
         site_gradient = (previous - fit) * old_precision[:, None]
@@ -171,6 +200,7 @@ def update_cell_sites(
         noise=xp.diag(noise),
         step=step,
         gradient=gradient,
+        parameters=parameters,
     )
 
 
@@ -188,11 +218,11 @@ class CellObservations(NamedTuple):
         problem, data, record = self.problem, self.problem.data, self.problem.preprocessing
         likelihoods, noise = problem.hierarchy.likelihoods, problem.initial_noise()
         seen = problem.source.summary.columns.take(len(record.x_mean) + record.fitted)
-        level = likelihoods.apply(
-            lambda kind: kind.constant_fit, seen.mean, seen.variance, seen.total
+        level = record.likelihoods.take(record.fitted).apply(
+            lambda kind: kind._constant_fit, seen.mean, seen.variance, seen.total
         )[0]
         level = (level - record.y_mean[record.fitted]) / record.y_scale[record.fitted]
-        information = likelihoods.apply(lambda kind: kind.information, level, np.diag(noise))
+        information = likelihoods.apply(lambda kind: kind._information, level, np.diag(noise))
         zeros = map_arrays(np.zeros_like, data.response)
         offsets = np.column_stack([zeros.of_offsets[:, :-1], level])
         pseudo_data = PseudoData(
@@ -201,6 +231,7 @@ class CellObservations(NamedTuple):
             noise=noise,
             step=np.zeros(problem.n_tasks),
             gradient=zeros,
+            parameters=likelihoods.parameters.start,
         )
         return pseudo_data, offsets
 
@@ -209,7 +240,8 @@ class CellObservations(NamedTuple):
     ) -> tuple[PseudoData, Scalar]:
         batches, compile = self.batches, self.batches.backend.compile
         q = compile(cell_posterior, "is_wide")(linear, state.pseudo_data, batches.is_wide)
-        sums = batches.sum(match_cells, q, likelihoods=self.problem.hierarchy.likelihoods)
-        update = compile(update_cell_sites, "settings")
-        pseudo_data = update(state, linear, sums, self.data, damping, settings)
+        likelihoods = self.problem.hierarchy.likelihoods
+        sums = batches.sum(match_cells, q, likelihoods=likelihoods)
+        update = compile(update_cell_sites, "settings", "likelihoods")
+        pseudo_data = update(state, linear, sums, self.data, damping, settings, likelihoods)
         return pseudo_data, sums.sensitivity / self.problem.data.total

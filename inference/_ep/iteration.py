@@ -52,7 +52,9 @@ def fit_distance(
 def measure_change(
     state: State, linear: Linear, new: PseudoData, sensitivity: Scalar, data: Data
 ) -> Array:
-    """How far the fits have moved, or the noise: its logarithms and its correlations."""
+    """How far the fits have moved, or the noise: its logarithms, its correlations, and the
+    likelihoods' parameters.
+    """
     xp = namespace(state.mean)
     noise, old_noise = xp.diag(new.noise), xp.diag(state.pseudo_data.noise)
     shifts = linear.solution.mean - state.mean, linear.offsets.mean - state.offset_mean
@@ -64,6 +66,8 @@ def measure_change(
         xp.sqrt(xp.mean(xp.log(noise / old_noise) ** 2)) / tuning.NOISE_TOLERANCE,
         xp.sqrt(xp.mean(turn**2)) / tuning.CORRELATION_TOLERANCE,
     )
+    moves = xp.abs(new.parameters - state.pseudo_data.parameters)
+    of_noise = xp.maximum(of_noise, moves.max(initial=0) / tuning.PARAMETER_TOLERANCE)
     return xp.maximum(fit_distance(shifts, new.noise, sensitivity, data), of_noise)
 
 

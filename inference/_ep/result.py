@@ -5,6 +5,7 @@ import dataclasses
 import numpy as np
 
 from ...models._layout import in_model_order
+from ...models._model import with_likelihoods
 from .._data.problem import Problem
 from .._helpers.checks import listed, warn_unconverged
 from .._posterior import Posterior
@@ -24,7 +25,7 @@ from .near_copies import copy_notices, near_copies
 from .one_task import rare_labels
 from .run import Result
 from .state import Settings
-from .uneven import corrected
+from .uneven import corrected, overdispersed
 
 
 def _replacements(problem: Problem, settings: Settings) -> list[str]:
@@ -121,6 +122,7 @@ def _one_task_notices(result: Result) -> list[str]:
 
 def to_posterior(problem: Problem, result: Result, max_iter: int) -> Posterior:
     linear, declared, record = result.last.linear, problem.declared, problem.preprocessing
+    record = record.with_parameters(np.asarray(result.last.state.pseudo_data.parameters))
     prior, size = result.scale_prior.fitted(result.last.state.search)
     kind = result.settings.noise
     offsets, noise, noise_dof = pooled(problem, result.last, kind)
@@ -128,7 +130,7 @@ def to_posterior(problem: Problem, result: Result, max_iter: int) -> Posterior:
     covariance, noise = np.array(covariance + covariance.T) / 2, (noise + noise.T) / 2
     is_fixed, known = declared.task_covariance is not None, declared.group_covariance
     model = dataclasses.replace(
-        declared,
+        with_likelihoods(declared, record.encoding.kinds),
         prior=prior,
         group_covariance=known if isinstance(known, dict) else None,
         hold_scale=False,
@@ -161,7 +163,12 @@ def to_posterior(problem: Problem, result: Result, max_iter: int) -> Posterior:
         near_copies=pairs if len(pairs) else None,
         pip=inclusion_by_feature(problem, by_group) if problem.hierarchy.has_atom else None,
     )
-    notices = (*_one_task_notices(result), *copy_notices(problem, pairs), *of_gaps)
+    notices = (
+        *_one_task_notices(result),
+        *copy_notices(problem, pairs),
+        *of_gaps,
+        *overdispersed(problem, result.last),
+    )
     return Posterior(
         method="ep",
         model=model,

@@ -120,6 +120,8 @@ class ScalePrior:
         lowest = tuning.SMALLEST_SIGNAL / (problem.data.total + n_features) / max(gain, 1.0)
         spacing = np.log(tuning.LARGEST_VARIANCE / lowest) / (tuning.GRID_POINTS - 1)
         start = np.log(explains_all * lowest)
+        if not np.isfinite(start):  # JAX gives NaN where NumPy raises this
+            raise np.linalg.LinAlgError
         if not self.space.ranges:
             start += (np.log(self.typical_variance) - start) % spacing
         usual = start + spacing * np.arange(tuning.GRID_POINTS)

@@ -73,6 +73,7 @@ class PseudoData(NamedTuple):
     noise: Array  # Ψ
     step: Array  # the length of each task's last Newton step, (P,); zero before the first
     gradient: Response  # of the log-likelihood at the last means, times σ²
+    parameters: Array = np.zeros((0, 0))  # the likelihoods' own, (K, P)
 
 
 class Search(NamedTuple):

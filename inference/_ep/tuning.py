@@ -59,6 +59,8 @@ FEW_ROWS, FEWEST_POOLED_TASKS, POOL_DOF, LEAST_NOISE_DOF = 30, 4, 4, 3
 predictions have at least the last degrees of freedom."""
 FEW_ROWS_LEFT = 5
 """If the fit of such a task leaves fewer rows, the rest are made up from the other tasks' noise."""
+OVERDISPERSION = 2.0
+"""A Poisson task gets a warning if its variance is this many times its mean."""
 CLEAR_Z_SQUARED, NEAR_CORRELATION, NEAR_DEVIANCE = 10.0, 0.8, 20.0
 """A feature with an effect this clear has a near copy if one correlates and fits this well."""
 
@@ -92,8 +94,8 @@ FOLD_TOLERANCE = 3
 """How many times looser the stopping rule is within a fold."""
 NOISE_TOLERANCE = 20
 """How many times more a log noise variance may move than a fit, at convergence."""
-CORRELATION_TOLERANCE = 5
-"""Likewise, the noise correlations."""
+CORRELATION_TOLERANCE, PARAMETER_TOLERANCE = 5, 10
+"""Likewise, the noise correlations, and a likelihood's own parameters."""
 INTERPOLATING_SHARE = 0.2
 """With less of the rows left over, the noise counts less and less in the stopping rule."""
 SMALLEST_NOISE_UNIT = 1e-3

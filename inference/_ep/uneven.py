@@ -2,8 +2,8 @@
 
 The linear stage gives every row of task p one precision π_p. That leaves the means exact, but a
 feature that is never seen with the task looks as well known as any other. So once EP has stopped,
-each task with gaps has Σ_n (π_np − π_p) x_n x_nᵀ added to its precision, along the axes that the
-data help to determine.
+each task with gaps, or with counts or the like, has Σ_n (π_np − π_p) x_n x_nᵀ added to its
+precision, along the axes that the data help to determine.
 """
 
 import dataclasses
@@ -14,9 +14,11 @@ from scipy.linalg import block_diag
 
 from ...models._arrays import Array
 from ...models._constants import OFFSET_VARIANCE
-from ...models.likelihoods import TaskLikelihoods
+from ...models._likelihoods.tasks import TaskLikelihoods
+from ...models.likelihoods import Poisson
 from .._data.batches import Batch, open_batches
 from .._data.problem import Problem
+from .._helpers.checks import listed, warn
 from .._numerics.backend import NUMPY
 from .._results.weights import Correction, GaussianWeights
 from . import tuning
@@ -36,7 +38,7 @@ def _excess_precisions(
 ) -> np.ndarray:
     """Σ_n (π_np − π_p) z_n z_nᵀ for each of these tasks, with z the row along the axes."""
     precision = cell_sites(batch, q, is_wide, likelihoods).precision
-    excess = np.where(np.isnan(batch.targets), 0, precision) - 1 / q.site_noise
+    excess = np.where(np.isnan(batch.targets), 0, precision.clip(0)) - 1 / q.site_noise
     z = np.hstack([batch.features @ axes, batch.offsets])
     return np.stack([z.T * (batch.frequencies * excess[:, p]) @ z for p in tasks])
 
@@ -57,12 +59,13 @@ def _prior_kept(weights: GaussianWeights, unit_axes: Array) -> np.ndarray:
 def corrected(
     problem: Problem, last: Iterate, weights: GaussianWeights
 ) -> tuple[GaussianWeights, list[str]]:
-    """The weights with a correction for each task that has gaps, and a notice if it is partial.
+    """The weights with a correction for each task that needs one, and a notice if it is partial.
 
     In units of the factored deviations, the data have the precision diag(t) and the prior K, and
     the covariance gains (K + diag(t) + excess)⁻¹ − (K + diag(t))⁻¹.
     """
-    tasks = np.flatnonzero(problem.source.has_gaps[problem.preprocessing.fitted])
+    has_gaps = problem.source.has_gaps[problem.preprocessing.fitted]
+    tasks = np.flatnonzero(has_gaps | problem.hierarchy.likelihoods.is_uneven)
     if not len(tasks):
         return weights, []
     covariance, backward = weights.covariance, last.linear.tasks.backward
@@ -95,8 +98,36 @@ def corrected(
     task, r = np.nonzero(np.abs(np.log(ratios)) > np.log(tuning.LEAST_CORRECTION))
     correction = Correction(chosen, tasks[task], ratios[task, r], vectors[task, :, r])
     notice = (
-        f"With {len(tasks):,} tasks that have gaps, their deviations allow for which rows are "
-        f"missing along only {n_affordable:,} of {n_wanted:,} directions, and can be too small."
+        f"With {len(tasks):,} tasks whose rows are unevenly informative, the deviations allow for "
+        f"that along only {n_affordable:,} of {n_wanted:,} directions, and can be too small."
     )
     weights = dataclasses.replace(weights, correction=correction if len(task) else None)
     return weights, [notice] if n_wanted > n_affordable else []
+
+
+def _surprise(
+    batch: Batch, q: CellPosterior, is_wide: bool, likelihoods: TaskLikelihoods
+) -> np.ndarray:
+    """Σ slope² and Σ precision for each task. They agree if its likelihood is right."""
+    sites = cell_sites(batch, q, is_wide, likelihoods)
+    cells = np.where(np.isnan(batch.targets), 0, [sites.gradient**2, sites.precision])
+    return np.asarray(batch.frequencies @ cells)
+
+
+def overdispersed(problem: Problem, last: Iterate) -> list[str]:
+    """A notice of the Poisson tasks that vary far more than Poisson counts do."""
+    likelihoods, record = problem.hierarchy.likelihoods, problem.preprocessing
+    if not (is_poisson := np.array([kind == Poisson() for kind in likelihoods.of_task])).any():
+        return []
+    batches = open_batches(problem, NUMPY)
+    q = cell_posterior(last.linear, last.state.pseudo_data, batches.is_wide)
+    found, expected = batches.sum(_surprise, q, likelihoods=likelihoods)
+    is_over = is_poisson & (found > tuning.OVERDISPERSION * expected)
+    if not (names := [record.encoding.tasks[p] for p in record.fitted[is_over]]):
+        return []
+    notice = (
+        f"Target {listed(names)} varies up to {(found / expected)[is_over].max():.3g} times as "
+        "much as Poisson counts do, so the fit is too sure of itself. Use negative_binomial."
+    )
+    warn(notice)
+    return [notice]

@@ -26,7 +26,9 @@ def _fit_variance(problem: Problem, weights: np.ndarray) -> np.ndarray:
     return np.asarray(squares.reshape(-1, problem.n_tasks).mean(0) / problem.data.total)
 
 
-def sampled_fit(problem: Problem, weights: np.ndarray, sites: Draws, chains: Chains) -> Fit:
+def sampled_fit(
+    problem: Problem, weights: np.ndarray, sites: Draws, chains: Chains, parameters: np.ndarray
+) -> Fit:
     """``weights`` are internal, (chain, draw, P, D + 1), and ``sites`` has ``task_covariance``."""
     flat = weights.reshape(-1, weights.shape[-1]) @ problem.preprocessing.weight_functionals().T
     standardized = flat.reshape(-1, problem.n_tasks, flat.shape[-1])
@@ -40,4 +42,5 @@ def sampled_fit(problem: Problem, weights: np.ndarray, sites: Draws, chains: Cha
     if "V" not in sites:  # the task correlations never vary
         sites = {name: values for name, values in sites.items() if name != "task_covariance"}
     scales = SampledScales(sites)
-    return Fit(problem.preprocessing, SampledWeights(weights), estimates, scales, chains)
+    record = problem.preprocessing.with_parameters(parameters.mean((0, 1)))
+    return Fit(record, SampledWeights(weights), estimates, scales, chains)

@@ -17,7 +17,7 @@ from numpyro.infer.reparam import Reparam, TransformReparam
 from ...models._arrays import Array
 from ...models._layout import in_model_order
 from ...models._numpyro.gig import bounded_exp
-from ...models._program import sample_noise, sample_targets
+from ...models._program import sample_noise, sample_parameters, sample_targets
 from ...models.distributions import is_gamma_limit
 from .._data.problem import Problem
 from .._helpers.checks import warn_unconverged
@@ -95,6 +95,7 @@ class _Completion(NamedTuple):
     weights: Array  # internal
     latent: Array | None  # Z, if it was integrated out
     noise_root: Array
+    parameters: Array
 
 
 def _complete_draws(problem: Problem, sites: Draws, key: Array, is_collapsed: bool) -> _Completion:
@@ -105,12 +106,13 @@ def _complete_draws(problem: Problem, sites: Draws, key: Array, is_collapsed: bo
         with handlers.substitute(data=draw):
             root = sample_noise(hierarchy)
             root = root if hierarchy.noise == "correlated" else jnp.diag(root)
+            parameters = sample_parameters(hierarchy.likelihoods)
             if not is_collapsed:
                 weights = jnp.column_stack([draw["W"][:, layout.column_order], draw["mu"]])
-                return _Completion(weights, None, root)
+                return _Completion(weights, None, root, parameters)
             drawn, latent = draw_weights(key, data, sample_given(hierarchy))
         return _Completion(
-            drawn, in_model_order(latent, layout.order) if len(latent) else None, root
+            drawn, in_model_order(latent, layout.order) if len(latent) else None, root, parameters
         )
 
     shape = sites["gamma"].shape[:2]
@@ -186,5 +188,5 @@ def run(
         converged=not health,
         n_iter=draws,
         notices=(*problem.notices, *health),
-        _fit=sampled_fit(problem, weights, shown, record),
+        _fit=sampled_fit(problem, weights, shown, record, np.asarray(completed.parameters)),
     )

@@ -36,6 +36,8 @@ _DIMENSIONS = {
 def _dimensions(name: str) -> tuple[str, ...]:
     if name.startswith("Omega"):
         return "chain", "draw", f"{name}_group", f"{name}_row", f"{name}_column"
+    if name.startswith("likelihood_"):
+        return "chain", "draw", f"{name}_task"
     return "chain", "draw", *_DIMENSIONS.get(name, ())
 
 
@@ -191,11 +193,11 @@ def _prior_groups(
     from .prior_draws import draw_prior, internal, log_prior  # loads JAX
 
     record = fit.preprocessing
-    hierarchy = resolve(model, layout_of(model, len(record.x_mean)), len(record.y_mean))
+    hierarchy = resolve(model, layout_of(model, len(record.x_mean)), record.likelihoods)
     fitted = internal(hierarchy, record.fitted)
     weights, root, sites = draw_prior(fitted, rng, posterior_weights.shape[:2])
     sites["noise_variance"] = (root**2).sum(-1)
-    sites = {name: sites[name] for name in posterior_sites}
+    sites = {name: sites[name] for name in posterior_sites if name in sites}
     groups = {"prior": _parameters(record, model, weights, sites)}
     if features is not None:
         given = replicates.predictors(fit, rng, features, weights, root)

@@ -7,13 +7,13 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import chdtri, logsumexp
 
-from ...models.likelihoods import TaskLikelihoods
+from ...models.likelihoods import Ordinal
 from .._data.rows import paired_targets, row_slices
 from .._data.tables import Matrix, Table, dense_floats
 from .fit import Fit
 from .selection import coef_std
 
-_TAIL_COMPONENTS, _BISECTIONS = 48, 30
+_TAIL_COMPONENTS, _QUADRATURE_CELLS = 48, 50
 
 
 class Mixture(NamedTuple):
@@ -77,6 +77,7 @@ def _mixtures(
         noise = fit.chains.noise_variances().reshape(-1, noise.size)
     noise = record.all_tasks(noise[:, None], fill=1.0) * record.y_scale**2
     per_task = fit.weights.n_components * len(tails) + (0 if given is None else 4 * n_tasks)
+    per_task += _QUADRATURE_CELLS * len(tails) * bool(record.likelihoods.is_uneven.any())
     for rows in row_slices(features.shape[0], features.shape[1] + per_task * n_tasks):
         filled, from_gaps = filled_rows(fit, features[rows])
         internal = record.internal_features(filled)
@@ -87,7 +88,8 @@ def _mixtures(
             noise=noise,
         )
         if given is not None:
-            known = np.where(record.likelihoods.is_conjugate, given[rows], np.nan)
+            working = record.encoding.working_targets(given[rows])
+            known = np.where(record.likelihoods.is_conjugate, working, np.nan)
             mixture = _conditioned(fit, internal, mixture, known)
         yield rows, Mixture(mixture.mean, tails * mixture.variance, tails * mixture.noise)
 
@@ -106,26 +108,31 @@ def _summaries(
     return found, np.array(np.nan) if targets is None else targets
 
 
+def _moments(fit: Fit, mixture: Mixture) -> tuple[np.ndarray, np.ndarray]:
+    means, variances = fit.preprocessing.likelihoods.apply(lambda kind: kind._predict, *mixture)
+    return np.asarray(means.mean(0)), np.sqrt(means.var(0) + variances.mean(0))
+
+
+def _class_totals(fit: Fit, mixture: Mixture) -> np.ndarray:
+    """What the probabilities of a target's classes sum to, in each of its tasks; 1 in the rest."""
+    totals = np.ones(mixture.mean.shape[1:])
+    if exclusive := fit.preprocessing.encoding.exclusive_tasks:
+        means = _moments(fit, mixture)[0]
+        for tasks in exclusive:
+            totals[:, tasks] = means[:, tasks].sum(1, keepdims=True)
+    return totals
+
+
 def predict(fit: Fit, X: Table, given: Table = None) -> tuple[np.ndarray, np.ndarray]:
     """The mean and standard deviation of a new target, N×P. One that is given has no spread."""
 
     def moments(mixture: Mixture) -> tuple[np.ndarray, np.ndarray]:
-        means, variances = fit.preprocessing.likelihoods.apply(lambda kind: kind.predict, *mixture)
-        return np.asarray(means.mean(0)), np.sqrt(means.var(0) + variances.mean(0))
+        (mean, std), totals = _moments(fit, mixture), _class_totals(fit, mixture)
+        shares = np.where(totals == 1, 0.0, mean / totals)
+        return mean / totals, np.where(totals == 1, std, np.sqrt(shares * (1 - shares)))
 
     (mean, std), known = _summaries(fit, X, given, moments)
     return np.where(np.isnan(known), mean, known), np.where(np.isnan(known), std, 0.0)
-
-
-def _quantile(likelihoods: TaskLikelihoods, mixture: Mixture, share: float) -> np.ndarray:
-    """By bisection, between the quantiles of the components."""
-    each = likelihoods.apply(lambda kind: functools.partial(kind.quantile, share), *mixture)
-    low, high = each.min(0), each.max(0)
-    for _ in range(_BISECTIONS if len(each) > 1 else 0):
-        middle = (low + high) / 2
-        is_below = likelihoods.apply(lambda kind: kind.cdf, middle, *mixture).mean(0) < share
-        low, high = np.where(is_below, middle, low), np.where(is_below, high, middle)
-    return np.asarray(low + high) / 2
 
 
 def predict_interval(
@@ -136,7 +143,13 @@ def predict_interval(
         raise ValueError(f"level must lie between 0 and 1, such as 0.95; got {level!r}.")
 
     def ends(mixture: Mixture) -> tuple[np.ndarray, np.ndarray]:
-        quantile = functools.partial(_quantile, fit.preprocessing.likelihoods, mixture)
+        def quantile(share: float) -> np.ndarray:
+            found = fit.preprocessing.likelihoods.apply(
+                lambda kind: functools.partial(kind._quantile, share), *mixture
+            )
+            return np.where(totals == 1, found, np.minimum(found / totals, 1))
+
+        totals = _class_totals(fit, mixture)
         return quantile((1 - level) / 2), quantile((1 + level) / 2)
 
     found, known = _summaries(fit, X, given, ends)
@@ -144,9 +157,31 @@ def predict_interval(
     return lower, upper
 
 
+def level_probabilities(fit: Fit, X: Table) -> dict[int, np.ndarray]:
+    """For each target with labels, grades or classes, those of its levels, N×levels."""
+    record, encoding = fit.preprocessing, fit.preprocessing.encoding
+    found: dict[int, list[np.ndarray]] = {
+        t: [] for t, seen in enumerate(encoding.labels) if seen is not None
+    }
+    for _, mixture in _mixtures(fit, record.encode_new_features(X)):
+        means = _moments(fit, mixture)[0] / _class_totals(fit, mixture)
+        for target, parts in found.items():
+            kind, tasks = encoding.kinds[target], encoding.tasks_of_target[target]
+            if isinstance(kind, Ordinal):
+                own = (part[..., tasks.start] for part in np.broadcast_arrays(*mixture))
+                parts.append(kind._at(np.zeros(0))._probabilities(*own).mean(1).T)
+            else:
+                own_means = means[:, tasks]
+                parts.append(own_means if len(tasks) > 1 else np.hstack([1 - own_means, own_means]))
+    return {target: np.vstack(parts) for target, parts in found.items()}
+
+
 def cell_log_densities(fit: Fit, targets: np.ndarray, mixture: Mixture) -> np.ndarray:
     """ln p of each cell under each component; zero for a missing one."""
-    cells = fit.preprocessing.likelihoods.apply(lambda kind: kind.log_density, targets, *mixture)
+    with np.errstate(invalid="ignore"):
+        cells = fit.preprocessing.likelihoods.apply(
+            lambda kind: kind._log_density, targets, *mixture
+        )
     return np.where(np.isnan(targets), 0.0, cells)
 
 
@@ -154,10 +189,13 @@ def row_log_predictives(fit: Fit, X: Table, Y: Table) -> tuple[np.ndarray, np.nd
     """For each row, the sum of its observed cells' log predictive densities, and their count."""
     features = fit.preprocessing.encode_new_features(X)
     targets = paired_targets(fit.preprocessing.encoding, X, Y, features.shape[0])
+    for tasks in fit.preprocessing.encoding.exclusive_tasks:  # a class counts once
+        targets[:, tasks] = np.where(targets[:, tasks] == 1, 1.0, np.nan)
     sums = np.empty(len(targets))
     for rows, mixture in _mixtures(fit, features):
         cells = cell_log_densities(fit, targets[rows], mixture)
-        sums[rows] = (logsumexp(cells, axis=0) - np.log(len(cells))).sum(1)
+        totals = np.where(np.isnan(targets[rows]), 1, _class_totals(fit, mixture))
+        sums[rows] = (logsumexp(cells, axis=0) - np.log(len(cells) * totals)).sum(1)
     return sums, (~np.isnan(targets)).sum(1)
 
 

@@ -34,7 +34,10 @@ def predictors(
 def simulate(fit: Fit, rng: np.random.Generator, given: Predictors) -> np.ndarray:
     residuals = rng.normal(size=given.f.shape) @ given.noise_root.mT
     simulated = fit.preprocessing.likelihoods.apply(
-        lambda kind: functools.partial(kind.simulate, rng), given.f, residuals
+        lambda kind: functools.partial(kind._simulate, rng),
+        given.f,
+        residuals,
+        (given.noise_root**2).sum(-1)[..., None, :],
     )
     return np.asarray(simulated)
 
@@ -44,7 +47,7 @@ def _conditionals(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The mean and noise variance of each cell, given other cells that its row has."""
     f, noise = given.f.copy(), given.noise_root @ given.noise_root.mT
-    variance = np.ones_like(f)
+    variance = np.ones_like(f) * np.einsum("...aa->...a", noise)[..., None, :]
     patterns, pattern_of_row = np.unique(~np.isnan(targets), axis=0, return_inverse=True)
     for k, tasks in enumerate(map(np.flatnonzero, patterns)):
         cells = (..., *np.ix_(pattern_of_row == k, tasks))
@@ -60,11 +63,12 @@ def log_likelihoods(fit: Fit, given: Predictors, targets: np.ndarray, by: str) -
     """Of each cell, and zero for a missing one.
 
     By cell, each is given the rest of its row. By row, it is given those before it, so that the sum
-    is the row's joint density. The two differ only where the noise is correlated. A label is
-    always taken alone.
+    is the row's joint density. The two differ only where the noise is correlated. A cell that is
+    not Gaussian is always taken alone.
     """
     f, noise = given.f, (given.noise_root**2).sum(-1)[..., None, :]
     if np.tril(given.noise_root, -1).any():
-        gaussian = np.where(fit.preprocessing.likelihoods.is_conjugate, targets, np.nan)
+        working = fit.preprocessing.encoding.working_targets(targets)
+        gaussian = np.where(fit.preprocessing.likelihoods.is_conjugate, working, np.nan)
         f, noise = _conditionals(given, gaussian, on_all_others=by == "cell")
     return cell_log_densities(fit, targets, Mixture(f, np.zeros(f.shape[-1]), noise))

@@ -19,10 +19,18 @@ from .._results.weights import GaussianWeights, MeanWeights, SampledWeights
 from .document import Saved, reader
 
 
+def _encoding(stored: dict[str, Any], model: Model) -> Encoding:
+    names = "columns columns_named levels tasks_named labels vector_target impute"
+    return Encoding(
+        **{name: stored[name] for name in names.split()},
+        targets=stored["tasks"],
+        declared_kinds=stored.get("likelihoods") or likelihoods_of(model, len(stored["tasks"])),
+    )
+
+
 def _preprocessing(stored: dict[str, Any], model: Model) -> Preprocessing:
     return Preprocessing(
-        encoding=stored["encoding"],
-        likelihoods=likelihoods_of(model, len(stored["y_mean"])),
+        encoding=_encoding(stored["encoding"], model),
         group_names=stored["group_names"],
         group_of_feature=stored["group_of_feature"],
         x_mean=stored["x_mean"],
@@ -81,9 +89,7 @@ def read_posterior(**stored: Any) -> Saved:
 READERS: dict[str, Callable[..., object]] = {
     "posterior": read_posterior,
     "preprocessing": dict,  # completed by ``read_posterior``, which has the model
-    "encoding": reader(
-        Encoding, "columns columns_named levels tasks tasks_named labels vector_target impute"
-    ),
+    "encoding": dict,
     "estimates": reader(Estimates, "std lfsr task_covariance noise fit_variance"),
     "gaussian_weights": reader(GaussianWeights, "mean covariance offset_variance"),
     "sampled_weights": reader(SampledWeights, "draws"),

@@ -1,12 +1,14 @@
 """The reader of format 2: format 1, with the schema of the training file, a model of its
 features, what priors outside the GIG family need, what EP says of gaps, few rows and copies, and
-the Gibbs sampler's sparse draws. The stored names are those in quotes.
+the Gibbs sampler's sparse draws, and likelihoods with parameters.
+The stored names are those in quotes.
 """
 
 import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+from ...models._likelihoods.base import DEFINED, Likelihood, Undefined
 from .._data.feature_model import FeatureModel
 from .._data.imputation import Imputer
 from .._results.factors import QGammaTable
@@ -31,6 +33,11 @@ def _posterior(**stored: Any) -> Saved:
     return saved._replace(fit=fit)
 
 
+def _likelihood(name: str, values: dict[str, Any], description: str) -> Likelihood:
+    """A user's own kind comes back if a class of its name is defined, and nothing is imported."""
+    return DEFINED[name](**values) if name in DEFINED else Undefined(description=description)
+
+
 def _sparse_scales(**stored: Any) -> tuple[object, Chains]:
     return reader(SparseScales, "variances cells task_variances sites")(**stored), stored["chains"]
 
@@ -48,6 +55,7 @@ READERS: dict[str, Callable[..., object]] = format1.READERS | {
     "correction": reader(Correction, "axes tasks ratios directions"),
     "sparse_weights": reader(SparseWeights, "matrix n_chains n_draws"),
     "sparse_scales": _sparse_scales,
+    "likelihood": _likelihood,
     "chains": reader(Chains, "statistics noise_roots is_diagonal"),
     "q_gamma_table": reader(QGammaTable, "edges masses"),
 }

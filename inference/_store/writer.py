@@ -4,6 +4,7 @@ import dataclasses
 
 from ...models import priors
 from ...models._model import Model
+from ...models.likelihoods import Likelihood
 from .._data.feature_model import FeatureModel
 from .._data.preprocessing import Preprocessing
 from .._results.factors import QGammaTable
@@ -31,6 +32,18 @@ def _prior(prior: priors.Prior) -> Record:
     return Record("described_prior", {"description": repr(prior)})
 
 
+def _likelihood(given: object) -> object:
+    """A name, a kind, or a tuple of those."""
+    if isinstance(given, tuple):
+        return tuple(map(_likelihood, given))
+    if not isinstance(given, Likelihood):
+        return given
+    values = {field.name: getattr(given, field.name) for field in dataclasses.fields(given)}
+    return Record(
+        "likelihood", {"name": type(given).__name__, "values": values, "description": repr(given)}
+    )
+
+
 def _group_covariance(given: object) -> Record | None:
     if isinstance(given, dict):
         return Record("known_covariances", {"items": tuple(given.items())})
@@ -41,16 +54,28 @@ def _group_covariance(given: object) -> Record | None:
 
 def _model(model: Model) -> Record:
     covariance = _group_covariance(model.group_covariance)
-    return _declaration("model", model, prior=_prior(model.prior), group_covariance=covariance)
+    return _declaration(
+        "model",
+        model,
+        prior=_prior(model.prior),
+        group_covariance=covariance,
+        likelihood=_likelihood(model.likelihood),
+    )
 
 
 def _preprocessing(record: Preprocessing) -> Record:
-    encoding = "columns columns_named levels tasks tasks_named labels vector_target impute"
+    encoding = "columns columns_named levels tasks_named labels vector_target impute"
     return _record(
         "preprocessing",
         record,
         "group_names group_of_feature x_mean x_factor column_order fitted y_average y_mean y_scale",
-        encoding=_record("encoding", record.encoding, encoding),
+        encoding=_record(
+            "encoding",
+            record.encoding,
+            encoding,
+            tasks=record.encoding.targets,
+            likelihoods=_likelihood(record.encoding.kinds),
+        ),
         mixing=record.feature_map,
     )
 

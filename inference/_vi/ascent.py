@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...models._arrays import Array
-from .._data.batches import open_batches
+from .._data.batches import Batches, open_batches
 from .._data.problem import Problem
 from .._data.regression import Data
 from .._numerics.anderson import Memory
@@ -15,7 +15,7 @@ from .acceleration import anderson_guess, momentum_guess
 from .bound import divergence, expected_log_likelihood
 from .start import uniform_start
 from .state import QTargets, Settings, State
-from .updates import sweep, update_targets
+from .updates import parameter_scores, sweep, update_targets
 
 _ARD_SWEEPS = 100
 _WINDOW = 10
@@ -70,19 +70,35 @@ class Ascent:
             learns_tau=hierarchy.learns_tau,
         )
 
-    def targets(self, weights: Array, offsets: Array, noise: Array) -> QTargets:
+    def targets(self, weights: Array, offsets: Array, noise: Array, parameters: Array) -> QTargets:
         """q(Y) given the means of W and of the offsets."""
         data, likelihoods = self.problem.data, self.problem.hierarchy.likelihoods
         if self.batches is None:
             return QTargets(data.response, np.diag(data.target_products), entropy=np.zeros(()))
-        return self.batches.sum(update_targets, weights, offsets, noise, likelihoods=likelihoods)
+        return self.batches.sum(
+            update_targets, weights, offsets, noise, parameters, likelihoods=likelihoods
+        )
+
+    def _next_parameters(self, batches: Batches, state: State) -> np.ndarray:
+        """A Newton step, which each task keeps only if it raises the bound."""
+        likelihoods, old = self.problem.hierarchy.likelihoods, np.asarray(state.parameters)
+        given = parameter_scores, state.weights.mean, state.offsets.mean, state.noise
+        before, sums = batches.sum(*given, old, likelihoods=likelihoods)
+        new = likelihoods.parameter_step(old, sums, 1.0)
+        return np.where(batches.sum(*given, new, likelihoods=likelihoods)[0] > before, new, old)
 
     def step(self, state: State, under_ard: bool = False) -> tuple[State, float]:
         """A sweep, then q(Y), and the bound after them."""
         compiled = JAX.compile(_sweep_and_divergence, "settings")
         state, kl = compiled(state, self.data, self.settings, under_ard)
         if self.batches is not None:
-            targets = self.targets(state.weights.mean, state.offsets.mean, state.noise)
+            if state.parameters.size:
+                state = state._replace(
+                    parameters=JAX.put(self._next_parameters(self.batches, state))
+                )
+            targets = self.targets(
+                state.weights.mean, state.offsets.mean, state.noise, state.parameters
+            )
             state = state._replace(targets=JAX.put(targets))
         return state, float(JAX.compile(expected_log_likelihood)(state, self.data)) - float(kl)
 
@@ -90,7 +106,14 @@ class Ascent:
         problem = self.problem
         weights = np.zeros((problem.n_tasks, len(problem.layout.order)))
         offsets = np.zeros(problem.data.response.of_offsets.shape)
-        at_zero = JAX.put((weights, offsets, np.diag(problem.initial_noise())))
+        at_zero = JAX.put(
+            (
+                weights,
+                offsets,
+                np.diag(problem.initial_noise()),
+                problem.hierarchy.likelihoods.parameters.start,
+            )
+        )
         return JAX.put(uniform_start(problem, self.settings, self.targets(*at_zero)))
 
     def sparse_start(self, max_iter: int) -> State:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ...models._model import Model
+from ...models._model import Model, with_likelihoods
 from ...models._search_space import SearchSpace
 from .._data.problem import Problem
 from .._helpers.checks import warn_unconverged
@@ -49,7 +49,8 @@ def _record(problem: Problem, settings: Settings, state: State, bounds: list[flo
     gamma = tabulate(state, settings) if isinstance(state.gamma, QTiltedGamma) else state.gamma
     factors = Factors(gamma, state.group_covariances, state.loadings, state.latent)
     scales = VariationalScales(factors, residual_variance=float(np.diag(residual).mean()))
-    return Fit(problem.preprocessing, weights, estimates, scales, elbo=np.array(bounds))
+    record = problem.preprocessing.with_parameters(np.asarray(state.parameters))
+    return Fit(record, weights, estimates, scales, elbo=np.array(bounds))
 
 
 def _posterior(problem: Problem, settings: Settings, outcome: Outcome[State]) -> Posterior:
@@ -60,13 +61,16 @@ def _posterior(problem: Problem, settings: Settings, outcome: Outcome[State]) ->
             "Raise max_iter.",
         )
         warn_unconverged(notices[-1])
+    fit = _record(problem, settings, state, outcome.history)
     return Posterior(
         method="vi",
-        model=_fitted_model(problem, settings, state),
+        model=with_likelihoods(
+            _fitted_model(problem, settings, state), fit.preprocessing.encoding.kinds
+        ),
         converged=outcome.status == Status.CONVERGED,
         n_iter=len(outcome.history),
         notices=notices,
-        _fit=_record(problem, settings, state, outcome.history),
+        _fit=fit,
     )
 
 

@@ -86,6 +86,7 @@ def uniform_start(problem: Problem, settings: Settings, targets: QTargets) -> St
         prior_point=start_at_variance(settings.prior, n_tasks, variance),
         prior_weights=hierarchy.groups.take(problem.layout.group_order).weights,
         wishart_point=SearchSpace(settings.wishart).start if settings.wishart else np.zeros(0),
+        parameters=hierarchy.likelihoods.parameters.start,
         residual_shape=shape,
         residual_precision=np.linalg.inv(shape),
     )

@@ -71,6 +71,7 @@ class State(NamedTuple):
     prior_weights: Array | None
     wishart_point: Array  # likewise υ and λ
     residual_shape: Array  # W − VZ has the row covariance τ × this: I, or a fixed Σ
+    parameters: Array  # the likelihoods' own
     residual_precision: Array  # its inverse
 
     @property

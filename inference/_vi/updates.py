@@ -10,9 +10,9 @@ import numpy as np
 from ...models._arrays import Array
 from ...models._blocks import cholesky
 from ...models._hyperparameters import is_zero
+from ...models._likelihoods.tasks import ScoreSums, TaskLikelihoods
 from ...models._numpyro.gig import gig_moments
 from ...models._search_space import SearchSpace
-from ...models.likelihoods import TaskLikelihoods
 from ...models.priors import ARD, GigParameters, InverseWishart, has_closed_forms
 from .._data.batches import Batch
 from .._data.regression import Data, latent_given_weights, noise_variances, offset_posterior
@@ -212,6 +212,7 @@ def update_targets(
     weights: Array,
     offsets: Array,
     noise: Array,
+    parameters: Array,
     is_wide: bool,
     likelihoods: TaskLikelihoods,
 ) -> QTargets:
@@ -221,7 +222,7 @@ def update_targets(
     """
     nu, is_missing = batch.predictor(weights, offsets), jnp.isnan(batch.targets)
     mean, variance, entropy = likelihoods.apply(
-        lambda kind: kind.latent_moments, batch.targets, nu, noise
+        lambda kind: kind._latent_moments, batch.targets, nu, noise, parameters=parameters
     )
     mean = jnp.where(is_missing, nu, mean)
     variance = jnp.where(is_missing, noise, variance)
@@ -231,3 +232,21 @@ def update_targets(
         squares=batch.frequencies @ (mean**2 + variance),
         entropy=batch.frequencies @ entropy.sum(1),
     )
+
+
+def parameter_scores(
+    batch: Batch,
+    weights: Array,
+    offsets: Array,
+    noise: Array,
+    parameters: Array,
+    is_wide: bool,
+    likelihoods: TaskLikelihoods,
+) -> tuple[Array, ScoreSums]:
+    """With q(Y) at its best, the likelihoods' parameters enter the bound through Σ ln p(y | ν).
+
+    Returns that sum for each task, and its slopes.
+    """
+    nu = batch.predictor(weights, offsets)
+    logs, _, slopes = likelihoods.scores(batch.targets, nu, 0 * nu, noise, nu, parameters)
+    return batch.frequencies @ logs, ScoreSums.of(slopes, batch.frequencies)

@@ -1,13 +1,12 @@
 """The distributions of the program's matrix-valued sites."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy.linalg import solve_triangular
-from jax.scipy.special import log_ndtr
 from numpyro.distributions import (
     Distribution,
     MultivariateNormal,
@@ -20,6 +19,7 @@ from numpyro.distributions.transforms import Transform
 from .._arrays import Array
 from .._blocks import Blocks, inverse, log_root_determinant, times_blocks, transpose
 from .._constants import OFFSET_VARIANCE
+from .._hyperparameters import with_values
 from .._layout import in_model_order
 
 
@@ -75,22 +75,28 @@ def grouped_normal(
     return TransformedDistribution(base, _GroupScaling(location, row_root, roots, order))
 
 
-class ProbitLabels(Distribution):
-    """Labels that are positive with probability Φ(location), eq. 13. They are drawn as 0 and 1."""
+class ObservedLatent(Distribution):
+    """What a likelihood makes of the latent N(location, std²): a label, a grade or a limit."""
 
     support = constraints.real
-    pytree_data_fields = ("location",)
+    pytree_data_fields = ("location", "std", "thresholds")
+    pytree_aux_fields = ("kind",)
 
-    def __init__(self, location: Array):
-        self.location = location
-        super().__init__(batch_shape=location.shape)
+    def __init__(self, kind: Any, location: Array, std: Array):
+        """Learnt thresholds are the one part of a kind that can be traced."""
+        self.thresholds = vars(kind).get("thresholds")
+        self.kind, self.location, self.std = with_values(kind, {"thresholds": None}), location, std
+        super().__init__(batch_shape=jnp.broadcast_shapes(location.shape, jnp.shape(std)))
+
+    def _kind(self) -> Any:
+        return with_values(self.kind, {"thresholds": self.thresholds})
 
     def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Array:
-        latent = self.location + jax.random.normal(key, self.shape(sample_shape))
-        return (latent > 0).astype(latent.dtype)
+        noise = self.std * jax.random.normal(key, self.shape(sample_shape))
+        return self._kind()._observe(self.location + noise)
 
     def log_prob(self, value: Any, intermediates: Any = None) -> Array:
-        return log_ndtr(jnp.where(value > 0, self.location, -self.location))
+        return self._kind()._log_prob(jnp.asarray(value), jnp.asarray(self.location), self.std**2)
 
 
 class CorrelatedRows(Distribution):
@@ -146,8 +152,14 @@ class SideBySide(Distribution):
 
     def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Array:
         pairs = zip(self.parts, jax.random.split(key, len(self.parts)), strict=True)
-        return self._join([part.sample(part_key, sample_shape) for part, part_key in pairs])
+        return self._join(
+            [part.sample(part_key, sample_shape).astype(float) for part, part_key in pairs]
+        )
 
     def log_prob(self, value: Any, intermediates: Any = None) -> Array:
-        pairs = zip(self.parts, self.tasks, strict=True)
-        return self._join([part.log_prob(value[..., np.array(tasks)]) for part, tasks in pairs])
+        """What stands in a gap is replaced by a value that the part allows."""
+        logs = []
+        for part, tasks in zip(self.parts, self.tasks, strict=True):
+            own, support = value[..., np.array(tasks)], cast(Any, part.support)
+            logs.append(part.log_prob(jnp.where(support(own), own, support.feasible_like(own))))
+        return self._join(logs)

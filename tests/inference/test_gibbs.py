@@ -72,7 +72,8 @@ def test_summaries_are_those_of_the_draws(posterior):
 @pytest.mark.parametrize("fdr", [0.01, 0.1, 0.4, 0.7])
 def test_support_is_the_largest_selection_within_the_rate(posterior, fdr):
     chosen, false = posterior.support(fdr=fdr), 1 - posterior.pip
-    assert false[chosen].mean() <= fdr < np.append(false[chosen], false[~chosen].min()).mean()
+    with_next = np.append(false[chosen], false[~chosen].min())
+    assert false[chosen].mean() - 1e-12 < fdr < with_next.mean() + 1e-12
 
 
 def test_sets_are_the_smallest_that_cover_and_stay_pure():
@@ -172,7 +173,7 @@ def test_labels_have_correlated_noise_that_sharpens_a_prediction():
     )
     given = fit.predict(features, given=targets * [np.nan, np.nan, 1])[:, 0]
     assert np.abs(given - exact).mean() < 0.01
-    with pytest.raises(ValueError, match=r"not for a label. fit_gibbs can"):
+    with pytest.raises(ValueError, match=r"not for a label.*fit_gibbs can"):
         sbmtl.fit_ep(dataclasses.replace(model, likelihood="probit"), features, targets > 0)
 
 

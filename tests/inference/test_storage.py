@@ -139,8 +139,8 @@ def test_format_2_keeps_every_field_of_format_1(path):
     with h5py.File(path) as file:
         new, old = stored(pack(to_record(read(path)))), stored(file["sbmtl"])
     assert old - new == {("posterior", "_reading")}
-    added = {name for tag, name in new - old if tag != "schema"}
+    added = {name for tag, name in new - old if tag not in ("schema", "likelihood")}
     assert added - {"correction"} == {  # only Gaussian weights have one
         *("schema", "feature_model", "prior_weights", "hold_scale", "task_specific"),
-        *("noise_dof", "n_copies", "near_copies", "pip", "correlations"),
+        *("noise_dof", "n_copies", "near_copies", "pip", "correlations", "likelihoods"),
     }

@@ -1,10 +1,11 @@
-"""Labels and gaps as latent Gaussian cells, each known only to lie in an interval."""
+"""Gaps, labels, grades and limits as latent Gaussian cells, each within an interval."""
 
 from typing import NamedTuple
 
 import numpy as np
 from scipy.special import log_ndtr, ndtri_exp
 
+from ....models._likelihoods.tasks import TaskLikelihoods
 from ..._data.batches import Batch, internal_batch
 from ..._data.problem import Problem
 from ..._data.regression import Data
@@ -32,14 +33,13 @@ def refusal(problem: Problem) -> str | None:
     hierarchy = problem.hierarchy
     is_plain = hierarchy.likelihoods.is_conjugate.all() and hierarchy.noise != "correlated"
     if (whole.frequencies % 1).any() and not is_plain:
-        return "needs a sample_weight in whole numbers for labels, and for gaps in correlated noise"
+        return "needs sample_weight in whole numbers, except for Gaussian gaps in independent noise"
     return None
 
 
 class LatentCells(NamedTuple):
     rows: Batch
-    low: np.ndarray  # N×P; equal to ``high`` where the target is observed as it is
-    high: np.ndarray
+    likelihoods: TaskLikelihoods
 
     @classmethod
     def of(cls, problem: Problem) -> "LatentCells":
@@ -52,33 +52,67 @@ class LatentCells(NamedTuple):
             whole = whole.take(copies)._replace(frequencies=np.ones(len(copies)))
         rows = internal_batch(problem.preprocessing, whole)
         rows = rows._replace(features=np.asfortranarray(rows.features))
-        likelihoods, is_gap = problem.hierarchy.likelihoods, np.isnan(rows.targets)
-        low, high = likelihoods.apply(lambda kind: kind.latent_interval, rows.targets)
-        return cls(rows, np.where(is_gap, -np.inf, low), np.where(is_gap, np.inf, high))
+        return cls(rows, problem.hierarchy.likelihoods)
+
+    def intervals(self, parameters: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
+        """N×P each. The two ends are equal where the target is observed as it is."""
+        targets, is_gap = self.rows.targets, np.isnan(self.rows.targets)
+        low, high = self.likelihoods.apply(
+            lambda kind: kind._latent_interval, targets, parameters=parameters
+        )
+        return np.where(is_gap, -np.inf, low), np.where(is_gap, np.inf, high)
 
     @property
     def counts(self) -> np.ndarray:
         """Of each task's residuals. A latent cell is one, whatever its row's frequency."""
-        return np.where(self.low == self.high, self.rows.frequencies[:, None], 1.0).sum(0)
+        return np.where(np.equal(*self.intervals()), self.rows.frequencies[:, None], 1.0).sum(0)
 
-    def draw(self, rng: np.random.Generator, state: State) -> np.ndarray:
-        """A task at a time: with Λ = Ψ⁻¹, a residual is N(r_p − (Λr)_p/Λ_pp, 1/Λ_pp) given the
-        others in its row, and is cut to its interval. Independent tasks are drawn at once.
+    def _draw_parameters(
+        self, rng: np.random.Generator, p: int, free: np.ndarray, mean: np.ndarray, variance: float
+    ) -> np.ndarray:
+        """A Metropolis step for one task's, with its latent cells integrated out."""
+        kind, y = self.likelihoods.of_task[p], self.rows.targets[:, p]
+        centre, spread, low, high = (part[:, p] for part in self.likelihoods.parameters)
+
+        def log_density(free: np.ndarray) -> float:
+            logs = kind._at(free)._log_prob(y, mean, np.array(variance))[~np.isnan(y)]
+            return logs.sum() - (((free - centre) / spread) ** 2).sum() / 2
+
+        trial = free + np.exp(rng.uniform(-1, 1.5)) / np.sqrt(len(y)) * rng.standard_normal(
+            len(free)
+        )
+        is_inside = ((low <= trial) & (trial <= high)).all()
+        return (
+            trial
+            if is_inside and log_density(trial) - log_density(free) > -rng.exponential()
+            else free
+        )
+
+    def draw(self, rng: np.random.Generator, state: State) -> tuple[np.ndarray, np.ndarray]:
+        """The cells and the likelihoods' parameters, a task at a time.
+
+        With Λ = Ψ⁻¹, a residual is N(r_p − (Λr)_p/Λ_pp, 1/Λ_pp) given the others in its row, and is
+        cut to its interval.
         """
         assert state.latent is not None
-        rows, effects, noise = self.rows, state.effects, state.noise.matrix
+        rows, effects, parameters = self.rows, state.effects, state.parameters.copy()
         fit = rows.features[:, effects.columns] @ effects.weights.T + rows.offsets @ state.offsets.T
-        residuals, precision = state.latent - fit, np.linalg.inv(noise)
-        is_latent, is_diagonal = self.low < self.high, not np.triu(noise, 1).any()
-        for p in [slice(None)] if is_diagonal else np.flatnonzero(is_latent.any(0))[:, None]:
-            own, cells = np.diag(precision)[p], is_latent[:, p]
-            mean = (residuals[:, p] - residuals @ precision[:, p] / own)[cells]
-            std = np.outer(rows.frequencies, own)[cells] ** -0.5
-            low, high = ((end[:, p] - fit[:, p])[cells] - mean for end in (self.low, self.high))
-            drawn = residuals[:, p]
-            drawn[cells] = mean + std * truncated_normal(rng, low / std, high / std)
-            residuals[:, p] = drawn
-        return np.clip(fit + residuals, self.low, self.high)
+        residuals, precision = state.latent - fit, np.linalg.inv(state.noise.matrix)
+        low, high = self.intervals(parameters)
+        for p in np.flatnonzero((low < high).any(0)).tolist():
+            mean = fit[:, p] + residuals[:, p] - residuals @ precision[p] / precision[p, p]
+            if self.likelihoods.of_task[p]._ranges():
+                parameters[:, p] = self._draw_parameters(
+                    rng, p, parameters[:, p], mean, 1 / precision[p, p]
+                )
+                low, high = self.intervals(parameters)
+            cells = low[:, p] < high[:, p]
+            mean, std = mean[cells], (rows.frequencies[cells] * precision[p, p]) ** -0.5
+            shifts = truncated_normal(
+                rng, (low[cells, p] - mean) / std, (high[cells, p] - mean) / std
+            )
+            residuals[cells, p] = mean + std * shifts - fit[cells, p]
+        return np.clip(fit + residuals, low, high), parameters
 
     def completed(self, data: Data, latent: np.ndarray) -> Data:
         """The data, as if these cells had been observed."""

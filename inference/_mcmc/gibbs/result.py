@@ -24,9 +24,11 @@ _MANY_GROUPS = 20
 
 def _sites(sampler: Sampler, trace: Trace) -> Draws:
     dense, hierarchy, sites = trace.dense, sampler.hierarchy, {}
+    for name, values in hierarchy.likelihoods.named(dense.parameters).items():
+        sites[name] = np.asarray(values)
     for h, (name, span) in enumerate(sampler.updates.prior.space.ranges.items()):
-        values = span.from_free(dense.hyperparameters[..., h])
-        sites[site_name(hierarchy.prior, name)] = np.asarray(values)
+        drawn = span.from_free(dense.hyperparameters[..., h])
+        sites[site_name(hierarchy.prior, name)] = np.asarray(drawn)
     if hierarchy.learns_tau:
         sites["tau"] = dense.tau
     if hierarchy.rank:
@@ -110,6 +112,11 @@ def to_posterior(problem: Problem, sampler: Sampler, trace: Trace, faults: list[
         n_iter=weights.n_draws,
         notices=(*problem.notices, *notices),
         _fit=Fit(
-            problem.preprocessing, weights, estimates, scales, chains, correlations=correlations
+            problem.preprocessing.with_parameters(dense.parameters.mean((0, 1))),
+            weights,
+            estimates,
+            scales,
+            chains,
+            correlations=correlations,
         ),
     )

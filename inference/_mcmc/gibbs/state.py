@@ -38,3 +38,4 @@ class State(NamedTuple):
     task_covariance: TaskCovariance
     noise: Noise
     latent: np.ndarray | None  # Y with labels and gaps filled in, N×P
+    parameters: np.ndarray  # the likelihoods' own, (K, P)

@@ -30,6 +30,7 @@ class Guess(NamedTuple):
 
     weights: np.ndarray  # (P, D + 1)
     noise: np.ndarray  # (P,)
+    parameters: np.ndarray
 
 
 class Draw(NamedTuple):
@@ -123,7 +124,10 @@ class Sampler:
             hyperparameters=prior.start,
             task_covariance=_first_task_covariance(self.hierarchy)[0],
             noise=Noise(noise, np.diag(noise), np.zeros((len(noise), n_factors))),
-            latent=None if self.cells is None else np.clip(0, self.cells.low, self.cells.high),
+            latent=None
+            if self.cells is None
+            else np.clip(0, *self.cells.intervals(self.guess.parameters)),
+            parameters=self.guess.parameters,
         )
         return Draw(
             state, prior.masses(prior.start), np.linalg.cholesky(noise), np.nan, np.zeros(0)
@@ -135,9 +139,10 @@ class Sampler:
         A *plain* sweep has a diagonal Ψ and no one-task effects. Early on, either would take up a
         shared signal that has not been found yet, and be slow to give it back.
         """
-        (state, masses, root, *_), updates, data, latent = last, self.updates, self.data, None
+        (state, masses, root, *_), updates, data = last, self.updates, self.data
+        latent, parameters = state.latent, state.parameters
         if self.cells is not None:
-            latent = self.cells.draw(rng, state)
+            latent, parameters = self.cells.draw(rng, state)
             data = self.cells.completed(data, latent)
         tasks = rotate_tasks(root, state.task_covariance.matrix)
         allowed = masses._replace(of_kind=masses.of_kind - [0, 0, _BARRED]) if is_plain else masses
@@ -165,6 +170,6 @@ class Sampler:
             root = np.linalg.cholesky(noise.matrix)
         log_determinant = 2 * np.log(np.sqrt(2 * np.pi) * np.diag(root)).sum()
         deviance = np.trace(np.linalg.solve(noise.matrix, products)) + data.total * log_determinant
-        state = State(effects, offsets, hyperparameters, task_covariance, noise, latent)
+        state = State(effects, offsets, hyperparameters, task_covariance, noise, latent, parameters)
         fit_squares = np.asarray(active.fit_squares(effects.weights, offsets))
         return Draw(state, masses, root, -deviance / 2, fit_squares)

@@ -19,6 +19,7 @@ class Dense(NamedTuple):
     hyperparameters: np.ndarray
     loadings: np.ndarray
     tau: np.ndarray
+    parameters: np.ndarray
     noise_root: np.ndarray  # or its diagonal, unless the noise is correlated
 
 
@@ -55,6 +56,7 @@ def keep(sampler: Sampler, draw: Draw) -> Kept:
         n_active=np.array(len(groups)),
         fit_squares=draw.fit_squares,
         hyperparameters=state.hyperparameters,
+        parameters=state.parameters,
         loadings=state.task_covariance.loadings,
         tau=np.array(state.task_covariance.tau),
         noise_root=draw.noise_root if is_correlated else np.diag(draw.noise_root).copy(),

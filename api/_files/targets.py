@@ -1,0 +1,182 @@
+"""Deciding, from a training file, each target's likelihood, and reading its values for that."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import pandas as pd
+
+from sbmtl.inference._data.tables import level_name
+from sbmtl.inference._helpers.checks import listed
+from sbmtl.models.likelihoods import BY_NAME, Censored, Likelihood, Ordinal
+
+from . import columns, limits, roles
+from .cells import Cells
+from .table import Names, Table, as_list, fold
+
+type Kind = str | Likelihood
+
+_FEWEST_FOR_HINTS, _MOST_GRADES, _SKEWED = 20, 10, 1.0
+
+
+class Choices(NamedTuple):
+    """The options of ``read_dataset`` that concern the targets."""
+
+    binary: Names | None = None
+    continuous: Names | None = None
+    positive: Names | None = None
+    likelihood: Mapping[str, Kind] | None = None
+
+
+def _parsed(kind: Kind) -> Kind:
+    if isinstance(kind, Likelihood):
+        return kind
+    name, _, levels = kind.partition(":")
+    name = fold(name).replace("-", "_").replace("log_normal", "lognormal")
+    if name == "ordinal" and levels:
+        return Ordinal(levels=[level.strip() for level in levels.split(",")])
+    if name not in (known := (*BY_NAME, "censored")) or levels:
+        raise ValueError(f"--likelihood takes {', '.join(known)} or ordinal:A,B,C; got {kind!r}.")
+    return name
+
+
+def _declared(table: Table, names: list[str], choices: Choices) -> dict[str, Kind]:
+    declared: dict[str, Kind] = {}
+    options = [(choices.continuous, "gaussian"), (choices.binary, "probit")]
+    for patterns, name in options:
+        flag = "--binary" if name == "probit" else "--continuous"
+        declared |= dict.fromkeys(table.select(patterns, flag), name)
+    for pattern, kind in (choices.likelihood or {}).items():
+        if not (own := [name for name in table.select(pattern, "--likelihood") if name in names]):
+            raise ValueError(f"{pattern!r} in --likelihood is not one of the targets.")
+        declared |= dict.fromkeys(own, _parsed(kind))
+    return declared
+
+
+def _object(kind: Kind) -> Likelihood:
+    return BY_NAME[kind] if isinstance(kind, str) else kind
+
+
+def _settle_limits(cells: Cells, name: str, declared: dict[str, Kind]) -> Cells:
+    """A target with limits is censored, and log-normal too if it was declared so."""
+    kind, written = declared.get(name), limits.written_limits(cells, name)
+    if len(written) and kind in (None, "gaussian", "censored", "lognormal"):
+        if kind is not None or cells.numbers[name].count():  # else they can be classes, as <18 is
+            kind = declared[name] = limits.censored(cells, name, written, log=kind == "lognormal")
+    elif kind == "censored":
+        raise ValueError(f"{cells.table.path}: the target {name!r} has no limit such as <0.25.")
+    return (
+        limits.with_limits(cells, name, kind)
+        if isinstance(kind, Censored) and len(written)
+        else cells
+    )
+
+
+def _detected(values: pd.Series) -> str:
+    """Words in three or more classes are taken as such, unless they look like a mistyped label."""
+    if values.dtype.kind == "f":
+        return (
+            "probit" if values.nunique() == 2 or values.dropna().isin([0, 1]).all() else "gaussian"
+        )
+    counts = values.value_counts().loc[lambda counts: counts > 0]
+    if len(counts) < 3 or counts.min() < 2 or columns.holds_a_pair(list(counts.index)):
+        return "probit"
+    return "categorical"
+
+
+def _grades(cells: Cells, name: str, values: pd.Series, kind: Ordinal) -> pd.Series:
+    """Numbers stay numbers. Words take the order that was given, or that the file declares."""
+    if kind.levels is not None:
+        levels = list(map(level_name, kind.levels))
+        values = columns.categories(cells, name, [], levels)
+        for row in values.index[values.notna() & ~values.isin(levels)]:
+            raise cells.table.error(
+                name, row, f"{values[row]!r} is not one of {listed(levels, 20)}."
+            )
+        return values.cat.set_categories(levels, ordered=True).cat.rename_categories(kind.levels)
+    if values.dtype.kind == "f":
+        return values
+    if not isinstance(cells.table.cells[name].dtype, pd.CategoricalDtype):
+        raise ValueError(
+            f"{cells.table.path}: the order of the grades of {name!r} is not known. Give it, "
+            f"lowest first, as in --likelihood {name}=ordinal:{','.join(values.cat.categories)}"
+        )
+    return values.cat.as_ordered()
+
+
+def check_range(table: Table, name: str, values: pd.Series, kind: Likelihood) -> None:
+    if kind._reads == "numbers":
+        for row in values.index[values.notna() & ~kind._allows(values.to_numpy())]:
+            raise table.error(
+                name, row, f"it is {values[row]:g}, but {kind!r} needs {kind._needs}."
+            )
+
+
+def _hint(values: pd.Series) -> tuple[str, str] | None:
+    """What a Gaussian target looks like instead, and the likelihood for that."""
+    if len(values := values.dropna()) < _FEWEST_FOR_HINTS or values.min() < 0 or not values.var():
+        return None
+    if not (values % 1).any():
+        if values.nunique() <= _MOST_GRADES and values.min() > 0:
+            return "grades", "ordinal"
+        if values.min() <= 1 or values.skew() > _SKEWED or 0.5 < values.var() / values.mean() < 2:
+            or_grades = " (or grades, for ordinal)" * (values.nunique() <= _MOST_GRADES)
+            return f"counts{or_grades}", "negative_binomial"
+    is_skewed = values.min() > 0 and values.skew() > _SKEWED
+    return ("a skewed positive quantity", "lognormal") if is_skewed else None
+
+
+def _hints(frame: pd.DataFrame) -> list[str]:
+    alike: dict[tuple[str, str], list[str]] = {}
+    for name, values in frame.items():
+        if hint := _hint(values):
+            alike.setdefault(hint, []).append(str(name))
+    return [
+        f"Target {listed(names)} looks like {what}, but is fitted as Gaussian. To change that, use "
+        f"--likelihood {names[0]}={kind}."
+        for (what, kind), names in alike.items()
+    ]
+
+
+def read_targets(
+    cells: Cells, names: list[str], choices: Choices, notices: list[str]
+) -> tuple[pd.DataFrame, tuple[Kind, ...]]:
+    declared, positive = _declared(cells.table, names, choices), as_list(choices.positive)
+    has_words = (cells.numbers[names].isna() & ~cells.is_missing[names]).any()
+    for name in names:
+        if has_words[name] or declared.get(name) == "censored":
+            cells = _settle_limits(cells, name, declared)
+    numeric = [name for name, kind in declared.items() if _object(kind)._reads == "numbers"]
+    frame, by_name, kinds = roles.read_columns(cells, names, [], numeric, "", notices), {}, {}
+    roles.warn_of_codes(frame, notices)
+    for name in names:
+        if not (values := frame[name]).count():
+            raise ValueError(f"{cells.table.path}: the target {name!r} has no value.")
+        kinds[name] = declared.get(name) or _detected(values)
+        match kind := _object(kinds[name]):
+            case Ordinal():
+                values = _grades(cells, name, values, kind)
+            case _ if kind._reads == "labels":
+                values = columns.labels(cells, name, values, positive)
+            case _ if kind._reads == "classes":
+                values = values.astype("category").cat.remove_unused_categories()
+                values = values.cat.rename_categories(level_name)
+        check_range(cells.table, name, values, kind)
+        by_name[name] = values
+    counted = {fold(by_name[name].cat.categories[1]) for name in names if kinds[name] == "probit"}
+    if unused := [label for label in positive if fold(label) not in counted]:
+        raise ValueError(f"No binary target has the label {listed(unused)}, named in --positive.")
+    notices += _hints(frame[[n for n in names if kinds[n] == "gaussian" and n not in declared]])
+    return pd.DataFrame(by_name), tuple(kinds.values())
+
+
+def describe_targets(Y: pd.DataFrame, kinds: tuple[Kind, ...]) -> list[str]:
+    alike: dict[str, list[str]] = {}
+    for (name, dtype), kind in zip(Y.dtypes.items(), kinds, strict=True):
+        if kind == "probit":
+            title = "Binary targets, counting {1!r} as 1 and {0!r} as 0".format(*dtype.categories)
+        elif kind == "categorical":
+            title = f"Targets with the classes {listed(dtype.categories, 20)}"
+        else:
+            title = "Continuous targets" if kind == "gaussian" else f"Targets fitted as {kind}"
+        alike.setdefault(title, []).append(str(name))
+    return [f"{title}: {listed(names, 20)}." for title, names in alike.items()]

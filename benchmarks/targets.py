@@ -1,0 +1,167 @@
+"""Targets that are not Gaussian, and new tasks from a few rows.
+
+SBMTL_DATA=DIR python benchmarks/targets.py [outliers censoring counts skew transfer school]
+"""
+
+import sys
+import warnings
+
+import numpy as np
+import problems
+from isolation import print_row
+from scipy import stats
+from sklearn.linear_model import PoissonRegressor, RidgeCV
+from sklearn.model_selection import GridSearchCV
+from sklearn.preprocessing import StandardScaler
+
+from sbmtl import SparseMultiTaskRegressor
+from sbmtl.datasets import simulate
+from sbmtl.likelihoods import Censored
+
+SHAPES = [(200, 50, 4, 5), (100, 300, 5, 6)]
+
+
+def fitted(X, Y, likelihood="gaussian", **options):
+    return SparseMultiTaskRegressor(likelihood=likelihood, **options).fit(X, Y).posterior_
+
+
+def ratios(errors):
+    """Of each later column's mean to the first's, with the worst seed's."""
+    first, *others = np.transpose(errors)
+    return [f"{own.mean() / first.mean():.2f} (worst {max(own / first):.2f})" for own in others]
+
+
+def outliers():
+    """2% of the targets are moved by 20 to 100 noise deviations."""
+    print_row("Shape", "Student-t", "Student-t, clean", "Gaussian", header=True)
+    for shape in SHAPES:
+        errors = []
+        for seed in range(10):
+            data, rng = simulate(*shape, r_squared=0.7, seed=seed), np.random.default_rng(seed)
+            moves = rng.choice([-1, 1], data.Y.shape) * rng.uniform(20, 100, data.Y.shape)
+            wild = data.Y + moves * (rng.random(data.Y.shape) < 0.02)
+            cases = [
+                (data.Y, "gaussian"),
+                (wild, "student_t"),
+                (data.Y, "student_t"),
+                (wild, "gaussian"),
+            ]
+            errors.append(
+                [data.signal_error(fitted(data.X, *case).predict(data.X_test)) for case in cases]
+            )
+        print_row(shape, *ratios(errors))
+
+
+def censoring():
+    """The lowest third of each target is reported as its limit."""
+    print_row("Shape", "Censored", "Gaussian on the limits", header=True)
+    for shape in SHAPES:
+        errors = []
+        for seed in range(10):
+            data = simulate(*shape, r_squared=0.7, seed=seed)
+            limits = np.quantile(data.Y, 1 / 3, axis=0)
+            reported, kinds = (
+                np.maximum(data.Y, limits),
+                [Censored(lower=limit) for limit in limits],
+            )
+            cases = [(data.Y, "gaussian"), (reported, kinds), (reported, "gaussian")]
+            errors.append([np.sum((fitted(data.X, *case).coef - data.coef) ** 2) for case in cases])
+        print_row(shape, *ratios(errors))
+
+
+def log_probability(model, X, y):
+    return stats.poisson.logpmf(y, model.predict(X).clip(1e-12)).mean()
+
+
+def poisson_regression(split):
+    scaler, logs = StandardScaler().fit(split.X), []
+    for y, y_test in zip(split.Y.T, split.Y_test.T, strict=True):
+        grid = {"alpha": np.logspace(-4, 4, 17)}
+        search = GridSearchCV(PoissonRegressor(max_iter=1000), grid, scoring=log_probability)
+        search.fit(scaler.transform(split.X), y)
+        logs.append(log_probability(search, scaler.transform(split.X_test), y_test))
+    return np.mean(logs)
+
+
+def counts():
+    """Held-out log probability, and the least prediction."""
+    kinds = "negative_binomial", "poisson"
+    print_row("Data", *kinds, "Poisson regression", "Least prediction", "Converged", header=True)
+    for name in ("sf2", "scpf"):
+        scores, least, converged = [], np.inf, []
+        for split in problems.real_splits(name):
+            fits = [fitted(split.X, split.Y, kind, groups=split.groups) for kind in kinds]
+            scores.append(
+                [
+                    *(fit.log_predictive(split.X_test, split.Y_test) for fit in fits),
+                    poisson_regression(split),
+                ]
+            )
+            least = min(least, *(fit.predict(split.X_test).min() for fit in fits))
+            converged.append([fit.converged for fit in fits])
+        print_row(
+            name,
+            *(f"{score:.3f}" for score in np.mean(scores, 0)),
+            f"{least:.1g}",
+            np.sum(converged, 0),
+        )
+
+
+def skew():
+    print_row("jura", "log_predictive", "Lower ends below zero", header=True)
+    for kind in ("gaussian", "lognormal"):
+        found = []
+        for split in problems.real_splits("jura"):
+            fit = fitted(split.X, split.Y, kind, groups=split.groups)
+            lower = fit.predict_interval(split.X_test)[0]
+            found.append([fit.log_predictive(split.X_test, split.Y_test), (lower < 0).mean()])
+        print_row(kind, *(f"{value:.3f}" for value in np.mean(found, 0)))
+
+
+def new_task(old, X, y, X_test, truth, y_test):
+    """Ridge's squared error against the truth, transfer's, and its intervals' coverage."""
+    new = old.transfer(X, y)
+    guesses = RidgeCV(np.logspace(-2, 5, 29)).fit(X, y).predict(X_test), new.predict(X_test)
+    lower, upper = new.predict_interval(X_test)
+    return *(np.mean((guess - truth) ** 2) for guess in guesses), np.mean(
+        (lower <= y_test) & (y_test <= upper)
+    )
+
+
+def transfer():
+    """Nine old tasks of 200 rows and 100 features, and a new one with 15."""
+    found = {"related": [], "unrelated": []}
+    for seed in range(30):
+        data, other = (simulate(215, 100, 10, 8, r_squared=0.7, seed=s) for s in (seed, 100 + seed))
+        old = fitted(data.X[:200], data.Y[:200, :9])
+        for name, own in [("related", data), ("unrelated", other)]:
+            truth = own.X_test @ own.coef[9]
+            found[name].append(
+                new_task(old, own.X[200:], own.Y[200:, 9], own.X_test, truth, own.Y_test[:, 9])
+            )
+    print_row("New task", "Error ÷ ridge's", "Coverage", header=True)
+    for name, rows in found.items():
+        print_row(name, *ratios(np.array(rows)[:, :2]), f"{np.mean(rows, 0)[2]:.1%}")
+
+
+def school():
+    """A hundred old schools; each of the other 39 gives 15 pupils, and is tested on the rest."""
+    with np.load(problems.data_path("school")) as file:
+        X, Y, task = file["X"].astype(float), file["Y"], file["task"]
+    rng, found = np.random.default_rng(0), []
+    schools = rng.permutation(Y.shape[1])
+    is_old = np.isin(task, schools[:100])
+    old = fitted(X[is_old], Y[np.ix_(is_old, schools[:100])])
+    for p in schools[100:]:
+        few, rest = np.split(rng.permutation(np.flatnonzero(task == p)), [15])
+        found.append(new_task(old, X[few], Y[few, p], X[rest], Y[rest, p], Y[rest, p]))
+    (ratio,), coverage = ratios(np.array(found)[:, :2]), np.mean(found, 0)[2]
+    print(f"Test error ÷ ridge's {ratio}; coverage {coverage:.1%}.")
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (outliers, censoring, counts, skew, transfer, school)}
+    warnings.filterwarnings("ignore", "(Feature|Target) .* has values over")
+    for name in sys.argv[1:] or parts:
+        print(f"\n{name}")
+        parts[name]()

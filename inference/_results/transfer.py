@@ -1,0 +1,250 @@
+"""New tasks from a few rows, with a prior that the old tasks' weights give.
+
+With Ŵ the old standardised weights and m_j the mean of Ŵ² over tasks, a new task's weights are
+σ(√a Ŵᵀα + √b √m·β + √c γ), for standard normal α, β and γ: like the old tasks, on their features
+alone, or anything. Each part is scaled to explain a variance of 1, so that a, b and c are ratios of
+signal to noise. They are summed over a grid, and σ² is integrated out.
+"""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import sparse
+from scipy.special import log_ndtr, softmax
+
+from ...models._constants import OFFSET_VARIANCE
+from ...models._labelled import names_of
+from ...models._likelihoods.labels import inverse_mills
+from ...models._model import Model, likelihoods_of, match_labels
+from ...models.likelihoods import Gaussian, Probit
+from .._data.encoding import Encoding
+from .._data.preprocessing import Preprocessing
+from .._data.rows import paired_targets
+from .._data.tables import Table, column_at, distinct_values, target_table
+from .._data.targets import TargetEncoding
+from .._helpers.memory import require_memory
+from .fit import Chains, Estimates, Fit
+from .prediction import filled_rows
+from .scales import SampledScales
+from .selection import standardized_weights
+from .weights import SampledWeights
+
+MOST_ROWS, FEWEST_ROWS = 1000, 3
+_SHARES = np.array(
+    [[1, 0.01, 0.001], [1, 0.1, 0.01], [1, 0.3, 0.3], [1, 1, 1], [0.3, 1, 0.03], [0, 0, 1]]
+)
+"""Of a, b and c. The last is an unrelated task, which has half of the prior's mass."""
+_TOTALS = np.geomspace(0.03, 100, 8)
+_GRID = np.kron(_TOTALS[:, None], _SHARES / _SHARES.sum(1, keepdims=True))
+_LOG_PRIOR = np.log(np.where(_GRID[:, 0] > 0, 1, len(_SHARES) - 1))
+_CHAINS, _DRAWS = 4, 250
+_FLAT = 1e6
+"""The prior variance of a continuous task's offset, over σ²."""
+_EP_ITERATIONS, _EP_DAMPING = 12, 0.7
+
+
+class _Prior(NamedTuple):
+    """Of the D + 1 standardised weights, the offset last."""
+
+    like_old: np.ndarray  # (old tasks, D + 1)
+    diagonals: (
+        np.ndarray
+    )  # the variances of the other two parts, and of what is unshrunk: (3, D + 1)
+
+    def variances(self, ratios: np.ndarray) -> np.ndarray:
+        """All but the first part's."""
+        return np.append(ratios[1:], 1) @ self.diagonals
+
+    def kernels(self, rows: np.ndarray) -> np.ndarray:
+        along = rows @ self.like_old.T
+        return np.stack([along @ along.T, *(rows * own @ rows.T for own in self.diagonals)])
+
+
+def _prior(old: Fit, unit: np.ndarray, offset_variance: float) -> _Prior:
+    record = old.preprocessing
+    is_covariate, varies = record.group_of_feature < 0, record.x_factor > 0
+    weights = (
+        standardized_weights(old)
+        * ~is_covariate
+        * np.where(varies, record.x_factor, 0)
+        / np.where(varies, unit, 1)
+    )
+    squares = (weights**2).sum(0)
+    same, anything = (part / (part.sum() or 1) for part in (squares, varies & ~is_covariate))
+    diagonals = np.pad(
+        [same, anything, OFFSET_VARIANCE * (is_covariate & varies)], [(0, 0), (0, 1)]
+    )
+    diagonals[-1, -1] = offset_variance
+    return _Prior(np.pad(weights, [(0, 0), (0, 1)]) / np.sqrt(squares.sum() or 1), diagonals)
+
+
+class _Sites(NamedTuple):
+    """Gaussian observations that stand for a task's rows at one point of the grid."""
+
+    values: np.ndarray
+    variances: np.ndarray  # over σ²
+    log_evidence: float
+    squares: float = 0.0  # of a continuous task: σ² is this over a χ²(n − 1)
+
+
+def _misfit(kernel: np.ndarray, values: np.ndarray, variances: np.ndarray) -> tuple[float, float]:
+    total = kernel + np.diag(variances)
+    return values @ np.linalg.solve(total, values), np.linalg.slogdet(total)[1]
+
+
+def _continuous_sites(kernel: np.ndarray, y: np.ndarray) -> _Sites:
+    """Under Jeffreys's prior for σ²."""
+    squares, log_determinant = _misfit(kernel, y, ones := np.ones(len(y)))
+    return _Sites(y, ones, -(log_determinant + (len(y) - 1) * np.log(squares)) / 2, squares)
+
+
+def _label_sites(kernel: np.ndarray, y: np.ndarray) -> _Sites:
+    """By expectation propagation, with a site for each row."""
+    sign, precision = 2 * y - 1, np.full(len(y), 0.3)
+    shift = 0.5 * sign
+    for _ in range(_EP_ITERATIONS):
+        inverse = np.linalg.inv(kernel + np.diag(1 / precision))
+        cavity_variance = (1 / np.diag(inverse) - 1 / precision).clip(1e-9)
+        cavity_mean = shift / precision - inverse @ (shift / precision) / np.diag(inverse)
+        std = np.sqrt(1 + cavity_variance)
+        hazard = inverse_mills(margin := sign * cavity_mean / std)
+        curvature = hazard * (hazard + margin) / std**2
+        kept = 1 - curvature * cavity_variance
+        precision = precision + _EP_DAMPING * ((curvature / kept).clip(1e-6) - precision)
+        shift = shift + _EP_DAMPING * (
+            (sign * hazard / std + curvature * cavity_mean) / kept - shift
+        )
+    values, spread = shift / precision, cavity_variance + 1 / precision
+    of_cavities = 2 * log_ndtr(margin) + np.log(spread) + (values - cavity_mean) ** 2 / spread
+    return _Sites(
+        values, 1 / precision, (of_cavities.sum() - sum(_misfit(kernel, values, 1 / precision))) / 2
+    )
+
+
+def _draw_task(
+    rng: np.random.Generator, prior: _Prior, rows: np.ndarray, y: np.ndarray, is_label: bool
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Draws of the weights, of σ, and of each weight's prior variance.
+
+    A draw from the prior is corrected by what the sites say beyond it. Draws come in mirrored
+    pairs, which leaves their mean almost free of chance.
+    """
+    parts, n_pairs = prior.kernels(rows), _CHAINS * _DRAWS // 2
+
+    def kernel(ratios: np.ndarray) -> np.ndarray:
+        return np.tensordot(np.append(ratios, 1), parts, 1)
+
+    sites = [(_label_sites if is_label else _continuous_sites)(kernel(point), y) for point in _GRID]
+    reached = softmax(_LOG_PRIOR + [own.log_evidence for own in sites]).cumsum()
+    points, counts = np.unique(
+        reached.searchsorted((np.arange(n_pairs) + 0.5) / n_pairs), return_counts=True
+    )
+    drawn = []
+    for point, count in zip(points, counts, strict=True):
+        ratios, own, variances = _GRID[point], sites[point], prior.variances(_GRID[point])
+        like_old = np.sqrt(ratios[0]) * prior.like_old
+        covariance = rows * variances + rows @ like_old.T @ like_old  # of the fits and the weights
+        gain = np.linalg.solve(kernel(ratios) + np.diag(own.variances), covariance)
+        free = rng.normal(size=(count, len(like_old))) @ like_old + rng.normal(
+            0, variances**0.5, (count, len(variances))
+        )
+        seen = free @ rows.T + rng.normal(0, own.variances**0.5, (count, len(y)))
+        std = (
+            np.ones((count, 1))
+            if is_label
+            else np.sqrt(own.squares / rng.chisquare(len(y) - 1, (count, 1)))
+        )
+        mean, shifts, scale = (
+            own.values @ gain,
+            std * (free - seen @ gain),
+            std**2 * (variances + (like_old**2).sum(0)),
+        )
+        drawn += [(mean + shifts, std, scale), (mean - shifts, std, scale)]
+    order = rng.permutation(2 * n_pairs)
+    weights, stds, scales = (
+        np.vstack(part)[order].reshape(_CHAINS, _DRAWS, -1) for part in zip(*drawn, strict=True)
+    )
+    return weights, stds[..., 0], scales[..., :-1]
+
+
+def _record(old: Preprocessing, encoding: Encoding, working: np.ndarray) -> Preprocessing:
+    """The old features, standardised and not otherwise changed, with the new tasks."""
+    has_noise, n_features = encoding.likelihoods.has_noise, len(old.x_mean)
+    for task, column, is_continuous in zip(encoding.tasks, working.T, has_noise, strict=True):
+        if not FEWEST_ROWS <= len(seen := column[~np.isnan(column)]) <= MOST_ROWS:
+            raise ValueError(
+                f"transfer takes {FEWEST_ROWS} to {MOST_ROWS:,} values of a target, but "
+                f"{task!r} has {len(seen):,}. With more, fit it afresh."
+            )
+        if is_continuous and not np.ptp(seen):
+            raise ValueError(f"The target {task!r} is constant, so there is nothing to learn.")
+    std = None if old.feature_model is None else old.feature_model.std
+    return dataclasses.replace(
+        old,
+        encoding=encoding,
+        x_factor=old.x_factor if std is None else (old.x_factor > 0) / np.where(std > 0, std, 1),
+        feature_map=sparse.eye_array(n_features, format="csr"),
+        column_order=np.arange(n_features),
+        fitted=np.arange(len(has_noise)),
+        y_average=np.nanmean(working, axis=0),
+        y_mean=np.where(has_noise, np.nanmean(working, axis=0), 0.0),
+        y_scale=np.where(has_noise, np.nanstd(working, axis=0), 1.0),
+    )
+
+
+def new_encoding(old: Encoding, model: Model, Y: Table, likelihood: Any) -> Encoding:
+    """The old features, with the new targets."""
+    table = target_table(Y)[0]
+    if likelihood is None:
+        values = (distinct_values(column_at(table, p)) for p in range(table.shape[1]))
+        likelihood = [
+            "categorical"
+            if len(own) == 2 or set(own) <= {0, 1} or any(isinstance(v, str) for v in own)
+            else "gaussian"
+            for own in values
+        ]
+    model = match_labels(dataclasses.replace(model, likelihood=likelihood), None, names_of(Y))
+    for kind in (kinds := likelihoods_of(model, table.shape[1])):
+        if not isinstance(kind, Gaussian | Probit):
+            raise ValueError(
+                f"transfer takes continuous targets, labels and classes; got {kind!r}."
+            )
+    return dataclasses.replace(old, **TargetEncoding.fields_of(Y, kinds))
+
+
+def fit_new_tasks(old: Fit, encoding: Encoding, X: Table, Y: Table, seed: int) -> Fit:
+    """``encoding`` has the old features and the new targets. Each new task is fitted alone."""
+    features = filled_rows(old, old.preprocessing.encode_new_features(X))[0]
+    working = encoding.working_targets(paired_targets(encoding, X, Y, features.shape[0]))
+    record, rng = _record(old.preprocessing, encoding, working), np.random.default_rng(seed)
+    require_memory(
+        8 * _CHAINS * _DRAWS * working.shape[1] * len(record.x_mean),
+        "The new tasks' draws",
+        "Transfer fewer at a time.",
+    )
+    rows, found = record.internal_features(features), []
+    for y, is_label in zip(
+        record.internal_targets(working).T, record.likelihoods.is_label, strict=True
+    ):
+        prior = _prior(old, record.x_factor, OFFSET_VARIANCE if is_label else _FLAT)
+        found.append(_draw_task(rng, prior, rows[~np.isnan(y)], y[~np.isnan(y)], is_label))
+    weights, stds, scales = (np.stack(part, axis=2) for part in zip(*found, strict=True))
+
+    group, slopes = record.group_of_feature, weights[..., :-1]
+    members = sparse.eye_array(group.max() + 2, format="csr")[group][:, :-1]
+    scale = scales.mean(2).reshape(-1, len(group)) @ members / members.sum(0)
+    scale = scale.reshape(_CHAINS, _DRAWS, -1).clip(1e-12)
+    means = slopes.mean((0, 1))
+    estimates = Estimates(
+        std=slopes.std((0, 1)),
+        lfsr=np.minimum((slopes >= 0).mean((0, 1)), (slopes <= 0).mean((0, 1))),
+        task_covariance=means @ means.T + np.diag(slopes.var((0, 1)).sum(1) + 1e-12),
+        noise=np.diag((stds**2).mean((0, 1))),
+        fit_variance=(weights.var((0, 1))).sum(1),
+    )
+    sites = {"gamma": 1 / scale, "scale": scale, "noise_variance": stds**2}
+    chains = Chains({}, stds, is_diagonal=True)
+    return Fit(
+        record, SampledWeights(weights), estimates, SampledScales(sites), chains, schema=old.schema
+    )

@@ -1,0 +1,173 @@
+"""The likelihoods of all the tasks, and the parameters that they learn."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, cast
+
+import numpy as np
+
+from .._arrays import Array, namespace
+from .._hyperparameters import Range
+from .base import Likelihood
+
+_UNUSED = Range(start=0.0, low=-1.0, high=1.0, spread=1.0)
+_DIFFERENCE_STEP, _LONGEST_STEP = 1e-5, 0.7
+
+
+class Parameters(NamedTuple):
+    """The weak prior of what the tasks learn, on the free scales: a row for each task's first
+    parameter, its second and so on, (K, P).
+    """
+
+    start: np.ndarray
+    spread: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+
+
+class ScoreSums(NamedTuple):
+    """Of the slopes of the cells' log densities in the parameters, and of their products."""
+
+    first: Array  # (K, P)
+    products: Array  # (P, K, K)
+
+    @classmethod
+    def of(cls, scores: Array, frequencies: Array) -> "ScoreSums":
+        by_task = scores.transpose(2, 0, 1)
+        return cls(frequencies @ scores, by_task * frequencies @ by_task.mT)
+
+
+@dataclasses.dataclass(frozen=True)
+class TaskLikelihoods:
+    """Tasks of one kind are gathered and handled at once."""
+
+    of_task: tuple[Likelihood, ...]
+
+    def __len__(self) -> int:
+        return len(self.of_task)
+
+    def take(self, tasks: Sequence[int] | np.ndarray) -> "TaskLikelihoods":
+        return TaskLikelihoods(tuple(self.of_task[p] for p in tasks))
+
+    @functools.cached_property
+    def tasks_by_kind(self) -> dict[Likelihood, np.ndarray]:
+        tasks: dict[Likelihood, list[int]] = {}
+        for p, kind in enumerate(self.of_task):
+            tasks.setdefault(kind, []).append(p)
+        return {kind: np.array(own) for kind, own in tasks.items()}
+
+    @functools.cached_property
+    def has_noise(self) -> np.ndarray:
+        return np.array([kind.has_noise for kind in self.of_task], bool)
+
+    @functools.cached_property
+    def is_label(self) -> np.ndarray:
+        return np.array([kind._reads in ("labels", "classes") for kind in self.of_task], bool)
+
+    @functools.cached_property
+    def is_conjugate(self) -> np.ndarray:
+        return np.array([kind._is_conjugate for kind in self.of_task], bool)
+
+    @property
+    def is_uneven(self) -> np.ndarray:
+        """Whether a task's cells can differ widely in what they say of f."""
+        return ~(self.is_conjugate | self.is_label)
+
+    @functools.cached_property
+    def parameters(self) -> Parameters:
+        ranges = [list(kind._ranges().values()) for kind in self.of_task]
+        most = max(map(len, ranges), default=0)
+        table = [
+            [
+                (r.to_free(r.start), r.spread, *r.free_bounds)
+                for r in own + [_UNUSED] * (most - len(own))
+            ]
+            for own in ranges
+        ]
+        return Parameters(*np.reshape(table, (len(self), most, 4)).T)
+
+    def places(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+        """The cells of the table of parameters that each name has."""
+        found: dict[str, list[tuple[int, int]]] = {}
+        for p, kind in enumerate(self.of_task):
+            for k, name in enumerate(kind._ranges()):
+                found.setdefault(name, []).append((k, p))
+        return {
+            name: (np.array(cells)[:, 0], np.array(cells)[:, 1]) for name, cells in found.items()
+        }
+
+    def named(self, parameters: Array) -> dict[str, Array]:
+        """Tables of parameters, (..., K, P), as sites whose last axis is the tasks with each."""
+        return {
+            f"likelihood_{name}": namespace(parameters).stack(
+                [
+                    self.of_task[p]._ranges()[name].from_free(parameters[..., k, p])
+                    for k, p in zip(*cells, strict=True)
+                ],
+                -1,
+            )
+            for name, cells in self.places().items()
+        }
+
+    def gathered(self, parameters: Array | None) -> list[tuple[Likelihood, np.ndarray]]:
+        """Each kind with its tasks' values, by default those that a search starts from."""
+        free = self.parameters.start if parameters is None else parameters
+        return [(kind._at(free[:, tasks]), tasks) for kind, tasks in self.tasks_by_kind.items()]
+
+    def apply[T: Array | tuple[Array, ...]](
+        self,
+        method: Callable[[Likelihood], Callable[..., T]],
+        *arrays: Array,
+        parameters: Array | None = None,
+    ) -> T:
+        """Call each kind's ``method`` on its own tasks, the last axis of every array."""
+        if len(gathered := self.gathered(parameters)) == 1:
+            return method(gathered[0][0])(*arrays)
+        results = [
+            method(kind)(*(array[..., tasks] for array in arrays)) for kind, tasks in gathered
+        ]
+        task_order = np.argsort(np.concatenate(list(self.tasks_by_kind.values())))
+        xp = namespace(*arrays)
+
+        def join(parts: Sequence[Array]) -> Array:
+            leading_shape = np.broadcast_shapes(*(part.shape[:-1] for part in parts))
+            whole = [xp.broadcast_to(part, (*leading_shape, part.shape[-1])) for part in parts]
+            return xp.concatenate(whole, axis=-1)[..., task_order]
+
+        if isinstance(results[0], tuple):
+            return cast(T, tuple(map(join, zip(*results, strict=True))))
+        return cast(T, join(cast(list[Array], results)))
+
+    def scores(
+        self, y: Array, mean: Array, variance: Array, noise: Array, near: Array, parameters: Array
+    ) -> tuple[Array, Array, Array]:
+        """Each cell's log density, its slope in ln σ², and those in the parameters, (K, n, P).
+
+        All are zero for a missing cell.
+        """
+        xp = namespace(y, mean)
+
+        def at(noise: Array, parameters: Array) -> Array:
+            arrays = y, mean, variance, noise, near
+            logs = self.apply(lambda kind: kind._log_density, *arrays, parameters=parameters)
+            return xp.where(xp.isnan(y), 0.0, logs)
+
+        logs, steps = at(noise, parameters), _DIFFERENCE_STEP * np.eye(len(parameters))[..., None]
+        wider = logs
+        if (self.has_noise & ~self.is_conjugate).any():
+            wider = at(noise * np.exp(_DIFFERENCE_STEP), parameters)
+        slopes = (
+            xp.stack([wider, *(at(noise, parameters + step) for step in steps)]) - logs
+        ) / _DIFFERENCE_STEP
+        return logs, slopes[0], slopes[1:]
+
+    def parameter_step(self, parameters: Array, sums: ScoreSums, share: Array | float) -> Array:
+        """This share of a Newton step under the weak prior. The products of the slopes stand for
+        the curvature.
+        """
+        xp, (start, spread, low, high) = namespace(parameters, sums.first), self.parameters
+        slope = sums.first - (parameters - start) / spread**2
+        curvature = sums.products + np.eye(len(start)) / spread.T[:, None] ** 2
+        step = xp.linalg.solve(curvature, slope.T[..., None])[..., 0].T
+        return xp.clip(parameters + share * xp.clip(step, -_LONGEST_STEP, _LONGEST_STEP), low, high)
