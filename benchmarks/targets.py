@@ -161,7 +161,8 @@ def school():
 
 if __name__ == "__main__":
     parts = {part.__name__: part for part in (outliers, censoring, counts, skew, transfer, school)}
-    warnings.filterwarnings("ignore", "(Feature|Target) .* has values over")
+    warnings.filterwarnings("ignore", "(Feature|Target) .* (has values over|varies up to)")
+    warnings.simplefilter("ignore", RuntimeWarning)  # the peer's, on a fold of zeros
     for name in sys.argv[1:] or parts:
         print(f"\n{name}")
         parts[name]()

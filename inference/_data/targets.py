@@ -95,6 +95,14 @@ class TargetEncoding:
     @functools.cached_property
     def kinds(self) -> tuple[Likelihood, ...]:
         """Of each target, now that its levels are known."""
+        for target, kind, levels in zip(
+            self.targets, self.declared_kinds, self.labels, strict=True
+        ):
+            if kind._reads == "grades" and len(levels or ()) < 2:
+                raise ValueError(
+                    f"Column {target!r} of Y shows under two grades. Declare them all, with "
+                    "likelihoods.Ordinal(levels=[...])."
+                )
         pairs = zip(self.declared_kinds, self.labels, strict=True)
         return tuple(
             kind if levels is None else kind._with_levels(levels) for kind, levels in pairs

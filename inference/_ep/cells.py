@@ -14,10 +14,11 @@ from ...models._likelihoods.tasks import ScoreSums, TaskLikelihoods
 from .._data.batches import Batch, Batches
 from .._data.problem import Problem
 from .._data.regression import Data, Offsets, Response, noise_variances
-from .._numerics.backend import map_arrays
+from .._numerics.backend import add, map_arrays
 from . import tuning
 from .linear import Linear
 from .state import PseudoData, Settings, State
+from .steep import Axes, curvatures, leading_axes, own_steps
 
 
 class CellPosterior(NamedTuple):
@@ -30,6 +31,7 @@ class CellPosterior(NamedTuple):
     site_noise: Array  # (P,)
     noise: Array  # (P,)
     parameters: Array
+    steep: Axes | None = None
 
 
 class CellSums(NamedTuple):
@@ -43,6 +45,7 @@ class CellSums(NamedTuple):
     dof: Array  # observed cells less their leverage
     sensitivity: Array
     scores: ScoreSums | None
+    curvatures: Array | None  # of the steep tasks
 
 
 def cell_posterior(linear: Linear, pseudo_data: PseudoData, is_wide: bool) -> CellPosterior:
@@ -116,6 +119,8 @@ def match_cells(
         )
         errors = xp.where(likelihoods.is_uneven, q.noise * (dof + 2 * of_noise), errors)
         scores = ScoreSums.of(slopes, frequencies)
+    sensitivity = likelihoods.apply(lambda kind: kind._sensitivity, mean, variance)
+    informative = xp.where(is_observed, precision, 0.0).clip(0) if q.steep else sensitivity
     return CellSums(
         gradient=batch.response(xp.where(is_observed, gradient, 0.0), is_wide),
         variance=frequencies @ variance,
@@ -124,7 +129,9 @@ def match_cells(
         observed=sum_observed(1.0),
         dof=sum_observed(dof),
         scores=scores,
-        sensitivity=frequencies @ likelihoods.apply(lambda kind: kind._sensitivity, mean, variance),
+        curvatures=q.steep
+        and curvatures(batch, q.steep, informative[:, likelihoods.is_steep], is_wide),
+        sensitivity=frequencies @ xp.where(likelihoods.is_steep, informative, sensitivity),
     )
 
 
@@ -164,6 +171,7 @@ def update_cell_sites(
     state: State,
     linear: Linear,
     sums: CellSums,
+    steep: Axes | None,
     data: Data,
     damping: Scalar,
     settings: Settings,
@@ -188,20 +196,32 @@ def update_cell_sites(
             parameters, sums.scores, xp.minimum(damping, old.step)
         )
 
-    def pseudo_observations(fit: Array, previous: Array, exact_gradient: Array) -> Array:
-        site_gradient = (previous - fit) * old_precision[:, None]
-        damped = site_gradient + step[:, None] * (exact_gradient - site_gradient)
-        return fit + damped / precision[:, None]
-
     fitted = data.fitted(linear.solution.mean, linear.offsets.mean)
+    of_sites = map_arrays(lambda a, b: (a - b) * old_precision[:, None], old.response, fitted)
+    unmatched = map_arrays(xp.subtract, sums.gradient, of_sites)
+    if steep is not None and sums.curvatures is not None:
+        unmatched = own_steps(unmatched, steep, sums.curvatures, likelihoods)
+        step = xp.where(likelihoods.is_steep, xp.minimum(damping, tuning.STEEP_STEP), step)
+
+    def pseudo_observations(fit: Array, site_gradient: Array, change: Array) -> Array:
+        return fit + (site_gradient + step[:, None] * change) / precision[:, None]
+
     return PseudoData(
-        response=map_arrays(pseudo_observations, fitted, old.response, sums.gradient),
+        response=map_arrays(pseudo_observations, fitted, of_sites, unmatched),
         site_noise=xp.diag(noise / old_noise / precision),
         noise=xp.diag(noise),
         step=step,
         gradient=gradient,
         parameters=parameters,
     )
+
+
+def _rough_shifts(
+    batch: Batch, level: Array, is_wide: bool, likelihoods: TaskLikelihoods
+) -> Response:
+    """A first step from the base rate would throw a large count's fit far beyond it."""
+    shifts = likelihoods.apply(lambda kind: kind._rough_predictor, batch.targets) - level
+    return batch.response(namespace(shifts).nan_to_num(shifts), is_wide)
 
 
 class CellObservations(NamedTuple):
@@ -214,7 +234,7 @@ class CellObservations(NamedTuple):
         return False
 
     def start(self) -> tuple[PseudoData, Array]:
-        """Each task at its base rate."""
+        """Each task at its base rate, or for counts at their logarithms."""
         problem, data, record = self.problem, self.problem.data, self.problem.preprocessing
         likelihoods, noise = problem.hierarchy.likelihoods, problem.initial_noise()
         seen = problem.source.summary.columns.take(len(record.x_mean) + record.fitted)
@@ -225,8 +245,13 @@ class CellObservations(NamedTuple):
         information = likelihoods.apply(lambda kind: kind._information, level, np.diag(noise))
         zeros = map_arrays(np.zeros_like, data.response)
         offsets = np.column_stack([zeros.of_offsets[:, :-1], level])
+        response = zeros._replace(of_offsets=offsets * data.offset_norms)
+        if likelihoods.is_steep.any():
+            response = add(
+                response, self.batches.sum(_rough_shifts, level, likelihoods=likelihoods)
+            )
         pseudo_data = PseudoData(
-            response=zeros._replace(of_offsets=offsets * data.offset_norms),
+            response=response,
             site_noise=np.diag(data.total / (seen.total * information)),
             noise=noise,
             step=np.zeros(problem.n_tasks),
@@ -241,7 +266,13 @@ class CellObservations(NamedTuple):
         batches, compile = self.batches, self.batches.backend.compile
         q = compile(cell_posterior, "is_wide")(linear, state.pseudo_data, batches.is_wide)
         likelihoods = self.problem.hierarchy.likelihoods
+        if len(steep := np.flatnonzero(likelihoods.is_steep)):
+            q = q._replace(
+                steep=leading_axes(linear, q.axes, q.site_noise, self.data.offset_norms, steep)
+            )
         sums = batches.sum(match_cells, q, likelihoods=likelihoods)
         update = compile(update_cell_sites, "settings", "likelihoods")
-        pseudo_data = update(state, linear, sums, self.data, damping, settings, likelihoods)
+        pseudo_data = update(
+            state, linear, sums, q.steep, self.data, damping, settings, likelihoods
+        )
         return pseudo_data, sums.sensitivity / self.problem.data.total

@@ -108,5 +108,7 @@ ONE_TASK_GROWTH, STALLED_GROWTH = 2.0, 1.05
 LOG_SIZE_BOUND = 100.0
 LONGEST_STEP, STEP_GROWTH = 0.8, 1.5
 """Of the Newton steps that move the pseudo-observations."""
+STEEP_STEP = 0.5
+"""The longest of those that are taken under a task's own curvature."""
 SMALLEST_CAVITY_SHARE = 1e-3
 """Of a cell's posterior precision, that is left when its own site is taken out."""

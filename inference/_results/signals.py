@@ -100,6 +100,8 @@ def find_signals(fit: Fit, coverage: float) -> list[Signal]:
     """The surest first, and of those the smallest."""
     if not 0 < coverage < 1:
         raise ValueError(f"coverage must lie between 0 and 1, such as 0.95; got {coverage!r}.")
+    if fit.estimates.pip is not None and not len(fit.preprocessing.fitted):
+        return []
     if fit.correlations is None:
         raise ValueError(
             "Credible sets need the draws of the Gibbs sampler under priors.SpikeAndSlab: fit with "

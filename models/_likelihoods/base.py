@@ -202,6 +202,10 @@ class Likelihood(Declaration):
 
     # For the methods of inference.
 
+    def _rough_predictor(self, y: Array) -> Array:
+        """f for one target alone, for EP to start from if the likelihood is steep; or NaN."""
+        return np.nan * y
+
     def _information(self, mean: Array, noise: Array) -> Array:
         """Roughly what one target says about f, for EP to start from."""
         if self.has_noise:

@@ -1,11 +1,10 @@
 """Targets that are a rising function of a latent Gaussian, z = f + noise."""
 
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from .._arrays import Array, namespace, special
-from .._hyperparameters import Range, with_values
 from .base import Likelihood, bounded_exp
 from .integrals import normal_quantile
 
@@ -14,10 +13,9 @@ if TYPE_CHECKING:
 
 _FAR, _CAVITY_NEWTON_STEPS = 1e6, 5
 _LOG_ROOT_2PI = np.log(2 * np.pi) / 2
-_GAP = Range(start=0.8, low=1e-3, high=30.0, spread=1.0)
 
 
-def _standard_ends(low: Array, high: Array, mean: Array, variance: Array) -> tuple[Array, Array]:
+def standard_ends(low: Array, high: Array, mean: Array, variance: Array) -> tuple[Array, Array]:
     """In deviations from the mean, and finite, so that their gradients are."""
     xp = namespace(low, mean, variance)
 
@@ -31,16 +29,16 @@ def _standard_ends(low: Array, high: Array, mean: Array, variance: Array) -> tup
     )
 
 
-def _log_mass(a: Array, b: Array) -> Array:
+def log_mass(a: Array, b: Array) -> Array:
     """ln(Φ(b) − Φ(a)), from whichever tail is the nearer."""
     xp, log_ndtr, is_upper = namespace(a, b), special(a, b).log_ndtr, a + b > 0
     smaller, larger = log_ndtr(xp.where(is_upper, -b, a)), log_ndtr(xp.where(is_upper, -a, b))
     return larger + xp.log(-xp.expm1(xp.minimum(smaller - larger, -1e-30)))
 
 
-def _truncated(a: Array, b: Array) -> tuple[Array, Array, Array]:
+def truncated(a: Array, b: Array) -> tuple[Array, Array, Array]:
     """The mean, variance and entropy of a standard normal between a and b."""
-    xp, log_mass = namespace(a, b), _log_mass(a, b)
+    xp, log_mass = namespace(a, b), log_mass(a, b)
     at_a, at_b = (xp.exp(end**2 / -2 - _LOG_ROOT_2PI - log_mass) for end in (a, b))
     mean, edges = at_a - at_b, a * at_a - b * at_b
     return mean, xp.clip(1 + edges - mean**2, 0, 1), _LOG_ROOT_2PI + log_mass + (1 + edges) / 2
@@ -70,7 +68,7 @@ class LatentGaussian(Likelihood):
         density = (
             self._log_slope(y) - _LOG_ROOT_2PI - (xp.log(noise) + (exact - f) ** 2 / noise) / 2
         )
-        return xp.where(is_exact, density, _log_mass(*_standard_ends(low, high, f, noise)))
+        return xp.where(is_exact, density, log_mass(*standard_ends(low, high, f, noise)))
 
     def _log_density(
         self, y: Array, mean: Array, variance: Array, noise: Array, near: Array | None = None
@@ -88,7 +86,7 @@ class LatentGaussian(Likelihood):
 
     def _latent_moments(self, y: Array, mean: Array, noise: Array) -> tuple[Array, Array, Array]:
         xp, (low, high) = namespace(y, mean), self._latent_interval(y)
-        shift, spread, entropy = _truncated(*_standard_ends(low, high, mean, noise))
+        shift, spread, entropy = truncated(*standard_ends(low, high, mean, noise))
         return (
             xp.where(is_exact := low == high, low, mean + noise**0.5 * shift),
             xp.where(is_exact, 0.0, noise * spread),
@@ -171,199 +169,3 @@ class LogNormal(Gaussian):
         total = variance + noise
         first = bounded_exp(mean + total / 2)
         return first, bounded_exp(mean + total) ** 2 * -np.expm1(-total)
-
-
-def _limits(name: str, given: Any) -> float | tuple[float, ...] | None:
-    try:
-        values = None if given is None else np.unique(np.asarray(given, float))
-    except (TypeError, ValueError):
-        values = np.zeros(0)
-    if values is not None and not (len(values) and np.isfinite(values).all()):
-        raise ValueError(f"Censored: {name} must be one or more finite numbers; got {given!r}.")
-    return None if values is None else values.item() if len(values) == 1 else tuple(values.tolist())
-
-
-class Censored(LatentGaussian):
-    """A normal quantity that an instrument reports only within its limits.
-
-    Predictions are of what it would report, and weights are of the quantity itself.
-
-    Parameters
-    ----------
-    lower
-        A target at or below this stands for "less than this". If the limit differs between rows,
-        give them all, and write each such row's own limit as its target.
-    upper
-        Likewise for "more than this".
-    log
-        Whether the quantity is log-normal, as concentrations are.
-    """
-
-    lower: Any = None
-    upper: Any = None
-    log: bool = False
-
-    has_noise = True
-    _needs = "values above zero, or at a limit"
-
-    def __post_init__(self) -> None:
-        for name in ("lower", "upper"):
-            object.__setattr__(self, name, _limits(name, getattr(self, name)))
-        lowers, uppers = self._each("lower"), self._each("upper")
-        if not lowers + uppers:
-            raise ValueError("Censored needs a limit: give lower, upper or both.")
-        if lowers and uppers and lowers[-1] >= uppers[0]:
-            raise ValueError("Censored: every lower limit must be below every upper one.")
-        if self.log and min(lowers + uppers) <= 0:
-            raise ValueError("Censored: with log=True, the limits must be above zero.")
-
-    def _each(self, side: str) -> list[float]:
-        return [] if (limits := getattr(self, side)) is None else np.ravel(limits).tolist()
-
-    @property
-    def _ends(self) -> tuple[float, float]:
-        return min(self._each("lower"), default=-np.inf), max(self._each("upper"), default=np.inf)
-
-    def _allows(self, y: np.ndarray) -> np.ndarray:
-        return (y.clip(*self._ends) > 0) | (not self.log)
-
-    def _to_working(self, y: Array) -> Array:
-        y = y.clip(*self._ends)
-        return namespace(y).log(y) if self.log else y
-
-    def _standardized(self, centre: float, scale: float) -> Likelihood:
-        limits = {
-            side: np.array(self._each(side)) for side in ("lower", "upper") if self._each(side)
-        }
-        moved = {
-            side: (self._to_working(values) - centre) / scale for side, values in limits.items()
-        }
-        return Censored(lower=moved.get("lower"), upper=moved.get("upper"))
-
-    def _latent_interval(self, y: Array) -> tuple[Array, Array]:
-        xp, latent, y = namespace(y), self._to_working(y), y.clip(*self._ends)
-
-        def is_at(side: str) -> Array:
-            limits = np.array(self._each(side))
-            return (
-                xp.abs(y[..., None] - limits)
-                <= 16 * xp.finfo(y.dtype).eps * (np.abs(limits) + 1e-30)
-            ).any(-1)
-
-        return xp.where(is_at("lower"), -np.inf, latent), xp.where(is_at("upper"), np.inf, latent)
-
-    def _observe(self, latent: Array) -> Array:
-        return (bounded_exp(latent) if self.log else latent).clip(*self._ends)
-
-    def _log_slope(self, y: Array) -> Array | float:
-        return -self._to_working(y) if self.log else 0.0
-
-    def _predict(self, mean: Array, variance: Array, noise: Array) -> tuple[Array, Array]:
-        total, ends = variance + noise, np.array(self._ends)
-        with np.errstate(divide="ignore"):
-            low, high = np.log(ends.clip(0)) if self.log else ends
-        (a, b), std = _standard_ends(low, high, mean, total), np.sqrt(total)
-        if self.log:
-            first, second = (
-                bounded_exp(k * mean + k**2 * total / 2 + _log_mass(a - k * std, b - k * std))
-                for k in (1, 2)
-            )
-        else:
-            mass, (shift, spread, _) = np.exp(_log_mass(a, b)), _truncated(a, b)
-            first = mass * (mean + std * shift)
-            second = mass * ((mean + std * shift) ** 2 + total * spread)
-        for end, beyond in zip(np.nan_to_num(ends, posinf=0, neginf=0), (a, -b), strict=True):
-            chance = special(beyond).ndtr(beyond)
-            first, second = first + chance * end, second + chance * end**2
-        return np.asarray(first), np.maximum(second - first**2, 0)
-
-
-class Ordinal(LatentGaussian):
-    """Grades in an order. A row's grade is the count of thresholds that f + N(0, 1) exceeds.
-
-    Predictions are in the grades' own numbers or, if they are words, count from 0.
-
-    Parameters
-    ----------
-    levels
-        The grades, lowest first. By default they are the numbers that the target has, or the
-        categories of an ordered categorical.
-    thresholds
-        Rising, and one fewer than the grades. By default they are learnt, and sum to zero.
-    """
-
-    levels: Any = None
-    thresholds: Any = None
-
-    _reads = "grades"
-    _needs = "one of its levels"
-
-    def __post_init__(self) -> None:
-        for name in ("levels", "thresholds"):
-            if (given := getattr(self, name)) is not None:
-                object.__setattr__(self, name, tuple(np.ravel(given).tolist()))
-        if self.levels is not None and not 1 < len(set(self.levels)) == len(self.levels):
-            raise ValueError(f"Ordinal needs two or more different levels; got {self.levels}.")
-        if self.levels is not None and (np.diff(self._values) <= 0).any():
-            raise ValueError(f"Ordinal: levels that are numbers must rise; got {self.levels}.")
-        if self.thresholds is not None:
-            n_levels = len(self.thresholds) + 1 if self.levels is None else len(self.levels)
-            if len(self.thresholds) + 1 != n_levels or not (np.diff(self.thresholds) > 0).all():
-                raise ValueError("Ordinal: thresholds must rise, and be one fewer than the levels.")
-
-    @property
-    def _values(self) -> list[float]:
-        if self.levels is None:
-            raise ValueError("Ordinal needs its levels here: give Ordinal(levels=...).")
-        are_words = any(isinstance(level, str) for level in self.levels)
-        return list(map(float, range(len(self.levels)) if are_words else self.levels))
-
-    def _with_levels(self, levels: tuple[Any, ...]) -> Likelihood:
-        return Ordinal(levels=levels, thresholds=self.thresholds)
-
-    def _ranges(self) -> dict[str, Range]:
-        n_gaps = len(self._values) - 2 if self.thresholds is None else 0
-        return {f"gap_{k + 1}": _GAP for k in range(n_gaps)}
-
-    def _learnt(self) -> list[str]:
-        return ["thresholds"]
-
-    def _at(self, free: Array) -> Self:
-        if self.thresholds is not None:
-            return self
-        xp = namespace(free)
-        edges = xp.cumulative_sum(
-            xp.exp(free[: len(self._values) - 2]), axis=0, include_initial=True
-        )
-        return with_values(self, {"thresholds": edges - edges.mean(0)})
-
-    def _allows(self, y: np.ndarray) -> np.ndarray:
-        return np.isin(y, self._values)
-
-    def _constant_fit(self, average: Array, variance: Array, count: Array) -> tuple[Array, Array]:
-        evenly = np.arange(len(self._values)) * _GAP.start
-        return np.asarray(np.interp(average, self._values, evenly - evenly.mean())), 1 + 0 * average
-
-    def _latent_interval(self, y: Array) -> tuple[Array, Array]:
-        xp, low, high = namespace(y, self.thresholds[0]), -np.inf + 0 * y, np.inf + 0 * y
-        for below, above, edge in zip(
-            self._values, self._values[1:], self.thresholds, strict=False
-        ):
-            low, high = xp.where(y == above, edge, low), xp.where(y == below, edge, high)
-        return low, high
-
-    def _observe(self, latent: Array) -> Array:
-        return namespace(latent).array(self._values)[sum(latent > edge for edge in self.thresholds)]
-
-    def _probabilities(self, mean: Array, variance: Array, noise: Array) -> np.ndarray:
-        """Of each grade, along a new first axis."""
-        below = [
-            special(mean).ndtr((edge - mean) / np.sqrt(variance + noise))
-            for edge in self.thresholds
-        ]
-        return np.diff(below, axis=0, prepend=0, append=1)
-
-    def _predict(self, mean: Array, variance: Array, noise: Array) -> tuple[Array, Array]:
-        probabilities = self._probabilities(mean, variance, noise)
-        first, second = (np.tensordot(np.power(self._values, k), probabilities, 1) for k in (1, 2))
-        return np.asarray(first), np.maximum(second - first**2, 0)

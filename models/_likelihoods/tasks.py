@@ -75,6 +75,13 @@ class TaskLikelihoods:
         return ~(self.is_conjugate | self.is_label)
 
     @functools.cached_property
+    def is_steep(self) -> np.ndarray:
+        """Whether a cell can say any amount of f, as a count can. Noise would bound that."""
+        return ~self.has_noise & ~np.array(
+            [k._defines("_latent_interval") for k in self.of_task], bool
+        )
+
+    @functools.cached_property
     def parameters(self) -> Parameters:
         ranges = [list(kind._ranges().values()) for kind in self.of_task]
         most = max(map(len, ranges), default=0)

@@ -202,7 +202,7 @@ def test_each_update_raises_the_bound_to_a_stationary_point(guide, prior, n_rows
         ),
         "wishart_prior": lambda s: updates.update_wishart_prior(s, settings.wishart),
         "targets": lambda s: s._replace(
-            targets=ascent.targets(s.weights.mean, s.offsets.mean, s.noise)
+            targets=ascent.targets(s.weights.mean, s.offsets.mean, s.noise, s.parameters)
         ),
     }
     swept = ascent.step(state)[1]

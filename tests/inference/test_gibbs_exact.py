@@ -18,6 +18,7 @@ from sbmtl.inference._mcmc.gibbs.latent import truncated_normal
 from sbmtl.inference._mcmc.gibbs.state import ALONE, SHARED, Effects, Noise, TaskCovariance
 from sbmtl.inference._mcmc.gibbs.sweep import Guess, Sampler
 from sbmtl.inference._numerics.backend import JAX
+from sbmtl.likelihoods import Censored, Ordinal
 
 GROUPS = np.array([0, 1, 2, 3, 3])
 
@@ -155,6 +156,8 @@ def summaries(state, Y, X):
         point[kind > 0].sum(),
         np.tanh((weights**2).sum()),
         *state.hyperparameters,
+        *state.parameters[:, 1],
+        *(state.parameters[:, 1] - np.log(0.8)) ** 2,
         *correlations,
         *np.square(correlations),
         *np.log(logs),
@@ -164,8 +167,8 @@ def summaries(state, Y, X):
 
 JOINT_CASES = {
     "one-task effects, correlated noise": {"task_specific": True, "noise": "correlated"},
-    "labels and gaps, correlated": {
-        "likelihood": ["probit", "probit", "gaussian"],
+    "a label, grades, a limit and gaps, correlated": {
+        "likelihood": ["probit", Ordinal(levels=[-1, 0, 1]), Censored(lower=-1)],
         "noise": "correlated",
         "task_specific": True,
     },
@@ -187,10 +190,11 @@ def test_sweeps_keep_the_joint_distribution(case):
     declared = {"prior": priors.SpikeAndSlab(), "rank": 2, "prior_weights": [3, 6, 2, 1]}
     model = sbmtl.Model(**declared | JOINT_CASES[case], groups=GROUPS)
     problem = make_gibbs_problem(model, read_source(model, X, np.where(is_gap, np.nan, Y)), False)
-    X, labels = problem.preprocessing.internal_features(X), ~problem.data.has_noise
+    X, kinds = problem.preprocessing.internal_features(X), problem.hierarchy.likelihoods
+    table = kinds.parameters
     shifts = []
     with JAX.running(0):
-        sampler = Sampler.of(problem, Guess(np.zeros((3, 6)), np.ones(3)))
+        sampler = Sampler.of(problem, Guess(np.zeros((3, 6)), np.ones(3), table.start))
         first = sampler.start(from_guess=False)
         for _ in range(1200):
             point, sigma, effects = prior_effects(rng, sampler, sampler.hierarchy)
@@ -198,15 +202,16 @@ def test_sweeps_keep_the_joint_distribution(case):
             root = np.linalg.cholesky(noise.matrix)
             latent = X[:, effects.columns] @ effects.weights.T + offsets.T
             latent += rng.normal(size=Y.shape) @ root.T
-            Y = np.where(is_gap | labels, np.nan, latent)
+            parameters = rng.normal(table.start, table.spread).clip(table.low, table.high)
+            Y = kinds.apply(lambda kind: kind._observe, latent, parameters=parameters)
+            Y = np.where(is_gap, np.nan, Y)
             response = type(sampler.data.response)(*np.hsplit(latent.T @ X, [5]))
             data = sampler.data._replace(response=response, target_products=latent.T @ latent)
             cells = sampler.cells and sampler.cells._replace(
-                low=np.where(is_gap | (labels & (latent < 0)), -np.inf, np.nan_to_num(Y)),
-                high=np.where(is_gap | (labels & (latent > 0)), np.inf, np.nan_to_num(Y)),
+                rows=sampler.cells.rows._replace(targets=Y)
             )
             given = dataclasses.replace(sampler, data=data, cells=cells)
-            state = type(first.state)(effects, offsets, point, sigma, noise, latent)
+            state = type(first.state)(effects, offsets, point, sigma, noise, latent, parameters)
             draw = first._replace(
                 state=state, masses=sampler.updates.prior.masses(point), noise_root=root
             )

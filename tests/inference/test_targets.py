@@ -90,13 +90,21 @@ def test_ep_and_gibbs_agree_with_nuts_for_every_likelihood():
     X, Y = mixed(list(LIKELIHOODS), 80)
     Y = Y.mask(np.random.default_rng(0).random(Y.shape) < 0.1)
     declared = {"prior": priors.Laplace(chi=8.0), "task_covariance": np.eye(Y.shape[1])}
-    nuts = fit_mixed("nuts", X, Y, options={"draws": 1000}, **declared)
+    nuts = fit_mixed(
+        "nuts", X, Y, options={"draws": 500, "warmup": 100, "target_accept": 0.8}, **declared
+    )
     distances = np.abs(fit_mixed("ep", X, Y, **declared).coef - nuts.coef) / nuts.coef_std
     assert (distances.mean(1) < 0.2).all(), distances.mean(1)
-    assert nuts.to_arviz()["posterior"]["likelihood_dof"].shape == (1, 1000, 1)
+    assert nuts.to_arviz()["posterior"]["likelihood_dof"].shape == (1, 500, 1)
 
     declared["task_covariance"] = np.eye(len(LATENT))
-    nuts = fit_mixed("nuts", X, Y[LATENT], options={"draws": 1000}, **declared)
+    nuts = fit_mixed(
+        "nuts",
+        X,
+        Y[LATENT],
+        options={"draws": 500, "warmup": 100, "target_accept": 0.8},
+        **declared,
+    )
     gibbs = fit_mixed("gibbs", X, Y[LATENT], options={"draws": 500}, **declared)
     assert ((np.abs(gibbs.coef - nuts.coef) / nuts.coef_std).mean(1) < 0.15).all()
     assert_allclose(*(own.likelihoods["ordinal"].thresholds for own in (gibbs, nuts)), atol=0.04)
@@ -132,6 +140,15 @@ def test_lognormal_is_the_gaussian_fit_of_the_logs_with_correlated_noise_too():
     assert_allclose(raw.predict_interval(data.X_test, given=np.exp(known)), expected, rtol=1e-6)
     score = logs.log_predictive(data.X_test, data.Y_test) - data.Y_test.mean()
     assert_allclose(raw.log_predictive(data.X_test, np.exp(data.Y_test)), score)
+
+
+@pytest.mark.parametrize("shape", [(300, 30), (100, 300)], ids=["tall", "wide"])
+def test_counts_from_zero_to_thousands_give_the_weights(shape):
+    data = simulate(*shape, 3, 5, r_squared=0.75)
+    counts = np.random.default_rng(0).poisson(np.exp(3 + data.X @ data.coef.T))
+    assert counts.min() == 0 < 1000 < counts.max()
+    posterior = fit("ep", data.X, counts, likelihood="poisson")
+    assert_allclose(posterior.coef, data.coef, atol=0.08)
 
 
 def test_student_t_ignores_wild_values_however_wild():

@@ -1,9 +1,9 @@
-"""Targets with no latent Gaussian: counts, and heavy tails."""
+"""Counts, whose mean is exp(f)."""
 
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from scipy.special import betainc, gammaincc, stdtr
+from scipy.special import betainc, gammaincc
 
 from .._arrays import Array, namespace, special
 from .._hyperparameters import learnt
@@ -12,58 +12,12 @@ from .base import Likelihood, bounded_exp
 if TYPE_CHECKING:
     from numpyro.distributions import Distribution
 
-_LARGEST_RATE = 1e15
-"""Beyond it, floats no longer hold every count."""
-
-
-class StudentT(Likelihood):
-    """y = f + σ·t, whose heavy tails keep a wild value from moving the fit.
-
-    Parameters
-    ----------
-    dof
-        The degrees of freedom of t; positive. The fewer, the heavier the tails. By default each
-        task learns its own, between 2.1 and 100.
-    """
-
-    dof: Any = learnt(5.0, low=2.1, high=100.0, spread=1.0)
-
-    has_noise = _has_outliers = True
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._require_positive("dof")
-
-    def distribution(self, f: Array, noise_std: Array) -> "Distribution":
-        from numpyro import distributions
-
-        return distributions.StudentT(self.dof, f, noise_std)
-
-    def _allows(self, y: np.ndarray) -> np.ndarray:
-        return np.ones(y.shape, bool)
-
-    def _log_prob(self, y: Array, f: Array, noise: Array) -> Array:
-        xp, gammaln, half = namespace(f, self.dof), special(f, self.dof).gammaln, self.dof / 2
-        constant = gammaln(half + 0.5) - gammaln(half) - xp.log(np.pi * self.dof * noise) / 2
-        return constant - (half + 0.5) * xp.log1p((y - f) ** 2 / (self.dof * noise))
-
-    def _moments(self, f: Array, noise: Array) -> tuple[Array, Array]:
-        return f, noise * np.where(
-            self.dof > 2, self.dof / np.maximum(self.dof - 2, 1e-300), np.inf
-        )
-
-    def _predict(self, mean: Array, variance: Array, noise: Array) -> tuple[Array, Array]:
-        return mean, variance + self._moments(mean, noise)[1]
-
-    def _cdf(self, y: Array, f: Array, noise: Array) -> Array:
-        return stdtr(self.dof, (y - f) / np.sqrt(noise))
-
-    def _simulate(self, rng: np.random.Generator, f: Array, residual: Array, noise: Array) -> Array:
-        return f + np.sqrt(noise) * rng.standard_t(self.dof, f.shape)
+_LOG_RATES = -60.0, 34.0
+"""Above the second, floats no longer hold every count."""
 
 
 def _rate(f: Array) -> Array:
-    return bounded_exp(f).clip(0, _LARGEST_RATE)
+    return namespace(f).exp(f.clip(*_LOG_RATES))
 
 
 class _Counts(Likelihood):
@@ -81,6 +35,9 @@ class _Counts(Likelihood):
     def _constant_fit(self, average: Array, variance: Array, count: Array) -> tuple[Array, Array]:
         return np.log(average + 0.5 / count), np.ones_like(average)
 
+    def _rough_predictor(self, y: Array) -> Array:
+        return namespace(y).log(y + 0.5)
+
     def _moments(self, f: Array, noise: Array) -> tuple[Array, Array]:
         return _rate(f), _rate(f) + self._excess() * _rate(f) ** 2
 
@@ -95,7 +52,7 @@ class Poisson(_Counts):
     def distribution(self, f: Array, noise_std: Array) -> "Distribution":
         from numpyro import distributions
 
-        return distributions.Poisson(bounded_exp(f))
+        return distributions.Poisson(_rate(f))
 
     def _log_prob(self, y: Array, f: Array, noise: Array) -> Array:
         return y * f - bounded_exp(f) - special(y).gammaln(y + 1)
@@ -128,7 +85,7 @@ class NegativeBinomial(_Counts):
     def distribution(self, f: Array, noise_std: Array) -> "Distribution":
         from numpyro import distributions
 
-        return distributions.NegativeBinomial2(bounded_exp(f), 1 / self.dispersion)
+        return distributions.NegativeBinomial2(_rate(f), 1 / self.dispersion)
 
     def _log_prob(self, y: Array, f: Array, noise: Array) -> Array:
         xp, gammaln, size = namespace(f, y), special(f, y).gammaln, 1 / self.dispersion
@@ -142,4 +99,4 @@ class NegativeBinomial(_Counts):
 
     def _simulate(self, rng: np.random.Generator, f: Array, residual: Array, noise: Array) -> Array:
         rates = rng.gamma(1 / self.dispersion, self.dispersion * _rate(f))
-        return rng.poisson(rates.clip(0, _LARGEST_RATE)).astype(float)
+        return rng.poisson(rates.clip(0, np.exp(_LOG_RATES[1]))).astype(float)

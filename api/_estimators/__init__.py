@@ -1,0 +1,1 @@
+"""scikit-learn estimators: thin wrappers over ``fit_ep`` and the other methods."""

@@ -1,0 +1,80 @@
+"""Newton steps for tasks whose rows differ a thousandfold in what they say, as counts do.
+
+A step under the pooled precision would overshoot on the large counts and crawl on the small. So
+each such task's step is taken under its own curvature, along the axes of the linear stage.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from ...models._arrays import Array, namespace
+from ...models._likelihoods.tasks import TaskLikelihoods
+from .._data.batches import Batch
+from .._data.regression import Response
+from .linear import Linear
+
+_MOST_FLOATS = 2e6
+_CAUTION = 0.1
+"""Of the pooled precision, added so that no step is over ten times the pooled one."""
+
+
+class Axes(NamedTuple):
+    """The leading axes, and then the offsets, for the steep tasks."""
+
+    of_response: Array  # a response times this gives its coordinates
+    to_response: Array
+    std: Array  # of the weights along each, (tasks, axes + offsets)
+    prior_share: Array  # of the precision there
+
+
+def leading_axes(
+    linear: Linear, axes: Array, site_noise: Array, offset_norms: Array, tasks: np.ndarray
+) -> Axes:
+    """``axes`` are those of ``CellPosterior``."""
+    covariance, xp = linear.solution.covariance, namespace(axes)
+    kept = slice(-math.isqrt(int(_MOST_FLOATS / len(tasks))), None)  # the spectrum rises
+    spectrum = covariance.spectrum[kept]
+    if covariance.is_low_rank:
+        back = axes[:, kept].T / xp.maximum(spectrum, 1e-12 * spectrum[-1])[:, None]
+    else:
+        back = axes[:, kept].T / covariance.roots[0].ravel() ** 2
+    of_weights = covariance.task_basis[tasks] ** 2 @ covariance.axis_variances()[:, kept]
+    variance = xp.hstack([of_weights, linear.offsets.variance[tasks]])
+    data_share = variance * xp.concatenate([spectrum, offset_norms]) / site_noise[tasks, None]
+    return Axes(axes[:, kept], back, variance**0.5, xp.maximum(1 - data_share, 1e-6))
+
+
+def curvatures(batch: Batch, axes: Axes, precision: Array, is_wide: bool) -> Array:
+    """Σ_n π_np z_n z_nᵀ for each task, with z the row along the axes."""
+    xp, frequencies = namespace(precision), batch.frequencies
+    along = (
+        axes.of_response / frequencies[:, None] ** 0.5
+        if is_wide
+        else batch.features @ axes.of_response
+    )
+    z = xp.hstack([along, batch.offsets])
+    return xp.stack([z.T * (frequencies * own) @ z for own in precision.T])
+
+
+def own_steps(
+    pooled: Response, axes: Axes, curvature: Array, likelihoods: TaskLikelihoods
+) -> Response:
+    """What to add to the sites' gradient, so that each weight moves as under its true curvature.
+
+    In units of the linear stage's deviations its precision is I, so that is (prior + curvature)⁻¹
+    times the gradient that is still unmatched, ``pooled``.
+    """
+    xp, tasks, std = namespace(curvature), np.flatnonzero(likelihoods.is_steep), axes.std
+    gradient = xp.hstack([pooled.of_features[tasks] @ axes.of_response, pooled.of_offsets[tasks]])
+    precision = curvature * std[:, :, None] * std[:, None, :] + axes.prior_share[:, None] * np.eye(
+        std.shape[1]
+    )
+    precision = precision + _CAUTION * np.eye(std.shape[1])
+    change = xp.linalg.solve(precision, (gradient * std)[..., None])[..., 0] / std - gradient
+    change, n_axes = np.eye(len(likelihoods))[:, tasks] @ change, len(axes.to_response)
+    return Response(
+        pooled.of_features + change[:, :n_axes] @ axes.to_response,
+        pooled.of_offsets + change[:, n_axes:],
+    )
