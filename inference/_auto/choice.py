@@ -7,11 +7,13 @@ from typing import Any
 import numpy as np
 
 from ...models._model import Model
-from .._data.problem import Problem
-from .._data.products import correlations_above
+from ...models.priors import family_of
+from .._data.products import correlations_above, standardized_products
 from .._data.source import Source
 from .._helpers.checks import warn_unconverged
+from .._mcmc.gibbs import latent
 from .._posterior import Posterior, fit_of
+from .._results.fit import Fit
 from .._results.selection import second_moments
 from . import entry, sampling
 from .methods import METHODS, model_refusal
@@ -22,40 +24,57 @@ group."""
 MOST_ACTIVE_SHARE, FEW_ACTIVE = 0.75, 15
 """A fit is dense if more features than both of these have a weight beyond its noise."""
 MOST_FEATURES, MOST_WORK = 10_000, 3e7
-"""The second is of one sweep, in multiplications: about 15 ms."""
+"""The second is of one sweep, in multiplications."""
 
 
-def _strongest_correlation(problem: Problem, ep: Posterior) -> float:
-    group = problem.preprocessing.group_of_feature
+def _is_correlated(fit: Fit, source: Source) -> bool:
+    group = fit.preprocessing.group_of_feature
     shrunk = np.flatnonzero(group >= 0)
-    leading = shrunk[np.argsort(-second_moments(fit_of(ep))[shrunk])[:LEADING_FEATURES]]
-    pairs = correlations_above(problem.products(), leading, shrunk, STRONG_CORRELATION).tocoo()
-    return float(np.abs(pairs.data[group[pairs.row] != group[pairs.col]]).max(initial=0))
+    leading = shrunk[np.argsort(-second_moments(fit)[shrunk])[:LEADING_FEATURES]]
+    products = standardized_products(source.summary, source.whole, fit.preprocessing.x_factor)
+    pairs = correlations_above(products, leading, shrunk, STRONG_CORRELATION).tocoo()
+    return bool((group[pairs.row] != group[pairs.col]).any())
 
 
-def _work(problem: Problem, n_active: int) -> float:
+def _work(source: Source, n_features: int, n_active: int) -> float:
     """Each active feature costs a few columns of G, and each latent cell a row of X and a draw."""
-    n_features, n_tasks = len(problem.layout.order), problem.n_tasks
-    work = 3 * (n_active + 30) * n_features * n_tasks + 20 * n_tasks**3
-    if problem.is_complete:
-        return float(work)
-    return float(work + problem.data.total * n_tasks * (n_features / 5 + n_tasks + 200))
+    likelihoods = source.encoding.likelihoods
+    work = 3 * (n_active + 30) * n_features * (n_tasks := len(likelihoods)) + 20 * n_tasks**3
+    if likelihoods.is_conjugate.all() and not source.has_gaps.any():
+        return work
+    return work + source.summary.total * n_tasks * (n_features / 5 + n_tasks + 200)
 
 
-def _objection(model: Model, problem: Problem, ep: Posterior) -> str | None:
-    """Why not to sample."""
-    if not problem.n_tasks or not _strongest_correlation(problem, ep):
-        return "no feature that matters is strongly correlated with another"
-    if reason := sampling.refusal(model, problem):
-        return f"features are strongly correlated, but the Gibbs sampler {reason}"
-    if not problem.hierarchy.has_atom:
-        return "features are strongly correlated, but credible sets need the prior SpikeAndSlab"
-    n_features, n_active = len(problem.layout.order), sampling.clear_features(problem, ep).sum()
+def _objection(model: Model, source: Source, fit: Fit) -> str | None:
+    """Why not to sample features that are strongly correlated, going by EP's fit."""
+    if reason := model_refusal(METHODS["gibbs"], model):
+        return f"the Gibbs sampler {reason}"
+    if family_of(model.prior) != "atom":
+        return "credible sets need the prior SpikeAndSlab"
+    n_features = np.count_nonzero(fit.preprocessing.group_of_feature >= 0)
+    squares = (1 / np.diag(fit.estimates.noise)) @ fit.weights.mean[:, :n_features] ** 2
+    n_active = np.count_nonzero(source.summary.total * squares > 1)
     if n_active > max(MOST_ACTIVE_SHARE * n_features, FEW_ACTIVE):
-        return "features are strongly correlated, but most of them matter, so no few can be named"
-    if n_features > MOST_FEATURES or _work(problem, n_active) > MOST_WORK:
-        return "features are strongly correlated, but the Gibbs sampler would take minutes or more"
+        return "most of them matter, so no few can be named"
+    if n_features > MOST_FEATURES or _work(source, int(n_features), int(n_active)) > MOST_WORK:
+        return "the Gibbs sampler would take minutes or more"
     return None
+
+
+def _sampled(
+    model: Model, source: Source, ep: Posterior, choose_noise: bool, seed: int, progress: bool
+) -> Posterior | str:
+    """The sampler's fit, or why there is none."""
+    if objection := _objection(model, source, fit_of(ep)):
+        return objection
+    problem = sampling.make_gibbs_problem(model, source, choose_noise)
+    if reason := latent.refusal(problem):
+        return f"the Gibbs sampler {reason}"
+    try:
+        sampled = sampling.sample(problem, ep, seed=seed, progress=progress)
+    except MemoryError:
+        return "the Gibbs sampler would need more memory than there is"
+    return sampled if sampled.converged else "the Gibbs sampler's chains disagreed"
 
 
 def _saying(posterior: Posterior, notice: str) -> Posterior:
@@ -73,21 +92,20 @@ def fit_auto(
     **options: Any,
 ) -> Posterior:
     """One of the two fits, with a notice of which and why. The options are EP's."""
+    common: dict[str, Any] = {"choose_noise": choose_noise, "progress": progress}
     if reason := model_refusal(METHODS["ep"], for_ep):
-        sampled = entry.fit_gibbs(
-            for_gibbs, source, choose_noise=choose_noise, seed=seed, progress=progress
-        )
-        return _saying(sampled, f"The Gibbs sampler was chosen: EP {reason}.")
+        only = entry.fit_gibbs(for_gibbs, source, seed=seed, **common)
+        return _saying(only, f"The Gibbs sampler was chosen: EP {reason}.")
     with warnings.catch_warnings():  # it matters only if this fit is kept
         warnings.filterwarnings("ignore", "EP did not converge")
-        ep = entry.fit_ep(for_ep, source, choose_noise=choose_noise, progress=progress, **options)
-    problem = sampling.make_gibbs_problem(for_gibbs, source, choose_noise)
-    if not (objection := _objection(for_gibbs, problem, ep)):
-        sampled = sampling.sample(problem, ep, seed=seed, progress=progress)
-        if sampled.converged:
+        ep = entry.fit_ep(for_ep, source, **common, **options)
+    reason = "no feature that matters is strongly correlated with another"
+    if ep.n_iter and _is_correlated(fit_of(ep), source):
+        sampled = _sampled(for_gibbs, source, ep, seed=seed, **common)
+        if isinstance(sampled, Posterior):
             reason = "features are strongly correlated, and its chains agree"
             return _saying(sampled, f"The Gibbs sampler was chosen: {reason}.")
-        objection = "features are strongly correlated, but the Gibbs sampler's chains disagreed"
+        reason = f"features are strongly correlated, but {sampled}"
     if not ep.converged:
         warn_unconverged(ep.notices[-1])
-    return _saying(ep, f"Expectation propagation was chosen: {objection}.")
+    return _saying(ep, f"Expectation propagation was chosen: {reason}.")

@@ -9,10 +9,9 @@ from ...models.priors import VarianceGamma
 from .._data.problem import Problem, make_problem
 from .._data.source import Source
 from .._ep.run import Runner, make_ep_problem
-from .._mcmc.gibbs import latent, tuning
+from .._mcmc.gibbs import tuning
 from .._numerics.backend import JAX, NUMPY
 from .._posterior import Posterior, fit_of
-from .methods import METHODS, model_refusal
 from .noise import fit_noise
 
 _GUESS_ITERATIONS, _GUESS_TOLERANCE = 6, 1e-2
@@ -25,17 +24,6 @@ def make_gibbs_problem(model: Model, source: Source, choose_noise: bool) -> Prob
         may_correlate = n_gaussian > 1 and source.summary.has_target_products
         model = dataclasses.replace(model, noise="correlated" if may_correlate else "per_task")
     return make_problem(model, source, orthogonal_groups=True)
-
-
-def refusal(model: Model, problem: Problem) -> str | None:
-    return model_refusal(METHODS["gibbs"], model) or latent.refusal(problem)
-
-
-def clear_features(problem: Problem, ep: Posterior) -> np.ndarray:
-    fit = fit_of(ep)
-    weights = fit.weights.mean[:, : len(problem.layout.order)]
-    z_squared = problem.data.total * (1 / np.diag(fit.estimates.noise)) @ weights**2
-    return z_squared > tuning.STARTING_Z_SQUARED
 
 
 def _brief_ep(problem: Problem) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

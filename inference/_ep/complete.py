@@ -15,9 +15,8 @@ from .noise import Residuals, correlation_of, rows_left, shrink_correlation
 from .state import PseudoData, Settings, State
 
 
-def residual_covariance(linear: Linear, data: Data) -> tuple[Array, Scalar]:
+def residual_covariance(products: Array, linear: Linear, data: Data) -> tuple[Array, Scalar]:
     """RᵀR with each rotated task divided by its own degrees of freedom, and the mean of those."""
-    products = residual_products(data, linear.solution.mean, linear.offsets.mean)
     dof = rows_left(linear, data)
     divide = (linear.tasks.backward / dof**0.5) @ linear.tasks.forward
     return divide @ products @ divide.T, dof.mean()
@@ -30,7 +29,8 @@ def update_noise(old: Array, linear: Linear, data: Data, damping: Scalar, kind: 
     """
     xp = namespace(old)
     if kind == "correlated":
-        covariance, dof = residual_covariance(linear, data)
+        products = residual_products(data, linear.solution.mean, linear.offsets.mean)
+        covariance, dof = residual_covariance(products, linear, data)
         shortfall = xp.maximum(NOISE_FLOOR * data.target_variance - xp.diag(covariance), 0)
         new = shrink_correlation(covariance + xp.diag(shortfall), dof)
     else:
@@ -67,9 +67,9 @@ class CompleteObservations(NamedTuple):
     def residuals(self, linear: Linear, noise: np.ndarray) -> Residuals:
         """Without a row, a rotated task's residual there grows by N over the rows left."""
         data, (forward, backward, _) = self.problem.data, linear.tasks
-        covariance, dof = residual_covariance(linear, data)
-        grow = (backward * data.total / rows_left(linear, data)) @ forward
         products = residual_products(data, linear.solution.mean, linear.offsets.mean)
+        covariance, dof = residual_covariance(products, linear, data)
+        grow = (backward * data.total / rows_left(linear, data)) @ forward
         held_out = np.asarray((grow @ products * grow).sum(1))
         return Residuals(
             correlation=np.asarray(correlation_of(covariance)),

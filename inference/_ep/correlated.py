@@ -18,7 +18,7 @@ from .._numerics.backend import map_arrays, to_host
 from .._numerics.gaps import solve_observed
 from .cells import CellObservations, noise_prior_count, secant_step
 from .linear import Linear
-from .noise import Residuals, correlation_of, rows_left, shrink_correlation
+from .noise import Residuals, correlation_of, held_out_variance, shrink_correlation
 from .state import PseudoData, Settings, State
 
 
@@ -66,7 +66,7 @@ class _Rotation(NamedTuple):
 
 def _rotation(linear: Linear, noise: Array, tasks: Array, cells: CellObservations) -> _Rotation:
     forward, backward, _ = to_host(linear.tasks)
-    cavity = cells.problem.data.total / np.asarray(rows_left(linear, cells.data)) - 1
+    cavity = np.asarray(held_out_variance(linear, cells.data))
     rotated_noise = (forward @ noise * forward).sum(1)
     return _Rotation(
         forward[:, tasks], backward[tasks], cavity, rotated_noise / (rotated_noise + cavity)

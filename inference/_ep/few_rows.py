@@ -12,7 +12,7 @@ from .._data.problem import Problem
 from .._data.regression import Offsets
 from . import tuning
 from .iteration import Iterate
-from .noise import rows_left
+from .noise import held_out_variance
 
 
 class Pooled(NamedTuple):
@@ -57,7 +57,7 @@ def pooled(problem: Problem, last: Iterate, kind: str) -> Pooled:
     if not problem.hierarchy.learns_noise:
         return Pooled(Offsets(means, spreads), noise, None)
 
-    cavity = problem.data.total / rows_left(last.linear, problem.data) - 1
+    cavity = held_out_variance(last.linear, problem.data)
     left = variances / (variances + last.linear.tasks.backward[tasks] ** 2 @ cavity)
     dof, factors = np.maximum(observed[tasks] * left, 2), np.ones(len(noise))
     if kind == "shared":

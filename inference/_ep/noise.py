@@ -23,6 +23,11 @@ def rows_left(linear: Linear, data: Data) -> Array:
     return (data.total - used).clip(1e-6)
 
 
+def held_out_variance(linear: Linear, data: Data) -> Array:
+    """Of a typical row's fit in each rotated task, were that row left out."""
+    return data.total / rows_left(linear, data) - 1
+
+
 def correlation_of(covariance: Array) -> Array:
     xp = namespace(covariance)
     std = xp.sqrt(xp.diag(covariance).clip(1e-300))

@@ -29,7 +29,8 @@ def _shown_draws(saved: Saved) -> "xr.DataTree":
         return means_datatree(fit)
     if not isinstance(fit.weights, SampledWeights):
         n_weights = len(fit.preprocessing.x_mean) * len(fit.preprocessing.y_mean)
-        draws = int(np.clip(_SHOWN_FLOATS // n_weights, 4, _SHOWN_DRAWS)) // 4 * 4
+        floats = _SHOWN_FLOATS // (1 if fit.chains is None else 8)  # sparse draws keep a file small
+        draws = int(np.clip(floats // n_weights, 4, _SHOWN_DRAWS)) // 4 * 4
     return to_datatree(fit, saved.model, X=None, Y=None, draws=draws, seed=0)
 
 

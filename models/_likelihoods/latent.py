@@ -38,10 +38,10 @@ def log_mass(a: Array, b: Array) -> Array:
 
 def truncated(a: Array, b: Array) -> tuple[Array, Array, Array]:
     """The mean, variance and entropy of a standard normal between a and b."""
-    xp, log_mass = namespace(a, b), log_mass(a, b)
-    at_a, at_b = (xp.exp(end**2 / -2 - _LOG_ROOT_2PI - log_mass) for end in (a, b))
+    xp, log_total = namespace(a, b), log_mass(a, b)
+    at_a, at_b = (xp.exp(end**2 / -2 - _LOG_ROOT_2PI - log_total) for end in (a, b))
     mean, edges = at_a - at_b, a * at_a - b * at_b
-    return mean, xp.clip(1 + edges - mean**2, 0, 1), _LOG_ROOT_2PI + log_mass + (1 + edges) / 2
+    return mean, xp.clip(1 + edges - mean**2, 0, 1), _LOG_ROOT_2PI + log_total + (1 + edges) / 2
 
 
 class LatentGaussian(Likelihood):

@@ -261,7 +261,6 @@ def test_summaries_that_do_not_belong_together_never_fit_silently():
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:Feature .* robust deviations")
 def test_the_sets_of_n3finemapping_hold_true_variants_from_rows_and_from_z_scores(data_folder):
     data = np.load(data_folder / "n3finemapping.npz")
     features, targets = (pd.DataFrame(data[name].astype(float)) for name in "XY")
