@@ -56,7 +56,7 @@ def sample(
 ) -> Posterior:
     from .._mcmc.gibbs import run  # loads JAX
 
-    run.check(problem, chains, draws)
+    lengths = run.plan(problem, chains, draws)
     if ep is None or problem.hierarchy.likelihoods.parameters.start.size:
         guess = run.Guess(*_brief_ep(problem))
     else:
@@ -66,5 +66,5 @@ def sample(
             np.zeros((0, problem.n_tasks)),
         )
     return run.run(
-        problem, guess, chains=chains, warmup=warmup, draws=draws, seed=seed, progress=progress
+        problem, guess, chains=chains, warmup=warmup, lengths=lengths, seed=seed, progress=progress
     )

@@ -28,6 +28,10 @@ def _capacity() -> int:
     return min(limits)
 
 
+def can_hold(n_floats: float) -> bool:
+    return 8 * n_floats <= _capacity()
+
+
 def require_memory(n_floats: float, job: str, advice: str = "") -> None:
     """Raise MemoryError, with the estimate, if this many float64 values cannot be held."""
     needed, capacity = 8 * n_floats, _capacity()

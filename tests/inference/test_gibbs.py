@@ -14,6 +14,9 @@ from sklearn.exceptions import ConvergenceWarning
 
 import sbmtl
 from sbmtl import priors
+from sbmtl.inference._auto.sampling import make_gibbs_problem
+from sbmtl.inference._data.source import read_source
+from sbmtl.inference._mcmc.gibbs.run import plan
 from sbmtl.inference._results.signals import credible_sets
 from sbmtl.models.priors import BUILT_IN
 
@@ -192,6 +195,14 @@ def test_chains_that_disagree_warn():
     with pytest.warns(ConvergenceWarning, match="R-hat.*between the chains"):
         fit = sbmtl.fit_gibbs(MODEL, spectra, Y.add(5 * X["f30"], axis=0), **BRIEF)
     assert not fit.converged
+
+
+def test_draws_that_memory_cannot_hold_are_refused_or_not_planned(monkeypatch):
+    problem = make_gibbs_problem(MODEL, read_source(MODEL, X, Y), choose_noise=False)
+    monkeypatch.setattr("sbmtl.inference._helpers.memory._capacity", lambda: 250_000)
+    assert plan(problem, chains=4, draws=None) == [150, 220]
+    with pytest.raises(MemoryError, match="Use fit_ep"):
+        plan(problem, chains=4, draws=1000)
 
 
 def test_auto_says_which_method_it_chose_and_why(monkeypatch):

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ..._data.problem import Problem
-from ..._helpers.memory import require_memory
+from ..._helpers.memory import can_hold, require_memory
 from ..._numerics.backend import JAX
 from ..._numerics.loop import progress_bar
 from ..._posterior import Posterior
@@ -17,8 +17,11 @@ from .sweep import Guess, Sampler
 from .trace import Kept, keep, stacked
 
 
-def check(problem: Problem, chains: int, draws: int | None) -> None:
-    """Refuse at once what the sampler cannot do, or cannot hold."""
+def plan(problem: Problem, chains: int, draws: int | None) -> list[int]:
+    """The numbers of draws at which to judge the chains, as far as memory could hold them.
+
+    What the sampler cannot do at all is refused here, at once.
+    """
     if reason := latent.refusal(problem):
         raise ValueError(f"fit_gibbs {reason}. fit_ep can fit these data.")
     n_features, n_tasks = len(problem.layout.order), problem.n_tasks
@@ -26,11 +29,14 @@ def check(problem: Problem, chains: int, draws: int | None) -> None:
     per_draw = n_tasks * (2 * of_noise + 2 * problem.hierarchy.rank)
     if not problem.hierarchy.has_atom:
         per_draw += 4 * n_tasks * n_features
+    lengths = tuning.DRAWS if draws is None else (draws,)
+    floats = [2 * n_features**2 + chains * length * per_draw for length in lengths]
     require_memory(
-        2 * n_features**2 + chains * (draws or tuning.DRAWS[-1]) * per_draw,
+        floats[0],
         f"Sampling {n_features:,} features and {n_tasks:,} tasks",
         "Use fit_ep, or sample one region of the features at a time.",
     )
+    return [n for n, needed in zip(lengths, floats, strict=True) if can_hold(needed)]
 
 
 def run(
@@ -39,12 +45,11 @@ def run(
     *,
     chains: int,
     warmup: int,
-    draws: int | None,
+    lengths: list[int],
     seed: int,
     progress: bool,
 ) -> Posterior:
     """Every other chain starts from the guess, and the rest from nothing."""
-    lengths = tuning.DRAWS if draws is None else (draws,)
     with JAX.running(problem.n_axes):
         sampler = Sampler.of(problem, guess)
     with JAX.running(0), progress_bar("Gibbs" * progress, chains * (warmup + lengths[0])) as bar:

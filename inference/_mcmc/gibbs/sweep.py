@@ -23,6 +23,7 @@ from .state import SHARED, Effects, Noise, State, TaskCovariance
 from .together import draw_weights, exchange
 
 _BARRED = 1e12
+"""Taken from ln of the prior of a one-task effect, to rule it out."""
 
 
 class Guess(NamedTuple):
