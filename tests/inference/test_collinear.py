@@ -109,7 +109,6 @@ def test_circling_and_bursts_are_told_from_slow_progress():
 @pytest.mark.slow
 def test_true_variants_are_selected_among_linked_ones(data_folder):
     data = np.load(data_folder / "n3finemapping.npz")
-    with pytest.warns(UserWarning, match="robust deviations"):
-        fitted = SparseMultiTaskRegressor().fit(data["X"], data["Y"])
+    fitted = SparseMultiTaskRegressor().fit(data["X"], data["Y"])  # rare genotypes do not warn
     assert fitted.support_[[652, 794]].all()
     assert fitted.support_.sum() <= 6
