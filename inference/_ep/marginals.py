@@ -73,8 +73,7 @@ def feature_marginals(
     found = tilted_marginals(tilted, tasks, feature_map, settings)
     first = np.argsort(problem.layout.column_order)[copies.first[shrunk]]
     m, sign = copies.counts[shrunk, None], copies.sign[shrunk, None]
-    mean, second, negative, zero, included = (
-        part[first] for part in found
-    )  # of a weight's m-th part
+    # These are of a weight's m-th part.
+    mean, second, negative, zero, included = (part[first] for part in found)
     negative = np.where(sign > 0, negative, 1 - zero - negative)
     return Marginals(sign * mean, m * second, negative / m, (zero + (m - 1)) / m, included / m)

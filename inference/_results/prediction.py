@@ -113,21 +113,27 @@ def _moments(fit: Fit, mixture: Mixture) -> tuple[np.ndarray, np.ndarray]:
     return np.asarray(means.mean(0)), np.sqrt(means.var(0) + variances.mean(0))
 
 
-def _class_totals(fit: Fit, mixture: Mixture) -> np.ndarray:
+def _class_totals(fit: Fit, means: np.ndarray) -> np.ndarray:
     """What the probabilities of a target's classes sum to, in each of its tasks; 1 in the rest."""
-    totals = np.ones(mixture.mean.shape[1:])
-    if exclusive := fit.preprocessing.encoding.exclusive_tasks:
-        means = _moments(fit, mixture)[0]
-        for tasks in exclusive:
-            totals[:, tasks] = means[:, tasks].sum(1, keepdims=True)
+    totals = np.ones(means.shape)
+    for tasks in fit.preprocessing.encoding.exclusive_tasks:
+        totals[:, tasks] = means[:, tasks].sum(1, keepdims=True)
     return totals
+
+
+def _mixture_totals(fit: Fit, mixture: Mixture) -> np.ndarray:
+    """The same, for a caller that needs the means only if there are classes."""
+    if not fit.preprocessing.encoding.exclusive_tasks:
+        return np.ones(mixture.mean.shape[1:])
+    return _class_totals(fit, _moments(fit, mixture)[0])
 
 
 def predict(fit: Fit, X: Table, given: Table = None) -> tuple[np.ndarray, np.ndarray]:
     """The mean and standard deviation of a new target, N×P. One that is given has no spread."""
 
     def moments(mixture: Mixture) -> tuple[np.ndarray, np.ndarray]:
-        (mean, std), totals = _moments(fit, mixture), _class_totals(fit, mixture)
+        mean, std = _moments(fit, mixture)
+        totals = _class_totals(fit, mean)
         shares = np.where(totals == 1, 0.0, mean / totals)
         return mean / totals, np.where(totals == 1, std, np.sqrt(shares * (1 - shares)))
 
@@ -149,7 +155,7 @@ def predict_interval(
             )
             return np.where(totals == 1, found, np.minimum(found / totals, 1))
 
-        totals = _class_totals(fit, mixture)
+        totals = _mixture_totals(fit, mixture)
         return quantile((1 - level) / 2), quantile((1 + level) / 2)
 
     found, known = _summaries(fit, X, given, ends)
@@ -164,7 +170,8 @@ def level_probabilities(fit: Fit, X: Table) -> dict[int, np.ndarray]:
         t: [] for t, seen in enumerate(encoding.labels) if seen is not None
     }
     for _, mixture in _mixtures(fit, record.encode_new_features(X)):
-        means = _moments(fit, mixture)[0] / _class_totals(fit, mixture)
+        means = _moments(fit, mixture)[0]
+        means = means / _class_totals(fit, means)
         for target, parts in found.items():
             kind, tasks = encoding.kinds[target], encoding.tasks_of_target[target]
             if isinstance(kind, Ordinal):
@@ -194,7 +201,7 @@ def row_log_predictives(fit: Fit, X: Table, Y: Table) -> tuple[np.ndarray, np.nd
     sums = np.empty(len(targets))
     for rows, mixture in _mixtures(fit, features):
         cells = cell_log_densities(fit, targets[rows], mixture)
-        totals = np.where(np.isnan(targets[rows]), 1, _class_totals(fit, mixture))
+        totals = np.where(np.isnan(targets[rows]), 1, _mixture_totals(fit, mixture))
         sums[rows] = (logsumexp(cells, axis=0) - np.log(len(cells) * totals)).sum(1)
     return sums, (~np.isnan(targets)).sum(1)
 

@@ -67,9 +67,8 @@ def intervals(fit: Fit, level: float) -> np.ndarray:
     """
     record, shares = fit.preprocessing, np.array([level / 2, 1 - level / 2])
     if not isinstance(fit.weights, SparseWeights):
-        return record.user_weights(fit.weights.mean)[0] + ndtri(shares)[:, None, None] * coef_std(
-            fit
-        )
+        coef = record.user_weights(fit.weights.mean)[0]
+        return coef + ndtri(shares)[:, None, None] * coef_std(fit)
     functionals, ends = record.weight_functionals(), np.zeros((2, *fit.estimates.lfsr.shape))
     varying = np.flatnonzero((1 - fit.estimates.lfsr).max(0) >= level / 4)
     for features in np.array_split(
