@@ -147,7 +147,7 @@ def iteration_overhead():
             runner = Runner.of(problem, NUMPY, max_iter=10, tol=0.0, progress=False)
             state = runner.run("per_task").last.state
             ours = best_of(functools.partial(runner.run, "per_task"), 2) / 10
-            arrays = problem.data.design.matrix, state.mean, state.task_covariance
+            arrays = problem.data.design.matrix, state.fits.weights, state.task_covariance
             floor = best_of(functools.partial(bare_iteration, *arrays))
         print_row(name, f"{1e3 * ours:.0f}", f"{1e3 * floor:.0f}", f"{ours / floor:.1f}")
 

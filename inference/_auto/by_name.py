@@ -59,7 +59,8 @@ def fit_by_name(
     } | options
     names = ["ep", "gibbs"] if method == "auto" else [method]
     models = [with_data_order(request.model(name), X, Y) for name in names]
-    source = read_source(models[0], X, Y, sample_weight, impute)
+    may_use_gpu = options.get("backend") != "numpy"
+    source = read_source(models[0], X, Y, sample_weight, impute, may_use_gpu)
     if method == "auto":
         return fit_auto(models[0], models[1], source, **options), source
     fit = getattr(entry, f"fit_{method}")

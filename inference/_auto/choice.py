@@ -8,7 +8,7 @@ import numpy as np
 
 from ...models._model import Model
 from ...models.priors import family_of
-from .._data.products import correlations_above, standardized_products
+from .._data.correlations import correlations_above
 from .._data.source import Source
 from .._helpers.checks import warn_unconverged
 from .._mcmc.gibbs import latent
@@ -31,8 +31,7 @@ def _is_correlated(fit: Fit, source: Source) -> bool:
     group = fit.preprocessing.group_of_feature
     shrunk = np.flatnonzero(group >= 0)
     leading = shrunk[np.argsort(-second_moments(fit)[shrunk])[:LEADING_FEATURES]]
-    products = standardized_products(source.summary, source.whole, fit.preprocessing.x_factor)
-    pairs = correlations_above(products, leading, shrunk, STRONG_CORRELATION).tocoo()
+    pairs = correlations_above(source, leading, shrunk, STRONG_CORRELATION).tocoo()
     return bool((group[pairs.row] != group[pairs.col]).any())
 
 

@@ -73,8 +73,8 @@ def fit_ep(
         and that of the log noise variances under 20 × ``tol``. A fit that does not get there warns.
     backend
         ``"numpy"`` starts at once. ``"jax"`` compiles the same steps first, and uses a GPU if JAX
-        has one. ``"auto"`` takes JAX for a million labels or more, and for a large problem when
-        there is a GPU.
+        has one. ``"auto"`` takes JAX for millions of labels, and for a large problem when there is
+        a GPU.
 
     Returns
     -------
@@ -94,7 +94,8 @@ def fit_ep(
     check_choice("backend", backend, BACKENDS)
     model = _checked_model("ep", model, X, Y)
     model = _with_noise_open(model) if choose_noise else model
-    problem = make_ep_problem(model, read_source(model, X, Y, sample_weight, impute))
+    source = read_source(model, X, Y, sample_weight, impute, may_use_gpu=backend != "numpy")
+    problem = make_ep_problem(model, source)
     if not problem.n_tasks:
         return _nothing_to_fit("ep", problem)
     chosen = choose_backend(backend, problem)

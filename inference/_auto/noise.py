@@ -15,23 +15,25 @@ from .._ep import tuning
 from .._ep.noise import Residuals
 from .._ep.run import Result, Runner
 from .._ep.state import State
+from .._numerics.backend import map_arrays
 from .folds import held_out_errors
 from .stuck import is_saturated, mended, rows_used, total_error
 
 
 def _reassigned(result: Result, problem: Problem) -> State:
     """The state with the fits of its most saturated rotated tasks read as noise."""
-    state, linear, design = result.last.state, result.last.linear, problem.data.design
+    state, linear = result.last.state, result.last.linear
     (forward, backward, e), used = linear.tasks, rows_used(result)
     moved = used >= tuning.REASSIGNED_SHARE * used.max()
-    weights = forward[moved] @ linear.solution.mean
-    explained = design.dual(weights) @ design.response(weights).T / problem.data.total
+    fits = map_arrays(forward[moved].__matmul__, linear.fits)
+    explained = fits.dual @ fits.response.of_features.T / problem.data.total
     loadings = backward[:, moved] * problem.hierarchy.likelihoods.is_conjugate[:, None]
     added, pseudo_data = loadings @ explained @ loadings.T, state.pseudo_data
     covariance = (backward * np.where(moved, e.min(), e)) @ backward.T
     location = backward[:, ~moved] @ forward[~moved] @ state.sites.location
+    ratio = np.full_like(state.sites.ratio, np.exp(np.log(state.sites.ratio).mean()))
     return state._replace(
-        sites=state.sites._replace(location=location, ratio=np.ones_like(state.sites.ratio)),
+        sites=state.sites._replace(location=location, ratio=ratio),
         pseudo_data=pseudo_data._replace(
             noise=pseudo_data.noise + added, site_noise=pseudo_data.site_noise + added
         ),

@@ -44,16 +44,15 @@ def _best_axis(shares: np.ndarray, n_rows: float) -> tuple[int, np.ndarray] | No
 def _missed_squares(runner: Runner, residuals: Residuals) -> np.ndarray | None:
     """The squares of weights, (D,), that predict a task's residuals, if there are any."""
     design, n_rows = runner.data.design, float(runner.problem.data.total) - 1
-    roots = (np.ones((design.matrix.shape[1], 1, 1)),)
-    spectrum = design.decompose(roots)
-    values = np.asarray(spectrum.values + 1e-12 * spectrum.values.max() + 1e-300)
-    coordinates = np.asarray(design.coordinates(residuals.response, roots, spectrum))
+    values, axes = map(np.asarray, design.principal_axes())
+    values = values + 1e-12 * values.max() + 1e-300
+    coordinates = residuals.response @ axes
     is_wide = len(values) < design.matrix.shape[1]
     shares = coordinates**2 / (1 if is_wide else values) / residuals.squares[:, None]
     shares = np.where(residuals.squares[:, None] > 0, shares, 0)
     if found := _best_axis(shares, n_rows) or _best_ridge(shares, values, n_rows):
         task, kept = found
-        return np.asarray(kept * coordinates[task] / values @ spectrum.basis) ** 2
+        return np.asarray(design.cross(axes @ (kept * coordinates[task] / values))) ** 2
     return None
 
 
@@ -67,7 +66,7 @@ def mended(runner: Runner, result: Result, residuals: Residuals) -> Result | Non
     """A fit that starts with sites as wide as those weights, if it predicts better."""
     if (squares := _missed_squares(runner, residuals)) is None:
         return None
-    fitted = (np.asarray(result.last.state.mean) ** 2).max(0)
+    fitted = (np.asarray(result.last.state.fits.weights) ** 2).max(0)
     wider = runner.run(result.settings.noise, added=squares + fitted)
     before, after = residuals.held_out, runner.residuals(wider).held_out
     is_clear = np.diag(residuals.dof) * np.log(before / after) > tuning.STUCK_DEVIANCE

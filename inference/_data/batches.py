@@ -1,20 +1,25 @@
 """The pass over rows that VI and EP make in each iteration, unless the problem is complete."""
 
 import functools
+import math
+import operator
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from ...models._arrays import Array, namespace
+from .._numerics import gpu
 from .._numerics.backend import Backend, add, map_arrays, to_host
 from .._numerics.design import RowDesign
 from .preprocessing import Preprocessing
 from .problem import Problem
 from .regression import Response
 from .rows import Chunk, LocalRows, Rows
+from .tables import dense_floats
 
 _COMPILED_MULTIPLE = 64
+_SHORT_ROWS, _SHORT_CELLS = 256, 2**18
 
 
 class Batch(NamedTuple):
@@ -50,13 +55,40 @@ def internal_batch(record: Preprocessing, chunk: Chunk) -> Batch:
     )
 
 
-def _make_batch(record: Preprocessing, backend: Backend, multiple: int, chunk: Chunk) -> Batch:
-    """Pad with rows of frequency zero to a multiple of a size, so that few shapes are compiled."""
+def _make_batches(record: Preprocessing, backend: Backend, chunk: Chunk) -> list[Batch]:
+    """JAX's are padded with rows of frequency zero, so that few shapes are compiled. On a CPU they
+    are also cut short, or each call would wait for fresh memory for its twenty or so n×P arrays.
+    """
     batch = internal_batch(record, chunk)
-    padding = [(0, -len(batch.targets) % multiple), (0, 0)]
+    if not backend.is_compiled:
+        return [batch]
+    n_rows = max(len(batch.targets), 1)
+    n_pieces = (
+        1
+        if gpu.has_gpu()
+        else math.ceil(n_rows / max(_SHORT_ROWS, _SHORT_CELLS // len(record.fitted)))
+    )
+    length = _COMPILED_MULTIPLE * math.ceil(n_rows / n_pieces / _COMPILED_MULTIPLE)
+    padding = [(0, -n_rows % length + n_rows - len(batch.targets)), (0, 0)]
     padded = map_arrays(lambda part: np.pad(part, padding[: part.ndim]), batch)
-    return backend.put(
-        padded._replace(targets=np.pad(batch.targets, padding, constant_values=np.nan))
+    padded = padded._replace(targets=np.pad(batch.targets, padding, constant_values=np.nan))
+    pieces = (slice(start, start + length) for start in range(0, n_rows, length))
+    return [backend.put(map_arrays(operator.itemgetter(rows), padded)) for rows in pieces]
+
+
+def _whole_batch(problem: Problem, whole: Chunk) -> Batch:
+    """When D > N a response has a column per row, so all rows make one batch. Its features are
+    the design itself, unless the rows have frequencies.
+    """
+    record, covariates = problem.preprocessing, problem.layout.covariates
+    features, frequencies = problem.data.design.matrix, whole.frequencies
+    if (frequencies != 1).any():
+        features = features / np.sqrt(frequencies)[:, None]
+    centred = dense_floats(whole.features[:, covariates]) - record.x_mean[covariates]
+    to_internal = record.feature_map[covariates][:, features.shape[1] :]
+    offsets = [centred * record.x_factor[covariates] @ to_internal, np.ones(len(features))]
+    return Batch(
+        features, np.column_stack(offsets), record.internal_targets(whole.targets), frequencies
     )
 
 
@@ -65,7 +97,7 @@ def _run_kernel[T](
     kernel: Callable[..., T],
     arrays: tuple[object, ...],
     static: dict[str, object],
-    batch: Batch,
+    batches: list[Batch],
 ) -> T:
     """A kernel travels to a worker by name, so that each process compiles it once.
 
@@ -73,11 +105,12 @@ def _run_kernel[T](
     streamed batches from piling up in JAX's queue.
     """
     with backend.float64(), np.errstate(invalid="ignore"):  # the NaN of a gap is masked
-        return to_host(backend.compile(kernel, *static)(batch, *arrays, **static))
+        compiled = backend.compile(kernel, *static)
+        return functools.reduce(add, (to_host(compiled(b, *arrays, **static)) for b in batches))
 
 
 class Batches(NamedTuple):
-    rows: Rows[Batch]
+    rows: Rows[list[Batch]]
     backend: Backend
     is_wide: bool
 
@@ -91,11 +124,10 @@ class Batches(NamedTuple):
 
 def open_batches(problem: Problem, backend: Backend) -> Batches:
     rows, whole = problem.source.rows, problem.source.whole
-    assert rows is not None
-    is_wide = isinstance(problem.data.design, RowDesign)
-    if is_wide:  # such a response has a column per row, so the rows are neither split nor padded
+    if isinstance(problem.data.design, RowDesign):
         assert whole is not None
-        rows = LocalRows(lambda: iter([whole]), is_small=True)
-    multiple = _COMPILED_MULTIPLE if backend.is_compiled and not is_wide else 1
-    make = functools.partial(_make_batch, problem.preprocessing, backend, multiple)
-    return Batches(rows.map(make), backend, is_wide)
+        batch = backend.put(_whole_batch(problem, whole))
+        return Batches(LocalRows(lambda: iter([[batch]]), is_small=True), backend, is_wide=True)
+    assert rows is not None
+    make = functools.partial(_make_batches, problem.preprocessing, backend)
+    return Batches(rows.map(make), backend, is_wide=False)

@@ -33,6 +33,7 @@ def open_rows(X: Table, Y: Table, sample_weight: Table, kinds: Kinds, impute: bo
         _check_size(encoding, np.inf)
         return Opened(encoding, rows, whole=None)
     X, Y = as_table(X, "X"), None if Y is None else as_table(Y, "Y")
+    Y = np.asfortranarray(Y) if isinstance(Y, np.ndarray) and Y.ndim == 2 else Y  # read by column
     encoding = Encoding.learn(X, Y, kinds(count_tasks(Y)), impute)
     _check_size(encoding, X.shape[0])
     whole = encode_chunk(encoding, X, Y, sample_weight)

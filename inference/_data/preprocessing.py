@@ -7,6 +7,7 @@ from scipy import sparse
 
 from ...models._layout import Label, in_model_order
 from ...models._likelihoods.tasks import TaskLikelihoods
+from .._numerics.sparse_blocks import times_sparse
 from .encoding import Encoding
 from .feature_model import FeatureModel
 from .tables import Matrix, Table, dense_floats
@@ -70,7 +71,7 @@ class Preprocessing:
         scaled = dense_floats(encoded) - self.x_mean
         scaled[~np.isfinite(scaled)] = 0
         scaled *= self.x_factor
-        return np.hstack([scaled @ self.feature_map, np.ones((len(scaled), 1))])
+        return np.hstack([times_sparse(scaled, self.feature_map), np.ones((len(scaled), 1))])
 
     def model_features(self, encoded: Matrix) -> np.ndarray:
         """The internal features in the model's own column order, without the constant."""

@@ -14,11 +14,13 @@ from ...models.priors import family_of
 from .._helpers.checks import listed
 from .._numerics.design import Design, GramDesign, RowDesign
 from .._numerics.profiles import check_mass, find_roles
+from .._numerics.sparse_blocks import times_sparse
 from .duplicates import Copies, find_copies
 from .feature_map import make_feature_map
 from .preprocessing import Preprocessing
 from .products import Products, standardized_products
 from .regression import Data, Response, noise_variances
+from .rows import row_slices
 from .source import Source, feature_groups
 from .summary import Columns
 
@@ -53,16 +55,6 @@ class Problem:
     def n_axes(self) -> int:
         """min(N, D), the size of the matrix that each iteration factorises."""
         return len(self.data.design.matrix)
-
-    @property
-    def work(self) -> int:
-        """min(N, D)²·D, to which the cost of an iteration is roughly proportional."""
-        return self.n_axes**2 * len(self.layout.order)
-
-    def products(self) -> Products:
-        """Of the standardised features, as the user gave them."""
-        source = self.source
-        return standardized_products(source.summary, source.whole, self.preprocessing.x_factor)
 
     def initial_noise(self) -> np.ndarray:
         """Ψ as it was fixed, or else half of each target's variance."""
@@ -109,23 +101,26 @@ def _target_units(
 def _make_data(
     source: Source, record: Preprocessing, products: Products, covariate_norms: np.ndarray
 ) -> Data:
+    """Rows in ``products`` are overwritten, and become the design."""
     n_features, total = len(record.x_mean), source.summary.total
     n_shrunk = n_features - len(covariate_norms)
     scale, columns = record.y_scale[record.fitted], n_features + record.fitted
     targets = source.summary.columns.take(columns)
     mean = (targets.mean - record.y_mean[record.fitted]) / scale
-    mapped = products.matrix @ record.feature_map
     design: Design
     if source.summary.scatter is None:
         assert source.whole is not None
         internal = record.internal_targets(source.whole.targets)
         response = np.nan_to_num(internal.T) * np.sqrt(source.whole.frequencies)
-        design = RowDesign(np.ascontiguousarray(mapped[:, :n_shrunk]))
+        mapped = products.matrix
+        for rows in row_slices(*mapped.shape):
+            mapped[rows] = times_sparse(mapped[rows], record.feature_map)
+        design = RowDesign(mapped[:, :n_shrunk])
         by_covariate, target_products = response @ mapped[:, n_shrunk:], response @ response.T
     else:
         scatter = source.summary.scatter[columns] / scale[:, None]
-        cross = (scatter[:, :n_features] * record.x_factor) @ record.feature_map
-        gram = record.feature_map.T @ mapped
+        cross = times_sparse(scatter[:, :n_features] * record.x_factor, record.feature_map)
+        gram = times_sparse(times_sparse(products.matrix, record.feature_map).T, record.feature_map)
         design = GramDesign(np.ascontiguousarray(gram[:n_shrunk, :n_shrunk]))
         response, by_covariate = cross[:, :n_shrunk], cross[:, n_shrunk:]
         target_products = scatter[:, columns] / scale + total * np.outer(mean, mean)
@@ -251,8 +246,8 @@ def make_problem(
         y_scale=y_scale,
         feature_model=source.feature_model,
     )
-    data = _make_data(source, record, products, norms)
     squares = products.diagonal()[layout.order]
+    data = _make_data(source, record, products, norms)
     if hierarchy.known_roots is not None:
         squares = squares * np.concatenate([(r**2).sum(2).ravel() for r in hierarchy.known_roots])
     feature_variance = squares.sum() / summary.total

@@ -3,11 +3,9 @@
 from typing import NamedTuple
 
 import numpy as np
-from scipy import sparse
 
-from .rows import Chunk
+from .rows import Chunk, row_slices
 from .summary import Summary
-from .tables import dense_floats
 
 
 class Products(NamedTuple):
@@ -15,7 +13,8 @@ class Products(NamedTuple):
     is_gram: bool
 
     def diagonal(self) -> np.ndarray:
-        return np.diag(self.matrix) if self.is_gram else (self.matrix**2).sum(0)
+        matrix = self.matrix
+        return np.diag(matrix) if self.is_gram else np.einsum("nj,nj->j", matrix, matrix)
 
     def rows(self, columns: np.ndarray) -> np.ndarray:
         """G[columns, :]."""
@@ -29,25 +28,17 @@ class Products(NamedTuple):
         return gathered @ gathered.mT
 
 
-def correlations_above(
-    products: Products, rows: np.ndarray, columns: np.ndarray, least: float
-) -> sparse.csr_array:
-    """D×D: those between two lists of features that are at least this large in size."""
-    norms = np.sqrt(np.where((squares := products.diagonal()) > 0, squares, np.inf))
-    block = products.rows(rows)[:, columns] / np.outer(norms[rows], norms[columns])
-    first, second = np.nonzero(np.abs(block) >= least)
-    entries = block[first, second], (rows[first], columns[second])
-    return sparse.csr_array(entries, shape=(len(norms), len(norms)))
-
-
 def standardized_products(summary: Summary, whole: Chunk | None, factor: np.ndarray) -> Products:
-    """Of the centred features, each times its factor."""
+    """Of the centred features, each times its factor, in a new array."""
     n_features = len(factor)
     if summary.scatter is not None:
         gram = summary.scatter[:n_features, :n_features]
         return Products(gram * factor * factor[:, None], is_gram=True)
     assert whole is not None
-    rows = dense_floats(whole.features) - summary.columns.mean[:n_features]
-    rows *= factor
-    rows *= np.sqrt(whole.frequencies)[:, None]
+    rows = np.empty(whole.features.shape)
+    for part in row_slices(*rows.shape):
+        piece = whole.take(part).dense()
+        np.subtract(piece.features, summary.columns.mean[:n_features], out=rows[part])
+        rows[part] *= factor
+        rows[part] *= np.sqrt(piece.frequencies)[:, None]
     return Products(rows, is_gram=False)

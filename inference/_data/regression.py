@@ -19,6 +19,24 @@ class Response(NamedTuple):
     of_offsets: Array  # Yᵀ[covariates, 1]
 
 
+class Fits(NamedTuple):
+    """The N×P fits f of some weights and offsets. All is linear in those, so fits can be added."""
+
+    weights: Array
+    offsets: Array
+    dual: Array  # see the design
+    response: Response
+
+    def inner(self, response: Response) -> Array:
+        """Σ_n f_np y_np, (P,), for the array y behind the response."""
+        by_features = (self.dual * response.of_features).sum(1)
+        return by_features + (self.offsets * response.of_offsets).sum(1)
+
+    def squares(self) -> Array:
+        """Σ_n f_np², (P,)."""
+        return self.inner(self.response)
+
+
 class Data(NamedTuple):
     design: Design
     offset_norms: Array  # the squared norms of the covariates and of the constant
@@ -28,18 +46,9 @@ class Data(NamedTuple):
     target_variance: Array  # (P,); 1 for a task without a noise parameter
     has_noise: Array  # (P,)
 
-    def fitted(self, weights: Array, offsets: Array) -> Response:
-        """The response of the fits."""
-        return Response(self.design.response(weights), offsets * self.offset_norms)
-
-    def fit_squares(self, weights: Array, offsets: Array) -> Array:
-        """Σ_n f_np², (P,)."""
-        return self.design.fit_squares(weights) + offsets**2 @ self.offset_norms
-
-    def fit_inner(self, weights: Array, offsets: Array, response: Response) -> Array:
-        """Σ_n f_np y_np, (P,), for the array y behind the response."""
-        by_features = (self.design.dual(weights) * response.of_features).sum(1)
-        return by_features + (offsets * response.of_offsets).sum(1)
+    def fits(self, weights: Array, offsets: Array) -> Fits:
+        response = Response(self.design.response(weights), offsets * self.offset_norms)
+        return Fits(weights, offsets, self.design.dual(weights, response.of_features), response)
 
 
 class Offsets(NamedTuple):
@@ -55,23 +64,17 @@ def offset_posterior(data: Data, response: Response, noise: Array) -> Offsets:
     return Offsets(variance * response.of_offsets / noise[:, None], variance)
 
 
-def residual_products(data: Data, weights: Array, offsets: Array) -> Array:
+def residual_products(data: Data, fits: Fits) -> Array:
     """RᵀR, P×P, for the residuals R of complete targets."""
-    fitted, observed = data.fitted(weights, offsets), data.response
-    half = data.design.dual(weights) @ (fitted.of_features / 2 - observed.of_features).T
-    half = half + offsets @ (fitted.of_offsets / 2 - observed.of_offsets).T
+    fitted, observed = fits.response, data.response
+    half = fits.dual @ (fitted.of_features / 2 - observed.of_features).T
+    half = half + fits.offsets @ (fitted.of_offsets / 2 - observed.of_offsets).T
     return data.target_products + half + half.T
 
 
-def residual_squares(
-    data: Data, response: Response, squares: Array, weights: Array, offsets: Array
-) -> Array:
+def residual_squares(response: Response, squares: Array, fits: Fits) -> Array:
     """Σ_n (y_np − f_np)², (P,), from the response of Y and Σ_n y_np²."""
-    return (
-        squares
-        - 2 * data.fit_inner(weights, offsets, response)
-        + data.fit_squares(weights, offsets)
-    )
+    return squares - 2 * fits.inner(response) + fits.squares()
 
 
 def noise_variances(data: Data, errors: Array, counts: Array, noise: str) -> Array:

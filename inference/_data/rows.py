@@ -16,7 +16,7 @@ from .tables import Matrix, Table, dense_floats
 
 _CHUNK_CELLS = 2**21
 _KEPT_CELLS = 2**26
-_FEWEST_ROWS = 256
+_FEWEST_ROWS, _LONG_PIECE = 256, 4096
 
 
 class Chunk(NamedTuple):
@@ -37,14 +37,17 @@ class Chunk(NamedTuple):
         return self._replace(features=dense_floats(self.features))
 
     def split(self) -> Iterator["Chunk"]:
-        for rows in row_slices(len(self.targets), self.width):
+        """Tall pieces are long enough for their D×D products to cost more than adding those up."""
+        n_rows, n_features = self.features.shape
+        fewest = min(2 * n_features, _LONG_PIECE) if n_rows > n_features else 0
+        for rows in row_slices(n_rows, self.width, fewest):
             yield self.take(rows).dense()
 
 
-def row_slices(n_rows: int, width: int) -> list[slice]:
+def row_slices(n_rows: int, width: int, fewest: int = 0) -> list[slice]:
     """Cut the rows evenly into pieces of bounded size; no rows make one empty piece."""
     n_rows = max(n_rows, 1)
-    most = max(_FEWEST_ROWS, _CHUNK_CELLS // max(width, 1))
+    most = max(fewest, _FEWEST_ROWS, _CHUNK_CELLS // max(width, 1))
     size = math.ceil(n_rows / math.ceil(n_rows / most))
     return [slice(start, start + size) for start in range(0, n_rows, size)]
 

@@ -10,6 +10,8 @@ from ...models._layout import Label, resolve_groups
 from ...models._model import Model, likelihoods_of, match_labels
 from ...models.likelihoods import Gaussian
 from .._helpers.checks import listed
+from .._numerics.backend import JAX, NUMPY
+from .._numerics.gpu import repays_gpu
 from .doubtful import warn_of_doubtful_values
 from .encoding import Encoding
 from .feature_model import FeatureModel, impute_rows
@@ -90,7 +92,12 @@ def _gap_notices(encoding: Encoding, summary: Summary) -> list[str]:
 
 
 def read_source(
-    model: Model, X: Table, Y: Table = None, sample_weight: Table = None, impute: bool = False
+    model: Model,
+    X: Table,
+    Y: Table = None,
+    sample_weight: Table = None,
+    impute: bool = False,
+    may_use_gpu: bool = False,
 ) -> Source:
     """Check, encode and summarise the data. A ``Source`` was read already, and passes through."""
     if isinstance(X, Source):
@@ -111,7 +118,8 @@ def read_source(
     n_features = len(encoding.features)
     n_shrunk = n_features - len(feature_groups(model, encoding)[1])
     is_wide = whole is not None and 0 < len(whole.targets) < n_shrunk
-    summary = summarize(rows, with_scatter=not is_wide)
+    on_gpu = may_use_gpu and whole is not None and repays_gpu(*whole.features.shape)
+    summary = summarize(rows, with_scatter=not is_wide, backend=JAX if on_gpu else NUMPY)
     notices = warn_of_doubtful_values(encoding, summary, whole)
     can_impute = impute and summary.n_rows > 0 and np.isfinite(summary.columns.squares).all()
     if can_impute and (of_gaps := _gap_notices(encoding, summary)):

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...models._arrays import namespace
+from .._numerics.backend import NUMPY, Backend, to_host
 from .rows import Chunk, Rows
 
 
@@ -29,6 +31,29 @@ class Columns(NamedTuple):
         return Columns(*(part[columns] for part in self))
 
 
+def _moments(chunk: Chunk, with_scatter: bool) -> tuple[np.ndarray, Columns, np.ndarray | None]:
+    """NumPy makes no pass for gaps or frequencies that the rows do not have."""
+    xp, frequencies = namespace(chunk.targets), chunk.frequencies
+    values, frequencies = xp.hstack([chunk.features, chunk.targets]), xp.array(frequencies)
+    low, high = values.min(0, initial=np.inf), values.max(0, initial=-np.inf)
+    n_missing, count = xp.zeros(len(low), int), xp.full(len(low), frequencies.sum())
+    if xp is np and not np.isnan(low).any():
+        values -= (mean := frequencies @ values / np.where(count > 0, count, 1))
+    else:
+        seen = ~xp.isnan(values)
+        low, high = (
+            values.min(0, initial=np.inf, where=seen),
+            values.max(0, initial=-np.inf, where=seen),
+        )
+        n_missing, count = len(values) - seen.sum(0), frequencies @ seen
+        mean = frequencies @ xp.where(seen, values, 0) / xp.where(count > 0, count, 1)
+        values = xp.where(seen, values - mean, 0)
+    if xp is not np or (frequencies != 1).any():
+        values *= xp.sqrt(frequencies)[:, None]
+    columns = Columns(count, mean, xp.einsum("nj,nj->j", values, values), low, high)
+    return n_missing, columns, values.T @ values if with_scatter else None
+
+
 class Summary(NamedTuple):
     """Moments of the columns of [X Y]. ``scatter`` is left out when D > N."""
 
@@ -41,43 +66,29 @@ class Summary(NamedTuple):
     notices: tuple[str, ...] = ()  # of what it was made from
 
     @classmethod
-    def of(cls, chunk: Chunk, with_scatter: bool) -> "Summary":
-        values, frequencies = np.hstack([chunk.features, chunk.targets]), chunk.frequencies
-        low = np.fmin.reduce(values, axis=0, initial=np.inf)
-        high = np.fmax.reduce(values, axis=0, initial=-np.inf)
-        missing = np.isnan(values)
-        count = frequencies @ ~missing if missing.any() else np.full(len(low), frequencies.sum())
-        values[missing] = 0
-        mean = np.ascontiguousarray(frequencies) @ values / np.where(count > 0, count, 1)
-        values -= mean
-        values[missing] = 0
-        values *= np.sqrt(frequencies)[:, None]
-        columns = Columns(count, mean, np.einsum("nj,nj->j", values, values), low, high)
-        scatter = values.T @ values if with_scatter else None
-        return cls(
-            n_rows=len(values),
-            total=float(frequencies.sum()),
-            n_missing=missing.sum(0),
-            columns=columns,
-            scatter=scatter,
-        )
+    def of(cls, chunk: Chunk, with_scatter: bool, backend: Backend = NUMPY) -> "Summary":
+        """Its arrays stay on the backend."""
+        moments = backend.compile(_moments, "with_scatter")(backend.put(chunk), with_scatter)
+        return cls(len(chunk.targets), float(chunk.frequencies.sum()), *moments)
 
     def merge(self, other: "Summary") -> "Summary":
         """The pairwise update of Chan, Golub and LeVeque, which never forms raw moments."""
-        a, b = self.columns, other.columns
+        xp, a, b = namespace(self.columns.mean), self.columns, other.columns
         count, gap = a.total + b.total, b.mean - a.mean
-        share = b.total / np.where(count > 0, count, 1)
-        between = gap * np.sqrt(a.total * share)
+        share = b.total / xp.where(count > 0, count, 1)
+        between = gap * xp.sqrt(a.total * share)
         columns = Columns(
             count,
             a.mean + share * gap,
             a.squares + b.squares + between**2,
-            np.minimum(a.low, b.low),
-            np.maximum(a.high, b.high),
+            xp.minimum(a.low, b.low),
+            xp.maximum(a.high, b.high),
         )
         scatter = None
         if self.scatter is not None and other.scatter is not None:
-            scatter = self.scatter + other.scatter + np.outer(between, between)
+            scatter = xp.outer(between, between)
+            scatter += self.scatter
+            scatter += other.scatter
         return Summary(
             self.n_rows + other.n_rows,
             self.total + other.total,
@@ -89,5 +100,9 @@ class Summary(NamedTuple):
         )
 
 
-def summarize(rows: Rows[Chunk], with_scatter: bool) -> Summary:
-    return rows.reduce(functools.partial(Summary.of, with_scatter=with_scatter), Summary.merge)
+def summarize(rows: Rows[Chunk], with_scatter: bool, backend: Backend = NUMPY) -> Summary:
+    of_chunk = functools.partial(Summary.of, with_scatter=with_scatter, backend=backend)
+    with backend.float64():
+        found = rows.reduce(of_chunk, Summary.merge)
+    n_missing, columns, scatter = to_host((found.n_missing, found.columns, found.scatter))
+    return found._replace(n_missing=n_missing, columns=columns, scatter=scatter)

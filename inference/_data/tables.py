@@ -111,6 +111,8 @@ def is_missing(column: Table) -> np.ndarray:
 def as_floats(column: Table, place: str) -> np.ndarray:
     if column.dtype.kind in "cmM":
         raise ValueError(f"{place} has type {column.dtype}; convert it to real numbers.")
+    if isinstance(column, np.ndarray) and column.dtype.kind in "biuf":
+        return np.where(np.isnan(column), np.nan, column.astype(float))  # R's NA would signal
     present, values = ~is_missing(column), np.full(column.shape, np.nan)
     try:
         values[present] = np.asarray(column[present]).astype(float)

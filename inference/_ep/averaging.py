@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...models._arrays import Array
 from .._data.problem import Problem
-from .._numerics.backend import add, map_arrays
+from .._data.regression import Fits
+from .._numerics.backend import add, map_arrays, subtract
 from . import tuning
 from .iteration import Iterate, fit_distance
 from .marginals import Marginals, feature_marginals
@@ -21,18 +21,18 @@ from .state import Settings
 
 class _Sums(NamedTuple):
     n_iterates: int
-    means: tuple[Array, Array]  # of W and of the offsets
+    fits: Fits
     marginals: Marginals
 
 
 def _sums_of(problem: Problem, settings: Settings, found: Iterate) -> _Sums:
     marginals = feature_marginals(problem, found.tilted, found.linear.tasks, settings)
-    return _Sums(1, (found.state.mean, found.state.offset_mean), marginals)
+    return _Sums(1, found.linear.fits, marginals)
 
 
 def _size(sums: _Sums) -> float:
     """Σ W², by the linear stage and by the tilted distribution."""
-    return float((sums.means[0] ** 2).sum() + sums.marginals.second.sum())
+    return float((sums.fits.weights**2).sum() + sums.marginals.second.sum())
 
 
 def _mean(sums: _Sums) -> _Sums:
@@ -68,12 +68,14 @@ def average(
             halves[half] = add(halves[half], sums)
     if min(half.n_iterates for half in halves) < length / 4:
         return None
-    shifts = map_arrays(np.subtract, *(_mean(half).means for half in halves))
+    shifts = subtract(*(_mean(half).fits for half in halves))
     distance = fit_distance(shifts, steadiest.noise, steadiest.sensitivity, problem.data)
     if distance > tuning.AVERAGE_TOLERANCE * tol:
         return None
-    (_, (mean, offsets), marginals), linear = _mean(add(*halves)), steadiest.linear
+    (_, fits, marginals), linear = _mean(add(*halves)), steadiest.linear
     linear = linear._replace(
-        solution=linear.solution._replace(mean=mean), offsets=linear.offsets._replace(mean=offsets)
+        solution=linear.solution._replace(mean=fits.weights),
+        offsets=linear.offsets._replace(mean=fits.offsets),
+        fits=fits,
     )
     return steadiest._replace(linear=linear), marginals

@@ -14,7 +14,7 @@ from ...models._likelihoods.tasks import ScoreSums, TaskLikelihoods
 from .._data.batches import Batch, Batches
 from .._data.problem import Problem
 from .._data.regression import Data, Offsets, Response, noise_variances
-from .._numerics.backend import add, map_arrays
+from .._numerics.backend import add, map_arrays, subtract
 from . import tuning
 from .linear import Linear
 from .state import PseudoData, Settings, State
@@ -27,7 +27,8 @@ class CellPosterior(NamedTuple):
     mean: Array
     offsets: Offsets
     axes: Array  # (D, axes): L Bᵀ; or when D > N, X L Bᵀ/√s
-    axis_variances: Array  # (P, axes)
+    axis_variances: Array  # of the rotated tasks, (classes, axes)
+    class_shares: Array  # what each class adds to each task's variance, (classes, P)
     site_noise: Array  # (P,)
     noise: Array  # (P,)
     parameters: Array
@@ -48,7 +49,9 @@ class CellSums(NamedTuple):
     curvatures: Array | None  # of the steep tasks
 
 
-def cell_posterior(linear: Linear, pseudo_data: PseudoData, is_wide: bool) -> CellPosterior:
+def cell_posterior(
+    linear: Linear, pseudo_data: PseudoData, settings: Settings, is_wide: bool
+) -> CellPosterior:
     xp, covariance = namespace(linear.solution.mean), linear.solution.covariance
     if is_wide:
         axes = linear.solution.eigenvectors * xp.sqrt(covariance.spectrum)
@@ -58,7 +61,8 @@ def cell_posterior(linear: Linear, pseudo_data: PseudoData, is_wide: bool) -> Ce
         mean=linear.solution.mean,
         offsets=linear.offsets,
         axes=axes,
-        axis_variances=covariance.task_basis**2 @ covariance.axis_variances(),
+        axis_variances=covariance.axis_variances()[: settings.n_classes],
+        class_shares=settings.class_sums(covariance.task_basis.T**2),
         site_noise=xp.diag(pseudo_data.site_noise),
         noise=xp.diag(pseudo_data.noise),
         parameters=pseudo_data.parameters,
@@ -85,7 +89,9 @@ def cell_sites(
     else:
         squares = (batch.features @ q.axes) ** 2
     mean = batch.predictor(q.mean, q.offsets.mean)
-    variance = squares @ q.axis_variances.T + batch.offsets**2 @ q.offsets.variance.T
+    variance = (
+        squares @ q.axis_variances.T @ q.class_shares + batch.offsets**2 @ q.offsets.variance.T
+    )
     cavity_share = xp.maximum(1 - variance / q.site_noise, tuning.SMALLEST_CAVITY_SHARE)
     cavity_variance = variance / cavity_share
     gradient, precision = likelihoods.apply(
@@ -158,12 +164,11 @@ def secant_step(curvature: Array, last_step: Array) -> Array:
     return xp.where(last_step > 0, xp.minimum(longest, 1 / xp.maximum(curvature, 1)), 1.0)
 
 
-def _step_lengths(state: State, linear: Linear, gradient: Response, data: Data) -> Array:
-    xp, old = namespace(state.mean), state.pseudo_data
-    shifts = linear.solution.mean - state.mean, linear.offsets.mean - state.offset_mean
-    gradient_change = map_arrays(xp.subtract, old.gradient, gradient)
-    secant_curvature = data.fit_inner(*shifts, gradient_change) / xp.diag(old.noise)
-    site_curvature = (data.fit_squares(*shifts) + 1e-300) / xp.diag(old.site_noise)
+def _step_lengths(state: State, linear: Linear, gradient: Response) -> Array:
+    xp, old = namespace(linear.solution.mean), state.pseudo_data
+    shifts = subtract(linear.fits, state.fits)
+    secant_curvature = shifts.inner(subtract(old.gradient, gradient)) / xp.diag(old.noise)
+    site_curvature = (shifts.squares() + 1e-300) / xp.diag(old.site_noise)
     return secant_step(secant_curvature / site_curvature, old.step)
 
 
@@ -181,7 +186,7 @@ def update_cell_sites(
 
     The pseudo-observations are fit + gradient/π, which is a Newton step with the Hessian πG.
     """
-    xp, old = namespace(state.mean), state.pseudo_data
+    xp, old = namespace(linear.solution.mean), state.pseudo_data
     old_precision, old_noise = 1 / xp.diag(old.site_noise), xp.diag(old.noise)
     matching = sums.precision / sums.variance
     matching = xp.where(likelihoods.is_uneven, xp.maximum(matching, old_precision / 10), matching)
@@ -190,15 +195,15 @@ def update_cell_sites(
     if settings.learns_noise:
         noise = _next_noise(old, sums, data, damping, settings.noise)
     gradient = map_arrays(lambda part: part * old_noise[:, None], sums.gradient)
-    step, parameters = _step_lengths(state, linear, gradient, data), old.parameters
+    step, parameters = _step_lengths(state, linear, gradient), old.parameters
     if sums.scores is not None and len(parameters):
         parameters = likelihoods.parameter_step(
             parameters, sums.scores, xp.minimum(damping, old.step)
         )
 
-    fitted = data.fitted(linear.solution.mean, linear.offsets.mean)
+    fitted = linear.fits.response
     of_sites = map_arrays(lambda a, b: (a - b) * old_precision[:, None], old.response, fitted)
-    unmatched = map_arrays(xp.subtract, sums.gradient, of_sites)
+    unmatched = subtract(sums.gradient, of_sites)
     if steep is not None and sums.curvatures is not None:
         unmatched = own_steps(unmatched, steep, sums.curvatures, likelihoods)
         step = xp.where(likelihoods.is_steep, xp.minimum(damping, tuning.STEEP_STEP), step)
@@ -264,7 +269,9 @@ class CellObservations(NamedTuple):
         self, state: State, linear: Linear, damping: float, settings: Settings
     ) -> tuple[PseudoData, Scalar]:
         batches, compile = self.batches, self.batches.backend.compile
-        q = compile(cell_posterior, "is_wide")(linear, state.pseudo_data, batches.is_wide)
+        q = compile(cell_posterior, "settings", "is_wide")(
+            linear, state.pseudo_data, settings, batches.is_wide
+        )
         likelihoods = self.problem.hierarchy.likelihoods
         if len(steep := np.flatnonzero(likelihoods.is_steep)):
             q = q._replace(

@@ -29,13 +29,11 @@ def update_noise(old: Array, linear: Linear, data: Data, damping: Scalar, kind: 
     """
     xp = namespace(old)
     if kind == "correlated":
-        products = residual_products(data, linear.solution.mean, linear.offsets.mean)
-        covariance, dof = residual_covariance(products, linear, data)
+        covariance, dof = residual_covariance(residual_products(data, linear.fits), linear, data)
         shortfall = xp.maximum(NOISE_FLOOR * data.target_variance - xp.diag(covariance), 0)
         new = shrink_correlation(covariance + xp.diag(shortfall), dof)
     else:
-        means, squares = (linear.solution.mean, linear.offsets.mean), xp.diag(data.target_products)
-        errors = residual_squares(data, data.response, squares, *means)
+        errors = residual_squares(data.response, xp.diag(data.target_products), linear.fits)
         dof = linear.tasks.backward**2 @ rows_left(linear, data) / xp.diag(old)
         count = (data.total < tuning.FEW_ROWS) * (tuning.FEW_ROWS_LEFT - dof).clip(0)
         typical = (xp.diag(old) / data.target_variance).mean() * data.target_variance
@@ -67,7 +65,7 @@ class CompleteObservations(NamedTuple):
     def residuals(self, linear: Linear, noise: np.ndarray) -> Residuals:
         """Without a row, a rotated task's residual there grows by N over the rows left."""
         data, (forward, backward, _) = self.problem.data, linear.tasks
-        products = residual_products(data, linear.solution.mean, linear.offsets.mean)
+        products = residual_products(data, linear.fits)
         covariance, dof = residual_covariance(products, linear, data)
         grow = (backward * data.total / rows_left(linear, data)) @ forward
         held_out = np.asarray((grow @ products * grow).sum(1))
@@ -75,9 +73,7 @@ class CompleteObservations(NamedTuple):
             correlation=np.asarray(correlation_of(covariance)),
             dof=np.full(noise.shape, dof),
             held_out=held_out,
-            response=np.asarray(
-                data.response.of_features - data.design.response(linear.solution.mean)
-            ),
+            response=np.asarray(data.response.of_features - linear.fits.response.of_features),
             squares=np.diag(products),
         )
 

@@ -13,8 +13,8 @@ import numpy as np
 from ...models._arrays import Array, Scalar
 from ...models._constants import NOISE_FLOOR
 from .._data.batches import Batch, Batches
-from .._data.regression import Data, Response
-from .._numerics.backend import map_arrays, to_host
+from .._data.regression import Fits, Response
+from .._numerics.backend import map_arrays, subtract, to_host
 from .._numerics.gaps import solve_observed
 from .cells import CellObservations, noise_prior_count, secant_step
 from .linear import Linear
@@ -110,15 +110,13 @@ def update_noise(
     return correlation * np.outer(std, std)
 
 
-def _curvature(
-    data: Data, shifts: tuple[Array, Array], change: Response, site_noise: Array, noise: Array
-) -> float:
+def _curvature(shifts: Fits, change: Response, site_noise: Array, noise: Array) -> float:
     """That met along the last shift of the fits, relative to the sites' own.
 
     A change of Ψ moves the residuals too, so it is held to what rows with no gap would give.
     """
-    weighted = map_arrays(lambda part: np.linalg.solve(site_noise, part), shifts)
-    met, own = (data.fit_inner(*weighted, r).sum() for r in (change, data.fitted(*shifts)))
+    weighted = map_arrays(np.linalg.inv(site_noise).__matmul__, shifts)
+    met, own = (weighted.inner(response).sum() for response in (change, shifts.response))
     most = np.linalg.eigvals(np.linalg.solve(noise, site_noise)).real.max()
     return float(min(met / (own + 1e-300), most))
 
@@ -180,16 +178,16 @@ class CorrelatedObservations(NamedTuple):
         def of_tasks[T](tree: T) -> T:
             return map_arrays(lambda part: np.asarray(part)[tasks], tree)
 
-        means = of_tasks((linear.solution.mean, linear.offsets.mean))
+        fits = of_tasks(linear.fits)
         residuals = map_arrays(site_noise.__matmul__, sums.gradient)
-        shifts = map_arrays(np.subtract, means, of_tasks((state.mean, state.offset_mean)))
-        change = map_arrays(np.subtract, of_tasks(old.gradient), residuals)
-        curvature = _curvature(data, shifts, change, site_noise, old.noise[block])
+        shifts = subtract(fits, of_tasks(state.fits))
+        change = subtract(of_tasks(old.gradient), residuals)
+        curvature = _curvature(shifts, change, site_noise, old.noise[block])
         step = secant_step(np.array([curvature]), old.step[tasks].min(keepdims=True))
         response = map_arrays(
             lambda previous, fit, residual: previous + step * (fit + residual - previous),
             of_tasks(old.response),
-            data.fitted(*means),
+            fits.response,
             residuals,
         )
 

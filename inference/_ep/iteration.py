@@ -7,8 +7,9 @@ import numpy as np
 
 from ...models._arrays import Array, Scalar, namespace
 from .._data.problem import Problem
-from .._data.regression import Data
-from .._numerics.backend import Backend, to_host
+from .._data.regression import Data, Fits
+from .._numerics.backend import Backend, subtract, to_host
+from .._numerics.design import Spectrum
 from . import tuning
 from .linear import Linear, cavities, linear_stage
 from .noise import correlation_of
@@ -27,6 +28,7 @@ class Controls(NamedTuple):
     cap: float  # see ``tuning.SITE_CAP``
     bounds: np.ndarray  # of the hyperparameters
     growth: float = tuning.ONE_TASK_GROWTH
+    slack: float = 0.0  # see ``tuning.SLACK``
 
 
 class Iterate(NamedTuple):
@@ -40,13 +42,11 @@ class Iterate(NamedTuple):
     sensitivity: Scalar  # see ``Observations.update``
 
 
-def fit_distance(
-    shifts: tuple[Array, Array], noise: Array, sensitivity: Scalar, data: Data
-) -> Array:
-    """The root mean square shift of the fits relative to the noise, from those of W and μ."""
+def fit_distance(shifts: Fits, noise: Array, sensitivity: Scalar, data: Data) -> Array:
+    """The root mean square shift of the fits, relative to the noise."""
     xp, variance = namespace(noise), data.target_variance
     unit = xp.clip(2 * xp.diag(noise), tuning.SMALLEST_NOISE_UNIT * variance, variance)
-    return xp.sqrt(xp.mean(sensitivity * data.fit_squares(*shifts) / unit).clip(0) / data.total)
+    return xp.sqrt(xp.mean(sensitivity * shifts.squares() / unit).clip(0) / data.total)
 
 
 def measure_change(
@@ -55,9 +55,9 @@ def measure_change(
     """How far the fits have moved, or the noise: its logarithms, its correlations, and the
     likelihoods' parameters.
     """
-    xp = namespace(state.mean)
+    xp = namespace(linear.solution.mean)
     noise, old_noise = xp.diag(new.noise), xp.diag(state.pseudo_data.noise)
-    shifts = linear.solution.mean - state.mean, linear.offsets.mean - state.offset_mean
+    shifts = subtract(linear.fits, state.fits)
     # In a fit that interpolates, the noise may shrink for ever and change no prediction.
     left_over = 1 - linear.solution.covariance.degrees_of_freedom().mean() / (data.total - 1)
     importance = xp.clip(left_over / tuning.INTERPOLATING_SHARE, 0, 1)
@@ -118,14 +118,14 @@ class Iteration:
         one_task = one_task._replace(probabilities=alone / total)
         return Tilted(cavity, grid.points, settings.by_feature(joint / total), one_task), search
 
-    def step(self, state: State, controls: Controls) -> Iterate:
+    def step(self, state: State, controls: Controls, spectrum: Spectrum | None = None) -> Iterate:
         data, settings = self.data, self.settings
         compile, damping, cap = self.backend.compile, controls.damping, controls.cap
 
-        linear = compile(linear_stage, "settings")(state, data, settings)
+        linear = compile(linear_stage, "settings")(state, data, settings, spectrum)
         tilted, search = self._tilt(state, linear, controls)
         sites, task_covariance = compile(match_moments, "settings")(
-            state, linear, tilted, data, damping, cap, settings
+            state, linear, tilted, data, damping, cap, controls.slack, settings
         )
         pseudo_data, sensitivity = self.observations.update(state, linear, damping, settings)
         change = compile(measure_change)(state, linear, pseudo_data, sensitivity, data)
@@ -134,8 +134,7 @@ class Iteration:
             pseudo_data=pseudo_data,
             task_covariance=task_covariance,
             search=search,
-            mean=linear.solution.mean,
-            offset_mean=linear.offsets.mean,
+            fits=linear.fits,
         )
         return Iterate(
             linear, tilted, state.pseudo_data.noise, following, float(change), sensitivity
@@ -158,8 +157,7 @@ class Iteration:
             pseudo_data=pseudo_data,
             task_covariance=covariance,
             search=self.scale_prior.start(scale.mean()),
-            mean=zeros,
-            offset_mean=offsets,
+            fits=self.data.fits(zeros, offsets),
         )
 
     def start(self, damping: float, added: Scalar = 0.0) -> State:
@@ -173,8 +171,7 @@ class Iteration:
             linear = self.backend.compile(linear_stage, "settings")(state, self.data, settings)
             state = state._replace(
                 pseudo_data=self.observations.update(state, linear, damping, settings)[0],
-                mean=linear.solution.mean,
-                offset_mean=linear.offsets.mean,
+                fits=linear.fits,
             )
         if not settings.learns_covariance:
             return state

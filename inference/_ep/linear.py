@@ -2,8 +2,12 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
 from ...models._arrays import Array, namespace
-from .._data.regression import Data, Offsets, offset_posterior
+from .._data.regression import Data, Fits, Offsets, offset_posterior
+from .._numerics.backend import column_slices
+from .._numerics.design import Design, Spectrum
 from .._numerics.solver import Solution, TaskRotation, rotate_tasks, solve
 from .state import Settings, Sites, State
 
@@ -12,6 +16,7 @@ class Linear(NamedTuple):
     solution: Solution
     tasks: TaskRotation  # with the variances e of Σ, equal within a class
     offsets: Offsets
+    fits: Fits  # of their means
 
 
 class Cavity(NamedTuple):
@@ -21,24 +26,48 @@ class Cavity(NamedTuple):
     linear: Array  # h, P×D
 
 
-def linear_stage(state: State, data: Data, settings: Settings) -> Linear:
+def _decompose(design: Design, sites: Sites, tasks: TaskRotation, rounding: float) -> Spectrum:
+    """In float32 if its rounding, at most ε·tr(LᵀGL), is small beside the least precision ρ."""
+    roots = namespace(sites.scale).sqrt(sites.scale)[:, None, None]
+    if rounding:
+        error = np.finfo(np.float32).epsneg * design.diagonal() @ sites.scale
+        roots = roots.astype(np.float32) if error * tasks.variances.max() < rounding else roots
+    return design.decompose((roots,))
+
+
+def linear_stage(
+    state: State, data: Data, settings: Settings, spectrum: Spectrum | None = None
+) -> Linear:
     """Rotate the tasks by F, and solve (G + diag(a_k)) m_k = (FC)_k + a_k·m₀_k for each.
 
-    The sites have the precisions a and the locations m₀.
+    The sites have the precisions a and the locations m₀. ``spectrum`` is the last stage's, if the
+    sites still have its scale.
     """
     sites, pseudo_data, k = state.sites, state.pseudo_data, settings.class_of_task
     xp, noise = namespace(sites.scale), pseudo_data.site_noise
     root = xp.linalg.cholesky(noise) if settings.noise == "correlated" else xp.sqrt(xp.diag(noise))
     tasks = rotate_tasks(root, state.task_covariance)
     tasks = tasks._replace(variances=settings.class_means(tasks.variances)[k])
+    of_sites = tasks._replace(variances=tasks.variances * sites.ratio[k])
     solution = solve(
         data.design,
         pseudo_data.response.of_features,
         roots=(xp.sqrt(sites.scale)[:, None, None],),
-        tasks=tasks._replace(variances=tasks.variances * sites.ratio[k]),
+        tasks=of_sites,
         location=sites.location,
+        spectrum=spectrum or _decompose(data.design, sites, of_sites, settings.rounding),
     )
-    return Linear(solution, tasks, offset_posterior(data, pseudo_data.response, xp.diag(noise)))
+    offsets = offset_posterior(data, pseudo_data.response, xp.diag(noise))
+    return Linear(solution, tasks, offsets, data.fits(solution.mean, offsets.mean))
+
+
+def _times_squares(left: Array, basis: Array) -> Array:
+    """left·B², in the precision of B. NumPy squares a few columns at a time."""
+    if not isinstance(basis, np.ndarray):
+        return left @ basis**2
+    left = left.astype(basis.dtype)
+    pieces = column_slices(basis, len(basis) // 8 + 1)
+    return np.hstack([left @ basis[:, j] ** 2 for j in pieces], dtype=float)
 
 
 def cavities(linear: Linear, sites: Sites, settings: Settings) -> Cavity:
@@ -49,13 +78,13 @@ def cavities(linear: Linear, sites: Sites, settings: Settings) -> Cavity:
     """
     covariance, k = linear.solution.covariance, settings.class_of_task
     rho = covariance.task_precision[: settings.n_classes, None]
-    axis_variances, squares = 1 / (covariance.spectrum + rho), covariance.basis**2
+    axis_variances, basis = 1 / (covariance.spectrum + rho), covariance.basis
     if covariance.is_low_rank:
-        determined = axis_variances @ squares
-        undetermined = namespace(squares).maximum(1 - determined, 1e-14)
+        determined = _times_squares(axis_variances, basis)
+        undetermined = namespace(basis).maximum(1 - determined, 1e-14)
     else:
-        determined = (covariance.spectrum * axis_variances) @ squares
-        undetermined = (rho * axis_variances) @ squares
+        determined = _times_squares(covariance.spectrum * axis_variances, basis)
+        undetermined = _times_squares(rho * axis_variances, basis)
     total = rho / sites.scale / undetermined  # a + c
     precision = total * determined
     location = linear.tasks.forward @ sites.location

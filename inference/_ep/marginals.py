@@ -40,7 +40,7 @@ def tilted_marginals(
     """
     k, e = settings.class_of_task, tasks.variances[: settings.n_classes]
     c, h = tilted.cavity.precision.T, tilted.cavity.linear.T
-    class_shares = (tasks.backward**2 @ np.eye(settings.n_classes)[k]).T
+    class_shares = settings.class_sums(tasks.backward.T**2)
     first, second, negative, zero = np.zeros((4, *h.shape))
     included = (1 - np.asarray(tilted.probabilities[0])[:, None]).clip(0)
     sums, squared_map = Marginals(first, second, negative, zero, included), within_groups**2

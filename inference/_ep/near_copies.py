@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from .._data.correlations import correlations
 from .._data.problem import Problem
 from .._data.rows import row_slices
 from .._helpers.checks import listed
@@ -18,14 +19,13 @@ def near_copies(problem: Problem, rotated_weights: np.ndarray) -> np.ndarray:
     """
     record, summary = problem.preprocessing, problem.source.summary
     group, pairs = record.group_of_feature, []
-    squares = np.maximum(summary.columns.squares[: len(group)] * record.x_factor**2, 1e-300)
+    squares = summary.columns.squares[: len(group)] * record.x_factor**2
     z_squared = squares * problem.copies.counts**2 * (rotated_weights**2).sum(0)
     if not len(clear := np.flatnonzero((group >= 0) & (z_squared > tuning.CLEAR_Z_SQUARED))):
         return np.zeros((0, 2), int)
-    products = problem.products()
     for rows in row_slices(len(clear), len(group)):
         j = clear[rows]
-        r_squared = products.rows(j) ** 2 / squares[j, None] / squares
+        r_squared = correlations(problem.source, j) ** 2
         is_near = r_squared > tuning.NEAR_CORRELATION**2
         is_near &= z_squared[j, None] * (1 - r_squared) < tuning.NEAR_DEVIANCE
         is_near &= (group >= 0) & (group != group[j, None])

@@ -12,7 +12,7 @@ import numpy as np
 from scipy.optimize import brentq
 from scipy.special import expit, softmax
 
-from ...models._arrays import Array, namespace
+from ...models._arrays import Array, Scalar, namespace
 from .._data.problem import Problem
 from .._numerics.solver import TaskRotation
 from . import tuning
@@ -40,11 +40,16 @@ class Component(NamedTuple):
     variance: Array
 
 
-def _log_likelihoods(cavity: Cavity, variances: Array, settings: Settings) -> Array:
-    """ln L_pi = Σ_j (h²s − ln(1 + vc))/2 with s = v/(1 + vc), relative to zero weights: P×Q."""
-    xp, one_plus_vc = namespace(variances), 1 + variances[:, None] * cavity.precision
-    twice = cavity.linear**2 * variances[:, None] / one_plus_vc - xp.log(one_plus_vc)
-    return settings.group_sums(twice) / 2
+def _likelihoods(cavity: Cavity, variances: Array, settings: Settings) -> tuple[Array, Scalar]:
+    """L_pi = Π_j exp(h²s/2)/√(1 + vc) with s = v/(1 + vc), relative to zero weights: P×Q.
+
+    It comes as an exponent and a factor, which spares single features a logarithm.
+    """
+    xp, kept = namespace(variances), 1 / (1 + variances[:, None] * cavity.precision)
+    explained = cavity.linear**2 * (variances[:, None] / 2) * kept
+    if all(size == 1 for _, size in settings.shapes):
+        return explained, xp.sqrt(kept)
+    return settings.group_sums(explained + xp.log(kept) / 2), 1.0
 
 
 def one_task_evidence(
@@ -59,14 +64,13 @@ def one_task_evidence(
 
     The probabilities are left at zero.
     """
-    xp, k = namespace(cavity.linear), settings.class_of_task
-    by_class = (tasks.forward**2).T @ np.eye(settings.n_classes)[k]
+    xp, by_class = namespace(cavity.linear), settings.class_sums(tasks.forward**2).T
     alone = Cavity(by_class @ cavity.precision, tasks.forward.T @ cavity.linear)
     variances, log_means = xp.outer(slab, xp.diag(noise)), []
     for of_point in variances:
-        logs = log_prior + _log_likelihoods(alone, of_point, settings)
-        largest = logs.max(0)
-        log_means.append(largest + xp.log(xp.exp(logs - largest).mean(0)))
+        exponent, factor = _likelihoods(alone, of_point, settings)
+        largest = (logs := log_prior + exponent).max(0)
+        log_means.append(largest + xp.log((xp.exp(logs - largest) * factor).mean(0)))
     log_evidence = xp.stack(log_means)
     return OneTask(alone, variances, log_prior, log_evidence, xp.zeros_like(log_evidence))
 
@@ -76,8 +80,8 @@ def components(one_task: OneTask, settings: Settings) -> Iterator[Component]:
     xp, (c, h) = namespace(one_task.variances), one_task.cavity
     points = one_task.variances, one_task.log_evidence, one_task.probabilities
     for variances, log_mean, probabilities in zip(*points, strict=True):
-        logs = one_task.log_prior + _log_likelihoods(one_task.cavity, variances, settings)
-        relative = xp.exp(logs - log_mean)
+        exponent, factor = _likelihoods(one_task.cavity, variances, settings)
+        relative = xp.exp(one_task.log_prior + exponent - log_mean) * factor
         s = 1 / (1 / variances[:, None] + c)
         yield Component(settings.by_feature(relative * (probabilities / len(c))), h * s, s)
 

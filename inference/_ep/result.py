@@ -142,7 +142,7 @@ def to_posterior(problem: Problem, result: Result, max_iter: int) -> Posterior:
 
     solution, n_rows = linear.solution, problem.source.summary.n_rows
     weights = GaussianWeights.of(solution.mean, solution.covariance, linear.offsets, n_rows)
-    weights, of_gaps = corrected(problem, result.last, weights)
+    weights, of_gaps = corrected(problem, result.last, result.settings, weights)
     mean = np.hstack([solution.mean, offsets.mean])
     weights = dataclasses.replace(weights, mean=mean, offset_variance=np.asarray(offsets.variance))
     found = result.averaged or feature_marginals(
@@ -167,7 +167,7 @@ def to_posterior(problem: Problem, result: Result, max_iter: int) -> Posterior:
         *_one_task_notices(result),
         *copy_notices(problem, pairs),
         *of_gaps,
-        *overdispersed(problem, result.last),
+        *overdispersed(problem, result.last, result.settings),
     )
     return Posterior(
         method="ep",

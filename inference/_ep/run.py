@@ -14,6 +14,7 @@ from .._data.problem import Problem, make_problem
 from .._data.regression import Data
 from .._data.source import Source
 from .._numerics.backend import NUMPY, Backend, to_host
+from .._numerics.design import Spectrum
 from .._numerics.loop import Status, iterate
 from . import tuning
 from .averaging import average, half_length
@@ -47,10 +48,17 @@ class _Progress(NamedTuple):
     best: Iterate | None = None
     since_best: int = 0
     n_done: int = 0
+    spectrum: Spectrum | None = None  # the latest, if the sites have kept their scale
 
     def after(self, latest: Iterate, may_lower_cap: bool) -> "_Progress":
         """Keep the steadiest iterate, and tread more carefully while there is no new one."""
-        progress = self._replace(state=latest.state, latest=latest, n_done=self.n_done + 1)
+        is_held = np.array_equal(latest.state.sites.scale, self.state.sites.scale)
+        progress = self._replace(
+            state=latest.state,
+            latest=latest,
+            n_done=self.n_done + 1,
+            spectrum=latest.linear.solution.spectrum if is_held else None,
+        )
         is_steadier = self.best is None or latest.change < self.best.change
         if np.isfinite(latest.change) and (is_steadier or self.n_done < tuning.FEWEST_ITERATIONS):
             controls = self.controls._replace(growth=tuning.ONE_TASK_GROWTH)
@@ -131,6 +139,13 @@ class Runner:
         on_host = open_batches(self.problem, NUMPY) if self.backend.is_compiled else cells.batches
         return CorrelatedObservations(cells, on_host)
 
+    @property
+    def is_large(self) -> bool:
+        """Whether the eigendecomposition is costly enough to be spared."""
+        return self.problem.n_axes >= max(
+            tuning.MANY_AXES, tuning.AXES_PER_TASK * self.problem.n_tasks
+        )
+
     def residuals(self, result: Result) -> Residuals:
         return self.correlated.residuals(result.last.linear, np.asarray(result.last.noise))
 
@@ -145,6 +160,7 @@ class Runner:
             learns_covariance=hierarchy.rank > 0 and n_tasks > 1,
             tau=hierarchy.tau,
             shapes=self.problem.layout.shapes,
+            rounding=tuning.ROUNDING * self.tol * (self.is_large and not self.backend.is_compiled),
         )
         return Iteration(
             problem=self.problem,
@@ -166,8 +182,12 @@ class Runner:
         return Status.CIRCLING if _has_stalled(judged) else None
 
     def _step(self, iteration: Iteration, progress: _Progress) -> tuple[_Progress, float]:
+        controls = progress.controls
+        if self.is_large and progress.latest is not None:
+            slack = min(tuning.SLACK * progress.latest.change, tuning.MOST_SLACK)
+            controls = controls._replace(slack=slack)
         try:
-            latest = iteration.step(progress.state, progress.controls)
+            latest = iteration.step(progress.state, controls, progress.spectrum)
         except np.linalg.LinAlgError:  # NumPy's way of giving the NaN that JAX gives
             return progress, np.nan
         if progress.best is not None and progress.n_done >= tuning.FEWEST_ITERATIONS:

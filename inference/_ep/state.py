@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...models._arrays import Array, namespace
-from .._data.regression import Response
+from .._data.regression import Fits, Response
 
 
 class Settings(NamedTuple):
@@ -22,6 +22,7 @@ class Settings(NamedTuple):
     learns_covariance: bool
     tau: float | None
     shapes: tuple[tuple[int, int], ...]  # of the layout
+    rounding: float = 0.0  # the relative error that the eigendecomposition may have
 
     @property
     def class_of_task(self) -> np.ndarray:
@@ -31,10 +32,13 @@ class Settings(NamedTuple):
     def class_sizes(self) -> np.ndarray:
         return np.bincount(self.class_of_task)
 
-    def class_means(self, per_task: Array) -> Array:
+    def class_sums(self, per_task: Array) -> Array:
         last = self.n_classes - 1
-        pooled = per_task[last:].mean(0, keepdims=True)
+        pooled = per_task[last:].sum(0, keepdims=True)
         return namespace(per_task).concatenate([per_task[:last], pooled])
+
+    def class_means(self, per_task: Array) -> Array:
+        return (self.class_sums(per_task).T / self.class_sizes).T
 
     def group_sums(self, by_feature: Array) -> Array:
         """P×D to P×Q."""
@@ -91,5 +95,4 @@ class State(NamedTuple):
     pseudo_data: PseudoData
     task_covariance: Array  # Σ
     search: Search
-    mean: Array  # of W in the last linear stage
-    offset_mean: Array
+    fits: Fits  # of the last linear stage

@@ -6,12 +6,18 @@ prior variance u = v_g e_k, and so is N(hs, s) with s = u/(1 + uc).
 
 from typing import NamedTuple
 
+import numpy as np
+
 from ...models._arrays import Array, namespace
 from .._numerics.backend import column_slices
 from .._numerics.solver import TaskRotation
 from .linear import Cavity
 from .one_task import OneTask
 from .state import Settings
+
+_FACTORS = 12
+"""This many share one logarithm. Their product cannot overflow."""
+_NO_MASS = 1e-16
 
 
 class Tilted(NamedTuple):
@@ -34,12 +40,15 @@ def log_evidence(cavity: Cavity, grid: Array, tasks: TaskRotation, settings: Set
     """ln L_gj = Σ_k (h²s − ln(1 + uc))/2, relative to v = 0: (points, D)."""
     xp, e = namespace(cavity.linear), tasks.variances[: settings.n_classes, None]
     ec, eh_squared = e * cavity.precision, e * settings.class_means(cavity.linear**2)
-    halves = settings.class_sizes / 2
+    halves, last = settings.class_sizes / 2, len(e) - 1
 
     def of_features(j: slice) -> Array:
-        one_plus_uc = 1 + grid[:, None, None] * ec[:, j]  # (points, classes, features)
-        explained = grid[:, None] * (halves @ (eh_squared[:, j] / one_plus_uc))
-        return explained - halves @ xp.log(one_plus_uc)
+        one_plus_uc = 1 + grid[:, None] * ec[:, None, j]  # (classes, points, features)
+        explained = xp.einsum("kj,kgj->gj", halves[:, None] * eh_squared[:, j], 1 / one_plus_uc)
+        logs = halves[last] * xp.log(one_plus_uc[last])
+        for k in range(0, last, _FACTORS):
+            logs = logs + xp.log(one_plus_uc[k : min(k + _FACTORS, last)].prod(0)) / 2
+        return grid[:, None] * explained - logs
 
     return xp.hstack([of_features(j) for j in column_slices(ec, len(grid) * len(e))])
 
@@ -47,6 +56,9 @@ def log_evidence(cavity: Cavity, grid: Array, tasks: TaskRotation, settings: Set
 def tilted_moments(tilted: Tilted, tasks: TaskRotation, settings: Settings) -> Moments:
     (c, h), grid, probabilities = tilted.cavity, tilted.grid[:, None], tilted.probabilities[1:]
     xp, e = namespace(h), tasks.variances[: settings.n_classes]
+    if xp is np:  # the top of the grid seldom holds any mass, but JAX's shapes are fixed
+        n_points = 1 + np.flatnonzero(probabilities.max(1) > _NO_MASS).max(initial=0)
+        grid, probabilities = grid[:n_points], probabilities[:n_points]
     n_leading = settings.n_classes - 1 if settings.learns_covariance else 0
     u, root_e = e[:, None, None] * grid, xp.sqrt(e)[:, None]
 

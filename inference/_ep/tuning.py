@@ -101,6 +101,14 @@ INTERPOLATING_SHARE = 0.2
 SMALLEST_NOISE_UNIT = 1e-3
 """Fits are measured against twice the noise, but at least this share of the target's variance."""
 
+MANY_AXES, AXES_PER_TASK = 256, 8
+"""With at least this many axes, and this many for each task, the next two shortcuts are taken."""
+SLACK, MOST_SLACK = 10.0, 0.15
+"""The sites keep their scale, and so the eigendecomposition, while its logarithm would move by less
+than the first times the last change, and less than the second."""
+ROUNDING = 10.0
+"""The eigendecomposition is in float32 while a bound on its error is under this times ``tol``."""
+
 SEARCH_INERTIA = 0.25
 TRUST_RADIUS, TRUST_GROWTH = 1.0, 1.2
 ONE_TASK_GROWTH, STALLED_GROWTH = 2.0, 1.05

@@ -24,6 +24,7 @@ from .._results.weights import Correction, GaussianWeights
 from . import tuning
 from .cells import CellPosterior, cell_posterior, cell_sites
 from .iteration import Iterate
+from .state import Settings
 
 _MOST_FLOATS = 1e7
 
@@ -57,7 +58,7 @@ def _prior_kept(weights: GaussianWeights, unit_axes: Array) -> np.ndarray:
 
 
 def corrected(
-    problem: Problem, last: Iterate, weights: GaussianWeights
+    problem: Problem, last: Iterate, settings: Settings, weights: GaussianWeights
 ) -> tuple[GaussianWeights, list[str]]:
     """The weights with a correction for each task that needs one, and a notice if it is partial.
 
@@ -81,7 +82,7 @@ def corrected(
     pseudo_data = last.state.pseudo_data._replace(site_noise=site_noise, noise=last.noise)
     excess = batches.sum(
         _excess_precisions,
-        cell_posterior(last.linear, pseudo_data, batches.is_wide),
+        cell_posterior(last.linear, pseudo_data, settings, batches.is_wide),
         covariance.roots[0][:, 0] * unit_axes.T,
         tasks,
         likelihoods=problem.hierarchy.likelihoods,
@@ -114,13 +115,13 @@ def _surprise(
     return np.asarray(batch.frequencies @ cells)
 
 
-def overdispersed(problem: Problem, last: Iterate) -> list[str]:
+def overdispersed(problem: Problem, last: Iterate, settings: Settings) -> list[str]:
     """A notice of the Poisson tasks that vary far more than Poisson counts do."""
     likelihoods, record = problem.hierarchy.likelihoods, problem.preprocessing
     if not (is_poisson := np.array([kind == Poisson() for kind in likelihoods.of_task])).any():
         return []
     batches = open_batches(problem, NUMPY)
-    q = cell_posterior(last.linear, last.state.pseudo_data, batches.is_wide)
+    q = cell_posterior(last.linear, last.state.pseudo_data, settings, batches.is_wide)
     found, expected = batches.sum(_surprise, q, likelihoods=likelihoods)
     is_over = is_poisson & (found > tuning.OVERDISPERSION * expected)
     if not (names := [record.encoding.tasks[p] for p in record.fitted[is_over]]):

@@ -54,6 +54,19 @@ def _product_form(variances: Array, ratio: Array, importance: Array) -> tuple[Ar
     return xp.exp(log_ratio), xp.exp(xp.average(target - log_ratio[:, None], 0, importance))
 
 
+def _held(
+    old: Array, ratio: Array, scale: Array, importance: Array, slack: Scalar
+) -> tuple[Array, Array]:
+    """Keep the old scale while the new one is within ``slack`` of a multiple of it, in the root
+    mean square of its logarithm. The ratio takes up that multiple.
+    """
+    xp = namespace(scale)
+    drift = xp.log(scale / old)
+    common = xp.average(drift, weights=importance)
+    is_near = xp.average((drift - common) ** 2, weights=importance) < slack**2
+    return xp.where(is_near, ratio * xp.exp(common), ratio), xp.where(is_near, old, scale)
+
+
 class Wanted(NamedTuple):
     """What the sites of the rotated weights are to match."""
 
@@ -89,6 +102,7 @@ def update_sites(
     wanted: Wanted,
     damping: Scalar,
     settings: Settings,
+    slack: Scalar = 0.0,
 ) -> Sites:
     """Match the tilted mean and variance, as nearly as the solver allows.
 
@@ -104,6 +118,7 @@ def update_sites(
     leverage = relative * e * c
     importance = settings.class_sizes[:, None] * (leverage / (1 + leverage) ** 2 + 1e-12)
     ratio, scale = _product_form(relative, sites.ratio, importance)
+    ratio, scale = _held(sites.scale, ratio, scale, importance.sum(0), slack)
 
     old_mean = linear.tasks.forward @ linear.solution.mean
     mean = old_mean + damping * (tilted_mean - old_mean)
@@ -118,6 +133,7 @@ def match_moments(
     data: Data,
     damping: Scalar,
     cap: Scalar,
+    slack: Scalar,
     settings: Settings,
 ) -> tuple[Sites, Array]:
     """The next sites and the next Σ."""
@@ -126,5 +142,5 @@ def match_moments(
         new = update_task_covariance(state, linear, tilted.cavity, moments, data, settings)
         covariance = covariance + damping * (new - covariance)
     wanted = wanted_moments(tilted, moments, linear.tasks, cap, settings)
-    sites = update_sites(state.sites, linear, tilted.cavity, wanted, damping, settings)
+    sites = update_sites(state.sites, linear, tilted.cavity, wanted, damping, settings, slack)
     return sites, covariance

@@ -58,7 +58,7 @@ def log_marginal_likelihood(data: Data, given: Given) -> Array:
     def rotate(matrix: Array) -> Array:
         return forward @ matrix @ forward.T
 
-    residuals = rotate(residual_products(data, mean, given.offsets))
+    residuals = rotate(residual_products(data, data.fits(mean, given.offsets)))
     value = (
         -jnp.trace(residuals)
         - rho @ (white_mean**2).sum(1)

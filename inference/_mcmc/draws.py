@@ -22,7 +22,7 @@ def mean_noise(chains: Chains) -> np.ndarray:
 
 def _fit_variance(problem: Problem, weights: np.ndarray) -> np.ndarray:
     shifts = (weights - weights.mean((0, 1))).reshape(-1, weights.shape[-1])
-    squares = problem.data.fit_squares(*np.split(shifts, [len(problem.layout.order)], axis=1))
+    squares = problem.data.fits(*np.hsplit(shifts, [len(problem.layout.order)])).squares()
     return np.asarray(squares.reshape(-1, problem.n_tasks).mean(0) / problem.data.total)
 
 

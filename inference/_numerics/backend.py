@@ -31,6 +31,10 @@ def add[T](first: T, second: T) -> T:
     return map_arrays(lambda a, b: a + b, first, second)
 
 
+def subtract[T](first: T, second: T) -> T:
+    return map_arrays(lambda a, b: a - b, first, second)
+
+
 def to_host[T](tree: T) -> T:
     return map_arrays(np.asarray, tree)
 

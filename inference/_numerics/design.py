@@ -3,17 +3,24 @@ root of their frequency.
 
 Anything with a value per row and task, such as Y, is held as a *response* to match: C = YᵀX (P×D)
 beside G, and Yᵀ (P×N) beside X. Both designs have the same methods.
+
+On NumPy, roots in float32 make ``decompose`` work in float32, and leave its basis so.
 """
 
 import itertools
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import numpy as np
+import scipy.linalg
 
 from ...models._arrays import Array, namespace
 from ...models._blocks import Blocks, times_blocks
+from .backend import one_blas_thread
 
-_STRIP_ROWS = 512
+_STRIP_ROWS, _STRIP_COLUMNS = 512, 4096
+_THREADED_SIZE = 2000
+"""Below this, SciPy's threads lose more in contending with NumPy's than they gain."""
 
 
 class Spectrum(NamedTuple):
@@ -35,17 +42,21 @@ class GramDesign(NamedTuple):
         """C = YᵀX."""
         return response
 
-    def dual(self, weights: Array) -> Array:
-        """The matrix whose product with a transposed response is (X Wᵀ)ᵀ Y."""
+    def dual(self, weights: Array, response: Array) -> Array:
+        """Of W and its response, the one whose product with a transposed response is (X Wᵀ)ᵀ Y."""
         return weights
 
-    def fit_squares(self, weights: Array) -> Array:
-        """The diagonal of W G Wᵀ."""
-        return (weights * self.response(weights)).sum(1)
+    def diagonal(self) -> Array:
+        """Of G."""
+        return self.matrix.diagonal()
+
+    def principal_axes(self) -> tuple[Array, Array]:
+        """The eigenvalues of G, and as columns the axes that a response has its coordinates on."""
+        return _eigh_of_lower(self.matrix)
 
     def decompose(self, roots: Blocks) -> Spectrum:
-        values, vectors = _eigh_of_lower(times_blocks(times_blocks(self.matrix, roots).T, roots))
-        return Spectrum(values, vectors.T, vectors)
+        values, vectors = _eigh_of_lower(_times_roots(_times_roots(self.matrix, roots).T, roots))
+        return Spectrum(values, vectors.T, vectors.astype(float, copy=False))
 
     def coordinates(self, response: Array, roots: Blocks, spectrum: Spectrum) -> Array:
         """The array R with R B = C L."""
@@ -61,17 +72,20 @@ class RowDesign(NamedTuple):
     def cross(self, response: Array) -> Array:
         return response @ self.matrix
 
-    def dual(self, weights: Array) -> Array:
-        return self.response(weights)
+    def dual(self, weights: Array, response: Array) -> Array:
+        return response
 
-    def fit_squares(self, weights: Array) -> Array:
-        return (self.response(weights) ** 2).sum(1)
+    def diagonal(self) -> Array:
+        return namespace(self.matrix).einsum("nj,nj->j", self.matrix, self.matrix)
+
+    def principal_axes(self) -> tuple[Array, Array]:
+        return _eigh_of_lower(_lower_gram(self.matrix))
 
     def decompose(self, roots: Blocks) -> Spectrum:
         """Through the N×N matrix X L Lᵀ Xᵀ, which is Woodbury's identity (section 4.1)."""
-        white = times_blocks(self.matrix, roots)
+        white = _times_roots(self.matrix, roots)
         values, vectors = _eigh_of_lower(_lower_gram(white))
-        return Spectrum(values, vectors.T @ white, vectors)
+        return Spectrum(values, _rotated(white, vectors), vectors.astype(float, copy=False))
 
     def coordinates(self, response: Array, roots: Blocks, spectrum: Spectrum) -> Array:
         return response @ spectrum.vectors
@@ -80,12 +94,34 @@ class RowDesign(NamedTuple):
 type Design = GramDesign | RowDesign
 
 
+def _times_roots(matrix: Array, roots: Blocks) -> Array:
+    """A new array. Roots in float32 are those of single features."""
+    if roots[0].dtype == np.float32:
+        return np.multiply(matrix, roots[0].ravel(), dtype=np.float32)
+    return times_blocks(matrix, roots)
+
+
+def _rotated(white: Array, vectors: Array) -> Array:
+    """vectorsᵀ·white. NumPy overwrites ``white``, which spares a copy of the size of X."""
+    if not isinstance(white, np.ndarray):
+        return vectors.T @ white
+    for start in range(0, white.shape[1], _STRIP_COLUMNS):
+        strip = white[:, start : start + _STRIP_COLUMNS]
+        strip[:] = vectors.T @ strip
+    return white
+
+
 def _eigh_of_lower(matrix: Array) -> tuple[Array, Array]:
     """The eigendecomposition of a positive semidefinite matrix, read from its lower triangle."""
     xp = namespace(matrix)
-    options = {} if xp is np else {"symmetrize_input": False}
-    values, vectors = xp.linalg.eigh(matrix, **options)
-    return xp.maximum(values, 0), vectors
+    if matrix.dtype == np.float32:  # NumPy's own would compute in float64
+        with one_blas_thread() if len(matrix) < _THREADED_SIZE else nullcontext():
+            values, vectors = scipy.linalg.eigh(matrix, driver="evd", check_finite=False)
+    else:
+        values, vectors = xp.linalg.eigh(
+            matrix, **({} if xp is np else {"symmetrize_input": False})
+        )
+    return xp.maximum(values, 0).astype(float), vectors
 
 
 def _lower_gram(rows: Array) -> Array:

@@ -15,7 +15,7 @@ from ...models._blocks import (
     times_blocks,
     transpose,
 )
-from .design import Design
+from .design import Design, Spectrum
 
 
 class TaskRotation(NamedTuple):
@@ -133,12 +133,24 @@ class Solution(NamedTuple):
     rotated_shift: Array  # F (mean − location)
     eigenvectors: Array  # those of ``Spectrum``
 
+    @property
+    def spectrum(self) -> Spectrum:
+        return Spectrum(self.covariance.spectrum, self.covariance.basis, self.eigenvectors)
+
 
 def solve(
-    design: Design, response: Array, roots: Blocks, tasks: TaskRotation, location: Array
+    design: Design,
+    response: Array,
+    roots: Blocks,
+    tasks: TaskRotation,
+    location: Array,
+    spectrum: Spectrum | None = None,
 ) -> Solution:
-    """Condition the prior W ~ MN(location, S, A⁻¹) on a response observed with noise Ψ."""
-    spectrum = design.decompose(roots)
+    """Condition the prior W ~ MN(location, S, A⁻¹) on a response observed with noise Ψ.
+
+    ``spectrum`` is the design's under these roots, if that is at hand.
+    """
+    spectrum = spectrum or design.decompose(roots)
     covariance = Covariance(
         roots=roots,
         basis=spectrum.basis,
@@ -148,5 +160,5 @@ def solve(
     )
     residual = tasks.forward @ (response - design.response(location))
     by_axis = design.coordinates(residual, roots, spectrum) * covariance.axis_variances()
-    shift = times_blocks(by_axis @ spectrum.basis, transpose(roots))
+    shift = times_blocks(by_axis.astype(spectrum.basis.dtype) @ spectrum.basis, transpose(roots))
     return Solution(location + tasks.backward @ shift, covariance, shift, spectrum.vectors)

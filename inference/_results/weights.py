@@ -9,11 +9,12 @@ import numpy as np
 from scipy import sparse
 
 from ...models._arrays import Array
+from ...models._blocks import times_blocks
 from .._data.regression import Offsets
 from .._helpers.memory import require_memory
 from .._numerics.backend import map_arrays
 from .._numerics.solver import Covariance
-from .._numerics.sparse_blocks import block_diagonal
+from .._numerics.sparse_blocks import block_diagonal, times_sparse
 
 type Rows = np.ndarray | sparse.csr_array
 
@@ -57,6 +58,12 @@ class Correction(NamedTuple):
     directions: np.ndarray  # (R, A + covariates + 1)
 
 
+def _along(rows: Rows, axes: Array) -> np.ndarray:
+    """rows·axesᵀ."""
+    axes = np.asarray(axes)
+    return rows @ axes.T if isinstance(rows, np.ndarray) else times_sparse(axes, rows.T).T
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class GaussianWeights:
     """A Gaussian in factored form, from VI or EP."""
@@ -73,7 +80,7 @@ class GaussianWeights:
         cls, mean: Array, covariance: Covariance, offsets: Offsets, n_rows: int
     ) -> "GaussianWeights":
         """Bring a solution to the host, keeping no more axes than there were rows."""
-        covariance = map_arrays(np.asarray, covariance)
+        covariance = map_arrays(lambda part: np.asarray(part, float), covariance)
         if n_rows < len(covariance.spectrum):
             spectrum = covariance.spectrum[-n_rows:]
             basis = covariance.basis[-n_rows:] * np.sqrt(spectrum)[:, None]
@@ -86,12 +93,15 @@ class GaussianWeights:
 
     def _split(self, rows: Rows) -> tuple[Rows, Rows]:
         """The shrunk columns times L, and the rest."""
-        n_shrunk = self.covariance.basis.shape[1]
-        return rows[:, :n_shrunk] @ block_diagonal(self.covariance.roots), rows[:, n_shrunk:]
+        n_shrunk, roots = self.covariance.basis.shape[1], self.covariance.roots
+        shrunk, rest = rows[:, :n_shrunk], rows[:, n_shrunk:]
+        if isinstance(shrunk, np.ndarray):
+            return np.asarray(times_blocks(shrunk, roots)), rest
+        return shrunk @ block_diagonal(roots), rest
 
     def _rotated_variance(self, white: Rows) -> np.ndarray:
         alpha, beta = self.covariance.gains()
-        by_axes = (white @ self.covariance.basis.T) ** 2 @ beta.T
+        by_axes = _along(white, self.covariance.basis) ** 2 @ beta.T
         return np.maximum(by_axes + np.outer((white**2).sum(1), alpha), 0)
 
     def _coordinate_std(self, correction: Correction) -> np.ndarray:
@@ -108,7 +118,7 @@ class GaussianWeights:
         variance += offsets**2 @ self.offset_variance.T
         if (correction := self.correction) is None:
             return variance
-        along = white @ self.covariance.unit_axes(correction.axes).T
+        along = _along(white, self.covariance.unit_axes(correction.axes))
         along = np.hstack([along, offsets @ np.eye(offsets.shape[1])])
         loadings = correction.directions * self._coordinate_std(correction)
         for p in np.unique(correction.tasks):

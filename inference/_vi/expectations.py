@@ -95,7 +95,9 @@ def group_radii(state: State, settings: Settings) -> Array:
 def squared_errors(state: State, data: Data) -> Array:
     """Σ_n ⟨(y_np − w_pᵀx_n − μ_p)²⟩, (P,)."""
     weights, offsets, targets = state.weights, state.offsets, state.targets
-    at_means = residual_squares(data, targets.response, targets.squares, weights.mean, offsets.mean)
+    at_means = residual_squares(
+        targets.response, targets.squares, data.fits(weights.mean, offsets.mean)
+    )
     return at_means + weights.covariance.fit_variance() + offsets.variance @ data.offset_norms
 
 

@@ -13,7 +13,7 @@ from sbmtl import Model, priors
 from sbmtl.inference._auto import backends
 from sbmtl.inference._data.problem import make_problem
 from sbmtl.inference._data.source import read_source
-from sbmtl.inference._numerics import backend
+from sbmtl.inference._numerics import backend, gpu
 from sbmtl.inference._numerics.backend import JAX, NUMPY
 
 X, Y, _ = small_problem()
@@ -75,16 +75,18 @@ def test_compiled_programs_are_dropped_between_fits(monkeypatch):
         ("probit", False, 120, np.inf, JAX),
         ("probit", False, 121, np.inf, NUMPY),
         ("gaussian", False, 1, 1, NUMPY),
-        ("gaussian", True, 1, 216, JAX),
-        ("gaussian", True, 1, 217, NUMPY),
+        ("probit", True, 24, np.inf, JAX),
+        ("probit", True, 25, np.inf, NUMPY),
+        ("gaussian", True, 1, 244, JAX),
+        ("gaussian", True, 1, 245, NUMPY),
     ],
 )
 def test_auto_compiles_for_many_labels_or_a_gpu(
     likelihood, has_gpu, cells, work, expected, monkeypatch
 ):
-    monkeypatch.setattr(backends, "_has_gpu", lambda: has_gpu)
+    monkeypatch.setattr(gpu, "has_gpu", lambda: has_gpu)
     monkeypatch.setattr(backends, "_CELLS_THAT_REPAY_COMPILING", cells)
-    monkeypatch.setattr(backends, "_WORK_THAT_REPAYS_A_GPU", work)
+    monkeypatch.setattr(gpu, "_WORK_THAT_REPAYS_A_GPU", work)
     model = Model(priors.ARD(), likelihood=likelihood)
     problem = make_problem(model, read_source(model, X, Y > 0))
     assert backends.choose_backend("auto", problem) is expected

@@ -134,7 +134,7 @@ def test_an_undamped_site_times_its_cavity_has_the_tilted_moments():
 def test_weights_known_exactly_give_their_scatter_as_the_task_covariance(stepped):
     iteration, state, found = stepped
     settings, (forward, backward, e) = iteration.settings, found.linear.tasks
-    weights = np.random.default_rng(0).normal(size=found.state.mean.shape)
+    weights = np.random.default_rng(0).normal(size=found.state.fits.weights.shape)
     precision, n_features = 1e12, weights.shape[1]
     cavity = Cavity(np.full((3, n_features), precision), precision * forward @ weights)
     tilted = Tilted(cavity, np.array([2.0]), np.outer([0, 1], np.ones(n_features)))

@@ -29,7 +29,7 @@ def _of_fits(sampler: Sampler, trace: Trace) -> float:
 
     def squares(weights: np.ndarray) -> np.ndarray:
         parts = np.hsplit(weights, [len(sampler.updates.features.group)])
-        return np.asarray(sampler.data.fit_squares(*parts))
+        return np.asarray(sampler.data.fits(*parts).squares())
 
     n_chains, n_draws = trace.dense.n_active.shape
     pieces = [(chain, half) for chain in range(n_chains) for half in _halves(n_draws)]

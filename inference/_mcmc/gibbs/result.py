@@ -6,8 +6,8 @@ import numpy as np
 from scipy import sparse
 
 from ....models.priors import site_name
+from ..._data.correlations import correlations_above
 from ..._data.problem import Problem
-from ..._data.products import correlations_above
 from ..._posterior import Posterior
 from ..._results.building import held_groups, inclusion_by_feature
 from ..._results.fit import Chains, Estimates, Fit
@@ -65,7 +65,7 @@ def _correlations(problem: Problem, pip: np.ndarray) -> sparse.csr_array:
     is_shrunk = problem.preprocessing.group_of_feature >= 0
     likeliest = np.argsort(-pip * is_shrunk, kind="stable")[:_MOST_FEATURES]
     features = np.sort(likeliest[(is_shrunk & (pip >= _LEAST_PIP))[likeliest]])
-    return correlations_above(problem.products(), features, features, LEAST_PURITY)
+    return correlations_above(problem.source, features, features, LEAST_PURITY)
 
 
 def to_posterior(problem: Problem, sampler: Sampler, trace: Trace, faults: list[str]) -> Posterior:
@@ -78,7 +78,7 @@ def to_posterior(problem: Problem, sampler: Sampler, trace: Trace, faults: list[
         correlations = _correlations(problem, pip)
     chains = Chains(statistics, dense.noise_root, is_diagonal=hierarchy.noise != "correlated")
     covariance, task_variances = _task_covariance(sampler, trace)
-    of_mean = sampler.data.fit_squares(*np.hsplit(weights.mean, [len(problem.layout.order)]))
+    of_mean = sampler.data.fits(*np.hsplit(weights.mean, [len(problem.layout.order)])).squares()
     estimates = Estimates(
         *_marginals(problem, trace),
         task_covariance=covariance,

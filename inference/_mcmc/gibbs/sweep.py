@@ -165,12 +165,12 @@ class Sampler:
 
         offsets, noise = draw_offsets(rng, data, root), state.noise
         active = _of_columns(data, effects.columns)
-        products = np.asarray(residual_products(active, effects.weights, offsets))
+        fits = active.fits(effects.weights, offsets)
+        products = np.asarray(residual_products(active, fits))
         if (prior := self.noise_prior) is not None:
             noise = (prior.draw_diagonal if is_plain else prior.draw)(rng, noise, products)
             root = np.linalg.cholesky(noise.matrix)
         log_determinant = 2 * np.log(np.sqrt(2 * np.pi) * np.diag(root)).sum()
         deviance = np.trace(np.linalg.solve(noise.matrix, products)) + data.total * log_determinant
         state = State(effects, offsets, hyperparameters, task_covariance, noise, latent, parameters)
-        fit_squares = np.asarray(active.fit_squares(effects.weights, offsets))
-        return Draw(state, masses, root, -deviance / 2, fit_squares)
+        return Draw(state, masses, root, -deviance / 2, np.asarray(fits.squares()))
