@@ -1,13 +1,13 @@
 """Time, memory and error beside MultiTaskLassoCV and adelie, each in a fresh process.
 
-    python benchmarks/speed.py [peers|real|scaling|iteration|nuts ...] [--adelie PYTHON]
+    python benchmarks/speed.py [peers|real|scaling|nuts ...] [--adelie PYTHON] [--release PYTHON]
 
-adelie needs NumPy 1, so give the interpreter of an environment that has it. The fresh time runs
-from before the method's imports to the end of its fit.
+adelie needs NumPy 1, so give the interpreter of an environment that has it. --release is that of
+an environment with an earlier sbmtl, to time on the real data too. The fresh time runs from before
+the method's imports to the end of its fit.
 """
 
 import argparse
-import functools
 import json
 import sys
 import tempfile
@@ -34,20 +34,16 @@ REAL = {
     "yeast": "classifier",
     "corel5k": "classifier",
     "delicious": "classifier",
-    "mice_hs": "auto",
+    "mice_hs": "regressor",
 }
 
 
 def fit_sbmtl(method, X, Y):
     import sbmtl
 
-    is_classifier = method == "classifier"
-    make = (
-        sbmtl.SparseMultiTaskClassifier()
-        if is_classifier
-        else sbmtl.SparseMultiTaskRegressor(noise=method)
-    )
-    fitted = make.fit(X, Y)
+    is_classifier = method.endswith("classifier")
+    make = sbmtl.SparseMultiTaskClassifier if is_classifier else sbmtl.SparseMultiTaskRegressor
+    fitted = make().fit(X, Y)
     return fitted.posterior_.predict, f"{fitted.n_iter_}{'' if fitted.converged_ else '†'}"
 
 
@@ -112,44 +108,16 @@ def run(name, data, methods, arguments, warm=False):
         np.savez(file := Path(folder, "data.npz"), **data)
         for method in methods:
             is_peer = method in PEERS
-            python = arguments.adelie if method == "adelie" else sys.executable
+            python = getattr(arguments, method.split()[0], sys.executable)
             limit = dict(zip(PEERS, arguments.limits, strict=True)).get(method, 900)
             cells = measure(
                 __file__, ["--child", method, file, int(warm and not is_peer)], limit, python
             )
-            print_row(name, method, *(cells or [f"over {limit}", "", "", "", ""]))
+            print_row(name, method, *(cells or [f"over {limit} s", "", "", "", ""]))
 
 
 def best_of(function, repeats=5):
     return min(timeit.repeat(function, number=1, repeat=repeats))
-
-
-def bare_iteration(design, weights, tasks):
-    is_wide, rotation = design.shape[0] < design.shape[1], np.linalg.eigh(tasks)[1]
-    axes = np.linalg.eigh(design @ design.T if is_wide else design)[1]
-    basis = axes.T @ design if is_wide else axes
-    fits = (rotation @ weights) @ design.T
-    return rotation.T @ ((fits @ axes) @ basis), fits @ fits.T
-
-
-def iteration_overhead():
-    """One EP iteration against the products and eigendecompositions that it cannot avoid."""
-    import sbmtl
-    from sbmtl.inference._data.source import read_source
-    from sbmtl.inference._ep.run import Runner, make_ep_problem
-    from sbmtl.inference._numerics.backend import NUMPY
-
-    print_row("shape", "iteration, ms", "bare, ms", "ratio", header=True)
-    for name, shape in SHAPES.items():
-        data, model = simulated(shape), sbmtl.Model(sbmtl.priors.VarianceGamma())
-        problem = make_ep_problem(model, read_source(model, data["X"], data["Y"]))
-        with NUMPY.running(problem.n_axes):
-            runner = Runner.of(problem, NUMPY, max_iter=10, tol=0.0, progress=False)
-            state = runner.run("per_task").last.state
-            ours = best_of(functools.partial(runner.run, "per_task"), 2) / 10
-            arrays = problem.data.design.matrix, state.fits.weights, state.task_covariance
-            floor = best_of(functools.partial(bare_iteration, *arrays))
-        print_row(name, f"{1e3 * ours:.0f}", f"{1e3 * floor:.0f}", f"{ours / floor:.1f}")
 
 
 def against_nuts():
@@ -196,12 +164,11 @@ def against_nuts():
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "parts", nargs="*", default=["peers", "real", "scaling", "iteration", "nuts"]
-    )
+    parser.add_argument("parts", nargs="*", default=["peers", "real", "scaling", "nuts"])
     parser.add_argument("--adelie", metavar="PYTHON")
+    parser.add_argument("--release", metavar="PYTHON")
     parser.add_argument(
-        "--limits", type=int, nargs=2, default=[90, 200], help="seconds for scikit-learn and adelie"
+        "--limits", type=int, nargs=2, default=[90, 300], help="seconds for scikit-learn and adelie"
     )
     parser.add_argument("--child", nargs=3, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
@@ -213,13 +180,16 @@ def main():
         )
     rivals = PEERS if arguments.adelie else PEERS[:1]
     for name, shape in SHAPES.items() if "peers" in arguments.parts else ():
-        run(name, simulated(shape), ["auto", "per_task", *rivals], arguments, warm=True)
+        run(name, simulated(shape), ["regressor", *rivals], arguments, warm=True)
     for name, method in REAL.items() if "real" in arguments.parts else ():
-        run(name, published(name), [method], arguments)
+        run(
+            name,
+            published(name),
+            [method, *[f"release {method}"] * bool(arguments.release)],
+            arguments,
+        )
     for name, shape in SCALING.items() if "scaling" in arguments.parts else ():
-        run(name, simulated(shape), ["auto"], arguments)
-    if "iteration" in arguments.parts:
-        iteration_overhead()
+        run(name, simulated(shape), ["regressor"], arguments)
     if "nuts" in arguments.parts:
         against_nuts()
 

@@ -10,6 +10,7 @@ from .._data.source import read_source, with_data_order
 from .._data.tables import Table
 from .._ep.result import to_posterior
 from .._ep.run import Runner, make_ep_problem
+from .._ep.shortcuts import restored
 from .._helpers.checks import check_choice, check_count, check_stopping, warn_unconverged
 from .._mcmc.gibbs import tuning
 from .._posterior import Posterior
@@ -104,6 +105,7 @@ def fit_ep(
     with chosen.running(size):
         runner = Runner.of(problem, chosen, max_iter, tol, progress)
         result = fit_noise(runner, choose_noise and problem.source.summary.has_target_products)
+        result = result._replace(last=restored(result.last, runner.data.design, chosen))
     return to_posterior(problem, result, max_iter)
 
 

@@ -12,6 +12,7 @@ from .._data.problem import Problem
 from .._ep import tuning
 from .._ep.noise import Residuals
 from .._ep.run import Result, Runner
+from .._numerics.design import principal_axes
 
 _PENALTIES = np.geomspace(1e-10, 1e2, 49)
 """Of ridge, as shares of the largest eigenvalue of G."""
@@ -44,7 +45,7 @@ def _best_axis(shares: np.ndarray, n_rows: float) -> tuple[int, np.ndarray] | No
 def _missed_squares(runner: Runner, residuals: Residuals) -> np.ndarray | None:
     """The squares of weights, (D,), that predict a task's residuals, if there are any."""
     design, n_rows = runner.data.design, float(runner.problem.data.total) - 1
-    values, axes = map(np.asarray, design.principal_axes())
+    values, axes = map(np.asarray, runner.backend.compile(principal_axes)(design))
     values = values + 1e-12 * values.max() + 1e-300
     coordinates = residuals.response @ axes
     is_wide = len(values) < design.matrix.shape[1]

@@ -18,7 +18,7 @@ from .regression import Response
 from .rows import Chunk, LocalRows, Rows
 from .tables import dense_floats
 
-_COMPILED_MULTIPLE = 64
+_COMPILED_MULTIPLE, _SHORT_MULTIPLE = 64, 8
 _SHORT_ROWS, _SHORT_CELLS = 256, 2**18
 
 
@@ -33,6 +33,12 @@ class Batch(NamedTuple):
     def predictor(self, weights: Array, offsets: Array) -> Array:
         """f, n×P."""
         return self.features @ weights.T + self.offsets @ offsets.T
+
+    def fits(self, dual: Array, offsets: Array, is_wide: bool) -> Array:
+        """The same from the weights' dual, which when D > N has done the product already."""
+        if not is_wide:
+            return self.predictor(dual, offsets)
+        return (dual / self.frequencies**0.5).T + self.offsets @ offsets.T
 
     def response(self, cells: Array, is_wide: bool) -> Response:
         """These rows' part of the response of an N×P array."""
@@ -68,7 +74,8 @@ def _make_batches(record: Preprocessing, backend: Backend, chunk: Chunk) -> list
         if gpu.has_gpu()
         else math.ceil(n_rows / max(_SHORT_ROWS, _SHORT_CELLS // len(record.fitted)))
     )
-    length = _COMPILED_MULTIPLE * math.ceil(n_rows / n_pieces / _COMPILED_MULTIPLE)
+    multiple = _COMPILED_MULTIPLE if n_pieces == 1 else _SHORT_MULTIPLE
+    length = multiple * math.ceil(n_rows / n_pieces / multiple)
     padding = [(0, -n_rows % length + n_rows - len(batch.targets)), (0, 0)]
     padded = map_arrays(lambda part: np.pad(part, padding[: part.ndim]), batch)
     padded = padded._replace(targets=np.pad(batch.targets, padding, constant_values=np.nan))

@@ -15,11 +15,11 @@ def _candidate_pairs(products: Products, norms: np.ndarray, correlation: float) 
         return np.argwhere(np.triu(close, 1))
     from scipy.spatial import KDTree
 
-    # Random projections keep distances within a factor of 2.5, bar a chance below 10⁻¹².
-    varying, n_projections = np.flatnonzero(norms), 16
+    # Five random projections stretch a squared distance 66-fold with a chance below 10⁻¹².
+    varying, n_projections, stretch = np.flatnonzero(norms), 5, 66
     directions = np.random.default_rng(0).normal(size=(n_projections, len(products.matrix)))
     sketch = np.abs(directions @ products.matrix)[:, varying] / norms[varying]
-    radius = 2.5 * np.sqrt(2 * (1 - correlation) * n_projections)
+    radius = np.sqrt(2 * (1 - correlation) * stretch)
     return varying[KDTree(sketch.T).query_pairs(radius, output_type="ndarray")]
 
 

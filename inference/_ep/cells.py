@@ -24,7 +24,7 @@ from .steep import Axes, curvatures, leading_axes, own_steps
 class CellPosterior(NamedTuple):
     """What a batch of rows needs to know of the linear stage."""
 
-    mean: Array
+    dual: Array  # of the mean weights
     offsets: Offsets
     axes: Array  # (D, axes): L Bᵀ; or when D > N, X L Bᵀ/√s
     axis_variances: Array  # of the rotated tasks, (classes, axes)
@@ -58,7 +58,7 @@ def cell_posterior(
     else:
         axes = times_blocks(covariance.basis, covariance.roots).T
     return CellPosterior(
-        mean=linear.solution.mean,
+        dual=linear.fits.dual,
         offsets=linear.offsets,
         axes=axes,
         axis_variances=covariance.axis_variances()[: settings.n_classes],
@@ -88,7 +88,7 @@ def cell_sites(
         squares = q.axes**2 / xp.where(frequencies > 0, frequencies, 1)[:, None]
     else:
         squares = (batch.features @ q.axes) ** 2
-    mean = batch.predictor(q.mean, q.offsets.mean)
+    mean = batch.fits(q.dual, q.offsets.mean, is_wide)
     variance = (
         squares @ q.axis_variances.T @ q.class_shares + batch.offsets**2 @ q.offsets.variance.T
     )

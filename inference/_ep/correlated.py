@@ -26,7 +26,7 @@ class RowPosterior(NamedTuple):
     """What a batch of rows needs to know. All of it is of the Gaussian tasks alone."""
 
     tasks: Array
-    mean: Array
+    dual: Array  # of the mean weights
     offsets: Array
     noise: Array  # Ψ
     cavity: Array  # the covariance of a typical row's fits, were that row left out
@@ -43,7 +43,7 @@ class RowSums(NamedTuple):
 
 
 def match_rows(batch: Batch, q: RowPosterior, is_wide: bool) -> RowSums:
-    residuals = batch.targets[:, q.tasks] - batch.predictor(q.mean, q.offsets)
+    residuals = batch.targets[:, q.tasks] - batch.fits(q.dual, q.offsets, is_wide)
     frequencies, is_observed = np.asarray(batch.frequencies), ~np.isnan(residuals)
     gradient, precision = solve_observed(np.asarray(q.noise), np.asarray(residuals), frequencies)
     return RowSums(
@@ -141,7 +141,7 @@ class CorrelatedObservations(NamedTuple):
         rotation = _rotation(linear, noise, tasks, self.cells)
         q = RowPosterior(
             tasks=tasks,
-            mean=np.asarray(linear.solution.mean)[tasks],
+            dual=np.asarray(linear.fits.dual)[tasks],
             offsets=np.asarray(linear.offsets.mean)[tasks],
             noise=noise[np.ix_(tasks, tasks)],
             cavity=rotation.backward * rotation.cavity @ rotation.backward.T,

@@ -28,7 +28,17 @@ class Controls(NamedTuple):
     cap: float  # see ``tuning.SITE_CAP``
     bounds: np.ndarray  # of the hyperparameters
     growth: float = tuning.ONE_TASK_GROWTH
+
+
+class Shortcuts(NamedTuple):
+    """What an iteration may do to spare an eigendecomposition in float64. By default, nothing."""
+
+    held: Spectrum | None = None  # the last one, if the sites have kept their scale
     slack: float = 0.0  # see ``tuning.SLACK``
+    rounding: float = 0.0  # the most that ε·tr(LᵀGL)/ρ may be in float32
+
+
+NO_SHORTCUTS = Shortcuts()
 
 
 class Iterate(NamedTuple):
@@ -81,6 +91,10 @@ class Iteration:
     slab: Slab | None  # if a group can act on one task
     settings: Settings
 
+    def _linear(self, state: State, shortcuts: Shortcuts) -> Linear:
+        stage = self.backend.compile(linear_stage, "settings", "rounding")
+        return stage(state, self.data, self.settings, shortcuts.held, shortcuts.rounding)
+
     def _tilt(self, state: State, linear: Linear, controls: Controls) -> tuple[Tilted, Search]:
         """Move the hyperparameters, and weigh the components of each group under them."""
         settings, prior, compile = self.settings, self.scale_prior, self.backend.compile
@@ -118,14 +132,16 @@ class Iteration:
         one_task = one_task._replace(probabilities=alone / total)
         return Tilted(cavity, grid.points, settings.by_feature(joint / total), one_task), search
 
-    def step(self, state: State, controls: Controls, spectrum: Spectrum | None = None) -> Iterate:
+    def step(
+        self, state: State, controls: Controls, shortcuts: Shortcuts = NO_SHORTCUTS
+    ) -> Iterate:
         data, settings = self.data, self.settings
         compile, damping, cap = self.backend.compile, controls.damping, controls.cap
 
-        linear = compile(linear_stage, "settings")(state, data, settings, spectrum)
+        linear = self._linear(state, shortcuts)
         tilted, search = self._tilt(state, linear, controls)
         sites, task_covariance = compile(match_moments, "settings")(
-            state, linear, tilted, data, damping, cap, controls.slack, settings
+            state, linear, tilted, data, damping, cap, shortcuts.slack, settings
         )
         pseudo_data, sensitivity = self.observations.update(state, linear, damping, settings)
         change = compile(measure_change)(state, linear, pseudo_data, sensitivity, data)
@@ -160,23 +176,27 @@ class Iteration:
             fits=self.data.fits(zeros, offsets),
         )
 
-    def start(self, damping: float, added: Scalar = 0.0) -> State:
-        """A ridge fit, with pseudo-data that have seen the rows and a Σ that has seen CCᵀ.
+    def start(
+        self, damping: float, added: Scalar = 0.0, shortcuts: Shortcuts = NO_SHORTCUTS
+    ) -> tuple[State, Spectrum | None]:
+        """A ridge fit, with pseudo-data that have seen the rows and a Σ that has seen CCᵀ, and its
+        spectrum if that took one.
 
         Its weights explain half of the variance between them, and ``added`` widens each one's site.
         """
         state = self.backend.put(self._ridge_state(added))
-        settings = self.settings
+        settings, spectrum = self.settings, None
         if not self.observations.is_exact:
-            linear = self.backend.compile(linear_stage, "settings")(state, self.data, settings)
+            linear = self._linear(state, shortcuts)
+            spectrum = linear.solution.spectrum
             state = state._replace(
                 pseudo_data=self.observations.update(state, linear, damping, settings)[0],
                 fits=linear.fits,
             )
         if not settings.learns_covariance:
-            return state
-        cross = self.problem.data.design.cross(np.asarray(state.pseudo_data.response.of_features))
-        products, diagonal = cross @ cross.T, np.asarray(state.task_covariance)
+            return state, spectrum
+        cross = self.data.design.cross(state.pseudo_data.response.of_features)
+        products, diagonal = np.array(cross @ cross.T), np.asarray(state.task_covariance)
         products *= np.trace(diagonal) / (np.trace(products) + 1e-300)
         covariance = diagonal + tuning.STARTING_CROSS_PRODUCT_SHARE * (products - diagonal)
-        return state._replace(task_covariance=self.backend.put(covariance))
+        return state._replace(task_covariance=self.backend.put(covariance)), spectrum

@@ -7,7 +7,7 @@ import numpy as np
 from ...models._arrays import Array, namespace
 from .._data.regression import Data, Fits, Offsets, offset_posterior
 from .._numerics.backend import column_slices
-from .._numerics.design import Design, Spectrum
+from .._numerics.design import Design, RowDesign, Spectrum
 from .._numerics.solver import Solution, TaskRotation, rotate_tasks, solve
 from .state import Settings, Sites, State
 
@@ -26,22 +26,26 @@ class Cavity(NamedTuple):
     linear: Array  # h, P×D
 
 
-def _decompose(design: Design, sites: Sites, tasks: TaskRotation, rounding: float) -> Spectrum:
-    """In float32 if its rounding, at most ε·tr(LᵀGL), is small beside the least precision ρ."""
-    roots = namespace(sites.scale).sqrt(sites.scale)[:, None, None]
-    if rounding:
-        error = np.finfo(np.float32).epsneg * design.diagonal() @ sites.scale
-        roots = roots.astype(np.float32) if error * tasks.variances.max() < rounding else roots
-    return design.decompose((roots,))
+def _spectrum(
+    design: Design, roots: Array, tasks: TaskRotation, rounding: float, held: Spectrum | None
+) -> Spectrum:
+    """The held one or a new one, which is in float32 while ε·tr(LᵀGL)/ρ is under ``rounding``."""
+    is_single = False
+    if rounding and isinstance(design, RowDesign):
+        trace = held.values.sum() if held else design.squares() @ roots.ravel() ** 2
+        is_single = bool(np.finfo(np.float32).epsneg * trace * tasks.variances.max() < rounding)
+    if held and (is_single or held.basis.dtype != np.float32):
+        return held
+    return design.decompose((roots.astype(np.float32) if is_single else roots,))
 
 
 def linear_stage(
-    state: State, data: Data, settings: Settings, spectrum: Spectrum | None = None
+    state: State, data: Data, settings: Settings, held: Spectrum | None, rounding: float
 ) -> Linear:
     """Rotate the tasks by F, and solve (G + diag(a_k)) m_k = (FC)_k + a_k·m₀_k for each.
 
-    The sites have the precisions a and the locations m₀. ``spectrum`` is the last stage's, if the
-    sites still have its scale.
+    The sites have the precisions a and the locations m₀. ``held`` is the last stage's spectrum, if
+    the sites still have its scale.
     """
     sites, pseudo_data, k = state.sites, state.pseudo_data, settings.class_of_task
     xp, noise = namespace(sites.scale), pseudo_data.site_noise
@@ -49,13 +53,14 @@ def linear_stage(
     tasks = rotate_tasks(root, state.task_covariance)
     tasks = tasks._replace(variances=settings.class_means(tasks.variances)[k])
     of_sites = tasks._replace(variances=tasks.variances * sites.ratio[k])
+    roots = xp.sqrt(sites.scale)[:, None, None]
     solution = solve(
         data.design,
         pseudo_data.response.of_features,
-        roots=(xp.sqrt(sites.scale)[:, None, None],),
+        roots=(roots,),
         tasks=of_sites,
         location=sites.location,
-        spectrum=spectrum or _decompose(data.design, sites, of_sites, settings.rounding),
+        spectrum=_spectrum(data.design, roots, of_sites, rounding, held),
     )
     offsets = offset_posterior(data, pseudo_data.response, xp.diag(noise))
     return Linear(solution, tasks, offsets, data.fits(solution.mean, offsets.mean))

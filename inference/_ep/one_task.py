@@ -14,6 +14,7 @@ from scipy.special import expit, softmax
 
 from ...models._arrays import Array, Scalar, namespace
 from .._data.problem import Problem
+from .._numerics.backend import column_slices
 from .._numerics.solver import TaskRotation
 from . import tuning
 from .linear import Cavity
@@ -137,6 +138,13 @@ class Slab:
         self.table = np.kron((shares / (1 - shares))[:, None], masses)  # of odds, (rows, points)
         weights = hierarchy.prior_weights
         self.weights = np.ones(1) if weights is None else weights[layout.group_order]
+        distinct, counts = np.unique(
+            np.broadcast_to(self.weights, len(layout.sizes)), return_counts=True
+        )
+        odds = self.table.sum(
+            1
+        )  # each row's prior, and what normalises the groups' priors under it
+        self.log_table = -np.log(odds) - np.log1p(np.outer(odds, distinct)) @ counts
 
     def update(
         self, search: Search, evidence: np.ndarray, shared: np.ndarray, growth: float
@@ -148,10 +156,9 @@ class Slab:
         an effect is fitted, each of its neighbours looks like one too, and all would overshoot it.
         """
         weighted = self.weights * evidence
-        marginals = (shared + self.table @ weighted) / (
-            1 + np.outer(self.table.sum(1), self.weights)
-        )
-        odds = softmax(np.log(marginals).sum(1) - np.log(self.table.sum(1))) @ self.table
+        pieces = column_slices(shared, len(self.table))
+        logs = sum(np.log(shared[j] + self.table @ weighted[:, j]).sum(1) for j in pieces)
+        odds = softmax(logs + self.log_table) @ self.table
         log_odds = np.log(odds @ weighted + 1e-300) - np.log(shared + 1e-300)
 
         def count(shift: float) -> float:

@@ -21,11 +21,12 @@ from .averaging import average, half_length
 from .cells import CellObservations
 from .complete import CompleteObservations
 from .correlated import CorrelatedObservations
-from .iteration import Controls, Iterate, Iteration
+from .iteration import Controls, Iterate, Iteration, Shortcuts
 from .marginals import Marginals
 from .noise import Residuals
 from .one_task import Slab, rare_labels
 from .scale_prior import ScalePrior
+from .shortcuts import allowed_shortcuts, lightened
 from .state import Settings, State
 
 
@@ -53,11 +54,9 @@ class _Progress(NamedTuple):
     def after(self, latest: Iterate, may_lower_cap: bool) -> "_Progress":
         """Keep the steadiest iterate, and tread more carefully while there is no new one."""
         is_held = np.array_equal(latest.state.sites.scale, self.state.sites.scale)
+        spectrum, latest = latest.linear.solution.spectrum if is_held else None, lightened(latest)
         progress = self._replace(
-            state=latest.state,
-            latest=latest,
-            n_done=self.n_done + 1,
-            spectrum=latest.linear.solution.spectrum if is_held else None,
+            state=latest.state, latest=latest, n_done=self.n_done + 1, spectrum=spectrum
         )
         is_steadier = self.best is None or latest.change < self.best.change
         if np.isfinite(latest.change) and (is_steadier or self.n_done < tuning.FEWEST_ITERATIONS):
@@ -139,13 +138,6 @@ class Runner:
         on_host = open_batches(self.problem, NUMPY) if self.backend.is_compiled else cells.batches
         return CorrelatedObservations(cells, on_host)
 
-    @property
-    def is_large(self) -> bool:
-        """Whether the eigendecomposition is costly enough to be spared."""
-        return self.problem.n_axes >= max(
-            tuning.MANY_AXES, tuning.AXES_PER_TASK * self.problem.n_tasks
-        )
-
     def residuals(self, result: Result) -> Residuals:
         return self.correlated.residuals(result.last.linear, np.asarray(result.last.noise))
 
@@ -160,7 +152,6 @@ class Runner:
             learns_covariance=hierarchy.rank > 0 and n_tasks > 1,
             tau=hierarchy.tau,
             shapes=self.problem.layout.shapes,
-            rounding=tuning.ROUNDING * self.tol * (self.is_large and not self.backend.is_compiled),
         )
         return Iteration(
             problem=self.problem,
@@ -181,13 +172,26 @@ class Runner:
             return Status.CONVERGED
         return Status.CIRCLING if _has_stalled(judged) else None
 
+    def _shortcuts(self, latest: Iterate | None = None, held: Spectrum | None = None) -> Shortcuts:
+        return allowed_shortcuts(self.problem, self.backend, self.tol, latest, held)
+
+    def _begin(
+        self,
+        iteration: Iteration,
+        start: State | None,
+        damping: float,
+        added: Scalar,
+        controls: Controls,
+    ) -> _Progress:
+        if start is not None:
+            return _Progress(self.backend.put(start), controls)
+        state, spectrum = iteration.start(damping, added, self._shortcuts())
+        return _Progress(state, controls, spectrum=spectrum)
+
     def _step(self, iteration: Iteration, progress: _Progress) -> tuple[_Progress, float]:
-        controls = progress.controls
-        if self.is_large and progress.latest is not None:
-            slack = min(tuning.SLACK * progress.latest.change, tuning.MOST_SLACK)
-            controls = controls._replace(slack=slack)
+        shortcuts = self._shortcuts(progress.latest, progress.spectrum)
         try:
-            latest = iteration.step(progress.state, controls, progress.spectrum)
+            latest = iteration.step(progress.state, progress.controls, shortcuts)
         except np.linalg.LinAlgError:  # NumPy's way of giving the NaN that JAX gives
             return progress, np.nan
         if progress.best is not None and progress.n_done >= tuning.FEWEST_ITERATIONS:
@@ -239,11 +243,11 @@ class Runner:
             if status != Status.UNSTABLE and not least_shape:
                 continue  # more damping alone is a remedy only for a fit that diverged
             start = None if least_shape else start  # it may be what keeps the fit from settling
-            state = iteration.start(damping, added) if start is None else self.backend.put(start)
             fresh = Controls(damping, tuning.SITE_CAP, prior.bounds(least_shape))
-            first = _Progress(state, fresh if n_iter or controls is None else controls)
+            first = fresh if n_iter or controls is None else controls
+            begin = functools.partial(self._begin, iteration, start, damping, added, first)
             progress, changes, status = iterate(
-                step, first, self._verdict, self.max_iter - n_iter, label
+                step, begin(), self._verdict, self.max_iter - n_iter, label
             )
             n_iter += len(changes)
             if progress.best is not None:

@@ -151,14 +151,13 @@ class ScalePrior:
         a parameter that turns back has its radius halved until it keeps one direction again.
         """
         point = np.clip(search.point, *bounds)
+        is_common = self.kind_of_group == (common := np.bincount(self.kind_of_group).argmax())
+        of_common, of_rest = evidence.compress(is_common, 1), evidence.compress(~is_common, 1)
 
         def objective(trials: np.ndarray) -> np.ndarray:
             masses = self._masses(trials, grid)
-            if masses.shape[1] == 1:
-                marginals = masses[:, 0] @ evidence
-            else:
-                marginals = np.einsum("tig,gi->ti", masses[:, self.kind_of_group], evidence)
-            log_marginal = np.log(marginals).sum(1)
+            rest = np.einsum("tig,gi->ti", masses[:, self.kind_of_group[~is_common]], of_rest)
+            log_marginal = np.log(masses[:, common] @ of_common).sum(1) + np.log(rest).sum(1)
             # Two weak terms keep a flat objective from sending the prior off the top of the grid.
             on_grid = tuning.ON_GRID_COUNT * np.log(masses[..., :-1].sum(-1)).mean(1)
             return log_marginal + on_grid - tuning.SEARCH_INERTIA * ((trials - point) ** 2).sum(1)

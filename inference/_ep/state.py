@@ -6,6 +6,7 @@ import numpy as np
 
 from ...models._arrays import Array, namespace
 from .._data.regression import Fits, Response
+from . import tuning
 
 
 class Settings(NamedTuple):
@@ -22,7 +23,6 @@ class Settings(NamedTuple):
     learns_covariance: bool
     tau: float | None
     shapes: tuple[tuple[int, int], ...]  # of the layout
-    rounding: float = 0.0  # the relative error that the eigendecomposition may have
 
     @property
     def class_of_task(self) -> np.ndarray:
@@ -86,7 +86,7 @@ class Search(NamedTuple):
     point: np.ndarray
     move: np.ndarray  # the last one
     trust_radius: np.ndarray  # the most that the next may be
-    odds: np.ndarray = np.zeros(0)  # that a group acts on one task, by the point of the slab
+    odds: np.ndarray = np.zeros(tuning.SLAB_POINTS)  # of acting on one task, by the slab's point
     n_alone: np.ndarray = np.zeros(())  # the expected number of groups that do
 
 

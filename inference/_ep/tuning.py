@@ -106,8 +106,12 @@ MANY_AXES, AXES_PER_TASK = 256, 8
 SLACK, MOST_SLACK = 10.0, 0.15
 """The sites keep their scale, and so the eigendecomposition, while its logarithm would move by less
 than the first times the last change, and less than the second."""
-ROUNDING = 10.0
-"""The eigendecomposition is in float32 while a bound on its error is under this times ``tol``."""
+ROUNDING, LOOSEST = 0.5, 5.0
+"""When D > N, the eigendecomposition is in float32 while ε·s/ρ, for the largest s and the least ρ,
+is under the first times the last change, taken between 1 and the second times ``tol``. Rounding
+then moves the fits by about half of that."""
+LARGEST_KEPT_BASIS = 2**26
+"""One with more cells is dropped from an iterate, and made again for the last."""
 
 SEARCH_INERTIA = 0.25
 TRUST_RADIUS, TRUST_GROWTH = 1.0, 1.2

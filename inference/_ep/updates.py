@@ -30,14 +30,15 @@ def update_task_covariance(
 
     prior_count = settings.n_tasks + tuning.TASK_PRIOR_EXTRA_COUNT
     counts = (moments.s * cavity.precision).sum(1)[settings.class_of_task] + prior_count
-    from_data = backward * xp.sqrt(e / counts)
-    from_prior = (backward * xp.sqrt(prior_count / counts)) @ forward
     # Tasks that share a class have Σ ∝ the sites' noise, so any other diagonal would never settle.
     is_pooled = settings.n_classes < settings.n_tasks
     noise = state.pseudo_data.site_noise if is_pooled else state.pseudo_data.noise
     diagonal = xp.diag(noise) + tuning.TASK_PRIOR_VARIANCE_SHARE * data.target_variance
     diagonal = diagonal * linear.tasks.mean_variance / diagonal.mean()
-    covariance = from_data @ scatter @ from_data.T + (from_prior * diagonal) @ from_prior.T
+    of_data = xp.sqrt(e / counts)
+    of_prior = xp.sqrt(prior_count / counts)[:, None] * forward * xp.sqrt(diagonal)
+    rotated = xp.outer(of_data, of_data) * scatter + of_prior @ of_prior.T
+    covariance = backward @ rotated @ backward.T
     if settings.tau is not None:
         return covariance * settings.tau / xp.linalg.eigvalsh(covariance)[0]
     return covariance / xp.diag(covariance).mean()

@@ -2,9 +2,7 @@
 root of their frequency.
 
 Anything with a value per row and task, such as Y, is held as a *response* to match: C = YᵀX (P×D)
-beside G, and Yᵀ (P×N) beside X. Both designs have the same methods.
-
-On NumPy, roots in float32 make ``decompose`` work in float32, and leave its basis so.
+beside G, and Yᵀ (P×N) beside X.
 """
 
 import itertools
@@ -46,17 +44,9 @@ class GramDesign(NamedTuple):
         """Of W and its response, the one whose product with a transposed response is (X Wᵀ)ᵀ Y."""
         return weights
 
-    def diagonal(self) -> Array:
-        """Of G."""
-        return self.matrix.diagonal()
-
-    def principal_axes(self) -> tuple[Array, Array]:
-        """The eigenvalues of G, and as columns the axes that a response has its coordinates on."""
-        return _eigh_of_lower(self.matrix)
-
     def decompose(self, roots: Blocks) -> Spectrum:
-        values, vectors = _eigh_of_lower(_times_roots(_times_roots(self.matrix, roots).T, roots))
-        return Spectrum(values, vectors.T, vectors.astype(float, copy=False))
+        values, vectors = _eigh_of_lower(times_blocks(times_blocks(self.matrix, roots).T, roots))
+        return Spectrum(values, vectors.T, vectors)
 
     def coordinates(self, response: Array, roots: Blocks, spectrum: Spectrum) -> Array:
         """The array R with R B = C L."""
@@ -75,23 +65,34 @@ class RowDesign(NamedTuple):
     def dual(self, weights: Array, response: Array) -> Array:
         return response
 
-    def diagonal(self) -> Array:
+    def squares(self) -> Array:
+        """The diagonal of G."""
         return namespace(self.matrix).einsum("nj,nj->j", self.matrix, self.matrix)
 
-    def principal_axes(self) -> tuple[Array, Array]:
-        return _eigh_of_lower(_lower_gram(self.matrix))
-
     def decompose(self, roots: Blocks) -> Spectrum:
-        """Through the N×N matrix X L Lᵀ Xᵀ, which is Woodbury's identity (section 4.1)."""
+        """Through the N×N matrix X L Lᵀ Xᵀ, which is Woodbury's identity (section 4.1).
+
+        On NumPy, roots in float32 make it work in float32, and leave the basis so.
+        """
         white = _times_roots(self.matrix, roots)
         values, vectors = _eigh_of_lower(_lower_gram(white))
         return Spectrum(values, _rotated(white, vectors), vectors.astype(float, copy=False))
+
+    def basis(self, roots: Blocks, vectors: Array) -> Array:
+        """That of the spectrum with these vectors."""
+        return _rotated(times_blocks(self.matrix, roots), vectors)
 
     def coordinates(self, response: Array, roots: Blocks, spectrum: Spectrum) -> Array:
         return response @ spectrum.vectors
 
 
 type Design = GramDesign | RowDesign
+
+
+def principal_axes(design: Design) -> tuple[Array, Array]:
+    """The eigenvalues of G, and as columns the axes that a response has its coordinates on."""
+    is_gram = isinstance(design, GramDesign)
+    return _eigh_of_lower(design.matrix if is_gram else _lower_gram(design.matrix))
 
 
 def _times_roots(matrix: Array, roots: Blocks) -> Array:

@@ -36,7 +36,7 @@ def third_iteration(X, Y, **declaration):
     object.__setattr__(problem, "data", map_arrays(frozen, problem.data))
     iteration = Runner.of(problem, NUMPY, 1, 0.0, progress=False).iteration(model.noise)
     controls = Controls(0.75, tuning.SITE_CAP, iteration.scale_prior.bounds(0.0))
-    state = iteration.start(0.75)
+    state, _ = iteration.start(0.75)
     for _ in range(3):
         start = map_arrays(frozen, state)
         found = iteration.step(start, controls)
