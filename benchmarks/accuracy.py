@@ -1,6 +1,8 @@
 """Test error of the estimators' defaults beside cross-validated scikit-learn models.
 
 SBMTL_DATA=DIR python benchmarks/accuracy.py [--only NAME ...] [--methods NAME ...]
+
+† marks a fit that did not converge, and ‡ a peer that chose the most flexible model on its grid.
 """
 
 import argparse
@@ -11,28 +13,38 @@ import warnings
 import numpy as np
 import peers
 import problems
-from isolation import print_row
+from isolation import mean_and_error, print_row, ratio_and_error
+from scipy.stats import gmean
 
 import sbmtl
 
 COLUMNS = {
-    "simulation": ["EP", "EP ungrouped", "VI", "multi-task lasso", "ridge", "per-task lasso"],
-    "regression": ["EP", "VI", "multi-task lasso", "ridge", "per-task lasso"],
+    "simulation": [
+        "EP",
+        "EP ungrouped",
+        "VI",
+        "multi-task lasso",
+        "per-task lasso",
+        "ridge",
+        "PLS",
+    ],
+    "regression": ["EP", "VI", "multi-task lasso", "per-task lasso", "ridge", "PLS"],
     "multilabel": ["EP", "VI", "logistic"],
 }
 PEERS = {
     "multi-task lasso": peers.multitask_lasso,
     "ridge": peers.ridge,
     "per-task lasso": peers.per_task_lasso,
+    "PLS": peers.pls,
     "logistic": peers.logistic,
 }
 
 
 def error(kind, method, data):
-    """The error, and whether the fit converged."""
-    converged = True
+    """The error, and its mark."""
     if method in PEERS:
-        predictions = PEERS[method](data.X, data.Y, data.X_test)
+        predictions, at_edge = PEERS[method](data.X, data.Y, data.X_test)
+        mark = "‡" * bool(at_edge)
     else:
         make = (
             sbmtl.SparseMultiTaskClassifier
@@ -44,11 +56,11 @@ def error(kind, method, data):
         )
         with warnings.catch_warnings(action="ignore"):
             fitted.fit(data.X, data.Y)
-        predictions, converged = fitted.posterior_.predict(data.X_test), fitted.converged_
+        predictions, mark = fitted.posterior_.predict(data.X_test), "†" * (not fitted.converged_)
     if kind == "simulation":
-        return data.signal_error(predictions), converged
+        return data.signal_error(predictions), mark
     score = problems.log_loss if kind == "multilabel" else problems.scaled_error
-    return score(data, predictions), converged
+    return score(data, predictions), mark
 
 
 class Worker:
@@ -59,26 +71,54 @@ class Worker:
         self.pool = self.context.Pool(1)
 
     def cell(self, kind, method, splits):
+        """The error on each split and the marks, or no errors and the reason."""
         first = splits[0]
         if method == "multi-task lasso" and np.isnan(first.Y).any():
-            return "n/a"
+            return None, "n/a"
         if "ungrouped" in method and len(set(first.groups)) == len(first.groups):
-            return "n/a"
+            return None, "n/a"
         try:
             runs = [self.pool.apply_async(error, (kind, method, s)).get(self.limit) for s in splits]
         except multiprocessing.TimeoutError:
             self.pool.terminate()
             self.pool = self.context.Pool(1)
-            return f"over {self.limit} s"
-        errors, converged = zip(*runs, strict=True)
-        return f"{np.mean(errors):.4f}" + "†" * (not all(converged))
+            return None, f"over {self.limit} s"
+        errors, marks = zip(*runs, strict=True)
+        return np.array(errors), max(marks)
+
+
+def shown(kind, errors, mark):
+    if errors is None:
+        return mark
+    return (mean_and_error(errors) if kind == "simulation" else f"{errors.mean():.4f}") + mark
+
+
+def print_table(worker, kind, names, methods):
+    """The last column compares EP with the peer that did best on each row's test data."""
+    print_row(kind, *methods, "EP ÷ best peer", header=True)
+    ratios = []
+    for name in names:
+        if kind == "simulation":
+            splits = [problems.simulation(name, seed) for seed in range(problems.N_SEEDS)]
+        else:
+            splits = list(problems.real_splits(name))
+        cells = {method: worker.cell(kind, method, splits) for method in methods}
+        rivals = [e for method, (e, _) in cells.items() if method in PEERS and e is not None]
+        ours, ratio = cells.get("EP", [None])[0], ""
+        if rivals and ours is not None:
+            best = min(rivals, key=np.mean)
+            ratios.append(ours.mean() / best.mean())
+            ratio = ratio_and_error(ours, best) if kind == "simulation" else f"{ratios[-1]:.3f}"
+        print_row(name, *(shown(kind, *cell) for cell in cells.values()), ratio)
+    if ratios:
+        print(f"\nMedian {np.median(ratios):.3f}, geometric mean {gmean(ratios):.3f}.\n")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", help="kinds or names of data sets")
     parser.add_argument("--methods", nargs="+", help="columns to run")
-    parser.add_argument("--limit", type=int, default=300, help="seconds per fit")
+    parser.add_argument("--limit", type=int, default=150, help="seconds per fit")
     arguments = parser.parse_args()
     worker = Worker(arguments.limit)
     names = problems.SIMULATIONS, problems.REGRESSION, problems.MULTILABEL
@@ -88,14 +128,7 @@ def main():
         if kind != "simulation" and "SBMTL_DATA" not in os.environ:
             print(f"Skipping the {kind} sets: SBMTL_DATA is not set.")
         elif methods and sets:
-            print_row(kind, *methods, header=True)
-            for name in sets:
-                if kind == "simulation":
-                    splits = [problems.simulation(name, seed) for seed in range(3)]
-                else:
-                    splits = list(problems.real_splits(name))
-                print_row(name, *(worker.cell(kind, method, splits) for method in methods))
-            print()
+            print_table(worker, kind, sets, methods)
     worker.pool.terminate()
 
 

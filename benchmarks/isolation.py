@@ -1,9 +1,11 @@
-"""Running one measurement in a process of its own, under a time limit."""
+"""Running one measurement in a process of its own, under a time limit, and printing results."""
 
 import json
 import resource
 import subprocess
 import sys
+
+import numpy as np
 
 
 def measure(script, arguments, limit, python=sys.executable, environment=None):
@@ -26,6 +28,18 @@ def peak_gigabytes():
         return (
             next(int(line.split()[1]) for line in status if line.startswith("VmHWM")) * 1024 / 1e9
         )
+
+
+def mean_and_error(values, digits=3):
+    """With the standard error of the mean."""
+    error = np.std(values, ddof=1) / np.sqrt(len(values))
+    return f"{np.mean(values):.{digits}f} ± {error:.{digits}f}"
+
+
+def ratio_and_error(first, second):
+    """Of the means of paired values, with its standard error by the delta method."""
+    ratio = np.mean(first) / np.mean(second)
+    return mean_and_error(ratio + (first - ratio * np.asarray(second)) / np.mean(second), 2)
 
 
 def print_row(*cells, header=False):

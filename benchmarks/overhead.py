@@ -3,8 +3,8 @@
     python benchmarks/overhead.py [genotypes|wide|tall ...]
 
 genotypes  A fit on NumPy, beside the same products and eigendecompositions on their own.
-wide, tall A fit that takes the path of a GPU, on whatever device JAX has. The time in compiled
-           programs, compiling included, is the device's, and the rest is the host's.
+wide, tall A fit that takes the path of a GPU, on whatever device JAX has. Compiling, compiled
+           programs and uploads are the device's time, and the rest is the host's.
 """
 
 import argparse
@@ -100,7 +100,9 @@ def child(name, folder):
     else:
         gpu.has_gpu, compile = functools.partial(bool, True), JaxBackend.compile
         JaxBackend.compile = lambda *arguments: timed(compile(*arguments), on_device)
-        Summary.merge = timed(Summary.merge, on_device)
+        JaxBackend.put, Summary.merge = (
+            timed(f, on_device) for f in (JaxBackend.put, Summary.merge)
+        )
     total = seconds_of(sbmtl.SparseMultiTaskRegressor().fit, X, Y)
     peak = peak_gigabytes()
     inside = sum(on_device) or bare_seconds(counts, *SHAPES[name][:3])

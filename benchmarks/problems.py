@@ -10,6 +10,7 @@ import pandas as pd
 
 from sbmtl.datasets import simulate
 
+N_SEEDS = 10
 SIMULATIONS = {
     "sparse 100×500×5": ((100, 500, 5, 10), {}),
     "strong signal 100×300×5": ((100, 300, 5, 8), {"r_squared": 0.7}),

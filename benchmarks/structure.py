@@ -12,7 +12,7 @@ import warnings
 import numpy as np
 import pandas as pd
 import problems
-from isolation import print_row
+from isolation import mean_and_error, print_row
 from sklearn.linear_model import RidgeCV
 
 from sbmtl import SparseMultiTaskRegressor
@@ -32,12 +32,14 @@ def genotypes():
         predicted = fitted(data["X"], data["Y"]).predict(data["X_test"])
         return np.mean((predicted - data["signal"]) ** 2) / np.mean(data["signal"] ** 2)
 
-    print_row("Problem", "EP", "Best peer", "Its error", "Ratio", "EP, seeds 3 to 9", header=True)
+    methods = list(recorded["method"].unique())
+    print_row("Problem", "EP", *methods, "EP ÷ best peer", "EP, ten seeds", header=True)
     for name in simulations["NAMES"]:
-        errors, best = [error(name, seed) for seed in range(10)], peers[name].min()
-        ours, later = np.mean(errors[:3]), np.mean(errors[3:])
-        cells = f"{ours:.3f}", peers[name].idxmin(), f"{best:.3f}", f"{ours / best:.2f}"
-        print_row(name, *cells, f"{later:.3f}")
+        errors = [error(name, seed) for seed in range(problems.N_SEEDS)]
+        ours = np.mean(errors[: recorded["seed"].nunique()])
+        theirs = [f"{peers[name][m]:.3f}" if m in peers[name] else "not run" for m in methods]
+        ratio = f"{ours / peers[name].min():.2f}"
+        print_row(name, f"{ours:.3f}", *theirs, ratio, mean_and_error(errors))
 
 
 def given():

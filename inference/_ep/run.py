@@ -15,7 +15,7 @@ from .._data.regression import Data
 from .._data.source import Source
 from .._numerics.backend import NUMPY, Backend, to_host
 from .._numerics.design import Spectrum
-from .._numerics.loop import Status, iterate
+from .._numerics.loop import Outcome, Status, iterate
 from . import tuning
 from .averaging import average, half_length
 from .cells import CellObservations
@@ -50,6 +50,13 @@ class _Progress(NamedTuple):
     since_best: int = 0
     n_done: int = 0
     spectrum: Spectrum | None = None  # the latest, if the sites have kept their scale
+
+    @property
+    def has_travelled(self) -> bool:
+        """Whether the hyperparameters have gone far since the steadiest iterate."""
+        assert self.best is not None
+        moves = np.abs(self.state.search.point - self.best.state.search.point)
+        return bool((moves > tuning.TRAVEL).any())
 
     def after(self, latest: Iterate, may_lower_cap: bool) -> "_Progress":
         """Keep the steadiest iterate, and tread more carefully while there is no new one."""
@@ -201,6 +208,22 @@ class Runner:
         may_lower_cap = bool(self.problem.hierarchy.likelihoods.has_noise.any())
         return progress.after(latest, may_lower_cap), latest.change
 
+    def _attempt(self, iteration: Iteration, progress: _Progress, most: int) -> Outcome[_Progress]:
+        """With very many features the prior takes long to become sparse, and the fits change no
+        less while it does. That is not circling, so the iterates are then judged afresh.
+        """
+        step, changes = functools.partial(self._step, iteration), list[float]()
+        label = "EP" if self.progress else None
+        for _ in range(tuning.LEGS):
+            progress, more, status = iterate(
+                step, progress, self._verdict, most - len(changes), label
+            )
+            changes += more
+            if status != Status.CIRCLING or not progress.has_travelled:
+                break
+            progress = progress._replace(best=progress.latest, since_best=0)
+        return Outcome(progress, changes, status)
+
     def _average(
         self, iteration: Iteration, progress: _Progress, result: Result, length: int
     ) -> Result:
@@ -236,18 +259,17 @@ class Runner:
         ``controls`` are those of the first attempt, if it carries on an earlier one.
         """
         iteration, results, n_iter = self.iteration(noise), [], 0
-        prior, step = iteration.scale_prior, functools.partial(self._step, iteration)
-        label = "EP" if self.progress else None
-        status = Status.UNSTABLE
+        prior, status = iteration.scale_prior, Status.UNSTABLE
         for least_shape, damping in tuning.RESTARTS:
             if status != Status.UNSTABLE and not least_shape:
                 continue  # more damping alone is a remedy only for a fit that diverged
             start = None if least_shape else start  # it may be what keeps the fit from settling
             fresh = Controls(damping, tuning.SITE_CAP, prior.bounds(least_shape))
             first = fresh if n_iter or controls is None else controls
-            begin = functools.partial(self._begin, iteration, start, damping, added, first)
-            progress, changes, status = iterate(
-                step, begin(), self._verdict, self.max_iter - n_iter, label
+            progress, changes, status = self._attempt(
+                iteration,
+                self._begin(iteration, start, damping, added, first),
+                self.max_iter - n_iter,
             )
             n_iter += len(changes)
             if progress.best is not None:

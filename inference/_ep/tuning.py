@@ -80,6 +80,9 @@ PATIENCE, PROGRESS = 20, 0.98
 """A fit circles if this many iterations bring no change below this share of the least before."""
 JUMP, JUMPING_SHARE, JUMPING_PROGRESS = 1.1, 0.2, 0.5
 """If the change grows this much in this share of them, the third takes the place of that."""
+TRAVEL, LEGS = 0.5, 8
+"""A fit does not circle if a hyperparameter's logarithm has moved by the first since the steadiest
+iterate. It is given the second number of such stretches."""
 DIVERGED = 10.0
 """A change above this ends an attempt."""
 BURST, BURST_GROWTH, BURST_EFFECTS = 0.3, 4.0, 10

@@ -1,0 +1,159 @@
+"""What spares a large fit time or memory gives the answers of the plain arithmetic."""
+
+import collections
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy import optimize, sparse, stats
+
+import sbmtl
+from sbmtl import Model, likelihoods, priors
+from sbmtl.inference._data import batches
+from sbmtl.inference._data.correlations import correlations
+from sbmtl.inference._data.source import read_source
+from sbmtl.inference._ep import tuning
+from sbmtl.inference._numerics import gpu
+from sbmtl.inference._numerics.design import GramDesign, RowDesign
+from sbmtl.inference._numerics.sparse_blocks import times_sparse
+
+MODEL = Model(priors.VarianceGamma(), noise="per_task")
+
+
+@pytest.fixture
+def decompositions(monkeypatch):
+    """Counts by type. Small problems take the shortcuts too."""
+    counts = collections.Counter()
+    monkeypatch.setattr(tuning, "MANY_AXES", 1)
+    for design in GramDesign, RowDesign:
+
+        def decompose(self, roots, plain=design.decompose):
+            counts[roots[0].dtype.name] += 1
+            return plain(self, roots)
+
+        monkeypatch.setattr(design, "decompose", decompose)
+    return counts
+
+
+def plain_fit(X, Y, **options):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(tuning, "MANY_AXES", np.inf)
+        return sbmtl.fit_ep(MODEL, X, Y, **options)
+
+
+def distance(first, second):
+    """Between two posteriors' weights, in deviations."""
+    return np.sqrt(((first.coef - second.coef) ** 2).sum() / (second.coef_std**2).sum())
+
+
+@pytest.mark.parametrize("missing", [0.0, 0.2])
+@pytest.mark.parametrize("shape", [(120, 400), (300, 80)], ids=["wide", "tall"])
+def test_shortcuts_save_decompositions_and_keep_the_fixed_point(shape, missing, decompositions):
+    X, Y = sbmtl.datasets.simulate(*shape, 4, 8, feature_correlation=0.7, missing=missing)[:2]
+    quick = sbmtl.fit_ep(MODEL, X, Y)
+    assert decompositions.total() < quick.n_iter
+    assert set(decompositions) == {"float32" if shape[0] < shape[1] else "float64"}
+    exact = plain_fit(X, Y, tol=1e-7)
+    assert distance(quick, exact) < 0.05
+    assert_allclose(quick.predict(X, True)[1], plain_fit(X, Y).predict(X, True)[1], rtol=0.01)
+    assert distance(sbmtl.fit_ep(MODEL, X, Y, tol=1e-7), exact) < 1e-4
+
+
+def test_little_noise_is_fitted_in_float64(decompositions):
+    X, Y = sbmtl.datasets.simulate(120, 400, 4, 8, r_squared=0.99999)[:2]
+    quick = sbmtl.fit_ep(MODEL, X, Y)
+    assert decompositions["float64"]
+    assert distance(quick, plain_fit(X, Y)) < 0.2
+
+
+@pytest.mark.parametrize("backend", ["numpy", pytest.param("jax", marks=pytest.mark.slow)])
+def test_a_dropped_basis_is_made_again(backend, monkeypatch):
+    X, Y = sbmtl.datasets.simulate(40, 90, 3, 4, missing=0.2, noise_correlation=0.6)[:2]
+    kept = sbmtl.fit_ep(MODEL, X, Y, choose_noise=True)
+    monkeypatch.setattr(tuning, "LARGEST_KEPT_BASIS", 0)
+    dropped = sbmtl.fit_ep(MODEL, X, Y, choose_noise=True, backend=backend)
+    assert_allclose(dropped.predict(X + 1, True), kept.predict(X + 1, True), atol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_prior_that_is_still_becoming_sparse_is_not_taken_to_circle():
+    """Least squares on the five true features alone would have an error of 6/200."""
+    data = sbmtl.datasets.simulate(200, 8000, 20, 5, feature_correlation=0.7)
+    posterior = sbmtl.fit_ep(MODEL, data.X, data.Y)
+    assert not posterior.notices
+    assert data.signal_error(posterior.predict(data.X_test)) < 1.3 * 6 / 200
+
+
+@pytest.mark.parametrize("shape", [(30, 60), (60, 8)], ids=["wide", "tall"])
+def test_small_integers_are_read_as_they_are_and_never_written_to(shape):
+    rng = np.random.default_rng(0)
+    X = rng.integers(3, size=shape, dtype=np.uint8)
+    X[:, 1], X[:, 2] = X[:, 0], 1
+    Y, floats = X[:, :2] + rng.normal(size=(len(X), 2)), X.astype(float)
+    floats.flags.writeable = False
+    assert read_source(MODEL, X, Y).whole.features.dtype == np.uint8
+    assert_array_equal(sbmtl.fit_ep(MODEL, X, Y).coef, sbmtl.fit_ep(MODEL, floats, Y).coef)
+
+    frequencies = rng.integers(1, 4, len(X))
+    found = correlations(read_source(MODEL, X, Y, frequencies), np.array([0, 2, 5]))
+    expected = np.corrcoef(np.delete(floats, 2, 1).repeat(frequencies, 0).T)[[0, 4]]
+    assert_allclose(np.delete(found[[0, 2]], 2, 1), expected, atol=1e-12)
+    assert not found[1].any()
+
+
+@pytest.mark.parametrize("shape", [(30, 60), (600, 8)], ids=["wide", "tall"])
+def test_rows_summarised_on_a_device_have_their_moments(shape, monkeypatch):
+    monkeypatch.setattr(gpu, "has_gpu", lambda: True)
+    monkeypatch.setattr(gpu, "_WORK_THAT_REPAYS_A_GPU", 0)
+    monkeypatch.setattr("sbmtl.inference._data.rows._CHUNK_CELLS", 1)
+    X, Y = sbmtl.datasets.simulate(*shape, 3, 2, missing=0.2)[:2]
+    summary = read_source(MODEL, X + 1e6, Y, may_use_gpu=True).summary
+    values = np.hstack([X + 1e6, Y])
+    assert_array_equal(summary.n_missing, np.isnan(values).sum(0))
+    assert_allclose(summary.columns.variance, np.nanvar(values, 0), rtol=1e-8)
+    assert_array_equal(summary.columns.high, np.nanmax(values, 0))
+    if shape[0] > shape[1]:
+        assert type(summary.scatter) is np.ndarray
+        assert_allclose(summary.scatter[:8, :8] / 600, np.cov(X.T, ddof=0), atol=1e-8)
+
+
+@pytest.mark.slow
+def test_short_batches_give_the_same_labels(monkeypatch):
+    monkeypatch.setattr(batches, "_SHORT_ROWS", 20)
+    monkeypatch.setattr(batches, "_SHORT_CELLS", 1)
+    X, Y = sbmtl.datasets.simulate(90, 6, 3, 2)[:2]
+    model = Model(priors.VarianceGamma(), likelihood="probit")
+    ours, compiled = (sbmtl.fit_ep(model, X, Y > 0, backend=name) for name in ("numpy", "jax"))
+    assert_allclose(compiled.coef, ours.coef, atol=1e-6)
+
+
+def test_the_missing_value_of_r_is_a_gap_like_any_other():
+    """It is a signalling NaN, on which arithmetic warns."""
+    X, Y = sbmtl.datasets.simulate(40, 6, 3, 2, missing=0.2)[:2]
+    from_r = np.where(np.isnan(Y), np.uint64(0x7FF00000000007A2), Y.view(np.uint64)).view(float)
+    assert_array_equal(sbmtl.fit_ep(MODEL, X, from_r).coef, sbmtl.fit_ep(MODEL, X, Y).coef)
+
+
+@pytest.mark.parametrize("extra", [0, 0.01, 0.5])
+@pytest.mark.parametrize("n_columns", [0, 12, 20])
+def test_a_product_with_a_nearly_diagonal_matrix(extra, n_columns):
+    rng = np.random.default_rng(0)
+    dense, matrix = rng.normal(size=(5, 20)), np.eye(20)
+    matrix = (matrix + (rng.random((20, 20)) < extra))[:, :n_columns]
+    for each in matrix, matrix[::-1] * np.arange(n_columns):
+        assert_allclose(times_sparse(dense, sparse.csr_array(each)), dense @ each)
+
+
+@pytest.mark.parametrize("variance", [1e-3, 1.0, 30.0, 1e3])
+def test_a_labels_cavity_is_found_however_wide_it_is(variance):
+    def hazard(z):
+        return np.exp(stats.norm.logpdf(z) - stats.norm.logcdf(z))
+
+    def miss(z, margin):
+        return z + variance / (1 + variance) * hazard(z) - margin
+
+    margins, std = np.linspace(-3, 8, 23), np.sqrt(1 + variance)
+    z = np.array([optimize.brentq(miss, -1e4, 10, args=(margin,)) for margin in margins])
+    ones = np.ones_like(z)
+    slope, _ = likelihoods.Probit()._match_site(ones, margins * std, variance * ones, ones)
+    assert_allclose(slope * std, hazard(z), rtol=1e-4, atol=1e-8)
