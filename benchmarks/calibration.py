@@ -10,7 +10,7 @@ import warnings
 import jax
 import numpy as np
 import problems
-from isolation import print_row
+from isolation import print_row, ratio_and_error
 from numpyro import handlers
 from numpyro.infer import MCMC, NUTS
 from numpyro.infer.reparam import TransformReparam
@@ -85,8 +85,9 @@ def simulation_based_calibration(repeats):
 
 
 def share(masks):
-    pooled = np.concatenate([np.ravel(mask) for mask in masks])
-    return f"{pooled.mean():.1%}" if len(pooled) else "none"
+    """Of all cells, with its standard error from the spread between the data sets."""
+    hits, counts = np.transpose([(mask.sum(), mask.size) for mask in masks])
+    return ratio_and_error(100 * hits, counts, digits=1) if counts.any() else "none"
 
 
 def reliability(pairs):
@@ -161,8 +162,8 @@ def simulations(repeats):
 def main():
     parts = {
         "sbc": (simulation_based_calibration, 300),
-        "coverage": (coverage, 10),
-        "simulations": (simulations, 8),
+        "coverage": (coverage, problems.N_SEEDS),
+        "simulations": (simulations, problems.N_SEEDS),
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts))

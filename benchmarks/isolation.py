@@ -36,10 +36,10 @@ def mean_and_error(values, digits=3):
     return f"{np.mean(values):.{digits}f} ± {error:.{digits}f}"
 
 
-def ratio_and_error(first, second):
+def ratio_and_error(first, second, digits=2):
     """Of the means of paired values, with its standard error by the delta method."""
     ratio = np.mean(first) / np.mean(second)
-    return mean_and_error(ratio + (first - ratio * np.asarray(second)) / np.mean(second), 2)
+    return mean_and_error(ratio + (first - ratio * np.asarray(second)) / np.mean(second), digits)
 
 
 def print_row(*cells, header=False):

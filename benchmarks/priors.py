@@ -78,16 +78,19 @@ def kernel():
 
 def methods():
     """The mean distance of the weights' means from NUTS's, in its deviations, on 60×12×3."""
-    rows = {}
-    for prior in (priors.Horseshoe(), LogNormal()):
-        for seed in range(3):
-            X, Y = simulate(60, 12, 3, 3, seed=seed)[:2]
-            nuts = sbmtl.fit_nuts(Model(prior), X, Y, chains=2, target_accept=0.95)
-            fits = (fit(Model(prior), X, Y, progress=False) for fit in (sbmtl.fit_vi, sbmtl.fit_ep))
-            rows[repr(prior), seed] = {
-                fit.method: (np.abs(fit.coef - nuts.coef) / nuts.coef_std).mean() for fit in fits
-            }
-    return pd.DataFrame(rows).T.round(2)
+
+    def distances(model, seed):
+        X, Y = simulate(60, 12, 3, 3, seed=seed)[:2]
+        nuts = sbmtl.fit_nuts(model, X, Y, chains=2, target_accept=0.95)
+        fits = (fit(model, X, Y, progress=False) for fit in (sbmtl.fit_vi, sbmtl.fit_ep))
+        return {fit.method: (np.abs(fit.coef - nuts.coef) / nuts.coef_std).mean() for fit in fits}
+
+    return pd.DataFrame(
+        {
+            repr(prior): averaged([distances(Model(prior), seed) for seed in SEEDS])
+            for prior in (priors.Horseshoe(), LogNormal())
+        }
+    ).T
 
 
 def predictive():

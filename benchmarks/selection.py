@@ -13,7 +13,7 @@ import warnings
 
 import numpy as np
 import problems
-from isolation import print_row
+from isolation import mean_and_error, print_row
 
 import sbmtl
 from sbmtl.datasets import simulate
@@ -41,44 +41,35 @@ def genotypes():
     simulations, peers = problems.genotype_simulations()
     errors = peers.groupby(["problem", "method"])["error"].mean()
     susie = peers[peers["method"] == "mvSuSiE"].groupby("problem")
-    headings = "Error", "÷ best peer", "CPU s", "mvSuSiE's", "Converged", "True sets", "Found"
-    print_row("Problem", "Seeds", *headings, "mvSuSiE's", "Wrong calls", header=True)
+    headings = "Error ÷ best peer's", "CPU s", "mvSuSiE's", "Found", "mvSuSiE's"
+    of_all = "Error, ten seeds", "Converged", "True sets", "Found", "Wrong tasks"
+    print_row("Problem", *headings, *of_all, header=True)
     for name in simulations["NAMES"]:
-        for seeds in (range(3), range(3, 10)):
-            counts, own, seconds = collections.Counter(), [], []
-            for seed in seeds:
-                data = simulations["problem"](name, seed)
-                fitted(data["X"], data["Y"], max_iter=4)  # compiles
-                start = time.process_time()
-                posterior = fitted(data["X"], data["Y"])
-                seconds.append(time.process_time() - start)
-                missed = posterior.predict(data["X_test"]) - data["signal"]
-                own.append(np.mean(missed**2) / np.mean(data["signal"] ** 2))
-                counts.update(tally(posterior, data["W"]))
-            recorded = susie.get_group(name)
-            ratio, time_of_peer, found_by_peer = (
-                f"{value:.3g}" if seeds[0] == 0 else ""
-                for value in (
-                    np.mean(own) / errors[name].min(),
-                    recorded["cpu_seconds"].mean(),
-                    recorded["found"].sum(),
-                )
-            )
-            shares = [("true_sets", "sets"), ("found", "causal"), ("wrong_calls", "calls")]
-            true, found, wrong = (f"{counts[a]} of {counts[b]}" for a, b in shares)
-            print_row(
-                name,
-                f"{seeds[0]}–{seeds[-1]}",
-                f"{np.mean(own):.3f}",
-                ratio,
-                f"{np.mean(seconds):.1f}",
-                time_of_peer,
-                counts["converged"],
-                true,
-                found,
-                found_by_peer,
-                wrong,
-            )
+        tallies, own, seconds = [], [], []
+        for seed in range(problems.N_SEEDS):
+            data = simulations["problem"](name, seed)
+            fitted(data["X"], data["Y"], max_iter=4)  # compiles
+            start = time.process_time()
+            posterior = fitted(data["X"], data["Y"])
+            seconds.append(time.process_time() - start)
+            missed = posterior.predict(data["X_test"]) - data["signal"]
+            own.append(np.mean(missed**2) / np.mean(data["signal"] ** 2))
+            tallies.append(tally(posterior, data["W"]))
+        recorded = susie.get_group(name)
+        same = slice(len(recorded))  # the seeds that the peers were run on
+        early, counts = (sum(part, collections.Counter()) for part in (tallies[same], tallies))
+        shares = [("true_sets", "sets"), ("found", "causal"), ("wrong_calls", "calls")]
+        print_row(
+            name,
+            f"{np.mean(own[same]) / errors[name].min():.2f}",
+            f"{np.mean(seconds[same]):.1f}",
+            f"{recorded['cpu_seconds'].mean():.1f}",
+            f"{early['found']} of {early['causal']}",
+            int(recorded["found"].sum()),
+            mean_and_error(own),
+            counts["converged"],
+            *(f"{counts[a]} of {counts[b]}" for a, b in shares),
+        )
 
 
 def draw_case(kind, seed):

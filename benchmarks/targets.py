@@ -8,7 +8,7 @@ import warnings
 
 import numpy as np
 import problems
-from isolation import print_row
+from isolation import print_row, ratio_and_error
 from scipy import stats
 from sklearn.linear_model import PoissonRegressor, RidgeCV
 from sklearn.model_selection import GridSearchCV
@@ -26,9 +26,9 @@ def fitted(X, Y, likelihood="gaussian", **options):
 
 
 def ratios(errors):
-    """Of each later column's mean to the first's, with the worst seed's."""
+    """Of each later column's mean to the first's."""
     first, *others = np.transpose(errors)
-    return [f"{own.mean() / first.mean():.2f} (worst {max(own / first):.2f})" for own in others]
+    return [ratio_and_error(own, first) for own in others]
 
 
 def outliers():

@@ -101,10 +101,16 @@ def test_docstring_examples_give_what_they_show(name, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("page", slow_if_compiled(PAGES))
-def test_examples_run(page, tmp_path, monkeypatch):
+def test_examples_run_and_print_what_they_show(page, tmp_path, monkeypatch, capsys):
+    """What a sampler prints is left out, as rounding elsewhere would change its draws."""
     monkeypatch.chdir(tmp_path)
     exec(compile(PAGES[page], page, "exec"), {"__name__": "__main__"})
     plt.close("all")
+    text = (ROOT / ("" if page == "README.md" else "docs") / page).read_text("utf-8")
+    shown = re.findall(r"^```\n\n```text\n(.*?)^```", text, re.S | re.M)
+    printed = " ".join(capsys.readouterr().out.split())
+    for block in [] if "fit_gibbs" in PAGES[page] else shown:
+        assert " ".join(block.split()) in printed
 
 
 def test_the_manuals_table_is_the_table_of_methods():
