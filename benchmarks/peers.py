@@ -4,6 +4,7 @@ Each returns its predictions, and whether it chose the most flexible model on it
 reaches a constant fit at one end, and is lengthened while its other end is chosen.
 """
 
+import contextlib
 import functools
 import warnings
 
@@ -14,7 +15,7 @@ from sklearn.model_selection import KFold, StratifiedKFold
 from sklearn.preprocessing import StandardScaler
 
 RIDGE_PENALTIES = np.logspace(-8, 8, 65)
-LASSO_DECADES = 2, 4, 6
+LASSO_DECADES = 2, 3, 4, 6
 LOGISTIC_INVERSE_PENALTIES = np.logspace(-6, 4, 21)
 FOLDS = KFold(shuffle=True, random_state=0)
 
@@ -50,7 +51,7 @@ def _ridge(X, Y, X_test):
 def _lasso(X, Y, X_test):
     make = LassoCV if Y.ndim == 1 else MultiTaskLassoCV
     for decades in LASSO_DECADES:
-        options = {"eps": 10.0**-decades, "alphas": 15 * decades, "max_iter": 250 * decades**2}
+        options = {"eps": 10.0**-decades, "alphas": 15 * decades, "max_iter": 1000 * (decades - 1)}
         fitted = make(cv=FOLDS, **options).fit(X, Y)
         if not (at_edge := fitted.alpha_ <= fitted.alphas_[-2]):
             break
@@ -58,11 +59,18 @@ def _lasso(X, Y, X_test):
 
 
 def _pls_path(X, Y, X_test, n_components):
-    """The predictions with 0, 1, … components, (components + 1, rows, tasks)."""
+    """The predictions with 0, 1, … components, (components + 1, rows, tasks).
+
+    Components beyond those that the rows can give add nothing.
+    """
     Y = Y.reshape(len(Y), -1)
-    fitted = PLSRegression(n_components, scale=False).fit(X, Y)
-    terms = np.einsum("nk,pk->knp", fitted.transform(X_test), fitted.y_loadings_)
-    return Y.mean(0) + np.cumsum([0 * terms[0], *terms], axis=0)
+    terms = np.zeros((n_components + 1, len(X_test), Y.shape[1]))
+    for n in range(n_components, 0, -1):
+        with contextlib.suppress(ValueError):
+            fitted = PLSRegression(n, scale=False).fit(X, Y)
+            terms[1 : n + 1] = np.einsum("nk,pk->knp", fitted.transform(X_test), fitted.y_loadings_)
+            break
+    return Y.mean(0) + terms.cumsum(0)
 
 
 def _pls(X, Y, X_test):
@@ -73,7 +81,7 @@ def _pls(X, Y, X_test):
         tried = min(most, 2 * tried + 10)
         misses = (_pls_path(X[a], Y[a], X[b], tried) - Y[b].reshape(len(b), -1) for a, b in folds)
         best = np.nanargmin(sum((miss**2).sum((1, 2)) for miss in misses))
-    return _pls_path(X, Y, X_test, max(best, 1))[best], best == most
+    return _pls_path(X, Y, X_test, best)[best], best == most
 
 
 @_standardized
@@ -107,6 +115,6 @@ def logistic(X, Y, X_test):
             continue
         with warnings.catch_warnings(action="ignore"):
             fitted = LogisticRegressionCV(cv=folds, **options).fit(X, y)
+            at_edge |= np.max(fitted.C_) == LOGISTIC_INVERSE_PENALTIES[-1]
         columns.append(fitted.predict_proba(X_test)[:, 1])
-        at_edge |= np.max(fitted.C_) == LOGISTIC_INVERSE_PENALTIES[-1]
     return np.column_stack(columns), at_edge

@@ -61,21 +61,23 @@ def internal_batch(record: Preprocessing, chunk: Chunk) -> Batch:
     )
 
 
-def _make_batches(record: Preprocessing, backend: Backend, chunk: Chunk) -> list[Batch]:
-    """JAX's are padded with rows of frequency zero, so that few shapes are compiled. On a CPU they
-    are also cut short, or each call would wait for fresh memory for its twenty or so n×P arrays.
+def _compiled_length(n_rows: int, n_tasks: int) -> int:
+    """A round number of rows, so that few shapes are compiled. On a CPU it is also short, or each
+    call would wait for fresh memory for its twenty or so n×P arrays.
     """
+    most = n_rows if gpu.has_gpu() else max(_SHORT_ROWS, _SHORT_CELLS // n_tasks)
+    n_pieces = math.ceil(n_rows / most)
+    multiple = _COMPILED_MULTIPLE if n_pieces == 1 else _SHORT_MULTIPLE
+    return multiple * math.ceil(n_rows / n_pieces / multiple)
+
+
+def _make_batches(record: Preprocessing, backend: Backend, chunk: Chunk) -> list[Batch]:
+    """JAX's are padded with rows of frequency zero."""
     batch = internal_batch(record, chunk)
     if not backend.is_compiled:
         return [batch]
     n_rows = max(len(batch.targets), 1)
-    n_pieces = (
-        1
-        if gpu.has_gpu()
-        else math.ceil(n_rows / max(_SHORT_ROWS, _SHORT_CELLS // len(record.fitted)))
-    )
-    multiple = _COMPILED_MULTIPLE if n_pieces == 1 else _SHORT_MULTIPLE
-    length = multiple * math.ceil(n_rows / n_pieces / multiple)
+    length = _compiled_length(n_rows, len(record.fitted))
     padding = [(0, -n_rows % length + n_rows - len(batch.targets)), (0, 0)]
     padded = map_arrays(lambda part: np.pad(part, padding[: part.ndim]), batch)
     padded = padded._replace(targets=np.pad(batch.targets, padding, constant_values=np.nan))
