@@ -6,10 +6,11 @@ import numpy as np
 
 from ...models._arrays import Array, namespace
 from .._data.regression import Data, Fits, Offsets, offset_posterior
-from .._numerics.backend import column_slices
 from .._numerics.design import Design, RowDesign, Spectrum
 from .._numerics.solver import Solution, TaskRotation, rotate_tasks, solve
 from .state import Settings, Sites, State
+
+_SQUARED_ROWS = 64
 
 
 class Linear(NamedTuple):
@@ -67,12 +68,14 @@ def linear_stage(
 
 
 def _times_squares(left: Array, basis: Array) -> Array:
-    """left·B², in the precision of B. NumPy squares a few columns at a time."""
+    """left·B², in the precision of B. NumPy squares a few rows at a time."""
     if not isinstance(basis, np.ndarray):
         return left @ basis**2
-    left = left.astype(basis.dtype)
-    pieces = column_slices(basis, len(basis) // 8 + 1)
-    return np.hstack([left @ basis[:, j] ** 2 for j in pieces], dtype=float)
+    left, total = left.astype(basis.dtype), np.zeros((len(left), basis.shape[1]), basis.dtype)
+    step = max(_SQUARED_ROWS, 2 * len(left))
+    for start in range(0, len(basis), step):
+        total += left[:, start : start + step] @ basis[start : start + step] ** 2
+    return total.astype(float, copy=False)
 
 
 def cavities(linear: Linear, sites: Sites, settings: Settings) -> Cavity:

@@ -58,7 +58,8 @@ def tilted_marginals(
     zero = sums.zero + tilted.probabilities[0][:, None]
     if tilted.one_task is not None:
         zero += settings.by_feature(tilted.one_task.probabilities).sum(0)[:, None]
-        for p, mean, variance in components(tilted.one_task, settings):
+        for p, variance in components(tilted.one_task, settings):
+            mean = tilted.one_task.cavity.linear * variance
             add(slice(None), p.T, within_groups @ mean.T, squared_map @ variance.T)
             zero -= p.T
     return sums._replace(zero=zero)

@@ -33,24 +33,28 @@ class OneTask(NamedTuple):
 
 class Component(NamedTuple):
     """Of one point: the probability that a weight's group acts on that weight's task alone, and
-    the weight's normal distribution if so. Each is P×D.
+    the variance s of the weight if so, which is then N(hs, s). Each is P×D.
     """
 
     probability: Array
-    mean: Array
     variance: Array
 
 
-def _likelihoods(cavity: Cavity, variances: Array, settings: Settings) -> tuple[Array, Scalar]:
-    """L_pi = Π_j exp(h²s/2)/√(1 + vc) with s = v/(1 + vc), relative to zero weights: P×Q.
+def _likelihoods(
+    cavity: Cavity, variances: Array, log_prior: Array, settings: Settings
+) -> Iterator[tuple[Array, Scalar, Array]]:
+    """For each point, the prior times L_pi = Π_j exp(h²s/2)·√(s/v), which is relative to zero
+    weights, P×Q; and s = 1/(1/v + c), P×D.
 
-    It comes as an exponent and a factor, which spares single features a logarithm.
+    The first comes as an exponent and a factor, which spares single features a logarithm.
     """
-    xp, kept = namespace(variances), 1 / (1 + variances[:, None] * cavity.precision)
-    explained = cavity.linear**2 * (variances[:, None] / 2) * kept
-    if all(size == 1 for _, size in settings.shapes):
-        return explained, xp.sqrt(kept)
-    return settings.group_sums(explained + xp.log(kept) / 2), 1.0
+    xp, half_squares = namespace(variances), cavity.linear**2 / 2
+    for v in variances[:, :, None]:
+        s = 1 / (1 / v + cavity.precision)
+        if all(size == 1 for _, size in settings.shapes):
+            yield half_squares * s + (log_prior - xp.log(v) / 2), xp.sqrt(s), s
+        else:
+            yield log_prior + settings.group_sums(half_squares * s + xp.log(s / v) / 2), 1.0, s
 
 
 def one_task_evidence(
@@ -68,33 +72,33 @@ def one_task_evidence(
     xp, by_class = namespace(cavity.linear), settings.class_sums(tasks.forward**2).T
     alone = Cavity(by_class @ cavity.precision, tasks.forward.T @ cavity.linear)
     variances, log_means = xp.outer(slab, xp.diag(noise)), []
-    for of_point in variances:
-        exponent, factor = _likelihoods(alone, of_point, settings)
-        largest = (logs := log_prior + exponent).max(0)
+    for logs, factor, _ in _likelihoods(alone, variances, log_prior, settings):
+        largest = logs.max(0)
         log_means.append(largest + xp.log((xp.exp(logs - largest) * factor).mean(0)))
     log_evidence = xp.stack(log_means)
     return OneTask(alone, variances, log_prior, log_evidence, xp.zeros_like(log_evidence))
 
 
 def components(one_task: OneTask, settings: Settings) -> Iterator[Component]:
-    """Given the task and the point, a weight is N(hs, s)."""
-    xp, (c, h) = namespace(one_task.variances), one_task.cavity
-    points = one_task.variances, one_task.log_evidence, one_task.probabilities
-    for variances, log_mean, probabilities in zip(*points, strict=True):
-        exponent, factor = _likelihoods(one_task.cavity, variances, settings)
-        relative = xp.exp(one_task.log_prior + exponent - log_mean) * factor
-        s = 1 / (1 / variances[:, None] + c)
-        yield Component(settings.by_feature(relative * (probabilities / len(c))), h * s, s)
+    """Those of each point of the slab."""
+    xp, n_tasks = namespace(one_task.variances), len(one_task.log_prior)
+    found = _likelihoods(one_task.cavity, one_task.variances, one_task.log_prior, settings)
+    points = found, one_task.log_evidence, one_task.probabilities / n_tasks
+    for (logs, factor, s), log_mean, probabilities in zip(*points, strict=True):
+        yield Component(settings.by_feature(xp.exp(logs - log_mean) * factor * probabilities), s)
 
 
 def rotated_moments(
     one_task: OneTask, tasks: TaskRotation, settings: Settings
 ) -> tuple[Array, Array]:
-    """What these components add to ⟨w⟩ and ⟨w²⟩ of the rotated weights, P×D."""
-    first = second = namespace(one_task.variances).zeros_like(one_task.cavity.linear)
-    for probability, mean, variance in components(one_task, settings):
-        first, second = first + probability * mean, second + probability * (mean**2 + variance)
-    return tasks.forward @ first, tasks.forward**2 @ second
+    """What these components add to ⟨w⟩ = h⟨s⟩ and ⟨w²⟩ = ⟨s⟩ + h²⟨s²⟩, once rotated: P×D."""
+    h = one_task.cavity.linear
+    mean_s, mean_square = namespace(h).zeros((2, *h.shape))
+    for probability, s in components(one_task, settings):
+        weighted = probability * s
+        mean_s += weighted
+        mean_square += weighted * s
+    return tasks.forward @ (h * mean_s), tasks.forward**2 @ (mean_s + h**2 * mean_square)
 
 
 def rare_labels(problem: Problem) -> np.ndarray:

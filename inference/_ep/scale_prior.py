@@ -130,7 +130,10 @@ class ScalePrior:
     def log_evidence(self, by_feature: np.ndarray) -> np.ndarray:
         """ln L_gi, (1 + points, Q), from ln L_gj."""
         with_zero = np.zeros((1 + len(by_feature), len(self.first_features)))
-        np.add.reduceat(by_feature, self.first_features, axis=1, out=with_zero[1:])
+        if len(self.first_features) == by_feature.shape[1]:
+            with_zero[1:] = by_feature
+        else:
+            np.add.reduceat(by_feature, self.first_features, axis=1, out=with_zero[1:])
         return with_zero
 
     def _masses(self, points: np.ndarray, grid: Grid) -> np.ndarray:
@@ -173,4 +176,5 @@ class ScalePrior:
 
     def joint(self, search: Search, evidence: np.ndarray, grid: Grid) -> np.ndarray:
         """π_g L_gi, (1 + points, Q)."""
-        return self._masses(search.point[None], grid)[0][self.kind_of_group].T * evidence
+        masses = self._masses(search.point[None], grid)[0].T
+        return evidence * (masses.take(self.kind_of_group, 1) if masses.shape[1] > 1 else masses)

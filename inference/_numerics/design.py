@@ -17,7 +17,7 @@ from ...models._blocks import Blocks, times_blocks
 from .backend import one_blas_thread
 
 _STRIP_ROWS, _STRIP_COLUMNS = 512, 4096
-_THREADED_SIZE = 2000
+_THREADED_SIZE = 1500
 """Below this, SciPy's threads lose more in contending with NumPy's than they gain."""
 
 
