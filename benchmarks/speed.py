@@ -168,7 +168,7 @@ def main():
     parser.add_argument("--adelie", metavar="PYTHON")
     parser.add_argument("--release", metavar="PYTHON")
     parser.add_argument(
-        "--limits", type=int, nargs=2, default=[90, 300], help="seconds for scikit-learn and adelie"
+        "--limits", type=int, nargs=2, default=[60, 300], help="seconds for scikit-learn and adelie"
     )
     parser.add_argument("--child", nargs=3, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
