@@ -80,12 +80,13 @@ def counted(function, counts, key):
 
 
 def timed(function, seconds):
+    """A call's time replaces those of the timed calls within it."""
     import jax
 
     def wrapper(*arguments, **options):
-        start = time.perf_counter()
+        start, n_earlier = time.perf_counter(), len(seconds)
         result = jax.block_until_ready(function(*arguments, **options))
-        seconds.append(time.perf_counter() - start)
+        seconds[n_earlier:] = [time.perf_counter() - start]
         return result
 
     return wrapper
@@ -100,8 +101,8 @@ def child(name, folder):
     else:
         gpu.has_gpu, compile = functools.partial(bool, True), JaxBackend.compile
         JaxBackend.compile = lambda *arguments: timed(compile(*arguments), on_device)
-        JaxBackend.put, Summary.merge = (
-            timed(f, on_device) for f in (JaxBackend.put, Summary.merge)
+        JaxBackend.put, Summary.of, Summary.merge = (
+            timed(f, on_device) for f in (JaxBackend.put, Summary.of, Summary.merge)
         )
     total = seconds_of(sbmtl.SparseMultiTaskRegressor().fit, X, Y)
     peak = peak_gigabytes()

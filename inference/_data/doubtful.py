@@ -11,7 +11,9 @@ from .summary import Columns, Summary
 from .tables import dense_floats
 
 _OUTLIER_DEVIATIONS = 30
-_FEWEST_ROWS, _MOST_ROWS = 20, 2000
+_FEWEST_ROWS = 20
+_SAMPLED_ROWS, _SAMPLED_CELLS = (200, 2000), 8_000_000
+"""Quantiles take as many rows, within that range, as keep to this many cells."""
 _NORMAL_5_TO_95_RANGE = 3.29
 _LEAST_Z_OF_AN_OUTLIER = 3.5
 """Fewer than 5% of the values can be that far out, which puts them this many deviations away."""
@@ -26,7 +28,8 @@ def _wild_columns(values: np.ndarray, columns: Columns, are_targets: bool) -> li
     farthest = np.maximum(columns.high - columns.mean, columns.mean - columns.low).clip(0)
     is_suspect = farthest**2 * columns.total > _LEAST_Z_OF_AN_OUTLIER**2 * columns.squares
     suspects = np.flatnonzero(is_suspect)
-    sample = dense_floats(values[:: math.ceil(values.shape[0] / _MOST_ROWS)][:, suspects])
+    n_sampled = np.clip(_SAMPLED_CELLS // max(len(suspects), 1), *_SAMPLED_ROWS)
+    sample = dense_floats(values[:: math.ceil(values.shape[0] / n_sampled)][:, suspects])
     counts, ordered = (~np.isnan(sample)).sum(0), np.sort(sample, axis=0)  # NaN sorts last
     places = np.round(np.outer([0.05, 0.25, 0.5, 0.75, 0.95], counts - 1)).astype(int)
     low, first, median, third, high = np.take_along_axis(ordered, places, axis=0)

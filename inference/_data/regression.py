@@ -7,6 +7,8 @@ to each other and to the shrunk features.
 
 from typing import NamedTuple
 
+import numpy as np
+
 from ...models._arrays import Array, Scalar, namespace
 from ...models._constants import NOISE_FLOOR, OFFSET_VARIANCE
 from .._numerics.design import Design
@@ -48,6 +50,12 @@ class Data(NamedTuple):
 
     def fits(self, weights: Array, offsets: Array) -> Fits:
         response = Response(self.design.response(weights), offsets * self.offset_norms)
+        return Fits(weights, offsets, self.design.dual(weights, response.of_features), response)
+
+    def null_fits(self, offsets: Array) -> Fits:
+        """Those of zero weights, which take no product. On the host."""
+        weights = np.zeros((len(offsets), self.design.matrix.shape[1]))
+        response = Response(np.zeros_like(self.response.of_features), offsets * self.offset_norms)
         return Fits(weights, offsets, self.design.dual(weights, response.of_features), response)
 
 

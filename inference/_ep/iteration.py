@@ -173,7 +173,7 @@ class Iteration:
             pseudo_data=pseudo_data,
             task_covariance=covariance,
             search=self.scale_prior.start(scale.mean()),
-            fits=self.data.fits(zeros, offsets),
+            fits=problem.data.null_fits(offsets),
         )
 
     def start(

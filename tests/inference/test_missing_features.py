@@ -10,6 +10,7 @@ import sbmtl
 from sbmtl.datasets import simulate
 from sbmtl.inference._data.imputation import Imputer
 from sbmtl.inference._data.products import Products
+from sbmtl.inference._data.source import read_source
 
 IMPUTE = {"impute": True}
 
@@ -111,6 +112,14 @@ def test_wild_features_and_survey_weights_are_warned_of():
         fit("ep", wild, Y)
     with pytest.warns(UserWarning, match="40 rows stand for 120,000"):
         fit("ep", X, Y, sample_weight=np.full(40, 3000))
+
+
+def test_a_wild_feature_is_found_among_more_columns_than_are_sampled_in_full():
+    rng = np.random.default_rng(0)
+    X = rng.laplace(size=(1000, 12_000))
+    X[501, 7] = 999
+    with pytest.warns(UserWarning, match="Feature 'x7' has values over 30 robust deviations"):
+        read_source(sbmtl.Model(sbmtl.priors.Laplace()), X, rng.normal(size=(1000, 1)))
 
 
 def test_one_blank_channel_of_a_spectrum_costs_little(data_folder):
