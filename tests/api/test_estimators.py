@@ -16,7 +16,7 @@ from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
-from sbmtl import SparseMultiTaskClassifier, SparseMultiTaskRegressor, priors
+from sbmtl import Model, SparseMultiTaskClassifier, SparseMultiTaskRegressor, fit_ep, priors
 from sbmtl.datasets import simulate
 
 X, Y, W = small_problem()
@@ -42,7 +42,11 @@ def test_the_regressor_under_every_method(method):
     fitted = SparseMultiTaskRegressor(method=method, **QUICKLY.get(method, {})).fit(X, Y)
     knowing_the_truth = LinearRegression().fit(X[:, :2], Y)
     assert (fitted.posterior_.method, fitted.converged_) == (method, True)
-    assert_allclose(fitted.coef_[:, :2], knowing_the_truth.coef_, atol=0.04)
+    if method == "nuts":  # its prior here is not sparse, so the oracle is EP under the same one
+        by_ep = fit_ep(Model(**EASY_FOR_NUTS, noise="per_task"), X, Y)
+        assert_allclose(fitted.coef_, by_ep.coef, atol=0.02)
+    else:
+        assert_allclose(fitted.coef_[:, :2], knowing_the_truth.coef_, atol=0.04)
     assert_array_equal(fitted.support_, W.any(0))
     realised_noise = (Y - X @ W.T).std(0)
     assert_allclose(fitted.predict(X, return_std=True)[1].mean(0), realised_noise, rtol=0.15)
