@@ -14,6 +14,8 @@ _COMPILING_FOR_A_GPU = 5
 def choose_backend(name: str, problem: Problem) -> Backend:
     if name != "auto":
         return JAX if name == "jax" else NUMPY
+    if problem.source.backend.is_compiled:
+        return JAX
     n_rows = problem.source.summary.n_rows
     n_cells = n_rows * (~problem.hierarchy.likelihoods.is_conjugate).sum()
     repaid = n_cells / _CELLS_THAT_REPAY_COMPILING

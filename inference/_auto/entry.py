@@ -96,7 +96,8 @@ def fit_ep(
     model = _checked_model("ep", model, X, Y)
     model = _with_noise_open(model) if choose_noise else model
     source = read_source(model, X, Y, sample_weight, impute, may_use_gpu=backend != "numpy")
-    problem = make_ep_problem(model, source)
+    with source.backend.float64():
+        problem = make_ep_problem(model, source)
     if not problem.n_tasks:
         return _nothing_to_fit("ep", problem)
     chosen = choose_backend(backend, problem)
@@ -106,7 +107,8 @@ def fit_ep(
         runner = Runner.of(problem, chosen, max_iter, tol, progress)
         result = fit_noise(runner, choose_noise and problem.source.summary.has_target_products)
         result = result._replace(last=restored(result.last, runner.data.design, chosen))
-    return to_posterior(problem, result, max_iter)
+    with source.backend.float64():
+        return to_posterior(problem, result, max_iter)
 
 
 def fit_gibbs(

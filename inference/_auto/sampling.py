@@ -35,7 +35,7 @@ def _brief_ep(problem: Problem) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         noise="shared" if problem.declared.noise == "shared" else "per_task",
         noise_variance=None,
     )
-    own = make_ep_problem(model, problem.source)
+    own = make_ep_problem(model, problem.source._replace(backend=NUMPY))
     with JAX.running(own.n_axes):  # as the sampler will, for its threads
         runner = Runner.of(own, NUMPY, _GUESS_ITERATIONS, _GUESS_TOLERANCE, progress=False)
         last = fit_noise(runner, choose_noise=False).last

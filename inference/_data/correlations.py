@@ -12,8 +12,8 @@ def correlations(source: Source, features: np.ndarray) -> np.ndarray:
     summary, mean, std = source.summary, source.feature_model.mean, source.feature_model.std
 
     def products(chunk: Chunk) -> np.ndarray:
-        centred = chunk.features - mean
-        return centred[:, features].T * chunk.frequencies @ centred
+        centred = (chunk.features[:, features] - mean[features]).T * chunk.frequencies
+        return centred @ chunk.features - np.outer(centred.sum(1), mean)
 
     if summary.scatter is not None:
         scatter = summary.scatter[features, : len(std)]

@@ -18,7 +18,7 @@ def _candidate_pairs(products: Products, norms: np.ndarray, correlation: float) 
     # Five random projections stretch a squared distance 66-fold with a chance below 10⁻¹².
     varying, n_projections, stretch = np.flatnonzero(norms), 5, 66
     directions = np.random.default_rng(0).normal(size=(n_projections, len(products.matrix)))
-    sketch = np.abs(directions @ products.matrix)[:, varying] / norms[varying]
+    sketch = np.abs(products.along(directions))[:, varying] / norms[varying]
     radius = np.sqrt(2 * (1 - correlation) * stretch)
     return varying[KDTree(sketch.T).query_pairs(radius, output_type="ndarray")]
 
@@ -54,7 +54,7 @@ def find_copies(is_free: np.ndarray, products: Products, correlation: float) -> 
         pieces = np.array_split(pairs, len(pairs) // 1024 + 1)
         return np.concatenate([products.blocks(piece)[:, 0, 1] for piece in pieces])
 
-    norms, size = np.sqrt(products.diagonal()), len(is_free)
+    norms, size = np.sqrt(products.diagonal), len(is_free)
     pairs = _candidate_pairs(products, norms, correlation)
     pairs = pairs[(is_free & (norms > 0))[pairs].all(1)]
     pairs = pairs[np.abs(inner(pairs)) > correlation * norms[pairs].prod(1)]

@@ -44,7 +44,7 @@ def make_feature_map(
     A group with a known Ω_i = LLᵀ is multiplied by L first, so that every method sees Ω_i = I.
     """
     n_features, n_shrunk = len(layout.group_of_column), len(layout.order)
-    squares, with_covariates = products.diagonal(), products.rows(layout.covariates)
+    squares, with_covariates = products.diagonal, products.rows(layout.covariates)
     norms, axes = _visible_axes(
         with_covariates[:, layout.covariates], squares[layout.covariates].max(initial=0)
     )

@@ -3,6 +3,7 @@
 import dataclasses
 
 import numpy as np
+from scipy import sparse
 
 from ...models._arrays import Array
 from ...models._hierarchy import Hierarchy
@@ -12,9 +13,10 @@ from ...models._model import Model, resolve, with_likelihoods
 from ...models._structure import positions, weights_by_group
 from ...models.priors import family_of
 from .._helpers.checks import listed
+from .._numerics.backend import NUMPY, Backend
 from .._numerics.design import Design, GramDesign, RowDesign
 from .._numerics.profiles import check_mass, find_roles
-from .._numerics.sparse_blocks import times_sparse
+from .._numerics.sparse_blocks import times_entries, times_sparse
 from .duplicates import Copies, find_copies
 from .feature_map import make_feature_map
 from .preprocessing import Preprocessing
@@ -29,7 +31,9 @@ _FEWEST_OBSERVATIONS = 3
 
 @dataclasses.dataclass(frozen=True)
 class Problem:
-    """A model made specific to one data set. Its arrays are NumPy's."""
+    """A model made specific to one data set. Its arrays are NumPy's, but for rows that
+    ``make_problem`` was told to keep on another backend.
+    """
 
     declared: Model  # with groups and covariates by feature; all tasks
     hierarchy: (
@@ -98,6 +102,16 @@ def _target_units(
     return centre, np.sqrt(variance)
 
 
+def _mapped_rows(products: Products, feature_map: sparse.csr_array) -> Array:
+    """NumPy overwrites the rows, which spares a copy of the size of X."""
+    if not isinstance(rows := products.matrix, np.ndarray):
+        entries = feature_map.tocoo()
+        return products.backend.compile(times_entries)(rows, entries.row, entries.col, entries.data)
+    for part in row_slices(*rows.shape):
+        rows[part] = times_sparse(rows[part], feature_map)
+    return rows
+
+
 def _make_data(
     source: Source, record: Preprocessing, products: Products, covariate_norms: np.ndarray
 ) -> Data:
@@ -112,15 +126,15 @@ def _make_data(
         assert source.whole is not None
         internal = record.internal_targets(source.whole.targets)
         response = np.nan_to_num(internal.T) * np.sqrt(source.whole.frequencies)
-        mapped = products.matrix
-        for rows in row_slices(*mapped.shape):
-            mapped[rows] = times_sparse(mapped[rows], record.feature_map)
+        mapped = _mapped_rows(products, record.feature_map)
         design = RowDesign(mapped[:, :n_shrunk])
-        by_covariate, target_products = response @ mapped[:, n_shrunk:], response @ response.T
+        by_covariate = response @ np.asarray(mapped[:, n_shrunk:])
+        target_products = response @ response.T
     else:
         scatter = source.summary.scatter[columns] / scale[:, None]
         cross = times_sparse(scatter[:, :n_features] * record.x_factor, record.feature_map)
-        gram = times_sparse(times_sparse(products.matrix, record.feature_map).T, record.feature_map)
+        gram = times_sparse(np.asarray(products.matrix), record.feature_map)
+        gram = times_sparse(gram.T, record.feature_map)
         design = GramDesign(np.ascontiguousarray(gram[:n_shrunk, :n_shrunk]))
         response, by_covariate = cross[:, :n_shrunk], cross[:, n_shrunk:]
         target_products = scatter[:, columns] / scale + total * np.outer(mean, mean)
@@ -191,11 +205,13 @@ def make_problem(
     *,
     tie_above: float | None = None,
     orthogonal_groups: bool = False,
+    backend: Backend = NUMPY,
 ) -> Problem:
     """Standardise.
 
     Single features that correlate above ``tie_above`` are fitted as one, and with
-    ``orthogonal_groups`` each group is rotated to its principal axes.
+    ``orthogonal_groups`` each group is rotated to its principal axes. When D > N, the rows are
+    standardised on the ``backend`` and stay there.
     """
     encoding, summary, notices = source.encoding, source.summary, list(source.notices)
     n_features = len(encoding.features)
@@ -213,7 +229,7 @@ def make_problem(
         )
     varies = ~features.is_constant & (features.squares > 0)
     x_factor = varies / np.sqrt(np.where(varies & model.standardize, features.variance, 1))
-    products = standardized_products(summary, source.whole, x_factor)
+    products = standardized_products(summary, source.whole, x_factor, backend)
 
     labels, covariates = feature_groups(model, encoding)
     names, group_of_feature = number_groups(labels, covariates)
@@ -246,7 +262,7 @@ def make_problem(
         y_scale=y_scale,
         feature_model=source.feature_model,
     )
-    squares = products.diagonal()[layout.order]
+    squares = products.diagonal[layout.order]
     data = _make_data(source, record, products, norms)
     if hierarchy.known_roots is not None:
         squares = squares * np.concatenate([(r**2).sum(2).ravel() for r in hierarchy.known_roots])

@@ -1,44 +1,86 @@
 """Inner products of the standardised columns: from G, or from the rows when D > N."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
+from ...models._arrays import Array, namespace
+from .._numerics.backend import NUMPY, Backend
 from .rows import Chunk, row_slices
 from .summary import Summary
 
 
-class Products(NamedTuple):
-    matrix: np.ndarray
-    is_gram: bool
+def _rows_of_gram(rows: Array, columns: Array) -> Array:
+    return rows[:, columns].T @ rows
 
-    def diagonal(self) -> np.ndarray:
-        matrix = self.matrix
-        return np.diag(matrix) if self.is_gram else np.einsum("nj,nj->j", matrix, matrix)
+
+def _blocks_of_gram(rows: Array, columns: Array) -> Array:
+    gathered = rows.T[columns]
+    return gathered @ gathered.mT
+
+
+def _along(rows: Array, directions: Array) -> Array:
+    return directions @ rows
+
+
+class Products(NamedTuple):
+    """Rows stay on their backend. G, and all that the methods return, are on the host."""
+
+    matrix: Array
+    diagonal: np.ndarray  # of G
+    is_gram: bool
+    backend: Backend = NUMPY
+
+    def _of_rows(self, function: Callable[[Array, Array], Array], other: Array) -> np.ndarray:
+        return np.asarray(self.backend.compile(function)(self.matrix, other))
 
     def rows(self, columns: np.ndarray) -> np.ndarray:
         """G[columns, :]."""
-        return self.matrix[columns] if self.is_gram else self.matrix[:, columns].T @ self.matrix
+        if self.is_gram:
+            return np.asarray(self.matrix[columns])
+        return self._of_rows(_rows_of_gram, columns)
 
     def blocks(self, columns: np.ndarray) -> np.ndarray:
         """G[c, c] for each row c of ``columns``."""
         if self.is_gram:
-            return self.matrix[columns[:, :, None], columns[:, None, :]]
-        gathered = self.matrix.T[columns]
-        return gathered @ gathered.mT
+            return np.asarray(self.matrix[columns[:, :, None], columns[:, None, :]])
+        return self._of_rows(_blocks_of_gram, columns)
+
+    def along(self, directions: np.ndarray) -> np.ndarray:
+        """The columns' coordinates on these directions, (n, N), when D > N."""
+        return self._of_rows(_along, directions)
 
 
-def standardized_products(summary: Summary, whole: Chunk | None, factor: np.ndarray) -> Products:
-    """Of the centred features, each times its factor, in a new array."""
-    n_features = len(factor)
-    if summary.scatter is not None:
-        gram = summary.scatter[:n_features, :n_features]
-        return Products(gram * factor * factor[:, None], is_gram=True)
-    assert whole is not None
+def _standardized(pieces: tuple[Chunk, ...], mean: Array, factor: Array) -> Array:
+    rows = [(X - mean) * factor * frequencies[:, None] ** 0.5 for X, _, frequencies in pieces]
+    return namespace(*rows).vstack(rows)
+
+
+def _standardized_in_place(whole: Chunk, mean: np.ndarray, factor: np.ndarray) -> np.ndarray:
     rows = np.empty(whole.features.shape)
     for part in row_slices(*rows.shape):
         piece = whole.take(part).dense()
-        np.subtract(piece.features, summary.columns.mean[:n_features], out=rows[part])
+        np.subtract(piece.features, mean, out=rows[part])
         rows[part] *= factor
-        rows[part] *= np.sqrt(piece.frequencies)[:, None]
-    return Products(rows, is_gram=False)
+        if (piece.frequencies != 1).any():
+            rows[part] *= np.sqrt(piece.frequencies)[:, None]
+    return rows
+
+
+def standardized_products(
+    summary: Summary, whole: Chunk | None, factor: np.ndarray, backend: Backend = NUMPY
+) -> Products:
+    """Of the centred features, each times its factor, in a new array."""
+    n_features = len(factor)
+    if summary.scatter is not None:
+        gram = summary.scatter[:n_features, :n_features] * factor * factor[:, None]
+        return Products(gram, np.diag(gram), is_gram=True)
+    assert whole is not None
+    columns = summary.columns.take(slice(n_features))
+    if backend.is_compiled:
+        pieces = tuple(map(backend.put, whole.split()))
+        rows = backend.compile(_standardized)(pieces, columns.mean, factor)
+    else:
+        rows = _standardized_in_place(whole, columns.mean, factor)
+    return Products(rows, columns.squares * factor * factor, is_gram=False, backend=backend)

@@ -10,7 +10,7 @@ from ...models._layout import Label, resolve_groups
 from ...models._model import Model, likelihoods_of, match_labels
 from ...models.likelihoods import Gaussian
 from .._helpers.checks import listed
-from .._numerics.backend import JAX, NUMPY
+from .._numerics.backend import JAX, NUMPY, Backend
 from .._numerics.gpu import repays_gpu
 from .doubtful import warn_of_doubtful_values
 from .encoding import Encoding
@@ -33,6 +33,7 @@ class Source(NamedTuple):
     rows: Rows[Chunk] | None
     whole: Chunk | None
     notices: tuple[str, ...] = ()
+    backend: Backend = NUMPY  # JAX if the rows repay a GPU; EP's large products all go there
 
     @property
     def has_gaps(self) -> np.ndarray:
@@ -119,15 +120,16 @@ def read_source(
     n_shrunk = n_features - len(feature_groups(model, encoding)[1])
     is_wide = whole is not None and 0 < len(whole.targets) < n_shrunk
     on_gpu = may_use_gpu and whole is not None and repays_gpu(*whole.features.shape)
-    summary = summarize(rows, with_scatter=not is_wide, backend=JAX if on_gpu else NUMPY)
+    backend = JAX if on_gpu else NUMPY
+    summary = summarize(rows, with_scatter=not is_wide, backend=backend)
     notices = warn_of_doubtful_values(encoding, summary, whole)
     can_impute = impute and summary.n_rows > 0 and np.isfinite(summary.columns.squares).all()
     if can_impute and (of_gaps := _gap_notices(encoding, summary)):
         rows, whole = impute_rows(rows, summary.columns.mean[:n_features], is_wide)
         rows = rows if whole is None else local_rows(whole)
-        summary, notices = summarize(rows, with_scatter=not is_wide), notices + of_gaps
+        summary, notices = summarize(rows, not is_wide, backend), notices + of_gaps
     features = FeatureModel.of(summary, n_features)
     if can_impute:
         features = features.with_imputer(summary, whole)
     summary = _typical_moments(rows, summary, encoding)
-    return Source(encoding, summary, features, rows, whole, tuple(notices))
+    return Source(encoding, summary, features, rows, whole, tuple(notices), backend)

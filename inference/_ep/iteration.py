@@ -9,7 +9,7 @@ from ...models._arrays import Array, Scalar, namespace
 from .._data.problem import Problem
 from .._data.regression import Data, Fits
 from .._numerics.backend import Backend, subtract, to_host
-from .._numerics.design import Spectrum
+from .._numerics.design import Design, Spectrum
 from . import tuning
 from .linear import Linear, cavities, linear_stage
 from .noise import correlation_of
@@ -79,6 +79,12 @@ def measure_change(
     moves = xp.abs(new.parameters - state.pseudo_data.parameters)
     of_noise = xp.maximum(of_noise, moves.max(initial=0) / tuning.PARAMETER_TOLERANCE)
     return xp.maximum(fit_distance(shifts, new.noise, sensitivity, data), of_noise)
+
+
+def _cross_products(design: Design, response: Array) -> Array:
+    """CCᵀ, P×P."""
+    cross = design.cross(response)
+    return cross @ cross.T
 
 
 @dataclasses.dataclass(frozen=True)
@@ -195,8 +201,9 @@ class Iteration:
             )
         if not settings.learns_covariance:
             return state, spectrum
-        cross = self.data.design.cross(state.pseudo_data.response.of_features)
-        products, diagonal = np.array(cross @ cross.T), np.asarray(state.task_covariance)
+        of_features = state.pseudo_data.response.of_features
+        products = np.array(self.backend.compile(_cross_products)(self.data.design, of_features))
+        diagonal = np.asarray(state.task_covariance)
         products *= np.trace(diagonal) / (np.trace(products) + 1e-300)
         covariance = diagonal + tuning.STARTING_CROSS_PRODUCT_SHARE * (products - diagonal)
         return state._replace(task_covariance=self.backend.put(covariance)), spectrum

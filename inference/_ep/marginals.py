@@ -1,15 +1,18 @@
-"""What the tilted distribution says of each weight in the user's own features, on the host."""
+"""What the tilted distribution says of each weight in the user's own features."""
 
 from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
-from scipy.special import ndtr
 
-from ...models._arrays import Array
+from ...models._arrays import Array, Scalar, namespace, special
+from ...models._blocks import Blocks, times_blocks
 from .._data.problem import Problem
+from .._numerics.backend import NUMPY, Backend
 from .._numerics.solver import TaskRotation
-from .one_task import components
+from .._numerics.sparse_blocks import blocks_of
+from .linear import Cavity
+from .one_task import OneTask, components
 from .state import Settings
 from .tilted import Tilted
 
@@ -17,52 +20,95 @@ _NEGLIGIBLE_PROBABILITY = 1e-9
 
 
 class Marginals(NamedTuple):
-    """Expectations, (D, P) in solver order. Those of several iterates can be averaged."""
+    """Expectations, P×D in solver order. Those of several iterates can be averaged."""
 
     first: np.ndarray  # of w
     second: np.ndarray  # of w²
     negative: np.ndarray  # the probability that w < 0
     zero: np.ndarray
-    included: np.ndarray  # the probability that the group is not zero, (D, 1)
+    included: np.ndarray  # the probability that the group is not zero, (D,)
 
     def std_and_lfsr(self) -> tuple[np.ndarray, np.ndarray]:
-        """P×D each."""
         lfsr = np.clip(np.minimum(self.zero + self.negative, 1 - self.negative), 0, 1)
-        return np.sqrt(np.maximum(self.second - self.first**2, 0)).T, lfsr.T
+        return np.sqrt(np.maximum(self.second - self.first**2, 0)), lfsr
+
+
+class _Map(NamedTuple):
+    """From the internal weights' means and variances to those of the standardised weights."""
+
+    of_means: Blocks
+    of_variances: Blocks
+
+
+def _normal_terms(probability: Array, mean: Array, variance: Array) -> Array:
+    """What a normal component adds to ⟨w⟩, ⟨w²⟩ and P(w < 0), (3, P, D)."""
+    xp = namespace(mean)
+    negative = special(mean).ndtr(-mean / xp.sqrt(variance + 1e-300))
+    terms = xp.stack([mean, mean**2 + variance, negative])
+    terms *= probability
+    return terms
+
+
+def _of_point(
+    cavity: Cavity,
+    tasks: TaskRotation,
+    maps: _Map,
+    v: Scalar,
+    probabilities: Array,
+    settings: Settings,
+    features: np.ndarray | None = None,
+) -> Array:
+    """The terms of one point of the grid, for these features or for all."""
+    j = slice(None) if features is None else features
+    s = 1 / (1 / (v * tasks.variances[: settings.n_classes, None]) + cavity.precision)
+    mean = times_blocks(cavity.linear * s[settings.class_of_task], maps.of_means)[:, j]
+    variance = times_blocks(s, maps.of_variances)[:, j]
+    class_shares = settings.class_sums(tasks.backward.T**2).T
+    return _normal_terms(probabilities[j], tasks.backward @ mean, class_shares @ variance)
+
+
+def _of_one_task(one_task: OneTask, maps: _Map, settings: Settings) -> tuple[Array, Array]:
+    """The terms of the slab, and the chance that a weight's group acts on another task alone."""
+    xp, h = namespace(one_task.variances), one_task.cavity.linear
+    terms = xp.zeros((3, *h.shape))
+    elsewhere = xp.zeros(h.shape) + settings.by_feature(one_task.probabilities).sum(0)
+    for probability, s in components(one_task, settings):
+        mean, variance = times_blocks(h * s, maps.of_means), times_blocks(s, maps.of_variances)
+        terms += _normal_terms(probability, mean, variance)
+        elsewhere -= probability
+    return terms, elsewhere
 
 
 def tilted_marginals(
-    tilted: Tilted, tasks: TaskRotation, within_groups: sparse.csr_array, settings: Settings
+    tilted: Tilted,
+    tasks: TaskRotation,
+    within_groups: sparse.csr_array,
+    settings: Settings,
+    backend: Backend = NUMPY,
 ) -> Marginals:
-    """A weight is a mixture of normals, with an atom at zero.
+    """A weight is a mixture of normals, with an atom at zero. All comes from and goes to the host.
 
     ``within_groups`` maps the internal weights to the standardised ones.
     """
-    k, e = settings.class_of_task, tasks.variances[: settings.n_classes]
-    c, h = tilted.cavity.precision.T, tilted.cavity.linear.T
-    class_shares = settings.class_sums(tasks.backward.T**2)
-    first, second, negative, zero = np.zeros((4, *h.shape))
-    included = (1 - np.asarray(tilted.probabilities[0])[:, None]).clip(0)
-    sums, squared_map = Marginals(first, second, negative, zero, included), within_groups**2
-
-    def add(rows: np.ndarray | slice, p: Array, mean: Array, variance: Array) -> None:
-        sums.first[rows] += p * mean
-        sums.second[rows] += p * (mean**2 + variance)
-        sums.negative[rows] += p * ndtr(-mean / np.sqrt(variance + 1e-300))
-
-    for v, probabilities in zip(tilted.grid, tilted.probabilities[1:], strict=True):
-        if len(likely := np.flatnonzero(probabilities > _NEGLIGIBLE_PROBABILITY)):
-            s = 1 / (1 / (v * e) + c)
-            mean = (within_groups @ (h * s[:, k]))[likely] @ tasks.backward.T
-            add(likely, probabilities[likely, None], mean, (squared_map @ s)[likely] @ class_shares)
-    zero = sums.zero + tilted.probabilities[0][:, None]
+    blocks = blocks_of(within_groups.T, settings.shapes)
+    maps = _Map(blocks, tuple(block**2 for block in blocks))
+    shape, is_zero = tilted.cavity.linear.shape, tilted.probabilities[0]
+    cavity, tasks, maps, terms = backend.put((tilted.cavity, tasks, maps, np.zeros((3, *shape))))
+    of_point = backend.compile(_of_point, "settings")
+    for v, p in zip(tilted.grid, tilted.probabilities[1:], strict=True):
+        if not len(likely := np.flatnonzero(p > _NEGLIGIBLE_PROBABILITY)):
+            continue
+        if backend.is_compiled or 2 * len(likely) > len(p):
+            terms += of_point(cavity, tasks, maps, v, p, settings)
+        else:
+            terms[..., likely] += of_point(cavity, tasks, maps, v, p, settings, likely)
+    zero = np.zeros(shape) + is_zero
     if tilted.one_task is not None:
-        zero += settings.by_feature(tilted.one_task.probabilities).sum(0)[:, None]
-        for p, variance in components(tilted.one_task, settings):
-            mean = tilted.one_task.cavity.linear * variance
-            add(slice(None), p.T, within_groups @ mean.T, squared_map @ variance.T)
-            zero -= p.T
-    return sums._replace(zero=zero)
+        more, elsewhere = backend.compile(_of_one_task, "settings")(tilted.one_task, maps, settings)
+        terms += more
+        zero += np.asarray(elsewhere)
+    first, second, negative = np.asarray(terms)
+    return Marginals(first, second, negative, zero, (1 - np.asarray(is_zero)).clip(0))
 
 
 def feature_marginals(
@@ -71,10 +117,12 @@ def feature_marginals(
     """Each of m copies has the chance 1/m of being the one that has their weight."""
     shrunk, copies = problem.layout.order, problem.copies
     feature_map = problem.preprocessing.feature_map[shrunk][:, : len(shrunk)]
-    found = tilted_marginals(tilted, tasks, feature_map, settings)
+    found = tilted_marginals(tilted, tasks, feature_map, settings, problem.source.backend)
+    m, sign = copies.counts[shrunk], copies.sign[shrunk]
+    if m.max() == 1:
+        return found
     first = np.argsort(problem.layout.column_order)[copies.first[shrunk]]
-    m, sign = copies.counts[shrunk, None], copies.sign[shrunk, None]
     # These are of a weight's m-th part.
-    mean, second, negative, zero, included = (part[first] for part in found)
+    mean, second, negative, zero, included = (part.take(first, -1) for part in found)
     negative = np.where(sign > 0, negative, 1 - zero - negative)
     return Marginals(sign * mean, m * second, negative / m, (zero + (m - 1)) / m, included / m)

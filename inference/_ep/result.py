@@ -149,7 +149,7 @@ def to_posterior(problem: Problem, result: Result, max_iter: int) -> Posterior:
         problem, result.last.tilted, linear.tasks, result.settings
     )
     std, lfsr = _marginals(problem, found, weights)
-    by_group = found.included[result.scale_prior.first_features, 0]
+    by_group = found.included[result.scale_prior.first_features]
     pairs = near_copies(problem, linear.tasks.forward @ mean @ record.weight_functionals().T)
     estimates = Estimates(
         std=std,

@@ -101,7 +101,13 @@ def _has_stalled(changes: list[float]) -> bool:
 
 def make_ep_problem(model: Model, source: Source) -> Problem:
     """Sites are per weight, so EP needs copies of a column tied, and groups orthogonal."""
-    return make_problem(model, source, tie_above=tuning.COPY_CORRELATION, orthogonal_groups=True)
+    return make_problem(
+        model,
+        source,
+        tie_above=tuning.COPY_CORRELATION,
+        orthogonal_groups=True,
+        backend=source.backend,
+    )
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,6 +6,9 @@ import numpy as np
 from scipy import sparse
 
 from ...models._arrays import Array
+from ...models._blocks import Blocks
+
+_MOST_TERMS = 2**26
 
 
 def block_diagonal(blocks: Sequence[Array]) -> sparse.csr_array:
@@ -19,6 +22,27 @@ def block_diagonal(blocks: Sequence[Array]) -> sparse.csr_array:
         if block.size
     ]
     return sparse.block_diag(parts, format="csr")
+
+
+def blocks_of(matrix: sparse.sparray, shapes: Sequence[tuple[int, int]]) -> Blocks:
+    """The blocks on the diagonal, in buckets of these counts and sizes."""
+    matrix, blocks, start = sparse.csr_array(matrix), [], 0
+    for n_groups, size in shapes:
+        places = start + np.arange(n_groups * size).reshape(n_groups, size)
+        rows, columns = np.broadcast_arrays(places[:, :, None], places[:, None, :])
+        blocks.append(matrix[rows.ravel(), columns.ravel()].reshape(rows.shape))
+        start += places.size
+    return tuple(blocks)
+
+
+def times_entries(dense: Array, rows: Array, columns: Array, values: Array) -> Array:
+    """dense·matrix on JAX, for the square matrix with these entries."""
+    import jax
+
+    def of_row(row: Array) -> Array:
+        return jax.ops.segment_sum(row[rows] * values, columns, len(row))
+
+    return jax.lax.map(of_row, dense, batch_size=_MOST_TERMS // (len(values) + 1) + 1)
 
 
 def times_sparse(dense: np.ndarray, matrix: sparse.sparray) -> np.ndarray:

@@ -19,7 +19,7 @@ IMPUTE = {"impute": True}
 def test_regression_is_ridge_on_the_other_features(n_rows, n_missing):
     truth = simulate(n_rows, 12, 1, 1, feature_correlation=0.8)
     X, new = truth.X - truth.X.mean(0), truth.X_test[:5].copy()
-    products = Products(X.T @ X, True) if n_rows > 12 else Products(X, False)
+    products = Products(X.T @ X if n_rows > 12 else X, (X**2).sum(0), is_gram=n_rows > 12)
     imputer, is_missing = Imputer.learn(products, n_rows, n_rows), np.arange(12) < n_missing
     (regression,) = imputer.regressions(np.tile(is_missing, (5, 1)))
     new[:, is_missing], others = 0, X[:, ~is_missing]

@@ -1,6 +1,7 @@
 """What spares a large fit time or memory gives the answers of the plain arithmetic."""
 
 import collections
+import dataclasses
 
 import numpy as np
 import pytest
@@ -13,7 +14,9 @@ from sbmtl.inference._data import batches
 from sbmtl.inference._data.correlations import correlations
 from sbmtl.inference._data.source import read_source
 from sbmtl.inference._ep import tuning
+from sbmtl.inference._ep.run import make_ep_problem
 from sbmtl.inference._numerics import gpu
+from sbmtl.inference._numerics.backend import JAX
 from sbmtl.inference._numerics.design import GramDesign, RowDesign
 from sbmtl.inference._numerics.sparse_blocks import times_sparse
 
@@ -35,10 +38,10 @@ def decompositions(monkeypatch):
     return counts
 
 
-def plain_fit(X, Y, **options):
+def plain_fit(X, Y, model=MODEL, **options):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(tuning, "MANY_AXES", np.inf)
-        return sbmtl.fit_ep(MODEL, X, Y, **options)
+        return sbmtl.fit_ep(model, X, Y, **options)
 
 
 def distance(first, second):
@@ -101,10 +104,47 @@ def test_small_integers_are_read_as_they_are_and_never_written_to(shape):
     assert not found[1].any()
 
 
-@pytest.mark.parametrize("shape", [(30, 60), (600, 8)], ids=["wide", "tall"])
-def test_rows_summarised_on_a_device_have_their_moments(shape, monkeypatch):
+def test_correlations_survive_a_large_offset():
+    X, Y = sbmtl.datasets.simulate(30, 60, 2, 2, feature_correlation=0.7)[:2]
+    found = correlations(read_source(MODEL, X + 1e9, Y), np.arange(3))
+    assert_allclose(found, np.corrcoef(X.T)[:3], atol=1e-5)
+
+
+@pytest.fixture
+def stand_in_gpu(monkeypatch):
+    """Every problem takes the path of a GPU, on whatever device JAX has."""
     monkeypatch.setattr(gpu, "has_gpu", lambda: True)
     monkeypatch.setattr(gpu, "_WORK_THAT_REPAYS_A_GPU", 0)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("stand_in_gpu")
+def test_wide_rows_that_stay_on_a_device_give_the_hosts_fit(monkeypatch):
+    """With a copy, a constant, a group, a covariate, frequencies, gaps and a one-task effect."""
+    rng = np.random.default_rng(0)
+    X = rng.integers(3, size=(300, 320), dtype=np.uint8)
+    X[:, 1], X[:, 2] = 2 - X[:, 0], 1
+    Y = X[:, [0, 4, 9]] @ rng.normal(size=(3, 3)) + rng.normal(size=(300, 3))
+    Y[:, 0] += 2 * X[:, 20]
+    Y[X[:, 9] == 2, 1] = np.nan
+    groups = [0, 1, 2, 3, 3, 3, *range(6, 320)]
+    model = dataclasses.replace(MODEL, groups=groups, covariates=[9], task_specific=True)
+    options = {"sample_weight": rng.integers(1, 3, 300), "choose_noise": True}
+    monkeypatch.setattr("sbmtl.inference._data.rows._CHUNK_CELLS", 1)
+
+    with JAX.float64():
+        problem = make_ep_problem(model, read_source(model, X, Y, may_use_gpu=True))
+    assert not isinstance(problem.data.design.matrix, np.ndarray)
+    found, expected = (plain_fit(X, Y, model, backend=b, **options) for b in ("auto", "numpy"))
+    assert found.notices == expected.notices
+    for name in "coef", "coef_std", "lfsr":
+        assert_allclose(getattr(found, name), getattr(expected, name), atol=1e-7)
+    assert_allclose(found.predict(X[::-1], True), expected.predict(X[::-1], True), atol=1e-7)
+
+
+@pytest.mark.usefixtures("stand_in_gpu")
+@pytest.mark.parametrize("shape", [(30, 60), (600, 8)], ids=["wide", "tall"])
+def test_rows_summarised_on_a_device_have_their_moments(shape, monkeypatch):
     monkeypatch.setattr("sbmtl.inference._data.rows._CHUNK_CELLS", 1)
     X, Y = sbmtl.datasets.simulate(*shape, 3, 2, missing=0.2)[:2]
     summary = read_source(MODEL, X + 1e6, Y, may_use_gpu=True).summary
