@@ -11,6 +11,7 @@ import argparse
 import collections
 import functools
 import json
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -79,13 +80,19 @@ def counted(function, counts, key):
     return wrapper
 
 
-def timed(function, seconds):
-    """A call's time replaces those of the timed calls within it."""
+def timed(function, seconds, held):
+    """A call's time replaces those of the timed calls within it. The device's large arrays are held
+    until a timed call finds them unused, since a card's memory is not the host's to free.
+    """
     import jax
 
     def wrapper(*arguments, **options):
         start, n_earlier = time.perf_counter(), len(seconds)
+        for key in [key for key in held if sys.getrefcount(held[key]) == 2]:
+            del held[key]
         result = jax.block_until_ready(function(*arguments, **options))
+        arrays = (leaf for leaf in jax.tree.leaves(result) if isinstance(leaf, jax.Array))
+        held.update({id(array): array for array in arrays if array.size > 10**6})
         seconds[n_earlier:] = [time.perf_counter() - start]
         return result
 
@@ -94,19 +101,19 @@ def timed(function, seconds):
 
 def child(name, folder):
     X, Y = (np.load(Path(folder, f"{part}.npy")) for part in "XY")
-    counts, on_device = collections.Counter(), []
+    counts, on_device, held = collections.Counter(), [], {}
     Iteration.step = counted(Iteration.step, counts, lambda *_: "iterations")
     if name == "genotypes":
         RowDesign.decompose = counted(RowDesign.decompose, counts, lambda _, L: L[0].dtype.name)
     else:
         gpu.has_gpu, compile = functools.partial(bool, True), JaxBackend.compile
-        JaxBackend.compile = lambda *arguments: timed(compile(*arguments), on_device)
+        JaxBackend.compile = lambda *arguments: timed(compile(*arguments), on_device, held)
         JaxBackend.put, Summary.of, Summary.merge = (
-            timed(f, on_device) for f in (JaxBackend.put, Summary.of, Summary.merge)
+            timed(f, on_device, held) for f in (JaxBackend.put, Summary.of, Summary.merge)
         )
     total = seconds_of(sbmtl.SparseMultiTaskRegressor().fit, X, Y)
     peak = peak_gigabytes()
-    inside = sum(on_device) or bare_seconds(counts, *SHAPES[name][:3])
+    inside = sum(on_device) or np.mean([bare_seconds(counts, *SHAPES[name][:3]) for _ in range(4)])
     cells = f"{total:.1f}", f"{inside:.1f}", f"{total - inside:.1f}", f"{total / inside:.2f}"
     print(json.dumps([counts["iterations"], *cells, f"{peak:.1f}"]))
 

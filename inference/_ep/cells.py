@@ -35,15 +35,21 @@ class CellPosterior(NamedTuple):
     steep: Axes | None = None
 
 
+class NoiseSums(NamedTuple):
+    """Sums over each task's observed cells."""
+
+    errors: Array  # squared
+    observed: Array
+    dof: Array  # the cells less their leverage
+
+
 class CellSums(NamedTuple):
     """Sums over rows, for each task, with v the posterior variance of a cell's fit."""
 
     gradient: Response  # of ln Z in each cell
     variance: Array  # Σ v
     precision: Array  # Σ v × the cell's matching site precision
-    errors: Array  # squared, over observed cells
-    observed: Array
-    dof: Array  # observed cells less their leverage
+    noise: NoiseSums | None  # if a task has any
     sensitivity: Array
     scores: ScoreSums | None
     curvatures: Array | None  # of the steep tasks
@@ -125,15 +131,16 @@ def match_cells(
         )
         errors = xp.where(likelihoods.is_uneven, q.noise * (dof + 2 * of_noise), errors)
         scores = ScoreSums.of(slopes, frequencies)
+    noise = None
+    if likelihoods.has_noise.any():
+        noise = NoiseSums(sum_observed(errors), sum_observed(1.0), sum_observed(dof))
     sensitivity = likelihoods.apply(lambda kind: kind._sensitivity, mean, variance)
     informative = xp.where(is_observed, precision, 0.0).clip(0) if q.steep else sensitivity
     return CellSums(
         gradient=batch.response(xp.where(is_observed, gradient, 0.0), is_wide),
         variance=frequencies @ variance,
         precision=sum_observed(variance * precision),
-        errors=sum_observed(errors),
-        observed=sum_observed(1.0),
-        dof=sum_observed(dof),
+        noise=noise,
         scores=scores,
         curvatures=q.steep
         and curvatures(batch, q.steep, informative[:, likelihoods.is_steep], is_wide),
@@ -145,7 +152,7 @@ def noise_prior_count(observed: Array) -> Array:
     return tuning.NOISE_PRIOR_COUNT * (tuning.FEW_OBSERVATIONS - observed).clip(0)
 
 
-def _next_noise(old: PseudoData, sums: CellSums, data: Data, damping: Scalar, kind: str) -> Array:
+def _next_noise(old: PseudoData, sums: NoiseSums, data: Data, damping: Scalar, kind: str) -> Array:
     """σ_p² = squared error/degrees of freedom, moving no faster than the task's Newton steps."""
     xp = namespace(old.noise)
     prior_count, noise = noise_prior_count(sums.observed), xp.diag(old.noise)
@@ -193,7 +200,8 @@ def update_cell_sites(
     precision = old_precision + damping * (matching - old_precision)
     noise = old_noise
     if settings.learns_noise:
-        noise = _next_noise(old, sums, data, damping, settings.noise)
+        assert sums.noise is not None
+        noise = _next_noise(old, sums.noise, data, damping, settings.noise)
     gradient = map_arrays(lambda part: part * old_noise[:, None], sums.gradient)
     step, parameters = _step_lengths(state, linear, gradient), old.parameters
     if sums.scores is not None and len(parameters):

@@ -115,7 +115,7 @@ class Iteration:
                 cavity,
                 linear.tasks,
                 self.slab.points,
-                self.slab.log_prior,
+                self.slab.tasks,
                 state.pseudo_data.noise,
                 settings,
             )

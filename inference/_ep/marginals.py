@@ -8,7 +8,7 @@ from scipy import sparse
 from ...models._arrays import Array, Scalar, namespace, special
 from ...models._blocks import Blocks, times_blocks
 from .._data.problem import Problem
-from .._numerics.backend import NUMPY, Backend
+from .._numerics.backend import NUMPY, Backend, to_host
 from .._numerics.solver import TaskRotation
 from .._numerics.sparse_blocks import blocks_of
 from .linear import Cavity
@@ -68,15 +68,14 @@ def _of_point(
 
 
 def _of_one_task(one_task: OneTask, maps: _Map, settings: Settings) -> tuple[Array, Array]:
-    """The terms of the slab, and the chance that a weight's group acts on another task alone."""
+    """The terms of the slab, and the chance that a weight's group acts on its task alone."""
     xp, h = namespace(one_task.variances), one_task.cavity.linear
-    terms = xp.zeros((3, *h.shape))
-    elsewhere = xp.zeros(h.shape) + settings.by_feature(one_task.probabilities).sum(0)
+    terms, alone = xp.zeros((3, *h.shape)), xp.zeros(h.shape)
     for probability, s in components(one_task, settings):
         mean, variance = times_blocks(h * s, maps.of_means), times_blocks(s, maps.of_variances)
         terms += _normal_terms(probability, mean, variance)
-        elsewhere -= probability
-    return terms, elsewhere
+        alone += probability
+    return terms, alone
 
 
 def tilted_marginals(
@@ -102,12 +101,13 @@ def tilted_marginals(
             terms += of_point(cavity, tasks, maps, v, p, settings)
         else:
             terms[..., likely] += of_point(cavity, tasks, maps, v, p, settings, likely)
-    zero = np.zeros(shape) + is_zero
-    if tilted.one_task is not None:
-        more, elsewhere = backend.compile(_of_one_task, "settings")(tilted.one_task, maps, settings)
-        terms += more
-        zero += np.asarray(elsewhere)
-    first, second, negative = np.asarray(terms)
+    terms, zero = np.array(terms), np.zeros(shape) + is_zero
+    if (one_task := tilted.one_task) is not None:
+        more, alone = to_host(backend.compile(_of_one_task, "settings")(one_task, maps, settings))
+        terms[:, one_task.tasks] += more
+        zero += settings.by_feature(one_task.probabilities).sum(0)
+        zero[one_task.tasks] -= alone
+    first, second, negative = terms
     return Marginals(first, second, negative, zero, (1 - np.asarray(is_zero)).clip(0))
 
 

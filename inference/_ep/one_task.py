@@ -24,16 +24,18 @@ _LEAST_SHIFT = -500.0
 
 
 class OneTask(NamedTuple):
-    cavity: Cavity  # of an unrotated weight while its feature's other weights are zero, P×D
-    variances: Array  # v, (points, P)
-    log_prior: Array  # of each task, relative to 1/P, (P, 1)
+    """Its arrays have rows for the A tasks alone that can have such effects."""
+
+    tasks: Array  # (A,)
+    cavity: Cavity  # of an unrotated weight while its feature's other weights are zero, A×D
+    variances: Array  # v, (points, A)
     log_evidence: Array  # ln of the prior mean of L over tasks, (points, Q)
     probabilities: Array  # that the group acts on one task with this point, (points, Q)
 
 
 class Component(NamedTuple):
     """Of one point: the probability that a weight's group acts on that weight's task alone, and
-    the variance s of the weight if so, which is then N(hs, s). Each is P×D.
+    the variance s of the weight if so, which is then N(hs, s). Each is A×D.
     """
 
     probability: Array
@@ -41,10 +43,10 @@ class Component(NamedTuple):
 
 
 def _likelihoods(
-    cavity: Cavity, variances: Array, log_prior: Array, settings: Settings
+    cavity: Cavity, variances: Array, settings: Settings
 ) -> Iterator[tuple[Array, Scalar, Array]]:
-    """For each point, the prior times L_pi = Π_j exp(h²s/2)·√(s/v), which is relative to zero
-    weights, P×Q; and s = 1/(1/v + c), P×D.
+    """For each point, L_pi = Π_j exp(h²s/2)·√(s/v), which is relative to zero weights, A×Q; and
+    s = 1/(1/v + c), A×D.
 
     The first comes as an exponent and a factor, which spares single features a logarithm.
     """
@@ -52,16 +54,16 @@ def _likelihoods(
     for v in variances[:, :, None]:
         s = 1 / (1 / v + cavity.precision)
         if all(size == 1 for _, size in settings.shapes):
-            yield half_squares * s + (log_prior - xp.log(v) / 2), xp.sqrt(s), s
+            yield half_squares * s - xp.log(v) / 2, xp.sqrt(s), s
         else:
-            yield log_prior + settings.group_sums(half_squares * s + xp.log(s / v) / 2), 1.0, s
+            yield settings.group_sums(half_squares * s + xp.log(s / v) / 2), 1.0, s
 
 
 def one_task_evidence(
     cavity: Cavity,
     tasks: TaskRotation,
     slab: Array,
-    log_prior: Array,
+    open_tasks: Array,
     noise: Array,
     settings: Settings,
 ) -> OneTask:
@@ -69,20 +71,20 @@ def one_task_evidence(
 
     The probabilities are left at zero.
     """
-    xp, by_class = namespace(cavity.linear), settings.class_sums(tasks.forward**2).T
-    alone = Cavity(by_class @ cavity.precision, tasks.forward.T @ cavity.linear)
-    variances, log_means = xp.outer(slab, xp.diag(noise)), []
-    for logs, factor, _ in _likelihoods(alone, variances, log_prior, settings):
+    xp, f = namespace(cavity.linear), tasks.forward[:, open_tasks]
+    alone = Cavity(settings.class_sums(f**2).T @ cavity.precision, f.T @ cavity.linear)
+    variances, log_means = xp.outer(slab, xp.diag(noise)[open_tasks]), []
+    for logs, factor, _ in _likelihoods(alone, variances, settings):
         largest = logs.max(0)
         log_means.append(largest + xp.log((xp.exp(logs - largest) * factor).mean(0)))
     log_evidence = xp.stack(log_means)
-    return OneTask(alone, variances, log_prior, log_evidence, xp.zeros_like(log_evidence))
+    return OneTask(open_tasks, alone, variances, log_evidence, xp.zeros_like(log_evidence))
 
 
 def components(one_task: OneTask, settings: Settings) -> Iterator[Component]:
     """Those of each point of the slab."""
-    xp, n_tasks = namespace(one_task.variances), len(one_task.log_prior)
-    found = _likelihoods(one_task.cavity, one_task.variances, one_task.log_prior, settings)
+    xp, n_tasks = namespace(one_task.variances), len(one_task.tasks)
+    found = _likelihoods(one_task.cavity, one_task.variances, settings)
     points = found, one_task.log_evidence, one_task.probabilities / n_tasks
     for (logs, factor, s), log_mean, probabilities in zip(*points, strict=True):
         yield Component(settings.by_feature(xp.exp(logs - log_mean) * factor * probabilities), s)
@@ -92,13 +94,13 @@ def rotated_moments(
     one_task: OneTask, tasks: TaskRotation, settings: Settings
 ) -> tuple[Array, Array]:
     """What these components add to ⟨w⟩ = h⟨s⟩ and ⟨w²⟩ = ⟨s⟩ + h²⟨s²⟩, once rotated: P×D."""
-    h = one_task.cavity.linear
+    h, f = one_task.cavity.linear, tasks.forward[:, one_task.tasks]
     mean_s, mean_square = namespace(h).zeros((2, *h.shape))
     for probability, s in components(one_task, settings):
         weighted = probability * s
         mean_s += weighted
         mean_square += weighted * s
-    return tasks.forward @ (h * mean_s), tasks.forward**2 @ (mean_s + h**2 * mean_square)
+    return f @ (h * mean_s), f**2 @ (mean_s + h**2 * mean_square)
 
 
 def rare_labels(problem: Problem) -> np.ndarray:
@@ -134,20 +136,15 @@ class Slab:
         masses = softmax(-(np.log(points / centres[:, None]) ** 2) / 2, axis=1)
         least_share = tuning.FEWEST_ONE_TASK_GROUPS / len(layout.sizes)
         shares = np.geomspace(least_share, tuning.LARGEST_SHARE, tuning.SHARE_POINTS)
-        is_open = ~rare_labels(problem)
-        self.points, self.log_prior = (
-            unit * points,
-            np.where(is_open, -np.log(is_open.mean()), -np.inf)[:, None],
-        )
+        self.points, self.tasks = unit * points, np.flatnonzero(~rare_labels(problem))
         self.table = np.kron((shares / (1 - shares))[:, None], masses)  # of odds, (rows, points)
         weights = hierarchy.prior_weights
         self.weights = np.ones(1) if weights is None else weights[layout.group_order]
         distinct, counts = np.unique(
             np.broadcast_to(self.weights, len(layout.sizes)), return_counts=True
         )
-        odds = self.table.sum(
-            1
-        )  # each row's prior, and what normalises the groups' priors under it
+        # These give each row's prior, and what normalises the groups' priors under it.
+        odds = self.table.sum(1)
         self.log_table = -np.log(odds) - np.log1p(np.outer(odds, distinct)) @ counts
 
     def update(

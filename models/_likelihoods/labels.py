@@ -63,10 +63,11 @@ class Probit(LatentGaussian):
 
         Halley's method starts from the root under h ≈ (√(z² + 8/π) − z)/2, and ends within 10⁻⁶.
         """
-        xp, total = namespace(mean), 1 + cavity_variance
-        slope_of_margin = xp.where(y > 0, 1.0, -1.0) / xp.sqrt(total)
-        share, tilted_margin = cavity_variance / total, slope_of_margin * mean
-        gap = tilted_margin - xp.sqrt(tilted_margin**2 + 8 / np.pi / total)
+        xp = namespace(mean)
+        slope_of_margin = xp.where(y > 0, 1.0, -1.0) / xp.sqrt(1 + cavity_variance)
+        precision, tilted_margin = slope_of_margin**2, slope_of_margin * mean
+        share = cavity_variance * precision
+        gap = tilted_margin - xp.sqrt(tilted_margin**2 + 8 / np.pi * precision)
         z = tilted_margin + cavity_variance * gap / 2
         for _ in range(_HALLEY_STEPS):
             hazard = inverse_mills(z)
@@ -76,7 +77,7 @@ class Probit(LatentGaussian):
             step = miss * slope / (slope**2 - share * bend * miss / 2)
             z = z - step
         hazard = hazard + step * (fall + step * bend / 2)
-        curvature = xp.clip(fall + step * bend, 0, 1) / total
+        curvature = xp.clip(fall + step * bend, 0, 1) * precision
         return slope_of_margin * hazard, curvature / (1 - curvature * cavity_variance)
 
     def _latent_moments(self, y: Array, mean: Array, noise: Array) -> tuple[Array, Array, Array]:

@@ -30,22 +30,25 @@ def lone_effects(n_rows=150, n_features=60, n_tasks=12, size=0.6, seed=0):
     return X, X @ W.T + rng.normal(size=(n_rows, n_tasks)), W
 
 
+@pytest.mark.parametrize("open_tasks", [[0, 1, 2, 3], [0, 3]], ids=["all", "some"])
 @pytest.mark.parametrize("groups", [None, [0, 0, 1, 2, 2, 2]], ids=["single", "grouped"])
-def test_the_tilted_distribution_is_that_of_enumeration(groups):
+def test_the_tilted_distribution_is_that_of_enumeration(groups, open_tasks, monkeypatch):
     """Each component is a dense Gaussian prior on a feature's weights, in unrotated tasks."""
+    is_rare = ~np.isin(range(4), open_tasks)
+    monkeypatch.setattr("sbmtl.inference._ep.one_task.rare_labels", lambda _: is_rare)
     X, Y, _ = lone_effects(40, 6, 4, size=1.0)
     iteration, state, found = third_iteration(
         X + X[:, [0]] / 2, Y + Y[:, [0]] / 2, rank=2, groups=groups, task_specific=True
     )
     tilted, tasks, settings = found.tilted, found.linear.tasks, iteration.settings
     sigma = tasks.backward * tasks.variances @ tasks.backward.T
-    lone = itertools.product(iteration.slab.points, range(4))
+    lone = itertools.product(iteration.slab.points, open_tasks)
     priors = [0 * sigma, *(v * sigma for v in tilted.grid)]
     priors += [v * np.diag(state.pseudo_data.noise.diagonal() * np.eye(4)[p]) for v, p in lone]
     prior, search = iteration.scale_prior, found.state.search
     grid = prior.grid(tasks, state.search)
     masses = prior.joint(search, np.ones((1 + len(tilted.grid), 1)), grid)[:, 0]
-    masses = np.append(masses, np.repeat(search.odds, 4) / 4)
+    masses = np.append(masses, np.repeat(search.odds / len(open_tasks), len(open_tasks)))
 
     c, h = tilted.cavity.precision[settings.class_of_task], tilted.cavity.linear
     precisions = np.einsum("kp,kj,kq->jpq", tasks.forward, c, tasks.forward)
