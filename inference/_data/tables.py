@@ -112,7 +112,9 @@ def as_floats(column: Table, place: str) -> np.ndarray:
     if column.dtype.kind in "cmM":
         raise ValueError(f"{place} has type {column.dtype}; convert it to real numbers.")
     if isinstance(column, np.ndarray) and column.dtype.kind in "biuf":
-        return np.where(np.isnan(column), np.nan, column.astype(float))  # R's NA would signal
+        values = column.astype(float)
+        values[np.isnan(values)] = np.nan  # R's NA would signal
+        return values
     present, values = ~is_missing(column), np.full(column.shape, np.nan)
     try:
         values[present] = np.asarray(column[present]).astype(float)

@@ -17,7 +17,7 @@ from .observations import Observations
 from .one_task import Slab, one_task_evidence
 from .scale_prior import ScalePrior
 from .state import PseudoData, Search, Settings, Sites, State
-from .tilted import Tilted, log_evidence
+from .tilted import Tilted, relative_evidence
 from .updates import match_moments
 
 
@@ -107,9 +107,7 @@ class Iteration:
         cavity = compile(cavities, "settings")(linear, state.sites, settings)
         search = to_host(state.search)
         grid = prior.grid(to_host(linear.tasks), search)
-        by_feature = compile(log_evidence, "settings")(cavity, grid.points, linear.tasks, settings)
-        logs = prior.log_evidence(np.asarray(by_feature))
-        one_task, alone, largest = None, np.zeros((0, logs.shape[1])), logs.max(0)
+        one_task = None
         if self.slab is not None:
             one_task = compile(one_task_evidence, "settings")(
                 cavity,
@@ -119,14 +117,12 @@ class Iteration:
                 state.pseudo_data.noise,
                 settings,
             )
-            logs_alone = np.asarray(one_task.log_evidence)
-            largest = np.maximum(largest, logs_alone.max(0))
-        evidence = np.exp(logs - largest)
+        weigh = compile(relative_evidence, "settings")
+        evidence, alone = to_host(weigh(cavity, grid.points, linear.tasks, one_task, settings))
         if self.slab is not None:
             shared = prior.joint(search, evidence, grid).sum(0)
-            alone = np.exp(logs_alone - largest)
             search = self.slab.update(search, alone, shared, controls.growth)
-            alone *= np.outer(search.odds, self.slab.weights)
+            alone = alone * np.outer(search.odds, self.slab.weights)
 
         search = prior.update(
             search, evidence + alone.sum(0), grid, controls.bounds, controls.damping

@@ -127,15 +127,6 @@ class ScalePrior:
         usual = start + spacing * np.arange(tuning.GRID_POINTS)
         return Grid(np.exp(np.union1d(usual, self._fine_points(search))))
 
-    def log_evidence(self, by_feature: np.ndarray) -> np.ndarray:
-        """ln L_gi, (1 + points, Q), from ln L_gj."""
-        with_zero = np.zeros((1 + len(by_feature), len(self.first_features)))
-        if len(self.first_features) == by_feature.shape[1]:
-            with_zero[1:] = by_feature
-        else:
-            np.add.reduceat(by_feature, self.first_features, axis=1, out=with_zero[1:])
-        return with_zero
-
     def _masses(self, points: np.ndarray, grid: Grid) -> np.ndarray:
         factors = np.exp(points[:, -1]) if self.learns_size else np.ones(len(points))
         return grid.masses(self.space, points, factors, self.kinds)

@@ -53,6 +53,17 @@ def log_evidence(cavity: Cavity, grid: Array, tasks: TaskRotation, settings: Set
     return xp.hstack([of_features(j) for j in column_slices(ec, len(grid) * len(e))])
 
 
+def relative_evidence(
+    cavity: Cavity, grid: Array, tasks: TaskRotation, one_task: OneTask | None, settings: Settings
+) -> tuple[Array, Array]:
+    """L_gi over each group's largest: of zero and the grid, (1 + points, Q), and of the slab."""
+    xp, logs = namespace(cavity.linear), log_evidence(cavity, grid, tasks, settings)
+    logs = xp.pad(settings.group_sums(logs), [(1, 0), (0, 0)])
+    logs_alone = logs[:0] if one_task is None else one_task.log_evidence
+    largest = xp.maximum(logs.max(0), logs_alone.max(0, initial=-np.inf))
+    return xp.exp(logs - largest), xp.exp(logs_alone - largest)
+
+
 def tilted_moments(tilted: Tilted, tasks: TaskRotation, settings: Settings) -> Moments:
     (c, h), grid, probabilities = tilted.cavity, tilted.grid[:, None], tilted.probabilities[1:]
     xp, e = namespace(h), tasks.variances[: settings.n_classes]
