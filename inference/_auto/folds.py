@@ -45,7 +45,9 @@ def held_out_errors(runner: Runner, noise: str) -> np.ndarray:
     folds, errors = _assign_folds(problem, whole, tuning.FOLDS), np.zeros(len(record.y_mean))
     for fold in range(tuning.FOLDS):
         training, test = (whole.take(np.flatnonzero(m)) for m in (folds != fold, folds == fold))
-        summary = summarize(local_rows(training), with_scatter=source.summary.scatter is not None)
+        summary = summarize(
+            local_rows(training), source.summary.scatter is not None, source.backend
+        )
         if summary.total < tuning.FOLDS or not summary.columns.total.all():
             return np.full(problem.n_tasks, np.inf)
         part = source._replace(summary=summary, rows=local_rows(training), whole=training)

@@ -7,6 +7,7 @@ import numpy as np
 
 from ...models._arrays import Array, namespace
 from .._numerics.backend import NUMPY, Backend
+from .._numerics.design import RowDesign
 from .rows import Chunk, row_slices
 from .summary import Summary
 
@@ -77,10 +78,11 @@ def standardized_products(
         gram = summary.scatter[:n_features, :n_features] * factor * factor[:, None]
         return Products(gram, np.diag(gram), is_gram=True)
     assert whole is not None
-    columns = summary.columns.take(slice(n_features))
+    mean = summary.columns.mean[:n_features]
     if backend.is_compiled:
         pieces = tuple(map(backend.put, whole.split()))
-        rows = backend.compile(_standardized)(pieces, columns.mean, factor)
+        rows = backend.compile(_standardized)(pieces, mean, factor)
     else:
-        rows = _standardized_in_place(whole, columns.mean, factor)
-    return Products(rows, columns.squares * factor * factor, is_gram=False, backend=backend)
+        rows = _standardized_in_place(whole, mean, factor)
+    squares = np.asarray(backend.compile(RowDesign.squares)(RowDesign(rows)))
+    return Products(rows, squares, is_gram=False, backend=backend)
