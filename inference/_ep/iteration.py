@@ -118,7 +118,8 @@ class Iteration:
                 settings,
             )
         weigh = compile(relative_evidence, "settings")
-        evidence, alone = to_host(weigh(cavity, grid.points, linear.tasks, one_task, settings))
+        weighed = weigh(cavity, grid.points, linear.tasks, one_task, settings)
+        evidence, alone = map(np.asarray, weighed)
         if self.slab is not None:
             shared = prior.joint(search, evidence, grid).sum(0)
             search = self.slab.update(search, alone, shared, controls.growth)
