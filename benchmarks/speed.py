@@ -4,7 +4,8 @@
 
 adelie needs NumPy 1, so give the interpreter of an environment that has it. --release is that of
 an environment with an earlier sbmtl, to time on the real data too. The fresh time runs from before
-the method's imports to the end of its fit.
+the method's imports to the end of its fit. Run it where sbmtl is installed with its bytecode, as
+its peers are. Each row is the median of five runs, or of fewer once they have taken a minute.
 """
 
 import argparse
@@ -19,6 +20,7 @@ import numpy as np
 from isolation import measure, peak_gigabytes, print_row
 
 PEERS = "scikit-learn", "adelie"
+MOST_RUNS, ENOUGH_SECONDS = 5, 60
 SHAPES = {
     "wide": (500, 5000, 20, 50),
     "tall": (20_000, 500, 50, 50),
@@ -103,6 +105,18 @@ def published(name):
     return {"X": data["X"][rows], "Y": data["Y"][rows]}
 
 
+def median_run(child_arguments, limit, python):
+    """The cells of the run with the median fresh time, or None if one ran out of time."""
+    runs = []
+    while len(runs) < MOST_RUNS:
+        if (cells := measure(__file__, child_arguments, limit, python)) is None:
+            return None
+        runs.append(cells)
+        if len(runs) % 2 and sum(float(cells[0]) for cells in runs) > ENOUGH_SECONDS:
+            break
+    return sorted(runs, key=lambda cells: float(cells[0]))[len(runs) // 2]
+
+
 def run(name, data, methods, arguments, warm=False):
     with tempfile.TemporaryDirectory() as folder:
         np.savez(file := Path(folder, "data.npz"), **data)
@@ -110,9 +124,7 @@ def run(name, data, methods, arguments, warm=False):
             is_peer = method in PEERS
             python = getattr(arguments, method.split()[0], sys.executable)
             limit = dict(zip(PEERS, arguments.limits, strict=True)).get(method, 900)
-            cells = measure(
-                __file__, ["--child", method, file, int(warm and not is_peer)], limit, python
-            )
+            cells = median_run(["--child", method, file, int(warm and not is_peer)], limit, python)
             print_row(name, method, *(cells or [f"over {limit} s", "", "", "", ""]))
 
 
