@@ -1,4 +1,4 @@
-"""Test error of the estimators' defaults beside cross-validated scikit-learn models.
+"""Test error of the estimators' defaults beside cross-validated linear models.
 
 SBMTL_DATA=DIR python benchmarks/accuracy.py [--only NAME ...] [--methods NAME ...]
 
@@ -43,8 +43,8 @@ PEERS = {
 def error(kind, method, data):
     """The error, and its mark."""
     if method in PEERS:
-        predictions, at_edge = PEERS[method](data.X, data.Y, data.X_test)
-        mark = "‡" * bool(at_edge)
+        predictions, at_end = PEERS[method](data.X, data.Y, data.X_test)
+        mark = "‡" * bool(at_end)
     else:
         make = (
             sbmtl.SparseMultiTaskClassifier

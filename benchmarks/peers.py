@@ -1,13 +1,15 @@
-"""scikit-learn's cross-validated linear models, each given standardised data.
+"""Cross-validated linear models, each given standardised data.
 
 Each returns its predictions, and whether it chose the most flexible model on its grid. A grid
-reaches a constant fit at one end, and is lengthened while its other end is chosen.
+reaches a constant fit at one end, and is lengthened while its other end is chosen. For regression
+it stops only where nothing lies beyond: at least squares, or at every component.
 """
 
 import contextlib
 import functools
 import warnings
 
+import exact_lasso
 import numpy as np
 from sklearn.cross_decomposition import PLSRegression
 from sklearn.linear_model import LassoCV, LogisticRegressionCV, MultiTaskLassoCV, RidgeCV
@@ -15,8 +17,8 @@ from sklearn.model_selection import KFold, StratifiedKFold
 from sklearn.preprocessing import StandardScaler
 
 RIDGE_PENALTIES = np.logspace(-8, 8, 65)
-LASSO_DECADES = 2, 3, 4, 6
-LOGISTIC_INVERSE_PENALTIES = np.logspace(-6, 4, 21)
+USUAL_DECADES, LONGER_DECADES, PENALTIES_PER_DECADE = 2, (4, 6, 9), 15
+LOGISTIC_PENALTIES = np.logspace(6, -4, 21)
 FOLDS = KFold(shuffle=True, random_state=0)
 
 
@@ -25,10 +27,10 @@ def _standardized(method):
     def predict(X, Y, X_test):
         features, targets = StandardScaler().fit(X), StandardScaler().fit(Y)
         with warnings.catch_warnings(action="ignore"):
-            scaled, at_edge = method(
+            scaled, at_end = method(
                 features.transform(X), targets.transform(Y), features.transform(X_test)
             )
-        return targets.inverse_transform(scaled.reshape(len(X_test), -1)), at_edge
+        return targets.inverse_transform(scaled.reshape(len(X_test), -1)), at_end
 
     return predict
 
@@ -39,23 +41,53 @@ def _by_task(method, X, Y, X_test):
         seen = ~np.isnan(y)
         is_fitted = seen.sum() >= 5 and np.ptp(y[seen]) > 0
         found.append(method(X[seen], y[seen], X_test) if is_fitted else (0 * X_test[:, 0], False))
-    columns, at_edge = zip(*found, strict=True)
-    return np.column_stack(columns), any(at_edge)
+    columns, at_end = zip(*found, strict=True)
+    return np.column_stack(columns), any(at_end)
+
+
+def _check_is_least_squares(X, Y, fitted):
+    X, centre = X - X.mean(0), Y.mean(0)
+    if np.abs(fitted - centre - X @ np.linalg.lstsq(X, Y - centre)[0]).max() > 0.01:
+        raise RuntimeError("A peer chose the end of its grid, short of least squares: lengthen it.")
 
 
 def _ridge(X, Y, X_test):
     fitted = RidgeCV(RIDGE_PENALTIES).fit(X, Y)
-    return fitted.predict(X_test), fitted.alpha_ == RIDGE_PENALTIES[0]
+    if at_end := fitted.alpha_ == RIDGE_PENALTIES[0]:
+        _check_is_least_squares(X, Y, fitted.predict(X))
+    return fitted.predict(X_test), at_end
+
+
+def _lasso_path(X, Y, X_test, alphas):
+    """The predictions at each penalty, (alphas, rows, tasks)."""
+    x_mean, y_mean = X.mean(0), Y.mean(0)
+    return y_mean + (X_test - x_mean) @ exact_lasso.path(X - x_mean, Y - y_mean, alphas)
+
+
+def _exact_lasso(X, Y, X_test, lengths):
+    Y = Y.reshape(len(Y), -1)
+    largest = np.linalg.norm(X.T @ (Y - Y.mean(0)), axis=1).max() / len(X)
+    for decades in lengths:
+        alphas = largest * np.logspace(0, -decades, PENALTIES_PER_DECADE * decades)
+        misses = (_lasso_path(X[a], Y[a], X[b], alphas) - Y[b] for a, b in FOLDS.split(X))
+        best = np.argmin(sum((miss**2).mean((1, 2)) for miss in misses))
+        if not (at_end := best >= len(alphas) - 2):
+            break
+    else:
+        _check_is_least_squares(X, Y, _lasso_path(X, Y, X, alphas)[best])
+    return _lasso_path(X, Y, X_test, alphas[: best + 1])[best], at_end
 
 
 def _lasso(X, Y, X_test):
+    """The held-out error can dip twice, so the whole path is searched where that is cheap."""
+    if len(X) > X.shape[1]:
+        return _exact_lasso(X, Y, X_test, LONGER_DECADES[-1:])
     make = LassoCV if Y.ndim == 1 else MultiTaskLassoCV
-    for decades in LASSO_DECADES:
-        options = {"eps": 10.0**-decades, "alphas": 15 * decades, "max_iter": 1000 * (decades - 1)}
-        fitted = make(cv=FOLDS, **options).fit(X, Y)
-        if not (at_edge := fitted.alpha_ <= fitted.alphas_[-2]):
-            break
-    return fitted.predict(X_test), at_edge
+    options = {"eps": 10.0**-USUAL_DECADES, "alphas": PENALTIES_PER_DECADE * USUAL_DECADES}
+    fitted = make(cv=FOLDS, **options).fit(X, Y)
+    if fitted.alpha_ > fitted.alphas_[-2]:
+        return fitted.predict(X_test), False
+    return _exact_lasso(X, Y, X_test, LONGER_DECADES)
 
 
 def _pls_path(X, Y, X_test, n_components):
@@ -107,14 +139,14 @@ def per_task_lasso(X, Y, X_test):
 def logistic(X, Y, X_test):
     """LogisticRegressionCV on log loss; a label too rare for its folds gets its smoothed rate."""
     features, folds = StandardScaler().fit(X), StratifiedKFold(shuffle=True, random_state=0)
-    X, X_test, columns, at_edge = features.transform(X), features.transform(X_test), [], False
-    options = {"Cs": LOGISTIC_INVERSE_PENALTIES, "scoring": "neg_log_loss", "max_iter": 200}
+    X, X_test, columns, at_end = features.transform(X), features.transform(X_test), [], False
+    options = {"alphas": LOGISTIC_PENALTIES, "scoring": "neg_log_loss", "max_iter": 200}
     for y in Y.T:
         if min(y.sum(), len(y) - y.sum()) < 5:
             columns.append(np.full(len(X_test), (y.sum() + 0.5) / (len(y) + 1)))
             continue
         with warnings.catch_warnings(action="ignore"):
             fitted = LogisticRegressionCV(cv=folds, **options).fit(X, y)
-            at_edge |= np.max(fitted.C_) == LOGISTIC_INVERSE_PENALTIES[-1]
+            at_end |= np.isclose(fitted.alpha_, LOGISTIC_PENALTIES[-1]).any()
         columns.append(fitted.predict_proba(X_test)[:, 1])
-    return np.column_stack(columns), at_edge
+    return np.column_stack(columns), at_end
