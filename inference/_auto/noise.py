@@ -12,16 +12,16 @@ from scipy.special import chdtri
 
 from .._data.problem import Problem
 from .._ep import tuning
+from .._ep.iteration import Iterate
 from .._ep.noise import Residuals
 from .._ep.run import Result, Runner
-from .._ep.state import State
 from .._numerics.backend import map_arrays
 from .folds import held_out_errors
 from .stuck import is_saturated, mended, rows_used, total_error
 
 
-def _reassigned(result: Result, problem: Problem) -> State:
-    """The state with the fits of its most saturated rotated tasks read as noise."""
+def _reassigned(result: Result, problem: Problem) -> Iterate:
+    """The last iterate, with the fits of its most saturated rotated tasks read as noise."""
     state, linear = result.last.state, result.last.linear
     (forward, backward, e), used = linear.tasks, rows_used(result)
     moved = used >= tuning.REASSIGNED_SHARE * used.max()
@@ -32,13 +32,14 @@ def _reassigned(result: Result, problem: Problem) -> State:
     covariance = (backward * np.where(moved, e.min(), e)) @ backward.T
     location = backward[:, ~moved] @ forward[~moved] @ state.sites.location
     ratio = np.full_like(state.sites.ratio, np.exp(np.log(state.sites.ratio).mean()))
-    return state._replace(
+    state = state._replace(
         sites=state.sites._replace(location=location, ratio=ratio),
         pseudo_data=pseudo_data._replace(
             noise=pseudo_data.noise + added, site_noise=pseudo_data.site_noise + added
         ),
         task_covariance=covariance if result.settings.learns_covariance else state.task_covariance,
     )
+    return result.last._replace(state=state)
 
 
 def _shows_correlation(residuals: Residuals) -> bool:
@@ -76,7 +77,7 @@ def _choose(runner: Runner, independent: Result, is_correlated: bool) -> Result:
     """Go on from a fit with independent noise, which need not have converged."""
     problem, best = runner.problem, independent
     if is_correlated:
-        best = runner.run("correlated", independent.last.state)
+        best = runner.run("correlated", independent.last)
     if not is_saturated(problem, best):
         return best
     rival = runner.run("correlated", _reassigned(best, problem))

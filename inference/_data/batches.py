@@ -42,11 +42,12 @@ class Batch(NamedTuple):
 
     def response(self, cells: Array, is_wide: bool) -> Response:
         """These rows' part of the response of an N×P array."""
-        counted = cells.T * self.frequencies
-        if is_wide:
-            of_features = cells.T * namespace(cells).sqrt(self.frequencies)
-        else:
-            of_features = counted @ self.features
+        xp, frequencies = namespace(cells), self.frequencies
+        if xp is not np and not is_wide:  # for a product of its own, JAX makes the cells again
+            rows = xp.hstack([self.features, self.offsets]) * frequencies[:, None]
+            return Response(*xp.hsplit(cells.T @ rows, [self.features.shape[1]]))
+        counted = cells.T * frequencies
+        of_features = cells.T * xp.sqrt(frequencies) if is_wide else counted @ self.features
         return Response(of_features, counted @ self.offsets)
 
 

@@ -1,6 +1,7 @@
 """From the user's columns to numbers: names and categories."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -95,7 +96,7 @@ class Encoding(TargetEncoding):
     def _indicated(self) -> list[tuple[str, ...] | None]:
         return [levels[1:] if levels and len(levels) == 2 else levels for levels in self.levels]
 
-    @property
+    @functools.cached_property
     def features(self) -> tuple[str, ...]:
         return tuple(
             column if level is None else f"{column}={level}"

@@ -1,6 +1,7 @@
 """The one preprocessing step: from a model and the user's data to what every method works on."""
 
 import dataclasses
+import functools
 
 import numpy as np
 from scipy import sparse
@@ -59,6 +60,12 @@ class Problem:
     def n_axes(self) -> int:
         """min(N, D), the size of the matrix that each iteration factorises."""
         return len(self.data.design.matrix)
+
+    @functools.cached_property
+    def column_squares(self) -> np.ndarray | None:
+        """The diagonal of G, when D > N."""
+        design = self.data.design
+        return np.asarray(design.squares()) if isinstance(design, RowDesign) else None
 
     def initial_noise(self) -> np.ndarray:
         """Ψ as it was fixed, or else half of each target's variance."""

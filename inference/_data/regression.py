@@ -48,15 +48,17 @@ class Data(NamedTuple):
     target_variance: Array  # (P,); 1 for a task without a noise parameter
     has_noise: Array  # (P,)
 
-    def fits(self, weights: Array, offsets: Array) -> Fits:
-        response = Response(self.design.response(weights), offsets * self.offset_norms)
-        return Fits(weights, offsets, self.design.dual(weights, response.of_features), response)
+    def fits(self, weights: Array, offsets: Array, of_features: Array | None = None) -> Fits:
+        """``of_features`` is the weights' response, if that is at hand."""
+        if of_features is None:
+            of_features = self.design.response(weights)
+        response = Response(of_features, offsets * self.offset_norms)
+        return Fits(weights, offsets, self.design.dual(weights, of_features), response)
 
     def null_fits(self, offsets: Array) -> Fits:
         """Those of zero weights, which take no product. On the host."""
         weights = np.zeros((len(offsets), self.design.matrix.shape[1]))
-        response = Response(np.zeros_like(self.response.of_features), offsets * self.offset_norms)
-        return Fits(weights, offsets, self.design.dual(weights, response.of_features), response)
+        return self.fits(weights, offsets, np.zeros_like(self.response.of_features))
 
 
 class Offsets(NamedTuple):

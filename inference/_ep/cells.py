@@ -16,7 +16,7 @@ from .._data.problem import Problem
 from .._data.regression import Data, Offsets, Response, noise_variances
 from .._numerics.backend import add, map_arrays, subtract
 from . import tuning
-from .linear import Linear
+from .linear import Linear, times_squares
 from .state import PseudoData, Settings, State
 from .steep import Axes, curvatures, leading_axes, own_steps
 
@@ -26,8 +26,8 @@ class CellPosterior(NamedTuple):
 
     dual: Array  # of the mean weights
     offsets: Offsets
-    axes: Array  # (D, axes): L Bᵀ; or when D > N, X L Bᵀ/√s
-    axis_variances: Array  # of the rotated tasks, (classes, axes)
+    axes: Array  # (D, axes): L Bᵀ; or when D > N, the eigenvectors X L Bᵀ/s
+    axis_variances: Array  # of the rotated tasks along those, (classes, axes)
     class_shares: Array  # what each class adds to each task's variance, (classes, P)
     site_noise: Array  # (P,)
     noise: Array  # (P,)
@@ -59,15 +59,16 @@ def cell_posterior(
     linear: Linear, pseudo_data: PseudoData, settings: Settings, is_wide: bool
 ) -> CellPosterior:
     xp, covariance = namespace(linear.solution.mean), linear.solution.covariance
+    axis_variances = covariance.axis_variances()[: settings.n_classes]
     if is_wide:
-        axes = linear.solution.eigenvectors * xp.sqrt(covariance.spectrum)
+        axes, axis_variances = linear.solution.eigenvectors, axis_variances * covariance.spectrum
     else:
         axes = times_blocks(covariance.basis, covariance.roots).T
     return CellPosterior(
         dual=linear.fits.dual,
         offsets=linear.offsets,
         axes=axes,
-        axis_variances=covariance.axis_variances()[: settings.n_classes],
+        axis_variances=axis_variances,
         class_shares=settings.class_sums(covariance.task_basis.T**2),
         site_noise=xp.diag(pseudo_data.site_noise),
         noise=xp.diag(pseudo_data.noise),
@@ -91,13 +92,12 @@ def cell_sites(
     """Match each cell's moments against its own cavity."""
     xp, frequencies = namespace(batch.targets), batch.frequencies
     if is_wide:
-        squares = q.axes**2 / xp.where(frequencies > 0, frequencies, 1)[:, None]
+        by_class = times_squares(q.axis_variances, q.axes.T).T
+        by_class = by_class / xp.where(frequencies > 0, frequencies, 1)[:, None]
     else:
-        squares = (batch.features @ q.axes) ** 2
+        by_class = (batch.features @ q.axes) ** 2 @ q.axis_variances.T
     mean = batch.fits(q.dual, q.offsets.mean, is_wide)
-    variance = (
-        squares @ q.axis_variances.T @ q.class_shares + batch.offsets**2 @ q.offsets.variance.T
-    )
+    variance = by_class @ q.class_shares + batch.offsets**2 @ q.offsets.variance.T
     cavity_share = xp.maximum(1 - variance / q.site_noise, tuning.SMALLEST_CAVITY_SHARE)
     cavity_variance = variance / cavity_share
     gradient, precision = likelihoods.apply(

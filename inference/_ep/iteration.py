@@ -11,7 +11,7 @@ from .._data.regression import Data, Fits
 from .._numerics.backend import Backend, subtract, to_host
 from .._numerics.design import Design, Spectrum
 from . import tuning
-from .linear import Linear, cavities, linear_stage
+from .linear import Linear, Rounding, cavities, linear_stage
 from .noise import correlation_of
 from .observations import Observations
 from .one_task import Slab, one_task_evidence
@@ -35,7 +35,7 @@ class Shortcuts(NamedTuple):
 
     held: Spectrum | None = None  # the last one, if the sites have kept their scale
     slack: float = 0.0  # see ``tuning.SLACK``
-    rounding: float = 0.0  # the most that ε·tr(LᵀGL)/ρ may be in float32
+    rounding: Rounding | None = None  # if it may be in float32
 
 
 NO_SHORTCUTS = Shortcuts()
@@ -50,6 +50,7 @@ class Iterate(NamedTuple):
     state: State
     change: float
     sensitivity: Scalar  # see ``Observations.update``
+    is_scale_held: bool  # whether the new sites have the scale of the old
 
 
 def fit_distance(shifts: Fits, noise: Array, sensitivity: Scalar, data: Data) -> Array:
@@ -98,7 +99,7 @@ class Iteration:
     settings: Settings
 
     def _linear(self, state: State, shortcuts: Shortcuts) -> Linear:
-        stage = self.backend.compile(linear_stage, "settings", "rounding")
+        stage = self.backend.compile(linear_stage, "settings")
         return stage(state, self.data, self.settings, shortcuts.held, shortcuts.rounding)
 
     def _tilt(self, state: State, linear: Linear, controls: Controls) -> tuple[Tilted, Search]:
@@ -117,8 +118,8 @@ class Iteration:
                 state.pseudo_data.noise,
                 settings,
             )
-        weigh = compile(relative_evidence, "settings")
-        weighed = weigh(cavity, grid.points, linear.tasks, one_task, settings)
+        weigh = compile(relative_evidence, "settings", "dtype")
+        weighed = weigh(cavity, grid.points, linear.tasks, one_task, settings, linear.dtype)
         evidence, alone = map(np.asarray, weighed)
         if self.slab is not None:
             shared = prior.joint(search, evidence, grid).sum(0)
@@ -156,7 +157,13 @@ class Iteration:
             fits=linear.fits,
         )
         return Iterate(
-            linear, tilted, state.pseudo_data.noise, following, float(change), sensitivity
+            linear=linear,
+            tilted=tilted,
+            noise=state.pseudo_data.noise,
+            state=following,
+            change=float(change),
+            sensitivity=sensitivity,
+            is_scale_held=np.array_equal(sites.scale, state.sites.scale),
         )
 
     def _ridge_state(self, added: Scalar) -> State:

@@ -19,6 +19,11 @@ class Linear(NamedTuple):
     offsets: Offsets
     fits: Fits  # of their means
 
+    @property
+    def dtype(self) -> np.dtype:
+        """That of the decomposition. What is summed from its cavities needs no more digits."""
+        return np.dtype(self.solution.covariance.basis.dtype)
+
 
 class Cavity(NamedTuple):
     """What everything but its own prior says about a rotated weight: exp(hw − cw²/2)."""
@@ -27,21 +32,42 @@ class Cavity(NamedTuple):
     linear: Array  # h, P×D
 
 
+class Rounding(NamedTuple):
+    """A decomposition may be in float32 while ε·tr(LᵀGL)/ρ is under ``most``."""
+
+    most: float
+    column_squares: np.ndarray  # the diagonal of G
+
+    def allows(self, roots: Array, tasks: TaskRotation) -> bool:
+        trace = self.column_squares @ roots.ravel() ** 2
+        return bool(np.finfo(np.float32).epsneg * trace * tasks.variances.max() < self.most)
+
+
 def _spectrum(
-    design: Design, roots: Array, tasks: TaskRotation, rounding: float, held: Spectrum | None
+    design: Design,
+    roots: Array,
+    tasks: TaskRotation,
+    rounding: Rounding | None,
+    held: Spectrum | None,
 ) -> Spectrum:
-    """The held one or a new one, which is in float32 while ε·tr(LᵀGL)/ρ is under ``rounding``."""
-    is_single = False
-    if rounding and isinstance(design, RowDesign):
-        trace = held.values.sum() if held else design.squares() @ roots.ravel() ** 2
-        is_single = bool(np.finfo(np.float32).epsneg * trace * tasks.variances.max() < rounding)
+    """The held one or a new one, in the fewest digits that will do."""
+    is_single = rounding is not None and rounding.allows(roots, tasks)
     if held and (is_single or held.basis.dtype != np.float32):
         return held
     return design.decompose((roots.astype(np.float32) if is_single else roots,))
 
 
+def _fitted_response(design: Design, response: Array, solution: Solution) -> Array:
+    """That of the mean. When D > N the rotated residuals are ρ R Vᵀ, which takes no pass over X."""
+    if not isinstance(design, RowDesign):
+        return design.response(solution.mean)
+    covariance = solution.covariance
+    residuals = (covariance.task_precision[:, None] * solution.by_axis) @ solution.eigenvectors.T
+    return response - covariance.task_basis @ residuals
+
+
 def linear_stage(
-    state: State, data: Data, settings: Settings, held: Spectrum | None, rounding: float
+    state: State, data: Data, settings: Settings, held: Spectrum | None, rounding: Rounding | None
 ) -> Linear:
     """Rotate the tasks by F, and solve (G + diag(a_k)) m_k = (FC)_k + a_k·m₀_k for each.
 
@@ -64,10 +90,11 @@ def linear_stage(
         spectrum=_spectrum(data.design, roots, of_sites, rounding, held),
     )
     offsets = offset_posterior(data, pseudo_data.response, xp.diag(noise))
-    return Linear(solution, tasks, offsets, data.fits(solution.mean, offsets.mean))
+    fitted = _fitted_response(data.design, pseudo_data.response.of_features, solution)
+    return Linear(solution, tasks, offsets, data.fits(solution.mean, offsets.mean, fitted))
 
 
-def _times_squares(left: Array, basis: Array) -> Array:
+def times_squares(left: Array, basis: Array) -> Array:
     """left·B², in the precision of B. NumPy squares a few rows at a time."""
     if not isinstance(basis, np.ndarray):
         return left @ basis**2
@@ -88,11 +115,11 @@ def cavities(linear: Linear, sites: Sites, settings: Settings) -> Cavity:
     rho = covariance.task_precision[: settings.n_classes, None]
     axis_variances, basis = 1 / (covariance.spectrum + rho), covariance.basis
     if covariance.is_low_rank:
-        determined = _times_squares(axis_variances, basis)
+        determined = times_squares(axis_variances, basis)
         undetermined = namespace(basis).maximum(1 - determined, 1e-14)
     else:
-        determined = _times_squares(covariance.spectrum * axis_variances, basis)
-        undetermined = _times_squares(rho * axis_variances, basis)
+        determined = times_squares(covariance.spectrum * axis_variances, basis)
+        undetermined = times_squares(rho * axis_variances, basis)
     total = rho / sites.scale / undetermined  # a + c
     precision = total * determined
     location = linear.tasks.forward @ sites.location

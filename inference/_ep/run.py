@@ -26,7 +26,7 @@ from .marginals import Marginals
 from .noise import Residuals
 from .one_task import Slab, rare_labels
 from .scale_prior import ScalePrior
-from .shortcuts import allowed_shortcuts, lightened
+from .shortcuts import allowed_shortcuts, held_spectrum, lightened
 from .state import Settings, State
 
 
@@ -60,8 +60,7 @@ class _Progress(NamedTuple):
 
     def after(self, latest: Iterate, may_lower_cap: bool) -> "_Progress":
         """Keep the steadiest iterate, and tread more carefully while there is no new one."""
-        is_held = np.array_equal(latest.state.sites.scale, self.state.sites.scale)
-        spectrum, latest = latest.linear.solution.spectrum if is_held else None, lightened(latest)
+        spectrum, latest = held_spectrum(latest), lightened(latest)
         progress = self._replace(
             state=latest.state, latest=latest, n_done=self.n_done + 1, spectrum=spectrum
         )
@@ -191,13 +190,14 @@ class Runner:
     def _begin(
         self,
         iteration: Iteration,
-        start: State | None,
+        start: Iterate | None,
         damping: float,
         added: Scalar,
         controls: Controls,
     ) -> _Progress:
         if start is not None:
-            return _Progress(self.backend.put(start), controls)
+            state, spectrum = self.backend.put((start.state, held_spectrum(start)))
+            return _Progress(state, controls, latest=start, spectrum=spectrum)
         state, spectrum = iteration.start(damping, added, self._shortcuts())
         return _Progress(state, controls, spectrum=spectrum)
 
@@ -256,11 +256,11 @@ class Runner:
     def run(
         self,
         noise: str,
-        start: State | None = None,
+        start: Iterate | None = None,
         added: Scalar = 0.0,
         controls: Controls | None = None,
     ) -> Result:
-        """Fit with this kind of noise, from a given state or from ``Iteration.start``.
+        """Fit with this kind of noise, from an earlier iterate or from ``Iteration.start``.
 
         ``controls`` are those of the first attempt, if it carries on an earlier one.
         """
@@ -311,5 +311,5 @@ class Runner:
             return result
         rest = dataclasses.replace(self, max_iter=self.max_iter - result.n_iter)
         controls = result.controls._replace(bounds=result.scale_prior.bounds(0.0))
-        resumed = rest.run(result.settings.noise, result.last.state, controls=controls)
+        resumed = rest.run(result.settings.noise, result.last, controls=controls)
         return resumed._replace(n_iter=result.n_iter + resumed.n_iter)

@@ -8,6 +8,7 @@ from .._numerics.backend import Backend
 from .._numerics.design import Design, RowDesign, Spectrum
 from . import tuning
 from .iteration import NO_SHORTCUTS, Iterate, Shortcuts
+from .linear import Rounding
 
 
 def allowed_shortcuts(
@@ -16,12 +17,21 @@ def allowed_shortcuts(
     """Those after this iterate. The less it changed, the less may the next one be off."""
     if problem.n_axes < max(tuning.MANY_AXES, tuning.AXES_PER_TASK * problem.n_tasks):
         return NO_SHORTCUTS
-    rounding = 0.0 if backend.is_compiled else tuning.ROUNDING
-    if latest is None:
-        return Shortcuts(held, rounding=rounding * tol)
-    values = np.asarray(latest.linear.solution.covariance.spectrum) + 1e-300
-    rounding *= min(max(latest.change, tol), tuning.LOOSEST * tol) * values.sum() / values.max()
-    return Shortcuts(held, min(tuning.SLACK * latest.change, tuning.MOST_SLACK), float(rounding))
+    slack = 0.0 if latest is None else min(tuning.SLACK * latest.change, tuning.MOST_SLACK)
+    if backend.is_compiled or problem.column_squares is None:
+        return Shortcuts(held, slack)
+    error = tol
+    if latest is not None:
+        values = np.asarray(latest.linear.solution.covariance.spectrum) + 1e-300
+        error = min(max(latest.change, tol), tuning.LOOSEST * tol) * values.sum() / values.max()
+    return Shortcuts(held, slack, Rounding(tuning.ROUNDING * error, problem.column_squares))
+
+
+def held_spectrum(iterate: Iterate) -> Spectrum | None:
+    """Its own, if that is whole and the sites have kept their scale."""
+    solution = iterate.linear.solution
+    is_held = solution.covariance.basis is not None and iterate.is_scale_held
+    return solution.spectrum if is_held else None
 
 
 def _with_basis(iterate: Iterate, basis: Array | None) -> Iterate:

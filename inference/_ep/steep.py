@@ -35,15 +35,16 @@ def leading_axes(
     """``axes`` are those of ``CellPosterior``."""
     covariance, xp = linear.solution.covariance, namespace(axes)
     kept = slice(-math.isqrt(int(_MOST_FLOATS / len(tasks))), None)  # the spectrum rises
-    spectrum = covariance.spectrum[kept]
+    spectrum, axes = covariance.spectrum[kept], axes[:, kept]
     if covariance.is_low_rank:
-        back = axes[:, kept].T / xp.maximum(spectrum, 1e-12 * spectrum[-1])[:, None]
+        axes = axes * xp.sqrt(spectrum)
+        back = axes.T / xp.maximum(spectrum, 1e-12 * spectrum[-1])[:, None]
     else:
-        back = axes[:, kept].T / covariance.roots[0].ravel() ** 2
+        back = axes.T / covariance.roots[0].ravel() ** 2
     of_weights = covariance.task_basis[tasks] ** 2 @ covariance.axis_variances()[:, kept]
     variance = xp.hstack([of_weights, linear.offsets.variance[tasks]])
     data_share = variance * xp.concatenate([spectrum, offset_norms]) / site_noise[tasks, None]
-    return Axes(axes[:, kept], back, variance**0.5, xp.maximum(1 - data_share, 1e-6))
+    return Axes(axes, back, variance**0.5, xp.maximum(1 - data_share, 1e-6))
 
 
 def curvatures(batch: Batch, axes: Axes, precision: Array, is_wide: bool) -> Array:

@@ -86,7 +86,7 @@ def wanted_moments(
     """
     xp, h = namespace(moments.s), tilted.cavity.linear
     mean, h_squared = h * moments.s[settings.class_of_task], settings.class_means(h**2)
-    variance = moments.s + h_squared * xp.maximum(moments.s_squared - moments.s**2, 0)
+    variance = moments.s + h_squared * moments.s_variance
     widest = cap * (h_squared * moments.s**2 + variance)
     if tilted.one_task is None:
         return Wanted(mean, variance, widest)
@@ -138,7 +138,8 @@ def match_moments(
     settings: Settings,
 ) -> tuple[Sites, Array]:
     """The next sites and the next Σ."""
-    moments, covariance = tilted_moments(tilted, linear.tasks, settings), state.task_covariance
+    moments = tilted_moments(tilted, linear.tasks, settings, linear.dtype)
+    covariance = state.task_covariance
     if settings.learns_covariance:
         new = update_task_covariance(state, linear, tilted.cavity, moments, data, settings)
         covariance = covariance + damping * (new - covariance)

@@ -14,7 +14,7 @@ from ...models._arrays import Array, namespace
 
 _MOST_PROGRAMS = 40
 """Each compiled program holds memory, and a hundred or more of the process's limited mappings."""
-_CACHED_CELLS, _FUSED_CELLS, _FEWEST_COLUMNS = 2**16, 2**24, 64
+_CACHED_CELLS, _FUSED_CELLS, _FEWEST_COLUMNS = 2**17, 2**24, 64
 
 
 def map_arrays[T](function: Callable[..., Any], tree: T, *others: T) -> T:

@@ -57,7 +57,7 @@ class RowDesign(NamedTuple):
     matrix: Array  # X
 
     def response(self, weights: Array) -> Array:
-        return weights @ self.matrix.T
+        return (self.matrix @ weights.T).T  # BLAS is quicker this way round
 
     def cross(self, response: Array) -> Array:
         return response @ self.matrix
@@ -113,11 +113,16 @@ def _rotated(white: Array, vectors: Array) -> Array:
 
 
 def _eigh_of_lower(matrix: Array) -> tuple[Array, Array]:
-    """The eigendecomposition of a positive semidefinite matrix, read from its lower triangle."""
+    """The eigendecomposition of a positive semidefinite matrix, read from its lower triangle.
+
+    One in float32 is overwritten.
+    """
     xp = namespace(matrix)
     if matrix.dtype == np.float32:  # NumPy's own would compute in float64
         with one_blas_thread() if len(matrix) < _THREADED_SIZE else nullcontext():
-            values, vectors = scipy.linalg.eigh(matrix, driver="evd", check_finite=False)
+            values, vectors = scipy.linalg.eigh(
+                matrix.T, lower=False, driver="evd", overwrite_a=True, check_finite=False
+            )
     else:
         values, vectors = xp.linalg.eigh(
             matrix, **({} if xp is np else {"symmetrize_input": False})

@@ -131,6 +131,7 @@ class Solution(NamedTuple):
     mean: Array
     covariance: Covariance
     rotated_shift: Array  # F (mean − location)
+    by_axis: Array  # the R that makes that R B Lᵀ
     eigenvectors: Array  # those of ``Spectrum``
 
     @property
@@ -161,4 +162,4 @@ def solve(
     residual = tasks.forward @ (response - design.response(location))
     by_axis = design.coordinates(residual, roots, spectrum) * covariance.axis_variances()
     shift = times_blocks(by_axis.astype(spectrum.basis.dtype) @ spectrum.basis, transpose(roots))
-    return Solution(location + tasks.backward @ shift, covariance, shift, spectrum.vectors)
+    return Solution(location + tasks.backward @ shift, covariance, shift, by_axis, spectrum.vectors)

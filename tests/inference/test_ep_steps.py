@@ -90,7 +90,7 @@ def test_moments_are_sums_over_the_grid(stepped):
     p, f = found.tilted.probabilities[1:, None], s / np.sqrt(u)
     moments = tilted_moments(found.tilted, found.linear.tasks, iteration.settings)
     assert_allclose(moments.s, (p * s).sum(0)[:3])
-    assert_allclose(moments.s_squared, (p * s**2).sum(0)[:3])
+    assert_allclose(moments.s_variance + moments.s**2, (p * s**2).sum(0)[:3])
     assert_allclose(moments.f_by_last, (p * f * f[:, [-1]]).sum(0)[:3])
     hf = means / np.sqrt(u)
     assert_allclose(moments.leading_scatter, np.einsum("gaj,gbj->ab", p * hf, hf)[:2, :2])
