@@ -8,10 +8,11 @@ import numpy as np
 from ...models._arrays import Array, Scalar, namespace
 from .._data.problem import Problem
 from .._data.regression import Data, Fits
+from .._numerics import gpu
 from .._numerics.backend import Backend, subtract, to_host
 from .._numerics.design import Design, Spectrum
 from . import tuning
-from .linear import Linear, Rounding, cavities, linear_stage
+from .linear import Linear, Rounding, cavities, linear_stage, task_rotation
 from .noise import correlation_of
 from .observations import Observations
 from .one_task import Slab, one_task_evidence
@@ -99,8 +100,11 @@ class Iteration:
     settings: Settings
 
     def _linear(self, state: State, shortcuts: Shortcuts) -> Linear:
-        stage = self.backend.compile(linear_stage, "settings")
-        return stage(state, self.data, self.settings, shortcuts.held, shortcuts.rounding)
+        stage, settings, tasks = self.backend.compile(linear_stage, "settings"), self.settings, None
+        if self.backend.is_compiled and settings.is_mostly_pooled and not gpu.has_gpu():
+            matrices = to_host((state.pseudo_data.site_noise, state.task_covariance))
+            tasks = task_rotation(*matrices, settings)  # JAX would find every eigenvector
+        return stage(state, self.data, settings, tasks, shortcuts.held, shortcuts.rounding)
 
     def _tilt(self, state: State, linear: Linear, controls: Controls) -> tuple[Tilted, Search]:
         """Move the hyperparameters, and weigh the components of each group under them."""

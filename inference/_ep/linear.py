@@ -66,19 +66,31 @@ def _fitted_response(design: Design, response: Array, solution: Solution) -> Arr
     return response - covariance.task_basis @ residuals
 
 
+def task_rotation(noise: Array, covariance: Array, settings: Settings) -> TaskRotation:
+    """That of the sites' noise and of Σ, with one variance for each class."""
+    xp = namespace(noise, covariance)
+    root = xp.linalg.cholesky(noise) if settings.noise == "correlated" else xp.sqrt(xp.diag(noise))
+    n_leading = settings.n_classes - 1 if xp is np and settings.is_mostly_pooled else 0
+    tasks = rotate_tasks(root, covariance, n_leading)
+    return tasks._replace(variances=settings.class_means(tasks.variances)[settings.class_of_task])
+
+
 def linear_stage(
-    state: State, data: Data, settings: Settings, held: Spectrum | None, rounding: Rounding | None
+    state: State,
+    data: Data,
+    settings: Settings,
+    tasks: TaskRotation | None,
+    held: Spectrum | None,
+    rounding: Rounding | None,
 ) -> Linear:
     """Rotate the tasks by F, and solve (G + diag(a_k)) m_k = (FC)_k + a_k·m₀_k for each.
 
-    The sites have the precisions a and the locations m₀. ``held`` is the last stage's spectrum, if
-    the sites still have its scale.
+    The sites have the precisions a and the locations m₀. ``tasks`` is the rotation, if that is at
+    hand, and ``held`` the last stage's spectrum, if the sites still have its scale.
     """
     sites, pseudo_data, k = state.sites, state.pseudo_data, settings.class_of_task
     xp, noise = namespace(sites.scale), pseudo_data.site_noise
-    root = xp.linalg.cholesky(noise) if settings.noise == "correlated" else xp.sqrt(xp.diag(noise))
-    tasks = rotate_tasks(root, state.task_covariance)
-    tasks = tasks._replace(variances=settings.class_means(tasks.variances)[k])
+    tasks = tasks or task_rotation(noise, state.task_covariance, settings)
     of_sites = tasks._replace(variances=tasks.variances * sites.ratio[k])
     roots = xp.sqrt(sites.scale)[:, None, None]
     solution = solve(

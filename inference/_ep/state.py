@@ -32,6 +32,11 @@ class Settings(NamedTuple):
     def class_sizes(self) -> np.ndarray:
         return np.bincount(self.class_of_task)
 
+    @property
+    def is_mostly_pooled(self) -> bool:
+        """Whether finding only the leading rotated tasks is much quicker than finding all."""
+        return self.n_tasks >= max(tuning.MANY_TASKS, tuning.TASKS_PER_CLASS * self.n_classes)
+
     def class_sums(self, per_task: Array) -> Array:
         last = self.n_classes - 1
         pooled = per_task[last:].sum(0, keepdims=True)

@@ -113,6 +113,8 @@ ROUNDING, LOOSEST = 0.5, 5.0
 """When D > N, the eigendecomposition is in float32 while ε·s/ρ, for the largest s and the least ρ,
 is under the first times the last change, taken between 1 and the second times ``tol``. Rounding
 then moves the fits by about half of that."""
+MANY_TASKS, TASKS_PER_CLASS = 256, 8
+"""With at least this many tasks, and this many for each class, only the leading ones are found."""
 LARGEST_KEPT_BASIS = 2**26
 """One with more cells is dropped from an iterate, and made again for the last."""
 

@@ -5,7 +5,11 @@ block-diagonal precision A between features, which enters through a root L with 
 eigendecomposition on the task side and one on the feature side diagonalise the whole.
 """
 
+import functools
 from typing import NamedTuple
+
+import numpy as np
+import scipy.linalg
 
 from ...models._arrays import Array, namespace
 from ...models._blocks import (
@@ -15,6 +19,7 @@ from ...models._blocks import (
     times_blocks,
     transpose,
 )
+from .backend import one_blas_thread
 from .design import Design, Spectrum
 
 
@@ -34,15 +39,30 @@ class TaskRotation(NamedTuple):
         return (self.backward**2 @ self.variances).mean()
 
 
-def rotate_tasks(noise_root: Array, covariance: Array) -> TaskRotation:
-    """Diagonalise S against Ψ, given Ψ's Cholesky factor, or that factor's diagonal alone."""
+def _lowest_eigh(matrix: np.ndarray, n_lowest: int) -> tuple[np.ndarray, np.ndarray]:
+    """These eigenvalues and their vectors; then the mean of the rest, and any axes that span it."""
+    if not np.isfinite(matrix).all():
+        raise np.linalg.LinAlgError
+    with one_blas_thread():
+        values, lowest = scipy.linalg.eigh(matrix, subset_by_index=(0, n_lowest - 1))
+        vectors = scipy.linalg.qr(lowest)[0]
+    n_rest = len(matrix) - n_lowest
+    return np.append(values, [(np.trace(matrix) - values.sum()) / n_rest] * n_rest), vectors
+
+
+def rotate_tasks(noise_root: Array, covariance: Array, n_leading: int = 0) -> TaskRotation:
+    """Diagonalise S against Ψ, given Ψ's Cholesky factor, or that factor's diagonal alone.
+
+    With ``n_leading``, on NumPy, S is first made to have one variance for all but so many tasks.
+    """
     xp = namespace(noise_root, covariance)
+    eigh = functools.partial(_lowest_eigh, n_lowest=n_leading) if n_leading else xp.linalg.eigh
     if noise_root.ndim == 1:
-        values, vectors = xp.linalg.eigh(-covariance / xp.outer(noise_root, noise_root))
+        values, vectors = eigh(-covariance / xp.outer(noise_root, noise_root))
         forward, backward = vectors.T / noise_root, noise_root[:, None] * vectors
     else:
         whiten = xp.linalg.inv(noise_root)
-        values, vectors = xp.linalg.eigh(-whiten @ covariance @ whiten.T)
+        values, vectors = eigh(-whiten @ covariance @ whiten.T)
         forward, backward = vectors.T @ whiten, noise_root @ vectors
     return TaskRotation(forward, backward, xp.maximum(-values, -1e-15 * values[0]))
 
