@@ -101,7 +101,7 @@ class Iteration:
 
     def _linear(self, state: State, shortcuts: Shortcuts) -> Linear:
         stage, settings, tasks = self.backend.compile(linear_stage, "settings"), self.settings, None
-        if self.backend.is_compiled and settings.is_mostly_pooled and not gpu.has_gpu():
+        if self.backend.is_compiled and settings.finds_leading_only and not gpu.has_gpu():
             matrices = to_host((state.pseudo_data.site_noise, state.task_covariance))
             tasks = task_rotation(*matrices, settings)  # JAX would find every eigenvector
         return stage(state, self.data, settings, tasks, shortcuts.held, shortcuts.rounding)

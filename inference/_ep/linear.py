@@ -20,9 +20,9 @@ class Linear(NamedTuple):
     fits: Fits  # of their means
 
     @property
-    def dtype(self) -> np.dtype:
+    def dtype(self) -> type:
         """That of the decomposition. What is summed from its cavities needs no more digits."""
-        return np.dtype(self.solution.covariance.basis.dtype)
+        return np.float32 if self.solution.covariance.basis.dtype == np.float32 else float
 
 
 class Cavity(NamedTuple):
@@ -70,7 +70,7 @@ def task_rotation(noise: Array, covariance: Array, settings: Settings) -> TaskRo
     """That of the sites' noise and of Σ, with one variance for each class."""
     xp = namespace(noise, covariance)
     root = xp.linalg.cholesky(noise) if settings.noise == "correlated" else xp.sqrt(xp.diag(noise))
-    n_leading = settings.n_classes - 1 if xp is np and settings.is_mostly_pooled else 0
+    n_leading = settings.n_classes - 1 if xp is np and settings.finds_leading_only else 0
     tasks = rotate_tasks(root, covariance, n_leading)
     return tasks._replace(variances=settings.class_means(tasks.variances)[settings.class_of_task])
 

@@ -33,9 +33,12 @@ class Settings(NamedTuple):
         return np.bincount(self.class_of_task)
 
     @property
-    def is_mostly_pooled(self) -> bool:
-        """Whether finding only the leading rotated tasks is much quicker than finding all."""
-        return self.n_tasks >= max(tuning.MANY_TASKS, tuning.TASKS_PER_CLASS * self.n_classes)
+    def finds_leading_only(self) -> bool:
+        """Whether the pooled tasks are many, and any axes will do for them. The update of a full Ψ
+        with gaps depends on their axes.
+        """
+        fewest = max(tuning.MANY_TASKS, tuning.TASKS_PER_CLASS * self.n_classes)
+        return self.n_tasks >= fewest and self.noise != "correlated"
 
     def class_sums(self, per_task: Array) -> Array:
         last = self.n_classes - 1

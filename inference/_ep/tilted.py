@@ -9,7 +9,6 @@ The sums over the grid are of pure numbers, so that no units of the data are too
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from ...models._arrays import Array, namespace
 from .._numerics.backend import column_slices
@@ -40,11 +39,11 @@ class Moments(NamedTuple):
 
 
 def log_evidence(
-    cavity: Cavity, grid: Array, tasks: TaskRotation, settings: Settings, dtype: DTypeLike = float
+    cavity: Cavity, grid: Array, tasks: TaskRotation, settings: Settings, dtype: type = float
 ) -> Array:
     """ln L_gj = Σ_k (h²s − ln(1 + uc))/2, relative to v = 0: (points, D)."""
     xp, least_u = namespace(cavity.linear), grid[0] * tasks.variances[: settings.n_classes, None]
-    multiples = (grid[:, None] / grid[0]).astype(dtype)
+    multiples: Array = (grid[:, None] / grid[0]).astype(dtype)
     least_uc = (least_u * cavity.precision).astype(dtype)
     half_squares = (least_u / 2 * settings.class_sums(cavity.linear**2)).astype(dtype)
     last, n_factors = settings.n_classes - 1, _FACTORS[np.dtype(dtype).name]
@@ -67,7 +66,7 @@ def relative_evidence(
     tasks: TaskRotation,
     one_task: OneTask | None,
     settings: Settings,
-    dtype: DTypeLike,
+    dtype: type,
 ) -> tuple[Array, Array]:
     """L_gi over each group's largest: of zero and the grid, (1 + points, Q), and of the slab."""
     xp, logs = namespace(cavity.linear), log_evidence(cavity, grid, tasks, settings, dtype)
@@ -78,7 +77,7 @@ def relative_evidence(
 
 
 def tilted_moments(
-    tilted: Tilted, tasks: TaskRotation, settings: Settings, dtype: DTypeLike = float
+    tilted: Tilted, tasks: TaskRotation, settings: Settings, dtype: type = float
 ) -> Moments:
     (c, h), grid, probabilities = tilted.cavity, tilted.grid[:, None], tilted.probabilities[1:]
     xp, e = namespace(h), tasks.variances[: settings.n_classes]

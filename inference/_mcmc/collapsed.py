@@ -50,7 +50,7 @@ def log_marginal_likelihood(data: Data, given: Given) -> Array:
     that are linear in Σ, Ψ and A⁻¹, with the slopes that Fisher's identity gives.
     """
     still = jax.lax.stop_gradient(given)
-    (mean, covariance, rotated_mean, _), forward = _condition(data, still)
+    (mean, covariance, rotated_mean, *_), forward = _condition(data, still)
     rho, dof = covariance.task_precision, covariance.degrees_of_freedom()
     whiten = tuple(map(inverse, still.prior.roots))
     white_mean = times_blocks(rotated_mean, transpose(whiten))

@@ -6,7 +6,7 @@ import dataclasses
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from scipy import optimize, sparse, stats
+from scipy import linalg, optimize, sparse, special, stats
 
 import sbmtl
 from sbmtl import Model, likelihoods, priors
@@ -14,10 +14,15 @@ from sbmtl.inference._data import batches
 from sbmtl.inference._data.correlations import correlations
 from sbmtl.inference._data.source import read_source
 from sbmtl.inference._ep import tuning
-from sbmtl.inference._ep.run import make_ep_problem
+from sbmtl.inference._ep.linear import Cavity
+from sbmtl.inference._ep.run import Runner, make_ep_problem
+from sbmtl.inference._ep.state import Settings
+from sbmtl.inference._ep.tilted import Tilted, log_evidence, tilted_moments
+from sbmtl.inference._ep.updates import wanted_moments
 from sbmtl.inference._numerics import gpu
-from sbmtl.inference._numerics.backend import JAX
+from sbmtl.inference._numerics.backend import JAX, NUMPY
 from sbmtl.inference._numerics.design import GramDesign, RowDesign
+from sbmtl.inference._numerics.solver import TaskRotation, rotate_tasks
 from sbmtl.inference._numerics.sparse_blocks import times_sparse
 
 MODEL = Model(priors.VarianceGamma(), noise="per_task")
@@ -67,6 +72,96 @@ def test_little_noise_is_fitted_in_float64(decompositions):
     quick = sbmtl.fit_ep(MODEL, X, Y)
     assert decompositions["float64"]
     assert distance(quick, plain_fit(X, Y)) < 0.2
+
+
+def wide_runner(**options):
+    X, Y = sbmtl.datasets.simulate(120, 400, 4, 8, noise_correlation=0.6, **options)[:2]
+    return Runner.of(make_ep_problem(MODEL, read_source(MODEL, X, Y)), NUMPY, 100, 1e-3, False)
+
+
+@pytest.mark.parametrize("missing", [0.0, 0.2])
+@pytest.mark.parametrize(("many_axes", "error"), [(np.inf, 1e-10), (1, 1e-3)])
+def test_fits_from_the_spectrum_are_those_of_the_weights(many_axes, error, missing, monkeypatch):
+    monkeypatch.setattr(tuning, "MANY_AXES", many_axes)
+    runner = wide_runner(missing=missing)
+    fits = runner.run("correlated").last.linear.fits
+    expected = fits.weights @ runner.data.design.matrix.T
+    assert_allclose(fits.response.of_features, expected, atol=error)
+
+
+def test_a_run_goes_on_with_the_last_ones_spectrum(decompositions, monkeypatch):
+    runner = wide_runner()
+    monkeypatch.setattr(tuning, "SLACK", np.inf)
+    last = runner.run("per_task").last
+    one_step = dataclasses.replace(runner, max_iter=1)
+    decompositions.clear()
+    held = one_step.run("correlated", last).last.linear
+    assert not decompositions
+    fresh = one_step.run("correlated", last._replace(is_scale_held=False)).last.linear
+    assert decompositions == {"float32": 1}
+    assert_allclose(held.solution.mean, fresh.solution.mean, atol=1e-6)
+
+
+@pytest.mark.parametrize("unit", [1e-30, 1.0, 1e30])
+def test_sums_over_the_grid_in_float32_keep_the_site_of_a_clear_effect(unit):
+    """With z-scores up to 100, 1 − variance·c falls to 10⁻⁴, and a site is its inverse."""
+    rng = np.random.default_rng(0)
+    settings = Settings(5, 3, "per_task", True, True, None, ((50, 1),))
+    tasks = TaskRotation(np.eye(5), np.eye(5), np.array([9.0, 3, 1, 1, 1]))
+    c, grid = rng.uniform(1, 2, (3, 50)) / unit, np.geomspace(1e-3, 1e9, 40) * unit
+    z = rng.choice([-1, 1], (5, 50)) * np.geomspace(0.1, 100, 50)
+    cavity = Cavity(c, z * c[settings.class_of_task] ** 0.5)
+
+    def sums(dtype):
+        logs = np.pad(log_evidence(cavity, grid, tasks, settings, dtype), [(1, 0), (0, 0)])
+        tilted = Tilted(cavity, grid, special.softmax(logs, 0))
+        moments = tilted_moments(tilted, tasks, settings, dtype)
+        mean, variance, _ = wanted_moments(tilted, moments, tasks, 4.0, settings)
+        return mean, 1 - variance * c, np.diag(moments.leading_scatter)
+
+    for single, double in zip(sums(np.float32), sums(float), strict=True):
+        assert not np.array_equal(single, double)
+        assert_allclose(single, double, rtol=0.02)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, float])
+@pytest.mark.parametrize("zeros", [[], [0, 3, 17], [18, 19], range(20)])
+def test_columns_of_zeros_are_passed_over(zeros, dtype):
+    rng = np.random.default_rng(0)
+    X, roots = rng.normal(size=(6, 20)), rng.uniform(1, 2, 20).astype(dtype)
+    X[:, list(zeros)], X[0, 5] = 0, 0
+    values, basis, vectors = RowDesign(X).decompose((roots[:, None, None],))
+    error = 1000 * np.finfo(dtype).eps
+    assert_allclose(values**0.5, linalg.svdvals(X * roots)[::-1], atol=error)
+    assert_allclose(vectors @ basis, X * roots, atol=error)
+
+
+@pytest.mark.parametrize("is_full", [False, True])
+def test_a_rotation_to_the_leading_tasks_alone(is_full):
+    rng = np.random.default_rng(0)
+    noise, covariance = stats.wishart(20, np.eye(12)).rvs(2, rng)
+    noise = noise if is_full else np.diag(np.diag(noise))
+    root = np.linalg.cholesky(noise) if is_full else np.diag(noise) ** 0.5
+    forward, backward, variances = rotate_tasks(root, covariance, 3)
+    exact, rotated = linalg.eigvalsh(covariance, noise)[::-1], forward @ covariance @ forward.T
+    assert_allclose(variances, [*exact[:3], *[exact[3:].mean()] * 9])
+    assert_allclose(rotated[:3], np.diag(exact)[:3], atol=1e-12)
+    assert_allclose([forward @ noise @ forward.T, forward @ backward], [np.eye(12)] * 2, atol=1e-12)
+    with pytest.raises(np.linalg.LinAlgError):
+        rotate_tasks(root, covariance * np.nan, 3)
+
+
+@pytest.mark.parametrize("backend", ["numpy", pytest.param("jax", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("noise", ["per_task", "correlated"])
+def test_pooled_tasks_need_no_axes_of_their_own(noise, backend, monkeypatch):
+    X, Y = sbmtl.datasets.simulate(80, 12, 24, 3, missing=0.1, noise_correlation=0.4)[:2]
+    model = dataclasses.replace(MODEL, rank=2, noise=noise, task_specific=True)
+    whole = sbmtl.fit_ep(model, X, Y)
+    monkeypatch.setattr(tuning, "MANY_TASKS", 1)
+    leading = sbmtl.fit_ep(model, X, Y, backend=backend)
+    for name in "coef", "coef_std", "lfsr":
+        assert_allclose(getattr(leading, name), getattr(whole, name), atol=1e-7)
+    assert_allclose(leading.predict(X, True), whole.predict(X, True), atol=1e-7)
 
 
 @pytest.mark.parametrize("backend", ["numpy", pytest.param("jax", marks=pytest.mark.slow)])
