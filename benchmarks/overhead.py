@@ -57,7 +57,7 @@ def seconds_of(function, *arguments):
 
 def bare_seconds(counts, n_rows, n_features, n_tasks):
     """Of the decompositions that the fit made, of the one more that checks its residuals, and of
-    four thin products in each iteration.
+    three thin products in each iteration.
     """
     total, rng = 0.0, np.random.default_rng(0)
     for dtype in "float32", "float64":
@@ -67,8 +67,8 @@ def bare_seconds(counts, n_rows, n_features, n_tasks):
         total += (counts[dtype] + (dtype == "float64")) * of_axes
         if counts[dtype]:
             total += counts[dtype] * seconds_of(np.matmul, X[:, :n_rows].copy(), X)
-        thin = (W, X.T) if dtype == "float64" else (R, X)
-        total += 2 * counts["iterations"] * min(seconds_of(np.matmul, *thin) for _ in range(3))
+        thin, n_thin = ((X, W.T), 1) if dtype == "float64" else ((R, X), 2)
+        total += n_thin * counts["iterations"] * min(seconds_of(np.matmul, *thin) for _ in range(3))
     return total
 
 

@@ -5,7 +5,8 @@
 adelie needs NumPy 1, so give the interpreter of an environment that has it. --release is that of
 an environment with an earlier sbmtl, to time on the real data too. The fresh time runs from before
 the method's imports to the end of its fit. Run it where sbmtl is installed with its bytecode, as
-its peers are. Each row is the median of five runs, or of fewer once they have taken a minute.
+its peers are. The methods take turns, for seven rounds, or for two or more that fill three minutes.
+A row is the median run, and its ratio the median over rounds, with the range.
 """
 
 import argparse
@@ -20,7 +21,7 @@ import numpy as np
 from isolation import measure, peak_gigabytes, print_row
 
 PEERS = "scikit-learn", "adelie"
-MOST_RUNS, ENOUGH_SECONDS = 5, 60
+FEWEST_ROUNDS, MOST_ROUNDS, ENOUGH_SECONDS = 2, 7, 180
 SHAPES = {
     "wide": (500, 5000, 20, 50),
     "tall": (20_000, 500, 50, 50),
@@ -75,8 +76,9 @@ def child(method, file, repeat):
     for _ in range(1 + int(repeat)):
         start = time.perf_counter()
         predict, iterations = fit(method, data["X"], data["Y"])
-        seconds.append(f"{time.perf_counter() - start:.1f}")
-    cells = [seconds[0], seconds[1] if seconds[1:] else "", iterations, f"{peak_gigabytes():.2f}"]
+        seconds.append(time.perf_counter() - start)
+    warm = f"{seconds[1]:.1f}" if seconds[1:] else ""
+    cells = [seconds[0], warm, iterations, f"{peak_gigabytes():.2f}"]
     error = (
         f"{np.mean((predict(data['X_test']) - data['signal']) ** 2):.4f}"
         if "signal" in data
@@ -105,27 +107,43 @@ def published(name):
     return {"X": data["X"][rows], "Y": data["Y"][rows]}
 
 
-def median_run(child_arguments, limit, python):
-    """The cells of the run with the median fresh time, or None if one ran out of time."""
-    runs = []
-    while len(runs) < MOST_RUNS:
-        if (cells := measure(__file__, child_arguments, limit, python)) is None:
-            return None
-        runs.append(cells)
-        if len(runs) % 2 and sum(float(cells[0]) for cells in runs) > ENOUGH_SECONDS:
+def rounds(calls):
+    """Each call's cells in every round. One that runs out of time is not made again."""
+    runs, start = [[] for _ in calls], time.perf_counter()
+    for n_done in range(MOST_ROUNDS):
+        if n_done >= FEWEST_ROUNDS and time.perf_counter() - start > ENOUGH_SECONDS:
             break
-    return sorted(runs, key=lambda cells: float(cells[0]))[len(runs) // 2]
+        for call, earlier in zip(calls, runs, strict=True):
+            if None not in earlier:
+                earlier.append(call())
+    return runs
+
+
+def ratio_with_range(runs, ours):
+    if runs is ours or None in ours:
+        return ""
+    ratios = [theirs[0] / own[0] for theirs, own in zip(runs, ours, strict=True)]
+    return f"{np.median(ratios):.3g} ({min(ratios):.3g} to {max(ratios):.3g})"
 
 
 def run(name, data, methods, arguments, warm=False):
+    """The other methods' times are divided by the first one's."""
+    limits = [dict(zip(PEERS, arguments.limits, strict=True)).get(m, 900) for m in methods]
     with tempfile.TemporaryDirectory() as folder:
         np.savez(file := Path(folder, "data.npz"), **data)
-        for method in methods:
-            is_peer = method in PEERS
+
+        def call(method, limit):
             python = getattr(arguments, method.split()[0], sys.executable)
-            limit = dict(zip(PEERS, arguments.limits, strict=True)).get(method, 900)
-            cells = median_run(["--child", method, file, int(warm and not is_peer)], limit, python)
-            print_row(name, method, *(cells or [f"over {limit} s", "", "", "", ""]))
+            repeat = int(warm and method not in PEERS)
+            return lambda: measure(__file__, ["--child", method, file, repeat], limit, python)
+
+        found = rounds(list(map(call, methods, limits)))
+    for method, limit, runs in zip(methods, limits, found, strict=True):
+        if None in runs:
+            print_row(name, method, len(runs), f"over {limit} s", *[""] * 5)
+            continue
+        fresh, *cells = sorted(runs)[len(runs) // 2]
+        print_row(name, method, len(runs), f"{fresh:.1f}", *cells, ratio_with_range(runs, found[0]))
 
 
 def best_of(function, repeats=5):
@@ -188,11 +206,14 @@ def main():
         return child(*arguments.child)
     if {"peers", "real", "scaling"} & set(arguments.parts):
         print_row(
-            "data", "method", "fresh, s", "warm, s", "iterations", "peak GB", "error", header=True
+            *("data", "method", "runs", "fresh, s", "warm, s", "iterations", "peak GB", "error"),
+            "time ÷ sbmtl's",
+            header=True,
         )
-    rivals = PEERS if arguments.adelie else PEERS[:1]
     for name, shape in SHAPES.items() if "peers" in arguments.parts else ():
-        run(name, simulated(shape), ["regressor", *rivals], arguments, warm=True)
+        data = simulated(shape)
+        run(name, data, ["regressor", *["adelie"] * bool(arguments.adelie)], arguments, warm=True)
+        run(name, data, ["scikit-learn"], arguments)
     for name, method in REAL.items() if "real" in arguments.parts else ():
         run(
             name,
