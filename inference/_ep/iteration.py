@@ -114,13 +114,14 @@ class Iteration:
         grid = prior.grid(to_host(linear.tasks), search)
         one_task = None
         if self.slab is not None:
-            one_task = compile(one_task_evidence, "settings")(
+            one_task = compile(one_task_evidence, "settings", "dtype")(
                 cavity,
                 linear.tasks,
                 self.slab.points,
                 self.slab.tasks,
                 state.pseudo_data.noise,
                 settings,
+                linear.dtype,
             )
         weigh = compile(relative_evidence, "settings", "dtype")
         weighed = weigh(cavity, grid.points, linear.tasks, one_task, settings, linear.dtype)

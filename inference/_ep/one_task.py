@@ -66,28 +66,32 @@ def one_task_evidence(
     open_tasks: Array,
     noise: Array,
     settings: Settings,
+    dtype: type,
 ) -> OneTask:
     """With f = F[:, p], weight p alone has the cavity h = Σ_k f_k h_k and c = Σ_k f_k² c_k.
 
-    The probabilities are left at zero.
+    The probabilities are left at zero. The sums are in units of the least variance, so that no
+    units of the data are too large for float32.
     """
     xp, f = namespace(cavity.linear), tasks.forward[:, open_tasks]
     alone = Cavity(settings.class_sums(f**2).T @ cavity.precision, f.T @ cavity.linear)
     variances, log_means = xp.outer(slab, xp.diag(noise)[open_tasks]), []
-    for logs, factor, _ in _likelihoods(alone, variances, settings):
+    unit = variances[0][:, None]
+    pure = Cavity((alone.precision * unit).astype(dtype), (alone.linear * unit**0.5).astype(dtype))
+    for logs, factor, _ in _likelihoods(pure, (slab / slab[0])[:, None].astype(dtype), settings):
         largest = logs.max(0)
         log_means.append(largest + xp.log((xp.exp(logs - largest) * factor).mean(0)))
-    log_evidence = xp.stack(log_means)
+    log_evidence = xp.stack(log_means, dtype=float)
     return OneTask(open_tasks, alone, variances, log_evidence, xp.zeros_like(log_evidence))
 
 
 def components(one_task: OneTask, settings: Settings) -> Iterator[Component]:
     """Those of each point of the slab."""
-    xp, n_tasks = namespace(one_task.variances), len(one_task.tasks)
+    xp = namespace(one_task.variances)
     found = _likelihoods(one_task.cavity, one_task.variances, settings)
-    points = found, one_task.log_evidence, one_task.probabilities / n_tasks
-    for (logs, factor, s), log_mean, probabilities in zip(*points, strict=True):
-        yield Component(settings.by_feature(xp.exp(logs - log_mean) * factor * probabilities), s)
+    for (logs, factor, s), probabilities in zip(found, one_task.probabilities, strict=True):
+        by_task = xp.exp(logs - logs.max(0)) * factor
+        yield Component(settings.by_feature(by_task * (probabilities / by_task.sum(0))), s)
 
 
 def rotated_moments(

@@ -124,6 +124,18 @@ def test_sums_over_the_grid_in_float32_keep_the_site_of_a_clear_effect(unit):
         assert_allclose(single, double, rtol=0.02)
 
 
+def test_one_task_effects_weighed_in_float32(decompositions):
+    X, Y = sbmtl.datasets.simulate(120, 400, 4, 4)[:2]
+    Y[:, 1] += 5 * X[:, 7]
+    model = dataclasses.replace(MODEL, task_specific=True)
+    quick = sbmtl.fit_ep(model, X, Y)
+    assert set(decompositions) == {"float32"}
+    exact = plain_fit(X, Y, model)
+    assert quick.lfsr[1, 7] < 1e-6 < 0.9 < quick.lfsr[0, 7]
+    assert distance(quick, exact) < 0.05
+    assert_allclose(quick.coef_std[1, 7], exact.coef_std[1, 7], rtol=0.01)
+
+
 @pytest.mark.parametrize("dtype", [np.float32, float])
 @pytest.mark.parametrize("zeros", [[], [0, 3, 17], [18, 19], range(20)])
 def test_columns_of_zeros_are_passed_over(zeros, dtype):
