@@ -27,7 +27,7 @@ def _solve(X, Y, penalty, lengths):
         C, value = white_X.T @ white_Y, lengths.sum() + (white_Y**2).sum()
         slope = 1 - (C**2).sum(1)
         # By convexity, and as Σ d_j is below the value, this bounds the distance to the minimum.
-        if slope @ lengths - min(slope.min(), 0) * value < GAP * value:
+        if slope @ lengths - min(slope.min(), 0) * value <= GAP * value:
             return lengths[:, None] * C
         is_free = lengths > 0
         is_free[np.argsort(slope)[:MOST_ENTERING]] = True

@@ -37,6 +37,12 @@ def test_the_exact_lasso_agrees_with_least_angle_regression_on_spectra():
     )
 
 
+def test_the_exact_lasso_leaves_a_constant_target_at_zero():
+    """A task with few rows can have one value throughout a fold."""
+    X = np.random.default_rng(0).normal(size=(6, 3))
+    assert not exact_lasso.path(X, np.zeros((6, 1)), [1.0, 0.1]).any()
+
+
 def test_the_lasso_finds_a_fine_detail_far_down_its_grid():
     X, Y, signal = spectra(120, 30, 2, noise=0.1)
     predictions, at_end = peers.multitask_lasso(X[:80], Y[:80], X[80:])
