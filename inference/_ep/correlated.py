@@ -39,6 +39,7 @@ class RowSums(NamedTuple):
     precision: Array  # Σ Λ_n
     scatter: Array  # Σ ggᵀ
     pairs: Array  # the rows that have both of two tasks
+    squares: Array  # Σ r² of the first of the two, over those rows
     held_out: Array  # Σ (r + cavity·g)², over observed cells
 
 
@@ -51,6 +52,7 @@ def match_rows(batch: Batch, q: RowPosterior, is_wide: bool) -> RowSums:
         precision=precision,
         scatter=gradient.T * frequencies @ gradient,
         pairs=is_observed.T * frequencies @ is_observed,
+        squares=np.where(is_observed, residuals, 0).T ** 2 * frequencies @ is_observed,
         held_out=frequencies @ np.where(is_observed, residuals + gradient @ q.cavity, 0) ** 2,
     )
 
@@ -81,6 +83,16 @@ def _expected_products(noise: Array, sums: RowSums, rotation: _Rotation) -> Arra
     restore = (rotation.backward / rotation.left**0.5) @ rotation.forward
     to_residuals = noise @ sums.precision @ restore @ np.linalg.inv(sums.precision)
     return to_residuals @ sums.scatter @ to_residuals.T
+
+
+def _paired_correlation(covariance: Array, sums: RowSums) -> Array:
+    """Each covariance is of the rows that have both tasks, and so are the variances that scale it.
+
+    With a task's variance over all its rows, a few large residuals would pass for a correlation.
+    """
+    mean_squares = (sums.squares + 1e-100) / np.maximum(sums.pairs, 1)
+    relative_std = np.sqrt(mean_squares / np.diag(mean_squares)[:, None])
+    return correlation_of(covariance) / (relative_std * relative_std.T)
 
 
 def update_noise(
@@ -155,7 +167,7 @@ class CorrelatedObservations(NamedTuple):
         covariance = block + products / np.maximum(sums.pairs, 1)
         site_noise = self.cells.problem.data.total * np.linalg.inv(sums.precision)
         return Residuals(
-            correlation=correlation_of(covariance),
+            correlation=_paired_correlation(covariance, sums),
             dof=sums.pairs * rotation.left.mean(),
             held_out=sums.held_out,
             response=site_noise @ sums.gradient.of_features,

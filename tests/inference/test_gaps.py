@@ -1,16 +1,21 @@
 """Missing targets: under correlated noise, where they depend on the features, and in numbers."""
 
+import itertools
+
 import numpy as np
 import pytest
 from helpers import fit, small_problem
 from numpy.testing import assert_allclose
 from numpyro import handlers
 from scipy import linalg, stats
+from scipy.spatial.distance import cosine
 
 import sbmtl
 from sbmtl import SparseMultiTaskRegressor, priors
 from sbmtl.datasets import simulate
+from sbmtl.inference._data.batches import Batch
 from sbmtl.inference._ep import uneven
+from sbmtl.inference._ep.correlated import RowPosterior, _paired_correlation, match_rows
 from sbmtl.inference._ep.few_rows import pool
 from sbmtl.inference._numerics.gaps import solve_observed
 
@@ -100,6 +105,35 @@ def test_strongly_correlated_noise_is_found_with_no_signal():
 def test_a_dense_shared_signal_is_not_taken_for_noise():
     truth = simulate(100, 200, 10, 200, r_squared=0.8, seed=11)
     assert SparseMultiTaskRegressor().fit(truth.X, truth.Y).posterior_.model.noise == "per_task"
+
+
+def unevenly_observed(seed):
+    """Thirty tasks with independent noise. Some pairs of them share fewer than ten rows."""
+    return simulate(120, 20, 30, 3, missing=np.linspace(0, 0.8, 30), seed=seed)
+
+
+def test_a_pairs_correlation_is_that_of_the_rows_that_have_both():
+    """With weights of zero, the targets are the residuals. A row of frequency two counts twice."""
+    (X, Y), frequencies = unevenly_observed(0)[:2], np.tile([1, 2], 60)
+    q = RowPosterior(np.arange(30), np.zeros((30, 20)), np.zeros((30, 1)), np.eye(30), np.eye(30))
+    sums = match_rows(Batch(X, np.ones((120, 1)), Y, frequencies), q, is_wide=False)
+    Y = np.repeat(Y, frequencies, axis=0)
+    correlation = _paired_correlation(np.nanmean(Y[:, :, None] * Y[:, None, :], axis=0), sums)
+    for i, j in itertools.combinations(range(30), 2):
+        both = Y[~np.isnan(Y[:, i] + Y[:, j])]
+        assert correlation[i, j] == pytest.approx(1 - cosine(both[:, i], both[:, j]))
+
+
+def test_a_few_shared_rows_do_not_make_the_noise_correlated():
+    for seed in range(8):
+        X, Y = unevenly_observed(seed)[:2]
+        assert SparseMultiTaskRegressor().fit(X, Y).posterior_.model.noise == "per_task"
+
+
+def test_one_correlated_pair_is_found_among_uneven_gaps():
+    X, Y = unevenly_observed(0)[:2]
+    Y[:, [12, 15]] += 2 * np.random.default_rng(1).normal(size=(len(Y), 1))
+    assert SparseMultiTaskRegressor().fit(X, Y).posterior_.model.noise == "correlated"
 
 
 def test_the_programs_density_is_that_of_the_observed_cells(float64):
