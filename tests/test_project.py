@@ -3,6 +3,7 @@
 import dataclasses
 import doctest
 import gc
+import importlib
 import inspect
 import re
 import tomllib
@@ -12,7 +13,6 @@ import matplotlib.pyplot as plt
 import pytest
 from helpers import GammaTargets
 from numpyro.distributions import Distribution
-from recording import members, public_names
 
 import sbmtl
 from sbmtl.inference._auto.methods import METHODS
@@ -25,7 +25,12 @@ PAGES = {
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
     if (blocks := re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.S | re.M))
 }
-PUBLIC = dict(public_names())
+MODULES = [f"sbmtl{end}" for end in ("", ".datasets", ".plots", ".priors", ".models.distributions")]
+PUBLIC = {
+    f"{module.__name__}.{name}": getattr(module, name)
+    for module in map(importlib.import_module, MODULES)
+    for name in module.__all__
+}
 DOCSTRINGS = {name: v.__doc__ for name, v in PUBLIC.items() if ">>>" in (v.__doc__ or "")}
 
 
@@ -61,6 +66,13 @@ def test_loading_a_name_leaves_the_garbage_collector_as_it_was(is_enabled):
 def test_every_public_name_is_in_the_reference():
     reference = (ROOT / "docs" / "api.md").read_text("utf-8")
     assert [name for name in sbmtl.__all__ if f"sbmtl.{name}\n" not in reference] == []
+
+
+def members(cls):
+    """The public attributes that sbmtl's own classes give to ``cls``."""
+    ours = [base for base in cls.__mro__ if base.__module__.startswith("sbmtl")]
+    names = {name for base in ours for name in [*vars(base), *inspect.get_annotations(base)]}
+    return sorted(name for name in names if not name.startswith("_") or name == "__call__")
 
 
 def public_callables():

@@ -8,20 +8,21 @@ from recording import FIXTURES, file_results, recorded
 import sbmtl
 from sbmtl._cli.main import main
 
-NAMES = [
-    *("wide", "means_only", "correlated", "grouped_vi", "own_prior"),
-    *("correlated_nuts", "means_only_nuts", "offsets_only"),
-]
+FORMAT_1 = "wide means_only correlated grouped_vi own_prior correlated_nuts means_only_nuts"
+FORMAT_1 += " offsets_only"
+FORMAT_2 = "ep means_only vi gibbs nuts transfer wide signals known_groups"
+FILES = [(1, name) for name in FORMAT_1.split()] + [(2, name) for name in FORMAT_2.split()]
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_format_1_gives_what_it_gave(name):
-    expected = recorded("format1.npz", name)
-    found = file_results(sbmtl.load(FIXTURES / f"format1_{name}.nc"), expected.pop("X"))
-    assert set(found) >= set(expected)
-    assert_array_equal(found["description"], expected.pop("description"))
+@pytest.mark.parametrize(("version", "name"), FILES)
+def test_a_file_gives_what_it_gave(version, name):
+    expected = recorded(f"format{version}.npz", name)
+    found = file_results(sbmtl.load(FIXTURES / f"format{version}_{name}.nc"), expected.pop("X"))
     for key, values in expected.items():
-        assert_allclose(found[key], values, rtol=1e-9, atol=1e-12, err_msg=key)
+        if values.dtype.kind == "U":
+            assert_array_equal(found[key], values, err_msg=key)
+        else:
+            assert_allclose(found[key], values, rtol=1e-9, atol=1e-12, err_msg=key)
 
 
 @pytest.mark.parametrize("method", ["vi", "ep", "nuts"])
@@ -34,9 +35,11 @@ def test_format_1_with_named_columns(method):
     assert posterior.to_arviz()["posterior"]["W"].shape[2:] == posterior.coef.shape
 
 
-@pytest.mark.parametrize(("command", "inputs"), [("predict", ["study.csv"]), ("summary", [])])
-def test_format_1_from_the_command_line(command, inputs, tmp_path, monkeypatch):
+@pytest.mark.parametrize("command", ["predict", "summary"])
+@pytest.mark.parametrize(("version", "table"), [(1, "study.csv"), (2, "study_de.csv")])
+def test_a_file_from_the_command_line(command, version, table, tmp_path, monkeypatch):
     monkeypatch.chdir(FIXTURES)
-    assert main([command, "format1_command_line.nc", *inputs, "--out", str(tmp_path / "a")]) == 0
-    expected = pd.read_csv(f"format1_command_line_{command}.csv")
+    inputs = [f"format{version}_command_line.nc", *([table] if command == "predict" else [])]
+    assert main([command, *inputs, "--out", str(tmp_path / "a")]) == 0
+    expected = pd.read_csv(f"format{version}_command_line_{command}.csv")
     pd.testing.assert_frame_equal(pd.read_csv(tmp_path / "a"), expected, rtol=1e-9)
