@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy.linalg import solve_triangular
-from numpyro.distributions import Distribution, MatrixNormal, constraints
+from numpyro import distributions  # before any submodule: see ``_numpyro``
+from numpyro.distributions import Distribution, constraints
 from numpyro.distributions.util import promote_shapes, validate_sample
 
 from ._arrays import Array, Scalar
@@ -150,7 +151,7 @@ class MatrixGeneralizedHyperbolic(Distribution):
     def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Array:
         gamma_key, normal_key = jax.random.split(key)
         gamma = self.mixing.expand(self.batch_shape).sample(gamma_key, sample_shape)
-        normal = MatrixNormal(self.mean, self.scale_tril_row, self.scale_tril_column)
+        normal = distributions.MatrixNormal(self.mean, self.scale_tril_row, self.scale_tril_column)
         return normal.sample(normal_key, sample_shape) / jnp.sqrt(gamma)[..., None, None]
 
     @validate_sample

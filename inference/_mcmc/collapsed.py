@@ -87,7 +87,9 @@ def sample_given(hierarchy: Hierarchy) -> Given:
 
 
 def collapsed_program(hierarchy: Hierarchy, data: Data) -> None:
-    numpyro.factor("Y", log_marginal_likelihood(data, sample_given(hierarchy)))
+    """A user's own order of imports can break ``numpyro.factor``, so its site is made here."""
+    site = numpyro.distributions.Unit(log_marginal_likelihood(data, sample_given(hierarchy)))
+    numpyro.sample("Y", site, obs=jnp.zeros(0))
 
 
 def draw_weights(key: Array, data: Data, given: Given) -> tuple[Array, Array]:

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import logsumexp
-from numpyro.distributions import Distribution, biject_to
+from numpyro import distributions
 
 from ...models._arrays import Array
 from ...models._mixing import Groups, inclusion, precision
@@ -28,9 +28,9 @@ _CELL_NODES, _CELL_WEIGHTS = np.polynomial.legendre.leggauss(16)
 _LOG_RANGE = 300.0
 
 
-def _log_density(distribution: Distribution, u: Array) -> tuple[Array, Array]:
+def _log_density(distribution: distributions.Distribution, u: Array) -> tuple[Array, Array]:
     """ln γ, and the log density of u."""
-    to_gamma = biject_to(distribution.support)
+    to_gamma = distributions.biject_to(distribution.support)
     gamma = to_gamma(u)
     value = distribution.log_prob(gamma) + to_gamma.log_abs_det_jacobian(u, gamma)
     return jnp.log(gamma), jnp.where(jnp.isfinite(value), value, -jnp.inf)
@@ -62,7 +62,9 @@ class Tilt(NamedTuple):
         return self.masses.max(0) < _LARGEST_NODE_SHARE
 
 
-def tilt(distribution: Distribution, power: Array, rate: Array, n_nodes: int = NODES) -> Tilt:
+def tilt(
+    distribution: distributions.Distribution, power: Array, rate: Array, n_nodes: int = NODES
+) -> Tilt:
     def log_integrand(u: Array) -> Array:
         log_gamma, value = _log_density(distribution, u)
         return value + power * log_gamma - rate * jnp.exp(log_gamma)
@@ -110,13 +112,15 @@ def survey(prior: Prior, point: Array, n_tasks: int, sizes: Array, weights: Arra
     }
 
 
-def _log_cell_masses(distribution: Distribution, edges: Array, tail: tuple[Array, Array]) -> Array:
+def _log_cell_masses(
+    distribution: distributions.Distribution, edges: Array, tail: tuple[Array, Array]
+) -> Array:
     """Above the first edge, between each two, and below the last. ``edges`` fall in ln γ."""
     support: Any = distribution.support
     lowest, highest = support.lower_bound, getattr(support, "upper_bound", jnp.inf)
     gamma = jnp.exp(edges.clip(-_LOG_RANGE, _LOG_RANGE))
     inside = gamma.clip(lowest * (1 + 1e-13), highest * (1 - 1e-13))
-    u = biject_to(support).inv(inside)
+    u = distributions.biject_to(support).inv(inside)
 
     def log_density(u: Array) -> Array:
         """Beyond the range of floating point, it goes on as the power law that it ends in."""

@@ -113,9 +113,9 @@ class Gaussian(LatentGaussian):
     has_noise = _is_conjugate = True
 
     def distribution(self, f: Array, noise_std: Array) -> "Distribution":
-        from numpyro.distributions import Normal
+        from numpyro import distributions
 
-        return Normal(f, noise_std)
+        return distributions.Normal(f, noise_std)
 
     def _observe(self, latent: Array) -> Array:
         return latent

@@ -95,3 +95,21 @@ def test_auto_compiles_for_many_labels_or_a_gpu(
 def test_an_unknown_backend_is_refused():
     with pytest.raises(ValueError, match="backend must be one of"):
         fit("ep", X, Y, options={"backend": "torch"})
+
+
+AFTER_ARVIZ = """
+import arviz
+{imports}
+import sbmtl
+
+X, Y = sbmtl.datasets.simulate(40, 6, 2, 2)[:2]
+vi = sbmtl.fit_vi(sbmtl.Model(sbmtl.priors.StudentT(), rank=1), X, Y)
+print(sbmtl.fit_nuts(vi.model, X, Y, chains=1, warmup=20, draws=20).coef.shape)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("imports", ["", "from numpyro.distributions import LogNormal"])
+def test_nuts_runs_when_arviz_was_imported_first(imports):
+    command = [sys.executable, "-c", AFTER_ARVIZ.format(imports=imports)]
+    assert subprocess.check_output(command).strip() == b"(2, 6)"
