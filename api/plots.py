@@ -3,7 +3,6 @@
 The functions that take several posteriors overlay them: pass a dict of them by label.
 """
 
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -81,7 +80,7 @@ def _true_values(posterior: Posterior, truth: Any, variable: str) -> np.ndarray:
 
 def _mark_truth(figure: Figure, values: np.ndarray) -> None:
     """A value that a log axis cannot show gets an arrow at that edge."""
-    ax = figure.axes[1]
+    ax = figure.axes[0]
     rows, (left, right) = np.array(ax.get_yticks()), ax.get_xlim()
     is_below = (values < left) & (ax.get_xscale() == "log")
     is_above = np.isinf(values) & ~is_below
@@ -97,56 +96,20 @@ def _mark_truth(figure: Figure, values: np.ndarray) -> None:
 
 
 def _forest(draws: dict[str, np.ndarray], names: Sequence[object], axis_label: str) -> Figure:
-    """An ArviZ forest plot, with 50% and 95% intervals, of (chain, draw, row) arrays."""
-    import arviz as az
-    import xarray as xr
-
-    # ArviZ aligns the models' draws, so each is thinned to one chain of the same length.
-    flat = {label: values.reshape(-1, len(names)) for label, values in draws.items()}
-    length = min(map(len, flat.values()))
-    stacked = np.stack([v[np.linspace(0, len(v) - 1, length).astype(int)] for v in flat.values()])
-    coords = {
-        "model": list(flat),
-        "row": np.arange(len(names)),
-        "chain": [0],
-        "draw": range(length),
-    }
-    dataset = xr.Dataset({"value": (("model", "chain", "draw", "row"), stacked[:, None])}, coords)
-    trees = {
-        label: xr.DataTree.from_dict({"posterior": dataset.sel(model=label, drop=True)})
-        for label in flat
-    }
-    height = 1.3 + len(names) * (0.11 + 0.08 * len(flat))
-    with warnings.catch_warnings(action="ignore", category=FutureWarning):  # ArviZ's own
-        plot = az.plot_forest(
-            trees,
-            combined=True,
-            labels=["row"],
-            ci_probs=(0.5, 0.95),
-            point_estimate="median",
-            backend="matplotlib",
-            figure_kwargs={
-                "figsize": (7, height),
-                "layout": "constrained",
-            },
-        )
-    figure = plot.viz["figure"].item()
-    labels, forest = figure.axes[:2]
-    texts = sorted(labels.texts, key=lambda text: int(text.get_text()))
-    for text, name in zip(texts, names, strict=True):
-        text.set_text(plain_label(name))
-    labels.set_visible(False)  # as ticks, the names take only the width that they need
-    forest.set_subplotspec(forest.get_gridspec()[:, :])
-    forest.set_yticks(
-        [text.get_position()[1] for text in texts], map(plain_label, names), fontsize=8
-    )
-    forest.tick_params(axis="y", labelleft=True, length=0, pad=8)
-    forest.yaxis.set_visible(True)
-    forest.set_xlabel(axis_label)
-    if len(flat) > 1:
-        colors = plot.aes["color"]["mapping"].values
-        handles = [plt.Line2D([], [], color=color) for color in colors]
-        figure.legend(handles, map(plain_label, flat), loc="outside upper right", ncols=len(flat))
+    """Medians with 50% and 95% credible intervals, of (chain, draw, row) arrays."""
+    height = 1.3 + len(names) * (0.11 + 0.08 * len(draws))
+    figure, ax = plt.subplots(figsize=(7, height), layout="constrained")
+    handles = []
+    for i, values in enumerate(draws.values()):
+        rows, color = np.arange(len(names)) + 0.6 * ((i + 0.5) / len(draws) - 0.5), f"C{i}"
+        ends = np.quantile(values, [0.025, 0.25, 0.5, 0.75, 0.975], axis=(0, 1))
+        ax.hlines(rows, ends[0], ends[4], color, linewidth=1)
+        handles.append(ax.hlines(rows, ends[1], ends[3], color, linewidth=3))
+        ax.plot(ends[2], rows, "o", color=color, markerfacecolor="white", markersize=4)
+    ax.set_yticks(range(len(names)), list(map(plain_label, names)), fontsize=8)
+    ax.set(xlabel=axis_label, ylim=(len(names) - 0.5, -0.5))
+    if len(draws) > 1:
+        figure.legend(handles, map(plain_label, draws), loc="outside upper right", ncols=len(draws))
     return figure
 
 
@@ -157,7 +120,7 @@ def plot_gamma(
     variable: str = "scale",
     truth: Any = None,
 ) -> Figure:
-    """Draw an ArviZ forest plot of each group's γ, on a log axis.
+    """Draw a forest plot of each group's γ, on a log axis.
 
     Parameters
     ----------
@@ -198,12 +161,12 @@ def plot_gamma(
         else "γ (small: the group matters)"
     )
     figure = _forest(draws, [first.group_names[i] for i in shown], meaning)
-    figure.axes[1].set_xscale("log")
-    figure.axes[1].autoscale(axis="x")
-    figure.axes[1].tick_params(which="minor", labelbottom=False)
-    left, right = figure.axes[1].get_xlim()
+    figure.axes[0].set_xscale("log")
+    figure.axes[0].autoscale(axis="x")
+    figure.axes[0].tick_params(which="minor", labelbottom=False)
+    left, right = figure.axes[0].get_xlim()
     if variable == "scale":  # a sparse prior's null draws reach down through dozens of decades
-        figure.axes[1].set_xlim(max(left, 1e-10 * right), right)
+        figure.axes[0].set_xlim(max(left, 1e-10 * right), right)
     if truth is not None:
         _mark_truth(figure, _true_values(first, truth, variable)[shown])
     return figure
@@ -216,7 +179,7 @@ def plot_weights(
     features: Sequence[str] | None = None,
     truth: Any = None,
 ) -> Figure:
-    """Draw an ArviZ forest plot of W.
+    """Draw a forest plot of W.
 
     Parameters
     ----------
@@ -245,7 +208,7 @@ def plot_weights(
         for j, p in zip(feature, task, strict=True)
     ]
     figure = _forest(draws, names, "weight")
-    figure.axes[1].axvline(0, color="0.6", linewidth=0.8, zorder=0)
+    figure.axes[0].axvline(0, color="0.6", linewidth=0.8, zorder=0)
     if truth is not None:
         _mark_truth(figure, _true_weights(first, truth)[task, feature])
     return figure

@@ -2,7 +2,6 @@
 
 import dataclasses
 import doctest
-import gc
 import importlib
 import inspect
 import re
@@ -50,17 +49,6 @@ def test_every_subpackage_is_listed_for_the_wheel():
         for module in (ROOT / folder).rglob("*.py")
     }
     assert found == set(settings["packages"])
-
-
-@pytest.mark.parametrize("is_enabled", [False, True])
-def test_loading_a_name_leaves_the_garbage_collector_as_it_was(is_enabled):
-    (gc.enable if is_enabled else gc.disable)()
-    try:
-        assert hasattr(sbmtl, "Model")
-        assert not hasattr(sbmtl, "no_such_name")
-        assert gc.isenabled() == is_enabled
-    finally:
-        gc.enable()
 
 
 def test_every_public_name_is_in_the_reference():

@@ -44,7 +44,7 @@ def _show(title: str, table: pd.DataFrame) -> None:
 def _simulation_errors(n_active: int, repeats: int) -> pd.DataFrame:
     rows, model = [], sbmtl.Model(priors.StudentT(), rank=1)
     for n_rows, seed in tqdm(
-        [(n, s) for n in range(20, 101, 10) for s in range(repeats)], leave=False
+        [(n, s) for n in range(20, 101, 10) for s in range(repeats)], leave=False, disable=None
     ):
         truth = paper_simulation(n_rows, n_active=n_active, n_test=10_000, seed=seed)
         predictions = {
@@ -143,7 +143,7 @@ def _table1(arguments: Namespace) -> tuple[pd.DataFrame, None]:
         ]
         runs = [
             pd.DataFrame(_compete(X, Y, _shuffled(train), ~train, _OTHER_RANKS))
-            for train in tqdm([standard, *splits], desc=name, leave=False)
+            for train in tqdm([standard, *splits], desc=name, leave=False, disable=None)
         ]
         table = runs[0].set_index("model")
         random = pd.concat(runs[1:]).groupby("model")
@@ -164,7 +164,7 @@ def _figure3(arguments: Namespace) -> tuple[pd.DataFrame, Figure]:
         (n, seed) for n in (100, 200, 400, 600, 800, 1000) for seed in range(arguments.repeats or 5)
     ]
     rows = []
-    for n_rows, seed in tqdm(runs, leave=False):
+    for n_rows, seed in tqdm(runs, leave=False, disable=None):
         train = np.random.default_rng(seed).choice(np.flatnonzero(standard), n_rows, replace=False)
         rows += [{"rows": n_rows} | row for row in _compete(X, Y, train, ~standard)]
     results = pd.DataFrame(rows).groupby(["rows", "model"], sort=False)

@@ -31,7 +31,8 @@ def _resumable(source: Source) -> Statistics | None:
 
 
 def _can_resume(estimator: SparseMultiTask) -> bool:
-    if np.any(np.asarray(estimator.get_params()["likelihood"], object) != "gaussian"):
+    declared = np.ravel(np.asarray(estimator.get_params()["likelihood"], object))
+    if any(likelihood not in ("gaussian", Gaussian()) for likelihood in declared):
         return False
     return estimator.method not in METHODS or METHODS[estimator.method].takes_statistics
 

@@ -3,11 +3,12 @@
 import base64
 import io
 import math
-import warnings
 from typing import Any
 
 import numpy as np
+from matplotlib import font_manager
 from matplotlib.figure import Figure
+from matplotlib.text import Text
 
 from sbmtl import plots
 from sbmtl._labels import leading, name_ticks, plain_label
@@ -26,10 +27,21 @@ def _canvas(width: float, height: float, columns: int = 1) -> tuple[Figure, Any]
 
 
 def _embed(figure: Figure) -> str:
+    """A character that the font lacks is drawn as a box. The tables show such names whole."""
+    known = font_manager.get_font(
+        font_manager.findfont(font_manager.FontProperties())
+    ).get_charmap()
+
+    def drawable(text: Text) -> str:
+        return "".join(c if ord(c) in known or c.isspace() else "□" for c in text.get_text())
+
+    for axis in (axis for ax in figure.axes for axis in (ax.xaxis, ax.yaxis)):
+        if any(drawable(label) != label.get_text() for label in axis.get_ticklabels()):
+            axis.set_ticklabels(list(map(drawable, axis.get_ticklabels())))
+    for text in figure.findobj(Text):
+        text.set_text(drawable(text))
     buffer = io.BytesIO()
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")  # the tables show such names whole
-        figure.savefig(buffer, format="png", dpi=110, bbox_inches="tight")
+    figure.savefig(buffer, format="png", dpi=110, bbox_inches="tight")
     return "data:image/png;base64," + base64.b64encode(buffer.getvalue()).decode()
 
 

@@ -31,8 +31,6 @@ from .draws import sampled_fit
 
 _LARGEST_R_HAT = 1.05
 _LARGEST_DIVERGENT_SHARE = 0.01
-_PROGRAMS_PER_FIT = 10
-"""NumPyro compiles afresh for each fit, out of the backend's sight."""
 _HIDDEN_SITES = ("W", "W_shared", "mu", "offsets", "task_correlation")
 _HIDDEN_ENDINGS = ("_base", "_free", "_root")
 _STATISTICS = {
@@ -117,7 +115,8 @@ def _complete_draws(problem: Problem, sites: Draws, key: Array, is_collapsed: bo
 
     shape = sites["gamma"].shape[:2]
     flat = {name: values.reshape(-1, *values.shape[2:]) for name, values in sites.items()}
-    completed = jax.lax.map(complete, (flat, jax.random.split(key, shape[0] * shape[1])))
+    keys = jax.random.split(key, shape[0] * shape[1])
+    completed = JAX.run_once(functools.partial(jax.lax.map, complete), (flat, keys))
     return map_arrays(lambda values: np.array(values).reshape(*shape, *values.shape[1:]), completed)
 
 
@@ -147,7 +146,6 @@ def run(
     n_weights = problem.n_tasks * len(problem.layout.group_of_column)
     require_memory(8 * chains * draws * n_weights, "The draws of NUTS", "Use fit_ep.")
     with JAX.running(problem.n_axes):
-        JAX.count_programs(_PROGRAMS_PER_FIT)
         sampling_key, weights_key = jax.random.split(jax.random.key(seed))
         start = functools.partial(_start)  # NumPyro calls anything else as a factory
         sampler = MCMC(
@@ -163,9 +161,13 @@ def run(
             chain_method="sequential" if progress else _in_turn,
             progress_bar=progress,
         )
-        sampler.run(sampling_key, extra_fields=tuple(_STATISTICS))
-        sites = {n: np.array(v) for n, v in sampler.get_samples(group_by_chain=True).items()}
-        fields = sampler.get_extra_fields(group_by_chain=True)
+
+        def sample(key: Array) -> tuple[Any, Any]:
+            sampler.run(key, extra_fields=tuple(_STATISTICS))
+            return sampler.get_samples(True), sampler.get_extra_fields(True)
+
+        found, fields = sample(sampling_key) if progress else JAX.run_once(sample, sampling_key)
+        sites = {name: np.array(values) for name, values in found.items()}
         completed = _complete_draws(problem, sites, weights_key, is_collapsed)
 
     shown = {

@@ -91,16 +91,14 @@ class Backend:
 
 
 class JaxBackend(Backend):
-    """JAX keeps every program that it compiles, so they are counted, and dropped between fits."""
+    """JAX keeps every program that it compiles, so ours are counted, and dropped between fits."""
 
     is_compiled = True
     serial_size = 800
 
     def __init__(self) -> None:
         self.n_programs = 0
-
-    def count_programs(self, n_programs: int) -> None:
-        self.n_programs += n_programs
+        self.compiled: dict[tuple[Callable[..., Any], tuple[str, ...]], Any] = {}
 
     def put[T](self, tree: T) -> T:
         import jax
@@ -109,7 +107,27 @@ class JaxBackend(Backend):
             return jax.device_put(tree)
 
     def compile[F: Callable[..., Any]](self, function: F, *static: str) -> F:
-        return _jit(function, static)
+        import jax
+
+        if (function, static) not in self.compiled:
+
+            @functools.wraps(function)
+            def traced(*arguments: object, **keywords: object) -> object:
+                self.n_programs += 1
+                return function(*arguments, **keywords)
+
+            self.compiled[function, static] = jax.jit(traced, static_argnames=static)
+        return self.compiled[function, static]
+
+    def run_once[T](self, function: Callable[..., T], *arguments: object) -> T:
+        """Compile a closure, call it, and keep no program."""
+        import jax
+
+        compiled = jax.jit(function)
+        try:
+            return jax.block_until_ready(compiled(*arguments))
+        finally:
+            compiled.clear_cache()
 
     def float64(self) -> AbstractContextManager[object]:
         import jax
@@ -118,20 +136,9 @@ class JaxBackend(Backend):
 
     def drop_many_programs(self) -> None:
         if self.n_programs > _MOST_PROGRAMS:
-            sys.modules["jax"].clear_caches()
+            for function in list(self.compiled.values()):
+                function.clear_cache()
             self.n_programs = 0
-
-
-@functools.cache
-def _jit(function: Callable[..., Any], static: tuple[str, ...]) -> Any:
-    import jax
-
-    @functools.wraps(function)
-    def traced(*arguments: object, **keywords: object) -> object:
-        JAX.count_programs(1)
-        return function(*arguments, **keywords)
-
-    return jax.jit(traced, static_argnames=static)
 
 
 NUMPY, JAX = Backend(), JaxBackend()

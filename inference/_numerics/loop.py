@@ -23,9 +23,10 @@ class Outcome[State](NamedTuple):
 
 
 def progress_bar(label: str | None, total: int) -> tqdm:
-    """It shows only with a label, and once the work has taken a few seconds."""
+    """It shows only with a label, on a terminal, and once the work has taken a few seconds."""
+    disable = None if label else True
     return tqdm(
-        total=total, desc=label, disable=not label, delay=_QUIET_SECONDS, mininterval=1, leave=False
+        total=total, desc=label, disable=disable, delay=_QUIET_SECONDS, mininterval=1, leave=False
     )
 
 

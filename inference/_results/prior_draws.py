@@ -1,6 +1,7 @@
 """The prior of a fitted model, from its NumPyro program: draws, and the density of W."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -31,9 +32,8 @@ def internal(hierarchy: Hierarchy, fitted: np.ndarray) -> Hierarchy:
 
 def _over_draws(function: Any, arguments: Any, shape: tuple[int, ...]) -> Any:
     with JAX.running(0):
-        JAX.count_programs(1)
         flat = jax.tree.map(lambda a: jnp.reshape(a, (-1, *a.shape[len(shape) :])), arguments)
-        results = jax.lax.map(function, flat)
+        results = JAX.run_once(functools.partial(jax.lax.map, function), flat)
     return jax.tree.map(lambda a: np.array(a).reshape(*shape, *a.shape[1:]), results)
 
 

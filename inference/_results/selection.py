@@ -86,11 +86,10 @@ def support(fit: Fit, level: float) -> np.ndarray:
         raise ValueError(f"level must lie between 0 and 1; got {level!r}.")
     group = fit.preprocessing.group_of_feature
     group = np.where(group < 0, group.max() + 1 + np.arange(len(group)), group)
-    by_task = lfsr(fit)
-    rates = by_task.min(0)
+    rates = lfsr(fit).min(0)
     if (n_copies := fit.estimates.n_copies) is not None:  # the rate of the set
         rates = np.where(n_copies > 1, 1 - n_copies * (1 - rates), rates)
-    rates = rates * len(by_task)
+    rates = rates * max(len(fit.preprocessing.fitted), 1)
     if not fit.estimates.lfsr_counts_zero:
         rates = rates * np.bincount(group)[group]
     return np.isin(group, group[rates < level])

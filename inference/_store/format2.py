@@ -8,7 +8,8 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from ...models._likelihoods.base import DEFINED, Likelihood, Undefined
+from ...models import likelihoods
+from ...models._likelihoods.base import USER_DEFINED, Likelihood, Undefined
 from .._data.feature_model import FeatureModel
 from .._data.imputation import Imputer
 from .._results.factors import QGammaTable
@@ -33,9 +34,18 @@ def _posterior(**stored: Any) -> Saved:
     return saved._replace(fit=fit)
 
 
+def own_likelihood(name: str, values: dict[str, Any], description: str) -> Likelihood:
+    """A user's own comes back if a class of its name is defined, and nothing is imported."""
+    if name not in USER_DEFINED:
+        return Undefined(description=description)
+    return USER_DEFINED[name](**values)
+
+
 def _likelihood(name: str, values: dict[str, Any], description: str) -> Likelihood:
-    """A user's own kind comes back if a class of its name is defined, and nothing is imported."""
-    return DEFINED[name](**values) if name in DEFINED else Undefined(description=description)
+    """This format has one tag for built-in likelihoods and users' own."""
+    if name in likelihoods.__all__:
+        return getattr(likelihoods, name)(**values)
+    return own_likelihood(name, values, description)
 
 
 def _sparse_scales(**stored: Any) -> tuple[object, Chains]:

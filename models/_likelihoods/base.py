@@ -14,8 +14,15 @@ from . import integrals
 if TYPE_CHECKING:
     from numpyro.distributions import Distribution
 
-DEFINED: dict[str, type["Likelihood"]] = {}
-"""Every subclass by its name, which is how a saved model finds a user's own again."""
+USER_DEFINED: dict[str, type["Likelihood"]] = {}
+"""Users' subclasses by name, which is how a saved model finds one again."""
+_CLOSED_FORMS = (
+    *("_is_conjugate", "_is_whole", "_needs", "_allows", "_standardized", "_constant_fit"),
+    *("_log_prob", "_moments", "_cdf", "_simulate", "_predict", "_log_density", "_quantile"),
+    *("_rough_predictor", "_information", "_sensitivity", "_match_site"),
+    *("_latent_interval", "_latent_moments"),
+)
+"""What a built-in likelihood knows of its own distribution, and so of no other."""
 _LOG_LARGEST, _SIMULATED = 300.0, 4000
 
 
@@ -50,9 +57,17 @@ class Likelihood(Declaration):
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        DEFINED.setdefault(cls.__name__, cls)
-        if not DEFINED[cls.__name__].__module__.startswith("sbmtl."):
-            DEFINED[cls.__name__] = cls
+        if cls.__module__.startswith("sbmtl."):
+            return
+        if "distribution" in vars(cls):
+            if cls._defines("_to_working") or cls._reads == "grades":
+                raise TypeError(
+                    f"{cls.__name__} cannot redefine distribution(), as its base class "
+                    "also transforms its target. Subclass Likelihood instead."
+                )
+            for name in set(_CLOSED_FORMS) - set(vars(cls)):
+                setattr(cls, name, getattr(Likelihood, name))
+        USER_DEFINED[cls.__name__] = cls
 
     def distribution(self, f: Array, noise_std: Array) -> "Distribution":
         """Give the distribution of a target.
@@ -69,16 +84,20 @@ class Likelihood(Declaration):
         """
         raise NotImplementedError(f"{type(self).__name__} must define distribution().")
 
-    def _defines(self, method: str) -> bool:
-        return getattr(type(self), method) is not getattr(Likelihood, method)
+    @classmethod
+    def _defines(cls, method: str) -> bool:
+        return getattr(cls, method) is not getattr(Likelihood, method)
 
     def _ask(self, question: Callable[[Any], Any], f: Array, noise: Array) -> Any:
-        """Put a question to the distribution, in float64 and in the caller's kind of array."""
-        import jax
-        from numpyro import validation_enabled
+        """Put a question to the distribution, in float64 and in the caller's kind of array.
 
-        with jax.enable_x64(True), validation_enabled(False):
-            answer = question(self.distribution(jax.numpy.asarray(f, float), noise**0.5))
+        Mapping over an axis of length 1 keeps NumPyro from refusing f far out in the tails.
+        """
+        import jax
+
+        with jax.enable_x64(True):
+            ask = jax.vmap(lambda f: question(self.distribution(f, noise**0.5)))
+            answer = jax.tree.map(lambda part: part[0], ask(jax.numpy.asarray(f, float)[None]))
         return jax.tree.map(np.asarray, answer) if namespace(f, noise) is np else answer
 
     # Its parameters, on their free scales.
@@ -130,10 +149,21 @@ class Likelihood(Declaration):
     # The target given f. A built-in kind has these in NumPy, which spares it JAX.
 
     def _log_prob(self, y: Array, f: Array, noise: Array) -> Array:
-        return self._ask(lambda d: d.log_prob(y), f, noise)
+        import jax.numpy as jnp
+
+        def log_prob(d: Any) -> Array:
+            is_allowed = d.support(y)
+            logs = d.log_prob(jnp.where(is_allowed, y, d.support.feasible_like(y)))
+            return jnp.where(is_allowed, logs, -np.inf)
+
+        return self._ask(log_prob, f, noise)
 
     def _moments(self, f: Array, noise: Array) -> tuple[Array, Array]:
-        return self._ask(lambda d: (d.mean + 0 * f, d.variance + 0 * f), f, noise)
+        """Tails too heavy to have them leave the location, and an infinite variance."""
+        mean, variance = self._ask(lambda d: (d.mean + 0 * f, d.variance + 0 * f), f, noise)
+        xp = namespace(mean)
+        has_none = xp.isnan(mean) & self.has_noise
+        return xp.where(has_none, f, mean), xp.where(has_none, np.inf, variance)
 
     def _cdf(self, y: Array, f: Array, noise: Array) -> Array:
         raise NotImplementedError

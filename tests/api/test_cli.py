@@ -198,12 +198,16 @@ def test_plots_label_rows_with_the_users_names():
     frame = pd.DataFrame(X, columns=[HOSTILE, *"bcdef"])
     fits = {method: fit(method, frame, Y) for method in ("vi", "ep")}
     gamma, weights = plots.plot_gamma(fits), plots.plot_weights(fits, features=["b"])
-    assert gamma.axes[1].get_xscale() == "log"
-    assert {text.get_text() for text in gamma.axes[0].texts} == {
+    assert gamma.axes[0].get_xscale() == "log"
+    assert {text.get_text() for text in gamma.axes[0].get_yticklabels()} == {
         HOSTILE.replace("$", r"\$"),
         *"bcdef",
     }
-    assert {text.get_text() for text in weights.axes[0].texts} == {"b → y0", "b → y1", "b → y2"}
+    assert {text.get_text() for text in weights.axes[0].get_yticklabels()} == {
+        "b → y0",
+        "b → y1",
+        "b → y2",
+    }
     hinton = plots.plot_hinton(fits["vi"])
     sides = np.array([np.ptp(path.vertices[:, 0]) for path in hinton.collections[0].get_paths()])
     assert_allclose(

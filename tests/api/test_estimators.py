@@ -16,6 +16,7 @@ from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
+import sbmtl
 from sbmtl import Model, SparseMultiTaskClassifier, SparseMultiTaskRegressor, fit_ep, priors
 from sbmtl.datasets import simulate
 
@@ -172,3 +173,21 @@ def test_collinear_spectra_give_a_sound_fit(data_folder):
     fitted = SparseMultiTaskRegressor().fit(features, targets)
     assert fitted.converged_
     assert fitted.score(new, truth) > 0.8
+
+
+def test_constant_targets_do_not_change_the_selection():
+    X, Y = sbmtl.datasets.simulate(100, 200, 4, 10, seed=2)[:2]
+    padded = SparseMultiTaskRegressor().fit(X, np.column_stack([Y, np.ones((100, 200))]))
+    assert (padded.support_ == SparseMultiTaskRegressor().fit(X, Y).support_).all()
+
+
+def test_partial_fit_is_offered_however_gaussian_is_spelled():
+    for likelihood in (sbmtl.likelihoods.Gaussian(), ["gaussian", sbmtl.likelihoods.Gaussian()]):
+        assert hasattr(SparseMultiTaskRegressor(likelihood=likelihood), "partial_fit")
+    assert not hasattr(SparseMultiTaskRegressor(likelihood="poisson"), "partial_fit")
+
+
+def test_no_progress_bar_goes_to_a_file(monkeypatch, capsys):
+    monkeypatch.setattr("sbmtl.inference._numerics.loop._QUIET_SECONDS", 0)
+    SparseMultiTaskRegressor(verbose=True).fit(*sbmtl.datasets.simulate(40, 6, 2, 2)[:2])
+    assert not capsys.readouterr().err

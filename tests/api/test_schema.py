@@ -424,9 +424,11 @@ def test_a_table_that_we_write_reads_back_unchanged(names, data):
     assert_array_equal(cells[names[1:]].replace("", "nan").astype(float), table[names[1:]])
 
 
-def test_the_manual_names_every_option_of_fit_and_predict(request):
-    from recording import surface
-
+def test_the_manual_names_every_option_of_fit_and_predict(request, capsys):
     manual = "".join(path.read_text("utf-8") for path in request.config.rootpath.glob("docs/*.md"))
-    flags = {flag.split()[1] for flag in surface()["flags"] if re.match("(fit|predict) --", flag)}
+    for command in ("fit", "predict"):
+        with pytest.raises(SystemExit):
+            main([command, "--help"])
+    flags = set(re.findall(r"^  (--[a-z-]+)", capsys.readouterr().out, re.M))
+    assert "--targets" in flags
     assert [flag for flag in flags if flag not in manual] == []

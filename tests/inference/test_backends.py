@@ -53,7 +53,7 @@ def test_refitting_compiles_nothing_and_leaves_jax_alone(method, options, caplog
 
 
 def test_compiled_programs_are_dropped_between_fits(monkeypatch):
-    """A shape that was dropped is traced again; one that was kept is not."""
+    """A shape that was dropped is traced again; one that was kept is not, nor is a user's."""
     traced = []
 
     def double(array):
@@ -61,12 +61,14 @@ def test_compiled_programs_are_dropped_between_fits(monkeypatch):
         return 2 * array
 
     monkeypatch.setattr(backend, "_MOST_PROGRAMS", 2)
-    monkeypatch.setattr(jax, "clear_caches", JAX.compile(double).clear_cache)
+    monkeypatch.setattr(JAX, "compiled", {})
+    theirs = jax.jit(lambda array: traced.append("theirs"))
     JAX.n_programs = 0
     for size in (1, 2, 1, 3, 1):
         with JAX.running(size):
             JAX.compile(double)(np.ones(size))
-    assert traced == [1, 2, 3, 1]
+        theirs(1.0)
+    assert traced == [1, "theirs", 2, 3, 1]
 
 
 @pytest.mark.parametrize(

@@ -131,9 +131,9 @@ def test_cross_validation_takes_frames_and_names_mistakes():
 
 
 def marks(figure, marker):
-    (line,) = (line for line in figure.axes[1].lines if line.get_marker() == marker)
+    (line,) = (line for line in figure.axes[0].lines if line.get_marker() == marker)
     names = {
-        label.get_position()[1]: label.get_text() for label in figure.axes[1].get_yticklabels()
+        label.get_position()[1]: label.get_text() for label in figure.axes[0].get_yticklabels()
     }
     return {names[y]: x for x, y in line.get_xydata()}
 
@@ -147,7 +147,7 @@ def test_true_values_are_marked_in_their_own_rows():
     assert marks(figure, "x")["x1"] == pytest.approx(scale)
     assert set(marks(figure, "<")) == {"x2", "x3"}
     figure.draw_without_rendering()
-    assert figure.axes[1].get_position().width > 0.85
+    assert figure.axes[0].get_position().width > 0.85
     with pytest.raises(ValueError, match="each of 4 groups"):
         plots.plot_gamma(posterior, truth=[1, 2])
 

@@ -1,11 +1,13 @@
 """One battery for every likelihood, against quadrature and its own NumPyro distribution."""
 
 import jax
+import jax.numpy as jnp
 import mpmath
 import numpy as np
 import pytest
-from helpers import LIKELIHOODS
+from helpers import LIKELIHOODS, fit
 from numpy.testing import assert_allclose
+from numpyro import distributions
 from scipy import stats
 
 from sbmtl import likelihoods
@@ -161,3 +163,28 @@ def test_tasks_gathered_by_kind_come_back_in_their_order():
 def test_bad_declarations_name_the_cause(declare, cause):
     with pytest.raises(ValueError, match=cause):
         declare()
+
+
+class TenTimes(likelihoods.Poisson):
+    def distribution(self, f, noise_std):
+        return distributions.Poisson(10 * jnp.exp(f))
+
+
+def test_a_redefined_distribution_is_the_one_that_is_fitted():
+    class Cauchy(likelihoods.Gaussian):
+        def distribution(self, f, noise_std):
+            return distributions.Cauchy(f, noise_std)
+
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(200, 4))
+    counts = rng.poisson(10 * np.exp(0.3 * X[:, 0]))
+    assert abs(fit("ep", X, counts, likelihood=TenTimes()).intercept[0]) < 0.1
+    y = np.where(X[:, 0] < -1.8, 15, X[:, 0] + rng.normal(size=200))
+    robust = fit("ep", X, y, likelihood=Cauchy())
+    assert abs(robust.coef[0, 0] - 1) < 0.3
+    assert np.isfinite(robust.predict(X)).all()
+
+
+def test_a_likelihood_that_transforms_its_target_cannot_be_redefined():
+    with pytest.raises(TypeError, match="Subclass Likelihood instead"):
+        type("Mine", (likelihoods.LogNormal,), {"distribution": TenTimes.distribution})
