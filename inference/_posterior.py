@@ -20,7 +20,7 @@ from ._results import prediction, selection, transfer
 from ._results.fit import Fit
 from ._results.scales import VariationalScales
 from ._results.weights import GaussianWeights
-from ._store import file
+from ._store import file, sharing
 from ._store.document import Saved
 
 if TYPE_CHECKING:
@@ -28,6 +28,11 @@ if TYPE_CHECKING:
     import xarray as xr
 
 MEANS_ONLY_NOTICE = "Means only: deviations and probabilities use each task's average uncertainty."
+NO_ROWS_NOTICE = (
+    "The saved model leaves out what could give training rows away, so its intervals take the "
+    "weights as independent, and a missing feature gets its mean. To keep that, save it with "
+    "--row-level or row_level=True."
+)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -403,7 +408,9 @@ class Posterior:
         """VI only: q as a NumPyro guide for :attr:`model`, on data from :meth:`standardize`."""
         scales, weights = self._fit.scales, self._fit.weights
         if not (isinstance(scales, VariationalScales) and isinstance(weights, GaussianWeights)):
-            raise AttributeError("Only fit_vi has a guide, and a means-only file drops it.")
+            raise AttributeError(
+                "Only fit_vi has a guide, and only row_level=True always saves it."
+            )
         if len(self._fit.preprocessing.fitted) < len(self.coef):
             raise AttributeError("There is no guide, as some tasks got an offset only.")
         from ._results.guide import make_guide  # loads JAX
@@ -457,22 +464,31 @@ class Posterior:
             by = "cell" if prior else "row"
         return to_datatree(self._fit, self.model, X, Y, draws, seed, prior, by)
 
-    def save(self, path: File, *, means_only: bool = False) -> None:
+    def save(self, path: File, *, row_level: bool = False, means_only: bool = False) -> None:
         """Write one netCDF file, which :func:`sbmtl.load` and ArviZ open.
+
+        Where XᵀX could give a training row away, as it can with more features than rows, the file
+        leaves out all that holds it: the weights' covariances and joint draws, and the imputer. It
+        keeps each weight's mean, standard deviation and lfsr, ``pip`` and the signals. Intervals
+        then take the weights as independent, and a missing feature gets its mean.
 
         Parameters
         ----------
         path
             A file that is there already is replaced only once the new one is whole.
+        row_level
+            Keep everything. Such a file can be as sensitive as the rows themselves.
         means_only
-            Leave out the covariance factors, for sharing: with more features than rows they are
-            derived from individual rows. Standard deviations and probabilities then use each
-            task's average uncertainty, and a missing feature gets its mean. Predicted means of
-            complete rows stay the same.
+            Keep less still: no draws and no signals, and one uncertainty for each task's fits.
         """
-        fit, notices = self._fit, self.notices
+        if row_level and means_only:
+            raise ValueError("Give row_level, which keeps everything, or means_only, not both.")
+        fit, added = self._fit, []
         if means_only:
-            fit, notices = fit.means_only(), tuple(dict.fromkeys([*notices, MEANS_ONLY_NOTICE]))
+            fit, added = sharing.means_only(fit), [MEANS_ONLY_NOTICE]
+        elif not row_level:
+            fit, added = sharing.without_rows(fit), [NO_ROWS_NOTICE] * sharing.reveals_rows(fit)
+        notices = tuple(dict.fromkeys([*self.notices, *added]))
         file.write(Saved(self.method, self.model, self.converged, self.n_iter, notices, fit), path)
 
 

@@ -19,9 +19,10 @@ from sbmtl.inference._auto.methods import options_of
 from sbmtl.inference._data.tables import level_name
 from sbmtl.inference._helpers.checks import listed
 from sbmtl.inference._helpers.files import check_destination
-from sbmtl.inference._posterior import MEANS_ONLY_NOTICE, Posterior, fit_of
+from sbmtl.inference._posterior import MEANS_ONLY_NOTICE, NO_ROWS_NOTICE, Posterior, fit_of
 from sbmtl.inference._results.schema import Schema
 from sbmtl.inference._results.signals import has_signals
+from sbmtl.inference._store.sharing import reveals_rows
 
 from .main import PRIORS, say
 
@@ -145,6 +146,14 @@ def _cluster(arguments: Namespace) -> Any:
     return Client(arguments.scheduler)
 
 
+def _save(posterior: Posterior, arguments: Namespace) -> None:
+    posterior.save(arguments.out, row_level=arguments.row_level, means_only=arguments.means_only)
+    say(f"Saved the model to {arguments.out}.")
+    if reveals_rows(fit_of(posterior)) and not arguments.means_only:
+        kept = "The file can give training rows away: share it only as you would share them."
+        say(kept if arguments.row_level else NO_ROWS_NOTICE)
+
+
 def fit(arguments: Namespace) -> None:
     if not 0 <= arguments.holdout < 1:
         raise ValueError(f"--holdout must be at least 0 and below 1; got {arguments.holdout:g}.")
@@ -157,13 +166,7 @@ def fit(arguments: Namespace) -> None:
         _say_new(dataset.notices, arguments)
         posterior = _fit(dataset, arguments, arguments.method)
     _say_new(posterior.notices, arguments)
-    posterior.save(arguments.out, means_only=arguments.means_only)
-    say(f"Saved the model to {arguments.out}.")
-    if fit_of(posterior).weights.is_from_rows and not arguments.means_only:
-        say(
-            "With more features than rows, the file's covariance factors are derived from "
-            "individual rows. Use --means-only for a file to share."
-        )
+    _save(posterior, arguments)
     if arguments.report:
         title = f"sbmtl report: {Path(arguments.file).name}"
         sbmtl.write_report(
@@ -197,8 +200,7 @@ def transfer(arguments: Namespace) -> None:
     )
     _say_new(dataset.notices, arguments)
     posterior = old.transfer(dataset.X, dataset.Y, likelihood=dataset.likelihood)
-    posterior.save(arguments.out)
-    say(f"Saved the model of {listed(dataset.Y)} to {arguments.out}.")
+    _save(posterior, arguments)
 
 
 def _read_new_rows(arguments: Namespace, targets: bool) -> tuple[Posterior, Dataset]:
@@ -208,8 +210,8 @@ def _read_new_rows(arguments: Namespace, targets: bool) -> tuple[Posterior, Data
     dataset = sbmtl.read_features(arguments.file, posterior, targets=targets, **options)
     for notice in dataset.notices:
         say(notice)
-    if MEANS_ONLY_NOTICE in posterior.notices:
-        say(MEANS_ONLY_NOTICE)
+    for notice in {MEANS_ONLY_NOTICE, NO_ROWS_NOTICE}.intersection(posterior.notices):
+        say(notice)
     return posterior, dataset
 
 

@@ -82,6 +82,11 @@ def _name_and_kind(text: str) -> tuple[str, str]:
 def _add_targets(parser: argparse.ArgumentParser) -> None:
     """What the commands that learn from a file have in common."""
     parser.add_argument("--out", required=True, metavar="MODEL.nc", help="where to save the model")
+    saved = parser.add_mutually_exclusive_group()
+    saved.add_argument(
+        "--row-level", action="store_true", help="also save what can give training rows away"
+    )
+    saved.add_argument("--means-only", action="store_true", help="save no draws and no signals")
     parser.add_argument(
         "--summary-rows", choices=["skip", "keep"], help="rows such as Total or Mean, at either end"
     )
@@ -105,9 +110,6 @@ def _add_fit(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", help="CSV, TSV (also .gz), Excel, Parquet, Stata, NPZ or ARFF")
     _add_targets(parser)
     parser.add_argument("--report", metavar="REPORT.html", help="also write a report")
-    parser.add_argument(
-        "--means-only", action="store_true", help="save no row-derived factor, for sharing"
-    )
     columns = parser.add_argument_group("columns", "Names or globs, separated by commas.")
     for option, purpose in _COLUMN_OPTIONS.items():
         columns.add_argument(option, action="append", metavar="A,B*", help=purpose)

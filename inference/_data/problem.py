@@ -1,7 +1,6 @@
 """The one preprocessing step: from a model and the user's data to what every method works on."""
 
 import dataclasses
-import functools
 
 import numpy as np
 from scipy import sparse
@@ -61,11 +60,11 @@ class Problem:
         """min(N, D), the size of the matrix that each iteration factorises."""
         return len(self.data.design.matrix)
 
-    @functools.cached_property
-    def column_squares(self) -> np.ndarray | None:
-        """The diagonal of G, when D > N."""
-        design = self.data.design
-        return np.asarray(design.squares()) if isinstance(design, RowDesign) else None
+    @property
+    def column_squares(self) -> np.ndarray:
+        """The diagonal of G."""
+        assert self.preprocessing.internal_variances is not None
+        return self.data.total * self.preprocessing.internal_variances[: len(self.layout.order)]
 
     def initial_noise(self) -> np.ndarray:
         """Ψ as it was fixed, or else half of each target's variance."""
@@ -155,6 +154,22 @@ def _make_data(
         target_variance=np.where(has_noise, targets.variance / scale**2, 1.0),
         has_noise=has_noise,
     )
+
+
+def _largest_leverage(source: Source, x_factor: np.ndarray, products: Products) -> float:
+    """The most that one row has of the variation along any direction of the features. At 1, XᵀX
+    times that direction is the row itself. It is not worth a pass over rows that lie elsewhere.
+    """
+    if source.whole is None or not products.is_gram:
+        return 1.0
+    values, vectors = np.linalg.eigh(products.matrix)
+    varies, largest = values > 1e-11 * values[-1], 0.0
+    whiten = x_factor[:, None] * vectors[:, varies] / np.sqrt(values[varies])
+    for X, _, frequencies in source.whole.split():
+        white = (X - source.feature_model.mean) @ whiten
+        leverages = frequencies * (1 / source.summary.total + np.vecdot(white, white))
+        largest = max(largest, float(leverages.max()))
+    return largest
 
 
 def _by_feature(
@@ -268,9 +283,12 @@ def make_problem(
         y_mean=y_mean,
         y_scale=y_scale,
         feature_model=source.feature_model,
+        largest_leverage=_largest_leverage(source, x_factor, products),
     )
     squares = products.diagonal[layout.order]
     data = _make_data(source, record, products, norms)
+    internal_squares = np.append(backend.compile(type(data.design).squares)(data.design), norms)
+    record = dataclasses.replace(record, internal_variances=internal_squares / summary.total)
     if hierarchy.known_roots is not None:
         squares = squares * np.concatenate([(r**2).sum(2).ravel() for r in hierarchy.known_roots])
     feature_variance = squares.sum() / summary.total

@@ -18,7 +18,7 @@ def allowed_shortcuts(
     if problem.n_axes < max(tuning.MANY_AXES, tuning.AXES_PER_TASK * problem.n_tasks):
         return NO_SHORTCUTS
     slack = 0.0 if latest is None else min(tuning.SLACK * latest.change, tuning.MOST_SLACK)
-    if backend.is_compiled or problem.column_squares is None:
+    if backend.is_compiled or not isinstance(problem.data.design, RowDesign):
         return Shortcuts(held, slack)
     error = tol
     if latest is not None:

@@ -3,6 +3,7 @@
 import numpy as np
 
 from .._data.problem import Problem
+from .._results.building import sampled_fit_variance
 from .._results.fit import Chains, Estimates, Fit
 from .._results.scales import Draws, SampledScales
 from .._results.weights import SampledWeights
@@ -20,10 +21,10 @@ def mean_noise(chains: Chains) -> np.ndarray:
     return (chains.noise_roots @ chains.noise_roots.mT).mean((0, 1))
 
 
-def _fit_variance(problem: Problem, weights: np.ndarray) -> np.ndarray:
+def _fit_squares(problem: Problem, weights: np.ndarray) -> np.ndarray:
     shifts = (weights - weights.mean((0, 1))).reshape(-1, weights.shape[-1])
     squares = problem.data.fits(*np.hsplit(shifts, [len(problem.layout.order)])).squares()
-    return np.asarray(squares.reshape(-1, problem.n_tasks).mean(0) / problem.data.total)
+    return np.asarray(squares.reshape(-1, problem.n_tasks).mean(0))
 
 
 def sampled_fit(
@@ -37,7 +38,9 @@ def sampled_fit(
         lfsr=np.minimum((standardized >= 0).mean(0), (standardized <= 0).mean(0)),
         task_covariance=_mean_task_covariance(sites["task_covariance"]),
         noise=mean_noise(chains),
-        fit_variance=_fit_variance(problem, weights),
+        fit_variance=sampled_fit_variance(
+            problem.data, _fit_squares(problem, weights), np.diag(mean_noise(chains))
+        ),
     )
     if "V" not in sites:  # the task correlations never vary
         sites = {name: values for name, values in sites.items() if name != "task_covariance"}

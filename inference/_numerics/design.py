@@ -45,6 +45,10 @@ class GramDesign(NamedTuple):
         """Of W and its response, the one whose product with a transposed response is (X Wᵀ)ᵀ Y."""
         return weights
 
+    def squares(self) -> Array:
+        """The diagonal of G."""
+        return self.matrix.diagonal().clip(0)
+
     def decompose(self, roots: Blocks) -> Spectrum:
         values, vectors = _eigh_of_lower(times_blocks(times_blocks(self.matrix, roots).T, roots))
         return Spectrum(values, vectors.T, vectors)

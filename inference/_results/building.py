@@ -9,9 +9,12 @@ from ...models._layout import in_model_order
 from ...models._model import Model
 from ...models.priors import family_of
 from .._data.problem import Problem
+from .._data.regression import Data
 from .._data.rows import row_slices
 from .fit import Estimates, Fit
 from .weights import GaussianWeights, MeanWeights
+
+_ROWS_LEFT_OUT = 256
 
 
 def gaussian_marginals(
@@ -24,9 +27,34 @@ def gaussian_marginals(
     return std, ndtr(-np.abs(weights.mean @ functionals.T) / np.where(std > 0, std, 1))
 
 
+def sampled_fit_variance(data: Data, squares: np.ndarray, noise: np.ndarray) -> np.ndarray:
+    """The variance of a typical new row's fit, from the sum of those of the training rows.
+
+    That sum over the noise is the degrees of freedom. As in generalised cross-validation, it is
+    divided by the rows that those leave.
+    """
+    return squares / np.maximum(data.total - data.has_noise * squares / noise, 1)
+
+
 def gaussian_fit_variance(problem: Problem, weights: GaussianWeights) -> np.ndarray:
-    total = weights.covariance.fit_variance() + weights.offset_variance @ problem.data.offset_norms
-    return np.asarray(total / problem.data.total)
+    """Each rotated task has unit noise, so a row of leverage h has the variance h/(1 − h) when it
+    is left out. Some of the rows, if they are at hand, stand for all.
+    """
+    covariance, data, whole = weights.covariance, problem.data, problem.source.whole
+    n_offsets = np.count_nonzero(data.offset_norms)
+    leverages = (covariance.degrees_of_freedom() + n_offsets)[None] / data.total
+    if whole is not None:
+        some = whole.take(slice(None, None, 1 + len(whole.targets) // _ROWS_LEFT_OUT))
+        white, offsets = weights.split(problem.preprocessing.internal_features(some.features))
+        of_offsets = offsets**2 @ (1 / np.where(data.offset_norms > 0, data.offset_norms, np.inf))
+        leverages = weights.rotated_variance(white) + of_offsets[:, None]
+    rotated = leverages / np.maximum(1 - leverages, 1 / data.total**2)
+    variance = np.array(covariance.task_basis**2 @ rotated.mean(0))
+    if (correction := weights.correction) is not None:
+        squares = np.append(covariance.spectrum[correction.axes], data.offset_norms) / data.total
+        along = (correction.directions * weights.coordinate_std(correction)) ** 2 @ squares
+        np.add.at(variance, correction.tasks, (correction.ratios - 1) * along)
+    return variance
 
 
 def inclusion_by_feature(problem: Problem, by_group: np.ndarray) -> np.ndarray:

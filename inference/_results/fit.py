@@ -9,7 +9,7 @@ from scipy import sparse
 from .._data.preprocessing import Preprocessing
 from .scales import Draws, Scales
 from .schema import Schema
-from .weights import MeanWeights, Weights
+from .weights import Weights
 
 
 class Estimates(NamedTuple):
@@ -19,12 +19,19 @@ class Estimates(NamedTuple):
     lfsr: np.ndarray
     task_covariance: np.ndarray
     noise: np.ndarray  # Ψ, P×P
-    fit_variance: np.ndarray  # Var(Wx + μ) averaged over the training rows, (P,)
+    fit_variance: np.ndarray  # Var(Wx + μ) of a typical new row, (P,)
     lfsr_counts_zero: bool = False  # whether it includes the probability that the group is zero
     noise_dof: np.ndarray | None = None  # of each task's predictive Student-t; infinite if normal
     n_copies: np.ndarray | None = None  # (D,): how many features, itself included, were one column
     near_copies: np.ndarray | None = None  # (n, 2): a feature, and one that could stand in for it
     pip: np.ndarray | None = None  # (D,), under a prior with an atom
+
+
+class Signal(NamedTuple):
+    features: np.ndarray  # likeliest first
+    probability: float
+    purity: float  # the least |correlation| between two of its groups
+    tasks: np.ndarray
 
 
 class Chains(NamedTuple):
@@ -53,14 +60,4 @@ class Fit:
     elbo: np.ndarray | None = None
     schema: Schema = Schema()  # noqa: RUF009
     correlations: sparse.csr_array | None = None  # between the features that a signal can hold
-
-    def means_only(self) -> "Fit":
-        weights = MeanWeights(self.weights.mean, self.estimates.fit_variance)
-        record, features = self.preprocessing, self.preprocessing.feature_model
-        if features is not None:
-            record = dataclasses.replace(
-                record, feature_model=dataclasses.replace(features, imputer=None)
-            )
-        return dataclasses.replace(
-            self, preprocessing=record, weights=weights, scales=None, chains=None, correlations=None
-        )
+    signals: dict[float, list[Signal]] | None = None  # by coverage, once the draws are gone

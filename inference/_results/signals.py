@@ -1,12 +1,12 @@
 """Credible sets: a few correlated groups, of which at least one is active."""
 
 import heapq
-from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
 
-from .fit import Fit
+from .._helpers.checks import listed
+from .fit import Fit, Signal
 from .scales import SparseScales
 from .weights import SparseWeights
 
@@ -16,15 +16,8 @@ _LIKELY = 0.05
 """Sets are grown from groups this likely, and from those with no likelier neighbour."""
 
 
-class Signal(NamedTuple):
-    features: np.ndarray  # likeliest first
-    probability: float
-    purity: float  # the least |correlation| between two of its groups
-    tasks: np.ndarray
-
-
 def has_signals(fit: Fit) -> bool:
-    return fit.correlations is not None
+    return fit.correlations is not None or fit.signals is not None
 
 
 def _grow(seed: int, bits: np.ndarray, alike: np.ndarray, needed: float) -> list[int] | None:
@@ -102,6 +95,13 @@ def find_signals(fit: Fit, coverage: float) -> list[Signal]:
         raise ValueError(f"coverage must lie between 0 and 1, such as 0.95; got {coverage!r}.")
     if fit.estimates.pip is not None and not len(fit.preprocessing.fitted):
         return []
+    if fit.signals is not None and coverage not in fit.signals:
+        raise ValueError(
+            f"This saved model has its credible sets at the coverages {listed(fit.signals)}. For "
+            "any other, save it with row_level=True or --row-level."
+        )
+    if fit.signals is not None:
+        return fit.signals[coverage]
     if fit.correlations is None:
         raise ValueError(
             "Credible sets need the draws of the Gibbs sampler under priors.SpikeAndSlab: fit with "

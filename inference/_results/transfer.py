@@ -124,8 +124,9 @@ def _label_sites(kernel: np.ndarray, y: np.ndarray) -> _Sites:
 
 def _draw_task(
     rng: np.random.Generator, prior: _Prior, rows: np.ndarray, y: np.ndarray, is_label: bool
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Draws of the weights, of σ, and of each weight's prior variance.
+) -> tuple[np.ndarray, ...]:
+    """Draws of the weights, of σ, of each weight's prior variance, and of the variance of a fit in
+    a row that is left out.
 
     A draw from the prior is corrected by what the sites say beyond it. Draws come in mirrored
     pairs, which leaves their mean almost free of chance.
@@ -145,7 +146,8 @@ def _draw_task(
         ratios, own, variances = _GRID[point], sites[point], prior.variances(_GRID[point])
         like_old = np.sqrt(ratios[0]) * prior.like_old
         covariance = rows * variances + rows @ like_old.T @ like_old  # of the fits and the weights
-        gain = np.linalg.solve(kernel(ratios) + np.diag(own.variances), covariance)
+        inverse = np.linalg.inv(kernel(ratios) + np.diag(own.variances))
+        gain, left_out = inverse @ covariance, (1 / np.diag(inverse) - own.variances).mean()
         free = rng.normal(size=(count, len(like_old))) @ like_old + rng.normal(
             0, variances**0.5, (count, len(variances))
         )
@@ -160,12 +162,12 @@ def _draw_task(
             std * (free - seen @ gain),
             std**2 * (variances + (like_old**2).sum(0)),
         )
-        drawn += [(mean + shifts, std, scale), (mean - shifts, std, scale)]
+        drawn += [(mean + sign * shifts, std, scale, std**2 * left_out) for sign in (1, -1)]
     order = rng.permutation(2 * n_pairs)
-    weights, stds, scales = (
+    weights, stds, scales, of_fits = (
         np.vstack(part)[order].reshape(_CHAINS, _DRAWS, -1) for part in zip(*drawn, strict=True)
     )
-    return weights, stds[..., 0], scales[..., :-1]
+    return weights, stds[..., 0], scales[..., :-1], of_fits[..., 0]
 
 
 def _record(old: Preprocessing, encoding: Encoding, working: np.ndarray) -> Preprocessing:
@@ -186,6 +188,8 @@ def _record(old: Preprocessing, encoding: Encoding, working: np.ndarray) -> Prep
         x_factor=old.x_factor if std is None else (old.x_factor > 0) / np.where(std > 0, std, 1),
         feature_map=sparse.eye_array(n_features, format="csr"),
         column_order=np.arange(n_features),
+        internal_variances=None,
+        largest_leverage=1.0,
         fitted=np.arange(len(has_noise)),
         y_average=np.nanmean(working, axis=0),
         y_mean=np.where(has_noise, np.nanmean(working, axis=0), 0.0),
@@ -229,7 +233,7 @@ def fit_new_tasks(old: Fit, encoding: Encoding, X: Table, Y: Table, seed: int) -
     ):
         prior = _prior(old, record.x_factor, OFFSET_VARIANCE if is_label else _FLAT)
         found.append(_draw_task(rng, prior, rows[~np.isnan(y)], y[~np.isnan(y)], is_label))
-    weights, stds, scales = (np.stack(part, axis=2) for part in zip(*found, strict=True))
+    weights, stds, scales, of_fits = (np.stack(part, axis=2) for part in zip(*found, strict=True))
 
     group, slopes = record.group_of_feature, weights[..., :-1]
     members = sparse.eye_array(group.max() + 2, format="csr")[group][:, :-1]
@@ -241,7 +245,7 @@ def fit_new_tasks(old: Fit, encoding: Encoding, X: Table, Y: Table, seed: int) -
         lfsr=np.minimum((slopes >= 0).mean((0, 1)), (slopes <= 0).mean((0, 1))),
         task_covariance=means @ means.T + np.diag(slopes.var((0, 1)).sum(1) + 1e-12),
         noise=np.diag((stds**2).mean((0, 1))),
-        fit_variance=(weights.var((0, 1))).sum(1),
+        fit_variance=of_fits.mean((0, 1)),
     )
     sites = {"gamma": 1 / scale, "scale": scale, "noise_variance": stds**2}
     chains = Chains({}, stds, is_diagonal=True)

@@ -11,6 +11,7 @@ from scipy import sparse
 from ...models._arrays import Array
 from ...models._blocks import times_blocks
 from .._data.regression import Offsets
+from .._data.rows import row_slices
 from .._helpers.memory import require_memory
 from .._numerics.backend import map_arrays
 from .._numerics.solver import Covariance
@@ -31,9 +32,8 @@ class Weights(Protocol):
     @property
     def n_components(self) -> int: ...
 
-    @property
-    def is_from_rows(self) -> bool:
-        """Whether it holds a factor that is derived from individual rows."""
+    def variances(self) -> np.ndarray:
+        """Of each weight, (P, D + 1)."""
 
     def components(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """W·x as an equal mixture of normals: means and variances, (components, rows, P)."""
@@ -56,6 +56,19 @@ class Correction(NamedTuple):
     tasks: np.ndarray  # (R,)
     ratios: np.ndarray  # of the true variance to the factored one, (R,)
     directions: np.ndarray  # (R, A + covariates + 1)
+
+
+def _shape_of_draws(
+    mean: np.ndarray, n_draws: int | None, chains: tuple[int, int] | None = None
+) -> tuple[int, ...]:
+    """(chain, draw, P, D + 1), within the number and length of a sampler's ``chains``."""
+    if n_draws is None:
+        most = _DEFAULT_DRAWS if chains is None else math.prod(chains)
+        n_draws = min(most, max(_CHAINS, _DEFAULT_FLOATS // mean.size))
+    n_chains, longest = chains or (_CHAINS if n_draws % _CHAINS == 0 else 1, n_draws)
+    shape = n_chains, min(math.ceil(n_draws / n_chains), longest), *mean.shape
+    require_memory(4 * math.prod(shape), f"{n_draws:,} draws of W", "Ask for fewer.")
+    return shape
 
 
 def _along(rows: Rows, axes: Array) -> np.ndarray:
@@ -87,11 +100,7 @@ class GaussianWeights:
             covariance = covariance._replace(spectrum=spectrum, basis=basis)
         return cls(np.hstack([mean, offsets.mean]), covariance, np.array(offsets.variance))
 
-    @property
-    def is_from_rows(self) -> bool:
-        return self.covariance.is_low_rank
-
-    def _split(self, rows: Rows) -> tuple[Rows, Rows]:
+    def split(self, rows: Rows) -> tuple[Rows, Rows]:
         """The shrunk columns times L, and the rest."""
         n_shrunk, roots = self.covariance.basis.shape[1], self.covariance.roots
         shrunk, rest = rows[:, :n_shrunk], rows[:, n_shrunk:]
@@ -99,12 +108,12 @@ class GaussianWeights:
             return np.asarray(times_blocks(shrunk, roots)), rest
         return shrunk @ block_diagonal(roots), rest
 
-    def _rotated_variance(self, white: Rows) -> np.ndarray:
+    def rotated_variance(self, white: Rows) -> np.ndarray:
         alpha, beta = self.covariance.gains()
         by_axes = _along(white, self.covariance.basis) ** 2 @ beta.T
         return np.maximum(by_axes + np.outer((white**2).sum(1), alpha), 0)
 
-    def _coordinate_std(self, correction: Correction) -> np.ndarray:
+    def coordinate_std(self, correction: Correction) -> np.ndarray:
         """Of the task of each direction, (R, A + covariates + 1)."""
         by_axis = (
             self.covariance.task_basis**2 @ self.covariance.axis_variances()[:, correction.axes]
@@ -113,27 +122,32 @@ class GaussianWeights:
 
     def variance(self, rows: Rows) -> np.ndarray:
         """Var(W·x), (n, P)."""
-        white, offsets = self._split(rows)
-        variance = self._rotated_variance(white) @ (self.covariance.task_basis**2).T
+        white, offsets = self.split(rows)
+        variance = self.rotated_variance(white) @ (self.covariance.task_basis**2).T
         variance += offsets**2 @ self.offset_variance.T
         if (correction := self.correction) is None:
             return variance
         along = _along(white, self.covariance.unit_axes(correction.axes))
         along = np.hstack([along, offsets @ np.eye(offsets.shape[1])])
-        loadings = correction.directions * self._coordinate_std(correction)
+        loadings = correction.directions * self.coordinate_std(correction)
         for p in np.unique(correction.tasks):
             own = correction.tasks == p
             variance[:, p] += (along @ loadings[own].T) ** 2 @ (correction.ratios[own] - 1)
         return np.maximum(variance, 0)
 
+    def variances(self) -> np.ndarray:
+        identity = sparse.eye_array(width := self.mean.shape[1], format="csr")
+        pieces = row_slices(width, len(self.covariance.spectrum))
+        return np.vstack([self.variance(identity[rows]) for rows in pieces]).T
+
     def between_tasks(self, rows: np.ndarray) -> np.ndarray:
-        (white, offsets), basis = self._split(rows), self.covariance.task_basis
+        (white, offsets), basis = self.split(rows), self.covariance.task_basis
         of_offsets = (offsets**2 @ self.offset_variance.T)[:, None] * np.eye(len(basis))
-        return basis * self._rotated_variance(white)[:, None] @ basis.T + of_offsets
+        return basis * self.rotated_variance(white)[:, None] @ basis.T + of_offsets
 
     def _stretch(self, shifts: np.ndarray, correction: Correction) -> None:
         """Give draws of δW L⁻ᵀ and the offsets, (draws, P, D + 1), their corrected variances."""
-        unit, std = self.covariance.unit_axes(correction.axes), self._coordinate_std(correction)
+        unit, std = self.covariance.unit_axes(correction.axes), self.coordinate_std(correction)
         n_axes, n_shrunk = unit.shape
         for p in np.unique(correction.tasks):
             own, (white, offsets) = (
@@ -149,12 +163,8 @@ class GaussianWeights:
         return (rows @ self.mean.T)[None], self.variance(rows)[None]
 
     def draw(self, rng: np.random.Generator, n_draws: int | None) -> np.ndarray:
-        if n_draws is None:
-            n_draws = min(_DEFAULT_DRAWS, max(_CHAINS, _DEFAULT_FLOATS // self.mean.size))
-        require_memory(4 * n_draws * self.mean.size, f"{n_draws:,} draws of W", "Ask for fewer.")
-        n_chains = _CHAINS if n_draws % _CHAINS == 0 else 1
         n_shrunk, root = self.covariance.basis.shape[1], block_diagonal(self.covariance.roots)
-        noise = rng.normal(size=(n_chains, n_draws // n_chains, *self.mean.shape))
+        noise = rng.normal(size=_shape_of_draws(self.mean, n_draws))
         noise[..., n_shrunk:] *= np.sqrt(self.offset_variance)
         for chain in noise:
             chain[..., :n_shrunk] = self.covariance.color(chain[..., :n_shrunk])
@@ -177,8 +187,6 @@ class SampledWeights:
 
     draws: np.ndarray  # (chain, draw, P, D + 1)
 
-    is_from_rows = False
-
     @property
     def n_components(self) -> int:
         return self.draws.shape[0] * self.draws.shape[1]
@@ -186,6 +194,9 @@ class SampledWeights:
     @property
     def mean(self) -> np.ndarray:
         return self.draws.mean((0, 1))
+
+    def variances(self) -> np.ndarray:
+        return self.draws.var((0, 1))
 
     def components(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         flat = self.draws.reshape(self.n_components, *self.draws.shape[2:])
@@ -208,8 +219,6 @@ class SparseWeights:
     matrix: sparse.csr_array  # (chain · draw · P, D + 1)
     n_chains: int
     n_draws: int  # in each
-
-    is_from_rows = False
 
     @property
     def n_components(self) -> int:
@@ -236,6 +245,9 @@ class SparseWeights:
     def mean(self) -> np.ndarray:
         return np.mean([self.mean_of(chain, slice(None)) for chain in range(self.n_chains)], axis=0)
 
+    def variances(self) -> np.ndarray:
+        return np.maximum(dataclasses.replace(self, matrix=self.matrix**2).mean - self.mean**2, 0)
+
     def mapped(self, functionals: sparse.csr_array) -> "SparseWeights":
         """The draws of these linear functions of each task's weights."""
         return dataclasses.replace(self, matrix=self.matrix @ functionals.T)
@@ -253,13 +265,38 @@ class SparseWeights:
 
     def draw(self, rng: np.random.Generator, n_draws: int | None) -> np.ndarray:
         """The first of each chain."""
-        if n_draws is None:
-            n_draws = max(self.n_chains, _DEFAULT_FLOATS // self.mean.size)
-        length = min(math.ceil(n_draws / self.n_chains), self.n_draws)
-        n_floats = 4 * self.n_chains * length * self.mean.size
-        require_memory(n_floats, f"{n_draws:,} draws of W", "Ask for fewer.")
-        chains = [self._rows(chain, slice(length)).toarray() for chain in range(self.n_chains)]
-        return np.reshape(chains, (self.n_chains, length, *self.mean.shape))
+        shape = _shape_of_draws(self.mean, n_draws, (self.n_chains, self.n_draws))
+        chains = [self._rows(chain, slice(shape[1])).toarray() for chain in range(self.n_chains)]
+        return np.reshape(chains, shape)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class IndependentWeights:
+    """A normal for each weight. Their covariances, which come from XᵀX, are left out."""
+
+    mean: np.ndarray
+    variance: np.ndarray  # (P, D + 1)
+    factor: np.ndarray  # by which those covariances change the variance of a typical fit, (P,)
+    chains: tuple[int, int] | None  # the number and length of a sampler's
+
+    @property
+    def n_components(self) -> int:
+        """Those of the noise."""
+        return math.prod(self.chains or ())
+
+    def variances(self) -> np.ndarray:
+        return self.variance
+
+    def components(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        of_slopes = rows[:, :-1] ** 2 @ self.variance[:, :-1].T
+        return (rows @ self.mean.T)[None], (self.factor * of_slopes + self.variance[:, -1])[None]
+
+    def between_tasks(self, rows: np.ndarray) -> np.ndarray:
+        return np.eye(len(self.mean))[None]
+
+    def draw(self, rng: np.random.Generator, n_draws: int | None) -> np.ndarray:
+        shape = _shape_of_draws(self.mean, n_draws, self.chains)
+        return rng.normal(self.mean, np.sqrt(self.variance), shape)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -270,7 +307,9 @@ class MeanWeights:
     typical_variance: np.ndarray
 
     n_components = 1
-    is_from_rows = False
+
+    def variances(self) -> np.ndarray:
+        return np.zeros_like(self.mean)
 
     def components(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return (rows @ self.mean.T)[None], self.typical_variance[None, None]

@@ -21,7 +21,7 @@ from . import format1
 from .document import Saved, reader
 
 
-def _posterior(**stored: Any) -> Saved:
+def read_posterior(**stored: Any) -> Saved:
     saved = format1.read_posterior(**stored, _reading={})
     record = dataclasses.replace(saved.fit.preprocessing, feature_model=stored["feature_model"])
     fit = dataclasses.replace(
@@ -53,7 +53,7 @@ def _sparse_scales(**stored: Any) -> tuple[object, Chains]:
 
 
 READERS: dict[str, Callable[..., object]] = format1.READERS | {
-    "posterior": _posterior,
+    "posterior": read_posterior,
     "schema": reader(Schema, "id na_values not_na decimal other_decimal encoding"),
     "feature_model": reader(FeatureModel, "mean std span imputer"),
     "imputer": reader(Imputer, "factor n_rows"),

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from ...models import priors
+from ...models import likelihoods, priors
 from ...models._model import Model
 from ...models.likelihoods import Likelihood
 from .._data.feature_model import FeatureModel
@@ -10,10 +10,17 @@ from .._data.preprocessing import Preprocessing
 from .._results.factors import QGammaTable
 from .._results.fit import Fit
 from .._results.scales import GridScales, SampledScales, SparseScales, VariationalScales
-from .._results.weights import GaussianWeights, MeanWeights, SampledWeights, SparseWeights, Weights
+from .._results.weights import (
+    GaussianWeights,
+    IndependentWeights,
+    MeanWeights,
+    SampledWeights,
+    SparseWeights,
+    Weights,
+)
 from .document import Record, Saved
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 def _record(tag: str, value: object, names: str, **more: object) -> Record:
@@ -39,9 +46,9 @@ def _likelihood(given: object) -> object:
     if not isinstance(given, Likelihood):
         return given
     values = {field.name: getattr(given, field.name) for field in dataclasses.fields(given)}
-    return Record(
-        "likelihood", {"name": type(given).__name__, "values": values, "description": repr(given)}
-    )
+    name = type(given).__name__
+    tag = "likelihood" if type(given) is getattr(likelihoods, name, None) else "own_likelihood"
+    return Record(tag, {"name": name, "values": values, "description": repr(given)})
 
 
 def _group_covariance(given: object) -> Record | None:
@@ -77,6 +84,8 @@ def _preprocessing(record: Preprocessing) -> Record:
             likelihoods=_likelihood(record.encoding.kinds),
         ),
         mixing=record.feature_map,
+        internal_variances=record.internal_variances,
+        largest_leverage=record.largest_leverage,
     )
 
 
@@ -106,6 +115,8 @@ def _weights(weights: Weights) -> Record:
             return _record("sampled_weights", weights, "draws")
         case SparseWeights():
             return _record("sparse_weights", weights, "matrix n_chains n_draws")
+        case IndependentWeights():
+            return _record("independent_weights", weights, "mean variance factor chains")
         case MeanWeights():
             return _record("mean_weights", weights, "mean typical_variance")
     raise TypeError(f"The file format has no place for {type(weights).__name__}.")
@@ -141,6 +152,16 @@ def _scales(fit: Fit) -> Record | None:
     raise TypeError(f"The file format has no place for {type(fit.scales).__name__}.")
 
 
+def _signals(fit: Fit) -> tuple[object, ...] | None:
+    if fit.signals is None:
+        return None
+    names = "features probability purity tasks"
+    return tuple(
+        (coverage, tuple(_record("signal", signal, names) for signal in signals))
+        for coverage, signals in fit.signals.items()
+    )
+
+
 def to_record(saved: Saved) -> Record:
     fit = saved.fit
     return _record(
@@ -158,6 +179,7 @@ def to_record(saved: Saved) -> Record:
         ),
         _elbo=fit.elbo,
         correlations=fit.correlations,
+        signals=_signals(fit),
         schema=_record("schema", fit.schema, "id na_values not_na decimal other_decimal encoding"),
         feature_model=_feature_model(fit.preprocessing.feature_model),
     )

@@ -1,11 +1,10 @@
 """Saving and loading."""
 
 import dataclasses
-import json
-from pathlib import Path
 
 import arviz as az
 import h5py
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
@@ -18,11 +17,7 @@ from numpyro import distributions
 
 import sbmtl
 from sbmtl import priors
-from sbmtl.inference._store.document import pack
-from sbmtl.inference._store.file import read
-from sbmtl.inference._store.writer import to_record
 
-FIXTURES = Path(__file__).parents[1] / "fixtures"
 X, Y, _ = small_problem()
 
 
@@ -72,19 +67,6 @@ def test_any_names_labels_and_units_come_back(tmp_path_factory, texts, pair, uni
     assert_same(posterior, reloaded(posterior, tmp_path_factory.mktemp("m") / "m.nc"), features)
 
 
-def test_wide_files_stay_small_and_means_only_drops_the_rows(tmp_path):
-    features, targets, _ = small_problem(20, 3000)
-    posterior = fit("ep", features, targets)
-    posterior.save(tmp_path / "whole.nc")
-    shared = reloaded(posterior, tmp_path / "means.nc", means_only=True)
-    assert (tmp_path / "whole.nc").stat().st_size < 3000**2
-    assert_array_equal(shared.predict(features), posterior.predict(features))
-    variances = [(p.predict(features, True)[1] ** 2).mean(0) for p in (shared, posterior)]
-    assert_allclose(*variances, rtol=1e-6)
-    with h5py.File(tmp_path / "means.nc") as file:
-        assert max(a.size for name, a in file["sbmtl"].items() if "array" in name) < 20 * 3000
-
-
 def test_a_users_prior_is_saved_as_a_description(tmp_path):
     posterior = fit("ep", X, Y)
     model = dataclasses.replace(posterior.model, prior=priors.Custom(distributions.HalfCauchy(2.0)))
@@ -118,29 +100,16 @@ def test_damaged_and_newer_files_are_refused(tmp_path):
             sbmtl.load(path)
     path.write_bytes(whole)
     with h5py.File(path, "r+") as file:
-        file.attrs["format_version"] = 3
-    with pytest.raises(ValueError, match="version 3, which is newer"):
+        file.attrs["format_version"] = 4
+    with pytest.raises(ValueError, match="version 4, which is newer"):
         sbmtl.load(path)
 
 
-@pytest.mark.parametrize("path", sorted(FIXTURES.glob("format1_*.nc")), ids=lambda path: path.stem)
-def test_format_2_keeps_every_field_of_format_1(path):
-    def names(node):
-        if isinstance(node, list):
-            return set().union(*map(names, node))
-        if not isinstance(node, dict) or "fields" not in node:
-            return set()
-        own = {(node["type"], name) for name in node["fields"]}
-        return own | names(list(node["fields"].values()))
+def test_a_users_likelihood_is_not_taken_for_the_built_in_one_of_its_name(tmp_path):
+    class Poisson(sbmtl.likelihoods.Likelihood):
+        def distribution(self, f, noise_std):
+            return distributions.Poisson(10 * jnp.exp(f))
 
-    def stored(arrays):
-        return names(json.loads(arrays["document"][()].tobytes()))
-
-    with h5py.File(path) as file:
-        new, old = stored(pack(to_record(read(path)))), stored(file["sbmtl"])
-    assert old - new == {("posterior", "_reading")}
-    added = {name for tag, name in new - old if tag not in ("schema", "likelihood")}
-    assert added - {"correction"} == {  # only Gaussian weights have one
-        *("schema", "feature_model", "prior_weights", "hold_scale", "task_specific"),
-        *("noise_dof", "n_copies", "near_copies", "pip", "correlations", "likelihoods"),
-    }
+    counts = np.random.default_rng(0).poisson(10, (len(X), 2))
+    posterior = fit("ep", X, counts, likelihood=[Poisson(), sbmtl.likelihoods.Poisson()])
+    assert_allclose(reloaded(posterior, tmp_path / "m.nc").predict(X), posterior.predict(X))

@@ -43,3 +43,19 @@ def test_a_file_from_the_command_line(command, version, table, tmp_path, monkeyp
     assert main([command, *inputs, "--out", str(tmp_path / "a")]) == 0
     expected = pd.read_csv(f"format{version}_command_line_{command}.csv")
     pd.testing.assert_frame_equal(pd.read_csv(tmp_path / "a"), expected, rtol=1e-9)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("version", "name"), FILES)
+def test_a_file_that_is_saved_again_loses_nothing(version, name, tmp_path):
+    old, X = (
+        sbmtl.load(FIXTURES / f"format{version}_{name}.nc"),
+        recorded(f"format{version}.npz", name)["X"],
+    )
+    old.save(tmp_path / "m.nc", row_level=True)
+    new = sbmtl.load(tmp_path / "m.nc")
+    assert (new.model, new.notices) == (old.model, old.notices)
+    assert_array_equal(new.predict(X, return_std=True), old.predict(X, return_std=True))
+    pd.testing.assert_frame_equal(new.summary("weight"), old.summary("weight"))
+    old.save(tmp_path / "m.nc")
+    assert_array_equal(sbmtl.load(tmp_path / "m.nc").coef_std, old.coef_std)

@@ -9,7 +9,7 @@ from ....models.priors import site_name
 from ..._data.correlations import correlations_above
 from ..._data.problem import Problem
 from ..._posterior import Posterior
-from ..._results.building import held_groups, inclusion_by_feature
+from ..._results.building import held_groups, inclusion_by_feature, sampled_fit_variance
 from ..._results.fit import Chains, Estimates, Fit
 from ..._results.scales import Draws, SparseScales
 from ..._results.signals import LEAST_PURITY
@@ -79,11 +79,13 @@ def to_posterior(problem: Problem, sampler: Sampler, trace: Trace, faults: list[
     chains = Chains(statistics, dense.noise_root, is_diagonal=hierarchy.noise != "correlated")
     covariance, task_variances = _task_covariance(sampler, trace)
     of_mean = sampler.data.fits(*np.hsplit(weights.mean, [len(problem.layout.order)])).squares()
+    squares = np.maximum(dense.fit_squares.mean((0, 1)) - of_mean, 0)
+    noise = mean_noise(chains)
     estimates = Estimates(
         *_marginals(problem, trace),
         task_covariance=covariance,
-        noise=mean_noise(chains),
-        fit_variance=np.maximum(dense.fit_squares.mean((0, 1)) - of_mean, 0) / sampler.data.total,
+        noise=noise,
+        fit_variance=sampled_fit_variance(problem.data, squares, np.diag(noise)),
         lfsr_counts_zero=True,
         pip=pip,
     )
