@@ -12,7 +12,7 @@ from sbmtl.models.priors import Prior
 def fit_dataset(
     dataset: Dataset,
     *,
-    method: str = "ep",
+    method: str = "auto",
     prior: Prior | None = None,
     rank: int | None = None,
     noise: str = "auto",
@@ -26,7 +26,7 @@ def fit_dataset(
     dataset
         From :func:`read_dataset`.
     method, prior, rank, noise, task_specific
-        As for :class:`SparseMultiTaskRegressor`. The command line passes ``method="auto"``.
+        As for :class:`SparseMultiTaskRegressor`.
     **options
         For the method's own function, such as :func:`fit_ep`. ``"auto"`` takes EP's, and ``seed``.
 

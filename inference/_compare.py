@@ -9,7 +9,7 @@ import xarray as xr
 from ..models._model import differences
 from ._helpers.checks import warn
 from ._posterior import Posterior, fit_of
-from ._results.fit import Chains
+from ._results.fit import Chains, largest_r_hat
 
 _DRAWN = ("mu", "scale", "task_correlation")
 
@@ -50,12 +50,11 @@ def _health(chains: Chains, draws: xr.Dataset) -> dict[str, float]:
     if "n_active" in chains.statistics:  # a weight that is nearly always zero says little
         identified = list(chains.statistics.values())
     flat = np.concatenate([v.reshape(*v.shape[:2], -1) for v in identified], axis=-1)
-    flat = np.moveaxis(flat[..., np.ptp(flat, axis=(0, 1)) > 0], -1, 0)
-    halves = np.concatenate(np.split(flat[..., : flat.shape[-1] // 2 * 2], 2, axis=-1), axis=1)
+    flat = flat[..., np.ptp(flat, axis=(0, 1)) > 0]
     diverging = chains.statistics.get("diverging")
     return {
-        "max_r_hat": array_stats.rhat(flat if flat.shape[1] > 1 else halves).max(),
-        "min_ess": array_stats.ess(flat).min(),
+        "max_r_hat": largest_r_hat(flat),
+        "min_ess": array_stats.ess(np.moveaxis(flat, -1, 0)).min(),
         "divergent_share": np.nan if diverging is None else diverging.mean(),
     }
 

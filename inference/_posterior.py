@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ..models._arrays import correlation_of
 from ..models._blocks import inverse, times_blocks
 from ..models._layout import Label
 from ..models._model import Model, layout_of, with_likelihoods
@@ -88,11 +89,10 @@ class Posterior:
         return list(self._fit.preprocessing.group_names)
 
     @property
-    def classes(self) -> dict[str, tuple[Value, Value]]:
-        """The (negative, positive) labels of each probit task."""
-        encoding = self._fit.preprocessing.encoding
-        labels = [t for t, kind in enumerate(encoding.kinds) if kind._reads == "labels"]
-        return {encoding.targets[t]: encoding.classes(t) for t in labels}
+    def classes(self) -> dict[str, tuple[Value, ...]]:
+        """The :attr:`levels` of the probit targets alone: (negative, positive)."""
+        labels = (name for name, own in self.likelihoods.items() if own._reads == "labels")
+        return {name: self.levels[name] for name in labels}
 
     @property
     def levels(self) -> dict[str, tuple[Value, ...]]:
@@ -145,8 +145,7 @@ class Posterior:
     def task_correlation(self) -> np.ndarray:
         """How the weights of two tasks correlate across features, P×P."""
         covariance = self._fit.preprocessing.task_matrix(self._fit.estimates.task_covariance)
-        std = np.sqrt(np.diag(covariance))
-        return covariance / np.outer(std, std)
+        return np.asarray(correlation_of(covariance))
 
     @property
     def noise_covariance(self) -> np.ndarray:
@@ -427,7 +426,7 @@ class Posterior:
         draws: int | None = None,
         seed: int = 0,
         prior: bool = False,
-        by: str | None = None,
+        by: str = "cell",
     ) -> "xr.DataTree":
         """Give draws for ArviZ, labelled with the user's names.
 
@@ -449,8 +448,7 @@ class Posterior:
         by
             What ``arviz.loo`` leaves out. With ``"row"``, the log-likelihood is by row and the
             targets are rows by tasks. With ``"cell"``, both list the observed cells, which
-            ``loo_pit`` and ``loo_metrics`` need. The default is ``"cell"`` with ``prior``, so that
-            one tree serves every check, and otherwise ``"row"``.
+            ``loo_pit`` and ``loo_metrics`` need.
 
         Returns
         -------
@@ -460,8 +458,6 @@ class Posterior:
         """
         from ._results.arviz import to_datatree  # loads xarray
 
-        if by is None:
-            by = "cell" if prior else "row"
         return to_datatree(self._fit, self.model, X, Y, draws, seed, prior, by)
 
     def save(self, path: File, *, row_level: bool = False, means_only: bool = False) -> None:

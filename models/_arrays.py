@@ -26,3 +26,10 @@ def special(*arrays: Scalar) -> ModuleType:
     if namespace(*arrays) is np:
         return scipy.special
     return importlib.import_module("jax.scipy.special")
+
+
+def correlation_of(covariance: Array) -> Array:
+    """Of (..., P, P)."""
+    xp = namespace(covariance)
+    std = xp.sqrt(xp.einsum("...aa->...a", covariance).clip(1e-300))
+    return covariance / std[..., :, None] / std[..., None, :]

@@ -1,13 +1,23 @@
-"""The parts of the model that no declaration changes."""
+"""The parts of the model that no declaration changes. They are on the standardised scale."""
+
+from ._hyperparameters import Hyperprior
 
 OFFSET_VARIANCE = 25.0
 """The prior variance of μ, and of a covariate's weight."""
 
-TAU_PRIOR, NOISE_PRIOR = (-1.0, 1.0), (-1.0, 3.0)
-"""The mean and deviation of ln τ and of ln σ², for the samplers."""
+TAU_PRIOR, NOISE_PRIOR = Hyperprior(-1.0, 1.0), Hyperprior(-1.0, 3.0)
+"""Of ln τ and of ln σ²."""
 
 NOISES = ("shared", "per_task", "correlated")
 """Ψ as σ²I, a diagonal or a full matrix, so with up to 0, 1 or 2 dimensions."""
 
 NOISE_FLOOR = 1e-8
-"""The smallest learnt noise variance, as a share of the target's variance."""
+"""The smallest learnt noise variance, as a proportion of the target's variance."""
+
+MOST_NOISE_FACTORS, FACTOR_SHAPE, FACTOR_RATE = 10, 1.0, 0.05
+"""Correlated noise has the correlations of ΛΛᵀ + I. The precision of each column of Λ has this
+gamma prior, so that a factor that is not needed shrinks away."""
+
+DETECTABLE_Z_SQUARED, SLAB_STD = 10.0, 2.0
+"""A learnt slab's median variance is at least the first over N. Its logarithm has the second as
+its standard deviation, and as the distance of its centre above that bound."""

@@ -1,12 +1,14 @@
 """A model made specific to its features and tasks, which is what programs and methods read."""
 
 import dataclasses
+from typing import Any
 
 import numpy as np
 
-from ._arrays import Array
+from ._arrays import Array, namespace
 from ._blocks import Blocks
-from ._hyperparameters import is_traced
+from ._constants import DETECTABLE_Z_SQUARED, SLAB_STD, TAU_PRIOR
+from ._hyperparameters import Hyperprior, is_traced, learnt_ranges
 from ._layout import Layout
 from ._likelihoods.tasks import TaskLikelihoods
 from ._mixing import Groups
@@ -39,6 +41,7 @@ class Hierarchy:
     noise_covariance: np.ndarray | None  # Ψ
     tau: float | None
     task_covariance: np.ndarray | None  # Σ
+    n_rows: float  # that the hyperpriors of the slabs expect, of standardised data
 
     @property
     def n_tasks(self) -> int:
@@ -50,15 +53,69 @@ class Hierarchy:
 
     @property
     def learns_tau(self) -> bool:
-        return self.tau is None and self.task_covariance is None and not self.holds_scale
+        return self.fixed_tau is None and self.task_covariance is None and not self.holds_scale
 
     @property
-    def has_atom(self) -> bool:
+    def fixed_tau(self) -> float | None:
+        """Beside a learnt slab, τ would repeat its scale and undo its bound."""
+        is_free = self.tau is None and self.task_covariance is None and not self.holds_scale
+        has_learnt_slab = self.has_point_mass and "scale" in learnt_ranges(self.prior)
+        return 1 / (1 + self.rank) if is_free and has_learnt_slab else self.tau
+
+    @property
+    def task_variance(self) -> Any:
+        """The mean diagonal that the prior of Σ expects."""
+        if self.task_covariance is not None:
+            return self.task_covariance.diagonal().mean()
+        tau = np.exp(TAU_PRIOR.centre) if self.fixed_tau is None else self.fixed_tau
+        return 1.0 if self.holds_scale else tau * (1 + self.rank)
+
+    @property
+    def follows_noise(self) -> bool:
+        """Whether Σ = VVᵀ + τC and V ~ MN(0, τC, I) have the noise correlations for C, and not I.
+
+        Along a contrast of the tasks that has no noise, as between replicates, I would expect
+        enormous effects, and so find no feature worth keeping.
+        """
+        return self.noise == "correlated" and self.rank > 0
+
+    def _slab_hyperprior(self, unit: Any) -> Hyperprior:
+        """Of ln of a slab's median variance. Without the bound, many undetectable effects would
+        look like none, and an inclusion probability would mean nothing.
+        """
+        least = namespace(unit).log(min(DETECTABLE_Z_SQUARED / self.n_rows, 1) / unit)
+        return Hyperprior(least + SLAB_STD, SLAB_STD, least)
+
+    @property
+    def hyperpriors(self) -> dict[str, Hyperprior]:
+        """Of the prior's learnt hyperparameters. A spike and slab expects about one active group.
+        P tasks together detect a variance that is √P times smaller.
+        """
+        found = {name: span.hyperprior for name, span in learnt_ranges(self.prior).items()}
+        if self.has_point_mass and "inclusion" in found:
+            few = -np.log(len(self.layout.sizes) + 1)
+            found["inclusion"] = found["inclusion"]._replace(centre=few)
+        if self.has_point_mass and "scale" in found:
+            of_variance = self._slab_hyperprior(self.task_variance * self.n_tasks**0.5)
+            found["scale"] = Hyperprior(*(part / 2 for part in of_variance))
+        return found
+
+    @property
+    def task_specific_hyperpriors(self) -> tuple[Hyperprior, Hyperprior]:
+        """Of ln of the odds that a group acts on one task, and of ln of the median variance of its
+        weights if so, which is at most what would explain a whole target.
+        """
+        odds = Hyperprior(-np.log(len(self.layout.sizes) + 1), SLAB_STD, high=0.0)
+        slab = self._slab_hyperprior(1.0)
+        return odds, slab._replace(high=max(0.0, slab.low + 1))
+
+    @property
+    def has_point_mass(self) -> bool:
         """Whether a group can be exactly zero, and so has a probability of inclusion."""
         return family_of(self.prior) == "atom"
 
     @property
-    def has_one_task_effects(self) -> bool:
+    def has_task_specific_effects(self) -> bool:
         """With a single task, the shared prior says all there is to say."""
         return self.task_specific and self.n_tasks > 1
 

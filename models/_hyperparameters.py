@@ -37,6 +37,19 @@ def is_traced(value: object) -> bool:
     return "jax" in sys.modules and isinstance(value, sys.modules["jax"].core.Tracer)
 
 
+class Hyperprior(NamedTuple):
+    """A truncated normal on a free scale. The fields can be arrays."""
+
+    centre: Any
+    std: Any
+    low: Any = -math.inf
+    high: Any = math.inf
+
+    def log_density(self, free: Any) -> Any:
+        """Within the bounds, and up to a constant."""
+        return ((free - self.centre) / self.std) ** 2 / -2
+
+
 class Range(NamedTuple):
     """Where a learnt value starts and the bounds that it keeps.
 
@@ -47,7 +60,7 @@ class Range(NamedTuple):
     start: float
     low: float
     high: float
-    spread: float  # of its prior under NUTS, on the free scale
+    spread: float  # the standard deviation of its hyperprior
 
     @property
     def sign(self) -> int:
@@ -56,6 +69,10 @@ class Range(NamedTuple):
     @property
     def free_bounds(self) -> list[float]:
         return sorted([self.to_free(self.low), self.to_free(self.high)])
+
+    @property
+    def hyperprior(self) -> Hyperprior:
+        return Hyperprior(self.to_free(self.start), self.spread, *self.free_bounds)
 
     def to_free(self, value: float) -> float:
         return math.log(abs(value)) if self.sign else value
@@ -72,11 +89,11 @@ def learnt(
     Parameters
     ----------
     start
-        Where the search starts, and the centre of the weak prior that NUTS uses.
+        Where the search starts, and the centre of its normal hyperprior.
     low, high
         Bounds on the learnt value. By default it keeps the sign of ``start``.
     spread
-        The standard deviation of that weak prior, on the log scale if the bounds fix the sign.
+        The standard deviation of that hyperprior, on the log scale if the bounds fix the sign.
 
     Returns
     -------

@@ -20,6 +20,8 @@ from .likelihoods import BY_NAME, Gaussian, Likelihood
 from .priors import InverseWishart, Prior, check_density
 
 _DEFAULT_RANK = 10
+USUAL_ROWS = 100.0
+"""N for the hyperpriors, where it is not known."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -54,8 +56,9 @@ class Model:
         ``"probit"``, ``"ordinal"``, ``"categorical"``, an object from :mod:`sbmtl.likelihoods`, or
         one of those per target.
     noise
-        ``"shared"`` (σ²I, for targets in one unit), ``"per_task"``, or ``"correlated"`` (a full Ψ;
-        not for VI). Only the Gibbs sampler lets it include labels.
+        ``"shared"`` (the paper's σ²I, for targets in one unit), ``"per_task"``, or ``"correlated"``
+        (a full Ψ, in which only the Gibbs sampler includes labels). ``"auto"`` is correlated among
+        two or more Gaussian targets if the method can fit that, and otherwise per task.
     noise_variance, tau, task_covariance
         Fix σ² (a number, one per task, or Ψ), τ or the whole of Σ, on the standardised scale.
     hold_scale
@@ -81,7 +84,7 @@ class Model:
     prior_weights: Any = None
     task_specific: bool = False
     likelihood: str | Likelihood | Sequence[str | Likelihood] = "gaussian"
-    noise: str = "shared"
+    noise: str = "auto"
     noise_variance: Any = None
     tau: float | None = None
     task_covariance: Any = None
@@ -100,14 +103,14 @@ class Model:
             )
         if self.rank is not None and not (_is_integer(self.rank) and self.rank >= 0):
             raise ValueError(f"rank must be a whole number, 0 or more; got {self.rank!r}.")
-        if self.noise not in NOISES:
-            raise ValueError(f"noise must be one of {NOISES}; got {self.noise!r}.")
+        if self.noise not in (choices := ("auto", *NOISES)):
+            raise ValueError(f"noise must be one of {choices}; got {self.noise!r}.")
         likelihoods = _checked_likelihoods(self.likelihood)
         if self.tau is not None and self.task_covariance is not None:
             raise ValueError("Give tau or task_covariance, not both: task_covariance fixes all Σ.")
         if self.hold_scale and not (self.tau is None and self.task_covariance is None):
             raise ValueError("hold_scale sets the size of Σ, so give no tau or task_covariance.")
-        noise_dimensions = range(NOISES.index(self.noise) + 1)
+        noise_dimensions = range(3 if self.noise == "auto" else NOISES.index(self.noise) + 1)
         settled = {
             "rank": None if self.rank is None else int(self.rank),
             "groups": _labels("groups", self.groups),
@@ -162,10 +165,12 @@ class Model:
         features, targets, n_tasks = as_arrays(X, Y, n_tasks)
         model = match_labels(self, names_of(X), names_of(Y))
         likelihoods = program_likelihoods(likelihoods_of(model, n_tasks), targets)
-        hierarchy = resolve(model, layout_of(model, features.shape[1]), likelihoods)
+        is_counted = sample_weight is not None and not is_traced(sample_weight)
+        n_rows = float(np.asarray(sample_weight).sum()) if is_counted else len(features)
+        hierarchy = resolve(model, layout_of(model, features.shape[1]), likelihoods, n_rows)
         return sample_targets(hierarchy, features, targets, sample_weight, subsample_size)
 
-    def sample_W(self, n_tasks: int, n_features: int) -> Array:
+    def sample_W(self, n_tasks: int, n_features: int, n_rows: float = USUAL_ROWS) -> Array:
         """Sample the prior alone, inside your own NumPyro program.
 
         Its sites are those of the whole program, without ``mu``, the noise and ``Y``. The prior's
@@ -176,6 +181,8 @@ class Model:
         ----------
         n_tasks, n_features
             P and D.
+        n_rows
+            N, which sets the least variance of a slab that is learnt.
 
         Returns
         -------
@@ -186,7 +193,8 @@ class Model:
 
         model = match_labels(self, None, None)
         unused = TaskLikelihoods((Gaussian(),) * n_tasks)
-        return sample_weights(resolve(model, layout_of(model, n_features), unused))
+        hierarchy = resolve(model, layout_of(model, n_features), unused, n_rows)
+        return sample_weights(hierarchy, noise_root=np.eye(n_tasks))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Model) and not differences(self, other)
@@ -281,7 +289,8 @@ def with_likelihoods(model: Model, kinds: Sequence[Likelihood]) -> Model:
 
 def gives_labels_correlated_noise(model: Model) -> bool:
     is_gaussian = np.array([kind._is_conjugate for _, kind in named_likelihoods(model)])
-    return model.noise == "correlated" and correlates_labels(is_gaussian, model.noise_variance)
+    is_full = model.noise == "correlated" or np.ndim(model.noise_variance) == 2
+    return is_full and correlates_labels(is_gaussian, model.noise_variance)
 
 
 def likelihoods_of(model: Model, n_targets: int) -> tuple[Likelihood, ...]:
@@ -307,7 +316,19 @@ def _wishart(model: Model) -> InverseWishart | None:
     return with_values(wishart, starts) if model.hold_scale else wishart
 
 
-def resolve(model: Model, layout: Layout, likelihoods: TaskLikelihoods) -> Hierarchy:
+def with_noise_settled(
+    model: Model, likelihoods: TaskLikelihoods, may_correlate: bool = True
+) -> Model:
+    """With a noise structure in place of ``"auto"``. A fixed Ψ has that of its shape."""
+    if model.noise != "auto":
+        return model
+    if model.noise_variance is not None:
+        return dataclasses.replace(model, noise=NOISES[np.ndim(model.noise_variance)])
+    is_correlated = may_correlate and likelihoods.is_conjugate.sum() > 1
+    return dataclasses.replace(model, noise="correlated" if is_correlated else "per_task")
+
+
+def resolve(model: Model, layout: Layout, likelihoods: TaskLikelihoods, n_rows: float) -> Hierarchy:
     """Check the model against these groups and tasks, and settle its defaults."""
     n_tasks, sizes = len(likelihoods), [size for _, size in layout.shapes]
     for name in ("noise_variance", "task_covariance"):
@@ -339,10 +360,11 @@ def resolve(model: Model, layout: Layout, likelihoods: TaskLikelihoods) -> Hiera
         layout=layout,
         likelihoods=likelihoods,
         rank=rank if model.task_covariance is None else 0,
-        noise=model.noise,
+        noise=with_noise_settled(model, likelihoods).noise,
         noise_covariance=noise,
         tau=model.tau,
         task_covariance=model.task_covariance,
+        n_rows=n_rows,
     )
 
 

@@ -9,11 +9,18 @@ import numpyro
 import numpyro.distributions as dist
 from numpy.typing import ArrayLike
 
-from ._arrays import Array
+from ._arrays import Array, correlation_of
 from ._blocks import Blocks, cholesky, times_blocks, transpose
-from ._constants import NOISE_PRIOR, OFFSET_VARIANCE, TAU_PRIOR
+from ._constants import (
+    FACTOR_RATE,
+    FACTOR_SHAPE,
+    MOST_NOISE_FACTORS,
+    NOISE_PRIOR,
+    OFFSET_VARIANCE,
+    TAU_PRIOR,
+)
 from ._hierarchy import Hierarchy, correlates_labels
-from ._hyperparameters import Declaration, is_traced, learnt_ranges, with_values
+from ._hyperparameters import Declaration, Hyperprior, is_traced, learnt_ranges, with_values
 from ._layout import group_scale, in_model_order
 from ._likelihoods.tasks import TaskLikelihoods
 from ._mixing import inclusion, precision
@@ -22,51 +29,70 @@ from .likelihoods import Likelihood, LogNormal
 from .priors import family_of, site_name
 
 
+class TaskSpecific(NamedTuple):
+    """The groups that act on one task alone."""
+
+    is_shared: Array  # whether each group does not, (Q,)
+    weights: Array  # theirs, P×D in solver order
+    scale: Array  # their prior variance, averaged over the tasks, (Q,)
+
+
 class WeightPrior(NamedTuple):
     """The Gaussian prior of W and Z, given everything above them in the hierarchy."""
 
     roots: Blocks  # Cholesky factors of Ω_i/γ_i
     loadings: Array  # V, P×K
-    residual_root: Array  # √τ I, or the Cholesky factor of a fixed Σ
+    residual_root: Array  # the Cholesky factor of τC, or of a fixed Σ
     task_covariance: Array  # Σ
+    task_specific: TaskSpecific | None
 
 
 def _sample(name: str, distribution: dist.Distribution) -> Array:
     return jnp.asarray(numpyro.sample(name, distribution))
 
 
-def _weak_prior(centre: Any, spread: Any, low: Any, high: Any) -> dist.Distribution:
-    if np.min(high - low) > 100:  # bounds this wide hold all the mass, and only distort the sampler
-        return dist.Normal(centre, spread)
-    return dist.TruncatedNormal(centre, spread, low=low, high=high)
+def _is_far(end: Any, centre: Any, std: Any) -> bool:
+    if is_traced(centre):
+        return not is_traced(end)
+    return bool(np.min(np.abs(np.subtract(end, centre)) / std) > 10)
+
+
+def _sample_free(name: str, hyperprior: Hyperprior) -> Array:
+    """A bound that is far from all of the mass is left out, as it would distort a sampler."""
+    centre, std, low, high = hyperprior
+    low, high = (None if _is_far(end, centre, std) else end for end in (low, high))
+    return _sample(f"{name}_free", dist.TruncatedNormal(centre, std, low=low, high=high).to_event())
 
 
 def sample_parameters(likelihoods: TaskLikelihoods) -> Array:
     """The likelihoods' own, (K, P) on their free scales. Each name is also a site, by task."""
-    table = jnp.asarray(likelihoods.parameters.start)
+    table = jnp.asarray(likelihoods.parameters.centre)
     for name, cells in likelihoods.places().items():
-        centre, spread, low, high = (part[cells] for part in likelihoods.parameters)
-        prior = _weak_prior(centre, spread, low, high).to_event(1)
-        table = table.at[cells].set(_sample(f"likelihood_{name}_free", prior))
+        hyperprior = Hyperprior(*(part[cells] for part in likelihoods.parameters))
+        table = table.at[cells].set(_sample_free(f"likelihood_{name}", hyperprior))
     for name, values in likelihoods.named(table).items():
         numpyro.deterministic(name, values)
     return table
 
 
-def _sample_hyperparameters[T: Declaration](declaration: T) -> T:
-    """Give each value that was left out a normal prior, on the log scale if its sign is known."""
+def _sample_hyperparameters[T: Declaration](
+    declaration: T, hyperpriors: dict[str, Hyperprior]
+) -> T:
+    """Sample each value that was left out, on the log scale if its sign is known."""
     values = {}
     for name, span in learnt_ranges(declaration).items():
-        hyperprior = _weak_prior(span.to_free(span.start), span.spread, *span.free_bounds)
         site = site_name(declaration, name)
-        values[name] = span.from_free(_sample(f"{site}_free", hyperprior))
+        values[name] = span.from_free(_sample_free(site, hyperpriors.get(name, span.hyperprior)))
         numpyro.deterministic(site, values[name])
     return with_values(declaration, values)
 
 
 def _sample_gamma(hierarchy: Hierarchy) -> Array:
     """γ_i, (Q,). It is infinite for a group that is exactly zero."""
-    prior, groups = _sample_hyperparameters(hierarchy.prior), hierarchy.groups
+    prior, groups = (
+        _sample_hyperparameters(hierarchy.prior, hierarchy.hyperpriors),
+        hierarchy.groups,
+    )
     shape = groups.sizes.shape
     gamma = _sample("gamma", precision(prior, groups).expand(shape).to_event(1))
     if family_of(prior) != "atom":
@@ -81,7 +107,7 @@ def _sample_group_covariances(hierarchy: Hierarchy) -> dict[int, Array]:
         return {root.shape[1]: root @ root.mT for root in hierarchy.known_roots}
     if not hierarchy.sizes_with_covariance:
         return {}
-    wishart: Any = _sample_hyperparameters(hierarchy.wishart)
+    wishart: Any = _sample_hyperparameters(hierarchy.wishart, {})
     covariances = {}
     for n_groups, size in hierarchy.layout.shapes:
         if size in hierarchy.sizes_with_covariance:
@@ -91,39 +117,76 @@ def _sample_group_covariances(hierarchy: Hierarchy) -> dict[int, Array]:
     return covariances
 
 
-def _sample_loadings(hierarchy: Hierarchy) -> tuple[Array, Array]:
-    """V ~ MN(0, τI, I), and the root of the covariance of W around VZ."""
+def _sample_loadings(hierarchy: Hierarchy, noise_root: Array) -> tuple[Array, Array]:
+    """V ~ MN(0, τC, I), and the root of the covariance of W around VZ."""
     zeros = jnp.zeros((hierarchy.n_tasks, hierarchy.rank))
     if hierarchy.task_covariance is not None:
         return zeros, jnp.linalg.cholesky(hierarchy.task_covariance)
-    tau: Any = 1.0 if hierarchy.holds_scale else hierarchy.tau
+    tau: Any = 1.0 if hierarchy.holds_scale else hierarchy.fixed_tau
     if tau is None:
-        tau = _sample("tau", dist.LogNormal(*TAU_PRIOR))
+        tau = _sample("tau", dist.LogNormal(TAU_PRIOR.centre, TAU_PRIOR.std))
     root = jnp.sqrt(tau) * jnp.eye(hierarchy.n_tasks)
+    if hierarchy.follows_noise:
+        root = root @ (noise_root / jnp.linalg.norm(noise_root, axis=1, keepdims=True))
     if hierarchy.rank == 0:
         return zeros, root
     return _sample("V", dist.MatrixNormal(zeros, root, jnp.eye(hierarchy.rank))), root
 
 
-def sample_weight_prior(hierarchy: Hierarchy) -> WeightPrior:
+def _sample_task_specific(hierarchy: Hierarchy) -> TaskSpecific:
+    """The site ``one_task`` is 0 for a shared group, and p + 1 for one that acts on task p alone.
+    Its weights there are normal, with a log-normal variance as in a slab.
+    """
+    layout, n_tasks, n_groups = hierarchy.layout, hierarchy.n_tasks, len(hierarchy.layout.sizes)
+    of_odds, of_variance = hierarchy.task_specific_hyperpriors
+    log_odds = _sample_free("one_task_odds", of_odds) + jnp.zeros(n_groups)
+    if hierarchy.prior_weights is not None:
+        log_odds += jnp.log(hierarchy.prior_weights)
+    log_median = _sample_free("one_task_variance", of_variance)
+    numpyro.deterministic("one_task_scale", jnp.exp(log_median / 2))
+    logits = jnp.pad(jnp.tile(log_odds[:, None] - np.log(n_tasks), n_tasks), [(0, 0), (1, 0)])
+    with numpyro.plate("one_task_group", n_groups):
+        choice = _sample("one_task", dist.Categorical(logits=logits))
+        variance = jnp.exp(log_median + _sample("one_task_variance_base", dist.Normal()))
+    group = layout.group_of_column[layout.order]
+    white = _sample("W_one_task_base", dist.Normal().expand(group.shape).to_event())
+    weights = white * jnp.sqrt(variance[group]) * (choice[group] == 1 + np.arange(n_tasks)[:, None])
+    if hierarchy.known_roots is not None:
+        weights = times_blocks(weights, transpose(hierarchy.known_roots))
+    return TaskSpecific(choice == 0, weights, variance / n_tasks)
+
+
+def sample_weight_prior(hierarchy: Hierarchy, noise_root: Array) -> WeightPrior:
     """Sample γ, Ω and V, and record the identified ``scale`` and ``task_correlation``."""
     layout = hierarchy.layout
     gamma = _sample_gamma(hierarchy)
     group_covariances = _sample_group_covariances(hierarchy)
-    loadings, residual_root = _sample_loadings(hierarchy)
+    loadings, residual_root = _sample_loadings(hierarchy, noise_root)
     if hierarchy.holds_scale:
         norm = jnp.sqrt(1 + (loadings**2).sum() / hierarchy.n_tasks)
         loadings, residual_root = loadings / norm, residual_root / norm
     covariance = loadings @ loadings.T + residual_root @ residual_root.T
-    std = jnp.sqrt(jnp.diag(covariance))
-    numpyro.deterministic("scale", group_scale(layout, gamma, group_covariances, jnp.mean(std**2)))
+    scale = group_scale(layout, gamma, group_covariances, jnp.diag(covariance).mean())
+    specific = _sample_task_specific(hierarchy) if hierarchy.has_task_specific_effects else None
+    if specific is not None:
+        scale = jnp.where(specific.is_shared, scale, specific.scale)
+    numpyro.deterministic("scale", scale)
     numpyro.deterministic("task_covariance", covariance)
-    numpyro.deterministic("task_correlation", covariance / jnp.outer(std, std))
+    numpyro.deterministic("task_correlation", correlation_of(covariance))
     roots = []
     for groups, (_, size) in zip(layout.buckets, layout.shapes, strict=True):
         root = cholesky(group_covariances[size]) if size in group_covariances else jnp.eye(size)
         roots.append(root / jnp.sqrt(gamma[groups])[:, None, None])
-    return WeightPrior(tuple(roots), loadings, residual_root, covariance)
+    return WeightPrior(tuple(roots), loadings, residual_root, covariance, specific)
+
+
+def _sample_noise_correlation(n_tasks: int) -> Array:
+    """The correlations of ΛΛᵀ + I, where column k of Λ is N(0, 1/a_k) and a_k is gamma."""
+    n_factors = min(n_tasks - 1, MOST_NOISE_FACTORS)
+    precision = dist.Gamma(FACTOR_SHAPE, FACTOR_RATE).expand((n_factors,)).to_event()
+    white = _sample("noise_loadings_base", dist.Normal().expand((n_tasks, n_factors)).to_event())
+    loadings = white / jnp.sqrt(_sample("noise_factor_precision_base", precision))
+    return correlation_of(loadings @ loadings.T + jnp.eye(n_tasks))
 
 
 def sample_noise(hierarchy: Hierarchy) -> Array:
@@ -135,10 +198,11 @@ def sample_noise(hierarchy: Hierarchy) -> Array:
     if not hierarchy.learns_noise:
         return root
     shape = () if hierarchy.noise == "shared" else (n_tasks,)
-    variance = _sample("noise_variance", dist.LogNormal(*NOISE_PRIOR).expand(shape).to_event())
+    log_normal = dist.LogNormal(NOISE_PRIOR.centre, NOISE_PRIOR.std)
+    variance = _sample("noise_variance", log_normal.expand(shape).to_event())
     gaussian = np.flatnonzero(hierarchy.likelihoods.is_conjugate)
     if hierarchy.noise == "correlated" and len(gaussian) > 1:
-        block = _sample("noise_correlation_root", dist.LKJCholesky(len(gaussian), 1.0))
+        block = jnp.linalg.cholesky(_sample_noise_correlation(len(gaussian)))
         root = jnp.eye(n_tasks).at[np.ix_(gaussian, gaussian)].set(block)
     return jnp.where(hierarchy.likelihoods.has_noise, jnp.sqrt(variance), 1.0)[:, None] * root
 
@@ -147,28 +211,9 @@ def sample_offsets(name: str, shape: tuple[int, ...]) -> Array:
     return _sample(name, dist.Normal(0.0, OFFSET_VARIANCE**0.5).expand(shape).to_event())
 
 
-def _sample_one_task_effects(hierarchy: Hierarchy) -> Array:
-    """A regularised horseshoe on each pair of a task and a group, P×D, with zero for covariates.
-
-    It stands for EP's choice of one task, which NUTS could not sample. Its overall scale expects
-    about one effect that 100 rows would show.
-    """
-    layout, shape = hierarchy.layout, (hierarchy.n_tasks, len(hierarchy.layout.sizes))
-    overall = _sample("one_task_scale_base", dist.HalfCauchy(1.0)) * 0.1 / np.prod(shape)
-    numpyro.deterministic("one_task_scale", overall)
-    std = overall * _sample("one_task_local_base", dist.HalfCauchy(1.0).expand(shape).to_event())
-    std = std if hierarchy.prior_weights is None else std * hierarchy.prior_weights
-    std = (std / jnp.sqrt(1 + std**2))[:, layout.group_of_column[layout.order]]
-    effects = std * _sample("W_one_task_base", dist.Normal().expand(std.shape).to_event())
-    if hierarchy.known_roots is not None:
-        effects = times_blocks(effects, transpose(hierarchy.known_roots))
-    padded = jnp.pad(effects, [(0, 0), (0, len(layout.covariates))])
-    return in_model_order(padded, layout.column_order)
-
-
-def sample_weights(hierarchy: Hierarchy) -> Array:
-    """Everything above them, then Z_i ~ MN(0, I, Ω_i/γ_i) and W_i ~ MN(V Z_i, τI, Ω_i/γ_i)."""
-    prior, layout = sample_weight_prior(hierarchy), hierarchy.layout
+def sample_weights(hierarchy: Hierarchy, noise_root: Array) -> Array:
+    """Everything above them, then Z_i ~ MN(0, I, Ω_i/γ_i) and W_i ~ MN(V Z_i, τC, Ω_i/γ_i)."""
+    prior, layout = sample_weight_prior(hierarchy, noise_root), hierarchy.layout
     rank = prior.loadings.shape[1]
     latent: Array = jnp.zeros((rank, len(layout.order)))
     if rank:
@@ -176,9 +221,12 @@ def sample_weights(hierarchy: Hierarchy) -> Array:
         latent = _sample("Z", site)[:, layout.shrunk_order]
     location = prior.loadings @ latent
     shared = grouped_normal(location, prior.residual_root, prior.roots, layout.column_order)
-    if not hierarchy.has_one_task_effects:
+    if (specific := prior.task_specific) is None:
         return _sample("W", shared)
-    weights = _sample("W_shared", shared) + _sample_one_task_effects(hierarchy)
+    padded = jnp.pad(specific.weights, [(0, 0), (0, len(layout.covariates))])
+    is_shared = jnp.append(specific.is_shared, True)[layout.group_of_column]
+    own = in_model_order(padded, layout.column_order)
+    weights = jnp.where(is_shared, _sample("W_shared", shared), own)
     return jnp.asarray(numpyro.deterministic("W", weights))
 
 
@@ -196,13 +244,16 @@ def _rows(
 ) -> dist.Distribution:
     """``is_observed`` is None when every cell is."""
     is_gaussian = hierarchy.likelihoods.is_conjugate
-    if hierarchy.noise == "correlated" and is_observed is None and is_gaussian.all():
+    is_log = np.array([isinstance(own, LogNormal) for own in hierarchy.likelihoods.of_task])
+    if hierarchy.noise == "correlated" and is_observed is None and (is_gaussian & ~is_log).all():
         return dist.MultivariateNormal(f, scale_tril=noise_root)
     cells = _cells(hierarchy, f, jnp.diag(noise_root), parameters)
     if hierarchy.noise != "correlated":
         return (cells if is_observed is None else cells.mask(is_observed)).to_event(1)
     is_observed = jnp.ones(f.shape, bool) if is_observed is None else is_observed
-    return CorrelatedRows(cells, f, noise_root, is_observed, jnp.asarray(is_gaussian))
+    return CorrelatedRows(
+        cells, f, noise_root, is_observed, jnp.asarray(is_gaussian), jnp.asarray(is_log)
+    )
 
 
 def as_arrays(
@@ -252,12 +303,10 @@ def sample_targets(
         hierarchy.likelihoods.is_conjugate, hierarchy.noise_covariance
     ):
         raise ValueError("The program gives a label no correlated noise; only fit_gibbs does.")
-    if hierarchy.noise == "correlated" and LogNormal() in hierarchy.likelihoods.of_task:
-        raise ValueError("For correlated noise, give the program ln y as a Gaussian target.")
     may_have_gaps = Y is not None and (is_traced(Y) or bool(np.isnan(Y).any()))
-    weights = sample_weights(hierarchy)
-    offsets = sample_offsets("mu", (hierarchy.n_tasks,))
     noise_root, parameters = sample_noise(hierarchy), sample_parameters(hierarchy.likelihoods)
+    weights = sample_weights(hierarchy, noise_root)
+    offsets = sample_offsets("mu", (hierarchy.n_tasks,))
     with numpyro.plate("row", len(X), subsample_size):
         f = numpyro.subsample(jnp.asarray(X), event_dim=1) @ weights.T + offsets
         Y = None if Y is None else jnp.asarray(numpyro.subsample(jnp.asarray(Y), event_dim=1))

@@ -15,7 +15,6 @@ from numpyro.distributions import Distribution
 
 import sbmtl
 from sbmtl.inference._auto.methods import METHODS
-from sbmtl.models._constants import NOISES
 from sbmtl.models.likelihoods import BY_NAME, Censored
 
 ROOT = Path(__file__).parents[1]
@@ -145,7 +144,6 @@ def test_the_manuals_table_is_the_table_of_methods():
             m.fits_likelihood(Censored(lower=0)) for m in METHODS.values()
         ],
         "Your own likelihood": [m.fits_likelihood(GammaTargets()) for m in METHODS.values()],
-        **{f'`noise="{n}"`': [n in m.noises for m in METHODS.values()] for n in NOISES},
         "`task_specific=True`": [m.fits_one_task_effects for m in METHODS.values()],
         "Correlated noise among labels": [m.correlates_labels for m in METHODS.values()],
     }

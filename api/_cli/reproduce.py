@@ -42,7 +42,7 @@ def _show(title: str, table: pd.DataFrame) -> None:
 
 
 def _simulation_errors(n_active: int, repeats: int) -> pd.DataFrame:
-    rows, model = [], sbmtl.Model(priors.StudentT(), rank=1)
+    rows, model = [], sbmtl.Model(priors.StudentT(), rank=1, noise="shared")
     for n_rows, seed in tqdm(
         [(n, s) for n in range(20, 101, 10) for s in range(repeats)], leave=False, disable=None
     ):
@@ -64,7 +64,10 @@ def _structure_recovery(repeats: int) -> pd.DataFrame:
         for seed in range(repeats):
             truth = paper_simulation(100, n_active=n_active, seed=seed)
             fit = sbmtl.fit_vi(
-                sbmtl.Model(priors.StudentT(), rank=1), truth.X, truth.Y, guide=guide
+                sbmtl.Model(priors.StudentT(), rank=1, noise="shared"),
+                truth.X,
+                truth.Y,
+                guide=guide,
             )
             found = fit.task_correlation[pairs]
             rows.append(
@@ -89,7 +92,7 @@ def _figure2(arguments: Namespace) -> tuple[pd.DataFrame, Figure]:
         "Structure at 100 rows (true correlation 0.9)", _structure_recovery(arguments.repeats or 25)
     )
     truth = paper_simulation(60)
-    fit = sbmtl.fit_vi(sbmtl.Model(priors.StudentT(), rank=1), truth.X, truth.Y)
+    fit = sbmtl.fit_vi(sbmtl.Model(priors.StudentT(), rank=1, noise="shared"), truth.X, truth.Y)
     figure = Figure(figsize=(11, 9), layout="constrained")
     axes = figure.subplot_mosaic("eeab;eess;WWWW;LLLL;TTTT", height_ratios=[1.5, 1.3, 1, 1, 1])
     errors[10].plot(ax=axes["e"], logy=True, marker="o", title="10 active features")

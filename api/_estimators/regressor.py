@@ -52,8 +52,7 @@ class SparseMultiTaskRegressor(RegressorMixin, SparseMultiTask):
     task_specific
         Whether a group can also act on one task alone. ``None`` is yes under EP and Gibbs.
     noise
-        ``"shared"``, ``"per_task"``, ``"correlated"``, or ``"auto"``, with which EP and Gibbs
-        learn from the data whether it is correlated, and the others use ``"per_task"``.
+        As for :class:`Model`.
     max_iter, tol
         The stopping rule of EP or VI; ``None`` takes the method's default. For a sampler,
         ``max_iter`` is the number of draws per chain, and ``tol`` is not used.

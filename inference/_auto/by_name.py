@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from ...models._constants import NOISES
 from ...models._model import Model
 from ...models.priors import Prior
 from .._data.source import Source, read_source, with_data_order
@@ -20,7 +19,7 @@ class Request(NamedTuple):
 
     method: str
     prior: Prior | None
-    noise: str  # may also be "auto", which is per task unless the method chooses it
+    noise: str
     task_specific: bool | None
     declaration: Mapping[str, Any]  # the rest of the model
 
@@ -28,7 +27,7 @@ class Request(NamedTuple):
         row = METHODS[method]
         return Model(
             row.default_prior if self.prior is None else self.prior,
-            noise="per_task" if self.noise == "auto" else self.noise,
+            noise=self.noise,
             group_covariance=row.group_covariance,
             task_specific=row.task_specific if self.task_specific is None else self.task_specific,
             **self.declaration,
@@ -50,8 +49,6 @@ def fit_by_name(
     Of the ``common`` options, those that the method has no use for, or that are None, lapse.
     """
     check_choice("method", method := request.method, CHOICES)
-    check_choice("noise", request.noise, ("auto", *NOISES))
-    common = {**common, "choose_noise": request.noise == "auto"}
     options = {
         argument: common[option]
         for option, argument in options_of(method).items()

@@ -1,7 +1,6 @@
 """``method="auto"``: the Gibbs sampler where it can say more than EP, and otherwise EP."""
 
 import dataclasses
-import warnings
 from typing import Any
 
 import numpy as np
@@ -9,18 +8,17 @@ import numpy as np
 from ...models._model import Model
 from ...models.priors import family_of
 from .._data.correlations import correlations_above
+from .._data.duplicates import COLLINEAR_CORRELATION
 from .._data.source import Source
-from .._helpers.checks import warn_unconverged
 from .._mcmc.gibbs import latent
 from .._posterior import Posterior, fit_of
 from .._results.fit import Fit
 from .._results.selection import second_moments
-from . import entry, sampling
+from . import entry
 from .methods import METHODS, model_refusal
 
-STRONG_CORRELATION, LEADING_FEATURES = 0.8, 50
-"""Features are strongly correlated if one of the leading ones is this like a feature of another
-group."""
+LEADING_FEATURES = 50
+"""Features are strongly correlated if one of these is collinear with a feature of another group."""
 MOST_ACTIVE_SHARE, FEW_ACTIVE = 0.75, 15
 """A fit is dense if more features than both of these have a weight beyond its noise."""
 MOST_FEATURES, MOST_WORK = 10_000, 3e7
@@ -31,7 +29,7 @@ def _is_correlated(fit: Fit, source: Source) -> bool:
     group = fit.preprocessing.group_of_feature
     shrunk = np.flatnonzero(group >= 0)
     leading = shrunk[np.argsort(-second_moments(fit)[shrunk])[:LEADING_FEATURES]]
-    pairs = correlations_above(source, leading, shrunk, STRONG_CORRELATION).tocoo()
+    pairs = correlations_above(source, leading, shrunk, COLLINEAR_CORRELATION).tocoo()
     return bool((group[pairs.row] != group[pairs.col]).any())
 
 
@@ -61,16 +59,15 @@ def _objection(model: Model, source: Source, fit: Fit) -> str | None:
 
 
 def _sampled(
-    model: Model, source: Source, ep: Posterior, choose_noise: bool, seed: int, progress: bool
+    model: Model, source: Source, ep: Posterior, seed: int, progress: bool
 ) -> Posterior | str:
     """The sampler's fit, or why there is none."""
     if objection := _objection(model, source, fit_of(ep)):
         return objection
-    problem = sampling.make_gibbs_problem(model, source, choose_noise)
-    if reason := latent.refusal(problem):
+    if reason := latent.refusal(source, model.noise == "correlated"):
         return f"the Gibbs sampler {reason}"
     try:
-        sampled = sampling.sample(problem, ep, seed=seed, progress=progress)
+        sampled = entry.run_gibbs(model, source, ep, seed=seed, progress=progress)
     except MemoryError:
         return "the Gibbs sampler would need more memory than there is"
     return sampled if sampled.converged else "the Gibbs sampler's chains disagreed"
@@ -85,26 +82,20 @@ def fit_auto(
     for_gibbs: Model,
     source: Source,
     *,
-    choose_noise: bool = False,
     seed: int = 0,
     progress: bool = True,
     **options: Any,
 ) -> Posterior:
     """One of the two fits, with a notice of which and why. The options are EP's."""
-    common: dict[str, Any] = {"choose_noise": choose_noise, "progress": progress}
     if reason := model_refusal(METHODS["ep"], for_ep):
-        only = entry.fit_gibbs(for_gibbs, source, seed=seed, **common)
+        only = entry.fit_gibbs(for_gibbs, source, seed=seed, progress=progress)
         return _saying(only, f"The Gibbs sampler was chosen: EP {reason}.")
-    with warnings.catch_warnings():  # it matters only if this fit is kept
-        warnings.filterwarnings("ignore", "EP did not converge")
-        ep = entry.fit_ep(for_ep, source, **common, **options)
+    ep = entry.run_ep(for_ep, source, progress=progress, **options)
     reason = "no feature that matters is strongly correlated with another"
     if ep.n_iter and _is_correlated(fit_of(ep), source):
-        sampled = _sampled(for_gibbs, source, ep, seed=seed, **common)
+        sampled = _sampled(for_gibbs, source, ep, seed=seed, progress=progress)
         if isinstance(sampled, Posterior):
             reason = "features are strongly correlated, and its chains agree"
             return _saying(sampled, f"The Gibbs sampler was chosen: {reason}.")
         reason = f"features are strongly correlated, but {sampled}"
-    if not ep.converged:
-        warn_unconverged(ep.notices[-1])
-    return _saying(ep, f"Expectation propagation was chosen: {reason}.")
+    return _saying(entry.warned(ep), f"Expectation propagation was chosen: {reason}.")

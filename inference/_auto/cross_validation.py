@@ -7,7 +7,6 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 from sklearn.model_selection import KFold, check_cv
-from sklearn.utils import _safe_indexing
 
 from ...models._model import Model
 from .._data.labelled import check_rows
@@ -23,6 +22,10 @@ def _indexable(table: Table) -> Table:
     if sparse.issparse(table):
         return sparse.csr_array(table)
     return table if hasattr(table, "shape") else np.asarray(table)
+
+
+def _take(table: Table, rows: np.ndarray) -> Table:
+    return table.iloc[rows] if hasattr(table, "iloc") else table[rows]
 
 
 def _table(
@@ -107,8 +110,8 @@ def cross_validate(
     for name, model in models.items():
         scores = []
         for training, test in splits:
-            posterior = fit(model, *(_safe_indexing(t, training) for t in (X, Y)), **options)
-            held_out = (_safe_indexing(table, test) for table in (X, Y))
+            posterior = fit(model, *(_take(t, training) for t in (X, Y)), **options)
+            held_out = (_take(table, test) for table in (X, Y))
             scores.append(row_log_predictives(fit_of(posterior), *held_out))
             converged[name] &= posterior.converged
         sums[name], counts = np.concatenate(scores, axis=1)

@@ -5,20 +5,21 @@ import dataclasses
 import numpy as np
 
 from ...models._model import Model
+from ...models.priors import VarianceGamma
 from .._data.problem import Problem, make_problem
-from .._data.source import read_source, with_data_order
+from .._data.source import Source, read_source, with_data_order
 from .._data.tables import Table
+from .._ep import fit as ep
 from .._ep.result import to_posterior
-from .._ep.run import Runner, make_ep_problem
-from .._ep.shortcuts import restored
 from .._helpers.checks import check_choice, check_count, check_stopping, warn_unconverged
-from .._mcmc.gibbs import tuning
-from .._posterior import Posterior
+from .._mcmc.gibbs import latent, tuning
+from .._numerics.backend import NUMPY
+from .._posterior import Posterior, fit_of
 from .._results.building import offsets_only
-from . import sampling
-from .backends import BACKENDS, choose_backend
 from .methods import check_support
-from .noise import fit_noise
+
+_EP_ITERATIONS, _EP_TOLERANCE = 300, 1e-3
+_GUESS_ITERATIONS, _GUESS_TOLERANCE = 6, 1e-2
 
 
 def _checked_model(method: str, model: Model, X: Table, Y: Table) -> Model:
@@ -26,12 +27,6 @@ def _checked_model(method: str, model: Model, X: Table, Y: Table) -> Model:
         raise TypeError(f"model must be a Model, such as Model(priors.StudentT()); got {model!r}.")
     check_support(method, model := with_data_order(model, X, Y))
     return model
-
-
-def _with_noise_open(model: Model) -> Model:
-    if model.noise_variance is not None:
-        raise ValueError("choose_noise needs the noise to be learnt, but noise_variance is set.")
-    return dataclasses.replace(model, noise="per_task")
 
 
 def _nothing_to_fit(method: str, problem: Problem, elbo: np.ndarray | None = None) -> Posterior:
@@ -45,15 +40,87 @@ def _nothing_to_fit(method: str, problem: Problem, elbo: np.ndarray | None = Non
     )
 
 
+def warned(posterior: Posterior) -> Posterior:
+    """The methods return their status, and only this warns of it."""
+    if not posterior.converged:
+        warn_unconverged(posterior.notices[-1])
+    return posterior
+
+
+def run_ep(
+    model: Model,
+    source: Source,
+    max_iter: int = _EP_ITERATIONS,
+    tol: float = _EP_TOLERANCE,
+    progress: bool = True,
+    backend: str = "auto",
+) -> Posterior:
+    """:func:`fit_ep` without its warning."""
+    check_stopping(max_iter, tol)
+    check_choice("backend", backend, ep.BACKENDS)
+    problem = ep.make_ep_problem(model, source)
+    if not problem.n_tasks:
+        return _nothing_to_fit("ep", problem)
+    found = ep.run(problem, ep.choose_backend(backend, problem), max_iter, tol, progress)
+    with source.backend.float64():
+        return to_posterior(*found)
+
+
+def _brief_ep(problem: Problem) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The fields of the sampler's ``Guess``. It is only a start, so it takes the quickest model."""
+    model = dataclasses.replace(
+        problem.declared,
+        prior=VarianceGamma(),
+        task_specific=False,
+        noise="shared" if problem.declared.noise == "shared" else "per_task",
+        noise_variance=None,
+    )
+    own = ep.make_ep_problem(model, problem.source._replace(backend=NUMPY))
+    last = ep.run(own, NUMPY, _GUESS_ITERATIONS, _GUESS_TOLERANCE, progress=False)[1].last
+    weights = np.hstack([last.linear.solution.mean, last.linear.offsets.mean])
+    learnt = np.asarray(last.state.pseudo_data.parameters)
+    return weights, np.diag(last.noise), learnt.reshape(-1, own.n_tasks)
+
+
+def run_gibbs(
+    model: Model,
+    source: Source,
+    start: Posterior | None = None,
+    *,
+    chains: int = tuning.CHAINS,
+    warmup: int = tuning.WARMUP,
+    draws: int | None = None,
+    seed: int,
+    progress: bool,
+) -> Posterior:
+    """:func:`fit_gibbs` without its warning. ``start`` is a fit by EP, if there is one."""
+    from .._mcmc.gibbs import run  # loads JAX
+
+    may_correlate = not latent.refusal(source, is_correlated=True)
+    problem = make_problem(model, source, orthogonal_groups=True, may_correlate=may_correlate)
+    if not problem.n_tasks:
+        return _nothing_to_fit("gibbs", problem)
+    lengths = run.plan(problem, chains, draws)
+    if start is None or problem.hierarchy.likelihoods.parameters.centre.size:
+        guess = run.Guess(*_brief_ep(problem))
+    else:
+        fit = fit_of(start)
+        guess = run.Guess(
+            fit.weights.mean, np.diag(fit.estimates.noise), np.zeros((0, problem.n_tasks))
+        )
+    return run.run(
+        problem, guess, chains=chains, warmup=warmup, lengths=lengths, seed=seed, progress=progress
+    )
+
+
 def fit_ep(
     model: Model,
     X: Table,
     Y: Table = None,
     *,
     sample_weight: Table = None,
-    choose_noise: bool = False,
-    max_iter: int = 300,
-    tol: float = 1e-3,
+    max_iter: int = _EP_ITERATIONS,
+    tol: float = _EP_TOLERANCE,
     impute: bool = False,
     progress: bool = True,
     backend: str = "auto",
@@ -66,12 +133,10 @@ def fit_ep(
         What to fit. The prior :class:`~sbmtl.priors.VarianceGamma` suits EP best.
     X, Y, sample_weight, impute, progress
         As for :func:`fit_vi`.
-    choose_noise
-        Choose between ``noise="per_task"`` and ``"correlated"`` from the data, in place of the
-        model's own setting.
     max_iter, tol
         Stop when the root mean square change of the fits, relative to the noise, is under ``tol``,
-        and that of the log noise variances under 20 × ``tol``. A fit that does not get there warns.
+        and that of the log noise variances under 20 × ``tol``. ``max_iter`` counts every
+        iteration, and a fit that does not get there warns.
     backend
         ``"numpy"`` starts at once. ``"jax"`` compiles the same steps first, and uses a GPU if JAX
         has one. ``"auto"`` takes JAX for millions of labels, and for a large problem when there is
@@ -88,27 +153,12 @@ def fit_ep(
     >>> import sbmtl
     >>> data = sbmtl.datasets.simulate(100, 200, 4, 3, r_squared=0.8, noise_correlation=0.6)
     >>> model = sbmtl.Model(sbmtl.priors.VarianceGamma())
-    >>> sbmtl.fit_ep(model, data.X, data.Y, choose_noise=True).model.noise
+    >>> sbmtl.fit_ep(model, data.X, data.Y).model.noise
     'correlated'
     """
-    check_stopping(max_iter, tol)
-    check_choice("backend", backend, BACKENDS)
     model = _checked_model("ep", model, X, Y)
-    model = _with_noise_open(model) if choose_noise else model
     source = read_source(model, X, Y, sample_weight, impute, may_use_gpu=backend != "numpy")
-    with source.backend.float64():
-        problem = make_ep_problem(model, source)
-    if not problem.n_tasks:
-        return _nothing_to_fit("ep", problem)
-    chosen = choose_backend(backend, problem)
-    # On NumPy the P×P products go to BLAS too, where JAX does them on threads of its own.
-    size = problem.n_axes if chosen.is_compiled else max(problem.n_axes, problem.n_tasks)
-    with chosen.running(size):
-        runner = Runner.of(problem, chosen, max_iter, tol, progress)
-        result = fit_noise(runner, choose_noise and problem.source.summary.has_target_products)
-        result = result._replace(last=restored(result.last, runner.data.design, chosen))
-    with source.backend.float64():
-        return to_posterior(problem, result, max_iter)
+    return warned(run_ep(model, source, max_iter, tol, progress, backend))
 
 
 def fit_gibbs(
@@ -117,7 +167,6 @@ def fit_gibbs(
     Y: Table = None,
     *,
     sample_weight: Table = None,
-    choose_noise: bool = False,
     chains: int = tuning.CHAINS,
     warmup: int = tuning.WARMUP,
     draws: int | None = None,
@@ -134,9 +183,6 @@ def fit_gibbs(
         and ``signals()``. Hyperparameters that it leaves out get weak priors.
     X, Y, sample_weight, impute, progress
         As for :func:`fit_vi`.
-    choose_noise
-        In place of the model's own setting, let the noise be correlated if two or more tasks are
-        continuous. How strongly is learnt.
     chains, warmup
         The number of chains, and the sweeps that each discards. Every other chain starts from a
         brief fit by EP, and the rest from no effects at all.
@@ -166,17 +212,12 @@ def fit_gibbs(
     if draws is not None:
         check_count("draws", draws, 4)
     model = _checked_model("gibbs", model, X, Y)
-    model = _with_noise_open(model) if choose_noise else model
     source = read_source(model, X, Y, sample_weight, impute)
-    problem = sampling.make_gibbs_problem(model, source, choose_noise)
-    if not problem.n_tasks:
-        return _nothing_to_fit("gibbs", problem)
-    posterior = sampling.sample(
-        problem, chains=chains, warmup=warmup, draws=draws, seed=seed, progress=progress
+    return warned(
+        run_gibbs(
+            model, source, chains=chains, warmup=warmup, draws=draws, seed=seed, progress=progress
+        )
     )
-    if not posterior.converged:
-        warn_unconverged(posterior.notices[-1])
-    return posterior
 
 
 def fit_vi(
@@ -245,10 +286,17 @@ def fit_vi(
             "fit_vi cannot hold the size of a Σ whose shape it learns. Declare rank=0, or a "
             "task_covariance in place of hold_scale. fit_ep or fit_nuts can fit this model."
         )
-    problem = make_problem(model, read_source(model, X, Y, sample_weight, impute))
+    source = read_source(model, X, Y, sample_weight, impute)
+    is_complete = source.encoding.likelihoods.is_conjugate.all() and not source.has_gaps.any()
+    problem = make_problem(model, source, may_correlate=bool(is_complete))
     if not problem.n_tasks:
         return _nothing_to_fit("vi", problem, elbo=np.zeros(0))
-    return fit.run(
+    if problem.hierarchy.noise == "correlated" and not problem.is_complete:
+        raise ValueError(
+            "fit_vi has correlated noise only for Gaussian targets with none missing. Declare "
+            'noise="per_task", or use fit_ep.'
+        )
+    posterior = fit.run(
         problem,
         is_joint=guide == "joint",
         starts=("uniform", "ard") if start == "both" else (start,),
@@ -257,6 +305,7 @@ def fit_vi(
         tol=tol,
         progress=progress,
     )
+    return warned(posterior)
 
 
 def fit_nuts(
@@ -286,7 +335,7 @@ def fit_nuts(
         Kept and discarded transitions per chain, and the number of chains.
     collapse
         Integrate W and Z out and draw them exactly afterwards, which mixes well at any noise
-        level. It needs complete Gaussian targets and no one-task effects, and is then the default.
+        level. It needs complete Gaussian targets, and is then the default.
         Otherwise W and Z are sampled non-centred.
     target_accept
         The acceptance rate that the step size is tuned to. Nearer to 1, fewer transitions diverge.
@@ -321,14 +370,11 @@ def fit_nuts(
     problem = make_problem(model, read_source(model, X, Y, sample_weight, impute))
     if not problem.n_tasks:
         return _nothing_to_fit("nuts", problem)
-    can_collapse = problem.is_complete and not problem.hierarchy.has_one_task_effects
-    if collapse and not can_collapse:
-        raise ValueError(
-            "collapse=True needs Gaussian targets with none missing, and task_specific=False."
-        )
-    return nuts.run(
+    if collapse and not problem.is_complete:
+        raise ValueError("collapse=True needs Gaussian targets with none missing.")
+    posterior = nuts.run(
         problem,
-        is_collapsed=can_collapse if collapse is None else collapse,
+        is_collapsed=problem.is_complete if collapse is None else collapse,
         draws=draws,
         warmup=warmup,
         chains=chains,
@@ -336,3 +382,4 @@ def fit_nuts(
         seed=seed,
         progress=progress,
     )
+    return warned(posterior)

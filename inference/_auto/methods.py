@@ -6,7 +6,6 @@ The command line reads it without loading NumPy.
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
-from ...models._constants import NOISES
 from ...models.priors import (
     Family,
     InverseWishart,
@@ -27,7 +26,6 @@ class Method(NamedTuple):
 
     name: str
     title: str
-    noises: tuple[str, ...]
     refused_priors: Mapping[Family, str]  # with the reason
     fits_one_task_effects: bool
     correlates_labels: bool
@@ -48,7 +46,6 @@ _ROWS = (
     Method(
         name="ep",
         title="expectation propagation",
-        noises=NOISES,
         refused_priors={},
         fits_one_task_effects=True,
         correlates_labels=False,
@@ -62,13 +59,11 @@ _ROWS = (
             "max_iter": "max_iter",
             "tol": "tol",
             "backend": "backend",
-            "choose_noise": "choose_noise",
         },
     ),
     Method(
         name="gibbs",
         title="Gibbs sampling",
-        noises=NOISES,
         refused_priors={},
         fits_one_task_effects=True,
         correlates_labels=True,
@@ -78,12 +73,11 @@ _ROWS = (
         group_covariance=None,
         task_specific=True,
         default_options={},
-        options={"max_iter": "draws", "seed": "seed", "choose_noise": "choose_noise"},
+        options={"max_iter": "draws", "seed": "seed"},
     ),
     Method(
         name="vi",
         title="variational inference",
-        noises=("shared", "per_task"),
         refused_priors={
             "atom": "a factor q(W) that is Gaussian cannot give a group any chance of being zero"
         },
@@ -100,7 +94,6 @@ _ROWS = (
     Method(
         name="nuts",
         title="the No-U-Turn sampler",
-        noises=NOISES,
         refused_priors={
             "improper": "its posterior is improper in the limit. Use priors.StudentT(), of which "
             "ARD is the limit",
@@ -134,8 +127,6 @@ def model_refusal(method: Method, model: "Model") -> str | None:
 
     if reason := method.refused_priors.get(family_of(model.prior)):
         return f"cannot use priors.{type(model.prior).__name__}: {reason}"
-    if model.noise not in method.noises:
-        return f'does not support noise="{model.noise}"'
     if model.task_specific and not method.fits_one_task_effects:
         return "does not support task_specific=True"
     for name, likelihood in named_likelihoods(model):

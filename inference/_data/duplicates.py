@@ -7,11 +7,14 @@ from scipy import sparse
 
 from .products import Products
 
+DUPLICATE_CORRELATION, COLLINEAR_CORRELATION = 0.99999, 0.8
+"""Two features are duplicates, or collinear, if their correlation is above these in size."""
 
-def _candidate_pairs(products: Products, norms: np.ndarray, correlation: float) -> np.ndarray:
+
+def _candidate_pairs(products: Products, norms: np.ndarray) -> np.ndarray:
     """Pairs that may be duplicates, found without a D×D array when D > N."""
     if products.is_gram:
-        close = np.abs(products.matrix) > correlation * np.outer(norms, norms)
+        close = np.abs(products.matrix) > DUPLICATE_CORRELATION * np.outer(norms, norms)
         return np.argwhere(np.triu(close, 1))
     from scipy.spatial import KDTree
 
@@ -19,7 +22,7 @@ def _candidate_pairs(products: Products, norms: np.ndarray, correlation: float) 
     varying, n_projections, stretch = np.flatnonzero(norms), 5, 66
     directions = np.random.default_rng(0).normal(size=(n_projections, len(products.matrix)))
     sketch = np.abs(products.along(directions))[:, varying] / norms[varying]
-    radius = np.sqrt(2 * (1 - correlation) * stretch)
+    radius = np.sqrt(2 * (1 - DUPLICATE_CORRELATION) * stretch)
     return varying[KDTree(sketch.T).query_pairs(radius, output_type="ndarray")]
 
 
@@ -44,8 +47,8 @@ class Copies(NamedTuple):
         return sparse.csr_array((self.sign / self.counts, cells), shape=(size, size))
 
 
-def find_copies(is_free: np.ndarray, products: Products, correlation: float) -> Copies:
-    """Among the features that ``is_free`` marks, those this correlated with the first of a set.
+def find_copies(is_free: np.ndarray, products: Products) -> Copies:
+    """Among the features that ``is_free`` marks, the duplicates of the first of a set.
 
     Sets do not chain, or all the channels of a smooth spectrum would be one.
     """
@@ -55,9 +58,9 @@ def find_copies(is_free: np.ndarray, products: Products, correlation: float) -> 
         return np.concatenate([products.blocks(piece)[:, 0, 1] for piece in pieces])
 
     norms, size = np.sqrt(products.diagonal), len(is_free)
-    pairs = _candidate_pairs(products, norms, correlation)
+    pairs = _candidate_pairs(products, norms)
     pairs = pairs[(is_free & (norms > 0))[pairs].all(1)]
-    pairs = pairs[np.abs(inner(pairs)) > correlation * norms[pairs].prod(1)]
+    pairs = pairs[np.abs(inner(pairs)) > DUPLICATE_CORRELATION * norms[pairs].prod(1)]
     first = np.arange(size)
     for earlier, later in pairs[np.lexsort(pairs.T[::-1])].tolist():
         if first[earlier] == earlier and first[later] == later:

@@ -7,6 +7,7 @@ from scipy import sparse
 
 from ...models._layout import Label, in_model_order
 from ...models._likelihoods.tasks import TaskLikelihoods
+from ...models._model import USUAL_ROWS
 from .._numerics.sparse_blocks import times_sparse
 from .encoding import Encoding
 from .feature_model import FeatureModel
@@ -39,6 +40,7 @@ class Preprocessing:
     feature_model: FeatureModel | None = None  # a model of format 1 has none
     internal_variances: np.ndarray | None = None  # (D,), of the internal columns
     largest_leverage: float = 1.0  # among the training rows; 1 if it is not known
+    n_rows: float = USUAL_ROWS  # that the hyperpriors expected
 
     @property
     def likelihoods(self) -> TaskLikelihoods:
@@ -47,9 +49,9 @@ class Preprocessing:
 
     def with_parameters(self, parameters: np.ndarray) -> "Preprocessing":
         """With what the fitted tasks' likelihoods have learnt, (K, fitted), filled in."""
-        if not self.likelihoods.parameters.start.size:
+        if not self.likelihoods.parameters.centre.size:
             return self
-        encoding, table = self.encoding, self.likelihoods.parameters.start.copy()
+        encoding, table = self.encoding, self.likelihoods.parameters.centre.copy()
         if len(parameters):
             table[: len(parameters), self.fitted] = parameters
         kinds = tuple(

@@ -1,6 +1,8 @@
 """The one preprocessing step: from a model and the user's data to what every method works on."""
 
 import dataclasses
+import functools
+import operator
 
 import numpy as np
 from scipy import sparse
@@ -9,7 +11,7 @@ from ...models._arrays import Array
 from ...models._hierarchy import Hierarchy
 from ...models._layout import Label, Layout, make_layout, number_groups
 from ...models._likelihoods.tasks import TaskLikelihoods
-from ...models._model import Model, resolve, with_likelihoods
+from ...models._model import Model, resolve, with_likelihoods, with_noise_settled
 from ...models._structure import positions, weights_by_group
 from ...models.priors import family_of
 from .._helpers.checks import listed
@@ -22,11 +24,13 @@ from .feature_map import make_feature_map
 from .preprocessing import Preprocessing
 from .products import Products, standardized_products
 from .regression import Data, Response, noise_variances
-from .rows import row_slices
+from .rows import Chunk, row_slices
 from .source import Source, feature_groups
 from .summary import Columns
 
 _FEWEST_OBSERVATIONS = 3
+_SMALLEST_SIGNAL, _LARGEST_VARIANCE = 0.01, 1e4
+"""Of the least variance that the data could detect, and of that at which one feature explains Y."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,6 +70,18 @@ class Problem:
         assert self.preprocessing.internal_variances is not None
         return self.data.total * self.preprocessing.internal_variances[: len(self.layout.order)]
 
+    def log_variances(
+        self, n_points: int, task_variance: float, noise_share: float, anchor: float | None
+    ) -> np.ndarray:
+        """An even grid of ln v, for a Σ of this size, from far below what the data can detect to
+        far above any sensible weight. A narrow prior needs a point at its mode, the ``anchor``.
+        """
+        n_features = len(self.layout.order)
+        explains_all = 2 * self.weight_variance * n_features / task_variance
+        lowest = _SMALLEST_SIGNAL * noise_share / (self.data.total + n_features)
+        logs = np.linspace(*np.log(explains_all * np.array([lowest, _LARGEST_VARIANCE])), n_points)
+        return logs if anchor is None else logs + (np.log(anchor) - logs[0]) % (logs[1] - logs[0])
+
     def initial_noise(self) -> np.ndarray:
         """Ψ as it was fixed, or else half of each target's variance."""
         if self.hierarchy.noise_covariance is not None:
@@ -90,6 +106,18 @@ def _check_source(source: Source, targets: Columns) -> None:
     if not np.isfinite(summary.columns.squares).all():
         name = (*source.encoding.features, *tasks)[np.isfinite(summary.columns.squares).argmin()]
         raise ValueError(f"Column {name!r} has values too large to square; change its unit.")
+
+
+def _has_pair(tasks: np.ndarray, chunk: Chunk) -> bool:
+    return bool((np.count_nonzero(~np.isnan(chunk.targets[:, tasks]), axis=1) > 1).any())
+
+
+def _shows_noise_correlations(source: Source) -> bool:
+    """Whether some row has two Gaussian targets, or Statistics have their products."""
+    is_gaussian = source.encoding.likelihoods.is_conjugate
+    if source.rows is None or not source.has_gaps[is_gaussian].any():
+        return source.summary.has_target_products
+    return source.rows.reduce(functools.partial(_has_pair, is_gaussian), operator.or_)
 
 
 def _target_units(
@@ -185,15 +213,13 @@ def _by_feature(
     )
 
 
-def _tie_copies(
-    model: Model, hierarchy: Hierarchy, products: Products, correlation: float
-) -> tuple[Copies, Hierarchy]:
+def _tie_copies(model: Model, hierarchy: Hierarchy, products: Products) -> tuple[Copies, Hierarchy]:
     """Copies that are each a group alone, and a hierarchy that gives the first all their odds."""
     layout, known = hierarchy.layout, model.group_covariance
     group, is_single = layout.group_of_column, layout.sizes == 1
     if isinstance(known, dict):
         is_single[positions("group_covariance", list(known), layout.names)] = False
-    copies = find_copies((group >= 0) & is_single[group], products, correlation)
+    copies = find_copies((group >= 0) & is_single[group], products)
     if not len(later := np.flatnonzero(copies.first != np.arange(len(group)))):
         return copies, hierarchy
     weights = hierarchy.prior_weights
@@ -225,21 +251,25 @@ def make_problem(
     model: Model,
     source: Source,
     *,
-    tie_above: float | None = None,
+    tie_duplicates: bool = False,
     orthogonal_groups: bool = False,
+    may_correlate: bool = True,
     backend: Backend = NUMPY,
 ) -> Problem:
     """Standardise.
 
-    Single features that correlate above ``tie_above`` are fitted as one, and with
+    With ``tie_duplicates`` single features that are duplicates are fitted as one, and with
     ``orthogonal_groups`` each group is rotated to its principal axes. When D > N, the rows are
-    standardised on the ``backend`` and stay there.
+    standardised on the ``backend`` and stay there. ``may_correlate`` settles ``noise="auto"``.
     """
     encoding, summary, notices = source.encoding, source.summary, list(source.notices)
     n_features = len(encoding.features)
     features = summary.columns.take(slice(n_features))
     targets = summary.columns.take(slice(n_features, None))
     _check_source(source, targets)
+    if model.noise == "auto":
+        may_correlate = may_correlate and _shows_noise_correlations(source)
+        model = with_noise_settled(model, encoding.likelihoods, may_correlate)
     if model.noise == "correlated" and not summary.has_target_products:
         raise ValueError('noise="correlated" needs the target_correlation of these Statistics.')
 
@@ -259,12 +289,12 @@ def make_problem(
     layout = make_layout(labels, covariates)
     declared = _by_feature(model, labels, covariates, weights)
     declared = with_likelihoods(declared, encoding.kinds)
-    hierarchy = resolve(declared, layout, encoding.likelihoods)
+    hierarchy = resolve(declared, layout, encoding.likelihoods, summary.total)
     check_mass(model.prior, hierarchy.groups)
     notices += _declaration_notices(model, hierarchy)
     copies = Copies.none(n_features)
-    if tie_above is not None:
-        copies, hierarchy = _tie_copies(model, hierarchy, products, tie_above)
+    if tie_duplicates:
+        copies, hierarchy = _tie_copies(model, hierarchy, products)
 
     feature_map, norms = make_feature_map(
         layout, products, summary.total, orthogonal_groups, hierarchy.known_roots, copies
@@ -288,14 +318,21 @@ def make_problem(
     squares = products.diagonal[layout.order]
     data = _make_data(source, record, products, norms)
     internal_squares = np.append(backend.compile(type(data.design).squares)(data.design), norms)
-    record = dataclasses.replace(record, internal_variances=internal_squares / summary.total)
     if hierarchy.known_roots is not None:
         squares = squares * np.concatenate([(r**2).sum(2).ravel() for r in hierarchy.known_roots])
     feature_variance = squares.sum() / summary.total
     target_variance = data.target_variance.mean() if is_fitted.any() else 0.0
     units = zip(encoding.likelihoods.of_task, y_mean, y_scale, strict=True)
     internal = TaskLikelihoods(tuple(kind._standardized(*unit) for kind, *unit in units))
-    hierarchy = dataclasses.replace(hierarchy, likelihoods=internal, known_roots=None)
+    weight_variance = float(target_variance / 2 / (feature_variance or 1.0))
+    n_rows = summary.total
+    if not model.standardize and weight_variance:  # as many standardised rows would say as much
+        n_rows /= 2 * weight_variance * len(layout.order)
+    hierarchy = dataclasses.replace(
+        hierarchy, likelihoods=internal, known_roots=None, n_rows=n_rows
+    )
+    variances = internal_squares / summary.total
+    record = dataclasses.replace(record, internal_variances=variances, n_rows=n_rows)
     return Problem(
         declared=declared,
         hierarchy=hierarchy.take_tasks(record.fitted),
@@ -303,7 +340,7 @@ def make_problem(
         copies=copies,
         data=data,
         is_complete=bool((hierarchy.likelihoods.is_conjugate & ~source.has_gaps)[is_fitted].all()),
-        weight_variance=float(target_variance / 2 / (feature_variance or 1.0)),
+        weight_variance=weight_variance,
         source=source,
         notices=tuple(notices),
     )

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...models._arrays import Array, Scalar, namespace
+from ...models._arrays import Array, Scalar, correlation_of, namespace
 from ...models._constants import NOISE_FLOOR, OFFSET_VARIANCE
 from .._numerics.design import Design
 
@@ -87,6 +87,13 @@ def residual_squares(response: Response, squares: Array, fits: Fits) -> Array:
     return squares - 2 * fits.inner(response) + fits.squares()
 
 
+def latent_given_weights(loadings: Array, gram: Array, tau: Scalar) -> tuple[Array, Array]:
+    """S_Z = (I + VᵀV/τ)⁻¹ and H = S_Z Vᵀ/τ, which make Z | W = MN(HW, S_Z, A⁻¹)."""
+    xp = namespace(loadings)
+    covariance = xp.linalg.inv(xp.eye(len(gram)) + gram / tau)
+    return covariance, covariance @ loadings.T / tau
+
+
 def noise_variances(data: Data, errors: Array, counts: Array, noise: str) -> Array:
     """σ_p² = squared error/count, pooled if the noise is shared, and no less than the floor."""
     xp, floor = namespace(errors), NOISE_FLOOR * data.target_variance
@@ -95,8 +102,16 @@ def noise_variances(data: Data, errors: Array, counts: Array, noise: str) -> Arr
     return xp.where(data.has_noise, xp.maximum(errors / xp.maximum(counts, 1e-6), floor), 1.0)
 
 
-def latent_given_weights(loadings: Array, gram: Array, tau: Scalar) -> tuple[Array, Array]:
-    """S_Z = (I + VᵀV/τ)⁻¹ and H = S_Z Vᵀ/τ, which make Z | W = MN(HW, S_Z, A⁻¹)."""
-    xp = namespace(loadings)
-    covariance = xp.linalg.inv(xp.eye(len(gram)) + gram / tau)
-    return covariance, covariance @ loadings.T / tau
+def shrink_correlation(covariance: Array, n_rows: Scalar) -> Array:
+    """Pull the correlations towards zero by as much as sampling alone would have spread them.
+
+    What an eigenvalue has above the Marchenko–Pastur edge is a shared factor, and is kept.
+    """
+    xp, size = namespace(covariance), len(covariance)
+    values, vectors = xp.linalg.eigh(correlation_of(covariance))
+    bulk = xp.clip(values, 0, (1 + xp.sqrt(size / n_rows)) ** 2)
+    sampling_variance = bulk.mean() ** 2 * (size - 1) / n_rows
+    shrinkage = xp.clip(sampling_variance / (bulk.var() + 1e-300), size / (size + n_rows), 1)
+    shrunk = (vectors * (xp.maximum(values, 0) - shrinkage * (bulk - bulk.mean()))) @ vectors.T
+    rescale = xp.sqrt(xp.diag(covariance) / xp.diag(shrunk))
+    return shrunk * xp.outer(rescale, rescale)

@@ -16,9 +16,10 @@ from .._data.problem import Problem
 from .._data.regression import Data, Offsets, Response, noise_variances
 from .._numerics.backend import add, map_arrays, subtract
 from . import tuning
+from .curvature import Axes, curvatures, leading_axes, own_steps
 from .linear import Linear, times_squares
+from .observations import under_noise_prior
 from .state import PseudoData, Settings, State
-from .steep import Axes, curvatures, leading_axes, own_steps
 
 
 class CellPosterior(NamedTuple):
@@ -39,7 +40,6 @@ class NoiseSums(NamedTuple):
     """Sums over each task's observed cells."""
 
     errors: Array  # squared
-    observed: Array
     dof: Array  # the cells less their leverage
 
 
@@ -98,7 +98,7 @@ def cell_sites(
         by_class = (batch.features @ q.axes) ** 2 @ q.axis_variances.T
     mean = batch.fits(q.dual, q.offsets.mean, is_wide)
     variance = by_class @ q.class_shares + batch.offsets**2 @ q.offsets.variance.T
-    cavity_share = xp.maximum(1 - variance / q.site_noise, tuning.SMALLEST_CAVITY_SHARE)
+    cavity_share = xp.maximum(1 - variance / q.site_noise, 1e-3)
     cavity_variance = variance / cavity_share
     gradient, precision = likelihoods.apply(
         lambda kind: kind._match_site,
@@ -133,7 +133,7 @@ def match_cells(
         scores = ScoreSums.of(slopes, frequencies)
     noise = None
     if likelihoods.has_noise.any():
-        noise = NoiseSums(sum_observed(errors), sum_observed(1.0), sum_observed(dof))
+        noise = NoiseSums(sum_observed(errors), sum_observed(dof))
     sensitivity = likelihoods.apply(lambda kind: kind._sensitivity, mean, variance)
     informative = xp.where(is_observed, precision, 0.0).clip(0) if q.steep else sensitivity
     return CellSums(
@@ -148,16 +148,12 @@ def match_cells(
     )
 
 
-def noise_prior_count(observed: Array) -> Array:
-    return tuning.NOISE_PRIOR_COUNT * (tuning.FEW_OBSERVATIONS - observed).clip(0)
-
-
 def _next_noise(old: PseudoData, sums: NoiseSums, data: Data, damping: Scalar, kind: str) -> Array:
     """σ_p² = squared error/degrees of freedom, moving no faster than the task's Newton steps."""
     xp = namespace(old.noise)
-    prior_count, noise = noise_prior_count(sums.observed), xp.diag(old.noise)
-    errors = sums.errors + prior_count * data.target_variance / 2
-    new = noise_variances(data, errors, sums.dof + prior_count, kind)
+    noise = xp.diag(old.noise)
+    errors, dof = under_noise_prior(sums.errors, sums.dof, noise, data.target_variance)
+    new = noise_variances(data, errors, dof, kind)
     return noise + xp.minimum(damping, old.step) * (new - noise)
 
 
@@ -214,7 +210,7 @@ def update_cell_sites(
     unmatched = subtract(sums.gradient, of_sites)
     if steep is not None and sums.curvatures is not None:
         unmatched = own_steps(unmatched, steep, sums.curvatures, likelihoods)
-        step = xp.where(likelihoods.is_steep, xp.minimum(damping, tuning.STEEP_STEP), step)
+        step = xp.where(likelihoods.is_steep, xp.minimum(damping, tuning.STALLED_DAMPING), step)
 
     def pseudo_observations(fit: Array, site_gradient: Array, change: Array) -> Array:
         return fit + (site_gradient + step[:, None] * change) / precision[:, None]
@@ -242,10 +238,6 @@ class CellObservations(NamedTuple):
     batches: Batches
     data: Data  # on the backend of the batches
 
-    @property
-    def is_exact(self) -> bool:
-        return False
-
     def start(self) -> tuple[PseudoData, Array]:
         """Each task at its base rate, or for counts at their logarithms."""
         problem, data, record = self.problem, self.problem.data, self.problem.preprocessing
@@ -269,7 +261,7 @@ class CellObservations(NamedTuple):
             noise=noise,
             step=np.zeros(problem.n_tasks),
             gradient=zeros,
-            parameters=likelihoods.parameters.start,
+            parameters=likelihoods.parameters.centre,
         )
         return pseudo_data, offsets
 

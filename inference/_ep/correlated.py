@@ -10,15 +10,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...models._arrays import Array, Scalar
+from ...models._arrays import Array, Scalar, correlation_of
 from ...models._constants import NOISE_FLOOR
-from .._data.batches import Batch, Batches
-from .._data.regression import Fits, Response
-from .._numerics.backend import map_arrays, subtract, to_host
+from .._data.batches import Batch, Batches, open_batches
+from .._data.regression import Fits, Response, shrink_correlation
+from .._numerics.backend import NUMPY, map_arrays, subtract, to_host
 from .._numerics.gaps import solve_observed
-from .cells import CellObservations, noise_prior_count, secant_step
+from .cells import CellObservations, secant_step
 from .linear import Linear
-from .noise import Residuals, correlation_of, held_out_variance, shrink_correlation
+from .observations import Residuals, held_out_variance, under_noise_prior
 from .state import PseudoData, Settings, State
 
 
@@ -39,7 +39,6 @@ class RowSums(NamedTuple):
     precision: Array  # Σ Λ_n
     scatter: Array  # Σ ggᵀ
     pairs: Array  # the rows that have both of two tasks
-    squares: Array  # Σ r² of the first of the two, over those rows
     held_out: Array  # Σ (r + cavity·g)², over observed cells
 
 
@@ -52,7 +51,6 @@ def match_rows(batch: Batch, q: RowPosterior, is_wide: bool) -> RowSums:
         precision=precision,
         scatter=gradient.T * frequencies @ gradient,
         pairs=is_observed.T * frequencies @ is_observed,
-        squares=np.where(is_observed, residuals, 0).T ** 2 * frequencies @ is_observed,
         held_out=frequencies @ np.where(is_observed, residuals + gradient @ q.cavity, 0) ** 2,
     )
 
@@ -85,16 +83,6 @@ def _expected_products(noise: Array, sums: RowSums, rotation: _Rotation) -> Arra
     return to_residuals @ sums.scatter @ to_residuals.T
 
 
-def _paired_correlation(covariance: Array, sums: RowSums) -> Array:
-    """Each covariance is of the rows that have both tasks, and so are the variances that scale it.
-
-    With a task's variance over all its rows, a few large residuals would pass for a correlation.
-    """
-    mean_squares = (sums.squares + 1e-100) / np.maximum(sums.pairs, 1)
-    relative_std = np.sqrt(mean_squares / np.diag(mean_squares)[:, None])
-    return correlation_of(covariance) / (relative_std * relative_std.T)
-
-
 def update_noise(
     old: Array,
     sums: RowSums,
@@ -107,9 +95,8 @@ def update_noise(
     the correlations are shrunk, or they would be shrunk again and again for the same data.
     """
     products, explained = _expected_products(old, sums, rotation), old @ sums.precision @ old
-    prior_count = noise_prior_count(np.diag(sums.pairs))
-    errors = np.diag(products) + prior_count * variance / 2
-    variances = errors / (np.diag(explained) / np.diag(old) + prior_count)
+    variances, dof = np.diag(old), np.diag(explained) / np.diag(old)
+    variances = np.divide(*under_noise_prior(np.diag(products), dof, variances, variance))
     variances = np.maximum(variances, NOISE_FLOOR * variance)
 
     n_pairs = max((sums.pairs - np.diag(np.diag(sums.pairs))).max(), 1.0)
@@ -137,9 +124,10 @@ class CorrelatedObservations(NamedTuple):
     cells: CellObservations  # the labels' sites are theirs
     batches: Batches  # on the host
 
-    @property
-    def is_exact(self) -> bool:
-        return False
+    @classmethod
+    def of(cls, cells: CellObservations) -> "CorrelatedObservations":
+        is_compiled = cells.batches.backend.is_compiled
+        return cls(cells, open_batches(cells.problem, NUMPY) if is_compiled else cells.batches)
 
     @property
     def tasks(self) -> np.ndarray:
@@ -161,14 +149,9 @@ class CorrelatedObservations(NamedTuple):
         return self.batches.sum(match_rows, q), rotation
 
     def residuals(self, linear: Linear, noise: Array) -> Residuals:
-        sums, rotation = self._sum_rows(linear, noise)
-        block = noise[np.ix_(self.tasks, self.tasks)]
-        products = _expected_products(block, sums, rotation) - block @ sums.precision @ block
-        covariance = block + products / np.maximum(sums.pairs, 1)
+        sums = self._sum_rows(linear, noise)[0]
         site_noise = self.cells.problem.data.total * np.linalg.inv(sums.precision)
         return Residuals(
-            correlation=_paired_correlation(covariance, sums),
-            dof=sums.pairs * rotation.left.mean(),
             held_out=sums.held_out,
             response=site_noise @ sums.gradient.of_features,
             squares=np.diag(site_noise @ sums.scatter @ site_noise),
@@ -205,7 +188,7 @@ class CorrelatedObservations(NamedTuple):
 
         noise = old.noise[block]
         if settings.learns_noise:
-            variance, slowed = data.target_variance[tasks], min(damping, step.item())
+            variance, slowed = data.target_variance[tasks], min(damping, old.step[tasks].min())
             noise = update_noise(noise, sums, rotation, variance, float(data.total), slowed)
         new = map_arrays(np.array, new)
         new.noise[block], new.site_noise[block] = noise, site_noise + noise - old.noise[block]

@@ -1,34 +1,26 @@
-"""One iteration of EP, and where it starts from."""
+"""One iteration of EP, where it starts from, and what a large fit does to save time and memory."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...models._arrays import Array, Scalar, namespace
+from ...models._arrays import Array, Scalar, correlation_of, namespace
+from .._data.batches import open_batches
 from .._data.problem import Problem
 from .._data.regression import Data, Fits
 from .._numerics import gpu
 from .._numerics.backend import Backend, subtract, to_host
-from .._numerics.design import Design, Spectrum
+from .._numerics.design import Design, RowDesign, Spectrum
 from . import tuning
+from .cells import CellObservations
+from .correlated import CorrelatedObservations
 from .linear import Linear, Rounding, cavities, linear_stage, task_rotation
-from .noise import correlation_of
-from .observations import Observations
-from .one_task import Slab, one_task_evidence
-from .scale_prior import ScalePrior
+from .observations import CompleteObservations, Observations, Residuals, rows_left
+from .prior import ScalePrior
+from .sites import Tilted, match_moments, relative_evidence
 from .state import PseudoData, Search, Settings, Sites, State
-from .tilted import Tilted, relative_evidence
-from .updates import match_moments
-
-
-class Controls(NamedTuple):
-    """What the loop varies as it goes."""
-
-    damping: float
-    cap: float  # see ``tuning.SITE_CAP``
-    bounds: np.ndarray  # of the hyperparameters
-    growth: float = tuning.ONE_TASK_GROWTH
+from .task_specific import Slab, one_task_evidence, rare_labels
 
 
 class Shortcuts(NamedTuple):
@@ -70,23 +62,13 @@ def measure_change(
     xp = namespace(linear.solution.mean)
     noise, old_noise = xp.diag(new.noise), xp.diag(state.pseudo_data.noise)
     shifts = subtract(linear.fits, state.fits)
-    # In a fit that interpolates, the noise may shrink for ever and change no prediction.
-    left_over = 1 - linear.solution.covariance.degrees_of_freedom().mean() / (data.total - 1)
-    importance = xp.clip(left_over / tuning.INTERPOLATING_SHARE, 0, 1)
     turn = correlation_of(new.noise) - correlation_of(state.pseudo_data.noise)
-    of_noise = importance * xp.maximum(
-        xp.sqrt(xp.mean(xp.log(noise / old_noise) ** 2)) / tuning.NOISE_TOLERANCE,
-        xp.sqrt(xp.mean(turn**2)) / tuning.CORRELATION_TOLERANCE,
-    )
+    of_noise = xp.sqrt(xp.mean(xp.log(noise / old_noise) ** 2) + 4 * xp.mean(turn**2))
+    # In a fit that interpolates, the noise may shrink for ever and change no prediction.
+    of_noise *= rows_left(linear, data).mean() / data.total
     moves = xp.abs(new.parameters - state.pseudo_data.parameters)
-    of_noise = xp.maximum(of_noise, moves.max(initial=0) / tuning.PARAMETER_TOLERANCE)
+    of_noise = xp.maximum(of_noise, moves.max(initial=0)) / tuning.LOOSER
     return xp.maximum(fit_distance(shifts, new.noise, sensitivity, data), of_noise)
-
-
-def _cross_products(design: Design, response: Array) -> Array:
-    """CCᵀ, P×P."""
-    cross = design.cross(response)
-    return cross @ cross.T
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,6 +81,36 @@ class Iteration:
     slab: Slab | None  # if a group can act on one task
     settings: Settings
 
+    @classmethod
+    def of(cls, problem: Problem, backend: Backend) -> "Iteration":
+        """The problem's arrays go to the backend once."""
+        hierarchy, n_tasks, data = problem.hierarchy, problem.n_tasks, backend.put(problem.data)
+        observations: Observations = CompleteObservations(problem, backend, data)
+        if not problem.is_complete:
+            observations = cells = CellObservations(problem, open_batches(problem, backend), data)
+            if hierarchy.noise == "correlated" and hierarchy.likelihoods.is_conjugate.any():
+                observations = CorrelatedObservations.of(cells)
+        has_slab = hierarchy.has_task_specific_effects and not rare_labels(problem).all()
+        settings = Settings(
+            n_tasks=n_tasks,
+            n_classes=min(hierarchy.rank + 1, n_tasks) if hierarchy.rank else n_tasks,
+            noise=hierarchy.noise,
+            learns_noise=hierarchy.learns_noise,
+            learns_covariance=hierarchy.rank > 0 and n_tasks > 1,
+            tau=hierarchy.tau,
+            shapes=problem.layout.shapes,
+            is_complete=problem.is_complete,
+        )
+        slab = Slab(problem) if has_slab else None
+        return cls(problem, backend, data, observations, ScalePrior(problem), slab, settings)
+
+    def residuals(self, found: Iterate) -> Residuals:
+        """Of the Gaussian tasks."""
+        observations: Any = self.observations
+        if isinstance(observations, CellObservations):
+            observations = CorrelatedObservations.of(observations)
+        return observations.residuals(found.linear, np.asarray(found.noise))
+
     def _linear(self, state: State, shortcuts: Shortcuts) -> Linear:
         stage, settings, tasks = self.backend.compile(linear_stage, "settings"), self.settings, None
         if self.backend.is_compiled and settings.finds_leading_only and not gpu.has_gpu():
@@ -106,7 +118,7 @@ class Iteration:
             tasks = task_rotation(*matrices, settings)  # JAX would find every eigenvector
         return stage(state, self.data, settings, tasks, shortcuts.held, shortcuts.rounding)
 
-    def _tilt(self, state: State, linear: Linear, controls: Controls) -> tuple[Tilted, Search]:
+    def _tilt(self, state: State, linear: Linear, damping: float) -> tuple[Tilted, Search]:
         """Move the hyperparameters, and weigh the components of each group under them."""
         settings, prior, compile = self.settings, self.scale_prior, self.backend.compile
         cavity = compile(cavities, "settings")(linear, state.sites, settings)
@@ -119,7 +131,6 @@ class Iteration:
                 linear.tasks,
                 self.slab.points,
                 self.slab.tasks,
-                state.pseudo_data.noise,
                 settings,
                 linear.dtype,
             )
@@ -128,29 +139,25 @@ class Iteration:
         evidence, alone = map(np.asarray, weighed)
         if self.slab is not None:
             shared = prior.joint(search, evidence, grid).sum(0)
-            search = self.slab.update(search, alone, shared, controls.growth)
+            search = self.slab.update(search, alone, shared, damping)
             alone = alone * np.outer(search.odds, self.slab.weights)
 
-        search = prior.update(
-            search, evidence + alone.sum(0), grid, controls.bounds, controls.damping
-        )
+        search = prior.update(search, evidence + alone.sum(0), grid, damping)
         joint = prior.joint(search, evidence, grid)
         total = joint.sum(0) + alone.sum(0)
-        if one_task is None or (alone.sum(0) < tuning.NEGLIGIBLE_ONE_TASK * total).all():
+        if one_task is None or (alone.sum(0) < tuning.NEGLIGIBLE_PROBABILITY * total).all():
             return Tilted(cavity, grid.points, settings.by_feature(joint / joint.sum(0))), search
         one_task = one_task._replace(probabilities=alone / total)
         return Tilted(cavity, grid.points, settings.by_feature(joint / total), one_task), search
 
-    def step(
-        self, state: State, controls: Controls, shortcuts: Shortcuts = NO_SHORTCUTS
-    ) -> Iterate:
+    def step(self, state: State, damping: float, shortcuts: Shortcuts = NO_SHORTCUTS) -> Iterate:
         data, settings = self.data, self.settings
-        compile, damping, cap = self.backend.compile, controls.damping, controls.cap
+        compile = self.backend.compile
 
         linear = self._linear(state, shortcuts)
-        tilted, search = self._tilt(state, linear, controls)
+        tilted, search = self._tilt(state, linear, damping)
         sites, task_covariance = compile(match_moments, "settings")(
-            state, linear, tilted, data, damping, cap, shortcuts.slack, settings
+            state, linear, tilted, data, damping, shortcuts.slack, settings
         )
         pseudo_data, sensitivity = self.observations.update(state, linear, damping, settings)
         change = compile(measure_change)(state, linear, pseudo_data, sensitivity, data)
@@ -171,48 +178,83 @@ class Iteration:
             is_scale_held=np.array_equal(sites.scale, state.sites.scale),
         )
 
-    def _ridge_state(self, added: Scalar) -> State:
+    def start(
+        self, damping: float, added: Scalar = 0.0, shortcuts: Shortcuts = NO_SHORTCUTS
+    ) -> tuple[State, Spectrum | None]:
+        """A ridge fit, with pseudo-data that have seen the rows, and its spectrum if that took one.
+
+        Its weights explain half of the variance between them, and ``added`` widens each one's site.
+        Σ's diagonal is nudged, so that rounding does not choose the rotation among equal tasks.
+        """
         problem, covariance = self.problem, self.problem.hierarchy.task_covariance
         if covariance is None:
             covariance = (problem.hierarchy.tau or 1.0) * np.eye(problem.n_tasks)
-        else:
-            nudges = tuning.TIE_BREAK * np.linspace(0, 1, problem.n_tasks)
-            covariance = covariance * (1 + np.diag(nudges))
+        if problem.hierarchy.task_covariance is not None or self.settings.learns_covariance:
+            covariance = covariance * (1 + np.diag(np.linspace(0, 1e-6, problem.n_tasks)))
         zeros = np.zeros((problem.n_tasks, len(problem.layout.order)))
         pseudo_data, offsets = self.observations.start()
         scale = (
             np.full(zeros.shape[1], problem.weight_variance + added) / np.diag(covariance).mean()
         )
-        return State(
+        state = State(
             sites=Sites(scale=scale, ratio=np.ones(self.settings.n_classes), location=zeros),
             pseudo_data=pseudo_data,
             task_covariance=covariance,
-            search=self.scale_prior.start(scale.mean()),
+            search=self.scale_prior.start(scale.mean())._replace(growth=np.array(2 * damping)),
             fits=problem.data.null_fits(offsets),
         )
+        state = self.backend.put(state)
+        if problem.is_complete:
+            return state, None
+        linear = self._linear(state, shortcuts)
+        pseudo_data = self.observations.update(state, linear, damping, self.settings)[0]
+        return state._replace(pseudo_data=pseudo_data, fits=linear.fits), linear.solution.spectrum
 
-    def start(
-        self, damping: float, added: Scalar = 0.0, shortcuts: Shortcuts = NO_SHORTCUTS
-    ) -> tuple[State, Spectrum | None]:
-        """A ridge fit, with pseudo-data that have seen the rows and a Σ that has seen CCᵀ, and its
-        spectrum if that took one.
 
-        Its weights explain half of the variance between them, and ``added`` widens each one's site.
-        """
-        state = self.backend.put(self._ridge_state(added))
-        settings, spectrum = self.settings, None
-        if not self.observations.is_exact:
-            linear = self._linear(state, shortcuts)
-            spectrum = linear.solution.spectrum
-            state = state._replace(
-                pseudo_data=self.observations.update(state, linear, damping, settings)[0],
-                fits=linear.fits,
-            )
-        if not settings.learns_covariance:
-            return state, spectrum
-        of_features = state.pseudo_data.response.of_features
-        products = np.array(self.backend.compile(_cross_products)(self.data.design, of_features))
-        diagonal = np.asarray(state.task_covariance)
-        products *= np.trace(diagonal) / (np.trace(products) + 1e-300)
-        covariance = diagonal + tuning.STARTING_CROSS_PRODUCT_SHARE * (products - diagonal)
-        return state._replace(task_covariance=self.backend.put(covariance)), spectrum
+def allowed_shortcuts(
+    problem: Problem, backend: Backend, tol: float, latest: Iterate | None, held: Spectrum | None
+) -> Shortcuts:
+    """Those after this iterate. The less it changed, the less may the next one be off."""
+    if problem.n_axes < max(tuning.MANY_AXES, tuning.AXES_PER_TASK * problem.n_tasks):
+        return NO_SHORTCUTS
+    slack = 0.0 if latest is None else min(tuning.SLACK * latest.change, tuning.MOST_SLACK)
+    if backend.is_compiled or not isinstance(problem.data.design, RowDesign):
+        return Shortcuts(held, slack)
+    error = tol
+    if latest is not None:
+        values = np.asarray(latest.linear.solution.covariance.spectrum) + 1e-300
+        error = min(max(latest.change, tol), tuning.LOOSEST * tol) * values.sum() / values.max()
+    return Shortcuts(held, slack, Rounding(tuning.ROUNDING * error, problem.column_squares))
+
+
+def held_spectrum(iterate: Iterate) -> Spectrum | None:
+    """Its own, if that is whole and the sites have kept their scale."""
+    solution = iterate.linear.solution
+    is_held = solution.covariance.basis is not None and iterate.is_scale_held
+    return solution.spectrum if is_held else None
+
+
+def _with_basis(iterate: Iterate, basis: Array | None) -> Iterate:
+    solution = iterate.linear.solution
+    covariance = solution.covariance._replace(basis=basis)  # type: ignore[arg-type]
+    linear = iterate.linear._replace(solution=solution._replace(covariance=covariance))
+    return iterate._replace(linear=linear)
+
+
+def lightened(iterate: Iterate) -> Iterate:
+    """Without a basis that is as large as a large X, since a fit holds several iterates at once."""
+    covariance = iterate.linear.solution.covariance
+    is_heavy = covariance.is_low_rank and covariance.basis.size > tuning.LARGEST_KEPT_BASIS
+    return _with_basis(iterate, None) if is_heavy else iterate
+
+
+def restored(iterate: Iterate, design: Design, backend: Backend) -> Iterate:
+    """With its basis, on the host."""
+    solution = iterate.linear.solution
+    if solution.covariance.basis is not None:
+        return iterate
+    assert isinstance(design, RowDesign)
+    basis = backend.compile(RowDesign.basis)(
+        design, solution.covariance.roots, solution.eigenvectors
+    )
+    return _with_basis(iterate, np.asarray(basis))

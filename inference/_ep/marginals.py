@@ -12,9 +12,9 @@ from .._numerics.backend import NUMPY, Backend, to_host
 from .._numerics.solver import TaskRotation
 from .._numerics.sparse_blocks import blocks_of
 from .linear import Cavity
-from .one_task import OneTask, components
+from .sites import Tilted
 from .state import Settings
-from .tilted import Tilted
+from .task_specific import OneTask, components
 
 _NEGLIGIBLE_PROBABILITY = 1e-9
 

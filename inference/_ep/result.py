@@ -1,4 +1,4 @@
-"""From EP's last iterate to a posterior."""
+"""From EP's last iterate to a posterior, and its notices."""
 
 import dataclasses
 
@@ -6,8 +6,11 @@ import numpy as np
 
 from ...models._layout import in_model_order
 from ...models._model import with_likelihoods
+from .._data.correlations import correlations
+from .._data.duplicates import COLLINEAR_CORRELATION
 from .._data.problem import Problem
-from .._helpers.checks import listed, warn_unconverged
+from .._data.rows import row_slices
+from .._helpers.checks import listed
 from .._posterior import Posterior
 from .._results.building import (
     filled_noise,
@@ -19,13 +22,57 @@ from .._results.building import (
 from .._results.fit import Estimates, Fit
 from .._results.scales import GridScales
 from .._results.weights import GaussianWeights
-from .few_rows import pooled
+from . import tuning
+from .corrections import corrected, noise_dof, overdispersed
+from .fit import Result
+from .iteration import Iteration
 from .marginals import Marginals, feature_marginals
-from .near_copies import copy_notices, near_copies
-from .one_task import rare_labels
-from .run import Result
 from .state import Settings
-from .uneven import corrected, overdispersed
+from .task_specific import rare_labels
+
+_MOST_NAMED = 5
+
+
+def near_copies(problem: Problem, rotated_weights: np.ndarray) -> np.ndarray:
+    """Pairs of a feature that has a clear effect and one that could stand in for it, (n, 2).
+
+    Were a feature with the squared z-score z² swapped for one that correlates r with it, twice the
+    log-likelihood would fall by about z²(1 − r²). The weights are standardised, P×D.
+    """
+    record, summary = problem.preprocessing, problem.source.summary
+    group, pairs = record.group_of_feature, []
+    squares = summary.columns.squares[: len(group)] * record.x_factor**2
+    z_squared = squares * problem.copies.counts**2 * (rotated_weights**2).sum(0)
+    if not len(clear := np.flatnonzero((group >= 0) & (z_squared > tuning.CLEAR_Z_SQUARED))):
+        return np.zeros((0, 2), int)
+    for rows in row_slices(len(clear), len(group)):
+        j = clear[rows]
+        r_squared = correlations(problem.source, j) ** 2
+        is_near = r_squared > COLLINEAR_CORRELATION**2
+        is_near &= z_squared[j, None] * (1 - r_squared) < tuning.SWAP_DEVIANCE
+        is_near &= (group >= 0) & (group != group[j, None])
+        nearest = np.argsort(np.where(is_near, -r_squared, 0), kind="stable")[:, :_MOST_NAMED]
+        feature, place = np.nonzero(np.take_along_axis(is_near, nearest, 1))
+        pairs.append(np.column_stack([j[feature], nearest[feature, place]]))
+    return np.vstack(pairs)
+
+
+def copy_notices(problem: Problem, pairs: np.ndarray) -> list[str]:
+    names, counts = np.array(problem.preprocessing.encoding.features), problem.copies.counts
+    notices, untied = [], pairs[np.not_equal(*problem.copies.first[pairs].T), 0]
+    if (counts > 1).any():
+        notices.append(
+            f"Feature {listed(names[counts > 1].tolist())} has an exact copy, up to its unit. "
+            "Copies are fitted as one: they divide the weight and its probability between them, "
+            "and are selected together."
+        )
+    if len(untied):
+        notices.append(
+            f"Feature {listed(names[np.unique(untied)].tolist())} has a near copy that the data "
+            "cannot tell from it, so its lfsr is unreliable: the effect may be the copy's. The "
+            "summary names them, and the Gibbs sampler gives their probabilities."
+        )
+    return notices
 
 
 def _replacements(problem: Problem, settings: Settings) -> list[str]:
@@ -34,10 +81,10 @@ def _replacements(problem: Problem, settings: Settings) -> list[str]:
     is_declared = settings.tau is not None or problem.declared.rank is not None
     if is_declared and settings.learns_covariance and settings.n_classes < settings.n_tasks:
         notices.append(
-            "Under EP, Σ has the given rank plus a multiple of the noise covariance, not plus τI, "
-            "so tau sets only its size. fit_vi and fit_nuts fit VVᵀ + τI."
+            "EP's estimate of Σ has the given rank plus a multiple of the noise covariance, so "
+            "tau sets only its size."
         )
-    if hierarchy.has_one_task_effects and (is_rare := rare_labels(problem)).any():
+    if hierarchy.has_task_specific_effects and (is_rare := rare_labels(problem)).any():
         record = problem.preprocessing
         names = listed(record.encoding.tasks[p] for p in record.fitted[is_rare])
         notices.append(f"Label {names} is too rare for EP to give it effects of its own.")
@@ -46,33 +93,18 @@ def _replacements(problem: Problem, settings: Settings) -> list[str]:
     return notices
 
 
-def _notices(problem: Problem, result: Result, max_iter: int) -> list[str]:
-    notices = _replacements(problem, result.settings)
-    if result.least_shape:
-        notices.append(
-            "EP did not settle under a sparser prior, as happens with nearly collinear features or "
-            f"a label that the features separate, so the prior's shape was held at "
-            f"{result.least_shape:g} or more."
-        )
-    if result.was_stuck:
-        notices.append(
-            "EP's first fit was stuck: the features could still predict its residuals, as happens "
-            "when the difference of near copies matters. This fit started again from wider weights."
-        )
+def _notices(result: Result, n_iter: int) -> list[str]:
     if result.averaged is not None:
-        notices.append(
-            "EP's iterates circle, as happens with nearly collinear features. Their mean is "
+        return [
+            "EP's iterates oscillate, as happens with nearly collinear features. Their mean is "
             "steady, and is what this fit reports."
-        )
-    if not result.converged:
-        ran_out = result.n_iter >= max_iter
-        remedy = "Raise max_iter." if ran_out else "Try fit_vi, or group similar features."
-        notices.append(
-            f"EP did not converge in {result.n_iter} iterations; this is its steadiest iterate, "
-            f"which still changed by {result.last.change:.2g}. {remedy}"
-        )
-        warn_unconverged(notices[-1])
-    return notices
+        ]
+    if result.converged:
+        return []
+    return [
+        f"EP did not converge in {n_iter} iterations; this is the iterate that changed least. "
+        "Raise max_iter, or group collinear features."
+    ]
 
 
 def _marginals(problem: Problem, found: Marginals, weights: GaussianWeights) -> np.ndarray:
@@ -96,12 +128,13 @@ def _marginals(problem: Problem, found: Marginals, weights: GaussianWeights) -> 
     return marginals
 
 
-def _scales(problem: Problem, result: Result, size: float) -> GridScales:
+def _scales(iteration: Iteration, result: Result, size: float) -> GridScales:
     """A one-task effect counts as the point of the grid with the same mean variance over tasks."""
+    problem = iteration.problem
     tilted, layout, copies = result.last.tilted, problem.layout, problem.copies
     task_variance = float(result.last.linear.tasks.mean_variance)
     variances = np.asarray(tilted.grid * task_variance)
-    by_group = np.array(tilted.probabilities[:, result.scale_prior.first_features])
+    by_group = np.array(tilted.probabilities[:, iteration.scale_prior.first_features])
     if tilted.one_task is not None:
         equivalent = tilted.one_task.variances.mean(1) / problem.n_tasks
         nearest = np.abs(np.log(equivalent[:, None] / variances)).argmin(1)
@@ -120,12 +153,13 @@ def _one_task_notices(result: Result) -> list[str]:
     return [f"{count:,} group(s) of features probably act on one task alone."]
 
 
-def to_posterior(problem: Problem, result: Result, max_iter: int) -> Posterior:
+def to_posterior(iteration: Iteration, result: Result, n_iter: int) -> Posterior:
+    problem = iteration.problem
     linear, declared, record = result.last.linear, problem.declared, problem.preprocessing
     record = record.with_parameters(np.asarray(result.last.state.pseudo_data.parameters))
-    prior, size = result.scale_prior.fitted(result.last.state.search)
-    kind = result.settings.noise
-    offsets, noise, noise_dof = pooled(problem, result.last, kind)
+    prior, size = iteration.scale_prior.fitted(result.last.state.search)
+    kind = iteration.settings.noise
+    noise = np.asarray(result.last.noise)
     covariance = (linear.tasks.backward * size * linear.tasks.variances) @ linear.tasks.backward.T
     covariance, noise = np.array(covariance + covariance.T) / 2, (noise + noise.T) / 2
     is_fixed, known = declared.task_covariance is not None, declared.group_covariance
@@ -142,15 +176,15 @@ def to_posterior(problem: Problem, result: Result, max_iter: int) -> Posterior:
 
     solution, n_rows = linear.solution, problem.source.summary.n_rows
     weights = GaussianWeights.of(solution.mean, solution.covariance, linear.offsets, n_rows)
-    weights, of_gaps = corrected(problem, result.last, result.settings, weights)
-    mean = np.hstack([solution.mean, offsets.mean])
-    weights = dataclasses.replace(weights, mean=mean, offset_variance=np.asarray(offsets.variance))
+    weights, of_gaps = corrected(problem, result.last, iteration.settings, weights)
     found = result.averaged or feature_marginals(
-        problem, result.last.tilted, linear.tasks, result.settings
+        problem, result.last.tilted, linear.tasks, iteration.settings
     )
     std, lfsr = _marginals(problem, found, weights)
-    by_group = found.included[result.scale_prior.first_features]
-    pairs = near_copies(problem, linear.tasks.forward @ mean @ record.weight_functionals().T)
+    by_group = found.included[iteration.scale_prior.first_features]
+    pairs = near_copies(
+        problem, linear.tasks.forward @ weights.mean @ record.weight_functionals().T
+    )
     estimates = Estimates(
         std=std,
         lfsr=lfsr,
@@ -158,22 +192,27 @@ def to_posterior(problem: Problem, result: Result, max_iter: int) -> Posterior:
         noise=noise,
         fit_variance=gaussian_fit_variance(problem, weights),
         lfsr_counts_zero=True,
-        noise_dof=noise_dof,
+        noise_dof=noise_dof(problem, result.last),
         n_copies=problem.copies.counts if problem.copies.counts.max() > 1 else None,
         near_copies=pairs if len(pairs) else None,
-        pip=inclusion_by_feature(problem, by_group) if problem.hierarchy.has_atom else None,
+        pip=inclusion_by_feature(problem, by_group) if problem.hierarchy.has_point_mass else None,
     )
     notices = (
         *_one_task_notices(result),
         *copy_notices(problem, pairs),
         *of_gaps,
-        *overdispersed(problem, result.last, result.settings),
+        *overdispersed(problem, result.last, iteration.settings),
     )
     return Posterior(
         method="ep",
         model=model,
         converged=result.converged,
-        n_iter=result.n_iter,
-        notices=(*problem.notices, *notices, *_notices(problem, result, max_iter)),
-        _fit=Fit(record, weights, estimates, _scales(problem, result, size)),
+        n_iter=n_iter,
+        notices=(
+            *problem.notices,
+            *notices,
+            *_replacements(problem, iteration.settings),
+            *_notices(result, n_iter),
+        ),
+        _fit=Fit(record, weights, estimates, _scales(iteration, result, size)),
     )

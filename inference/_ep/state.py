@@ -23,6 +23,7 @@ class Settings(NamedTuple):
     learns_covariance: bool
     tau: float | None
     shapes: tuple[tuple[int, int], ...]  # of the layout
+    is_complete: bool
 
     @property
     def class_of_task(self) -> np.ndarray:
@@ -37,8 +38,8 @@ class Settings(NamedTuple):
         """Whether the pooled tasks are many, and any axes will do for them. The update of a full Ψ
         with gaps depends on their axes.
         """
-        fewest = max(tuning.MANY_TASKS, tuning.TASKS_PER_CLASS * self.n_classes)
-        return self.n_tasks >= fewest and self.noise != "correlated"
+        fewest = max(tuning.MANY_AXES, tuning.AXES_PER_TASK * self.n_classes)
+        return self.n_tasks >= fewest and (self.is_complete or self.noise != "correlated")
 
     def class_sums(self, per_task: Array) -> Array:
         last = self.n_classes - 1
@@ -96,6 +97,7 @@ class Search(NamedTuple):
     trust_radius: np.ndarray  # the most that the next may be
     odds: np.ndarray = np.zeros(tuning.SLAB_POINTS)  # of acting on one task, by the slab's point
     n_alone: np.ndarray = np.zeros(())  # the expected number of groups that do
+    growth: np.ndarray = np.ones(())  # the most that it may grow by, over the damping factor
 
 
 class State(NamedTuple):

@@ -32,13 +32,15 @@ class Given(NamedTuple):
     prior: WeightPrior
     noise_root: Array
     offsets: Array  # the covariates' weights and μ
+    location: Array  # the task-specific weights, around which the others have their prior
 
 
 def _condition(data: Data, given: Given) -> tuple[Solution, Array]:
     """The posterior of W, and the rotation F."""
     tasks = rotate_tasks(given.noise_root, given.prior.task_covariance)
-    zeros = jnp.zeros((len(given.offsets), data.design.matrix.shape[1]))
-    solution = solve(data.design, data.response.of_features, given.prior.roots, tasks, zeros)
+    solution = solve(
+        data.design, data.response.of_features, given.prior.roots, tasks, given.location
+    )
     return solution, tasks.forward
 
 
@@ -58,7 +60,9 @@ def log_marginal_likelihood(data: Data, given: Given) -> Array:
     def rotate(matrix: Array) -> Array:
         return forward @ matrix @ forward.T
 
-    residuals = rotate(residual_products(data, data.fits(mean, given.offsets)))
+    residuals = rotate(
+        residual_products(data, data.fits(mean - still.location + given.location, given.offsets))
+    )
     value = (
         -jnp.trace(residuals)
         - rho @ (white_mean**2).sum(1)
@@ -81,9 +85,15 @@ def log_marginal_likelihood(data: Data, given: Given) -> Array:
 
 
 def sample_given(hierarchy: Hierarchy) -> Given:
-    prior = sample_weight_prior(hierarchy)
-    offsets = sample_offsets("offsets", (hierarchy.n_tasks, len(hierarchy.layout.covariates) + 1))
-    return Given(prior, sample_noise(hierarchy), offsets)
+    """A group that acts on one task is left a shared part too small to matter."""
+    noise_root, layout = sample_noise(hierarchy), hierarchy.layout
+    prior = sample_weight_prior(hierarchy, noise_root)
+    offsets = sample_offsets("offsets", (hierarchy.n_tasks, len(layout.covariates) + 1))
+    if (specific := prior.task_specific) is None:
+        return Given(prior, noise_root, offsets, jnp.zeros((hierarchy.n_tasks, len(layout.order))))
+    factors = jnp.where(specific.is_shared, 1.0, 1e-9)[:, None, None]
+    roots = tuple(root * factors[i] for root, i in zip(prior.roots, layout.buckets, strict=True))
+    return Given(prior._replace(roots=roots), noise_root, offsets, specific.weights)
 
 
 def collapsed_program(hierarchy: Hierarchy, data: Data) -> None:
@@ -99,7 +109,9 @@ def draw_weights(key: Array, data: Data, given: Given) -> tuple[Array, Array]:
     n_tasks, rank = loadings.shape
     noise = jax.random.normal(key, (n_tasks + rank, solution.mean.shape[1]))
     weights = solution.mean + times_blocks(solution.covariance.color(noise[:n_tasks]), roots)
-    tau = given.prior.residual_root[0, 0] ** 2
-    s_z, gain = latent_given_weights(loadings, loadings.T @ loadings, tau)
-    latent = gain @ weights + jnp.linalg.cholesky(s_z) @ times_blocks(noise[n_tasks:], roots)
+    whiten = jnp.linalg.inv(given.prior.residual_root)
+    white = whiten @ loadings
+    s_z, gain = latent_given_weights(white, white.T @ white, 1.0)
+    latent = gain @ whiten @ (weights - given.location)
+    latent += jnp.linalg.cholesky(s_z) @ times_blocks(noise[n_tasks:], roots)
     return jnp.hstack([weights, given.offsets]), latent

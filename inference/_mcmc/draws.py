@@ -1,5 +1,7 @@
 """From any sampler's draws to the record of a fit."""
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from .._data.problem import Problem
@@ -9,10 +11,13 @@ from .._results.scales import Draws, SampledScales
 from .._results.weights import SampledWeights
 
 
-def _mean_task_covariance(covariances: np.ndarray) -> np.ndarray:
+def mean_task_covariance(draws: Iterable[np.ndarray]) -> np.ndarray:
     """Σ's size is not identified, so each draw counts by its shape alone."""
-    sizes = np.einsum("...aa", covariances)[..., None, None]
-    return (covariances / sizes).mean((0, 1)) * np.median(sizes)
+    total, sizes = np.zeros(()), []
+    for covariance in draws:
+        sizes.append(np.trace(covariance))
+        total = total + covariance / sizes[-1]
+    return total / len(sizes) * np.median(sizes)
 
 
 def mean_noise(chains: Chains) -> np.ndarray:
@@ -36,7 +41,7 @@ def sampled_fit(
     estimates = Estimates(
         std=standardized.std(0),
         lfsr=np.minimum((standardized >= 0).mean(0), (standardized <= 0).mean(0)),
-        task_covariance=_mean_task_covariance(sites["task_covariance"]),
+        task_covariance=mean_task_covariance(np.concatenate(sites["task_covariance"])),
         noise=mean_noise(chains),
         fit_variance=sampled_fit_variance(
             problem.data, _fit_squares(problem, weights), np.diag(mean_noise(chains))

@@ -10,8 +10,7 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 from numpyro import handlers
-from numpyro.diagnostics import split_gelman_rubin
-from numpyro.infer import MCMC, NUTS, init_to_median, init_to_uniform
+from numpyro.infer import MCMC, NUTS, DiscreteHMCGibbs, init_to_median, init_to_uniform
 from numpyro.infer.reparam import Reparam, TransformReparam
 
 from ...models._arrays import Array
@@ -20,18 +19,17 @@ from ...models._numpyro.gig import bounded_exp
 from ...models._program import sample_noise, sample_parameters, sample_targets
 from ...models.distributions import is_gamma_limit
 from .._data.problem import Problem
-from .._helpers.checks import warn_unconverged
 from .._helpers.memory import require_memory
 from .._numerics.backend import JAX, map_arrays
 from .._posterior import Posterior
-from .._results.fit import Chains
+from .._results.fit import Chains, largest_r_hat
 from .._results.scales import Draws
 from .collapsed import collapsed_program, draw_weights, sample_given
 from .draws import sampled_fit
 
 _LARGEST_R_HAT = 1.05
 _LARGEST_DIVERGENT_SHARE = 0.01
-_HIDDEN_SITES = ("W", "W_shared", "mu", "offsets", "task_correlation")
+_HIDDEN_SITES = ("W", "W_shared", "mu", "offsets", "task_correlation", "one_task")
 _HIDDEN_ENDINGS = ("_base", "_free", "_root")
 _STATISTICS = {
     "diverging": "diverging",
@@ -81,7 +79,7 @@ def _program(problem: Problem, is_collapsed: bool) -> Callable[[], object]:
     record = problem.preprocessing
     X, Y = record.model_features(whole.features), record.internal_targets(whole.targets)
     program = functools.partial(sample_targets, problem.hierarchy, X, Y, whole.frequencies)
-    weights = "W_shared" if problem.hierarchy.has_one_task_effects else "W"
+    weights = "W_shared" if problem.hierarchy.has_task_specific_effects else "W"
     return handlers.reparam(
         program, config=config | dict.fromkeys([weights, "Z"], TransformReparam())
     )
@@ -121,14 +119,13 @@ def _complete_draws(problem: Problem, sites: Draws, key: Array, is_collapsed: bo
 
 
 def _health_notices(weights: np.ndarray, diverging: np.ndarray) -> tuple[str, ...]:
-    r_hat = float(np.max(split_gelman_rubin(weights)))
+    r_hat = largest_r_hat(weights)
     if r_hat <= _LARGEST_R_HAT and diverging.mean() < _LARGEST_DIVERGENT_SHARE:
         return ()
     message = (
         f"NUTS did not converge: the largest R-hat of W is {r_hat:.3f} and {diverging.mean():.1%} "
         "of transitions diverged. Raise warmup, draws or target_accept."
     )
-    warn_unconverged(message)
     return (message,)
 
 
@@ -148,12 +145,12 @@ def run(
     with JAX.running(problem.n_axes):
         sampling_key, weights_key = jax.random.split(jax.random.key(seed))
         start = functools.partial(_start)  # NumPyro calls anything else as a factory
+        program, prefix = _program(problem, is_collapsed), ""
+        kernel: Any = NUTS(program, target_accept_prob=target_accept, init_strategy=start)
+        if problem.hierarchy.has_task_specific_effects:  # each group's task takes a Gibbs step
+            kernel, prefix = DiscreteHMCGibbs(kernel), "hmc_state."
         sampler = MCMC(
-            NUTS(
-                _program(problem, is_collapsed),
-                target_accept_prob=target_accept,
-                init_strategy=start,
-            ),
+            kernel,
             num_warmup=warmup,
             num_samples=draws,
             num_chains=chains,
@@ -163,7 +160,7 @@ def run(
         )
 
         def sample(key: Array) -> tuple[Any, Any]:
-            sampler.run(key, extra_fields=tuple(_STATISTICS))
+            sampler.run(key, extra_fields=tuple(prefix + name for name in _STATISTICS))
             return sampler.get_samples(True), sampler.get_extra_fields(True)
 
         found, fields = sample(sampling_key) if progress else JAX.run_once(sample, sampling_key)
@@ -178,7 +175,7 @@ def run(
     if completed.latent is not None:
         shown["Z"] = np.asarray(completed.latent)
     record = Chains(
-        statistics={new: np.array(fields[old]) for old, new in _STATISTICS.items()},
+        statistics={new: np.array(fields[prefix + old]) for old, new in _STATISTICS.items()},
         noise_roots=np.asarray(completed.noise_root),
         is_diagonal=problem.hierarchy.noise != "correlated",
     )

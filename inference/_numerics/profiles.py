@@ -105,10 +105,10 @@ def _roles_by_quantiles(space: SearchSpace[Prior], n_tasks: int) -> Roles:
     moved = [quantiles(space.start + probe) - quantiles(space.start - probe) for probe in probes]
     rescaling = -np.ones_like(quantiles(space.start))
     response = np.nan_to_num(np.reshape(moved, (-1, len(rescaling))).T) / (2 * _PROBE)
-    has_atom = family_of(space.declaration) == "atom"
+    has_point_mass = family_of(space.declaration) == "atom"
     return Roles(
         scale_direction=_direction(response, rescaling, 0.01),
-        is_shape=np.array([has_atom and name == "inclusion" for name in space.ranges], bool),
+        is_shape=np.array([has_point_mass and name == "inclusion" for name in space.ranges], bool),
     )
 
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import xarray as xr
 
+from ...models._arrays import correlation_of
 from ...models._layout import Label, Layout
 from ...models._model import Model, layout_of, resolve
 from ...models._structure import known_roots
@@ -75,8 +76,7 @@ def _dataset(record: Preprocessing, variables: Variables) -> xr.Dataset:
 def _pair_correlations(covariance: np.ndarray) -> np.ndarray:
     """Those above the diagonal; the constant diagonal would upset R-hat."""
     first, second = np.triu_indices(covariance.shape[-1], 1)
-    std = np.sqrt(np.einsum("...aa->...a", covariance))
-    return covariance[..., first, second] / std[..., first] / std[..., second]
+    return np.asarray(correlation_of(covariance))[..., first, second]
 
 
 def _group_sizes(model: Model, layout: Layout) -> np.ndarray | float:
@@ -193,7 +193,8 @@ def _prior_groups(
     from .prior_draws import draw_prior, internal, log_prior  # loads JAX
 
     record = fit.preprocessing
-    hierarchy = resolve(model, layout_of(model, len(record.x_mean)), record.likelihoods)
+    layout = layout_of(model, len(record.x_mean))
+    hierarchy = resolve(model, layout, record.likelihoods, record.n_rows)
     fitted = internal(hierarchy, record.fitted)
     weights, root, sites = draw_prior(fitted, rng, posterior_weights.shape[:2])
     sites["noise_variance"] = (root**2).sum(-1)
@@ -202,7 +203,7 @@ def _prior_groups(
     if features is not None:
         given = replicates.predictors(fit, rng, features, weights, root)
         groups["prior_predictive"] = _of_targets(record, replicates.simulate(fit, rng, given))
-    if family_of(hierarchy.prior) != "atom" and not fitted.has_one_task_effects:
+    if family_of(hierarchy.prior) != "atom" and not fitted.has_task_specific_effects:
         terms = log_prior(fitted, posterior_weights, posterior_sites, fit.estimates.task_covariance)
         groups["log_prior"] = _dataset(record, {n: (_CELLS[:2], v) for n, v in terms.items()})
     return groups

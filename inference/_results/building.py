@@ -89,7 +89,7 @@ def offsets_only(problem: Problem, elbo: np.ndarray | None) -> Fit:
         task_covariance=np.zeros((0, 0)),
         noise=np.zeros((0, 0)),
         fit_variance=np.zeros(0),
-        pip=np.zeros(n_features) if problem.hierarchy.has_atom else None,
+        pip=np.zeros(n_features) if problem.hierarchy.has_point_mass else None,
     )
     weights = MeanWeights(np.zeros((0, n_features + 1)), np.zeros(0))
     return Fit(problem.preprocessing, weights, estimates, elbo=elbo)

@@ -22,14 +22,10 @@ class QLatent(NamedTuple):
 
 
 class QLoadings(NamedTuple):
-    """q(V) = MN(M_V, I, S_V)."""
+    """q(V) = MN(M_V, C, S_V), where C is I unless the noise is correlated."""
 
     mean: Array  # P×K
     covariance: Array  # K×K
-
-    def gram(self) -> Array:
-        """⟨VᵀV⟩ = M_VᵀM_V + P S_V."""
-        return self.mean.T @ self.mean + len(self.mean) * self.covariance
 
 
 class QGamma(NamedTuple):
@@ -76,3 +72,12 @@ class Factors(NamedTuple):
     group_covariances: tuple[QGroupCovariance | None, ...]  # by bucket; None where Ω_i = I
     loadings: QLoadings
     latent: QLatent
+    noise_correlation: Array | None = None  # C, if it is not I
+
+    @property
+    def residual_shape(self) -> Array:
+        return (
+            np.eye(len(self.loadings.mean))
+            if self.noise_correlation is None
+            else self.noise_correlation
+        )

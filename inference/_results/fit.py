@@ -61,3 +61,16 @@ class Fit:
     schema: Schema = Schema()  # noqa: RUF009
     correlations: sparse.csr_array | None = None  # between the features that a signal can hold
     signals: dict[float, list[Signal]] | None = None  # by coverage, once the draws are gone
+
+
+def largest_r_hat(draws: np.ndarray) -> float:
+    """ArviZ's split R-hat, over the quantities in (chain, draw, ...) that vary."""
+    from arviz_stats.base import array_stats
+
+    flat = draws.reshape(*draws.shape[:2], -1)
+    flat = np.moveaxis(flat[..., np.ptp(flat, axis=(0, 1)) > 0], -1, 0)
+    halves = np.concatenate(np.split(flat[..., : flat.shape[-1] // 2 * 2], 2, axis=-1), axis=1)
+    with np.errstate(divide="ignore"):
+        return (
+            float(array_stats.rhat(halves, method="identity").max(initial=1)) if len(flat) else 1.0
+        )

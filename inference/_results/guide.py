@@ -96,7 +96,7 @@ def _scale_sites(factors: Factors) -> dict[str, dist.Distribution]:
             sites[f"Omega_{q.size}"] = wishart.to_event(1)
     mean, covariance = factors.loadings
     if mean.size:
-        roots = jnp.eye(len(mean)), jnp.linalg.cholesky(covariance)
+        roots = jnp.linalg.cholesky(factors.residual_shape), jnp.linalg.cholesky(covariance)
         sites["V"] = dist.MatrixNormal(jnp.asarray(mean), *roots)
     return sites
 

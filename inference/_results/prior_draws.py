@@ -44,9 +44,9 @@ def draw_prior(
 
     def draw(seed: Array) -> tuple[Array, Array, dict[str, Any]]:
         with handlers.trace() as trace, handlers.seed(rng_seed=jax.random.key(seed)):
-            weights = sample_weights(hierarchy)[:, hierarchy.layout.column_order]
-            weights = jnp.column_stack([weights, sample_offsets("mu", (hierarchy.n_tasks,))])
             root = sample_noise(hierarchy)
+            weights = sample_weights(hierarchy, root)[:, hierarchy.layout.column_order]
+            weights = jnp.column_stack([weights, sample_offsets("mu", (hierarchy.n_tasks,))])
         return weights, root, {name: site["value"] for name, site in trace.items()}
 
     return _over_draws(draw, rng.integers(2**31, size=shape), shape)

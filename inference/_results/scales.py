@@ -14,7 +14,7 @@ from .factors import Factors
 type Draws = dict[str, np.ndarray]
 """By the name of the site, each (chain, draw, ...)."""
 
-_MOST_TASKS_FOR_PAIRS = 50
+MOST_TASKS_FOR_PAIRS = 50
 
 
 class Scales(Protocol):
@@ -37,8 +37,8 @@ class VariationalScales:
             loadings = draws["V"]
             task_variance += (loadings**2).sum((-2, -1)) / n_tasks
             draws["Z"] = self._draw_latent(rng, layout, shifts)
-            if n_tasks <= _MOST_TASKS_FOR_PAIRS:
-                residual = self.residual_variance * np.eye(n_tasks)
+            if n_tasks <= MOST_TASKS_FOR_PAIRS:
+                residual = self.residual_variance * self.factors.residual_shape
                 draws["task_covariance"] = loadings @ loadings.mT + residual
         sizes = [q.size for q in self.factors.group_covariances if q is not None]
         group_covariances = {size: draws[f"Omega_{size}"] for size in sizes}
@@ -87,19 +87,15 @@ class SparseScales:
     variances: np.ndarray  # (points,), without the zero
     cells: sparse.csr_array  # (chain · draw, Q)
     task_variances: np.ndarray  # tr Σ / P, (chain, draw)
-    sites: Draws  # the hyperparameters, V and σ²
+    sites: Draws  # the hyperparameters, V, Σ and σ²
 
     def draw(self, rng: np.random.Generator, layout: Layout, shifts: np.ndarray) -> Draws:
-        (n_chains, length), n_tasks = shifts.shape[:2], shifts.shape[2]
+        n_chains, length = shifts.shape[:2]
         rows = np.arange(self.task_variances.size).reshape(n_chains, -1)[:, :length]
         cells = self.cells[rows.ravel()].toarray().reshape(n_chains, length, -1)
         variance = _on_grid(self.variances, cells + rng.random(cells.shape))
         sizes = self.task_variances[:, :length]
         draws = {name: values[:, :length] for name, values in self.sites.items()}
-        if "V" in draws and n_tasks <= _MOST_TASKS_FOR_PAIRS:
-            tau = sizes - (draws["V"] ** 2).sum(-1).mean(-1)
-            of_tau = tau[..., None, None] * np.eye(n_tasks)
-            draws["task_covariance"] = draws["V"] @ draws["V"].mT + of_tau
         return draws | {"gamma": 1 / variance, "scale": variance * sizes[..., None]}
 
 

@@ -5,13 +5,13 @@ import heapq
 import numpy as np
 from scipy import sparse
 
+from .._data.duplicates import DUPLICATE_CORRELATION
 from .._helpers.checks import listed
 from .fit import Fit, Signal
 from .scales import SparseScales
 from .weights import SparseWeights
 
 LEAST_PURITY = 0.5
-_COPY_CORRELATION = 0.99999
 _LIKELY = 0.05
 """Sets are grown from groups this likely, and from those with no likelier neighbour."""
 
@@ -28,7 +28,7 @@ def _grow(seed: int, bits: np.ndarray, alike: np.ndarray, needed: float) -> list
     """
     members, eligible, covered = [], np.flatnonzero(alike[seed]), np.zeros_like(bits[0])
     while True:
-        is_added = alike[seed, eligible] > _COPY_CORRELATION
+        is_added = alike[seed, eligible] > DUPLICATE_CORRELATION
         members += eligible[is_added].tolist()
         covered |= np.bitwise_or.reduce(bits[eligible[is_added]])
         if np.bitwise_count(covered).sum() >= needed:

@@ -50,6 +50,7 @@ def _variational_scales(**stored: Any) -> tuple[VariationalScales, None]:
         group_covariances=stored["omegas"],
         loadings=stored["loadings"],
         latent=stored["latent"],
+        noise_correlation=stored.get("noise_correlation"),  # from format 3 on
     )
     return VariationalScales(factors, stored["residual_variance"]), None
 

@@ -8,13 +8,15 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from ...models import likelihoods
 from ...models._likelihoods.base import USER_DEFINED, Likelihood, Undefined
 from .._data.feature_model import FeatureModel
 from .._data.imputation import Imputer
 from .._results.factors import QGammaTable
 from .._results.fit import Chains, Estimates
-from .._results.scales import SparseScales
+from .._results.scales import MOST_TASKS_FOR_PAIRS, SparseScales
 from .._results.schema import Schema
 from .._results.weights import Correction, GaussianWeights, SparseWeights
 from . import format1
@@ -49,6 +51,11 @@ def _likelihood(name: str, values: dict[str, Any], description: str) -> Likeliho
 
 
 def _sparse_scales(**stored: Any) -> tuple[object, Chains]:
+    """This format leaves the draws of Σ = VVᵀ + τI to be worked out."""
+    sites, v = stored["sites"], stored["sites"].get("V")
+    if v is not None and "task_covariance" not in sites and v.shape[2] <= MOST_TASKS_FOR_PAIRS:
+        tau = stored["task_variances"] - (v**2).sum(-1).mean(-1)
+        sites["task_covariance"] = v @ v.mT + tau[..., None, None] * np.eye(v.shape[2])
     return reader(SparseScales, "variances cells task_variances sites")(**stored), stored["chains"]
 
 

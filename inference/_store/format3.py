@@ -14,7 +14,8 @@ from .document import Saved, reader
 
 def _posterior(**stored: Any) -> Saved:
     saved, signals = format2.read_posterior(**stored), stored["signals"]
-    added = {name: stored["_record"][name] for name in ("internal_variances", "largest_leverage")}
+    names = "internal_variances", "largest_leverage", "n_rows"
+    added = {name: stored["_record"][name] for name in names}
     fit = dataclasses.replace(
         saved.fit,
         preprocessing=dataclasses.replace(saved.fit.preprocessing, **added),

@@ -86,6 +86,7 @@ def _preprocessing(record: Preprocessing) -> Record:
         mixing=record.feature_map,
         internal_variances=record.internal_variances,
         largest_leverage=record.largest_leverage,
+        n_rows=record.n_rows,
     )
 
 
@@ -139,6 +140,7 @@ def _scales(fit: Fit) -> Record | None:
                 "variational_scales",
                 fit.scales,
                 "residual_variance",
+                noise_correlation=factors.noise_correlation,
                 gamma=_record("q_gamma_table", factors.gamma, "edges masses")
                 if isinstance(factors.gamma, QGammaTable)
                 else _record("q_gamma", factors.gamma, "omega chi phi"),

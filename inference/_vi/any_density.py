@@ -8,10 +8,10 @@ from ...models._arrays import Array
 from ...models._mixing import precision
 from ...models._search_space import SearchSpace
 from .._numerics.backend import JAX
+from .._numerics.newton import maximize
 from .._numerics.quadrature import NODES, Tilt, tilt
 from .._results.factors import QGammaTable
 from .expectations import group_radii
-from .newton import maximize
 from .state import QTiltedGamma, Settings, State, groups_of
 
 _TOLERANCE = 1e-3

@@ -111,7 +111,7 @@ class Ascent:
                 weights,
                 offsets,
                 np.diag(problem.initial_noise()),
-                problem.hierarchy.likelihoods.parameters.start,
+                problem.hierarchy.likelihoods.parameters.centre,
             )
         )
         return JAX.put(uniform_start(problem, self.settings, self.targets(*at_zero)))

@@ -13,6 +13,7 @@ from ...models._numpyro.gig import gig_moments
 from .._data.regression import Data
 from .any_density import tilted_divergence
 from .expectations import (
+    error_products,
     expected_log_gig,
     expected_log_wishart_prior,
     gamma_moments,
@@ -29,6 +30,10 @@ def _log_determinant(matrix: Array) -> Array:
 
 def expected_log_likelihood(state: State, data: Data) -> Array:
     """⟨ln p(Y | W, μ)⟩ and the entropy of q(Y)."""
+    if state.noise_correlation is not None:
+        noise = state.noise_covariance
+        misfit = jnp.trace(jnp.linalg.solve(noise, error_products(state, data)))
+        return -(data.total * _log_determinant(2 * np.pi * noise) + misfit) / 2
     terms = (
         data.total * jnp.log(2 * np.pi * state.noise) + squared_errors(state, data) / state.noise
     )
@@ -59,7 +64,7 @@ def _loadings_divergence(state: State) -> Array:
     """KL(q(V) ‖ p(V))."""
     mean, covariance = state.loadings
     log_ratio = state.n_tasks * _log_determinant(covariance / state.tau)
-    return (jnp.trace(state.loadings.gram()) / state.tau - mean.size - log_ratio) / 2
+    return (jnp.trace(state.loadings_gram) / state.tau - mean.size - log_ratio) / 2
 
 
 def _offsets_divergence(state: State) -> Array:

@@ -11,7 +11,7 @@ from ...models._blocks import Blocks, diagonal_blocks, log_root_determinant, tim
 from ...models._hyperparameters import is_zero
 from ...models._numpyro.gig import Moments, gig_moments
 from ...models.priors import GigParameters
-from .._data.regression import Data, residual_squares
+from .._data.regression import Data, residual_products, residual_squares
 from .._results.factors import QGroupCovariance
 from .state import QTiltedGamma, Settings, State
 
@@ -68,13 +68,21 @@ def task_moments(state: State, settings: Settings) -> TaskMoments:
     )
 
 
+def task_scatter(state: State, settings: Settings) -> Array:
+    """⟨(W − VZ)A(W − VZ)ᵀ + VVᵀ⟩/τ, P×P."""
+    (waw, waz, zaz), (m_v, s_v) = task_moments(state, settings), state.loadings
+    inner = zaz + jnp.eye(state.rank)
+    of_loadings = m_v @ inner @ m_v.T + (s_v * inner).sum() * state.residual_shape
+    return (waw - waz @ m_v.T - m_v @ waz.T + of_loadings) / state.tau
+
+
 def group_scatter(state: State) -> Blocks:
     """B_i = ⟨W_iᵀ R_ww W_i − W_iᵀ R_wz Z_i − Z_iᵀ R_wzᵀ W_i + Z_iᵀ R_zz Z_i⟩, D_i×D_i, where
 
-    R_ww = I/τ        R_wz = M_V/τ        R_zz = I + ⟨VᵀV⟩/τ
+    R_ww = C⁻¹/τ        R_wz = C⁻¹M_V/τ        R_zz = I + ⟨VᵀC⁻¹V⟩/τ
     """
-    r_ww, r_wz = state.residual_precision / state.tau, state.loadings.mean / state.tau
-    r_zz = jnp.eye(state.rank) + state.loadings.gram() / state.tau
+    r_ww, r_wz = state.residual_precision / state.tau, state.weighted_loadings / state.tau
+    r_zz = jnp.eye(state.rank) + state.loadings_gram / state.tau
     m_w, (m_z, gain, s_z, roots) = state.weights.mean, state.latent
     from_m_w = diagonal_blocks(m_w, r_ww @ m_w - r_wz @ m_z, roots)
     from_m_z = diagonal_blocks(m_z, r_zz @ m_z - r_wz.T @ m_w, roots)
@@ -99,6 +107,14 @@ def squared_errors(state: State, data: Data) -> Array:
         targets.response, targets.squares, data.fits(weights.mean, offsets.mean)
     )
     return at_means + weights.covariance.fit_variance() + offsets.variance @ data.offset_norms
+
+
+def error_products(state: State, data: Data) -> Array:
+    """⟨RᵀR⟩, P×P, for the residuals R of complete targets."""
+    (mean, covariance), offsets = state.weights, state.offsets
+    of_weights = covariance.task_basis * covariance.degrees_of_freedom() @ covariance.task_basis.T
+    of_offsets = jnp.diag(offsets.variance @ data.offset_norms)
+    return residual_products(data, data.fits(mean, offsets.mean)) + of_weights + of_offsets
 
 
 def expected_log_gig(parameters: GigParameters, moments: Moments) -> Array:

@@ -8,7 +8,6 @@ import numpy as np
 from ...models._model import Model, with_likelihoods
 from ...models._search_space import SearchSpace
 from .._data.problem import Problem
-from .._helpers.checks import warn_unconverged
 from .._numerics.backend import JAX, map_arrays
 from .._numerics.loop import Outcome, Status
 from .._posterior import Posterior
@@ -30,7 +29,7 @@ def _fitted_model(problem: Problem, settings: Settings, state: State) -> Model:
         declared,
         prior=SearchSpace(settings.prior).at(state.prior_point),
         group_covariance=wishart,
-        noise_variance=filled_noise(problem, np.diag(state.noise), declared.noise),
+        noise_variance=filled_noise(problem, np.asarray(state.noise_covariance), declared.noise),
         tau=float(state.tau) if settings.learns_tau else declared.tau,
     )
 
@@ -42,12 +41,13 @@ def _record(problem: Problem, settings: Settings, state: State, bounds: list[flo
     estimates = Estimates(
         std=std,
         lfsr=lfsr,
-        task_covariance=m_v @ m_v.T + residual + np.trace(s_v) * np.eye(state.n_tasks),
-        noise=np.diag(state.noise),
+        task_covariance=m_v @ m_v.T + residual + np.trace(s_v) * state.residual_shape,
+        noise=np.asarray(state.noise_covariance),
         fit_variance=gaussian_fit_variance(problem, weights),
     )
     gamma = tabulate(state, settings) if isinstance(state.gamma, QTiltedGamma) else state.gamma
-    factors = Factors(gamma, state.group_covariances, state.loadings, state.latent)
+    followed = state.noise_correlation if problem.hierarchy.follows_noise else None
+    factors = Factors(gamma, state.group_covariances, state.loadings, state.latent, followed)
     scales = VariationalScales(factors, residual_variance=float(np.diag(residual).mean()))
     record = problem.preprocessing.with_parameters(np.asarray(state.parameters))
     return Fit(record, weights, estimates, scales, elbo=np.array(bounds))
@@ -60,7 +60,6 @@ def _posterior(problem: Problem, settings: Settings, outcome: Outcome[State]) ->
             f"VI did not converge in {len(outcome.history)} sweeps: the bound was still rising. "
             "Raise max_iter.",
         )
-        warn_unconverged(notices[-1])
     fit = _record(problem, settings, state, outcome.history)
     return Posterior(
         method="vi",

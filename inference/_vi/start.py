@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from ...models._arrays import correlation_of
 from ...models._hyperparameters import is_zero
 from ...models._search_space import SearchSpace
 from ...models.priors import has_closed_forms
@@ -15,7 +16,7 @@ from .state import QTargets, QTiltedGamma, QWeights, Settings, State
 
 
 def _loadings(problem: Problem, targets: QTargets, tau: float) -> QLoadings:
-    """V = 0 is a fixed point, so V starts along the leading singular vectors of C."""
+    """V = 0 is a fixed point, so V starts along the leading singular vectors of YᵀX."""
     rank = problem.hierarchy.rank
     cross = problem.data.design.cross(np.asarray(targets.response.of_features))
     values, vectors = np.linalg.eigh(cross @ cross.T)
@@ -62,7 +63,9 @@ def _gamma(settings: Settings, n_tasks: int, variance: float) -> QGamma | QTilte
 def uniform_start(problem: Problem, settings: Settings, targets: QTargets) -> State:
     """``targets`` is q(Y) at W = 0 and μ = 0."""
     hierarchy, n_tasks = problem.hierarchy, problem.n_tasks
-    shape = np.eye(n_tasks) if hierarchy.task_covariance is None else hierarchy.task_covariance
+    correlation = correlation_of(problem.initial_noise())
+    shape = correlation if hierarchy.follows_noise else np.eye(n_tasks)
+    shape = shape if hierarchy.task_covariance is None else hierarchy.task_covariance
     tau = 0.5 if settings.learns_tau else hierarchy.tau or 1.0
     loadings = _loadings(problem, targets, tau)
     task_variance = (tau * np.trace(shape) + (loadings.mean**2).sum()) / n_tasks
@@ -82,11 +85,12 @@ def uniform_start(problem: Problem, settings: Settings, targets: QTargets) -> St
         ),
         targets=targets,
         noise=np.diag(problem.initial_noise()),
+        noise_correlation=correlation if hierarchy.noise == "correlated" else None,
         tau=np.array(tau),
         prior_point=start_at_variance(settings.prior, n_tasks, variance),
         prior_weights=hierarchy.groups.take(problem.layout.group_order).weights,
         wishart_point=SearchSpace(settings.wishart).start if settings.wishart else np.zeros(0),
-        parameters=hierarchy.likelihoods.parameters.start,
+        parameters=hierarchy.likelihoods.parameters.centre,
         residual_shape=shape,
         residual_precision=np.linalg.inv(shape),
     )

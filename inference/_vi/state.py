@@ -20,7 +20,7 @@ class Settings(NamedTuple):
     wishart: InverseWishart | None  # None if no group has an Ω_i
     shapes: tuple[tuple[int, int], ...]  # (groups, size) of each bucket
     is_joint: bool
-    noise: str  # "shared" or "per_task"
+    noise: str  # one of NOISES
     learns_noise: bool
     learns_tau: bool
 
@@ -66,13 +66,14 @@ class State(NamedTuple):
     group_covariances: tuple[QGroupCovariance | None, ...]  # by bucket; None where Ω_i = I
     targets: QTargets
     noise: Array  # σ_p²
+    noise_correlation: Array | None  # None if the noise is independent
     tau: Array
     prior_point: Array  # the prior's learnt hyperparameters, as a point of their ``SearchSpace``
     prior_weights: Array | None
     wishart_point: Array  # likewise υ and λ
-    residual_shape: Array  # W − VZ has the row covariance τ × this: I, or a fixed Σ
-    parameters: Array  # the likelihoods' own
+    residual_shape: Array  # W − VZ has the row covariance τ × this: C, or a fixed Σ
     residual_precision: Array  # its inverse
+    parameters: Array  # the likelihoods' own
 
     @property
     def n_tasks(self) -> int:
@@ -81,6 +82,23 @@ class State(NamedTuple):
     @property
     def rank(self) -> int:
         return self.loadings.mean.shape[1]
+
+    @property
+    def noise_covariance(self) -> Array:
+        """Ψ."""
+        std, correlation = self.noise**0.5, self.noise_correlation
+        return std[:, None] * (np.eye(self.n_tasks) if correlation is None else correlation) * std
+
+    @property
+    def weighted_loadings(self) -> Array:
+        """C⁻¹M_V."""
+        return self.residual_precision @ self.loadings.mean
+
+    @property
+    def loadings_gram(self) -> Array:
+        """⟨VᵀC⁻¹V⟩ = M_VᵀC⁻¹M_V + P S_V."""
+        mean, covariance = self.loadings
+        return mean.T @ self.weighted_loadings + self.n_tasks * covariance
 
 
 def groups_of(state: State, settings: Settings) -> Groups:

@@ -4,22 +4,36 @@ Each maximises the bound in its own block with the rest held fixed. The package'
 defines the symbols.
 """
 
+from collections.abc import Callable
+
+import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.scipy.linalg import cho_solve
 
-from ...models._arrays import Array
-from ...models._blocks import cholesky
+from ...models._arrays import Array, correlation_of
+from ...models._blocks import cholesky, log_root_determinant
+from ...models._constants import NOISE_FLOOR, OFFSET_VARIANCE
 from ...models._hyperparameters import is_zero
 from ...models._likelihoods.tasks import ScoreSums, TaskLikelihoods
 from ...models._numpyro.gig import gig_moments
 from ...models._search_space import SearchSpace
 from ...models.priors import ARD, GigParameters, InverseWishart, has_closed_forms
 from .._data.batches import Batch
-from .._data.regression import Data, latent_given_weights, noise_variances, offset_posterior
+from .._data.regression import (
+    Data,
+    Offsets,
+    latent_given_weights,
+    noise_variances,
+    offset_posterior,
+    shrink_correlation,
+)
+from .._numerics.newton import maximize
 from .._numerics.solver import rotate_tasks, solve
 from .._results.factors import QGamma, QGroupCovariance, QLatent, QLoadings
 from .any_density import update_gamma_and_prior
 from .expectations import (
+    error_products,
     expected_log_gig,
     expected_log_wishart_prior,
     gamma_moments,
@@ -28,9 +42,11 @@ from .expectations import (
     precision_roots,
     squared_errors,
     task_moments,
+    task_scatter,
 )
-from .newton import maximize
 from .state import QTargets, QWeights, Settings, State, gamma_prior, wishart_parameters
+
+_STEP_LENGTHS = 0.0, 0.1, 0.4, 1.0
 
 
 def sweep(state: State, data: Data, settings: Settings, under_ard: Array | bool) -> State:
@@ -45,7 +61,8 @@ def sweep(state: State, data: Data, settings: Settings, under_ard: Array | bool)
         state = update_latent(state, settings)
     state = update_offsets(state, data)
     if settings.learns_noise:
-        state = update_noise(state, data, settings)
+        is_independent = state.noise_correlation is None
+        state = (update_noise if is_independent else update_correlated_noise)(state, data, settings)
     state = update_loadings(state, settings)
     if settings.learns_tau:
         state = update_tau(state, settings)
@@ -73,20 +90,22 @@ def _posterior_of_weights(
     state: State, data: Data, settings: Settings, prior_mean: Array, task_covariance: Array
 ) -> QWeights:
     """The prior MN(M₀, S, A⁻¹) times the likelihood: a Gaussian with the precision
-    Ψ⁻¹ ⊗ G + S⁻¹ ⊗ A and the linear term Ψ⁻¹C + S⁻¹M₀A.
+    Ψ⁻¹ ⊗ G + S⁻¹ ⊗ A and the linear term Ψ⁻¹⟨Y⟩ᵀX + S⁻¹M₀A.
     """
-    tasks = rotate_tasks(jnp.sqrt(state.noise), task_covariance)
+    is_independent = state.noise_correlation is None
+    root = jnp.sqrt(state.noise) if is_independent else cholesky(state.noise_covariance)
+    tasks = rotate_tasks(root, task_covariance)
     roots = precision_roots(state, settings)
     solution = solve(data.design, state.targets.response.of_features, roots, tasks, prior_mean)
     return QWeights(solution.mean, solution.covariance)
 
 
 def update_weights(state: State, data: Data, settings: Settings) -> State:
-    """q(W), P×D, is the posterior under the prior MN(M_V M_Z, τI, A⁻¹).
+    """q(W), P×D, is the posterior under the prior MN(M_V M_Z, τC, A⁻¹).
 
-    With Ψ = σ²I that is the paper's MN(M_W, I, S_W):
+    With Ψ = σ²I and C = I that is the paper's MN(M_W, I, S_W):
 
-    S_W = (G/σ² + A/τ)⁻¹        M_W = (C/σ² + M_V M_Z A/τ) S_W
+    S_W = (G/σ² + A/τ)⁻¹        M_W = (⟨Y⟩ᵀX/σ² + M_V M_Z A/τ) S_W
     """
     prior_mean = state.loadings.mean @ state.latent.mean
     task_covariance = state.tau * state.residual_shape
@@ -97,9 +116,9 @@ def update_weights(state: State, data: Data, settings: Settings) -> State:
 def update_latent(state: State, settings: Settings) -> State:
     """q(Z) = MN(H M_W, S_Z, A⁻¹), K×D:
 
-    S_Z = (I + ⟨VᵀV⟩/τ)⁻¹        H = S_Z M_Vᵀ/τ
+    S_Z = (I + ⟨VᵀC⁻¹V⟩/τ)⁻¹        H = S_Z M_VᵀC⁻¹/τ
     """
-    s_z, gain = latent_given_weights(state.loadings.mean, state.loadings.gram(), state.tau)
+    s_z, gain = latent_given_weights(state.weighted_loadings, state.loadings_gram, state.tau)
     latent = QLatent(
         mean=gain @ state.weights.mean,
         gain=jnp.zeros_like(gain),  # Z is independent of W
@@ -114,14 +133,14 @@ def update_weights_and_latent(state: State, data: Data, settings: Settings) -> S
 
     With Z integrated out, q(W) is the posterior under the prior MN(0, S, A⁻¹):
 
-    S = τI + M_V (I + P S_V/τ)⁻¹ M_Vᵀ
+    S = τC + M_V (I + P S_V/τ)⁻¹ M_Vᵀ
     """
     m_v, s_v = state.loadings
     inner = jnp.linalg.inv(jnp.eye(state.rank) + state.n_tasks * s_v / state.tau)
     task_covariance = state.tau * state.residual_shape + m_v @ inner @ m_v.T
     zeros = jnp.zeros_like(state.weights.mean)
     weights = _posterior_of_weights(state, data, settings, zeros, task_covariance)
-    s_z, gain = latent_given_weights(m_v, state.loadings.gram(), state.tau)
+    s_z, gain = latent_given_weights(state.weighted_loadings, state.loadings_gram, state.tau)
     latent = QLatent(
         mean=gain @ weights.mean, gain=gain, covariance=s_z, roots=weights.covariance.roots
     )
@@ -130,7 +149,12 @@ def update_weights_and_latent(state: State, data: Data, settings: Settings) -> S
 
 def update_offsets(state: State, data: Data) -> State:
     """q(μ), and likewise the covariates' weights. W does not enter, as they are orthogonal."""
-    return state._replace(offsets=offset_posterior(data, state.targets.response, state.noise))
+    if state.noise_correlation is None:
+        return state._replace(offsets=offset_posterior(data, state.targets.response, state.noise))
+    precision, identity = jnp.linalg.inv(state.noise_covariance), jnp.eye(state.n_tasks)
+    total = data.offset_norms[:, None, None] * precision + identity / OFFSET_VARIANCE
+    mean = jnp.linalg.solve(total, (precision @ state.targets.response.of_offsets).T[..., None])
+    return state._replace(offsets=Offsets(mean[..., 0].T, 1 / jnp.einsum("cpp->pc", total)))
 
 
 def update_noise(state: State, data: Data, settings: Settings) -> State:
@@ -140,8 +164,51 @@ def update_noise(state: State, data: Data, settings: Settings) -> State:
     return state._replace(noise=noise)
 
 
+def _best_step(objective: Callable[[Array], Array], old: Array, new: Array) -> Array:
+    """The highest of a few points from one to the other, the first included."""
+    trials = jnp.stack([old + length * (new - old) for length in _STEP_LENGTHS])
+    values = jax.lax.map(objective, trials)
+    return trials[jnp.where(jnp.isfinite(values), values, -jnp.inf).argmax()]
+
+
+def update_correlated_noise(state: State, data: Data, settings: Settings) -> State:
+    """Ψ = diag(σ) C diag(σ) takes a step in σ and one in C, each as far as raises the ELBO.
+
+    With E = ⟨RᵀR⟩ for the residuals, and U the scatter of the m = D + K columns of W − VZ and V (or
+    m = 0, if Σ does not follow C), the ELBO holds −(N ln|Ψ| + tr Ψ⁻¹E + m ln|C| + tr C⁻¹U)/2. 1/σ
+    takes Newton's step. C takes that of Fisher's scoring, T − C diag(λ) C, where T pools E, with
+    its correlations shrunk, and U, and λ keeps a unit diagonal. q(V) must be updated next.
+    """
+    old, total, floor = state.noise_correlation, data.total, NOISE_FLOOR * data.target_variance
+    assert old is not None
+    errors = error_products(state, data) + jnp.diag(total * floor)
+    weighted, inverse_std = jnp.linalg.inv(old) * errors, state.noise**-0.5
+    slope = total / inverse_std - weighted @ inverse_std
+    step = jnp.linalg.solve(weighted + jnp.diag(total / inverse_std**2), slope)
+    inverse_std = _best_step(
+        lambda u: total * jnp.log(u).sum() - u @ weighted @ u / 2, inverse_std, inverse_std + step
+    )
+
+    errors *= jnp.outer(inverse_std, inverse_std)
+    scatter = task_scatter(state, settings) if state.rank else 0.0
+    count = total + (state.weights.mean.shape[1] + state.rank) * (state.rank > 0)
+    pooled = (shrink_correlation(errors, total) + scatter) / count
+    multipliers = jnp.linalg.solve(old**2, jnp.diag(pooled) - 1)
+
+    def objective(c: Array) -> Array:
+        root = cholesky(c)
+        misfit = jnp.trace(cho_solve((root, True), errors + scatter))
+        return -misfit - 2 * count * log_root_determinant(root)
+
+    new = correlation_of(_best_step(objective, old, pooled - old * multipliers @ old))
+    state = state._replace(noise=inverse_std**-2, noise_correlation=new)
+    if state.rank:
+        return state._replace(residual_shape=new, residual_precision=jnp.linalg.inv(new))
+    return state
+
+
 def update_loadings(state: State, settings: Settings) -> State:
-    """q(V) = MN(M_V, I, S_V), P×K:
+    """q(V) = MN(M_V, C, S_V), P×K:
 
     S_V = τ(⟨ZAZᵀ⟩ + I)⁻¹        M_V = ⟨WAZᵀ⟩S_V/τ
     """
@@ -151,10 +218,11 @@ def update_loadings(state: State, settings: Settings) -> State:
 
 
 def update_tau(state: State, settings: Settings) -> State:
-    """τ = (⟨tr (W − VZ)A(W − VZ)ᵀ⟩ + tr⟨VᵀV⟩)/(PD + PK)."""
+    """τ = (⟨tr C⁻¹(W − VZ)A(W − VZ)ᵀ⟩ + tr⟨VᵀC⁻¹V⟩)/(PD + PK)."""
     waw, waz, zaz = task_moments(state, settings)
-    m_v, gram = state.loadings.mean, state.loadings.gram()
-    residual = jnp.trace(waw) - 2 * (m_v * waz).sum() + (gram * zaz).sum()
+    m_v, gram = state.loadings.mean, state.loadings_gram
+    residual = (state.residual_precision * waw).sum() + (gram * zaz).sum()
+    residual -= 2 * (state.weighted_loadings * waz).sum()
     return state._replace(tau=(residual + jnp.trace(gram)) / (state.weights.mean.size + m_v.size))
 
 

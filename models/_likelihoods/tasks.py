@@ -8,22 +8,11 @@ from typing import NamedTuple, cast
 import numpy as np
 
 from .._arrays import Array, namespace
-from .._hyperparameters import Range
+from .._hyperparameters import Hyperprior, Range
 from .base import Likelihood
 
 _UNUSED = Range(start=0.0, low=-1.0, high=1.0, spread=1.0)
 _DIFFERENCE_STEP, _LONGEST_STEP = 1e-5, 0.7
-
-
-class Parameters(NamedTuple):
-    """The weak prior of what the tasks learn, on the free scales: a row for each task's first
-    parameter, its second and so on, (K, P).
-    """
-
-    start: np.ndarray
-    spread: np.ndarray
-    low: np.ndarray
-    high: np.ndarray
 
 
 class ScoreSums(NamedTuple):
@@ -82,17 +71,14 @@ class TaskLikelihoods:
         )
 
     @functools.cached_property
-    def parameters(self) -> Parameters:
+    def parameters(self) -> Hyperprior:
+        """Of what the tasks learn: a row for each task's first parameter, its second and so on,
+        (K, P).
+        """
         ranges = [list(kind._ranges().values()) for kind in self.of_task]
         most = max(map(len, ranges), default=0)
-        table = [
-            [
-                (r.to_free(r.start), r.spread, *r.free_bounds)
-                for r in own + [_UNUSED] * (most - len(own))
-            ]
-            for own in ranges
-        ]
-        return Parameters(*np.reshape(table, (len(self), most, 4)).T)
+        table = [[r.hyperprior for r in own + [_UNUSED] * (most - len(own))] for own in ranges]
+        return Hyperprior(*np.reshape(table, (len(self), most, 4)).T)
 
     def places(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
         """The cells of the table of parameters that each name has."""
@@ -119,7 +105,7 @@ class TaskLikelihoods:
 
     def gathered(self, parameters: Array | None) -> list[tuple[Likelihood, np.ndarray]]:
         """Each kind with its tasks' values, by default those that a search starts from."""
-        free = self.parameters.start if parameters is None else parameters
+        free = self.parameters.centre if parameters is None else parameters
         return [(kind._at(free[:, tasks]), tasks) for kind, tasks in self.tasks_by_kind.items()]
 
     def apply[T: Array | tuple[Array, ...]](

@@ -100,13 +100,13 @@ class ObservedLatent(Distribution):
 
 
 class CorrelatedRows(Distribution):
-    """Rows whose Gaussian cells are jointly normal, and whose other cells are independent.
+    """Rows whose Gaussian cells, or their logarithms, are jointly normal. The rest are independent.
 
     The density is that of the cells that ``is_observed`` marks.
     """
 
     support = constraints.real_vector
-    pytree_data_fields = ("cells", "location", "root", "is_observed", "is_gaussian")
+    pytree_data_fields = ("cells", "location", "root", "is_observed", "is_gaussian", "is_log")
 
     def __init__(
         self,
@@ -115,14 +115,16 @@ class CorrelatedRows(Distribution):
         root: Array,
         is_observed: Array,
         is_gaussian: Array,
+        is_log: Array,
     ):
         self.cells, self.location, self.root = cells, location, root
-        self.is_observed, self.is_gaussian = is_observed, is_gaussian
+        self.is_observed, self.is_gaussian, self.is_log = is_observed, is_gaussian, is_log
         super().__init__(batch_shape=location.shape[:-1], event_shape=location.shape[-1:])
 
     def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Array:
         joint_key, own_key = jax.random.split(key)
         joint = self.location + jax.random.normal(joint_key, self.shape(sample_shape)) @ self.root.T
+        joint = jnp.where(self.is_log, jnp.exp(joint * self.is_log), joint)
         return jnp.where(self.is_gaussian, joint, self.cells.sample(own_key, sample_shape))
 
     def log_prob(self, value: Any, intermediates: Any = None) -> Array:
@@ -130,7 +132,9 @@ class CorrelatedRows(Distribution):
         is_joint, identity = self.is_observed & self.is_gaussian, jnp.eye(len(self.root))
         both = is_joint[..., :, None] & is_joint[..., None, :]
         normal = MultivariateNormal(0.0, jnp.where(both, self.root @ self.root.T, identity))
-        joint = normal.log_prob(jnp.where(is_joint, value - self.location, 0.0))
+        logs = jnp.log(jnp.where(is_joint & self.is_log, value, 1.0))
+        residuals = jnp.where(self.is_log, logs, value) - self.location
+        joint = normal.log_prob(jnp.where(is_joint, residuals, 0.0)) - logs.sum(-1)
         own = jnp.where(self.is_observed & ~self.is_gaussian, self.cells.log_prob(value), 0.0)
         return joint + (~is_joint).sum(-1) * np.log(2 * np.pi) / 2 + own.sum(-1)
 

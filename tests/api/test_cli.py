@@ -121,7 +121,8 @@ def test_a_mistake_gives_one_message_and_status_2(
     ],
 )
 def test_fit_then_predict_on_published_files(train, test, options, shape, data_folder, tmp_path):
-    assert run("fit", data_folder / "arff" / train, "--out", tmp_path / "m.nc", *options) == 0
+    saving = "--out", tmp_path / "m.nc", "--row-level"
+    assert run("fit", data_folder / "arff" / train, *saving, *options) == 0
     assert (
         run("predict", tmp_path / "m.nc", data_folder / "arff" / test, "--out", tmp_path / "p.csv")
         == 0

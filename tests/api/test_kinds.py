@@ -116,7 +116,7 @@ def test_transfer_from_the_command_line(frame):
     assert run(f"fit study.csv {TARGETS} {KINDS} --means-only --out m.nc") == 0
     few = frame[list("cba")][:20].assign(new=3 * frame["a"] + frame["b"] ** 2, ill=frame["a"] > 0)
     few.to_csv("few.csv", index=False)
-    assert run("transfer m.nc few.csv --targets new,ill --out new.nc") == 0
+    assert run("transfer m.nc few.csv --targets new,ill --row-level --out new.nc") == 0
     expected = sbmtl.load("m.nc").transfer(few[list("abc")], few[["new", "ill"]])
     assert_allclose(sbmtl.load("new.nc").predict(frame), expected.predict(frame), atol=1e-6)
     sbmtl.write_report(sbmtl.load("new.nc"), "r.html")

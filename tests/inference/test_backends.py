@@ -10,9 +10,9 @@ import pytest
 from helpers import fit, small_problem
 
 from sbmtl import Model, priors
-from sbmtl.inference._auto import backends
 from sbmtl.inference._data.problem import make_problem
 from sbmtl.inference._data.source import read_source
+from sbmtl.inference._ep.fit import choose_backend
 from sbmtl.inference._numerics import backend, gpu
 from sbmtl.inference._numerics.backend import JAX, NUMPY
 
@@ -87,11 +87,11 @@ def test_auto_compiles_for_many_labels_or_a_gpu(
     likelihood, has_gpu, cells, work, expected, monkeypatch
 ):
     monkeypatch.setattr(gpu, "has_gpu", lambda: has_gpu)
-    monkeypatch.setattr(backends, "_CELLS_THAT_REPAY_COMPILING", cells)
+    monkeypatch.setattr(gpu, "_CELLS_THAT_REPAY_COMPILING", cells)
     monkeypatch.setattr(gpu, "_WORK_THAT_REPAYS_A_GPU", work)
     model = Model(priors.ARD(), likelihood=likelihood)
     problem = make_problem(model, read_source(model, X, Y > 0))
-    assert backends.choose_backend("auto", problem) is expected
+    assert choose_backend("auto", problem) is expected
 
 
 def test_an_unknown_backend_is_refused():

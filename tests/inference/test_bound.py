@@ -46,9 +46,14 @@ def monte_carlo_bound(posterior, model, X, targets, entropy=0.0):
 
 def check_against_monte_carlo(model, guide, n_rows=20):
     X, Y, _ = small_problem(n_rows)
+    if model.noise == "auto":
+        Y += np.random.default_rng(1).normal(size=(n_rows, 1))
+    Y = np.exp(Y) if (is_log := model.likelihood == "lognormal") else Y
     fitted = sbmtl.fit_vi(model, X, Y, guide=guide, start="uniform", accelerate=False, max_iter=4)
+    assert np.diff(fitted.elbo).min() > 0
     X, Y = fitted.standardize(X, Y)
-    estimate, error = monte_carlo_bound(fitted, fitted.model, X, np.tile(Y, (N_DRAWS, 1, 1)))
+    targets, of_logs = np.tile(Y, (N_DRAWS, 1, 1)), np.log(Y).sum() if is_log else 0
+    estimate, error = monte_carlo_bound(fitted, fitted.model, X, targets, of_logs)
     assert error < 0.06
     assert abs(fitted.elbo[-1] - estimate) < 4 * error
 
@@ -69,7 +74,9 @@ def test_bound_is_the_monte_carlo_elbo_of_the_papers_model():
 )
 def test_bound_is_the_monte_carlo_elbo(name, guide):
     groups = [0, 1, 2, 1, 3, 3]
-    check_against_monte_carlo(sbmtl.Model(getattr(priors, name)(), rank=2, groups=groups), guide)
+    check_against_monte_carlo(
+        sbmtl.Model(getattr(priors, name)(), rank=2, groups=groups, noise="shared"), guide
+    )
 
 
 @pytest.mark.slow
@@ -92,8 +99,9 @@ def test_bound_by_quadrature_is_the_monte_carlo_elbo(prior, guide, declaration):
         ({"groups": GROUPS, "noise": "per_task", "rank": 1}, 5),
         ({"covariates": [1, 4], "group_covariance": priors.InverseWishart(singletons=True)}, 20),
         ({"task_covariance": np.eye(3) + 0.5, "standardize": False}, 20),
+        ({"rank": 2, "likelihood": "lognormal"}, 20),
     ],
-    ids=["wide", "covariates and singletons", "fixed task covariance"],
+    ids=["wide", "covariates and singletons", "fixed task covariance", "log-normal"],
 )
 def test_bound_is_the_monte_carlo_elbo_for_other_declarations(declaration, n_rows):
     check_against_monte_carlo(sbmtl.Model(priors.StudentT(), **declaration), "joint", n_rows)

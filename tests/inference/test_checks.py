@@ -35,7 +35,7 @@ def test_every_check_runs_with_gaps_and_labels(method):
     loo = az.loo(tree)
     assert loo.n_data_points == n_cells
     assert 0 < posterior.log_predictive(X, MIXED) - loo.elpd / n_cells < 0.15
-    assert az.loo(posterior.to_arviz(X, MIXED, draws=200)).n_data_points == 59
+    assert az.loo(posterior.to_arviz(X, MIXED, draws=200, by="row")).n_data_points == 59
     assert stats.kstest(az.loo_pit(tree)["Y"], "uniform").pvalue > 0.01
     one_task, label = (tree.isel(cell=tree["observed_data"].task == name) for name in ("a", "ill"))
     assert az.loo_metrics(one_task).mean == pytest.approx(0.5, rel=0.2)

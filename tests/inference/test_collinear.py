@@ -1,5 +1,7 @@
 """Copies, near copies, and the fits that they keep from settling."""
 
+import warnings
+
 import numpy as np
 import pytest
 from helpers import fit, small_problem
@@ -9,8 +11,7 @@ from sklearn.linear_model import RidgeCV
 
 import sbmtl
 from sbmtl import SparseMultiTaskRegressor
-from sbmtl.inference._ep import tuning
-from sbmtl.inference._ep.run import _has_diverged, _has_stalled
+from sbmtl.inference._ep.iteration import Iteration
 
 
 @pytest.mark.parametrize("n_features", [6, 60], ids=["tall", "wide"])
@@ -59,7 +60,6 @@ def test_the_contrast_of_two_near_copies_is_found(n_rows, n_features, missing):
     ridge = RidgeCV(np.logspace(-6, 6, 25)).fit(X[:n_rows], Y[:n_rows])
     errors = [np.mean((model.predict(X[n_rows:]) - Y[n_rows:]) ** 2) for model in (ours, ridge)]
     assert errors[0] < 1.1 * errors[1]
-    assert ("stuck" in " ".join(ours.posterior_.notices)) == (n_rows < 1000)
 
 
 def near_copies(jitter):
@@ -70,22 +70,14 @@ def near_copies(jitter):
     return X, signal + rng.normal(size=signal.shape), signal
 
 
-def test_iterates_that_circle_are_averaged_under_the_sparse_prior():
+def test_nearly_identical_features_keep_the_sparse_prior_and_their_joint_effect():
     X, Y, signal = near_copies(0.01)
     found = fit("ep", X, Y)
-    assert "circle" in " ".join(found.notices)
     assert found.model.prior.omega > -0.1
     alone = fit("ep", np.delete(X, [1, 2, 3], axis=1), Y)
     assert_allclose(found.coef[:, :4].sum(1), alone.coef[:, 0], atol=0.05)
     assert np.mean((found.predict(X) - signal) ** 2) < 0.06
     assert found.lfsr[:, :4].min() > 0.3
-
-
-def test_an_average_that_is_not_steady_is_not_reported(monkeypatch):
-    monkeypatch.setattr(tuning, "AVERAGE_TOLERANCE", 0)
-    monkeypatch.setattr(tuning, "RESTARTS", tuning.RESTARTS[:1])
-    with pytest.warns(ConvergenceWarning, match="steadiest iterate"):
-        assert not fit("ep", *near_copies(0.01)[:2]).converged
 
 
 @pytest.mark.parametrize(("jitter", "is_named"), [(0.1, True), (0.7, False)])
@@ -99,16 +91,42 @@ def test_near_copies_are_named_only_if_the_data_cannot_tell_them_apart(jitter, i
         assert named["x5"] == ""
 
 
-def test_circling_and_bursts_are_told_from_slow_progress():
-    assert not _has_stalled(list(0.5 * 0.99 ** np.arange(40)))
-    assert _has_stalled(list(np.resize([0.053, 0.045], 40) + 0.9 ** np.arange(40) / 1e4))
-    assert _has_diverged(0.36, least=0.06, n_alone=128)
-    assert not _has_diverged(0.85, least=0.15, n_alone=2)
-
-
 @pytest.mark.slow
 def test_true_variants_are_selected_among_linked_ones(data_folder):
     data = np.load(data_folder / "n3finemapping.npz")
     fitted = SparseMultiTaskRegressor().fit(data["X"], data["Y"])  # rare genotypes do not warn
     assert fitted.support_[[652, 794]].all()
     assert fitted.support_.sum() <= 6
+
+
+@pytest.mark.parametrize("max_iter", [3, 10, 30, 300])
+def test_every_iteration_is_counted_and_within_max_iter(max_iter, monkeypatch):
+    """These data need more than one start."""
+    rng, steps, step = np.random.default_rng(42), [], Iteration.step
+    monkeypatch.setattr(Iteration, "step", lambda *given: steps.append(1) or step(*given))
+    X = rng.normal(size=(60, 20))
+    X[:, 1] = X[:, 0] + 0.1 * X[:, 1]
+    Y = 10 * (X[:, [0]] - X[:, [1]]) + 0.5 * rng.normal(size=(60, 2))
+    with warnings.catch_warnings(record=True, action="always") as said:
+        found = SparseMultiTaskRegressor(max_iter=max_iter).fit(X, Y)
+    assert found.n_iter_ == len(steps) <= max_iter
+    assert found.converged_ != any(w.category is ConvergenceWarning for w in said)
+    assert not found.converged_ or np.abs(found.coef_[:, 0] - 10).max() < 2
+
+
+def test_a_tighter_tolerance_gives_the_same_fit():
+    X, Y = sbmtl.datasets.simulate(100, 500, 5, 10)[:2]
+    tight = fit("ep", X, Y, options={"tol": 1e-7, "max_iter": 2000})
+    assert_allclose(fit("ep", X, Y).coef, tight.coef, atol=0.02 * np.abs(tight.coef).max())
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_smooth_spectra_converge_and_predict_as_ridge_does(seed):
+    rng = np.random.default_rng(seed)
+    bands = np.exp(-((np.linspace(0, 1, 150) - rng.random((8, 1))) ** 2) / 0.02)
+    amounts = rng.normal(size=(360, 8))
+    X = amounts * 0.6 ** np.arange(8) @ bands + 1e-3 * rng.normal(size=(360, 150))
+    Y = amounts[:, :3] @ rng.normal(size=(3, 3)) + 0.3 * rng.normal(size=(360, 3))
+    models = SparseMultiTaskRegressor(), RidgeCV(np.logspace(-6, 6, 25))
+    ours, ridge = (np.mean((m.fit(X[:60], Y[:60]).predict(X[60:]) - Y[60:]) ** 2) for m in models)
+    assert ours < 1.15 * ridge

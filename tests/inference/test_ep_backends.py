@@ -66,11 +66,11 @@ FITS = {
     "constant task": (with_constant(tall()), Model(SPARSE), {}),
     "collinear": (wide(feature_correlation=0.9), Model(SPARSE), {}),
     "correlated noise": (tall(noise_correlation=0.6), Model(SPARSE, noise="correlated"), {}),
-    "chosen noise": (wide(noise_correlation=0.7), Model(SPARSE), {"choose_noise": True}),
+    "chosen noise": (wide(noise_correlation=0.7), Model(SPARSE), {}),
     "chosen noise with gaps": (
         simulate(60, 200, 5, 5, noise_correlation=0.7, missing=0.2, n_test=6),
         Model(SPARSE),
-        {"choose_noise": True},
+        {},
     ),
     "gaps": (tall(missing=0.3), Model(SPARSE), {}),
     "labels": (tall(labels=True), Model(SPARSE, likelihood="probit"), {}),

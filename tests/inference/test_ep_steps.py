@@ -7,18 +7,24 @@ from numpy.testing import assert_allclose
 from scipy import sparse, special, stats
 
 from sbmtl import Model, priors
+from sbmtl.inference._data.regression import residual_products, shrink_correlation
 from sbmtl.inference._data.source import read_source
-from sbmtl.inference._ep import tuning
-from sbmtl.inference._ep.iteration import Controls
+from sbmtl.inference._ep.fit import make_ep_problem
+from sbmtl.inference._ep.iteration import Iteration
 from sbmtl.inference._ep.linear import Cavity
 from sbmtl.inference._ep.marginals import tilted_marginals
-from sbmtl.inference._ep.noise import shrink_correlation
-from sbmtl.inference._ep.run import Runner, make_ep_problem
-from sbmtl.inference._ep.tilted import Tilted, log_evidence, tilted_moments
-from sbmtl.inference._ep.updates import update_sites, update_task_covariance, wanted_moments
+from sbmtl.inference._ep.sites import (
+    Tilted,
+    log_evidence,
+    tilted_moments,
+    update_sites,
+    update_task_covariance,
+    wanted_moments,
+)
 from sbmtl.inference._numerics import backend
 from sbmtl.inference._numerics.backend import NUMPY, map_arrays
 from sbmtl.inference._numerics.grid import Grid
+from sbmtl.models._arrays import correlation_of
 from sbmtl.models._mixing import Groups
 from sbmtl.models._search_space import SearchSpace
 
@@ -34,12 +40,11 @@ def third_iteration(X, Y, **declaration):
     model = Model(priors.VarianceGamma(), **{"noise": "correlated"} | declaration)
     problem = make_ep_problem(model, read_source(model, X, Y))
     object.__setattr__(problem, "data", map_arrays(frozen, problem.data))
-    iteration = Runner.of(problem, NUMPY, 1, 0.0, progress=False).iteration(model.noise)
-    controls = Controls(0.75, tuning.SITE_CAP, iteration.scale_prior.bounds(0.0))
+    iteration = Iteration.of(problem, NUMPY)
     state, _ = iteration.start(0.75)
     for _ in range(3):
         start = map_arrays(frozen, state)
-        found = iteration.step(start, controls)
+        found = iteration.step(start, 0.75)
         state = found.state
     return iteration, start, found
 
@@ -120,7 +125,8 @@ def test_an_undamped_site_times_its_cavity_has_the_tilted_moments():
     mean = (p * means).sum(0)
     variance = (p * (means**2 + variances)).sum(0) - mean**2
     moments = tilted_moments(found.tilted, linear.tasks, settings)
-    wanted = wanted_moments(found.tilted, moments, linear.tasks, 1e6, settings)
+    wanted = wanted_moments(found.tilted, moments, linear.tasks, settings)
+    wanted = wanted._replace(widest=1e6 * wanted.widest)
     sites = update_sites(state.sites, linear, Cavity(c, h), wanted, 1.0, settings)
     precision = 1 / (linear.tasks.variances * sites.ratio * sites.scale)
     assert_allclose(
@@ -140,10 +146,15 @@ def test_weights_known_exactly_give_their_scatter_as_the_task_covariance(stepped
     tilted = Tilted(cavity, np.array([2.0]), np.outer([0, 1], np.ones(n_features)))
     moments = tilted_moments(tilted, found.linear.tasks, settings)
     ours = update_task_covariance(state, found.linear, cavity, moments, iteration.data, settings)
-    diagonal = np.diag(state.pseudo_data.noise) + 0.1 * iteration.data.target_variance
-    diagonal *= np.trace(backward * e @ backward.T) / diagonal.sum()
-    expected = weights @ weights.T / 2 + 6 * np.diag(diagonal)
-    assert_allclose(ours, expected / np.diag(expected).mean(), rtol=1e-6)
+    std, data = np.diag(state.pseudo_data.noise) ** 0.5, iteration.data
+    seen = correlation_of(residual_products(data, found.linear.fits)) * np.outer(std, std)
+    seen += 5 / data.total * (state.pseudo_data.noise - seen)
+    fitted = found.linear.fits.weights
+    of_fits = data.design.cross(data.design.response(fitted)) @ fitted.T / data.total
+    centre = correlation_of(np.linalg.inv(np.linalg.inv(seen) + np.diag(std**-2)) + of_fits)
+    centre *= np.outer(std, std) * np.trace(backward * e @ backward.T) / (std @ std)
+    expected = weights @ weights.T / 2 + 6 * centre
+    assert_allclose(ours, expected / np.diag(expected).mean(), rtol=1e-6, atol=1e-7)
 
 
 def test_labels_and_gaps_leave_the_last_state_as_it_was():

@@ -1,23 +1,18 @@
 """Missing targets: under correlated noise, where they depend on the features, and in numbers."""
 
-import itertools
-
 import numpy as np
 import pytest
 from helpers import fit, small_problem
 from numpy.testing import assert_allclose
 from numpyro import handlers
 from scipy import linalg, stats
-from scipy.spatial.distance import cosine
 
 import sbmtl
 from sbmtl import SparseMultiTaskRegressor, priors
 from sbmtl.datasets import simulate
-from sbmtl.inference._data.batches import Batch
-from sbmtl.inference._ep import uneven
-from sbmtl.inference._ep.correlated import RowPosterior, _paired_correlation, match_rows
-from sbmtl.inference._ep.few_rows import pool
+from sbmtl.inference._ep import corrections
 from sbmtl.inference._numerics.gaps import solve_observed
+from sbmtl.models._arrays import correlation_of
 
 NOISE = np.array([[1.0, 0.7, -0.4], [0.7, 2.0, 0.3], [-0.4, 0.3, 0.9]])
 
@@ -69,7 +64,7 @@ def test_the_noise_is_recovered_beside_a_label(share):
     X, Y, _ = small_problem(3000, n_tasks=4, noise=0.0)
     Y += rng.multivariate_normal(np.zeros(4), truth := linalg.block_diag(1.0, NOISE), len(Y))
     Y[:, 0] = Y[:, 0] > 0
-    mixed = {"likelihood": ["probit", *["gaussian"] * 3], "options": {"choose_noise": True}}
+    mixed = {"likelihood": ["probit", *["gaussian"] * 3], "noise": "auto"}
     found = fit("ep", X, with_gaps(Y, share), **mixed)
     assert_allclose(found.noise_covariance, truth, atol=0.15)
     assert not found.noise_covariance[0, 1:].any()
@@ -84,12 +79,11 @@ def test_ep_gives_a_label_no_correlated_noise():
 
 @pytest.mark.parametrize("shape", [(200, 20), (80, 200)], ids=["tall", "wide"])
 @pytest.mark.parametrize("correlation", [0.0, 0.6])
-def test_one_gap_changes_neither_the_model_nor_much_else(shape, correlation):
+def test_one_missing_value_changes_little(shape, correlation):
     truth = simulate(*shape, 5, 5, r_squared=0.7, noise_correlation=correlation)
     Y = truth.Y.copy()
     Y[3, 1] = np.nan
     whole, holed = (SparseMultiTaskRegressor().fit(truth.X, y).posterior_ for y in (truth.Y, Y))
-    assert whole.model.noise == holed.model.noise == ("correlated" if correlation else "per_task")
     assert_allclose(holed.noise_covariance, whole.noise_covariance, atol=0.08)
     assert_allclose(holed.coef, whole.coef, atol=0.08)
     assert_allclose(*(p.predict(truth.X_test, True)[1] for p in (holed, whole)), rtol=0.06)
@@ -104,7 +98,15 @@ def test_strongly_correlated_noise_is_found_with_no_signal():
 
 def test_a_dense_shared_signal_is_not_taken_for_noise():
     truth = simulate(100, 200, 10, 200, r_squared=0.8, seed=11)
-    assert SparseMultiTaskRegressor().fit(truth.X, truth.Y).posterior_.model.noise == "per_task"
+    found, told = (
+        SparseMultiTaskRegressor(noise=noise).fit(*truth[:2]) for noise in ("auto", "per_task")
+    )
+    errors = [truth.signal_error(fitted.predict(truth.X_test)) for fitted in (found, told)]
+    assert errors[0] < 1.05 * errors[1]
+
+
+def noise_correlations(X, Y):
+    return correlation_of(SparseMultiTaskRegressor().fit(X, Y).posterior_.noise_covariance)
 
 
 def unevenly_observed(seed):
@@ -112,28 +114,15 @@ def unevenly_observed(seed):
     return simulate(120, 20, 30, 3, missing=np.linspace(0, 0.8, 30), seed=seed)
 
 
-def test_a_pairs_correlation_is_that_of_the_rows_that_have_both():
-    """With weights of zero, the targets are the residuals. A row of frequency two counts twice."""
-    (X, Y), frequencies = unevenly_observed(0)[:2], np.tile([1, 2], 60)
-    q = RowPosterior(np.arange(30), np.zeros((30, 20)), np.zeros((30, 1)), np.eye(30), np.eye(30))
-    sums = match_rows(Batch(X, np.ones((120, 1)), Y, frequencies), q, is_wide=False)
-    Y = np.repeat(Y, frequencies, axis=0)
-    correlation = _paired_correlation(np.nanmean(Y[:, :, None] * Y[:, None, :], axis=0), sums)
-    for i, j in itertools.combinations(range(30), 2):
-        both = Y[~np.isnan(Y[:, i] + Y[:, j])]
-        assert correlation[i, j] == pytest.approx(1 - cosine(both[:, i], both[:, j]))
-
-
 def test_a_few_shared_rows_do_not_make_the_noise_correlated():
-    for seed in range(8):
-        X, Y = unevenly_observed(seed)[:2]
-        assert SparseMultiTaskRegressor().fit(X, Y).posterior_.model.noise == "per_task"
+    for seed in range(4):
+        assert np.abs(np.triu(noise_correlations(*unevenly_observed(seed)[:2]), 1)).max() < 0.25
 
 
-def test_one_correlated_pair_is_found_among_uneven_gaps():
-    X, Y = unevenly_observed(0)[:2]
-    Y[:, [12, 15]] += 2 * np.random.default_rng(1).normal(size=(len(Y), 1))
-    assert SparseMultiTaskRegressor().fit(X, Y).posterior_.model.noise == "correlated"
+def test_tasks_that_share_no_row_have_independent_noise():
+    X, Y, _ = small_problem(60)
+    Y[np.arange(60)[:, None] % 3 != np.arange(3)] = np.nan
+    assert SparseMultiTaskRegressor().fit(X, Y).posterior_.model.noise == "per_task"
 
 
 def test_the_programs_density_is_that_of_the_observed_cells(float64):
@@ -208,29 +197,8 @@ def test_a_weight_that_was_never_seen_could_be_like_the_other_tasks(tmp_path):
 
 
 def test_a_correction_that_is_cut_short_says_so(monkeypatch):
-    monkeypatch.setattr(uneven, "_MOST_FLOATS", 1)
+    monkeypatch.setattr(corrections, "_MOST_FLOATS", 1)
     assert "only 1 of" in " ".join(fit("ep", *unseen_site(3)).notices)
-
-
-def test_pooling_helps_values_that_are_alike_and_spares_one_that_is_not():
-    rng = np.random.default_rng(0)
-    truth = 0.3 * rng.normal(size=200)
-    values, variances = truth + rng.normal(size=200), np.ones(200)
-    pooled, spread = pool(values, variances)
-    assert np.mean((pooled - truth) ** 2) < 0.3
-    assert np.mean(np.abs(pooled - truth) < 1.96 * spread**0.5) > 0.93
-    assert abs(pool(np.append(values, 30), np.ones(201))[0][-1] - 30) < 0.5
-
-
-def test_tasks_with_few_rows_borrow_their_offset_and_noise():
-    rng = np.random.default_rng(0)
-    X = rng.normal(size=(150, 2))
-    Y = np.where(
-        np.arange(150)[:, None] // 6 == np.arange(25), 5 + rng.normal(size=(150, 1)), np.nan
-    )
-    found = fit("ep", X, Y)
-    assert np.mean((found.intercept - 5) ** 2) < np.mean((np.nanmean(Y, 0) - 5) ** 2) / 2
-    assert np.log(found.noise_variance).std() < 0.7 * np.log(np.nanvar(Y, 0)).std()
 
 
 @pytest.mark.parametrize(("n_rows", "n_seen"), [(10, 10), (100, 8)])

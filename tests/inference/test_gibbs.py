@@ -14,7 +14,7 @@ from sklearn.exceptions import ConvergenceWarning
 
 import sbmtl
 from sbmtl import priors
-from sbmtl.inference._auto.sampling import make_gibbs_problem
+from sbmtl.inference._data.problem import make_problem
 from sbmtl.inference._data.source import read_source
 from sbmtl.inference._mcmc.gibbs.run import plan
 from sbmtl.inference._results.signals import credible_sets
@@ -89,7 +89,7 @@ def test_sets_are_the_smallest_that_cover_and_stay_pure():
 
 
 def test_a_saved_fit_comes_back_whole_and_means_only_keeps_pip(posterior, tmp_path):
-    posterior.save(tmp_path / "m.nc")
+    posterior.save(tmp_path / "m.nc", row_level=True)
     loaded = sbmtl.load(tmp_path / "m.nc")
     pd.testing.assert_frame_equal(loaded.signals(0.9), posterior.signals(0.9))
     pd.testing.assert_frame_equal(loaded.summary(), posterior.summary())
@@ -135,13 +135,14 @@ def test_fractional_weights_with_gaps_give_the_weighted_noise_and_slope():
     one_slope = sbmtl.Model(
         priors.SpikeAndSlab(inclusion=1e-6), covariates=["f9"], noise="per_task"
     )
-    fit = sbmtl.fit_gibbs(one_slope, X.iloc[:, 3:], targets, sample_weight=weights, **BRIEF)
+    options = BRIEF | {"draws": 600, "sample_weight": weights}
+    fit = sbmtl.fit_gibbs(one_slope, X.iloc[:, 3:], targets, **options)
     seen = targets["c"].notna()
     line = np.polyfit(X["f9"][seen], Y["c"][seen], 1, w=weights[seen] ** 0.5)
     errors = np.average((Y["c"] - np.polyval(line, X["f9"]))[seen] ** 2, weights=weights[seen])
     assert_allclose([fit.coef[2, 6], fit.noise_variance[2]], [line[0], errors], rtol=0.06)
     with pytest.raises(ValueError, match=r"whole numbers.*fit_ep"):
-        sbmtl.fit_gibbs(MODEL, X, targets, sample_weight=weights, choose_noise=True)
+        sbmtl.fit_gibbs(dataclasses.replace(MODEL, noise="correlated"), X, targets, sample_weight=weights)
 
 
 @pytest.mark.slow
@@ -192,13 +193,13 @@ def test_every_prior_finds_the_effects(prior):
 def test_chains_that_disagree_warn():
     """Smooth spectra, and little noise: the effect needs many channels that are useless alone."""
     spectra = X.cumsum(axis=1).cumsum(axis=1).cumsum(axis=1)
-    with pytest.warns(ConvergenceWarning, match="R-hat.*between the chains"):
+    with pytest.warns(ConvergenceWarning, match="did not converge: R-hat is"):
         fit = sbmtl.fit_gibbs(MODEL, spectra, Y.add(5 * X["f30"], axis=0), **BRIEF)
     assert not fit.converged
 
 
 def test_draws_that_memory_cannot_hold_are_refused_or_not_planned(monkeypatch):
-    problem = make_gibbs_problem(MODEL, read_source(MODEL, X, Y), choose_noise=False)
+    problem = make_problem(MODEL, read_source(MODEL, X, Y))
     monkeypatch.setattr("sbmtl.inference._helpers.memory._capacity", lambda: 250_000)
     assert plan(problem, chains=4, draws=None) == [150, 220]
     with pytest.raises(MemoryError, match="Use fit_ep"):
@@ -240,7 +241,7 @@ def test_z_scores_give_the_statistics_of_standardised_rows(posterior):
     rows = sbmtl.Statistics.from_data(stats.zscore(X), stats.zscore(Y))
     assert_allclose(given.cross_products, rows.cross_products, atol=1e-8)
     alone = sbmtl.Statistics.from_summary(Z, shuffled, len(X))
-    fit = sbmtl.fit_gibbs(MODEL, alone, choose_noise=True)
+    fit = sbmtl.fit_gibbs(dataclasses.replace(MODEL, noise="auto"), alone)
     assert (sets_of(fit), fit.model.noise) == (sets_of(posterior), "per_task")
     with pytest.raises(ValueError, match="needs the target_correlation"):
         sbmtl.fit_ep(dataclasses.replace(MODEL, noise="correlated"), alone)

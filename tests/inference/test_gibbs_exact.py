@@ -11,14 +11,15 @@ from scipy import special, stats
 
 import sbmtl
 from sbmtl import priors
-from sbmtl.inference._auto.sampling import make_gibbs_problem
+from sbmtl.inference._data.problem import make_problem
 from sbmtl.inference._data.source import read_source
-from sbmtl.inference._mcmc.gibbs import noise as noises
 from sbmtl.inference._mcmc.gibbs.latent import truncated_normal
+from sbmtl.inference._mcmc.gibbs.noise import task_matrix
 from sbmtl.inference._mcmc.gibbs.state import ALONE, SHARED, Effects, Noise, TaskCovariance
 from sbmtl.inference._mcmc.gibbs.sweep import Guess, Sampler
 from sbmtl.inference._numerics.backend import JAX
 from sbmtl.likelihoods import Censored, Ordinal
+from sbmtl.models._arrays import correlation_of
 
 GROUPS = np.array([0, 1, 2, 3, 3])
 
@@ -72,7 +73,17 @@ def test_every_state_of_a_tiny_problem_has_its_enumerated_probability():
     assert_allclose(posterior.coef_std.ravel(), np.sqrt(second - mean**2), atol=0.02)
 
 
-def prior_effects(rng, sampler, hierarchy):
+def prior_noise(rng, sampler):
+    """Ψ, as the manual states its prior."""
+    n_factors = sampler.noise_prior.n_factors
+    variances = np.where(sampler.data.has_noise, rng.lognormal(-1, 3, 3), 1)
+    relative = rng.normal(size=(3, n_factors)) / rng.gamma(1, 1 / 0.05, n_factors) ** 0.5
+    diagonal = variances / (1 + (relative**2).sum(1))
+    loadings = relative * diagonal[:, None] ** 0.5
+    return Noise(loadings @ loadings.T + np.diag(diagonal), diagonal, loadings)
+
+
+def prior_effects(rng, sampler, hierarchy, noise):
     """The hyperparameters, Σ and W, as the manual states their priors."""
     prior, n_tasks = sampler.updates.prior, hierarchy.n_tasks
     point = np.array(
@@ -83,10 +94,11 @@ def prior_effects(rng, sampler, hierarchy):
             for centre, spread, low, high in prior.hyperpriors
         ]
     )
-    unit = rng.normal(size=(n_tasks, hierarchy.rank))
-    tau = hierarchy.tau or rng.lognormal(-1, 1)
+    correlation = correlation_of(noise.matrix)
+    unit = np.linalg.cholesky(correlation) @ rng.normal(size=(n_tasks, hierarchy.rank))
+    tau = hierarchy.fixed_tau or rng.lognormal(-1, 1)
     tau = 1 / (1 + (unit**2).sum() / n_tasks) if hierarchy.holds_scale else tau
-    sigma = TaskCovariance(tau * (unit @ unit.T + np.eye(n_tasks)), tau**0.5 * unit, tau)
+    root = np.linalg.cholesky(tau * (unit @ unit.T + correlation))
 
     def slab(log_median):
         return rng.choice(
@@ -106,45 +118,25 @@ def prior_effects(rng, sampler, hierarchy):
                 np.abs(prior.log_points - log_v).argmin(),
                 SHARED * (log_v > prior.grid.edges[0]),
             )
-        block = np.linalg.cholesky(sigma.matrix) @ rng.normal(size=(n_tasks, size))
+        block = root @ rng.normal(size=(n_tasks, size))
         if hierarchy.task_specific and rng.logistic() < point[-2] + np.log(weight):
-            at, kind = slab(point[-1]), ALONE + rng.integers(n_tasks)
+            at, kind = slab(point[-1] - np.log(prior.units[0])), ALONE + rng.integers(n_tasks)
             block = np.outer(
                 (np.arange(n_tasks) == kind - ALONE) * prior.units**0.5, rng.normal(size=size)
             )
         kinds.append(kind), points.append(at)
         columns.append(block * prior.grid.points[at] ** 0.5 * bool(kind))
     W, active = np.hstack(columns), np.flatnonzero(np.array(kinds)[GROUPS])
+    sigma = TaskCovariance(tau**0.5 * unit, tau)
     return point, sigma, Effects(np.array(kinds), np.array(points), active, W[:, active])
 
 
-def prior_noise(rng, sampler):
-    prior, variance, has_noise = (
-        sampler.noise_prior,
-        sampler.data.target_variance,
-        sampler.data.has_noise,
-    )
-    diagonal, loadings = np.where(has_noise, rng.lognormal(-1, 3, 3), 1), np.zeros((3, 0))
-    if isinstance(prior, noises.Wishart):
-        pull, diagonal = rng.choice(prior.pulls), variance * rng.chisquare(1, 3)
-        return Noise(
-            stats.invwishart.rvs(pull + 2, pull * np.diag(diagonal), random_state=rng),
-            diagonal,
-            loadings,
-        )
-    while isinstance(prior, noises.Factors):
-        loadings = rng.normal(size=(3, 2)) * np.sqrt(np.outer(variance, 0.1 / rng.chisquare(2, 2)))
-        diagonal = np.where(has_noise, diagonal, 1 - (loadings**2).sum(1))
-        if diagonal.min() > 0:
-            break
-    return Noise(loadings @ loadings.T + np.diag(diagonal), diagonal, loadings)
-
-
-def summaries(state, Y, X):
+def summaries(sampler, state, Y, X):
     """Bounded functions of the unknowns and the data together."""
     kind, point, columns, weights = state.effects
     fit = X[:, columns] @ weights.T + state.offsets[:, -1]
-    psi, sigma = state.noise.matrix, state.task_covariance.matrix
+    psi = state.noise.matrix
+    sigma = task_matrix(sampler.hierarchy, state.task_covariance, psi)
     white = np.linalg.solve(np.linalg.cholesky(psi), np.nan_to_num(Y - fit).T)
     correlations = [m[0, 1] / np.sqrt(m[0, 0] * m[1, 1]) for m in (psi, sigma)]
     logs = [np.linalg.det(psi), psi[0, 0], np.trace(sigma), (white**2).mean() + 1e-9]
@@ -173,7 +165,7 @@ JOINT_CASES = {
         "task_specific": True,
     },
     "gaps, variance-gamma": {"prior": priors.VarianceGamma(), "noise": "per_task"},
-    "held scale": {"hold_scale": True, "noise": "per_task"},
+    "held scale": {"hold_scale": True, "noise": "correlated"},
 }
 
 
@@ -189,20 +181,22 @@ def test_sweeps_keep_the_joint_distribution(case):
     is_gap = (rng.random(Y.shape) < 0.25) & ("gaps" in case)
     declared = {"prior": priors.SpikeAndSlab(), "rank": 2, "prior_weights": [3, 6, 2, 1]}
     model = sbmtl.Model(**declared | JOINT_CASES[case], groups=GROUPS)
-    problem = make_gibbs_problem(model, read_source(model, X, np.where(is_gap, np.nan, Y)), False)
+    problem = make_problem(
+        model, read_source(model, X, np.where(is_gap, np.nan, Y)), orthogonal_groups=True
+    )
     X, kinds = problem.preprocessing.internal_features(X), problem.hierarchy.likelihoods
     table = kinds.parameters
     shifts = []
     with JAX.running(0):
-        sampler = Sampler.of(problem, Guess(np.zeros((3, 6)), np.ones(3), table.start))
+        sampler = Sampler.of(problem, Guess(np.zeros((3, 6)), np.ones(3), table.centre))
         first = sampler.start(from_guess=False)
         for _ in range(1200):
-            point, sigma, effects = prior_effects(rng, sampler, sampler.hierarchy)
             noise, offsets = prior_noise(rng, sampler), 5 * rng.normal(size=(3, 1))
+            point, sigma, effects = prior_effects(rng, sampler, sampler.hierarchy, noise)
             root = np.linalg.cholesky(noise.matrix)
             latent = X[:, effects.columns] @ effects.weights.T + offsets.T
             latent += rng.normal(size=Y.shape) @ root.T
-            parameters = rng.normal(table.start, table.spread).clip(table.low, table.high)
+            parameters = rng.normal(table.centre, table.std).clip(table.low, table.high)
             Y = kinds.apply(lambda kind: kind._observe, latent, parameters=parameters)
             Y = np.where(is_gap, np.nan, Y)
             response = type(sampler.data.response)(*np.hsplit(latent.T @ X, [5]))
@@ -217,7 +211,9 @@ def test_sweeps_keep_the_joint_distribution(case):
             )
             for _ in range(4):
                 draw = given.sweep(rng, draw)
-            shifts.append(np.subtract(summaries(draw.state, Y, X), summaries(state, Y, X)))
+            shifts.append(
+                np.subtract(summaries(sampler, draw.state, Y, X), summaries(sampler, state, Y, X))
+            )
     moves = np.std(shifts, axis=0) > 1e-9
     z = np.mean(shifts, axis=0)[moves] / stats.sem(shifts)[moves]
     assert moves[:4].all()  # every group comes and goes

@@ -14,9 +14,9 @@ from sklearn.exceptions import ConvergenceWarning
 import sbmtl
 from sbmtl import Model, priors
 from sbmtl.datasets import paper_simulation, simulate
-from sbmtl.inference._ep import tuning
 
 X, Y, W = small_problem()
+PAPERS = Model(priors.StudentT(), rank=1, noise="shared")
 
 
 class Cauchy(priors.Prior):
@@ -31,7 +31,7 @@ class Cauchy(priors.Prior):
 )
 def test_vi_recovers_the_structure_of_the_papers_simulation(guide, n_active):
     truth = paper_simulation(100, n_active=n_active)
-    posterior = sbmtl.fit_vi(Model(priors.StudentT(), rank=1), truth.X, truth.Y, guide=guide)
+    posterior = sbmtl.fit_vi(PAPERS, truth.X, truth.Y, guide=guide)
     assert posterior.relevance[truth.active].min() > posterior.relevance[~truth.active].max()
     signed = (posterior.task_correlation * np.sign(truth.task_covariance))[np.triu_indices(5, 1)]
     assert signed.min() > 0
@@ -41,7 +41,7 @@ def test_vi_recovers_the_structure_of_the_papers_simulation(guide, n_active):
 
 
 def test_acceleration_reaches_the_plain_bound_sooner_and_neither_falls():
-    truth, model = paper_simulation(100, noise=1.0), Model(priors.StudentT(), rank=1)
+    truth, model = paper_simulation(100, noise=1.0), PAPERS
     plain, fast = (
         sbmtl.fit_vi(model, truth.X, truth.Y, accelerate=flag, start="uniform", tol=1e-9).elbo
         for flag in (False, True)
@@ -55,7 +55,11 @@ def test_acceleration_reaches_the_plain_bound_sooner_and_neither_falls():
 def test_vi_keeps_fixed_hyperparameters_and_fills_in_the_rest():
     wishart = priors.InverseWishart(upsilon=3.0)
     model = Model(
-        priors.GIG(omega=1.0), groups=[0, 0, 1, 1, 2, 2], group_covariance=wishart, tau=0.3
+        priors.GIG(omega=1.0),
+        groups=[0, 0, 1, 1, 2, 2],
+        group_covariance=wishart,
+        tau=0.3,
+        noise="shared",
     )
     learnt = sbmtl.fit_vi(model, X, Y).model
     assert (learnt.prior.omega, learnt.group_covariance.upsilon, learnt.tau) == (1.0, 3.0, 0.3)
@@ -94,7 +98,7 @@ def test_each_method_explains_what_it_cannot_do():
         with pytest.raises(ValueError, match="fit_ep"):
             refuses(Model(priors.SpikeAndSlab()), X, Y)
     with pytest.raises(ValueError, match="fit_ep"):
-        sbmtl.fit_vi(Model(priors.ARD(), noise="correlated"), X, Y)
+        sbmtl.fit_vi(Model(priors.ARD(), noise="correlated"), X, np.where(Y > 2, np.nan, Y))
 
 
 @pytest.mark.parametrize("method", [SLOW_VI, "ep"])
@@ -120,7 +124,7 @@ def test_covariates_are_not_shrunk(method):
 @pytest.mark.slow
 def test_vi_agrees_with_nuts():
     truth = paper_simulation(60, noise=1.0)
-    vi = sbmtl.fit_vi(Model(priors.StudentT(), rank=1), truth.X, truth.Y)
+    vi = sbmtl.fit_vi(PAPERS, truth.X, truth.Y)
     nuts = sbmtl.fit_nuts(
         vi.model, truth.X, truth.Y, collapse=False, chains=2, draws=400, warmup=300
     )
@@ -167,7 +171,7 @@ def test_log_predictive_and_the_arviz_groups_match_scipy():
     posterior = fit("ep", X, Y, noise="correlated")
     mean, std = posterior.predict(X, return_std=True)
     assert_allclose(posterior.log_predictive(X, Y), stats.norm(mean, std).logpdf(Y).mean())
-    tree = posterior.to_arviz(X, Y)
+    tree = posterior.to_arviz(X, Y, by="row")
     draw = tree["posterior"].to_dataset().isel(chain=1, draw=2)
     residuals = Y - X @ draw["W"].values.T - draw["mu"].values
     expected = stats.multivariate_normal(cov=posterior.noise_covariance).logpdf(residuals)
@@ -182,14 +186,6 @@ def test_duplicate_columns_share_their_weight():
     assert_allclose(2 * posterior.coef[:, 0], fit("ep", X[:, :5], Y).coef[:, 0], atol=0.01)
     assert_array_equal(posterior.support(), [1, 1, 0, 0, 0, 1])
     assert posterior.to_arviz()["posterior"]["gamma"].shape[-1] == len(posterior.relevance) == 6
-
-
-def test_a_restart_under_a_denser_prior_is_announced(monkeypatch):
-    monkeypatch.setattr(tuning, "RESTARTS", ((0.0, 50.0), (1.0, 0.5)))  # the first cannot settle
-    posterior = fit("ep", X, Y)
-    assert posterior.converged
-    assert posterior.model.prior.omega == pytest.approx(-1)
-    assert "shape was held at 1 or more" in posterior.notices[-1]
 
 
 @pytest.mark.slow
@@ -211,5 +207,5 @@ def test_nuts_says_when_it_has_not_converged():
 
 
 def test_ep_says_when_its_task_covariance_is_not_the_declared_form():
-    assert "not plus τI" in fit("ep", X, Y, rank=1, tau=0.3).notices[0]
+    assert "tau sets only its size" in fit("ep", X, Y, rank=1, tau=0.3).notices[0]
     assert fit("ep", X, Y, tau=0.3).notices == ()

@@ -1,6 +1,5 @@
 """Groups that act on one task alone."""
 
-import dataclasses
 import itertools
 import re
 
@@ -15,10 +14,9 @@ from test_ep_steps import third_iteration
 
 import sbmtl
 from sbmtl.inference._ep.marginals import tilted_marginals
-from sbmtl.inference._ep.one_task import Slab
+from sbmtl.inference._ep.sites import tilted_moments, wanted_moments
 from sbmtl.inference._ep.state import Search
-from sbmtl.inference._ep.tilted import tilted_moments
-from sbmtl.inference._ep.updates import wanted_moments
+from sbmtl.inference._ep.task_specific import Slab
 
 
 def lone_effects(n_rows=150, n_features=60, n_tasks=12, size=0.6, seed=0):
@@ -35,7 +33,7 @@ def lone_effects(n_rows=150, n_features=60, n_tasks=12, size=0.6, seed=0):
 def test_the_tilted_distribution_is_that_of_enumeration(groups, open_tasks, monkeypatch):
     """Each component is a dense Gaussian prior on a feature's weights, in unrotated tasks."""
     is_rare = ~np.isin(range(4), open_tasks)
-    monkeypatch.setattr("sbmtl.inference._ep.one_task.rare_labels", lambda _: is_rare)
+    monkeypatch.setattr("sbmtl.inference._ep.task_specific.rare_labels", lambda _: is_rare)
     X, Y, _ = lone_effects(40, 6, 4, size=1.0)
     iteration, state, found = third_iteration(
         X + X[:, [0]] / 2, Y + Y[:, [0]] / 2, rank=2, groups=groups, task_specific=True
@@ -44,7 +42,7 @@ def test_the_tilted_distribution_is_that_of_enumeration(groups, open_tasks, monk
     sigma = tasks.backward * tasks.variances @ tasks.backward.T
     lone = itertools.product(iteration.slab.points, open_tasks)
     priors = [0 * sigma, *(v * sigma for v in tilted.grid)]
-    priors += [v * np.diag(state.pseudo_data.noise.diagonal() * np.eye(4)[p]) for v, p in lone]
+    priors += [v * np.diag(np.eye(4)[p]) for v, p in lone]
     prior, search = iteration.scale_prior, found.state.search
     grid = prior.grid(tasks, state.search)
     masses = prior.joint(search, np.ones((1 + len(tilted.grid), 1)), grid)[:, 0]
@@ -65,7 +63,7 @@ def test_the_tilted_distribution_is_that_of_enumeration(groups, open_tasks, monk
     mean = np.einsum("cj,cjp->pj", p, means)
     second = np.einsum("cj,cjpq->jpq", p, covariances + means[..., None] * means[..., None, :])
     moments = tilted_moments(tilted, tasks, settings)
-    wanted = wanted_moments(tilted, moments, tasks, 4.0, settings)
+    wanted = wanted_moments(tilted, moments, tasks, settings)
     rotated = np.einsum("kp,jpq,kq->kj", tasks.forward, second, tasks.forward)
     assert_allclose(wanted.mean, tasks.forward @ mean, atol=1e-8)
     assert_allclose(wanted.variance, settings.class_means(rotated - wanted.mean**2), rtol=1e-6)
@@ -86,7 +84,7 @@ def test_the_share_follows_the_evidence_but_grows_slowly():
     evidence[:, :12], shared[:12] = 1.0, 1e-9
     search, counts = Search(*np.zeros((3, 0))), []
     for _ in range(5):
-        search = slab.update(search, evidence, shared, 2.0)
+        search = slab.update(search, evidence, shared, 1.0)
         counts.append(search.n_alone)
     assert_allclose(counts, [1, 2, 4, 8, 12], rtol=1e-3)
     assert search.odds.sum() == pytest.approx(12 / 48, 0.15)
@@ -131,33 +129,29 @@ def test_ep_defaults_to_them_and_vi_refuses_them():
         ValueError, match=r"task_specific=True\. fit_ep or fit_gibbs or fit_nuts can"
     ):
         sbmtl.SparseMultiTaskRegressor(method="vi", task_specific=True).fit(X, Y)
-    with pytest.raises(ValueError, match="task_specific=False"):
-        fit("nuts", X, Y, task_specific=True, options={"collapse": True})
 
 
-def test_the_program_adds_a_sparse_term_to_all_but_the_covariates():
-    model = sbmtl.Model(sbmtl.priors.Laplace(chi=2.0), rank=0, groups=[1, 0, 1, 2], covariates=[1])
-    model = dataclasses.replace(model, task_specific=True)
-    draws = Predictive(model, num_samples=400)(jax.random.key(0), np.eye(4), n_tasks=3)
-    added = np.abs(draws["W"] - draws["W_shared"])
-    assert not added[..., 1].any()
-    assert np.median(added[..., 0]) < 0.02
-    assert added.max() > 0.5
-    logs = np.log(added[..., [0, 2, 3]] / draws["one_task_scale"][:, None, None] + 1e-12)
-    same_group, other = np.corrcoef(logs.reshape(-1, 3).T)[0, 1:]
-    assert same_group > 0.4 > 0.15 > other
+def test_the_program_gives_a_group_every_task_or_one():
+    declared = {"rank": 0, "groups": [1, 0, 1, 2], "covariates": [1], "task_specific": True}
+    model = sbmtl.Model(sbmtl.priors.Laplace(chi=2.0), **declared)
+    draw = Predictive(model, num_samples=400, parallel=True)
+    draws = jax.jit(lambda: draw(jax.random.key(0), np.eye(4), n_tasks=3))()
+    acts, choice = np.asarray(draws["W"] != 0), np.asarray(draws["one_task"])[:, None, [0, 0, 1]]
+    assert acts[..., 1].all()
+    assert (acts[..., [0, 2, 3]] == (choice == 0) | (choice == [[1], [2], [3]])).all()
+    assert 0.05 < (choice > 0).mean() < 0.3
 
 
 @pytest.mark.slow
-def test_nuts_finds_the_lone_effects_that_ep_does():
-    X, Y, W = lone_effects(100, 10, 6, size=0.8)
-    ep = fit("ep", X, Y, task_specific=True)
-    prior = sbmtl.priors.Laplace()
-    options = {"target_accept": 0.97, "draws": 400, "warmup": 300}
-    nuts = fit("nuts", X, Y, prior=prior, task_specific=True, options=options)
-    least_squares = np.linalg.lstsq(X, Y)[0].T
-    assert np.sum((nuts.coef - ep.coef) ** 2) < np.sum((least_squares - ep.coef) ** 2) / 5
-    assert (nuts.lfsr[W != 0] < 0.01).all()
+@pytest.mark.filterwarnings("ignore:NUTS did not converge")  # a few transitions diverge
+def test_nuts_and_the_gibbs_sampler_draw_one_posterior():
+    X, Y, _ = lone_effects(60, 6, 3, size=0.5)
+    Y += X[:, [4]] / 2 + np.random.default_rng(1).normal(size=(60, 1))
+    model = sbmtl.Model(sbmtl.priors.Laplace(), rank=1, task_specific=True)
+    nuts = sbmtl.fit_nuts(model, X, Y, chains=2, warmup=200, draws=600)
+    comparison = sbmtl.compare(sbmtl.fit_gibbs(model, X, Y, chains=2, draws=2000), nuts)
+    assert (comparison.table["mean_difference"] < 0.1).all(), comparison
+    assert_allclose(comparison.table["std_ratio"], 1, atol=0.1)
 
 
 def test_a_marker_of_one_transcript_in_mice(data_folder):

@@ -1,12 +1,11 @@
-"""The two hyperparameter searches and Anderson's acceleration, on problems with known answers."""
+"""The hyperparameter search and Anderson's acceleration, on problems with known answers."""
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from sbmtl.inference._ep import scale_prior
 from sbmtl.inference._numerics.anderson import extrapolate
-from sbmtl.inference._vi import newton
+from sbmtl.inference._numerics.newton import maximize
 
 CURVATURE = np.array([[40.0, 15.0], [15.0, 10.0]])
 PEAK = np.array([0.5, -1.0])
@@ -17,9 +16,8 @@ def quadratic(points):
 
 
 @pytest.mark.usefixtures("float64")
-@pytest.mark.parametrize("maximize", [newton.maximize, scale_prior.maximize], ids=["VI", "EP"])
 @pytest.mark.parametrize(("highest", "expected"), [(5.0, PEAK), (0.1, [0.1, -1 + 0.4 * 1.5])])
-def test_search_finds_the_peak_or_the_best_point_on_a_bound(maximize, highest, expected):
+def test_search_finds_the_peak_or_the_best_point_on_a_bound(highest, expected):
     bounds = np.array([[-5.0, -5.0], [highest, 5.0]])
     assert_allclose(maximize(quadratic, np.array([-2.0, 3.0]), bounds), expected, atol=1e-4)
 

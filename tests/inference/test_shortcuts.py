@@ -14,11 +14,10 @@ from sbmtl.inference._data import batches
 from sbmtl.inference._data.correlations import correlations
 from sbmtl.inference._data.source import read_source
 from sbmtl.inference._ep import tuning
+from sbmtl.inference._ep.fit import make_ep_problem, run
 from sbmtl.inference._ep.linear import Cavity
-from sbmtl.inference._ep.run import Runner, make_ep_problem
+from sbmtl.inference._ep.sites import Tilted, log_evidence, tilted_moments, wanted_moments
 from sbmtl.inference._ep.state import Settings
-from sbmtl.inference._ep.tilted import Tilted, log_evidence, tilted_moments
-from sbmtl.inference._ep.updates import wanted_moments
 from sbmtl.inference._numerics import gpu
 from sbmtl.inference._numerics.backend import JAX, NUMPY
 from sbmtl.inference._numerics.design import GramDesign, RowDesign
@@ -74,39 +73,23 @@ def test_little_noise_is_fitted_in_float64(decompositions):
     assert distance(quick, plain_fit(X, Y)) < 0.2
 
 
-def wide_runner(**options):
-    X, Y = sbmtl.datasets.simulate(120, 400, 4, 8, noise_correlation=0.6, **options)[:2]
-    return Runner.of(make_ep_problem(MODEL, read_source(MODEL, X, Y)), NUMPY, 100, 1e-3, False)
-
-
 @pytest.mark.parametrize("missing", [0.0, 0.2])
 @pytest.mark.parametrize(("many_axes", "error"), [(np.inf, 1e-10), (1, 1e-3)])
 def test_fits_from_the_spectrum_are_those_of_the_weights(many_axes, error, missing, monkeypatch):
     monkeypatch.setattr(tuning, "MANY_AXES", many_axes)
-    runner = wide_runner(missing=missing)
-    fits = runner.run("correlated").last.linear.fits
-    expected = fits.weights @ runner.data.design.matrix.T
+    X, Y = sbmtl.datasets.simulate(120, 400, 4, 8, noise_correlation=0.6, missing=missing)[:2]
+    model = dataclasses.replace(MODEL, noise="correlated")
+    problem = make_ep_problem(model, read_source(model, X, Y))
+    fits = run(problem, NUMPY, 100, 1e-3, progress=False)[1].last.linear.fits
+    expected = fits.weights @ problem.data.design.matrix.T
     assert_allclose(fits.response.of_features, expected, atol=error)
-
-
-def test_a_run_goes_on_with_the_last_ones_spectrum(decompositions, monkeypatch):
-    runner = wide_runner()
-    monkeypatch.setattr(tuning, "SLACK", np.inf)
-    last = runner.run("per_task").last
-    one_step = dataclasses.replace(runner, max_iter=1)
-    decompositions.clear()
-    held = one_step.run("correlated", last).last.linear
-    assert not decompositions
-    fresh = one_step.run("correlated", last._replace(is_scale_held=False)).last.linear
-    assert decompositions == {"float32": 1}
-    assert_allclose(held.solution.mean, fresh.solution.mean, atol=1e-6)
 
 
 @pytest.mark.parametrize("unit", [1e-30, 1.0, 1e30])
 def test_sums_over_the_grid_in_float32_keep_the_site_of_a_clear_effect(unit):
     """With z-scores up to 100, 1 − variance·c falls to 10⁻⁴, and a site is its inverse."""
     rng = np.random.default_rng(0)
-    settings = Settings(5, 3, "per_task", True, True, None, ((50, 1),))
+    settings = Settings(5, 3, "per_task", True, True, None, ((50, 1),), True)
     tasks = TaskRotation(np.eye(5), np.eye(5), np.array([9.0, 3, 1, 1, 1]))
     c, grid = rng.uniform(1, 2, (3, 50)) / unit, np.geomspace(1e-3, 1e9, 40) * unit
     z = rng.choice([-1, 1], (5, 50)) * np.geomspace(0.1, 100, 50)
@@ -116,7 +99,7 @@ def test_sums_over_the_grid_in_float32_keep_the_site_of_a_clear_effect(unit):
         logs = np.pad(log_evidence(cavity, grid, tasks, settings, dtype), [(1, 0), (0, 0)])
         tilted = Tilted(cavity, grid, special.softmax(logs, 0))
         moments = tilted_moments(tilted, tasks, settings, dtype)
-        mean, variance, _ = wanted_moments(tilted, moments, tasks, 4.0, settings)
+        mean, variance, _ = wanted_moments(tilted, moments, tasks, settings)
         return mean, 1 - variance * c, np.diag(moments.leading_scatter)
 
     for single, double in zip(sums(np.float32), sums(float), strict=True):
@@ -164,12 +147,12 @@ def test_a_rotation_to_the_leading_tasks_alone(is_full):
 
 
 @pytest.mark.parametrize("backend", ["numpy", pytest.param("jax", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("noise", ["per_task", "correlated"])
-def test_pooled_tasks_need_no_axes_of_their_own(noise, backend, monkeypatch):
-    X, Y = sbmtl.datasets.simulate(80, 12, 24, 3, missing=0.1, noise_correlation=0.4)[:2]
+@pytest.mark.parametrize(("noise", "missing"), [("per_task", 0.1), ("correlated", 0)])
+def test_pooled_tasks_need_no_axes_of_their_own(noise, missing, backend, monkeypatch):
+    X, Y = sbmtl.datasets.simulate(80, 12, 24, 3, missing=missing, noise_correlation=0.4)[:2]
     model = dataclasses.replace(MODEL, rank=2, noise=noise, task_specific=True)
     whole = sbmtl.fit_ep(model, X, Y)
-    monkeypatch.setattr(tuning, "MANY_TASKS", 1)
+    monkeypatch.setattr(tuning, "MANY_AXES", 13)
     leading = sbmtl.fit_ep(model, X, Y, backend=backend)
     for name in "coef", "coef_std", "lfsr":
         assert_allclose(getattr(leading, name), getattr(whole, name), atol=1e-7)
@@ -179,9 +162,9 @@ def test_pooled_tasks_need_no_axes_of_their_own(noise, backend, monkeypatch):
 @pytest.mark.parametrize("backend", ["numpy", pytest.param("jax", marks=pytest.mark.slow)])
 def test_a_dropped_basis_is_made_again(backend, monkeypatch):
     X, Y = sbmtl.datasets.simulate(40, 90, 3, 4, missing=0.2, noise_correlation=0.6)[:2]
-    kept = sbmtl.fit_ep(MODEL, X, Y, choose_noise=True)
+    kept = sbmtl.fit_ep(MODEL, X, Y)
     monkeypatch.setattr(tuning, "LARGEST_KEPT_BASIS", 0)
-    dropped = sbmtl.fit_ep(MODEL, X, Y, choose_noise=True, backend=backend)
+    dropped = sbmtl.fit_ep(MODEL, X, Y, backend=backend)
     assert_allclose(dropped.predict(X + 1, True), kept.predict(X + 1, True), atol=1e-5)
 
 
@@ -235,8 +218,10 @@ def test_wide_rows_that_stay_on_a_device_give_the_hosts_fit(monkeypatch):
     Y[:, 0] += 2 * X[:, 20]
     Y[X[:, 9] == 2, 1] = np.nan
     groups = [0, 1, 2, 3, 3, 3, *range(6, 320)]
-    model = dataclasses.replace(MODEL, groups=groups, covariates=[9], task_specific=True)
-    options = {"sample_weight": rng.integers(1, 3, 300), "choose_noise": True}
+    model = dataclasses.replace(
+        MODEL, groups=groups, covariates=[9], task_specific=True, noise="auto"
+    )
+    options = {"sample_weight": rng.integers(1, 3, 300)}
     monkeypatch.setattr("sbmtl.inference._data.rows._CHUNK_CELLS", 1)
 
     with JAX.float64():

@@ -12,7 +12,7 @@ from sklearn.multiclass import OneVsRestClassifier
 import sbmtl
 from sbmtl import priors
 from sbmtl.datasets import simulate
-from sbmtl.models._likelihoods.base import DEFINED
+from sbmtl.models._likelihoods.base import USER_DEFINED
 
 OPEN = LIKELIHOODS | {
     "student_t": "student_t",
@@ -180,7 +180,7 @@ def test_values_outside_a_range_name_their_row_and_methods_name_their_limits():
 def test_a_file_with_an_undefined_likelihood_opens_and_says_how_to_predict(tmp_path, monkeypatch):
     X, Y = mixed(["own"], 40)
     (posterior := fit_mixed("ep", X, Y)).save(tmp_path / "m.nc")
-    monkeypatch.delitem(DEFINED, "GammaTargets")
+    monkeypatch.delitem(USER_DEFINED, "GammaTargets")
     assert_array_equal((loaded := sbmtl.load(tmp_path / "m.nc")).coef, posterior.coef)
     with pytest.raises(ValueError, match="define its class again"):
         loaded.predict(X)
@@ -236,7 +236,7 @@ def test_a_related_task_needs_few_rows_and_only_the_saved_means(old, tmp_path):
         errors.append([np.mean((own.predict(data.X_test) - truth) ** 2) for own in (new, ridge)])
     assert np.divide(*np.sum(errors, 0)) < 0.4
     assert_array_equal(new.coef, posterior.transfer(data.X[rows], data.Y[rows, 9]).coef)
-    new.save(tmp_path / "new.nc")
+    new.save(tmp_path / "new.nc", row_level=True)
     assert_array_equal(
         sbmtl.load(tmp_path / "new.nc").predict(data.X, True), new.predict(data.X, True)
     )

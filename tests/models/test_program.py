@@ -164,7 +164,10 @@ class BadForTriples(priors.Prior):
         (lambda: Model(priors.ARD(), noise="full"), "noise must be"),
         (lambda: Model(priors.ARD(), likelihood="logit"), "likelihood must be"),
         (lambda: Model(priors.ARD(), tau=0), "tau must be a positive"),
-        (lambda: Model(priors.ARD(), noise_variance=[1, 2]), "noise_variance must be"),
+        (
+            lambda: Model(priors.ARD(), noise="shared", noise_variance=[1, 2]),
+            "noise_variance must be",
+        ),
         (lambda: Model(priors.ARD(), task_covariance=[[1, 2], [2, 1]]), "eigenvalue"),
         (
             lambda: Model(priors.ARD(), noise="correlated", likelihood="probit")(

@@ -4,14 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..._results.fit import largest_r_hat
 from . import tuning
 from .sweep import Sampler
 from .trace import Trace
-
-
-def _r_hat(between: np.ndarray, within: np.ndarray) -> float:
-    """From the variance of the half-chains' means, and the mean variance within them."""
-    return float(np.sqrt(1 + between / np.maximum(within, 1e-300)).max())
 
 
 def _halves(n_draws: int) -> list[slice]:
@@ -19,13 +15,15 @@ def _halves(n_draws: int) -> list[slice]:
 
 
 def _of_scalar(values: np.ndarray, resolution: float = 0.0) -> float:
-    halves = [chain[half] for chain in values for half in _halves(len(chain))]
-    between = np.var([half.mean() for half in halves], ddof=1)
-    return _r_hat(between, np.mean([half.var() for half in halves]) + resolution**2)
+    """A count that hardly varies is first blurred by its resolution."""
+    blur = resolution * np.resize([1, -1], values.shape[1])
+    return largest_r_hat(values + blur)
 
 
 def _of_fits(sampler: Sampler, trace: Trace) -> float:
-    """The largest over the tasks, with the variances of the fits summed over the rows."""
+    """The largest over the tasks, with the variances of the fits summed over the rows. No
+    library takes it from sums of squares.
+    """
 
     def squares(weights: np.ndarray) -> np.ndarray:
         parts = np.hsplit(weights, [len(sampler.updates.features.group)])
@@ -37,7 +35,8 @@ def _of_fits(sampler: Sampler, trace: Trace) -> float:
     mean_squares = [trace.dense.fit_squares[piece].mean(0) for piece in pieces]
     within = np.mean(mean_squares, axis=0) - np.mean([squares(mean) for mean in means], axis=0)
     centre = np.mean(means, axis=0)
-    return _r_hat(sum(squares(mean - centre) for mean in means) / np.array(len(means) - 1), within)
+    between = sum(squares(mean - centre) for mean in means) / (len(means) - 1)
+    return float(np.sqrt(1 + between / np.maximum(within, 1e-300)).max())
 
 
 class Verdict(NamedTuple):
@@ -50,14 +49,14 @@ def judge(sampler: Sampler, trace: Trace) -> Verdict:
         "the log-likelihood": _of_scalar(trace.dense.log_likelihood),
         "the fitted values": _of_fits(sampler, trace),
     }
-    if has_atom := sampler.hierarchy.has_atom:
+    if has_point_mass := sampler.hierarchy.has_point_mass:
         r_hats["the number of active groups"] = _of_scalar(trace.dense.n_active, resolution=0.5)
     faults = [
         f"R-hat is {r_hat:.3g} for {name}"
         for name, r_hat in r_hats.items()
         if not r_hat <= tuning.LARGEST_R_HAT
     ]
-    if has_atom and len(by_chain := trace.inclusion_by_chain()) > 1:
+    if has_point_mass and len(by_chain := trace.inclusion_by_chain()) > 1:
         errors = by_chain.std(0, ddof=1) / np.sqrt(len(by_chain))
         if errors.max() > tuning.LARGEST_PIP_ERROR:
             layout, worst = sampler.hierarchy.layout, by_chain[:, errors.argmax()]

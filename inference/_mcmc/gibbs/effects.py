@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ....models._arrays import Array
+from ..._data.duplicates import COLLINEAR_CORRELATION
 from ..._data.regression import Data
 from ..._numerics.backend import JAX, to_host
 from ..._numerics.solver import TaskRotation
@@ -51,7 +52,9 @@ def _clusters(gram: np.ndarray) -> np.ndarray:
     squares, cluster = np.diag(gram), np.full(len(gram), -1)
     for j in range(len(gram)):
         if cluster[j] < 0:
-            is_near = (cluster < 0) & (gram[j] ** 2 > tuning.NEAR_COPY**2 * squares[j] * squares)
+            is_near = (cluster < 0) & (
+                gram[j] ** 2 > COLLINEAR_CORRELATION**2 * squares[j] * squares
+            )
             cluster[is_near] = j if is_near.sum() > 1 else -1
     return cluster
 

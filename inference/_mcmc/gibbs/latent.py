@@ -5,16 +5,21 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import log_ndtr, ndtri_exp
 
+from ....models._hyperparameters import Hyperprior
 from ....models._likelihoods.tasks import TaskLikelihoods
 from ..._data.batches import Batch, internal_batch
 from ..._data.problem import Problem
 from ..._data.regression import Data
+from ..._data.source import Source
 from ..._helpers.memory import require_memory
-from .state import State
+from .state import State, accepts
 
 
 def truncated_normal(rng: np.random.Generator, low: np.ndarray, high: np.ndarray) -> np.ndarray:
-    """Standard, by inversion. The interval is mirrored into the lower tail, where ln Φ is exact."""
+    """Standard, by inversion. The interval is mirrored into the lower tail, where ln Φ is exact.
+
+    SciPy's ``truncnorm`` takes ten times as long, and this runs in every sweep.
+    """
     sign = np.where(low > -high, -1.0, 1.0)
     below, above = (
         log_ndtr(np.minimum(sign * low, sign * high)),
@@ -24,16 +29,17 @@ def truncated_normal(rng: np.random.Generator, low: np.ndarray, high: np.ndarray
     return sign * ndtri_exp(above + np.log(share + (1 - share) * np.exp(below - above)))
 
 
-def refusal(problem: Problem) -> str | None:
-    """Why the latent cells of this problem cannot be drawn, if they cannot."""
-    if problem.is_complete:
+def refusal(source: Source, is_correlated: bool) -> str | None:
+    """Why the latent cells of these data cannot be drawn, if they cannot."""
+    is_gaussian = source.encoding.likelihoods.is_conjugate.all()
+    if is_gaussian and not source.has_gaps.any():
         return None
-    if (whole := problem.source.whole) is None:
+    if source.whole is None:
         return "needs the rows in memory, unless the targets are continuous and complete"
-    hierarchy = problem.hierarchy
-    is_plain = hierarchy.likelihoods.is_conjugate.all() and hierarchy.noise != "correlated"
-    if (whole.frequencies % 1).any() and not is_plain:
-        return "needs sample_weight in whole numbers, except for Gaussian gaps in independent noise"
+    if (source.whole.frequencies % 1).any() and (is_correlated or not is_gaussian):
+        return (
+            "needs sample_weight in whole numbers, except for Gaussian targets in independent noise"
+        )
     return None
 
 
@@ -72,21 +78,16 @@ class LatentCells(NamedTuple):
     ) -> np.ndarray:
         """A Metropolis step for one task's, with its latent cells integrated out."""
         kind, y = self.likelihoods.of_task[p], self.rows.targets[:, p]
-        centre, spread, low, high = (part[:, p] for part in self.likelihoods.parameters)
+        hyperprior = Hyperprior(*(part[:, p] for part in self.likelihoods.parameters))
 
         def log_density(free: np.ndarray) -> float:
             logs = kind._at(free)._log_prob(y, mean, np.array(variance))[~np.isnan(y)]
-            return logs.sum() - (((free - centre) / spread) ** 2).sum() / 2
+            return logs.sum() + hyperprior.log_density(free).sum()
 
-        trial = free + np.exp(rng.uniform(-1, 1.5)) / np.sqrt(len(y)) * rng.standard_normal(
-            len(free)
-        )
-        is_inside = ((low <= trial) & (trial <= high)).all()
-        return (
-            trial
-            if is_inside and log_density(trial) - log_density(free) > -rng.exponential()
-            else free
-        )
+        step = np.exp(rng.uniform(-1, 1.5)) / np.sqrt(len(y))
+        trial = free + step * rng.standard_normal(len(free))
+        is_inside = ((hyperprior.low <= trial) & (trial <= hyperprior.high)).all()
+        return trial if is_inside and accepts(rng, log_density(trial) - log_density(free)) else free
 
     def draw(self, rng: np.random.Generator, state: State) -> tuple[np.ndarray, np.ndarray]:
         """The cells and the likelihoods' parameters, a task at a time.

@@ -1,142 +1,307 @@
-"""Draws of Ψ from the residuals' products RᵀR, under each of its priors."""
+"""Draws of the two covariances between tasks: Σ = VVᵀ + τC, and Ψ = LLᵀ + diag(d)."""
+
+from typing import NamedTuple
 
 import numpy as np
-from scipy.special import multigammaln
 
-from ....models._constants import NOISE_FLOOR, NOISE_PRIOR
+from ....models._arrays import correlation_of
+from ....models._constants import (
+    FACTOR_RATE,
+    FACTOR_SHAPE,
+    MOST_NOISE_FACTORS,
+    NOISE_FLOOR,
+    NOISE_PRIOR,
+    TAU_PRIOR,
+)
+from ....models._hierarchy import Hierarchy
+from ....models._hyperparameters import Hyperprior
 from ..._data.problem import Problem
-from . import tuning
-from .factors import Scores, draw_scores, draw_variance
-from .state import Noise
+from .state import Noise, TaskCovariance, accepts
 
 
-class Diagonal:
-    """σ² is log-normal, as under NUTS."""
+class Scatter(NamedTuple):
+    """RRᵀ, P×P, for some number of independent columns R."""
 
-    n_factors = 0
+    products: np.ndarray
+    n_columns: float
 
-    def __init__(self, problem: Problem, counts: np.ndarray):
-        """``counts`` are those of the residuals in each task."""
-        self.data, self.counts, self.has_noise = problem.data, counts, problem.data.has_noise
-        self.is_shared = problem.hierarchy.noise == "shared"
-        self.floor = NOISE_FLOOR * problem.data.target_variance * counts
 
-    def variances(
-        self, rng: np.random.Generator, old: np.ndarray, errors: np.ndarray
+class Scores(NamedTuple):
+    """The sums of R = LZ + noise, once Z is drawn."""
+
+    gram: np.ndarray  # ZZᵀ
+    cross: np.ndarray  # RZᵀ
+    squares: np.ndarray  # of each row of R
+
+    def errors(self, loadings: np.ndarray) -> np.ndarray:
+        """The squares of each row of R − LZ."""
+        return self.squares + (loadings * (loadings @ self.gram - 2 * self.cross)).sum(1)
+
+    def stretched(self, factors: np.ndarray) -> "Scores":
+        """With each row of Z times its factor."""
+        return Scores(self.gram * np.outer(factors, factors), self.cross * factors, self.squares)
+
+
+def draw_scores(
+    rng: np.random.Generator, scatter: Scatter, loadings: np.ndarray, diagonal: np.ndarray
+) -> Scores:
+    """Z | R has the precision A = I + LᵀD⁻¹L and the mean A⁻¹LᵀD⁻¹R.
+
+    Any R with these products gives the same sums, so it is taken to have at most P columns that
+    are not zero. The scores of the rest have a Wishart's Gram matrix, by Bartlett's decomposition.
+    """
+    (products, n_columns), rank = scatter, loadings.shape[1]
+    values, vectors = np.linalg.eigh(products)
+    kept = slice(max(len(values) - int(np.ceil(n_columns)), 0), None)
+    columns = vectors[:, kept] * np.sqrt(values[kept].clip(0))
+    left = n_columns - columns.shape[1] - np.arange(rank)
+    bartlett = np.tril(rng.standard_normal((rank, rank)), -1) * (left > 0)
+    bartlett += np.diag(np.sqrt(2 * rng.standard_gamma(left.clip(0) / 2)))
+
+    scaled = loadings.T / diagonal
+    whiten = np.linalg.inv(np.linalg.cholesky(np.eye(rank) + scaled @ loadings))
+    white = whiten @ scaled @ columns + rng.standard_normal((rank, columns.shape[1]))
+    scores, rest = whiten.T @ white, whiten.T @ bartlett
+    return Scores(scores @ scores.T + rest @ rest.T, columns @ scores.T, np.diag(products))
+
+
+def draw_variance(
+    rng: np.random.Generator,
+    current: np.ndarray | float,
+    errors: np.ndarray | float,
+    count: np.ndarray | float,
+    prior: Hyperprior,
+) -> np.ndarray:
+    """A Metropolis step under a log-normal prior, which proposes errors/χ²(count)."""
+    trial = errors / rng.chisquare(count, np.shape(current))
+    gain = prior.log_density(np.log(trial)) - prior.log_density(np.log(current))
+    return np.where(accepts(rng, gain), trial, current)
+
+
+def residual_shape(hierarchy: Hierarchy, noise: np.ndarray) -> np.ndarray:
+    """C, for one Ψ or many."""
+    return np.asarray(correlation_of(noise)) if hierarchy.follows_noise else np.eye(noise.shape[-1])
+
+
+def task_matrix(hierarchy: Hierarchy, drawn: TaskCovariance, noise: np.ndarray) -> np.ndarray:
+    """Σ."""
+    if hierarchy.task_covariance is not None:
+        return hierarchy.task_covariance
+    return drawn.loadings @ drawn.loadings.T + drawn.tau * residual_shape(hierarchy, noise)
+
+
+def _held(
+    rng: np.random.Generator,
+    old: TaskCovariance,
+    scores: Scores,
+    whiten: np.ndarray,
+    root: np.ndarray,
+    count: int,
+) -> TaskCovariance:
+    """A Metropolis step for U = V/√τ, where τ = 1/(1 + |RU|²/P) holds the size of Σ.
+
+    It proposes from the conditional at the present τ, whose precision is (whitenᵀ whiten)⁻¹.
+    """
+
+    def tau_of(u: np.ndarray) -> float:
+        return 1 / (1 + ((root @ u) ** 2).sum() / len(u))
+
+    def mean_from(u: np.ndarray) -> np.ndarray:
+        return scores.cross @ whiten.T @ whiten / np.sqrt(tau_of(u))
+
+    def log_weight(u: np.ndarray, source: np.ndarray) -> float:
+        tau, distance = tau_of(u), np.linalg.solve(whiten.T, (u - mean_from(source)).T)
+        misfit = scores.errors(np.sqrt(tau) * u).sum() / tau + count * np.log(tau)
+        return ((distance**2).sum() - misfit - (u**2).sum()) / 2
+
+    u = old.loadings / np.sqrt(old.tau)
+    trial = mean_from(u) + rng.standard_normal(u.shape) @ whiten
+    if not accepts(rng, log_weight(trial, u) - log_weight(u, trial)):
+        return old
+    return TaskCovariance(np.sqrt(tau_of(trial)) * trial, tau_of(trial))
+
+
+def draw_task_covariance(
+    rng: np.random.Generator,
+    old: TaskCovariance,
+    weights: np.ndarray,
+    noise: np.ndarray,
+    hierarchy: Hierarchy,
+) -> tuple[TaskCovariance, Scatter]:
+    """Z, then V, then τ, given the shared weights over their √v, P×n.
+
+    With C = RRᵀ, the rows of R⁻¹V have the precision (I + ZZᵀ)/τ and the means R⁻¹WZᵀ(I + ZZᵀ)⁻¹.
+    The scatter is that of the columns of W − VZ and V over √τ, where C is the noise's.
+    """
+    nothing = Scatter(0 * noise, 0)
+    if hierarchy.task_covariance is not None:
+        return old, nothing
+    root = np.linalg.cholesky(residual_shape(hierarchy, noise))
+    white, old = (
+        np.linalg.solve(root, weights),
+        old._replace(loadings=np.linalg.solve(root, old.loadings)),
+    )
+    scatter = Scatter(white @ white.T, white.shape[1])
+    scores = draw_scores(rng, scatter, old.loadings, np.full(len(white), old.tau))
+    whiten = np.linalg.inv(np.linalg.cholesky(np.eye(hierarchy.rank) + scores.gram))
+    if hierarchy.holds_scale:
+        loadings, tau = _held(rng, old, scores, whiten, root, white.size)
+    else:
+        shifts = np.sqrt(old.tau) * rng.standard_normal(old.loadings.shape)
+        loadings, tau = (scores.cross @ whiten.T + shifts) @ whiten, old.tau
+    half = loadings @ (scores.gram @ loadings.T / 2 + loadings.T / 2 - scores.cross.T)
+    products, count = scatter.products + half + half.T, scatter.n_columns + hierarchy.rank
+    if hierarchy.learns_tau and count:
+        tau = float(draw_variance(rng, tau, np.trace(products), count * len(white), TAU_PRIOR))
+    elif hierarchy.learns_tau:
+        tau = rng.lognormal(TAU_PRIOR.centre, TAU_PRIOR.std)
+    drawn = TaskCovariance(root @ loadings, tau)
+    return drawn, Scatter(
+        root @ products @ root.T / tau, count
+    ) if hierarchy.follows_noise else nothing
+
+
+class _Factors(NamedTuple):
+    """The conditional of Λ = L/√d and d, which is independent by task once the scores are drawn.
+
+    A residual is √d(Λz + ε). A column of the effects' scatter is the same over σ, and a label's σ
+    is 1, so both make a task's draw a Metropolis step.
+    """
+
+    of_rows: Scores
+    n_rows: float
+    of_effects: Scores
+    n_effects: float
+    precision: np.ndarray  # of each column of Λ
+    has_noise: np.ndarray
+
+    def settled(self, relative: np.ndarray, diagonal: np.ndarray) -> np.ndarray:
+        """d, of which a label's follows from its Λ."""
+        return np.where(self.has_noise, diagonal, 1 / (1 + (relative**2).sum(1)))
+
+    def squares(self, relative: np.ndarray, diagonal: np.ndarray) -> np.ndarray:
+        """Those of each task's ε, and of its Λ under the prior."""
+        total = 1 + (relative**2).sum(1)
+        of_rows = self.of_rows.errors(relative * diagonal[:, None] ** 0.5) / diagonal
+        of_effects = self.of_effects.errors(relative / total[:, None] ** 0.5) * total
+        return of_rows + of_effects + relative**2 @ self.precision
+
+    def log_density(self, relative: np.ndarray, diagonal: np.ndarray) -> np.ndarray:
+        """Over Λ and ln d."""
+        log_total, log_own = np.log1p((relative**2).sum(1)), np.log(diagonal)
+        misfit = (
+            self.squares(relative, diagonal) + self.n_rows * log_own - self.n_effects * log_total
+        )
+        return self.has_noise * NOISE_PRIOR.log_density(log_own + log_total) - misfit / 2
+
+    def draw_loadings(
+        self, rng: np.random.Generator, old: np.ndarray, diagonal: np.ndarray
     ) -> np.ndarray:
-        own, errors = self.has_noise, np.maximum(errors, self.floor)
-        if self.is_shared:
-            totals = errors[own].sum(), self.counts[own].sum()
-            return np.where(own, draw_variance(rng, old[own][0], *totals, NOISE_PRIOR), 1.0)
-        return np.where(own, draw_variance(rng, old, errors, self.counts, NOISE_PRIOR), 1.0)
+        """The proposal is the regression on the scores, at the present d and σ."""
+        root = np.linalg.cholesky(
+            self.of_rows.gram + self.of_effects.gram + np.diag(self.precision)
+        )
+        whiten = np.linalg.inv(root)
 
-    def draw_diagonal(self, rng: np.random.Generator, old: Noise, products: np.ndarray) -> Noise:
-        variances = self.variances(rng, old.diagonal, np.diag(products))
+        def white_mean(source: np.ndarray) -> np.ndarray:
+            cross = self.of_rows.cross / self.settled(source, diagonal)[:, None] ** 0.5
+            total = 1 + (source**2).sum(1, keepdims=True)
+            return (cross + self.of_effects.cross * total**0.5) @ whiten.T
+
+        def log_weight(relative: np.ndarray, source: np.ndarray) -> np.ndarray:
+            distance = ((relative @ root - white_mean(source)) ** 2).sum(1)
+            return self.log_density(relative, self.settled(relative, diagonal)) + distance / 2
+
+        trial = (white_mean(old) + rng.standard_normal(old.shape)) @ whiten
+        is_kept = accepts(rng, log_weight(trial, old) - log_weight(old, trial))
+        return np.where(is_kept[:, None], trial, old)
+
+    def draw_diagonal(
+        self, rng: np.random.Generator, loadings: np.ndarray, old: np.ndarray
+    ) -> np.ndarray:
+        """With L held, the proposal is errors/χ², at the present σ."""
+        count = self.n_rows + self.n_effects + loadings.shape[1]
+
+        def errors(diagonal: np.ndarray) -> np.ndarray:
+            return diagonal * self.squares(loadings / diagonal[:, None] ** 0.5, diagonal)
+
+        def log_weight(diagonal: np.ndarray, source: np.ndarray) -> np.ndarray:
+            ratio, relative = errors(source) / diagonal, loadings / diagonal[:, None] ** 0.5
+            of_change = ratio - count * np.log(ratio) - loadings.shape[1] * np.log(diagonal)
+            return self.log_density(relative, diagonal) + of_change / 2
+
+        trial = errors(old) / rng.chisquare(count, len(old))
+        is_kept = accepts(rng, log_weight(trial, old) - log_weight(old, trial))
+        return np.where(self.has_noise & is_kept, trial, old)
+
+    def draw_stretch(
+        self, rng: np.random.Generator, old: np.ndarray, diagonal: np.ndarray
+    ) -> np.ndarray:
+        """Λ after each factor's scores are multiplied by a number, and its loadings divided by it.
+
+        Without this step, a strong factor and its scores would hold each other in place.
+        """
+        squares = np.diag(self.of_rows.gram + self.of_effects.gram)
+        if (count := self.n_rows + self.n_effects - len(old)) <= 0:
+            return old
+        factors = np.sqrt(rng.chisquare(count, len(squares)) / squares)
+        of_rows, of_effects = self.of_rows.stretched(factors), self.of_effects.stretched(factors)
+        moved, trial = self._replace(of_rows=of_rows, of_effects=of_effects), old / factors
+        gain = moved.log_density(trial, self.settled(trial, diagonal)) - self.log_density(
+            old, diagonal
+        )
+        return trial if accepts(rng, gain.sum()) else old
+
+
+class NoisePrior(NamedTuple):
+    has_noise: np.ndarray
+    counts: np.ndarray  # of each task's residuals
+    floor: np.ndarray  # that is added to their squares
+    is_shared: bool
+    n_factors: int
+
+    @classmethod
+    def of(cls, problem: Problem, counts: np.ndarray) -> "NoisePrior | None":
+        """None if there is nothing to learn."""
+        hierarchy, data = problem.hierarchy, problem.data
+        n_factors = min(problem.n_tasks - 1, MOST_NOISE_FACTORS) * (hierarchy.noise == "correlated")
+        if hierarchy.noise_covariance is not None or not (hierarchy.learns_noise or n_factors):
+            return None
+        floor = NOISE_FLOOR * data.target_variance * counts
+        return cls(data.has_noise, counts, floor, hierarchy.noise == "shared", n_factors)
+
+    def draw_independent(self, rng: np.random.Generator, old: Noise, products: np.ndarray) -> Noise:
+        """Ψ without factors, from the residuals' products."""
+        own, errors = self.has_noise, np.diag(products).clip(0) + self.floor
+        given = old.diagonal, errors, self.counts
+        if self.is_shared:
+            given = old.diagonal[own][0], errors[own].sum(), self.counts[own].sum()
+        variances = np.where(own, draw_variance(rng, *given, NOISE_PRIOR), 1.0)
         return old._replace(matrix=np.diag(variances), diagonal=variances)
 
-    def draw(self, rng: np.random.Generator, old: Noise, products: np.ndarray) -> Noise:
-        return self.draw_diagonal(rng, old, products)
-
-
-class Wishart(Diagonal):
-    """Ψ ~ InverseWishart(ν + P − 1, ν·diag(d)), with d/Var(y) ~ χ²(1) and ln ν uniform on a grid.
-
-    The larger ν, the nearer Ψ is to a diagonal, so how much the tasks share is learnt.
-    """
-
-    def __init__(self, problem: Problem, counts: np.ndarray):
-        super().__init__(problem, counts)
-        n_tasks, total = problem.n_tasks, float(problem.data.total)
-        self.pulls = np.geomspace(2, tuning.STRONGEST_PULL * total, tuning.PULL_POINTS)
-        self.dofs = self.pulls + n_tasks - 1
-        gammas = multigammaln((self.dofs + total) / 2, n_tasks) - multigammaln(
-            self.dofs / 2, n_tasks
+    def draw(
+        self, rng: np.random.Generator, old: Noise, products: np.ndarray, of_effects: Scatter
+    ) -> Noise:
+        """The scores, the factors' precisions, d and Λ in turn."""
+        if not self.n_factors:
+            return self.draw_independent(rng, old, products)
+        of_rows, variances = (
+            Scatter(products + np.diag(self.floor), self.counts[0]),
+            np.diag(old.matrix),
         )
-        self.log_constants = gammas - total * n_tasks * np.log(self.pulls) / 2
-
-    def draw(self, rng: np.random.Generator, old: Noise, products: np.ndarray) -> Noise:
-        """ν with Ψ integrated out, then Ψ by Bartlett's decomposition, then d."""
-        total, std, n_tasks = self.data.total, np.sqrt(old.diagonal), len(products)
-        values, vectors = np.linalg.eigh((products + np.diag(self.floor)) / np.outer(std, std))
-        values = values.clip(0)
-        misfits = (self.dofs + total) * np.log1p(values / self.pulls[:, None]).sum(1) / 2
-        g = (self.log_constants - misfits + rng.gumbel(size=len(misfits))).argmax()
-
-        bartlett = np.tril(rng.standard_normal(products.shape))
-        np.fill_diagonal(
-            bartlett, np.sqrt(rng.chisquare(self.dofs[g] + total - np.arange(n_tasks)))
+        squares = (old.loadings**2).T @ (1 / old.diagonal)
+        unit_loadings = old.loadings / variances[:, None] ** 0.5
+        factors = _Factors(
+            of_rows=draw_scores(rng, of_rows, old.loadings, old.diagonal),
+            n_rows=of_rows.n_columns,
+            of_effects=draw_scores(rng, of_effects, unit_loadings, old.diagonal / variances),
+            n_effects=of_effects.n_columns,
+            precision=rng.gamma(FACTOR_SHAPE + len(products) / 2, 1 / (FACTOR_RATE + squares / 2)),
+            has_noise=self.has_noise,
         )
-        inverse_root = vectors / std[:, None] / np.sqrt(self.pulls[g] + values) @ bartlett
-        root = np.linalg.inv(inverse_root)
-        rate = 1 / self.data.target_variance + self.pulls[g] * (inverse_root**2).sum(1)
-        diagonal = rng.chisquare(1 + self.dofs[g], n_tasks) / rate
-        return old._replace(matrix=root.T @ root, diagonal=diagonal)
-
-
-class Factors(Diagonal):
-    """Ψ = LLᵀ + diag(d), for many tasks or for labels, whose d is what keeps their Ψ_pp at 1.
-
-    L_pk ~ N(0, λ_k Var(y_p)), and a factor that is not needed has its λ shrink.
-    """
-
-    def __init__(self, problem: Problem, counts: np.ndarray):
-        super().__init__(problem, counts)
-        self.n_factors = min(problem.n_tasks - 1, tuning.MOST_FACTORS)
-
-    def _residuals(self, products: np.ndarray) -> np.ndarray:
-        """P×N, with these products. The scores' sums are the same for any such array."""
-        values, vectors = np.linalg.eigh(products)
-        n_rows = round(float(self.data.total))
-        roots = (vectors * np.sqrt(values.clip(0)))[:, -n_rows:]
-        return np.pad(roots, [(0, 0), (0, n_rows - roots.shape[1])])
-
-    def _loadings(
-        self, rng: np.random.Generator, old: Noise, scores: Scores, sizes: np.ndarray
-    ) -> np.ndarray:
-        """Each task's row from its conditional at the present d. A label's d moves with its row,
-        so there the draw is a Metropolis proposal.
-        """
-        variance, root = self.data.target_variance[:, None], np.sqrt(sizes)
-        values, vectors = np.linalg.eigh(scores.gram * np.outer(root, root))
-        to_loadings, cross = vectors.T * root, scores.cross * root @ vectors
-
-        def conditional(diagonal: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-            precision = 1 / variance + values / diagonal[:, None]
-            return cross / diagonal[:, None] / precision, precision
-
-        def log_weight(rows: np.ndarray, own: np.ndarray, source: np.ndarray) -> np.ndarray:
-            (mean, precision), white = conditional(source), rows / root @ vectors
-            proposal = (precision * (white - mean) ** 2 - np.log(precision)).sum(1)
-            misfit = scores.errors(rows) / own + self.counts * np.log(own)
-            return (proposal - misfit - (white**2 / variance).sum(1)) / 2
-
-        mean, precision = conditional(old.diagonal)
-        trial = (mean + rng.standard_normal(mean.shape) / np.sqrt(precision)) @ to_loadings
-        left = 1 - (trial**2).sum(1)
-        new = left.clip(1e-12)
-        gain = log_weight(trial, new, old.diagonal) - log_weight(old.loadings, old.diagonal, new)
-        is_kept = self.has_noise | ((left > 0) & (gain > -rng.standard_exponential(len(gain))))
-        return np.where(is_kept[:, None], trial, old.loadings)
-
-    def draw(self, rng: np.random.Generator, old: Noise, products: np.ndarray) -> Noise:
-        """The scores, λ, L and d in turn."""
-        scores = draw_scores(rng, self._residuals(products), old.loadings, old.diagonal)
-        dof, size = tuning.FACTOR_PRIOR
-        squares = dof * size + (1 / self.data.target_variance) @ old.loadings**2
-        sizes = squares / rng.chisquare(dof + len(products), self.n_factors)
-        loadings = self._loadings(rng, old, scores, sizes)
-        own = self.variances(rng, old.diagonal, scores.errors(loadings))
-        diagonal = np.where(self.has_noise, own, 1 - (loadings**2).sum(1))
+        diagonal = factors.draw_diagonal(rng, old.loadings, old.diagonal)
+        relative = factors.draw_loadings(rng, old.loadings / diagonal[:, None] ** 0.5, diagonal)
+        relative = factors.draw_stretch(rng, relative, factors.settled(relative, diagonal))
+        diagonal = factors.settled(relative, diagonal)
+        loadings = relative * diagonal[:, None] ** 0.5
         return Noise(loadings @ loadings.T + np.diag(diagonal), diagonal, loadings)
-
-
-def noise_prior(problem: Problem, counts: np.ndarray) -> Diagonal | None:
-    """None if there is nothing to learn."""
-    hierarchy, summary = problem.hierarchy, problem.source.summary
-    if hierarchy.noise_covariance is not None:
-        return None
-    if hierarchy.noise != "correlated" or problem.n_tasks == 1:
-        return Diagonal(problem, counts) if hierarchy.learns_noise else None
-    has_few_rows = summary.n_rows <= round(summary.total) < tuning.ROWS_PER_TASK * problem.n_tasks
-    is_factored = has_few_rows or not problem.data.has_noise.all()
-    return (Factors if is_factored else Wishart)(problem, counts)

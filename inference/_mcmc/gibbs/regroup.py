@@ -12,7 +12,7 @@ from ..._numerics.solver import TaskRotation
 from . import tuning
 from .effects import EffectUpdates, draw_points, log_evidence, with_single
 from .scale_prior import Masses
-from .state import ALONE, OFF, SHARED, Effects
+from .state import ALONE, OFF, SHARED, Effects, accepts
 
 type _Part = tuple[int, int, float]
 """A one-task effect: its place in the cluster, its point and its weight."""
@@ -88,7 +88,7 @@ def regroup(
     u = prior.grid.points[point] * tasks.variances
     logs = log_evidence(tasks.forward @ residual, features.squares[cluster], u)
     place, log_shared = _choose(rng, logs + updates.log_odds(masses, SHARED, point)[cluster])
-    if not parts or (log_shared - log_z) * (1 if given else -1) < -rng.exponential():
+    if not parts or not accepts(rng, (log_shared - log_z) * (1 if given else -1)):
         return effects
     if given:
         return with_single(rest, cluster[place], SHARED, point)

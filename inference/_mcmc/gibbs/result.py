@@ -1,6 +1,7 @@
 """From the kept draws to a posterior."""
 
 import dataclasses
+from collections.abc import Iterator
 
 import numpy as np
 from scipy import sparse
@@ -11,9 +12,11 @@ from ..._data.problem import Problem
 from ..._posterior import Posterior
 from ..._results.building import held_groups, inclusion_by_feature, sampled_fit_variance
 from ..._results.fit import Chains, Estimates, Fit
-from ..._results.scales import Draws, SparseScales
+from ..._results.scales import MOST_TASKS_FOR_PAIRS, Draws, SparseScales
 from ..._results.signals import LEAST_PURITY
-from ..draws import mean_noise
+from ..draws import mean_noise, mean_task_covariance
+from .noise import task_matrix
+from .state import TaskCovariance
 from .sweep import Sampler
 from .trace import Trace
 
@@ -33,32 +36,32 @@ def _sites(sampler: Sampler, trace: Trace) -> Draws:
         sites["tau"] = dense.tau
     if hierarchy.rank:
         sites["V"] = dense.loadings
+    if hierarchy.rank and hierarchy.n_tasks <= MOST_TASKS_FOR_PAIRS:
+        drawn = np.array(list(_task_covariances(sampler, trace)))
+        sites["task_covariance"] = drawn.reshape(*dense.tau.shape, *drawn.shape[1:])
+    if hierarchy.has_task_specific_effects:
+        sites["one_task_scale"] = np.exp(dense.hyperparameters[..., -1] / 2)
     if hierarchy.learns_noise:
         squares = dense.noise_root**2
         sites["noise_variance"] = squares.sum(-1) if hierarchy.noise == "correlated" else squares
     return sites
 
 
-def _task_covariance(sampler: Sampler, trace: Trace) -> tuple[np.ndarray, np.ndarray]:
-    """The mean of Σ, in which each draw counts by its shape alone, and each draw's tr Σ/P."""
-    loadings, tau = trace.dense.loadings, trace.dense.tau
-    if (fixed := sampler.hierarchy.task_covariance) is not None:
-        return fixed, np.full(tau.shape, np.diag(fixed).mean())
-    sizes = tau + (loadings**2).sum(-1).mean(-1)
-    scaled = np.hstack(list(np.concatenate(loadings / np.sqrt(sizes)[..., None, None])))
-    shape = scaled @ scaled.T / sizes.size + (tau / sizes).mean() * np.eye(len(scaled))
-    return shape * np.median(sizes), sizes
+def _task_covariances(sampler: Sampler, trace: Trace) -> Iterator[np.ndarray]:
+    """Each draw's Σ."""
+    dense, is_full = trace.dense, sampler.hierarchy.noise == "correlated"
+    for at in np.ndindex(dense.tau.shape):
+        root = dense.noise_root[at] if is_full else np.diag(dense.noise_root[at])
+        drawn = TaskCovariance(dense.loadings[at], dense.tau[at])
+        yield task_matrix(sampler.hierarchy, drawn, root @ root.T)
 
 
 def _marginals(problem: Problem, trace: Trace) -> tuple[np.ndarray, np.ndarray]:
     """The standard deviation and lfsr of each standardised weight."""
     draws = trace.weights.mapped(problem.preprocessing.weight_functionals())
 
-    def mean(values: sparse.csr_array) -> np.ndarray:
-        return dataclasses.replace(draws, matrix=values).mean
-
-    std = np.sqrt(np.maximum(mean(draws.matrix**2) - draws.mean**2, 0))
-    return std, (1 - np.maximum(mean(draws.matrix > 0), mean(draws.matrix < 0))).clip(0)
+    signs = (dataclasses.replace(draws, matrix=sign * draws.matrix > 0).mean for sign in (1, -1))
+    return np.sqrt(draws.variances()), (1 - np.maximum(*signs)).clip(0)
 
 
 def _correlations(problem: Problem, pip: np.ndarray) -> sparse.csr_array:
@@ -72,18 +75,18 @@ def to_posterior(problem: Problem, sampler: Sampler, trace: Trace, faults: list[
     dense, hierarchy, weights = trace.dense, problem.hierarchy, trace.weights
     statistics = {"log_density": dense.log_likelihood}
     pip = correlations = None
-    if hierarchy.has_atom:
+    if hierarchy.has_point_mass:
         statistics["n_active"] = dense.n_active
         pip = inclusion_by_feature(problem, trace.inclusion_by_chain().mean(0))
         correlations = _correlations(problem, pip)
     chains = Chains(statistics, dense.noise_root, is_diagonal=hierarchy.noise != "correlated")
-    covariance, task_variances = _task_covariance(sampler, trace)
+    task_variances = dense.tau + (dense.loadings**2).sum(-1).mean(-1)
     of_mean = sampler.data.fits(*np.hsplit(weights.mean, [len(problem.layout.order)])).squares()
     squares = np.maximum(dense.fit_squares.mean((0, 1)) - of_mean, 0)
     noise = mean_noise(chains)
     estimates = Estimates(
         *_marginals(problem, trace),
-        task_covariance=covariance,
+        task_covariance=mean_task_covariance(_task_covariances(sampler, trace)),
         noise=noise,
         fit_variance=sampled_fit_variance(problem.data, squares, np.diag(noise)),
         lfsr_counts_zero=True,
@@ -97,7 +100,11 @@ def to_posterior(problem: Problem, sampler: Sampler, trace: Trace, faults: list[
     )
     model, notices = held_groups(problem, "The Gibbs sampler")
     n_groups = len(problem.layout.sizes)
-    if hierarchy.has_atom and n_groups >= _MANY_GROUPS and dense.n_active.mean() > n_groups / 2:
+    if (
+        hierarchy.has_point_mass
+        and n_groups >= _MANY_GROUPS
+        and dense.n_active.mean() > n_groups / 2
+    ):
         notices.append(
             "Most groups seem to have some effect, so a high inclusion probability says little of "
             "any one. Read the sizes of the effects."

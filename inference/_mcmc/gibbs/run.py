@@ -22,12 +22,13 @@ def plan(problem: Problem, chains: int, draws: int | None) -> list[int]:
 
     What the sampler cannot do at all is refused here, at once.
     """
-    if reason := latent.refusal(problem):
+    reason = latent.refusal(problem.source, problem.hierarchy.noise == "correlated")
+    if reason and not problem.is_complete:
         raise ValueError(f"fit_gibbs {reason}. fit_ep can fit these data.")
     n_features, n_tasks = len(problem.layout.order), problem.n_tasks
     of_noise = n_tasks if problem.hierarchy.noise == "correlated" else 1
     per_draw = n_tasks * (2 * of_noise + 2 * problem.hierarchy.rank)
-    if not problem.hierarchy.has_atom:
+    if not problem.hierarchy.has_point_mass:
         per_draw += 4 * n_tasks * n_features
     lengths = tuning.DRAWS if draws is None else (draws,)
     floats = [2 * n_features**2 + chains * length * per_draw for length in lengths]

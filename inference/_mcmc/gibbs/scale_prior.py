@@ -11,7 +11,7 @@ from ..._data.problem import Problem
 from ..._numerics.grid import Grid
 from ..._numerics.profiles import start_at_variance, typical_variance
 from . import tuning
-from .state import ALONE, OFF, SHARED, Effects
+from .state import ALONE, OFF, SHARED, Effects, accepts
 
 _TINY = 1e-200
 
@@ -24,15 +24,6 @@ class Masses(NamedTuple):
     alone: np.ndarray  # (points,)
 
 
-class Hyperprior(NamedTuple):
-    """A truncated normal on the free scale."""
-
-    centre: float
-    spread: float
-    low: float
-    high: float
-
-
 class ScalePrior:
     """The hyperparameters are the prior's learnt ones, on their free scales. With one-task effects
     there follow ln of their odds, and ln of the median of their variance.
@@ -40,55 +31,30 @@ class ScalePrior:
     Groups of one size and one prior weight make a *class*.
     """
 
-    def __init__(self, problem: Problem, task_variance: float, noise_share: float):
-        """``task_variance`` is the size that Σ will have, and ``noise_share`` about that of Ψ."""
-        hierarchy, prior, data = problem.hierarchy, problem.hierarchy.prior, problem.data
-        self.space, self.has_alone = SearchSpace(prior), hierarchy.has_one_task_effects
+    def __init__(self, problem: Problem, noise_share: float):
+        """``noise_share`` is about the least proportion of a target's variance that is noise."""
+        hierarchy, prior = problem.hierarchy, problem.hierarchy.prior
+        self.space, self.has_alone = SearchSpace(prior), hierarchy.has_task_specific_effects
         self.is_slab = type(prior).precision is SpikeAndSlab.precision
         groups = hierarchy.groups.take(problem.layout.group_order)
         self.classes, self.class_of_group = groups.distinct()
         self.class_counts = np.bincount(self.class_of_group)
-        self.units = task_variance * data.target_variance / data.target_variance.mean()
-
-        n_features = len(problem.layout.order)
-        explains_all = 2 * problem.weight_variance * n_features / task_variance
-        lowest = tuning.SMALLEST_SIGNAL * noise_share / (data.total + n_features)
-        ends = np.log(explains_all * np.array([lowest, tuning.LARGEST_VARIANCE]))
-        self.log_points = np.linspace(ends[0], ends[1], tuning.GRID_POINTS)
-        if not (self.is_slab or self.space.ranges):  # a narrow prior needs a point at its mode
-            mode = np.log(typical_variance(prior, problem.n_tasks))
-            self.log_points += (mode - ends[0]) % (self.log_points[1] - ends[0])
+        self.units = np.full(problem.n_tasks, task_variance := hierarchy.task_variance)
+        anchor = (
+            None if self.is_slab or self.space.ranges else typical_variance(prior, problem.n_tasks)
+        )
+        self.log_points = problem.log_variances(
+            tuning.GRID_POINTS, task_variance, noise_share, anchor
+        )
         self.grid = Grid(np.exp(self.log_points))
-
-        detectable = np.log(explains_all * min(tuning.LEAST_SLAB / float(data.total), 1))
-        self.hyperpriors = self._hyperpriors(len(groups.sizes), detectable)
-        self.start = np.array([hyperprior.centre for hyperprior in self.hyperpriors])
+        self.hyperpriors = [*hierarchy.hyperpriors.values()]
+        self.hyperpriors += hierarchy.task_specific_hyperpriors * self.has_alone
+        self.start = np.array([min(own.centre, own.high) for own in self.hyperpriors])
         if not self.is_slab:
             typical = problem.weight_variance / task_variance
             self.start[: len(self.space.ranges)] = start_at_variance(
                 prior, problem.n_tasks, typical
             )
-
-    def _hyperpriors(self, n_groups: int, detectable: float) -> list[Hyperprior]:
-        """Those of NUTS. But a slab stays above what the data can detect, or the share of groups in
-        it would not be identified, and only a few groups are expected there.
-        """
-
-        def slab(least: float, power: float) -> Hyperprior:
-            values = least + tuning.SLAB_SPREAD, tuning.SLAB_SPREAD, least, self.log_points[-1]
-            return Hyperprior(*(power * value for value in values))
-
-        found = {
-            name: Hyperprior(span.to_free(span.start), span.spread, *span.free_bounds)
-            for name, span in self.space.ranges.items()
-        }
-        few = -np.log(n_groups + 1)
-        if self.is_slab and "inclusion" in found:
-            found["inclusion"] = found["inclusion"]._replace(centre=few)
-        if self.is_slab and "scale" in found:  # P tasks together detect a variance √P times less
-            found["scale"] = slab(detectable - np.log(self.classes.n_tasks) / 2, power=0.5)
-        of_alone = [Hyperprior(few, tuning.ODDS_SPREAD, -np.inf, 0.0), slab(detectable, power=1)]
-        return [*found.values(), *(of_alone if self.has_alone else [])]
 
     def _log_normal(self, log_median: float) -> np.ndarray:
         logs = (self.log_points - log_median) ** 2 / -2
@@ -111,7 +77,7 @@ class ScalePrior:
             weights = 1.0 if self.classes.weights is None else self.classes.weights
             of_kind[:, ALONE] = np.exp(hyperparameters[-2]) * weights
             of_kind /= 1 + of_kind[:, ALONE:]
-            alone = self._log_normal(hyperparameters[-1])
+            alone = self._log_normal(hyperparameters[-1] - np.log(self.units[0]))
         return Masses(np.log(of_kind + _TINY), shared, alone)
 
     def rows(self, masses: Masses, groups: np.ndarray | slice) -> np.ndarray:
@@ -134,16 +100,16 @@ class ScalePrior:
             return counts @ masses.of_kind.ravel() + of_points
 
         value = log_likelihood(masses)
-        for h, (centre, spread, low, high) in enumerate(self.hyperpriors):
+        for h, hyperprior in enumerate(self.hyperpriors):
             n_groups = len(shared) if h < len(self.space.ranges) else len(alone)
-            step = np.exp(rng.uniform(-0.5, 1.5)) / np.sqrt(n_groups + spread**-2)
+            step = np.exp(rng.uniform(-0.5, 1.5)) / np.sqrt(n_groups + hyperprior.std**-2)
             trial = current.copy()
             trial[h] += step * rng.normal()
-            if not low <= trial[h] <= high:
+            if not hyperprior.low <= trial[h] <= hyperprior.high:
                 continue
             trial_masses = self.masses(trial)
             trial_value = log_likelihood(trial_masses)
-            of_prior = ((current[h] - centre) ** 2 - (trial[h] - centre) ** 2) / (2 * spread**2)
-            if trial_value - value + of_prior > -rng.exponential():
+            of_prior = hyperprior.log_density(trial[h]) - hyperprior.log_density(current[h])
+            if accepts(rng, trial_value - value + of_prior):
                 current, masses, value = trial, trial_masses, trial_value
         return current, masses

@@ -16,18 +16,17 @@ class Effects(NamedTuple):
 
 
 class TaskCovariance(NamedTuple):
-    """Σ = VVᵀ + τI, unless it is fixed."""
+    """Σ = VVᵀ + τC, unless it is fixed."""
 
-    matrix: np.ndarray
     loadings: np.ndarray
     tau: float
 
 
 class Noise(NamedTuple):
-    """Ψ, and what its prior keeps between sweeps."""
+    """Ψ = LLᵀ + diag(d), unless it is fixed."""
 
     matrix: np.ndarray
-    diagonal: np.ndarray  # that an inverse Wishart is centred on, or that the factors add to
+    diagonal: np.ndarray
     loadings: np.ndarray  # P×factors
 
 
@@ -39,3 +38,8 @@ class State(NamedTuple):
     noise: Noise
     latent: np.ndarray | None  # Y with labels and gaps filled in, N×P
     parameters: np.ndarray  # the likelihoods' own, (K, P)
+
+
+def accepts(rng: np.random.Generator, log_ratio: np.ndarray | float) -> np.ndarray:
+    """The Metropolis test, for each of these ratios."""
+    return np.asarray(log_ratio > -rng.standard_exponential(np.shape(log_ratio)))

@@ -5,18 +5,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ....models._constants import OFFSET_VARIANCE, TAU_PRIOR
+from ....models._constants import OFFSET_VARIANCE
 from ....models._hierarchy import Hierarchy
-from ....models._hyperparameters import learnt_ranges
 from ..._data.problem import Problem
 from ..._data.regression import Data, residual_products
 from ..._numerics.design import GramDesign, RowDesign
 from ..._numerics.solver import rotate_tasks
 from . import tuning
 from .effects import EffectUpdates
-from .factors import draw_task_covariance, low_rank
 from .latent import LatentCells
-from .noise import Diagonal, noise_prior
+from .noise import NoisePrior, draw_task_covariance, task_matrix
 from .regroup import regroup
 from .scale_prior import Masses, ScalePrior
 from .state import SHARED, Effects, Noise, State, TaskCovariance
@@ -57,38 +55,20 @@ def _of_columns(data: Data, columns: np.ndarray) -> Data:
     )
 
 
-def _first_task_covariance(hierarchy: Hierarchy) -> tuple[TaskCovariance, float]:
-    """Σ without its loadings, and the mean diagonal that its prior expects."""
-    zeros = np.zeros((hierarchy.n_tasks, hierarchy.rank))
-    if (fixed := hierarchy.task_covariance) is not None:
-        return TaskCovariance(fixed, zeros, np.nan), np.diag(fixed).mean()
-    if hierarchy.holds_scale:
-        return low_rank(zeros, 1.0), 1.0
-    tau = hierarchy.tau or np.exp(TAU_PRIOR[0])
-    return low_rank(zeros, tau), tau * (1 + hierarchy.rank)
-
-
 @dataclasses.dataclass(frozen=True)
 class Sampler:
     hierarchy: Hierarchy
     data: Data  # with G, however wide
     updates: EffectUpdates
-    noise_prior: Diagonal | None
+    noise_prior: NoisePrior | None
     cells: LatentCells | None
     guess: Guess
 
     @classmethod
     def of(cls, problem: Problem, guess: Guess) -> "Sampler":
         hierarchy, data, layout = problem.hierarchy, problem.data, problem.layout
-        if (
-            hierarchy.has_atom
-            and hierarchy.learns_tau
-            and "scale" in learnt_ranges(hierarchy.prior)
-        ):
-            # τ would repeat the slab's scale, and undo its bound.
-            hierarchy = dataclasses.replace(hierarchy, tau=1 / (1 + hierarchy.rank))
         noise_share = min((guess.noise / data.target_variance).min(), 1.0)
-        prior = ScalePrior(problem, _first_task_covariance(hierarchy)[1], noise_share)
+        prior = ScalePrior(problem, noise_share)
         matrix = np.asarray(data.design.matrix)
         gram = matrix.T @ matrix if isinstance(data.design, RowDesign) else matrix
         updates = EffectUpdates.of(prior, gram, layout.sizes[layout.group_order])
@@ -99,7 +79,7 @@ class Sampler:
             hierarchy=hierarchy,
             data=data._replace(design=GramDesign(updates.features.gram), response=response),
             updates=updates,
-            noise_prior=noise_prior(problem, counts),
+            noise_prior=NoisePrior.of(problem, counts),
             cells=cells,
             guess=guess,
         )
@@ -119,11 +99,12 @@ class Sampler:
         noise = self.hierarchy.noise_covariance
         noise = np.diag(variances) if noise is None else noise
         n_factors = 0 if self.noise_prior is None else self.noise_prior.n_factors
+        tau = prior.units[0] / (1 if self.hierarchy.holds_scale else 1 + self.hierarchy.rank)
         state = State(
             effects=Effects(SHARED * is_on, point, columns, weights[:, columns]),
             offsets=offsets,
             hyperparameters=prior.start,
-            task_covariance=_first_task_covariance(self.hierarchy)[0],
+            task_covariance=TaskCovariance(np.zeros((len(noise), self.hierarchy.rank)), tau),
             noise=Noise(noise, np.diag(noise), np.zeros((len(noise), n_factors))),
             latent=None
             if self.cells is None
@@ -145,13 +126,15 @@ class Sampler:
         if self.cells is not None:
             latent, parameters = self.cells.draw(rng, state)
             data = self.cells.completed(data, latent)
-        tasks = rotate_tasks(root, state.task_covariance.matrix)
+        tasks = rotate_tasks(
+            root, task_matrix(self.hierarchy, state.task_covariance, state.noise.matrix)
+        )
         allowed = masses._replace(of_kind=masses.of_kind - [0, 0, _BARRED]) if is_plain else masses
         effects = updates.draw_groups(rng, state.effects, allowed, tasks, data)
         kind = SHARED
-        if self.hierarchy.has_atom and updates.prior.has_alone and rng.random() < 0.5:
+        if self.hierarchy.has_point_mass and updates.prior.has_alone and rng.random() < 0.5:
             effects = regroup(rng, updates, effects, allowed, tasks, data)
-        elif self.hierarchy.has_atom:
+        elif self.hierarchy.has_point_mass:
             effects, kind = exchange(rng, updates, effects, allowed, tasks, data)
         for own in dict.fromkeys([kind, SHARED]):
             effects = draw_weights(rng, updates, effects, own, tasks, data)
@@ -161,14 +144,19 @@ class Sampler:
         )
         shared, roots = updates.of_kind(effects, SHARED)
         white = effects.weights[:, shared] / roots
-        task_covariance = draw_task_covariance(rng, state.task_covariance, white, self.hierarchy)
+        task_covariance, of_effects = draw_task_covariance(
+            rng, state.task_covariance, white, state.noise.matrix, self.hierarchy
+        )
 
         offsets, noise = draw_offsets(rng, data, root), state.noise
         active = _of_columns(data, effects.columns)
         fits = active.fits(effects.weights, offsets)
         products = np.asarray(residual_products(active, fits))
         if (prior := self.noise_prior) is not None:
-            noise = (prior.draw_diagonal if is_plain else prior.draw)(rng, noise, products)
+            if is_plain:
+                noise = prior.draw_independent(rng, noise, products)
+            else:
+                noise = prior.draw(rng, noise, products, of_effects)
             root = np.linalg.cholesky(noise.matrix)
         log_determinant = 2 * np.log(np.sqrt(2 * np.pi) * np.diag(root)).sum()
         deviance = np.trace(np.linalg.solve(noise.matrix, products)) + data.total * log_determinant

@@ -3,16 +3,16 @@
 It runs on the host, between the evidence of each feature and the moments of its weights.
 """
 
-from collections.abc import Callable
+import functools
 
 import numpy as np
-from scipy.optimize import minimize
 
+from ...models._hyperparameters import Hyperprior
 from ...models._search_space import SearchSpace
 from ...models.priors import Prior, family_of
 from .._data.problem import Problem
-from .._numerics.backend import one_blas_thread
 from .._numerics.grid import Grid
+from .._numerics.newton import newton_moves
 from .._numerics.profiles import (
     extreme_groups,
     find_roles,
@@ -23,29 +23,6 @@ from .._numerics.profiles import (
 from .._numerics.solver import TaskRotation
 from . import tuning
 from .state import Search
-
-_DIFFERENCE_STEP = 1e-4
-_SEARCH_OPTIONS = {"ftol": 1e-8, "gtol": 1e-3}
-
-
-def maximize(
-    objective: Callable[[np.ndarray], np.ndarray], start: np.ndarray, bounds: np.ndarray
-) -> np.ndarray:
-    """Within ``bounds``, (2, n). The objective takes a row per point, and so gives the central
-    differences in one call.
-    """
-    n = len(start)
-    if n == 0:
-        return start
-    probes = _DIFFERENCE_STEP * np.vstack([np.zeros(n), np.eye(n), -np.eye(n)])
-
-    def loss(point: np.ndarray) -> tuple[float, np.ndarray]:
-        values = -objective(point + probes)
-        return values[0], (values[1 : n + 1] - values[n + 1 :]) / (2 * _DIFFERENCE_STEP)
-
-    options = {"method": "L-BFGS-B", "jac": True, "options": _SEARCH_OPTIONS}
-    with one_blas_thread():
-        return minimize(loss, start, bounds=bounds.T, **options).x
 
 
 class ScalePrior:
@@ -81,15 +58,15 @@ class ScalePrior:
             )
         return Search(point, np.zeros_like(point), np.full_like(point, tuning.TRUST_RADIUS))
 
-    def bounds(self, least_shape: float) -> np.ndarray:
-        """Of the search, (2, n)."""
-        low, high = self.space.bounds
-        least = max(least_shape, tuning.FEWEST_ACTIVE_GROUPS / len(self.problem.layout.order))
-        low = np.where(self.roles.is_shape, np.clip(np.log(least), low, high), low)
-        if self.learns_size:
-            low = np.append(low, -tuning.LOG_SIZE_BOUND)
-            high = np.append(high, tuning.LOG_SIZE_BOUND)
-        return np.array([low, high])
+    @functools.cached_property
+    def hyperprior(self) -> Hyperprior:
+        """Of the search's point. It is flat within its bounds, which is type II maximum likelihood,
+        except that the hyperparameters of a spike and slab are not identified without theirs.
+        """
+        hierarchy = self.problem.hierarchy
+        of_size = [Hyperprior(0.0, np.inf, -100, 100)] * self.learns_size
+        found = Hyperprior(*np.reshape([*hierarchy.hyperpriors.values(), *of_size], (-1, 4)).T)
+        return found if hierarchy.has_point_mass else found._replace(std=np.inf)
 
     def fitted(self, search: Search) -> tuple[Prior, float]:
         """The prior with its hyperparameters filled in, and the factor of Σ."""
@@ -109,22 +86,12 @@ class ScalePrior:
         return shift - np.linspace(low, high, tuning.FINE_POINTS)
 
     def grid(self, tasks: TaskRotation, search: Search) -> Grid:
-        """Points from far below what the data can detect to far above any sensible weight.
-
-        If the prior is wholly fixed, its mode is one of them.
-        """
-        problem, n_features = self.problem, len(self.problem.layout.order)
-        task_variance = float(tasks.mean_variance)
-        explains_all = 2 * problem.weight_variance * n_features / task_variance
+        problem, task_variance = self.problem, float(tasks.mean_variance)
         gain = float(tasks.variances[0]) / task_variance * problem.data.target_variance.mean()
-        lowest = tuning.SMALLEST_SIGNAL / (problem.data.total + n_features) / max(gain, 1.0)
-        spacing = np.log(tuning.LARGEST_VARIANCE / lowest) / (tuning.GRID_POINTS - 1)
-        start = np.log(explains_all * lowest)
-        if not np.isfinite(start):  # JAX gives NaN where NumPy raises this
+        if not np.isfinite(gain):  # JAX gives NaN where NumPy raises this
             raise np.linalg.LinAlgError
-        if not self.space.ranges:
-            start += (np.log(self.typical_variance) - start) % spacing
-        usual = start + spacing * np.arange(tuning.GRID_POINTS)
+        anchor = None if self.space.ranges else self.typical_variance
+        usual = problem.log_variances(tuning.GRID_POINTS, task_variance, 1 / max(gain, 1), anchor)
         return Grid(np.exp(np.union1d(usual, self._fine_points(search))))
 
     def _masses(self, points: np.ndarray, grid: Grid) -> np.ndarray:
@@ -136,14 +103,16 @@ class ScalePrior:
         search: Search,
         evidence: np.ndarray,
         grid: Grid,
-        bounds: np.ndarray,
         damping: float,
     ) -> Search:
-        """Move towards the maximum of Σ_i ln Σ_g π_g L_gi, within the trust radius.
+        """Take a Newton step up Σ_i ln Σ_g π_g L_gi, within the trust radius.
 
         With collinear features the cavities all shift with the prior, and this step overshoots, so
-        a parameter that turns back has its radius halved until it keeps one direction again.
+        a parameter that turns back has its radius halved.
         """
+        if not len(search.point):
+            return search
+        bounds = self.hyperprior.low, self.hyperprior.high
         point = np.clip(search.point, *bounds)
         is_common = self.kind_of_group == (common := np.bincount(self.kind_of_group).argmax())
         of_common, of_rest = evidence.compress(is_common, 1), evidence.compress(~is_common, 1)
@@ -152,17 +121,18 @@ class ScalePrior:
             masses = self._masses(trials, grid)
             rest = np.einsum("tig,gi->ti", masses[:, self.kind_of_group[~is_common]], of_rest)
             log_marginal = np.log(masses[:, common] @ of_common).sum(1) + np.log(rest).sum(1)
-            # Two weak terms keep a flat objective from sending the prior off the top of the grid.
-            on_grid = tuning.ON_GRID_COUNT * np.log(masses[..., :-1].sum(-1)).mean(1)
-            return log_marginal + on_grid - tuning.SEARCH_INERTIA * ((trials - point) ** 2).sum(1)
+            # One more group, known to be on the grid, keeps a flat objective from leaving it.
+            on_grid = np.log(masses[..., :-1].sum(-1)).mean(1)
+            penalties = self.hyperprior.log_density(trials) - tuning.INERTIA * (trials - point) ** 2
+            return log_marginal + on_grid + penalties.sum(1)
 
-        radius = search.trust_radius
-        move = (
-            maximize(objective, point, np.clip([point - radius, point + radius], *bounds)) - point
+        radius, move = (
+            search.trust_radius,
+            newton_moves(objective, point, np.array(bounds), 0.02)[0],
         )
-        turned = (move * search.move < 0) & (np.abs(move) > radius / 2)
-        grown = np.minimum(tuning.TRUST_GROWTH * radius, tuning.TRUST_RADIUS)
-        radius = np.where(turned, radius / 2, grown)
+        move = np.clip(point + move / max(np.abs(move / radius).max(), 1), *bounds) - point
+        has_turned = (move * search.move < 0) & (np.abs(move) > radius / 2)
+        radius = np.where(has_turned, radius / 2, radius)
         return search._replace(point=point + damping * move, move=move, trust_radius=radius)
 
     def joint(self, search: Search, evidence: np.ndarray, grid: Grid) -> np.ndarray:

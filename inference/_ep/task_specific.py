@@ -1,7 +1,7 @@
 """Groups that act on one task alone.
 
 With probability η a group leaves the shared prior and acts on one task p, chosen uniformly, with
-weights N(0, v). The variance v is a point of a *slab*, in units of the task's noise. Only the
+weights N(0, v). The variance v is a point of a *slab*. Only the
 tilted distribution changes: it gains a component for each task and point.
 """
 
@@ -20,15 +20,13 @@ from . import tuning
 from .linear import Cavity
 from .state import Search, Settings
 
-_LEAST_SHIFT = -500.0
-
 
 class OneTask(NamedTuple):
     """Its arrays have rows for the A tasks alone that can have such effects."""
 
     tasks: Array  # (A,)
     cavity: Cavity  # of an unrotated weight while its feature's other weights are zero, A×D
-    variances: Array  # v, (points, A)
+    variances: Array  # v, (points, 1)
     log_evidence: Array  # ln of the prior mean of L over tasks, (points, Q)
     probabilities: Array  # that the group acts on one task with this point, (points, Q)
 
@@ -64,7 +62,6 @@ def one_task_evidence(
     tasks: TaskRotation,
     slab: Array,
     open_tasks: Array,
-    noise: Array,
     settings: Settings,
     dtype: type,
 ) -> OneTask:
@@ -75,7 +72,7 @@ def one_task_evidence(
     """
     xp, f = namespace(cavity.linear), tasks.forward[:, open_tasks]
     alone = Cavity(settings.class_sums(f**2).T @ cavity.precision, f.T @ cavity.linear)
-    variances, log_means = xp.outer(slab, xp.diag(noise)[open_tasks]), []
+    variances, log_means = slab[:, None], []
     unit = variances[0][:, None]
     pure = Cavity((alone.precision * unit).astype(dtype), (alone.linear * unit**0.5).astype(dtype))
     for logs, factor, _ in _likelihoods(pure, (slab / slab[0])[:, None].astype(dtype), settings):
@@ -115,33 +112,25 @@ def rare_labels(problem: Problem) -> np.ndarray:
     proof.
     """
     rate = problem.preprocessing.y_average[problem.preprocessing.fitted]
-    is_rare = np.minimum(rate, 1 - rate) < tuning.RARE_SHARE
+    is_rare = np.minimum(rate, 1 - rate) < tuning.RARE_RATE
     return is_rare & problem.hierarchy.likelihoods.is_label
 
 
 class Slab:
-    """The prior of η and of v, on the host.
-
-    The slab's masses are log-normal around a centre. That is log-uniform, the odds of η have a
-    density ∝ 1/odds², and both are summed over a table. The slab stays above what the data can
-    detect, or η would not be identified.
-    """
+    """The prior of η and of v, on the host. Its two hyperparameters are summed over a table."""
 
     def __init__(self, problem: Problem):
-        hierarchy, layout, total = problem.hierarchy, problem.layout, problem.data.total
-        target_variance = problem.data.target_variance.mean()
-        unit = 2 * problem.weight_variance * len(layout.order) / target_variance  # 1/Var(x)
-        smallest, least_centre = (
-            count / total for count in (tuning.SLAB_SMALLEST, tuning.SLAB_LEAST_CENTRE)
+        hierarchy, layout = problem.hierarchy, problem.layout
+        of_odds, of_variance = hierarchy.task_specific_hyperpriors
+        log_odds = np.linspace(
+            of_odds.centre - 2.5 * of_odds.std, of_odds.high, tuning.TABLE_POINTS
         )
-        largest = max(tuning.SLAB_LARGEST, least_centre)
-        points = np.geomspace(smallest, largest, tuning.SLAB_POINTS)
-        centres = np.geomspace(least_centre, largest, tuning.SLAB_CENTRES)
-        masses = softmax(-(np.log(points / centres[:, None]) ** 2) / 2, axis=1)
-        least_share = tuning.FEWEST_ONE_TASK_GROUPS / len(layout.sizes)
-        shares = np.geomspace(least_share, tuning.LARGEST_SHARE, tuning.SHARE_POINTS)
-        self.points, self.tasks = unit * points, np.flatnonzero(~rare_labels(problem))
-        self.table = np.kron((shares / (1 - shares))[:, None], masses)  # of odds, (rows, points)
+        medians = np.linspace(of_variance.low, of_variance.high, tuning.SLAB_POINTS - 2)
+        logs = np.linspace(medians[0] - 1.5, medians[-1] + 0.5, tuning.SLAB_POINTS)
+        masses = softmax(-((logs - medians[:, None]) ** 2) / 2, axis=1)
+        self.points, self.tasks = np.exp(logs), np.flatnonzero(~rare_labels(problem))
+        self.table = np.kron(np.exp(log_odds)[:, None], masses)  # of odds, (rows, points)
+        log_prior = np.add.outer(of_odds.log_density(log_odds), of_variance.log_density(medians))
         weights = hierarchy.prior_weights
         self.weights = np.ones(1) if weights is None else weights[layout.group_order]
         distinct, counts = np.unique(
@@ -149,16 +138,17 @@ class Slab:
         )
         # These give each row's prior, and what normalises the groups' priors under it.
         odds = self.table.sum(1)
-        self.log_table = -np.log(odds) - np.log1p(np.outer(odds, distinct)) @ counts
+        self.log_table = log_prior.ravel() - np.log1p(np.outer(odds, distinct)) @ counts
 
     def update(
-        self, search: Search, evidence: np.ndarray, shared: np.ndarray, growth: float
+        self, search: Search, evidence: np.ndarray, shared: np.ndarray, damping: float
     ) -> Search:
         """The posterior mean odds of each point, given its evidence, (points, Q), and each group's
         evidence under the shared prior.
 
-        The odds are lowered if the number of such groups would grow by more than ``growth``. Until
-        an effect is fitted, each of its neighbours looks like one too, and all would overshoot it.
+        The odds are lowered if the number of such groups would more than double. Until an effect is
+        fitted, each of its neighbours looks like one too, and all would overshoot it. Each time
+        that the number collapses, as it then does, it may grow only half as fast.
         """
         weighted = self.weights * evidence
         pieces = column_slices(shared, len(self.table))
@@ -169,7 +159,10 @@ class Slab:
         def count(shift: float) -> float:
             return expit(log_odds + shift).sum()
 
-        most, shift = growth * max(float(search.n_alone), 0.5), 0.0
+        growth = search.growth / (2 if max(count(0.0), 1) < search.n_alone / 2 else 1)
+        most, shift = (1 + damping * growth) * max(float(search.n_alone), 0.5), 0.0
         if count(0.0) > most:
-            shift = max(brentq(lambda shift: count(shift) - most, -1500, 0), _LEAST_SHIFT)
-        return search._replace(odds=odds * np.exp(shift), n_alone=np.array(count(shift)))
+            shift = max(brentq(lambda shift: count(shift) - most, -1500, 0), -500)
+        return search._replace(
+            odds=odds * np.exp(shift), n_alone=np.array(count(shift)), growth=growth
+        )

@@ -1,9 +1,9 @@
-"""The variances of a task whose observed rows are unlike the rest.
+"""What is worked out from the rows once EP has stopped: variance corrections, tails and checks.
 
 The linear stage gives every row of task p one precision π_p. That leaves the means exact, but a
-feature that is never seen with the task looks as well known as any other. So once EP has stopped,
-each task with gaps, or with counts or the like, has Σ_n (π_np − π_p) x_n x_nᵀ added to its
-precision, along the axes that the data help to determine.
+feature that is never seen with the task looks as well known as any other. So each task with missing
+values, or with counts or the like, has Σ_n (π_np − π_p) x_n x_nᵀ added to its precision, along the
+axes that the data help to determine.
 """
 
 import dataclasses
@@ -24,6 +24,7 @@ from .._results.weights import Correction, GaussianWeights
 from . import tuning
 from .cells import CellPosterior, cell_posterior, cell_sites
 from .iteration import Iterate
+from .observations import held_out_variance
 from .state import Settings
 
 _MOST_FLOATS = 1e7
@@ -73,7 +74,7 @@ def corrected(
     site_noise = backward @ backward.T
     variances = covariance.task_basis[tasks] ** 2 @ covariance.axis_variances()
     shares = variances * covariance.spectrum / np.diag(site_noise)[tasks, None]
-    n_wanted = np.count_nonzero(shares.max(0) > tuning.LEAST_DATA_SHARE)
+    n_wanted = np.count_nonzero(shares.max(0) > tuning.LEAST_DETERMINED)
     n_affordable = math.isqrt(int(_MOST_FLOATS / len(tasks)))
     chosen = np.argsort(-shares.max(0))[: min(n_wanted, n_affordable)]
     unit_axes, of_offsets = covariance.unit_axes(chosen), weights.offset_variance[tasks]
@@ -132,3 +133,18 @@ def overdispersed(problem: Problem, last: Iterate, settings: Settings) -> list[s
     )
     warn(notice)
     return [notice]
+
+
+def noise_dof(problem: Problem, last: Iterate) -> np.ndarray | None:
+    """The degrees of freedom of each task's predictive Student-t, (P,), which says how little is
+    known of its noise. They are infinite for a task with enough rows, and None if all have.
+    """
+    record, has_noise = problem.preprocessing, problem.data.has_noise
+    observed = problem.source.summary.columns.total[len(record.x_mean) + record.fitted]
+    is_few = has_noise & (observed < tuning.FEW_ROWS)
+    if not (is_few.any() and problem.hierarchy.learns_noise):
+        return None
+    noise, cavity = np.diag(last.noise), held_out_variance(last.linear, problem.data)
+    dof = observed * noise / (noise + last.linear.tasks.backward**2 @ cavity)
+    dof = dof[has_noise].sum() if problem.hierarchy.noise == "shared" else dof
+    return np.where(is_few, np.maximum(dof, tuning.LEAST_NOISE_DOF), np.inf)
