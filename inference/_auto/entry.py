@@ -19,7 +19,8 @@ from .._results.building import offsets_only
 from .methods import check_support
 
 _EP_ITERATIONS, _EP_TOLERANCE = 300, 1e-3
-_GUESS_ITERATIONS, _GUESS_TOLERANCE = 6, 1e-2
+_GUESS_ITERATIONS, _GUESS_TOLERANCE = 50, 1e-2
+"""Enough to converge roughly, and so to notice a poor fixed point, which every chain would share."""
 
 
 def _checked_model(method: str, model: Model, X: Table, Y: Table) -> Model:

@@ -193,7 +193,7 @@ def test_every_prior_finds_the_effects(prior):
 def test_chains_that_disagree_warn():
     """Smooth spectra, and little noise: the effect needs many channels that are useless alone."""
     spectra = X.cumsum(axis=1).cumsum(axis=1).cumsum(axis=1)
-    with pytest.warns(ConvergenceWarning, match="did not converge: R-hat is"):
+    with pytest.warns(ConvergenceWarning, match="R-hat.*between the chains"):
         fit = sbmtl.fit_gibbs(MODEL, spectra, Y.add(5 * X["f30"], axis=0), **BRIEF)
     assert not fit.converged
 
