@@ -4,11 +4,11 @@ from . import plots as plots
 from . import priors as priors
 from ._estimators.classifier import SparseMultiTaskClassifier as SparseMultiTaskClassifier
 from ._estimators.regressor import SparseMultiTaskRegressor as SparseMultiTaskRegressor
+from ._estimators.workflow import fit_dataset as fit_dataset
 from ._files.dataset import Dataset as Dataset
 from ._files.dataset import read_dataset as read_dataset
 from ._files.later import read_features as read_features
 from ._report.page import write_report as write_report
-from ._workflow import fit_dataset as fit_dataset
 from .inference._auto.cross_validation import cross_validate as cross_validate
 from .inference._auto.entry import fit_ep as fit_ep
 from .inference._auto.entry import fit_gibbs as fit_gibbs

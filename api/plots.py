@@ -14,11 +14,11 @@ from matplotlib.figure import Figure
 
 from sbmtl._labels import leading, name_ticks, plain_label
 from sbmtl.inference._compare import check_same_names
-from sbmtl.inference._helpers.checks import listed
+from sbmtl.inference._helpers import listed
 from sbmtl.inference._posterior import Posterior, fit_of
 from sbmtl.inference._results.selection import second_moments
 from sbmtl.inference._results.signals import find_signals, has_signals
-from sbmtl.models._labelled import has_labels, in_order
+from sbmtl.models._structure import has_labels, in_order
 
 __all__ = [
     "plot_bound",

@@ -23,7 +23,7 @@ from isolation import measure, peak_gigabytes, print_row
 import sbmtl
 from sbmtl.inference._data.summary import Summary
 from sbmtl.inference._ep.iteration import Iteration
-from sbmtl.inference._numerics import gpu
+from sbmtl.inference._numerics import backend as backends
 from sbmtl.inference._numerics.backend import JaxBackend
 from sbmtl.inference._numerics.design import RowDesign
 
@@ -106,7 +106,7 @@ def child(name, folder):
     if name == "genotypes":
         RowDesign.decompose = counted(RowDesign.decompose, counts, lambda _, L: L[0].dtype.name)
     else:
-        gpu.has_gpu, compile = functools.partial(bool, True), JaxBackend.compile
+        backends.has_gpu, compile = functools.partial(bool, True), JaxBackend.compile
         JaxBackend.compile = lambda *arguments: timed(compile(*arguments), on_device, held)
         JaxBackend.put, Summary.of, Summary.merge = (
             timed(f, on_device, held) for f in (JaxBackend.put, Summary.of, Summary.merge)

@@ -7,7 +7,7 @@ import pandas as pd
 import xarray as xr
 
 from ..models._model import differences
-from ._helpers.checks import warn
+from ._helpers import warn
 from ._posterior import Posterior, fit_of
 from ._results.fit import Chains, largest_r_hat
 

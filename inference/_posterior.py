@@ -7,16 +7,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..models._arrays import correlation_of
-from ..models._blocks import inverse, times_blocks
+from ..models._arrays import correlation_of, inverse, times_blocks
 from ..models._layout import Label
 from ..models._model import Model, layout_of, with_likelihoods
 from ..models._structure import known_roots
 from ..models.likelihoods import Likelihood, LogNormal
 from ._data.rows import paired_targets
 from ._data.tables import Table, Value
-from ._helpers.checks import listed
-from ._helpers.files import File
+from ._helpers import File, listed
 from ._results import prediction, selection, transfer
 from ._results.fit import Fit
 from ._results.scales import VariationalScales
@@ -203,7 +201,7 @@ class Posterior:
             the least correlation between two members; and the ``tasks`` in which the direction of
             its effect is clear.
         """
-        from ._results.tables import signal_table  # loads pandas
+        from ._results.selection import signal_table  # loads pandas
 
         return signal_table(self._fit, coverage)
 
@@ -227,7 +225,7 @@ class Posterior:
             gives one. If EP found features that the data cannot tell apart, ``near_copies`` names
             them.
         """
-        from ._results.tables import summary_table  # loads pandas
+        from ._results.selection import summary_table  # loads pandas
 
         return summary_table(self._fit, by, level)
 

@@ -12,10 +12,17 @@ from ._arrays import Array, namespace
 from ._constants import NOISES
 from ._hierarchy import Hierarchy, correlates_labels
 from ._hyperparameters import brief, is_traced, learnt_ranges, with_values
-from ._labelled import has_labels, in_order, names_of
 from ._layout import Label, Layout, make_layout, resolve_groups
 from ._likelihoods.tasks import TaskLikelihoods
-from ._structure import checked_covariances, checked_weights, known_roots, weights_by_group
+from ._structure import (
+    checked_covariances,
+    checked_weights,
+    has_labels,
+    in_order,
+    known_roots,
+    names_of,
+    weights_by_group,
+)
 from .likelihoods import BY_NAME, Gaussian, Likelihood
 from .priors import InverseWishart, Prior, check_density
 

@@ -9,8 +9,7 @@ import numpyro
 import numpyro.distributions as dist
 from numpy.typing import ArrayLike
 
-from ._arrays import Array, correlation_of
-from ._blocks import Blocks, cholesky, times_blocks, transpose
+from ._arrays import Array, Blocks, cholesky, correlation_of, times_blocks, transpose
 from ._constants import (
     FACTOR_RATE,
     FACTOR_SHAPE,
@@ -19,11 +18,10 @@ from ._constants import (
     OFFSET_VARIANCE,
     TAU_PRIOR,
 )
-from ._hierarchy import Hierarchy, correlates_labels
+from ._hierarchy import Hierarchy, correlates_labels, inclusion, precision
 from ._hyperparameters import Declaration, Hyperprior, is_traced, learnt_ranges, with_values
 from ._layout import group_scale, in_model_order
 from ._likelihoods.tasks import TaskLikelihoods
-from ._mixing import inclusion, precision
 from ._numpyro.sites import CorrelatedRows, SideBySide, grouped_normal
 from .likelihoods import Likelihood, LogNormal
 from .priors import family_of, site_name

@@ -1,11 +1,8 @@
 """The kinds of target, which users reach as ``sbmtl.likelihoods``."""
 
 from ._likelihoods.base import Likelihood
-from ._likelihoods.censored import Censored
-from ._likelihoods.counts import NegativeBinomial, Poisson
-from ._likelihoods.labels import Categorical, Probit
-from ._likelihoods.latent import Gaussian, LogNormal
-from ._likelihoods.ordinal import Ordinal
+from ._likelihoods.discrete import Categorical, NegativeBinomial, Ordinal, Poisson, Probit
+from ._likelihoods.latent import Censored, Gaussian, LogNormal
 from ._likelihoods.student_t import StudentT
 
 __all__ = [

@@ -13,14 +13,13 @@ import sbmtl
 from sbmtl._files.dataset import Dataset
 from sbmtl._files.later import read_new_tasks
 from sbmtl._files.partitioned import read_partitioned
+from sbmtl._files.table import write_csv
 from sbmtl._files.targets import Choices
-from sbmtl._files.writing import write_csv
 from sbmtl.inference._auto.methods import options_of
 from sbmtl.inference._data.tables import level_name
-from sbmtl.inference._helpers.checks import listed
-from sbmtl.inference._helpers.files import check_destination
+from sbmtl.inference._helpers import check_destination, listed
 from sbmtl.inference._posterior import MEANS_ONLY_NOTICE, NO_ROWS_NOTICE, Posterior, fit_of
-from sbmtl.inference._results.schema import Schema
+from sbmtl.inference._results.fit import Schema
 from sbmtl.inference._results.signals import has_signals
 from sbmtl.inference._store.sharing import reveals_rows
 

@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 import sbmtl
 from sbmtl import plots, priors
-from sbmtl._files.writing import write_csv
+from sbmtl._files.table import write_csv
 from sbmtl.datasets import paper_simulation
 
 from .main import say

@@ -9,12 +9,12 @@ from sklearn.base import BaseEstimator
 from sklearn.utils import Tags, check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from sbmtl.inference._auto.by_name import Request, fit_by_name
+from sbmtl.inference._auto.auto import Request, fit_by_name
 from sbmtl.inference._auto.methods import CHOICES, options_of
 from sbmtl.inference._data.rows import paired_targets
 from sbmtl.inference._data.source import Source
 from sbmtl.inference._data.tables import Table, is_dask, is_frame
-from sbmtl.inference._helpers.checks import check_choice, warn
+from sbmtl.inference._helpers import check_choice, warn
 from sbmtl.inference._posterior import fit_of
 from sbmtl.inference._results.selection import second_moments
 from sbmtl.models.priors import Prior

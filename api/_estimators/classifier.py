@@ -3,6 +3,7 @@
 from typing import Any, Self
 
 import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
 from numpy.typing import ArrayLike
 from sklearn.base import ClassifierMixin
 from sklearn.utils import Tags
@@ -12,7 +13,36 @@ from sbmtl.inference._data.tables import Table
 from sbmtl.inference._posterior import fit_of
 
 from .base import SparseMultiTask
-from .label_pairs import LabelPair, LabelPairs
+
+
+class LabelPair(NDArrayOperatorsMixin):
+    """An array of (negative, positive), or of classes, in all but its type."""
+
+    def __init__(self, pair: tuple[object, ...]):
+        self._array = np.array(pair)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(self._array, dtype, copy=copy)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._array, name)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._array[index]
+
+    def __len__(self) -> int:
+        return len(self._array)
+
+    def __repr__(self) -> str:
+        return repr(self._array)
+
+
+class LabelPairs(list[LabelPair]):
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self), 2
 
 
 class SparseMultiTaskClassifier(ClassifierMixin, SparseMultiTask):

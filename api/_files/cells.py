@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from sbmtl.inference._results.schema import Schema
+from sbmtl.inference._results.fit import Schema
 
 from .table import Table, fold
 

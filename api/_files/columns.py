@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from sbmtl.inference._data.tables import level_name
-from sbmtl.inference._helpers.checks import listed
+from sbmtl.inference._helpers import listed
 
 from .cells import UNIT, Cells
 from .table import fold

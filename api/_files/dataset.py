@@ -8,9 +8,8 @@ from typing import NamedTuple
 import pandas as pd
 
 from sbmtl.inference._data.tables import level_name
-from sbmtl.inference._helpers.checks import check_choice, listed
-from sbmtl.inference._helpers.files import File
-from sbmtl.inference._results.schema import Schema
+from sbmtl.inference._helpers import File, check_choice, listed
+from sbmtl.inference._results.fit import Schema
 
 from . import roles
 from .cells import Cells, read_cells

@@ -7,18 +7,17 @@ from typing import Any
 import pandas as pd
 
 from sbmtl.inference._data.tables import level_name
-from sbmtl.inference._helpers.checks import check_choice, listed
-from sbmtl.inference._helpers.files import File
+from sbmtl.inference._helpers import File, check_choice, listed
 from sbmtl.inference._posterior import Posterior, fit_of
-from sbmtl.inference._results.schema import Schema
+from sbmtl.inference._results.fit import Schema
 from sbmtl.models.likelihoods import Censored
 
-from . import columns, limits, roles
+from . import columns, roles
 from .cells import read_cells
 from .dataset import Dataset, row_ids, with_id
 from .readers import read_table
 from .table import Names, Table, as_list
-from .targets import Choices, Kind, check_range, describe_targets, read_targets
+from .targets import Choices, Kind, check_range, describe_targets, read_targets, with_limits
 
 
 def apply(
@@ -36,7 +35,7 @@ def apply(
     cells = read_cells(dataclasses.replace(table, cells=wanted), schema)
     for name, kind in kinds.items():
         if isinstance(kind, Censored):
-            cells = limits.with_limits(cells, name, kind)
+            cells = with_limits(cells, name, kind)
     numeric = columns.numbers(cells, [name for name, known in levels.items() if not known])
     text = [
         columns.categories(cells, n, notices, known).rename(n)

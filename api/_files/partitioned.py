@@ -5,8 +5,8 @@ import dataclasses
 import numpy as np
 import pandas as pd
 
-from sbmtl.inference._helpers.files import File
-from sbmtl.inference._results.schema import Schema
+from sbmtl.inference._helpers import File
+from sbmtl.inference._results.fit import Schema
 
 from .dataset import Dataset, Options, decide, schema_of
 from .later import apply

@@ -16,9 +16,7 @@ import numpy as np
 import pandas as pd
 from bs4 import UnicodeDammit
 
-from sbmtl.inference._helpers.checks import listed
-from sbmtl.inference._helpers.files import File
-from sbmtl.inference._helpers.memory import require_memory
+from sbmtl.inference._helpers import File, listed, require_memory
 
 from .arff import read_arff
 from .grid import Row, count_names, table_from_grid

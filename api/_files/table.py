@@ -4,14 +4,20 @@ import dataclasses
 import fnmatch
 import functools
 import re
+import sys
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from sbmtl.inference._data.tables import level_name
-from sbmtl.inference._helpers.checks import listed
+from sbmtl.inference._helpers import listed, write_whole
+
+_FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
+_NUMBER = re.compile(r"[-+]?\d+\.?\d*")
+
 
 type Names = str | Sequence[str]
 
@@ -98,3 +104,20 @@ def numbered(frame: pd.DataFrame, names: Iterable[object] | None = None) -> pd.D
 def heading(path: str, names: Iterable[str]) -> Table:
     """A table to select names from, before or without its cells."""
     return Table(path, numbered(pd.DataFrame(0, [0], list(names))))
+
+
+def _as_text(value: Any) -> Any:
+    is_formula = isinstance(value, str) and _FORMULA.match(value) and not _NUMBER.fullmatch(value)
+    return f"'{value}" if is_formula else value
+
+
+def write_csv(table: pd.DataFrame, path: str | None) -> None:
+    """Write UTF-8 to a file, replacing it only once whole, or to standard output."""
+    table = table.apply(lambda column: column.map(_as_text) if column.dtype.kind == "O" else column)
+    table = table.rename(columns=_as_text)
+    content = table.to_csv(index=False, lineterminator="\n").encode()
+    if path is not None:
+        return write_whole(path, content)
+    sys.stdout.flush()
+    sys.stdout.buffer.write(content)
+    sys.stdout.buffer.flush()

@@ -1,17 +1,23 @@
 """Deciding, from a training file, each target's likelihood, and reading its values for that."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import NamedTuple
 
+import numpy as np
 import pandas as pd
 
 from sbmtl.inference._data.tables import level_name
-from sbmtl.inference._helpers.checks import listed
+from sbmtl.inference._helpers import listed
 from sbmtl.models.likelihoods import BY_NAME, Censored, Likelihood, Ordinal
 
-from . import columns, limits, roles
-from .cells import Cells
+from . import columns, roles
+from .cells import Cells, read_numbers
 from .table import Names, Table, as_list, fold
+
+_NUDGE = 1e-9
+"""A measured value that equals a limit is moved by this share, or it would stand for that limit."""
+
 
 type Kind = str | Likelihood
 
@@ -58,17 +64,13 @@ def _object(kind: Kind) -> Likelihood:
 
 def _settle_limits(cells: Cells, name: str, declared: dict[str, Kind]) -> Cells:
     """A target with limits is censored, and log-normal too if it was declared so."""
-    kind, written = declared.get(name), limits.written_limits(cells, name)
+    kind, written = declared.get(name), written_limits(cells, name)
     if len(written) and kind in (None, "gaussian", "censored", "lognormal"):
         if kind is not None or cells.numbers[name].count():  # else they can be classes, as <18 is
-            kind = declared[name] = limits.censored(cells, name, written, log=kind == "lognormal")
+            kind = declared[name] = censored(cells, name, written, log=kind == "lognormal")
     elif kind == "censored":
         raise ValueError(f"{cells.table.path}: the target {name!r} has no limit such as <0.25.")
-    return (
-        limits.with_limits(cells, name, kind)
-        if isinstance(kind, Censored) and len(written)
-        else cells
-    )
+    return with_limits(cells, name, kind) if isinstance(kind, Censored) and len(written) else cells
 
 
 def _detected(values: pd.Series) -> str:
@@ -180,3 +182,40 @@ def describe_targets(Y: pd.DataFrame, kinds: tuple[Kind, ...]) -> list[str]:
             title = "Continuous targets" if kind == "gaussian" else f"Targets fitted as {kind}"
         alike.setdefault(title, []).append(str(name))
     return [f"{title}: {listed(names, 20)}." for title, names in alike.items()]
+
+
+def written_limits(cells: Cells, name: str) -> pd.DataFrame:
+    """For each row that has one, its ``value`` and whether it ``is_lower``."""
+    is_word = cells.numbers[name].isna() & ~cells.is_missing[name]
+    texts = cells.table.texts(name)[is_word].map(fold).astype("string[pyarrow]")
+    parts = texts.str.replace("−", "-").str.extract("^([<≤>≥])=? ?(.+)$").dropna()
+    values = read_numbers(parts[1], cells.schema.mark(name))
+    found = pd.DataFrame({"value": values, "is_lower": parts[0].isin(["<", "≤"])})
+    return found[np.isfinite(values)]
+
+
+def censored(cells: Cells, name: str, limits: pd.DataFrame, log: bool) -> Censored:
+    """With these limits, and a further one if a measured value lies beyond them all."""
+    measured, sides = cells.numbers[name].dropna(), {}
+    for side, sign, rows in [("lower", 1, limits["is_lower"]), ("upper", -1, ~limits["is_lower"])]:
+        if own := limits["value"][rows].tolist():
+            outermost = sign * (sign * measured).min()
+            if sign * outermost < min(sign * limit for limit in own):
+                own.append(outermost - sign * _NUDGE * (abs(outermost) or 1))
+            sides[side] = own
+    try:
+        return Censored(lower=sides.get("lower"), upper=sides.get("upper"), log=log)
+    except ValueError as error:
+        raise cells.table.error(name, limits.index[0], str(error)) from None
+
+
+def with_limits(cells: Cells, name: str, kind: Censored) -> Cells:
+    """With each written limit as the number that stands for it."""
+    limits, values = written_limits(cells, name), cells.numbers[name].copy()
+    for side, sign, rows in [("lower", 1, limits["is_lower"]), ("upper", -1, ~limits["is_lower"])]:
+        values[values.isin(kind._each(side))] += sign * _NUDGE * values.abs().replace(0, 1)
+        for row in limits.index[rows & ~limits["value"].isin(kind._each(side))]:
+            written = cells.table.texts(name)[row]
+            raise cells.table.error(name, row, f"{written!r} is not one of the limits of {kind!r}.")
+    values[limits.index] = limits["value"]
+    return dataclasses.replace(cells, numbers=cells.numbers.assign(**{name: values}))

@@ -10,7 +10,7 @@ import sbmtl
 from sbmtl.inference._auto.methods import METHODS
 from sbmtl.inference._data.encoding import Encoding
 from sbmtl.inference._data.tables import Table
-from sbmtl.inference._helpers.files import File, write_whole
+from sbmtl.inference._helpers import File, write_whole
 from sbmtl.inference._posterior import Posterior, fit_of
 from sbmtl.inference._results.selection import second_moments
 from sbmtl.inference._results.signals import has_signals

@@ -9,9 +9,8 @@ from scipy import sparse
 from sklearn.model_selection import KFold, check_cv
 
 from ...models._model import Model
-from .._data.labelled import check_rows
-from .._data.tables import Table
-from .._helpers.checks import check_choice, check_count
+from .._data.tables import Table, check_rows
+from .._helpers import check_choice, check_count
 from .._posterior import fit_of
 from .._results.prediction import row_log_predictives
 from . import entry

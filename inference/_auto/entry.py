@@ -11,8 +11,8 @@ from .._data.source import Source, read_source, with_data_order
 from .._data.tables import Table
 from .._ep import fit as ep
 from .._ep.result import to_posterior
-from .._helpers.checks import check_choice, check_count, check_stopping, warn_unconverged
-from .._mcmc.gibbs import latent, tuning
+from .._gibbs import latent, tuning
+from .._helpers import check_choice, check_count, check_stopping, warn_unconverged
 from .._numerics.backend import NUMPY
 from .._posterior import Posterior, fit_of
 from .._results.building import offsets_only
@@ -20,7 +20,8 @@ from .methods import check_support
 
 _EP_ITERATIONS, _EP_TOLERANCE = 300, 1e-3
 _GUESS_ITERATIONS, _GUESS_TOLERANCE = 50, 1e-2
-"""Enough to converge roughly, and so to notice a poor fixed point, which every chain would share."""
+"""Enough to converge roughly, and so to notice a poor fixed point, which every chain would share.
+"""
 
 
 def _checked_model(method: str, model: Model, X: Table, Y: Table) -> Model:
@@ -95,7 +96,7 @@ def run_gibbs(
     progress: bool,
 ) -> Posterior:
     """:func:`fit_gibbs` without its warning. ``start`` is a fit by EP, if there is one."""
-    from .._mcmc.gibbs import run  # loads JAX
+    from .._gibbs import run  # loads JAX
 
     may_correlate = not latent.refusal(source, is_correlated=True)
     problem = make_problem(model, source, orthogonal_groups=True, may_correlate=may_correlate)
@@ -359,7 +360,7 @@ def fit_nuts(
     >>> sbmtl.fit_nuts(model, X, Y, chains=2, draws=300).to_arviz()["posterior"]["W"].shape
     (2, 300, 2, 6)
     """
-    from .._mcmc import nuts
+    from .. import _nuts
 
     check_count("draws", draws, 4)
     check_count("warmup", warmup, 0)
@@ -373,7 +374,7 @@ def fit_nuts(
         return _nothing_to_fit("nuts", problem)
     if collapse and not problem.is_complete:
         raise ValueError("collapse=True needs Gaussian targets with none missing.")
-    posterior = nuts.run(
+    posterior = _nuts.run(
         problem,
         is_collapsed=problem.is_complete if collapse is None else collapse,
         draws=draws,

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...models._arrays import Array, namespace
-from .._numerics import gpu
+from .._numerics import backend as backends
 from .._numerics.backend import Backend, add, map_arrays, to_host
 from .._numerics.design import RowDesign
 from .preprocessing import Preprocessing
@@ -66,7 +66,7 @@ def _compiled_length(n_rows: int, n_tasks: int) -> int:
     """A round number of rows, so that few shapes are compiled. On a CPU it is also short, or each
     call would wait for fresh memory for its twenty or so n×P arrays.
     """
-    most = n_rows if gpu.has_gpu() else max(_SHORT_ROWS, _SHORT_CELLS // n_tasks)
+    most = n_rows if backends.has_gpu() else max(_SHORT_ROWS, _SHORT_CELLS // n_tasks)
     n_pieces = math.ceil(n_rows / most)
     multiple = _COMPILED_MULTIPLE if n_pieces == 1 else _SHORT_MULTIPLE
     return multiple * math.ceil(n_rows / n_pieces / multiple)

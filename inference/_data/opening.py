@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._helpers.memory import require_memory
+from .._helpers import require_memory
 from .encoding import Encoding, Kinds
 from .rows import Chunk, Rows, encode_chunk, local_rows
 from .tables import Table, as_table, count_tasks, is_dask

@@ -8,9 +8,9 @@ from scipy import sparse
 from ...models._layout import Label, in_model_order
 from ...models._likelihoods.tasks import TaskLikelihoods
 from ...models._model import USUAL_ROWS
-from .._numerics.sparse_blocks import times_sparse
+from .._numerics.linalg import times_sparse
 from .encoding import Encoding
-from .feature_model import FeatureModel
+from .imputation import FeatureModel
 from .tables import Matrix, Table, dense_floats
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import operator
+from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -14,15 +15,13 @@ from ...models._likelihoods.tasks import TaskLikelihoods
 from ...models._model import Model, resolve, with_likelihoods, with_noise_settled
 from ...models._structure import positions, weights_by_group
 from ...models.priors import family_of
-from .._helpers.checks import listed
+from .._helpers import listed
 from .._numerics.backend import NUMPY, Backend
 from .._numerics.design import Design, GramDesign, RowDesign
-from .._numerics.profiles import check_mass, find_roles
-from .._numerics.sparse_blocks import times_entries, times_sparse
-from .duplicates import Copies, find_copies
-from .feature_map import make_feature_map
+from .._numerics.grid import check_mass, find_roles
+from .._numerics.linalg import times_entries, times_sparse
 from .preprocessing import Preprocessing
-from .products import Products, standardized_products
+from .products import Copies, Products, find_copies, make_feature_map, standardized_products
 from .regression import Data, Response, noise_variances
 from .rows import Chunk, row_slices
 from .source import Source, feature_groups
@@ -68,7 +67,9 @@ class Problem:
     def column_squares(self) -> np.ndarray:
         """The diagonal of G."""
         assert self.preprocessing.internal_variances is not None
-        return self.data.total * self.preprocessing.internal_variances[: len(self.layout.order)]
+        return (
+            float(self.data.total) * self.preprocessing.internal_variances[: len(self.layout.order)]
+        )
 
     def log_variances(
         self, n_points: int, task_variance: float, noise_share: float, anchor: float | None
@@ -79,7 +80,8 @@ class Problem:
         n_features = len(self.layout.order)
         explains_all = 2 * self.weight_variance * n_features / task_variance
         lowest = _SMALLEST_SIGNAL * noise_share / (self.data.total + n_features)
-        logs = np.linspace(*np.log(explains_all * np.array([lowest, _LARGEST_VARIANCE])), n_points)
+        low, high = np.log(explains_all * np.array([lowest, _LARGEST_VARIANCE]))
+        logs = np.linspace(low, high, n_points)
         return logs if anchor is None else logs + (np.log(anchor) - logs[0]) % (logs[1] - logs[0])
 
     def initial_noise(self) -> np.ndarray:
@@ -317,7 +319,8 @@ def make_problem(
     )
     squares = products.diagonal[layout.order]
     data = _make_data(source, record, products, norms)
-    internal_squares = np.append(backend.compile(type(data.design).squares)(data.design), norms)
+    design: Any = data.design
+    internal_squares = np.append(backend.compile(type(design).squares)(design), norms)
     if hierarchy.known_roots is not None:
         squares = squares * np.concatenate([(r**2).sum(2).ravel() for r in hierarchy.known_roots])
     feature_variance = squares.sum() / summary.total
@@ -344,3 +347,30 @@ def make_problem(
         source=source,
         notices=tuple(notices),
     )
+
+
+def correlations(source: Source, features: np.ndarray) -> np.ndarray:
+    """Of these features with each feature, (n, D). Those of a constant are zero."""
+    summary, mean, std = source.summary, source.feature_model.mean, source.feature_model.std
+
+    def products(chunk: Chunk) -> np.ndarray:
+        centred = (chunk.features[:, features] - mean[features]).T * chunk.frequencies
+        return centred @ chunk.features - np.outer(centred.sum(1), mean)
+
+    if summary.scatter is not None:
+        scatter = summary.scatter[features, : len(std)]
+    else:
+        assert source.rows is not None
+        scatter = source.rows.reduce(products, np.add)
+    norms = np.where(std > 0, std * np.sqrt(summary.total), np.inf)
+    return scatter / norms[features, None] / norms
+
+
+def correlations_above(
+    source: Source, rows: np.ndarray, columns: np.ndarray, least: float
+) -> sparse.csr_array:
+    """D×D: those between two lists of features that are at least this large in size."""
+    block, size = correlations(source, rows)[:, columns], len(source.feature_model.mean)
+    first, second = np.nonzero(np.abs(block) >= least)
+    entries = block[first, second], (rows[first], columns[second])
+    return sparse.csr_array(entries, shape=(size, size))

@@ -11,8 +11,7 @@ import numpy as np
 from scipy import sparse
 
 from .encoding import Encoding
-from .labelled import check_rows
-from .tables import Matrix, Table, dense_floats
+from .tables import Matrix, Table, check_rows, dense_floats
 
 _CHUNK_CELLS = 2**21
 _KEPT_CELLS = 2**26

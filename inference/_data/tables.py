@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from .._helpers.checks import listed
+from ...models._structure import has_labels
+from .._helpers import listed, warn
 
 type Table = Any
 """An array, a sparse matrix, a pandas or Polars frame or series, or a Dask collection."""
@@ -147,3 +148,23 @@ def dense_floats(matrix: Matrix) -> np.ndarray:
     return np.ascontiguousarray(
         matrix if isinstance(matrix, np.ndarray) else matrix.toarray(), float
     )
+
+
+def check_rows(X: Table, other: Table, name: str) -> None:
+    """Rows are paired by position, so pandas indexes must not say otherwise."""
+    if not (hasattr(X, "iloc") and hasattr(other, "iloc")) or len(X) != len(other):
+        return
+    ours, theirs = X.index, other.index
+    if ours.equals(theirs):
+        return
+    remedy = f"pass {name}.to_numpy() to pair them by position."
+    if ours.isin(theirs).all() and theirs.isin(ours).all():
+        raise ValueError(
+            f"X and {name} have the same row labels in another order. Pass {name}.loc[X.index] to "
+            f"pair the rows by label, or {remedy}"
+        )
+    if has_labels(X) and has_labels(other):
+        warn(
+            f"X and {name} have different row labels, and were paired by position. "
+            f"To confirm that, {remedy}"
+        )

@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...models._arrays import Array, Scalar, namespace
-from ...models._blocks import times_blocks
+from ...models._arrays import Array, Scalar, namespace, times_blocks
 from ...models._likelihoods.tasks import ScoreSums, TaskLikelihoods
 from .._data.batches import Batch, Batches
 from .._data.problem import Problem

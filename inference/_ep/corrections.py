@@ -18,7 +18,7 @@ from ...models._likelihoods.tasks import TaskLikelihoods
 from ...models.likelihoods import Poisson
 from .._data.batches import Batch, open_batches
 from .._data.problem import Problem
-from .._helpers.checks import listed, warn
+from .._helpers import listed, warn
 from .._numerics.backend import NUMPY
 from .._results.weights import Correction, GaussianWeights
 from . import tuning

@@ -15,7 +15,7 @@ from ...models._constants import NOISE_FLOOR
 from .._data.batches import Batch, Batches, open_batches
 from .._data.regression import Fits, Response, shrink_correlation
 from .._numerics.backend import NUMPY, map_arrays, subtract, to_host
-from .._numerics.gaps import solve_observed
+from .._numerics.linalg import solve_observed
 from .cells import CellObservations, secant_step
 from .linear import Linear
 from .observations import Residuals, held_out_variance, under_noise_prior
@@ -188,7 +188,10 @@ class CorrelatedObservations(NamedTuple):
 
         noise = old.noise[block]
         if settings.learns_noise:
-            variance, slowed = data.target_variance[tasks], min(damping, old.step[tasks].min())
+            variance, slowed = (
+                data.target_variance[tasks],
+                min(damping, float(old.step[tasks].min())),
+            )
             noise = update_noise(noise, sums, rotation, variance, float(data.total), slowed)
         new = map_arrays(np.array, new)
         new.noise[block], new.site_noise[block] = noise, site_noise + noise - old.noise[block]

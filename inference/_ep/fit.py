@@ -11,7 +11,7 @@ from ...models._arrays import Scalar
 from ...models._model import Model
 from .._data.problem import Problem, make_problem
 from .._data.source import Source
-from .._numerics import gpu
+from .._numerics import backend as backends
 from .._numerics.backend import JAX, NUMPY, Backend, to_host
 from .._numerics.loop import progress_bar
 from . import tuning
@@ -46,7 +46,9 @@ def choose_backend(name: str, problem: Problem) -> Backend:
         return JAX if name == "jax" else NUMPY
     n_rows = problem.source.summary.n_rows
     n_cells = n_rows * (~problem.hierarchy.likelihoods.is_conjugate).sum()
-    is_large = gpu.repays_compiling(n_cells) or gpu.repays_gpu(n_rows, len(problem.layout.order))
+    is_large = backends.repays_compiling(n_cells) or backends.repays_gpu(
+        n_rows, len(problem.layout.order)
+    )
     return JAX if problem.source.backend.is_compiled or is_large else NUMPY
 
 

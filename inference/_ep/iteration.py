@@ -9,7 +9,7 @@ from ...models._arrays import Array, Scalar, correlation_of, namespace
 from .._data.batches import open_batches
 from .._data.problem import Problem
 from .._data.regression import Data, Fits
-from .._numerics import gpu
+from .._numerics import backend as backends
 from .._numerics.backend import Backend, subtract, to_host
 from .._numerics.design import Design, RowDesign, Spectrum
 from . import tuning
@@ -113,7 +113,7 @@ class Iteration:
 
     def _linear(self, state: State, shortcuts: Shortcuts) -> Linear:
         stage, settings, tasks = self.backend.compile(linear_stage, "settings"), self.settings, None
-        if self.backend.is_compiled and settings.finds_leading_only and not gpu.has_gpu():
+        if self.backend.is_compiled and settings.finds_leading_only and not backends.has_gpu():
             matrices = to_host((state.pseudo_data.site_noise, state.task_covariance))
             tasks = task_rotation(*matrices, settings)  # JAX would find every eigenvector
         return stage(state, self.data, settings, tasks, shortcuts.held, shortcuts.rounding)

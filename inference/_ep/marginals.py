@@ -5,12 +5,11 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from ...models._arrays import Array, Scalar, namespace, special
-from ...models._blocks import Blocks, times_blocks
+from ...models._arrays import Array, Blocks, Scalar, namespace, special, times_blocks
 from .._data.problem import Problem
 from .._numerics.backend import NUMPY, Backend, to_host
+from .._numerics.linalg import blocks_of
 from .._numerics.solver import TaskRotation
-from .._numerics.sparse_blocks import blocks_of
 from .linear import Cavity
 from .sites import Tilted
 from .state import Settings

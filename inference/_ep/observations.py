@@ -3,7 +3,7 @@
 Complete Gaussian targets, which are handled here, are their own pseudo-data.
 """
 
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -42,9 +42,7 @@ def held_out_variance(linear: Linear, data: Data) -> Array:
     return data.total / rows_left(linear, data) - 1
 
 
-def under_noise_prior(
-    errors: Array, dof: Array, old: Array, variance: Array
-) -> tuple[Array, Array]:
+def under_noise_prior(errors: Array, dof: Any, old: Array, variance: Array) -> tuple[Array, Array]:
     """Squared errors and their degrees of freedom, with the slope of the log-normal prior of σ² at
     its last value added to whichever it favours.
 

@@ -4,22 +4,22 @@ It runs on the host, between the evidence of each feature and the moments of its
 """
 
 import functools
+from typing import Any
 
 import numpy as np
 
-from ...models._hyperparameters import Hyperprior
-from ...models._search_space import SearchSpace
+from ...models._hyperparameters import Hyperprior, SearchSpace
 from ...models.priors import Prior, family_of
 from .._data.problem import Problem
-from .._numerics.grid import Grid
-from .._numerics.newton import newton_moves
-from .._numerics.profiles import (
+from .._numerics.grid import (
+    Grid,
     extreme_groups,
     find_roles,
     profile,
     start_at_variance,
     typical_variance,
 )
+from .._numerics.newton import newton_moves
 from .._numerics.solver import TaskRotation
 from . import tuning
 from .state import Search
@@ -87,7 +87,7 @@ class ScalePrior:
 
     def grid(self, tasks: TaskRotation, search: Search) -> Grid:
         problem, task_variance = self.problem, float(tasks.mean_variance)
-        gain = float(tasks.variances[0]) / task_variance * problem.data.target_variance.mean()
+        gain = float(tasks.variances[0] / task_variance * problem.data.target_variance.mean())
         if not np.isfinite(gain):  # JAX gives NaN where NumPy raises this
             raise np.linalg.LinAlgError
         anchor = None if self.space.ranges else self.typical_variance
@@ -117,7 +117,7 @@ class ScalePrior:
         is_common = self.kind_of_group == (common := np.bincount(self.kind_of_group).argmax())
         of_common, of_rest = evidence.compress(is_common, 1), evidence.compress(~is_common, 1)
 
-        def objective(trials: np.ndarray) -> np.ndarray:
+        def objective(trials: Any) -> np.ndarray:
             masses = self._masses(trials, grid)
             rest = np.einsum("tig,gi->ti", masses[:, self.kind_of_group[~is_common]], of_rest)
             log_marginal = np.log(masses[:, common] @ of_common).sum(1) + np.log(rest).sum(1)

@@ -6,11 +6,10 @@ import numpy as np
 
 from ...models._layout import in_model_order
 from ...models._model import with_likelihoods
-from .._data.correlations import correlations
-from .._data.duplicates import COLLINEAR_CORRELATION
-from .._data.problem import Problem
+from .._data.problem import Problem, correlations
+from .._data.products import COLLINEAR_CORRELATION
 from .._data.rows import row_slices
-from .._helpers.checks import listed
+from .._helpers import listed
 from .._posterior import Posterior
 from .._results.building import (
     filled_noise,

@@ -1,6 +1,7 @@
 """Where the arithmetic runs: at once on NumPy, or compiled by JAX for a CPU or a GPU."""
 
 import functools
+import importlib.metadata
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -15,6 +16,9 @@ from ...models._arrays import Array, namespace
 _MOST_PROGRAMS = 40
 """Each compiled program holds memory, and a hundred or more of the process's limited mappings."""
 _CACHED_CELLS, _FUSED_CELLS, _FEWEST_COLUMNS = 2**17, 2**24, 64
+_WORK_THAT_REPAYS_A_GPU = 1e10
+_USUAL_ITERATIONS = 50
+_CELLS_THAT_REPAY_COMPILING, _SLOWER_ON_A_GPU = 1e6, 5
 
 
 def map_arrays[T](function: Callable[..., Any], tree: T, *others: T) -> T:
@@ -123,7 +127,7 @@ class JaxBackend(Backend):
         """Compile a closure, call it, and keep no program."""
         import jax
 
-        compiled = jax.jit(function)
+        compiled: Any = jax.jit(function)
         try:
             return jax.block_until_ready(compiled(*arguments))
         finally:
@@ -152,3 +156,26 @@ def column_slices(array: Array, cells_per_column: int) -> list[slice]:
     most_cells = _CACHED_CELLS if namespace(array) is np else _FUSED_CELLS
     step = max(_FEWEST_COLUMNS, most_cells // cells_per_column)
     return [slice(start, start + step) for start in range(0, array.shape[-1], step)]
+
+
+@functools.cache
+def has_gpu() -> bool:
+    """JAX is loaded only if one of its plugins for accelerators is installed."""
+    if not importlib.metadata.entry_points(group="jax_plugins"):
+        return False
+    import jax
+
+    return jax.default_backend() == "gpu"
+
+
+def repays_gpu(n_rows: int, n_features: int) -> bool:
+    """By the multiplications of one iteration, with its share of those that make XᵀX."""
+    n_axes = min(n_rows, n_features)
+    work = n_axes * n_features * (n_axes + n_rows / _USUAL_ITERATIONS)
+    return work >= _WORK_THAT_REPAYS_A_GPU and has_gpu()
+
+
+def repays_compiling(n_cells: int) -> bool:
+    """For a pass over this many cells in each iteration. Compiling takes longer for a GPU."""
+    repaid = n_cells / _CELLS_THAT_REPAY_COMPILING
+    return bool(repaid >= 1 and (repaid >= _SLOWER_ON_A_GPU or not has_gpu()))

@@ -13,8 +13,7 @@ from typing import NamedTuple
 import numpy as np
 import scipy.linalg
 
-from ...models._arrays import Array, namespace
-from ...models._blocks import Blocks, times_blocks
+from ...models._arrays import Array, Blocks, namespace, times_blocks
 from .backend import one_blas_thread
 
 _STRIP_ROWS, _STRIP_COLUMNS = 512, 4096

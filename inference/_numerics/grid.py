@@ -1,20 +1,141 @@
 """The prior of a group's variance, 1/γ, as masses on a grid."""
 
 import functools
+from typing import NamedTuple
 
 import numpy as np
 
-from ...models._mixing import Groups, gig_parameters
-from ...models._search_space import SearchSpace
+from ...models._hierarchy import Groups, gig_parameters
+from ...models._hyperparameters import SearchSpace
 from ...models.priors import Prior, family_of, has_closed_forms
 from .backend import JAX
 
+_BULK_WIDTHS = 6
+_MASS_TOLERANCE = 1e-3
+_PROBE = 0.1
 _LOG_NEGLIGIBLE = -460.0
 """No mass is less, so that its log is finite, and exp never takes its slow path of underflow."""
 _LOG_RANGE = 300.0
 _CELL_NODES, _CELL_WEIGHTS = np.polynomial.legendre.leggauss(3)
 _TAIL_DISTANCES = np.exp(np.arange(-7, 18, 0.5))
 _TAIL_WEIGHTS = 0.5 * _TAIL_DISTANCES
+
+
+class Profile(NamedTuple):
+    """The distribution of ln γ in each group, without any atom."""
+
+    mode: np.ndarray
+    low: np.ndarray  # nearly all the mass lies from here to ``high``
+    high: np.ndarray
+    width: np.ndarray  # of its narrowest part, as a standard deviation
+    mass: np.ndarray  # that quadrature finds
+    quantiles: np.ndarray | None = None  # a few, of the first group; only without closed forms
+
+
+def profile(prior: Prior, point: np.ndarray, groups: Groups) -> Profile:
+    """At this point of the prior's search."""
+    if not has_closed_forms(prior):
+        from .quadrature import survey  # loads JAX
+
+        with JAX.float64():
+            found = JAX.compile(survey, "prior", "n_tasks")(prior, point, *groups)
+        return Profile(**{name: np.asarray(values) for name, values in found.items()})
+    ones = np.ones(len(groups.sizes))
+    parameters = gig_parameters(SearchSpace(prior).at(point), groups)
+    omega, chi, phi = (np.asarray(value) * ones for value in parameters)
+    curvature = np.sqrt(omega**2 + chi * phi)
+    root = np.abs(omega) + curvature
+    mode = np.where(omega > 0, 1, -1) * np.log(root / np.where(omega > 0, phi, chi))
+    width = curvature**-0.5
+    return Profile(mode, mode - _BULK_WIDTHS * width, mode + _BULK_WIDTHS * width, width, ones)
+
+
+def extreme_groups(groups: Groups) -> Groups:
+    """Each size, with the least and the greatest prior weight. They stand for all in a profile."""
+    sizes = np.unique(groups.sizes)
+    if groups.weights is None:
+        return Groups(groups.n_tasks, sizes)
+    extremes = [groups.weights.min(), groups.weights.max()]
+    return Groups(groups.n_tasks, np.tile(sizes, 2), np.repeat(extremes, len(sizes)))
+
+
+def check_mass(prior: Prior, groups: Groups) -> None:
+    """Refuse a density of which quadrature would miss a part."""
+    if has_closed_forms(prior):
+        return
+    from ...models._numpyro.precisions import ATOM_ADVICE
+
+    mass = profile(prior, SearchSpace(prior).start, extreme_groups(groups)).mass
+    if len(wrong := mass[~(np.abs(mass - 1) < _MASS_TOLERANCE)]):
+        raise ValueError(
+            f"The density of {prior!r} integrates to {wrong[0]:.4g}, not 1. It has a point mass, "
+            f"a jump, a spike far narrower than the rest, or an invalid parameter. {ATOM_ADVICE}"
+        )
+
+
+class Roles(NamedTuple):
+    """What each learnt hyperparameter of a prior does."""
+
+    scale_direction: np.ndarray | None  # the move that multiplies every variance by e
+    is_shape: np.ndarray  # whether it is ln|ω| of a Gamma limit, or ln of the inclusion
+
+
+def _single(n_tasks: int) -> Groups:
+    return Groups(n_tasks, np.ones(1, int))
+
+
+def _direction(response: np.ndarray, rescaling: np.ndarray, tolerance: float) -> np.ndarray | None:
+    direction = np.linalg.lstsq(response, rescaling)[0]
+    return direction if np.allclose(response @ direction, rescaling, atol=tolerance) else None
+
+
+def _roles_by_parameters(space: SearchSpace[Prior], n_tasks: int) -> Roles:
+    def parameters(point: np.ndarray) -> np.ndarray:
+        return np.array(space.at(point).gig(n_tasks, 1), dtype=float)
+
+    base, probes = parameters(space.start), space.start + np.eye(len(space.start))
+    moved = np.reshape([parameters(probe) for probe in probes], (-1, 3))
+    with np.errstate(divide="ignore"):
+        log_ratio = np.nan_to_num(np.log(np.abs(moved / np.where(base == 0, 1.0, base))))
+    response, (_, chi, phi) = np.where(base == 0, moved, log_ratio).T, base
+    return Roles(
+        scale_direction=_direction(response, np.array([0.0, -1.0, 1.0]) * (base != 0), 1e-6),
+        is_shape=np.isclose(response.T, [1, 0, 0]).all(1) & (chi * phi == 0),
+    )
+
+
+def _roles_by_quantiles(space: SearchSpace[Prior], n_tasks: int) -> Roles:
+    def quantiles(point: np.ndarray) -> np.ndarray:
+        return np.asarray(profile(space.declaration, point, _single(n_tasks)).quantiles)
+
+    probes = _PROBE * np.eye(len(space.start))
+    moved = [quantiles(space.start + probe) - quantiles(space.start - probe) for probe in probes]
+    rescaling = -np.ones_like(quantiles(space.start))
+    response = np.nan_to_num(np.reshape(moved, (-1, len(rescaling))).T) / (2 * _PROBE)
+    has_point_mass = family_of(space.declaration) == "atom"
+    return Roles(
+        scale_direction=_direction(response, rescaling, 0.01),
+        is_shape=np.array([has_point_mass and name == "inclusion" for name in space.ranges], bool),
+    )
+
+
+def find_roles(prior: Prior, n_tasks: int) -> Roles:
+    read = _roles_by_parameters if has_closed_forms(prior) else _roles_by_quantiles
+    return read(SearchSpace(prior), n_tasks)
+
+
+def typical_variance(prior: Prior, n_tasks: int) -> float:
+    """1/γ at the mode of ln γ, with learnt hyperparameters at their starting values."""
+    return float(np.exp(-profile(prior, SearchSpace(prior).start, _single(n_tasks)).mode[0]))
+
+
+def start_at_variance(prior: Prior, n_tasks: int, variance: float) -> np.ndarray:
+    """The starting point of the search, moved to this typical variance if the prior lets it."""
+    space, direction = SearchSpace(prior), find_roles(prior, n_tasks).scale_direction
+    start = space.start
+    if direction is not None:
+        start = start + direction * np.log(variance / typical_variance(prior, n_tasks))
+    return np.clip(start, *space.bounds)
 
 
 def cell_edges(points: np.ndarray) -> np.ndarray:

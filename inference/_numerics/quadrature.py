@@ -15,8 +15,8 @@ from jax.scipy.special import logsumexp
 from numpyro import distributions
 
 from ...models._arrays import Array
-from ...models._mixing import Groups, inclusion, precision
-from ...models._search_space import SearchSpace
+from ...models._hierarchy import Groups, inclusion, precision
+from ...models._hyperparameters import SearchSpace
 from ...models.priors import Prior
 
 NODES = 96

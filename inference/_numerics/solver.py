@@ -11,11 +11,12 @@ from typing import NamedTuple
 import numpy as np
 import scipy.linalg
 
-from ...models._arrays import Array, namespace
-from ...models._blocks import (
+from ...models._arrays import (
+    Array,
     Blocks,
     diagonal_blocks,
     log_root_determinant,
+    namespace,
     times_blocks,
     transpose,
 )

@@ -1,6 +1,8 @@
 """A posterior as the DataTree that ArviZ reads."""
 
+import functools
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import xarray as xr
@@ -13,10 +15,74 @@ from ...models.priors import family_of
 from .._data.preprocessing import Preprocessing
 from .._data.rows import paired_targets
 from .._data.tables import Matrix, Table
-from .._helpers.checks import check_choice, check_count
-from . import replicates
+from .._helpers import check_choice, check_count, require_memory
 from .fit import Fit
+from .prediction import Mixture, cell_log_densities, filled_rows
 from .scales import Draws
+
+
+class Predictors(NamedTuple):
+    f: np.ndarray  # (chain, draw, N, P)
+    noise_root: np.ndarray  # Ψ's Cholesky factor, (P, P) or (chain, draw, P, P)
+
+
+def predictors(
+    fit: Fit, rng: np.random.Generator, features: Matrix, weights: np.ndarray, root: np.ndarray
+) -> Predictors:
+    """``weights`` and ``root`` are internal. A missing feature adds its share of noise."""
+    record = fit.preprocessing
+    filled, from_gaps = filled_rows(fit, features)
+    n_cells = weights.shape[0] * weights.shape[1] * len(filled) * len(record.y_mean)
+    require_memory(6 * n_cells, "Draws for every row", "Ask for fewer draws, or pass fewer rows.")
+    rows = record.internal_features(filled)
+    f = record.y_mean + record.y_scale * record.all_tasks(rows @ weights.mT)
+    if from_gaps.any():
+        f += np.sqrt(from_gaps) * rng.normal(size=f.shape)
+    return Predictors(f, record.y_scale[:, None] * record.task_matrix(root))
+
+
+def simulate(fit: Fit, rng: np.random.Generator, given: Predictors) -> np.ndarray:
+    residuals = rng.normal(size=given.f.shape) @ given.noise_root.mT
+    simulated = fit.preprocessing.likelihoods.apply(
+        lambda kind: functools.partial(kind._simulate, rng),
+        given.f,
+        residuals,
+        (given.noise_root**2).sum(-1)[..., None, :],
+    )
+    return np.asarray(simulated)
+
+
+def _conditionals(
+    given: Predictors, targets: np.ndarray, on_all_others: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """The mean and noise variance of each cell, given other cells that its row has."""
+    f, noise = given.f.copy(), given.noise_root @ given.noise_root.mT
+    variance = np.ones_like(f) * np.einsum("...aa->...a", noise)[..., None, :]
+    patterns, pattern_of_row = np.unique(~np.isnan(targets), axis=0, return_inverse=True)
+    for k, tasks in enumerate(map(np.flatnonzero, patterns)):
+        cells = (..., *np.ix_(pattern_of_row == k, tasks))
+        block = noise[(..., *np.ix_(tasks, tasks))]
+        whiten = np.linalg.inv(block if on_all_others else np.linalg.cholesky(block))
+        diagonal = np.einsum("...aa->...a", whiten)[..., None, :]
+        f[cells] = targets[cells] - (targets[cells] - f[cells]) @ whiten.mT / diagonal
+        variance[cells] = 1 / diagonal if on_all_others else diagonal**-2
+    return f, variance
+
+
+def log_likelihoods(fit: Fit, given: Predictors, targets: np.ndarray, by: str) -> np.ndarray:
+    """Of each cell, and zero for a missing one.
+
+    By cell, each is given the rest of its row. By row, it is given those before it, so that the sum
+    is the row's joint density. The two differ only where the noise is correlated. A cell that is
+    not Gaussian is always taken alone.
+    """
+    f, noise = given.f, (given.noise_root**2).sum(-1)[..., None, :]
+    if np.tril(given.noise_root, -1).any():
+        working = fit.preprocessing.encoding.working_targets(targets)
+        gaussian = np.where(fit.preprocessing.likelihoods.is_conjugate, working, np.nan)
+        f, noise = _conditionals(given, gaussian, on_all_others=by == "cell")
+    return cell_log_densities(fit, targets, Mixture(f, np.zeros(f.shape[-1]), noise))
+
 
 type Variables = Mapping[str, tuple[tuple[str, ...], np.ndarray]]
 """The dimensions and values of each variable of a group."""
@@ -167,11 +233,11 @@ def to_datatree(
 
     features = None if X is None else record.encode_new_features(X)
     if features is not None:
-        given = replicates.predictors(fit, rng, features, weights, root)
-        groups["posterior_predictive"] = _of_targets(record, replicates.simulate(fit, rng, given))
+        given = predictors(fit, rng, features, weights, root)
+        groups["posterior_predictive"] = _of_targets(record, simulate(fit, rng, given))
         if Y is not None:
             targets = paired_targets(record.encoding, X, Y, features.shape[0])
-            cells = replicates.log_likelihoods(fit, given, targets, by)
+            cells = log_likelihoods(fit, given, targets, by)
             groups["log_likelihood"] = _of_targets(record, cells)
             groups["observed_data"] = _of_targets(record, targets)
     if prior:
@@ -190,7 +256,7 @@ def _prior_groups(
     posterior_sites: Draws,
 ) -> dict[str, xr.Dataset]:
     """The prior has the variables of the posterior, and as many draws."""
-    from .prior_draws import draw_prior, internal, log_prior  # loads JAX
+    from .guide import draw_prior, internal, log_prior  # loads JAX
 
     record = fit.preprocessing
     layout = layout_of(model, len(record.x_mean))
@@ -201,8 +267,8 @@ def _prior_groups(
     sites = {name: sites[name] for name in posterior_sites if name in sites}
     groups = {"prior": _parameters(record, model, weights, sites)}
     if features is not None:
-        given = replicates.predictors(fit, rng, features, weights, root)
-        groups["prior_predictive"] = _of_targets(record, replicates.simulate(fit, rng, given))
+        given = predictors(fit, rng, features, weights, root)
+        groups["prior_predictive"] = _of_targets(record, simulate(fit, rng, given))
     if family_of(hierarchy.prior) != "atom" and not fitted.has_task_specific_effects:
         terms = log_prior(fitted, posterior_weights, posterior_sites, fit.estimates.task_covariance)
         groups["log_prior"] = _dataset(record, {n: (_CELLS[:2], v) for n, v in terms.items()})

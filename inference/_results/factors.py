@@ -7,9 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...models._arrays import Array, special
-from ...models._blocks import Blocks, inverse, log_root_determinant
+from ...models._arrays import Array, Blocks, inverse, log_root_determinant, special
 from ...models.priors import GigParameters
+
+type Draws = dict[str, np.ndarray]
+"""By the name of the site, each (chain, draw, ...)."""
 
 
 class QLatent(NamedTuple):

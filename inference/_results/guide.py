@@ -1,6 +1,7 @@
 """The fitted factors of VI as a NumPyro guide, with the sites of the model."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,15 +10,30 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+from numpyro import handlers
+from numpyro.distributions import Normal
 
-from ...models._arrays import Array
-from ...models._blocks import Blocks, inverse, times_blocks, transpose
+from ...models._arrays import (
+    Array,
+    Blocks,
+    cholesky,
+    inverse,
+    log_root_determinant,
+    times_blocks,
+    transpose,
+)
+from ...models._constants import OFFSET_VARIANCE
+from ...models._hierarchy import Hierarchy, precision
+from ...models._hyperparameters import learnt_ranges, with_values
 from ...models._layout import Layout, in_model_order
 from ...models._numpyro.sites import grouped_normal
+from ...models._program import sample_noise, sample_offsets, sample_weights
 from ...models.distributions import GIG
+from ...models.priors import family_of, site_name
 from .._numerics.backend import JAX, map_arrays
+from .._numerics.quadrature import tilt
 from .._numerics.solver import Covariance
-from .factors import Factors, QGammaTable
+from .factors import Draws, Factors, QGammaTable
 from .weights import GaussianWeights
 
 
@@ -159,3 +175,77 @@ def make_guide(
         numpyro.sample("mu", dist.Normal(mean[:, -1], std[:, -1]).to_event(1))
 
     return guide
+
+
+def internal(hierarchy: Hierarchy, fitted: np.ndarray) -> Hierarchy:
+    """As the fit saw it."""
+    if family_of(hierarchy.prior) == "improper":
+        raise ValueError("ARD is improper, so it has no prior draws. Use priors.StudentT().")
+    return dataclasses.replace(hierarchy.take_tasks(fitted), known_roots=None)
+
+
+def _over_draws(function: Any, arguments: Any, shape: tuple[int, ...]) -> Any:
+    with JAX.running(0):
+        flat = jax.tree.map(lambda a: jnp.reshape(a, (-1, *a.shape[len(shape) :])), arguments)
+        results = JAX.run_once(functools.partial(jax.lax.map, function), flat)
+    return jax.tree.map(lambda a: np.array(a).reshape(*shape, *a.shape[1:]), results)
+
+
+def draw_prior(
+    hierarchy: Hierarchy, rng: np.random.Generator, shape: tuple[int, ...]
+) -> tuple[np.ndarray, np.ndarray, Draws]:
+    """Internal weights, Ψ's Cholesky factor, and every site."""
+
+    def draw(seed: Array) -> tuple[Array, Array, dict[str, Any]]:
+        with handlers.trace() as trace, handlers.seed(rng_seed=jax.random.key(seed)):
+            root = sample_noise(hierarchy)
+            weights = sample_weights(hierarchy, root)[:, hierarchy.layout.column_order]
+            weights = jnp.column_stack([weights, sample_offsets("mu", (hierarchy.n_tasks,))])
+        return weights, root, {name: site["value"] for name, site in trace.items()}
+
+    return _over_draws(draw, rng.integers(2**31, size=shape), shape)
+
+
+def _group_log_densities(
+    hierarchy: Hierarchy, weights: Array, sites: dict[str, Array], task_covariance: Array
+) -> Array:
+    """ln ∫ p(γ) MN(W_i | 0, Σ, Ω_i/γ) dγ for each group, in solver order."""
+    layout, n_tasks = hierarchy.layout, hierarchy.n_tasks
+    task_root = jnp.linalg.cholesky(task_covariance * n_tasks / jnp.trace(task_covariance))
+    white, sizes = jnp.linalg.solve(task_root, weights), layout.sizes[layout.group_order]
+    radii, log_roots, start = [], [], 0
+    for groups, (count, size) in zip(layout.buckets, layout.shapes, strict=True):
+        omega = sites.get(f"Omega_{size}", jnp.eye(size))
+        # ``scale`` times γ is the size of Σ ⊗ Ω_i, whatever the method makes of each.
+        factor = (sites["scale"] * sites["gamma"])[groups] * size / jnp.einsum("...aa", omega)
+        root = cholesky(factor[:, None, None] * omega)
+        blocks = white[:, start : start + count * size].reshape(n_tasks, count, size)
+        radii.append((jnp.einsum("gab,pgb->pga", inverse(root), blocks) ** 2).sum((0, 2)))
+        log_roots.append(n_tasks * log_root_determinant(root))
+        start += count * size
+    names = learnt_ranges(hierarchy.prior)
+    prior = with_values(hierarchy.prior, {n: sites[site_name(hierarchy.prior, n)] for n in names})
+    mixing = precision(prior, hierarchy.groups.take(layout.group_order))
+    integral = tilt(mixing, n_tasks * sizes / 2, jnp.concatenate(radii) / 2).log_normalizer
+    per_feature = log_root_determinant(task_root) + n_tasks * np.log(2 * np.pi) / 2
+    return integral - jnp.concatenate(log_roots) - sizes * per_feature
+
+
+def log_prior(
+    hierarchy: Hierarchy, weights: np.ndarray, sites: Draws, task_covariance: np.ndarray
+) -> Draws:
+    """Of W given Σ, Ω and the hyperparameters, and of μ: (chain, draw) each.
+
+    γ is integrated out, as VI and EP draw it apart from W. ``task_covariance`` is used where Σ has
+    no draws.
+    """
+    n_shrunk = len(hierarchy.layout.order)
+
+    def of_draw(draw: tuple[Array, dict[str, Array]]) -> dict[str, Array]:
+        weights, sites = draw
+        covariance = sites.get("task_covariance", task_covariance)
+        shrunk = _group_log_densities(hierarchy, weights[:, :n_shrunk], sites, covariance).sum()
+        offsets = jnp.asarray(Normal(0.0, OFFSET_VARIANCE**0.5).log_prob(weights[:, n_shrunk:]))
+        return {"W": shrunk + offsets[:, :-1].sum(), "mu": offsets[:, -1].sum()}
+
+    return _over_draws(of_draw, (weights, sites), weights.shape[:2])

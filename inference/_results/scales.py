@@ -8,11 +8,8 @@ from scipy import sparse
 
 from ...models._layout import Layout, group_scale, in_model_order
 from .._numerics.grid import cell_edges
-from .._numerics.sparse_blocks import block_diagonal
-from .factors import Factors
-
-type Draws = dict[str, np.ndarray]
-"""By the name of the site, each (chain, draw, ...)."""
+from .._numerics.linalg import block_diagonal
+from .factors import Draws, Factors
 
 MOST_TASKS_FOR_PAIRS = 50
 

@@ -5,8 +5,8 @@ import heapq
 import numpy as np
 from scipy import sparse
 
-from .._data.duplicates import DUPLICATE_CORRELATION
-from .._helpers.checks import listed
+from .._data.products import DUPLICATE_CORRELATION
+from .._helpers import listed
 from .fit import Fit, Signal
 from .scales import SparseScales
 from .weights import SparseWeights

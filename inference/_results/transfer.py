@@ -14,16 +14,15 @@ from scipy import sparse
 from scipy.special import log_ndtr, softmax
 
 from ...models._constants import OFFSET_VARIANCE
-from ...models._labelled import names_of
-from ...models._likelihoods.labels import inverse_mills
+from ...models._likelihoods.discrete import inverse_mills
 from ...models._model import Model, likelihoods_of, match_labels
+from ...models._structure import names_of
 from ...models.likelihoods import Gaussian, Probit
-from .._data.encoding import Encoding
+from .._data.encoding import Encoding, TargetEncoding
 from .._data.preprocessing import Preprocessing
 from .._data.rows import paired_targets
 from .._data.tables import Table, column_at, distinct_values, target_table
-from .._data.targets import TargetEncoding
-from .._helpers.memory import require_memory
+from .._helpers import require_memory
 from .fit import Chains, Estimates, Fit
 from .prediction import filled_rows
 from .scales import SampledScales

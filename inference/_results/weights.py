@@ -8,14 +8,13 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from scipy import sparse
 
-from ...models._arrays import Array
-from ...models._blocks import times_blocks
+from ...models._arrays import Array, times_blocks
 from .._data.regression import Offsets
 from .._data.rows import row_slices
-from .._helpers.memory import require_memory
+from .._helpers import require_memory
 from .._numerics.backend import map_arrays
+from .._numerics.linalg import block_diagonal, times_sparse
 from .._numerics.solver import Covariance
-from .._numerics.sparse_blocks import block_diagonal, times_sparse
 
 type Rows = np.ndarray | sparse.csr_array
 

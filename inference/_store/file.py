@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from .._helpers.files import File, write_whole
+from .._helpers import File, write_whole
 from .._results.weights import SampledWeights
 from . import format1, format2, format3
 from .document import Saved, checksum, pack, unpack

@@ -12,9 +12,8 @@ from .._data.encoding import Encoding
 from .._data.preprocessing import Preprocessing
 from .._numerics.solver import Covariance
 from .._results.factors import Factors, QGamma, QGroupCovariance, QLatent, QLoadings
-from .._results.fit import Chains, Estimates, Fit
+from .._results.fit import Chains, Estimates, Fit, Schema
 from .._results.scales import GridScales, SampledScales, VariationalScales
-from .._results.schema import Schema
 from .._results.weights import GaussianWeights, MeanWeights, SampledWeights
 from .document import Saved, reader
 

@@ -12,12 +12,10 @@ import numpy as np
 
 from ...models import likelihoods
 from ...models._likelihoods.base import USER_DEFINED, Likelihood, Undefined
-from .._data.feature_model import FeatureModel
-from .._data.imputation import Imputer
+from .._data.imputation import FeatureModel, Imputer
 from .._results.factors import QGammaTable
-from .._results.fit import Chains, Estimates
+from .._results.fit import Chains, Estimates, Schema
 from .._results.scales import MOST_TASKS_FOR_PAIRS, SparseScales
-from .._results.schema import Schema
 from .._results.weights import Correction, GaussianWeights, SparseWeights
 from . import format1
 from .document import Saved, reader

@@ -5,7 +5,7 @@ import dataclasses
 from ...models import likelihoods, priors
 from ...models._model import Model
 from ...models.likelihoods import Likelihood
-from .._data.feature_model import FeatureModel
+from .._data.imputation import FeatureModel
 from .._data.preprocessing import Preprocessing
 from .._results.factors import QGammaTable
 from .._results.fit import Fit

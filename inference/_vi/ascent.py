@@ -1,24 +1,185 @@
 """Sweeps of the updates from a starting point, until the bound stops rising."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
+from jax.flatten_util import ravel_pytree
 
-from ...models._arrays import Array
+from ...models._arrays import Array, correlation_of
+from ...models._hyperparameters import SearchSpace, is_zero
+from ...models.priors import has_closed_forms
 from .._data.batches import Batches, open_batches
 from .._data.problem import Problem
-from .._data.regression import Data
-from .._numerics.anderson import Memory
-from .._numerics.backend import JAX
-from .._numerics.loop import Outcome, Status, iterate
-from .acceleration import anderson_guess, momentum_guess
-from .bound import divergence, expected_log_likelihood
-from .start import uniform_start
-from .state import QTargets, Settings, State
-from .updates import parameter_scores, sweep, update_targets
+from .._data.regression import Data, Offsets
+from .._numerics.backend import JAX, map_arrays
+from .._numerics.grid import start_at_variance
+from .._numerics.loop import Memory, Outcome, Status, extrapolate, iterate
+from .._numerics.solver import Covariance
+from .._results.factors import QGamma, QGroupCovariance, QLatent, QLoadings
+from .elbo import divergence, expected_log_likelihood
+from .state import QTargets, QTiltedGamma, QWeights, Settings, State
+from .updates import parameter_scores, sweep, untilted, update_targets
 
+_DEPTH = 10
+_MOMENTUM = 0.95
 _ARD_SWEEPS = 100
 _WINDOW = 10
+
+
+def _loadings(problem: Problem, targets: QTargets, tau: float) -> QLoadings:
+    """V = 0 is a fixed point, so V starts along the leading singular vectors of YᵀX."""
+    rank = problem.hierarchy.rank
+    cross = problem.data.design.cross(np.asarray(targets.response.of_features))
+    values, vectors = np.linalg.eigh(cross @ cross.T)
+    shares = np.maximum(values[::-1][:rank], 0) / max(values.sum(), 1e-300)
+    mean = vectors[:, ::-1][:, :rank] * np.sqrt(tau * problem.n_tasks * shares)
+    return QLoadings(
+        mean=np.pad(mean, [(0, 0), (0, rank - len(shares))]),
+        covariance=tau * np.eye(rank) / (cross.shape[1] + problem.n_tasks),
+    )
+
+
+def _standard_normals(problem: Problem) -> tuple[QWeights, QLatent, Offsets]:
+    """Of these, the first sweep reads only that M_Z is zero."""
+    n_tasks, rank, n_features = problem.n_tasks, problem.hierarchy.rank, len(problem.layout.order)
+    roots = tuple(np.tile(np.eye(size), (n, 1, 1)) for n, size in problem.layout.shapes)
+    is_low_rank = problem.n_axes < n_features
+    covariance = Covariance(
+        roots=roots,
+        basis=np.zeros((problem.n_axes, n_features)) if is_low_rank else np.eye(n_features),
+        spectrum=np.zeros(problem.n_axes),
+        task_basis=np.eye(n_tasks),
+        task_precision=np.ones(n_tasks),
+    )
+    latent = QLatent(
+        mean=np.zeros((rank, n_features)),
+        gain=np.zeros((rank, n_tasks)),
+        covariance=np.eye(rank),
+        roots=roots,
+    )
+    shape = problem.data.response.of_offsets.shape
+    weights = QWeights(np.zeros((n_tasks, n_features)), covariance)
+    return weights, latent, Offsets(np.zeros(shape), np.ones(shape))
+
+
+def _gamma(settings: Settings, n_tasks: int, variance: float) -> QGamma | QTiltedGamma:
+    """Gamma(2) with the mean 1/variance, in the form that the prior's updates give."""
+    shape, space = np.full(len(settings.sizes), 2.0), SearchSpace(settings.prior)
+    if not has_closed_forms(settings.prior):
+        return untilted(shape, variance * shape)
+    chi = space.at(space.start).gig(n_tasks, settings.sizes)[1]
+    return QGamma(omega=shape, chi=None if is_zero(chi) else 0 * shape, phi=2 * variance * shape)
+
+
+def uniform_start(problem: Problem, settings: Settings, targets: QTargets) -> State:
+    """``targets`` is q(Y) at W = 0 and μ = 0."""
+    hierarchy, n_tasks = problem.hierarchy, problem.n_tasks
+    correlation = correlation_of(problem.initial_noise())
+    shape = correlation if hierarchy.follows_noise else np.eye(n_tasks)
+    shape = shape if hierarchy.task_covariance is None else hierarchy.task_covariance
+    tau = 0.5 if settings.learns_tau else hierarchy.tau or 1.0
+    loadings = _loadings(problem, targets, tau)
+    task_variance = (tau * np.trace(shape) + (loadings.mean**2).sum()) / n_tasks
+    variance = problem.weight_variance / task_variance
+    weights, latent, offsets = _standard_normals(problem)
+    return State(
+        weights=weights,
+        latent=latent,
+        loadings=loadings,
+        offsets=offsets,
+        gamma=_gamma(settings, n_tasks, variance),
+        group_covariances=tuple(
+            QGroupCovariance(dof=np.array(size + 2.0), root=np.sqrt(size + 2) * identity)
+            if size in hierarchy.sizes_with_covariance
+            else None
+            for identity, (_, size) in zip(latent.roots, settings.shapes, strict=True)
+        ),
+        targets=targets,
+        noise=np.diag(problem.initial_noise()),
+        noise_correlation=correlation if hierarchy.noise == "correlated" else None,
+        tau=np.array(tau),
+        prior_point=start_at_variance(settings.prior, n_tasks, variance),
+        prior_weights=hierarchy.groups.take(problem.layout.group_order).weights,
+        wishart_point=SearchSpace(settings.wishart).start if settings.wishart else np.zeros(0),
+        parameters=hierarchy.likelihoods.parameters.centre,
+        residual_shape=shape,
+        residual_precision=np.linalg.inv(shape),
+    )
+
+
+class _Slow(NamedTuple):
+    """What a sweep reads before it has updated it."""
+
+    gamma: QGamma | QTiltedGamma
+    latent_mean: Array
+    loadings: QLoadings
+    group_covariances: tuple[QGroupCovariance | None, ...]
+    targets: QTargets
+    noise: Array
+    tau: Array
+    prior_point: Array
+    wishart_point: Array
+
+    @classmethod
+    def of(cls, state: State) -> "_Slow":
+        shared = {name: getattr(state, name) for name in cls._fields if name != "latent_mean"}
+        return cls(latent_mean=state.latent.mean, **shared)
+
+    def put_into(self, state: State, settings: Settings) -> State:
+        """Fixed values stay exactly as they are."""
+        shared = self._asdict()
+        latent = state.latent._replace(mean=shared.pop("latent_mean"))
+        return state._replace(latent=latent, **shared)._replace(
+            noise=self.noise if settings.learns_noise else state.noise,
+            tau=self.tau if settings.learns_tau else state.tau,
+        )
+
+    def map_positive(self, function: Callable[[Array], Array]) -> "_Slow":
+        """A straight line is a fair guess for these only on a log scale."""
+        gamma = self.gamma
+        if isinstance(gamma, QTiltedGamma):
+            gamma = gamma._replace(mean=function(gamma.mean))
+        else:
+            chi, phi = map_arrays(function, (gamma.chi, gamma.phi))
+            gamma = gamma._replace(chi=chi, phi=phi)
+        return self._replace(gamma=gamma, noise=function(self.noise), tau=function(self.tau))
+
+
+def _momentum(previous: _Slow, latest: _Slow) -> _Slow:
+    old, new = previous.map_positive(jnp.log), latest.map_positive(jnp.log)
+    return map_arrays(lambda a, b: b + _MOMENTUM * (b - a), old, new).map_positive(jnp.exp)
+
+
+def momentum_guess(previous: State, state: State, settings: Settings) -> State:
+    """Carry on along the line through the last two accepted sweeps."""
+    return JAX.compile(_momentum)(_Slow.of(previous), _Slow.of(state)).put_into(state, settings)
+
+
+def _anderson(memory: Memory | None, start: _Slow, latest: _Slow) -> tuple[Memory, _Slow]:
+    old, new = start.map_positive(jnp.log), latest.map_positive(jnp.log)
+    change, response = map_arrays(jnp.subtract, new, old), latest.targets.response.of_features
+    unitless = [
+        change.gamma.mean if isinstance(change.gamma, QTiltedGamma) else change.gamma.phi,
+        change.loadings.mean / jnp.sqrt(latest.tau),
+        change.targets.response.of_features / jnp.sqrt(jnp.mean(response**2) + 1e-300),
+        change.noise,
+        change.tau,
+        change.prior_point,
+        change.wishart_point,
+    ]
+    image, unravel = ravel_pytree(new)
+    memory, move = extrapolate(memory, image, ravel_pytree(unitless)[0], _DEPTH)
+    return memory, unravel(image + move).map_positive(jnp.exp)
+
+
+def anderson_guess(
+    memory: Memory | None, start: State, state: State, settings: Settings
+) -> tuple[Memory, State]:
+    """Mix the recent sweeps, given that the last led from ``start`` to ``state``."""
+    memory, guess = JAX.compile(_anderson)(memory, _Slow.of(start), _Slow.of(state))
+    return memory, guess.put_into(state, settings)
 
 
 def _sweep_and_divergence(

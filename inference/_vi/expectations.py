@@ -6,8 +6,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import gammaln
 
-from ...models._arrays import Array, Scalar
-from ...models._blocks import Blocks, diagonal_blocks, log_root_determinant, times_blocks
+from ...models._arrays import (
+    Array,
+    Blocks,
+    Scalar,
+    diagonal_blocks,
+    log_root_determinant,
+    times_blocks,
+)
 from ...models._hyperparameters import is_zero
 from ...models._numpyro.gig import Moments, gig_moments
 from ...models.priors import GigParameters

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ...models._hyperparameters import SearchSpace
 from ...models._model import Model, with_likelihoods
-from ...models._search_space import SearchSpace
 from .._data.problem import Problem
 from .._numerics.backend import JAX, map_arrays
 from .._numerics.loop import Outcome, Status
@@ -16,9 +16,9 @@ from .._results.factors import Factors
 from .._results.fit import Estimates, Fit
 from .._results.scales import VariationalScales
 from .._results.weights import GaussianWeights
-from .any_density import tabulate
 from .ascent import Ascent
 from .state import QTiltedGamma, Settings, State
+from .updates import tabulate
 
 
 def _fitted_model(problem: Problem, settings: Settings, state: State) -> Model:

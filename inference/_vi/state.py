@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ...models._arrays import Array
-from ...models._mixing import Groups, gig_parameters
-from ...models._search_space import SearchSpace
+from ...models._hierarchy import Groups, gig_parameters
+from ...models._hyperparameters import SearchSpace
 from ...models.priors import GigParameters, InverseWishart, Prior
 from .._data.regression import Offsets, Response
 from .._numerics.solver import Covariance

@@ -10,14 +10,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy.linalg import cho_solve
+from jax.scipy.special import digamma
 
-from ...models._arrays import Array, correlation_of
-from ...models._blocks import cholesky, log_root_determinant
+from ...models._arrays import Array, cholesky, correlation_of, log_root_determinant
 from ...models._constants import NOISE_FLOOR, OFFSET_VARIANCE
-from ...models._hyperparameters import is_zero
+from ...models._hierarchy import precision
+from ...models._hyperparameters import SearchSpace, is_zero
 from ...models._likelihoods.tasks import ScoreSums, TaskLikelihoods
 from ...models._numpyro.gig import gig_moments
-from ...models._search_space import SearchSpace
 from ...models.priors import ARD, GigParameters, InverseWishart, has_closed_forms
 from .._data.batches import Batch
 from .._data.regression import (
@@ -28,10 +28,11 @@ from .._data.regression import (
     offset_posterior,
     shrink_correlation,
 )
+from .._numerics.backend import JAX
 from .._numerics.newton import maximize
+from .._numerics.quadrature import NODES, Tilt, tilt
 from .._numerics.solver import rotate_tasks, solve
-from .._results.factors import QGamma, QGroupCovariance, QLatent, QLoadings
-from .any_density import update_gamma_and_prior
+from .._results.factors import QGamma, QGammaTable, QGroupCovariance, QLatent, QLoadings
 from .expectations import (
     error_products,
     expected_log_gig,
@@ -44,9 +45,19 @@ from .expectations import (
     task_moments,
     task_scatter,
 )
-from .state import QTargets, QWeights, Settings, State, gamma_prior, wishart_parameters
+from .state import (
+    QTargets,
+    QTiltedGamma,
+    QWeights,
+    Settings,
+    State,
+    gamma_prior,
+    groups_of,
+    wishart_parameters,
+)
 
 _STEP_LENGTHS = 0.0, 0.1, 0.4, 1.0
+_TOLERANCE = 1e-3
 
 
 def sweep(state: State, data: Data, settings: Settings, under_ard: Array | bool) -> State:
@@ -189,7 +200,7 @@ def update_correlated_noise(state: State, data: Data, settings: Settings) -> Sta
         lambda u: total * jnp.log(u).sum() - u @ weighted @ u / 2, inverse_std, inverse_std + step
     )
 
-    errors *= jnp.outer(inverse_std, inverse_std)
+    errors *= inverse_std[:, None] * inverse_std
     scatter = task_scatter(state, settings) if state.rank else 0.0
     count = total + (state.weights.mean.shape[1] + state.rank) * (state.rank > 0)
     pooled = (shrink_correlation(errors, total) + scatter) / count
@@ -318,3 +329,63 @@ def parameter_scores(
     nu = batch.predictor(weights, offsets)
     logs, _, slopes = likelihoods.scores(batch.targets, nu, 0 * nu, noise, nu, parameters)
     return batch.frequencies @ logs, ScoreSums.of(slopes, batch.frequencies)
+
+
+def _tilt(
+    state: State, settings: Settings, point: Array, q: QTiltedGamma, n_nodes: int = NODES
+) -> Tilt:
+    prior = precision(SearchSpace(settings.prior).at(point), groups_of(state, settings))
+    return tilt(prior, q.power, q.rate, n_nodes)
+
+
+def untilted(power: Array, rate: Array) -> QTiltedGamma:
+    """Gamma(a, b), which is q(γ) under ARD. Its bound is never read."""
+    return QTiltedGamma(power, rate, 0 * rate, power / rate, digamma(power) - jnp.log(rate))
+
+
+def update_gamma_and_prior(state: State, settings: Settings, under_ard: Array | bool) -> State:
+    """q(γ_i) = p(γ_i) γ_i^a exp(−b γ_i)/Z_i, with a = (P + K)D_i/2 and b = tr(⟨Ω_i⁻¹⟩B_i)/2.
+
+    With that q the bound is Σ_i ln Z_i plus a constant, so the hyperparameters first take a step up
+    that sum. Holding q still, as eq. 10 to 12 do, could never move the edge of p's support.
+    """
+    power = (state.n_tasks + state.rank) * jnp.asarray(settings.sizes, float) / 2
+    ard = untilted(power, group_radii(state, settings) / 2)
+
+    def objective(point: Array) -> Array:
+        tilted = _tilt(state, settings, point, ard)
+        return jnp.where(tilted.is_resolved, tilted.log_normalizer, -jnp.inf).sum()
+
+    bounds = SearchSpace(settings.prior).bounds
+    point = maximize(objective, state.prior_point, bounds, most_steps=1)
+    tilted = _tilt(state, settings, point, ard)
+    gamma = ard._replace(
+        log_normalizer=tilted.log_normalizer,
+        mean=jnp.where(under_ard, ard.mean, (tilted.masses * jnp.exp(tilted.log_gamma)).sum(0)),
+        mean_log=(tilted.masses * tilted.log_gamma).sum(0),
+    )
+    return state._replace(gamma=gamma, prior_point=point)
+
+
+def tilted_divergence(q: QTiltedGamma) -> Array:
+    """Σ_i KL(q(γ_i) ‖ p(γ_i))."""
+    return (q.power * q.mean_log - q.rate * q.mean - q.log_normalizer).sum()
+
+
+def _finer(state: State, settings: Settings) -> Tilt:
+    assert isinstance(state.gamma, QTiltedGamma)
+    return _tilt(state, settings, state.prior_point, state.gamma, 2 * NODES)
+
+
+def tabulate(state: State, settings: Settings) -> QGammaTable:
+    """q(γ) in a form that needs no prior, from twice the nodes, which checks those of the fit."""
+    assert isinstance(state.gamma, QTiltedGamma)
+    with JAX.float64():
+        finer = Tilt(*map(np.asarray, JAX.compile(_finer, "settings")(state, settings)))
+    error = np.abs(finer.log_normalizer - state.gamma.log_normalizer)
+    if not (finer.is_resolved & (error < _TOLERANCE)).all():
+        raise ValueError(
+            f"fit_vi cannot integrate {settings.prior!r} accurately: it has a jump, or a part that "
+            "is too narrow. Smooth or widen it, or use fit_ep or fit_nuts."
+        )
+    return QGammaTable(finer.edges, finer.masses)

@@ -16,8 +16,7 @@ from numpyro.distributions import (
 )
 from numpyro.distributions.transforms import Transform
 
-from .._arrays import Array
-from .._blocks import Blocks, inverse, log_root_determinant, times_blocks, transpose
+from .._arrays import Array, Blocks, inverse, log_root_determinant, times_blocks, transpose
 from .._constants import OFFSET_VARIANCE
 from .._hyperparameters import with_values
 from .._layout import in_model_order

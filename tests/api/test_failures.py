@@ -14,7 +14,7 @@ from threadpoolctl import threadpool_info, threadpool_limits
 
 import sbmtl
 from sbmtl._cli.main import main
-from sbmtl.inference._helpers import memory
+from sbmtl.inference import _helpers
 from sbmtl.inference._numerics.backend import NUMPY
 
 FIT = ["fit", "study.csv", "--targets", "y", "--out", "m.nc"]
@@ -99,7 +99,7 @@ def test_fits_that_overlap_in_threads_leave_blas_as_it_was():
 
 
 def test_tens_of_thousands_of_categories_are_refused_before_they_are_expanded(monkeypatch):
-    monkeypatch.setattr(memory, "_capacity", lambda: 16e9)
+    monkeypatch.setattr(_helpers, "_capacity", lambda: 16e9)
     X = pd.DataFrame({"c": pd.Categorical(np.arange(80_000) // 2)})
     with pytest.raises(MemoryError, match="40,000 features and 1 tasks would need about 102"):
         fit("ep", X, np.arange(80_000.0))
@@ -116,14 +116,14 @@ def test_the_limit_of_an_enclosing_control_group_counts(own, limited, tmp_path, 
     (tmp_path / limited).parent.mkdir(parents=True)
     (tmp_path / limited).write_text("500000000\n")
     (tmp_path / "own").write_text(f"{own}\n")
-    monkeypatch.setattr(memory, "_GROUPS", tmp_path)
-    monkeypatch.setattr(memory, "_OWN_GROUPS", tmp_path / "own")
+    monkeypatch.setattr(_helpers, "_GROUPS", tmp_path)
+    monkeypatch.setattr(_helpers, "_OWN_GROUPS", tmp_path / "own")
     with pytest.raises(MemoryError, match=r"0\.8 GB of memory, and this process can have 0\.5 GB"):
-        memory.require_memory(1e8, "A fit")
+        _helpers.require_memory(1e8, "A fit")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces this limit")
 def test_a_limit_on_address_space_counts():
     limit = "import resource as r; r.setrlimit(r.RLIMIT_AS, (2 * 10**9,) * 2)"
-    done = run(f"{limit}; import sbmtl.inference._helpers.memory as m; m.require_memory(3e8, 'It')")
+    done = run(f"{limit}; import sbmtl.inference._helpers as m; m.require_memory(3e8, 'It')")
     assert "It would need about 2.4 GB" in done.stderr

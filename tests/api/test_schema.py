@@ -15,7 +15,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import sbmtl
 from sbmtl._cli.main import main
 from sbmtl._files.readers import read_table
-from sbmtl._files.writing import write_csv
+from sbmtl._files.table import write_csv
 
 N = 30
 RNG = np.random.default_rng(0)

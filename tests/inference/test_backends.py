@@ -13,7 +13,8 @@ from sbmtl import Model, priors
 from sbmtl.inference._data.problem import make_problem
 from sbmtl.inference._data.source import read_source
 from sbmtl.inference._ep.fit import choose_backend
-from sbmtl.inference._numerics import backend, gpu
+from sbmtl.inference._numerics import backend
+from sbmtl.inference._numerics import backend as backends
 from sbmtl.inference._numerics.backend import JAX, NUMPY
 
 X, Y, _ = small_problem()
@@ -86,9 +87,9 @@ def test_compiled_programs_are_dropped_between_fits(monkeypatch):
 def test_auto_compiles_for_many_labels_or_a_gpu(
     likelihood, has_gpu, cells, work, expected, monkeypatch
 ):
-    monkeypatch.setattr(gpu, "has_gpu", lambda: has_gpu)
-    monkeypatch.setattr(gpu, "_CELLS_THAT_REPAY_COMPILING", cells)
-    monkeypatch.setattr(gpu, "_WORK_THAT_REPAYS_A_GPU", work)
+    monkeypatch.setattr(backends, "has_gpu", lambda: has_gpu)
+    monkeypatch.setattr(backends, "_CELLS_THAT_REPAY_COMPILING", cells)
+    monkeypatch.setattr(backends, "_WORK_THAT_REPAYS_A_GPU", work)
     model = Model(priors.ARD(), likelihood=likelihood)
     problem = make_problem(model, read_source(model, X, Y > 0))
     assert choose_backend("auto", problem) is expected

@@ -19,9 +19,9 @@ from sbmtl.inference._data.source import read_source
 from sbmtl.inference._posterior import fit_of
 from sbmtl.inference._vi import updates
 from sbmtl.inference._vi.ascent import Ascent
-from sbmtl.inference._vi.bound import divergence, expected_log_likelihood
+from sbmtl.inference._vi.elbo import divergence, expected_log_likelihood
 from sbmtl.inference._vi.state import gamma_prior
-from sbmtl.models._search_space import SearchSpace
+from sbmtl.models._hyperparameters import SearchSpace
 
 pytestmark = [
     pytest.mark.usefixtures("float64"),

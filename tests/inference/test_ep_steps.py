@@ -25,8 +25,8 @@ from sbmtl.inference._numerics import backend
 from sbmtl.inference._numerics.backend import NUMPY, map_arrays
 from sbmtl.inference._numerics.grid import Grid
 from sbmtl.models._arrays import correlation_of
-from sbmtl.models._mixing import Groups
-from sbmtl.models._search_space import SearchSpace
+from sbmtl.models._hierarchy import Groups
+from sbmtl.models._hyperparameters import SearchSpace
 
 
 def frozen(array):

@@ -16,7 +16,7 @@ import sbmtl
 from sbmtl import priors
 from sbmtl.inference._data.problem import make_problem
 from sbmtl.inference._data.source import read_source
-from sbmtl.inference._mcmc.gibbs.run import plan
+from sbmtl.inference._gibbs.run import plan
 from sbmtl.inference._results.signals import credible_sets
 from sbmtl.models.priors import BUILT_IN
 
@@ -142,7 +142,9 @@ def test_fractional_weights_with_gaps_give_the_weighted_noise_and_slope():
     errors = np.average((Y["c"] - np.polyval(line, X["f9"]))[seen] ** 2, weights=weights[seen])
     assert_allclose([fit.coef[2, 6], fit.noise_variance[2]], [line[0], errors], rtol=0.06)
     with pytest.raises(ValueError, match=r"whole numbers.*fit_ep"):
-        sbmtl.fit_gibbs(dataclasses.replace(MODEL, noise="correlated"), X, targets, sample_weight=weights)
+        sbmtl.fit_gibbs(
+            dataclasses.replace(MODEL, noise="correlated"), X, targets, sample_weight=weights
+        )
 
 
 @pytest.mark.slow
@@ -200,7 +202,7 @@ def test_chains_that_disagree_warn():
 
 def test_draws_that_memory_cannot_hold_are_refused_or_not_planned(monkeypatch):
     problem = make_problem(MODEL, read_source(MODEL, X, Y))
-    monkeypatch.setattr("sbmtl.inference._helpers.memory._capacity", lambda: 250_000)
+    monkeypatch.setattr("sbmtl.inference._helpers._capacity", lambda: 250_000)
     assert plan(problem, chains=4, draws=None) == [150, 220]
     with pytest.raises(MemoryError, match="Use fit_ep"):
         plan(problem, chains=4, draws=1000)
@@ -217,10 +219,10 @@ def test_auto_says_which_method_it_chose_and_why(monkeypatch):
     assert chosen(X, groups=[0, 0, 0, *range(1, 38)])[0] == "ep"
     assert "need the prior SpikeAndSlab" in chosen(X, prior=priors.Laplace())[1]
     assert "most of them matter" in chosen(X, Y.add(X.sum(axis=1), axis=0))[1]
-    monkeypatch.setattr("sbmtl.inference._mcmc.gibbs.tuning.LARGEST_R_HAT", 1.0)
-    monkeypatch.setattr("sbmtl.inference._mcmc.gibbs.tuning.DRAWS", (10,))
+    monkeypatch.setattr("sbmtl.inference._gibbs.tuning.LARGEST_R_HAT", 1.0)
+    monkeypatch.setattr("sbmtl.inference._gibbs.tuning.DRAWS", (10,))
     assert chosen(X)[1].endswith("chains disagreed.")
-    monkeypatch.setattr("sbmtl.inference._auto.choice.MOST_FEATURES", 39)
+    monkeypatch.setattr("sbmtl.inference._auto.auto.MOST_FEATURES", 39)
     assert chosen(X)[1].endswith("minutes or more.")
 
 

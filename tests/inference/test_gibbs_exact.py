@@ -13,10 +13,10 @@ import sbmtl
 from sbmtl import priors
 from sbmtl.inference._data.problem import make_problem
 from sbmtl.inference._data.source import read_source
-from sbmtl.inference._mcmc.gibbs.latent import truncated_normal
-from sbmtl.inference._mcmc.gibbs.noise import task_matrix
-from sbmtl.inference._mcmc.gibbs.state import ALONE, SHARED, Effects, Noise, TaskCovariance
-from sbmtl.inference._mcmc.gibbs.sweep import Guess, Sampler
+from sbmtl.inference._gibbs.covariances import task_matrix
+from sbmtl.inference._gibbs.latent import truncated_normal
+from sbmtl.inference._gibbs.state import ALONE, SHARED, Effects, Noise, TaskCovariance
+from sbmtl.inference._gibbs.sweep import Guess, Sampler
 from sbmtl.inference._numerics.backend import JAX
 from sbmtl.likelihoods import Censored, Ordinal
 from sbmtl.models._arrays import correlation_of

@@ -13,10 +13,10 @@ from sbmtl import Model, SparseMultiTaskRegressor, priors
 from sbmtl.datasets import simulate
 from sbmtl.inference._data.problem import make_problem
 from sbmtl.inference._data.source import read_source
-from sbmtl.inference._mcmc.gibbs.noise import task_matrix
-from sbmtl.inference._mcmc.gibbs.sweep import Guess, Sampler
+from sbmtl.inference._gibbs.covariances import task_matrix
+from sbmtl.inference._gibbs.sweep import Guess, Sampler
 from sbmtl.inference._numerics.backend import JAX
-from sbmtl.inference._results.prior_draws import draw_prior
+from sbmtl.inference._results.guide import draw_prior
 from sbmtl.models._arrays import correlation_of
 from sbmtl.models.priors import BUILT_IN
 

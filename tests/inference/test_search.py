@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from sbmtl.inference._numerics.anderson import extrapolate
+from sbmtl.inference._numerics.loop import extrapolate
 from sbmtl.inference._numerics.newton import maximize
 
 CURVATURE = np.array([[40.0, 15.0], [15.0, 10.0]])

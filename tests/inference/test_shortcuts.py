@@ -11,18 +11,18 @@ from scipy import linalg, optimize, sparse, special, stats
 import sbmtl
 from sbmtl import Model, likelihoods, priors
 from sbmtl.inference._data import batches
-from sbmtl.inference._data.correlations import correlations
+from sbmtl.inference._data.problem import correlations
 from sbmtl.inference._data.source import read_source
 from sbmtl.inference._ep import tuning
 from sbmtl.inference._ep.fit import make_ep_problem, run
 from sbmtl.inference._ep.linear import Cavity
 from sbmtl.inference._ep.sites import Tilted, log_evidence, tilted_moments, wanted_moments
 from sbmtl.inference._ep.state import Settings
-from sbmtl.inference._numerics import gpu
+from sbmtl.inference._numerics import backend as backends
 from sbmtl.inference._numerics.backend import JAX, NUMPY
 from sbmtl.inference._numerics.design import GramDesign, RowDesign
+from sbmtl.inference._numerics.linalg import times_sparse
 from sbmtl.inference._numerics.solver import TaskRotation, rotate_tasks
-from sbmtl.inference._numerics.sparse_blocks import times_sparse
 
 MODEL = Model(priors.VarianceGamma(), noise="per_task")
 
@@ -203,8 +203,8 @@ def test_correlations_survive_a_large_offset():
 @pytest.fixture
 def stand_in_gpu(monkeypatch):
     """Every problem takes the path of a GPU, on whatever device JAX has."""
-    monkeypatch.setattr(gpu, "has_gpu", lambda: True)
-    monkeypatch.setattr(gpu, "_WORK_THAT_REPAYS_A_GPU", 0)
+    monkeypatch.setattr(backends, "has_gpu", lambda: True)
+    monkeypatch.setattr(backends, "_WORK_THAT_REPAYS_A_GPU", 0)
 
 
 @pytest.mark.slow

@@ -8,10 +8,10 @@ from numpy.testing import assert_allclose
 from scipy.linalg import block_diag
 
 from sbmtl.inference._data.regression import Data, Response
-from sbmtl.inference._mcmc.collapsed import Given, log_marginal_likelihood
 from sbmtl.inference._numerics.backend import JAX, NUMPY
 from sbmtl.inference._numerics.design import GramDesign, RowDesign
 from sbmtl.inference._numerics.solver import rotate_tasks, solve
+from sbmtl.inference._nuts import Given, log_marginal_likelihood
 from sbmtl.models._program import WeightPrior
 
 pytestmark = pytest.mark.usefixtures("float64")

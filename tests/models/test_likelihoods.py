@@ -11,7 +11,7 @@ from numpyro import distributions
 from scipy import stats
 
 from sbmtl import likelihoods
-from sbmtl.models._likelihoods.labels import inverse_mills
+from sbmtl.models._likelihoods.discrete import inverse_mills
 from sbmtl.models._likelihoods.tasks import TaskLikelihoods
 from sbmtl.models.likelihoods import BY_NAME
 

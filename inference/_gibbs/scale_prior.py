@@ -4,12 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ....models._mixing import inclusion
-from ....models._search_space import SearchSpace
-from ....models.priors import SpikeAndSlab
-from ..._data.problem import Problem
-from ..._numerics.grid import Grid
-from ..._numerics.profiles import start_at_variance, typical_variance
+from ...models._hierarchy import inclusion
+from ...models._hyperparameters import SearchSpace
+from ...models.priors import SpikeAndSlab
+from .._data.problem import Problem
+from .._numerics.grid import Grid, start_at_variance, typical_variance
 from . import tuning
 from .state import ALONE, OFF, SHARED, Effects, accepts
 

@@ -5,13 +5,13 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import log_ndtr, ndtri_exp
 
-from ....models._hyperparameters import Hyperprior
-from ....models._likelihoods.tasks import TaskLikelihoods
-from ..._data.batches import Batch, internal_batch
-from ..._data.problem import Problem
-from ..._data.regression import Data
-from ..._data.source import Source
-from ..._helpers.memory import require_memory
+from ...models._hyperparameters import Hyperprior
+from ...models._likelihoods.tasks import TaskLikelihoods
+from .._data.batches import Batch, internal_batch
+from .._data.problem import Problem
+from .._data.regression import Data
+from .._data.source import Source
+from .._helpers import require_memory
 from .state import State, accepts
 
 

@@ -1,21 +1,24 @@
-"""``method="auto"``: the Gibbs sampler where it can say more than EP, and otherwise EP."""
+"""Fit by the name of a method, or let the data choose between EP and the Gibbs sampler."""
 
 import dataclasses
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ...models._model import Model
-from ...models.priors import family_of
-from .._data.correlations import correlations_above
-from .._data.duplicates import COLLINEAR_CORRELATION
-from .._data.source import Source
-from .._mcmc.gibbs import latent
+from ...models.priors import Prior, family_of
+from .._data.problem import correlations_above
+from .._data.products import COLLINEAR_CORRELATION
+from .._data.source import Source, read_source, with_data_order
+from .._data.tables import Table
+from .._gibbs import latent
+from .._helpers import check_choice
 from .._posterior import Posterior, fit_of
 from .._results.fit import Fit
 from .._results.selection import second_moments
 from . import entry
-from .methods import METHODS, model_refusal
+from .methods import CHOICES, METHODS, model_refusal, options_of
 
 LEADING_FEATURES = 50
 """Features are strongly correlated if one of these is collinear with a feature of another group."""
@@ -99,3 +102,53 @@ def fit_auto(
             return _saying(sampled, f"The Gibbs sampler was chosen: {reason}.")
         reason = f"features are strongly correlated, but {sampled}"
     return _saying(entry.warned(ep), f"Expectation propagation was chosen: {reason}.")
+
+
+class Request(NamedTuple):
+    """What the estimators and the command line ask for. ``None`` takes the method's default."""
+
+    method: str
+    prior: Prior | None
+    noise: str
+    task_specific: bool | None
+    declaration: Mapping[str, Any]  # the rest of the model
+
+    def model(self, method: str) -> Model:
+        row = METHODS[method]
+        return Model(
+            row.default_prior if self.prior is None else self.prior,
+            noise=self.noise,
+            group_covariance=row.group_covariance,
+            task_specific=row.task_specific if self.task_specific is None else self.task_specific,
+            **self.declaration,
+        )
+
+
+def fit_by_name(
+    request: Request,
+    X: Table,
+    Y: Table,
+    common: Mapping[str, Any],
+    *,
+    sample_weight: Table = None,
+    impute: bool = False,
+    **options: Any,
+) -> tuple[Posterior, Source]:
+    """The fit, and the data as they were read.
+
+    Of the ``common`` options, those that the method has no use for, or that are None, lapse.
+    """
+    check_choice("method", method := request.method, CHOICES)
+    options = {
+        argument: common[option]
+        for option, argument in options_of(method).items()
+        if common.get(option) is not None
+    } | options
+    names = ["ep", "gibbs"] if method == "auto" else [method]
+    models = [with_data_order(request.model(name), X, Y) for name in names]
+    may_use_gpu = options.get("backend") != "numpy"
+    source = read_source(models[0], X, Y, sample_weight, impute, may_use_gpu)
+    if method == "auto":
+        return fit_auto(models[0], models[1], source, **options), source
+    fit = getattr(entry, f"fit_{method}")
+    return fit(models[0], source, **{**METHODS[method].default_options, **options}), source

@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ....models._arrays import Array
-from ..._data.duplicates import COLLINEAR_CORRELATION
-from ..._data.regression import Data
-from ..._numerics.backend import JAX, to_host
-from ..._numerics.solver import TaskRotation
+from ...models._arrays import Array
+from .._data.products import COLLINEAR_CORRELATION
+from .._data.regression import Data
+from .._numerics.backend import JAX, to_host
+from .._numerics.solver import TaskRotation
 from . import scan, tuning
 from .scale_prior import Masses, ScalePrior
 from .state import ALONE, OFF, SHARED, Effects

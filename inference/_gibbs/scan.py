@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax, ops
 
-from ....models._arrays import Array, Scalar
+from ...models._arrays import Array, Scalar
 from . import tuning
 from .state import ALONE, OFF, SHARED
 

@@ -6,12 +6,10 @@ L = ⟨ln p(Y | W, μ)⟩ + H[q(Y)] − KL(q ‖ p), for the standardised data
 import jax.numpy as jnp
 import numpy as np
 
-from ...models._arrays import Array
-from ...models._blocks import log_root_determinant
+from ...models._arrays import Array, log_root_determinant
 from ...models._constants import OFFSET_VARIANCE
 from ...models._numpyro.gig import gig_moments
 from .._data.regression import Data
-from .any_density import tilted_divergence
 from .expectations import (
     error_products,
     expected_log_gig,
@@ -22,6 +20,7 @@ from .expectations import (
     squared_errors,
 )
 from .state import QTiltedGamma, Settings, State, gamma_prior, wishart_parameters
+from .updates import tilted_divergence
 
 
 def _log_determinant(matrix: Array) -> Array:

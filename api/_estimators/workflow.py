@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 from sbmtl._files.dataset import Dataset, schema_of
-from sbmtl.inference._auto.by_name import Request, fit_by_name
+from sbmtl.inference._auto.auto import Request, fit_by_name
 from sbmtl.inference._posterior import Posterior, fit_of
 from sbmtl.models.priors import Prior
 

@@ -5,20 +5,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ....models._constants import OFFSET_VARIANCE
-from ....models._hierarchy import Hierarchy
-from ..._data.problem import Problem
-from ..._data.regression import Data, residual_products
-from ..._numerics.design import GramDesign, RowDesign
-from ..._numerics.solver import rotate_tasks
+from ...models._constants import OFFSET_VARIANCE
+from ...models._hierarchy import Hierarchy
+from .._data.problem import Problem
+from .._data.regression import Data, residual_products
+from .._numerics.design import GramDesign, RowDesign
+from .._numerics.solver import rotate_tasks
 from . import tuning
+from .covariances import NoisePrior, draw_task_covariance, task_matrix
 from .effects import EffectUpdates
 from .latent import LatentCells
-from .noise import NoisePrior, draw_task_covariance, task_matrix
-from .regroup import regroup
+from .moves import draw_weights, exchange, regroup
 from .scale_prior import Masses, ScalePrior
 from .state import SHARED, Effects, Noise, State, TaskCovariance
-from .together import draw_weights, exchange
 
 _BARRED = 1e12
 """Taken from ln of the prior of a one-task effect, to rule it out."""

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ....models._arrays import correlation_of
-from ....models._constants import (
+from ...models._arrays import correlation_of
+from ...models._constants import (
     FACTOR_RATE,
     FACTOR_SHAPE,
     MOST_NOISE_FACTORS,
@@ -13,9 +13,9 @@ from ....models._constants import (
     NOISE_PRIOR,
     TAU_PRIOR,
 )
-from ....models._hierarchy import Hierarchy
-from ....models._hyperparameters import Hyperprior
-from ..._data.problem import Problem
+from ...models._hierarchy import Hierarchy
+from ...models._hyperparameters import Hyperprior
+from .._data.problem import Problem
 from .state import Noise, TaskCovariance, accepts
 
 
@@ -267,8 +267,10 @@ class NoisePrior(NamedTuple):
         n_factors = min(problem.n_tasks - 1, MOST_NOISE_FACTORS) * (hierarchy.noise == "correlated")
         if hierarchy.noise_covariance is not None or not (hierarchy.learns_noise or n_factors):
             return None
-        floor = NOISE_FLOOR * data.target_variance * counts
-        return cls(data.has_noise, counts, floor, hierarchy.noise == "shared", n_factors)
+        floor = NOISE_FLOOR * np.asarray(data.target_variance) * counts
+        return cls(
+            np.asarray(data.has_noise), counts, floor, hierarchy.noise == "shared", n_factors
+        )
 
     def draw_independent(self, rng: np.random.Generator, old: Noise, products: np.ndarray) -> Noise:
         """Ψ without factors, from the residuals' products."""

@@ -1,1 +1,0 @@
-"""Checks, memory limits and safe writes, which import nothing else of sbmtl."""

@@ -1,1 +1,0 @@
-"""Samplers, and what turns their draws into a posterior."""
