@@ -115,7 +115,7 @@ def simulate(
     n_active, group_size
         How many groups of ``group_size`` neighbouring features have weights.
     r_squared
-        The share of the variance, over all tasks, that is signal.
+        The proportion of the variance, over all tasks, that is signal.
     rank
         Of the shared part of the task covariance, which is nine tenths of it.
     feature_correlation
@@ -123,7 +123,7 @@ def simulate(
     noise_correlation
         Between the noise of any two tasks.
     missing
-        The share of training targets that are NaN: one number, or one per task.
+        The proportion of training targets that are NaN: one number, or one per task.
     labels
         Whether the targets are 0/1 labels, by their sign.
     n_test

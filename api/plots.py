@@ -215,12 +215,12 @@ def plot_weights(
 
 
 def plot_comparison(posterior: Posterior, reference: Posterior) -> Figure:
-    """Draw the means of two posteriors' weights against each other, and their deviations.
+    """Draw the means of two posteriors' weights against each other, and their standard deviations.
 
     Parameters
     ----------
     posterior, reference
-        As for :func:`~sbmtl.compare`. A deviation below the diagonal is overconfident.
+        As for :func:`~sbmtl.compare`. A standard deviation below the diagonal is overconfident.
 
     Returns
     -------
@@ -349,7 +349,7 @@ def plot_signals(posterior: Posterior, *, coverage: float = 0.95, ax: Axes | Non
 
 
 def plot_bound(posteriors: Posteriors, *, ax: Axes | None = None) -> Axes:
-    """Draw VI's lower bound against the sweep.
+    """Draw VI's ELBO against the sweep.
 
     Parameters
     ----------
@@ -365,6 +365,6 @@ def plot_bound(posteriors: Posteriors, *, ax: Axes | None = None) -> Axes:
     ax = _axes(ax, 6, 3.2)
     for label, fit in _labelled(posteriors).items():
         ax.plot(np.arange(1, len(fit.elbo) + 1), fit.elbo, label=plain_label(label))
-    ax.set(xlabel="sweep", ylabel="lower bound", xscale="log")
+    ax.set(xlabel="sweep", ylabel="ELBO", xscale="log")
     ax.legend()
     return ax

@@ -20,10 +20,11 @@ class Comparison:
 
     table: pd.DataFrame
     """A row per quantity. ``mean_difference`` and ``max_difference`` are distances between the two
-    means, in the reference's posterior deviations. ``std_ratio`` is the median ratio of the
-    deviations; below 1, the first posterior is overconfident."""
+    means, in the reference's posterior standard deviations. ``std_ratio`` is the median ratio of
+    the standard deviations; below 1, the first posterior is overconfident.
+    """
     health: pd.DataFrame
-    """A row per sampled fit: the largest R-hat, the smallest bulk ESS and any share of
+    """A row per sampled fit: the largest R-hat, the smallest bulk ESS and any proportion of
     divergences."""
     methods: tuple[str, str]
     """The method of the first posterior and of the reference."""

@@ -26,8 +26,8 @@ from ..models._layout import in_model_order
 from ..models._numpyro.gig import bounded_exp
 from ..models._program import (
     WeightPrior,
+    sample_intercepts,
     sample_noise,
-    sample_offsets,
     sample_parameters,
     sample_targets,
     sample_weight_prior,
@@ -44,8 +44,8 @@ from ._results.fit import Chains, largest_r_hat
 from ._results.scales import Draws
 
 _LARGEST_R_HAT = 1.05
-_LARGEST_DIVERGENT_SHARE = 0.01
-_HIDDEN_SITES = ("W", "W_shared", "mu", "offsets", "task_correlation", "one_task")
+_MOST_DIVERGENT = 0.01
+_HIDDEN_SITES = ("W", "W_shared", "mu", "intercepts", "task_correlation", "one_task")
 _HIDDEN_ENDINGS = ("_base", "_free", "_root")
 
 
@@ -54,7 +54,7 @@ class Given(NamedTuple):
 
     prior: WeightPrior
     noise_root: Array
-    offsets: Array  # the covariates' weights and μ
+    intercepts: Array  # the covariates' weights and μ
     location: Array  # the task-specific weights, around which the others have their prior
 
 
@@ -68,7 +68,7 @@ def _condition(data: Data, given: Given) -> tuple[Solution, Array]:
 
 
 def log_marginal_likelihood(data: Data, given: Given) -> Array:
-    """ln N(vec Y | offsets, Ψ ⊗ I + Σ ⊗ X A⁻¹ Xᵀ).
+    """ln N(vec Y | intercepts, Ψ ⊗ I + Σ ⊗ X A⁻¹ Xᵀ).
 
     Σ has repeated eigenvalues, where the derivative of an eigendecomposition does not exist. So
     the value is computed with the posterior of W held still, and the gradient comes from terms
@@ -84,7 +84,7 @@ def log_marginal_likelihood(data: Data, given: Given) -> Array:
         return forward @ matrix @ forward.T
 
     residuals = rotate(
-        residual_products(data, data.fits(mean - still.location + given.location, given.offsets))
+        residual_products(data, data.fits(mean - still.location + given.location, given.intercepts))
     )
     value = (
         -jnp.trace(residuals)
@@ -111,12 +111,14 @@ def sample_given(hierarchy: Hierarchy) -> Given:
     """A group that acts on one task is left a shared part too small to matter."""
     noise_root, layout = sample_noise(hierarchy), hierarchy.layout
     prior = sample_weight_prior(hierarchy, noise_root)
-    offsets = sample_offsets("offsets", (hierarchy.n_tasks, len(layout.covariates) + 1))
+    intercepts = sample_intercepts("intercepts", (hierarchy.n_tasks, len(layout.covariates) + 1))
     if (specific := prior.task_specific) is None:
-        return Given(prior, noise_root, offsets, jnp.zeros((hierarchy.n_tasks, len(layout.order))))
+        return Given(
+            prior, noise_root, intercepts, jnp.zeros((hierarchy.n_tasks, len(layout.order)))
+        )
     factors = jnp.where(specific.is_shared, 1.0, 1e-9)[:, None, None]
     roots = tuple(root * factors[i] for root, i in zip(prior.roots, layout.buckets, strict=True))
-    return Given(prior._replace(roots=roots), noise_root, offsets, specific.weights)
+    return Given(prior._replace(roots=roots), noise_root, intercepts, specific.weights)
 
 
 def collapsed_program(hierarchy: Hierarchy, data: Data) -> None:
@@ -126,7 +128,7 @@ def collapsed_program(hierarchy: Hierarchy, data: Data) -> None:
 
 
 def draw_weights(key: Array, data: Data, given: Given) -> tuple[Array, Array]:
-    """W (with the offsets) from its Gaussian posterior, then Z | W = MN(HW, S_Z, A⁻¹)."""
+    """W (with the intercepts) from its Gaussian posterior, then Z | W = MN(HW, S_Z, A⁻¹)."""
     solution, _ = _condition(data, given)
     roots, loadings = transpose(given.prior.roots), given.prior.loadings
     n_tasks, rank = loadings.shape
@@ -137,7 +139,7 @@ def draw_weights(key: Array, data: Data, given: Given) -> tuple[Array, Array]:
     s_z, gain = latent_given_weights(white, white.T @ white, 1.0)
     latent = gain @ whiten @ (weights - given.location)
     latent += jnp.linalg.cholesky(s_z) @ times_blocks(noise[n_tasks:], roots)
-    return jnp.hstack([weights, given.offsets]), latent
+    return jnp.hstack([weights, given.intercepts]), latent
 
 
 _STATISTICS = {
@@ -187,7 +189,7 @@ def _program(problem: Problem, is_collapsed: bool) -> Callable[[], object]:
         raise ValueError("fit_nuts needs the rows in memory, unless W is integrated out.")
     record = problem.preprocessing
     X, Y = record.model_features(whole.features), record.internal_targets(whole.targets)
-    program = functools.partial(sample_targets, problem.hierarchy, X, Y, whole.frequencies)
+    program = functools.partial(sample_targets, problem.hierarchy, X, Y, whole.sample_weights)
     weights = "W_shared" if problem.hierarchy.has_task_specific_effects else "W"
     return handlers.reparam(
         program, config=config | dict.fromkeys([weights, "Z"], TransformReparam())
@@ -229,7 +231,7 @@ def _complete_draws(problem: Problem, sites: Draws, key: Array, is_collapsed: bo
 
 def _health_notices(weights: np.ndarray, diverging: np.ndarray) -> tuple[str, ...]:
     r_hat = largest_r_hat(weights)
-    if r_hat <= _LARGEST_R_HAT and diverging.mean() < _LARGEST_DIVERGENT_SHARE:
+    if r_hat <= _LARGEST_R_HAT and diverging.mean() < _MOST_DIVERGENT:
         return ()
     message = (
         f"NUTS did not converge: the largest R-hat of W is {r_hat:.3f} and {diverging.mean():.1%} "

@@ -26,7 +26,9 @@ if TYPE_CHECKING:
     import pandas as pd
     import xarray as xr
 
-MEANS_ONLY_NOTICE = "Means only: deviations and probabilities use each task's average uncertainty."
+MEANS_ONLY_NOTICE = (
+    "Means only: standard deviations and probabilities use each task's average uncertainty."
+)
 NO_ROWS_NOTICE = (
     "The saved model leaves out what could give training rows away, so its intervals take the "
     "weights as independent, and a missing feature gets its mean. To keep that, save it with "
@@ -94,7 +96,7 @@ class Posterior:
 
     @property
     def levels(self) -> dict[str, tuple[Value, ...]]:
-        """The values of each target that has labels, grades or classes."""
+        """The values of each target that has labels, ordinal levels or classes."""
         encoding = self._fit.preprocessing.encoding
         found = {name: tuple(encoding.levels_of(t)) for t, name in enumerate(encoding.targets)}
         return {name: levels for name, levels in found.items() if levels}
@@ -172,8 +174,8 @@ class Posterior:
         level
             What the rate must be below, between 0 and 1.
         fdr
-            Select by :attr:`pip`: the most features whose expected share of false ones is at most
-            this. Covariates are selected, and not counted.
+            Select by :attr:`pip`: the most features whose expected proportion of false ones is at
+            most this. Covariates are selected, and not counted.
 
         Returns
         -------
@@ -281,7 +283,7 @@ class Posterior:
         return (lower[:, 0], upper[:, 0]) if self._is_vector else (lower, upper)
 
     def predict_levels(self, X: Table) -> dict[str, np.ndarray]:
-        """Give the probability of each label, grade or class in new rows.
+        """Give the probability of each label, ordinal level or class in new rows.
 
         Parameters
         ----------
@@ -381,23 +383,24 @@ class Posterior:
             whiten = tuple(map(inverse, roots))
             features[:, layout.order] = times_blocks(features[:, layout.order], whiten)
         if any(
-            kind._standardized(0, 1) != kind._standardized(0, 2) for kind in record.encoding.kinds
+            likelihood._standardized(0, 1) != likelihood._standardized(0, 2)
+            for likelihood in record.encoding.kinds
         ):
             raise ValueError(
                 "A censored target has no standardised form: its limits are in your units."
             )
         scaled = (record.encoding.working_targets(targets) - record.y_mean) / record.y_scale
         return features, np.where(
-            [kind == LogNormal() for kind in record.likelihoods.of_task],
+            [likelihood == LogNormal() for likelihood in record.likelihoods.of_task],
             np.exp(scaled.clip(max=700)),
             scaled,
         )
 
     @property
     def elbo(self) -> np.ndarray:
-        """VI only: the lower bound after each sweep, for the standardised data."""
+        """VI only: the ELBO after each sweep, for the standardised data."""
         if self._fit.elbo is None:
-            raise AttributeError(f"Only fit_vi has a bound; this fit used {self.method!r}.")
+            raise AttributeError(f"Only fit_vi has an ELBO; this fit used {self.method!r}.")
         return self._fit.elbo
 
     @property
@@ -409,7 +412,7 @@ class Posterior:
                 "Only fit_vi has a guide, and only row_level=True always saves it."
             )
         if len(self._fit.preprocessing.fitted) < len(self.coef):
-            raise AttributeError("There is no guide, as some tasks got an offset only.")
+            raise AttributeError("There is no guide, as some tasks got an intercept only.")
         from ._results.guide import make_guide  # loads JAX
 
         layout = layout_of(self.model, self.coef.shape[1])
@@ -440,8 +443,8 @@ class Posterior:
             Of the draws that are made here.
         prior
             Add ``prior``, ``prior_predictive`` and ``log_prior``, for :attr:`model`. The last is
-            the density of μ, and of W with γ integrated out; a prior with an atom, or with
-            one-task effects, has none.
+            the density of μ, and of W with γ integrated out; a prior with a point mass, or with
+            task-specific effects, has none.
             The dimension ``group`` is then ``feature_group``, as ArviZ needs that name itself.
         by
             What ``arviz.loo`` leaves out. With ``"row"``, the log-likelihood is by row and the

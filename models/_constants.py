@@ -2,7 +2,7 @@
 
 from ._hyperparameters import Hyperprior
 
-OFFSET_VARIANCE = 25.0
+INTERCEPT_VARIANCE = 25.0
 """The prior variance of μ, and of a covariate's weight."""
 
 TAU_PRIOR, NOISE_PRIOR = Hyperprior(-1.0, 1.0), Hyperprior(-1.0, 3.0)

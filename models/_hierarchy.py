@@ -72,10 +72,10 @@ def inclusion(prior: Prior, groups: Groups) -> Scalar:
     """The probability that a group is not zero."""
     if not isinstance(prior, SpikeAndSlab):
         return 1.0
-    share: Any = prior.inclusion
+    proportion: Any = prior.inclusion
     if groups.weights is None:
-        return share
-    return groups.weights * share / (groups.weights * share + 1 - share)
+        return proportion
+    return groups.weights * proportion / (groups.weights * proportion + 1 - proportion)
 
 
 def correlates_labels(is_gaussian: np.ndarray, fixed: Array | None) -> bool:
@@ -175,7 +175,7 @@ class Hierarchy:
     @property
     def has_point_mass(self) -> bool:
         """Whether a group can be exactly zero, and so has a probability of inclusion."""
-        return family_of(self.prior) == "atom"
+        return family_of(self.prior) == "point_mass"
 
     @property
     def has_task_specific_effects(self) -> bool:

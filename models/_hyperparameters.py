@@ -10,10 +10,6 @@ import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, dataclass_transform
 
-import numpy as np
-
-from ._arrays import Array
-
 if TYPE_CHECKING:
     from ._arrays import Scalar
 
@@ -172,27 +168,3 @@ def with_values[T: Declaration](declaration: T, values: Mapping[str, Any]) -> T:
     filled = object.__new__(type(declaration))
     vars(filled).update(vars(declaration), **values)
     return filled
-
-
-class SearchSpace[T: Declaration]:
-    """A point has one entry per learnt hyperparameter, on its free scale (see ``Range``)."""
-
-    def __init__(self, declaration: T):
-        self.declaration, self.ranges = declaration, learnt_ranges(declaration)
-
-    @property
-    def start(self) -> np.ndarray:
-        return np.array([span.to_free(span.start) for span in self.ranges.values()])
-
-    @property
-    def bounds(self) -> np.ndarray:
-        """Lower and upper bounds, (2, n)."""
-        return np.reshape([span.free_bounds for span in self.ranges.values()], (-1, 2)).T
-
-    def at(self, point: Array) -> T:
-        """The declaration with every value filled in: floats, unless the point is traced."""
-        free = point.tolist() if isinstance(point, np.ndarray) else point
-        values = {
-            name: span.from_free(free[i]) for i, (name, span) in enumerate(self.ranges.items())
-        }
-        return with_values(self.declaration, values)

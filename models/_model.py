@@ -196,12 +196,12 @@ class Model:
         jax.Array
             W, P×D.
         """
-        from ._program import sample_weights  # loads JAX
+        from ._program import sample_coefficients  # loads JAX
 
         model = match_labels(self, None, None)
         unused = TaskLikelihoods((Gaussian(),) * n_tasks)
         hierarchy = resolve(model, layout_of(model, n_features), unused, n_rows)
-        return sample_weights(hierarchy, noise_root=np.eye(n_tasks))
+        return sample_coefficients(hierarchy, noise_root=np.eye(n_tasks))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Model) and not differences(self, other)
@@ -289,19 +289,19 @@ def with_likelihoods(model: Model, kinds: Sequence[Likelihood]) -> Model:
     """With these for its targets, by name where they have one."""
     if tuple(kinds) == likelihoods_of(model, len(kinds)):
         return model
-    names = {kind: name for name, kind in BY_NAME.items()}
-    each = tuple(names.get(kind, kind) for kind in kinds)
+    names = {likelihood: name for name, likelihood in BY_NAME.items()}
+    each = tuple(names.get(likelihood, likelihood) for likelihood in kinds)
     return dataclasses.replace(model, likelihood=each[0] if len(set(each)) == 1 else each)
 
 
 def gives_labels_correlated_noise(model: Model) -> bool:
-    is_gaussian = np.array([kind._is_conjugate for _, kind in named_likelihoods(model)])
+    is_gaussian = np.array([likelihood._is_conjugate for _, likelihood in named_likelihoods(model)])
     is_full = model.noise == "correlated" or np.ndim(model.noise_variance) == 2
     return is_full and correlates_labels(is_gaussian, model.noise_variance)
 
 
 def likelihoods_of(model: Model, n_targets: int) -> tuple[Likelihood, ...]:
-    kinds = tuple(kind for _, kind in named_likelihoods(model))
+    kinds = tuple(likelihood for _, likelihood in named_likelihoods(model))
     if isinstance(model.likelihood, str | Likelihood):
         return kinds * n_targets
     if len(kinds) != n_targets:

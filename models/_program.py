@@ -13,9 +13,9 @@ from ._arrays import Array, Blocks, cholesky, correlation_of, times_blocks, tran
 from ._constants import (
     FACTOR_RATE,
     FACTOR_SHAPE,
+    INTERCEPT_VARIANCE,
     MOST_NOISE_FACTORS,
     NOISE_PRIOR,
-    OFFSET_VARIANCE,
     TAU_PRIOR,
 )
 from ._hierarchy import Hierarchy, correlates_labels, inclusion, precision
@@ -93,7 +93,7 @@ def _sample_gamma(hierarchy: Hierarchy) -> Array:
     )
     shape = groups.sizes.shape
     gamma = _sample("gamma", precision(prior, groups).expand(shape).to_event(1))
-    if family_of(prior) != "atom":
+    if family_of(prior) != "point_mass":
         return gamma
     included = dist.Bernoulli(inclusion(prior, groups)).expand(shape).to_event(1)
     return jnp.where(_sample("included", included), gamma, jnp.inf)
@@ -205,11 +205,11 @@ def sample_noise(hierarchy: Hierarchy) -> Array:
     return jnp.where(hierarchy.likelihoods.has_noise, jnp.sqrt(variance), 1.0)[:, None] * root
 
 
-def sample_offsets(name: str, shape: tuple[int, ...]) -> Array:
-    return _sample(name, dist.Normal(0.0, OFFSET_VARIANCE**0.5).expand(shape).to_event())
+def sample_intercepts(name: str, shape: tuple[int, ...]) -> Array:
+    return _sample(name, dist.Normal(0.0, INTERCEPT_VARIANCE**0.5).expand(shape).to_event())
 
 
-def sample_weights(hierarchy: Hierarchy, noise_root: Array) -> Array:
+def sample_coefficients(hierarchy: Hierarchy, noise_root: Array) -> Array:
     """Everything above them, then Z_i ~ MN(0, I, Ω_i/γ_i) and W_i ~ MN(V Z_i, τC, Ω_i/γ_i)."""
     prior, layout = sample_weight_prior(hierarchy, noise_root), hierarchy.layout
     rank = prior.loadings.shape[1]
@@ -233,7 +233,9 @@ def _cells(
 ) -> dist.Distribution:
     """The distribution of each cell of Y, N×P, when the noise is independent."""
     gathered = hierarchy.likelihoods.gathered(parameters)
-    parts = [kind.distribution(f[:, tasks], noise_std[tasks]) for kind, tasks in gathered]
+    parts = [
+        likelihood.distribution(f[:, tasks], noise_std[tasks]) for likelihood, tasks in gathered
+    ]
     return parts[0] if len(parts) == 1 else SideBySide(parts, [tasks for _, tasks in gathered])
 
 
@@ -272,19 +274,21 @@ def as_arrays(
     return X, Y, Y.shape[1]
 
 
-def program_likelihoods(kinds: Sequence[Likelihood], Y: Array | None) -> TaskLikelihoods:
+def program_likelihoods(likelihoods: Sequence[Likelihood], Y: Array | None) -> TaskLikelihoods:
     """With the levels that Y shows. Its values are checked, unless they are traced."""
-    if any(kind._reads == "classes" for kind in kinds):
+    if any(likelihood._reads == "classes" for likelihood in likelihoods):
         raise ValueError('The program takes classes as a "probit" column each.')
-    settled = list(kinds)
+    settled = list(likelihoods)
     for p, column in enumerate(() if Y is None or is_traced(Y) else np.asarray(Y, float).T):
-        rows, kind = np.flatnonzero(~np.isnan(column)), kinds[p]
-        if kind._reads == "grades" and getattr(kind, "levels", None) is None:
-            settled[p] = kind = kind._with_levels(tuple(np.unique(column[rows]).tolist()))
-        if len(bad := rows[~kind._allows(column[rows])]):
+        rows, likelihood = np.flatnonzero(~np.isnan(column)), likelihoods[p]
+        if likelihood._reads == "ordinal" and getattr(likelihood, "levels", None) is None:
+            settled[p] = likelihood = likelihood._with_levels(
+                tuple(np.unique(column[rows]).tolist())
+            )
+        if len(bad := rows[~likelihood._allows(column[rows])]):
             raise ValueError(
-                f"Column {p} of Y holds {column[bad[0]]:g} in row {bad[0]}, but {kind!r} needs "
-                f"{kind._needs}."
+                f"Column {p} of Y holds {column[bad[0]]:g} in row {bad[0]}, but {likelihood!r} "
+                f"needs {likelihood._needs}."
             )
     return TaskLikelihoods(tuple(settled))
 
@@ -301,19 +305,19 @@ def sample_targets(
         hierarchy.likelihoods.is_conjugate, hierarchy.noise_covariance
     ):
         raise ValueError("The program gives a label no correlated noise; only fit_gibbs does.")
-    may_have_gaps = Y is not None and (is_traced(Y) or bool(np.isnan(Y).any()))
+    may_have_missing = Y is not None and (is_traced(Y) or bool(np.isnan(Y).any()))
     noise_root, parameters = sample_noise(hierarchy), sample_parameters(hierarchy.likelihoods)
-    weights = sample_weights(hierarchy, noise_root)
-    offsets = sample_offsets("mu", (hierarchy.n_tasks,))
+    weights = sample_coefficients(hierarchy, noise_root)
+    intercepts = sample_intercepts("mu", (hierarchy.n_tasks,))
     with numpyro.plate("row", len(X), subsample_size):
-        f = numpyro.subsample(jnp.asarray(X), event_dim=1) @ weights.T + offsets
+        f = numpyro.subsample(jnp.asarray(X), event_dim=1) @ weights.T + intercepts
         Y = None if Y is None else jnp.asarray(numpyro.subsample(jnp.asarray(Y), event_dim=1))
-        frequencies: Any = 1.0
+        sample_weights: Any = 1.0
         if sample_weight is not None:
-            frequencies = numpyro.subsample(jnp.asarray(sample_weight, dtype=float), event_dim=0)
-        is_observed = ~jnp.isnan(Y) if Y is not None and may_have_gaps else None
+            sample_weights = numpyro.subsample(jnp.asarray(sample_weight, dtype=float), event_dim=0)
+        is_observed = ~jnp.isnan(Y) if Y is not None and may_have_missing else None
         observed = None if Y is None else jnp.nan_to_num(Y)
-        with numpyro.handlers.scale(scale=frequencies):
+        with numpyro.handlers.scale(scale=sample_weights):
             return jnp.asarray(
                 numpyro.sample(
                     "Y", _rows(hierarchy, f, is_observed, noise_root, parameters), obs=observed

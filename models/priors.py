@@ -27,15 +27,27 @@ __all__ = [
 
 type GigParameters = tuple[Any, Any, Any]
 """(ω, χ, φ): numbers, or arrays of either kind."""
-type Family = Literal["gig", "improper", "density", "atom"]
+type Family = Literal["gig", "improper", "density", "point_mass"]
 
 # The best shape can be infinite (a Gaussian prior), so searches stop here.
 _SMALLEST_SHAPE, _LARGEST_SHAPE = 1e-6, 20.0
-_TAIL_SPREAD = 0.5
+_TAIL_STD = 0.5
 """Of a hyperparameter that sets how heavy the tails are. With more, they would at times be so heavy
 that simulated targets had dozens of digits."""
 _TAKEN_NAMES = {
-    *("W", "Z", "V", "Y", "mu", "tau", "gamma", "scale", "included", "offsets", "noise_variance"),
+    *(
+        "W",
+        "Z",
+        "V",
+        "Y",
+        "mu",
+        "tau",
+        "gamma",
+        "scale",
+        "included",
+        "intercepts",
+        "noise_variance",
+    ),
     *("upsilon", "lambda_", "task_covariance", "task_correlation", "W_shared", "one_task_scale"),
     *("chain", "draw", "row", "task", "feature", "group", "rank"),  # ArviZ's dimensions
 }
@@ -131,7 +143,7 @@ class StudentT(Prior):
         Positive, and proportional to the square of the weights' scale.
     """
 
-    omega: float | None = learnt(1.0, low=_SMALLEST_SHAPE, high=_LARGEST_SHAPE, spread=_TAIL_SPREAD)
+    omega: float | None = learnt(1.0, low=_SMALLEST_SHAPE, high=_LARGEST_SHAPE, spread=_TAIL_STD)
     phi: float | None = learnt(1.0)
 
     def gig(self, n_tasks: int, group_size: Any) -> GigParameters:
@@ -256,7 +268,7 @@ class Horseshoe(Prior):
 
 
 class RegularizedHorseshoe(Horseshoe):
-    """The horseshoe's γ plus 1/slab², so that no group's deviation exceeds the slab.
+    """The horseshoe's γ plus 1/slab², so that no group's standard deviation exceeds the slab.
 
     Parameters
     ----------
@@ -288,7 +300,7 @@ class SpikeAndSlab(Prior):
     inclusion
         The probability that a group is not zero; above 0 and at most 1.
     scale
-        The median deviation of its weights if so; positive.
+        The median standard deviation of its weights if so; positive.
     """
 
     inclusion: float | None = learnt(0.1, low=1e-8, high=0.999)
@@ -362,7 +374,7 @@ class InverseWishart(Declaration):
         only a second scale and takes over the job of γ_i.
     """
 
-    upsilon: float | None = learnt(4.0, low=1e-2, high=1e2, spread=_TAIL_SPREAD)
+    upsilon: float | None = learnt(4.0, low=1e-2, high=1e2, spread=_TAIL_STD)
     lambda_: float | None = learnt(4.0)
     singletons: bool = False
 
@@ -389,7 +401,7 @@ BUILT_IN: dict[str, type[Prior]] = {
 def family_of(prior: Prior) -> Family:
     """What a method must be able to handle to fit this prior."""
     if isinstance(prior, SpikeAndSlab):
-        return "atom"
+        return "point_mass"
     method = type(prior).precision  # a user's hyperparameter can have this name
     if callable(method) and method is not Prior.precision:
         return "density"

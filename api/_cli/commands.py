@@ -84,7 +84,7 @@ def _fit(dataset: Dataset, arguments: Namespace, method: str) -> Posterior:
 
 
 def _held_out(dataset: Dataset, arguments: Namespace, method: str) -> dict[str, Any]:
-    """Refit without a seeded share of the rows. A task's first observation always trains."""
+    """Refit without a seeded proportion of the rows. A task's first observation always trains."""
     if arguments.dask:
         say("The report has no held-out accuracy with --dask.")
         return {}
@@ -97,8 +97,10 @@ def _held_out(dataset: Dataset, arguments: Namespace, method: str) -> dict[str, 
     if not is_test.any() or (~is_test).sum() < 3:
         return {}
     say(f"Fitting again without {is_test.sum():,} rows, to measure accuracy.")
-    frequencies = None if dataset.sample_weight is None else dataset.sample_weight[~is_test]
-    training = dataclasses.replace(dataset, X=X[~is_test], Y=Y[~is_test], sample_weight=frequencies)
+    sample_weights = None if dataset.sample_weight is None else dataset.sample_weight[~is_test]
+    training = dataclasses.replace(
+        dataset, X=X[~is_test], Y=Y[~is_test], sample_weight=sample_weights
+    )
     refit = _fit(training, arguments, method)
     return {"X_test": X[is_test], "Y_test": Y[is_test], "held_out_fit": refit}
 

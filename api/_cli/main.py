@@ -71,7 +71,7 @@ def _add_reading(parser: argparse._ActionsContainer) -> None:
     )
 
 
-def _name_and_kind(text: str) -> tuple[str, str]:
+def _name_and_likelihood(text: str) -> tuple[str, str]:
     head, colon, levels = text.partition("=ordinal:")
     name, _, kind = (head, "=", f"ordinal:{levels}") if colon else text.rpartition("=")
     if not (name and kind):
@@ -90,19 +90,21 @@ def _add_targets(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--summary-rows", choices=["skip", "keep"], help="rows such as Total or Mean, at either end"
     )
-    kinds = parser.add_argument_group("kinds of target")
-    kinds.add_argument("--binary", action="append", metavar="A,B*", help="labels")
-    kinds.add_argument("--continuous", action="append", metavar="A,B*", help="Gaussian numbers")
-    kinds.add_argument(
+    likelihoods = parser.add_argument_group("kinds of target")
+    likelihoods.add_argument("--binary", action="append", metavar="A,B*", help="labels")
+    likelihoods.add_argument(
+        "--continuous", action="append", metavar="A,B*", help="Gaussian numbers"
+    )
+    likelihoods.add_argument(
         "--positive", type=_values, action="extend", metavar="LABEL", help="the label counted as 1"
     )
-    kinds.add_argument(
+    likelihoods.add_argument(
         "--likelihood",
-        type=_name_and_kind,
+        type=_name_and_likelihood,
         action="append",
         metavar="NAME=KIND",
         help="student_t, lognormal, poisson, negative_binomial, categorical, ordinal, or "
-        "ordinal:A,B,C with the grades in order; can be repeated",
+        "ordinal:A,B,C with the levels in order; can be repeated",
     )
 
 
@@ -151,7 +153,7 @@ def _add_fit(parser: argparse.ArgumentParser) -> None:
         "--holdout",
         type=float,
         default=0.2,
-        metavar="SHARE",
+        metavar="PROPORTION",
         help="of rows, for the report's accuracy (default: 0.2)",
     )
     model.add_argument("--seed", type=int, default=0, help="of the holdout and the samplers")

@@ -137,15 +137,17 @@ class SparseMultiTask(BaseEstimator):
     def _scored(
         self, X: Table, y: Table, sample_weight: ArrayLike | None
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Encoded targets, predictions and frequencies."""
+        """Encoded targets, predictions and sample weights."""
         predicted = self._predict(X).reshape(-1, len(self.posterior_.task_names))
         targets = paired_targets(
             fit_of(self.posterior_).preprocessing.encoding, X, y, len(predicted)
         )
         if np.isnan(targets).all():
             raise ValueError("y has no observed value to score.")
-        frequencies = np.ones(len(targets)) if sample_weight is None else np.asarray(sample_weight)
-        return targets, predicted, frequencies
+        sample_weights = (
+            np.ones(len(targets)) if sample_weight is None else np.asarray(sample_weight)
+        )
+        return targets, predicted, sample_weights
 
     def summary(self, by: str = "feature", level: float = 0.05) -> "pd.DataFrame":
         """Tabulate the weights.

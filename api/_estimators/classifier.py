@@ -157,13 +157,15 @@ class SparseMultiTaskClassifier(ClassifierMixin, SparseMultiTask):
         Returns
         -------
         float
-            The share of labels that are predicted correctly, cell by cell.
+            The proportion of labels that are predicted correctly, cell by cell.
         """
-        targets, probabilities, frequencies = self._scored(X, y, sample_weight)
+        targets, probabilities, sample_weights = self._scored(X, y, sample_weight)
         is_correct = targets == (probabilities > 0.5)
         for tasks in fit_of(self.posterior_).preprocessing.encoding.exclusive_tasks:
             chosen = tasks.start + probabilities[:, tasks].argmax(1)
             is_right = targets[np.arange(len(targets)), chosen] == 1
             is_correct[:, tasks], targets[:, tasks[1:]] = False, np.nan  # a column counts once
             is_correct[:, tasks.start] = is_right
-        return float((frequencies @ is_correct).sum() / (frequencies @ ~np.isnan(targets)).sum())
+        return float(
+            (sample_weights @ is_correct).sum() / (sample_weights @ ~np.isnan(targets)).sum()
+        )

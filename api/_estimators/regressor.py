@@ -1,4 +1,4 @@
-"""The estimator of continuous targets, counts and grades."""
+"""The estimator of continuous targets, counts and ordinal levels."""
 
 from typing import Any, Self
 
@@ -22,7 +22,7 @@ _RESUMABLE_WIDTH = 300
 
 def _resumable(source: Source) -> Statistics | None:
     """Statistics for ``partial_fit`` to go on from, where they are cheap to keep."""
-    is_plain = set(source.encoding.kinds) == {Gaussian()} and not source.has_gaps.any()
+    is_plain = set(source.encoding.kinds) == {Gaussian()} and not source.has_missing.any()
     if len(source.summary.n_missing) > _RESUMABLE_WIDTH or not is_plain:
         return None
     if source.summary.scatter is None and source.rows is not None:
@@ -63,7 +63,7 @@ class SparseMultiTaskRegressor(RegressorMixin, SparseMultiTask):
     backend
         Where EP runs, as for :func:`fit_ep`. The other methods always run on JAX.
     likelihood
-        As for :class:`Model`: for counts, grades, wild values or limits of detection.
+        As for :class:`Model`: for counts, ordinal levels, outliers or limits of detection.
 
     Attributes
     ----------
@@ -218,9 +218,9 @@ class SparseMultiTaskRegressor(RegressorMixin, SparseMultiTask):
         """
         from sklearn.metrics import r2_score
 
-        targets, predicted, frequencies = self._scored(X, y, sample_weight)
+        targets, predicted, sample_weights = self._scored(X, y, sample_weight)
         scores = [
-            r2_score(targets[seen, p], predicted[seen, p], sample_weight=frequencies[seen])
+            r2_score(targets[seen, p], predicted[seen, p], sample_weight=sample_weights[seen])
             for p, seen in enumerate(~np.isnan(targets).T)
             if seen.sum() > 1
         ]

@@ -95,7 +95,7 @@ def read_arff(path: Path, text: str) -> Table:
         raise ValueError(f"{path} is not an ARFF file: it has no @data line.")
     require_memory(3 * start * (len(lines) - start), f"Reading {path}")
     relation, attributes, strings, number = "", [], {"": 0}, 0
-    frequencies = {}
+    sample_weights = {}
     try:
         for number, line in lines[:start]:  # noqa: B007
             if line.lower().startswith("@relation"):
@@ -105,7 +105,7 @@ def read_arff(path: Path, text: str) -> Table:
         values = np.zeros((len(lines) - start - 1, len(attributes)))
         for row, (number, line) in zip(values, lines[start + 1 :], strict=True):
             if line.endswith("}") and (weighted := _WEIGHT.fullmatch(line)):
-                line, frequencies[number] = weighted[1], float(weighted[2])
+                line, sample_weights[number] = weighted[1], float(weighted[2])
             for j, token in _entries(line, len(attributes)):
                 row[j] = _number(token, *attributes[j], strings)
     except ValueError as error:
@@ -130,7 +130,7 @@ def read_arff(path: Path, text: str) -> Table:
         cells.set_axis(names, axis=1),
         default_targets=tuple(targets),
         unusable={name: "dates or times" for name, kind in attributes if kind == "date"},
-        frequencies=pd.Series(frequencies).reindex(cells.index, fill_value=1.0)
-        if frequencies
+        sample_weights=pd.Series(sample_weights).reindex(cells.index, fill_value=1.0)
+        if sample_weights
         else None,
     )

@@ -51,11 +51,11 @@ class Cells:
     with_units: pd.Index  # the columns that hold a percent or currency sign
     numbers: pd.DataFrame  # NaN for a word or a missing value
     is_missing: pd.DataFrame
-    is_doubtful: pd.DataFrame  # whether nothing tells the decimal mark from thousands
+    is_suspect: pd.DataFrame  # whether nothing tells the decimal mark from thousands
 
     def take(self, rows: pd.Index) -> "Cells":
         table = dataclasses.replace(self.table, cells=self.table.cells.loc[rows])
-        frames = (frame.loc[rows] for frame in (self.numbers, self.is_missing, self.is_doubtful))
+        frames = (frame.loc[rows] for frame in (self.numbers, self.is_missing, self.is_suspect))
         return Cells(table, self.schema, self.with_units, *frames)
 
 
@@ -114,9 +114,9 @@ def read_cells(table: Table, schema: Schema) -> Cells:
     is_text = np.array([dtype.kind not in "biuf" for dtype in frame.dtypes])
     names, distinct = frame.columns[is_text], _Distinct.of(frame.loc[:, is_text].to_numpy(object))
     codes, texts, by_point, by_comma = distinct
-    is_doubtful = np.zeros(frame.shape, bool)
+    is_suspect = np.zeros(frame.shape, bool)
     if schema.decimal is None:
-        schema, is_doubtful[:, is_text] = _decide_marks(distinct, names, table.delimiter, schema)
+        schema, is_suspect[:, is_text] = _decide_marks(distinct, names, table.delimiter, schema)
 
     values = np.empty(frame.shape)
     has_comma = names.isin(schema.other_decimal) != (schema.decimal == ",")
@@ -134,5 +134,5 @@ def read_cells(table: Table, schema: Schema) -> Cells:
         with_units=names[distinct.matches(f".*(?:{UNIT}).*").any(0)],
         numbers=pd.DataFrame(np.where(is_missing, np.nan, values), frame.index, frame.columns),
         is_missing=pd.DataFrame(is_missing, frame.index, frame.columns),
-        is_doubtful=pd.DataFrame(is_doubtful, frame.index, frame.columns),
+        is_suspect=pd.DataFrame(is_suspect, frame.index, frame.columns),
     )

@@ -61,7 +61,7 @@ def numbers(cells: Cells, names: Sequence[str], remedy: str = "") -> pd.DataFram
         values.loc[words.index, name] = words.map(fold).map(_AMONG_NUMBERS)
     for is_bad, problem in [
         (np.isinf(values), "the value is infinite."),
-        (cells.is_doubtful[names], "{!r} could be a decimal or thousands; use --decimal."),
+        (cells.is_suspect[names], "{!r} could be a decimal or thousands; use --decimal."),
     ]:
         for row, j in np.argwhere(is_bad.to_numpy())[:1]:
             cell = table.cells[names[j]].iloc[row]

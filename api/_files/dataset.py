@@ -85,12 +85,12 @@ def _join(first: Cells, second: Cells, id: str, notices: list[str]) -> tuple[Cel
 
 
 def _describe(
-    path: str, X: pd.DataFrame, Y: pd.DataFrame, kinds: tuple[Kind, ...], schema: Schema
+    path: str, X: pd.DataFrame, Y: pd.DataFrame, likelihoods: tuple[Kind, ...], schema: Schema
 ) -> list[str]:
     lines = [
         f"Read {len(X):,} rows from {path}: {X.shape[1]:,} feature columns, {Y.shape[1]:,} targets."
     ]
-    lines += describe_targets(Y, kinds)
+    lines += describe_targets(Y, likelihoods)
     if categories := [
         f"{n!r} ({listed(d.categories)})" for n, d in X.dtypes.items() if d.kind != "f"
     ]:
@@ -182,21 +182,21 @@ def decide(
     X = roles.features(first, own, categorical, kept, notices)
     if joined := parts.features[len(own) :]:
         X = X.join(roles.features(home, joined, categorical, kept, notices).set_axis(X.index))
-    Y, kinds = read_targets(home, parts.targets, choices, notices)
+    Y, likelihoods = read_targets(home, parts.targets, choices, notices)
 
     rows, schema = X.index, first.schema.including(home.schema, joined)
     X.index = Y.index = rows if schema.id is None else row_ids(first.table, schema.id)
     return Dataset(
         X=X,
         Y=Y,
-        likelihood=kinds,
+        likelihood=likelihoods,
         groups=None if groups is None else _read_groups(groups, both, list(X), schema.encoding),
         covariates=tuple(name for name in parts.covariates if name in X),
-        notices=(*_describe(os.path.basename(table.path), X, Y, kinds, schema), *notices),
+        notices=(*_describe(os.path.basename(table.path), X, Y, likelihoods, schema), *notices),
         _schema=schema,
         sample_weight=None
-        if table.frequencies is None
-        else table.frequencies[rows].set_axis(X.index),
+        if table.sample_weights is None
+        else table.sample_weights[rows].set_axis(X.index),
     )
 
 

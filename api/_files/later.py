@@ -24,7 +24,7 @@ def apply(
     table: Table,
     schema: Schema,
     levels: Mapping[str, Sequence[str] | None],
-    kinds: Mapping[str, Kind],
+    likelihoods: Mapping[str, Kind],
     notices: list[str],
 ) -> pd.DataFrame:
     """Read these columns as they were decided: categories with these levels, or else numbers."""
@@ -33,9 +33,9 @@ def apply(
         raise ValueError(f"{table.path} lacks the column {listed(absent)}, which the model needs.")
     wanted = table.cells[list(found.values())].set_axis(list(found), axis=1)
     cells = read_cells(dataclasses.replace(table, cells=wanted), schema)
-    for name, kind in kinds.items():
-        if isinstance(kind, Censored):
-            cells = with_limits(cells, name, kind)
+    for name, likelihood in likelihoods.items():
+        if isinstance(likelihood, Censored):
+            cells = with_limits(cells, name, likelihood)
     numeric = columns.numbers(cells, [name for name, known in levels.items() if not known])
     text = [
         columns.categories(cells, n, notices, known).rename(n)
@@ -54,12 +54,12 @@ def _apply_targets(
     if absent := [task for task in tasks if task not in present]:
         notices.append(f"{table.path} lacks the target {listed(absent)}.")
     classes = {task: {level_name(v): v for v in pair} for task, pair in posterior.levels.items()}
-    kinds = {task: posterior.likelihoods[task] for task in present}
+    likelihoods = {task: posterior.likelihoods[task] for task in present}
     Y = apply(
-        table, schema, {task: list(classes.get(task, ())) for task in present}, kinds, notices
+        table, schema, {task: list(classes.get(task, ())) for task in present}, likelihoods, notices
     )
-    for task, kind in kinds.items():
-        check_range(table, task, Y[task], kind)
+    for task, likelihood in likelihoods.items():
+        check_range(table, task, Y[task], likelihood)
     for task in classes.keys() & present:
         Y[task] = Y[task].cat.rename_categories(classes[task])
     return Y.reindex(columns=tasks)

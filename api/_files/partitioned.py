@@ -35,13 +35,13 @@ def _telling_rows(part: pd.DataFrame, targets: list[int]) -> pd.DataFrame:
 
 
 def _apply(
-    part: pd.DataFrame, path: File, schema: Schema, like: pd.DataFrame, kinds: dict[str, Kind]
+    part: pd.DataFrame, path: File, schema: Schema, like: pd.DataFrame, likelihoods: dict[str, Kind]
 ) -> pd.DataFrame:
     if part.empty:
         return like
     levels = {str(n): None if d.kind == "f" else list(d.categories) for n, d in like.dtypes.items()}
     return (
-        apply(typed_table(path, part), schema, levels, kinds, [])
+        apply(typed_table(path, part), schema, levels, likelihoods, [])
         .astype(like.dtypes)
         .set_axis(part.index)
     )
@@ -67,8 +67,10 @@ def read_partitioned(
         typed_table(path, sample.drop_duplicates()), None, schema, named, choices, groups, "keep"
     )
     like = pd.concat([dataset.X, dataset.Y], axis=1).iloc[:0].reset_index(drop=True)
-    kinds = dict(zip(dataset.Y, dataset.likelihood, strict=True))
-    rows = frame.map_partitions(_apply, path, schema_of(dataset), like=like, kinds=kinds, meta=like)
+    likelihoods = dict(zip(dataset.Y, dataset.likelihood, strict=True))
+    rows = frame.map_partitions(
+        _apply, path, schema_of(dataset), like=like, likelihoods=likelihoods, meta=like
+    )
     read = f"Reading {path} in {frame.npartitions} partitions. Counts below are of a sample."
     X, Y = rows[list(dataset.X)], rows[list(dataset.Y)]
     return dataclasses.replace(dataset, X=X, Y=Y, notices=(read, *dataset.notices))

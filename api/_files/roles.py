@@ -112,7 +112,7 @@ def _numeric_ids(numeric: pd.DataFrame) -> list[str]:
 
 
 def warn_of_codes(frame: pd.DataFrame, notices: list[str]) -> None:
-    """A value such as −999, far from the rest or alone in its sign, stands for a gap."""
+    """A value such as −999, far from the rest or alone in its sign, stands for a missing value."""
     values = frame.select_dtypes("number")
     for name in values.columns[np.isin(values, _MISSING_CODES).any(0)]:
         is_code = values[name].isin(_MISSING_CODES)
@@ -164,10 +164,10 @@ def features(
             f"{cells.table.path}: column {name!r} has over {MOST_LEVELS} categories; ignore it."
         )
     constant = [*numeric.columns[highest == lowest], *n_levels.index[n_levels == 1]]
-    if with_gaps := [name for name in constant if counts[name] < len(frame)]:
+    if with_missing := [name for name in constant if counts[name] < len(frame)]:
         notices.append(
-            f"Column {listed(with_gaps, 20)} has one value and gaps, so it is constant and says "
-            "nothing. If a gap means 0 or no, write that in."
+            f"Column {listed(with_missing, 20)} has one value and empty cells, so it is "
+            "constant and says nothing. If an empty cell means 0 or no, write that in."
         )
     warn_of_codes(frame, notices)
     return frame

@@ -49,7 +49,7 @@ class Table:
     default_targets: tuple[str, ...] = ()
     notices: tuple[str, ...] = ()
     unusable: Mapping[str, str] = dataclasses.field(default_factory=dict)  # what such columns hold
-    frequencies: pd.Series | None = None
+    sample_weights: pd.Series | None = None
 
     def __post_init__(self) -> None:
         if len(repeated := self.cells.columns[self.cells.columns.duplicated()]):

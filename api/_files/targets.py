@@ -16,12 +16,13 @@ from .cells import Cells, read_numbers
 from .table import Names, Table, as_list, fold
 
 _NUDGE = 1e-9
-"""A measured value that equals a limit is moved by this share, or it would stand for that limit."""
+"""A measured value that equals a limit is moved by this proportion, or it would stand for that
+limit."""
 
 
 type Kind = str | Likelihood
 
-_FEWEST_FOR_HINTS, _MOST_GRADES, _SKEWED = 20, 10, 1.0
+_FEWEST_FOR_HINTS, _MOST_LEVELS, _SKEWED = 20, 10, 1.0
 
 
 class Choices(NamedTuple):
@@ -33,15 +34,17 @@ class Choices(NamedTuple):
     likelihood: Mapping[str, Kind] | None = None
 
 
-def _parsed(kind: Kind) -> Kind:
-    if isinstance(kind, Likelihood):
-        return kind
-    name, _, levels = kind.partition(":")
+def _parsed(likelihood: Kind) -> Kind:
+    if isinstance(likelihood, Likelihood):
+        return likelihood
+    name, _, levels = likelihood.partition(":")
     name = fold(name).replace("-", "_").replace("log_normal", "lognormal")
     if name == "ordinal" and levels:
         return Ordinal(levels=[level.strip() for level in levels.split(",")])
     if name not in (known := (*BY_NAME, "censored")) or levels:
-        raise ValueError(f"--likelihood takes {', '.join(known)} or ordinal:A,B,C; got {kind!r}.")
+        raise ValueError(
+            f"--likelihood takes {', '.join(known)} or ordinal:A,B,C; got {likelihood!r}."
+        )
     return name
 
 
@@ -51,26 +54,34 @@ def _declared(table: Table, names: list[str], choices: Choices) -> dict[str, Kin
     for patterns, name in options:
         flag = "--binary" if name == "probit" else "--continuous"
         declared |= dict.fromkeys(table.select(patterns, flag), name)
-    for pattern, kind in (choices.likelihood or {}).items():
+    for pattern, likelihood in (choices.likelihood or {}).items():
         if not (own := [name for name in table.select(pattern, "--likelihood") if name in names]):
             raise ValueError(f"{pattern!r} in --likelihood is not one of the targets.")
-        declared |= dict.fromkeys(own, _parsed(kind))
+        declared |= dict.fromkeys(own, _parsed(likelihood))
     return declared
 
 
-def _object(kind: Kind) -> Likelihood:
-    return BY_NAME[kind] if isinstance(kind, str) else kind
+def _object(likelihood: Kind) -> Likelihood:
+    return BY_NAME[likelihood] if isinstance(likelihood, str) else likelihood
 
 
 def _settle_limits(cells: Cells, name: str, declared: dict[str, Kind]) -> Cells:
     """A target with limits is censored, and log-normal too if it was declared so."""
-    kind, written = declared.get(name), written_limits(cells, name)
-    if len(written) and kind in (None, "gaussian", "censored", "lognormal"):
-        if kind is not None or cells.numbers[name].count():  # else they can be classes, as <18 is
-            kind = declared[name] = censored(cells, name, written, log=kind == "lognormal")
-    elif kind == "censored":
+    likelihood, written = declared.get(name), written_limits(cells, name)
+    if len(written) and likelihood in (None, "gaussian", "censored", "lognormal"):
+        if (
+            likelihood is not None or cells.numbers[name].count()
+        ):  # else they can be classes, as <18 is
+            likelihood = declared[name] = censored(
+                cells, name, written, log=likelihood == "lognormal"
+            )
+    elif likelihood == "censored":
         raise ValueError(f"{cells.table.path}: the target {name!r} has no limit such as <0.25.")
-    return with_limits(cells, name, kind) if isinstance(kind, Censored) and len(written) else cells
+    return (
+        with_limits(cells, name, likelihood)
+        if isinstance(likelihood, Censored) and len(written)
+        else cells
+    )
 
 
 def _detected(values: pd.Series) -> str:
@@ -85,31 +96,33 @@ def _detected(values: pd.Series) -> str:
     return "categorical"
 
 
-def _grades(cells: Cells, name: str, values: pd.Series, kind: Ordinal) -> pd.Series:
+def _ordinal_levels(cells: Cells, name: str, values: pd.Series, likelihood: Ordinal) -> pd.Series:
     """Numbers stay numbers. Words take the order that was given, or that the file declares."""
-    if kind.levels is not None:
-        levels = list(map(level_name, kind.levels))
+    if likelihood.levels is not None:
+        levels = list(map(level_name, likelihood.levels))
         values = columns.categories(cells, name, [], levels)
         for row in values.index[values.notna() & ~values.isin(levels)]:
             raise cells.table.error(
                 name, row, f"{values[row]!r} is not one of {listed(levels, 20)}."
             )
-        return values.cat.set_categories(levels, ordered=True).cat.rename_categories(kind.levels)
+        return values.cat.set_categories(levels, ordered=True).cat.rename_categories(
+            likelihood.levels
+        )
     if values.dtype.kind == "f":
         return values
     if not isinstance(cells.table.cells[name].dtype, pd.CategoricalDtype):
         raise ValueError(
-            f"{cells.table.path}: the order of the grades of {name!r} is not known. Give it, "
+            f"{cells.table.path}: the order of the levels of {name!r} is not known. Give it, "
             f"lowest first, as in --likelihood {name}=ordinal:{','.join(values.cat.categories)}"
         )
     return values.cat.as_ordered()
 
 
-def check_range(table: Table, name: str, values: pd.Series, kind: Likelihood) -> None:
-    if kind._reads == "numbers":
-        for row in values.index[values.notna() & ~kind._allows(values.to_numpy())]:
+def check_range(table: Table, name: str, values: pd.Series, likelihood: Likelihood) -> None:
+    if likelihood._reads == "numbers":
+        for row in values.index[values.notna() & ~likelihood._allows(values.to_numpy())]:
             raise table.error(
-                name, row, f"it is {values[row]:g}, but {kind!r} needs {kind._needs}."
+                name, row, f"it is {values[row]:g}, but {likelihood!r} needs {likelihood._needs}."
             )
 
 
@@ -118,11 +131,11 @@ def _hint(values: pd.Series) -> tuple[str, str] | None:
     if len(values := values.dropna()) < _FEWEST_FOR_HINTS or values.min() < 0 or not values.var():
         return None
     if not (values % 1).any():
-        if values.nunique() <= _MOST_GRADES and values.min() > 0:
-            return "grades", "ordinal"
+        if values.nunique() <= _MOST_LEVELS and values.min() > 0:
+            return "ordinal", "ordinal"
         if values.min() <= 1 or values.skew() > _SKEWED or 0.5 < values.var() / values.mean() < 2:
-            or_grades = " (or grades, for ordinal)" * (values.nunique() <= _MOST_GRADES)
-            return f"counts{or_grades}", "negative_binomial"
+            or_levels = " (or levels, for ordinal)" * (values.nunique() <= _MOST_LEVELS)
+            return f"counts{or_levels}", "negative_binomial"
     is_skewed = values.min() > 0 and values.skew() > _SKEWED
     return ("a skewed positive quantity", "lognormal") if is_skewed else None
 
@@ -134,8 +147,8 @@ def _hints(frame: pd.DataFrame) -> list[str]:
             alike.setdefault(hint, []).append(str(name))
     return [
         f"Target {listed(names)} looks like {what}, but is fitted as Gaussian. To change that, use "
-        f"--likelihood {names[0]}={kind}."
-        for (what, kind), names in alike.items()
+        f"--likelihood {names[0]}={likelihood}."
+        for (what, likelihood), names in alike.items()
     ]
 
 
@@ -147,39 +160,49 @@ def read_targets(
     for name in names:
         if has_words[name] or declared.get(name) == "censored":
             cells = _settle_limits(cells, name, declared)
-    numeric = [name for name, kind in declared.items() if _object(kind)._reads == "numbers"]
-    frame, by_name, kinds = roles.read_columns(cells, names, [], numeric, "", notices), {}, {}
+    numeric = [
+        name for name, likelihood in declared.items() if _object(likelihood)._reads == "numbers"
+    ]
+    frame, by_name, likelihoods = roles.read_columns(cells, names, [], numeric, "", notices), {}, {}
     roles.warn_of_codes(frame, notices)
     for name in names:
         if not (values := frame[name]).count():
             raise ValueError(f"{cells.table.path}: the target {name!r} has no value.")
-        kinds[name] = declared.get(name) or _detected(values)
-        match kind := _object(kinds[name]):
+        likelihoods[name] = declared.get(name) or _detected(values)
+        match likelihood := _object(likelihoods[name]):
             case Ordinal():
-                values = _grades(cells, name, values, kind)
-            case _ if kind._reads == "labels":
+                values = _ordinal_levels(cells, name, values, likelihood)
+            case _ if likelihood._reads == "labels":
                 values = columns.labels(cells, name, values, positive)
-            case _ if kind._reads == "classes":
+            case _ if likelihood._reads == "classes":
                 values = values.astype("category").cat.remove_unused_categories()
                 values = values.cat.rename_categories(level_name)
-        check_range(cells.table, name, values, kind)
+        check_range(cells.table, name, values, likelihood)
         by_name[name] = values
-    counted = {fold(by_name[name].cat.categories[1]) for name in names if kinds[name] == "probit"}
+    counted = {
+        fold(by_name[name].cat.categories[1]) for name in names if likelihoods[name] == "probit"
+    }
     if unused := [label for label in positive if fold(label) not in counted]:
         raise ValueError(f"No binary target has the label {listed(unused)}, named in --positive.")
-    notices += _hints(frame[[n for n in names if kinds[n] == "gaussian" and n not in declared]])
-    return pd.DataFrame(by_name), tuple(kinds.values())
+    notices += _hints(
+        frame[[n for n in names if likelihoods[n] == "gaussian" and n not in declared]]
+    )
+    return pd.DataFrame(by_name), tuple(likelihoods.values())
 
 
-def describe_targets(Y: pd.DataFrame, kinds: tuple[Kind, ...]) -> list[str]:
+def describe_targets(Y: pd.DataFrame, likelihoods: tuple[Kind, ...]) -> list[str]:
     alike: dict[str, list[str]] = {}
-    for (name, dtype), kind in zip(Y.dtypes.items(), kinds, strict=True):
-        if kind == "probit":
+    for (name, dtype), likelihood in zip(Y.dtypes.items(), likelihoods, strict=True):
+        if likelihood == "probit":
             title = "Binary targets, counting {1!r} as 1 and {0!r} as 0".format(*dtype.categories)
-        elif kind == "categorical":
+        elif likelihood == "categorical":
             title = f"Targets with the classes {listed(dtype.categories, 20)}"
         else:
-            title = "Continuous targets" if kind == "gaussian" else f"Targets fitted as {kind}"
+            title = (
+                "Continuous targets"
+                if likelihood == "gaussian"
+                else f"Targets fitted as {likelihood}"
+            )
         alike.setdefault(title, []).append(str(name))
     return [f"{title}: {listed(names, 20)}." for title, names in alike.items()]
 
@@ -209,13 +232,15 @@ def censored(cells: Cells, name: str, limits: pd.DataFrame, log: bool) -> Censor
         raise cells.table.error(name, limits.index[0], str(error)) from None
 
 
-def with_limits(cells: Cells, name: str, kind: Censored) -> Cells:
+def with_limits(cells: Cells, name: str, likelihood: Censored) -> Cells:
     """With each written limit as the number that stands for it."""
     limits, values = written_limits(cells, name), cells.numbers[name].copy()
     for side, sign, rows in [("lower", 1, limits["is_lower"]), ("upper", -1, ~limits["is_lower"])]:
-        values[values.isin(kind._each(side))] += sign * _NUDGE * values.abs().replace(0, 1)
-        for row in limits.index[rows & ~limits["value"].isin(kind._each(side))]:
+        values[values.isin(likelihood._each(side))] += sign * _NUDGE * values.abs().replace(0, 1)
+        for row in limits.index[rows & ~limits["value"].isin(likelihood._each(side))]:
             written = cells.table.texts(name)[row]
-            raise cells.table.error(name, row, f"{written!r} is not one of the limits of {kind!r}.")
+            raise cells.table.error(
+                name, row, f"{written!r} is not one of the limits of {likelihood!r}."
+            )
     values[limits.index] = limits["value"]
     return dataclasses.replace(cells, numbers=cells.numbers.assign(**{name: values}))

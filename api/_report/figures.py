@@ -128,10 +128,10 @@ def predictions(posterior: Posterior, held_out: HeldOut) -> str:
 def calibration(held_out: HeldOut) -> str:
     curves: list[Any] = []
     if held_out.coverage is not None:
-        curves.append((LEVELS, held_out.coverage, "stated interval", "share of values inside"))
+        curves.append((LEVELS, held_out.coverage, "stated interval", "proportion of values inside"))
     if held_out.reliability is not None:
         curves.append(
-            (*held_out.reliability.T, "predicted probability", "share that were positive")
+            (*held_out.reliability.T, "predicted probability", "proportion that were positive")
         )
     figure, axes = _canvas(3.8 * len(curves), 3.5, len(curves))
     for ax, (stated, observed, xlabel, ylabel) in zip(np.atleast_1d(axes), curves, strict=True):

@@ -40,7 +40,7 @@ def _selected(posterior: Posterior) -> pd.DataFrame:
     order = np.argsort(-second_moments(fit), kind="stable")
     doubt = np.where(table["n_tasks"] == 0, "selected with its group", "").astype(object)
     if fit.estimates.n_copies is not None:
-        doubt[fit.estimates.n_copies[order] > 1] = "has an exact copy"
+        doubt[fit.estimates.n_copies[order] > 1] = "has a duplicate"
     if "near_copies" in table:
         doubt = np.where(table["near_copies"] != "", "may be " + table["near_copies"], doubt)
     baselines = np.array(_baselines(fit.preprocessing.encoding), object)[order]

@@ -68,7 +68,8 @@ def _inside(
     inside = np.abs(targets - mean) <= ndtri((1 + LEVELS[:, None, None]) / 2) * std
     likelihoods = fit_of(posterior).preprocessing.likelihoods
     is_other = (
-        np.array([kind != Gaussian() for kind in likelihoods.of_task]) & ~likelihoods.is_label
+        np.array([likelihood != Gaussian() for likelihood in likelihoods.of_task])
+        & ~likelihoods.is_label
     )
     for own, level in zip(inside, LEVELS if is_other.any() else (), strict=False):
         lower, upper = (end.reshape(mean.shape) for end in posterior.predict_interval(X, level))

@@ -22,7 +22,7 @@ from .methods import CHOICES, METHODS, model_refusal, options_of
 
 LEADING_FEATURES = 50
 """Features are strongly correlated if one of these is collinear with a feature of another group."""
-MOST_ACTIVE_SHARE, FEW_ACTIVE = 0.75, 15
+MOST_ACTIVE, FEW_ACTIVE = 0.75, 15
 """A fit is dense if more features than both of these have a weight beyond its noise."""
 MOST_FEATURES, MOST_WORK = 10_000, 3e7
 """The second is of one sweep, in multiplications."""
@@ -40,7 +40,7 @@ def _work(source: Source, n_features: int, n_active: int) -> float:
     """Each active feature costs a few columns of G, and each latent cell a row of X and a draw."""
     likelihoods = source.encoding.likelihoods
     work = 3 * (n_active + 30) * n_features * (n_tasks := len(likelihoods)) + 20 * n_tasks**3
-    if likelihoods.is_conjugate.all() and not source.has_gaps.any():
+    if likelihoods.is_conjugate.all() and not source.has_missing.any():
         return work
     return work + source.summary.total * n_tasks * (n_features / 5 + n_tasks + 200)
 
@@ -49,12 +49,12 @@ def _objection(model: Model, source: Source, fit: Fit) -> str | None:
     """Why not to sample features that are strongly correlated, going by EP's fit."""
     if reason := model_refusal(METHODS["gibbs"], model):
         return f"the Gibbs sampler {reason}"
-    if family_of(model.prior) != "atom":
+    if family_of(model.prior) != "point_mass":
         return "credible sets need the prior SpikeAndSlab"
     n_features = np.count_nonzero(fit.preprocessing.group_of_feature >= 0)
     squares = (1 / np.diag(fit.estimates.noise)) @ fit.weights.mean[:, :n_features] ** 2
     n_active = np.count_nonzero(source.summary.total * squares > 1)
-    if n_active > max(MOST_ACTIVE_SHARE * n_features, FEW_ACTIVE):
+    if n_active > max(MOST_ACTIVE * n_features, FEW_ACTIVE):
         return "most of them matter, so no few can be named"
     if n_features > MOST_FEATURES or _work(source, int(n_features), int(n_active)) > MOST_WORK:
         return "the Gibbs sampler would take minutes or more"

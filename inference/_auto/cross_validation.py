@@ -35,11 +35,11 @@ def _table(
     rows = {}
     for name, own in sums.items():
         difference = (own - best).sum() / counts.sum()
-        spread = np.std(own - best - difference * counts, ddof=1)
+        std = np.std(own - best - difference * counts, ddof=1)
         rows[name] = {
             "log_predictive": own.sum() / counts.sum(),
             "difference": difference,
-            "standard_error": spread * np.sqrt(len(counts)) / counts.sum(),
+            "standard_error": std * np.sqrt(len(counts)) / counts.sum(),
             "converged": converged[name],
         }
     table = pd.DataFrame.from_dict(rows, orient="index")

@@ -15,7 +15,7 @@ from .._gibbs import latent, tuning
 from .._helpers import check_choice, check_count, check_stopping, warn_unconverged
 from .._numerics.backend import NUMPY
 from .._posterior import Posterior, fit_of
-from .._results.building import offsets_only
+from .._results.building import intercepts_only
 from .methods import check_support
 
 _EP_ITERATIONS, _EP_TOLERANCE = 300, 1e-3
@@ -38,7 +38,7 @@ def _nothing_to_fit(method: str, problem: Problem, elbo: np.ndarray | None = Non
         converged=True,
         n_iter=0,
         notices=problem.notices,
-        _fit=offsets_only(problem, elbo),
+        _fit=intercepts_only(problem, elbo),
     )
 
 
@@ -79,7 +79,7 @@ def _brief_ep(problem: Problem) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     )
     own = ep.make_ep_problem(model, problem.source._replace(backend=NUMPY))
     last = ep.run(own, NUMPY, _GUESS_ITERATIONS, _GUESS_TOLERANCE, progress=False)[1].last
-    weights = np.hstack([last.linear.solution.mean, last.linear.offsets.mean])
+    weights = np.hstack([last.linear.solution.mean, last.linear.intercepts.mean])
     learnt = np.asarray(last.state.pseudo_data.parameters)
     return weights, np.diag(last.noise), learnt.reshape(-1, own.n_tasks)
 
@@ -252,11 +252,11 @@ def fit_vi(
         correlations from fewer active features.
     start
         ``"uniform"``, ``"ard"`` (100 sweeps under ARD first), or ``"both"``, which keeps the
-        higher bound.
+        higher ELBO.
     accelerate
-        Extrapolate, keeping a step only when the bound rises. ``False`` gives the plain updates.
+        Extrapolate, keeping a step only when the ELBO rises. ``False`` gives the plain updates.
     max_iter, tol
-        Stop when the bound rises by less than ``tol`` × P(N + D) per sweep, over ten sweeps. A
+        Stop when the ELBO rises by less than ``tol`` × P(N + D) per sweep, over ten sweeps. A
         fit that reaches ``max_iter`` first warns.
     impute
         Impute missing features from the other features, here and at prediction, where that
@@ -267,7 +267,7 @@ def fit_vi(
     Returns
     -------
     Posterior
-        With the bound in ``elbo``, and q as a NumPyro guide in ``guide``.
+        With the ELBO in ``elbo``, and q as a NumPyro guide in ``guide``.
 
     Examples
     --------
@@ -289,7 +289,7 @@ def fit_vi(
             "task_covariance in place of hold_scale. fit_ep or fit_nuts can fit this model."
         )
     source = read_source(model, X, Y, sample_weight, impute)
-    is_complete = source.encoding.likelihoods.is_conjugate.all() and not source.has_gaps.any()
+    is_complete = source.encoding.likelihoods.is_conjugate.all() and not source.has_missing.any()
     problem = make_problem(model, source, may_correlate=bool(is_complete))
     if not problem.n_tasks:
         return _nothing_to_fit("vi", problem, elbo=np.zeros(0))

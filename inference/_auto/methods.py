@@ -27,7 +27,7 @@ class Method(NamedTuple):
     name: str
     title: str
     refused_priors: Mapping[Family, str]  # with the reason
-    fits_one_task_effects: bool
+    fits_task_specific_effects: bool
     correlates_labels: bool
     likelihood_needs: str  # the method of ``Likelihood`` that it needs
     takes_statistics: bool  # and so can go on from earlier rows, in ``partial_fit``
@@ -47,7 +47,7 @@ _ROWS = (
         name="ep",
         title="expectation propagation",
         refused_priors={},
-        fits_one_task_effects=True,
+        fits_task_specific_effects=True,
         correlates_labels=False,
         likelihood_needs="distribution",
         takes_statistics=True,
@@ -65,7 +65,7 @@ _ROWS = (
         name="gibbs",
         title="Gibbs sampling",
         refused_priors={},
-        fits_one_task_effects=True,
+        fits_task_specific_effects=True,
         correlates_labels=True,
         likelihood_needs="_latent_interval",
         takes_statistics=True,
@@ -79,9 +79,9 @@ _ROWS = (
         name="vi",
         title="variational inference",
         refused_priors={
-            "atom": "a factor q(W) that is Gaussian cannot give a group any chance of being zero"
+            "point_mass": "a Gaussian factor q(W) cannot give a group any chance of being zero"
         },
-        fits_one_task_effects=False,
+        fits_task_specific_effects=False,
         correlates_labels=False,
         likelihood_needs="_latent_interval",
         takes_statistics=True,
@@ -97,9 +97,9 @@ _ROWS = (
         refused_priors={
             "improper": "its posterior is improper in the limit. Use priors.StudentT(), of which "
             "ARD is the limit",
-            "atom": "it cannot sample the point mass at zero",
+            "point_mass": "it cannot sample the point mass at zero",
         },
-        fits_one_task_effects=True,
+        fits_task_specific_effects=True,
         correlates_labels=False,
         likelihood_needs="distribution",
         takes_statistics=False,
@@ -127,7 +127,7 @@ def model_refusal(method: Method, model: "Model") -> str | None:
 
     if reason := method.refused_priors.get(family_of(model.prior)):
         return f"cannot use priors.{type(model.prior).__name__}: {reason}"
-    if model.task_specific and not method.fits_one_task_effects:
+    if model.task_specific and not method.fits_task_specific_effects:
         return "does not support task_specific=True"
     for name, likelihood in named_likelihoods(model):
         if not method.fits_likelihood(likelihood):

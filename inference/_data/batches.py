@@ -26,29 +26,29 @@ class Batch(NamedTuple):
     """Rows in internal coordinates."""
 
     features: Array  # (n, D_shrunk)
-    offsets: Array  # (n, covariates + 1)
+    intercepts: Array  # (n, covariates + 1)
     targets: Array  # (n, P), NaN where missing
-    frequencies: Array  # (n,)
+    sample_weights: Array  # (n,)
 
-    def predictor(self, weights: Array, offsets: Array) -> Array:
+    def predictor(self, weights: Array, intercepts: Array) -> Array:
         """f, n×P."""
-        return self.features @ weights.T + self.offsets @ offsets.T
+        return self.features @ weights.T + self.intercepts @ intercepts.T
 
-    def fits(self, dual: Array, offsets: Array, is_wide: bool) -> Array:
+    def fits(self, dual: Array, intercepts: Array, is_wide: bool) -> Array:
         """The same from the weights' dual, which when D > N has done the product already."""
         if not is_wide:
-            return self.predictor(dual, offsets)
-        return (dual / self.frequencies**0.5).T + self.offsets @ offsets.T
+            return self.predictor(dual, intercepts)
+        return (dual / self.sample_weights**0.5).T + self.intercepts @ intercepts.T
 
     def response(self, cells: Array, is_wide: bool) -> Response:
         """These rows' part of the response of an N×P array."""
-        xp, frequencies = namespace(cells), self.frequencies
+        xp, sample_weights = namespace(cells), self.sample_weights
         if xp is not np and not is_wide:  # for a product of its own, JAX makes the cells again
-            rows = xp.hstack([self.features, self.offsets]) * frequencies[:, None]
+            rows = xp.hstack([self.features, self.intercepts]) * sample_weights[:, None]
             return Response(*xp.hsplit(cells.T @ rows, [self.features.shape[1]]))
-        counted = cells.T * frequencies
-        of_features = cells.T * xp.sqrt(frequencies) if is_wide else counted @ self.features
-        return Response(of_features, counted @ self.offsets)
+        counted = cells.T * sample_weights
+        of_features = cells.T * xp.sqrt(sample_weights) if is_wide else counted @ self.features
+        return Response(of_features, counted @ self.intercepts)
 
 
 def internal_batch(record: Preprocessing, chunk: Chunk) -> Batch:
@@ -56,9 +56,9 @@ def internal_batch(record: Preprocessing, chunk: Chunk) -> Batch:
     n_shrunk = np.count_nonzero(record.group_of_feature >= 0)
     return Batch(
         features=internal[:, :n_shrunk],
-        offsets=internal[:, n_shrunk:],
+        intercepts=internal[:, n_shrunk:],
         targets=record.internal_targets(chunk.targets),
-        frequencies=chunk.frequencies,
+        sample_weights=chunk.sample_weights,
     )
 
 
@@ -73,7 +73,7 @@ def _compiled_length(n_rows: int, n_tasks: int) -> int:
 
 
 def _make_batches(record: Preprocessing, backend: Backend, chunk: Chunk) -> list[Batch]:
-    """JAX's are padded with rows of frequency zero."""
+    """JAX's are padded with rows of sample weight zero."""
     batch = internal_batch(record, chunk)
     if not backend.is_compiled:
         return [batch]
@@ -88,17 +88,20 @@ def _make_batches(record: Preprocessing, backend: Backend, chunk: Chunk) -> list
 
 def _whole_batch(problem: Problem, whole: Chunk) -> Batch:
     """When D > N a response has a column per row, so all rows make one batch. Its features are
-    the design itself, unless the rows have frequencies.
+    the design itself, unless the rows have sample weights.
     """
     record, covariates = problem.preprocessing, problem.layout.covariates
-    features, frequencies = problem.data.design.matrix, whole.frequencies
-    if (frequencies != 1).any():
-        features = features / np.sqrt(frequencies)[:, None]
+    features, sample_weights = problem.data.design.matrix, whole.sample_weights
+    if (sample_weights != 1).any():
+        features = features / np.sqrt(sample_weights)[:, None]
     centred = dense_floats(whole.features[:, covariates]) - record.x_mean[covariates]
     to_internal = record.feature_map[covariates][:, features.shape[1] :]
-    offsets = [centred * record.x_factor[covariates] @ to_internal, np.ones(len(features))]
+    intercepts = [centred * record.x_factor[covariates] @ to_internal, np.ones(len(features))]
     return Batch(
-        features, np.column_stack(offsets), record.internal_targets(whole.targets), frequencies
+        features,
+        np.column_stack(intercepts),
+        record.internal_targets(whole.targets),
+        sample_weights,
     )
 
 
@@ -114,7 +117,7 @@ def _run_kernel[T](
     Only NumPy arrays come back: JAX's would be unpickled as float32, and waiting for them keeps
     streamed batches from piling up in JAX's queue.
     """
-    with backend.float64(), np.errstate(invalid="ignore"):  # the NaN of a gap is masked
+    with backend.float64(), np.errstate(invalid="ignore"):  # the NaN of a missing value is masked
         compiled = backend.compile(kernel, *static)
         return functools.reduce(add, (to_host(compiled(b, *arrays, **static)) for b in batches))
 

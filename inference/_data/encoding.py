@@ -34,13 +34,15 @@ MOST_CLASSES = 100
 _KNOWN_PAIRS: list[tuple[Value, Value]] = [(0, 1), (-1, 1), ("no", "yes"), ("false", "true")]
 
 
-def sorted_levels(values: Iterable[Value], target: str, kind: Likelihood) -> tuple[Value, ...]:
+def sorted_levels(
+    values: Iterable[Value], target: str, likelihood: Likelihood
+) -> tuple[Value, ...]:
     distinct, place = list(dict.fromkeys(values)), f"column {target!r} of Y"
     if any(isinstance(value, float) and np.isinf(value) for value in distinct):
         raise ValueError(f"Column {target!r} of Y holds infinity.")
     has_fractions = any(isinstance(value, float) and value % 1 for value in distinct)
     if len(distinct) > 2 and (
-        kind._reads == "labels" or (kind._reads == "classes" and has_fractions)
+        likelihood._reads == "labels" or (likelihood._reads == "classes" and has_fractions)
     ):
         raise ValueError(
             f"Unknown label type. Labels must be binary, but {place} has the "
@@ -49,25 +51,25 @@ def sorted_levels(values: Iterable[Value], target: str, kind: Likelihood) -> tup
         )
     if len(distinct) > MOST_CLASSES:
         raise ValueError(
-            f"{kind!r} takes up to {MOST_CLASSES} levels; {place} has {len(distinct):,}."
+            f"{likelihood!r} takes up to {MOST_CLASSES} levels; {place} has {len(distinct):,}."
         )
     return tuple(sorted(distinct, key=lambda v: (isinstance(v, str), v)))
 
 
-def seen_levels(column: Table, target: str, kind: Likelihood) -> tuple[Value, ...] | None:
+def seen_levels(column: Table, target: str, likelihood: Likelihood) -> tuple[Value, ...] | None:
     """In their order, if they have one. None for a target that is read as numbers."""
-    if kind._reads == "numbers":
+    if likelihood._reads == "numbers":
         return None
-    if declared := getattr(kind, "levels", None):
+    if declared := getattr(likelihood, "levels", None):
         return declared
-    seen = sorted_levels(distinct_values(column), target, kind)
+    seen = sorted_levels(distinct_values(column), target, likelihood)
     if hasattr(column, "cat") and column.cat.ordered:
         declared = column.cat.categories.tolist()
-        keeps_all = len(declared) == 2 or kind._reads == "grades"
+        keeps_all = len(declared) == 2 or likelihood._reads == "ordinal"
         return tuple(label for label in declared if keeps_all or label in seen)
-    if kind._reads == "grades" and any(isinstance(value, str) for value in seen):
+    if likelihood._reads == "ordinal" and any(isinstance(value, str) for value in seen):
         raise ValueError(
-            f"Column {target!r} of Y has the grades {listed(seen)}, whose order is not known. Give "
+            f"Column {target!r} of Y has the levels {listed(seen)}, whose order is not known. Give "
             "it an ordered categorical type, or declare likelihoods.Ordinal(levels=[...])."
         )
     return seen
@@ -84,41 +86,44 @@ class TargetEncoding:
     tasks_named: bool
     labels: tuple[tuple[Value, ...] | None, ...]
     vector_target: bool
-    declared_kinds: tuple[Likelihood, ...]
+    declared_likelihoods: tuple[Likelihood, ...]
 
     @staticmethod
-    def fields_of(Y: Table, kinds: Sequence[Likelihood]) -> dict[str, Any]:
+    def fields_of(Y: Table, likelihoods: Sequence[Likelihood]) -> dict[str, Any]:
         Y, is_vector = target_table(Y)
         names, are_named = column_names(Y, "Y")
         return {
             "targets": names,
             "tasks_named": are_named,
-            "labels": tuple(seen_levels(column_at(Y, p), n, kinds[p]) for p, n in enumerate(names)),
+            "labels": tuple(
+                seen_levels(column_at(Y, p), n, likelihoods[p]) for p, n in enumerate(names)
+            ),
             "vector_target": is_vector,
-            "declared_kinds": tuple(kinds),
+            "declared_likelihoods": tuple(likelihoods),
         }
 
     @functools.cached_property
     def kinds(self) -> tuple[Likelihood, ...]:
         """Of each target, now that its levels are known."""
-        for target, kind, levels in zip(
-            self.targets, self.declared_kinds, self.labels, strict=True
+        for target, likelihood, levels in zip(
+            self.targets, self.declared_likelihoods, self.labels, strict=True
         ):
-            if kind._reads == "grades" and len(levels or ()) < 2:
+            if likelihood._reads == "ordinal" and len(levels or ()) < 2:
                 raise ValueError(
-                    f"Column {target!r} of Y shows under two grades. Declare them all, with "
+                    f"Column {target!r} of Y shows under two levels. Declare them all, with "
                     "likelihoods.Ordinal(levels=[...])."
                 )
-        pairs = zip(self.declared_kinds, self.labels, strict=True)
+        pairs = zip(self.declared_likelihoods, self.labels, strict=True)
         return tuple(
-            kind if levels is None else kind._with_levels(levels) for kind, levels in pairs
+            likelihood if levels is None else likelihood._with_levels(levels)
+            for likelihood, levels in pairs
         )
 
     @functools.cached_property
     def tasks_of_target(self) -> list[range]:
         counts = [
-            len(levels or ()) if kind._reads == "classes" else 1
-            for kind, levels in zip(self.kinds, self.labels, strict=True)
+            len(levels or ()) if likelihood._reads == "classes" else 1
+            for likelihood, levels in zip(self.kinds, self.labels, strict=True)
         ]
         return [
             range(end - count, end) for count, end in zip(counts, np.cumsum(counts), strict=True)
@@ -172,15 +177,15 @@ class TargetEncoding:
 
     def _encode_target(self, column: Table, target: int) -> np.ndarray:
         """(N, its tasks)."""
-        kind, place = self.kinds[target], f"Column {self.targets[target]!r} of Y"
+        likelihood, place = self.kinds[target], f"Column {self.targets[target]!r} of Y"
         if not (levels := self.levels_of(target)):
             values = as_floats(column, place)
             if len(bad := np.flatnonzero(np.isinf(values))):
                 raise ValueError(f"{place} holds infinity in row {bad[0]}.")
-            if len(bad := np.flatnonzero(~kind._allows(values) & ~np.isnan(values))):
+            if len(bad := np.flatnonzero(~likelihood._allows(values) & ~np.isnan(values))):
                 raise ValueError(
-                    f"{place} holds {values[bad[0]]:g} in row {bad[0]}, but {kind!r} needs "
-                    f"{kind._needs}."
+                    f"{place} holds {values[bad[0]]:g} in row {bad[0]}, but {likelihood!r} needs "
+                    f"{likelihood._needs}."
                 )
             return values[:, None]
         present = ~is_missing(column)
@@ -192,8 +197,8 @@ class TargetEncoding:
                 f"{np.flatnonzero(present)[bad[0]]}; the fit knew {listed(levels, 20)}."
             )
         encoded = np.full((len(present), len(self.tasks_of_target[target])), np.nan)
-        if kind._reads == "grades":
-            encoded[present, 0] = matches @ np.array(getattr(kind, "_values"))  # noqa: B009
+        if likelihood._reads == "ordinal":
+            encoded[present, 0] = matches @ np.array(getattr(likelihood, "_values"))  # noqa: B009
         else:
             encoded[present] = matches[:, -encoded.shape[1] :]
         return encoded
@@ -208,7 +213,9 @@ class TargetEncoding:
 
     def working_targets(self, encoded: np.ndarray) -> np.ndarray:
         """On the scale that is fitted, such as ln y."""
-        return np.asarray(self.likelihoods.apply(lambda kind: kind._to_working, encoded))
+        return np.asarray(
+            self.likelihoods.apply(lambda likelihood: likelihood._to_working, encoded)
+        )
 
 
 type Kinds = Callable[[int], Sequence[Likelihood]]
@@ -250,7 +257,7 @@ class Encoding(TargetEncoding):
 
     @classmethod
     def learn(
-        cls, X: Table, Y: Table, kinds: Sequence[Likelihood], impute: bool = False
+        cls, X: Table, Y: Table, likelihoods: Sequence[Likelihood], impute: bool = False
     ) -> "Encoding":
         X = feature_table(X)
         columns, columns_named = column_names(X, "X")
@@ -263,7 +270,7 @@ class Encoding(TargetEncoding):
             columns_named=columns_named,
             levels=tuple(levels),
             impute=impute,
-            **cls.fields_of(Y, kinds),
+            **cls.fields_of(Y, likelihoods),
         )
 
     def merge(self, other: "Encoding") -> "Encoding":
@@ -275,7 +282,7 @@ class Encoding(TargetEncoding):
         labels = tuple(
             a if a == b else sorted_levels((*(a or ()), *(b or ())), task, kind)
             for a, b, task, kind in zip(
-                self.labels, other.labels, self.targets, self.declared_kinds, strict=True
+                self.labels, other.labels, self.targets, self.declared_likelihoods, strict=True
             )
         )
         return dataclasses.replace(self, levels=levels, labels=labels)
@@ -297,7 +304,8 @@ class Encoding(TargetEncoding):
         return np.repeat(np.arange(len(widths)), widths)
 
     def encode_features(self, X: Table, training_means: np.ndarray | None = None) -> Matrix:
-        """An N×D array, dense or sparse, with NaN for a gap and ``UNSEEN`` for a new level.
+        """An N×D array, dense or sparse, with NaN for a missing value and ``UNSEEN`` for a new
+        level.
 
         With the features' ``training_means``, a level that had no training row is new too.
         """
@@ -332,7 +340,7 @@ class Encoding(TargetEncoding):
             what = "infinity" if np.isinf(values[bad[0]]) else "NaN (a missing value)"
             raise ValueError(f"Column {column!r} of X holds {what} in row {bad[0]}.")
 
-    def _encode_column(self, X: Table, position: int, shares: np.ndarray) -> np.ndarray:
+    def _encode_column(self, X: Table, position: int, proportions: np.ndarray) -> np.ndarray:
         name, levels, column = self.columns[position], self.levels[position], column_at(X, position)
         if not levels:
             values = as_floats(column, f"Column {name!r} of X")
@@ -340,8 +348,8 @@ class Encoding(TargetEncoding):
             return values
         codes, distinct = column.factorize()
         self._check_finite(np.where(codes < 0, np.nan, 0.0), name)
-        shares = np.append(1 - shares, shares) if len(levels) == 2 else shares
-        index = {level: i for i, level in enumerate(levels) if shares[i] > 1e-12}
+        proportions = np.append(1 - proportions, proportions) if len(levels) == 2 else proportions
+        index = {level: i for i, level in enumerate(levels) if proportions[i] > 1e-12}
         found = [level_name(value) for value in distinct]
         if unseen := [level for level in found if level not in index]:
             warn(

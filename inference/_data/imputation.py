@@ -21,7 +21,7 @@ from .rows import Chunk, Rows
 from .summary import Summary, summarize
 from .tables import Matrix
 
-_WILD_RANGES = 10
+_OUTLIER_RANGES = 10
 _ROUNDS = 3
 _N_PENALTIES = 20
 _SMALLEST_EIGENVALUE = 1e-11
@@ -45,7 +45,7 @@ class Imputer(NamedTuple):
 
     @classmethod
     def learn(cls, products: Products, total: float, n_rows: int) -> "Imputer":
-        """``products`` are those of standardised rows, whose frequencies sum to ``total``."""
+        """``products`` are those of standardised rows, whose sample weights sum to ``total``."""
         identity = (np.ones((products.matrix.shape[1], 1, 1)),)
         design = (GramDesign if products.is_gram else RowDesign)(products.matrix)
         values, basis, _ = map(np.asarray, design.decompose(identity))
@@ -69,7 +69,7 @@ class Imputer(NamedTuple):
         return gain, gain * (penalties / left_over)[:, None, None]
 
     def regressions(self, is_missing: np.ndarray) -> Iterator[Regression]:
-        """One for each pattern of gaps, with the λ of least expected error."""
+        """One for each pattern of missing values, with the λ of least expected error."""
         if not len(self.factor):  # no feature varies
             return
         s, by_pattern = (self.factor**2).sum(1), dict[bytes, list[int]]()
@@ -88,7 +88,7 @@ class Imputer(NamedTuple):
         return known @ self.factor.T @ regression.gain
 
     def leverage(self, regression: Regression, known: np.ndarray) -> np.ndarray:
-        """1 + x_Oᵀ(C_OO + λI)⁻¹x_O. Times a training row's share of all, it is its leverage."""
+        """1 + x_Oᵀ(C_OO + λI)⁻¹x_O. Times a training row's proportion of all, it is its leverage."""
         diagonal = (self.factor**2).sum(1) + regression.penalty
         projected = known @ self.factor.T
         by_missing = (projected / diagonal) @ self.factor[:, regression.missing]
@@ -115,19 +115,19 @@ class FeatureModel:
         return cls(columns.mean, std, np.where(varies, columns.high - columns.low, 0.0))
 
     def standardize(self, features: np.ndarray) -> np.ndarray:
-        """With zero for a gap, an unseen level and a constant."""
+        """With zero for a missing value, an unseen level and a constant."""
         centred = np.where(np.isfinite(features), features - self.mean, 0.0)
         return centred / np.where(self.std > 0, self.std, np.inf)
 
     def with_imputer(self, summary: Summary, whole: Chunk | None) -> "FeatureModel":
-        """From the scatter of rows that have no gaps, or from those rows when D > N."""
+        """From the scatter of rows that have no missing values, or from those rows when D > N."""
         factor = 1 / np.where(self.std > 0, self.std, np.inf)
         products = standardized_products(summary, whole, factor)
         return dataclasses.replace(
             self, imputer=Imputer.learn(products, summary.total, summary.n_rows)
         )
 
-    def warn_if_wild(self, features: Matrix, encoding: Encoding) -> None:
+    def warn_of_outliers(self, features: Matrix, encoding: Encoding) -> None:
         if not features.shape[0]:
             return
         if isinstance(features, np.ndarray):
@@ -135,36 +135,44 @@ class FeatureModel:
         else:
             extremes = np.array([features.min(0).toarray(), features.max(0).toarray()], float)
         distance = np.abs(np.where(np.isfinite(extremes), extremes - self.mean, 0)).max(0)
-        if len(wild := np.flatnonzero((distance > _WILD_RANGES * self.span) & (self.span > 0))):
+        if len(
+            outliers := np.flatnonzero((distance > _OUTLIER_RANGES * self.span) & (self.span > 0))
+        ):
             warn(
-                f"Feature {listed(np.array(encoding.features, object)[wild])} has values over "
-                f"{_WILD_RANGES} times its training range from its mean, so those predictions "
+                f"Feature {listed(np.array(encoding.features, object)[outliers])} has values over "
+                f"{_OUTLIER_RANGES} times its training range from its mean, so those predictions "
                 "mean little. Check its unit, and any code for a missing value."
             )
 
     def _variance_around_means(
-        self, is_gap: np.ndarray, encoding: Encoding, coef: np.ndarray, coef_std: np.ndarray
+        self,
+        is_missing_value: np.ndarray,
+        encoding: Encoding,
+        coef: np.ndarray,
+        coef_std: np.ndarray,
     ) -> np.ndarray:
-        """Var(W·x) over the gaps alone. The indicators of one column exclude each other."""
-        variance = (is_gap * self.std**2) @ (coef**2 + coef_std**2).T
+        """Var(W·x) over the missing values alone. The indicators of one column exclude each other."""
+        variance = (is_missing_value * self.std**2) @ (coef**2 + coef_std**2).T
         column = encoding.column_of_feature
-        for category in np.flatnonzero(np.bincount(column, is_gap.any(0)) > 1):
-            shares = (coef * self.mean)[:, column == category]
-            cross_terms = shares.sum(1) ** 2 - (shares**2).sum(1)
-            variance[is_gap[:, np.argmax(column == category)]] -= cross_terms
+        for category in np.flatnonzero(np.bincount(column, is_missing_value.any(0)) > 1):
+            proportions = (coef * self.mean)[:, column == category]
+            cross_terms = proportions.sum(1) ** 2 - (proportions**2).sum(1)
+            variance[is_missing_value[:, np.argmax(column == category)]] -= cross_terms
         return variance.clip(0)
 
     def fill(
         self, features: np.ndarray, encoding: Encoding, coef: np.ndarray, coef_std: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        """New rows without their gaps, and the variance that these add to each task, n×P.
+        """New rows without their missing values, and the variance that these add to each task, n×P.
 
         An unseen level is like a level drawn at random, whatever the other features say.
         """
-        is_gap = ~np.isfinite(features)
-        filled = np.where(is_gap, self.mean, features)
+        is_missing_value = ~np.isfinite(features)
+        filled = np.where(is_missing_value, self.mean, features)
         is_imputed = np.isnan(features) & (self.imputer is not None)
-        variance = self._variance_around_means(is_gap & ~is_imputed, encoding, coef, coef_std)
+        variance = self._variance_around_means(
+            is_missing_value & ~is_imputed, encoding, coef, coef_std
+        )
         if self.imputer is not None:
             known = self.standardize(features)
             for regression in self.imputer.regressions(is_imputed):
@@ -178,12 +186,14 @@ class FeatureModel:
 
 class _Filled(NamedTuple):
     chunk: Chunk
-    is_gap: np.ndarray
+    is_missing_value: np.ndarray
 
 
 def _with_means(means: np.ndarray, chunk: Chunk) -> _Filled:
-    is_gap = np.isnan(chunk.features)
-    return _Filled(chunk._replace(features=np.where(is_gap, means, chunk.features)), is_gap)
+    is_missing_value = np.isnan(chunk.features)
+    return _Filled(
+        chunk._replace(features=np.where(is_missing_value, means, chunk.features)), is_missing_value
+    )
 
 
 def _refilled(model: FeatureModel, total: float, filled: _Filled) -> _Filled:
@@ -191,11 +201,11 @@ def _refilled(model: FeatureModel, total: float, filled: _Filled) -> _Filled:
     assert model.imputer is not None
     features = np.array(filled.chunk.features)
     current = model.standardize(features)
-    known = np.where(filled.is_gap, 0.0, current)
-    for regression in model.imputer.regressions(filled.is_gap):
+    known = np.where(filled.is_missing_value, 0.0, current)
+    for regression in model.imputer.regressions(filled.is_missing_value):
         rows, missing = regression.rows, regression.missing
-        shares, cells = filled.chunk.frequencies[rows] / total, np.ix_(rows, missing)
-        left_over = 1 - shares * model.imputer.leverage(regression, known[rows])
+        proportions, cells = filled.chunk.sample_weights[rows] / total, np.ix_(rows, missing)
+        left_over = 1 - proportions * model.imputer.leverage(regression, known[rows])
         residuals = current[cells] - model.imputer.predict(regression, known[rows])
         features[cells] -= model.std[missing] * residuals / left_over.clip(1e-6)[:, None]
     return filled._replace(chunk=filled.chunk._replace(features=features))
@@ -213,7 +223,7 @@ def _gathered(rows: Rows[Chunk]) -> Chunk:
 def impute_rows(
     rows: Rows[Chunk], means: np.ndarray, is_wide: bool
 ) -> tuple[Rows[Chunk], Chunk | None]:
-    """Fill the gaps with the means, and then from the other features, a few times over."""
+    """Fill the missing values with the means, and then from the other features, a few times over."""
     filled = rows.map(functools.partial(_with_means, means))
     for _ in range(1 if is_wide else _ROUNDS):
         rows = filled.map(_chunk_of)

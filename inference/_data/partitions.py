@@ -96,8 +96,10 @@ def _partitioned_like(X: Table, table: Table, name: str) -> list[Any]:
     return [dask.delayed(by_position[start:stop], traverse=False) for start, stop in ends]
 
 
-def _learn(kinds: Sequence[Likelihood], impute: bool, X: Table, Y: Table, _: Table) -> Encoding:
-    return Encoding.learn(X, Y, kinds, impute)
+def _learn(
+    likelihoods: Sequence[Likelihood], impute: bool, X: Table, Y: Table, _: Table
+) -> Encoding:
+    return Encoding.learn(X, Y, likelihoods, impute)
 
 
 def _without_rows(table: Table) -> Table:
@@ -109,18 +111,18 @@ def _without_rows(table: Table) -> Table:
 
 
 def open_partitions(
-    X: Table, Y: Table, sample_weight: Table, kinds: Kinds, impute: bool
+    X: Table, Y: Table, sample_weight: Table, likelihoods: Kinds, impute: bool
 ) -> tuple[Encoding, PartitionedRows[Chunk]]:
     features, targets = _pieces(X), _partitioned_like(X, Y, "Y")
-    frequencies = _partitioned_like(X, sample_weight, "sample_weight")
-    if not len(features) == len(targets) == len(frequencies):
+    sample_weights = _partitioned_like(X, sample_weight, "sample_weight")
+    if not len(features) == len(targets) == len(sample_weights):
         raise ValueError("X, Y and sample_weight must have the same partitions.")
-    partitions = list(zip(features, targets, frequencies, strict=True))
+    partitions = list(zip(features, targets, sample_weights, strict=True))
 
-    own = kinds(count_tasks(_without_rows(Y)))
+    own = likelihoods(count_tasks(_without_rows(Y)))
     has_text = is_frame(X) and any(dtype.kind in "OU" for dtype in X.dtypes)
     if has_text or any(
-        kind._reads != "numbers" for kind in own
+        likelihood._reads != "numbers" for likelihood in own
     ):  # only a pass can find the categories and the labels
         encoding = _compute(functools.partial(_learn, own, impute), Encoding.merge, partitions)
     else:

@@ -54,12 +54,12 @@ class Preprocessing:
         encoding, table = self.encoding, self.likelihoods.parameters.centre.copy()
         if len(parameters):
             table[: len(parameters), self.fitted] = parameters
-        kinds = tuple(
-            kind._filled(table[:, tasks.start]) if kind._ranges() else kind
-            for kind, tasks in zip(encoding.kinds, encoding.tasks_of_target, strict=True)
+        likelihoods = tuple(
+            likelihood._filled(table[:, tasks.start]) if likelihood._ranges() else likelihood
+            for likelihood, tasks in zip(encoding.kinds, encoding.tasks_of_target, strict=True)
         )
         return dataclasses.replace(
-            self, encoding=dataclasses.replace(encoding, declared_kinds=kinds)
+            self, encoding=dataclasses.replace(encoding, declared_likelihoods=likelihoods)
         )
 
     def encode_new_features(self, X: Table) -> Matrix:
@@ -67,11 +67,11 @@ class Preprocessing:
         if self.feature_model is None:
             return self.encoding.encode_features(X)
         features = self.encoding.encode_features(X, training_means=self.x_mean)
-        self.feature_model.warn_if_wild(features, self.encoding)
+        self.feature_model.warn_of_outliers(features, self.encoding)
         return features
 
     def internal_features(self, encoded: Matrix) -> np.ndarray:
-        """(n, D) encoded features to (n, D + 1). A gap becomes the mean."""
+        """(n, D) encoded features to (n, D + 1). A missing value becomes the mean."""
         scaled = dense_floats(encoded) - self.x_mean
         scaled[~np.isfinite(scaled)] = 0
         scaled *= self.x_factor
@@ -103,7 +103,9 @@ class Preprocessing:
         return widened + np.diag(self.all_tasks(np.zeros(len(self.fitted)), fill=1.0))
 
     def user_scale(self, standardized: np.ndarray) -> np.ndarray:
-        """Weights, or their spread, from (..., fitted, D) to (..., P, D) in user units."""
+        """Weights, or their standard deviations, from (..., fitted, D) to (..., P, D) in user
+        units.
+        """
         return self.all_tasks(standardized, -2) * self.y_scale[:, None] * self.x_factor
 
     def user_weights(self, internal: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -21,7 +21,7 @@ from .._numerics.design import Design, GramDesign, RowDesign
 from .._numerics.grid import check_mass, find_roles
 from .._numerics.linalg import times_entries, times_sparse
 from .preprocessing import Preprocessing
-from .products import Copies, Products, find_copies, make_feature_map, standardized_products
+from .products import Duplicates, Products, find_duplicates, make_feature_map, standardized_products
 from .regression import Data, Response, noise_variances
 from .rows import Chunk, row_slices
 from .source import Source, feature_groups
@@ -43,7 +43,7 @@ class Problem:
         Hierarchy  # of the fitted, standardised tasks; a known Ω_i has gone into the feature map
     )
     preprocessing: Preprocessing
-    copies: Copies
+    duplicates: Duplicates
     data: Data
     is_complete: bool  # whether every cell is an observed Gaussian, so that no rows are needed
     weight_variance: float  # of a weight, if all features together explained half of Y
@@ -72,14 +72,14 @@ class Problem:
         )
 
     def log_variances(
-        self, n_points: int, task_variance: float, noise_share: float, anchor: float | None
+        self, n_points: int, task_variance: float, noise_proportion: float, anchor: float | None
     ) -> np.ndarray:
         """An even grid of ln v, for a Σ of this size, from far below what the data can detect to
         far above any sensible weight. A narrow prior needs a point at its mode, the ``anchor``.
         """
         n_features = len(self.layout.order)
         explains_all = 2 * self.weight_variance * n_features / task_variance
-        lowest = _SMALLEST_SIGNAL * noise_share / (self.data.total + n_features)
+        lowest = _SMALLEST_SIGNAL * noise_proportion / (self.data.total + n_features)
         low, high = np.log(explains_all * np.array([lowest, _LARGEST_VARIANCE]))
         logs = np.linspace(low, high, n_points)
         return logs if anchor is None else logs + (np.log(anchor) - logs[0]) % (logs[1] - logs[0])
@@ -101,7 +101,7 @@ def _check_source(source: Source, targets: Columns) -> None:
     if summary.total < _FEWEST_OBSERVATIONS:
         raise ValueError(
             f"A fit needs at least {_FEWEST_OBSERVATIONS} rows, counting sample_weight as "
-            f"frequencies; got {summary.total:g} sample(s)."
+            f"sample weights; got {summary.total:g} sample(s)."
         )
     if empty := [task for task, count in zip(tasks, targets.total, strict=True) if count == 0]:
         raise ValueError(f"Column {listed(empty)} of Y has no observed value: it is all NaN.")
@@ -117,7 +117,7 @@ def _has_pair(tasks: np.ndarray, chunk: Chunk) -> bool:
 def _shows_noise_correlations(source: Source) -> bool:
     """Whether some row has two Gaussian targets, or Statistics have their products."""
     is_gaussian = source.encoding.likelihoods.is_conjugate
-    if source.rows is None or not source.has_gaps[is_gaussian].any():
+    if source.rows is None or not source.has_missing[is_gaussian].any():
         return source.summary.has_target_products
     return source.rows.reduce(functools.partial(_has_pair, is_gaussian), operator.or_)
 
@@ -125,9 +125,9 @@ def _shows_noise_correlations(source: Source) -> bool:
 def _target_units(
     model: Model, likelihoods: TaskLikelihoods, targets: Columns, is_fitted: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The centre and the unit of each target; f and σ for one that gets an offset only."""
+    """The centre and the unit of each target; f and σ for one that gets an intercept only."""
     offset, noise = likelihoods.apply(
-        lambda kind: kind._constant_fit, targets.mean, targets.variance, targets.total
+        lambda likelihood: likelihood._constant_fit, targets.mean, targets.variance, targets.total
     )
     centre, variance = np.where(is_fitted, 0.0, offset), np.where(is_fitted, 1.0, noise)
     scaled = is_fitted & likelihoods.has_noise
@@ -161,7 +161,7 @@ def _make_data(
     if source.summary.scatter is None:
         assert source.whole is not None
         internal = record.internal_targets(source.whole.targets)
-        response = np.nan_to_num(internal.T) * np.sqrt(source.whole.frequencies)
+        response = np.nan_to_num(internal.T) * np.sqrt(source.whole.sample_weights)
         mapped = _mapped_rows(products, record.feature_map)
         design = RowDesign(mapped[:, :n_shrunk])
         by_covariate = response @ np.asarray(mapped[:, n_shrunk:])
@@ -177,7 +177,7 @@ def _make_data(
     has_noise = record.likelihoods.has_noise[record.fitted]
     return Data(
         design=design,
-        offset_norms=np.append(covariate_norms, total),
+        intercept_norms=np.append(covariate_norms, total),
         total=np.array(total),
         response=Response(response, np.column_stack([by_covariate, total * mean])),
         target_products=target_products,
@@ -195,9 +195,9 @@ def _largest_leverage(source: Source, x_factor: np.ndarray, products: Products) 
     values, vectors = np.linalg.eigh(products.matrix)
     varies, largest = values > 1e-11 * values[-1], 0.0
     whiten = x_factor[:, None] * vectors[:, varies] / np.sqrt(values[varies])
-    for X, _, frequencies in source.whole.split():
+    for X, _, sample_weights in source.whole.split():
         white = (X - source.feature_model.mean) @ whiten
-        leverages = frequencies * (1 / source.summary.total + np.vecdot(white, white))
+        leverages = sample_weights * (1 / source.summary.total + np.vecdot(white, white))
         largest = max(largest, float(leverages.max()))
     return largest
 
@@ -215,19 +215,21 @@ def _by_feature(
     )
 
 
-def _tie_copies(model: Model, hierarchy: Hierarchy, products: Products) -> tuple[Copies, Hierarchy]:
-    """Copies that are each a group alone, and a hierarchy that gives the first all their odds."""
+def _tie_duplicates(
+    model: Model, hierarchy: Hierarchy, products: Products
+) -> tuple[Duplicates, Hierarchy]:
+    """Duplicates that are each a group alone, and a hierarchy that gives the first all their odds."""
     layout, known = hierarchy.layout, model.group_covariance
     group, is_single = layout.group_of_column, layout.sizes == 1
     if isinstance(known, dict):
         is_single[positions("group_covariance", list(known), layout.names)] = False
-    copies = find_copies((group >= 0) & is_single[group], products)
-    if not len(later := np.flatnonzero(copies.first != np.arange(len(group)))):
-        return copies, hierarchy
+    duplicates = find_duplicates((group >= 0) & is_single[group], products)
+    if not len(later := np.flatnonzero(duplicates.first != np.arange(len(group)))):
+        return duplicates, hierarchy
     weights = hierarchy.prior_weights
     weights = np.ones(len(is_single)) if weights is None else np.array(weights)
-    np.add.at(weights, group[copies.first[later]], weights[group[later]])
-    return copies, dataclasses.replace(hierarchy, prior_weights=weights)
+    np.add.at(weights, group[duplicates.first[later]], weights[group[later]])
+    return duplicates, dataclasses.replace(hierarchy, prior_weights=weights)
 
 
 def _declaration_notices(model: Model, hierarchy: Hierarchy) -> list[str]:
@@ -279,7 +281,7 @@ def make_problem(
     if idle := [encoding.tasks[p] for p in np.flatnonzero(~is_fitted)]:
         notices.append(
             f"Target {listed(idle)} is constant or has under {_FEWEST_OBSERVATIONS} "
-            "observations, so it gets an offset only."
+            "observations, so it gets an intercept only."
         )
     varies = ~features.is_constant & (features.squares > 0)
     x_factor = varies / np.sqrt(np.where(varies & model.standardize, features.variance, 1))
@@ -294,12 +296,12 @@ def make_problem(
     hierarchy = resolve(declared, layout, encoding.likelihoods, summary.total)
     check_mass(model.prior, hierarchy.groups)
     notices += _declaration_notices(model, hierarchy)
-    copies = Copies.none(n_features)
+    duplicates = Duplicates.none(n_features)
     if tie_duplicates:
-        copies, hierarchy = _tie_copies(model, hierarchy, products)
+        duplicates, hierarchy = _tie_duplicates(model, hierarchy, products)
 
     feature_map, norms = make_feature_map(
-        layout, products, summary.total, orthogonal_groups, hierarchy.known_roots, copies
+        layout, products, summary.total, orthogonal_groups, hierarchy.known_roots, duplicates
     )
     y_mean, y_scale = _target_units(model, hierarchy.likelihoods, targets, is_fitted)
     record = Preprocessing(
@@ -326,7 +328,9 @@ def make_problem(
     feature_variance = squares.sum() / summary.total
     target_variance = data.target_variance.mean() if is_fitted.any() else 0.0
     units = zip(encoding.likelihoods.of_task, y_mean, y_scale, strict=True)
-    internal = TaskLikelihoods(tuple(kind._standardized(*unit) for kind, *unit in units))
+    internal = TaskLikelihoods(
+        tuple(likelihood._standardized(*unit) for likelihood, *unit in units)
+    )
     weight_variance = float(target_variance / 2 / (feature_variance or 1.0))
     n_rows = summary.total
     if not model.standardize and weight_variance:  # as many standardised rows would say as much
@@ -340,9 +344,11 @@ def make_problem(
         declared=declared,
         hierarchy=hierarchy.take_tasks(record.fitted),
         preprocessing=record,
-        copies=copies,
+        duplicates=duplicates,
         data=data,
-        is_complete=bool((hierarchy.likelihoods.is_conjugate & ~source.has_gaps)[is_fitted].all()),
+        is_complete=bool(
+            (hierarchy.likelihoods.is_conjugate & ~source.has_missing)[is_fitted].all()
+        ),
         weight_variance=weight_variance,
         source=source,
         notices=tuple(notices),
@@ -354,7 +360,7 @@ def correlations(source: Source, features: np.ndarray) -> np.ndarray:
     summary, mean, std = source.summary, source.feature_model.mean, source.feature_model.std
 
     def products(chunk: Chunk) -> np.ndarray:
-        centred = (chunk.features[:, features] - mean[features]).T * chunk.frequencies
+        centred = (chunk.features[:, features] - mean[features]).T * chunk.sample_weights
         return centred @ chunk.features - np.outer(centred.sum(1), mean)
 
     if summary.scatter is not None:

@@ -61,7 +61,7 @@ class Products(NamedTuple):
 
 
 def _standardized(pieces: tuple[Chunk, ...], mean: Array, factor: Array) -> Array:
-    rows = [(X - mean) * factor * frequencies[:, None] ** 0.5 for X, _, frequencies in pieces]
+    rows = [(X - mean) * factor * sample_weights[:, None] ** 0.5 for X, _, sample_weights in pieces]
     return namespace(*rows).vstack(rows)
 
 
@@ -71,8 +71,8 @@ def _standardized_in_place(whole: Chunk, mean: np.ndarray, factor: np.ndarray) -
         piece = whole.take(part).dense()
         np.subtract(piece.features, mean, out=rows[part])
         rows[part] *= factor
-        if (piece.frequencies != 1).any():
-            rows[part] *= np.sqrt(piece.frequencies)[:, None]
+        if (piece.sample_weights != 1).any():
+            rows[part] *= np.sqrt(piece.sample_weights)[:, None]
     return rows
 
 
@@ -110,14 +110,14 @@ def _candidate_pairs(products: Products, norms: np.ndarray) -> np.ndarray:
     return varying[KDTree(sketch.T).query_pairs(radius, output_type="ndarray")]
 
 
-class Copies(NamedTuple):
+class Duplicates(NamedTuple):
     """Sets of features that are fitted as one column. Each array is (D,)."""
 
     first: np.ndarray  # the feature that stands for each one's set
     sign: np.ndarray  # of their correlation
 
     @classmethod
-    def none(cls, n_features: int) -> "Copies":
+    def none(cls, n_features: int) -> "Duplicates":
         return cls(np.arange(n_features), np.ones(n_features))
 
     @property
@@ -131,7 +131,7 @@ class Copies(NamedTuple):
         return sparse.csr_array((self.sign / self.counts, cells), shape=(size, size))
 
 
-def find_copies(is_free: np.ndarray, products: Products) -> Copies:
+def find_duplicates(is_free: np.ndarray, products: Products) -> Duplicates:
     """Among the features that ``is_free`` marks, the duplicates of the first of a set.
 
     Sets do not chain, or all the channels of a smooth spectrum would be one.
@@ -151,7 +151,7 @@ def find_copies(is_free: np.ndarray, products: Products) -> Copies:
             first[later] = earlier
     tied, sign = np.flatnonzero(first != np.arange(size)), np.ones(size)
     sign[tied] = np.sign(inner(np.column_stack([tied, first[tied]])))
-    return Copies(first, sign)
+    return Duplicates(first, sign)
 
 
 def _visible_axes(blocks: np.ndarray, size: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -174,12 +174,12 @@ def make_feature_map(
     count: float,
     orthogonal_groups: bool,
     known_roots: Blocks | None,
-    copies: Copies,
+    duplicates: Duplicates,
 ) -> tuple[sparse.csr_array, np.ndarray]:
     """The sparse D×D map to internal columns, and the squared norms of the covariates there.
 
     Covariates are rotated to be orthogonal and regressed out of the other features, as centring
-    does for the offset. Within a group, a direction that no row varies in, such as the sum of a
+    does for the intercept. Within a group, a direction that no row varies in, such as the sum of a
     category's indicators, is dropped: the data say nothing of it, and it would only widen every
     interval. With ``orthogonal_groups`` each group is also rotated to its principal axes.
 
@@ -210,7 +210,7 @@ def make_feature_map(
 
     picks = sparse.eye_array(n_features, format="csc")[:, layout.column_order]
     explained = sparse.csr_array(axes @ slopes[:, layout.order])
-    tie = copies.tie()[layout.order][:, layout.order]
+    tie = duplicates.tie()[layout.order][:, layout.order]
     residual = (picks[:, :n_shrunk] - picks[:, n_shrunk:] @ explained) @ tie
     separated = sparse.hstack([residual, picks[:, n_shrunk:]])
     return sparse.csr_array(separated @ block_diagonal([*within, axes[None]])), norms

@@ -1,8 +1,8 @@
 """The regression of Y on the internal features, through arrays that do not grow with N unless
 D > N, and the conjugate formulas on them that several methods use.
 
-The *offsets* are μ and the covariates' weights, (P, covariates + 1). Their columns are orthogonal
-to each other and to the shrunk features.
+The *intercepts* are μ and the covariates' weights, (P, covariates + 1). Their columns are
+orthogonal to each other and to the shrunk features.
 """
 
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...models._arrays import Array, Scalar, correlation_of, namespace
-from ...models._constants import NOISE_FLOOR, OFFSET_VARIANCE
+from ...models._constants import INTERCEPT_VARIANCE, NOISE_FLOOR
 from .._numerics.design import Design
 
 
@@ -18,21 +18,21 @@ class Response(NamedTuple):
     """An N×P array, such as Y, as the solver sees it."""
 
     of_features: Array  # see the design
-    of_offsets: Array  # Yᵀ[covariates, 1]
+    of_intercepts: Array  # Yᵀ[covariates, 1]
 
 
 class Fits(NamedTuple):
-    """The N×P fits f of some weights and offsets. All is linear in those, so fits can be added."""
+    """The N×P fits f of some weights and intercepts. All is linear in those, so fits can be added."""
 
     weights: Array
-    offsets: Array
+    intercepts: Array
     dual: Array  # see the design
     response: Response
 
     def inner(self, response: Response) -> Array:
         """Σ_n f_np y_np, (P,), for the array y behind the response."""
         by_features = (self.dual * response.of_features).sum(1)
-        return by_features + (self.offsets * response.of_offsets).sum(1)
+        return by_features + (self.intercepts * response.of_intercepts).sum(1)
 
     def squares(self) -> Array:
         """Σ_n f_np², (P,)."""
@@ -41,44 +41,44 @@ class Fits(NamedTuple):
 
 class Data(NamedTuple):
     design: Design
-    offset_norms: Array  # the squared norms of the covariates and of the constant
-    total: Array  # N, counting frequencies
+    intercept_norms: Array  # the squared norms of the covariates and of the constant
+    total: Array  # N, counting sample weights
     response: Response  # of Y; this and YᵀY mean nothing unless the problem is complete
     target_products: Array  # YᵀY
     target_variance: Array  # (P,); 1 for a task without a noise parameter
     has_noise: Array  # (P,)
 
-    def fits(self, weights: Array, offsets: Array, of_features: Array | None = None) -> Fits:
+    def fits(self, weights: Array, intercepts: Array, of_features: Array | None = None) -> Fits:
         """``of_features`` is the weights' response, if that is at hand."""
         if of_features is None:
             of_features = self.design.response(weights)
-        response = Response(of_features, offsets * self.offset_norms)
-        return Fits(weights, offsets, self.design.dual(weights, of_features), response)
+        response = Response(of_features, intercepts * self.intercept_norms)
+        return Fits(weights, intercepts, self.design.dual(weights, of_features), response)
 
-    def null_fits(self, offsets: Array) -> Fits:
+    def null_fits(self, intercepts: Array) -> Fits:
         """Those of zero weights, which take no product. On the host."""
-        weights = np.zeros((len(offsets), self.design.matrix.shape[1]))
-        return self.fits(weights, offsets, np.zeros_like(self.response.of_features))
+        weights = np.zeros((len(intercepts), self.design.matrix.shape[1]))
+        return self.fits(weights, intercepts, np.zeros_like(self.response.of_features))
 
 
-class Offsets(NamedTuple):
-    """Independent normals for the offsets."""
+class Intercepts(NamedTuple):
+    """Independent normals for the intercepts."""
 
     mean: Array
     variance: Array
 
 
-def offset_posterior(data: Data, response: Response, noise: Array) -> Offsets:
+def intercept_posterior(data: Data, response: Response, noise: Array) -> Intercepts:
     """μ_p ~ N(v Σ_n y_np/σ_p², v) with v = 1/(N/σ_p² + 1/25), and likewise the covariates."""
-    variance = 1 / (data.offset_norms / noise[:, None] + 1 / OFFSET_VARIANCE)
-    return Offsets(variance * response.of_offsets / noise[:, None], variance)
+    variance = 1 / (data.intercept_norms / noise[:, None] + 1 / INTERCEPT_VARIANCE)
+    return Intercepts(variance * response.of_intercepts / noise[:, None], variance)
 
 
 def residual_products(data: Data, fits: Fits) -> Array:
     """RᵀR, P×P, for the residuals R of complete targets."""
     fitted, observed = fits.response, data.response
     half = fits.dual @ (fitted.of_features / 2 - observed.of_features).T
-    half = half + fits.offsets @ (fitted.of_offsets / 2 - observed.of_offsets).T
+    half = half + fits.intercepts @ (fitted.of_intercepts / 2 - observed.of_intercepts).T
     return data.target_products + half + half.T
 
 

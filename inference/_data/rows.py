@@ -23,14 +23,14 @@ class Chunk(NamedTuple):
 
     features: Matrix  # (n, D)
     targets: np.ndarray  # (n, P)
-    frequencies: np.ndarray  # (n,), from ``sample_weight``
+    sample_weights: np.ndarray  # (n,), from ``sample_weight``
 
     @property
     def width(self) -> int:
         return self.features.shape[1] + self.targets.shape[1]
 
     def take(self, rows: slice | np.ndarray) -> "Chunk":
-        return Chunk(self.features[rows], self.targets[rows], self.frequencies[rows])
+        return Chunk(self.features[rows], self.targets[rows], self.sample_weights[rows])
 
     def dense(self) -> "Chunk":
         return self._replace(features=dense_floats(self.features))
@@ -97,15 +97,19 @@ def paired_targets(encoding: Encoding, X: Table, Y: Table, n_rows: int) -> np.nd
 
 
 def encode_chunk(encoding: Encoding, X: Table, Y: Table, sample_weight: Table = None) -> Chunk:
-    """Encode and check rows, leaving out those of frequency zero."""
+    """Encode and check rows, leaving out those of sample weight zero."""
     features = encoding.encode_features(X)
     n_rows = features.shape[0]
     targets = encoding.working_targets(paired_targets(encoding, X, Y, n_rows))
     check_rows(X, sample_weight, "sample_weight")
-    frequencies = np.asarray(1.0 if sample_weight is None else sample_weight, dtype=float)
-    if frequencies.shape not in [(), (n_rows,)]:
-        raise ValueError(f"sample_weight has shape {frequencies.shape}, but X has {n_rows} rows.")
-    if not np.all(np.isfinite(frequencies) & (frequencies >= 0)):
-        raise ValueError("sample_weight must be finite and not negative: it counts frequencies.")
-    chunk = Chunk(features, targets, np.broadcast_to(frequencies, n_rows))
-    return chunk if frequencies.all() else chunk.take(np.flatnonzero(chunk.frequencies))
+    sample_weights = np.asarray(1.0 if sample_weight is None else sample_weight, dtype=float)
+    if sample_weights.shape not in [(), (n_rows,)]:
+        raise ValueError(
+            f"sample_weight has shape {sample_weights.shape}, but X has {n_rows} rows."
+        )
+    if not np.all(np.isfinite(sample_weights) & (sample_weights >= 0)):
+        raise ValueError(
+            "sample_weight must be finite and not negative: it counts repeats of a row."
+        )
+    chunk = Chunk(features, targets, np.broadcast_to(sample_weights, n_rows))
+    return chunk if sample_weights.all() else chunk.take(np.flatnonzero(chunk.sample_weights))

@@ -20,18 +20,19 @@ from .statistics import Statistics, contents_of
 from .summary import Columns, Summary, summarize
 from .tables import Table, dense_floats
 
-_OUTLIER_DEVIATIONS = 30
+_OUTLIER_Z = 30
 _FEWEST_ROWS = 20
 _SAMPLED_ROWS, _SAMPLED_CELLS = (200, 2000), 8_000_000
 """Quantiles take as many rows, within that range, as keep to this many cells."""
 _NORMAL_5_TO_95_RANGE = 3.29
 _LEAST_Z_OF_AN_OUTLIER = 3.5
-"""Fewer than 5% of the values can be that far out, which puts them this many deviations away."""
-_LARGEST_MEAN_FREQUENCY = 100
-_TRIMMED_DEVIATIONS, _TRIMMING_ROUNDS = 3, 10
+"""Fewer than 5% of the values can be that far out, which puts them this many standard deviations
+away."""
+_LARGEST_MEAN_SAMPLE_WEIGHT = 100
+_TRIMMED_Z, _TRIMMING_ROUNDS = 3, 10
 
 
-def _wild_columns(values: np.ndarray, columns: Columns, are_targets: bool) -> list[int]:
+def _columns_with_outliers(values: np.ndarray, columns: Columns, are_targets: bool) -> list[int]:
     """Those with values far from the median, by the quantiles of evenly spaced rows.
 
     A feature that is mostly one value, as a rare genotype is, is meant to be far from it at times.
@@ -46,26 +47,24 @@ def _wild_columns(values: np.ndarray, columns: Columns, are_targets: bool) -> li
     low, first, median, third, high = np.take_along_axis(ordered, places, axis=0)
     robust_std = (high - low) / _NORMAL_5_TO_95_RANGE
     distance = np.maximum(columns.high[suspects] - median, median - columns.low[suspects])
-    is_wild = (
-        (robust_std > 0)
-        & ((third > first) | are_targets)
-        & (distance > _OUTLIER_DEVIATIONS * robust_std)
+    is_outlier = (
+        (robust_std > 0) & ((third > first) | are_targets) & (distance > _OUTLIER_Z * robust_std)
     )
-    return suspects[is_wild & (counts >= _FEWEST_ROWS)].tolist()
+    return suspects[is_outlier & (counts >= _FEWEST_ROWS)].tolist()
 
 
-def warn_of_doubtful_values(encoding: Encoding, summary: Summary, whole: Chunk | None) -> list[str]:
+def warn_of_suspect_values(encoding: Encoding, summary: Summary, whole: Chunk | None) -> list[str]:
     """Returns the warnings, as notices."""
     features, notices = encoding.features, []
-    if summary.total > _LARGEST_MEAN_FREQUENCY * summary.n_rows:
+    if summary.total > _LARGEST_MEAN_SAMPLE_WEIGHT * summary.n_rows:
         notices.append(
-            f"sample_weight counts frequencies, so these {summary.n_rows:,} rows stand for "
+            f"sample_weight counts repeats of a row, so these {summary.n_rows:,} rows stand for "
             f"{summary.total:,.0f}, and intervals shrink to match. "
             "Divide survey weights by their mean."
         )
     if whole is not None and summary.n_rows >= _FEWEST_ROWS:
-        far = f"has values over {_OUTLIER_DEVIATIONS} robust deviations from its median."
-        tasks = _wild_columns(
+        far = f"has values over {_OUTLIER_Z} robust standard deviations from its median."
+        tasks = _columns_with_outliers(
             whole.targets, summary.columns.take(slice(len(features), None)), are_targets=True
         )
         if names := [encoding.tasks[p] for p in tasks if encoding.likelihoods.is_conjugate[p]]:
@@ -74,10 +73,12 @@ def warn_of_doubtful_values(encoding: Encoding, summary: Summary, whole: Chunk |
                 "dominate the fit: check them, or use the likelihood student_t."
             )
         columns, X = summary.columns.take(slice(len(features))), whole.features
-        if isinstance(X, np.ndarray) and (wild := _wild_columns(X, columns, are_targets=False)):
+        if isinstance(X, np.ndarray) and (
+            outliers := _columns_with_outliers(X, columns, are_targets=False)
+        ):
             notices.append(
-                f"Feature {listed(features[j] for j in wild)} {far} They can decide its weight: "
-                "check them for a code that means missing, or transform the feature."
+                f"Feature {listed(features[j] for j in outliers)} {far} They can decide its "
+                "weight: check them for a code that means missing, or transform the feature."
             )
     for notice in notices:
         warn(notice)
@@ -96,7 +97,7 @@ class Source(NamedTuple):
     backend: Backend = NUMPY  # JAX if the rows repay a GPU; EP's large products all go there
 
     @property
-    def has_gaps(self) -> np.ndarray:
+    def has_missing(self) -> np.ndarray:
         """Whether each task has missing targets."""
         return self.summary.n_missing[-len(self.encoding.tasks) :] > 0
 
@@ -112,10 +113,12 @@ def _typical_moments(rows: Rows[Chunk], summary: Summary, encoding: Encoding) ->
     """With the mean and variance of each heavy-tailed target taken without its far values, which
     would otherwise set its unit.
     """
-    tasks = np.flatnonzero([kind._has_outliers for kind in encoding.likelihoods.of_task])
+    tasks = np.flatnonzero(
+        [likelihood._has_outliers for likelihood in encoding.likelihoods.of_task]
+    )
     columns, own = Columns(*map(np.copy, summary.columns)), len(encoding.features) + tasks
     for _ in range(_TRIMMING_ROUNDS if len(tasks) and columns.total[own].all() else 0):
-        reach = _TRIMMED_DEVIATIONS * np.sqrt(columns.take(own).variance)
+        reach = _TRIMMED_Z * np.sqrt(columns.take(own).variance)
         trim = functools.partial(_trimmed, tasks, columns.mean[own], reach)
         kept = rows.reduce(trim, Summary.merge).columns
         if not (
@@ -130,7 +133,7 @@ def _typical_moments(rows: Rows[Chunk], summary: Summary, encoding: Encoding) ->
 def _trimmed(tasks: np.ndarray, mean: np.ndarray, reach: np.ndarray, chunk: Chunk) -> Summary:
     targets = chunk.targets[:, tasks]
     targets[np.abs(targets - mean) > reach] = np.nan
-    return Summary.of(Chunk(targets[:, :0], targets, chunk.frequencies), with_scatter=False)
+    return Summary.of(Chunk(targets[:, :0], targets, chunk.sample_weights), with_scatter=False)
 
 
 def with_data_order(model: Model, X: Table, Y: Table) -> Model:
@@ -145,7 +148,7 @@ def with_data_order(model: Model, X: Table, Y: Table) -> Model:
     return match_labels(model, columns, tasks)
 
 
-def _gap_notices(encoding: Encoding, summary: Summary) -> list[str]:
+def _missing_notices(encoding: Encoding, summary: Summary) -> list[str]:
     n_missing = summary.n_missing[np.unique(encoding.column_of_feature, return_index=True)[1]]
     names = listed(encoding.columns[j] for j in np.flatnonzero(n_missing))
     notice = f"{n_missing.sum():,} missing feature values were imputed from the others, in {names}."
@@ -174,20 +177,20 @@ def read_source(
         features = FeatureModel.of(summary, len(X.x_mean))
         return Source(encoding, summary, features, None, None, summary.notices)
 
-    kinds = functools.partial(likelihoods_of, model)
-    encoding, rows, whole = open_rows(X, Y, sample_weight, kinds, impute)
+    likelihoods = functools.partial(likelihoods_of, model)
+    encoding, rows, whole = open_rows(X, Y, sample_weight, likelihoods, impute)
     n_features = len(encoding.features)
     n_shrunk = n_features - len(feature_groups(model, encoding)[1])
     is_wide = whole is not None and 0 < len(whole.targets) < n_shrunk
     on_gpu = may_use_gpu and whole is not None and repays_gpu(*whole.features.shape)
     backend = JAX if on_gpu else NUMPY
     summary = summarize(rows, with_scatter=not is_wide, backend=backend)
-    notices = warn_of_doubtful_values(encoding, summary, whole)
+    notices = warn_of_suspect_values(encoding, summary, whole)
     can_impute = impute and summary.n_rows > 0 and np.isfinite(summary.columns.squares).all()
-    if can_impute and (of_gaps := _gap_notices(encoding, summary)):
+    if can_impute and (of_missing := _missing_notices(encoding, summary)):
         rows, whole = impute_rows(rows, summary.columns.mean[:n_features], is_wide)
         rows = rows if whole is None else local_rows(whole)
-        summary, notices = summarize(rows, not is_wide, backend), notices + of_gaps
+        summary, notices = summarize(rows, not is_wide, backend), notices + of_missing
     features = FeatureModel.of(summary, n_features)
     if can_impute:
         features = features.with_imputer(summary, whole)

@@ -66,7 +66,7 @@ class Statistics:
     ) -> "Statistics":
         """Rebuild the statistics of standardised columns from published summaries.
 
-        Summaries that no rows could give are refused, and doubtful ones get a warning.
+        Summaries that no rows could give are refused, and suspect ones get a warning.
 
         Parameters
         ----------
@@ -222,7 +222,7 @@ def _mismatches(
     size = len(z)
     precision = linalg.inv(joint[:size, :size] + _SLACK * np.eye(size), assume_a="pos")
     given_rest = np.abs(precision @ z) / np.sqrt(np.diag(precision))[:, None]
-    doubtful = [
+    suspect = [
         encoding.columns[j]
         for j in np.argsort(-given_rest.max(1))[:20]
         if (
@@ -232,7 +232,7 @@ def _mismatches(
             )
         ).any()
     ]
-    suspects = f" Check the sign of {listed(doubtful)}." if doubtful else ""
+    suspects = f" Check the sign of {listed(suspect)}." if suspect else ""
     if (explained := (marginal * (precision @ marginal)).sum(0)).max() > 1 + _SLACK:
         raise ValueError(
             f"z does not match correlation and n: together they would explain "
@@ -246,7 +246,7 @@ def _mismatches(
             "themselves, and not of their noise."
         )
     notice = f"Some z-scores contradict those of correlated features. {_SAME_ROWS}{suspects}"
-    return [notice] if doubtful else []
+    return [notice] if suspect else []
 
 
 def _encoding(z: Table, correlation: Table, size: int) -> Encoding:

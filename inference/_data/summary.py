@@ -11,7 +11,7 @@ from .rows import Chunk, Rows
 
 
 class Columns(NamedTuple):
-    """Per column, over its observed cells: total frequency, mean, centred squares, and range."""
+    """Per column, over its observed cells: total sample weight, mean, centred squares, and range."""
 
     total: np.ndarray
     mean: np.ndarray
@@ -32,24 +32,24 @@ class Columns(NamedTuple):
 
 
 def _moments(chunk: Chunk, with_scatter: bool) -> tuple[np.ndarray, Columns, np.ndarray | None]:
-    """NumPy makes no pass for gaps or frequencies that the rows do not have."""
-    xp, frequencies = namespace(chunk.targets), chunk.frequencies
-    values, frequencies = xp.hstack([chunk.features, chunk.targets]), xp.array(frequencies)
+    """NumPy makes no pass for missing values or sample weights that the rows do not have."""
+    xp, sample_weights = namespace(chunk.targets), chunk.sample_weights
+    values, sample_weights = xp.hstack([chunk.features, chunk.targets]), xp.array(sample_weights)
     low, high = values.min(0, initial=np.inf), values.max(0, initial=-np.inf)
-    n_missing, count = xp.zeros(len(low), int), xp.full(len(low), frequencies.sum())
+    n_missing, count = xp.zeros(len(low), int), xp.full(len(low), sample_weights.sum())
     if xp is np and not np.isnan(low).any():
-        values -= (mean := frequencies @ values / np.where(count > 0, count, 1))
+        values -= (mean := sample_weights @ values / np.where(count > 0, count, 1))
     else:
         seen = ~xp.isnan(values)
         low, high = (
             values.min(0, initial=np.inf, where=seen),
             values.max(0, initial=-np.inf, where=seen),
         )
-        n_missing, count = len(values) - seen.sum(0), frequencies @ seen
-        mean = frequencies @ xp.where(seen, values, 0) / xp.where(count > 0, count, 1)
+        n_missing, count = len(values) - seen.sum(0), sample_weights @ seen
+        mean = sample_weights @ xp.where(seen, values, 0) / xp.where(count > 0, count, 1)
         values = xp.where(seen, values - mean, 0)
-    if xp is not np or (frequencies != 1).any():
-        values *= xp.sqrt(frequencies)[:, None]
+    if xp is not np or (sample_weights != 1).any():
+        values *= xp.sqrt(sample_weights)[:, None]
     columns = Columns(count, mean, xp.einsum("nj,nj->j", values, values), low, high)
     return n_missing, columns, values.T @ values if with_scatter else None
 
@@ -58,7 +58,7 @@ class Summary(NamedTuple):
     """Moments of the columns of [X Y]. ``scatter`` is left out when D > N."""
 
     n_rows: int
-    total: float  # of the frequencies
+    total: float  # of the sample weights
     n_missing: np.ndarray  # per column
     columns: Columns
     scatter: np.ndarray | None
@@ -69,17 +69,17 @@ class Summary(NamedTuple):
     def of(cls, chunk: Chunk, with_scatter: bool, backend: Backend = NUMPY) -> "Summary":
         """Its arrays stay on the backend."""
         moments = backend.compile(_moments, "with_scatter")(backend.put(chunk), with_scatter)
-        return cls(len(chunk.targets), float(chunk.frequencies.sum()), *moments)
+        return cls(len(chunk.targets), float(chunk.sample_weights.sum()), *moments)
 
     def merge(self, other: "Summary") -> "Summary":
         """The pairwise update of Chan, Golub and LeVeque, which never forms raw moments."""
         xp, a, b = namespace(self.columns.mean), self.columns, other.columns
         count, gap = a.total + b.total, b.mean - a.mean
-        share = b.total / xp.where(count > 0, count, 1)
-        between = gap * xp.sqrt(a.total * share)
+        proportion = b.total / xp.where(count > 0, count, 1)
+        between = gap * xp.sqrt(a.total * proportion)
         columns = Columns(
             count,
-            a.mean + share * gap,
+            a.mean + proportion * gap,
             a.squares + b.squares + between**2,
             xp.minimum(a.low, b.low),
             xp.maximum(a.high, b.high),

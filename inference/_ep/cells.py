@@ -1,4 +1,4 @@
-"""Observations with gaps, or that are not Gaussian. Each cell of Y has a Gaussian site.
+"""Observations with missing values, or that are not Gaussian. Each cell of Y has a Gaussian site.
 
 The sites of a task share one precision, so that G stays fixed. A cell's cavity is recovered from
 its posterior moments, so no site is stored: only their response is.
@@ -12,7 +12,7 @@ from ...models._arrays import Array, Scalar, namespace, times_blocks
 from ...models._likelihoods.tasks import ScoreSums, TaskLikelihoods
 from .._data.batches import Batch, Batches
 from .._data.problem import Problem
-from .._data.regression import Data, Offsets, Response, noise_variances
+from .._data.regression import Data, Intercepts, Response, noise_variances
 from .._numerics.backend import add, map_arrays, subtract
 from . import tuning
 from .curvature import Axes, curvatures, leading_axes, own_steps
@@ -25,14 +25,14 @@ class CellPosterior(NamedTuple):
     """What a batch of rows needs to know of the linear stage."""
 
     dual: Array  # of the mean weights
-    offsets: Offsets
+    intercepts: Intercepts
     axes: Array  # (D, axes): L Bᵀ; or when D > N, the eigenvectors X L Bᵀ/s
     axis_variances: Array  # of the rotated tasks along those, (classes, axes)
-    class_shares: Array  # what each class adds to each task's variance, (classes, P)
+    class_proportions: Array  # what each class adds to each task's variance, (classes, P)
     site_noise: Array  # (P,)
     noise: Array  # (P,)
     parameters: Array
-    steep: Axes | None = None
+    curvature_axes: Axes | None = None
 
 
 class NoiseSums(NamedTuple):
@@ -51,7 +51,7 @@ class CellSums(NamedTuple):
     noise: NoiseSums | None  # if a task has any
     sensitivity: Array
     scores: ScoreSums | None
-    curvatures: Array | None  # of the steep tasks
+    curvatures: Array | None  # of the tasks whose curvature varies
 
 
 def cell_posterior(
@@ -65,10 +65,10 @@ def cell_posterior(
         axes = times_blocks(covariance.basis, covariance.roots).T
     return CellPosterior(
         dual=linear.fits.dual,
-        offsets=linear.offsets,
+        intercepts=linear.intercepts,
         axes=axes,
         axis_variances=axis_variances,
-        class_shares=settings.class_sums(covariance.task_basis.T**2),
+        class_proportions=settings.class_sums(covariance.task_basis.T**2),
         site_noise=xp.diag(pseudo_data.site_noise),
         noise=xp.diag(pseudo_data.noise),
         parameters=pseudo_data.parameters,
@@ -89,18 +89,18 @@ def cell_sites(
     batch: Batch, q: CellPosterior, is_wide: bool, likelihoods: TaskLikelihoods
 ) -> CellSites:
     """Match each cell's moments against its own cavity."""
-    xp, frequencies = namespace(batch.targets), batch.frequencies
+    xp, sample_weights = namespace(batch.targets), batch.sample_weights
     if is_wide:
         by_class = times_squares(q.axis_variances, q.axes.T).T
-        by_class = by_class / xp.where(frequencies > 0, frequencies, 1)[:, None]
+        by_class = by_class / xp.where(sample_weights > 0, sample_weights, 1)[:, None]
     else:
         by_class = (batch.features @ q.axes) ** 2 @ q.axis_variances.T
-    mean = batch.fits(q.dual, q.offsets.mean, is_wide)
-    variance = by_class @ q.class_shares + batch.offsets**2 @ q.offsets.variance.T
-    cavity_share = xp.maximum(1 - variance / q.site_noise, 1e-3)
-    cavity_variance = variance / cavity_share
+    mean = batch.fits(q.dual, q.intercepts.mean, is_wide)
+    variance = by_class @ q.class_proportions + batch.intercepts**2 @ q.intercepts.variance.T
+    cavity_proportion = xp.maximum(1 - variance / q.site_noise, 1e-3)
+    cavity_variance = variance / cavity_proportion
     gradient, precision = likelihoods.apply(
-        lambda kind: kind._match_site,
+        lambda likelihood: likelihood._match_site,
         batch.targets,
         mean,
         cavity_variance,
@@ -113,46 +113,55 @@ def cell_sites(
 def match_cells(
     batch: Batch, q: CellPosterior, is_wide: bool, likelihoods: TaskLikelihoods
 ) -> CellSums:
-    xp, frequencies = namespace(batch.targets), batch.frequencies
+    xp, sample_weights = namespace(batch.targets), batch.sample_weights
     mean, variance, cavity_variance, gradient, precision = cell_sites(
         batch, q, is_wide, likelihoods
     )
     is_observed = ~xp.isnan(batch.targets)
 
     def sum_observed(cells: Scalar) -> Array:
-        return frequencies @ xp.where(is_observed, cells, 0.0)
+        return sample_weights @ xp.where(is_observed, cells, 0.0)
 
     errors, dof, scores = (batch.targets - mean) ** 2, q.noise / (q.noise + cavity_variance), None
-    if likelihoods.is_uneven.any():  # twice the slope in ln σ² is errors/σ² − dof, as for a normal
+    if (
+        likelihoods.needs_variance_correction.any()
+    ):  # twice the slope in ln σ² is errors/σ² − dof, as for a normal
         cavity = mean - cavity_variance * gradient, cavity_variance
         _, of_noise, slopes = likelihoods.scores(
             batch.targets, *cavity, q.noise, mean, q.parameters
         )
-        errors = xp.where(likelihoods.is_uneven, q.noise * (dof + 2 * of_noise), errors)
-        scores = ScoreSums.of(slopes, frequencies)
+        errors = xp.where(
+            likelihoods.needs_variance_correction, q.noise * (dof + 2 * of_noise), errors
+        )
+        scores = ScoreSums.of(slopes, sample_weights)
     noise = None
     if likelihoods.has_noise.any():
         noise = NoiseSums(sum_observed(errors), sum_observed(dof))
-    sensitivity = likelihoods.apply(lambda kind: kind._sensitivity, mean, variance)
-    informative = xp.where(is_observed, precision, 0.0).clip(0) if q.steep else sensitivity
+    sensitivity = likelihoods.apply(lambda likelihood: likelihood._sensitivity, mean, variance)
+    informative = xp.where(is_observed, precision, 0.0).clip(0) if q.curvature_axes else sensitivity
     return CellSums(
         gradient=batch.response(xp.where(is_observed, gradient, 0.0), is_wide),
-        variance=frequencies @ variance,
+        variance=sample_weights @ variance,
         precision=sum_observed(variance * precision),
         noise=noise,
         scores=scores,
-        curvatures=q.steep
-        and curvatures(batch, q.steep, informative[:, likelihoods.is_steep], is_wide),
-        sensitivity=frequencies @ xp.where(likelihoods.is_steep, informative, sensitivity),
+        curvatures=q.curvature_axes
+        and curvatures(
+            batch, q.curvature_axes, informative[:, likelihoods.has_varying_curvature], is_wide
+        ),
+        sensitivity=sample_weights
+        @ xp.where(likelihoods.has_varying_curvature, informative, sensitivity),
     )
 
 
-def _next_noise(old: PseudoData, sums: NoiseSums, data: Data, damping: Scalar, kind: str) -> Array:
+def _next_noise(
+    old: PseudoData, sums: NoiseSums, data: Data, damping: Scalar, structure: str
+) -> Array:
     """σ_p² = squared error/degrees of freedom, moving no faster than the task's Newton steps."""
     xp = namespace(old.noise)
     noise = xp.diag(old.noise)
     errors, dof = under_noise_prior(sums.errors, sums.dof, noise, data.target_variance)
-    new = noise_variances(data, errors, dof, kind)
+    new = noise_variances(data, errors, dof, structure)
     return noise + xp.minimum(damping, old.step) * (new - noise)
 
 
@@ -178,7 +187,7 @@ def update_cell_sites(
     state: State,
     linear: Linear,
     sums: CellSums,
-    steep: Axes | None,
+    curvature_axes: Axes | None,
     data: Data,
     damping: Scalar,
     settings: Settings,
@@ -191,7 +200,9 @@ def update_cell_sites(
     xp, old = namespace(linear.solution.mean), state.pseudo_data
     old_precision, old_noise = 1 / xp.diag(old.site_noise), xp.diag(old.noise)
     matching = sums.precision / sums.variance
-    matching = xp.where(likelihoods.is_uneven, xp.maximum(matching, old_precision / 10), matching)
+    matching = xp.where(
+        likelihoods.needs_variance_correction, xp.maximum(matching, old_precision / 10), matching
+    )
     precision = old_precision + damping * (matching - old_precision)
     noise = old_noise
     if settings.learns_noise:
@@ -207,9 +218,11 @@ def update_cell_sites(
     fitted = linear.fits.response
     of_sites = map_arrays(lambda a, b: (a - b) * old_precision[:, None], old.response, fitted)
     unmatched = subtract(sums.gradient, of_sites)
-    if steep is not None and sums.curvatures is not None:
-        unmatched = own_steps(unmatched, steep, sums.curvatures, likelihoods)
-        step = xp.where(likelihoods.is_steep, xp.minimum(damping, tuning.STALLED_DAMPING), step)
+    if curvature_axes is not None and sums.curvatures is not None:
+        unmatched = own_steps(unmatched, curvature_axes, sums.curvatures, likelihoods)
+        step = xp.where(
+            likelihoods.has_varying_curvature, xp.minimum(damping, tuning.STALLED_DAMPING), step
+        )
 
     def pseudo_observations(fit: Array, site_gradient: Array, change: Array) -> Array:
         return fit + (site_gradient + step[:, None] * change) / precision[:, None]
@@ -228,7 +241,9 @@ def _rough_shifts(
     batch: Batch, level: Array, is_wide: bool, likelihoods: TaskLikelihoods
 ) -> Response:
     """A first step from the base rate would throw a large count's fit far beyond it."""
-    shifts = likelihoods.apply(lambda kind: kind._rough_predictor, batch.targets) - level
+    shifts = (
+        likelihoods.apply(lambda likelihood: likelihood._rough_predictor, batch.targets) - level
+    )
     return batch.response(namespace(shifts).nan_to_num(shifts), is_wide)
 
 
@@ -243,14 +258,16 @@ class CellObservations(NamedTuple):
         likelihoods, noise = problem.hierarchy.likelihoods, problem.initial_noise()
         seen = problem.source.summary.columns.take(len(record.x_mean) + record.fitted)
         level = record.likelihoods.take(record.fitted).apply(
-            lambda kind: kind._constant_fit, seen.mean, seen.variance, seen.total
+            lambda likelihood: likelihood._constant_fit, seen.mean, seen.variance, seen.total
         )[0]
         level = (level - record.y_mean[record.fitted]) / record.y_scale[record.fitted]
-        information = likelihoods.apply(lambda kind: kind._information, level, np.diag(noise))
+        information = likelihoods.apply(
+            lambda likelihood: likelihood._information, level, np.diag(noise)
+        )
         zeros = map_arrays(np.zeros_like, data.response)
-        offsets = np.column_stack([zeros.of_offsets[:, :-1], level])
-        response = zeros._replace(of_offsets=offsets * data.offset_norms)
-        if likelihoods.is_steep.any():
+        intercepts = np.column_stack([zeros.of_intercepts[:, :-1], level])
+        response = zeros._replace(of_intercepts=intercepts * data.intercept_norms)
+        if likelihoods.has_varying_curvature.any():
             response = add(
                 response, self.batches.sum(_rough_shifts, level, likelihoods=likelihoods)
             )
@@ -262,7 +279,7 @@ class CellObservations(NamedTuple):
             gradient=zeros,
             parameters=likelihoods.parameters.centre,
         )
-        return pseudo_data, offsets
+        return pseudo_data, intercepts
 
     def update(
         self, state: State, linear: Linear, damping: float, settings: Settings
@@ -272,13 +289,15 @@ class CellObservations(NamedTuple):
             linear, state.pseudo_data, settings, batches.is_wide
         )
         likelihoods = self.problem.hierarchy.likelihoods
-        if len(steep := np.flatnonzero(likelihoods.is_steep)):
+        if len(curvature_axes := np.flatnonzero(likelihoods.has_varying_curvature)):
             q = q._replace(
-                steep=leading_axes(linear, q.axes, q.site_noise, self.data.offset_norms, steep)
+                curvature_axes=leading_axes(
+                    linear, q.axes, q.site_noise, self.data.intercept_norms, curvature_axes
+                )
             )
         sums = batches.sum(match_cells, q, likelihoods=likelihoods)
         update = compile(update_cell_sites, "settings", "likelihoods")
         pseudo_data = update(
-            state, linear, sums, q.steep, self.data, damping, settings, likelihoods
+            state, linear, sums, q.curvature_axes, self.data, damping, settings, likelihoods
         )
         return pseudo_data, sums.sensitivity / self.problem.data.total

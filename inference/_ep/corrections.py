@@ -13,7 +13,7 @@ import numpy as np
 from scipy.linalg import block_diag
 
 from ...models._arrays import Array
-from ...models._constants import OFFSET_VARIANCE
+from ...models._constants import INTERCEPT_VARIANCE
 from ...models._likelihoods.tasks import TaskLikelihoods
 from ...models.likelihoods import Poisson
 from .._data.batches import Batch, open_batches
@@ -41,12 +41,12 @@ def _excess_precisions(
     """Σ_n (π_np − π_p) z_n z_nᵀ for each of these tasks, with z the row along the axes."""
     precision = cell_sites(batch, q, is_wide, likelihoods).precision
     excess = np.where(np.isnan(batch.targets), 0, precision.clip(0)) - 1 / q.site_noise
-    z = np.hstack([batch.features @ axes, batch.offsets])
-    return np.stack([z.T * (batch.frequencies * excess[:, p]) @ z for p in tasks])
+    z = np.hstack([batch.features @ axes, batch.intercepts])
+    return np.stack([z.T * (batch.sample_weights * excess[:, p]) @ z for p in tasks])
 
 
 def _prior_kept(weights: GaussianWeights, unit_axes: Array) -> np.ndarray:
-    """The share of the sites' precision that stands for a prior, (A + offsets)².
+    """The proportion of the sites' precision that stands for a prior, (A + intercepts)².
 
     The sites have been narrowed by data that the task may not have. Without those data, a feature's
     weight could be as large as the other tasks' are.
@@ -55,7 +55,7 @@ def _prior_kept(weights: GaussianWeights, unit_axes: Array) -> np.ndarray:
     by_task = (covariance.task_basis**2 @ (1 / covariance.task_precision)).mean()
     site_variances = by_task * covariance.roots[0].ravel() ** 2
     kept = site_variances / np.maximum(site_variances, (weights.mean[:, :n_shrunk] ** 2).mean(0))
-    return block_diag(unit_axes * kept @ unit_axes.T, np.eye(weights.offset_variance.shape[1]))
+    return block_diag(unit_axes * kept @ unit_axes.T, np.eye(weights.intercept_variance.shape[1]))
 
 
 def corrected(
@@ -63,21 +63,21 @@ def corrected(
 ) -> tuple[GaussianWeights, list[str]]:
     """The weights with a correction for each task that needs one, and a notice if it is partial.
 
-    In units of the factored deviations, the data have the precision diag(t) and the prior K, and
-    the covariance gains (K + diag(t) + excess)⁻¹ − (K + diag(t))⁻¹.
+    In units of the factored standard deviations, the data have the precision diag(t) and the prior
+    K, and the covariance gains (K + diag(t) + excess)⁻¹ − (K + diag(t))⁻¹.
     """
-    has_gaps = problem.source.has_gaps[problem.preprocessing.fitted]
-    tasks = np.flatnonzero(has_gaps | problem.hierarchy.likelihoods.is_uneven)
+    has_missing = problem.source.has_missing[problem.preprocessing.fitted]
+    tasks = np.flatnonzero(has_missing | problem.hierarchy.likelihoods.needs_variance_correction)
     if not len(tasks):
         return weights, []
     covariance, backward = weights.covariance, last.linear.tasks.backward
     site_noise = backward @ backward.T
     variances = covariance.task_basis[tasks] ** 2 @ covariance.axis_variances()
-    shares = variances * covariance.spectrum / np.diag(site_noise)[tasks, None]
-    n_wanted = np.count_nonzero(shares.max(0) > tuning.LEAST_DETERMINED)
+    proportions = variances * covariance.spectrum / np.diag(site_noise)[tasks, None]
+    n_wanted = np.count_nonzero(proportions.max(0) > tuning.LEAST_DETERMINED)
     n_affordable = math.isqrt(int(_MOST_FLOATS / len(tasks)))
-    chosen = np.argsort(-shares.max(0))[: min(n_wanted, n_affordable)]
-    unit_axes, of_offsets = covariance.unit_axes(chosen), weights.offset_variance[tasks]
+    chosen = np.argsort(-proportions.max(0))[: min(n_wanted, n_affordable)]
+    unit_axes, of_intercepts = covariance.unit_axes(chosen), weights.intercept_variance[tasks]
 
     batches = open_batches(problem, NUMPY)
     pseudo_data = last.state.pseudo_data._replace(site_noise=site_noise, noise=last.noise)
@@ -88,9 +88,9 @@ def corrected(
         tasks,
         likelihoods=problem.hierarchy.likelihoods,
     )
-    std = np.sqrt(np.hstack([variances[:, chosen], of_offsets]))
+    std = np.sqrt(np.hstack([variances[:, chosen], of_intercepts]))
     of_prior = np.sqrt(
-        np.hstack([1 - shares[:, chosen], of_offsets / OFFSET_VARIANCE]).clip(1e-12, 1)
+        np.hstack([1 - proportions[:, chosen], of_intercepts / INTERCEPT_VARIANCE]).clip(1e-12, 1)
     )
     pooled = _prior_kept(weights, unit_axes) * of_prior[:, :, None] * of_prior[:, None, :]
     pooled += (1 - of_prior**2 + 1e-12)[:, None, :] * np.eye(std.shape[1])
@@ -100,8 +100,9 @@ def corrected(
     task, r = np.nonzero(np.abs(np.log(ratios)) > np.log(tuning.LEAST_CORRECTION))
     correction = Correction(chosen, tasks[task], ratios[task, r], vectors[task, :, r])
     notice = (
-        f"With {len(tasks):,} tasks whose rows are unevenly informative, the deviations allow for "
-        f"that along only {n_affordable:,} of {n_wanted:,} directions, and can be too small."
+        f"With {len(tasks):,} tasks whose rows are unevenly informative, the standard "
+        f"deviations allow for that along only {n_affordable:,} of {n_wanted:,} directions, and "
+        "can be too small."
     )
     weights = dataclasses.replace(weights, correction=correction if len(task) else None)
     return weights, [notice] if n_wanted > n_affordable else []
@@ -113,13 +114,15 @@ def _surprise(
     """Σ slope² and Σ precision for each task. They agree if its likelihood is right."""
     sites = cell_sites(batch, q, is_wide, likelihoods)
     cells = np.where(np.isnan(batch.targets), 0, [sites.gradient**2, sites.precision])
-    return np.asarray(batch.frequencies @ cells)
+    return np.asarray(batch.sample_weights @ cells)
 
 
 def overdispersed(problem: Problem, last: Iterate, settings: Settings) -> list[str]:
     """A notice of the Poisson tasks that vary far more than Poisson counts do."""
     likelihoods, record = problem.hierarchy.likelihoods, problem.preprocessing
-    if not (is_poisson := np.array([kind == Poisson() for kind in likelihoods.of_task])).any():
+    if not (
+        is_poisson := np.array([likelihood == Poisson() for likelihood in likelihoods.of_task])
+    ).any():
         return []
     batches = open_batches(problem, NUMPY)
     q = cell_posterior(last.linear, last.state.pseudo_data, settings, batches.is_wide)

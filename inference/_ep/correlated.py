@@ -1,8 +1,8 @@
 """Correlated noise when targets are missing, or when some tasks are labels.
 
 Row n has the precision Λ_n: the inverse of Ψ's block for the Gaussian tasks that it has, padded
-with zeros. The linear stage sees the mean precision Λ̄ and the pseudo-observations
-fit + Λ̄⁻¹Λ_n r_n, whose fixed point has the means of the exact likelihood. The patterns of gaps vary
+with zeros. The linear stage sees the mean precision Λ̄ and the pseudo-observations fit + Λ̄⁻¹Λ_n
+r_n, whose fixed point has the means of the exact likelihood. The patterns of missing values vary
 from row to row, so this runs on the host.
 """
 
@@ -27,7 +27,7 @@ class RowPosterior(NamedTuple):
 
     tasks: Array
     dual: Array  # of the mean weights
-    offsets: Array
+    intercepts: Array
     noise: Array  # Ψ
     cavity: Array  # the covariance of a typical row's fits, were that row left out
 
@@ -43,20 +43,20 @@ class RowSums(NamedTuple):
 
 
 def match_rows(batch: Batch, q: RowPosterior, is_wide: bool) -> RowSums:
-    residuals = batch.targets[:, q.tasks] - batch.fits(q.dual, q.offsets, is_wide)
-    frequencies, is_observed = np.asarray(batch.frequencies), ~np.isnan(residuals)
-    gradient, precision = solve_observed(np.asarray(q.noise), np.asarray(residuals), frequencies)
+    residuals = batch.targets[:, q.tasks] - batch.fits(q.dual, q.intercepts, is_wide)
+    sample_weights, is_observed = np.asarray(batch.sample_weights), ~np.isnan(residuals)
+    gradient, precision = solve_observed(np.asarray(q.noise), np.asarray(residuals), sample_weights)
     return RowSums(
         gradient=batch.response(gradient, is_wide),
         precision=precision,
-        scatter=gradient.T * frequencies @ gradient,
-        pairs=is_observed.T * frequencies @ is_observed,
-        held_out=frequencies @ np.where(is_observed, residuals + gradient @ q.cavity, 0) ** 2,
+        scatter=gradient.T * sample_weights @ gradient,
+        pairs=is_observed.T * sample_weights @ is_observed,
+        held_out=sample_weights @ np.where(is_observed, residuals + gradient @ q.cavity, 0) ** 2,
     )
 
 
 class _Rotation(NamedTuple):
-    """The Gaussian tasks' part of F and F⁻¹, and the share of its rows that each fit leaves."""
+    """The Gaussian tasks' part of F and F⁻¹, and the proportion of its rows that each fit leaves."""
 
     forward: Array
     backward: Array
@@ -76,7 +76,7 @@ def _rotation(linear: Linear, noise: Array, tasks: Array, cells: CellObservation
 def _expected_products(noise: Array, sums: RowSums, rotation: _Rotation) -> Array:
     """Σ_n (Ψg)(Ψg)ᵀ, with each rotated task scaled up by what its fit took from the residuals.
 
-    Ψg is the residual, with its conditional mean in the gaps.
+    Ψg is the residual, with its conditional mean in the missing values.
     """
     restore = (rotation.backward / rotation.left**0.5) @ rotation.forward
     to_residuals = noise @ sums.precision @ restore @ np.linalg.inv(sums.precision)
@@ -91,8 +91,8 @@ def update_noise(
     total: float,
     damping: float,
 ) -> Array:
-    """EM's step, Ψ + Ψ(Σ ggᵀ − Σ Λ_n)Ψ/N, which the gaps shorten. It is lengthened again before
-    the correlations are shrunk, or they would be shrunk again and again for the same data.
+    """EM's step, Ψ + Ψ(Σ ggᵀ − Σ Λ_n)Ψ/N, which the missing values shorten. It is lengthened again
+    before the correlations are shrunk, or they would be shrunk again and again for the same data.
     """
     products, explained = _expected_products(old, sums, rotation), old @ sums.precision @ old
     variances, dof = np.diag(old), np.diag(explained) / np.diag(old)
@@ -100,11 +100,11 @@ def update_noise(
     variances = np.maximum(variances, NOISE_FLOOR * variance)
 
     n_pairs = max((sums.pairs - np.diag(np.diag(sums.pairs))).max(), 1.0)
-    share, correlation = n_pairs / total, correlation_of(old)
+    proportion, correlation = n_pairs / total, correlation_of(old)
     stepped = correlation_of(old + (products - explained) / total)
-    target = correlation + (stepped - correlation) / share
+    target = correlation + (stepped - correlation) / proportion
     target = shrink_correlation(target, n_pairs * rotation.left.mean())
-    correlation = correlation + damping * share**0.5 * (target - correlation)
+    correlation = correlation + damping * proportion**0.5 * (target - correlation)
     std = np.sqrt(np.diag(old) + damping * (variances - np.diag(old)))
     return correlation * np.outer(std, std)
 
@@ -112,7 +112,8 @@ def update_noise(
 def _curvature(shifts: Fits, change: Response, site_noise: Array, noise: Array) -> float:
     """That met along the last shift of the fits, relative to the sites' own.
 
-    A change of Ψ moves the residuals too, so it is held to what rows with no gap would give.
+    A change of Ψ moves the residuals too, so it is held to what rows with no missing value would
+    give.
     """
     weighted = map_arrays(np.linalg.inv(site_noise).__matmul__, shifts)
     met, own = (weighted.inner(response).sum() for response in (change, shifts.response))
@@ -142,7 +143,7 @@ class CorrelatedObservations(NamedTuple):
         q = RowPosterior(
             tasks=tasks,
             dual=np.asarray(linear.fits.dual)[tasks],
-            offsets=np.asarray(linear.offsets.mean)[tasks],
+            intercepts=np.asarray(linear.intercepts.mean)[tasks],
             noise=noise[np.ix_(tasks, tasks)],
             cavity=rotation.backward * rotation.cavity @ rotation.backward.T,
         )
@@ -195,7 +196,7 @@ class CorrelatedObservations(NamedTuple):
             noise = update_noise(noise, sums, rotation, variance, float(data.total), slowed)
         new = map_arrays(np.array, new)
         new.noise[block], new.site_noise[block] = noise, site_noise + noise - old.noise[block]
-        new.response.of_features[tasks], new.response.of_offsets[tasks] = response
-        new.gradient.of_features[tasks], new.gradient.of_offsets[tasks] = residuals
+        new.response.of_features[tasks], new.response.of_intercepts[tasks] = response
+        new.gradient.of_features[tasks], new.gradient.of_intercepts[tasks] = residuals
         new.step[tasks] = step
         return new, sensitivity

@@ -21,16 +21,16 @@ _CAUTION = 0.1
 
 
 class Axes(NamedTuple):
-    """The leading axes, and then the offsets, for the steep tasks."""
+    """The leading axes, and then the intercepts, for the tasks whose curvature varies."""
 
     of_response: Array  # a response times this gives its coordinates
     to_response: Array
-    std: Array  # of the weights along each, (tasks, axes + offsets)
-    prior_share: Array  # of the precision there
+    std: Array  # of the weights along each, (tasks, axes + intercepts)
+    prior_proportion: Array  # of the precision there
 
 
 def leading_axes(
-    linear: Linear, axes: Array, site_noise: Array, offset_norms: Array, tasks: np.ndarray
+    linear: Linear, axes: Array, site_noise: Array, intercept_norms: Array, tasks: np.ndarray
 ) -> Axes:
     """``axes`` are those of ``CellPosterior``."""
     covariance, xp = linear.solution.covariance, namespace(axes)
@@ -42,21 +42,23 @@ def leading_axes(
     else:
         back = axes.T / covariance.roots[0].ravel() ** 2
     of_weights = covariance.task_basis[tasks] ** 2 @ covariance.axis_variances()[:, kept]
-    variance = xp.hstack([of_weights, linear.offsets.variance[tasks]])
-    data_share = variance * xp.concatenate([spectrum, offset_norms]) / site_noise[tasks, None]
-    return Axes(axes, back, variance**0.5, xp.maximum(1 - data_share, 1e-6))
+    variance = xp.hstack([of_weights, linear.intercepts.variance[tasks]])
+    data_proportion = (
+        variance * xp.concatenate([spectrum, intercept_norms]) / site_noise[tasks, None]
+    )
+    return Axes(axes, back, variance**0.5, xp.maximum(1 - data_proportion, 1e-6))
 
 
 def curvatures(batch: Batch, axes: Axes, precision: Array, is_wide: bool) -> Array:
     """Σ_n π_np z_n z_nᵀ for each task, with z the row along the axes."""
-    xp, frequencies = namespace(precision), batch.frequencies
+    xp, sample_weights = namespace(precision), batch.sample_weights
     along = (
-        axes.of_response / frequencies[:, None] ** 0.5
+        axes.of_response / sample_weights[:, None] ** 0.5
         if is_wide
         else batch.features @ axes.of_response
     )
-    z = xp.hstack([along, batch.offsets])
-    return xp.stack([z.T * (frequencies * own) @ z for own in precision.T])
+    z = xp.hstack([along, batch.intercepts])
+    return xp.stack([z.T * (sample_weights * own) @ z for own in precision.T])
 
 
 def own_steps(
@@ -64,18 +66,24 @@ def own_steps(
 ) -> Response:
     """What to add to the sites' gradient, so that each weight moves as under its true curvature.
 
-    In units of the linear stage's deviations its precision is I, so that is (prior + curvature)⁻¹
-    times the gradient that is still unmatched, ``pooled``.
+    In units of the linear stage's standard deviations its precision is I, so that is (prior +
+    curvature)⁻¹ times the gradient that is still unmatched, ``pooled``.
     """
-    xp, tasks, std = namespace(curvature), np.flatnonzero(likelihoods.is_steep), axes.std
-    gradient = xp.hstack([pooled.of_features[tasks] @ axes.of_response, pooled.of_offsets[tasks]])
-    precision = curvature * std[:, :, None] * std[:, None, :] + axes.prior_share[:, None] * np.eye(
-        std.shape[1]
+    xp, tasks, std = (
+        namespace(curvature),
+        np.flatnonzero(likelihoods.has_varying_curvature),
+        axes.std,
     )
+    gradient = xp.hstack(
+        [pooled.of_features[tasks] @ axes.of_response, pooled.of_intercepts[tasks]]
+    )
+    precision = curvature * std[:, :, None] * std[:, None, :] + axes.prior_proportion[
+        :, None
+    ] * np.eye(std.shape[1])
     precision = precision + _CAUTION * np.eye(std.shape[1])
     change = xp.linalg.solve(precision, (gradient * std)[..., None])[..., 0] / std - gradient
     change, n_axes = np.eye(len(likelihoods))[:, tasks] @ change, len(axes.to_response)
     return Response(
         pooled.of_features + change[:, :n_axes] @ axes.to_response,
-        pooled.of_offsets + change[:, n_axes:],
+        pooled.of_intercepts + change[:, n_axes:],
     )

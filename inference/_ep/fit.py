@@ -20,6 +20,7 @@ from .marginals import Marginals
 from .remedies import average, missed_squares
 
 BACKENDS = ("auto", "numpy", "jax")
+_ROUNDING_ERROR = np.finfo(np.float32).eps ** 0.5
 
 
 class Result(NamedTuple):
@@ -78,14 +79,14 @@ class _Run:
             judged = changes[tuning.FEWEST_ITERATIONS - 1 :]
             if not latest.change < (tuning.DIVERGED if judged else np.inf):
                 return
-            if judged and latest.change > min(judged):
+            if judged and latest.change > max(min(judged), _ROUNDING_ERROR):
                 damping = min(damping, tuning.STALLED_DAMPING)
             shortcuts = allowed(latest, held_spectrum(latest))
             state, latest = latest.state, lightened(latest)
             yield latest
 
     def settle(self, added: Scalar = 0.0, rival: Iterate | None = None) -> Result | None:
-        """Iterate until an iterate is steady, or the mean of oscillating ones is. After a
+        """Iterate until an iterate converges, or the mean of oscillating ones is. After a
         divergence, start again with half the damping factor.
 
         Give up early on a fit that does not predict better than its ``rival``.

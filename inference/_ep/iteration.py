@@ -20,7 +20,7 @@ from .observations import CompleteObservations, Observations, Residuals, rows_le
 from .prior import ScalePrior
 from .sites import Tilted, match_moments, relative_evidence
 from .state import PseudoData, Search, Settings, Sites, State
-from .task_specific import Slab, one_task_evidence, rare_labels
+from .task_specific import Slab, rare_labels, task_specific_evidence
 
 
 class Shortcuts(NamedTuple):
@@ -124,9 +124,9 @@ class Iteration:
         cavity = compile(cavities, "settings")(linear, state.sites, settings)
         search = to_host(state.search)
         grid = prior.grid(to_host(linear.tasks), search)
-        one_task = None
+        task_specific = None
         if self.slab is not None:
-            one_task = compile(one_task_evidence, "settings", "dtype")(
+            task_specific = compile(task_specific_evidence, "settings", "dtype")(
                 cavity,
                 linear.tasks,
                 self.slab.points,
@@ -135,20 +135,22 @@ class Iteration:
                 linear.dtype,
             )
         weigh = compile(relative_evidence, "settings", "dtype")
-        weighed = weigh(cavity, grid.points, linear.tasks, one_task, settings, linear.dtype)
-        evidence, alone = map(np.asarray, weighed)
+        weighed = weigh(cavity, grid.points, linear.tasks, task_specific, settings, linear.dtype)
+        evidence, specific = map(np.asarray, weighed)
         if self.slab is not None:
             shared = prior.joint(search, evidence, grid).sum(0)
-            search = self.slab.update(search, alone, shared, damping)
-            alone = alone * np.outer(search.odds, self.slab.weights)
+            search = self.slab.update(search, specific, shared, damping)
+            specific = specific * np.outer(search.odds, self.slab.weights)
 
-        search = prior.update(search, evidence + alone.sum(0), grid, damping)
+        search = prior.update(search, evidence + specific.sum(0), grid, damping)
         joint = prior.joint(search, evidence, grid)
-        total = joint.sum(0) + alone.sum(0)
-        if one_task is None or (alone.sum(0) < tuning.NEGLIGIBLE_PROBABILITY * total).all():
+        total = joint.sum(0) + specific.sum(0)
+        if task_specific is None or (specific.sum(0) < tuning.NEGLIGIBLE_PROBABILITY * total).all():
             return Tilted(cavity, grid.points, settings.by_feature(joint / joint.sum(0))), search
-        one_task = one_task._replace(probabilities=alone / total)
-        return Tilted(cavity, grid.points, settings.by_feature(joint / total), one_task), search
+        task_specific = task_specific._replace(probabilities=specific / total)
+        return Tilted(
+            cavity, grid.points, settings.by_feature(joint / total), task_specific
+        ), search
 
     def step(self, state: State, damping: float, shortcuts: Shortcuts = NO_SHORTCUTS) -> Iterate:
         data, settings = self.data, self.settings
@@ -192,7 +194,7 @@ class Iteration:
         if problem.hierarchy.task_covariance is not None or self.settings.learns_covariance:
             covariance = covariance * (1 + np.diag(np.linspace(0, 1e-6, problem.n_tasks)))
         zeros = np.zeros((problem.n_tasks, len(problem.layout.order)))
-        pseudo_data, offsets = self.observations.start()
+        pseudo_data, intercepts = self.observations.start()
         scale = (
             np.full(zeros.shape[1], problem.weight_variance + added) / np.diag(covariance).mean()
         )
@@ -201,7 +203,7 @@ class Iteration:
             pseudo_data=pseudo_data,
             task_covariance=covariance,
             search=self.scale_prior.start(scale.mean())._replace(growth=np.array(2 * damping)),
-            fits=problem.data.null_fits(offsets),
+            fits=problem.data.null_fits(intercepts),
         )
         state = self.backend.put(state)
         if problem.is_complete:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...models._arrays import Array, namespace
-from .._data.regression import Data, Fits, Offsets, offset_posterior
+from .._data.regression import Data, Fits, Intercepts, intercept_posterior
 from .._numerics.design import Design, RowDesign, Spectrum
 from .._numerics.solver import Solution, TaskRotation, rotate_tasks, solve
 from .state import Settings, Sites, State
@@ -16,7 +16,7 @@ _SQUARED_ROWS = 64
 class Linear(NamedTuple):
     solution: Solution
     tasks: TaskRotation  # with the variances e of Σ, equal within a class
-    offsets: Offsets
+    intercepts: Intercepts
     fits: Fits  # of their means
 
     @property
@@ -101,9 +101,9 @@ def linear_stage(
         location=sites.location,
         spectrum=_spectrum(data.design, roots, of_sites, rounding, held),
     )
-    offsets = offset_posterior(data, pseudo_data.response, xp.diag(noise))
+    intercepts = intercept_posterior(data, pseudo_data.response, xp.diag(noise))
     fitted = _fitted_response(data.design, pseudo_data.response.of_features, solution)
-    return Linear(solution, tasks, offsets, data.fits(solution.mean, offsets.mean, fitted))
+    return Linear(solution, tasks, intercepts, data.fits(solution.mean, intercepts.mean, fitted))
 
 
 def times_squares(left: Array, basis: Array) -> Array:
@@ -120,7 +120,7 @@ def times_squares(left: Array, basis: Array) -> Array:
 def cavities(linear: Linear, sites: Sites, settings: Settings) -> Cavity:
     """c = a·t/(1 − t) and h = (m − m₀)(a + c) + c·m₀.
 
-    t = 1 − a·Var(w), the share of a weight that the data determine, comes straight from the
+    t = 1 − a·Var(w), the proportion of a weight that the data determine, comes straight from the
     eigenvalues, which avoids cancellation.
     """
     covariance, k = linear.solution.covariance, settings.class_of_task

@@ -13,7 +13,7 @@ from .._numerics.solver import TaskRotation
 from .linear import Cavity
 from .sites import Tilted
 from .state import Settings
-from .task_specific import OneTask, components
+from .task_specific import TaskSpecific, components
 
 _NEGLIGIBLE_PROBABILITY = 1e-9
 
@@ -62,19 +62,21 @@ def _of_point(
     s = 1 / (1 / (v * tasks.variances[: settings.n_classes, None]) + cavity.precision)
     mean = times_blocks(cavity.linear * s[settings.class_of_task], maps.of_means)[:, j]
     variance = times_blocks(s, maps.of_variances)[:, j]
-    class_shares = settings.class_sums(tasks.backward.T**2).T
-    return _normal_terms(probabilities[j], tasks.backward @ mean, class_shares @ variance)
+    class_proportions = settings.class_sums(tasks.backward.T**2).T
+    return _normal_terms(probabilities[j], tasks.backward @ mean, class_proportions @ variance)
 
 
-def _of_one_task(one_task: OneTask, maps: _Map, settings: Settings) -> tuple[Array, Array]:
+def _of_task_specific(
+    task_specific: TaskSpecific, maps: _Map, settings: Settings
+) -> tuple[Array, Array]:
     """The terms of the slab, and the chance that a weight's group acts on its task alone."""
-    xp, h = namespace(one_task.variances), one_task.cavity.linear
-    terms, alone = xp.zeros((3, *h.shape)), xp.zeros(h.shape)
-    for probability, s in components(one_task, settings):
+    xp, h = namespace(task_specific.variances), task_specific.cavity.linear
+    terms, specific = xp.zeros((3, *h.shape)), xp.zeros(h.shape)
+    for probability, s in components(task_specific, settings):
         mean, variance = times_blocks(h * s, maps.of_means), times_blocks(s, maps.of_variances)
         terms += _normal_terms(probability, mean, variance)
-        alone += probability
-    return terms, alone
+        specific += probability
+    return terms, specific
 
 
 def tilted_marginals(
@@ -84,7 +86,8 @@ def tilted_marginals(
     settings: Settings,
     backend: Backend = NUMPY,
 ) -> Marginals:
-    """A weight is a mixture of normals, with an atom at zero. All comes from and goes to the host.
+    """A weight is a mixture of normals, with a point mass at zero. All comes from and goes to the
+    host.
 
     ``within_groups`` maps the internal weights to the standardised ones.
     """
@@ -101,11 +104,13 @@ def tilted_marginals(
         else:
             terms[..., likely] += of_point(cavity, tasks, maps, v, p, settings, likely)
     terms, zero = np.array(terms), np.zeros(shape) + is_zero
-    if (one_task := tilted.one_task) is not None:
-        more, alone = to_host(backend.compile(_of_one_task, "settings")(one_task, maps, settings))
-        terms[:, one_task.tasks] += more
-        zero += settings.by_feature(one_task.probabilities).sum(0)
-        zero[one_task.tasks] -= alone
+    if (task_specific := tilted.task_specific) is not None:
+        more, specific = to_host(
+            backend.compile(_of_task_specific, "settings")(task_specific, maps, settings)
+        )
+        terms[:, task_specific.tasks] += more
+        zero += settings.by_feature(task_specific.probabilities).sum(0)
+        zero[task_specific.tasks] -= specific
     first, second, negative = terms
     return Marginals(first, second, negative, zero, (1 - np.asarray(is_zero)).clip(0))
 
@@ -113,14 +118,14 @@ def tilted_marginals(
 def feature_marginals(
     problem: Problem, tilted: Tilted, tasks: TaskRotation, settings: Settings
 ) -> Marginals:
-    """Each of m copies has the chance 1/m of being the one that has their weight."""
-    shrunk, copies = problem.layout.order, problem.copies
+    """Each of m duplicates has the chance 1/m of being the one that has their weight."""
+    shrunk, duplicates = problem.layout.order, problem.duplicates
     feature_map = problem.preprocessing.feature_map[shrunk][:, : len(shrunk)]
     found = tilted_marginals(tilted, tasks, feature_map, settings, problem.source.backend)
-    m, sign = copies.counts[shrunk], copies.sign[shrunk]
+    m, sign = duplicates.counts[shrunk], duplicates.sign[shrunk]
     if m.max() == 1:
         return found
-    first = np.argsort(problem.layout.column_order)[copies.first[shrunk]]
+    first = np.argsort(problem.layout.column_order)[duplicates.first[shrunk]]
     # These are of a weight's m-th part.
     mean, second, negative, zero, included = (part.take(first, -1) for part in found)
     negative = np.where(sign > 0, negative, 1 - zero - negative)

@@ -33,7 +33,7 @@ class Residuals(NamedTuple):
 
 def rows_left(linear: Linear, data: Data) -> Array:
     """N less the degrees of freedom of each rotated task's fit."""
-    used = (data.offset_norms > 0).sum() + linear.solution.covariance.degrees_of_freedom()
+    used = (data.intercept_norms > 0).sum() + linear.solution.covariance.degrees_of_freedom()
     return (data.total - used).clip(1e-6)
 
 
@@ -51,13 +51,13 @@ def under_noise_prior(errors: Array, dof: Any, old: Array, variance: Array) -> t
     """
     xp, (centre, std, *_) = namespace(old), NOISE_PRIOR
     slope = 2 * (centre - xp.log(old / variance)) / std**2
-    skew = 2 * (1 - dof / tuning.FEW_ROWS).clip(0)
+    skew = xp.minimum(2 * (1 - dof / tuning.FEW_ROWS).clip(0), dof / 2)
     return errors + old * (skew + slope.clip(0)), dof - slope.clip(max=0)
 
 
 class Observations(Protocol):
     def start(self) -> tuple[PseudoData, Array]:
-        """The first pseudo-data, and the offsets that go with W = 0. On the host."""
+        """The first pseudo-data, and the intercepts that go with W = 0. On the host."""
 
     def update(
         self, state: State, linear: Linear, damping: float, settings: Settings
@@ -72,10 +72,10 @@ def residual_covariance(products: Array, linear: Linear, data: Data) -> tuple[Ar
     return divide @ products @ divide.T, dof.mean()
 
 
-def update_noise(old: Array, linear: Linear, data: Data, damping: Scalar, kind: str) -> Array:
+def update_noise(old: Array, linear: Linear, data: Data, damping: Scalar, structure: str) -> Array:
     """Ψ = RᵀR/(N − degrees of freedom), shrunk if it is full and otherwise its diagonal."""
     xp = namespace(old)
-    if kind == "correlated":
+    if structure == "correlated":
         covariance, dof = residual_covariance(residual_products(data, linear.fits), linear, data)
         floor = xp.diag(NOISE_FLOOR * data.target_variance)
         correlation = shrink_correlation(correlation_of(covariance + floor), dof)
@@ -85,7 +85,7 @@ def update_noise(old: Array, linear: Linear, data: Data, damping: Scalar, kind: 
         dof = linear.tasks.backward**2 @ rows_left(linear, data) / xp.diag(old)
         correlation = xp.eye(len(old))
     errors, dof = under_noise_prior(errors, dof, xp.diag(old), data.target_variance)
-    std = xp.sqrt(noise_variances(data, errors, dof, kind))
+    std = xp.sqrt(noise_variances(data, errors, dof, structure))
     new = correlation * xp.outer(std, std)
     return old + damping * (new - old)
 
@@ -105,7 +105,7 @@ class CompleteObservations(NamedTuple):
             step=np.ones(len(noise)),
             gradient=zeros,
         )
-        return pseudo_data, zeros.of_offsets
+        return pseudo_data, zeros.of_intercepts
 
     def residuals(self, linear: Linear, noise: np.ndarray) -> Residuals:
         """Without a row, a rotated task's residual there grows by N over the rows left."""
@@ -124,6 +124,6 @@ class CompleteObservations(NamedTuple):
     ) -> tuple[PseudoData, Scalar]:
         noise = state.pseudo_data.noise
         if settings.learns_noise:
-            update = self.backend.compile(update_noise, "kind")
+            update = self.backend.compile(update_noise, "structure")
             noise = update(noise, linear, self.data, damping, settings.noise)
         return state.pseudo_data._replace(site_noise=noise, noise=noise), 1.0

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from ...models._hyperparameters import Hyperprior, SearchSpace
+from ...models._hyperparameters import Hyperprior
+from ...models._search_space import SearchSpace
 from ...models.priors import Prior, family_of
 from .._data.problem import Problem
 from .._numerics.grid import (
@@ -42,7 +43,7 @@ class ScalePrior:
         groups = hierarchy.groups.take(problem.layout.group_order)
         self.extremes = extreme_groups(groups)
         self.first_features = np.cumsum(groups.sizes) - groups.sizes
-        self.kinds, self.kind_of_group = groups.distinct()
+        self.kinds, self.class_of_group = groups.distinct()
 
     def start(self, variance: float) -> Search:
         """As near as the prior allows to this typical variance."""
@@ -114,17 +115,16 @@ class ScalePrior:
             return search
         bounds = self.hyperprior.low, self.hyperprior.high
         point = np.clip(search.point, *bounds)
-        is_common = self.kind_of_group == (common := np.bincount(self.kind_of_group).argmax())
+        is_common = self.class_of_group == (common := np.bincount(self.class_of_group).argmax())
         of_common, of_rest = evidence.compress(is_common, 1), evidence.compress(~is_common, 1)
 
         def objective(trials: Any) -> np.ndarray:
             masses = self._masses(trials, grid)
-            rest = np.einsum("tig,gi->ti", masses[:, self.kind_of_group[~is_common]], of_rest)
+            rest = np.einsum("tig,gi->ti", masses[:, self.class_of_group[~is_common]], of_rest)
             log_marginal = np.log(masses[:, common] @ of_common).sum(1) + np.log(rest).sum(1)
             # One more group, known to be on the grid, keeps a flat objective from leaving it.
             on_grid = np.log(masses[..., :-1].sum(-1)).mean(1)
-            penalties = self.hyperprior.log_density(trials) - tuning.INERTIA * (trials - point) ** 2
-            return log_marginal + on_grid + penalties.sum(1)
+            return log_marginal + on_grid + self.hyperprior.log_density(trials).sum(1)
 
         radius, move = (
             search.trust_radius,
@@ -138,4 +138,4 @@ class ScalePrior:
     def joint(self, search: Search, evidence: np.ndarray, grid: Grid) -> np.ndarray:
         """π_g L_gi, (1 + points, Q)."""
         masses = self._masses(search.point[None], grid)[0].T
-        return evidence * (masses.take(self.kind_of_group, 1) if masses.shape[1] > 1 else masses)
+        return evidence * (masses.take(self.class_of_group, 1) if masses.shape[1] > 1 else masses)

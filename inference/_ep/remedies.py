@@ -43,7 +43,7 @@ def average(
     fits, marginals = map_arrays(lambda first, second: (first + second) / 2, *halves)
     linear = best.linear._replace(
         solution=best.linear.solution._replace(mean=fits.weights),
-        offsets=best.linear.offsets._replace(mean=fits.offsets),
+        intercepts=best.linear.intercepts._replace(mean=fits.intercepts),
         fits=fits,
     )
     return best._replace(linear=linear), marginals
@@ -66,7 +66,7 @@ def missed_squares(iteration: Iteration, last: Iterate) -> np.ndarray | None:
     r_squared = coordinates**2 / (1 if is_wide else values) / squares[:, None]
     task, axis = np.unravel_index(r_squared.argmax(), r_squared.shape)
     p_value = betaincc(0.5, (iteration.problem.data.total - 2) / 2, min(r_squared[task, axis], 1))
-    if not p_value * r_squared.size < tuning.STUCK_LEVEL:
+    if not p_value * r_squared.size < tuning.RESIDUAL_TEST_LEVEL:
         return None
     missed = np.asarray(design.cross(axes[:, axis] * coordinates[task, axis] / values[axis]))
     return missed**2 + (last.linear.fits.weights**2).max(0)

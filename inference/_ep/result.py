@@ -41,7 +41,7 @@ def near_copies(problem: Problem, rotated_weights: np.ndarray) -> np.ndarray:
     record, summary = problem.preprocessing, problem.source.summary
     group, pairs = record.group_of_feature, []
     squares = summary.columns.squares[: len(group)] * record.x_factor**2
-    z_squared = squares * problem.copies.counts**2 * (rotated_weights**2).sum(0)
+    z_squared = squares * problem.duplicates.counts**2 * (rotated_weights**2).sum(0)
     if not len(clear := np.flatnonzero((group >= 0) & (z_squared > tuning.CLEAR_Z_SQUARED))):
         return np.zeros((0, 2), int)
     for rows in row_slices(len(clear), len(group)):
@@ -56,19 +56,20 @@ def near_copies(problem: Problem, rotated_weights: np.ndarray) -> np.ndarray:
     return np.vstack(pairs)
 
 
-def copy_notices(problem: Problem, pairs: np.ndarray) -> list[str]:
-    names, counts = np.array(problem.preprocessing.encoding.features), problem.copies.counts
-    notices, untied = [], pairs[np.not_equal(*problem.copies.first[pairs].T), 0]
+def collinearity_notices(problem: Problem, pairs: np.ndarray) -> list[str]:
+    names, counts = np.array(problem.preprocessing.encoding.features), problem.duplicates.counts
+    notices, untied = [], pairs[np.not_equal(*problem.duplicates.first[pairs].T), 0]
     if (counts > 1).any():
         notices.append(
-            f"Feature {listed(names[counts > 1].tolist())} has an exact copy, up to its unit. "
-            "Copies are fitted as one: they divide the weight and its probability between them, "
-            "and are selected together."
+            f"Feature {listed(names[counts > 1].tolist())} has a duplicate, up to its unit. "
+            "Duplicates are fitted as one: they divide the weight and its probability between "
+            "them, and are selected together."
         )
     if len(untied):
         notices.append(
-            f"Feature {listed(names[np.unique(untied)].tolist())} has a near copy that the data "
-            "cannot tell from it, so its lfsr is unreliable: the effect may be the copy's. The "
+            f"Feature {listed(names[np.unique(untied)].tolist())} is collinear with one that "
+            "the data cannot tell from it, so its lfsr is unreliable: the effect may be the "
+            "other's. The "
             "summary names them, and the Gibbs sampler gives their probabilities."
         )
     return notices
@@ -109,7 +110,8 @@ def _notices(result: Result, n_iter: int) -> list[str]:
 def _marginals(problem: Problem, found: Marginals, weights: GaussianWeights) -> np.ndarray:
     """The standard deviation and lfsr of each weight, (2, P, D). Only covariates are Gaussian.
 
-    The others gain the variance that a correction adds to the Gaussian, and lose the same share.
+    The others gain the variance that a correction adds to the Gaussian, and lose the same
+    proportion.
     """
     shrunk, covariates = problem.layout.order, problem.layout.covariates
     std, lfsr = found.std_and_lfsr()
@@ -128,26 +130,28 @@ def _marginals(problem: Problem, found: Marginals, weights: GaussianWeights) -> 
 
 
 def _scales(iteration: Iteration, result: Result, size: float) -> GridScales:
-    """A one-task effect counts as the point of the grid with the same mean variance over tasks."""
+    """A task-specific effect counts as the point of the grid with the same mean variance over
+    tasks.
+    """
     problem = iteration.problem
-    tilted, layout, copies = result.last.tilted, problem.layout, problem.copies
+    tilted, layout, duplicates = result.last.tilted, problem.layout, problem.duplicates
     task_variance = float(result.last.linear.tasks.mean_variance)
     variances = np.asarray(tilted.grid * task_variance)
     by_group = np.array(tilted.probabilities[:, iteration.scale_prior.first_features])
-    if tilted.one_task is not None:
-        equivalent = tilted.one_task.variances.mean(1) / problem.n_tasks
+    if tilted.task_specific is not None:
+        equivalent = tilted.task_specific.variances.mean(1) / problem.n_tasks
         nearest = np.abs(np.log(equivalent[:, None] / variances)).argmin(1)
-        np.add.at(by_group, 1 + nearest, tilted.one_task.probabilities)
+        np.add.at(by_group, 1 + nearest, tilted.task_specific.probabilities)
     by_group = np.asarray(in_model_order(by_group, layout.group_order))
-    tied, group = np.flatnonzero(copies.counts > 1), layout.group_of_column
-    by_group[:, group[tied]] = by_group[:, group[copies.first[tied]]] / copies.counts[tied]
-    by_group[0, group[tied]] += 1 - 1 / copies.counts[tied]
+    tied, group = np.flatnonzero(duplicates.counts > 1), layout.group_of_column
+    by_group[:, group[tied]] = by_group[:, group[duplicates.first[tied]]] / duplicates.counts[tied]
+    by_group[0, group[tied]] += 1 - 1 / duplicates.counts[tied]
     return GridScales(variances, by_group, size * task_variance)
 
 
-def _one_task_notices(result: Result) -> list[str]:
-    one_task = result.last.tilted.one_task
-    if one_task is None or not (count := (one_task.probabilities.sum(0) > 0.5).sum()):
+def _task_specific_notices(result: Result) -> list[str]:
+    task_specific = result.last.tilted.task_specific
+    if task_specific is None or not (count := (task_specific.probabilities.sum(0) > 0.5).sum()):
         return []
     return [f"{count:,} group(s) of features probably act on one task alone."]
 
@@ -157,7 +161,7 @@ def to_posterior(iteration: Iteration, result: Result, n_iter: int) -> Posterior
     linear, declared, record = result.last.linear, problem.declared, problem.preprocessing
     record = record.with_parameters(np.asarray(result.last.state.pseudo_data.parameters))
     prior, size = iteration.scale_prior.fitted(result.last.state.search)
-    kind = iteration.settings.noise
+    likelihood = iteration.settings.noise
     noise = np.asarray(result.last.noise)
     covariance = (linear.tasks.backward * size * linear.tasks.variances) @ linear.tasks.backward.T
     covariance, noise = np.array(covariance + covariance.T) / 2, (noise + noise.T) / 2
@@ -167,15 +171,15 @@ def to_posterior(iteration: Iteration, result: Result, n_iter: int) -> Posterior
         prior=prior,
         group_covariance=known if isinstance(known, dict) else None,
         hold_scale=False,
-        noise=kind,
-        noise_variance=filled_noise(problem, noise, kind),
+        noise=likelihood,
+        noise_variance=filled_noise(problem, noise, likelihood),
         tau=None,
         task_covariance=declared.task_covariance if is_fixed else record.task_matrix(covariance),
     )
 
     solution, n_rows = linear.solution, problem.source.summary.n_rows
-    weights = GaussianWeights.of(solution.mean, solution.covariance, linear.offsets, n_rows)
-    weights, of_gaps = corrected(problem, result.last, iteration.settings, weights)
+    weights = GaussianWeights.of(solution.mean, solution.covariance, linear.intercepts, n_rows)
+    weights, of_missing = corrected(problem, result.last, iteration.settings, weights)
     found = result.averaged or feature_marginals(
         problem, result.last.tilted, linear.tasks, iteration.settings
     )
@@ -192,14 +196,14 @@ def to_posterior(iteration: Iteration, result: Result, n_iter: int) -> Posterior
         fit_variance=gaussian_fit_variance(problem, weights),
         lfsr_counts_zero=True,
         noise_dof=noise_dof(problem, result.last),
-        n_copies=problem.copies.counts if problem.copies.counts.max() > 1 else None,
+        n_copies=problem.duplicates.counts if problem.duplicates.counts.max() > 1 else None,
         near_copies=pairs if len(pairs) else None,
         pip=inclusion_by_feature(problem, by_group) if problem.hierarchy.has_point_mass else None,
     )
     notices = (
-        *_one_task_notices(result),
-        *copy_notices(problem, pairs),
-        *of_gaps,
+        *_task_specific_notices(result),
+        *collinearity_notices(problem, pairs),
+        *of_missing,
         *overdispersed(problem, result.last, iteration.settings),
     )
     return Posterior(

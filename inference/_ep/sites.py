@@ -19,7 +19,7 @@ from .._numerics.solver import TaskRotation
 from . import tuning
 from .linear import Cavity, Linear
 from .state import Settings, Sites, State
-from .task_specific import OneTask, rotated_moments
+from .task_specific import TaskSpecific, rotated_moments
 
 _FACTORS = {"float32": 2, "float64": 12}
 """This many share one logarithm. Their product cannot overflow."""
@@ -30,7 +30,7 @@ class Tilted(NamedTuple):
     cavity: Cavity
     grid: Array  # v_g
     probabilities: Array  # of zero and of each v_g, for the group of each feature: (1 + points, D)
-    one_task: OneTask | None = None  # has the rest of the probability
+    task_specific: TaskSpecific | None = None  # has the rest of the probability
 
 
 class Moments(NamedTuple):
@@ -68,16 +68,16 @@ def relative_evidence(
     cavity: Cavity,
     grid: Array,
     tasks: TaskRotation,
-    one_task: OneTask | None,
+    task_specific: TaskSpecific | None,
     settings: Settings,
     dtype: type,
 ) -> tuple[Array, Array]:
     """L_gi over each group's largest: of zero and the grid, (1 + points, Q), and of the slab."""
     xp, logs = namespace(cavity.linear), log_evidence(cavity, grid, tasks, settings, dtype)
     logs = xp.pad(settings.group_sums(logs), [(1, 0), (0, 0)])
-    logs_alone = logs[:0] if one_task is None else one_task.log_evidence
-    largest = xp.maximum(logs.max(0), logs_alone.max(0, initial=-np.inf))
-    return xp.exp(logs - largest), xp.exp(logs_alone - largest)
+    specific_logs = logs[:0] if task_specific is None else task_specific.log_evidence
+    largest = xp.maximum(logs.max(0), specific_logs.max(0, initial=-np.inf))
+    return xp.exp(logs - largest), xp.exp(specific_logs - largest)
 
 
 def tilted_moments(
@@ -197,7 +197,8 @@ class Wanted(NamedTuple):
 def wanted_moments(
     tilted: Tilted, moments: Moments, tasks: TaskRotation, settings: Settings
 ) -> Wanted:
-    """The tilted mean h⟨s⟩ and variance ⟨s⟩ + h² Var s, to which one-task effects add their part.
+    """The tilted mean h⟨s⟩ and variance ⟨s⟩ + h² Var s, to which task-specific effects add their
+    part.
 
     A site that is too wide leaves its collinear neighbours cavities that are too small, in which
     any residual looks like evidence. So its variance is capped by the weight's second moment, or by
@@ -208,9 +209,9 @@ def wanted_moments(
     variance = moments.s + h_squared * moments.s_variance
     of_normal = moments.s / (1 - moments.s * tilted.cavity.precision).clip(1e-12)
     widest = xp.maximum(h_squared * moments.s**2 + variance, of_normal)
-    if tilted.one_task is None:
+    if tilted.task_specific is None:
         return Wanted(mean, variance, widest)
-    first, second = rotated_moments(tilted.one_task, tasks, settings)
+    first, second = rotated_moments(tilted.task_specific, tasks, settings)
     variance = variance + settings.class_means(second - first * (first + 2 * mean))
     second = settings.class_means(second)
     return Wanted(mean + first, xp.maximum(variance, 1e-12 * second), widest + second)

@@ -36,7 +36,7 @@ class Settings(NamedTuple):
     @property
     def finds_leading_only(self) -> bool:
         """Whether the pooled tasks are many, and any axes will do for them. The update of a full Ψ
-        with gaps depends on their axes.
+        with missing values depends on their axes.
         """
         fewest = max(tuning.MANY_AXES, tuning.AXES_PER_TASK * self.n_classes)
         return self.n_tasks >= fewest and (self.is_complete or self.noise != "correlated")
@@ -96,7 +96,7 @@ class Search(NamedTuple):
     move: np.ndarray  # the last one
     trust_radius: np.ndarray  # the most that the next may be
     odds: np.ndarray = np.zeros(tuning.SLAB_POINTS)  # of acting on one task, by the slab's point
-    n_alone: np.ndarray = np.zeros(())  # the expected number of groups that do
+    n_specific: np.ndarray = np.zeros(())  # the expected number of groups that do
     growth: np.ndarray = np.ones(())  # the most that it may grow by, over the damping factor
 
 

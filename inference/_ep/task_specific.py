@@ -1,8 +1,8 @@
 """Groups that act on one task alone.
 
 With probability η a group leaves the shared prior and acts on one task p, chosen uniformly, with
-weights N(0, v). The variance v is a point of a *slab*. Only the
-tilted distribution changes: it gains a component for each task and point.
+weights N(0, v). The variance v is a point of a *slab*. Only the tilted distribution changes: it
+gains a component for each task and point.
 """
 
 from collections.abc import Iterator
@@ -21,7 +21,7 @@ from .linear import Cavity
 from .state import Search, Settings
 
 
-class OneTask(NamedTuple):
+class TaskSpecific(NamedTuple):
     """Its arrays have rows for the A tasks alone that can have such effects."""
 
     tasks: Array  # (A,)
@@ -57,47 +57,49 @@ def _likelihoods(
             yield settings.group_sums(half_squares * s + xp.log(s / v) / 2), 1.0, s
 
 
-def one_task_evidence(
+def task_specific_evidence(
     cavity: Cavity,
     tasks: TaskRotation,
     slab: Array,
     open_tasks: Array,
     settings: Settings,
     dtype: type,
-) -> OneTask:
+) -> TaskSpecific:
     """With f = F[:, p], weight p alone has the cavity h = Σ_k f_k h_k and c = Σ_k f_k² c_k.
 
     The probabilities are left at zero. The sums are in units of the least variance, so that no
     units of the data are too large for float32.
     """
     xp, f = namespace(cavity.linear), tasks.forward[:, open_tasks]
-    alone = Cavity(settings.class_sums(f**2).T @ cavity.precision, f.T @ cavity.linear)
+    specific = Cavity(settings.class_sums(f**2).T @ cavity.precision, f.T @ cavity.linear)
     variances, log_means = slab[:, None], []
     unit = variances[0][:, None]
-    pure = Cavity((alone.precision * unit).astype(dtype), (alone.linear * unit**0.5).astype(dtype))
+    pure = Cavity(
+        (specific.precision * unit).astype(dtype), (specific.linear * unit**0.5).astype(dtype)
+    )
     for logs, factor, _ in _likelihoods(pure, (slab / slab[0])[:, None].astype(dtype), settings):
         largest = logs.max(0)
         log_means.append(largest + xp.log((xp.exp(logs - largest) * factor).mean(0)))
     log_evidence = xp.stack(log_means, dtype=float)
-    return OneTask(open_tasks, alone, variances, log_evidence, xp.zeros_like(log_evidence))
+    return TaskSpecific(open_tasks, specific, variances, log_evidence, xp.zeros_like(log_evidence))
 
 
-def components(one_task: OneTask, settings: Settings) -> Iterator[Component]:
+def components(task_specific: TaskSpecific, settings: Settings) -> Iterator[Component]:
     """Those of each point of the slab."""
-    xp = namespace(one_task.variances)
-    found = _likelihoods(one_task.cavity, one_task.variances, settings)
-    for (logs, factor, s), probabilities in zip(found, one_task.probabilities, strict=True):
+    xp = namespace(task_specific.variances)
+    found = _likelihoods(task_specific.cavity, task_specific.variances, settings)
+    for (logs, factor, s), probabilities in zip(found, task_specific.probabilities, strict=True):
         by_task = xp.exp(logs - logs.max(0)) * factor
         yield Component(settings.by_feature(by_task * (probabilities / by_task.sum(0))), s)
 
 
 def rotated_moments(
-    one_task: OneTask, tasks: TaskRotation, settings: Settings
+    task_specific: TaskSpecific, tasks: TaskRotation, settings: Settings
 ) -> tuple[Array, Array]:
     """What these components add to ⟨w⟩ = h⟨s⟩ and ⟨w²⟩ = ⟨s⟩ + h²⟨s²⟩, once rotated: P×D."""
-    h, f = one_task.cavity.linear, tasks.forward[:, one_task.tasks]
+    h, f = task_specific.cavity.linear, tasks.forward[:, task_specific.tasks]
     mean_s, mean_square = namespace(h).zeros((2, *h.shape))
-    for probability, s in components(one_task, settings):
+    for probability, s in components(task_specific, settings):
         weighted = probability * s
         mean_s += weighted
         mean_square += weighted * s
@@ -159,10 +161,10 @@ class Slab:
         def count(shift: float) -> float:
             return expit(log_odds + shift).sum()
 
-        growth = search.growth / (2 if max(count(0.0), 1) < search.n_alone / 2 else 1)
-        most, shift = (1 + damping * growth) * max(float(search.n_alone), 0.5), 0.0
+        growth = search.growth / (2 if max(count(0.0), 1) < search.n_specific / 2 else 1)
+        most, shift = (1 + damping * growth) * max(float(search.n_specific), 0.5), 0.0
         if count(0.0) > most:
             shift = max(brentq(lambda shift: count(shift) - most, -1500, 0), -500)
         return search._replace(
-            odds=odds * np.exp(shift), n_alone=np.array(count(shift)), growth=growth
+            odds=odds * np.exp(shift), n_specific=np.array(count(shift)), growth=growth
         )

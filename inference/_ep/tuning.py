@@ -13,7 +13,7 @@ NEGLIGIBLE_PROBABILITY = 0.01
 """While no group is likelier than this to act on one task, none does, which saves their cost."""
 WIDEST_RATIO = 2.0
 """The sites of one class are at most this many times wider or narrower than is typical."""
-STUCK_LEVEL = 0.005
+RESIDUAL_TEST_LEVEL = 0.005
 """Of the test whether a principal axis of the features still predicts a task's residuals."""
 FEW_ROWS, LEAST_NOISE_DOF = 30, 3
 """A task with fewer observations has Student-t predictions, of this many degrees of freedom or
@@ -38,9 +38,8 @@ LOOSER = 20
 move, at convergence."""
 SMALLEST_NOISE_UNIT = 1e-3
 """Fits are measured against twice the noise, but at least this much of the target's variance."""
-TRUST_RADIUS, INERTIA = 2.0, 0.5
-"""The hyperparameters' longest move on their free scales, and the penalty on its square. Without
-that they drift, for next to no evidence, to priors so sparse that collinear features oscillate."""
+TRUST_RADIUS = 2.0
+"""The hyperparameters' longest move, on their free scales."""
 LONGEST_STEP, STEP_GROWTH = 0.8, 1.5
 """Of the Newton steps that move the pseudo-observations."""
 

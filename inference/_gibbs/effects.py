@@ -11,7 +11,7 @@ from .._numerics.backend import JAX, to_host
 from .._numerics.solver import TaskRotation
 from . import scan, tuning
 from .scale_prior import Masses, ScalePrior
-from .state import ALONE, OFF, SHARED, Effects
+from .state import OFF, SHARED, TASK_SPECIFIC, Effects
 
 
 def draw_points(rng: np.random.Generator, log_masses: np.ndarray, rows: np.ndarray) -> np.ndarray:
@@ -34,21 +34,21 @@ def log_evidence(h: Array, c: Array, u: Array) -> np.ndarray:
     return np.asarray(u @ (h**2 / one_plus_uc) - np.log(one_plus_uc).sum(0)) / 2
 
 
-def with_single(effects: Effects, group: int, kind: int, point: int) -> Effects:
+def with_single(effects: Effects, group: int, effect_type: int, point: int) -> Effects:
     """Switch a group of one feature on or off. Such groups come first, so that each has its
     feature's number. New weights are left at zero.
     """
-    kinds, points = effects.kind.copy(), effects.point.copy()
-    kinds[group], points[group] = kind, point
-    if kind == OFF:
+    effect_types, points = effects.kind.copy(), effects.point.copy()
+    effect_types[group], points[group] = effect_type, point
+    if effect_type == OFF:
         kept = effects.columns != group
-        return Effects(kinds, points, effects.columns[kept], effects.weights[:, kept])
+        return Effects(effect_types, points, effects.columns[kept], effects.weights[:, kept])
     weights = np.column_stack([effects.weights, np.zeros(len(effects.weights))])
-    return Effects(kinds, points, np.append(effects.columns, group), weights)
+    return Effects(effect_types, points, np.append(effects.columns, group), weights)
 
 
 def _clusters(gram: np.ndarray) -> np.ndarray:
-    """For each feature, the first that it is a near copy of; or −1 if it has none."""
+    """For each feature, the first that it is collinear with; or −1 if it has none."""
     squares, cluster = np.diag(gram), np.full(len(gram), -1)
     for j in range(len(gram)):
         if cluster[j] < 0:
@@ -78,17 +78,17 @@ class EffectUpdates(NamedTuple):
     def n_single(self) -> int:
         return len(self.cluster)
 
-    def fresh_point(self, rng: np.random.Generator, masses: Masses, kind: int) -> int:
+    def fresh_point(self, rng: np.random.Generator, masses: Masses, effect_type: int) -> int:
         """For an effect that has no group yet: from the prior of the first class."""
-        of_points = masses.shared[:1] if kind == SHARED else masses.alone[None]
+        of_points = masses.shared[:1] if effect_type == SHARED else masses.specific[None]
         return int(draw_points(rng, of_points, np.zeros(1, int))[0])
 
-    def log_odds(self, masses: Masses, kind: int, point: int) -> np.ndarray:
+    def log_odds(self, masses: Masses, effect_type: int, point: int) -> np.ndarray:
         """Of such an effect in each group of one feature, allowing for how its point was drawn."""
-        if kind == SHARED:
+        if effect_type == SHARED:
             logs = masses.of_kind[:, SHARED] + masses.shared[:, point] - masses.shared[0, point]
         else:
-            logs = masses.of_kind[:, ALONE] - np.log(len(self.prior.units))
+            logs = masses.of_kind[:, TASK_SPECIFIC] - np.log(len(self.prior.units))
         return (logs - masses.of_kind[:, OFF])[self.prior.class_of_group[: self.n_single]]
 
     def _moves(self, rng: np.random.Generator, effects: Effects, masses: Masses) -> scan.Moves:
@@ -99,7 +99,9 @@ class EffectUpdates(NamedTuple):
         groups, scores = np.zeros(tuning.MOST_MOVES, int), np.zeros((tuning.MOST_MOVES, n_groups))
         is_shared = (effects.kind[chosen] == SHARED)[:, None]
         shared = masses.of_kind[:, SHARED] + masses.shared[:, effects.point[chosen]].T
-        log_odds = np.where(is_shared, shared, masses.of_kind[:, ALONE]) - masses.of_kind[:, OFF]
+        log_odds = (
+            np.where(is_shared, shared, masses.of_kind[:, TASK_SPECIFIC]) - masses.of_kind[:, OFF]
+        )
         gumbel = -np.log(rng.standard_exponential((len(chosen), n_groups)))
         groups[: len(chosen)] = chosen
         scores[: len(chosen)] = log_odds[:, prior.class_of_group] + gumbel
@@ -112,9 +114,13 @@ class EffectUpdates(NamedTuple):
             shared = draw_points(rng, masses.shared, np.tile(rows, (n_shared, 1)))
         else:
             shared = _many_points(rng, masses.shared[0], n_shared * len(rows)).reshape(n_shared, -1)
-        points = np.vstack([shared, _many_points(rng, masses.alone, len(rows))])
-        shares = np.log([n_shared] * n_shared + [len(prior.units)])
-        log_odds = masses.of_kind[:, [SHARED] * n_shared + [ALONE]] - masses.of_kind[:, :1] - shares
+        points = np.vstack([shared, _many_points(rng, masses.specific, len(rows))])
+        proportions = np.log([n_shared] * n_shared + [len(prior.units)])
+        log_odds = (
+            masses.of_kind[:, [SHARED] * n_shared + [TASK_SPECIFIC]]
+            - masses.of_kind[:, :1]
+            - proportions
+        )
         return scan.Candidates(
             variances=prior.grid.points[points],
             log_odds=log_odds.T[:, prior.class_of_group],
@@ -136,8 +142,8 @@ class EffectUpdates(NamedTuple):
         weights[:, effects.columns] = tasks.forward @ effects.weights
         residual = data.response.of_features - effects.weights @ features.gram[effects.columns]
         n_normals = n_features + (tuning.MOST_MOVES + 1) * self.largest_group
-        kind, variance, rotated = to_host(
-            JAX.compile(scan.pass_over_groups, "largest_group", "has_alone")(
+        effect_type, variance, rotated = to_host(
+            JAX.compile(scan.pass_over_groups, "largest_group", "has_task_specific")(
                 self.on_device,
                 scan.Tasks(tasks.forward, tasks.variances, self.prior.units),
                 scan.Groups(
@@ -147,23 +153,23 @@ class EffectUpdates(NamedTuple):
                 self._candidates(rng, masses),
                 rng.standard_normal((n_normals, n_tasks)),
                 largest_group=self.largest_group,
-                has_alone=self.prior.has_alone,
+                has_task_specific=self.prior.has_task_specific,
             )
         )
-        columns = np.flatnonzero(kind[features.group])
-        own = kind[features.group[columns]]
-        acts = (own == SHARED) | (own == ALONE + np.arange(n_tasks)[:, None])
+        columns = np.flatnonzero(effect_type[features.group])
+        own = effect_type[features.group[columns]]
+        acts = (own == SHARED) | (own == TASK_SPECIFIC + np.arange(n_tasks)[:, None])
         return Effects(
-            kind=np.asarray(kind),
+            kind=np.asarray(effect_type),
             point=np.searchsorted(points, variance),
             columns=columns,
             weights=np.where(acts, tasks.backward @ rotated[:, columns], 0.0),
         )
 
-    def of_kind(self, effects: Effects, kind: int) -> tuple[np.ndarray, np.ndarray]:
+    def of_kind(self, effects: Effects, effect_type: int) -> tuple[np.ndarray, np.ndarray]:
         """Which of the active columns are of this kind, and their √v."""
         group = self.features.group[effects.columns]
-        places = np.flatnonzero(effects.kind[group] == kind)
+        places = np.flatnonzero(effects.kind[group] == effect_type)
         return places, np.sqrt(self.prior.grid.points[effects.point[group[places]]])
 
     def draw_variances(
@@ -179,7 +185,7 @@ class EffectUpdates(NamedTuple):
         )
         place, is_shared = np.searchsorted(active, group), effects.kind[active, None] == SHARED
         counts = np.bincount(place)[:, None] * np.where(is_shared, len(prior.units), 1)
-        logs = np.where(is_shared, masses.shared[prior.rows(masses, active)], masses.alone)
+        logs = np.where(is_shared, masses.shared[prior.rows(masses, active)], masses.specific)
         logs -= (
             counts * prior.log_points + np.bincount(place, radii)[:, None] / prior.grid.points
         ) / 2

@@ -1,4 +1,6 @@
-"""Gaps, labels, grades and limits as latent Gaussian cells, each within an interval."""
+"""Missing values, labels, ordinal levels and limits as latent Gaussian cells, each within an
+interval.
+"""
 
 from typing import NamedTuple
 
@@ -25,18 +27,18 @@ def truncated_normal(rng: np.random.Generator, low: np.ndarray, high: np.ndarray
         log_ndtr(np.minimum(sign * low, sign * high)),
         log_ndtr(np.maximum(sign * low, sign * high)),
     )
-    share = 1 - rng.random(low.shape)
-    return sign * ndtri_exp(above + np.log(share + (1 - share) * np.exp(below - above)))
+    proportion = 1 - rng.random(low.shape)
+    return sign * ndtri_exp(above + np.log(proportion + (1 - proportion) * np.exp(below - above)))
 
 
 def refusal(source: Source, is_correlated: bool) -> str | None:
     """Why the latent cells of these data cannot be drawn, if they cannot."""
     is_gaussian = source.encoding.likelihoods.is_conjugate.all()
-    if is_gaussian and not source.has_gaps.any():
+    if is_gaussian and not source.has_missing.any():
         return None
     if source.whole is None:
         return "needs the rows in memory, unless the targets are continuous and complete"
-    if (source.whole.frequencies % 1).any() and (is_correlated or not is_gaussian):
+    if (source.whole.sample_weights % 1).any() and (is_correlated or not is_gaussian):
         return (
             "needs sample_weight in whole numbers, except for Gaussian targets in independent noise"
         )
@@ -52,36 +54,36 @@ class LatentCells(NamedTuple):
         """A row that counts several times is repeated, as each copy has cells of its own."""
         whole = problem.source.whole
         assert whole is not None
-        if not (whole.frequencies % 1).any():
-            require_memory(3 * whole.frequencies.sum() * whole.width, "The repeated rows")
-            copies = np.repeat(np.arange(len(whole.targets)), whole.frequencies.astype(int))
-            whole = whole.take(copies)._replace(frequencies=np.ones(len(copies)))
+        if not (whole.sample_weights % 1).any():
+            require_memory(3 * whole.sample_weights.sum() * whole.width, "The repeated rows")
+            duplicates = np.repeat(np.arange(len(whole.targets)), whole.sample_weights.astype(int))
+            whole = whole.take(duplicates)._replace(sample_weights=np.ones(len(duplicates)))
         rows = internal_batch(problem.preprocessing, whole)
         rows = rows._replace(features=np.asfortranarray(rows.features))
         return cls(rows, problem.hierarchy.likelihoods)
 
     def intervals(self, parameters: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
         """N×P each. The two ends are equal where the target is observed as it is."""
-        targets, is_gap = self.rows.targets, np.isnan(self.rows.targets)
+        targets, is_missing_value = self.rows.targets, np.isnan(self.rows.targets)
         low, high = self.likelihoods.apply(
-            lambda kind: kind._latent_interval, targets, parameters=parameters
+            lambda likelihood: likelihood._latent_interval, targets, parameters=parameters
         )
-        return np.where(is_gap, -np.inf, low), np.where(is_gap, np.inf, high)
+        return np.where(is_missing_value, -np.inf, low), np.where(is_missing_value, np.inf, high)
 
     @property
     def counts(self) -> np.ndarray:
-        """Of each task's residuals. A latent cell is one, whatever its row's frequency."""
-        return np.where(np.equal(*self.intervals()), self.rows.frequencies[:, None], 1.0).sum(0)
+        """Of each task's residuals. A latent cell is one, whatever its row's sample weight."""
+        return np.where(np.equal(*self.intervals()), self.rows.sample_weights[:, None], 1.0).sum(0)
 
     def _draw_parameters(
         self, rng: np.random.Generator, p: int, free: np.ndarray, mean: np.ndarray, variance: float
     ) -> np.ndarray:
         """A Metropolis step for one task's, with its latent cells integrated out."""
-        kind, y = self.likelihoods.of_task[p], self.rows.targets[:, p]
+        likelihood, y = self.likelihoods.of_task[p], self.rows.targets[:, p]
         hyperprior = Hyperprior(*(part[:, p] for part in self.likelihoods.parameters))
 
         def log_density(free: np.ndarray) -> float:
-            logs = kind._at(free)._log_prob(y, mean, np.array(variance))[~np.isnan(y)]
+            logs = likelihood._at(free)._log_prob(y, mean, np.array(variance))[~np.isnan(y)]
             return logs.sum() + hyperprior.log_density(free).sum()
 
         step = np.exp(rng.uniform(-1, 1.5)) / np.sqrt(len(y))
@@ -97,7 +99,10 @@ class LatentCells(NamedTuple):
         """
         assert state.latent is not None
         rows, effects, parameters = self.rows, state.effects, state.parameters.copy()
-        fit = rows.features[:, effects.columns] @ effects.weights.T + rows.offsets @ state.offsets.T
+        fit = (
+            rows.features[:, effects.columns] @ effects.weights.T
+            + rows.intercepts @ state.intercepts.T
+        )
         residuals, precision = state.latent - fit, np.linalg.inv(state.noise.matrix)
         low, high = self.intervals(parameters)
         for p in np.flatnonzero((low < high).any(0)).tolist():
@@ -108,7 +113,7 @@ class LatentCells(NamedTuple):
                 )
                 low, high = self.intervals(parameters)
             cells = low[:, p] < high[:, p]
-            mean, std = mean[cells], (rows.frequencies[cells] * precision[p, p]) ** -0.5
+            mean, std = mean[cells], (rows.sample_weights[cells] * precision[p, p]) ** -0.5
             shifts = truncated_normal(
                 rng, (low[cells, p] - mean) / std, (high[cells, p] - mean) / std
             )
@@ -117,5 +122,5 @@ class LatentCells(NamedTuple):
 
     def completed(self, data: Data, latent: np.ndarray) -> Data:
         """The data, as if these cells had been observed."""
-        products = latent.T * self.rows.frequencies @ latent
+        products = latent.T * self.rows.sample_weights @ latent
         return data._replace(response=self.rows.response(latent, False), target_products=products)

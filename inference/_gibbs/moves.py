@@ -10,7 +10,7 @@ from .._numerics.solver import TaskRotation
 from . import tuning
 from .effects import EffectUpdates, draw_points, log_evidence, with_single
 from .scale_prior import Masses
-from .state import ALONE, OFF, SHARED, Effects, accepts
+from .state import OFF, SHARED, TASK_SPECIFIC, Effects, accepts
 
 
 class _Axes(NamedTuple):
@@ -25,11 +25,11 @@ class _Axes(NamedTuple):
         return cls(roots[:, None] * vectors, 1 / (values.clip(0) + 1 / tasks.variances[:, None]))
 
 
-def _seen_by(kind: int, tasks: TaskRotation, units: Array) -> TaskRotation:
-    """The rotated tasks that effects of this kind act on. A one-task effect has just one."""
-    if kind == SHARED:
+def _seen_by(effect_type: int, tasks: TaskRotation, units: Array) -> TaskRotation:
+    """The rotated tasks that effects of this kind act on. A task-specific effect has just one."""
+    if effect_type == SHARED:
         return tasks
-    task = [kind - ALONE]
+    task = [effect_type - TASK_SPECIFIC]
     norm = np.linalg.norm(f := tasks.forward[:, task])
     backward = np.eye(len(units))[:, task] / norm
     return TaskRotation(f.T @ tasks.forward / norm, backward, units[task] * norm**2)
@@ -39,16 +39,16 @@ def draw_weights(
     rng: np.random.Generator,
     updates: EffectUpdates,
     effects: Effects,
-    kind: int,
+    effect_type: int,
     tasks: TaskRotation,
     data: Data,
 ) -> Effects:
     """Those of this kind, or of a random block of them, given the rest."""
-    places, roots = updates.of_kind(effects, kind)
+    places, roots = updates.of_kind(effects, effect_type)
     if len(places) > tuning.LARGEST_BLOCK:
         block = rng.permutation(len(places))[: tuning.LARGEST_BLOCK]
         places, roots = places[block], roots[block]
-    tasks, columns = _seen_by(kind, tasks, updates.prior.units), effects.columns[places]
+    tasks, columns = _seen_by(effect_type, tasks, updates.prior.units), effects.columns[places]
     weights, gram = effects.weights.copy(), updates.features.gram[effects.columns[:, None], columns]
     weights[:, places] = 0
     axes = _Axes.of(gram[places], roots, tasks)
@@ -60,7 +60,12 @@ def draw_weights(
 
 
 def _log_evidence(
-    updates: EffectUpdates, effects: Effects, kind: int, v: float, tasks: TaskRotation, data: Data
+    updates: EffectUpdates,
+    effects: Effects,
+    effect_type: int,
+    v: float,
+    tasks: TaskRotation,
+    data: Data,
 ) -> np.ndarray:
     """ln L of one more effect of this kind at each feature.
 
@@ -68,8 +73,8 @@ def _log_evidence(
     c = G_jj − G_jB S G_Bj.
     """
     (places, roots), tasks = (
-        updates.of_kind(effects, kind),
-        _seen_by(kind, tasks, updates.prior.units),
+        updates.of_kind(effects, effect_type),
+        _seen_by(effect_type, tasks, updates.prior.units),
     )
     rows, columns, fixed = (
         updates.features.gram[effects.columns],
@@ -100,29 +105,33 @@ def exchange(
     the rest therefore weighs a state by its posterior over its own n + 1.
     """
     prior, n_single = updates.prior, updates.n_single
-    counts = np.bincount(effects.kind[:n_single], minlength=ALONE)
+    counts = np.bincount(effects.kind[:n_single], minlength=TASK_SPECIFIC)
     aside = rng.integers(counts + 1)
     kept = (counts - (aside < counts)) * (np.arange(len(counts)) != OFF)
     if not kept.any():
         return effects, SHARED
-    kind = int(np.searchsorted(kept.cumsum(), rng.integers(kept.sum()), side="right"))
-    if aside[kind] < counts[kind]:
-        old = np.flatnonzero(effects.kind == kind)[aside[kind]]
+    effect_type = int(np.searchsorted(kept.cumsum(), rng.integers(kept.sum()), side="right"))
+    if aside[effect_type] < counts[effect_type]:
+        old = np.flatnonzero(effects.kind == effect_type)[aside[effect_type]]
         rest, point = with_single(effects, old, OFF, 0), effects.point[old]
     else:
-        rest, point = effects, updates.fresh_point(rng, masses, kind)
+        rest, point = effects, updates.fresh_point(rng, masses, effect_type)
     if len(rest.columns) >= tuning.LARGEST_BLOCK:
         return effects, SHARED
 
-    logs = _log_evidence(updates, rest, kind, prior.grid.points[point], tasks, data)[:n_single]
-    logs += updates.log_odds(masses, kind, point) + np.log((kept[kind] + 1) / (kept[kind] + 2))
+    logs = _log_evidence(updates, rest, effect_type, prior.grid.points[point], tasks, data)[
+        :n_single
+    ]
+    logs += updates.log_odds(masses, effect_type, point) + np.log(
+        (kept[effect_type] + 1) / (kept[effect_type] + 2)
+    )
     logs = np.append(np.where(rest.kind[:n_single] == OFF, logs, -np.inf), 0)
     new = draw_points(rng, logs[None], np.zeros(1, int))[0]
-    return rest if new == n_single else with_single(rest, new, kind, point), kind
+    return rest if new == n_single else with_single(rest, new, effect_type, point), effect_type
 
 
 type _Part = tuple[int, int, float]
-"""A one-task effect: its place in the cluster, its point and its weight."""
+"""A task-specific effect: its place in the cluster, its point and its weight."""
 
 
 def _choose(rng: np.random.Generator, logs: np.ndarray) -> tuple[int, float]:
@@ -131,7 +140,7 @@ def _choose(rng: np.random.Generator, logs: np.ndarray) -> tuple[int, float]:
     return int(reached.searchsorted(rng.random() * reached[-1])), largest + np.log(reached[-1])
 
 
-def _one_task_side(
+def _task_specific_side(
     rng: np.random.Generator,
     updates: EffectUpdates,
     masses: Masses,
@@ -143,9 +152,9 @@ def _one_task_side(
     """At most one effect for each task, and ln Z. If some are given, they are the draws."""
     prior, gram = updates.prior, np.asarray(updates.features.gram[cluster[:, None], cluster])
     precision, n_tasks, parts, log_z = tasks.forward.T @ tasks.forward, len(residual), {}, 0.0
-    log_odds = masses.of_kind[:, ALONE] - masses.of_kind[:, OFF] - np.log(n_tasks)
+    log_odds = masses.of_kind[:, TASK_SPECIFIC] - masses.of_kind[:, OFF] - np.log(n_tasks)
     log_odds, h = log_odds[prior.class_of_group[cluster]], precision @ residual
-    points = draw_points(rng, masses.alone[None], np.zeros(n_tasks, int))
+    points = draw_points(rng, masses.specific[None], np.zeros(n_tasks, int))
     points[list(given)] = [point for _, point, _ in given.values()]
     u = (prior.grid.points[points] * prior.units)[:, None]
     s = 1 / (1 / u + np.outer(precision.diagonal(), gram.diagonal()))
@@ -179,18 +188,20 @@ def regroup(
         return effects
     cluster = np.flatnonzero(updates.cluster == occupied[rng.integers(len(occupied))])
     places = np.flatnonzero(effects.kind[cluster])
-    kinds, rest, given = effects.kind[cluster[places]].tolist(), effects, {}
-    for j, place, kind in zip(cluster[places], places.tolist(), kinds, strict=True):
+    effect_types, rest, given = effects.kind[cluster[places]].tolist(), effects, {}
+    for j, place, effect_type in zip(cluster[places], places.tolist(), effect_types, strict=True):
         rest = with_single(rest, j, OFF, 0)
-        if kind >= ALONE:
-            weight = effects.weights[kind - ALONE, effects.columns == j].item()
-            given[kind - ALONE] = place, effects.point[j], weight
-    if (kinds != [SHARED] and len(given) < len(kinds)) or len(rest.columns) >= tuning.LARGEST_BLOCK:
+        if effect_type >= TASK_SPECIFIC:
+            weight = effects.weights[effect_type - TASK_SPECIFIC, effects.columns == j].item()
+            given[effect_type - TASK_SPECIFIC] = place, effects.point[j], weight
+    if (effect_types != [SHARED] and len(given) < len(effect_types)) or len(
+        rest.columns
+    ) >= tuning.LARGEST_BLOCK:
         return effects
 
     gram = features.gram[rest.columns[:, None], cluster]
     residual = np.asarray(data.response.of_features[:, cluster] - rest.weights @ gram)
-    parts, log_z = _one_task_side(rng, updates, masses, cluster, residual, tasks, given)
+    parts, log_z = _task_specific_side(rng, updates, masses, cluster, residual, tasks, given)
     point = updates.fresh_point(rng, masses, SHARED) if given else effects.point[cluster[places[0]]]
     u = prior.grid.points[point] * tasks.variances
     logs = log_evidence(tasks.forward @ residual, features.squares[cluster], u)
@@ -200,6 +211,6 @@ def regroup(
     if given:
         return with_single(rest, cluster[place], SHARED, point)
     for p, (place, point, weight) in parts.items():
-        rest = with_single(rest, cluster[place], ALONE + p, point)
+        rest = with_single(rest, cluster[place], TASK_SPECIFIC + p, point)
         rest.weights[p, -1] = weight
     return rest

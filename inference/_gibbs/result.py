@@ -22,7 +22,7 @@ from .._results.scales import MOST_TASKS_FOR_PAIRS, Draws, SparseScales
 from .._results.signals import LEAST_PURITY
 from .._results.weights import SparseWeights
 from .covariances import task_matrix
-from .state import ALONE, TaskCovariance
+from .state import TASK_SPECIFIC, TaskCovariance
 from .sweep import Draw, Sampler
 
 _LEAST_PIP, _MOST_FEATURES = 0.001, 2000
@@ -63,12 +63,12 @@ class Trace(NamedTuple):
 
 
 def keep(sampler: Sampler, draw: Draw) -> Kept:
-    """A one-task effect is kept as the point with the same mean variance over the tasks."""
-    state, (kind, point, columns, weights) = draw.state, draw.state.effects
+    """A task-specific effect is kept as the point with the same mean variance over the tasks."""
+    state, (likelihood, point, columns, weights) = draw.state, draw.state.effects
     log_points, n_shrunk = sampler.updates.prior.log_points, len(sampler.updates.features.group)
-    weights = np.hstack([weights, state.offsets])
-    columns = np.append(columns, n_shrunk + np.arange(state.offsets.shape[1])).astype(np.int32)
-    groups, is_kept = np.flatnonzero(kind), weights != 0
+    weights = np.hstack([weights, state.intercepts])
+    columns = np.append(columns, n_shrunk + np.arange(state.intercepts.shape[1])).astype(np.int32)
+    groups, is_kept = np.flatnonzero(likelihood), weights != 0
     shift = round(np.log(len(weights)) / (log_points[1] - log_points[0]))
     is_correlated = sampler.hierarchy.noise == "correlated"
     dense = Dense(
@@ -87,7 +87,10 @@ def keep(sampler: Sampler, draw: Draw) -> Kept:
         columns=columns[is_kept.nonzero()[1]],
         per_task=is_kept.sum(1),
         groups=groups.astype(np.int32),
-        cells=1 + np.maximum(point[groups] - shift * (kind[groups] >= ALONE), 0).astype(np.int16),
+        cells=1
+        + np.maximum(point[groups] - shift * (likelihood[groups] >= TASK_SPECIFIC), 0).astype(
+            np.int16
+        ),
     )
 
 

@@ -117,7 +117,7 @@ def run(
         def after_warmup(number: int, rng: np.random.Generator) -> Iterator[Kept]:
             draw = sampler.start(from_guess=number % 2 == 0)
             for sweep in itertools.count():
-                draw = sampler.sweep(rng, draw, is_plain=sweep < tuning.PLAIN_SHARE * warmup)
+                draw = sampler.sweep(rng, draw, is_plain=sweep < tuning.PLAIN_PROPORTION * warmup)
                 bar.update()
                 if sweep >= warmup:
                     yield keep(sampler, draw)

@@ -5,12 +5,12 @@ from typing import NamedTuple
 import numpy as np
 
 from ...models._hierarchy import inclusion
-from ...models._hyperparameters import SearchSpace
+from ...models._search_space import SearchSpace
 from ...models.priors import SpikeAndSlab
 from .._data.problem import Problem
 from .._numerics.grid import Grid, start_at_variance, typical_variance
 from . import tuning
-from .state import ALONE, OFF, SHARED, Effects, accepts
+from .state import OFF, SHARED, TASK_SPECIFIC, Effects, accepts
 
 _TINY = 1e-200
 
@@ -20,20 +20,20 @@ class Masses(NamedTuple):
 
     of_kind: np.ndarray  # off, shared, and on one task: (classes, 3)
     shared: np.ndarray  # of each point, given that kind: (classes or 1, points)
-    alone: np.ndarray  # (points,)
+    specific: np.ndarray  # (points,)
 
 
 class ScalePrior:
-    """The hyperparameters are the prior's learnt ones, on their free scales. With one-task effects
-    there follow ln of their odds, and ln of the median of their variance.
+    """The hyperparameters are the prior's learnt ones, on their free scales. With task-specific
+    effects there follow ln of their odds, and ln of the median of their variance.
 
     Groups of one size and one prior weight make a *class*.
     """
 
-    def __init__(self, problem: Problem, noise_share: float):
+    def __init__(self, problem: Problem, noise_proportion: float):
         """``noise_share`` is about the least proportion of a target's variance that is noise."""
         hierarchy, prior = problem.hierarchy, problem.hierarchy.prior
-        self.space, self.has_alone = SearchSpace(prior), hierarchy.has_task_specific_effects
+        self.space, self.has_task_specific = SearchSpace(prior), hierarchy.has_task_specific_effects
         self.is_slab = type(prior).precision is SpikeAndSlab.precision
         groups = hierarchy.groups.take(problem.layout.group_order)
         self.classes, self.class_of_group = groups.distinct()
@@ -43,11 +43,11 @@ class ScalePrior:
             None if self.is_slab or self.space.ranges else typical_variance(prior, problem.n_tasks)
         )
         self.log_points = problem.log_variances(
-            tuning.GRID_POINTS, task_variance, noise_share, anchor
+            tuning.GRID_POINTS, task_variance, noise_proportion, anchor
         )
         self.grid = Grid(np.exp(self.log_points))
         self.hyperpriors = [*hierarchy.hyperpriors.values()]
-        self.hyperpriors += hierarchy.task_specific_hyperpriors * self.has_alone
+        self.hyperpriors += hierarchy.task_specific_hyperpriors * self.has_task_specific
         self.start = np.array([min(own.centre, own.high) for own in self.hyperpriors])
         if not self.is_slab:
             typical = problem.weight_variance / task_variance
@@ -70,14 +70,14 @@ class ScalePrior:
             table = self.grid.masses(self.space, own[None], np.ones(1), self.classes)[0]
             off, on = table[:, 0], table[:, 1:].sum(1)
             shared = np.log(table[:, 1:] / on[:, None])
-        of_kind, alone = np.zeros((len(self.class_counts), 3)), shared[0]
+        of_kind, specific = np.zeros((len(self.class_counts), 3)), shared[0]
         of_kind[:, OFF], of_kind[:, SHARED] = off, on
-        if self.has_alone:
+        if self.has_task_specific:
             weights = 1.0 if self.classes.weights is None else self.classes.weights
-            of_kind[:, ALONE] = np.exp(hyperparameters[-2]) * weights
-            of_kind /= 1 + of_kind[:, ALONE:]
-            alone = self._log_normal(hyperparameters[-1] - np.log(self.units[0]))
-        return Masses(np.log(of_kind + _TINY), shared, alone)
+            of_kind[:, TASK_SPECIFIC] = np.exp(hyperparameters[-2]) * weights
+            of_kind /= 1 + of_kind[:, TASK_SPECIFIC:]
+            specific = self._log_normal(hyperparameters[-1] - np.log(self.units[0]))
+        return Masses(np.log(of_kind + _TINY), shared, specific)
 
     def rows(self, masses: Masses, groups: np.ndarray | slice) -> np.ndarray:
         """Each of these groups' row of ``masses.shared``."""
@@ -89,18 +89,21 @@ class ScalePrior:
         """A Metropolis step for each, given the kinds and variances. The more groups inform it,
         the shorter it is.
         """
-        shared, alone = np.flatnonzero(effects.kind == SHARED), effects.point[effects.kind >= ALONE]
-        cells = 3 * self.class_of_group + np.minimum(effects.kind, ALONE)
+        shared, specific = (
+            np.flatnonzero(effects.kind == SHARED),
+            effects.point[effects.kind >= TASK_SPECIFIC],
+        )
+        cells = 3 * self.class_of_group + np.minimum(effects.kind, TASK_SPECIFIC)
         counts = np.bincount(cells, minlength=masses.of_kind.size)
         places = self.rows(masses, shared), effects.point[shared]
 
         def log_likelihood(masses: Masses) -> float:
-            of_points = masses.shared[places].sum() + masses.alone[alone].sum()
+            of_points = masses.shared[places].sum() + masses.specific[specific].sum()
             return counts @ masses.of_kind.ravel() + of_points
 
         value = log_likelihood(masses)
         for h, hyperprior in enumerate(self.hyperpriors):
-            n_groups = len(shared) if h < len(self.space.ranges) else len(alone)
+            n_groups = len(shared) if h < len(self.space.ranges) else len(specific)
             step = np.exp(rng.uniform(-0.5, 1.5)) / np.sqrt(n_groups + hyperprior.std**-2)
             trial = current.copy()
             trial[h] += step * rng.normal()

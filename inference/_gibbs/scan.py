@@ -13,7 +13,7 @@ from jax import lax, ops
 
 from ...models._arrays import Array, Scalar
 from . import tuning
-from .state import ALONE, OFF, SHARED
+from .state import OFF, SHARED, TASK_SPECIFIC
 
 
 class Features(NamedTuple):
@@ -26,7 +26,7 @@ class Features(NamedTuple):
 class Tasks(NamedTuple):
     forward: Array  # F
     variances: Array  # e: a shared weight has the prior variance v·e_k
-    units: Array  # a one-task weight has v times its task's
+    units: Array  # a task-specific weight has v times its task's
 
 
 class Groups(NamedTuple):
@@ -48,7 +48,9 @@ class Moves(NamedTuple):
 
 
 class Candidates(NamedTuple):
-    """Variances drawn from the prior: some for a shared effect, and last one for a one-task one."""
+    """Variances drawn from the prior: some for a shared effect, and last one for a task-specific
+    one.
+    """
 
     variances: Array  # (candidates, Q)
     log_odds: Array  # of each, against off
@@ -68,17 +70,23 @@ class _Pass(NamedTuple):
     normals: Array  # (rows, P)
     largest_group: int
 
-    def _alone(self, kind: Array) -> tuple[Array, Array]:
+    def _task_specific(self, effect_type: Array) -> tuple[Array, Array]:
         """f = F[:, p], which turns a weight on task p into rotated ones, and that task's unit."""
-        task = jnp.maximum(kind - ALONE, 0)
+        task = jnp.maximum(effect_type - TASK_SPECIFIC, 0)
         return self.tasks.forward[:, task], self.tasks.units[task]
 
-    def assign(self, groups: Groups, i: Array, kind: Any, variance: Array, stop: Array) -> Groups:
+    def assign(
+        self, groups: Groups, i: Array, effect_type: Any, variance: Array, stop: Array
+    ) -> Groups:
         """Draw group i's weights from N(hs, s) up to the feature ``stop``, and bring H along.
 
         Only the loop writes to the large arrays, and it reads neither, so XLA does not copy them.
         """
-        features, (f, unit), width = self.features, self._alone(kind), self.largest_group
+        features, (f, unit), width = (
+            self.features,
+            self._task_specific(effect_type),
+            self.largest_group,
+        )
         left = jnp.minimum(first := features.edges[i], len(features.group) - width)
         old, residual, c = (
             lax.dynamic_slice_in_dim(part, left, width, -1).T
@@ -87,18 +95,22 @@ class _Pass(NamedTuple):
         h, z = residual + c * old, lax.dynamic_slice_in_dim(self.normals, groups.n_drawn, width)
         z = jnp.roll(z, first - left, axis=0) if width > 1 else z
         s = 1 / (1 / (variance * self.tasks.variances) + c)
-        s_alone = 1 / (1 / (variance * unit) + c * (f * f).sum())
-        alone = f * ((f * h).sum(1, keepdims=True) * s_alone + jnp.sqrt(s_alone) * z[:, :1])
-        new = jnp.where(kind == SHARED, h * s + jnp.sqrt(s) * z, alone) * (kind != OFF)
+        specific_s = 1 / (1 / (variance * unit) + c * (f * f).sum())
+        specific = f * (
+            (f * h).sum(1, keepdims=True) * specific_s + jnp.sqrt(specific_s) * z[:, :1]
+        )
+        new = jnp.where(effect_type == SHARED, h * s + jnp.sqrt(s) * z, specific) * (
+            effect_type != OFF
+        )
         shifts = new - old
 
         def write(j: Array, groups: Any) -> Groups:
             return Groups(
-                kind=groups.kind.at[i].set(kind),
+                kind=groups.kind.at[i].set(effect_type),
                 variance=groups.variance.at[i].set(variance),
                 weights=lax.dynamic_update_index_in_dim(groups.weights, new[j - left], j, 1),
                 residual=groups.residual - shifts[j - left, :, None] * features.gram[j],
-                n_drawn=groups.n_drawn + (kind != OFF),
+                n_drawn=groups.n_drawn + (effect_type != OFF),
             )
 
         return lax.fori_loop(first, stop, write, groups)
@@ -109,11 +121,11 @@ class _Pass(NamedTuple):
 
         def move(m: Array, groups: Groups) -> Groups:
             old = moves.groups[m]
-            kind, variance = groups.kind[old], groups.variance[old]
+            effect_type, variance = groups.kind[old], groups.variance[old]
             groups = self.assign(groups, old, OFF, variance, features.edges[old + 1])
-            f, unit = self._alone(kind)
+            f, unit = self._task_specific(effect_type)
             logs = lax.cond(
-                kind == SHARED,
+                effect_type == SHARED,
                 lambda h: _log_evidence(h, c, variance * self.tasks.variances[:, None]).sum(0),
                 lambda h: _log_evidence(
                     (f[:, None] * h).sum(0), c * (f * f).sum(), variance * unit
@@ -123,11 +135,11 @@ class _Pass(NamedTuple):
             if n_groups < len(c):
                 logs = ops.segment_sum(logs, features.group, n_groups, indices_are_sorted=True)
             new = jnp.where(groups.kind == OFF, logs + moves.scores[m], -jnp.inf).argmax()
-            return self.assign(groups, new, kind, variance, features.edges[new + 1])
+            return self.assign(groups, new, effect_type, variance, features.edges[new + 1])
 
         return lax.fori_loop(0, moves.n_moves, move, groups)
 
-    def scan(self, groups: Groups, candidates: Candidates, has_alone: bool) -> Groups:
+    def scan(self, groups: Groups, candidates: Candidates, has_task_specific: bool) -> Groups:
         """Draw each group's kind and variance in turn, with its weights integrated out.
 
         A group chooses among the candidates, of which its present variance is one; that leaves the
@@ -138,7 +150,9 @@ class _Pass(NamedTuple):
         n_shared = len(candidates.variances) - 1
         width = min(n_features, max(tuning.WINDOW, self.largest_group))
         is_present = jnp.zeros(candidates.variances.shape, bool)
-        is_present = is_present.at[0].set(groups.kind == SHARED).at[-1].set(groups.kind >= ALONE)
+        is_present = (
+            is_present.at[0].set(groups.kind == SHARED).at[-1].set(groups.kind >= TASK_SPECIFIC)
+        )
         variances = jnp.where(is_present, groups.variance, candidates.variances)
         needed = jnp.log(candidates.uniforms[0] / (1 - candidates.uniforms[0]))
         by_group = variances, candidates.log_odds, needed, candidates.uniforms[1], groups.kind
@@ -148,30 +162,36 @@ class _Pass(NamedTuple):
         def step(carry: tuple[Any, Groups]) -> tuple[Any, Groups]:
             start, groups = carry
             left = jnp.minimum(start, n_features - width)
-            h, c, group, weights, v, log_odds, needed, level, kind, end = (
+            h, c, group, weights, v, log_odds, needed, level, effect_type, end = (
                 lax.dynamic_slice_in_dim(part, left, width, -1)
                 for part in (groups.residual, *columns)
             )
             h = h + c * weights
             logs = _log_evidence(h, c, v[:-1, None] * tasks.variances[:, None]).sum(1)
             prior = log_odds[:-1]
-            if has_alone:
-                c_alone = jnp.outer((tasks.forward**2).sum(0), c)
-                alone = _log_evidence(tasks.forward.T @ h, c_alone, jnp.outer(tasks.units, v[-1]))
-                logs = jnp.vstack([logs, alone])
-                prior = jnp.vstack([prior, jnp.broadcast_to(log_odds[-1], alone.shape)])
+            if has_task_specific:
+                specific_c = jnp.outer((tasks.forward**2).sum(0), c)
+                specific = _log_evidence(
+                    tasks.forward.T @ h, specific_c, jnp.outer(tasks.units, v[-1])
+                )
+                logs = jnp.vstack([logs, specific])
+                prior = jnp.vstack([prior, jnp.broadcast_to(log_odds[-1], specific.shape)])
             if len(groups.kind) < n_features:
                 logs = logs @ (group[:, None] == group)
             largest = (logs + prior).max(0)
             odds = jnp.exp(logs + prior - largest)
             total = odds.sum(0)
             is_on = largest + jnp.log(total) > needed
-            stays = jnp.where(is_on, (kind == SHARED) & (level * total <= odds[0]), kind == OFF)
+            stays = jnp.where(
+                is_on, (effect_type == SHARED) & (level * total <= odds[0]), effect_type == OFF
+            )
             is_inside = (end > start) & (end <= left + width)
             at = jnp.where(is_inside & ~stays, jnp.arange(width), width).min()
             is_found, at = at < width, at % width
             choice = (np.tri(len(odds))[:-1] @ odds[:, at] < level[at] * total[at]).sum()
-            new = is_on[at] * jnp.where(choice < n_shared, SHARED, ALONE + choice - n_shared)
+            new = is_on[at] * jnp.where(
+                choice < n_shared, SHARED, TASK_SPECIFIC + choice - n_shared
+            )
             variance = v[jnp.minimum(choice, n_shared), at]
             groups = self.assign(groups, group[at], new, variance, is_found * end[at])
             return jnp.where(is_found, end[at], jnp.where(is_inside, end, 0).max()), groups
@@ -187,8 +207,8 @@ def pass_over_groups(
     candidates: Candidates,
     normals: Array,
     largest_group: int,
-    has_alone: bool,
+    has_task_specific: bool,
 ) -> tuple[Array, Array, Array]:
     """Each group's new kind and variance, and FW."""
     work = _Pass(features, tasks, normals, largest_group)
-    return work.scan(work.relocate(groups, moves), candidates, has_alone)[:3]
+    return work.scan(work.relocate(groups, moves), candidates, has_task_specific)[:3]

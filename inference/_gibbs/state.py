@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-OFF, SHARED, ALONE = 0, 1, 2
-"""The kinds of group. One that acts on task p alone has the kind ``ALONE`` + p."""
+OFF, SHARED, TASK_SPECIFIC = 0, 1, 2
+"""The kinds of group. One that acts on task p alone has the kind ``TASK_SPECIFIC`` + p."""
 
 
 class Effects(NamedTuple):
@@ -32,11 +32,11 @@ class Noise(NamedTuple):
 
 class State(NamedTuple):
     effects: Effects
-    offsets: np.ndarray  # (P, covariates + 1)
+    intercepts: np.ndarray  # (P, covariates + 1)
     hyperparameters: np.ndarray  # see ``ScalePrior``
     task_covariance: TaskCovariance
     noise: Noise
-    latent: np.ndarray | None  # Y with labels and gaps filled in, N×P
+    latent: np.ndarray | None  # Y with labels and missing values filled in, N×P
     parameters: np.ndarray  # the likelihoods' own, (K, P)
 
 

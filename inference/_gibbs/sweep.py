@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...models._constants import OFFSET_VARIANCE
+from ...models._constants import INTERCEPT_VARIANCE
 from ...models._hierarchy import Hierarchy
 from .._data.problem import Problem
 from .._data.regression import Data, residual_products
@@ -20,7 +20,7 @@ from .scale_prior import Masses, ScalePrior
 from .state import SHARED, Effects, Noise, State, TaskCovariance
 
 _BARRED = 1e12
-"""Taken from ln of the prior of a one-task effect, to rule it out."""
+"""Taken from ln of the prior of a task-specific effect, to rule it out."""
 
 
 class Guess(NamedTuple):
@@ -39,11 +39,11 @@ class Draw(NamedTuple):
     fit_squares: np.ndarray
 
 
-def draw_offsets(rng: np.random.Generator, data: Data, noise_root: np.ndarray) -> np.ndarray:
+def draw_intercepts(rng: np.random.Generator, data: Data, noise_root: np.ndarray) -> np.ndarray:
     """Each column has the precision |x|²Ψ⁻¹ + I/25, which Ψ's eigenvectors make diagonal."""
     values, vectors = np.linalg.eigh(noise_root @ noise_root.T)
-    variance = 1 / (data.offset_norms / values[:, None] + 1 / OFFSET_VARIANCE)
-    mean = variance * (vectors.T @ data.response.of_offsets) / values[:, None]
+    variance = 1 / (data.intercept_norms / values[:, None] + 1 / INTERCEPT_VARIANCE)
+    mean = variance * (vectors.T @ data.response.of_intercepts) / values[:, None]
     return vectors @ (mean + np.sqrt(variance) * rng.standard_normal(mean.shape))
 
 
@@ -66,8 +66,8 @@ class Sampler:
     @classmethod
     def of(cls, problem: Problem, guess: Guess) -> "Sampler":
         hierarchy, data, layout = problem.hierarchy, problem.data, problem.layout
-        noise_share = min((guess.noise / data.target_variance).min(), 1.0)
-        prior = ScalePrior(problem, noise_share)
+        noise_proportion = min((guess.noise / data.target_variance).min(), 1.0)
+        prior = ScalePrior(problem, noise_proportion)
         matrix = np.asarray(data.design.matrix)
         gram = matrix.T @ matrix if isinstance(data.design, RowDesign) else matrix
         updates = EffectUpdates.of(prior, gram, layout.sizes[layout.group_order])
@@ -86,7 +86,7 @@ class Sampler:
     def start(self, from_guess: bool) -> Draw:
         """With the guess's clear groups shared among the tasks, or with every group off."""
         prior, features, data = self.updates.prior, self.updates.features, self.data
-        weights, offsets = np.hsplit(self.guess.weights, [len(features.group)])
+        weights, intercepts = np.hsplit(self.guess.weights, [len(features.group)])
         z_squared = features.squares * ((1 / self.guess.noise) @ weights**2)
         is_on = from_guess & (np.bincount(features.group, z_squared) > tuning.STARTING_Z_SQUARED)
         sizes = np.bincount(features.group, (weights**2).mean(0)) / np.diff(features.edges)
@@ -101,7 +101,7 @@ class Sampler:
         tau = prior.units[0] / (1 if self.hierarchy.holds_scale else 1 + self.hierarchy.rank)
         state = State(
             effects=Effects(SHARED * is_on, point, columns, weights[:, columns]),
-            offsets=offsets,
+            intercepts=intercepts,
             hyperparameters=prior.start,
             task_covariance=TaskCovariance(np.zeros((len(noise), self.hierarchy.rank)), tau),
             noise=Noise(noise, np.diag(noise), np.zeros((len(noise), n_factors))),
@@ -117,8 +117,8 @@ class Sampler:
     def sweep(self, rng: np.random.Generator, last: Draw, is_plain: bool = False) -> Draw:
         """Draw everything once, each part given the rest.
 
-        A *plain* sweep has a diagonal Ψ and no one-task effects. Early on, either would take up a
-        shared signal that has not been found yet, and be slow to give it back.
+        A *plain* sweep has a diagonal Ψ and no task-specific effects. Early on, either would take
+        up a shared signal that has not been found yet, and be slow to give it back.
         """
         (state, masses, root, *_), updates, data = last, self.updates, self.data
         latent, parameters = state.latent, state.parameters
@@ -130,12 +130,12 @@ class Sampler:
         )
         allowed = masses._replace(of_kind=masses.of_kind - [0, 0, _BARRED]) if is_plain else masses
         effects = updates.draw_groups(rng, state.effects, allowed, tasks, data)
-        kind = SHARED
-        if self.hierarchy.has_point_mass and updates.prior.has_alone and rng.random() < 0.5:
+        effect_type = SHARED
+        if self.hierarchy.has_point_mass and updates.prior.has_task_specific and rng.random() < 0.5:
             effects = regroup(rng, updates, effects, allowed, tasks, data)
         elif self.hierarchy.has_point_mass:
-            effects, kind = exchange(rng, updates, effects, allowed, tasks, data)
-        for own in dict.fromkeys([kind, SHARED]):
+            effects, effect_type = exchange(rng, updates, effects, allowed, tasks, data)
+        for own in dict.fromkeys([effect_type, SHARED]):
             effects = draw_weights(rng, updates, effects, own, tasks, data)
         effects = updates.draw_variances(rng, effects, masses, tasks)
         hyperparameters, masses = updates.prior.draw_hyperparameters(
@@ -147,9 +147,9 @@ class Sampler:
             rng, state.task_covariance, white, state.noise.matrix, self.hierarchy
         )
 
-        offsets, noise = draw_offsets(rng, data, root), state.noise
+        intercepts, noise = draw_intercepts(rng, data, root), state.noise
         active = _of_columns(data, effects.columns)
-        fits = active.fits(effects.weights, offsets)
+        fits = active.fits(effects.weights, intercepts)
         products = np.asarray(residual_products(active, fits))
         if (prior := self.noise_prior) is not None:
             if is_plain:
@@ -159,5 +159,7 @@ class Sampler:
             root = np.linalg.cholesky(noise.matrix)
         log_determinant = 2 * np.log(np.sqrt(2 * np.pi) * np.diag(root)).sum()
         deviance = np.trace(np.linalg.solve(noise.matrix, products)) + data.total * log_determinant
-        state = State(effects, offsets, hyperparameters, task_covariance, noise, latent, parameters)
+        state = State(
+            effects, intercepts, hyperparameters, task_covariance, noise, latent, parameters
+        )
         return Draw(state, masses, root, -deviance / 2, np.asarray(fits.squares()))

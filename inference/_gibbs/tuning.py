@@ -21,7 +21,7 @@ CANDIDATES = 2
 MOST_MOVES = 4
 """Effects that are relocated in a sweep."""
 LARGEST_BLOCK = 256
-PLAIN_SHARE = 0.25
-"""Of the warm-up, that has a diagonal Ψ and no one-task effects."""
+PLAIN_PROPORTION = 0.25
+"""Of the warm-up, that has a diagonal Ψ and no task-specific effects."""
 STARTING_Z_SQUARED = 1.0
 """A chain that starts from a fit has the groups on whose weights are this clear there."""

@@ -169,7 +169,7 @@ def has_gpu() -> bool:
 
 
 def repays_gpu(n_rows: int, n_features: int) -> bool:
-    """By the multiplications of one iteration, with its share of those that make XᵀX."""
+    """By the multiplications of one iteration, with its proportion of those that make XᵀX."""
     n_axes = min(n_rows, n_features)
     work = n_axes * n_features * (n_axes + n_rows / _USUAL_ITERATIONS)
     return work >= _WORK_THAT_REPAYS_A_GPU and has_gpu()

@@ -1,5 +1,5 @@
 """The features as the solver holds them: G = XᵀX, or X itself when D > N. Rows carry the square
-root of their frequency.
+root of their sample weight.
 
 Anything with a value per row and task, such as Y, is held as a *response* to match: C = YᵀX (P×D)
 beside G, and Yᵀ (P×N) beside X.
@@ -113,8 +113,8 @@ def _times_roots(matrix: Array, roots: Blocks) -> Array:
 
 @contextmanager
 def _nonzero_columns(matrix: np.ndarray) -> Iterator[np.ndarray]:
-    """A view of them, to work on in place. Each tied copy leaves a column of zeros, which the last
-    columns fill meanwhile.
+    """A view of them, to work on in place. Each tied duplicate leaves a column of zeros, which the
+    last columns fill meanwhile.
     """
     is_zero = matrix[0] == 0
     is_zero[is_zero] = ~matrix.compress(is_zero, 1).any(0)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...models._hierarchy import Groups, gig_parameters
-from ...models._hyperparameters import SearchSpace
+from ...models._search_space import SearchSpace
 from ...models.priors import Prior, family_of, has_closed_forms
 from .backend import JAX
 
@@ -22,7 +22,7 @@ _TAIL_WEIGHTS = 0.5 * _TAIL_DISTANCES
 
 
 class Profile(NamedTuple):
-    """The distribution of ln γ in each group, without any atom."""
+    """The distribution of ln γ in each group, without any point mass."""
 
     mode: np.ndarray
     low: np.ndarray  # nearly all the mass lies from here to ``high``
@@ -63,13 +63,14 @@ def check_mass(prior: Prior, groups: Groups) -> None:
     """Refuse a density of which quadrature would miss a part."""
     if has_closed_forms(prior):
         return
-    from ...models._numpyro.precisions import ATOM_ADVICE
+    from ...models._numpyro.precisions import POINT_MASS_ADVICE
 
     mass = profile(prior, SearchSpace(prior).start, extreme_groups(groups)).mass
     if len(wrong := mass[~(np.abs(mass - 1) < _MASS_TOLERANCE)]):
         raise ValueError(
             f"The density of {prior!r} integrates to {wrong[0]:.4g}, not 1. It has a point mass, "
-            f"a jump, a spike far narrower than the rest, or an invalid parameter. {ATOM_ADVICE}"
+            f"a jump, a spike far narrower than the rest, or an invalid parameter. "
+            f"{POINT_MASS_ADVICE}"
         )
 
 
@@ -112,7 +113,7 @@ def _roles_by_quantiles(space: SearchSpace[Prior], n_tasks: int) -> Roles:
     moved = [quantiles(space.start + probe) - quantiles(space.start - probe) for probe in probes]
     rescaling = -np.ones_like(quantiles(space.start))
     response = np.nan_to_num(np.reshape(moved, (-1, len(rescaling))).T) / (2 * _PROBE)
-    has_point_mass = family_of(space.declaration) == "atom"
+    has_point_mass = family_of(space.declaration) == "point_mass"
     return Roles(
         scale_direction=_direction(response, rescaling, 0.01),
         is_shape=np.array([has_point_mass and name == "inclusion" for name in space.ranges], bool),

@@ -30,7 +30,7 @@ def _block_inverses(
 
 
 def _solve_blocks(
-    matrix: np.ndarray, mask: np.ndarray, values: np.ndarray, frequencies: np.ndarray
+    matrix: np.ndarray, mask: np.ndarray, values: np.ndarray, sample_weights: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """B_n·values_n and Σ_n B_n, where B_n is the inverse of row n's block, padded with zeros."""
     solved, total = np.zeros_like(values), np.zeros(matrix.size)
@@ -38,13 +38,13 @@ def _solve_blocks(
         cells = rows[:, None], columns
         solved[cells] = np.einsum("nab,nb->na", inverses, values[cells])
         places = columns[:, :, None] * len(matrix) + columns[:, None, :]
-        counted = inverses * frequencies[rows, None, None]
+        counted = inverses * sample_weights[rows, None, None]
         total += np.bincount(places.ravel(), counted.ravel(), matrix.size)
     return solved, total.reshape(matrix.shape)
 
 
 def solve_observed(
-    covariance: np.ndarray, values: np.ndarray, frequencies: np.ndarray
+    covariance: np.ndarray, values: np.ndarray, sample_weights: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """Λ_n·values_n and Σ_n Λ_n, where Λ_n inverts the block of the entries that are not NaN.
 
@@ -54,13 +54,13 @@ def solve_observed(
     is_missing, values = np.isnan(values), np.nan_to_num(values)
     if not np.triu(covariance, 1).any():
         variances = np.diag(covariance)
-        return values / variances, np.diag(frequencies @ ~is_missing / variances)
+        return values / variances, np.diag(sample_weights @ ~is_missing / variances)
     is_sparse = (2 * is_missing.sum(1) > len(covariance))[:, None]
-    direct, total = _solve_blocks(covariance, ~is_missing & is_sparse, values, frequencies)
+    direct, total = _solve_blocks(covariance, ~is_missing & is_sparse, values, sample_weights)
     precision = np.linalg.inv(covariance)
     whole = np.where(is_sparse, 0, values) @ precision
-    lost, of_gaps = _solve_blocks(precision, is_missing & ~is_sparse, whole, frequencies)
-    total += frequencies @ ~is_sparse * precision - precision @ of_gaps @ precision
+    lost, of_missing = _solve_blocks(precision, is_missing & ~is_sparse, whole, sample_weights)
+    total += sample_weights @ ~is_sparse * precision - precision @ of_missing @ precision
     return np.where(is_missing, 0, direct + whole - lost @ precision), total
 
 

@@ -1,4 +1,4 @@
-"""The one loop that VI and EP run: a step, and a verdict after each."""
+"""Iteration: a loop with a verdict after each step, its progress bar, and Anderson acceleration."""
 
 import enum
 from collections.abc import Callable
@@ -14,7 +14,6 @@ _QUIET_SECONDS = 5.0
 class Status(enum.Enum):
     CONVERGED = enum.auto()
     OUT_OF_ITERATIONS = enum.auto()
-    CIRCLING = enum.auto()
     UNSTABLE = enum.auto()
 
 

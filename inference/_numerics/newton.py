@@ -33,8 +33,8 @@ def newton_moves(
     each point. A wider ``spacing`` of its differences suffers less from rounding.
     """
     xp, size, (low, high) = namespace(point), len(point), bounds
-    offsets, to_derivatives = _stencil(size, spacing)
-    values = objective(point + offsets)
+    steps, to_derivatives = _stencil(size, spacing)
+    values = objective(point + steps)
     derivatives = xp.nan_to_num(to_derivatives @ (values - values[0]))
     gradient, hessian = derivatives[:size], derivatives[size:].reshape(size, size)
     free = ~((point <= low) & (gradient < 0) | (point >= high) & (gradient > 0))

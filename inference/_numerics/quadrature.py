@@ -16,12 +16,12 @@ from numpyro import distributions
 
 from ...models._arrays import Array
 from ...models._hierarchy import Groups, inclusion, precision
-from ...models._hyperparameters import SearchSpace
+from ...models._search_space import SearchSpace
 from ...models.priors import Prior
 
 NODES = 96
 _REACH, _FALL = 40.0, 25.0
-_LARGEST_NODE_SHARE = 0.25
+_LARGEST_NODE_MASS = 0.25
 _PROFILE_NODES, _PROFILE_REACH, _PROFILE_FALL, _BULK_FALL = 6001, 60.0, 72.0, 18.0
 _QUANTILES = np.array([0.1, 0.3, 0.5, 0.7, 0.9])
 _CELL_NODES, _CELL_WEIGHTS = np.polynomial.legendre.leggauss(16)
@@ -59,7 +59,7 @@ class Tilt(NamedTuple):
 
     @property
     def is_resolved(self) -> Array:
-        return self.masses.max(0) < _LARGEST_NODE_SHARE
+        return self.masses.max(0) < _LARGEST_NODE_MASS
 
 
 def tilt(
@@ -97,9 +97,9 @@ def survey(prior: Prior, point: Array, n_tasks: int, sizes: Array, weights: Arra
     # A tail that has not ended goes on as the power law that it has reached.
     below = jnp.where(slopes[0] > 0, masses[0] / (step * slopes[0]), 0)
     above = jnp.where(slopes[-1] < 0, masses[-1] / (step * -slopes[-1]), 0)
-    shares = masses / masses.sum(0)
-    information = (slopes**2 * jnp.minimum(shares[1:], shares[:-1])).sum(0)
-    variance = (shares * (t - (shares * t).sum(0)) ** 2).sum(0)
+    proportions = masses / masses.sum(0)
+    information = (slopes**2 * jnp.minimum(proportions[1:], proportions[:-1])).sum(0)
+    variance = (proportions * (t - (proportions * t).sum(0)) ** 2).sum(0)
     is_bulk = value > value.max(0) - _BULK_FALL
     levels = below + jnp.cumsum(masses, axis=0) - masses / 2
     return {
@@ -151,7 +151,8 @@ def cell_masses(
 ) -> Array:
     """(points, groups, 1 + edges), for a row of ``edges`` at each point of the prior's search.
 
-    The first cell has the atom. ``tail`` is the distances and weights of a rule on a half-line.
+    The first cell has the point mass. ``tail`` is the distances and weights of a rule on a
+    half-line.
     """
     groups = Groups(n_tasks, sizes, weights)
 
@@ -159,7 +160,7 @@ def cell_masses(
         filled = SearchSpace(prior).at(point)
         by_group = edges[:, None] + jnp.zeros(len(sizes))
         masses = jax.nn.softmax(_log_cell_masses(precision(filled, groups), by_group, tail), axis=0)
-        share = inclusion(filled, groups)
-        return jnp.asarray(share * masses).at[0].add(1 - share).T
+        proportion = inclusion(filled, groups)
+        return jnp.asarray(proportion * masses).at[0].add(1 - proportion).T
 
     return jax.vmap(at)(points, edges)

@@ -117,10 +117,10 @@ class Covariance(NamedTuple):
     def feature_blocks(self, task_matrix: Array) -> Blocks:
         """⟨δW_iᵀ M δW_i⟩ for each group, for any P×P matrix M."""
         xp, (alpha, beta) = namespace(task_matrix), self.gains()
-        shares = (self.task_basis * (task_matrix @ self.task_basis)).sum(0)
-        blocks = diagonal_blocks(self.basis * (shares @ beta)[:, None], self.basis, self.roots)
+        proportions = (self.task_basis * (task_matrix @ self.task_basis)).sum(0)
+        blocks = diagonal_blocks(self.basis * (proportions @ beta)[:, None], self.basis, self.roots)
         return tuple(
-            root @ (block + shares @ alpha * xp.eye(block.shape[1])) @ root.mT
+            root @ (block + proportions @ alpha * xp.eye(block.shape[1])) @ root.mT
             for root, block in zip(self.roots, blocks, strict=True)
         )
 

@@ -29,22 +29,22 @@ class Predictors(NamedTuple):
 def predictors(
     fit: Fit, rng: np.random.Generator, features: Matrix, weights: np.ndarray, root: np.ndarray
 ) -> Predictors:
-    """``weights`` and ``root`` are internal. A missing feature adds its share of noise."""
+    """``weights`` and ``root`` are internal. A missing feature adds its proportion of noise."""
     record = fit.preprocessing
-    filled, from_gaps = filled_rows(fit, features)
+    filled, from_missing = filled_rows(fit, features)
     n_cells = weights.shape[0] * weights.shape[1] * len(filled) * len(record.y_mean)
     require_memory(6 * n_cells, "Draws for every row", "Ask for fewer draws, or pass fewer rows.")
     rows = record.internal_features(filled)
     f = record.y_mean + record.y_scale * record.all_tasks(rows @ weights.mT)
-    if from_gaps.any():
-        f += np.sqrt(from_gaps) * rng.normal(size=f.shape)
+    if from_missing.any():
+        f += np.sqrt(from_missing) * rng.normal(size=f.shape)
     return Predictors(f, record.y_scale[:, None] * record.task_matrix(root))
 
 
 def simulate(fit: Fit, rng: np.random.Generator, given: Predictors) -> np.ndarray:
     residuals = rng.normal(size=given.f.shape) @ given.noise_root.mT
     simulated = fit.preprocessing.likelihoods.apply(
-        lambda kind: functools.partial(kind._simulate, rng),
+        lambda likelihood: functools.partial(likelihood._simulate, rng),
         given.f,
         residuals,
         (given.noise_root**2).sum(-1)[..., None, :],
@@ -269,7 +269,7 @@ def _prior_groups(
     if features is not None:
         given = predictors(fit, rng, features, weights, root)
         groups["prior_predictive"] = _of_targets(record, simulate(fit, rng, given))
-    if family_of(hierarchy.prior) != "atom" and not fitted.has_task_specific_effects:
+    if family_of(hierarchy.prior) != "point_mass" and not fitted.has_task_specific_effects:
         terms = log_prior(fitted, posterior_weights, posterior_sites, fit.estimates.task_covariance)
         groups["log_prior"] = _dataset(record, {n: (_CELLS[:2], v) for n, v in terms.items()})
     return groups

@@ -43,17 +43,19 @@ def gaussian_fit_variance(problem: Problem, weights: GaussianWeights) -> np.ndar
     is left out. Some of the rows, if they are at hand, stand for all.
     """
     covariance, data, whole = weights.covariance, problem.data, problem.source.whole
-    n_offsets = np.count_nonzero(data.offset_norms)
-    leverages = (covariance.degrees_of_freedom() + n_offsets)[None] / data.total
+    n_intercepts = np.count_nonzero(data.intercept_norms)
+    leverages = (covariance.degrees_of_freedom() + n_intercepts)[None] / data.total
     if whole is not None:
         some = whole.take(slice(None, None, 1 + len(whole.targets) // _ROWS_LEFT_OUT))
-        white, offsets = weights.split(problem.preprocessing.internal_features(some.features))
-        of_offsets = offsets**2 @ (1 / np.where(data.offset_norms > 0, data.offset_norms, np.inf))
-        leverages = weights.rotated_variance(white) + of_offsets[:, None]
+        white, intercepts = weights.split(problem.preprocessing.internal_features(some.features))
+        of_intercepts = intercepts**2 @ (
+            1 / np.where(data.intercept_norms > 0, data.intercept_norms, np.inf)
+        )
+        leverages = weights.rotated_variance(white) + of_intercepts[:, None]
     rotated = leverages / np.maximum(1 - leverages, 1 / data.total**2)
     variance = np.array(covariance.task_basis**2 @ rotated.mean(0))
     if (correction := weights.correction) is not None:
-        squares = np.append(covariance.spectrum[correction.axes], data.offset_norms) / data.total
+        squares = np.append(covariance.spectrum[correction.axes], data.intercept_norms) / data.total
         along = (correction.directions * weights.coordinate_std(correction)) ** 2 @ squares
         np.add.at(variance, correction.tasks, (correction.ratios - 1) * along)
     return variance
@@ -82,7 +84,7 @@ def held_groups(problem: Problem, method: str) -> tuple[Model, list[str]]:
     return declared, notices
 
 
-def offsets_only(problem: Problem, elbo: np.ndarray | None) -> Fit:
+def intercepts_only(problem: Problem, elbo: np.ndarray | None) -> Fit:
     """The fit when no task has anything to learn from."""
     n_features = len(problem.preprocessing.x_mean)
     estimates = Estimates(
@@ -97,14 +99,14 @@ def offsets_only(problem: Problem, elbo: np.ndarray | None) -> Fit:
     return Fit(problem.preprocessing, weights, estimates, elbo=elbo)
 
 
-def filled_noise(problem: Problem, noise: np.ndarray, kind: str) -> float | np.ndarray | None:
+def filled_noise(problem: Problem, noise: np.ndarray, structure: str) -> float | np.ndarray | None:
     """Ψ of the fitted tasks as the ``noise_variance`` of a model of all tasks."""
     if not problem.hierarchy.learns_noise:
         return problem.declared.noise_variance
-    if kind == "shared":
+    if structure == "shared":
         return float(np.diag(noise)[problem.hierarchy.likelihoods.has_noise][0])
     of_all_tasks = problem.preprocessing.task_matrix(noise)
-    return of_all_tasks if kind == "correlated" else np.diag(of_all_tasks)
+    return of_all_tasks if structure == "correlated" else np.diag(of_all_tasks)
 
 
 def mean_task_covariance(draws: Iterable[np.ndarray]) -> np.ndarray:

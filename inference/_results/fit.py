@@ -55,7 +55,7 @@ class Estimates(NamedTuple):
     noise_dof: np.ndarray | None = None  # of each task's predictive Student-t; infinite if normal
     n_copies: np.ndarray | None = None  # (D,): how many features, itself included, were one column
     near_copies: np.ndarray | None = None  # (n, 2): a feature, and one that could stand in for it
-    pip: np.ndarray | None = None  # (D,), under a prior with an atom
+    pip: np.ndarray | None = None  # (D,), under a prior with a point mass
 
 
 class Signal(NamedTuple):

@@ -22,12 +22,12 @@ from ...models._arrays import (
     times_blocks,
     transpose,
 )
-from ...models._constants import OFFSET_VARIANCE
+from ...models._constants import INTERCEPT_VARIANCE
 from ...models._hierarchy import Hierarchy, precision
 from ...models._hyperparameters import learnt_ranges, with_values
 from ...models._layout import Layout, in_model_order
 from ...models._numpyro.sites import grouped_normal
-from ...models._program import sample_noise, sample_offsets, sample_weights
+from ...models._program import sample_coefficients, sample_intercepts, sample_noise
 from ...models.distributions import GIG
 from ...models.priors import family_of, site_name
 from .._numerics.backend import JAX, map_arrays
@@ -163,7 +163,7 @@ def make_guide(
         """q(γ) q(Ω) q(V) q(W) q(Z | W) q(μ). It takes the model's arguments and reads none."""
         for name, site in _scale_sites(_with_model_order(factors, layout)).items():
             numpyro.sample(name, site)
-        mean, std = jnp.asarray(weights.mean), jnp.sqrt(weights.offset_variance)
+        mean, std = jnp.asarray(weights.mean), jnp.sqrt(weights.intercept_variance)
         factored, latent = map_arrays(jnp.asarray, (weights.covariance, factors.latent))
         q_weights = _KroneckerNormal(mean[:, :-1], factored, std[:, :-1], layout.column_order)
         drawn = jnp.asarray(numpyro.sample("W", q_weights))
@@ -199,8 +199,8 @@ def draw_prior(
     def draw(seed: Array) -> tuple[Array, Array, dict[str, Any]]:
         with handlers.trace() as trace, handlers.seed(rng_seed=jax.random.key(seed)):
             root = sample_noise(hierarchy)
-            weights = sample_weights(hierarchy, root)[:, hierarchy.layout.column_order]
-            weights = jnp.column_stack([weights, sample_offsets("mu", (hierarchy.n_tasks,))])
+            weights = sample_coefficients(hierarchy, root)[:, hierarchy.layout.column_order]
+            weights = jnp.column_stack([weights, sample_intercepts("mu", (hierarchy.n_tasks,))])
         return weights, root, {name: site["value"] for name, site in trace.items()}
 
     return _over_draws(draw, rng.integers(2**31, size=shape), shape)
@@ -245,7 +245,9 @@ def log_prior(
         weights, sites = draw
         covariance = sites.get("task_covariance", task_covariance)
         shrunk = _group_log_densities(hierarchy, weights[:, :n_shrunk], sites, covariance).sum()
-        offsets = jnp.asarray(Normal(0.0, OFFSET_VARIANCE**0.5).log_prob(weights[:, n_shrunk:]))
-        return {"W": shrunk + offsets[:, :-1].sum(), "mu": offsets[:, -1].sum()}
+        intercepts = jnp.asarray(
+            Normal(0.0, INTERCEPT_VARIANCE**0.5).log_prob(weights[:, n_shrunk:])
+        )
+        return {"W": shrunk + intercepts[:, :-1].sum(), "mu": intercepts[:, -1].sum()}
 
     return _over_draws(of_draw, (weights, sites), weights.shape[:2])

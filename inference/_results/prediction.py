@@ -25,7 +25,7 @@ class Mixture(NamedTuple):
 
 
 def filled_rows(fit: Fit, features: Matrix) -> tuple[Matrix, np.ndarray]:
-    """New rows with their gaps filled, and the variance that those add to each task, n×P."""
+    """New rows with their missing values filled, and the variance that those add to each task, n×P."""
     record, features = fit.preprocessing, dense_floats(features)
     if record.feature_model is None or np.isfinite(features).all():
         return features, np.zeros((len(features), len(record.y_mean)))
@@ -77,14 +77,16 @@ def _mixtures(
         noise = fit.chains.noise_variances().reshape(-1, noise.size)
     noise = record.all_tasks(noise[:, None], fill=1.0) * record.y_scale**2
     per_task = fit.weights.n_components * len(tails) + (0 if given is None else 4 * n_tasks)
-    per_task += _QUADRATURE_CELLS * len(tails) * bool(record.likelihoods.is_uneven.any())
+    per_task += (
+        _QUADRATURE_CELLS * len(tails) * bool(record.likelihoods.needs_variance_correction.any())
+    )
     for rows in row_slices(features.shape[0], features.shape[1] + per_task * n_tasks):
-        filled, from_gaps = filled_rows(fit, features[rows])
+        filled, from_missing = filled_rows(fit, features[rows])
         internal = record.internal_features(filled)
         mean, variance = fit.weights.components(internal)
         mixture = Mixture(
             mean=record.y_mean + record.y_scale * record.all_tasks(mean),
-            variance=record.y_scale**2 * record.all_tasks(variance) + from_gaps,
+            variance=record.y_scale**2 * record.all_tasks(variance) + from_missing,
             noise=noise,
         )
         if given is not None:
@@ -109,7 +111,9 @@ def _summaries(
 
 
 def _moments(fit: Fit, mixture: Mixture) -> tuple[np.ndarray, np.ndarray]:
-    means, variances = fit.preprocessing.likelihoods.apply(lambda kind: kind._predict, *mixture)
+    means, variances = fit.preprocessing.likelihoods.apply(
+        lambda likelihood: likelihood._predict, *mixture
+    )
     return np.asarray(means.mean(0)), np.sqrt(means.var(0) + variances.mean(0))
 
 
@@ -129,13 +133,13 @@ def _mixture_totals(fit: Fit, mixture: Mixture) -> np.ndarray:
 
 
 def predict(fit: Fit, X: Table, given: Table = None) -> tuple[np.ndarray, np.ndarray]:
-    """The mean and standard deviation of a new target, N×P. One that is given has no spread."""
+    """The mean and standard deviation of a new target, N×P. One that is given has no variance."""
 
     def moments(mixture: Mixture) -> tuple[np.ndarray, np.ndarray]:
         mean, std = _moments(fit, mixture)
         totals = _class_totals(fit, mean)
-        shares = np.where(totals == 1, 0.0, mean / totals)
-        return mean / totals, np.where(totals == 1, std, np.sqrt(shares * (1 - shares)))
+        proportions = np.where(totals == 1, 0.0, mean / totals)
+        return mean / totals, np.where(totals == 1, std, np.sqrt(proportions * (1 - proportions)))
 
     (mean, std), known = _summaries(fit, X, given, moments)
     return np.where(np.isnan(known), mean, known), np.where(np.isnan(known), std, 0.0)
@@ -149,9 +153,9 @@ def predict_interval(
         raise ValueError(f"level must lie between 0 and 1, such as 0.95; got {level!r}.")
 
     def ends(mixture: Mixture) -> tuple[np.ndarray, np.ndarray]:
-        def quantile(share: float) -> np.ndarray:
+        def quantile(proportion: float) -> np.ndarray:
             found = fit.preprocessing.likelihoods.apply(
-                lambda kind: functools.partial(kind._quantile, share), *mixture
+                lambda likelihood: functools.partial(likelihood._quantile, proportion), *mixture
             )
             return np.where(totals == 1, found, np.minimum(found / totals, 1))
 
@@ -164,7 +168,7 @@ def predict_interval(
 
 
 def level_probabilities(fit: Fit, X: Table) -> dict[int, np.ndarray]:
-    """For each target with labels, grades or classes, those of its levels, N×levels."""
+    """For each target with labels, ordinal levels or classes, those of its levels, N×levels."""
     record, encoding = fit.preprocessing, fit.preprocessing.encoding
     found: dict[int, list[np.ndarray]] = {
         t: [] for t, seen in enumerate(encoding.labels) if seen is not None
@@ -173,10 +177,10 @@ def level_probabilities(fit: Fit, X: Table) -> dict[int, np.ndarray]:
         means = _moments(fit, mixture)[0]
         means = means / _class_totals(fit, means)
         for target, parts in found.items():
-            kind, tasks = encoding.kinds[target], encoding.tasks_of_target[target]
-            if isinstance(kind, Ordinal):
+            likelihood, tasks = encoding.kinds[target], encoding.tasks_of_target[target]
+            if isinstance(likelihood, Ordinal):
                 own = (part[..., tasks.start] for part in np.broadcast_arrays(*mixture))
-                parts.append(kind._at(np.zeros(0))._probabilities(*own).mean(1).T)
+                parts.append(likelihood._at(np.zeros(0))._probabilities(*own).mean(1).T)
             else:
                 own_means = means[:, tasks]
                 parts.append(own_means if len(tasks) > 1 else np.hstack([1 - own_means, own_means]))
@@ -187,7 +191,7 @@ def cell_log_densities(fit: Fit, targets: np.ndarray, mixture: Mixture) -> np.nd
     """ln p of each cell under each component; zero for a missing one."""
     with np.errstate(invalid="ignore"):
         cells = fit.preprocessing.likelihoods.apply(
-            lambda kind: kind._log_density, targets, *mixture
+            lambda likelihood: likelihood._log_density, targets, *mixture
         )
     return np.where(np.isnan(targets), 0.0, cells)
 

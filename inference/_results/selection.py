@@ -67,12 +67,12 @@ def discoveries(fit: Fit, fdr: float) -> np.ndarray:
 def intervals(fit: Fit, level: float) -> np.ndarray:
     """The ends of each weight's central interval, (2, P, D), which leaves out ``level``.
 
-    They are quantiles where the draws have an atom at zero, and otherwise those of a normal.
+    They are quantiles where the draws have a point mass at zero, and otherwise those of a normal.
     """
-    record, shares = fit.preprocessing, np.array([level / 2, 1 - level / 2])
+    record, proportions = fit.preprocessing, np.array([level / 2, 1 - level / 2])
     if not isinstance(fit.weights, SparseWeights):
         coef = record.user_weights(fit.weights.mean)[0]
-        return coef + ndtri(shares)[:, None, None] * coef_std(fit)
+        return coef + ndtri(proportions)[:, None, None] * coef_std(fit)
     functionals, ends = record.weight_functionals(), np.zeros((2, *fit.estimates.lfsr.shape))
     varying = np.flatnonzero((1 - fit.estimates.lfsr).max(0) >= level / 4)
     for features in np.array_split(
@@ -80,7 +80,7 @@ def intervals(fit: Fit, level: float) -> np.ndarray:
     ):
         if len(features):
             ends[..., features] = np.quantile(
-                fit.weights.mapped(functionals[features]).dense(), shares, axis=0
+                fit.weights.mapped(functionals[features]).dense(), proportions, axis=0
             )
     return record.user_scale(ends)
 

@@ -23,7 +23,7 @@ def has_signals(fit: Fit) -> bool:
 def _grow(seed: int, bits: np.ndarray, alike: np.ndarray, needed: float) -> list[int] | None:
     """Add the group that covers most of the draws still uncovered, among those like all so far.
 
-    ``bits`` has a row per group, and a bit per draw in which it is active. Exact copies go
+    ``bits`` has a row per group, and a bit per draw in which it is active. Duplicates go
     together, as nothing tells them apart.
     """
     members, eligible, covered = [], np.flatnonzero(alike[seed]), np.zeros_like(bits[0])

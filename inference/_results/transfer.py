@@ -13,7 +13,7 @@ import numpy as np
 from scipy import sparse
 from scipy.special import log_ndtr, softmax
 
-from ...models._constants import OFFSET_VARIANCE
+from ...models._constants import INTERCEPT_VARIANCE
 from ...models._likelihoods.discrete import inverse_mills
 from ...models._model import Model, likelihoods_of, match_labels
 from ...models._structure import names_of
@@ -30,13 +30,13 @@ from .selection import standardized_weights
 from .weights import SampledWeights
 
 MOST_ROWS, FEWEST_ROWS = 1000, 3
-_SHARES = np.array(
+_PROPORTIONS = np.array(
     [[1, 0.01, 0.001], [1, 0.1, 0.01], [1, 0.3, 0.3], [1, 1, 1], [0.3, 1, 0.03], [0, 0, 1]]
 )
 """Of a, b and c. The last is an unrelated task, which has half of the prior's mass."""
 _TOTALS = np.geomspace(0.03, 100, 8)
-_GRID = np.kron(_TOTALS[:, None], _SHARES / _SHARES.sum(1, keepdims=True))
-_LOG_PRIOR = np.log(np.where(_GRID[:, 0] > 0, 1, len(_SHARES) - 1))
+_GRID = np.kron(_TOTALS[:, None], _PROPORTIONS / _PROPORTIONS.sum(1, keepdims=True))
+_LOG_PRIOR = np.log(np.where(_GRID[:, 0] > 0, 1, len(_PROPORTIONS) - 1))
 _CHAINS, _DRAWS = 4, 250
 _FLAT = 1e6
 """The prior variance of a continuous task's offset, over σ²."""
@@ -44,7 +44,7 @@ _EP_ITERATIONS, _EP_DAMPING = 12, 0.7
 
 
 class _Prior(NamedTuple):
-    """Of the D + 1 standardised weights, the offset last."""
+    """Of the D + 1 standardised weights, the intercept last."""
 
     like_old: np.ndarray  # (old tasks, D + 1)
     diagonals: (
@@ -60,7 +60,7 @@ class _Prior(NamedTuple):
         return np.stack([along @ along.T, *(rows * own @ rows.T for own in self.diagonals)])
 
 
-def _prior(old: Fit, unit: np.ndarray, offset_variance: float) -> _Prior:
+def _prior(old: Fit, unit: np.ndarray, intercept_variance: float) -> _Prior:
     record = old.preprocessing
     is_covariate, varies = record.group_of_feature < 0, record.x_factor > 0
     weights = (
@@ -72,9 +72,9 @@ def _prior(old: Fit, unit: np.ndarray, offset_variance: float) -> _Prior:
     squares = (weights**2).sum(0)
     same, anything = (part / (part.sum() or 1) for part in (squares, varies & ~is_covariate))
     diagonals = np.pad(
-        [same, anything, OFFSET_VARIANCE * (is_covariate & varies)], [(0, 0), (0, 1)]
+        [same, anything, INTERCEPT_VARIANCE * (is_covariate & varies)], [(0, 0), (0, 1)]
     )
-    diagonals[-1, -1] = offset_variance
+    diagonals[-1, -1] = intercept_variance
     return _Prior(np.pad(weights, [(0, 0), (0, 1)]) / np.sqrt(squares.sum() or 1), diagonals)
 
 
@@ -114,8 +114,8 @@ def _label_sites(kernel: np.ndarray, y: np.ndarray) -> _Sites:
         shift = shift + _EP_DAMPING * (
             (sign * hazard / std + curvature * cavity_mean) / kept - shift
         )
-    values, spread = shift / precision, cavity_variance + 1 / precision
-    of_cavities = 2 * log_ndtr(margin) + np.log(spread) + (values - cavity_mean) ** 2 / spread
+    values, variance = shift / precision, cavity_variance + 1 / precision
+    of_cavities = 2 * log_ndtr(margin) + np.log(variance) + (values - cavity_mean) ** 2 / variance
     return _Sites(
         values, 1 / precision, (of_cavities.sum() - sum(_misfit(kernel, values, 1 / precision))) / 2
     )
@@ -208,12 +208,12 @@ def new_encoding(old: Encoding, model: Model, Y: Table, likelihood: Any) -> Enco
             for own in values
         ]
     model = match_labels(dataclasses.replace(model, likelihood=likelihood), None, names_of(Y))
-    for kind in (kinds := likelihoods_of(model, table.shape[1])):
+    for kind in (likelihoods := likelihoods_of(model, table.shape[1])):
         if not isinstance(kind, Gaussian | Probit):
             raise ValueError(
                 f"transfer takes continuous targets, labels and classes; got {kind!r}."
             )
-    return dataclasses.replace(old, **TargetEncoding.fields_of(Y, kinds))
+    return dataclasses.replace(old, **TargetEncoding.fields_of(Y, likelihoods))
 
 
 def fit_new_tasks(old: Fit, encoding: Encoding, X: Table, Y: Table, seed: int) -> Fit:
@@ -230,7 +230,7 @@ def fit_new_tasks(old: Fit, encoding: Encoding, X: Table, Y: Table, seed: int) -
     for y, is_label in zip(
         record.internal_targets(working).T, record.likelihoods.is_label, strict=True
     ):
-        prior = _prior(old, record.x_factor, OFFSET_VARIANCE if is_label else _FLAT)
+        prior = _prior(old, record.x_factor, INTERCEPT_VARIANCE if is_label else _FLAT)
         found.append(_draw_task(rng, prior, rows[~np.isnan(y)], y[~np.isnan(y)], is_label))
     weights, stds, scales, of_fits = (np.stack(part, axis=2) for part in zip(*found, strict=True))
 

@@ -9,7 +9,7 @@ import numpy as np
 from scipy import sparse
 
 from ...models._arrays import Array, times_blocks
-from .._data.regression import Offsets
+from .._data.regression import Intercepts
 from .._data.rows import row_slices
 from .._helpers import require_memory
 from .._numerics.backend import map_arrays
@@ -47,7 +47,7 @@ class Weights(Protocol):
 class Correction(NamedTuple):
     """Directions in which one task's variance is not that of the factored form.
 
-    They are orthonormal in the task's *coordinates*: along some axes of B and then the offsets,
+    They are orthonormal in the task's *coordinates*: along some axes of B and then the intercepts,
     each in units of its standard deviation.
     """
 
@@ -82,14 +82,14 @@ class GaussianWeights:
 
     mean: np.ndarray
     covariance: Covariance  # of the shrunk columns
-    offset_variance: np.ndarray  # (P, covariates + 1)
+    intercept_variance: np.ndarray  # (P, covariates + 1)
     correction: Correction | None = None
 
     n_components = 1
 
     @classmethod
     def of(
-        cls, mean: Array, covariance: Covariance, offsets: Offsets, n_rows: int
+        cls, mean: Array, covariance: Covariance, intercepts: Intercepts, n_rows: int
     ) -> "GaussianWeights":
         """Bring a solution to the host, keeping no more axes than there were rows."""
         covariance = map_arrays(lambda part: np.asarray(part, float), covariance)
@@ -97,7 +97,7 @@ class GaussianWeights:
             spectrum = covariance.spectrum[-n_rows:]
             basis = covariance.basis[-n_rows:] * np.sqrt(spectrum)[:, None]
             covariance = covariance._replace(spectrum=spectrum, basis=basis)
-        return cls(np.hstack([mean, offsets.mean]), covariance, np.array(offsets.variance))
+        return cls(np.hstack([mean, intercepts.mean]), covariance, np.array(intercepts.variance))
 
     def split(self, rows: Rows) -> tuple[Rows, Rows]:
         """The shrunk columns times L, and the rest."""
@@ -117,17 +117,17 @@ class GaussianWeights:
         by_axis = (
             self.covariance.task_basis**2 @ self.covariance.axis_variances()[:, correction.axes]
         )
-        return np.sqrt(np.hstack([by_axis, self.offset_variance]))[correction.tasks]
+        return np.sqrt(np.hstack([by_axis, self.intercept_variance]))[correction.tasks]
 
     def variance(self, rows: Rows) -> np.ndarray:
         """Var(W·x), (n, P)."""
-        white, offsets = self.split(rows)
+        white, intercepts = self.split(rows)
         variance = self.rotated_variance(white) @ (self.covariance.task_basis**2).T
-        variance += offsets**2 @ self.offset_variance.T
+        variance += intercepts**2 @ self.intercept_variance.T
         if (correction := self.correction) is None:
             return variance
         along = _along(white, self.covariance.unit_axes(correction.axes))
-        along = np.hstack([along, offsets @ np.eye(offsets.shape[1])])
+        along = np.hstack([along, intercepts @ np.eye(intercepts.shape[1])])
         loadings = correction.directions * self.coordinate_std(correction)
         for p in np.unique(correction.tasks):
             own = correction.tasks == p
@@ -140,21 +140,21 @@ class GaussianWeights:
         return np.vstack([self.variance(identity[rows]) for rows in pieces]).T
 
     def between_tasks(self, rows: np.ndarray) -> np.ndarray:
-        (white, offsets), basis = self.split(rows), self.covariance.task_basis
-        of_offsets = (offsets**2 @ self.offset_variance.T)[:, None] * np.eye(len(basis))
-        return basis * self.rotated_variance(white)[:, None] @ basis.T + of_offsets
+        (white, intercepts), basis = self.split(rows), self.covariance.task_basis
+        of_intercepts = (intercepts**2 @ self.intercept_variance.T)[:, None] * np.eye(len(basis))
+        return basis * self.rotated_variance(white)[:, None] @ basis.T + of_intercepts
 
     def _stretch(self, shifts: np.ndarray, correction: Correction) -> None:
-        """Give draws of δW L⁻ᵀ and the offsets, (draws, P, D + 1), their corrected variances."""
+        """Give draws of δW L⁻ᵀ and the intercepts, (draws, P, D + 1), their corrected variances."""
         unit, std = self.covariance.unit_axes(correction.axes), self.coordinate_std(correction)
         n_axes, n_shrunk = unit.shape
         for p in np.unique(correction.tasks):
-            own, (white, offsets) = (
+            own, (white, intercepts) = (
                 correction.tasks == p,
                 np.split(shifts[:, p], [n_shrunk], axis=1),
             )
             directions = correction.directions[own]
-            scores = np.hstack([white @ unit.T, offsets]) @ (directions / std[own]).T
+            scores = np.hstack([white @ unit.T, intercepts]) @ (directions / std[own]).T
             moves = scores * (correction.ratios[own] ** 0.5 - 1) @ (directions * std[own])
             shifts[:, p] += np.hstack([moves[:, :n_axes] @ unit, moves[:, n_axes:]])
 
@@ -164,7 +164,7 @@ class GaussianWeights:
     def draw(self, rng: np.random.Generator, n_draws: int | None) -> np.ndarray:
         n_shrunk, root = self.covariance.basis.shape[1], block_diagonal(self.covariance.roots)
         noise = rng.normal(size=_shape_of_draws(self.mean, n_draws))
-        noise[..., n_shrunk:] *= np.sqrt(self.offset_variance)
+        noise[..., n_shrunk:] *= np.sqrt(self.intercept_variance)
         for chain in noise:
             chain[..., :n_shrunk] = self.covariance.color(chain[..., :n_shrunk])
             if self.correction is not None:

@@ -23,7 +23,8 @@ def _encoding(stored: dict[str, Any], model: Model) -> Encoding:
     return Encoding(
         **{name: stored[name] for name in names.split()},
         targets=stored["tasks"],
-        declared_kinds=stored.get("likelihoods") or likelihoods_of(model, len(stored["tasks"])),
+        declared_likelihoods=stored.get("likelihoods")
+        or likelihoods_of(model, len(stored["tasks"])),
     )
 
 
@@ -40,6 +41,15 @@ def _preprocessing(stored: dict[str, Any], model: Model) -> Preprocessing:
         y_average=stored["y_average"],
         y_mean=stored["y_mean"],
         y_scale=stored["y_scale"],
+    )
+
+
+def _gaussian_weights(**stored: Any) -> GaussianWeights:
+    return GaussianWeights(
+        mean=stored["mean"],
+        covariance=stored["covariance"],
+        intercept_variance=stored["offset_variance"],
+        correction=stored.get("correction"),  # from format 2 on
     )
 
 
@@ -91,7 +101,7 @@ READERS: dict[str, Callable[..., object]] = {
     "preprocessing": dict,  # completed by ``read_posterior``, which has the model
     "encoding": dict,
     "estimates": reader(Estimates, "std lfsr task_covariance noise fit_variance"),
-    "gaussian_weights": reader(GaussianWeights, "mean covariance offset_variance"),
+    "gaussian_weights": _gaussian_weights,
     "sampled_weights": reader(SampledWeights, "draws"),
     "mean_weights": reader(MeanWeights, "mean typical_variance"),
     "covariance": reader(Covariance, "roots basis spectrum task_basis task_precision"),

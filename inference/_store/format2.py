@@ -1,7 +1,7 @@
-"""The reader of format 2: format 1, with the schema of the training file, a model of its
-features, what priors outside the GIG family need, what EP says of gaps, few rows and copies, and
-the Gibbs sampler's sparse draws, and likelihoods with parameters.
-The stored names are those in quotes.
+"""The reader of format 2: format 1, with the schema of the training file, a model of its features,
+what priors outside the GIG family need, what EP says of missing values, few rows and duplicates,
+and the Gibbs sampler's sparse draws, and likelihoods with parameters. The stored names are those in
+quotes.
 """
 
 import dataclasses
@@ -16,7 +16,7 @@ from .._data.imputation import FeatureModel, Imputer
 from .._results.factors import QGammaTable
 from .._results.fit import Chains, Estimates, Schema
 from .._results.scales import MOST_TASKS_FOR_PAIRS, SparseScales
-from .._results.weights import Correction, GaussianWeights, SparseWeights
+from .._results.weights import Correction, SparseWeights
 from . import format1
 from .document import Saved, reader
 
@@ -66,7 +66,6 @@ READERS: dict[str, Callable[..., object]] = format1.READERS | {
     "estimates": reader(
         Estimates, "std lfsr task_covariance noise fit_variance noise_dof n_copies near_copies pip"
     ),
-    "gaussian_weights": reader(GaussianWeights, "mean covariance offset_variance correction"),
     "correction": reader(Correction, "axes tasks ratios directions"),
     "sparse_weights": reader(SparseWeights, "matrix n_chains n_draws"),
     "sparse_scales": _sparse_scales,

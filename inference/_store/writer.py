@@ -108,7 +108,8 @@ def _weights(weights: Weights) -> Record:
             return _record(
                 "gaussian_weights",
                 weights,
-                "mean offset_variance",
+                "mean",
+                offset_variance=weights.intercept_variance,
                 covariance=covariance,
                 correction=correction,
             )

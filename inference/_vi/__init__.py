@@ -1,4 +1,4 @@
-"""Structured mean field: the coordinate updates of q, and the bound that they raise.
+"""Structured mean field: the coordinate updates of q, and the ELBO that they raise.
 
 Groups and columns are in solver order. Beside the symbols of the model:
 

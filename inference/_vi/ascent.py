@@ -1,4 +1,4 @@
-"""Sweeps of the updates from a starting point, until the bound stops rising."""
+"""Sweeps of the updates from a starting point, until the ELBO stops rising."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -8,11 +8,12 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from ...models._arrays import Array, correlation_of
-from ...models._hyperparameters import SearchSpace, is_zero
+from ...models._hyperparameters import is_zero
+from ...models._search_space import SearchSpace
 from ...models.priors import has_closed_forms
 from .._data.batches import Batches, open_batches
 from .._data.problem import Problem
-from .._data.regression import Data, Offsets
+from .._data.regression import Data, Intercepts
 from .._numerics.backend import JAX, map_arrays
 from .._numerics.grid import start_at_variance
 from .._numerics.loop import Memory, Outcome, Status, extrapolate, iterate
@@ -33,15 +34,15 @@ def _loadings(problem: Problem, targets: QTargets, tau: float) -> QLoadings:
     rank = problem.hierarchy.rank
     cross = problem.data.design.cross(np.asarray(targets.response.of_features))
     values, vectors = np.linalg.eigh(cross @ cross.T)
-    shares = np.maximum(values[::-1][:rank], 0) / max(values.sum(), 1e-300)
-    mean = vectors[:, ::-1][:, :rank] * np.sqrt(tau * problem.n_tasks * shares)
+    proportions = np.maximum(values[::-1][:rank], 0) / max(values.sum(), 1e-300)
+    mean = vectors[:, ::-1][:, :rank] * np.sqrt(tau * problem.n_tasks * proportions)
     return QLoadings(
-        mean=np.pad(mean, [(0, 0), (0, rank - len(shares))]),
+        mean=np.pad(mean, [(0, 0), (0, rank - len(proportions))]),
         covariance=tau * np.eye(rank) / (cross.shape[1] + problem.n_tasks),
     )
 
 
-def _standard_normals(problem: Problem) -> tuple[QWeights, QLatent, Offsets]:
+def _standard_normals(problem: Problem) -> tuple[QWeights, QLatent, Intercepts]:
     """Of these, the first sweep reads only that M_Z is zero."""
     n_tasks, rank, n_features = problem.n_tasks, problem.hierarchy.rank, len(problem.layout.order)
     roots = tuple(np.tile(np.eye(size), (n, 1, 1)) for n, size in problem.layout.shapes)
@@ -59,9 +60,9 @@ def _standard_normals(problem: Problem) -> tuple[QWeights, QLatent, Offsets]:
         covariance=np.eye(rank),
         roots=roots,
     )
-    shape = problem.data.response.of_offsets.shape
+    shape = problem.data.response.of_intercepts.shape
     weights = QWeights(np.zeros((n_tasks, n_features)), covariance)
-    return weights, latent, Offsets(np.zeros(shape), np.ones(shape))
+    return weights, latent, Intercepts(np.zeros(shape), np.ones(shape))
 
 
 def _gamma(settings: Settings, n_tasks: int, variance: float) -> QGamma | QTiltedGamma:
@@ -83,12 +84,12 @@ def uniform_start(problem: Problem, settings: Settings, targets: QTargets) -> St
     loadings = _loadings(problem, targets, tau)
     task_variance = (tau * np.trace(shape) + (loadings.mean**2).sum()) / n_tasks
     variance = problem.weight_variance / task_variance
-    weights, latent, offsets = _standard_normals(problem)
+    weights, latent, intercepts = _standard_normals(problem)
     return State(
         weights=weights,
         latent=latent,
         loadings=loadings,
-        offsets=offsets,
+        intercepts=intercepts,
         gamma=_gamma(settings, n_tasks, variance),
         group_covariances=tuple(
             QGroupCovariance(dof=np.array(size + 2.0), root=np.sqrt(size + 2) * identity)
@@ -191,27 +192,27 @@ def _sweep_and_divergence(
 
 class _Run(NamedTuple):
     state: State  # the last accepted sweep
-    bound: float
+    elbo: float
     guess: State  # where the next sweep starts
     streak: int = 0  # accepted sweeps since the last refusal
     memory: Memory | None = None
     uses_momentum: bool = False
 
 
-def _accelerated(run: _Run, state: State, bound: float, settings: Settings) -> _Run:
-    """Keep a sweep from a guess only if the bound rose, and guess again.
+def _accelerated(run: _Run, state: State, elbo: float, settings: Settings) -> _Run:
+    """Keep a sweep from a guess only if the ELBO rose, and guess again.
 
     Anderson's guess is best near an optimum, and momentum along a slow drift, so a refusal of
     one hands over to the other.
     """
-    if run.streak > 1 and not run.bound <= bound < np.inf:
-        return _Run(run.state, run.bound, guess=run.state, uses_momentum=not run.uses_momentum)
+    if run.streak > 1 and not run.elbo <= elbo < np.inf:
+        return _Run(run.state, run.elbo, guess=run.state, uses_momentum=not run.uses_momentum)
     memory = None
     if run.uses_momentum:
         guess = momentum_guess(run.state, state, settings) if run.streak else state
     else:
         memory, guess = anderson_guess(run.memory, run.guess, state, settings)
-    return run._replace(state=state, bound=bound, guess=guess, streak=run.streak + 1, memory=memory)
+    return run._replace(state=state, elbo=elbo, guess=guess, streak=run.streak + 1, memory=memory)
 
 
 class Ascent:
@@ -231,25 +232,27 @@ class Ascent:
             learns_tau=hierarchy.learns_tau,
         )
 
-    def targets(self, weights: Array, offsets: Array, noise: Array, parameters: Array) -> QTargets:
-        """q(Y) given the means of W and of the offsets."""
+    def targets(
+        self, weights: Array, intercepts: Array, noise: Array, parameters: Array
+    ) -> QTargets:
+        """q(Y) given the means of W and of the intercepts."""
         data, likelihoods = self.problem.data, self.problem.hierarchy.likelihoods
         if self.batches is None:
             return QTargets(data.response, np.diag(data.target_products), entropy=np.zeros(()))
         return self.batches.sum(
-            update_targets, weights, offsets, noise, parameters, likelihoods=likelihoods
+            update_targets, weights, intercepts, noise, parameters, likelihoods=likelihoods
         )
 
     def _next_parameters(self, batches: Batches, state: State) -> np.ndarray:
-        """A Newton step, which each task keeps only if it raises the bound."""
+        """A Newton step, which each task keeps only if it raises the ELBO."""
         likelihoods, old = self.problem.hierarchy.likelihoods, np.asarray(state.parameters)
-        given = parameter_scores, state.weights.mean, state.offsets.mean, state.noise
+        given = parameter_scores, state.weights.mean, state.intercepts.mean, state.noise
         before, sums = batches.sum(*given, old, likelihoods=likelihoods)
         new = likelihoods.parameter_step(old, sums, 1.0)
         return np.where(batches.sum(*given, new, likelihoods=likelihoods)[0] > before, new, old)
 
     def step(self, state: State, under_ard: bool = False) -> tuple[State, float]:
-        """A sweep, then q(Y), and the bound after them."""
+        """A sweep, then q(Y), and the ELBO after them."""
         compiled = JAX.compile(_sweep_and_divergence, "settings")
         state, kl = compiled(state, self.data, self.settings, under_ard)
         if self.batches is not None:
@@ -258,7 +261,7 @@ class Ascent:
                     parameters=JAX.put(self._next_parameters(self.batches, state))
                 )
             targets = self.targets(
-                state.weights.mean, state.offsets.mean, state.noise, state.parameters
+                state.weights.mean, state.intercepts.mean, state.noise, state.parameters
             )
             state = state._replace(targets=JAX.put(targets))
         return state, float(JAX.compile(expected_log_likelihood)(state, self.data)) - float(kl)
@@ -266,11 +269,11 @@ class Ascent:
     def uniform_start(self) -> State:
         problem = self.problem
         weights = np.zeros((problem.n_tasks, len(problem.layout.order)))
-        offsets = np.zeros(problem.data.response.of_offsets.shape)
+        intercepts = np.zeros(problem.data.response.of_intercepts.shape)
         at_zero = JAX.put(
             (
                 weights,
-                offsets,
+                intercepts,
                 np.diag(problem.initial_noise()),
                 problem.hierarchy.likelihoods.parameters.centre,
             )
@@ -287,19 +290,19 @@ class Ascent:
     def ascend(
         self, start: State, accelerate: bool, max_iter: int, tol: float, label: str | None
     ) -> Outcome[State]:
-        """Sweep until the bound rises by less than ``tol`` per sweep, per target and weight."""
+        """Sweep until the ELBO rises by less than ``tol`` per sweep, per target and weight."""
         problem = self.problem
         least_rise = (
             _WINDOW * tol * problem.n_tasks * (problem.data.total + len(problem.layout.order))
         )
 
         def step(run: _Run) -> tuple[_Run, float]:
-            state, bound = self.step(run.guess)
-            if accelerate and run.bound > -np.inf:
-                run = _accelerated(run, state, bound, self.settings)
+            state, elbo = self.step(run.guess)
+            if accelerate and run.elbo > -np.inf:
+                run = _accelerated(run, state, elbo, self.settings)
             else:
-                run = _Run(state, bound, guess=state)
-            return run, run.bound
+                run = _Run(state, elbo, guess=state)
+            return run, run.elbo
 
         def verdict(bounds: list[float]) -> Status | None:
             if not np.isfinite(bounds[-1]):

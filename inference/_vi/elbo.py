@@ -1,4 +1,4 @@
-"""The variational lower bound, in closed form and valid for any state.
+"""The variational ELBO, in closed form and valid for any state.
 
 L = ⟨ln p(Y | W, μ)⟩ + H[q(Y)] − KL(q ‖ p), for the standardised data
 """
@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ...models._arrays import Array, log_root_determinant
-from ...models._constants import OFFSET_VARIANCE
+from ...models._constants import INTERCEPT_VARIANCE
 from ...models._numpyro.gig import gig_moments
 from .._data.regression import Data
 from .expectations import (
@@ -66,10 +66,10 @@ def _loadings_divergence(state: State) -> Array:
     return (jnp.trace(state.loadings_gram) / state.tau - mean.size - log_ratio) / 2
 
 
-def _offsets_divergence(state: State) -> Array:
+def _intercepts_divergence(state: State) -> Array:
     """KL(q(μ) ‖ p(μ))."""
-    ratio = state.offsets.variance / OFFSET_VARIANCE
-    return jnp.sum(ratio + state.offsets.mean**2 / OFFSET_VARIANCE - 1 - jnp.log(ratio)) / 2
+    ratio = state.intercepts.variance / INTERCEPT_VARIANCE
+    return jnp.sum(ratio + state.intercepts.mean**2 / INTERCEPT_VARIANCE - 1 - jnp.log(ratio)) / 2
 
 
 def _gamma_divergence(state: State, settings: Settings) -> Array:
@@ -93,7 +93,7 @@ def divergence(state: State, settings: Settings) -> Array:
     return (
         _weights_divergence(state, settings)
         + _loadings_divergence(state)
-        + _offsets_divergence(state)
+        + _intercepts_divergence(state)
         + _gamma_divergence(state, settings)
         + _group_covariance_divergence(state, settings)
     )

@@ -1,4 +1,4 @@
-"""The expectations under q that the updates and the bound read."""
+"""The expectations under q that the updates and the ELBO read."""
 
 from typing import NamedTuple
 
@@ -108,19 +108,19 @@ def group_radii(state: State, settings: Settings) -> Array:
 
 def squared_errors(state: State, data: Data) -> Array:
     """Σ_n ⟨(y_np − w_pᵀx_n − μ_p)²⟩, (P,)."""
-    weights, offsets, targets = state.weights, state.offsets, state.targets
+    weights, intercepts, targets = state.weights, state.intercepts, state.targets
     at_means = residual_squares(
-        targets.response, targets.squares, data.fits(weights.mean, offsets.mean)
+        targets.response, targets.squares, data.fits(weights.mean, intercepts.mean)
     )
-    return at_means + weights.covariance.fit_variance() + offsets.variance @ data.offset_norms
+    return at_means + weights.covariance.fit_variance() + intercepts.variance @ data.intercept_norms
 
 
 def error_products(state: State, data: Data) -> Array:
     """⟨RᵀR⟩, P×P, for the residuals R of complete targets."""
-    (mean, covariance), offsets = state.weights, state.offsets
+    (mean, covariance), intercepts = state.weights, state.intercepts
     of_weights = covariance.task_basis * covariance.degrees_of_freedom() @ covariance.task_basis.T
-    of_offsets = jnp.diag(offsets.variance @ data.offset_norms)
-    return residual_products(data, data.fits(mean, offsets.mean)) + of_weights + of_offsets
+    of_intercepts = jnp.diag(intercepts.variance @ data.intercept_norms)
+    return residual_products(data, data.fits(mean, intercepts.mean)) + of_weights + of_intercepts
 
 
 def expected_log_gig(parameters: GigParameters, moments: Moments) -> Array:

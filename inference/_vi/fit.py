@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ...models._hyperparameters import SearchSpace
 from ...models._model import Model, with_likelihoods
+from ...models._search_space import SearchSpace
 from .._data.problem import Problem
 from .._numerics.backend import JAX, map_arrays
 from .._numerics.loop import Outcome, Status
@@ -35,7 +35,7 @@ def _fitted_model(problem: Problem, settings: Settings, state: State) -> Model:
 
 
 def _record(problem: Problem, settings: Settings, state: State, bounds: list[float]) -> Fit:
-    weights = GaussianWeights.of(*state.weights, state.offsets, problem.source.summary.n_rows)
+    weights = GaussianWeights.of(*state.weights, state.intercepts, problem.source.summary.n_rows)
     residual, (m_v, s_v) = state.tau * state.residual_shape, state.loadings
     std, lfsr = gaussian_marginals(problem, weights, np.arange(len(problem.preprocessing.x_mean)))
     estimates = Estimates(
@@ -57,7 +57,7 @@ def _posterior(problem: Problem, settings: Settings, outcome: Outcome[State]) ->
     state, notices = map_arrays(np.array, outcome.state), problem.notices
     if outcome.status != Status.CONVERGED:
         notices += (
-            f"VI did not converge in {len(outcome.history)} sweeps: the bound was still rising. "
+            f"VI did not converge in {len(outcome.history)} sweeps: the ELBO was still rising. "
             "Raise max_iter.",
         )
     fit = _record(problem, settings, state, outcome.history)
@@ -93,7 +93,7 @@ def run(
     finite = [outcome for outcome in outcomes if outcome.status != Status.UNSTABLE]
     if not finite:
         raise FloatingPointError(
-            "The variational bound is not finite. Check that fixed hyperparameters suit the scale "
+            "The ELBO is not finite. Check that fixed hyperparameters suit the scale "
             "of the data, or leave standardize=True."
         )
     return _posterior(problem, ascent.settings, max(finite, key=lambda run: run.history[-1]))

@@ -6,9 +6,9 @@ import numpy as np
 
 from ...models._arrays import Array
 from ...models._hierarchy import Groups, gig_parameters
-from ...models._hyperparameters import SearchSpace
+from ...models._search_space import SearchSpace
 from ...models.priors import GigParameters, InverseWishart, Prior
-from .._data.regression import Offsets, Response
+from .._data.regression import Intercepts, Response
 from .._numerics.solver import Covariance
 from .._results.factors import QGamma, QGroupCovariance, QLatent, QLoadings
 
@@ -61,7 +61,7 @@ class State(NamedTuple):
     weights: QWeights
     latent: QLatent
     loadings: QLoadings
-    offsets: Offsets
+    intercepts: Intercepts
     gamma: QGamma | QTiltedGamma
     group_covariances: tuple[QGroupCovariance | None, ...]  # by bucket; None where Ω_i = I
     targets: QTargets

@@ -1,6 +1,6 @@
 """Coordinate ascent (sections 4.1, 4.2 and 5 of the paper), one function per update.
 
-Each maximises the bound in its own block with the rest held fixed. The package's docstring
+Each maximises the ELBO in its own block with the rest held fixed. The package's docstring
 defines the symbols.
 """
 
@@ -13,19 +13,20 @@ from jax.scipy.linalg import cho_solve
 from jax.scipy.special import digamma
 
 from ...models._arrays import Array, cholesky, correlation_of, log_root_determinant
-from ...models._constants import NOISE_FLOOR, OFFSET_VARIANCE
+from ...models._constants import INTERCEPT_VARIANCE, NOISE_FLOOR
 from ...models._hierarchy import precision
-from ...models._hyperparameters import SearchSpace, is_zero
+from ...models._hyperparameters import is_zero
 from ...models._likelihoods.tasks import ScoreSums, TaskLikelihoods
 from ...models._numpyro.gig import gig_moments
+from ...models._search_space import SearchSpace
 from ...models.priors import ARD, GigParameters, InverseWishart, has_closed_forms
 from .._data.batches import Batch
 from .._data.regression import (
     Data,
-    Offsets,
+    Intercepts,
+    intercept_posterior,
     latent_given_weights,
     noise_variances,
-    offset_posterior,
     shrink_correlation,
 )
 from .._numerics.backend import JAX
@@ -70,7 +71,7 @@ def sweep(state: State, data: Data, settings: Settings, under_ard: Array | bool)
     else:
         state = update_weights(state, data, settings)
         state = update_latent(state, settings)
-    state = update_offsets(state, data)
+    state = update_intercepts(state, data)
     if settings.learns_noise:
         is_independent = state.noise_correlation is None
         state = (update_noise if is_independent else update_correlated_noise)(state, data, settings)
@@ -158,14 +159,16 @@ def update_weights_and_latent(state: State, data: Data, settings: Settings) -> S
     return state._replace(weights=weights, latent=latent)
 
 
-def update_offsets(state: State, data: Data) -> State:
+def update_intercepts(state: State, data: Data) -> State:
     """q(μ), and likewise the covariates' weights. W does not enter, as they are orthogonal."""
     if state.noise_correlation is None:
-        return state._replace(offsets=offset_posterior(data, state.targets.response, state.noise))
+        return state._replace(
+            intercepts=intercept_posterior(data, state.targets.response, state.noise)
+        )
     precision, identity = jnp.linalg.inv(state.noise_covariance), jnp.eye(state.n_tasks)
-    total = data.offset_norms[:, None, None] * precision + identity / OFFSET_VARIANCE
-    mean = jnp.linalg.solve(total, (precision @ state.targets.response.of_offsets).T[..., None])
-    return state._replace(offsets=Offsets(mean[..., 0].T, 1 / jnp.einsum("cpp->pc", total)))
+    total = data.intercept_norms[:, None, None] * precision + identity / INTERCEPT_VARIANCE
+    mean = jnp.linalg.solve(total, (precision @ state.targets.response.of_intercepts).T[..., None])
+    return state._replace(intercepts=Intercepts(mean[..., 0].T, 1 / jnp.einsum("cpp->pc", total)))
 
 
 def update_noise(state: State, data: Data, settings: Settings) -> State:
@@ -289,7 +292,7 @@ def update_wishart_prior(state: State, wishart: InverseWishart) -> State:
 def update_targets(
     batch: Batch,
     weights: Array,
-    offsets: Array,
+    intercepts: Array,
     noise: Array,
     parameters: Array,
     is_wide: bool,
@@ -299,36 +302,40 @@ def update_targets(
 
     An observed one is that normal given the target, which for a label is eq. 14.
     """
-    nu, is_missing = batch.predictor(weights, offsets), jnp.isnan(batch.targets)
+    nu, is_missing = batch.predictor(weights, intercepts), jnp.isnan(batch.targets)
     mean, variance, entropy = likelihoods.apply(
-        lambda kind: kind._latent_moments, batch.targets, nu, noise, parameters=parameters
+        lambda likelihood: likelihood._latent_moments,
+        batch.targets,
+        nu,
+        noise,
+        parameters=parameters,
     )
     mean = jnp.where(is_missing, nu, mean)
     variance = jnp.where(is_missing, noise, variance)
     entropy = jnp.where(is_missing, (1 + jnp.log(2 * np.pi * noise)) / 2, entropy)
     return QTargets(
         response=batch.response(mean, is_wide),
-        squares=batch.frequencies @ (mean**2 + variance),
-        entropy=batch.frequencies @ entropy.sum(1),
+        squares=batch.sample_weights @ (mean**2 + variance),
+        entropy=batch.sample_weights @ entropy.sum(1),
     )
 
 
 def parameter_scores(
     batch: Batch,
     weights: Array,
-    offsets: Array,
+    intercepts: Array,
     noise: Array,
     parameters: Array,
     is_wide: bool,
     likelihoods: TaskLikelihoods,
 ) -> tuple[Array, ScoreSums]:
-    """With q(Y) at its best, the likelihoods' parameters enter the bound through Σ ln p(y | ν).
+    """With q(Y) at its best, the likelihoods' parameters enter the ELBO through Σ ln p(y | ν).
 
     Returns that sum for each task, and its slopes.
     """
-    nu = batch.predictor(weights, offsets)
+    nu = batch.predictor(weights, intercepts)
     logs, _, slopes = likelihoods.scores(batch.targets, nu, 0 * nu, noise, nu, parameters)
-    return batch.frequencies @ logs, ScoreSums.of(slopes, batch.frequencies)
+    return batch.sample_weights @ logs, ScoreSums.of(slopes, batch.sample_weights)
 
 
 def _tilt(
@@ -339,14 +346,14 @@ def _tilt(
 
 
 def untilted(power: Array, rate: Array) -> QTiltedGamma:
-    """Gamma(a, b), which is q(γ) under ARD. Its bound is never read."""
+    """Gamma(a, b), which is q(γ) under ARD. Its ELBO is never read."""
     return QTiltedGamma(power, rate, 0 * rate, power / rate, digamma(power) - jnp.log(rate))
 
 
 def update_gamma_and_prior(state: State, settings: Settings, under_ard: Array | bool) -> State:
     """q(γ_i) = p(γ_i) γ_i^a exp(−b γ_i)/Z_i, with a = (P + K)D_i/2 and b = tr(⟨Ω_i⁻¹⟩B_i)/2.
 
-    With that q the bound is Σ_i ln Z_i plus a constant, so the hyperparameters first take a step up
+    With that q the ELBO is Σ_i ln Z_i plus a constant, so the hyperparameters first take a step up
     that sum. Holding q still, as eq. 10 to 12 do, could never move the edge of p's support.
     """
     power = (state.n_tasks + state.rank) * jnp.asarray(settings.sizes, float) / 2

@@ -49,7 +49,7 @@ class Likelihood(Declaration):
 
     has_noise: ClassVar[bool] = False
     """Whether σ² is a parameter, so that the target is centred and scaled. If not, it is 1."""
-    _reads: ClassVar[str] = "numbers"  # or "labels", "grades" or "classes"
+    _reads: ClassVar[str] = "numbers"  # or "labels", "ordinal" or "classes"
     _is_conjugate: ClassVar[bool] = False  # whether the working target is N(f, σ²)
     _has_outliers: ClassVar[bool] = False
     _is_whole: ClassVar[bool] = False
@@ -60,7 +60,7 @@ class Likelihood(Declaration):
         if cls.__module__.startswith("sbmtl."):
             return
         if "distribution" in vars(cls):
-            if cls._defines("_to_working") or cls._reads == "grades":
+            if cls._defines("_to_working") or cls._reads == "ordinal":
                 raise TypeError(
                     f"{cls.__name__} cannot redefine distribution(), as its base class "
                     "also transforms its target. Subclass Likelihood instead."
@@ -193,13 +193,13 @@ class Likelihood(Declaration):
         mean, variance, _ = namespace(mean, y).broadcast_arrays(mean, variance, y)
         return integrals.log_integral(lambda f: self._log_prob(y, f, noise), mean, variance, near)
 
-    def _quantile(self, share: float, mean: Array, variance: Array, noise: Array) -> Array:
+    def _quantile(self, proportion: float, mean: Array, variance: Array, noise: Array) -> Array:
         """Of a new target, over an equal mixture along the first axis. Without a ``_cdf``, it is
         that of simulated ones.
         """
         mean, variance = np.broadcast_arrays(mean, variance, noise)[:2]
         if not self._defines("_cdf"):
-            return self._simulated_quantile(share, mean, variance, noise)
+            return self._simulated_quantile(proportion, mean, variance, noise)
         nodes, weights = integrals.even_nodes(mean, variance)
 
         def cdf(value: Array) -> Array:
@@ -212,14 +212,15 @@ class Likelihood(Declaration):
         )
         for _ in range(60):
             if not (
-                is_outside := (cdf(centre - width) >= share) | (cdf(centre + width) < share)
+                is_outside := (cdf(centre - width) >= proportion)
+                | (cdf(centre + width) < proportion)
             ).any():
                 break
             width = np.where(is_outside, 4 * width, width)
-        return integrals.bisect(cdf, share, centre - width, centre + width, self._is_whole)
+        return integrals.bisect(cdf, proportion, centre - width, centre + width, self._is_whole)
 
     def _simulated_quantile(
-        self, share: float, mean: Array, variance: Array, noise: Array
+        self, proportion: float, mean: Array, variance: Array, noise: Array
     ) -> Array:
         rng, noise = np.random.default_rng(0), np.broadcast_to(noise, mean.shape)
         components, found = np.arange(_SIMULATED) % len(mean), np.empty(mean.shape[1:])
@@ -227,13 +228,15 @@ class Likelihood(Declaration):
             cells = components, slice(start, start + step)
             f = rng.normal(mean[cells], np.sqrt(variance[cells]))
             draws = self._simulate(rng, f, 0 * f, noise[cells])
-            found[cells[1]] = np.quantile(draws, share, axis=0, method="inverted_cdf")
+            found[cells[1]] = np.quantile(draws, proportion, axis=0, method="inverted_cdf")
         return found
 
     # For the methods of inference.
 
     def _rough_predictor(self, y: Array) -> Array:
-        """f for one target alone, for EP to start from if the likelihood is steep; or NaN."""
+        """f for one target alone, for EP to start from if the likelihood's curvature varies; or
+        NaN.
+        """
         return np.nan * y
 
     def _information(self, mean: Array, noise: Array) -> Array:

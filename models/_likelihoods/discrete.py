@@ -56,9 +56,11 @@ class Probit(LatentGaussian):
     def _log_prob(self, y: Array, f: Array, noise: Array) -> Array:
         return special(f).log_ndtr(namespace(y, f).where(y > 0, f, -f) / noise**0.5)
 
-    def _quantile(self, share: float, mean: Array, variance: Array, noise: Array) -> Array:
+    def _quantile(self, proportion: float, mean: Array, variance: Array, noise: Array) -> Array:
         """Of the label's probability."""
-        return special(mean).ndtr(normal_quantile(share, mean / np.sqrt(noise), variance / noise))
+        return special(mean).ndtr(
+            normal_quantile(proportion, mean / np.sqrt(noise), variance / noise)
+        )
 
     def _observe(self, latent: Array) -> Array:
         return (latent > 0).astype(latent.dtype)
@@ -74,15 +76,15 @@ class Probit(LatentGaussian):
         xp = namespace(mean)
         slope_of_margin = xp.where(y > 0, 1.0, -1.0) / xp.sqrt(1 + cavity_variance)
         precision, tilted_margin = slope_of_margin**2, slope_of_margin * mean
-        share = cavity_variance * precision
+        proportion = cavity_variance * precision
         gap = tilted_margin - xp.sqrt(tilted_margin**2 + 8 / np.pi * precision)
         z = tilted_margin + cavity_variance * gap / 2
         for _ in range(_HALLEY_STEPS):
             hazard = inverse_mills(z)
             fall = hazard * (hazard + z)  # −h′
             bend = fall * (2 * hazard + z) - hazard  # h″
-            miss, slope = z + share * hazard - tilted_margin, 1 - share * fall
-            step = miss * slope / (slope**2 - share * bend * miss / 2)
+            miss, slope = z + proportion * hazard - tilted_margin, 1 - proportion * fall
+            step = miss * slope / (slope**2 - proportion * bend * miss / 2)
             z = z - step
         hazard = hazard + step * (fall + step * bend / 2)
         curvature = xp.clip(fall + step * bend, 0, 1) * precision
@@ -114,23 +116,23 @@ class Categorical(Probit):
 
 
 class Ordinal(LatentGaussian):
-    """Grades in an order. A row's grade is the count of thresholds that f + N(0, 1) exceeds.
+    """Ordinal levels. A row's level is the count of thresholds that f + N(0, 1) exceeds.
 
-    Predictions are in the grades' own numbers or, if they are words, count from 0.
+    Predictions are in the levels' own numbers or, if they are words, count from 0.
 
     Parameters
     ----------
     levels
-        The grades, lowest first. By default they are the numbers that the target has, or the
+        The levels, lowest first. By default they are the numbers that the target has, or the
         categories of an ordered categorical.
     thresholds
-        Rising, and one fewer than the grades. By default they are learnt, and sum to zero.
+        Rising, and one fewer than the levels. By default they are learnt, and sum to zero.
     """
 
     levels: Any = None
     thresholds: Any = None
 
-    _reads = "grades"
+    _reads = "ordinal"
     _needs = "one of its levels"
 
     def __post_init__(self) -> None:
@@ -157,8 +159,8 @@ class Ordinal(LatentGaussian):
         return Ordinal(levels=levels, thresholds=self.thresholds)
 
     def _ranges(self) -> dict[str, Range]:
-        n_gaps = len(self._values) - 2 if self.thresholds is None else 0
-        return {f"gap_{k + 1}": _GAP for k in range(n_gaps)}
+        n_missing = len(self._values) - 2 if self.thresholds is None else 0
+        return {f"gap_{k + 1}": _GAP for k in range(n_missing)}
 
     def _learnt(self) -> list[str]:
         return ["thresholds"]
@@ -191,7 +193,7 @@ class Ordinal(LatentGaussian):
         return namespace(latent).array(self._values)[sum(latent > edge for edge in self.thresholds)]
 
     def _probabilities(self, mean: Array, variance: Array, noise: Array) -> np.ndarray:
-        """Of each grade, along a new first axis."""
+        """Of each level, along a new first axis."""
         below = [
             special(mean).ndtr((edge - mean) / np.sqrt(variance + noise))
             for edge in self.thresholds

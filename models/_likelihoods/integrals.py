@@ -93,20 +93,26 @@ def matching_site(
 
 
 def bisect(
-    cdf: Callable[[Array], Array], share: float, low: Array, high: Array, is_whole: bool = False
+    cdf: Callable[[Array], Array],
+    proportion: float,
+    low: Array,
+    high: Array,
+    is_whole: bool = False,
 ) -> np.ndarray:
-    """The least value, between these, at which the distribution function reaches the share."""
+    """The least value, between these, at which the distribution function reaches the proportion."""
     for _ in range(2 * _BISECTIONS if is_whole else _BISECTIONS):
         if not np.any(high - low > is_whole):
             break
         middle = (low + high) // 2 if is_whole else (low + high) / 2
-        is_below = cdf(middle) < share
+        is_below = cdf(middle) < proportion
         low, high = np.where(is_below, middle, low), np.where(is_below, high, middle)
     return np.asarray(high)
 
 
-def normal_quantile(share: float, mean: Array, variance: Array) -> np.ndarray:
+def normal_quantile(proportion: float, mean: Array, variance: Array) -> np.ndarray:
     """Of an equal mixture of normals, along the first axis."""
     std = np.sqrt(variance + 1e-300)
-    each = mean + ndtri(share) * std
-    return bisect(lambda value: ndtr((value - mean) / std).mean(0), share, each.min(0), each.max(0))
+    each = mean + ndtri(proportion) * std
+    return bisect(
+        lambda value: ndtr((value - mean) / std).mean(0), proportion, each.min(0), each.max(0)
+    )

@@ -16,7 +16,7 @@ _LOG_ROOT_2PI = np.log(2 * np.pi) / 2
 
 
 def standard_ends(low: Array, high: Array, mean: Array, variance: Array) -> tuple[Array, Array]:
-    """In deviations from the mean, and finite, so that their gradients are."""
+    """In standard deviations from the mean, and finite, so that their gradients are."""
     xp = namespace(low, mean, variance)
 
     def standard(end: Array, far: float) -> Array:
@@ -75,8 +75,8 @@ class LatentGaussian(Likelihood):
     ) -> Array:
         return self._log_prob(y, mean, variance + noise)
 
-    def _quantile(self, share: float, mean: Array, variance: Array, noise: Array) -> Array:
-        return self._observe(normal_quantile(share, mean, variance + noise))
+    def _quantile(self, proportion: float, mean: Array, variance: Array, noise: Array) -> Array:
+        return self._observe(normal_quantile(proportion, mean, variance + noise))
 
     def _simulate(self, rng: np.random.Generator, f: Array, residual: Array, noise: Array) -> Array:
         return self._observe(f + residual)

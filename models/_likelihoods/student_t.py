@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 class StudentT(Likelihood):
-    """y = f + σ·t, whose heavy tails keep a wild value from moving the fit.
+    """y = f + σ·t, whose heavy tails keep an outlier from moving the fit.
 
     Parameters
     ----------

@@ -22,9 +22,9 @@ class ScoreSums(NamedTuple):
     products: Array  # (P, K, K)
 
     @classmethod
-    def of(cls, scores: Array, frequencies: Array) -> "ScoreSums":
+    def of(cls, scores: Array, sample_weights: Array) -> "ScoreSums":
         by_task = scores.transpose(2, 0, 1)
-        return cls(frequencies @ scores, by_task * frequencies @ by_task.mT)
+        return cls(sample_weights @ scores, by_task * sample_weights @ by_task.mT)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,11 +40,11 @@ class TaskLikelihoods:
         return TaskLikelihoods(tuple(self.of_task[p] for p in tasks))
 
     @functools.cached_property
-    def tasks_by_kind(self) -> dict[Likelihood, np.ndarray]:
+    def tasks_by_likelihood(self) -> dict[Likelihood, np.ndarray]:
         tasks: dict[Likelihood, list[int]] = {}
-        for p, kind in enumerate(self.of_task):
-            tasks.setdefault(kind, []).append(p)
-        return {kind: np.array(own) for kind, own in tasks.items()}
+        for p, likelihood in enumerate(self.of_task):
+            tasks.setdefault(likelihood, []).append(p)
+        return {likelihood: np.array(own) for likelihood, own in tasks.items()}
 
     @functools.cached_property
     def has_noise(self) -> np.ndarray:
@@ -52,19 +52,21 @@ class TaskLikelihoods:
 
     @functools.cached_property
     def is_label(self) -> np.ndarray:
-        return np.array([kind._reads in ("labels", "classes") for kind in self.of_task], bool)
+        return np.array(
+            [likelihood._reads in ("labels", "classes") for likelihood in self.of_task], bool
+        )
 
     @functools.cached_property
     def is_conjugate(self) -> np.ndarray:
-        return np.array([kind._is_conjugate for kind in self.of_task], bool)
+        return np.array([likelihood._is_conjugate for likelihood in self.of_task], bool)
 
     @property
-    def is_uneven(self) -> np.ndarray:
+    def needs_variance_correction(self) -> np.ndarray:
         """Whether a task's cells can differ widely in what they say of f."""
         return ~(self.is_conjugate | self.is_label)
 
     @functools.cached_property
-    def is_steep(self) -> np.ndarray:
+    def has_varying_curvature(self) -> np.ndarray:
         """Whether a cell can say any amount of f, as a count can. Noise would bound that."""
         return ~self.has_noise & ~np.array(
             [k._defines("_latent_interval") for k in self.of_task], bool
@@ -75,7 +77,7 @@ class TaskLikelihoods:
         """Of what the tasks learn: a row for each task's first parameter, its second and so on,
         (K, P).
         """
-        ranges = [list(kind._ranges().values()) for kind in self.of_task]
+        ranges = [list(likelihood._ranges().values()) for likelihood in self.of_task]
         most = max(map(len, ranges), default=0)
         table = [[r.hyperprior for r in own + [_UNUSED] * (most - len(own))] for own in ranges]
         return Hyperprior(*np.reshape(table, (len(self), most, 4)).T)
@@ -83,8 +85,8 @@ class TaskLikelihoods:
     def places(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
         """The cells of the table of parameters that each name has."""
         found: dict[str, list[tuple[int, int]]] = {}
-        for p, kind in enumerate(self.of_task):
-            for k, name in enumerate(kind._ranges()):
+        for p, likelihood in enumerate(self.of_task):
+            for k, name in enumerate(likelihood._ranges()):
                 found.setdefault(name, []).append((k, p))
         return {
             name: (np.array(cells)[:, 0], np.array(cells)[:, 1]) for name, cells in found.items()
@@ -106,7 +108,10 @@ class TaskLikelihoods:
     def gathered(self, parameters: Array | None) -> list[tuple[Likelihood, np.ndarray]]:
         """Each kind with its tasks' values, by default those that a search starts from."""
         free = self.parameters.centre if parameters is None else parameters
-        return [(kind._at(free[:, tasks]), tasks) for kind, tasks in self.tasks_by_kind.items()]
+        return [
+            (likelihood._at(free[:, tasks]), tasks)
+            for likelihood, tasks in self.tasks_by_likelihood.items()
+        ]
 
     def apply[T: Array | tuple[Array, ...]](
         self,
@@ -118,9 +123,10 @@ class TaskLikelihoods:
         if len(gathered := self.gathered(parameters)) == 1:
             return method(gathered[0][0])(*arrays)
         results = [
-            method(kind)(*(array[..., tasks] for array in arrays)) for kind, tasks in gathered
+            method(likelihood)(*(array[..., tasks] for array in arrays))
+            for likelihood, tasks in gathered
         ]
-        task_order = np.argsort(np.concatenate(list(self.tasks_by_kind.values())))
+        task_order = np.argsort(np.concatenate(list(self.tasks_by_likelihood.values())))
         xp = namespace(*arrays)
 
         def join(parts: Sequence[Array]) -> Array:
@@ -143,7 +149,9 @@ class TaskLikelihoods:
 
         def at(noise: Array, parameters: Array) -> Array:
             arrays = y, mean, variance, noise, near
-            logs = self.apply(lambda kind: kind._log_density, *arrays, parameters=parameters)
+            logs = self.apply(
+                lambda likelihood: likelihood._log_density, *arrays, parameters=parameters
+            )
             return xp.where(xp.isnan(y), 0.0, logs)
 
         logs, steps = at(noise, parameters), _DIFFERENCE_STEP * np.eye(len(parameters))[..., None]
@@ -155,12 +163,16 @@ class TaskLikelihoods:
         ) / _DIFFERENCE_STEP
         return logs, slopes[0], slopes[1:]
 
-    def parameter_step(self, parameters: Array, sums: ScoreSums, share: Array | float) -> Array:
-        """This share of a Newton step under the weak prior. The products of the slopes stand for
-        the curvature.
+    def parameter_step(
+        self, parameters: Array, sums: ScoreSums, proportion: Array | float
+    ) -> Array:
+        """This proportion of a Newton step under the weak prior. The products of the slopes stand
+        for the curvature.
         """
         xp, (start, spread, low, high) = namespace(parameters, sums.first), self.parameters
         slope = sums.first - (parameters - start) / spread**2
         curvature = sums.products + np.eye(len(start)) / spread.T[:, None] ** 2
         step = xp.linalg.solve(curvature, slope.T[..., None])[..., 0].T
-        return xp.clip(parameters + share * xp.clip(step, -_LONGEST_STEP, _LONGEST_STEP), low, high)
+        return xp.clip(
+            parameters + proportion * xp.clip(step, -_LONGEST_STEP, _LONGEST_STEP), low, high
+        )

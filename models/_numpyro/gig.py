@@ -49,8 +49,10 @@ class _Peak(NamedTuple):
 
     def distance_to_fall(self, fall: float) -> Array:
         """How far right of the mode the log-density has fallen by ``fall``."""
-        steep, gentle = fall / self.right, fall / self.left
-        beyond = jnp.minimum(jnp.log1p(steep + jnp.sqrt(2 * steep)), gentle + jnp.sqrt(2 * gentle))
+        curvature_axes, gentle = fall / self.right, fall / self.left
+        beyond = jnp.minimum(
+            jnp.log1p(curvature_axes + jnp.sqrt(2 * curvature_axes)), gentle + jnp.sqrt(2 * gentle)
+        )
         return jax.lax.fori_loop(
             0, 5, lambda _, d: d - (self.fall(d) - fall) / self.slope(d), beyond
         )

@@ -11,7 +11,7 @@ from numpyro.distributions.transforms import AffineTransform, PowerTransform, Tr
 from .._arrays import Scalar
 from .._hyperparameters import is_traced
 
-ATOM_ADVICE = "For groups that are exactly zero, use priors.SpikeAndSlab."
+POINT_MASS_ADVICE = "For groups that are exactly zero, use priors.SpikeAndSlab."
 
 
 def horseshoe(scale: Any, slab: Any = None) -> Distribution:
@@ -43,7 +43,7 @@ def check_precision(owner: str, distribution: object, shape: tuple[int, ...]) ->
     if support.is_discrete or not (is_traced(lowest) or np.all(np.asarray(lowest) >= 0)):
         raise ValueError(
             f"{owner} needs a continuous distribution on positive numbers, as γ is a precision; "
-            f"{type(distribution).__name__} has support {support}. {ATOM_ADVICE}"
+            f"{type(distribution).__name__} has support {support}. {POINT_MASS_ADVICE}"
         )
 
 

@@ -17,7 +17,7 @@ from numpyro.distributions import (
 from numpyro.distributions.transforms import Transform
 
 from .._arrays import Array, Blocks, inverse, log_root_determinant, times_blocks, transpose
-from .._constants import OFFSET_VARIANCE
+from .._constants import INTERCEPT_VARIANCE
 from .._hyperparameters import with_values
 from .._layout import in_model_order
 
@@ -25,7 +25,7 @@ from .._layout import in_model_order
 class _GroupScaling(Transform):
     """ε ↦ location + R ε Lᵀ with L block-diagonal, on the columns ``order[:D_shrunk]``.
 
-    The remaining columns, the covariates, are scaled to the offset's prior.
+    The remaining columns, the covariates, are scaled to the intercept's prior.
     """
 
     domain = codomain = constraints.real_matrix
@@ -42,18 +42,18 @@ class _GroupScaling(Transform):
     def __call__(self, x: Any) -> Array:
         shrunk, covariates = self._split(x)
         shrunk = self.location + self.row_root @ times_blocks(shrunk, transpose(self.roots))
-        return self._join(shrunk, covariates * OFFSET_VARIANCE**0.5)
+        return self._join(shrunk, covariates * INTERCEPT_VARIANCE**0.5)
 
     def _inverse(self, y: Any) -> Array:
         shrunk, covariates = self._split(y)
         white = times_blocks(shrunk - self.location, transpose(tuple(map(inverse, self.roots))))
         whiten = solve_triangular(self.row_root, jnp.eye(len(self.row_root)), lower=True)
-        return self._join(whiten @ white, covariates / OFFSET_VARIANCE**0.5)
+        return self._join(whiten @ white, covariates / INTERCEPT_VARIANCE**0.5)
 
     def log_abs_det_jacobian(self, x: Any, y: Any, intermediates: Any = None) -> Array:
         n_rows, n_shrunk = self.location.shape
         per_row = sum(log_root_determinant(root).sum() for root in self.roots)
-        per_row += (len(self.order) - n_shrunk) * np.log(OFFSET_VARIANCE) / 2
+        per_row += (len(self.order) - n_shrunk) * np.log(INTERCEPT_VARIANCE) / 2
         total = n_rows * per_row + n_shrunk * log_root_determinant(self.row_root)
         return jnp.broadcast_to(total, jnp.shape(x)[:-2])
 
@@ -75,7 +75,9 @@ def grouped_normal(
 
 
 class ObservedLatent(Distribution):
-    """What a likelihood makes of the latent N(location, std²): a label, a grade or a limit."""
+    """What a likelihood makes of the latent N(location, std²): a label, an ordinal level or a
+    limit.
+    """
 
     support = constraints.real
     pytree_data_fields = ("location", "std", "thresholds")
@@ -160,7 +162,7 @@ class SideBySide(Distribution):
         )
 
     def log_prob(self, value: Any, intermediates: Any = None) -> Array:
-        """What stands in a gap is replaced by a value that the part allows."""
+        """What stands in a missing value is replaced by a value that the part allows."""
         logs = []
         for part, tasks in zip(self.parts, self.tasks, strict=True):
             own, support = value[..., np.array(tasks)], cast(Any, part.support)

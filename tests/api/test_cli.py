@@ -111,7 +111,7 @@ def test_a_mistake_gives_one_message_and_status_2(
     assert cause in err
 
 
-@pytest.mark.filterwarnings("ignore:(Target|Feature) .* robust deviations")
+@pytest.mark.filterwarnings("ignore:(Target|Feature) .* robust standard deviations")
 @pytest.mark.parametrize(
     ("train", "test", "options", "shape"),
     [

@@ -100,7 +100,7 @@ def test_a_target_that_looks_like_another_kind_stays_gaussian_with_a_notice(fram
             "row 2, column 'a': it is 0.126, but Poisson() needs",
         ),
         ("--targets visits --likelihood visits=lognormal", "but LogNormal() needs values above"),
-        ("--targets grade --likelihood grade=ordinal", "order of the grades"),
+        ("--targets grade --likelihood grade=ordinal", "order of the levels"),
         ("--targets grade --likelihood grade=ordinal:low,top", "'mid' is not one of"),
         ("--targets visits --likelihood visits=zipf", "--likelihood takes"),
         ("--targets visits --likelihood b=poisson", "not one of the targets"),

@@ -102,7 +102,7 @@ def test_a_dash_is_a_level_beside_a_plus_and_otherwise_missing():
 
 @pytest.mark.parametrize("values", [["1", "", ""], ["x", ""]])
 def test_a_column_of_ticks_and_blanks_is_named(values):
-    assert "'c' has one value and gaps" in said(with_column(values))
+    assert "'c' has one value and empty cells" in said(with_column(values))
 
 
 @pytest.mark.parametrize("rest", [[0.1, -1.5, 2.0], [2500, 5000, 9000]])

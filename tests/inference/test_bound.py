@@ -21,7 +21,7 @@ from sbmtl.inference._vi import updates
 from sbmtl.inference._vi.ascent import Ascent
 from sbmtl.inference._vi.elbo import divergence, expected_log_likelihood
 from sbmtl.inference._vi.state import gamma_prior
-from sbmtl.models._hyperparameters import SearchSpace
+from sbmtl.models._search_space import SearchSpace
 
 pytestmark = [
     pytest.mark.usefixtures("float64"),
@@ -161,7 +161,7 @@ def stationarity(name, gradient, state, settings):
         "weights": weights,
         "latent": latent,
         "weights_and_latent": [*weights, *latent, gradient.latent.gain],
-        "offsets": gradient.offsets,
+        "offsets": gradient.intercepts,
         "noise": gradient.noise[1:],
         "loadings": gradient.loadings,
         "tau": gradient.tau,
@@ -199,7 +199,7 @@ def test_each_update_raises_the_bound_to_a_stationary_point(guide, prior, n_rows
     }
     joint = {"weights_and_latent": lambda s: updates.update_weights_and_latent(s, data, settings)}
     steps = (joint if guide == "joint" else paper) | {
-        "offsets": lambda s: updates.update_offsets(s, data),
+        "offsets": lambda s: updates.update_intercepts(s, data),
         "noise": lambda s: updates.update_noise(s, data, settings),
         "loadings": lambda s: updates.update_loadings(s, settings),
         "tau": lambda s: updates.update_tau(s, settings),
@@ -210,7 +210,7 @@ def test_each_update_raises_the_bound_to_a_stationary_point(guide, prior, n_rows
         ),
         "wishart_prior": lambda s: updates.update_wishart_prior(s, settings.wishart),
         "targets": lambda s: s._replace(
-            targets=ascent.targets(s.weights.mean, s.offsets.mean, s.noise, s.parameters)
+            targets=ascent.targets(s.weights.mean, s.intercepts.mean, s.noise, s.parameters)
         ),
     }
     swept = ascent.step(state)[1]

@@ -37,8 +37,10 @@ def test_every_check_runs_with_gaps_and_labels(method):
     assert 0 < posterior.log_predictive(X, MIXED) - loo.elpd / n_cells < 0.15
     assert az.loo(posterior.to_arviz(X, MIXED, draws=200, by="row")).n_data_points == 59
     assert stats.kstest(az.loo_pit(tree)["Y"], "uniform").pvalue > 0.01
-    one_task, label = (tree.isel(cell=tree["observed_data"].task == name) for name in ("a", "ill"))
-    assert az.loo_metrics(one_task).mean == pytest.approx(0.5, rel=0.2)
+    task_specific, label = (
+        tree.isel(cell=tree["observed_data"].task == name) for name in ("a", "ill")
+    )
+    assert az.loo_metrics(task_specific).mean == pytest.approx(0.5, rel=0.2)
     is_right = ((posterior.predict(X)[:, 0] > 0.5) == MIXED["ill"])[MIXED["ill"].notna()]
     assert az.loo_metrics(label, kind="acc").mean == pytest.approx(is_right.mean(), abs=0.15)
     worse = fit("ep", X[:, 1:], MIXED, likelihood=LIKELIHOOD).to_arviz(X[:, 1:], MIXED, by="cell")
@@ -49,7 +51,7 @@ def test_every_check_runs_with_gaps_and_labels(method):
     for plot in (
         az.plot_loo_pit(tree),
         az.plot_ppc_dist(tree, cols=["task"], kind="ecdf", num_samples=5),
-        az.plot_ppc_dist(one_task, group="prior_predictive", kind="ecdf", num_samples=5),
+        az.plot_ppc_dist(task_specific, group="prior_predictive", kind="ecdf", num_samples=5),
         az.plot_prior_posterior(tree, var_names=["W"], coords={"task": "a"}),
     ):
         assert any(ax.lines or ax.collections for ax in plot.viz["figure"].item().axes)

@@ -114,11 +114,15 @@ def test_constant_and_separable_labels(method):
 
 @both_at_a_new_shape
 def test_unevenly_missing_targets(method):
-    truth = simulate(100, 40, 5, 4, r_squared=0.8, missing=np.array([0, 0.1, 0.3, 0.5, 0.6]))
-    posterior = fit(method, truth.X, truth.Y)
+    ratios, missing = [], np.array([0, 0.1, 0.3, 0.5, 0.6])
+    for seed in reversed(range(8)):
+        truth = simulate(100, 40, 5, 4, r_squared=0.8, missing=missing, seed=seed)
+        posterior = fit(method, truth.X, truth.Y)
+        ratios.append(
+            posterior.noise_variance / np.nanvar(truth.Y - truth.X @ truth.coef.T, axis=0)
+        )
+    assert_allclose(np.mean(ratios, 0), 1, rtol=0.1)
     assert_array_equal(posterior.support(), truth.active)
-    realised = np.nanvar(truth.Y - truth.X @ truth.coef.T, axis=0)
-    assert_allclose(posterior.noise_variance, realised, rtol=0.15)
     assert method == "ep" or np.diff(posterior.elbo).min() >= 0
 
 
@@ -251,7 +255,7 @@ def test_weights_are_frequencies_and_sparse_input_changes_nothing(method, likeli
 
 
 def test_a_huge_outlier_is_reported():
-    with pytest.warns(UserWarning, match="'y1' has values over 30 robust deviations"):
+    with pytest.warns(UserWarning, match="'y1' has values over 30 robust standard deviations"):
         fit("ep", X, changed(Y, (0, 1), 1e4))
 
 

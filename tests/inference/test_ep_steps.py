@@ -26,7 +26,7 @@ from sbmtl.inference._numerics.backend import NUMPY, map_arrays
 from sbmtl.inference._numerics.grid import Grid
 from sbmtl.models._arrays import correlation_of
 from sbmtl.models._hierarchy import Groups
-from sbmtl.models._hyperparameters import SearchSpace
+from sbmtl.models._search_space import SearchSpace
 
 
 def frozen(array):

@@ -15,7 +15,7 @@ from sbmtl.inference._data.problem import make_problem
 from sbmtl.inference._data.source import read_source
 from sbmtl.inference._gibbs.covariances import task_matrix
 from sbmtl.inference._gibbs.latent import truncated_normal
-from sbmtl.inference._gibbs.state import ALONE, SHARED, Effects, Noise, TaskCovariance
+from sbmtl.inference._gibbs.state import SHARED, TASK_SPECIFIC, Effects, Noise, TaskCovariance
 from sbmtl.inference._gibbs.sweep import Guess, Sampler
 from sbmtl.inference._numerics.backend import JAX
 from sbmtl.likelihoods import Censored, Ordinal
@@ -120,9 +120,13 @@ def prior_effects(rng, sampler, hierarchy, noise):
             )
         block = root @ rng.normal(size=(n_tasks, size))
         if hierarchy.task_specific and rng.logistic() < point[-2] + np.log(weight):
-            at, kind = slab(point[-1] - np.log(prior.units[0])), ALONE + rng.integers(n_tasks)
+            at, kind = (
+                slab(point[-1] - np.log(prior.units[0])),
+                TASK_SPECIFIC + rng.integers(n_tasks),
+            )
             block = np.outer(
-                (np.arange(n_tasks) == kind - ALONE) * prior.units**0.5, rng.normal(size=size)
+                (np.arange(n_tasks) == kind - TASK_SPECIFIC) * prior.units**0.5,
+                rng.normal(size=size),
             )
         kinds.append(kind), points.append(at)
         columns.append(block * prior.grid.points[at] ** 0.5 * bool(kind))
@@ -134,7 +138,7 @@ def prior_effects(rng, sampler, hierarchy, noise):
 def summaries(sampler, state, Y, X):
     """Bounded functions of the unknowns and the data together."""
     kind, point, columns, weights = state.effects
-    fit = X[:, columns] @ weights.T + state.offsets[:, -1]
+    fit = X[:, columns] @ weights.T + state.intercepts[:, -1]
     psi = state.noise.matrix
     sigma = task_matrix(sampler.hierarchy, state.task_covariance, psi)
     white = np.linalg.solve(np.linalg.cholesky(psi), np.nan_to_num(Y - fit).T)
@@ -142,7 +146,7 @@ def summaries(sampler, state, Y, X):
     logs = [np.linalg.det(psi), psi[0, 0], np.trace(sigma), (white**2).mean() + 1e-9]
     return [
         *(kind == SHARED),
-        *(kind >= ALONE),
+        *(kind >= TASK_SPECIFIC),
         np.count_nonzero(kind),
         np.count_nonzero(kind[:3]) == 2,
         point[kind > 0].sum(),
@@ -153,7 +157,7 @@ def summaries(sampler, state, Y, X):
         *correlations,
         *np.square(correlations),
         *np.log(logs),
-        *np.tanh(state.offsets[:, -1] / 5) ** 2,
+        *np.tanh(state.intercepts[:, -1] / 5) ** 2,
     ]
 
 
@@ -178,11 +182,11 @@ def test_sweeps_keep_the_joint_distribution(case):
     """
     rng = np.random.default_rng(1)
     X, Y = correlated_features(rng, 12), np.sign(rng.normal(size=(12, 3)))
-    is_gap = (rng.random(Y.shape) < 0.25) & ("gaps" in case)
+    is_missing_value = (rng.random(Y.shape) < 0.25) & ("gaps" in case)
     declared = {"prior": priors.SpikeAndSlab(), "rank": 2, "prior_weights": [3, 6, 2, 1]}
     model = sbmtl.Model(**declared | JOINT_CASES[case], groups=GROUPS)
     problem = make_problem(
-        model, read_source(model, X, np.where(is_gap, np.nan, Y)), orthogonal_groups=True
+        model, read_source(model, X, np.where(is_missing_value, np.nan, Y)), orthogonal_groups=True
     )
     X, kinds = problem.preprocessing.internal_features(X), problem.hierarchy.likelihoods
     table = kinds.parameters
@@ -191,21 +195,21 @@ def test_sweeps_keep_the_joint_distribution(case):
         sampler = Sampler.of(problem, Guess(np.zeros((3, 6)), np.ones(3), table.centre))
         first = sampler.start(from_guess=False)
         for _ in range(1200):
-            noise, offsets = prior_noise(rng, sampler), 5 * rng.normal(size=(3, 1))
+            noise, intercepts = prior_noise(rng, sampler), 5 * rng.normal(size=(3, 1))
             point, sigma, effects = prior_effects(rng, sampler, sampler.hierarchy, noise)
             root = np.linalg.cholesky(noise.matrix)
-            latent = X[:, effects.columns] @ effects.weights.T + offsets.T
+            latent = X[:, effects.columns] @ effects.weights.T + intercepts.T
             latent += rng.normal(size=Y.shape) @ root.T
             parameters = rng.normal(table.centre, table.std).clip(table.low, table.high)
             Y = kinds.apply(lambda kind: kind._observe, latent, parameters=parameters)
-            Y = np.where(is_gap, np.nan, Y)
+            Y = np.where(is_missing_value, np.nan, Y)
             response = type(sampler.data.response)(*np.hsplit(latent.T @ X, [5]))
             data = sampler.data._replace(response=response, target_products=latent.T @ latent)
             cells = sampler.cells and sampler.cells._replace(
                 rows=sampler.cells.rows._replace(targets=Y)
             )
             given = dataclasses.replace(sampler, data=data, cells=cells)
-            state = type(first.state)(effects, offsets, point, sigma, noise, latent, parameters)
+            state = type(first.state)(effects, intercepts, point, sigma, noise, latent, parameters)
             draw = first._replace(
                 state=state, masses=sampler.updates.prior.masses(point), noise_root=root
             )

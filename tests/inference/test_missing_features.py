@@ -45,23 +45,23 @@ def test_intervals_cover_with_a_fifth_of_the_features_missing(shape, correlation
         np.random.default_rng(0),
     )
     posterior = fit("ep", truth.X, truth.Y, options=IMPUTE)
-    is_gap = rng.random(truth.X_test[:400].shape) < 0.2
+    is_missing_value = rng.random(truth.X_test[:400].shape) < 0.2
     new, targets = truth.X_test[:400], truth.Y_test[:400]
-    mean, std = posterior.predict(np.where(is_gap, np.nan, new), return_std=True)
+    mean, std = posterior.predict(np.where(is_missing_value, np.nan, new), return_std=True)
     assert 0.92 < np.mean(np.abs(targets - mean) < 1.96 * std) < 0.98
-    with_means = posterior.predict(np.where(is_gap, truth.X.mean(0), new))
+    with_means = posterior.predict(np.where(is_missing_value, truth.X.mean(0), new))
     errors = [np.mean((guess - targets) ** 2) for guess in (mean, with_means)]
     assert errors[0] < (0.7 if correlation else 1.02) * errors[1]
 
 
 def test_gaps_in_the_training_rows_are_imputed_from_the_others():
     truth = simulate(300, 20, 3, 4, r_squared=0.9, feature_correlation=0.95)
-    is_gap = np.random.default_rng(0).random(truth.X.shape) < 0.15
-    imputed = fit("ep", np.where(is_gap, np.nan, truth.X), truth.Y, options=IMPUTE)
-    with_means = fit("ep", np.where(is_gap, truth.X.mean(0), truth.X), truth.Y)
+    is_missing_value = np.random.default_rng(0).random(truth.X.shape) < 0.15
+    imputed = fit("ep", np.where(is_missing_value, np.nan, truth.X), truth.Y, options=IMPUTE)
+    with_means = fit("ep", np.where(is_missing_value, truth.X.mean(0), truth.X), truth.Y)
     errors = [truth.signal_error(p.predict(truth.X_test)) for p in (imputed, with_means)]
     assert errors[0] < 0.5 * errors[1]
-    assert f"{is_gap.sum():,} missing feature values" in imputed.notices[0]
+    assert f"{is_missing_value.sum():,} missing feature values" in imputed.notices[0]
 
 
 @pytest.mark.parametrize("n_rows", [1, 2])
@@ -108,7 +108,9 @@ def test_wild_features_and_survey_weights_are_warned_of():
     wild[3, 4] = 1000 * X[:, 4].max()
     with pytest.warns(UserWarning, match="'x4' has values over 10 times its training range"):
         fit("ep", X, Y).predict(wild)
-    with pytest.warns(UserWarning, match="Feature 'x4' has values over 30 robust deviations"):
+    with pytest.warns(
+        UserWarning, match="Feature 'x4' has values over 30 robust standard deviations"
+    ):
         fit("ep", wild, Y)
     with pytest.warns(UserWarning, match="40 rows stand for 120,000"):
         fit("ep", X, Y, sample_weight=np.full(40, 3000))
@@ -118,7 +120,9 @@ def test_a_wild_feature_is_found_among_more_columns_than_are_sampled_in_full():
     rng = np.random.default_rng(0)
     X = rng.laplace(size=(1000, 12_000))
     X[501, 7] = 999
-    with pytest.warns(UserWarning, match="Feature 'x7' has values over 30 robust deviations"):
+    with pytest.warns(
+        UserWarning, match="Feature 'x7' has values over 30 robust standard deviations"
+    ):
         read_source(sbmtl.Model(sbmtl.priors.Laplace()), X, rng.normal(size=(1000, 1)))
 
 

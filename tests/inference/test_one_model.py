@@ -32,7 +32,7 @@ def sampler_without_data(problem):
     data = sampler.data._replace(
         design=design,
         response=type(response)(*map(np.zeros_like, response)),
-        offset_norms=np.zeros(1),
+        intercept_norms=np.zeros(1),
     )
     one_row = sampler.noise_prior._replace(counts=np.ones(3), floor=np.zeros(3))
     return dataclasses.replace(sampler, updates=updates, data=data, noise_prior=one_row)

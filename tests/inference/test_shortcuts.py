@@ -187,9 +187,9 @@ def test_small_integers_are_read_as_they_are_and_never_written_to(shape):
     assert read_source(MODEL, X, Y).whole.features.dtype == np.uint8
     assert_array_equal(sbmtl.fit_ep(MODEL, X, Y).coef, sbmtl.fit_ep(MODEL, floats, Y).coef)
 
-    frequencies = rng.integers(1, 4, len(X))
-    found = correlations(read_source(MODEL, X, Y, frequencies), np.array([0, 2, 5]))
-    expected = np.corrcoef(np.delete(floats, 2, 1).repeat(frequencies, 0).T)[[0, 4]]
+    sample_weights = rng.integers(1, 4, len(X))
+    found = correlations(read_source(MODEL, X, Y, sample_weights), np.array([0, 2, 5]))
+    expected = np.corrcoef(np.delete(floats, 2, 1).repeat(sample_weights, 0).T)[[0, 4]]
     assert_allclose(np.delete(found[[0, 2]], 2, 1), expected, atol=1e-12)
     assert not found[1].any()
 

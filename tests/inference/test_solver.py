@@ -70,15 +70,15 @@ def test_collapsed_likelihood_and_its_gradient_equal_the_dense_normal(n_rows):
     targets = Response(response, Y.sum(0)[:, None])
     data = Data(design, np.array([float(n_rows)]), n_rows, targets, Y.T @ Y, None, None)
 
-    def collapsed(roots, loadings, noise_root, offsets, location):
+    def collapsed(roots, loadings, noise_root, intercepts, location):
         scales = WeightPrior(roots, None, None, loadings @ loadings.T + jnp.eye(P), None)
-        return log_marginal_likelihood(data, Given(scales, noise_root, offsets, location))
+        return log_marginal_likelihood(data, Given(scales, noise_root, intercepts, location))
 
-    def dense(roots, loadings, noise_root, offsets, location):
+    def dense(roots, loadings, noise_root, intercepts, location):
         white = X @ jax.scipy.linalg.block_diag(*roots[0], *roots[1])
         covariance = jnp.kron(loadings @ loadings.T + jnp.eye(P), white @ white.T)
         covariance += jnp.kron(noise_root @ noise_root.T, jnp.eye(n_rows))
-        mean = (offsets + location @ X.T).ravel()
+        mean = (intercepts + location @ X.T).ravel()
         return jax.scipy.stats.multivariate_normal.logpdf(Y.T.ravel(), mean, covariance)
 
     point = roots, rng.normal(size=(P, 1)), random_root(rng, P), rng.normal(size=(P, 1))

@@ -23,7 +23,7 @@ def padded_inverse(covariance, seen):
     return inverse
 
 
-def with_gaps(Y, share=0.3, seed=0):
+def with_missing(Y, share=0.3, seed=0):
     return np.where(np.random.default_rng(seed).random(Y.shape) < share, np.nan, Y)
 
 
@@ -31,18 +31,18 @@ def with_gaps(Y, share=0.3, seed=0):
 def test_each_row_is_solved_with_its_own_block(is_diagonal):
     rng = np.random.default_rng(0)
     covariance = np.diag(np.arange(1.0, 7)) if is_diagonal else np.cov(rng.normal(size=(6, 12)))
-    values, frequencies = rng.normal(size=(200, 6)), rng.random(200)
+    values, sample_weights = rng.normal(size=(200, 6)), rng.random(200)
     values[rng.random(values.shape) < np.linspace(0, 1, 200)[:, None]] = np.nan
     inverses = np.array([padded_inverse(covariance, ~np.isnan(row)) for row in values])
-    solved, total = solve_observed(covariance, values, frequencies)
+    solved, total = solve_observed(covariance, values, sample_weights)
     assert_allclose(solved, np.einsum("npq,nq->np", inverses, np.nan_to_num(values)), atol=1e-10)
-    assert_allclose(total, np.tensordot(frequencies, inverses, 1), atol=1e-9)
+    assert_allclose(total, np.tensordot(sample_weights, inverses, 1), atol=1e-9)
 
 
 @pytest.mark.parametrize("shape", [(40, 6), (12, 20)], ids=["tall", "wide"])
 def test_means_under_a_gaussian_prior_are_those_of_the_dense_posterior(shape):
     X, Y, _ = small_problem(*shape)
-    X, Y = X - X.mean(0), with_gaps(Y)
+    X, Y = X - X.mean(0), with_missing(Y)
     fixed = {"noise_variance": NOISE, "task_covariance": np.eye(3), "standardize": False}
     nearly_normal = priors.StudentT(omega=1e4, phi=2e4)
     options = {"tol": 1e-7, "max_iter": 2000}
@@ -65,7 +65,7 @@ def test_the_noise_is_recovered_beside_a_label(share):
     Y += rng.multivariate_normal(np.zeros(4), truth := linalg.block_diag(1.0, NOISE), len(Y))
     Y[:, 0] = Y[:, 0] > 0
     mixed = {"likelihood": ["probit", *["gaussian"] * 3], "noise": "auto"}
-    found = fit("ep", X, with_gaps(Y, share), **mixed)
+    found = fit("ep", X, with_missing(Y, share), **mixed)
     assert_allclose(found.noise_covariance, truth, atol=0.15)
     assert not found.noise_covariance[0, 1:].any()
 
@@ -127,7 +127,7 @@ def test_tasks_that_share_no_row_have_independent_noise():
 
 def test_the_programs_density_is_that_of_the_observed_cells(float64):
     X, Y, _ = small_problem(30, n_tasks=4)
-    Y = with_gaps(np.column_stack([Y[:, 0], Y[:, 1] > 0, Y[:, 2:]]), 0.4)
+    Y = with_missing(np.column_stack([Y[:, 0], Y[:, 1] > 0, Y[:, 2:]]), 0.4)
     gaussian, noise = [0, 2, 3], np.eye(4)
     noise[np.ix_(gaussian, gaussian)] = NOISE
     model = sbmtl.Model(
