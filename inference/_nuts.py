@@ -122,9 +122,7 @@ def sample_given(hierarchy: Hierarchy) -> Given:
 
 
 def collapsed_program(hierarchy: Hierarchy, data: Data) -> None:
-    """A user's own order of imports can break ``numpyro.factor``, so its site is made here."""
-    site = numpyro.distributions.Unit(log_marginal_likelihood(data, sample_given(hierarchy)))
-    numpyro.sample("Y", site, obs=jnp.zeros(0))
+    numpyro.factor("Y", log_marginal_likelihood(data, sample_given(hierarchy)))
 
 
 def draw_weights(key: Array, data: Data, given: Given) -> tuple[Array, Array]:

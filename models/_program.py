@@ -179,12 +179,15 @@ def sample_weight_prior(hierarchy: Hierarchy, noise_root: Array) -> WeightPrior:
 
 
 def _sample_noise_correlation(n_tasks: int) -> Array:
-    """The correlations of ΛΛᵀ + I, where column k of Λ is N(0, 1/a_k) and a_k is gamma."""
+    """The correlations of ΛΛᵀ + I, where column k of Λ is N(0, I/a_k) and a_k is gamma.
+
+    With a_k integrated out, which spares NUTS a funnel, the column is a multivariate Student-t.
+    """
     n_factors = min(n_tasks - 1, MOST_NOISE_FACTORS)
-    precision = dist.Gamma(FACTOR_SHAPE, FACTOR_RATE).expand((n_factors,)).to_event()
-    white = _sample("noise_loadings_base", dist.Normal().expand((n_tasks, n_factors)).to_event())
-    loadings = white / jnp.sqrt(_sample("noise_factor_precision_base", precision))
-    return correlation_of(loadings @ loadings.T + jnp.eye(n_tasks))
+    root = np.sqrt(FACTOR_RATE / FACTOR_SHAPE) * jnp.eye(n_tasks)
+    column = dist.MultivariateStudentT(2 * FACTOR_SHAPE, jnp.zeros(n_tasks), root)
+    columns = _sample("noise_loadings_base", column.expand((n_factors,)).to_event())
+    return correlation_of(columns.T @ columns + jnp.eye(n_tasks))
 
 
 def sample_noise(hierarchy: Hierarchy) -> Array:

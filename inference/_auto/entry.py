@@ -74,14 +74,13 @@ def _brief_ep(problem: Problem) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         problem.declared,
         prior=VarianceGamma(),
         task_specific=False,
-        noise="shared" if problem.declared.noise == "shared" else "per_task",
         noise_variance=None,
     )
     own = ep.make_ep_problem(model, problem.source._replace(backend=NUMPY))
     last = ep.run(own, NUMPY, _GUESS_ITERATIONS, _GUESS_TOLERANCE, progress=False)[1].last
     weights = np.hstack([last.linear.solution.mean, last.linear.intercepts.mean])
     learnt = np.asarray(last.state.pseudo_data.parameters)
-    return weights, np.diag(last.noise), learnt.reshape(-1, own.n_tasks)
+    return weights, np.asarray(last.noise), learnt.reshape(-1, own.n_tasks)
 
 
 def run_gibbs(
@@ -107,9 +106,7 @@ def run_gibbs(
         guess = run.Guess(*_brief_ep(problem))
     else:
         fit = fit_of(start)
-        guess = run.Guess(
-            fit.weights.mean, np.diag(fit.estimates.noise), np.zeros((0, problem.n_tasks))
-        )
+        guess = run.Guess(fit.weights.mean, fit.estimates.noise, np.zeros((0, problem.n_tasks)))
     return run.run(
         problem, guess, chains=chains, warmup=warmup, lengths=lengths, seed=seed, progress=progress
     )

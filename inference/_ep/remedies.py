@@ -21,22 +21,26 @@ def average(
     length agree; or the first of them that converges. All are on the host.
 
     With nearly collinear features EP often has no stable fixed point: an effect passes from one
-    feature to its neighbour and back. The mean predicts well, and keeps the sparse prior.
+    feature to its neighbour and back. The mean predicts well, and keeps the sparse prior. Now and
+    then two such weights swing far apart, which would swamp every variance, so that is left out.
     """
     problem, halves = iteration.problem, list[tuple[Fits, Marginals]]()
+
+    def marginals_of(found: Iterate) -> Marginals:
+        return feature_marginals(problem, found.tilted, found.linear.tasks, iteration.settings)
+
+    largest = tuning.LARGEST_SWING * marginals_of(best).second.sum()
     for _ in range(2):
         total, count = None, 0
         for found in map(to_host, itertools.islice(iterates, length)):
             if found.change < tol:
                 return found, None
-            marginals = feature_marginals(
-                problem, found.tilted, found.linear.tasks, iteration.settings
-            )
-            part = map_arrays(lambda values: values / length, (found.linear.fits, marginals))
-            total, count = part if total is None else add(total, part), count + 1
-        if total is None or count < length:
+            if (marginals := marginals_of(found)).second.sum() < largest:
+                part = found.linear.fits, marginals
+                total, count = part if total is None else add(total, part), count + 1
+        if total is None or count < length / 2:
             return None
-        halves.append(total)
+        halves.append(map_arrays(lambda sums, n=count: sums / n, total))
     shifts = subtract(halves[0][0], halves[1][0])
     if fit_distance(shifts, best.noise, best.sensitivity, problem.data) > tuning.LOOSER * tol:
         return None
@@ -49,12 +53,34 @@ def average(
     return best._replace(linear=linear), marginals
 
 
+def _best_axis(r_squared: np.ndarray, n_rows: float) -> tuple[int, np.ndarray] | None:
+    """A task, and the mask of an axis that explains more of it than chance would, if any does."""
+    task, axis = np.unravel_index(r_squared.argmax(), r_squared.shape)
+    p_value = betaincc(0.5, (n_rows - 1) / 2, min(r_squared[task, axis], 1)) * r_squared.size
+    is_chosen = np.arange(r_squared.shape[1]) == axis
+    return (int(task), is_chosen) if p_value < tuning.RESIDUAL_TEST_LEVEL else None
+
+
+def _best_ridge(
+    r_squared: np.ndarray, values: np.ndarray, n_rows: float
+) -> tuple[int, np.ndarray] | None:
+    """A task that ridge regression predicts, by generalised cross-validation, and its shrinkage
+    factor along each axis. With nearly as many features as rows, a contrast lies along many axes.
+    """
+    kept = values / (values + np.geomspace(1e-10, 1e2, 49)[:, None] * values.max())
+    left = 1 - kept.sum(1, keepdims=True) / n_rows
+    errors = (1 - kept * (2 - kept) @ r_squared.T) / left.clip(tuning.LEAST_ROWS_LEFT) ** 2
+    errors = np.where(left > tuning.LEAST_ROWS_LEFT, errors, 1)
+    penalty, task = np.unravel_index(errors.argmin(), errors.shape)
+    return (int(task), kept[penalty]) if errors[penalty, task] < tuning.RIDGE_ERROR else None
+
+
 def missed_squares(iteration: Iteration, last: Iterate) -> np.ndarray | None:
     """The squares of the weights, (D,), that a poor fixed point has missed, and of those it has.
 
     Where only the difference of two collinear features matters, neither shows any evidence while
-    the other is shrunk to zero. A principal axis of the features then holds more of a Gaussian
-    task's residuals than chance would give it.
+    the other is shrunk to zero. The principal axes of the features then predict a Gaussian task's
+    residuals.
     """
     if not iteration.problem.hierarchy.likelihoods.is_conjugate.any():
         return None
@@ -64,9 +90,9 @@ def missed_squares(iteration: Iteration, last: Iterate) -> np.ndarray | None:
     coordinates, is_wide = residuals.response @ axes, len(values) < design.matrix.shape[1]
     squares = np.where(residuals.squares > 0, residuals.squares, np.inf)
     r_squared = coordinates**2 / (1 if is_wide else values) / squares[:, None]
-    task, axis = np.unravel_index(r_squared.argmax(), r_squared.shape)
-    p_value = betaincc(0.5, (iteration.problem.data.total - 2) / 2, min(r_squared[task, axis], 1))
-    if not p_value * r_squared.size < tuning.RESIDUAL_TEST_LEVEL:
+    n_rows = float(iteration.problem.data.total) - 1
+    if not (found := _best_axis(r_squared, n_rows) or _best_ridge(r_squared, values, n_rows)):
         return None
-    missed = np.asarray(design.cross(axes[:, axis] * coordinates[task, axis] / values[axis]))
+    task, kept = found
+    missed = np.asarray(design.cross(axes @ (kept * coordinates[task] / values)))
     return missed**2 + (last.linear.fits.weights**2).max(0)

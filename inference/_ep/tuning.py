@@ -13,8 +13,10 @@ NEGLIGIBLE_PROBABILITY = 0.01
 """While no group is likelier than this to act on one task, none does, which saves their cost."""
 WIDEST_RATIO = 2.0
 """The sites of one class are at most this many times wider or narrower than is typical."""
-RESIDUAL_TEST_LEVEL = 0.005
-"""Of the test whether a principal axis of the features still predicts a task's residuals."""
+RESIDUAL_TEST_LEVEL, RIDGE_ERROR, LEAST_ROWS_LEFT = 0.005, 0.92, 0.1
+"""A fixed point may be poor if a principal axis of the features predicts a task's residuals at this
+level, or if ridge regression cuts them to the second proportion and leaves the third of the rows.
+"""
 FEW_ROWS, LEAST_NOISE_DOF = 30, 3
 """A task with fewer observations has Student-t predictions, of this many degrees of freedom or
 more."""
@@ -32,6 +34,8 @@ well."""
 DAMPING, STALLED_DAMPING = 0.75, 0.5
 FEWEST_ITERATIONS, PATIENCE = 5, 10
 """Iterates are averaged once twice the second number of them have not halved the change."""
+LARGEST_SWING = 2.0
+"""A mean leaves out the iterates whose ⟨W²⟩ is over this many times that of the best."""
 DIVERGED = 10.0
 LOOSER = 20
 """How many times more than the fits the noise, a likelihood's parameters and a mean of iterates may

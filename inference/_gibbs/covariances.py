@@ -253,6 +253,23 @@ class _Factors(NamedTuple):
         return trial if accepts(rng, gain.sum()) else old
 
 
+def _log_density(scatter: Scatter, covariance: np.ndarray) -> float:
+    """Of normal columns with this scatter, up to a constant."""
+    products, n_columns = scatter
+    squares = np.trace(np.linalg.solve(covariance, products))
+    return -(n_columns * np.linalg.slogdet(covariance)[1] + squares) / 2
+
+
+def as_factors(correlation: np.ndarray, variances: np.ndarray, n_factors: int) -> Noise:
+    """A start for Ψ, with the loadings of probabilistic principal components."""
+    values, vectors = np.linalg.eigh(correlation)
+    n_rest = len(values) - n_factors
+    loadings = vectors[:, n_rest:] * np.sqrt((values[n_rest:] - values[:n_rest].mean()).clip(0))
+    diagonal = variances * (1 - (loadings**2).sum(1)).clip(NOISE_FLOOR)
+    loadings = loadings * variances[:, None] ** 0.5
+    return Noise(loadings @ loadings.T + np.diag(diagonal), diagonal, loadings)
+
+
 class NoisePrior(NamedTuple):
     has_noise: np.ndarray
     counts: np.ndarray  # of each task's residuals
@@ -272,7 +289,9 @@ class NoisePrior(NamedTuple):
             np.asarray(data.has_noise), counts, floor, hierarchy.noise == "shared", n_factors
         )
 
-    def draw_independent(self, rng: np.random.Generator, old: Noise, products: np.ndarray) -> Noise:
+    def _draw_independent(
+        self, rng: np.random.Generator, old: Noise, products: np.ndarray
+    ) -> Noise:
         """Ψ without factors, from the residuals' products."""
         own, errors = self.has_noise, np.diag(products).clip(0) + self.floor
         given = old.diagonal, errors, self.counts
@@ -286,7 +305,7 @@ class NoisePrior(NamedTuple):
     ) -> Noise:
         """The scores, the factors' precisions, d and Λ in turn."""
         if not self.n_factors:
-            return self.draw_independent(rng, old, products)
+            return self._draw_independent(rng, old, products)
         of_rows, variances = (
             Scatter(products + np.diag(self.floor), self.counts[0]),
             np.diag(old.matrix),
@@ -304,6 +323,35 @@ class NoisePrior(NamedTuple):
         diagonal = factors.draw_diagonal(rng, old.loadings, old.diagonal)
         relative = factors.draw_loadings(rng, old.loadings / diagonal[:, None] ** 0.5, diagonal)
         relative = factors.draw_stretch(rng, relative, factors.settled(relative, diagonal))
-        diagonal = factors.settled(relative, diagonal)
-        loadings = relative * diagonal[:, None] ** 0.5
-        return Noise(loadings @ loadings.T + np.diag(diagonal), diagonal, loadings)
+        variances = factors.settled(relative, diagonal) * (1 + (relative**2).sum(1))
+        return self._rescaled(rng, relative, variances, of_rows, of_effects)
+
+    def _rescaled(
+        self,
+        rng: np.random.Generator,
+        relative: np.ndarray,
+        variances: np.ndarray,
+        of_rows: Scatter,
+        of_effects: Scatter,
+    ) -> Noise:
+        """Metropolis steps on the size of Λ and on that of Ψ, with the scores and the factors'
+        precisions integrated out. Between replicates the scores would hold both nearly still.
+        """
+
+        def at(logs: np.ndarray) -> tuple[Noise, float]:
+            scaled, total = relative * np.exp(logs[0]), variances * np.exp(logs[1] * self.has_noise)
+            diagonal = total / (1 + (scaled**2).sum(1))
+            loadings = scaled * diagonal[:, None] ** 0.5
+            matrix = loadings @ loadings.T + np.diag(diagonal)
+            value = _log_density(of_rows, matrix) + _log_density(of_effects, correlation_of(matrix))
+            rates = FACTOR_RATE + (scaled**2).sum(0) / 2
+            value += logs[0] * scaled.size - (FACTOR_SHAPE + len(total) / 2) * np.log(rates).sum()
+            value += NOISE_PRIOR.log_density(np.log(total[self.has_noise])).sum()
+            return Noise(matrix, diagonal, loadings), value
+
+        noise, value = at(logs := np.zeros(2))
+        for step in np.diag(rng.normal(size=2)) * 2 / np.sqrt(of_rows.n_columns * len(variances)):
+            trial, trial_value = at(logs + step)
+            if accepts(rng, trial_value - value):
+                logs, noise, value = logs + step, trial, trial_value
+        return noise

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...models._arrays import correlation_of
 from ...models._constants import INTERCEPT_VARIANCE
 from ...models._hierarchy import Hierarchy
 from .._data.problem import Problem
@@ -12,12 +13,12 @@ from .._data.regression import Data, residual_products
 from .._numerics.design import GramDesign, RowDesign
 from .._numerics.solver import rotate_tasks
 from . import tuning
-from .covariances import NoisePrior, draw_task_covariance, task_matrix
+from .covariances import NoisePrior, as_factors, draw_task_covariance, task_matrix
 from .effects import EffectUpdates
 from .latent import LatentCells
 from .moves import draw_weights, exchange, regroup
 from .scale_prior import Masses, ScalePrior
-from .state import SHARED, Effects, Noise, State, TaskCovariance
+from .state import SHARED, Effects, State, TaskCovariance
 
 _BARRED = 1e12
 """Taken from ln of the prior of a task-specific effect, to rule it out."""
@@ -27,7 +28,7 @@ class Guess(NamedTuple):
     """Another method's fit, in internal coordinates."""
 
     weights: np.ndarray  # (P, D + 1)
-    noise: np.ndarray  # (P,)
+    noise: np.ndarray  # Ψ
     parameters: np.ndarray
 
 
@@ -66,7 +67,7 @@ class Sampler:
     @classmethod
     def of(cls, problem: Problem, guess: Guess) -> "Sampler":
         hierarchy, data, layout = problem.hierarchy, problem.data, problem.layout
-        noise_proportion = min((guess.noise / data.target_variance).min(), 1.0)
+        noise_proportion = min((np.diag(guess.noise) / data.target_variance).min(), 1.0)
         prior = ScalePrior(problem, noise_proportion)
         matrix = np.asarray(data.design.matrix)
         gram = matrix.T @ matrix if isinstance(data.design, RowDesign) else matrix
@@ -87,37 +88,38 @@ class Sampler:
         """With the guess's clear groups shared among the tasks, or with every group off."""
         prior, features, data = self.updates.prior, self.updates.features, self.data
         weights, intercepts = np.hsplit(self.guess.weights, [len(features.group)])
-        z_squared = features.squares * ((1 / self.guess.noise) @ weights**2)
+        z_squared = features.squares * ((1 / np.diag(self.guess.noise)) @ weights**2)
         is_on = from_guess & (np.bincount(features.group, z_squared) > tuning.STARTING_Z_SQUARED)
         sizes = np.bincount(features.group, (weights**2).mean(0)) / np.diff(features.edges)
         point = np.searchsorted(prior.grid.points[:-1], sizes / prior.units.mean())
         columns = np.flatnonzero(is_on[features.group])
-        variances = self.guess.noise if from_guess else data.target_variance
+        variances = np.diag(self.guess.noise) if from_guess else data.target_variance
         if self.hierarchy.noise == "shared" and data.has_noise.any():
             variances = np.where(data.has_noise, variances[data.has_noise].mean(), 1.0)
-        noise = self.hierarchy.noise_covariance
-        noise = np.diag(variances) if noise is None else noise
         n_factors = 0 if self.noise_prior is None else self.noise_prior.n_factors
+        noise = as_factors(correlation_of(self.guess.noise), variances, n_factors)
+        if (fixed := self.hierarchy.noise_covariance) is not None:
+            noise = noise._replace(matrix=fixed, diagonal=np.diag(fixed))
         tau = prior.units[0] / (1 if self.hierarchy.holds_scale else 1 + self.hierarchy.rank)
         state = State(
             effects=Effects(SHARED * is_on, point, columns, weights[:, columns]),
             intercepts=intercepts,
             hyperparameters=prior.start,
-            task_covariance=TaskCovariance(np.zeros((len(noise), self.hierarchy.rank)), tau),
-            noise=Noise(noise, np.diag(noise), np.zeros((len(noise), n_factors))),
+            task_covariance=TaskCovariance(np.zeros((len(variances), self.hierarchy.rank)), tau),
+            noise=noise,
             latent=None
             if self.cells is None
             else np.clip(0, *self.cells.intervals(self.guess.parameters)),
             parameters=self.guess.parameters,
         )
         return Draw(
-            state, prior.masses(prior.start), np.linalg.cholesky(noise), np.nan, np.zeros(0)
+            state, prior.masses(prior.start), np.linalg.cholesky(noise.matrix), np.nan, np.zeros(0)
         )
 
     def sweep(self, rng: np.random.Generator, last: Draw, is_plain: bool = False) -> Draw:
         """Draw everything once, each part given the rest.
 
-        A *plain* sweep has a diagonal Ψ and no task-specific effects. Early on, either would take
+        A *plain* sweep has no task-specific effects. Early on, they would take
         up a shared signal that has not been found yet, and be slow to give it back.
         """
         (state, masses, root, *_), updates, data = last, self.updates, self.data
@@ -152,10 +154,7 @@ class Sampler:
         fits = active.fits(effects.weights, intercepts)
         products = np.asarray(residual_products(active, fits))
         if (prior := self.noise_prior) is not None:
-            if is_plain:
-                noise = prior.draw_independent(rng, noise, products)
-            else:
-                noise = prior.draw(rng, noise, products, of_effects)
+            noise = prior.draw(rng, noise, products, of_effects)
             root = np.linalg.cholesky(noise.matrix)
         log_determinant = 2 * np.log(np.sqrt(2 * np.pi) * np.diag(root)).sum()
         deviance = np.trace(np.linalg.solve(noise.matrix, products)) + data.total * log_determinant

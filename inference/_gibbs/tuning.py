@@ -22,6 +22,6 @@ MOST_MOVES = 4
 """Effects that are relocated in a sweep."""
 LARGEST_BLOCK = 256
 PLAIN_PROPORTION = 0.25
-"""Of the warm-up, that has a diagonal Ψ and no task-specific effects."""
+"""Of the warm-up, that has no task-specific effects."""
 STARTING_Z_SQUARED = 1.0
 """A chain that starts from a fit has the groups on whose weights are this clear there."""
