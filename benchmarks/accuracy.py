@@ -8,13 +8,14 @@ SBMTL_DATA=DIR python benchmarks/accuracy.py [--only NAME ...] [--methods NAME .
 import argparse
 import multiprocessing
 import os
+import re
 import warnings
 
 import numpy as np
 import peers
 import problems
-from isolation import mean_and_error, print_row, ratio_and_error
-from scipy.stats import gmean
+from isolation import mean_and_error
+from tables import Table
 
 import sbmtl
 
@@ -93,25 +94,23 @@ def shown(kind, errors, mark):
     return (mean_and_error(errors) if kind == "simulation" else f"{errors.mean():.4f}") + mark
 
 
-def print_table(worker, kind, names, methods):
+def fill_table(worker, kind, names, methods):
     """The last column compares EP with the peer that did best on each row's test data."""
-    print_row(kind, *methods, "EP ÷ best peer", header=True)
-    ratios = []
+    columns = COLUMNS[kind]
+    table = Table(f"accuracy-{kind}", "Data", *columns, "EP ÷ best peer")
     for name in names:
         if kind == "simulation":
             splits = [problems.simulation(name, seed) for seed in range(problems.N_SEEDS)]
         else:
             splits = list(problems.real_splits(name))
-        cells = {method: worker.cell(kind, method, splits) for method in methods}
-        rivals = [e for method, (e, _) in cells.items() if method in PEERS and e is not None]
-        ours, ratio = cells.get("EP", [None])[0], ""
-        if rivals and ours is not None:
-            best = min(rivals, key=np.mean)
-            ratios.append(ours.mean() / best.mean())
-            ratio = ratio_and_error(ours, best) if kind == "simulation" else f"{ratios[-1]:.3f}"
-        print_row(name, *(shown(kind, *cell) for cell in cells.values()), ratio)
-    if ratios:
-        print(f"\nMedian {np.median(ratios):.3f}, geometric mean {gmean(ratios):.3f}.\n")
+        cells = {method: shown(kind, *worker.cell(kind, method, splits)) for method in methods}
+        saved = table.rows().get((name,), [""] * (len(columns) + 2))
+        row = [cells.get(method, old) for method, old in zip(columns, saved[1:-1], strict=True)]
+        found = (re.match(r"[0-9.]+", cell) for cell in row)
+        errors = {method: float(f[0]) for method, f in zip(columns, found, strict=True) if f}
+        rivals = [errors[method] for method in errors if method in PEERS]
+        ratio = f"{errors['EP'] / min(rivals):.2f}" if rivals and "EP" in errors else ""
+        table.add(name, *row, ratio)
 
 
 def main():
@@ -128,7 +127,7 @@ def main():
         if kind != "simulation" and "SBMTL_DATA" not in os.environ:
             print(f"Skipping the {kind} sets: SBMTL_DATA is not set.")
         elif methods and sets:
-            print_table(worker, kind, sets, methods)
+            fill_table(worker, kind, sets, methods)
     worker.pool.terminate()
 
 

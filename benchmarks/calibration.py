@@ -10,11 +10,12 @@ import warnings
 import jax
 import numpy as np
 import problems
-from isolation import print_row, ratio_and_error
+from isolation import ratio_and_error
 from numpyro import handlers
 from numpyro.infer import MCMC, NUTS
 from numpyro.infer.reparam import TransformReparam
 from scipy import stats
+from tables import Table
 
 import sbmtl
 from sbmtl import priors
@@ -77,14 +78,14 @@ def simulation_based_calibration(repeats):
             true, drawn = checked_quantities(truth), checked_quantities(draws)
             ranks.append([(drawn[name][::THINNING] < true[name]).sum() for name in true])
             divergences.append(diverged)
-    print(f"{repeats} data sets; {np.mean(divergences):.2%} of transitions diverged.")
-    print_row("quantity", "ranks by fifth", "p of uniformity", header=True)
+    print(f"{np.mean(divergences):.2%} of transitions diverged.")
+    table = Table("sbc", "quantity", "ranks by fifth", "p of uniformity")
     for name, column in zip(true, np.transpose(ranks), strict=True):
         counts = np.bincount(column * BINS // (KEPT + 1), minlength=BINS)
-        print_row(name, " ".join(map(str, counts)), f"{stats.chisquare(counts).pvalue:.2f}")
+        table.add(name, " ".join(map(str, counts)), f"{stats.chisquare(counts).pvalue:.2f}")
 
 
-def share(masks):
+def percentage(masks):
     """Of all cells, with its standard error from the spread between the data sets."""
     hits, counts = np.transpose([(mask.sum(), mask.size) for mask in masks])
     return ratio_and_error(100 * hits, counts, digits=1) if counts.any() else "none"
@@ -93,28 +94,30 @@ def share(masks):
 def reliability(pairs):
     """Active weights inside their 95% interval, wrong signs below lfsr 0.05, false support."""
     return [
-        share((np.abs(fit.coef - t.coef) <= 1.96 * fit.coef_std)[:, t.active] for t, fit in pairs),
-        share((np.sign(fit.coef) != np.sign(t.coef))[fit.lfsr < 0.05] for t, fit in pairs),
-        share(~t.active[fit.support()] for t, fit in pairs),
-        share(fit.support()[t.active] for t, fit in pairs),
+        percentage(
+            (np.abs(fit.coef - t.coef) <= 1.96 * fit.coef_std)[:, t.active] for t, fit in pairs
+        ),
+        percentage((np.sign(fit.coef) != np.sign(t.coef))[fit.lfsr < 0.05] for t, fit in pairs),
+        percentage(~t.active[fit.support()] for t, fit in pairs),
+        percentage(fit.support()[t.active] for t, fit in pairs),
     ]
 
 
 def predictive_coverage(pairs):
     predictions = [(t.Y_test, *fit.predict(t.X_test, return_std=True)) for t, fit in pairs]
-    return share(np.abs(Y - mean) <= 1.96 * std for Y, mean, std in predictions)
+    return percentage(np.abs(Y - mean) <= 1.96 * std for Y, mean, std in predictions)
 
 
 HEADINGS = "95% predictive", "95% active weights", "false signs", "false support", "active found"
 
 
 def coverage(repeats):
-    print_row("targets", "groups", "missing", "method", *HEADINGS, header=True)
-    for labels, size, has_gaps in itertools.product([False, True], [1, 3], [False, True]):
+    table = Table("coverage", "Targets", "Groups", "Missing", "Method", *HEADINGS, n_keys=4)
+    for labels, size, has_missing in itertools.product([False, True], [1, 3], [False, True]):
         options = {
             "labels": labels,
             "group_size": size,
-            "missing": has_gaps * np.linspace(0, 0.6, 5),
+            "missing": has_missing * np.linspace(0, 0.6, 5),
         }
         truths = [
             sbmtl.datasets.simulate(150, 60, 5, 9 // size, seed=s, **options)
@@ -137,26 +140,27 @@ def coverage(repeats):
             setting = (
                 "probit" if labels else "Gaussian",
                 "of 3" if size > 1 else "no",
-                "0–60%" if has_gaps else "no",
+                "0–60%" if has_missing else "no",
             )
-            print_row(
+            table.add(
                 *setting, method, "" if labels else predictive_coverage(pairs), *reliability(pairs)
             )
 
 
 def simulations(repeats):
     """The estimator's defaults on the accuracy benchmark's simulations, and on pure noise."""
-    print_row("simulation", *HEADINGS, header=True)
+    table = Table("calibration", "Simulation", *HEADINGS)
     for name in problems.SIMULATIONS:
         truths = [problems.simulation(name, seed) for seed in range(100, 100 + repeats)]
         pairs = [
             (t, sbmtl.SparseMultiTaskRegressor(groups=t.groups).fit(t.X, t.Y).posterior_)
             for t in truths
         ]
-        print_row(name, predictive_coverage(pairs), *reliability(pairs))
+        table.add(name, predictive_coverage(pairs), *reliability(pairs))
     noise = [sbmtl.datasets.simulate(100, 500, 5, 0, seed=seed) for seed in range(40)]
     found = sum(sbmtl.SparseMultiTaskRegressor().fit(t.X, t.Y).support_.any() for t in noise)
-    print(f"Pure noise, 100×500×5: {found} of {len(noise)} fits selected anything.")
+    table = Table("pure-noise", "Data", "Fits that selected anything")
+    table.add("Pure noise, 100×500×5", f"{found} of {len(noise)}")
 
 
 def main():
@@ -172,7 +176,6 @@ def main():
     warnings.simplefilter("once")
     for run, repeats in map(parts.get, arguments.parts):
         run(arguments.repeats or repeats)
-        print()
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Running one measurement in a process of its own, under a time limit, and printing results."""
+"""Running one measurement in a process of its own, under a time limit, and standard errors."""
 
 import json
 import resource
@@ -40,10 +40,3 @@ def ratio_and_error(first, second, digits=2):
     """Of the means of paired values, with its standard error by the delta method."""
     ratio = np.mean(first) / np.mean(second)
     return mean_and_error(ratio + (first - ratio * np.asarray(second)) / np.mean(second), digits)
-
-
-def print_row(*cells, header=False):
-    """A row of a Markdown table."""
-    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
-    if header:
-        print("|" + "---|" * len(cells))

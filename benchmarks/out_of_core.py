@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 from dask.distributed import Client, LocalCluster
 from isolation import peak_gigabytes
+from tables import Table
 
 import sbmtl
 
@@ -42,11 +43,13 @@ def main():
             frame, start = dd.read_parquet(folder), time.perf_counter()
             fitted = sbmtl.SparseMultiTaskRegressor().fit(frame[features], frame[targets])
             seconds, peaks = time.perf_counter() - start, client.run(peak_gigabytes)
-    print(
-        f"{n_partitions * ROWS_PER_PARTITION:,} rows, {size / 1e9:.1f} GB against "
-        f"{2 * WORKER_LIMIT / 1e9:.1f} GB for both workers: {seconds:.0f} s, peak "
-        f"{max(peaks.values()):.2f} GB per worker, "
-        f"largest weight error {np.abs(fitted.coef_ - coef).max():.4f}"
+    headings = "Rows", "File, GB", "Seconds", "Peak GB per worker", "Largest error of a weight"
+    Table("out-of-core", *headings).add(
+        f"{n_partitions * ROWS_PER_PARTITION:,}",
+        f"{size / 1e9:.1f}",
+        f"{seconds:.0f}",
+        f"{max(peaks.values()):.2f}",
+        f"{np.abs(fitted.coef_ - coef).max():.4f}",
     )
 
 

@@ -18,7 +18,8 @@ from pathlib import Path
 
 import numpy as np
 import scipy.linalg
-from isolation import measure, peak_gigabytes, print_row
+from isolation import measure, peak_gigabytes
+from tables import Table
 
 import sbmtl
 from sbmtl.inference._data.summary import Summary
@@ -126,12 +127,12 @@ def main():
     if arguments.child:
         return child(*arguments.child)
     columns = "fit, s", "bare or device, s", "the rest, s", "ratio", "peak GB"
-    print_row("data", "iterations", *columns, header=True)
+    table = Table("overhead", "data", "iterations", *columns)
     for name in arguments.parts:
         with tempfile.TemporaryDirectory() as folder:
             for part, array in zip("XY", simulated(name), strict=True):
                 np.save(Path(folder, part), array)
-            print_row(name, *measure(__file__, ["--child", name, folder], limit=None))
+            table.add(name, *measure(__file__, ["--child", name, folder], limit=None))
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 from numpyro import distributions
 from numpyro.infer import Predictive
+from tables import Table
 
 import sbmtl
 from sbmtl import Model, priors
@@ -73,11 +74,11 @@ def kernel():
                 for name, known in choices.items()
             }
         )
-    return averaged(rows)
+    return pd.DataFrame({"VarianceGamma()": averaged(rows)}).T
 
 
 def methods():
-    """The mean distance of the weights' means from NUTS's, in its deviations, on 60×12×3."""
+    """How far the weights' means lie from NUTS's, in its standard deviations, on 60×12×3."""
 
     def distances(model, seed):
         X, Y = simulate(60, 12, 3, 3, seed=seed)[:2]
@@ -94,7 +95,7 @@ def methods():
 
 
 def predictive():
-    """Quantiles of the deviation of a simulated target, with 12 standardised features."""
+    """Quantiles of the standard deviation of a simulated target, with 12 standardised features."""
     X, rows = simulate(60, 12, 3, 3).X, {}
     for family in BUILT_IN.values():
         if family is not priors.ARD:
@@ -109,4 +110,7 @@ def predictive():
 if __name__ == "__main__":
     warnings.simplefilter("once")
     for name in sys.argv[1:] or ["weights", "kernel", "methods", "predictive"]:
-        print(globals()[name].__doc__, globals()[name]().to_string(), sep="\n", end="\n\n")
+        found = globals()[name]()
+        table = Table(f"priors-{name}", "Prior", *map(str, found.columns))
+        for row in found.itertuples():
+            table.add(*row)

@@ -13,7 +13,8 @@ import warnings
 
 import numpy as np
 import problems
-from isolation import mean_and_error, print_row
+from isolation import mean_and_error
+from tables import Table
 
 import sbmtl
 from sbmtl.datasets import simulate
@@ -41,9 +42,9 @@ def genotypes():
     simulations, peers = problems.genotype_simulations()
     errors = peers.groupby(["problem", "method"])["error"].mean()
     susie = peers[peers["method"] == "mvSuSiE"].groupby("problem")
-    headings = "Error ÷ best peer's", "CPU s", "mvSuSiE's", "Found", "mvSuSiE's"
-    of_all = "Error, ten seeds", "Converged", "True sets", "Found", "Wrong tasks"
-    print_row("Problem", *headings, *of_all, header=True)
+    headings = "Error ÷ best peer's", "Causal features found", "By mvSuSiE", "Seconds", "mvSuSiE's"
+    of_all = "Error", "Converged", "True sets", "Causal features found", "Wrong tasks named"
+    beside, ten_seeds = Table("sets-peers", "Effects", *headings), Table("sets", "Effects", *of_all)
     for name in simulations["NAMES"]:
         tallies, own, seconds = [], [], []
         for seed in range(problems.N_SEEDS):
@@ -59,13 +60,16 @@ def genotypes():
         same = slice(len(recorded))  # the seeds that the peers were run on
         early, counts = (sum(part, collections.Counter()) for part in (tallies[same], tallies))
         shares = [("true_sets", "sets"), ("found", "causal"), ("wrong_calls", "calls")]
-        print_row(
+        beside.add(
             name,
             f"{np.mean(own[same]) / errors[name].min():.2f}",
-            f"{np.mean(seconds[same]):.1f}",
-            f"{recorded['cpu_seconds'].mean():.1f}",
             f"{early['found']} of {early['causal']}",
             int(recorded["found"].sum()),
+            f"{np.mean(seconds[same]):.1f}",
+            f"{recorded['cpu_seconds'].mean():.1f}",
+        )
+        ten_seeds.add(
+            name,
             mean_and_error(own),
             counts["converged"],
             *(f"{counts[a]} of {counts[b]}" for a, b in shares),
@@ -89,7 +93,7 @@ def draw_case(kind, seed):
     if kind.startswith("background"):
         share = float(kind.split()[1])
         Y += X @ rng.normal(size=W.shape) * np.sqrt(share / n_features)
-    if kind == "gaps":
+    if kind == "missing targets":
         Y[(X[:, :n_tasks] > 0.3) & (rng.random(Y.shape) < 0.8)] = np.nan
     return X, Y > 0.5 if kind == "labels" else Y, W.any(1)
 
@@ -98,14 +102,22 @@ def calibration(repeats=20):
     kinds = (
         "sparse",
         "genotypes",
-        "gaps",
+        "missing targets",
         "labels",
         "background 0.05",
         "background 0.2",
         "pure noise",
     )
     tables, by_kind = np.zeros((2, 3, len(EDGES) - 1)), {}
-    print_row("Data", "Converged", "Selected", "False", "False share", "Mean by set", header=True)
+    table = Table(
+        "fdr",
+        "Data",
+        "Converged",
+        "Selected",
+        "False",
+        "False proportion",
+        "Its mean over data sets",
+    )
     for number, kind in enumerate(kinds):
         counts, bins = [], tables[int(kind.startswith("background"))]
         for seed in range(1000 * number, 1000 * number + repeats):
@@ -118,18 +130,18 @@ def calibration(repeats=20):
     for kind, counts in (by_kind | {"all": np.vstack(list(by_kind.values()))}).items():
         converged, chosen, false = np.transpose(counts)
         shares = false.sum() / max(chosen.sum(), 1), np.mean(false / chosen.clip(1))
-        print_row(
+        table.add(
             kind,
             f"{converged.sum()} of {len(counts)}",
             chosen.sum(),
             false.sum(),
             *(f"{share:.3f}" for share in shares),
         )
-    print_row("pip from", *EDGES[:-1], header=True)
+    table = Table("pip", "Data", "`pip` from", *map(str, EDGES[:-1]), n_keys=2)
     for title, (counts, *sums) in zip(["No background", "Background"], tables, strict=True):
-        print_row(f"{title}: features", *counts.astype(int))
-        for name, values in zip(["Mean pip", "Share that matter"], sums, strict=True):
-            print_row(name, *(f"{share:.3f}" for share in values / counts))
+        table.add(title, "Features", *counts.astype(int))
+        for name, values in zip(["Mean pip", "Proportion that matter"], sums, strict=True):
+            table.add(title, name, *(f"{share:.3f}" for share in values / counts))
 
 
 def size():
@@ -138,11 +150,12 @@ def size():
     posterior = fitted(data.X, data.Y)
     seconds, peak = time.time() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
     error = data.signal_error(posterior.predict(data.X_test))
-    print(f"{seconds:.0f} s, {peak:.1f} GB, error {error:.3f}: {posterior}")
+    table = Table("gibbs-size", "Shape", "Seconds", "Peak GB", "Error", "Converged")
+    table.add("500×5,000×20", f"{seconds:.0f}", f"{peak:.1f}", f"{error:.3f}", posterior.converged)
 
 
 def auto():
-    print_row("Data", "Chosen", "Error ÷ EP's", "Worst split", "Why not Gibbs", header=True)
+    table = Table("auto", "Data", "Chosen", "Error ÷ EP's", "Worst split", "Why not Gibbs")
     for name in problems.REGRESSION + problems.MULTILABEL[:-1]:
         labels = name in problems.MULTILABEL
         score = problems.log_loss if labels else problems.scaled_error
@@ -157,12 +170,11 @@ def auto():
             errors.append([score(split, fit.predict(split.X_test)) for fit in fits])
         ours, ep = np.transpose(errors)
         ratios = f"{ours.sum() / ep.sum():.3f}", f"{(ours / ep).max():.3f}"
-        print_row(name, " ".join(chosen), *ratios, " ".join(sorted(reasons)))
+        table.add(name, " ".join(chosen), *ratios, " ".join(sorted(reasons)))
 
 
 if __name__ == "__main__":
     parts = {part.__name__: part for part in (size, genotypes, calibration, auto)}
     warnings.simplefilter("ignore", UserWarning)
     for name in sys.argv[1:] or parts:
-        print(f"\n{name}")
         parts[name]()

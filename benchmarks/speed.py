@@ -1,9 +1,9 @@
 """Time, memory and error beside MultiTaskLassoCV and adelie, each in a fresh process.
 
-    python benchmarks/speed.py [peers|real|scaling|nuts ...] [--adelie PYTHON] [--release PYTHON]
+    python benchmarks/speed.py [peers|scikit-learn|real|scaling|nuts ...] [--adelie PYTHON]
 
-adelie needs NumPy 1, so give the interpreter of an environment that has it. --release is that of
-an environment with an earlier sbmtl, to time on the real data too. The fresh time runs from before
+adelie needs NumPy 1, so give the interpreter of an environment that has it.
+The fresh time runs from before
 the method's imports to the end of its fit. Run it where sbmtl is installed with its bytecode, as
 its peers are. The methods take turns, for seven rounds, or for two or more that fill three minutes.
 A row is the median run, and its ratio the median over rounds, with the range.
@@ -18,7 +18,8 @@ import timeit
 from pathlib import Path
 
 import numpy as np
-from isolation import measure, peak_gigabytes, print_row
+from isolation import measure, peak_gigabytes
+from tables import Table
 
 PEERS = "scikit-learn", "adelie"
 FEWEST_ROUNDS, MOST_ROUNDS, ENOUGH_SECONDS = 2, 7, 180
@@ -107,10 +108,10 @@ def published(name):
     return {"X": data["X"][rows], "Y": data["Y"][rows]}
 
 
-def rounds(calls):
+def rounds(calls, most):
     """Each call's cells in every round. One that runs out of time is not made again."""
     runs, start = [[] for _ in calls], time.perf_counter()
-    for n_done in range(MOST_ROUNDS):
+    for n_done in range(most):
         if n_done >= FEWEST_ROUNDS and time.perf_counter() - start > ENOUGH_SECONDS:
             break
         for call, earlier in zip(calls, runs, strict=True):
@@ -123,27 +124,28 @@ def ratio_with_range(runs, ours):
     if runs is ours or None in ours:
         return ""
     ratios = [theirs[0] / own[0] for theirs, own in zip(runs, ours, strict=True)]
-    return f"{np.median(ratios):.3g} ({min(ratios):.3g} to {max(ratios):.3g})"
+    extremes = f" ({min(ratios):.3g} to {max(ratios):.3g})" if len(ratios) > 1 else ""
+    return f"{np.median(ratios):.3g}{extremes}"
 
 
-def run(name, data, methods, arguments, warm=False):
+def run(table, name, data, methods, arguments, warm=False):
     """The other methods' times are divided by the first one's."""
     limits = [dict(zip(PEERS, arguments.limits, strict=True)).get(m, 900) for m in methods]
     with tempfile.TemporaryDirectory() as folder:
         np.savez(file := Path(folder, "data.npz"), **data)
 
         def call(method, limit):
-            python = getattr(arguments, method.split()[0], sys.executable)
+            python = getattr(arguments, method, sys.executable)
             repeat = int(warm and method not in PEERS)
             return lambda: measure(__file__, ["--child", method, file, repeat], limit, python)
 
-        found = rounds(list(map(call, methods, limits)))
+        found = rounds(list(map(call, methods, limits)), arguments.rounds)
     for method, limit, runs in zip(methods, limits, found, strict=True):
         if None in runs:
-            print_row(name, method, len(runs), f"over {limit} s", *[""] * 5)
+            table.add(name, method, len(runs), f"over {limit} s", *[""] * 5)
             continue
         fresh, *cells = sorted(runs)[len(runs) // 2]
-        print_row(name, method, len(runs), f"{fresh:.1f}", *cells, ratio_with_range(runs, found[0]))
+        table.add(name, method, len(runs), f"{fresh:.1f}", *cells, ratio_with_range(runs, found[0]))
 
 
 def best_of(function, repeats=5):
@@ -156,22 +158,26 @@ def against_nuts():
 
     truth, model = (
         sbmtl.datasets.paper_simulation(60, noise=1.0),
-        sbmtl.Model(sbmtl.priors.StudentT(), rank=1),
+        sbmtl.Model(sbmtl.priors.StudentT(), rank=1, noise="shared"),
     )
     X, Y = truth.X, truth.Y
     vi = sbmtl.fit_vi(model, X, Y)
+    table = Table("against-nuts", "Method", "Seconds")
     for name, fit in [("VI", sbmtl.fit_vi), ("EP", sbmtl.fit_ep)]:
-        print(f"{name}: {best_of(lambda fit=fit: fit(model, X, Y).coef):.3f} s")
+        table.add(name, f"{best_of(lambda fit=fit: fit(model, X, Y).coef):.3f}")
     for collapse in (False, True):
         start = time.perf_counter()
         nuts = sbmtl.fit_nuts(vi.model, X, Y, collapse=collapse)
-        print(
-            f"NUTS, collapse={collapse}: {time.perf_counter() - start:.1f} s",
-            sbmtl.compare(vi, nuts),
-            sep="\n",
-        )
-    print_row(
-        "rows", "σ", "seed", "plain sweeps", "accelerated sweeps to the same bound", header=True
+        table.add(f"NUTS, `collapse={collapse}`", f"{time.perf_counter() - start:.0f}")
+        print(sbmtl.compare(vi, nuts))
+    table = Table(
+        "acceleration",
+        "rows",
+        "σ",
+        "seed",
+        "plain sweeps",
+        "accelerated sweeps to the same ELBO",
+        n_keys=3,
     )
     for n_rows, noise, seed in [
         (n, s, seed) for n, s in [(60, 1.0), (60, 0.1), (30, 0.1)] for seed in range(2)
@@ -183,7 +189,7 @@ def against_nuts():
             ).elbo
             for flag, tol in [(False, 1e-7), (True, 1e-10)]
         )
-        print_row(
+        table.add(
             n_rows,
             noise,
             seed,
@@ -196,7 +202,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=["peers", "real", "scaling", "nuts"])
     parser.add_argument("--adelie", metavar="PYTHON")
-    parser.add_argument("--release", metavar="PYTHON")
+    parser.add_argument("--rounds", type=int, default=MOST_ROUNDS, help="at most this many")
     parser.add_argument(
         "--limits", type=int, nargs=2, default=[60, 300], help="seconds for scikit-learn and adelie"
     )
@@ -204,25 +210,17 @@ def main():
     arguments = parser.parse_args()
     if arguments.child:
         return child(*arguments.child)
-    if {"peers", "real", "scaling"} & set(arguments.parts):
-        print_row(
-            *("data", "method", "runs", "fresh, s", "warm, s", "iterations", "peak GB", "error"),
-            "time ÷ sbmtl's",
-            header=True,
-        )
+    measures = "Rounds", "Fresh, s", "Warm, s", "Iterations", "Peak GB", "Error", "Time ÷ sbmtl's"
+    table = Table("speed", "Data", "Method", *measures, n_keys=2)
     for name, shape in SHAPES.items() if "peers" in arguments.parts else ():
-        data = simulated(shape)
-        run(name, data, ["regressor", *["adelie"] * bool(arguments.adelie)], arguments, warm=True)
-        run(name, data, ["scikit-learn"], arguments)
+        methods = ["regressor", *["adelie"] * bool(arguments.adelie)]
+        run(table, name, simulated(shape), methods, arguments, warm=True)
+    for name, shape in SHAPES.items() if "scikit-learn" in arguments.parts else ():
+        run(table, name, simulated(shape), ["scikit-learn"], arguments)
     for name, method in REAL.items() if "real" in arguments.parts else ():
-        run(
-            name,
-            published(name),
-            [method, *[f"release {method}"] * bool(arguments.release)],
-            arguments,
-        )
+        run(table, name, published(name), [method], arguments)
     for name, shape in SCALING.items() if "scaling" in arguments.parts else ():
-        run(name, simulated(shape), ["regressor"], arguments)
+        run(table, name, simulated(shape), ["regressor"], arguments)
     if "nuts" in arguments.parts:
         against_nuts()
 

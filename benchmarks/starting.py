@@ -9,7 +9,8 @@ import time
 from pathlib import Path
 
 import numpy as np
-from isolation import measure, peak_gigabytes, print_row
+from isolation import measure, peak_gigabytes
+from tables import Table
 
 N_SHAPES = 200
 
@@ -50,13 +51,13 @@ def main(parts):
     if "fresh" in parts:
         names = "sbmtl", "ridge"
         runs = [[measure(__file__, ["first_fit", name], 60) for name in names] for _ in range(7)]
-        print_row("estimator", "median, s", "imports JAX", header=True)
+        table = Table("starting", "Estimator", "Median, s", "Imports JAX")
         for name, (seconds, imports_jax) in zip(names, np.transpose(runs, (1, 2, 0)), strict=True):
-            print_row(name, f"{np.median(seconds):.2f}", imports_jax.any())
+            table.add(name, f"{np.median(seconds):.2f}", imports_jax.any())
     if kinds := [part for part in parts if part != "fresh"]:
-        print_row("fits", *(N_SHAPES * q // 4 for q in range(1, 5)), header=True)
+        table = Table("many-shapes", "Fits", *(str(N_SHAPES * q // 4) for q in range(1, 5)))
     for kind in kinds:
-        print_row(kind, *measure(__file__, ["many_shapes", kind], limit=3600))
+        table.add(kind, *measure(__file__, ["many_shapes", kind], limit=3600))
 
 
 if __name__ == "__main__":

@@ -1,19 +1,19 @@
-"""The estimator's defaults on structure that real data have: linkage, copies, gaps and few rows.
+"""The estimator's defaults on structure that real data have: linkage, duplicates and few rows.
 
-SBMTL_DATA=DIR python benchmarks/structure.py [genotypes given contrast overlap few noise]
+SBMTL_DATA=DIR python benchmarks/structure.py [genotypes given contrast overlap few replicates]
 
 ``genotypes`` reads the simulations and the peers' recorded errors from ``peers``, beside DIR.
 """
 
 import sys
-import time
 import warnings
 
 import numpy as np
 import pandas as pd
 import problems
-from isolation import mean_and_error, print_row
+from isolation import mean_and_error
 from sklearn.linear_model import RidgeCV
+from tables import Table
 
 from sbmtl import SparseMultiTaskRegressor
 from sbmtl.datasets import simulate
@@ -33,13 +33,13 @@ def genotypes():
         return np.mean((predicted - data["signal"]) ** 2) / np.mean(data["signal"] ** 2)
 
     methods = list(recorded["method"].unique())
-    print_row("Problem", "EP", *methods, "EP ÷ best peer", "EP, ten seeds", header=True)
+    table = Table("genotypes", "Effects", "EP", *methods, "EP ÷ best peer", "EP, ten seeds")
     for name in simulations["NAMES"]:
         errors = [error(name, seed) for seed in range(problems.N_SEEDS)]
         ours = np.mean(errors[: recorded["seed"].nunique()])
         theirs = [f"{peers[name][m]:.3f}" if m in peers[name] else "not run" for m in methods]
         ratio = f"{ours / peers[name].min():.2f}"
-        print_row(name, f"{ours:.3f}", *theirs, ratio, mean_and_error(errors))
+        table.add(name, f"{ours:.3f}", *theirs, ratio, mean_and_error(errors))
 
 
 def given():
@@ -57,7 +57,8 @@ def given():
         guesses = [model.predict(X[~train], given=k) for k in (None, truth.assign(Cd=np.nan))]
         errors.append([np.mean((guess[:, 0] - truth["Cd"]) ** 2) ** 0.5 for guess in guesses])
     (alone, informed), worst = np.mean(errors, 0), max(b / a for a, b in errors)
-    print(f"RMSE {alone:.3f}, and {informed:.3f} given the rest; the worst ratio is {worst:.2f}.")
+    table = Table("given", "Target", "RMSE", "Given the others", "Worst ratio")
+    table.add("Cadmium", f"{alone:.2f}", f"{informed:.2f}", f"{worst:.2f}")
 
 
 def contrast():
@@ -72,9 +73,10 @@ def contrast():
         guesses = (model.fit(X[:n_rows], Y[:n_rows]).predict(X[n_rows:]) for model in models)
         return np.divide(*(np.mean((guess - Y[n_rows:]) ** 2) for guess in guesses))
 
-    print_row("Features", *(rows := (60, 100, 200, 1000)), header=True)
+    rows = 60, 100, 200, 1000
+    table = Table("contrast", "Features", *(f"{n} rows" for n in rows))
     for width in (5, 20, 50):
-        print_row(width, *(f"{max(ratio(n, width, s) for s in range(10)):.2f}" for n in rows))
+        table.add(width, *(f"{max(ratio(n, width, s) for s in range(10)):.2f}" for n in rows))
 
 
 def overlap():
@@ -91,9 +93,9 @@ def overlap():
         return np.mean((model.predict(X[80:]) - signal[80:]) ** 2)
 
     exact, jittered = np.array([[error(seed, j) for seed in range(10)] for j in (0, 0.01)])
-    print(
-        f"{exact.mean():.3f} against {jittered.mean():.3f}; at worst {max(exact / jittered):.2f}."
-    )
+    table = Table("overlap", "Shared columns", "Error")
+    table.add("Exact duplicates", mean_and_error(exact))
+    table.add("Jittered", mean_and_error(jittered))
 
 
 def few():
@@ -106,36 +108,35 @@ def few():
         inside = (lower < data.Y_test) & (data.Y_test < upper)
         return inside[:, 0].mean() if n_seen < len(Y) else inside.mean()
 
-    print_row("Features, tasks, active", "10 rows", "A task with 8", header=True)
+    table = Table("few-rows", "Features, tasks, active", "10 rows", "A task with 8")
     for shape in [(5, 3, 2), (8, 4, 8), (20, 6, 3), (200, 6, 5)]:
         rates = [
             np.mean([covered(simulate(n_rows, *shape, seed=seed), seen) for seed in range(40)])
             for n_rows, seen in [(10, 10), (100, 8)]
         ]
-        print_row(shape, *(f"{rate:.1%}" for rate in rates))
+        table.add(shape, *(f"{rate:.1%}" for rate in rates))
 
 
-def noise():
-    """How often correlated noise is chosen, and its time over that of one independent fit."""
-    print_row("Rows, features, tasks", "R²", "Correlation", "Chosen of 20", "Time", header=True)
-    for shape in [(30, 100, 3), (100, 500, 5), (200, 20, 2)]:
-        for r_squared, correlation in [(1e-6, 0.8), (0.5, 0.8), (0.5, 0.0)]:
-            count, seconds = 0, dict.fromkeys(["per_task", "auto"], 0.0)
-            for seed in range(20):
-                options = {"r_squared": r_squared, "noise_correlation": correlation}
-                data = simulate(*shape, 5, seed=seed, **options)
-                for kind in seconds:
-                    start = time.process_time()
-                    model = fitted(data.X, data.Y, noise=kind)
-                    seconds[kind] += time.process_time() - start
-                count += model.posterior_.model.noise == "correlated"
-            cost = seconds["auto"] / seconds["per_task"]
-            print_row(shape, f"{r_squared:.1f}", correlation, count, f"{cost:.1f}")
+def replicates():
+    """The error, with a target given twice or with more tasks than rows, and the features found."""
+    table = Table("replicates", "Data", "Error", "Active features selected")
+    cases = {
+        "100×300×5": ((100, 300, 5, 8), slice(None)),
+        "The same, with one target twice": ((100, 300, 5, 8), [0, 1, 2, 3, 4, 0]),
+        "60×200×150": ((60, 200, 150, 8), slice(None)),
+    }
+    for name, (shape, tasks) in cases.items():
+        errors, found = [], []
+        for seed in range(10):
+            data = simulate(*shape, seed=seed)
+            model = fitted(data.X, data.Y[:, tasks])
+            errors.append(data.signal_error(model.predict(data.X_test)[:, : shape[2]]))
+            found.append(model.support_[data.active].mean())
+        table.add(name, mean_and_error(errors), f"{np.mean(found):.0%}")
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (genotypes, given, contrast, overlap, few, noise)}
+    parts = {part.__name__: part for part in (genotypes, given, contrast, overlap, few, replicates)}
     warnings.simplefilter("ignore", UserWarning)
     for name in sys.argv[1:] or parts:
-        print(f"\n{name}")
         parts[name]()

@@ -8,11 +8,12 @@ import warnings
 
 import numpy as np
 import problems
-from isolation import print_row, ratio_and_error
+from isolation import ratio_and_error
 from scipy import stats
 from sklearn.linear_model import PoissonRegressor, RidgeCV
 from sklearn.model_selection import GridSearchCV
 from sklearn.preprocessing import StandardScaler
+from tables import Table
 
 from sbmtl import SparseMultiTaskRegressor
 from sbmtl.datasets import simulate
@@ -32,29 +33,29 @@ def ratios(errors):
 
 
 def outliers():
-    """2% of the targets are moved by 20 to 100 noise deviations."""
-    print_row("Shape", "Student-t", "Student-t, clean", "Gaussian", header=True)
+    """2% of the targets are moved by 20 to 100 noise standard deviations."""
+    table = Table("outliers", "Shape", "Student-t", "Student-t, clean", "Gaussian")
     for shape in SHAPES:
         errors = []
         for seed in range(10):
             data, rng = simulate(*shape, r_squared=0.7, seed=seed), np.random.default_rng(seed)
             moves = rng.choice([-1, 1], data.Y.shape) * rng.uniform(20, 100, data.Y.shape)
-            wild = data.Y + moves * (rng.random(data.Y.shape) < 0.02)
+            corrupted = data.Y + moves * (rng.random(data.Y.shape) < 0.02)
             cases = [
                 (data.Y, "gaussian"),
-                (wild, "student_t"),
+                (corrupted, "student_t"),
                 (data.Y, "student_t"),
-                (wild, "gaussian"),
+                (corrupted, "gaussian"),
             ]
             errors.append(
                 [data.signal_error(fitted(data.X, *case).predict(data.X_test)) for case in cases]
             )
-        print_row(shape, *ratios(errors))
+        table.add("×".join(map(str, shape[:3])), *ratios(errors))
 
 
 def censoring():
     """The lowest third of each target is reported as its limit."""
-    print_row("Shape", "Censored", "Gaussian on the limits", header=True)
+    table = Table("censoring", "Shape", "Censored", "Gaussian on the limits")
     for shape in SHAPES:
         errors = []
         for seed in range(10):
@@ -66,7 +67,7 @@ def censoring():
             )
             cases = [(data.Y, "gaussian"), (reported, kinds), (reported, "gaussian")]
             errors.append([np.sum((fitted(data.X, *case).coef - data.coef) ** 2) for case in cases])
-        print_row(shape, *ratios(errors))
+        table.add("×".join(map(str, shape[:3])), *ratios(errors))
 
 
 def log_probability(model, X, y):
@@ -84,11 +85,11 @@ def poisson_regression(split):
 
 
 def counts():
-    """Held-out log probability, and the least prediction."""
+    """Held-out log probability."""
     kinds = "negative_binomial", "poisson"
-    print_row("Data", *kinds, "Poisson regression", "Least prediction", "Converged", header=True)
+    table = Table("counts", "Data", *kinds, "Poisson regression", "Converged")
     for name in ("sf2", "scpf"):
-        scores, least, converged = [], np.inf, []
+        scores, converged = [], []
         for split in problems.real_splits(name):
             fits = [fitted(split.X, split.Y, kind, groups=split.groups) for kind in kinds]
             scores.append(
@@ -97,25 +98,23 @@ def counts():
                     poisson_regression(split),
                 ]
             )
-            least = min(least, *(fit.predict(split.X_test).min() for fit in fits))
             converged.append([fit.converged for fit in fits])
-        print_row(
+        table.add(
             name,
             *(f"{score:.3f}" for score in np.mean(scores, 0)),
-            f"{least:.1g}",
-            np.sum(converged, 0),
+            f"{np.sum(converged)} of {np.size(converged)}",
         )
 
 
 def skew():
-    print_row("jura", "log_predictive", "Lower ends below zero", header=True)
+    table = Table("skew", "Likelihood", "Held-out log density", "Lower ends below zero")
     for kind in ("gaussian", "lognormal"):
         found = []
         for split in problems.real_splits("jura"):
             fit = fitted(split.X, split.Y, kind, groups=split.groups)
             lower = fit.predict_interval(split.X_test)[0]
             found.append([fit.log_predictive(split.X_test, split.Y_test), (lower < 0).mean()])
-        print_row(kind, *(f"{value:.3f}" for value in np.mean(found, 0)))
+        table.add(kind, *(f"{value:.3f}" for value in np.mean(found, 0)))
 
 
 def new_task(old, X, y, X_test, truth, y_test):
@@ -139,9 +138,9 @@ def transfer():
             found[name].append(
                 new_task(old, own.X[200:], own.Y[200:, 9], own.X_test, truth, own.Y_test[:, 9])
             )
-    print_row("New task", "Error ÷ ridge's", "Coverage", header=True)
+    table = Table("transfer", "New task", "Error ÷ ridge's", "Coverage")
     for name, rows in found.items():
-        print_row(name, *ratios(np.array(rows)[:, :2]), f"{np.mean(rows, 0)[2]:.1%}")
+        table.add(name, *ratios(np.array(rows)[:, :2]), f"{np.mean(rows, 0)[2]:.1%}")
 
 
 def school():
@@ -156,7 +155,8 @@ def school():
         few, rest = np.split(rng.permutation(np.flatnonzero(task == p)), [15])
         found.append(new_task(old, X[few], Y[few, p], X[rest], Y[rest, p], Y[rest, p]))
     (ratio,), coverage = ratios(np.array(found)[:, :2]), np.mean(found, 0)[2]
-    print(f"Test error ÷ ridge's {ratio}; coverage {coverage:.1%}.")
+    table = Table("transfer", "New task", "Error ÷ ridge's", "Coverage")
+    table.add("schools", ratio, f"{coverage:.1%}")
 
 
 if __name__ == "__main__":
@@ -164,5 +164,4 @@ if __name__ == "__main__":
     warnings.filterwarnings("ignore", "(Feature|Target) .* (has values over|varies up to)")
     warnings.simplefilter("ignore", RuntimeWarning)  # the peer's, on a fold of zeros
     for name in sys.argv[1:] or parts:
-        print(f"\n{name}")
         parts[name]()

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import matplotlib.pyplot as plt
 import pytest
+import tables
 from helpers import GammaTargets
 from numpyro.distributions import Distribution
 
@@ -129,7 +130,7 @@ def test_the_manuals_table_is_the_table_of_methods():
         "GIG variants": "gig",
         "horseshoes, `Custom` and `precision()`": "density",
         "`ARD`": "improper",
-        "`SpikeAndSlab`": "atom",
+        "`SpikeAndSlab`": "point_mass",
     }
     rows = {
         **{
@@ -144,10 +145,29 @@ def test_the_manuals_table_is_the_table_of_methods():
             m.fits_likelihood(Censored(lower=0)) for m in METHODS.values()
         ],
         "Your own likelihood": [m.fits_likelihood(GammaTargets()) for m in METHODS.values()],
-        "`task_specific=True`": [m.fits_one_task_effects for m in METHODS.values()],
+        "`task_specific=True`": [m.fits_task_specific_effects for m in METHODS.values()],
         "Correlated noise among labels": [m.correlates_labels for m in METHODS.values()],
     }
     lines = [["", *(f"`fit_{name}`" for name in METHODS)], ["---"] * (1 + len(METHODS))]
     lines += [[name, *("yes" if able else "no" for able in row)] for name, row in rows.items()]
     table = "".join(f"| {' | '.join(line)} |\n" for line in lines)
     assert table in (ROOT / "docs" / "methods.md").read_text("utf-8"), table
+
+
+def test_the_manuals_figures_are_the_benchmarks_results():
+    texts = [page.read_text("utf-8") for page in tables.PAGES]
+    shown = {found[2] for text in texts for found in tables.MARKED.finditer(text)}
+    assert shown == {path.stem for path in tables.FOLDER.glob("*.json")}
+    for text in texts:
+        assert text == tables.rendered(text), "Run python benchmarks/tables.py."
+
+
+def test_a_benchmark_that_is_run_again_replaces_only_its_own_rows(tmp_path, monkeypatch):
+    monkeypatch.setattr(tables, "FOLDER", tmp_path)
+    for rows in [("a", 1), ("b", 2)], [("a", 3)]:
+        table = tables.Table("errors", "Data", "Error")
+        for row in rows:
+            table.add(*row)
+    page = tables.rendered("Text\n<!-- results: errors -->\nstale\n<!-- end -->\n")
+    assert "\n\n| Data | Error |\n| --- | --- |\n| a | 3 |\n| b | 2 |\n\n" in page
+    assert "stale" not in page

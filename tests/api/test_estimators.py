@@ -19,6 +19,7 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 import sbmtl
 from sbmtl import Model, SparseMultiTaskClassifier, SparseMultiTaskRegressor, fit_ep, priors
 from sbmtl.datasets import simulate
+from sbmtl.models._arrays import correlation_of
 
 X, Y, W = small_problem()
 QUICKLY = {"nuts": EASY_FOR_NUTS | {"max_iter": 150, "random_state": 0}}
@@ -139,7 +140,8 @@ def test_beats_the_lasso_with_honest_error_bars(noise_correlation):
         ratios.append(truth.signal_error(mean) / truth.signal_error(lasso.predict(truth.X_test)))
         covered.append(np.mean(np.abs(truth.Y_test - mean) < 1.96 * std))
         selected += list(truth.active[fitted.support_])
-        assert fitted.posterior_.model.noise == ("correlated" if noise_correlation else "per_task")
+        found = correlation_of(fitted.posterior_.noise_covariance)[np.triu_indices(5, 1)]
+        assert found.mean() == pytest.approx(noise_correlation, abs=0.12)
     assert np.mean(ratios) <= 0.6
     assert 0.93 <= np.mean(covered) <= 0.97
     assert np.mean(selected) >= 0.9

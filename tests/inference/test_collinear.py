@@ -134,3 +134,16 @@ def test_smooth_spectra_are_predicted_nearly_as_well_as_by_ridge():
             [np.mean((m.fit(X[:60], Y[:60]).predict(X[60:]) - Y[60:]) ** 2) for m in models]
         )
     assert np.divide(*np.sum(errors, 0)) < 1.25
+
+
+def test_a_contrast_is_often_found_with_nearly_as_many_features_as_rows():
+    errors = []
+    for rng in map(np.random.default_rng, range(20, 30)):
+        X = rng.normal(size=(560, 50))
+        X[:, 1] = X[:, 0] + 0.1 * X[:, 1]
+        Y = 10 * (X[:, [0]] - X[:, [1]]) + 0.5 * rng.normal(size=(560, 2))
+        predicted = SparseMultiTaskRegressor().fit(X[:60], Y[:60]).predict(X[60:])
+        errors.append(np.mean((predicted - Y[60:]) ** 2))
+    assert (
+        np.sum(np.less(errors, 0.35)) >= 4
+    )  # the noise is 0.25, and the missed signal would add 1

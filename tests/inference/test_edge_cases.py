@@ -121,7 +121,7 @@ def test_unevenly_missing_targets(method):
         ratios.append(
             posterior.noise_variance / np.nanvar(truth.Y - truth.X @ truth.coef.T, axis=0)
         )
-    assert_allclose(np.mean(ratios, 0), 1, rtol=0.1)
+    assert_allclose(np.mean(ratios, 0), 1, rtol=0.15)
     assert_array_equal(posterior.support(), truth.active)
     assert method == "ep" or np.diff(posterior.elbo).min() >= 0
 

@@ -55,36 +55,32 @@ COUNTS = np.random.default_rng(0).integers(0, 3, 60)
 
 # name: the simulation, the model, and the options of the fit
 FITS = {
-    "tall": (tall(), Model(SPARSE), {}),
-    "wide": (wide(), Model(SPARSE, noise="per_task"), {}),
+    "wide and collinear": (wide(feature_correlation=0.9), Model(SPARSE, noise="per_task"), {}),
     "pooled tasks": (simulate(50, 20, 15, 4, n_test=6), Model(SPARSE, rank=2), {}),
-    "rank 0": (tall(), Model(priors.Laplace(), rank=0), {}),
-    "one task": (simulate(40, 8, 1, 2, n_test=6), Model(SPARSE), {}),
-    "groups and covariates": (tall(), Model(SPARSE, groups=GROUPS, covariates=[9]), {}),
-    "frequencies": (tall(), Model(priors.StudentT()), {"sample_weight": COUNTS}),
-    "copies": (with_copy(tall()), Model(SPARSE), {}),
-    "constant task": (with_constant(tall()), Model(SPARSE), {}),
-    "collinear": (wide(feature_correlation=0.9), Model(SPARSE), {}),
-    "correlated noise": (tall(noise_correlation=0.6), Model(SPARSE, noise="correlated"), {}),
-    "chosen noise": (wide(noise_correlation=0.7), Model(SPARSE), {}),
-    "chosen noise with gaps": (
+    "rank 0, a constant task and sample weights": (
+        with_constant(tall()),
+        Model(priors.StudentT(), rank=0, noise="shared"),
+        {"sample_weight": COUNTS},
+    ),
+    "one task, a duplicate and ARD": (
+        with_copy(simulate(40, 8, 1, 2, n_test=6)),
+        Model(priors.ARD()),
+        {},
+    ),
+    "groups, covariates and an own prior": (
+        tall(noise_correlation=0.6),
+        Model(SizeAware(), groups=GROUPS, covariates=[9]),
+        {},
+    ),
+    "correlated noise with missing targets": (
         simulate(60, 200, 5, 5, noise_correlation=0.7, missing=0.2, n_test=6),
         Model(SPARSE),
         {},
     ),
-    "gaps": (tall(missing=0.3), Model(SPARSE), {}),
-    "labels": (tall(labels=True), Model(SPARSE, likelihood="probit"), {}),
     "wide labels": (wide(labels=True), Model(SPARSE, likelihood="probit"), {}),
     "mixed": (mixed(tall()), Model(SPARSE, **MIXED), {}),
-    "fixed prior": (tall(), Model(priors.StudentT(omega=1.0, phi=0.1)), {}),
-    "fixed noise and tau": (tall(), Model(SPARSE, noise_variance=0.5, tau=0.3), {}),
+    "fixed noise and tau": (tall(), Model(half_cauchy(), noise_variance=0.5, tau=0.3), {}),
     "fixed task covariance": (tall(), Model(SPARSE, task_covariance=np.eye(3) + 0.5), {}),
-    "fixed unequal tasks": (tall(), Model(SPARSE, task_covariance=np.diag([1, 2, 3]) + 0.5), {}),
-    "ARD": (tall(), Model(priors.ARD()), {}),
-    "GIG": (tall(), Model(priors.GIG()), {}),
-    "group lasso": (tall(), Model(priors.GroupLasso(), groups=GROUPS), {}),
-    "own prior": (tall(), Model(SizeAware(), groups=GROUPS), {}),
-    "custom": (tall(), Model(half_cauchy()), {}),
 }
 
 

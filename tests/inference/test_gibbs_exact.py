@@ -107,7 +107,7 @@ def prior_effects(rng, sampler, hierarchy, noise):
 
     kinds, points, columns = [], [], []
     for size, weight in zip([1, 1, 1, 2], hierarchy.prior_weights, strict=True):
-        if hierarchy.has_atom:
+        if hierarchy.has_point_mass:
             at, kind = (
                 slab(2 * point[1]),
                 SHARED * (rng.logistic() < special.logit(np.exp(point[0])) + np.log(weight)),
@@ -192,7 +192,7 @@ def test_sweeps_keep_the_joint_distribution(case):
     table = kinds.parameters
     shifts = []
     with JAX.running(0):
-        sampler = Sampler.of(problem, Guess(np.zeros((3, 6)), np.ones(3), table.centre))
+        sampler = Sampler.of(problem, Guess(np.zeros((3, 6)), np.eye(3), table.centre))
         first = sampler.start(from_guess=False)
         for _ in range(1200):
             noise, intercepts = prior_noise(rng, sampler), 5 * rng.normal(size=(3, 1))

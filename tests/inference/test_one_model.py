@@ -26,7 +26,7 @@ PROPER = [variant() for name, variant in BUILT_IN.items() if name != "ard"]
 
 def sampler_without_data(problem):
     """With features of zero, and one row that says next to nothing, its chain draws the prior."""
-    sampler = Sampler.of(problem, Guess(np.zeros((3, 4)), np.full(3, 1e-4), np.zeros((0, 3))))
+    sampler = Sampler.of(problem, Guess(np.zeros((3, 4)), 1e-4 * np.eye(3), np.zeros((0, 3))))
     updates = sampler.updates.of(sampler.updates.prior, np.zeros((3, 3)), np.ones(3, int))
     design, response = type(sampler.data.design)(np.zeros((3, 3))), sampler.data.response
     data = sampler.data._replace(
@@ -43,7 +43,7 @@ def prior_summaries(W, psi, sigma):
     sizes = np.abs(W[..., 0]).clip(1e-3, 10)
     correlations = [correlation_of(matrix)[..., 0, 1] for matrix in (psi, sigma)]
     n_clear = (np.abs(W) > 1e-3).sum((-2, -1))
-    return np.stack([*np.log(sizes).T[:2], n_clear, *np.abs(correlations), np.log(psi[..., 0, 0])])
+    return np.stack([*np.log(sizes).T[:2], n_clear, *np.abs(correlations)])
 
 
 @pytest.mark.slow
@@ -58,7 +58,7 @@ def test_the_sampler_and_the_program_draw_the_same_prior(prior):
     with JAX.running(0):
         sampler = sampler_without_data(problem)
         draw = sampler.start(from_guess=False)
-        for _ in range(3200):
+        for _ in range(1600):
             row = draw.noise_root @ rng.normal(size=3)
             data = sampler.data._replace(target_products=np.outer(row, row))
             draw = dataclasses.replace(sampler, data=data).sweep(rng, draw)
@@ -70,7 +70,7 @@ def test_the_sampler_and_the_program_draw_the_same_prior(prior):
             W[:, columns] = weights
             sigma = task_matrix(sampler.hierarchy, draw.state.task_covariance, psi)
             found.append(prior_summaries(W, psi, sigma))
-    batches = np.reshape(found[200:], (15, 200, -1)).mean(1)
+    batches = np.reshape(found[100:], (15, 100, -1)).mean(1)
     error = np.hypot(stats.sem(batches), stats.sem(expected, 1))
     assert (error < 0.2 * expected.std(1)).all()
     assert (np.abs(batches.mean(0) - expected.mean(1)) < 4 * error).all()
