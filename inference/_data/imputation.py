@@ -88,7 +88,7 @@ class Imputer(NamedTuple):
         return known @ self.factor.T @ regression.gain
 
     def leverage(self, regression: Regression, known: np.ndarray) -> np.ndarray:
-        """1 + x_Oᵀ(C_OO + λI)⁻¹x_O. Times a training row's proportion of all, it is its leverage."""
+        """1 + x_Oᵀ(C_OO + λI)⁻¹x_O. Times a training row's weight over N, it is its leverage."""
         diagonal = (self.factor**2).sum(1) + regression.penalty
         projected = known @ self.factor.T
         by_missing = (projected / diagonal) @ self.factor[:, regression.missing]
@@ -151,7 +151,7 @@ class FeatureModel:
         coef: np.ndarray,
         coef_std: np.ndarray,
     ) -> np.ndarray:
-        """Var(W·x) over the missing values alone. The indicators of one column exclude each other."""
+        """Var(W·x) over the missing values. The indicators of one column exclude each other."""
         variance = (is_missing_value * self.std**2) @ (coef**2 + coef_std**2).T
         column = encoding.column_of_feature
         for category in np.flatnonzero(np.bincount(column, is_missing_value.any(0)) > 1):
@@ -223,7 +223,7 @@ def _gathered(rows: Rows[Chunk]) -> Chunk:
 def impute_rows(
     rows: Rows[Chunk], means: np.ndarray, is_wide: bool
 ) -> tuple[Rows[Chunk], Chunk | None]:
-    """Fill the missing values with the means, and then from the other features, a few times over."""
+    """Fill the missing values with the means, and then a few times from the other features."""
     filled = rows.map(functools.partial(_with_means, means))
     for _ in range(1 if is_wide else _ROUNDS):
         rows = filled.map(_chunk_of)

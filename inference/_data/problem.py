@@ -218,7 +218,7 @@ def _by_feature(
 def _tie_duplicates(
     model: Model, hierarchy: Hierarchy, products: Products
 ) -> tuple[Duplicates, Hierarchy]:
-    """Duplicates that are each a group alone, and a hierarchy that gives the first all their odds."""
+    """Ungrouped duplicates, and a hierarchy that gives the first of them all their odds."""
     layout, known = hierarchy.layout, model.group_covariance
     group, is_single = layout.group_of_column, layout.sizes == 1
     if isinstance(known, dict):

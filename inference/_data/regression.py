@@ -22,7 +22,7 @@ class Response(NamedTuple):
 
 
 class Fits(NamedTuple):
-    """The N×P fits f of some weights and intercepts. All is linear in those, so fits can be added."""
+    """The N×P fits f of some weights and intercepts. They are linear, so they can be added."""
 
     weights: Array
     intercepts: Array

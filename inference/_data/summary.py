@@ -11,7 +11,7 @@ from .rows import Chunk, Rows
 
 
 class Columns(NamedTuple):
-    """Per column, over its observed cells: total sample weight, mean, centred squares, and range."""
+    """Per column, over its observed cells: total sample weight, mean, centred squares and range."""
 
     total: np.ndarray
     mean: np.ndarray

@@ -56,7 +56,7 @@ def match_rows(batch: Batch, q: RowPosterior, is_wide: bool) -> RowSums:
 
 
 class _Rotation(NamedTuple):
-    """The Gaussian tasks' part of F and F⁻¹, and the proportion of its rows that each fit leaves."""
+    """The Gaussian tasks' part of F and F⁻¹, and the proportion of rows that each fit leaves."""
 
     forward: Array
     backward: Array

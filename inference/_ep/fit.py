@@ -20,7 +20,7 @@ from .marginals import Marginals
 from .remedies import average, missed_squares
 
 BACKENDS = ("auto", "numpy", "jax")
-_ROUNDING_ERROR = np.finfo(np.float32).eps ** 0.5
+_ROUNDING_ERROR = float(np.finfo(np.float32).eps) ** 0.5
 
 
 class Result(NamedTuple):

@@ -89,7 +89,7 @@ def missed_squares(iteration: Iteration, last: Iterate) -> np.ndarray | None:
     values = values + 1e-12 * values.max() + 1e-300
     coordinates, is_wide = residuals.response @ axes, len(values) < design.matrix.shape[1]
     squares = np.where(residuals.squares > 0, residuals.squares, np.inf)
-    r_squared = coordinates**2 / (1 if is_wide else values) / squares[:, None]
+    r_squared = np.asarray(coordinates**2 / (1 if is_wide else values) / squares[:, None])
     n_rows = float(iteration.problem.data.total) - 1
     if not (found := _best_axis(r_squared, n_rows) or _best_ridge(r_squared, values, n_rows)):
         return None

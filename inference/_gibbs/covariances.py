@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...models._arrays import correlation_of
+from ...models._arrays import Array, correlation_of
 from ...models._constants import (
     FACTOR_RATE,
     FACTOR_SHAPE,
@@ -253,16 +253,16 @@ class _Factors(NamedTuple):
         return trial if accepts(rng, gain.sum()) else old
 
 
-def _log_density(scatter: Scatter, covariance: np.ndarray) -> float:
+def _log_density(scatter: Scatter, covariance: Array) -> float:
     """Of normal columns with this scatter, up to a constant."""
     products, n_columns = scatter
     squares = np.trace(np.linalg.solve(covariance, products))
     return -(n_columns * np.linalg.slogdet(covariance)[1] + squares) / 2
 
 
-def as_factors(correlation: np.ndarray, variances: np.ndarray, n_factors: int) -> Noise:
+def as_factors(correlation: Array, variances: Array, n_factors: int) -> Noise:
     """A start for Ψ, with the loadings of probabilistic principal components."""
-    values, vectors = np.linalg.eigh(correlation)
+    (values, vectors), variances = np.linalg.eigh(correlation), np.asarray(variances)
     n_rest = len(values) - n_factors
     loadings = vectors[:, n_rest:] * np.sqrt((values[n_rest:] - values[:n_rest].mean()).clip(0))
     diagonal = variances * (1 - (loadings**2).sum(1)).clip(NOISE_FLOOR)

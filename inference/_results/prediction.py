@@ -25,7 +25,7 @@ class Mixture(NamedTuple):
 
 
 def filled_rows(fit: Fit, features: Matrix) -> tuple[Matrix, np.ndarray]:
-    """New rows with their missing values filled, and the variance that those add to each task, n×P."""
+    """New rows with missing values imputed, and the variance that those add to each task, n×P."""
     record, features = fit.preprocessing, dense_floats(features)
     if record.feature_model is None or np.isfinite(features).all():
         return features, np.zeros((len(features), len(record.y_mean)))
