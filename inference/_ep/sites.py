@@ -117,16 +117,35 @@ def tilted_moments(
     )
 
 
+def _expected_correlation(noise: Array, linear: Linear, data: Data, settings: Settings) -> Array:
+    """That of the tasks' weights, before the data, when the noise has the correlations C.
+
+    It is that of (C⁻¹ + I)⁻¹, which, like the model, expects no effect along a contrast of the
+    tasks that has no noise. Such a contrast may yet have effects, so the fits' covariance is added,
+    times the largest |1 − λ|/(1 + λ) among the eigenvalues of C. With independent noise that is
+    zero, as the fits would only count the data twice.
+    """
+    xp, correlation = namespace(noise), correlation_of(noise)
+    if settings.is_complete and settings.learns_noise:  # with rows enough, it needs no shrinking
+        floor = NOISE_FLOOR * data.total * noise
+        raw = correlation_of(residual_products(data, linear.fits) + floor)
+        correlation = raw + xp.minimum(settings.n_tasks / data.total, 1) * (correlation - raw)
+    values, axes = xp.linalg.eigh(correlation)
+    values = values.clip(NOISE_FLOOR)
+    dependence = (xp.abs(1 - values) / (1 + values)).max()
+    of_fits = linear.fits.dual @ linear.fits.response.of_features.T / data.total
+    of_fits = of_fits / xp.sqrt(xp.outer(xp.diag(noise), xp.diag(noise)))
+    return correlation_of(axes * values / (1 + values) @ axes.T + dependence * of_fits)
+
+
 def update_task_covariance(
     state: State, linear: Linear, cavity: Cavity, moments: Moments, data: Data, settings: Settings
 ) -> Array:
     """Σ from what the data determine, which moves far faster than EM.
 
     With T = Σ_j ⟨(hf)(hf)ᵀ⟩ and the counts n_k = Σ_j ⟨s⟩c, the rotated Σ is
-    √(e/(n + n₀)) T √(e/(n + n₀)), plus a centre with the weight n₀/(n + n₀), n₀ = P + 1.
-
-    The centre has the correlations of the fits' covariance plus (Ψ⁻¹ + diag(Ψ)⁻¹)⁻¹. So, as under
-    the model, it expects no effect along a contrast of the tasks that has no noise.
+    √(e/(n + n₀)) T √(e/(n + n₀)), plus a centre with the weight n₀/(n + n₀), n₀ = P + 1. The
+    centre is diagonal if the noise is.
     """
     xp, last = namespace(cavity.linear), settings.n_classes - 1
     forward, backward, e = linear.tasks
@@ -138,19 +157,12 @@ def update_task_covariance(
     # Tasks that share a class have Σ ∝ the sites' noise, so any other diagonal would never settle.
     is_pooled = settings.n_classes < settings.n_tasks
     noise = state.pseudo_data.site_noise if is_pooled else state.pseudo_data.noise
-    variances, harmonic = xp.diag(noise), noise / 2
-    if settings.noise == "correlated":
-        seen = noise
-        if (
-            settings.is_complete and settings.learns_noise
-        ):  # with rows enough, it needs no shrinking
-            std, floor = xp.sqrt(variances), NOISE_FLOOR * data.total * noise
-            raw = correlation_of(residual_products(data, linear.fits) + floor) * xp.outer(std, std)
-            seen = raw + xp.minimum(settings.n_tasks / data.total, 1) * (noise - raw)
-        harmonic = variances[:, None] * xp.linalg.solve(seen + xp.diag(variances), seen)
-    of_fits = linear.fits.dual @ linear.fits.response.of_features.T / data.total
+    variances = xp.diag(noise)
     scaled = forward * xp.sqrt(variances * linear.tasks.mean_variance / variances.mean())
-    centre = scaled @ correlation_of(harmonic + of_fits) @ scaled.T
+    if settings.noise == "correlated":
+        centre = scaled @ _expected_correlation(noise, linear, data, settings) @ scaled.T
+    else:
+        centre = scaled @ scaled.T
 
     prior_count = settings.n_tasks + 1
     counts = (moments.s * cavity.precision).sum(1)[settings.class_of_task] + prior_count

@@ -22,7 +22,7 @@ from sbmtl.datasets import simulate
 from sbmtl.models._arrays import correlation_of
 
 X, Y, W = small_problem()
-QUICKLY = {"nuts": EASY_FOR_NUTS | {"max_iter": 150, "random_state": 0}}
+QUICKLY = {"nuts": EASY_FOR_NUTS | {"max_iter": 300, "random_state": 0}}
 
 
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
