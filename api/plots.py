@@ -9,7 +9,7 @@ from typing import Any
 import matplotlib.pyplot as plt
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.collections import PolyCollection
+from matplotlib.collections import LineCollection, PolyCollection
 from matplotlib.figure import Figure
 
 from sbmtl._labels import leading, name_ticks, plain_label
@@ -25,6 +25,7 @@ __all__ = [
     "plot_comparison",
     "plot_gamma",
     "plot_hinton",
+    "plot_network",
     "plot_signals",
     "plot_task_correlation",
     "plot_weights",
@@ -306,6 +307,54 @@ def plot_task_correlation(posterior: Posterior | np.ndarray, *, ax: Axes | None 
     if isinstance(posterior, Posterior):
         name_ticks(ax.xaxis, posterior.task_names, rotation=90)
         name_ticks(ax.yaxis, posterior.task_names)
+    return ax
+
+
+def plot_network(
+    posterior: Posterior, *, of: str = "effects", threshold: float = 0.05, ax: Axes | None = None
+) -> Axes:
+    """Draw the tasks on a circle, with a line between those that are directly linked.
+
+    A line is as wide as its partial correlation is large, red if positive and blue if negative.
+
+    Parameters
+    ----------
+    posterior, of
+        As for :meth:`~sbmtl.Posterior.network`.
+    threshold
+        Smaller partial correlations are left out.
+    ax
+        Where to draw; by default a new figure.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+    """
+    partial = posterior.network(of).to_numpy()
+    side = min(4 + 0.06 * len(partial), 9)
+    ax, angles = (
+        _axes(ax, side, side),
+        np.pi / 2 - np.linspace(0, 2 * np.pi, len(partial), endpoint=False),
+    )
+    places = np.column_stack([np.cos(angles), np.sin(angles)])
+    pairs = np.argwhere(np.triu(np.abs(partial) > threshold, 1))
+    links = partial[*pairs.T]
+    colors = np.where(links > 0, _POSITIVE, _NEGATIVE)
+    ax.add_collection(
+        LineCollection(list(places[pairs]), colors=colors, linewidths=7 * np.abs(links))
+    )
+    ax.scatter(*places.T, s=50, color="white", edgecolors="black", zorder=3)
+    for name, (x, y) in zip(posterior.task_names, places, strict=True):
+        turn = np.degrees(np.arctan(y / x)) if len(partial) > 16 else 0
+        style: dict[str, Any] = {"ha": "left" if x > 0 else "right", "va": "center", "fontsize": 9}
+        ax.text(1.1 * x, 1.1 * y, plain_label(name), rotation=turn, rotation_mode="anchor", **style)
+    ax.set(
+        xlim=(-1.4, 1.4),
+        ylim=(-1.4, 1.4),
+        aspect="equal",
+        title=f"Direct links between the tasks' {of}",
+    )
+    ax.set_axis_off()
     return ax
 
 

@@ -1,15 +1,19 @@
 """Two posteriors side by side, on the quantities that the model identifies."""
 
 import dataclasses
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
-from ..models._model import differences
+from ..models._arrays import inverse, times_blocks, transpose
+from ..models._model import differences, layout_of
+from ..models._structure import known_roots
 from ._helpers import warn
 from ._posterior import Posterior, fit_of
-from ._results.fit import Chains, largest_r_hat
+from ._results.factors import Draws
+from ._results.fit import largest_r_hat
 
 _DRAWN = ("mu", "scale", "task_correlation")
 
@@ -21,7 +25,8 @@ class Comparison:
     table: pd.DataFrame
     """A row per quantity. ``mean_difference`` and ``max_difference`` are distances between the two
     means, in the reference's posterior standard deviations. ``std_ratio`` is the median ratio of
-    the standard deviations; below 1, the first posterior is overconfident.
+    the standard deviations; below 1, the first posterior is overconfident. ``worst_std_ratio`` is
+    the ratio that is furthest from 1, as a factor.
     """
     health: pd.DataFrame
     """A row per sampled fit: the largest R-hat, the smallest bulk ESS and any proportion of
@@ -36,28 +41,103 @@ class Comparison:
         return "\n".join(parts)
 
 
-def _moments(posterior: Posterior, draws: xr.Dataset) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-    moments = {"W": (posterior.coef, posterior.coef_std)}
-    for name in (name for name in _DRAWN if name in draws):
-        values = np.log(draws[name].values) if name == "scale" else draws[name].values
-        moments["log_scale" if name == "scale" else name] = values.mean((0, 1)), values.std((0, 1))
-    return moments
+class _Side(NamedTuple):
+    """One of the two posteriors, in the user's units."""
+
+    method: str
+    weights: tuple[np.ndarray, np.ndarray]  # their means and standard deviations
+    draws: Draws
+    statistics: Draws | None  # of a sampler
+
+    def moments(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+        drawn = {name: self.draws[name] for name in _DRAWN if name in self.draws}
+        drawn = {
+            ("log_scale" if n == "scale" else n): np.log(v + 1e-300) if n == "scale" else v
+            for n, v in drawn.items()
+        }
+        return {"W": self.weights} | {n: (v.mean((0, 1)), v.std((0, 1))) for n, v in drawn.items()}
+
+    def health(self) -> dict[str, float]:
+        from arviz_stats.base import array_stats
+
+        assert self.statistics is not None
+        identified = [self.draws[name] for name in ("W", *_DRAWN) if name in self.draws]
+        if "n_active" in self.statistics:  # a weight that is nearly always zero says little
+            identified = list(self.statistics.values())
+        flat = np.concatenate([v.reshape(*v.shape[:2], -1) for v in identified], axis=-1)
+        flat = flat[..., np.ptp(flat, axis=(0, 1)) > 0]
+        diverging = self.statistics.get("diverging")
+        return {
+            "max_r_hat": largest_r_hat(flat),
+            "min_ess": array_stats.ess(np.moveaxis(flat, -1, 0)).min(),
+            "divergent_share": np.nan if diverging is None else diverging.mean(),
+        }
 
 
-def _health(chains: Chains, draws: xr.Dataset) -> dict[str, float]:
-    from arviz_stats.base import array_stats
+def _arrays(group: Any) -> Draws:
+    return {name: values.transpose("chain", "draw", ...).values for name, values in group.items()}
 
-    identified = [draws[n].values for n in ("W", *_DRAWN) if n in draws]
-    if "n_active" in chains.statistics:  # a weight that is nearly always zero says little
-        identified = list(chains.statistics.values())
-    flat = np.concatenate([v.reshape(*v.shape[:2], -1) for v in identified], axis=-1)
-    flat = flat[..., np.ptp(flat, axis=(0, 1)) > 0]
-    diverging = chains.statistics.get("diverging")
-    return {
-        "max_r_hat": largest_r_hat(flat),
-        "min_ess": array_stats.ess(np.moveaxis(flat, -1, 0)).min(),
-        "divergent_share": np.nan if diverging is None else diverging.mean(),
-    }
+
+def _of_posterior(posterior: Posterior) -> _Side:
+    draws, chains = (
+        _arrays(posterior.to_arviz()["posterior"].to_dataset()),
+        fit_of(posterior).chains,
+    )
+    return _Side(
+        posterior.method, (posterior.coef, posterior.coef_std), draws, chains and chains.statistics
+    )
+
+
+def _in_user_units(posterior: Posterior, sites: Draws) -> Draws:
+    """Draws of the program ``posterior.model`` on standardised data, as ``to_arviz`` has them."""
+    record = fit_of(posterior).preprocessing
+    layout = layout_of(posterior.model, len(record.x_mean))
+    weights = sites["W"][..., layout.column_order]
+    if roots := known_roots(posterior.model.group_covariance, layout):  # the record applies them
+        shrunk = weights[..., : len(layout.order)]
+        shrunk[:] = times_blocks(shrunk, transpose(tuple(map(inverse, roots))))
+    internal = np.concatenate([weights, sites["mu"][..., None]], axis=-1)[..., record.fitted, :]
+    found = dict(zip(("W", "mu"), record.user_weights(internal), strict=True))
+    if "scale" in sites:
+        found["scale"] = sites["scale"]
+    if "V" in sites and "task_correlation" in sites:
+        found["task_correlation"] = sites["task_correlation"][
+            ..., *record.fitted[np.array(np.triu_indices(len(record.fitted), 1))]
+        ]
+    return found
+
+
+def _of_draws(posterior: Posterior, reference: Any) -> _Side:
+    """An export of this package is in the user's units, and any other is the program's own."""
+    if hasattr(reference, "get_samples"):
+        method, is_export = "mcmc", False
+        draws, statistics = (
+            {name: np.array(values) for name, values in own(group_by_chain=True).items()}
+            for own in (reference.get_samples, reference.get_extra_fields)
+        )
+    elif isinstance(reference, xr.DataTree) and "posterior" in reference:
+        method, group = "ArviZ tree", reference["posterior"]
+        is_export, draws = (
+            group.attrs.get("inference_library") == "sbmtl",
+            _arrays(group.to_dataset()),
+        )
+        statistics = (
+            _arrays(reference["sample_stats"].to_dataset()) if "sample_stats" in reference else {}
+        )
+    else:
+        raise TypeError(
+            "The reference must be a Posterior, a NumPyro MCMC that has been run, or an ArviZ tree "
+            f"with a posterior group; got {type(reference).__name__}."
+        )
+    if "mu" not in draws or np.shape(draws.get("W"))[2:] != posterior.coef.shape:
+        raise ValueError(
+            f"The reference needs draws of mu, and of W with the shape {posterior.coef.shape}. Run "
+            "posterior.model on posterior.standardize(X, Y)."
+        )
+    draws = draws if is_export else _in_user_units(posterior, draws)
+    return _Side(
+        method, (draws["W"].mean((0, 1)), draws["W"].std((0, 1))), draws, statistics or None
+    )
 
 
 def check_same_names(posterior: Posterior, reference: Posterior) -> None:
@@ -66,7 +146,7 @@ def check_same_names(posterior: Posterior, reference: Posterior) -> None:
             raise ValueError(f"The two posteriors have different {name.replace('_', ' ')}.")
 
 
-def compare(posterior: Posterior, reference: Posterior) -> Comparison:
+def compare(posterior: Posterior, reference: Any) -> Comparison:
     """Tabulate how a posterior differs from a reference, such as a sampler's, on the same data.
 
     It covers W, μ, the log of ``scale`` and, where both have draws of it, the task correlation.
@@ -77,7 +157,9 @@ def compare(posterior: Posterior, reference: Posterior) -> Comparison:
     posterior
         The fit to judge.
     reference
-        The fit whose standard deviations are the unit.
+        The fit whose standard deviations are the unit. It can also be your own NumPyro ``MCMC``
+        run of ``posterior.model`` on ``posterior.standardize(X, Y)``, ArviZ's tree of such a run,
+        or a tree from ``to_arviz``.
 
     Returns
     -------
@@ -92,36 +174,38 @@ def compare(posterior: Posterior, reference: Posterior) -> Comparison:
     >>> bool(sbmtl.compare(ep, nuts).table.loc["W", "mean_difference"] < 0.1)
     True
     """
-    check_same_names(posterior, reference)
-    if fields := differences(posterior.model, reference.model):
-        warn(
-            f"The two models differ in {', '.join(fields)}, so not every difference comes "
-            "from the method. To sample the same posterior, pass posterior.model to fit_gibbs or "
-            "fit_nuts."
-        )
-    fits = posterior, reference
-    draws = [fit.to_arviz()["posterior"].to_dataset() for fit in fits]
-    ours, theirs = map(_moments, fits, draws)
-    if posterior.group_names != reference.group_names:
+    if isinstance(reference, Posterior):
+        check_same_names(posterior, reference)
+        if fields := differences(posterior.model, reference.model):
+            warn(
+                f"The two models differ in {', '.join(fields)}, so not every difference comes "
+                "from the method. To sample the same posterior, pass posterior.model to fit_gibbs "
+                "or fit_nuts."
+            )
+        second = _of_posterior(reference)
+    else:
+        second = _of_draws(posterior, reference)
+    sides = {"first": _of_posterior(posterior), "reference": second}
+    ours, theirs = (side.moments() for side in sides.values())
+    if getattr(reference, "group_names", posterior.group_names) != posterior.group_names:
         del ours["log_scale"]
     rows = {}
     for name in (name for name in ours if name in theirs):
         (mean, std), (their_mean, their_std) = ours[name], theirs[name]
-        varies = their_std > 0
+        if not (varies := their_std > 0).any():
+            continue
         distance = np.abs(mean - their_mean)[varies] / their_std[varies]
+        ratios = std[varies] / their_std[varies]
         rows[name] = {
             "count": int(varies.sum()),
             "mean_difference": distance.mean(),
             "max_difference": distance.max(),
-            "std_ratio": np.median(std[varies] / their_std[varies]),
+            "std_ratio": np.median(ratios),
+            "worst_std_ratio": ratios[np.abs(np.log(ratios + 1e-300)).argmax()],
         }
-    health = {
-        role: _health(chains, drawn)
-        for role, fit, drawn in zip(("first", "reference"), fits, draws, strict=True)
-        if (chains := fit_of(fit).chains) is not None
-    }
+    health = {role: side.health() for role, side in sides.items() if side.statistics}
     return Comparison(
         table=pd.DataFrame.from_dict(rows, orient="index"),
         health=pd.DataFrame.from_dict(health, orient="index"),
-        methods=(posterior.method, reference.method),
+        methods=(posterior.method, second.method),
     )

@@ -15,6 +15,7 @@ from numpyro.infer.reparam import Reparam, TransformReparam
 
 from ..models._arrays import (
     Array,
+    cholesky,
     diagonal_blocks,
     inverse,
     log_root_determinant,
@@ -24,6 +25,7 @@ from ..models._arrays import (
 from ..models._hierarchy import Hierarchy
 from ..models._layout import in_model_order
 from ..models._numpyro.gig import bounded_exp
+from ..models._numpyro.precisions import Selected
 from ..models._program import (
     WeightPrior,
     sample_intercepts,
@@ -31,6 +33,7 @@ from ..models._program import (
     sample_parameters,
     sample_targets,
     sample_weight_prior,
+    shared_site,
 )
 from ..models.distributions import is_gamma_limit
 from ._data.problem import Problem
@@ -45,7 +48,10 @@ from ._results.scales import Draws
 
 _LARGEST_R_HAT = 1.05
 _MOST_DIVERGENT = 0.01
-_HIDDEN_SITES = ("W", "W_shared", "mu", "intercepts", "task_correlation", "one_task")
+_HIDDEN_SITES = (
+    *("W", "W_shared", "B", "Z_background"),
+    *("mu", "intercepts", "task_correlation", "one_task"),
+)
 _HIDDEN_ENDINGS = ("_base", "_free", "_root")
 
 
@@ -108,17 +114,21 @@ def log_marginal_likelihood(data: Data, given: Given) -> Array:
 
 
 def sample_given(hierarchy: Hierarchy) -> Given:
-    """A group that acts on one task is left a shared part too small to matter."""
+    """A group that acts on one task is left a shared part too small to matter. A background is
+    integrated out with the rest of W.
+    """
     noise_root, layout = sample_noise(hierarchy), hierarchy.layout
     prior = sample_weight_prior(hierarchy, noise_root)
     intercepts = sample_intercepts("intercepts", (hierarchy.n_tasks, len(layout.covariates) + 1))
-    if (specific := prior.task_specific) is None:
-        return Given(
-            prior, noise_root, intercepts, jnp.zeros((hierarchy.n_tasks, len(layout.order)))
-        )
-    factors = jnp.where(specific.is_shared, 1.0, 1e-9)[:, None, None]
-    roots = tuple(root * factors[i] for root, i in zip(prior.roots, layout.buckets, strict=True))
-    return Given(prior._replace(roots=roots), noise_root, intercepts, specific.weights)
+    location, roots = jnp.zeros((hierarchy.n_tasks, len(layout.order))), prior.roots
+    if (specific := prior.task_specific) is not None:
+        factors = jnp.where(specific.is_shared, 1.0, 1e-9)[:, None, None]
+        location = jnp.asarray(specific.weights)
+        roots = tuple(root * factors[i] for root, i in zip(roots, layout.buckets, strict=True))
+    if prior.background_roots is not None:
+        pairs = zip(roots, prior.background_roots, strict=True)
+        roots = tuple(cholesky(own @ own.mT + dense @ dense.mT) for own, dense in pairs)
+    return Given(prior._replace(roots=roots), noise_root, intercepts, location)
 
 
 def collapsed_program(hierarchy: Hierarchy, data: Data) -> None:
@@ -157,6 +167,14 @@ class _GammaReparam(Reparam):
 
     def __call__(self, name: str, fn: Any, obs: Any) -> tuple[Any, Any]:
         gig = self._unwrap(fn)[0]
+        if isinstance(gig, Selected):  # each part draws for every group
+            drawn = []
+            for k, part in enumerate(gig.parts):
+                left, value = self(
+                    site := f"{name}_{k}_base", part.expand(fn.shape()).to_event(1), None
+                )
+                drawn.append(value if left is None else numpyro.sample(site, left))
+            return None, gig.select(drawn)
         if isinstance(gig, dist.TransformedDistribution):
             return TransformReparam()(name, fn, obs)
         if not is_gamma_limit(gig):
@@ -188,10 +206,8 @@ def _program(problem: Problem, is_collapsed: bool) -> Callable[[], object]:
     record = problem.preprocessing
     X, Y = record.model_features(whole.features), record.internal_targets(whole.targets)
     program = functools.partial(sample_targets, problem.hierarchy, X, Y, whole.sample_weights)
-    weights = "W_shared" if problem.hierarchy.has_task_specific_effects else "W"
-    return handlers.reparam(
-        program, config=config | dict.fromkeys([weights, "Z"], TransformReparam())
-    )
+    weights = [shared_site(problem.hierarchy), "Z", "B", "Z_background"]
+    return handlers.reparam(program, config=config | dict.fromkeys(weights, TransformReparam()))
 
 
 class _Completion(NamedTuple):

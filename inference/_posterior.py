@@ -9,14 +9,15 @@ import numpy as np
 
 from ..models._arrays import correlation_of, inverse, times_blocks
 from ..models._layout import Label
-from ..models._model import Model, layout_of, with_likelihoods
+from ..models._model import Model, layout_of, resolve, with_likelihoods
 from ..models._structure import known_roots
 from ..models.likelihoods import Likelihood, LogNormal
 from ._data.rows import paired_targets
 from ._data.tables import Table, Value
-from ._helpers import File, listed
+from ._helpers import File, check_choice, check_count, listed
 from ._results import prediction, selection, transfer
 from ._results.fit import Fit
+from ._results.groups import GroupFactors
 from ._results.scales import VariationalScales
 from ._results.weights import GaussianWeights
 from ._store import file, sharing
@@ -68,10 +69,11 @@ class Posterior:
 
     def __repr__(self) -> str:
         n_tasks, n_features = self.coef.shape
-        return (
+        heading = (
             f"Posterior(method={self.method!r}, tasks={n_tasks}, features={n_features}, "
             f"converged={self.converged}, n_iter={self.n_iter})"
         )
+        return "\n  Notice: ".join([heading, *self.notices])
 
     @property
     def feature_names(self) -> list[str]:
@@ -146,6 +148,38 @@ class Posterior:
         """How the weights of two tasks correlate across features, P×P."""
         covariance = self._fit.preprocessing.task_matrix(self._fit.estimates.task_covariance)
         return np.asarray(correlation_of(covariance))
+
+    def network(self, of: str = "effects") -> "pd.DataFrame":
+        """Give the partial correlations: how two tasks are linked once all others are allowed for.
+
+        Parameters
+        ----------
+        of
+            ``"effects"`` reads Σ, and ``"noise"`` reads Ψ.
+
+        Returns
+        -------
+        pandas.DataFrame
+            P×P, with 1 on the diagonal. After VI or EP with ``task_covariance=GraphicalLasso()``,
+            tasks whose effects are not directly linked have exactly 0.
+        """
+        import pandas as pd
+
+        check_choice("of", of, ("effects", "noise"))
+        covariance = self.task_correlation if of == "effects" else self.noise_covariance
+        partial = 2 * np.eye(len(covariance)) - correlation_of(
+            np.linalg.inv(correlation_of(covariance))
+        )
+        return pd.DataFrame(partial.round(10) + 0.0, self.task_names, self.task_names)
+
+    @property
+    def annotation_effects(self) -> "pd.Series":
+        """The slope of the log prior weight in each of the model's ``annotations``."""
+        import pandas as pd
+
+        if (effects := self._fit.estimates.annotation_effects) is None:
+            raise AttributeError("There are no annotation effects: declare Model(annotations=...).")
+        return pd.Series(effects, name="effect")
 
     @property
     def noise_covariance(self) -> np.ndarray:
@@ -398,26 +432,61 @@ class Posterior:
 
     @property
     def elbo(self) -> np.ndarray:
-        """VI only: the ELBO after each sweep, for the standardised data."""
+        """VI only: the ELBO after each sweep, for the standardised data.
+
+        Where hyperparameters have a penalty, it counts how far that is from its final value.
+        """
         if self._fit.elbo is None:
             raise AttributeError(f"Only fit_vi has an ELBO; this fit used {self.method!r}.")
         return self._fit.elbo
 
     @property
     def guide(self) -> Callable[..., None]:
-        """VI only: q as a NumPyro guide for :attr:`model`, on data from :meth:`standardize`."""
-        scales, weights = self._fit.scales, self._fit.weights
-        if not (isinstance(scales, VariationalScales) and isinstance(weights, GaussianWeights)):
+        """VI only: q as a NumPyro guide for :attr:`model`, on data from :meth:`standardize`.
+
+        Its parameters start at the fitted values, and NumPyro's SVI can train them further.
+        """
+        scales, weights, record = self._fit.scales, self._fit.weights, self._fit.preprocessing
+        if not (
+            isinstance(scales, VariationalScales | GroupFactors)
+            and isinstance(weights, GaussianWeights)
+        ):
             raise AttributeError(
                 "Only fit_vi has a guide, and only row_level=True always saves it."
             )
-        if len(self._fit.preprocessing.fitted) < len(self.coef):
+        if len(record.fitted) < len(self.coef):
             raise AttributeError("There is no guide, as some tasks got an intercept only.")
-        from ._results.guide import make_guide  # loads JAX
+        from ._results.group_guide import make_group_guide  # loads JAX
+        from ._results.guide import make_guide
 
         layout = layout_of(self.model, self.coef.shape[1])
+        if isinstance(scales, GroupFactors):
+            hierarchy = resolve(self.model, layout, record.likelihoods, record.n_rows)
+            return make_group_guide(weights, scales, hierarchy)
         roots = known_roots(self.model.group_covariance, layout)
         return make_guide(weights, scales.factors, layout, roots)
+
+    def pareto_k(self, X: Table, Y: Table, *, draws: int = 4000, seed: int = 0) -> float:
+        """VI only: judge the guide by the tail of its importance ratios, without running NUTS.
+
+        Parameters
+        ----------
+        X, Y
+            The rows that were fitted.
+        draws, seed
+            Of the draws from the guide.
+
+        Returns
+        -------
+        float
+            The Pareto k of Yao, Vehtari, Simpson and Gelman (2018). Under 0.7, the guide is near
+            the joint posterior of :attr:`model`. Above, some of its variances are too small, though
+            its means can still be good; that is usual with hundreds of weights.
+        """
+        from ._results.guide import pareto_k  # loads JAX
+
+        check_count("draws", draws, 100)
+        return pareto_k(self.model, self.guide, self.standardize(X, Y), draws, seed)
 
     def to_arviz(
         self,
@@ -437,14 +506,15 @@ class Posterior:
             With ``X``, add ``posterior_predictive``. With ``Y`` too, add ``observed_data`` and
             ``log_likelihood``.
         draws
-            How many in all. By default a sampler gives its own, and VI and EP make 1,000
-            independent ones in four chains. All but NUTS give fewer to stay under 200 MB.
+            How many in all. ArviZ overlays trees only if they have equally many. By default there
+            are four chains of 500, unless you gave a sampler other numbers; the Gibbs sampler's
+            are evenly thinned or repeated to that. All but NUTS give fewer to stay under 200 MB.
         seed
             Of the draws that are made here.
         prior
             Add ``prior``, ``prior_predictive`` and ``log_prior``, for :attr:`model`. The last is
-            the density of μ, and of W with γ integrated out; a prior with a point mass, or with
-            task-specific effects, has none.
+            the density of μ, and of W with γ integrated out; it is left out under a point mass,
+            coupled groups, task-specific effects, a background or sampled annotations.
             The dimension ``group`` is then ``feature_group``, as ArviZ needs that name itself.
         by
             What ``arviz.loo`` leaves out. With ``"row"``, the log-likelihood is by row and the
@@ -454,8 +524,8 @@ class Posterior:
         Returns
         -------
         xarray.DataTree
-            ``W``, ``mu`` and ``noise_variance`` are in the user's units; ``gamma``, ``scale`` and
-            the raw variables are on the standardised scale.
+            ``W``, ``mu`` and ``noise_variance`` are in the user's units; ``gamma``, ``log_gamma``,
+            ``scale`` and the raw variables are on the standardised scale.
         """
         from ._results.arviz import to_datatree  # loads xarray
 

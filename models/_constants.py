@@ -21,3 +21,13 @@ gamma prior, so that a factor that is not needed shrinks away."""
 DETECTABLE_Z_SQUARED, SLAB_STD = 10.0, 2.0
 """A learnt slab's median variance is at least the first over N. Its logarithm has the second as
 its standard deviation, and as the distance of its centre above that bound."""
+
+BACKGROUND_PRIOR = Hyperprior(-3.0, 2.0)
+"""Of ln(D·v₀). Times the size of Σ, D·v₀ is the variance that the background explains."""
+
+SLOPE_DOF, SLOPE_SCALE = 4.0, 0.25
+"""The slope of a standardised annotation is Student-t, so that a useless one costs little."""
+
+LINK_SCALE, TASK_STD_PRIOR = 0.01, Hyperprior(0.0, 0.5)
+"""The graphical lasso's penalty on x is ln(1 + |x|/the first). Under it, the second is the prior
+of ln of each task's standard deviation in Σ."""

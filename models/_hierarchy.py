@@ -7,10 +7,19 @@ import numpy as np
 
 from ._arrays import Array, Blocks, Scalar, namespace
 from ._constants import DETECTABLE_Z_SQUARED, SLAB_STD, TAU_PRIOR
-from ._hyperparameters import Hyperprior, is_traced, is_zero, learnt_ranges, with_values
+from ._hyperparameters import (
+    DeclaredHyperprior,
+    Hyperprior,
+    is_traced,
+    is_zero,
+    learnt_ranges,
+    with_values,
+)
 from ._layout import Layout
 from ._likelihoods.tasks import TaskLikelihoods
+from ._structure import Annotations
 from .priors import (
+    ByGroup,
     GigParameters,
     Horseshoe,
     InverseWishart,
@@ -19,6 +28,7 @@ from .priors import (
     VarianceGamma,
     family_of,
     has_closed_forms,
+    parts_of,
 )
 
 if TYPE_CHECKING:
@@ -31,16 +41,29 @@ class Groups(NamedTuple):
     n_tasks: int
     sizes: Array
     weights: Array | None = None  # ``Model.prior_weights``
+    parts: Array | None = None  # of a ``ByGroup``
 
     def take(self, groups: np.ndarray) -> "Groups":
-        weights = None if self.weights is None else self.weights[groups]
-        return Groups(self.n_tasks, self.sizes[groups], weights)
+        weights, parts = (None if own is None else own[groups] for own in self[2:])
+        return Groups(self.n_tasks, self.sizes[groups], weights, parts)
 
-    def distinct(self) -> tuple["Groups", np.ndarray]:
-        """One of each kind, and the kind of each group."""
-        keys = self.sizes if self.weights is None else np.column_stack([self.sizes, self.weights])
-        _, firsts, kinds = np.unique(keys, axis=0, return_index=True, return_inverse=True)
-        return self.take(firsts), kinds
+
+class Classes(NamedTuple):
+    """Groups that the prior cannot tell apart make a class."""
+
+    groups: Groups  # one of each
+    annotations: Annotations | None  # theirs
+    of_group: np.ndarray  # the class of each group, in solver order
+
+    @property
+    def n_slopes(self) -> int:
+        return 0 if self.annotations is None else len(self.annotations.names)
+
+    def at(self, slopes: np.ndarray) -> Groups:
+        """With the prior weights that these slopes of the annotations give."""
+        if self.annotations is None:
+            return self.groups
+        return self.groups._replace(weights=self.annotations.weights(self.groups.weights, slopes))
 
 
 def gig_parameters(prior: Prior, groups: Groups) -> GigParameters:
@@ -55,21 +78,25 @@ def gig_parameters(prior: Prior, groups: Groups) -> GigParameters:
 
 def precision(prior: Prior, groups: Groups) -> "Distribution":
     """The distribution of γ, given that the group is not zero. Its shape is () or (groups,)."""
-    from ._numpyro.precisions import check_precision, divided
+    from ._numpyro.precisions import Selected, divided, precision_of
     from .distributions import GIG
 
     if has_closed_forms(prior):
         return GIG(*gig_parameters(prior, groups))
+    if isinstance(prior, ByGroup):
+        return Selected([precision(part, groups) for part in prior.parts], groups.parts)
     weights: Any = None if isinstance(prior, SpikeAndSlab) else groups.weights
     if weights is not None and isinstance(prior, Horseshoe):
         prior, weights = with_values(prior, {"scale": prior.scale * weights}), None
-    distribution = prior.precision(groups.n_tasks, groups.sizes)
-    check_precision(f"{type(prior).__name__}.precision", distribution, groups.sizes.shape)
+    distribution = precision_of(prior, groups.n_tasks, groups.sizes)
     return distribution if weights is None else divided(distribution, weights)
 
 
 def inclusion(prior: Prior, groups: Groups) -> Scalar:
     """The probability that a group is not zero."""
+    if isinstance(prior, ByGroup):
+        each = enumerate(prior.parts)
+        return sum((groups.parts == k) * inclusion(part, groups) for k, part in each)
     if not isinstance(prior, SpikeAndSlab):
         return 1.0
     proportion: Any = prior.inclusion
@@ -104,6 +131,13 @@ class Hierarchy:
     noise_covariance: np.ndarray | None  # Ψ
     tau: float | None
     task_covariance: np.ndarray | None  # Σ
+    task_penalty: float | None  # of a graphical lasso on Σ, which then has no V
+    group_penalty: float | None  # of one on the Ω_i
+    parts: np.ndarray | None  # of a ``ByGroup``, (Q,)
+    annotations: Annotations | None
+    has_background: bool
+    background_variance: float | None  # v₀
+    background_weights: Array  # a_j, in solver order
     n_rows: float  # that the hyperpriors of the slabs expect, of standardised data
 
     @property
@@ -119,10 +153,15 @@ class Hierarchy:
         return self.fixed_tau is None and self.task_covariance is None and not self.holds_scale
 
     @property
+    def _slabs(self) -> dict[str, SpikeAndSlab]:
+        parts = parts_of(self.prior).items()
+        return {prefix: part for prefix, part in parts if isinstance(part, SpikeAndSlab)}
+
+    @property
     def fixed_tau(self) -> float | None:
         """Beside a learnt slab, τ would repeat its scale and undo its bound."""
         is_free = self.tau is None and self.task_covariance is None and not self.holds_scale
-        has_learnt_slab = self.has_point_mass and "scale" in learnt_ranges(self.prior)
+        has_learnt_slab = any(slab.scale is None for slab in self._slabs.values())
         return 1 / (1 + self.rank) if is_free and has_learnt_slab else self.tau
 
     @property
@@ -150,17 +189,18 @@ class Hierarchy:
         return Hyperprior(least + SLAB_STD, SLAB_STD, least)
 
     @property
-    def hyperpriors(self) -> dict[str, Hyperprior]:
+    def hyperpriors(self) -> dict[str, Hyperprior | DeclaredHyperprior]:
         """Of the prior's learnt hyperparameters. A spike and slab expects about one active group.
         P tasks together detect a variance that is √P times smaller.
         """
         found = {name: span.hyperprior for name, span in learnt_ranges(self.prior).items()}
-        if self.has_point_mass and "inclusion" in found:
-            few = -np.log(len(self.layout.sizes) + 1)
-            found["inclusion"] = found["inclusion"]._replace(centre=few)
-        if self.has_point_mass and "scale" in found:
-            of_variance = self._slab_hyperprior(self.task_variance * self.n_tasks**0.5)
-            found["scale"] = Hyperprior(*(part / 2 for part in of_variance))
+        for prefix, slab in self._slabs.items():
+            if slab.inclusion is None:
+                few = -np.log(len(self.layout.sizes) + 1)
+                found[prefix + "inclusion"] = found[prefix + "inclusion"]._replace(centre=few)
+            if slab.scale is None:
+                of_variance = self._slab_hyperprior(self.task_variance * self.n_tasks**0.5)
+                found[prefix + "scale"] = Hyperprior(*(part / 2 for part in of_variance))
         return found
 
     @property
@@ -185,7 +225,15 @@ class Hierarchy:
     @property
     def groups(self) -> Groups:
         """In model order."""
-        return Groups(self.n_tasks, self.layout.sizes, self.prior_weights)
+        return Groups(self.n_tasks, self.layout.sizes, self.prior_weights, self.parts)
+
+    def classes(self) -> Classes:
+        order, annotations = self.layout.group_order, self.annotations
+        known = [*self.groups[1:], annotations and annotations.values]
+        keys = np.column_stack([own for own in known if own is not None])[order]
+        _, firsts, of_group = np.unique(keys, axis=0, return_index=True, return_inverse=True)
+        annotations = annotations and annotations._replace(values=annotations.values[order[firsts]])
+        return Classes(self.groups.take(order[firsts]), annotations, of_group)
 
     def take_tasks(self, tasks: np.ndarray) -> "Hierarchy":
         """The hierarchy of some of the tasks."""
@@ -199,4 +247,5 @@ class Hierarchy:
             rank=self.rank if self.rank > self.n_tasks else min(self.rank, len(tasks)),
             noise_covariance=restrict(self.noise_covariance),
             task_covariance=restrict(self.task_covariance),
+            task_penalty=self.task_penalty if len(tasks) > 1 else None,
         )

@@ -8,9 +8,11 @@ import math
 import numbers
 import sys
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple, dataclass_transform
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, dataclass_transform
 
 if TYPE_CHECKING:
+    from numpyro.distributions import Distribution
+
     from ._arrays import Scalar
 
 _TINY, _HUGE = 1e-30, 1e30
@@ -50,6 +52,21 @@ class Hyperprior(NamedTuple):
         return ((free - self.centre) / self.std) ** 2 / -2
 
 
+class DeclaredHyperprior(NamedTuple):
+    """A user's distribution of a value, with the face of a ``Hyperprior`` of its free scale."""
+
+    centre: float
+    std: float  # only a hint, for the length of a sampler's steps
+    low: float
+    high: float
+    span: "Range"
+
+    def log_density(self, free: Any) -> Any:
+        from ._numpyro.precisions import free_log_density
+
+        return free_log_density(self.span, free)
+
+
 class Range(NamedTuple):
     """Where a learnt value starts and the bounds that it keeps.
 
@@ -61,6 +78,7 @@ class Range(NamedTuple):
     low: float
     high: float
     spread: float  # the standard deviation of its hyperprior
+    prior: Any = None  # a NumPyro distribution to take that one's place
 
     @property
     def sign(self) -> int:
@@ -71,8 +89,16 @@ class Range(NamedTuple):
         return sorted([self.to_free(self.low), self.to_free(self.high)])
 
     @property
-    def hyperprior(self) -> Hyperprior:
-        return Hyperprior(self.to_free(self.start), self.spread, *self.free_bounds)
+    def hyperprior(self) -> Hyperprior | DeclaredHyperprior:
+        normal = Hyperprior(self.to_free(self.start), self.spread, *self.free_bounds)
+        return normal if self.prior is None else DeclaredHyperprior(*normal, self)
+
+    def is_at_bound(self, value: float) -> bool:
+        """Within 2%, of itself or of a narrow range."""
+        low, high = self.free_bounds
+        return min(self.to_free(value) - low, high - self.to_free(value)) < 0.02 * min(
+            high - low, 1
+        )
 
     def to_free(self, value: float) -> float:
         return math.log(abs(value)) if self.sign else value
@@ -82,7 +108,12 @@ class Range(NamedTuple):
 
 
 def learnt(
-    start: float, *, low: float | None = None, high: float | None = None, spread: float = 2.0
+    start: float,
+    *,
+    low: float | None = None,
+    high: float | None = None,
+    spread: float = 2.0,
+    prior: "Distribution | None" = None,
 ) -> Any:
     """Declare a hyperparameter that is learnt unless the user gives a number.
 
@@ -94,12 +125,21 @@ def learnt(
         Bounds on the learnt value. By default it keeps the sign of ``start``.
     spread
         The standard deviation of that hyperprior, on the log scale if the bounds fix the sign.
+    prior
+        A scalar NumPyro distribution, in place of that hyperprior; its support gives the default
+        bounds. The samplers draw under it, and VI and EP add its log density to their objective.
 
     Returns
     -------
     dataclasses.Field
         The default to give an annotated attribute of a :class:`Prior` or a likelihood.
     """
+    if prior is not None:
+        from ._numpyro.precisions import hyperprior_bounds
+
+        least, most = hyperprior_bounds(prior)
+        low = max(least or _TINY, -_HUGE if low is None else low)
+        high = min(most or -_TINY, _HUGE if high is None else high)
     low = (_TINY if start > 0 else -_HUGE) if low is None else low
     high = (_HUGE if start > 0 else -_TINY) if high is None else high
     if not low <= start <= high or low == 0 or high == 0:
@@ -108,7 +148,8 @@ def learnt(
         )
     if not spread > 0:
         raise ValueError(f"learnt() needs a positive spread; got {spread}.")
-    return dataclasses.field(default=None, metadata={"range": Range(start, low, high, spread)})
+    span = Range(start, low, high, spread, prior)
+    return dataclasses.field(default=None, metadata={"range": span})
 
 
 @dataclass_transform(frozen_default=True, kw_only_default=True)
@@ -146,25 +187,31 @@ class Declaration:
 
     def _require_positive(self, *names: str) -> None:
         for name in names:
-            if isinstance(value := getattr(self, name), float) and value <= 0:
+            if isinstance(value := getattr(self, name), int | float) and not value > 0:
                 raise ValueError(f"{type(self).__name__}: {name} must be positive; got {value:g}.")
 
     def _range(self, field: dataclasses.Field) -> Range:
         """A subclass can narrow one hyperparameter's range by the values of the others."""
         return field.metadata["range"]
 
+    def _left_out(self) -> dict[str, Range]:
+        return {
+            field.name: self._range(field)
+            for field in dataclasses.fields(self)
+            if "range" in field.metadata and getattr(self, field.name) is None
+        }
+
+    def _holding(self, values: Mapping[str, Any]) -> Self:
+        filled = object.__new__(type(self))
+        vars(filled).update(vars(self), **values)
+        return filled
+
 
 def learnt_ranges(declaration: Declaration) -> dict[str, Range]:
     """The hyperparameters that were left out, by name."""
-    return {
-        field.name: declaration._range(field)
-        for field in dataclasses.fields(declaration)
-        if "range" in field.metadata and getattr(declaration, field.name) is None
-    }
+    return declaration._left_out()
 
 
 def with_values[T: Declaration](declaration: T, values: Mapping[str, Any]) -> T:
     """A copy that holds these values unchecked, so that they can be traced."""
-    filled = object.__new__(type(declaration))
-    vars(filled).update(vars(declaration), **values)
-    return filled
+    return declaration._holding(values)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ._arrays import Array, namespace
+from ._arrays import Array, Blocks, namespace
 
 type Label = int | str
 
@@ -30,6 +30,12 @@ class Layout(NamedTuple):
         return tuple((len(groups), int(self.sizes[groups[0]])) for groups in self.buckets)
 
     @property
+    def column_slices(self) -> list[slice]:
+        """Of each bucket, in solver order."""
+        ends = np.cumsum([0, *(count * size for count, size in self.shapes)]).tolist()
+        return list(map(slice, ends, ends[1:]))
+
+    @property
     def group_order(self) -> np.ndarray:
         """The groups, in solver order."""
         return np.concatenate(self.buckets)
@@ -48,6 +54,16 @@ class Layout(NamedTuple):
 def in_model_order(values: Array, order: np.ndarray) -> Array:
     """Put a last axis that is in solver order back. ``order`` is one of a layout's orders."""
     return values[..., np.argsort(order)]
+
+
+def scaled_roots(layout: Layout, variances: Array, roots: Blocks | None = None) -> Blocks:
+    """Those of each Ω_i, by default I, times a variance that its features share, (D,)."""
+    return tuple(
+        variances[columns][::size, None, None] ** 0.5 * (roots[b] if roots else np.eye(size))
+        for b, (columns, (_, size)) in enumerate(
+            zip(layout.column_slices, layout.shapes, strict=True)
+        )
+    )
 
 
 def group_scale(

@@ -1,6 +1,7 @@
 """The immutable declaration of a model."""
 
 import dataclasses
+import itertools
 import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -15,16 +16,21 @@ from ._hyperparameters import brief, is_traced, learnt_ranges, with_values
 from ._layout import Label, Layout, make_layout, resolve_groups
 from ._likelihoods.tasks import TaskLikelihoods
 from ._structure import (
+    annotations_by_group,
+    checked_annotations,
     checked_covariances,
     checked_weights,
     has_labels,
     in_order,
     known_roots,
     names_of,
+    parts_by_group,
     weights_by_group,
 )
 from .likelihoods import BY_NAME, Gaussian, Likelihood
-from .priors import InverseWishart, Prior, check_density
+from .priors import GraphicalLasso, InverseWishart, Prior, check_density, parts_of
+
+type GroupCovariance = InverseWishart | GraphicalLasso | Mapping[Label, Any] | None
 
 _DEFAULT_RANK = 10
 USUAL_ROWS = 100.0
@@ -51,11 +57,16 @@ class Model:
     covariates
         Columns that are not shrunk, by position, name or boolean mask.
     group_covariance
-        The prior of Ω_i; or ``None`` for Ω_i = I; or a dict of known matrices by group, with I for
-        the other groups.
+        The prior of Ω_i, ``InverseWishart`` or ``GraphicalLasso``; or ``None`` for Ω_i = I; or a
+        dict of known matrices by group, with I for the other groups.
     prior_weights
         A positive multiplier of how likely each group is to matter: one per group, in the order of
         ``Posterior.group_names``, or a dict or Series by group, with 1 for those left out.
+    annotations
+        A table with a row for each group. The log of its prior weight is linear in them, with
+        slopes that are learnt: see ``Posterior.annotation_effects``.
+    background
+        Give every feature a tiny effect as well, so that many of those are not taken for a few.
     task_specific
         Let a group act on one task alone, as well as on all; not for VI. How many do is learnt.
     likelihood
@@ -66,8 +77,9 @@ class Model:
         ``"shared"`` (the paper's σ²I, for targets in one unit), ``"per_task"``, or ``"correlated"``
         (a full Ψ, in which only the Gibbs sampler includes labels). ``"auto"`` is correlated among
         two or more Gaussian targets if the method can fit that, and otherwise per task.
-    noise_variance, tau, task_covariance
-        Fix σ² (a number, one per task, or Ψ), τ or the whole of Σ, on the standardised scale.
+    noise_variance, tau, task_covariance, background_variance
+        Fix σ² (a number, one per task, or Ψ), τ, the whole of Σ, or the background's v₀, on the
+        standardised scale. ``task_covariance`` can also be the prior ``GraphicalLasso``.
     hold_scale
         Keep the mean diagonal of Σ at 1. Otherwise its size is learnt, which cancels a scale that
         is fixed in the prior.
@@ -87,14 +99,17 @@ class Model:
     rank: int | None = None
     groups: Any = None
     covariates: Any = None
-    group_covariance: InverseWishart | Mapping[Label, Any] | None = InverseWishart()  # noqa: RUF009
+    group_covariance: GroupCovariance = InverseWishart()  # noqa: RUF009
     prior_weights: Any = None
+    annotations: Any = None
+    background: bool = False
     task_specific: bool = False
     likelihood: str | Likelihood | Sequence[str | Likelihood] = "gaussian"
     noise: str = "auto"
     noise_variance: Any = None
     tau: float | None = None
     task_covariance: Any = None
+    background_variance: float | None = None
     hold_scale: bool = False
     standardize: bool = True
 
@@ -103,20 +118,25 @@ class Model:
             raise TypeError(
                 f"prior must be an instance such as priors.StudentT(); got {self.prior!r}."
             )
-        if not isinstance(self.group_covariance, InverseWishart | Mapping | None):
+        if not isinstance(self.group_covariance, InverseWishart | GraphicalLasso | Mapping | None):
             raise TypeError(
-                "group_covariance must be priors.InverseWishart(...), a dict of matrices by "
-                "group, or None."
+                "group_covariance must be priors.InverseWishart(...), priors.GraphicalLasso(...), "
+                "a dict of matrices by group, or None."
             )
         if self.rank is not None and not (_is_integer(self.rank) and self.rank >= 0):
             raise ValueError(f"rank must be a whole number, 0 or more; got {self.rank!r}.")
         if self.noise not in (choices := ("auto", *NOISES)):
             raise ValueError(f"noise must be one of {choices}; got {self.noise!r}.")
         likelihoods = _checked_likelihoods(self.likelihood)
-        if self.tau is not None and self.task_covariance is not None:
+        fixed = fixed_task_covariance(self)
+        if self.tau is not None and fixed is not None:
             raise ValueError("Give tau or task_covariance, not both: task_covariance fixes all Σ.")
-        if self.hold_scale and not (self.tau is None and self.task_covariance is None):
+        if self.hold_scale and not (self.tau is None and fixed is None):
             raise ValueError("hold_scale sets the size of Σ, so give no tau or task_covariance.")
+        if self.background not in (True, False):
+            raise ValueError("background is True or False. To fix v₀, give background_variance.")
+        if self.background_variance is not None and not self.background:
+            raise ValueError("background_variance needs background=True.")
         noise_dimensions = range(3 if self.noise == "auto" else NOISES.index(self.noise) + 1)
         settled = {
             "rank": None if self.rank is None else int(self.rank),
@@ -125,12 +145,16 @@ class Model:
             "likelihood": likelihoods,
             "noise_variance": _variance("noise_variance", self.noise_variance, noise_dimensions),
             "tau": _variance("tau", self.tau, [0]),
-            "task_covariance": _variance("task_covariance", self.task_covariance, [2]),
+            "background_variance": _variance("background_variance", self.background_variance, [0]),
+            "background": bool(self.background),
             "prior_weights": checked_weights(self.prior_weights),
             "task_specific": bool(self.task_specific),
             "hold_scale": bool(self.hold_scale),
             "standardize": bool(self.standardize),
         }
+        object.__setattr__(self, "annotations", checked_annotations(self.annotations))
+        if fixed is not None:
+            settled["task_covariance"] = _variance("task_covariance", fixed, [2])
         if isinstance(self.group_covariance, Mapping):
             settled["group_covariance"] = checked_covariances(self.group_covariance)
         for name, value in settled.items():
@@ -167,7 +191,12 @@ class Model:
         jax.Array
             Y, as observed or as simulated.
         """
-        from ._program import as_arrays, program_likelihoods, sample_targets  # loads JAX
+        from ._program import (  # loads JAX
+            as_arrays,
+            program_likelihoods,
+            sample_targets,
+            with_background_weights,
+        )
 
         features, targets, n_tasks = as_arrays(X, Y, n_tasks)
         model = match_labels(self, names_of(X), names_of(Y))
@@ -175,6 +204,8 @@ class Model:
         is_counted = sample_weight is not None and not is_traced(sample_weight)
         n_rows = float(np.asarray(sample_weight).sum()) if is_counted else len(features)
         hierarchy = resolve(model, layout_of(model, features.shape[1]), likelihoods, n_rows)
+        if hierarchy.has_background:
+            hierarchy = with_background_weights(hierarchy, features, sample_weight)
         return sample_targets(hierarchy, features, targets, sample_weight, subsample_size)
 
     def sample_W(self, n_tasks: int, n_features: int, n_rows: float = USUAL_ROWS) -> Array:
@@ -182,7 +213,8 @@ class Model:
 
         Its sites are those of the whole program, without ``mu``, the noise and ``Y``. The prior's
         hyperparameters, ``tau``, ``task_covariance``, ``prior_weights`` and known group
-        covariances can be values that your program has sampled.
+        covariances can be values that your program has sampled. With no X to go by, a background
+        is divided equally between the features.
 
         Parameters
         ----------
@@ -213,6 +245,10 @@ class Model:
         given = differences(self, Model(self.prior))
         shown = [repr(self.prior), *(f"{name}={brief(getattr(self, name))}" for name in given)]
         return f"Model({', '.join(shown)})"
+
+
+def fixed_task_covariance(model: Model) -> Any:
+    return None if isinstance(model.task_covariance, GraphicalLasso) else model.task_covariance
 
 
 def match_labels(model: Model, columns: Sequence[str] | None, tasks: Sequence[str] | None) -> Model:
@@ -323,6 +359,10 @@ def _wishart(model: Model) -> InverseWishart | None:
     return with_values(wishart, starts) if model.hold_scale else wishart
 
 
+def _penalty(given: object) -> float | None:
+    return given.penalty if isinstance(given, GraphicalLasso) else None
+
+
 def with_noise_settled(
     model: Model, likelihoods: TaskLikelihoods, may_correlate: bool = True
 ) -> Model:
@@ -342,8 +382,8 @@ def resolve(model: Model, layout: Layout, likelihoods: TaskLikelihoods, n_rows: 
         shape = np.shape(getattr(model, name))
         if shape and shape[0] != n_tasks:
             raise ValueError(f"{name} has shape {shape}, but Y has {n_tasks} tasks.")
-    for size in sizes:
-        check_density(model.prior, n_tasks, size)
+    for part, size in itertools.product(parts_of(model.prior).values(), sizes):
+        check_density(part, n_tasks, size)
 
     rank = min(n_tasks, _DEFAULT_RANK) if model.rank is None else model.rank
     noise, wishart = model.noise_variance, _wishart(model)
@@ -370,7 +410,14 @@ def resolve(model: Model, layout: Layout, likelihoods: TaskLikelihoods, n_rows: 
         noise=with_noise_settled(model, likelihoods).noise,
         noise_covariance=noise,
         tau=model.tau,
-        task_covariance=model.task_covariance,
+        task_covariance=fixed_task_covariance(model),
+        task_penalty=_penalty(model.task_covariance) if n_tasks > 1 else None,
+        group_penalty=_penalty(model.group_covariance) if max(sizes) > 1 else None,
+        parts=parts_by_group(model.prior, layout.names),
+        annotations=annotations_by_group(model.annotations, layout.names),
+        has_background=model.background,
+        background_variance=model.background_variance,
+        background_weights=np.ones(len(layout.order)),
         n_rows=n_rows,
     )
 

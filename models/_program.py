@@ -1,5 +1,6 @@
 """The generative model of eq. 1, 6 and 13 as a NumPyro program."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -10,19 +11,25 @@ import numpyro.distributions as dist
 from numpy.typing import ArrayLike
 
 from ._arrays import Array, Blocks, cholesky, correlation_of, times_blocks, transpose
+from ._background import background_weights
 from ._constants import (
+    BACKGROUND_PRIOR,
     FACTOR_RATE,
     FACTOR_SHAPE,
     INTERCEPT_VARIANCE,
     MOST_NOISE_FACTORS,
     NOISE_PRIOR,
+    SLOPE_DOF,
+    SLOPE_SCALE,
+    TASK_STD_PRIOR,
     TAU_PRIOR,
 )
-from ._hierarchy import Hierarchy, correlates_labels, inclusion, precision
+from ._hierarchy import Groups, Hierarchy, correlates_labels, inclusion, precision
 from ._hyperparameters import Declaration, Hyperprior, is_traced, learnt_ranges, with_values
-from ._layout import group_scale, in_model_order
+from ._layout import Layout, group_scale, scaled_roots
 from ._likelihoods.tasks import TaskLikelihoods
-from ._numpyro.sites import CorrelatedRows, SideBySide, grouped_normal
+from ._numpyro.precisions import declared_hyperprior, sample_coupled
+from ._numpyro.sites import CorrelatedRows, SideBySide, SparseInverse, grouped_normal
 from .likelihoods import Likelihood, LogNormal
 from .priors import family_of, site_name
 
@@ -43,6 +50,8 @@ class WeightPrior(NamedTuple):
     residual_root: Array  # the Cholesky factor of τC, or of a fixed Σ
     task_covariance: Array  # Σ
     task_specific: TaskSpecific | None
+    is_shared: Array | None  # whether each group has its shared weights, if it can lack them
+    background_roots: Blocks | None  # like ``roots``
 
 
 def _sample(name: str, distribution: dist.Distribution) -> Array:
@@ -73,36 +82,54 @@ def sample_parameters(likelihoods: TaskLikelihoods) -> Array:
     return table
 
 
-def _sample_hyperparameters[T: Declaration](
-    declaration: T, hyperpriors: dict[str, Hyperprior]
-) -> T:
+def _sample_hyperparameters[T: Declaration](declaration: T, hyperpriors: dict[str, Any]) -> T:
     """Sample each value that was left out, on the log scale if its sign is known."""
     values = {}
     for name, span in learnt_ranges(declaration).items():
         site = site_name(declaration, name)
+        if span.prior is not None:
+            values[name] = _sample(site, declared_hyperprior(span))
+            continue
         values[name] = span.from_free(_sample_free(site, hyperpriors.get(name, span.hyperprior)))
         numpyro.deterministic(site, values[name])
     return with_values(declaration, values)
 
 
-def _sample_gamma(hierarchy: Hierarchy) -> Array:
-    """γ_i, (Q,). It is infinite for a group that is exactly zero."""
-    prior, groups = (
-        _sample_hyperparameters(hierarchy.prior, hierarchy.hyperpriors),
-        hierarchy.groups,
-    )
-    shape = groups.sizes.shape
-    gamma = _sample("gamma", precision(prior, groups).expand(shape).to_event(1))
-    if family_of(prior) != "point_mass":
-        return gamma
-    included = dist.Bernoulli(inclusion(prior, groups)).expand(shape).to_event(1)
-    return jnp.where(_sample("included", included), gamma, jnp.inf)
+def _sample_groups(hierarchy: Hierarchy) -> Groups:
+    """With the prior weights that the annotations give."""
+    groups, annotations = hierarchy.groups, hierarchy.annotations
+    if annotations is None:
+        return groups
+    each = dist.StudentT(SLOPE_DOF, 0.0, SLOPE_SCALE).expand(annotations.std.shape)
+    slopes = _sample("annotation_effects_base", each.to_event(1))
+    numpyro.deterministic("annotation_effects", slopes / annotations.std)
+    return groups._replace(weights=annotations.weights(groups.weights, slopes))
+
+
+def _sample_gamma(hierarchy: Hierarchy, groups: Groups) -> tuple[Array, Array | None]:
+    """γ_i, (Q,), and under a prior with a point mass whether each group is included."""
+    prior, sizes = _sample_hyperparameters(hierarchy.prior, hierarchy.hyperpriors), groups.sizes
+    if family_of(prior) == "coupled":
+        gamma = sample_coupled(prior, groups.n_tasks, hierarchy.layout.sizes)
+        gamma = gamma if groups.weights is None else gamma / groups.weights
+        return jnp.asarray(numpyro.deterministic("gamma", gamma)), None
+    gamma = _sample("gamma", precision(prior, groups).expand(sizes.shape).to_event(1))
+    if not hierarchy.has_point_mass:
+        return gamma, None
+    included = dist.Bernoulli(inclusion(prior, groups)).expand(sizes.shape).to_event(1)
+    return gamma, _sample("included", included) > 0
 
 
 def _sample_group_covariances(hierarchy: Hierarchy) -> dict[int, Array]:
     """Ω_i ~ InverseWishart(D_i + υ − 1, λI), one site per group size, unless they are known."""
     if hierarchy.known_roots is not None:
         return {root.shape[1]: root @ root.mT for root in hierarchy.known_roots}
+    if (penalty := hierarchy.group_penalty) is not None:
+        return {
+            size: _sample(f"Omega_{size}", SparseInverse(size, penalty).expand([count]).to_event(1))
+            for count, size in hierarchy.layout.shapes
+            if size > 1
+        }
     if not hierarchy.sizes_with_covariance:
         return {}
     wishart: Any = _sample_hyperparameters(hierarchy.wishart, {})
@@ -124,6 +151,11 @@ def _sample_loadings(hierarchy: Hierarchy, noise_root: Array) -> tuple[Array, Ar
     if tau is None:
         tau = _sample("tau", dist.LogNormal(TAU_PRIOR.centre, TAU_PRIOR.std))
     root = jnp.sqrt(tau) * jnp.eye(hierarchy.n_tasks)
+    if (penalty := hierarchy.task_penalty) is not None:
+        of_std = dist.LogNormal(TASK_STD_PRIOR.centre, TASK_STD_PRIOR.std).expand(root.shape[:1])
+        std = _sample("task_std_base", of_std.to_event(1))
+        correlation = _sample("task_correlation_base", SparseInverse(len(root), penalty))
+        root = root * std / jnp.sqrt(jnp.mean(std**2)) @ jnp.linalg.cholesky(correlation)
     if hierarchy.follows_noise:
         root = root @ (noise_root / jnp.linalg.norm(noise_root, axis=1, keepdims=True))
     if hierarchy.rank == 0:
@@ -131,15 +163,15 @@ def _sample_loadings(hierarchy: Hierarchy, noise_root: Array) -> tuple[Array, Ar
     return _sample("V", dist.MatrixNormal(zeros, root, jnp.eye(hierarchy.rank))), root
 
 
-def _sample_task_specific(hierarchy: Hierarchy) -> TaskSpecific:
+def _sample_task_specific(hierarchy: Hierarchy, groups: Groups) -> TaskSpecific:
     """The site ``one_task`` is 0 for a shared group, and p + 1 for one that acts on task p alone.
     Its weights there are normal, with a log-normal variance as in a slab.
     """
     layout, n_tasks, n_groups = hierarchy.layout, hierarchy.n_tasks, len(hierarchy.layout.sizes)
     of_odds, of_variance = hierarchy.task_specific_hyperpriors
     log_odds = _sample_free("one_task_odds", of_odds) + jnp.zeros(n_groups)
-    if hierarchy.prior_weights is not None:
-        log_odds += jnp.log(hierarchy.prior_weights)
+    if groups.weights is not None:
+        log_odds += jnp.log(groups.weights)
     log_median = _sample_free("one_task_variance", of_variance)
     numpyro.deterministic("one_task_scale", jnp.exp(log_median / 2))
     logits = jnp.pad(jnp.tile(log_odds[:, None] - np.log(n_tasks), n_tasks), [(0, 0), (1, 0)])
@@ -154,10 +186,19 @@ def _sample_task_specific(hierarchy: Hierarchy) -> TaskSpecific:
     return TaskSpecific(choice == 0, weights, variance / n_tasks)
 
 
+def _sample_background(hierarchy: Hierarchy) -> Blocks:
+    """v₀, and the roots of v₀·a_i times a group's known Ω_i, or else I."""
+    layout, variance = hierarchy.layout, hierarchy.background_variance
+    if variance is None:
+        centre = BACKGROUND_PRIOR.centre - np.log(len(layout.order))
+        variance = _sample("background_variance", dist.LogNormal(centre, BACKGROUND_PRIOR.std))  # type: ignore[assignment]
+    return scaled_roots(layout, variance * hierarchy.background_weights, hierarchy.known_roots)
+
+
 def sample_weight_prior(hierarchy: Hierarchy, noise_root: Array) -> WeightPrior:
     """Sample γ, Ω and V, and record the identified ``scale`` and ``task_correlation``."""
-    layout = hierarchy.layout
-    gamma = _sample_gamma(hierarchy)
+    layout, known = hierarchy.layout, _sample_groups(hierarchy)
+    gamma, is_shared = _sample_gamma(hierarchy, known)
     group_covariances = _sample_group_covariances(hierarchy)
     loadings, residual_root = _sample_loadings(hierarchy, noise_root)
     if hierarchy.holds_scale:
@@ -165,9 +206,11 @@ def sample_weight_prior(hierarchy: Hierarchy, noise_root: Array) -> WeightPrior:
         loadings, residual_root = loadings / norm, residual_root / norm
     covariance = loadings @ loadings.T + residual_root @ residual_root.T
     scale = group_scale(layout, gamma, group_covariances, jnp.diag(covariance).mean())
-    specific = _sample_task_specific(hierarchy) if hierarchy.has_task_specific_effects else None
-    if specific is not None:
+    scale, specific = scale if is_shared is None else scale * is_shared, None
+    if hierarchy.has_task_specific_effects:
+        specific = _sample_task_specific(hierarchy, known)
         scale = jnp.where(specific.is_shared, scale, specific.scale)
+        is_shared = specific.is_shared & (True if is_shared is None else is_shared)
     numpyro.deterministic("scale", scale)
     numpyro.deterministic("task_covariance", covariance)
     numpyro.deterministic("task_correlation", correlation_of(covariance))
@@ -175,7 +218,10 @@ def sample_weight_prior(hierarchy: Hierarchy, noise_root: Array) -> WeightPrior:
     for groups, (_, size) in zip(layout.buckets, layout.shapes, strict=True):
         root = cholesky(group_covariances[size]) if size in group_covariances else jnp.eye(size)
         roots.append(root / jnp.sqrt(gamma[groups])[:, None, None])
-    return WeightPrior(tuple(roots), loadings, residual_root, covariance, specific)
+    background = _sample_background(hierarchy) if hierarchy.has_background else None
+    return WeightPrior(
+        tuple(roots), loadings, residual_root, covariance, specific, is_shared, background
+    )
 
 
 def _sample_noise_correlation(n_tasks: int) -> Array:
@@ -212,23 +258,38 @@ def sample_intercepts(name: str, shape: tuple[int, ...]) -> Array:
     return _sample(name, dist.Normal(0.0, INTERCEPT_VARIANCE**0.5).expand(shape).to_event())
 
 
-def sample_coefficients(hierarchy: Hierarchy, noise_root: Array) -> Array:
-    """Everything above them, then Z_i ~ MN(0, I, Ω_i/γ_i) and W_i ~ MN(V Z_i, τC, Ω_i/γ_i)."""
-    prior, layout = sample_weight_prior(hierarchy, noise_root), hierarchy.layout
+def _sample_layer(
+    names: tuple[str, str], prior: WeightPrior, roots: Blocks, layout: Layout, order: np.ndarray
+) -> Array:
+    """Z_i ~ MN(0, I, LLᵀ) and then W_i ~ MN(V Z_i, τC, LLᵀ), for these names and roots L."""
     rank = prior.loadings.shape[1]
     latent: Array = jnp.zeros((rank, len(layout.order)))
     if rank:
-        site = grouped_normal(latent, jnp.eye(rank), prior.roots, layout.shrunk_order)
-        latent = _sample("Z", site)[:, layout.shrunk_order]
+        site = grouped_normal(latent, jnp.eye(rank), roots, layout.shrunk_order)
+        latent = _sample(names[0], site)[:, layout.shrunk_order]
     location = prior.loadings @ latent
-    shared = grouped_normal(location, prior.residual_root, prior.roots, layout.column_order)
-    if (specific := prior.task_specific) is None:
-        return _sample("W", shared)
-    padded = jnp.pad(specific.weights, [(0, 0), (0, len(layout.covariates))])
-    is_shared = jnp.append(specific.is_shared, True)[layout.group_of_column]
-    own = in_model_order(padded, layout.column_order)
-    weights = jnp.where(is_shared, _sample("W_shared", shared), own)
-    return jnp.asarray(numpyro.deterministic("W", weights))
+    return _sample(names[1], grouped_normal(location, prior.residual_root, roots, order))
+
+
+def shared_site(hierarchy: Hierarchy) -> str:
+    """That of the weights under the paper's prior. If W is more than those, it is deterministic."""
+    is_more = hierarchy.has_point_mass or hierarchy.has_background
+    return "W_shared" if is_more or hierarchy.has_task_specific_effects else "W"
+
+
+def sample_coefficients(hierarchy: Hierarchy, noise_root: Array) -> Array:
+    """Everything above them, and then the weights, in model order."""
+    prior, layout = sample_weight_prior(hierarchy, noise_root), hierarchy.layout
+    name = shared_site(hierarchy)
+    weights = _sample_layer(("Z", name), prior, prior.roots, layout, layout.column_order)
+    if prior.is_shared is not None:
+        weights = weights * jnp.append(prior.is_shared, True)[layout.group_of_column]
+    if prior.task_specific is not None:
+        weights = jnp.asarray(weights).at[:, layout.order].add(prior.task_specific.weights)
+    if (roots := prior.background_roots) is not None:
+        dense = _sample_layer(("Z_background", "B"), prior, roots, layout, layout.shrunk_order)
+        weights = jnp.asarray(weights).at[:, np.sort(layout.order)].add(dense)
+    return weights if name == "W" else jnp.asarray(numpyro.deterministic("W", weights))
 
 
 def _cells(
@@ -294,6 +355,19 @@ def program_likelihoods(likelihoods: Sequence[Likelihood], Y: Array | None) -> T
                 f"needs {likelihood._needs}."
             )
     return TaskLikelihoods(tuple(settled))
+
+
+def with_background_weights(
+    hierarchy: Hierarchy, X: Array, sample_weight: ArrayLike | None
+) -> Hierarchy:
+    layout = hierarchy.layout
+    counts = jnp.ones(len(X)) * jnp.asarray(1.0 if sample_weight is None else sample_weight)
+    rows: Array = (X - counts @ X / counts.sum())[:, layout.order] * jnp.sqrt(counts)[:, None]
+    if hierarchy.known_roots is not None:
+        rows = times_blocks(rows, hierarchy.known_roots)
+    is_tall, sizes = len(rows) > rows.shape[1], layout.sizes[layout.group_order]
+    weights = background_weights(rows.T @ rows if is_tall else rows, is_tall, sizes, counts.sum())
+    return dataclasses.replace(hierarchy, background_weights=weights)
 
 
 def sample_targets(

@@ -28,3 +28,10 @@ class SearchSpace[T: Declaration]:
             name: span.from_free(free[i]) for i, (name, span) in enumerate(self.ranges.items())
         }
         return with_values(self.declaration, values)
+
+    def penalty(self, point: np.ndarray) -> np.ndarray | float:
+        """The log density of the hyperpriors that the user declared, at (..., n) points."""
+        declared = (
+            (i, span) for i, span in enumerate(self.ranges.values()) if span.prior is not None
+        )
+        return sum((span.hyperprior.log_density(point[..., i]) for i, span in declared), 0.0)

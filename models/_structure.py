@@ -1,13 +1,15 @@
-"""What a user knows of particular groups: how likely each is to matter, and its Ω_i."""
+"""What a user knows of particular groups: how likely each is to matter, its prior, and its Ω_i."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ._arrays import Array, Blocks, namespace
+from ._constants import SLOPE_DOF, SLOPE_SCALE
 from ._hyperparameters import is_traced
 from ._layout import Label, Layout
+from .priors import ByGroup, Prior
 
 
 def has_labels(value: Any) -> bool:
@@ -20,8 +22,8 @@ def names_of(table: Any) -> list[str] | None:
     return list(map(str, table.columns)) if hasattr(table, "columns") else None
 
 
-def in_order(field: str, value: Any, names: Sequence[str], of: str) -> Any:
-    for axis, labels in enumerate(value.axes):
+def in_order(field: str, value: Any, names: Sequence[str], of: str, n_axes: int = 2) -> Any:
+    for axis, labels in enumerate(value.axes[:n_axes]):
         position = {str(label): i for i, label in enumerate(labels)}
         if len(position) < len(labels):
             raise ValueError(f"{field} has the label {labels[labels.duplicated()][0]!r} twice.")
@@ -108,6 +110,71 @@ def weights_by_group(given: PriorWeights | None, names: Sequence[Label]) -> Arra
             f"prior_weights has {given.size} values, but there are {len(names)} groups."
         )
     return given
+
+
+def parts_by_group(prior: Prior, names: Sequence[Label]) -> np.ndarray | None:
+    """Which part of a ``ByGroup`` each group has, (Q,)."""
+    if not isinstance(prior, ByGroup):
+        return None
+    parts, labels = np.zeros(len(names), int), set(map(str, names))
+    for part, keys in enumerate(prior.keys, 1):
+        keys = tuple(
+            k if str(k) in labels or k not in range(len(names)) else names[k] for k in keys
+        )
+        if parts[groups := positions("ByGroup", keys, names)].any():
+            twice = names[groups[parts[groups].argmax()]]
+            raise ValueError(f"ByGroup gives the group {twice!r} two priors.")
+        parts[groups] = part
+    return parts
+
+
+class Annotations(NamedTuple):
+    names: tuple[str, ...]
+    values: np.ndarray  # standardised, (Q, A)
+    std: np.ndarray  # that each was divided by; infinite for a constant
+
+    def weights(self, given: Array | None, slopes: Array) -> Array:
+        """The prior weights under these slopes of the standardised values."""
+        return (1.0 if given is None else given) * namespace(slopes).exp(self.values @ slopes)
+
+    def effects(self, slopes: np.ndarray) -> dict[str, float]:
+        """By name, and per unit of the user's values."""
+        return dict(zip(self.names, (slopes / self.std).tolist(), strict=True))
+
+
+def slope_log_density(slopes: np.ndarray) -> float:
+    """Up to a constant."""
+    return float(-(SLOPE_DOF + 1) / 2 * np.log1p((slopes / SLOPE_SCALE) ** 2 / SLOPE_DOF).sum())
+
+
+def checked_annotations(given: Any) -> Any:
+    """A copy of a frame, or else an array with a column for each annotation."""
+    if given is None:
+        return None
+    given = given.to_frame() if hasattr(given, "to_frame") else given
+    need = "annotations must be a table of finite numbers, with a row for each group"
+    try:
+        values = np.array(given, dtype=float)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{need}; {error}. Give a category as columns of 0 and 1.") from None
+    if values.ndim not in (1, 2) or not values.size:
+        raise ValueError(f"{need}; got shape {values.shape}.")
+    if not np.isfinite(values).all():
+        raise ValueError(f"{need}; row {np.argwhere(~np.isfinite(values))[0, 0]} is not.")
+    return given.copy() if hasattr(given, "columns") else values.reshape(len(values), -1)
+
+
+def annotations_by_group(given: Any, names: Sequence[Label]) -> Annotations | None:
+    """A frame is matched by its index, unless the groups have only their positions for names."""
+    if given is None:
+        return None
+    columns = names_of(given) or [f"a{k}" for k in range(given.shape[1])]
+    if has_labels(given) and (list(names) != list(range(len(names))) or given.index.dtype == int):
+        given = in_order("annotations", given, list(map(str, names)), "the groups", n_axes=1)
+    if len(values := np.asarray(given, float)) != len(names):
+        raise ValueError(f"annotations has {len(values)} rows, but there are {len(names)} groups.")
+    std = np.where(np.ptp(values, axis=0) > 0, values.std(0), np.inf)
+    return Annotations(tuple(columns), (values - values.mean(0)) / std, std)
 
 
 def known_roots(given: object, layout: Layout) -> Blocks | None:

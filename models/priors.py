@@ -1,9 +1,18 @@
 """The prior variants, which users reach as ``sbmtl.priors``."""
 
 import dataclasses
-from typing import TYPE_CHECKING, Any, Literal
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Literal, Self
 
-from ._hyperparameters import Declaration, Range, is_traced, learnt, learnt_ranges, with_values
+from ._hyperparameters import (
+    Declaration,
+    Range,
+    brief,
+    is_traced,
+    learnt,
+    learnt_ranges,
+    with_values,
+)
 
 if TYPE_CHECKING:
     from numpyro.distributions import Distribution
@@ -11,7 +20,10 @@ if TYPE_CHECKING:
 __all__ = [
     "ARD",
     "GIG",
+    "R2D2",
+    "ByGroup",
     "Custom",
+    "GraphicalLasso",
     "GroupLasso",
     "Horseshoe",
     "InverseWishart",
@@ -27,7 +39,7 @@ __all__ = [
 
 type GigParameters = tuple[Any, Any, Any]
 """(ω, χ, φ): numbers, or arrays of either kind."""
-type Family = Literal["gig", "improper", "density", "point_mass"]
+type Family = Literal["gig", "improper", "density", "point_mass", "coupled"]
 
 # The best shape can be infinite (a Gaussian prior), so searches stop here.
 _SMALLEST_SHAPE, _LARGEST_SHAPE = 1e-6, 20.0
@@ -35,19 +47,8 @@ _TAIL_STD = 0.5
 """Of a hyperparameter that sets how heavy the tails are. With more, they would at times be so heavy
 that simulated targets had dozens of digits."""
 _TAKEN_NAMES = {
-    *(
-        "W",
-        "Z",
-        "V",
-        "Y",
-        "mu",
-        "tau",
-        "gamma",
-        "scale",
-        "included",
-        "intercepts",
-        "noise_variance",
-    ),
+    *("W", "Z", "V", "Y", "B", "mu", "tau", "gamma", "scale", "included", "intercepts"),
+    *("noise_variance", "background_variance", "annotation_effects", "log_gamma"),
     *("upsilon", "lambda_", "task_covariance", "task_correlation", "W_shared", "one_task_scale"),
     *("chain", "draw", "row", "task", "feature", "group", "rank"),  # ArviZ's dimensions
 }
@@ -57,7 +58,8 @@ class Prior(Declaration):
     """Base class of the priors of γ, the precision of a group's weights.
 
     Declare each hyperparameter as an annotated attribute. Then define :meth:`precision` for any
-    density, or :meth:`gig` for one of the paper's family, which has closed forms.
+    density, or :meth:`gig` for one of the paper's family, which has closed forms. A prior
+    under which the groups depend on each other defines :meth:`sample_precisions` instead.
 
     Examples
     --------
@@ -87,7 +89,10 @@ class Prior(Declaration):
         tuple
             (ω, χ, φ). Write a χ or φ that vanishes as a plain ``0``.
         """
-        raise NotImplementedError(f"{type(self).__name__} must define precision() or gig().")
+        raise NotImplementedError(
+            f"{type(self).__name__} must define precision(self, n_tasks, group_size), "
+            "gig(self, n_tasks, group_size) or sample_precisions(self, n_tasks, group_sizes)."
+        )
 
     def precision(self, n_tasks: int, group_size: Any) -> "Distribution":
         """Give the distribution of γ.
@@ -106,6 +111,23 @@ class Prior(Declaration):
 
         return GIG(*self.gig(n_tasks, group_size))
 
+    def sample_precisions(self, n_tasks: int, group_sizes: Any) -> Any:
+        """Draw every group's γ at once, by NumPyro statements of your own.
+
+        Parameters
+        ----------
+        n_tasks
+            P.
+        group_sizes
+            The number of features in each group, as a NumPy array, (Q,).
+
+        Returns
+        -------
+        jax.Array
+            γ, (Q,).
+        """
+        raise NotImplementedError
+
     def __post_init__(self) -> None:
         super().__post_init__()
         check_density(self, n_tasks=1, group_size=1)
@@ -117,8 +139,13 @@ def check_density(prior: Prior, n_tasks: int, group_size: int) -> None:
         return
     starts = {name: span.start for name, span in learnt_ranges(prior).items()}
     parameters = with_values(prior, starts).gig(n_tasks, group_size)
-    if any(map(is_traced, parameters)):
+    if isinstance(parameters, tuple | list) and any(map(is_traced, parameters)):
         return
+    if not isinstance(parameters, tuple | list) or len(parameters) != 3:
+        raise TypeError(
+            f"{type(prior).__name__}.gig must return (omega, chi, phi); got {parameters!r}. To "
+            "give a distribution, define precision() in its place."
+        )
     omega, chi, phi = map(float, parameters)
     where = f" for a group of {group_size}" if group_size > 1 else ""
     for broken, need in [
@@ -293,7 +320,7 @@ class RegularizedHorseshoe(Horseshoe):
 class SpikeAndSlab(Prior):
     """A group is exactly zero, or has a log-normal variance: ln(1/γ) ~ N(ln scale², 1).
 
-    :meth:`~Prior.precision` gives the slab alone. EP and the Gibbs sampler fit this prior.
+    :meth:`~Prior.precision` gives the slab alone. NUTS cannot fit this prior.
 
     Parameters
     ----------
@@ -344,6 +371,92 @@ class Custom(Prior):
         return self.distribution
 
 
+class R2D2(Prior):
+    """The groups divide R², the variance that the features explain, between them.
+
+    R² ~ Beta(a, b), and group i has the proportion φ_i of it, with φ ~ Dirichlet (Zhang, Naughton,
+    Bondell and Reich, 2022). Declare ``hold_scale=True`` for R² to keep its meaning.
+
+    Parameters
+    ----------
+    a, b
+        Both positive. The mean of R² is a/(a + b).
+    concentration
+        Of the Dirichlet; positive. The smaller, the fewer groups have most of R².
+    """
+
+    a: float = 1.0
+    b: float = 1.0
+    concentration: float = 0.5
+
+    def __post_init__(self) -> None:
+        self._require_positive("a", "b", "concentration")
+
+    def sample_precisions(self, n_tasks: int, group_sizes: Any) -> Any:
+        import numpyro
+        from numpyro.distributions import Beta, Gamma
+
+        r_squared: Any = numpyro.sample("r_squared", Beta(self.a, self.b))
+        each = Gamma(self.concentration).expand(group_sizes.shape).to_event(1)
+        shares: Any = numpyro.sample("shares_base", each)  # over their sum, they are Dirichlet
+        return group_sizes * shares.sum() / (r_squared * shares)
+
+
+class ByGroup(Prior):
+    """A different prior for different groups. Each learns its own hyperparameters.
+
+    Parameters
+    ----------
+    priors
+        By group. A key is a group's label or, failing that, its position; or a tuple of those.
+    default
+        The prior of all other groups.
+
+    Examples
+    --------
+    >>> from sbmtl import priors
+    >>> priors.ByGroup({("age", "sex"): priors.Laplace()}, default=priors.Horseshoe())
+    ByGroup({('age', 'sex'): Laplace()}, default=Horseshoe())
+    """
+
+    keys: tuple[tuple[Any, ...], ...]
+    parts: tuple[Prior, ...]  # the default, then that of each key
+
+    def __init__(self, priors: Mapping[Any, Prior], default: Prior):
+        if not isinstance(priors, Mapping):
+            raise TypeError(f"ByGroup needs a dict of priors by group; got {priors!r}.")
+        for part in (parts := (default, *priors.values())):
+            if not isinstance(part, Prior):
+                raise TypeError(f"ByGroup needs instances such as priors.Laplace(); got {part!r}.")
+            if isinstance(part, ByGroup) or family_of(part) in ("improper", "coupled"):
+                raise ValueError(f"ByGroup needs proper priors of one group's γ; got {part!r}.")
+        keys = tuple(tuple(k) if isinstance(k, tuple | range) else (k,) for k in priors)
+        object.__setattr__(self, "keys", keys)
+        object.__setattr__(self, "parts", parts)
+
+    def __repr__(self) -> str:
+        priors = brief(dict(zip(self.keys, self.parts[1:], strict=True)))
+        return f"ByGroup({priors}, default={self.parts[0]!r})"
+
+    def _left_out(self) -> dict[str, Range]:
+        each = ((prefix, learnt_ranges(part)) for prefix, part in parts_of(self).items())
+        return {prefix + name: span for prefix, own in each for name, span in own.items()}
+
+    def _holding(self, values: Mapping[str, Any]) -> Self:
+        parts = (
+            with_values(part, {name: values[prefix + name] for name in learnt_ranges(part)})
+            for prefix, part in parts_of(self).items()
+        )
+        return super()._holding({"parts": tuple(parts)})
+
+
+def parts_of(prior: Prior) -> dict[str, Prior]:
+    """The priors that it is made of, by the prefix of their hyperparameters' names."""
+    if not isinstance(prior, ByGroup):
+        return {"": prior}
+    return {f"part{k}_" if k else "default_": part for k, part in enumerate(prior.parts)}
+
+
 class DescribedPrior(Prior):
     """What a saved file keeps of a user's own prior."""
 
@@ -383,6 +496,24 @@ class InverseWishart(Declaration):
         self._require_positive("upsilon", "lambda_")
 
 
+class GraphicalLasso(Declaration):
+    """A sparse inverse for Σ or for each Ω_i, so that few tasks or features are directly linked.
+
+    Their correlation matrix R has a density ∝ Π_{i<j} (1 + 100·|(R⁻¹)_ij|)^(−penalty). That is the
+    adaptive graphical lasso (Wang, 2012): each entry is Laplace, with a gamma rate of its own.
+
+    Parameters
+    ----------
+    penalty
+        Positive. VI and EP keep a link if its squared z-score is over about four times this.
+    """
+
+    penalty: float = 2.0
+
+    def __post_init__(self) -> None:
+        self._require_positive("penalty")
+
+
 BUILT_IN: dict[str, type[Prior]] = {
     "variance_gamma": VarianceGamma,
     "student_t": StudentT,
@@ -394,16 +525,19 @@ BUILT_IN: dict[str, type[Prior]] = {
     "horseshoe": Horseshoe,
     "regularized_horseshoe": RegularizedHorseshoe,
     "spike_and_slab": SpikeAndSlab,
+    "r2d2": R2D2,
 }
 """By the name that saved files and the command line use."""
 
 
 def family_of(prior: Prior) -> Family:
     """What a method must be able to handle to fit this prior."""
-    if isinstance(prior, SpikeAndSlab):
+    if any(isinstance(part, SpikeAndSlab) for part in parts_of(prior).values()):
         return "point_mass"
+    if type(prior).sample_precisions is not Prior.sample_precisions:
+        return "coupled"
     method = type(prior).precision  # a user's hyperparameter can have this name
-    if callable(method) and method is not Prior.precision:
+    if isinstance(prior, ByGroup) or (callable(method) and method is not Prior.precision):
         return "density"
     return "improper" if isinstance(prior, ARD) else "gig"
 

@@ -286,7 +286,7 @@ def demo(arguments: Namespace) -> None:
     truth = sbmtl.datasets.paper_simulation(60, n_active=15)
     say("Fitting the paper's simulation: 60 rows, 50 features of which 15 matter, 5 tasks.")
     model = sbmtl.Model(sbmtl.priors.StudentT(), rank=1, noise="shared")
-    posterior = sbmtl.fit_vi(model, truth.X, truth.Y, guide="joint")
+    posterior = sbmtl.fit_vi(model, truth.X, truth.Y, guide="paper")
     least_squares = np.linalg.lstsq(truth.X, truth.Y)[0]
     selected = posterior.support()
     n_true = (selected & truth.active).sum()

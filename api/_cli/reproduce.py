@@ -1,5 +1,6 @@
 """The paper's experiments, with the paper's guide, beside its published numbers."""
 
+import warnings
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
@@ -41,6 +42,13 @@ def _show(title: str, table: pd.DataFrame) -> None:
     print(title, table.to_string(float_format="{:.4f}".format, na_rep=""), "", sep="\n")
 
 
+def _fit_paper(model: sbmtl.Model, X: Any, Y: Any) -> sbmtl.Posterior:
+    """The experiments report what the paper's guide does, collapsed or not."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The guide 'paper' has collapsed")
+        return sbmtl.fit_vi(model, X, Y, guide="paper", progress=False)
+
+
 def _simulation_errors(n_active: int, repeats: int) -> pd.DataFrame:
     rows, model = [], sbmtl.Model(priors.StudentT(), rank=1, noise="shared")
     for n_rows, seed in tqdm(
@@ -48,7 +56,7 @@ def _simulation_errors(n_active: int, repeats: int) -> pd.DataFrame:
     ):
         truth = paper_simulation(n_rows, n_active=n_active, n_test=10_000, seed=seed)
         predictions = {
-            "sbmtl": sbmtl.fit_vi(model, truth.X, truth.Y, progress=False).predict(truth.X_test),
+            "sbmtl": _fit_paper(model, truth.X, truth.Y).predict(truth.X_test),
             "least squares": truth.X_test @ np.linalg.lstsq(truth.X, truth.Y)[0],
             "true W": truth.X_test @ truth.coef.T,
         }
@@ -92,7 +100,7 @@ def _figure2(arguments: Namespace) -> tuple[pd.DataFrame, Figure]:
         "Structure at 100 rows (true correlation 0.9)", _structure_recovery(arguments.repeats or 25)
     )
     truth = paper_simulation(60)
-    fit = sbmtl.fit_vi(sbmtl.Model(priors.StudentT(), rank=1, noise="shared"), truth.X, truth.Y)
+    fit = _fit_paper(sbmtl.Model(priors.StudentT(), rank=1, noise="shared"), truth.X, truth.Y)
     figure = Figure(figsize=(11, 9), layout="constrained")
     axes = figure.subplot_mosaic("eeab;eess;WWWW;LLLL;TTTT", height_ratios=[1.5, 1.3, 1, 1, 1])
     errors[10].plot(ax=axes["e"], logy=True, marker="o", title="10 active features")
@@ -120,8 +128,8 @@ def _compete(X: Any, Y: Any, train: Any, test: Any, other_ranks: tuple[int, ...]
     entries = [(name, prior, _RANK) for name, prior in _PRIORS.items()]
     entries += [(f"Student-t, K = {rank}", priors.StudentT(), rank) for rank in other_ranks]
     predictions = {
-        name: sbmtl.fit_vi(
-            sbmtl.Model(prior, rank=rank, likelihood="probit"), X[train], Y[train], progress=False
+        name: _fit_paper(
+            sbmtl.Model(prior, rank=rank, likelihood="probit"), X[train], Y[train]
         ).predict(X[test])
         for name, prior, rank in entries
     }

@@ -88,8 +88,9 @@ class SparseMultiTask(BaseEstimator):
         used = options_of(self.method)
         if self.tol is not None and "tol" not in used:
             warn(f"tol has no effect with method={self.method!r}.")
-        if self.backend not in ("auto", "jax") and "backend" not in used:
-            warn(f"backend has no effect with method={self.method!r}, which always runs on JAX.")
+        own = "numpy" if self.method == "vi" else "jax"
+        if self.backend not in ("auto", own) and "backend" not in used:
+            warn(f"backend has no effect with method={self.method!r}, which always runs on {own}.")
         if "seed" in used:
             common["seed"] = check_random_state(self.random_state).randint(2**31 - 1)
         posterior, source = fit_by_name(

@@ -43,8 +43,8 @@ class SparseMultiTaskRegressor(RegressorMixin, SparseMultiTask):
     Parameters
     ----------
     method
-        ``"ep"`` (expectation propagation), ``"gibbs"``, ``"vi"`` (the joint guide), ``"nuts"``, or
-        ``"auto"``, which takes Gibbs where features are strongly correlated and otherwise EP.
+        ``"ep"`` (expectation propagation), ``"gibbs"``, ``"vi"`` (with a background), ``"nuts"``,
+        or ``"auto"``, which takes Gibbs where features are strongly correlated and otherwise EP.
     prior
         A variant from :mod:`sbmtl.priors`. ``None`` takes the best for the method.
     rank, groups, covariates

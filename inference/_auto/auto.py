@@ -119,6 +119,7 @@ class Request(NamedTuple):
             row.default_prior if self.prior is None else self.prior,
             noise=self.noise,
             group_covariance=row.group_covariance,
+            background=row.background,
             task_specific=row.task_specific if self.task_specific is None else self.task_specific,
             **self.declaration,
         )
@@ -151,4 +152,4 @@ def fit_by_name(
     if method == "auto":
         return fit_auto(models[0], models[1], source, **options), source
     fit = getattr(entry, f"fit_{method}")
-    return fit(models[0], source, **{**METHODS[method].default_options, **options}), source
+    return fit(models[0], source, **options), source

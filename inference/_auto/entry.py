@@ -1,11 +1,13 @@
 """The public entry point of each method. Those that need JAX load it when they are called."""
 
 import dataclasses
+from typing import Any
 
 import numpy as np
 
-from ...models._model import Model
-from ...models.priors import VarianceGamma
+from ...models._hyperparameters import learnt_ranges
+from ...models._model import Model, fixed_task_covariance
+from ...models.priors import InverseWishart, VarianceGamma, parts_of
 from .._data.problem import Problem, make_problem
 from .._data.source import Source, read_source, with_data_order
 from .._data.tables import Table
@@ -16,6 +18,9 @@ from .._helpers import check_choice, check_count, check_stopping, warn_unconverg
 from .._numerics.backend import NUMPY
 from .._posterior import Posterior, fit_of
 from .._results.building import intercepts_only
+from .._results.fit import Guess
+from .._vi.stopping import Stopping
+from . import guides
 from .methods import check_support
 
 _EP_ITERATIONS, _EP_TOLERANCE = 300, 1e-3
@@ -49,6 +54,24 @@ def warned(posterior: Posterior) -> Posterior:
     return posterior
 
 
+def _noting_bounds(declared: Model, posterior: Posterior) -> Posterior:
+    """With a notice of each learnt hyperparameter that has ended at a bound."""
+    fitted, notices = posterior.model, []
+    pairs: list[Any] = [
+        *zip(parts_of(declared.prior).values(), parts_of(fitted.prior).values(), strict=True)
+    ]
+    if isinstance(fitted.group_covariance, InverseWishart):
+        pairs.append((declared.group_covariance, fitted.group_covariance))
+    for before, after in pairs:
+        for name, span in learnt_ranges(before).items():
+            if (value := getattr(after, name)) is not None and span.is_at_bound(value):
+                notices.append(
+                    f"{type(before).__name__}'s {name} ended at its bound, {value:.3g}: the data "
+                    "would take it further."
+                )
+    return dataclasses.replace(posterior, notices=(*notices, *posterior.notices))
+
+
 def run_ep(
     model: Model,
     source: Source,
@@ -65,22 +88,29 @@ def run_ep(
         return _nothing_to_fit("ep", problem)
     found = ep.run(problem, ep.choose_backend(backend, problem), max_iter, tol, progress)
     with source.backend.float64():
-        return to_posterior(*found)
+        return _noting_bounds(model, to_posterior(*found))
 
 
-def _brief_ep(problem: Problem) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The fields of the sampler's ``Guess``. It is only a start, so it takes the quickest model."""
+def _brief_ep(problem: Problem, orthogonal_groups: bool) -> Guess:
+    """It is only a start, so it takes the quickest model."""
+    declared = problem.declared
     model = dataclasses.replace(
-        problem.declared,
+        declared,
         prior=VarianceGamma(),
         task_specific=False,
         noise_variance=None,
+        annotations=None,
+        background=False,
+        background_variance=None,
+        task_covariance=fixed_task_covariance(declared),
     )
-    own = ep.make_ep_problem(model, problem.source._replace(backend=NUMPY))
+    own = make_problem(
+        model, problem.source, tie_duplicates=True, orthogonal_groups=orthogonal_groups
+    )
     last = ep.run(own, NUMPY, _GUESS_ITERATIONS, _GUESS_TOLERANCE, progress=False)[1].last
     weights = np.hstack([last.linear.solution.mean, last.linear.intercepts.mean])
     learnt = np.asarray(last.state.pseudo_data.parameters)
-    return weights, np.asarray(last.noise), learnt.reshape(-1, own.n_tasks)
+    return Guess(weights, np.asarray(last.noise), learnt.reshape(-1, own.n_tasks))
 
 
 def run_gibbs(
@@ -103,10 +133,10 @@ def run_gibbs(
         return _nothing_to_fit("gibbs", problem)
     lengths = run.plan(problem, chains, draws)
     if start is None or problem.hierarchy.likelihoods.parameters.centre.size:
-        guess = run.Guess(*_brief_ep(problem))
+        guess = _brief_ep(problem, orthogonal_groups=True)
     else:
         fit = fit_of(start)
-        guess = run.Guess(fit.weights.mean, fit.estimates.noise, np.zeros((0, problem.n_tasks)))
+        guess = Guess(fit.weights.mean, fit.estimates.noise, np.zeros((0, problem.n_tasks)))
     return run.run(
         problem, guess, chains=chains, warmup=warmup, lengths=lengths, seed=seed, progress=progress
     )
@@ -225,7 +255,7 @@ def fit_vi(
     Y: Table = None,
     *,
     sample_weight: Table = None,
-    guide: str = "paper",
+    guide: str = "auto",
     start: str = "both",
     accelerate: bool = True,
     max_iter: int = 3000,
@@ -233,7 +263,7 @@ def fit_vi(
     impute: bool = False,
     progress: bool = True,
 ) -> Posterior:
-    """Fit by the paper's coordinate ascent, with type II maximum likelihood.
+    """Fit by coordinate ascent on the ELBO, with type II maximum likelihood.
 
     Parameters
     ----------
@@ -246,12 +276,15 @@ def fit_vi(
         How many times each row counts.
     guide
         ``"paper"`` is eq. 9. ``"joint"`` keeps W and Z together, and so finds the task
-        correlations from fewer active features.
+        correlations from fewer active features. ``"groups"`` keeps each W_i with its γ_i, which
+        sparse weights need. ``"auto"`` takes the better of the last two, and a notice says which.
+        The first two warn if they collapse.
     start
-        ``"uniform"``, ``"ard"`` (100 sweeps under ARD first), or ``"both"``, which keeps the
-        higher ELBO.
+        ``"uniform"``; ``"ard"``, a sparse start from 100 sweeps under ARD or, for ``"groups"``,
+        from a brief fit by EP; or ``"both"``, which keeps the higher ELBO.
     accelerate
-        Extrapolate, keeping a step only when the ELBO rises. ``False`` gives the plain updates.
+        Let the first two guides extrapolate, keeping a step only when the ELBO rises. ``False``
+        gives their plain updates.
     max_iter, tol
         Stop when the ELBO rises by less than ``tol`` × P(N + D) per sweep, over ten sweeps. A
         fit that reaches ``max_iter`` first warns.
@@ -274,17 +307,11 @@ def fit_vi(
     >>> bool(posterior.relevance[data.active].min() > posterior.relevance[~data.active].max())
     True
     """
-    from .._vi import fit
-
-    check_choice("guide", guide, ("paper", "joint"))
+    check_choice("guide", guide, guides.GUIDES)
     check_choice("start", start, ("both", "uniform", "ard"))
     check_stopping(max_iter, tol)
     model = _checked_model("vi", model, X, Y)
-    if model.hold_scale and model.rank != 0:
-        raise ValueError(
-            "fit_vi cannot hold the size of a Σ whose shape it learns. Declare rank=0, or a "
-            "task_covariance in place of hold_scale. fit_ep or fit_nuts can fit this model."
-        )
+    guides.check_guide(guide, model)
     source = read_source(model, X, Y, sample_weight, impute)
     is_complete = source.encoding.likelihoods.is_conjugate.all() and not source.has_missing.any()
     problem = make_problem(model, source, may_correlate=bool(is_complete))
@@ -295,16 +322,10 @@ def fit_vi(
             "fit_vi has correlated noise only for Gaussian targets with none missing. Declare "
             'noise="per_task", or use fit_ep.'
         )
-    posterior = fit.run(
-        problem,
-        is_joint=guide == "joint",
-        starts=("uniform", "ard") if start == "both" else (start,),
-        accelerate=accelerate,
-        max_iter=max_iter,
-        tol=tol,
-        progress=progress,
-    )
-    return warned(posterior)
+    guess = _brief_ep(problem, orthogonal_groups=False)
+    stopping = Stopping.of(problem, max_iter, tol, progress)
+    posterior = guides.fit_guide(problem, guide, guess, start, accelerate, stopping)
+    return warned(_noting_bounds(model, posterior))
 
 
 def fit_nuts(

@@ -3,11 +3,12 @@
 The command line reads it without loading NumPy.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 from ...models.priors import (
     Family,
+    GraphicalLasso,
     InverseWishart,
     Prior,
     SpikeAndSlab,
@@ -27,7 +28,7 @@ class Method(NamedTuple):
     name: str
     title: str
     refused_priors: Mapping[Family, str]  # with the reason
-    fits_task_specific_effects: bool
+    refused_parts: tuple[str, ...]  # of ``PARTS``
     correlates_labels: bool
     likelihood_needs: str  # the method of ``Likelihood`` that it needs
     takes_statistics: bool  # and so can go on from earlier rows, in ``partial_fit``
@@ -35,26 +36,42 @@ class Method(NamedTuple):
     default_prior: Prior
     group_covariance: InverseWishart | None
     task_specific: bool
-    default_options: Mapping[str, object]
+    background: bool
     options: Mapping[str, str]  # the argument that each of their common options becomes
 
     def fits_likelihood(self, likelihood: "Likelihood") -> bool:
         return likelihood._defines(self.likelihood_needs)
 
 
+PARTS: dict[str, Callable[["Model"], bool]] = {
+    "task_specific=True": lambda model: model.task_specific,
+    "background=True": lambda model: model.background,
+    "task_covariance=GraphicalLasso()": lambda model: isinstance(
+        model.task_covariance, GraphicalLasso
+    ),
+    "group_covariance=GraphicalLasso()": lambda model: isinstance(
+        model.group_covariance, GraphicalLasso
+    ),
+}
+"""Whether a model declares each part that some method refuses."""
+_COUPLED = (
+    "it needs each group's γ to be independent given a few hyperparameters. If they are, define "
+    "precision(), and declare those with priors.learnt(start, prior=...)"
+)
+
 _ROWS = (
     Method(
         name="ep",
         title="expectation propagation",
-        refused_priors={},
-        fits_task_specific_effects=True,
+        refused_priors={"coupled": _COUPLED},
+        refused_parts=("background=True", "group_covariance=GraphicalLasso()"),
         correlates_labels=False,
         likelihood_needs="distribution",
         takes_statistics=True,
         default_prior=VarianceGamma(),
         group_covariance=None,
         task_specific=True,
-        default_options={},
+        background=False,
         options={
             "max_iter": "max_iter",
             "tol": "tol",
@@ -64,31 +81,33 @@ _ROWS = (
     Method(
         name="gibbs",
         title="Gibbs sampling",
-        refused_priors={},
-        fits_task_specific_effects=True,
+        refused_priors={"coupled": _COUPLED},
+        refused_parts=(
+            "background=True",
+            "task_covariance=GraphicalLasso()",
+            "group_covariance=GraphicalLasso()",
+        ),
         correlates_labels=True,
         likelihood_needs="_latent_interval",
         takes_statistics=True,
         default_prior=SpikeAndSlab(),
         group_covariance=None,
         task_specific=True,
-        default_options={},
+        background=False,
         options={"max_iter": "draws", "seed": "seed"},
     ),
     Method(
         name="vi",
         title="variational inference",
-        refused_priors={
-            "point_mass": "a Gaussian factor q(W) cannot give a group any chance of being zero"
-        },
-        fits_task_specific_effects=False,
+        refused_priors={"coupled": _COUPLED},
+        refused_parts=("task_specific=True",),
         correlates_labels=False,
         likelihood_needs="_latent_interval",
         takes_statistics=True,
-        default_prior=StudentT(),
+        default_prior=VarianceGamma(),
         group_covariance=InverseWishart(),
         task_specific=False,
-        default_options={"guide": "joint"},
+        background=True,
         options={"max_iter": "max_iter", "tol": "tol"},
     ),
     Method(
@@ -99,14 +118,14 @@ _ROWS = (
             "ARD is the limit",
             "point_mass": "it cannot sample the point mass at zero",
         },
-        fits_task_specific_effects=True,
+        refused_parts=(),
         correlates_labels=False,
         likelihood_needs="distribution",
         takes_statistics=False,
         default_prior=StudentT(),
         group_covariance=InverseWishart(),
         task_specific=False,
-        default_options={},
+        background=False,
         options={"max_iter": "draws", "seed": "seed"},
     ),
 )
@@ -127,8 +146,9 @@ def model_refusal(method: Method, model: "Model") -> str | None:
 
     if reason := method.refused_priors.get(family_of(model.prior)):
         return f"cannot use priors.{type(model.prior).__name__}: {reason}"
-    if model.task_specific and not method.fits_task_specific_effects:
-        return "does not support task_specific=True"
+    for part in method.refused_parts:
+        if PARTS[part](model):
+            return f"does not support {part}"
     for name, likelihood in named_likelihoods(model):
         if not method.fits_likelihood(likelihood):
             return f"does not support likelihood={name}"

@@ -9,16 +9,17 @@ import numpy as np
 from scipy import sparse
 
 from ...models._arrays import Array
+from ...models._background import background_weights
 from ...models._hierarchy import Hierarchy
 from ...models._layout import Label, Layout, make_layout, number_groups
 from ...models._likelihoods.tasks import TaskLikelihoods
 from ...models._model import Model, resolve, with_likelihoods, with_noise_settled
 from ...models._structure import positions, weights_by_group
-from ...models.priors import family_of
+from ...models.priors import ByGroup, family_of
 from .._helpers import listed
 from .._numerics.backend import NUMPY, Backend
 from .._numerics.design import Design, GramDesign, RowDesign
-from .._numerics.grid import check_mass, find_roles
+from .._numerics.grid import check_mass, scale_direction
 from .._numerics.linalg import times_entries, times_sparse
 from .preprocessing import Preprocessing
 from .products import Duplicates, Products, find_duplicates, make_feature_map, standardized_products
@@ -207,9 +208,10 @@ def _by_feature(
 ) -> Model:
     """The model with its groups and covariates given by feature, where that says anything."""
     is_plain = model.groups is None and len(set(labels)) == len(labels)
+    is_plain &= not isinstance(model.group_covariance, dict) and model.annotations is None
     return dataclasses.replace(
         model,
-        groups=None if is_plain and not isinstance(model.group_covariance, dict) else labels,
+        groups=None if is_plain and not isinstance(model.prior, ByGroup) else labels,
         covariates=covariates or None,
         prior_weights=weights,
     )
@@ -224,6 +226,10 @@ def _tie_duplicates(
     if isinstance(known, dict):
         is_single[positions("group_covariance", list(known), layout.names)] = False
     duplicates = find_duplicates((group >= 0) & is_single[group], products)
+    for own in (hierarchy.parts, hierarchy.annotations and hierarchy.annotations.values):
+        if own is not None:  # features whose priors differ can be told apart
+            differs = (own[group] != own[group[duplicates.first]]).reshape(len(group), -1).any(1)
+            duplicates.first[differs], duplicates.sign[differs] = np.flatnonzero(differs), 1
     if not len(later := np.flatnonzero(duplicates.first != np.arange(len(group)))):
         return duplicates, hierarchy
     weights = hierarchy.prior_weights
@@ -235,14 +241,14 @@ def _tie_duplicates(
 def _declaration_notices(model: Model, hierarchy: Hierarchy) -> list[str]:
     notices, prior = [], hierarchy.prior
     if model.rank and model.task_covariance is not None:
-        notices.append("task_covariance fixes all of Σ, so rank is not used.")
+        notices.append("task_covariance says all of Σ, so rank is not used.")
     is_improper = family_of(prior) == "improper"
     if model.hold_scale:
         notices.append("Σ is held to a mean diagonal of 1, so the prior's scale is in force.")
     elif (
         hierarchy.learns_tau
         and not is_improper
-        and find_roles(prior, hierarchy.n_tasks).scale_direction is None
+        and scale_direction(prior, hierarchy.n_tasks) is None
     ):
         notices.append(
             f"{prior!r} fixes its scale, but the size of Σ is learnt and takes its place. Declare "
@@ -338,6 +344,10 @@ def make_problem(
     hierarchy = dataclasses.replace(
         hierarchy, likelihoods=internal, known_roots=None, n_rows=n_rows
     )
+    if hierarchy.has_background:
+        sizes, is_gram = layout.sizes[layout.group_order], isinstance(design, GramDesign)
+        shares = background_weights(np.asarray(design.matrix), is_gram, sizes, summary.total)
+        hierarchy = dataclasses.replace(hierarchy, background_weights=shares)
     variances = internal_squares / summary.total
     record = dataclasses.replace(record, internal_variances=variances, n_rows=n_rows)
     return Problem(

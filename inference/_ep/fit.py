@@ -128,7 +128,7 @@ def run(
     """
     # On NumPy the P×P products go to BLAS too, where JAX does them on threads of its own.
     size = problem.n_axes if backend.is_compiled else max(problem.n_axes, problem.n_tasks)
-    with backend.running(size), progress_bar("EP" * progress, max_iter) as bar:
+    with backend.running(size), progress_bar("EP" * progress) as bar:
         counted = _Run(iteration := Iteration.of(problem, backend), max_iter, tol, bar)
         if (result := counted.settle()) is None:
             raise FloatingPointError(

@@ -12,14 +12,17 @@ from .._data.regression import Data, Fits
 from .._numerics import backend as backends
 from .._numerics.backend import Backend, subtract, to_host
 from .._numerics.design import Design, RowDesign, Spectrum
+from .._numerics.grid import Grid
+from .._numerics.solver import TaskRotation
+from .._shared.graphical_lasso import update_covariance
+from .._shared.scale_prior import ScalePrior, Search
 from . import tuning
 from .cells import CellObservations
 from .correlated import CorrelatedObservations
 from .linear import Linear, Rounding, cavities, linear_stage, task_rotation
 from .observations import CompleteObservations, Observations, Residuals, rows_left
-from .prior import ScalePrior
 from .sites import Tilted, match_moments, relative_evidence
-from .state import PseudoData, Search, Settings, Sites, State
+from .state import PseudoData, Settings, Sites, SlabState, State
 from .task_specific import Slab, rare_labels, task_specific_evidence
 
 
@@ -96,7 +99,7 @@ class Iteration:
             n_classes=min(hierarchy.rank + 1, n_tasks) if hierarchy.rank else n_tasks,
             noise=hierarchy.noise,
             learns_noise=hierarchy.learns_noise,
-            learns_covariance=hierarchy.rank > 0 and n_tasks > 1,
+            learns_covariance=bool(hierarchy.rank or hierarchy.task_penalty) and n_tasks > 1,
             tau=hierarchy.tau,
             shapes=problem.layout.shapes,
             is_complete=problem.is_complete,
@@ -118,12 +121,21 @@ class Iteration:
             tasks = task_rotation(*matrices, settings)  # JAX would find every eigenvector
         return stage(state, self.data, settings, tasks, shortcuts.held, shortcuts.rounding)
 
-    def _tilt(self, state: State, linear: Linear, damping: float) -> tuple[Tilted, Search]:
+    def grid(self, tasks: TaskRotation, search: Search) -> Grid:
+        task_variance = float(tasks.mean_variance)
+        gain = float(tasks.variances[0] / task_variance * self.problem.data.target_variance.mean())
+        if not np.isfinite(gain):  # JAX gives NaN where NumPy raises this
+            raise np.linalg.LinAlgError
+        return self.scale_prior.grid(search, tuning.GRID_POINTS, task_variance, gain)
+
+    def _tilt(
+        self, state: State, linear: Linear, damping: float
+    ) -> tuple[Tilted, Search, SlabState]:
         """Move the hyperparameters, and weigh the components of each group under them."""
         settings, prior, compile = self.settings, self.scale_prior, self.backend.compile
         cavity = compile(cavities, "settings")(linear, state.sites, settings)
-        search = to_host(state.search)
-        grid = prior.grid(to_host(linear.tasks), search)
+        search, slab = to_host((state.search, state.slab))
+        grid = self.grid(to_host(linear.tasks), search)
         task_specific = None
         if self.slab is not None:
             task_specific = compile(task_specific_evidence, "settings", "dtype")(
@@ -138,27 +150,35 @@ class Iteration:
         weighed = weigh(cavity, grid.points, linear.tasks, task_specific, settings, linear.dtype)
         evidence, specific = map(np.asarray, weighed)
         if self.slab is not None:
-            shared = prior.joint(search, evidence, grid).sum(0)
-            search = self.slab.update(search, specific, shared, damping)
-            specific = specific * np.outer(search.odds, self.slab.weights)
+            shared, weights = (evidence * prior.masses(search, grid)).sum(0), prior.weights(search)
+            slab = self.slab.update(slab, specific, shared, weights, damping)
+            specific = specific * np.outer(slab.odds, weights)
 
         search = prior.update(search, evidence + specific.sum(0), grid, damping)
-        joint = prior.joint(search, evidence, grid)
+        joint = evidence * prior.masses(search, grid)
         total = joint.sum(0) + specific.sum(0)
         if task_specific is None or (specific.sum(0) < tuning.NEGLIGIBLE_PROBABILITY * total).all():
-            return Tilted(cavity, grid.points, settings.by_feature(joint / joint.sum(0))), search
-        task_specific = task_specific._replace(probabilities=specific / total)
-        return Tilted(
-            cavity, grid.points, settings.by_feature(joint / total), task_specific
-        ), search
+            task_specific, total = None, joint.sum(0)
+        else:
+            task_specific = task_specific._replace(probabilities=specific / total)
+        tilted = Tilted(cavity, grid.points, settings.by_feature(joint / total), task_specific)
+        return tilted, search, slab
+
+    def _task_covariance(self, old: Array, new: Array, count: Array, damping: float) -> Array:
+        """``count`` features inform the new estimate. Damping would fill a sparse inverse in."""
+        if (penalty := self.problem.hierarchy.task_penalty) is None:
+            return old + damping * (new - old)
+        damped = np.asarray(old + damping * (new - old))
+        sparse = update_covariance(np.asarray(old), damped, float(count) / damping, penalty)
+        return self.backend.put(sparse)
 
     def step(self, state: State, damping: float, shortcuts: Shortcuts = NO_SHORTCUTS) -> Iterate:
         data, settings = self.data, self.settings
         compile = self.backend.compile
 
         linear = self._linear(state, shortcuts)
-        tilted, search = self._tilt(state, linear, damping)
-        sites, task_covariance = compile(match_moments, "settings")(
+        tilted, search, slab = self._tilt(state, linear, damping)
+        sites, estimate, count = compile(match_moments, "settings")(
             state, linear, tilted, data, damping, shortcuts.slack, settings
         )
         pseudo_data, sensitivity = self.observations.update(state, linear, damping, settings)
@@ -166,8 +186,9 @@ class Iteration:
         following = State(
             sites=sites,
             pseudo_data=pseudo_data,
-            task_covariance=task_covariance,
+            task_covariance=self._task_covariance(state.task_covariance, estimate, count, damping),
             search=search,
+            slab=slab,
             fits=linear.fits,
         )
         return Iterate(
@@ -202,7 +223,8 @@ class Iteration:
             sites=Sites(scale=scale, ratio=np.ones(self.settings.n_classes), location=zeros),
             pseudo_data=pseudo_data,
             task_covariance=covariance,
-            search=self.scale_prior.start(scale.mean())._replace(growth=np.array(2 * damping)),
+            search=self.scale_prior.start(scale.mean()),
+            slab=SlabState(growth=np.array(2 * damping)),
             fits=problem.data.null_fits(intercepts),
         )
         state = self.backend.put(state)

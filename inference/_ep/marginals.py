@@ -5,11 +5,12 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from ...models._arrays import Array, Blocks, Scalar, namespace, special, times_blocks
+from ...models._arrays import Array, Blocks, Scalar, namespace, times_blocks
 from .._data.problem import Problem
 from .._numerics.backend import NUMPY, Backend, to_host
 from .._numerics.linalg import blocks_of
 from .._numerics.solver import TaskRotation
+from .._results.building import Marginals, normal_terms
 from .linear import Cavity
 from .sites import Tilted
 from .state import Settings
@@ -18,34 +19,11 @@ from .task_specific import TaskSpecific, components
 _NEGLIGIBLE_PROBABILITY = 1e-9
 
 
-class Marginals(NamedTuple):
-    """Expectations, P×D in solver order. Those of several iterates can be averaged."""
-
-    first: np.ndarray  # of w
-    second: np.ndarray  # of w²
-    negative: np.ndarray  # the probability that w < 0
-    zero: np.ndarray
-    included: np.ndarray  # the probability that the group is not zero, (D,)
-
-    def std_and_lfsr(self) -> tuple[np.ndarray, np.ndarray]:
-        lfsr = np.clip(np.minimum(self.zero + self.negative, 1 - self.negative), 0, 1)
-        return np.sqrt(np.maximum(self.second - self.first**2, 0)), lfsr
-
-
 class _Map(NamedTuple):
     """From the internal weights' means and variances to those of the standardised weights."""
 
     of_means: Blocks
     of_variances: Blocks
-
-
-def _normal_terms(probability: Array, mean: Array, variance: Array) -> Array:
-    """What a normal component adds to ⟨w⟩, ⟨w²⟩ and P(w < 0), (3, P, D)."""
-    xp = namespace(mean)
-    negative = special(mean).ndtr(-mean / xp.sqrt(variance + 1e-300))
-    terms = xp.stack([mean, mean**2 + variance, negative])
-    terms *= probability
-    return terms
 
 
 def _of_point(
@@ -63,7 +41,7 @@ def _of_point(
     mean = times_blocks(cavity.linear * s[settings.class_of_task], maps.of_means)[:, j]
     variance = times_blocks(s, maps.of_variances)[:, j]
     class_proportions = settings.class_sums(tasks.backward.T**2).T
-    return _normal_terms(probabilities[j], tasks.backward @ mean, class_proportions @ variance)
+    return normal_terms(probabilities[j], tasks.backward @ mean, class_proportions @ variance)
 
 
 def _of_task_specific(
@@ -74,7 +52,7 @@ def _of_task_specific(
     terms, specific = xp.zeros((3, *h.shape)), xp.zeros(h.shape)
     for probability, s in components(task_specific, settings):
         mean, variance = times_blocks(h * s, maps.of_means), times_blocks(s, maps.of_variances)
-        terms += _normal_terms(probability, mean, variance)
+        terms += normal_terms(probability, mean, variance)
         specific += probability
     return terms, specific
 

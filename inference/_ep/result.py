@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 
 from ...models._layout import in_model_order
-from ...models._model import with_likelihoods
+from ...models._model import fixed_task_covariance, with_likelihoods
 from .._data.problem import Problem, correlations
 from .._data.products import COLLINEAR_CORRELATION
 from .._data.rows import row_slices
@@ -160,15 +160,15 @@ def to_posterior(iteration: Iteration, result: Result, n_iter: int) -> Posterior
     problem = iteration.problem
     linear, declared, record = result.last.linear, problem.declared, problem.preprocessing
     record = record.with_parameters(np.asarray(result.last.state.pseudo_data.parameters))
-    prior, size = iteration.scale_prior.fitted(result.last.state.search)
+    scale_prior, search = iteration.scale_prior, result.last.state.search
+    size = scale_prior.size(search)
     likelihood = iteration.settings.noise
     noise = np.asarray(result.last.noise)
     covariance = (linear.tasks.backward * size * linear.tasks.variances) @ linear.tasks.backward.T
     covariance, noise = np.array(covariance + covariance.T) / 2, (noise + noise.T) / 2
-    is_fixed, known = declared.task_covariance is not None, declared.group_covariance
+    is_fixed, known = fixed_task_covariance(declared) is not None, declared.group_covariance
     model = dataclasses.replace(
-        with_likelihoods(declared, record.encoding.kinds),
-        prior=prior,
+        scale_prior.fitted(search, with_likelihoods(declared, record.encoding.kinds)),
         group_covariance=known if isinstance(known, dict) else None,
         hold_scale=False,
         noise=likelihood,
@@ -199,6 +199,7 @@ def to_posterior(iteration: Iteration, result: Result, n_iter: int) -> Posterior
         n_copies=problem.duplicates.counts if problem.duplicates.counts.max() > 1 else None,
         near_copies=pairs if len(pairs) else None,
         pip=inclusion_by_feature(problem, by_group) if problem.hierarchy.has_point_mass else None,
+        annotation_effects=scale_prior.annotation_effects(search),
     )
     notices = (
         *_task_specific_notices(result),

@@ -268,13 +268,12 @@ def match_moments(
     damping: Scalar,
     slack: Scalar,
     settings: Settings,
-) -> tuple[Sites, Array]:
-    """The next sites and the next Σ."""
+) -> tuple[Sites, Array, Array]:
+    """The next sites, an estimate of Σ, and how many features inform it."""
     moments = tilted_moments(tilted, linear.tasks, settings, linear.dtype)
     covariance = state.task_covariance
     if settings.learns_covariance:
-        new = update_task_covariance(state, linear, tilted.cavity, moments, data, settings)
-        covariance = covariance + damping * (new - covariance)
+        covariance = update_task_covariance(state, linear, tilted.cavity, moments, data, settings)
     wanted = wanted_moments(tilted, moments, linear.tasks, settings)
     sites = update_sites(state.sites, linear, tilted.cavity, wanted, damping, settings, slack)
-    return sites, covariance
+    return sites, covariance, (moments.s * tilted.cavity.precision).sum(1).mean() + 1

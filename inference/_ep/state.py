@@ -6,6 +6,7 @@ import numpy as np
 
 from ...models._arrays import Array, namespace
 from .._data.regression import Fits, Response
+from .._shared.scale_prior import Search
 from . import tuning
 
 
@@ -89,12 +90,9 @@ class PseudoData(NamedTuple):
     parameters: Array = np.zeros((0, 0))  # the likelihoods' own, (K, P)
 
 
-class Search(NamedTuple):
-    """The prior's learnt hyperparameters, then ln of Σ's size if that is learnt. On the host."""
+class SlabState(NamedTuple):
+    """Of the task-specific effects. On the host."""
 
-    point: np.ndarray
-    move: np.ndarray  # the last one
-    trust_radius: np.ndarray  # the most that the next may be
     odds: np.ndarray = np.zeros(tuning.SLAB_POINTS)  # of acting on one task, by the slab's point
     n_specific: np.ndarray = np.zeros(())  # the expected number of groups that do
     growth: np.ndarray = np.ones(())  # the most that it may grow by, over the damping factor
@@ -106,3 +104,4 @@ class State(NamedTuple):
     task_covariance: Array  # Σ
     search: Search
     fits: Fits  # of the last linear stage
+    slab: SlabState = SlabState()

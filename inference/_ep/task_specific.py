@@ -18,7 +18,7 @@ from .._numerics.backend import column_slices
 from .._numerics.solver import TaskRotation
 from . import tuning
 from .linear import Cavity
-from .state import Search, Settings
+from .state import Settings, SlabState
 
 
 class TaskSpecific(NamedTuple):
@@ -122,7 +122,7 @@ class Slab:
     """The prior of η and of v, on the host. Its two hyperparameters are summed over a table."""
 
     def __init__(self, problem: Problem):
-        hierarchy, layout = problem.hierarchy, problem.layout
+        hierarchy = problem.hierarchy
         of_odds, of_variance = hierarchy.task_specific_hyperpriors
         log_odds = np.linspace(
             of_odds.centre - 2.5 * of_odds.std, of_odds.high, tuning.TABLE_POINTS
@@ -132,19 +132,17 @@ class Slab:
         masses = softmax(-((logs - medians[:, None]) ** 2) / 2, axis=1)
         self.points, self.tasks = np.exp(logs), np.flatnonzero(~rare_labels(problem))
         self.table = np.kron(np.exp(log_odds)[:, None], masses)  # of odds, (rows, points)
-        log_prior = np.add.outer(of_odds.log_density(log_odds), of_variance.log_density(medians))
-        weights = hierarchy.prior_weights
-        self.weights = np.ones(1) if weights is None else weights[layout.group_order]
-        distinct, counts = np.unique(
-            np.broadcast_to(self.weights, len(layout.sizes)), return_counts=True
-        )
-        # These give each row's prior, and what normalises the groups' priors under it.
-        odds = self.table.sum(1)
-        self.log_table = log_prior.ravel() - np.log1p(np.outer(odds, distinct)) @ counts
+        logs = np.add.outer(of_odds.log_density(log_odds), of_variance.log_density(medians))
+        self.log_prior = logs.ravel()
 
     def update(
-        self, search: Search, evidence: np.ndarray, shared: np.ndarray, damping: float
-    ) -> Search:
+        self,
+        state: SlabState,
+        evidence: np.ndarray,
+        shared: np.ndarray,
+        weights: np.ndarray,
+        damping: float,
+    ) -> SlabState:
         """The posterior mean odds of each point, given its evidence, (points, Q), and each group's
         evidence under the shared prior.
 
@@ -152,19 +150,21 @@ class Slab:
         fitted, each of its neighbours looks like one too, and all would overshoot it. Each time
         that the number collapses, as it then does, it may grow only half as fast.
         """
-        weighted = self.weights * evidence
+        weighted = weights * evidence
+        distinct, counts = np.unique(np.broadcast_to(weights, len(shared)), return_counts=True)
+        log_table = self.log_prior - np.log1p(np.outer(self.table.sum(1), distinct)) @ counts
         pieces = column_slices(shared, len(self.table))
         logs = sum(np.log(shared[j] + self.table @ weighted[:, j]).sum(1) for j in pieces)
-        odds = softmax(logs + self.log_table) @ self.table
+        odds = softmax(logs + log_table) @ self.table
         log_odds = np.log(odds @ weighted + 1e-300) - np.log(shared + 1e-300)
 
         def count(shift: float) -> float:
             return expit(log_odds + shift).sum()
 
-        growth = search.growth / (2 if max(count(0.0), 1) < search.n_specific / 2 else 1)
-        most, shift = (1 + damping * growth) * max(float(search.n_specific), 0.5), 0.0
+        growth = state.growth / (2 if max(count(0.0), 1) < state.n_specific / 2 else 1)
+        most, shift = (1 + damping * growth) * max(float(state.n_specific), 0.5), 0.0
         if count(0.0) > most:
             shift = max(brentq(lambda shift: count(shift) - most, -1500, 0), -500)
-        return search._replace(
+        return state._replace(
             odds=odds * np.exp(shift), n_specific=np.array(count(shift)), growth=growth
         )

@@ -2,9 +2,8 @@
 
 # These change the approximation.
 
-GRID_POINTS, FINE_POINTS, NARROW_WIDTH, FINE_MARGIN = 40, 160, 0.2, 0.5
-"""Of a group's variance. A prior narrower than the third, in ln γ, gets the fine points too, across
-its mass and, if it is learnt, this far beyond."""
+GRID_POINTS = 40
+"""Of a group's variance."""
 SLAB_POINTS, TABLE_POINTS = 6, 16
 """Of a task-specific weight's variance, and of the odds of such effects."""
 RARE_RATE = 0.1
@@ -42,8 +41,6 @@ LOOSER = 20
 move, at convergence."""
 SMALLEST_NOISE_UNIT = 1e-3
 """Fits are measured against twice the noise, but at least this much of the target's variance."""
-TRUST_RADIUS = 2.0
-"""The hyperparameters' longest move, on their free scales."""
 LONGEST_STEP, STEP_GROWTH = 0.8, 1.5
 """Of the Newton steps that move the pseudo-observations."""
 

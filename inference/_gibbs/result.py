@@ -124,6 +124,9 @@ def _sites(sampler: Sampler, trace: Trace) -> Draws:
     for h, (name, span) in enumerate(sampler.updates.prior.space.ranges.items()):
         drawn = span.from_free(dense.hyperparameters[..., h])
         sites[site_name(hierarchy.prior, name)] = np.asarray(drawn)
+    if hierarchy.annotations is not None:
+        slopes = dense.hyperparameters[..., sampler.updates.prior.slopes]
+        sites["annotation_effects"] = slopes / hierarchy.annotations.std
     if hierarchy.learns_tau:
         sites["tau"] = dense.tau
     if hierarchy.rank:
@@ -163,7 +166,9 @@ def _correlations(problem: Problem, pip: np.ndarray) -> sparse.csr_array:
     return correlations_above(problem.source, features, features, LEAST_PURITY)
 
 
-def to_posterior(problem: Problem, sampler: Sampler, trace: Trace, faults: list[str]) -> Posterior:
+def to_posterior(
+    problem: Problem, sampler: Sampler, trace: Trace, faults: list[str], chose_length: bool
+) -> Posterior:
     dense, hierarchy, weights = trace.dense, problem.hierarchy, trace.weights
     statistics = {"log_density": dense.log_likelihood}
     pip = correlations = None
@@ -171,11 +176,12 @@ def to_posterior(problem: Problem, sampler: Sampler, trace: Trace, faults: list[
         statistics["n_active"] = dense.n_active
         pip = inclusion_by_feature(problem, trace.inclusion_by_chain().mean(0))
         correlations = _correlations(problem, pip)
-    chains = Chains(statistics, dense.noise_root, is_diagonal=hierarchy.noise != "correlated")
+    chains = Chains(statistics, dense.noise_root, hierarchy.noise != "correlated", chose_length)
     task_variances = dense.tau + (dense.loadings**2).sum(-1).mean(-1)
     of_mean = sampler.data.fits(*np.hsplit(weights.mean, [len(problem.layout.order)])).squares()
     squares = np.maximum(dense.fit_squares.mean((0, 1)) - of_mean, 0)
     noise = mean_noise(chains)
+    slopes = dense.hyperparameters[..., sampler.updates.prior.slopes].mean((0, 1))
     estimates = Estimates(
         *_marginals(problem, trace),
         task_covariance=mean_task_covariance(_task_covariances(sampler, trace)),
@@ -183,6 +189,7 @@ def to_posterior(problem: Problem, sampler: Sampler, trace: Trace, faults: list[
         fit_variance=sampled_fit_variance(problem.data, squares, np.diag(noise)),
         lfsr_counts_zero=True,
         pip=pip,
+        annotation_effects=hierarchy.annotations and hierarchy.annotations.effects(slopes),
     )
     scales = SparseScales(
         variances=sampler.updates.prior.grid.points,

@@ -11,10 +11,10 @@ from .._helpers import can_hold, require_memory
 from .._numerics.backend import JAX
 from .._numerics.loop import progress_bar
 from .._posterior import Posterior
-from .._results.fit import largest_r_hat
+from .._results.fit import Guess, largest_r_hat
 from . import latent, tuning
 from .result import Kept, Trace, keep, stacked, to_posterior
-from .sweep import Guess, Sampler
+from .sweep import Sampler
 
 
 def _halves(n_draws: int) -> list[slice]:
@@ -134,4 +134,4 @@ def run(
             faults, is_hopeless = judge(sampler, trace)
             if is_hopeless or not faults:
                 break
-    return to_posterior(problem, sampler, trace, faults)
+    return to_posterior(problem, sampler, trace, faults, chose_length=len(lengths) > 1)

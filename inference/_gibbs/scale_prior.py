@@ -1,11 +1,14 @@
 """The prior of each group's kind and variance, on a grid, and the draws of its hyperparameters."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...models._constants import SLOPE_SCALE
 from ...models._hierarchy import inclusion
+from ...models._hyperparameters import Hyperprior
 from ...models._search_space import SearchSpace
+from ...models._structure import slope_log_density
 from ...models.priors import SpikeAndSlab
 from .._data.problem import Problem
 from .._numerics.grid import Grid, start_at_variance, typical_variance
@@ -23,11 +26,15 @@ class Masses(NamedTuple):
     specific: np.ndarray  # (points,)
 
 
-class ScalePrior:
-    """The hyperparameters are the prior's learnt ones, on their free scales. With task-specific
-    effects there follow ln of their odds, and ln of the median of their variance.
+class _SlopePrior(Hyperprior):
+    def log_density(self, free: Any) -> float:
+        return slope_log_density(free)
 
-    Groups of one size and one prior weight make a *class*.
+
+class ScalePrior:
+    """The hyperparameters are the prior's learnt ones, on their free scales, and the slopes of
+    the annotations. With task-specific effects there follow ln of their odds, and ln of the median
+    of their variance.
     """
 
     def __init__(self, problem: Problem, noise_proportion: float):
@@ -35,8 +42,9 @@ class ScalePrior:
         hierarchy, prior = problem.hierarchy, problem.hierarchy.prior
         self.space, self.has_task_specific = SearchSpace(prior), hierarchy.has_task_specific_effects
         self.is_slab = type(prior).precision is SpikeAndSlab.precision
-        groups = hierarchy.groups.take(problem.layout.group_order)
-        self.classes, self.class_of_group = groups.distinct()
+        self.classes = hierarchy.classes()
+        self.class_of_group, n_own = self.classes.of_group, len(self.space.ranges)
+        self.slopes = slice(n_own, n_own + self.classes.n_slopes)
         self.class_counts = np.bincount(self.class_of_group)
         self.units = np.full(problem.n_tasks, task_variance := hierarchy.task_variance)
         anchor = (
@@ -46,7 +54,8 @@ class ScalePrior:
             tuning.GRID_POINTS, task_variance, noise_proportion, anchor
         )
         self.grid = Grid(np.exp(self.log_points))
-        self.hyperpriors = [*hierarchy.hyperpriors.values()]
+        self.hyperpriors: list[Any] = [*hierarchy.hyperpriors.values()]
+        self.hyperpriors += [_SlopePrior(0.0, SLOPE_SCALE)] * self.classes.n_slopes
         self.hyperpriors += hierarchy.task_specific_hyperpriors * self.has_task_specific
         self.start = np.array([min(own.centre, own.high) for own in self.hyperpriors])
         if not self.is_slab:
@@ -62,18 +71,19 @@ class ScalePrior:
 
     def masses(self, hyperparameters: np.ndarray) -> Masses:
         own = hyperparameters[: len(self.space.ranges)]
+        groups = self.classes.at(hyperparameters[self.slopes])
         if self.is_slab:
             prior = self.space.at(own)
-            on = inclusion(prior, self.classes)
+            on = inclusion(prior, groups)
             off, shared = 1 - on, self._log_normal(2 * np.log(vars(prior)["scale"]))[None]
         else:
-            table = self.grid.masses(self.space, own[None], np.ones(1), self.classes)[0]
+            table = self.grid.masses(self.space, own[None], np.ones(1), groups)[0]
             off, on = table[:, 0], table[:, 1:].sum(1)
             shared = np.log(table[:, 1:] / on[:, None])
         of_kind, specific = np.zeros((len(self.class_counts), 3)), shared[0]
         of_kind[:, OFF], of_kind[:, SHARED] = off, on
         if self.has_task_specific:
-            weights = 1.0 if self.classes.weights is None else self.classes.weights
+            weights = 1.0 if groups.weights is None else groups.weights
             of_kind[:, TASK_SPECIFIC] = np.exp(hyperparameters[-2]) * weights
             of_kind /= 1 + of_kind[:, TASK_SPECIFIC:]
             specific = self._log_normal(hyperparameters[-1] - np.log(self.units[0]))
@@ -103,7 +113,7 @@ class ScalePrior:
 
         value = log_likelihood(masses)
         for h, hyperprior in enumerate(self.hyperpriors):
-            n_groups = len(shared) if h < len(self.space.ranges) else len(specific)
+            n_groups = len(shared) if h < self.slopes.stop else len(specific)
             step = np.exp(rng.uniform(-0.5, 1.5)) / np.sqrt(n_groups + hyperprior.std**-2)
             trial = current.copy()
             trial[h] += step * rng.normal()

@@ -12,6 +12,7 @@ from .._data.problem import Problem
 from .._data.regression import Data, residual_products
 from .._numerics.design import GramDesign, RowDesign
 from .._numerics.solver import rotate_tasks
+from .._results.fit import Guess
 from . import tuning
 from .covariances import NoisePrior, as_factors, draw_task_covariance, task_matrix
 from .effects import EffectUpdates
@@ -22,14 +23,6 @@ from .state import SHARED, Effects, State, TaskCovariance
 
 _BARRED = 1e12
 """Taken from ln of the prior of a task-specific effect, to rule it out."""
-
-
-class Guess(NamedTuple):
-    """Another method's fit, in internal coordinates."""
-
-    weights: np.ndarray  # (P, D + 1)
-    noise: np.ndarray  # Ψ
-    parameters: np.ndarray
 
 
 class Draw(NamedTuple):

@@ -7,7 +7,7 @@ import numpy as np
 
 from ...models._hierarchy import Groups, gig_parameters
 from ...models._search_space import SearchSpace
-from ...models.priors import Prior, family_of, has_closed_forms
+from ...models.priors import ByGroup, Prior, family_of, has_closed_forms, parts_of
 from .backend import JAX
 
 _BULK_WIDTHS = 6
@@ -29,7 +29,7 @@ class Profile(NamedTuple):
     high: np.ndarray
     width: np.ndarray  # of its narrowest part, as a standard deviation
     mass: np.ndarray  # that quadrature finds
-    quantiles: np.ndarray | None = None  # a few, of the first group; only without closed forms
+    quantiles: np.ndarray | None = None  # a few of each group; only without closed forms
 
 
 def profile(prior: Prior, point: np.ndarray, groups: Groups) -> Profile:
@@ -38,7 +38,9 @@ def profile(prior: Prior, point: np.ndarray, groups: Groups) -> Profile:
         from .quadrature import survey  # loads JAX
 
         with JAX.float64():
-            found = JAX.compile(survey, "prior", "n_tasks")(prior, point, *groups)
+            found = JAX.compile(survey, "prior", "n_tasks")(
+                prior, point, groups.n_tasks, groups[1:]
+            )
         return Profile(**{name: np.asarray(values) for name, values in found.items()})
     ones = np.ones(len(groups.sizes))
     parameters = gig_parameters(SearchSpace(prior).at(point), groups)
@@ -51,20 +53,25 @@ def profile(prior: Prior, point: np.ndarray, groups: Groups) -> Profile:
 
 
 def extreme_groups(groups: Groups) -> Groups:
-    """Each size, with the least and the greatest prior weight. They stand for all in a profile."""
-    sizes = np.unique(groups.sizes)
-    if groups.weights is None:
-        return Groups(groups.n_tasks, sizes)
-    extremes = [groups.weights.min(), groups.weights.max()]
-    return Groups(groups.n_tasks, np.tile(sizes, 2), np.repeat(extremes, len(sizes)))
+    """Each size and part of the prior, with its least and greatest prior weight. They stand for all
+    in a profile.
+    """
+    order = np.argsort(np.zeros(len(groups.sizes)) if groups.weights is None else groups.weights)
+    keys = np.column_stack([own for own in (groups.sizes, groups.parts) if own is not None])
+    ends = [order] if groups.weights is None else [order, order[::-1]]
+    firsts = [own[np.unique(keys[own], axis=0, return_index=True)[1]] for own in ends]
+    return groups.take(np.concatenate(firsts))
 
 
 def check_mass(prior: Prior, groups: Groups) -> None:
     """Refuse a density of which quadrature would miss a part."""
     if has_closed_forms(prior):
         return
-    from ...models._numpyro.precisions import POINT_MASS_ADVICE
+    from ...models._numpyro.precisions import POINT_MASS_ADVICE, check_coupled
 
+    if family_of(prior) == "coupled":
+        space = SearchSpace(prior)
+        return check_coupled(space.at(space.start), groups.n_tasks, np.asarray(groups.sizes))
     mass = profile(prior, SearchSpace(prior).start, extreme_groups(groups)).mass
     if len(wrong := mass[~(np.abs(mass - 1) < _MASS_TOLERANCE)]):
         raise ValueError(
@@ -74,15 +81,11 @@ def check_mass(prior: Prior, groups: Groups) -> None:
         )
 
 
-class Roles(NamedTuple):
-    """What each learnt hyperparameter of a prior does."""
-
-    scale_direction: np.ndarray | None  # the move that multiplies every variance by e
-    is_shape: np.ndarray  # whether it is ln|ω| of a Gamma limit, or ln of the inclusion
-
-
-def _single(n_tasks: int) -> Groups:
-    return Groups(n_tasks, np.ones(1, int))
+def _singles(prior: Prior, n_tasks: int) -> Groups:
+    """A group of one feature for each part of the prior."""
+    n_parts = len(parts_of(prior))
+    parts = np.arange(n_parts) if isinstance(prior, ByGroup) else None
+    return Groups(n_tasks, np.ones(n_parts, int), None, parts)
 
 
 def _direction(response: np.ndarray, rescaling: np.ndarray, tolerance: float) -> np.ndarray | None:
@@ -90,7 +93,7 @@ def _direction(response: np.ndarray, rescaling: np.ndarray, tolerance: float) ->
     return direction if np.allclose(response @ direction, rescaling, atol=tolerance) else None
 
 
-def _roles_by_parameters(space: SearchSpace[Prior], n_tasks: int) -> Roles:
+def _direction_by_parameters(space: SearchSpace[Prior], n_tasks: int) -> np.ndarray | None:
     def parameters(point: np.ndarray) -> np.ndarray:
         return np.array(space.at(point).gig(n_tasks, 1), dtype=float)
 
@@ -98,41 +101,40 @@ def _roles_by_parameters(space: SearchSpace[Prior], n_tasks: int) -> Roles:
     moved = np.reshape([parameters(probe) for probe in probes], (-1, 3))
     with np.errstate(divide="ignore"):
         log_ratio = np.nan_to_num(np.log(np.abs(moved / np.where(base == 0, 1.0, base))))
-    response, (_, chi, phi) = np.where(base == 0, moved, log_ratio).T, base
-    return Roles(
-        scale_direction=_direction(response, np.array([0.0, -1.0, 1.0]) * (base != 0), 1e-6),
-        is_shape=np.isclose(response.T, [1, 0, 0]).all(1) & (chi * phi == 0),
-    )
+    response = np.where(base == 0, moved, log_ratio).T
+    return _direction(response, np.array([0.0, -1.0, 1.0]) * (base != 0), 1e-6)
 
 
-def _roles_by_quantiles(space: SearchSpace[Prior], n_tasks: int) -> Roles:
+def _direction_by_quantiles(space: SearchSpace[Prior], n_tasks: int) -> np.ndarray | None:
     def quantiles(point: np.ndarray) -> np.ndarray:
-        return np.asarray(profile(space.declaration, point, _single(n_tasks)).quantiles)
+        groups = _singles(space.declaration, n_tasks)
+        return np.asarray(profile(space.declaration, point, groups).quantiles)
 
     probes = _PROBE * np.eye(len(space.start))
     moved = [quantiles(space.start + probe) - quantiles(space.start - probe) for probe in probes]
     rescaling = -np.ones_like(quantiles(space.start))
     response = np.nan_to_num(np.reshape(moved, (-1, len(rescaling))).T) / (2 * _PROBE)
-    has_point_mass = family_of(space.declaration) == "point_mass"
-    return Roles(
-        scale_direction=_direction(response, rescaling, 0.01),
-        is_shape=np.array([has_point_mass and name == "inclusion" for name in space.ranges], bool),
-    )
+    return _direction(response, rescaling, 0.01)
 
 
-def find_roles(prior: Prior, n_tasks: int) -> Roles:
-    read = _roles_by_parameters if has_closed_forms(prior) else _roles_by_quantiles
+def scale_direction(prior: Prior, n_tasks: int) -> np.ndarray | None:
+    """The move of its learnt hyperparameters that multiplies every variance by e, if one does."""
+    if family_of(prior) == "coupled":
+        return None
+    read = _direction_by_parameters if has_closed_forms(prior) else _direction_by_quantiles
     return read(SearchSpace(prior), n_tasks)
 
 
 def typical_variance(prior: Prior, n_tasks: int) -> float:
     """1/γ at the mode of ln γ, with learnt hyperparameters at their starting values."""
-    return float(np.exp(-profile(prior, SearchSpace(prior).start, _single(n_tasks)).mode[0]))
+    return float(
+        np.exp(-profile(prior, SearchSpace(prior).start, _singles(prior, n_tasks)).mode[0])
+    )
 
 
 def start_at_variance(prior: Prior, n_tasks: int, variance: float) -> np.ndarray:
     """The starting point of the search, moved to this typical variance if the prior lets it."""
-    space, direction = SearchSpace(prior), find_roles(prior, n_tasks).scale_direction
+    space, direction = SearchSpace(prior), scale_direction(prior, n_tasks)
     start = space.start
     if direction is not None:
         start = start + direction * np.log(variance / typical_variance(prior, n_tasks))
@@ -191,7 +193,7 @@ class Grid:
         edges, tail = np.log(factors)[:, None] - self.edges, (_TAIL_DISTANCES, _TAIL_WEIGHTS)
         with JAX.float64():
             compiled = JAX.compile(cell_masses, "prior", "n_tasks")
-            masses = compiled(space.declaration, points, edges, tail, *groups)
+            masses = compiled(space.declaration, points, edges, tail, groups.n_tasks, groups[1:])
         return np.maximum(np.asarray(masses), np.exp(_LOG_NEGLIGIBLE))
 
     def masses(

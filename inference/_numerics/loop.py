@@ -4,9 +4,8 @@ import enum
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
 from tqdm import tqdm
-
-from ...models._arrays import Array, namespace
 
 _QUIET_SECONDS = 5.0
 
@@ -23,8 +22,11 @@ class Outcome[State](NamedTuple):
     status: Status
 
 
-def progress_bar(label: str | None, total: int) -> tqdm:
-    """It shows only with a label, on a terminal, and once the work has taken a few seconds."""
+def progress_bar(label: str | None, total: int | None = None) -> tqdm:
+    """It shows only with a label, on a terminal, and once the work has taken a few seconds.
+
+    Without a ``total`` it counts, and promises no time.
+    """
     disable = None if label else True
     return tqdm(
         total=total, desc=label, disable=disable, delay=_QUIET_SECONDS, mininterval=1, leave=False
@@ -38,13 +40,13 @@ def iterate[State](
     max_iter: int,
     label: str | None,
 ) -> Outcome[State]:
-    """Step until ``verdict`` ends the run. With a label, a long run shows a progress bar."""
+    """Step until ``verdict`` ends the run. With a label, a long run shows its ELBO."""
     history: list[float] = []
-    with progress_bar(label, max_iter) as bar:
+    with progress_bar(label) as bar:
         for _ in range(max_iter):
             state, figure = step(state)
             history.append(figure)
-            bar.set_postfix_str(f"{figure:.6g}", refresh=False)
+            bar.set_postfix_str(f"ELBO {figure:.6g}", refresh=False)
             bar.update()
             if status := verdict(history):
                 return Outcome(state, history, status)
@@ -54,26 +56,25 @@ def iterate[State](
 class Memory(NamedTuple):
     """The latest images g(x) and residuals g(x) − x, newest first, and how many were seen."""
 
-    images: Array
-    residuals: Array
-    seen: Array
+    images: np.ndarray
+    residuals: np.ndarray
+    seen: np.ndarray
 
 
 def extrapolate(
-    memory: Memory | None, image: Array, residual: Array, depth: int
-) -> tuple[Memory, Array]:
+    memory: Memory | None, image: np.ndarray, residual: np.ndarray, depth: int
+) -> tuple[Memory, np.ndarray]:
     """Record one step, and return the move from ``image`` to the mixture of least residual."""
-    xp = namespace(image)
     if memory is None:
         memory = Memory(
-            images=xp.zeros((depth, image.size)),
-            residuals=xp.zeros((depth, residual.size)),
-            seen=xp.zeros((), int),
+            images=np.zeros((depth, image.size)),
+            residuals=np.zeros((depth, residual.size)),
+            seen=np.zeros((), int),
         )
-    images = xp.vstack([image, memory.images[:-1]])
-    residuals = xp.vstack([residual, memory.residuals[:-1]])
-    differences = xp.where(xp.arange(depth)[:, None] <= memory.seen, residuals - residual, 0)
+    images = np.vstack([image, memory.images[:-1]])
+    residuals = np.vstack([residual, memory.residuals[:-1]])
+    differences = np.where(np.arange(depth)[:, None] <= memory.seen, residuals - residual, 0)
     normal = differences @ differences.T
-    ridge = (1e-10 * xp.trace(normal) + 1e-300) * xp.eye(depth)
-    mixture = xp.linalg.solve(normal + ridge, -differences @ residual)
+    ridge = (1e-10 * np.trace(normal) + 1e-300) * np.eye(depth)
+    mixture = np.linalg.solve(normal + ridge, -differences @ residual)
     return Memory(images, residuals, memory.seen + 1), mixture @ images - mixture.sum() * image

@@ -28,7 +28,7 @@ _CELL_NODES, _CELL_WEIGHTS = np.polynomial.legendre.leggauss(16)
 _LOG_RANGE = 300.0
 
 
-def _log_density(distribution: distributions.Distribution, u: Array) -> tuple[Array, Array]:
+def log_density_of(distribution: distributions.Distribution, u: Array) -> tuple[Array, Array]:
     """ln γ, and the log density of u."""
     to_gamma = distributions.biject_to(distribution.support)
     gamma = to_gamma(u)
@@ -36,7 +36,7 @@ def _log_density(distribution: distributions.Distribution, u: Array) -> tuple[Ar
     return jnp.log(gamma), jnp.where(jnp.isfinite(value), value, -jnp.inf)
 
 
-def _zoom(
+def zoom(
     log_integrand: Callable[[Array], Array], centre: Array, reach: float, n_nodes: int, fall: float
 ) -> Array:
     """Nodes that span where the integrand is within ``fall`` of its peak."""
@@ -66,32 +66,40 @@ def tilt(
     distribution: distributions.Distribution, power: Array, rate: Array, n_nodes: int = NODES
 ) -> Tilt:
     def log_integrand(u: Array) -> Array:
-        log_gamma, value = _log_density(distribution, u)
+        log_gamma, value = log_density_of(distribution, u)
         return value + power * log_gamma - rate * jnp.exp(log_gamma)
 
-    u = _zoom(log_integrand, jnp.log(power / rate), _REACH, n_nodes, _FALL)
+    u = zoom(log_integrand, jnp.log(power / rate), _REACH, n_nodes, _FALL)
     value, step = log_integrand(u), u[1] - u[0]
     total = logsumexp(value, axis=0)
     edges = jnp.concatenate([u - step / 2, u[-1:] + step / 2])
     return Tilt(
         log_normalizer=total + jnp.log(step),
-        log_gamma=_log_density(distribution, u)[0],
-        edges=_log_density(distribution, edges)[0],
+        log_gamma=log_density_of(distribution, u)[0],
+        edges=log_density_of(distribution, edges)[0],
         masses=jnp.exp(value - total),
     )
 
 
-def survey(prior: Prior, point: Array, n_tasks: int, sizes: Array, weights: Array | None) -> Any:
+def tilt_prior(
+    prior: Prior, point: Array, power: Array, rate: Array, n_nodes: int, n_tasks: int, known: Any
+) -> Tilt:
+    """At a point of its search. ``known`` is the fields of ``Groups`` after the first."""
+    distribution = precision(SearchSpace(prior).at(point), Groups(n_tasks, *known))
+    return tilt(distribution, power, rate, n_nodes)
+
+
+def survey(prior: Prior, point: Array, n_tasks: int, known: Any) -> Any:
     """The fields of a ``Profile``."""
-    distribution = precision(SearchSpace(prior).at(point), Groups(n_tasks, sizes, weights))
-    u = _zoom(
-        lambda u: _log_density(distribution, u)[1],
-        jnp.zeros(len(sizes)),
+    distribution = precision(SearchSpace(prior).at(point), groups := Groups(n_tasks, *known))
+    u = zoom(
+        lambda u: log_density_of(distribution, u)[1],
+        jnp.zeros(len(groups.sizes)),
         _PROFILE_REACH,
         _PROFILE_NODES,
         _PROFILE_FALL,
     )
-    (t, value), step = _log_density(distribution, u), u[1] - u[0]
+    (t, value), step = log_density_of(distribution, u), u[1] - u[0]
     masses, slopes = jnp.exp(value) * step, jnp.diff(value, axis=0) / step
     slopes = jnp.where(jnp.isfinite(slopes), slopes, 0)
     # A tail that has not ended goes on as the power law that it has reached.
@@ -108,7 +116,7 @@ def survey(prior: Prior, point: Array, n_tasks: int, sizes: Array, weights: Arra
         "high": jnp.where(is_bulk, t, -jnp.inf).max(0),
         "width": jnp.sqrt(jnp.minimum(variance, 1 / information)),
         "mass": masses.sum(0) + below + above,
-        "quantiles": jnp.interp(_QUANTILES, levels[:, 0], t[:, 0]),
+        "quantiles": jax.vmap(jnp.interp, (None, 1, 1))(_QUANTILES, levels, t).ravel(),
     }
 
 
@@ -125,12 +133,12 @@ def _log_cell_masses(
     def log_density(u: Array) -> Array:
         """Beyond the range of floating point, it goes on as the power law that it ends in."""
         within = u.clip(-_LOG_RANGE, _LOG_RANGE)
-        at_edge = _log_density(distribution, within)[1]
-        slope = at_edge - _log_density(distribution, within - jnp.sign(u - within))[1]
+        at_edge = log_density_of(distribution, within)[1]
+        slope = at_edge - log_density_of(distribution, within - jnp.sign(u - within))[1]
         return at_edge + jnp.nan_to_num(jnp.minimum(slope, 0)) * jnp.abs(u - within)
 
     half, middle = (u[:-1] - u[1:]) / 2, (u[:-1] + u[1:]) / 2
-    nodes = _log_density(distribution, middle + half * _CELL_NODES[:, None, None])[1]
+    nodes = log_density_of(distribution, middle + half * _CELL_NODES[:, None, None])[1]
     cells = logsumexp(nodes + np.log(_CELL_WEIGHTS)[:, None, None], axis=0) + jnp.log(half)
     distances, log_weights = tail[0][:, None], jnp.log(tail[1])[:, None]
     above = logsumexp(log_density(u[0] + distances) + log_weights, axis=0)
@@ -146,19 +154,18 @@ def cell_masses(
     edges: Array,
     tail: tuple[Array, Array],
     n_tasks: int,
-    sizes: Array,
-    weights: Array | None,
+    known: Any,
 ) -> Array:
     """(points, groups, 1 + edges), for a row of ``edges`` at each point of the prior's search.
 
     The first cell has the point mass. ``tail`` is the distances and weights of a rule on a
     half-line.
     """
-    groups = Groups(n_tasks, sizes, weights)
+    groups = Groups(n_tasks, *known)
 
     def at(point: Array, edges: Array) -> Array:
         filled = SearchSpace(prior).at(point)
-        by_group = edges[:, None] + jnp.zeros(len(sizes))
+        by_group = edges[:, None] + jnp.zeros(len(groups.sizes))
         masses = jax.nn.softmax(_log_cell_masses(precision(filled, groups), by_group, tail), axis=0)
         proportion = inclusion(filled, groups)
         return jnp.asarray(proportion * masses).at[0].add(1 - proportion).T

@@ -17,8 +17,10 @@ from .._data.rows import paired_targets
 from .._data.tables import Matrix, Table
 from .._helpers import check_choice, check_count, require_memory
 from .fit import Fit
+from .groups import GroupFactors
 from .prediction import Mixture, cell_log_densities, filled_rows
 from .scales import Draws
+from .weights import GaussianWeights, shape_of_draws
 
 
 class Predictors(NamedTuple):
@@ -93,19 +95,22 @@ _DIMENSIONS = {
     "mu": ("task",),
     "noise_variance": ("task",),
     "gamma": ("group",),
+    "log_gamma": ("group",),
     "scale": ("group",),
+    "annotation_effects": ("annotation",),
     "V": ("task", "rank"),
     "Z": ("rank", "shrunk_feature"),
     "task_correlation": ("task_pair",),
 }
 
 
-def _dimensions(name: str) -> tuple[str, ...]:
+def _dimensions(name: str, values: np.ndarray) -> tuple[str, ...]:
     if name.startswith("Omega"):
         return "chain", "draw", f"{name}_group", f"{name}_row", f"{name}_column"
     if name.startswith("likelihood_"):
         return "chain", "draw", f"{name}_task"
-    return "chain", "draw", *_DIMENSIONS.get(name, ())
+    own = (f"{name}_dim_{k}" for k in range(values.ndim - 2))  # of a site of the user's prior
+    return "chain", "draw", *_DIMENSIONS.get(name, own)
 
 
 def _printable(names: Sequence[Label]) -> np.ndarray:
@@ -162,11 +167,11 @@ def _parameters(
     fitted_group[record.group_of_feature[shrunk]] = layout.group_of_column[shrunk]
     sites = sites | {"scale": sites["scale"] * _group_sizes(model, layout)}
     sites |= {name: sites[name][..., fitted_group] for name in ("gamma", "scale")}
-    covariance = sites.pop("task_covariance", None)
+    sites["log_gamma"] = np.log(sites["gamma"])
+    if (covariance := sites.pop("task_covariance", None)) is not None and len(record.fitted) > 1:
+        sites["task_correlation"] = _pair_correlations(covariance)
     if "V" in sites:
         sites["V"] = record.all_tasks(sites["V"], -2)
-        if covariance is not None and len(record.fitted) > 1:
-            sites["task_correlation"] = _pair_correlations(covariance)
     if "noise_variance" in sites:
         noise = record.all_tasks(sites["noise_variance"], fill=1.0)
         sites["noise_variance"] = noise * record.y_scale**2
@@ -176,7 +181,9 @@ def _parameters(
 def _with_weights(record: Preprocessing, weights: np.ndarray, sites: Draws) -> xr.Dataset:
     coef, intercept = record.user_weights(weights)
     sites = sites | {"W": coef, "mu": intercept}
-    return _dataset(record, {name: (_dimensions(name), values) for name, values in sites.items()})
+    return _dataset(
+        record, {name: (_dimensions(name, values), values) for name, values in sites.items()}
+    )
 
 
 def means_datatree(fit: Fit) -> xr.DataTree:
@@ -202,6 +209,33 @@ def _arranged(groups: dict[str, xr.Dataset], by: str) -> dict[str, xr.Dataset]:
     }
 
 
+def _draw(
+    fit: Fit, layout: Layout, rng: np.random.Generator, n_draws: int | None
+) -> tuple[np.ndarray, Draws]:
+    """Internal weights, and the sites above them."""
+    n_shrunk = len(layout.order)
+    if isinstance(fit.scales, GroupFactors):
+        shape = shape_of_draws(fit.weights.mean, n_draws)
+        shrunk, sites = fit.scales.draw_jointly(rng, layout, shape[:2])
+        assert isinstance(fit.weights, GaussianWeights)
+        mean, variance = fit.weights.mean[:, n_shrunk:], fit.weights.intercept_variance
+        intercepts = rng.normal(mean, np.sqrt(variance), (*shape[:2], *mean.shape))
+        return np.concatenate([shrunk, intercepts], axis=-1), sites
+    weights = fit.weights.draw(rng, n_draws)
+    assert fit.scales is not None  # means alone have refused to draw
+    return weights, fit.scales.draw(rng, layout, (weights - fit.weights.mean)[..., :n_shrunk])
+
+
+def _of_usual_length(group: xr.Dataset, length: int) -> xr.Dataset:
+    """ArviZ overlays trees only if they have equally many draws, so these are evenly thinned or
+    repeated.
+    """
+    if "draw" not in group.dims:
+        return group
+    chosen = group.isel(draw=np.arange(length) * group.sizes["draw"] // length)
+    return chosen.assign_coords(draw=np.arange(length))
+
+
 def to_datatree(
     fit: Fit,
     model: Model,
@@ -218,10 +252,8 @@ def to_datatree(
     if X is None and Y is not None:
         raise ValueError("The log-likelihood needs X as well as Y.")
     record, rng = fit.preprocessing, np.random.default_rng(seed)
-    weights, layout = fit.weights.draw(rng, draws), layout_of(model, len(record.x_mean))
-    assert fit.scales is not None  # means alone have refused to draw
-    shifts, n_draws = (weights - fit.weights.mean)[..., : len(layout.order)], weights.shape[1]
-    sites = fit.scales.draw(rng, layout, shifts)
+    weights, sites = _draw(fit, layout_of(model, len(record.x_mean)), rng, draws)
+    n_draws = weights.shape[1]
     root, groups = np.linalg.cholesky(fit.estimates.noise), {}
     if fit.chains is not None:
         root = fit.chains.full_noise_roots()[:, :n_draws]
@@ -244,6 +276,15 @@ def to_datatree(
         groups |= _prior_groups(fit, model, rng, features, weights, sites)
         for name in ("prior", "posterior"):  # plot_prior_posterior has a "group" of its own
             groups[name] = groups[name].rename(group="feature_group")
+    if draws is None and fit.chains is not None and fit.chains.chose_length:
+        length = shape_of_draws(fit.weights.mean, None)[1]
+        groups = {name: _of_usual_length(group, length) for name, group in groups.items()}
+    if names := list(fit.estimates.annotation_effects or ()):
+        groups |= {
+            n: g.assign_coords(annotation=names)
+            for n, g in groups.items()
+            if "annotation" in g.dims
+        }
     return xr.DataTree.from_dict(groups if Y is None else _arranged(groups, by))
 
 
@@ -256,7 +297,8 @@ def _prior_groups(
     posterior_sites: Draws,
 ) -> dict[str, xr.Dataset]:
     """The prior has the variables of the posterior, and as many draws."""
-    from .guide import draw_prior, internal, log_prior  # loads JAX
+    from ...models._program import shared_site
+    from .prior_draws import draw_prior, internal, log_prior  # loads JAX
 
     record = fit.preprocessing
     layout = layout_of(model, len(record.x_mean))
@@ -269,7 +311,8 @@ def _prior_groups(
     if features is not None:
         given = predictors(fit, rng, features, weights, root)
         groups["prior_predictive"] = _of_targets(record, simulate(fit, rng, given))
-    if family_of(hierarchy.prior) != "point_mass" and not fitted.has_task_specific_effects:
+    is_plain = shared_site(fitted) == "W" and fitted.annotations is None
+    if is_plain and family_of(fitted.prior) != "coupled":
         terms = log_prior(fitted, posterior_weights, posterior_sites, fit.estimates.task_covariance)
         groups["log_prior"] = _dataset(record, {n: (_CELLS[:2], v) for n, v in terms.items()})
     return groups

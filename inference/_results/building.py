@@ -2,10 +2,12 @@
 
 import dataclasses
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 from scipy.special import ndtr
 
+from ...models._arrays import Array, namespace, special
 from ...models._layout import in_model_order
 from ...models._model import Model
 from ...models.priors import family_of
@@ -17,6 +19,29 @@ from .scales import Draws, SampledScales
 from .weights import GaussianWeights, MeanWeights, SampledWeights
 
 _ROWS_LEFT_OUT = 256
+
+
+class Marginals(NamedTuple):
+    """Expectations, P×D in solver order. Those of several iterates can be averaged."""
+
+    first: np.ndarray  # of w
+    second: np.ndarray  # of w²
+    negative: np.ndarray  # the probability that w < 0
+    zero: np.ndarray
+    included: np.ndarray  # the probability that the group is not zero, (D,)
+
+    def std_and_lfsr(self) -> tuple[np.ndarray, np.ndarray]:
+        lfsr = np.clip(np.minimum(self.zero + self.negative, 1 - self.negative), 0, 1)
+        return np.sqrt(np.maximum(self.second - self.first**2, 0)), lfsr
+
+
+def normal_terms(probability: Array, mean: Array, variance: Array) -> Array:
+    """What a normal component adds to ⟨w⟩, ⟨w²⟩ and P(w < 0), (3, P, D)."""
+    xp = namespace(mean)
+    negative = special(mean).ndtr(-mean / xp.sqrt(variance + 1e-300))
+    terms = xp.stack([mean, mean**2 + variance, negative])
+    terms *= probability
+    return terms
 
 
 def gaussian_marginals(
@@ -145,7 +170,12 @@ def sampled_fit(
             problem.data, _fit_squares(problem, weights), np.diag(mean_noise(chains))
         ),
     )
-    if "V" not in sites:  # the task correlations never vary
+    if (annotations := problem.hierarchy.annotations) is not None:
+        means = sites["annotation_effects"].mean((0, 1)).tolist()
+        estimates = estimates._replace(
+            annotation_effects=dict(zip(annotations.names, means, strict=True))
+        )
+    if "V" not in sites and not problem.hierarchy.task_penalty:  # the correlations never vary
         sites = {name: values for name, values in sites.items() if name != "task_covariance"}
     scales = SampledScales(sites)
     record = problem.preprocessing.with_parameters(parameters.mean((0, 1)))

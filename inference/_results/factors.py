@@ -69,9 +69,13 @@ class QGroupCovariance(NamedTuple):
         return 2 * log_root_determinant(self.root) - self.size * np.log(2) - digammas
 
 
+type GroupCovariances = tuple[QGroupCovariance | None, ...]
+"""By bucket; None where Ω_i is not learnt under the inverse Wishart."""
+
+
 class Factors(NamedTuple):
     gamma: QGamma | QGammaTable
-    group_covariances: tuple[QGroupCovariance | None, ...]  # by bucket; None where Ω_i = I
+    group_covariances: GroupCovariances
     loadings: QLoadings
     latent: QLatent
     noise_correlation: Array | None = None  # C, if it is not I

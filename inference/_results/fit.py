@@ -9,6 +9,7 @@ from scipy import sparse
 
 from .._data.preprocessing import Preprocessing
 from .._helpers import listed
+from .groups import GroupFactors
 from .scales import Draws, Scales
 from .weights import Weights
 
@@ -56,6 +57,15 @@ class Estimates(NamedTuple):
     n_copies: np.ndarray | None = None  # (D,): how many features, itself included, were one column
     near_copies: np.ndarray | None = None  # (n, 2): a feature, and one that could stand in for it
     pip: np.ndarray | None = None  # (D,), under a prior with a point mass
+    annotation_effects: dict[str, float] | None = None
+
+
+class Guess(NamedTuple):
+    """One method's fit, in internal coordinates, for another to start from."""
+
+    weights: np.ndarray  # (P, D + 1)
+    noise: np.ndarray  # Ψ
+    parameters: np.ndarray  # the likelihoods' own
 
 
 class Signal(NamedTuple):
@@ -71,6 +81,7 @@ class Chains(NamedTuple):
     statistics: Draws
     noise_roots: np.ndarray  # Cholesky factors of Ψ, (chain, draw, P, P), or their diagonals
     is_diagonal: bool
+    chose_length: bool = False  # whether the sampler decided how many draws to make
 
     def noise_variances(self) -> np.ndarray:
         squares = self.noise_roots**2
@@ -86,7 +97,7 @@ class Fit:
     preprocessing: Preprocessing
     weights: Weights
     estimates: Estimates
-    scales: Scales | None = None  # None where only means are held
+    scales: Scales | GroupFactors | None = None  # None where only means are held
     chains: Chains | None = None
     elbo: np.ndarray | None = None
     schema: Schema = Schema()  # noqa: RUF009

@@ -1,7 +1,9 @@
-"""The fitted factors of VI as a NumPyro guide, with the sites of the model."""
+"""The factors of the paper's guide, or the joint one, as a NumPyro guide with the model's sites.
+
+Its parameters start at the fitted values, so that NumPyro's SVI can train it further.
+"""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,34 +12,25 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
-from numpyro import handlers
-from numpyro.distributions import Normal
+from numpyro.infer import psis_diagnostic
 
 from ...models._arrays import (
     Array,
     Blocks,
-    cholesky,
     inverse,
-    log_root_determinant,
     times_blocks,
     transpose,
 )
-from ...models._constants import INTERCEPT_VARIANCE
-from ...models._hierarchy import Hierarchy, precision
-from ...models._hyperparameters import learnt_ranges, with_values
 from ...models._layout import Layout, in_model_order
 from ...models._numpyro.sites import grouped_normal
-from ...models._program import sample_coefficients, sample_intercepts, sample_noise
 from ...models.distributions import GIG
-from ...models.priors import family_of, site_name
 from .._numerics.backend import JAX, map_arrays
-from .._numerics.quadrature import tilt
 from .._numerics.solver import Covariance
-from .factors import Draws, Factors, QGammaTable
+from .factors import Factors, GroupCovariances, QGamma, QGammaTable, QLoadings
 from .weights import GaussianWeights
 
 
-class _KroneckerNormal(dist.Distribution):
+class KroneckerNormal(dist.Distribution):
     """q(W): the solver's Gaussian on the shrunk columns, and independent covariates.
 
     The arguments are in solver order, and ``order`` says which column each one is.
@@ -101,20 +94,46 @@ def _with_model_order(factors: Factors, layout: Layout) -> Factors:
     return factors._replace(gamma=gamma)
 
 
-def _scale_sites(factors: Factors) -> dict[str, dist.Distribution]:
-    """q(γ), q(Ω) and q(V), from factors whose γ is in model order."""
-    given = factors.gamma
-    gamma = _TabulatedGamma(given) if isinstance(given, QGammaTable) else GIG(*given.parameters())
-    sites: dict[str, dist.Distribution] = {"gamma": gamma.to_event(1)}
-    for q in factors.group_covariances:
+def parameter(name: str, value: Array, is_positive: bool = False) -> Array:
+    constraint = dist.constraints.positive if is_positive else dist.constraints.real
+    return jnp.asarray(numpyro.param(name, jnp.asarray(value, float), constraint=constraint))
+
+
+def _gamma_site(q: QGamma | QGammaTable) -> dist.Distribution:
+    if isinstance(q, QGammaTable):
+        masses = parameter("gamma_masses", q.masses.clip(1e-30), is_positive=True)
+        return _TabulatedGamma(q._replace(masses=masses / masses.sum(0)))
+    omega, chi, phi = q.parameters()
+    return GIG(parameter("gamma_omega", omega), chi, parameter("gamma_phi", phi, is_positive=True))
+
+
+def covariance_sites(
+    group_covariances: GroupCovariances, loadings: QLoadings, residual_shape: Array
+) -> dict[str, dist.Distribution]:
+    """q(Ω) and q(V)."""
+    sites: dict[str, dist.Distribution] = {}
+    for q in group_covariances:
         if q is not None:
-            wishart = dist.InverseWishart(q.dof, scale_tril=jnp.asarray(q.root))
+            std = parameter(f"Omega_{q.size}_factor", np.ones(q.root.shape[:2]), is_positive=True)
+            wishart = dist.InverseWishart(q.dof, scale_tril=jnp.asarray(std[..., None] * q.root))
             sites[f"Omega_{q.size}"] = wishart.to_event(1)
-    mean, covariance = factors.loadings
-    if mean.size:
-        roots = jnp.linalg.cholesky(factors.residual_shape), jnp.linalg.cholesky(covariance)
-        sites["V"] = dist.MatrixNormal(jnp.asarray(mean), *roots)
+    if loadings.mean.size:
+        std = parameter("V_factor", np.ones(len(loadings.covariance)), is_positive=True)
+        roots = jnp.linalg.cholesky(residual_shape), jnp.linalg.cholesky(loadings.covariance) * std
+        sites["V"] = dist.MatrixNormal(parameter("V_mean", loadings.mean), *roots)
     return sites
+
+
+def _scale_sites(factors: Factors) -> dict[str, dist.Distribution]:
+    """With q(γ), from factors that have it in model order."""
+    above = covariance_sites(factors.group_covariances, factors.loadings, factors.residual_shape)
+    return {"gamma": _gamma_site(factors.gamma).to_event(1)} | above
+
+
+def intercept_parameters(weights: GaussianWeights) -> tuple[Array, Array]:
+    """The means and standard deviations of the covariates' weights and of μ."""
+    std = parameter("intercepts_std", np.sqrt(weights.intercept_variance), is_positive=True)
+    return parameter("intercepts_mean", weights.mean[:, -std.shape[1] :]), std
 
 
 def _draw(factors: Factors, key: Array, shape: tuple[int, ...]) -> dict[str, Any]:
@@ -163,91 +182,40 @@ def make_guide(
         """q(γ) q(Ω) q(V) q(W) q(Z | W) q(μ). It takes the model's arguments and reads none."""
         for name, site in _scale_sites(_with_model_order(factors, layout)).items():
             numpyro.sample(name, site)
-        mean, std = jnp.asarray(weights.mean), jnp.sqrt(weights.intercept_variance)
+        mean, (intercepts, std) = (
+            weights.mean[:, : len(layout.order)],
+            intercept_parameters(weights),
+        )
         factored, latent = map_arrays(jnp.asarray, (weights.covariance, factors.latent))
-        q_weights = _KroneckerNormal(mean[:, :-1], factored, std[:, :-1], layout.column_order)
+        roots = tuple(
+            root
+            * parameter(f"W_{size}_factor", np.ones((count, size)), is_positive=True)[..., None]
+            for root, (count, size) in zip(factored.roots, layout.shapes, strict=True)
+        )
+        centre = jnp.hstack([mean := parameter("W_mean", mean), intercepts[:, :-1]])
+        q_weights = KroneckerNormal(
+            centre, factored._replace(roots=roots), std[:, :-1], layout.column_order
+        )
         drawn = jnp.asarray(numpyro.sample("W", q_weights))
         if len(latent.mean):
-            shift = drawn[:, layout.order] - mean[:, : len(layout.order)]
-            location = latent.mean + latent.gain @ shift
+            location = parameter("Z_mean", latent.mean) + latent.gain @ (
+                drawn[:, layout.order] - mean
+            )
             root = jnp.linalg.cholesky(latent.covariance)
             numpyro.sample("Z", grouped_normal(location, root, latent.roots, layout.shrunk_order))
-        numpyro.sample("mu", dist.Normal(mean[:, -1], std[:, -1]).to_event(1))
+        numpyro.sample("mu", dist.Normal(intercepts[:, -1], std[:, -1]).to_event(1))
 
     return guide
 
 
-def internal(hierarchy: Hierarchy, fitted: np.ndarray) -> Hierarchy:
-    """As the fit saw it."""
-    if family_of(hierarchy.prior) == "improper":
-        raise ValueError("ARD is improper, so it has no prior draws. Use priors.StudentT().")
-    return dataclasses.replace(hierarchy.take_tasks(fitted), known_roots=None)
-
-
-def _over_draws(function: Any, arguments: Any, shape: tuple[int, ...]) -> Any:
+def pareto_k(
+    model: Callable[..., Any],
+    guide: Callable[..., None],
+    data: tuple[Array, Array],
+    draws: int,
+    seed: int,
+) -> float:
     with JAX.running(0):
-        flat = jax.tree.map(lambda a: jnp.reshape(a, (-1, *a.shape[len(shape) :])), arguments)
-        results = JAX.run_once(functools.partial(jax.lax.map, function), flat)
-    return jax.tree.map(lambda a: np.array(a).reshape(*shape, *a.shape[1:]), results)
-
-
-def draw_prior(
-    hierarchy: Hierarchy, rng: np.random.Generator, shape: tuple[int, ...]
-) -> tuple[np.ndarray, np.ndarray, Draws]:
-    """Internal weights, Ψ's Cholesky factor, and every site."""
-
-    def draw(seed: Array) -> tuple[Array, Array, dict[str, Any]]:
-        with handlers.trace() as trace, handlers.seed(rng_seed=jax.random.key(seed)):
-            root = sample_noise(hierarchy)
-            weights = sample_coefficients(hierarchy, root)[:, hierarchy.layout.column_order]
-            weights = jnp.column_stack([weights, sample_intercepts("mu", (hierarchy.n_tasks,))])
-        return weights, root, {name: site["value"] for name, site in trace.items()}
-
-    return _over_draws(draw, rng.integers(2**31, size=shape), shape)
-
-
-def _group_log_densities(
-    hierarchy: Hierarchy, weights: Array, sites: dict[str, Array], task_covariance: Array
-) -> Array:
-    """ln ∫ p(γ) MN(W_i | 0, Σ, Ω_i/γ) dγ for each group, in solver order."""
-    layout, n_tasks = hierarchy.layout, hierarchy.n_tasks
-    task_root = jnp.linalg.cholesky(task_covariance * n_tasks / jnp.trace(task_covariance))
-    white, sizes = jnp.linalg.solve(task_root, weights), layout.sizes[layout.group_order]
-    radii, log_roots, start = [], [], 0
-    for groups, (count, size) in zip(layout.buckets, layout.shapes, strict=True):
-        omega = sites.get(f"Omega_{size}", jnp.eye(size))
-        # ``scale`` times γ is the size of Σ ⊗ Ω_i, whatever the method makes of each.
-        factor = (sites["scale"] * sites["gamma"])[groups] * size / jnp.einsum("...aa", omega)
-        root = cholesky(factor[:, None, None] * omega)
-        blocks = white[:, start : start + count * size].reshape(n_tasks, count, size)
-        radii.append((jnp.einsum("gab,pgb->pga", inverse(root), blocks) ** 2).sum((0, 2)))
-        log_roots.append(n_tasks * log_root_determinant(root))
-        start += count * size
-    names = learnt_ranges(hierarchy.prior)
-    prior = with_values(hierarchy.prior, {n: sites[site_name(hierarchy.prior, n)] for n in names})
-    mixing = precision(prior, hierarchy.groups.take(layout.group_order))
-    integral = tilt(mixing, n_tasks * sizes / 2, jnp.concatenate(radii) / 2).log_normalizer
-    per_feature = log_root_determinant(task_root) + n_tasks * np.log(2 * np.pi) / 2
-    return integral - jnp.concatenate(log_roots) - sizes * per_feature
-
-
-def log_prior(
-    hierarchy: Hierarchy, weights: np.ndarray, sites: Draws, task_covariance: np.ndarray
-) -> Draws:
-    """Of W given Σ, Ω and the hyperparameters, and of μ: (chain, draw) each.
-
-    γ is integrated out, as VI and EP draw it apart from W. ``task_covariance`` is used where Σ has
-    no draws.
-    """
-    n_shrunk = len(hierarchy.layout.order)
-
-    def of_draw(draw: tuple[Array, dict[str, Array]]) -> dict[str, Array]:
-        weights, sites = draw
-        covariance = sites.get("task_covariance", task_covariance)
-        shrunk = _group_log_densities(hierarchy, weights[:, :n_shrunk], sites, covariance).sum()
-        intercepts = jnp.asarray(
-            Normal(0.0, INTERCEPT_VARIANCE**0.5).log_prob(weights[:, n_shrunk:])
+        return float(
+            psis_diagnostic(jax.random.key(seed), {}, model, guide, *data, num_particles=draws)
         )
-        return {"W": shrunk + intercepts[:, :-1].sum(), "mu": intercepts[:, -1].sum()}
-
-    return _over_draws(of_draw, (weights, sites), weights.shape[:2])

@@ -19,6 +19,18 @@ class Scales(Protocol):
         """Draws to go with ``shifts``, those of W less its mean, (chain, draw, P, D_shrunk)."""
 
 
+def derived_sites(draws: Draws, layout: Layout, residual: np.ndarray) -> Draws:
+    """``scale`` and Σ, from draws of γ, Ω and V, and from Σ − VVᵀ."""
+    task_variance, found = np.full(draws["gamma"].shape[:2], np.diag(residual).mean()), {}
+    if (loadings := draws.get("V")) is not None:
+        task_variance += (loadings**2).sum(-1).mean(-1)
+        if len(residual) <= MOST_TASKS_FOR_PAIRS:
+            found["task_covariance"] = loadings @ loadings.mT + residual
+    covariances = {n: draws[f"Omega_{n}"] for _, n in layout.shapes if f"Omega_{n}" in draws}
+    scale = group_scale(layout, draws["gamma"], covariances, task_variance)
+    return found | {"scale": np.asarray(scale)}
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class VariationalScales:
     factors: Factors
@@ -27,20 +39,11 @@ class VariationalScales:
     def draw(self, rng: np.random.Generator, layout: Layout, shifts: np.ndarray) -> Draws:
         from .guide import draw_scale_sites  # loads JAX
 
-        shape, (n_tasks, rank) = shifts.shape[:2], self.factors.loadings.mean.shape
-        draws = draw_scale_sites(self.factors, layout, int(rng.integers(2**31)), shape)
-        task_variance = np.full(shape, self.residual_variance)
-        if rank:
-            loadings = draws["V"]
-            task_variance += (loadings**2).sum((-2, -1)) / n_tasks
+        draws = draw_scale_sites(self.factors, layout, int(rng.integers(2**31)), shifts.shape[:2])
+        if "V" in draws:
             draws["Z"] = self._draw_latent(rng, layout, shifts)
-            if n_tasks <= MOST_TASKS_FOR_PAIRS:
-                residual = self.residual_variance * self.factors.residual_shape
-                draws["task_covariance"] = loadings @ loadings.mT + residual
-        sizes = [q.size for q in self.factors.group_covariances if q is not None]
-        group_covariances = {size: draws[f"Omega_{size}"] for size in sizes}
-        scale = group_scale(layout, draws["gamma"], group_covariances, task_variance)
-        return draws | {"scale": np.asarray(scale)}
+        residual = self.residual_variance * self.factors.residual_shape
+        return draws | derived_sites(draws, layout, np.asarray(residual))
 
     def _draw_latent(
         self, rng: np.random.Generator, layout: Layout, shifts: np.ndarray
@@ -53,7 +56,7 @@ class VariationalScales:
         return np.asarray(in_model_order(latent, layout.order))
 
 
-def _on_grid(variances: np.ndarray, place: np.ndarray) -> np.ndarray:
+def on_grid(variances: np.ndarray, place: np.ndarray) -> np.ndarray:
     """The variance at a place that counts cells. Zero is shown as the cell below the grid."""
     edges = cell_edges(variances)
     edges = np.append(2 * edges[0] - edges[1], edges)
@@ -73,7 +76,7 @@ class GridScales:
         levels, place = rng.random(shape), rng.random(shape)
         for reached in np.cumsum(self.probabilities, axis=0)[:-1]:
             place += levels > reached
-        scale = _on_grid(self.variances, place)
+        scale = on_grid(self.variances, place)
         return {"gamma": self.task_variance / scale, "scale": scale}
 
 
@@ -90,7 +93,7 @@ class SparseScales:
         n_chains, length = shifts.shape[:2]
         rows = np.arange(self.task_variances.size).reshape(n_chains, -1)[:, :length]
         cells = self.cells[rows.ravel()].toarray().reshape(n_chains, length, -1)
-        variance = _on_grid(self.variances, cells + rng.random(cells.shape))
+        variance = on_grid(self.variances, cells + rng.random(cells.shape))
         sizes = self.task_variances[:, :length]
         draws = {name: values[:, :length] for name, values in self.sites.items()}
         return draws | {"gamma": 1 / variance, "scale": variance * sizes[..., None]}

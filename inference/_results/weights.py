@@ -19,7 +19,8 @@ from .._numerics.solver import Covariance
 type Rows = np.ndarray | sparse.csr_array
 
 _CHAINS = 4
-_DEFAULT_DRAWS = 1000
+_DEFAULT_DRAWS = 2000
+"""As many as NUTS makes by default, so that ArviZ can overlay the two."""
 _DEFAULT_FLOATS = 25_000_000
 
 
@@ -57,13 +58,13 @@ class Correction(NamedTuple):
     directions: np.ndarray  # (R, A + covariates + 1)
 
 
-def _shape_of_draws(
+def shape_of_draws(
     mean: np.ndarray, n_draws: int | None, chains: tuple[int, int] | None = None
 ) -> tuple[int, ...]:
     """(chain, draw, P, D + 1), within the number and length of a sampler's ``chains``."""
     if n_draws is None:
         most = _DEFAULT_DRAWS if chains is None else math.prod(chains)
-        n_draws = min(most, max(_CHAINS, _DEFAULT_FLOATS // mean.size))
+        n_draws = min(most, _CHAINS * max(1, _DEFAULT_FLOATS // _CHAINS // mean.size))
     n_chains, longest = chains or (_CHAINS if n_draws % _CHAINS == 0 else 1, n_draws)
     shape = n_chains, min(math.ceil(n_draws / n_chains), longest), *mean.shape
     require_memory(4 * math.prod(shape), f"{n_draws:,} draws of W", "Ask for fewer.")
@@ -163,7 +164,7 @@ class GaussianWeights:
 
     def draw(self, rng: np.random.Generator, n_draws: int | None) -> np.ndarray:
         n_shrunk, root = self.covariance.basis.shape[1], block_diagonal(self.covariance.roots)
-        noise = rng.normal(size=_shape_of_draws(self.mean, n_draws))
+        noise = rng.normal(size=shape_of_draws(self.mean, n_draws))
         noise[..., n_shrunk:] *= np.sqrt(self.intercept_variance)
         for chain in noise:
             chain[..., :n_shrunk] = self.covariance.color(chain[..., :n_shrunk])
@@ -264,7 +265,7 @@ class SparseWeights:
 
     def draw(self, rng: np.random.Generator, n_draws: int | None) -> np.ndarray:
         """The first of each chain."""
-        shape = _shape_of_draws(self.mean, n_draws, (self.n_chains, self.n_draws))
+        shape = shape_of_draws(self.mean, n_draws, (self.n_chains, self.n_draws))
         chains = [self._rows(chain, slice(shape[1])).toarray() for chain in range(self.n_chains)]
         return np.reshape(chains, shape)
 
@@ -294,7 +295,7 @@ class IndependentWeights:
         return np.eye(len(self.mean))[None]
 
     def draw(self, rng: np.random.Generator, n_draws: int | None) -> np.ndarray:
-        shape = _shape_of_draws(self.mean, n_draws, self.chains)
+        shape = shape_of_draws(self.mean, n_draws, self.chains)
         return rng.normal(self.mean, np.sqrt(self.variance), shape)
 
 

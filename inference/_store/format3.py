@@ -1,13 +1,18 @@
 """The reader of format 3: format 2, with a form of the weights and of the signals that gives no
-training row away, and a tag for users' own likelihoods.
+training row away, a tag for users' own likelihoods, the factors of the guide ``"groups"``, priors
+by group, annotations and the graphical lasso.
 """
 
 import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from .._results.fit import Signal
+from ...models import priors
+from .._numerics.solver import TaskRotation
+from .._results.fit import Chains, Estimates, Signal
+from .._results.groups import Cavities, GroupFactors, QBackground
 from .._results.weights import IndependentWeights
+from .._shared.background import Axes
 from . import format2
 from .document import Saved, reader
 
@@ -24,9 +29,38 @@ def _posterior(**stored: Any) -> Saved:
     return saved._replace(fit=fit)
 
 
+def _table(values: Any, index: Any, columns: Any) -> object:
+    import pandas as pd
+
+    return pd.DataFrame(values, list(index), list(columns))
+
+
+def _by_group(keys: Any, parts: Any) -> priors.ByGroup:
+    return priors.ByGroup(dict(zip(keys, parts[1:], strict=True)), default=parts[0])
+
+
+_GROUP_FACTORS = (
+    "cavities variances probabilities size tasks roots group_covariances loadings residual tau "
+    "background"
+)
+_ESTIMATES = (
+    "std lfsr task_covariance noise fit_variance noise_dof n_copies near_copies pip "
+    "annotation_effects"
+)
+
 READERS: dict[str, Callable[..., object]] = format2.READERS | {
     "posterior": _posterior,
     "independent_weights": reader(IndependentWeights, "mean variance factor chains"),
     "signal": reader(Signal, "features probability purity tasks"),
+    "estimates": reader(Estimates, _ESTIMATES),
+    "chains": reader(Chains, "statistics noise_roots is_diagonal chose_length"),
+    "group_factors": lambda **stored: (reader(GroupFactors, _GROUP_FACTORS)(**stored), None),
+    "cavities": reader(Cavities, "basis precision linear"),
+    "task_rotation": reader(TaskRotation, "forward backward variances"),
+    "q_background": reader(QBackground, "axes variance response"),
+    "axes": reader(Axes, "features spectrum weights"),
+    "by_group": _by_group,
+    "graphical_lasso": priors.GraphicalLasso,
+    "table": _table,
     "own_likelihood": format2.own_likelihood,
 }

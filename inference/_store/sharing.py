@@ -9,6 +9,7 @@ import dataclasses
 import numpy as np
 
 from .._results.fit import Fit
+from .._results.groups import GroupFactors
 from .._results.scales import SampledScales
 from .._results.signals import find_signals
 from .._results.weights import IndependentWeights, MeanWeights
@@ -52,6 +53,11 @@ def without_rows(fit: Fit) -> Fit:
     if isinstance(fit.scales, SampledScales):
         sites = {name: draws for name, draws in fit.scales.sites.items() if name != "Z"}
         fit = dataclasses.replace(fit, scales=SampledScales(sites))
+    if isinstance(fit.scales, GroupFactors):
+        record = fit.preprocessing
+        groups = record.group_of_feature[record.column_order]
+        order = np.array(list(dict.fromkeys(groups[groups >= 0].tolist())))
+        fit = dataclasses.replace(fit, scales=fit.scales.marginal(order))
     if reveals_rows(fit):
         fit = dataclasses.replace(fit, weights=_independent_weights(fit))
     return _without_feature_products(fit)

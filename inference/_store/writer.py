@@ -1,14 +1,16 @@
 """Today's records under their stored names."""
 
 import dataclasses
+from typing import Any
 
 from ...models import likelihoods, priors
 from ...models._model import Model
 from ...models.likelihoods import Likelihood
 from .._data.imputation import FeatureModel
 from .._data.preprocessing import Preprocessing
-from .._results.factors import QGammaTable
+from .._results.factors import GroupCovariances, QGammaTable
 from .._results.fit import Fit
+from .._results.groups import GroupFactors
 from .._results.scales import GridScales, SampledScales, SparseScales, VariationalScales
 from .._results.weights import (
     GaussianWeights,
@@ -33,6 +35,8 @@ def _declaration(tag: str, value: Model | priors.Declaration, **nested: object) 
 
 
 def _prior(prior: priors.Prior) -> Record:
+    if isinstance(prior, priors.ByGroup):
+        return Record("by_group", {"keys": prior.keys, "parts": tuple(map(_prior, prior.parts))})
     for tag, variant in priors.BUILT_IN.items():
         if type(prior) is variant:
             return _declaration(tag, prior)
@@ -51,21 +55,31 @@ def _likelihood(given: object) -> object:
     return Record(tag, {"name": name, "values": values, "description": repr(given)})
 
 
-def _group_covariance(given: object) -> Record | None:
+def _covariance(given: object) -> object:
     if isinstance(given, dict):
         return Record("known_covariances", {"items": tuple(given.items())})
     if isinstance(given, priors.InverseWishart):
         return _declaration("inverse_wishart", given)
-    return None
+    if isinstance(given, priors.GraphicalLasso):
+        return _declaration("graphical_lasso", given)
+    return given
+
+
+def _annotations(given: Any) -> object:
+    if not hasattr(given, "columns"):
+        return given
+    axes = {"index": tuple(given.index), "columns": tuple(given.columns)}
+    return Record("table", {"values": given.to_numpy(float), **axes})
 
 
 def _model(model: Model) -> Record:
-    covariance = _group_covariance(model.group_covariance)
     return _declaration(
         "model",
         model,
         prior=_prior(model.prior),
-        group_covariance=covariance,
+        group_covariance=_covariance(model.group_covariance),
+        task_covariance=_covariance(model.task_covariance),
+        annotations=_annotations(model.annotations),
         likelihood=_likelihood(model.likelihood),
     )
 
@@ -124,16 +138,43 @@ def _weights(weights: Weights) -> Record:
     raise TypeError(f"The file format has no place for {type(weights).__name__}.")
 
 
+def _omegas(factors: GroupCovariances) -> tuple[Record | None, ...]:
+    return tuple(None if q is None else _record("q_omega", q, "dof root") for q in factors)
+
+
+def _group_factors(q: GroupFactors) -> Record:
+    background = q.background and _record(
+        "q_background",
+        q.background,
+        "variance response",
+        axes=_record("axes", q.background.axes, "features spectrum weights"),
+    )
+    return _record(
+        "group_factors",
+        q,
+        "variances probabilities size roots residual tau",
+        cavities=tuple(_record("cavities", own, "basis precision linear") for own in q.cavities),
+        tasks=_record("task_rotation", q.tasks, "forward backward variances"),
+        group_covariances=_omegas(q.group_covariances),
+        loadings=_record("q_loadings", q.loadings, "mean covariance"),
+        background=background,
+    )
+
+
 def _scales(fit: Fit) -> Record | None:
     match fit.scales:
         case None:
             return None
         case GridScales():
             return _record("grid_scales", fit.scales, "variances probabilities task_variance")
+        case GroupFactors():
+            return _group_factors(fit.scales)
         case SampledScales(sites):
             return _record("sampled_scales", fit.chains, "statistics noise_roots", sites=sites)
         case SparseScales():
-            chains = _record("chains", fit.chains, "statistics noise_roots is_diagonal")
+            chains = _record(
+                "chains", fit.chains, "statistics noise_roots is_diagonal chose_length"
+            )
             names = "variances cells task_variances sites"
             return _record("sparse_scales", fit.scales, names, chains=chains)
         case VariationalScales(factors):
@@ -145,10 +186,7 @@ def _scales(fit: Fit) -> Record | None:
                 gamma=_record("q_gamma_table", factors.gamma, "edges masses")
                 if isinstance(factors.gamma, QGammaTable)
                 else _record("q_gamma", factors.gamma, "omega chi phi"),
-                omegas=tuple(
-                    None if q is None else _record("q_omega", q, "dof root")
-                    for q in factors.group_covariances
-                ),
+                omegas=_omegas(factors.group_covariances),
                 loadings=_record("q_loadings", factors.loadings, "mean covariance"),
                 latent=_record("q_latent", factors.latent, "mean gain covariance roots"),
             )
@@ -179,6 +217,7 @@ def to_record(saved: Saved) -> Record:
             "estimates",
             fit.estimates,
             "std lfsr task_covariance noise fit_variance noise_dof n_copies near_copies pip",
+            annotation_effects=fit.estimates.annotation_effects,
         ),
         _elbo=fit.elbo,
         correlations=fit.correlations,

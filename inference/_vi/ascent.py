@@ -3,9 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
-from jax.flatten_util import ravel_pytree
 
 from ...models._arrays import Array, correlation_of
 from ...models._hyperparameters import is_zero
@@ -13,20 +11,20 @@ from ...models._search_space import SearchSpace
 from ...models.priors import has_closed_forms
 from .._data.batches import Batches, open_batches
 from .._data.problem import Problem
-from .._data.regression import Data, Intercepts
-from .._numerics.backend import JAX, map_arrays
+from .._data.regression import Intercepts
+from .._numerics.backend import NUMPY, map_arrays
 from .._numerics.grid import start_at_variance
-from .._numerics.loop import Memory, Outcome, Status, extrapolate, iterate
+from .._numerics.loop import Memory, Outcome, extrapolate
 from .._numerics.solver import Covariance
 from .._results.factors import QGamma, QGroupCovariance, QLatent, QLoadings
 from .elbo import divergence, expected_log_likelihood
 from .state import QTargets, QTiltedGamma, QWeights, Settings, State
+from .stopping import Stopping
 from .updates import parameter_scores, sweep, untilted, update_targets
 
 _DEPTH = 10
 _MOMENTUM = 0.95
 _ARD_SWEEPS = 100
-_WINDOW = 10
 
 
 def _loadings(problem: Problem, targets: QTargets, tau: float) -> QLoadings:
@@ -102,7 +100,6 @@ def uniform_start(problem: Problem, settings: Settings, targets: QTargets) -> St
         noise_correlation=correlation if hierarchy.noise == "correlated" else None,
         tau=np.array(tau),
         prior_point=start_at_variance(settings.prior, n_tasks, variance),
-        prior_weights=hierarchy.groups.take(problem.layout.group_order).weights,
         wishart_point=SearchSpace(settings.wishart).start if settings.wishart else np.zeros(0),
         parameters=hierarchy.likelihoods.parameters.centre,
         residual_shape=shape,
@@ -149,45 +146,42 @@ class _Slow(NamedTuple):
 
 
 def _momentum(previous: _Slow, latest: _Slow) -> _Slow:
-    old, new = previous.map_positive(jnp.log), latest.map_positive(jnp.log)
-    return map_arrays(lambda a, b: b + _MOMENTUM * (b - a), old, new).map_positive(jnp.exp)
+    old, new = previous.map_positive(np.log), latest.map_positive(np.log)
+    return map_arrays(lambda a, b: b + _MOMENTUM * (b - a), old, new).map_positive(np.exp)
 
 
 def momentum_guess(previous: State, state: State, settings: Settings) -> State:
     """Carry on along the line through the last two accepted sweeps."""
-    return JAX.compile(_momentum)(_Slow.of(previous), _Slow.of(state)).put_into(state, settings)
+    return _momentum(_Slow.of(previous), _Slow.of(state)).put_into(state, settings)
 
 
 def _anderson(memory: Memory | None, start: _Slow, latest: _Slow) -> tuple[Memory, _Slow]:
-    old, new = start.map_positive(jnp.log), latest.map_positive(jnp.log)
-    change, response = map_arrays(jnp.subtract, new, old), latest.targets.response.of_features
+    old, new = start.map_positive(np.log), latest.map_positive(np.log)
+    change, response = map_arrays(np.subtract, new, old), latest.targets.response.of_features
     unitless = [
         change.gamma.mean if isinstance(change.gamma, QTiltedGamma) else change.gamma.phi,
-        change.loadings.mean / jnp.sqrt(latest.tau),
-        change.targets.response.of_features / jnp.sqrt(jnp.mean(response**2) + 1e-300),
+        change.loadings.mean / np.sqrt(latest.tau),
+        change.targets.response.of_features / np.sqrt(np.mean(response**2) + 1e-300),
         change.noise,
         change.tau,
         change.prior_point,
         change.wishart_point,
     ]
-    image, unravel = ravel_pytree(new)
-    memory, move = extrapolate(memory, image, ravel_pytree(unitless)[0], _DEPTH)
-    return memory, unravel(image + move).map_positive(jnp.exp)
+    leaves: list[Array] = []
+    map_arrays(leaves.append, new)
+    image, residual = (np.concatenate([*map(np.ravel, parts)]) for parts in (leaves, unitless))
+    memory, move = extrapolate(memory, image, residual, _DEPTH)
+    moves = iter(np.split(move, np.cumsum([np.size(leaf) for leaf in leaves])))
+    moved = map_arrays(lambda leaf: leaf + next(moves).reshape(np.shape(leaf)), new)
+    return memory, moved.map_positive(np.exp)
 
 
 def anderson_guess(
     memory: Memory | None, start: State, state: State, settings: Settings
 ) -> tuple[Memory, State]:
     """Mix the recent sweeps, given that the last led from ``start`` to ``state``."""
-    memory, guess = JAX.compile(_anderson)(memory, _Slow.of(start), _Slow.of(state))
+    memory, guess = _anderson(memory, _Slow.of(start), _Slow.of(state))
     return memory, guess.put_into(state, settings)
-
-
-def _sweep_and_divergence(
-    state: State, data: Data, settings: Settings, under_ard: bool
-) -> tuple[State, Array]:
-    state = sweep(state, data, settings, under_ard)
-    return state, divergence(state, settings)
 
 
 class _Run(NamedTuple):
@@ -216,12 +210,12 @@ def _accelerated(run: _Run, state: State, elbo: float, settings: Settings) -> _R
 
 
 class Ascent:
-    """VI on one problem, whose arrays go to JAX once."""
+    """The paper's guide, or the joint one, on one problem."""
 
     def __init__(self, problem: Problem, is_joint: bool):
         hierarchy = problem.hierarchy
-        self.problem, self.data = problem, JAX.put(problem.data)
-        self.batches = None if problem.is_complete else open_batches(problem, JAX)
+        self.problem, self.data = problem, problem.data
+        self.batches = None if problem.is_complete else open_batches(problem, NUMPY)
         self.settings = Settings(
             prior=hierarchy.prior,
             wishart=hierarchy.wishart if hierarchy.sizes_with_covariance else None,
@@ -230,6 +224,7 @@ class Ascent:
             noise=hierarchy.noise,
             learns_noise=hierarchy.learns_noise,
             learns_tau=hierarchy.learns_tau,
+            groups=hierarchy.groups.take(problem.layout.group_order),
         )
 
     def targets(
@@ -252,33 +247,31 @@ class Ascent:
         return np.where(batches.sum(*given, new, likelihoods=likelihoods)[0] > before, new, old)
 
     def step(self, state: State, under_ard: bool = False) -> tuple[State, float]:
-        """A sweep, then q(Y), and the ELBO after them."""
-        compiled = JAX.compile(_sweep_and_divergence, "settings")
-        state, kl = compiled(state, self.data, self.settings, under_ard)
-        if self.batches is not None:
-            if state.parameters.size:
-                state = state._replace(
-                    parameters=JAX.put(self._next_parameters(self.batches, state))
-                )
-            targets = self.targets(
-                state.weights.mean, state.intercepts.mean, state.noise, state.parameters
-            )
-            state = state._replace(targets=JAX.put(targets))
-        return state, float(JAX.compile(expected_log_likelihood)(state, self.data)) - float(kl)
+        """A sweep, then q(Y), and the ELBO after them, plus any declared hyperprior's penalty."""
+        try:
+            state = sweep(state, self.data, self.settings, under_ard)
+            if self.batches is not None:
+                if state.parameters.size:
+                    state = state._replace(parameters=self._next_parameters(self.batches, state))
+                given = state.weights.mean, state.intercepts.mean, state.noise, state.parameters
+                state = state._replace(targets=self.targets(*given))
+            elbo = expected_log_likelihood(state, self.data) - divergence(state, self.settings)
+        except np.linalg.LinAlgError:
+            return state, np.nan
+        return state, float(elbo) + self.penalty(state)
+
+    def penalty(self, state: State) -> float:
+        return float(SearchSpace(self.settings.prior).penalty(np.asarray(state.prior_point)))
 
     def uniform_start(self) -> State:
         problem = self.problem
-        weights = np.zeros((problem.n_tasks, len(problem.layout.order)))
-        intercepts = np.zeros(problem.data.response.of_intercepts.shape)
-        at_zero = JAX.put(
-            (
-                weights,
-                intercepts,
-                np.diag(problem.initial_noise()),
-                problem.hierarchy.likelihoods.parameters.centre,
-            )
+        targets = self.targets(
+            np.zeros((problem.n_tasks, len(problem.layout.order))),
+            np.zeros(problem.data.response.of_intercepts.shape),
+            np.diag(problem.initial_noise()),
+            problem.hierarchy.likelihoods.parameters.centre,
         )
-        return JAX.put(uniform_start(problem, self.settings, self.targets(*at_zero)))
+        return uniform_start(problem, self.settings, targets)
 
     def sparse_start(self, max_iter: int) -> State:
         """Sweeps under ARD, which find sparse optima that the uniform start slides past."""
@@ -287,15 +280,7 @@ class Ascent:
             state, _ = self.step(state, under_ard=True)
         return state
 
-    def ascend(
-        self, start: State, accelerate: bool, max_iter: int, tol: float, label: str | None
-    ) -> Outcome[State]:
-        """Sweep until the ELBO rises by less than ``tol`` per sweep, per target and weight."""
-        problem = self.problem
-        least_rise = (
-            _WINDOW * tol * problem.n_tasks * (problem.data.total + len(problem.layout.order))
-        )
-
+    def ascend(self, start: State, accelerate: bool, stopping: Stopping) -> Outcome[State]:
         def step(run: _Run) -> tuple[_Run, float]:
             state, elbo = self.step(run.guess)
             if accelerate and run.elbo > -np.inf:
@@ -304,12 +289,6 @@ class Ascent:
                 run = _Run(state, elbo, guess=state)
             return run, run.elbo
 
-        def verdict(bounds: list[float]) -> Status | None:
-            if not np.isfinite(bounds[-1]):
-                return Status.UNSTABLE
-            if len(bounds) > _WINDOW and bounds[-1] - bounds[-1 - _WINDOW] < least_rise:
-                return Status.CONVERGED
-            return None
-
-        run, bounds, status = iterate(step, _Run(start, -np.inf, start), verdict, max_iter, label)
-        return Outcome(run.state, bounds, status)
+        run, bounds, status = stopping.iterate(step, _Run(start, -np.inf, start))
+        penalty = self.penalty(run.state)
+        return Outcome(run.state, [bound - penalty for bound in bounds], status)

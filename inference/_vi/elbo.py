@@ -3,13 +3,12 @@
 L = ⟨ln p(Y | W, μ)⟩ + H[q(Y)] − KL(q ‖ p), for the standardised data
 """
 
-import jax.numpy as jnp
 import numpy as np
 
 from ...models._arrays import Array, log_root_determinant
-from ...models._constants import INTERCEPT_VARIANCE
-from ...models._numpyro.gig import gig_moments
+from ...models._gig import gig_moments
 from .._data.regression import Data
+from .conjugate import intercepts_divergence
 from .expectations import (
     error_products,
     expected_log_gig,
@@ -24,18 +23,16 @@ from .updates import tilted_divergence
 
 
 def _log_determinant(matrix: Array) -> Array:
-    return 2 * log_root_determinant(jnp.linalg.cholesky(matrix))
+    return 2 * log_root_determinant(np.linalg.cholesky(matrix))
 
 
 def expected_log_likelihood(state: State, data: Data) -> Array:
     """⟨ln p(Y | W, μ)⟩ and the entropy of q(Y)."""
     if state.noise_correlation is not None:
         noise = state.noise_covariance
-        misfit = jnp.trace(jnp.linalg.solve(noise, error_products(state, data)))
+        misfit = np.trace(np.linalg.solve(noise, error_products(state, data)))
         return -(data.total * _log_determinant(2 * np.pi * noise) + misfit) / 2
-    terms = (
-        data.total * jnp.log(2 * np.pi * state.noise) + squared_errors(state, data) / state.noise
-    )
+    terms = data.total * np.log(2 * np.pi * state.noise) + squared_errors(state, data) / state.noise
     return state.targets.entropy - terms.sum() / 2
 
 
@@ -63,13 +60,7 @@ def _loadings_divergence(state: State) -> Array:
     """KL(q(V) ‖ p(V))."""
     mean, covariance = state.loadings
     log_ratio = state.n_tasks * _log_determinant(covariance / state.tau)
-    return (jnp.trace(state.loadings_gram) / state.tau - mean.size - log_ratio) / 2
-
-
-def _intercepts_divergence(state: State) -> Array:
-    """KL(q(μ) ‖ p(μ))."""
-    ratio = state.intercepts.variance / INTERCEPT_VARIANCE
-    return jnp.sum(ratio + state.intercepts.mean**2 / INTERCEPT_VARIANCE - 1 - jnp.log(ratio)) / 2
+    return (np.trace(state.loadings_gram) / state.tau - mean.size - log_ratio) / 2
 
 
 def _gamma_divergence(state: State, settings: Settings) -> Array:
@@ -83,9 +74,10 @@ def _gamma_divergence(state: State, settings: Settings) -> Array:
 def _group_covariance_divergence(state: State, settings: Settings) -> Array:
     """Σ_i KL(q(Ω_i) ‖ p(Ω_i))."""
     if settings.wishart is None:
-        return jnp.zeros(())
+        return np.zeros(())
     prior = wishart_parameters(settings.wishart, state.wishart_point)
-    return -group_covariance_entropy(state) - expected_log_wishart_prior(state, *prior)
+    factors = state.group_covariances
+    return -group_covariance_entropy(factors) - expected_log_wishart_prior(factors, *prior)
 
 
 def divergence(state: State, settings: Settings) -> Array:
@@ -93,7 +85,7 @@ def divergence(state: State, settings: Settings) -> Array:
     return (
         _weights_divergence(state, settings)
         + _loadings_divergence(state)
-        + _intercepts_divergence(state)
+        + intercepts_divergence(state.intercepts)
         + _gamma_divergence(state, settings)
         + _group_covariance_divergence(state, settings)
     )

@@ -2,9 +2,8 @@
 
 from typing import NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
-from jax.scipy.special import gammaln
+from scipy.special import gammaln
 
 from ...models._arrays import (
     Array,
@@ -14,11 +13,11 @@ from ...models._arrays import (
     log_root_determinant,
     times_blocks,
 )
+from ...models._gig import Moments, gig_moments
 from ...models._hyperparameters import is_zero
-from ...models._numpyro.gig import Moments, gig_moments
 from ...models.priors import GigParameters
 from .._data.regression import Data, residual_products, residual_squares
-from .._results.factors import QGroupCovariance
+from .._results.factors import GroupCovariances, QGroupCovariance
 from .state import QTiltedGamma, Settings, State
 
 
@@ -31,7 +30,7 @@ def gamma_moments(state: State) -> Moments | QTiltedGamma:
 def group_precisions(state: State, settings: Settings) -> Blocks:
     """⟨Ω_i⁻¹⟩."""
     return tuple(
-        jnp.broadcast_to(jnp.eye(size), (n_groups, size, size)) if q is None else q.mean_inverse()
+        np.broadcast_to(np.eye(size), (n_groups, size, size)) if q is None else q.mean_inverse()
         for q, (n_groups, size) in zip(state.group_covariances, settings.shapes, strict=True)
     )
 
@@ -47,7 +46,7 @@ def precision_roots(state: State, settings: Settings) -> Blocks:
     """The Cholesky factors of A⁻¹."""
     gammas = settings.by_bucket(gamma_moments(state).mean)
     return tuple(
-        (jnp.eye(size) if q is None else q.root / jnp.sqrt(q.dof)) / jnp.sqrt(gamma)[:, None, None]
+        (np.eye(size) if q is None else q.root / np.sqrt(q.dof)) / np.sqrt(gamma)[:, None, None]
         for gamma, q, (_, size) in zip(
             gammas, state.group_covariances, settings.shapes, strict=True
         )
@@ -77,7 +76,7 @@ def task_moments(state: State, settings: Settings) -> TaskMoments:
 def task_scatter(state: State, settings: Settings) -> Array:
     """⟨(W − VZ)A(W − VZ)ᵀ + VVᵀ⟩/τ, P×P."""
     (waw, waz, zaz), (m_v, s_v) = task_moments(state, settings), state.loadings
-    inner = zaz + jnp.eye(state.rank)
+    inner = zaz + np.eye(state.rank)
     of_loadings = m_v @ inner @ m_v.T + (s_v * inner).sum() * state.residual_shape
     return (waw - waz @ m_v.T - m_v @ waz.T + of_loadings) / state.tau
 
@@ -88,7 +87,7 @@ def group_scatter(state: State) -> Blocks:
     R_ww = C⁻¹/τ        R_wz = C⁻¹M_V/τ        R_zz = I + ⟨VᵀC⁻¹V⟩/τ
     """
     r_ww, r_wz = state.residual_precision / state.tau, state.weighted_loadings / state.tau
-    r_zz = jnp.eye(state.rank) + state.loadings_gram / state.tau
+    r_zz = np.eye(state.rank) + state.loadings_gram / state.tau
     m_w, (m_z, gain, s_z, roots) = state.weights.mean, state.latent
     from_m_w = diagonal_blocks(m_w, r_ww @ m_w - r_wz @ m_z, roots)
     from_m_z = diagonal_blocks(m_z, r_zz @ m_z - r_wz.T @ m_w, roots)
@@ -103,7 +102,7 @@ def group_scatter(state: State) -> Blocks:
 def group_radii(state: State, settings: Settings) -> Array:
     """tr(⟨Ω_i⁻¹⟩B_i), (Q,)."""
     pairs = zip(group_precisions(state, settings), group_scatter(state), strict=True)
-    return jnp.concatenate([(precision * scatter).sum((1, 2)) for precision, scatter in pairs])
+    return np.concatenate([(precision * scatter).sum((1, 2)) for precision, scatter in pairs])
 
 
 def squared_errors(state: State, data: Data) -> Array:
@@ -119,7 +118,7 @@ def error_products(state: State, data: Data) -> Array:
     """⟨RᵀR⟩, P×P, for the residuals R of complete targets."""
     (mean, covariance), intercepts = state.weights, state.intercepts
     of_weights = covariance.task_basis * covariance.degrees_of_freedom() @ covariance.task_basis.T
-    of_intercepts = jnp.diag(intercepts.variance @ data.intercept_norms)
+    of_intercepts = np.diag(intercepts.variance @ data.intercept_norms)
     return residual_products(data, data.fits(mean, intercepts.mean)) + of_weights + of_intercepts
 
 
@@ -143,26 +142,28 @@ def _expected_log_wishart(
     return ((terms - trace) / 2 - log_gamma).sum()
 
 
-def expected_log_wishart_prior(state: State, upsilon: Scalar, lambda_: Scalar) -> Array:
+def expected_log_wishart_prior(
+    factors: GroupCovariances, upsilon: Scalar, lambda_: Scalar
+) -> Array:
     """Σ_i ⟨ln InverseWishart(Ω_i | D_i + υ − 1, λI)⟩."""
     terms = [
         _expected_log_wishart(
             q,
             dof=q.size + upsilon - 1,
-            log_determinant=q.size * jnp.log(lambda_),
-            trace=lambda_ * jnp.einsum("gaa->g", q.mean_inverse()),
+            log_determinant=q.size * np.log(lambda_),
+            trace=lambda_ * np.einsum("gaa->g", q.mean_inverse()),
         )
-        for q in state.group_covariances
+        for q in factors
         if q is not None
     ]
-    return jnp.array(terms).sum()
+    return np.array(terms).sum()
 
 
-def group_covariance_entropy(state: State) -> Array:
+def group_covariance_entropy(factors: GroupCovariances) -> Array:
     """−Σ_i ⟨ln q(Ω_i)⟩."""
     terms = [
         _expected_log_wishart(q, q.dof, 2 * log_root_determinant(q.root), trace=q.dof * q.size)
-        for q in state.group_covariances
+        for q in factors
         if q is not None
     ]
-    return -jnp.array(terms).sum()
+    return -np.array(terms).sum()

@@ -1,4 +1,4 @@
-"""VI from each start, and from the best of them to a posterior."""
+"""The paper's guide or the joint one from each start, and from the best of them to a posterior."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ import numpy as np
 from ...models._model import Model, with_likelihoods
 from ...models._search_space import SearchSpace
 from .._data.problem import Problem
-from .._numerics.backend import JAX, map_arrays
+from .._numerics.backend import NUMPY, map_arrays
 from .._numerics.loop import Outcome, Status
 from .._posterior import Posterior
 from .._results.building import filled_noise, gaussian_fit_variance, gaussian_marginals
@@ -18,6 +18,7 @@ from .._results.scales import VariationalScales
 from .._results.weights import GaussianWeights
 from .ascent import Ascent
 from .state import QTiltedGamma, Settings, State
+from .stopping import Stopping, best_of, convergence_notices
 from .updates import tabulate
 
 
@@ -54,12 +55,7 @@ def _record(problem: Problem, settings: Settings, state: State, bounds: list[flo
 
 
 def _posterior(problem: Problem, settings: Settings, outcome: Outcome[State]) -> Posterior:
-    state, notices = map_arrays(np.array, outcome.state), problem.notices
-    if outcome.status != Status.CONVERGED:
-        notices += (
-            f"VI did not converge in {len(outcome.history)} sweeps: the ELBO was still rising. "
-            "Raise max_iter.",
-        )
+    state = map_arrays(np.array, outcome.state)
     fit = _record(problem, settings, state, outcome.history)
     return Posterior(
         method="vi",
@@ -68,32 +64,19 @@ def _posterior(problem: Problem, settings: Settings, outcome: Outcome[State]) ->
         ),
         converged=outcome.status == Status.CONVERGED,
         n_iter=len(outcome.history),
-        notices=notices,
+        notices=(*problem.notices, *convergence_notices(outcome)),
         _fit=fit,
     )
 
 
 def run(
-    problem: Problem,
-    *,
-    is_joint: bool,
-    starts: Sequence[str],
-    accelerate: bool,
-    max_iter: int,
-    tol: float,
-    progress: bool,
+    problem: Problem, is_joint: bool, starts: Sequence[str], accelerate: bool, stopping: Stopping
 ) -> Posterior:
     outcomes = []
-    with JAX.running(problem.n_axes):
+    with NUMPY.running(max(problem.n_axes, problem.n_tasks)):
         ascent = Ascent(problem, is_joint)
         for name in starts:
-            start = ascent.sparse_start(max_iter) if name == "ard" else ascent.uniform_start()
-            label = f"VI, {name} start" if progress else None
-            outcomes.append(ascent.ascend(start, accelerate, max_iter, tol, label))
-    finite = [outcome for outcome in outcomes if outcome.status != Status.UNSTABLE]
-    if not finite:
-        raise FloatingPointError(
-            "The ELBO is not finite. Check that fixed hyperparameters suit the scale "
-            "of the data, or leave standardize=True."
-        )
-    return _posterior(problem, ascent.settings, max(finite, key=lambda run: run.history[-1]))
+            is_sparse = name == "ard"
+            start = ascent.sparse_start(stopping.max_iter) if is_sparse else ascent.uniform_start()
+            outcomes.append(ascent.ascend(start, accelerate, stopping))
+    return _posterior(problem, ascent.settings, best_of(outcomes))

@@ -14,7 +14,7 @@ from .._results.factors import QGamma, QGroupCovariance, QLatent, QLoadings
 
 
 class Settings(NamedTuple):
-    """The part of a fit that is fixed at compile time."""
+    """The part of a fit that no update changes."""
 
     prior: Prior
     wishart: InverseWishart | None  # None if no group has an Ω_i
@@ -23,11 +23,12 @@ class Settings(NamedTuple):
     noise: str  # one of NOISES
     learns_noise: bool
     learns_tau: bool
+    groups: Groups
 
     @property
     def sizes(self) -> np.ndarray:
         """D_i for each group."""
-        return np.concatenate([np.full(n_groups, size) for n_groups, size in self.shapes])
+        return np.asarray(self.groups.sizes)
 
     def by_bucket(self, per_group: Array) -> list[Array]:
         ends = np.cumsum([n_groups for n_groups, _ in self.shapes])
@@ -69,7 +70,6 @@ class State(NamedTuple):
     noise_correlation: Array | None  # None if the noise is independent
     tau: Array
     prior_point: Array  # the prior's learnt hyperparameters, as a point of their ``SearchSpace``
-    prior_weights: Array | None
     wishart_point: Array  # likewise υ and λ
     residual_shape: Array  # W − VZ has the row covariance τ × this: C, or a fixed Σ
     residual_precision: Array  # its inverse
@@ -101,14 +101,10 @@ class State(NamedTuple):
         return mean.T @ self.weighted_loadings + self.n_tasks * covariance
 
 
-def groups_of(state: State, settings: Settings) -> Groups:
-    return Groups(state.n_tasks, settings.sizes, state.prior_weights)
-
-
 def gamma_prior(state: State, settings: Settings, point: Array | None = None) -> GigParameters:
     """ω, χ and φ as they now stand, or at another point of their search."""
     prior = SearchSpace(settings.prior).at(state.prior_point if point is None else point)
-    return gig_parameters(prior, groups_of(state, settings))
+    return gig_parameters(prior, settings.groups)
 
 
 def wishart_parameters(wishart: InverseWishart, point: Array) -> tuple[float, float]:

@@ -4,36 +4,28 @@ Each maximises the ELBO in its own block with the rest held fixed. The package's
 defines the symbols.
 """
 
-from collections.abc import Callable
+from typing import TYPE_CHECKING
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.scipy.linalg import cho_solve
-from jax.scipy.special import digamma
+from scipy.special import digamma
 
-from ...models._arrays import Array, cholesky, correlation_of, log_root_determinant
-from ...models._constants import INTERCEPT_VARIANCE, NOISE_FLOOR
-from ...models._hierarchy import precision
+from ...models._arrays import Array, cholesky
+from ...models._gig import gig_moments
 from ...models._hyperparameters import is_zero
 from ...models._likelihoods.tasks import ScoreSums, TaskLikelihoods
-from ...models._numpyro.gig import gig_moments
 from ...models._search_space import SearchSpace
 from ...models.priors import ARD, GigParameters, InverseWishart, has_closed_forms
 from .._data.batches import Batch
 from .._data.regression import (
     Data,
-    Intercepts,
-    intercept_posterior,
     latent_given_weights,
     noise_variances,
-    shrink_correlation,
 )
-from .._numerics.backend import JAX
+from .._numerics.backend import JAX, to_host
 from .._numerics.newton import maximize
-from .._numerics.quadrature import NODES, Tilt, tilt
 from .._numerics.solver import rotate_tasks, solve
 from .._results.factors import QGamma, QGammaTable, QGroupCovariance, QLatent, QLoadings
+from .conjugate import correlated_noise_step, intercept_factor
 from .expectations import (
     error_products,
     expected_log_gig,
@@ -53,18 +45,19 @@ from .state import (
     Settings,
     State,
     gamma_prior,
-    groups_of,
     wishart_parameters,
 )
 
-_STEP_LENGTHS = 0.0, 0.1, 0.4, 1.0
+if TYPE_CHECKING:
+    from .._numerics.quadrature import Tilt
+
 _TOLERANCE = 1e-3
 
 
-def sweep(state: State, data: Data, settings: Settings, under_ard: Array | bool) -> State:
+def sweep(state: State, data: Data, settings: Settings, under_ard: bool) -> State:
     """Every update once, in order. q(Y) comes last, and apart, as it alone needs the rows.
 
-    The sparse start takes q(γ) ``under_ard``, which is traced so as to need no other compilation.
+    The sparse start takes q(γ) ``under_ard``.
     """
     if settings.is_joint:
         state = update_weights_and_latent(state, data, settings)
@@ -79,7 +72,8 @@ def sweep(state: State, data: Data, settings: Settings, under_ard: Array | bool)
     if settings.learns_tau:
         state = update_tau(state, settings)
     if has_closed_forms(settings.prior):
-        state = update_gamma(state, settings, _or_ard(gamma_prior(state, settings), under_ard))
+        prior = gamma_prior(state, settings)
+        state = update_gamma(state, settings, _ard_like(prior) if under_ard else prior)
         state = update_gamma_prior(state, settings)
     else:
         state = update_gamma_and_prior(state, settings, under_ard)
@@ -89,13 +83,10 @@ def sweep(state: State, data: Data, settings: Settings, under_ard: Array | bool)
     return state
 
 
-def _or_ard(prior: GigParameters, under_ard: Array | bool) -> GigParameters:
-    (omega, chi, phi), (ard_omega, ard_chi, ard_phi) = prior, ARD().gig(1, 1)
-    return (
-        jnp.where(under_ard, ard_omega, omega),
-        chi if is_zero(chi) else jnp.where(under_ard, ard_chi, chi),
-        jnp.where(under_ard, ard_phi, phi),
-    )
+def _ard_like(prior: GigParameters) -> GigParameters:
+    """ARD, with a χ that is a plain zero only if the prior's is, so that q(γ) keeps its form."""
+    omega, chi, phi = ARD().gig(1, 1)
+    return omega, chi if is_zero(prior[1]) else np.zeros(()), phi
 
 
 def _posterior_of_weights(
@@ -105,7 +96,7 @@ def _posterior_of_weights(
     Ψ⁻¹ ⊗ G + S⁻¹ ⊗ A and the linear term Ψ⁻¹⟨Y⟩ᵀX + S⁻¹M₀A.
     """
     is_independent = state.noise_correlation is None
-    root = jnp.sqrt(state.noise) if is_independent else cholesky(state.noise_covariance)
+    root = np.sqrt(state.noise) if is_independent else cholesky(state.noise_covariance)
     tasks = rotate_tasks(root, task_covariance)
     roots = precision_roots(state, settings)
     solution = solve(data.design, state.targets.response.of_features, roots, tasks, prior_mean)
@@ -133,7 +124,7 @@ def update_latent(state: State, settings: Settings) -> State:
     s_z, gain = latent_given_weights(state.weighted_loadings, state.loadings_gram, state.tau)
     latent = QLatent(
         mean=gain @ state.weights.mean,
-        gain=jnp.zeros_like(gain),  # Z is independent of W
+        gain=np.zeros_like(gain),  # Z is independent of W
         covariance=s_z,
         roots=precision_roots(state, settings),
     )
@@ -148,9 +139,9 @@ def update_weights_and_latent(state: State, data: Data, settings: Settings) -> S
     S = τC + M_V (I + P S_V/τ)⁻¹ M_Vᵀ
     """
     m_v, s_v = state.loadings
-    inner = jnp.linalg.inv(jnp.eye(state.rank) + state.n_tasks * s_v / state.tau)
+    inner = np.linalg.inv(np.eye(state.rank) + state.n_tasks * s_v / state.tau)
     task_covariance = state.tau * state.residual_shape + m_v @ inner @ m_v.T
-    zeros = jnp.zeros_like(state.weights.mean)
+    zeros = np.zeros_like(state.weights.mean)
     weights = _posterior_of_weights(state, data, settings, zeros, task_covariance)
     s_z, gain = latent_given_weights(state.weighted_loadings, state.loadings_gram, state.tau)
     latent = QLatent(
@@ -161,63 +152,36 @@ def update_weights_and_latent(state: State, data: Data, settings: Settings) -> S
 
 def update_intercepts(state: State, data: Data) -> State:
     """q(μ), and likewise the covariates' weights. W does not enter, as they are orthogonal."""
-    if state.noise_correlation is None:
-        return state._replace(
-            intercepts=intercept_posterior(data, state.targets.response, state.noise)
-        )
-    precision, identity = jnp.linalg.inv(state.noise_covariance), jnp.eye(state.n_tasks)
-    total = data.intercept_norms[:, None, None] * precision + identity / INTERCEPT_VARIANCE
-    mean = jnp.linalg.solve(total, (precision @ state.targets.response.of_intercepts).T[..., None])
-    return state._replace(intercepts=Intercepts(mean[..., 0].T, 1 / jnp.einsum("cpp->pc", total)))
+    response = state.targets.response
+    return state._replace(intercepts=intercept_factor(data, response, state.noise_covariance))
 
 
 def update_noise(state: State, data: Data, settings: Settings) -> State:
     """σ_p² = Σ_n ⟨(y_np − w_pᵀx_n − μ_p)²⟩/N, averaged over tasks if shared; 1 for labels."""
-    counts = jnp.full(state.n_tasks, data.total)
+    counts = np.full(state.n_tasks, data.total)
     noise = noise_variances(data, squared_errors(state, data), counts, settings.noise)
     return state._replace(noise=noise)
 
 
-def _best_step(objective: Callable[[Array], Array], old: Array, new: Array) -> Array:
-    """The highest of a few points from one to the other, the first included."""
-    trials = jnp.stack([old + length * (new - old) for length in _STEP_LENGTHS])
-    values = jax.lax.map(objective, trials)
-    return trials[jnp.where(jnp.isfinite(values), values, -jnp.inf).argmax()]
-
-
 def update_correlated_noise(state: State, data: Data, settings: Settings) -> State:
-    """Ψ = diag(σ) C diag(σ) takes a step in σ and one in C, each as far as raises the ELBO.
-
-    With E = ⟨RᵀR⟩ for the residuals, and U the scatter of the m = D + K columns of W − VZ and V (or
-    m = 0, if Σ does not follow C), the ELBO holds −(N ln|Ψ| + tr Ψ⁻¹E + m ln|C| + tr C⁻¹U)/2. 1/σ
-    takes Newton's step. C takes that of Fisher's scoring, T − C diag(λ) C, where T pools E, with
-    its correlations shrunk, and U, and λ keeps a unit diagonal. q(V) must be updated next.
+    """Ψ = diag(σ) C diag(σ), from ⟨RᵀR⟩ and, if Σ follows C, from the scatter of the D + K columns
+    of W − VZ and V. q(V) must be updated next.
     """
-    old, total, floor = state.noise_correlation, data.total, NOISE_FLOOR * data.target_variance
-    assert old is not None
-    errors = error_products(state, data) + jnp.diag(total * floor)
-    weighted, inverse_std = jnp.linalg.inv(old) * errors, state.noise**-0.5
-    slope = total / inverse_std - weighted @ inverse_std
-    step = jnp.linalg.solve(weighted + jnp.diag(total / inverse_std**2), slope)
-    inverse_std = _best_step(
-        lambda u: total * jnp.log(u).sum() - u @ weighted @ u / 2, inverse_std, inverse_std + step
-    )
-
-    errors *= inverse_std[:, None] * inverse_std
+    assert state.noise_correlation is not None
     scatter = task_scatter(state, settings) if state.rank else 0.0
-    count = total + (state.weights.mean.shape[1] + state.rank) * (state.rank > 0)
-    pooled = (shrink_correlation(errors, total) + scatter) / count
-    multipliers = jnp.linalg.solve(old**2, jnp.diag(pooled) - 1)
-
-    def objective(c: Array) -> Array:
-        root = cholesky(c)
-        misfit = jnp.trace(cho_solve((root, True), errors + scatter))
-        return -misfit - 2 * count * log_root_determinant(root)
-
-    new = correlation_of(_best_step(objective, old, pooled - old * multipliers @ old))
-    state = state._replace(noise=inverse_std**-2, noise_correlation=new)
+    count = (state.weights.mean.shape[1] + state.rank) * (state.rank > 0)
+    noise, new = correlated_noise_step(
+        state.noise,
+        state.noise_correlation,
+        error_products(state, data),
+        data.total,
+        scatter,
+        count,
+        data,
+    )
+    state = state._replace(noise=noise, noise_correlation=new)
     if state.rank:
-        return state._replace(residual_shape=new, residual_precision=jnp.linalg.inv(new))
+        return state._replace(residual_shape=new, residual_precision=np.linalg.inv(new))
     return state
 
 
@@ -227,7 +191,7 @@ def update_loadings(state: State, settings: Settings) -> State:
     S_V = τ(⟨ZAZᵀ⟩ + I)⁻¹        M_V = ⟨WAZᵀ⟩S_V/τ
     """
     moments = task_moments(state, settings)
-    s_v = state.tau * jnp.linalg.inv(moments.zaz + jnp.eye(state.rank))
+    s_v = state.tau * np.linalg.inv(moments.zaz + np.eye(state.rank))
     return state._replace(loadings=QLoadings(mean=moments.waz @ s_v / state.tau, covariance=s_v))
 
 
@@ -237,15 +201,15 @@ def update_tau(state: State, settings: Settings) -> State:
     m_v, gram = state.loadings.mean, state.loadings_gram
     residual = (state.residual_precision * waw).sum() + (gram * zaz).sum()
     residual -= 2 * (state.weighted_loadings * waz).sum()
-    return state._replace(tau=(residual + jnp.trace(gram)) / (state.weights.mean.size + m_v.size))
+    return state._replace(tau=(residual + np.trace(gram)) / (state.weights.mean.size + m_v.size))
 
 
 def update_gamma(state: State, settings: Settings, prior: GigParameters) -> State:
     """q(γ_i) = GIG(ω + (P + K)D_i/2, χ, φ + tr(⟨Ω_i⁻¹⟩B_i))."""
     (omega, chi, phi), sizes = prior, settings.sizes
     gamma = QGamma(
-        omega=omega + (state.n_tasks + state.rank) * jnp.asarray(sizes, float) / 2,
-        chi=None if is_zero(chi) else chi + jnp.zeros(len(sizes)),
+        omega=omega + (state.n_tasks + state.rank) * np.asarray(sizes, float) / 2,
+        chi=None if is_zero(chi) else chi + np.zeros(len(sizes)),
         phi=phi + group_radii(state, settings),
     )
     return state._replace(gamma=gamma)
@@ -256,8 +220,8 @@ def update_gamma_prior(state: State, settings: Settings) -> State:
     assert isinstance(state.gamma, QGamma)
     moments, space = gig_moments(*state.gamma.parameters()), SearchSpace(settings.prior)
 
-    def objective(point: Array) -> Array:
-        return expected_log_gig(gamma_prior(state, settings, point), moments)
+    def objective(point: np.ndarray) -> Array:
+        return expected_log_gig(gamma_prior(state, settings, point), moments) + space.penalty(point)
 
     return state._replace(prior_point=maximize(objective, state.prior_point, space.bounds))
 
@@ -269,8 +233,8 @@ def update_group_covariances(state: State, settings: Settings, wishart: InverseW
     def updated(gamma: Array, scatter: Array) -> QGroupCovariance:
         size = scatter.shape[1]
         return QGroupCovariance(
-            dof=jnp.asarray(size + upsilon - 1 + state.n_tasks + state.rank, float),
-            root=cholesky(lambda_ * jnp.eye(size) + gamma[:, None, None] * scatter),
+            dof=np.asarray(size + upsilon - 1 + state.n_tasks + state.rank, float),
+            root=cholesky(lambda_ * np.eye(size) + gamma[:, None, None] * scatter),
         )
 
     gammas = settings.by_bucket(gamma_moments(state).mean)
@@ -283,7 +247,9 @@ def update_wishart_prior(state: State, wishart: InverseWishart) -> State:
     """υ and λ maximise Σ_i ⟨ln InverseWishart(Ω_i | D_i + υ − 1, λI)⟩."""
 
     def objective(point: Array) -> Array:
-        return expected_log_wishart_prior(state, *wishart_parameters(wishart, point))
+        return expected_log_wishart_prior(
+            state.group_covariances, *wishart_parameters(wishart, point)
+        )
 
     bounds = SearchSpace(wishart).bounds
     return state._replace(wishart_point=maximize(objective, state.wishart_point, bounds))
@@ -302,7 +268,7 @@ def update_targets(
 
     An observed one is that normal given the target, which for a label is eq. 14.
     """
-    nu, is_missing = batch.predictor(weights, intercepts), jnp.isnan(batch.targets)
+    nu, is_missing = batch.predictor(weights, intercepts), np.isnan(batch.targets)
     mean, variance, entropy = likelihoods.apply(
         lambda likelihood: likelihood._latent_moments,
         batch.targets,
@@ -310,9 +276,9 @@ def update_targets(
         noise,
         parameters=parameters,
     )
-    mean = jnp.where(is_missing, nu, mean)
-    variance = jnp.where(is_missing, noise, variance)
-    entropy = jnp.where(is_missing, (1 + jnp.log(2 * np.pi * noise)) / 2, entropy)
+    mean = np.where(is_missing, nu, mean)
+    variance = np.where(is_missing, noise, variance)
+    entropy = np.where(is_missing, (1 + np.log(2 * np.pi * noise)) / 2, entropy)
     return QTargets(
         response=batch.response(mean, is_wide),
         squares=batch.sample_weights @ (mean**2 + variance),
@@ -338,37 +304,44 @@ def parameter_scores(
     return batch.sample_weights @ logs, ScoreSums.of(slopes, batch.sample_weights)
 
 
-def _tilt(
-    state: State, settings: Settings, point: Array, q: QTiltedGamma, n_nodes: int = NODES
-) -> Tilt:
-    prior = precision(SearchSpace(settings.prior).at(point), groups_of(state, settings))
-    return tilt(prior, q.power, q.rate, n_nodes)
+def _tilt(settings: Settings, point: Array, q: QTiltedGamma, factor: int = 1) -> "Tilt":
+    """With this many times the usual nodes."""
+    from .._numerics.quadrature import NODES, tilt_prior  # loads JAX
+
+    (n_tasks, *known), compiled = (
+        settings.groups,
+        JAX.compile(tilt_prior, "prior", "n_nodes", "n_tasks"),
+    )
+    with JAX.float64():
+        found = compiled(settings.prior, point, q.power, q.rate, factor * NODES, n_tasks, known)  # type: ignore[arg-type]
+    return to_host(found)
 
 
 def untilted(power: Array, rate: Array) -> QTiltedGamma:
     """Gamma(a, b), which is q(γ) under ARD. Its ELBO is never read."""
-    return QTiltedGamma(power, rate, 0 * rate, power / rate, digamma(power) - jnp.log(rate))
+    return QTiltedGamma(power, rate, 0 * rate, power / rate, digamma(power) - np.log(rate))
 
 
-def update_gamma_and_prior(state: State, settings: Settings, under_ard: Array | bool) -> State:
+def update_gamma_and_prior(state: State, settings: Settings, under_ard: bool) -> State:
     """q(γ_i) = p(γ_i) γ_i^a exp(−b γ_i)/Z_i, with a = (P + K)D_i/2 and b = tr(⟨Ω_i⁻¹⟩B_i)/2.
 
     With that q the ELBO is Σ_i ln Z_i plus a constant, so the hyperparameters first take a step up
     that sum. Holding q still, as eq. 10 to 12 do, could never move the edge of p's support.
     """
-    power = (state.n_tasks + state.rank) * jnp.asarray(settings.sizes, float) / 2
+    power = (state.n_tasks + state.rank) * np.asarray(settings.sizes, float) / 2
     ard = untilted(power, group_radii(state, settings) / 2)
+    space = SearchSpace(settings.prior)
 
-    def objective(point: Array) -> Array:
-        tilted = _tilt(state, settings, point, ard)
-        return jnp.where(tilted.is_resolved, tilted.log_normalizer, -jnp.inf).sum()
+    def objective(point: np.ndarray) -> Array:
+        tilted = _tilt(settings, point, ard)
+        logs = np.where(tilted.is_resolved, tilted.log_normalizer, -np.inf)
+        return logs.sum() + space.penalty(point)
 
-    bounds = SearchSpace(settings.prior).bounds
-    point = maximize(objective, state.prior_point, bounds, most_steps=1)
-    tilted = _tilt(state, settings, point, ard)
+    point = maximize(objective, state.prior_point, space.bounds, most_steps=1)
+    tilted = _tilt(settings, point, ard)
     gamma = ard._replace(
         log_normalizer=tilted.log_normalizer,
-        mean=jnp.where(under_ard, ard.mean, (tilted.masses * jnp.exp(tilted.log_gamma)).sum(0)),
+        mean=ard.mean if under_ard else (tilted.masses * np.exp(tilted.log_gamma)).sum(0),
         mean_log=(tilted.masses * tilted.log_gamma).sum(0),
     )
     return state._replace(gamma=gamma, prior_point=point)
@@ -379,20 +352,18 @@ def tilted_divergence(q: QTiltedGamma) -> Array:
     return (q.power * q.mean_log - q.rate * q.mean - q.log_normalizer).sum()
 
 
-def _finer(state: State, settings: Settings) -> Tilt:
-    assert isinstance(state.gamma, QTiltedGamma)
-    return _tilt(state, settings, state.prior_point, state.gamma, 2 * NODES)
+class NotIntegrable(ValueError):
+    """Quadrature cannot resolve the prior."""
 
 
 def tabulate(state: State, settings: Settings) -> QGammaTable:
     """q(γ) in a form that needs no prior, from twice the nodes, which checks those of the fit."""
     assert isinstance(state.gamma, QTiltedGamma)
-    with JAX.float64():
-        finer = Tilt(*map(np.asarray, JAX.compile(_finer, "settings")(state, settings)))
+    finer = _tilt(settings, state.prior_point, state.gamma, factor=2)
     error = np.abs(finer.log_normalizer - state.gamma.log_normalizer)
     if not (finer.is_resolved & (error < _TOLERANCE)).all():
-        raise ValueError(
+        raise NotIntegrable(
             f"fit_vi cannot integrate {settings.prior!r} accurately: it has a jump, or a part that "
-            "is too narrow. Smooth or widen it, or use fit_ep or fit_nuts."
+            'is too narrow. Smooth or widen it, or use guide="groups", fit_ep or fit_nuts.'
         )
     return QGammaTable(finer.edges, finer.masses)

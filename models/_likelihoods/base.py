@@ -59,6 +59,12 @@ class Likelihood(Declaration):
         super().__init_subclass__()
         if cls.__module__.startswith("sbmtl."):
             return
+        spans = (field.metadata.get("range") for field in dataclasses.fields(cls))
+        if any(span and span.prior is not None for span in spans):
+            raise TypeError(
+                f"{cls.__name__}: a likelihood's parameter has a normal hyperprior. Give learnt() "
+                "its spread, in place of prior."
+            )
         if "distribution" in vars(cls):
             if cls._defines("_to_working") or cls._reads == "ordinal":
                 raise TypeError(

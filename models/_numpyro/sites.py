@@ -17,7 +17,7 @@ from numpyro.distributions import (
 from numpyro.distributions.transforms import Transform
 
 from .._arrays import Array, Blocks, inverse, log_root_determinant, times_blocks, transpose
-from .._constants import INTERCEPT_VARIANCE
+from .._constants import INTERCEPT_VARIANCE, LINK_SCALE
 from .._hyperparameters import with_values
 from .._layout import in_model_order
 
@@ -72,6 +72,38 @@ def grouped_normal(
     """
     base = Normal(0.0, 1.0).expand((len(row_root), len(order))).to_event(2)
     return TransformedDistribution(base, _GroupScaling(location, row_root, roots, order))
+
+
+class SparseInverse(Distribution):
+    """The correlation matrices of ``priors.GraphicalLasso``. The density lacks its constant."""
+
+    support = constraints.corr_matrix
+    pytree_data_fields = ("penalty",)
+    _SWEEPS = 60
+
+    def __init__(self, size: int, penalty: float):
+        self.penalty = penalty
+        super().__init__(event_shape=(size, size))
+
+    def log_prob(self, value: Any, intermediates: Any = None) -> Array:
+        links = jnp.triu(jnp.linalg.inv(value), 1)
+        return -self.penalty * jnp.log1p(jnp.abs(links) / LINK_SCALE).sum((-2, -1))
+
+    def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Array:
+        """By Metropolis steps of widely varying length, from I and on one entry at a time."""
+        pairs = np.tile(np.transpose(np.triu_indices(self.event_shape[0], 1)), (self._SWEEPS, 1))
+
+        def step(matrix: Any, arguments: Any) -> tuple[Array, None]:
+            (i, j), key = arguments
+            sign, length, level = jax.random.uniform(key, (3, *sample_shape))
+            move = jnp.sign(sign - 0.5) * (LINK_SCALE / 10) ** length
+            trial = matrix.at[..., i, j].add(move).at[..., j, i].add(move)
+            is_kept = jnp.log(level) < self.log_prob(trial) - self.log_prob(matrix)
+            is_kept &= jnp.isfinite(jnp.linalg.cholesky(trial)[..., -1, -1])
+            return jnp.where(is_kept[..., None, None], trial, matrix), None
+
+        start = jnp.broadcast_to(jnp.eye(self.event_shape[0]), self.shape(sample_shape))
+        return jax.lax.scan(step, start, (pairs, jax.random.split(key, len(pairs))))[0]
 
 
 class ObservedLatent(Distribution):

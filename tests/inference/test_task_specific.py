@@ -44,9 +44,8 @@ def test_the_tilted_distribution_is_that_of_enumeration(groups, open_tasks, monk
     priors = [0 * sigma, *(v * sigma for v in tilted.grid)]
     priors += [v * np.diag(np.eye(4)[p]) for v, p in lone]
     prior, search = iteration.scale_prior, found.state.search
-    grid = prior.grid(tasks, state.search)
-    masses = prior.joint(search, np.ones((1 + len(tilted.grid), 1)), grid)[:, 0]
-    masses = np.append(masses, np.repeat(search.odds / len(open_tasks), len(open_tasks)))
+    masses = prior.masses(search, iteration.grid(tasks, state.search))[:, 0]
+    masses = np.append(masses, np.repeat(found.state.slab.odds / len(open_tasks), len(open_tasks)))
 
     c, h = tilted.cavity.precision[settings.class_of_task], tilted.cavity.linear
     precisions = np.einsum("kp,kj,kq->jpq", tasks.forward, c, tasks.forward)

@@ -1,0 +1,1 @@
+"""Parts of the model that several methods fit in the same way."""

@@ -1,0 +1,72 @@
+"""The updates of q(μ) and of a full Ψ, which every guide shares."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from ...models._arrays import Array, Scalar, correlation_of
+from ...models._constants import INTERCEPT_VARIANCE, NOISE_FLOOR
+from .._data.regression import Data, Intercepts, Response, intercept_posterior, shrink_correlation
+
+_STEP_LENGTHS = 0.0, 0.1, 0.4, 1.0
+
+
+def intercept_factor(data: Data, response: Response, noise: Array) -> Intercepts:
+    """q(μ) under the noise covariance Ψ: independent normals at the means of the exact posterior,
+    whose precision is NΨ⁻¹ + I/25. The covariates' weights are alike.
+    """
+    if not np.triu(noise, 1).any():
+        return intercept_posterior(data, response, np.diag(noise))
+    precision, identity = np.linalg.inv(noise), np.eye(len(noise))
+    total = data.intercept_norms[:, None, None] * precision + identity / INTERCEPT_VARIANCE
+    mean = np.linalg.solve(total, (precision @ response.of_intercepts).T[..., None])
+    return Intercepts(mean[..., 0].T, 1 / np.einsum("cpp->pc", total))
+
+
+def intercepts_divergence(q: Intercepts) -> float:
+    """KL(q(μ) ‖ p(μ))."""
+    ratio = q.variance / INTERCEPT_VARIANCE
+    return float(np.sum(ratio + q.mean**2 / INTERCEPT_VARIANCE - 1 - np.log(ratio)) / 2)
+
+
+def _best_step(objective: Callable[[Array], Scalar], old: Array, new: Array) -> Array:
+    """The highest of a few points from one to the other, the first included."""
+    trials = [old + length * (new - old) for length in _STEP_LENGTHS]
+    return trials[np.nan_to_num(list(map(objective, trials)), nan=-np.inf).argmax()]
+
+
+def correlated_noise_step(
+    variances: Array,
+    old: Array,
+    errors: Array,
+    total: Scalar,
+    scatter: Scalar,
+    n_columns: float,
+    data: Data,
+) -> tuple[Array, Array]:
+    """σ² and C in Ψ = diag(σ) C diag(σ) each take a step, as far as raises the ELBO.
+
+    With the ``errors`` E of N rows, and the ``scatter`` U of m columns that have the covariance C,
+    the ELBO holds −(N ln|Ψ| + tr Ψ⁻¹E + m ln|C| + tr C⁻¹U)/2. 1/σ takes Newton's step. C takes that
+    of Fisher's scoring, T − C diag(λ) C, where T pools E, with its correlations shrunk, and U, and
+    λ keeps a unit diagonal.
+    """
+    errors = errors + np.diag(total * NOISE_FLOOR * data.target_variance)
+    weighted, inverse_std = np.linalg.inv(old) * errors, variances**-0.5
+    slope = total / inverse_std - weighted @ inverse_std
+    step = np.linalg.solve(weighted + np.diag(total / inverse_std**2), slope)
+    inverse_std = _best_step(
+        lambda u: total * np.log(u).sum() - u @ weighted @ u / 2, inverse_std, inverse_std + step
+    )
+
+    errors, count = errors * np.outer(inverse_std, inverse_std), total + n_columns
+    pooled = (shrink_correlation(errors, total) + scatter) / count
+    multipliers = np.linalg.lstsq(old**2, np.diag(pooled) - 1)[0]
+
+    def objective(c: Array) -> Scalar:
+        values, vectors = np.linalg.eigh(c)
+        misfit = (vectors * ((errors + scatter) @ vectors)).sum(0) @ (1 / values)
+        return -misfit - count * np.log(values).sum()
+
+    new = _best_step(objective, old, correlation_of(pooled - old * multipliers @ old))
+    return inverse_std**-2, new
