@@ -128,7 +128,7 @@ def coverage(repeats):
             "likelihood": "probit" if labels else "gaussian",
             "noise": "per_task",
         }
-        for method in ("paper", "joint", "EP"):
+        for method in ("paper", "joint", "groups", "EP"):
             if method == "EP":
                 model = sbmtl.Model(priors.VarianceGamma(), **declared)
                 pairs = [(t, sbmtl.fit_ep(model, t.X, t.Y, progress=False)) for t in truths]

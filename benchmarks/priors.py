@@ -1,15 +1,15 @@
 """The figures of docs/priors.md.
 
-python benchmarks/priors.py [weights] [kernel] [methods] [predictive]
+python benchmarks/priors.py [weights] [kernel] [methods] [predictive] [annotations] [network]
 """
 
+import itertools
 import sys
 import warnings
 
 import jax
 import numpy as np
 import pandas as pd
-from numpyro import distributions
 from numpyro.infer import Predictive
 from tables import Table
 
@@ -21,15 +21,8 @@ from sbmtl.models.priors import BUILT_IN
 SEEDS = range(10)
 
 
-class LogNormal(priors.Prior):
-    location: float | None = priors.learnt(1.0, low=-30, high=30)
-
-    def precision(self, n_tasks, group_size):
-        return distributions.LogNormal(self.location, 2.0)
-
-
-def error(model, data):
-    posterior = sbmtl.fit_ep(model, data.X, data.Y, progress=False)
+def error(model, data, fit=sbmtl.fit_ep):
+    posterior = fit(model, data.X, data.Y, progress=False)
     return data.signal_error(posterior.predict(data.X_test))
 
 
@@ -78,20 +71,68 @@ def kernel():
 
 
 def methods():
-    """How far the weights' means lie from NUTS's, in its standard deviations, on 60×12×3."""
-
-    def distances(model, seed):
+    """Against NUTS on 60×12×3: the mean distance of the weights' means, in its standard deviations,
+    and the median ratio of the standard deviations.
+    """
+    model, rows = Model(priors.Horseshoe()), {}
+    for seed in SEEDS:
         X, Y = simulate(60, 12, 3, 3, seed=seed)[:2]
         nuts = sbmtl.fit_nuts(model, X, Y, chains=2, target_accept=0.95)
-        fits = (fit(model, X, Y, progress=False) for fit in (sbmtl.fit_vi, sbmtl.fit_ep))
-        return {fit.method: (np.abs(fit.coef - nuts.coef) / nuts.coef_std).mean() for fit in fits}
+        guides = "paper", "joint", "groups"
+        fits = {f"VI, {guide}": sbmtl.fit_vi(model, X, Y, guide=guide) for guide in guides}
+        for name, fit in (fits | {"EP": sbmtl.fit_ep(model, X, Y)}).items():
+            found = {
+                "distance of means": (np.abs(fit.coef - nuts.coef) / nuts.coef_std).mean(),
+                "ratio of standard deviations": np.median(fit.coef_std / nuts.coef_std),
+            }
+            rows.setdefault(name, []).append(found)
+    return pd.DataFrame({name: averaged(own) for name, own in rows.items()}).T
+
+
+def annotations():
+    """Five annotations are noise. An informative one marks the active features and a tenth of the
+    rest, and stands beside four that are noise.
+    """
+
+    def errors(fit, prior, seed):
+        data, rng = simulate(80, 400, 4, 12, seed=seed), np.random.default_rng([seed, 1])
+        useless = rng.normal(size=(400, 5))
+        informative = np.column_stack([data.active | (rng.random(400) < 0.1), useless[:, 1:]])
+        tables = {"none": None, "informative": informative, "useless": useless}
+        return {name: error(Model(prior, annotations=t), data, fit) for name, t in tables.items()}
 
     return pd.DataFrame(
         {
-            repr(prior): averaged([distances(Model(prior), seed) for seed in SEEDS])
-            for prior in (priors.Horseshoe(), LogNormal())
+            f"{name}, {prior!r}": averaged([errors(fit, prior, seed) for seed in SEEDS])
+            for name, fit in {"EP": sbmtl.fit_ep, "VI": sbmtl.fit_vi}.items()
+            for prior in (priors.VarianceGamma(), priors.SpikeAndSlab())
         }
     ).T
+
+
+def chain(n_rows, correlation, seed, n_features=300, n_active=200, n_tasks=10):
+    """X and Y. Each task's weights are directly linked to its two neighbours' alone."""
+    rng, steps = np.random.default_rng(seed), np.subtract.outer(*[np.arange(n_tasks)] * 2)
+    coef = rng.multivariate_normal(np.zeros(n_tasks), correlation ** np.abs(steps), n_features)
+    coef[n_active:] = 0
+    X = rng.normal(size=(n_rows, n_features))
+    return X, 2 * X @ coef / np.sqrt(n_active) + rng.normal(size=(n_rows, n_tasks))
+
+
+def network():
+    """The proportion of the nine links that are found, and of those found that are false."""
+    model, rows = Model(priors.VarianceGamma(), task_covariance=priors.GraphicalLasso()), {}
+    for correlation, seed in itertools.product((0.4, 0.6, 0.8), SEEDS):
+        X, Y = chain(600, correlation, seed)
+        for name, fit in {"EP": sbmtl.fit_ep, "VI": sbmtl.fit_vi}.items():
+            links = np.triu(fit(model, X, Y).network() != 0, 1)
+            true = np.diag(links, 1).sum()
+            found = {
+                "true links found": true / 9,
+                "false links": (links.sum() - true) / max(links.sum(), 1),
+            }
+            rows.setdefault(f"{name}, correlation {correlation}", []).append(found)
+    return pd.DataFrame({name: averaged(own) for name, own in rows.items()}).T
 
 
 def predictive():
@@ -109,8 +150,19 @@ def predictive():
 
 if __name__ == "__main__":
     warnings.simplefilter("once")
-    for name in sys.argv[1:] or ["weights", "kernel", "methods", "predictive"]:
+    for name in sys.argv[1:] or [
+        "weights",
+        "kernel",
+        "methods",
+        "predictive",
+        "annotations",
+        "network",
+    ]:
         found = globals()[name]()
-        table = Table(f"priors-{name}", "Prior", *map(str, found.columns))
+        table = Table(
+            f"priors-{name}",
+            "Prior" if name in ("weights", "kernel", "predictive") else "Fit",
+            *map(str, found.columns),
+        )
         for row in found.itertuples():
             table.add(*row)

@@ -185,7 +185,14 @@ def against_nuts():
         truth = sbmtl.datasets.paper_simulation(n_rows, noise=noise, seed=seed)
         plain, fast = (
             sbmtl.fit_vi(
-                model, truth.X, truth.Y, start="uniform", accelerate=flag, tol=tol, max_iter=20_000
+                model,
+                truth.X,
+                truth.Y,
+                guide="paper",
+                start="uniform",
+                accelerate=flag,
+                tol=tol,
+                max_iter=20_000,
             ).elbo
             for flag, tol in [(False, 1e-7), (True, 1e-10)]
         )

@@ -452,7 +452,8 @@ class Posterior:
             and isinstance(weights, GaussianWeights)
         ):
             raise AttributeError(
-                "Only fit_vi has a guide, and only row_level=True always saves it."
+                "Only fit_vi has a guide, unless its prior couples the groups, and only "
+                "row_level=True always saves it."
             )
         if len(record.fitted) < len(self.coef):
             raise AttributeError("There is no guide, as some tasks got an intercept only.")

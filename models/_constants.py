@@ -25,7 +25,7 @@ its standard deviation, and as the distance of its centre above that bound."""
 BACKGROUND_PRIOR = Hyperprior(-3.0, 2.0)
 """Of ln(D·v₀). Times the size of Σ, D·v₀ is the variance that the background explains."""
 
-SLOPE_DOF, SLOPE_SCALE = 4.0, 0.25
+SLOPE_DOF, SLOPE_SCALE = 2.0, 0.15
 """The slope of a standardised annotation is Student-t, so that a useless one costs little."""
 
 LINK_SCALE, TASK_STD_PRIOR = 0.01, Hyperprior(0.0, 0.5)

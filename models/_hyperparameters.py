@@ -94,9 +94,9 @@ class Range(NamedTuple):
         return normal if self.prior is None else DeclaredHyperprior(*normal, self)
 
     def is_at_bound(self, value: float) -> bool:
-        """Within 2%, of itself or of a narrow range."""
+        """Within 3%, of itself or of a narrow range."""
         low, high = self.free_bounds
-        return min(self.to_free(value) - low, high - self.to_free(value)) < 0.02 * min(
+        return min(self.to_free(value) - low, high - self.to_free(value)) < 0.03 * min(
             high - low, 1
         )
 

@@ -7,7 +7,6 @@ import sbmtl
 from sbmtl import likelihoods, priors
 
 NUTS = pytest.param("nuts", marks=pytest.mark.slow)
-SLOW_VI = pytest.param("vi", marks=pytest.mark.slow)  # for a shape that has to be compiled
 BRIEF_NUTS = {"draws": 200, "warmup": 200, "chains": 1}
 EASY_FOR_NUTS = {"prior": priors.Laplace(chi=2.0), "rank": 0}
 

@@ -15,7 +15,7 @@ from helpers import GammaTargets
 from numpyro.distributions import Distribution
 
 import sbmtl
-from sbmtl.inference._auto.methods import METHODS
+from sbmtl.inference._auto.methods import METHODS, PARTS
 from sbmtl.models.likelihoods import BY_NAME, Censored
 
 ROOT = Path(__file__).parents[1]
@@ -34,7 +34,7 @@ DOCSTRINGS = {name: v.__doc__ for name, v in PUBLIC.items() if ">>>" in (v.__doc
 
 
 def slow_if_compiled(examples):
-    compiles = re.compile("fit_vi|fit_nuts|fit_gibbs|import jax|NUTS")
+    compiles = re.compile("fit_nuts|fit_gibbs|import jax|NUTS")
     return [
         pytest.param(name, marks=[pytest.mark.slow] if compiles.search(text) else [])
         for name, text in examples.items()
@@ -131,6 +131,7 @@ def test_the_manuals_table_is_the_table_of_methods():
         "horseshoes, `Custom` and `precision()`": "density",
         "`ARD`": "improper",
         "`SpikeAndSlab`": "point_mass",
+        "`R2D2` and `sample_precisions()`": "coupled",
     }
     rows = {
         **{
@@ -145,7 +146,7 @@ def test_the_manuals_table_is_the_table_of_methods():
             m.fits_likelihood(Censored(lower=0)) for m in METHODS.values()
         ],
         "Your own likelihood": [m.fits_likelihood(GammaTargets()) for m in METHODS.values()],
-        "`task_specific=True`": [m.fits_task_specific_effects for m in METHODS.values()],
+        **{f"`{part}`": [part not in m.refused_parts for m in METHODS.values()] for part in PARTS},
         "Correlated noise among labels": [m.correlates_labels for m in METHODS.values()],
     }
     lines = [["", *(f"`fit_{name}`" for name in METHODS)], ["---"] * (1 + len(METHODS))]

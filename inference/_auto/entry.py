@@ -7,7 +7,7 @@ import numpy as np
 
 from ...models._hyperparameters import learnt_ranges
 from ...models._model import Model, fixed_task_covariance
-from ...models.priors import InverseWishart, VarianceGamma, parts_of
+from ...models.priors import InverseWishart, VarianceGamma, family_of, parts_of
 from .._data.problem import Problem, make_problem
 from .._data.source import Source, read_source, with_data_order
 from .._data.tables import Table
@@ -322,6 +322,10 @@ def fit_vi(
             "fit_vi has correlated noise only for Gaussian targets with none missing. Declare "
             'noise="per_task", or use fit_ep.'
         )
+    if family_of(model.prior) == "coupled":
+        from .._vi import coupled  # loads JAX
+
+        return warned(coupled.run(problem, max_iter))
     guess = _brief_ep(problem, orthogonal_groups=False)
     stopping = Stopping.of(problem, max_iter, tol, progress)
     posterior = guides.fit_guide(problem, guide, guess, start, accelerate, stopping)

@@ -35,6 +35,10 @@ def _beyond_the_paper(model: Model) -> str | None:
 
 
 def check_guide(guide: str, model: Model) -> None:
+    if family_of(model.prior) == "coupled":
+        if guide != "auto":
+            raise ValueError(f'The guide {guide!r} cannot couple the groups. Use guide="auto".')
+        return
     if guide in ("paper", "joint") and (part := _beyond_the_paper(model)):
         raise ValueError(f'The guide {guide!r} cannot fit {part}. Use guide="groups".')
     if model.hold_scale and model.rank != 0 and model.task_covariance is None:

@@ -99,7 +99,7 @@ _ROWS = (
     Method(
         name="vi",
         title="variational inference",
-        refused_priors={"coupled": _COUPLED},
+        refused_priors={},
         refused_parts=("task_specific=True",),
         correlates_labels=False,
         likelihood_needs="_latent_interval",

@@ -14,7 +14,7 @@ from .._numerics.backend import Backend, subtract, to_host
 from .._numerics.design import Design, RowDesign, Spectrum
 from .._numerics.grid import Grid
 from .._numerics.solver import TaskRotation
-from .._shared.graphical_lasso import update_covariance
+from .._shared.graphical_lasso import sparse_covariance
 from .._shared.scale_prior import ScalePrior, Search
 from . import tuning
 from .cells import CellObservations
@@ -168,9 +168,8 @@ class Iteration:
         """``count`` features inform the new estimate. Damping would fill a sparse inverse in."""
         if (penalty := self.problem.hierarchy.task_penalty) is None:
             return old + damping * (new - old)
-        damped = np.asarray(old + damping * (new - old))
-        sparse = update_covariance(np.asarray(old), damped, float(count) / damping, penalty)
-        return self.backend.put(sparse)
+        sparse = sparse_covariance(np.asarray(new), float(count), penalty)
+        return self.backend.put(sparse * float(new.trace()) / sparse.trace())
 
     def step(self, state: State, damping: float, shortcuts: Shortcuts = NO_SHORTCUTS) -> Iterate:
         data, settings = self.data, self.settings

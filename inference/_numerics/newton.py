@@ -30,22 +30,29 @@ def newton_moves(
 ) -> np.ndarray:
     """Newton's move uphill and the coordinate-wise one, (2, n), each at most 2 along any axis.
 
-    A bound can bend the first into a descent, but never the second. The objective takes a row for
-    each point. A wider ``spacing`` of its differences suffers less from rounding.
+    The first holds what would cross a bound that it has reached. The objective takes a row for each
+    point. A wider ``spacing`` of its differences suffers less from rounding.
     """
     size, (low, high) = len(point), bounds
     steps, to_derivatives = _stencil(size, spacing)
     values = objective(point + steps)
     derivatives = np.nan_to_num(to_derivatives @ (values - values[0]), posinf=0, neginf=0)
     gradient, hessian = derivatives[:size], derivatives[size:].reshape(size, size)
-    free = ~((point <= low) & (gradient < 0) | (point >= high) & (gradient > 0))
-    curvature, axes = np.linalg.eigh(hessian * np.outer(free, free))
 
     def step(slope: np.ndarray, curvature: np.ndarray) -> np.ndarray:
         return slope / np.maximum(np.abs(curvature), np.abs(slope) / 2 + 1e-6)
 
-    along_axes = axes @ step((gradient * free) @ axes, curvature)
-    return np.nan_to_num(np.stack([along_axes, step(gradient, np.diag(hessian))]))
+    def newton(is_free: np.ndarray) -> np.ndarray:
+        curvature, axes = np.linalg.eigh(hessian * np.outer(is_free, is_free))
+        return axes @ step((gradient * is_free) @ axes, curvature) * is_free
+
+    def stays_within(move: np.ndarray) -> np.ndarray:
+        return ~((point <= low + spacing) & (move < 0) | (point >= high - spacing) & (move > 0))
+
+    move = newton(is_free := stays_within(gradient))
+    if not stays_within(move).all():
+        move = newton(is_free & stays_within(move))
+    return np.nan_to_num(np.stack([move, step(gradient, np.diag(hessian))]))
 
 
 def maximize(

@@ -260,7 +260,7 @@ def to_datatree(
         if "noise_variance" in sites:
             sites["noise_variance"] = (root**2).sum(-1)
         statistics = {n: (_CELLS[:2], v[:, :n_draws]) for n, v in fit.chains.statistics.items()}
-        groups["sample_stats"] = _dataset(record, statistics)
+        groups |= {"sample_stats": _dataset(record, statistics)} if statistics else {}
     groups = {"posterior": _parameters(record, model, weights, sites)} | groups
 
     features = None if X is None else record.encode_new_features(X)

@@ -73,13 +73,17 @@ def update_correlations(
     return _better(old, _sparse_correlation(scatter, count, penalty), scatter, count, penalty)
 
 
+def sparse_covariance(scatter: np.ndarray, count: float, penalty: float) -> np.ndarray:
+    """At the size that suits the scatter. The variances' prior counts as a few more vectors."""
+    variances = count * np.diag(scatter) + np.diag(scatter).mean() / (2 * TASK_STD_PRIOR.std**2)
+    new = _sparse_correlation(scatter, count, penalty) * _outer(np.sqrt(variances))
+    return new * np.trace(np.linalg.solve(new, scatter)) / len(new)
+
+
 def update_covariance(
     old: np.ndarray, scatter: np.ndarray, count: float, penalty: float
 ) -> np.ndarray:
-    """The shape of Σ, at the old one's size. The variances' prior counts as a few vectors."""
+    """The shape of Σ, at the old one's size, unless that would lower the penalised ELBO."""
     scatter = scatter / np.trace(np.linalg.solve(old, scatter)) * len(old)
-    variances = count * np.diag(scatter) + np.diag(scatter).mean() / (2 * TASK_STD_PRIOR.std**2)
-    new = _sparse_correlation(scatter, count, penalty) * _outer(np.sqrt(variances))
-    at_best_size = new * np.trace(np.linalg.solve(new, scatter)) / len(old)
-    new = _better(old, at_best_size, scatter, count, penalty)
+    new = _better(old, sparse_covariance(scatter, count, penalty), scatter, count, penalty)
     return new * np.trace(old) / np.trace(new)

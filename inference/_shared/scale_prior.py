@@ -32,7 +32,7 @@ _FINE_POINTS, _NARROW_WIDTH, _FINE_MARGIN = 160, 0.2, 0.5
 is learnt, this far beyond."""
 _TRUST_RADIUS = 2.0
 """The hyperparameters' longest move, on their free scales."""
-_DIFFERENCE = 0.02
+_DIFFERENCE = 0.05
 
 
 class Search(NamedTuple):
@@ -161,7 +161,8 @@ class ScalePrior:
             search.trust_radius,
             newton_moves(objective, point, self.bounds, _DIFFERENCE)[0],
         )
-        move = np.clip(point + move / max(np.abs(move / radius).max(), 1), *self.bounds) - point
+        room = np.minimum(radius, np.abs(np.where(move < 0, *self.bounds) - point) + 1e-12)
+        move = move / max(np.abs(move / room).max(), 1)
         has_turned = (move * search.move < 0) & (np.abs(move) > radius / 2)
         radius = np.where(has_turned, radius / 2, radius)
         return search._replace(point=point + damping * move, move=move, trust_radius=radius)

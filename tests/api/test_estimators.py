@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
-from helpers import EASY_FOR_NUTS, NUTS, SLOW_VI, small_problem
+from helpers import EASY_FOR_NUTS, NUTS, small_problem
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import ndtr
 from sklearn.feature_selection import SelectFromModel
@@ -55,7 +55,7 @@ def test_the_regressor_under_every_method(method):
     assert hasattr(fitted, "partial_fit") == (method != "nuts")
 
 
-@pytest.mark.parametrize("method", ["ep", SLOW_VI, NUTS])
+@pytest.mark.parametrize("method", ["ep", "vi", NUTS])
 def test_the_classifier_under_every_method(method):
     features, latent, weights = small_problem(200, noise=1.0)
     fitted = SparseMultiTaskClassifier(method=method, **QUICKLY.get(method, {})).fit(
@@ -111,9 +111,7 @@ def test_scores_skip_missing_targets():
     assert_allclose(classifier.score(X, np.where(np.isnan(gaps), np.nan, Y > 0)), correct.mean())
 
 
-@pytest.mark.parametrize(
-    ("method", "option"), [("nuts", {"tol": 0.1}), ("vi", {"backend": "numpy"})]
-)
+@pytest.mark.parametrize(("method", "option"), [("nuts", {"tol": 0.1}), ("vi", {"backend": "jax"})])
 def test_an_option_that_the_method_cannot_use_warns(method, option):
     with pytest.warns(UserWarning, match=f"{next(iter(option))} has no effect"):
         SparseMultiTaskRegressor(method=method, **option).fit(X, np.ones(40))

@@ -4,7 +4,6 @@ import dataclasses
 import itertools
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import LogNormal, small_problem
@@ -16,6 +15,7 @@ import sbmtl
 from sbmtl import priors
 from sbmtl.inference._data.problem import make_problem
 from sbmtl.inference._data.source import read_source
+from sbmtl.inference._numerics.backend import map_arrays
 from sbmtl.inference._posterior import fit_of
 from sbmtl.inference._vi import updates
 from sbmtl.inference._vi.ascent import Ascent
@@ -36,6 +36,7 @@ def monte_carlo_bound(posterior, model, X, targets, entropy=0.0):
 
     def one(key, Y):
         draws = handlers.trace(handlers.seed(posterior.guide, key)).get_trace(X, Y)
+        draws = {name: site for name, site in draws.items() if site["type"] == "sample"}
         values = {name: site["value"] for name, site in draws.items()}
         log_q = sum(site["fn"].log_prob(site["value"]) for site in draws.values())
         return log_density(model, (X, Y), {}, values)[0] - log_q
@@ -143,38 +144,48 @@ def test_bound_with_latent_targets_is_the_monte_carlo_elbo(guide):
     assert abs(fitted.elbo[-1] - estimate) < 4 * error
 
 
-def stationarity(name, gradient, state, settings):
-    """The gradient of the bound in the block that an update owns."""
-    covariance = gradient.weights.covariance
-    weights = [gradient.weights.mean, covariance.task_basis, covariance.task_precision]
-    latent = [
-        gradient.latent.mean,
-        gradient.latent.covariance,
-        *map(jnp.tril, gradient.latent.roots),
-    ]
+def nudged(name, state, settings, size):
+    """The state with the block that an update owns moved a little, in a fixed random direction."""
+    rng = np.random.default_rng(0)
 
-    def off_the_bounds(slope, point, declaration):
+    def move(tree):
+        return map_arrays(lambda part: part * (1 + size * rng.normal(size=np.shape(part))), tree)
+
+    def symmetric(matrix):
+        return (moved := move(matrix)) / 2 + moved.T / 2
+
+    def off_the_bounds(point, declaration):
         low, high = SearchSpace(declaration).bounds
-        return slope * ((point > low) & (point < high))
+        return point + size * ((point > low) & (point < high))
 
-    return {
-        "weights": weights,
-        "latent": latent,
-        "weights_and_latent": [*weights, *latent, gradient.latent.gain],
-        "offsets": gradient.intercepts,
-        "noise": gradient.noise[1:],
-        "loadings": gradient.loadings,
-        "tau": gradient.tau,
-        "gamma": jax.tree.map(jnp.multiply, gradient.gamma, state.gamma),
-        "gamma_prior": off_the_bounds(gradient.prior_point, state.prior_point, settings.prior),
-        "group_covariances": [(q.dof, jnp.tril(q.root)) for q in gradient.group_covariances if q],
-        "wishart_prior": off_the_bounds(
-            gradient.wishart_point, state.wishart_point, settings.wishart
-        ),
-    }[name]
+    mean, covariance = state.weights
+    covariance = covariance._replace(task_precision=move(covariance.task_precision))
+    weights = state.weights._replace(mean=move(mean), covariance=covariance)
+    latent = state.latent._replace(
+        mean=move(state.latent.mean),
+        gain=move(state.latent.gain),
+        covariance=symmetric(state.latent.covariance),
+        roots=move(state.latent.roots),
+    )
+    loadings = state.loadings._replace(
+        mean=move(state.loadings.mean), covariance=symmetric(state.loadings.covariance)
+    )
+    blocks = {
+        "weights": {"weights": weights},
+        "latent": {"latent": latent},
+        "weights_and_latent": {"weights": weights, "latent": latent},
+        "offsets": {"intercepts": move(state.intercepts)},
+        "noise": {"noise": np.append(1, move(state.noise[1:]))},
+        "loadings": {"loadings": loadings},
+        "tau": {"tau": move(state.tau)},
+        "gamma": {"gamma": move(state.gamma)},
+        "gamma_prior": {"prior_point": off_the_bounds(state.prior_point, settings.prior)},
+        "group_covariances": {"group_covariances": move(state.group_covariances)},
+        "wishart_prior": {"wishart_point": off_the_bounds(state.wishart_point, settings.wishart)},
+    }
+    return state._replace(**blocks[name])
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("guide", "prior", "n_rows"),
     [
@@ -190,9 +201,14 @@ def test_each_update_raises_the_bound_to_a_stationary_point(guide, prior, n_rows
     ascent = Ascent(problem, is_joint=guide == "joint")
     data, settings = ascent.data, ascent.settings
     state, bound = ascent.step(ascent.uniform_start())
-    evaluate = jax.jit(
-        jax.value_and_grad(lambda s: expected_log_likelihood(s, data) - divergence(s, settings))
-    )
+
+    def evaluate(state):
+        return expected_log_likelihood(state, data) - divergence(state, settings)
+
+    def slope(name, state):
+        below, above = (evaluate(nudged(name, state, settings, size)) for size in (-1e-5, 1e-5))
+        return abs(above - below) / 2e-5
+
     paper = {
         "weights": lambda s: updates.update_weights(s, data, settings),
         "latent": lambda s: updates.update_latent(s, settings),
@@ -215,15 +231,9 @@ def test_each_update_raises_the_bound_to_a_stationary_point(guide, prior, n_rows
     }
     swept = ascent.step(state)[1]
     for name, update in steps.items():
-        before = evaluate(state)[1]
-        state = update(state) if name == "targets" else jax.jit(update)(state)
-        new_bound, gradient = evaluate(state)
-        assert new_bound > bound, name
-        bound = new_bound
+        before, state = state, update(state)
+        assert evaluate(state) > bound, name
+        bound = evaluate(state)
         if name != "targets":
-            slopes = [
-                jax.tree.leaves(stationarity(name, g, state, settings)) for g in (before, gradient)
-            ]
-            old, new = (max(np.abs(slope).max() for slope in leaves) for leaves in slopes)
-            assert new < 1e-4 < old, name
+            assert slope(name, state) < 1e-4 < slope(name, before), name
     assert bound == pytest.approx(swept, rel=1e-9)  # a sweep is these updates, in this order

@@ -1,12 +1,15 @@
 """ArviZ's checks and cross-validation, with gaps and labels."""
 
 import arviz as az
+import jax
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import NUTS, SLOW_VI, fit, small_problem
+from helpers import NUTS, fit, small_problem
 from numpy.testing import assert_allclose, assert_array_equal
+from numpyro import handlers, infer
+from numpyro.infer.reparam import TransformReparam
 from scipy import stats
 from sklearn.model_selection import LeaveOneOut
 
@@ -28,7 +31,7 @@ def closed_figures():
     plt.close("all")
 
 
-@pytest.mark.parametrize("method", ["ep", SLOW_VI, NUTS])
+@pytest.mark.parametrize("method", ["ep", "vi", NUTS])
 def test_every_check_runs_with_gaps_and_labels(method):
     posterior = fit(method, X, MIXED, likelihood=LIKELIHOOD)
     tree, n_cells = posterior.to_arviz(X, MIXED, prior=True, draws=200), MIXED.count().sum()
@@ -161,3 +164,41 @@ def test_the_comparison_draws_the_first_against_the_reference():
     ):
         expected = [getattr(posterior, name).ravel() for posterior in (reference, first)]
         assert_allclose(ax.collections[0].get_offsets().T, expected)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_default_exports_of_all_methods_overlay_and_hold_log_gamma():
+    X, Y, _ = small_problem()
+    model = sbmtl.Model(sbmtl.priors.Laplace(), rank=0, noise="per_task")
+    fits = {name: getattr(sbmtl, f"fit_{name}")(model, X, Y) for name in ("vi", "ep", "gibbs")}
+    fits["nuts"] = sbmtl.fit_nuts(fits["vi"].model, X, Y, warmup=100)
+    trees = {name: found.to_arviz() for name, found in fits.items()}
+    for tree in trees.values():
+        assert np.allclose(tree["posterior"]["log_gamma"], np.log(tree["posterior"]["gamma"]))
+    plot = az.plot_forest(trees, var_names=["log_gamma"], combined=True, backend="matplotlib")
+    lines = plot.viz["trunk"]["log_gamma"].values.ravel()
+    assert sum(np.isfinite(line.get_xdata()).all() for line in lines) == 4 * 6
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("float64")
+def test_compare_takes_a_users_own_run_or_its_tree():
+    X, Y, _ = small_problem()
+    X, Y = X * [1, 10, 100, 1, 1, 1] + 5, Y * [1, 30, 0.1]
+    known = {"groups": [0, 0, 1, 2, 3, 4], "group_covariance": {0: [[2, 1], [1, 1]]}}
+    vi = sbmtl.fit_vi(sbmtl.Model(sbmtl.priors.Laplace(), rank=0, covariates=[5], **known), X, Y)
+    program = handlers.reparam(vi.model, config={"W": TransformReparam()})
+    run = infer.MCMC(infer.NUTS(program), num_warmup=300, num_samples=600, progress_bar=False)
+    run.run(jax.random.key(0), *vi.standardize(X, Y))
+    table = sbmtl.compare(vi, run).table
+    assert (table.loc[["W", "mu"], "mean_difference"] < 0.2).all()
+    assert (
+        abs(np.log(table.loc["W", "std_ratio"]))
+        < abs(np.log(table.loc["W", "worst_std_ratio"]))
+        < 0.5
+    )
+    assert np.allclose(sbmtl.compare(vi, az.from_numpyro(run)).table, table)
+    assert sbmtl.compare(vi, vi.to_arviz(seed=1)).table.loc["W", "mean_difference"] < 0.05
+    with pytest.raises(TypeError, match="ArviZ tree"):
+        sbmtl.compare(vi, run.get_samples())

@@ -8,7 +8,7 @@ import arviz as az
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import NUTS, SLOW_VI, fit, small_problem
+from helpers import NUTS, fit, small_problem
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 from sklearn.exceptions import ConvergenceWarning
@@ -22,8 +22,8 @@ from sbmtl.inference._data.source import read_source
 X, Y, W = small_problem()
 both = pytest.mark.parametrize("method", ["vi", "ep"])
 every = pytest.mark.parametrize("method", ["vi", "ep", NUTS])
-both_at_a_new_shape = pytest.mark.parametrize("method", [SLOW_VI, "ep"])
-every_at_a_new_shape = pytest.mark.parametrize("method", [SLOW_VI, "ep", NUTS])
+both_at_a_new_shape = pytest.mark.parametrize("method", ["vi", "ep"])
+every_at_a_new_shape = pytest.mark.parametrize("method", ["vi", "ep", NUTS])
 
 
 def assert_same_fit(first, second, atol=1e-6):

@@ -58,7 +58,7 @@ def test_copies_share_a_set_and_its_probability(posterior):
 
 
 def test_summaries_are_those_of_the_draws(posterior):
-    tree = posterior.to_arviz(X, Y)
+    tree = posterior.to_arviz(X, Y, draws=4 * posterior.n_iter)
     W, table = tree["posterior"]["W"].values, posterior.summary("weight", level=0.1)
     assert_allclose(posterior.pip, W.any(2).mean((0, 1)))
     assert_allclose(

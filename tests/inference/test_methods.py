@@ -5,7 +5,7 @@ import dataclasses
 import arviz as az
 import numpy as np
 import pytest
-from helpers import SLOW_VI, fit, small_problem
+from helpers import fit, small_problem
 from numpy.testing import assert_allclose, assert_array_equal
 from numpyro import distributions
 from scipy import stats
@@ -43,7 +43,9 @@ def test_vi_recovers_the_structure_of_the_papers_simulation(guide, n_active):
 def test_acceleration_reaches_the_plain_bound_sooner_and_neither_falls():
     truth, model = paper_simulation(100, noise=1.0), PAPERS
     plain, fast = (
-        sbmtl.fit_vi(model, truth.X, truth.Y, accelerate=flag, start="uniform", tol=1e-9).elbo
+        sbmtl.fit_vi(
+            model, truth.X, truth.Y, guide="paper", accelerate=flag, start="uniform", tol=1e-9
+        ).elbo
         for flag in (False, True)
     )
     assert min(np.diff(plain).min(), np.diff(fast).min()) >= 0
@@ -67,7 +69,7 @@ def test_vi_keeps_fixed_hyperparameters_and_fills_in_the_rest():
     assert_allclose(learnt.noise_variance * Y.var(0).mean(), 0.25, rtol=0.3)
 
 
-@pytest.mark.parametrize("method", [SLOW_VI, "ep"])
+@pytest.mark.parametrize("method", ["vi", "ep"])
 def test_a_users_variant_equals_its_built_in_twin(method):
     own, twin = (fit(method, X, Y, prior=prior) for prior in (Cauchy(), priors.StudentT(omega=0.5)))
     assert_allclose(own.coef, twin.coef, atol=1e-8)
@@ -94,14 +96,15 @@ def test_ep_learns_sparse_priors_that_beat_least_squares(name):
 def test_each_method_explains_what_it_cannot_do():
     with pytest.raises(ValueError, match="StudentT"):
         sbmtl.fit_nuts(Model(priors.ARD()), X, Y)
-    for refuses in (sbmtl.fit_vi, sbmtl.fit_nuts):
-        with pytest.raises(ValueError, match="fit_ep"):
-            refuses(Model(priors.SpikeAndSlab()), X, Y)
+    with pytest.raises(ValueError, match="fit_ep"):
+        sbmtl.fit_nuts(Model(priors.SpikeAndSlab()), X, Y)
+    with pytest.raises(ValueError, match='point mass. Use guide="groups"'):
+        sbmtl.fit_vi(Model(priors.SpikeAndSlab()), X, Y, guide="paper")
     with pytest.raises(ValueError, match="fit_ep"):
         sbmtl.fit_vi(Model(priors.ARD(), noise="correlated"), X, np.where(Y > 2, np.nan, Y))
 
 
-@pytest.mark.parametrize("method", [SLOW_VI, "ep"])
+@pytest.mark.parametrize("method", ["vi", "ep"])
 def test_covariates_are_not_shrunk(method):
     """With the other features given no room, the covariates get their least squares fit."""
     pinned = priors.StudentT(omega=1e3, phi=1e-6)

@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 import pytest
-from helpers import NUTS, SLOW_VI, LogNormal, fit
+from helpers import NUTS, LogNormal, fit
 from numpy.testing import assert_allclose
 from scipy import stats
 
@@ -16,7 +16,7 @@ from sbmtl.inference._data.source import read_source
 from sbmtl.inference._gibbs.covariances import task_matrix
 from sbmtl.inference._gibbs.sweep import Guess, Sampler
 from sbmtl.inference._numerics.backend import JAX
-from sbmtl.inference._results.guide import draw_prior
+from sbmtl.inference._results.prior_draws import draw_prior
 from sbmtl.models._arrays import correlation_of
 from sbmtl.models.priors import BUILT_IN
 
@@ -85,7 +85,7 @@ def test_prior_checks_of_a_spike_and_slab_expect_few_and_detectable_effects():
     assert prior["prior_scale"].min() >= (10 / 100 / 3**0.5) ** 0.5
 
 
-@pytest.mark.parametrize("method", ["ep", SLOW_VI, GIBBS, NUTS])
+@pytest.mark.parametrize("method", ["ep", "vi", GIBBS, NUTS])
 def test_every_method_allows_for_shared_noise_by_default(method):
     X, Y = simulate(150, 6, 3, 2, noise_correlation=0.7)[:2]
     options = {"target_accept": 0.97} if method == "nuts" else {}

@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import NUTS, SLOW_VI, LogNormal, fit, small_problem
+from helpers import NUTS, LogNormal, fit, small_problem
 from numpy.testing import assert_allclose
 from numpyro import distributions
 from scipy import stats
@@ -32,7 +32,7 @@ class GigByDensity(priors.Prior):
         return GIG(0.5, self.chi, 0.3)
 
 
-@pytest.mark.parametrize("method", [SLOW_VI, "ep"])
+@pytest.mark.parametrize("method", ["vi", "ep"])
 @pytest.mark.parametrize(
     ("own", "twin"),
     [
@@ -69,7 +69,7 @@ def test_any_density_under_every_method(prior):
     assert distances[1] <= 0.15
 
 
-@pytest.mark.parametrize("method", [SLOW_VI, "ep", NUTS])
+@pytest.mark.parametrize("method", ["vi", "ep", NUTS])
 def test_a_held_scale_shrinks_as_much_as_it_says(method):
     """A narrow prior with Σ = I is ridge regression."""
     variance, noise = 0.01, 0.5
@@ -194,7 +194,7 @@ def test_prior_weights_and_known_covariances_are_matched_by_name_and_saved(tmp_p
     assert sbmtl.load(tmp_path / "model.nc").model == second.model
 
 
-@pytest.mark.parametrize("method", [SLOW_VI, "ep", NUTS])
+@pytest.mark.parametrize("method", ["vi", "ep", NUTS])
 def test_a_known_covariance_gives_the_dense_gaussian_posterior(method):
     kernel = 3 * np.exp(-(np.subtract.outer(np.arange(4), np.arange(4)) ** 2) / 8)
     columns, variance, noise = [0, 2, 3, 5], 0.02, 0.5

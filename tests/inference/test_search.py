@@ -15,7 +15,6 @@ def quadratic(points):
     return -(((points - PEAK) @ CURVATURE) * (points - PEAK)).sum(-1)
 
 
-@pytest.mark.usefixtures("float64")
 @pytest.mark.parametrize(("highest", "expected"), [(5.0, PEAK), (0.1, [0.1, -1 + 0.4 * 1.5])])
 def test_search_finds_the_peak_or_the_best_point_on_a_bound(highest, expected):
     bounds = np.array([[-5.0, -5.0], [highest, 5.0]])

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
-from helpers import NUTS, SLOW_VI, fit
+from helpers import NUTS, fit
 from numpy.testing import assert_allclose, assert_array_equal
 
 import sbmtl
@@ -74,7 +74,7 @@ def test_the_draws_do_not_show_the_span_of_the_rows(method, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:NUTS did not converge")
-@pytest.mark.parametrize("method", ["ep", SLOW_VI, GIBBS, NUTS])
+@pytest.mark.parametrize("method", ["ep", "vi", GIBBS, NUTS])
 def test_a_default_file_keeps_the_means_and_every_weights_figures(method, tmp_path):
     truth = simulate(30, 40, 3, 2, r_squared=0.8, feature_correlation=0.9, n_test=20)
     posterior = fit(method, truth.X, truth.Y, covariates=[0], rank=1)

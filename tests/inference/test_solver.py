@@ -11,7 +11,7 @@ from sbmtl.inference._data.regression import Data, Response
 from sbmtl.inference._numerics.backend import JAX, NUMPY
 from sbmtl.inference._numerics.design import GramDesign, RowDesign
 from sbmtl.inference._numerics.solver import rotate_tasks, solve
-from sbmtl.inference._nuts import Given, log_marginal_likelihood
+from sbmtl.inference._results.programs import Given, log_marginal_likelihood
 from sbmtl.models._program import WeightPrior
 
 pytestmark = pytest.mark.usefixtures("float64")
@@ -71,7 +71,9 @@ def test_collapsed_likelihood_and_its_gradient_equal_the_dense_normal(n_rows):
     data = Data(design, np.array([float(n_rows)]), n_rows, targets, Y.T @ Y, None, None)
 
     def collapsed(roots, loadings, noise_root, intercepts, location):
-        scales = WeightPrior(roots, None, None, loadings @ loadings.T + jnp.eye(P), None)
+        scales = WeightPrior(
+            roots, None, None, loadings @ loadings.T + jnp.eye(P), None, None, None
+        )
         return log_marginal_likelihood(data, Given(scales, noise_root, intercepts, location))
 
     def dense(roots, loadings, noise_root, intercepts, location):

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
-from helpers import NUTS, SLOW_VI, fit, small_problem
+from helpers import NUTS, fit, small_problem
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
@@ -37,7 +37,7 @@ def assert_same(first, second, features):
 
 
 @pytest.mark.filterwarnings("ignore:NUTS did not converge")  # any draws will do
-@pytest.mark.parametrize("method", [SLOW_VI, "ep", NUTS])
+@pytest.mark.parametrize("method", ["vi", "ep", NUTS])
 def test_every_method_comes_back_whole(method, tmp_path):
     options = {"warmup": 10, "draws": 10} if method == "nuts" else {}
     posterior = fit(method, X, Y, options=options, groups=[0, 0, 1, 2, 3, 3], rank=2)

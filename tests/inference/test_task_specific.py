@@ -15,7 +15,7 @@ from test_ep_steps import third_iteration
 import sbmtl
 from sbmtl.inference._ep.marginals import tilted_marginals
 from sbmtl.inference._ep.sites import tilted_moments, wanted_moments
-from sbmtl.inference._ep.state import Search
+from sbmtl.inference._ep.state import SlabState
 from sbmtl.inference._ep.task_specific import Slab
 
 
@@ -81,9 +81,9 @@ def test_the_share_follows_the_evidence_but_grows_slowly():
     slab = Slab(third_iteration(X, Y, task_specific=True)[0].problem)
     evidence, shared = np.full((len(slab.points), 60), 1e-9), np.ones(60)
     evidence[:, :12], shared[:12] = 1.0, 1e-9
-    search, counts = Search(*np.zeros((3, 0))), []
+    search, counts = SlabState(), []
     for _ in range(5):
-        search = slab.update(search, evidence, shared, 1.0)
+        search = slab.update(search, evidence, shared, np.ones(1), 1.0)
         counts.append(search.n_specific)
     assert_allclose(counts, [1, 2, 4, 8, 12], rtol=1e-3)
     assert search.odds.sum() == pytest.approx(12 / 48, 0.15)
@@ -129,9 +129,9 @@ def test_ep_defaults_to_them_and_vi_refuses_them():
     X, Y, _ = lone_effects(40, 6, 2)
     assert not sbmtl.Model(sbmtl.priors.Laplace()).task_specific
     assert sbmtl.SparseMultiTaskRegressor().fit(X, Y).posterior_.model.task_specific
-    with pytest.raises(
-        ValueError, match=r"task_specific=True\. fit_ep or fit_gibbs or fit_nuts can"
-    ):
+    with pytest.raises(ValueError, match=r"task_specific=True\. fit_ep or fit_gibbs or fit_nuts"):
+        sbmtl.fit_vi(sbmtl.Model(sbmtl.priors.Laplace(), task_specific=True), X, Y)
+    with pytest.raises(ValueError, match="task_specific=True"):
         sbmtl.SparseMultiTaskRegressor(method="vi", task_specific=True).fit(X, Y)
 
 

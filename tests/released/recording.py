@@ -97,7 +97,9 @@ def file_results(posterior, X):
     described = [getattr(posterior.model, name) for name in FORMAT_1_FIELDS]
     described += [posterior, posterior.notices, posterior.classes]
     described += [posterior.feature_names, posterior.task_names, posterior.group_names]
-    results["description"] = np.array([repr(np.asarray(v, object).tolist()) for v in described])
+    results["description"] = np.array(
+        [repr(np.asarray(v, object).tolist()).split("\n  Notice")[0] for v in described]
+    )
     with contextlib.suppress(AttributeError):
         results["elbo"] = posterior.elbo
     with contextlib.suppress(ValueError):  # means alone have no draws

@@ -27,27 +27,28 @@ from ..._results.fit import Estimates, Fit, Guess
 from ..._results.groups import Cavities, GroupFactors, QBackground, side_by_side
 from ..._results.weights import GaussianWeights
 from ..stopping import Stopping, best_of, convergence_notices
-from .ascent import GroupAscent, Sweep
+from .ascent import ascend
 from .covariances import loadings_spread
+from .state import Setup, Sweep
 from .weights import components
 
 
-def _marginals(ascent: GroupAscent, q: Sweep) -> tuple[np.ndarray, np.ndarray]:
+def _marginals(setup: Setup, q: Sweep) -> tuple[np.ndarray, np.ndarray]:
     """The standard deviation and lfsr of the shrunk columns' standardised weights.
 
     Given v a weight is normal. Its background, of prior variance u, has the variance u(1 − uC), and
     takes up a part uC of any move of the weight's own sparse part.
     """
-    layout, backward, terms = ascent.problem.layout, np.asarray(q.tasks.backward), []
-    dense = ascent.background_variances(q.point, q.tasks)
-    precisions, mean = ascent.axes.precisions(dense), q.tasks.forward @ ascent.mean(q)
-    within = ascent.problem.preprocessing.feature_map[layout.order][:, : len(layout.order)]
+    layout, backward, terms = setup.problem.layout, np.asarray(q.tasks.backward), []
+    dense = setup.background_variances(q.point, q.tasks)
+    precisions, mean = setup.axes.precisions(dense), q.tasks.forward @ setup.mean(q)
+    within = setup.problem.preprocessing.feature_map[layout.order][:, : len(layout.order)]
     maps = blocks_of(within, layout.shapes)
     for bucket, cavities, tilted, own_map in zip(
-        ascent.buckets, q.cavities, q.tilted, maps, strict=True
+        setup.buckets, q.cavities, q.tilted, maps, strict=True
     ):
         size, to_user = own_map.shape[1], np.asarray(own_map[:, None])
-        u = np.outer(ascent.axes.weights[bucket.columns][::size], dense)[..., None, None]
+        u = np.outer(setup.axes.weights[bucket.columns][::size], dense)[..., None, None]
         left = to_user @ (np.eye(size) - u * bucket.blocks(precisions))
         centre = Cavities(to_user, *cavities[1:]).weights(bucket.by_group(mean))
         of_dense, parts = (u * left * to_user).sum(-1), []
@@ -77,12 +78,12 @@ def _probabilities(q: Sweep) -> np.ndarray:
     return np.hstack([own.probabilities for own in q.tilted])
 
 
-def _gaussian_weights(ascent: GroupAscent, q: Sweep) -> GaussianWeights:
+def _gaussian_weights(setup: Setup, q: Sweep) -> GaussianWeights:
     """For prediction: q's means, and the covariance under normal priors that would leave each
     group as uncertain as q does. Unlike q, it knows that correlated features can trade an effect.
     """
-    problem, point, roots = ascent.problem, q.point, []
-    dense = scaled_roots(problem.layout, point.background * ascent.axes.weights)
+    problem, point, roots = setup.problem, q.point, []
+    dense = scaled_roots(problem.layout, point.background * setup.axes.weights)
     for cavities, tilted, root, of_dense in zip(
         q.cavities, q.tilted, point.roots, dense, strict=True
     ):
@@ -96,16 +97,16 @@ def _gaussian_weights(ascent: GroupAscent, q: Sweep) -> GaussianWeights:
             np.maximum(variance + square, variance / (1 - leverage).clip(0.5)),
         )
         roots.append(cholesky((v[:, None, None] + 1e-200) * root @ root.mT + of_dense**2))
-    response, mean = point.response.of_features, ascent.mean(q)
+    response, mean = point.response.of_features, setup.mean(q)
     covariance = solve(problem.data.design, response, tuple(roots), q.tasks, mean).covariance
     return GaussianWeights.of(mean, covariance, q.intercepts, problem.source.summary.n_rows)
 
 
-def _factors(ascent: GroupAscent, q: Sweep) -> GroupFactors:
-    point, size = q.point, ascent.prior.size(q.point.search)
-    (n_tasks, rank), tau = point.loadings.shape, size * ascent.tau
-    x = loadings_spread(point.loadings, point.shape, ascent.n_columns)
-    response = q.residuals + q.weights @ ascent.axes.features
+def _factors(setup: Setup, q: Sweep) -> GroupFactors:
+    point, size = q.point, setup.prior.size(q.point.search)
+    (n_tasks, rank), tau = point.loadings.shape, size * setup.tau
+    x = loadings_spread(point.loadings, point.shape, setup.n_columns)
+    response = q.residuals + q.weights @ setup.axes.features
     return GroupFactors(
         cavities=q.cavities,
         variances=q.grid.points,
@@ -119,14 +120,14 @@ def _factors(ascent: GroupAscent, q: Sweep) -> GroupFactors:
         ),
         residual=tau * point.shape,
         tau=tau,
-        background=QBackground(ascent.axes, point.background, response)
+        background=QBackground(setup.axes, point.background, response)
         if point.background
         else None,
     )
 
 
-def _fitted_model(ascent: GroupAscent, q: Sweep, factors: GroupFactors) -> Model:
-    problem, hierarchy, point = ascent.problem, ascent.hierarchy, q.point
+def _fitted_model(setup: Setup, q: Sweep, factors: GroupFactors) -> Model:
+    problem, hierarchy, point = setup.problem, setup.hierarchy, q.point
     declared, learnt = problem.declared, {}
     if hierarchy.sizes_with_covariance:
         learnt["group_covariance"] = SearchSpace(hierarchy.wishart).at(point.wishart_point)
@@ -139,13 +140,13 @@ def _fitted_model(ascent: GroupAscent, q: Sweep, factors: GroupFactors) -> Model
         learnt["background_variance"] = point.background / factors.size
     noise = filled_noise(problem, point.noise, declared.noise)
     model = dataclasses.replace(declared, noise_variance=noise, **learnt)
-    return ascent.prior.fitted(point.search, model)
+    return setup.prior.fitted(point.search, model)
 
 
-def _record(ascent: GroupAscent, q: Sweep, factors: GroupFactors, elbo: np.ndarray) -> Fit:
-    problem, layout, weights = ascent.problem, ascent.problem.layout, _gaussian_weights(ascent, q)
+def _record(setup: Setup, q: Sweep, factors: GroupFactors, elbo: np.ndarray) -> Fit:
+    problem, layout, weights = setup.problem, setup.problem.layout, _gaussian_weights(setup, q)
     marginals = np.empty((2, problem.n_tasks, len(layout.group_of_column)))
-    marginals[..., layout.order] = _marginals(ascent, q)
+    marginals[..., layout.order] = _marginals(setup, q)
     if len(layout.covariates):
         marginals[..., layout.covariates] = gaussian_marginals(problem, weights, layout.covariates)
     (mean, covariance), included = factors.loadings, 1 - factors.probabilities[0]
@@ -155,7 +156,7 @@ def _record(ascent: GroupAscent, q: Sweep, factors: GroupFactors, elbo: np.ndarr
         noise=q.point.noise,
         fit_variance=gaussian_fit_variance(problem, weights),
         pip=inclusion_by_feature(problem, included) if problem.hierarchy.has_point_mass else None,
-        annotation_effects=ascent.prior.annotation_effects(q.point.search),
+        annotation_effects=setup.prior.annotation_effects(q.point.search),
     )
     record = problem.preprocessing.with_parameters(q.point.parameters)
     return Fit(record, weights, estimates, factors, elbo=elbo)
@@ -164,17 +165,17 @@ def _record(ascent: GroupAscent, q: Sweep, factors: GroupFactors, elbo: np.ndarr
 def run(problem: Problem, guess: Guess, starts: Sequence[str], stopping: Stopping) -> Posterior:
     """The ``"uniform"`` start has no effects, and the other is the guess."""
     with NUMPY.running(max(problem.n_axes, problem.n_tasks)):
-        ascent, outcomes = GroupAscent(problem, guess), []
+        setup, outcomes = Setup(problem, guess), []
         for name in sorted(starts):
             rival = max((outcome.history[-1] for outcome in outcomes), default=-np.inf)
-            outcomes.append(ascent.ascend(name == "uniform", stopping._replace(rival=rival)))
+            outcomes.append(ascend(setup, name == "uniform", stopping._replace(rival=rival)))
         q, history, _ = outcome = best_of(outcomes)
-        factors = _factors(ascent, q)
-        fit = _record(ascent, q, factors, np.array(history) + (q.elbo - q.objective))
+        factors = _factors(setup, q)
+        fit = _record(setup, q, factors, np.array(history) + (q.elbo - q.objective))
     notices = convergence_notices(outcome)
     return Posterior(
         method="vi",
-        model=with_likelihoods(_fitted_model(ascent, q, factors), fit.preprocessing.encoding.kinds),
+        model=with_likelihoods(_fitted_model(setup, q, factors), fit.preprocessing.encoding.kinds),
         converged=not notices,
         n_iter=len(history),
         notices=(*problem.notices, *notices),
