@@ -343,7 +343,7 @@ def plot_network(
     ax.add_collection(
         LineCollection(list(places[pairs]), colors=colors, linewidths=7 * np.abs(links))
     )
-    ax.scatter(*places.T, s=50, color="white", edgecolors="black", zorder=3)
+    ax.scatter(places[:, 0], places[:, 1], s=50, color="white", edgecolors="black", zorder=3)
     for name, (x, y) in zip(posterior.task_names, places, strict=True):
         turn = np.degrees(np.arctan(y / x)) if len(partial) > 16 else 0
         style: dict[str, Any] = {"ha": "left" if x > 0 else "right", "va": "center", "fontsize": 9}

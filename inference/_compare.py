@@ -129,7 +129,7 @@ def _of_draws(posterior: Posterior, reference: Any) -> _Side:
             "The reference must be a Posterior, a NumPyro MCMC that has been run, or an ArviZ tree "
             f"with a posterior group; got {type(reference).__name__}."
         )
-    if "mu" not in draws or np.shape(draws.get("W"))[2:] != posterior.coef.shape:
+    if not {"W", "mu"} <= set(draws) or draws["W"].shape[2:] != posterior.coef.shape:
         raise ValueError(
             f"The reference needs draws of mu, and of W with the shape {posterior.coef.shape}. Run "
             "posterior.model on posterior.standardize(X, Y)."

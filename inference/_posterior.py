@@ -463,9 +463,9 @@ class Posterior:
         layout = layout_of(self.model, self.coef.shape[1])
         if isinstance(scales, GroupFactors):
             hierarchy = resolve(self.model, layout, record.likelihoods, record.n_rows)
-            return make_group_guide(weights, scales, hierarchy)
+            return make_group_guide(weights, scales, self._fit.estimates.noise, hierarchy)
         roots = known_roots(self.model.group_covariance, layout)
-        return make_guide(weights, scales.factors, layout, roots)
+        return make_guide(weights, scales.factors, self._fit.estimates.noise, layout, roots)
 
     def pareto_k(self, X: Table, Y: Table, *, draws: int = 4000, seed: int = 0) -> float:
         """VI only: judge the guide by the tail of its importance ratios, without running NUTS.
@@ -563,6 +563,13 @@ class Posterior:
 def fit_of(posterior: Posterior) -> Fit:
     """The record behind a posterior, for the rest of the package."""
     return posterior._fit
+
+
+def with_notices(posterior: Posterior, *added: str) -> Posterior:
+    """The notice that a fit has not converged stays last."""
+    old = posterior.notices
+    place = len(old) - (not posterior.converged)
+    return dataclasses.replace(posterior, notices=(*old[:place], *added, *old[place:]))
 
 
 def load(path: File) -> Posterior:

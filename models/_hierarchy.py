@@ -78,7 +78,8 @@ def gig_parameters(prior: Prior, groups: Groups) -> GigParameters:
 
 def precision(prior: Prior, groups: Groups) -> "Distribution":
     """The distribution of γ, given that the group is not zero. Its shape is () or (groups,)."""
-    from ._numpyro.precisions import Selected, divided, precision_of
+    from ._numpyro.precisions import Selected, divided
+    from ._user_priors import precision_of
     from .distributions import GIG
 
     if has_closed_forms(prior):

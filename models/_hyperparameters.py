@@ -1,6 +1,6 @@
 """Declarations whose numbers are either fixed by the user or learnt.
 
-The command line lists the priors without loading NumPy, so nothing here imports it.
+The command line lists the priors without loading NumPy, so nothing here imports it at once.
 """
 
 import dataclasses
@@ -62,9 +62,13 @@ class DeclaredHyperprior(NamedTuple):
     span: "Range"
 
     def log_density(self, free: Any) -> Any:
-        from ._numpyro.precisions import free_log_density
+        """Beyond the bounds it is that at them."""
+        import jax
+        import numpy as np
 
-        return free_log_density(self.span, free)
+        span, free = self.span, np.clip(free, self.low, self.high)
+        with jax.enable_x64(True):
+            return np.asarray(span.prior.log_prob(span.from_free(free))) + abs(span.sign) * free
 
 
 class Range(NamedTuple):
@@ -107,6 +111,20 @@ class Range(NamedTuple):
         return self.sign * math.e**free if self.sign else free
 
 
+def hyperprior_bounds(prior: Any) -> tuple[float, float]:
+    """Just within its support, at whose ends a density can be infinite."""
+    from numpyro.distributions import Distribution
+
+    if not isinstance(prior, Distribution) or prior.shape() or prior.is_discrete:
+        raise TypeError(
+            "learnt() needs a scalar, continuous NumPyro distribution as its prior, such as "
+            f"HalfNormal(1.0); got {prior!r}."
+        )
+    low = float(getattr(prior.support, "lower_bound", -_HUGE))
+    high = float(getattr(prior.support, "upper_bound", _HUGE))
+    return low + max(1e-9 * abs(low), _TINY), high - max(1e-9 * abs(high), _TINY)
+
+
 def learnt(
     start: float,
     *,
@@ -135,11 +153,9 @@ def learnt(
         The default to give an annotated attribute of a :class:`Prior` or a likelihood.
     """
     if prior is not None:
-        from ._numpyro.precisions import hyperprior_bounds
-
         least, most = hyperprior_bounds(prior)
-        low = max(least or _TINY, -_HUGE if low is None else low)
-        high = min(most or -_TINY, _HUGE if high is None else high)
+        low = least if low is None else max(low, least)
+        high = most if high is None else min(high, most)
     low = (_TINY if start > 0 else -_HUGE) if low is None else low
     high = (_HUGE if start > 0 else -_TINY) if high is None else high
     if not low <= start <= high or low == 0 or high == 0:

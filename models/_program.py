@@ -28,8 +28,9 @@ from ._hierarchy import Groups, Hierarchy, correlates_labels, inclusion, precisi
 from ._hyperparameters import Declaration, Hyperprior, is_traced, learnt_ranges, with_values
 from ._layout import Layout, group_scale, scaled_roots
 from ._likelihoods.tasks import TaskLikelihoods
-from ._numpyro.precisions import declared_hyperprior, sample_coupled
+from ._numpyro.precisions import declared_hyperprior
 from ._numpyro.sites import CorrelatedRows, SideBySide, SparseInverse, grouped_normal
+from ._user_priors import sample_coupled
 from .likelihoods import Likelihood, LogNormal
 from .priors import family_of, site_name
 
@@ -84,7 +85,7 @@ def sample_parameters(likelihoods: TaskLikelihoods) -> Array:
 
 def _sample_hyperparameters[T: Declaration](declaration: T, hyperpriors: dict[str, Any]) -> T:
     """Sample each value that was left out, on the log scale if its sign is known."""
-    values = {}
+    values: dict[str, Any] = {}
     for name, span in learnt_ranges(declaration).items():
         site = site_name(declaration, name)
         if span.prior is not None:
@@ -188,10 +189,11 @@ def _sample_task_specific(hierarchy: Hierarchy, groups: Groups) -> TaskSpecific:
 
 def _sample_background(hierarchy: Hierarchy) -> Blocks:
     """v₀, and the roots of v₀·a_i times a group's known Ω_i, or else I."""
-    layout, variance = hierarchy.layout, hierarchy.background_variance
+    layout = hierarchy.layout
+    variance: Any = hierarchy.background_variance
     if variance is None:
         centre = BACKGROUND_PRIOR.centre - np.log(len(layout.order))
-        variance = _sample("background_variance", dist.LogNormal(centre, BACKGROUND_PRIOR.std))  # type: ignore[assignment]
+        variance = _sample("background_variance", dist.LogNormal(centre, BACKGROUND_PRIOR.std))
     return scaled_roots(layout, variance * hierarchy.background_weights, hierarchy.known_roots)
 
 

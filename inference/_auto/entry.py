@@ -16,7 +16,7 @@ from .._ep.result import to_posterior
 from .._gibbs import latent, tuning
 from .._helpers import check_choice, check_count, check_stopping, warn_unconverged
 from .._numerics.backend import NUMPY
-from .._posterior import Posterior, fit_of
+from .._posterior import Posterior, fit_of, with_notices
 from .._results.building import intercepts_only
 from .._results.fit import Guess
 from .._vi.stopping import Stopping
@@ -69,7 +69,7 @@ def _noting_bounds(declared: Model, posterior: Posterior) -> Posterior:
                     f"{type(before).__name__}'s {name} ended at its bound, {value:.3g}: the data "
                     "would take it further."
                 )
-    return dataclasses.replace(posterior, notices=(*notices, *posterior.notices))
+    return with_notices(posterior, *notices)
 
 
 def run_ep(

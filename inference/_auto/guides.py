@@ -1,14 +1,12 @@
 """Which guide VI fits, and what it says of the result."""
 
-import dataclasses
-
 import numpy as np
 
 from ...models._model import Model
 from ...models.priors import GraphicalLasso, family_of
 from .._data.problem import Problem
 from .._helpers import warn
-from .._posterior import Posterior, fit_of
+from .._posterior import Posterior, fit_of, with_notices
 from .._results.fit import Guess
 from .._vi import fit
 from .._vi.groups import result as groups
@@ -65,11 +63,6 @@ def _collapse(problem: Problem, posterior: Posterior, guess: Guess) -> str | Non
     return None
 
 
-def _saying(posterior: Posterior, notice: str) -> Posterior:
-    """Any word of convergence stays last."""
-    return dataclasses.replace(posterior, notices=(notice, *posterior.notices))
-
-
 def fit_guide(
     problem: Problem, guide: str, guess: Guess, start: str, accelerate: bool, stopping: Stopping
 ) -> Posterior:
@@ -83,19 +76,21 @@ def fit_guide(
         posterior = fit.run(problem, guide == "joint", starts, accelerate, stopping)
         if posterior.converged and (sign := _collapse(problem, posterior, guess)):
             warn(notice := f'The guide {guide!r} has collapsed: {sign}. Use guide="groups".')
-            return _saying(posterior, notice)
+            return with_notices(posterior, notice)
         return posterior
     by_group = groups.run(problem, guess, starts, stopping)
     if guide == "groups":
         return by_group
     if part := _beyond_the_paper(problem.declared):
-        return _saying(by_group, f'VI took the guide "groups", which alone can fit {part}.')
+        return with_notices(by_group, f'VI took the guide "groups", which alone can fit {part}.')
     try:
         joint = fit.run(
             problem, True, starts[:1], accelerate, stopping._replace(rival=by_group.elbo[-1])
         )
     except (FloatingPointError, NotIntegrable):
-        return _saying(by_group, 'VI took the guide "groups", as "joint" has no finite ELBO.')
+        return with_notices(by_group, 'VI took the guide "groups", as "joint" has no finite ELBO.')
     if joint.elbo[-1] > by_group.elbo[-1] and not _collapse(problem, joint, guess):
-        return _saying(joint, 'VI took the guide "joint", whose ELBO is above that of "groups".')
-    return _saying(by_group, 'VI took the guide "groups", as "joint" fits less well.')
+        return with_notices(
+            joint, 'VI took the guide "joint", whose ELBO is above that of "groups".'
+        )
+    return with_notices(by_group, 'VI took the guide "groups", as "joint" fits less well.')

@@ -164,7 +164,7 @@ class Iteration:
         tilted = Tilted(cavity, grid.points, settings.by_feature(joint / total), task_specific)
         return tilted, search, slab
 
-    def _task_covariance(self, old: Array, new: Array, count: Array, damping: float) -> Array:
+    def _task_covariance(self, old: Array, new: Array, count: Scalar, damping: float) -> Array:
         """``count`` features inform the new estimate. Damping would fill a sparse inverse in."""
         if (penalty := self.problem.hierarchy.task_penalty) is None:
             return old + damping * (new - old)

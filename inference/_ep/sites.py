@@ -268,7 +268,7 @@ def match_moments(
     damping: Scalar,
     slack: Scalar,
     settings: Settings,
-) -> tuple[Sites, Array, Array]:
+) -> tuple[Sites, Array, Scalar]:
     """The next sites, an estimate of Σ, and how many features inform it."""
     moments = tilted_moments(tilted, linear.tasks, settings, linear.dtype)
     covariance = state.task_covariance

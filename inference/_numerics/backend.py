@@ -123,11 +123,14 @@ class JaxBackend(Backend):
             self.compiled[function, static] = jax.jit(traced, static_argnames=static)
         return self.compiled[function, static]
 
-    def run_once[T](self, function: Callable[..., T], *arguments: object) -> T:
-        """Compile a closure, call it, and keep no program."""
+    def run_once[T](
+        self, function: Callable[..., T], *arguments: object, is_brief: bool = False
+    ) -> T:
+        """Compile a closure, call it, and keep no program. A brief run is not worth optimising."""
         import jax
 
-        compiled: Any = jax.jit(function)
+        options = {"xla_backend_optimization_level": 0} if is_brief else None
+        compiled: Any = jax.jit(function, compiler_options=options)
         try:
             return jax.block_until_ready(compiled(*arguments))
         finally:

@@ -67,7 +67,8 @@ def check_mass(prior: Prior, groups: Groups) -> None:
     """Refuse a density of which quadrature would miss a part."""
     if has_closed_forms(prior):
         return
-    from ...models._numpyro.precisions import POINT_MASS_ADVICE, check_coupled
+    from ...models._numpyro.precisions import POINT_MASS_ADVICE
+    from ...models._user_priors import check_coupled
 
     if family_of(prior) == "coupled":
         space = SearchSpace(prior)

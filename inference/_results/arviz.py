@@ -254,7 +254,7 @@ def to_datatree(
     record, rng = fit.preprocessing, np.random.default_rng(seed)
     weights, sites = _draw(fit, layout_of(model, len(record.x_mean)), rng, draws)
     n_draws = weights.shape[1]
-    root, groups = np.linalg.cholesky(fit.estimates.noise), {}
+    root, groups = np.linalg.cholesky(fit.estimates.noise), dict[str, xr.Dataset]()
     if fit.chains is not None:
         root = fit.chains.full_noise_roots()[:, :n_draws]
         if "noise_variance" in sites:

@@ -95,7 +95,7 @@ class _GivenPrecisions(dist.Distribution):
         by_task = jax.vmap(lambda row, own: times_blocks(row, transpose(own)), (-2, 1), -2)
         return by_task(values, bases)
 
-    def _split(self, matrix: Array) -> list[Array]:
+    def _split(self, matrix: Array) -> list[jax.Array]:
         return jnp.split(matrix, [sum(len(own) * own.shape[-1] for own in self.bases)], axis=-1)
 
     def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Array:
@@ -114,7 +114,7 @@ class _GivenPrecisions(dist.Distribution):
         return jnp.sum(logs, (-2, -1)) - volume
 
 
-def _by_bucket(layout: Layout, by_group: Array) -> list[Array]:
+def _by_bucket(layout: Layout, by_group: Array) -> list[Any]:
     return [by_group[..., groups] for groups in layout.buckets]
 
 
@@ -151,7 +151,7 @@ def _sample_gamma(
 
 
 def make_group_guide(
-    weights: GaussianWeights, q: GroupFactors, hierarchy: Hierarchy
+    weights: GaussianWeights, q: GroupFactors, noise: np.ndarray, hierarchy: Hierarchy
 ) -> Callable[..., None]:
     """The fit saw a known Ω_i = LLᵀ as I, so the model's weights are its own times Lᵀ."""
     layout, (s_z, gain) = hierarchy.layout, q.latent()
@@ -164,9 +164,9 @@ def make_group_guide(
 
     def sample_background(sparse: Array) -> None:
         assert q.background is not None
-        white = times_blocks(sparse, transpose(tuple(map(inverse, known))))
+        white: Any = times_blocks(sparse, transpose(tuple(map(inverse, known))))
         response = parameter("B_response", q.background.response)
-        mean = q.background._replace(response=response).mean(q.tasks, white)  # type: ignore[arg-type]
+        mean = q.background._replace(response=response).mean(q.tasks, white)
         variances = q.background.variance * q.background.axes.weights
         covariance = q.background.covariance(q.tasks, layout)
         covariance = covariance._replace(roots=scaled_roots(layout, variances, known))
@@ -197,7 +197,7 @@ def make_group_guide(
                 own._replace(
                     precision=parameter(f"{name}_precision", std**2, True), linear=std * scores
                 )
-            )  # type: ignore[arg-type]
+            )
         gamma, is_included = _sample_gamma(hierarchy, cavities, q.size)
 
         means, variances, bases, roots = [], [], [], []
@@ -208,7 +208,7 @@ def make_group_guide(
             variances.append(s)
             bases.append(known[b][:, None] @ own.basis)
             roots.append(known[b] @ q.roots[b] / jnp.sqrt(gamma[groups, None, None]))
-        intercepts, spread = intercept_parameters(weights)
+        intercepts, spread = intercept_parameters(weights, noise)
         given = _GivenPrecisions(
             jnp.hstack([side_by_side(means), intercepts[:, :-1]]),
             jnp.hstack([side_by_side(variances) ** 0.5, spread[:, :-1]]),

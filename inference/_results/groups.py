@@ -4,7 +4,7 @@ q = q(V) q(μ) q(B | the rest) Π_i q(Ω_i) q(γ_i, W_i, Z_i). Groups are in sol
 """
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -67,8 +67,9 @@ class QBackground(NamedTuple):
 
     def mean(self, tasks: TaskRotation, sparse: np.ndarray) -> np.ndarray:
         """Given the sparse part, (..., P, D), neither being rotated."""
-        residuals = self.response - tasks.forward @ sparse @ self.axes.features
-        return tasks.backward @ self.axes.mean(self.variance * tasks.variances, residuals)
+        residuals: Any = self.response - tasks.forward @ sparse @ self.axes.features
+        dense = self.axes.mean(self.variance * np.asarray(tasks.variances), residuals)
+        return np.asarray(tasks.backward) @ dense
 
 
 def _draw_inverse_wishart(
@@ -126,7 +127,7 @@ class GroupFactors:
             parts.append(cavities.weights(cavities.linear * s + rng.normal(0, np.sqrt(s))))
             noise = rng.normal(size=(*v.shape, len(s_z), root.shape[1])) @ root.mT
             latent.append(np.linalg.cholesky(s_z) @ noise * np.sqrt(v / self.size)[..., None, None])
-        weights = self.tasks.backward @ side_by_side(parts)
+        weights = np.asarray(self.tasks.backward) @ side_by_side(parts)
 
         gamma = self.size / on_grid(self.variances, cells + rng.random(levels.shape))
         sites = {"gamma": np.asarray(in_model_order(gamma, layout.group_order))}
@@ -141,7 +142,9 @@ class GroupFactors:
                 in_model_order(gain @ weights + side_by_side(latent), layout.order)
             )
         if (background := self.background) is not None:
-            noise = background.covariance(self.tasks, layout).color(rng.normal(size=weights.shape))
+            shifts = np.asarray(
+                background.covariance(self.tasks, layout).color(rng.normal(size=weights.shape))
+            )
             weights += background.mean(self.tasks, weights)
-            weights += noise * np.sqrt(background.variance * background.axes.weights)
+            weights += shifts * np.sqrt(background.variance * background.axes.weights)
         return weights, sites | derived_sites(sites, layout, self.residual)

@@ -21,6 +21,7 @@ from ...models._arrays import (
     times_blocks,
     transpose,
 )
+from ...models._constants import INTERCEPT_VARIANCE
 from ...models._layout import Layout, in_model_order
 from ...models._numpyro.sites import grouped_normal
 from ...models.distributions import GIG
@@ -94,7 +95,7 @@ def _with_model_order(factors: Factors, layout: Layout) -> Factors:
     return factors._replace(gamma=gamma)
 
 
-def parameter(name: str, value: Array, is_positive: bool = False) -> Array:
+def parameter(name: str, value: Array, is_positive: bool = False) -> Any:
     constraint = dist.constraints.positive if is_positive else dist.constraints.real
     return jnp.asarray(numpyro.param(name, jnp.asarray(value, float), constraint=constraint))
 
@@ -130,9 +131,13 @@ def _scale_sites(factors: Factors) -> dict[str, dist.Distribution]:
     return {"gamma": _gamma_site(factors.gamma).to_event(1)} | above
 
 
-def intercept_parameters(weights: GaussianWeights) -> tuple[Array, Array]:
-    """The means and standard deviations of the covariates' weights and of μ."""
-    std = parameter("intercepts_std", np.sqrt(weights.intercept_variance), is_positive=True)
+def intercept_parameters(weights: GaussianWeights, noise: np.ndarray) -> tuple[Array, Array]:
+    """The means and standard deviations of the covariates' weights and of μ. The fit reports each
+    task's marginal variance, but q is independent, and so has that given the other tasks.
+    """
+    gain = np.diag(noise) * np.diag(np.linalg.inv(noise))
+    from_data = gain[:, None] * (1 / weights.intercept_variance - 1 / INTERCEPT_VARIANCE)
+    std = parameter("intercepts_std", (from_data + 1 / INTERCEPT_VARIANCE) ** -0.5, True)
     return parameter("intercepts_mean", weights.mean[:, -std.shape[1] :]), std
 
 
@@ -173,7 +178,11 @@ def _with_known_covariances(
 
 
 def make_guide(
-    weights: GaussianWeights, factors: Factors, layout: Layout, known_roots: Blocks | None
+    weights: GaussianWeights,
+    factors: Factors,
+    noise: np.ndarray,
+    layout: Layout,
+    known_roots: Blocks | None,
 ) -> Callable[..., None]:
     if known_roots is not None:
         weights, factors = _with_known_covariances(weights, factors, known_roots)
@@ -184,7 +193,7 @@ def make_guide(
             numpyro.sample(name, site)
         mean, (intercepts, std) = (
             weights.mean[:, : len(layout.order)],
-            intercept_parameters(weights),
+            intercept_parameters(weights, noise),
         )
         factored, latent = map_arrays(jnp.asarray, (weights.covariance, factors.latent))
         roots = tuple(

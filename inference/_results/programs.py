@@ -220,7 +220,7 @@ def _complete_draws(problem: Problem, sites: Draws, key: Array, is_collapsed: bo
     shape = sites["gamma"].shape[:2]
     flat = {name: values.reshape(-1, *values.shape[2:]) for name, values in sites.items()}
     keys = jax.random.split(key, shape[0] * shape[1])
-    completed = JAX.run_once(functools.partial(jax.lax.map, complete), (flat, keys))
+    completed = JAX.run_once(functools.partial(jax.lax.map, complete), (flat, keys), is_brief=True)
     return map_arrays(lambda values: np.array(values).reshape(*shape, *values.shape[1:]), completed)
 
 

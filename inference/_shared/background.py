@@ -61,7 +61,7 @@ def best_variance(axes: Axes, task_variances: np.ndarray, squares: np.ndarray) -
         total = 1 + np.exp(log_share) / largest * gains
         return float((np.log(total) + squares / total).sum())
 
-    logs, step = np.linspace(*np.log([_LEAST_SHARE, _MOST_SHARE]), _POINTS, retstep=True)
+    logs, step = np.linspace(np.log(_LEAST_SHARE), np.log(_MOST_SHARE), _POINTS, retstep=True)
     best = min(logs, key=misfit)
     found = minimize_scalar(misfit, bounds=(max(best - step, logs[0]), best + step))
     return float(np.exp(min(best, found.x, key=misfit)) / largest)

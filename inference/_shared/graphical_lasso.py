@@ -62,7 +62,7 @@ def _better(
 
 
 def _sparse_correlation(scatter: np.ndarray, count: float, penalty: float) -> np.ndarray:
-    ridged = correlation_of(scatter) + 1e-6 * np.eye(scatter.shape[-1])
+    ridged = np.asarray(correlation_of(scatter)) + 1e-6 * np.eye(scatter.shape[-1])
     return np.asarray(correlation_of(np.linalg.inv(sparse_inverse(ridged, penalty / count))))
 
 

@@ -4,7 +4,6 @@ by group, annotations and the graphical lasso.
 """
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any
 
 from ...models import priors
@@ -48,7 +47,7 @@ _ESTIMATES = (
     "annotation_effects"
 )
 
-READERS: dict[str, Callable[..., object]] = format2.READERS | {
+READERS: dict[str, Any] = format2.READERS | {
     "posterior": _posterior,
     "independent_weights": reader(IndependentWeights, "mean variance factor chains"),
     "signal": reader(Signal, "features probability purity tasks"),

@@ -23,6 +23,11 @@ def intercept_factor(data: Data, response: Response, noise: Array) -> Intercepts
     return Intercepts(mean[..., 0].T, 1 / np.einsum("cpp->pc", total))
 
 
+def with_marginal_variances(q: Intercepts, data: Data, noise: Array) -> Intercepts:
+    """To report. Under correlated noise, q has each task's variance given the others."""
+    return q._replace(variance=intercept_posterior(data, data.response, np.diag(noise)).variance)
+
+
 def intercepts_divergence(q: Intercepts) -> float:
     """KL(q(μ) ‖ p(μ))."""
     ratio = q.variance / INTERCEPT_VARIANCE

@@ -45,7 +45,7 @@ def run(problem: Problem, n_steps: int) -> Posterior:
                 keys[1], svi.get_params(state), sample_shape=shape[:2]
             )
 
-        losses, draws = JAX.run_once(optimize, keys)
+        losses, draws = JAX.run_once(optimize, keys, is_brief=True)
         sites = {name: np.array(values) for name, values in draws.items()}
         fit = fit_of_draws(problem, sites, keys[2], is_collapsed=True, statistics={})[0]
     bounds = -np.asarray(losses).reshape(_WINDOWS, -1)

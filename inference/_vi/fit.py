@@ -17,6 +17,7 @@ from .._results.fit import Estimates, Fit
 from .._results.scales import VariationalScales
 from .._results.weights import GaussianWeights
 from .ascent import Ascent
+from .conjugate import with_marginal_variances
 from .state import QTiltedGamma, Settings, State
 from .stopping import Stopping, best_of, convergence_notices
 from .updates import tabulate
@@ -36,7 +37,10 @@ def _fitted_model(problem: Problem, settings: Settings, state: State) -> Model:
 
 
 def _record(problem: Problem, settings: Settings, state: State, bounds: list[float]) -> Fit:
-    weights = GaussianWeights.of(*state.weights, state.intercepts, problem.source.summary.n_rows)
+    intercepts = state.intercepts
+    if state.noise_correlation is not None:
+        intercepts = with_marginal_variances(intercepts, problem.data, state.noise_covariance)
+    weights = GaussianWeights.of(*state.weights, intercepts, problem.source.summary.n_rows)
     residual, (m_v, s_v) = state.tau * state.residual_shape, state.loadings
     std, lfsr = gaussian_marginals(problem, weights, np.arange(len(problem.preprocessing.x_mean)))
     estimates = Estimates(

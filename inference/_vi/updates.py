@@ -313,7 +313,7 @@ def _tilt(settings: Settings, point: Array, q: QTiltedGamma, factor: int = 1) ->
         JAX.compile(tilt_prior, "prior", "n_nodes", "n_tasks"),
     )
     with JAX.float64():
-        found = compiled(settings.prior, point, q.power, q.rate, factor * NODES, n_tasks, known)  # type: ignore[arg-type]
+        found = compiled(settings.prior, point, q.power, q.rate, factor * NODES, n_tasks, known)
     return to_host(found)
 
 

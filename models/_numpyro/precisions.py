@@ -1,20 +1,16 @@
-"""Users' priors and those outside the GIG family: making, checking and printing them."""
+"""Distributions of γ outside the GIG family, and declared hyperpriors."""
 
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from numpyro import distributions as dist
-from numpyro import handlers
 from numpyro.distributions import Distribution, TransformedDistribution, constraints
 from numpyro.distributions.transforms import AffineTransform, PowerTransform, Transform
-from numpyro.primitives import Messenger
 
 from .._arrays import Array, Scalar
-from .._hyperparameters import Range, is_traced
-from ..priors import Prior, site_name
+from .._hyperparameters import Range, hyperprior_bounds, is_traced
 
 POINT_MASS_ADVICE = "For groups that are exactly zero, use priors.SpikeAndSlab."
 
@@ -52,72 +48,6 @@ def check_precision(owner: str, distribution: object, shape: tuple[int, ...]) ->
         )
 
 
-class _NoSampling(Messenger):
-    def __init__(self, owner: str):
-        self.owner = owner
-        super().__init__()
-
-    def process_message(self, msg: dict[str, Any]) -> None:
-        if msg["type"] == "sample":
-            raise ValueError(
-                f"{self.owner} must return a distribution, and sample nothing. Declare "
-                f"`{msg['name']}: float | None = priors.learnt(start, prior=distribution)` in the "
-                f"class, and use self.{msg['name']}; or define sample_precisions() in its place."
-            )
-
-
-def precision_of(prior: Prior, n_tasks: int, sizes: Array) -> Distribution:
-    """What its ``precision`` returns, checked."""
-    owner = f"{type(prior).__name__}.precision"
-    try:
-        with _NoSampling(owner):
-            distribution = prior.precision(n_tasks, sizes)
-    except jax.errors.JAXTypeError as error:
-        raise TypeError(
-            f"{owner} gets its learnt values and group_size as JAX arrays. Write jax.numpy in "
-            "place of math and numpy, and jax.numpy.where in place of if."
-        ) from error
-    check_precision(owner, distribution, sizes.shape)
-    return distribution
-
-
-class _OwnSites(Messenger):
-    """A user's site can have the name of one of the model's."""
-
-    def __init__(self, prior: Prior):
-        self.prior = prior
-        super().__init__()
-
-    def process_message(self, msg: dict[str, Any]) -> None:
-        if msg["type"] in ("sample", "deterministic"):
-            msg["name"] = site_name(self.prior, msg["name"])
-
-
-def sample_coupled(prior: Prior, n_tasks: int, sizes: np.ndarray) -> Array:
-    """What its ``sample_precisions`` returns, checked."""
-    with _OwnSites(prior):
-        gamma = prior.sample_precisions(n_tasks, sizes)
-    need = f"{type(prior).__name__}.sample_precisions must return each group's γ"
-    if gamma is None or isinstance(gamma, Distribution):
-        raise TypeError(f"{need}, as drawn by numpyro.sample(name, distribution); got {gamma!r}.")
-    if jnp.shape(gamma) != sizes.shape:
-        raise ValueError(
-            f"{need}, with the shape {sizes.shape} of group_sizes; got {jnp.shape(gamma)}. Write "
-            "distribution.expand(group_sizes.shape).to_event(1)."
-        )
-    return jnp.asarray(gamma)
-
-
-def check_coupled(prior: Prior, n_tasks: int, sizes: np.ndarray) -> None:
-    """Try a draw."""
-    with handlers.seed(rng_seed=0):
-        if not (least := sample_coupled(prior, n_tasks, sizes).min()) >= 0:
-            raise ValueError(
-                f"{type(prior).__name__}.sample_precisions drew {least:.3g}, but γ is a precision "
-                "and so positive. From a standard deviation s, return s**-2."
-            )
-
-
 class Selected(Distribution):
     """Each group has one of several distributions of γ."""
 
@@ -131,7 +61,7 @@ class Selected(Distribution):
         return jnp.select([self.chosen == k for k in range(len(values))], values)
 
     @constraints.dependent_property(is_discrete=False, event_dim=0)
-    def support(self) -> Any:  # type: ignore[override]
+    def support(self) -> Any:
         supports: list[Any] = [part.support for part in self.parts]
         lowest = self.select([support.lower_bound for support in supports])
         if not any(is_bounded := [hasattr(support, "upper_bound") for support in supports]):
@@ -153,25 +83,6 @@ class Selected(Distribution):
         return self.select(logs)
 
 
-def hyperprior_bounds(prior: Any) -> tuple[float, float]:
-    """Just within its support, at whose ends a density can be infinite."""
-    if not isinstance(prior, Distribution) or prior.shape() or prior.is_discrete:
-        raise TypeError(
-            "learnt() needs a scalar, continuous NumPyro distribution as its prior, such as "
-            f"HalfNormal(1.0); got {prior!r}."
-        )
-    low = float(getattr(prior.support, "lower_bound", -np.inf))
-    high = float(getattr(prior.support, "upper_bound", np.inf))
-    return low * (1 + 1e-9 * float(np.sign(low))), high * (1 - 1e-9 * float(np.sign(high)))
-
-
-def free_log_density(span: Range, free: Any) -> np.ndarray:
-    """Of a declared hyperprior, on the free scale. Beyond the bounds it is that at them."""
-    free = np.clip(free, *span.free_bounds)
-    with jax.enable_x64(True):
-        return np.asarray(span.prior.log_prob(span.from_free(free))) + abs(span.sign) * free
-
-
 class _Within(Distribution):
     """A distribution that is cut to an interval. Its density is left without the constant."""
 
@@ -182,10 +93,10 @@ class _Within(Distribution):
         super().__init__()
 
     @constraints.dependent_property(is_discrete=False, event_dim=0)
-    def support(self) -> Any:  # type: ignore[override]
-        if self.high >= 1e30:
+    def support(self) -> Any:
+        if self.high > 1e29:
             return constraints.greater_than(self.low)
-        if self.low <= -1e30:
+        if self.low < -1e29:
             return constraints.less_than(self.high)
         return constraints.interval(self.low, self.high)
 
@@ -201,7 +112,7 @@ class _Within(Distribution):
 
 def declared_hyperprior(span: Range) -> Distribution:
     """Within the bounds that were given with it, if any."""
-    is_whole = np.allclose(np.clip(hyperprior_bounds(span.prior), -1e30, 1e30), span[1:3], 0, 1e-29)
+    is_whole = hyperprior_bounds(span.prior) == (span.low, span.high)
     return span.prior if is_whole else _Within(span.prior, span.low, span.high)
 
 

@@ -93,7 +93,7 @@ class SparseInverse(Distribution):
         """By Metropolis steps of widely varying length, from I and on one entry at a time."""
         pairs = np.tile(np.transpose(np.triu_indices(self.event_shape[0], 1)), (self._SWEEPS, 1))
 
-        def step(matrix: Any, arguments: Any) -> tuple[Array, None]:
+        def step(matrix: Any, arguments: Any) -> tuple[Any, None]:
             (i, j), key = arguments
             sign, length, level = jax.random.uniform(key, (3, *sample_shape))
             move = jnp.sign(sign - 0.5) * (LINK_SCALE / 10) ** length

@@ -33,7 +33,8 @@ def closed_figures():
 
 @pytest.mark.parametrize("method", ["ep", "vi", NUTS])
 def test_every_check_runs_with_gaps_and_labels(method):
-    posterior = fit(method, X, MIXED, likelihood=LIKELIHOOD)
+    options = {"guide": "paper"} if method == "vi" else None
+    posterior = fit(method, X, MIXED, likelihood=LIKELIHOOD, options=options)
     tree, n_cells = posterior.to_arviz(X, MIXED, prior=True, draws=200), MIXED.count().sum()
     loo = az.loo(tree)
     assert loo.n_data_points == n_cells

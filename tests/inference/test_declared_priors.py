@@ -109,12 +109,13 @@ def test_annotations_are_matched_by_name_and_learnt(method, tmp_path):
     found.save(tmp_path / "model.nc")
     effects = sbmtl.load(tmp_path / "model.nc").annotation_effects
     assert effects["coding"] > 2
-    assert abs(effects["noise"]) < 0.3
+    assert abs(effects["noise"]) < 2 / np.sqrt(14)  # two standard errors
     assert np.sum((found.coef - data.coef) ** 2) < np.sum((plain.coef - data.coef) ** 2)
 
 
 def test_r2d2_explains_a_beta_distributed_variance():
-    model = Model(priors.R2D2(a=2, b=5), rank=0, hold_scale=True, groups=[0, 0, 0, 1, 2, 3, 4, 4])
+    groups = {"groups": [0, 0, 0, 1, 2, 3, 4, 4], "group_covariance": None}
+    model = Model(priors.R2D2(a=2, b=5), rank=0, hold_scale=True, **groups)
     draws = Predictive(model, num_samples=2000)(jax.random.key(0), X, n_tasks=1)
     assert (
         stats.kstest(draws["scale"] @ np.array([3, 1, 1, 1, 2]), stats.beta(2, 5).cdf).pvalue > 0.01

@@ -93,7 +93,10 @@ def test_plain_sweeps_raise_the_elbo_with_no_safeguard(background, seed):
     model = Model(SPARSE, groups=data.groups, background=background)
     problem = make_problem(model, read_source(model, data.X, data.Y))
     setup = Setup(problem, _brief_ep(problem, orthogonal_groups=False))
-    sweeps = [start(setup, is_empty=True)]
+    q = start(setup, is_empty=False)
+    leverages = [own.leverage for own in q.tilted]
+    scattered = np.random.default_rng(seed).normal(0, 0.1, q.weights.shape)
+    sweeps = [sweep(setup, q.point, scattered, [1 + own for own in leverages])]
     for _ in range(12):
         q = sweeps[-1]
         leverages = [own.leverage for own in q.tilted]
@@ -124,6 +127,13 @@ def test_a_background_alone_is_the_dense_normal(n_rows):
     split_intercepts = np.log(1 - 0.2**2 / (0.5 * 0.4)) / 2
     evidence = stats.multivariate_normal(cov=total).logpdf(Y.T.ravel())
     assert vi.elbo[-1] == pytest.approx(evidence + split_intercepts, abs=0.01)
+
+
+@pytest.mark.parametrize("guide", ["joint", "groups"])
+def test_shared_noise_leaves_a_covariate_the_error_of_least_squares(guide):
+    X, Y = simulate(200, 5, 3, 0, noise_correlation=0.9)[:2]
+    vi = sbmtl.fit_vi(Model(SPARSE, covariates=[0]), X, Y, guide=guide, tol=1e-4)
+    assert_allclose(vi.coef_std[:, 0], Y.std(0) / X[:, 0].std() / np.sqrt(200), rtol=0.1)
 
 
 def test_duplicates_share_one_features_background():

@@ -98,7 +98,7 @@ def test_each_method_explains_what_it_cannot_do():
         sbmtl.fit_nuts(Model(priors.ARD()), X, Y)
     with pytest.raises(ValueError, match="fit_ep"):
         sbmtl.fit_nuts(Model(priors.SpikeAndSlab()), X, Y)
-    with pytest.raises(ValueError, match='point mass. Use guide="groups"'):
+    with pytest.raises(ValueError, match='Use guide="groups"'):
         sbmtl.fit_vi(Model(priors.SpikeAndSlab()), X, Y, guide="paper")
     with pytest.raises(ValueError, match="fit_ep"):
         sbmtl.fit_vi(Model(priors.ARD(), noise="correlated"), X, np.where(Y > 2, np.nan, Y))
@@ -127,7 +127,7 @@ def test_covariates_are_not_shrunk(method):
 @pytest.mark.slow
 def test_vi_agrees_with_nuts():
     truth = paper_simulation(60, noise=1.0)
-    vi = sbmtl.fit_vi(PAPERS, truth.X, truth.Y)
+    vi = sbmtl.fit_vi(PAPERS, truth.X, truth.Y, guide="paper")
     nuts = sbmtl.fit_nuts(
         vi.model, truth.X, truth.Y, collapse=False, chains=2, draws=400, warmup=300
     )

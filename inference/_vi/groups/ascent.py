@@ -63,9 +63,15 @@ def _first_point(setup: Setup, is_empty: bool) -> tuple[Point, np.ndarray]:
     ), weights
 
 
+def _advance(setup: Setup, q: Sweep, step: float) -> Sweep:
+    weights, leverages = q.tasks.backward @ q.weights, [own.leverage for own in q.tilted]
+    return sweep(setup, next_point(setup, q, step), np.asarray(weights), leverages)
+
+
 def start(setup: Setup, is_empty: bool) -> Sweep:
     """From no effects, or from the guess. The prior is first fitted to the cavities that those
-    means leave, or its starting values would undo them.
+    means leave, or its starting values would undo them. A graphical lasso begins with a few
+    sweeps that have no penalty.
     """
     point, weights = _first_point(setup, is_empty)
     tasks = setup.rotation(point)
@@ -86,7 +92,11 @@ def start(setup: Setup, is_empty: bool) -> Sweep:
     for _ in range(_STARTING_STEPS):
         search = setup.prior.update(search._replace(move=0 * search.move), evidence, grid, 1.0)
     leverages = [np.zeros(len(bucket.features)) for bucket in setup.buckets]
-    return sweep(setup, point._replace(search=search), weights, leverages)
+    q = sweep(setup, point._replace(search=search, lasso_strength=0.0), weights, leverages)
+    if setup.hierarchy.task_penalty or setup.hierarchy.group_penalty:
+        for _ in range(_STARTING_STEPS):
+            q = _advance(setup, q, 0.5)
+    return q._replace(point=q.point._replace(lasso_strength=1.0))
 
 
 def ascend(setup: Setup, is_empty: bool, stopping: Stopping) -> Outcome[Sweep]:
@@ -98,13 +108,7 @@ def ascend(setup: Setup, is_empty: bool, stopping: Stopping) -> Outcome[Sweep]:
     def step(run: tuple[Sweep, Sweep, float]) -> tuple[tuple[Sweep, Sweep, float], float]:
         last, best, length = run
         try:
-            weights = np.asarray(last.tasks.backward @ last.weights)
-            new = sweep(
-                setup,
-                next_point(setup, last, length),
-                weights,
-                [own.leverage for own in last.tilted],
-            )
+            new = _advance(setup, last, length)
         except np.linalg.LinAlgError:
             new = last._replace(objective=np.nan)
         if last.objective <= new.objective < np.inf:

@@ -91,7 +91,7 @@ def _update_task_covariances(setup: Setup, q: Sweep, point: Point, step: float) 
         point = point._replace(noise=noise, site_noise=noise)
     if hierarchy.task_penalty:
         shape = graphical_lasso.update_covariance(
-            shape, scatter / count, count, hierarchy.task_penalty
+            shape, scatter / count, count, point.lasso_strength * hierarchy.task_penalty
         )
     elif hierarchy.rank:
         loadings = covariances.update_loadings(scatter, count, shape, hierarchy.rank, x)
@@ -104,7 +104,9 @@ def update_group_covariances(setup: Setup, point: Point, scatters: list[np.ndarr
     old = [np.asarray(root @ root.mT) for root in point.roots]
     if penalty := hierarchy.group_penalty:
         new = (
-            graphical_lasso.update_correlations(matrix, own / n_tasks, n_tasks, penalty)
+            graphical_lasso.update_correlations(
+                matrix, own / n_tasks, n_tasks, point.lasso_strength * penalty
+            )
             for matrix, own in zip(old, scatters, strict=True)
         )
         return point._replace(roots=tuple(map(cholesky, new)))

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from ....models._search_space import SearchSpace
 from ..._data.problem import Problem
 from ..._numerics.backend import NUMPY
 from ..._numerics.linalg import blocks_of
+from ..._numerics.loop import Outcome
 from ..._numerics.solver import solve
 from ..._posterior import Posterior
 from ..._results.building import (
@@ -26,6 +28,7 @@ from ..._results.factors import QLoadings
 from ..._results.fit import Estimates, Fit, Guess
 from ..._results.groups import Cavities, GroupFactors, QBackground, side_by_side
 from ..._results.weights import GaussianWeights
+from ..conjugate import with_marginal_variances
 from ..stopping import Stopping, best_of, convergence_notices
 from .ascent import ascend
 from .covariances import loadings_spread
@@ -41,7 +44,7 @@ def _marginals(setup: Setup, q: Sweep) -> tuple[np.ndarray, np.ndarray]:
     """
     layout, backward, terms = setup.problem.layout, np.asarray(q.tasks.backward), []
     dense = setup.background_variances(q.point, q.tasks)
-    precisions, mean = setup.axes.precisions(dense), q.tasks.forward @ setup.mean(q)
+    precisions, mean = setup.axes.precisions(dense), np.asarray(q.tasks.forward @ setup.mean(q))
     within = setup.problem.preprocessing.feature_map[layout.order][:, : len(layout.order)]
     maps = blocks_of(within, layout.shapes)
     for bucket, cavities, tilted, own_map in zip(
@@ -99,7 +102,8 @@ def _gaussian_weights(setup: Setup, q: Sweep) -> GaussianWeights:
         roots.append(cholesky((v[:, None, None] + 1e-200) * root @ root.mT + of_dense**2))
     response, mean = point.response.of_features, setup.mean(q)
     covariance = solve(problem.data.design, response, tuple(roots), q.tasks, mean).covariance
-    return GaussianWeights.of(mean, covariance, q.intercepts, problem.source.summary.n_rows)
+    intercepts = with_marginal_variances(q.intercepts, problem.data, point.site_noise)
+    return GaussianWeights.of(mean, covariance, intercepts, problem.source.summary.n_rows)
 
 
 def _factors(setup: Setup, q: Sweep) -> GroupFactors:
@@ -128,7 +132,7 @@ def _factors(setup: Setup, q: Sweep) -> GroupFactors:
 
 def _fitted_model(setup: Setup, q: Sweep, factors: GroupFactors) -> Model:
     problem, hierarchy, point = setup.problem, setup.hierarchy, q.point
-    declared, learnt = problem.declared, {}
+    declared, learnt = problem.declared, dict[str, Any]()
     if hierarchy.sizes_with_covariance:
         learnt["group_covariance"] = SearchSpace(hierarchy.wishart).at(point.wishart_point)
     if hierarchy.task_penalty:
@@ -151,7 +155,8 @@ def _record(setup: Setup, q: Sweep, factors: GroupFactors, elbo: np.ndarray) -> 
         marginals[..., layout.covariates] = gaussian_marginals(problem, weights, layout.covariates)
     (mean, covariance), included = factors.loadings, 1 - factors.probabilities[0]
     estimates = Estimates(
-        *marginals,
+        std=marginals[0],
+        lfsr=marginals[1],
         task_covariance=mean @ mean.T + factors.residual * (1 + np.trace(covariance) / factors.tau),
         noise=q.point.noise,
         fit_variance=gaussian_fit_variance(problem, weights),
@@ -165,7 +170,7 @@ def _record(setup: Setup, q: Sweep, factors: GroupFactors, elbo: np.ndarray) -> 
 def run(problem: Problem, guess: Guess, starts: Sequence[str], stopping: Stopping) -> Posterior:
     """The ``"uniform"`` start has no effects, and the other is the guess."""
     with NUMPY.running(max(problem.n_axes, problem.n_tasks)):
-        setup, outcomes = Setup(problem, guess), []
+        setup, outcomes = Setup(problem, guess), list[Outcome[Sweep]]()
         for name in sorted(starts):
             rival = max((outcome.history[-1] for outcome in outcomes), default=-np.inf)
             outcomes.append(ascend(setup, name == "uniform", stopping._replace(rival=rival)))

@@ -37,6 +37,7 @@ class Point(NamedTuple):
     parameters: np.ndarray  # the likelihoods' own
     response: Response  # of Y, or of its pseudo-observations
     site_noise: np.ndarray  # their covariance
+    lasso_strength: float = 1.0  # the proportion of a graphical lasso's penalty that is in force
 
 
 class Sweep(NamedTuple):

@@ -38,7 +38,7 @@ class CellSums(NamedTuple):
     slope: Response  # of that, in each cell's mean
     variance: np.ndarray  # Σ v, missing cells too
     curvature: np.ndarray  # Σ v × −the second derivative
-    count: np.ndarray
+    n_observed: np.ndarray
     noise_slope: np.ndarray  # in ln σ²
     scores: ScoreSums
 
@@ -58,7 +58,8 @@ def _variances(batch: Batch, q: Fitted, is_wide: bool) -> np.ndarray:
 
 def sum_cells(batch: Batch, q: Fitted, is_wide: bool, likelihoods: TaskLikelihoods) -> CellSums:
     """For f = mean + √v·ε, Stein gives the slope ⟨εℓ⟩/√v and the curvature ⟨(1 − ε²)ℓ⟩/v."""
-    y, counts, variance = batch.targets, batch.sample_weights, _variances(batch, q, is_wide)
+    y, counts = np.asarray(batch.targets), np.asarray(batch.sample_weights)
+    variance = _variances(batch, q, is_wide)
     mean, std = batch.fits(q.dual, q.intercepts.mean, is_wide), np.sqrt(variance)
     logs, slope, curvature, of_noise = np.zeros((4, *y.shape))
     of_parameters = np.zeros((len(q.parameters), *y.shape))
@@ -76,7 +77,7 @@ def sum_cells(batch: Batch, q: Fitted, is_wide: bool, likelihoods: TaskLikelihoo
         slope=batch.response(slope / std, is_wide),
         variance=counts @ variance,
         curvature=counts @ curvature,
-        count=counts @ ~np.isnan(y),
+        n_observed=counts @ ~np.isnan(y),
         noise_slope=counts @ np.where(likelihoods.is_conjugate, of_normal, of_noise),
         scores=ScoreSums.of(of_parameters, counts),
     )
@@ -84,7 +85,7 @@ def sum_cells(batch: Batch, q: Fitted, is_wide: bool, likelihoods: TaskLikelihoo
 
 def update_noise(noise: np.ndarray, sums: CellSums, data: Data, structure: str) -> np.ndarray:
     """σ² = squared error/(cells − their leverage), at which the slope in ln σ² is zero."""
-    left = np.maximum(sums.count - sums.curvature, sums.count / 10)
+    left = np.maximum(sums.n_observed - sums.curvature, sums.n_observed / 10)
     errors = noise * np.maximum(left + 2 * sums.noise_slope, left / 4)
     return np.asarray(noise_variances(data, errors, left, structure))
 
