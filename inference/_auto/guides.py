@@ -74,6 +74,7 @@ def fit_guide(
     starts = ("uniform", "ard") if start == "both" else (start,)
     if guide in ("paper", "joint"):
         posterior = fit.run(problem, guide == "joint", starts, accelerate, stopping)
+        assert posterior is not None
         if posterior.converged and (sign := _collapse(problem, posterior, guess)):
             warn(notice := f'The guide {guide!r} has collapsed: {sign}. Use guide="groups".')
             return with_notices(posterior, notice)
@@ -89,7 +90,7 @@ def fit_guide(
         )
     except (FloatingPointError, NotIntegrable):
         return with_notices(by_group, 'VI took the guide "groups", as "joint" has no finite ELBO.')
-    if joint.elbo[-1] > by_group.elbo[-1] and not _collapse(problem, joint, guess):
+    if joint is not None and not _collapse(problem, joint, guess):
         return with_notices(
             joint, 'VI took the guide "joint", whose ELBO is above that of "groups".'
         )

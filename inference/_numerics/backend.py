@@ -18,6 +18,7 @@ _MOST_PROGRAMS = 40
 _CACHED_CELLS, _FUSED_CELLS, _FEWEST_COLUMNS = 2**17, 2**24, 64
 _WORK_THAT_REPAYS_A_GPU = 1e10
 _USUAL_ITERATIONS = 50
+_UNOPTIMIZED = {"xla_backend_optimization_level": 0}
 _CELLS_THAT_REPAY_COMPILING, _SLOWER_ON_A_GPU = 1e6, 5
 
 
@@ -110,7 +111,10 @@ class JaxBackend(Backend):
         with self.float64():
             return jax.device_put(tree)
 
-    def compile[F: Callable[..., Any]](self, function: F, *static: str) -> F:
+    def compile[F: Callable[..., Any]](
+        self, function: F, *static: str, is_brief: bool = False
+    ) -> F:
+        """A brief program is not worth optimising."""
         import jax
 
         if (function, static) not in self.compiled:
@@ -120,17 +124,18 @@ class JaxBackend(Backend):
                 self.n_programs += 1
                 return function(*arguments, **keywords)
 
-            self.compiled[function, static] = jax.jit(traced, static_argnames=static)
+            self.compiled[function, static] = jax.jit(
+                traced, static_argnames=static, compiler_options=_UNOPTIMIZED if is_brief else None
+            )
         return self.compiled[function, static]
 
     def run_once[T](
         self, function: Callable[..., T], *arguments: object, is_brief: bool = False
     ) -> T:
-        """Compile a closure, call it, and keep no program. A brief run is not worth optimising."""
+        """Compile a closure, call it, and keep no program."""
         import jax
 
-        options = {"xla_backend_optimization_level": 0} if is_brief else None
-        compiled: Any = jax.jit(function, compiler_options=options)
+        compiled: Any = jax.jit(function, compiler_options=_UNOPTIMIZED if is_brief else None)
         try:
             return jax.block_until_ready(compiled(*arguments))
         finally:

@@ -194,7 +194,10 @@ class Grid:
         edges, tail = np.log(factors)[:, None] - self.edges, (_TAIL_DISTANCES, _TAIL_WEIGHTS)
         with JAX.float64():
             compiled = JAX.compile(cell_masses, "prior", "n_tasks")
-            masses = compiled(space.declaration, points, edges, tail, groups.n_tasks, groups[1:])
+            masses = [
+                compiled(space.declaration, point, own, tail, groups.n_tasks, groups[1:])
+                for point, own in zip(points, edges, strict=True)
+            ]
         return np.maximum(np.asarray(masses), np.exp(_LOG_NEGLIGIBLE))
 
     def masses(

@@ -150,24 +150,19 @@ def _log_cell_masses(
 
 def cell_masses(
     prior: Prior,
-    points: Array,
+    point: Array,
     edges: Array,
     tail: tuple[Array, Array],
     n_tasks: int,
     known: Any,
 ) -> Array:
-    """(points, groups, 1 + edges), for a row of ``edges`` at each point of the prior's search.
+    """(groups, 1 + edges), at a point of the prior's search.
 
     The first cell has the point mass. ``tail`` is the distances and weights of a rule on a
     half-line.
     """
-    groups = Groups(n_tasks, *known)
-
-    def at(point: Array, edges: Array) -> Array:
-        filled = SearchSpace(prior).at(point)
-        by_group = edges[:, None] + jnp.zeros(len(groups.sizes))
-        masses = jax.nn.softmax(_log_cell_masses(precision(filled, groups), by_group, tail), axis=0)
-        proportion = inclusion(filled, groups)
-        return jnp.asarray(proportion * masses).at[0].add(1 - proportion).T
-
-    return jax.vmap(at)(points, edges)
+    filled, groups = SearchSpace(prior).at(point), Groups(n_tasks, *known)
+    by_group = edges[:, None] + jnp.zeros(len(groups.sizes))
+    masses = jax.nn.softmax(_log_cell_masses(precision(filled, groups), by_group, tail), axis=0)
+    proportion = inclusion(filled, groups)
+    return jnp.asarray(proportion * masses).at[0].add(1 - proportion).T

@@ -52,26 +52,23 @@ def correlated_noise_step(
     """σ² and C in Ψ = diag(σ) C diag(σ) each take a step, as far as raises the ELBO.
 
     With the ``errors`` E of N rows, and the ``scatter`` U of m columns that have the covariance C,
-    the ELBO holds −(N ln|Ψ| + tr Ψ⁻¹E + m ln|C| + tr C⁻¹U)/2. 1/σ takes Newton's step. C takes that
-    of Fisher's scoring, T − C diag(λ) C, where T pools E, with its correlations shrunk, and U, and
-    λ keeps a unit diagonal.
+    the ELBO holds −(N ln|Ψ| + tr Ψ⁻¹E + m ln|C| + tr C⁻¹U)/2. σ² steps towards diag(E)/N. C takes
+    the step of Fisher's scoring, T − C diag(λ) C, where T pools E, with its correlations shrunk,
+    and U, and λ keeps a unit diagonal. The σ² that is best given a shrunk C would be far too small.
     """
     errors = errors + np.diag(total * NOISE_FLOOR * data.target_variance)
-    weighted, inverse_std = np.linalg.inv(old) * errors, variances**-0.5
-    slope = total / inverse_std - weighted @ inverse_std
-    step = np.linalg.solve(weighted + np.diag(total / inverse_std**2), slope)
-    inverse_std = _best_step(
-        lambda u: total * np.log(u).sum() - u @ weighted @ u / 2, inverse_std, inverse_std + step
-    )
-
-    errors, count = errors * np.outer(inverse_std, inverse_std), total + n_columns
-    pooled = (shrink_correlation(errors, total) + scatter) / count
+    wanted, count = np.diag(errors) / total, total + n_columns
+    pooled = (total * shrink_correlation(correlation_of(errors), total) + scatter) / count
     multipliers = np.linalg.lstsq(old**2, np.diag(pooled) - 1)[0]
+    correlation = correlation_of(pooled - old * multipliers @ old)
 
-    def objective(c: Array) -> Scalar:
-        values, vectors = np.linalg.eigh(c)
-        misfit = (vectors * ((errors + scatter) @ vectors)).sum(0) @ (1 / values)
-        return -misfit - count * np.log(values).sum()
+    def objective(point: Array) -> Scalar:
+        """Its first row is σ², and the rest is C."""
+        (values, vectors), std = np.linalg.eigh(point[1:]), np.sqrt(point[0])
+        whole = errors / np.outer(std, std) + scatter
+        misfit = (vectors * (whole @ vectors)).sum(0) @ (1 / values)
+        return -misfit - count * np.log(values).sum() - total * np.log(point[0]).sum()
 
-    new = _best_step(objective, old, correlation_of(pooled - old * multipliers @ old))
-    return inverse_std**-2, new
+    point = _best_step(objective, np.vstack([variances, old]), np.vstack([wanted, correlation]))
+    point = _best_step(objective, point, np.vstack([wanted, point[1:]]))
+    return point[0], point[1:]

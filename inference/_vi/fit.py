@@ -75,7 +75,8 @@ def _posterior(problem: Problem, settings: Settings, outcome: Outcome[State]) ->
 
 def run(
     problem: Problem, is_joint: bool, starts: Sequence[str], accelerate: bool, stopping: Stopping
-) -> Posterior:
+) -> Posterior | None:
+    """Nothing, if its ELBO is below the rival's."""
     outcomes = []
     with NUMPY.running(max(problem.n_axes, problem.n_tasks)):
         ascent = Ascent(problem, is_joint)
@@ -83,4 +84,5 @@ def run(
             is_sparse = name == "ard"
             start = ascent.sparse_start(stopping.max_iter) if is_sparse else ascent.uniform_start()
             outcomes.append(ascent.ascend(start, accelerate, stopping))
-    return _posterior(problem, ascent.settings, best_of(outcomes))
+    best = best_of(outcomes)
+    return _posterior(problem, ascent.settings, best) if best.history[-1] > stopping.rival else None

@@ -310,7 +310,7 @@ def _tilt(settings: Settings, point: Array, q: QTiltedGamma, factor: int = 1) ->
 
     (n_tasks, *known), compiled = (
         settings.groups,
-        JAX.compile(tilt_prior, "prior", "n_nodes", "n_tasks"),
+        JAX.compile(tilt_prior, "prior", "n_nodes", "n_tasks", is_brief=True),
     )
     with JAX.float64():
         found = compiled(settings.prior, point, q.power, q.rate, factor * NODES, n_tasks, known)
