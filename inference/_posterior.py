@@ -463,7 +463,7 @@ class Posterior:
         layout = layout_of(self.model, self.coef.shape[1])
         if isinstance(scales, GroupFactors):
             hierarchy = resolve(self.model, layout, record.likelihoods, record.n_rows)
-            return make_group_guide(weights, scales, self._fit.estimates.noise, hierarchy)
+            return make_group_guide(weights, scales, hierarchy)
         roots = known_roots(self.model.group_covariance, layout)
         return make_guide(weights, scales.factors, self._fit.estimates.noise, layout, roots)
 

@@ -314,14 +314,11 @@ def fit_vi(
     guides.check_guide(guide, model)
     source = read_source(model, X, Y, sample_weight, impute)
     is_complete = source.encoding.likelihoods.is_conjugate.all() and not source.has_missing.any()
-    problem = make_problem(model, source, may_correlate=bool(is_complete))
+    problem = make_problem(
+        model, source, may_correlate=bool(is_complete) or guide in ("auto", "groups")
+    )
     if not problem.n_tasks:
         return _nothing_to_fit("vi", problem, elbo=np.zeros(0))
-    if problem.hierarchy.noise == "correlated" and not problem.is_complete:
-        raise ValueError(
-            "fit_vi has correlated noise only for Gaussian targets with none missing. Declare "
-            'noise="per_task", or use fit_ep.'
-        )
     if family_of(model.prior) == "coupled":
         from .._vi import coupled  # loads JAX
 

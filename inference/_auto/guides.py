@@ -20,12 +20,15 @@ are under the first of EP's in size, and those have a sum of squares of the thir
 """
 
 
-def _beyond_the_paper(model: Model) -> str | None:
-    """What it declares that only the guide ``"groups"`` can fit."""
+def _beyond_the_paper(problem: Problem) -> str | None:
+    """What it has that only the guide ``"groups"`` can fit."""
+    model = problem.declared
     covariances = model.task_covariance, model.group_covariance
     declared = {
         "a prior with a point mass": family_of(model.prior) == "point_mass",
         "a background": model.background,
+        "correlated noise with labels or missing targets": model.noise == "correlated"
+        and not problem.is_complete,
         "annotations": model.annotations is not None,
         "a graphical lasso": any(isinstance(own, GraphicalLasso) for own in covariances),
     }
@@ -37,8 +40,6 @@ def check_guide(guide: str, model: Model) -> None:
         if guide != "auto":
             raise ValueError(f'The guide {guide!r} cannot couple the groups. Use guide="auto".')
         return
-    if guide in ("paper", "joint") and (part := _beyond_the_paper(model)):
-        raise ValueError(f'The guide {guide!r} cannot fit {part}. Use guide="groups".')
     if model.hold_scale and model.rank != 0 and model.task_covariance is None:
         raise ValueError(
             "fit_vi cannot hold the size of a Σ whose shape it learns. Declare rank=0, or a "
@@ -72,7 +73,12 @@ def fit_guide(
     if problem.hierarchy.background_variance is not None and problem.hierarchy.learns_tau:
         raise ValueError("With background_variance, fit_vi needs tau or task_covariance too.")
     starts = ("uniform", "ard") if start == "both" else (start,)
+    part = _beyond_the_paper(problem)
     if guide in ("paper", "joint"):
+        if part:
+            raise ValueError(
+                f'The guide {guide!r} cannot fit {part}. Use guide="groups" or fit_ep.'
+            )
         posterior = fit.run(problem, guide == "joint", starts, accelerate, stopping)
         assert posterior is not None
         if posterior.converged and (sign := _collapse(problem, posterior, guess)):
@@ -82,7 +88,7 @@ def fit_guide(
     by_group = groups.run(problem, guess, starts, stopping)
     if guide == "groups":
         return by_group
-    if part := _beyond_the_paper(problem.declared):
+    if part:
         return with_notices(by_group, f'VI took the guide "groups", which alone can fit {part}.')
     try:
         joint = fit.run(

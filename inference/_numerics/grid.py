@@ -38,7 +38,7 @@ def profile(prior: Prior, point: np.ndarray, groups: Groups) -> Profile:
         from .quadrature import survey  # loads JAX
 
         with JAX.float64():
-            found = JAX.compile(survey, "prior", "n_tasks")(
+            found = JAX.compile(survey, "prior", "n_tasks", is_brief=True)(
                 prior, point, groups.n_tasks, groups[1:]
             )
         return Profile(**{name: np.asarray(values) for name, values in found.items()})

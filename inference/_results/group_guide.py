@@ -151,7 +151,7 @@ def _sample_gamma(
 
 
 def make_group_guide(
-    weights: GaussianWeights, q: GroupFactors, noise: np.ndarray, hierarchy: Hierarchy
+    weights: GaussianWeights, q: GroupFactors, hierarchy: Hierarchy
 ) -> Callable[..., None]:
     """The fit saw a known Ω_i = LLᵀ as I, so the model's weights are its own times Lᵀ."""
     layout, (s_z, gain) = hierarchy.layout, q.latent()
@@ -208,7 +208,9 @@ def make_group_guide(
             variances.append(s)
             bases.append(known[b][:, None] @ own.basis)
             roots.append(known[b] @ q.roots[b] / jnp.sqrt(gamma[groups, None, None]))
-        intercepts, spread = intercept_parameters(weights, noise)
+        intercepts, spread = intercept_parameters(
+            weights, np.asarray(q.tasks.backward @ q.tasks.backward.T)
+        )
         given = _GivenPrecisions(
             jnp.hstack([side_by_side(means), intercepts[:, :-1]]),
             jnp.hstack([side_by_side(variances) ** 0.5, spread[:, :-1]]),

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from ...models._arrays import Array, Scalar, correlation_of
-from ...models._constants import INTERCEPT_VARIANCE, NOISE_FLOOR
+from ...models._constants import INTERCEPT_VARIANCE
 from .._data.regression import Data, Intercepts, Response, intercept_posterior, shrink_correlation
 
 _STEP_LENGTHS = 0.0, 0.1, 0.4, 1.0
@@ -47,7 +47,7 @@ def correlated_noise_step(
     total: Scalar,
     scatter: Scalar,
     n_columns: float,
-    data: Data,
+    floor: Array,
 ) -> tuple[Array, Array]:
     """σ² and C in Ψ = diag(σ) C diag(σ) each take a step, as far as raises the ELBO.
 
@@ -56,7 +56,7 @@ def correlated_noise_step(
     the step of Fisher's scoring, T − C diag(λ) C, where T pools E, with its correlations shrunk,
     and U, and λ keeps a unit diagonal. The σ² that is best given a shrunk C would be far too small.
     """
-    errors = errors + np.diag(total * NOISE_FLOOR * data.target_variance)
+    errors = errors + np.diag(total * floor)
     wanted, count = np.diag(errors) / total, total + n_columns
     pooled = (total * shrink_correlation(correlation_of(errors), total) + scatter) / count
     multipliers = np.linalg.lstsq(old**2, np.diag(pooled) - 1)[0]

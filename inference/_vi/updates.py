@@ -10,6 +10,7 @@ import numpy as np
 from scipy.special import digamma
 
 from ...models._arrays import Array, cholesky
+from ...models._constants import NOISE_FLOOR
 from ...models._gig import gig_moments
 from ...models._hyperparameters import is_zero
 from ...models._likelihoods.tasks import ScoreSums, TaskLikelihoods
@@ -177,7 +178,7 @@ def update_correlated_noise(state: State, data: Data, settings: Settings) -> Sta
         data.total,
         scatter,
         count,
-        data,
+        NOISE_FLOOR * data.target_variance,
     )
     state = state._replace(noise=noise, noise_correlation=new)
     if state.rank:

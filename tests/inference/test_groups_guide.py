@@ -161,6 +161,14 @@ def test_the_estimators_vi_predicts_about_as_well_as_ep(shape, options):
     )
 
 
+def test_shared_noise_with_missing_targets_is_not_taken_for_a_background():
+    data = simulate(150, 600, 6, 5, r_squared=0.2, noise_correlation=0.8, missing=0.15)
+    vi, ep = (sbmtl.SparseMultiTaskRegressor(method=m).fit(data.X, data.Y) for m in ("vi", "ep"))
+    assert_allclose(vi.posterior_.noise_covariance, 0.8 + 0.2 * np.eye(6), atol=0.25)
+    errors = [data.signal_error(found.predict(data.X_test)) for found in (vi, ep)]
+    assert errors[0] < 1.5 * errors[1]
+
+
 def test_auto_takes_the_guide_that_suits_the_data_and_says_so():
     sparse, collinear = simulate(60, 250, 3, 3), simulate(200, 20, 3, 20, feature_correlation=0.9)
     for data, name in [(sparse, "groups"), (collinear, "joint")]:

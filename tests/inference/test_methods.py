@@ -101,7 +101,9 @@ def test_each_method_explains_what_it_cannot_do():
     with pytest.raises(ValueError, match='Use guide="groups"'):
         sbmtl.fit_vi(Model(priors.SpikeAndSlab()), X, Y, guide="paper")
     with pytest.raises(ValueError, match="fit_ep"):
-        sbmtl.fit_vi(Model(priors.ARD(), noise="correlated"), X, np.where(Y > 2, np.nan, Y))
+        sbmtl.fit_vi(
+            Model(priors.ARD(), noise="correlated"), X, np.where(Y > 2, np.nan, Y), guide="joint"
+        )
 
 
 @pytest.mark.parametrize("method", ["vi", "ep"])

@@ -45,18 +45,22 @@ def _first_point(setup: Setup, is_empty: bool) -> tuple[Point, np.ndarray]:
         fits = setup.data.fits(weights, intercepts)
         fitted = targets.Fitted(
             dual=np.asarray(fits.dual),
-            intercepts=Intercepts(intercepts, np.diag(noise)[:, None] * (0 * intercepts + 0.01)),
+            intercepts=Intercepts(
+                intercepts, np.diag(noise)[:, None] * (0 * intercepts + 1 / setup.data.total)
+            ),
+            to_tasks=np.eye(n_tasks),
             covariances=(np.zeros((weights.shape[1], n_tasks, 1, 1)),),
             axes=np.zeros(0),
             axis_variances=np.zeros(0),
-            noise=np.diag(noise),
+            noise=noise,
+            joint=setup.joint,
             parameters=guess.parameters,
         )
         sums = setup.batches.sum(targets.sum_cells, fitted, likelihoods=hierarchy.likelihoods)
-        response, precision = targets.update_pseudo_observations(
-            fits.response, np.zeros(n_tasks), fits, sums, 1.0
+        response, site_noise = targets.update_pseudo_observations(
+            fits.response, 0 * noise, fits, sums, 1.0
         )
-        point = point._replace(response=response, site_noise=np.diag(1 / precision))
+        point = point._replace(response=response, site_noise=site_noise)
     tasks = setup.rotation(point)
     return update_background(
         setup, point, tasks, setup.residuals(point, tasks, weights) ** 2, 1.0

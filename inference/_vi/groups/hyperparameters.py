@@ -3,6 +3,7 @@
 import numpy as np
 
 from ....models._arrays import cholesky, correlation_of
+from ....models._constants import NOISE_FLOOR
 from ....models._search_space import SearchSpace
 from ..._data.regression import noise_variances
 from ..._numerics.solver import TaskRotation
@@ -21,7 +22,7 @@ def next_point(setup: Setup, q: Sweep, step: float) -> Point:
     point = _update_task_covariances(setup, q, point, step)
     point = update_group_covariances(setup, point, [own.group_scatter for own in q.moments])
     point = _rescale_group_covariances(setup, q, point, step)
-    point = point if q.cells is None else _update_cells(setup, q, point, step)
+    point = _update_observations(setup, q, point, step)
     search = point.search._replace(move=0 * point.search.move)
     return point._replace(search=setup.prior.update(search, evidence_of(q.tilted), q.grid, step))
 
@@ -50,45 +51,58 @@ def _scatter(
     return np.asarray(q.tasks.backward @ rotated @ q.tasks.backward.T), float(n)
 
 
+def _update_noise(
+    setup: Setup,
+    q: Sweep,
+    precisions: np.ndarray,
+    of_weights: np.ndarray,
+    count: float,
+    step: float,
+) -> np.ndarray:
+    """Ψ. ``of_weights`` is the scatter of ``count`` vectors that have its correlations."""
+    data, structure, old, joint = setup.data, setup.hierarchy.noise, q.point.noise, setup.joint
+    if q.cells is None:
+        left, ones = data.total - (1 - precisions).sum(1), np.ones(len(old))
+        errors, n = _scatter(q, noise_scatter(setup, q, precisions), np.asarray(left), ones, step)
+        noise = np.diag(noise_variances(data, np.diag(errors), n * ones, structure))
+    else:
+        wanted = targets.update_noise(np.diag(old), q.cells, data, structure)
+        noise = np.diag(np.diag(old) + step * (wanted - np.diag(old)))
+    if len(joint):
+        if q.cells is not None:
+            errors, n = targets.noise_scatter(old, q.cells, joint, step)
+        block, floor = np.ix_(joint, joint), NOISE_FLOOR * data.target_variance[joint]
+        variances, correlation = correlated_noise_step(
+            np.diag(old)[joint],
+            correlation_of(old[block]),
+            errors,
+            n,
+            of_weights[block],
+            count,
+            floor,
+        )
+        noise[block] = correlation * np.sqrt(np.outer(variances, variances))
+    return noise
+
+
 def _update_task_covariances(setup: Setup, q: Sweep, point: Point, step: float) -> Point:
     """Ψ and then Σ. Of each cell, a part λ informs Ψ, and the rest the background's Σ."""
-    hierarchy, e, total = setup.hierarchy, np.asarray(q.tasks.variances), float(setup.data.total)
+    hierarchy, e = setup.hierarchy, np.asarray(q.tasks.variances)
     precisions = setup.axes.precisions(setup.background_variances(point, q.tasks))
     scores, gains = precisions * q.residuals, point.background * setup.axes.spectrum
     dense = scores * gains @ scores.T + np.diag(precisions**2 * q.variances @ gains)
     sums = sum(own.task_scatter for own in q.moments) + np.outer(e, e) * dense
     counts = sum(own.counts for own in q.moments) + (1 - precisions).sum(1)
     scatter, count = _scatter(q, sums, counts, e, step)
-    scatter, noise, shape, loadings = (
-        scatter / setup.tau,
-        point.noise,
-        point.shape,
-        point.loadings,
-    )
+    scatter, shape, loadings = scatter / setup.tau, point.shape, point.loadings
     x = covariances.loadings_spread(loadings, shape, setup.n_columns)
 
-    if hierarchy.learns_noise and setup.batches is None:
-        left = total - (1 - precisions).sum(1)
-        errors, n = _scatter(q, noise_scatter(setup, q, precisions), left, 1 + 0 * e, step)
-        if hierarchy.noise != "correlated":
-            noise = np.diag(
-                noise_variances(setup.data, np.diag(errors), n + 0 * e, hierarchy.noise)
-            )
-        else:
-            follows = hierarchy.follows_noise
-            of_weights = covariances.residual_scatter(scatter, count, shape, loadings, x)
-            variances, correlation = correlated_noise_step(
-                np.diag(noise),
-                correlation_of(noise),
-                errors,
-                n,
-                follows * of_weights,
-                follows * count,
-                setup.data,
-            )
-            noise = np.asarray(correlation * np.sqrt(np.outer(variances, variances)))
-            shape = np.asarray(correlation) if follows else shape
-        point = point._replace(noise=noise, site_noise=noise)
+    if hierarchy.learns_noise:
+        of_weights = covariances.residual_scatter(scatter, count, shape, loadings, x)
+        follows = hierarchy.follows_noise
+        noise = _update_noise(setup, q, precisions, follows * of_weights, follows * count, step)
+        shape = np.asarray(correlation_of(noise)) if follows else shape
+        point = point._replace(noise=noise)
     if hierarchy.task_penalty:
         shape = graphical_lasso.update_covariance(
             shape, scatter / count, count, point.lasso_strength * hierarchy.task_penalty
@@ -151,21 +165,17 @@ def _rescale_group_covariances(setup: Setup, q: Sweep, point: Point, step: float
     )
 
 
-def _update_cells(setup: Setup, q: Sweep, point: Point, step: float) -> Point:
-    assert q.cells is not None
-    hierarchy, old = setup.hierarchy, np.diag(point.noise)
-    fits = setup.data.fits(setup.mean(q), q.intercepts.mean)
-    response, precision = targets.update_pseudo_observations(
-        point.response, 1 / np.diag(point.site_noise), fits, q.cells, step
+def _update_observations(setup: Setup, q: Sweep, point: Point, step: float) -> Point:
+    """The pseudo-observations, whose noise follows Ψ's step, and the likelihoods' parameters."""
+    if q.cells is None:
+        return point._replace(site_noise=point.noise)
+    fits, parameters = setup.data.fits(setup.mean(q), q.intercepts.mean), point.parameters
+    response, site_noise = targets.update_pseudo_observations(
+        point.response, np.linalg.inv(point.site_noise), fits, q.cells, step
     )
-    noise, parameters = old, point.parameters
-    if hierarchy.learns_noise:
-        noise = old + step * (targets.update_noise(old, q.cells, setup.data, hierarchy.noise) - old)
     if len(parameters):
-        parameters = np.asarray(
-            hierarchy.likelihoods.parameter_step(parameters, q.cells.scores, step)
-        )
-    site_noise = np.diag(noise / old / precision)
-    return point._replace(
-        response=response, site_noise=site_noise, noise=np.diag(noise), parameters=parameters
-    )
+        likelihoods = setup.hierarchy.likelihoods
+        parameters = np.asarray(likelihoods.parameter_step(parameters, q.cells.scores, step))
+    change = np.linalg.cholesky(point.noise) @ np.linalg.inv(np.linalg.cholesky(q.point.noise))
+    site_noise = change @ site_noise @ change.T
+    return point._replace(response=response, site_noise=site_noise, parameters=parameters)

@@ -90,6 +90,8 @@ class Setup:
                 layout.shapes, map(slice, ends, ends[1:]), layout.column_slices, strict=True
             )
         ]
+        is_joint = hierarchy.likelihoods.is_conjugate & (hierarchy.noise == "correlated")
+        self.joint = np.flatnonzero(is_joint)  # the tasks whose noise is correlated
         self.tau = hierarchy.fixed_tau or 1.0
         self.n_columns = len(layout.order) * (1 + hierarchy.has_background)
         self.gain = 10 * float(np.max(self.data.target_variance / np.diag(guess.noise)))

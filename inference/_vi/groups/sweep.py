@@ -30,9 +30,8 @@ def sweep(setup: Setup, point: Point, weights: np.ndarray, leverages: list[np.nd
         residuals = residuals - moved
         updated.append((own, tilted))
     cavities, all_tilted = zip(*updated, strict=True)
-    to_tasks = None if setup.batches is None else np.asarray(tasks.backward)
     found = tuple(
-        moments(own, tilted, grid.points, np.asarray(roots), e, to_tasks)
+        moments(own, tilted, grid.points, np.asarray(roots), e)
         for (own, tilted), roots in zip(updated, point.roots, strict=True)
     )
     pairs = zip(setup.buckets, found, strict=True)
@@ -65,19 +64,20 @@ def noise_scatter(setup: Setup, q: Sweep, precisions: np.ndarray) -> np.ndarray:
 
 def _cell_sums(setup: Setup, q: Sweep, precisions: np.ndarray) -> targets.CellSums:
     """The background takes up part of any move of the sparse part, λ being what is left. Each
-    task's cells are all scaled by the mean of that.
+    rotated task's cells are all scaled by the mean of that.
     """
     assert setup.batches is not None
-    squares = np.asarray(q.tasks.backward) ** 2
-    left, whole = (squares @ (own * q.variances).sum(1) for own in (precisions**2, 1))
+    left, whole = (precisions**2 * q.variances).sum(1), q.variances.sum(1)
     factors = (left / (whole + 1e-300))[:, None, None]
     fitted = targets.Fitted(
         dual=np.asarray(setup.data.fits(setup.mean(q), q.intercepts.mean).dual),
         intercepts=q.intercepts,
-        covariances=tuple(factors * np.asarray(own.task_covariances) for own in q.moments),
+        to_tasks=np.asarray(q.tasks.backward),
+        covariances=tuple(factors * own.covariances for own in q.moments),
         axes=setup.axes.of_response,
-        axis_variances=(squares @ (1 - precisions))[:, : None if q.point.background else 0],
-        noise=np.diag(q.point.noise),
+        axis_variances=(1 - precisions)[:, : None if q.point.background else 0],
+        noise=q.point.noise,
+        joint=setup.joint,
         parameters=q.point.parameters,
     )
     return setup.batches.sum(targets.sum_cells, fitted, likelihoods=setup.hierarchy.likelihoods)
@@ -90,7 +90,7 @@ def _with_elbo(setup: Setup, q: Sweep, precisions: np.ndarray) -> Sweep:
         misfit = np.trace(noise_scatter(setup, q, precisions)) + (1 - precisions).sum()
         elbo = -(setup.data.total * np.linalg.slogdet(2 * np.pi * point.noise)[1] + misfit) / 2
     else:
-        elbo = (cells := _cell_sums(setup, q, precisions)).log_likelihood.sum()
+        elbo = (cells := _cell_sums(setup, q, precisions)).log_likelihood
     elbo -= sum(own.divergence.sum() for own in q.tilted) + intercepts_divergence(q.intercepts)
     elbo -= background.divergence(precisions, q.residuals**2 + q.variances)
     elbo -= covariances.loadings_cost(point.loadings, point.shape, setup.n_columns)

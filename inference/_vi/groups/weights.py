@@ -178,7 +178,6 @@ class Moments(NamedTuple):
     task_scatter: np.ndarray  # Σ_i ⟨m Ω⁻¹ mᵀ/v⟩ for the means m given v, P×P
     counts: np.ndarray  # Σ_i Σ ⟨s⟩c: how many features inform each rotated task, (P,)
     group_scatter: np.ndarray  # ⟨wᵀ diag(e)⁻¹ w/v⟩, (G, size, size)
-    task_covariances: np.ndarray | None  # like the first, but of the tasks themselves
 
 
 def moments(
@@ -187,9 +186,7 @@ def moments(
     grid: np.ndarray,
     roots: np.ndarray,
     task_variances: np.ndarray,
-    to_tasks: np.ndarray | None,
 ) -> Moments:
-    """``to_tasks`` undoes the rotation, where the tasks' own covariances are wanted."""
     parts, whiten = [], np.linalg.inv(roots)
     for groups, own, v, p, s in components(cavities, tilted.probabilities, grid):
         means, mean_s = own.weights(own.linear * s), (p * s).sum(0)
@@ -199,11 +196,6 @@ def moments(
         white = scaled / roots[groups] if s.shape[-1] == 1 else scaled @ whiten[groups].mT
         flat = white.swapaxes(-1, -2).reshape(-1, len(task_variances))
         left = own.basis * (1 - mean_s * own.precision)[..., None, :] @ own.basis.mT
-        of_tasks = None
-        if to_tasks is not None:
-            turned = np.tensordot(shifts, to_tasks, (2, 1)).swapaxes(-1, -2)
-            of_tasks = _products(p * turned, turned)
-            of_tasks += np.moveaxis(np.tensordot(to_tasks**2, within, (1, 1)), 0, 1)
         part = Moments(
             covariances=within + _products(p * shifts, shifts),
             task_scatter=flat.T @ flat,
@@ -211,14 +203,12 @@ def moments(
             group_scatter=np.tensordot(
                 1 / task_variances, _products(scaled, scaled) + left, (0, 1)
             ),
-            task_covariances=of_tasks,
         )
         parts.append(part)
-    covariances, scatters, counts, of_groups, by_task = zip(*parts, strict=True)
+    covariances, scatters, counts, of_groups = zip(*parts, strict=True)
     return Moments(
         np.concatenate(covariances),
         np.sum(scatters, axis=0),
         np.sum(counts, axis=0),
         np.concatenate(of_groups),
-        None if to_tasks is None else np.concatenate(by_task),
     )
