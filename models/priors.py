@@ -374,8 +374,8 @@ class Custom(Prior):
 class R2D2(Prior):
     """The groups divide R², the variance that the features explain, between them.
 
-    R² ~ Beta(a, b), and group i has the proportion φ_i of it, with φ ~ Dirichlet (Zhang, Naughton,
-    Bondell and Reich, 2022). Declare ``hold_scale=True`` for R² to keep its meaning.
+    R² ~ Beta(a, b), and group i has the proportion φ_i of it, with φ ~ Dirichlet.
+    Declare ``hold_scale=True`` for R² to keep its meaning.
 
     Parameters
     ----------

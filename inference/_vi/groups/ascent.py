@@ -17,6 +17,9 @@ _STARTING_STEPS, _STEP_GROWTH = 6, 1.3
 
 
 def _first_point(setup: Setup, is_empty: bool) -> tuple[Point, np.ndarray]:
+    """With the sparse part's means. Pseudo-observations always come from the guess's fit, as a
+    Newton step from no effects would throw a rare label's far out.
+    """
     problem, hierarchy, guess, n_tasks = (
         setup.problem,
         setup.hierarchy,
@@ -24,8 +27,8 @@ def _first_point(setup: Setup, is_empty: bool) -> tuple[Point, np.ndarray]:
         setup.problem.n_tasks,
     )
     weights, intercepts = np.hsplit(guess.weights, [len(problem.layout.order)])
-    weights, noise = 0 * weights if is_empty else weights, problem.initial_noise()
-    noise = guess.noise if hierarchy.learns_noise and not is_empty else noise
+    is_guessed = hierarchy.learns_noise and not (is_empty and problem.is_complete)
+    noise = guess.noise if is_guessed else problem.initial_noise()
     shape = correlation_of(noise) if hierarchy.follows_noise else np.eye(n_tasks)
     point = Point(
         search=setup.prior.start(problem.weight_variance / setup.task_variance),
@@ -61,7 +64,7 @@ def _first_point(setup: Setup, is_empty: bool) -> tuple[Point, np.ndarray]:
             fits.response, 0 * noise, fits, sums, 1.0
         )
         point = point._replace(response=response, site_noise=site_noise)
-    tasks = setup.rotation(point)
+    tasks, weights = setup.rotation(point), 0 * weights if is_empty else weights
     return update_background(
         setup, point, tasks, setup.residuals(point, tasks, weights) ** 2, 1.0
     ), weights
