@@ -47,7 +47,7 @@ _ESTIMATES = (
     "annotation_effects"
 )
 
-READERS: dict[str, Any] = format2.READERS | {
+_ADDED: dict[str, Any] = {
     "posterior": _posterior,
     "independent_weights": reader(IndependentWeights, "mean variance factor chains"),
     "signal": reader(Signal, "features probability purity tasks"),
@@ -63,3 +63,4 @@ READERS: dict[str, Any] = format2.READERS | {
     "table": _table,
     "own_likelihood": format2.own_likelihood,
 }
+READERS = format2.READERS | _ADDED
