@@ -499,7 +499,7 @@ class InverseWishart(Declaration):
 class GraphicalLasso(Declaration):
     """A sparse inverse for Σ or for each Ω_i, so that few tasks or features are directly linked.
 
-    Their correlation matrix R has a density ∝ Π_{i<j} (1 + 100·|(R⁻¹)_ij|)^(−penalty). That is the
+    Their correlation matrix R has a density ∝ Π_{i<j} (1 + 100·abs(R⁻¹)_ij)^(−penalty). That is the
     adaptive graphical lasso (Wang, 2012): each entry is Laplace, with a gamma rate of its own.
 
     Parameters
