@@ -38,7 +38,7 @@ def average(
             if (marginals := marginals_of(found)).second.sum() < largest:
                 part = found.linear.fits, marginals
                 total, count = part if total is None else add(total, part), count + 1
-        if total is None or count < length / 2:
+        if total is None:
             return None
         halves.append(map_arrays(lambda sums, n=count: sums / n, total))
     shifts = subtract(halves[0][0], halves[1][0])

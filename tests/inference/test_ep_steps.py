@@ -151,7 +151,11 @@ def test_weights_known_exactly_give_their_scatter_as_the_task_covariance(stepped
     seen += 5 / data.total * (state.pseudo_data.noise - seen)
     fitted = found.linear.fits.weights
     of_fits = data.design.cross(data.design.response(fitted)) @ fitted.T / data.total
-    centre = correlation_of(np.linalg.inv(np.linalg.inv(seen) + np.diag(std**-2)) + of_fits)
+    dependence = np.linalg.norm(
+        np.linalg.solve(np.diag(std**2) + seen, np.diag(std**2) - seen) * std[:, None] / std, 2
+    )
+    centre = np.linalg.inv(np.linalg.inv(seen) + np.diag(std**-2))
+    centre = correlation_of(centre + dependence * of_fits)
     centre *= np.outer(std, std) * np.trace(backward * e @ backward.T) / (std @ std)
     expected = weights @ weights.T / 2 + 6 * centre
     assert_allclose(ours, expected / np.diag(expected).mean(), rtol=1e-6, atol=1e-7)

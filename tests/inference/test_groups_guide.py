@@ -164,7 +164,8 @@ def test_the_estimators_vi_predicts_about_as_well_as_ep(shape, options):
 def test_shared_noise_with_missing_targets_is_not_taken_for_a_background():
     data = simulate(150, 600, 6, 5, r_squared=0.2, noise_correlation=0.8, missing=0.15)
     vi, ep = (sbmtl.SparseMultiTaskRegressor(method=m).fit(data.X, data.Y) for m in ("vi", "ep"))
-    assert_allclose(vi.posterior_.noise_covariance, 0.8 + 0.2 * np.eye(6), atol=0.25)
+    drawn = np.ma.cov(np.ma.masked_invalid(data.Y - data.X @ data.coef.T).T)
+    assert_allclose(vi.posterior_.noise_covariance, drawn, atol=0.15)
     errors = [data.signal_error(found.predict(data.X_test)) for found in (vi, ep)]
     assert errors[0] < 1.5 * errors[1]
 

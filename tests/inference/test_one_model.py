@@ -97,7 +97,8 @@ def test_every_method_allows_for_shared_noise_by_default(method):
 def test_auto_is_per_task_where_a_method_cannot_correlate_the_noise():
     X, Y = simulate(40, 6, 3, 2)[:2]
     model, missing = Model(priors.StudentT()), np.where(Y > 2, np.nan, Y)
-    assert sbmtl.fit_vi(model, X, missing).model.noise == "per_task"
+    assert sbmtl.fit_vi(model, X, missing, guide="joint").model.noise == "per_task"
+    assert sbmtl.fit_vi(model, X, missing).model.noise == "correlated"
     assert sbmtl.fit_ep(model, X, missing).model.noise == "correlated"
     assert (
         sbmtl.fit_ep(dataclasses.replace(model, likelihood="probit"), X, Y > 0).model.noise
