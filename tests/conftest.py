@@ -2,7 +2,13 @@ import os
 from pathlib import Path
 
 # The suite compiles many small programs and runs each briefly, on one core per worker.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+os.environ.setdefault(
+    "XLA_FLAGS",
+    "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
+    "--xla_cpu_parallel_codegen_split_count=1",
+)
+os.environ.setdefault("JAX_OPTIMIZATION_LEVEL", "O0")
+os.environ.setdefault("JAX_CPU_ENABLE_ASYNC_DISPATCH", "false")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 # Both workers, and the slow tests after the quick ones, reuse what any of them has compiled.

@@ -49,8 +49,9 @@ def check_guide(guide: str, model: Model) -> None:
 
 def _collapse(problem: Problem, posterior: Posterior, guess: Guess) -> str | None:
     found, n_shrunk = fit_of(posterior), len(problem.layout.order)
-    if np.median(ratios := np.diag(found.estimates.noise) / np.diag(guess.noise)) < _LEAST_NOISE:
-        return f"its noise variance is {np.median(ratios):.2g} of what EP finds"
+    ratio = np.median(np.diag(found.estimates.noise) / np.diag(guess.noise))
+    if problem.hierarchy.learns_noise and ratio < _LEAST_NOISE:
+        return f"its noise variance is {ratio:.2g} of what EP finds"
     ours, theirs = (own[:, :n_shrunk] for own in (found.weights.mean, guess.weights))
     squares = [
         problem.data.fits(own, 0 * guess.weights[:, n_shrunk:]).squares() / np.diag(guess.noise)

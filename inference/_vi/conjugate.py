@@ -23,9 +23,11 @@ def intercept_factor(data: Data, response: Response, noise: Array) -> Intercepts
     return Intercepts(mean[..., 0].T, 1 / np.einsum("cpp->pc", total))
 
 
-def with_marginal_variances(q: Intercepts, data: Data, noise: Array) -> Intercepts:
+def with_marginal_variances(q: Intercepts, noise: Array) -> Intercepts:
     """To report. Under correlated noise, q has each task's variance given the others."""
-    return q._replace(variance=intercept_posterior(data, data.response, np.diag(noise)).variance)
+    gain = np.diag(noise) * np.diag(np.linalg.inv(noise))
+    from_data = (1 / q.variance - 1 / INTERCEPT_VARIANCE) / gain[:, None]
+    return q._replace(variance=1 / (from_data + 1 / INTERCEPT_VARIANCE))
 
 
 def intercepts_divergence(q: Intercepts) -> float:

@@ -37,9 +37,7 @@ def _fitted_model(problem: Problem, settings: Settings, state: State) -> Model:
 
 
 def _record(problem: Problem, settings: Settings, state: State, bounds: list[float]) -> Fit:
-    intercepts = state.intercepts
-    if state.noise_correlation is not None:
-        intercepts = with_marginal_variances(intercepts, problem.data, state.noise_covariance)
+    intercepts = with_marginal_variances(state.intercepts, state.noise_covariance)
     weights = GaussianWeights.of(*state.weights, intercepts, problem.source.summary.n_rows)
     residual, (m_v, s_v) = state.tau * state.residual_shape, state.loadings
     std, lfsr = gaussian_marginals(problem, weights, np.arange(len(problem.preprocessing.x_mean)))

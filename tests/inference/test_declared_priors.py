@@ -238,11 +238,19 @@ def test_draws_of_the_graphical_lasso_have_its_density():
 
 
 @pytest.mark.slow
-def test_nuts_samples_a_background_a_graphical_lasso_and_annotations_as_vi_fits_them():
+def test_nuts_samples_a_background_as_vi_fits_it():
     data = simulate(80, 12, 3, 12, rank=1)
-    declared = {"task_covariance": priors.GraphicalLasso(), "annotations": np.arange(12) % 2}
-    model = Model(priors.Laplace(), background=True, noise="per_task", **declared)
+    model = Model(priors.Laplace(chi=500.0), background=True, noise="per_task", rank=0, tau=1.0)
     vi, nuts = (fit(method, model, data.X, data.Y) for method in ("vi", "nuts"))
-    assert np.abs((vi.coef - nuts.coef) / nuts.coef_std).mean() < 0.25
-    drawn = {"background_variance", "task_correlation", "annotation_effects"}
-    assert drawn <= set(nuts.to_arviz()["posterior"])
+    assert np.abs((vi.coef - nuts.coef) / nuts.coef_std).mean() < 0.15
+    low, high = np.quantile(nuts.to_arviz()["posterior"]["background_variance"], [0.1, 0.9])
+    assert low < vi.model.background_variance < high
+
+
+@pytest.mark.slow
+def test_nuts_samples_a_graphical_lasso_and_annotations():
+    data = simulate(100, 16, 2, 8, rank=1, r_squared=0.8)
+    declared = {"task_covariance": priors.GraphicalLasso(penalty=0.5), "annotations": data.active}
+    nuts = fit("nuts", Model(priors.Laplace(), noise="per_task", **declared), data.X, data.Y)
+    assert nuts.network().iloc[0, 1] * np.sign(data.task_covariance[0, 1]) > 0.4
+    assert nuts.annotation_effects["a0"] > 1

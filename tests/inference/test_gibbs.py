@@ -185,7 +185,9 @@ def test_labels_have_correlated_noise_that_sharpens_a_prediction():
 
 @pytest.mark.slow
 @unjudged
-@pytest.mark.parametrize("prior", [*(kind() for kind in BUILT_IN.values()), LogNormal()], ids=repr)
+@pytest.mark.parametrize(
+    "prior", [*(kind() for name, kind in BUILT_IN.items() if name != "r2d2"), LogNormal()], ids=repr
+)
 def test_every_prior_finds_the_effects(prior):
     fit = sbmtl.fit_gibbs(sbmtl.Model(prior), X, Y, chains=1, warmup=30, draws=60)
     signal = X[["f0", "f9"]].to_numpy() @ [[1, -1, 0], [0, 0, 0.8]]

@@ -165,7 +165,7 @@ def test_ep_agrees_with_nuts(kind):
 @pytest.mark.filterwarnings("ignore:NUTS did not converge")  # the chains are short
 @pytest.mark.slow
 def test_every_nuts_chain_finds_the_weights_when_hyperparameters_are_sampled():
-    short = {"chains": 4, "warmup": 150, "draws": 50, "collapse": False}
+    short = {"chains": 4, "warmup": 150, "draws": 100, "collapse": False}
     posterior = fit("nuts", X, Y, options=short, prior=priors.StudentT(), rank=None)
     by_chain = posterior.to_arviz()["posterior"]["W"].mean("draw").values
     reference = fit("ep", X, Y, prior=priors.StudentT())

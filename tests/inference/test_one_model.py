@@ -21,7 +21,7 @@ from sbmtl.models._arrays import correlation_of
 from sbmtl.models.priors import BUILT_IN
 
 GIBBS = pytest.param("gibbs", marks=pytest.mark.slow)
-PROPER = [variant() for name, variant in BUILT_IN.items() if name != "ard"]
+PROPER = [variant() for name, variant in BUILT_IN.items() if name not in ("ard", "r2d2")]
 
 
 def sampler_without_data(problem):

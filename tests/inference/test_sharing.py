@@ -55,12 +55,16 @@ def test_no_row_is_read_back_unless_it_was_asked_for(shape, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*did not converge")  # any draws will do
-@pytest.mark.parametrize("method", ["ep", "vi", "gibbs", "nuts", "transfer"])
+@pytest.mark.parametrize("method", ["ep", "vi", "background", "gibbs", "nuts", "transfer"])
 def test_the_draws_do_not_show_the_span_of_the_rows(method, tmp_path):
     """Along the rows, the whole posterior is far narrower than across them."""
     X, Y = simulate(12, 30, 2, 30, r_squared=0.99)[:2]
     dense = {"prior": sbmtl.priors.Laplace(chi=20.0), "noise_variance": 0.01, "rank": 0}
-    posterior = fit(method.replace("transfer", "ep"), X, Y, tau=1.0, **dense)
+    if method == "background":
+        dense |= {"prior": sbmtl.priors.Laplace(chi=1e4), "background": True}
+    options = {"guide": "paper"} if method == "vi" else None
+    name = {"transfer": "ep", "background": "vi"}.get(method, method)
+    posterior = fit(name, X, Y, tau=1.0, options=options, **dense)
     if method == "transfer":
         posterior = posterior.transfer(X, Y[:, 0])
 

@@ -102,7 +102,7 @@ def _gaussian_weights(setup: Setup, q: Sweep) -> GaussianWeights:
         roots.append(cholesky((v[:, None, None] + 1e-200) * root @ root.mT + of_dense**2))
     response, mean = point.response.of_features, setup.mean(q)
     covariance = solve(problem.data.design, response, tuple(roots), q.tasks, mean).covariance
-    intercepts = with_marginal_variances(q.intercepts, problem.data, point.site_noise)
+    intercepts = with_marginal_variances(q.intercepts, point.site_noise)
     return GaussianWeights.of(mean, covariance, intercepts, problem.source.summary.n_rows)
 
 
