@@ -12,6 +12,7 @@ from .._data.problem import Problem, make_problem
 from .._data.source import Source, read_source, with_data_order
 from .._data.tables import Table
 from .._ep import fit as ep
+from .._ep.group_covariance import run_with_lasso
 from .._ep.result import to_posterior
 from .._gibbs import latent, tuning
 from .._helpers import check_choice, check_count, check_stopping, warn_unconverged
@@ -87,6 +88,8 @@ def run_ep(
     if not problem.n_tasks:
         return _nothing_to_fit("ep", problem)
     found = ep.run(problem, ep.choose_backend(backend, problem), max_iter, tol, progress)
+    if problem.hierarchy.group_penalty:
+        found = run_with_lasso(*found, max_iter, tol, backend)
     with source.backend.float64():
         return _noting_bounds(model, to_posterior(*found))
 

@@ -77,9 +77,7 @@ def fit_guide(
     part = _beyond_the_paper(problem)
     if guide in ("paper", "joint"):
         if part:
-            raise ValueError(
-                f'The guide {guide!r} cannot fit {part}. Use guide="groups" or fit_ep.'
-            )
+            raise ValueError(f'The guide {guide!r} cannot fit {part}. Use guide="groups".')
         posterior = fit.run(problem, guide == "joint", starts, accelerate, stopping)
         assert posterior is not None
         if posterior.converged and (sign := _collapse(problem, posterior, guess)):

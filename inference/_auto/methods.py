@@ -64,7 +64,7 @@ _ROWS = (
         name="ep",
         title="expectation propagation",
         refused_priors={"coupled": _COUPLED},
-        refused_parts=("background=True", "group_covariance=GraphicalLasso()"),
+        refused_parts=("background=True",),
         correlates_labels=False,
         likelihood_needs="distribution",
         takes_statistics=True,

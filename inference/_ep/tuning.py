@@ -35,6 +35,9 @@ FEWEST_ITERATIONS, PATIENCE = 5, 10
 """Iterates are averaged once twice the second number of them have not halved the change."""
 LARGEST_SWING = 2.0
 """A mean leaves out the iterates whose ⟨W²⟩ is over this many times that of the best."""
+LASSO_RAMP = 0.01, 0.01, 0.1, 0.3
+"""Of the penalty on Ω_i, in its first steps. At full strength no link could leave zero."""
+
 DIVERGED = 10.0
 LOOSER = 20
 """How many times more than the fits the noise, a likelihood's parameters and a mean of iterates may

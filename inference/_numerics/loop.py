@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from tqdm import tqdm
 
-_QUIET_SECONDS = 5.0
+_QUIET_SECONDS, _SECONDS_BETWEEN_UPDATES = 5.0, 1.0
 
 
 class Status(enum.Enum):
@@ -29,7 +29,12 @@ def progress_bar(label: str | None, total: int | None = None) -> tqdm:
     """
     disable = None if label else True
     return tqdm(
-        total=total, desc=label, disable=disable, delay=_QUIET_SECONDS, mininterval=1, leave=False
+        total=total,
+        desc=label,
+        disable=disable,
+        delay=_QUIET_SECONDS,
+        mininterval=_SECONDS_BETWEEN_UPDATES,
+        leave=False,
     )
 
 

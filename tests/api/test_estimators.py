@@ -1,5 +1,6 @@
 """The estimators in scikit-learn's checks and tools, and against its linear models."""
 
+import io
 import pickle
 
 import numpy as np
@@ -191,3 +192,19 @@ def test_no_progress_bar_goes_to_a_file(monkeypatch, capsys):
     monkeypatch.setattr("sbmtl.inference._numerics.loop._QUIET_SECONDS", 0)
     SparseMultiTaskRegressor(verbose=True).fit(*sbmtl.datasets.simulate(40, 6, 2, 2)[:2])
     assert not capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("method", "shown"), [("ep", "EP: "), ("vi", "ELBO ")])
+def test_a_progress_bar_counts_and_promises_no_time(method, shown, monkeypatch):
+    class Terminal(io.StringIO):
+        def isatty(self):
+            return True
+
+    monkeypatch.setattr("sys.stderr", terminal := Terminal())
+    monkeypatch.setattr("sbmtl.inference._numerics.loop._QUIET_SECONDS", 0)
+    monkeypatch.setattr("sbmtl.inference._numerics.loop._SECONDS_BETWEEN_UPDATES", 0)
+    estimator = SparseMultiTaskRegressor(method=method, verbose=True)
+    estimator.fit(*sbmtl.datasets.simulate(40, 6, 2, 2)[:2])
+    assert shown in terminal.getvalue()
+    assert "3it [" in terminal.getvalue()
+    assert not {"<", "%"} & set(terminal.getvalue())

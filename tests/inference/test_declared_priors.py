@@ -1,6 +1,7 @@
 """Hyperpriors, priors by group, annotations, coupled priors and the graphical lasso."""
 
 import math
+from functools import partial
 
 import jax
 import numpy as np
@@ -215,15 +216,14 @@ def test_the_network_of_the_noise_is_its_partial_correlations():
     assert_allclose(network, 1 / 3 + 2 / 3 * np.eye(3), atol=0.05)
 
 
-def test_the_graphical_lasso_links_the_features_of_a_group():
+@pytest.mark.parametrize("method", [sbmtl.fit_ep, partial(sbmtl.fit_vi, guide="groups")])
+def test_the_graphical_lasso_links_the_features_of_a_group(method):
     rng, omega = np.random.default_rng(0), np.array([[1, 0.8, 0], [0.8, 1, 0], [0, 0, 1]])
     X, coef = rng.normal(size=(40, 3)), rng.multivariate_normal(np.zeros(3), omega, 60)
     Y = X @ coef.T + 4 * rng.normal(size=(40, 60))
     declared = {"groups": [0, 0, 0], "rank": 0, "noise": "shared"}
     linked, plain = (
-        sbmtl.fit_vi(
-            Model(priors.Laplace(), group_covariance=own, **declared), X, Y, guide="groups"
-        )
+        method(Model(priors.Laplace(), group_covariance=own, **declared), X, Y)
         for own in (priors.GraphicalLasso(), None)
     )
     assert np.sum((linked.coef - coef) ** 2) < 0.95 * np.sum((plain.coef - coef) ** 2)
