@@ -241,6 +241,19 @@ class Posterior:
 
         return signal_table(self._fit, coverage)
 
+    def explained_variance(self) -> "pd.DataFrame":
+        """Say what proportion of each task's variance, in the training rows, is due to what.
+
+        Returns
+        -------
+        pandas.DataFrame
+            A row per task, which sums to one. ``covariates`` come first, and take what they share
+            with the features. ``selected`` is due to the features in :meth:`signals`, and
+            ``background`` to all the others; for genotypes their sum is the heritability. The rest
+            is ``noise``. For a label, a count or the like, all are on the scale of its link.
+        """
+        return selection.explained_table(self._fit)
+
     def summary(self, by: str = "feature", level: float = 0.05) -> "pd.DataFrame":
         """Tabulate the weights.
 

@@ -19,12 +19,14 @@ def background_weights(matrix: Array, is_gram: bool, sizes: np.ndarray, n_rows: 
     def group_means(values: Array) -> Array:
         return xp.repeat(xp.add.reduceat(values, ends - sizes) / sizes, sizes)
 
-    squares = group_means(matrix.diagonal() if is_gram else (matrix**2).sum(0))
+    squares = group_means(matrix.diagonal() if is_gram else xp.einsum("nj,nj->j", matrix, matrix))
     varies = squares > 1e-12 * squares.max()
     inverse = varies / xp.where(varies, squares, 1)
+    inverse = inverse.astype(matrix.dtype)
     if is_gram:
         overlaps = matrix**2 @ inverse
     else:
-        overlaps = (matrix * inverse @ matrix.T @ matrix * matrix).sum(0)
+        unit = matrix * inverse**0.5
+        overlaps = xp.einsum("nj,nj->j", unit @ unit.T @ matrix, matrix)
     weights = 1 / xp.maximum(group_means(overlaps) * inverse - varies.sum() / n_rows, 1)
     return weights / weights.mean()

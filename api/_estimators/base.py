@@ -27,7 +27,7 @@ class SparseMultiTask(BaseEstimator):
     def __init__(
         self,
         *,
-        method: str = "ep",
+        method: str = "auto",
         prior: Prior | None = None,
         rank: int | None = None,
         groups: ArrayLike | None = None,
@@ -88,10 +88,10 @@ class SparseMultiTask(BaseEstimator):
         used = options_of(self.method)
         if self.tol is not None and "tol" not in used:
             warn(f"tol has no effect with method={self.method!r}.")
-        own = "numpy" if self.method == "vi" else "jax"
+        own = "jax" if self.method == "nuts" else "numpy"
         if self.backend not in ("auto", own) and "backend" not in used:
             warn(f"backend has no effect with method={self.method!r}, which always runs on {own}.")
-        if "seed" in used:
+        if "seed" in used and (self.method != "auto" or self.random_state is not None):
             common["seed"] = check_random_state(self.random_state).randint(2**31 - 1)
         posterior, source = fit_by_name(
             request, X, y, common, sample_weight=sample_weight, progress=bool(self.verbose)

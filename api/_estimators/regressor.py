@@ -43,8 +43,8 @@ class SparseMultiTaskRegressor(RegressorMixin, SparseMultiTask):
     Parameters
     ----------
     method
-        ``"ep"`` (expectation propagation), ``"gibbs"``, ``"vi"`` (with a background), ``"nuts"``,
-        or ``"auto"``, which takes Gibbs where features are strongly correlated and otherwise EP.
+        ``"ep"`` (expectation propagation), ``"gibbs"`` or ``"vi"`` (both with a background),
+        ``"nuts"``, or ``"auto"``, which is EP wherever that can fit the model.
     prior
         A variant from :mod:`sbmtl.priors`. ``None`` takes the best for the method.
     rank, groups, covariates
@@ -61,7 +61,7 @@ class SparseMultiTaskRegressor(RegressorMixin, SparseMultiTask):
     verbose
         Show a progress bar on long fits.
     backend
-        Where EP runs, as for :func:`fit_ep`. The other methods always run on JAX.
+        Where EP runs, as for :func:`fit_ep`. NUTS always runs on JAX, and the others on NumPy.
     likelihood
         As for :class:`Model`: for counts, ordinal levels, outliers or limits of detection.
 
@@ -96,7 +96,7 @@ class SparseMultiTaskRegressor(RegressorMixin, SparseMultiTask):
     def __init__(
         self,
         *,
-        method: str = "ep",
+        method: str = "auto",
         prior: Prior | None = None,
         rank: int | None = None,
         groups: ArrayLike | None = None,

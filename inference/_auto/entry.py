@@ -20,6 +20,7 @@ from .._numerics.backend import NUMPY
 from .._posterior import Posterior, fit_of, with_notices
 from .._results.building import intercepts_only
 from .._results.fit import Guess
+from .._signals.result import with_signals
 from .._vi.stopping import Stopping
 from . import guides
 from .methods import check_support
@@ -91,7 +92,7 @@ def run_ep(
     if problem.hierarchy.group_penalty:
         found = run_with_lasso(*found, max_iter, tol, backend)
     with source.backend.float64():
-        return _noting_bounds(model, to_posterior(*found))
+        return _noting_bounds(model, with_signals(found[0].problem, to_posterior(*found)))
 
 
 def _brief_ep(problem: Problem, orthogonal_groups: bool) -> Guess:
@@ -325,11 +326,11 @@ def fit_vi(
     if family_of(model.prior) == "coupled":
         from .._vi import coupled  # loads JAX
 
-        return warned(coupled.run(problem, max_iter))
+        return warned(with_signals(problem, coupled.run(problem, max_iter)))
     guess = _brief_ep(problem, orthogonal_groups=False)
     stopping = Stopping.of(problem, max_iter, tol, progress)
     posterior = guides.fit_guide(problem, guide, guess, start, accelerate, stopping)
-    return warned(_noting_bounds(model, posterior))
+    return warned(_noting_bounds(model, with_signals(problem, posterior)))
 
 
 def fit_nuts(
@@ -406,4 +407,4 @@ def fit_nuts(
         seed=seed,
         progress=progress,
     )
-    return warned(posterior)
+    return warned(with_signals(problem, posterior))

@@ -6,9 +6,7 @@ import numpy as np
 
 from ...models._layout import in_model_order
 from ...models._model import fixed_task_covariance, with_likelihoods
-from .._data.problem import Problem, correlations
-from .._data.products import COLLINEAR_CORRELATION
-from .._data.rows import row_slices
+from .._data.problem import Problem
 from .._helpers import listed
 from .._posterior import Posterior
 from .._results.building import (
@@ -21,7 +19,6 @@ from .._results.building import (
 from .._results.fit import Estimates, Fit
 from .._results.scales import GridScales
 from .._results.weights import GaussianWeights
-from . import tuning
 from .corrections import corrected, noise_dof, overdispersed
 from .fit import Result
 from .iteration import Iteration
@@ -29,50 +26,15 @@ from .marginals import Marginals, feature_marginals
 from .state import Settings
 from .task_specific import rare_labels
 
-_MOST_NAMED = 5
 
-
-def near_copies(problem: Problem, rotated_weights: np.ndarray) -> np.ndarray:
-    """Pairs of a feature that has a clear effect and one that could stand in for it, (n, 2).
-
-    Were a feature with the squared z-score z² swapped for one that correlates r with it, twice the
-    log-likelihood would fall by about z²(1 − r²). The weights are standardised, P×D.
-    """
-    record, summary = problem.preprocessing, problem.source.summary
-    group, pairs = record.group_of_feature, []
-    squares = summary.columns.squares[: len(group)] * record.x_factor**2
-    z_squared = squares * problem.duplicates.counts**2 * (rotated_weights**2).sum(0)
-    if not len(clear := np.flatnonzero((group >= 0) & (z_squared > tuning.CLEAR_Z_SQUARED))):
-        return np.zeros((0, 2), int)
-    for rows in row_slices(len(clear), len(group)):
-        j = clear[rows]
-        r_squared = correlations(problem.source, j) ** 2
-        is_near = r_squared > COLLINEAR_CORRELATION**2
-        is_near &= z_squared[j, None] * (1 - r_squared) < tuning.SWAP_DEVIANCE
-        is_near &= (group >= 0) & (group != group[j, None])
-        nearest = np.argsort(np.where(is_near, -r_squared, 0), kind="stable")[:, :_MOST_NAMED]
-        feature, place = np.nonzero(np.take_along_axis(is_near, nearest, 1))
-        pairs.append(np.column_stack([j[feature], nearest[feature, place]]))
-    return np.vstack(pairs)
-
-
-def collinearity_notices(problem: Problem, pairs: np.ndarray) -> list[str]:
-    names, counts = np.array(problem.preprocessing.encoding.features), problem.duplicates.counts
-    notices, untied = [], pairs[np.not_equal(*problem.duplicates.first[pairs].T), 0]
-    if (counts > 1).any():
-        notices.append(
-            f"Feature {listed(names[counts > 1].tolist())} has a duplicate, up to its unit. "
-            "Duplicates are fitted as one: they divide the weight and its probability between "
-            "them, and are selected together."
-        )
-    if len(untied):
-        notices.append(
-            f"Feature {listed(names[np.unique(untied)].tolist())} is collinear with one that "
-            "the data cannot tell from it, so its lfsr is unreliable: the effect may be the "
-            "other's. The "
-            "summary names them, and the Gibbs sampler gives their probabilities."
-        )
-    return notices
+def _duplicate_notices(problem: Problem) -> list[str]:
+    if not (is_tied := problem.duplicates.counts > 1).any():
+        return []
+    names = np.array(problem.preprocessing.encoding.features)[is_tied].tolist()
+    return [
+        f"Feature {listed(names)} has a duplicate, up to its unit. Duplicates divide one weight "
+        "and its probability between them, and share a credible set."
+    ]
 
 
 def _replacements(problem: Problem, settings: Settings) -> list[str]:
@@ -185,9 +147,6 @@ def to_posterior(iteration: Iteration, result: Result, n_iter: int) -> Posterior
     )
     std, lfsr = _marginals(problem, found, weights)
     by_group = found.included[iteration.scale_prior.first_features]
-    pairs = near_copies(
-        problem, linear.tasks.forward @ weights.mean @ record.weight_functionals().T
-    )
     estimates = Estimates(
         std=std,
         lfsr=lfsr,
@@ -196,14 +155,12 @@ def to_posterior(iteration: Iteration, result: Result, n_iter: int) -> Posterior
         fit_variance=gaussian_fit_variance(problem, weights),
         lfsr_counts_zero=True,
         noise_dof=noise_dof(problem, result.last),
-        n_copies=problem.duplicates.counts if problem.duplicates.counts.max() > 1 else None,
-        near_copies=pairs if len(pairs) else None,
         pip=inclusion_by_feature(problem, by_group) if problem.hierarchy.has_point_mass else None,
         annotation_effects=scale_prior.annotation_effects(search),
     )
     notices = (
         *_task_specific_notices(result),
-        *collinearity_notices(problem, pairs),
+        *_duplicate_notices(problem),
         *of_missing,
         *overdispersed(problem, result.last, iteration.settings),
     )

@@ -24,10 +24,6 @@ LEAST_DETERMINED, LEAST_CORRECTION, NARROWEST_CORRECTION = 0.1, 1.2, 0.25
 that changes them by the second factor. None is cut to less than the third."""
 OVERDISPERSION = 2.0
 """A Poisson task gets a warning if its variance is this many times its mean."""
-CLEAR_Z_SQUARED, SWAP_DEVIANCE = 10.0, 20.0
-"""A feature with an effect this clear is named with any collinear one that fits this nearly as
-well."""
-
 # These change only the path to a fixed point, and where along it a fit stops.
 
 DAMPING, STALLED_DAMPING = 0.75, 0.5

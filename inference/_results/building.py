@@ -14,7 +14,7 @@ from ...models.priors import family_of
 from .._data.problem import Problem
 from .._data.regression import Data
 from .._data.rows import row_slices
-from .fit import Chains, Estimates, Fit
+from .fit import SOURCES, Chains, Estimates, Fit
 from .scales import Draws, SampledScales
 from .weights import GaussianWeights, MeanWeights, SampledWeights
 
@@ -118,10 +118,11 @@ def intercepts_only(problem: Problem, elbo: np.ndarray | None) -> Fit:
         task_covariance=np.zeros((0, 0)),
         noise=np.zeros((0, 0)),
         fit_variance=np.zeros(0),
-        pip=np.zeros(n_features) if problem.hierarchy.has_point_mass else None,
+        pip=np.zeros(n_features),
+        explained=np.zeros((0, len(SOURCES))),
     )
     weights = MeanWeights(np.zeros((0, n_features + 1)), np.zeros(0))
-    return Fit(problem.preprocessing, weights, estimates, elbo=elbo)
+    return Fit(problem.preprocessing, weights, estimates, elbo=elbo, sets=())
 
 
 def filled_noise(problem: Problem, noise: np.ndarray, structure: str) -> float | np.ndarray | None:

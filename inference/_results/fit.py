@@ -44,6 +44,9 @@ class Schema(NamedTuple):
         return lines
 
 
+SOURCES = "covariates", "selected", "background", "noise"
+
+
 class Estimates(NamedTuple):
     """Summaries for the fitted tasks, on the standardised scale."""
 
@@ -54,10 +57,17 @@ class Estimates(NamedTuple):
     fit_variance: np.ndarray  # Var(Wx + μ) of a typical new row, (P,)
     lfsr_counts_zero: bool = False  # whether it includes the probability that the group is zero
     noise_dof: np.ndarray | None = None  # of each task's predictive Student-t; infinite if normal
+    pip: np.ndarray | None = None  # (D,)
+    widened_std: np.ndarray | None = None  # where ``lfsr`` was raised above the method's own
+    explained: np.ndarray | None = None  # the variance of each of ``SOURCES``, (P, sources)
+    annotation_effects: dict[str, float] | None = None
+    # A file of format 2 has these in place of credible sets:
     n_copies: np.ndarray | None = None  # (D,): how many features, itself included, were one column
     near_copies: np.ndarray | None = None  # (n, 2): a feature, and one that could stand in for it
-    pip: np.ndarray | None = None  # (D,), under a prior with a point mass
-    annotation_effects: dict[str, float] | None = None
+
+    @property
+    def reported_std(self) -> np.ndarray:
+        return self.std if self.widened_std is None else self.widened_std
 
 
 class Guess(NamedTuple):
@@ -73,6 +83,16 @@ class Signal(NamedTuple):
     probability: float
     purity: float  # the least |correlation| between two of its groups
     tasks: np.ndarray
+
+
+class NestedSets(NamedTuple):
+    """The credible sets of one single effect, from the smallest on."""
+
+    features: np.ndarray  # likeliest first
+    ends: np.ndarray  # how many of them each set has
+    probabilities: np.ndarray
+    purities: np.ndarray
+    lfsr: np.ndarray  # of the effect, if it is there, in each fitted task
 
 
 class Chains(NamedTuple):
@@ -103,6 +123,7 @@ class Fit:
     schema: Schema = Schema()  # noqa: RUF009
     correlations: sparse.csr_array | None = None  # between the features that a signal can hold
     signals: dict[float, list[Signal]] | None = None  # by coverage, once the draws are gone
+    sets: tuple[NestedSets, ...] | None = None  # of every other method
 
 
 def largest_r_hat(draws: np.ndarray) -> float:

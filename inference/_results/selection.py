@@ -6,13 +6,14 @@ from scipy.special import ndtri
 
 from .._helpers import check_choice
 from . import selection
-from .fit import Fit
-from .signals import find_signals
-from .weights import SparseWeights
+from .fit import SOURCES, Fit
+from .scales import SparseScales
+from .signals import USUAL_COVERAGE, WHY_NONE, find_signals, group_rates, has_signals
+from .weights import Drawn
 
 
 def coef_std(fit: Fit) -> np.ndarray:
-    return fit.preprocessing.user_scale(fit.estimates.std)
+    return fit.preprocessing.user_scale(fit.estimates.reported_std)
 
 
 def lfsr(fit: Fit) -> np.ndarray:
@@ -40,10 +41,7 @@ def relevance(fit: Fit) -> np.ndarray:
 
 def pip(fit: Fit) -> np.ndarray:
     if fit.estimates.pip is None:
-        raise AttributeError(
-            "Only a prior under which a group can be exactly zero has inclusion probabilities. "
-            "Use fit_gibbs with priors.SpikeAndSlab."
-        )
+        raise AttributeError(f"This model has no inclusion probabilities: {WHY_NONE}")
     return fit.estimates.pip
 
 
@@ -52,9 +50,7 @@ def discoveries(fit: Fit, fdr: float) -> np.ndarray:
     if not 0 < fdr < 1:
         raise ValueError(f"fdr must lie between 0 and 1, such as 0.1; got {fdr!r}.")
     if (probabilities := fit.estimates.pip) is None:
-        raise ValueError(
-            "fdr needs inclusion probabilities: use fit_gibbs with priors.SpikeAndSlab."
-        )
+        raise ValueError(f"fdr needs inclusion probabilities: {WHY_NONE}")
     group, can_act = fit.preprocessing.group_of_feature, probabilities > 0
     counted = can_act & (group >= 0)
     counts, false = (np.bincount(group[counted], w[counted]) for w in (can_act, 1 - probabilities))
@@ -67,36 +63,24 @@ def discoveries(fit: Fit, fdr: float) -> np.ndarray:
 def intervals(fit: Fit, level: float) -> np.ndarray:
     """The ends of each weight's central interval, (2, P, D), which leaves out ``level``.
 
-    They are quantiles where the draws have a point mass at zero, and otherwise those of a normal.
+    They are quantiles of the Gibbs sampler's draws, and otherwise those of a normal.
     """
     record, proportions = fit.preprocessing, np.array([level / 2, 1 - level / 2])
-    if not isinstance(fit.weights, SparseWeights):
-        coef = record.user_weights(fit.weights.mean)[0]
-        return coef + ndtri(proportions)[:, None, None] * coef_std(fit)
-    functionals, ends = record.weight_functionals(), np.zeros((2, *fit.estimates.lfsr.shape))
-    varying = np.flatnonzero((1 - fit.estimates.lfsr).max(0) >= level / 4)
-    for features in np.array_split(
-        varying, 1 + len(varying) * fit.weights.matrix.shape[0] // 2**23
-    ):
-        if len(features):
-            ends[..., features] = np.quantile(
-                fit.weights.mapped(functionals[features]).dense(), proportions, axis=0
-            )
+    mean = fit.weights.mean @ (functionals := record.weight_functionals()).T
+    ends = mean + ndtri(proportions)[:, None, None] * fit.estimates.reported_std
+    if isinstance(fit.scales, SparseScales) and isinstance(fit.weights, Drawn):
+        is_drawn = fit.estimates.reported_std == fit.estimates.std
+        pieces = 1 + mean.size * fit.weights.n_components // 2**23
+        for j in np.array_split(np.arange(mean.shape[1]), min(pieces, mean.shape[1])):
+            found = np.quantile(fit.weights.draws_of(functionals[j]), proportions, axis=0)
+            ends[..., j] = np.where(is_drawn[:, j], found, ends[..., j])
     return record.user_scale(ends)
 
 
 def support(fit: Fit, level: float) -> np.ndarray:
     if not 0 < level < 1:
         raise ValueError(f"level must lie between 0 and 1; got {level!r}.")
-    group = fit.preprocessing.group_of_feature
-    group = np.where(group < 0, group.max() + 1 + np.arange(len(group)), group)
-    rates = lfsr(fit).min(0)
-    if (n_copies := fit.estimates.n_copies) is not None:  # the rate of the set
-        rates = np.where(n_copies > 1, 1 - n_copies * (1 - rates), rates)
-    rates = rates * max(len(fit.preprocessing.fitted), 1)
-    if not fit.estimates.lfsr_counts_zero:
-        rates = rates * np.bincount(group)[group]
-    return np.isin(group, group[rates < level])
+    return group_rates(fit) < level
 
 
 def summary_table(fit: Fit, by: str, level: float) -> pd.DataFrame:
@@ -126,6 +110,11 @@ def summary_table(fit: Fit, by: str, level: float) -> pd.DataFrame:
     )
     if fit.estimates.pip is not None:
         table["pip"] = fit.estimates.pip[feature]
+    if has_signals(fit):
+        numbers = pd.array([None] * len(selected), "Int64")
+        for number, signal in reversed(list(enumerate(find_signals(fit, USUAL_COVERAGE)))):
+            numbers[signal.features] = number
+        table["signal"] = numbers[feature]
     if fit.estimates.near_copies is not None:
         names = record.encoding.features
         others: list[list[str]] = [[] for _ in names]
@@ -148,3 +137,12 @@ def signal_table(fit: Fit, coverage: float) -> pd.DataFrame:
         "tasks": pd.Series([tasks[s.tasks].tolist() for s in signals], dtype=object),
     }
     return pd.DataFrame(columns).rename_axis("signal")
+
+
+def explained_table(fit: Fit) -> pd.DataFrame:
+    if (variances := fit.estimates.explained) is None:
+        raise ValueError(f"This model has no explained variance: {WHY_NONE}")
+    record = fit.preprocessing
+    shares = record.all_tasks(variances / variances.sum(1, keepdims=True), axis=0)
+    shares[:, -1] += ~shares.any(1)
+    return pd.DataFrame(shares, pd.Index(record.encoding.tasks, name="task"), list(SOURCES))

@@ -9,15 +9,35 @@ from .._data.products import DUPLICATE_CORRELATION
 from .._helpers import listed
 from .fit import Fit, Signal
 from .scales import SparseScales
-from .weights import SparseWeights
+from .weights import Drawn
 
-LEAST_PURITY = 0.5
+LEAST_PURITY, USUAL_COVERAGE = 0.5, 0.95
+
+WHY_NONE = (
+    "it was transferred, or saved by an earlier release or with its means only. Fit it again."
+)
 _LIKELY = 0.05
 """Sets are grown from groups this likely, and from those with no likelier neighbour."""
 
 
 def has_signals(fit: Fit) -> bool:
-    return fit.correlations is not None or fit.signals is not None
+    return any(own is not None for own in (fit.correlations, fit.signals, fit.sets))
+
+
+def group_rates(fit: Fit) -> np.ndarray:
+    """The least lfsr in each feature's group, times the number of chances that it had, (D,)."""
+    record, estimates = fit.preprocessing, fit.estimates
+    group = record.group_of_feature
+    group = np.where(group < 0, group.max() + 1 + np.arange(len(group)), group)
+    rates = np.where(estimates.std * record.x_factor > 0, estimates.lfsr, 1).min(0, initial=1)
+    if estimates.n_copies is not None:  # the rate of the set
+        rates = np.where(estimates.n_copies > 1, 1 - estimates.n_copies * (1 - rates), rates)
+    rates = rates * max(len(record.fitted), 1)
+    if not estimates.lfsr_counts_zero:
+        rates = rates * np.bincount(group)[group]
+    least = np.full(group.max() + 1, np.inf)
+    np.minimum.at(least, group, rates)
+    return least[group]
 
 
 def _grow(seed: int, bits: np.ndarray, alike: np.ndarray, needed: float) -> list[int] | None:
@@ -89,26 +109,10 @@ def _affected(draws: np.ndarray, correlations: np.ndarray, coverage: float) -> n
     return 1 - surest <= (1 - coverage) / 2 / len(correlations)
 
 
-def find_signals(fit: Fit, coverage: float) -> list[Signal]:
-    """The surest first, and of those the smallest."""
-    if not 0 < coverage < 1:
-        raise ValueError(f"coverage must lie between 0 and 1, such as 0.95; got {coverage!r}.")
-    if fit.estimates.pip is not None and not len(fit.preprocessing.fitted):
-        return []
-    if fit.signals is not None and coverage not in fit.signals:
-        raise ValueError(
-            f"This saved model has its credible sets at the coverages {listed(fit.signals)}. For "
-            "any other, save it with row_level=True or --row-level."
-        )
-    if fit.signals is not None:
-        return fit.signals[coverage]
-    if fit.correlations is None:
-        raise ValueError(
-            "Credible sets need the draws of the Gibbs sampler under priors.SpikeAndSlab: fit with "
-            "fit_gibbs or --method gibbs, and do not save means only."
-        )
+def _of_draws(fit: Fit, coverage: float) -> list[Signal]:
     assert isinstance(fit.scales, SparseScales)
-    assert isinstance(fit.weights, SparseWeights)
+    assert isinstance(fit.weights, Drawn)
+    assert fit.correlations is not None
     record, group = fit.preprocessing, fit.preprocessing.group_of_feature
     groups, alike = _between_groups(fit.correlations, group)
     active, signals = fit.scales.cells[:, groups].toarray().T > 0, []
@@ -116,7 +120,7 @@ def find_signals(fit: Fit, coverage: float) -> list[Signal]:
         members = members[np.argsort(-active[members].sum(1), kind="stable")]
         by_group = [np.flatnonzero(group == i) for i in groups[members]]
         features, is_active = np.concatenate(by_group), active[members].any(0)
-        draws = fit.weights.mapped(record.weight_functionals()[features]).dense()
+        draws = fit.weights.draws_of(record.weight_functionals()[features])
         with_leading = fit.correlations[by_group[0]][:, features].toarray()
         signals.append(
             Signal(
@@ -126,4 +130,64 @@ def find_signals(fit: Fit, coverage: float) -> list[Signal]:
                 tasks=record.fitted[_affected(draws[is_active], with_leading, coverage)],
             )
         )
+    return signals
+
+
+def _of_single_effects(fit: Fit, coverage: float) -> list[Signal]:
+    """A set that holds a smaller one is taken for the same signal, acting on more tasks."""
+    found, signals = [], list[Signal]()
+    for own in fit.sets or ():
+        if (k := own.probabilities.searchsorted(coverage)) < len(own.ends):
+            tasks = fit.preprocessing.fitted[own.lfsr <= (1 - coverage) / 2]
+            found.append(
+                Signal(own.features[: own.ends[k]], own.probabilities[k], own.purities[k], tasks)
+            )
+    for signal in sorted(found, key=lambda signal: len(signal.features)):
+        members = set(signal.features.tolist())
+        for i, smaller in enumerate(signals):
+            if members.issuperset(smaller.features.tolist()):
+                signals[i] = smaller._replace(tasks=np.union1d(smaller.tasks, signal.tasks))
+                break
+        else:
+            signals.append(signal)
+    return signals
+
+
+def _with_selected(fit: Fit, signals: list[Signal], coverage: float) -> list[Signal]:
+    """A group whose own sign is clear is a set by itself, and no set is likelier than its members
+    together.
+    """
+    record, rates, pip = fit.preprocessing, group_rates(fit), fit.estimates.pip
+    assert pip is not None
+    group, kept = record.group_of_feature, []
+    is_clear = (rates < 1 - max(coverage, USUAL_COVERAGE)) & (group >= 0)
+    alone = set(group[is_clear].tolist())
+    for signal in signals:
+        groups, firsts = np.unique(group[signal.features], return_index=True)
+        probability = min(signal.probability, pip[signal.features[firsts]].sum() + 1e-12)
+        if probability >= coverage and (len(groups) == 1 or not is_clear[signal.features].any()):
+            kept.append(signal._replace(probability=probability))
+            alone -= set(groups.tolist())
+    for i in sorted(alone):
+        own = np.flatnonzero(group == i)
+        tasks = record.fitted[fit.estimates.lfsr[:, own].min(1) <= max(1 - coverage, 0) / len(own)]
+        kept.append(Signal(own, pip[own].max(), 1.0, tasks))
+    return kept
+
+
+def find_signals(fit: Fit, coverage: float) -> list[Signal]:
+    """The surest first, and of those the smallest."""
+    if not 0 < coverage < 1:
+        raise ValueError(f"coverage must lie between 0 and 1, such as 0.95; got {coverage!r}.")
+    if not has_signals(fit):
+        raise ValueError(f"This model has no credible sets: {WHY_NONE}")
+    if fit.signals is not None and coverage not in fit.signals:
+        raise ValueError(
+            f"This saved model has its credible sets at the coverages {listed(fit.signals)}. For "
+            "any other, save it with row_level=True or --row-level."
+        )
+    if fit.signals is not None:
+        return fit.signals[coverage]
+    find = _of_single_effects if fit.correlations is None else _of_draws
+    signals = _with_selected(fit, find(fit, coverage), coverage)
     return sorted(signals, key=lambda signal: (-signal.probability, len(signal.features)))

@@ -198,6 +198,12 @@ class SampledWeights:
     def variances(self) -> np.ndarray:
         return self.draws.var((0, 1))
 
+    def draws_of(self, functionals: sparse.csr_array) -> np.ndarray:
+        """(chain · draw, P, functionals)."""
+        used = np.unique(functionals.indices)
+        flat = self.draws[..., used].reshape(self.n_components * self.draws.shape[2], len(used))
+        return (flat @ functionals[:, used].T).reshape(self.n_components, self.draws.shape[2], -1)
+
     def components(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         flat = self.draws.reshape(self.n_components, *self.draws.shape[2:])
         return rows @ flat.mT, np.zeros((1, 1, flat.shape[1]))
@@ -252,9 +258,9 @@ class SparseWeights:
         """The draws of these linear functions of each task's weights."""
         return dataclasses.replace(self, matrix=self.matrix @ functionals.T)
 
-    def dense(self) -> np.ndarray:
-        """(chain · draw, P, columns)."""
-        return self.matrix.toarray().reshape(self.n_components, self.n_tasks, -1)
+    def draws_of(self, functionals: sparse.csr_array) -> np.ndarray:
+        """(chain · draw, P, functionals)."""
+        return (self.matrix @ functionals.T).toarray().reshape(self.n_components, self.n_tasks, -1)
 
     def components(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         fits = (self.matrix @ rows.T).reshape(self.n_components, self.n_tasks, len(rows))
@@ -268,6 +274,9 @@ class SparseWeights:
         shape = shape_of_draws(self.mean, n_draws, (self.n_chains, self.n_draws))
         chains = [self._rows(chain, slice(shape[1])).toarray() for chain in range(self.n_chains)]
         return np.reshape(chains, shape)
+
+
+Drawn = SampledWeights | SparseWeights
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -1,6 +1,6 @@
 """The reader of format 3: format 2, with a form of the weights and of the signals that gives no
 training row away, a tag for users' own likelihoods, the factors of the guide ``"groups"``, priors
-by group, annotations and the graphical lasso.
+by group, annotations, the graphical lasso, the sets of single effects and the explained variance.
 """
 
 import dataclasses
@@ -8,7 +8,7 @@ from typing import Any
 
 from ...models import priors
 from .._numerics.solver import TaskRotation
-from .._results.fit import Chains, Estimates, Signal
+from .._results.fit import Chains, Estimates, NestedSets, Signal
 from .._results.groups import Cavities, GroupFactors, QBackground
 from .._results.weights import IndependentWeights
 from .._shared.background import Axes
@@ -24,6 +24,7 @@ def _posterior(**stored: Any) -> Saved:
         saved.fit,
         preprocessing=dataclasses.replace(saved.fit.preprocessing, **added),
         signals=signals and {coverage: list(found) for coverage, found in signals},
+        sets=stored["sets"],
     )
     return saved._replace(fit=fit)
 
@@ -44,13 +45,14 @@ _GROUP_FACTORS = (
 )
 _ESTIMATES = (
     "std lfsr task_covariance noise fit_variance noise_dof n_copies near_copies pip "
-    "annotation_effects"
+    "annotation_effects widened_std explained"
 )
 
 _ADDED: dict[str, Any] = {
     "posterior": _posterior,
     "independent_weights": reader(IndependentWeights, "mean variance factor chains"),
     "signal": reader(Signal, "features probability purity tasks"),
+    "nested_sets": reader(NestedSets, "features ends probabilities purities lfsr"),
     "estimates": reader(Estimates, _ESTIMATES),
     "chains": reader(Chains, "statistics noise_roots is_diagonal chose_length"),
     "group_factors": lambda **stored: (reader(GroupFactors, _GROUP_FACTORS)(**stored), None),

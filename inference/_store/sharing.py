@@ -65,5 +65,7 @@ def without_rows(fit: Fit) -> Fit:
 
 def means_only(fit: Fit) -> Fit:
     weights = MeanWeights(fit.weights.mean, fit.estimates.fit_variance)
-    fit = dataclasses.replace(fit, weights=weights, scales=None, chains=None, signals=None)
+    fit = dataclasses.replace(
+        fit, weights=weights, scales=None, chains=None, signals=None, sets=None
+    )
     return _without_feature_products(fit)

@@ -218,10 +218,17 @@ def to_record(saved: Saved) -> Record:
             fit.estimates,
             "std lfsr task_covariance noise fit_variance noise_dof n_copies near_copies pip",
             annotation_effects=fit.estimates.annotation_effects,
+            widened_std=fit.estimates.widened_std,
+            explained=fit.estimates.explained,
         ),
         _elbo=fit.elbo,
         correlations=fit.correlations,
         signals=_signals(fit),
+        sets=fit.sets
+        and tuple(
+            _record("nested_sets", own, "features ends probabilities purities lfsr")
+            for own in fit.sets
+        ),
         schema=_record("schema", fit.schema, "id na_values not_na decimal other_decimal encoding"),
         feature_model=_feature_model(fit.preprocessing.feature_model),
     )

@@ -1,0 +1,168 @@
+"""A fit's selection, made to agree with its credible sets."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+from scipy.special import ndtr, ndtri
+
+from ...models._background import background_weights
+from ...models._structure import weights_by_group
+from .._data.problem import Problem
+from .._data.rows import row_slices
+from .._numerics.backend import NUMPY
+from .._numerics.design import GramDesign
+from .._numerics.solver import rotate_tasks
+from .._posterior import Posterior, fit_of
+from .._results.building import inclusion_by_feature
+from .._results.fit import Fit
+from .._results.signals import LEAST_PURITY, find_signals, group_rates
+from .._shared.background import Axes
+from .._shared.evidence import Features
+from .marginals import Marginals, marginals, nested_sets
+from .single_effects import Regression, SingleEffects, slabs
+from .tails import credibility
+from .working import Working, working_data
+
+_LEVEL = 0.05
+"""The usual one of a selection and of an interval."""
+
+_LEAST_CHANCE, _UNCLEAR = 0.01, 0.2
+"""A feature needs no second look if its pip is under the first, and its rates over the second."""
+
+
+def _single_effects(problem: Problem, posterior: Posterior, working: Working) -> SingleEffects:
+    fit, layout = fit_of(posterior), problem.layout
+    design = type(problem.data.design)(np.asarray(problem.data.design.matrix))
+    shares = problem.hierarchy.background_weights
+    if not problem.hierarchy.has_background:
+        sizes, is_gram = layout.sizes[layout.group_order], isinstance(design, GramDesign)
+        small = np.divide(
+            design.matrix, problem.column_squares.max() ** (1 if is_gram else 0.5), dtype=np.float32
+        )
+        shares = background_weights(small, is_gram, sizes, problem.data.total)
+    axes = Axes.of(design, np.asarray(shares, float))
+    features = Features(axes.features, layout)
+    tasks = rotate_tasks(np.linalg.cholesky(working.noise), fit.estimates.task_covariance)
+    given = weights_by_group(posterior.model.prior_weights, list(layout.names))
+    by_feature = np.append(np.ones(len(layout.names)) if given is None else given, 0)
+    by_feature = np.bincount(
+        problem.duplicates.first, by_feature[layout.group_of_column], len(layout.group_of_column)
+    )
+    odds = by_feature[layout.order][features.edges[:-1]]
+    squares = features.group_sums(problem.column_squares, np.arange(len(odds)))
+    features.norms *= problem.column_squares > 0
+    with np.errstate(divide="ignore"):
+        log_shares = np.log(odds * (squares > 0) / odds[squares > 0].sum())
+    weights = fit.weights.mean[:, : len(layout.order)]
+    response = tasks.forward @ working.response @ axes.of_response
+    model = Regression(
+        features,
+        axes,
+        tasks,
+        response,
+        log_shares,
+        float(problem.data.total),
+        slabs(features, tasks, weights),
+    )
+    found = SingleEffects(model, weights)
+    found.ascend()
+    return found
+
+
+def _is_correlated(problem: Problem, features: Features, groups: np.ndarray) -> np.ndarray:
+    """Which groups, of these, correlate with another enough to share a set with it: (Q,)."""
+    found = (problem.duplicates.counts[problem.layout.order] > 1)[features.edges[:-1]]
+    for rows in row_slices(len(groups), len(features.group) * int(features.sizes.max())):
+        found[groups[rows]] |= (features.correlations(groups[rows]) >= LEAST_PURITY).sum(1) > 1
+    return found
+
+
+def _with(fit: Fit, **estimates: Any) -> Fit:
+    return dataclasses.replace(fit, estimates=fit.estimates._replace(**estimates))
+
+
+def _least_std(fit: Fit, lfsr: np.ndarray) -> np.ndarray:
+    """That at which a weight's interval holds zero, if this rate says that it should."""
+    mean = fit.weights.mean @ fit.preprocessing.weight_functionals().T
+    return (lfsr > _LEVEL / 2) * np.abs(mean) / -ndtri(lfsr.clip(_LEVEL / 2, ndtr(-1)))
+
+
+def _reconciled(problem: Problem, fit: Fit, features: Features, other: Marginals) -> Fit:
+    """EP and VI are sure of one of several correlated features. Such a feature gets the greater of
+    the two rates, as does one that only the fit believes in, and an interval that agrees.
+    """
+    own, order, starts = fit.estimates, problem.layout.order, features.edges[:-1]
+    least, of_other = (
+        np.minimum.reduceat(rates.min(0), starts) for rates in (own.lfsr[:, order], other.lfsr)
+    )
+    candidates = np.flatnonzero((least < _UNCLEAR) | (other.pip > _LEAST_CHANCE))
+    is_doubtful = _is_correlated(problem, features, candidates) | (
+        (least < _LEVEL) & (of_other > 0.5)
+    )
+    if own.pip is not None:
+        pip = np.where(is_doubtful, other.pip, own.pip[order[starts]])
+        fit = _with(fit, pip=inclusion_by_feature(problem, pip))
+    if not (places := is_doubtful[features.group]).any():
+        return fit
+    j, lfsr, std = order[places], own.lfsr.copy(), own.std.copy()
+    mean = fit.weights.mean @ fit.preprocessing.weight_functionals()[j].T
+    distance = other.second[:, places] - 2 * other.mean[:, places] * mean + mean**2
+    lfsr[:, j] = np.maximum(lfsr[:, j], other.lfsr[:, places])
+    std[:, j] = np.max([std[:, j], distance.clip(0) ** 0.5, _least_std(fit, lfsr)[:, j]], axis=0)
+    return _with(fit, lfsr=lfsr, widened_std=std)
+
+
+def _with_sets(problem: Problem, posterior: Posterior, working: Working) -> Fit:
+    """A sampler has weighed correlated features against each other already."""
+    fit, found = fit_of(posterior), _single_effects(problem, posterior, working)
+    other = marginals(problem, found)
+    if fit.chains is None:
+        fit = _reconciled(problem, fit, found.model.features, other)
+    if fit.estimates.pip is None:
+        fit = _with(fit, pip=inclusion_by_feature(problem, other.pip))
+    return dataclasses.replace(fit, sets=nested_sets(problem, found))
+
+
+def _discounted(problem: Problem, fit: Fit) -> Fit:
+    """By the tails of rare features. A group that is still selected is that likely to matter."""
+    estimates, pip = fit.estimates, fit.estimates.pip
+    assert pip is not None
+    factors = credibility(problem, fit, (estimates.lfsr.min(0) < _UNCLEAR) | (pip > _LEAST_CHANCE))
+    if (factors < 1).any():
+        lfsr = np.where(factors < 1, 1 - factors * (1 - estimates.lfsr), estimates.lfsr)
+        wide = np.maximum(estimates.reported_std, (factors < 1) * _least_std(fit, lfsr))
+        fit = _with(fit, lfsr=lfsr, widened_std=wide)
+    rates = group_rates(fit)
+    return _with(fit, pip=np.maximum(factors * pip, (rates < _LEVEL) * (1 - rates)))
+
+
+def _explained(problem: Problem, fit: Fit, working: Working) -> np.ndarray:
+    """The variance due to the covariates, the signals, all else in W and the noise, (P, 4)."""
+    data, estimates, record = problem.data, fit.estimates, fit.preprocessing
+    weights, intercepts = np.hsplit(fit.weights.mean, [len(problem.layout.order)])
+    in_signal = np.zeros(len(record.x_mean), bool)
+    for signal in find_signals(fit, 1 - _LEVEL):
+        in_signal[signal.features] = True
+    selected, total = (
+        np.asarray(data.fits(own, 0 * intercepts).squares()) / data.total
+        for own in (weights * in_signal[problem.layout.order], weights)
+    )
+    total = total + 1 / (1 / (estimates.fit_variance + 1e-300) + 1 / np.diag(working.noise))
+    covariates = intercepts[:, :-1] ** 2 @ data.intercept_norms[:-1] / data.total
+    has_scale = ~problem.hierarchy.likelihoods.has_varying_curvature
+    noise = np.where(has_scale, np.diag(estimates.noise), np.diag(working.noise))
+    selected = np.minimum(selected, total)
+    return np.column_stack([covariates, selected, total - selected, noise])
+
+
+def with_signals(problem: Problem, posterior: Posterior) -> Posterior:
+    """A sampler that can switch groups off has its own sets, and the rest get single effects."""
+    with NUMPY.running(max(problem.n_axes, problem.n_tasks)):
+        fit = fit_of(posterior)
+        working = working_data(problem, fit)
+        if fit.correlations is None:
+            fit = _with_sets(problem, posterior, working)
+        fit = _discounted(problem, fit)
+        fit = _with(fit, explained=_explained(problem, fit, working))
+    return dataclasses.replace(posterior, _fit=fit)
