@@ -9,15 +9,16 @@ from ...models._hyperparameters import learnt_ranges
 from ...models._model import Model, fixed_task_covariance
 from ...models.priors import InverseWishart, VarianceGamma, family_of, parts_of
 from .._data.problem import Problem, make_problem
-from .._data.source import Source, read_source, with_data_order
+from .._data.source import read_source, with_data_order
 from .._data.tables import Table
 from .._ep import fit as ep
 from .._ep.group_covariance import run_with_lasso
 from .._ep.result import to_posterior
 from .._gibbs import latent, tuning
+from .._gibbs import run as gibbs
 from .._helpers import check_choice, check_count, check_stopping, warn_unconverged
 from .._numerics.backend import NUMPY
-from .._posterior import Posterior, fit_of, with_notices
+from .._posterior import Posterior, with_notices
 from .._results.building import intercepts_only
 from .._results.fit import Guess
 from .._signals.result import with_signals
@@ -49,13 +50,6 @@ def _nothing_to_fit(method: str, problem: Problem, elbo: np.ndarray | None = Non
     )
 
 
-def warned(posterior: Posterior) -> Posterior:
-    """The methods return their status, and only this warns of it."""
-    if not posterior.converged:
-        warn_unconverged(posterior.notices[-1])
-    return posterior
-
-
 def _noting_bounds(declared: Model, posterior: Posterior) -> Posterior:
     """With a notice of each learnt hyperparameter that has ended at a bound."""
     fitted, notices = posterior.model, []
@@ -74,25 +68,12 @@ def _noting_bounds(declared: Model, posterior: Posterior) -> Posterior:
     return with_notices(posterior, *notices)
 
 
-def run_ep(
-    model: Model,
-    source: Source,
-    max_iter: int = _EP_ITERATIONS,
-    tol: float = _EP_TOLERANCE,
-    progress: bool = True,
-    backend: str = "auto",
-) -> Posterior:
-    """:func:`fit_ep` without its warning."""
-    check_stopping(max_iter, tol)
-    check_choice("backend", backend, ep.BACKENDS)
-    problem = ep.make_ep_problem(model, source)
-    if not problem.n_tasks:
-        return _nothing_to_fit("ep", problem)
-    found = ep.run(problem, ep.choose_backend(backend, problem), max_iter, tol, progress)
-    if problem.hierarchy.group_penalty:
-        found = run_with_lasso(*found, max_iter, tol, backend)
-    with source.backend.float64():
-        return _noting_bounds(model, with_signals(found[0].problem, to_posterior(*found)))
+def _finished(declared: Model, problem: Problem, posterior: Posterior) -> Posterior:
+    """The methods return their status, and only this warns of it."""
+    posterior = _noting_bounds(declared, with_signals(problem, posterior))
+    if not posterior.converged:
+        warn_unconverged(posterior.notices[-1])
+    return posterior
 
 
 def _brief_ep(problem: Problem, orthogonal_groups: bool) -> Guess:
@@ -115,35 +96,6 @@ def _brief_ep(problem: Problem, orthogonal_groups: bool) -> Guess:
     weights = np.hstack([last.linear.solution.mean, last.linear.intercepts.mean])
     learnt = np.asarray(last.state.pseudo_data.parameters)
     return Guess(weights, np.asarray(last.noise), learnt.reshape(-1, own.n_tasks))
-
-
-def run_gibbs(
-    model: Model,
-    source: Source,
-    start: Posterior | None = None,
-    *,
-    chains: int = tuning.CHAINS,
-    warmup: int = tuning.WARMUP,
-    draws: int | None = None,
-    seed: int,
-    progress: bool,
-) -> Posterior:
-    """:func:`fit_gibbs` without its warning. ``start`` is a fit by EP, if there is one."""
-    from .._gibbs import run  # loads JAX
-
-    may_correlate = not latent.refusal(source, is_correlated=True)
-    problem = make_problem(model, source, orthogonal_groups=True, may_correlate=may_correlate)
-    if not problem.n_tasks:
-        return _nothing_to_fit("gibbs", problem)
-    lengths = run.plan(problem, chains, draws)
-    if start is None or problem.hierarchy.likelihoods.parameters.centre.size:
-        guess = _brief_ep(problem, orthogonal_groups=True)
-    else:
-        fit = fit_of(start)
-        guess = Guess(fit.weights.mean, fit.estimates.noise, np.zeros((0, problem.n_tasks)))
-    return run.run(
-        problem, guess, chains=chains, warmup=warmup, lengths=lengths, seed=seed, progress=progress
-    )
 
 
 def fit_ep(
@@ -189,9 +141,18 @@ def fit_ep(
     >>> sbmtl.fit_ep(model, data.X, data.Y).model.noise
     'correlated'
     """
+    check_stopping(max_iter, tol)
+    check_choice("backend", backend, ep.BACKENDS)
     model = _checked_model("ep", model, X, Y)
     source = read_source(model, X, Y, sample_weight, impute, may_use_gpu=backend != "numpy")
-    return warned(run_ep(model, source, max_iter, tol, progress, backend))
+    problem = ep.make_ep_problem(model, source)
+    if not problem.n_tasks:
+        return _nothing_to_fit("ep", problem)
+    found = ep.run(problem, ep.choose_backend(backend, problem), max_iter, tol, progress)
+    if problem.hierarchy.group_penalty:
+        found = run_with_lasso(*found, max_iter, tol, backend)
+    with source.backend.float64():
+        return _finished(model, found[0].problem, to_posterior(*found))
 
 
 def fit_gibbs(
@@ -207,13 +168,13 @@ def fit_gibbs(
     impute: bool = False,
     progress: bool = True,
 ) -> Posterior:
-    """Sample the posterior by Gibbs sampling, which says which of correlated features matter.
+    """Sample the posterior by Gibbs sampling, the exact reference for which features matter.
 
     Parameters
     ----------
     model
-        What to fit. With the prior :class:`~sbmtl.priors.SpikeAndSlab`, the posterior has ``pip``
-        and ``signals()``. Hyperparameters that it leaves out get weak priors.
+        What to fit. With the prior :class:`~sbmtl.priors.SpikeAndSlab`, ``pip`` and ``signals()``
+        come from the draws. Hyperparameters that it leaves out get weak priors.
     X, Y, sample_weight, impute, progress
         As for :func:`fit_vi`.
     chains, warmup
@@ -221,7 +182,7 @@ def fit_gibbs(
         brief fit by EP, and the rest from no effects at all.
     draws
         The sweeps that each chain keeps. By default they go on from 150 until the chains agree, up
-        to 1,500.
+        to 1,500, and large draws with a background are thinned.
     seed
         The same seed gives the same draws.
 
@@ -246,11 +207,15 @@ def fit_gibbs(
         check_count("draws", draws, 4)
     model = _checked_model("gibbs", model, X, Y)
     source = read_source(model, X, Y, sample_weight, impute)
-    return warned(
-        run_gibbs(
-            model, source, chains=chains, warmup=warmup, draws=draws, seed=seed, progress=progress
-        )
+    may_correlate = not latent.refusal(source, is_correlated=True)
+    problem = make_problem(model, source, orthogonal_groups=True, may_correlate=may_correlate)
+    if not problem.n_tasks:
+        return _nothing_to_fit("gibbs", problem)
+    lengths, guess = gibbs.plan(problem, chains, draws), _brief_ep(problem, orthogonal_groups=True)
+    posterior = gibbs.run(
+        problem, guess, chains=chains, warmup=warmup, lengths=lengths, seed=seed, progress=progress
     )
+    return _finished(model, problem, posterior)
 
 
 def fit_vi(
@@ -326,11 +291,11 @@ def fit_vi(
     if family_of(model.prior) == "coupled":
         from .._vi import coupled  # loads JAX
 
-        return warned(with_signals(problem, coupled.run(problem, max_iter)))
+        return _finished(model, problem, coupled.run(problem, max_iter))
     guess = _brief_ep(problem, orthogonal_groups=False)
     stopping = Stopping.of(problem, max_iter, tol, progress)
     posterior = guides.fit_guide(problem, guide, guess, start, accelerate, stopping)
-    return warned(_noting_bounds(model, with_signals(problem, posterior)))
+    return _finished(model, problem, posterior)
 
 
 def fit_nuts(
@@ -407,4 +372,4 @@ def fit_nuts(
         seed=seed,
         progress=progress,
     )
-    return warned(with_signals(problem, posterior))
+    return _finished(model, problem, posterior)

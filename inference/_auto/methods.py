@@ -83,7 +83,6 @@ _ROWS = (
         title="Gibbs sampling",
         refused_priors={"coupled": _COUPLED},
         refused_parts=(
-            "background=True",
             "task_covariance=GraphicalLasso()",
             "group_covariance=GraphicalLasso()",
         ),
@@ -93,7 +92,7 @@ _ROWS = (
         default_prior=SpikeAndSlab(),
         group_covariance=None,
         task_specific=True,
-        background=False,
+        background=True,
         options={"max_iter": "draws", "seed": "seed"},
     ),
     Method(

@@ -1,5 +1,6 @@
 """Draws of the two covariances between tasks: Σ = VVᵀ + τC, and Ψ = LLᵀ + diag(d)."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -121,44 +122,75 @@ def _held(
     return TaskCovariance(np.sqrt(tau_of(trial)) * trial, tau_of(trial))
 
 
+def _whitened(
+    rng: np.random.Generator, drawn: TaskCovariance, weights: np.ndarray, root: np.ndarray
+) -> tuple[np.ndarray, Scatter, Scores]:
+    """R⁻¹V, the scatter of R⁻¹W, and the sums of a draw of Z."""
+    white, loadings = np.linalg.solve(root, weights), np.linalg.solve(root, drawn.loadings)
+    scatter = Scatter(white @ white.T, white.shape[1])
+    return loadings, scatter, draw_scores(rng, scatter, loadings, np.full(len(white), drawn.tau))
+
+
+def _left(scatter: Scatter, scores: Scores, loadings: np.ndarray) -> Scatter:
+    """That of the columns of W − VZ and of V."""
+    half = loadings @ (scores.gram @ loadings.T / 2 + loadings.T / 2 - scores.cross.T)
+    return Scatter(scatter.products + half + half.T, scatter.n_columns + loadings.shape[1])
+
+
 def draw_task_covariance(
     rng: np.random.Generator,
     old: TaskCovariance,
     weights: np.ndarray,
     noise: np.ndarray,
     hierarchy: Hierarchy,
-) -> tuple[TaskCovariance, Scatter]:
+    log_likelihood: Callable[[TaskCovariance], float],
+) -> TaskCovariance:
     """Z, then V, then τ, given the shared weights over their √v, P×n.
 
     With C = RRᵀ, the rows of R⁻¹V have the precision (I + ZZᵀ)/τ and the means R⁻¹WZᵀ(I + ZZᵀ)⁻¹.
-    The scatter is that of the columns of W − VZ and V over √τ, where C is the noise's.
+    Each draw is a proposal, which is accepted by what else the data say: ``log_likelihood``.
     """
-    nothing = Scatter(0 * noise, 0)
     if hierarchy.task_covariance is not None:
-        return old, nothing
+        return old
+
+    def tested(old: TaskCovariance, new: TaskCovariance) -> TaskCovariance:
+        return new if accepts(rng, log_likelihood(new) - log_likelihood(old)) else old
+
     root = np.linalg.cholesky(residual_shape(hierarchy, noise))
-    white, old = (
-        np.linalg.solve(root, weights),
-        old._replace(loadings=np.linalg.solve(root, old.loadings)),
-    )
-    scatter = Scatter(white @ white.T, white.shape[1])
-    scores = draw_scores(rng, scatter, old.loadings, np.full(len(white), old.tau))
+    loadings, scatter, scores = _whitened(rng, old, weights, root)
     whiten = np.linalg.inv(np.linalg.cholesky(np.eye(hierarchy.rank) + scores.gram))
     if hierarchy.holds_scale:
-        loadings, tau = _held(rng, old, scores, whiten, root, white.size)
+        loadings, tau = _held(
+            rng, old._replace(loadings=loadings), scores, whiten, root, weights.size
+        )
     else:
-        shifts = np.sqrt(old.tau) * rng.standard_normal(old.loadings.shape)
+        shifts = np.sqrt(old.tau) * rng.standard_normal(loadings.shape)
         loadings, tau = (scores.cross @ whiten.T + shifts) @ whiten, old.tau
-    half = loadings @ (scores.gram @ loadings.T / 2 + loadings.T / 2 - scores.cross.T)
-    products, count = scatter.products + half + half.T, scatter.n_columns + hierarchy.rank
-    if hierarchy.learns_tau and count:
-        tau = float(draw_variance(rng, tau, np.trace(products), count * len(white), TAU_PRIOR))
-    elif hierarchy.learns_tau:
+    drawn = tested(old, TaskCovariance(root @ loadings, tau))
+    if not hierarchy.learns_tau:
+        return drawn
+    products, count = _left(scatter, scores, np.linalg.solve(root, drawn.loadings))
+    if count:
+        tau = float(draw_variance(rng, tau, np.trace(products), count * len(root), TAU_PRIOR))
+    else:
         tau = rng.lognormal(TAU_PRIOR.centre, TAU_PRIOR.std)
-    drawn = TaskCovariance(root @ loadings, tau)
-    return drawn, Scatter(
-        root @ products @ root.T / tau, count
-    ) if hierarchy.follows_noise else nothing
+    return tested(drawn, drawn._replace(tau=tau))
+
+
+def draw_effects_scatter(
+    rng: np.random.Generator,
+    drawn: TaskCovariance,
+    weights: np.ndarray,
+    noise: np.ndarray,
+    hierarchy: Hierarchy,
+) -> Scatter:
+    """What the weights say of C, where that is the noise's: the scatter of W − VZ and V over √τ."""
+    if not hierarchy.follows_noise or hierarchy.task_covariance is not None:
+        return Scatter(0 * noise, 0)
+    root = np.linalg.cholesky(residual_shape(hierarchy, noise))
+    loadings, scatter, scores = _whitened(rng, drawn, weights, root)
+    products, count = _left(scatter, scores, loadings)
+    return Scatter(root @ products @ root.T / drawn.tau, count)
 
 
 class _Factors(NamedTuple):
@@ -287,6 +319,20 @@ class NoisePrior(NamedTuple):
         floor = NOISE_FLOOR * np.asarray(data.target_variance) * counts
         return cls(
             np.asarray(data.has_noise), counts, floor, hierarchy.noise == "shared", n_factors
+        )
+
+    def of_factor(self, old: Noise, products: np.ndarray) -> Callable[[float], float] | None:
+        """The log density of ln of a factor for all of Ψ, given these products of the residuals.
+
+        There is none if a task's variance is fixed.
+        """
+        if not self.has_noise.all():
+            return None
+        squares = np.trace(np.linalg.solve(old.matrix, products + np.diag(self.floor)))
+        logs = np.log(np.diag(old.matrix))[: 1 if self.is_shared else None]
+        return lambda shift: float(
+            NOISE_PRIOR.log_density(logs + shift).sum()
+            - (self.counts.sum() * shift + squares * np.exp(-shift)) / 2
         )
 
     def _draw_independent(

@@ -14,6 +14,7 @@ from .._data.problem import Problem
 from .._data.regression import Data
 from .._data.source import Source
 from .._helpers import require_memory
+from .._shared.background import Axes
 from .state import State, accepts
 
 
@@ -46,11 +47,11 @@ def refusal(source: Source, is_correlated: bool) -> str | None:
 
 
 class LatentCells(NamedTuple):
-    rows: Batch
+    rows: Batch  # whose features are the axes, U
     likelihoods: TaskLikelihoods
 
     @classmethod
-    def of(cls, problem: Problem) -> "LatentCells":
+    def of(cls, problem: Problem, axes: Axes) -> "LatentCells":
         """A row that counts several times is repeated, as each copy has cells of its own."""
         whole = problem.source.whole
         assert whole is not None
@@ -59,7 +60,7 @@ class LatentCells(NamedTuple):
             duplicates = np.repeat(np.arange(len(whole.targets)), whole.sample_weights.astype(int))
             whole = whole.take(duplicates)._replace(sample_weights=np.ones(len(duplicates)))
         rows = internal_batch(problem.preprocessing, whole)
-        rows = rows._replace(features=np.asfortranarray(rows.features))
+        rows = rows._replace(features=rows.features * axes.weights @ axes.features / axes.spectrum)
         return cls(rows, problem.hierarchy.likelihoods)
 
     def intervals(self, parameters: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
@@ -91,18 +92,17 @@ class LatentCells(NamedTuple):
         is_inside = ((hyperprior.low <= trial) & (trial <= hyperprior.high)).all()
         return trial if is_inside and accepts(rng, log_density(trial) - log_density(free)) else free
 
-    def draw(self, rng: np.random.Generator, state: State) -> tuple[np.ndarray, np.ndarray]:
-        """The cells and the likelihoods' parameters, a task at a time.
+    def draw(
+        self, rng: np.random.Generator, state: State, fits: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The cells and the likelihoods' parameters, a task at a time, given W's fits on the axes.
 
         With Λ = Ψ⁻¹, a residual is N(r_p − (Λr)_p/Λ_pp, 1/Λ_pp) given the others in its row, and is
         cut to its interval.
         """
         assert state.latent is not None
-        rows, effects, parameters = self.rows, state.effects, state.parameters.copy()
-        fit = (
-            rows.features[:, effects.columns] @ effects.weights.T
-            + rows.intercepts @ state.intercepts.T
-        )
+        rows, parameters = self.rows, state.parameters.copy()
+        fit = np.asarray(rows.predictor(fits, state.intercepts))
         residuals, precision = state.latent - fit, np.linalg.inv(state.noise.matrix)
         low, high = self.intervals(parameters)
         for p in np.flatnonzero((low < high).any(0)).tolist():

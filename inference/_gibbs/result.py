@@ -1,6 +1,5 @@
 """What is kept of each draw, and the posterior that the draws make."""
 
-import dataclasses
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -9,6 +8,7 @@ from scipy import sparse
 
 from ...models.priors import site_name
 from .._data.problem import Problem, correlations_above
+from .._numerics.backend import column_slices
 from .._posterior import Posterior
 from .._results.building import (
     held_groups,
@@ -20,7 +20,8 @@ from .._results.building import (
 from .._results.fit import Chains, Estimates, Fit
 from .._results.scales import MOST_TASKS_FOR_PAIRS, Draws, SparseScales
 from .._results.signals import LEAST_PURITY
-from .._results.weights import SparseWeights
+from .._results.weights import Drawn, SampledWeights, SparseWeights
+from .background import draw_weights
 from .covariances import task_matrix
 from .state import TASK_SPECIFIC, TaskCovariance
 from .sweep import Draw, Sampler
@@ -40,6 +41,8 @@ class Dense(NamedTuple):
     loadings: np.ndarray
     tau: np.ndarray
     parameters: np.ndarray
+    background_variance: np.ndarray
+    background: np.ndarray  # B, P×D; or P×0 if there is none
     noise_root: np.ndarray  # or its diagonal, unless the noise is correlated
 
 
@@ -57,12 +60,25 @@ class Trace(NamedTuple):
     weights: SparseWeights
     cells: sparse.csr_array  # (chain · draw, Q), in solver order; zero is off
 
+    def mean_of(self, chain: int, draws: slice) -> np.ndarray:
+        """Of W, with its background."""
+        mean, background = self.weights.mean_of(chain, draws), self.dense.background[chain, draws]
+        mean[:, : background.shape[-1]] += background.mean(0)
+        return mean
+
+    def whole_weights(self) -> Drawn:
+        if not (width := self.dense.background.shape[-1]):
+            return self.weights
+        draws = self.weights.matrix.toarray().reshape(*self.dense.background.shape[:-1], -1)
+        draws[..., :width] += self.dense.background
+        return SampledWeights(draws)
+
     def inclusion_by_chain(self) -> np.ndarray:
         chains = np.arange(self.cells.shape[0]).reshape(self.dense.n_active.shape)
         return np.array([(self.cells[rows] > 0).sum(0) / len(rows) for rows in chains])
 
 
-def keep(sampler: Sampler, draw: Draw) -> Kept:
+def keep(rng: np.random.Generator, sampler: Sampler, draw: Draw) -> Kept:
     """A task-specific effect is kept as the point with the same mean variance over the tasks."""
     state, (likelihood, point, columns, weights) = draw.state, draw.state.effects
     log_points, n_shrunk = sampler.updates.prior.log_points, len(sampler.updates.features.group)
@@ -71,7 +87,13 @@ def keep(sampler: Sampler, draw: Draw) -> Kept:
     groups, is_kept = np.flatnonzero(likelihood), weights != 0
     shift = round(np.log(len(weights)) / (log_points[1] - log_points[0]))
     is_correlated = sampler.hierarchy.noise == "correlated"
+    background = np.zeros((len(weights), 0))
+    if state.background:
+        covariance = task_matrix(sampler.hierarchy, state.task_covariance, state.noise.matrix)
+        background = draw_weights(rng, state.dense_fits, state.background, covariance, sampler.axes)
     dense = Dense(
+        background_variance=np.array(state.background),
+        background=background,
         log_likelihood=np.array(draw.log_likelihood),
         n_active=np.array(len(groups)),
         fit_squares=draw.fit_squares,
@@ -127,6 +149,8 @@ def _sites(sampler: Sampler, trace: Trace) -> Draws:
     if hierarchy.annotations is not None:
         slopes = dense.hyperparameters[..., sampler.updates.prior.slopes]
         sites["annotation_effects"] = slopes / hierarchy.annotations.std
+    if hierarchy.has_background and hierarchy.background_variance is None:
+        sites["background_variance"] = dense.background_variance
     if hierarchy.learns_tau:
         sites["tau"] = dense.tau
     if hierarchy.rank:
@@ -151,12 +175,22 @@ def _task_covariances(sampler: Sampler, trace: Trace) -> Iterator[np.ndarray]:
         yield task_matrix(sampler.hierarchy, drawn, root @ root.T)
 
 
-def _marginals(problem: Problem, trace: Trace) -> tuple[np.ndarray, np.ndarray]:
-    """The standard deviation and lfsr of each standardised weight."""
-    draws = trace.weights.mapped(problem.preprocessing.weight_functionals())
+def _marginals(problem: Problem, trace: Trace, weights: Drawn) -> tuple[np.ndarray, np.ndarray]:
+    """The standard deviation and lfsr of each standardised weight.
 
-    signs = (dataclasses.replace(draws, matrix=sign * draws.matrix > 0).mean for sign in (1, -1))
-    return np.sqrt(draws.variances()), (1 - np.maximum(*signs)).clip(0)
+    The background alone counts for a sign only as far as that is likelier than the other.
+    """
+    functionals, parts = problem.preprocessing.weight_functionals(), []
+    for rows in column_slices(problem.preprocessing.x_mean, weights.n_components):
+        draws, is_off = (
+            weights.draws_of(functionals[rows]),
+            trace.weights.draws_of(functionals[rows]) == 0,
+        )
+        of_background = (np.sign(draws) * is_off).mean(0)
+        signs = [((s * draws > 0) & ~is_off).mean(0) + (s * of_background).clip(0) for s in (1, -1)]
+        parts.append([draws.std(0), (1 - np.maximum(*signs)).clip(0)])
+    std, lfsr = np.concatenate(parts, axis=-1)
+    return std, lfsr
 
 
 def _correlations(problem: Problem, pip: np.ndarray) -> sparse.csr_array:
@@ -167,9 +201,14 @@ def _correlations(problem: Problem, pip: np.ndarray) -> sparse.csr_array:
 
 
 def to_posterior(
-    problem: Problem, sampler: Sampler, trace: Trace, faults: list[str], chose_length: bool
+    problem: Problem,
+    sampler: Sampler,
+    trace: Trace,
+    faults: list[str],
+    n_iter: int,
+    chose_length: bool,
 ) -> Posterior:
-    dense, hierarchy, weights = trace.dense, problem.hierarchy, trace.weights
+    dense, hierarchy, weights = trace.dense, problem.hierarchy, trace.whole_weights()
     statistics = {"log_density": dense.log_likelihood}
     pip = correlations = None
     if hierarchy.has_point_mass:
@@ -183,7 +222,7 @@ def to_posterior(
     noise = mean_noise(chains)
     slopes = dense.hyperparameters[..., sampler.updates.prior.slopes].mean((0, 1))
     estimates = Estimates(
-        *_marginals(problem, trace),
+        *_marginals(problem, trace, weights),
         task_covariance=mean_task_covariance(_task_covariances(sampler, trace)),
         noise=noise,
         fit_variance=sampled_fit_variance(problem.data, squares, np.diag(noise)),
@@ -217,7 +256,7 @@ def to_posterior(
         method="gibbs",
         model=model,
         converged=not faults,
-        n_iter=weights.n_draws,
+        n_iter=n_iter,
         notices=(*problem.notices, *notices),
         _fit=Fit(
             problem.preprocessing.with_parameters(dense.parameters.mean((0, 1))),

@@ -1,6 +1,7 @@
 """Run the chains until they agree."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -8,13 +9,13 @@ import numpy as np
 
 from .._data.problem import Problem
 from .._helpers import can_hold, require_memory
-from .._numerics.backend import JAX
+from .._numerics.backend import NUMPY
 from .._numerics.loop import progress_bar
 from .._posterior import Posterior
 from .._results.fit import Guess, largest_r_hat
 from . import latent, tuning
 from .result import Kept, Trace, keep, stacked, to_posterior
-from .sweep import Sampler
+from .sweep import Draw, Sampler
 
 
 def _halves(n_draws: int) -> list[slice]:
@@ -38,7 +39,7 @@ def _of_fits(sampler: Sampler, trace: Trace) -> float:
 
     n_chains, n_draws = trace.dense.n_active.shape
     pieces = [(chain, half) for chain in range(n_chains) for half in _halves(n_draws)]
-    means = [trace.weights.mean_of(*piece) for piece in pieces]
+    means = [trace.mean_of(*piece) for piece in pieces]
     mean_squares = [trace.dense.fit_squares[piece].mean(0) for piece in pieces]
     within = np.mean(mean_squares, axis=0) - np.mean([squares(mean) for mean in means], axis=0)
     centre = np.mean(means, axis=0)
@@ -51,7 +52,7 @@ class Verdict(NamedTuple):
     is_hopeless: bool  # whether a few times as many draws would not mend them
 
 
-def judge(sampler: Sampler, trace: Trace) -> Verdict:
+def judge(sampler: Sampler, trace: Trace, length: int) -> Verdict:
     r_hats = {
         "the log-likelihood": _of_scalar(trace.dense.log_likelihood),
         "the fitted values": _of_fits(sampler, trace),
@@ -73,7 +74,14 @@ def judge(sampler: Sampler, trace: Trace) -> Verdict:
                 f"{worst.max():.2f} between the chains"
             )
     n_draws, least = tuning.HOPELESS
-    return Verdict(faults, trace.weights.n_draws >= n_draws and max(r_hats.values()) > least)
+    return Verdict(faults, length >= n_draws and max(r_hats.values()) > least)
+
+
+def _stride(problem: Problem, chains: int, length: int) -> int:
+    """Every so many draws are kept, when the sampler chooses their number: a power of two."""
+    floats = chains * problem.n_tasks * len(problem.layout.order) * problem.hierarchy.has_background
+    most = max(tuning.KEPT_FLOATS / max(floats, 1), tuning.FEWEST_KEPT)
+    return 2 ** max(math.ceil(math.log2(length / most)), 0)
 
 
 def plan(problem: Problem, chains: int, draws: int | None) -> list[int]:
@@ -89,8 +97,10 @@ def plan(problem: Problem, chains: int, draws: int | None) -> list[int]:
     per_draw = n_tasks * (2 * of_noise + 2 * problem.hierarchy.rank)
     if not problem.hierarchy.has_point_mass:
         per_draw += 4 * n_tasks * n_features
+    per_draw += 3 * n_tasks * n_features * problem.hierarchy.has_background
     lengths = tuning.DRAWS if draws is None else (draws,)
-    floats = [2 * n_features**2 + chains * length * per_draw for length in lengths]
+    kept = [n // _stride(problem, chains, n) for n in lengths] if draws is None else lengths
+    floats = [3 * problem.n_axes * n_features + chains * n * per_draw for n in kept]
     require_memory(
         floats[0],
         f"Sampling {n_features:,} features and {n_tasks:,} tasks",
@@ -110,28 +120,32 @@ def run(
     progress: bool,
 ) -> Posterior:
     """Every other chain starts from the guess, and the rest from nothing."""
-    with JAX.running(problem.n_axes):
+    with NUMPY.running(problem.n_axes):
         sampler = Sampler.of(problem, guess)
-    with JAX.running(0), progress_bar("Gibbs" * progress, chains * (warmup + lengths[0])) as bar:
+    with NUMPY.running(0), progress_bar("Gibbs" * progress, chains * (warmup + lengths[0])) as bar:
 
-        def after_warmup(number: int, rng: np.random.Generator) -> Iterator[Kept]:
+        def after_warmup(number: int, rng: np.random.Generator) -> Iterator[Draw]:
             draw = sampler.start(from_guess=number % 2 == 0)
             for sweep in itertools.count():
                 draw = sampler.sweep(rng, draw, is_plain=sweep < tuning.PLAIN_PROPORTION * warmup)
                 bar.update()
                 if sweep >= warmup:
-                    yield keep(sampler, draw)
+                    yield draw
 
-        running = [
-            after_warmup(*pair) for pair in enumerate(np.random.default_rng(seed).spawn(chains))
-        ]
-        kept: list[list[Kept]] = [[] for _ in running]
-        for length in lengths:
+        rngs = np.random.default_rng(seed).spawn(chains)
+        running = [after_warmup(*pair) for pair in enumerate(rngs)]
+        kept: list[dict[int, Kept]] = [{} for _ in running]
+        for done, length in itertools.pairwise([0, *lengths]):
             bar.total = chains * (warmup + length)
-            for chain, own in zip(running, kept, strict=True):
-                own += itertools.islice(chain, length - len(own))
-            trace = stacked(sampler, kept)
-            faults, is_hopeless = judge(sampler, trace)
+            stride = _stride(problem, chains, length) if len(lengths) > 1 else 1
+            for c, chain in enumerate(running):
+                kept[c] = {t: own for t, own in kept[c].items() if t % stride == 0}
+                for t, draw in zip(range(done, length), chain, strict=False):
+                    if t % stride == 0:
+                        kept[c][t] = keep(rngs[c], sampler, draw)
+            trace = stacked(sampler, [list(own.values()) for own in kept])
+            faults, is_hopeless = judge(sampler, trace, length)
             if is_hopeless or not faults:
                 break
-    return to_posterior(problem, sampler, trace, faults, chose_length=len(lengths) > 1)
+    del kept
+    return to_posterior(problem, sampler, trace, faults, length, chose_length=len(lengths) > 1)

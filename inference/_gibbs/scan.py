@@ -1,214 +1,150 @@
-"""The pass over the groups, in JAX.
+"""The pass over the groups, each with its own weights and the background integrated out."""
 
-Tasks are rotated, so that noise and prior are independent between them, and the features within a
-group are orthogonal. With H = F(C − WG), all else then says exp(hw − cw²/2) of a weight, where
-c = G_jj and h = H_kj + c·w_kj.
-"""
-
-from typing import Any, NamedTuple
-
-import jax.numpy as jnp
 import numpy as np
-from jax import lax, ops
 
-from ...models._arrays import Array, Scalar
+from .._shared.evidence import log_evidence
 from . import tuning
-from .state import OFF, SHARED, TASK_SPECIFIC
+from .effects import Conditional, EffectUpdates, draw_points, many_points
+from .scale_prior import Masses
+from .state import OFF, SHARED, TASK_SPECIFIC, Effects
 
 
-class Features(NamedTuple):
-    gram: Array  # G
-    squares: Array  # its diagonal
-    group: Array  # of each feature
-    edges: Array  # the first feature of each group, and then D
+class _Pass:
+    """The state that it changes. Weights are rotated, P×D."""
 
+    def __init__(
+        self, rng: np.random.Generator, updates: EffectUpdates, effects: Effects, given: Conditional
+    ):
+        self.rng, self.prior, self.features, self.given = (
+            rng,
+            updates.prior,
+            updates.features,
+            given,
+        )
+        self.kind, self.point = effects.kind.copy(), effects.point.copy()
+        self.weights = np.zeros((len(given.response), len(self.features.group)))
+        self.weights[:, effects.columns] = given.tasks.forward @ effects.weights
+        self.scores = updates.scores(effects, given)
 
-class Tasks(NamedTuple):
-    forward: Array  # F
-    variances: Array  # e: a shared weight has the prior variance v·e_k
-    units: Array  # a task-specific weight has v times its task's
+    def cavities(self, start: int, stop: int) -> list[tuple[np.ndarray, np.ndarray]]:
+        """h and c of these groups' coordinates, for a shared effect and for a task-specific one."""
+        j, groups = slice(*self.features.edges[[start, stop]]), np.arange(start, stop)
+        shared, specific = self.given.curvatures
+        h = shared.coordinates(self.scores @ self.features.matrix[j].T, groups)
+        h += shared.values[:, j] * shared.coordinates(self.weights[:, j], groups)
+        by_task = specific.coordinates(
+            self.given.tasks.forward.T @ shared.columns(h, groups), groups
+        )
+        return [(h, shared.values[:, j]), (by_task, specific.values[:, j])]
 
+    def _of_type(
+        self, effect_type: int, point: int, start: int, stop: int
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """h, c and the prior variance u of such an effect. The tasks that it spares have u = 0."""
+        h, c = self.cavities(start, stop)[effect_type != SHARED]
+        is_own = np.arange(len(h)) == effect_type - TASK_SPECIFIC
+        units = self.given.tasks.variances if effect_type == SHARED else self.prior.units * is_own
+        return h, c, self.prior.grid.points[point] * np.asarray(units)[:, None]
 
-class Groups(NamedTuple):
-    """What the pass changes."""
+    def assign(self, i: int, effect_type: int, point: int) -> None:
+        """Draw group i's weights from N(hs, s), and bring the scores λ∘R along."""
+        j = slice(*self.features.edges[i : i + 2])
+        new = np.zeros_like(self.weights[:, j])
+        if effect_type != OFF:
+            h, c, u = self._of_type(effect_type, point, i, i + 1)
+            s = u / (1 + u * c)
+            new = h * s + np.sqrt(s) * self.rng.standard_normal(s.shape)
+            new = self.given.curvatures[effect_type != SHARED].columns(new, np.array([i]))
+            new = new if effect_type == SHARED else self.given.tasks.forward @ new
+        self.scores -= self.given.precisions * (
+            (new - self.weights[:, j]) @ self.features.matrix[j]
+        )
+        self.kind[i], self.point[i], self.weights[:, j] = effect_type, point, new
 
-    kind: Array
-    variance: Array  # v
-    weights: Array  # FW
-    residual: Array  # H
-    n_drawn: Scalar  # how many rows of the normal draws are used up
+    def relocate(self, masses: Masses) -> None:
+        """Remove a few effects in turn, and draw each one's place among the groups that are off."""
+        active, every = np.flatnonzero(self.kind), np.arange(len(self.kind))
+        for old in self.rng.permutation(active)[: tuning.MOST_MOVES * (len(active) < len(every))]:
+            effect_type, point = int(self.kind[old]), int(self.point[old])
+            self.assign(old, OFF, point)
+            h, c, u = self._of_type(effect_type, point, 0, len(every))
+            acts = u[:, 0] > 0
+            logs = self.features.group_sums(log_evidence(h[acts], c[acts], u[acts]).sum(0), every)
+            of_prior = masses.of_kind[:, min(effect_type, TASK_SPECIFIC)] - masses.of_kind[:, OFF]
+            if effect_type == SHARED:
+                of_prior = of_prior + masses.shared[:, point]
+            logs = np.where(self.kind == OFF, logs + of_prior[self.prior.class_of_group], -np.inf)
+            self.assign(draw_points(self.rng, logs[None], np.zeros(1, int))[0], effect_type, point)
 
-
-class Moves(NamedTuple):
-    """The active groups to relocate."""
-
-    n_moves: Scalar
-    groups: Array
-    scores: Array  # ln of the prior odds of each effect in each group, plus Gumbel noise
-
-
-class Candidates(NamedTuple):
-    """Variances drawn from the prior: some for a shared effect, and last one for a task-specific
-    one.
-    """
-
-    variances: Array  # (candidates, Q)
-    log_odds: Array  # of each, against off
-    uniforms: Array  # (2, Q)
-
-
-def _log_evidence(h: Array, c: Array, prior_variance: Array) -> Array:
-    """ln L = (h²s − ln(1 + uc))/2 with s = u/(1 + uc), relative to a weight of zero."""
-    one_plus_uc = 1 + prior_variance * c
-    log = jnp.log(one_plus_uc.astype(jnp.float32))  # within 10⁻⁶, and several times quicker
-    return (h**2 * prior_variance / one_plus_uc - log) / 2
-
-
-class _Pass(NamedTuple):
-    features: Features
-    tasks: Tasks
-    normals: Array  # (rows, P)
-    largest_group: int
-
-    def _task_specific(self, effect_type: Array) -> tuple[Array, Array]:
-        """f = F[:, p], which turns a weight on task p into rotated ones, and that task's unit."""
-        task = jnp.maximum(effect_type - TASK_SPECIFIC, 0)
-        return self.tasks.forward[:, task], self.tasks.units[task]
-
-    def assign(
-        self, groups: Groups, i: Array, effect_type: Any, variance: Array, stop: Array
-    ) -> Groups:
-        """Draw group i's weights from N(hs, s) up to the feature ``stop``, and bring H along.
-
-        Only the loop writes to the large arrays, and it reads neither, so XLA does not copy them.
+    def _candidates(self, masses: Masses) -> tuple[np.ndarray, np.ndarray]:
+        """Points drawn from the prior, some for a shared effect and last one for a task-specific
+        one, with ln of the odds of each: (candidates, Q). A group's present point is among them.
         """
-        features, (f, unit), width = (
-            self.features,
-            self._task_specific(effect_type),
-            self.largest_group,
-        )
-        left = jnp.minimum(first := features.edges[i], len(features.group) - width)
-        old, residual, c = (
-            lax.dynamic_slice_in_dim(part, left, width, -1).T
-            for part in (groups.weights, groups.residual, features.squares[None])
-        )
-        h, z = residual + c * old, lax.dynamic_slice_in_dim(self.normals, groups.n_drawn, width)
-        z = jnp.roll(z, first - left, axis=0) if width > 1 else z
-        s = 1 / (1 / (variance * self.tasks.variances) + c)
-        specific_s = 1 / (1 / (variance * unit) + c * (f * f).sum())
-        specific = f * (
-            (f * h).sum(1, keepdims=True) * specific_s + jnp.sqrt(specific_s) * z[:, :1]
-        )
-        new = jnp.where(effect_type == SHARED, h * s + jnp.sqrt(s) * z, specific) * (
-            effect_type != OFF
-        )
-        shifts = new - old
+        prior, n_shared, rng = self.prior, tuning.CANDIDATES, self.rng
+        rows = prior.rows(masses, slice(None))
+        if len(masses.shared) > 1:
+            shared = draw_points(rng, masses.shared, np.tile(rows, (n_shared, 1)))
+        else:
+            shared = many_points(rng, masses.shared[0], n_shared * len(rows)).reshape(n_shared, -1)
+        points = np.vstack([shared, many_points(rng, masses.specific, len(rows))])
+        points[0] = np.where(self.kind == SHARED, self.point, points[0])
+        points[-1] = np.where(self.kind >= TASK_SPECIFIC, self.point, points[-1])
+        of_types = masses.of_kind[:, [SHARED] * n_shared + [TASK_SPECIFIC]] - masses.of_kind[:, :1]
+        log_odds = of_types - np.log([n_shared] * n_shared + [len(prior.units)])
+        return points, log_odds.T[:, prior.class_of_group]
 
-        def write(j: Array, groups: Any) -> Groups:
-            return Groups(
-                kind=groups.kind.at[i].set(effect_type),
-                variance=groups.variance.at[i].set(variance),
-                weights=lax.dynamic_update_index_in_dim(groups.weights, new[j - left], j, 1),
-                residual=groups.residual - shifts[j - left, :, None] * features.gram[j],
-                n_drawn=groups.n_drawn + (effect_type != OFF),
+    def scan(self, masses: Masses) -> None:
+        """Draw each group's effect type and variance in turn, from among the candidates.
+
+        Most groups stay as they are, so a window of them is scored at once, and the pass jumps to
+        the first that does not.
+        """
+        features, n_groups, n_tasks = self.features, len(self.kind), len(self.scores)
+        (points, log_odds), n_shared = self._candidates(masses), tuning.CANDIDATES
+        v = self.prior.grid.points[points[:, features.group]]
+        effect_types = np.r_[OFF, [SHARED] * n_shared, TASK_SPECIFIC + np.arange(n_tasks)]
+        rows = np.r_[0, np.arange(n_shared), [n_shared] * n_tasks]
+        n_choices = 1 + n_shared + n_tasks * self.prior.has_task_specific
+        scores = -np.log(self.rng.standard_exponential((n_choices, n_groups)))  # Gumbel's
+        scores[1:] += log_odds[rows[1:n_choices]]
+        present, e = effect_types.searchsorted(self.kind), self.given.tasks.variances[:, None]
+        start, width = 0, tuning.NARROWEST_WINDOW
+        while start < n_groups:
+            groups = np.arange(start, stop := min(start + width, n_groups))
+            (shared, specific), j = (
+                self.cavities(start, stop),
+                slice(*features.edges[[start, stop]]),
             )
-
-        return lax.fori_loop(first, stop, write, groups)
-
-    def relocate(self, groups: Groups, moves: Moves) -> Groups:
-        """Remove an effect, and draw its place among the groups that are off, its own included."""
-        features, c, n_groups = self.features, self.features.squares, len(groups.kind)
-
-        def move(m: Array, groups: Groups) -> Groups:
-            old = moves.groups[m]
-            effect_type, variance = groups.kind[old], groups.variance[old]
-            groups = self.assign(groups, old, OFF, variance, features.edges[old + 1])
-            f, unit = self._task_specific(effect_type)
-            logs = lax.cond(
-                effect_type == SHARED,
-                lambda h: _log_evidence(h, c, variance * self.tasks.variances[:, None]).sum(0),
-                lambda h: _log_evidence(
-                    (f[:, None] * h).sum(0), c * (f * f).sum(), variance * unit
+            logs = [0 * v[:1, j], log_evidence(*shared, v[:-1, None, j] * e).sum(1)]
+            if self.prior.has_task_specific:
+                logs.append(log_evidence(*specific, self.prior.units[:, None] * v[-1, j]))
+            choices = (
+                features.group_sums(np.concatenate(logs), groups) + scores[:, start:stop]
+            ).argmax(0)
+            if len(changed := np.flatnonzero(choices != present[start:stop])):
+                choice, stop = choices[changed[0]], start + changed[0] + 1
+                self.assign(stop - 1, int(effect_types[choice]), points[rows[choice], stop - 1])
+            start, width = (
+                stop,
+                min(
+                    max(2 * (stop - start), (width + tuning.NARROWEST_WINDOW) // 2),
+                    tuning.WIDEST_WINDOW,
                 ),
-                groups.residual,
             )
-            if n_groups < len(c):
-                logs = ops.segment_sum(logs, features.group, n_groups, indices_are_sorted=True)
-            new = jnp.where(groups.kind == OFF, logs + moves.scores[m], -jnp.inf).argmax()
-            return self.assign(groups, new, effect_type, variance, features.edges[new + 1])
-
-        return lax.fori_loop(0, moves.n_moves, move, groups)
-
-    def scan(self, groups: Groups, candidates: Candidates, has_task_specific: bool) -> Groups:
-        """Draw each group's kind and variance in turn, with its weights integrated out.
-
-        A group chooses among the candidates, of which its present variance is one; that leaves the
-        posterior as it is. Most groups stay as they are, so a window of features is scored at once,
-        and the pass jumps to the first that does not. Shared weights are drawn again later.
-        """
-        features, tasks, n_features = self.features, self.tasks, len(self.features.group)
-        n_shared = len(candidates.variances) - 1
-        width = min(n_features, max(tuning.WINDOW, self.largest_group))
-        is_present = jnp.zeros(candidates.variances.shape, bool)
-        is_present = (
-            is_present.at[0].set(groups.kind == SHARED).at[-1].set(groups.kind >= TASK_SPECIFIC)
-        )
-        variances = jnp.where(is_present, groups.variance, candidates.variances)
-        needed = jnp.log(candidates.uniforms[0] / (1 - candidates.uniforms[0]))
-        by_group = variances, candidates.log_odds, needed, candidates.uniforms[1], groups.kind
-        by_feature = (part[..., features.group] for part in (*by_group, features.edges[1:]))
-        columns = (features.squares, features.group, groups.weights, *by_feature)
-
-        def step(carry: tuple[Any, Groups]) -> tuple[Any, Groups]:
-            start, groups = carry
-            left = jnp.minimum(start, n_features - width)
-            h, c, group, weights, v, log_odds, needed, level, effect_type, end = (
-                lax.dynamic_slice_in_dim(part, left, width, -1)
-                for part in (groups.residual, *columns)
-            )
-            h = h + c * weights
-            logs = _log_evidence(h, c, v[:-1, None] * tasks.variances[:, None]).sum(1)
-            prior = log_odds[:-1]
-            if has_task_specific:
-                specific_c = jnp.outer((tasks.forward**2).sum(0), c)
-                specific = _log_evidence(
-                    tasks.forward.T @ h, specific_c, jnp.outer(tasks.units, v[-1])
-                )
-                logs = jnp.vstack([logs, specific])
-                prior = jnp.vstack([prior, jnp.broadcast_to(log_odds[-1], specific.shape)])
-            if len(groups.kind) < n_features:
-                logs = logs @ (group[:, None] == group)
-            largest = (logs + prior).max(0)
-            odds = jnp.exp(logs + prior - largest)
-            total = odds.sum(0)
-            is_on = largest + jnp.log(total) > needed
-            stays = jnp.where(
-                is_on, (effect_type == SHARED) & (level * total <= odds[0]), effect_type == OFF
-            )
-            is_inside = (end > start) & (end <= left + width)
-            at = jnp.where(is_inside & ~stays, jnp.arange(width), width).min()
-            is_found, at = at < width, at % width
-            choice = (np.tri(len(odds))[:-1] @ odds[:, at] < level[at] * total[at]).sum()
-            new = is_on[at] * jnp.where(
-                choice < n_shared, SHARED, TASK_SPECIFIC + choice - n_shared
-            )
-            variance = v[jnp.minimum(choice, n_shared), at]
-            groups = self.assign(groups, group[at], new, variance, is_found * end[at])
-            return jnp.where(is_found, end[at], jnp.where(is_inside, end, 0).max()), groups
-
-        return lax.while_loop(lambda carry: carry[0] < n_features, step, (0, groups))[1]
 
 
-def pass_over_groups(
-    features: Features,
-    tasks: Tasks,
-    groups: Groups,
-    moves: Moves,
-    candidates: Candidates,
-    normals: Array,
-    largest_group: int,
-    has_task_specific: bool,
-) -> tuple[Array, Array, Array]:
-    """Each group's new kind and variance, and FW."""
-    work = _Pass(features, tasks, normals, largest_group)
-    return work.scan(work.relocate(groups, moves), candidates, has_task_specific)[:3]
+def draw_groups(
+    rng: np.random.Generator,
+    updates: EffectUpdates,
+    effects: Effects,
+    masses: Masses,
+    given: Conditional,
+) -> Effects:
+    """Relocate some effects, and then draw every group in turn."""
+    work, group = _Pass(rng, updates, effects, given), updates.features.group
+    work.relocate(masses)
+    work.scan(masses)
+    own = work.kind[group[columns := np.flatnonzero(work.kind[group])]]
+    acts = (own == SHARED) | (own == TASK_SPECIFIC + np.arange(len(work.weights))[:, None])
+    weights = np.where(acts, given.tasks.backward @ work.weights[:, columns], 0.0)
+    return Effects(work.kind, work.point, columns, weights)

@@ -36,6 +36,8 @@ class State(NamedTuple):
     hyperparameters: np.ndarray  # see ``ScalePrior``
     task_covariance: TaskCovariance
     noise: Noise
+    background: float  # v₀, or zero if there is none
+    dense_fits: np.ndarray  # the background's, on the axes: P×r
     latent: np.ndarray | None  # Y with labels and missing values filled in, N×P
     parameters: np.ndarray  # the likelihoods' own, (K, P)
 

@@ -6,20 +6,30 @@ from typing import NamedTuple
 import numpy as np
 
 from ...models._arrays import correlation_of
-from ...models._constants import INTERCEPT_VARIANCE
+from ...models._constants import BACKGROUND_PRIOR, INTERCEPT_VARIANCE
 from ...models._hierarchy import Hierarchy
 from .._data.problem import Problem
 from .._data.regression import Data, residual_products
-from .._numerics.design import GramDesign, RowDesign
-from .._numerics.solver import rotate_tasks
+from .._numerics.design import RowDesign
+from .._numerics.solver import TaskRotation, rotate_tasks
 from .._results.fit import Guess
-from . import tuning
-from .covariances import NoisePrior, as_factors, draw_task_covariance, task_matrix
-from .effects import EffectUpdates
+from .._shared.background import Axes
+from .._shared.evidence import Features
+from . import background, tuning
+from .covariances import (
+    NoisePrior,
+    Scatter,
+    as_factors,
+    draw_effects_scatter,
+    draw_task_covariance,
+    task_matrix,
+)
+from .effects import Conditional, EffectUpdates
 from .latent import LatentCells
-from .moves import draw_weights, exchange, regroup
+from .moves import draw_shared_weights, exchange, regroup
 from .scale_prior import Masses, ScalePrior
-from .state import SHARED, Effects, State, TaskCovariance
+from .scan import draw_groups
+from .state import SHARED, Effects, Noise, State, TaskCovariance
 
 _BARRED = 1e12
 """Taken from ln of the prior of a task-specific effect, to rule it out."""
@@ -41,17 +51,11 @@ def draw_intercepts(rng: np.random.Generator, data: Data, noise_root: np.ndarray
     return vectors @ (mean + np.sqrt(variance) * rng.standard_normal(mean.shape))
 
 
-def _of_columns(data: Data, columns: np.ndarray) -> Data:
-    return data._replace(
-        design=GramDesign(data.design.matrix[columns[:, None], columns]),
-        response=data.response._replace(of_features=data.response.of_features[:, columns]),
-    )
-
-
 @dataclasses.dataclass(frozen=True)
 class Sampler:
     hierarchy: Hierarchy
-    data: Data  # with G, however wide
+    data: Data  # whose rows are the axes
+    axes: Axes
     updates: EffectUpdates
     noise_prior: NoisePrior | None
     cells: LatentCells | None
@@ -59,19 +63,18 @@ class Sampler:
 
     @classmethod
     def of(cls, problem: Problem, guess: Guess) -> "Sampler":
-        hierarchy, data, layout = problem.hierarchy, problem.data, problem.layout
+        hierarchy, data = problem.hierarchy, problem.data
         noise_proportion = min((np.diag(guess.noise) / data.target_variance).min(), 1.0)
-        prior = ScalePrior(problem, noise_proportion)
-        matrix = np.asarray(data.design.matrix)
-        gram = matrix.T @ matrix if isinstance(data.design, RowDesign) else matrix
-        updates = EffectUpdates.of(prior, gram, layout.sizes[layout.group_order])
-        response = data.response._replace(of_features=data.design.cross(data.response.of_features))
-        cells = None if problem.is_complete else LatentCells.of(problem)
+        axes = Axes.of(data.design, np.asarray(hierarchy.background_weights))
+        features = Features(axes.features, problem.layout)
+        response = data.response._replace(of_features=data.response.of_features @ axes.of_response)
+        cells = None if problem.is_complete else LatentCells.of(problem, axes)
         counts = np.full(problem.n_tasks, data.total) if cells is None else cells.counts
         return cls(
             hierarchy=hierarchy,
-            data=data._replace(design=GramDesign(updates.features.gram), response=response),
-            updates=updates,
+            data=data._replace(design=RowDesign(axes.features.T), response=response),
+            axes=axes._replace(of_response=np.zeros(0)),
+            updates=EffectUpdates.of(ScalePrior(problem, noise_proportion), features),
             noise_prior=NoisePrior.of(problem, counts),
             cells=cells,
             guess=guess,
@@ -81,7 +84,7 @@ class Sampler:
         """With the guess's clear groups shared among the tasks, or with every group off."""
         prior, features, data = self.updates.prior, self.updates.features, self.data
         weights, intercepts = np.hsplit(self.guess.weights, [len(features.group)])
-        z_squared = features.squares * ((1 / np.diag(self.guess.noise)) @ weights**2)
+        z_squared = features.norms**2 * ((1 / np.diag(self.guess.noise)) @ weights**2)
         is_on = from_guess & (np.bincount(features.group, z_squared) > tuning.STARTING_Z_SQUARED)
         sizes = np.bincount(features.group, (weights**2).mean(0)) / np.diff(features.edges)
         point = np.searchsorted(prior.grid.points[:-1], sizes / prior.units.mean())
@@ -100,6 +103,12 @@ class Sampler:
             hyperparameters=prior.start,
             task_covariance=TaskCovariance(np.zeros((len(variances), self.hierarchy.rank)), tau),
             noise=noise,
+            background=self.hierarchy.has_background
+            * (
+                self.hierarchy.background_variance
+                or np.exp(BACKGROUND_PRIOR.centre) / len(features.group)
+            ),
+            dense_fits=np.zeros_like(data.response.of_features),
             latent=None
             if self.cells is None
             else np.clip(0, *self.cells.intervals(self.guess.parameters)),
@@ -109,49 +118,130 @@ class Sampler:
             state, prior.masses(prior.start), np.linalg.cholesky(noise.matrix), np.nan, np.zeros(0)
         )
 
-    def sweep(self, rng: np.random.Generator, last: Draw, is_plain: bool = False) -> Draw:
-        """Draw everything once, each part given the rest.
+    def _draw_effects(
+        self,
+        rng: np.random.Generator,
+        state: State,
+        masses: Masses,
+        tasks: TaskRotation,
+        data: Data,
+    ) -> Effects:
+        updates, forward = self.updates, np.asarray(tasks.forward)
+        precisions = self.axes.precisions(state.background * np.asarray(tasks.variances))
+        curvatures = updates.features.curvatures(precisions, forward, not state.background)
+        given = Conditional(tasks, forward @ data.response.of_features, precisions, curvatures)
+        effects = draw_groups(rng, updates, state.effects, masses, given)
+        if self.hierarchy.has_point_mass:
+            move = regroup if updates.prior.has_task_specific and rng.random() < 0.5 else exchange
+            effects = move(rng, updates, effects, masses, given)
+        return draw_shared_weights(rng, updates, effects, given)
 
-        A *plain* sweep has no task-specific effects. Early on, they would take
-        up a shared signal that has not been found yet, and be slow to give it back.
+    def _draw_background_variance(
+        self,
+        rng: np.random.Generator,
+        state: State,
+        tasks: TaskRotation,
+        data: Data,
+        residuals: np.ndarray,
+    ) -> State:
+        """The size of Ψ moves with it."""
+        on_axes = data.fits(state.effects.weights, state.intercepts, data.response.of_features)
+        off_axes, noise = np.asarray(residual_products(data, on_axes)), state.noise
+        of_noise = self.noise_prior and self.noise_prior.of_factor(noise, off_axes)
+        variance, factor = background.draw_variance(
+            rng, state.background, residuals, self.axes, tasks, of_noise
+        )
+        noise = Noise(factor * noise.matrix, factor * noise.diagonal, factor**0.5 * noise.loadings)
+        return state._replace(background=variance, noise=noise)
+
+    def _draw_dense(
+        self, rng: np.random.Generator, state: State, root: np.ndarray, residuals: np.ndarray
+    ) -> tuple[State, Scatter]:
+        """Σ and the background's fits, and what all the weights then say of the noise.
+
+        Along an axis that says little, a draw of the background would only hold Σ where it is, so
+        there it stays integrated out until Σ has been drawn.
+        """
+        hierarchy, noise, spectrum = self.hierarchy, state.noise.matrix, self.axes.spectrum
+
+        def rotation(drawn: TaskCovariance) -> TaskRotation:
+            return rotate_tasks(root, task_matrix(hierarchy, drawn, noise))
+
+        shared, roots = self.updates.of_kind(state.effects, SHARED)
+        white, drawn = state.effects.weights[:, shared] / roots, state.task_covariance
+        if not (variance := state.background):
+            drawn = draw_task_covariance(rng, drawn, white, noise, hierarchy, lambda _: 0.0)
+            return state._replace(task_covariance=drawn), draw_effects_scatter(
+                rng, drawn, white, noise, hierarchy
+            )
+        tasks, fits = rotation(drawn), np.empty_like(residuals)
+        variances, gain = (
+            variance * spectrum,
+            np.mean(self.updates.prior.units / np.diag(self.guess.noise)),
+        )
+        weak = ~(strong := gain * variances > tuning.INFORMATIVE_GAIN)
+        fits[:, strong] = background.draw_fits(rng, residuals[:, strong], variances[strong], tasks)
+        drawn = draw_task_covariance(
+            rng,
+            drawn,
+            np.hstack([white, fits[:, strong] / variances[strong] ** 0.5]),
+            noise,
+            hierarchy,
+            lambda trial: background.log_marginal(
+                residuals[:, weak], variances[weak], rotation(trial)
+            ),
+        )
+        fits[:, weak] = background.draw_fits(
+            rng, residuals[:, weak], variances[weak], rotation(drawn)
+        )
+        white = np.hstack([white, fits / variances**0.5])
+        state = state._replace(task_covariance=drawn, dense_fits=fits)
+        return state, draw_effects_scatter(rng, drawn, white, noise, hierarchy)
+
+    def sparse_fits(self, effects: Effects) -> np.ndarray:
+        return effects.weights @ self.axes.features[effects.columns]
+
+    def sweep(self, rng: np.random.Generator, last: Draw, is_plain: bool = False) -> Draw:
+        """Draw everything once.
+
+        A *plain* sweep has no task-specific effects. Early on, they would take up a shared signal
+        that has not been found yet, and be slow to give it back.
         """
         (state, masses, root, *_), updates, data = last, self.updates, self.data
-        latent, parameters = state.latent, state.parameters
         if self.cells is not None:
-            latent, parameters = self.cells.draw(rng, state)
-            data = self.cells.completed(data, latent)
+            latent, parameters = self.cells.draw(
+                rng, state, self.sparse_fits(state.effects) + state.dense_fits
+            )
+            state, data = (
+                state._replace(latent=latent, parameters=parameters),
+                self.cells.completed(data, latent),
+            )
         tasks = rotate_tasks(
             root, task_matrix(self.hierarchy, state.task_covariance, state.noise.matrix)
         )
         allowed = masses._replace(of_kind=masses.of_kind - [0, 0, _BARRED]) if is_plain else masses
-        effects = updates.draw_groups(rng, state.effects, allowed, tasks, data)
-        effect_type = SHARED
-        if self.hierarchy.has_point_mass and updates.prior.has_task_specific and rng.random() < 0.5:
-            effects = regroup(rng, updates, effects, allowed, tasks, data)
-        elif self.hierarchy.has_point_mass:
-            effects, effect_type = exchange(rng, updates, effects, allowed, tasks, data)
-        for own in dict.fromkeys([effect_type, SHARED]):
-            effects = draw_weights(rng, updates, effects, own, tasks, data)
-        effects = updates.draw_variances(rng, effects, masses, tasks)
+        effects = updates.draw_variances(
+            rng, self._draw_effects(rng, state, allowed, tasks, data), masses, tasks
+        )
         hyperparameters, masses = updates.prior.draw_hyperparameters(
             rng, state.hyperparameters, masses, effects
         )
-        shared, roots = updates.of_kind(effects, SHARED)
-        white = effects.weights[:, shared] / roots
-        task_covariance, of_effects = draw_task_covariance(
-            rng, state.task_covariance, white, state.noise.matrix, self.hierarchy
+        state, sparse = (
+            state._replace(effects=effects, hyperparameters=hyperparameters),
+            self.sparse_fits(effects),
         )
-
+        residuals = np.asarray(data.response.of_features - sparse)
+        if state.background and self.hierarchy.background_variance is None:
+            state = self._draw_background_variance(rng, state, tasks, data, residuals)
+            root = np.linalg.cholesky(state.noise.matrix)
+        state, of_effects = self._draw_dense(rng, state, root, residuals)
         intercepts, noise = draw_intercepts(rng, data, root), state.noise
-        active = _of_columns(data, effects.columns)
-        fits = active.fits(effects.weights, intercepts)
-        products = np.asarray(residual_products(active, fits))
+        fits = data.fits(effects.weights, intercepts, sparse + state.dense_fits)
+        products = np.asarray(residual_products(data, fits))
         if (prior := self.noise_prior) is not None:
             noise = prior.draw(rng, noise, products, of_effects)
             root = np.linalg.cholesky(noise.matrix)
         log_determinant = 2 * np.log(np.sqrt(2 * np.pi) * np.diag(root)).sum()
         deviance = np.trace(np.linalg.solve(noise.matrix, products)) + data.total * log_determinant
-        state = State(
-            effects, intercepts, hyperparameters, task_covariance, noise, latent, parameters
-        )
+        state = state._replace(intercepts=intercepts, noise=noise)
         return Draw(state, masses, root, -deviance / 2, np.asarray(fits.squares()))

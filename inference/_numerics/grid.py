@@ -7,7 +7,7 @@ import numpy as np
 
 from ...models._hierarchy import Groups, gig_parameters
 from ...models._search_space import SearchSpace
-from ...models.priors import ByGroup, Prior, family_of, has_closed_forms, parts_of
+from ...models.priors import ByGroup, Prior, SpikeAndSlab, family_of, has_closed_forms, parts_of
 from .backend import JAX
 
 _BULK_WIDTHS = 6
@@ -65,7 +65,7 @@ def extreme_groups(groups: Groups) -> Groups:
 
 def check_mass(prior: Prior, groups: Groups) -> None:
     """Refuse a density of which quadrature would miss a part."""
-    if has_closed_forms(prior):
+    if has_closed_forms(prior) or type(prior) is SpikeAndSlab:
         return
     from ...models._numpyro.precisions import POINT_MASS_ADVICE
     from ...models._user_priors import check_coupled

@@ -191,7 +191,7 @@ class SampledWeights:
     def n_components(self) -> int:
         return self.draws.shape[0] * self.draws.shape[1]
 
-    @property
+    @functools.cached_property
     def mean(self) -> np.ndarray:
         return self.draws.mean((0, 1))
 
@@ -253,10 +253,6 @@ class SparseWeights:
 
     def variances(self) -> np.ndarray:
         return np.maximum(dataclasses.replace(self, matrix=self.matrix**2).mean - self.mean**2, 0)
-
-    def mapped(self, functionals: sparse.csr_array) -> "SparseWeights":
-        """The draws of these linear functions of each task's weights."""
-        return dataclasses.replace(self, matrix=self.matrix @ functionals.T)
 
     def draws_of(self, functionals: sparse.csr_array) -> np.ndarray:
         """(chain · draw, P, functionals)."""

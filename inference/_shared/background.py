@@ -40,6 +40,10 @@ class Axes(NamedTuple):
         """λ, P×r. Here and below, ``variances`` are v₀·e, (P,)."""
         return 1 / (1 + np.outer(variances, self.spectrum))
 
+    def least_weights(self, fits: np.ndarray) -> np.ndarray:
+        """The likeliest B under its prior that has these fits on the axes, P×r."""
+        return fits / self.spectrum @ self.features.T * self.weights
+
     def mean(self, variances: np.ndarray, residuals: np.ndarray) -> np.ndarray:
         """Of the rotated B given the sparse part, v₀ e_k a_j Σ_n X̃_nj λ_kn R_kn: (..., P, D)."""
         scores = variances[:, None] * self.precisions(variances) * residuals

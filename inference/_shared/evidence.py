@@ -75,8 +75,19 @@ class Features:
             return values
         return np.add.reduceat(values, self.sizes[groups].cumsum() - self.sizes[groups], axis=-1)
 
-    def curvature(self, precisions: np.ndarray, is_diagonal: bool = False) -> Curvature:
-        """Under λ, P×r. It is diagonal if λ is constant and each group's columns are orthogonal."""
+    def curvatures(
+        self, precisions: np.ndarray, forward: np.ndarray, is_diagonal: bool = False
+    ) -> tuple[Curvature, Curvature]:
+        """For shared and for task-specific effects, under λ and F.
+
+        C is diagonal if λ is constant and each group's columns are orthogonal.
+        """
+        shared = self._curvature(precisions, is_diagonal)
+        if shared.vectors:
+            return shared, self._curvature(forward.T**2 @ precisions, is_diagonal)
+        return shared, shared._replace(values=forward.T**2 @ shared.values)
+
+    def _curvature(self, precisions: np.ndarray, is_diagonal: bool) -> Curvature:
         values, vectors, layout = precisions @ self.squares.T, {}, self.layout
         for columns, (count, size) in zip(layout.column_slices, layout.shapes, strict=True):
             if size > 1 and not is_diagonal:

@@ -50,8 +50,8 @@ class Background(NamedTuple):
     @classmethod
     def of(cls, model: Regression, variance: float) -> "Background":
         precisions = model.axes.precisions(variance * np.asarray(model.tasks.variances))
-        by_type = [precisions, model.tasks.forward.T**2 @ precisions][: len(model.slabs)]
-        return cls(variance, precisions, tuple(map(model.features.curvature, by_type)))
+        by_type = model.features.curvatures(precisions, np.asarray(model.tasks.forward))
+        return cls(variance, precisions, by_type[: len(model.slabs)])
 
 
 class Odds(NamedTuple):

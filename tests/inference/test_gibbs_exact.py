@@ -17,7 +17,8 @@ from sbmtl.inference._gibbs.covariances import task_matrix
 from sbmtl.inference._gibbs.latent import truncated_normal
 from sbmtl.inference._gibbs.state import SHARED, TASK_SPECIFIC, Effects, Noise, TaskCovariance
 from sbmtl.inference._gibbs.sweep import Guess, Sampler
-from sbmtl.inference._numerics.backend import JAX
+from sbmtl.inference._numerics.backend import NUMPY
+from sbmtl.inference._posterior import fit_of
 from sbmtl.likelihoods import Censored, Ordinal
 from sbmtl.models._arrays import correlation_of
 
@@ -30,7 +31,8 @@ def correlated_features(rng, n_rows):
     return X - X.mean(0)
 
 
-def test_every_state_of_a_tiny_problem_has_its_enumerated_probability():
+@pytest.mark.parametrize("background", [0, 0.02])
+def test_every_state_of_a_tiny_problem_has_its_enumerated_probability(background):
     rng, weights = np.random.default_rng(0), np.array([1.0, 2.0, 0.5, 1.0])
     X = correlated_features(rng, 14)
     sigma, psi = np.array([[1, 0.7], [0.7, 2]]), np.array([[0.5, -0.2], [-0.2, 0.8]])
@@ -40,9 +42,16 @@ def test_every_state_of_a_tiny_problem_has_its_enumerated_probability():
     variances, masses = np.append(0, 0.5**2 * np.exp(nodes)), masses / masses.sum()
     rest = np.kron(psi, np.eye(len(X))) + np.kron(25 * np.eye(2), np.ones((len(X), len(X))))
     design, y = np.kron(np.eye(2), X), Y.T.ravel()
+    overlaps = (X.T @ X) ** 2 / np.outer(
+        *[np.r_[(X**2).sum(0)[:3], [(X[:, 3:] ** 2).sum() / 2] * 2]] * 2
+    )
+    counts = np.r_[overlaps.sum(0)[:3], [overlaps[3:].sum() / 2] * 2]
+    shares = 1 / np.maximum(counts - 5 / len(X), 1)
     exact, first, second = np.zeros((2,) * 4), 0, 0
     for choice in map(np.array, itertools.product(range(8), repeat=4)):
-        prior = np.kron(sigma, np.diag(variances[choice][GROUPS]))
+        prior = np.kron(
+            sigma, np.diag(variances[choice][GROUPS] + background * shares / shares.mean())
+        )
         total = rest + design @ prior @ design.T
         odds = np.where(choice > 0, weights * 0.3 / 0.7 * masses[choice - 1], 1).prod()
         mass = odds * np.exp(-(y @ np.linalg.solve(total, y) + np.linalg.slogdet(total)[1]) / 2)
@@ -61,9 +70,11 @@ def test_every_state_of_a_tiny_problem_has_its_enumerated_probability():
         noise="correlated",
         noise_variance=psi,
         standardize=False,
+        background=bool(background),
+        background_variance=background or None,
     )
     posterior = sbmtl.fit_gibbs(model, X, Y, draws=1500)
-    is_on = posterior.to_arviz()["posterior"]["W"].values[:, :, 0, :4].reshape(-1, 4) != 0
+    is_on = fit_of(posterior).scales.cells.toarray() != 0
     found = np.bincount(is_on @ [8, 4, 2, 1], minlength=16) / len(is_on)
     assert exact.max() < 0.4  # no one state decides the test
     assert_allclose(found, exact.ravel(), atol=0.02)
@@ -135,10 +146,10 @@ def prior_effects(rng, sampler, hierarchy, noise):
     return point, sigma, Effects(np.array(kinds), np.array(points), active, W[:, active])
 
 
-def summaries(sampler, state, Y, X):
+def summaries(sampler, state, Y, X, axes):
     """Bounded functions of the unknowns and the data together."""
     kind, point, columns, weights = state.effects
-    fit = X[:, columns] @ weights.T + state.intercepts[:, -1]
+    fit = X[:, columns] @ weights.T + state.intercepts[:, -1] + axes @ state.dense_fits.T
     psi = state.noise.matrix
     sigma = task_matrix(sampler.hierarchy, state.task_covariance, psi)
     white = np.linalg.solve(np.linalg.cholesky(psi), np.nan_to_num(Y - fit).T)
@@ -151,6 +162,9 @@ def summaries(sampler, state, Y, X):
         np.count_nonzero(kind[:3]) == 2,
         point[kind > 0].sum(),
         np.tanh((weights**2).sum()),
+        np.log(state.background + 1e-9),
+        np.log((state.dense_fits**2).sum() + 1e-9),
+        np.tanh(state.dense_fits[0] @ state.dense_fits[1]) * correlations[1],
         *state.hyperparameters,
         *state.parameters[:, 1],
         *(state.parameters[:, 1] - np.log(0.8)) ** 2,
@@ -169,6 +183,17 @@ JOINT_CASES = {
         "task_specific": True,
     },
     "gaps, variance-gamma": {"prior": priors.VarianceGamma(), "noise": "per_task"},
+    "a background, one-task effects, correlated noise": {
+        "background": True,
+        "task_specific": True,
+        "noise": "correlated",
+    },
+    "a background, a label and gaps, variance-gamma": {
+        "background": True,
+        "prior": priors.VarianceGamma(),
+        "likelihood": ["gaussian", "probit", "gaussian"],
+        "noise": "per_task",
+    },
     "held scale": {"hold_scale": True, "noise": "correlated"},
 }
 
@@ -191,32 +216,49 @@ def test_sweeps_keep_the_joint_distribution(case):
     X, kinds = problem.preprocessing.internal_features(X), problem.hierarchy.likelihoods
     table = kinds.parameters
     shifts = []
-    with JAX.running(0):
+    with NUMPY.running(0):
         sampler = Sampler.of(problem, Guess(np.zeros((3, 6)), np.eye(3), table.centre))
         first = sampler.start(from_guess=False)
+        shares = problem.hierarchy.background_weights
+        axes = X[:, :5] * shares @ sampler.axes.features / sampler.axes.spectrum
         for _ in range(1200):
             noise, intercepts = prior_noise(rng, sampler), 5 * rng.normal(size=(3, 1))
             point, sigma, effects = prior_effects(rng, sampler, sampler.hierarchy, noise)
             root = np.linalg.cholesky(noise.matrix)
             latent = X[:, effects.columns] @ effects.weights.T + intercepts.T
-            latent += rng.normal(size=Y.shape) @ root.T
+            variance = rng.lognormal(-3, 2) / 5 if model.background else 0.0
+            dense = np.zeros((12, 3))
+            if model.background:
+                of_tasks = np.linalg.cholesky(task_matrix(sampler.hierarchy, sigma, noise.matrix))
+                dense = X[:, :5] * np.sqrt(variance * shares) @ rng.normal(size=(5, 3)) @ of_tasks.T
+            latent += dense + rng.normal(size=Y.shape) @ root.T
             parameters = rng.normal(table.centre, table.std).clip(table.low, table.high)
             Y = kinds.apply(lambda kind: kind._observe, latent, parameters=parameters)
             Y = np.where(is_missing_value, np.nan, Y)
-            response = type(sampler.data.response)(*np.hsplit(latent.T @ X, [5]))
+            response = type(sampler.data.response)(latent.T @ axes, latent.T @ X[:, 5:])
             data = sampler.data._replace(response=response, target_products=latent.T @ latent)
             cells = sampler.cells and sampler.cells._replace(
                 rows=sampler.cells.rows._replace(targets=Y)
             )
             given = dataclasses.replace(sampler, data=data, cells=cells)
-            state = type(first.state)(effects, intercepts, point, sigma, noise, latent, parameters)
+            state = type(first.state)(
+                effects,
+                intercepts,
+                point,
+                sigma,
+                noise,
+                variance,
+                dense.T @ axes,
+                latent,
+                parameters,
+            )
             draw = first._replace(
                 state=state, masses=sampler.updates.prior.masses(point), noise_root=root
             )
             for _ in range(4):
                 draw = given.sweep(rng, draw)
             shifts.append(
-                np.subtract(summaries(sampler, draw.state, Y, X), summaries(sampler, state, Y, X))
+                np.subtract(*(summaries(sampler, own, Y, X, axes) for own in (draw.state, state)))
             )
     moves = np.std(shifts, axis=0) > 1e-9
     z = np.mean(shifts, axis=0)[moves] / stats.sem(shifts)[moves]
