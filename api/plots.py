@@ -16,7 +16,7 @@ from sbmtl._labels import leading, name_ticks, plain_label
 from sbmtl.inference._compare import check_same_names
 from sbmtl.inference._helpers import listed
 from sbmtl.inference._posterior import Posterior, fit_of
-from sbmtl.inference._results.selection import second_moments
+from sbmtl.inference._results.selection import own_std, second_moments
 from sbmtl.inference._results.signals import find_signals, has_signals
 from sbmtl.models._structure import has_labels, in_order
 
@@ -231,9 +231,13 @@ def plot_comparison(posterior: Posterior, reference: Posterior) -> Figure:
     names = [fit.method.upper() for fit in (reference, posterior)]
     names = names if names[0] != names[1] else ["reference", "posterior"]
     figure, axes = plt.subplots(1, 2, figsize=(8, 4), layout="constrained")
-    varies = (reference.coef_std > 0) & (posterior.coef_std > 0)
-    for ax, attribute in zip(axes, ["coef", "coef_std"], strict=True):
-        x, y = (getattr(fit, attribute)[varies] for fit in (reference, posterior))
+    stds = [own_std(fit_of(fit)) for fit in (reference, posterior)]
+    varies, pairs = (
+        (stds[0] > 0) & (stds[1] > 0),
+        {"coef": [reference.coef, posterior.coef], "coef_std": stds},
+    )
+    for ax, (attribute, pair) in zip(axes, pairs.items(), strict=True):
+        x, y = (values[varies] for values in pair)
         ax.scatter(x, y, s=12, alpha=0.6, linewidths=0, color=_NEGATIVE)
         if attribute == "coef_std" and len(x) and np.ptp(np.log10([x, y])) > 1.5:
             ax.set(xscale="log", yscale="log")
@@ -364,8 +368,7 @@ def plot_signals(posterior: Posterior, *, coverage: float = 0.95, ax: Axes | Non
     Parameters
     ----------
     posterior
-        One that has :attr:`~sbmtl.Posterior.pip`. Only those from :func:`~sbmtl.fit_gibbs` have
-        sets.
+        From any method.
     coverage
         That of :meth:`~sbmtl.Posterior.signals`.
     ax

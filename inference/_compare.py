@@ -14,6 +14,7 @@ from ._helpers import warn
 from ._posterior import Posterior, fit_of
 from ._results.factors import Draws
 from ._results.fit import largest_r_hat
+from ._results.selection import own_std
 
 _DRAWN = ("mu", "scale", "task_correlation")
 
@@ -84,7 +85,10 @@ def _of_posterior(posterior: Posterior) -> _Side:
         fit_of(posterior).chains,
     )
     return _Side(
-        posterior.method, (posterior.coef, posterior.coef_std), draws, chains and chains.statistics
+        posterior.method,
+        (posterior.coef, own_std(fit_of(posterior))),
+        draws,
+        chains and chains.statistics,
     )
 
 

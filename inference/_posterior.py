@@ -121,7 +121,10 @@ class Posterior:
 
     @functools.cached_property
     def coef_std(self) -> np.ndarray:
-        """The posterior standard deviation of W, P×D."""
+        """The posterior standard deviation of W, P×D.
+
+        EP's is widened for a feature whose effect may be a correlated one's.
+        """
         return selection.coef_std(self._fit)
 
     @functools.cached_property
@@ -131,7 +134,7 @@ class Posterior:
 
     @property
     def pip(self) -> np.ndarray:
-        """The probability that each feature's group is not zero, (D,); under ``SpikeAndSlab``."""
+        """The probability that each feature's group has an effect, beyond a tiny one, (D,)."""
         return selection.pip(self._fit).copy()
 
     def _in_user_units(self, matrix: np.ndarray) -> np.ndarray:
@@ -200,8 +203,9 @@ class Posterior:
         """Select the features whose group has a small local false sign rate.
 
         The rates are first multiplied by the number of tasks, and for VI and NUTS, whose rates do
-        not count the probability that a whole group is zero, by the group's size. To control the
-        false discovery rate, give ``fdr`` instead.
+        not count the probability that a whole group is zero, by the group's size. A feature that
+        cannot be told from its neighbours is not selected; its set is in :meth:`signals`. To
+        control the false discovery rate, give ``fdr`` instead.
 
         Parameters
         ----------
@@ -223,7 +227,8 @@ class Posterior:
     def signals(self, coverage: float = 0.95) -> "pd.DataFrame":
         """List the credible sets: correlated features, of which at least one has an effect.
 
-        They need :func:`fit_gibbs` and the prior ``SpikeAndSlab``.
+        Under :func:`fit_gibbs` with the prior ``SpikeAndSlab`` they come from the draws. Otherwise
+        they rest on a sum of single effects over a background, which is fitted after the model.
 
         Parameters
         ----------
@@ -270,9 +275,8 @@ class Posterior:
         pandas.DataFrame
             ``coef``, ``std``, ``lfsr`` and ``selected``, and the interval from ``lower`` to
             ``upper``: quantiles from the Gibbs sampler, and otherwise that of a normal. By feature,
-            ``n_tasks`` counts the tasks with an lfsr below ``level``. ``pip`` is there if the prior
-            gives one. If EP found features that the data cannot tell apart, ``near_copies`` names
-            them.
+            ``n_tasks`` counts the tasks with an lfsr below ``level``. ``signal`` is the row of
+            :meth:`signals` that holds the feature, if any does, and ``pip`` is :attr:`pip`.
         """
         from ._results.selection import summary_table  # loads pandas
 

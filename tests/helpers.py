@@ -1,5 +1,6 @@
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 from numpyro import distributions
 
@@ -58,3 +59,16 @@ def fit(method, X, Y, sample_weight=None, options=None, **declaration):
     options = (BRIEF_NUTS if method == "nuts" else {}) | (options or {})
     run = getattr(sbmtl, f"fit_{method}")
     return run(model, X, Y, sample_weight=sample_weight, progress=False, **options)
+
+
+def linked(n_rows=150, seed=0):
+    """f0 has the copy f1 and the mirrored near copy f2, and acts on a and b. f9 acts on c alone."""
+    rng = np.random.default_rng(seed)
+    X = rng.normal(size=(n_rows, 40))
+    X[:, 1], X[:, 2] = 3 * X[:, 0], -X[:, 0] + 0.03 * X[:, 2]
+    Y = X[:, [0, 9]] @ [[1, -1, 0], [0, 0, 0.8]] + rng.normal(size=(n_rows, 3))
+    return pd.DataFrame(X).add_prefix("f"), pd.DataFrame(Y, columns=list("abc"))
+
+
+def sets_of(posterior):
+    return {frozenset(row.features): row.tasks for row in posterior.signals().itertuples()}

@@ -20,7 +20,6 @@ from sbmtl.inference._data.tables import level_name
 from sbmtl.inference._helpers import check_destination, listed
 from sbmtl.inference._posterior import MEANS_ONLY_NOTICE, NO_ROWS_NOTICE, Posterior, fit_of
 from sbmtl.inference._results.fit import Schema
-from sbmtl.inference._results.signals import has_signals
 from sbmtl.inference._store.sharing import reveals_rows
 
 from .main import PRIORS, say
@@ -110,19 +109,18 @@ def _print_signals(posterior: Posterior) -> None:
     print(f"{len(table)} signal(s): sets of features of which at least one has an effect.")
     for row in table.head(_MOST_ROWS_PRINTED).itertuples():
         tasks = f"on {listed(row.tasks)}" if row.tasks else "with no clear direction"
-        print(f"  {listed(row.features)}: probability {row.probability:.2f}, {tasks}")
+        print(f"  {row.Index}: {listed(row.features)}: probability {row.probability:.2f}, {tasks}")
     if len(table) > _MOST_ROWS_PRINTED:
         print("...")
 
 
 def _print_selection(posterior: Posterior) -> None:
-    if has_signals(fit_of(posterior)):
-        _print_signals(posterior)
+    _print_signals(posterior)
     table = posterior.summary()
     selected = table[table["selected"]]
     print(f"{len(selected)} of {len(table)} features selected.")
     if len(selected):
-        columns = ["task", "coef", "lower", "upper", "lfsr", "n_tasks"]
+        columns = ["task", "coef", "lower", "upper", "lfsr", "n_tasks", "signal"]
         shown = selected[columns].head(_MOST_ROWS_PRINTED).reset_index()
         print(shown.to_string(index=False, float_format="{:.3g}".format))
     if len(selected) > _MOST_ROWS_PRINTED:

@@ -109,7 +109,7 @@ class SparseMultiTask(BaseEstimator):
 
     @property
     def pip_(self) -> np.ndarray:
-        """The probability that each feature's group is not zero; see :attr:`Posterior.pip`."""
+        """The probability that each feature's group has an effect; see :attr:`Posterior.pip`."""
         check_is_fitted(self, "posterior_")
         return self.posterior_.pip
 

@@ -35,16 +35,10 @@ def _baselines(encoding: Encoding) -> list[str]:
 
 
 def _selected(posterior: Posterior) -> pd.DataFrame:
-    """With any reason to doubt that the effect is the feature's own."""
     fit, table = fit_of(posterior), posterior.summary()
     order = np.argsort(-second_moments(fit), kind="stable")
-    doubt = np.where(table["n_tasks"] == 0, "selected with its group", "").astype(object)
-    if fit.estimates.n_copies is not None:
-        doubt[fit.estimates.n_copies[order] > 1] = "has a duplicate"
-    if "near_copies" in table:
-        doubt = np.where(table["near_copies"] != "", "may be " + table["near_copies"], doubt)
     baselines = np.array(_baselines(fit.preprocessing.encoding), object)[order]
-    return table.assign(doubt=doubt, baseline=baselines)[table["selected"]].reset_index()
+    return table.assign(baseline=baselines)[table["selected"]].reset_index()
 
 
 def write_report(
@@ -90,8 +84,10 @@ def write_report(
         scored=scored,
         held_out=held_out,
         signals=signals,
+        explained=None
+        if fit_of(posterior).estimates.explained is None
+        else posterior.explained_variance(),
         n_selected=len(selected),
-        n_clear=(selected["doubt"] == "").sum(),
         selected=selected.head(_MOST_ROWS).to_dict("records"),
         most_features=figures.MOST_FEATURES,
         most_tasks=figures.MOST_TASKS,

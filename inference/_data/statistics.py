@@ -4,23 +4,18 @@ import dataclasses
 from typing import Literal
 
 import numpy as np
-from scipy import linalg
 
-from ...models._structure import has_labels, in_order
 from ...models.likelihoods import Gaussian
-from .._helpers import listed, require_memory, warn
+from .._helpers import require_memory
 from .encoding import Encoding
 from .opening import open_rows
 from .rows import Chunk, Rows, encode_chunk, local_rows
-from .summary import Columns, Summary, summarize
+from .summary import Summary, summarize
 from .tables import Table, is_dask
+from .z_scores import summarize_z_scores
 
-_ROUNDING, _MOST_REPAIR = 1e-6, 0.02
-"""How far below zero an eigenvalue can be unremarked, and how far it can be mended."""
-_SLACK = 1e-3
-"""Added to the diagonal in the checks, to allow for z-scores that were rounded."""
-_SURPRISING_Z, _SURPRISING_RATIO = 6.0, 1.5
-_SAME_ROWS = "Both must come from the same rows, in one order and with one coding of each feature."
+_STANDARD_TOLERANCE = 0.1
+"""Of the means and variances of columns that count as standardised."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -62,32 +57,40 @@ class Statistics:
 
     @classmethod
     def from_summary(
-        cls, z: Table, correlation: Table, n: float, *, target_correlation: Table = None
+        cls,
+        z: Table,
+        correlation: Table,
+        n: float,
+        *,
+        target_correlation: Table = None,
+        reference_size: float | None = None,
     ) -> "Statistics":
         """Rebuild the statistics of standardised columns from published summaries.
 
-        Summaries that no rows could give are refused, and suspect ones get a warning.
+        Where the z-scores and the correlations cannot be from the same rows, as when only the
+        z-scores are adjusted for covariates, that is allowed for, with a warning. Summaries that
+        are beyond that are refused.
 
         Parameters
         ----------
         z
             Features × tasks: each the slope of one target on one feature, over its standard error.
         correlation
-            Between the features, in the same rows. A frame is matched to the index of ``z``.
+            Between the features. A frame is matched to the index of ``z``.
         n
-            The number of those rows.
+            The number of rows behind the z-scores.
         target_correlation
             Between the targets. Without it, the noise cannot be correlated.
+        reference_size
+            If ``correlation`` is from another sample, the number of its rows. Its errors blur the
+            z-scores, so the result counts as fewer than ``n`` rows.
 
         Returns
         -------
         Statistics
             Weights fitted to them are in standard deviations.
         """
-        encoding, summary = summarize_z_scores(z, correlation, n, target_correlation)
-        for notice in summary.notices:
-            warn(notice)
-        return cls(encoding, summary)
+        return cls(*summarize_z_scores(z, correlation, n, target_correlation, reference_size))
 
     def merge(self, other: "Statistics") -> "Statistics":
         """Combine the statistics of two sets of rows.
@@ -111,6 +114,16 @@ class Statistics:
                     f"Column {column!r} has different categories in the two parts. "
                     "Give it one categorical type that lists them all."
                 )
+        parts = self._summary, other._summary
+        if any(own.is_from_z_scores for own in parts):
+            for own in (part.columns for part in parts if not part.is_from_z_scores):
+                offsets = np.maximum(np.abs(own.mean), np.abs(own.variance - 1)) * ~own.is_constant
+                if offsets.max() > _STANDARD_TOLERANCE:
+                    name = (*ours.features, *ours.tasks)[offsets.argmax()]
+                    raise ValueError(
+                        f"Statistics from z-scores are in standard deviations, but column {name!r} "
+                        "of the other part is in a unit of its own. Standardise its X and Y first."
+                    )
         return Statistics(ours, self._summary.merge(other._summary))
 
     def __add__(self, other: "Statistics") -> "Statistics":
@@ -172,123 +185,3 @@ def add_rows(statistics: Statistics, X: Table, Y: Table, sample_weight: Table) -
             "that lists them all."
         )
     return statistics + statistics_of_rows(statistics._encoding, local_rows(chunk))
-
-
-def _numbers(name: str, table: Table) -> np.ndarray:
-    try:
-        values = np.array(table, dtype=float)
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"{name} must hold numbers alone: {error}.") from None
-    if len(bad := np.argwhere(~np.isfinite(values))):
-        raise ValueError(f"{name} has a missing or infinite value, at {tuple(bad[0].tolist())}.")
-    return values
-
-
-def _is_definite(matrix: np.ndarray, slack: float) -> bool:
-    return not linalg.lapack.dpotrf(matrix + slack * np.eye(len(matrix)))[1]
-
-
-def _correlations(name: str, given: Table, names: list[str] | None, size: int) -> np.ndarray:
-    if names is not None and has_labels(given):
-        given = in_order(name, given, names, "z")
-    matrix = _numbers(name, given)
-    if matrix.shape != (size, size):
-        raise ValueError(f"{name} must be {size}×{size} to match z; got shape {matrix.shape}.")
-    if np.abs(matrix - matrix.T).max() > _SLACK:
-        raise ValueError(f"{name} is not symmetric.")
-    if np.abs(np.diag(matrix) - 1).max() > _SLACK or np.abs(matrix).max() > 1 + _SLACK:
-        raise ValueError(f"{name} must have ones on its diagonal, and nothing beyond ±1.")
-    return (matrix + matrix.T) / 2
-
-
-def _repair(name: str, matrix: np.ndarray) -> tuple[float, list[str]]:
-    """What must be added to the diagonal, and a notice if that is more than rounding."""
-    if _is_definite(matrix, _ROUNDING):
-        return 0.0, []
-    lowest = linalg.eigvalsh(matrix, subset_by_index=[0, 0])[0]
-    fault = f"{name} is not positive semidefinite: it has the eigenvalue {lowest:.2g}."
-    if lowest < -_MOST_REPAIR:
-        raise ValueError(f"{fault} Compute it from one set of complete rows, and keep its digits.")
-    return -2 * lowest, [f"{fault} Rounding can do that, so it was shrunk towards the identity."]
-
-
-def _mismatches(
-    z: np.ndarray, marginal: np.ndarray, joint: np.ndarray, encoding: Encoding, has_targets: bool
-) -> list[str]:
-    """Refuse z-scores that no rows could give, and name those that their neighbours contradict.
-
-    With Λ the inverse correlations, (Λz)_j/√Λ_jj is a feature's z-score given all the others.
-    """
-    size = len(z)
-    precision = linalg.inv(joint[:size, :size] + _SLACK * np.eye(size), assume_a="pos")
-    given_rest = np.abs(precision @ z) / np.sqrt(np.diag(precision))[:, None]
-    suspect = [
-        encoding.columns[j]
-        for j in np.argsort(-given_rest.max(1))[:20]
-        if (
-            given_rest[j]
-            > np.maximum(
-                _SURPRISING_Z, _SURPRISING_RATIO * np.abs(joint[j, :size, None] * z).max(0)
-            )
-        ).any()
-    ]
-    suspects = f" Check the sign of {listed(suspect)}." if suspect else ""
-    if (explained := (marginal * (precision @ marginal)).sum(0)).max() > 1 + _SLACK:
-        raise ValueError(
-            f"z does not match correlation and n: together they would explain "
-            f"{explained.max():.0%} of the variance of {encoding.tasks[explained.argmax()]!r}. "
-            f"{_SAME_ROWS}{suspects}"
-        )
-    left = joint[size:, size:] - marginal.T @ precision @ marginal
-    if has_targets and not _is_definite(left, _MOST_REPAIR):
-        raise ValueError(
-            "target_correlation does not match z: it must be the correlation of the targets "
-            "themselves, and not of their noise."
-        )
-    notice = f"Some z-scores contradict those of correlated features. {_SAME_ROWS}{suspects}"
-    return [notice] if suspect else []
-
-
-def _encoding(z: Table, correlation: Table, size: int) -> Encoding:
-    """Features are named by the index of z, or else by that of the correlations."""
-    named = next((table for table in (z, correlation) if has_labels(table)), None)
-    features: Table = np.zeros((1, size))
-    if named is not None and len(named) == size:
-        import pandas as pd
-
-        features = pd.DataFrame(features, columns=named.index)
-    return Encoding.learn(features, z, [Gaussian()] * (np.size(z) // size))
-
-
-def summarize_z_scores(
-    z: Table, correlation: Table, n: float, target_correlation: Table
-) -> tuple[Encoding, Summary]:
-    """Standardised columns, in which a feature and a target correlate z/√(z² + n − 2)."""
-    if not (isinstance(n, int | float | np.number) and 3 <= n < np.inf):
-        raise ValueError(f"n must be the number of rows, at least 3; got {n!r}.")
-    scores = _numbers("z", z)
-    if scores.ndim not in (1, 2) or not scores.size:
-        raise ValueError(f"z must be features × tasks; got shape {scores.shape}.")
-    scores = scores.reshape(size := len(scores), -1)
-    width, encoding = size + scores.shape[1], _encoding(z, correlation, size)
-    require_memory(6 * width**2, f"Correlations of {width:,} columns")
-    names = list(encoding.columns) if has_labels(z) else None
-    features, targets = _correlations("correlation", correlation, names, size), np.eye(width - size)
-    if has_targets := target_correlation is not None:
-        names = list(encoding.tasks) if encoding.tasks_named else None
-        targets = _correlations("target_correlation", target_correlation, names, len(targets))
-    added, notices = _repair("correlation", features)
-    marginal = scores / np.sqrt((scores**2 + n - 2) * (1 + added))
-    features = (features + added * np.eye(size)) / (1 + added)
-    joint = np.block([[features, marginal], [marginal.T, targets]])
-    notices += _mismatches(scores, marginal, joint, encoding, has_targets)
-    ones = np.ones(width)
-    return encoding, Summary(
-        n_rows=int(np.ceil(n)),
-        total=float(n),
-        n_missing=np.zeros(width, int),
-        columns=Columns(total=n * ones, mean=0 * ones, squares=n * ones, low=-ones, high=ones),
-        scatter=n * joint,
-        has_target_products=has_targets or len(targets) == 1,
-        notices=tuple(notices),
-    )

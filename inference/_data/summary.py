@@ -64,6 +64,7 @@ class Summary(NamedTuple):
     scatter: np.ndarray | None
     has_target_products: bool = True  # if not, ``scatter`` has zeros in their place
     notices: tuple[str, ...] = ()  # of what it was made from
+    is_from_z_scores: bool = False  # and so standardised
 
     @classmethod
     def of(cls, chunk: Chunk, with_scatter: bool, backend: Backend = NUMPY) -> "Summary":
@@ -97,6 +98,7 @@ class Summary(NamedTuple):
             scatter,
             self.has_target_products and other.has_target_products,
             self.notices + other.notices,
+            self.is_from_z_scores or other.is_from_z_scores,
         )
 
 

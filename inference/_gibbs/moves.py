@@ -38,7 +38,7 @@ class _Block(NamedTuple):
         others[:, places] = 0
         scores = updates.scores(effects._replace(weights=others), given)
         if effect_type != SHARED:
-            f = forward[:, task := [effect_type - TASK_SPECIFIC]].T
+            f = np.asarray(forward[:, task := [effect_type - TASK_SPECIFIC]].T)
             to_tasks, variances = np.eye(len(forward))[:, task], updates.prior.units[task]
             precisions, scores = f**2 @ precisions, f @ scores
         v = updates.prior.grid.points[effects.point[updates.features.group[columns]]]

@@ -21,6 +21,7 @@ class _Pass:
             updates.features,
             given,
         )
+        self.forward = np.asarray(given.tasks.forward)
         self.kind, self.point = effects.kind.copy(), effects.point.copy()
         self.weights = np.zeros((len(given.response), len(self.features.group)))
         self.weights[:, effects.columns] = given.tasks.forward @ effects.weights
@@ -32,9 +33,7 @@ class _Pass:
         shared, specific = self.given.curvatures
         h = shared.coordinates(self.scores @ self.features.matrix[j].T, groups)
         h += shared.values[:, j] * shared.coordinates(self.weights[:, j], groups)
-        by_task = specific.coordinates(
-            self.given.tasks.forward.T @ shared.columns(h, groups), groups
-        )
+        by_task = specific.coordinates(self.forward.T @ shared.columns(h, groups), groups)
         return [(h, shared.values[:, j]), (by_task, specific.values[:, j])]
 
     def _of_type(
@@ -55,7 +54,7 @@ class _Pass:
             s = u / (1 + u * c)
             new = h * s + np.sqrt(s) * self.rng.standard_normal(s.shape)
             new = self.given.curvatures[effect_type != SHARED].columns(new, np.array([i]))
-            new = new if effect_type == SHARED else self.given.tasks.forward @ new
+            new = new if effect_type == SHARED else self.forward @ new
         self.scores -= self.given.precisions * (
             (new - self.weights[:, j]) @ self.features.matrix[j]
         )

@@ -11,7 +11,7 @@ from ...models.likelihoods import Ordinal
 from .._data.rows import paired_targets, row_slices
 from .._data.tables import Matrix, Table, dense_floats
 from .fit import Fit
-from .selection import coef_std
+from .selection import own_std
 
 _TAIL_COMPONENTS, _QUADRATURE_CELLS = 48, 50
 
@@ -30,7 +30,7 @@ def filled_rows(fit: Fit, features: Matrix) -> tuple[Matrix, np.ndarray]:
     if record.feature_model is None or np.isfinite(features).all():
         return features, np.zeros((len(features), len(record.y_mean)))
     coef = record.user_weights(fit.weights.mean)[0]
-    return record.feature_model.fill(features, record.encoding, coef, coef_std(fit))
+    return record.feature_model.fill(features, record.encoding, coef, own_std(fit))
 
 
 def _conditioned(fit: Fit, rows: np.ndarray, mixture: Mixture, known: np.ndarray) -> Mixture:

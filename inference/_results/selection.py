@@ -13,12 +13,20 @@ from .weights import Drawn
 
 
 def coef_std(fit: Fit) -> np.ndarray:
+    """VI's is that of its guide, which is what a comparison with NUTS is about."""
+    if fit.elbo is not None:
+        return own_std(fit)
     return fit.preprocessing.user_scale(fit.estimates.reported_std)
+
+
+def own_std(fit: Fit) -> np.ndarray:
+    """The method's own, before any was widened to agree with the signals."""
+    return fit.preprocessing.user_scale(fit.estimates.std)
 
 
 def lfsr(fit: Fit) -> np.ndarray:
     rates = fit.preprocessing.all_tasks(fit.estimates.lfsr, axis=0, fill=1.0)
-    return np.where(coef_std(fit) > 0, rates, 1.0)
+    return np.where(own_std(fit) > 0, rates, 1.0)
 
 
 def standardized_weights(fit: Fit) -> np.ndarray:
@@ -63,11 +71,16 @@ def discoveries(fit: Fit, fdr: float) -> np.ndarray:
 def intervals(fit: Fit, level: float) -> np.ndarray:
     """The ends of each weight's central interval, (2, P, D), which leaves out ``level``.
 
-    They are quantiles of the Gibbs sampler's draws, and otherwise those of a normal.
+    They are quantiles of the Gibbs sampler's draws, and otherwise those of a normal, which reach
+    zero if the lfsr says that they should.
     """
     record, proportions = fit.preprocessing, np.array([level / 2, 1 - level / 2])
     mean = fit.weights.mean @ (functionals := record.weight_functionals()).T
     ends = mean + ndtri(proportions)[:, None, None] * fit.estimates.reported_std
+    if fit.sets is not None:
+        ends = np.where(
+            fit.estimates.lfsr > level / 2, [ends[0].clip(max=0), ends[1].clip(0)], ends
+        )
     if isinstance(fit.scales, SparseScales) and isinstance(fit.weights, Drawn):
         is_drawn = fit.estimates.reported_std == fit.estimates.std
         pieces = 1 + mean.size * fit.weights.n_components // 2**23

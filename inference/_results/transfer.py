@@ -19,8 +19,10 @@ from ...models._model import Model, likelihoods_of, match_labels
 from ...models._structure import names_of
 from ...models.likelihoods import Gaussian, Probit
 from .._data.encoding import Encoding, TargetEncoding
+from .._data.imputation import FeatureModel
 from .._data.preprocessing import Preprocessing
-from .._data.rows import paired_targets
+from .._data.rows import Chunk, paired_targets
+from .._data.summary import Summary
 from .._data.tables import Table, column_at, distinct_values, target_table
 from .._helpers import require_memory
 from .fit import Chains, Estimates, Fit
@@ -62,15 +64,14 @@ class _Prior(NamedTuple):
 
 def _prior(old: Fit, unit: np.ndarray, intercept_variance: float) -> _Prior:
     record = old.preprocessing
-    is_covariate, varies = record.group_of_feature < 0, record.x_factor > 0
+    is_covariate, varies = record.group_of_feature < 0, unit > 0
     weights = (
-        standardized_weights(old)
-        * ~is_covariate
-        * np.where(varies, record.x_factor, 0)
-        / np.where(varies, unit, 1)
+        standardized_weights(old) * ~is_covariate * record.x_factor / np.where(varies, unit, 1)
     )
     squares = (weights**2).sum(0)
     same, anything = (part / (part.sum() or 1) for part in (squares, varies & ~is_covariate))
+    is_new = varies & (record.x_factor == 0)  # the old rows say nothing against it
+    same = np.where(is_new & ~is_covariate, (same @ same or 1) / max(is_new.sum(), 1), same)
     diagonals = np.pad(
         [same, anything, INTERCEPT_VARIANCE * (is_covariate & varies)], [(0, 0), (0, 1)]
     )
@@ -169,8 +170,31 @@ def _draw_task(
     return weights, stds[..., 0], scales[..., :-1], of_fits[..., 0]
 
 
+def _with_new_features(old: Preprocessing, rows: np.ndarray) -> Preprocessing:
+    """A feature that was constant in the old rows takes its mean and unit from the new ones."""
+    own = Summary.of(Chunk(rows, rows[:, :0], np.ones(len(rows))), with_scatter=False)
+    new, model = FeatureModel.of(own, rows.shape[1]), old.feature_model
+    is_new = (old.x_factor == 0) & (new.std > 0)
+    if model is not None:
+        names = "mean", "std", "span"
+        model = dataclasses.replace(
+            model, **{n: np.where(is_new, getattr(new, n), getattr(model, n)) for n in names}
+        )
+    factor = (
+        old.x_factor
+        if model is None
+        else (old.x_factor > 0) / np.where(model.std > 0, model.std, 1)
+    )
+    return dataclasses.replace(
+        old,
+        x_mean=np.where(is_new, new.mean, old.x_mean),
+        x_factor=np.where(is_new, 1 / np.where(is_new, new.std, 1), factor),
+        feature_model=model,
+    )
+
+
 def _record(old: Preprocessing, encoding: Encoding, working: np.ndarray) -> Preprocessing:
-    """The old features, standardised and not otherwise changed, with the new tasks."""
+    """These features, standardised and not otherwise changed, with the new tasks."""
     has_noise, n_features = encoding.likelihoods.has_noise, len(old.x_mean)
     for task, column, is_continuous in zip(encoding.tasks, working.T, has_noise, strict=True):
         if not FEWEST_ROWS <= len(seen := column[~np.isnan(column)]) <= MOST_ROWS:
@@ -180,11 +204,9 @@ def _record(old: Preprocessing, encoding: Encoding, working: np.ndarray) -> Prep
             )
         if is_continuous and not np.ptp(seen):
             raise ValueError(f"The target {task!r} is constant, so there is nothing to learn.")
-    std = None if old.feature_model is None else old.feature_model.std
     return dataclasses.replace(
         old,
         encoding=encoding,
-        x_factor=old.x_factor if std is None else (old.x_factor > 0) / np.where(std > 0, std, 1),
         feature_map=sparse.eye_array(n_features, format="csr"),
         column_order=np.arange(n_features),
         internal_variances=None,
@@ -220,7 +242,10 @@ def fit_new_tasks(old: Fit, encoding: Encoding, X: Table, Y: Table, seed: int) -
     """``encoding`` has the old features and the new targets. Each new task is fitted alone."""
     features = filled_rows(old, old.preprocessing.encode_new_features(X))[0]
     working = encoding.working_targets(paired_targets(encoding, X, Y, features.shape[0]))
-    record, rng = _record(old.preprocessing, encoding, working), np.random.default_rng(seed)
+    record, rng = (
+        _record(_with_new_features(old.preprocessing, np.asarray(features)), encoding, working),
+        np.random.default_rng(seed),
+    )
     require_memory(
         8 * _CHAINS * _DRAWS * working.shape[1] * len(record.x_mean),
         "The new tasks' draws",

@@ -57,7 +57,8 @@ def marginals(problem: Problem, found: SingleEffects) -> Marginals:
     """A weight is a mixture of two normals: the background with an effect, and without.
 
     Given the effects, the background has the variance u(1 − uc), and takes up the part uc of any
-    change in them. Alone, it counts for a sign only as far as that is likelier than the other.
+    change in them. Alone, it counts for a sign only as far as that is likelier than the other. It
+    does not then take the effect's place, as a neighbour has that.
     """
     model, features, (_, backward, e) = found.model, found.model.features, found.model.tasks
     (mean, variance), idle = (
@@ -83,7 +84,7 @@ def marginals(problem: Problem, found: SingleEffects) -> Marginals:
     )
     within = _within_groups(problem)
     on = _z_scores(total + kept**0.5 * (with_effect - mean), of_dense + kept * spread, within)
-    off = _z_scores(total - kept**0.5 * mean, of_dense, within)
+    off = _z_scores(total - mean, of_dense, within)
     order, duplicates = problem.layout.order, problem.duplicates
     first = np.argsort(problem.layout.column_order)[duplicates.first[order]]
     acts, m = acts[:, first], duplicates.counts[order]

@@ -55,7 +55,7 @@ def _single_effects(problem: Problem, posterior: Posterior, working: Working) ->
     with np.errstate(divide="ignore"):
         log_shares = np.log(odds * (squares > 0) / odds[squares > 0].sum())
     weights = fit.weights.mean[:, : len(layout.order)]
-    response = tasks.forward @ working.response @ axes.of_response
+    response = np.asarray(tasks.forward @ working.response @ axes.of_response)
     model = Regression(
         features,
         axes,

@@ -117,7 +117,7 @@ def expectations(
         s = u / (1 + u * curvature.values[:, columns])
         means = np.array([curvature.columns(own, groups) for own in found.linear[kind] * s])
         variance = curvature.columns((p * s).sum(0), groups, power=2)
-        means = means if kind else backward @ means
+        means = means if kind else np.asarray(backward) @ means
         mean += (p * means).sum(0)
         second += (p * means**2).sum(0) + (variance if kind else backward**2 @ variance)
         within += forward**2 @ variance if kind else variance
@@ -134,6 +134,9 @@ def expectations(
 
 class SingleEffects:
     """The state of the ascent."""
+
+    rates: np.ndarray  # (types, points)
+    background: Background
 
     def __init__(self, model: Regression, weights: np.ndarray):
         """From a fit's weights, P×D and not rotated."""

@@ -106,12 +106,16 @@ def credibility(problem: Problem, fit: Fit, is_candidate: np.ndarray) -> np.ndar
     left, factors = np.intersect1d(rare, group[is_candidate]), np.ones(len(record.group_names) + 1)
     standardized = fit.weights.mean @ record.weight_functionals().T
     leading = (standardized**2 / np.diag(estimates.noise)[:, None]).argmax(0)
-    for _ in range(_MOST_PASSES if rows and len(left) else 0):
+    for _ in range(_MOST_PASSES):
+        if rows is None or not len(left):
+            break
         features = np.flatnonzero(np.isin(group, left) & varies)
         weights = fit.weights.mean * np.append(~np.isin(group[record.column_order], rare), True)
         given = record, estimates, fitted_likelihoods(problem, fit), features, weights
-        sums = rows.reduce(functools.partial(_sum_rows, *given), add)
-        chances, is_suspect = _chances(*sums, leading[features], estimates.lfsr.size)
+        scores, of_features, of_tasks = rows.reduce(functools.partial(_sum_rows, *given), add)
+        chances, is_suspect = _chances(
+            scores, of_features, of_tasks, leading[features], estimates.lfsr.size
+        )
         factors[left] = 1
         if not is_suspect.any():
             break
@@ -120,6 +124,6 @@ def credibility(problem: Problem, fit: Fit, is_candidate: np.ndarray) -> np.ndar
         factors[group[features[is_suspect]]] = found[group[features[is_suspect]]]
         passed = left[found[left] > _CONFIRMED]
         rare, left, factors[passed] = np.setdiff1d(rare, passed), np.setdiff1d(left, passed), 1
-        if not (len(passed) and len(left)):
+        if not len(passed):
             break
     return factors[group]

@@ -224,8 +224,9 @@ def to_record(saved: Saved) -> Record:
         _elbo=fit.elbo,
         correlations=fit.correlations,
         signals=_signals(fit),
-        sets=fit.sets
-        and tuple(
+        sets=None
+        if fit.sets is None
+        else tuple(
             _record("nested_sets", own, "features ends probabilities purities lfsr")
             for own in fit.sets
         ),

@@ -85,7 +85,7 @@ def test_fit_predict_summary_and_report(study, tmp_path, capsys, monkeypatch):
     assert effects["feature"][0] == f"'{HOSTILE}"
     page = tags(tmp_path / "r.html")
     assert not {"script", "link"} & {tag for tag, _ in page}
-    assert [a["src"][:10] for tag, a in page if tag == "img"] == ["data:image"] * 5
+    assert [a["src"][:10] for tag, a in page if tag == "img"] == ["data:image"] * 6
 
 
 @pytest.mark.parametrize(
@@ -250,7 +250,7 @@ def test_copies_get_signals_on_the_command_line_and_in_the_report(study, tmp_pat
         )
         == 0
     )
-    assert "The Gibbs sampler was chosen" in capsys.readouterr().err
+    assert "4 signal(s)" in capsys.readouterr().out
     assert run("signals", model, "--coverage", 0.9) == 0
     sets = pd.read_csv(io.StringIO(capsys.readouterr().out))["features"]
     assert {HOSTILE, "copy"} in [set(text.lstrip("'").split("; ")) for text in sets]
@@ -272,4 +272,4 @@ def test_the_report_counts_neither_a_copy_nor_a_chance_win(tmp_path):
     assert np.mean((Y[200:, 2] - guess) ** 2) < np.mean((Y[200:, 2] - Y[:200, 2].mean()) ** 2)
     sbmtl.write_report(posterior, tmp_path / "r.html", X[200:], Y[200:])
     page = (tmp_path / "r.html").read_text("utf-8")
-    assert all(text in page for text in ("1 of 6 features", "Another 2", "2 of 3</strong>"))
+    assert all(text in page for text in ("1 of 6 features", "2 signals", "2 of 3</strong>"))

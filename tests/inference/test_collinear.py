@@ -24,11 +24,11 @@ def test_copies_divide_one_weight_and_its_probability(n_features, tmp_path):
     assert_allclose(tied.coef[:, copies], np.outer(single.coef[:, 0], [1, -0.5, 1]) / 3, rtol=0.02)
     assert_allclose(tied.lfsr[:, copies], 2 / 3, atol=1e-6)
     assert_allclose(tied.coef_std[:, 0], np.abs(single.coef[:, 0]) * 2**0.5 / 3, rtol=0.03)
-    assert tied.support()[copies].all()
+    assert not tied.support()[copies].any()
     assert tied.model.groups is None
     assert tied.model.prior_weights is None
-    named = tied.summary().loc["x0", "near_copies"].split("; ")
-    assert set(named) == {f"x{j}" for j in copies[1:]}
+    signal = tied.signals().loc[tied.summary().loc["x0", "signal"]]
+    assert set(signal["features"]) == {f"x{j}" for j in copies}
     assert "has a duplicate" in " ".join(tied.notices)
 
 
@@ -78,17 +78,6 @@ def test_nearly_identical_features_keep_the_sparse_prior_and_their_joint_effect(
     assert_allclose(found.coef[:, :4].sum(1), alone.coef[:, 0], atol=0.05)
     assert np.mean((found.predict(X) - signal) ** 2) < 0.06
     assert found.lfsr[:, :4].min() > 0.3
-
-
-@pytest.mark.parametrize(("jitter", "is_named"), [(0.1, True), (0.7, False)])
-def test_near_copies_are_named_only_if_the_data_cannot_tell_them_apart(jitter, is_named):
-    found = fit("ep", *near_copies(jitter)[:2])
-    assert ("is collinear with" in " ".join(found.notices)) == is_named
-    assert ("near_copies" in found.summary()) == is_named
-    if is_named:
-        named = found.summary()["near_copies"]
-        assert set(named["x0"].split("; ")) == {"x1", "x2", "x3"}
-        assert named["x5"] == ""
 
 
 @pytest.mark.slow

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
-from helpers import LogNormal
+from helpers import LogNormal, linked, sets_of
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse, stats
 from sklearn.exceptions import ConvergenceWarning
@@ -25,25 +25,12 @@ unjudged = pytest.mark.filterwarnings("ignore:The Gibbs sampler did not converge
 BRIEF = {"chains": 2, "warmup": 40, "draws": 100}
 
 
-def linked(n_rows=150, seed=0):
-    """f0 has the copy f1 and the mirrored near copy f2, and acts on a and b. f9 acts on c alone."""
-    rng = np.random.default_rng(seed)
-    X = rng.normal(size=(n_rows, 40))
-    X[:, 1], X[:, 2] = 3 * X[:, 0], -X[:, 0] + 0.03 * X[:, 2]
-    Y = X[:, [0, 9]] @ [[1, -1, 0], [0, 0, 0.8]] + rng.normal(size=(n_rows, 3))
-    return pd.DataFrame(X).add_prefix("f"), pd.DataFrame(Y, columns=list("abc"))
-
-
 X, Y = linked()
 
 
 @pytest.fixture(scope="module")
 def posterior():
     return sbmtl.fit_gibbs(MODEL, X, Y)
-
-
-def sets_of(posterior):
-    return {frozenset(row.features): row.tasks for row in posterior.signals().itertuples()}
 
 
 def test_copies_share_a_set_and_its_probability(posterior):
@@ -102,16 +89,30 @@ def test_a_saved_fit_comes_back_whole_and_means_only_keeps_pip(posterior, tmp_pa
         shared.signals()
 
 
-def test_ep_has_inclusion_probabilities_under_an_atom_alone(posterior):
+def test_ep_agrees_with_the_sampler(posterior):
     ep = sbmtl.fit_ep(MODEL, X, Y)
     assert_allclose(ep.pip[3:], posterior.pip[3:], atol=0.1)
     assert ep.pip[0] == ep.pip[1]
-    dense = sbmtl.SparseMultiTaskRegressor().fit(X, Y)
-    assert not hasattr(dense, "pip_")
-    with pytest.raises(ValueError, match="SpikeAndSlab"):
-        dense.posterior_.support(fdr=0.1)
-    with pytest.raises(ValueError, match="fit_gibbs"):
-        ep.signals()
+    assert sets_of(ep) == sets_of(posterior)
+
+
+@unjudged
+@pytest.mark.parametrize("floats", [1e9, 1])
+def test_draws_with_a_background_are_whole_weights_even_if_thinned(floats, monkeypatch, tmp_path):
+    monkeypatch.setattr("sbmtl.inference._gibbs.tuning.KEPT_FLOATS", floats)
+    monkeypatch.setattr("sbmtl.inference._gibbs.tuning.DRAWS", (100, 220))
+    monkeypatch.setattr("sbmtl.inference._gibbs.tuning.LARGEST_R_HAT", 1.0)
+    targets = Y + X @ np.random.default_rng(1).normal(0, 0.12, (40, 3)) @ pd.DataFrame(
+        np.eye(3), columns=Y.columns
+    )
+    fit = sbmtl.fit_gibbs(dataclasses.replace(MODEL, background=True), X, targets, chains=2)
+    fit.save(tmp_path / "m.nc", row_level=True)
+    tree = sbmtl.load(tmp_path / "m.nc").to_arviz(X, targets, draws=2 * fit.n_iter)["posterior"]
+    assert (fit.n_iter, tree.sizes["draw"]) == (220, 220 if floats > 1 else 55)
+    assert_allclose(tree["W"].mean(("chain", "draw")), fit.coef, atol=1e-9)
+    assert (tree["W"] != 0).all()
+    assert (tree["background_variance"] > 0).all()
+    assert set(sets_of(fit)) >= {frozenset({"f0", "f1", "f2"}), frozenset({"f9"})}
 
 
 @unjudged
@@ -210,83 +211,8 @@ def test_draws_that_memory_cannot_hold_are_refused_or_not_planned(monkeypatch):
         plan(problem, chains=4, draws=1000)
 
 
-def test_auto_says_which_method_it_chose_and_why(monkeypatch):
-    def chosen(features, targets=Y, **options):
-        estimator = sbmtl.SparseMultiTaskRegressor(method="auto", random_state=0, **options)
-        fit = estimator.fit(features, targets).posterior_
-        return fit.method, fit.notices[-1].split(": ")[1]
-
-    assert chosen(X) == ("gibbs", "features are strongly correlated, and its chains agree.")
-    assert chosen(X.drop(columns=["f1", "f2"]))[1].startswith("no feature that matters")
-    assert chosen(X, groups=[0, 0, 0, *range(1, 38)])[0] == "ep"
-    assert "need the prior SpikeAndSlab" in chosen(X, prior=priors.Laplace())[1]
-    assert "most of them matter" in chosen(X, Y.add(X.sum(axis=1), axis=0))[1]
-    monkeypatch.setattr("sbmtl.inference._gibbs.tuning.LARGEST_R_HAT", 1.0)
-    monkeypatch.setattr("sbmtl.inference._gibbs.tuning.DRAWS", (10,))
-    assert chosen(X)[1].endswith("chains disagreed.")
-    monkeypatch.setattr("sbmtl.inference._auto.auto.MOST_FEATURES", 39)
-    assert chosen(X)[1].endswith("minutes or more.")
-
-
-def z_scores(features, targets):
-    def z(x, y):
-        line = stats.linregress(x, y)
-        return line.slope / line.stderr
-
-    return targets.apply(lambda y: features.apply(z, args=(y,)))
-
-
-Z = z_scores(X, Y)
-
-
-def test_z_scores_give_the_statistics_of_standardised_rows(posterior):
-    shuffled = X.corr().iloc[::-1, ::-1]
-    given = sbmtl.Statistics.from_summary(Z, shuffled, len(X), target_correlation=Y.corr())
-    rows = sbmtl.Statistics.from_data(stats.zscore(X), stats.zscore(Y))
-    assert_allclose(given.cross_products, rows.cross_products, atol=1e-8)
-    alone = sbmtl.Statistics.from_summary(Z, shuffled, len(X))
-    fit = sbmtl.fit_gibbs(dataclasses.replace(MODEL, noise="auto"), alone)
-    assert (sets_of(fit), fit.model.noise) == (sets_of(posterior), "per_task")
-    with pytest.raises(ValueError, match="needs the target_correlation"):
-        sbmtl.fit_ep(dataclasses.replace(MODEL, noise="correlated"), alone)
-
-
-def test_summaries_that_do_not_belong_together_never_fit_silently():
-    R, n, make = X.corr(), len(X), sbmtl.Statistics.from_summary
-    broken, flipped = R.copy(), Z.copy()
-    broken.iloc[0, 2] = broken.iloc[2, 0] = 0.9
-    flipped.loc["f2"] *= -1
-    for arguments, message in [
-        ((Z, broken, n), "not positive semidefinite"),
-        ((flipped, R, n), "does not match.*sign of 'f2'"),
-        ((Z, R.iloc[1:, 1:], n), "lacks 'f0'"),
-        ((Z.to_numpy(), np.eye(39), n), "must be 40×40"),
-        ((Z, X.cov(), n), "ones on its diagonal"),
-        ((Z.where(Z < 5), R, n), "missing or infinite"),
-        ((Z, R, 2), "number of rows"),
-    ]:
-        with pytest.raises(ValueError, match=message):
-            make(*arguments)
-    with pytest.raises(ValueError, match="not of their noise"):
-        make(Z, R, n, target_correlation=np.where(np.eye(3), 1, 0.9))
-    with pytest.warns(UserWarning, match="contradict.*'f2'"):
-        make(flipped, R, 10**7)
-    with pytest.warns(UserWarning, match="Rounding"):
-        rounded = make(Z.round(2), R.round(2), n)
-    assert "Rounding" in sbmtl.fit_ep(MODEL, rounded).notices[0]
-
-
-@pytest.mark.slow
-def test_the_sets_of_n3finemapping_hold_true_variants_from_rows_and_from_z_scores(data_folder):
-    data = np.load(data_folder / "n3finemapping.npz")
-    features, targets = (pd.DataFrame(data[name].astype(float)) for name in "XY")
-    true = set(map(str, np.flatnonzero(data["true_coef"].any(1))))
-    z = z_scores(features, targets).rename(index=lambda j: f"{j}")
-    rows = sbmtl.SparseMultiTaskRegressor(method="auto", random_state=0).fit(features, targets)
-    summary = sbmtl.fit_gibbs(
-        MODEL, sbmtl.Statistics.from_summary(z, features.corr(), len(features))
-    )
-    found = [sorted(sorted(s & true) for s in sets_of(fit)) for fit in (rows.posterior_, summary)]
-    assert found[0] == found[1]
-    assert len(found[0]) >= 4
-    assert all(found[0])
+@unjudged
+def test_auto_takes_the_sampler_only_for_a_model_that_ep_refuses():
+    assert sbmtl.SparseMultiTaskRegressor().fit(X, Y).posterior_.method == "ep"
+    labels = sbmtl.SparseMultiTaskRegressor(likelihood="probit", noise="correlated", max_iter=4)
+    assert "Gibbs sampler was chosen" in " ".join(labels.fit(X, Y > 0).posterior_.notices)

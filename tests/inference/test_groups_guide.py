@@ -72,13 +72,17 @@ def test_elbo_is_numpyros_estimate_from_the_guide(name):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_draws_have_the_reported_moments_and_survive_saving(name, tmp_path):
+def test_draws_have_the_reported_moments_and_survive_saving(name, tmp_path, monkeypatch):
+    """The guide's own rates are those from before the signals raise any."""
     vi = fitted(name)[0]
+    monkeypatch.setattr("sbmtl.inference._auto.entry.with_signals", lambda _, posterior: posterior)
+    own_rates = fitted(name)[0].lfsr
+    assert (vi.lfsr >= own_rates).all()
     draws = vi.to_arviz(draws=8000)["posterior"]["W"].values
     assert (np.abs(draws.mean((0, 1)) - vi.coef) < 0.1 * vi.coef_std).all()
     assert_allclose(draws.std((0, 1)), vi.coef_std, rtol=0.1)
     assert_allclose(
-        np.minimum((draws <= 0).mean((0, 1)), (draws >= 0).mean((0, 1))), vi.lfsr, atol=0.04
+        np.minimum((draws <= 0).mean((0, 1)), (draws >= 0).mean((0, 1))), own_rates, atol=0.04
     )
     vi.save(tmp_path / "model.nc", row_level=True)
     loaded = sbmtl.load(tmp_path / "model.nc")

@@ -100,7 +100,7 @@ def test_each_method_explains_what_it_cannot_do():
         sbmtl.fit_nuts(Model(priors.SpikeAndSlab()), X, Y)
     with pytest.raises(ValueError, match='Use guide="groups"'):
         sbmtl.fit_vi(Model(priors.SpikeAndSlab()), X, Y, guide="paper")
-    with pytest.raises(ValueError, match="fit_ep"):
+    with pytest.raises(ValueError, match='Use guide="groups"'):
         sbmtl.fit_vi(
             Model(priors.ARD(), noise="correlated"), X, np.where(Y > 2, np.nan, Y), guide="joint"
         )
@@ -189,7 +189,8 @@ def test_duplicate_columns_share_their_weight():
     posterior = fit("ep", np.column_stack([X[:, :5], -3 * X[:, 0]]), Y)
     assert_allclose(posterior.coef[:, 0], -3 * posterior.coef[:, 5])
     assert_allclose(2 * posterior.coef[:, 0], fit("ep", X[:, :5], Y).coef[:, 0], atol=0.01)
-    assert_array_equal(posterior.support(), [1, 1, 0, 0, 0, 1])
+    assert_array_equal(posterior.support(), [0, 1, 0, 0, 0, 0])
+    assert sorted(posterior.signals()["features"]) == [["x0", "x5"], ["x1"]]
     assert posterior.to_arviz()["posterior"]["gamma"].shape[-1] == len(posterior.relevance) == 6
 
 

@@ -29,7 +29,8 @@ MODEL = Model(priors.VarianceGamma(), noise="per_task")
 
 @pytest.fixture
 def decompositions(monkeypatch):
-    """Counts by type. Small problems take the shortcuts too."""
+    """Counts by type. Small problems take the shortcuts too, and get no signals."""
+    monkeypatch.setattr("sbmtl.inference._auto.entry.with_signals", lambda _, posterior: posterior)
     counts = collections.Counter()
     monkeypatch.setattr(tuning, "MANY_AXES", 1)
     for design in GramDesign, RowDesign:
