@@ -1,6 +1,6 @@
 """Targets that are not Gaussian, and new tasks from a few rows.
 
-SBMTL_DATA=DIR python benchmarks/targets.py [outliers censoring counts skew transfer school]
+SBMTL_DATA=DIR python benchmarks/targets.py [outliers censoring counts beetle skew transfer school]
 """
 
 import sys
@@ -10,8 +10,9 @@ import numpy as np
 import problems
 from isolation import ratio_and_error
 from scipy import stats
+from scipy.optimize import minimize_scalar
 from sklearn.linear_model import PoissonRegressor, RidgeCV
-from sklearn.model_selection import GridSearchCV
+from sklearn.model_selection import GridSearchCV, KFold
 from sklearn.preprocessing import StandardScaler
 from tables import Table
 
@@ -74,10 +75,10 @@ def log_probability(model, X, y):
     return stats.poisson.logpmf(y, model.predict(X).clip(1e-12)).mean()
 
 
-def poisson_regression(split):
+def poisson_regression(split, penalties=None):
     scaler, logs = StandardScaler().fit(split.X), []
     for y, y_test in zip(split.Y.T, split.Y_test.T, strict=True):
-        grid = {"alpha": np.logspace(-4, 4, 17)}
+        grid = {"alpha": np.logspace(-4, 4, 17) if penalties is None else penalties}
         search = GridSearchCV(PoissonRegressor(max_iter=1000), grid, scoring=log_probability)
         search.fit(scaler.transform(split.X), y)
         logs.append(log_probability(search, scaler.transform(split.X_test), y_test))
@@ -104,6 +105,33 @@ def counts():
             *(f"{score:.3f}" for score in np.mean(scores, 0)),
             f"{np.sum(converged)} of {np.size(converged)}",
         )
+
+
+def constant_negative_binomial(training, test):
+    """The held-out log probabilities of one task, by maximum likelihood with no features."""
+    mean = (training.sum() + 0.5) / len(training)
+
+    def logs(log_size, y):
+        return stats.nbinom.logpmf(y, np.exp(log_size), 1 / (1 + mean / np.exp(log_size)))
+
+    return logs(minimize_scalar(lambda x: -logs(x, training).sum(), bounds=(-7, 9)).x, test)
+
+
+def beetle():
+    """Five folds of 87 sites and 68 species. Below a penalty of 0.1, the peer does not converge."""
+    with np.load(problems.data_path("beetle")) as file:
+        X, Y = file["X"].astype(float), file["Y"].astype(float)
+    scores, largest = [], 0
+    for training, test in KFold(5, shuffle=True, random_state=0).split(X):
+        fit = fitted(X[training], Y[training], "negative_binomial")
+        split = problems.Split(X[training], Y[training], X[test], Y[test], None)
+        constant = np.mean(list(map(constant_negative_binomial, Y[training].T, Y[test].T)))
+        peer = poisson_regression(split, np.logspace(-1, 3, 5))
+        scores.append([fit.log_predictive(X[test], Y[test]), peer, constant])
+        largest = max(largest, (fit.predict(X[test]) / Y.max(0)).max())
+    headings = "negative_binomial", "Poisson regression", "No features"
+    table = Table("beetle", "Data", *headings, "Largest mean ÷ the species' largest count")
+    table.add("beetle", *(f"{score:.3f}" for score in np.mean(scores, 0)), f"{largest:.1f}")
 
 
 def skew():
@@ -160,7 +188,10 @@ def school():
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (outliers, censoring, counts, skew, transfer, school)}
+    parts = {
+        part.__name__: part
+        for part in (outliers, censoring, counts, beetle, skew, transfer, school)
+    }
     warnings.filterwarnings("ignore", "(Feature|Target) .* (has values over|varies up to)")
     warnings.simplefilter("ignore", RuntimeWarning)  # the peer's, on a fold of zeros
     for name in sys.argv[1:] or parts:

@@ -186,7 +186,10 @@ class Posterior:
 
     @property
     def noise_covariance(self) -> np.ndarray:
-        """Ψ, P×P; diagonal unless the noise is correlated."""
+        """Ψ, P×P; diagonal unless the noise is correlated.
+
+        For counts it is I plus the covariance that the noise gives their log rates.
+        """
         return self._in_user_units(self._fit.estimates.noise)
 
     @property
@@ -297,13 +300,13 @@ class Posterior:
             Whether to return the standard deviations too.
         given
             Targets that are measured already, shaped like Y, with NaN for the rest. They come back
-            as they are. The continuous ones sharpen the others, most of all under correlated noise.
+            as they are. They sharpen the others, most of all under correlated noise.
 
         Returns
         -------
         mean : numpy.ndarray
             N×P, or (N,) if Y was a vector. For a label it is the probability of the positive one,
-            and for a class its own.
+            and for a class its own. A count's leaves out the far upper tail of an uncertain rate.
         std : numpy.ndarray
             On request: of a new observation, counting the noise and any missing features.
         """
@@ -333,12 +336,12 @@ class Posterior:
         lower, upper = prediction.predict_interval(self._fit, X, level, given)
         return (lower[:, 0], upper[:, 0]) if self._is_vector else (lower, upper)
 
-    def predict_levels(self, X: Table) -> dict[str, np.ndarray]:
+    def predict_levels(self, X: Table, *, given: Table = None) -> dict[str, np.ndarray]:
         """Give the probability of each label, ordinal level or class in new rows.
 
         Parameters
         ----------
-        X
+        X, given
             As for :meth:`predict`.
 
         Returns
@@ -347,7 +350,7 @@ class Posterior:
             For each target in :attr:`levels`, an N×levels array whose rows sum to one.
         """
         names = self._fit.preprocessing.encoding.targets
-        return {names[t]: p for t, p in prediction.level_probabilities(self._fit, X).items()}
+        return {names[t]: p for t, p in prediction.level_probabilities(self._fit, X, given).items()}
 
     def log_predictive(self, X: Table, Y: Table) -> float:
         """Score the fit on rows, which should have been held out.

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from ._arrays import Array, Blocks, Scalar, namespace
-from ._constants import DETECTABLE_Z_SQUARED, SLAB_STD, TAU_PRIOR
+from ._arrays import Array, Blocks, Scalar, correlation_of, namespace
+from ._constants import DETECTABLE_Z_SQUARED, MOST_NOISE_FACTORS, SLAB_STD, TAU_PRIOR
 from ._hyperparameters import (
     DeclaredHyperprior,
     Hyperprior,
@@ -106,12 +106,26 @@ def inclusion(prior: Prior, groups: Groups) -> Scalar:
     return groups.weights * proportion / (groups.weights * proportion + 1 - proportion)
 
 
-def correlates_labels(is_gaussian: np.ndarray, fixed: Array | None) -> bool:
-    """Whether a correlated Ψ must reach the other tasks: it is fixed so, or none is Gaussian."""
-    if fixed is None or np.ndim(fixed) < 2 or is_traced(fixed):
-        return not is_gaussian.any()
-    is_linked = (np.asarray(fixed) != 0).sum(1) > 1
-    return bool((is_linked & ~np.resize(is_gaussian, len(fixed))).any())
+def can_share_noise(likelihoods: TaskLikelihoods, sample_weight: Any) -> bool:
+    """In the program. Unless all tasks are Gaussian, each copy of a row has factors of its own."""
+    if sample_weight is None or likelihoods.is_conjugate.all():
+        return True
+    return not is_traced(sample_weight) and not (np.asarray(sample_weight) % 1).any()
+
+
+def linked_tasks(noise: Array) -> np.ndarray:
+    """Those whose noise, under this Ψ, is correlated with another's."""
+    return np.asarray((np.asarray(noise) != 0).sum(1) > 1)
+
+
+def loadings_of(noise: np.ndarray) -> np.ndarray:
+    """An L that leaves Ψ − LLᵀ diagonal and positive, with no column if Ψ is diagonal."""
+    if not (is_linked := linked_tasks(noise)).any():
+        return np.zeros((len(noise), 0))
+    values, vectors = np.linalg.eigh(correlation_of(noise[np.ix_(is_linked, is_linked)]))
+    loadings = np.zeros((len(noise), len(values) - 1))
+    loadings[is_linked] = (vectors * np.sqrt(values - values[0]))[:, 1:]
+    return loadings * np.sqrt(np.diag(noise))[:, None]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -148,6 +162,12 @@ class Hierarchy:
     @property
     def learns_noise(self) -> bool:
         return self.noise_covariance is None and bool(self.likelihoods.has_noise.any())
+
+    @property
+    def n_noise_factors(self) -> int:
+        """The most that are learnt."""
+        is_learnt = self.noise == "correlated" and self.noise_covariance is None
+        return is_learnt * min(self.n_tasks - 1, MOST_NOISE_FACTORS)
 
     @property
     def learns_tau(self) -> bool:

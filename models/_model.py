@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from ._arrays import Array, namespace
 from ._constants import NOISES
-from ._hierarchy import Hierarchy, correlates_labels
+from ._hierarchy import Hierarchy, can_share_noise, linked_tasks
 from ._hyperparameters import brief, is_traced, learnt_ranges, with_values
 from ._layout import Label, Layout, make_layout, resolve_groups
 from ._likelihoods.tasks import TaskLikelihoods
@@ -203,6 +203,7 @@ class Model:
         likelihoods = program_likelihoods(likelihoods_of(model, n_tasks), targets)
         is_counted = sample_weight is not None and not is_traced(sample_weight)
         n_rows = float(np.asarray(sample_weight).sum()) if is_counted else len(features)
+        model = with_noise_settled(model, likelihoods, can_share_noise(likelihoods, sample_weight))
         hierarchy = resolve(model, layout_of(model, features.shape[1]), likelihoods, n_rows)
         if hierarchy.has_background:
             hierarchy = with_background_weights(hierarchy, features, sample_weight)
@@ -331,9 +332,11 @@ def with_likelihoods(model: Model, kinds: Sequence[Likelihood]) -> Model:
 
 
 def gives_labels_correlated_noise(model: Model) -> bool:
-    is_gaussian = np.array([likelihood._is_conjugate for _, likelihood in named_likelihoods(model)])
-    is_full = model.noise == "correlated" or np.ndim(model.noise_variance) == 2
-    return is_full and correlates_labels(is_gaussian, model.noise_variance)
+    """Whether it declares that a task that is not Gaussian shares its noise."""
+    is_other = np.array([not own._is_conjugate for _, own in named_likelihoods(model)])
+    if np.ndim(fixed := model.noise_variance) < 2:
+        return model.noise == "correlated" and fixed is None and bool(is_other.any())
+    return bool((linked_tasks(fixed) & np.resize(is_other, len(fixed))).any())
 
 
 def likelihoods_of(model: Model, n_targets: int) -> tuple[Likelihood, ...]:
@@ -371,7 +374,7 @@ def with_noise_settled(
         return model
     if model.noise_variance is not None:
         return dataclasses.replace(model, noise=NOISES[np.ndim(model.noise_variance)])
-    is_correlated = may_correlate and likelihoods.is_conjugate.sum() > 1
+    is_correlated = may_correlate and len(likelihoods) > 1
     return dataclasses.replace(model, noise="correlated" if is_correlated else "per_task")
 
 
@@ -394,6 +397,15 @@ def resolve(model: Model, layout: Layout, likelihoods: TaskLikelihoods, n_rows: 
         xp = namespace(noise)
         std = xp.where(has_noise, 1.0, xp.sqrt(xp.diag(noise)))
         noise = noise / xp.outer(std, std)
+    if (
+        noise is not None
+        and not likelihoods.is_latent_normal.all()
+        and (linked_tasks(noise) & ~likelihoods.is_latent_normal).any()
+    ):
+        raise ValueError(
+            "A fixed noise_variance cannot correlate counts, or other targets whose own noise is not "
+            "normal, as it does not say how much of theirs is shared. Leave it out, to learn it."
+        )
     return Hierarchy(
         prior=model.prior,
         wishart=wishart or InverseWishart(),

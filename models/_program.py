@@ -17,14 +17,21 @@ from ._constants import (
     FACTOR_RATE,
     FACTOR_SHAPE,
     INTERCEPT_VARIANCE,
-    MOST_NOISE_FACTORS,
     NOISE_PRIOR,
     SLOPE_DOF,
     SLOPE_SCALE,
     TASK_STD_PRIOR,
     TAU_PRIOR,
 )
-from ._hierarchy import Groups, Hierarchy, correlates_labels, inclusion, precision
+from ._hierarchy import (
+    Groups,
+    Hierarchy,
+    can_share_noise,
+    inclusion,
+    linked_tasks,
+    loadings_of,
+    precision,
+)
 from ._hyperparameters import Declaration, Hyperprior, is_traced, learnt_ranges, with_values
 from ._layout import Layout, group_scale, scaled_roots
 from ._likelihoods.tasks import TaskLikelihoods
@@ -226,34 +233,53 @@ def sample_weight_prior(hierarchy: Hierarchy, noise_root: Array) -> WeightPrior:
     )
 
 
-def _sample_noise_correlation(n_tasks: int) -> Array:
-    """The correlations of ΛΛᵀ + I, where column k of Λ is N(0, I/a_k) and a_k is gamma.
+def _sample_relative_loadings(hierarchy: Hierarchy) -> Array:
+    """Λ, P×r, whose column k is N(0, I/a_k) for a gamma a_k.
 
     With a_k integrated out, which spares NUTS a funnel, the column is a multivariate Student-t.
     """
-    n_factors = min(n_tasks - 1, MOST_NOISE_FACTORS)
-    root = np.sqrt(FACTOR_RATE / FACTOR_SHAPE) * jnp.eye(n_tasks)
-    column = dist.MultivariateStudentT(2 * FACTOR_SHAPE, jnp.zeros(n_tasks), root)
-    columns = _sample("noise_loadings_base", column.expand((n_factors,)).to_event())
-    return correlation_of(columns.T @ columns + jnp.eye(n_tasks))
+    if not hierarchy.n_noise_factors:
+        return jnp.zeros((hierarchy.n_tasks, 0))
+    root = np.sqrt(FACTOR_RATE / FACTOR_SHAPE) * jnp.eye(hierarchy.n_tasks)
+    column = dist.MultivariateStudentT(2 * FACTOR_SHAPE, jnp.zeros(len(root)), root)
+    return _sample("noise_loadings_base", column.expand((hierarchy.n_noise_factors,)).to_event()).T
+
+
+def _sample_noise_parts(hierarchy: Hierarchy) -> tuple[Array, Array]:
+    """L = √d·Λ and d, of a learnt Ψ = LLᵀ + diag(d).
+
+    Its diagonal is σ², or 1 for a label. A count has d = 1, which its likelihood does not use.
+    """
+    likelihoods, variance = hierarchy.likelihoods, jnp.ones(())
+    if hierarchy.learns_noise:
+        shape = () if hierarchy.noise == "shared" else (hierarchy.n_tasks,)
+        log_normal = dist.LogNormal(NOISE_PRIOR.centre, NOISE_PRIOR.std)
+        variance = jnp.asarray(_sample("noise_variance", log_normal.expand(shape).to_event()))
+    relative = _sample_relative_loadings(hierarchy)
+    own = jnp.where(likelihoods.has_noise, variance, 1.0) / (1 + (relative**2).sum(1))
+    own = jnp.where(likelihoods.has_varying_curvature, 1.0, own)
+    return jnp.sqrt(own)[:, None] * relative, own
+
+
+def _noise_root(loadings: Array, own: Array) -> Array:
+    if not loadings.size:
+        return jnp.diag(jnp.sqrt(own))
+    return jnp.linalg.cholesky(loadings @ loadings.T + jnp.diag(own))
 
 
 def sample_noise(hierarchy: Hierarchy) -> Array:
-    """The Cholesky factor of Ψ, P×P. Tasks without a noise parameter have σ = 1."""
+    """The Cholesky factor of Ψ, P×P."""
     if hierarchy.noise_covariance is not None:
         return jnp.linalg.cholesky(hierarchy.noise_covariance)
-    n_tasks = hierarchy.n_tasks
-    root: Array = jnp.eye(n_tasks)
-    if not hierarchy.learns_noise:
-        return root
-    shape = () if hierarchy.noise == "shared" else (n_tasks,)
-    log_normal = dist.LogNormal(NOISE_PRIOR.centre, NOISE_PRIOR.std)
-    variance = _sample("noise_variance", log_normal.expand(shape).to_event())
-    gaussian = np.flatnonzero(hierarchy.likelihoods.is_conjugate)
-    if hierarchy.noise == "correlated" and len(gaussian) > 1:
-        block = jnp.linalg.cholesky(_sample_noise_correlation(len(gaussian)))
-        root = jnp.eye(n_tasks).at[np.ix_(gaussian, gaussian)].set(block)
-    return jnp.where(hierarchy.likelihoods.has_noise, jnp.sqrt(variance), 1.0)[:, None] * root
+    return _noise_root(*_sample_noise_parts(hierarchy))
+
+
+def _has_row_factors(hierarchy: Hierarchy) -> bool:
+    """Between Gaussian tasks they are integrated out."""
+    is_other, fixed = ~hierarchy.likelihoods.is_conjugate, hierarchy.noise_covariance
+    if hierarchy.noise != "correlated" or not is_other.any():
+        return False
+    return hierarchy.n_tasks > 1 if fixed is None else bool((linked_tasks(fixed) & is_other).any())
 
 
 def sample_intercepts(name: str, shape: tuple[int, ...]) -> Array:
@@ -372,6 +398,16 @@ def with_background_weights(
     return dataclasses.replace(hierarchy, background_weights=weights)
 
 
+def _repeated(hierarchy: Hierarchy, X: Array, Y: Array, sample_weight: Any) -> tuple[Array, Array]:
+    if not can_share_noise(hierarchy.likelihoods, sample_weight):
+        raise ValueError(
+            "With correlated noise among targets that are not all Gaussian, the program needs "
+            'sample_weight in whole numbers. Declare noise="per_task", or use fit_ep.'
+        )
+    copies = np.repeat(np.arange(len(X)), np.asarray(sample_weight, int))
+    return X[copies], Y[copies]
+
+
 def sample_targets(
     hierarchy: Hierarchy,
     X: Array,
@@ -380,12 +416,18 @@ def sample_targets(
     subsample_size: int | None = None,
 ) -> Array:
     """Sample the hierarchy from the top down."""
-    if hierarchy.noise == "correlated" and correlates_labels(
-        hierarchy.likelihoods.is_conjugate, hierarchy.noise_covariance
-    ):
-        raise ValueError("The program gives a label no correlated noise; only fit_gibbs does.")
     may_have_missing = Y is not None and (is_traced(Y) or bool(np.isnan(Y).any()))
-    noise_root, parameters = sample_noise(hierarchy), sample_parameters(hierarchy.likelihoods)
+    if not (has_factors := _has_row_factors(hierarchy)):
+        noise_root = sample_noise(hierarchy)
+    elif (fixed := hierarchy.noise_covariance) is None:
+        loadings, own = _sample_noise_parts(hierarchy)
+    else:
+        own = np.diag(fixed) - ((loadings := loadings_of(fixed)) ** 2).sum(1)
+    if has_factors:
+        noise_root = _noise_root(loadings, own)
+        if Y is not None and sample_weight is not None:
+            X, Y, sample_weight = *_repeated(hierarchy, X, Y, sample_weight), None
+    parameters = sample_parameters(hierarchy.likelihoods)
     weights = sample_coefficients(hierarchy, noise_root)
     intercepts = sample_intercepts("mu", (hierarchy.n_tasks,))
     with numpyro.plate("row", len(X), subsample_size):
@@ -396,9 +438,11 @@ def sample_targets(
             sample_weights = numpyro.subsample(jnp.asarray(sample_weight, dtype=float), event_dim=0)
         is_observed = ~jnp.isnan(Y) if Y is not None and may_have_missing else None
         observed = None if Y is None else jnp.nan_to_num(Y)
+        if has_factors:
+            factors = _sample("noise_factors", dist.Normal().expand(loadings.shape[1:]).to_event(1))
+            cells = _cells(hierarchy, f + factors @ loadings.T, jnp.sqrt(own), parameters)
+            rows = (cells if is_observed is None else cells.mask(is_observed)).to_event(1)
+        else:
+            rows = _rows(hierarchy, f, is_observed, noise_root, parameters)
         with numpyro.handlers.scale(scale=sample_weights):
-            return jnp.asarray(
-                numpyro.sample(
-                    "Y", _rows(hierarchy, f, is_observed, noise_root, parameters), obs=observed
-                )
-            )
+            return jnp.asarray(numpyro.sample("Y", rows, obs=observed))

@@ -242,7 +242,7 @@ def predict(arguments: Namespace) -> None:
             if not (ending == "sd" and is_label[p]):
                 add(f"{task}_{ending}", values.reshape(len(X), -1)[:, p])
     if several := [target for target in posterior.levels if target not in labels]:
-        probabilities = posterior.predict_levels(X)
+        probabilities = posterior.predict_levels(X, given=given)
         for target in several:
             levels = np.array(list(map(level_name, posterior.levels[target])), object)
             likeliest = levels[probabilities[target].argmax(1)]

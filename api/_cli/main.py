@@ -137,7 +137,7 @@ def _add_fit(parser: argparse.ArgumentParser) -> None:
         "--method",
         choices=CHOICES,
         default="auto",
-        help="default: auto, which is ep wherever that can fit the model",
+        help="default: auto, which is ep",
     )
     model.add_argument(
         "--prior", type=_prior_name, choices=PRIORS, metavar="NAME", help=", ".join(PRIORS)

@@ -91,7 +91,7 @@ class SparseMultiTask(BaseEstimator):
         own = "jax" if self.method == "nuts" else "numpy"
         if self.backend not in ("auto", own) and "backend" not in used:
             warn(f"backend has no effect with method={self.method!r}, which always runs on {own}.")
-        if "seed" in used and (self.method != "auto" or self.random_state is not None):
+        if "seed" in used:
             common["seed"] = check_random_state(self.random_state).randint(2**31 - 1)
         posterior, source = fit_by_name(
             request, X, y, common, sample_weight=sample_weight, progress=bool(self.verbose)

@@ -100,17 +100,21 @@ class SparseMultiTaskClassifier(ClassifierMixin, SparseMultiTask):
         self.classes_: Any = np.sort(pairs[0]) if source.encoding.vector_target else pairs
         return self
 
-    def _probabilities(self, X: Table) -> list[np.ndarray]:
+    def _probabilities(self, X: Table, given: Table) -> list[np.ndarray]:
         check_is_fitted(self, "posterior_")
-        return list(self.posterior_.predict_levels(self._features(X, reset=False)).values())
+        return list(
+            self.posterior_.predict_levels(self._features(X, reset=False), given=given).values()
+        )
 
-    def predict_proba(self, X: Table) -> Any:
+    def predict_proba(self, X: Table, *, given: Table = None) -> Any:
         """Give the probabilities of the labels of new rows.
 
         Parameters
         ----------
         X
             Features, as in the fit. A frame is matched by name.
+        given
+            Labels that are known already, shaped like ``y``, with NaN for the rest.
 
         Returns
         -------
@@ -118,7 +122,7 @@ class SparseMultiTaskClassifier(ClassifierMixin, SparseMultiTask):
             That of each positive label, N×P; or for a vector ``y``, those of ``classes_``. If any
             of several columns has three or more classes, it is a list with such an array for each.
         """
-        by_column = self._probabilities(X)
+        by_column = self._probabilities(X, given)
         if fit_of(self.posterior_).preprocessing.encoding.vector_target:
             (levels,) = self.posterior_.levels.values()
             return by_column[0][:, np.argsort(levels, kind="stable")]
@@ -126,20 +130,22 @@ class SparseMultiTaskClassifier(ClassifierMixin, SparseMultiTask):
             return by_column
         return np.column_stack([own[:, 1] for own in by_column])
 
-    def predict(self, X: Table) -> np.ndarray:
+    def predict(self, X: Table, *, given: Table = None) -> np.ndarray:
         """Predict the labels of new rows.
 
         Parameters
         ----------
         X
             Features, as in the fit. A frame is matched by name.
+        given
+            Labels that are known already, shaped like ``y``, with NaN for the rest.
 
         Returns
         -------
         numpy.ndarray
             The likeliest label of each column, shaped like ``y``.
         """
-        pairs = zip(self._probabilities(X), self.posterior_.levels.values(), strict=True)
+        pairs = zip(self._probabilities(X, given), self.posterior_.levels.values(), strict=True)
         columns = [np.array(levels)[own.argmax(1)] for own, levels in pairs]
         if fit_of(self.posterior_).preprocessing.encoding.vector_target:
             return columns[0]

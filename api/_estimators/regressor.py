@@ -44,7 +44,7 @@ class SparseMultiTaskRegressor(RegressorMixin, SparseMultiTask):
     ----------
     method
         ``"ep"`` (expectation propagation), ``"gibbs"`` or ``"vi"`` (both with a background),
-        ``"nuts"``, or ``"auto"``, which is EP wherever that can fit the model.
+        ``"nuts"``, or ``"auto"``, which is EP.
     prior
         A variant from :mod:`sbmtl.priors`. ``None`` takes the best for the method.
     rank, groups, covariates

@@ -28,7 +28,7 @@ def fit_dataset(
     method, prior, rank, noise, task_specific
         As for :class:`SparseMultiTaskRegressor`.
     **options
-        For the method's own function, such as :func:`fit_ep`. ``"auto"`` takes EP's, and ``seed``.
+        For the method's own function, such as :func:`fit_ep`. ``"auto"`` takes EP's.
 
     Returns
     -------
@@ -38,6 +38,6 @@ def fit_dataset(
     declaration = {name: getattr(dataset, name) for name in ("groups", "covariates", "likelihood")}
     request = Request(method, prior, noise, task_specific, declaration | {"rank": rank})
     options = {"sample_weight": dataset.sample_weight, "impute": True} | options
-    posterior = fit_by_name(request, dataset.X, dataset.Y, {}, **options)[0]
+    posterior = fit_by_name(request, dataset.X, dataset.Y, {}, hints=False, **options)[0]
     fit = dataclasses.replace(fit_of(posterior), schema=schema_of(dataset))
     return dataclasses.replace(posterior, notices=(*dataset.notices, *posterior.notices), _fit=fit)

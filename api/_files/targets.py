@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from sbmtl.inference._data.hints import likelihood_hints
 from sbmtl.inference._data.tables import level_name
 from sbmtl.inference._helpers import listed
 from sbmtl.models.likelihoods import BY_NAME, Censored, Likelihood, Ordinal
@@ -21,8 +22,6 @@ limit."""
 
 
 type Kind = str | Likelihood
-
-_FEWEST_FOR_HINTS, _MOST_LEVELS, _SKEWED = 20, 10, 1.0
 
 
 class Choices(NamedTuple):
@@ -126,30 +125,9 @@ def check_range(table: Table, name: str, values: pd.Series, likelihood: Likeliho
             )
 
 
-def _hint(values: pd.Series) -> tuple[str, str] | None:
-    """What a Gaussian target looks like instead, and the likelihood for that."""
-    if len(values := values.dropna()) < _FEWEST_FOR_HINTS or values.min() < 0 or not values.var():
-        return None
-    if not (values % 1).any():
-        if values.nunique() <= _MOST_LEVELS and values.min() > 0:
-            return "ordinal", "ordinal"
-        if values.min() <= 1 or values.skew() > _SKEWED or 0.5 < values.var() / values.mean() < 2:
-            or_levels = " (or levels, for ordinal)" * (values.nunique() <= _MOST_LEVELS)
-            return f"counts{or_levels}", "negative_binomial"
-    is_skewed = values.min() > 0 and values.skew() > _SKEWED
-    return ("a skewed positive quantity", "lognormal") if is_skewed else None
-
-
 def _hints(frame: pd.DataFrame) -> list[str]:
-    alike: dict[tuple[str, str], list[str]] = {}
-    for name, values in frame.items():
-        if hint := _hint(values):
-            alike.setdefault(hint, []).append(str(name))
-    return [
-        f"Target {listed(names)} looks like {what}, but is fitted as Gaussian. To change that, use "
-        f"--likelihood {names[0]}={likelihood}."
-        for (what, likelihood), names in alike.items()
-    ]
+    columns = ((str(name), values.to_numpy(float)) for name, values in frame.items())
+    return likelihood_hints(columns, "--likelihood {name}={likelihood}")
 
 
 def read_targets(

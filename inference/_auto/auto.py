@@ -8,9 +8,9 @@ from ...models.priors import Prior
 from .._data.source import Source, read_source, with_data_order
 from .._data.tables import Table
 from .._helpers import check_choice
-from .._posterior import Posterior, with_notices
+from .._posterior import Posterior
 from . import entry
-from .methods import CHOICES, METHODS, model_refusal
+from .methods import CHOICES, METHODS
 
 
 class Request(NamedTuple):
@@ -42,21 +42,22 @@ def fit_by_name(
     *,
     sample_weight: Table = None,
     impute: bool = False,
+    hints: bool = True,
     **options: Any,
 ) -> tuple[Posterior, Source]:
     """The fit, and the data as they were read.
 
     Of the ``common`` options, those that the method has no use for, or that are None, lapse.
+    Without ``hints``, no notice says that a target looks like counts.
     """
     check_choice("method", method := request.method, CHOICES)
-    notices = []
     if method == "auto":
-        method, common = "ep", {**common, "seed": options.pop("seed", common.get("seed"))}
-        refusal = model_refusal(METHODS["ep"], with_data_order(request.model("ep"), X, Y))
-        if refusal and not model_refusal(METHODS["gibbs"], request.model("gibbs")):
-            method, notices = "gibbs", [f"The Gibbs sampler was chosen: EP {refusal}."]
+        method = "ep"
+        options.pop("seed", None)
     arguments = METHODS[method].options.items()
     options = {new: common[old] for old, new in arguments if common.get(old) is not None} | options
     model = with_data_order(request.model(method), X, Y)
-    source = read_source(model, X, Y, sample_weight, impute, options.get("backend") != "numpy")
-    return with_notices(getattr(entry, f"fit_{method}")(model, source, **options), *notices), source
+    source = read_source(
+        model, X, Y, sample_weight, impute, options.get("backend") != "numpy", hints
+    )
+    return getattr(entry, f"fit_{method}")(model, source, **options), source

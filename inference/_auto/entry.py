@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from ...models._hierarchy import can_share_noise
 from ...models._hyperparameters import learnt_ranges
 from ...models._model import Model, fixed_task_covariance
 from ...models.priors import InverseWishart, VarianceGamma, family_of, parts_of
@@ -282,10 +283,10 @@ def fit_vi(
     model = _checked_model("vi", model, X, Y)
     guides.check_guide(guide, model)
     source = read_source(model, X, Y, sample_weight, impute)
-    is_complete = source.encoding.likelihoods.is_conjugate.all() and not source.has_missing.any()
-    problem = make_problem(
-        model, source, may_correlate=bool(is_complete) or guide in ("auto", "groups")
-    )
+    is_gaussian = source.encoding.likelihoods.is_conjugate
+    is_complete = is_gaussian.all() and not source.has_missing.any()
+    may_correlate = is_gaussian.sum() > 1 and (is_complete or guide in ("auto", "groups"))
+    problem = make_problem(model, source, may_correlate=bool(may_correlate))
     if not problem.n_tasks:
         return _nothing_to_fit("vi", problem, elbo=np.zeros(0))
     if family_of(model.prior) == "coupled":
@@ -357,7 +358,11 @@ def fit_nuts(
     if not 0 < target_accept < 1:
         raise ValueError(f"target_accept must lie between 0 and 1; got {target_accept!r}.")
     model = _checked_model("nuts", model, X, Y)
-    problem = make_problem(model, read_source(model, X, Y, sample_weight, impute))
+    source = read_source(model, X, Y, sample_weight, impute)
+    counts = None if source.whole is None else source.whole.sample_weights
+    problem = make_problem(
+        model, source, may_correlate=can_share_noise(source.encoding.likelihoods, counts)
+    )
     if not problem.n_tasks:
         return _nothing_to_fit("nuts", problem)
     if collapse and not problem.is_complete:

@@ -65,7 +65,7 @@ _ROWS = (
         title="expectation propagation",
         refused_priors={"coupled": _COUPLED},
         refused_parts=("background=True",),
-        correlates_labels=False,
+        correlates_labels=True,
         likelihood_needs="distribution",
         takes_statistics=True,
         default_prior=VarianceGamma(),
@@ -118,7 +118,7 @@ _ROWS = (
             "point_mass": "it cannot sample the point mass at zero",
         },
         refused_parts=(),
-        correlates_labels=False,
+        correlates_labels=True,
         likelihood_needs="distribution",
         takes_statistics=False,
         default_prior=StudentT(),
@@ -134,9 +134,7 @@ CHOICES = ("auto", *METHODS)
 
 
 def options_of(choice: str) -> Mapping[str, str]:
-    return (
-        {**METHODS["ep"].options, "seed": "seed"} if choice == "auto" else METHODS[choice].options
-    )
+    return METHODS["ep" if choice == "auto" else choice].options
 
 
 def model_refusal(method: Method, model: "Model") -> str | None:

@@ -1,10 +1,11 @@
 """The pass over rows that VI and EP make in each iteration, unless the problem is complete."""
 
+import collections
 import functools
 import math
 import operator
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -122,17 +123,56 @@ def _run_kernel[T](
         return functools.reduce(add, (to_host(compiled(b, *arrays, **static)) for b in batches))
 
 
+def _run_with_state(
+    backend: Backend,
+    kernel: Callable[..., tuple[Any, Any]],
+    start: Callable[[Batch], Any],
+    arrays: tuple[object, ...],
+    static: dict[str, object],
+    states: collections.deque[Any] | None,
+    is_first: bool,
+    batches: list[Batch],
+) -> Any:
+    def run(batch: Batch) -> Any:
+        state = start(batch) if states is None or is_first else states.popleft()
+        sums, state = backend.compile(kernel, *static)(batch, state, *arrays, **static)
+        if states is not None:
+            states.append(state)
+        return to_host(sums)
+
+    with backend.float64(), np.errstate(invalid="ignore"):
+        return functools.reduce(add, map(run, batches))
+
+
 class Batches(NamedTuple):
     rows: Rows[list[Batch]]
     backend: Backend
     is_wide: bool
 
     def sum[T](self, kernel: Callable[..., T], *arrays: object, **static: object) -> T:
-        """Add up ``kernel(batch, *arrays, is_wide, **static)``. No state stays with the rows."""
+        """Add up ``kernel(batch, *arrays, is_wide, **static)``."""
         arrays = arrays if self.rows.is_local else to_host(arrays)
         static = static | {"is_wide": self.is_wide}
         work = functools.partial(_run_kernel, self.backend, kernel, arrays, static)
         return self.rows.reduce(work, add)
+
+    def sum_with_states[T, S](
+        self,
+        kernel: Callable[..., tuple[T, S]],
+        start: Callable[[Batch], S],
+        states: collections.deque[S] | None,
+        *arrays: object,
+        **static: object,
+    ) -> T:
+        """Likewise for a kernel that takes a batch's state after it, and returns the next too.
+
+        Rows in this process can keep theirs in ``states``. Without any, they ``start`` afresh.
+        """
+        arrays = arrays if self.rows.is_local else to_host(arrays)
+        given = arrays, static | {"is_wide": self.is_wide}, states, not states
+        return self.rows.reduce(
+            functools.partial(_run_with_state, self.backend, kernel, start, *given), add
+        )
 
 
 def open_batches(problem: Problem, backend: Backend) -> Batches:

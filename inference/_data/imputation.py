@@ -8,7 +8,7 @@ and its residuals have the covariance λ²TᵀT.
 
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -27,6 +27,9 @@ _N_PENALTIES = 20
 _SMALLEST_EIGENVALUE = 1e-11
 _MOST_FOR_PENALTY = 16
 """Of a row's missing features, this many choose its λ."""
+
+
+type Squares = Callable[[np.ndarray], np.ndarray]
 
 
 class Regression(NamedTuple):
@@ -145,33 +148,34 @@ class FeatureModel:
             )
 
     def _variance_around_means(
-        self,
-        is_missing_value: np.ndarray,
-        encoding: Encoding,
-        coef: np.ndarray,
-        coef_std: np.ndarray,
+        self, is_missing_value: np.ndarray, encoding: Encoding, coef: np.ndarray, squares: Squares
     ) -> np.ndarray:
         """Var(W·x) over the missing values. The indicators of one column exclude each other."""
-        variance = (is_missing_value * self.std**2) @ (coef**2 + coef_std**2).T
-        column = encoding.column_of_feature
-        for category in np.flatnonzero(np.bincount(column, is_missing_value.any(0)) > 1):
-            proportions = (coef * self.mean)[:, column == category]
-            cross_terms = proportions.sum(1) ** 2 - (proportions**2).sum(1)
+        j, column = np.flatnonzero(is_missing_value.any(0)), encoding.column_of_feature
+        variance = np.tensordot(is_missing_value[:, j] * self.std[j] ** 2, squares(coef.T[j]), 1)
+        for category in np.flatnonzero(np.bincount(column[j]) > 1):
+            proportions = (coef * self.mean).T[column == category]
+            cross_terms = squares(proportions.sum(0)) - squares(proportions).sum(0)
             variance[is_missing_value[:, np.argmax(column == category)]] -= cross_terms
-        return variance.clip(0)
+        return variance
 
     def fill(
-        self, features: np.ndarray, encoding: Encoding, coef: np.ndarray, coef_std: np.ndarray
+        self,
+        features: np.ndarray,
+        encoding: Encoding,
+        coef: np.ndarray,
+        squares: Squares = np.square,
     ) -> tuple[np.ndarray, np.ndarray]:
         """New rows without their missing values, and the variance that these add to each task, n×P.
 
-        An unseen level is like a level drawn at random, whatever the other features say.
+        With outer products for ``squares``, it is the covariance, (n, P, P). An unseen level is like
+        a level drawn at random, whatever the other features say.
         """
         is_missing_value = ~np.isfinite(features)
         filled = np.where(is_missing_value, self.mean, features)
         is_imputed = np.isnan(features) & (self.imputer is not None)
         variance = self._variance_around_means(
-            is_missing_value & ~is_imputed, encoding, coef, coef_std
+            is_missing_value & ~is_imputed, encoding, coef, squares
         )
         if self.imputer is not None:
             known = self.standardize(features)
@@ -180,7 +184,7 @@ class FeatureModel:
                 imputed = self.imputer.predict(regression, known[rows])
                 filled[np.ix_(rows, missing)] += self.std[missing] * imputed
                 errors = regression.error_root @ (coef[:, missing] * self.std[missing]).T
-                variance[rows] += (errors**2).sum(0)
+                variance[rows] += squares(errors).sum(0)
         return filled, variance
 
 

@@ -1,7 +1,6 @@
 """The one preprocessing step: from a model and the user's data to what every method works on."""
 
 import dataclasses
-import functools
 import operator
 from typing import Any
 
@@ -111,16 +110,15 @@ def _check_source(source: Source, targets: Columns) -> None:
         raise ValueError(f"Column {name!r} has values too large to square; change its unit.")
 
 
-def _has_pair(tasks: np.ndarray, chunk: Chunk) -> bool:
-    return bool((np.count_nonzero(~np.isnan(chunk.targets[:, tasks]), axis=1) > 1).any())
+def _has_pair(chunk: Chunk) -> bool:
+    return bool((np.count_nonzero(~np.isnan(chunk.targets), axis=1) > 1).any())
 
 
 def _shows_noise_correlations(source: Source) -> bool:
-    """Whether some row has two Gaussian targets, or Statistics have their products."""
-    is_gaussian = source.encoding.likelihoods.is_conjugate
-    if source.rows is None or not source.has_missing[is_gaussian].any():
+    """Whether some row has two targets, or Statistics have their products."""
+    if source.rows is None or not source.has_missing.any():
         return source.summary.has_target_products
-    return source.rows.reduce(functools.partial(_has_pair, is_gaussian), operator.or_)
+    return source.rows.reduce(_has_pair, operator.or_)
 
 
 def _target_units(
@@ -133,8 +131,8 @@ def _target_units(
     centre, variance = np.where(is_fitted, 0.0, offset), np.where(is_fitted, 1.0, noise)
     scaled = is_fitted & likelihoods.has_noise
     if model.standardize and scaled.any():
-        own = targets.variance[scaled]
-        centre[scaled] = targets.mean[scaled]
+        own = np.asarray(noise)[scaled]
+        centre[scaled] = np.asarray(offset)[scaled]
         variance[scaled] = own.mean() if model.noise == "shared" else own
     return centre, np.sqrt(variance)
 
@@ -175,14 +173,19 @@ def _make_data(
         design = GramDesign(np.ascontiguousarray(gram[:n_shrunk, :n_shrunk]))
         response, by_covariate = cross[:, :n_shrunk], cross[:, n_shrunk:]
         target_products = scatter[:, columns] / scale + total * np.outer(mean, mean)
-    has_noise = record.likelihoods.has_noise[record.fitted]
+    likelihoods = record.likelihoods.take(record.fitted)
+    has_noise, variance = likelihoods.has_noise, targets.variance
+    if len(record.fitted):
+        variance = likelihoods.apply(
+            lambda own: own._constant_fit, targets.mean, variance, targets.total
+        )[1]
     return Data(
         design=design,
         intercept_norms=np.append(covariate_norms, total),
         total=np.array(total),
         response=Response(response, np.column_stack([by_covariate, total * mean])),
         target_products=target_products,
-        target_variance=np.where(has_noise, targets.variance / scale**2, 1.0),
+        target_variance=np.where(has_noise, variance / scale**2, 1.0),
         has_noise=has_noise,
     )
 

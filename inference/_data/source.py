@@ -13,6 +13,7 @@ from ...models.likelihoods import Gaussian
 from .._helpers import listed, warn
 from .._numerics.backend import JAX, NUMPY, Backend, repays_gpu
 from .encoding import Encoding
+from .hints import likelihood_hints
 from .imputation import FeatureModel, impute_rows
 from .opening import open_rows
 from .rows import Chunk, Rows, local_rows
@@ -162,6 +163,7 @@ def read_source(
     sample_weight: Table = None,
     impute: bool = False,
     may_use_gpu: bool = False,
+    hints: bool = True,
 ) -> Source:
     """Check, encode and summarise the data. A ``Source`` was read already, and passes through."""
     if isinstance(X, Source):
@@ -186,6 +188,10 @@ def read_source(
     backend = JAX if on_gpu else NUMPY
     summary = summarize(rows, with_scatter=not is_wide, backend=backend)
     notices = warn_of_suspect_values(encoding, summary, whole)
+    if whole is not None and hints:
+        tasks = zip(encoding.tasks, encoding.likelihoods.of_task, whole.targets.T, strict=True)
+        gaussian = ((name, values) for name, own, values in tasks if own == Gaussian())
+        notices += likelihood_hints(gaussian, 'likelihood="{likelihood}"')
     can_impute = impute and summary.n_rows > 0 and np.isfinite(summary.columns.squares).all()
     if can_impute and (of_missing := _missing_notices(encoding, summary)):
         rows, whole = impute_rows(rows, summary.columns.mean[:n_features], is_wide)

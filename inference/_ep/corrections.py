@@ -35,12 +35,12 @@ def _excess_precisions(
     q: CellPosterior,
     axes: np.ndarray,
     tasks: np.ndarray,
+    pooled: np.ndarray,
     is_wide: bool,
     likelihoods: TaskLikelihoods,
 ) -> np.ndarray:
     """Σ_n (π_np − π_p) z_n z_nᵀ for each of these tasks, with z the row along the axes."""
-    precision = cell_sites(batch, q, is_wide, likelihoods).precision
-    excess = np.where(np.isnan(batch.targets), 0, precision.clip(0)) - 1 / q.site_noise
+    excess = cell_sites(batch, q, is_wide, likelihoods).marginal_precision(q.loadings) - pooled
     z = np.hstack([batch.features @ axes, batch.intercepts])
     return np.stack([z.T * (batch.sample_weights * excess[:, p]) @ z for p in tasks])
 
@@ -80,12 +80,12 @@ def corrected(
     unit_axes, of_intercepts = covariance.unit_axes(chosen), weights.intercept_variance[tasks]
 
     batches = open_batches(problem, NUMPY)
-    pseudo_data = last.state.pseudo_data._replace(site_noise=site_noise, noise=last.noise)
     excess = batches.sum(
         _excess_precisions,
-        cell_posterior(last.linear, pseudo_data, settings, batches.is_wide),
+        cell_posterior(last.linear, last.pseudo_data, settings, batches.is_wide),
         covariance.roots[0][:, 0] * unit_axes.T,
         tasks,
+        1 / np.diag(site_noise),
         likelihoods=problem.hierarchy.likelihoods,
     )
     std = np.sqrt(np.hstack([variances[:, chosen], of_intercepts]))
@@ -113,7 +113,9 @@ def _surprise(
 ) -> np.ndarray:
     """Σ slope² and Σ precision for each task. They agree if its likelihood is right."""
     sites = cell_sites(batch, q, is_wide, likelihoods)
-    cells = np.where(np.isnan(batch.targets), 0, [sites.gradient**2, sites.precision])
+    cells = np.array(
+        [sites.gradient**2, sites.precision / (1 + sites.precision * sites.factors.cavity_variance)]
+    )
     return np.asarray(batch.sample_weights @ cells)
 
 
@@ -125,7 +127,7 @@ def overdispersed(problem: Problem, last: Iterate, settings: Settings) -> list[s
     ).any():
         return []
     batches = open_batches(problem, NUMPY)
-    q = cell_posterior(last.linear, last.state.pseudo_data, settings, batches.is_wide)
+    q = cell_posterior(last.linear, last.pseudo_data, settings, batches.is_wide)
     found, expected = batches.sum(_surprise, q, likelihoods=likelihoods)
     is_over = is_poisson & (found > tuning.OVERDISPERSION * expected)
     if not (names := [record.encoding.tasks[p] for p in record.fitted[is_over]]):

@@ -12,12 +12,12 @@ import numpy as np
 from ...models._arrays import Array, namespace
 from ...models._likelihoods.tasks import TaskLikelihoods
 from .._data.batches import Batch
-from .._data.regression import Response
+from .._data.regression import Fits, Response
 from .linear import Linear
 
 _MOST_FLOATS = 2e6
-_CAUTION = 0.1
-"""Of the pooled precision, added so that no step is over ten times the pooled one."""
+_CAUTION = 1e-3
+"""Of the pooled precision, added so that no step is over 1,000 times the pooled one."""
 
 
 class Axes(NamedTuple):
@@ -27,6 +27,7 @@ class Axes(NamedTuple):
     to_response: Array
     std: Array  # of the weights along each, (tasks, axes + intercepts)
     prior_proportion: Array  # of the precision there
+    squares: Array  # of the rows along each
 
 
 def leading_axes(
@@ -43,10 +44,9 @@ def leading_axes(
         back = axes.T / covariance.roots[0].ravel() ** 2
     of_weights = covariance.task_basis[tasks] ** 2 @ covariance.axis_variances()[:, kept]
     variance = xp.hstack([of_weights, linear.intercepts.variance[tasks]])
-    data_proportion = (
-        variance * xp.concatenate([spectrum, intercept_norms]) / site_noise[tasks, None]
-    )
-    return Axes(axes, back, variance**0.5, xp.maximum(1 - data_proportion, 1e-6))
+    squares = xp.concatenate([spectrum, intercept_norms])
+    data_proportion = variance * squares / site_noise[tasks, None]
+    return Axes(axes, back, variance**0.5, xp.maximum(1 - data_proportion, 1e-6), squares)
 
 
 def curvatures(batch: Batch, axes: Axes, precision: Array, is_wide: bool) -> Array:
@@ -59,6 +59,16 @@ def curvatures(batch: Batch, axes: Axes, precision: Array, is_wide: bool) -> Arr
     )
     z = xp.hstack([along, batch.intercepts])
     return xp.stack([z.T * (sample_weights * own) @ z for own in precision.T])
+
+
+def curvature_along(shifts: Fits, axes: Axes, curvature: Array, tasks: np.ndarray) -> Array:
+    """The mean precision of each task's rows, weighted by how far their fits have shifted."""
+    along = namespace(curvature).hstack(
+        [shifts.dual[tasks] @ axes.to_response.T, shifts.intercepts[tasks]]
+    )
+    return ((curvature @ along[..., None])[..., 0] * along).sum(1) / (
+        along**2 @ axes.squares + 1e-300
+    )
 
 
 def own_steps(

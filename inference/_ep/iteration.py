@@ -1,12 +1,11 @@
 """One iteration of EP, where it starts from, and what a large fit does to save time and memory."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from ...models._arrays import Array, Scalar, correlation_of, namespace
-from .._data.batches import open_batches
 from .._data.problem import Problem
 from .._data.regression import Data, Fits
 from .._numerics import backend as backends
@@ -18,7 +17,6 @@ from .._shared.graphical_lasso import sparse_covariance
 from .._shared.scale_prior import ScalePrior, Search
 from . import tuning
 from .cells import CellObservations
-from .correlated import CorrelatedObservations
 from .linear import Linear, Rounding, cavities, linear_stage, task_rotation
 from .observations import CompleteObservations, Observations, Residuals, rows_left
 from .sites import Tilted, match_moments, relative_evidence
@@ -42,11 +40,15 @@ class Iterate(NamedTuple):
 
     linear: Linear
     tilted: Tilted
-    noise: Array  # the Ψ that those two were found under
+    pseudo_data: PseudoData  # that those two were found under
     state: State
     change: float
     sensitivity: Scalar  # see ``Observations.update``
     is_scale_held: bool  # whether the new sites have the scale of the old
+
+    @property
+    def noise(self) -> Array:
+        return self.pseudo_data.noise
 
 
 def fit_distance(shifts: Fits, noise: Array, sensitivity: Scalar, data: Data) -> Array:
@@ -90,29 +92,29 @@ class Iteration:
         hierarchy, n_tasks, data = problem.hierarchy, problem.n_tasks, backend.put(problem.data)
         observations: Observations = CompleteObservations(problem, backend, data)
         if not problem.is_complete:
-            observations = cells = CellObservations(problem, open_batches(problem, backend), data)
-            if hierarchy.noise == "correlated" and hierarchy.likelihoods.is_conjugate.any():
-                observations = CorrelatedObservations.of(cells)
+            observations = CellObservations.of(problem, backend, data)
         has_slab = hierarchy.has_task_specific_effects and not rare_labels(problem).all()
+        # Pooled tasks have Σ ∝ the sites' noise, which would expect huge effects on a rare species.
+        has_own_steps = bool(hierarchy.likelihoods.has_varying_curvature.any())
+        is_pooled = hierarchy.rank and not (has_own_steps and problem.declared.rank is None)
         settings = Settings(
             n_tasks=n_tasks,
-            n_classes=min(hierarchy.rank + 1, n_tasks) if hierarchy.rank else n_tasks,
+            n_classes=min(hierarchy.rank + 1, n_tasks) if is_pooled else n_tasks,
             noise=hierarchy.noise,
             learns_noise=hierarchy.learns_noise,
             learns_covariance=bool(hierarchy.rank or hierarchy.task_penalty) and n_tasks > 1,
             tau=hierarchy.tau,
             shapes=problem.layout.shapes,
             is_complete=problem.is_complete,
+            has_own_steps=has_own_steps,
+            learns_loadings=hierarchy.n_noise_factors > 0,
         )
         slab = Slab(problem) if has_slab else None
         return cls(problem, backend, data, observations, ScalePrior(problem), slab, settings)
 
     def residuals(self, found: Iterate) -> Residuals:
         """Of the Gaussian tasks."""
-        observations: Any = self.observations
-        if isinstance(observations, CellObservations):
-            observations = CorrelatedObservations.of(observations)
-        return observations.residuals(found.linear, np.asarray(found.noise))
+        return self.observations.residuals(found.linear, found.pseudo_data, self.settings)
 
     def _linear(self, state: State, shortcuts: Shortcuts) -> Linear:
         stage, settings, tasks = self.backend.compile(linear_stage, "settings"), self.settings, None
@@ -193,7 +195,7 @@ class Iteration:
         return Iterate(
             linear=linear,
             tilted=tilted,
-            noise=state.pseudo_data.noise,
+            pseudo_data=state.pseudo_data,
             state=following,
             change=float(change),
             sensitivity=sensitivity,
@@ -230,6 +232,10 @@ class Iteration:
         if problem.is_complete:
             return state, None
         linear = self._linear(state, shortcuts)
+        if self.settings.learns_loadings and isinstance(self.observations, CellObservations):
+            seeded = self.observations.with_factors(state.pseudo_data, linear, self.settings)
+            state = state._replace(pseudo_data=self.backend.put(seeded))
+            linear = self._linear(state, shortcuts._replace(held=linear.solution.spectrum))
         pseudo_data = self.observations.update(state, linear, damping, self.settings)[0]
         return state._replace(pseudo_data=pseudo_data, fits=linear.fits), linear.solution.spectrum
 

@@ -64,6 +64,10 @@ class Observations(Protocol):
     ) -> tuple[PseudoData, Scalar]:
         """The next pseudo-data, and each task's mean squared slope of a prediction in its fit."""
 
+    def residuals(
+        self, linear: Linear, pseudo_data: PseudoData, settings: Settings
+    ) -> Residuals: ...
+
 
 def residual_covariance(products: Array, linear: Linear, data: Data) -> tuple[Array, Scalar]:
     """RᵀR with each rotated task divided by its own degrees of freedom, and the mean of those."""
@@ -104,10 +108,11 @@ class CompleteObservations(NamedTuple):
             noise=noise,
             step=np.ones(len(noise)),
             gradient=zeros,
+            loadings=np.zeros((len(noise), 0)),
         )
         return pseudo_data, zeros.of_intercepts
 
-    def residuals(self, linear: Linear, noise: np.ndarray) -> Residuals:
+    def residuals(self, linear: Linear, pseudo_data: PseudoData, settings: Settings) -> Residuals:
         """Without a row, a rotated task's residual there grows by N over the rows left."""
         data, (forward, backward, _) = self.problem.data, linear.tasks
         products = residual_products(data, linear.fits)

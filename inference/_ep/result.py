@@ -15,6 +15,7 @@ from .._results.building import (
     gaussian_marginals,
     held_groups,
     inclusion_by_feature,
+    shared_proportions,
 )
 from .._results.fit import Estimates, Fit
 from .._results.scales import GridScales
@@ -154,6 +155,9 @@ def to_posterior(iteration: Iteration, result: Result, n_iter: int) -> Posterior
         noise=noise,
         fit_variance=gaussian_fit_variance(problem, weights),
         lfsr_counts_zero=True,
+        shared_noise=shared_proportions(
+            problem, (result.last.pseudo_data.loadings**2).sum(1) / np.diag(noise)
+        ),
         noise_dof=noise_dof(problem, result.last),
         pip=inclusion_by_feature(problem, by_group) if problem.hierarchy.has_point_mass else None,
         annotation_effects=scale_prior.annotation_effects(search),

@@ -204,6 +204,7 @@ class Wanted(NamedTuple):
     mean: Array  # P×D
     variance: Array  # (classes, D)
     widest: Array  # that a site's variance may be, (classes, D)
+    narrowest: Scalar = 0.0  # that its scale may be, (D,)
 
 
 def wanted_moments(
@@ -215,6 +216,9 @@ def wanted_moments(
     A site that is too wide leaves its collinear neighbours cavities that are too small, in which
     any residual looks like evidence. So its variance is capped by the weight's second moment, or by
     the variance of the normal prior that would shrink the weight as much.
+
+    The tasks share a site's scale, and those that a task-specific effect spares would make it
+    narrow. That would hold back a task that steps under its own curvature, so it then has a floor.
     """
     xp, h = namespace(moments.s), tilted.cavity.linear
     mean, h_squared = h * moments.s[settings.class_of_task], settings.class_means(h**2)
@@ -226,7 +230,12 @@ def wanted_moments(
     first, second = rotated_moments(tilted.task_specific, tasks, settings)
     variance = variance + settings.class_means(second - first * (first + 2 * mean))
     second = settings.class_means(second)
-    return Wanted(mean + first, xp.maximum(variance, 1e-12 * second), widest + second)
+    narrowest = (
+        (second / tasks.variances[: settings.n_classes, None]).max(0)
+        if settings.has_own_steps
+        else 0.0
+    )
+    return Wanted(mean + first, xp.maximum(variance, 1e-12 * second), widest + second, narrowest)
 
 
 def update_sites(
@@ -244,7 +253,10 @@ def update_sites(
     location then matches the damped mean.
     """
     xp, (c, h), k = namespace(sites.scale), cavity, settings.class_of_task
-    e, (tilted_mean, variance, most) = linear.tasks.variances[: settings.n_classes, None], wanted
+    e, (tilted_mean, variance, most, least) = (
+        linear.tasks.variances[: settings.n_classes, None],
+        wanted,
+    )
     matching = xp.where(variance * c < 1, xp.minimum(variance / (1 - variance * c), most), most)
     old = sites.ratio[:, None] * sites.scale
     relative = old + damping * (matching / e - old)
@@ -252,6 +264,7 @@ def update_sites(
     leverage = relative * e * c
     importance = settings.class_sizes[:, None] * (leverage / (1 + leverage) ** 2 + 1e-12)
     ratio, scale = _product_form(relative, sites.ratio, importance)
+    scale = xp.maximum(scale, least)
     ratio, scale = _held(sites.scale, ratio, scale, importance.sum(0), slack)
 
     old_mean = linear.tasks.forward @ linear.solution.mean

@@ -25,6 +25,8 @@ class Settings(NamedTuple):
     tau: float | None
     shapes: tuple[tuple[int, int], ...]  # of the layout
     is_complete: bool
+    learns_loadings: bool = False
+    has_own_steps: bool = False  # whether some task takes them; see ``curvature``
 
     @property
     def class_of_task(self) -> np.ndarray:
@@ -36,11 +38,8 @@ class Settings(NamedTuple):
 
     @property
     def finds_leading_only(self) -> bool:
-        """Whether the pooled tasks are many, and any axes will do for them. The update of a full Ψ
-        with missing values depends on their axes.
-        """
-        fewest = max(tuning.MANY_AXES, tuning.AXES_PER_TASK * self.n_classes)
-        return self.n_tasks >= fewest and (self.is_complete or self.noise != "correlated")
+        """Whether the pooled tasks are many. Any axes will do for them."""
+        return self.n_tasks >= max(tuning.MANY_AXES, tuning.AXES_PER_TASK * self.n_classes)
 
     def class_sums(self, per_task: Array) -> Array:
         last = self.n_classes - 1
@@ -86,8 +85,14 @@ class PseudoData(NamedTuple):
     site_noise: Array  # their covariance, P×P
     noise: Array  # Ψ
     step: Array  # the length of each task's last Newton step, (P,); zero before the first
-    gradient: Response  # of the log-likelihood at the last means, times σ²
+    gradient: Response  # of the log-likelihood at the last means, times that covariance
+    loadings: Array  # L, P×r; complete Gaussian targets need none
     parameters: Array = np.zeros((0, 0))  # the likelihoods' own, (K, P)
+
+    @property
+    def own_noise(self) -> Array:
+        """d, (P,)."""
+        return namespace(self.noise).diag(self.noise) - (self.loadings**2).sum(1)
 
 
 class SlabState(NamedTuple):

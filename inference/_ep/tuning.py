@@ -24,6 +24,9 @@ LEAST_DETERMINED, LEAST_CORRECTION, NARROWEST_CORRECTION = 0.1, 1.2, 0.25
 that changes them by the second factor. None is cut to less than the third."""
 OVERDISPERSION = 2.0
 """A Poisson task gets a warning if its variance is this many times its mean."""
+SPARE_FACTORS, LEAST_FACTOR = 2, 0.01
+"""The noise has this many factors beyond those that are clear at the start, and none is smaller."""
+
 # These change only the path to a fixed point, and where along it a fit stops.
 
 DAMPING, STALLED_DAMPING = 0.75, 0.5
@@ -40,8 +43,21 @@ LOOSER = 20
 move, at convergence."""
 SMALLEST_NOISE_UNIT = 1e-3
 """Fits are measured against twice the noise, but at least this much of the target's variance."""
-LONGEST_STEP, STEP_GROWTH = 0.8, 1.5
+LONGEST_STEP, STEP_GROWTH, MOST_CURVATURE = 0.8, 1.5, 1.5
 """Of the Newton steps that move the pseudo-observations."""
+
+LONGEST_FACTOR_STEP, LONGEST_LOADING_STEP, MOST_FIRST_SHARE = 2.0, 0.3, 0.7
+"""A row's factors move a log rate by at most the first, and a task's loadings by the second of its
+noise. They start with at most the third of its variance."""
+
+LOADING_DAMPING = 0.8
+"""The steps of the tasks' loadings overlap, so each is shortened by this."""
+
+FIRST_FACTOR_STEPS, FRESH_FACTOR_STEPS = 2, 12
+"""Newton steps for a row's factors when it is first seen, and if nothing can be kept with it."""
+
+MOST_COUPLED_TASKS = 50
+"""With k times as many tasks, none Gaussian, their mean precision is taken from every k-th row."""
 
 MANY_AXES, AXES_PER_TASK = 256, 8
 """With at least this many axes, and this many for each task, the next two shortcuts are taken. With

@@ -9,7 +9,6 @@ from ...models._arrays import Array, correlation_of
 from ...models._constants import (
     FACTOR_RATE,
     FACTOR_SHAPE,
-    MOST_NOISE_FACTORS,
     NOISE_FLOOR,
     NOISE_PRIOR,
     TAU_PRIOR,
@@ -313,7 +312,7 @@ class NoisePrior(NamedTuple):
     def of(cls, problem: Problem, counts: np.ndarray) -> "NoisePrior | None":
         """None if there is nothing to learn."""
         hierarchy, data = problem.hierarchy, problem.data
-        n_factors = min(problem.n_tasks - 1, MOST_NOISE_FACTORS) * (hierarchy.noise == "correlated")
+        n_factors = hierarchy.n_noise_factors
         if hierarchy.noise_covariance is not None or not (hierarchy.learns_noise or n_factors):
             return None
         floor = NOISE_FLOOR * np.asarray(data.target_variance) * counts

@@ -18,7 +18,7 @@ from .._data.tables import Matrix, Table
 from .._helpers import check_choice, check_count, require_memory
 from .fit import Fit
 from .groups import GroupFactors
-from .prediction import Mixture, cell_log_densities, filled_rows
+from .prediction import Mixture, cell_log_densities, filled_rows, shared_and_own
 from .scales import Draws
 from .weights import GaussianWeights, shape_of_draws
 
@@ -44,12 +44,20 @@ def predictors(
 
 
 def simulate(fit: Fit, rng: np.random.Generator, given: Predictors) -> np.ndarray:
-    residuals = rng.normal(size=given.f.shape) @ given.noise_root.mT
-    simulated = fit.preprocessing.likelihoods.apply(
+    """A count, or the like, gets the shared part of its noise here, and the rest by itself."""
+    root, likelihoods = given.noise_root, fit.preprocessing.likelihoods
+    shared, own = shared_and_own(fit, (root**2).sum(-1))
+    if shared.any():
+        of_others = np.eye(len(likelihoods)) * (own * ~likelihoods.is_latent_normal)[..., None]
+        values, vectors = np.linalg.eigh(root @ root.mT - of_others)
+        root = vectors * np.sqrt(values.clip(0))[..., None, :]
+    residuals = rng.normal(size=given.f.shape) @ root.mT
+    f = given.f + residuals * ~likelihoods.is_latent_normal if shared.any() else given.f
+    simulated = likelihoods.apply(
         lambda likelihood: functools.partial(likelihood._simulate, rng),
-        given.f,
+        f,
         residuals,
-        (given.noise_root**2).sum(-1)[..., None, :],
+        own[..., None, :],
     )
     return np.asarray(simulated)
 
@@ -83,7 +91,7 @@ def log_likelihoods(fit: Fit, given: Predictors, targets: np.ndarray, by: str) -
         working = fit.preprocessing.encoding.working_targets(targets)
         gaussian = np.where(fit.preprocessing.likelihoods.is_conjugate, working, np.nan)
         f, noise = _conditionals(given, gaussian, on_all_others=by == "cell")
-    return cell_log_densities(fit, targets, Mixture(f, np.zeros(f.shape[-1]), noise))
+    return cell_log_densities(fit, targets, Mixture(f, *shared_and_own(fit, noise)))
 
 
 type Variables = Mapping[str, tuple[tuple[str, ...], np.ndarray]]

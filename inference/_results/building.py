@@ -125,9 +125,23 @@ def intercepts_only(problem: Problem, elbo: np.ndarray | None) -> Fit:
     return Fit(problem.preprocessing, weights, estimates, elbo=elbo, sets=())
 
 
+def shared_proportions(problem: Problem, proportions: np.ndarray) -> np.ndarray | None:
+    """Of the noise. A task whose noise is all normal need not have the two parts told apart."""
+    kept = proportions * ~problem.hierarchy.likelihoods.is_latent_normal
+    return kept if kept.any() else None
+
+
 def filled_noise(problem: Problem, noise: np.ndarray, structure: str) -> float | np.ndarray | None:
-    """Ψ of the fitted tasks as the ``noise_variance`` of a model of all tasks."""
-    if not problem.hierarchy.learns_noise:
+    """Ψ of the fitted tasks as the ``noise_variance`` of a model of all tasks. It cannot say how
+    much of a count's noise is shared, so that is left to be learnt.
+    """
+    hierarchy = problem.hierarchy
+    is_split = (
+        hierarchy.n_noise_factors
+        and np.triu(noise, 1).any()
+        and not hierarchy.likelihoods.is_latent_normal.all()
+    )
+    if is_split or not hierarchy.learns_noise:
         return problem.declared.noise_variance
     if structure == "shared":
         return float(np.diag(noise)[problem.hierarchy.likelihoods.has_noise][0])

@@ -58,6 +58,7 @@ class Estimates(NamedTuple):
     lfsr_counts_zero: bool = False  # whether it includes the probability that the group is zero
     noise_dof: np.ndarray | None = None  # of each task's predictive Student-t; infinite if normal
     pip: np.ndarray | None = None  # (D,)
+    shared_noise: np.ndarray | None = None  # the proportion of Ψ_pp, where the rest is not normal
     widened_std: np.ndarray | None = None  # where ``lfsr`` was raised above the method's own
     explained: np.ndarray | None = None  # the variance of each of ``SOURCES``, (P, sources)
     annotation_effects: dict[str, float] | None = None

@@ -11,6 +11,7 @@ from ...models.likelihoods import Ordinal
 from .._data.rows import paired_targets, row_slices
 from .._data.tables import Matrix, Table, dense_floats
 from .fit import Fit
+from .given import conditional
 from .selection import own_std
 
 _TAIL_COMPONENTS, _QUADRATURE_CELLS = 48, 50
@@ -29,33 +30,68 @@ def filled_rows(fit: Fit, features: Matrix) -> tuple[Matrix, np.ndarray]:
     record, features = fit.preprocessing, dense_floats(features)
     if record.feature_model is None or np.isfinite(features).all():
         return features, np.zeros((len(features), len(record.y_mean)))
-    coef = record.user_weights(fit.weights.mean)[0]
-    return record.feature_model.fill(features, record.encoding, coef, own_std(fit))
+    coef, model = record.user_weights(fit.weights.mean)[0], record.feature_model
+    filled, variance = model.fill(features, record.encoding, coef)
+    has_mean = ~np.isfinite(features) & ~(np.isnan(features) & (model.imputer is not None))
+    return filled, (variance + has_mean * model.std**2 @ own_std(fit).T ** 2).clip(0)
 
 
-def _conditioned(fit: Fit, rows: np.ndarray, mixture: Mixture, known: np.ndarray) -> Mixture:
-    """The Gaussian conditional under Ψ plus the covariance of the fits.
+def shared_and_own(fit: Fit, noise: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Ψ_pp of all tasks as what adds to the variance of f, and the likelihood's own σ²."""
+    record, proportions = fit.preprocessing, fit.estimates.shared_noise
+    shared, own = record.likelihoods.split_noise(
+        noise, None if proportions is None else record.all_tasks(proportions)
+    )
+    return np.asarray(shared), np.asarray(own)
+
+
+def _outer(values: np.ndarray) -> np.ndarray:
+    return values[..., :, None] * values[..., None, :]
+
+
+def _conditioned(
+    fit: Fit,
+    features: Matrix,
+    rows: np.ndarray,
+    fits: Mixture,
+    from_missing: np.ndarray,
+    known: np.ndarray,
+) -> Mixture:
+    """The tasks covary through their noise, their weights and any missing feature.
 
     ``rows`` are internal, and ``known`` has NaN for the rest. A sampler's mixture is first taken
     for one normal.
     """
-    record, identity = fit.preprocessing, np.eye(known.shape[1])
-    mean, variance = mixture.mean.mean(0), mixture.mean.var(0) + mixture.variance.mean(0)
+    record, likelihoods = fit.preprocessing, fit.preprocessing.likelihoods
+    mean, variance = fits.mean.mean(0), fits.mean.var(0) + fits.variance.mean(0)
     between = record.task_matrix(fit.weights.between_tasks(rows))
-    std = np.sqrt(variance / np.einsum("npp->np", between).clip(1e-300))
-    noise = record.task_matrix(fit.estimates.noise) * np.outer(record.y_scale, record.y_scale)
-    total = between * std[:, :, None] * std[:, None, :] + noise
-    is_known = ~np.isnan(known)
-    cross = total * is_known[:, :, None]
-    gain = np.linalg.solve(
-        np.where(is_known[:, None, :] & is_known[:, :, None], total, identity), cross
+    noise = record.task_matrix(fit.estimates.noise) * _outer(record.y_scale)
+    total = between * _outer(np.sqrt(variance / np.einsum("npp->np", between).clip(1e-300))) + noise
+    if from_missing.any() and record.feature_model is not None:
+        coef = record.user_weights(fit.weights.mean)[0]
+        added = record.feature_model.fill(dense_floats(features), record.encoding, coef, _outer)[1]
+        total += added + np.eye(len(noise)) * (from_missing - np.einsum("npp->np", added))[:, None]
+    own = shared_and_own(fit, np.diag(noise))[1] * ~likelihoods.is_latent_normal
+    mean, left = conditional(likelihoods, known, mean, total - np.diag(own), own)
+    of_normal = np.where(likelihoods.is_conjugate, left, np.minimum(left, np.diag(noise))).clip(
+        1e-300
     )
-    mean = mean + np.einsum("nk,nkp->np", np.nan_to_num(known - mean), gain)
-    left = np.einsum("npp->np", total) - (gain * cross).sum(1)
-    own_noise = np.where(
-        record.likelihoods.is_conjugate, left, np.minimum(left, np.diag(noise))
-    ).clip(1e-300)
-    return Mixture(mean[None], np.maximum(left - own_noise, 0)[None], own_noise[None])
+    own = np.where(likelihoods.is_latent_normal, of_normal, own)
+    return Mixture(
+        mean[None], np.maximum(left - likelihoods.is_latent_normal * own, 0)[None], own[None]
+    )
+
+
+def _trimmed(fit: Fit, mixture: Mixture) -> Mixture:
+    """With the variance at which a count's mean is taken: at most 1, beside the shared noise.
+
+    exp(m + v/2) is driven by the upper tail of f, which zeros rule out but its normal approximation
+    keeps. So where the rate is very uncertain, its mean is taken near its median.
+    """
+    record = fit.preprocessing
+    is_count = np.array([own._is_whole for own in record.likelihoods.of_task])
+    most = np.where(is_count, np.diag(record.task_matrix(fit.estimates.noise)), np.inf)
+    return mixture._replace(variance=np.minimum(mixture.variance, most))
 
 
 def _tail_factors(fit: Fit) -> np.ndarray:
@@ -70,13 +106,15 @@ def _tail_factors(fit: Fit) -> np.ndarray:
 def _mixtures(
     fit: Fit, features: Matrix, given: np.ndarray | None = None
 ) -> Iterator[tuple[slice, Mixture]]:
-    """Some rows at a time. Of the ``given`` targets, only the Gaussian ones inform the rest."""
+    """Some rows at a time."""
     record, tails = fit.preprocessing, _tail_factors(fit)
     noise, n_tasks = np.diag(fit.estimates.noise)[None], len(record.y_mean)
     if fit.chains is not None:
         noise = fit.chains.noise_variances().reshape(-1, noise.size)
-    noise = record.all_tasks(noise[:, None], fill=1.0) * record.y_scale**2
-    per_task = fit.weights.n_components * len(tails) + (0 if given is None else 4 * n_tasks)
+    shared, own = shared_and_own(
+        fit, record.all_tasks(noise[:, None], fill=1.0) * record.y_scale**2
+    )
+    per_task = fit.weights.n_components * len(tails) + (0 if given is None else 8 * n_tasks)
     per_task += (
         _QUADRATURE_CELLS * len(tails) * bool(record.likelihoods.needs_variance_correction.any())
     )
@@ -86,13 +124,17 @@ def _mixtures(
         mean, variance = fit.weights.components(internal)
         mixture = Mixture(
             mean=record.y_mean + record.y_scale * record.all_tasks(mean),
-            variance=record.y_scale**2 * record.all_tasks(variance) + from_missing,
-            noise=noise,
+            variance=record.y_scale**2 * record.all_tasks(variance),
+            noise=own,
         )
-        if given is not None:
-            working = record.encoding.working_targets(given[rows])
-            known = np.where(record.likelihoods.is_conjugate, working, np.nan)
-            mixture = _conditioned(fit, internal, mixture, known)
+        if given is None:
+            mixture = mixture._replace(
+                variance=mixture.variance + from_missing + (shared if shared.any() else 0)
+            )
+        else:
+            mixture = _conditioned(
+                fit, features[rows], internal, mixture, from_missing, given[rows]
+            )
         yield rows, Mixture(mixture.mean, tails * mixture.variance, tails * mixture.noise)
 
 
@@ -112,7 +154,7 @@ def _summaries(
 
 def _moments(fit: Fit, mixture: Mixture) -> tuple[np.ndarray, np.ndarray]:
     means, variances = fit.preprocessing.likelihoods.apply(
-        lambda likelihood: likelihood._predict, *mixture
+        lambda likelihood: likelihood._predict, *_trimmed(fit, mixture)
     )
     return np.asarray(means.mean(0)), np.sqrt(means.var(0) + variances.mean(0))
 
@@ -167,13 +209,15 @@ def predict_interval(
     return lower, upper
 
 
-def level_probabilities(fit: Fit, X: Table) -> dict[int, np.ndarray]:
+def level_probabilities(fit: Fit, X: Table, given: Table) -> dict[int, np.ndarray]:
     """For each target with labels, ordinal levels or classes, those of its levels, N×levels."""
     record, encoding = fit.preprocessing, fit.preprocessing.encoding
     found: dict[int, list[np.ndarray]] = {
         t: [] for t, seen in enumerate(encoding.labels) if seen is not None
     }
-    for _, mixture in _mixtures(fit, record.encode_new_features(X)):
+    features = record.encode_new_features(X)
+    known = None if given is None else paired_targets(encoding, X, given, features.shape[0])
+    for _, mixture in _mixtures(fit, features, known):
         means = _moments(fit, mixture)[0]
         means = means / _class_totals(fit, means)
         for target, parts in found.items():
@@ -184,7 +228,13 @@ def level_probabilities(fit: Fit, X: Table) -> dict[int, np.ndarray]:
             else:
                 own_means = means[:, tasks]
                 parts.append(own_means if len(tasks) > 1 else np.hstack([1 - own_means, own_means]))
-    return {target: np.vstack(parts) for target, parts in found.items()}
+    probabilities = {target: np.vstack(parts) for target, parts in found.items()}
+    for target, own in probabilities.items() if known is not None else ():
+        values, likelihood = known[:, encoding.tasks_of_target[target]], encoding.kinds[target]
+        levels = likelihood._values if isinstance(likelihood, Ordinal) else [0, 1]
+        is_known = ~np.isnan(values[:, 0])
+        own[is_known] = (values if values.shape[1] > 1 else values == levels)[is_known]
+    return probabilities
 
 
 def cell_log_densities(fit: Fit, targets: np.ndarray, mixture: Mixture) -> np.ndarray:

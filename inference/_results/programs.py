@@ -3,6 +3,7 @@
 Complete Gaussian targets let W and Z be integrated out. Otherwise they are non-centred.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -42,13 +43,13 @@ from .._data.problem import Problem
 from .._data.regression import Data, latent_given_weights, residual_products
 from .._numerics.backend import JAX, map_arrays
 from .._numerics.solver import Solution, rotate_tasks, solve
-from .building import sampled_fit
+from .building import sampled_fit, shared_proportions
 from .fit import Chains, Fit
 from .scales import Draws
 
 _HIDDEN_SITES = (
     *("W", "W_shared", "B", "Z_background"),
-    *("mu", "intercepts", "task_correlation", "one_task"),
+    *("mu", "intercepts", "task_correlation", "one_task", "noise_factors"),
 )
 _HIDDEN_ENDINGS = ("_base", "_free", "_root")
 
@@ -238,4 +239,8 @@ def fit_of_draws(
         shown["Z"] = np.asarray(completed.latent)
     is_diagonal, weights = problem.hierarchy.noise != "correlated", np.asarray(completed.weights)
     chains = Chains(statistics, np.asarray(completed.noise_root), is_diagonal)
-    return sampled_fit(problem, weights, shown, chains, np.asarray(completed.parameters)), weights
+    fit = sampled_fit(problem, weights, shown, chains, np.asarray(completed.parameters))
+    if (relative := sites.get("noise_loadings_base")) is not None:
+        shared = shared_proportions(problem, 1 - (1 / (1 + (relative**2).sum(2))).mean((0, 1)))
+        fit = dataclasses.replace(fit, estimates=fit.estimates._replace(shared_noise=shared))
+    return fit, weights

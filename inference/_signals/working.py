@@ -13,6 +13,8 @@ from .._numerics.backend import NUMPY
 from .._numerics.linalg import solve_observed
 from .._results.fit import Estimates, Fit
 
+_NEGLIGIBLE = 1e-3
+
 
 class Working(NamedTuple):
     response: np.ndarray  # as the design has it
@@ -22,16 +24,18 @@ class Working(NamedTuple):
 def slopes(
     targets: np.ndarray, mean: np.ndarray, estimates: Estimates, likelihoods: TaskLikelihoods
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The slope and curvature of each cell's log-likelihood in its fit; zero if it is missing."""
+    """The slope and curvature of each cell's log-likelihood in its fit, whatever the row's other
+    cells are; zero if it is missing.
+    """
+    shared, own = likelihoods.split_noise(np.diag(estimates.noise), estimates.shared_noise)
+    variance = np.broadcast_to(estimates.fit_variance, mean.shape)
     found = likelihoods.apply(
-        lambda likelihood: likelihood._match_site,
-        targets,
-        mean,
-        np.broadcast_to(estimates.fit_variance, mean.shape),
-        np.diag(estimates.noise),
+        lambda likelihood: likelihood._match_site, targets, mean, variance, own
     )
-    slope, curvature = np.where(np.isnan(targets), 0, found)
-    return slope, curvature
+    found = np.where(np.isnan(targets), 0, found)
+    if len(p := np.flatnonzero(shared > _NEGLIGIBLE * own)):
+        found[..., p] = likelihoods.take(p).slopes(targets[:, p], mean[:, p], shared[p], own[p])
+    return found[0], found[1]
 
 
 def _sum_rows(

@@ -45,7 +45,7 @@ _GROUP_FACTORS = (
 )
 _ESTIMATES = (
     "std lfsr task_covariance noise fit_variance noise_dof n_copies near_copies pip "
-    "annotation_effects widened_std explained"
+    "annotation_effects shared_noise widened_std explained"
 )
 
 _ADDED: dict[str, Any] = {

@@ -218,6 +218,7 @@ def to_record(saved: Saved) -> Record:
             fit.estimates,
             "std lfsr task_covariance noise fit_variance noise_dof n_copies near_copies pip",
             annotation_effects=fit.estimates.annotation_effects,
+            shared_noise=fit.estimates.shared_noise,
             widened_std=fit.estimates.widened_std,
             explained=fit.estimates.explained,
         ),

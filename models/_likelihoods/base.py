@@ -213,17 +213,12 @@ class Likelihood(Declaration):
 
         centre = np.median(self._moments(mean, noise)[0], axis=0)
         width = np.sqrt(np.median(noise + variance, axis=0))
-        centre, width = (
-            (np.round(centre), np.ceil(centre + 1)) if self._is_whole else (centre, width)
-        )
         for _ in range(60):
-            if not (
-                is_outside := (cdf(centre - width) >= proportion)
-                | (cdf(centre + width) < proportion)
-            ).any():
+            is_outside = (cdf(centre - width) >= proportion) | (cdf(centre + width) < proportion)
+            if not is_outside.any():
                 break
             width = np.where(is_outside, 4 * width, width)
-        return integrals.bisect(cdf, proportion, centre - width, centre + width, self._is_whole)
+        return integrals.bisect(cdf, proportion, centre - width, centre + width)
 
     def _simulated_quantile(
         self, proportion: float, mean: Array, variance: Array, noise: Array

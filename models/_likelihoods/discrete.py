@@ -3,12 +3,12 @@
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
-from scipy.special import betainc, gammaincc
+from scipy.special import betainc, gammaincc, gammaincinv, ndtri
 
 from .._arrays import Array, namespace, special
 from .._hyperparameters import Range, learnt, with_values
 from .base import Likelihood, bounded_exp
-from .integrals import normal_quantile
+from .integrals import even_nodes, normal_quantile, whole_quantiles
 from .latent import LatentGaussian
 
 if TYPE_CHECKING:
@@ -16,7 +16,8 @@ if TYPE_CHECKING:
 
 _SMALLEST_PROBABILITY = 1e-15
 _HALLEY_STEPS = 2
-_GAP = Range(start=0.8, low=1e-3, high=30.0, spread=1.0)
+_GAP, _SPAN = Range(start=0.8, low=1e-3, high=30.0, spread=1.0), 3.2
+"""Between thresholds. With many levels it is centred lower, so that the gaps add up to the span."""
 _LOG_RATES = -60.0, 34.0
 """Above the second, floats no longer hold every count."""
 
@@ -68,13 +69,13 @@ class Probit(LatentGaussian):
     def _match_site(
         self, y: Array, mean: Array, cavity_variance: Array, noise: Array
     ) -> tuple[Array, Array]:
-        """The cavity's margin z solves z + a·h(z) = t·mean/√(1 + v), where a = v/(1 + v), v is the
-        cavity's variance and h the inverse Mills ratio. Solving for it spares a site per cell.
+        """The cavity's margin z solves z + a·h(z) = t·mean/√(σ² + v), where a = v/(σ² + v), v is
+        the cavity's variance and h the inverse Mills ratio. Solving for it spares a site per cell.
 
         Halley's method starts from the root under h ≈ (√(z² + 8/π) − z)/2, and ends within 10⁻⁶.
         """
         xp = namespace(mean)
-        slope_of_margin = xp.where(y > 0, 1.0, -1.0) / xp.sqrt(1 + cavity_variance)
+        slope_of_margin = xp.where(y > 0, 1.0, -1.0) / xp.sqrt(noise + cavity_variance)
         precision, tilted_margin = slope_of_margin**2, slope_of_margin * mean
         proportion = cavity_variance * precision
         gap = tilted_margin - xp.sqrt(tilted_margin**2 + 8 / np.pi * precision)
@@ -158,9 +159,13 @@ class Ordinal(LatentGaussian):
     def _with_levels(self, levels: tuple[Any, ...]) -> Likelihood:
         return Ordinal(levels=levels, thresholds=self.thresholds)
 
+    @property
+    def _gap(self) -> Range:
+        return _GAP._replace(start=min(_GAP.start, _SPAN / (len(self._values) - 1)))
+
     def _ranges(self) -> dict[str, Range]:
         n_missing = len(self._values) - 2 if self.thresholds is None else 0
-        return {f"gap_{k + 1}": _GAP for k in range(n_missing)}
+        return {f"gap_{k + 1}": self._gap for k in range(n_missing)}
 
     def _learnt(self) -> list[str]:
         return ["thresholds"]
@@ -178,7 +183,7 @@ class Ordinal(LatentGaussian):
         return np.isin(y, self._values)
 
     def _constant_fit(self, average: Array, variance: Array, count: Array) -> tuple[Array, Array]:
-        evenly = np.arange(len(self._values)) * _GAP.start
+        evenly = np.arange(len(self._values)) * self._gap.start
         return np.asarray(np.interp(average, self._values, evenly - evenly.mean())), 1 + 0 * average
 
     def _latent_interval(self, y: Array) -> tuple[Array, Array]:
@@ -234,6 +239,40 @@ class _Counts(Likelihood):
     def _predict(self, mean: Array, variance: Array, noise: Array) -> tuple[Array, Array]:
         rate, spread = _rate(mean + variance / 2), bounded_exp(variance)
         return rate, rate + rate**2 * ((1 + self._excess()) * spread - 1)
+
+    def _quantile(self, proportion: float, mean: Array, variance: Array, noise: Array) -> Array:
+        """The search starts from the gamma and log-normal parts' quantiles, and the cdf takes as
+        few nodes as the count's own spread allows.
+        """
+        mean, variance = np.broadcast_arrays(mean, variance)
+        shape, excess = (
+            np.shape(mean)[1:],
+            np.broadcast_to(self._excess(), np.shape(mean)[1:]).ravel(),
+        )
+        mean, variance = (np.reshape(own, (len(own), -1)) for own in (mean, variance))
+        centre, spread = mean.mean(0), np.sqrt(mean.var(0) + variance.mean(0))
+        own = np.sqrt(excess + 1 / (1 + _rate(centre)))
+        of_gamma = np.log(gammaincinv(own**-2, proportion) * own**2 + 1e-300)
+        guesses = _rate(centre + np.sign(of_gamma) * np.hypot(of_gamma, ndtri(proportion) * spread))
+
+        def cdf(values: np.ndarray, cells: np.ndarray) -> np.ndarray:
+            found, widths = (
+                np.empty(len(cells)),
+                np.sqrt(np.minimum(excess[cells], 1) + 1 / (1 + values)),
+            )
+            strides = np.clip(
+                2.5 * widths / (variance[:, cells].max(0) ** 0.5 + 1e-9), 1, 3
+            ).astype(int)
+            for stride in np.unique(strides):
+                j = cells[is_own := strides == stride]
+                nodes, weights = (part[::stride] for part in even_nodes(mean[:, j], variance[:, j]))
+                below = with_values(self, {"dispersion": excess[j]})._cdf(
+                    values[is_own], nodes, noise
+                )
+                found[is_own] = np.tensordot(weights / weights.sum(), below, 1).mean(0)
+            return found
+
+        return whole_quantiles(cdf, proportion, np.floor(guesses)).reshape(shape)
 
 
 class Poisson(_Counts):

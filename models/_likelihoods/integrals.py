@@ -92,21 +92,36 @@ def matching_site(
     return slope, 1 / spread - 1 / variance
 
 
-def bisect(
-    cdf: Callable[[Array], Array],
-    proportion: float,
-    low: Array,
-    high: Array,
-    is_whole: bool = False,
-) -> np.ndarray:
+def bisect(cdf: Callable[[Array], Array], proportion: float, low: Array, high: Array) -> np.ndarray:
     """The least value, between these, at which the distribution function reaches the proportion."""
-    for _ in range(2 * _BISECTIONS if is_whole else _BISECTIONS):
-        if not np.any(high - low > is_whole):
+    for _ in range(_BISECTIONS):
+        if not np.any(high > low):
             break
-        middle = (low + high) // 2 if is_whole else (low + high) / 2
-        is_below = cdf(middle) < proportion
+        is_below = cdf(middle := (low + high) / 2) < proportion
         low, high = np.where(is_below, middle, low), np.where(is_below, high, middle)
     return np.asarray(high)
+
+
+def whole_quantiles(
+    cdf: Callable[[np.ndarray, np.ndarray], np.ndarray], proportion: float, guesses: np.ndarray
+) -> np.ndarray:
+    """The same among whole numbers, by steps that double away from each guess and then halve.
+
+    ``cdf`` takes values and the cells that they are of, and is asked only of those still open.
+    """
+    low, high = np.full(len(guesses), -1.0), np.full(len(guesses), np.inf)
+    trials, step, cells = guesses, np.ceil(guesses / 16 + 1e-9), np.arange(len(guesses))
+    while len(cells):
+        is_below = cdf(trials, cells) < proportion
+        low[cells[is_below]], high[cells[~is_below]] = trials[is_below], trials[~is_below]
+        is_open = high[cells] - low[cells] > np.maximum(1, 1e-12 * low[cells])
+        cells, is_below, step = cells[is_open], is_below[is_open], step[is_open]
+        middle = np.floor((low[cells] + high[cells]) / 2)
+        trials = np.where(
+            is_below, np.minimum(low[cells] + step, middle), np.maximum(high[cells] - step, middle)
+        )
+        step = 2 * step
+    return high
 
 
 def normal_quantile(proportion: float, mean: Array, variance: Array) -> np.ndarray:

@@ -229,6 +229,26 @@ class Censored(LatentGaussian):
         y = y.clip(*self._ends)
         return namespace(y).log(y) if self.log else y
 
+    def _constant_fit(self, average: Array, variance: Array, count: Array) -> tuple[Array, Array]:
+        """The normal that has this mean and variance once it is cut at the outermost limits. If
+        nearly all values are at a limit, it is far wider than they are.
+        """
+        from scipy.optimize import least_squares
+
+        found = np.array(super()._constant_fit(average, variance, count))
+        for p in np.flatnonzero(np.asarray(variance) > 0):
+            centre, scale = float(average[p]), float(variance[p]) ** 0.5
+            standard = self._standardized(centre, scale)
+
+            def misfit(free: np.ndarray, standard: Likelihood = standard) -> list[Any]:
+                std = np.exp(free[1:])
+                mean, spread = standard._predict(free[:1] * std, 0 * std, std**2)
+                return [mean[0], np.log(spread[0] + 1e-300)]
+
+            z, log_std = least_squares(misfit, [0.0, 0.0], bounds=([-4.0, -1.0], [4.0, 12.0])).x
+            found[:, p] = centre + scale * z * np.exp(log_std), scale**2 * np.exp(2 * log_std)
+        return found[0], found[1]
+
     def _standardized(self, centre: float, scale: float) -> Likelihood:
         limits = {
             side: np.array(self._each(side)) for side in ("lower", "upper") if self._each(side)

@@ -12,7 +12,7 @@ from .._hyperparameters import Hyperprior, Range
 from .base import Likelihood
 
 _UNUSED = Range(start=0.0, low=-1.0, high=1.0, spread=1.0)
-_DIFFERENCE_STEP, _LONGEST_STEP = 1e-5, 0.7
+_DIFFERENCE_STEP, _RELATIVE_STEP, _LONGEST_STEP = 1e-5, 0.1, 0.7
 
 
 class ScoreSums(NamedTuple):
@@ -66,11 +66,19 @@ class TaskLikelihoods:
         return ~(self.is_conjugate | self.is_label)
 
     @functools.cached_property
+    def is_latent_normal(self) -> np.ndarray:
+        """Whether a target is a function of f plus normal noise."""
+        return np.array([own._defines("_latent_interval") for own in self.of_task], bool)
+
+    @property
+    def has_unit_noise(self) -> np.ndarray:
+        """Whether that noise, shared part and all, has a variance of 1, as a label's has."""
+        return ~self.has_noise & self.is_latent_normal
+
+    @property
     def has_varying_curvature(self) -> np.ndarray:
         """Whether a cell can say any amount of f, as a count can. Noise would bound that."""
-        return ~self.has_noise & ~np.array(
-            [k._defines("_latent_interval") for k in self.of_task], bool
-        )
+        return ~self.has_noise & ~self.is_latent_normal
 
     @functools.cached_property
     def parameters(self) -> Hyperprior:
@@ -137,6 +145,35 @@ class TaskLikelihoods:
         if isinstance(results[0], tuple):
             return cast(T, tuple(map(join, zip(*results, strict=True))))
         return cast(T, join(cast(list[Array], results)))
+
+    def split_noise(self, noise: Array, proportions: Array | None) -> tuple[Array, Array]:
+        """Ψ_pp as what adds to the variance of f, and the σ² that the likelihood then has."""
+        shared = np.where(
+            self.has_varying_curvature,
+            noise - 1,
+            noise * (0 if proportions is None else proportions),
+        )
+        return shared, noise - shared
+
+    def slopes(
+        self, y: Array, mean: Array, variance: Array, noise: Array
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The slope and the negative curvature of each cell's log density in the mean of f.
+
+        Both are zero for a missing cell.
+        """
+        step = _RELATIVE_STEP * np.sqrt(variance + noise * ~self.has_varying_curvature + 1e-6)
+        with np.errstate(invalid="ignore"):
+            below, at, above = (
+                self.apply(
+                    lambda own: own._log_density, y, mean + k * step, variance + 0 * mean, noise
+                )
+                for k in (-1, 0, 1)
+            )
+        slope, curvature = np.where(
+            np.isnan(y), 0, [(above - below) / (2 * step), (2 * at - below - above) / step**2]
+        )
+        return slope, curvature
 
     def scores(
         self, y: Array, mean: Array, variance: Array, noise: Array, near: Array, parameters: Array

@@ -100,7 +100,7 @@ def test_sums_over_the_grid_in_float32_keep_the_site_of_a_clear_effect(unit):
         logs = np.pad(log_evidence(cavity, grid, tasks, settings, dtype), [(1, 0), (0, 0)])
         tilted = Tilted(cavity, grid, special.softmax(logs, 0))
         moments = tilted_moments(tilted, tasks, settings, dtype)
-        mean, variance, _ = wanted_moments(tilted, moments, tasks, settings)
+        mean, variance, *_ = wanted_moments(tilted, moments, tasks, settings)
         return mean, 1 - variance * c, np.diag(moments.leading_scatter)
 
     for single, double in zip(sums(np.float32), sums(float), strict=True):
