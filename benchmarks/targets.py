@@ -118,7 +118,7 @@ def constant_negative_binomial(training, test):
 
 
 def beetle():
-    """Five folds of 87 sites and 68 species. Below a penalty of 0.1, the peer does not converge."""
+    """Five folds of 87 sites and 68 species. The peer is very slow at smaller penalties."""
     with np.load(problems.data_path("beetle")) as file:
         X, Y = file["X"].astype(float), file["Y"].astype(float)
     scores, largest = [], 0

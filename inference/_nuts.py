@@ -62,7 +62,7 @@ def run(
     progress: bool,
 ) -> Posterior:
     n_weights = problem.n_tasks * len(problem.layout.group_of_column)
-    require_memory(8 * chains * draws * n_weights, "The draws of NUTS", "Use fit_ep.")
+    require_memory(8 * chains * draws * n_weights, "The draws of NUTS", "Ask for fewer.")
     with JAX.running(problem.n_axes):
         sampling_key, weights_key = jax.random.split(jax.random.key(seed))
         start = functools.partial(_start)  # NumPyro calls anything else as a factory

@@ -75,8 +75,8 @@ class Model:
         one of those per target.
     noise
         ``"shared"`` (the paper's σ²I, for targets in one unit), ``"per_task"``, or ``"correlated"``
-        (a full Ψ, in which only the Gibbs sampler includes labels). ``"auto"`` is correlated among
-        two or more Gaussian targets if the method can fit that, and otherwise per task.
+        (latent factors for each row, under any likelihood). ``"auto"`` is correlated if the method
+        can fit that, and otherwise per task.
     noise_variance, tau, task_covariance, background_variance
         Fix σ² (a number, one per task, or Ψ), τ, the whole of Σ, or the background's v₀, on the
         standardised scale. ``task_covariance`` can also be the prior ``GraphicalLasso``.
@@ -403,8 +403,8 @@ def resolve(model: Model, layout: Layout, likelihoods: TaskLikelihoods, n_rows: 
         and (linked_tasks(noise) & ~likelihoods.is_latent_normal).any()
     ):
         raise ValueError(
-            "A fixed noise_variance cannot correlate counts, or other targets whose own noise is not "
-            "normal, as it does not say how much of theirs is shared. Leave it out, to learn it."
+            "A fixed noise_variance cannot correlate counts, or other targets whose own noise is "
+            "not normal, as it does not say how much of theirs is shared. Leave it out."
         )
     return Hierarchy(
         prior=model.prior,

@@ -21,6 +21,9 @@ MOST_FEATURES, MOST_TASKS, MOST_PANELS = 40, 30, 12
 _MOST_POINTS = 1000
 
 
+_MOST_LINKED_TASKS, _LEAST_LINK = 120, 0.05
+
+
 def _canvas(width: float, height: float, columns: int = 1) -> tuple[Figure, Any]:
     figure = Figure(figsize=(width, height), layout="constrained")
     return figure, figure.subplots(1, columns)
@@ -100,6 +103,19 @@ def task_correlation(posterior: Posterior) -> str:
     plots.plot_task_correlation(posterior.task_correlation[np.ix_(rows, rows)], ax=ax)
     name_ticks(ax.xaxis, names, rotation=90)
     name_ticks(ax.yaxis, names)
+    return _embed(figure)
+
+
+def noise_network(posterior: Posterior) -> str | None:
+    """None if the tasks are too many to name, or no two are linked."""
+    if (
+        len(posterior.coef) > _MOST_LINKED_TASKS
+        or (np.triu(posterior.network("noise").abs(), 1) < _LEAST_LINK).all()
+    ):
+        return None
+    side = min(4.5 + 0.06 * len(posterior.coef), 9)
+    figure, ax = _canvas(side, side)
+    plots.plot_network(posterior, of="noise", threshold=_LEAST_LINK, ax=ax)
     return _embed(figure)
 
 

@@ -99,6 +99,7 @@ def write_report(
             "scales": figures.scales(posterior),
             "weights": figures.weights(posterior),
             "tasks": figures.task_correlation(posterior) if len(posterior.coef) > 1 else None,
+            "noise": figures.noise_network(posterior),
             "calibration": None if held_out is None else figures.calibration(held_out),
             "bound": None if fit_of(posterior).elbo is None else figures.bound(posterior),
         },

@@ -168,8 +168,8 @@ class FeatureModel:
     ) -> tuple[np.ndarray, np.ndarray]:
         """New rows without their missing values, and the variance that these add to each task, n×P.
 
-        With outer products for ``squares``, it is the covariance, (n, P, P). An unseen level is like
-        a level drawn at random, whatever the other features say.
+        With outer products for ``squares``, it is the covariance, (n, P, P). An unseen level is
+        like a level drawn at random, whatever the other features say.
         """
         is_missing_value = ~np.isfinite(features)
         filled = np.where(is_missing_value, self.mean, features)

@@ -176,9 +176,10 @@ def _make_data(
     likelihoods = record.likelihoods.take(record.fitted)
     has_noise, variance = likelihoods.has_noise, targets.variance
     if len(record.fitted):
-        variance = likelihoods.apply(
+        constant_fit = likelihoods.apply(
             lambda own: own._constant_fit, targets.mean, variance, targets.total
-        )[1]
+        )
+        variance = np.asarray(constant_fit[1])
     return Data(
         design=design,
         intercept_norms=np.append(covariate_norms, total),

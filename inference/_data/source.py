@@ -71,7 +71,7 @@ def warn_of_suspect_values(encoding: Encoding, summary: Summary, whole: Chunk | 
         if names := [encoding.tasks[p] for p in tasks if encoding.likelihoods.is_conjugate[p]]:
             notices.append(
                 f"Target {listed(names)} {far} The noise is taken as Gaussian, so they can "
-                "dominate the fit: check them, or use the likelihood student_t."
+                "dominate the fit: check them, or use the likelihood student_t, under EP."
             )
         columns, X = summary.columns.take(slice(len(features))), whole.features
         if isinstance(X, np.ndarray) and (
@@ -191,7 +191,7 @@ def read_source(
     if whole is not None and hints:
         tasks = zip(encoding.tasks, encoding.likelihoods.of_task, whole.targets.T, strict=True)
         gaussian = ((name, values) for name, own, values in tasks if own == Gaussian())
-        notices += likelihood_hints(gaussian, 'likelihood="{likelihood}"')
+        notices += likelihood_hints(gaussian, 'likelihood="{likelihood}", under EP')
     can_impute = impute and summary.n_rows > 0 and np.isfinite(summary.columns.squares).all()
     if can_impute and (of_missing := _missing_notices(encoding, summary)):
         rows, whole = impute_rows(rows, summary.columns.mean[:n_features], is_wide)

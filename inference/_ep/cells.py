@@ -25,6 +25,7 @@ from .factors import (
     RowFactors,
     factor_sums,
     first_loadings,
+    sharing_tasks,
     update_factors,
     update_loadings,
 )
@@ -244,7 +245,8 @@ def match_cells(
         noise=noise,
         scores=scores,
         curvatures=own_curvatures,
-        sensitivity=sample_weights @ sensitivity,
+        sensitivity=sample_weights
+        @ (sensitivity + (likelihoods.is_label & (gradient**2 > tuning.GROSS_SLOPE**2))),
         factors=of_factors,
     )
     return sums, factors and new
@@ -387,8 +389,11 @@ def update_cell_sites(
 def _residual_products(
     batch: Batch, q: CellPosterior, is_wide: bool, likelihoods: TaskLikelihoods
 ) -> Array:
-    """Of the cells' slopes, in their standard deviations, without the pull of extreme ones."""
+    """Of the cells' slopes, in their standard deviations, without the pull of extreme ones, and of
+    a column of ones.
+    """
     scores = (cell_sites(batch, q, is_wide, likelihoods).gradient * q.site_noise**0.5).clip(-4, 4)
+    scores = np.column_stack([scores, np.ones(len(scores))])
     return scores.T * batch.sample_weights @ scores
 
 
@@ -470,8 +475,14 @@ class CellObservations(NamedTuple):
         batches, old = open_batches(problem, NUMPY), to_host(old)
         q = cell_posterior(to_host(linear), old, settings, batches.is_wide)
         products = batches.sum(_residual_products, q, likelihoods=likelihoods)
-        site_noise = np.where(likelihoods.has_noise, q.noise, q.site_noise)
-        loadings = first_loadings(products, float(problem.data.total), site_noise, q.noise)
+        centred = (
+            products[:-1, :-1] - np.outer(products[-1, :-1], products[-1, :-1]) / products[-1, -1]
+        )
+        shares = sharing_tasks(problem)
+        first = first_loadings(
+            centred[np.ix_(shares, shares)], products[-1, -1], q.site_noise[shares], q.noise[shares]
+        )
+        loadings = np.eye(problem.n_tasks)[:, shares] @ first
         added = loadings @ loadings.T - np.diag(
             (loadings**2).sum(1) * ~likelihoods.has_varying_curvature
         )

@@ -2,8 +2,8 @@
 
 The linear stage gives every row of task p one precision π_p. That leaves the means exact, but a
 feature that is never seen with the task looks as well known as any other. So each task with missing
-values, or with counts or the like, has Σ_n (π_np − π_p) x_n x_nᵀ added to its precision, along the
-axes that the data help to determine.
+values, or with counts or the like, is given its own curvature, Σ_n π_np x_n x_nᵀ, along the axes
+that the data help to determine.
 """
 
 import dataclasses
@@ -13,7 +13,6 @@ import numpy as np
 from scipy.linalg import block_diag
 
 from ...models._arrays import Array
-from ...models._constants import INTERCEPT_VARIANCE
 from ...models._likelihoods.tasks import TaskLikelihoods
 from ...models.likelihoods import Poisson
 from .._data.batches import Batch, open_batches
@@ -23,6 +22,7 @@ from .._numerics.backend import NUMPY
 from .._results.weights import Correction, GaussianWeights
 from . import tuning
 from .cells import CellPosterior, cell_posterior, cell_sites
+from .curvature import curvatures, leading_axes
 from .iteration import Iterate
 from .observations import held_out_variance
 from .state import Settings
@@ -30,19 +30,12 @@ from .state import Settings
 _MOST_FLOATS = 1e7
 
 
-def _excess_precisions(
-    batch: Batch,
-    q: CellPosterior,
-    axes: np.ndarray,
-    tasks: np.ndarray,
-    pooled: np.ndarray,
-    is_wide: bool,
-    likelihoods: TaskLikelihoods,
-) -> np.ndarray:
-    """Σ_n (π_np − π_p) z_n z_nᵀ for each of these tasks, with z the row along the axes."""
-    excess = cell_sites(batch, q, is_wide, likelihoods).marginal_precision(q.loadings) - pooled
-    z = np.hstack([batch.features @ axes, batch.intercepts])
-    return np.stack([z.T * (batch.sample_weights * excess[:, p]) @ z for p in tasks])
+def _own_curvatures(
+    batch: Batch, q: CellPosterior, tasks: np.ndarray, is_wide: bool, likelihoods: TaskLikelihoods
+) -> Array:
+    assert q.curvature_axes is not None
+    precision = cell_sites(batch, q, is_wide, likelihoods).marginal_precision(q.loadings)
+    return curvatures(batch, q.curvature_axes, precision[:, tasks], is_wide)
 
 
 def _prior_kept(weights: GaussianWeights, unit_axes: Array) -> np.ndarray:
@@ -64,37 +57,37 @@ def corrected(
     """The weights with a correction for each task that needs one, and a notice if it is partial.
 
     In units of the factored standard deviations, the data have the precision diag(t) and the prior
-    K, and the covariance gains (K + diag(t) + excess)⁻¹ − (K + diag(t))⁻¹.
+    K, and the covariance gains (K + curvature)⁻¹ − (K + diag(t))⁻¹.
     """
     has_missing = problem.source.has_missing[problem.preprocessing.fitted]
     tasks = np.flatnonzero(has_missing | problem.hierarchy.likelihoods.needs_variance_correction)
     if not len(tasks):
         return weights, []
-    covariance, backward = weights.covariance, last.linear.tasks.backward
-    site_noise = backward @ backward.T
+    covariance, site_noise = weights.covariance, (last.linear.tasks.backward**2).sum(1)
     variances = covariance.task_basis[tasks] ** 2 @ covariance.axis_variances()
-    proportions = variances * covariance.spectrum / np.diag(site_noise)[tasks, None]
+    proportions = variances * covariance.spectrum / site_noise[tasks, None]
     n_wanted = np.count_nonzero(proportions.max(0) > tuning.LEAST_DETERMINED)
     n_affordable = math.isqrt(int(_MOST_FLOATS / len(tasks)))
-    chosen = np.argsort(-proportions.max(0))[: min(n_wanted, n_affordable)]
-    unit_axes, of_intercepts = covariance.unit_axes(chosen), weights.intercept_variance[tasks]
-
+    chosen = np.arange(len(covariance.spectrum))[::-1][: min(n_wanted, n_affordable)][::-1]
     batches = open_batches(problem, NUMPY)
-    excess = batches.sum(
-        _excess_precisions,
-        cell_posterior(last.linear, last.pseudo_data, settings, batches.is_wide),
-        covariance.roots[0][:, 0] * unit_axes.T,
+    q = cell_posterior(last.linear, last.pseudo_data, settings, batches.is_wide)
+    axes = leading_axes(
+        last.linear, q.axes, site_noise, problem.data.intercept_norms, tasks, len(chosen)
+    )
+    own = batches.sum(
+        _own_curvatures,
+        q._replace(curvature_axes=axes),
         tasks,
-        1 / np.diag(site_noise),
         likelihoods=problem.hierarchy.likelihoods,
     )
-    std = np.sqrt(np.hstack([variances[:, chosen], of_intercepts]))
-    of_prior = np.sqrt(
-        np.hstack([1 - proportions[:, chosen], of_intercepts / INTERCEPT_VARIANCE]).clip(1e-12, 1)
+    identity, of_prior = np.eye(axes.std.shape[1]), np.sqrt(axes.prior_proportion)
+    prior = (
+        _prior_kept(weights, covariance.unit_axes(chosen))
+        * of_prior[:, :, None]
+        * of_prior[:, None]
     )
-    pooled = _prior_kept(weights, unit_axes) * of_prior[:, :, None] * of_prior[:, None, :]
-    pooled += (1 - of_prior**2 + 1e-12)[:, None, :] * np.eye(std.shape[1])
-    true = pooled + excess * std[:, :, None] * std[:, None, :]
+    true = prior + own * axes.std[:, :, None] * axes.std[:, None] + 1e-12 * identity
+    pooled = prior + (1 - axes.prior_proportion + 1e-12)[:, None] * identity
     gains, vectors = np.linalg.eigh(np.linalg.inv(true) - np.linalg.inv(pooled))
     ratios = np.maximum(1 + gains, tuning.NARROWEST_CORRECTION)
     task, r = np.nonzero(np.abs(np.log(ratios)) > np.log(tuning.LEAST_CORRECTION))

@@ -1,7 +1,8 @@
-"""Newton steps for tasks whose rows differ a thousandfold in what they say, as counts do.
+"""Each task's own curvature, for rows that differ a thousandfold in what they say, as counts do.
 
 A step under the pooled precision would overshoot on the large counts and crawl on the small. So
-each such task's step is taken under its own curvature, along the axes of the linear stage.
+each such task's step is taken under its own curvature, along the axes of the linear stage. At the
+end, the same curvature gives its variances.
 """
 
 import math
@@ -31,22 +32,28 @@ class Axes(NamedTuple):
 
 
 def leading_axes(
-    linear: Linear, axes: Array, site_noise: Array, intercept_norms: Array, tasks: np.ndarray
+    linear: Linear,
+    axes: Array,
+    site_noise: Array,
+    intercept_norms: Array,
+    tasks: np.ndarray,
+    n_axes: int | None = None,
 ) -> Axes:
     """``axes`` are those of ``CellPosterior``."""
     covariance, xp = linear.solution.covariance, namespace(axes)
-    kept = slice(-math.isqrt(int(_MOST_FLOATS / len(tasks))), None)  # the spectrum rises
+    n_axes = math.isqrt(int(_MOST_FLOATS / len(tasks))) if n_axes is None else n_axes
+    kept = slice(max(len(covariance.spectrum) - n_axes, 0), None)  # the spectrum rises
     spectrum, axes = covariance.spectrum[kept], axes[:, kept]
     if covariance.is_low_rank:
         axes = axes * xp.sqrt(spectrum)
-        back = axes.T / xp.maximum(spectrum, 1e-12 * spectrum[-1])[:, None]
+        back = axes.T / xp.maximum(spectrum, 1e-12 * covariance.spectrum[-1])[:, None]
     else:
         back = axes.T / covariance.roots[0].ravel() ** 2
     of_weights = covariance.task_basis[tasks] ** 2 @ covariance.axis_variances()[:, kept]
     variance = xp.hstack([of_weights, linear.intercepts.variance[tasks]])
     squares = xp.concatenate([spectrum, intercept_norms])
     data_proportion = variance * squares / site_noise[tasks, None]
-    return Axes(axes, back, variance**0.5, xp.maximum(1 - data_proportion, 1e-6), squares)
+    return Axes(axes, back, variance**0.5, xp.maximum(1 - data_proportion, 1e-12), squares)
 
 
 def curvatures(batch: Batch, axes: Axes, precision: Array, is_wide: bool) -> Array:

@@ -12,7 +12,9 @@ import numpy as np
 from ...models._arrays import Array, Scalar, correlation_of, namespace
 from ...models._constants import FACTOR_RATE, FACTOR_SHAPE, MOST_NOISE_FACTORS
 from ...models._likelihoods.tasks import TaskLikelihoods
+from .._data.problem import Problem
 from . import tuning
+from .task_specific import rare_labels
 
 
 class RowFactors(NamedTuple):
@@ -29,6 +31,17 @@ class FactorSums(NamedTuple):
     information: Array  # Σ Λ_pp z̄z̄ᵀ, (P, r, r)
     own_slope: Array  # of ln Z in d, (P,)
     precision: Array  # Σ Λ, P×P; of some of the rows, if the tasks are many
+
+
+def sharing_tasks(problem: Problem) -> np.ndarray:
+    """The fitted tasks that load on the factors, (P,). The others start at zero and stay there.
+
+    The linear stage gives all rows one precision between the tasks. A rare label's lies in a few
+    rows, and with hundreds of such labels tied by their noise, the steps diverge.
+    """
+    is_rare = rare_labels(problem, tuning.LEAST_SHARING_RATE)
+    shares = ~(problem.hierarchy.likelihoods.is_class | is_rare)
+    return shares & (shares.sum() > 1)
 
 
 def _outer(rows: Array) -> Array:
@@ -96,20 +109,22 @@ def update_loadings(
     """A step of Fisher's scoring for each task's row of L, and one for the factors' sizes.
 
     The fit has taken the part ``leverages`` of each rotated task's residuals, which is put back.
-    Principal axis k of L/√d has the prior precision a_k, at its mean. A label's d is 1 − |L_p|². A factor
-    that has vanished is held at a tiny size, from which it can grow again.
+    Principal axis k of L/√d has the prior precision a_k, at its mean. Where the data determine a
+    factor, a_k is lowered, or the mode would lie far under the posterior's mass. A label's d is
+    1 − |L_p|². A factor that has vanished is held at a tiny size, from which it can grow again.
     """
     xp, (n_tasks, rank) = namespace(old), old.shape
     is_held, own = likelihoods.has_unit_noise[:, None], own[:, None]
     squares, axes = xp.linalg.eigh(old.T @ (old / own))
     old, a = old @ axes, (FACTOR_SHAPE + n_tasks / 2) / (FACTOR_RATE + squares / 2)
+    information = axes.T @ sums.information @ axes
+    of_data = xp.einsum("pkk,pa->k", information, own) / n_tasks
+    a = a * (1 - (of_data / (of_data + a)) ** 2 * n_tasks / (n_tasks + 2 * FACTOR_SHAPE))
     rotated, of_prior = forward @ old, (a * old**2).sum(1, keepdims=True) / own**2
     slope = sums.slope @ axes + total * forward.T @ (leverages[:, None] * rotated) - a * old / own
     slope = slope - is_held * old * (2 * sums.own_slope[:, None] + of_prior)
     pulls = forward.T @ rotated
-    information = axes.T @ sums.information @ axes + total * _outer(pulls).reshape(
-        n_tasks, rank, rank
-    )
+    information = information + total * _outer(pulls).reshape(n_tasks, rank, rank)
     information = information + (a / own + is_held * of_prior)[..., None] * np.eye(rank)
     move = xp.linalg.solve(information, slope[..., None])[..., 0]
     sizes, stiffness = old.T @ slope, 2 * total + xp.outer(squares, a)
@@ -120,12 +135,13 @@ def update_loadings(
         old + step[:, None] * move / xp.maximum((move**2).sum(1, keepdims=True) / longest, 1) ** 0.5
     )
     new = new / xp.maximum(is_held * (new**2).sum(1, keepdims=True) / (1 - own / 2), 1) ** 0.5
+    new = new * (~is_held | (old != 0).any(1, keepdims=True))  # see ``sharing_tasks``
     return (
         new * xp.maximum(tuning.LEAST_FACTOR / ((new**2 / own).sum(0) + 1e-300) ** 0.5, 1) @ axes.T
     )
 
 
-def first_loadings(products: np.ndarray, n_rows: float, site_noise: Array, noise: Array) -> Array:
+def first_loadings(products: np.ndarray, n_rows: Scalar, site_noise: Array, noise: Array) -> Array:
     """From the products of residuals: the principal components of their correlations that chance
     would not give, and a few tiny ones.
     """

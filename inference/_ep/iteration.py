@@ -17,6 +17,7 @@ from .._shared.graphical_lasso import sparse_covariance
 from .._shared.scale_prior import ScalePrior, Search
 from . import tuning
 from .cells import CellObservations
+from .factors import sharing_tasks
 from .linear import Linear, Rounding, cavities, linear_stage, task_rotation
 from .observations import CompleteObservations, Observations, Residuals, rows_left
 from .sites import Tilted, match_moments, relative_evidence
@@ -68,7 +69,8 @@ def measure_change(
     noise, old_noise = xp.diag(new.noise), xp.diag(state.pseudo_data.noise)
     shifts = subtract(linear.fits, state.fits)
     turn = correlation_of(new.noise) - correlation_of(state.pseudo_data.noise)
-    of_noise = xp.sqrt(xp.mean(xp.log(noise / old_noise) ** 2) + 4 * xp.mean(turn**2))
+    weight = 100 if new.loadings.size else 4  # loadings creep where a direct estimate jumps
+    of_noise = xp.sqrt(xp.mean(xp.log(noise / old_noise) ** 2) + weight * xp.mean(turn**2))
     # In a fit that interpolates, the noise may shrink for ever and change no prediction.
     of_noise *= rows_left(linear, data).mean() / data.total
     moves = xp.abs(new.parameters - state.pseudo_data.parameters)
@@ -107,7 +109,7 @@ class Iteration:
             shapes=problem.layout.shapes,
             is_complete=problem.is_complete,
             has_own_steps=has_own_steps,
-            learns_loadings=hierarchy.n_noise_factors > 0,
+            learns_loadings=hierarchy.n_noise_factors > 0 and bool(sharing_tasks(problem).any()),
         )
         slab = Slab(problem) if has_slab else None
         return cls(problem, backend, data, observations, ScalePrior(problem), slab, settings)

@@ -20,6 +20,7 @@ from .._results.building import (
 from .._results.fit import Estimates, Fit
 from .._results.scales import GridScales
 from .._results.weights import GaussianWeights
+from . import tuning
 from .corrections import corrected, noise_dof, overdispersed
 from .fit import Result
 from .iteration import Iteration
@@ -47,10 +48,14 @@ def _replacements(problem: Problem, settings: Settings) -> list[str]:
             "EP's estimate of Σ has the given rank plus a multiple of the noise covariance, so "
             "tau sets only its size."
         )
-    if hierarchy.has_task_specific_effects and (is_rare := rare_labels(problem)).any():
-        record = problem.preprocessing
-        names = listed(record.encoding.tasks[p] for p in record.fitted[is_rare])
-        notices.append(f"Label {names} is too rare for EP to give it effects of its own.")
+    for is_in_model, least_rate, part in (
+        (hierarchy.has_task_specific_effects, tuning.RARE_RATE, "effects of its own"),
+        (hierarchy.n_noise_factors > 0, tuning.LEAST_SHARING_RATE, "shared noise"),
+    ):
+        if is_in_model and (is_rare := rare_labels(problem, least_rate)).any():
+            record = problem.preprocessing
+            names = listed(record.encoding.tasks[p] for p in record.fitted[is_rare])
+            notices.append(f"Label {names} is too rare for EP to give it {part}.")
     if hierarchy.rank > settings.n_tasks:
         notices.append(f"EP learns Σ itself, so a rank above {settings.n_tasks} adds nothing.")
     return notices
@@ -156,7 +161,7 @@ def to_posterior(iteration: Iteration, result: Result, n_iter: int) -> Posterior
         fit_variance=gaussian_fit_variance(problem, weights),
         lfsr_counts_zero=True,
         shared_noise=shared_proportions(
-            problem, (result.last.pseudo_data.loadings**2).sum(1) / np.diag(noise)
+            problem, np.square(result.last.pseudo_data.loadings).sum(1) / np.diag(noise)
         ),
         noise_dof=noise_dof(problem, result.last),
         pip=inclusion_by_feature(problem, by_group) if problem.hierarchy.has_point_mass else None,

@@ -8,6 +8,8 @@ SLAB_POINTS, TABLE_POINTS = 6, 16
 """Of a task-specific weight's variance, and of the odds of such effects."""
 RARE_RATE = 0.1
 """A label whose rarer value has a lower rate has no task-specific effects."""
+LEAST_SHARING_RATE = 0.02
+"""A label whose rarer value has a lower rate shares no noise."""
 NEGLIGIBLE_PROBABILITY = 0.01
 """While no group is likelier than this to act on one task, none does, which saves their cost."""
 WIDEST_RATIO = 2.0
@@ -37,7 +39,8 @@ LARGEST_SWING = 2.0
 LASSO_RAMP = 0.01, 0.01, 0.1, 0.3
 """Of the penalty on Ω_i, in its first steps. At full strength no link could leave zero."""
 
-DIVERGED = 10.0
+DIVERGED, GROSS_SLOPE = 10.0, 6.0
+"""A label whose slope is over the second is fitted so badly that its fit has not settled."""
 LOOSER = 20
 """How many times more than the fits the noise, a likelihood's parameters and a mean of iterates may
 move, at convergence."""

@@ -250,7 +250,7 @@ def to_posterior(
     if faults:
         notices.append(
             f"The Gibbs sampler did not converge: {'; '.join(faults)}. Raise warmup and draws. "
-            "If many nearly collinear features matter together, use fit_ep."
+            "If many nearly collinear features matter together, use the default method."
         )
     return Posterior(
         method="gibbs",

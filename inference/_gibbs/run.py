@@ -89,9 +89,10 @@ def plan(problem: Problem, chains: int, draws: int | None) -> list[int]:
 
     What the sampler cannot do at all is refused here, at once.
     """
+    instead = "fit_ep" + ", without the background," * problem.hierarchy.has_background
     reason = latent.refusal(problem.source, problem.hierarchy.noise == "correlated")
     if reason and not problem.is_complete:
-        raise ValueError(f"fit_gibbs {reason}. fit_ep can fit these data.")
+        raise ValueError(f"fit_gibbs {reason}. {instead} can fit these data.")
     n_features, n_tasks = len(problem.layout.order), problem.n_tasks
     of_noise = n_tasks if problem.hierarchy.noise == "correlated" else 1
     per_draw = n_tasks * (2 * of_noise + 2 * problem.hierarchy.rank)
@@ -104,7 +105,7 @@ def plan(problem: Problem, chains: int, draws: int | None) -> list[int]:
     require_memory(
         floats[0],
         f"Sampling {n_features:,} features and {n_tasks:,} tasks",
-        "Use fit_ep, or sample one region of the features at a time.",
+        f"Use {instead} or sample one region of the features at a time.",
     )
     return [n for n, needed in zip(lengths, floats, strict=True) if can_hold(needed)]
 

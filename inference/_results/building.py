@@ -99,7 +99,7 @@ def held_groups(problem: Problem, method: str) -> tuple[Model, list[str]]:
     if problem.hierarchy.sizes_with_covariance:
         notices.append(
             f"{method} holds Ω_i = I in place of its inverse Wishart prior. Declare "
-            "group_covariance=None to match, or use fit_vi or fit_nuts."
+            "group_covariance=None to match."
         )
         declared = dataclasses.replace(declared, group_covariance=None)
     if family_of(declared.prior) == "improper":

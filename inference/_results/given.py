@@ -16,7 +16,7 @@ def conditional(
     covariance: np.ndarray,
     own_noise: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The means and variances of each row's latent normals, n×P, given its targets that are not NaN.
+    """The means and variances of each row's latent normals, n×P, given its known targets.
 
     A priori they have this mean and covariance, (n, P, P), and a target has ``own_noise`` around
     its own. By expectation propagation, each known cell stands for a normal observation of it. For

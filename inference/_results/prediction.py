@@ -223,13 +223,15 @@ def level_probabilities(fit: Fit, X: Table, given: Table) -> dict[int, np.ndarra
         for target, parts in found.items():
             likelihood, tasks = encoding.kinds[target], encoding.tasks_of_target[target]
             if isinstance(likelihood, Ordinal):
-                own = (part[..., tasks.start] for part in np.broadcast_arrays(*mixture))
-                parts.append(likelihood._at(np.zeros(0))._probabilities(*own).mean(1).T)
+                moments = (part[..., tasks.start] for part in np.broadcast_arrays(*mixture))
+                parts.append(likelihood._at(np.zeros(0))._probabilities(*moments).mean(1).T)
             else:
                 own_means = means[:, tasks]
                 parts.append(own_means if len(tasks) > 1 else np.hstack([1 - own_means, own_means]))
     probabilities = {target: np.vstack(parts) for target, parts in found.items()}
-    for target, own in probabilities.items() if known is not None else ():
+    if known is None:
+        return probabilities
+    for target, own in probabilities.items():
         values, likelihood = known[:, encoding.tasks_of_target[target]], encoding.kinds[target]
         levels = likelihood._values if isinstance(likelihood, Ordinal) else [0, 1]
         is_known = ~np.isnan(values[:, 0])

@@ -29,10 +29,10 @@ def slopes(
     """
     shared, own = likelihoods.split_noise(np.diag(estimates.noise), estimates.shared_noise)
     variance = np.broadcast_to(estimates.fit_variance, mean.shape)
-    found = likelihoods.apply(
+    sites = likelihoods.apply(
         lambda likelihood: likelihood._match_site, targets, mean, variance, own
     )
-    found = np.where(np.isnan(targets), 0, found)
+    found = np.where(np.isnan(targets), 0, sites)
     if len(p := np.flatnonzero(shared > _NEGLIGIBLE * own)):
         found[..., p] = likelihoods.take(p).slopes(targets[:, p], mean[:, p], shared[p], own[p])
     return found[0], found[1]

@@ -57,6 +57,11 @@ class TaskLikelihoods:
         )
 
     @functools.cached_property
+    def is_class(self) -> np.ndarray:
+        """Whether it is one of a target's classes, which exclude each other."""
+        return np.array([likelihood._reads == "classes" for likelihood in self.of_task], bool)
+
+    @functools.cached_property
     def is_conjugate(self) -> np.ndarray:
         return np.array([likelihood._is_conjugate for likelihood in self.of_task], bool)
 

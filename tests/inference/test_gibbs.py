@@ -180,8 +180,12 @@ def test_labels_have_correlated_noise_that_sharpens_a_prediction():
     )
     given = fit.predict(features, given=targets * [np.nan, np.nan, 1])[:, 0]
     assert np.abs(given - exact).mean() < 0.01
-    with pytest.raises(ValueError, match=r"not for a label.*fit_gibbs can"):
-        sbmtl.fit_ep(dataclasses.replace(model, likelihood="probit"), features, targets > 0)
+    with pytest.raises(ValueError, match=r"not for a label.*fit_ep or fit_gibbs can"):
+        sbmtl.fit_vi(
+            dataclasses.replace(model, likelihood="probit", task_specific=False),
+            features,
+            targets > 0,
+        )
 
 
 @pytest.mark.slow
@@ -209,10 +213,3 @@ def test_draws_that_memory_cannot_hold_are_refused_or_not_planned(monkeypatch):
     assert plan(problem, chains=4, draws=None) == [150, 220]
     with pytest.raises(MemoryError, match="Use fit_ep"):
         plan(problem, chains=4, draws=1000)
-
-
-@unjudged
-def test_auto_takes_the_sampler_only_for_a_model_that_ep_refuses():
-    assert sbmtl.SparseMultiTaskRegressor().fit(X, Y).posterior_.method == "ep"
-    labels = sbmtl.SparseMultiTaskRegressor(likelihood="probit", noise="correlated", max_iter=4)
-    assert "Gibbs sampler was chosen" in " ".join(labels.fit(X, Y > 0).posterior_.notices)

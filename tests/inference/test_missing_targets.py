@@ -67,14 +67,13 @@ def test_the_noise_is_recovered_beside_a_label(share):
     mixed = {"likelihood": ["probit", *["gaussian"] * 3], "noise": "auto"}
     found = fit("ep", X, with_missing(Y, share), **mixed)
     assert_allclose(found.noise_covariance, truth, atol=0.15)
-    assert not found.noise_covariance[0, 1:].any()
 
 
-def test_ep_gives_a_label_no_correlated_noise():
+def test_vi_gives_a_label_no_correlated_noise():
     X, Y, _ = small_problem()
     mixed = {"likelihood": ["probit", "gaussian", "gaussian"], "noise": "correlated"}
     with pytest.raises(ValueError, match="not for a label"):
-        fit("ep", X, np.column_stack([Y[:, 0] > 0, Y[:, 1:]]), noise_variance=NOISE, **mixed)
+        fit("vi", X, np.column_stack([Y[:, 0] > 0, Y[:, 1:]]), noise_variance=NOISE, **mixed)
 
 
 @pytest.mark.parametrize("shape", [(200, 20), (80, 200)], ids=["tall", "wide"])

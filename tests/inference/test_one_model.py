@@ -17,6 +17,7 @@ from sbmtl.inference._gibbs.covariances import task_matrix
 from sbmtl.inference._gibbs.sweep import Guess, Sampler
 from sbmtl.inference._numerics.backend import JAX
 from sbmtl.inference._results.prior_draws import draw_prior
+from sbmtl.inference._shared.evidence import Features
 from sbmtl.models._arrays import correlation_of
 from sbmtl.models.priors import BUILT_IN
 
@@ -27,15 +28,14 @@ PROPER = [variant() for name, variant in BUILT_IN.items() if name not in ("ard",
 def sampler_without_data(problem):
     """With features of zero, and one row that says next to nothing, its chain draws the prior."""
     sampler = Sampler.of(problem, Guess(np.zeros((3, 4)), 1e-4 * np.eye(3), np.zeros((0, 3))))
-    updates = sampler.updates.of(sampler.updates.prior, np.zeros((3, 3)), np.ones(3, int))
-    design, response = type(sampler.data.design)(np.zeros((3, 3))), sampler.data.response
+    axes, response = sampler.axes._replace(features=np.zeros((3, 3))), sampler.data.response
+    updates = sampler.updates.of(sampler.updates.prior, Features(axes.features, problem.layout))
     data = sampler.data._replace(
-        design=design,
         response=type(response)(*map(np.zeros_like, response)),
         intercept_norms=np.zeros(1),
     )
     one_row = sampler.noise_prior._replace(counts=np.ones(3), floor=np.zeros(3))
-    return dataclasses.replace(sampler, updates=updates, data=data, noise_prior=one_row)
+    return dataclasses.replace(sampler, axes=axes, updates=updates, data=data, noise_prior=one_row)
 
 
 def prior_summaries(W, psi, sigma):
@@ -101,7 +101,7 @@ def test_auto_is_per_task_where_a_method_cannot_correlate_the_noise():
     assert sbmtl.fit_vi(model, X, missing).model.noise == "correlated"
     assert sbmtl.fit_ep(model, X, missing).model.noise == "correlated"
     assert (
-        sbmtl.fit_ep(dataclasses.replace(model, likelihood="probit"), X, Y > 0).model.noise
+        sbmtl.fit_vi(dataclasses.replace(model, likelihood="probit"), X, Y > 0).model.noise
         == "per_task"
     )
     for fixed, noise in [(0.5, "shared"), ([1, 2, 3], "per_task"), (np.eye(3), "correlated")]:

@@ -89,7 +89,11 @@ def test_weights_and_parameters_are_learnt_and_intervals_cover(method, names, tm
 def test_ep_and_gibbs_agree_with_nuts_for_every_likelihood():
     X, Y = mixed(list(LIKELIHOODS), 80)
     Y = Y.mask(np.random.default_rng(0).random(Y.shape) < 0.1)
-    declared = {"prior": priors.Laplace(chi=8.0), "task_covariance": np.eye(Y.shape[1])}
+    declared = {
+        "prior": priors.Laplace(chi=8.0),
+        "task_covariance": np.eye(Y.shape[1]),
+        "noise": "per_task",
+    }
     nuts = fit_mixed(
         "nuts", X, Y, options={"draws": 500, "warmup": 100, "target_accept": 0.8}, **declared
     )

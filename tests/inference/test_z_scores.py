@@ -72,7 +72,9 @@ def test_the_sets_of_n3finemapping_hold_true_variants_from_rows_and_from_z_score
     true = set(map(str, np.flatnonzero(data["true_coef"].any(1))))
     z = z_scores(features, targets).rename(index=lambda j: f"{j}")
     rows = sbmtl.SparseMultiTaskRegressor(method="auto", random_state=0).fit(features, targets)
-    summary = sbmtl.fit_ep(MODEL, sbmtl.Statistics.from_summary(z, features.corr(), len(features)))
+    summary = sbmtl.fit_gibbs(
+        MODEL, sbmtl.Statistics.from_summary(z, features.corr(), len(features))
+    )
     found = [sorted(sorted(s & true) for s in sets_of(fit)) for fit in (rows.posterior_, summary)]
     assert found[0] == found[1]
     assert len(found[0]) >= 4

@@ -169,12 +169,6 @@ class BadForTriples(priors.Prior):
             "noise_variance must be",
         ),
         (lambda: Model(priors.ARD(), task_covariance=[[1, 2], [2, 1]]), "eigenvalue"),
-        (
-            lambda: Model(priors.ARD(), noise="correlated", likelihood="probit")(
-                np.eye(2), n_tasks=2
-            ),
-            "only fit_gibbs",
-        ),
         (lambda: Model(BadForTriples(), groups=FIXED.groups)(X, n_tasks=3), "a group of 3"),
         (lambda: FIXED(X), "n_tasks"),
         (lambda: priors.Horseshoe(scale=0), "scale must be positive"),
