@@ -88,7 +88,9 @@ def corrected(
     )
     true = prior + own * axes.std[:, :, None] * axes.std[:, None] + 1e-12 * identity
     pooled = prior + (1 - axes.prior_proportion + 1e-12)[:, None] * identity
-    gains, vectors = np.linalg.eigh(np.linalg.inv(true) - np.linalg.inv(pooled))
+    # A task with nearly no noise makes these ill-conditioned, and an LU inverse far from symmetric.
+    true, pooled = np.linalg.pinv([true, pooled], rtol=0, hermitian=True)
+    gains, vectors = np.linalg.eigh(true - pooled)
     ratios = np.maximum(1 + gains, tuning.NARROWEST_CORRECTION)
     task, r = np.nonzero(np.abs(np.log(ratios)) > np.log(tuning.LEAST_CORRECTION))
     correction = Correction(chosen, tasks[task], ratios[task, r], vectors[task, :, r])

@@ -148,7 +148,11 @@ class SingleEffects:
         squares = features.group_sums(squares, every)
         is_free, starts = np.isfinite(model.log_shares), []
         leads = np.argsort(-squares)[: np.count_nonzero(squares > 1)]
-        self._find_neighbours(np.sort(leads[squares[leads] > DETECTABLE_Z_SQUARED]))
+        clear = leads[squares[leads] > DETECTABLE_Z_SQUARED]
+        if len(squares) > self.residuals.shape[1] and len(clear) > model.n_rows / 2:
+            # The fit interpolates, and its effects would leave the background nothing.
+            leads = clear = leads[:0]
+        self._find_neighbours(np.sort(clear))
         for lead in leads.tolist():
             if is_free[lead]:
                 near = self._near(lead)

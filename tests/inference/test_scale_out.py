@@ -88,7 +88,9 @@ def test_cluster_fits_arrays_and_parquet_from_the_command_line(client, tmp_path)
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Port 8787")
-def test_labels_and_gaps_survive_a_worker_killed_midway(client, tmp_path):
+@pytest.mark.parametrize("noise", ["per_task", "auto"])
+def test_labels_and_gaps_survive_a_worker_killed_midway(client, tmp_path, noise):
+    """Rows in memory keep their factors between iterations, and so stop at a nearby point."""
     import dask.dataframe as dd
 
     features = pd.DataFrame(X[:, :4]).rename(columns=str).assign(site=np.repeat(list("abc"), 40))
@@ -103,11 +105,15 @@ def test_labels_and_gaps_survive_a_worker_killed_midway(client, tmp_path):
             os.kill(os.getpid(), signal.SIGKILL)
         return part
 
-    lazy = dd.from_pandas(features, 3)
+    def coef(rows, targets):
+        if noise == "auto":
+            return sbmtl.SparseMultiTaskClassifier().fit(rows, targets).coef_
+        model = sbmtl.Model(sbmtl.priors.VarianceGamma(), likelihood="probit", noise=noise)
+        return sbmtl.fit_ep(model, rows, targets).coef
+
+    lazy, lazy_labels = dd.from_pandas(features, 3), dd.from_pandas(labels, 3)
     with client.as_current():
-        lazy = lazy.map_partitions(read, meta=lazy._meta)
-        on_cluster = sbmtl.SparseMultiTaskClassifier().fit(lazy, dd.from_pandas(labels, 3))
-    assert (tmp_path / "killed").exists()
-    assert_allclose(
-        on_cluster.coef_, sbmtl.SparseMultiTaskClassifier().fit(features, labels).coef_, atol=1e-7
-    )
+        on_cluster = coef(lazy.map_partitions(read, meta=lazy._meta), lazy_labels)
+        assert (tmp_path / "killed").exists()
+        assert_allclose(on_cluster, coef(lazy, lazy_labels), atol=1e-7)
+    assert_allclose(on_cluster, coef(features, labels), atol=1e-7 if noise == "per_task" else 1e-3)

@@ -89,7 +89,7 @@ def test_ep_is_near_nuts_for_correlated_labels():
     X, latent, _, _ = latent_data(0.6, n_rows=120, n_features=4, n_tasks=3)
     model = Model(priors.Laplace(chi=0.2), likelihood="probit", task_covariance=np.eye(3))
     ep = sbmtl.fit_ep(model, X, latent > 0)
-    nuts = sbmtl.fit_nuts(model, X, latent > 0, chains=2, warmup=200, draws=400, target_accept=0.85)
+    nuts = sbmtl.fit_nuts(model, X, latent > 0, chains=2, warmup=300, draws=600, target_accept=0.99)
     assert np.abs((ep.coef - nuts.coef) / nuts.coef_std).mean() < 0.2
     assert_allclose(ep.noise_covariance, nuts.noise_covariance, atol=0.15)
 
