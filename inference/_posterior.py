@@ -398,6 +398,8 @@ class Posterior:
         >>> old.transfer(data.X[100:], data.Y[100:, 5]).predict(data.X_test).shape
         (1000,)
         """
+        from ._auto.entry import search_new_rows  # which makes posteriors itself
+
         model = dataclasses.replace(
             self.model,
             likelihood="gaussian",
@@ -412,7 +414,7 @@ class Posterior:
             converged=self.converged,
             n_iter=0,
             notices=(f"Transferred from a fit to {listed(self.task_names)}.",),
-            _fit=transfer.fit_new_tasks(self._fit, encoding, X, Y, seed),
+            _fit=transfer.fit_new_tasks(self._fit, encoding, X, Y, seed, search_new_rows),
         )
 
     def standardize(self, X: Table, Y: Table) -> tuple[np.ndarray, np.ndarray]:

@@ -19,9 +19,9 @@ from .._gibbs import latent, tuning
 from .._gibbs import run as gibbs
 from .._helpers import check_choice, check_count, check_stopping, warn_unconverged
 from .._numerics.backend import NUMPY
-from .._posterior import Posterior, with_notices
+from .._posterior import Posterior, fit_of, with_notices
 from .._results.building import intercepts_only
-from .._results.fit import Guess
+from .._results.fit import Fit, Guess
 from .._signals.result import with_signals
 from .._vi.stopping import Stopping
 from . import guides
@@ -97,6 +97,15 @@ def _brief_ep(problem: Problem, orthogonal_groups: bool) -> Guess:
     weights = np.hstack([last.linear.solution.mean, last.linear.intercepts.mean])
     learnt = np.asarray(last.state.pseudo_data.parameters)
     return Guess(weights, np.asarray(last.noise), learnt.reshape(-1, own.n_tasks))
+
+
+def search_new_rows(model: Model, X: np.ndarray, Y: np.ndarray) -> Fit:
+    """The signals of a transfer. EP only starts the single effects, so it need not converge."""
+    problem = ep.make_ep_problem(model, read_source(model, X, Y, None, False, False))
+    if not problem.n_tasks:
+        return intercepts_only(problem, None)
+    found = ep.run(problem, NUMPY, _EP_ITERATIONS, _EP_TOLERANCE, progress=False)
+    return fit_of(with_signals(found[0].problem, to_posterior(*found)))
 
 
 def fit_ep(

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -125,6 +125,9 @@ class Fit:
     correlations: sparse.csr_array | None = None  # between the features that a signal can hold
     signals: dict[float, list[Signal]] | None = None  # by coverage, once the draws are gone
     sets: tuple[NestedSets, ...] | None = None  # of every other method
+
+    def with_estimates(self, **changes: Any) -> "Fit":
+        return dataclasses.replace(self, estimates=self.estimates._replace(**changes))
 
 
 def largest_r_hat(draws: np.ndarray) -> float:

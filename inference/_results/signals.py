@@ -4,6 +4,7 @@ import heapq
 
 import numpy as np
 from scipy import sparse
+from scipy.special import ndtr, ndtri
 
 from .._data.products import DUPLICATE_CORRELATION
 from .._helpers import listed
@@ -13,9 +14,10 @@ from .weights import Drawn
 
 LEAST_PURITY, USUAL_COVERAGE = 0.5, 0.95
 
-WHY_NONE = (
-    "it was transferred, or saved by an earlier release or with its means only. Fit it again."
-)
+LEVEL = 0.05
+"""The usual one of a selection and of an interval."""
+
+WHY_NONE = "it was saved by an earlier release, or with its means only. Fit it again."
 _LIKELY = 0.05
 """Sets are grown from groups this likely, and from those with no likelier neighbour."""
 
@@ -38,6 +40,18 @@ def group_rates(fit: Fit) -> np.ndarray:
     least = np.full(group.max() + 1, np.inf)
     np.minimum.at(least, group, rates)
     return least[group]
+
+
+def with_pip(fit: Fit, pip: np.ndarray) -> Fit:
+    """A group that is selected is at least that likely to matter."""
+    rates = group_rates(fit)
+    return fit.with_estimates(pip=np.maximum(pip, (rates < LEVEL) * (1 - rates)))
+
+
+def least_std(fit: Fit, lfsr: np.ndarray) -> np.ndarray:
+    """That at which a weight's interval holds zero, if this rate says that it should."""
+    mean = fit.weights.mean @ fit.preprocessing.weight_functionals().T
+    return (lfsr > LEVEL / 2) * np.abs(mean) / -ndtri(lfsr.clip(LEVEL / 2, ndtr(-1)))
 
 
 def _grow(seed: int, bits: np.ndarray, alike: np.ndarray, needed: float) -> list[int] | None:
@@ -191,3 +205,11 @@ def find_signals(fit: Fit, coverage: float) -> list[Signal]:
     find = _of_single_effects if fit.correlations is None else _of_draws
     signals = _with_selected(fit, find(fit, coverage), coverage)
     return sorted(signals, key=lambda signal: (-signal.probability, len(signal.features)))
+
+
+def in_signals(fit: Fit) -> np.ndarray:
+    """A mask of the features that some set holds, at the usual coverage."""
+    found = np.zeros(len(fit.preprocessing.x_mean), bool)
+    for signal in find_signals(fit, USUAL_COVERAGE):
+        found[signal.features] = True
+    return found

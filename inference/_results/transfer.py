@@ -7,6 +7,7 @@ signal to noise. They are summed over a grid, and σ² is integrated out.
 """
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +19,7 @@ from ...models._likelihoods.discrete import inverse_mills
 from ...models._model import Model, likelihoods_of, match_labels
 from ...models._structure import names_of
 from ...models.likelihoods import Gaussian, Probit
+from ...models.priors import VarianceGamma
 from .._data.encoding import Encoding, TargetEncoding
 from .._data.imputation import FeatureModel
 from .._data.preprocessing import Preprocessing
@@ -25,10 +27,12 @@ from .._data.rows import Chunk, paired_targets
 from .._data.summary import Summary
 from .._data.tables import Table, column_at, distinct_values, target_table
 from .._helpers import require_memory
+from . import selection
 from .fit import Chains, Estimates, Fit
 from .prediction import filled_rows
 from .scales import SampledScales
 from .selection import standardized_weights
+from .signals import group_rates, in_signals, least_std, with_pip
 from .weights import SampledWeights
 
 MOST_ROWS, FEWEST_ROWS = 1000, 3
@@ -49,9 +53,7 @@ class _Prior(NamedTuple):
     """Of the D + 1 standardised weights, the intercept last."""
 
     like_old: np.ndarray  # (old tasks, D + 1)
-    diagonals: (
-        np.ndarray
-    )  # the variances of the other two parts, and of what is unshrunk: (3, D + 1)
+    diagonals: np.ndarray  # the variances of the other two parts, and of the unshrunk: (3, D + 1)
 
     def variances(self, ratios: np.ndarray) -> np.ndarray:
         """All but the first part's."""
@@ -238,8 +240,59 @@ def new_encoding(old: Encoding, model: Model, Y: Table, likelihood: Any) -> Enco
     return dataclasses.replace(old, **TargetEncoding.fields_of(Y, likelihoods))
 
 
-def fit_new_tasks(old: Fit, encoding: Encoding, X: Table, Y: Table, seed: int) -> Fit:
-    """``encoding`` has the old features and the new targets. Each new task is fitted alone."""
+def _search_model(old: Fit, record: Preprocessing) -> Model:
+    """For the new rows alone. Half of the prior weight is even, and half follows the old pip."""
+    group, pip = record.group_of_feature, old.estimates.pip
+    pip = 1 - group_rates(old).clip(max=1) if pip is None else pip
+    shares = np.bincount(group + 1, pip)[1:] / np.bincount(group + 1)[1:]
+    return Model(
+        VarianceGamma(),
+        groups=np.maximum(group, 0),
+        covariates=group < 0,
+        group_covariance=None,
+        prior_weights=dict(enumerate(shares / max(shares.sum(), 1) + 1 / len(shares))),
+        task_specific=True,
+        likelihood=["probit" if own else "gaussian" for own in record.likelihoods.is_label],
+    )
+
+
+def _with_signals(fit: Fit, search: Fit) -> Fit:
+    """The prior above repeats the old fit's choice among correlated features, and cannot move an
+    effect to a neighbour. So the sets are the search's, and no sign is surer than it is there.
+    """
+    lfsr, fitted = np.maximum(fit.estimates.lfsr, selection.lfsr(search)), search.preprocessing
+    sets = (
+        own._replace(lfsr=fitted.all_tasks(own.lfsr, axis=0, fill=1.0)) for own in search.sets or ()
+    )
+    wide = np.maximum(fit.estimates.std, (lfsr > fit.estimates.lfsr) * least_std(fit, lfsr))
+    fit = dataclasses.replace(fit, sets=tuple(sets)).with_estimates(lfsr=lfsr, widened_std=wide)
+    return with_pip(fit, selection.pip(search))
+
+
+def _explained(fit: Fit, rows: np.ndarray, slopes: np.ndarray) -> np.ndarray:
+    """The variance over the new rows that is due to each of ``SOURCES``, (P, 4)."""
+    is_covariate, in_signal = fit.preprocessing.group_of_feature < 0, in_signals(fit)
+    root = np.linalg.qr(rows - rows.mean(0), "r") / np.sqrt(len(rows))
+    covariates, selected, total = (
+        np.array([((own * is_used @ root.T) ** 2).sum(1).mean() for own in slopes.swapaxes(0, 1)])
+        for is_used in (is_covariate, in_signal, ~is_covariate)
+    )
+    selected = np.minimum(selected, total)
+    return np.column_stack([covariates, selected, total - selected, np.diag(fit.estimates.noise)])
+
+
+def fit_new_tasks(
+    old: Fit,
+    encoding: Encoding,
+    X: Table,
+    Y: Table,
+    seed: int,
+    search: Callable[[Model, np.ndarray, np.ndarray], Fit],
+) -> Fit:
+    """``encoding`` has the old features and the new targets. Each new task is fitted alone.
+
+    ``search`` makes an ordinary fit of the new rows, from which the signals are taken.
+    """
     features = filled_rows(old, old.preprocessing.encode_new_features(X))[0]
     working = encoding.working_targets(paired_targets(encoding, X, Y, features.shape[0]))
     record, rng = (
@@ -273,6 +326,9 @@ def fit_new_tasks(old: Fit, encoding: Encoding, X: Table, Y: Table, seed: int) -
     )
     sites = {"gamma": 1 / scale, "scale": scale, "noise_variance": stds**2}
     chains = Chains({}, stds, is_diagonal=True)
-    return Fit(
+    fit = Fit(
         record, SampledWeights(weights), estimates, SampledScales(sites), chains, schema=old.schema
     )
+    fit = _with_signals(fit, search(_search_model(old, record), np.asarray(features), working))
+    slopes = slopes.reshape(-1, *means.shape)
+    return fit.with_estimates(explained=_explained(fit, rows[:, :-1], slopes))

@@ -30,7 +30,8 @@ class Axes(NamedTuple):
         roots = np.sqrt(weights)[:, None]
         values, basis, vectors = map(np.asarray, design.decompose((roots[..., None],)))
         is_kept = values > _NULL_EIGENVALUE * values.max()
-        values, features = values[is_kept], np.ascontiguousarray(basis[is_kept].T / roots)
+        basis = basis if is_kept.all() else basis[is_kept]
+        values, features = values[is_kept], np.divide(basis.T, roots, order="C")
         if isinstance(design, RowDesign):
             return cls(features, values, weights, vectors[:, is_kept])
         assert isinstance(design, GramDesign)

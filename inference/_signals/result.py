@@ -1,10 +1,8 @@
 """A fit's selection, made to agree with its credible sets."""
 
 import dataclasses
-from typing import Any
 
 import numpy as np
-from scipy.special import ndtr, ndtri
 
 from ...models._background import background_weights
 from ...models._structure import weights_by_group
@@ -16,16 +14,13 @@ from .._numerics.solver import rotate_tasks
 from .._posterior import Posterior, fit_of
 from .._results.building import inclusion_by_feature
 from .._results.fit import Fit
-from .._results.signals import LEAST_PURITY, find_signals, group_rates
+from .._results.signals import LEAST_PURITY, LEVEL, in_signals, least_std, with_pip
 from .._shared.background import Axes
 from .._shared.evidence import Features
 from .marginals import Marginals, marginals, nested_sets
 from .single_effects import Regression, SingleEffects, slabs
 from .tails import credibility
 from .working import Working, working_data
-
-_LEVEL = 0.05
-"""The usual one of a selection and of an interval."""
 
 _LEAST_CHANCE, _UNCLEAR = 0.01, 0.2
 """A feature needs no second look if its pip is under the first, and its rates over the second."""
@@ -78,16 +73,6 @@ def _is_correlated(problem: Problem, features: Features, groups: np.ndarray) -> 
     return found
 
 
-def _with(fit: Fit, **estimates: Any) -> Fit:
-    return dataclasses.replace(fit, estimates=fit.estimates._replace(**estimates))
-
-
-def _least_std(fit: Fit, lfsr: np.ndarray) -> np.ndarray:
-    """That at which a weight's interval holds zero, if this rate says that it should."""
-    mean = fit.weights.mean @ fit.preprocessing.weight_functionals().T
-    return (lfsr > _LEVEL / 2) * np.abs(mean) / -ndtri(lfsr.clip(_LEVEL / 2, ndtr(-1)))
-
-
 def _reconciled(problem: Problem, fit: Fit, features: Features, other: Marginals) -> Fit:
     """EP and VI are sure of one of several correlated features. Such a feature gets the greater of
     the two rates, as does one that only the fit believes in, and an interval that agrees.
@@ -98,19 +83,19 @@ def _reconciled(problem: Problem, fit: Fit, features: Features, other: Marginals
     )
     candidates = np.flatnonzero((least < _UNCLEAR) | (other.pip > _LEAST_CHANCE))
     is_doubtful = _is_correlated(problem, features, candidates) | (
-        (least < _LEVEL) & (of_other > 0.5)
+        (least < LEVEL) & (of_other > 0.5)
     )
     if own.pip is not None:
         pip = np.where(is_doubtful, other.pip, own.pip[order[starts]])
-        fit = _with(fit, pip=inclusion_by_feature(problem, pip))
+        fit = fit.with_estimates(pip=inclusion_by_feature(problem, pip))
     if not (places := is_doubtful[features.group]).any():
         return fit
     j, lfsr, std = order[places], own.lfsr.copy(), own.std.copy()
     mean = fit.weights.mean @ fit.preprocessing.weight_functionals()[j].T
     distance = other.second[:, places] - 2 * other.mean[:, places] * mean + mean**2
     lfsr[:, j] = np.maximum(lfsr[:, j], other.lfsr[:, places])
-    std[:, j] = np.max([std[:, j], distance.clip(0) ** 0.5, _least_std(fit, lfsr)[:, j]], axis=0)
-    return _with(fit, lfsr=lfsr, widened_std=std)
+    std[:, j] = np.max([std[:, j], distance.clip(0) ** 0.5, least_std(fit, lfsr)[:, j]], axis=0)
+    return fit.with_estimates(lfsr=lfsr, widened_std=std)
 
 
 def _with_sets(problem: Problem, posterior: Posterior, working: Working) -> Fit:
@@ -120,7 +105,7 @@ def _with_sets(problem: Problem, posterior: Posterior, working: Working) -> Fit:
     if fit.chains is None:
         fit = _reconciled(problem, fit, found.model.features, other)
     if fit.estimates.pip is None:
-        fit = _with(fit, pip=inclusion_by_feature(problem, other.pip))
+        fit = fit.with_estimates(pip=inclusion_by_feature(problem, other.pip))
     return dataclasses.replace(fit, sets=nested_sets(problem, found))
 
 
@@ -131,19 +116,16 @@ def _discounted(problem: Problem, fit: Fit) -> Fit:
     factors = credibility(problem, fit, (estimates.lfsr.min(0) < _UNCLEAR) | (pip > _LEAST_CHANCE))
     if (factors < 1).any():
         lfsr = np.where(factors < 1, 1 - factors * (1 - estimates.lfsr), estimates.lfsr)
-        wide = np.maximum(estimates.reported_std, (factors < 1) * _least_std(fit, lfsr))
-        fit = _with(fit, lfsr=lfsr, widened_std=wide)
-    rates = group_rates(fit)
-    return _with(fit, pip=np.maximum(factors * pip, (rates < _LEVEL) * (1 - rates)))
+        wide = np.maximum(estimates.reported_std, (factors < 1) * least_std(fit, lfsr))
+        fit = fit.with_estimates(lfsr=lfsr, widened_std=wide)
+    return with_pip(fit, factors * pip)
 
 
 def _explained(problem: Problem, fit: Fit, working: Working) -> np.ndarray:
     """The variance due to the covariates, the signals, all else in W and the noise, (P, 4)."""
-    data, estimates, record = problem.data, fit.estimates, fit.preprocessing
+    data, estimates = problem.data, fit.estimates
     weights, intercepts = np.hsplit(fit.weights.mean, [len(problem.layout.order)])
-    in_signal = np.zeros(len(record.x_mean), bool)
-    for signal in find_signals(fit, 1 - _LEVEL):
-        in_signal[signal.features] = True
+    in_signal = in_signals(fit)
     selected, total = (
         np.asarray(data.fits(own, 0 * intercepts).squares()) / data.total
         for own in (weights * in_signal[problem.layout.order], weights)
@@ -164,5 +146,5 @@ def with_signals(problem: Problem, posterior: Posterior) -> Posterior:
         if fit.correlations is None:
             fit = _with_sets(problem, posterior, working)
         fit = _discounted(problem, fit)
-        fit = _with(fit, explained=_explained(problem, fit, working))
+        fit = fit.with_estimates(explained=_explained(problem, fit, working))
     return dataclasses.replace(posterior, _fit=fit)

@@ -209,8 +209,25 @@ def test_transfer_uses_a_feature_that_was_constant():
     assert fit.coef[0, 20] == pytest.approx(2, abs=3 * fit.coef_std[0, 20])
     assert fit.coef_std[0, 20] < 0.2
     assert np.std(fit.predict(new) - y) < 1.2
-    with pytest.raises(ValueError, match="transferred"):
-        fit.signals()
+    assert sets_of(fit).keys() == {frozenset({"f9"}), frozenset({"f20"})}
+
+
+@pytest.mark.parametrize("is_label", [False, True])
+def test_a_transfer_finds_a_new_cause_beside_an_old_one(is_label, tmp_path):
+    rng = np.random.default_rng(2)
+    new = X.assign(f10=0.85 * X["f9"] + 0.5 * rng.normal(size=len(X)))[:200]
+    y = new["f10"] + new["f0"] + (noise := rng.normal(size=200))
+    fit = default(X, Y).transfer(new, y > 0 if is_label else y)
+    assert all({"f0", "f10"} & members for members in sets_of(fit))
+    assert len(fit.signals()) == 2
+    assert not fit.support(fdr=0.1)[9]
+    assert_one_story(fit)
+    if not is_label:
+        assert fit.explained_variance()["noise"].iloc[0] == pytest.approx(
+            noise.var() / y.var(), abs=0.05
+        )
+    fit.save(tmp_path / "m.nc")
+    assert sbmtl.load(tmp_path / "m.nc").signals().equals(fit.signals())
 
 
 def test_relatives_with_no_cause_among_the_features_give_no_signal(data_folder):
