@@ -8,9 +8,7 @@ import jax
 import numpy as np
 from numpyro.infer import MCMC, NUTS, DiscreteHMCGibbs, init_to_median, init_to_uniform
 
-from ..models._arrays import (
-    Array,
-)
+from ..models._arrays import Array
 from ._data.problem import Problem
 from ._helpers import require_memory
 from ._numerics.backend import JAX
@@ -50,6 +48,13 @@ def _health_notices(weights: np.ndarray, diverging: np.ndarray) -> tuple[str, ..
     return (message,)
 
 
+def _usual_acceptance(problem: Problem) -> float:
+    """Given its row's factors, a cut-off normal is nearly a step, which needs short leaps."""
+    likelihoods = problem.hierarchy.likelihoods
+    is_cut_off = likelihoods.is_latent_normal & ~likelihoods.is_conjugate
+    return 0.99 if problem.hierarchy.n_noise_factors and is_cut_off.any() else 0.9
+
+
 def run(
     problem: Problem,
     *,
@@ -57,7 +62,7 @@ def run(
     draws: int,
     warmup: int,
     chains: int,
-    target_accept: float,
+    target_accept: float | None,
     seed: int,
     progress: bool,
 ) -> Posterior:
@@ -67,7 +72,8 @@ def run(
         sampling_key, weights_key = jax.random.split(jax.random.key(seed))
         start = functools.partial(_start)  # NumPyro calls anything else as a factory
         program, prefix = program_of(problem, is_collapsed), ""
-        kernel: Any = NUTS(program, target_accept_prob=target_accept, init_strategy=start)
+        acceptance = target_accept or _usual_acceptance(problem)
+        kernel: Any = NUTS(program, target_accept_prob=acceptance, init_strategy=start)
         if problem.hierarchy.has_task_specific_effects:  # each group's task takes a Gibbs step
             kernel, prefix = DiscreteHMCGibbs(kernel), "hmc_state."
         sampler = MCMC(

@@ -318,7 +318,7 @@ def fit_nuts(
     warmup: int = 500,
     chains: int = 4,
     collapse: bool | None = None,
-    target_accept: float = 0.9,
+    target_accept: float | None = None,
     seed: int = 0,
     impute: bool = False,
     progress: bool = False,
@@ -339,6 +339,7 @@ def fit_nuts(
         Otherwise W and Z are sampled non-centred.
     target_accept
         The acceptance rate that the step size is tuned to. Nearer to 1, fewer transitions diverge.
+        The default is 0.9, and 0.99 where labels, levels or censored targets share their noise.
     seed
         The same seed gives the same draws.
     progress
@@ -364,7 +365,7 @@ def fit_nuts(
     check_count("warmup", warmup, 0)
     check_count("chains", chains)
     check_choice("collapse", collapse, (None, True, False))
-    if not 0 < target_accept < 1:
+    if target_accept is not None and not 0 < target_accept < 1:
         raise ValueError(f"target_accept must lie between 0 and 1; got {target_accept!r}.")
     model = _checked_model("nuts", model, X, Y)
     source = read_source(model, X, Y, sample_weight, impute)

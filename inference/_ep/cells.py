@@ -4,34 +4,23 @@ The rows share one precision between the tasks, so that G stays fixed. A cell's 
 from its posterior moments, so no site is stored: only their response is.
 """
 
-import collections
-import functools
 import math
 from typing import NamedTuple
 
-import numpy as np
-
-from ...models._arrays import Array, Scalar, correlation_of, namespace, times_blocks
-from ...models._hierarchy import loadings_of
+from ...models._arrays import Array, Scalar, namespace, times_blocks
 from ...models._likelihoods.tasks import ScoreSums, TaskLikelihoods
-from .._data.batches import Batch, Batches, open_batches
-from .._data.problem import Problem
-from .._data.regression import Data, Intercepts, Response, noise_variances
-from .._numerics.backend import NUMPY, Backend, add, map_arrays, subtract, to_host
+from .._data.batches import Batch
+from .._data.regression import Intercepts, Response
 from . import tuning
-from .curvature import Axes, curvature_along, curvatures, leading_axes, own_steps
+from .curvature import Axes, curvatures
 from .factors import (
     FactorSums,
     RowFactors,
     factor_sums,
-    first_loadings,
-    sharing_tasks,
     update_factors,
-    update_loadings,
 )
 from .linear import Linear, times_squares
-from .observations import Residuals, held_out_variance, rows_left, under_noise_prior
-from .state import PseudoData, Settings, State
+from .state import PseudoData, Settings
 
 
 class CellPosterior(NamedTuple):
@@ -177,14 +166,6 @@ def cell_sites(
     )
 
 
-def _first_factors(
-    q: CellPosterior, is_wide: bool, likelihoods: TaskLikelihoods, n_steps: int, batch: Batch
-) -> RowFactors | None:
-    if likelihoods.is_conjugate.all() or not q.loadings.size:
-        return None
-    return cell_sites(to_host(batch), q, is_wide, likelihoods, None, n_steps).factors
-
-
 def match_cells(
     batch: Batch,
     factors: RowFactors | None,
@@ -250,287 +231,3 @@ def match_cells(
         factors=of_factors,
     )
     return sums, factors and new
-
-
-def _next_noise(
-    old: PseudoData,
-    sums: CellSums,
-    linear: Linear,
-    data: Data,
-    damping: Scalar,
-    settings: Settings,
-    likelihoods: TaskLikelihoods,
-) -> tuple[Array, Array]:
-    """Ψ and L, which move no faster than the tasks' Newton steps.
-
-    d_p = squared error/degrees of freedom, for a task that has noise of its own to learn.
-    """
-    xp, own, loadings = namespace(old.noise), old.own_noise, old.loadings
-    step = xp.minimum(damping, old.step)
-    if settings.learns_loadings and sums.factors is not None:
-        leverages = 1 - rows_left(linear, data) / data.total
-        loadings = update_loadings(
-            loadings,
-            own,
-            sums.factors,
-            linear.tasks.forward,
-            leverages,
-            data.total,
-            step * tuning.LOADING_DAMPING,
-            likelihoods,
-        )
-    if settings.learns_noise:
-        assert sums.noise is not None
-        errors, dof = under_noise_prior(*sums.noise, own, data.target_variance)
-        own = own + step * (noise_variances(data, errors, dof, settings.noise) - own)
-    own = xp.where(likelihoods.has_unit_noise, 1 - (loadings**2).sum(1), own)
-    return loadings @ loadings.T + xp.diag(own), loadings
-
-
-def secant_step(curvature: Array, last_step: Array) -> Array:
-    """1 over the curvature met along the last step, relative to the sites' own.
-
-    It shortens the steps of a task whose informative rows are unlike the rest.
-    """
-    xp = namespace(last_step)
-    longest = xp.minimum(tuning.LONGEST_STEP, tuning.STEP_GROWTH * last_step)
-    return xp.where(last_step > 0, xp.minimum(longest, 1 / xp.maximum(curvature, 1)), 1.0)
-
-
-def _step_lengths(state: State, linear: Linear, gradient: Response, is_tied: np.ndarray) -> Array:
-    """Tasks that are tied by their noise have one length. A change of Ψ moves the gradient too, so
-    the curvature is held to what cells that were all seen exactly would give.
-    """
-    xp, old = namespace(linear.solution.mean), state.pseudo_data
-    shifts = subtract(linear.fits, state.fits)
-    change = subtract(old.gradient, map_arrays(old.site_noise.__matmul__, gradient))
-    met, own = (
-        xp.where(is_tied, part @ is_tied, part) for part in (shifts.inner(change), shifts.squares())
-    )
-    most = tuning.MOST_CURVATURE * xp.diag(old.site_noise) / xp.diag(old.noise)
-    return secant_step(xp.minimum(met / (own + 1e-300), most), old.step)
-
-
-def _site_precision(
-    old: Array, sums: CellSums, total: Scalar, damping: Scalar, likelihoods: TaskLikelihoods
-) -> Array:
-    """Π is the rows' mean precision. Its diagonal weights them by their fits' variance, except
-    among Gaussian tasks that share noise.
-    """
-    xp, matching = namespace(old), sums.precision / sums.variance
-    matching = xp.where(
-        likelihoods.needs_variance_correction, xp.maximum(matching, xp.diag(old) / 10), matching
-    )
-    if sums.factors is None:
-        return old + damping * (xp.diag(matching) - old)
-    mean = sums.factors.precision / total
-    std = xp.sqrt(xp.where(likelihoods.is_conjugate, xp.diag(mean), matching))
-    correlation = correlation_of(mean + 1e-12 * xp.diag(std**2))
-    return old + damping * (correlation * xp.outer(std, std) - old)
-
-
-def _rescaled(matrix: Array, old: Array, new: Array, has_noise: np.ndarray) -> Array:
-    """A covariance between the tasks, after the map that takes their old noise to their new."""
-    xp, both = namespace(matrix), np.outer(has_noise, has_noise)
-    before, after = (
-        xp.linalg.cholesky(xp.where(both, own, np.eye(len(own)))) for own in (old, new)
-    )
-    change = xp.linalg.solve(before.T, after.T).T
-    return change @ matrix @ change.T
-
-
-def update_cell_sites(
-    state: State,
-    linear: Linear,
-    sums: CellSums,
-    curvature_axes: Axes | None,
-    data: Data,
-    damping: Scalar,
-    settings: Settings,
-    likelihoods: TaskLikelihoods,
-) -> PseudoData:
-    """The pseudo-observations are fit + Π⁻¹·gradient, a Newton step with the Hessian Π ⊗ G."""
-    xp, old, fitted = namespace(linear.solution.mean), state.pseudo_data, linear.fits.response
-    old_precision = linear.tasks.forward.T @ linear.tasks.forward
-    site_noise = xp.linalg.inv(
-        _site_precision(old_precision, sums, data.total, damping, likelihoods)
-    )
-    noise, loadings = _next_noise(old, sums, linear, data, damping, settings, likelihoods)
-    is_tied = likelihoods.is_conjugate & bool(loadings.size)
-    step, parameters = _step_lengths(state, linear, sums.gradient, is_tied), old.parameters
-    if sums.scores is not None and len(parameters):
-        parameters = likelihoods.parameter_step(
-            parameters, sums.scores, xp.minimum(damping, old.step)
-        )
-    of_sites = map_arrays(old_precision.__matmul__, subtract(old.response, fitted))
-    unmatched = subtract(sums.gradient, of_sites)
-    if curvature_axes is not None and sums.curvatures is not None:
-        unmatched = own_steps(unmatched, curvature_axes, sums.curvatures, likelihoods)
-        step = xp.where(
-            likelihoods.has_varying_curvature, xp.minimum(damping, tuning.STALLED_DAMPING), step
-        )
-
-    def pseudo_observations(fit: Array, site_gradient: Array, change: Array) -> Array:
-        return fit + site_noise @ (site_gradient + step[:, None] * change)
-
-    return PseudoData(
-        response=map_arrays(pseudo_observations, fitted, of_sites, unmatched),
-        site_noise=_rescaled(site_noise, old.noise, noise, likelihoods.has_noise)
-        if settings.learns_noise
-        else site_noise,
-        noise=noise,
-        step=step,
-        gradient=map_arrays(site_noise.__matmul__, sums.gradient),
-        parameters=parameters,
-        loadings=loadings,
-    )
-
-
-def _residual_products(
-    batch: Batch, q: CellPosterior, is_wide: bool, likelihoods: TaskLikelihoods
-) -> Array:
-    """Of the cells' slopes, in their standard deviations, without the pull of extreme ones, and of
-    a column of ones.
-    """
-    scores = (cell_sites(batch, q, is_wide, likelihoods).gradient * q.site_noise**0.5).clip(-4, 4)
-    scores = np.column_stack([scores, np.ones(len(scores))])
-    return scores.T * batch.sample_weights @ scores
-
-
-def _sum_residuals(
-    batch: Batch,
-    q: CellPosterior,
-    site_noise: Array,
-    cavity: Array,
-    is_wide: bool,
-    likelihoods: TaskLikelihoods,
-) -> Residuals:
-    sites, counts = cell_sites(batch, q, is_wide, likelihoods), batch.sample_weights
-    held_out = np.nan_to_num(batch.targets - sites.fit + sites.gradient @ cavity)
-    residuals = sites.gradient @ site_noise
-    return Residuals(
-        counts @ held_out**2, batch.response(residuals, is_wide).of_features, counts @ residuals**2
-    )
-
-
-def _rough_shifts(
-    batch: Batch, level: Array, is_wide: bool, likelihoods: TaskLikelihoods
-) -> Response:
-    """A first step from the base rate would throw a large count's fit far beyond it."""
-    shifts = (
-        likelihoods.apply(lambda likelihood: likelihood._rough_predictor, batch.targets) - level
-    )
-    return batch.response(namespace(shifts).nan_to_num(shifts), is_wide)
-
-
-class CellObservations(NamedTuple):
-    problem: Problem
-    batches: Batches
-    data: Data  # on the backend of the batches
-    factors: (
-        collections.deque[RowFactors | None] | None
-    )  # of each batch, if they are in this process
-
-    @classmethod
-    def of(cls, problem: Problem, backend: Backend, data: Data) -> "CellObservations":
-        batches = open_batches(problem, backend)
-        return cls(problem, batches, data, collections.deque() if batches.rows.is_local else None)
-
-    def start(self) -> tuple[PseudoData, Array]:
-        """Each task at its base rate, or for counts at their logarithms."""
-        problem, data, record = self.problem, self.problem.data, self.problem.preprocessing
-        likelihoods, noise = problem.hierarchy.likelihoods, problem.initial_noise()
-        seen = problem.source.summary.columns.take(len(record.x_mean) + record.fitted)
-        level = record.likelihoods.take(record.fitted).apply(
-            lambda likelihood: likelihood._constant_fit, seen.mean, seen.variance, seen.total
-        )[0]
-        level = (level - record.y_mean[record.fitted]) / record.y_scale[record.fitted]
-        information = likelihoods.apply(
-            lambda likelihood: likelihood._information, level, np.diag(noise)
-        )
-        zeros = map_arrays(np.zeros_like, data.response)
-        intercepts = np.column_stack([zeros.of_intercepts[:, :-1], level])
-        response = zeros._replace(of_intercepts=intercepts * data.intercept_norms)
-        if likelihoods.has_varying_curvature.any():
-            response = add(
-                response, self.batches.sum(_rough_shifts, level, likelihoods=likelihoods)
-            )
-        loadings, std = loadings_of(noise), np.sqrt(data.total / (seen.total * information))
-        if self.factors is not None:
-            self.factors.clear()
-        pseudo_data = PseudoData(
-            response=response,
-            site_noise=np.outer(std, std) * correlation_of(noise),
-            loadings=loadings,
-            noise=noise,
-            step=np.zeros(problem.n_tasks),
-            gradient=zeros,
-            parameters=likelihoods.parameters.centre,
-        )
-        return pseudo_data, intercepts
-
-    def with_factors(self, old: PseudoData, linear: Linear, settings: Settings) -> PseudoData:
-        """With the first loadings, from the residuals of this fit."""
-        problem, likelihoods = self.problem, self.problem.hierarchy.likelihoods
-        batches, old = open_batches(problem, NUMPY), to_host(old)
-        q = cell_posterior(to_host(linear), old, settings, batches.is_wide)
-        products = batches.sum(_residual_products, q, likelihoods=likelihoods)
-        centred = (
-            products[:-1, :-1] - np.outer(products[-1, :-1], products[-1, :-1]) / products[-1, -1]
-        )
-        shares = sharing_tasks(problem)
-        first = first_loadings(
-            centred[np.ix_(shares, shares)], products[-1, -1], q.site_noise[shares], q.noise[shares]
-        )
-        loadings = np.eye(problem.n_tasks)[:, shares] @ first
-        added = loadings @ loadings.T - np.diag(
-            (loadings**2).sum(1) * ~likelihoods.has_varying_curvature
-        )
-        return old._replace(
-            site_noise=old.site_noise + added, noise=old.noise + added, loadings=loadings
-        )
-
-    def residuals(self, linear: Linear, pseudo_data: PseudoData, settings: Settings) -> Residuals:
-        batches, likelihoods = open_batches(self.problem, NUMPY), self.problem.hierarchy.likelihoods
-        q, backward = (
-            cell_posterior(linear, pseudo_data, settings, batches.is_wide),
-            linear.tasks.backward,
-        )
-        cavity = backward * held_out_variance(linear, self.problem.data) @ backward.T
-        found = batches.sum(
-            _sum_residuals, q, backward @ backward.T, cavity, likelihoods=likelihoods
-        )
-        return map_arrays(lambda part: part[likelihoods.is_conjugate], found)
-
-    def update(
-        self, state: State, linear: Linear, damping: float, settings: Settings
-    ) -> tuple[PseudoData, Scalar]:
-        batches, compile = self.batches, self.batches.backend.compile
-        q = compile(cell_posterior, "settings", "is_wide")(
-            linear, state.pseudo_data, settings, batches.is_wide
-        )
-        likelihoods = self.problem.hierarchy.likelihoods
-        if len(curvature_axes := np.flatnonzero(likelihoods.has_varying_curvature)):
-            q = q._replace(
-                curvature_axes=leading_axes(
-                    linear,
-                    q.axes,
-                    state.pseudo_data.site_noise.diagonal(),
-                    self.data.intercept_norms,
-                    curvature_axes,
-                )
-            )
-        n_steps = tuning.FRESH_FACTOR_STEPS if self.factors is None else tuning.FIRST_FACTOR_STEPS
-        start = functools.partial(_first_factors, to_host(q), batches.is_wide, likelihoods, n_steps)
-        sums = batches.sum_with_states(match_cells, start, self.factors, q, likelihoods=likelihoods)
-        update = compile(update_cell_sites, "settings", "likelihoods")
-        pseudo_data = update(
-            state, linear, sums, q.curvature_axes, self.data, damping, settings, likelihoods
-        )
-        sensitivity = np.array(sums.sensitivity / self.problem.data.total)
-        if q.curvature_axes is not None and sums.curvatures is not None:
-            shifts = subtract(linear.fits, state.fits)
-            sensitivity[curvature_axes] = curvature_along(
-                shifts, q.curvature_axes, sums.curvatures, curvature_axes
-            )
-        return pseudo_data, sensitivity

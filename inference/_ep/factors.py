@@ -12,9 +12,7 @@ import numpy as np
 from ...models._arrays import Array, Scalar, correlation_of, namespace
 from ...models._constants import FACTOR_RATE, FACTOR_SHAPE, MOST_NOISE_FACTORS
 from ...models._likelihoods.tasks import TaskLikelihoods
-from .._data.problem import Problem
 from . import tuning
-from .task_specific import rare_labels
 
 
 class RowFactors(NamedTuple):
@@ -33,15 +31,9 @@ class FactorSums(NamedTuple):
     precision: Array  # Σ Λ, P×P; of some of the rows, if the tasks are many
 
 
-def sharing_tasks(problem: Problem) -> np.ndarray:
-    """The fitted tasks that load on the factors, (P,). The others start at zero and stay there.
-
-    The linear stage gives all rows one precision between the tasks. A rare label's lies in a few
-    rows, and with hundreds of such labels tied by their noise, the steps diverge.
-    """
-    is_rare = rare_labels(problem, tuning.LEAST_SHARING_RATE)
-    shares = ~(problem.hierarchy.likelihoods.is_class | is_rare)
-    return shares & (shares.sum() > 1)
+def sharing_tasks(likelihoods: TaskLikelihoods) -> np.ndarray:
+    """The tasks that load on the factors, (P,). Classes, which exclude each other, do not."""
+    return ~likelihoods.is_class & ((~likelihoods.is_class).sum() > 1)
 
 
 def _outer(rows: Array) -> Array:
@@ -109,16 +101,19 @@ def update_loadings(
     """A step of Fisher's scoring for each task's row of L, and one for the factors' sizes.
 
     The fit has taken the part ``leverages`` of each rotated task's residuals, which is put back.
-    Principal axis k of L/√d has the prior precision a_k, at its mean. Where the data determine a
-    factor, a_k is lowered, or the mode would lie far under the posterior's mass. A label's d is
-    1 − |L_p|². A factor that has vanished is held at a tiny size, from which it can grow again.
+    Principal axis k of L/√d has the prior precision a_k, at its mean. Where the data determine even
+    the rarest task's loading, a_k is lowered, or the mode would lie far under the posterior's mass.
+    They never do a count's, whose dispersion can stand in for it. A label's d is 1 − |L_p|². A
+    factor that has vanished is held at a tiny size, from which it can grow again.
     """
     xp, (n_tasks, rank) = namespace(old), old.shape
     is_held, own = likelihoods.has_unit_noise[:, None], own[:, None]
     squares, axes = xp.linalg.eigh(old.T @ (old / own))
     old, a = old @ axes, (FACTOR_SHAPE + n_tasks / 2) / (FACTOR_RATE + squares / 2)
     information = axes.T @ sums.information @ axes
-    of_data = xp.einsum("pkk,pa->k", information, own) / n_tasks
+    of_data = xp.einsum(
+        "pkk,pa->pk", information, own * ~likelihoods.has_varying_curvature[:, None]
+    ).min(0)
     a = a * (1 - (of_data / (of_data + a)) ** 2 * n_tasks / (n_tasks + 2 * FACTOR_SHAPE))
     rotated, of_prior = forward @ old, (a * old**2).sum(1, keepdims=True) / own**2
     slope = sums.slope @ axes + total * forward.T @ (leverages[:, None] * rotated) - a * old / own
@@ -135,7 +130,7 @@ def update_loadings(
         old + step[:, None] * move / xp.maximum((move**2).sum(1, keepdims=True) / longest, 1) ** 0.5
     )
     new = new / xp.maximum(is_held * (new**2).sum(1, keepdims=True) / (1 - own / 2), 1) ** 0.5
-    new = new * (~is_held | (old != 0).any(1, keepdims=True))  # see ``sharing_tasks``
+    new = new * sharing_tasks(likelihoods)[:, None]
     return (
         new * xp.maximum(tuning.LEAST_FACTOR / ((new**2 / own).sum(0) + 1e-300) ** 0.5, 1) @ axes.T
     )
@@ -144,11 +139,16 @@ def update_loadings(
 def first_loadings(products: np.ndarray, n_rows: Scalar, site_noise: Array, noise: Array) -> Array:
     """From the products of residuals: the principal components of their correlations that chance
     would not give, and a few tiny ones.
+
+    A rare task's residuals correlate more than in proportion to its loadings, so its wide sites are
+    not taken at their word.
     """
     values, vectors = np.linalg.eigh(correlation_of(products + 1e-9 * np.eye(len(products))))
     is_clear = values[::-1] > (1 + np.sqrt(len(values) / n_rows)) ** 2
     rank = min(is_clear.sum() + tuning.SPARE_FACTORS, len(values) - 1, MOST_NOISE_FACTORS)
     sizes = np.where(is_clear, values[::-1] - 1, tuning.LEAST_FACTOR**2)[:rank]
-    loadings = vectors[:, ::-1][:, :rank] * np.sqrt(np.outer(site_noise, sizes))
+    loadings = vectors[:, ::-1][:, :rank] * np.sqrt(
+        np.outer(np.minimum(site_noise, 2 * noise), sizes)
+    )
     excess = (loadings**2).sum(1) / noise / tuning.MOST_FIRST_SHARE
     return loadings / np.maximum(excess, 1)[:, None] ** 0.5

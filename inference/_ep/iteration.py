@@ -16,7 +16,7 @@ from .._numerics.solver import TaskRotation
 from .._shared.graphical_lasso import sparse_covariance
 from .._shared.scale_prior import ScalePrior, Search
 from . import tuning
-from .cells import CellObservations
+from .cell_observations import CellObservations
 from .factors import sharing_tasks
 from .linear import Linear, Rounding, cavities, linear_stage, task_rotation
 from .observations import CompleteObservations, Observations, Residuals, rows_left
@@ -109,7 +109,8 @@ class Iteration:
             shapes=problem.layout.shapes,
             is_complete=problem.is_complete,
             has_own_steps=has_own_steps,
-            learns_loadings=hierarchy.n_noise_factors > 0 and bool(sharing_tasks(problem).any()),
+            learns_loadings=hierarchy.n_noise_factors > 0
+            and bool(sharing_tasks(hierarchy.likelihoods).any()),
         )
         slab = Slab(problem) if has_slab else None
         return cls(problem, backend, data, observations, ScalePrior(problem), slab, settings)

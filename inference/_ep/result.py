@@ -20,7 +20,6 @@ from .._results.building import (
 from .._results.fit import Estimates, Fit
 from .._results.scales import GridScales
 from .._results.weights import GaussianWeights
-from . import tuning
 from .corrections import corrected, noise_dof, overdispersed
 from .fit import Result
 from .iteration import Iteration
@@ -48,14 +47,10 @@ def _replacements(problem: Problem, settings: Settings) -> list[str]:
             "EP's estimate of Σ has the given rank plus a multiple of the noise covariance, so "
             "tau sets only its size."
         )
-    for is_in_model, least_rate, part in (
-        (hierarchy.has_task_specific_effects, tuning.RARE_RATE, "effects of its own"),
-        (hierarchy.n_noise_factors > 0, tuning.LEAST_SHARING_RATE, "shared noise"),
-    ):
-        if is_in_model and (is_rare := rare_labels(problem, least_rate)).any():
-            record = problem.preprocessing
-            names = listed(record.encoding.tasks[p] for p in record.fitted[is_rare])
-            notices.append(f"Label {names} is too rare for EP to give it {part}.")
+    if hierarchy.has_task_specific_effects and (is_rare := rare_labels(problem)).any():
+        record = problem.preprocessing
+        names = listed(record.encoding.tasks[p] for p in record.fitted[is_rare])
+        notices.append(f"Label {names} is too rare for EP to give it effects of its own.")
     if hierarchy.rank > settings.n_tasks:
         notices.append(f"EP learns Σ itself, so a rank above {settings.n_tasks} adds nothing.")
     return notices

@@ -106,15 +106,15 @@ def rotated_moments(
     return f @ (h * mean_s), f**2 @ (mean_s + h**2 * mean_square)
 
 
-def rare_labels(problem: Problem, least_rate: float = tuning.RARE_RATE) -> np.ndarray:
-    """The labels whose rarer value has a lower rate, (P,). They can have no effect of their own.
+def rare_labels(problem: Problem) -> np.ndarray:
+    """The labels whose rarer value has a low rate, (P,). They can have no effect of their own.
 
     A cavity gives all of a task's rows one curvature. A rare label's is far too small for the rows
     where it is likely, so its weights overshoot, and chance meetings with a rare feature look like
     proof.
     """
     rate = problem.preprocessing.y_average[problem.preprocessing.fitted]
-    is_rare = np.minimum(rate, 1 - rate) < least_rate
+    is_rare = np.minimum(rate, 1 - rate) < tuning.RARE_RATE
     return is_rare & problem.hierarchy.likelihoods.is_label
 
 

@@ -8,8 +8,6 @@ SLAB_POINTS, TABLE_POINTS = 6, 16
 """Of a task-specific weight's variance, and of the odds of such effects."""
 RARE_RATE = 0.1
 """A label whose rarer value has a lower rate has no task-specific effects."""
-LEAST_SHARING_RATE = 0.02
-"""A label whose rarer value has a lower rate shares no noise."""
 NEGLIGIBLE_PROBABILITY = 0.01
 """While no group is likelier than this to act on one task, none does, which saves their cost."""
 WIDEST_RATIO = 2.0

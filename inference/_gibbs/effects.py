@@ -12,6 +12,12 @@ from .scale_prior import Masses, ScalePrior
 from .state import OFF, SHARED, TASK_SPECIFIC, Effects
 
 
+def choose(rng: np.random.Generator, logs: np.ndarray) -> tuple[int, float]:
+    """An index in proportion to exp(logs), and ln of their sum."""
+    reached = np.exp(logs - (largest := logs.max())).cumsum()
+    return int(reached.searchsorted(rng.random() * reached[-1])), largest + np.log(reached[-1])
+
+
 def draw_points(rng: np.random.Generator, log_masses: np.ndarray, rows: np.ndarray) -> np.ndarray:
     """A point for each entry of ``rows``, from that row of the masses."""
     reached = np.exp(log_masses - log_masses.max(1, keepdims=True)).cumsum(1)

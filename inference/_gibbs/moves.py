@@ -6,7 +6,7 @@ import numpy as np
 
 from .._shared.evidence import Features, log_evidence
 from . import tuning
-from .effects import Conditional, EffectUpdates, draw_points, with_single
+from .effects import Conditional, EffectUpdates, choose, draw_points, with_single
 from .scale_prior import Masses
 from .state import OFF, SHARED, TASK_SPECIFIC, Effects, accepts
 
@@ -139,19 +139,13 @@ def exchange(
     logs += updates.log_odds(masses, effect_type, point)[window]
     logs += np.log((kept[effect_type] + 1) / (kept[effect_type] + 2))
     logs = np.append(np.where(rest.kind[window] == OFF, logs, -np.inf), 0)
-    if (new := draw_points(rng, logs[None], np.zeros(1, int))[0]) < width:
+    if (new := choose(rng, logs)[0]) < width:
         rest = with_single(rest, start + new, effect_type, point)
     return _draw_block(rng, updates, rest, effect_type, in_window(rest), given)
 
 
 type _Part = tuple[int, int, float]
 """A task-specific effect: its place in the cluster, its point and its weight."""
-
-
-def _choose(rng: np.random.Generator, logs: np.ndarray) -> tuple[int, float]:
-    """An index in proportion to exp(logs), and ln of their sum."""
-    reached = np.exp(logs - (largest := logs.max())).cumsum()
-    return int(reached.searchsorted(rng.random() * reached[-1])), largest + np.log(reached[-1])
 
 
 def _task_specific_side(
@@ -176,7 +170,7 @@ def _task_specific_side(
     for p in range(n_tasks):
         h = rows @ (forward[:, p] @ scores)
         logs[:-1] = log_odds + penalties[p] + h**2 * s[p] / 2
-        place, log_total = _choose(rng, logs)
+        place, log_total = choose(rng, logs)
         log_z += log_total
         if p in present:
             parts[p] = present[p]
@@ -218,7 +212,7 @@ def regroup(
     u = updates.prior.grid.points[point] * np.asarray(given.tasks.variances)[:, None]
     h, c = scores @ updates.features.matrix[cluster].T, given.curvatures[0].values[:, cluster]
     logs = log_evidence(h, c, u).sum(0) + updates.log_odds(masses, SHARED, point)[cluster]
-    place, log_shared = _choose(rng, logs)
+    place, log_shared = choose(rng, logs)
     if not parts or not accepts(rng, (log_shared - log_z) * (1 if present else -1)):
         return effects
     if present:

@@ -1,10 +1,13 @@
 """The pass over the groups, each with its own weights and the background integrated out."""
 
+import itertools
+from collections.abc import Iterator
+
 import numpy as np
 
 from .._shared.evidence import log_evidence
 from . import tuning
-from .effects import Conditional, EffectUpdates, draw_points, many_points
+from .effects import Conditional, EffectUpdates, choose, draw_points, many_points
 from .scale_prior import Masses
 from .state import OFF, SHARED, TASK_SPECIFIC, Effects
 
@@ -27,20 +30,21 @@ class _Pass:
         self.weights[:, effects.columns] = given.tasks.forward @ effects.weights
         self.scores = updates.scores(effects, given)
 
-    def cavities(self, start: int, stop: int) -> list[tuple[np.ndarray, np.ndarray]]:
-        """h and c of these groups' coordinates, for a shared effect and for a task-specific one."""
+    def cavities(self, start: int, stop: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """h and c of these groups' coordinates, for a shared effect, then a task-specific one."""
         j, groups = slice(*self.features.edges[[start, stop]]), np.arange(start, stop)
         shared, specific = self.given.curvatures
         h = shared.coordinates(self.scores @ self.features.matrix[j].T, groups)
         h += shared.values[:, j] * shared.coordinates(self.weights[:, j], groups)
+        yield h, shared.values[:, j]
         by_task = specific.coordinates(self.forward.T @ shared.columns(h, groups), groups)
-        return [(h, shared.values[:, j]), (by_task, specific.values[:, j])]
+        yield by_task, specific.values[:, j]
 
     def _of_type(
         self, effect_type: int, point: int, start: int, stop: int
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """h, c and the prior variance u of such an effect. The tasks that it spares have u = 0."""
-        h, c = self.cavities(start, stop)[effect_type != SHARED]
+        h, c = next(itertools.islice(self.cavities(start, stop), effect_type != SHARED, None))
         is_own = np.arange(len(h)) == effect_type - TASK_SPECIFIC
         units = self.given.tasks.variances if effect_type == SHARED else self.prior.units * is_own
         return h, c, self.prior.grid.points[point] * np.asarray(units)[:, None]
@@ -73,7 +77,7 @@ class _Pass:
             if effect_type == SHARED:
                 of_prior = of_prior + masses.shared[:, point]
             logs = np.where(self.kind == OFF, logs + of_prior[self.prior.class_of_group], -np.inf)
-            self.assign(draw_points(self.rng, logs[None], np.zeros(1, int))[0], effect_type, point)
+            self.assign(choose(self.rng, logs)[0], effect_type, point)
 
     def _candidates(self, masses: Masses) -> tuple[np.ndarray, np.ndarray]:
         """Points drawn from the prior, some for a shared effect and last one for a task-specific

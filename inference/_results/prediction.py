@@ -83,14 +83,17 @@ def _conditioned(
 
 
 def _trimmed(fit: Fit, mixture: Mixture) -> Mixture:
-    """With the variance at which a count's mean is taken: at most 1, beside the shared noise.
+    """With the variance at which a count's mean is taken: at most 1 over that of its fit alone.
 
     exp(m + v/2) is driven by the upper tail of f, which zeros rule out but its normal approximation
-    keeps. So where the rate is very uncertain, its mean is taken near its median.
+    keeps, and by a shared noise that is known no better than the fit. So the less is known of a
+    rate, the nearer to its median is its mean taken.
     """
-    record = fit.preprocessing
+    record, estimates = fit.preprocessing, fit.estimates
     is_count = np.array([own._is_whole for own in record.likelihoods.of_task])
-    most = np.where(is_count, np.diag(record.task_matrix(fit.estimates.noise)), np.inf)
+    shared = shared_and_own(fit, np.diag(record.task_matrix(estimates.noise)))[0]
+    of_fit = np.maximum(mixture.variance - shared, record.all_tasks(estimates.fit_variance))
+    most = np.where(is_count, 1 / (of_fit + 1e-300), np.inf)
     return mixture._replace(variance=np.minimum(mixture.variance, most))
 
 

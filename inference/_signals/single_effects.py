@@ -9,11 +9,12 @@ the others, an effect is absent or on one of some correlated groups, with the od
 from typing import NamedTuple
 
 import numpy as np
+from scipy.linalg.blas import dgemm
 from scipy.special import expit
 
 from ...models._constants import DETECTABLE_Z_SQUARED
 from .._data.rows import row_slices
-from .._numerics.backend import column_slices
+from .._numerics.backend import column_slices, one_blas_thread
 from .._numerics.solver import TaskRotation
 from .._shared.background import Axes, best_variance
 from .._shared.evidence import Curvature, Features, log_evidence
@@ -132,6 +133,13 @@ def expectations(
     )
 
 
+def _weighted_squares(precisions: np.ndarray, weights: np.ndarray, columns: np.ndarray) -> float:
+    """Σ λ·fit². That of one column needs no fit."""
+    if len(columns) == 1:
+        return float(weights[:, 0] ** 2 @ precisions @ columns[0] ** 2)
+    return float((precisions * (weights @ columns) ** 2).sum())
+
+
 class SingleEffects:
     """The state of the ascent."""
 
@@ -182,13 +190,15 @@ class SingleEffects:
             self._find_neighbours(np.array([lead]))
         return self.neighbours[lead]
 
-    def _fit(self, effect: Effect) -> np.ndarray:
+    def _rotated(self, effect: Effect) -> tuple[np.ndarray, np.ndarray]:
+        """Its mean weights and their features, whose product is its fit."""
         features = self.model.features
-        return (
-            self.model.tasks.forward
-            @ effect.mean
-            @ features.matrix[features.columns(effect.groups)]
-        )
+        columns = features.matrix[features.columns(effect.groups)]
+        return self.model.tasks.forward @ effect.mean, columns
+
+    def _subtract(self, weights: np.ndarray, columns: np.ndarray) -> None:
+        """R −= weights·columns, in one pass over R."""
+        self.residuals = dgemm(-1, columns.T, weights.T, 1, self.residuals.T, overwrite_c=True).T
 
     def _place(self, lead: int) -> None:
         """Add an effect near this group, unless it is probably absent.
@@ -201,13 +211,13 @@ class SingleEffects:
         expected = self.rates.sum() * np.exp(self.model.log_shares[found.groups]).sum()
         if log_odds > np.log(max(_KEPT_ODDS, _KEPT_EVIDENCE * expected)):
             effect = expectations(self.model, self.background, found, log_odds)
-            fit, n = self._fit(effect), self.model.n_rows
-            z_squared = (self.background.precisions * fit**2).sum()
+            (weights, columns), n = self._rotated(effect), self.model.n_rows
+            z_squared = _weighted_squares(self.background.precisions, weights, columns)
             absent = (z_squared - n * np.log1p(z_squared / n)) / 2
             present, alone = expit(log_odds - absent - np.log([1, self.rates.sum()]))
             effect = Effect(effect.groups, *(present * part for part in effect[1:]))
             self.effects.append(effect._replace(counts=alone / present * effect.counts))
-            self.residuals -= present * fit
+            self._subtract(present * weights, columns)
 
     def _update_rates(self, unplaced: int = 0) -> None:
         """The effects of each type and point, and one more that is spread over all of them."""
@@ -217,10 +227,12 @@ class SingleEffects:
 
     def fit_variances(self) -> np.ndarray:
         """Of the effects' fit in each cell, P×r."""
-        features, total = self.model.features, np.zeros_like(self.residuals)
+        features = self.model.features
+        within = np.zeros((len(self.residuals), len(features.group)))
         for effect in self.effects:
-            total += effect.within @ features.squares[features.columns(effect.groups)]
-        return total
+            within[:, features.columns(effect.groups)] += effect.within
+        is_used = within.any(0)
+        return within[:, is_used] @ features.squares[is_used]
 
     def _update_background(self) -> bool:
         """Whether v₀ has moved enough to matter."""
@@ -261,9 +273,11 @@ class SingleEffects:
         self._update_rates()
         has_moved = self._update_background()
         old, self.effects = self.effects, []
-        for effect in old:
-            self.residuals += self._fit(effect)
-            self._place(int(effect.groups[effect.probabilities.argmax()]))
+        with one_blas_thread():
+            for effect in old:
+                weights, columns = self._rotated(effect)
+                self._subtract(-weights, columns)
+                self._place(int(effect.groups[effect.probabilities.argmax()]))
         return (has_moved and bool(old)) or np.abs(self.inclusion() - before).max() > _TOLERANCE
 
     def ascend(self) -> None:

@@ -89,7 +89,7 @@ def test_ep_is_near_nuts_for_correlated_labels():
     X, latent, _, _ = latent_data(0.6, n_rows=120, n_features=4, n_tasks=3)
     model = Model(priors.Laplace(chi=0.2), likelihood="probit", task_covariance=np.eye(3))
     ep = sbmtl.fit_ep(model, X, latent > 0)
-    nuts = sbmtl.fit_nuts(model, X, latent > 0, chains=2, warmup=300, draws=600, target_accept=0.99)
+    nuts = sbmtl.fit_nuts(model, X, latent > 0, chains=2, warmup=300, draws=600)
     assert np.abs((ep.coef - nuts.coef) / nuts.coef_std).mean() < 0.2
     assert_allclose(ep.noise_covariance, nuts.noise_covariance, atol=0.15)
 
@@ -231,10 +231,31 @@ def test_what_the_program_cannot_share_is_refused():
         )
 
 
-def test_rare_labels_share_no_noise_and_are_named():
-    X, latent, _, _ = latent_data(0.7, n_rows=600, n_features=5)
-    Y = latent > np.r_[0, 0, 0, 0, np.quantile(latent[:, 4:], 0.99, axis=0)]
-    posterior = SparseMultiTaskClassifier().fit(X, Y).posterior_
-    assert posterior.noise_covariance[np.triu_indices(4, 1)].min() > 0.5
-    assert_allclose(posterior.noise_covariance[4:], np.eye(6)[4:], atol=1e-9)
-    assert any("too rare for EP to give it shared noise" in own for own in posterior.notices)
+@pytest.mark.parametrize("seed", range(4))
+def test_rare_labels_share_their_noise_and_select_nothing(seed):
+    rng = np.random.default_rng(seed)
+    latent = 0.7**0.5 * rng.normal(size=(2000, 1)) + 0.3**0.5 * rng.normal(size=(2000, 10))
+    fit = SparseMultiTaskClassifier().fit(rng.normal(size=(2000, 100)), latent > 2.25)
+    assert not fit.support_.any()
+    assert fit.posterior_.noise_covariance[np.triu_indices(10, 1)].mean() == pytest.approx(
+        0.7, abs=0.1
+    )
+
+
+def test_a_rare_count_with_much_shared_noise_has_a_sane_mean():
+    rng = np.random.default_rng(0)
+    X, z = rng.normal(size=(400, 8)), rng.normal(size=(400, 2))
+    logs = rng.normal(-3, 1.5, 30) + X[:, :2] @ rng.normal(size=(2, 30))
+    loadings = 1.5 * rng.normal(size=(2, 30))
+    Y = rng.poisson(np.exp(logs + z @ loadings))
+    fit = SparseMultiTaskRegressor(likelihood="negative_binomial").fit(X[:60], Y[:60])
+    assert fit.converged_
+    assert (fit.predict(X[60:]).max(0) < 20 * Y.max(0)).all()
+
+
+def test_a_well_known_count_has_the_whole_mean_of_its_shared_noise():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(3000, 3))
+    Y = rng.poisson(np.exp(0.5 * X[:, :1] + 1.4 * rng.normal(size=(3000, 1)) + np.zeros(4)))
+    fit = SparseMultiTaskRegressor(likelihood="poisson").fit(X, Y)
+    assert_allclose(fit.predict(np.zeros((1, 3))), np.exp(1.4**2 / 2), rtol=0.1)

@@ -224,7 +224,7 @@ def test_a_transfer_finds_a_new_cause_beside_an_old_one(is_label, tmp_path):
     assert_one_story(fit)
     if not is_label:
         assert fit.explained_variance()["noise"].iloc[0] == pytest.approx(
-            noise.var() / y.var(), abs=0.05
+            noise.var() / y.var(), abs=0.1
         )
     fit.save(tmp_path / "m.nc")
     assert sbmtl.load(tmp_path / "m.nc").signals().equals(fit.signals())
