@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...models._arrays import Array, Scalar, correlation_of, namespace
+from ...models._arrays import Array, Scalar, namespace
 from ...models._hierarchy import loadings_of
 from ...models._likelihoods.tasks import TaskLikelihoods
 from .._data.batches import Batch, Batches, open_batches
@@ -72,6 +72,13 @@ def _rough_shifts(
     return batch.response(namespace(shifts).nan_to_num(shifts), is_wide)
 
 
+def _added_noise(loadings: Array, likelihoods: TaskLikelihoods) -> Array:
+    """What these add to a diagonal Ψ. Only a count's variance grows by them."""
+    return loadings @ loadings.T - np.diag(
+        (loadings**2).sum(1) * ~likelihoods.has_varying_curvature
+    )
+
+
 class CellObservations(NamedTuple):
     problem: Problem
     batches: Batches
@@ -104,13 +111,14 @@ class CellObservations(NamedTuple):
             response = add(
                 response, self.batches.sum(_rough_shifts, level, likelihoods=likelihoods)
             )
-        loadings, std = loadings_of(noise), np.sqrt(data.total / (seen.total * information))
+        loadings, variance = loadings_of(noise), data.total / (seen.total * information)
         if self.factors is not None:
             self.factors.clear()
         pseudo_data = PseudoData(
             response=response,
-            site_noise=np.outer(std, std) * correlation_of(noise),
+            site_noise=np.diag(variance) + _added_noise(loadings, likelihoods),
             loadings=loadings,
+            loadings_move=0 * loadings,
             noise=noise,
             step=np.zeros(problem.n_tasks),
             gradient=zeros,
@@ -132,11 +140,12 @@ class CellObservations(NamedTuple):
             centred[np.ix_(shares, shares)], products[-1, -1], q.site_noise[shares], q.noise[shares]
         )
         loadings = np.eye(problem.n_tasks)[:, shares] @ first
-        added = loadings @ loadings.T - np.diag(
-            (loadings**2).sum(1) * ~likelihoods.has_varying_curvature
-        )
+        added = _added_noise(loadings, likelihoods)
         return old._replace(
-            site_noise=old.site_noise + added, noise=old.noise + added, loadings=loadings
+            site_noise=old.site_noise + added,
+            noise=old.noise + added,
+            loadings=loadings,
+            loadings_move=0 * loadings,
         )
 
     def residuals(self, linear: Linear, pseudo_data: PseudoData, settings: Settings) -> Residuals:

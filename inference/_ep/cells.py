@@ -4,7 +4,6 @@ The rows share one precision between the tasks, so that G stays fixed. A cell's 
 from its posterior moments, so no site is stored: only their response is.
 """
 
-import math
 from typing import NamedTuple
 
 from ...models._arrays import Array, Scalar, namespace, times_blocks
@@ -193,11 +192,6 @@ def match_cells(
             errors = xp.where(likelihoods.is_conjugate, errors, q.noise * (dof + 2 * of_noise))
         noise = NoiseSums(sum_observed(errors), sum_observed(dof))
     if covariance is not None:
-        stride = (
-            1
-            if likelihoods.is_conjugate.any()
-            else math.ceil(len(q.noise) / tuning.MOST_COUPLED_TASKS)
-        )
         of_factors = factor_sums(
             new,
             covariance,
@@ -206,7 +200,7 @@ def match_cells(
             weights,
             cavity_variance,
             sample_weights,
-            stride,
+            bool(likelihoods.is_conjugate.all()),
         )
         precision = precision / (1 + weights * new.cavity_variance)
     sensitivity, own_curvatures = (

@@ -28,7 +28,7 @@ class FactorSums(NamedTuple):
     slope: Array  # of ln Z in L, at the weights' means: P×r
     information: Array  # Σ Λ_pp z̄z̄ᵀ, (P, r, r)
     own_slope: Array  # of ln Z in d, (P,)
-    precision: Array  # Σ Λ, P×P; of some of the rows, if the tasks are many
+    precision: Array | None  # Σ Λ, P×P, if all tasks are Gaussian
 
 
 def sharing_tasks(likelihoods: TaskLikelihoods) -> np.ndarray:
@@ -67,16 +67,18 @@ def factor_sums(
     precision: Array,
     cavity_variance: Array,
     sample_weights: Array,
-    stride: int,
+    is_gaussian: bool,
 ) -> FactorSums:
     """The slopes are Σ (g z̄ᵀ − TLQ) in L, and Σ (g² − τ/(1 + τv))/2 in d."""
     xp, (n_tasks, rank), z = namespace(gradient), loadings.shape, factors.mean
     counted = precision * sample_weights[:, None]
     marginal = counted / (1 + precision * factors.cavity_variance)
     of_covariance = (counted.T @ covariance.reshape(len(z), -1)).reshape(n_tasks, rank, rank)
-    some, weights = precision[::stride], stride * sample_weights[::stride]
-    half = xp.linalg.cholesky(covariance[::stride]).mT @ loadings.T
-    half = (half * (some * weights[:, None] ** 0.5)[:, None]).reshape(-1, n_tasks)
+    summed = None
+    if is_gaussian:
+        half = xp.linalg.cholesky(covariance).mT @ loadings.T
+        half = (half * (precision * sample_weights[:, None] ** 0.5)[:, None]).reshape(-1, n_tasks)
+        summed = xp.diag(counted.sum(0) + 1e-12) - half.T @ half
     return FactorSums(
         slope=gradient.T @ (z * sample_weights[:, None])
         - (of_covariance @ loadings[..., None])[..., 0],
@@ -84,12 +86,13 @@ def factor_sums(
         own_slope=sample_weights
         @ (gradient**2 - precision / (1 + precision * cavity_variance))
         / 2,
-        precision=xp.diag(weights @ some) - half.T @ half,
+        precision=summed,
     )
 
 
 def update_loadings(
     old: Array,
+    last_move: Array,
     own: Array,
     sums: FactorSums,
     forward: Array,
@@ -122,14 +125,20 @@ def update_loadings(
     information = information + total * _outer(pulls).reshape(n_tasks, rank, rank)
     information = information + (a / own + is_held * of_prior)[..., None] * np.eye(rank)
     move = xp.linalg.solve(information, slope[..., None])[..., 0]
-    sizes, stiffness = old.T @ slope, 2 * total + xp.outer(squares, a)
-    move = move + old @ ((sizes + sizes.T) / (stiffness + stiffness.T))
-    move = move - is_held * old * (old * move).sum(1, keepdims=True)  # as d changes too
+
+    def as_d_changes(change: Array) -> Array:
+        return change - is_held * old * (old * change).sum(1, keepdims=True)
+
+    sizes, stiffness = old.T @ as_d_changes(slope), 2 * total + xp.outer(squares, a)
+    move = as_d_changes(move + old @ ((sizes + sizes.T) / (stiffness + stiffness.T)))
     longest = tuning.LONGEST_LOADING_STEP**2 * (own + (old**2).sum(1, keepdims=True))
-    new = (
-        old + step[:, None] * move / xp.maximum((move**2).sum(1, keepdims=True) / longest, 1) ** 0.5
+    move = step[:, None] * move / xp.maximum((move**2).sum(1, keepdims=True) / longest, 1) ** 0.5
+    momentum = xp.minimum(
+        1 - (own / (own + (old**2).sum(1, keepdims=True))).mean(), tuning.MOST_MOMENTUM
     )
-    new = new / xp.maximum(is_held * (new**2).sum(1, keepdims=True) / (1 - own / 2), 1) ** 0.5
+    new = old + (1 - momentum) * move + momentum * last_move @ axes
+    most = 1 - xp.maximum(own / 2, tuning.LEAST_OWN_NOISE)
+    new = new / xp.maximum(is_held * (new**2).sum(1, keepdims=True) / most, 1) ** 0.5
     new = new * sharing_tasks(likelihoods)[:, None]
     return (
         new * xp.maximum(tuning.LEAST_FACTOR / ((new**2 / own).sum(0) + 1e-300) ** 0.5, 1) @ axes.T

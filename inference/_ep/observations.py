@@ -109,6 +109,7 @@ class CompleteObservations(NamedTuple):
             step=np.ones(len(noise)),
             gradient=zeros,
             loadings=np.zeros((len(noise), 0)),
+            loadings_move=np.zeros((len(noise), 0)),
         )
         return pseudo_data, zeros.of_intercepts
 

@@ -87,6 +87,7 @@ class PseudoData(NamedTuple):
     step: Array  # the length of each task's last Newton step, (P,); zero before the first
     gradient: Response  # of the log-likelihood at the last means, times that covariance
     loadings: Array  # L, P×r; complete Gaussian targets need none
+    loadings_move: Array  # their last change
     parameters: Array = np.zeros((0, 0))  # the likelihoods' own, (K, P)
 
     @property

@@ -26,6 +26,8 @@ OVERDISPERSION = 2.0
 """A Poisson task gets a warning if its variance is this many times its mean."""
 SPARE_FACTORS, LEAST_FACTOR = 2, 0.01
 """The noise has this many factors beyond those that are clear at the start, and none is smaller."""
+LEAST_OWN_NOISE = 0.1
+"""Of a label's. Labels that always go together would leave none, and their sites no variance."""
 
 # These change only the path to a fixed point, and where along it a fit stops.
 
@@ -51,14 +53,12 @@ LONGEST_FACTOR_STEP, LONGEST_LOADING_STEP, MOST_FIRST_SHARE = 2.0, 0.3, 0.7
 """A row's factors move a log rate by at most the first, and a task's loadings by the second of its
 noise. They start with at most the third of its variance."""
 
-LOADING_DAMPING = 0.8
-"""The steps of the tasks' loadings overlap, so each is shortened by this."""
+LOADING_DAMPING, MOST_MOMENTUM = 0.8, 0.5
+"""The steps of the tasks' loadings overlap, so each is shortened by the first. It is then averaged
+with the last one, whose part is the proportion of noise that is shared, up to the second."""
 
 FIRST_FACTOR_STEPS, FRESH_FACTOR_STEPS = 2, 12
 """Newton steps for a row's factors when it is first seen, and if nothing can be kept with it."""
-
-MOST_COUPLED_TASKS = 50
-"""With k times as many tasks, none Gaussian, their mean precision is taken from every k-th row."""
 
 MANY_AXES, AXES_PER_TASK = 256, 8
 """With at least this many axes, and this many for each task, the next two shortcuts are taken. With

@@ -59,6 +59,7 @@ def _single_effects(problem: Problem, posterior: Posterior, working: Working) ->
         log_shares,
         float(problem.data.total),
         slabs(features, tasks, weights),
+        np.asarray(tasks.backward) ** 2,
     )
     found = SingleEffects(model, weights)
     found.ascend()

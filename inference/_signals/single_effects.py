@@ -29,6 +29,8 @@ group has the third odds."""
 
 _NEGLIGIBLE = 1e-12
 _MOST_ROUNDS, _ROUNDS_BETWEEN_SEARCHES, _TOLERANCE = 30, 5, 0.03
+_MOST_WORK = 1e9
+"""Of rounds × effects × P(P + r). Hundreds of effects on hundreds of tasks get fewer rounds."""
 
 
 class Regression(NamedTuple):
@@ -41,6 +43,7 @@ class Regression(NamedTuple):
     log_shares: np.ndarray  # of each group in a rate, (Q,)
     n_rows: float
     slabs: np.ndarray  # prior variances: (types, points, P), for shared and task-specific effects
+    backward_squares: np.ndarray  # of the rotation, P×P
 
 
 class Background(NamedTuple):
@@ -66,6 +69,14 @@ class Odds(NamedTuple):
         logs = np.vstack([own.reshape(-1, len(self.groups)) for own in self.logs])
         largest = logs.max(0).clip(-1e300)
         return largest + np.log(np.exp(logs - largest).sum(0) + 1e-300)
+
+    def among(self, is_kept: np.ndarray, sizes: np.ndarray) -> "Odds":
+        columns = np.repeat(is_kept, sizes[self.groups])
+        linear, logs = (
+            [h[:, columns] for h in self.linear],
+            [own[..., is_kept] for own in self.logs],
+        )
+        return Odds(self.groups[is_kept], linear, logs)
 
 
 def odds(
@@ -112,15 +123,17 @@ def expectations(
     columns, sizes = features.columns(groups), features.sizes[groups]
     mean, second, within = np.zeros((3, len(forward), len(columns)))
     chances = [np.exp(logs - log_total) for logs in found.logs]
+    largest = max(own.max() for own in chances)
     for kind, curvature in enumerate(background.curvatures):
-        is_used = chances[kind].max((1, 2)) >= _NEGLIGIBLE * chances[kind].max()
+        if not (is_used := chances[kind].max((1, 2)) > _NEGLIGIBLE * largest).any():
+            continue
         p, u = np.repeat(chances[kind][is_used], sizes, -1), model.slabs[kind, is_used, :, None]
         s = u / (1 + u * curvature.values[:, columns])
         means = np.array([curvature.columns(own, groups) for own in found.linear[kind] * s])
         variance = curvature.columns((p * s).sum(0), groups, power=2)
-        means = means if kind else np.asarray(backward) @ means
+        means = means if kind else np.tensordot(backward, means, (1, 1)).swapaxes(0, 1)
         mean += (p * means).sum(0)
-        second += (p * means**2).sum(0) + (variance if kind else backward**2 @ variance)
+        second += (p * means**2).sum(0) + (variance if kind else model.backward_squares @ variance)
         within += forward**2 @ variance if kind else variance
     return Effect(
         groups=groups,
@@ -171,11 +184,13 @@ class SingleEffects:
                     is_free[near] = False
                     self.residuals -= fit
                     starts.append((lead, columns))
+        work = len(starts) * len(weights) * sum(self.residuals.shape) + 1
+        self.most_rounds = np.clip(_MOST_WORK // work, _ROUNDS_BETWEEN_SEARCHES, _MOST_ROUNDS)
         self._update_rates(len(starts))
         self._update_background()
         for lead, columns in starts:
             self.residuals += model.tasks.forward @ weights[:, columns] @ features.matrix[columns]
-            self._place(lead)
+            self._place(self._near(lead))
 
     def _find_neighbours(self, leads: np.ndarray) -> None:
         features, can_act = self.model.features, np.isfinite(self.model.log_shares)
@@ -200,16 +215,17 @@ class SingleEffects:
         """R −= weights·columns, in one pass over R."""
         self.residuals = dgemm(-1, columns.T, weights.T, 1, self.residuals.T, overwrite_c=True).T
 
-    def _place(self, lead: int) -> None:
-        """Add an effect near this group, unless it is probably absent.
+    def _place(self, groups: np.ndarray) -> None:
+        """Add an effect among these groups, unless it is probably absent.
 
         It counts towards the rates only as far as it would stand alone, or doubtful effects would
         vouch for each other.
         """
-        found = odds(self.model, self.background, self.rates, self.residuals, self._near(lead))
-        log_odds = np.logaddexp.reduce(found.by_group())
-        expected = self.rates.sum() * np.exp(self.model.log_shares[found.groups]).sum()
+        found = odds(self.model, self.background, self.rates, self.residuals, groups)
+        log_odds = np.logaddexp.reduce(logs := found.by_group())
+        expected = self.rates.sum() * np.exp(self.model.log_shares[groups]).sum()
         if log_odds > np.log(max(_KEPT_ODDS, _KEPT_EVIDENCE * expected)):
+            found = found.among(logs > log_odds + np.log(_NEGLIGIBLE), self.model.features.sizes)
             effect = expectations(self.model, self.background, found, log_odds)
             (weights, columns), n = self._rotated(effect), self.model.n_rows
             z_squared = _weighted_squares(self.background.precisions, weights, columns)
@@ -262,13 +278,17 @@ class SingleEffects:
         logs = np.concatenate([own.by_group() for own in self.further])
         is_open = logs > np.log(_TRIED_ODDS)
         for lead in np.argsort(-logs)[: is_open.sum()].tolist():
-            if is_open[lead] and self.rounds < _MOST_ROUNDS:
+            if is_open[lead] and self.rounds < self.most_rounds:
                 is_open[self._near(lead)] = False
-                self._place(lead)
+                self._place(self._near(lead))
         return len(self.effects) > count
 
     def _update(self) -> bool:
-        """The rates, v₀, and then each effect in turn. Returns whether anything has moved."""
+        """The rates, v₀, and then each effect in turn. Returns whether anything has moved.
+
+        Only every few rounds may an effect go back to a group that it had all but ruled out.
+        """
+        is_wide = self.rounds % _ROUNDS_BETWEEN_SEARCHES == 0
         before, self.rounds = self.inclusion(), self.rounds + 1
         self._update_rates()
         has_moved = self._update_background()
@@ -277,13 +297,14 @@ class SingleEffects:
             for effect in old:
                 weights, columns = self._rotated(effect)
                 self._subtract(-weights, columns)
-                self._place(int(effect.groups[effect.probabilities.argmax()]))
+                lead = int(effect.groups[effect.probabilities.argmax()])
+                self._place(self._near(lead) if is_wide else effect.groups)
         return (has_moved and bool(old)) or np.abs(self.inclusion() - before).max() > _TOLERANCE
 
     def ascend(self) -> None:
         """Add effects whenever the others have settled, and every few rounds until then."""
         while True:
-            is_moving = self._update() and self.rounds < _MOST_ROUNDS
+            is_moving = self._update() and self.rounds < self.most_rounds
             if (not is_moving or self.rounds % _ROUNDS_BETWEEN_SEARCHES == 0) and not (
                 self._add_effects() or is_moving
             ):

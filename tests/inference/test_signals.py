@@ -56,7 +56,9 @@ def test_the_odds_of_an_effect_are_ratios_of_dense_normal_densities():
     slabs = np.array([[0.4 * tasks.variances], [[0.3, 0.9]]])
     response = tasks.forward @ y @ axes.of_response
     features = Features(axes.features, make_layout(groups, []))
-    model = single_effects.Regression(features, axes, tasks, response, np.zeros(3), 4, slabs)
+    model = single_effects.Regression(
+        features, axes, tasks, response, np.zeros(3), 4, slabs, tasks.backward**2
+    )
     background = single_effects.Background.of(model, 0.2)
     found = single_effects.odds(model, background, np.ones((2, 1)), response, np.arange(3))
 
