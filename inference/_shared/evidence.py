@@ -104,7 +104,8 @@ class Features:
             slice(None) if others is None else self.columns(others),
         )
         found = np.abs(self.matrix[rows] @ self.matrix[columns].T)
-        found /= np.maximum(np.outer(self.norms[rows], self.norms[columns]), 1e-300)
+        norms = np.where(self.norms > 0, self.norms, np.inf)  # a null column holds only rounding
+        found /= np.outer(norms[rows], norms[columns])
         for axis, sizes in enumerate(
             [self.sizes[groups], self.sizes[... if others is None else others]]
         ):

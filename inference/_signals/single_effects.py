@@ -209,7 +209,7 @@ class SingleEffects:
         """Its mean weights and their features, whose product is its fit."""
         features = self.model.features
         columns = features.matrix[features.columns(effect.groups)]
-        return self.model.tasks.forward @ effect.mean, columns
+        return np.asarray(self.model.tasks.forward) @ effect.mean, columns
 
     def _subtract(self, weights: np.ndarray, columns: np.ndarray) -> None:
         """R −= weights·columns, in one pass over R."""
