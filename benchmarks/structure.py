@@ -1,6 +1,6 @@
 """The estimator's defaults on structure that real data have: linkage, duplicates and few rows.
 
-SBMTL_DATA=DIR python benchmarks/structure.py [genotypes given contrast overlap few replicates]
+SBMTL_DATA=DIR python benchmarks/structure.py [PART ...]
 
 ``genotypes`` reads the simulations and the peers' recorded errors from ``peers``, beside DIR.
 """
@@ -15,7 +15,7 @@ from isolation import mean_and_error
 from sklearn.linear_model import RidgeCV
 from tables import Table
 
-from sbmtl import SparseMultiTaskRegressor
+from sbmtl import SparseMultiTaskClassifier, SparseMultiTaskRegressor
 from sbmtl.datasets import simulate
 
 
@@ -59,6 +59,22 @@ def given():
     (alone, informed), worst = np.mean(errors, 0), max(b / a for a, b in errors)
     table = Table("given", "Target", "RMSE", "Given the others", "Worst ratio")
     table.add("Cadmium", f"{alone:.2f}", f"{informed:.2f}", f"{worst:.2f}")
+
+
+def labels():
+    """The test log loss of each label from the features alone, and then given the other labels."""
+    table = Table("given-labels", "Data", "Log loss", "Given the others", "Ratio")
+    for name in ("emotions", "yeast", "scene"):
+        split = next(problems.real_splits(name))
+        model = SparseMultiTaskClassifier().fit(split.X, split.Y).posterior_
+        informed = np.empty(split.Y_test.shape)
+        for p in range(informed.shape[1]):
+            others = np.where(np.arange(informed.shape[1]) == p, np.nan, split.Y_test)
+            informed[:, p] = model.predict(split.X_test, given=others)[:, p]
+        alone, given = (
+            problems.log_loss(split, p) for p in (model.predict(split.X_test), informed)
+        )
+        table.add(name, f"{alone:.3f}", f"{given:.3f}", f"{given / alone:.2f}")
 
 
 def contrast():
@@ -136,7 +152,8 @@ def replicates():
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (genotypes, given, contrast, overlap, few, replicates)}
+    every = genotypes, given, labels, contrast, overlap, few, replicates
+    parts = {part.__name__: part for part in every}
     warnings.simplefilter("ignore", UserWarning)
     for name in sys.argv[1:] or parts:
         parts[name]()
