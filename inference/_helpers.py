@@ -3,7 +3,6 @@
 import numbers
 import os
 import secrets
-import tempfile
 import warnings
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
@@ -94,6 +93,10 @@ def _failure(path: File, error: OSError) -> OSError:
     return type(error)(f"Cannot write {path}: {error.strerror or error}.")
 
 
+def _draft_of(path: Path) -> Path:
+    return path.resolve().with_name(f".sbmtl-{secrets.token_hex(6)}.part")
+
+
 def check_destination(path: Path) -> None:
     if not path.parent.is_dir():
         raise FileNotFoundError(f"Cannot write {path}: the folder {path.parent} does not exist.")
@@ -101,7 +104,8 @@ def check_destination(path: Path) -> None:
         raise IsADirectoryError(f"Cannot write {path}: it is a folder.")
     if _is_replaceable(path):
         try:
-            tempfile.TemporaryFile(dir=path.resolve().parent).close()
+            (draft := _draft_of(path)).touch(exist_ok=False)
+            draft.unlink()
         except OSError as error:
             raise _failure(path, error) from None
 
@@ -109,7 +113,7 @@ def check_destination(path: Path) -> None:
 def write_whole(destination: File, content: bytes | memoryview) -> None:
     """Write beside the destination, and take its place only once all is on the disk."""
     check_destination(path := Path(destination))
-    draft = path.resolve().with_name(f".sbmtl-{secrets.token_hex(6)}.part")
+    draft = _draft_of(path)
     try:
         if not _is_replaceable(path):
             path.write_bytes(content)

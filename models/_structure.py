@@ -18,7 +18,9 @@ def has_labels(value: Any) -> bool:
 
 
 def names_of(table: Any) -> list[str] | None:
-    """Of a frame's columns."""
+    """Of a frame's columns. An Arrow table's can include an index."""
+    if hasattr(table, "column_names") and hasattr(type(table), "to_pandas"):
+        table = table.slice(0, 0).to_pandas()
     return list(map(str, table.columns)) if hasattr(table, "columns") else None
 
 

@@ -26,7 +26,7 @@ from .main import PRIORS, say
 
 _MOST_ROWS_PRINTED = 15
 _NAMING_OPTIONS = ("targets", "ignore", "keep", "covariates", "categorical")
-_READING_OPTIONS = ("id", "sheet", "na_values", "decimal", "encoding", "transpose")
+_READING_OPTIONS = ("id", "sheet", "na_values", "decimal", "encoding", "transpose", "ignore")
 _SCHEMA_OPTIONS = ("id", "na_values", "not_na", "decimal", "encoding")
 _IN_MEMORY_OPTIONS = ("targets_file", "sheet", "transpose", "summary_rows")
 
@@ -117,6 +117,7 @@ def _print_signals(posterior: Posterior) -> None:
 def _print_selection(posterior: Posterior) -> None:
     _print_signals(posterior)
     table = posterior.summary()
+    table = table[table["relevance"].notna()]  # without the covariates
     selected = table[table["selected"]]
     print(f"{len(selected)} of {len(table)} features selected.")
     if len(selected):
@@ -140,7 +141,7 @@ def _cluster(arguments: Namespace) -> Any:
         return contextlib.nullcontext()
     if not arguments.dask:
         raise ValueError("--scheduler needs --dask.")
-    from dask.distributed import Client
+    from distributed import Client
 
     return Client(arguments.scheduler)
 
@@ -257,7 +258,9 @@ def score(arguments: Namespace) -> None:
     scores = score_held_out(posterior, dataset.X, dataset.Y)
     by_measure = {"rmse": scores.continuous, "log_loss": scores.binary}
     tables = [
-        pd.DataFrame(rows).rename(columns={"error": measure, "baseline": f"baseline_{measure}"})
+        pd.DataFrame(rows).rename(
+            columns={"error": measure} | {n: f"{n}_{measure}" for n in ("baseline", "covariates")}
+        )
         for measure, rows in by_measure.items()
         if rows
     ]

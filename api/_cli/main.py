@@ -63,7 +63,7 @@ def _add_reading(parser: argparse._ActionsContainer) -> None:
         "--decimal",
         choices=[".", ","],
         metavar="MARK",
-        help="the decimal mark, . or , (default: the training file's)",
+        help="the decimal mark, . or , (default: as the file shows, or else as the model's did)",
     )
     parser.add_argument("--encoding", metavar="NAME", help="if not Unicode or Windows-1252")
     parser.add_argument(
@@ -122,7 +122,7 @@ def _add_fit(parser: argparse.ArgumentParser) -> None:
         type=_values,
         action="extend",
         metavar="A,B",
-        help="spellings, such as NA, that are a category",
+        help="spellings, such as NA or PLINK's -9, that are values",
     )
     reading.add_argument("--targets-file", metavar="FILE", help="targets, joined on --id")
     reading.add_argument("--groups", metavar="FILE", help="two columns: feature, group")
@@ -212,6 +212,9 @@ def _parser() -> argparse.ArgumentParser:
     _add_targets(transfer)
     for reader in (predict, score, transfer):
         _add_reading(reader)
+        reader.add_argument(
+            "--ignore", action="append", metavar="A,B*", help="with --transpose: no samples"
+        )
     demo = command("demo", "commands", "fit the paper's simulation, and write a report")
     demo.add_argument("--out", default="sbmtl-demo", metavar="DIR", help="default: sbmtl-demo")
     reproduce = command("reproduce", "reproduce", "run an experiment of the paper")
@@ -267,6 +270,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 0 if arguments.is_done else 141
     except (ValueError, OSError, MemoryError, FloatingPointError) as error:
         say(f"sbmtl: error: {str(error) or type(error).__name__}")
+        return 2
+    except ModuleNotFoundError as error:
+        extra = "[dask]" if str(error.name).split(".")[0] in ("dask", "distributed") else ""
+        say(f'sbmtl: error: {error.name} is not installed. Run pip install ".{extra}" in a clone.')
         return 2
     except KeyboardInterrupt:
         say("sbmtl: interrupted")

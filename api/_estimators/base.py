@@ -4,7 +4,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy import sparse
 from sklearn.base import BaseEstimator
 from sklearn.utils import Tags, check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
@@ -13,7 +12,7 @@ from sbmtl.inference._auto.auto import Request, fit_by_name
 from sbmtl.inference._auto.methods import CHOICES, options_of
 from sbmtl.inference._data.rows import paired_targets
 from sbmtl.inference._data.source import Source
-from sbmtl.inference._data.tables import Table, is_dask, is_frame
+from sbmtl.inference._data.tables import Table, as_table, is_dask, is_frame
 from sbmtl.inference._helpers import check_choice, warn
 from sbmtl.inference._posterior import fit_of
 from sbmtl.inference._results.selection import second_moments
@@ -38,6 +37,7 @@ class SparseMultiTask(BaseEstimator):
         random_state: int | np.random.RandomState | None = None,
         verbose: bool = False,
         backend: str = "auto",
+        impute: bool = False,
     ):
         self.method = method
         self.prior = prior
@@ -50,14 +50,18 @@ class SparseMultiTask(BaseEstimator):
         self.random_state = random_state
         self.verbose = verbose
         self.backend = backend
+        self.impute = impute
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.target_tags.multi_output = tags.input_tags.sparse = True
+        tags.input_tags.allow_nan = self.impute
         return tags
 
     def _features(self, X: Table, reset: bool) -> Table:
         """Arrays get scikit-learn's checks. Frames keep their types and are matched by name."""
+        if np.ma.isMaskedArray(X) or hasattr(type(X), "to_pandas"):
+            X = as_table(X, "X")
         if not (is_dask(X) or is_frame(X)):
             return validate_data(self, X, reset=reset, accept_sparse="csr", ensure_all_finite=False)
         if reset:
@@ -70,8 +74,7 @@ class SparseMultiTask(BaseEstimator):
             raise ValueError(
                 f"{type(self).__name__} requires y to be passed, but the target y is None."
             )
-        is_kept = is_dask(y) or is_frame(y) or sparse.issparse(y) or hasattr(y, "name")
-        return self._features(X, reset), y if is_kept or np.ma.isMaskedArray(y) else np.asarray(y)
+        return self._features(X, reset), y if is_dask(y) else as_table(y, "y")
 
     def _fit(self, X: Table, y: Table, sample_weight: Table, likelihood: Any, noise: str) -> Source:
         """Set the fitted attributes, and return the data as they were read."""
@@ -94,7 +97,13 @@ class SparseMultiTask(BaseEstimator):
         if "seed" in used:
             common["seed"] = check_random_state(self.random_state).randint(2**31 - 1)
         posterior, source = fit_by_name(
-            request, X, y, common, sample_weight=sample_weight, progress=bool(self.verbose)
+            request,
+            X,
+            y,
+            common,
+            sample_weight=sample_weight,
+            impute=self.impute,
+            progress=bool(self.verbose),
         )
         self.posterior_ = posterior
         self.coef_, self.coef_std_, self.lfsr_ = posterior.coef, posterior.coef_std, posterior.lfsr

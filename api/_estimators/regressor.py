@@ -32,7 +32,9 @@ def _resumable(source: Source) -> Statistics | None:
 
 def _can_resume(estimator: SparseMultiTask) -> bool:
     declared = np.ravel(np.asarray(estimator.get_params()["likelihood"], object))
-    if any(likelihood not in ("gaussian", Gaussian()) for likelihood in declared):
+    if estimator.impute or any(
+        likelihood not in ("gaussian", Gaussian()) for likelihood in declared
+    ):
         return False
     return estimator.method not in METHODS or METHODS[estimator.method].takes_statistics
 
@@ -62,6 +64,8 @@ class SparseMultiTaskRegressor(RegressorMixin, SparseMultiTask):
         Show a progress bar on long fits.
     backend
         Where EP runs, as for :func:`fit_ep`. NUTS always runs on JAX, and the others on NumPy.
+    impute
+        Whether to predict a missing feature from the others, here and in new rows.
     likelihood
         As for :class:`Model`: for counts, ordinal levels, outliers or limits of detection.
 
@@ -108,6 +112,7 @@ class SparseMultiTaskRegressor(RegressorMixin, SparseMultiTask):
         random_state: int | np.random.RandomState | None = None,
         verbose: bool = False,
         backend: str = "auto",
+        impute: bool = False,
         likelihood: Any = "gaussian",
     ):
         super().__init__(
@@ -122,6 +127,7 @@ class SparseMultiTaskRegressor(RegressorMixin, SparseMultiTask):
             random_state=random_state,
             verbose=verbose,
             backend=backend,
+            impute=impute,
         )
         self.noise = noise
         self.likelihood = likelihood

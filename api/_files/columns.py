@@ -9,7 +9,7 @@ import pandas as pd
 from sbmtl.inference._data.tables import level_name
 from sbmtl.inference._helpers import listed
 
-from .cells import UNIT, Cells
+from .cells import BRACKETED, UNIT, Cells
 from .table import fold
 
 _AMONG_NUMBERS = {"none": np.nan, "missing": np.nan, "nil": np.nan, "true": 1.0, "false": 0.0}
@@ -24,10 +24,22 @@ _PAIRS = [
     *(("ctrl", "case"), ("healthy", "diseased"), ("unaffected", "affected"), ("0", "1")),
     *(("-1", "1"), ("-", "+")),
 ]
+_NEGATION = re.compile(
+    r"(.*[\W_])?(not?|non|none|never|without|neg|negative|absent|\w+n['’]t)([\W_].*)?"
+    r"|.+(-|[- ]free)"
+)
+_NEGATING_PREFIX = "(not?|non|un|i[lmnr]|dis|a)"
 
 
 def _spelling(text: str) -> str:
     return fold(text).rstrip(".")
+
+
+def _negates(text: str, other: str) -> bool:
+    """As "not infected" does "infected", and "untreated" does "treated"."""
+    text, other = _spelling(text), _spelling(other)
+    is_negative = bool(_NEGATION.fullmatch(text)) and not _NEGATION.fullmatch(other)
+    return is_negative or bool(re.fullmatch(f"{_NEGATING_PREFIX}-?{re.escape(other)}", text))
 
 
 def _code(text: str) -> str:
@@ -70,7 +82,7 @@ def numbers(cells: Cells, names: Sequence[str], remedy: str = "") -> pd.DataFram
 
 
 def unit_notices(cells: Cells, names: Sequence[str]) -> list[str]:
-    """Say which numbers had a unit, and refuse a column that has several."""
+    """Say which numbers had a unit or brackets, and refuse a column that is not of one kind."""
     notices = []
     for name in cells.with_units.intersection(names):
         written = cells.table.texts(name)[cells.numbers[name].fillna(0) != 0]
@@ -78,7 +90,16 @@ def unit_notices(cells: Cells, names: Sequence[str]) -> list[str]:
         if units.nunique() > 1:
             row = (units != units.mode()[0]).idxmax()
             raise cells.table.error(name, row, f"{written[row]!r} has another unit than the rest.")
-        for row, text in written[:1].items():
+        bracketed = written[written.str.fullmatch(BRACKETED).astype(bool)]
+        n_negative = (cells.numbers[name] < 0).sum()
+        if len(bracketed) and not n_negative == len(bracketed) < len(written):
+            problem = (
+                f"{bracketed.iloc[0]!r} may not be a negative number, as the column has minus "
+                "signs too, or no positive value. Write it without brackets, or name the column "
+                "in --ignore or --categorical."
+            )
+            raise cells.table.error(name, bracketed.index[0], problem)
+        for row, text in (bracketed if len(bracketed) else written)[:1].items():
             notices.append(f"Column {name!r}: read {text!r} as {cells.numbers[name][row]:g}.")
     return notices
 
@@ -153,6 +174,8 @@ def labels(cells: Cells, name: str, values: pd.Series, positive: Sequence[str]) 
     if not (values.cat.ordered and len(found) == 2):
         pair = next((pair for pair in _PAIRS if set(by_spelling) <= set(pair)), None)
         found = found if pair is None else [by_spelling.get(key, key) for key in pair]
+        if len(found) == 2 and _negates(found[1], found[0]):
+            found.reverse()
     if len(found) < 2:
         raise ValueError(
             f"{cells.table.path}: the label {name!r} has only the value {listed(found)}."

@@ -13,8 +13,9 @@ from sbmtl.inference._results.fit import Schema
 
 from . import roles
 from .cells import Cells, read_cells
+from .grid import Layout
 from .readers import read_table
-from .table import UNNAMED_FIRST, Names, Table, as_list, heading, tidy
+from .table import Names, Table, as_list, heading, tidy
 from .targets import Choices, Kind, describe_targets, read_targets
 
 type Options = Mapping[str, Names | None]
@@ -46,15 +47,8 @@ def schema_of(dataset: Dataset) -> Schema:
     return dataset._schema
 
 
-def _hints(*patterns: Names | None) -> list[str]:
+def name_parts(*patterns: Names | None) -> list[str]:
     return [part for names in patterns for name in as_list(names) for part in name.split(",")]
-
-
-def with_id(table: Table, id: str | None, is_transposed: bool = False) -> Table:
-    """Row names have no heading of their own, so they answer to any that no column has."""
-    if id is None or table.find(id) or not (is_transposed or table.names[0] == UNNAMED_FIRST):
-        return table
-    return dataclasses.replace(table, cells=table.cells.rename(columns={table.names[0]: id}))
 
 
 def row_ids(table: Table, id: str) -> pd.Index:
@@ -105,7 +99,7 @@ def _read_groups(
     file: File, table: Table, features: Sequence[str], encoding: str | None
 ) -> tuple[str, ...]:
     """A two-column file of features (names or globs) and their groups. The rest stand alone."""
-    listing = read_table(file, ["feature", "group"], encoding=encoding)
+    listing = read_table(file, Layout(["feature", "group"], encoding=encoding))
     if len(listing.names) != 2:
         raise ValueError(f"{listing.path} must have two columns, feature and group.")
     entries = [[tidy(level_name(cell)) for cell in row] for row in listing.cells.to_numpy()]
@@ -137,11 +131,13 @@ def _assign_parts(
 ) -> _Parts:
     home = second or table
     unwanted = {*table.select(id, "--id"), *home.select(id, "--id")}
-    unwanted |= set(both.select(named["ignore"], "--ignore"))
+    ignorable = heading(both.path, dict.fromkeys([*both.names, *table.annotations]))
+    unwanted |= set(ignorable.select(named["ignore"], "--ignore"))
     covariates = both.select(named["covariates"], "--covariates")
     targets = home.select(named["targets"] or home.default_targets, "--targets")
     if second is not None and not targets:
-        targets = [name for name in second.names if name not in {*unwanted, *covariates}]
+        others = {*unwanted, *covariates, *roles.identifiers(second)}
+        targets = [name for name in second.names if name not in others]
     if not targets:
         choices = listed(table.names, 10)
         raise ValueError(f"Say with --targets which columns of {table.path} to predict: {choices}.")
@@ -167,10 +163,9 @@ def decide(
     summary_rows: str | None,
 ) -> Dataset:
     """Read a training table, and the second one that has its targets if there is one."""
-    notices, both = list(table.notices), table
+    notices, both = list[str](), table
     first = home = roles.data_rows(read_cells(table, schema), summary_rows, notices)
     if second is not None and schema.id is not None:
-        notices += second.notices
         home = roles.data_rows(read_cells(second, schema), summary_rows, notices)
         first, home = _join(first, home, schema.id, notices)
         both = heading(table.path, dict.fromkeys(table.names + second.names))
@@ -236,7 +231,8 @@ def read_dataset(
     targets_file, id
         A second file with the targets, and the column that names the rows and joins the two.
     ignore, keep
-        Columns to leave out, and ones to use although they look like identifiers.
+        Columns to leave out, and ones to use although they look like identifiers. With
+        ``transpose``, ``ignore`` also takes the file's own columns, such as a taxonomy.
     covariates, categorical
         Features that are not shrunk, and numbers that are really category codes.
     binary, continuous, positive
@@ -249,7 +245,7 @@ def read_dataset(
     sheet, na_values, decimal
         The workbook's sheet, further spellings of a missing value, and ``"."`` or ``","``.
     not_na
-        Spellings, such as ``"NA"``, that are a category and not a missing value.
+        Spellings, such as ``"NA"``, that are a category, or PLINK's ``"-9"`` if it is a value.
     encoding
         Of a text file, if it is not Unicode or Windows-1252.
     transpose
@@ -273,17 +269,18 @@ def read_dataset(
     check_choice("summary_rows", summary_rows, (None, "skip", "keep"))
     if targets_file is not None and id is None:
         raise ValueError("--targets-file needs --id, the column that joins the two files.")
-    hints = _hints(targets if targets_file is None else None, id, ignore, covariates)
-    table = with_id(read_table(path, hints, sheet, encoding, transpose), id, transpose)
+    hints = name_parts(targets if targets_file is None else None, id, ignore, covariates)
+    table = read_table(path, Layout(hints, id, sheet, encoding, transpose, name_parts(ignore)))
     second = None
     if targets_file is not None:
-        second = with_id(read_table(targets_file, _hints(targets, id), encoding=encoding), id)
+        second = read_table(targets_file, Layout(name_parts(targets, id), id, encoding=encoding))
     schema = Schema(
         id=id,
         na_values=tuple(as_list(na_values)),
         not_na=tuple(as_list(not_na)),
         decimal=decimal,
         encoding=encoding,
+        annotations=table.annotations,
     )
     named = {"targets": targets, "ignore": ignore, "keep": keep, "covariates": covariates}
     named |= {"categorical": categorical}

@@ -1,6 +1,7 @@
 """A folder of Parquet files as a data set that stays on disk."""
 
 import dataclasses
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -8,9 +9,10 @@ import pandas as pd
 from sbmtl.inference._helpers import File
 from sbmtl.inference._results.fit import Schema
 
+from .cells import read_cells
 from .dataset import Dataset, Options, decide, schema_of
 from .later import apply
-from .readers import typed_table
+from .readers import parquet_schema, typed_table
 from .roles import MOST_LEVELS
 from .table import heading
 from .targets import Choices, Kind
@@ -34,6 +36,10 @@ def _telling_rows(part: pd.DataFrame, targets: list[int]) -> pd.DataFrame:
     return part.loc[sorted(rows)]
 
 
+def _read_file(fragment: Any, schema: Any) -> pd.DataFrame:
+    return fragment.to_table(schema=schema).to_pandas()
+
+
 def _apply(
     part: pd.DataFrame, path: File, schema: Schema, like: pd.DataFrame, likelihoods: dict[str, Kind]
 ) -> pd.DataFrame:
@@ -41,7 +47,7 @@ def _apply(
         return like
     levels = {str(n): None if d.kind == "f" else list(d.categories) for n, d in like.dtypes.items()}
     return (
-        apply(typed_table(path, part), schema, levels, likelihoods, [])
+        apply(read_cells(typed_table(path, part), schema), levels, likelihoods, [])
         .astype(like.dtypes)
         .set_axis(part.index)
     )
@@ -51,11 +57,14 @@ def read_partitioned(
     path: File, schema: Schema, named: Options, choices: Choices, groups: File | None
 ) -> Dataset:
     """Decide the schema as in memory, from a sample of the rows, and apply it to each partition."""
-    try:
-        import dask.dataframe as dd
-    except ImportError:
-        raise ValueError('--dask needs the extra: pip install ".[dask]" in a clone.') from None
-    frame = dd.read_parquet(path)
+    import dask.dataframe as dd
+    from pyarrow.parquet import ParquetDataset
+
+    options, _, notices = parquet_schema(path)
+    if options:  # Dask's reader cannot be given the columns of all files
+        frame = dd.from_map(_read_file, ParquetDataset(path).fragments, **options)
+    else:
+        frame = dd.read_parquet(path)
     if not len(frame.columns):
         raise ValueError(f"{path} holds no Parquet files.")
     frame = frame.reset_index(drop=frame.index.name is None)
@@ -73,4 +82,4 @@ def read_partitioned(
     )
     read = f"Reading {path} in {frame.npartitions} partitions. Counts below are of a sample."
     X, Y = rows[list(dataset.X)], rows[list(dataset.Y)]
-    return dataclasses.replace(dataset, X=X, Y=Y, notices=(read, *dataset.notices))
+    return dataclasses.replace(dataset, X=X, Y=Y, notices=(read, *notices, *dataset.notices))

@@ -9,11 +9,15 @@ from sbmtl.inference._helpers import listed, warn
 
 from . import columns
 from .cells import Cells
-from .table import UNNAMED_FIRST, fold
+from .table import UNNAMED_FIRST, Table, fold
 
 MOST_LEVELS = 1000
-_ID_NAME = re.compile(r"(.*[\W_])?(id|ids|identifier)")
-_NUMBERING_NAME = re.compile(r"(.*[\W_])?(index|idx|row|no\.?|nr|number|sample|subject|patient)|#")
+_ID_NAME = re.compile(r"(.*[\W_])?(id|ids|identifier)|id_[12]")
+_INDEX_NAME = re.compile(rf"{UNNAMED_FIRST}|unnamed: 0(\.\d+)*|\.\.\.1|level_0|__index_level_\d+__")
+_PEDIGREE = "FID", "IID", "SID", "PAT", "MAT"
+_NUMBERING_NAME = re.compile(
+    r"(.*[\W_])?(index|idx|row|no\.?|nr|number|sample|subject|patient)|#|(unnamed: |\.\.\.)[\d.]+"
+)
 _SUMMARY = re.compile(
     r"((grand |sub)?totals?|sum|average|avg|mean|median"
     r"|s\.?d|st(d|andard)?\.? ?dev(iation)?|std)[.:]?"
@@ -21,7 +25,7 @@ _SUMMARY = re.compile(
 _BESIDE_SUMMARY = re.compile(
     r"(n|count|s\.?e\.?m?|cv|var(iance)?|min(imum)?|max(imum)?|range)[.:]?"
 )
-_MISSING_CODES = [-99999, -9999, -999, -99, 999, 9999, 99999]
+_MISSING_CODES = [-99999, -9999, -999, -99, -9, 999, 9999, 99999]
 
 
 def _summary_rows(cells: pd.DataFrame) -> dict[int, str]:
@@ -42,6 +46,7 @@ def _summary_rows(cells: pd.DataFrame) -> dict[int, str]:
 def data_rows(cells: Cells, summary_rows: str | None, notices: list[str]) -> Cells:
     """Without the rows that hold nothing, and those that sum the others up."""
     path, rows = cells.table.path, cells.numbers.index
+    notices += cells.notices
     if (is_blank := cells.is_missing.to_numpy().all(1)).any():
         notices.append(
             f"{path}: skipped {is_blank.sum()} row(s) with no value: "
@@ -84,6 +89,12 @@ def read_columns(
     return pd.concat([frame, *(v.rename(n) for n, v in by_name.items())], axis=1)[names]
 
 
+def identifiers(table: Table) -> list[str]:
+    """Whatever they hold: an index that was saved with the table, and PLINK's pedigree."""
+    pedigree = set(map(table.find, _PEDIGREE)) if table.is_plink else set()
+    return [name for name in table.names if name in pedigree or _INDEX_NAME.fullmatch(fold(name))]
+
+
 def _is_named_id(name: str) -> bool:
     return bool(_ID_NAME.fullmatch(fold(name)) or re.search("[a-z]I[dD]$", name))
 
@@ -116,13 +127,14 @@ def warn_of_codes(frame: pd.DataFrame, notices: list[str]) -> None:
     values = frame.select_dtypes("number")
     for name in values.columns[np.isin(values, _MISSING_CODES).any(0)]:
         is_code = values[name].isin(_MISSING_CODES)
-        code, rest = values[name][is_code].iloc[0], values[name][~is_code].dropna()
-        if code < 0 <= rest.min() or (rest - code).abs().min() > rest.max() - rest.min():
-            notices.append(
-                f"Column {name!r} has {is_code.sum()} value(s) of {code:g}, far from the rest. "
-                f"Use --na-values={code:g} if that means missing."
-            )
-            warn(notices[-1])
+        rest = values[name][~is_code].dropna()
+        for code, count in values[name][is_code].value_counts().items():
+            if code < 0 <= rest.min() or (rest - code).abs().min() > rest.max() - rest.min():
+                notices.append(
+                    f"Column {name!r} has {count} value(s) of {code:g}, far from the rest. "
+                    f"Use --na-values={code:g} if that means missing."
+                )
+                warn(notices[-1])
 
 
 def features(
@@ -143,7 +155,7 @@ def features(
     text = frame.columns.difference(numeric.columns, sort=False)
     exempt = {*categorical, *kept, *cells.table.cells.select_dtypes("category").columns}
     suspects = {
-        UNNAMED_FIRST,
+        *identifiers(cells.table),
         *_numeric_ids(numeric),
         *(n for n in text if _text_is_id(n, frame[n])),
     }

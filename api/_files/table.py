@@ -22,6 +22,7 @@ _NUMBER = re.compile(r"[-+]?\d+\.?\d*")
 type Names = str | Sequence[str]
 
 UNNAMED_FIRST = "column 1"
+_PLINK_ENDING = re.compile(r".*\.(pheno?|phen|covar|cov|psam|fam)(\.gz)?")
 _INVISIBLE = re.compile("[\x00-\x08\x0e-\x1f\u200b\ufeff]")
 
 
@@ -50,6 +51,8 @@ class Table:
     notices: tuple[str, ...] = ()
     unusable: Mapping[str, str] = dataclasses.field(default_factory=dict)  # what such columns hold
     sample_weights: pd.Series | None = None
+    stored: Mapping[str, pd.Series] = dataclasses.field(default_factory=dict)  # behind labels
+    annotations: tuple[str, ...] = ()  # the columns of a transposed file that are no samples
 
     def __post_init__(self) -> None:
         if len(repeated := self.cells.columns[self.cells.columns.duplicated()]):
@@ -61,11 +64,31 @@ class Table:
     def names(self) -> list[str]:
         return self.cells.columns.tolist()
 
+    @functools.cached_property
+    def _by_spelling(self) -> dict[str, list[str]]:
+        found: dict[str, list[str]] = {}
+        for name in self.names:
+            found.setdefault(fold(name).removeprefix("#"), []).append(name)
+        return found
+
+    @property
+    def is_plink(self) -> bool:
+        return "iid" in self._by_spelling or bool(_PLINK_ENDING.fullmatch(self.path.lower()))
+
+    def noting(self, notices: Iterable[str]) -> "Table":
+        return dataclasses.replace(self, notices=(*notices, *self.notices))
+
+    def with_id(self, id: str | None, is_transposed: bool) -> "Table":
+        """Row names have no heading of their own, so they answer to any that no column has."""
+        if id is None or self.find(id) or not (is_transposed or self.names[0] == UNNAMED_FIRST):
+            return self
+        return dataclasses.replace(self, cells=self.cells.rename(columns={self.names[0]: id}))
+
     def find(self, name: str) -> str | None:
-        """The column with this name, or failing that the only one that differs in case."""
+        """The column with this name, or else the only one that differs in case or a leading #."""
         if tidy(name) in self.cells.columns:
             return tidy(name)
-        alike = [column for column in self.names if fold(column) == fold(name)]
+        alike = self._by_spelling.get(fold(name).removeprefix("#"), [])
         return alike[0] if len(alike) == 1 else None
 
     def select(self, patterns: Names | None, option: str) -> list[str]:

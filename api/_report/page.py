@@ -1,44 +1,42 @@
 """One self-contained HTML page about a fit."""
 
 from importlib import resources
+from typing import Any
 
 import jinja2
-import numpy as np
 import pandas as pd
 
 import sbmtl
 from sbmtl.inference._auto.methods import METHODS
-from sbmtl.inference._data.encoding import Encoding
 from sbmtl.inference._data.tables import Table
 from sbmtl.inference._helpers import File, write_whole
 from sbmtl.inference._posterior import Posterior, fit_of
-from sbmtl.inference._results.selection import second_moments
 from sbmtl.inference._results.signals import has_signals
 
 from . import figures
+from .meaning import meaning
 from .scores import score_held_out
 
 _MOST_ROWS = 200
 
 
-def _baselines(encoding: Encoding) -> list[str]:
-    """What each feature's effect is measured against."""
-    by_column = [
-        "one unit less"
-        if not levels
-        else f"{column}={levels[0]}"
-        if len(levels) == 2
-        else f"the average level of {column}"
-        for column, levels in zip(encoding.columns, encoding.levels, strict=True)
-    ]
-    return [by_column[column] for column in encoding.column_of_feature]
+def _effects(posterior: Posterior) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """The summary's rows for the features and for the covariates."""
+    table = posterior.summary().reset_index()
+    is_covariate = table["relevance"].isna()
+    return table[~is_covariate], table[is_covariate]
 
 
-def _selected(posterior: Posterior) -> pd.DataFrame:
-    fit, table = fit_of(posterior), posterior.summary()
-    order = np.argsort(-second_moments(fit), kind="stable")
-    baselines = np.array(_baselines(fit.preprocessing.encoding), object)[order]
-    return table.assign(baseline=baselines)[table["selected"]].reset_index()
+def _in_words(posterior: Posterior, table: pd.DataFrame) -> list[dict[str, Any]]:
+    rows = table.head(_MOST_ROWS).to_dict("records")
+    return [row | {"meaning": meaning(fit_of(posterior), row)} for row in rows]
+
+
+def _unlike_training(posterior: Posterior, X: Table) -> list[str]:
+    record = fit_of(posterior).preprocessing
+    if X is None or record.feature_model is None:
+        return []
+    return record.feature_model.unlike_training(record.encoding.encode_features(X), record.encoding)
 
 
 def write_report(
@@ -71,7 +69,7 @@ def write_report(
     held_out = None if X_test is None else score_held_out(scored, X_test, Y_test)
     if held_out is not None and not (held_out.continuous or held_out.binary):
         held_out = None
-    selected = _selected(posterior)
+    features, covariates = _effects(posterior)
     signals = posterior.signals().to_dict("records") if has_signals(fit_of(posterior)) else None
     template = resources.files(__package__).joinpath("report.html").read_text(encoding="utf-8")
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
@@ -87,8 +85,11 @@ def write_report(
         explained=None
         if fit_of(posterior).estimates.explained is None
         else posterior.explained_variance(),
-        n_selected=len(selected),
-        selected=selected.head(_MOST_ROWS).to_dict("records"),
+        n_features=len(features),
+        n_selected=features["selected"].sum(),
+        selected=_in_words(posterior, features[features["selected"]]),
+        covariates=_in_words(posterior, covariates),
+        unlike_training=_unlike_training(scored, X_test),
         most_features=figures.MOST_FEATURES,
         most_tasks=figures.MOST_TASKS,
         most_panels=figures.MOST_PANELS,

@@ -1,5 +1,6 @@
-"""Held-out accuracy and calibration, beside a baseline that ignores the features."""
+"""Held-out accuracy and calibration, beside a baseline that knows only the covariates."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +12,10 @@ from sbmtl.inference._data.preprocessing import Preprocessing
 from sbmtl.inference._data.rows import paired_targets
 from sbmtl.inference._data.tables import Table
 from sbmtl.inference._posterior import Posterior, fit_of
-from sbmtl.models.likelihoods import Gaussian, LogNormal
+from sbmtl.inference._results.prediction import predict_from_covariates
+from sbmtl.models.likelihoods import Gaussian
+
+from .meaning import is_logged
 
 LEVELS = np.array([0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95])
 
@@ -35,29 +39,30 @@ def _is_clear(gains: np.ndarray) -> bool:
     )
 
 
-def _continuous(
-    y: np.ndarray, mean: np.ndarray, covered: np.ndarray, usual: float
+def _against_baselines(
+    losses: np.ndarray, average: Callable[[np.ndarray], float]
 ) -> dict[str, Any]:
-    error, baseline = (np.sqrt(np.mean((y - guess) ** 2)) for guess in (mean, usual))
-    is_better = _is_clear((y - usual) ** 2 - (y - mean) ** 2)
-    return {
-        "error": error,
-        "baseline": baseline,
-        "coverage": covered.mean(),
-        "is_better": is_better,
-    }
+    """``losses`` are those of the model, of the training average, and of any covariates alone."""
+    names = "error", "baseline", "covariates"
+    found = dict(zip(names, map(average, losses), strict=False))
+    return found | {"is_better": _is_clear(losses[-1] - losses[0])}
 
 
-def _binary(y: np.ndarray, probability: np.ndarray, rate: float) -> dict[str, Any]:
-    usual = np.full(len(y), np.clip(rate, 1e-6, 1 - 1e-6))
-    losses, baseline = (-np.log(np.where(y, guess, 1 - guess)) for guess in (probability, usual))
-    return {
-        "error": losses.mean(),
-        "baseline": baseline.mean(),
+def _continuous(y: np.ndarray, guesses: np.ndarray, covered: np.ndarray) -> dict[str, Any]:
+    errors = _against_baselines((y - guesses) ** 2, lambda squares: np.sqrt(squares.mean()))
+    return errors | {"coverage": covered.mean()}
+
+
+def _binary(y: np.ndarray, guesses: np.ndarray) -> dict[str, Any]:
+    (probability, rate, *_), has_both = guesses, 0 < y.mean() < 1
+    chances = np.where(y, guesses, 1 - guesses)
+    chances[1:] = chances[1:].clip(1e-6)
+    losses = _against_baselines(-np.log(chances), np.mean)
+    return losses | {
         "accuracy": np.mean(y == (probability > 0.5)),
         "majority": np.mean(y == (rate > 0.5)),
-        "auc": roc_auc_score(y, probability) if 0 < y.mean() < 1 else None,
-        "is_better": 0 < y.mean() < 1 and _is_clear(baseline - losses),
+        "auc": roc_auc_score(y, probability) if has_both else None,
+        "is_better": has_both and losses["is_better"],
     }
 
 
@@ -77,16 +82,11 @@ def _inside(
     return inside
 
 
-def _usual(record: Preprocessing, p: int) -> float:
-    """The training average. Of a target that is fitted in logs, it is that of a log-normal."""
-    is_logged = record.likelihoods.of_task[p] == LogNormal() or getattr(
-        record.likelihoods.of_task[p], "log", False
-    )
-    return (
-        np.exp(record.y_average[p] + record.y_scale[p] ** 2 / 2)
-        if is_logged
-        else record.y_average[p]
-    )
+def _usual(record: Preprocessing) -> np.ndarray:
+    """The training averages. Of a target that is fitted in logs, it is that of a log-normal."""
+    averages, in_logs = record.y_average.copy(), list(map(is_logged, record.likelihoods.of_task))
+    averages[in_logs] = np.exp((averages + record.y_scale**2 / 2)[in_logs])
+    return averages
 
 
 def score_held_out(posterior: Posterior, X: Table, Y: Table) -> HeldOut:
@@ -98,13 +98,17 @@ def score_held_out(posterior: Posterior, X: Table, Y: Table) -> HeldOut:
     seen, inside = ~np.isnan(targets), _inside(posterior, X, targets, mean, std)
     continuous: list[dict[str, Any]] = []
     binary: list[dict[str, Any]] = []
+    guesses = [mean, np.broadcast_to(_usual(record), mean.shape)]
+    if (record.group_of_feature < 0).any():
+        guesses.append(predict_from_covariates(fit_of(posterior), X))
     for p in np.flatnonzero(seen.any(0)).tolist():
-        y, guess, covered = (part[seen[:, p], p] for part in (targets, mean, inside[-1]))
+        y, covered = targets[seen[:, p], p], inside[-1, seen[:, p], p]
+        own = np.array([guess[seen[:, p], p] for guess in guesses])
         row = {"task": posterior.task_names[p], "count": len(y)}
         if is_label[p]:
-            binary.append(row | _binary(y, guess, record.y_average[p]))
+            binary.append(row | _binary(y, own))
         else:
-            continuous.append(row | _continuous(y, guess, covered, _usual(record, p)))
+            continuous.append(row | _continuous(y, own, covered))
 
     coverage = reliability = None
     if continuous:

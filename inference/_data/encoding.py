@@ -337,8 +337,12 @@ class Encoding(TargetEncoding):
     def _check_finite(self, values: np.ndarray, column: str) -> None:
         bad = np.flatnonzero(np.isinf(values) if self.impute else ~np.isfinite(values))
         if len(bad):
-            what = "infinity" if np.isinf(values[bad[0]]) else "NaN (a missing value)"
-            raise ValueError(f"Column {column!r} of X holds {what} in row {bad[0]}.")
+            place = f"Column {column!r} of X holds"
+            if np.isinf(values[bad[0]]):
+                raise ValueError(f"{place} infinity in row {bad[0]}.")
+            raise ValueError(
+                f"{place} NaN (a missing value) in row {bad[0]}. Fit with impute=True."
+            )
 
     def _encode_column(self, X: Table, position: int, proportions: np.ndarray) -> np.ndarray:
         name, levels, column = self.columns[position], self.levels[position], column_at(X, position)

@@ -13,15 +13,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._helpers import listed, warn
+from .._helpers import listed
 from .._numerics.design import GramDesign, RowDesign
 from .encoding import Encoding
 from .products import Products, standardized_products
 from .rows import Chunk, Rows
 from .summary import Summary, summarize
-from .tables import Matrix
+from .tables import Matrix, dense_floats
 
-_OUTLIER_RANGES = 10
+_OUTLIER_RANGES, _SHRUNK_BY, _FEWEST_SHRUNK, _SAMPLED_ROWS = 10, 20, 5, 100
 _ROUNDS = 3
 _N_PENALTIES = 20
 _SMALLEST_EIGENVALUE = 1e-11
@@ -130,22 +130,38 @@ class FeatureModel:
             self, imputer=Imputer.learn(products, summary.total, summary.n_rows)
         )
 
-    def warn_of_outliers(self, features: Matrix, encoding: Encoding) -> None:
+    def _is_in_other_unit(self, features: Matrix) -> np.ndarray:
+        """Whether the median is well outside the training range, or all values are near zero."""
+        sample = dense_floats(features[:: -(-features.shape[0] // _SAMPLED_ROWS)])
+        ordered = np.sort(np.where(np.isfinite(sample), sample, np.nan), axis=0)  # NaN sorts last
+        counts = np.isfinite(ordered).sum(0).clip(1)
+        medians = np.take_along_axis(ordered, counts[None] // 2, axis=0)[0]
+        is_shifted = np.abs(medians - self.mean) > self.span * np.maximum(1, 3 / np.sqrt(counts))
+        typical = np.maximum(np.abs(self.mean), 4 * self.std**2 / self.span.clip(1e-300))
+        is_shrunk = np.fmax.reduce(np.abs(ordered)) < typical / _SHRUNK_BY
+        return is_shifted | (is_shrunk & ((np.abs(ordered) > 0).sum(0) >= _FEWEST_SHRUNK))
+
+    def unlike_training(self, features: Matrix, encoding: Encoding) -> list[str]:
+        """Warnings that name the features of new rows that the training rows say nothing of."""
         if not features.shape[0]:
-            return
+            return []
         if isinstance(features, np.ndarray):
             extremes = np.array([np.fmin.reduce(features), np.fmax.reduce(features)], float)
         else:
             extremes = np.array([features.min(0).toarray(), features.max(0).toarray()], float)
         distance = np.abs(np.where(np.isfinite(extremes), extremes - self.mean, 0)).max(0)
-        if len(
-            outliers := np.flatnonzero((distance > _OUTLIER_RANGES * self.span) & (self.span > 0))
-        ):
-            warn(
-                f"Feature {listed(np.array(encoding.features, object)[outliers])} has values over "
-                f"{_OUTLIER_RANGES} times its training range from its mean, so those predictions "
-                "mean little. Check its unit, and any code for a missing value."
-            )
+        is_outlier = distance > _OUTLIER_RANGES * self.span
+        problems = {
+            f"has values over {_OUTLIER_RANGES} times its training range from its mean": is_outlier,
+            "is on another scale than in the training rows": self._is_in_other_unit(features)
+            & ~is_outlier,
+        }
+        return [
+            f"Feature {listed(names)} {problem}, so those predictions mean little. Check its unit, "
+            "and any code for a missing value."
+            for problem, has_it in problems.items()
+            if len(names := np.array(encoding.features, object)[has_it & (self.span > 0)])
+        ]
 
     def _variance_around_means(
         self, is_missing_value: np.ndarray, encoding: Encoding, coef: np.ndarray, squares: Squares

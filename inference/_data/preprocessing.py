@@ -8,6 +8,7 @@ from scipy import sparse
 from ...models._layout import Label, in_model_order
 from ...models._likelihoods.tasks import TaskLikelihoods
 from ...models._model import USUAL_ROWS
+from .._helpers import warn
 from .._numerics.linalg import times_sparse
 from .encoding import Encoding
 from .imputation import FeatureModel
@@ -67,7 +68,8 @@ class Preprocessing:
         if self.feature_model is None:
             return self.encoding.encode_features(X)
         features = self.encoding.encode_features(X, training_means=self.x_mean)
-        self.feature_model.warn_of_outliers(features, self.encoding)
+        for message in self.feature_model.unlike_training(features, self.encoding):
+            warn(message)
         return features
 
     def internal_features(self, encoded: Matrix) -> np.ndarray:

@@ -101,7 +101,9 @@ def _check_source(source: Source, targets: Columns) -> None:
     if summary.total < _FEWEST_OBSERVATIONS:
         raise ValueError(
             f"A fit needs at least {_FEWEST_OBSERVATIONS} rows, counting sample_weight as "
-            f"sample weights; got {summary.total:g} sample(s)."
+            f"frequencies; got {summary.total:g} sample(s)."
+            + " Divide other weights by their mean."
+            * (summary.n_rows >= _FEWEST_OBSERVATIONS)
         )
     if empty := [task for task, count in zip(tasks, targets.total, strict=True) if count == 0]:
         raise ValueError(f"Column {listed(empty)} of Y has no observed value: it is all NaN.")

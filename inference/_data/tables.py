@@ -52,6 +52,10 @@ def as_table(table: Table, name: str) -> Table:
         table = table.to_numpy()
     if hasattr(type(table), "to_pandas"):
         table = table.to_pandas()
+    if hasattr(table, "as_ordered"):  # pandas' Categorical, whose order an array would lose
+        import pandas as pd
+
+        table = pd.Series(table)
     if hasattr(table, "iloc"):
         return _without_arrow_text(table)
     if np.ma.isMaskedArray(table):
@@ -62,8 +66,12 @@ def as_table(table: Table, name: str) -> Table:
         raise ValueError(f"{name} is not a rectangular array: {error}") from None
 
 
+def _has_names(table: Table) -> bool:
+    return is_frame(table) and not (table.shape[1] == 1 and table.columns[0] is None)
+
+
 def column_names(table: Table, name: str) -> tuple[tuple[str, ...], bool]:
-    if not is_frame(table):
+    if not _has_names(table):
         return tuple(f"{name.lower()}{j}" for j in range(table.shape[1])), False
     names = tuple(map(str, table.columns))
     if len(set(names)) < len(names):
@@ -86,8 +94,9 @@ def target_table(Y: Table) -> tuple[Table, bool]:
     Y = as_table(Y, "Y")
     Y = Y.toarray() if sparse.issparse(Y) else Y
     if Y.ndim == 1:
-        is_named = getattr(Y, "name", None) is not None
-        return Y.to_frame() if is_named else np.asarray(Y)[:, None], True
+        if not hasattr(Y, "iloc"):
+            return Y[:, None], True
+        return Y.to_frame().set_axis([None if Y.name == "" else Y.name], axis=1), True  # Polars' ""
     if Y.ndim != 2 or Y.shape[1] == 0:
         raise ValueError(f"Y must be a vector or rows × tasks; got shape {Y.shape}.")
     return Y, False
@@ -133,7 +142,7 @@ def distinct_values(column: Table) -> list[Value]:
 
 def match_columns(table: Table, names: Sequence[str], is_named: bool, which: str) -> Table:
     """Match columns by name where both sides have names, and by position otherwise."""
-    if is_named and is_frame(table):
+    if is_named and _has_names(table):
         position = {name: j for j, name in enumerate(column_names(table, which)[0])}
         if absent := [name for name in names if name not in position]:
             raise ValueError(f"{which} lacks the column {listed(absent)}, used in the fit.")

@@ -21,16 +21,20 @@ class Schema(NamedTuple):
     decimal: str | None = None  # None if no number was written with one, so that it is still open
     other_decimal: tuple[str, ...] = ()  # the columns that have the other mark
     encoding: str | None = None  # only if it was given
+    with_minus_nine: tuple[str, ...] | None = None  # the columns where that is no missing value
+    annotations: tuple[str, ...] = ()  # the columns of a transposed file that were no samples
 
     def mark(self, column: str) -> str:
         return "," if (self.decimal == ",") != (column in self.other_decimal) else "."
 
     def including(self, other: "Schema", columns: Sequence[str]) -> "Schema":
         """With these columns of a second file, whose decimal mark can differ."""
+        ordinary = dict.fromkeys([*(self.with_minus_nine or ()), *(other.with_minus_nine or ())])
+        both = self._replace(with_minus_nine=tuple(ordinary))
         if self.decimal is None or other.decimal is None:
-            return self
+            return both
         differing = [name for name in columns if other.mark(name) != self.mark(name)]
-        return self._replace(other_decimal=(*self.other_decimal, *differing))
+        return both._replace(other_decimal=(*self.other_decimal, *differing))
 
     def describe(self) -> list[str]:
         lines = []

@@ -190,6 +190,24 @@ def predict(fit: Fit, X: Table, given: Table = None) -> tuple[np.ndarray, np.nda
     return np.where(np.isnan(known), mean, known), np.where(np.isnan(known), std, 0.0)
 
 
+def predict_from_covariates(fit: Fit, X: Table) -> np.ndarray:
+    """The mean of a new target if only its covariates were known, N×P.
+
+    The other internal features are uncorrelated with the covariates, so their part of the linear
+    predictor turns into noise.
+    """
+    record, explained = fit.preprocessing, fit.estimates.explained
+    is_known = np.append(record.group_of_feature[record.column_order] < 0, True)
+    rows = record.internal_features(filled_rows(fit, record.encode_new_features(X))[0])
+    mean = record.y_mean + record.y_scale * record.all_tasks((rows * is_known) @ fit.weights.mean.T)
+    noise = np.diag(record.task_matrix(fit.estimates.noise)) * record.y_scale**2
+    shared, own = shared_and_own(fit, noise)
+    unknown = 0 if explained is None else record.all_tasks(explained[:, 1:3].sum(1))
+    variance = shared + record.y_scale**2 * unknown + np.zeros(mean.shape)
+    means = _moments(fit, Mixture(mean[None], variance[None], own[None, None]))[0]
+    return means / _class_totals(fit, means)
+
+
 def predict_interval(
     fit: Fit, X: Table, level: float, given: Table
 ) -> tuple[np.ndarray, np.ndarray]:

@@ -50,12 +50,12 @@ def read(path: File) -> Saved:
     if not Path(path).is_file():
         raise FileNotFoundError(f"There is no model file {path}.")
     try:
-        with h5py.File(path, "r") as file:
+        with open(path, "rb") as raw, h5py.File(raw, "r") as file:  # by name, HDF5 would lock it
             version = int(np.ravel(file.attrs["format_version"])[0])
             if version <= FORMAT_VERSION:
                 group = file["sbmtl"]
                 arrays = {name: group[name][()] for name in group if not name.endswith("_index")}
-                if group.attrs["sha256"] != checksum(arrays):
+                if np.asarray(group.attrs["sha256"]).astype(str) != checksum(arrays):
                     raise ValueError("its checksum does not match")
                 return unpack(arrays, _READERS[version])
     except (OSError, KeyError, ValueError, TypeError, RuntimeError) as error:

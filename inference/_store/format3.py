@@ -8,7 +8,7 @@ from typing import Any
 
 from ...models import priors
 from .._numerics.solver import TaskRotation
-from .._results.fit import Chains, Estimates, NestedSets, Signal
+from .._results.fit import Chains, Estimates, NestedSets, Schema, Signal
 from .._results.groups import Cavities, GroupFactors, QBackground
 from .._results.weights import IndependentWeights
 from .._shared.background import Axes
@@ -51,6 +51,9 @@ _ESTIMATES = (
 _ADDED: dict[str, Any] = {
     "posterior": _posterior,
     "independent_weights": reader(IndependentWeights, "mean variance factor chains"),
+    "schema": reader(
+        Schema, "id na_values not_na decimal other_decimal encoding with_minus_nine annotations"
+    ),
     "signal": reader(Signal, "features probability purity tasks"),
     "nested_sets": reader(NestedSets, "features ends probabilities purities lfsr"),
     "estimates": reader(Estimates, _ESTIMATES),

@@ -231,6 +231,10 @@ def to_record(saved: Saved) -> Record:
             _record("nested_sets", own, "features ends probabilities purities lfsr")
             for own in fit.sets
         ),
-        schema=_record("schema", fit.schema, "id na_values not_na decimal other_decimal encoding"),
+        schema=_record(
+            "schema",
+            fit.schema,
+            "id na_values not_na decimal other_decimal encoding with_minus_nine annotations",
+        ),
         feature_model=_feature_model(fit.preprocessing.feature_model),
     )

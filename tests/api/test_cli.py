@@ -256,7 +256,7 @@ def test_copies_get_signals_on_the_command_line_and_in_the_report(study, tmp_pat
     assert {HOSTILE, "copy"} in [set(text.lstrip("'").split("; ")) for text in sets]
     page = report.read_text("utf-8")
     assert page.index("<h2>Signals") == page.index("<h2>")
-    assert all(text in page for text in ("4 signals", ">sex=f<", "the average level of site"))
+    assert all(text in page for text in ("4 signals", "sex=m rather than f", "an average site"))
     assert "script" not in dict(tags(report))
     assert len(plots.plot_signals(sbmtl.load(model)).collections) == 1 + 4
     plt.close("all")

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 
+import h5py
 import numpy as np
 import pandas as pd
 import pytest
@@ -67,10 +68,10 @@ def test_a_write_that_fails_leaves_the_old_file_and_nothing_else(before, status,
 
 
 def test_a_folder_that_cannot_be_written_is_refused_before_the_fit(monkeypatch, capsys):
-    def refuse(**options):
+    def refuse(path, **options):
         raise PermissionError(13, "Permission denied")
 
-    monkeypatch.setattr("tempfile.TemporaryFile", refuse)  # modes do not bind the superuser
+    monkeypatch.setattr("pathlib.Path.touch", refuse)  # modes do not bind the superuser
     assert main(FIT) == 2
     assert capsys.readouterr().err == "sbmtl: error: Cannot write m.nc: Permission denied.\n"
 
@@ -127,3 +128,18 @@ def test_a_limit_on_address_space_counts():
     limit = "import resource as r; r.setrlimit(r.RLIMIT_AS, (2 * 10**9,) * 2)"
     done = run(f"{limit}; import sbmtl.inference._helpers as m; m.require_memory(3e8, 'It')")
     assert "It would need about 2.4 GB" in done.stderr
+
+
+def test_a_library_that_is_not_installed_is_named(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "distributed", None)
+    assert main([*FIT, "--dask", "--scheduler", "nowhere"]) == 2
+    assert 'pip install ".[dask]"' in capsys.readouterr().err
+
+
+def test_a_model_opens_while_it_is_locked_and_with_its_checksum_as_bytes():
+    assert main(FIT) == 0
+    expected = sbmtl.load("m.nc").coef
+    with h5py.File("m.nc", "r+") as file:
+        file["sbmtl"].attrs["sha256"] = np.bytes_(file["sbmtl"].attrs["sha256"])
+        file.flush()
+        assert (sbmtl.load("m.nc").coef == expected).all()

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 from sbmtl import read_dataset
+from sbmtl._files.grid import Layout
 from sbmtl._files.readers import read_table
 
 CLEAN = """sample,dose,site,größe,ill
@@ -172,7 +173,7 @@ def test_arff_round_trip(tmp_path_factory, texts, data, is_sparse):
         lines.append(f"{{{', '.join(entries)}}}" if is_sparse else f"{number!r}, {quoted(level)}")
     path = tmp_path_factory.mktemp("arff") / "t.arff"
     path.write_text("\n".join(lines), encoding="utf-8")
-    cells = read_table(path).cells
+    cells = read_table(path, Layout()).cells
     assert (list(cells), list(cells.itertuples(index=False, name=None))) == (names, rows)
 
 

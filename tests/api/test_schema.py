@@ -14,6 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import sbmtl
 from sbmtl._cli.main import main
+from sbmtl._files.grid import Layout
 from sbmtl._files.readers import read_table
 from sbmtl._files.table import write_csv
 
@@ -293,7 +294,10 @@ def test_arff_as_weka_reads_it():
 
 @pytest.mark.parametrize(("relation", "targets"), [("'s:-C 2'", ("l", "x")), ("'trial -C 3'", ())])
 def test_meka_options_follow_the_first_colon(relation, targets):
-    assert read_table(save(ARFF.format(relation) + "1,2,3", "a.arff")).default_targets == targets
+    assert (
+        read_table(save(ARFF.format(relation) + "1,2,3", "a.arff"), Layout()).default_targets
+        == targets
+    )
 
 
 # Prediction applies the schema
@@ -363,12 +367,12 @@ def test_a_last_row_that_begins_with_a_fitted_level_is_no_summary(model):
     )
 
 
-def test_another_decimal_mark_is_refused_with_the_option_that_reads_it(model):
+def test_another_decimal_mark_is_read_unless_the_option_forbids_it(model):
     frame = study()[:3].astype({"flag": str})
-    with pytest.raises(ValueError, match=r"with the decimal mark ','.*--decimal"):
-        sbmtl.read_features(save(frame), model)
-    from_file = sbmtl.read_features("data.csv", model, decimal=".").X
+    from_file = sbmtl.read_features(save(frame), model).X
     assert_allclose(model.predict(from_file), model.predict(frame))
+    with pytest.raises(ValueError, match=r"with the decimal mark ','.*--decimal"):
+        sbmtl.read_features("data.csv", model, decimal=",")
 
 
 def test_one_column_with_decimal_commas_and_an_empty_line():
@@ -419,7 +423,7 @@ def test_a_table_that_we_write_reads_back_unchanged(names, data):
     rows = data.draw(st.lists(st.tuples(words, number, number), min_size=1, max_size=6))
     table = pd.DataFrame(rows, columns=names)
     write_csv(table, "out.csv")
-    cells = read_table("out.csv", names).cells
+    cells = read_table("out.csv", Layout(names)).cells
     assert (list(cells), list(cells[names[0]])) == (names, list(table[names[0]]))
     assert_array_equal(cells[names[1:]].replace("", "nan").astype(float), table[names[1:]])
 
