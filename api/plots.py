@@ -16,13 +16,14 @@ from sbmtl._labels import leading, name_ticks, plain_label
 from sbmtl.inference._compare import check_same_names
 from sbmtl.inference._helpers import listed
 from sbmtl.inference._posterior import Posterior, fit_of
-from sbmtl.inference._results.selection import own_std, second_moments
-from sbmtl.inference._results.signals import find_signals, has_signals
+from sbmtl.inference._results.selection import method_std, own_second_moments, own_signals
+from sbmtl.inference._results.signals import has_signals
 from sbmtl.models._structure import has_labels, in_order
 
 __all__ = [
     "plot_bound",
     "plot_comparison",
+    "plot_effects",
     "plot_gamma",
     "plot_hinton",
     "plot_network",
@@ -66,7 +67,11 @@ def _true_weights(posterior: Posterior, truth: Any) -> np.ndarray:
 
 def _true_values(posterior: Posterior, truth: Any, variable: str) -> np.ndarray:
     """One per group, as given or from the true W."""
-    if np.ndim(truth) == 2 and variable == "scale":
+    if (
+        np.ndim(truth) == 2
+        and variable == "scale"
+        and not fit_of(posterior).preprocessing.encoding.terms
+    ):
         record = fit_of(posterior).preprocessing
         unit = record.user_scale(np.ones((len(record.fitted), len(record.x_mean))))
         squares = (_true_weights(posterior, truth) / np.where(unit > 0, unit, np.inf)) ** 2
@@ -197,7 +202,7 @@ def plot_weights(
     """
     fits = _labelled(posteriors)
     first = next(iter(fits.values()))
-    columns = _positions(first.feature_names, features, second_moments(fit_of(first)), 8)
+    columns = _positions(first.feature_names, features, own_second_moments(fit_of(first)), 8)
     rows = _positions(first.task_names, tasks, (1 - first.lfsr[:, columns]).sum(1), 5)
     feature, task = (index.ravel() for index in np.meshgrid(columns, rows, indexing="ij"))
     draws = {
@@ -212,6 +217,53 @@ def plot_weights(
     figure.axes[0].axvline(0, color="0.6", linewidth=0.8, zorder=0)
     if truth is not None:
         _mark_truth(figure, _true_weights(first, truth)[task, feature])
+    return figure
+
+
+def plot_effects(
+    posterior: Posterior,
+    *,
+    features: Sequence[str] | None = None,
+    tasks: Sequence[str] | None = None,
+    figure: Figure | None = None,
+) -> Figure:
+    """Draw each column's effect on each task, with its 95% interval.
+
+    Parameters
+    ----------
+    posterior
+        As for :meth:`~sbmtl.Posterior.effect`.
+    features, tasks
+        The names of those to draw; by default the 6 most relevant columns, in 4 tasks.
+    figure
+        Where to draw; by default a new one.
+
+    Returns
+    -------
+    matplotlib.figure.Figure
+    """
+    encoding, table = fit_of(posterior).preprocessing.encoding, posterior.summary()
+    column_of = dict(zip(encoding.features, encoding.column_of_feature, strict=True))
+    ranked = list(dict.fromkeys(encoding.columns[column_of[name]] for name in table.index))
+    features = ranked[:6] if features is None else features
+    counts = table["task"][table["selected"]].value_counts().reindex(posterior.task_names)
+    shown = _positions(posterior.task_names, tasks, counts.fillna(0).to_numpy(), 4)
+    figure = figure or plt.figure(layout="constrained")
+    figure.set_size_inches(0.6 + 2.1 * len(features), 0.6 + 1.7 * len(shown))
+    axes = figure.subplots(len(shown), len(features), sharex="col", sharey="row", squeeze=False)
+    for column, feature in zip(axes.T, features, strict=True):
+        by_task = posterior.effect(feature).set_index("task")
+        for ax, task in zip(column, (posterior.task_names[p] for p in shown), strict=True):
+            x, effect, lower, upper = (own.to_numpy() for _, own in by_task.loc[[task]].items())
+            if x.dtype.kind == "f":
+                ax.fill_between(x, lower, upper, color=_NEGATIVE, alpha=0.25, linewidth=0)
+                ax.plot(x, effect, color=_NEGATIVE)
+            else:
+                ax.errorbar(range(len(x)), effect, upper - effect, fmt="o", color=_NEGATIVE)
+                name_ticks(ax.xaxis, x.tolist(), most=12, rotation=90)
+            ax.axhline(0, color="0.6", linewidth=0.8, zorder=0)
+            ax.set(xlabel=plain_label(feature), ylabel=plain_label(task))
+            ax.label_outer()
     return figure
 
 
@@ -231,7 +283,7 @@ def plot_comparison(posterior: Posterior, reference: Posterior) -> Figure:
     names = [fit.method.upper() for fit in (reference, posterior)]
     names = names if names[0] != names[1] else ["reference", "posterior"]
     figure, axes = plt.subplots(1, 2, figsize=(8, 4), layout="constrained")
-    stds = [own_std(fit_of(fit)) for fit in (reference, posterior)]
+    stds = [method_std(fit_of(fit))[:, : fit.coef.shape[1]] for fit in (reference, posterior)]
     varies, pairs = (
         (stds[0] > 0) & (stds[1] > 0),
         {"coef": [reference.coef, posterior.coef], "coef_std": stds},
@@ -379,9 +431,12 @@ def plot_signals(posterior: Posterior, *, coverage: float = 0.95, ax: Axes | Non
     matplotlib.axes.Axes
     """
     fit, pip, names = fit_of(posterior), posterior.pip, posterior.feature_names
-    ax, shrunk = _axes(ax, 9, 3.4), np.flatnonzero(fit.preprocessing.group_of_feature >= 0)
+    ax, shrunk = (
+        _axes(ax, 9, 3.4),
+        np.flatnonzero(fit.preprocessing.group_of_feature[: len(pip)] >= 0),
+    )
     ax.scatter(shrunk, pip[shrunk], s=10, color="0.65", linewidths=0)
-    signals = find_signals(fit, coverage) if has_signals(fit) else []
+    signals = own_signals(fit, coverage) if has_signals(fit) else []
     for number, (features, *_) in enumerate(signals):
         more = f" and {len(features) - 1} more" if len(features) > 1 else ""
         ax.scatter(

@@ -12,6 +12,7 @@ import warnings
 import exact_lasso
 import numpy as np
 from sklearn.cross_decomposition import PLSRegression
+from sklearn.ensemble import ExtraTreesRegressor
 from sklearn.linear_model import LassoCV, LogisticRegressionCV, MultiTaskLassoCV, RidgeCV
 from sklearn.model_selection import KFold, StratifiedKFold
 from sklearn.preprocessing import StandardScaler
@@ -150,3 +151,21 @@ def logistic(X, Y, X_test):
             at_end |= np.isclose(fitted.alpha_, LOGISTIC_PENALTIES[-1]).any()
         columns.append(fitted.predict_proba(X_test)[:, 1])
     return np.column_stack(columns), at_end
+
+
+def _with_defaults(make, X, Y, X_test):
+    seen = ~np.isnan(Y)
+    fits = (
+        make().fit(X[rows], y[rows]).predict(X_test) for y, rows in zip(Y.T, seen.T, strict=True)
+    )
+    return np.column_stack(list(fits)), False
+
+
+def extra_trees(X, Y, X_test):
+    return _with_defaults(lambda: ExtraTreesRegressor(random_state=0), X, Y, X_test)
+
+
+def lightgbm(X, Y, X_test):
+    from lightgbm import LGBMRegressor
+
+    return _with_defaults(lambda: LGBMRegressor(verbose=-1, n_jobs=1), X, Y, X_test)

@@ -14,7 +14,7 @@ from ._helpers import warn
 from ._posterior import Posterior, fit_of
 from ._results.factors import Draws
 from ._results.fit import largest_r_hat
-from ._results.selection import own_std
+from ._results.selection import method_std
 
 _DRAWN = ("mu", "scale", "task_correlation")
 
@@ -84,9 +84,10 @@ def _of_posterior(posterior: Posterior) -> _Side:
         _arrays(posterior.to_arviz()["posterior"].to_dataset()),
         fit_of(posterior).chains,
     )
+    fit = fit_of(posterior)
     return _Side(
         posterior.method,
-        (posterior.coef, own_std(fit_of(posterior))),
+        (fit.preprocessing.user_weights(fit.weights.mean)[0], method_std(fit)),
         draws,
         chains and chains.statistics,
     )
@@ -133,9 +134,10 @@ def _of_draws(posterior: Posterior, reference: Any) -> _Side:
             "The reference must be a Posterior, a NumPyro MCMC that has been run, or an ArviZ tree "
             f"with a posterior group; got {type(reference).__name__}."
         )
-    if not {"W", "mu"} <= set(draws) or draws["W"].shape[2:] != posterior.coef.shape:
+    shape = method_std(fit_of(posterior)).shape
+    if not {"W", "mu"} <= set(draws) or draws["W"].shape[2:] != shape:
         raise ValueError(
-            f"The reference needs draws of mu, and of W with the shape {posterior.coef.shape}. Run "
+            f"The reference needs draws of mu, and of W with the shape {shape}. Run "
             "posterior.model on posterior.standardize(X, Y)."
         )
     draws = draws if is_export else _in_user_units(posterior, draws)

@@ -14,8 +14,8 @@ from ..models._structure import known_roots
 from ..models.likelihoods import Likelihood, LogNormal
 from ._data.rows import paired_targets
 from ._data.tables import Table, Value
-from ._helpers import File, check_choice, check_count, listed
-from ._results import prediction, selection, transfer
+from ._helpers import File, check_choice, check_count, listed, warn
+from ._results import prediction, selection, terms, transfer
 from ._results.fit import Fit
 from ._results.groups import GroupFactors
 from ._results.scales import VariationalScales
@@ -78,7 +78,12 @@ class Posterior:
     @property
     def feature_names(self) -> list[str]:
         """The D features, with a category's levels written ``column=level``."""
-        return list(self._fit.preprocessing.encoding.features)
+        return list(self._fit.preprocessing.encoding.features[self._own])
+
+    @property
+    def _own(self) -> slice:
+        """The user's features come before the terms' columns."""
+        return slice(self._fit.preprocessing.encoding.n_own)
 
     @property
     def task_names(self) -> list[str]:
@@ -87,7 +92,7 @@ class Posterior:
 
     @property
     def group_names(self) -> list[Label]:
-        """The Q groups. Covariates belong to none."""
+        """The Q groups, the terms' among them. Covariates belong to none."""
         return list(self._fit.preprocessing.group_names)
 
     @property
@@ -111,8 +116,8 @@ class Posterior:
 
     @functools.cached_property
     def coef(self) -> np.ndarray:
-        """The posterior mean of W, P×D."""
-        return self._fit.preprocessing.user_weights(self._fit.weights.mean)[0]
+        """The posterior mean of W, P×D. Of a curved feature it is the linear trend."""
+        return self._fit.preprocessing.user_weights(self._fit.weights.mean)[0][:, self._own]
 
     @functools.cached_property
     def intercept(self) -> np.ndarray:
@@ -125,17 +130,17 @@ class Posterior:
 
         EP's is widened for a feature whose effect may be a correlated one's.
         """
-        return selection.coef_std(self._fit)
+        return selection.coef_std(self._fit)[:, self._own]
 
     @functools.cached_property
     def lfsr(self) -> np.ndarray:
         """The local false sign rate, P×D: the probability that a weight lacks its likelier sign."""
-        return selection.lfsr(self._fit)
+        return selection.lfsr(self._fit)[:, self._own]
 
     @property
     def pip(self) -> np.ndarray:
         """The probability that each feature's group has an effect, beyond a tiny one, (D,)."""
-        return selection.pip(self._fit).copy()
+        return selection.own_pip(self._fit)
 
     def _in_user_units(self, matrix: np.ndarray) -> np.ndarray:
         record = self._fit.preprocessing
@@ -258,7 +263,9 @@ class Posterior:
             A row per task, which sums to one. ``covariates`` come first, and take what they share
             with the features. ``selected`` is due to the features in :meth:`signals`, and
             ``background`` to all the others; for genotypes their sum is the heritability. The rest
-            is ``noise``. For a label, a count or the like, all are on the scale of its link.
+            is ``noise``. A model with ``random_effects`` has a column for them too, and
+            interactions count as selected. For a label, a count or the like, all are on the scale
+            of its link.
         """
         return selection.explained_table(self._fit)
 
@@ -279,11 +286,34 @@ class Posterior:
             ``coef``, ``std``, ``lfsr`` and ``selected``, and the interval from ``lower`` to
             ``upper``: quantiles from the Gibbs sampler, and otherwise that of a normal. By feature,
             ``n_tasks`` counts the tasks with an lfsr below ``level``. ``signal`` is the row of
-            :meth:`signals` that holds the feature, if any does, and ``pip`` is :attr:`pip`.
+            :meth:`signals` that holds the feature, if any does, and ``pip`` is :attr:`pip`. With
+            ``smooth``, the weight is the linear trend, and a feature that is ``curved`` is
+            selected.
         """
         from ._results.selection import summary_table  # loads pandas
 
-        return summary_table(self._fit, by, level)
+        return summary_table(self._fit, by, level, bool(self.model.smooth))
+
+    def effect(self, feature: str, level: float = 0.95) -> "pd.DataFrame":
+        """Give the curve of one feature, or the effects of a category's or random effect's levels.
+
+        Parameters
+        ----------
+        feature
+            The name of a column of X.
+        level
+            The probability that each interval covers.
+
+        Returns
+        -------
+        pandas.DataFrame
+            A row per ``task`` and ``value``, with the ``effect`` and its interval from ``lower`` to
+            ``upper``. The effect is on the scale of the task's link, and is zero on average over
+            the training rows. It leaves interactions out.
+        """
+        from ._results.effects import effect_table  # loads pandas
+
+        return effect_table(self._fit, feature, level)
 
     @property
     def _is_vector(self) -> bool:
@@ -408,12 +438,16 @@ class Posterior:
             task_covariance=None,
         )
         encoding = transfer.new_encoding(self._fit.preprocessing.encoding, model, Y, likelihood)
+        notices = [f"Transferred from a fit to {listed(self.task_names)}."]
+        if self.model.random_effects:
+            notices.append("transfer has no random effects: it takes the new rows as independent.")
+            warn(notices[-1])
         return Posterior(
             method="transfer",
             model=with_likelihoods(model, encoding.kinds),
             converged=self.converged,
             n_iter=0,
-            notices=(f"Transferred from a fit to {listed(self.task_names)}.",),
+            notices=tuple(notices),
             _fit=transfer.fit_new_tasks(self._fit, encoding, X, Y, seed, search_new_rows),
         )
 
@@ -431,7 +465,8 @@ class Posterior:
             N×D and N×P, as the fit saw them.
         """
         record = self._fit.preprocessing
-        features = prediction.filled_rows(self._fit, record.encode_new_features(X))[0]
+        terms.refuse_tabulated(self._fit, "standardised rows")
+        features = prediction.filled_rows(self._fit, record.encode_new_features(X)).features
         targets = paired_targets(record.encoding, X, Y, features.shape[0])
         features = record.model_features(features)
         layout = layout_of(self.model, len(record.x_mean))
@@ -482,7 +517,7 @@ class Posterior:
         from ._results.group_guide import make_group_guide  # loads JAX
         from ._results.guide import make_guide
 
-        layout = layout_of(self.model, self.coef.shape[1])
+        layout = layout_of(self.model, len(record.x_mean))
         if isinstance(scales, GroupFactors):
             hierarchy = resolve(self.model, layout, record.likelihoods, record.n_rows)
             return make_group_guide(weights, scales, hierarchy)

@@ -67,7 +67,11 @@ class Classes(NamedTuple):
 
 
 def gig_parameters(prior: Prior, groups: Groups) -> GigParameters:
-    """ω, χ and φ of a prior that has closed forms."""
+    """ω, χ and φ of a prior that has closed forms, or whose parts all have."""
+    if isinstance(prior, ByGroup):
+        each = [gig_parameters(part, groups) for part in prior.parts]
+        omega, chi, phi = (np.choose(groups.parts, values) for values in zip(*each, strict=True))
+        return omega, chi, phi
     (omega, chi, phi), weights = prior.gig(groups.n_tasks, groups.sizes), groups.weights
     if weights is None:
         return omega, chi, phi

@@ -22,6 +22,7 @@ from ._structure import (
     checked_weights,
     has_labels,
     in_order,
+    is_term,
     known_roots,
     names_of,
     parts_by_group,
@@ -33,6 +34,7 @@ from .priors import GraphicalLasso, InverseWishart, Prior, check_density, parts_
 type GroupCovariance = InverseWishart | GraphicalLasso | Mapping[Label, Any] | None
 
 _DEFAULT_RANK = 10
+_SETTLED_AT_ONCE = "covariates", "prior_weights", "random_effects", "smooth"
 USUAL_ROWS = 100.0
 """N for the hyperpriors, where it is not known."""
 
@@ -85,6 +87,13 @@ class Model:
         is fixed in the prior.
     standardize
         Whether ``fit_*`` scales the data. It always centres X.
+    smooth
+        ``True``, or some columns: give each a curve, and let them interact. The fit keeps only
+        what the data need.
+    random_effects
+        A column of subjects, sites or batches, or several such columns. They are no features.
+    exposure
+        The column of the time, area or depth to which counts are proportional. It is no feature.
 
     Examples
     --------
@@ -112,6 +121,9 @@ class Model:
     background_variance: float | None = None
     hold_scale: bool = False
     standardize: bool = True
+    smooth: Any = False
+    random_effects: Any = None
+    exposure: Label | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.prior, Prior):
@@ -137,11 +149,21 @@ class Model:
             raise ValueError("background is True or False. To fix v₀, give background_variance.")
         if self.background_variance is not None and not self.background:
             raise ValueError("background_variance needs background=True.")
+        if not (
+            self.exposure is None or isinstance(self.exposure, str) or _is_integer(self.exposure)
+        ):
+            raise ValueError(
+                "exposure is the name or the position of a column of X, not its values."
+            )
         noise_dimensions = range(3 if self.noise == "auto" else NOISES.index(self.noise) + 1)
         settled = {
             "rank": None if self.rank is None else int(self.rank),
             "groups": _labels("groups", self.groups),
-            "covariates": _positions(self.covariates),
+            "covariates": _positions("covariates", self.covariates),
+            "random_effects": _positions("random_effects", self.random_effects),
+            "smooth": bool(self.smooth)
+            if self.smooth is None or isinstance(self.smooth, bool | np.bool_)
+            else _positions("smooth", self.smooth) or False,
             "likelihood": likelihoods,
             "noise_variance": _variance("noise_variance", self.noise_variance, noise_dimensions),
             "tau": _variance("tau", self.tau, [0]),
@@ -159,7 +181,7 @@ class Model:
             settled["group_covariance"] = checked_covariances(self.group_covariance)
         for name, value in settled.items():
             given = getattr(self, name)
-            is_matched_later = has_labels(given) and name not in ("covariates", "prior_weights")
+            is_matched_later = has_labels(given) and name not in _SETTLED_AT_ONCE
             object.__setattr__(self, name, given.copy() if is_matched_later else value)
 
     def __call__(
@@ -199,6 +221,12 @@ class Model:
         )
 
         features, targets, n_tasks = as_arrays(X, Y, n_tasks)
+        is_fitted = self.groups is not None and any(map(is_term, self.groups))
+        if self.exposure is not None or (has_terms(self) and not is_fitted):
+            raise ValueError(
+                "The program takes X as it is, and makes no columns for smooth, random_effects or "
+                "exposure. Use fit_nuts, or a fit's model on the rows from its standardize()."
+            )
         model = match_labels(self, names_of(X), names_of(Y))
         likelihoods = program_likelihoods(likelihoods_of(model, n_tasks), targets)
         is_counted = sample_weight is not None and not is_traced(sample_weight)
@@ -246,6 +274,10 @@ class Model:
         given = differences(self, Model(self.prior))
         shown = [repr(self.prior), *(f"{name}={brief(getattr(self, name))}" for name in given)]
         return f"Model({', '.join(shown)})"
+
+
+def has_terms(model: Model) -> bool:
+    return bool(model.smooth or model.random_effects) or model.exposure is not None
 
 
 def fixed_task_covariance(model: Model) -> Any:
@@ -388,6 +420,9 @@ def resolve(model: Model, layout: Layout, likelihoods: TaskLikelihoods, n_rows: 
     for part, size in itertools.product(parts_of(model.prior).values(), sizes):
         check_density(part, n_tasks, size)
 
+    own_sizes = sizes
+    if has_terms(model):  # a term's columns are independent
+        own_sizes = np.unique(layout.sizes[[not is_term(name) for name in layout.names]]).tolist()
     rank = min(n_tasks, _DEFAULT_RANK) if model.rank is None else model.rank
     noise, wishart = model.noise_variance, _wishart(model)
     if noise is not None and np.ndim(noise) < 2:
@@ -410,7 +445,7 @@ def resolve(model: Model, layout: Layout, likelihoods: TaskLikelihoods, n_rows: 
         prior=model.prior,
         wishart=wishart or InverseWishart(),
         sizes_with_covariance=tuple(
-            size for size in sizes if wishart is not None and (size > 1 or wishart.singletons)
+            size for size in own_sizes if wishart is not None and (size > 1 or wishart.singletons)
         ),
         known_roots=known_roots(model.group_covariance, layout),
         prior_weights=weights_by_group(model.prior_weights, layout.names),
@@ -450,14 +485,12 @@ def _labels(name: str, values: object) -> tuple[Label, ...] | None:
     return tuple(int(v) if ok else str(v) for ok, v in zip(whole, labels, strict=True))
 
 
-def _positions(covariates: Any) -> tuple[Label, ...] | None:
-    if covariates is not None and np.asarray(covariates).dtype == bool:
-        covariates = (
-            covariates.index[covariates].map(str)
-            if has_labels(covariates)
-            else np.flatnonzero(covariates)
+def _positions(name: str, columns: Any) -> tuple[Label, ...] | None:
+    if columns is not None and np.asarray(columns).dtype == bool:
+        columns = (
+            columns.index[columns].map(str) if has_labels(columns) else np.flatnonzero(columns)
         )
-    return _labels("covariates", covariates) or None
+    return _labels(name, columns) or None
 
 
 def _variance(name: str, value: Any, dimensions: Sequence[int]) -> Any:

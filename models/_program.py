@@ -398,14 +398,13 @@ def with_background_weights(
     return dataclasses.replace(hierarchy, background_weights=weights)
 
 
-def _repeated(hierarchy: Hierarchy, X: Array, Y: Array, sample_weight: Any) -> tuple[Array, Array]:
+def _copies(hierarchy: Hierarchy, sample_weight: Any) -> np.ndarray:
     if not can_share_noise(hierarchy.likelihoods, sample_weight):
         raise ValueError(
             "With correlated noise among targets that are not all Gaussian, the program needs "
             'sample_weight in whole numbers. Declare noise="per_task", or use fit_ep.'
         )
-    copies = np.repeat(np.arange(len(X)), np.asarray(sample_weight, int))
-    return X[copies], Y[copies]
+    return np.repeat(np.arange(len(sample_weight)), np.asarray(sample_weight, int))
 
 
 def sample_targets(
@@ -414,6 +413,7 @@ def sample_targets(
     Y: Array | None,
     sample_weight: ArrayLike | None,
     subsample_size: int | None = None,
+    offsets: Array | None = None,
 ) -> Array:
     """Sample the hierarchy from the top down."""
     may_have_missing = Y is not None and (is_traced(Y) or bool(np.isnan(Y).any()))
@@ -426,12 +426,15 @@ def sample_targets(
     if has_factors:
         noise_root = _noise_root(loadings, own)
         if Y is not None and sample_weight is not None:
-            X, Y, sample_weight = *_repeated(hierarchy, X, Y, sample_weight), None
+            copies = _copies(hierarchy, np.broadcast_to(np.asarray(sample_weight), len(X)))
+            X, Y, sample_weight = X[copies], Y[copies], None
+            offsets = None if offsets is None else offsets[copies]
     parameters = sample_parameters(hierarchy.likelihoods)
     weights = sample_coefficients(hierarchy, noise_root)
     intercepts = sample_intercepts("mu", (hierarchy.n_tasks,))
     with numpyro.plate("row", len(X), subsample_size):
         f = numpyro.subsample(jnp.asarray(X), event_dim=1) @ weights.T + intercepts
+        f = f if offsets is None else f + numpyro.subsample(jnp.asarray(offsets), event_dim=1)
         Y = None if Y is None else jnp.asarray(numpyro.subsample(jnp.asarray(Y), event_dim=1))
         sample_weights: Any = 1.0
         if sample_weight is not None:

@@ -17,6 +17,14 @@ def has_labels(value: Any) -> bool:
     return hasattr(value, "iloc") and list(value.index) != list(range(len(value)))
 
 
+CURVE, INTERACTIONS, RANDOM_EFFECT = " (curve)", " (interactions)", " (random effect)"
+"""The endings of the names of terms' groups."""
+
+
+def is_term(group: Label) -> bool:
+    return str(group).endswith((CURVE, INTERACTIONS, RANDOM_EFFECT))
+
+
 def names_of(table: Any) -> list[str] | None:
     """Of a frame's columns. An Arrow table's can include an index."""
     if hasattr(table, "column_names") and hasattr(type(table), "to_pandas"):

@@ -13,9 +13,10 @@ import sbmtl
 from sbmtl._files.dataset import Dataset
 from sbmtl._files.later import read_new_tasks
 from sbmtl._files.partitioned import read_partitioned
-from sbmtl._files.table import write_csv
+from sbmtl._files.table import heading, write_csv
 from sbmtl._files.targets import Choices
 from sbmtl.inference._auto.methods import options_of
+from sbmtl.inference._data.encoding import subjects_of
 from sbmtl.inference._data.tables import level_name
 from sbmtl.inference._helpers import check_destination, listed
 from sbmtl.inference._posterior import MEANS_ONLY_NOTICE, NO_ROWS_NOTICE, Posterior, fit_of
@@ -25,7 +26,15 @@ from sbmtl.inference._store.sharing import reveals_rows
 from .main import PRIORS, say
 
 _MOST_ROWS_PRINTED = 15
-_NAMING_OPTIONS = ("targets", "ignore", "keep", "covariates", "categorical")
+_NAMING_OPTIONS = (
+    "targets",
+    "ignore",
+    "keep",
+    "covariates",
+    "categorical",
+    "random_effects",
+    "exposure",
+)
 _READING_OPTIONS = ("id", "sheet", "na_values", "decimal", "encoding", "transpose", "ignore")
 _SCHEMA_OPTIONS = ("id", "na_values", "not_na", "decimal", "encoding")
 _IN_MEMORY_OPTIONS = ("targets_file", "sheet", "transpose", "summary_rows")
@@ -68,6 +77,12 @@ def _read(arguments: Namespace) -> Dataset:
     )
 
 
+def _smoothed(dataset: Dataset, arguments: Namespace) -> list[str] | bool:
+    aside = {*dataset.random_effects, dataset.exposure}
+    features = heading(arguments.file, [name for name in dataset.X.columns if name not in aside])
+    return features.select(arguments.smooth, "--smooth") or False
+
+
 def _fit(dataset: Dataset, arguments: Namespace, method: str) -> Posterior:
     options = {"seed": arguments.seed} if "seed" in options_of(method) else {}
     return sbmtl.fit_dataset(
@@ -77,22 +92,30 @@ def _fit(dataset: Dataset, arguments: Namespace, method: str) -> Posterior:
         rank=arguments.rank,
         noise=arguments.noise,
         task_specific=arguments.task_specific,
+        smooth=_smoothed(dataset, arguments),
         progress=True,
         **options,
     )
 
 
 def _held_out(dataset: Dataset, arguments: Namespace, method: str) -> dict[str, Any]:
-    """Refit without a seeded proportion of the rows. A task's first observation always trains."""
+    """Refit without a seeded proportion of the rows, or subjects. A task's first observation always
+    trains.
+    """
     if arguments.dask:
         say("The report has no held-out accuracy with --dask.")
         return {}
     X, Y = dataset.X, dataset.Y
-    is_test = np.random.default_rng(arguments.seed).permutation(len(X)) < round(
-        arguments.holdout * len(X)
+    subjects = subjects_of(X, dataset.random_effects)
+    subjects = np.arange(len(X)) if subjects is None else subjects
+    places = np.random.default_rng(arguments.seed).permutation(subjects.max() + 1)
+    is_test, observed = (
+        places[subjects] < round(arguments.holdout * len(places)),
+        Y.notna().to_numpy(),
     )
-    observed = Y.notna().to_numpy()
-    is_test[observed.argmax(0)[~observed[~is_test].any(0)]] = False
+    is_test &= ~np.isin(subjects, subjects[observed.argmax(0)[~observed[~is_test].any(0)]])
+    if any(X[name][~is_test].nunique() < 2 for name in dataset.random_effects):
+        return {}
     if not is_test.any() or (~is_test).sum() < 3:
         return {}
     say(f"Fitting again without {is_test.sum():,} rows, to measure accuracy.")
@@ -159,6 +182,10 @@ def fit(arguments: Namespace) -> None:
         raise ValueError(f"--holdout must be at least 0 and below 1; got {arguments.holdout:g}.")
     if arguments.seed < 0:
         raise ValueError(f"--seed must not be negative; got {arguments.seed}.")
+    if arguments.no_random_effects:
+        if arguments.random_effects:
+            raise ValueError("Give --random-effects or --no-random-effects, not both.")
+        arguments.random_effects = ()
     inputs = [arguments.file, arguments.targets_file, arguments.groups]
     _check_outputs([arguments.out, arguments.report], inputs)
     with _cluster(arguments):

@@ -24,6 +24,7 @@ _COLUMN_OPTIONS = {
     "--keep": "features to use although they look like identifiers",
     "--covariates": "features that are always in the model, unshrunk",
     "--categorical": "features whose numbers are category codes",
+    "--random-effects": "subjects, sites or batches; an --id that repeats is one by itself",
 }
 
 
@@ -115,6 +116,15 @@ def _add_fit(parser: argparse.ArgumentParser) -> None:
     columns = parser.add_argument_group("columns", "Names or globs, separated by commas.")
     for option, purpose in _COLUMN_OPTIONS.items():
         columns.add_argument(option, action="append", metavar="A,B*", help=purpose)
+    columns.add_argument("--no-random-effects", action="store_true", help="not even the --id")
+    columns.add_argument("--exposure", metavar="COLUMN", help="what counts are proportional to")
+    columns.add_argument(
+        "--smooth",
+        nargs="?",
+        const="*",
+        metavar="A,B*",
+        help="fit curves and interactions (default: of all features)",
+    )
     reading = parser.add_argument_group("reading")
     _add_reading(reading)
     reading.add_argument(

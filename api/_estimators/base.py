@@ -15,7 +15,7 @@ from sbmtl.inference._data.source import Source
 from sbmtl.inference._data.tables import Table, as_table, is_dask, is_frame
 from sbmtl.inference._helpers import check_choice, warn
 from sbmtl.inference._posterior import fit_of
-from sbmtl.inference._results.selection import second_moments
+from sbmtl.inference._results.selection import own_second_moments
 from sbmtl.models.priors import Prior
 
 if TYPE_CHECKING:
@@ -38,6 +38,8 @@ class SparseMultiTask(BaseEstimator):
         verbose: bool = False,
         backend: str = "auto",
         impute: bool = False,
+        smooth: Any = False,
+        random_effects: Any = None,
     ):
         self.method = method
         self.prior = prior
@@ -51,6 +53,8 @@ class SparseMultiTask(BaseEstimator):
         self.verbose = verbose
         self.backend = backend
         self.impute = impute
+        self.smooth = smooth
+        self.random_effects = random_effects
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -79,7 +83,8 @@ class SparseMultiTask(BaseEstimator):
     def _fit(self, X: Table, y: Table, sample_weight: Table, likelihood: Any, noise: str) -> Source:
         """Set the fitted attributes, and return the data as they were read."""
         check_choice("method", self.method, CHOICES)
-        declaration = {"rank": self.rank, "groups": self.groups, "covariates": self.covariates}
+        names = "rank", "groups", "covariates", "smooth", "random_effects", "exposure"
+        declaration = {name: getattr(self, name, None) for name in names}
         request = Request(
             self.method,
             self.prior,
@@ -110,9 +115,9 @@ class SparseMultiTask(BaseEstimator):
         self.intercept_, self.task_covariance_ = posterior.intercept, posterior.task_covariance
         self.relevance_, self.support_ = posterior.relevance, posterior.support()
         self.converged_, self.n_iter_ = posterior.converged, posterior.n_iter
-        by_column = np.bincount(
-            source.encoding.column_of_feature, second_moments(fit_of(posterior))
-        )
+        encoding, squares = source.encoding, own_second_moments(fit_of(posterior))
+        columns = encoding.column_of_feature[: encoding.n_own]
+        by_column = np.bincount(columns, squares, len(encoding.columns))
         self.feature_importances_ = np.sqrt(by_column)
         return source
 

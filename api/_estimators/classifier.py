@@ -52,7 +52,7 @@ class SparseMultiTaskClassifier(ClassifierMixin, SparseMultiTask):
     ----------
     method, prior, rank, groups, covariates, task_specific
         As for :class:`SparseMultiTaskRegressor`, whose fitted attributes it has too.
-    max_iter, tol, random_state, verbose, backend, impute
+    max_iter, tol, random_state, verbose, backend, impute, smooth, random_effects
         Likewise.
 
     Attributes

@@ -23,7 +23,7 @@ _RESUMABLE_WIDTH = 300
 def _resumable(source: Source) -> Statistics | None:
     """Statistics for ``partial_fit`` to go on from, where they are cheap to keep."""
     is_plain = set(source.encoding.kinds) == {Gaussian()} and not source.has_missing.any()
-    if len(source.summary.n_missing) > _RESUMABLE_WIDTH or not is_plain:
+    if len(source.summary.n_missing) > _RESUMABLE_WIDTH or not is_plain or source.encoding.terms:
         return None
     if source.summary.scatter is None and source.rows is not None:
         return statistics_of_rows(source.encoding, source.rows)
@@ -32,9 +32,10 @@ def _resumable(source: Source) -> Statistics | None:
 
 def _can_resume(estimator: SparseMultiTask) -> bool:
     declared = np.ravel(np.asarray(estimator.get_params()["likelihood"], object))
-    if estimator.impute or any(
-        likelihood not in ("gaussian", Gaussian()) for likelihood in declared
-    ):
+    needs_rows = (
+        estimator.impute or estimator.smooth is not False or estimator.random_effects is not None
+    )
+    if needs_rows or any(likelihood not in ("gaussian", Gaussian()) for likelihood in declared):
         return False
     return estimator.method not in METHODS or METHODS[estimator.method].takes_statistics
 
@@ -66,6 +67,8 @@ class SparseMultiTaskRegressor(RegressorMixin, SparseMultiTask):
         Where EP runs, as for :func:`fit_ep`. NUTS always runs on JAX, and the others on NumPy.
     impute
         Whether to predict a missing feature from the others, here and in new rows.
+    smooth, random_effects, exposure
+        As for :class:`Model`: curves and interactions; subjects or sites; and counts' exposure.
     likelihood
         As for :class:`Model`: for counts, ordinal levels, outliers or limits of detection.
 
@@ -113,7 +116,10 @@ class SparseMultiTaskRegressor(RegressorMixin, SparseMultiTask):
         verbose: bool = False,
         backend: str = "auto",
         impute: bool = False,
+        smooth: Any = False,
+        random_effects: Any = None,
         likelihood: Any = "gaussian",
+        exposure: str | int | None = None,
     ):
         super().__init__(
             method=method,
@@ -128,9 +134,12 @@ class SparseMultiTaskRegressor(RegressorMixin, SparseMultiTask):
             verbose=verbose,
             backend=backend,
             impute=impute,
+            smooth=smooth,
+            random_effects=random_effects,
         )
         self.noise = noise
         self.likelihood = likelihood
+        self.exposure = exposure
 
     def _fit_regression(self, X: Table, y: Table, sample_weight: Table) -> Source:
         source = self._fit(X, y, sample_weight, self.likelihood, self.noise)

@@ -17,6 +17,7 @@ def fit_dataset(
     rank: int | None = None,
     noise: str = "auto",
     task_specific: bool | None = None,
+    smooth: Any = False,
     **options: Any,
 ) -> Posterior:
     """Fit as ``sbmtl fit`` does, with missing features imputed from the others.
@@ -25,7 +26,7 @@ def fit_dataset(
     ----------
     dataset
         From :func:`read_dataset`.
-    method, prior, rank, noise, task_specific
+    method, prior, rank, noise, task_specific, smooth
         As for :class:`SparseMultiTaskRegressor`.
     **options
         For the method's own function, such as :func:`fit_ep`. ``"auto"`` takes EP's.
@@ -35,8 +36,11 @@ def fit_dataset(
     Posterior
         Its notices begin with those of the data set.
     """
-    declaration = {name: getattr(dataset, name) for name in ("groups", "covariates", "likelihood")}
-    request = Request(method, prior, noise, task_specific, declaration | {"rank": rank})
+    names = "groups", "covariates", "likelihood", "random_effects", "exposure"
+    declaration = {name: getattr(dataset, name) for name in names}
+    request = Request(
+        method, prior, noise, task_specific, declaration | {"rank": rank, "smooth": smooth}
+    )
     options = {"sample_weight": dataset.sample_weight, "impute": True} | options
     posterior = fit_by_name(request, dataset.X, dataset.Y, {}, hints=False, **options)[0]
     fit = dataclasses.replace(fit_of(posterior), schema=schema_of(dataset))

@@ -139,6 +139,12 @@ def categories(
     return found.map(lambda text: renamed.get(text, text)).astype("category")
 
 
+def levels_of(cells: Cells, name: str) -> pd.Series:
+    """Of a random effect. Ids are taken exactly as they are written."""
+    texts = cells.table.texts(name)
+    return texts.mask(texts == "").astype("category")
+
+
 def refuse_unusable(cells: Cells, name: str, values: pd.Series) -> None:
     held = cells.table.unusable.get(name)
     if len(values.cat.categories) > 2 and all(map(_DATE.fullmatch, values.cat.categories)):

@@ -11,12 +11,14 @@ from sbmtl.inference._data.tables import level_name
 from sbmtl.inference._helpers import File, check_choice, listed
 from sbmtl.inference._results.fit import Schema
 
-from . import roles
+from . import columns, roles
 from .cells import Cells, read_cells
 from .grid import Layout
 from .readers import read_table
 from .table import Names, Table, as_list, heading, tidy
 from .targets import Choices, Kind, describe_targets, read_targets
+
+_FEWEST_REPEATS = 0.05
 
 type Options = Mapping[str, Names | None]
 """Those of ``read_dataset`` that give columns their parts."""
@@ -41,6 +43,10 @@ class Dataset:
     _schema: Schema = dataclasses.field(default=Schema(), repr=False)
     sample_weight: pd.Series | None = None
     """The instance weights of an ARFF file that has them."""
+    random_effects: tuple[str, ...] = ()
+    """The columns of X that name subjects, sites or batches."""
+    exposure: str | None = None
+    """The column of X to which counts are proportional."""
 
 
 def schema_of(dataset: Dataset) -> Schema:
@@ -119,6 +125,8 @@ class _Parts(NamedTuple):
     targets: list[str]
     covariates: list[str]
     features: list[str]  # covariates included, and in the order of the files
+    random_effects: list[str]
+    exposure: list[str]
 
 
 def _assign_parts(
@@ -135,12 +143,18 @@ def _assign_parts(
     unwanted |= set(ignorable.select(named["ignore"], "--ignore"))
     covariates = both.select(named["covariates"], "--covariates")
     targets = home.select(named["targets"] or home.default_targets, "--targets")
+    random_effects = both.select(named["random_effects"], "--random-effects")
+    if len(exposure := both.select(named["exposure"], "--exposure")) > 1:
+        raise ValueError(f"--exposure takes one column; got {listed(exposure)}.")
+    unwanted |= {*random_effects, *exposure}
     if second is not None and not targets:
         others = {*unwanted, *covariates, *roles.identifiers(second)}
         targets = [name for name in second.names if name not in others]
     if not targets:
         choices = listed(table.names, 10)
         raise ValueError(f"Say with --targets which columns of {table.path} to predict: {choices}.")
+    if clash := [name for name in targets if name in random_effects + exposure]:
+        raise ValueError(f"{listed(clash)} in --targets is also a random effect or the exposure.")
     taken = {*targets, *unwanted}
     if clash := [name for name in covariates if name in taken or name in table.default_targets]:
         raise ValueError(f"{listed(clash)} in --covariates is also a target, the id, or ignored.")
@@ -150,7 +164,23 @@ def _assign_parts(
             f"Left out {listed(unused, 20)}, named in neither --targets nor --covariates."
         )
     taken.update(unused)
-    return _Parts(targets, covariates, [name for name in both.names if name not in taken])
+    features = [name for name in both.names if name not in taken]
+    return _Parts(targets, covariates, features, random_effects, exposure)
+
+
+def _repeated_id(table: Table, id: str | None, notices: list[str]) -> list[str]:
+    """The id, if it repeats often enough for its rows' agreement to matter."""
+    if id is None:
+        return []
+    ids = row_ids(table, id)
+    n_levels, n_rows = ids[ids != ""].nunique(), (ids != "").sum()
+    if n_levels < 2 or n_levels >= (1 - _FEWEST_REPEATS) * n_rows:
+        return []
+    notices.append(
+        f"The id {ids.name!r} repeats, so it is a random effect. Use --no-random-effects if rows "
+        "with one id are unrelated."
+    )
+    return [str(ids.name)]
 
 
 def decide(
@@ -177,6 +207,19 @@ def decide(
     X = roles.features(first, own, categorical, kept, notices)
     if joined := parts.features[len(own) :]:
         X = X.join(roles.features(home, joined, categorical, kept, notices).set_axis(X.index))
+    described, random_effects = X.copy(deep=False), parts.random_effects
+    if named["random_effects"] != ():
+        random_effects = [
+            *dict.fromkeys(random_effects + _repeated_id(first.table, schema.id, notices))
+        ]
+    for name in random_effects + parts.exposure:
+        cells = first if name in table.cells else home
+        own_values = (
+            columns.levels_of(cells, name)
+            if name in random_effects
+            else columns.numbers(cells, [name])[name]
+        )
+        X[name] = own_values.set_axis(X.index)
     Y, likelihoods = read_targets(home, parts.targets, choices, notices)
 
     rows, schema = X.index, first.schema.including(home.schema, joined)
@@ -187,7 +230,12 @@ def decide(
         likelihood=likelihoods,
         groups=None if groups is None else _read_groups(groups, both, list(X), schema.encoding),
         covariates=tuple(name for name in parts.covariates if name in X),
-        notices=(*_describe(os.path.basename(table.path), X, Y, likelihoods, schema), *notices),
+        notices=(
+            *_describe(os.path.basename(table.path), described, Y, likelihoods, schema),
+            *notices,
+        ),
+        random_effects=tuple(random_effects),
+        exposure=next(iter(parts.exposure), None),
         _schema=schema,
         sample_weight=None
         if table.sample_weights is None
@@ -217,6 +265,8 @@ def read_dataset(
     transpose: bool = False,
     summary_rows: str | None = None,
     likelihood: Mapping[str, Kind] | None = None,
+    random_effects: Names | None = None,
+    exposure: str | None = None,
 ) -> Dataset:
     """Read CSV, TSV (also gzipped), Excel, Parquet, Stata, NPZ or ARFF, as ``sbmtl fit`` does.
 
@@ -240,6 +290,8 @@ def read_dataset(
     likelihood
         By target, its name for :class:`Model`, ``"ordinal:low,medium,high"`` or an object. A target
         with limits such as ``<0.25`` is censored.
+    random_effects, exposure
+        As for :class:`Model`. An ``id`` that repeats is a random effect too, unless this is ``()``.
     groups
         A file with two columns, feature and group.
     sheet, na_values, decimal
@@ -282,8 +334,14 @@ def read_dataset(
         encoding=encoding,
         annotations=table.annotations,
     )
-    named = {"targets": targets, "ignore": ignore, "keep": keep, "covariates": covariates}
-    named |= {"categorical": categorical}
+    named: dict[str, Names | None] = {
+        "targets": targets,
+        "ignore": ignore,
+        "keep": keep,
+        "covariates": covariates,
+    }
+    named |= {"categorical": categorical, "exposure": exposure}
+    named["random_effects"] = None if random_effects is None else tuple(as_list(random_effects))
     choices = Choices(
         binary=binary, continuous=continuous, positive=positive, likelihood=likelihood
     )

@@ -3,9 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from sbmtl.inference._data.tables import level_name
+from sbmtl.inference._data.terms import RandomEffect
 from sbmtl.inference._helpers import File, check_choice, listed
 from sbmtl.inference._posterior import Posterior, fit_of
 from sbmtl.models.likelihoods import Censored
@@ -147,12 +149,24 @@ def _features(
     cells: Cells, posterior: Posterior, id: str | None, notices: list[str]
 ) -> pd.DataFrame:
     fitted = fit_of(posterior).preprocessing.encoding
-    X = apply(cells, dict(zip(fitted.columns, fitted.levels, strict=True)), {}, notices)
-    if id := id or cells.table.find(cells.schema.id or ""):
-        X.index = row_ids(cells.table, id)
+    levels = dict(zip(fitted.columns, fitted.levels, strict=True))
+    grouping = [term.column for term, _ in fitted.terms_of(RandomEffect)]
+    X = apply(
+        cells, {name: own for name, own in levels.items() if name not in grouping}, {}, notices
+    )
     if fitted.impute and (n_missing := int(X.isna().to_numpy().sum())):
         notices.append(
             f"{n_missing:,} missing feature values were imputed, in "
             f"{listed(X.columns[X.isna().any()])}."
         )
+    for name in grouping:
+        column = cells.table.find(name)
+        X[name] = np.nan if column is None else columns.levels_of(cells, column)
+        if n_new := (~X[name].isin(levels[name] or ())).sum():
+            notices.append(
+                f"{n_new:,} row(s) have a {name!r} that the model does not hold, and get a wider "
+                f"interval."
+            )
+    if id := id or cells.table.find(cells.schema.id or ""):
+        X.index = row_ids(cells.table, id)
     return X

@@ -10,6 +10,7 @@ from sbmtl.inference._helpers import File
 from sbmtl.inference._results.fit import Schema
 
 from .cells import read_cells
+from .columns import levels_of
 from .dataset import Dataset, Options, decide, schema_of
 from .later import apply
 from .readers import parquet_schema, typed_table
@@ -45,12 +46,16 @@ def _apply(
 ) -> pd.DataFrame:
     if part.empty:
         return like
-    levels = {str(n): None if d.kind == "f" else list(d.categories) for n, d in like.dtypes.items()}
-    return (
-        apply(read_cells(typed_table(path, part), schema), levels, likelihoods, [])
-        .astype(like.dtypes)
-        .set_axis(part.index)
+    cells, grouping = (
+        read_cells(typed_table(path, part), schema),
+        like.select_dtypes("string").columns,
     )
+    types = like.dtypes.drop(grouping)
+    levels = {str(n): None if d.kind == "f" else list(d.categories) for n, d in types.items()}
+    found = apply(cells, levels, likelihoods, []).assign(
+        **{n: levels_of(cells, n) for n in grouping}
+    )
+    return found[like.columns].astype(like.dtypes).set_axis(part.index)
 
 
 def read_partitioned(
@@ -76,6 +81,9 @@ def read_partitioned(
         typed_table(path, sample.drop_duplicates()), None, schema, named, choices, groups, "keep"
     )
     like = pd.concat([dataset.X, dataset.Y], axis=1).iloc[:0].reset_index(drop=True)
+    like = like.astype(
+        dict.fromkeys(dataset.random_effects, "string")
+    )  # a sample lacks some levels
     likelihoods = dict(zip(dataset.Y, dataset.likelihood, strict=True))
     rows = frame.map_partitions(
         _apply, path, schema_of(dataset), like=like, likelihoods=likelihoods, meta=like

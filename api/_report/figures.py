@@ -13,11 +13,11 @@ from matplotlib.text import Text
 from sbmtl import plots
 from sbmtl._labels import leading, name_ticks, plain_label
 from sbmtl.inference._posterior import Posterior, fit_of
-from sbmtl.inference._results.selection import second_moments, standardized_weights
+from sbmtl.inference._results.selection import own_second_moments, standardized_weights
 
 from .scores import LEVELS, HeldOut
 
-MOST_FEATURES, MOST_TASKS, MOST_PANELS = 40, 30, 12
+MOST_FEATURES, MOST_TASKS, MOST_PANELS, MOST_CURVES = 40, 30, 12, 6
 _MOST_POINTS = 1000
 
 
@@ -74,7 +74,7 @@ def scales(posterior: Posterior) -> str:
     if fit_of(posterior).scales is None:
         detail.remove()
         return _embed(figure)
-    n_draws = 4 * int(np.clip(2_500_000 // posterior.coef.size, 10, 100))
+    n_draws = 4 * int(np.clip(2_500_000 // fit_of(posterior).weights.mean.size, 10, 100))
     draws = posterior.to_arviz(draws=n_draws)["posterior"]["scale"].data[..., top]
     low, middle, high = np.quantile(draws, [0.05, 0.5, 0.95], axis=(0, 1))
     detail.errorbar(
@@ -87,13 +87,20 @@ def scales(posterior: Posterior) -> str:
 
 
 def weights(posterior: Posterior) -> str:
-    columns = leading(second_moments(fit_of(posterior)), MOST_FEATURES)
+    columns = leading(own_second_moments(fit_of(posterior)), MOST_FEATURES)
     rows, standardized = _leading_tasks(posterior), standardized_weights(fit_of(posterior))
     figure, ax = _canvas(3 + 0.19 * len(columns), 2.2 + 0.19 * len(rows))
     plots.plot_hinton(standardized[np.ix_(rows, columns)], ax=ax)
     name_ticks(ax.xaxis, np.array(posterior.feature_names)[columns].tolist(), rotation=90)
     name_ticks(ax.yaxis, np.array(posterior.task_names)[rows].tolist())
     return _embed(figure)
+
+
+def curves(posterior: Posterior, features: list[str]) -> str | None:
+    if not features:
+        return None
+    figure = Figure(layout="constrained")
+    return _embed(plots.plot_effects(posterior, features=features[:MOST_CURVES], figure=figure))
 
 
 def task_correlation(posterior: Posterior) -> str:

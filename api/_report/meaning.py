@@ -45,6 +45,8 @@ def _latent_std(fit: Fit, task: int) -> float:
 def meaning(fit: Fit, row: Mapping[str, Any]) -> str:
     """Of a row of the summary: a difference, a ratio, or a change in the average probability."""
     record, encoding, name = fit.preprocessing, fit.preprocessing.encoding, row["task"]
+    if row.get("curved"):
+        return f"The effect of {row['feature']} is curved: see the curves below."
     task = encoding.tasks.index(name)
     comparison, before, after = _comparison(record, encoding.features.index(row["feature"]))
     weights = np.array([row["coef"], row["lower"], row["upper"]])

@@ -15,7 +15,7 @@ from sbmtl.inference._results.signals import has_signals
 
 from . import figures
 from .meaning import meaning
-from .scores import score_held_out
+from .scores import known_columns, score_held_out
 
 _MOST_ROWS = 200
 
@@ -70,6 +70,8 @@ def write_report(
     if held_out is not None and not (held_out.continuous or held_out.binary):
         held_out = None
     features, covariates = _effects(posterior)
+    every = pd.concat([features, covariates])
+    curved = every["feature"][every["curved"]].tolist() if "curved" in every else []
     signals = posterior.signals().to_dict("records") if has_signals(fit_of(posterior)) else None
     template = resources.files(__package__).joinpath("report.html").read_text(encoding="utf-8")
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
@@ -89,6 +91,8 @@ def write_report(
         n_selected=features["selected"].sum(),
         selected=_in_words(posterior, features[features["selected"]]),
         covariates=_in_words(posterior, covariates),
+        curved=curved,
+        known=known_columns(fit_of(posterior)),
         unlike_training=_unlike_training(scored, X_test),
         most_features=figures.MOST_FEATURES,
         most_tasks=figures.MOST_TASKS,
@@ -97,6 +101,7 @@ def write_report(
         pictures={
             "signals": None if signals is None else figures.signals(posterior),
             "predictions": None if held_out is None else figures.predictions(scored, held_out),
+            "curves": figures.curves(posterior, curved),
             "scales": figures.scales(posterior),
             "weights": figures.weights(posterior),
             "tasks": figures.task_correlation(posterior) if len(posterior.coef) > 1 else None,

@@ -11,7 +11,9 @@ from sklearn.metrics import roc_auc_score
 from sbmtl.inference._data.preprocessing import Preprocessing
 from sbmtl.inference._data.rows import paired_targets
 from sbmtl.inference._data.tables import Table
+from sbmtl.inference._data.terms import RandomEffect
 from sbmtl.inference._posterior import Posterior, fit_of
+from sbmtl.inference._results.fit import Fit
 from sbmtl.inference._results.prediction import predict_from_covariates
 from sbmtl.models.likelihoods import Gaussian
 
@@ -89,6 +91,17 @@ def _usual(record: Preprocessing) -> np.ndarray:
     return averages
 
 
+def known_columns(fit: Fit) -> str:
+    """What a baseline knows beside the training average, in words; empty if nothing."""
+    encoding = fit.preprocessing.encoding
+    parts = {
+        "covariates": (fit.preprocessing.group_of_feature < 0).any(),
+        "exposure": encoding.exposure is not None,
+        "random effects": encoding.terms_of(RandomEffect),
+    }
+    return " and ".join(name for name, is_there in parts.items() if is_there)
+
+
 def score_held_out(posterior: Posterior, X: Table, Y: Table) -> HeldOut:
     """Score a posterior on rows that it was not fitted to."""
     record = fit_of(posterior).preprocessing
@@ -99,7 +112,7 @@ def score_held_out(posterior: Posterior, X: Table, Y: Table) -> HeldOut:
     continuous: list[dict[str, Any]] = []
     binary: list[dict[str, Any]] = []
     guesses = [mean, np.broadcast_to(_usual(record), mean.shape)]
-    if (record.group_of_feature < 0).any():
+    if known_columns(fit_of(posterior)):
         guesses.append(predict_from_covariates(fit_of(posterior), X))
     for p in np.flatnonzero(seen.any(0)).tolist():
         y, covered = targets[seen[:, p], p], inside[-1, seen[:, p], p]

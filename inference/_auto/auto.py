@@ -5,12 +5,13 @@ from typing import Any, NamedTuple
 
 from ...models._model import Model
 from ...models.priors import Prior
-from .._data.source import Source, read_source, with_data_order
+from .._data.source import Source, with_data_order
 from .._data.tables import Table
 from .._helpers import check_choice
 from .._posterior import Posterior
 from . import entry
-from .methods import CHOICES, METHODS
+from .methods import CHOICES, METHODS, check_support
+from .terms import read_with_terms
 
 
 class Request(NamedTuple):
@@ -57,7 +58,7 @@ def fit_by_name(
     arguments = METHODS[method].options.items()
     options = {new: common[old] for old, new in arguments if common.get(old) is not None} | options
     model = with_data_order(request.model(method), X, Y)
-    source = read_source(
-        model, X, Y, sample_weight, impute, options.get("backend") != "numpy", hints
-    )
+    check_support(method, model)
+    may_use_gpu, takes_offsets = options.get("backend") != "numpy", method in ("ep", "nuts")
+    source = read_with_terms(model, X, Y, sample_weight, impute, may_use_gpu, hints, takes_offsets)
     return getattr(entry, f"fit_{method}")(model, source, **options), source

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from scipy import sparse
-from sklearn.model_selection import KFold, check_cv
+from sklearn.model_selection import GroupKFold, KFold, check_cv
 
 from ...models._model import Model
+from .._data.encoding import subjects_of
 from .._data.tables import Table, check_rows
 from .._helpers import check_choice, check_count
 from .._posterior import fit_of
@@ -30,7 +31,7 @@ def _take(table: Table, rows: np.ndarray) -> Table:
 def _table(
     sums: dict[str, np.ndarray], counts: np.ndarray, converged: dict[str, bool]
 ) -> pd.DataFrame:
-    """From each model's sum over the observed cells of each held-out row."""
+    """From each model's sum over the observed cells of each held-out row, or subject."""
     best = max(sums.values(), key=np.sum)
     rows = {}
     for name, own in sums.items():
@@ -69,8 +70,9 @@ def cross_validate(
     method
         The name of the method that fits them all.
     folds
-        How many random parts to cut the rows into. It can also be a scikit-learn splitter, or a
-        list of (training, test) positions, for rows that come in clusters or in time order.
+        How many random parts to cut the rows into. They keep together the rows of each level of
+        the random effect with most levels. It can also be a scikit-learn splitter, or a list of
+        (training, test) positions, for rows in time order.
     seed
         Of the random parts.
     **options
@@ -100,10 +102,16 @@ def cross_validate(
     if X.shape[0] != Y.shape[0]:
         raise ValueError(f"X has {X.shape[0]} rows, but Y has {Y.shape[0]}.")
     check_rows(X, Y, "Y")
+    subjects = subjects_of(X, [c for model in models.values() for c in model.random_effects or ()])
     if np.isscalar(folds):
         check_count("folds", folds, least=2)
-        folds = KFold(folds, shuffle=True, random_state=seed)
-    splits = list(check_cv(folds).split(X, Y))
+        make = KFold if subjects is None else GroupKFold
+        folds = make(folds, shuffle=True, random_state=seed)
+    splits = list(
+        check_cv(folds).split(X, Y, subjects if "Group" in type(folds).__name__ else None)
+    )
+    held = np.concatenate([test for _, test in splits])
+    units = np.arange(len(held)) if subjects is None else subjects[held]
     fit, options = getattr(entry, f"fit_{method}"), {"progress": False} | options
     sums, converged = {}, dict.fromkeys(models, True)
     for name, model in models.items():
@@ -113,5 +121,5 @@ def cross_validate(
             held_out = (_take(table, test) for table in (X, Y))
             scores.append(row_log_predictives(fit_of(posterior), *held_out))
             converged[name] &= posterior.converged
-        sums[name], counts = np.concatenate(scores, axis=1)
+        sums[name], counts = (np.bincount(units, own) for own in np.concatenate(scores, axis=1))
     return _table(sums, counts, converged)

@@ -12,6 +12,7 @@ from ...models.priors import InverseWishart, VarianceGamma, family_of, parts_of
 from .._data.problem import Problem, make_problem
 from .._data.source import read_source, with_data_order
 from .._data.tables import Table
+from .._data.term_priors import without_term_groups
 from .._ep import fit as ep
 from .._ep.group_covariance import run_with_lasso
 from .._ep.result import to_posterior
@@ -21,11 +22,14 @@ from .._helpers import check_choice, check_count, check_stopping, warn_unconverg
 from .._numerics.backend import NUMPY
 from .._posterior import Posterior, fit_of, with_notices
 from .._results.building import intercepts_only
+from .._results.effects import term_notices
 from .._results.fit import Fit, Guess
+from .._signals.residuals import check_residuals
 from .._signals.result import with_signals
 from .._vi.stopping import Stopping
 from . import guides
 from .methods import check_support
+from .terms import read_with_terms
 
 _EP_ITERATIONS, _EP_TOLERANCE = 300, 1e-3
 _GUESS_ITERATIONS, _GUESS_TOLERANCE = 50, 1e-2
@@ -36,7 +40,7 @@ _GUESS_ITERATIONS, _GUESS_TOLERANCE = 50, 1e-2
 def _checked_model(method: str, model: Model, X: Table, Y: Table) -> Model:
     if not isinstance(model, Model):
         raise TypeError(f"model must be a Model, such as Model(priors.StudentT()); got {model!r}.")
-    check_support(method, model := with_data_order(model, X, Y))
+    check_support(method, model := with_data_order(without_term_groups(model), X, Y))
     return model
 
 
@@ -55,7 +59,7 @@ def _noting_bounds(declared: Model, posterior: Posterior) -> Posterior:
     """With a notice of each learnt hyperparameter that has ended at a bound."""
     fitted, notices = posterior.model, []
     pairs: list[Any] = [
-        *zip(parts_of(declared.prior).values(), parts_of(fitted.prior).values(), strict=True)
+        *zip(parts_of(declared.prior).values(), parts_of(fitted.prior).values(), strict=False)
     ]
     if isinstance(fitted.group_covariance, InverseWishart):
         pairs.append((declared.group_covariance, fitted.group_covariance))
@@ -71,7 +75,9 @@ def _noting_bounds(declared: Model, posterior: Posterior) -> Posterior:
 
 def _finished(declared: Model, problem: Problem, posterior: Posterior) -> Posterior:
     """The methods return their status, and only this warns of it."""
+    of_residuals = check_residuals(problem, fit_of(posterior))
     posterior = _noting_bounds(declared, with_signals(problem, posterior))
+    posterior = with_notices(posterior, *term_notices(fit_of(posterior)), *of_residuals)
     if not posterior.converged:
         warn_unconverged(posterior.notices[-1])
     return posterior
@@ -79,7 +85,7 @@ def _finished(declared: Model, problem: Problem, posterior: Posterior) -> Poster
 
 def _brief_ep(problem: Problem, orthogonal_groups: bool) -> Guess:
     """It is only a start, so it takes the quickest model."""
-    declared = problem.declared
+    declared = without_term_groups(problem.declared)
     model = dataclasses.replace(
         declared,
         prior=VarianceGamma(),
@@ -154,7 +160,7 @@ def fit_ep(
     check_stopping(max_iter, tol)
     check_choice("backend", backend, ep.BACKENDS)
     model = _checked_model("ep", model, X, Y)
-    source = read_source(model, X, Y, sample_weight, impute, may_use_gpu=backend != "numpy")
+    source = read_with_terms(model, X, Y, sample_weight, impute, may_use_gpu=backend != "numpy")
     problem = ep.make_ep_problem(model, source)
     if not problem.n_tasks:
         return _nothing_to_fit("ep", problem)
@@ -216,7 +222,7 @@ def fit_gibbs(
     if draws is not None:
         check_count("draws", draws, 4)
     model = _checked_model("gibbs", model, X, Y)
-    source = read_source(model, X, Y, sample_weight, impute)
+    source = read_with_terms(model, X, Y, sample_weight, impute, takes_offsets=False)
     may_correlate = not latent.refusal(source, is_correlated=True)
     problem = make_problem(model, source, orthogonal_groups=True, may_correlate=may_correlate)
     if not problem.n_tasks:
@@ -291,7 +297,7 @@ def fit_vi(
     check_stopping(max_iter, tol)
     model = _checked_model("vi", model, X, Y)
     guides.check_guide(guide, model)
-    source = read_source(model, X, Y, sample_weight, impute)
+    source = read_with_terms(model, X, Y, sample_weight, impute, takes_offsets=False)
     is_gaussian = source.encoding.likelihoods.is_conjugate
     is_complete = is_gaussian.all() and not source.has_missing.any()
     may_correlate = is_gaussian.sum() > 1 and (is_complete or guide in ("auto", "groups"))
@@ -368,7 +374,7 @@ def fit_nuts(
     if target_accept is not None and not 0 < target_accept < 1:
         raise ValueError(f"target_accept must lie between 0 and 1; got {target_accept!r}.")
     model = _checked_model("nuts", model, X, Y)
-    source = read_source(model, X, Y, sample_weight, impute)
+    source = read_with_terms(model, X, Y, sample_weight, impute)
     counts = None if source.whole is None else source.whole.sample_weights
     problem = make_problem(
         model, source, may_correlate=can_share_noise(source.encoding.likelihoods, counts)

@@ -30,16 +30,21 @@ class Batch(NamedTuple):
     intercepts: Array  # (n, covariates + 1)
     targets: Array  # (n, P), NaN where missing
     sample_weights: Array  # (n,)
+    offsets: Array | None = None  # (n, P)
+
+    def _from_intercepts(self, intercepts: Array) -> Array:
+        found = self.intercepts @ intercepts.T
+        return found if self.offsets is None else found + self.offsets
 
     def predictor(self, weights: Array, intercepts: Array) -> Array:
         """f, n×P."""
-        return self.features @ weights.T + self.intercepts @ intercepts.T
+        return self.features @ weights.T + self._from_intercepts(intercepts)
 
     def fits(self, dual: Array, intercepts: Array, is_wide: bool) -> Array:
         """The same from the weights' dual, which when D > N has done the product already."""
         if not is_wide:
             return self.predictor(dual, intercepts)
-        return (dual / self.sample_weights**0.5).T + self.intercepts @ intercepts.T
+        return (dual / self.sample_weights**0.5).T + self._from_intercepts(intercepts)
 
     def response(self, cells: Array, is_wide: bool) -> Response:
         """These rows' part of the response of an N×P array."""
@@ -60,6 +65,7 @@ def internal_batch(record: Preprocessing, chunk: Chunk) -> Batch:
         intercepts=internal[:, n_shrunk:],
         targets=record.internal_targets(chunk.targets),
         sample_weights=chunk.sample_weights,
+        offsets=record.internal_offsets(chunk.offsets),
     )
 
 
@@ -103,6 +109,7 @@ def _whole_batch(problem: Problem, whole: Chunk) -> Batch:
         np.column_stack(intercepts),
         record.internal_targets(whole.targets),
         sample_weights,
+        record.internal_offsets(whole.offsets),
     )
 
 

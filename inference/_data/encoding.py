@@ -4,11 +4,12 @@ import dataclasses
 import functools
 import numbers
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
 
+from ...models._layout import Label
 from ...models._likelihoods.tasks import TaskLikelihoods
 from ...models.likelihoods import Likelihood
 from .._helpers import listed, require_memory, warn
@@ -19,6 +20,7 @@ from .tables import (
     as_floats,
     column_at,
     column_names,
+    dense_floats,
     distinct_values,
     feature_table,
     is_frame,
@@ -27,6 +29,7 @@ from .tables import (
     match_columns,
     target_table,
 )
+from .terms import UNSEEN, Category, Exposure, RandomEffect, Term
 
 MOST_CLASSES = 100
 
@@ -221,9 +224,6 @@ class TargetEncoding:
 type Kinds = Callable[[int], Sequence[Likelihood]]
 """The likelihood of each target, from their number."""
 
-UNSEEN = np.inf
-"""In the indicators of a level that the fit never saw. The user's own infinities are refused."""
-
 
 def _levels(column: Table) -> tuple[str, ...] | None:
     """The levels of a categorical or text column; None for a numeric one."""
@@ -243,33 +243,77 @@ def _levels(column: Table) -> tuple[str, ...] | None:
     return tuple(sorted(words)) or None
 
 
+def position_of(column: Label, columns: Sequence[str], option: str) -> int:
+    if column in columns:
+        return columns.index(column)
+    if isinstance(column, str) or column not in range(len(columns)):
+        raise ValueError(
+            f"{option} has {column!r}, which is neither the name nor the position of a column of X."
+        )
+    return int(column)
+
+
+class Roles(NamedTuple):
+    """What a model asks of the columns of X."""
+
+    impute: bool = False
+    random_effects: Sequence[Label] = ()
+    exposure: Label | None = None
+
+
+def _one_column(X: Table, position: int) -> Table:
+    return dense_floats(X[:, [position]])[:, 0] if sparse.issparse(X) else column_at(X, position)
+
+
+def subjects_of(X: Table, random_effects: Sequence[Label]) -> np.ndarray | None:
+    """Each row's level of the random effect that has most, counted from zero."""
+    if not random_effects:
+        return None
+    import pandas as pd
+
+    names = column_names(X := feature_table(X), "X")[0]
+    columns = (_one_column(X, position_of(own, names, "random_effects")) for own in random_effects)
+    return max((pd.factorize(own, use_na_sentinel=False)[0] for own in columns), key=np.max)
+
+
 @dataclasses.dataclass(frozen=True)
 class Encoding(TargetEncoding):
     """How input columns become features and tasks.
 
-    A category with two levels becomes one indicator, and one with more an indicator per level.
+    The user's *own* features are the numbers and the categories' indicators. The columns of the
+    other ``terms`` follow them.
     """
 
     columns: tuple[str, ...]
     columns_named: bool
     levels: tuple[tuple[str, ...] | None, ...]
     impute: bool
+    aside: tuple[int, ...] = ()  # the columns that are no features: random effects, an exposure
+    terms: tuple[Term, ...] = ()
+    exposure: Exposure | None = None
 
     @classmethod
     def learn(
-        cls, X: Table, Y: Table, likelihoods: Sequence[Likelihood], impute: bool = False
+        cls, X: Table, Y: Table, likelihoods: Sequence[Likelihood], roles: Roles | None = None
     ) -> "Encoding":
-        X = feature_table(X)
+        X, (impute, random_effects, exposure) = feature_table(X), roles or Roles()
         columns, columns_named = column_names(X, "X")
+        aside = [position_of(column, columns, "random_effects") for column in random_effects]
         levels: list[tuple[str, ...] | None] = [None] * len(columns)
+        for j in aside:
+            levels[j] = tuple(sorted(set(map(level_name, distinct_values(_one_column(X, j))))))
+        aside += [] if exposure is None else [position_of(exposure, columns, "exposure")]
+        if len(set(aside)) < len(aside) or len(aside) == len(columns):
+            raise ValueError("random_effects and exposure must be different columns, and not all.")
         if columns_named:
             for j in np.flatnonzero([dtype.kind == "O" for dtype in X.dtypes]).tolist():
-                levels[j] = _levels(column_at(X, j))
+                levels[j] = levels[j] if j in aside else _levels(column_at(X, j))
         return cls(
             columns=columns,
             columns_named=columns_named,
             levels=tuple(levels),
             impute=impute,
+            aside=tuple(aside),
             **cls.fields_of(Y, likelihoods),
         )
 
@@ -287,51 +331,106 @@ class Encoding(TargetEncoding):
         )
         return dataclasses.replace(self, levels=levels, labels=labels)
 
-    def _indicated(self) -> list[tuple[str, ...] | None]:
-        return [levels[1:] if levels and len(levels) == 2 else levels for levels in self.levels]
+    def _names(self, position: int) -> tuple[str, ...]:
+        name, levels = self.columns[position], self.levels[position]
+        return () if position in self.aside else Category(name, levels).names if levels else (name,)
+
+    @functools.cached_property
+    def _widths(self) -> np.ndarray:
+        """Of each input column, and then of each term."""
+        own = (len(self._names(j)) for j in range(len(self.columns)))
+        return np.array([*own, *(len(term.names) for term in self.terms)])
+
+    @property
+    def n_own(self) -> int:
+        return int(self._widths[: len(self.columns)].sum())
 
     @functools.cached_property
     def features(self) -> tuple[str, ...]:
-        return tuple(
-            column if level is None else f"{column}={level}"
-            for column, levels in zip(self.columns, self._indicated(), strict=True)
-            for level in levels or [None]
-        )
+        own = (name for j in range(len(self.columns)) for name in self._names(j))
+        return (*own, *(name for term in self.terms for name in term.names))
 
     @property
     def column_of_feature(self) -> np.ndarray:
-        widths = [len(levels) if levels else 1 for levels in self._indicated()]
-        return np.repeat(np.arange(len(widths)), widths)
+        """The terms are counted after the input columns."""
+        return np.repeat(np.arange(len(self._widths)), self._widths)
+
+    def terms_of[T](self, kind: type[T]) -> list[tuple[T, slice]]:
+        """With the features that each makes."""
+        ends = self._widths.cumsum()[len(self.columns) - 1 :].tolist()
+        pairs = zip(self.terms, map(slice, ends, ends[1:]), strict=True)
+        return [(term, own) for term, own in pairs if isinstance(term, kind)]
+
+    def made_by(self, *kinds: type) -> np.ndarray:
+        """A mask of the features."""
+        by_term = [isinstance(term, kinds) for term in self.terms]
+        return np.repeat([False] * len(self.columns) + by_term, self._widths)
+
+    def expanded(self, inputs: Matrix) -> tuple[Matrix, np.ndarray | None]:
+        """All features, and what is added to each task's linear predictor, in the user's units."""
+        if not (self.terms or self.aside):
+            return inputs, None
+        parts = [inputs[:, : self.n_own], *(term.columns(inputs) for term in self.terms)]
+        offsets = [
+            term.by_row(term.effects, inputs)
+            for term, _ in self.terms_of(RandomEffect)
+            if term.effects is not None
+        ]
+        if self.exposure is not None:
+            offsets.append(np.outer(self.exposure.offsets(inputs), self.likelihoods.is_count))
+        return _side_by_side(parts), functools.reduce(np.add, offsets) if offsets else None
 
     def encode_features(self, X: Table, training_means: np.ndarray | None = None) -> Matrix:
-        """An N×D array, dense or sparse, with NaN for a missing value and ``UNSEEN`` for a new
-        level.
+        """The inputs of the terms, dense or sparse: the own features, and then the columns aside.
 
-        With the features' ``training_means``, a level that had no training row is new too.
+        NaN is a missing value, and ``UNSEEN`` a new level. With the features' ``training_means``,
+        a level that had no training row is new too. A frame need not have the random effects.
         """
-        X = match_columns(feature_table(X), self.columns, self.columns_named, "X")
-        has_levels = any(self.levels)
+        X = feature_table(X)
+        if self.columns_named and is_frame(X):
+            grouping = (self.columns[j] for j in self.aside if self.levels[j] is not None)
+            if absent := [name for name in grouping if name not in map(str, X.columns)]:
+                X = X.assign(**dict.fromkeys(absent, np.nan))
+        X = match_columns(X, self.columns, self.columns_named, "X")
+        if not self.aside:
+            return self._own_features(X, range(len(self.columns)), training_means)
+        own = np.setdiff1d(np.arange(len(self.columns)), self.aside).tolist()
+        features = self._own_features(
+            X.iloc[:, own] if is_frame(X) else X[:, own], own, training_means
+        )
+        return _side_by_side([features, *(self._aside(X, j)[:, None] for j in self.aside)])
+
+    def _aside(self, X: Table, position: int) -> np.ndarray:
+        name, column = self.columns[position], _one_column(X, position)
+        if (levels := self.levels[position]) is not None:
+            return Category(name, levels).codes(column)[0]
+        values = as_floats(column, f"The exposure {name!r}")
+        for row in np.flatnonzero(~((values > 0) & np.isfinite(values)))[:1]:
+            raise ValueError(
+                f"The exposure {name!r} must be positive; row {row} has {values[row]:g}."
+            )
+        return values
+
+    def _own_features(self, X: Table, own: Sequence[int], means: np.ndarray | None) -> Matrix:
+        has_levels = any(self.levels[j] for j in own)
         if has_levels and not is_frame(X):
             raise ValueError("The fit had categorical columns, so X must be a data frame.")
         if is_frame(X) and (has_levels or any(d.kind not in "biuf" for d in X.dtypes)):
-            column_of_feature = self.column_of_feature
-            require_memory(
-                2 * len(X) * len(column_of_feature),
-                f"{len(column_of_feature):,} features and indicators",
+            require_memory(2 * len(X) * self.n_own, f"{self.n_own:,} features and indicators")
+            means = np.full(self.n_own, 0.5) if means is None else means
+            by_column = np.split(means, self._widths.cumsum())
+            encoded = (
+                self._encode_column(column_at(X, k), j, by_column[j]) for k, j in enumerate(own)
             )
-            means = (
-                np.full(len(column_of_feature), 0.5) if training_means is None else training_means
-            )
-            by_column = np.split(means, np.flatnonzero(np.diff(column_of_feature)) + 1)
-            return np.column_stack([self._encode_column(X, j, m) for j, m in enumerate(by_column)])
+            return np.column_stack(list(encoded))
         if is_frame(X):
             X = X.to_numpy(dtype=float, na_value=np.nan)
         elif X.dtype.kind not in "biuf":
             X = as_floats(X, "X")
         values = X.data if sparse.issparse(X) else X
         if values.dtype.kind == "f" and not np.isfinite(values.sum(dtype=float)):
-            for j, name in enumerate(self.columns):
-                self._check_finite(X[:, [j]].toarray() if sparse.issparse(X) else X[:, j], name)
+            for k, j in enumerate(own):
+                self._check_finite(_one_column(X, k), self.columns[j])
         return X
 
     def _check_finite(self, values: np.ndarray, column: str) -> None:
@@ -344,23 +443,27 @@ class Encoding(TargetEncoding):
                 f"{place} NaN (a missing value) in row {bad[0]}. Fit with impute=True."
             )
 
-    def _encode_column(self, X: Table, position: int, proportions: np.ndarray) -> np.ndarray:
-        name, levels, column = self.columns[position], self.levels[position], column_at(X, position)
+    def _encode_column(self, column: Table, position: int, proportions: np.ndarray) -> np.ndarray:
+        name, levels = self.columns[position], self.levels[position]
         if not levels:
             values = as_floats(column, f"Column {name!r} of X")
             self._check_finite(values, name)
             return values
-        codes, distinct = column.factorize()
-        self._check_finite(np.where(codes < 0, np.nan, 0.0), name)
+        codes, unseen = (category := Category(name, levels)).codes(column)
+        self._check_finite(np.where(codes == UNSEEN, 0, codes), name)
         proportions = np.append(1 - proportions, proportions) if len(levels) == 2 else proportions
-        index = {level: i for i, level in enumerate(levels) if proportions[i] > 1e-12}
-        found = [level_name(value) for value in distinct]
-        if unseen := [level for level in found if level not in index]:
+        for code in np.intersect1d(np.flatnonzero(proportions <= 1e-12), codes).astype(int):
+            codes[codes == code] = UNSEEN
+            unseen.append(levels[code])
+        if unseen:
             warn(
                 f"Column {name!r} has the category {listed(unseen)}, unseen in the fit; "
                 "those rows get the average effect of the column, and a wider interval."
             )
-        positions = np.array([*(index.get(level, -1) for level in found), -1])[codes]
-        indicators = (positions[:, None] == np.arange(len(levels))).astype(float)
-        indicators[positions < 0], indicators[codes < 0] = UNSEEN, np.nan
-        return indicators[:, 1:] if len(levels) == 2 else indicators
+        return category.columns(codes[:, None])
+
+
+def _side_by_side(parts: list[Matrix]) -> Matrix:
+    if sparse.issparse(parts[0]):
+        return sparse.hstack(list(map(sparse.csr_array, parts)), format="csr")
+    return np.hstack(list(map(dense_floats, parts)))

@@ -17,7 +17,7 @@ from .._helpers import listed
 from .._numerics.design import GramDesign, RowDesign
 from .encoding import Encoding
 from .products import Products, standardized_products
-from .rows import Chunk, Rows
+from .rows import Chunk, Rows, joined
 from .summary import Summary, summarize
 from .tables import Matrix, dense_floats
 
@@ -122,9 +122,12 @@ class FeatureModel:
         centred = np.where(np.isfinite(features), features - self.mean, 0.0)
         return centred / np.where(self.std > 0, self.std, np.inf)
 
-    def with_imputer(self, summary: Summary, whole: Chunk | None) -> "FeatureModel":
-        """From the scatter of rows that have no missing values, or from those rows when D > N."""
-        factor = 1 / np.where(self.std > 0, self.std, np.inf)
+    def with_imputer(self, summary: Summary, whole: Chunk | None, n_own: int) -> "FeatureModel":
+        """From the scatter of rows that have no missing values, or from those rows when D > N.
+
+        The terms' columns, which follow the user's own, take no part.
+        """
+        factor = (np.arange(len(self.std)) < n_own) / np.where(self.std > 0, self.std, np.inf)
         products = standardized_products(summary, whole, factor)
         return dataclasses.replace(
             self, imputer=Imputer.learn(products, summary.total, summary.n_rows)
@@ -145,6 +148,13 @@ class FeatureModel:
         """Warnings that name the features of new rows that the training rows say nothing of."""
         if not features.shape[0]:
             return []
+        if encoding.terms or encoding.aside:
+            own = slice(encoding.n_own)
+            model = FeatureModel(self.mean[own], self.std[own], self.span[own])
+            return model._unlike(features[:, own], encoding.features[own])
+        return self._unlike(features, encoding.features)
+
+    def _unlike(self, features: Matrix, every_name: tuple[str, ...]) -> list[str]:
         if isinstance(features, np.ndarray):
             extremes = np.array([np.fmin.reduce(features), np.fmax.reduce(features)], float)
         else:
@@ -160,7 +170,7 @@ class FeatureModel:
             f"Feature {listed(names)} {problem}, so those predictions mean little. Check its unit, "
             "and any code for a missing value."
             for problem, has_it in problems.items()
-            if len(names := np.array(encoding.features, object)[has_it & (self.span > 0)])
+            if len(names := np.array(every_name, object)[has_it & (self.span > 0)])
         ]
 
     def _variance_around_means(
@@ -236,12 +246,11 @@ def _chunk_of(filled: _Filled) -> Chunk:
 
 
 def _gathered(rows: Rows[Chunk]) -> Chunk:
-    chunks = rows.reduce(lambda chunk: [chunk], lambda first, second: first + second)
-    return Chunk(*map(np.concatenate, zip(*chunks, strict=True)))
+    return joined(rows.reduce(lambda chunk: [chunk], lambda first, second: first + second))
 
 
 def impute_rows(
-    rows: Rows[Chunk], means: np.ndarray, is_wide: bool
+    rows: Rows[Chunk], means: np.ndarray, is_wide: bool, n_own: int
 ) -> tuple[Rows[Chunk], Chunk | None]:
     """Fill the missing values with the means, and then a few times from the other features."""
     filled = rows.map(functools.partial(_with_means, means))
@@ -249,7 +258,7 @@ def impute_rows(
         rows = filled.map(_chunk_of)
         summary = summarize(rows, with_scatter=not is_wide)
         model = FeatureModel.of(summary, len(means))
-        model = model.with_imputer(summary, _gathered(rows) if is_wide else None)
+        model = model.with_imputer(summary, _gathered(rows) if is_wide else None, n_own)
         filled = filled.map(functools.partial(_refilled, model, summary.total))
     rows = filled.map(_chunk_of)
     return rows, _gathered(rows) if rows.is_local else None

@@ -1,12 +1,13 @@
 """Learning the encoding of the user's tables, in memory or on Dask."""
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
 
 from .._helpers import require_memory
-from .encoding import Encoding, Kinds
-from .rows import Chunk, Rows, encode_chunk, local_rows
+from .encoding import Encoding, Kinds, Roles
+from .rows import Chunk, Rows, encode_chunk, expanded_chunk, local_rows
 from .tables import Table, as_table, count_tasks, is_dask
 
 
@@ -14,6 +15,16 @@ class Opened(NamedTuple):
     encoding: Encoding
     rows: Rows[Chunk]
     whole: Chunk | None  # all the rows at once, if they are in memory
+
+    def expanded(self, encoding: Encoding) -> "Opened":
+        """With the columns of this encoding's terms."""
+        _check_size(encoding, np.inf if self.whole is None else len(self.whole.targets))
+        if self.whole is None:
+            return Opened(
+                encoding, self.rows.map(functools.partial(expanded_chunk, encoding)), None
+            )
+        whole = expanded_chunk(encoding, self.whole)
+        return Opened(encoding, local_rows(whole), whole)
 
 
 def _check_size(encoding: Encoding, n_rows: float) -> None:
@@ -25,16 +36,16 @@ def _check_size(encoding: Encoding, n_rows: float) -> None:
     )
 
 
-def open_rows(X: Table, Y: Table, sample_weight: Table, kinds: Kinds, impute: bool) -> Opened:
+def open_rows(X: Table, Y: Table, sample_weight: Table, kinds: Kinds, roles: Roles) -> Opened:
     if is_dask(X) and Y is not None:
         from .partitions import open_partitions  # Dask is an extra
 
-        encoding, rows = open_partitions(X, Y, sample_weight, kinds, impute)
+        encoding, rows = open_partitions(X, Y, sample_weight, kinds, roles)
         _check_size(encoding, np.inf)
         return Opened(encoding, rows, whole=None)
     X, Y = as_table(X, "X"), None if Y is None else as_table(Y, "Y")
     Y = np.asfortranarray(Y) if isinstance(Y, np.ndarray) and Y.ndim == 2 else Y  # read by column
-    encoding = Encoding.learn(X, Y, kinds(count_tasks(Y)), impute)
+    encoding = Encoding.learn(X, Y, kinds(count_tasks(Y)), roles)
     _check_size(encoding, X.shape[0])
     whole = encode_chunk(encoding, X, Y, sample_weight)
     return Opened(encoding, local_rows(whole), whole)

@@ -12,7 +12,7 @@ import numpy as np
 from dask.delayed import Delayed
 
 from ...models.likelihoods import Likelihood
-from .encoding import Encoding, Kinds
+from .encoding import Encoding, Kinds, Roles
 from .rows import Chunk, Rows, encode_chunk
 from .tables import Table, as_table, count_tasks, is_dask, is_frame
 
@@ -97,9 +97,9 @@ def _partitioned_like(X: Table, table: Table, name: str) -> list[Any]:
 
 
 def _learn(
-    likelihoods: Sequence[Likelihood], impute: bool, X: Table, Y: Table, _: Table
+    likelihoods: Sequence[Likelihood], roles: Roles, X: Table, Y: Table, _: Table
 ) -> Encoding:
-    return Encoding.learn(X, Y, likelihoods, impute)
+    return Encoding.learn(X, Y, likelihoods, roles)
 
 
 def _without_rows(table: Table) -> Table:
@@ -111,7 +111,7 @@ def _without_rows(table: Table) -> Table:
 
 
 def open_partitions(
-    X: Table, Y: Table, sample_weight: Table, likelihoods: Kinds, impute: bool
+    X: Table, Y: Table, sample_weight: Table, likelihoods: Kinds, roles: Roles
 ) -> tuple[Encoding, PartitionedRows[Chunk]]:
     features, targets = _pieces(X), _partitioned_like(X, Y, "Y")
     sample_weights = _partitioned_like(X, sample_weight, "sample_weight")
@@ -121,10 +121,12 @@ def open_partitions(
 
     own = likelihoods(count_tasks(_without_rows(Y)))
     has_text = is_frame(X) and any(dtype.kind in "OU" for dtype in X.dtypes)
-    if has_text or any(
-        likelihood._reads != "numbers" for likelihood in own
+    if (
+        has_text
+        or roles.random_effects
+        or any(likelihood._reads != "numbers" for likelihood in own)
     ):  # only a pass can find the categories and the labels
-        encoding = _compute(functools.partial(_learn, own, impute), Encoding.merge, partitions)
+        encoding = _compute(functools.partial(_learn, own, roles), Encoding.merge, partitions)
     else:
-        encoding = Encoding.learn(_without_rows(X), _without_rows(Y), own, impute)
+        encoding = Encoding.learn(_without_rows(X), _without_rows(Y), own, roles)
     return encoding, PartitionedRows(encoding, partitions)

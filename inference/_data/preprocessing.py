@@ -64,7 +64,7 @@ class Preprocessing:
         )
 
     def encode_new_features(self, X: Table) -> Matrix:
-        """For prediction, with a warning of what the training rows never showed."""
+        """The terms' inputs, with a warning of what the training rows never showed."""
         if self.feature_model is None:
             return self.encoding.encode_features(X)
         features = self.encoding.encode_features(X, training_means=self.x_mean)
@@ -85,6 +85,9 @@ class Preprocessing:
 
     def internal_targets(self, working: np.ndarray) -> np.ndarray:
         return ((working - self.y_mean) / self.y_scale)[:, self.fitted]
+
+    def internal_offsets(self, offsets: np.ndarray | None) -> np.ndarray | None:
+        return None if offsets is None else (offsets / self.y_scale)[:, self.fitted]
 
     def weight_functionals(self) -> sparse.csr_array:
         """Sparse rows that give each standardised weight from the D + 1 internal ones."""
@@ -115,4 +118,6 @@ class Preprocessing:
         flat = internal.reshape(-1, len(self.x_mean) + 1) @ self.weight_functionals().T
         coef = self.user_scale(flat.reshape(*internal.shape[:-1], len(self.x_mean)))
         at_mean = self.y_mean + self.y_scale * self.all_tasks(internal[..., -1])
+        if (exposure := self.encoding.exposure) is not None:
+            at_mean = at_mean - np.log(exposure.mean) * self.likelihoods.is_count
         return coef, at_mean - coef @ self.x_mean

@@ -12,7 +12,7 @@ from ...models._background import background_weights
 from ...models._hierarchy import Hierarchy
 from ...models._layout import Label, Layout, make_layout, number_groups
 from ...models._likelihoods.tasks import TaskLikelihoods
-from ...models._model import Model, resolve, with_likelihoods, with_noise_settled
+from ...models._model import Model, has_terms, resolve, with_likelihoods, with_noise_settled
 from ...models._structure import positions, weights_by_group
 from ...models.priors import ByGroup, family_of
 from .._helpers import listed
@@ -26,6 +26,8 @@ from .regression import Data, Response, noise_variances
 from .rows import Chunk, row_slices
 from .source import Source, feature_groups
 from .summary import Columns
+from .term_priors import with_term_priors
+from .terms import RandomEffect
 
 _FEWEST_OBSERVATIONS = 3
 _SMALLEST_SIGNAL, _LARGEST_VARIANCE = 0.01, 1e4
@@ -202,7 +204,7 @@ def _largest_leverage(source: Source, x_factor: np.ndarray, products: Products) 
     values, vectors = np.linalg.eigh(products.matrix)
     varies, largest = values > 1e-11 * values[-1], 0.0
     whiten = x_factor[:, None] * vectors[:, varies] / np.sqrt(values[varies])
-    for X, _, sample_weights in source.whole.split():
+    for X, _, sample_weights, _ in source.whole.split():
         white = (X - source.feature_model.mean) @ whiten
         leverages = sample_weights * (1 / source.summary.total + np.vecdot(white, white))
         largest = max(largest, float(leverages.max()))
@@ -213,7 +215,7 @@ def _by_feature(
     model: Model, labels: list[Label], covariates: list[int], weights: Array | None
 ) -> Model:
     """The model with its groups and covariates given by feature, where that says anything."""
-    is_plain = model.groups is None and len(set(labels)) == len(labels)
+    is_plain = model.groups is None and not has_terms(model) and len(set(labels)) == len(labels)
     is_plain &= not isinstance(model.group_covariance, dict) and model.annotations is None
     return dataclasses.replace(
         model,
@@ -296,10 +298,12 @@ def make_problem(
             "observations, so it gets an intercept only."
         )
     varies = ~features.is_constant & (features.squares > 0)
-    x_factor = varies / np.sqrt(np.where(varies & model.standardize, features.variance, 1))
+    is_scaled = varies & model.standardize & (np.arange(n_features) < encoding.n_own)
+    x_factor = varies / np.sqrt(np.where(is_scaled, features.variance, 1))
     products = standardized_products(summary, source.whole, x_factor, backend)
 
     labels, covariates = feature_groups(model, encoding)
+    model = with_term_priors(model, labels, covariates)
     names, group_of_feature = number_groups(labels, covariates)
     weights = weights_by_group(model.prior_weights, names)
     layout = make_layout(labels, covariates)
@@ -313,7 +317,13 @@ def make_problem(
         duplicates, hierarchy = _tie_duplicates(model, hierarchy, products)
 
     feature_map, norms = make_feature_map(
-        layout, products, summary.total, orthogonal_groups, hierarchy.known_roots, duplicates
+        layout,
+        products,
+        summary.total,
+        orthogonal_groups,
+        hierarchy.known_roots,
+        duplicates,
+        encoding.made_by(RandomEffect),
     )
     y_mean, y_scale = _target_units(model, hierarchy.likelihoods, targets, is_fitted)
     record = Preprocessing(

@@ -61,7 +61,7 @@ class Products(NamedTuple):
 
 
 def _standardized(pieces: tuple[Chunk, ...], mean: Array, factor: Array) -> Array:
-    rows = [(X - mean) * factor * sample_weights[:, None] ** 0.5 for X, _, sample_weights in pieces]
+    rows = [(c.features - mean) * factor * c.sample_weights[:, None] ** 0.5 for c in pieces]
     return namespace(*rows).vstack(rows)
 
 
@@ -175,13 +175,16 @@ def make_feature_map(
     orthogonal_groups: bool,
     known_roots: Blocks | None,
     duplicates: Duplicates,
+    is_random: np.ndarray,
 ) -> tuple[sparse.csr_array, np.ndarray]:
     """The sparse D×D map to internal columns, and the squared norms of the covariates there.
 
     Covariates are rotated to be orthogonal and regressed out of the other features, as centring
     does for the intercept. Within a group, a direction that no row varies in, such as the sum of a
     category's indicators, is dropped: the data say nothing of it, and it would only widen every
-    interval. With ``orthogonal_groups`` each group is also rotated to its principal axes.
+    interval. Features that ``is_random`` marks keep it, as it says how well the levels' average and
+    their covariates' weights are known. With ``orthogonal_groups`` each group is also rotated to
+    its principal axes.
 
     A group with a known Ω_i = LLᵀ is multiplied by L first, so that every method sees Ω_i = I.
     """
@@ -200,7 +203,8 @@ def make_feature_map(
         blocks = squares[columns][..., None] if size == 1 else products.blocks(columns)
         blocks = blocks - np.einsum("cga,cgb->gab", overlap[:, columns], slopes[:, columns])
         # In a group as large as the data, such directions are an accident of the sample.
-        floor = squares[columns].max(1, keepdims=True) if size < count else np.array(-np.inf)
+        is_whole = is_random[columns[:, :1]] | (size >= count)
+        floor = np.where(is_whole, -np.inf, squares[columns].max(1, keepdims=True))
         if known_roots is not None:
             root = np.asarray(known_roots[b])
             blocks, floor = root.mT @ blocks @ root, floor * (root**2).sum(2).mean(1, keepdims=True)

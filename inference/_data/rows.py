@@ -4,12 +4,13 @@ import abc
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import ClassVar, NamedTuple
 
 import numpy as np
 from scipy import sparse
 
+from .._numerics.backend import map_arrays
 from .encoding import Encoding
 from .tables import Matrix, Table, check_rows, dense_floats
 
@@ -24,13 +25,14 @@ class Chunk(NamedTuple):
     features: Matrix  # (n, D)
     targets: np.ndarray  # (n, P)
     sample_weights: np.ndarray  # (n,), from ``sample_weight``
+    offsets: np.ndarray | None = None  # (n, P), added to the linear predictor
 
     @property
     def width(self) -> int:
         return self.features.shape[1] + self.targets.shape[1]
 
     def take(self, rows: slice | np.ndarray) -> "Chunk":
-        return Chunk(self.features[rows], self.targets[rows], self.sample_weights[rows])
+        return map_arrays(lambda part: part[rows], self)
 
     def dense(self) -> "Chunk":
         return self._replace(features=dense_floats(self.features))
@@ -113,3 +115,41 @@ def encode_chunk(encoding: Encoding, X: Table, Y: Table, sample_weight: Table = 
         )
     chunk = Chunk(features, targets, np.broadcast_to(sample_weights, n_rows))
     return chunk if sample_weights.all() else chunk.take(np.flatnonzero(chunk.sample_weights))
+
+
+def expanded_chunk(encoding: Encoding, chunk: Chunk) -> Chunk:
+    """With the terms' columns. A Gaussian target has its offset taken off."""
+    features, offsets = encoding.expanded(chunk.features)
+    if offsets is None:
+        return chunk._replace(features=features)
+    is_gaussian = encoding.likelihoods.is_conjugate
+    left = None if is_gaussian.all() else offsets * ~is_gaussian
+    return Chunk(features, chunk.targets - offsets * is_gaussian, chunk.sample_weights, left)
+
+
+def joined(chunks: Sequence[Chunk]) -> Chunk:
+    return map_arrays(lambda *parts: np.concatenate(parts), *chunks)
+
+
+def row_keys(values: Matrix) -> np.ndarray:
+    """A number in [0, 1) for each row, which looks random but is the same for equal rows."""
+    weights = np.random.default_rng(0).uniform(1, 2, values.shape[1])
+    sums = values @ weights
+    if not np.isfinite(sums).all():
+        sums = np.nan_to_num(dense_floats(values), posinf=0) @ weights
+    return np.frexp(sums)[0].round(11) * 1e5 % 1
+
+
+def _first_by_key(most: int, *chunks: Chunk) -> Chunk:
+    keys = [(row_keys(c.features) + row_keys(c.targets)) % 1 for c in chunks]
+    last = np.sort(np.concatenate(keys))[:most].max(initial=0)
+    kept = (c.take(np.flatnonzero(own <= last)[:most]) for c, own in zip(chunks, keys, strict=True))
+    return joined([piece for chunk in kept for piece in chunk.split()])
+
+
+def sample_rows(rows: Rows[Chunk], whole: Chunk | None, most: int) -> Chunk:
+    """About this many, chosen whatever the rows' order and however they are partitioned."""
+    if whole is None:
+        choose = functools.partial(_first_by_key, most)
+        return rows.reduce(choose, choose)
+    return joined([*whole.split()]) if len(whole.targets) <= most else _first_by_key(most, whole)

@@ -7,15 +7,15 @@ from typing import NamedTuple
 import numpy as np
 
 from ...models._layout import Label, resolve_groups
-from ...models._model import Model, likelihoods_of, match_labels
+from ...models._model import Model, has_terms, likelihoods_of, match_labels
 from ...models._structure import names_of
 from ...models.likelihoods import Gaussian
 from .._helpers import listed, warn
 from .._numerics.backend import JAX, NUMPY, Backend, repays_gpu
-from .encoding import Encoding
+from .encoding import Encoding, Roles
 from .hints import likelihood_hints
 from .imputation import FeatureModel, impute_rows
-from .opening import open_rows
+from .opening import Opened, open_rows
 from .rows import Chunk, Rows, local_rows
 from .statistics import Statistics, contents_of
 from .summary import Columns, Summary, summarize
@@ -73,7 +73,7 @@ def warn_of_suspect_values(encoding: Encoding, summary: Summary, whole: Chunk | 
                 f"Target {listed(names)} {far} The noise is taken as Gaussian, so they can "
                 "dominate the fit: check them, or use the likelihood student_t, under EP."
             )
-        columns, X = summary.columns.take(slice(len(features))), whole.features
+        columns, X = summary.columns.take(slice(encoding.n_own)), whole.features
         if isinstance(X, np.ndarray) and (
             outliers := _columns_with_outliers(X, columns, are_targets=False)
         ):
@@ -105,9 +105,9 @@ class Source(NamedTuple):
 
 def feature_groups(model: Model, encoding: Encoding) -> tuple[list[Label], list[int]]:
     """A label per feature, and the features that are covariates."""
-    return resolve_groups(
-        model.groups, model.covariates, encoding.columns, encoding.column_of_feature
-    )
+    own = encoding.column_of_feature[: encoding.n_own]
+    labels, covariates = resolve_groups(model.groups, model.covariates, encoding.columns, own)
+    return labels + [term.group for term in encoding.terms for _ in term.names], covariates
 
 
 def _typical_moments(rows: Rows[Chunk], summary: Summary, encoding: Encoding) -> Summary:
@@ -150,10 +150,17 @@ def with_data_order(model: Model, X: Table, Y: Table) -> Model:
 
 
 def _missing_notices(encoding: Encoding, summary: Summary) -> list[str]:
-    n_missing = summary.n_missing[np.unique(encoding.column_of_feature, return_index=True)[1]]
-    names = listed(encoding.columns[j] for j in np.flatnonzero(n_missing))
+    columns, firsts = np.unique(encoding.column_of_feature, return_index=True)
+    n_missing = summary.n_missing[firsts]
+    names = listed(encoding.columns[j] for j in columns[n_missing > 0])
     notice = f"{n_missing.sum():,} missing feature values were imputed from the others, in {names}."
     return [notice] if n_missing.any() else []
+
+
+def open_source(model: Model, X: Table, Y: Table, sample_weight: Table, impute: bool) -> Opened:
+    """Before any term but the categories."""
+    roles = Roles(impute, model.random_effects or (), model.exposure)
+    return open_rows(X, Y, sample_weight, functools.partial(likelihoods_of, model), roles)
 
 
 def read_source(
@@ -175,30 +182,38 @@ def read_source(
             raise ValueError(
                 "Statistics serve Gaussian tasks only; labels and the rest need the rows."
             )
+        if has_terms(model):
+            raise ValueError("smooth, random_effects and exposure need the rows, not Statistics.")
         encoding, summary = contents_of(X)
         features = FeatureModel.of(summary, len(X.x_mean))
         return Source(encoding, summary, features, None, None, summary.notices)
+    return source_of(model, open_source(model, X, Y, sample_weight, impute), may_use_gpu, hints)
 
-    likelihoods = functools.partial(likelihoods_of, model)
-    encoding, rows, whole = open_rows(X, Y, sample_weight, likelihoods, impute)
+
+def source_of(
+    model: Model, opened: Opened, may_use_gpu: bool = False, hints: bool = False, warns: bool = True
+) -> Source:
+    encoding, rows, whole = opened
     n_features = len(encoding.features)
     n_shrunk = n_features - len(feature_groups(model, encoding)[1])
     is_wide = whole is not None and 0 < len(whole.targets) < n_shrunk
     on_gpu = may_use_gpu and whole is not None and repays_gpu(*whole.features.shape)
     backend = JAX if on_gpu else NUMPY
     summary = summarize(rows, with_scatter=not is_wide, backend=backend)
-    notices = warn_of_suspect_values(encoding, summary, whole)
+    notices = warn_of_suspect_values(encoding, summary, whole) if warns else []
     if whole is not None and hints:
         tasks = zip(encoding.tasks, encoding.likelihoods.of_task, whole.targets.T, strict=True)
         gaussian = ((name, values) for name, own, values in tasks if own == Gaussian())
         notices += likelihood_hints(gaussian, 'likelihood="{likelihood}", under EP')
-    can_impute = impute and summary.n_rows > 0 and np.isfinite(summary.columns.squares).all()
+    can_impute = (
+        encoding.impute and summary.n_rows > 0 and np.isfinite(summary.columns.squares).all()
+    )
     if can_impute and (of_missing := _missing_notices(encoding, summary)):
-        rows, whole = impute_rows(rows, summary.columns.mean[:n_features], is_wide)
+        rows, whole = impute_rows(rows, summary.columns.mean[:n_features], is_wide, encoding.n_own)
         rows = rows if whole is None else local_rows(whole)
         summary, notices = summarize(rows, not is_wide, backend), notices + of_missing
     features = FeatureModel.of(summary, n_features)
     if can_impute:
-        features = features.with_imputer(summary, whole)
+        features = features.with_imputer(summary, whole, encoding.n_own)
     summary = _typical_moments(rows, summary, encoding)
     return Source(encoding, summary, features, rows, whole, tuple(notices), backend)

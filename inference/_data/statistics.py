@@ -7,7 +7,7 @@ import numpy as np
 
 from ...models.likelihoods import Gaussian
 from .._helpers import require_memory
-from .encoding import Encoding
+from .encoding import Encoding, Roles
 from .opening import open_rows
 from .rows import Chunk, Rows, encode_chunk, local_rows
 from .summary import Summary, summarize
@@ -52,7 +52,7 @@ class Statistics:
         -------
         Statistics
         """
-        opened = open_rows(X, Y, sample_weight, lambda n: [Gaussian()] * n, impute=False)
+        opened = open_rows(X, Y, sample_weight, lambda n: [Gaussian()] * n, Roles())
         return statistics_of_rows(opened.encoding, opened.rows)
 
     @classmethod

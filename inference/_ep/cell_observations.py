@@ -69,6 +69,7 @@ def _rough_shifts(
     shifts = (
         likelihoods.apply(lambda likelihood: likelihood._rough_predictor, batch.targets) - level
     )
+    shifts = shifts if batch.offsets is None else shifts - batch.offsets
     return batch.response(namespace(shifts).nan_to_num(shifts), is_wide)
 
 

@@ -32,9 +32,14 @@ class Profile(NamedTuple):
     quantiles: np.ndarray | None = None  # a few of each group; only without closed forms
 
 
+def _is_gig(prior: Prior) -> bool:
+    """In every group. Its masses then need no JAX."""
+    return all(map(has_closed_forms, parts_of(prior).values()))
+
+
 def profile(prior: Prior, point: np.ndarray, groups: Groups) -> Profile:
     """At this point of the prior's search."""
-    if not has_closed_forms(prior):
+    if not _is_gig(prior):
         from .quadrature import survey  # loads JAX
 
         with JAX.float64():
@@ -65,7 +70,7 @@ def extreme_groups(groups: Groups) -> Groups:
 
 def check_mass(prior: Prior, groups: Groups) -> None:
     """Refuse a density of which quadrature would miss a part."""
-    if has_closed_forms(prior) or type(prior) is SpikeAndSlab:
+    if _is_gig(prior) or type(prior) is SpikeAndSlab:
         return
     from ...models._numpyro.precisions import POINT_MASS_ADVICE
     from ...models._user_priors import check_coupled
@@ -96,14 +101,15 @@ def _direction(response: np.ndarray, rescaling: np.ndarray, tolerance: float) ->
 
 def _direction_by_parameters(space: SearchSpace[Prior], n_tasks: int) -> np.ndarray | None:
     def parameters(point: np.ndarray) -> np.ndarray:
-        return np.array(space.at(point).gig(n_tasks, 1), dtype=float)
+        parts = parts_of(space.at(point)).values()
+        return np.array([part.gig(n_tasks, 1) for part in parts], dtype=float).ravel()
 
     base, probes = parameters(space.start), space.start + np.eye(len(space.start))
-    moved = np.reshape([parameters(probe) for probe in probes], (-1, 3))
+    moved = np.reshape([parameters(probe) for probe in probes], (-1, len(base)))
     with np.errstate(divide="ignore"):
         log_ratio = np.nan_to_num(np.log(np.abs(moved / np.where(base == 0, 1.0, base))))
     response = np.where(base == 0, moved, log_ratio).T
-    return _direction(response, np.array([0.0, -1.0, 1.0]) * (base != 0), 1e-6)
+    return _direction(response, np.resize([0.0, -1.0, 1.0], len(base)) * (base != 0), 1e-6)
 
 
 def _direction_by_quantiles(space: SearchSpace[Prior], n_tasks: int) -> np.ndarray | None:
@@ -122,7 +128,7 @@ def scale_direction(prior: Prior, n_tasks: int) -> np.ndarray | None:
     """The move of its learnt hyperparameters that multiplies every variance by e, if one does."""
     if family_of(prior) == "coupled":
         return None
-    read = _direction_by_parameters if has_closed_forms(prior) else _direction_by_quantiles
+    read = _direction_by_parameters if _is_gig(prior) else _direction_by_quantiles
     return read(SearchSpace(prior), n_tasks)
 
 
@@ -208,7 +214,7 @@ class Grid:
 
         The last cell takes the upper tail, unless the prior is improper.
         """
-        integrate = self._gig_masses if has_closed_forms(space.declaration) else self._other_masses
+        integrate = self._gig_masses if _is_gig(space.declaration) else self._other_masses
         masses = integrate(space, points, factors, groups)
         masses[..., -2] += masses[..., -1]
         return masses[..., :-1] / masses[..., :-1].sum(-1, keepdims=True)

@@ -20,6 +20,7 @@ from .fit import Fit
 from .groups import GroupFactors
 from .prediction import Mixture, cell_log_densities, filled_rows, shared_and_own
 from .scales import Draws
+from .terms import refuse_tabulated
 from .weights import GaussianWeights, shape_of_draws
 
 
@@ -33,13 +34,13 @@ def predictors(
 ) -> Predictors:
     """``weights`` and ``root`` are internal. A missing feature adds its proportion of noise."""
     record = fit.preprocessing
-    filled, from_missing = filled_rows(fit, features)
+    filled, offsets, *variances = filled_rows(fit, features)
     n_cells = weights.shape[0] * weights.shape[1] * len(filled) * len(record.y_mean)
     require_memory(6 * n_cells, "Draws for every row", "Ask for fewer draws, or pass fewer rows.")
     rows = record.internal_features(filled)
-    f = record.y_mean + record.y_scale * record.all_tasks(rows @ weights.mT)
-    if from_missing.any():
-        f += np.sqrt(from_missing) * rng.normal(size=f.shape)
+    f = record.y_mean + record.y_scale * record.all_tasks(rows @ weights.mT) + offsets
+    if (variance := np.add(*variances)).any():
+        f += np.sqrt(variance) * rng.normal(size=f.shape)
     return Predictors(f, record.y_scale[:, None] * record.task_matrix(root))
 
 
@@ -259,6 +260,8 @@ def to_datatree(
         check_count("draws", draws)
     if X is None and Y is not None:
         raise ValueError("The log-likelihood needs X as well as Y.")
+    if Y is not None:
+        refuse_tabulated(fit, "a log-likelihood. Compare models with cross_validate")
     record, rng = fit.preprocessing, np.random.default_rng(seed)
     weights, sites = _draw(fit, layout_of(model, len(record.x_mean)), rng, draws)
     n_draws = weights.shape[1]

@@ -119,7 +119,7 @@ def intercepts_only(problem: Problem, elbo: np.ndarray | None) -> Fit:
         noise=np.zeros((0, 0)),
         fit_variance=np.zeros(0),
         pip=np.zeros(n_features),
-        explained=np.zeros((0, len(SOURCES))),
+        explained=np.zeros((0, len(SOURCES) - 1)),
     )
     weights = MeanWeights(np.zeros((0, n_features + 1)), np.zeros(0))
     return Fit(problem.preprocessing, weights, estimates, elbo=elbo, sets=())

@@ -48,7 +48,7 @@ class Schema(NamedTuple):
         return lines
 
 
-SOURCES = "covariates", "selected", "background", "noise"
+SOURCES = "covariates", "selected", "background", "random_effects", "noise"
 
 
 class Estimates(NamedTuple):
@@ -64,7 +64,7 @@ class Estimates(NamedTuple):
     pip: np.ndarray | None = None  # (D,)
     shared_noise: np.ndarray | None = None  # the proportion of Ψ_pp, where the rest is not normal
     widened_std: np.ndarray | None = None  # where ``lfsr`` was raised above the method's own
-    explained: np.ndarray | None = None  # the variance of each of ``SOURCES``, (P, sources)
+    explained: np.ndarray | None = None  # the variance of each of ``SOURCES`` that the model has
     annotation_effects: dict[str, float] | None = None
     # A file of format 2 has these in place of credible sets:
     n_copies: np.ndarray | None = None  # (D,): how many features, itself included, were one column

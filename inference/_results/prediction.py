@@ -7,12 +7,15 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import chdtri, logsumexp
 
+from ...models._arrays import correlation_of
 from ...models.likelihoods import Ordinal
 from .._data.rows import paired_targets, row_slices
 from .._data.tables import Matrix, Table, dense_floats
+from .._data.terms import RandomEffect
 from .fit import Fit
 from .given import conditional
-from .selection import own_std
+from .selection import method_std
+from .terms import open_variance, random_variance
 
 _TAIL_COMPONENTS, _QUADRATURE_CELLS = 48, 50
 
@@ -25,15 +28,25 @@ class Mixture(NamedTuple):
     noise: np.ndarray
 
 
-def filled_rows(fit: Fit, features: Matrix) -> tuple[Matrix, np.ndarray]:
-    """New rows with missing values imputed, and the variance that those add to each task, n×P."""
-    record, features = fit.preprocessing, dense_floats(features)
-    if record.feature_model is None or np.isfinite(features).all():
-        return features, np.zeros((len(features), len(record.y_mean)))
-    coef, model = record.user_weights(fit.weights.mean)[0], record.feature_model
-    filled, variance = model.fill(features, record.encoding, coef)
-    has_mean = ~np.isfinite(features) & ~(np.isnan(features) & (model.imputer is not None))
-    return filled, (variance + has_mean * model.std**2 @ own_std(fit).T ** 2).clip(0)
+class NewRows(NamedTuple):
+    """The last three are n×P, in the user's units."""
+
+    features: np.ndarray  # with missing values imputed
+    offsets: np.ndarray | float
+    from_missing: np.ndarray  # the variance that the imputed values add to the linear predictor
+    from_terms: np.ndarray  # and that which the terms leave open
+
+
+def filled_rows(fit: Fit, inputs: Matrix) -> NewRows:
+    record, variance = fit.preprocessing, np.zeros((inputs.shape[0], len(fit.preprocessing.y_mean)))
+    expanded, offsets = record.encoding.expanded(inputs)
+    features, from_terms = dense_floats(expanded), open_variance(fit, inputs)
+    if (model := record.feature_model) is not None and not np.isfinite(features).all():
+        has_mean = ~np.isfinite(features) & ~(np.isnan(features) & (model.imputer is not None))
+        coef = record.user_weights(fit.weights.mean)[0]
+        features, variance = model.fill(features, record.encoding, coef)
+        variance = (variance + has_mean * model.std**2 @ method_std(fit).T ** 2).clip(0)
+    return NewRows(features, 0.0 if offsets is None else offsets, variance, from_terms)
 
 
 def shared_and_own(fit: Fit, noise: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -54,10 +67,10 @@ def _conditioned(
     features: Matrix,
     rows: np.ndarray,
     fits: Mixture,
-    from_missing: np.ndarray,
+    new: NewRows,
     known: np.ndarray,
 ) -> Mixture:
-    """The tasks covary through their noise, their weights and any missing feature.
+    """The tasks covary through their noise, their weights, any missing feature and a new level.
 
     ``rows`` are internal, and ``known`` has NaN for the rest. A sampler's mixture is first taken
     for one normal.
@@ -67,10 +80,17 @@ def _conditioned(
     between = record.task_matrix(fit.weights.between_tasks(rows))
     noise = record.task_matrix(fit.estimates.noise) * _outer(record.y_scale)
     total = between * _outer(np.sqrt(variance / np.einsum("npp->np", between).clip(1e-300))) + noise
-    if from_missing.any() and record.feature_model is not None:
-        coef = record.user_weights(fit.weights.mean)[0]
+    if new.from_terms.any():
+        correlation = correlation_of(record.task_matrix(fit.estimates.task_covariance))
+        total += correlation * _outer(np.sqrt(new.from_terms))
+    if new.from_missing.any() and record.feature_model is not None:
+        coef, features = (
+            record.user_weights(fit.weights.mean)[0],
+            record.encoding.expanded(features)[0],
+        )
         added = record.feature_model.fill(dense_floats(features), record.encoding, coef, _outer)[1]
-        total += added + np.eye(len(noise)) * (from_missing - np.einsum("npp->np", added))[:, None]
+        rest = new.from_missing - np.einsum("npp->np", added)
+        total += added + np.eye(len(noise)) * rest[:, None]
     own = shared_and_own(fit, np.diag(noise))[1] * ~likelihoods.is_latent_normal
     mean, left = conditional(likelihoods, known, mean, total - np.diag(own), own)
     of_normal = np.where(likelihoods.is_conjugate, left, np.minimum(left, np.diag(noise))).clip(
@@ -90,10 +110,11 @@ def _trimmed(fit: Fit, mixture: Mixture) -> Mixture:
     rate, the nearer to its median is its mean taken.
     """
     record, estimates = fit.preprocessing, fit.estimates
-    is_count = np.array([own._is_whole for own in record.likelihoods.of_task])
     shared = shared_and_own(fit, np.diag(record.task_matrix(estimates.noise)))[0]
-    of_fit = np.maximum(mixture.variance - shared, record.all_tasks(estimates.fit_variance))
-    most = np.where(is_count, 1 / (of_fit + 1e-300), np.inf)
+    of_fit = np.maximum(
+        mixture.variance - shared - random_variance(fit), record.all_tasks(estimates.fit_variance)
+    )
+    most = np.where(record.likelihoods.is_count, 1 / (of_fit + 1e-300), np.inf)
     return mixture._replace(variance=np.minimum(mixture.variance, most))
 
 
@@ -121,23 +142,20 @@ def _mixtures(
     per_task += (
         _QUADRATURE_CELLS * len(tails) * bool(record.likelihoods.needs_variance_correction.any())
     )
-    for rows in row_slices(features.shape[0], features.shape[1] + per_task * n_tasks):
-        filled, from_missing = filled_rows(fit, features[rows])
-        internal = record.internal_features(filled)
+    for rows in row_slices(features.shape[0], len(record.x_mean) + per_task * n_tasks):
+        new = filled_rows(fit, features[rows])
+        internal = record.internal_features(new.features)
         mean, variance = fit.weights.components(internal)
         mixture = Mixture(
-            mean=record.y_mean + record.y_scale * record.all_tasks(mean),
+            mean=record.y_mean + record.y_scale * record.all_tasks(mean) + new.offsets,
             variance=record.y_scale**2 * record.all_tasks(variance),
             noise=own,
         )
         if given is None:
-            mixture = mixture._replace(
-                variance=mixture.variance + from_missing + (shared if shared.any() else 0)
-            )
+            added = new.from_missing + new.from_terms + (shared if shared.any() else 0)
+            mixture = mixture._replace(variance=mixture.variance + added)
         else:
-            mixture = _conditioned(
-                fit, features[rows], internal, mixture, from_missing, given[rows]
-            )
+            mixture = _conditioned(fit, features[rows], internal, mixture, new, given[rows])
         yield rows, Mixture(mixture.mean, tails * mixture.variance, tails * mixture.noise)
 
 
@@ -191,19 +209,21 @@ def predict(fit: Fit, X: Table, given: Table = None) -> tuple[np.ndarray, np.nda
 
 
 def predict_from_covariates(fit: Fit, X: Table) -> np.ndarray:
-    """The mean of a new target if only its covariates were known, N×P.
+    """The mean of a new target if only its covariates, exposure and random effects were known, N×P.
 
     The other internal features are uncorrelated with the covariates, so their part of the linear
     predictor turns into noise.
     """
     record, explained = fit.preprocessing, fit.estimates.explained
     is_known = np.append(record.group_of_feature[record.column_order] < 0, True)
-    rows = record.internal_features(filled_rows(fit, record.encode_new_features(X))[0])
-    mean = record.y_mean + record.y_scale * record.all_tasks((rows * is_known) @ fit.weights.mean.T)
+    is_known[:-1] |= record.encoding.made_by(RandomEffect)[record.column_order]
+    new = filled_rows(fit, record.encode_new_features(X))
+    fits = record.internal_features(new.features) * is_known @ fit.weights.mean.T
+    mean = record.y_mean + record.y_scale * record.all_tasks(fits) + new.offsets
     noise = np.diag(record.task_matrix(fit.estimates.noise)) * record.y_scale**2
     shared, own = shared_and_own(fit, noise)
     unknown = 0 if explained is None else record.all_tasks(explained[:, 1:3].sum(1))
-    variance = shared + record.y_scale**2 * unknown + np.zeros(mean.shape)
+    variance = shared + record.y_scale**2 * unknown + new.from_terms
     means = _moments(fit, Mixture(mean[None], variance[None], own[None, None]))[0]
     return means / _class_totals(fit, means)
 

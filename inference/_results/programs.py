@@ -187,7 +187,8 @@ def program_of(problem: Problem, is_collapsed: bool) -> Callable[[], object]:
         raise ValueError("fit_nuts needs the rows in memory, unless W is integrated out.")
     record = problem.preprocessing
     X, Y = record.model_features(whole.features), record.internal_targets(whole.targets)
-    program = functools.partial(sample_targets, problem.hierarchy, X, Y, whole.sample_weights)
+    rows = X, Y, whole.sample_weights, None, record.internal_offsets(whole.offsets)
+    program = functools.partial(sample_targets, problem.hierarchy, *rows)
     weights = [shared_site(problem.hierarchy), "Z", "B", "Z_background"]
     return handlers.reparam(program, config=config | dict.fromkeys(weights, TransformReparam()))
 

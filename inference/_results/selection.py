@@ -1,32 +1,49 @@
-"""Which weights matter, and how much. Arrays cover all tasks and features."""
+"""Which weights matter, and how much. Arrays cover all tasks and features.
+
+Those that say *own* are of the user's own features, each together with its curve.
+"""
+
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from scipy.special import ndtri
 
+from .._data.terms import Curve
 from .._helpers import check_choice
 from . import selection
-from .fit import SOURCES, Fit
+from .fit import SOURCES, Fit, Signal
 from .scales import SparseScales
-from .signals import USUAL_COVERAGE, WHY_NONE, find_signals, group_rates, has_signals
+from .signals import (
+    USUAL_COVERAGE,
+    WHY_NONE,
+    find_signals,
+    group_rates,
+    has_signals,
+    merged,
+    ranked,
+)
 from .weights import Drawn
 
 
 def coef_std(fit: Fit) -> np.ndarray:
-    """VI's is that of its guide, which is what a comparison with NUTS is about."""
-    if fit.elbo is not None:
-        return own_std(fit)
+    """VI's is that of its guide, which is what a comparison with NUTS is about, unless a term is
+    confounded with the features.
+    """
+    if fit.elbo is not None and not fit.preprocessing.encoding.terms:
+        return method_std(fit)
     return fit.preprocessing.user_scale(fit.estimates.reported_std)
 
 
-def own_std(fit: Fit) -> np.ndarray:
+def method_std(fit: Fit) -> np.ndarray:
     """The method's own, before any was widened to agree with the signals."""
     return fit.preprocessing.user_scale(fit.estimates.std)
 
 
 def lfsr(fit: Fit) -> np.ndarray:
     rates = fit.preprocessing.all_tasks(fit.estimates.lfsr, axis=0, fill=1.0)
-    return np.where(own_std(fit) > 0, rates, 1.0)
+    return np.where(method_std(fit) > 0, rates, 1.0)
 
 
 def standardized_weights(fit: Fit) -> np.ndarray:
@@ -47,6 +64,49 @@ def relevance(fit: Fit) -> np.ndarray:
     return np.bincount(slots, second_moments(fit))[1:] / np.bincount(slots)[1:]
 
 
+def _owners(fit: Fit) -> np.ndarray:
+    """The user's feature that each of the model's is, or is a curve of; −1 for the rest."""
+    encoding = fit.preprocessing.encoding
+    owners = np.where((every := np.arange(len(encoding.features))) < encoding.n_own, every, -1)
+    for curve, features in encoding.terms_of(Curve):
+        owners[features] = curve.place
+    return owners
+
+
+def _of_curves(
+    fit: Fit, values: np.ndarray, reduce: Callable[..., Any], otherwise: float
+) -> np.ndarray:
+    """For each of the user's features, along the last axis, a summary of its curve's values."""
+    encoding = fit.preprocessing.encoding
+    found = np.full((*values.shape[:-1], encoding.n_own), otherwise)
+    for curve, features in encoding.terms_of(Curve):
+        found[..., curve.place] = reduce(values[..., features], axis=-1)
+    return found
+
+
+def own_second_moments(fit: Fit) -> np.ndarray:
+    of_curves = _of_curves(fit, squares := second_moments(fit), np.mean, 0.0)
+    return squares[: len(of_curves)] + of_curves
+
+
+def is_curved(fit: Fit, level: float) -> np.ndarray:
+    return _of_curves(fit, group_rates(fit), np.min, 1.0) < level
+
+
+def own_pip(fit: Fit) -> np.ndarray:
+    of_curves = _of_curves(fit, every := pip(fit), np.max, 0.0)
+    return every[: len(of_curves)] + of_curves * (1 - every[: len(of_curves)])
+
+
+def own_signals(fit: Fit, coverage: float) -> list[Signal]:
+    """A set that holds another, as a feature's curve may its trend, is the same signal."""
+    owners, signals = _owners(fit), find_signals(fit, coverage)
+    if not fit.preprocessing.encoding.terms:
+        return signals
+    mapped = (s._replace(features=pd.unique(owners[s.features])) for s in signals)
+    return ranked(merged([signal for signal in mapped if signal.features.min() >= 0]))
+
+
 def pip(fit: Fit) -> np.ndarray:
     if fit.estimates.pip is None:
         raise AttributeError(f"This model has no inclusion probabilities: {WHY_NONE}")
@@ -57,9 +117,10 @@ def discoveries(fit: Fit, fdr: float) -> np.ndarray:
     """The likeliest groups, as far as the mean of their features' 1 − pip stays within ``fdr``."""
     if not 0 < fdr < 1:
         raise ValueError(f"fdr must lie between 0 and 1, such as 0.1; got {fdr!r}.")
-    if (probabilities := fit.estimates.pip) is None:
+    if fit.estimates.pip is None:
         raise ValueError(f"fdr needs inclusion probabilities: {WHY_NONE}")
-    group, can_act = fit.preprocessing.group_of_feature, probabilities > 0
+    probabilities = own_pip(fit)
+    group, can_act = fit.preprocessing.group_of_feature[: len(probabilities)], probabilities > 0
     counted = can_act & (group >= 0)
     counts, false = (np.bincount(group[counted], w[counted]) for w in (can_act, 1 - probabilities))
     order = np.flatnonzero(counts)
@@ -93,20 +154,23 @@ def intervals(fit: Fit, level: float) -> np.ndarray:
 def support(fit: Fit, level: float) -> np.ndarray:
     if not 0 < level < 1:
         raise ValueError(f"level must lie between 0 and 1; got {level!r}.")
-    return group_rates(fit) < level
+    curved = is_curved(fit, level)
+    return (group_rates(fit)[: len(curved)] < level) | curved
 
 
-def summary_table(fit: Fit, by: str, level: float) -> pd.DataFrame:
+def summary_table(fit: Fit, by: str, level: float, is_smooth: bool) -> pd.DataFrame:
     check_choice("by", by, ("feature", "weight"))
     record, selected = fit.preprocessing, selection.support(fit, level)
-    coef = record.user_weights(fit.weights.mean)[0]
-    std, lfsr = selection.coef_std(fit), selection.lfsr(fit)
+    every = record.user_weights(fit.weights.mean)[0], selection.coef_std(fit), selection.lfsr(fit)
+    coef, std, lfsr = (part[:, : len(selected)] for part in every)
+    curved = is_curved(fit, level)
+    of_curves = np.where(curved, _of_curves(fit, every[2], np.min, 1.0), 1.0)
     if by == "weight":
         feature, task = np.divmod(np.arange(coef.size), len(coef))
     else:
         z_scores = np.abs(coef) / np.where(std > 0, std, 1)
-        feature = np.argsort(-selection.second_moments(fit), kind="stable")
-        task = np.lexsort((-z_scores, lfsr), axis=0)[0][feature]
+        feature = np.argsort(-own_second_moments(fit), kind="stable")
+        task = np.lexsort((-z_scores, np.minimum(lfsr, of_curves)), axis=0)[0][feature]
     group, (lower, upper) = record.group_of_feature[feature], selection.intervals(fit, level)
     table = pd.DataFrame(
         {
@@ -121,11 +185,13 @@ def summary_table(fit: Fit, by: str, level: float) -> pd.DataFrame:
             "selected": selected[feature],
         }
     )
+    if is_smooth:
+        table["curved"] = curved[feature] if by == "feature" else of_curves[task, feature] < level
     if fit.estimates.pip is not None:
-        table["pip"] = fit.estimates.pip[feature]
+        table["pip"] = own_pip(fit)[feature]
     if has_signals(fit):
         numbers = pd.array([None] * len(selected), "Int64")
-        for number, signal in reversed(list(enumerate(find_signals(fit, USUAL_COVERAGE)))):
+        for number, signal in reversed(list(enumerate(own_signals(fit, USUAL_COVERAGE)))):
             numbers[signal.features] = number
         table["signal"] = numbers[feature]
     if fit.estimates.near_copies is not None:
@@ -137,11 +203,13 @@ def summary_table(fit: Fit, by: str, level: float) -> pd.DataFrame:
     if by == "weight":
         return table
     table.insert(2, "relevance", np.append(selection.relevance(fit), np.nan)[group])
-    return table.assign(n_tasks=(lfsr < level).sum(0)[feature]).set_index("feature")
+    return table.assign(n_tasks=(np.minimum(lfsr, of_curves) < level).sum(0)[feature]).set_index(
+        "feature"
+    )
 
 
 def signal_table(fit: Fit, coverage: float) -> pd.DataFrame:
-    encoding, signals = fit.preprocessing.encoding, find_signals(fit, coverage)
+    encoding, signals = fit.preprocessing.encoding, own_signals(fit, coverage)
     features, tasks = np.array(encoding.features, object), np.array(encoding.tasks, object)
     columns = {
         "features": pd.Series([features[s.features].tolist() for s in signals], dtype=object),
@@ -158,4 +226,5 @@ def explained_table(fit: Fit) -> pd.DataFrame:
     record = fit.preprocessing
     shares = record.all_tasks(variances / variances.sum(1, keepdims=True), axis=0)
     shares[:, -1] += ~shares.any(1)
-    return pd.DataFrame(shares, pd.Index(record.encoding.tasks, name="task"), list(SOURCES))
+    sources = [*SOURCES[: shares.shape[1] - 1], SOURCES[-1]]
+    return pd.DataFrame(shares, pd.Index(record.encoding.tasks, name="task"), sources)

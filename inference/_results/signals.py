@@ -147,15 +147,9 @@ def _of_draws(fit: Fit, coverage: float) -> list[Signal]:
     return signals
 
 
-def _of_single_effects(fit: Fit, coverage: float) -> list[Signal]:
+def merged(found: list[Signal]) -> list[Signal]:
     """A set that holds a smaller one is taken for the same signal, acting on more tasks."""
-    found, signals = [], list[Signal]()
-    for own in fit.sets or ():
-        if (k := own.probabilities.searchsorted(coverage)) < len(own.ends):
-            tasks = fit.preprocessing.fitted[own.lfsr <= (1 - coverage) / 2]
-            found.append(
-                Signal(own.features[: own.ends[k]], own.probabilities[k], own.purities[k], tasks)
-            )
+    signals = list[Signal]()
     for signal in sorted(found, key=lambda signal: len(signal.features)):
         members = set(signal.features.tolist())
         for i, smaller in enumerate(signals):
@@ -165,6 +159,22 @@ def _of_single_effects(fit: Fit, coverage: float) -> list[Signal]:
         else:
             signals.append(signal)
     return signals
+
+
+def ranked(signals: list[Signal]) -> list[Signal]:
+    """The surest first, and of those the smallest."""
+    return sorted(signals, key=lambda signal: (-signal.probability, len(signal.features)))
+
+
+def _of_single_effects(fit: Fit, coverage: float) -> list[Signal]:
+    found = []
+    for own in fit.sets or ():
+        if (k := own.probabilities.searchsorted(coverage)) < len(own.ends):
+            tasks = fit.preprocessing.fitted[own.lfsr <= (1 - coverage) / 2]
+            found.append(
+                Signal(own.features[: own.ends[k]], own.probabilities[k], own.purities[k], tasks)
+            )
+    return merged(found)
 
 
 def _with_selected(fit: Fit, signals: list[Signal], coverage: float) -> list[Signal]:
@@ -190,7 +200,6 @@ def _with_selected(fit: Fit, signals: list[Signal], coverage: float) -> list[Sig
 
 
 def find_signals(fit: Fit, coverage: float) -> list[Signal]:
-    """The surest first, and of those the smallest."""
     if not 0 < coverage < 1:
         raise ValueError(f"coverage must lie between 0 and 1, such as 0.95; got {coverage!r}.")
     if not has_signals(fit):
@@ -203,8 +212,7 @@ def find_signals(fit: Fit, coverage: float) -> list[Signal]:
     if fit.signals is not None:
         return fit.signals[coverage]
     find = _of_single_effects if fit.correlations is None else _of_draws
-    signals = _with_selected(fit, find(fit, coverage), coverage)
-    return sorted(signals, key=lambda signal: (-signal.probability, len(signal.features)))
+    return ranked(_with_selected(fit, find(fit, coverage), coverage))
 
 
 def in_signals(fit: Fit) -> np.ndarray:

@@ -26,6 +26,7 @@ from .._data.preprocessing import Preprocessing
 from .._data.rows import Chunk, paired_targets
 from .._data.summary import Summary
 from .._data.tables import Table, column_at, distinct_values, target_table
+from .._data.terms import RandomEffect
 from .._helpers import require_memory
 from . import selection
 from .fit import Chains, Estimates, Fit
@@ -33,6 +34,7 @@ from .prediction import filled_rows
 from .scales import SampledScales
 from .selection import standardized_weights
 from .signals import group_rates, in_signals, least_std, with_pip
+from .terms import without_levels
 from .weights import SampledWeights
 
 MOST_ROWS, FEWEST_ROWS = 1000, 3
@@ -187,6 +189,7 @@ def _with_new_features(old: Preprocessing, rows: np.ndarray) -> Preprocessing:
         if model is None
         else (old.x_factor > 0) / np.where(model.std > 0, model.std, 1)
     )
+    factor = np.where(np.arange(len(factor)) < old.encoding.n_own, factor, old.x_factor)
     return dataclasses.replace(
         old,
         x_mean=np.where(is_new, new.mean, old.x_mean),
@@ -281,6 +284,18 @@ def _explained(fit: Fit, rows: np.ndarray, slopes: np.ndarray) -> np.ndarray:
     return np.column_stack([covariates, selected, total - selected, np.diag(fit.estimates.noise)])
 
 
+def _without_random_effects(old: Fit, encoding: Encoding) -> tuple[Fit, Encoding]:
+    """Their columns become constants, and the new tasks' noise takes their variance in."""
+    for term, _ in encoding.terms_of(RandomEffect):
+        none = dataclasses.replace(term, variances=np.zeros((1, len(encoding.tasks))))
+        encoding = without_levels(encoding, none)
+    record, is_kept = old.preprocessing, ~encoding.made_by(RandomEffect)
+    record = dataclasses.replace(
+        record, x_mean=record.x_mean * is_kept, x_factor=record.x_factor * is_kept
+    )
+    return dataclasses.replace(old, preprocessing=record), encoding
+
+
 def fit_new_tasks(
     old: Fit,
     encoding: Encoding,
@@ -293,7 +308,9 @@ def fit_new_tasks(
 
     ``search`` makes an ordinary fit of the new rows, from which the signals are taken.
     """
-    features = filled_rows(old, old.preprocessing.encode_new_features(X))[0]
+    features = filled_rows(old, old.preprocessing.encode_new_features(X)).features
+    old, encoding = _without_random_effects(old, encoding)
+    features = features * ~encoding.made_by(RandomEffect)
     working = encoding.working_targets(paired_targets(encoding, X, Y, features.shape[0]))
     record, rng = (
         _record(_with_new_features(old.preprocessing, np.asarray(features)), encoding, working),

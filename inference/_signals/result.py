@@ -8,13 +8,16 @@ from ...models._background import background_weights
 from ...models._structure import weights_by_group
 from .._data.problem import Problem
 from .._data.rows import row_slices
+from .._data.terms import Interactions, RandomEffect
 from .._numerics.backend import NUMPY
 from .._numerics.design import GramDesign
 from .._numerics.solver import rotate_tasks
 from .._posterior import Posterior, fit_of
 from .._results.building import inclusion_by_feature
 from .._results.fit import Fit
+from .._results.selection import second_moments
 from .._results.signals import LEAST_PURITY, LEVEL, in_signals, least_std, with_pip
+from .._results.terms import random_variance, with_bases_tabulated
 from .._shared.background import Axes
 from .._shared.evidence import Features
 from .marginals import Marginals, marginals, nested_sets
@@ -24,6 +27,24 @@ from .working import Working, working_data
 
 _LEAST_CHANCE, _UNCLEAR = 0.01, 0.2
 """A feature needs no second look if its pip is under the first, and its rates over the second."""
+_LEAST_BACKGROUND = 0.01
+
+
+def _is_dense(problem: Problem) -> np.ndarray:
+    """The columns, in solver order, that go with the background and are in no set."""
+    return problem.source.encoding.made_by(Interactions, RandomEffect)[problem.layout.order]
+
+
+def _with_dense_terms(problem: Problem, fit: Fit, shares: np.ndarray) -> np.ndarray:
+    """The background's shares, with each such term as far above a typical feature as in the fit."""
+    encoding, order = problem.source.encoding, problem.layout.order
+    if not (is_dense := _is_dense(problem)).any():
+        return shares
+    squares = second_moments(fit)
+    for _, own in encoding.terms_of(Interactions) + encoding.terms_of(RandomEffect):
+        squares[own] = squares[own].mean()
+    unit = np.median((squares[order] / shares)[~is_dense]) + _LEAST_BACKGROUND / problem.data.total
+    return np.where(is_dense, squares[order] / unit + 1e-9, shares)
 
 
 def _single_effects(problem: Problem, posterior: Posterior, working: Working) -> SingleEffects:
@@ -36,7 +57,7 @@ def _single_effects(problem: Problem, posterior: Posterior, working: Working) ->
             design.matrix, problem.column_squares.max() ** (1 if is_gram else 0.5), dtype=np.float32
         )
         shares = background_weights(small, is_gram, sizes, problem.data.total)
-    axes = Axes.of(design, np.asarray(shares, float))
+    axes = Axes.of(design, _with_dense_terms(problem, fit, np.asarray(shares, float)))
     features = Features(axes.features, layout)
     tasks = rotate_tasks(np.linalg.cholesky(working.noise), fit.estimates.task_covariance)
     given = weights_by_group(posterior.model.prior_weights, list(layout.names))
@@ -45,11 +66,12 @@ def _single_effects(problem: Problem, posterior: Posterior, working: Working) ->
         problem.duplicates.first, by_feature[layout.group_of_column], len(layout.group_of_column)
     )
     odds = by_feature[layout.order][features.edges[:-1]]
-    squares = features.group_sums(problem.column_squares, np.arange(len(odds)))
-    features.norms *= problem.column_squares > 0
+    can_act = (problem.column_squares > 0) & ~_is_dense(problem)
+    squares = features.group_sums(problem.column_squares * can_act, np.arange(len(odds)))
+    features.norms *= can_act
     with np.errstate(divide="ignore"):
         log_shares = np.log(odds * (squares > 0) / odds[squares > 0].sum())
-    weights = fit.weights.mean[:, : len(layout.order)]
+    weights = fit.weights.mean[:, : len(layout.order)] * ~_is_dense(problem)
     response = np.asarray(tasks.forward @ working.response @ axes.of_response)
     model = Regression(
         features,
@@ -86,6 +108,9 @@ def _reconciled(problem: Problem, fit: Fit, features: Features, other: Marginals
     is_doubtful = _is_correlated(problem, features, candidates) | (
         (least < LEVEL) & (of_other > 0.5)
     )
+    is_dense = _is_dense(problem)[starts]
+    is_doubtful |= is_dense.any() and fit.elbo is not None  # a guide can part them from features
+    is_doubtful &= ~is_dense
     if own.pip is not None:
         pip = np.where(is_doubtful, other.pip, own.pip[order[starts]])
         fit = fit.with_estimates(pip=inclusion_by_feature(problem, pip))
@@ -123,20 +148,30 @@ def _discounted(problem: Problem, fit: Fit) -> Fit:
 
 
 def _explained(problem: Problem, fit: Fit, working: Working) -> np.ndarray:
-    """The variance due to the covariates, the signals, all else in W and the noise, (P, 4)."""
-    data, estimates = problem.data, fit.estimates
+    """The variance due to the covariates, the signals, all else in W, any random effects and
+    the noise, (P, 4 or 5).
+    """
+    data, estimates, record = problem.data, fit.estimates, fit.preprocessing
     weights, intercepts = np.hsplit(fit.weights.mean, [len(problem.layout.order)])
-    in_signal = in_signals(fit)
+    in_signal, order = in_signals(fit), problem.layout.order
+    is_random = problem.source.encoding.made_by(RandomEffect)
+    weights, uncertain = weights * ~is_random[order], estimates.fit_variance
+    if is_random.any():
+        by_feature = (
+            estimates.std**2 * (problem.source.feature_model.std * fit.preprocessing.x_factor) ** 2
+        )
+        uncertain = uncertain * (by_feature @ ~is_random) / by_feature.sum(1)
     selected, total = (
         np.asarray(data.fits(own, 0 * intercepts).squares()) / data.total
-        for own in (weights * in_signal[problem.layout.order], weights)
+        for own in (weights * in_signal[order], weights)
     )
-    total = total + 1 / (1 / (estimates.fit_variance + 1e-300) + 1 / np.diag(working.noise))
+    total = total + 1 / (1 / (uncertain + 1e-300) + 1 / np.diag(working.noise))
     covariates = intercepts[:, :-1] ** 2 @ data.intercept_norms[:-1] / data.total
     has_scale = ~problem.hierarchy.likelihoods.has_varying_curvature
     noise = np.where(has_scale, np.diag(estimates.noise), np.diag(working.noise))
     selected = np.minimum(selected, total)
-    return np.column_stack([covariates, selected, total - selected, noise])
+    random = [(random_variance(fit) / record.y_scale**2)[record.fitted]] if is_random.any() else []
+    return np.column_stack([covariates, selected, total - selected, *random, noise])
 
 
 def with_signals(problem: Problem, posterior: Posterior) -> Posterior:
@@ -148,4 +183,4 @@ def with_signals(problem: Problem, posterior: Posterior) -> Posterior:
             fit = _with_sets(problem, posterior, working)
         fit = _discounted(problem, fit)
         fit = fit.with_estimates(explained=_explained(problem, fit, working))
-    return dataclasses.replace(posterior, _fit=fit)
+    return dataclasses.replace(posterior, _fit=with_bases_tabulated(fit))

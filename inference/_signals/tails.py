@@ -15,6 +15,7 @@ from .._data.batches import internal_batch
 from .._data.preprocessing import Preprocessing
 from .._data.problem import Problem
 from .._data.rows import Chunk
+from .._data.terms import Interactions, RandomEffect
 from .._numerics.backend import add
 from .._results.fit import Estimates, Fit
 from .working import fitted_likelihoods, slopes
@@ -101,8 +102,11 @@ def credibility(problem: Problem, fit: Fit, is_candidate: np.ndarray) -> np.ndar
     record, rows, estimates = fit.preprocessing, problem.source.rows, fit.estimates
     group, varies = record.group_of_feature, record.x_factor > 0
     own = problem.source.summary.columns.take(slice(len(group)))
+    is_own = ~record.encoding.made_by(Interactions, RandomEffect)
     reach = np.maximum(own.high - own.mean, own.mean - own.low)
-    rare = np.unique(group[_is_far(reach, own.variance, own.total[0], 1.0) & varies & (group >= 0)])
+    rare = np.unique(
+        group[_is_far(reach, own.variance, own.total[0], 1.0) & varies & (group >= 0) & is_own]
+    )
     left, factors = np.intersect1d(rare, group[is_candidate]), np.ones(len(record.group_names) + 1)
     standardized = fit.weights.mean @ record.weight_functionals().T
     leading = (standardized**2 / np.diag(estimates.noise)[:, None]).argmax(0)

@@ -38,6 +38,21 @@ def slopes(
     return found[0], found[1]
 
 
+def row_slopes(
+    batch: Batch, mean: np.ndarray, estimates: Estimates, likelihoods: TaskLikelihoods
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each cell's slope, with a row's Gaussian cells taken together; its own curvature; and the sum
+    of the rows' curvatures, P×P.
+    """
+    counts = np.asarray(batch.sample_weights)
+    slope, curvature = slopes(np.asarray(batch.targets), mean, estimates, likelihoods)
+    total, own = np.diag(counts @ curvature.clip(0)), likelihoods.is_conjugate
+    if own.any():
+        block, residuals = np.ix_(own, own), np.asarray(batch.targets - mean)[:, own]
+        slope[:, own], total[block] = solve_observed(estimates.noise[block], residuals, counts)
+    return slope, curvature.clip(0), total
+
+
 def _sum_rows(
     batch: Batch,
     dual: np.ndarray,
@@ -46,16 +61,9 @@ def _sum_rows(
     is_wide: bool,
     likelihoods: TaskLikelihoods,
 ) -> tuple[Response, np.ndarray, np.ndarray]:
-    mean, counts = (
-        np.asarray(batch.fits(dual, intercepts, is_wide)),
-        np.asarray(batch.sample_weights),
-    )
-    slope, curvature = slopes(np.asarray(batch.targets), mean, estimates, likelihoods)
-    total, own = np.diag(counts @ curvature.clip(0)), likelihoods.is_conjugate
-    if own.any():
-        block, residuals = np.ix_(own, own), np.asarray(batch.targets - mean)[:, own]
-        slope[:, own], total[block] = solve_observed(estimates.noise[block], residuals, counts)
-    return batch.response(slope, is_wide), total, slope.T * counts @ slope
+    mean = np.asarray(batch.fits(dual, intercepts, is_wide))
+    slope, _, total = row_slopes(batch, mean, estimates, likelihoods)
+    return batch.response(slope, is_wide), total, slope.T * batch.sample_weights @ slope
 
 
 def fitted_likelihoods(problem: Problem, fit: Fit) -> TaskLikelihoods:

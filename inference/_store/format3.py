@@ -1,12 +1,14 @@
 """The reader of format 3: format 2, with a form of the weights and of the signals that gives no
 training row away, a tag for users' own likelihoods, the factors of the guide ``"groups"``, priors
-by group, annotations, the graphical lasso, the sets of single effects and the explained variance.
+by group, annotations, the graphical lasso, the sets of single effects, the explained variance, and
+terms.
 """
 
 import dataclasses
 from typing import Any
 
 from ...models import priors
+from .._data.terms import Curve, Exposure, Interactions, RandomEffect
 from .._numerics.solver import TaskRotation
 from .._results.fit import Chains, Estimates, NestedSets, Schema, Signal
 from .._results.groups import Cavities, GroupFactors, QBackground
@@ -20,6 +22,10 @@ def _posterior(**stored: Any) -> Saved:
     saved, signals = format2.read_posterior(**stored), stored["signals"]
     names = "internal_variances", "largest_leverage", "n_rows"
     added = {name: stored["_record"][name] for name in names}
+    of_terms = {
+        name: stored["_record"]["encoding"][name] for name in ("aside", "terms", "exposure")
+    }
+    added["encoding"] = dataclasses.replace(saved.fit.preprocessing.encoding, **of_terms)
     fit = dataclasses.replace(
         saved.fit,
         preprocessing=dataclasses.replace(saved.fit.preprocessing, **added),
@@ -54,6 +60,10 @@ _ADDED: dict[str, Any] = {
     "schema": reader(
         Schema, "id na_values not_na decimal other_decimal encoding with_minus_nine annotations"
     ),
+    "curve": reader(Curve, "group place knots values std"),
+    "interactions": reader(Interactions, "group places scaling waves slopes size curves"),
+    "random_effect": reader(RandomEffect, "column place width counts effects variances"),
+    "exposure": reader(Exposure, "place mean"),
     "signal": reader(Signal, "features probability purity tasks"),
     "nested_sets": reader(NestedSets, "features ends probabilities purities lfsr"),
     "estimates": reader(Estimates, _ESTIMATES),

@@ -8,6 +8,7 @@ from ...models._model import Model
 from ...models.likelihoods import Likelihood
 from .._data.imputation import FeatureModel
 from .._data.preprocessing import Preprocessing
+from .._data.terms import Curve, Interactions, Term
 from .._results.factors import GroupCovariances, QGammaTable
 from .._results.fit import Fit
 from .._results.groups import GroupFactors
@@ -84,8 +85,20 @@ def _model(model: Model) -> Record:
     )
 
 
+def _term(term: Term) -> Record:
+    if isinstance(term, Curve):
+        return _record("curve", term, "group place knots values std")
+    if isinstance(term, Interactions):
+        curves = tuple(map(_term, term.curves))
+        return _record(
+            "interactions", term, "group places scaling waves slopes size", curves=curves
+        )
+    return _record("random_effect", term, "column place width counts effects variances")
+
+
 def _preprocessing(record: Preprocessing) -> Record:
     encoding = "columns columns_named levels tasks_named labels vector_target impute"
+    exposure = record.encoding.exposure
     return _record(
         "preprocessing",
         record,
@@ -96,6 +109,9 @@ def _preprocessing(record: Preprocessing) -> Record:
             encoding,
             tasks=record.encoding.targets,
             likelihoods=_likelihood(record.encoding.kinds),
+            aside=record.encoding.aside,
+            terms=tuple(map(_term, record.encoding.terms)),
+            exposure=exposure and _record("exposure", exposure, "place mean"),
         ),
         mixing=record.feature_map,
         internal_variances=record.internal_variances,

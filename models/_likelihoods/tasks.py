@@ -62,6 +62,10 @@ class TaskLikelihoods:
         return np.array([likelihood._reads == "classes" for likelihood in self.of_task], bool)
 
     @functools.cached_property
+    def is_count(self) -> np.ndarray:
+        return np.array([likelihood._is_whole for likelihood in self.of_task], bool)
+
+    @functools.cached_property
     def is_conjugate(self) -> np.ndarray:
         return np.array([likelihood._is_conjugate for likelihood in self.of_task], bool)
 

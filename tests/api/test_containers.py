@@ -45,7 +45,9 @@ def test_an_arrow_table_is_its_pandas_frame():
     table, groups = pa.table(X.set_axis(X.index**2)), pd.Series({"b": "q", "a": "p"})
     model = SparseMultiTaskRegressor(groups=groups).fit(table, Y.to_numpy())
     assert list(model.feature_names_in_) == ["a", "b"]
-    posterior = sbmtl.fit_ep(sbmtl.Model(sbmtl.priors.VarianceGamma(), groups=groups), table, Y.to_numpy())
+    posterior = sbmtl.fit_ep(
+        sbmtl.Model(sbmtl.priors.VarianceGamma(), groups=groups), table, Y.to_numpy()
+    )
     assert posterior.summary()["group"].to_dict() == {"a": "p", "b": "q"}
 
 

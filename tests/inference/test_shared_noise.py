@@ -7,6 +7,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from numpyro import handlers
 from scipy import optimize, stats
+from statsmodels.tools.numdiff import approx_hess
 
 import sbmtl
 from sbmtl import Model, SparseMultiTaskClassifier, SparseMultiTaskRegressor, priors
@@ -202,7 +203,8 @@ def test_censored_weights_are_near_tobit_maximum_likelihood(censored):
 
     tobit = optimize.minimize(deviance, [50, 10, 2.3])
     fit = SparseMultiTaskRegressor(likelihood=Censored(lower=limit)).fit(x[:, None], y)
-    assert fit.coef_[0] == pytest.approx(tobit.x[1], abs=tobit.hess_inv[1, 1] ** 0.5)
+    standard_error = np.linalg.inv(approx_hess(tobit.x, deviance))[1, 1] ** 0.5
+    assert fit.coef_[0] == pytest.approx(tobit.x[1], abs=standard_error)
 
 
 def test_counts_that_are_fitted_as_gaussian_get_a_notice():

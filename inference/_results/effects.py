@@ -1,0 +1,88 @@
+"""The effect of one column on each task: a line, a curve, or one value for each level."""
+
+import numpy as np
+import pandas as pd
+from scipy.special import ndtri
+
+from .._data.encoding import position_of
+from .._data.terms import Category, Curve, Interactions, RandomEffect
+from .._helpers import listed
+from .fit import Fit
+from .signals import LEVEL, group_rates
+
+_POINTS = 50
+
+
+def _contrasts(fit: Fit, column: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Some values of a column, the features that it makes, and those at each value."""
+    record, encoding = fit.preprocessing, fit.preprocessing.encoding
+    name, levels = encoding.columns[column], encoding.levels[column]
+    own, every = np.flatnonzero(encoding.column_of_feature == column), np.arange(len(record.x_mean))
+    for random, features in encoding.terms_of(RandomEffect):
+        if random.column == name:
+            return np.array(levels, object), every[features], np.eye(random.width)
+    if column in encoding.aside:
+        raise ValueError(f"{name!r} is the exposure, whose effect is fixed.")
+    if levels:
+        codes = np.arange(len(levels))[:, None]
+        return np.array(levels, object), own, Category(name, levels).columns(codes)
+    for curve, features in encoding.terms_of(Curve):
+        if curve.place in own:
+            values = np.union1d(curve.knots, np.linspace(curve.knots[0], curve.knots[-1], _POINTS))
+            inputs = np.broadcast_to(values[:, None], (len(values), encoding.n_own))
+            return (
+                values,
+                np.append(own, every[features]),
+                np.column_stack([values, curve.columns(inputs)]),
+            )
+    model = record.feature_model
+    reach = 1.0 if model is None else min(2 * model.std[own[0]], model.span[own[0]] / 2)
+    values = record.x_mean[own] + reach * np.linspace(-1, 1, _POINTS)
+    return values, own, values[:, None]
+
+
+def _moments(fit: Fit, column: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The values, and the effect's mean and variance at each, (values, P)."""
+    record, encoding = fit.preprocessing, fit.preprocessing.encoding
+    for term, _ in encoding.terms_of(RandomEffect):
+        if term.column == encoding.columns[column] and term.variances is not None:
+            assert term.effects is not None
+            return np.array(encoding.levels[column], object), term.effects, term.variances[:-1]
+    values, features, own = _contrasts(fit, column)
+    rows = np.tile(record.x_mean, (len(values), 1))
+    rows[:, features] = own
+    rows = record.internal_features(rows)
+    rows[:, -1] = 0
+    means, variances = fit.weights.components(rows)
+    mean, variance = means.mean(0), means.var(0) + variances.mean(0)
+    return (
+        values,
+        record.all_tasks(mean) * record.y_scale,
+        record.all_tasks(variance) * record.y_scale**2,
+    )
+
+
+def effect_table(fit: Fit, feature: str, level: float) -> pd.DataFrame:
+    if not 0 < level < 1:
+        raise ValueError(f"level must lie between 0 and 1, such as 0.95; got {level!r}.")
+    encoding = fit.preprocessing.encoding
+    values, mean, variance = _moments(fit, position_of(feature, encoding.columns, "effect()"))
+    half = ndtri((1 + level) / 2) * np.sqrt(variance)
+    columns = {"effect": mean, "lower": mean - half, "upper": mean + half}
+    tasks = np.array(encoding.tasks, object)
+    return pd.DataFrame(
+        {"task": np.repeat(tasks, len(values)), "value": np.tile(values, len(tasks))}
+        | {name: own.T.ravel() for name, own in columns.items()}
+    )
+
+
+def term_notices(fit: Fit) -> list[str]:
+    """Of interactions, on which the summary is silent."""
+    encoding, rates = fit.preprocessing.encoding, group_rates(fit)
+    kept = [term for term, own in encoding.terms_of(Interactions) if rates[own].min() < LEVEL]
+    return [
+        f"Some of {listed(encoding.features[j] for j in term.places)} interact. Predictions allow "
+        "for that, but weights and curves are averages, and a feature that only interacts is not "
+        "selected."
+        for term in kept[:1]
+    ]
