@@ -85,7 +85,7 @@ def subjects():
     cases = [(name, "gaussian") for name in spreads] + [("alike", "probit"), ("alike", "poisson")]
     for name, likelihood in cases:
         covered, false = [], np.zeros(2, int)
-        for seed in range(100, 160):
+        for seed in range(100, 300):
             X, f, W, rng = visits(seed, 100, spreads[name])
             Y = rng.poisson(np.exp(f)) if likelihood == "poisson" else f + rng.normal(size=f.shape)
             Y = Y > 0 if likelihood == "probit" else Y

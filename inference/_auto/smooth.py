@@ -28,8 +28,8 @@ _MOST_SMOOTHED = 50
 """Of more features than this, only those that are plainly curved get a curve, and only this many
 interact."""
 _MOST_PAIRED = 200
-_CLEAR_GAIN = 2.0
-"""In standard errors."""
+_CLEAR_GAIN = 3.0
+"""In standard errors. A row that is left out has still taught the priors, which flatters a term."""
 
 
 def _candidates(model: Model, encoding: Encoding, sample: np.ndarray) -> np.ndarray:
