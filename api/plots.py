@@ -8,6 +8,7 @@ from typing import Any
 
 import matplotlib.pyplot as plt
 import numpy as np
+import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection, PolyCollection
 from matplotlib.figure import Figure
@@ -16,6 +17,7 @@ from sbmtl._labels import leading, name_ticks, plain_label
 from sbmtl.inference._compare import check_same_names
 from sbmtl.inference._helpers import listed
 from sbmtl.inference._posterior import Posterior, fit_of
+from sbmtl.inference._results.fit import Variants
 from sbmtl.inference._results.selection import method_std, own_second_moments, own_signals
 from sbmtl.inference._results.signals import has_signals
 from sbmtl.models._structure import has_labels, in_order
@@ -157,6 +159,8 @@ def plot_gamma(
         raise ValueError(f'variable must be "scale" or "gamma"; got {variable!r}.')
     fits = _labelled(posteriors)
     first = next(iter(fits.values()))
+    if bare := [label for label, fit in fits.items() if fit_of(fit).scales is None]:
+        raise ValueError(f"The fit {bare[0]!r} holds no draws of γ. Use plot_signals or relevance.")
     shown = _positions(first.group_names, groups, first.relevance, 50)
     draws = {
         label: fit.to_arviz()["posterior"][variable].data[..., shown] for label, fit in fits.items()
@@ -414,8 +418,22 @@ def plot_network(
     return ax
 
 
+def _along_the_genome(ax: Axes, variants: Variants) -> np.ndarray:
+    """Each variant's place, with the chromosomes end to end, named, and every other one shaded."""
+    codes, names = pd.factorize(np.array(variants.chromosomes, object))
+    lengths = np.zeros(len(names))
+    np.maximum.at(lengths, codes, variants.positions + 1)
+    starts = lengths.cumsum() - lengths
+    for start, length in zip(starts[1::2], lengths[1::2], strict=True):
+        ax.axvspan(start, start + length, color="0.95", zorder=0)
+    step = 1 + len(names) // 40
+    ax.set_xticks((starts + lengths / 2)[::step], list(map(plain_label, names[::step])), fontsize=8)
+    ax.set(xlabel="chromosome", xlim=(0, lengths.sum()))
+    return starts[codes] + variants.positions
+
+
 def plot_signals(posterior: Posterior, *, coverage: float = 0.95, ax: Axes | None = None) -> Axes:
-    """Draw the inclusion probabilities along the features, coloured by credible set.
+    """Draw the inclusion probabilities along the features or the genome, coloured by credible set.
 
     Parameters
     ----------
@@ -435,12 +453,18 @@ def plot_signals(posterior: Posterior, *, coverage: float = 0.95, ax: Axes | Non
         _axes(ax, 9, 3.4),
         np.flatnonzero(fit.preprocessing.group_of_feature[: len(pip)] >= 0),
     )
-    ax.scatter(shrunk, pip[shrunk], s=10, color="0.65", linewidths=0)
+    places = np.arange(len(pip), dtype=float)
+    if (variants := fit.schema.variants) is not None:
+        places[: len(variants.positions)] = _along_the_genome(ax, variants)
+        shrunk = shrunk[pip[shrunk] > 0]
+    else:
+        name_ticks(ax.xaxis, names, most=30, rotation=90)
+    ax.scatter(places[shrunk], pip[shrunk], s=10, color="0.65", linewidths=0)
     signals = own_signals(fit, coverage) if has_signals(fit) else []
     for number, (features, *_) in enumerate(signals):
         more = f" and {len(features) - 1} more" if len(features) > 1 else ""
         ax.scatter(
-            features,
+            places[features],
             pip[features],
             s=30,
             color=_SET_COLORS[number % len(_SET_COLORS)],
@@ -450,7 +474,6 @@ def plot_signals(posterior: Posterior, *, coverage: float = 0.95, ax: Axes | Non
     if signals:
         shown = (part[:_MOST_SETS_NAMED] for part in ax.get_legend_handles_labels())
         ax.legend(*shown, title="signal", fontsize=8, loc="upper left", bbox_to_anchor=(1, 1))
-    name_ticks(ax.xaxis, names, most=30, rotation=90)
     ax.set(ylabel="inclusion probability", ylim=(-0.03, 1.03))
     return ax
 

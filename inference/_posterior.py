@@ -248,7 +248,8 @@ class Posterior:
         pandas.DataFrame
             A row per set: its ``features``, likeliest first; its ``probability``; its ``purity``,
             the least correlation between two members; and the ``tasks`` in which the direction of
-            its effect is clear.
+            its effect is clear. From a PLINK file, also the likeliest one's ``chromosome`` and
+            ``position``.
         """
         from ._results.selection import signal_table  # loads pandas
 

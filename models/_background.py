@@ -5,8 +5,10 @@ import numpy as np
 from ._arrays import Array, Scalar, namespace
 
 
-def background_weights(matrix: Array, is_gram: bool, sizes: np.ndarray, n_rows: Scalar) -> Array:
-    """a_j ∝ 1/ℓ_j with a mean of 1, (D,), where ℓ_j = max(1, Σ_k r²_jk − D/N).
+def background_weights(
+    matrix: Array, is_gram: bool, sizes: np.ndarray, n_rows: Scalar, is_scaled: bool = True
+) -> Array:
+    """a_j ∝ 1/ℓ_j (D,), with a mean of 1 if it ``is_scaled``, where ℓ_j = max(1, Σ_k r²_jk − D/N).
 
     ℓ_j counts a feature's duplicates and neighbours. With equal weights, a block of duplicates
     would have so much background that it swallowed a real effect. A group's features share one
@@ -29,4 +31,4 @@ def background_weights(matrix: Array, is_gram: bool, sizes: np.ndarray, n_rows: 
         unit = matrix * inverse**0.5
         overlaps = xp.einsum("nj,nj->j", unit @ unit.T @ matrix, matrix)
     weights = 1 / xp.maximum(group_means(overlaps) * inverse - varies.sum() / n_rows, 1)
-    return weights / weights.mean()
+    return weights / weights.mean() if is_scaled else weights

@@ -70,7 +70,9 @@ def gig_parameters(prior: Prior, groups: Groups) -> GigParameters:
     """ω, χ and φ of a prior that has closed forms, or whose parts all have."""
     if isinstance(prior, ByGroup):
         each = [gig_parameters(part, groups) for part in prior.parts]
-        omega, chi, phi = (np.choose(groups.parts, values) for values in zip(*each, strict=True))
+        omega, chi, phi = (
+            np.choose(np.asarray(groups.parts), values) for values in zip(*each, strict=True)
+        )
         return omega, chi, phi
     (omega, chi, phi), weights = prior.gig(groups.n_tasks, groups.sizes), groups.weights
     if weights is None:

@@ -13,6 +13,7 @@ import sbmtl
 from sbmtl._files.dataset import Dataset
 from sbmtl._files.later import read_new_tasks
 from sbmtl._files.partitioned import read_partitioned
+from sbmtl._files.plink import is_bed
 from sbmtl._files.table import heading, write_csv
 from sbmtl._files.targets import Choices
 from sbmtl.inference._auto.methods import options_of
@@ -35,7 +36,16 @@ _NAMING_OPTIONS = (
     "random_effects",
     "exposure",
 )
-_READING_OPTIONS = ("id", "sheet", "na_values", "decimal", "encoding", "transpose", "ignore")
+_READING_OPTIONS = (
+    "id",
+    "sheet",
+    "na_values",
+    "decimal",
+    "encoding",
+    "transpose",
+    "ignore",
+    "targets_file",
+)
 _SCHEMA_OPTIONS = ("id", "na_values", "not_na", "decimal", "encoding")
 _IN_MEMORY_OPTIONS = ("targets_file", "sheet", "transpose", "summary_rows")
 
@@ -54,6 +64,12 @@ def _check_outputs(outputs: list[str | None], inputs: list[str | None]) -> None:
         taken.add(Path(path).resolve())
 
 
+def _inputs(arguments: Namespace, other: str | None) -> list[str | None]:
+    endings = (".bim", ".fam") if is_bed(arguments.file) else ()
+    beside = (str(Path(arguments.file).with_suffix(ending)) for ending in endings)
+    return [arguments.file, arguments.targets_file, other, *beside]
+
+
 def _choices(arguments: Namespace) -> Choices:
     return Choices(
         binary=arguments.binary,
@@ -65,9 +81,10 @@ def _choices(arguments: Namespace) -> Choices:
 
 def _read(arguments: Namespace) -> Dataset:
     schema, in_memory = _given(arguments, _SCHEMA_OPTIONS), _given(arguments, _IN_MEMORY_OPTIONS)
-    if not arguments.dask:
+    if not arguments.dask or is_bed(arguments.file):
         options = _given(arguments, (*_NAMING_OPTIONS, "groups")) | _choices(arguments)._asdict()
-        return sbmtl.read_dataset(arguments.file, **options, **schema, **in_memory)
+        dataset = sbmtl.read_dataset(arguments.file, **options, **schema, **in_memory)
+        return dataclasses.replace(dataset, X=dataset.X.on_dask()) if arguments.dask else dataset
     if in_memory:
         raise ValueError(f"--{next(iter(in_memory)).replace('_', '-')} cannot be used with --dask.")
     schema = {name: tuple(v) if isinstance(v, list) else v for name, v in schema.items()}
@@ -78,6 +95,8 @@ def _read(arguments: Namespace) -> Dataset:
 
 
 def _smoothed(dataset: Dataset, arguments: Namespace) -> list[str] | bool:
+    if arguments.smooth is None:
+        return False
     aside = {*dataset.random_effects, dataset.exposure}
     features = heading(arguments.file, [name for name in dataset.X.columns if name not in aside])
     return features.select(arguments.smooth, "--smooth") or False
@@ -132,7 +151,11 @@ def _print_signals(posterior: Posterior) -> None:
     print(f"{len(table)} signal(s): sets of features of which at least one has an effect.")
     for row in table.head(_MOST_ROWS_PRINTED).itertuples():
         tasks = f"on {listed(row.tasks)}" if row.tasks else "with no clear direction"
-        print(f"  {row.Index}: {listed(row.features)}: probability {row.probability:.2f}, {tasks}")
+        place = f" at {row.chromosome}:{row.position}" if "position" in table else ""
+        print(
+            f"  {row.Index}: {listed(row.features)}{place}: probability {row.probability:.2f}, "
+            f"{tasks}"
+        )
     if len(table) > _MOST_ROWS_PRINTED:
         print("...")
 
@@ -186,8 +209,7 @@ def fit(arguments: Namespace) -> None:
         if arguments.random_effects:
             raise ValueError("Give --random-effects or --no-random-effects, not both.")
         arguments.random_effects = ()
-    inputs = [arguments.file, arguments.targets_file, arguments.groups]
-    _check_outputs([arguments.out, arguments.report], inputs)
+    _check_outputs([arguments.out, arguments.report], _inputs(arguments, arguments.groups))
     with _cluster(arguments):
         dataset = _read(arguments)
         _say_new(dataset.notices, arguments)
@@ -215,7 +237,7 @@ def _load(path: str) -> Posterior:
 
 
 def transfer(arguments: Namespace) -> None:
-    _check_outputs([arguments.out], [arguments.model, arguments.file])
+    _check_outputs([arguments.out], _inputs(arguments, arguments.model))
     old, options = _load(arguments.model), _given(arguments, _READING_OPTIONS)
     dataset = read_new_tasks(
         arguments.file,
@@ -231,7 +253,7 @@ def transfer(arguments: Namespace) -> None:
 
 
 def _read_new_rows(arguments: Namespace, targets: bool) -> tuple[Posterior, Dataset]:
-    _check_outputs([arguments.out], [arguments.model, arguments.file])
+    _check_outputs([arguments.out], _inputs(arguments, arguments.model))
     posterior = _load(arguments.model)
     options = _given(arguments, _READING_OPTIONS)
     dataset = sbmtl.read_features(arguments.file, posterior, targets=targets, **options)

@@ -110,7 +110,9 @@ def _add_targets(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_fit(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", help="CSV, TSV (also .gz), Excel, Parquet, Stata, NPZ or ARFF")
+    parser.add_argument(
+        "file", help="CSV, TSV (also .gz), Excel, Parquet, Stata, NPZ, ARFF or PLINK's .bed"
+    )
     _add_targets(parser)
     parser.add_argument("--report", metavar="REPORT.html", help="also write a report")
     columns = parser.add_argument_group("columns", "Names or globs, separated by commas.")
@@ -136,9 +138,7 @@ def _add_fit(parser: argparse.ArgumentParser) -> None:
     )
     reading.add_argument("--targets-file", metavar="FILE", help="targets, joined on --id")
     reading.add_argument("--groups", metavar="FILE", help="two columns: feature, group")
-    reading.add_argument(
-        "--dask", action="store_true", help="leave Parquet data on disk, and use Dask"
-    )
+    reading.add_argument("--dask", action="store_true", help="read Parquet data or a .bed on Dask")
     reading.add_argument(
         "--scheduler", metavar="ADDRESS", help="with --dask, your cluster's scheduler"
     )
@@ -147,7 +147,7 @@ def _add_fit(parser: argparse.ArgumentParser) -> None:
         "--method",
         choices=CHOICES,
         default="auto",
-        help="default: auto, which is ep",
+        help="default: auto, which is ep, or vi with screening for a genome",
     )
     model.add_argument(
         "--prior", type=_prior_name, choices=PRIORS, metavar="NAME", help=", ".join(PRIORS)
@@ -222,6 +222,9 @@ def _parser() -> argparse.ArgumentParser:
     _add_targets(transfer)
     for reader in (predict, score, transfer):
         _add_reading(reader)
+        reader.add_argument(
+            "--targets-file", metavar="FILE", help="a .bed's covariates and targets"
+        )
         reader.add_argument(
             "--ignore", action="append", metavar="A,B*", help="with --transpose: no samples"
         )

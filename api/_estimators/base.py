@@ -10,6 +10,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from sbmtl.inference._auto.auto import Request, fit_by_name
 from sbmtl.inference._auto.methods import CHOICES, options_of
+from sbmtl.inference._data.blocks import Blocks
 from sbmtl.inference._data.rows import paired_targets
 from sbmtl.inference._data.source import Source
 from sbmtl.inference._data.tables import Table, as_table, is_dask, is_frame
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
 
 
 class SparseMultiTask(BaseEstimator):
+    n_features_in_: int
+
     def __init__(
         self,
         *,
@@ -64,6 +67,9 @@ class SparseMultiTask(BaseEstimator):
 
     def _features(self, X: Table, reset: bool) -> Table:
         """Arrays get scikit-learn's checks. Frames keep their types and are matched by name."""
+        if isinstance(X, Blocks):
+            self.n_features_in_ = X.shape[1] if reset else self.n_features_in_
+            return X
         if np.ma.isMaskedArray(X) or hasattr(type(X), "to_pandas"):
             X = as_table(X, "X")
         if not (is_dask(X) or is_frame(X)):
@@ -80,7 +86,9 @@ class SparseMultiTask(BaseEstimator):
             )
         return self._features(X, reset), y if is_dask(y) else as_table(y, "y")
 
-    def _fit(self, X: Table, y: Table, sample_weight: Table, likelihood: Any, noise: str) -> Source:
+    def _fit(
+        self, X: Table, y: Table, sample_weight: Table, likelihood: Any, noise: str
+    ) -> Source | None:
         """Set the fitted attributes, and return the data as they were read."""
         check_choice("method", self.method, CHOICES)
         names = "rank", "groups", "covariates", "smooth", "random_effects", "exposure"
@@ -115,7 +123,8 @@ class SparseMultiTask(BaseEstimator):
         self.intercept_, self.task_covariance_ = posterior.intercept, posterior.task_covariance
         self.relevance_, self.support_ = posterior.relevance, posterior.support()
         self.converged_, self.n_iter_ = posterior.converged, posterior.n_iter
-        encoding, squares = source.encoding, own_second_moments(fit_of(posterior))
+        encoding = fit_of(posterior).preprocessing.encoding
+        squares = own_second_moments(fit_of(posterior))
         columns = encoding.column_of_feature[: encoding.n_own]
         by_column = np.bincount(columns, squares, len(encoding.columns))
         self.feature_importances_ = np.sqrt(by_column)

@@ -95,9 +95,10 @@ class SparseMultiTaskClassifier(ClassifierMixin, SparseMultiTask):
         -------
         self
         """
-        source = self._fit(*self._training_data(X, y), sample_weight, "categorical", "auto")
+        self._fit(*self._training_data(X, y), sample_weight, "categorical", "auto")
         pairs = LabelPairs(map(LabelPair, self.posterior_.levels.values()))
-        self.classes_: Any = np.sort(pairs[0]) if source.encoding.vector_target else pairs
+        is_vector = fit_of(self.posterior_).preprocessing.encoding.vector_target
+        self.classes_: Any = np.sort(pairs[0]) if is_vector else pairs
         return self
 
     def _probabilities(self, X: Table, given: Table) -> list[np.ndarray]:

@@ -47,7 +47,7 @@ class SparseMultiTaskRegressor(RegressorMixin, SparseMultiTask):
     ----------
     method
         ``"ep"`` (expectation propagation), ``"gibbs"`` or ``"vi"`` (both with a background),
-        ``"nuts"``, or ``"auto"``, which is EP.
+        ``"nuts"``, or ``"auto"``: EP, or VI with screening if the features are too many for it.
     prior
         A variant from :mod:`sbmtl.priors`. ``None`` takes the best for the method.
     rank, groups, covariates
@@ -141,9 +141,9 @@ class SparseMultiTaskRegressor(RegressorMixin, SparseMultiTask):
         self.likelihood = likelihood
         self.exposure = exposure
 
-    def _fit_regression(self, X: Table, y: Table, sample_weight: Table) -> Source:
+    def _fit_regression(self, X: Table, y: Table, sample_weight: Table) -> Source | None:
         source = self._fit(X, y, sample_weight, self.likelihood, self.noise)
-        if source.encoding.vector_target and len(self.coef_) == 1:
+        if self.posterior_._is_vector:
             self.coef_, self.coef_std_, self.lfsr_ = self.coef_[0], self.coef_std_[0], self.lfsr_[0]
             self.intercept_ = self.intercept_[0]
         return source
@@ -165,7 +165,7 @@ class SparseMultiTaskRegressor(RegressorMixin, SparseMultiTask):
         self
         """
         source = self._fit_regression(*self._training_data(X, y), sample_weight)
-        self._statistics = _resumable(source)
+        self._statistics = source and _resumable(source)
         return self
 
     @available_if(_can_resume)

@@ -3,7 +3,7 @@
 import dataclasses
 import os
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pandas as pd
 
@@ -14,6 +14,7 @@ from sbmtl.inference._results.fit import Schema
 from . import columns, roles
 from .cells import Cells, read_cells
 from .grid import Layout
+from .plink import Cohort, is_bed, sample_tables
 from .readers import read_table
 from .table import Names, Table, as_list, heading, tidy
 from .targets import Choices, Kind, describe_targets, read_targets
@@ -28,8 +29,10 @@ type Options = Mapping[str, Names | None]
 class Dataset:
     """What :func:`read_dataset` and :func:`read_features` return."""
 
-    X: pd.DataFrame
-    """The features: floats and categories, with NaN where missing, indexed by the id if any."""
+    X: Any
+    """The features: a frame of floats and categories, with NaN where missing, indexed by the id if
+    any. A PLINK file's stay on disk; the fits and ``predict`` take them, and ``to_pandas()`` reads
+    them all."""
     Y: pd.DataFrame
     """The targets. A label is an ordered pair of categories, the positive one last."""
     likelihood: tuple[Kind, ...] = ()
@@ -85,10 +88,15 @@ def _join(first: Cells, second: Cells, id: str, notices: list[str]) -> tuple[Cel
 
 
 def _describe(
-    path: str, X: pd.DataFrame, Y: pd.DataFrame, likelihoods: tuple[Kind, ...], schema: Schema
+    path: str,
+    n_columns: int,
+    X: pd.DataFrame,
+    Y: pd.DataFrame,
+    likelihoods: tuple[Kind, ...],
+    schema: Schema,
 ) -> list[str]:
     lines = [
-        f"Read {len(X):,} rows from {path}: {X.shape[1]:,} feature columns, {Y.shape[1]:,} targets."
+        f"Read {len(X):,} rows from {path}: {n_columns:,} feature columns, {Y.shape[1]:,} targets."
     ]
     lines += describe_targets(Y, likelihoods)
     if categories := [
@@ -191,8 +199,12 @@ def decide(
     choices: Choices,
     groups: File | None,
     summary_rows: str | None,
+    cohort: Cohort | None = None,
 ) -> Dataset:
-    """Read a training table, and the second one that has its targets if there is one."""
+    """Read a training table, and the second one that has its targets if there is one.
+
+    With a ``cohort``, the table is that of its samples, and its variants are features too.
+    """
     notices, both = list[str](), table
     first = home = roles.data_rows(read_cells(table, schema), summary_rows, notices)
     if second is not None and schema.id is not None:
@@ -204,7 +216,11 @@ def decide(
     categorical = both.select(named["categorical"], "--categorical")
     kept = both.select(named["keep"], "--keep") + parts.covariates
     own = [name for name in parts.features if name in table.cells]
-    X = roles.features(first, own, categorical, kept, notices)
+    X = (
+        roles.features(first, own, categorical, kept, notices)
+        if own or not cohort
+        else first.numbers[[]]
+    )
     if joined := parts.features[len(own) :]:
         X = X.join(roles.features(home, joined, categorical, kept, notices).set_axis(X.index))
     described, random_effects = X.copy(deep=False), parts.random_effects
@@ -224,14 +240,27 @@ def decide(
 
     rows, schema = X.index, first.schema.including(home.schema, joined)
     X.index = Y.index = rows if schema.id is None else row_ids(first.table, schema.id)
+    n_columns = described.shape[1] + (len(cohort.names) if cohort else 0)
+    features, every = list(X), both
+    if cohort is not None:
+        features = [*cohort.names, *X]
+        every = both if groups is None else heading(table.path, features)
+        schema = schema._replace(variants=cohort.variants)
     return Dataset(
-        X=X,
+        X=X if cohort is None else cohort.features(rows, X),
         Y=Y,
         likelihood=likelihoods,
-        groups=None if groups is None else _read_groups(groups, both, list(X), schema.encoding),
+        groups=None if groups is None else _read_groups(groups, every, features, schema.encoding),
         covariates=tuple(name for name in parts.covariates if name in X),
         notices=(
-            *_describe(os.path.basename(table.path), described, Y, likelihoods, schema),
+            *_describe(
+                os.path.basename(cohort.calls.path if cohort else table.path),
+                n_columns,
+                described,
+                Y,
+                likelihoods,
+                schema,
+            ),
             *notices,
         ),
         random_effects=tuple(random_effects),
@@ -268,7 +297,8 @@ def read_dataset(
     random_effects: Names | None = None,
     exposure: str | None = None,
 ) -> Dataset:
-    """Read CSV, TSV (also gzipped), Excel, Parquet, Stata, NPZ or ARFF, as ``sbmtl fit`` does.
+    """Read CSV, TSV (also gzipped), Excel, Parquet, Stata, NPZ, ARFF or PLINK, as ``sbmtl fit``
+    does.
 
     Columns are given by name or glob. An ambiguous file raises ValueError with the cause.
 
@@ -319,13 +349,21 @@ def read_dataset(
     """
     check_choice("decimal", decimal, (None, ".", ","))
     check_choice("summary_rows", summary_rows, (None, "skip", "keep"))
-    if targets_file is not None and id is None:
+    cohort = Cohort.open(path) if is_bed(path) else None
+    if targets_file is not None and id is None and cohort is None:
         raise ValueError("--targets-file needs --id, the column that joins the two files.")
-    hints = name_parts(targets if targets_file is None else None, id, ignore, covariates)
-    table = read_table(path, Layout(hints, id, sheet, encoding, transpose, name_parts(ignore)))
+    if cohort is None:
+        hints = name_parts(targets if targets_file is None else None, id, ignore, covariates)
+        table = read_table(path, Layout(hints, id, sheet, encoding, transpose, name_parts(ignore)))
     second = None
     if targets_file is not None:
-        second = read_table(targets_file, Layout(name_parts(targets, id), id, encoding=encoding))
+        layout = Layout(name_parts(targets, id), id, sheet if cohort else None, encoding)
+        second = read_table(targets_file, layout)
+    if cohort is not None:
+        table, second, id = sample_tables(
+            path, cohort, second, id, name_parts(covariates, random_effects)
+        )
+        targets = targets or (None if second else "PHENOTYPE")
     schema = Schema(
         id=id,
         na_values=tuple(as_list(na_values)),
@@ -345,4 +383,4 @@ def read_dataset(
     choices = Choices(
         binary=binary, continuous=continuous, positive=positive, likelihood=likelihood
     )
-    return decide(table, second, schema, named, choices, groups, summary_rows)
+    return decide(table, second, schema, named, choices, groups, summary_rows, cohort)

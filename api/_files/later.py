@@ -1,5 +1,6 @@
 """Reading a file as a fitted model's training file was read, by applying its schema."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -16,8 +17,9 @@ from . import columns, roles
 from .cells import Cells, read_cells
 from .dataset import Dataset, name_parts, row_ids
 from .grid import Layout
+from .plink import Cohort, is_bed, sample_tables
 from .readers import read_table
-from .table import Names, as_list
+from .table import Names, Table, as_list
 from .targets import Choices, Kind, check_range, describe_targets, read_targets, with_limits
 
 
@@ -72,6 +74,7 @@ def read_features(
     encoding: str | None = None,
     transpose: bool = False,
     ignore: Names = (),
+    targets_file: File | None = None,
     targets: bool = False,
 ) -> Dataset:
     """Read the columns that ``posterior`` was fitted to, by name, as ``sbmtl predict`` does.
@@ -90,6 +93,8 @@ def read_features(
         By default the file's own, or the fit's where the file leaves that open.
     sheet, transpose, ignore
         As for :func:`read_dataset`.
+    targets_file
+        For a PLINK file, the table with its samples' covariates and any targets.
     targets
         Read the targets too, to score or to condition on. One that the file lacks is all NaN.
 
@@ -98,9 +103,14 @@ def read_features(
     Dataset
         With no targets, unless they are asked for.
     """
-    cells = _open(path, posterior, id, sheet, na_values, decimal, encoding, transpose, ignore)
-    X = _features(cells, posterior, id, notices := list(cells.notices))
-    Y = _apply_targets(cells, posterior, notices).set_axis(X.index) if targets else X[[]]
+    options = id, sheet, na_values, decimal, encoding, transpose, ignore, targets_file
+    cells, cohort = _open(path, posterior, *options)
+    X = _features(cells, cohort, posterior, id, notices := list(cells.notices))
+    Y = (
+        _apply_targets(cells, posterior, notices).set_axis(X.index)
+        if targets
+        else pd.DataFrame(index=X.index)
+    )
     return Dataset(X, Y, notices=tuple(notices))
 
 
@@ -113,12 +123,13 @@ def read_new_tasks(
     **options: Any,
 ) -> Dataset:
     """The model's features, and targets that it has not seen. The options are those of reading."""
-    cells = roles.data_rows(_open(path, posterior, **options), summary_rows, notices := list[str]())
+    cells, cohort = _open(path, posterior, **options)
+    cells = roles.data_rows(cells, summary_rows, notices := list[str]())
     table, features = cells.table, fit_of(posterior).preprocessing.encoding.columns
     names = table.select(targets, "--targets")
     if clash := [name for name in names if name in map(table.find, features)]:
         raise ValueError(f"{listed(clash)} in --targets is one of the model's features.")
-    X = _features(cells, posterior, options.get("id"), notices)
+    X = _features(cells, cohort, posterior, options.get("id"), notices)
     Y, kinds = read_targets(cells, names, choices, notices)
     return Dataset(X, Y.set_axis(X.index), kinds, notices=(*describe_targets(Y, kinds), *notices))
 
@@ -133,7 +144,8 @@ def _open(
     encoding: str | None = None,
     transpose: bool = False,
     ignore: Names = (),
-) -> Cells:
+    targets_file: File | None = None,
+) -> tuple[Cells, Cohort | None]:
     """The options overrule the file, and the file the model's schema."""
     check_choice("decimal", decimal, (None, ".", ","))
     names, usual = fit_of(posterior).preprocessing.encoding.columns, fit_of(posterior).schema
@@ -142,14 +154,48 @@ def _open(
         schema = schema._replace(na_values=tuple(as_list(na_values)))
     ignore = [*name_parts(ignore), *usual.annotations]
     layout = Layout(names, id, sheet, encoding, transpose, ignore, usual.id, usual.encoding)
-    return read_cells(read_table(path, layout), schema, usual)
+    if not is_bed(path):
+        if targets_file is not None:
+            raise ValueError(f"--targets-file goes with a PLINK file here, which {path} is not.")
+        return read_cells(read_table(path, layout), schema, usual), None
+    n_variants = len(names) if usual.variants is None else len(usual.variants.positions)
+    cohort, notices = Cohort.open(path).matched(path, names[:n_variants], usual.variants)
+    layout = layout._replace(expected=names[n_variants:])
+    second = None if targets_file is None else read_table(targets_file, layout)
+    id = id or (usual.id if second is None or second.find(usual.id or "") else None)
+    table, second, id = sample_tables(path, cohort, second, id, names[n_variants:])
+    if second is not None:
+        table = _with_columns_of(table, second, id)
+    elif absent := [name for name in names[n_variants:] if not table.find(name)]:
+        raise ValueError(
+            f"The model needs {listed(absent)} too. Give a file of it in --targets-file."
+        )
+    return read_cells(table.noting(notices), schema._replace(id=id), usual), cohort
+
+
+def _with_columns_of(samples: Table, second: Table, id: str) -> Table:
+    """Every sample stays. One that the second table lacks has empty cells."""
+    ours, theirs = row_ids(samples, id), row_ids(second, id)
+    if theirs.has_duplicates or not (is_there := ours.isin(theirs)).any():
+        raise ValueError(
+            f"{second.path} must have each {id!r} of {samples.path} once at most, and some."
+        )
+    added = (
+        second.cells.drop(columns=id).set_axis(theirs).reindex(ours).set_axis(samples.cells.index)
+    )
+    cells = pd.concat([samples.cells, added], axis=1)
+    lone = [f"{second.path} lacks {(~is_there).sum():,} sample(s): {listed(ours[~is_there])}."]
+    return dataclasses.replace(second, cells=cells, stored={}).noting(lone * (not is_there.all()))
 
 
 def _features(
-    cells: Cells, posterior: Posterior, id: str | None, notices: list[str]
-) -> pd.DataFrame:
-    fitted = fit_of(posterior).preprocessing.encoding
-    levels = dict(zip(fitted.columns, fitted.levels, strict=True))
+    cells: Cells, cohort: Cohort | None, posterior: Posterior, id: str | None, notices: list[str]
+) -> Any:
+    fitted, rest = (
+        fit_of(posterior).preprocessing.encoding,
+        slice(len(cohort.names) if cohort else 0, None),
+    )
+    levels = dict(zip(fitted.columns[rest], fitted.levels[rest], strict=True))
     grouping = [term.column for term, _ in fitted.terms_of(RandomEffect)]
     X = apply(
         cells, {name: own for name, own in levels.items() if name not in grouping}, {}, notices
@@ -169,4 +215,4 @@ def _features(
             )
     if id := id or cells.table.find(cells.schema.id or ""):
         X.index = row_ids(cells.table, id)
-    return X
+    return X if cohort is None else cohort.features(cells.numbers.index, X)

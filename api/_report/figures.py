@@ -18,7 +18,7 @@ from sbmtl.inference._results.selection import own_second_moments, standardized_
 from .scores import LEVELS, HeldOut
 
 MOST_FEATURES, MOST_TASKS, MOST_PANELS, MOST_CURVES = 40, 30, 12, 6
-_MOST_POINTS = 1000
+_MOST_POINTS, _MOST_LINES = 1000, 5000
 
 
 _MOST_LINKED_TASKS, _LEAST_LINK = 120, 0.05
@@ -63,10 +63,11 @@ def scales(posterior: Posterior) -> str:
     relevance, names = posterior.relevance, posterior.group_names
     top = np.argsort(-relevance, kind="stable")[:20]
     figure, (overview, detail) = _canvas(10, 2.6 + 0.14 * len(top), 2)
+    drawn = leading(relevance, _MOST_LINES)
     overview.vlines(
-        np.arange(len(relevance)),
+        drawn,
         0,
-        np.sqrt(relevance),
+        np.sqrt(relevance[drawn]),
         linewidth=np.clip(150 / len(relevance), 0.8, 8),
     )
     overview.set(ylabel="typical standardised weight", ylim=(0, None))

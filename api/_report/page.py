@@ -8,6 +8,7 @@ import pandas as pd
 
 import sbmtl
 from sbmtl.inference._auto.methods import METHODS
+from sbmtl.inference._data.blocks import Blocks
 from sbmtl.inference._data.tables import Table
 from sbmtl.inference._helpers import File, write_whole
 from sbmtl.inference._posterior import Posterior, fit_of
@@ -34,7 +35,7 @@ def _in_words(posterior: Posterior, table: pd.DataFrame) -> list[dict[str, Any]]
 
 def _unlike_training(posterior: Posterior, X: Table) -> list[str]:
     record = fit_of(posterior).preprocessing
-    if X is None or record.feature_model is None:
+    if X is None or isinstance(X, Blocks) or record.feature_model is None:
         return []
     return record.feature_model.unlike_training(record.encoding.encode_features(X), record.encoding)
 

@@ -11,6 +11,7 @@ from .._helpers import check_choice
 from .._posterior import Posterior
 from . import entry
 from .methods import CHOICES, METHODS, check_support
+from .screened import fit_screened, is_for_screening
 from .terms import read_with_terms
 
 
@@ -45,8 +46,8 @@ def fit_by_name(
     impute: bool = False,
     hints: bool = True,
     **options: Any,
-) -> tuple[Posterior, Source]:
-    """The fit, and the data as they were read.
+) -> tuple[Posterior, Source | None]:
+    """The fit, and the data as they were read, unless that was in blocks of columns.
 
     Of the ``common`` options, those that the method has no use for, or that are None, lapse.
     Without ``hints``, no notice says that a target looks like counts.
@@ -55,6 +56,9 @@ def fit_by_name(
     if method == "auto":
         method = "ep"
         options.pop("seed", None)
+        if is_for_screening(wide := request.model("vi"), X):
+            given = {name: value for name, value in common.items() if value is not None} | options
+            return fit_screened(wide, X, Y, sample_weight, impute, **given), None
     arguments = METHODS[method].options.items()
     options = {new: common[old] for old, new in arguments if common.get(old) is not None} | options
     model = with_data_order(request.model(method), X, Y)

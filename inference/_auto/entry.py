@@ -73,7 +73,7 @@ def _noting_bounds(declared: Model, posterior: Posterior) -> Posterior:
     return with_notices(posterior, *notices)
 
 
-def _finished(declared: Model, problem: Problem, posterior: Posterior) -> Posterior:
+def finished(declared: Model, problem: Problem, posterior: Posterior) -> Posterior:
     """The methods return their status, and only this warns of it."""
     of_residuals = check_residuals(problem, fit_of(posterior))
     posterior = _noting_bounds(declared, with_signals(problem, posterior))
@@ -168,7 +168,7 @@ def fit_ep(
     if problem.hierarchy.group_penalty:
         found = run_with_lasso(*found, max_iter, tol, backend)
     with source.backend.float64():
-        return _finished(model, found[0].problem, to_posterior(*found))
+        return finished(model, found[0].problem, to_posterior(*found))
 
 
 def fit_gibbs(
@@ -231,7 +231,7 @@ def fit_gibbs(
     posterior = gibbs.run(
         problem, guess, chains=chains, warmup=warmup, lengths=lengths, seed=seed, progress=progress
     )
-    return _finished(model, problem, posterior)
+    return finished(model, problem, posterior)
 
 
 def fit_vi(
@@ -307,11 +307,11 @@ def fit_vi(
     if family_of(model.prior) == "coupled":
         from .._vi import coupled  # loads JAX
 
-        return _finished(model, problem, coupled.run(problem, max_iter))
+        return finished(model, problem, coupled.run(problem, max_iter))
     guess = _brief_ep(problem, orthogonal_groups=False)
     stopping = Stopping.of(problem, max_iter, tol, progress)
     posterior = guides.fit_guide(problem, guide, guess, start, accelerate, stopping)
-    return _finished(model, problem, posterior)
+    return finished(model, problem, posterior)
 
 
 def fit_nuts(
@@ -393,4 +393,4 @@ def fit_nuts(
         seed=seed,
         progress=progress,
     )
-    return _finished(model, problem, posterior)
+    return finished(model, problem, posterior)

@@ -13,6 +13,7 @@ from ...models._layout import Label
 from ...models._likelihoods.tasks import TaskLikelihoods
 from ...models.likelihoods import Likelihood
 from .._helpers import listed, require_memory, warn
+from .blocks import Blocks, EncodedBlocks
 from .tables import (
     Matrix,
     Table,
@@ -338,15 +339,19 @@ class Encoding(TargetEncoding):
     @functools.cached_property
     def _widths(self) -> np.ndarray:
         """Of each input column, and then of each term."""
-        own = (len(self._names(j)) for j in range(len(self.columns)))
-        return np.array([*own, *(len(term.names) for term in self.terms)])
+        widths = np.array([1] * len(self.columns) + [len(term.names) for term in self.terms])
+        for j in {*self.aside, *(j for j, levels in enumerate(self.levels) if levels)}:
+            widths[j] = len(self._names(j))
+        return widths
 
-    @property
+    @functools.cached_property
     def n_own(self) -> int:
         return int(self._widths[: len(self.columns)].sum())
 
     @functools.cached_property
     def features(self) -> tuple[str, ...]:
+        if not (self.terms or self.aside or any(self.levels)):
+            return self.columns
         own = (name for j in range(len(self.columns)) for name in self._names(j))
         return (*own, *(name for term in self.terms for name in term.names))
 
@@ -357,7 +362,7 @@ class Encoding(TargetEncoding):
 
     def terms_of[T](self, kind: type[T]) -> list[tuple[T, slice]]:
         """With the features that each makes."""
-        ends = self._widths.cumsum()[len(self.columns) - 1 :].tolist()
+        ends = np.cumsum([self.n_own, *self._widths[len(self.columns) :]]).tolist()
         pairs = zip(self.terms, map(slice, ends, ends[1:]), strict=True)
         return [(term, own) for term, own in pairs if isinstance(term, kind)]
 
@@ -399,6 +404,14 @@ class Encoding(TargetEncoding):
             X.iloc[:, own] if is_frame(X) else X[:, own], own, training_means
         )
         return _side_by_side([features, *(self._aside(X, j)[:, None] for j in self.aside)])
+
+    def encode_blocks(self, X: Blocks, training_means: np.ndarray | None = None) -> EncodedBlocks:
+        """``training_means`` are those of the frame's features."""
+        rest = slice(len(X.names), None)
+        if not self.columns[rest]:
+            return EncodedBlocks(X.matrix, np.zeros((len(X), 0)))
+        own = dataclasses.replace(self, columns=self.columns[rest], levels=self.levels[rest])
+        return EncodedBlocks(X.matrix, dense_floats(own.encode_features(X.frame, training_means)))
 
     def _aside(self, X: Table, position: int) -> np.ndarray:
         name, column = self.columns[position], _one_column(X, position)

@@ -1,6 +1,7 @@
 """The record of what was done to the data, which a posterior holds and applies."""
 
 import dataclasses
+from typing import cast
 
 import numpy as np
 from scipy import sparse
@@ -10,6 +11,7 @@ from ...models._likelihoods.tasks import TaskLikelihoods
 from ...models._model import USUAL_ROWS
 from .._helpers import warn
 from .._numerics.linalg import times_sparse
+from .blocks import Blocks, EncodedBlocks
 from .encoding import Encoding
 from .imputation import FeatureModel
 from .tables import Matrix, Table, dense_floats
@@ -63,8 +65,16 @@ class Preprocessing:
             self, encoding=dataclasses.replace(encoding, declared_likelihoods=likelihoods)
         )
 
+    def _in_blocks(self, X: Blocks) -> EncodedBlocks | None:
+        encoding = self.encoding
+        if tuple(X.columns) != encoding.columns or encoding.terms or encoding.aside:
+            return None
+        return encoding.encode_blocks(X, self.x_mean[len(X.names) :])
+
     def encode_new_features(self, X: Table) -> Matrix:
         """The terms' inputs, with a warning of what the training rows never showed."""
+        if isinstance(X, Blocks) and (blocks := self._in_blocks(X)) is not None:
+            return cast(Matrix, blocks)  # prediction takes only some rows of it at a time
         if self.feature_model is None:
             return self.encoding.encode_features(X)
         features = self.encoding.encode_features(X, training_means=self.x_mean)

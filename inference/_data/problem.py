@@ -2,7 +2,7 @@
 
 import dataclasses
 import operator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -34,6 +34,14 @@ _SMALLEST_SIGNAL, _LARGEST_VARIANCE = 0.01, 1e4
 """Of the least variance that the data could detect, and of that at which one feature explains Y."""
 
 
+class Outside(NamedTuple):
+    """Features that a problem leaves out. They have no effect but their part of its background."""
+
+    n_features: int
+    axes: tuple[np.ndarray, ...]  # of all features together: see ``background.Axes``
+    fits: np.ndarray | None = None  # of that part, as a response, once they are known
+
+
 @dataclasses.dataclass(frozen=True)
 class Problem:
     """A model made specific to one data set. Its arrays are NumPy's, but for rows that
@@ -51,6 +59,16 @@ class Problem:
     weight_variance: float  # of a weight, if all features together explained half of Y
     source: Source
     notices: tuple[str, ...]
+    outside: Outside | None = None
+
+    @property
+    def n_outside(self) -> int:
+        return 0 if self.outside is None else self.outside.n_features
+
+    def whole_fits(self, weights: Array, intercepts: Array) -> np.ndarray:
+        """The response of these weights' fits, and of those outside."""
+        own = np.asarray(self.data.fits(weights, intercepts).response.of_features)
+        return own if self.outside is None or self.outside.fits is None else own + self.outside.fits
 
     @property
     def n_tasks(self) -> int:

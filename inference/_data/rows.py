@@ -15,7 +15,7 @@ from .encoding import Encoding
 from .tables import Matrix, Table, check_rows, dense_floats
 
 _CHUNK_CELLS = 2**21
-_KEPT_CELLS = 2**26
+_KEPT_CELLS, _WIDE_CELLS = 2**26, 2**24
 _FEWEST_ROWS, _LONG_PIECE = 256, 4096
 
 
@@ -48,7 +48,8 @@ class Chunk(NamedTuple):
 def row_slices(n_rows: int, width: int, fewest: int = 0) -> list[slice]:
     """Cut the rows evenly into pieces of bounded size; no rows make one empty piece."""
     n_rows = max(n_rows, 1)
-    most = max(fewest, _FEWEST_ROWS, _CHUNK_CELLS // max(width, 1))
+    usual = min(_FEWEST_ROWS, _WIDE_CELLS // max(width, 1) + 1)
+    most = max(fewest, usual, _CHUNK_CELLS // max(width, 1))
     size = math.ceil(n_rows / math.ceil(n_rows / most))
     return [slice(start, start + size) for start in range(0, n_rows, size)]
 
@@ -98,11 +99,7 @@ def paired_targets(encoding: Encoding, X: Table, Y: Table, n_rows: int) -> np.nd
     return targets
 
 
-def encode_chunk(encoding: Encoding, X: Table, Y: Table, sample_weight: Table = None) -> Chunk:
-    """Encode and check rows, leaving out those of sample weight zero."""
-    features = encoding.encode_features(X)
-    n_rows = features.shape[0]
-    targets = encoding.working_targets(paired_targets(encoding, X, Y, n_rows))
+def checked_weights(X: Table, sample_weight: Table, n_rows: int) -> np.ndarray:
     check_rows(X, sample_weight, "sample_weight")
     sample_weights = np.asarray(1.0 if sample_weight is None else sample_weight, dtype=float)
     if sample_weights.shape not in [(), (n_rows,)]:
@@ -113,8 +110,15 @@ def encode_chunk(encoding: Encoding, X: Table, Y: Table, sample_weight: Table = 
         raise ValueError(
             "sample_weight must be finite and not negative: it counts repeats of a row."
         )
-    chunk = Chunk(features, targets, np.broadcast_to(sample_weights, n_rows))
-    return chunk if sample_weights.all() else chunk.take(np.flatnonzero(chunk.sample_weights))
+    return np.broadcast_to(sample_weights, n_rows)
+
+
+def encode_chunk(encoding: Encoding, X: Table, Y: Table, sample_weight: Table = None) -> Chunk:
+    """Encode and check rows, leaving out those of sample weight zero."""
+    features = encoding.encode_features(X)
+    targets = encoding.working_targets(paired_targets(encoding, X, Y, features.shape[0]))
+    chunk = Chunk(features, targets, checked_weights(X, sample_weight, len(targets)))
+    return chunk if chunk.sample_weights.all() else chunk.take(np.flatnonzero(chunk.sample_weights))
 
 
 def expanded_chunk(encoding: Encoding, chunk: Chunk) -> Chunk:

@@ -191,12 +191,18 @@ def read_source(
 
 
 def source_of(
-    model: Model, opened: Opened, may_use_gpu: bool = False, hints: bool = False, warns: bool = True
+    model: Model,
+    opened: Opened,
+    may_use_gpu: bool = False,
+    hints: bool = False,
+    warns: bool = True,
+    keeps_rows: bool = False,
 ) -> Source:
+    """With ``keeps_rows``, the design is the rows even if they outnumber the features."""
     encoding, rows, whole = opened
     n_features = len(encoding.features)
     n_shrunk = n_features - len(feature_groups(model, encoding)[1])
-    is_wide = whole is not None and 0 < len(whole.targets) < n_shrunk
+    is_wide = keeps_rows or (whole is not None and 0 < len(whole.targets) < n_shrunk)
     on_gpu = may_use_gpu and whole is not None and repays_gpu(*whole.features.shape)
     backend = JAX if on_gpu else NUMPY
     summary = summarize(rows, with_scatter=not is_wide, backend=backend)

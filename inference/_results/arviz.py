@@ -171,6 +171,8 @@ def _parameters(
     record: Preprocessing, model: Model, weights: np.ndarray, sites: Draws
 ) -> xr.Dataset:
     """Draws by the user's groups and for all tasks, with W, μ and σ² in the user's units."""
+    if not sites:
+        return _with_weights(record, weights, sites)
     shrunk, layout = record.group_of_feature >= 0, layout_of(model, len(record.x_mean))
     fitted_group = np.empty(len(record.group_names), int)  # groups that EP merged share draws
     fitted_group[record.group_of_feature[shrunk]] = layout.group_of_column[shrunk]
@@ -231,7 +233,8 @@ def _draw(
         intercepts = rng.normal(mean, np.sqrt(variance), (*shape[:2], *mean.shape))
         return np.concatenate([shrunk, intercepts], axis=-1), sites
     weights = fit.weights.draw(rng, n_draws)
-    assert fit.scales is not None  # means alone have refused to draw
+    if fit.scales is None:
+        return weights, {}
     return weights, fit.scales.draw(rng, layout, (weights - fit.weights.mean)[..., :n_shrunk])
 
 
@@ -262,6 +265,8 @@ def to_datatree(
         raise ValueError("The log-likelihood needs X as well as Y.")
     if Y is not None:
         refuse_tabulated(fit, "a log-likelihood. Compare models with cross_validate")
+    if prior and fit.scales is None:
+        raise ValueError("This fit holds no draws of γ, which prior=True needs.")
     record, rng = fit.preprocessing, np.random.default_rng(seed)
     weights, sites = _draw(fit, layout_of(model, len(record.x_mean)), rng, draws)
     n_draws = weights.shape[1]

@@ -14,6 +14,14 @@ from .scales import Draws, Scales
 from .weights import Weights
 
 
+class Variants(NamedTuple):
+    """Of the first features, which came from a PLINK file."""
+
+    chromosomes: tuple[str, ...]
+    positions: np.ndarray
+    alleles: tuple[str, ...]  # the counted one, a space, and the other
+
+
 class Schema(NamedTuple):
     id: str | None = None
     na_values: tuple[str, ...] = ()  # spellings of a missing value, beyond the usual ones
@@ -23,6 +31,7 @@ class Schema(NamedTuple):
     encoding: str | None = None  # only if it was given
     with_minus_nine: tuple[str, ...] | None = None  # the columns where that is no missing value
     annotations: tuple[str, ...] = ()  # the columns of a transposed file that were no samples
+    variants: Variants | None = None
 
     def mark(self, column: str) -> str:
         return "," if (self.decimal == ",") != (column in self.other_decimal) else "."

@@ -217,15 +217,17 @@ def predict_from_covariates(fit: Fit, X: Table) -> np.ndarray:
     record, explained = fit.preprocessing, fit.estimates.explained
     is_known = np.append(record.group_of_feature[record.column_order] < 0, True)
     is_known[:-1] |= record.encoding.made_by(RandomEffect)[record.column_order]
-    new = filled_rows(fit, record.encode_new_features(X))
-    fits = record.internal_features(new.features) * is_known @ fit.weights.mean.T
-    mean = record.y_mean + record.y_scale * record.all_tasks(fits) + new.offsets
     noise = np.diag(record.task_matrix(fit.estimates.noise)) * record.y_scale**2
     shared, own = shared_and_own(fit, noise)
     unknown = 0 if explained is None else record.all_tasks(explained[:, 1:3].sum(1))
-    variance = shared + record.y_scale**2 * unknown + new.from_terms
-    means = _moments(fit, Mixture(mean[None], variance[None], own[None, None]))[0]
-    return means / _class_totals(fit, means)
+    features, parts = record.encode_new_features(X), []
+    for rows in row_slices(features.shape[0], len(is_known)):
+        new = filled_rows(fit, features[rows])
+        fits = record.internal_features(new.features) * is_known @ fit.weights.mean.T
+        mean = record.y_mean + record.y_scale * record.all_tasks(fits) + new.offsets
+        variance = shared + record.y_scale**2 * unknown + new.from_terms
+        parts.append(_moments(fit, Mixture(mean[None], variance[None], own[None, None]))[0])
+    return (means := np.vstack(parts)) / _class_totals(fit, means)
 
 
 def predict_interval(

@@ -217,6 +217,15 @@ def signal_table(fit: Fit, coverage: float) -> pd.DataFrame:
         "purity": np.array([signal.purity for signal in signals]),
         "tasks": pd.Series([tasks[s.tasks].tolist() for s in signals], dtype=object),
     }
+    if (variants := fit.schema.variants) is not None:
+        leads = [signal.features[0] for signal in signals]
+        leads = [j if j < len(variants.positions) else None for j in leads]
+        columns["chromosome"] = pd.array(
+            [None if j is None else variants.chromosomes[j] for j in leads], "string"
+        )
+        columns["position"] = pd.array(
+            [None if j is None else variants.positions[j] for j in leads], "Int64"
+        )
     return pd.DataFrame(columns).rename_axis("signal")
 
 

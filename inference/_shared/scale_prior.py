@@ -153,6 +153,7 @@ class ScalePrior:
             masses = self._masses(trials, self.classes.at(search.slopes), grid)
             rest = np.einsum("tig,gi->ti", masses[:, of_group[~is_common]], of_rest)
             log_marginal = np.log(masses[:, common] @ of_common).sum(1) + np.log(rest).sum(1)
+            log_marginal += self.problem.n_outside * np.log(masses[:, common, 0])
             # One more group, known to be on the grid, keeps a flat objective from leaving it.
             on_grid = np.log(masses[..., :-1].sum(-1)).mean(1)
             return log_marginal + on_grid + self._log_hyperprior(trials)

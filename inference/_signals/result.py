@@ -47,17 +47,23 @@ def _with_dense_terms(problem: Problem, fit: Fit, shares: np.ndarray) -> np.ndar
     return np.where(is_dense, squares[order] / unit + 1e-9, shares)
 
 
-def _single_effects(problem: Problem, posterior: Posterior, working: Working) -> SingleEffects:
-    fit, layout = fit_of(posterior), problem.layout
+def _axes(problem: Problem, fit: Fit) -> Axes:
+    if problem.outside is not None:
+        return Axes(*problem.outside.axes)
+    layout, shares = problem.layout, problem.hierarchy.background_weights
     design = type(problem.data.design)(np.asarray(problem.data.design.matrix))
-    shares = problem.hierarchy.background_weights
     if not problem.hierarchy.has_background:
         sizes, is_gram = layout.sizes[layout.group_order], isinstance(design, GramDesign)
         small = np.divide(
             design.matrix, problem.column_squares.max() ** (1 if is_gram else 0.5), dtype=np.float32
         )
         shares = background_weights(small, is_gram, sizes, problem.data.total)
-    axes = Axes.of(design, _with_dense_terms(problem, fit, np.asarray(shares, float)))
+    return Axes.of(design, _with_dense_terms(problem, fit, np.asarray(shares, float)))
+
+
+def _single_effects(problem: Problem, posterior: Posterior, working: Working) -> SingleEffects:
+    fit, layout = fit_of(posterior), problem.layout
+    axes = _axes(problem, fit)
     features = Features(axes.features, layout)
     tasks = rotate_tasks(np.linalg.cholesky(working.noise), fit.estimates.task_covariance)
     given = weights_by_group(posterior.model.prior_weights, list(layout.names))
@@ -70,7 +76,7 @@ def _single_effects(problem: Problem, posterior: Posterior, working: Working) ->
     squares = features.group_sums(problem.column_squares * can_act, np.arange(len(odds)))
     features.norms *= can_act
     with np.errstate(divide="ignore"):
-        log_shares = np.log(odds * (squares > 0) / odds[squares > 0].sum())
+        log_shares = np.log(odds * (squares > 0) / (odds[squares > 0].sum() + problem.n_outside))
     weights = fit.weights.mean[:, : len(layout.order)] * ~_is_dense(problem)
     response = np.asarray(tasks.forward @ working.response @ axes.of_response)
     model = Regression(
@@ -165,6 +171,8 @@ def _explained(problem: Problem, fit: Fit, working: Working) -> np.ndarray:
         np.asarray(data.fits(own, 0 * intercepts).squares()) / data.total
         for own in (weights * in_signal[order], weights)
     )
+    if problem.outside is not None:
+        total = (problem.whole_fits(weights, intercepts) ** 2).sum(1) / data.total
     total = total + 1 / (1 / (uncertain + 1e-300) + 1 / np.diag(working.noise))
     covariates = intercepts[:, :-1] ** 2 @ data.intercept_norms[:-1] / data.total
     has_scale = ~problem.hierarchy.likelihoods.has_varying_curvature

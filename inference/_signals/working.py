@@ -100,5 +100,5 @@ def working_data(problem: Problem, fit: Fit) -> Working:
     curvature = curvature / n_rows + 1e-12 * np.eye(len(curvature))
     inverse = np.linalg.inv(curvature)
     middle = _slope_covariance(curvature, products / n_rows, likelihoods.is_conjugate, n_rows)
-    response = fits.response.of_features + inverse @ slope.of_features
+    response = problem.whole_fits(fits.weights, fits.intercepts) + inverse @ slope.of_features
     return Working(np.asarray(response), inverse @ middle @ inverse)

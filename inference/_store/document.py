@@ -62,6 +62,8 @@ def _pack(value: object, arrays: Arrays) -> Json:
             return {"type": "array", "name": name, **layout}
         case dict():
             return {"type": "mapping", "items": {k: _pack(v, arrays) for k, v in value.items()}}
+        case tuple() if set(map(type, value)) <= {str, type(None)}:  # a genome's names are many
+            return value
         case tuple():
             return [_pack(item, arrays) for item in value]
     value = value.item() if isinstance(value, np.generic) else value

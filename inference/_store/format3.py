@@ -10,7 +10,7 @@ from typing import Any
 from ...models import priors
 from .._data.terms import Curve, Exposure, Interactions, RandomEffect
 from .._numerics.solver import TaskRotation
-from .._results.fit import Chains, Estimates, NestedSets, Schema, Signal
+from .._results.fit import Chains, Estimates, NestedSets, Schema, Signal, Variants
 from .._results.groups import Cavities, GroupFactors, QBackground
 from .._results.weights import IndependentWeights
 from .._shared.background import Axes
@@ -58,8 +58,10 @@ _ADDED: dict[str, Any] = {
     "posterior": _posterior,
     "independent_weights": reader(IndependentWeights, "mean variance factor chains"),
     "schema": reader(
-        Schema, "id na_values not_na decimal other_decimal encoding with_minus_nine annotations"
+        Schema,
+        "id na_values not_na decimal other_decimal encoding with_minus_nine annotations variants",
     ),
+    "variants": reader(Variants, "chromosomes positions alleles"),
     "curve": reader(Curve, "group place knots values std"),
     "interactions": reader(Interactions, "group places scaling waves slopes size curves"),
     "random_effect": reader(RandomEffect, "column place width counts effects variances"),

@@ -251,6 +251,8 @@ def to_record(saved: Saved) -> Record:
             "schema",
             fit.schema,
             "id na_values not_na decimal other_decimal encoding with_minus_nine annotations",
+            variants=fit.schema.variants
+            and _record("variants", fit.schema.variants, "chromosomes positions alleles"),
         ),
         feature_model=_feature_model(fit.preprocessing.feature_model),
     )

@@ -106,7 +106,15 @@ def start(setup: Setup, is_empty: bool) -> Sweep:
     return q._replace(point=q.point._replace(lasso_strength=1.0))
 
 
-def ascend(setup: Setup, is_empty: bool, stopping: Stopping) -> Outcome[Sweep]:
+def resumed(setup: Setup, q: Sweep) -> Sweep:
+    """Go on from a sweep over fewer groups, which are the first of these, and all single."""
+    n_added = len(setup.problem.layout.order) - q.weights.shape[1]
+    point = q.point._replace(roots=(np.ones((len(setup.problem.layout.order), 1, 1)),))
+    weights = np.pad(q.tasks.backward @ q.weights, [(0, 0), (0, n_added)])
+    return sweep(setup, point, weights, [np.pad(q.tilted[0].leverage, (0, n_added))])
+
+
+def ascend(setup: Setup, first: Sweep, stopping: Stopping) -> Outcome[Sweep]:
     """A step that lowers the ELBO is not kept, and the next is half as long. A sweep with no
     step at all cannot lower it, unless the observations are pseudo-observations; there the
     ascent goes on from the lower point, and the best so far is held.
@@ -125,7 +133,6 @@ def ascend(setup: Setup, is_empty: bool, stopping: Stopping) -> Outcome[Sweep]:
             last, length = new if goes_on else last, max(length / 2, 1e-6)
         return (last, max(best, last, key=lambda q: q.objective), length), last.objective
 
-    first = start(setup, is_empty)
     (_, best, _), history, status = stopping.iterate(step, (first, first, 1.0))
     history = np.maximum.accumulate([first.objective, *history])[1:].tolist()
     return Outcome(best, history, status)

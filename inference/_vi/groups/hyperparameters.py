@@ -169,7 +169,7 @@ def _update_observations(setup: Setup, q: Sweep, point: Point, step: float) -> P
     """The pseudo-observations, whose noise follows Ψ's step, and the likelihoods' parameters."""
     if q.cells is None:
         return point._replace(site_noise=point.noise)
-    fits, parameters = setup.data.fits(setup.mean(q), q.intercepts.mean), point.parameters
+    fits, parameters = setup.fits(q), point.parameters
     response, site_noise = targets.update_pseudo_observations(
         point.response, np.linalg.inv(point.site_noise), fits, q.cells, step
     )

@@ -27,10 +27,10 @@ from ..._results.building import (
 from ..._results.factors import QLoadings
 from ..._results.fit import Estimates, Fit, Guess
 from ..._results.groups import Cavities, GroupFactors, QBackground, side_by_side
-from ..._results.weights import GaussianWeights
+from ..._results.weights import GaussianWeights, IndependentWeights, Weights
 from ..conjugate import with_marginal_variances
 from ..stopping import Stopping, best_of, convergence_notices
-from .ascent import ascend
+from .ascent import ascend, start
 from .covariances import loadings_spread
 from .state import Setup, Sweep
 from .weights import components
@@ -147,19 +147,48 @@ def _fitted_model(setup: Setup, q: Sweep, factors: GroupFactors) -> Model:
     return setup.prior.fitted(point.search, model)
 
 
+def _independent_weights(
+    setup: Setup, q: Sweep, std: np.ndarray
+) -> tuple[IndependentWeights, np.ndarray]:
+    """For a problem with features outside it. Also the variance of a new row's fit: with d degrees
+    of freedom, a rotated task's is d/(N − d).
+    """
+    left, total = (
+        setup.axes.precisions(setup.background_variances(q.point, q.tasks)),
+        setup.data.total,
+    )
+    dof = (1 - left + left**2 * q.variances).sum(1) + np.count_nonzero(setup.data.intercept_norms)
+    intercepts = with_marginal_variances(q.intercepts, q.point.site_noise)
+    mean, variance = (
+        np.hstack([setup.mean(q), intercepts.mean]),
+        np.hstack([std**2, intercepts.variance]),
+    )
+    weights = IndependentWeights(mean, variance, np.ones(len(std)), None)
+    return weights, np.asarray(q.tasks.backward**2 @ (dof / np.maximum(total - dof, 1)))
+
+
 def _record(setup: Setup, q: Sweep, factors: GroupFactors, elbo: np.ndarray) -> Fit:
-    problem, layout, weights = setup.problem, setup.problem.layout, _gaussian_weights(setup, q)
+    problem, layout = setup.problem, setup.problem.layout
     marginals = np.empty((2, problem.n_tasks, len(layout.group_of_column)))
     marginals[..., layout.order] = _marginals(setup, q)
-    if len(layout.covariates):
-        marginals[..., layout.covariates] = gaussian_marginals(problem, weights, layout.covariates)
+    weights: Weights
+    if problem.outside is None:
+        weights = _gaussian_weights(setup, q)
+        fit_variance = gaussian_fit_variance(problem, weights)
+        if len(layout.covariates):
+            marginals[..., layout.covariates] = gaussian_marginals(
+                problem, weights, layout.covariates
+            )
+    else:  # the covariates' marginals wait for the features outside
+        weights, fit_variance = _independent_weights(setup, q, marginals[0][:, layout.order])
+        marginals[..., layout.covariates] = 1
     (mean, covariance), included = factors.loadings, 1 - factors.probabilities[0]
     estimates = Estimates(
         std=marginals[0],
         lfsr=marginals[1],
         task_covariance=mean @ mean.T + factors.residual * (1 + np.trace(covariance) / factors.tau),
         noise=q.point.noise,
-        fit_variance=gaussian_fit_variance(problem, weights),
+        fit_variance=fit_variance,
         pip=inclusion_by_feature(problem, included) if problem.hierarchy.has_point_mass else None,
         annotation_effects=setup.prior.annotation_effects(q.point.search),
     )
@@ -173,10 +202,16 @@ def run(problem: Problem, guess: Guess, starts: Sequence[str], stopping: Stoppin
         setup, outcomes = Setup(problem, guess), list[Outcome[Sweep]]()
         for name in sorted(starts):
             rival = max((outcome.history[-1] for outcome in outcomes), default=-np.inf)
-            outcomes.append(ascend(setup, name == "uniform", stopping._replace(rival=rival)))
-        q, history, _ = outcome = best_of(outcomes)
-        factors = _factors(setup, q)
-        fit = _record(setup, q, factors, np.array(history) + (q.elbo - q.objective))
+            outcomes.append(
+                ascend(setup, start(setup, name == "uniform"), stopping._replace(rival=rival))
+            )
+        return to_posterior(setup, best_of(outcomes))
+
+
+def to_posterior(setup: Setup, outcome: Outcome[Sweep]) -> Posterior:
+    (q, history, _), problem = outcome, setup.problem
+    factors = _factors(setup, q)
+    fit = _record(setup, q, factors, np.array(history) + (q.elbo - q.objective))
     notices = convergence_notices(outcome)
     return Posterior(
         method="vi",

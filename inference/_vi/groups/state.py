@@ -7,7 +7,7 @@ import numpy as np
 from ....models._arrays import Blocks
 from ..._data.batches import open_batches
 from ..._data.problem import Problem
-from ..._data.regression import Intercepts, Response
+from ..._data.regression import Fits, Intercepts, Response
 from ..._numerics.backend import NUMPY
 from ..._numerics.grid import Grid
 from ..._numerics.solver import TaskRotation, rotate_tasks
@@ -75,8 +75,10 @@ class Setup:
             guess,
         )
         self.prior = ScalePrior(problem)
-        self.axes = background.Axes.of(
-            problem.data.design, np.asarray(hierarchy.background_weights)
+        self.axes = (
+            background.Axes.of(problem.data.design, np.asarray(hierarchy.background_weights))
+            if problem.outside is None
+            else background.Axes(*problem.outside.axes)
         )
         self.batches = None if problem.is_complete else open_batches(problem, NUMPY)
         ends = np.cumsum([0, *(count for count, _ in layout.shapes)]).tolist()
@@ -93,7 +95,7 @@ class Setup:
         is_joint = hierarchy.likelihoods.is_conjugate & (hierarchy.noise == "correlated")
         self.joint = np.flatnonzero(is_joint)  # the tasks whose noise is correlated
         self.tau = hierarchy.fixed_tau or 1.0
-        self.n_columns = len(layout.order) * (1 + hierarchy.has_background)
+        self.n_columns = (len(layout.order) + problem.n_outside) * (1 + hierarchy.has_background)
         self.gain = 10 * float(np.max(self.data.target_variance / np.diag(guess.noise)))
         fixed = hierarchy.task_covariance
         self.task_variance = self.tau if fixed is None else float(np.diag(fixed).mean())
@@ -107,6 +109,15 @@ class Setup:
         """Of W, background included."""
         dense = self.axes.mean(self.background_variances(q.point, q.tasks), q.residuals)
         return np.asarray(q.tasks.backward @ (q.weights + dense))
+
+    def fits(self, q: Sweep) -> Fits:
+        """Those of the mean, and of the background of any features outside the problem."""
+        if self.problem.outside is None:
+            return self.data.fits(self.mean(q), q.intercepts.mean)
+        left = self.axes.precisions(self.background_variances(q.point, q.tasks))
+        rotated = q.weights @ self.axes.features + (1 - left) * q.residuals
+        response = q.tasks.backward @ rotated @ self.axes.of_response.T
+        return self.data.fits(self.mean(q), q.intercepts.mean, response)
 
     def rotation(self, point: Point) -> TaskRotation:
         covariance = self.tau * (point.shape + point.loadings @ point.loadings.T)

@@ -70,7 +70,7 @@ def _cell_sums(setup: Setup, q: Sweep, precisions: np.ndarray) -> targets.CellSu
     left, whole = (precisions**2 * q.variances).sum(1), q.variances.sum(1)
     factors = (left / (whole + 1e-300))[:, None, None]
     fitted = targets.Fitted(
-        dual=np.asarray(setup.data.fits(setup.mean(q), q.intercepts.mean).dual),
+        dual=np.asarray(setup.fits(q).dual),
         intercepts=q.intercepts,
         to_tasks=np.asarray(q.tasks.backward),
         covariances=tuple(factors * own.covariances for own in q.moments),
@@ -92,6 +92,8 @@ def _with_elbo(setup: Setup, q: Sweep, precisions: np.ndarray) -> Sweep:
     else:
         elbo = (cells := _cell_sums(setup, q, precisions)).log_likelihood
     elbo -= sum(own.divergence.sum() for own in q.tilted) + intercepts_divergence(q.intercepts)
+    if n_outside := setup.problem.n_outside:  # each is held at zero
+        elbo += n_outside * np.log(setup.prior.masses(point.search, q.grid)[0, 0])
     elbo -= background.divergence(precisions, q.residuals**2 + q.variances)
     elbo -= covariances.loadings_cost(point.loadings, point.shape, setup.n_columns)
     if hierarchy.sizes_with_covariance:
