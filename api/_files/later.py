@@ -30,6 +30,8 @@ def apply(
     notices: list[str],
 ) -> pd.DataFrame:
     """Read these columns as they were decided: categories with these levels, or else numbers."""
+    if not levels:
+        return cells.numbers[[]]
     table = cells.table
     found = {name: column for name in levels if (column := table.find(name))}
     if absent := [name for name in levels if name not in found]:

@@ -110,7 +110,7 @@ def write(name, X, rows, columns=slice(None), **changes):
         "allele_2": np.full(X.shape[1], "G"),
     }
     properties = {key: values[columns] for key, values in (properties | changes).items()}
-    to_bed(name, X[rows][:, columns], properties | {"iid": [f"p{i}" for i in rows]})
+    to_bed(name, X[rows][:, columns].copy(), properties | {"iid": [f"p{i}" for i in rows]})
 
 
 def output(capsys, *words):
@@ -170,6 +170,8 @@ def test_a_fam_has_its_own_codes_and_ids(cohort):
     assert list(dataset.Y["PHENOTYPE"].cat.codes) == [1, 0, -1, -1, 1, 0]
     assert dataset.X.columns == ["0:5:A1:A2", "rs1", "0:7:A1:A2", "SEX"]
     assert dataset.X["SEX"].isna().sum() == 1
+    model = sbmtl.fit_dataset(sbmtl.read_dataset("a.bed"))
+    assert_allclose(model.predict(sbmtl.read_features("a.bed", model).X), model.predict(X))
     pd.DataFrame({"FID": list("ba"), "IID": [1, 2], "y": [0.5, 1.5]}).to_csv("y.csv", index=False)
     joined = sbmtl.read_dataset("a.bed", targets_file="y.csv", continuous="y")
     assert_array_equal(joined.X.to_pandas(), X[[1, 3]])
