@@ -95,11 +95,11 @@ def _read(arguments: Namespace) -> Dataset:
 
 
 def _smoothed(dataset: Dataset, arguments: Namespace) -> list[str] | bool:
-    if arguments.smooth is None:
-        return False
+    if arguments.smooth in (None, "*"):
+        return arguments.smooth is not None
     aside = {*dataset.random_effects, dataset.exposure}
     features = heading(arguments.file, [name for name in dataset.X.columns if name not in aside])
-    return features.select(arguments.smooth, "--smooth") or False
+    return features.select(arguments.smooth, "--smooth")
 
 
 def _fit(dataset: Dataset, arguments: Namespace, method: str) -> Posterior:

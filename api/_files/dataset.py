@@ -89,12 +89,13 @@ def _join(first: Cells, second: Cells, id: str, notices: list[str]) -> tuple[Cel
 
 def _describe(
     path: str,
-    n_columns: int,
+    n_variants: int,
     X: pd.DataFrame,
     Y: pd.DataFrame,
     likelihoods: tuple[Kind, ...],
     schema: Schema,
 ) -> list[str]:
+    n_columns = n_variants + X.shape[1]
     lines = [
         f"Read {len(X):,} rows from {path}: {n_columns:,} feature columns, {Y.shape[1]:,} targets."
     ]
@@ -176,10 +177,8 @@ def _assign_parts(
     return _Parts(targets, covariates, features, random_effects, exposure)
 
 
-def _repeated_id(table: Table, id: str | None, notices: list[str]) -> list[str]:
+def _repeated_id(table: Table, id: str, notices: list[str]) -> list[str]:
     """The id, if it repeats often enough for its rows' agreement to matter."""
-    if id is None:
-        return []
     ids = row_ids(table, id)
     n_levels, n_rows = ids[ids != ""].nunique(), (ids != "").sum()
     if n_levels < 2 or n_levels >= (1 - _FEWEST_REPEATS) * n_rows:
@@ -216,59 +215,44 @@ def decide(
     categorical = both.select(named["categorical"], "--categorical")
     kept = both.select(named["keep"], "--keep") + parts.covariates
     own = [name for name in parts.features if name in table.cells]
-    X = (
-        roles.features(first, own, categorical, kept, notices)
-        if own or not cohort
-        else first.numbers[[]]
-    )
+    X = first.numbers[[]]
+    if own or cohort is None:
+        X = roles.features(first, own, categorical, kept, notices)
     if joined := parts.features[len(own) :]:
         X = X.join(roles.features(home, joined, categorical, kept, notices).set_axis(X.index))
-    described, random_effects = X.copy(deep=False), parts.random_effects
-    if named["random_effects"] != ():
-        random_effects = [
-            *dict.fromkeys(random_effects + _repeated_id(first.table, schema.id, notices))
-        ]
+    Y, likelihoods = read_targets(home, parts.targets, choices, notices)
+    rows, schema = X.index, first.schema.including(home.schema, joined)
+    path, variants = (cohort.calls.path, cohort.names) if cohort else (table.path, ())
+    described = _describe(os.path.basename(path), len(variants), X, Y, likelihoods, schema)
+
+    random_effects = parts.random_effects
+    if named["random_effects"] != () and schema.id is not None:
+        repeated = _repeated_id(first.table, schema.id, notices)
+        random_effects = list(dict.fromkeys(random_effects + repeated))
     for name in random_effects + parts.exposure:
         cells = first if name in table.cells else home
-        own_values = (
-            columns.levels_of(cells, name)
-            if name in random_effects
-            else columns.numbers(cells, [name])[name]
-        )
-        X[name] = own_values.set_axis(X.index)
-    Y, likelihoods = read_targets(home, parts.targets, choices, notices)
+        if name in random_effects:
+            X[name] = columns.levels_of(cells, name).set_axis(rows)
+        else:
+            X[name] = columns.numbers(cells, [name])[name].set_axis(rows)
 
-    rows, schema = X.index, first.schema.including(home.schema, joined)
     X.index = Y.index = rows if schema.id is None else row_ids(first.table, schema.id)
-    n_columns = described.shape[1] + (len(cohort.names) if cohort else 0)
-    features, every = list(X), both
-    if cohort is not None:
-        features = [*cohort.names, *X]
-        every = both if groups is None else heading(table.path, features)
-        schema = schema._replace(variants=cohort.variants)
+    by_feature = None
+    if groups is not None:
+        every = heading(path, [*variants, *both.names])
+        by_feature = _read_groups(groups, every, [*variants, *X], schema.encoding)
+    weights = table.sample_weights
     return Dataset(
         X=X if cohort is None else cohort.features(rows, X),
         Y=Y,
         likelihood=likelihoods,
-        groups=None if groups is None else _read_groups(groups, every, features, schema.encoding),
+        groups=by_feature,
         covariates=tuple(name for name in parts.covariates if name in X),
-        notices=(
-            *_describe(
-                os.path.basename(cohort.calls.path if cohort else table.path),
-                n_columns,
-                described,
-                Y,
-                likelihoods,
-                schema,
-            ),
-            *notices,
-        ),
+        notices=(*described, *notices),
         random_effects=tuple(random_effects),
         exposure=next(iter(parts.exposure), None),
-        _schema=schema,
-        sample_weight=None
-        if table.sample_weights is None
-        else table.sample_weights[rows].set_axis(X.index),
+        _schema=schema._replace(variants=cohort.variants if cohort else None),
+        sample_weight=None if weights is None else weights[rows].set_axis(X.index),
     )
 
 

@@ -160,7 +160,11 @@ def _open(
         if targets_file is not None:
             raise ValueError(f"--targets-file goes with a PLINK file here, which {path} is not.")
         return read_cells(read_table(path, layout), schema, usual), None
-    n_variants = len(names) if usual.variants is None else len(usual.variants.positions)
+    if usual.variants is None:
+        raise ValueError(
+            f"The model is not of a PLINK file, so it has no alleles to match {path} by."
+        )
+    n_variants = len(usual.variants.positions)
     cohort, notices = Cohort.open(path).matched(path, names[:n_variants], usual.variants)
     layout = layout._replace(expected=names[n_variants:])
     second = None if targets_file is None else read_table(targets_file, layout)
@@ -193,10 +197,8 @@ def _with_columns_of(samples: Table, second: Table, id: str) -> Table:
 def _features(
     cells: Cells, cohort: Cohort | None, posterior: Posterior, id: str | None, notices: list[str]
 ) -> Any:
-    fitted, rest = (
-        fit_of(posterior).preprocessing.encoding,
-        slice(len(cohort.names) if cohort else 0, None),
-    )
+    fitted = fit_of(posterior).preprocessing.encoding
+    rest = slice(len(cohort.names) if cohort else 0, None)
     levels = dict(zip(fitted.columns[rest], fitted.levels[rest], strict=True))
     grouping = [term.column for term, _ in fitted.terms_of(RandomEffect)]
     X = apply(
@@ -213,7 +215,7 @@ def _features(
         if n_new := (~X[name].isin(levels[name] or ())).sum():
             notices.append(
                 f"{n_new:,} row(s) have a {name!r} that the model does not hold, and get a wider "
-                f"interval."
+                "interval."
             )
     if id := id or cells.table.find(cells.schema.id or ""):
         X.index = row_ids(cells.table, id)

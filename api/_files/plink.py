@@ -130,18 +130,17 @@ class Cohort:
         return Blocks(self.calls[rows.to_numpy() - 1], self.names, frame)
 
     def matched(
-        self, path: File, names: tuple[str, ...], wanted: Variants | None
+        self, path: File, names: tuple[str, ...], wanted: Variants
     ) -> tuple["Cohort", list[str]]:
         """With a model's variants, by id and allele, and notices of what that took.
 
-        PLINK writes 0 for an allele that no sample has. Without ``wanted``, only ids are matched.
+        PLINK writes 0 for an allele that no sample has.
         """
         places = pd.Index(self.names).get_indexer(pd.Index(names))
-        signs = np.ones(len(names), int)
-        if wanted is not None:
-            ours = np.array(self.variants.alleles, object)[places]
-            pairs = zip(wanted.alleles, ours, strict=True)
-            signs = np.array([1 if a == b else _orientation(a, b) for a, b in pairs])
+        pairs = zip(wanted.alleles, np.array(self.variants.alleles, object)[places], strict=True)
+        signs = np.array(
+            [1 if ours == theirs else _orientation(ours, theirs) for ours, theirs in pairs]
+        )
         is_absent, notices = (places < 0) | (signs == 0), []
         if is_absent.any():
             count = f"{is_absent.sum():,} of the model's {len(names):,} variants"

@@ -146,6 +146,13 @@ def read_targets(
     for name in names:
         if not (values := frame[name]).count():
             raise ValueError(f"{cells.table.path}: the target {name!r} has no value.")
+        if cells.table.is_plink and name not in declared and set(values.dropna()) == {0, 1, 2}:
+            values = frame[name] = values.mask(values == 0)
+            notices.append(
+                f"Target {name!r} has PLINK's codes of cases and controls, so 0 is missing. Name "
+                f"it in "
+                "--continuous if it is a number."
+            )
         likelihoods[name] = declared.get(name) or _detected(values)
         match likelihood := _object(likelihoods[name]):
             case Ordinal():

@@ -252,9 +252,11 @@ def _gathered(rows: Rows[Chunk]) -> Chunk:
 def impute_rows(
     rows: Rows[Chunk], means: np.ndarray, is_wide: bool, n_own: int
 ) -> tuple[Rows[Chunk], Chunk | None]:
-    """Fill the missing values with the means, and then a few times from the other features."""
+    """Fill the missing values with the means, and then a few times from the first ``n_own``
+    features, if any.
+    """
     filled = rows.map(functools.partial(_with_means, means))
-    for _ in range(1 if is_wide else _ROUNDS):
+    for _ in range(0 if not n_own else 1 if is_wide else _ROUNDS):
         rows = filled.map(_chunk_of)
         summary = summarize(rows, with_scatter=not is_wide)
         model = FeatureModel.of(summary, len(means))

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._helpers import require_memory
+from .blocks import Blocks
 from .encoding import Encoding, Kinds, Roles
 from .rows import Chunk, Rows, encode_chunk, expanded_chunk, local_rows
 from .tables import Table, as_table, count_tasks, is_dask
@@ -15,16 +16,16 @@ class Opened(NamedTuple):
     encoding: Encoding
     rows: Rows[Chunk]
     whole: Chunk | None  # all the rows at once, if they are in memory
+    takes_means: bool = False  # for missing values, as variants do: nearly every row lacks some
 
     def expanded(self, encoding: Encoding) -> "Opened":
         """With the columns of this encoding's terms."""
         _check_size(encoding, np.inf if self.whole is None else len(self.whole.targets))
         if self.whole is None:
-            return Opened(
-                encoding, self.rows.map(functools.partial(expanded_chunk, encoding)), None
-            )
+            rows = self.rows.map(functools.partial(expanded_chunk, encoding))
+            return self._replace(encoding=encoding, rows=rows)
         whole = expanded_chunk(encoding, self.whole)
-        return Opened(encoding, local_rows(whole), whole)
+        return Opened(encoding, local_rows(whole), whole, self.takes_means)
 
 
 def _check_size(encoding: Encoding, n_rows: float) -> None:
@@ -43,9 +44,10 @@ def open_rows(X: Table, Y: Table, sample_weight: Table, kinds: Kinds, roles: Rol
         encoding, rows = open_partitions(X, Y, sample_weight, kinds, roles)
         _check_size(encoding, np.inf)
         return Opened(encoding, rows, whole=None)
+    takes_means = isinstance(X, Blocks)
     X, Y = as_table(X, "X"), None if Y is None else as_table(Y, "Y")
     Y = np.asfortranarray(Y) if isinstance(Y, np.ndarray) and Y.ndim == 2 else Y  # read by column
     encoding = Encoding.learn(X, Y, kinds(count_tasks(Y)), roles)
     _check_size(encoding, X.shape[0])
     whole = encode_chunk(encoding, X, Y, sample_weight)
-    return Opened(encoding, local_rows(whole), whole)
+    return Opened(encoding, local_rows(whole), whole, takes_means)

@@ -19,7 +19,7 @@ from .tables import Table, as_table, count_tasks, is_dask, is_frame
 type Partition = tuple[Delayed, Delayed, Delayed | None]
 """Of X, Y and sample_weight."""
 
-_FAN_IN = 4
+_FAN_IN, _SAMPLED_ONE_IN = 4, 16
 
 
 def _as_list[T](function: Callable[..., T], *tables: Table) -> list[T]:
@@ -62,6 +62,9 @@ class PartitionedRows[Piece](Rows[Piece]):
     def reduce[T](self, function: Callable[[Piece], T], combine: Callable[[T, T], T]) -> T:
         work = functools.partial(_reduce_partition, self.encoding, (*self.steps, function), combine)
         return _compute(work, combine, self.partitions)
+
+    def some(self) -> Rows[Piece]:
+        return dataclasses.replace(self, partitions=self.partitions[::_SAMPLED_ONE_IN])
 
 
 def _pieces(table: Table) -> list[Delayed]:

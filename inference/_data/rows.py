@@ -65,6 +65,10 @@ class Rows[Piece](abc.ABC):
     @abc.abstractmethod
     def reduce[T](self, function: Callable[[Piece], T], combine: Callable[[T, T], T]) -> T: ...
 
+    def some(self) -> "Rows[Piece]":
+        """Those that can be read at little cost."""
+        return self
+
 
 @dataclasses.dataclass(frozen=True)
 class LocalRows[Piece](Rows[Piece]):

@@ -153,7 +153,7 @@ def _missing_notices(encoding: Encoding, summary: Summary) -> list[str]:
     columns, firsts = np.unique(encoding.column_of_feature, return_index=True)
     n_missing = summary.n_missing[firsts]
     names = listed(encoding.columns[j] for j in columns[n_missing > 0])
-    notice = f"{n_missing.sum():,} missing feature values were imputed from the others, in {names}."
+    notice = f"{n_missing.sum():,} missing feature values were imputed, in {names}."
     return [notice] if n_missing.any() else []
 
 
@@ -199,8 +199,8 @@ def source_of(
     keeps_rows: bool = False,
 ) -> Source:
     """With ``keeps_rows``, the design is the rows even if they outnumber the features."""
-    encoding, rows, whole = opened
-    n_features = len(encoding.features)
+    encoding, rows, whole, takes_means = opened
+    n_features, n_used = len(encoding.features), 0 if takes_means else encoding.n_own
     n_shrunk = n_features - len(feature_groups(model, encoding)[1])
     is_wide = keeps_rows or (whole is not None and 0 < len(whole.targets) < n_shrunk)
     on_gpu = may_use_gpu and whole is not None and repays_gpu(*whole.features.shape)
@@ -215,11 +215,11 @@ def source_of(
         encoding.impute and summary.n_rows > 0 and np.isfinite(summary.columns.squares).all()
     )
     if can_impute and (of_missing := _missing_notices(encoding, summary)):
-        rows, whole = impute_rows(rows, summary.columns.mean[:n_features], is_wide, encoding.n_own)
+        rows, whole = impute_rows(rows, summary.columns.mean[:n_features], is_wide, n_used)
         rows = rows if whole is None else local_rows(whole)
         summary, notices = summarize(rows, not is_wide, backend), notices + of_missing
     features = FeatureModel.of(summary, n_features)
-    if can_impute:
-        features = features.with_imputer(summary, whole, encoding.n_own)
+    if can_impute and n_used:
+        features = features.with_imputer(summary, whole, n_used)
     summary = _typical_moments(rows, summary, encoding)
     return Source(encoding, summary, features, rows, whole, tuple(notices), backend)

@@ -199,7 +199,7 @@ def check_residuals(problem: Problem, fit: Fit) -> list[str]:
     rows, whole = problem.source.rows, problem.source.whole
     if rows is None or problem.source.summary.n_rows < _FEWEST_ROWS:
         return []
-    sample = sample_rows(rows, whole, _n_sampled(problem))
+    sample = sample_rows(rows.some(), whole, _n_sampled(problem))
     found, is_gaussian = (
         _residuals_of(problem, fit, sample),
         problem.hierarchy.likelihoods.is_conjugate,

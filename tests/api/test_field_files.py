@@ -92,6 +92,12 @@ def test_plinks_minus_nine_is_missing_unless_it_is_an_ordinary_value():
     assert_array_equal(later.X, [[0.5, np.nan, -9]])
 
 
+def test_plinks_zero_is_a_missing_status():
+    path = csv(plink().assign(ill=np.resize([1, 2, 0], 30)))
+    assert list(read_dataset(path, "ill", id="IID").Y["ill"].cat.codes[:3]) == [0, 1, -1]
+    assert read_dataset(path, "ill", id="IID", continuous="ill").Y["ill"].count() == 30
+
+
 def test_a_pile_of_minus_nines_is_missing_even_within_the_range():
     table = plink().assign(change=np.where(np.arange(30) % 3, np.linspace(-20, 20, 30), -9))
     assert read_dataset(csv(table), "change", id="IID").Y["change"].isna().sum() == 10
