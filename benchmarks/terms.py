@@ -25,27 +25,24 @@ def fitted(X, Y, **options):
 
 
 def trees():
-    """Trees are left out of the sets with 500 features or more."""
+    """Trees are left out of the sets with 500 features or more, and keep their saved errors."""
     columns = "Linear", "smooth=True", "Extra trees", "LightGBM"
     table, narrow = Table("smooth", "Data", *columns, "smooth ÷ linear"), []
     for name in problems.REGRESSION:
-        errors = []
+        errors, saved = [], [float(cell) for cell in table.rows().get((name,), ())[3:5] if cell]
         for split in problems.real_splits(name):
-            models = (
-                fitted(split.X, split.Y, groups=split.groups, smooth=s) for s in (False, True)
-            )
+            models = (fitted(*split[:2], groups=split.groups, smooth=s) for s in (False, True))
             guesses = [model.predict(split.X_test) for model in models]
-            if split.X.shape[1] < 500:
+            if split.X.shape[1] < 500 and not saved:
                 guesses += [peer(*split[:3])[0] for peer in (peers.extra_trees, peers.lightgbm)]
-            errors.append([problems.scaled_error(split, guess) for guess in guesses])
+            errors.append([problems.scaled_error(split, guess) for guess in guesses] + saved)
         errors = np.mean(errors, 0)
         narrow += [errors] * (len(errors) == 4)
         cells = [f"{error:.4f}" for error in errors] + [""] * (4 - len(errors))
         table.add(name, *cells, f"{errors[1] / errors[0]:.2f}")
     means = gmean(narrow)
-    table.add(
-        "Geometric mean, under 500", *(f"{m:.4f}" for m in means), f"{means[1] / means[0]:.2f}"
-    )
+    cells = *(f"{mean:.4f}" for mean in means), f"{means[1] / means[0]:.2f}"
+    table.add("Geometric mean, under 500", *cells)
 
 
 def linear():

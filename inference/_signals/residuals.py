@@ -73,10 +73,16 @@ def _threshold(n_tests: int) -> float:
 
 
 def _z_scores(columns: np.ndarray, residuals: np.ndarray) -> np.ndarray:
-    """Σ x·g over the greater of its two standard errors: that of equal noise, and the sandwich."""
-    residuals, squares = residuals.astype(columns.dtype), columns**2
-    usual = np.outer(squares.mean(0), (residuals**2).sum(0))
-    return columns.T @ residuals / np.sqrt(np.maximum(squares.T @ residuals**2, usual) + 1e-6)
+    """Σ x·g over the greater of two standard errors: that of equal noise, and the sandwich.
+
+    The sandwich is of g less its regression on x, or a strong effect would count as noise.
+    """
+    g, squares = residuals.astype(columns.dtype), columns**2
+    sums, sizes = columns.T @ g, squares.sum(0)[:, None]
+    slopes = sums / (sizes + 1e-6)
+    taken = slopes * (2 * (squares * columns).T @ g - slopes * (squares**2).sum(0)[:, None])
+    usual = sizes * (g**2).mean(0)
+    return sums / np.sqrt(np.maximum(squares.T @ g**2 - taken, usual) + 1e-6)
 
 
 def _without(values: np.ndarray, other: np.ndarray) -> np.ndarray:
