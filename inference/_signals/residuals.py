@@ -31,12 +31,22 @@ class Residuals(NamedTuple):
     residuals: np.ndarray
     fits: np.ndarray
     is_seen: np.ndarray
+    copies: float  # of a typical row, which are no new evidence
+
+    def threshold(self, n_tests: int) -> float:
+        return _threshold(n_tests) * self.copies**0.5
 
 
 def _standardized(values: np.ndarray, is_seen: np.ndarray) -> np.ndarray:
     counts = is_seen.sum(0).clip(1)
     centred = np.where(is_seen, values - (values * is_seen).sum(0) / counts, 0)
     return centred / np.sqrt((centred**2).sum(0) / counts + 1e-20)
+
+
+def _copies(chunk: Chunk) -> float:
+    """Rows that agree in a continuous target too are copies, as in a bootstrap sample."""
+    counts = np.unique(row_keys(chunk.features) + row_keys(chunk.targets), return_counts=True)[1]
+    return float(counts @ counts / counts.sum())
 
 
 def _residuals_of(problem: Problem, fit: Fit, chunk: Chunk) -> Residuals:
@@ -55,6 +65,7 @@ def _residuals_of(problem: Problem, fit: Fit, chunk: Chunk) -> Residuals:
         _standardized(residuals, is_seen),
         _standardized(fits, is_seen),
         is_seen,
+        _copies(chunk) if problem.hierarchy.likelihoods.has_noise.any() else 1.0,
     )
 
 
@@ -96,7 +107,7 @@ def curvature_scores(found: Residuals) -> tuple[np.ndarray, np.ndarray]:
     square = _without(z * z - (z * z).mean(0), z)
     cube = _without(_without(z * square - (z * square).mean(0), z), square)
     scores = np.maximum(*(np.abs(_z_scores(own, found.residuals)) for own in (square, cube)))
-    return scores.max(1, initial=0) / _threshold(2 * scores.size), scores.argmax(1)
+    return scores.max(1, initial=0) / found.threshold(2 * scores.size), scores.argmax(1)
 
 
 def paired_features(found: Residuals, features: np.ndarray) -> np.ndarray:
@@ -105,7 +116,7 @@ def paired_features(found: Residuals, features: np.ndarray) -> np.ndarray:
     scores = np.zeros((len(features), len(features)))
     for j in range(len(features)):
         scores[j, :j] = np.abs(_z_scores(z[:, :j] * z[:, [j]], found.residuals)).max(1)
-    threshold = _threshold(scores.size // 2 * found.residuals.shape[1])
+    threshold = found.threshold(scores.size // 2 * found.residuals.shape[1])
     return features[(scores + scores.T).max(0, initial=0) > threshold]
 
 
@@ -139,7 +150,7 @@ def _noise(fit: Fit, found: Residuals, is_gaussian: np.ndarray) -> list[str]:
     products = found.fits[:, is_gaussian].clip(-_CLIPPED, _CLIPPED) * sizes
     by_fit = products.sum(0) / np.sqrt(np.maximum((products**2).sum(0), is_seen.sum(0)) + 1)
     scores = np.vstack([by_feature, by_fit])
-    if not (is_unequal := np.abs(scores).max(0) > _threshold(scores.size)).any():
+    if not (is_unequal := np.abs(scores).max(0) > found.threshold(scores.size)).any():
         return []
     j, p = np.unravel_index(np.abs(scores).argmax(), scores.shape)
     cause = "its fitted value" if j == len(by_feature) else repr(encoding.features[j])
@@ -155,7 +166,9 @@ def _skew(fit: Fit, found: Residuals, is_gaussian: np.ndarray) -> list[str]:
     record, counts = fit.preprocessing, found.is_seen.sum(0).clip(1)
     skew = (found.residuals**2 * found.residuals).sum(0) / counts
     z = 2 * np.arcsinh(np.abs(skew) / 2) * np.sqrt(counts / 6)  # its tail is longer than a normal's
-    is_skewed = is_gaussian & (np.abs(skew) > _LEAST_SKEW) & (z > _threshold(is_gaussian.sum()))
+    is_skewed = (
+        is_gaussian & (np.abs(skew) > _LEAST_SKEW) & (z > found.threshold(is_gaussian.sum()))
+    )
     if not (names := [record.encoding.tasks[p] for p in record.fitted[is_skewed]]):
         return []
     return [

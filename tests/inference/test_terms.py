@@ -274,6 +274,13 @@ def test_the_check_of_the_residuals_names_what_the_model_lacks():
         Regressor().fit(X.drop(columns=["subject", "dose"]), Y)
 
 
+def test_copies_of_rows_are_no_evidence_of_a_curve():
+    X, Y = sbmtl.datasets.simulate(40, 20, 2, 3)[:2]
+    said = notices(X.repeat(6, 0), Y.repeat(6, 0))
+    assert not any(word in said for word in ("curved", "unequal", "skewed"))
+    assert "random_effects" in said
+
+
 def test_the_check_is_quiet_on_data_that_the_model_fits():
     words, alarms = ("curved", "unequal", "skewed", "agree"), 0
     for seed in range(40):
