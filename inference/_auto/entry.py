@@ -75,7 +75,7 @@ def _noting_bounds(declared: Model, posterior: Posterior) -> Posterior:
 
 def finished(declared: Model, problem: Problem, posterior: Posterior) -> Posterior:
     """The methods return their status, and only this warns of it."""
-    of_residuals = check_residuals(problem, fit_of(posterior))
+    of_residuals = check_residuals(problem, fit_of(posterior)) if posterior.converged else []
     posterior = _noting_bounds(declared, with_signals(problem, posterior))
     posterior = with_notices(posterior, *term_notices(fit_of(posterior)), *of_residuals)
     if not posterior.converged:

@@ -134,12 +134,15 @@ class FeatureModel:
         )
 
     def _is_in_other_unit(self, features: Matrix) -> np.ndarray:
-        """Whether the median is well outside the training range, or all values are near zero."""
+        """Whether the median is well outside the training range, by a factor and not a mere drift,
+        or all values are near zero.
+        """
         sample = dense_floats(features[:: -(-features.shape[0] // _SAMPLED_ROWS)])
         ordered = np.sort(np.where(np.isfinite(sample), sample, np.nan), axis=0)  # NaN sorts last
         counts = np.isfinite(ordered).sum(0).clip(1)
         medians = np.take_along_axis(ordered, counts[None] // 2, axis=0)[0]
-        is_shifted = np.abs(medians - self.mean) > self.span * np.maximum(1, 3 / np.sqrt(counts))
+        least = np.maximum(self.span * np.maximum(1, 3 / np.sqrt(counts)), np.abs(self.mean) / 3)
+        is_shifted = np.abs(medians - self.mean) > least
         typical = np.maximum(np.abs(self.mean), 4 * self.std**2 / self.span.clip(1e-300))
         is_shrunk = np.fmax.reduce(np.abs(ordered)) < typical / _SHRUNK_BY
         return is_shifted | (is_shrunk & ((np.abs(ordered) > 0).sum(0) >= _FEWEST_SHRUNK))

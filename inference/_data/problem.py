@@ -27,9 +27,10 @@ from .rows import Chunk, row_slices
 from .source import Source, feature_groups
 from .summary import Columns
 from .term_priors import with_term_priors
-from .terms import RandomEffect
+from .terms import Curve, RandomEffect
 
 _FEWEST_OBSERVATIONS = 3
+_NO_BACKGROUND = 1e-4
 _SMALLEST_SIGNAL, _LARGEST_VARIANCE = 0.01, 1e4
 """Of the least variance that the data could detect, and of that at which one feature explains Y."""
 
@@ -381,6 +382,8 @@ def make_problem(
     if hierarchy.has_background:
         sizes, is_gram = layout.sizes[layout.group_order], isinstance(design, GramDesign)
         shares = background_weights(np.asarray(design.matrix), is_gram, sizes, summary.total)
+        is_curve = encoding.made_by(Curve)[layout.order]  # it would widen the features' background
+        shares = np.where(is_curve, _NO_BACKGROUND, shares)
         hierarchy = dataclasses.replace(hierarchy, background_weights=shares)
     variances = internal_squares / summary.total
     record = dataclasses.replace(record, internal_variances=variances, n_rows=n_rows)

@@ -122,6 +122,8 @@ def paired_features(found: Residuals, features: np.ndarray) -> np.ndarray:
 
 def _curves(fit: Fit, found: Residuals) -> list[str]:
     record, (scores, tasks) = fit.preprocessing, curvature_scores(found)
+    own = record.encoding.column_of_feature[: len(scores)]
+    scores[np.array(list(map(bool, record.encoding.levels)))[own]] = 0  # imputed indicators
     scores[[term.place for term, _ in record.encoding.terms_of(Curve)]] = 0
     if not len(curved := np.argsort(-scores)[: np.count_nonzero(scores > 1)]):
         return []
