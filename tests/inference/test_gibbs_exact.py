@@ -275,7 +275,8 @@ def test_gibbs_agrees_with_nuts_under_a_continuous_prior(targets):
         Y[:, 1], Y[::4, 0] = Y[:, 1] > 0, np.nan
         model = dataclasses.replace(model, likelihood=["gaussian", "probit"])
     nuts = sbmtl.fit_nuts(model, X, Y, chains=2, warmup=300, draws=800)
-    comparison = sbmtl.compare(sbmtl.fit_gibbs(model, X, Y, chains=2, draws=6000), nuts)
+    draws = 14_000 if targets == "complete" else 6000  # its task correlation mixes slowly
+    comparison = sbmtl.compare(sbmtl.fit_gibbs(model, X, Y, chains=2, draws=draws), nuts)
     assert (comparison.table["mean_difference"] < 0.1).all(), comparison
     assert_allclose(comparison.table["std_ratio"], 1, atol=0.1)
 
