@@ -105,6 +105,15 @@ class Problem:
         logs = np.linspace(low, high, n_points)
         return logs if anchor is None else logs + (np.log(anchor) - logs[0]) % (logs[1] - logs[0])
 
+    def base_rates(self) -> np.ndarray:
+        """Each task's fit without features, on the internal scale."""
+        record = self.preprocessing
+        seen = self.source.summary.columns.take(len(record.x_mean) + record.fitted)
+        level = record.likelihoods.take(record.fitted).apply(
+            lambda likelihood: likelihood._constant_fit, seen.mean, seen.variance, seen.total
+        )[0]
+        return (level - record.y_mean[record.fitted]) / record.y_scale[record.fitted]
+
     def initial_noise(self) -> np.ndarray:
         """Ψ as it was fixed, or else half of each target's variance."""
         if self.hierarchy.noise_covariance is not None:

@@ -98,10 +98,7 @@ class CellObservations(NamedTuple):
         problem, data, record = self.problem, self.problem.data, self.problem.preprocessing
         likelihoods, noise = problem.hierarchy.likelihoods, problem.initial_noise()
         seen = problem.source.summary.columns.take(len(record.x_mean) + record.fitted)
-        level = record.likelihoods.take(record.fitted).apply(
-            lambda likelihood: likelihood._constant_fit, seen.mean, seen.variance, seen.total
-        )[0]
-        level = (level - record.y_mean[record.fitted]) / record.y_scale[record.fitted]
+        level = problem.base_rates()
         information = likelihoods.apply(
             lambda likelihood: likelihood._information, level, np.diag(noise)
         )

@@ -78,8 +78,11 @@ def effect_table(fit: Fit, feature: str, level: float) -> pd.DataFrame:
 
 def term_notices(fit: Fit) -> list[str]:
     """Of interactions, on which the summary is silent."""
-    encoding, rates = fit.preprocessing.encoding, group_rates(fit)
-    kept = [term for term, own in encoding.terms_of(Interactions) if rates[own].min() < LEVEL]
+    encoding = fit.preprocessing.encoding
+    if not (terms := list(encoding.terms_of(Interactions))):
+        return []
+    rates = group_rates(fit)
+    kept = [term for term, own in terms if rates[own].min() < LEVEL]
     return [
         f"Some of {listed(encoding.features[j] for j in term.places)} interact. Predictions allow "
         "for that, but weights and curves are averages, and a feature that only interacts is not "

@@ -100,9 +100,10 @@ def own_pip(fit: Fit) -> np.ndarray:
 
 def own_signals(fit: Fit, coverage: float) -> list[Signal]:
     """A set that holds another, as a feature's curve may its trend, is the same signal."""
-    owners, signals = _owners(fit), find_signals(fit, coverage)
+    signals = find_signals(fit, coverage)
     if not fit.preprocessing.encoding.terms:
         return signals
+    owners = _owners(fit)
     mapped = (s._replace(features=pd.unique(owners[s.features])) for s in signals)
     return ranked(merged([signal for signal in mapped if signal.features.min() >= 0]))
 

@@ -74,9 +74,10 @@ def _n_sampled(problem: Problem) -> int:
     return int(np.clip(_SAMPLED_CELLS // width, *_SAMPLED_ROWS))
 
 
-def sampled_residuals(problem: Problem, fit: Fit, most: int = _SAMPLED_ROWS[1]) -> Residuals:
+def sampled_residuals(problem: Problem, fit: Fit) -> Residuals:
     assert problem.source.rows is not None
-    return _residuals_of(problem, fit, sample_rows(problem.source.rows, problem.source.whole, most))
+    sample = sample_rows(problem.source.rows, problem.source.whole, _SAMPLED_ROWS[1])
+    return _residuals_of(problem, fit, sample)
 
 
 def _threshold(n_tests: int) -> float:
@@ -175,8 +176,7 @@ def _skew(fit: Fit, found: Residuals, is_gaussian: np.ndarray) -> list[str]:
         return []
     return [
         f"The residuals of {listed(names)} are skewed, so its intervals lie too far to one side. "
-        f"Use "
-        "the likelihood lognormal or negative_binomial, or transform the target."
+        "Use the likelihood lognormal or negative_binomial, or transform the target."
     ]
 
 

@@ -64,15 +64,8 @@ def _problem(
 
 def _no_effects(problem: Problem) -> Guess:
     """Each task at its base rate."""
-    record, weights = (
-        problem.preprocessing,
-        np.zeros((problem.n_tasks, len(problem.preprocessing.x_mean) + 1)),
-    )
-    seen = problem.source.summary.columns.take(len(record.x_mean) + record.fitted)
-    level = record.likelihoods.take(record.fitted).apply(
-        lambda likelihood: likelihood._constant_fit, seen.mean, seen.variance, seen.total
-    )[0]
-    weights[:, -1] = (level - record.y_mean[record.fitted]) / record.y_scale[record.fitted]
+    weights = np.zeros((problem.n_tasks, len(problem.preprocessing.x_mean) + 1))
+    weights[:, -1] = problem.base_rates()
     return Guess(weights, problem.initial_noise(), problem.hierarchy.likelihoods.parameters.centre)
 
 

@@ -16,6 +16,15 @@ from sbmtl import SparseMultiTaskRegressor as Regressor
 from sbmtl.inference._auto import many_levels
 from sbmtl.inference._posterior import fit_of
 
+each_method = pytest.mark.parametrize(
+    ("method", "likelihood"),
+    [
+        *(("ep", name) for name in ("gaussian", "probit", "poisson")),
+        ("vi", "gaussian"),
+        pytest.param("gibbs", "gaussian", marks=pytest.mark.slow),
+    ],
+)
+
 
 def hump(n_rows=300, n_features=6, seed=0):
     """x0 has an optimum, and x1 a line."""
@@ -41,14 +50,7 @@ def reloaded(posterior, folder, **options):
     return sbmtl.load(folder / "model.nc")
 
 
-@pytest.mark.parametrize(
-    ("method", "likelihood"),
-    [
-        *(("ep", name) for name in ("gaussian", "probit", "poisson")),
-        ("vi", "gaussian"),
-        pytest.param("gibbs", "gaussian", marks=pytest.mark.slow),
-    ],
-)
+@each_method
 def test_a_curve_is_found_and_named(method, likelihood):
     X, f, Y = hump()
     counts = np.random.default_rng(1).poisson(np.exp(f / 2 + 1))
@@ -116,14 +118,7 @@ def test_weights_and_their_errors_are_those_of_a_mixed_model(
         assert np.std(effects["effect"] - theirs) < 0.1
 
 
-@pytest.mark.parametrize(
-    ("method", "likelihood"),
-    [
-        *(("ep", name) for name in ("gaussian", "probit", "poisson")),
-        ("vi", "gaussian"),
-        pytest.param("gibbs", "gaussian", marks=pytest.mark.slow),
-    ],
-)
+@each_method
 def test_a_subjects_null_features_are_not_selected(method, likelihood):
     X, f, Y = visits()
     counts = np.random.default_rng(1).poisson(np.exp(f))
