@@ -288,10 +288,8 @@ def plot_comparison(posterior: Posterior, reference: Posterior) -> Figure:
     names = names if names[0] != names[1] else ["reference", "posterior"]
     figure, axes = plt.subplots(1, 2, figsize=(8, 4), layout="constrained")
     stds = [method_std(fit_of(fit))[:, : fit.coef.shape[1]] for fit in (reference, posterior)]
-    varies, pairs = (
-        (stds[0] > 0) & (stds[1] > 0),
-        {"coef": [reference.coef, posterior.coef], "coef_std": stds},
-    )
+    varies = (stds[0] > 0) & (stds[1] > 0)
+    pairs = {"coef": [reference.coef, posterior.coef], "coef_std": stds}
     for ax, (attribute, pair) in zip(axes, pairs.items(), strict=True):
         x, y = (values[varies] for values in pair)
         ax.scatter(x, y, s=12, alpha=0.6, linewidths=0, color=_NEGATIVE)
@@ -392,10 +390,8 @@ def plot_network(
     """
     partial = posterior.network(of).to_numpy()
     side = min(4 + 0.06 * len(partial), 9)
-    ax, angles = (
-        _axes(ax, side, side),
-        np.pi / 2 - np.linspace(0, 2 * np.pi, len(partial), endpoint=False),
-    )
+    ax = _axes(ax, side, side)
+    angles = np.pi / 2 - np.linspace(0, 2 * np.pi, len(partial), endpoint=False)
     places = np.column_stack([np.cos(angles), np.sin(angles)])
     pairs = np.argwhere(np.triu(np.abs(partial) > threshold, 1))
     links = partial[*pairs.T]
@@ -449,10 +445,8 @@ def plot_signals(posterior: Posterior, *, coverage: float = 0.95, ax: Axes | Non
     matplotlib.axes.Axes
     """
     fit, pip, names = fit_of(posterior), posterior.pip, posterior.feature_names
-    ax, shrunk = (
-        _axes(ax, 9, 3.4),
-        np.flatnonzero(fit.preprocessing.group_of_feature[: len(pip)] >= 0),
-    )
+    ax = _axes(ax, 9, 3.4)
+    shrunk = np.flatnonzero(fit.preprocessing.group_of_feature[: len(pip)] >= 0)
     places = np.arange(len(pip), dtype=float)
     if (variants := fit.schema.variants) is not None:
         places[: len(variants.positions)] = _along_the_genome(ax, variants)

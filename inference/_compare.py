@@ -80,17 +80,10 @@ def _arrays(group: Any) -> Draws:
 
 
 def _of_posterior(posterior: Posterior) -> _Side:
-    draws, chains = (
-        _arrays(posterior.to_arviz()["posterior"].to_dataset()),
-        fit_of(posterior).chains,
-    )
+    draws = _arrays(posterior.to_arviz()["posterior"].to_dataset())
+    chains = fit_of(posterior).chains
     fit = fit_of(posterior)
-    return _Side(
-        posterior.method,
-        (fit.preprocessing.user_weights(fit.weights.mean)[0], method_std(fit)),
-        draws,
-        chains and chains.statistics,
-    )
+    return _Side(posterior.method, (fit.coef, method_std(fit)), draws, chains and chains.statistics)
 
 
 def _in_user_units(posterior: Posterior, sites: Draws) -> Draws:
@@ -122,10 +115,8 @@ def _of_draws(posterior: Posterior, reference: Any) -> _Side:
         )
     elif isinstance(reference, xr.DataTree) and "posterior" in reference:
         method, group = "ArviZ tree", reference["posterior"]
-        is_export, draws = (
-            group.attrs.get("inference_library") == "sbmtl",
-            _arrays(group.to_dataset()),
-        )
+        is_export = group.attrs.get("inference_library") == "sbmtl"
+        draws = _arrays(group.to_dataset())
         statistics = (
             _arrays(reference["sample_stats"].to_dataset()) if "sample_stats" in reference else {}
         )

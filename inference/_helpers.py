@@ -1,4 +1,4 @@
-"""Checks of arguments and of memory, and writing a file whole or not at all."""
+"""Checks of arguments and of memory, progress bars, and writing a file whole or not at all."""
 
 import numbers
 import os
@@ -8,8 +8,10 @@ from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
 import psutil
+from tqdm import tqdm
 
 _PACKAGE = f"{Path(__file__).parents[2]}{os.sep}"
+_QUIET_SECONDS, _SECONDS_BETWEEN_UPDATES = 5.0, 1.0
 _OWN_GROUPS, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
@@ -23,6 +25,11 @@ def listed(names: Iterable[object], most: int = 5) -> str:
 def check_count(name: str, value: object, least: int = 1) -> None:
     if not isinstance(value, numbers.Integral) or value < least:
         raise ValueError(f"{name} must be a whole number of at least {least}; got {value!r}.")
+
+
+def check_probability(name: str, value: float, usual: float) -> None:
+    if not 0 < value < 1:
+        raise ValueError(f"{name} must lie between 0 and 1, such as {usual}; got {value!r}.")
 
 
 def check_stopping(max_iter: object, tol: object) -> None:
@@ -132,3 +139,19 @@ def write_whole(destination: File, content: bytes | memoryview) -> None:
     finally:
         if draft.exists():
             draft.unlink()
+
+
+def progress_bar(label: str | None, total: int | None = None) -> tqdm:
+    """It shows only with a label, on a terminal, and once the work has taken a few seconds.
+
+    Without a ``total`` it counts, and promises no time.
+    """
+    disable = None if label else True
+    return tqdm(
+        total=total,
+        desc=label,
+        disable=disable,
+        delay=_QUIET_SECONDS,
+        mininterval=_SECONDS_BETWEEN_UPDATES,
+        leave=False,
+    )

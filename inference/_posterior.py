@@ -12,10 +12,12 @@ from ..models._layout import Label
 from ..models._model import Model, layout_of, resolve, with_likelihoods
 from ..models._structure import known_roots
 from ..models.likelihoods import Likelihood, LogNormal
+from ._data.problem import Problem
 from ._data.rows import paired_targets
 from ._data.tables import Table, Value
 from ._helpers import File, check_choice, check_count, listed, warn
 from ._results import prediction, selection, terms, transfer
+from ._results.building import intercepts_only
 from ._results.fit import Fit
 from ._results.groups import GroupFactors
 from ._results.scales import VariationalScales
@@ -117,7 +119,7 @@ class Posterior:
     @functools.cached_property
     def coef(self) -> np.ndarray:
         """The posterior mean of W, P×D. Of a curved feature it is the linear trend."""
-        return self._fit.preprocessing.user_weights(self._fit.weights.mean)[0][:, self._own]
+        return self._fit.coef[:, self._own]
 
     @functools.cached_property
     def intercept(self) -> np.ndarray:
@@ -429,7 +431,7 @@ class Posterior:
         >>> old.transfer(data.X[100:], data.Y[100:, 5]).predict(data.X_test).shape
         (1000,)
         """
-        from ._auto.entry import search_new_rows  # which makes posteriors itself
+        from ._auto.pilot import search_new_rows  # which makes posteriors itself
 
         model = dataclasses.replace(
             self.model,
@@ -621,6 +623,11 @@ class Posterior:
 def fit_of(posterior: Posterior) -> Fit:
     """The record behind a posterior, for the rest of the package."""
     return posterior._fit
+
+
+def nothing_to_fit(method: str, problem: Problem, elbo: np.ndarray | None = None) -> Posterior:
+    fit = intercepts_only(problem, elbo)
+    return Posterior(method, problem.declared, True, 0, problem.notices, fit)
 
 
 def with_notices(posterior: Posterior, *added: str) -> Posterior:

@@ -2,7 +2,7 @@
 
 import importlib
 from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import scipy.special
@@ -29,10 +29,19 @@ def special(*arrays: Scalar) -> ModuleType:
     return importlib.import_module("jax.scipy.special")
 
 
+def diagonal(matrices: Array) -> Any:
+    """Of (..., P, P)."""
+    return namespace(matrices).einsum("...aa->...a", matrices)
+
+
+def outer(vectors: Array) -> Any:
+    """Of each of (..., P) with itself."""
+    return vectors[..., :, None] * vectors[..., None, :]
+
+
 def correlation_of(covariance: Array) -> Array:
     """Of (..., P, P)."""
-    xp = namespace(covariance)
-    std = xp.sqrt(xp.einsum("...aa->...a", covariance).clip(1e-300))
+    std = namespace(covariance).sqrt(diagonal(covariance).clip(1e-300))
     return covariance / std[..., :, None] / std[..., None, :]
 
 

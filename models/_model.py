@@ -329,13 +329,8 @@ def differences(first: Model, second: Model) -> list[str]:
 
 def _checked_likelihoods(given: Any) -> Any:
     is_one = isinstance(given, str | Likelihood)
-    each = (
-        [given]
-        if is_one
-        else list(given)
-        if np.iterable(given) and not isinstance(given, dict)
-        else []
-    )
+    is_sequence = np.iterable(given) and not isinstance(given, dict)
+    each = [given] if is_one else list(given) if is_sequence else []
     if not each or not all(
         isinstance(k, Likelihood) or (isinstance(k, str) and k in BY_NAME) for k in each
     ):
@@ -432,11 +427,8 @@ def resolve(model: Model, layout: Layout, likelihoods: TaskLikelihoods, n_rows: 
         xp = namespace(noise)
         std = xp.where(has_noise, 1.0, xp.sqrt(xp.diag(noise)))
         noise = noise / xp.outer(std, std)
-    if (
-        noise is not None
-        and not likelihoods.is_latent_normal.all()
-        and (linked_tasks(noise) & ~likelihoods.is_latent_normal).any()
-    ):
+    is_other = ~likelihoods.is_latent_normal
+    if noise is not None and is_other.any() and (linked_tasks(noise) & is_other).any():
         raise ValueError(
             "A fixed noise_variance cannot correlate counts, or other targets whose own noise is "
             "not normal, as it does not say how much of theirs is shared. Leave it out."

@@ -11,8 +11,9 @@ from numpyro.distributions import Distribution, constraints
 from numpyro.distributions.util import promote_shapes, validate_sample
 
 from ._arrays import Array, Scalar
+from ._gig import Moments
 from ._hyperparameters import is_zero
-from ._numpyro.gig import Moments, bounded_exp, draw_log_gig, gig_moments, log_bessel_k
+from ._numpyro.gig import bounded_exp, draw_log_gig, gig_moments, log_bessel_k
 
 __all__ = ["GIG", "MatrixGeneralizedHyperbolic", "log_bessel_k"]
 

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 import sbmtl
+from sbmtl._cli.main import COLUMN_OPTIONS
 from sbmtl._files.dataset import Dataset
 from sbmtl._files.later import read_new_tasks
 from sbmtl._files.partitioned import read_partitioned
@@ -27,15 +28,7 @@ from sbmtl.inference._store.sharing import reveals_rows
 from .main import PRIORS, say
 
 _MOST_ROWS_PRINTED = 15
-_NAMING_OPTIONS = (
-    "targets",
-    "ignore",
-    "keep",
-    "covariates",
-    "categorical",
-    "random_effects",
-    "exposure",
-)
+_NAMING_OPTIONS = tuple(option[2:].replace("-", "_") for option in [*COLUMN_OPTIONS, "--exposure"])
 _READING_OPTIONS = (
     "id",
     "sheet",
@@ -71,12 +64,8 @@ def _inputs(arguments: Namespace, other: str | None) -> list[str | None]:
 
 
 def _choices(arguments: Namespace) -> Choices:
-    return Choices(
-        binary=arguments.binary,
-        continuous=arguments.continuous,
-        positive=arguments.positive,
-        likelihood=dict(arguments.likelihood or ()),
-    )
+    likelihood = dict(arguments.likelihood or ())
+    return Choices(arguments.binary, arguments.continuous, arguments.positive, likelihood)
 
 
 def _read(arguments: Namespace) -> Dataset:
@@ -128,10 +117,8 @@ def _held_out(dataset: Dataset, arguments: Namespace, method: str) -> dict[str, 
     subjects = subjects_of(X, dataset.random_effects)
     subjects = np.arange(len(X)) if subjects is None else subjects
     places = np.random.default_rng(arguments.seed).permutation(subjects.max() + 1)
-    is_test, observed = (
-        places[subjects] < round(arguments.holdout * len(places)),
-        Y.notna().to_numpy(),
-    )
+    is_test = places[subjects] < round(arguments.holdout * len(places))
+    observed = Y.notna().to_numpy()
     is_test &= ~np.isin(subjects, subjects[observed.argmax(0)[~observed[~is_test].any(0)]])
     if any(X[name][~is_test].nunique() < 2 for name in dataset.random_effects):
         return {}

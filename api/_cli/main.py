@@ -18,7 +18,7 @@ from sbmtl.models._constants import NOISES
 from sbmtl.models.priors import BUILT_IN
 
 PRIORS = {name.replace("_", "-"): variant for name, variant in BUILT_IN.items()}
-_COLUMN_OPTIONS = {
+COLUMN_OPTIONS = {
     "--targets": "what to predict; ARFF and NPZ files can declare their own",
     "--ignore": "columns to leave out",
     "--keep": "features to use although they look like identifiers",
@@ -50,16 +50,18 @@ def _values(text: str) -> list[str]:
     return text.split(",")
 
 
+def _add_list(parser: argparse._ActionsContainer, option: str, purpose: str) -> None:
+    parser.add_argument(option, type=_values, action="extend", metavar="A,B", help=purpose)
+
+
+def _add_names(parser: argparse._ActionsContainer, option: str, purpose: str) -> None:
+    parser.add_argument(option, action="append", metavar="A,B*", help=purpose)
+
+
 def _add_reading(parser: argparse._ActionsContainer) -> None:
     parser.add_argument("--id", metavar="COLUMN", help="the column that names the rows")
     parser.add_argument("--sheet", help="the workbook's sheet")
-    parser.add_argument(
-        "--na-values",
-        type=_values,
-        action="extend",
-        metavar="A,B",
-        help="more spellings of a missing value",
-    )
+    _add_list(parser, "--na-values", "more spellings of a missing value")
     parser.add_argument(
         "--decimal",
         choices=[".", ","],
@@ -92,13 +94,9 @@ def _add_targets(parser: argparse.ArgumentParser) -> None:
         "--summary-rows", choices=["skip", "keep"], help="rows such as Total or Mean, at either end"
     )
     likelihoods = parser.add_argument_group("kinds of target")
-    likelihoods.add_argument("--binary", action="append", metavar="A,B*", help="labels")
-    likelihoods.add_argument(
-        "--continuous", action="append", metavar="A,B*", help="Gaussian numbers"
-    )
-    likelihoods.add_argument(
-        "--positive", type=_values, action="extend", metavar="LABEL", help="the label counted as 1"
-    )
+    _add_names(likelihoods, "--binary", "labels")
+    _add_names(likelihoods, "--continuous", "Gaussian numbers")
+    _add_list(likelihoods, "--positive", "the label counted as 1")
     likelihoods.add_argument(
         "--likelihood",
         type=_name_and_likelihood,
@@ -116,8 +114,8 @@ def _add_fit(parser: argparse.ArgumentParser) -> None:
     _add_targets(parser)
     parser.add_argument("--report", metavar="REPORT.html", help="also write a report")
     columns = parser.add_argument_group("columns", "Names or globs, separated by commas.")
-    for option, purpose in _COLUMN_OPTIONS.items():
-        columns.add_argument(option, action="append", metavar="A,B*", help=purpose)
+    for option, purpose in COLUMN_OPTIONS.items():
+        _add_names(columns, option, purpose)
     columns.add_argument("--no-random-effects", action="store_true", help="not even the --id")
     columns.add_argument("--exposure", metavar="COLUMN", help="what counts are proportional to")
     columns.add_argument(
@@ -129,13 +127,7 @@ def _add_fit(parser: argparse.ArgumentParser) -> None:
     )
     reading = parser.add_argument_group("reading")
     _add_reading(reading)
-    reading.add_argument(
-        "--not-na",
-        type=_values,
-        action="extend",
-        metavar="A,B",
-        help="spellings, such as NA or PLINK's -9, that are values",
-    )
+    _add_list(reading, "--not-na", "spellings, such as NA or PLINK's -9, that are values")
     reading.add_argument("--targets-file", metavar="FILE", help="targets, joined on --id")
     reading.add_argument("--groups", metavar="FILE", help="two columns: feature, group")
     reading.add_argument("--dask", action="store_true", help="read Parquet data or a .bed on Dask")
@@ -225,9 +217,7 @@ def _parser() -> argparse.ArgumentParser:
         reader.add_argument(
             "--targets-file", metavar="FILE", help="a .bed's covariates and targets"
         )
-        reader.add_argument(
-            "--ignore", action="append", metavar="A,B*", help="with --transpose: no samples"
-        )
+        _add_names(reader, "--ignore", "with --transpose: no samples")
     demo = command("demo", "commands", "fit the paper's simulation, and write a report")
     demo.add_argument("--out", default="sbmtl-demo", metavar="DIR", help="default: sbmtl-demo")
     reproduce = command("reproduce", "reproduce", "run an experiment of the paper")

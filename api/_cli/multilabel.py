@@ -34,11 +34,9 @@ def load_multilabel(name: str, folder: str | None) -> tuple[np.ndarray, np.ndarr
     """X, 0/1 labels, and the mask of the standard training rows."""
     if folder := folder or os.environ.get("SBMTL_DATA"):
         train, test = (_read_part(Path(folder), f"{name}-{part}") for part in ("train", "test"))
-        X, Y, n_train = (
-            np.vstack([train[0], test[0]]),
-            np.vstack([train[1], test[1]]),
-            len(train[0]),
-        )
+        X = np.vstack([train[0], test[0]])
+        Y = np.vstack([train[1], test[1]])
+        n_train = len(train[0])
         return X, Y, np.arange(len(X)) < n_train
     data_id, n_train, beginning = _OPENML[name]
     try:

@@ -19,6 +19,7 @@ from .main import say
 from .multilabel import BASELINES, METRICS, load_multilabel, scores
 
 _PRIORS = {"Laplace": priors.Laplace(), "Student-t": priors.StudentT(), "ARD": priors.ARD()}
+_SIMULATED = sbmtl.Model(priors.StudentT(), rank=1, noise="shared")
 _RANK, _OTHER_RANKS = 10, (0, 1, 3)
 _PUBLISHED = {  # Table 1: accuracy and AUC
     "yeast": {
@@ -50,13 +51,13 @@ def _fit_paper(model: sbmtl.Model, X: Any, Y: Any) -> sbmtl.Posterior:
 
 
 def _simulation_errors(n_active: int, repeats: int) -> pd.DataFrame:
-    rows, model = [], sbmtl.Model(priors.StudentT(), rank=1, noise="shared")
+    rows = []
     for n_rows, seed in tqdm(
         [(n, s) for n in range(20, 101, 10) for s in range(repeats)], leave=False, disable=None
     ):
         truth = paper_simulation(n_rows, n_active=n_active, n_test=10_000, seed=seed)
         predictions = {
-            "sbmtl": _fit_paper(model, truth.X, truth.Y).predict(truth.X_test),
+            "sbmtl": _fit_paper(_SIMULATED, truth.X, truth.Y).predict(truth.X_test),
             "least squares": truth.X_test @ np.linalg.lstsq(truth.X, truth.Y)[0],
             "true W": truth.X_test @ truth.coef.T,
         }
@@ -71,12 +72,7 @@ def _structure_recovery(repeats: int) -> pd.DataFrame:
     for guide, n_active in [("paper", 25), ("paper", 15), ("joint", 25), ("joint", 15)]:
         for seed in range(repeats):
             truth = paper_simulation(100, n_active=n_active, seed=seed)
-            fit = sbmtl.fit_vi(
-                sbmtl.Model(priors.StudentT(), rank=1, noise="shared"),
-                truth.X,
-                truth.Y,
-                guide=guide,
-            )
+            fit = sbmtl.fit_vi(_SIMULATED, truth.X, truth.Y, guide=guide)
             found = fit.task_correlation[pairs]
             rows.append(
                 {
@@ -100,7 +96,7 @@ def _figure2(arguments: Namespace) -> tuple[pd.DataFrame, Figure]:
         "Structure at 100 rows (true correlation 0.9)", _structure_recovery(arguments.repeats or 25)
     )
     truth = paper_simulation(60)
-    fit = _fit_paper(sbmtl.Model(priors.StudentT(), rank=1, noise="shared"), truth.X, truth.Y)
+    fit = _fit_paper(_SIMULATED, truth.X, truth.Y)
     figure = Figure(figsize=(11, 9), layout="constrained")
     axes = figure.subplot_mosaic("eeab;eess;WWWW;LLLL;TTTT", height_ratios=[1.5, 1.3, 1, 1, 1])
     errors[10].plot(ax=axes["e"], logy=True, marker="o", title="10 active features")

@@ -1,5 +1,6 @@
 """What the regressor and the classifier have in common."""
 
+import dataclasses
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -23,41 +24,22 @@ if TYPE_CHECKING:
     import pandas as pd
 
 
+@dataclasses.dataclass(kw_only=True, eq=False, repr=False)
 class SparseMultiTask(BaseEstimator):
-    n_features_in_: int
-
-    def __init__(
-        self,
-        *,
-        method: str = "auto",
-        prior: Prior | None = None,
-        rank: int | None = None,
-        groups: ArrayLike | None = None,
-        covariates: ArrayLike | None = None,
-        task_specific: bool | None = None,
-        max_iter: int | None = None,
-        tol: float | None = None,
-        random_state: int | np.random.RandomState | None = None,
-        verbose: bool = False,
-        backend: str = "auto",
-        impute: bool = False,
-        smooth: Any = False,
-        random_effects: Any = None,
-    ):
-        self.method = method
-        self.prior = prior
-        self.rank = rank
-        self.groups = groups
-        self.covariates = covariates
-        self.task_specific = task_specific
-        self.max_iter = max_iter
-        self.tol = tol
-        self.random_state = random_state
-        self.verbose = verbose
-        self.backend = backend
-        self.impute = impute
-        self.smooth = smooth
-        self.random_effects = random_effects
+    method: str = "auto"
+    prior: Prior | None = None
+    rank: int | None = None
+    groups: ArrayLike | None = None
+    covariates: ArrayLike | None = None
+    task_specific: bool | None = None
+    max_iter: int | None = None
+    tol: float | None = None
+    random_state: int | np.random.RandomState | None = None
+    verbose: bool = False
+    backend: str = "auto"
+    impute: bool = False
+    smooth: Any = False
+    random_effects: Any = None
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -68,7 +50,8 @@ class SparseMultiTask(BaseEstimator):
     def _features(self, X: Table, reset: bool) -> Table:
         """Arrays get scikit-learn's checks. Frames keep their types and are matched by name."""
         if isinstance(X, Blocks):
-            self.n_features_in_ = X.shape[1] if reset else self.n_features_in_
+            if reset:
+                self.n_features_in_ = X.shape[1]
             return X
         if np.ma.isMaskedArray(X) or hasattr(type(X), "to_pandas"):
             X = as_table(X, "X")

@@ -1,5 +1,6 @@
 """The estimator of continuous targets, counts and ordinal levels."""
 
+import dataclasses
 from typing import Any, Self
 
 import numpy as np
@@ -12,7 +13,6 @@ from sbmtl.inference._data.source import Source
 from sbmtl.inference._data.statistics import Statistics, add_rows, statistics_of_rows
 from sbmtl.inference._data.tables import Table
 from sbmtl.models.likelihoods import Gaussian
-from sbmtl.models.priors import Prior
 
 from .base import SparseMultiTask
 
@@ -40,6 +40,7 @@ def _can_resume(estimator: SparseMultiTask) -> bool:
     return estimator.method not in METHODS or METHODS[estimator.method].takes_statistics
 
 
+@dataclasses.dataclass(kw_only=True, eq=False, repr=False)
 class SparseMultiTaskRegressor(RegressorMixin, SparseMultiTask):
     """Sparse Bayesian regression of many targets, with nothing to tune.
 
@@ -100,46 +101,9 @@ class SparseMultiTaskRegressor(RegressorMixin, SparseMultiTask):
     >>> mean, std = regressor.predict(data.X_test, return_std=True)
     """
 
-    def __init__(
-        self,
-        *,
-        method: str = "auto",
-        prior: Prior | None = None,
-        rank: int | None = None,
-        groups: ArrayLike | None = None,
-        covariates: ArrayLike | None = None,
-        task_specific: bool | None = None,
-        noise: str = "auto",
-        max_iter: int | None = None,
-        tol: float | None = None,
-        random_state: int | np.random.RandomState | None = None,
-        verbose: bool = False,
-        backend: str = "auto",
-        impute: bool = False,
-        smooth: Any = False,
-        random_effects: Any = None,
-        likelihood: Any = "gaussian",
-        exposure: str | int | None = None,
-    ):
-        super().__init__(
-            method=method,
-            prior=prior,
-            rank=rank,
-            groups=groups,
-            covariates=covariates,
-            task_specific=task_specific,
-            max_iter=max_iter,
-            tol=tol,
-            random_state=random_state,
-            verbose=verbose,
-            backend=backend,
-            impute=impute,
-            smooth=smooth,
-            random_effects=random_effects,
-        )
-        self.noise = noise
-        self.likelihood = likelihood
-        self.exposure = exposure
+    noise: str = "auto"
+    likelihood: Any = "gaussian"
+    exposure: str | int | None = None
 
     def _fit_regression(self, X: Table, y: Table, sample_weight: Table) -> Source | None:
         source = self._fit(X, y, sample_weight, self.likelihood, self.noise)

@@ -82,9 +82,8 @@ def _join(first: Cells, second: Cells, id: str, notices: list[str]) -> tuple[Cel
                 f"whose id the other file lacks: {listed(lone)}."
             )
     position = theirs.get_indexer(ours)
-    return first.take(first.numbers.index[position >= 0]), second.take(
-        second.numbers.index[position[position >= 0]]
-    )
+    first = first.take(first.numbers.index[position >= 0])
+    return first, second.take(second.numbers.index[position[position >= 0]])
 
 
 def _describe(
@@ -356,15 +355,8 @@ def read_dataset(
         encoding=encoding,
         annotations=table.annotations,
     )
-    named: dict[str, Names | None] = {
-        "targets": targets,
-        "ignore": ignore,
-        "keep": keep,
-        "covariates": covariates,
-    }
-    named |= {"categorical": categorical, "exposure": exposure}
+    named: dict[str, Names | None] = {"targets": targets, "ignore": ignore, "keep": keep}
+    named |= {"covariates": covariates, "categorical": categorical, "exposure": exposure}
     named["random_effects"] = None if random_effects is None else tuple(as_list(random_effects))
-    choices = Choices(
-        binary=binary, continuous=continuous, positive=positive, likelihood=likelihood
-    )
+    choices = Choices(binary, continuous, positive, likelihood)
     return decide(table, second, schema, named, choices, groups, summary_rows, cohort)

@@ -108,12 +108,8 @@ def read_features(
     options = id, sheet, na_values, decimal, encoding, transpose, ignore, targets_file
     cells, cohort = _open(path, posterior, *options)
     X = _features(cells, cohort, posterior, id, notices := list(cells.notices))
-    Y = (
-        _apply_targets(cells, posterior, notices).set_axis(X.index)
-        if targets
-        else pd.DataFrame(index=X.index)
-    )
-    return Dataset(X, Y, notices=tuple(notices))
+    Y = _apply_targets(cells, posterior, notices) if targets else cells.numbers[[]]
+    return Dataset(X, Y.set_axis(X.index), notices=tuple(notices))
 
 
 def read_new_tasks(

@@ -46,10 +46,8 @@ def _apply(
 ) -> pd.DataFrame:
     if part.empty:
         return like
-    cells, grouping = (
-        read_cells(typed_table(path, part), schema),
-        like.select_dtypes("string").columns,
-    )
+    cells = read_cells(typed_table(path, part), schema)
+    grouping = like.select_dtypes("string").columns
     types = like.dtypes.drop(grouping)
     levels = {str(n): None if d.kind == "f" else list(d.categories) for n, d in types.items()}
     found = apply(cells, levels, likelihoods, []).assign(

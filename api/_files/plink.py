@@ -88,16 +88,13 @@ class Cohort:
     def open(cls, file: File) -> "Cohort":
         """A variant whose id is a dot, or is not its own, is named by its place and alleles."""
         path, fields = Path(file), ("chromosome", "id", "cM", "position", "allele 1", "allele 2")
-        samples, bim = (
-            _read_beside(path, ".fam", _SAMPLE_FIELDS),
-            _read_beside(path, ".bim", fields),
-        )
+        samples = _read_beside(path, ".fam", _SAMPLE_FIELDS)
+        bim = _read_beside(path, ".bim", fields)
         n_samples, n_variants = len(samples), len(bim)
         if path.stat().st_size != len(_MAGIC) + n_variants * -(-n_samples // 4):
             raise ValueError(
                 f"{path} does not hold the {n_samples:,} samples and {n_variants:,} variants that "
-                f"its "
-                ".fam and .bim list. It is cut short, or they are another file's."
+                "its .fam and .bim list. It is cut short, or they are another file's."
             )
         names, is_unnamed = bim["id"].copy(), (bim["id"] == ".") | bim["id"].duplicated(keep=False)
         for row, (chromosome, _, _, position, *alleles) in (

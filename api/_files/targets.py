@@ -68,19 +68,13 @@ def _settle_limits(cells: Cells, name: str, declared: dict[str, Kind]) -> Cells:
     """A target with limits is censored, and log-normal too if it was declared so."""
     likelihood, written = declared.get(name), written_limits(cells, name)
     if len(written) and likelihood in (None, "gaussian", "censored", "lognormal"):
-        if (
-            likelihood is not None or cells.numbers[name].count()
-        ):  # else they can be classes, as <18 is
-            likelihood = declared[name] = censored(
-                cells, name, written, log=likelihood == "lognormal"
-            )
+        if likelihood or cells.numbers[name].count():  # else they can be classes, as <18 is
+            declared[name] = likelihood = censored(cells, name, written, likelihood == "lognormal")
     elif likelihood == "censored":
         raise ValueError(f"{cells.table.path}: the target {name!r} has no limit such as <0.25.")
-    return (
-        with_limits(cells, name, likelihood)
-        if isinstance(likelihood, Censored) and len(written)
-        else cells
-    )
+    if isinstance(likelihood, Censored) and len(written):
+        return with_limits(cells, name, likelihood)
+    return cells
 
 
 def _detected(values: pd.Series) -> str:
@@ -150,8 +144,7 @@ def read_targets(
             values = frame[name] = values.mask(values == 0)
             notices.append(
                 f"Target {name!r} has PLINK's codes of cases and controls, so 0 is missing. Name "
-                f"it in "
-                "--continuous if it is a number."
+                "it in --continuous if it is a number."
             )
         likelihoods[name] = declared.get(name) or _detected(values)
         match likelihood := _object(likelihoods[name]):
@@ -180,14 +173,12 @@ def describe_targets(Y: pd.DataFrame, likelihoods: tuple[Kind, ...]) -> list[str
     for (name, dtype), likelihood in zip(Y.dtypes.items(), likelihoods, strict=True):
         if likelihood == "probit":
             title = "Binary targets, counting {1!r} as 1 and {0!r} as 0".format(*dtype.categories)
+        elif likelihood == "gaussian":
+            title = "Continuous targets"
         elif likelihood == "categorical":
             title = f"Targets with the classes {listed(dtype.categories, 20)}"
         else:
-            title = (
-                "Continuous targets"
-                if likelihood == "gaussian"
-                else f"Targets fitted as {likelihood}"
-            )
+            title = f"Targets fitted as {likelihood}"
         alike.setdefault(title, []).append(str(name))
     return [f"{title}: {listed(names, 20)}." for title, names in alike.items()]
 

@@ -65,10 +65,7 @@ def scales(posterior: Posterior) -> str:
     figure, (overview, detail) = _canvas(10, 2.6 + 0.14 * len(top), 2)
     drawn = leading(relevance, _MOST_LINES)
     overview.vlines(
-        drawn,
-        0,
-        np.sqrt(relevance[drawn]),
-        linewidth=np.clip(150 / len(relevance), 0.8, 8),
+        drawn, 0, np.sqrt(relevance[drawn]), linewidth=np.clip(150 / len(relevance), 0.8, 8)
     )
     overview.set(ylabel="typical standardised weight", ylim=(0, None))
     name_ticks(overview.xaxis, names, most=25, rotation=90)

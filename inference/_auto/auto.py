@@ -5,14 +5,14 @@ from typing import Any, NamedTuple
 
 from ...models._model import Model
 from ...models.priors import Prior
-from .._data.source import Source, with_data_order
+from .._data.source import Source
 from .._data.tables import Table
 from .._helpers import check_choice
 from .._posterior import Posterior
 from . import entry
-from .methods import CHOICES, METHODS, check_support
+from .methods import CHOICES, METHODS
+from .reading import read_source
 from .screened import fit_screened, is_for_screening
-from .terms import read_with_terms
 
 
 class Request(NamedTuple):
@@ -61,8 +61,7 @@ def fit_by_name(
             return fit_screened(wide, X, Y, sample_weight, impute, **given), None
     arguments = METHODS[method].options.items()
     options = {new: common[old] for old, new in arguments if common.get(old) is not None} | options
-    model = with_data_order(request.model(method), X, Y)
-    check_support(method, model)
+    model = entry.checked_model(method, request.model(method), X, Y)
     may_use_gpu, takes_offsets = options.get("backend") != "numpy", method in ("ep", "nuts")
-    source = read_with_terms(model, X, Y, sample_weight, impute, may_use_gpu, hints, takes_offsets)
+    source = read_source(model, X, Y, sample_weight, impute, may_use_gpu, hints, takes_offsets)
     return getattr(entry, f"fit_{method}")(model, source, **options), source

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 from sklearn.model_selection import GroupKFold, KFold, check_cv
+from sklearn.utils.metadata_routing import get_routing_for_object
 
 from ...models._model import Model
 from .._data.encoding import subjects_of
@@ -107,9 +108,9 @@ def cross_validate(
         check_count("folds", folds, least=2)
         make = KFold if subjects is None else GroupKFold
         folds = make(folds, shuffle=True, random_state=seed)
-    splits = list(
-        check_cv(folds).split(X, Y, subjects if "Group" in type(folds).__name__ else None)
-    )
+    splitter = check_cv(folds)
+    takes_groups = get_routing_for_object(splitter).consumes("split", ["groups"])
+    splits = list(splitter.split(X, Y, subjects if takes_groups else None))
     held = np.concatenate([test for _, test in splits])
     units = np.arange(len(held)) if subjects is None else subjects[held]
     fit, options = getattr(entry, f"fit_{method}"), {"progress": False} | options

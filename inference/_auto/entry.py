@@ -1,16 +1,15 @@
 """The public entry point of each method. Those that need JAX load it when they are called."""
 
-import dataclasses
 from typing import Any
 
 import numpy as np
 
 from ...models._hierarchy import can_share_noise
 from ...models._hyperparameters import learnt_ranges
-from ...models._model import Model, fixed_task_covariance
-from ...models.priors import InverseWishart, VarianceGamma, family_of, parts_of
+from ...models._model import Model
+from ...models.priors import InverseWishart, family_of, parts_of
 from .._data.problem import Problem, make_problem
-from .._data.source import read_source, with_data_order
+from .._data.source import with_data_order
 from .._data.tables import Table
 from .._data.term_priors import without_term_groups
 from .._ep import fit as ep
@@ -18,41 +17,29 @@ from .._ep.group_covariance import run_with_lasso
 from .._ep.result import to_posterior
 from .._gibbs import latent, tuning
 from .._gibbs import run as gibbs
-from .._helpers import check_choice, check_count, check_stopping, warn_unconverged
-from .._numerics.backend import NUMPY
-from .._posterior import Posterior, fit_of, with_notices
-from .._results.building import intercepts_only
+from .._helpers import (
+    check_choice,
+    check_count,
+    check_probability,
+    check_stopping,
+    warn_unconverged,
+)
+from .._posterior import Posterior, fit_of, nothing_to_fit, with_notices
 from .._results.effects import term_notices
-from .._results.fit import Fit, Guess
 from .._signals.residuals import check_residuals
 from .._signals.result import with_signals
 from .._vi.stopping import Stopping
 from . import guides
 from .methods import check_support
-from .terms import read_with_terms
-
-_EP_ITERATIONS, _EP_TOLERANCE = 300, 1e-3
-_GUESS_ITERATIONS, _GUESS_TOLERANCE = 50, 1e-2
-"""Enough to converge roughly, and so to notice a poor fixed point, which every chain would share.
-"""
+from .pilot import first_guess
+from .reading import read_source
 
 
-def _checked_model(method: str, model: Model, X: Table, Y: Table) -> Model:
+def checked_model(method: str, model: Model, X: Table, Y: Table) -> Model:
     if not isinstance(model, Model):
         raise TypeError(f"model must be a Model, such as Model(priors.StudentT()); got {model!r}.")
     check_support(method, model := with_data_order(without_term_groups(model), X, Y))
     return model
-
-
-def _nothing_to_fit(method: str, problem: Problem, elbo: np.ndarray | None = None) -> Posterior:
-    return Posterior(
-        method=method,
-        model=problem.declared,
-        converged=True,
-        n_iter=0,
-        notices=problem.notices,
-        _fit=intercepts_only(problem, elbo),
-    )
 
 
 def _noting_bounds(declared: Model, posterior: Posterior) -> Posterior:
@@ -83,45 +70,14 @@ def finished(declared: Model, problem: Problem, posterior: Posterior) -> Posteri
     return posterior
 
 
-def _brief_ep(problem: Problem, orthogonal_groups: bool) -> Guess:
-    """It is only a start, so it takes the quickest model."""
-    declared = without_term_groups(problem.declared)
-    model = dataclasses.replace(
-        declared,
-        prior=VarianceGamma(),
-        task_specific=False,
-        noise_variance=None,
-        annotations=None,
-        background=False,
-        background_variance=None,
-        task_covariance=fixed_task_covariance(declared),
-    )
-    own = make_problem(
-        model, problem.source, tie_duplicates=True, orthogonal_groups=orthogonal_groups
-    )
-    last = ep.run(own, NUMPY, _GUESS_ITERATIONS, _GUESS_TOLERANCE, progress=False)[1].last
-    weights = np.hstack([last.linear.solution.mean, last.linear.intercepts.mean])
-    learnt = np.asarray(last.state.pseudo_data.parameters)
-    return Guess(weights, np.asarray(last.noise), learnt.reshape(-1, own.n_tasks))
-
-
-def search_new_rows(model: Model, X: np.ndarray, Y: np.ndarray) -> Fit:
-    """The signals of a transfer. EP only starts the single effects, so it need not converge."""
-    problem = ep.make_ep_problem(model, read_source(model, X, Y, None, False, False))
-    if not problem.n_tasks:
-        return intercepts_only(problem, None)
-    found = ep.run(problem, NUMPY, _EP_ITERATIONS, _EP_TOLERANCE, progress=False)
-    return fit_of(with_signals(found[0].problem, to_posterior(*found)))
-
-
 def fit_ep(
     model: Model,
     X: Table,
     Y: Table = None,
     *,
     sample_weight: Table = None,
-    max_iter: int = _EP_ITERATIONS,
-    tol: float = _EP_TOLERANCE,
+    max_iter: int = ep.MAX_ITER,
+    tol: float = ep.TOL,
     impute: bool = False,
     progress: bool = True,
     backend: str = "auto",
@@ -159,16 +115,15 @@ def fit_ep(
     """
     check_stopping(max_iter, tol)
     check_choice("backend", backend, ep.BACKENDS)
-    model = _checked_model("ep", model, X, Y)
-    source = read_with_terms(model, X, Y, sample_weight, impute, may_use_gpu=backend != "numpy")
+    model = checked_model("ep", model, X, Y)
+    source = read_source(model, X, Y, sample_weight, impute, may_use_gpu=backend != "numpy")
     problem = ep.make_ep_problem(model, source)
     if not problem.n_tasks:
-        return _nothing_to_fit("ep", problem)
+        return nothing_to_fit("ep", problem)
     found = ep.run(problem, ep.choose_backend(backend, problem), max_iter, tol, progress)
     if problem.hierarchy.group_penalty:
         found = run_with_lasso(*found, max_iter, tol, backend)
-    with source.backend.float64():
-        return finished(model, found[0].problem, to_posterior(*found))
+    return finished(model, found[0].problem, to_posterior(*found))
 
 
 def fit_gibbs(
@@ -221,13 +176,14 @@ def fit_gibbs(
     check_count("seed", seed, 0)
     if draws is not None:
         check_count("draws", draws, 4)
-    model = _checked_model("gibbs", model, X, Y)
-    source = read_with_terms(model, X, Y, sample_weight, impute, takes_offsets=False)
+    model = checked_model("gibbs", model, X, Y)
+    source = read_source(model, X, Y, sample_weight, impute, takes_offsets=False)
     may_correlate = not latent.refusal(source, is_correlated=True)
     problem = make_problem(model, source, orthogonal_groups=True, may_correlate=may_correlate)
     if not problem.n_tasks:
-        return _nothing_to_fit("gibbs", problem)
-    lengths, guess = gibbs.plan(problem, chains, draws), _brief_ep(problem, orthogonal_groups=True)
+        return nothing_to_fit("gibbs", problem)
+    lengths = gibbs.plan(problem, chains, draws)
+    guess = first_guess(problem, orthogonal_groups=True)
     posterior = gibbs.run(
         problem, guess, chains=chains, warmup=warmup, lengths=lengths, seed=seed, progress=progress
     )
@@ -295,20 +251,20 @@ def fit_vi(
     check_choice("guide", guide, guides.GUIDES)
     check_choice("start", start, ("both", "uniform", "ard"))
     check_stopping(max_iter, tol)
-    model = _checked_model("vi", model, X, Y)
+    model = checked_model("vi", model, X, Y)
     guides.check_guide(guide, model)
-    source = read_with_terms(model, X, Y, sample_weight, impute, takes_offsets=False)
+    source = read_source(model, X, Y, sample_weight, impute, takes_offsets=False)
     is_gaussian = source.encoding.likelihoods.is_conjugate
     is_complete = is_gaussian.all() and not source.has_missing.any()
     may_correlate = is_gaussian.sum() > 1 and (is_complete or guide in ("auto", "groups"))
     problem = make_problem(model, source, may_correlate=bool(may_correlate))
     if not problem.n_tasks:
-        return _nothing_to_fit("vi", problem, elbo=np.zeros(0))
+        return nothing_to_fit("vi", problem, elbo=np.zeros(0))
     if family_of(model.prior) == "coupled":
         from .._vi import coupled  # loads JAX
 
         return finished(model, problem, coupled.run(problem, max_iter))
-    guess = _brief_ep(problem, orthogonal_groups=False)
+    guess = first_guess(problem, orthogonal_groups=False)
     stopping = Stopping.of(problem, max_iter, tol, progress)
     posterior = guides.fit_guide(problem, guide, guess, start, accelerate, stopping)
     return finished(model, problem, posterior)
@@ -371,16 +327,16 @@ def fit_nuts(
     check_count("warmup", warmup, 0)
     check_count("chains", chains)
     check_choice("collapse", collapse, (None, True, False))
-    if target_accept is not None and not 0 < target_accept < 1:
-        raise ValueError(f"target_accept must lie between 0 and 1; got {target_accept!r}.")
-    model = _checked_model("nuts", model, X, Y)
-    source = read_with_terms(model, X, Y, sample_weight, impute)
+    if target_accept is not None:
+        check_probability("target_accept", target_accept, 0.9)
+    model = checked_model("nuts", model, X, Y)
+    source = read_source(model, X, Y, sample_weight, impute)
     counts = None if source.whole is None else source.whole.sample_weights
     problem = make_problem(
         model, source, may_correlate=can_share_noise(source.encoding.likelihoods, counts)
     )
     if not problem.n_tasks:
-        return _nothing_to_fit("nuts", problem)
+        return nothing_to_fit("nuts", problem)
     if collapse and not problem.is_complete:
         raise ValueError("collapse=True needs Gaussian targets with none missing.")
     posterior = _nuts.run(

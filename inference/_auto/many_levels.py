@@ -12,7 +12,7 @@ import dataclasses
 import numpy as np
 from scipy import sparse
 
-from ...models._arrays import correlation_of
+from ...models._arrays import correlation_of, diagonal
 from ...models._model import Model
 from .._data.batches import Batch, internal_batch
 from .._data.encoding import Encoding
@@ -54,7 +54,7 @@ def _level_posteriors(
         covariance = np.linalg.inv(inverse + shape * roots[:, :, None] * roots[:, None])
         move = np.matvec(covariance, weighted @ slope - mean @ inverse)
         mean = mean + move.clip(-1, 1)
-        variance = np.einsum("gpp->gp", covariance)
+        variance = diagonal(covariance)
         if step >= _STEPS // 2:
             prior = mean.T @ mean / len(mean) + covariance.mean(0)
     return mean, covariance, prior
@@ -88,7 +88,7 @@ def _reduced(problem: Problem, fit: Fit, opened: Opened, term: RandomEffect) -> 
     mean, covariance, prior = _level_posteriors(problem, fit, batch, members, prior)
     rng = np.random.default_rng(0)
     draw = mean + np.matvec(np.linalg.cholesky(covariance), rng.normal(size=mean.shape))
-    shares = 1 - (np.einsum("gpp->gp", covariance) / np.diag(prior)).mean(1, keepdims=True)  # k
+    shares = 1 - (diagonal(covariance) / np.diag(prior)).mean(1, keepdims=True)  # k
     means = np.column_stack([sums / term.counts[:, None].clip(1e-300), np.ones(n_levels)])
     basis = np.linalg.qr(np.hstack([shares * means, rng.normal(size=(n_levels, _FREE_COLUMNS))]))[0]
     held, expected = (

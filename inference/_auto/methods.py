@@ -27,17 +27,16 @@ class Method(NamedTuple):
 
     name: str
     title: str
-    refused_priors: Mapping[Family, str]  # with the reason
-    refused_parts: tuple[str, ...]  # of ``PARTS``
-    correlates_labels: bool
-    likelihood_needs: str  # the method of ``Likelihood`` that it needs
-    takes_statistics: bool  # and so can go on from earlier rows, in ``partial_fit``
-    # What the estimators and the command line use:
-    default_prior: Prior
-    group_covariance: InverseWishart | None
-    task_specific: bool
-    background: bool
+    default_prior: Prior  # of the estimators and the command line, like the next four
     options: Mapping[str, str]  # the argument that each of their common options becomes
+    group_covariance: InverseWishart | None = None
+    task_specific: bool = False
+    background: bool = False
+    refused_priors: Mapping[Family, str] = {}  # with the reason
+    refused_parts: tuple[str, ...] = ()  # of ``PARTS``
+    correlates_labels: bool = True
+    likelihood_needs: str = "distribution"  # the method of ``Likelihood`` that it needs
+    takes_statistics: bool = True  # and so can go on from earlier rows, in ``partial_fit``
 
     def fits_likelihood(self, likelihood: "Likelihood") -> bool:
         return likelihood._defines(self.likelihood_needs)
@@ -65,32 +64,17 @@ _ROWS = (
         title="expectation propagation",
         refused_priors={"coupled": _COUPLED},
         refused_parts=("background=True",),
-        correlates_labels=True,
-        likelihood_needs="distribution",
-        takes_statistics=True,
         default_prior=VarianceGamma(),
-        group_covariance=None,
         task_specific=True,
-        background=False,
-        options={
-            "max_iter": "max_iter",
-            "tol": "tol",
-            "backend": "backend",
-        },
+        options={"max_iter": "max_iter", "tol": "tol", "backend": "backend"},
     ),
     Method(
         name="gibbs",
         title="Gibbs sampling",
         refused_priors={"coupled": _COUPLED},
-        refused_parts=(
-            "task_covariance=GraphicalLasso()",
-            "group_covariance=GraphicalLasso()",
-        ),
-        correlates_labels=True,
+        refused_parts=("task_covariance=GraphicalLasso()", "group_covariance=GraphicalLasso()"),
         likelihood_needs="_latent_interval",
-        takes_statistics=True,
         default_prior=SpikeAndSlab(),
-        group_covariance=None,
         task_specific=True,
         background=True,
         options={"max_iter": "draws", "seed": "seed"},
@@ -98,14 +82,11 @@ _ROWS = (
     Method(
         name="vi",
         title="variational inference",
-        refused_priors={},
         refused_parts=("task_specific=True",),
         correlates_labels=False,
         likelihood_needs="_latent_interval",
-        takes_statistics=True,
         default_prior=VarianceGamma(),
         group_covariance=InverseWishart(),
-        task_specific=False,
         background=True,
         options={"max_iter": "max_iter", "tol": "tol"},
     ),
@@ -117,14 +98,9 @@ _ROWS = (
             "ARD is the limit",
             "point_mass": "it cannot sample the point mass at zero",
         },
-        refused_parts=(),
-        correlates_labels=True,
-        likelihood_needs="distribution",
         takes_statistics=False,
         default_prior=StudentT(),
         group_covariance=InverseWishart(),
-        task_specific=False,
-        background=False,
         options={"max_iter": "draws", "seed": "seed"},
     ),
 )

@@ -1,18 +1,30 @@
-"""A first fit by EP, from which terms are learnt."""
+"""Brief fits by EP: to learn terms from, to start another method, and for a transfer's signals."""
 
-from ...models._model import Model
+import dataclasses
+
+import numpy as np
+
+from ...models._model import Model, fixed_task_covariance
 from ...models.priors import VarianceGamma
-from .._data.opening import Opened
-from .._data.problem import Problem
+from .._data.opening import Opened, open_rows
+from .._data.problem import Problem, make_problem
 from .._data.source import source_of
+from .._data.term_priors import without_term_groups
 from .._ep import fit as ep
 from .._ep.result import to_posterior
 from .._numerics.backend import NUMPY
-from .._posterior import fit_of
-from .._results.building import intercepts_only
-from .._results.fit import Fit
+from .._posterior import Posterior, fit_of, nothing_to_fit
+from .._results.fit import Fit, Guess
+from .._signals.result import with_signals
 
 _ITERATIONS, _TOLERANCE = 60, 1e-2
+"""Enough to converge roughly, and so to notice a poor fixed point."""
+
+
+def _posterior(problem: Problem, max_iter: int, tol: float) -> Posterior:
+    if not problem.n_tasks:
+        return nothing_to_fit("ep", problem)
+    return to_posterior(*ep.run(problem, NUMPY, max_iter, tol, progress=False))
 
 
 def pilot_fit(declared: Model, opened: Opened) -> tuple[Problem, Fit]:
@@ -20,6 +32,33 @@ def pilot_fit(declared: Model, opened: Opened) -> tuple[Problem, Fit]:
     kept = "groups", "covariates", "likelihood", "smooth", "random_effects", "exposure"
     model = Model(VarianceGamma(), **{name: getattr(declared, name) for name in kept})
     problem = ep.make_ep_problem(model, source_of(model, opened, warns=False))
-    if not problem.n_tasks:
-        return problem, intercepts_only(problem, None)
-    return problem, fit_of(to_posterior(*ep.run(problem, NUMPY, _ITERATIONS, _TOLERANCE, False)))
+    return problem, fit_of(_posterior(problem, _ITERATIONS, _TOLERANCE))
+
+
+def first_guess(problem: Problem, orthogonal_groups: bool) -> Guess:
+    """It is only a start, so it takes the quickest model."""
+    declared = without_term_groups(problem.declared)
+    model = dataclasses.replace(
+        declared,
+        prior=VarianceGamma(),
+        task_specific=False,
+        noise_variance=None,
+        annotations=None,
+        background=False,
+        background_variance=None,
+        task_covariance=fixed_task_covariance(declared),
+    )
+    own = make_problem(
+        model, problem.source, tie_duplicates=True, orthogonal_groups=orthogonal_groups
+    )
+    last = ep.run(own, NUMPY, _ITERATIONS, _TOLERANCE, progress=False)[1].last
+    weights = np.hstack([last.linear.solution.mean, last.linear.intercepts.mean])
+    learnt = np.asarray(last.state.pseudo_data.parameters)
+    return Guess(weights, np.asarray(last.noise), learnt.reshape(-1, own.n_tasks))
+
+
+def search_new_rows(model: Model, X: np.ndarray, Y: np.ndarray) -> Fit:
+    """The signals of a transfer. EP only starts the single effects, so it need not converge."""
+    problem = ep.make_ep_problem(model, source_of(model, open_rows(model, X, Y, None, False)))
+    posterior = _posterior(problem, ep.MAX_ITER, ep.TOL)
+    return fit_of(with_signals(problem, posterior) if problem.n_tasks else posterior)

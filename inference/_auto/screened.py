@@ -7,9 +7,9 @@ import numpy as np
 from ...models._model import Model, has_terms
 from ...models.priors import ByGroup, GraphicalLasso, family_of
 from .._data.blocks import Blocks
-from .._data.problem import Problem
 from .._data.source import with_data_order
 from .._data.tables import Table, is_frame
+from .._ep.fit import BACKENDS
 from .._helpers import check_choice, check_stopping
 from .._numerics.backend import JAX, NUMPY, repays_gpu
 from .._posterior import Posterior, fit_of, with_notices
@@ -62,13 +62,12 @@ def fit_screened(
     progress: bool = True,
 ) -> Posterior:
     check_stopping(max_iter, tol)
-    check_choice("backend", backend, ("auto", "numpy", "jax"))
+    check_choice("backend", backend, BACKENDS)
     on_jax = backend == "jax" or (backend == "auto" and repays_gpu(*X.shape))
     model, used = with_data_order(model, X, Y), JAX if on_jax else NUMPY
     with NUMPY.running(X.shape[0]):
         wide = read_wide(model, X, Y, sample_weight, impute, used, progress)
-        if isinstance(found := screen(model, wide, used, max_iter, tol, progress), Problem):
-            raise ValueError("Every target is constant, or has under three values.")
+        found = screen(model, wide, used, max_iter, tol, progress)
         part = to_posterior(found.setup, found.outcome)
     part = finished(model, with_outside_fits(found), part)
     notice = (

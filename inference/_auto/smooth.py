@@ -15,7 +15,7 @@ from .._data.encoding import Encoding, position_of
 from .._data.opening import Opened
 from .._data.problem import Problem
 from .._data.rows import Chunk, expanded_chunk, sample_rows
-from .._data.terms import Curve, Interactions, Term
+from .._data.terms import AddedTerm, Curve, Interactions
 from .._results.fit import Fit
 from .._results.selection import second_moments
 from .._signals.residuals import curvature_scores, paired_features, sampled_residuals
@@ -52,10 +52,8 @@ def _held_out_scores(problem: Problem, fit: Fit, sample: Chunk, linear: Fit) -> 
     chunk = expanded_chunk(record.encoding, sample)
     batch, counts = internal_batch(record, chunk), chunk.sample_weights[:, None]
     (mean,), (variance,) = fit.weights.components(np.hstack(batch[:2]))
-    mean, targets = (
-        mean if batch.offsets is None else mean + batch.offsets,
-        np.asarray(batch.targets),
-    )
+    mean = mean if batch.offsets is None else mean + batch.offsets
+    targets = np.asarray(batch.targets)
     with np.errstate(invalid="ignore"):  # the NaN of a missing value is masked
         slope, curvature = slopes(targets, mean, fit.estimates, likelihoods)
         variance = variance / (1 - counts * curvature * variance).clip(1e-3)
@@ -73,12 +71,12 @@ def _is_clear_gain(gains: np.ndarray, counts: np.ndarray) -> bool:
 
 
 class _Rival(NamedTuple):
-    terms: tuple[Term, ...]
+    terms: tuple[AddedTerm, ...]
     problem: Problem
     fit: Fit
 
 
-def smooth_terms(model: Model, opened: Opened, encoding: Encoding) -> tuple[Term, ...]:
+def smooth_terms(model: Model, opened: Opened, encoding: Encoding) -> tuple[AddedTerm, ...]:
     """The curves that the residuals plainly show. Then each of these, if it is a clear gain: all
     curves; interactions of the features whose products the residuals show; and those of all.
     """
@@ -86,11 +84,11 @@ def smooth_terms(model: Model, opened: Opened, encoding: Encoding) -> tuple[Term
     inputs = np.asarray(sample.features)
     others = tuple(term for term in encoding.terms if len(term.names) <= MOST_INDICATORS)
 
-    def rival(terms: tuple[Term, ...]) -> _Rival:
+    def rival(terms: tuple[AddedTerm, ...]) -> _Rival:
         rows = opened.expanded(dataclasses.replace(encoding, terms=terms + others))
         return _Rival(terms, *pilot_fit(model, rows))
 
-    def better(old: _Rival, terms: tuple[Term, ...]) -> _Rival:
+    def better(old: _Rival, terms: tuple[AddedTerm, ...]) -> _Rival:
         new = rival(terms)
         before, after = (_held_out_scores(*own[1:], sample, linear.fit) for own in (old, new))
         return new if _is_clear_gain(after - before, sample.sample_weights) else old

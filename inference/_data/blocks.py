@@ -7,12 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from .._helpers import require_memory
-from .._numerics.loop import progress_bar
-from .tables import Table, is_dask
+from .._helpers import progress_bar, require_memory
+from .tables import Table, fold_on_dask, is_dask
 
 _BLOCK_CELLS, _FEWEST_COLUMNS, _MULTIPLE = 2**22, 2048, 256
-_FAN_IN = 4
 
 
 def column_blocks(n_rows: int, n_columns: int) -> list[slice]:
@@ -109,28 +107,21 @@ class EncodedBlocks:
         """Call the function on each block's columns and its own copy of their values. Returns the
         sum of its first results, and the list of its second. On Dask the workers do that.
         """
-        slices = column_blocks(*self.matrix.shape)
+        slices, of_block = column_blocks(*self.matrix.shape), functools.partial(_of_block, function)
         if is_dask(self.matrix):
-            import dask
-            import dask.bag
-
-            shared = dask.delayed(
-                functools.partial(_of_block, function), traverse=False, pure=False
-            )
-            bag = dask.bag.from_delayed([shared(own, self.matrix[:, own]) for own in slices])
-            return bag.fold(_joined, split_every=_FAN_IN).to_delayed().compute()
+            return fold_on_dask(of_block, _joined, [(own, self.matrix[:, own]) for own in slices])
         with progress_bar(label, len(slices)) as bar:
             found: tuple[Any, list[T]] = 0, []
             for own in slices:
-                found = _joined(found, *_of_block(function, own, self.matrix[:, own]))
+                found = _joined(found, of_block(own, self.matrix[:, own]))
                 bar.update()
         return found
 
 
-def _of_block(function: Callable[..., Any], columns: slice, block: Any) -> list[tuple[Any, list]]:
+def _of_block(function: Callable[..., Any], columns: slice, block: Any) -> tuple[Any, list]:
     """Single precision holds a genotype exactly, and any other value to seven digits."""
     summed, listed = function(columns, np.array(block, np.float32, order="F"))
-    return [(summed, [listed])]
+    return summed, [listed]
 
 
 def _joined(first: tuple[Any, list], second: tuple[Any, list]) -> tuple[Any, list]:

@@ -1,229 +1,32 @@
-"""Columns of any type as numbers: the features' encoding, and the targets' as tasks."""
+"""Input columns of any type as the model's features."""
 
 import dataclasses
 import functools
-import numbers
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
 
 import numpy as np
 from scipy import sparse
 
 from ...models._layout import Label
-from ...models._likelihoods.tasks import TaskLikelihoods
-from ...models.likelihoods import Likelihood
+from ...models._model import Model, likelihoods_of
 from .._helpers import listed, require_memory, warn
 from .blocks import Blocks, EncodedBlocks
 from .tables import (
     Matrix,
     Table,
-    Value,
     as_floats,
     column_at,
     column_names,
+    count_tasks,
     dense_floats,
     distinct_values,
     feature_table,
     is_frame,
-    is_missing,
     level_name,
     match_columns,
-    target_table,
 )
-from .terms import UNSEEN, Category, Exposure, RandomEffect, Term
-
-MOST_CLASSES = 100
-
-
-_KNOWN_PAIRS: list[tuple[Value, Value]] = [(0, 1), (-1, 1), ("no", "yes"), ("false", "true")]
-
-
-def sorted_levels(
-    values: Iterable[Value], target: str, likelihood: Likelihood
-) -> tuple[Value, ...]:
-    distinct, place = list(dict.fromkeys(values)), f"column {target!r} of Y"
-    if any(isinstance(value, float) and np.isinf(value) for value in distinct):
-        raise ValueError(f"Column {target!r} of Y holds infinity.")
-    has_fractions = any(isinstance(value, float) and value % 1 for value in distinct)
-    if len(distinct) > 2 and (
-        likelihood._reads == "labels" or (likelihood._reads == "classes" and has_fractions)
-    ):
-        raise ValueError(
-            f"Unknown label type. Labels must be binary, but {place} has the "
-            f"{'continuous ' * has_fractions}values {listed(distinct)}. Classes need the "
-            'likelihood "categorical", and no fractions.'
-        )
-    if len(distinct) > MOST_CLASSES:
-        raise ValueError(
-            f"{likelihood!r} takes up to {MOST_CLASSES} levels; {place} has {len(distinct):,}."
-        )
-    return tuple(sorted(distinct, key=lambda v: (isinstance(v, str), v)))
-
-
-def seen_levels(column: Table, target: str, likelihood: Likelihood) -> tuple[Value, ...] | None:
-    """In their order, if they have one. None for a target that is read as numbers."""
-    if likelihood._reads == "numbers":
-        return None
-    if declared := getattr(likelihood, "levels", None):
-        return declared
-    seen = sorted_levels(distinct_values(column), target, likelihood)
-    if hasattr(column, "cat") and column.cat.ordered:
-        declared = column.cat.categories.tolist()
-        keeps_all = len(declared) == 2 or likelihood._reads == "ordinal"
-        return tuple(label for label in declared if keeps_all or label in seen)
-    if likelihood._reads == "ordinal" and any(isinstance(value, str) for value in seen):
-        raise ValueError(
-            f"Column {target!r} of Y has the levels {listed(seen)}, whose order is not known. Give "
-            "it an ordered categorical type, or declare likelihoods.Ordinal(levels=[...])."
-        )
-    return seen
-
-
-@dataclasses.dataclass(frozen=True)
-class TargetEncoding:
-    """How target columns become tasks: one each, but one per class where there are three or more.
-
-    ``labels`` holds the values of each target that is not read as numbers, a positive one last.
-    """
-
-    targets: tuple[str, ...]
-    tasks_named: bool
-    labels: tuple[tuple[Value, ...] | None, ...]
-    vector_target: bool
-    declared_likelihoods: tuple[Likelihood, ...]
-
-    @staticmethod
-    def fields_of(Y: Table, likelihoods: Sequence[Likelihood]) -> dict[str, Any]:
-        Y, is_vector = target_table(Y)
-        names, are_named = column_names(Y, "Y")
-        return {
-            "targets": names,
-            "tasks_named": are_named,
-            "labels": tuple(
-                seen_levels(column_at(Y, p), n, likelihoods[p]) for p, n in enumerate(names)
-            ),
-            "vector_target": is_vector,
-            "declared_likelihoods": tuple(likelihoods),
-        }
-
-    @functools.cached_property
-    def kinds(self) -> tuple[Likelihood, ...]:
-        """Of each target, now that its levels are known."""
-        for target, likelihood, levels in zip(
-            self.targets, self.declared_likelihoods, self.labels, strict=True
-        ):
-            if likelihood._reads == "ordinal" and len(levels or ()) < 2:
-                raise ValueError(
-                    f"Column {target!r} of Y shows under two levels. Declare them all, with "
-                    "likelihoods.Ordinal(levels=[...])."
-                )
-        pairs = zip(self.declared_likelihoods, self.labels, strict=True)
-        return tuple(
-            likelihood if levels is None else likelihood._with_levels(levels)
-            for likelihood, levels in pairs
-        )
-
-    @functools.cached_property
-    def tasks_of_target(self) -> list[range]:
-        counts = [
-            len(levels or ()) if likelihood._reads == "classes" else 1
-            for likelihood, levels in zip(self.kinds, self.labels, strict=True)
-        ]
-        return [
-            range(end - count, end) for count, end in zip(counts, np.cumsum(counts), strict=True)
-        ]
-
-    @functools.cached_property
-    def target_of_task(self) -> np.ndarray:
-        return np.repeat(np.arange(len(self.targets)), list(map(len, self.tasks_of_target)))
-
-    @property
-    def exclusive_tasks(self) -> list[range]:
-        """Those of each target with classes."""
-        return [tasks for tasks in self.tasks_of_target if len(tasks) > 1]
-
-    @functools.cached_property
-    def tasks(self) -> tuple[str, ...]:
-        return tuple(
-            f"{target}={level_name(level)}" if len(tasks) > 1 else target
-            for target, levels, tasks in zip(
-                self.targets, self.labels, self.tasks_of_target, strict=True
-            )
-            for level in (levels or [None])[: len(tasks)]
-        )
-
-    @functools.cached_property
-    def likelihoods(self) -> TaskLikelihoods:
-        return TaskLikelihoods(tuple(self.kinds[t] for t in self.target_of_task))
-
-    def classes(self, target: int) -> tuple[Value, Value]:
-        """(negative, positive). A label that showed one value borrows the pair it belongs to."""
-        seen: tuple[Value, ...] = self.labels[target] or (0,)
-        if len(seen) == 2:
-            return seen[0], seen[1]
-        (value,) = seen
-        for pair in [*(p for p in self.labels if p and len(p) == 2), *_KNOWN_PAIRS]:
-            if value in pair:
-                is_number = isinstance(value, numbers.Real)
-                return (
-                    (type(value)(pair[0]), type(value)(pair[1]))
-                    if is_number
-                    else (pair[0], pair[1])
-                )
-        return value, value
-
-    def levels_of(self, target: int) -> Sequence[Value]:
-        return (
-            self.classes(target)
-            if self.kinds[target]._reads == "labels"
-            else self.labels[target] or ()
-        )
-
-    def _encode_target(self, column: Table, target: int) -> np.ndarray:
-        """(N, its tasks)."""
-        likelihood, place = self.kinds[target], f"Column {self.targets[target]!r} of Y"
-        if not (levels := self.levels_of(target)):
-            values = as_floats(column, place)
-            if len(bad := np.flatnonzero(np.isinf(values))):
-                raise ValueError(f"{place} holds infinity in row {bad[0]}.")
-            if len(bad := np.flatnonzero(~likelihood._allows(values) & ~np.isnan(values))):
-                raise ValueError(
-                    f"{place} holds {values[bad[0]]:g} in row {bad[0]}, but {likelihood!r} needs "
-                    f"{likelihood._needs}."
-                )
-            return values[:, None]
-        present = ~is_missing(column)
-        seen = np.asarray(column[present])
-        matches = np.array([seen == level for level in levels]).T
-        if len(bad := np.flatnonzero(~matches.any(1))):
-            raise ValueError(
-                f"{place} has the label {listed(distinct_values(seen[bad]))}, first in row "
-                f"{np.flatnonzero(present)[bad[0]]}; the fit knew {listed(levels, 20)}."
-            )
-        encoded = np.full((len(present), len(self.tasks_of_target[target])), np.nan)
-        if likelihood._reads == "ordinal":
-            encoded[present, 0] = matches @ np.array(getattr(likelihood, "_values"))  # noqa: B009
-        else:
-            encoded[present] = matches[:, -encoded.shape[1] :]
-        return encoded
-
-    def encode_targets(self, Y: Table) -> np.ndarray:
-        """An N×P float array, with labels as 0 and 1 and NaN where a target is missing."""
-        Y = match_columns(target_table(Y)[0], self.targets, self.tasks_named, "Y")
-        encoded = np.empty((len(Y), len(self.tasks)), order="F")
-        for target, tasks in enumerate(self.tasks_of_target):
-            encoded[:, tasks.start : tasks.stop] = self._encode_target(column_at(Y, target), target)
-        return encoded
-
-    def working_targets(self, encoded: np.ndarray) -> np.ndarray:
-        """On the scale that is fitted, such as ln y."""
-        return np.asarray(
-            self.likelihoods.apply(lambda likelihood: likelihood._to_working, encoded)
-        )
-
-
-type Kinds = Callable[[int], Sequence[Likelihood]]
-"""The likelihood of each target, from their number."""
+from .targets import TargetEncoding, sorted_levels
+from .terms import UNSEEN, AddedTerm, Category, Exposure, RandomEffect, Term
 
 
 def _levels(column: Table) -> tuple[str, ...] | None:
@@ -254,18 +57,6 @@ def position_of(column: Label, columns: Sequence[str], option: str) -> int:
     return int(column)
 
 
-class Roles(NamedTuple):
-    """What a model asks of the columns of X."""
-
-    impute: bool = False
-    random_effects: Sequence[Label] = ()
-    exposure: Label | None = None
-
-
-def _one_column(X: Table, position: int) -> Table:
-    return dense_floats(X[:, [position]])[:, 0] if sparse.issparse(X) else column_at(X, position)
-
-
 def subjects_of(X: Table, random_effects: Sequence[Label]) -> np.ndarray | None:
     """Each row's level of the random effect that has most, counted from zero."""
     if not random_effects:
@@ -273,7 +64,7 @@ def subjects_of(X: Table, random_effects: Sequence[Label]) -> np.ndarray | None:
     import pandas as pd
 
     names = column_names(X := feature_table(X), "X")[0]
-    columns = (_one_column(X, position_of(own, names, "random_effects")) for own in random_effects)
+    columns = (column_at(X, position_of(own, names, "random_effects")) for own in random_effects)
     return max((pd.factorize(own, use_na_sentinel=False)[0] for own in columns), key=np.max)
 
 
@@ -290,19 +81,18 @@ class Encoding(TargetEncoding):
     levels: tuple[tuple[str, ...] | None, ...]
     impute: bool
     aside: tuple[int, ...] = ()  # the columns that are no features: random effects, an exposure
-    terms: tuple[Term, ...] = ()
+    terms: tuple[AddedTerm, ...] = ()
     exposure: Exposure | None = None
 
     @classmethod
-    def learn(
-        cls, X: Table, Y: Table, likelihoods: Sequence[Likelihood], roles: Roles | None = None
-    ) -> "Encoding":
-        X, (impute, random_effects, exposure) = feature_table(X), roles or Roles()
+    def learn(cls, model: Model, X: Table, Y: Table, impute: bool = False) -> "Encoding":
+        likelihoods = likelihoods_of(model, count_tasks(Y))
+        X, random_effects, exposure = feature_table(X), model.random_effects or (), model.exposure
         columns, columns_named = column_names(X, "X")
         aside = [position_of(column, columns, "random_effects") for column in random_effects]
         levels: list[tuple[str, ...] | None] = [None] * len(columns)
         for j in aside:
-            levels[j] = tuple(sorted(set(map(level_name, distinct_values(_one_column(X, j))))))
+            levels[j] = tuple(sorted(set(map(level_name, distinct_values(column_at(X, j))))))
         aside += [] if exposure is None else [position_of(exposure, columns, "exposure")]
         if len(set(aside)) < len(aside) or len(aside) == len(columns):
             raise ValueError("random_effects and exposure must be different columns, and not all.")
@@ -332,16 +122,24 @@ class Encoding(TargetEncoding):
         )
         return dataclasses.replace(self, levels=levels, labels=labels)
 
-    def _names(self, position: int) -> tuple[str, ...]:
-        name, levels = self.columns[position], self.levels[position]
-        return () if position in self.aside else Category(name, levels).names if levels else (name,)
+    @functools.cached_property
+    def categories(self) -> dict[int, Category]:
+        """By their columns. Those of the random effects only give their levels' codes."""
+        with_levels = ((j, levels) for j, levels in enumerate(self.levels) if levels is not None)
+        return {j: Category(self.columns[j], j, levels) for j, levels in with_levels}
+
+    @functools.cached_property
+    def _in_place(self) -> dict[int, Term | None]:
+        """The term that takes the place of each column that is not a feature as it is."""
+        found = {j: term for j, term in self.categories.items() if term.levels}
+        return dict(sorted((found | dict.fromkeys(self.aside)).items()))
 
     @functools.cached_property
     def _widths(self) -> np.ndarray:
         """Of each input column, and then of each term."""
         widths = np.array([1] * len(self.columns) + [len(term.names) for term in self.terms])
-        for j in {*self.aside, *(j for j, levels in enumerate(self.levels) if levels)}:
-            widths[j] = len(self._names(j))
+        for j, term in self._in_place.items():
+            widths[j] = len(term.names) if term else 0
         return widths
 
     @functools.cached_property
@@ -350,21 +148,23 @@ class Encoding(TargetEncoding):
 
     @functools.cached_property
     def features(self) -> tuple[str, ...]:
-        if not (self.terms or self.aside or any(self.levels)):
-            return self.columns
-        own = (name for j in range(len(self.columns)) for name in self._names(j))
-        return (*own, *(name for term in self.terms for name in term.names))
+        names = list(self.columns)
+        for j, term in reversed(self._in_place.items()):
+            names[j : j + 1] = term.names if term else ()
+        return (*names, *(name for term in self.terms for name in term.names))
 
     @property
     def column_of_feature(self) -> np.ndarray:
         """The terms are counted after the input columns."""
         return np.repeat(np.arange(len(self._widths)), self._widths)
 
-    def terms_of[T](self, kind: type[T]) -> list[tuple[T, slice]]:
-        """With the features that each makes."""
+    @property
+    def terms_and_features(self) -> list[tuple[AddedTerm, slice]]:
         ends = np.cumsum([self.n_own, *self._widths[len(self.columns) :]]).tolist()
-        pairs = zip(self.terms, map(slice, ends, ends[1:]), strict=True)
-        return [(term, own) for term, own in pairs if isinstance(term, kind)]
+        return list(zip(self.terms, map(slice, ends, ends[1:]), strict=True))
+
+    def terms_of[T](self, kind: type[T]) -> list[tuple[T, slice]]:
+        return [(term, own) for term, own in self.terms_and_features if isinstance(term, kind)]
 
     def made_by(self, *kinds: type) -> np.ndarray:
         """A mask of the features."""
@@ -393,17 +193,65 @@ class Encoding(TargetEncoding):
         """
         X = feature_table(X)
         if self.columns_named and is_frame(X):
-            grouping = (self.columns[j] for j in self.aside if self.levels[j] is not None)
+            grouping = (self.columns[j] for j in self.aside if j in self.categories)
             if absent := [name for name in grouping if name not in map(str, X.columns)]:
                 X = X.assign(**dict.fromkeys(absent, np.nan))
         X = match_columns(X, self.columns, self.columns_named, "X")
-        if not self.aside:
-            return self._own_features(X, range(len(self.columns)), training_means)
-        own = np.setdiff1d(np.arange(len(self.columns)), self.aside).tolist()
-        features = self._own_features(
-            X.iloc[:, own] if is_frame(X) else X[:, own], own, training_means
-        )
-        return _side_by_side([features, *(self._aside(X, j)[:, None] for j in self.aside)])
+        if not self._in_place:
+            return self._numbers(X, range(len(self.columns)))
+        if any(self._in_place.values()) and not is_frame(X):
+            raise ValueError("The fit had categorical columns, so X must be a data frame.")
+        if not sparse.issparse(X):
+            require_memory(2 * len(X) * self.n_own, f"{self.n_own:,} features and indicators")
+        plain = np.setdiff1d(np.arange(len(self.columns)), [*self._in_place]).tolist()
+        parts = [self._numbers(X.iloc[:, plain] if is_frame(X) else X[:, plain], plain)]
+        parts += [self._code(column_at(X, j), j, training_means)[:, None] for j in self._in_place]
+        row = _side_by_side(parts)[:, np.argsort([*plain, *self._in_place])]
+        parts, start = [], 0
+        for j, term in self._in_place.items():
+            parts += [row[:, start:j], *([term.columns(row)] if term else [])]
+            start = j + 1
+        return _side_by_side([*parts, row[:, start:], row[:, list(self.aside)]])
+
+    def _code(self, column: Table, j: int, means: np.ndarray | None) -> np.ndarray:
+        """Of a column that is not a feature as it is."""
+        if j not in self.categories:
+            return Exposure.read(self.columns[j], column)
+        if j in self.aside:
+            return self.categories[j].codes(column, None)[0]
+        own = None if means is None else means[self.column_of_feature == j]
+        codes, unseen = self.categories[j].codes(column, own)
+        self._check_finite(np.where(codes == UNSEEN, 0, codes), self.columns[j])
+        if unseen:
+            warn(
+                f"Column {self.columns[j]!r} has the category {listed(unseen)}, unseen in the fit; "
+                "those rows get the average effect of the column, and a wider interval."
+            )
+        return codes
+
+    def _numbers(self, X: Table, positions: Sequence[int]) -> Matrix:
+        """These numeric columns, without a copy if they need none."""
+        if is_frame(X) and any(dtype.kind not in "biuf" for dtype in X.dtypes):
+            places = (f"Column {self.columns[j]!r} of X" for j in positions)
+            X = np.column_stack([as_floats(column_at(X, k), own) for k, own in enumerate(places)])
+        elif is_frame(X):
+            X = X.to_numpy(dtype=float, na_value=np.nan)
+        elif X.dtype.kind not in "biuf":
+            X = as_floats(X, "X")
+        values = X.data if sparse.issparse(X) else X
+        if values.dtype.kind == "f" and not np.isfinite(values.sum(dtype=float)):
+            for k, j in enumerate(positions):
+                self._check_finite(column_at(X, k), self.columns[j])
+        return X
+
+    def _check_finite(self, values: np.ndarray, column: str) -> None:
+        for row in np.flatnonzero(np.isinf(values) if self.impute else ~np.isfinite(values))[:1]:
+            if np.isinf(values[row]):
+                raise ValueError(f"Column {column!r} of X holds infinity in row {row}.")
+            raise ValueError(
+                f"Column {column!r} of X holds NaN (a missing value) in row {row}. Fit with "
+                "impute=True."
+            )
 
     def encode_blocks(self, X: Blocks, training_means: np.ndarray | None = None) -> EncodedBlocks:
         """``training_means`` are those of the frame's features."""
@@ -412,68 +260,6 @@ class Encoding(TargetEncoding):
             return EncodedBlocks(X.matrix, np.zeros((len(X), 0)))
         own = dataclasses.replace(self, columns=self.columns[rest], levels=self.levels[rest])
         return EncodedBlocks(X.matrix, dense_floats(own.encode_features(X.frame, training_means)))
-
-    def _aside(self, X: Table, position: int) -> np.ndarray:
-        name, column = self.columns[position], _one_column(X, position)
-        if (levels := self.levels[position]) is not None:
-            return Category(name, levels).codes(column)[0]
-        values = as_floats(column, f"The exposure {name!r}")
-        for row in np.flatnonzero(~((values > 0) & np.isfinite(values)))[:1]:
-            raise ValueError(
-                f"The exposure {name!r} must be positive; row {row} has {values[row]:g}."
-            )
-        return values
-
-    def _own_features(self, X: Table, own: Sequence[int], means: np.ndarray | None) -> Matrix:
-        has_levels = any(self.levels[j] for j in own)
-        if has_levels and not is_frame(X):
-            raise ValueError("The fit had categorical columns, so X must be a data frame.")
-        if is_frame(X) and (has_levels or any(d.kind not in "biuf" for d in X.dtypes)):
-            require_memory(2 * len(X) * self.n_own, f"{self.n_own:,} features and indicators")
-            means = np.full(self.n_own, 0.5) if means is None else means
-            by_column = np.split(means, self._widths.cumsum())
-            encoded = (
-                self._encode_column(column_at(X, k), j, by_column[j]) for k, j in enumerate(own)
-            )
-            return np.column_stack(list(encoded))
-        if is_frame(X):
-            X = X.to_numpy(dtype=float, na_value=np.nan)
-        elif X.dtype.kind not in "biuf":
-            X = as_floats(X, "X")
-        values = X.data if sparse.issparse(X) else X
-        if values.dtype.kind == "f" and not np.isfinite(values.sum(dtype=float)):
-            for k, j in enumerate(own):
-                self._check_finite(_one_column(X, k), self.columns[j])
-        return X
-
-    def _check_finite(self, values: np.ndarray, column: str) -> None:
-        bad = np.flatnonzero(np.isinf(values) if self.impute else ~np.isfinite(values))
-        if len(bad):
-            place = f"Column {column!r} of X holds"
-            if np.isinf(values[bad[0]]):
-                raise ValueError(f"{place} infinity in row {bad[0]}.")
-            raise ValueError(
-                f"{place} NaN (a missing value) in row {bad[0]}. Fit with impute=True."
-            )
-
-    def _encode_column(self, column: Table, position: int, proportions: np.ndarray) -> np.ndarray:
-        name, levels = self.columns[position], self.levels[position]
-        if not levels:
-            values = as_floats(column, f"Column {name!r} of X")
-            self._check_finite(values, name)
-            return values
-        codes, unseen = (category := Category(name, levels)).codes(column)
-        self._check_finite(np.where(codes == UNSEEN, 0, codes), name)
-        proportions = np.append(1 - proportions, proportions) if len(levels) == 2 else proportions
-        for code in np.intersect1d(np.flatnonzero(proportions <= 1e-12), codes).astype(int):
-            codes[codes == code] = UNSEEN
-            unseen.append(levels[code])
-        if unseen:
-            warn(
-                f"Column {name!r} has the category {listed(unseen)}, unseen in the fit; "
-                "those rows get the average effect of the column, and a wider interval."
-            )
-        return category.columns(codes[:, None])
 
 
 def _side_by_side(parts: list[Matrix]) -> Matrix:

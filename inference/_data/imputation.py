@@ -8,6 +8,7 @@ and its residuals have the covariance λ²TᵀT.
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -137,13 +138,14 @@ class FeatureModel:
         """Whether the median is well outside the training range, by a factor and not a mere drift,
         or all values are near zero.
         """
+        mean, std, span = (own[: features.shape[1]] for own in (self.mean, self.std, self.span))
         sample = dense_floats(features[:: -(-features.shape[0] // _SAMPLED_ROWS)])
         ordered = np.sort(np.where(np.isfinite(sample), sample, np.nan), axis=0)  # NaN sorts last
         counts = np.isfinite(ordered).sum(0).clip(1)
         medians = np.take_along_axis(ordered, counts[None] // 2, axis=0)[0]
-        least = np.maximum(self.span * np.maximum(1, 3 / np.sqrt(counts)), np.abs(self.mean) / 3)
-        is_shifted = np.abs(medians - self.mean) > least
-        typical = np.maximum(np.abs(self.mean), 4 * self.std**2 / self.span.clip(1e-300))
+        least = np.maximum(span * np.maximum(1, 3 / np.sqrt(counts)), np.abs(mean) / 3)
+        is_shifted = np.abs(medians - mean) > least
+        typical = np.maximum(np.abs(mean), 4 * std**2 / span.clip(1e-300))
         is_shrunk = np.fmax.reduce(np.abs(ordered)) < typical / _SHRUNK_BY
         return is_shifted | (is_shrunk & ((np.abs(ordered) > 0).sum(0) >= _FEWEST_SHRUNK))
 
@@ -151,19 +153,14 @@ class FeatureModel:
         """Warnings that name the features of new rows that the training rows say nothing of."""
         if not features.shape[0]:
             return []
-        if encoding.terms or encoding.aside:
-            own = slice(encoding.n_own)
-            model = FeatureModel(self.mean[own], self.std[own], self.span[own])
-            return model._unlike(features[:, own], encoding.features[own])
-        return self._unlike(features, encoding.features)
-
-    def _unlike(self, features: Matrix, every_name: tuple[str, ...]) -> list[str]:
+        features, own = features[:, : encoding.n_own], slice(encoding.n_own)
+        mean, span, every_name = self.mean[own], self.span[own], encoding.features[own]
         if isinstance(features, np.ndarray):
             extremes = np.array([np.fmin.reduce(features), np.fmax.reduce(features)], float)
         else:
             extremes = np.array([features.min(0).toarray(), features.max(0).toarray()], float)
-        distance = np.abs(np.where(np.isfinite(extremes), extremes - self.mean, 0)).max(0)
-        is_outlier = distance > _OUTLIER_RANGES * self.span
+        distance = np.abs(np.where(np.isfinite(extremes), extremes - mean, 0)).max(0)
+        is_outlier = distance > _OUTLIER_RANGES * span
         problems = {
             f"has values over {_OUTLIER_RANGES} times its training range from its mean": is_outlier,
             "is on another scale than in the training rows": self._is_in_other_unit(features)
@@ -173,19 +170,19 @@ class FeatureModel:
             f"Feature {listed(names)} {problem}, so those predictions mean little. Check its unit, "
             "and any code for a missing value."
             for problem, has_it in problems.items()
-            if len(names := np.array(every_name, object)[has_it & (self.span > 0)])
+            if len(names := np.array(every_name, object)[has_it & (span > 0)])
         ]
 
     def _variance_around_means(
-        self, is_missing_value: np.ndarray, encoding: Encoding, coef: np.ndarray, squares: Squares
+        self, is_missing: np.ndarray, encoding: Encoding, coef: np.ndarray, squares: Squares
     ) -> np.ndarray:
         """Var(W·x) over the missing values. The indicators of one column exclude each other."""
-        j, column = np.flatnonzero(is_missing_value.any(0)), encoding.column_of_feature
-        variance = np.tensordot(is_missing_value[:, j] * self.std[j] ** 2, squares(coef.T[j]), 1)
+        j, column = np.flatnonzero(is_missing.any(0)), encoding.column_of_feature
+        variance = np.tensordot(is_missing[:, j] * self.std[j] ** 2, squares(coef.T[j]), 1)
         for category in np.flatnonzero(np.bincount(column[j]) > 1):
             proportions = (coef * self.mean).T[column == category]
             cross_terms = squares(proportions.sum(0)) - squares(proportions).sum(0)
-            variance[is_missing_value[:, np.argmax(column == category)]] -= cross_terms
+            variance[is_missing[:, np.argmax(column == category)]] -= cross_terms
         return variance
 
     def fill(
@@ -200,12 +197,10 @@ class FeatureModel:
         With outer products for ``squares``, it is the covariance, (n, P, P). An unseen level is
         like a level drawn at random, whatever the other features say.
         """
-        is_missing_value = ~np.isfinite(features)
-        filled = np.where(is_missing_value, self.mean, features)
+        is_missing = ~np.isfinite(features)
+        filled = np.where(is_missing, self.mean, features)
         is_imputed = np.isnan(features) & (self.imputer is not None)
-        variance = self._variance_around_means(
-            is_missing_value & ~is_imputed, encoding, coef, squares
-        )
+        variance = self._variance_around_means(is_missing & ~is_imputed, encoding, coef, squares)
         if self.imputer is not None:
             known = self.standardize(features)
             for regression in self.imputer.regressions(is_imputed):
@@ -219,14 +214,12 @@ class FeatureModel:
 
 class _Filled(NamedTuple):
     chunk: Chunk
-    is_missing_value: np.ndarray
+    is_missing: np.ndarray
 
 
 def _with_means(means: np.ndarray, chunk: Chunk) -> _Filled:
-    is_missing_value = np.isnan(chunk.features)
-    return _Filled(
-        chunk._replace(features=np.where(is_missing_value, means, chunk.features)), is_missing_value
-    )
+    is_missing = np.isnan(chunk.features)
+    return _Filled(chunk._replace(features=np.where(is_missing, means, chunk.features)), is_missing)
 
 
 def _refilled(model: FeatureModel, total: float, filled: _Filled) -> _Filled:
@@ -234,8 +227,8 @@ def _refilled(model: FeatureModel, total: float, filled: _Filled) -> _Filled:
     assert model.imputer is not None
     features = np.array(filled.chunk.features)
     current = model.standardize(features)
-    known = np.where(filled.is_missing_value, 0.0, current)
-    for regression in model.imputer.regressions(filled.is_missing_value):
+    known = np.where(filled.is_missing, 0.0, current)
+    for regression in model.imputer.regressions(filled.is_missing):
         rows, missing = regression.rows, regression.missing
         proportions, cells = filled.chunk.sample_weights[rows] / total, np.ix_(rows, missing)
         left_over = 1 - proportions * model.imputer.leverage(regression, known[rows])
@@ -244,12 +237,8 @@ def _refilled(model: FeatureModel, total: float, filled: _Filled) -> _Filled:
     return filled._replace(chunk=filled.chunk._replace(features=features))
 
 
-def _chunk_of(filled: _Filled) -> Chunk:
-    return filled.chunk
-
-
 def _gathered(rows: Rows[Chunk]) -> Chunk:
-    return joined(rows.reduce(lambda chunk: [chunk], lambda first, second: first + second))
+    return joined(rows.reduce(lambda chunk: [chunk], operator.add))
 
 
 def impute_rows(
@@ -260,10 +249,10 @@ def impute_rows(
     """
     filled = rows.map(functools.partial(_with_means, means))
     for _ in range(0 if not n_own else 1 if is_wide else _ROUNDS):
-        rows = filled.map(_chunk_of)
+        rows = filled.map(operator.attrgetter("chunk"))
         summary = summarize(rows, with_scatter=not is_wide)
         model = FeatureModel.of(summary, len(means))
         model = model.with_imputer(summary, _gathered(rows) if is_wide else None, n_own)
         filled = filled.map(functools.partial(_refilled, model, summary.total))
-    rows = filled.map(_chunk_of)
+    rows = filled.map(operator.attrgetter("chunk"))
     return rows, _gathered(rows) if rows.is_local else None

@@ -5,11 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...models._model import Model
 from .._helpers import require_memory
 from .blocks import Blocks
-from .encoding import Encoding, Kinds, Roles
+from .encoding import Encoding
 from .rows import Chunk, Rows, encode_chunk, expanded_chunk, local_rows
-from .tables import Table, as_table, count_tasks, is_dask
+from .tables import Table, as_table, is_dask
 
 
 class Opened(NamedTuple):
@@ -37,17 +38,18 @@ def _check_size(encoding: Encoding, n_rows: float) -> None:
     )
 
 
-def open_rows(X: Table, Y: Table, sample_weight: Table, kinds: Kinds, roles: Roles) -> Opened:
+def open_rows(model: Model, X: Table, Y: Table, sample_weight: Table, impute: bool) -> Opened:
+    """Before any term but the categories."""
     if is_dask(X) and Y is not None:
         from .partitions import open_partitions  # Dask is an extra
 
-        encoding, rows = open_partitions(X, Y, sample_weight, kinds, roles)
+        encoding, rows = open_partitions(model, X, Y, sample_weight, impute)
         _check_size(encoding, np.inf)
         return Opened(encoding, rows, whole=None)
     takes_means = isinstance(X, Blocks)
     X, Y = as_table(X, "X"), None if Y is None else as_table(Y, "Y")
     Y = np.asfortranarray(Y) if isinstance(Y, np.ndarray) and Y.ndim == 2 else Y  # read by column
-    encoding = Encoding.learn(X, Y, kinds(count_tasks(Y)), roles)
+    encoding = Encoding.learn(model, X, Y, impute)
     _check_size(encoding, X.shape[0])
     whole = encode_chunk(encoding, X, Y, sample_weight)
     return Opened(encoding, local_rows(whole), whole, takes_means)

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import dask
@@ -11,29 +11,15 @@ import dask.bag
 import numpy as np
 from dask.delayed import Delayed
 
-from ...models.likelihoods import Likelihood
-from .encoding import Encoding, Kinds, Roles
+from ...models._model import Model, named_likelihoods
+from .encoding import Encoding
 from .rows import Chunk, Rows, encode_chunk
-from .tables import Table, as_table, count_tasks, is_dask, is_frame
+from .tables import Table, as_table, fold_on_dask, is_dask, is_frame
 
 type Partition = tuple[Delayed, Delayed, Delayed | None]
 """Of X, Y and sample_weight."""
 
-_FAN_IN, _SAMPLED_ONE_IN = 4, 16
-
-
-def _as_list[T](function: Callable[..., T], *tables: Table) -> list[T]:
-    return [function(*tables)]
-
-
-def _compute[T](
-    function: Callable[..., T], combine: Callable[[T, T], T], partitions: list[Partition]
-) -> T:
-    """Map and reduce in a fixed order, so that the result does not depend on the scheduler."""
-    shared = dask.delayed(functools.partial(_as_list, function), traverse=False, pure=False)
-    results = dask.bag.from_delayed([shared(*tables) for tables in partitions])
-    # As a Delayed it runs on threads, where a Bag would start processes.
-    return results.fold(combine, split_every=_FAN_IN).to_delayed().compute()
+_SAMPLED_ONE_IN = 16
 
 
 def _reduce_partition[T](
@@ -61,7 +47,7 @@ class PartitionedRows[Piece](Rows[Piece]):
 
     def reduce[T](self, function: Callable[[Piece], T], combine: Callable[[T, T], T]) -> T:
         work = functools.partial(_reduce_partition, self.encoding, (*self.steps, function), combine)
-        return _compute(work, combine, self.partitions)
+        return fold_on_dask(work, combine, self.partitions)
 
     def some(self) -> Rows[Piece]:
         return dataclasses.replace(self, partitions=self.partitions[::_SAMPLED_ONE_IN])
@@ -99,10 +85,8 @@ def _partitioned_like(X: Table, table: Table, name: str) -> list[Any]:
     return [dask.delayed(by_position[start:stop], traverse=False) for start, stop in ends]
 
 
-def _learn(
-    likelihoods: Sequence[Likelihood], roles: Roles, X: Table, Y: Table, _: Table
-) -> Encoding:
-    return Encoding.learn(X, Y, likelihoods, roles)
+def _learn(model: Model, impute: bool, X: Table, Y: Table, _: Table) -> Encoding:
+    return Encoding.learn(model, X, Y, impute)
 
 
 def _without_rows(table: Table) -> Table:
@@ -114,7 +98,7 @@ def _without_rows(table: Table) -> Table:
 
 
 def open_partitions(
-    X: Table, Y: Table, sample_weight: Table, likelihoods: Kinds, roles: Roles
+    model: Model, X: Table, Y: Table, sample_weight: Table, impute: bool
 ) -> tuple[Encoding, PartitionedRows[Chunk]]:
     features, targets = _pieces(X), _partitioned_like(X, Y, "Y")
     sample_weights = _partitioned_like(X, sample_weight, "sample_weight")
@@ -122,14 +106,11 @@ def open_partitions(
         raise ValueError("X, Y and sample_weight must have the same partitions.")
     partitions = list(zip(features, targets, sample_weights, strict=True))
 
-    own = likelihoods(count_tasks(_without_rows(Y)))
     has_text = is_frame(X) and any(dtype.kind in "OU" for dtype in X.dtypes)
-    if (
-        has_text
-        or roles.random_effects
-        or any(likelihood._reads != "numbers" for likelihood in own)
-    ):  # only a pass can find the categories and the labels
-        encoding = _compute(functools.partial(_learn, own, roles), Encoding.merge, partitions)
+    has_labels = any(own._reads != "numbers" for _, own in named_likelihoods(model))
+    if has_text or has_labels or model.random_effects:  # only a pass can find their levels
+        learn = functools.partial(_learn, model, impute)
+        encoding = fold_on_dask(learn, Encoding.merge, partitions)
     else:
-        encoding = Encoding.learn(_without_rows(X), _without_rows(Y), own, roles)
+        encoding = Encoding.learn(model, _without_rows(X), _without_rows(Y), impute)
     return encoding, PartitionedRows(encoding, partitions)

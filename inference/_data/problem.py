@@ -2,7 +2,7 @@
 
 import dataclasses
 import operator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -16,10 +16,9 @@ from ...models._model import Model, has_terms, resolve, with_likelihoods, with_n
 from ...models._structure import positions, weights_by_group
 from ...models.priors import ByGroup, family_of
 from .._helpers import listed
-from .._numerics.backend import NUMPY, Backend
 from .._numerics.design import Design, GramDesign, RowDesign
 from .._numerics.grid import check_mass, scale_direction
-from .._numerics.linalg import times_entries, times_sparse
+from .._numerics.linalg import times_sparse
 from .preprocessing import Preprocessing
 from .products import Duplicates, Products, find_duplicates, make_feature_map, standardized_products
 from .regression import Data, Response, noise_variances
@@ -45,14 +44,10 @@ class Outside(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Problem:
-    """A model made specific to one data set. Its arrays are NumPy's, but for rows that
-    ``make_problem`` was told to keep on another backend.
-    """
+    """A model made specific to one data set. Its arrays are NumPy's."""
 
     declared: Model  # with groups and covariates by feature; all tasks
-    hierarchy: (
-        Hierarchy  # of the fitted, standardised tasks; a known Ω_i has gone into the feature map
-    )
+    hierarchy: Hierarchy  # of the fitted, standardised tasks; a known Ω_i is in the feature map
     preprocessing: Preprocessing
     duplicates: Duplicates
     data: Data
@@ -83,6 +78,15 @@ class Problem:
     def n_axes(self) -> int:
         """min(N, D), the size of the matrix that each iteration factorises."""
         return len(self.data.design.matrix)
+
+    @property
+    def within_groups(self) -> sparse.csr_array:
+        """From the shrunk internal weights to the standardised ones, in solver order."""
+        return self.preprocessing.feature_map[self.layout.order][:, : len(self.layout.order)]
+
+    def split(self, weights: np.ndarray) -> list[np.ndarray]:
+        """(P, D + 1) internal weights as the shrunk ones and the intercepts."""
+        return np.hsplit(weights, [len(self.layout.order)])
 
     @property
     def column_squares(self) -> np.ndarray:
@@ -169,16 +173,6 @@ def _target_units(
     return centre, np.sqrt(variance)
 
 
-def _mapped_rows(products: Products, feature_map: sparse.csr_array) -> Array:
-    """NumPy overwrites the rows, which spares a copy of the size of X."""
-    if not isinstance(rows := products.matrix, np.ndarray):
-        entries = feature_map.tocoo()
-        return products.backend.compile(times_entries)(rows, entries.row, entries.col, entries.data)
-    for part in row_slices(*rows.shape):
-        rows[part] = times_sparse(rows[part], feature_map)
-    return rows
-
-
 def _make_data(
     source: Source, record: Preprocessing, products: Products, covariate_norms: np.ndarray
 ) -> Data:
@@ -193,14 +187,16 @@ def _make_data(
         assert source.whole is not None
         internal = record.internal_targets(source.whole.targets)
         response = np.nan_to_num(internal.T) * np.sqrt(source.whole.sample_weights)
-        mapped = _mapped_rows(products, record.feature_map)
+        mapped = products.matrix
+        for part in row_slices(*mapped.shape):
+            mapped[part] = times_sparse(mapped[part], record.feature_map)
         design = RowDesign(mapped[:, :n_shrunk])
-        by_covariate = response @ np.asarray(mapped[:, n_shrunk:])
+        by_covariate = response @ mapped[:, n_shrunk:]
         target_products = response @ response.T
     else:
         scatter = source.summary.scatter[columns] / scale[:, None]
         cross = times_sparse(scatter[:, :n_features] * record.x_factor, record.feature_map)
-        gram = times_sparse(np.asarray(products.matrix), record.feature_map)
+        gram = times_sparse(products.matrix, record.feature_map)
         gram = times_sparse(gram.T, record.feature_map)
         design = GramDesign(np.ascontiguousarray(gram[:n_shrunk, :n_shrunk]))
         response, by_covariate = cross[:, :n_shrunk], cross[:, n_shrunk:]
@@ -300,13 +296,12 @@ def make_problem(
     tie_duplicates: bool = False,
     orthogonal_groups: bool = False,
     may_correlate: bool = True,
-    backend: Backend = NUMPY,
 ) -> Problem:
     """Standardise.
 
     With ``tie_duplicates`` single features that are duplicates are fitted as one, and with
-    ``orthogonal_groups`` each group is rotated to its principal axes. When D > N, the rows are
-    standardised on the ``backend`` and stay there. ``may_correlate`` settles ``noise="auto"``.
+    ``orthogonal_groups`` each group is rotated to its principal axes. ``may_correlate``
+    settles ``noise="auto"``.
     """
     encoding, summary, notices = source.encoding, source.summary, list(source.notices)
     n_features = len(encoding.features)
@@ -328,7 +323,7 @@ def make_problem(
     varies = ~features.is_constant & (features.squares > 0)
     is_scaled = varies & model.standardize & (np.arange(n_features) < encoding.n_own)
     x_factor = varies / np.sqrt(np.where(is_scaled, features.variance, 1))
-    products = standardized_products(summary, source.whole, x_factor, backend)
+    products = standardized_products(summary, source.whole, x_factor)
 
     labels, covariates = feature_groups(model, encoding)
     model = with_term_priors(model, labels, covariates)
@@ -371,8 +366,8 @@ def make_problem(
     )
     squares = products.diagonal[layout.order]
     data = _make_data(source, record, products, norms)
-    design: Any = data.design
-    internal_squares = np.append(backend.compile(type(design).squares)(design), norms)
+    design = data.design
+    internal_squares = np.append(design.squares(), norms)
     if hierarchy.known_roots is not None:
         squares = squares * np.concatenate([(r**2).sum(2).ravel() for r in hierarchy.known_roots])
     feature_variance = squares.sum() / summary.total

@@ -11,11 +11,11 @@ from ...models._model import Model, has_terms, likelihoods_of, match_labels
 from ...models._structure import names_of
 from ...models.likelihoods import Gaussian
 from .._helpers import listed, warn
-from .._numerics.backend import JAX, NUMPY, Backend, repays_gpu
-from .encoding import Encoding, Roles
+from .._numerics.backend import JAX, NUMPY, repays_gpu
+from .encoding import Encoding
 from .hints import likelihood_hints
 from .imputation import FeatureModel, impute_rows
-from .opening import Opened, open_rows
+from .opening import Opened
 from .rows import Chunk, Rows, local_rows
 from .statistics import Statistics, contents_of
 from .summary import Columns, Summary, summarize
@@ -95,7 +95,6 @@ class Source(NamedTuple):
     rows: Rows[Chunk] | None
     whole: Chunk | None
     notices: tuple[str, ...] = ()
-    backend: Backend = NUMPY  # JAX if the rows repay a GPU; EP's large products all go there
 
     @property
     def has_missing(self) -> np.ndarray:
@@ -157,37 +156,14 @@ def _missing_notices(encoding: Encoding, summary: Summary) -> list[str]:
     return [notice] if n_missing.any() else []
 
 
-def open_source(model: Model, X: Table, Y: Table, sample_weight: Table, impute: bool) -> Opened:
-    """Before any term but the categories."""
-    roles = Roles(impute, model.random_effects or (), model.exposure)
-    return open_rows(X, Y, sample_weight, functools.partial(likelihoods_of, model), roles)
-
-
-def read_source(
-    model: Model,
-    X: Table,
-    Y: Table = None,
-    sample_weight: Table = None,
-    impute: bool = False,
-    may_use_gpu: bool = False,
-    hints: bool = True,
-) -> Source:
-    """Check, encode and summarise the data. A ``Source`` was read already, and passes through."""
-    if isinstance(X, Source):
-        return X
-    if isinstance(X, Statistics):
-        if Y is not None or sample_weight is not None:
-            raise ValueError("Statistics already hold the targets and weights; pass them alone.")
-        if set(likelihoods_of(model, len(X.y_mean))) != {Gaussian()}:
-            raise ValueError(
-                "Statistics serve Gaussian tasks only; labels and the rest need the rows."
-            )
-        if has_terms(model):
-            raise ValueError("smooth, random_effects and exposure need the rows, not Statistics.")
-        encoding, summary = contents_of(X)
-        features = FeatureModel.of(summary, len(X.x_mean))
-        return Source(encoding, summary, features, None, None, summary.notices)
-    return source_of(model, open_source(model, X, Y, sample_weight, impute), may_use_gpu, hints)
+def source_of_statistics(model: Model, statistics: Statistics) -> Source:
+    if set(likelihoods_of(model, len(statistics.y_mean))) != {Gaussian()}:
+        raise ValueError("Statistics serve Gaussian tasks only; labels and the rest need the rows.")
+    if has_terms(model):
+        raise ValueError("smooth, random_effects and exposure need the rows, not Statistics.")
+    encoding, summary = contents_of(statistics)
+    features = FeatureModel.of(summary, len(statistics.x_mean))
+    return Source(encoding, summary, features, None, None, summary.notices)
 
 
 def source_of(
@@ -203,7 +179,7 @@ def source_of(
     n_features, n_used = len(encoding.features), 0 if takes_means else encoding.n_own
     n_shrunk = n_features - len(feature_groups(model, encoding)[1])
     is_wide = keeps_rows or (whole is not None and 0 < len(whole.targets) < n_shrunk)
-    on_gpu = may_use_gpu and whole is not None and repays_gpu(*whole.features.shape)
+    on_gpu = may_use_gpu and not is_wide and whole is not None and repays_gpu(*whole.features.shape)
     backend = JAX if on_gpu else NUMPY
     summary = summarize(rows, with_scatter=not is_wide, backend=backend)
     notices = warn_of_suspect_values(encoding, summary, whole) if warns else []
@@ -222,4 +198,4 @@ def source_of(
     if can_impute and n_used:
         features = features.with_imputer(summary, whole, n_used)
     summary = _typical_moments(rows, summary, encoding)
-    return Source(encoding, summary, features, rows, whole, tuple(notices), backend)
+    return Source(encoding, summary, features, rows, whole, tuple(notices))

@@ -5,9 +5,10 @@ from typing import Literal
 
 import numpy as np
 
-from ...models.likelihoods import Gaussian
+from ...models._model import Model
+from ...models.priors import StudentT
 from .._helpers import require_memory
-from .encoding import Encoding, Roles
+from .encoding import Encoding
 from .opening import open_rows
 from .rows import Chunk, Rows, encode_chunk, local_rows
 from .summary import Summary, summarize
@@ -52,7 +53,7 @@ class Statistics:
         -------
         Statistics
         """
-        opened = open_rows(X, Y, sample_weight, lambda n: [Gaussian()] * n, Roles())
+        opened = open_rows(Model(StudentT()), X, Y, sample_weight, impute=False)  # any prior
         return statistics_of_rows(opened.encoding, opened.rows)
 
     @classmethod

@@ -41,10 +41,8 @@ def _moments(chunk: Chunk, with_scatter: bool) -> tuple[np.ndarray, Columns, np.
         values -= (mean := sample_weights @ values / np.where(count > 0, count, 1))
     else:
         seen = ~xp.isnan(values)
-        low, high = (
-            values.min(0, initial=np.inf, where=seen),
-            values.max(0, initial=-np.inf, where=seen),
-        )
+        low = values.min(0, initial=np.inf, where=seen)
+        high = values.max(0, initial=-np.inf, where=seen)
         n_missing, count = len(values) - seen.sum(0), sample_weights @ seen
         mean = sample_weights @ xp.where(seen, values, 0) / xp.where(count > 0, count, 1)
         values = xp.where(seen, values - mean, 0)

@@ -1,6 +1,7 @@
 """The user's arrays and data frames: their shapes, names and columns."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -107,6 +108,8 @@ def count_tasks(Y: Table) -> int:
 
 
 def column_at(table: Table, position: int) -> Table:
+    if sparse.issparse(table):
+        return dense_floats(table[:, [position]])[:, 0]
     return table.iloc[:, position] if is_frame(table) else table[:, position]
 
 
@@ -177,3 +180,19 @@ def check_rows(X: Table, other: Table, name: str) -> None:
             f"X and {name} have different row labels, and were paired by position. "
             f"To confirm that, {remedy}"
         )
+
+
+def _as_list[T](function: Callable[..., T], *tables: Table) -> list[T]:
+    return [function(*tables)]
+
+
+def fold_on_dask[T](
+    function: Callable[..., T], combine: Callable[[T, T], T], arguments: Sequence[tuple[Any, ...]]
+) -> T:
+    """Map and reduce in a fixed order, so that the result does not depend on the scheduler."""
+    import dask.bag
+
+    shared = dask.delayed(functools.partial(_as_list, function), traverse=False, pure=False)
+    results = dask.bag.from_delayed([shared(*own) for own in arguments])
+    # As a Delayed it runs on threads, where a Bag would start processes.
+    return results.fold(combine, split_every=4).to_delayed().compute()

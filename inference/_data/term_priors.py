@@ -23,9 +23,8 @@ def with_term_priors(model: Model, labels: Sequence[Label], covariates: Sequence
 
     A prior that is improper, or couples its groups, is that of all groups.
     """
-    if not (
-        groups := [label for label in dict.fromkeys(labels) if has_terms(model) and is_term(label)]
-    ):
+    groups = list(filter(is_term, dict.fromkeys(labels))) if has_terms(model) else []
+    if not groups:
         return model
     if model.annotations is not None or isinstance(model.group_covariance, GraphicalLasso):
         raise ValueError(

@@ -1,8 +1,9 @@
 """Terms: each turns some of a row's inputs into a group of the model's columns.
 
-The *inputs* are the user's features, and after them the level codes of the random effects and the
-exposure. A term scales its columns to a total variance of about 1, like one standardised feature,
-so that the mean of its squared weights is the variance that it adds to a task.
+A row starts as one number for each column of X: its value, or the code of its level. A category's
+indicators then take its place, and the other terms read those *inputs*. Such a term scales its
+columns to a total variance of about 1, like one standardised feature, so that the mean of its
+squared weights is the variance that it adds to a task.
 """
 
 import dataclasses
@@ -11,7 +12,7 @@ from typing import Protocol, Self
 import numpy as np
 
 from ...models._structure import CURVE, INTERACTIONS, RANDOM_EFFECT
-from .tables import Matrix, Table, dense_floats, level_name
+from .tables import Matrix, Table, as_floats, column_at, dense_floats, level_name
 
 UNSEEN = np.inf
 """The code of a level that the fit never saw. The user's own infinities are refused."""
@@ -33,6 +34,10 @@ class Term(Protocol):
 
     def columns(self, inputs: Matrix) -> np.ndarray: ...
 
+
+class AddedTerm(Term, Protocol):
+    """One whose columns follow the user's own features."""
+
     def unknown(self, inputs: Matrix) -> np.ndarray:
         """The multiple of the term's variance that its columns leave open in each row."""
 
@@ -41,37 +46,36 @@ def _numbered(group: str, count: int) -> tuple[str, ...]:
     return tuple(f"{group} {k}" for k in range(count))
 
 
-def _column(inputs: Matrix, place: int) -> np.ndarray:
-    return dense_floats(inputs[:, [place]])[:, 0]
-
-
 @dataclasses.dataclass(frozen=True, eq=False)
 class Category:
-    """An indicator for each level, or one for two levels. Its inputs are its own codes."""
+    """An indicator for each level, or one for two. A missing or new level leaves them missing."""
 
     group: str
+    place: int
     levels: tuple[str, ...]
 
     @property
     def names(self) -> tuple[str, ...]:
         return tuple(f"{self.group}={level}" for level in self.levels[len(self.levels) == 2 :])
 
-    def codes(self, column: Table) -> tuple[np.ndarray, list[str]]:
-        """With NaN for a missing value and ``UNSEEN`` for a new level, and those new levels."""
+    def columns(self, inputs: Matrix) -> np.ndarray:
+        codes, first = column_at(inputs, self.place)[:, None], int(len(self.levels) == 2)
+        return np.where(np.isfinite(codes), codes == np.arange(first, len(self.levels)), codes)
+
+    def codes(self, column: Table, means: np.ndarray | None) -> tuple[np.ndarray, list[str]]:
+        """With NaN for a missing value and ``UNSEEN`` for a new level, and those new levels.
+
+        With the indicators' training ``means``, a level that had no training row is new too.
+        """
         import pandas as pd
 
+        shares = np.ones(len(self.levels)) if means is None else means
+        shares = np.append(1 - shares, shares) if len(shares) < len(self.levels) else shares
+        index = {level: code for code, level in enumerate(self.levels) if shares[code] > 1e-12}
         places, distinct = pd.factorize(column)
-        index = {level: code for code, level in enumerate(self.levels)}
         found = list(map(level_name, distinct.tolist()))
         codes = np.array([*(index.get(level, UNSEEN) for level in found), np.nan])
         return codes[places], [level for level in found if level not in index]
-
-    def columns(self, inputs: Matrix) -> np.ndarray:
-        codes, first = dense_floats(inputs), int(len(self.levels) == 2)
-        return np.where(np.isfinite(codes), codes == np.arange(first, len(self.levels)), codes)
-
-    def unknown(self, inputs: Matrix) -> np.ndarray:
-        return ~np.isfinite(_column(inputs, 0))
 
 
 def _slopes(known: np.ndarray, columns: np.ndarray, ridge: float) -> np.ndarray:
@@ -120,11 +124,11 @@ class Curve:
         return _numbered(self.group, self.values.shape[1])
 
     def columns(self, inputs: Matrix) -> np.ndarray:
-        x = _column(inputs, self.place)
+        x = column_at(inputs, self.place)
         return np.nan_to_num([np.interp(x, self.knots, own) for own in self.values.T]).T
 
     def unknown(self, inputs: Matrix) -> np.ndarray:
-        x = _column(inputs, self.place)
+        x = column_at(inputs, self.place)
         return np.isnan(x) + _beyond(np.maximum(self.knots[0] - x, x - self.knots[-1]) / self.std)
 
 
@@ -208,7 +212,7 @@ class RandomEffect:
 
     def codes(self, inputs: Matrix) -> np.ndarray:
         """−1 for a level that is missing or new."""
-        codes = _column(inputs, self.place)
+        codes = column_at(inputs, self.place)
         return np.where(codes < len(self.counts), codes, -1).astype(int)
 
     def by_row(self, by_level: np.ndarray, inputs: Matrix) -> np.ndarray:
@@ -232,5 +236,12 @@ class Exposure:
     place: int
     mean: float
 
+    @staticmethod
+    def read(name: str, column: Table) -> np.ndarray:
+        values = as_floats(column, place := f"The exposure {name!r}")
+        for row in np.flatnonzero(~((values > 0) & np.isfinite(values)))[:1]:
+            raise ValueError(f"{place} must be positive; row {row} has {values[row]:g}.")
+        return values
+
     def offsets(self, inputs: Matrix) -> np.ndarray:
-        return np.log(_column(inputs, self.place) / self.mean)
+        return np.log(column_at(inputs, self.place) / self.mean)

@@ -5,8 +5,9 @@ from typing import NamedTuple
 import numpy as np
 from scipy import linalg
 
+from ...models._model import Model
 from ...models._structure import has_labels, in_order
-from ...models.likelihoods import Gaussian
+from ...models.priors import StudentT
 from .._helpers import listed, require_memory, warn
 from .encoding import Encoding
 from .summary import Columns, Summary
@@ -178,7 +179,7 @@ def _encoding(z: Table, correlation: Table, size: int) -> Encoding:
         import pandas as pd
 
         features = pd.DataFrame(features, columns=named.index)
-    return Encoding.learn(features, z, [Gaussian()] * (np.size(z) // size))
+    return Encoding.learn(Model(StudentT()), features, z)  # any prior
 
 
 def summarize_z_scores(

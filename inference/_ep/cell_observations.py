@@ -17,11 +17,7 @@ from . import tuning
 from .cell_steps import update_cell_sites
 from .cells import CellPosterior, cell_posterior, cell_sites, match_cells
 from .curvature import curvature_along, leading_axes
-from .factors import (
-    RowFactors,
-    first_loadings,
-    sharing_tasks,
-)
+from .factors import RowFactors, first_loadings, sharing_tasks
 from .linear import Linear
 from .observations import Residuals, held_out_variance
 from .state import PseudoData, Settings, State
@@ -84,9 +80,7 @@ class CellObservations(NamedTuple):
     problem: Problem
     batches: Batches
     data: Data  # on the backend of the batches
-    factors: (
-        collections.deque[RowFactors | None] | None
-    )  # of each batch, if they are in this process
+    factors: collections.deque[RowFactors | None] | None  # of each batch in this process
 
     @classmethod
     def of(cls, problem: Problem, backend: Backend, data: Data) -> "CellObservations":
@@ -148,10 +142,8 @@ class CellObservations(NamedTuple):
 
     def residuals(self, linear: Linear, pseudo_data: PseudoData, settings: Settings) -> Residuals:
         batches, likelihoods = open_batches(self.problem, NUMPY), self.problem.hierarchy.likelihoods
-        q, backward = (
-            cell_posterior(linear, pseudo_data, settings, batches.is_wide),
-            linear.tasks.backward,
-        )
+        q = cell_posterior(linear, pseudo_data, settings, batches.is_wide)
+        backward = linear.tasks.backward
         cavity = backward * held_out_variance(linear, self.problem.data) @ backward.T
         found = batches.sum(
             _sum_residuals, q, backward @ backward.T, cavity, likelihoods=likelihoods
@@ -166,16 +158,9 @@ class CellObservations(NamedTuple):
             linear, state.pseudo_data, settings, batches.is_wide
         )
         likelihoods = self.problem.hierarchy.likelihoods
-        if len(curvature_axes := np.flatnonzero(likelihoods.has_varying_curvature)):
-            q = q._replace(
-                curvature_axes=leading_axes(
-                    linear,
-                    q.axes,
-                    state.pseudo_data.site_noise.diagonal(),
-                    self.data.intercept_norms,
-                    curvature_axes,
-                )
-            )
+        if len(varying := np.flatnonzero(likelihoods.has_varying_curvature)):
+            noise, norms = state.pseudo_data.site_noise.diagonal(), self.data.intercept_norms
+            q = q._replace(curvature_axes=leading_axes(linear, q.axes, noise, norms, varying))
         n_steps = tuning.FRESH_FACTOR_STEPS if self.factors is None else tuning.FIRST_FACTOR_STEPS
         start = functools.partial(_first_factors, to_host(q), batches.is_wide, likelihoods, n_steps)
         sums = batches.sum_with_states(match_cells, start, self.factors, q, likelihoods=likelihoods)
@@ -186,7 +171,7 @@ class CellObservations(NamedTuple):
         sensitivity = np.array(sums.sensitivity / self.problem.data.total)
         if q.curvature_axes is not None and sums.curvatures is not None:
             shifts = subtract(linear.fits, state.fits)
-            sensitivity[curvature_axes] = curvature_along(
-                shifts, q.curvature_axes, sums.curvatures, curvature_axes
+            sensitivity[varying] = curvature_along(
+                shifts, q.curvature_axes, sums.curvatures, varying
             )
         return pseudo_data, sensitivity

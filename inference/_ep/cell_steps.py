@@ -7,9 +7,7 @@ from .._numerics.backend import map_arrays, subtract
 from . import tuning
 from .cells import CellSums
 from .curvature import Axes, own_steps
-from .factors import (
-    update_loadings,
-)
+from .factors import update_loadings
 from .linear import Linear
 from .observations import rows_left, under_noise_prior
 from .state import PseudoData, Settings, State

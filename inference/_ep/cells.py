@@ -12,12 +12,7 @@ from .._data.batches import Batch
 from .._data.regression import Intercepts, Response
 from . import tuning
 from .curvature import Axes, curvatures
-from .factors import (
-    FactorSums,
-    RowFactors,
-    factor_sums,
-    update_factors,
-)
+from .factors import FactorSums, RowFactors, factor_sums, update_factors
 from .linear import Linear, times_squares
 from .state import PseudoData, Settings
 
@@ -152,17 +147,8 @@ def cell_sites(
         )
     moved = fit + factors.mean @ loadings.T
     gradient = gradient - weights * (moved - mean)
-    return CellSites(
-        fit,
-        variance,
-        moved,
-        of_fit + factors.cavity_variance,
-        gradient,
-        precision,
-        weights,
-        factors,
-        covariance,
-    )
+    total = of_fit + factors.cavity_variance
+    return CellSites(fit, variance, moved, total, gradient, precision, weights, factors, covariance)
 
 
 def match_cells(
@@ -203,15 +189,11 @@ def match_cells(
             bool(likelihoods.is_conjugate.all()),
         )
         precision = precision / (1 + weights * new.cavity_variance)
-    sensitivity, own_curvatures = (
-        likelihoods.apply(lambda likelihood: likelihood._sensitivity, fit, variance),
-        None,
-    )
+    sensitivity = likelihoods.apply(lambda likelihood: likelihood._sensitivity, fit, variance)
+    is_gross, own_curvatures = likelihoods.is_label & (gradient**2 > tuning.GROSS_SLOPE**2), None
     if q.curvature_axes is not None:
-        informative, is_varying = (
-            sites.marginal_precision(q.loadings),
-            likelihoods.has_varying_curvature,
-        )
+        informative = sites.marginal_precision(q.loadings)
+        is_varying = likelihoods.has_varying_curvature
         own_curvatures = curvatures(batch, q.curvature_axes, informative[:, is_varying], is_wide)
     sums = CellSums(
         gradient=batch.response(gradient, is_wide),
@@ -220,8 +202,7 @@ def match_cells(
         noise=noise,
         scores=scores,
         curvatures=own_curvatures,
-        sensitivity=sample_weights
-        @ (sensitivity + (likelihoods.is_label & (gradient**2 > tuning.GROSS_SLOPE**2))),
+        sensitivity=sample_weights @ (sensitivity + is_gross),
         factors=of_factors,
     )
     return sums, factors and new

@@ -12,7 +12,7 @@ import math
 import numpy as np
 from scipy.linalg import block_diag
 
-from ...models._arrays import Array
+from ...models._arrays import Array, outer
 from ...models._likelihoods.tasks import TaskLikelihoods
 from ...models.likelihoods import Poisson
 from .._data.batches import Batch, open_batches
@@ -81,12 +81,8 @@ def corrected(
         likelihoods=problem.hierarchy.likelihoods,
     )
     identity, of_prior = np.eye(axes.std.shape[1]), np.sqrt(axes.prior_proportion)
-    prior = (
-        _prior_kept(weights, covariance.unit_axes(chosen))
-        * of_prior[:, :, None]
-        * of_prior[:, None]
-    )
-    true = prior + own * axes.std[:, :, None] * axes.std[:, None] + 1e-12 * identity
+    prior = _prior_kept(weights, covariance.unit_axes(chosen)) * outer(of_prior)
+    true = prior + own * outer(axes.std) + 1e-12 * identity
     pooled = prior + (1 - axes.prior_proportion + 1e-12)[:, None] * identity
     # A task with nearly no noise makes these ill-conditioned, and an LU inverse far from symmetric.
     true, pooled = np.linalg.pinv([true, pooled], rtol=0, hermitian=True)
@@ -117,9 +113,8 @@ def _surprise(
 def overdispersed(problem: Problem, last: Iterate, settings: Settings) -> list[str]:
     """A notice of the Poisson tasks that vary far more than Poisson counts do."""
     likelihoods, record = problem.hierarchy.likelihoods, problem.preprocessing
-    if not (
-        is_poisson := np.array([likelihood == Poisson() for likelihood in likelihoods.of_task])
-    ).any():
+    is_poisson = np.array([likelihood == Poisson() for likelihood in likelihoods.of_task])
+    if not is_poisson.any():
         return []
     batches = open_batches(problem, NUMPY)
     q = cell_posterior(last.linear, last.pseudo_data, settings, batches.is_wide)

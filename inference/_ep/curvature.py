@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...models._arrays import Array, namespace
+from ...models._arrays import Array, namespace, outer
 from ...models._likelihoods.tasks import TaskLikelihoods
 from .._data.batches import Batch
 from .._data.regression import Fits, Response
@@ -73,9 +73,8 @@ def curvature_along(shifts: Fits, axes: Axes, curvature: Array, tasks: np.ndarra
     along = namespace(curvature).hstack(
         [shifts.dual[tasks] @ axes.to_response.T, shifts.intercepts[tasks]]
     )
-    return ((curvature @ along[..., None])[..., 0] * along).sum(1) / (
-        along**2 @ axes.squares + 1e-300
-    )
+    met = ((curvature @ along[..., None])[..., 0] * along).sum(1)
+    return met / (along**2 @ axes.squares + 1e-300)
 
 
 def own_steps(
@@ -86,18 +85,14 @@ def own_steps(
     In units of the linear stage's standard deviations its precision is I, so that is (prior +
     curvature)⁻¹ times the gradient that is still unmatched, ``pooled``.
     """
-    xp, tasks, std = (
-        namespace(curvature),
-        np.flatnonzero(likelihoods.has_varying_curvature),
-        axes.std,
-    )
+    xp = namespace(curvature)
+    tasks = np.flatnonzero(likelihoods.has_varying_curvature)
+    std = axes.std
     gradient = xp.hstack(
         [pooled.of_features[tasks] @ axes.of_response, pooled.of_intercepts[tasks]]
     )
-    precision = curvature * std[:, :, None] * std[:, None, :] + axes.prior_proportion[
-        :, None
-    ] * np.eye(std.shape[1])
-    precision = precision + _CAUTION * np.eye(std.shape[1])
+    of_prior = (axes.prior_proportion[:, None] + _CAUTION) * np.eye(std.shape[1])
+    precision = curvature * outer(std) + of_prior
     change = xp.linalg.solve(precision, (gradient * std)[..., None])[..., 0] / std - gradient
     change, n_axes = np.eye(len(likelihoods))[:, tasks] @ change, len(axes.to_response)
     return Response(

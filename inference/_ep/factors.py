@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...models._arrays import Array, Scalar, correlation_of, namespace
+from ...models._arrays import Array, Scalar, correlation_of, namespace, outer
 from ...models._constants import FACTOR_RATE, FACTOR_SHAPE, MOST_NOISE_FACTORS
 from ...models._likelihoods.tasks import TaskLikelihoods
 from . import tuning
@@ -37,7 +37,7 @@ def sharing_tasks(likelihoods: TaskLikelihoods) -> np.ndarray:
 
 
 def _outer(rows: Array) -> Array:
-    return (rows[:, :, None] * rows[:, None]).reshape(len(rows), -1)
+    return outer(rows).reshape(len(rows), -1)
 
 
 def update_factors(
@@ -54,9 +54,8 @@ def update_factors(
         farthest = xp.abs(move @ loadings[is_unbounded].T).max(1, keepdims=True)
         move = move / xp.maximum(farthest / tuning.LONGEST_FACTOR_STEP, 1)
     variance = covariance.reshape(n_rows, -1) @ pairs.T
-    return RowFactors(
-        old.mean + move, variance / (1 - precision * variance).clip(1e-14)
-    ), covariance
+    cavity_variance = variance / (1 - precision * variance).clip(1e-14)
+    return RowFactors(old.mean + move, cavity_variance), covariance
 
 
 def factor_sums(

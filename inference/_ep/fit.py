@@ -11,15 +11,16 @@ from ...models._arrays import Scalar
 from ...models._model import Model
 from .._data.problem import Problem, make_problem
 from .._data.source import Source
+from .._helpers import progress_bar
 from .._numerics import backend as backends
 from .._numerics.backend import JAX, NUMPY, Backend, to_host
-from .._numerics.loop import progress_bar
+from .._results.building import Marginals
 from . import tuning
-from .iteration import Iterate, Iteration, allowed_shortcuts, held_spectrum, lightened, restored
-from .marginals import Marginals
+from .iteration import Iterate, Iteration, allowed_shortcuts
 from .remedies import average, missed_squares
 
 BACKENDS = ("auto", "numpy", "jax")
+MAX_ITER, TOL = 300, 1e-3
 _ROUNDING_ERROR = float(np.finfo(np.float32).eps) ** 0.5
 
 
@@ -31,26 +32,17 @@ class Result(NamedTuple):
 
 def make_ep_problem(model: Model, source: Source) -> Problem:
     """Sites are per weight, so EP needs duplicate columns tied, and groups orthogonal."""
-    with source.backend.float64():
-        return make_problem(
-            model,
-            source,
-            tie_duplicates=True,
-            orthogonal_groups=True,
-            backend=source.backend,
-        )
+    return make_problem(model, source, tie_duplicates=True, orthogonal_groups=True)
 
 
 def choose_backend(name: str, problem: Problem) -> Backend:
     """NumPy makes dozens of passes over the labels in each iteration, which JAX fuses."""
     if name != "auto":
         return JAX if name == "jax" else NUMPY
-    n_rows = problem.source.summary.n_rows
+    n_rows, n_features = problem.source.summary.n_rows, len(problem.layout.order)
     n_cells = n_rows * (~problem.hierarchy.likelihoods.is_conjugate).sum()
-    is_large = backends.repays_compiling(n_cells) or backends.repays_gpu(
-        n_rows, len(problem.layout.order)
-    )
-    return JAX if problem.source.backend.is_compiled or is_large else NUMPY
+    is_large = backends.repays_compiling(n_cells) or backends.repays_gpu(n_rows, n_features)
+    return JAX if is_large else NUMPY
 
 
 class _Run:
@@ -81,8 +73,10 @@ class _Run:
                 return
             if judged and latest.change > max(min(judged), _ROUNDING_ERROR):
                 damping = min(damping, tuning.STALLED_DAMPING)
-            shortcuts = allowed(latest, held_spectrum(latest))
-            state, latest = latest.state, lightened(latest)
+            shortcuts = allowed(
+                latest, latest.linear.solution.spectrum if latest.is_scale_held else None
+            )
+            state = latest.state
             yield latest
 
     def settle(self, added: Scalar = 0.0, rival: Iterate | None = None) -> Result | None:
@@ -141,5 +135,4 @@ def run(
                 result = wider
             elif counted.n_iter == max_iter:  # there was no time to tell
                 result = result._replace(converged=False)
-        last = restored(result.last, iteration.data.design, backend)
-    return iteration, result._replace(last=last), counted.n_iter
+    return iteration, result, counted.n_iter

@@ -19,7 +19,7 @@ def _scatters(iteration: Iteration, result: Result, old: list[np.ndarray]) -> li
     """
     layout, tilted, k = iteration.problem.layout, result.last.tilted, iteration.settings
     (c, h), e = tilted.cavity, result.last.linear.tasks.variances[:, None]
-    within = iteration.problem.preprocessing.feature_map[layout.order][:, : len(layout.order)]
+    within = iteration.problem.within_groups
     maps, c, scatters = blocks_of(within, layout.shapes), c[k.class_of_task], list(old)
     for v, probability in zip(tilted.grid, tilted.probabilities[1:], strict=True):
         s = 1 / (1 / (v * e) + c)

@@ -1,4 +1,4 @@
-"""One iteration of EP, where it starts from, and what a large fit does to save time and memory."""
+"""One iteration of EP, where it starts from, and what a large fit does to save time."""
 
 import dataclasses
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from .._data.problem import Problem
 from .._data.regression import Data, Fits
 from .._numerics import backend as backends
 from .._numerics.backend import Backend, subtract, to_host
-from .._numerics.design import Design, RowDesign, Spectrum
+from .._numerics.design import RowDesign, Spectrum
 from .._numerics.grid import Grid
 from .._numerics.solver import TaskRotation
 from .._shared.graphical_lasso import sparse_covariance
@@ -144,12 +144,7 @@ class Iteration:
         task_specific = None
         if self.slab is not None:
             task_specific = compile(task_specific_evidence, "settings", "dtype")(
-                cavity,
-                linear.tasks,
-                self.slab.points,
-                self.slab.tasks,
-                settings,
-                linear.dtype,
+                cavity, linear.tasks, self.slab.points, self.slab.tasks, settings, linear.dtype
             )
         weigh = compile(relative_evidence, "settings", "dtype")
         weighed = weigh(cavity, grid.points, linear.tasks, task_specific, settings, linear.dtype)
@@ -257,36 +252,3 @@ def allowed_shortcuts(
         values = np.asarray(latest.linear.solution.covariance.spectrum) + 1e-300
         error = min(max(latest.change, tol), tuning.LOOSEST * tol) * values.sum() / values.max()
     return Shortcuts(held, slack, Rounding(tuning.ROUNDING * error, problem.column_squares))
-
-
-def held_spectrum(iterate: Iterate) -> Spectrum | None:
-    """Its own, if that is whole and the sites have kept their scale."""
-    solution = iterate.linear.solution
-    is_held = solution.covariance.basis is not None and iterate.is_scale_held
-    return solution.spectrum if is_held else None
-
-
-def _with_basis(iterate: Iterate, basis: Array | None) -> Iterate:
-    solution = iterate.linear.solution
-    covariance = solution.covariance._replace(basis=basis)  # type: ignore[arg-type]
-    linear = iterate.linear._replace(solution=solution._replace(covariance=covariance))
-    return iterate._replace(linear=linear)
-
-
-def lightened(iterate: Iterate) -> Iterate:
-    """Without a basis that is as large as a large X, since a fit holds several iterates at once."""
-    covariance = iterate.linear.solution.covariance
-    is_heavy = covariance.is_low_rank and covariance.basis.size > tuning.LARGEST_KEPT_BASIS
-    return _with_basis(iterate, None) if is_heavy else iterate
-
-
-def restored(iterate: Iterate, design: Design, backend: Backend) -> Iterate:
-    """With its basis, on the host."""
-    solution = iterate.linear.solution
-    if solution.covariance.basis is not None:
-        return iterate
-    assert isinstance(design, RowDesign)
-    basis = backend.compile(RowDesign.basis)(
-        design, solution.covariance.roots, solution.eigenvectors
-    )
-    return _with_basis(iterate, np.asarray(basis))

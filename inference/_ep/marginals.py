@@ -5,9 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from ...models._arrays import Array, Blocks, Scalar, namespace, times_blocks
+from ...models._arrays import Array, Blocks, Scalar, times_blocks
 from .._data.problem import Problem
-from .._numerics.backend import NUMPY, Backend, to_host
 from .._numerics.linalg import blocks_of
 from .._numerics.solver import TaskRotation
 from .._results.building import Marginals, normal_terms
@@ -33,10 +32,9 @@ def _of_point(
     v: Scalar,
     probabilities: Array,
     settings: Settings,
-    features: np.ndarray | None = None,
+    j: np.ndarray | slice,
 ) -> Array:
-    """The terms of one point of the grid, for these features or for all."""
-    j = slice(None) if features is None else features
+    """The terms of one point of the grid, for the features j."""
     s = 1 / (1 / (v * tasks.variances[: settings.n_classes, None]) + cavity.precision)
     mean = times_blocks(cavity.linear * s[settings.class_of_task], maps.of_means)[:, j]
     variance = times_blocks(s, maps.of_variances)[:, j]
@@ -48,8 +46,8 @@ def _of_task_specific(
     task_specific: TaskSpecific, maps: _Map, settings: Settings
 ) -> tuple[Array, Array]:
     """The terms of the slab, and the chance that a weight's group acts on its task alone."""
-    xp, h = namespace(task_specific.variances), task_specific.cavity.linear
-    terms, specific = xp.zeros((3, *h.shape)), xp.zeros(h.shape)
+    h = task_specific.cavity.linear
+    terms, specific = np.zeros((3, *h.shape)), np.zeros(h.shape)
     for probability, s in components(task_specific, settings):
         mean, variance = times_blocks(h * s, maps.of_means), times_blocks(s, maps.of_variances)
         terms += normal_terms(probability, mean, variance)
@@ -58,34 +56,22 @@ def _of_task_specific(
 
 
 def tilted_marginals(
-    tilted: Tilted,
-    tasks: TaskRotation,
-    within_groups: sparse.csr_array,
-    settings: Settings,
-    backend: Backend = NUMPY,
+    tilted: Tilted, tasks: TaskRotation, within_groups: sparse.csr_array, settings: Settings
 ) -> Marginals:
-    """A weight is a mixture of normals, with a point mass at zero. All comes from and goes to the
-    host.
+    """A weight is a mixture of normals, with a point mass at zero.
 
     ``within_groups`` maps the internal weights to the standardised ones.
     """
     blocks = blocks_of(within_groups.T, settings.shapes)
     maps = _Map(blocks, tuple(block**2 for block in blocks))
     shape, is_zero = tilted.cavity.linear.shape, tilted.probabilities[0]
-    cavity, tasks, maps, terms = backend.put((tilted.cavity, tasks, maps, np.zeros((3, *shape))))
-    of_point = backend.compile(_of_point, "settings")
+    terms, zero = np.zeros((3, *shape)), np.zeros(shape) + is_zero
     for v, p in zip(tilted.grid, tilted.probabilities[1:], strict=True):
-        if not len(likely := np.flatnonzero(p > _NEGLIGIBLE_PROBABILITY)):
-            continue
-        if backend.is_compiled or 2 * len(likely) > len(p):
-            terms += of_point(cavity, tasks, maps, v, p, settings)
-        else:
-            terms[..., likely] += of_point(cavity, tasks, maps, v, p, settings, likely)
-    terms, zero = np.array(terms), np.zeros(shape) + is_zero
+        if len(likely := np.flatnonzero(p > _NEGLIGIBLE_PROBABILITY)):
+            j = slice(None) if 2 * len(likely) > len(p) else likely
+            terms[..., j] += _of_point(tilted.cavity, tasks, maps, v, p, settings, j)
     if (task_specific := tilted.task_specific) is not None:
-        more, specific = to_host(
-            backend.compile(_of_task_specific, "settings")(task_specific, maps, settings)
-        )
+        more, specific = _of_task_specific(task_specific, maps, settings)
         terms[:, task_specific.tasks] += more
         zero += settings.by_feature(task_specific.probabilities).sum(0)
         zero[task_specific.tasks] -= specific
@@ -98,8 +84,8 @@ def feature_marginals(
 ) -> Marginals:
     """Each of m duplicates has the chance 1/m of being the one that has their weight."""
     shrunk, duplicates = problem.layout.order, problem.duplicates
-    feature_map = problem.preprocessing.feature_map[shrunk][:, : len(shrunk)]
-    found = tilted_marginals(tilted, tasks, feature_map, settings, problem.source.backend)
+
+    found = tilted_marginals(tilted, tasks, problem.within_groups, settings)
     m, sign = duplicates.counts[shrunk], duplicates.sign[shrunk]
     if m.max() == 1:
         return found

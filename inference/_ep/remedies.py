@@ -9,9 +9,10 @@ from scipy.special import betaincc
 from .._data.regression import Fits
 from .._numerics.backend import add, map_arrays, subtract, to_host
 from .._numerics.design import principal_axes
+from .._results.building import Marginals
 from . import tuning
 from .iteration import Iterate, Iteration, fit_distance
-from .marginals import Marginals, feature_marginals
+from .marginals import feature_marginals
 
 
 def average(

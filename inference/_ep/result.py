@@ -10,6 +10,7 @@ from .._data.problem import Problem
 from .._helpers import listed
 from .._posterior import Posterior
 from .._results.building import (
+    Marginals,
     filled_noise,
     gaussian_fit_variance,
     gaussian_marginals,
@@ -23,7 +24,7 @@ from .._results.weights import GaussianWeights
 from .corrections import corrected, noise_dof, overdispersed
 from .fit import Result
 from .iteration import Iteration
-from .marginals import Marginals, feature_marginals
+from .marginals import feature_marginals
 from .state import Settings
 from .task_specific import rare_labels
 
@@ -125,7 +126,7 @@ def to_posterior(iteration: Iteration, result: Result, n_iter: int) -> Posterior
     record = record.with_parameters(np.asarray(result.last.state.pseudo_data.parameters))
     scale_prior, search = iteration.scale_prior, result.last.state.search
     size = scale_prior.size(search)
-    likelihood = iteration.settings.noise
+    structure = iteration.settings.noise
     noise = np.asarray(result.last.noise)
     covariance = (linear.tasks.backward * size * linear.tasks.variances) @ linear.tasks.backward.T
     covariance, noise = np.array(covariance + covariance.T) / 2, (noise + noise.T) / 2
@@ -134,8 +135,8 @@ def to_posterior(iteration: Iteration, result: Result, n_iter: int) -> Posterior
         scale_prior.fitted(search, with_likelihoods(declared, record.encoding.kinds)),
         group_covariance=known if isinstance(known, dict) else None,
         hold_scale=False,
-        noise=likelihood,
-        noise_variance=filled_noise(problem, noise, likelihood),
+        noise=structure,
+        noise_variance=filled_noise(problem, noise, structure),
         tau=None,
         task_covariance=declared.task_covariance if is_fixed else record.task_matrix(covariance),
     )

@@ -253,10 +253,8 @@ def update_sites(
     location then matches the damped mean.
     """
     xp, (c, h), k = namespace(sites.scale), cavity, settings.class_of_task
-    e, (tilted_mean, variance, most, least) = (
-        linear.tasks.variances[: settings.n_classes, None],
-        wanted,
-    )
+    e = linear.tasks.variances[: settings.n_classes, None]
+    tilted_mean, variance, most, least = wanted
     matching = xp.where(variance * c < 1, xp.minimum(variance / (1 - variance * c), most), most)
     old = sites.ratio[:, None] * sites.scale
     relative = old + damping * (matching / e - old)

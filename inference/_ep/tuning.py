@@ -69,5 +69,3 @@ than the first times the last change, and less than the second."""
 ROUNDING, LOOSEST = 0.5, 5.0
 """When D > N, the eigendecomposition is in float32 while ε·s/ρ, for the largest s and the least ρ,
 is under the first times the last change, taken between 1 and the second times ``tol``."""
-LARGEST_KEPT_BASIS = 2**26
-"""One with more cells is dropped from an iterate, and made again for the last."""

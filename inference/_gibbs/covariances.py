@@ -6,13 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...models._arrays import Array, correlation_of
-from ...models._constants import (
-    FACTOR_RATE,
-    FACTOR_SHAPE,
-    NOISE_FLOOR,
-    NOISE_PRIOR,
-    TAU_PRIOR,
-)
+from ...models._constants import FACTOR_RATE, FACTOR_SHAPE, NOISE_FLOOR, NOISE_PRIOR, TAU_PRIOR
 from ...models._hierarchy import Hierarchy
 from ...models._hyperparameters import Hyperprior
 from .._data.problem import Problem
@@ -351,10 +345,8 @@ class NoisePrior(NamedTuple):
         """The scores, the factors' precisions, d and Λ in turn."""
         if not self.n_factors:
             return self._draw_independent(rng, old, products)
-        of_rows, variances = (
-            Scatter(products + np.diag(self.floor), self.counts[0]),
-            np.diag(old.matrix),
-        )
+        of_rows = Scatter(products + np.diag(self.floor), self.counts[0])
+        variances = np.diag(old.matrix)
         squares = (old.loadings**2).T @ (1 / old.diagonal)
         unit_loadings = old.loadings / variances[:, None] ** 0.5
         factors = _Factors(

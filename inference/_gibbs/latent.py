@@ -24,10 +24,8 @@ def truncated_normal(rng: np.random.Generator, low: np.ndarray, high: np.ndarray
     SciPy's ``truncnorm`` takes ten times as long, and this runs in every sweep.
     """
     sign = np.where(low > -high, -1.0, 1.0)
-    below, above = (
-        log_ndtr(np.minimum(sign * low, sign * high)),
-        log_ndtr(np.maximum(sign * low, sign * high)),
-    )
+    below = log_ndtr(np.minimum(sign * low, sign * high))
+    above = log_ndtr(np.maximum(sign * low, sign * high))
     proportion = 1 - rng.random(low.shape)
     return sign * ndtri_exp(above + np.log(proportion + (1 - proportion) * np.exp(below - above)))
 
@@ -57,19 +55,19 @@ class LatentCells(NamedTuple):
         assert whole is not None
         if not (whole.sample_weights % 1).any():
             require_memory(3 * whole.sample_weights.sum() * whole.width, "The repeated rows")
-            duplicates = np.repeat(np.arange(len(whole.targets)), whole.sample_weights.astype(int))
-            whole = whole.take(duplicates)._replace(sample_weights=np.ones(len(duplicates)))
+            copies = np.repeat(np.arange(len(whole.targets)), whole.sample_weights.astype(int))
+            whole = whole.take(copies)._replace(sample_weights=np.ones(len(copies)))
         rows = internal_batch(problem.preprocessing, whole)
         rows = rows._replace(features=rows.features * axes.weights @ axes.features / axes.spectrum)
         return cls(rows, problem.hierarchy.likelihoods)
 
     def intervals(self, parameters: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
         """N×P each. The two ends are equal where the target is observed as it is."""
-        targets, is_missing_value = self.rows.targets, np.isnan(self.rows.targets)
+        targets, is_missing = self.rows.targets, np.isnan(self.rows.targets)
         low, high = self.likelihoods.apply(
             lambda likelihood: likelihood._latent_interval, targets, parameters=parameters
         )
-        return np.where(is_missing_value, -np.inf, low), np.where(is_missing_value, np.inf, high)
+        return np.where(is_missing, -np.inf, low), np.where(is_missing, np.inf, high)
 
     @property
     def counts(self) -> np.ndarray:

@@ -17,8 +17,9 @@ from .._results.building import (
     mean_task_covariance,
     sampled_fit_variance,
 )
+from .._results.factors import Draws
 from .._results.fit import Chains, Estimates, Fit
-from .._results.scales import MOST_TASKS_FOR_PAIRS, Draws, SparseScales
+from .._results.scales import MOST_TASKS_FOR_PAIRS, SparseScales
 from .._results.signals import LEAST_PURITY
 from .._results.weights import Drawn, SampledWeights, SparseWeights
 from .background import draw_weights
@@ -80,12 +81,13 @@ class Trace(NamedTuple):
 
 def keep(rng: np.random.Generator, sampler: Sampler, draw: Draw) -> Kept:
     """A task-specific effect is kept as the point with the same mean variance over the tasks."""
-    state, (likelihood, point, columns, weights) = draw.state, draw.state.effects
+    state, (kinds, point, columns, weights) = draw.state, draw.state.effects
     log_points, n_shrunk = sampler.updates.prior.log_points, len(sampler.updates.features.group)
     weights = np.hstack([weights, state.intercepts])
     columns = np.append(columns, n_shrunk + np.arange(state.intercepts.shape[1])).astype(np.int32)
-    groups, is_kept = np.flatnonzero(likelihood), weights != 0
+    groups, is_kept = np.flatnonzero(kinds), weights != 0
     shift = round(np.log(len(weights)) / (log_points[1] - log_points[0]))
+    points = point[groups] - shift * (kinds[groups] >= TASK_SPECIFIC)
     is_correlated = sampler.hierarchy.noise == "correlated"
     background = np.zeros((len(weights), 0))
     if state.background:
@@ -109,10 +111,7 @@ def keep(rng: np.random.Generator, sampler: Sampler, draw: Draw) -> Kept:
         columns=columns[is_kept.nonzero()[1]],
         per_task=is_kept.sum(1),
         groups=groups.astype(np.int32),
-        cells=1
-        + np.maximum(point[groups] - shift * (likelihood[groups] >= TASK_SPECIFIC), 0).astype(
-            np.int16
-        ),
+        cells=1 + points.clip(0).astype(np.int16),
     )
 
 
@@ -182,10 +181,8 @@ def _marginals(problem: Problem, trace: Trace, weights: Drawn) -> tuple[np.ndarr
     """
     functionals, parts = problem.preprocessing.weight_functionals(), []
     for rows in column_slices(problem.preprocessing.x_mean, weights.n_components):
-        draws, is_off = (
-            weights.draws_of(functionals[rows]),
-            trace.weights.draws_of(functionals[rows]) == 0,
-        )
+        draws = weights.draws_of(functionals[rows])
+        is_off = trace.weights.draws_of(functionals[rows]) == 0
         of_background = (np.sign(draws) * is_off).mean(0)
         signs = [((s * draws > 0) & ~is_off).mean(0) + (s * of_background).clip(0) for s in (1, -1)]
         parts.append([draws.std(0), (1 - np.maximum(*signs)).clip(0)])
@@ -217,7 +214,7 @@ def to_posterior(
         correlations = _correlations(problem, pip)
     chains = Chains(statistics, dense.noise_root, hierarchy.noise != "correlated", chose_length)
     task_variances = dense.tau + (dense.loadings**2).sum(-1).mean(-1)
-    of_mean = sampler.data.fits(*np.hsplit(weights.mean, [len(problem.layout.order)])).squares()
+    of_mean = sampler.data.fits(*problem.split(weights.mean)).squares()
     squares = np.maximum(dense.fit_squares.mean((0, 1)) - of_mean, 0)
     noise = mean_noise(chains)
     slopes = dense.hyperparameters[..., sampler.updates.prior.slopes].mean((0, 1))
@@ -237,11 +234,9 @@ def to_posterior(
         sites=_sites(sampler, trace),
     )
     model, notices = held_groups(problem, "The Gibbs sampler")
-    n_groups = len(problem.layout.sizes)
     if (
         hierarchy.has_point_mass
-        and n_groups >= _MANY_GROUPS
-        and dense.n_active.mean() > n_groups / 2
+        and _MANY_GROUPS <= len(problem.layout.sizes) < 2 * dense.n_active.mean()
     ):
         notices.append(
             "Most groups seem to have some effect, so a high inclusion probability says little of "

@@ -8,9 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from .._data.problem import Problem
-from .._helpers import can_hold, require_memory
+from .._helpers import can_hold, progress_bar, require_memory
 from .._numerics.backend import NUMPY
-from .._numerics.loop import progress_bar
 from .._posterior import Posterior
 from .._results.fit import Guess, largest_r_hat
 from . import latent, tuning

@@ -38,7 +38,7 @@ class ScalePrior:
     """
 
     def __init__(self, problem: Problem, noise_proportion: float):
-        """``noise_share`` is about the least proportion of a target's variance that is noise."""
+        """``noise_proportion`` is about the least proportion of a variance that is noise."""
         hierarchy, prior = problem.hierarchy, problem.hierarchy.prior
         self.space, self.has_task_specific = SearchSpace(prior), hierarchy.has_task_specific_effects
         self.is_slab = type(prior).precision is SpikeAndSlab.precision
@@ -99,10 +99,8 @@ class ScalePrior:
         """A Metropolis step for each, given the kinds and variances. The more groups inform it,
         the shorter it is.
         """
-        shared, specific = (
-            np.flatnonzero(effects.kind == SHARED),
-            effects.point[effects.kind >= TASK_SPECIFIC],
-        )
+        shared = np.flatnonzero(effects.kind == SHARED)
+        specific = effects.point[effects.kind >= TASK_SPECIFIC]
         cells = 3 * self.class_of_group + np.minimum(effects.kind, TASK_SPECIFIC)
         counts = np.bincount(cells, minlength=masses.of_kind.size)
         places = self.rows(masses, shared), effects.point[shared]

@@ -18,12 +18,10 @@ class _Pass:
     def __init__(
         self, rng: np.random.Generator, updates: EffectUpdates, effects: Effects, given: Conditional
     ):
-        self.rng, self.prior, self.features, self.given = (
-            rng,
-            updates.prior,
-            updates.features,
-            given,
-        )
+        self.rng = rng
+        self.prior = updates.prior
+        self.features = updates.features
+        self.given = given
         self.forward = np.asarray(given.tasks.forward)
         self.kind, self.point = effects.kind.copy(), effects.point.copy()
         self.weights = np.zeros((len(given.response), len(self.features.group)))
@@ -114,10 +112,8 @@ class _Pass:
         start, width = 0, tuning.NARROWEST_WINDOW
         while start < n_groups:
             groups = np.arange(start, stop := min(start + width, n_groups))
-            (shared, specific), j = (
-                self.cavities(start, stop),
-                slice(*features.edges[[start, stop]]),
-            )
+            shared, specific = self.cavities(start, stop)
+            j = slice(*features.edges[[start, stop]])
             logs = [0 * v[:1, j], log_evidence(*shared, v[:-1, None, j] * e).sum(1)]
             if self.prior.has_task_specific:
                 logs.append(log_evidence(*specific, self.prior.units[:, None] * v[-1, j]))
@@ -127,13 +123,11 @@ class _Pass:
             if len(changed := np.flatnonzero(choices != present[start:stop])):
                 choice, stop = choices[changed[0]], start + changed[0] + 1
                 self.assign(stop - 1, int(effect_types[choice]), points[rows[choice], stop - 1])
-            start, width = (
-                stop,
-                min(
-                    max(2 * (stop - start), (width + tuning.NARROWEST_WINDOW) // 2),
-                    tuning.WIDEST_WINDOW,
-                ),
+            width = min(
+                max(2 * (stop - start), (width + tuning.NARROWEST_WINDOW) // 2),
+                tuning.WIDEST_WINDOW,
             )
+            start = stop
 
 
 def draw_groups(

@@ -171,14 +171,11 @@ class Sampler:
         white, drawn = state.effects.weights[:, shared] / roots, state.task_covariance
         if not (variance := state.background):
             drawn = draw_task_covariance(rng, drawn, white, noise, hierarchy, lambda _: 0.0)
-            return state._replace(task_covariance=drawn), draw_effects_scatter(
-                rng, drawn, white, noise, hierarchy
-            )
+            scatter = draw_effects_scatter(rng, drawn, white, noise, hierarchy)
+            return state._replace(task_covariance=drawn), scatter
         tasks, fits = rotation(drawn), np.empty_like(residuals)
-        variances, gain = (
-            variance * spectrum,
-            np.mean(self.updates.prior.units / np.diag(self.guess.noise)),
-        )
+        variances = variance * spectrum
+        gain = np.mean(self.updates.prior.units / np.diag(self.guess.noise))
         weak = ~(strong := gain * variances > tuning.INFORMATIVE_GAIN)
         fits[:, strong] = background.draw_fits(rng, residuals[:, strong], variances[strong], tasks)
         drawn = draw_task_covariance(
@@ -212,10 +209,8 @@ class Sampler:
             latent, parameters = self.cells.draw(
                 rng, state, self.sparse_fits(state.effects) + state.dense_fits
             )
-            state, data = (
-                state._replace(latent=latent, parameters=parameters),
-                self.cells.completed(data, latent),
-            )
+            state = state._replace(latent=latent, parameters=parameters)
+            data = self.cells.completed(data, latent)
         tasks = rotate_tasks(
             root, task_matrix(self.hierarchy, state.task_covariance, state.noise.matrix)
         )
@@ -226,10 +221,8 @@ class Sampler:
         hyperparameters, masses = updates.prior.draw_hyperparameters(
             rng, state.hyperparameters, masses, effects
         )
-        state, sparse = (
-            state._replace(effects=effects, hyperparameters=hyperparameters),
-            self.sparse_fits(effects),
-        )
+        state = state._replace(effects=effects, hyperparameters=hyperparameters)
+        sparse = self.sparse_fits(effects)
         residuals = np.asarray(data.response.of_features - sparse)
         if state.background and self.hierarchy.background_variance is None:
             state = self._draw_background_variance(rng, state, tasks, data, residuals)

@@ -1,1 +1,1 @@
-"""The array backends, the Kronecker solver and the loop."""
+"""The array backends, the Kronecker solver and the grid of variances."""

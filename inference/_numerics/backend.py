@@ -156,13 +156,13 @@ class JaxBackend(Backend):
 NUMPY, JAX = Backend(), JaxBackend()
 
 
-def column_slices(array: Array, cells_per_column: int) -> list[slice]:
+def column_slices(array: Array, cells_per_column: int, fewest: int | None = None) -> list[slice]:
     """Cut the last axis so that the temporary cells that each column makes stay few.
 
     NumPy's then stay in the cache. JAX fuses most of its own away, and needs only a bound.
     """
     most_cells = _CACHED_CELLS if namespace(array) is np else _FUSED_CELLS
-    step = max(_FEWEST_COLUMNS, most_cells // cells_per_column)
+    step = max(fewest or _FEWEST_COLUMNS, most_cells // cells_per_column)
     return [slice(start, start + step) for start in range(0, array.shape[-1], step)]
 
 
@@ -177,7 +177,7 @@ def has_gpu() -> bool:
 
 
 def repays_gpu(n_rows: int, n_features: int) -> bool:
-    """By the multiplications of one iteration, with its proportion of those that make XᵀX."""
+    """By the multiplications of one iteration, with its share of those that make XᵀX."""
     n_axes = min(n_rows, n_features)
     work = n_axes * n_features * (n_axes + n_rows / _USUAL_ITERATIONS)
     return work >= _WORK_THAT_REPAYS_A_GPU and has_gpu()

@@ -6,8 +6,7 @@ beside G, and Yᵀ (P×N) beside X.
 """
 
 import itertools
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import numpy as np
@@ -79,17 +78,8 @@ class RowDesign(NamedTuple):
         On NumPy, roots in float32 make it work in float32, and leave the basis so.
         """
         white = _times_roots(self.matrix, roots)
-        if not isinstance(white, np.ndarray):
-            values, vectors = _eigh_of_lower(_lower_gram(white))
-            return Spectrum(values, vectors.T @ white, vectors)
-        with _nonzero_columns(white) as nonzero:
-            values, vectors = _eigh_of_lower(_lower_gram(nonzero))
-            _rotated(nonzero, vectors)
-        return Spectrum(values, white, vectors.astype(float, copy=False))
-
-    def basis(self, roots: Blocks, vectors: Array) -> Array:
-        """That of the spectrum with these vectors."""
-        return _rotated(times_blocks(self.matrix, roots), vectors)
+        values, vectors = _eigh_of_lower(_lower_gram(white))
+        return Spectrum(values, _rotated(white, vectors), vectors.astype(float))
 
     def coordinates(self, response: Array, roots: Blocks, spectrum: Spectrum) -> Array:
         return response @ spectrum.vectors
@@ -109,24 +99,6 @@ def _times_roots(matrix: Array, roots: Blocks) -> Array:
     if roots[0].dtype == np.float32:
         return np.multiply(matrix, roots[0].ravel(), dtype=np.float32)
     return times_blocks(matrix, roots)
-
-
-@contextmanager
-def _nonzero_columns(matrix: np.ndarray) -> Iterator[np.ndarray]:
-    """A view of them, to work on in place. Each tied duplicate leaves a column of zeros, which the
-    last columns fill meanwhile.
-    """
-    is_zero = matrix[0] == 0
-    is_zero[is_zero] = ~matrix.compress(is_zero, 1).any(0)
-    n_nonzero = np.count_nonzero(~is_zero)
-    holes = np.flatnonzero(is_zero[:n_nonzero])
-    last = n_nonzero + np.flatnonzero(~is_zero[n_nonzero:])
-    rows = matrix if len(holes) else ()
-    for row in rows:
-        row[holes] = row[last]
-    yield matrix[:, :n_nonzero]
-    for row in rows:
-        row[last], row[holes] = row[holes], 0
 
 
 def _rotated(white: Array, vectors: Array) -> Array:

@@ -8,7 +8,6 @@ from scipy import sparse
 from ...models._arrays import Array, Blocks
 
 _BLOCK_CELLS = 2**22
-_MOST_TERMS = 2**26
 
 
 def _block_inverses(
@@ -86,16 +85,6 @@ def blocks_of(matrix: sparse.sparray, shapes: Sequence[tuple[int, int]]) -> Bloc
         blocks.append(matrix[rows.ravel(), columns.ravel()].reshape(rows.shape))
         start += places.size
     return tuple(blocks)
-
-
-def times_entries(dense: Array, rows: Array, columns: Array, values: Array) -> Array:
-    """dense·matrix on JAX, for the square matrix with these entries."""
-    import jax
-
-    def of_row(row: Array) -> Array:
-        return jax.ops.segment_sum(row[rows] * values, columns, len(row))
-
-    return jax.lax.map(of_row, dense, batch_size=_MOST_TERMS // (len(values) + 1) + 1)
 
 
 def times_sparse(dense: np.ndarray, matrix: sparse.sparray) -> np.ndarray:

@@ -149,12 +149,7 @@ def _log_cell_masses(
 
 
 def cell_masses(
-    prior: Prior,
-    point: Array,
-    edges: Array,
-    tail: tuple[Array, Array],
-    n_tasks: int,
-    known: Any,
+    prior: Prior, point: Array, edges: Array, tail: tuple[Array, Array], n_tasks: int, known: Any
 ) -> Array:
     """(groups, 1 + edges), at a point of the prior's search.
 

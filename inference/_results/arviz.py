@@ -16,10 +16,10 @@ from .._data.preprocessing import Preprocessing
 from .._data.rows import paired_targets
 from .._data.tables import Matrix, Table
 from .._helpers import check_choice, check_count, require_memory
+from .factors import Draws
 from .fit import Fit
 from .groups import GroupFactors
 from .prediction import Mixture, cell_log_densities, filled_rows, shared_and_own
-from .scales import Draws
 from .terms import refuse_tabulated
 from .weights import GaussianWeights, shape_of_draws
 
@@ -32,7 +32,7 @@ class Predictors(NamedTuple):
 def predictors(
     fit: Fit, rng: np.random.Generator, features: Matrix, weights: np.ndarray, root: np.ndarray
 ) -> Predictors:
-    """``weights`` and ``root`` are internal. A missing feature adds its proportion of noise."""
+    """``weights`` and ``root`` are internal. A missing feature adds its own noise."""
     record = fit.preprocessing
     filled, offsets, *variances = filled_rows(fit, features)
     n_cells = weights.shape[0] * weights.shape[1] * len(filled) * len(record.y_mean)

@@ -7,15 +7,16 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import ndtr
 
-from ...models._arrays import Array, namespace, special
+from ...models._arrays import Array
 from ...models._layout import in_model_order
 from ...models._model import Model
 from ...models.priors import family_of
 from .._data.problem import Problem
 from .._data.regression import Data
 from .._data.rows import row_slices
+from .factors import Draws
 from .fit import SOURCES, Chains, Estimates, Fit
-from .scales import Draws, SampledScales
+from .scales import SampledScales
 from .weights import GaussianWeights, MeanWeights, SampledWeights
 
 _ROWS_LEFT_OUT = 256
@@ -35,11 +36,9 @@ class Marginals(NamedTuple):
         return np.sqrt(np.maximum(self.second - self.first**2, 0)), lfsr
 
 
-def normal_terms(probability: Array, mean: Array, variance: Array) -> Array:
+def normal_terms(probability: Array, mean: Array, variance: Array) -> np.ndarray:
     """What a normal component adds to ⟨w⟩, ⟨w²⟩ and P(w < 0), (3, P, D)."""
-    xp = namespace(mean)
-    negative = special(mean).ndtr(-mean / xp.sqrt(variance + 1e-300))
-    terms = xp.stack([mean, mean**2 + variance, negative])
+    terms = np.stack([mean, mean**2 + variance, ndtr(-mean / np.sqrt(variance + 1e-300))])
     terms *= probability
     return terms
 
@@ -166,8 +165,13 @@ def mean_noise(chains: Chains) -> np.ndarray:
 
 def _fit_squares(problem: Problem, weights: np.ndarray) -> np.ndarray:
     shifts = (weights - weights.mean((0, 1))).reshape(-1, weights.shape[-1])
-    squares = problem.data.fits(*np.hsplit(shifts, [len(problem.layout.order)])).squares()
+    squares = problem.data.fits(*problem.split(shifts)).squares()
     return np.asarray(squares.reshape(-1, problem.n_tasks).mean(0))
+
+
+def marginals_of_draws(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The standard deviation and lfsr, along the first axis."""
+    return draws.std(0), np.minimum((draws >= 0).mean(0), (draws <= 0).mean(0))
 
 
 def sampled_fit(
@@ -177,8 +181,7 @@ def sampled_fit(
     flat = weights.reshape(-1, weights.shape[-1]) @ problem.preprocessing.weight_functionals().T
     standardized = flat.reshape(-1, problem.n_tasks, flat.shape[-1])
     estimates = Estimates(
-        std=standardized.std(0),
-        lfsr=np.minimum((standardized >= 0).mean(0), (standardized <= 0).mean(0)),
+        *marginals_of_draws(standardized),
         task_covariance=mean_task_covariance(np.concatenate(sites["task_covariance"])),
         noise=mean_noise(chains),
         fit_variance=sampled_fit_variance(

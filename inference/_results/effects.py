@@ -5,8 +5,8 @@ import pandas as pd
 from scipy.special import ndtri
 
 from .._data.encoding import position_of
-from .._data.terms import Category, Curve, Interactions, RandomEffect
-from .._helpers import listed
+from .._data.terms import Curve, Interactions, RandomEffect
+from .._helpers import check_probability, listed
 from .fit import Fit
 from .signals import LEVEL, group_rates
 
@@ -24,17 +24,14 @@ def _contrasts(fit: Fit, column: int) -> tuple[np.ndarray, np.ndarray, np.ndarra
     if column in encoding.aside:
         raise ValueError(f"{name!r} is the exposure, whose effect is fixed.")
     if levels:
-        codes = np.arange(len(levels))[:, None]
-        return np.array(levels, object), own, Category(name, levels).columns(codes)
+        codes = np.broadcast_to(np.arange(len(levels))[:, None], (len(levels), column + 1))
+        return np.array(levels, object), own, encoding.categories[column].columns(codes)
     for curve, features in encoding.terms_of(Curve):
         if curve.place in own:
             values = np.union1d(curve.knots, np.linspace(curve.knots[0], curve.knots[-1], _POINTS))
             inputs = np.broadcast_to(values[:, None], (len(values), encoding.n_own))
-            return (
-                values,
-                np.append(own, every[features]),
-                np.column_stack([values, curve.columns(inputs)]),
-            )
+            columns = np.column_stack([values, curve.columns(inputs)])
+            return values, np.append(own, every[features]), columns
     model = record.feature_model
     reach = 1.0 if model is None else min(2 * model.std[own[0]], model.span[own[0]] / 2)
     values = record.x_mean[own] + reach * np.linspace(-1, 1, _POINTS)
@@ -55,16 +52,12 @@ def _moments(fit: Fit, column: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]
     rows[:, -1] = 0
     means, variances = fit.weights.components(rows)
     mean, variance = means.mean(0), means.var(0) + variances.mean(0)
-    return (
-        values,
-        record.all_tasks(mean) * record.y_scale,
-        record.all_tasks(variance) * record.y_scale**2,
-    )
+    scale = record.y_scale
+    return values, record.all_tasks(mean) * scale, record.all_tasks(variance) * scale**2
 
 
 def effect_table(fit: Fit, feature: str, level: float) -> pd.DataFrame:
-    if not 0 < level < 1:
-        raise ValueError(f"level must lie between 0 and 1, such as 0.95; got {level!r}.")
+    check_probability("level", level, 0.95)
     encoding = fit.preprocessing.encoding
     values, mean, variance = _moments(fit, position_of(feature, encoding.columns, "effect()"))
     half = ndtri((1 + level) / 2) * np.sqrt(variance)

@@ -82,8 +82,5 @@ class Factors(NamedTuple):
 
     @property
     def residual_shape(self) -> Array:
-        return (
-            np.eye(len(self.loadings.mean))
-            if self.noise_correlation is None
-            else self.noise_correlation
-        )
+        correlation = self.noise_correlation
+        return np.eye(len(self.loadings.mean)) if correlation is None else correlation

@@ -9,8 +9,9 @@ from scipy import sparse
 
 from .._data.preprocessing import Preprocessing
 from .._helpers import listed
+from .factors import Draws
 from .groups import GroupFactors
-from .scales import Draws, Scales
+from .scales import Scales
 from .weights import Weights
 
 
@@ -138,6 +139,21 @@ class Fit:
     correlations: sparse.csr_array | None = None  # between the features that a signal can hold
     signals: dict[float, list[Signal]] | None = None  # by coverage, once the draws are gone
     sets: tuple[NestedSets, ...] | None = None  # of every other method
+
+    @property
+    def standardized(self) -> np.ndarray:
+        """The mean of W on the standardised scale, (fitted tasks, D)."""
+        return self.weights.mean @ self.preprocessing.weight_functionals().T
+
+    @property
+    def coef(self) -> np.ndarray:
+        """That in the user's units, P×D, with the terms' columns."""
+        return self.preprocessing.user_scale(self.standardized)
+
+    def with_record(self, **changes: Any) -> "Fit":
+        return dataclasses.replace(
+            self, preprocessing=dataclasses.replace(self.preprocessing, **changes)
+        )
 
     def with_estimates(self, **changes: Any) -> "Fit":
         return dataclasses.replace(self, estimates=self.estimates._replace(**changes))

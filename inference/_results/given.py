@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from ...models._arrays import diagonal
 from ...models._likelihoods.tasks import TaskLikelihoods
 
 _ITERATIONS, _DAMPING, _TOLERANCE = 30, 0.7, 1e-3
@@ -23,7 +24,7 @@ def conditional(
     a Gaussian target the first iteration is exact.
     """
     is_known, identity = ~np.isnan(targets), np.eye(targets.shape[1])
-    prior, both = np.einsum("npp->np", covariance), is_known[:, None] & is_known[..., None]
+    prior, both = diagonal(covariance), is_known[:, None] & is_known[..., None]
     cavity_mean, cavity_variance = mean, prior
     precisions, shifts = np.zeros((2, *mean.shape))
     for count in range(_ITERATIONS):
@@ -35,17 +36,14 @@ def conditional(
         shifts += step * (wanted * (cavity_mean + slope / curvature - mean) - shifts)
         total = np.where(both, covariance + identity / precisions[..., None], identity)
         inverse, values = np.linalg.inv(total), is_known * shifts / precisions
-        scores, own, old = (
-            np.einsum("npq,nq->np", inverse, values),
-            np.einsum("npp->np", inverse),
-            cavity_mean,
-        )
+        scores = np.einsum("npq,nq->np", inverse, values)
+        own = diagonal(inverse)
+        old = cavity_mean
         cavity_mean = mean + values - scores / own
         cavity_variance = np.where(is_known, (1 / own - 1 / precisions).clip(1e-9 * prior), prior)
         is_settled = count > 4 and np.abs((cavity_mean - old) / prior**0.5).max() < _TOLERANCE
         if is_settled or not (is_known & ~likelihoods.is_conjugate).any():
             break
     across = covariance * is_known[..., None]
-    return mean + np.einsum("nk,nkp->np", scores, across), prior - (inverse @ across * across).sum(
-        1
-    )
+    explained = (inverse @ across * across).sum(1)
+    return mean + np.einsum("nk,nkp->np", scores, across), prior - explained

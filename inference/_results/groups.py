@@ -10,10 +10,11 @@ import numpy as np
 
 from ...models._arrays import Blocks, namespace
 from ...models._layout import Layout, in_model_order, scaled_roots
+from .._data.regression import latent_given_weights
 from .._numerics.solver import Covariance, TaskRotation
 from .._shared.background import Axes
 from .factors import Draws, GroupCovariances, QLoadings
-from .scales import GridScales, derived_sites, on_grid
+from .scales import GridScales, derived_sites, draw_cells, on_grid
 
 
 class Cavities(NamedTuple):
@@ -109,15 +110,15 @@ class GroupFactors:
         """S_Z and H, which make q(Z_i | W_i, γ_i) = MN(H W_i, S_Z, ⟨Ω_i⁻¹⟩⁻¹/γ_i)."""
         mean, covariance = self.loadings
         weighted = np.linalg.solve(self.residual, mean)
-        inverse = np.eye(len(covariance)) + mean.T @ weighted + len(mean) * covariance / self.tau
-        return np.linalg.inv(inverse), np.linalg.solve(inverse, weighted.T)
+        gram = mean.T @ weighted + len(mean) * covariance / self.tau
+        s_z, gain = latent_given_weights(weighted, gram, 1.0)
+        return np.asarray(s_z), np.asarray(gain)
 
     def draw_jointly(
         self, rng: np.random.Generator, layout: Layout, shape: tuple[int, ...]
     ) -> tuple[np.ndarray, Draws]:
         """The shrunk columns of W, (chain, draw, P, D), and the sites above them."""
-        levels = rng.random((*shape, self.probabilities.shape[1]))
-        cells = sum(levels > reached for reached in np.cumsum(self.probabilities, axis=0)[:-1])
+        cells = draw_cells(rng, self.probabilities, shape)
         variances = np.append(0, self.variances)[cells]
         parts, latent = [], []
         by_bucket = np.split(variances, np.cumsum([n for n, _ in layout.shapes])[:-1], axis=-1)
@@ -129,7 +130,7 @@ class GroupFactors:
             latent.append(np.linalg.cholesky(s_z) @ noise * np.sqrt(v / self.size)[..., None, None])
         weights = np.asarray(self.tasks.backward) @ side_by_side(parts)
 
-        gamma = self.size / on_grid(self.variances, cells + rng.random(levels.shape))
+        gamma = self.size / on_grid(self.variances, cells + rng.random(cells.shape))
         sites = {"gamma": np.asarray(in_model_order(gamma, layout.group_order))}
         for q, root in zip(self.group_covariances, self.roots, strict=True):
             if q is not None:

@@ -14,13 +14,7 @@ import numpyro
 import numpyro.distributions as dist
 from numpyro.infer import psis_diagnostic
 
-from ...models._arrays import (
-    Array,
-    Blocks,
-    inverse,
-    times_blocks,
-    transpose,
-)
+from ...models._arrays import Array, Blocks, inverse, times_blocks, transpose
 from ...models._constants import INTERCEPT_VARIANCE
 from ...models._layout import Layout, in_model_order
 from ...models._numpyro.sites import grouped_normal
@@ -191,10 +185,8 @@ def make_guide(
         """q(γ) q(Ω) q(V) q(W) q(Z | W) q(μ). It takes the model's arguments and reads none."""
         for name, site in _scale_sites(_with_model_order(factors, layout)).items():
             numpyro.sample(name, site)
-        mean, (intercepts, std) = (
-            weights.mean[:, : len(layout.order)],
-            intercept_parameters(weights, noise),
-        )
+        mean = weights.mean[:, : len(layout.order)]
+        intercepts, std = intercept_parameters(weights, noise)
         factored, latent = map_arrays(jnp.asarray, (weights.covariance, factors.latent))
         roots = tuple(
             root

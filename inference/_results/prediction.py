@@ -7,11 +7,12 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import chdtri, logsumexp
 
-from ...models._arrays import correlation_of
+from ...models._arrays import correlation_of, diagonal, outer
 from ...models.likelihoods import Ordinal
 from .._data.rows import paired_targets, row_slices
 from .._data.tables import Matrix, Table, dense_floats
 from .._data.terms import RandomEffect
+from .._helpers import check_probability
 from .fit import Fit
 from .given import conditional
 from .selection import method_std
@@ -43,7 +44,7 @@ def filled_rows(fit: Fit, inputs: Matrix) -> NewRows:
     features, from_terms = dense_floats(expanded), open_variance(fit, inputs)
     if (model := record.feature_model) is not None and not np.isfinite(features).all():
         has_mean = ~np.isfinite(features) & ~(np.isnan(features) & (model.imputer is not None))
-        coef = record.user_weights(fit.weights.mean)[0]
+        coef = fit.coef
         features, variance = model.fill(features, record.encoding, coef)
         variance = (variance + has_mean * model.std**2 @ method_std(fit).T ** 2).clip(0)
     return NewRows(features, 0.0 if offsets is None else offsets, variance, from_terms)
@@ -58,17 +59,8 @@ def shared_and_own(fit: Fit, noise: np.ndarray) -> tuple[np.ndarray, np.ndarray]
     return np.asarray(shared), np.asarray(own)
 
 
-def _outer(values: np.ndarray) -> np.ndarray:
-    return values[..., :, None] * values[..., None, :]
-
-
 def _conditioned(
-    fit: Fit,
-    features: Matrix,
-    rows: np.ndarray,
-    fits: Mixture,
-    new: NewRows,
-    known: np.ndarray,
+    fit: Fit, features: Matrix, rows: np.ndarray, fits: Mixture, new: NewRows, known: np.ndarray
 ) -> Mixture:
     """The tasks covary through their noise, their weights, any missing feature and a new level.
 
@@ -78,18 +70,16 @@ def _conditioned(
     record, likelihoods = fit.preprocessing, fit.preprocessing.likelihoods
     mean, variance = fits.mean.mean(0), fits.mean.var(0) + fits.variance.mean(0)
     between = record.task_matrix(fit.weights.between_tasks(rows))
-    noise = record.task_matrix(fit.estimates.noise) * _outer(record.y_scale)
-    total = between * _outer(np.sqrt(variance / np.einsum("npp->np", between).clip(1e-300))) + noise
+    noise = record.task_matrix(fit.estimates.noise) * outer(record.y_scale)
+    total = between * outer(np.sqrt(variance / diagonal(between).clip(1e-300))) + noise
     if new.from_terms.any():
         correlation = correlation_of(record.task_matrix(fit.estimates.task_covariance))
-        total += correlation * _outer(np.sqrt(new.from_terms))
+        total += correlation * outer(np.sqrt(new.from_terms))
     if new.from_missing.any() and record.feature_model is not None:
-        coef, features = (
-            record.user_weights(fit.weights.mean)[0],
-            record.encoding.expanded(features)[0],
-        )
-        added = record.feature_model.fill(dense_floats(features), record.encoding, coef, _outer)[1]
-        rest = new.from_missing - np.einsum("npp->np", added)
+        coef = fit.coef
+        features = record.encoding.expanded(features)[0]
+        added = record.feature_model.fill(dense_floats(features), record.encoding, coef, outer)[1]
+        rest = new.from_missing - diagonal(added)
         total += added + np.eye(len(noise)) * rest[:, None]
     own = shared_and_own(fit, np.diag(noise))[1] * ~likelihoods.is_latent_normal
     mean, left = conditional(likelihoods, known, mean, total - np.diag(own), own)
@@ -234,8 +224,7 @@ def predict_interval(
     fit: Fit, X: Table, level: float, given: Table
 ) -> tuple[np.ndarray, np.ndarray]:
     """The central interval of each cell, N×P twice."""
-    if not 0 < level < 1:
-        raise ValueError(f"level must lie between 0 and 1, such as 0.95; got {level!r}.")
+    check_probability("level", level, 0.95)
 
     def ends(mixture: Mixture) -> tuple[np.ndarray, np.ndarray]:
         def quantile(proportion: float) -> np.ndarray:

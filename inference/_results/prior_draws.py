@@ -10,12 +10,7 @@ import numpy as np
 from numpyro import handlers
 from numpyro.distributions import Normal
 
-from ...models._arrays import (
-    Array,
-    cholesky,
-    inverse,
-    log_root_determinant,
-)
+from ...models._arrays import Array, cholesky, inverse, log_root_determinant
 from ...models._constants import INTERCEPT_VARIANCE
 from ...models._hierarchy import Hierarchy, precision
 from ...models._hyperparameters import learnt_ranges, with_values

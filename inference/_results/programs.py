@@ -3,7 +3,6 @@
 Complete Gaussian targets let W and Z be integrated out. Otherwise they are non-centred.
 """
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -44,8 +43,8 @@ from .._data.regression import Data, latent_given_weights, residual_products
 from .._numerics.backend import JAX, map_arrays
 from .._numerics.solver import Solution, rotate_tasks, solve
 from .building import sampled_fit, shared_proportions
+from .factors import Draws
 from .fit import Chains, Fit
-from .scales import Draws
 
 _HIDDEN_SITES = (
     *("W", "W_shared", "B", "Z_background"),
@@ -243,5 +242,5 @@ def fit_of_draws(
     fit = sampled_fit(problem, weights, shown, chains, np.asarray(completed.parameters))
     if (relative := sites.get("noise_loadings_base")) is not None:
         shared = shared_proportions(problem, 1 - (1 / (1 + (relative**2).sum(2))).mean((0, 1)))
-        fit = dataclasses.replace(fit, estimates=fit.estimates._replace(shared_noise=shared))
+        fit = fit.with_estimates(shared_noise=shared)
     return fit, weights

@@ -63,6 +63,14 @@ def on_grid(variances: np.ndarray, place: np.ndarray) -> np.ndarray:
     return np.exp(np.interp(place, np.arange(len(edges)), edges))
 
 
+def draw_cells(
+    rng: np.random.Generator, probabilities: np.ndarray, shape: tuple[int, ...]
+) -> np.ndarray:
+    """Each group's cell of the grid, (chain, draw, Q)."""
+    levels = rng.random((*shape, probabilities.shape[1]))
+    return np.asarray(sum(levels > reached for reached in np.cumsum(probabilities, axis=0)[:-1]))
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class GridScales:
     """EP's posterior of each group's variance, on a grid whose first cell is zero."""
@@ -72,11 +80,8 @@ class GridScales:
     task_variance: float  # tr Σ / P
 
     def draw(self, rng: np.random.Generator, layout: Layout, shifts: np.ndarray) -> Draws:
-        shape = (*shifts.shape[:2], self.probabilities.shape[1])
-        levels, place = rng.random(shape), rng.random(shape)
-        for reached in np.cumsum(self.probabilities, axis=0)[:-1]:
-            place += levels > reached
-        scale = on_grid(self.variances, place)
+        cells = draw_cells(rng, self.probabilities, shifts.shape[:2])
+        scale = on_grid(self.variances, cells + rng.random(cells.shape))
         return {"gamma": self.task_variance / scale, "scale": scale}
 
 

@@ -11,8 +11,7 @@ import pandas as pd
 from scipy.special import ndtri
 
 from .._data.terms import Curve
-from .._helpers import check_choice
-from . import selection
+from .._helpers import check_choice, check_probability
 from .fit import SOURCES, Fit, Signal
 from .scales import SparseScales
 from .signals import (
@@ -48,8 +47,7 @@ def lfsr(fit: Fit) -> np.ndarray:
 
 def standardized_weights(fit: Fit) -> np.ndarray:
     """The mean of W on the standardised scale, P×D."""
-    record = fit.preprocessing
-    return record.all_tasks(fit.weights.mean @ record.weight_functionals().T, axis=0)
+    return fit.preprocessing.all_tasks(fit.standardized, axis=0)
 
 
 def second_moments(fit: Fit) -> np.ndarray:
@@ -89,10 +87,6 @@ def own_second_moments(fit: Fit) -> np.ndarray:
     return squares[: len(of_curves)] + of_curves
 
 
-def is_curved(fit: Fit, level: float) -> np.ndarray:
-    return _of_curves(fit, group_rates(fit), np.min, 1.0) < level
-
-
 def own_pip(fit: Fit) -> np.ndarray:
     of_curves = _of_curves(fit, every := pip(fit), np.max, 0.0)
     return every[: len(of_curves)] + of_curves * (1 - every[: len(of_curves)])
@@ -116,8 +110,7 @@ def pip(fit: Fit) -> np.ndarray:
 
 def discoveries(fit: Fit, fdr: float) -> np.ndarray:
     """The likeliest groups, as far as the mean of their features' 1 − pip stays within ``fdr``."""
-    if not 0 < fdr < 1:
-        raise ValueError(f"fdr must lie between 0 and 1, such as 0.1; got {fdr!r}.")
+    check_probability("fdr", fdr, 0.1)
     if fit.estimates.pip is None:
         raise ValueError(f"fdr needs inclusion probabilities: {WHY_NONE}")
     probabilities = own_pip(fit)
@@ -153,26 +146,26 @@ def intervals(fit: Fit, level: float) -> np.ndarray:
 
 
 def support(fit: Fit, level: float) -> np.ndarray:
-    if not 0 < level < 1:
-        raise ValueError(f"level must lie between 0 and 1; got {level!r}.")
-    curved = is_curved(fit, level)
-    return (group_rates(fit)[: len(curved)] < level) | curved
+    check_probability("level", level, 0.05)
+    rates = group_rates(fit)
+    of_curves = _of_curves(fit, rates, np.min, 1.0)
+    return np.minimum(rates[: len(of_curves)], of_curves) < level
 
 
 def summary_table(fit: Fit, by: str, level: float, is_smooth: bool) -> pd.DataFrame:
     check_choice("by", by, ("feature", "weight"))
-    record, selected = fit.preprocessing, selection.support(fit, level)
-    every = record.user_weights(fit.weights.mean)[0], selection.coef_std(fit), selection.lfsr(fit)
-    coef, std, lfsr = (part[:, : len(selected)] for part in every)
-    curved = is_curved(fit, level)
+    record, selected = fit.preprocessing, support(fit, level)
+    every = fit.coef, coef_std(fit), lfsr(fit)
+    coef, std, rates = (part[:, : len(selected)] for part in every)
+    curved = _of_curves(fit, group_rates(fit), np.min, 1.0) < level
     of_curves = np.where(curved, _of_curves(fit, every[2], np.min, 1.0), 1.0)
     if by == "weight":
         feature, task = np.divmod(np.arange(coef.size), len(coef))
     else:
         z_scores = np.abs(coef) / np.where(std > 0, std, 1)
         feature = np.argsort(-own_second_moments(fit), kind="stable")
-        task = np.lexsort((-z_scores, np.minimum(lfsr, of_curves)), axis=0)[0][feature]
-    group, (lower, upper) = record.group_of_feature[feature], selection.intervals(fit, level)
+        task = np.lexsort((-z_scores, np.minimum(rates, of_curves)), axis=0)[0][feature]
+    group, (lower, upper) = record.group_of_feature[feature], intervals(fit, level)
     table = pd.DataFrame(
         {
             "feature": np.array(record.encoding.features, dtype=object)[feature],
@@ -182,7 +175,7 @@ def summary_table(fit: Fit, by: str, level: float, is_smooth: bool) -> pd.DataFr
             "std": std[task, feature],
             "lower": lower[task, feature],
             "upper": upper[task, feature],
-            "lfsr": lfsr[task, feature],
+            "lfsr": rates[task, feature],
             "selected": selected[feature],
         }
     )
@@ -203,10 +196,9 @@ def summary_table(fit: Fit, by: str, level: float, is_smooth: bool) -> pd.DataFr
         table["near_copies"] = np.array(["; ".join(each) for each in others], object)[feature]
     if by == "weight":
         return table
-    table.insert(2, "relevance", np.append(selection.relevance(fit), np.nan)[group])
-    return table.assign(n_tasks=(np.minimum(lfsr, of_curves) < level).sum(0)[feature]).set_index(
-        "feature"
-    )
+    table.insert(2, "relevance", np.append(relevance(fit), np.nan)[group])
+    table["n_tasks"] = (np.minimum(rates, of_curves) < level).sum(0)[feature]
+    return table.set_index("feature")
 
 
 def signal_table(fit: Fit, coverage: float) -> pd.DataFrame:

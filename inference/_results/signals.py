@@ -7,7 +7,7 @@ from scipy import sparse
 from scipy.special import ndtr, ndtri
 
 from .._data.products import DUPLICATE_CORRELATION
-from .._helpers import listed
+from .._helpers import check_probability, listed
 from .fit import Fit, Signal
 from .scales import SparseScales
 from .weights import Drawn
@@ -50,7 +50,7 @@ def with_pip(fit: Fit, pip: np.ndarray) -> Fit:
 
 def least_std(fit: Fit, lfsr: np.ndarray) -> np.ndarray:
     """That at which a weight's interval holds zero, if this rate says that it should."""
-    mean = fit.weights.mean @ fit.preprocessing.weight_functionals().T
+    mean = fit.standardized
     return (lfsr > LEVEL / 2) * np.abs(mean) / -ndtri(lfsr.clip(LEVEL / 2, ndtr(-1)))
 
 
@@ -200,8 +200,7 @@ def _with_selected(fit: Fit, signals: list[Signal], coverage: float) -> list[Sig
 
 
 def find_signals(fit: Fit, coverage: float) -> list[Signal]:
-    if not 0 < coverage < 1:
-        raise ValueError(f"coverage must lie between 0 and 1, such as 0.95; got {coverage!r}.")
+    check_probability("coverage", coverage, 0.95)
     if not has_signals(fit):
         raise ValueError(f"This model has no credible sets: {WHY_NONE}")
     if fit.signals is not None and coverage not in fit.signals:
@@ -210,7 +209,7 @@ def find_signals(fit: Fit, coverage: float) -> list[Signal]:
             "any other, save it with row_level=True or --row-level."
         )
     if fit.signals is not None:
-        return fit.signals[coverage]
+        return list(fit.signals[coverage])
     find = _of_single_effects if fit.correlations is None else _of_draws
     return ranked(_with_selected(fit, find(fit, coverage), coverage))
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from .._data.encoding import Encoding
 from .._data.tables import Matrix
-from .._data.terms import RandomEffect, Term
+from .._data.terms import AddedTerm, RandomEffect
 from .fit import Fit
 
 
@@ -37,21 +37,15 @@ def open_variance(fit: Fit, inputs: Matrix) -> np.ndarray:
     """Of the linear predictor, n×P: from a new level, and from a curve where it was not seen."""
     encoding = fit.preprocessing.encoding
     variance = np.zeros((inputs.shape[0], len(encoding.tasks)))
-    for term, features in encoding.terms_of(object):
+    for term, features in encoding.terms_and_features:
         if isinstance(term, RandomEffect) and term.variances is not None:
             variance += term.variances[term.codes(inputs)]
-        elif (unknown := term.unknown(inputs)).any():  # type: ignore[attr-defined]
+        elif (unknown := term.unknown(inputs)).any():
             variance += np.outer(unknown, term_variance(fit, features))
     return variance
 
 
-def with_encoding(fit: Fit, encoding: Encoding) -> Fit:
-    return dataclasses.replace(
-        fit, preprocessing=dataclasses.replace(fit.preprocessing, encoding=encoding)
-    )
-
-
-def with_term(encoding: Encoding, new: Term) -> Encoding:
+def with_term(encoding: Encoding, new: AddedTerm) -> Encoding:
     """In place of that of its group."""
     terms = tuple(new if term.group == new.group else term for term in encoding.terms)
     return dataclasses.replace(encoding, terms=terms)
@@ -62,13 +56,10 @@ def tabulated(fit: Fit, term: RandomEffect, features: slice) -> RandomEffect:
     if term.variances is not None:
         return term
     record, variance = fit.preprocessing, term_variance(fit, features)
-    weights = record.user_weights(fit.weights.mean)[0][:, features].T
+    weights = fit.coef[:, features].T
     effects = weights if term.basis is None else term.basis @ weights
-    noise = (
-        fit.estimates.noise.diagonal()
-        if fit.estimates.explained is None
-        else fit.estimates.explained[:, -1]
-    )
+    explained = fit.estimates.explained
+    noise = fit.estimates.noise.diagonal() if explained is None else explained[:, -1]
     ratio = variance / record.y_scale**2 / record.all_tasks(noise, fill=1.0)
     return dataclasses.replace(
         term,
@@ -95,9 +86,8 @@ def with_bases_tabulated(fit: Fit) -> Fit:
     """A basis is as large as the data, and holds each level's features."""
     for term, features in fit.preprocessing.encoding.terms_of(RandomEffect):
         if term.basis is not None:
-            fit = with_encoding(
-                fit, with_term(fit.preprocessing.encoding, tabulated(fit, term, features))
-            )
+            term = tabulated(fit, term, features)
+            fit = fit.with_record(encoding=with_term(fit.preprocessing.encoding, term))
     return fit
 
 

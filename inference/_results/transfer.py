@@ -20,15 +20,17 @@ from ...models._model import Model, likelihoods_of, match_labels
 from ...models._structure import names_of
 from ...models.likelihoods import Gaussian, Probit
 from ...models.priors import VarianceGamma
-from .._data.encoding import Encoding, TargetEncoding
+from .._data.encoding import Encoding
 from .._data.imputation import FeatureModel
 from .._data.preprocessing import Preprocessing
 from .._data.rows import Chunk, paired_targets
 from .._data.summary import Summary
 from .._data.tables import Table, column_at, distinct_values, target_table
+from .._data.targets import TargetEncoding
 from .._data.terms import RandomEffect
 from .._helpers import require_memory
 from . import selection
+from .building import marginals_of_draws
 from .fit import Chains, Estimates, Fit
 from .prediction import filled_rows
 from .scales import SampledScales
@@ -161,11 +163,9 @@ def _draw_task(
             if is_label
             else np.sqrt(own.squares / rng.chisquare(len(y) - 1, (count, 1)))
         )
-        mean, shifts, scale = (
-            own.values @ gain,
-            std * (free - seen @ gain),
-            std**2 * (variances + (like_old**2).sum(0)),
-        )
+        mean = own.values @ gain
+        shifts = std * (free - seen @ gain)
+        scale = std**2 * (variances + (like_old**2).sum(0))
         drawn += [(mean + sign * shifts, std, scale, std**2 * left_out) for sign in (1, -1)]
     order = rng.permutation(2 * n_pairs)
     weights, stds, scales, of_fits = (
@@ -178,18 +178,14 @@ def _with_new_features(old: Preprocessing, rows: np.ndarray) -> Preprocessing:
     """A feature that was constant in the old rows takes its mean and unit from the new ones."""
     own = Summary.of(Chunk(rows, rows[:, :0], np.ones(len(rows))), with_scatter=False)
     new, model = FeatureModel.of(own, rows.shape[1]), old.feature_model
-    is_new = (old.x_factor == 0) & (new.std > 0)
+    is_new, factor = (old.x_factor == 0) & (new.std > 0), old.x_factor
     if model is not None:
         names = "mean", "std", "span"
         model = dataclasses.replace(
             model, **{n: np.where(is_new, getattr(new, n), getattr(model, n)) for n in names}
         )
-    factor = (
-        old.x_factor
-        if model is None
-        else (old.x_factor > 0) / np.where(model.std > 0, model.std, 1)
-    )
-    factor = np.where(np.arange(len(factor)) < old.encoding.n_own, factor, old.x_factor)
+        own_factor = (old.x_factor > 0) / np.where(model.std > 0, model.std, 1)
+        factor = np.where(np.arange(len(factor)) < old.encoding.n_own, own_factor, factor)
     return dataclasses.replace(
         old,
         x_mean=np.where(is_new, new.mean, old.x_mean),
@@ -290,10 +286,8 @@ def _without_random_effects(old: Fit, encoding: Encoding) -> tuple[Fit, Encoding
         none = dataclasses.replace(term, variances=np.zeros((1, len(encoding.tasks))))
         encoding = without_levels(encoding, none)
     record, is_kept = old.preprocessing, ~encoding.made_by(RandomEffect)
-    record = dataclasses.replace(
-        record, x_mean=record.x_mean * is_kept, x_factor=record.x_factor * is_kept
-    )
-    return dataclasses.replace(old, preprocessing=record), encoding
+    old = old.with_record(x_mean=record.x_mean * is_kept, x_factor=record.x_factor * is_kept)
+    return old, encoding
 
 
 def fit_new_tasks(
@@ -312,10 +306,8 @@ def fit_new_tasks(
     old, encoding = _without_random_effects(old, encoding)
     features = features * ~encoding.made_by(RandomEffect)
     working = encoding.working_targets(paired_targets(encoding, X, Y, features.shape[0]))
-    record, rng = (
-        _record(_with_new_features(old.preprocessing, np.asarray(features)), encoding, working),
-        np.random.default_rng(seed),
-    )
+    record = _record(_with_new_features(old.preprocessing, np.asarray(features)), encoding, working)
+    rng = np.random.default_rng(seed)
     require_memory(
         8 * _CHAINS * _DRAWS * working.shape[1] * len(record.x_mean),
         "The new tasks' draws",
@@ -333,11 +325,11 @@ def fit_new_tasks(
     members = sparse.eye_array(group.max() + 2, format="csr")[group][:, :-1]
     scale = scales.mean(2).reshape(-1, len(group)) @ members / members.sum(0)
     scale = scale.reshape(_CHAINS, _DRAWS, -1).clip(1e-12)
-    means = slopes.mean((0, 1))
+    slopes = slopes.reshape(-1, *slopes.shape[2:])
+    means = slopes.mean(0)
     estimates = Estimates(
-        std=slopes.std((0, 1)),
-        lfsr=np.minimum((slopes >= 0).mean((0, 1)), (slopes <= 0).mean((0, 1))),
-        task_covariance=means @ means.T + np.diag(slopes.var((0, 1)).sum(1) + 1e-12),
+        *marginals_of_draws(slopes),
+        task_covariance=means @ means.T + np.diag(slopes.var(0).sum(1) + 1e-12),
         noise=np.diag((stds**2).mean((0, 1))),
         fit_variance=of_fits.mean((0, 1)),
     )
@@ -347,5 +339,4 @@ def fit_new_tasks(
         record, SampledWeights(weights), estimates, SampledScales(sites), chains, schema=old.schema
     )
     fit = _with_signals(fit, search(_search_model(old, record), np.asarray(features), working))
-    slopes = slopes.reshape(-1, *means.shape)
     return fit.with_estimates(explained=_explained(fit, rows[:, :-1], slopes))

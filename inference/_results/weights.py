@@ -150,10 +150,8 @@ class GaussianWeights:
         unit, std = self.covariance.unit_axes(correction.axes), self.coordinate_std(correction)
         n_axes, n_shrunk = unit.shape
         for p in np.unique(correction.tasks):
-            own, (white, intercepts) = (
-                correction.tasks == p,
-                np.split(shifts[:, p], [n_shrunk], axis=1),
-            )
+            own = correction.tasks == p
+            white, intercepts = np.split(shifts[:, p], [n_shrunk], axis=1)
             directions = correction.directions[own]
             scores = np.hstack([white @ unit.T, intercepts]) @ (directions / std[own]).T
             moves = scores * (correction.ratios[own] ** 0.5 - 1) @ (directions * std[own])

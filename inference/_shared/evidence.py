@@ -99,10 +99,8 @@ class Features:
 
     def correlations(self, groups: np.ndarray, others: np.ndarray | None = None) -> np.ndarray:
         """The largest |r| between a column of each of these groups and one of each other."""
-        rows, columns = (
-            self.columns(groups),
-            slice(None) if others is None else self.columns(others),
-        )
+        rows = self.columns(groups)
+        columns = slice(None) if others is None else self.columns(others)
         found = np.abs(self.matrix[rows] @ self.matrix[columns].T)
         norms = np.where(self.norms > 0, self.norms, np.inf)  # a null column holds only rounding
         found /= np.outer(norms[rows], norms[columns])

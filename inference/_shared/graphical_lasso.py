@@ -6,24 +6,16 @@ needs false ones to explain what they leave, so here each entry has a weight of 
 
 import numpy as np
 
-from ...models._arrays import correlation_of
+from ...models._arrays import correlation_of, diagonal, outer
 from ...models._constants import LINK_SCALE, TASK_STD_PRIOR
 
 _REWEIGHTINGS, _MOST_STEPS, _TOLERANCE = 4, 200, 1e-6
 
 
-def _diagonal(matrix: np.ndarray) -> np.ndarray:
-    return np.einsum("...aa->...a", matrix)
-
-
-def _outer(vector: np.ndarray) -> np.ndarray:
-    return vector[..., :, None] * vector[..., None, :]
-
-
 def log_prior(covariance: np.ndarray, penalty: float) -> np.ndarray:
     """Of its correlations and of its standard deviations' ratios, up to a constant."""
     links = np.triu(np.linalg.inv(correlation_of(covariance)), 1)
-    log_std = np.log(_diagonal(covariance)) / 2
+    log_std = np.log(diagonal(covariance)) / 2
     of_std = TASK_STD_PRIOR.log_density(log_std - log_std.mean(-1, keepdims=True)).sum(-1)
     return of_std - penalty * np.log1p(np.abs(links) / LINK_SCALE).sum((-2, -1))
 
@@ -35,7 +27,7 @@ def sparse_inverse(correlation: np.ndarray, strength: float) -> np.ndarray:
     solved by the alternating direction method of multipliers, with Θ scaled to a unit diagonal.
     """
     sparse, dual = np.linalg.inv(correlation), np.zeros_like(correlation)
-    unit = _outer(np.sqrt(_diagonal(sparse)))
+    unit = outer(np.sqrt(diagonal(sparse)))
     scatter, sparse, is_link = correlation * unit, sparse / unit, 1 - np.eye(unit.shape[-1])
     for _ in range(_REWEIGHTINGS):
         weights = is_link * strength / (LINK_SCALE / unit + np.abs(sparse))
@@ -55,7 +47,7 @@ def _better(
     old: np.ndarray, new: np.ndarray, scatter: np.ndarray, count: float, penalty: float
 ) -> np.ndarray:
     def objective(matrix: np.ndarray) -> np.ndarray:
-        misfit = np.linalg.slogdet(matrix)[1] + _diagonal(np.linalg.solve(matrix, scatter)).sum(-1)
+        misfit = np.linalg.slogdet(matrix)[1] + diagonal(np.linalg.solve(matrix, scatter)).sum(-1)
         return log_prior(matrix, penalty) - count * misfit / 2
 
     return np.where((objective(new) > objective(old))[..., None, None], new, old)
@@ -76,7 +68,7 @@ def update_correlations(
 def sparse_covariance(scatter: np.ndarray, count: float, penalty: float) -> np.ndarray:
     """At the size that suits the scatter. The variances' prior counts as a few more vectors."""
     variances = count * np.diag(scatter) + np.diag(scatter).mean() / (2 * TASK_STD_PRIOR.std**2)
-    new = _sparse_correlation(scatter, count, penalty) * _outer(np.sqrt(variances))
+    new = _sparse_correlation(scatter, count, penalty) * outer(np.sqrt(variances))
     return new * np.trace(np.linalg.solve(new, scatter)) / len(new)
 
 

@@ -158,10 +158,8 @@ class ScalePrior:
             on_grid = np.log(masses[..., :-1].sum(-1)).mean(1)
             return log_marginal + on_grid + self._log_hyperprior(trials)
 
-        radius, move = (
-            search.trust_radius,
-            newton_moves(objective, point, self.bounds, _DIFFERENCE)[0],
-        )
+        radius = search.trust_radius
+        move = newton_moves(objective, point, self.bounds, _DIFFERENCE)[0]
         room = np.minimum(radius, np.abs(np.where(move < 0, *self.bounds) - point) + 1e-12)
         move = move / max(np.abs(move / room).max(), 1)
         has_turned = (move * search.move < 0) & (np.abs(move) > radius / 2)

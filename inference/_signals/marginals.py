@@ -27,12 +27,6 @@ class Marginals(NamedTuple):
     pip: np.ndarray  # (Q,)
 
 
-def _within_groups(problem: Problem) -> sparse.csr_array:
-    """From the internal weights to the standardised ones. A duplicate gets its part."""
-    order = problem.layout.order
-    return problem.preprocessing.feature_map[order][:, : len(order)]
-
-
 def _given_action(
     acts: np.ndarray, mean: np.ndarray, second: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -61,10 +55,8 @@ def marginals(problem: Problem, found: SingleEffects) -> Marginals:
     does not then take the effect's place, as a neighbour has that.
     """
     model, features, (_, backward, e) = found.model, found.model.features, found.model.tasks
-    (mean, variance), idle = (
-        np.zeros((2, len(e), len(features.group))),
-        np.ones((len(e), len(features.sizes))),
-    )
+    mean, variance = np.zeros((2, len(e), len(features.group)))
+    idle = np.ones((len(e), len(features.sizes)))
     absent = np.ones(len(features.sizes))
     for effect in _all_effects(found):
         columns = features.columns(effect.groups)
@@ -82,7 +74,7 @@ def marginals(problem: Problem, found: SingleEffects) -> Marginals:
     total = mean + backward @ model.axes.mean(
         found.background.variance * np.asarray(e), found.residuals
     )
-    within = _within_groups(problem)
+    within = problem.within_groups
     on = _z_scores(total + kept**0.5 * (with_effect - mean), of_dense + kept * spread, within)
     off = _z_scores(total - mean, of_dense, within)
     order, duplicates = problem.layout.order, problem.duplicates
@@ -95,7 +87,7 @@ def marginals(problem: Problem, found: SingleEffects) -> Marginals:
 
 
 def nested_sets(problem: Problem, found: SingleEffects) -> tuple[NestedSets, ...]:
-    within = _within_groups(problem)
+    within = problem.within_groups
     return tuple(_sets_of(problem, found.model.features, within, own) for own in found.effects)
 
 
@@ -115,10 +107,8 @@ def _sets_of(
             added = is_open & (alike[place] > DUPLICATE_CORRELATION)
             own = order[features.columns(effect.groups[ranked[added]])]
             members += np.flatnonzero((first[:, None] == own).any(1)).tolist()
-            total, purity = (
-                total + effect.probabilities[ranked[added]].sum(),
-                min(purity, least[place]),
-            )
+            total = total + effect.probabilities[ranked[added]].sum()
+            purity = min(purity, least[place])
             steps.append((len(members), min(total, 1.0), purity))
             is_open, least = is_open & ~added, np.minimum(least, alike[place])
     columns, sizes = features.columns(effect.groups), features.sizes[effect.groups]

@@ -134,10 +134,8 @@ def _curves(fit: Fit, found: Residuals) -> list[str]:
         f"clearly on {record.encoding.tasks[record.fitted[task]]!r}, and this fit takes it for a "
         "line. Fit it with smooth=True, or --smooth."
     )
-    powers, residuals = (
-        np.vander(z, 4)[found.is_seen[:, task]],
-        found.residuals[found.is_seen[:, task], task],
-    )
+    powers = np.vander(z, 4)[found.is_seen[:, task]]
+    residuals = found.residuals[found.is_seen[:, task], task]
     is_loud = np.var(powers @ np.linalg.lstsq(powers, residuals)[0]) > _LOUD_CURVE
     if is_loud and not record.likelihoods.is_class[record.fitted[task]]:  # its rivals bend a class
         warn(notice)
@@ -182,16 +180,11 @@ def _skew(fit: Fit, found: Residuals, is_gaussian: np.ndarray) -> list[str]:
 
 def _repeats(problem: Problem, fit: Fit, chunk: Chunk) -> list[str]:
     """Whether many rows have the same features, and their residuals agree."""
-    own = (
-        chunk.features
-        if not fit.preprocessing.encoding.terms
-        else chunk.features[:, : fit.preprocessing.encoding.n_own]
-    )
-    keys = row_keys(own)
+    encoding = fit.preprocessing.encoding
+    keys = row_keys(chunk.features[:, : encoding.n_own] if encoding.terms else chunk.features)
     _, pattern, counts = np.unique(keys, return_inverse=True, return_counts=True)
-    if len(repeated := np.flatnonzero(counts[pattern] > 1)) < max(
-        _LEAST_REPEATED * len(keys), _FEWEST_ROWS
-    ):
+    repeated = np.flatnonzero(counts[pattern] > 1)
+    if len(repeated) < max(_LEAST_REPEATED * len(keys), _FEWEST_ROWS):
         return []
     rows = repeated[np.argsort(keys[repeated], kind="stable")[: _n_sampled(problem)]]
     found = _residuals_of(problem, fit, chunk.take(rows).dense())
@@ -221,10 +214,8 @@ def check_residuals(problem: Problem, fit: Fit) -> list[str]:
     if rows is None or problem.source.summary.n_rows < _FEWEST_ROWS:
         return []
     sample = sample_rows(rows.some(), whole, _n_sampled(problem))
-    found, is_gaussian = (
-        _residuals_of(problem, fit, sample),
-        problem.hierarchy.likelihoods.is_conjugate,
-    )
+    found = _residuals_of(problem, fit, sample)
+    is_gaussian = problem.hierarchy.likelihoods.is_conjugate
     notices = _curves(fit, found)
     if is_gaussian.any():
         notices += _noise(fit, found, is_gaussian) + _skew(fit, found, is_gaussian)

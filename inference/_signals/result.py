@@ -123,7 +123,7 @@ def _reconciled(problem: Problem, fit: Fit, features: Features, other: Marginals
     if not (places := is_doubtful[features.group]).any():
         return fit
     j, lfsr, std = order[places], own.lfsr.copy(), own.std.copy()
-    mean = fit.weights.mean @ fit.preprocessing.weight_functionals()[j].T
+    mean = fit.standardized[:, j]
     distance = other.second[:, places] - 2 * other.mean[:, places] * mean + mean**2
     lfsr[:, j] = np.maximum(lfsr[:, j], other.lfsr[:, places])
     std[:, j] = np.max([std[:, j], distance.clip(0) ** 0.5, least_std(fit, lfsr)[:, j]], axis=0)
@@ -158,7 +158,7 @@ def _explained(problem: Problem, fit: Fit, working: Working) -> np.ndarray:
     the noise, (P, 4 or 5).
     """
     data, estimates, record = problem.data, fit.estimates, fit.preprocessing
-    weights, intercepts = np.hsplit(fit.weights.mean, [len(problem.layout.order)])
+    weights, intercepts = problem.split(fit.weights.mean)
     in_signal, order = in_signals(fit), problem.layout.order
     is_random = problem.source.encoding.made_by(RandomEffect)
     weights, uncertain = weights * ~is_random[order], estimates.fit_variance

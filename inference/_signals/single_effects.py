@@ -72,10 +72,8 @@ class Odds(NamedTuple):
 
     def among(self, is_kept: np.ndarray, sizes: np.ndarray) -> "Odds":
         columns = np.repeat(is_kept, sizes[self.groups])
-        linear, logs = (
-            [h[:, columns] for h in self.linear],
-            [own[..., is_kept] for own in self.logs],
-        )
+        linear = [h[:, columns] for h in self.linear]
+        logs = [own[..., is_kept] for own in self.logs]
         return Odds(self.groups[is_kept], linear, logs)
 
 

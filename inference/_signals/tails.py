@@ -108,7 +108,7 @@ def credibility(problem: Problem, fit: Fit, is_candidate: np.ndarray) -> np.ndar
         group[_is_far(reach, own.variance, own.total[0], 1.0) & varies & (group >= 0) & is_own]
     )
     left, factors = np.intersect1d(rare, group[is_candidate]), np.ones(len(record.group_names) + 1)
-    standardized = fit.weights.mean @ record.weight_functionals().T
+    standardized = fit.standardized
     leading = (standardized**2 / np.diag(estimates.noise)[:, None]).argmax(0)
     for _ in range(_MOST_PASSES):
         if rows is None or not len(left):

@@ -92,7 +92,7 @@ def working_data(problem: Problem, fit: Fit) -> Working:
     data, n_rows = problem.data, float(problem.data.total)
     if problem.is_complete:
         return Working(np.asarray(data.response.of_features), fit.estimates.noise)
-    fits = data.fits(*np.hsplit(fit.weights.mean, [len(problem.layout.order)]))
+    fits = data.fits(*problem.split(fit.weights.mean))
     likelihoods = fitted_likelihoods(problem, fit)
     slope, curvature, products = open_batches(problem, NUMPY).sum(
         _sum_rows, fits.dual, fits.intercepts, fit.estimates, likelihoods=likelihoods

@@ -45,35 +45,33 @@ def checksum(arrays: Arrays) -> str:
     return digest.hexdigest()
 
 
-def _pack(value: object, arrays: Arrays) -> Json:
-    match value:
-        case Record(tag, fields):
-            return {"type": tag, "fields": {n: _pack(v, arrays) for n, v in fields.items()}}
-        case sparse.csr_array():
-            parts = (value.data, value.indices, value.indptr), value.shape
-            return {"type": "sparse", "parts": _pack(parts, arrays)}
-        case np.ndarray():
-            name = f"array_{len(arrays)}"
-            order: Any = "F" if value.flags.fnc else "C"  # BLAS rounds differently in each
-            arrays[name] = value.ravel(order).astype(
-                np.int8 if value.dtype == bool else value.dtype
-            )
-            layout = {"shape": value.shape, "dtype": value.dtype.name, "order": order}
-            return {"type": "array", "name": name, **layout}
-        case dict():
-            return {"type": "mapping", "items": {k: _pack(v, arrays) for k, v in value.items()}}
-        case tuple() if set(map(type, value)) <= {str, type(None)}:  # a genome's names are many
-            return value
-        case tuple():
-            return [_pack(item, arrays) for item in value]
-    value = value.item() if isinstance(value, np.generic) else value
-    return value if isinstance(value, str | int | float | None) else str(value)
-
-
-def pack(root: Record) -> Arrays:
+def pack(root: object, to_record: Callable[[object], object]) -> Arrays:
     """Flat arrays, of which ``document`` is the JSON text that refers to the others."""
     arrays: Arrays = {}
-    document = json.dumps(_pack(root, arrays))
+
+    def write(value: object) -> Json:
+        match value := to_record(value):
+            case Record(tag, fields):
+                return {"type": tag, "fields": {name: write(v) for name, v in fields.items()}}
+            case sparse.csr_array():
+                parts = (value.data, value.indices, value.indptr), value.shape
+                return {"type": "sparse", "parts": write(parts)}
+            case np.ndarray():
+                name, stored = f"array_{len(arrays)}", np.int8 if value.dtype == bool else None
+                order: Any = "F" if value.flags.fnc else "C"  # BLAS rounds differently in each
+                arrays[name] = np.asarray(value.ravel(order), stored)
+                layout = {"shape": value.shape, "dtype": value.dtype.name, "order": order}
+                return {"type": "array", "name": name, **layout}
+            case dict():
+                return {"type": "mapping", "items": {key: write(v) for key, v in value.items()}}
+            case tuple() if set(map(type, value)) <= {str, type(None)}:  # a genome has many names
+                return value
+            case tuple() | list():
+                return list(map(write, value))
+        value = value.item() if isinstance(value, np.generic) else value
+        return value if isinstance(value, str | int | float | None) else str(value)
+
+    document = json.dumps(write(root))
     return arrays | {"document": np.frombuffer(document.encode("ascii"), np.uint8)}
 
 

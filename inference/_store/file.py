@@ -37,7 +37,7 @@ def _shown_draws(saved: Saved) -> "xr.DataTree":
 def write(saved: Saved, path: File) -> None:
     import xarray as xr
 
-    arrays, tree = pack(to_record(saved)), _shown_draws(saved)
+    arrays, tree = pack(saved, to_record), _shown_draws(saved)
     variables = {name: (f"{name}_index", values) for name, values in arrays.items()}
     tree["sbmtl"] = xr.Dataset(variables, attrs={"sha256": checksum(arrays)})
     tree.attrs = {"format": "sbmtl", "format_version": FORMAT_VERSION}

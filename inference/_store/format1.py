@@ -29,18 +29,11 @@ def _encoding(stored: dict[str, Any], model: Model) -> Encoding:
 
 
 def _preprocessing(stored: dict[str, Any], model: Model) -> Preprocessing:
+    names = "group_names group_of_feature x_mean x_factor column_order fitted y_average y_mean"
     return Preprocessing(
+        **{name: stored[name] for name in [*names.split(), "y_scale"]},
         encoding=_encoding(stored["encoding"], model),
-        group_names=stored["group_names"],
-        group_of_feature=stored["group_of_feature"],
-        x_mean=stored["x_mean"],
-        x_factor=stored["x_factor"],
         feature_map=stored["mixing"],
-        column_order=stored["column_order"],
-        fitted=stored["fitted"],
-        y_average=stored["y_average"],
-        y_mean=stored["y_mean"],
-        y_scale=stored["y_scale"],
     )
 
 
@@ -59,7 +52,6 @@ def _variational_scales(**stored: Any) -> tuple[VariationalScales, None]:
         group_covariances=stored["omegas"],
         loadings=stored["loadings"],
         latent=stored["latent"],
-        noise_correlation=stored.get("noise_correlation"),  # from format 3 on
     )
     return VariationalScales(factors, stored["residual_variance"]), None
 
@@ -86,15 +78,13 @@ def read_posterior(**stored: Any) -> Saved:
         elbo=stored["_elbo"],
         schema=Schema(id=reading.get("id"), na_values=reading.get("na_values", ())),
     )
-    return Saved(
-        method=stored["method"],
-        model=stored["model"],
-        converged=stored["converged"],
-        n_iter=stored["n_iter"],
-        notices=stored["notices"],
-        fit=fit,
-    )
+    names = "method model converged n_iter notices"
+    return Saved(**{name: stored[name] for name in names.split()}, fit=fit)
 
+
+DECLARATIONS: dict[str, type] = {"model": Model, "inverse_wishart": priors.InverseWishart}
+"""Their fields are public arguments, and so are kept already."""
+DECLARATIONS |= priors.BUILT_IN
 
 READERS: dict[str, Callable[..., object]] = {
     "posterior": read_posterior,
@@ -113,8 +103,5 @@ READERS: dict[str, Callable[..., object]] = {
     "q_loadings": reader(QLoadings, "mean covariance"),
     "q_omega": reader(QGroupCovariance, "dof root"),
     "described_prior": reader(priors.DescribedPrior, "description"),
-    # The fields of these are public arguments, and so are kept already.
-    "model": Model,
-    "inverse_wishart": priors.InverseWishart,
-    **priors.BUILT_IN,
+    **DECLARATIONS,
 }

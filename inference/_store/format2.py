@@ -23,14 +23,9 @@ from .document import Saved, reader
 
 def read_posterior(**stored: Any) -> Saved:
     saved = format1.read_posterior(**stored, _reading={})
-    record = dataclasses.replace(saved.fit.preprocessing, feature_model=stored["feature_model"])
-    fit = dataclasses.replace(
-        saved.fit,
-        preprocessing=record,
-        estimates=saved.fit.estimates._replace(lfsr_counts_zero=saved.method in ("ep", "gibbs")),
-        schema=stored["schema"],
-        correlations=stored["correlations"],
-    )
+    fit = saved.fit.with_record(feature_model=stored["feature_model"])
+    fit = fit.with_estimates(lfsr_counts_zero=saved.method in ("ep", "gibbs"))
+    fit = dataclasses.replace(fit, schema=stored["schema"], correlations=stored["correlations"])
     return saved._replace(fit=fit)
 
 
@@ -41,7 +36,7 @@ def own_likelihood(name: str, values: dict[str, Any], description: str) -> Likel
     return USER_DEFINED[name](**values)
 
 
-def _likelihood(name: str, values: dict[str, Any], description: str) -> Likelihood:
+def read_likelihood(name: str, values: dict[str, Any], description: str) -> Likelihood:
     """This format has one tag for built-in likelihoods and users' own."""
     if name in likelihoods.__all__:
         return getattr(likelihoods, name)(**values)
@@ -69,7 +64,7 @@ READERS: dict[str, Callable[..., object]] = format1.READERS | {
     "correction": reader(Correction, "axes tasks ratios directions"),
     "sparse_weights": reader(SparseWeights, "matrix n_chains n_draws"),
     "sparse_scales": _sparse_scales,
-    "likelihood": _likelihood,
+    "likelihood": read_likelihood,
     "chains": reader(Chains, "statistics noise_roots is_diagonal"),
     "q_gamma_table": reader(QGammaTable, "edges masses"),
 }

@@ -1,38 +1,99 @@
-"""The reader of format 3: format 2, with a form of the weights and of the signals that gives no
-training row away, a tag for users' own likelihoods, the factors of the guide ``"groups"``, priors
-by group, annotations, the graphical lasso, the sets of single effects, the explained variance, and
-terms.
+"""Format 3: each record under a tag, with the attributes that are listed here.
+
+Those names never change. If a record's do, its reader maps the stored names to the new ones.
 """
 
-import dataclasses
 from typing import Any
 
 from ...models import priors
+from .._data.encoding import Encoding
+from .._data.imputation import FeatureModel, Imputer
+from .._data.preprocessing import Preprocessing
 from .._data.terms import Curve, Exposure, Interactions, RandomEffect
-from .._numerics.solver import TaskRotation
-from .._results.fit import Chains, Estimates, NestedSets, Schema, Signal, Variants
+from .._numerics.solver import Covariance, TaskRotation
+from .._results.factors import Factors, QGamma, QGammaTable, QGroupCovariance, QLatent, QLoadings
+from .._results.fit import Chains, Estimates, Fit, NestedSets, Schema, Signal, Variants
 from .._results.groups import Cavities, GroupFactors, QBackground
-from .._results.weights import IndependentWeights
+from .._results.scales import GridScales, SampledScales, SparseScales, VariationalScales
+from .._results.weights import (
+    Correction,
+    GaussianWeights,
+    IndependentWeights,
+    MeanWeights,
+    SampledWeights,
+    SparseWeights,
+)
 from .._shared.background import Axes
-from . import format2
+from . import format1, format2
 from .document import Saved, reader
 
+RECORDS: dict[str, tuple[type, str]] = {
+    "posterior": (Saved, "method model converged n_iter notices fit"),
+    "fit": (
+        Fit,
+        "preprocessing weights estimates scales chains elbo schema correlations signals sets",
+    ),
+    "estimates": (
+        Estimates,
+        "std lfsr task_covariance noise fit_variance lfsr_counts_zero noise_dof pip shared_noise "
+        "widened_std explained annotation_effects n_copies near_copies",
+    ),
+    "chains": (Chains, "statistics noise_roots is_diagonal chose_length"),
+    "signal": (Signal, "features probability purity tasks"),
+    "nested_sets": (NestedSets, "features ends probabilities purities lfsr"),
+    # How the data were read.
+    "schema": (
+        Schema,
+        "id na_values not_na decimal other_decimal encoding with_minus_nine annotations variants",
+    ),
+    "variants": (Variants, "chromosomes positions alleles"),
+    "preprocessing": (
+        Preprocessing,
+        "encoding group_names group_of_feature x_mean x_factor feature_map column_order fitted "
+        "y_average y_mean y_scale feature_model internal_variances largest_leverage n_rows",
+    ),
+    "encoding": (
+        Encoding,
+        "targets tasks_named labels vector_target declared_likelihoods columns columns_named "
+        "levels impute aside terms exposure",
+    ),
+    "feature_model": (FeatureModel, "mean std span imputer"),
+    "imputer": (Imputer, "factor n_rows"),
+    "curve": (Curve, "group place knots values std"),
+    "interactions": (Interactions, "group places scaling waves curves slopes size"),
+    "random_effect": (RandomEffect, "column place width counts effects variances"),
+    "exposure": (Exposure, "place mean"),
+    # The weights.
+    "gaussian_weights": (GaussianWeights, "mean covariance intercept_variance correction"),
+    "covariance": (Covariance, "roots basis spectrum task_basis task_precision"),
+    "correction": (Correction, "axes tasks ratios directions"),
+    "sampled_weights": (SampledWeights, "draws"),
+    "sparse_weights": (SparseWeights, "matrix n_chains n_draws"),
+    "independent_weights": (IndependentWeights, "mean variance factor chains"),
+    "mean_weights": (MeanWeights, "mean typical_variance"),
+    # What lies above them.
+    "grid_scales": (GridScales, "variances probabilities task_variance"),
+    "sampled_scales": (SampledScales, "sites"),
+    "sparse_scales": (SparseScales, "variances cells task_variances sites"),
+    "variational_scales": (VariationalScales, "factors residual_variance"),
+    "factors": (Factors, "gamma group_covariances loadings latent noise_correlation"),
+    "q_gamma": (QGamma, "omega chi phi"),
+    "q_gamma_table": (QGammaTable, "edges masses"),
+    "q_latent": (QLatent, "mean gain covariance roots"),
+    "q_loadings": (QLoadings, "mean covariance"),
+    "q_omega": (QGroupCovariance, "dof root"),
+    "group_factors": (
+        GroupFactors,
+        "cavities variances probabilities size tasks roots group_covariances loadings residual "
+        "tau background",
+    ),
+    "cavities": (Cavities, "basis precision linear"),
+    "task_rotation": (TaskRotation, "forward backward variances"),
+    "q_background": (QBackground, "axes variance response"),
+    "axes": (Axes, "features spectrum weights"),
+}
 
-def _posterior(**stored: Any) -> Saved:
-    saved, signals = format2.read_posterior(**stored), stored["signals"]
-    names = "internal_variances", "largest_leverage", "n_rows"
-    added = {name: stored["_record"][name] for name in names}
-    of_terms = {
-        name: stored["_record"]["encoding"][name] for name in ("aside", "terms", "exposure")
-    }
-    added["encoding"] = dataclasses.replace(saved.fit.preprocessing.encoding, **of_terms)
-    fit = dataclasses.replace(
-        saved.fit,
-        preprocessing=dataclasses.replace(saved.fit.preprocessing, **added),
-        signals=signals and {coverage: list(found) for coverage, found in signals},
-        sets=stored["sets"],
-    )
-    return saved._replace(fit=fit)
+DECLARATIONS: dict[str, type] = format1.DECLARATIONS | {"graphical_lasso": priors.GraphicalLasso}
 
 
 def _table(values: Any, index: Any, columns: Any) -> object:
@@ -41,43 +102,13 @@ def _table(values: Any, index: Any, columns: Any) -> object:
     return pd.DataFrame(values, list(index), list(columns))
 
 
-def _by_group(keys: Any, parts: Any) -> priors.ByGroup:
-    return priors.ByGroup(dict(zip(keys, parts[1:], strict=True)), default=parts[0])
-
-
-_GROUP_FACTORS = (
-    "cavities variances probabilities size tasks roots group_covariances loadings residual tau "
-    "background"
-)
-_ESTIMATES = (
-    "std lfsr task_covariance noise fit_variance noise_dof n_copies near_copies pip "
-    "annotation_effects shared_noise widened_std explained"
-)
-
-_ADDED: dict[str, Any] = {
-    "posterior": _posterior,
-    "independent_weights": reader(IndependentWeights, "mean variance factor chains"),
-    "schema": reader(
-        Schema,
-        "id na_values not_na decimal other_decimal encoding with_minus_nine annotations variants",
-    ),
-    "variants": reader(Variants, "chromosomes positions alleles"),
-    "curve": reader(Curve, "group place knots values std"),
-    "interactions": reader(Interactions, "group places scaling waves slopes size curves"),
-    "random_effect": reader(RandomEffect, "column place width counts effects variances"),
-    "exposure": reader(Exposure, "place mean"),
-    "signal": reader(Signal, "features probability purity tasks"),
-    "nested_sets": reader(NestedSets, "features ends probabilities purities lfsr"),
-    "estimates": reader(Estimates, _ESTIMATES),
-    "chains": reader(Chains, "statistics noise_roots is_diagonal chose_length"),
-    "group_factors": lambda **stored: (reader(GroupFactors, _GROUP_FACTORS)(**stored), None),
-    "cavities": reader(Cavities, "basis precision linear"),
-    "task_rotation": reader(TaskRotation, "forward backward variances"),
-    "q_background": reader(QBackground, "axes variance response"),
-    "axes": reader(Axes, "features spectrum weights"),
-    "by_group": _by_group,
-    "graphical_lasso": priors.GraphicalLasso,
-    "table": _table,
+READERS: dict[str, Any] = {
+    **{tag: reader(*record) for tag, record in RECORDS.items()},
+    **DECLARATIONS,
+    "described_prior": priors.DescribedPrior,
+    "by_group": lambda parts, default: priors.ByGroup(dict(parts), default),
+    "likelihood": format2.read_likelihood,
     "own_likelihood": format2.own_likelihood,
+    "pairs": lambda items: dict(items),
+    "table": _table,
 }
-READERS = format2.READERS | _ADDED

@@ -83,10 +83,9 @@ def _with_levels_tabulated(fit: Fit) -> Fit:
 
 
 def _without_feature_products(fit: Fit) -> Fit:
-    record, features = fit.preprocessing, fit.preprocessing.feature_model
-    features = features and dataclasses.replace(features, imputer=None)
-    record = dataclasses.replace(record, feature_model=features)
-    return dataclasses.replace(fit, preprocessing=record, correlations=None)
+    features = fit.preprocessing.feature_model
+    fit = fit.with_record(feature_model=features and dataclasses.replace(features, imputer=None))
+    return dataclasses.replace(fit, correlations=None)
 
 
 def _independent_weights(fit: Fit) -> IndependentWeights:

@@ -1,8 +1,5 @@
 """Sweeps of the updates from a starting point, until the ELBO stops rising."""
 
-from collections.abc import Callable
-from typing import NamedTuple
-
 import numpy as np
 
 from ...models._arrays import Array, correlation_of
@@ -12,18 +9,16 @@ from ...models.priors import has_closed_forms
 from .._data.batches import Batches, open_batches
 from .._data.problem import Problem
 from .._data.regression import Intercepts
-from .._numerics.backend import NUMPY, map_arrays
+from .._numerics.backend import NUMPY
 from .._numerics.grid import start_at_variance
-from .._numerics.loop import Memory, Outcome, extrapolate
 from .._numerics.solver import Covariance
 from .._results.factors import QGamma, QGroupCovariance, QLatent, QLoadings
+from .acceleration import Run, accelerated
 from .elbo import divergence, expected_log_likelihood
 from .state import QTargets, QTiltedGamma, QWeights, Settings, State
-from .stopping import Stopping
+from .stopping import Outcome, Stopping
 from .updates import parameter_scores, sweep, untilted, update_targets
 
-_DEPTH = 10
-_MOMENTUM = 0.95
 _ARD_SWEEPS = 100
 
 
@@ -107,108 +102,6 @@ def uniform_start(problem: Problem, settings: Settings, targets: QTargets) -> St
     )
 
 
-class _Slow(NamedTuple):
-    """What a sweep reads before it has updated it."""
-
-    gamma: QGamma | QTiltedGamma
-    latent_mean: Array
-    loadings: QLoadings
-    group_covariances: tuple[QGroupCovariance | None, ...]
-    targets: QTargets
-    noise: Array
-    tau: Array
-    prior_point: Array
-    wishart_point: Array
-
-    @classmethod
-    def of(cls, state: State) -> "_Slow":
-        shared = {name: getattr(state, name) for name in cls._fields if name != "latent_mean"}
-        return cls(latent_mean=state.latent.mean, **shared)
-
-    def put_into(self, state: State, settings: Settings) -> State:
-        """Fixed values stay exactly as they are."""
-        shared = self._asdict()
-        latent = state.latent._replace(mean=shared.pop("latent_mean"))
-        return state._replace(latent=latent, **shared)._replace(
-            noise=self.noise if settings.learns_noise else state.noise,
-            tau=self.tau if settings.learns_tau else state.tau,
-        )
-
-    def map_positive(self, function: Callable[[Array], Array]) -> "_Slow":
-        """A straight line is a fair guess for these only on a log scale."""
-        gamma = self.gamma
-        if isinstance(gamma, QTiltedGamma):
-            gamma = gamma._replace(mean=function(gamma.mean))
-        else:
-            chi, phi = map_arrays(function, (gamma.chi, gamma.phi))
-            gamma = gamma._replace(chi=chi, phi=phi)
-        return self._replace(gamma=gamma, noise=function(self.noise), tau=function(self.tau))
-
-
-def _momentum(previous: _Slow, latest: _Slow) -> _Slow:
-    old, new = previous.map_positive(np.log), latest.map_positive(np.log)
-    return map_arrays(lambda a, b: b + _MOMENTUM * (b - a), old, new).map_positive(np.exp)
-
-
-def momentum_guess(previous: State, state: State, settings: Settings) -> State:
-    """Carry on along the line through the last two accepted sweeps."""
-    return _momentum(_Slow.of(previous), _Slow.of(state)).put_into(state, settings)
-
-
-def _anderson(memory: Memory | None, start: _Slow, latest: _Slow) -> tuple[Memory, _Slow]:
-    old, new = start.map_positive(np.log), latest.map_positive(np.log)
-    change, response = map_arrays(np.subtract, new, old), latest.targets.response.of_features
-    unitless = [
-        change.gamma.mean if isinstance(change.gamma, QTiltedGamma) else change.gamma.phi,
-        change.loadings.mean / np.sqrt(latest.tau),
-        change.targets.response.of_features / np.sqrt(np.mean(response**2) + 1e-300),
-        change.noise,
-        change.tau,
-        change.prior_point,
-        change.wishart_point,
-    ]
-    leaves: list[Array] = []
-    map_arrays(leaves.append, new)
-    image, residual = (np.concatenate([*map(np.ravel, parts)]) for parts in (leaves, unitless))
-    memory, move = extrapolate(memory, image, residual, _DEPTH)
-    moves = iter(np.split(move, np.cumsum([np.size(leaf) for leaf in leaves])))
-    moved = map_arrays(lambda leaf: leaf + next(moves).reshape(np.shape(leaf)), new)
-    return memory, moved.map_positive(np.exp)
-
-
-def anderson_guess(
-    memory: Memory | None, start: State, state: State, settings: Settings
-) -> tuple[Memory, State]:
-    """Mix the recent sweeps, given that the last led from ``start`` to ``state``."""
-    memory, guess = _anderson(memory, _Slow.of(start), _Slow.of(state))
-    return memory, guess.put_into(state, settings)
-
-
-class _Run(NamedTuple):
-    state: State  # the last accepted sweep
-    elbo: float
-    guess: State  # where the next sweep starts
-    streak: int = 0  # accepted sweeps since the last refusal
-    memory: Memory | None = None
-    uses_momentum: bool = False
-
-
-def _accelerated(run: _Run, state: State, elbo: float, settings: Settings) -> _Run:
-    """Keep a sweep from a guess only if the ELBO rose, and guess again.
-
-    Anderson's guess is best near an optimum, and momentum along a slow drift, so a refusal of
-    one hands over to the other.
-    """
-    if run.streak > 1 and not run.elbo <= elbo < np.inf:
-        return _Run(run.state, run.elbo, guess=run.state, uses_momentum=not run.uses_momentum)
-    memory = None
-    if run.uses_momentum:
-        guess = momentum_guess(run.state, state, settings) if run.streak else state
-    else:
-        memory, guess = anderson_guess(run.memory, run.guess, state, settings)
-    return run._replace(state=state, elbo=elbo, guess=guess, streak=run.streak + 1, memory=memory)
-
-
 class Ascent:
     """The paper's guide, or the joint one, on one problem."""
 
@@ -281,14 +174,14 @@ class Ascent:
         return state
 
     def ascend(self, start: State, accelerate: bool, stopping: Stopping) -> Outcome[State]:
-        def step(run: _Run) -> tuple[_Run, float]:
+        def step(run: Run) -> tuple[Run, float]:
             state, elbo = self.step(run.guess)
             if accelerate and run.elbo > -np.inf:
-                run = _accelerated(run, state, elbo, self.settings)
+                run = accelerated(run, state, elbo, self.settings)
             else:
-                run = _Run(state, elbo, guess=state)
+                run = Run(state, elbo, guess=state)
             return run, run.elbo
 
-        run, bounds, status = stopping.iterate(step, _Run(start, -np.inf, start))
+        run, bounds, status = stopping.iterate(step, Run(start, -np.inf, start))
         penalty = self.penalty(run.state)
         return Outcome(run.state, [bound - penalty for bound in bounds], status)

@@ -9,6 +9,7 @@ from ...models._arrays import (
     Array,
     Blocks,
     Scalar,
+    diagonal,
     diagonal_blocks,
     log_root_determinant,
     times_blocks,
@@ -146,24 +147,16 @@ def expected_log_wishart_prior(
     factors: GroupCovariances, upsilon: Scalar, lambda_: Scalar
 ) -> Array:
     """Σ_i ⟨ln InverseWishart(Ω_i | D_i + υ − 1, λI)⟩."""
-    terms = [
-        _expected_log_wishart(
-            q,
-            dof=q.size + upsilon - 1,
-            log_determinant=q.size * np.log(lambda_),
-            trace=lambda_ * np.einsum("gaa->g", q.mean_inverse()),
-        )
-        for q in factors
-        if q is not None
-    ]
-    return np.array(terms).sum()
+    total = np.zeros(())
+    for q in filter(None, factors):
+        trace = lambda_ * diagonal(q.mean_inverse()).sum(1)
+        total += _expected_log_wishart(q, q.size + upsilon - 1, q.size * np.log(lambda_), trace)
+    return total
 
 
 def group_covariance_entropy(factors: GroupCovariances) -> Array:
     """−Σ_i ⟨ln q(Ω_i)⟩."""
-    terms = [
-        _expected_log_wishart(q, q.dof, 2 * log_root_determinant(q.root), trace=q.dof * q.size)
-        for q in factors
-        if q is not None
-    ]
-    return -np.array(terms).sum()
+    total = np.zeros(())
+    for q in filter(None, factors):
+        total -= _expected_log_wishart(q, q.dof, 2 * log_root_determinant(q.root), q.dof * q.size)
+    return total

@@ -9,7 +9,6 @@ from ...models._model import Model, with_likelihoods
 from ...models._search_space import SearchSpace
 from .._data.problem import Problem
 from .._numerics.backend import NUMPY, map_arrays
-from .._numerics.loop import Outcome, Status
 from .._posterior import Posterior
 from .._results.building import filled_noise, gaussian_fit_variance, gaussian_marginals
 from .._results.factors import Factors
@@ -19,7 +18,7 @@ from .._results.weights import GaussianWeights
 from .ascent import Ascent
 from .conjugate import with_marginal_variances
 from .state import QTiltedGamma, Settings, State
-from .stopping import Stopping, best_of, convergence_notices
+from .stopping import Outcome, Status, Stopping, best_of, convergence_notices
 from .updates import tabulate
 
 

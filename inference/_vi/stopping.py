@@ -1,16 +1,29 @@
 """When an ascent ends, and what it then has to say."""
 
+import enum
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from .._data.problem import Problem
-from .._numerics.loop import Outcome, Status, iterate
+from .._helpers import progress_bar
 
 _WINDOW = 10
 _HOPELESS_WINDOWS = 30
 """An ascent gives up if it would take this many windows, at its present pace, to reach a rival."""
+
+
+class Status(enum.Enum):
+    CONVERGED = enum.auto()
+    OUT_OF_ITERATIONS = enum.auto()
+    UNSTABLE = enum.auto()
+
+
+class Outcome[State](NamedTuple):
+    state: State
+    history: list[float]
+    status: Status
 
 
 class Stopping(NamedTuple):
@@ -38,7 +51,17 @@ class Stopping(NamedTuple):
     def iterate[State](
         self, step: Callable[[State], tuple[State, float]], state: State
     ) -> Outcome[State]:
-        return iterate(step, state, self._verdict, self.max_iter, self.label)
+        """A long run shows its ELBO."""
+        history: list[float] = []
+        with progress_bar(self.label) as bar:
+            for _ in range(self.max_iter):
+                state, elbo = step(state)
+                history.append(elbo)
+                bar.set_postfix_str(f"ELBO {elbo:.6g}", refresh=False)
+                bar.update()
+                if status := self._verdict(history):
+                    return Outcome(state, history, status)
+        return Outcome(state, history, Status.OUT_OF_ITERATIONS)
 
 
 def best_of[State](outcomes: list[Outcome[State]]) -> Outcome[State]:

@@ -17,11 +17,7 @@ from ...models._likelihoods.tasks import ScoreSums, TaskLikelihoods
 from ...models._search_space import SearchSpace
 from ...models.priors import ARD, GigParameters, InverseWishart, has_closed_forms
 from .._data.batches import Batch
-from .._data.regression import (
-    Data,
-    latent_given_weights,
-    noise_variances,
-)
+from .._data.regression import Data, latent_given_weights, noise_variances
 from .._numerics.backend import JAX, to_host
 from .._numerics.newton import maximize
 from .._numerics.solver import rotate_tasks, solve
@@ -309,10 +305,8 @@ def _tilt(settings: Settings, point: Array, q: QTiltedGamma, factor: int = 1) ->
     """With this many times the usual nodes."""
     from .._numerics.quadrature import NODES, tilt_prior  # loads JAX
 
-    (n_tasks, *known), compiled = (
-        settings.groups,
-        JAX.compile(tilt_prior, "prior", "n_nodes", "n_tasks", is_brief=True),
-    )
+    n_tasks, *known = settings.groups
+    compiled = JAX.compile(tilt_prior, "prior", "n_nodes", "n_tasks", is_brief=True)
     with JAX.float64():
         found = compiled(settings.prior, point, q.power, q.rate, factor * NODES, n_tasks, known)
     return to_host(found)

@@ -7,7 +7,7 @@ import numpy as np
 from ...models._layout import resolve_groups
 from ...models._model import Model, likelihoods_of
 from .._data.blocks import Blocks, EncodedBlocks
-from .._data.encoding import Encoding, Roles
+from .._data.encoding import Encoding
 from .._data.rows import checked_weights, paired_targets
 from .._data.tables import Table, count_tasks, is_frame
 from .._helpers import listed, require_memory
@@ -26,7 +26,7 @@ class Wide(NamedTuple):
     moments: Moments  # with a scaled to a mean of 1
     spectrum: np.ndarray  # s
     vectors: np.ndarray  # U, N×r
-    notices: tuple[str, ...]
+    notices: list[str]
 
     @property
     def can_act(self) -> np.ndarray:
@@ -40,21 +40,17 @@ class Wide(NamedTuple):
 
 
 def _encoded(model: Model, X: Table, Y: Table, impute: bool) -> tuple[Encoding, EncodedBlocks]:
-    kinds, roles = likelihoods_of(model, count_tasks(Y)), Roles(impute)
     if not isinstance(X, Blocks):
-        encoding = Encoding.learn(
-            X.iloc[:0] if is_frame(X) else np.empty((0, X.shape[1])), Y, kinds, roles
-        )
-        return encoding, EncodedBlocks(
-            X.to_numpy() if is_frame(X) else X, np.zeros((X.shape[0], 0))
-        )
-    levels = Encoding.learn(X.frame, Y, kinds, roles).levels if X.frame.shape[1] else ()
+        heading = X.iloc[:0] if is_frame(X) else np.empty((0, X.shape[1]))
+        blocks = EncodedBlocks(X.to_numpy() if is_frame(X) else X, np.zeros((X.shape[0], 0)))
+        return Encoding.learn(model, heading, Y, impute), blocks
+    levels = Encoding.learn(model, X.frame, Y, impute).levels if X.frame.shape[1] else ()
     encoding = Encoding(
         columns=tuple(X.columns),
         columns_named=True,
         levels=(None,) * len(X.names) + levels,
         impute=impute,
-        **Encoding.fields_of(Y, kinds),
+        **Encoding.fields_of(Y, likelihoods_of(model, count_tasks(Y))),
     )
     return encoding, encoding.encode_blocks(X)
 
@@ -98,9 +94,8 @@ def read_wide(
         blocks = EncodedBlocks(blocks.matrix[is_kept], blocks.further[is_kept])
         targets, counts, n_rows = targets[is_kept], counts[is_kept], int(is_kept.sum())
     own = resolve_groups(None, model.covariates, encoding.columns, encoding.column_of_feature)[1]
-    moments_of(
-        known := blocks.take(covariates := np.array(own, int)), Rows(counts, np.zeros((n_rows, 0)))
-    )
+    covariates = np.array(own, int)
+    moments_of(known := blocks.take(covariates), Rows(counts, np.zeros((n_rows, 0))))
     vectors, values, _ = np.linalg.svd(np.nan_to_num(known), full_matrices=False)
     rows = Rows(counts, vectors[:, values > 1e-5 * values.max(initial=0)])
     with np.errstate(invalid="ignore", over="ignore"):  # an infinite value is refused below
@@ -109,16 +104,6 @@ def read_wide(
     moments = map_arrays(lambda *each: np.concatenate(each, axis=-1), *parts)
     notices = _check_values(encoding, moments)
     spectrum, vectors = axes_of(kernel, 1 + rows.covariates.shape[1], backend)
-    size = moments.weights.mean()
-    moments = moments._replace(weights=moments.weights / size)
-    return Wide(
-        encoding,
-        blocks,
-        targets,
-        rows,
-        covariates,
-        moments,
-        spectrum / size,
-        vectors,
-        tuple(notices),
-    )
+    spectrum /= moments.weights.mean()
+    moments = moments._replace(weights=moments.weights / moments.weights.mean())
+    return Wide(encoding, blocks, targets, rows, covariates, moments, spectrum, vectors, notices)

@@ -74,15 +74,11 @@ def _weights(wide: Wide, found: Screened, part: Fit, record: Preprocessing) -> I
     assert isinstance(own, IndependentWeights)
     u = np.outer(setup.background_variances(q.point, q.tasks), wide.moments.weights * wide.can_act)
     left = (1 - u * np.outer(typical_precisions(setup, q), wide.moments.squares)).clip(0)
-    mean, variance = (
-        np.asarray(q.tasks.backward @ (u * found.scores)),
-        np.asarray(q.tasks.backward**2 @ (u * left)),
-    )
+    mean = np.asarray(q.tasks.backward @ (u * found.scores))
+    variance = np.asarray(q.tasks.backward**2 @ (u * left))
     n_set, shrunk = len(found.features), record.column_order[: len(record.group_names)]
-    mean[:, found.features], variance[:, found.features] = (
-        own.mean[:, :n_set],
-        own.variance[:, :n_set],
-    )
+    mean[:, found.features] = own.mean[:, :n_set]
+    variance[:, found.features] = own.variance[:, :n_set]
     summed = variance @ wide.moments.squares / setup.data.total
     wanted = (part.estimates.fit_variance - own.variance[:, -1]).clip(0)
     return IndependentWeights(
@@ -94,10 +90,8 @@ def _weights(wide: Wide, found: Screened, part: Fit, record: Preprocessing) -> I
 
 
 def whole_fit(wide: Wide, found: Screened, part: Fit) -> Fit:
-    record, every = (
-        whole_record(wide, part.preprocessing),
-        np.append(wide.covariates, found.features),
-    )
+    record = whole_record(wide, part.preprocessing)
+    every = np.append(wide.covariates, found.features)
     weights, functionals = _weights(wide, found, part, record), record.weight_functionals()
     std = np.sqrt(weights.variance @ functionals.power(2).T)
     lfsr = ndtr(-np.abs(weights.mean @ functionals.T) / np.where(std > 0, std, 1))

@@ -11,11 +11,10 @@ from .._data.problem import Outside, Problem, make_problem
 from .._data.rows import Chunk, local_rows
 from .._data.source import source_of
 from .._numerics.backend import Backend
-from .._numerics.loop import Outcome
 from .._results.fit import Guess
 from .._vi.groups.ascent import ascend, resumed, start
 from .._vi.groups.state import Setup, Sweep
-from .._vi.stopping import Stopping, best_of
+from .._vi.stopping import Outcome, Stopping, best_of
 from .passes import scores
 from .reading import MOST_IN_SET, Wide
 
@@ -71,8 +70,7 @@ def _no_effects(problem: Problem) -> Guess:
 
 def typical_precisions(setup: Setup, q: Sweep) -> np.ndarray:
     """c_jk over the squared norm of column j, for a feature that lies along the axes as all do."""
-    left = setup.axes.precisions(setup.background_variances(q.point, q.tasks))
-    return left @ setup.axes.spectrum / setup.axes.spectrum.sum()
+    return q.precisions @ setup.axes.spectrum / setup.axes.spectrum.sum()
 
 
 def _log_odds(wide: Wide, setup: Setup, q: Sweep, linear: np.ndarray) -> np.ndarray:
@@ -92,17 +90,15 @@ def _log_odds(wide: Wide, setup: Setup, q: Sweep, linear: np.ndarray) -> np.ndar
 
 def screen(
     model: Model, wide: Wide, backend: Backend, max_iter: int, tol: float, progress: bool
-) -> Screened | Problem:
-    """The first round has the background alone, and one feature for the sake of form. Returns
-    only the problem if it has no task to fit.
-    """
+) -> Screened:
+    """The first round has the background alone, and one feature for the sake of form."""
     if not wide.can_act.any():
         raise ValueError("No feature varies, beyond what the covariates explain.")
     features, rotated = np.flatnonzero(wide.can_act)[:1], np.zeros((0, len(wide.spectrum)))
     q, history, is_last = None, list[float](), False
     for count in range(_MOST_ROUNDS + 1):
         if not (problem := _problem(model, wide, features, rotated, is_last)).n_tasks:
-            return problem
+            raise ValueError("Every target is constant, or has under three values.")
         setup = Setup(problem, _no_effects(problem))
         stopping = Stopping.of(problem, max(max_iter - len(history), 1), tol, progress)
         if not is_last:
@@ -111,8 +107,7 @@ def screen(
             [ascend(setup, start(setup, True) if q is None else resumed(setup, q), stopping)]
         )
         q, history, rotated = outcome.state, history + outcome.history, setup.axes.features
-        left = setup.axes.precisions(setup.background_variances(q.point, q.tasks))
-        response = left * q.residuals @ wide.vectors.T
+        response = q.precisions * q.residuals @ wide.vectors.T
         linear = scores(wide.X, wide.rows, wide.moments, response, backend, "Screening" * progress)
         if is_last:
             break

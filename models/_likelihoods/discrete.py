@@ -164,8 +164,8 @@ class Ordinal(LatentGaussian):
         return _GAP._replace(start=min(_GAP.start, _SPAN / (len(self._values) - 1)))
 
     def _ranges(self) -> dict[str, Range]:
-        n_missing = len(self._values) - 2 if self.thresholds is None else 0
-        return {f"gap_{k + 1}": self._gap for k in range(n_missing)}
+        n_gaps = len(self._values) - 2 if self.thresholds is None else 0
+        return {f"gap_{k + 1}": self._gap for k in range(n_gaps)}
 
     def _learnt(self) -> list[str]:
         return ["thresholds"]
@@ -245,10 +245,8 @@ class _Counts(Likelihood):
         few nodes as the count's own spread allows.
         """
         mean, variance = np.broadcast_arrays(mean, variance)
-        shape, excess = (
-            np.shape(mean)[1:],
-            np.broadcast_to(self._excess(), np.shape(mean)[1:]).ravel(),
-        )
+        shape = np.shape(mean)[1:]
+        excess = np.broadcast_to(self._excess(), np.shape(mean)[1:]).ravel()
         mean, variance = (np.reshape(own, (len(own), -1)) for own in (mean, variance))
         centre, spread = mean.mean(0), np.sqrt(mean.var(0) + variance.mean(0))
         own = np.sqrt(excess + 1 / (1 + _rate(centre)))
@@ -256,10 +254,8 @@ class _Counts(Likelihood):
         guesses = _rate(centre + np.sign(of_gamma) * np.hypot(of_gamma, ndtri(proportion) * spread))
 
         def cdf(values: np.ndarray, cells: np.ndarray) -> np.ndarray:
-            found, widths = (
-                np.empty(len(cells)),
-                np.sqrt(np.minimum(excess[cells], 1) + 1 / (1 + values)),
-            )
+            found = np.empty(len(cells))
+            widths = np.sqrt(np.minimum(excess[cells], 1) + 1 / (1 + values))
             strides = np.clip(
                 2.5 * widths / (variance[:, cells].max(0) ** 0.5 + 1e-9), 1, 3
             ).astype(int)

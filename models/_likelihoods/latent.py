@@ -24,9 +24,8 @@ def standard_ends(low: Array, high: Array, mean: Array, variance: Array) -> tupl
         return xp.where(is_finite, (xp.where(is_finite, end, 0.0) - mean) / variance**0.5, far)
 
     is_exact = low == high  # any interval will do in its place
-    return xp.where(is_exact, -1.0, standard(low, -_FAR)), xp.where(
-        is_exact, 1.0, standard(high, _FAR)
-    )
+    a, b = standard(low, -_FAR), standard(high, _FAR)
+    return xp.where(is_exact, -1.0, a), xp.where(is_exact, 1.0, b)
 
 
 def log_mass(a: Array, b: Array) -> Array:

@@ -111,16 +111,12 @@ class TaskLikelihoods:
 
     def named(self, parameters: Array) -> dict[str, Array]:
         """Tables of parameters, (..., K, P), as sites whose last axis is the tasks with each."""
-        return {
-            f"likelihood_{name}": namespace(parameters).stack(
-                [
-                    self.of_task[p]._ranges()[name].from_free(parameters[..., k, p])
-                    for k, p in zip(*cells, strict=True)
-                ],
-                -1,
-            )
-            for name, cells in self.places().items()
-        }
+        sites = {}
+        for name, cells in self.places().items():
+            spans = ((self.of_task[p]._ranges()[name], k, p) for k, p in zip(*cells, strict=True))
+            values = [span.from_free(parameters[..., k, p]) for span, k, p in spans]
+            sites[f"likelihood_{name}"] = namespace(parameters).stack(values, -1)
+        return sites
 
     def gathered(self, parameters: Array | None) -> list[tuple[Likelihood, np.ndarray]]:
         """Each kind with its tasks' values, by default those that a search starts from."""

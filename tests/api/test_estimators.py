@@ -189,7 +189,7 @@ def test_partial_fit_is_offered_however_gaussian_is_spelled():
 
 
 def test_no_progress_bar_goes_to_a_file(monkeypatch, capsys):
-    monkeypatch.setattr("sbmtl.inference._numerics.loop._QUIET_SECONDS", 0)
+    monkeypatch.setattr("sbmtl.inference._helpers._QUIET_SECONDS", 0)
     SparseMultiTaskRegressor(verbose=True).fit(*sbmtl.datasets.simulate(40, 6, 2, 2)[:2])
     assert not capsys.readouterr().err
 
@@ -201,8 +201,8 @@ def test_a_progress_bar_counts_and_promises_no_time(method, shown, monkeypatch):
             return True
 
     monkeypatch.setattr("sys.stderr", terminal := Terminal())
-    monkeypatch.setattr("sbmtl.inference._numerics.loop._QUIET_SECONDS", 0)
-    monkeypatch.setattr("sbmtl.inference._numerics.loop._SECONDS_BETWEEN_UPDATES", 0)
+    monkeypatch.setattr("sbmtl.inference._helpers._QUIET_SECONDS", 0)
+    monkeypatch.setattr("sbmtl.inference._helpers._SECONDS_BETWEEN_UPDATES", 0)
     estimator = SparseMultiTaskRegressor(method=method, verbose=True)
     estimator.fit(*sbmtl.datasets.simulate(40, 6, 2, 2)[:2])
     assert shown in terminal.getvalue()

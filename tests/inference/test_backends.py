@@ -10,8 +10,8 @@ import pytest
 from helpers import fit, small_problem
 
 from sbmtl import Model, priors
+from sbmtl.inference._auto.reading import read_source
 from sbmtl.inference._data.problem import make_problem
-from sbmtl.inference._data.source import read_source
 from sbmtl.inference._ep.fit import choose_backend
 from sbmtl.inference._numerics import backend
 from sbmtl.inference._numerics import backend as backends

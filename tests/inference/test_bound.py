@@ -13,8 +13,8 @@ from scipy import stats
 
 import sbmtl
 from sbmtl import priors
+from sbmtl.inference._auto.reading import read_source
 from sbmtl.inference._data.problem import make_problem
-from sbmtl.inference._data.source import read_source
 from sbmtl.inference._numerics.backend import map_arrays
 from sbmtl.inference._posterior import fit_of
 from sbmtl.inference._vi import updates

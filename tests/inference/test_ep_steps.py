@@ -7,8 +7,8 @@ from numpy.testing import assert_allclose
 from scipy import sparse, special, stats
 
 from sbmtl import Model, priors
+from sbmtl.inference._auto.reading import read_source
 from sbmtl.inference._data.regression import residual_products, shrink_correlation
-from sbmtl.inference._data.source import read_source
 from sbmtl.inference._ep.fit import make_ep_problem
 from sbmtl.inference._ep.iteration import Iteration
 from sbmtl.inference._ep.linear import Cavity

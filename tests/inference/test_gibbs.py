@@ -14,8 +14,8 @@ from sklearn.exceptions import ConvergenceWarning
 
 import sbmtl
 from sbmtl import priors
+from sbmtl.inference._auto.reading import read_source
 from sbmtl.inference._data.problem import make_problem
-from sbmtl.inference._data.source import read_source
 from sbmtl.inference._gibbs.run import plan
 from sbmtl.inference._results.signals import credible_sets
 from sbmtl.models.priors import BUILT_IN

@@ -11,14 +11,15 @@ from scipy import special, stats
 
 import sbmtl
 from sbmtl import priors
+from sbmtl.inference._auto.reading import read_source
 from sbmtl.inference._data.problem import make_problem
-from sbmtl.inference._data.source import read_source
 from sbmtl.inference._gibbs.covariances import task_matrix
 from sbmtl.inference._gibbs.latent import truncated_normal
 from sbmtl.inference._gibbs.state import SHARED, TASK_SPECIFIC, Effects, Noise, TaskCovariance
-from sbmtl.inference._gibbs.sweep import Guess, Sampler
+from sbmtl.inference._gibbs.sweep import Sampler
 from sbmtl.inference._numerics.backend import NUMPY
 from sbmtl.inference._posterior import fit_of
+from sbmtl.inference._results.fit import Guess
 from sbmtl.likelihoods import Censored, Ordinal
 from sbmtl.models._arrays import correlation_of
 
@@ -207,11 +208,11 @@ def test_sweeps_keep_the_joint_distribution(case):
     """
     rng = np.random.default_rng(1)
     X, Y = correlated_features(rng, 12), np.sign(rng.normal(size=(12, 3)))
-    is_missing_value = (rng.random(Y.shape) < 0.25) & ("gaps" in case)
+    is_missing = (rng.random(Y.shape) < 0.25) & ("gaps" in case)
     declared = {"prior": priors.SpikeAndSlab(), "rank": 2, "prior_weights": [3, 6, 2, 1]}
     model = sbmtl.Model(**declared | JOINT_CASES[case], groups=GROUPS)
     problem = make_problem(
-        model, read_source(model, X, np.where(is_missing_value, np.nan, Y)), orthogonal_groups=True
+        model, read_source(model, X, np.where(is_missing, np.nan, Y)), orthogonal_groups=True
     )
     X, kinds = problem.preprocessing.internal_features(X), problem.hierarchy.likelihoods
     table = kinds.parameters
@@ -234,7 +235,7 @@ def test_sweeps_keep_the_joint_distribution(case):
             latent += dense + rng.normal(size=Y.shape) @ root.T
             parameters = rng.normal(table.centre, table.std).clip(table.low, table.high)
             Y = kinds.apply(lambda kind: kind._observe, latent, parameters=parameters)
-            Y = np.where(is_missing_value, np.nan, Y)
+            Y = np.where(is_missing, np.nan, Y)
             response = type(sampler.data.response)(latent.T @ axes, latent.T @ X[:, 5:])
             data = sampler.data._replace(response=response, target_products=latent.T @ latent)
             cells = sampler.cells and sampler.cells._replace(

@@ -13,9 +13,9 @@ from scipy import stats
 import sbmtl
 from sbmtl import Model, priors
 from sbmtl.datasets import simulate
-from sbmtl.inference._auto.entry import _brief_ep
+from sbmtl.inference._auto.pilot import first_guess
+from sbmtl.inference._auto.reading import read_source
 from sbmtl.inference._data.problem import make_problem
-from sbmtl.inference._data.source import read_source
 from sbmtl.inference._vi.groups.ascent import start
 from sbmtl.inference._vi.groups.state import Setup
 from sbmtl.inference._vi.groups.sweep import sweep
@@ -96,7 +96,7 @@ def test_plain_sweeps_raise_the_elbo_with_no_safeguard(background, seed):
     data = simulate(50, 120, 3, 12, feature_correlation=0.95, group_size=1 + seed, seed=seed)
     model = Model(SPARSE, groups=data.groups, background=background)
     problem = make_problem(model, read_source(model, data.X, data.Y))
-    setup = Setup(problem, _brief_ep(problem, orthogonal_groups=False))
+    setup = Setup(problem, first_guess(problem, orthogonal_groups=False))
     q = start(setup, is_empty=False)
     leverages = [own.leverage for own in q.tilted]
     scattered = np.random.default_rng(seed).normal(0, 0.1, q.weights.shape)

@@ -8,9 +8,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import sbmtl
 from sbmtl.datasets import simulate
+from sbmtl.inference._auto.reading import read_source
 from sbmtl.inference._data.imputation import Imputer
 from sbmtl.inference._data.products import Products
-from sbmtl.inference._data.source import read_source
 
 IMPUTE = {"impute": True}
 
@@ -45,23 +45,23 @@ def test_intervals_cover_with_a_fifth_of_the_features_missing(shape, correlation
         np.random.default_rng(0),
     )
     posterior = fit("ep", truth.X, truth.Y, options=IMPUTE)
-    is_missing_value = rng.random(truth.X_test[:400].shape) < 0.2
+    is_missing = rng.random(truth.X_test[:400].shape) < 0.2
     new, targets = truth.X_test[:400], truth.Y_test[:400]
-    mean, std = posterior.predict(np.where(is_missing_value, np.nan, new), return_std=True)
+    mean, std = posterior.predict(np.where(is_missing, np.nan, new), return_std=True)
     assert 0.92 < np.mean(np.abs(targets - mean) < 1.96 * std) < 0.98
-    with_means = posterior.predict(np.where(is_missing_value, truth.X.mean(0), new))
+    with_means = posterior.predict(np.where(is_missing, truth.X.mean(0), new))
     errors = [np.mean((guess - targets) ** 2) for guess in (mean, with_means)]
     assert errors[0] < (0.7 if correlation else 1.02) * errors[1]
 
 
 def test_gaps_in_the_training_rows_are_imputed_from_the_others():
     truth = simulate(300, 20, 3, 4, r_squared=0.9, feature_correlation=0.95)
-    is_missing_value = np.random.default_rng(0).random(truth.X.shape) < 0.15
-    imputed = fit("ep", np.where(is_missing_value, np.nan, truth.X), truth.Y, options=IMPUTE)
-    with_means = fit("ep", np.where(is_missing_value, truth.X.mean(0), truth.X), truth.Y)
+    is_missing = np.random.default_rng(0).random(truth.X.shape) < 0.15
+    imputed = fit("ep", np.where(is_missing, np.nan, truth.X), truth.Y, options=IMPUTE)
+    with_means = fit("ep", np.where(is_missing, truth.X.mean(0), truth.X), truth.Y)
     errors = [truth.signal_error(p.predict(truth.X_test)) for p in (imputed, with_means)]
     assert errors[0] < 0.5 * errors[1]
-    assert f"{is_missing_value.sum():,} missing feature values" in imputed.notices[0]
+    assert f"{is_missing.sum():,} missing feature values" in imputed.notices[0]
 
 
 @pytest.mark.parametrize("n_rows", [1, 2])

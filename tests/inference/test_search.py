@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from sbmtl.inference._numerics.loop import extrapolate
 from sbmtl.inference._numerics.newton import maximize
+from sbmtl.inference._vi.acceleration import extrapolate
 
 CURVATURE = np.array([[40.0, 15.0], [15.0, 10.0]])
 PEAK = np.array([0.5, -1.0])

@@ -10,16 +10,16 @@ from scipy import linalg, optimize, sparse, special, stats
 
 import sbmtl
 from sbmtl import Model, likelihoods, priors
+from sbmtl.inference._auto.reading import read_source
 from sbmtl.inference._data import batches
 from sbmtl.inference._data.problem import correlations
-from sbmtl.inference._data.source import read_source
 from sbmtl.inference._ep import tuning
 from sbmtl.inference._ep.fit import make_ep_problem, run
 from sbmtl.inference._ep.linear import Cavity
 from sbmtl.inference._ep.sites import Tilted, log_evidence, tilted_moments, wanted_moments
 from sbmtl.inference._ep.state import Settings
 from sbmtl.inference._numerics import backend as backends
-from sbmtl.inference._numerics.backend import JAX, NUMPY
+from sbmtl.inference._numerics.backend import NUMPY
 from sbmtl.inference._numerics.design import GramDesign, RowDesign
 from sbmtl.inference._numerics.linalg import times_sparse
 from sbmtl.inference._numerics.solver import TaskRotation, rotate_tasks
@@ -122,7 +122,7 @@ def test_one_task_effects_weighed_in_float32(decompositions):
 
 @pytest.mark.parametrize("dtype", [np.float32, float])
 @pytest.mark.parametrize("zeros", [[], [0, 3, 17], [18, 19], range(20)])
-def test_columns_of_zeros_are_passed_over(zeros, dtype):
+def test_wide_rows_are_decomposed_with_columns_of_zeros(zeros, dtype):
     rng = np.random.default_rng(0)
     X, roots = rng.normal(size=(6, 20)), rng.uniform(1, 2, 20).astype(dtype)
     X[:, list(zeros)], X[0, 5] = 0, 0
@@ -158,15 +158,6 @@ def test_pooled_tasks_need_no_axes_of_their_own(noise, missing, backend, monkeyp
     for name in "coef", "coef_std", "lfsr":
         assert_allclose(getattr(leading, name), getattr(whole, name), atol=1e-7)
     assert_allclose(leading.predict(X, True), whole.predict(X, True), atol=1e-7)
-
-
-@pytest.mark.parametrize("backend", ["numpy", pytest.param("jax", marks=pytest.mark.slow)])
-def test_a_dropped_basis_is_made_again(backend, monkeypatch):
-    X, Y = sbmtl.datasets.simulate(40, 90, 3, 4, missing=0.2, noise_correlation=0.6)[:2]
-    kept = sbmtl.fit_ep(MODEL, X, Y)
-    monkeypatch.setattr(tuning, "LARGEST_KEPT_BASIS", 0)
-    dropped = sbmtl.fit_ep(MODEL, X, Y, backend=backend)
-    assert_allclose(dropped.predict(X + 1, True), kept.predict(X + 1, True), atol=1e-5)
 
 
 @pytest.mark.slow
@@ -210,7 +201,7 @@ def stand_in_gpu(monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("stand_in_gpu")
-def test_wide_rows_that_stay_on_a_device_give_the_hosts_fit(monkeypatch):
+def test_wide_rows_on_a_device_give_the_hosts_fit(monkeypatch):
     """With a copy, a constant, a group, a covariate, frequencies, gaps and a one-task effect."""
     rng = np.random.default_rng(0)
     X = rng.integers(3, size=(300, 320), dtype=np.uint8)
@@ -225,9 +216,6 @@ def test_wide_rows_that_stay_on_a_device_give_the_hosts_fit(monkeypatch):
     options = {"sample_weight": rng.integers(1, 3, 300)}
     monkeypatch.setattr("sbmtl.inference._data.rows._CHUNK_CELLS", 1)
 
-    with JAX.float64():
-        problem = make_ep_problem(model, read_source(model, X, Y, may_use_gpu=True))
-    assert not isinstance(problem.data.design.matrix, np.ndarray)
     found, expected = (plain_fit(X, Y, model, backend=b, **options) for b in ("auto", "numpy"))
     assert found.notices == expected.notices
     for name in "coef", "coef_std", "lfsr":

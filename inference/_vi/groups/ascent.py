@@ -5,8 +5,7 @@ import numpy as np
 from ....models._arrays import correlation_of
 from ....models._search_space import SearchSpace
 from ..._data.regression import Intercepts
-from ..._numerics.loop import Outcome
-from ..stopping import Stopping
+from ..stopping import Outcome, Stopping
 from . import targets
 from .hyperparameters import next_point, update_background, update_group_covariances
 from .state import Point, Setup, Sweep, evidence_of
@@ -20,13 +19,11 @@ def _first_point(setup: Setup, is_empty: bool) -> tuple[Point, np.ndarray]:
     """With the sparse part's means. Pseudo-observations always come from the guess's fit, as a
     Newton step from no effects would throw a rare label's far out.
     """
-    problem, hierarchy, guess, n_tasks = (
-        setup.problem,
-        setup.hierarchy,
-        setup.guess,
-        setup.problem.n_tasks,
-    )
-    weights, intercepts = np.hsplit(guess.weights, [len(problem.layout.order)])
+    problem = setup.problem
+    hierarchy = setup.hierarchy
+    guess = setup.guess
+    n_tasks = setup.problem.n_tasks
+    weights, intercepts = problem.split(guess.weights)
     is_guessed = hierarchy.learns_noise and not (is_empty and problem.is_complete)
     noise = guess.noise if is_guessed else problem.initial_noise()
     shape = correlation_of(noise) if hierarchy.follows_noise else np.eye(n_tasks)
@@ -65,9 +62,8 @@ def _first_point(setup: Setup, is_empty: bool) -> tuple[Point, np.ndarray]:
         )
         point = point._replace(response=response, site_noise=site_noise)
     tasks, weights = setup.rotation(point), 0 * weights if is_empty else weights
-    return update_background(
-        setup, point, tasks, setup.residuals(point, tasks, weights) ** 2, 1.0
-    ), weights
+    squares = setup.residuals(point, tasks, weights) ** 2
+    return update_background(setup, point, tasks, squares, 1.0), weights
 
 
 def _advance(setup: Setup, q: Sweep, step: float) -> Sweep:
@@ -90,10 +86,8 @@ def start(setup: Setup, is_empty: bool) -> Sweep:
     )
     pairs = zip(setup.buckets, point.roots, strict=True)
     cavities = [find_cavities(bucket, np.asarray(roots), *given) for bucket, roots in pairs]
-    search, grid = (
-        point.search,
-        setup.prior.grid(point.search, setup.n_points, setup.task_variance, setup.gain),
-    )
+    search = point.search
+    grid = setup.prior.grid(point.search, setup.n_points, setup.task_variance, setup.gain)
     pieces = [own.take(rows) for own in cavities for rows in slices_of(own, grid.points)]
     evidence = evidence_of([tilt(own, np.zeros(1), grid.points) for own in pieces])
     for _ in range(_STARTING_STEPS):

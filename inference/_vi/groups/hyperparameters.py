@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ....models._arrays import cholesky, correlation_of
+from ....models._arrays import cholesky, correlation_of, diagonal
 from ....models._constants import NOISE_FLOOR
 from ....models._search_space import SearchSpace
 from ..._data.regression import noise_variances
@@ -145,17 +145,12 @@ def _rescale_group_covariances(setup: Setup, q: Sweep, point: Point, step: float
     space, factors = SearchSpace(setup.hierarchy.wishart), point.group_covariances
     if "lambda_" not in space.ranges or all(factors) or not any(factors):
         return point
-    scores = np.concatenate(
-        [
-            (
-                np.trace(np.linalg.solve(root @ root.mT, own.group_scatter), axis1=1, axis2=2)
-                - root.shape[1] * len(point.noise)
-            )
-            / 2
-            for factor, root, own in zip(factors, q.point.roots, q.moments, strict=True)
-            if factor
-        ]
-    )
+    excesses = [
+        diagonal(np.linalg.solve(root @ root.mT, own.group_scatter)) - len(point.noise)
+        for factor, root, own in zip(factors, q.point.roots, q.moments, strict=True)
+        if factor
+    ]
+    scores = np.concatenate([own.sum(1) / 2 for own in excesses])
     shift = step * np.clip(scores.sum() / (scores @ scores + 0.5), -1, 1)
     ratio, pairs = np.exp(shift / 2), zip(factors, point.roots, strict=True)
     return point._replace(

@@ -13,7 +13,6 @@ from ....models._search_space import SearchSpace
 from ..._data.problem import Problem
 from ..._numerics.backend import NUMPY
 from ..._numerics.linalg import blocks_of
-from ..._numerics.loop import Outcome
 from ..._numerics.solver import solve
 from ..._posterior import Posterior
 from ..._results.building import (
@@ -29,7 +28,7 @@ from ..._results.fit import Estimates, Fit, Guess
 from ..._results.groups import Cavities, GroupFactors, QBackground, side_by_side
 from ..._results.weights import GaussianWeights, IndependentWeights, Weights
 from ..conjugate import with_marginal_variances
-from ..stopping import Stopping, best_of, convergence_notices
+from ..stopping import Outcome, Stopping, best_of, convergence_notices
 from .ascent import ascend, start
 from .covariances import loadings_spread
 from .state import Setup, Sweep
@@ -44,15 +43,14 @@ def _marginals(setup: Setup, q: Sweep) -> tuple[np.ndarray, np.ndarray]:
     """
     layout, backward, terms = setup.problem.layout, np.asarray(q.tasks.backward), []
     dense = setup.background_variances(q.point, q.tasks)
-    precisions, mean = setup.axes.precisions(dense), np.asarray(q.tasks.forward @ setup.mean(q))
-    within = setup.problem.preprocessing.feature_map[layout.order][:, : len(layout.order)]
-    maps = blocks_of(within, layout.shapes)
+    mean = np.asarray(q.tasks.forward @ setup.mean(q))
+    maps = blocks_of(setup.problem.within_groups, layout.shapes)
     for bucket, cavities, tilted, own_map in zip(
         setup.buckets, q.cavities, q.tilted, maps, strict=True
     ):
         size, to_user = own_map.shape[1], np.asarray(own_map[:, None])
         u = np.outer(setup.axes.weights[bucket.columns][::size], dense)[..., None, None]
-        left = to_user @ (np.eye(size) - u * bucket.blocks(precisions))
+        left = to_user @ (np.eye(size) - u * bucket.blocks(q.precisions))
         centre = Cavities(to_user, *cavities[1:]).weights(bucket.by_group(mean))
         of_dense, parts = (u * left * to_user).sum(-1), []
         mapped = cavities._replace(basis=left @ cavities.basis)
@@ -153,16 +151,11 @@ def _independent_weights(
     """For a problem with features outside it. Also the variance of a new row's fit: with d degrees
     of freedom, a rotated task's is d/(N − d).
     """
-    left, total = (
-        setup.axes.precisions(setup.background_variances(q.point, q.tasks)),
-        setup.data.total,
-    )
+    left, total = q.precisions, setup.data.total
     dof = (1 - left + left**2 * q.variances).sum(1) + np.count_nonzero(setup.data.intercept_norms)
     intercepts = with_marginal_variances(q.intercepts, q.point.site_noise)
-    mean, variance = (
-        np.hstack([setup.mean(q), intercepts.mean]),
-        np.hstack([std**2, intercepts.variance]),
-    )
+    mean = np.hstack([setup.mean(q), intercepts.mean])
+    variance = np.hstack([std**2, intercepts.variance])
     weights = IndependentWeights(mean, variance, np.ones(len(std)), None)
     return weights, np.asarray(q.tasks.backward**2 @ (dof / np.maximum(total - dof, 1)))
 

@@ -45,6 +45,7 @@ class Sweep(NamedTuple):
 
     point: Point
     tasks: TaskRotation
+    precisions: np.ndarray  # λ
     grid: Grid
     cavities: tuple[Cavities, ...]
     tilted: tuple[Tilted, ...]
@@ -68,12 +69,10 @@ class Setup:
 
     def __init__(self, problem: Problem, guess: Guess):
         hierarchy, layout = problem.hierarchy, problem.layout
-        self.problem, self.hierarchy, self.data, self.guess = (
-            problem,
-            hierarchy,
-            problem.data,
-            guess,
-        )
+        self.problem = problem
+        self.hierarchy = hierarchy
+        self.data = problem.data
+        self.guess = guess
         self.prior = ScalePrior(problem)
         self.axes = (
             background.Axes.of(problem.data.design, np.asarray(hierarchy.background_weights))
@@ -82,15 +81,10 @@ class Setup:
         )
         self.batches = None if problem.is_complete else open_batches(problem, NUMPY)
         ends = np.cumsum([0, *(count for count, _ in layout.shapes)]).tolist()
+        places = zip(layout.shapes, map(slice, ends, ends[1:]), layout.column_slices, strict=True)
         self.buckets = [
-            Bucket(
-                self.axes.features[columns].reshape(*shape, len(self.axes.spectrum)),
-                groups,
-                columns,
-            )
-            for shape, groups, columns in zip(
-                layout.shapes, map(slice, ends, ends[1:]), layout.column_slices, strict=True
-            )
+            Bucket(self.axes.features[j].reshape(*shape, len(self.axes.spectrum)), groups, j)
+            for shape, groups, j in places
         ]
         is_joint = hierarchy.likelihoods.is_conjugate & (hierarchy.noise == "correlated")
         self.joint = np.flatnonzero(is_joint)  # the tasks whose noise is correlated
@@ -114,8 +108,7 @@ class Setup:
         """Those of the mean, and of the background of any features outside the problem."""
         if self.problem.outside is None:
             return self.data.fits(self.mean(q), q.intercepts.mean)
-        left = self.axes.precisions(self.background_variances(q.point, q.tasks))
-        rotated = q.weights @ self.axes.features + (1 - left) * q.residuals
+        rotated = q.weights @ self.axes.features + (1 - q.precisions) * q.residuals
         response = q.tasks.backward @ rotated @ self.axes.of_response.T
         return self.data.fits(self.mean(q), q.intercepts.mean, response)
 

@@ -38,6 +38,7 @@ def sweep(setup: Setup, point: Point, weights: np.ndarray, leverages: list[np.nd
     q = Sweep(
         point,
         tasks,
+        precisions,
         grid,
         cavities,
         all_tilted,
@@ -47,7 +48,7 @@ def sweep(setup: Setup, point: Point, weights: np.ndarray, leverages: list[np.nd
         variances=np.sum([b.fit_variances(own.covariances) for b, own in pairs], axis=0),
         intercepts=intercept_factor(setup.data, point.response, point.site_noise),
     )
-    return _with_elbo(setup, q, precisions)
+    return _with_elbo(setup, q)
 
 
 def noise_scatter(setup: Setup, q: Sweep, precisions: np.ndarray) -> np.ndarray:
@@ -62,12 +63,12 @@ def noise_scatter(setup: Setup, q: Sweep, precisions: np.ndarray) -> np.ndarray:
     return np.asarray(forward @ off @ forward.T + scores @ scores.T + of_sparse)
 
 
-def _cell_sums(setup: Setup, q: Sweep, precisions: np.ndarray) -> targets.CellSums:
+def _cell_sums(setup: Setup, q: Sweep) -> targets.CellSums:
     """The background takes up part of any move of the sparse part, λ being what is left. Each
     rotated task's cells are all scaled by the mean of that.
     """
     assert setup.batches is not None
-    left, whole = (precisions**2 * q.variances).sum(1), q.variances.sum(1)
+    left, whole = (q.precisions**2 * q.variances).sum(1), q.variances.sum(1)
     factors = (left / (whole + 1e-300))[:, None, None]
     fitted = targets.Fitted(
         dual=np.asarray(setup.fits(q).dual),
@@ -75,7 +76,7 @@ def _cell_sums(setup: Setup, q: Sweep, precisions: np.ndarray) -> targets.CellSu
         to_tasks=np.asarray(q.tasks.backward),
         covariances=tuple(factors * own.covariances for own in q.moments),
         axes=setup.axes.of_response,
-        axis_variances=(1 - precisions)[:, : None if q.point.background else 0],
+        axis_variances=(1 - q.precisions)[:, : None if q.point.background else 0],
         noise=q.point.noise,
         joint=setup.joint,
         parameters=q.point.parameters,
@@ -83,18 +84,18 @@ def _cell_sums(setup: Setup, q: Sweep, precisions: np.ndarray) -> targets.CellSu
     return setup.batches.sum(targets.sum_cells, fitted, likelihoods=setup.hierarchy.likelihoods)
 
 
-def _with_elbo(setup: Setup, q: Sweep, precisions: np.ndarray) -> Sweep:
+def _with_elbo(setup: Setup, q: Sweep) -> Sweep:
     """⟨ln p(Y | W, μ)⟩ − KL(q ‖ p)."""
     point, hierarchy, cells = q.point, setup.hierarchy, None
     if setup.batches is None:
-        misfit = np.trace(noise_scatter(setup, q, precisions)) + (1 - precisions).sum()
+        misfit = np.trace(noise_scatter(setup, q, q.precisions)) + (1 - q.precisions).sum()
         elbo = -(setup.data.total * np.linalg.slogdet(2 * np.pi * point.noise)[1] + misfit) / 2
     else:
-        elbo = (cells := _cell_sums(setup, q, precisions)).log_likelihood
+        elbo = (cells := _cell_sums(setup, q)).log_likelihood
     elbo -= sum(own.divergence.sum() for own in q.tilted) + intercepts_divergence(q.intercepts)
     if n_outside := setup.problem.n_outside:  # each is held at zero
         elbo += n_outside * np.log(setup.prior.masses(point.search, q.grid)[0, 0])
-    elbo -= background.divergence(precisions, q.residuals**2 + q.variances)
+    elbo -= background.divergence(q.precisions, q.residuals**2 + q.variances)
     elbo -= covariances.loadings_cost(point.loadings, point.shape, setup.n_columns)
     if hierarchy.sizes_with_covariance:
         elbo -= covariances.group_covariances_cost(

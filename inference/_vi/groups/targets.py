@@ -31,9 +31,7 @@ class Fitted(NamedTuple):
     to_tasks: np.ndarray  # undoes the rotation
     covariances: Blocks  # of the rotated sparse part, (G, P, size, size)
     axes: np.ndarray  # ``Axes.of_response``
-    axis_variances: (
-        np.ndarray
-    )  # of the background's rotated fit along each, P×r; r = 0 if there is none
+    axis_variances: np.ndarray  # of the background's rotated fit, P×r; r = 0 if there is none
     noise: np.ndarray  # Ψ
     joint: np.ndarray  # the tasks whose noise is correlated
     parameters: np.ndarray

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..._numerics.backend import column_slices
 from ..._results.groups import Cavities
 
-_CACHED_CELLS = 2**17
 _NO_MASS = 1e-14
 
 
@@ -99,8 +99,7 @@ def find_cavities(
 
 def slices_of(cavities: Cavities, grid: np.ndarray) -> list[slice]:
     """Of so few groups that an array by point and coordinate stays in the cache."""
-    step = max(_CACHED_CELLS // (len(grid) * cavities.linear[0].size), 1)
-    return [slice(start, start + step) for start in range(0, len(cavities.linear), step)]
+    return column_slices(cavities.linear.T, len(grid) * cavities.linear[0].size, fewest=1)
 
 
 def update_groups(

@@ -8,12 +8,12 @@ from numpy.typing import ArrayLike
 
 from ...models._model import Model, has_terms
 from .._data.encoding import Encoding
-from .._data.opening import Opened
+from .._data.opening import Opened, open_rows
 from .._data.rows import Chunk
-from .._data.source import Source, open_source, read_source, source_of
+from .._data.source import Source, source_of, source_of_statistics
 from .._data.statistics import Statistics
-from .._data.tables import Table, dense_floats
-from .._data.terms import Exposure, RandomEffect, Term
+from .._data.tables import Table, column_at
+from .._data.terms import AddedTerm, Exposure, RandomEffect
 from .many_levels import with_fewer_columns
 from .smooth import smooth_terms
 
@@ -22,7 +22,7 @@ def _sum_aside(encoding: Encoding, chunk: Chunk) -> np.ndarray:
     """The rows of each random effect's levels; then the total exposure, and all rows."""
     sums, counts = list[ArrayLike](), chunk.sample_weights
     for k, j in enumerate(encoding.aside):
-        values = dense_floats(chunk.features[:, [encoding.n_own + k]])[:, 0]
+        values = column_at(chunk.features, encoding.n_own + k)
         if (levels := encoding.levels[j]) is None:
             sums.append([counts @ values, counts.sum()])
         elif (is_known := np.isfinite(values)).all() or encoding.impute:
@@ -36,7 +36,7 @@ def _sum_aside(encoding: Encoding, chunk: Chunk) -> np.ndarray:
 
 
 def _with_aside(opened: Opened) -> Encoding:
-    encoding, terms, exposure = opened.encoding, list[Term](), None
+    encoding, terms, exposure = opened.encoding, list[AddedTerm](), None
     if not encoding.aside:
         return encoding
     sums: np.ndarray = opened.rows.reduce(functools.partial(_sum_aside, encoding), np.add)
@@ -56,26 +56,34 @@ def _with_aside(opened: Opened) -> Encoding:
     return dataclasses.replace(encoding, terms=tuple(terms), exposure=exposure)
 
 
-def read_with_terms(
+def read_source(
     model: Model,
     X: Table,
-    Y: Table,
-    sample_weight: Table,
-    impute: bool,
+    Y: Table = None,
+    sample_weight: Table = None,
+    impute: bool = False,
     may_use_gpu: bool = False,
     hints: bool = True,
     takes_offsets: bool = True,
 ) -> Source:
-    """A method that ``takes_offsets`` has them in its linear predictor. The rest need them only
-    for Gaussian targets, from which they are subtracted.
+    """Check, encode and summarise the data. A ``Source`` was read already, and passes through.
+
+    A method that ``takes_offsets`` has them in its linear predictor. The rest need them only for
+    Gaussian targets, from which they are subtracted.
     """
-    if isinstance(X, Source | Statistics) or not has_terms(model):
-        return read_source(model, X, Y, sample_weight, impute, may_use_gpu, hints)
-    opened = open_source(model, X, Y, sample_weight, impute)
-    encoding = _with_aside(opened)
-    if model.smooth:
-        smooth = smooth_terms(model, opened, encoding)
-        encoding = dataclasses.replace(encoding, terms=(*smooth, *encoding.terms))
-    if takes_offsets or encoding.likelihoods.is_conjugate.all():
-        encoding = with_fewer_columns(model, opened, encoding)
-    return source_of(model, opened.expanded(encoding), may_use_gpu, hints)
+    if isinstance(X, Source):
+        return X
+    if isinstance(X, Statistics):
+        if Y is not None or sample_weight is not None:
+            raise ValueError("Statistics already hold the targets and weights; pass them alone.")
+        return source_of_statistics(model, X)
+    opened = open_rows(model, X, Y, sample_weight, impute)
+    if has_terms(model):
+        encoding = _with_aside(opened)
+        if model.smooth:
+            smooth = smooth_terms(model, opened, encoding)
+            encoding = dataclasses.replace(encoding, terms=(*smooth, *encoding.terms))
+        if takes_offsets or encoding.likelihoods.is_conjugate.all():
+            encoding = with_fewer_columns(model, opened, encoding)
+        opened = opened.expanded(encoding)
+    return source_of(model, opened, may_use_gpu, hints)
