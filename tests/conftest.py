@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -5,7 +6,8 @@ from pathlib import Path
 os.environ.setdefault(
     "XLA_FLAGS",
     "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
-    "--xla_cpu_parallel_codegen_split_count=1",
+    "--xla_cpu_parallel_codegen_split_count=1 --xla_backend_extra_options="
+    "xla_cpu_small_while_loop_byte_threshold=0,xla_cpu_disable_loop_unrolling",
 )
 os.environ.setdefault("JAX_OPTIMIZATION_LEVEL", "O0")
 os.environ.setdefault("JAX_CPU_ENABLE_ASYNC_DISPATCH", "false")
@@ -20,6 +22,7 @@ import jax
 import matplotlib
 import pytest
 
+gc.set_threshold(100_000)  # tracing makes many objects, and little garbage
 matplotlib.use("Agg")
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -29,6 +32,17 @@ hypothesis.settings.load_profile("seeded")
 def float64():
     with jax.enable_x64(True):
         yield
+
+
+@pytest.fixture
+def long_chains(monkeypatch):
+    """NUTS is optimised, which its run then repays."""
+
+    def run_once(function, *arguments, is_brief=False):
+        options = {"xla_backend_optimization_level": 0 if is_brief else 1}
+        return jax.block_until_ready(jax.jit(function, compiler_options=options)(*arguments))
+
+    monkeypatch.setattr("sbmtl.inference._numerics.backend.JAX.run_once", run_once)
 
 
 @pytest.fixture(scope="session")

@@ -186,7 +186,9 @@ def _make_data(
     if source.summary.scatter is None:
         assert source.whole is not None
         internal = record.internal_targets(source.whole.targets)
-        response = np.nan_to_num(internal.T) * np.sqrt(source.whole.sample_weights)
+        response = np.where(np.isnan(internal), mean, internal).T * np.sqrt(
+            source.whole.sample_weights
+        )
         mapped = products.matrix
         for part in row_slices(*mapped.shape):
             mapped[part] = times_sparse(mapped[part], record.feature_map)

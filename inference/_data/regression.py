@@ -43,7 +43,7 @@ class Data(NamedTuple):
     design: Design
     intercept_norms: Array  # the squared norms of the covariates and of the constant
     total: Array  # N, counting sample weights
-    response: Response  # of Y; this and YᵀY mean nothing unless the problem is complete
+    response: Response  # of Y; here and in YᵀY a missing target has its mean
     target_products: Array  # YᵀY
     target_variance: Array  # (P,); 1 for a task without a noise parameter
     has_noise: Array  # (P,)

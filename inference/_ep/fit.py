@@ -1,5 +1,6 @@
 """EP's one run: iterate to a fixed point, within one budget of iterations."""
 
+import dataclasses
 import functools
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -18,6 +19,7 @@ from .._results.building import Marginals
 from . import tuning
 from .iteration import Iterate, Iteration, allowed_shortcuts
 from .remedies import average, missed_squares
+from .selection import selected_squares
 
 BACKENDS = ("auto", "numpy", "jax")
 MAX_ITER, TOL = 300, 1e-3
@@ -53,18 +55,24 @@ class _Run:
         self.n_iter = 0
 
     def iterates(self, damping: float, added: Scalar) -> Iterator[Iterate]:
-        """From a ridge fit, until one diverges. They are damped more once the changes grow."""
+        """From a ridge fit, until one diverges. They are damped more once the changes grow.
+
+        After wider sites the first few have no task-specific effects, which would take up a shared
+        one before its prior had been learnt.
+        """
         iteration, changes = self.iteration, list[float]()
         allowed = functools.partial(
             allowed_shortcuts, iteration.problem, iteration.backend, self.tol
         )
         state, spectrum = iteration.start(damping, added, allowed(None, None))
         shortcuts = allowed(None, spectrum)
+        first = dataclasses.replace(iteration, slab=None) if np.any(added) else iteration
         while self.n_iter < self.max_iter:
+            is_judged = len(changes) + 1 >= tuning.FEWEST_ITERATIONS
             self.n_iter += 1
             self.bar.update()
             try:
-                latest = iteration.step(state, damping, shortcuts)
+                latest = (iteration if is_judged else first).step(state, damping, shortcuts)
             except np.linalg.LinAlgError:  # NumPy's way of giving the NaN that JAX gives
                 return
             changes.append(latest.change)
@@ -79,7 +87,7 @@ class _Run:
             state = latest.state
             yield latest
 
-    def settle(self, added: Scalar = 0.0, rival: Iterate | None = None) -> Result | None:
+    def settle(self, added: Scalar, rival: Iterate | None = None) -> Result | None:
         """Iterate until an iterate converges, or the mean of oscillating ones is. After a
         divergence, start again with half the damping factor.
 
@@ -124,7 +132,7 @@ def run(
     size = problem.n_axes if backend.is_compiled else max(problem.n_axes, problem.n_tasks)
     with backend.running(size), progress_bar("EP" * progress) as bar:
         counted = _Run(iteration := Iteration.of(problem, backend), max_iter, tol, bar)
-        if (result := counted.settle()) is None:
+        if (result := counted.settle(selected_squares(problem))) is None:
             raise FloatingPointError(
                 "EP produced no finite iterate. Check that fixed hyperparameters suit the scale of "
                 "the data, or leave standardize=True."

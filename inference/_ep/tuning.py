@@ -31,6 +31,9 @@ LEAST_OWN_NOISE = 0.1
 
 # These change only the path to a fixed point, and where along it a fit stops.
 
+SELECTION_LEVEL, MOST_SELECTED, UNEXPECTED = 0.5, 100, 4.0
+"""Forward selection expects the first number of false features, and takes at most the second. It
+widens a site for a squared effect of the third times what is expected."""
 DAMPING, STALLED_DAMPING = 0.75, 0.5
 FEWEST_ITERATIONS, PATIENCE = 5, 10
 """Iterates are averaged once twice the second number of them have not halved the change."""

@@ -20,6 +20,7 @@ _LEVEL = 0.01
 _FEWEST_ROWS, _SAMPLED_ROWS, _SAMPLED_CELLS = 20, (200, 2000), 200_000
 _CLIPPED = 3.0
 _LEAST_SKEW, _LEAST_REPEATED, _LEAST_AGREEMENT = 0.5, 0.2, 0.1
+_MOST_LEVERAGE = 0.3
 _LOUD_CURVE = 0.2
 """A curve that explains this much of a task's residuals is also a warning."""
 
@@ -208,6 +209,24 @@ def _repeats(problem: Problem, fit: Fit, chunk: Chunk) -> list[str]:
     return [notice]
 
 
+def _fitted_copies(problem: Problem, fit: Fit, chunk: Chunk) -> list[str]:
+    """Whether rows count more than once, and the fit has most of their degrees of freedom."""
+    n_distinct = len(np.unique(keys := row_keys(chunk.features)))
+    are_copies = len(np.unique(keys + row_keys(chunk.targets))) == n_distinct
+    count, variance = chunk.sample_weights.sum() / n_distinct, fit.estimates.fit_variance
+    leverages = count * variance / (variance + np.diag(fit.estimates.noise))
+    is_fitted = (leverages > _MOST_LEVERAGE) & problem.hierarchy.likelihoods.has_noise
+    if not (are_copies and count > 1 + _LEAST_REPEATED and is_fitted.any()):
+        return []
+    notice = (
+        f"Through sample_weight or copies, a row counts {count:.2g} times on average. Copies agree "
+        "exactly, so this fit takes their noise for signal. Divide the weights by their mean, or "
+        "resample without replacement."
+    )
+    warn(notice)
+    return [notice]
+
+
 def check_residuals(problem: Problem, fit: Fit) -> list[str]:
     """Notices that say what the model lacks, and what to do about it."""
     rows, whole = problem.source.rows, problem.source.whole
@@ -216,7 +235,7 @@ def check_residuals(problem: Problem, fit: Fit) -> list[str]:
     sample = sample_rows(rows.some(), whole, _n_sampled(problem))
     found = _residuals_of(problem, fit, sample)
     is_gaussian = problem.hierarchy.likelihoods.is_conjugate
-    notices = _curves(fit, found)
+    notices = _fitted_copies(problem, fit, sample) + _curves(fit, found)
     if is_gaussian.any():
         notices += _noise(fit, found, is_gaussian) + _skew(fit, found, is_gaussian)
     if not problem.declared.random_effects:

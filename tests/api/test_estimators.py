@@ -27,6 +27,7 @@ QUICKLY = {"nuts": EASY_FOR_NUTS | {"max_iter": 300, "random_state": 0}}
 
 
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+@pytest.mark.filterwarnings("ignore:Through sample_weight")  # they repeat 15 rows of 30 features
 @parametrize_with_checks([SparseMultiTaskRegressor(), SparseMultiTaskClassifier()])
 def test_scikit_learn_checks(estimator, check):
     check(estimator)
@@ -57,6 +58,7 @@ def test_the_regressor_under_every_method(method):
 
 
 @pytest.mark.parametrize("method", ["ep", "vi", NUTS])
+@pytest.mark.usefixtures("long_chains")
 def test_the_classifier_under_every_method(method):
     features, latent, weights = small_problem(200, noise=1.0)
     fitted = SparseMultiTaskClassifier(method=method, **QUICKLY.get(method, {})).fit(

@@ -4,6 +4,7 @@ import warnings
 
 import numpy as np
 import pytest
+from genome import genotype_blocks
 from helpers import fit, small_problem
 from numpy.testing import assert_allclose
 from sklearn.exceptions import ConvergenceWarning
@@ -136,3 +137,16 @@ def test_a_contrast_is_often_found_with_nearly_as_many_features_as_rows():
     assert (
         np.sum(np.less(errors, 0.35)) >= 4
     )  # the noise is 0.25, and the missed signal would add 1
+
+
+@pytest.mark.parametrize("seed", [0, 1, 4])
+def test_most_of_the_signal_of_a_few_causes_is_found_among_linked_genotypes(seed):
+    rng = np.random.default_rng(seed)
+    X = np.hstack(list(genotype_blocks(rng, 700, 5000))).astype(float)
+    causes = X[:, rng.choice(5000, 3, replace=False)]
+    causes = (causes - causes.mean(0)) / causes.std(0)
+    signal = causes @ rng.normal(size=(3, 4)) @ np.linalg.cholesky(0.5 + 0.5 * np.eye(4)).T
+    signal *= 0.3**0.5 / signal.std(0)
+    Y = signal[:200] + 0.7**0.5 * rng.normal(size=(200, 4))
+    predicted = SparseMultiTaskRegressor().fit(X[:200], Y).predict(X[200:])
+    assert np.mean((predicted - signal[200:]) ** 2) < 0.2 * signal.var()

@@ -269,6 +269,7 @@ def test_sweeps_keep_the_joint_distribution(case):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("targets", ["complete", "a label and gaps"])
+@pytest.mark.usefixtures("long_chains")
 def test_gibbs_agrees_with_nuts_under_a_continuous_prior(targets):
     X, Y, _ = small_problem(n_tasks=2, noise=1.5)
     model = sbmtl.Model(priors.Laplace(), rank=1, noise="per_task")

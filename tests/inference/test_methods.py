@@ -127,6 +127,7 @@ def test_covariates_are_not_shrunk(method):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("long_chains")
 def test_vi_agrees_with_nuts():
     truth = paper_simulation(60, noise=1.0)
     vi = sbmtl.fit_vi(PAPERS, truth.X, truth.Y, guide="paper")
@@ -164,6 +165,7 @@ def test_ep_agrees_with_nuts(kind):
 
 @pytest.mark.filterwarnings("ignore:NUTS did not converge")  # the chains are short
 @pytest.mark.slow
+@pytest.mark.usefixtures("long_chains")
 def test_every_nuts_chain_finds_the_weights_when_hyperparameters_are_sampled():
     short = {"chains": 4, "warmup": 150, "draws": 100, "collapse": False}
     posterior = fit("nuts", X, Y, options=short, prior=priors.StudentT(), rank=None)

@@ -149,6 +149,7 @@ def test_the_programs_density_is_that_of_the_observed_cells(float64):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("long_chains")
 def test_ep_agrees_with_nuts_under_correlated_noise_with_gaps():
     truth = simulate(120, 6, 3, 3, noise_correlation=0.8, missing=0.3)
     declaration = {"prior": priors.Laplace(chi=10.0), "rank": 0, "tau": 1.0, "noise": "correlated"}

@@ -91,6 +91,7 @@ def test_cluster_fits_arrays_and_parquet_from_the_command_line(client, tmp_path)
 @pytest.mark.parametrize("noise", ["per_task", "auto"])
 def test_labels_and_gaps_survive_a_worker_killed_midway(client, tmp_path, noise):
     """Rows in memory keep their factors between iterations, and so stop at a nearby point."""
+    import dask
     import dask.dataframe as dd
 
     features = pd.DataFrame(X[:, :4]).rename(columns=str).assign(site=np.repeat(list("abc"), 40))
@@ -115,5 +116,6 @@ def test_labels_and_gaps_survive_a_worker_killed_midway(client, tmp_path, noise)
     with client.as_current():
         on_cluster = coef(lazy.map_partitions(read, meta=lazy._meta), lazy_labels)
         assert (tmp_path / "killed").exists()
+    with dask.config.set(scheduler="synchronous"):
         assert_allclose(on_cluster, coef(lazy, lazy_labels), atol=1e-7)
     assert_allclose(on_cluster, coef(features, labels), atol=1e-7 if noise == "per_task" else 1e-3)

@@ -132,6 +132,7 @@ def test_a_subjects_null_features_are_not_selected(method, likelihood):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("long_chains")
 def test_nuts_agrees_with_ep_on_counts_with_subjects_and_exposure():
     X, f, _ = visits(25, n_null=1)
     rng = np.random.default_rng(1)
@@ -271,7 +272,8 @@ def test_the_check_of_the_residuals_names_what_the_model_lacks():
 
 def test_copies_of_rows_are_no_evidence_of_a_curve():
     X, Y = sbmtl.datasets.simulate(40, 20, 2, 3)[:2]
-    said = notices(X.repeat(6, 0), Y.repeat(6, 0))
+    with pytest.warns(UserWarning, match="noise for signal"):
+        said = notices(X.repeat(6, 0), Y.repeat(6, 0))
     assert not any(word in said for word in ("curved", "unequal", "skewed"))
     assert "random_effects" in said
 
@@ -284,3 +286,16 @@ def test_the_check_is_quiet_on_data_that_the_model_fits():
         said = notices(X, X @ data.coef.T + data.Y - data.X @ data.coef.T)
         alarms += any(word in said for word in words)
     assert alarms <= 2
+
+
+def test_copies_of_rows_warn_only_where_their_noise_can_be_fitted():
+    rng = np.random.default_rng(0)
+    X, Y = sbmtl.datasets.simulate(100, 300, 4, 5)[:2]
+    counts = rng.integers(1, 3, 100)
+    for given in (X, Y, counts), (X.repeat(counts, 0), Y.repeat(counts, 0)):
+        with pytest.warns(UserWarning, match="takes their noise for signal"):
+            Regressor().fit(*given)
+    Regressor().fit(X, Y, counts / counts.mean())
+    Regressor().fit(X[:, :10], Y, counts)
+    table = np.indices((2, 2, 5)).reshape(3, -1).T  # of frequencies, by two factors and a rating
+    Regressor().fit(table[:, :2], table[:, 2] - 2.0, rng.integers(20, 100, 20))
