@@ -113,7 +113,6 @@ def test_docstring_examples_give_what_they_show(name, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("page", slow_if_compiled(PAGES))
-@pytest.mark.usefixtures("long_chains")
 def test_examples_run_and_print_what_they_show(page, tmp_path, monkeypatch, capsys):
     """What a sampler prints is left out, as rounding elsewhere would change its draws."""
     monkeypatch.chdir(tmp_path)

@@ -159,7 +159,6 @@ def test_table_1(name, least, data_folder):
         pytest.param("nuts", "laplace", sbmtl.priors.Laplace, marks=pytest.mark.slow),
     ],
 )
-@pytest.mark.usefixtures("long_chains")
 def test_method_prior_and_means_only(method, prior, fitted, study, tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
     study = study.dropna(subset="level").drop(columns=["site", "ill"]).reset_index(drop=True)

@@ -86,7 +86,6 @@ def test_weights_and_parameters_are_learnt_and_intervals_cover(method, names, tm
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("long_chains")
 def test_ep_and_gibbs_agree_with_nuts_for_every_likelihood():
     X, Y = mixed(list(LIKELIHOODS), 80)
     Y = Y.mask(np.random.default_rng(0).random(Y.shape) < 0.1)

@@ -148,7 +148,6 @@ def test_the_program_gives_a_group_every_task_or_one():
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:NUTS did not converge")  # a few transitions diverge
-@pytest.mark.usefixtures("long_chains")
 def test_nuts_and_the_gibbs_sampler_draw_one_posterior():
     X, Y, _ = lone_effects(60, 6, 3, size=0.5)
     Y += X[:, [4]] / 2 + np.random.default_rng(1).normal(size=(60, 1))

@@ -132,7 +132,6 @@ def test_a_subjects_null_features_are_not_selected(method, likelihood):
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("long_chains")
 def test_nuts_agrees_with_ep_on_counts_with_subjects_and_exposure():
     X, f, _ = visits(25, n_null=1)
     rng = np.random.default_rng(1)
