@@ -85,8 +85,10 @@ def test_every_way_of_holding_the_rows_gives_one_fit(cohort):
         assert_allclose(Regressor().fit(rows, Y).predict(X), expected, atol=1e-4)
     assert_allclose(Regressor(backend="jax").fit(X, Y).predict(X), expected, atol=0.02)
     counts = np.resize([0, 1, 2], N)
-    weighted = Regressor().fit(X, Y, sample_weight=counts).predict(X)
-    repeated = Regressor().fit(X.repeat(counts, 0), Y.repeat(counts, 0)).predict(X)
+    with pytest.warns(UserWarning, match="takes their noise for signal"):
+        weighted = Regressor().fit(X, Y, sample_weight=counts).predict(X)
+    with pytest.warns(UserWarning, match="takes their noise for signal"):
+        repeated = Regressor().fit(X.repeat(counts, 0), Y.repeat(counts, 0)).predict(X)
     assert np.std(weighted - repeated) < 0.05 * np.std(repeated)
 
 
