@@ -198,6 +198,7 @@ def test_duplicate_columns_share_their_weight():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("collapse", [True, False])
+@pytest.mark.filterwarnings("ignore:Through sample_weight or copies")
 def test_nuts_counts_frequencies(collapse):
     counts, prior = np.resize([0, 0, 1, 7], 40), priors.Laplace(chi=4.0)
     fixed = {"prior": prior, "task_covariance": np.eye(3), "noise_variance": 0.1}

@@ -201,6 +201,7 @@ def stand_in_gpu(monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("stand_in_gpu")
+@pytest.mark.filterwarnings("ignore:Through sample_weight or copies")
 def test_wide_rows_on_a_device_give_the_hosts_fit(monkeypatch):
     """With a copy, a constant, a group, a covariate, frequencies, gaps and a one-task effect."""
     rng = np.random.default_rng(0)
