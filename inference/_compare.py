@@ -81,9 +81,9 @@ def _arrays(group: Any) -> Draws:
 
 def _of_posterior(posterior: Posterior) -> _Side:
     draws = _arrays(posterior.to_arviz()["posterior"].to_dataset())
-    chains = fit_of(posterior).chains
     fit = fit_of(posterior)
-    return _Side(posterior.method, (fit.coef, method_std(fit)), draws, chains and chains.statistics)
+    statistics = fit.chains and fit.chains.statistics
+    return _Side(posterior.method, (fit.coef, method_std(fit)), draws, statistics)
 
 
 def _in_user_units(posterior: Posterior, sites: Draws) -> Draws:

@@ -10,7 +10,6 @@ import numpy as np
 import pandas as pd
 
 import sbmtl
-from sbmtl._cli.main import COLUMN_OPTIONS
 from sbmtl._files.dataset import Dataset
 from sbmtl._files.later import read_new_tasks
 from sbmtl._files.partitioned import read_partitioned
@@ -25,7 +24,7 @@ from sbmtl.inference._posterior import MEANS_ONLY_NOTICE, NO_ROWS_NOTICE, Poster
 from sbmtl.inference._results.fit import Schema
 from sbmtl.inference._store.sharing import reveals_rows
 
-from .main import PRIORS, say
+from .main import COLUMN_OPTIONS, PRIORS, say
 
 _MOST_ROWS_PRINTED = 15
 _NAMING_OPTIONS = tuple(option[2:].replace("-", "_") for option in [*COLUMN_OPTIONS, "--exposure"])

@@ -84,7 +84,6 @@ def feature_marginals(
 ) -> Marginals:
     """Each of m duplicates has the chance 1/m of being the one that has their weight."""
     shrunk, duplicates = problem.layout.order, problem.duplicates
-
     found = tilted_marginals(tilted, tasks, problem.within_groups, settings)
     m, sign = duplicates.counts[shrunk], duplicates.sign[shrunk]
     if m.max() == 1:

@@ -145,19 +145,23 @@ def intervals(fit: Fit, level: float) -> np.ndarray:
     return record.user_scale(ends)
 
 
-def support(fit: Fit, level: float) -> np.ndarray:
+def _selected_and_curved(fit: Fit, level: float) -> tuple[np.ndarray, np.ndarray]:
     check_probability("level", level, 0.05)
     rates = group_rates(fit)
-    of_curves = _of_curves(fit, rates, np.min, 1.0)
-    return np.minimum(rates[: len(of_curves)], of_curves) < level
+    curved = _of_curves(fit, rates, np.min, 1.0) < level
+    return (rates[: len(curved)] < level) | curved, curved
+
+
+def support(fit: Fit, level: float) -> np.ndarray:
+    return _selected_and_curved(fit, level)[0]
 
 
 def summary_table(fit: Fit, by: str, level: float, is_smooth: bool) -> pd.DataFrame:
     check_choice("by", by, ("feature", "weight"))
-    record, selected = fit.preprocessing, support(fit, level)
+    selected, curved = _selected_and_curved(fit, level)
+    record = fit.preprocessing
     every = fit.coef, coef_std(fit), lfsr(fit)
     coef, std, rates = (part[:, : len(selected)] for part in every)
-    curved = _of_curves(fit, group_rates(fit), np.min, 1.0) < level
     of_curves = np.where(curved, _of_curves(fit, every[2], np.min, 1.0), 1.0)
     if by == "weight":
         feature, task = np.divmod(np.arange(coef.size), len(coef))

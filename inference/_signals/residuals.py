@@ -32,10 +32,11 @@ class Residuals(NamedTuple):
     residuals: np.ndarray
     fits: np.ndarray
     is_seen: np.ndarray
-    copies: float  # of a typical row, which are no new evidence
+    copies: np.ndarray  # of each distinct row
 
     def threshold(self, n_tests: int) -> float:
-        return _threshold(n_tests) * self.copies**0.5
+        """Copies are no new evidence."""
+        return _threshold(n_tests) * float(self.copies @ self.copies / self.copies.sum()) ** 0.5
 
 
 def _standardized(values: np.ndarray, is_seen: np.ndarray) -> np.ndarray:
@@ -44,10 +45,9 @@ def _standardized(values: np.ndarray, is_seen: np.ndarray) -> np.ndarray:
     return centred / np.sqrt((centred**2).sum(0) / counts + 1e-20)
 
 
-def _copies(chunk: Chunk) -> float:
+def _copies(chunk: Chunk) -> np.ndarray:
     """Rows that agree in a continuous target too are copies, as in a bootstrap sample."""
-    counts = np.unique(row_keys(chunk.features) + row_keys(chunk.targets), return_counts=True)[1]
-    return float(counts @ counts / counts.sum())
+    return np.unique(row_keys(chunk.features) + row_keys(chunk.targets), return_counts=True)[1]
 
 
 def _residuals_of(problem: Problem, fit: Fit, chunk: Chunk) -> Residuals:
@@ -66,7 +66,7 @@ def _residuals_of(problem: Problem, fit: Fit, chunk: Chunk) -> Residuals:
         _standardized(residuals, is_seen),
         _standardized(fits, is_seen),
         is_seen,
-        _copies(chunk) if problem.hierarchy.likelihoods.has_noise.any() else 1.0,
+        _copies(chunk) if problem.hierarchy.likelihoods.has_noise.any() else np.ones(len(fits)),
     )
 
 
@@ -209,14 +209,14 @@ def _repeats(problem: Problem, fit: Fit, chunk: Chunk) -> list[str]:
     return [notice]
 
 
-def _fitted_copies(problem: Problem, fit: Fit, chunk: Chunk) -> list[str]:
+def _fitted_copies(problem: Problem, fit: Fit, chunk: Chunk, n_distinct: int) -> list[str]:
     """Whether rows count more than once, and the fit has most of their degrees of freedom."""
-    n_distinct = len(np.unique(keys := row_keys(chunk.features)))
-    are_copies = len(np.unique(keys + row_keys(chunk.targets))) == n_distinct
     count, variance = chunk.sample_weights.sum() / n_distinct, fit.estimates.fit_variance
     leverages = count * variance / (variance + np.diag(fit.estimates.noise))
     is_fitted = (leverages > _MOST_LEVERAGE) & problem.hierarchy.likelihoods.has_noise
-    if not (are_copies and count > 1 + _LEAST_REPEATED and is_fitted.any()):
+    if not (count > 1 + _LEAST_REPEATED and is_fitted.any()):
+        return []
+    if len(np.unique(row_keys(chunk.features))) != n_distinct:  # replicates show the noise
         return []
     notice = (
         f"Through sample_weight or copies, a row counts {count:.2g} times on average. Copies agree "
@@ -235,7 +235,7 @@ def check_residuals(problem: Problem, fit: Fit) -> list[str]:
     sample = sample_rows(rows.some(), whole, _n_sampled(problem))
     found = _residuals_of(problem, fit, sample)
     is_gaussian = problem.hierarchy.likelihoods.is_conjugate
-    notices = _fitted_copies(problem, fit, sample) + _curves(fit, found)
+    notices = _fitted_copies(problem, fit, sample, len(found.copies)) + _curves(fit, found)
     if is_gaussian.any():
         notices += _noise(fit, found, is_gaussian) + _skew(fit, found, is_gaussian)
     if not problem.declared.random_effects:

@@ -11,8 +11,6 @@ from .._results.factors import QGamma, QGroupCovariance, QLoadings
 from .state import QTargets, QTiltedGamma, Settings, State
 
 _DEPTH = 10
-
-
 _MOMENTUM = 0.95
 
 
