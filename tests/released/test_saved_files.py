@@ -3,7 +3,7 @@
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from recording import FIXTURES, file_results, recorded
+from recording import FIXTURES, file_results, new_rows, recorded
 
 import sbmtl
 from sbmtl._cli.main import main
@@ -11,13 +11,19 @@ from sbmtl._cli.main import main
 FORMAT_1 = "wide means_only correlated grouped_vi own_prior correlated_nuts means_only_nuts"
 FORMAT_1 += " offsets_only"
 FORMAT_2 = "ep means_only vi gibbs nuts transfer wide signals known_groups"
-FILES = [(1, name) for name in FORMAT_1.split()] + [(2, name) for name in FORMAT_2.split()]
+NEW_IN_FORMAT_3 = """groups_guide gibbs_background annotations by_group_network coupled
+shared_counts smooth subjects many_subjects screened"""
+FILES = [
+    *((1, name) for name in FORMAT_1.split()),
+    *((version, name) for version in (2, 3) for name in FORMAT_2.split()),
+    *((3, name + ending) for name in NEW_IN_FORMAT_3.split() for ending in ("", "_row_level")),
+]
 
 
 @pytest.mark.parametrize(("version", "name"), FILES)
 def test_a_file_gives_what_it_gave(version, name):
     expected = recorded(f"format{version}.npz", name)
-    found = file_results(sbmtl.load(FIXTURES / f"format{version}_{name}.nc"), expected.pop("X"))
+    found = file_results(sbmtl.load(FIXTURES / f"format{version}_{name}.nc"), new_rows(expected))
     for key, values in expected.items():
         if values.dtype.kind == "U":
             assert_array_equal(found[key], values, err_msg=key)
@@ -36,7 +42,9 @@ def test_format_1_with_named_columns(method):
 
 
 @pytest.mark.parametrize("command", ["predict", "summary"])
-@pytest.mark.parametrize(("version", "table"), [(1, "study.csv"), (2, "study_de.csv")])
+@pytest.mark.parametrize(
+    ("version", "table"), [(1, "study.csv"), (2, "study_de.csv"), (3, "study_de.csv")]
+)
 def test_a_file_from_the_command_line(command, version, table, tmp_path, monkeypatch):
     monkeypatch.chdir(FIXTURES)
     inputs = [f"format{version}_command_line.nc", *([table] if command == "predict" else [])]
@@ -48,10 +56,8 @@ def test_a_file_from_the_command_line(command, version, table, tmp_path, monkeyp
 @pytest.mark.slow
 @pytest.mark.parametrize(("version", "name"), FILES)
 def test_a_file_that_is_saved_again_loses_nothing(version, name, tmp_path):
-    old, X = (
-        sbmtl.load(FIXTURES / f"format{version}_{name}.nc"),
-        recorded(f"format{version}.npz", name)["X"],
-    )
+    old = sbmtl.load(FIXTURES / f"format{version}_{name}.nc")
+    X = new_rows(recorded(f"format{version}.npz", name))
     old.save(tmp_path / "m.nc", row_level=True)
     new = sbmtl.load(tmp_path / "m.nc")
     assert (new.model, new.notices) == (old.model, old.notices)
