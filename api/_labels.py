@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from matplotlib.axis import Axis
 
+from sbmtl.inference._results.selection import descending_order
+
 _LONGEST_LABEL = 28
 
 
@@ -24,4 +26,4 @@ def name_ticks(axis: Axis, names: Sequence[object], most: int = 60, **style: Any
 
 def leading(sizes: np.ndarray, most: int) -> np.ndarray:
     """The positions of the largest few, in their own order."""
-    return np.sort(np.argsort(-sizes, kind="stable")[:most])
+    return np.sort(descending_order(sizes)[:most])

@@ -24,6 +24,7 @@ from ._results.scales import VariationalScales
 from ._results.weights import GaussianWeights
 from ._store import file, sharing
 from ._store.document import Saved
+from ._store.levels import without_level_names
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -33,9 +34,8 @@ MEANS_ONLY_NOTICE = (
     "Means only: standard deviations and probabilities use each task's average uncertainty."
 )
 NO_ROWS_NOTICE = (
-    "The saved model leaves out what could give training rows away, so its intervals take the "
-    "weights as independent, and a missing feature gets its mean. To keep that, save it with "
-    "--row-level or row_level=True."
+    "Saved without what could give training rows away, so intervals take the weights as "
+    "independent. To keep everything, save with --row-level or row_level=True."
 )
 
 
@@ -64,7 +64,7 @@ class Posterior:
     converged: bool
     """Whether the method met its stopping rule; for a sampler, whether its chains agree."""
     n_iter: int
-    """Sweeps, iterations, or draws per chain."""
+    """The sweeps or iterations of all runs together, or the draws per chain."""
     notices: tuple[str, ...]
     """What the fit had to say about the data and about itself, warnings included."""
     _fit: Fit
@@ -469,6 +469,7 @@ class Posterior:
         """
         record = self._fit.preprocessing
         terms.refuse_tabulated(self._fit, "standardised rows")
+        terms.refuse_unsaved_coordinates(self._fit, self.model, "standardize()")
         features = prediction.filled_rows(self._fit, record.encode_new_features(X)).features
         targets = paired_targets(record.encoding, X, Y, features.shape[0])
         features = record.model_features(features)
@@ -494,7 +495,9 @@ class Posterior:
     def elbo(self) -> np.ndarray:
         """VI only: the ELBO after each sweep, for the standardised data.
 
-        Where hyperparameters have a penalty, it counts how far that is from its final value.
+        It is that of the run which was kept, and the fit is at its highest point. With labels or
+        missing targets it can fall. Where hyperparameters have a penalty, it counts how far that
+        is from its value in the fit.
         """
         if self._fit.elbo is None:
             raise AttributeError(f"Only fit_vi has an ELBO; this fit used {self.method!r}.")
@@ -513,7 +516,7 @@ class Posterior:
         ):
             raise AttributeError(
                 "Only fit_vi has a guide, unless its prior couples the groups, and only "
-                "row_level=True always saves it."
+                "row_level=True saves it."
             )
         if len(record.fitted) < len(self.coef):
             raise AttributeError("There is no guide, as some tasks got an intercept only.")
@@ -568,8 +571,9 @@ class Posterior:
             ``log_likelihood``.
         draws
             How many in all. ArviZ overlays trees only if they have equally many. By default there
-            are four chains of 500, unless you gave a sampler other numbers; the Gibbs sampler's
-            are evenly thinned or repeated to that. All but NUTS give fewer to stay under 200 MB.
+            are four chains of 500. A sampler gives the draws that it has, and none twice; if the
+            Gibbs sampler chose to make more, they are evenly thinned to 500. All but NUTS give
+            fewer to stay under 200 MB.
         seed
             Of the draws that are made here.
         prior
@@ -595,10 +599,13 @@ class Posterior:
     def save(self, path: File, *, row_level: bool = False, means_only: bool = False) -> None:
         """Write one netCDF file, which :func:`sbmtl.load` and ArviZ open.
 
-        Where XᵀX could give a training row away, as it can with more features than rows, the file
-        leaves out all that holds it: the weights' covariances and joint draws, and the imputer. It
-        keeps each weight's mean, standard deviation and lfsr, ``pip`` and the signals. Intervals
-        then take the weights as independent, and a missing feature gets its mean.
+        By default no training row can be read from the file. It keeps each weight's mean, standard
+        deviation and lfsr, ``pip`` and the signals, and predicts the same means. It leaves out:
+
+        - the weights' covariances and joint draws, so that intervals take them as independent;
+        - the imputer, so that a missing feature gets its mean, or is refused if that would change
+          the predictions much;
+        - the name and effect of each level with few rows, such as a patient. Saving warns of that.
 
         Parameters
         ----------
@@ -611,13 +618,21 @@ class Posterior:
         """
         if row_level and means_only:
             raise ValueError("Give row_level, which keeps everything, or means_only, not both.")
-        fit, added = self._fit, []
-        if means_only:
-            fit, added = sharing.means_only(fit), [MEANS_ONLY_NOTICE]
-        elif not row_level:
-            fit, added = sharing.without_rows(fit), [NO_ROWS_NOTICE] * sharing.reveals_rows(fit)
-        notices = tuple(dict.fromkeys([*self.notices, *added]))
-        file.write(Saved(self.method, self.model, self.converged, self.n_iter, notices, fit), path)
+        fit, notices = self._fit, list(self.notices)
+        if not row_level:
+            fit = sharing.means_only(fit) if means_only else sharing.without_rows(fit)
+            notices = without_level_names(notices, self._fit, fit)
+            notices.append(MEANS_ONLY_NOTICE if means_only else NO_ROWS_NOTICE)
+        unsaved = fit.preprocessing.encoding.unsaved_levels
+        if unsaved and not self._fit.leaves_out_rows:
+            notices.append(
+                f"The levels of {listed(unsaved)} that have few rows are not saved, as their names "
+                "and effects could identify people. The saved model takes them for new levels. To "
+                "keep them, save with --row-level or row_level=True."
+            )
+            warn(notices[-1])
+        kept = tuple(dict.fromkeys(notices))
+        file.write(Saved(self.method, self.model, self.converged, self.n_iter, kept, fit), path)
 
 
 def fit_of(posterior: Posterior) -> Fit:

@@ -116,7 +116,17 @@ def can_share_noise(likelihoods: TaskLikelihoods, sample_weight: Any) -> bool:
     """In the program. Unless all tasks are Gaussian, each copy of a row has factors of its own."""
     if sample_weight is None or likelihoods.is_conjugate.all():
         return True
-    return not is_traced(sample_weight) and not (np.asarray(sample_weight) % 1).any()
+    return not is_traced(sample_weight)
+
+
+def split_weights(sample_weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Split rows into copies whose weights are as near to 1 as possible.
+
+    Returns each copy's row and its weight. Whole numbers give weights of exactly 1.
+    """
+    n_copies = np.maximum(np.round(sample_weights), sample_weights > 0).astype(int)
+    rows = np.repeat(np.arange(len(n_copies)), n_copies)
+    return rows, sample_weights[rows] / n_copies[rows]
 
 
 def linked_tasks(noise: Array) -> np.ndarray:

@@ -89,17 +89,20 @@ def resolve_groups(
     covariates: Sequence[Label] | None,
     columns: Sequence[Label],
     column_of_feature: np.ndarray,
+    is_fitted: bool = False,
 ) -> tuple[list[Label], list[int]]:
     """A label per feature, and the features that are covariates.
 
     ``groups`` and positions in ``covariates`` count input columns, unless ``groups`` has one label
-    per feature after categories were expanded, as a fitted model's has.
+    per feature after categories were expanded, as a fitted model's has. Where the columns and the
+    features are equally many, only ``is_fitted`` can tell the two apart.
     """
     labels = columns if groups is None else groups
-    if len(labels) == len(column_of_feature):
-        position_of_feature = np.arange(len(labels))
-    elif len(labels) == len(columns):
+    is_by_feature = len(labels) == len(column_of_feature)
+    if len(labels) == len(columns) and not (is_by_feature and is_fitted):
         position_of_feature = column_of_feature
+    elif is_by_feature:
+        position_of_feature = np.arange(len(labels))
     else:
         raise ValueError(f"groups has {len(labels)} labels, but X has {len(columns)} columns.")
     is_covariate = np.zeros(len(column_of_feature), bool)

@@ -31,6 +31,7 @@ from ._hierarchy import (
     linked_tasks,
     loadings_of,
     precision,
+    split_weights,
 )
 from ._hyperparameters import Declaration, Hyperprior, is_traced, learnt_ranges, with_values
 from ._layout import Layout, group_scale, scaled_roots
@@ -398,13 +399,13 @@ def with_background_weights(
     return dataclasses.replace(hierarchy, background_weights=weights)
 
 
-def _copies(hierarchy: Hierarchy, sample_weight: Any) -> np.ndarray:
+def _copies(hierarchy: Hierarchy, sample_weight: Any, n_rows: int) -> tuple[np.ndarray, np.ndarray]:
     if not can_share_noise(hierarchy.likelihoods, sample_weight):
         raise ValueError(
-            "With correlated noise among targets that are not all Gaussian, the program needs "
-            'sample_weight in whole numbers. Declare noise="per_task", or use fit_ep.'
+            "With correlated noise among targets that are not all Gaussian, sample_weight must be "
+            'known before the program is traced. Declare noise="per_task", or use fit_ep.'
         )
-    return np.repeat(np.arange(len(sample_weight)), np.asarray(sample_weight, int))
+    return split_weights(np.broadcast_to(np.asarray(sample_weight, float), n_rows))
 
 
 def sample_targets(
@@ -426,8 +427,8 @@ def sample_targets(
     if has_factors:
         noise_root = _noise_root(loadings, own)
         if Y is not None and sample_weight is not None:
-            copies = _copies(hierarchy, np.broadcast_to(np.asarray(sample_weight), len(X)))
-            X, Y, sample_weight = X[copies], Y[copies], None
+            copies, sample_weight = _copies(hierarchy, sample_weight, len(X))
+            X, Y = X[copies], Y[copies]
             offsets = None if offsets is None else offsets[copies]
     parameters = sample_parameters(hierarchy.likelihoods)
     weights = sample_coefficients(hierarchy, noise_root)
@@ -442,7 +443,9 @@ def sample_targets(
         is_observed = ~jnp.isnan(Y) if Y is not None and may_have_missing else None
         observed = None if Y is None else jnp.nan_to_num(Y)
         if has_factors:
-            factors = _sample("noise_factors", dist.Normal().expand(loadings.shape[1:]).to_event(1))
+            factor_prior = dist.Normal().expand(loadings.shape[1:]).to_event(1)
+            with numpyro.handlers.scale(scale=sample_weights):
+                factors = _sample("noise_factors", factor_prior)
             cells = _cells(hierarchy, f + factors @ loadings.T, jnp.sqrt(own), parameters)
             rows = (cells if is_observed is None else cells.mask(is_observed)).to_event(1)
         else:

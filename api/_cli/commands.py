@@ -20,9 +20,8 @@ from sbmtl.inference._auto.methods import options_of
 from sbmtl.inference._data.encoding import subjects_of
 from sbmtl.inference._data.tables import level_name
 from sbmtl.inference._helpers import check_destination, listed
-from sbmtl.inference._posterior import MEANS_ONLY_NOTICE, NO_ROWS_NOTICE, Posterior, fit_of
+from sbmtl.inference._posterior import MEANS_ONLY_NOTICE, Posterior, fit_of
 from sbmtl.inference._results.fit import Schema
-from sbmtl.inference._store.sharing import reveals_rows
 
 from .main import COLUMN_OPTIONS, PRIORS, say
 
@@ -63,7 +62,10 @@ def _inputs(arguments: Namespace, other: str | None) -> list[str | None]:
 
 
 def _choices(arguments: Namespace) -> Choices:
-    likelihood = dict(arguments.likelihood or ())
+    likelihood: dict[str, str] = {}
+    for name, kind in arguments.likelihood or ():
+        if likelihood.setdefault(name, kind) != kind:
+            raise ValueError(f"--likelihood gives {name!r} both {likelihood[name]} and {kind}.")
     return Choices(arguments.binary, arguments.continuous, arguments.positive, likelihood)
 
 
@@ -83,15 +85,16 @@ def _read(arguments: Namespace) -> Dataset:
 
 
 def _smoothed(dataset: Dataset, arguments: Namespace) -> list[str] | bool:
-    if arguments.smooth in (None, "*"):
+    if arguments.smooth is None or "*" in arguments.smooth:
         return arguments.smooth is not None
     aside = {*dataset.random_effects, dataset.exposure}
     features = heading(arguments.file, [name for name in dataset.X.columns if name not in aside])
     return features.select(arguments.smooth, "--smooth")
 
 
-def _fit(dataset: Dataset, arguments: Namespace, method: str) -> Posterior:
-    options = {"seed": arguments.seed} if "seed" in options_of(method) else {}
+def _fit(dataset: Dataset, arguments: Namespace, method: str, **options: Any) -> Posterior:
+    if "seed" in options_of(method):
+        options["seed"] = arguments.seed
     return sbmtl.fit_dataset(
         dataset,
         method=method,
@@ -128,7 +131,10 @@ def _held_out(dataset: Dataset, arguments: Namespace, method: str) -> dict[str, 
     training = dataclasses.replace(
         dataset, X=X[~is_test], Y=Y[~is_test], sample_weight=sample_weights
     )
-    refit = _fit(training, arguments, method)
+    if (arguments.method, method) == ("auto", "vi"):  # the whole fit was screened
+        refit = _fit(training, arguments, "auto", must_screen=True)
+    else:
+        refit = _fit(training, arguments, method)
     return {"X_test": X[is_test], "Y_test": Y[is_test], "held_out_fit": refit}
 
 
@@ -181,9 +187,8 @@ def _cluster(arguments: Namespace) -> Any:
 def _save(posterior: Posterior, arguments: Namespace) -> None:
     posterior.save(arguments.out, row_level=arguments.row_level, means_only=arguments.means_only)
     say(f"Saved the model to {arguments.out}.")
-    if reveals_rows(fit_of(posterior)) and not arguments.means_only:
-        kept = "The file can give training rows away: share it only as you would share them."
-        say(kept if arguments.row_level else NO_ROWS_NOTICE)
+    if arguments.row_level:
+        say("The file can give training rows away: share it only as you would share them.")
 
 
 def fit(arguments: Namespace) -> None:
@@ -245,8 +250,8 @@ def _read_new_rows(arguments: Namespace, targets: bool) -> tuple[Posterior, Data
     dataset = sbmtl.read_features(arguments.file, posterior, targets=targets, **options)
     for notice in dataset.notices:
         say(notice)
-    for notice in {MEANS_ONLY_NOTICE, NO_ROWS_NOTICE}.intersection(posterior.notices):
-        say(notice)
+    if MEANS_ONLY_NOTICE in posterior.notices:
+        say(MEANS_ONLY_NOTICE)
     return posterior, dataset
 
 

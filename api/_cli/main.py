@@ -10,7 +10,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import TextIO
+from typing import Any, TextIO
 
 from sbmtl import __version__
 from sbmtl.inference._auto.methods import CHOICES
@@ -39,6 +39,36 @@ def say(message: object) -> None:
         print(message, file=sys.stderr)
     except BrokenPipeError:
         _discard(sys.stderr)
+
+
+class _StoreOnce(argparse.Action):
+    """Store an option's value, and refuse a second one, which argparse would put in its place."""
+
+    def value_of(self, values: Any, option: str | None) -> Any:
+        return values
+
+    def __call__(
+        self,
+        parser: argparse.ArgumentParser,
+        namespace: argparse.Namespace,
+        values: Any,
+        option_string: str | None = None,
+    ) -> None:
+        value = self.value_of(values, option_string)
+        given = vars(namespace).setdefault("given_options", {})
+        if given.setdefault(self.dest, value) != value:
+            parser.error(
+                f"{self.option_strings[0]} takes one value, but was given both "
+                f"{given[self.dest]} and {value}"
+            )
+        setattr(namespace, self.dest, value)
+
+
+class _SwitchOnce(_StoreOnce, argparse.BooleanOptionalAction):
+    """Take an option or its --no- form, but not both."""
+
+    def value_of(self, values: Any, option: str | None) -> bool:
+        return not str(option).startswith("--no-")
 
 
 def _prior_name(text: str) -> str:
@@ -122,6 +152,7 @@ def _add_fit(parser: argparse.ArgumentParser) -> None:
         "--smooth",
         nargs="?",
         const="*",
+        action="append",
         metavar="A,B*",
         help="fit curves and interactions (default: of all features)",
     )
@@ -148,7 +179,7 @@ def _add_fit(parser: argparse.ArgumentParser) -> None:
     model.add_argument("--noise", choices=["auto", *NOISES], default="auto")
     model.add_argument(
         "--task-specific",
-        action=argparse.BooleanOptionalAction,
+        action=_SwitchOnce,
         help="whether a feature can act on one target alone (default: yes under ep and gibbs)",
     )
     model.add_argument(
@@ -172,6 +203,7 @@ def _parser() -> argparse.ArgumentParser:
         added = commands.add_parser(
             name, help=purpose, description=f"{purpose[0].upper()}{purpose[1:]}."
         )
+        added.register("action", None, _StoreOnce)
         # Once a command has only its printing left, a closed pipe loses nothing.
         added.set_defaults(
             module=module, is_done=name in ("predict", "score", "signals", "summary")

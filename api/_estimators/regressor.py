@@ -10,7 +10,12 @@ from sklearn.utils.metaestimators import available_if
 
 from sbmtl.inference._auto.methods import METHODS
 from sbmtl.inference._data.source import Source
-from sbmtl.inference._data.statistics import Statistics, add_rows, statistics_of_rows
+from sbmtl.inference._data.statistics import (
+    Statistics,
+    add_rows,
+    statistics_of_rows,
+    statistics_of_summary,
+)
 from sbmtl.inference._data.tables import Table
 from sbmtl.models.likelihoods import Gaussian
 
@@ -26,8 +31,8 @@ def _resumable(source: Source) -> Statistics | None:
     if len(source.summary.n_missing) > _RESUMABLE_WIDTH or not is_plain or source.encoding.terms:
         return None
     if source.summary.scatter is None and source.rows is not None:
-        return statistics_of_rows(source.encoding, source.rows)
-    return Statistics(source.encoding, source.summary)
+        return statistics_of_rows(source.encoding, source.rows, source.weight_factor)
+    return statistics_of_summary(source.encoding, source.summary, source.weight_factor)
 
 
 def _can_resume(estimator: SparseMultiTask) -> bool:

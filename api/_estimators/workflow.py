@@ -41,6 +41,8 @@ def fit_dataset(
     request = Request(
         method, prior, noise, task_specific, declaration | {"rank": rank, "smooth": smooth}
     )
+    if dataset.sample_weight is not None and "sample_weight" in options:
+        raise ValueError("The data set has its own sample_weight, so do not give another.")
     options = {"sample_weight": dataset.sample_weight, "impute": True} | options
     posterior = fit_by_name(request, dataset.X, dataset.Y, {}, hints=False, **options)[0]
     fit = dataclasses.replace(fit_of(posterior), schema=schema_of(dataset))

@@ -91,14 +91,20 @@ class Table:
         alike = self._by_spelling.get(fold(name).removeprefix("#"), [])
         return alike[0] if len(alike) == 1 else None
 
+    def split_patterns(self, patterns: Names | None) -> list[str]:
+        """Split lists of names or globs at their commas, unless a column's name has those."""
+        found = []
+        for pattern in as_list(patterns):
+            is_single = "," not in pattern or self.find(pattern)
+            found += [pattern] if is_single else filter(str.strip, pattern.split(","))
+        return found
+
     def select(self, patterns: Names | None, option: str) -> list[str]:
         """The columns that these names or globs stand for."""
         chosen = []
-        for pattern in as_list(patterns):
+        for pattern in self.split_patterns(patterns):
             if found := self.find(pattern):
                 chosen.append(found)
-            elif "," in pattern:
-                chosen += self.select([part for part in pattern.split(",") if part.strip()], option)
             elif matches := [c for c in self.names if fnmatch.fnmatchcase(fold(c), fold(pattern))]:
                 chosen += matches
             else:

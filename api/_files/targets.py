@@ -47,17 +47,39 @@ def _parsed(likelihood: Kind) -> Kind:
     return name
 
 
+class _Declaration(NamedTuple):
+    option: str
+    pattern: str  # a name or a glob
+    names: list[str]
+    likelihood: Kind
+
+
 def _declared(table: Table, names: list[str], choices: Choices) -> dict[str, Kind]:
-    declared: dict[str, Kind] = {}
-    options = [(choices.continuous, "gaussian"), (choices.binary, "probit")]
-    for patterns, name in options:
-        flag = "--binary" if name == "probit" else "--continuous"
-        declared |= dict.fromkeys(table.select(patterns, flag), name)
-    for pattern, likelihood in (choices.likelihood or {}).items():
-        if not (own := [name for name in table.select(pattern, "--likelihood") if name in names]):
-            raise ValueError(f"{pattern!r} in --likelihood is not one of the targets.")
-        declared |= dict.fromkeys(own, _parsed(likelihood))
-    return declared
+    """A later declaration can make exceptions to a glob, but cannot cancel an earlier one."""
+    options = [
+        ("--continuous", choices.continuous, "gaussian"),
+        ("--binary", choices.binary, "probit"),
+        *(("--likelihood", key, kind) for key, kind in (choices.likelihood or {}).items()),
+    ]
+    declarations = []
+    for option, patterns, kind in options:
+        selected = table.select(patterns, option)
+        if option == "--likelihood":
+            selected = [name for name in selected if name in names]
+            if not selected:
+                raise ValueError(f"{patterns!r} in --likelihood is not one of the targets.")
+        for pattern in table.split_patterns(patterns):
+            matches = [name for name in table.select(pattern, option) if name in selected]
+            declarations.append(_Declaration(option, pattern, matches, _parsed(kind)))
+    final = {name: declaration for declaration in declarations for name in declaration.names}
+    for option, pattern, matches, likelihood in declarations:
+        if matches and all(final[name].likelihood != likelihood for name in matches):
+            later = final[matches[0]]
+            raise ValueError(
+                f"{pattern!r} in {option} is {likelihood}, but {later.pattern!r} in "
+                f"{later.option} makes it {later.likelihood}. Give each target one likelihood."
+            )
+    return {name: declaration.likelihood for name, declaration in final.items()}
 
 
 def _object(likelihood: Kind) -> Likelihood:

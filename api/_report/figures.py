@@ -13,7 +13,11 @@ from matplotlib.text import Text
 from sbmtl import plots
 from sbmtl._labels import leading, name_ticks, plain_label
 from sbmtl.inference._posterior import Posterior, fit_of
-from sbmtl.inference._results.selection import own_second_moments, standardized_weights
+from sbmtl.inference._results.selection import (
+    descending_order,
+    own_second_moments,
+    standardized_weights,
+)
 
 from .scores import LEVELS, HeldOut
 
@@ -61,7 +65,7 @@ def signals(posterior: Posterior) -> str:
 def scales(posterior: Posterior) -> str:
     """Every group's relevance, and the posterior of the leading groups' 1/γ."""
     relevance, names = posterior.relevance, posterior.group_names
-    top = np.argsort(-relevance, kind="stable")[:20]
+    top = descending_order(relevance)[:20]
     figure, (overview, detail) = _canvas(10, 2.6 + 0.14 * len(top), 2)
     drawn = leading(relevance, _MOST_LINES)
     overview.vlines(

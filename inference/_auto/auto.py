@@ -45,18 +45,21 @@ def fit_by_name(
     sample_weight: Table = None,
     impute: bool = False,
     hints: bool = True,
+    must_screen: bool = False,
     **options: Any,
 ) -> tuple[Posterior, Source | None]:
     """The fit, and the data as they were read, unless that was in blocks of columns.
 
     Of the ``common`` options, those that the method has no use for, or that are None, lapse.
-    Without ``hints``, no notice says that a target looks like counts.
+    Without ``hints``, no notice says that a target looks like counts. With ``must_screen``,
+    ``"auto"`` screens whatever the size, as the refit of a screened fit to fewer rows must.
     """
     check_choice("method", method := request.method, CHOICES)
     if method == "auto":
         method = "ep"
         options.pop("seed", None)
-        if is_for_screening(wide := request.model("vi"), X):
+        wide = request.model("vi")
+        if must_screen or is_for_screening(wide, X):
             given = {name: value for name, value in common.items() if value is not None} | options
             return fit_screened(wide, X, Y, sample_weight, impute, **given), None
     arguments = METHODS[method].options.items()

@@ -1,22 +1,22 @@
 """The public entry point of each method. Those that need JAX load it when they are called."""
 
+import dataclasses
 from typing import Any
 
 import numpy as np
 
-from ...models._hierarchy import can_share_noise
 from ...models._hyperparameters import learnt_ranges
 from ...models._model import Model
 from ...models.priors import InverseWishart, family_of, parts_of
 from .._data.problem import Problem, make_problem
 from .._data.source import with_data_order
 from .._data.tables import Table
-from .._data.term_priors import without_term_groups
+from .._data.term_priors import without_term_priors
 from .._ep import fit as ep
 from .._ep.group_covariance import run_with_lasso
 from .._ep.result import to_posterior
-from .._gibbs import latent, tuning
 from .._gibbs import run as gibbs
+from .._gibbs import tuning
 from .._helpers import (
     check_choice,
     check_count,
@@ -25,6 +25,7 @@ from .._helpers import (
     warn_unconverged,
 )
 from .._posterior import Posterior, fit_of, nothing_to_fit, with_notices
+from .._results.counts import with_expected_counts
 from .._results.effects import term_notices
 from .._signals.residuals import check_residuals
 from .._signals.result import with_signals
@@ -38,7 +39,7 @@ from .reading import read_source
 def checked_model(method: str, model: Model, X: Table, Y: Table) -> Model:
     if not isinstance(model, Model):
         raise TypeError(f"model must be a Model, such as Model(priors.StudentT()); got {model!r}.")
-    check_support(method, model := with_data_order(without_term_groups(model), X, Y))
+    check_support(method, model := with_data_order(without_term_priors(model), X, Y))
     return model
 
 
@@ -64,6 +65,8 @@ def finished(declared: Model, problem: Problem, posterior: Posterior) -> Posteri
     """The methods return their status, and only this warns of it."""
     of_residuals = check_residuals(problem, fit_of(posterior)) if posterior.converged else []
     posterior = _noting_bounds(declared, with_signals(problem, posterior))
+    fit = with_expected_counts(fit_of(posterior), problem.source.inputs)
+    posterior = dataclasses.replace(posterior, _fit=fit)
     posterior = with_notices(posterior, *term_notices(fit_of(posterior)), *of_residuals)
     if not posterior.converged:
         warn_unconverged(posterior.notices[-1])
@@ -178,8 +181,7 @@ def fit_gibbs(
         check_count("draws", draws, 4)
     model = checked_model("gibbs", model, X, Y)
     source = read_source(model, X, Y, sample_weight, impute, takes_offsets=False)
-    may_correlate = not latent.refusal(source, is_correlated=True)
-    problem = make_problem(model, source, orthogonal_groups=True, may_correlate=may_correlate)
+    problem = make_problem(model, source, orthogonal_groups=True)
     if not problem.n_tasks:
         return nothing_to_fit("gibbs", problem)
     lengths = gibbs.plan(problem, chains, draws)
@@ -331,10 +333,7 @@ def fit_nuts(
         check_probability("target_accept", target_accept, 0.9)
     model = checked_model("nuts", model, X, Y)
     source = read_source(model, X, Y, sample_weight, impute)
-    counts = None if source.whole is None else source.whole.sample_weights
-    problem = make_problem(
-        model, source, may_correlate=can_share_noise(source.encoding.likelihoods, counts)
-    )
+    problem = make_problem(model, source)
     if not problem.n_tasks:
         return nothing_to_fit("nuts", problem)
     if collapse and not problem.is_complete:

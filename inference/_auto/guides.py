@@ -1,5 +1,7 @@
 """Which guide VI fits, and what it says of the result."""
 
+import dataclasses
+
 import numpy as np
 
 from ...models._model import Model
@@ -78,7 +80,7 @@ def fit_guide(
     if guide in ("paper", "joint"):
         if part:
             raise ValueError(f'The guide {guide!r} cannot fit {part}. Use guide="groups".')
-        posterior = fit.run(problem, guide == "joint", starts, accelerate, stopping)
+        posterior, _ = fit.run(problem, guide == "joint", starts, accelerate, stopping)
         assert posterior is not None
         if posterior.converged and (sign := _collapse(problem, posterior, guess)):
             warn(notice := f'The guide {guide!r} has collapsed: {sign}. Use guide="groups".')
@@ -90,13 +92,14 @@ def fit_guide(
     if part:
         return with_notices(by_group, f'VI took the guide "groups", which alone can fit {part}.')
     try:
-        joint = fit.run(
-            problem, True, starts[:1], accelerate, stopping._replace(rival=by_group.elbo[-1])
+        joint, n_joint_sweeps = fit.run(
+            problem, True, starts[:1], accelerate, stopping._replace(rival=by_group.elbo.max())
         )
     except (FloatingPointError, NotIntegrable):
         return with_notices(by_group, 'VI took the guide "groups", as "joint" has no finite ELBO.')
     if joint is not None and not _collapse(problem, joint, guess):
-        return with_notices(
-            joint, 'VI took the guide "joint", whose ELBO is above that of "groups".'
-        )
-    return with_notices(by_group, 'VI took the guide "groups", as "joint" fits less well.')
+        better, notice = joint, 'VI took the guide "joint", whose ELBO is above that of "groups".'
+    else:
+        better, notice = by_group, 'VI took the guide "groups", as "joint" fits less well.'
+    better = dataclasses.replace(better, n_iter=by_group.n_iter + n_joint_sweeps)
+    return with_notices(better, notice)

@@ -9,7 +9,7 @@ from ...models.priors import VarianceGamma
 from .._data.opening import Opened, open_rows
 from .._data.problem import Problem, make_problem
 from .._data.source import source_of
-from .._data.term_priors import without_term_groups
+from .._data.term_priors import without_term_priors
 from .._ep import fit as ep
 from .._ep.result import to_posterior
 from .._numerics.backend import NUMPY
@@ -37,7 +37,7 @@ def pilot_fit(declared: Model, opened: Opened) -> tuple[Problem, Fit]:
 
 def first_guess(problem: Problem, orthogonal_groups: bool) -> Guess:
     """It is only a start, so it takes the quickest model."""
-    declared = without_term_groups(problem.declared)
+    declared = without_term_priors(problem.declared)
     model = dataclasses.replace(
         declared,
         prior=VarianceGamma(),

@@ -14,8 +14,12 @@ from .._data.source import Source, source_of, source_of_statistics
 from .._data.statistics import Statistics
 from .._data.tables import Table, column_at
 from .._data.terms import AddedTerm, Exposure, RandomEffect
+from .._numerics.backend import add
 from .many_levels import with_fewer_columns
 from .smooth import smooth_terms
+
+# Other weights have a mean of 1 by now.
+_MIN_MEAN_FREQUENCY = 1.5
 
 
 def _sum_aside(encoding: Encoding, chunk: Chunk) -> np.ndarray:
@@ -56,6 +60,36 @@ def _with_aside(opened: Opened) -> Encoding:
     return dataclasses.replace(encoding, terms=tuple(terms), exposure=exposure)
 
 
+def _sum_levels(encoding: Encoding, chunk: Chunk) -> tuple[np.ndarray, ...]:
+    """Give the number of rows and their total weight, (2, levels), for each column with levels."""
+    amounts, sums = np.array([np.ones(len(chunk.targets)), chunk.sample_weights]), []
+    for j, category in encoding.categories.items():
+        if j in encoding.aside:
+            codes = column_at(chunk.features, encoding.n_own + encoding.aside.index(j))
+            is_known, n_levels = np.isfinite(codes), len(category.levels)
+            codes = codes[is_known].astype(int)
+            sums.append([np.bincount(codes, amount[is_known], n_levels) for amount in amounts])
+        else:
+            indicators = chunk.features[:, np.flatnonzero(encoding.column_of_feature == j)]
+            known = amounts * np.isfinite(indicators[:, 0])
+            totals = known @ np.nan_to_num(indicators)
+            sums.append(list(map(category.by_level, totals, known.sum(1))))
+    return tuple(map(np.array, sums))
+
+
+def _with_level_rows(opened: Opened) -> Opened:
+    """Count each level's rows, which decides whether it is saved. Frequencies count as rows."""
+    encoding = opened.encoding
+    if not encoding.categories:
+        return opened
+    sums = opened.rows.reduce(functools.partial(_sum_levels, encoding), add)
+    level_rows: list[tuple[float, ...]] = [()] * len(encoding.columns)
+    for j, (n_rows, weights) in zip(encoding.categories, sums, strict=True):
+        are_frequencies = weights.sum() > _MIN_MEAN_FREQUENCY * n_rows.sum()
+        level_rows[j] = tuple((weights if are_frequencies else n_rows).tolist())
+    return opened._replace(encoding=dataclasses.replace(encoding, level_rows=tuple(level_rows)))
+
+
 def read_source(
     model: Model,
     X: Table,
@@ -77,7 +111,7 @@ def read_source(
         if Y is not None or sample_weight is not None:
             raise ValueError("Statistics already hold the targets and weights; pass them alone.")
         return source_of_statistics(model, X)
-    opened = open_rows(model, X, Y, sample_weight, impute)
+    opened = _with_level_rows(open_rows(model, X, Y, sample_weight, impute).counted())
     if has_terms(model):
         encoding = _with_aside(opened)
         if model.smooth:

@@ -3,6 +3,7 @@
 import dataclasses
 
 import numpy as np
+from scipy import sparse
 
 from ...models._model import Model, has_terms
 from ...models.priors import ByGroup, GraphicalLasso, family_of
@@ -30,7 +31,8 @@ def _is_matrix(model: Model, X: Table) -> bool:
         return set(X.frame.columns) <= set(model.covariates or ())
     if hasattr(X, "iloc") and not hasattr(X, "to_delayed"):
         return all(isinstance(own, np.dtype) and own.kind in "biuf" for own in set(X.dtypes))
-    is_array = isinstance(X, np.ndarray) or (hasattr(X, "chunks") and not is_frame(X))
+    is_dask_array = hasattr(X, "chunks") and not is_frame(X)
+    is_array = isinstance(X, np.ndarray) or sparse.issparse(X) or is_dask_array
     return is_array and X.ndim == 2 and X.dtype.kind in "biuf"
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 
 from .._helpers import progress_bar, require_memory
 from .tables import Table, fold_on_dask, is_dask
@@ -85,7 +86,10 @@ class EncodedBlocks:
         return self.matrix.shape[0], self.matrix.shape[1] + self.further.shape[1]
 
     def __getitem__(self, rows: slice) -> np.ndarray:
-        return np.hstack([np.asarray(self.matrix[rows]), self.further[rows]], dtype=float)
+        return np.hstack([_as_array(self.matrix[rows]), self.further[rows]], dtype=float)
+
+    def take_rows(self, is_kept: np.ndarray) -> "EncodedBlocks":
+        return EncodedBlocks(self.matrix[is_kept], self.further[is_kept])
 
     def toarray(self) -> np.ndarray:
         require_memory(4 * np.prod(self.shape, dtype=float), "Reading all rows at once")
@@ -98,7 +102,7 @@ class EncodedBlocks:
         found = np.empty((self.shape[0], len(columns)))
         found[:, order[len(read) :]] = self.further[:, rest - n_read]
         if len(read):
-            found[:, order[: len(read)]] = np.asarray(self.matrix[:, read])
+            found[:, order[: len(read)]] = _as_array(self.matrix[:, read])
         return found
 
     def sweep[T](
@@ -118,9 +122,13 @@ class EncodedBlocks:
         return found
 
 
+def _as_array(block: Any) -> np.ndarray:
+    return block.toarray() if sparse.issparse(block) else np.asarray(block)
+
+
 def _of_block(function: Callable[..., Any], columns: slice, block: Any) -> tuple[Any, list]:
     """Single precision holds a genotype exactly, and any other value to seven digits."""
-    summed, listed = function(columns, np.array(block, np.float32, order="F"))
+    summed, listed = function(columns, np.array(_as_array(block), np.float32, order="F"))
     return summed, [listed]
 
 

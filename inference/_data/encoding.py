@@ -83,6 +83,8 @@ class Encoding(TargetEncoding):
     aside: tuple[int, ...] = ()  # the columns that are no features: random effects, an exposure
     terms: tuple[AddedTerm, ...] = ()
     exposure: Exposure | None = None
+    level_rows: tuple[tuple[float, ...], ...] | None = None  # by column and level, if counted
+    unsaved_levels: tuple[str, ...] = ()  # the columns whose small levels a saved model lacks
 
     @classmethod
     def learn(cls, model: Model, X: Table, Y: Table, impute: bool = False) -> "Encoding":
@@ -217,14 +219,23 @@ class Encoding(TargetEncoding):
         """Of a column that is not a feature as it is."""
         if j not in self.categories:
             return Exposure.read(self.columns[j], column)
-        if j in self.aside:
-            return self.categories[j].codes(column, None)[0]
-        own = None if means is None else means[self.column_of_feature == j]
-        codes, unseen = self.categories[j].codes(column, own)
-        self._check_finite(np.where(codes == UNSEEN, 0, codes), self.columns[j])
-        if unseen:
+        name, is_category = self.columns[j], j not in self.aside
+        proportions = None
+        if is_category and means is not None:
+            proportions = means[self.column_of_feature == j]
+        codes, unseen = self.categories[j].codes(column, proportions)
+        if is_category:
+            self._check_finite(np.where(codes == UNSEEN, 0, codes), name)
+        if unseen and name in self.unsaved_levels:
             warn(
-                f"Column {self.columns[j]!r} has the category {listed(unseen)}, unseen in the fit; "
+                f"This model was saved without the levels of {name!r} that had few rows, so it "
+                f"takes {listed(unseen)} for new: those rows get the average effect of the column, "
+                "and a wider interval. To keep every level, save with --row-level or "
+                "row_level=True."
+            )
+        elif unseen and is_category:
+            warn(
+                f"Column {name!r} has the category {listed(unseen)}, unseen in the fit; "
                 "those rows get the average effect of the column, and a wider interval."
             )
         return codes

@@ -72,12 +72,33 @@ class Imputer(NamedTuple):
         left_over = np.maximum(1 - dof / (self.n_rows - 1), 1e-12)
         return gain, gain * (penalties / left_over)[:, None, None]
 
+    def _penalties(self) -> np.ndarray:
+        s = (self.factor**2).sum(1)
+        return np.geomspace(max(1e-10 * s.max(), 1e-2 * s.min()), 1e3 * s.max(), _N_PENALTIES)
+
+    def multiple_correlations(self) -> np.ndarray:
+        """Say how well each feature of a new row is predicted from all the others, from 0 to 1.
+
+        This is ``_solve`` for each single missing feature at once.
+        """
+        squares = self.factor**2
+        if not len(squares):
+            return np.zeros(squares.shape[1])
+        penalties = self._penalties()[:, None]
+        inverses = 1 / (squares.sum(1) + penalties)
+        unexplained = (1 - inverses @ squares).clip(1e-300)
+        gains = inverses**2 @ squares / unexplained
+        dof = len(squares) - penalties * (inverses.sum(1, keepdims=True) + gains)
+        left_over = np.maximum(1 - dof / (self.n_rows - 1), 1e-12)
+        errors = gains / unexplained * (penalties / left_over) ** 2
+        return np.sqrt((squares.sum(0) - errors.min(0)).clip(0, 1))
+
     def regressions(self, is_missing: np.ndarray) -> Iterator[Regression]:
         """One for each pattern of missing values, with the λ of least expected error."""
         if not len(self.factor):  # no feature varies
             return
         s, by_pattern = (self.factor**2).sum(1), dict[bytes, list[int]]()
-        penalties = np.geomspace(max(1e-10 * s.max(), 1e-2 * s.min()), 1e3 * s.max(), _N_PENALTIES)
+        penalties = self._penalties()
         for row in np.flatnonzero(is_missing.any(1)).tolist():
             by_pattern.setdefault(is_missing[row].tobytes(), []).append(row)
         for rows in by_pattern.values():
@@ -110,6 +131,7 @@ class FeatureModel:
     std: np.ndarray  # zero for a constant
     span: np.ndarray  # from the least value to the greatest
     imputer: Imputer | None = None
+    predictable: np.ndarray | None = None  # multiple correlations, if the imputer was not saved
 
     @classmethod
     def of(cls, summary: Summary, n_features: int) -> "FeatureModel":
@@ -133,6 +155,19 @@ class FeatureModel:
         return dataclasses.replace(
             self, imputer=Imputer.learn(products, summary.total, summary.n_rows)
         )
+
+    def without_imputer(self, encoding: Encoding) -> "FeatureModel":
+        """Keep only how much the imputer knew of each feature, to tell when its mean will do."""
+        if self.imputer is None:
+            return self
+        predictable = self.imputer.multiple_correlations()
+        columns = encoding.column_of_feature
+        for column in encoding.categories:  # a category's indicators go missing together
+            if len(indicators := np.flatnonzero(columns == column)) > 1:
+                for regression in self.imputer.regressions((columns == column)[None]):
+                    errors = (regression.error_root**2).sum(0)
+                    predictable[indicators] = np.sqrt((1 - errors).clip(0))
+        return dataclasses.replace(self, imputer=None, predictable=predictable)
 
     def _is_in_other_unit(self, features: Matrix) -> np.ndarray:
         """Whether the median is well outside the training range, by a factor and not a mere drift,

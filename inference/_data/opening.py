@@ -8,6 +8,7 @@ import numpy as np
 from ...models._model import Model
 from .._helpers import require_memory
 from .blocks import Blocks
+from .copies import count_chunk, scale_weights, weight_factor
 from .encoding import Encoding
 from .rows import Chunk, Rows, encode_chunk, expanded_chunk, local_rows
 from .tables import Table, as_table, is_dask
@@ -18,15 +19,26 @@ class Opened(NamedTuple):
     rows: Rows[Chunk]
     whole: Chunk | None  # all the rows at once, if they are in memory
     takes_means: bool = False  # for missing values, as variants do: nearly every row lacks some
+    weight_factor: float = 1.0  # by which the given sample weights have been multiplied
+    inputs: Rows[Chunk] | None = None  # the rows as they were before they were expanded
+
+    def counted(self) -> "Opened":
+        """Merge copied rows, and scale the weights so that they add up to the observations."""
+        if self.whole is None:
+            factor = weight_factor(self.rows)
+            return self._replace(rows=scale_weights(self.rows, factor), weight_factor=factor)
+        whole, factor = count_chunk(self.whole)
+        return self._replace(rows=local_rows(whole), whole=whole, weight_factor=factor)
 
     def expanded(self, encoding: Encoding) -> "Opened":
         """With the columns of this encoding's terms."""
         _check_size(encoding, np.inf if self.whole is None else len(self.whole.targets))
         if self.whole is None:
-            rows = self.rows.map(functools.partial(expanded_chunk, encoding))
-            return self._replace(encoding=encoding, rows=rows)
-        whole = expanded_chunk(encoding, self.whole)
-        return Opened(encoding, local_rows(whole), whole, self.takes_means)
+            whole, rows = None, self.rows.map(functools.partial(expanded_chunk, encoding))
+        else:
+            whole = expanded_chunk(encoding, self.whole)
+            rows = local_rows(whole)
+        return self._replace(encoding=encoding, rows=rows, whole=whole, inputs=self.rows)
 
 
 def _check_size(encoding: Encoding, n_rows: float) -> None:

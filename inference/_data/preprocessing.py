@@ -41,8 +41,6 @@ class Preprocessing:
     y_mean: np.ndarray
     y_scale: np.ndarray
     feature_model: FeatureModel | None = None  # a model of format 1 has none
-    internal_variances: np.ndarray | None = None  # (D,), of the internal columns
-    largest_leverage: float = 1.0  # among the training rows; 1 if it is not known
     n_rows: float = USUAL_ROWS  # that the hyperpriors expected
 
     @property

@@ -51,6 +51,7 @@ class Problem:
     preprocessing: Preprocessing
     duplicates: Duplicates
     data: Data
+    column_squares: np.ndarray  # the diagonal of G
     is_complete: bool  # whether every cell is an observed Gaussian, so that no rows are needed
     weight_variance: float  # of a weight, if all features together explained half of Y
     source: Source
@@ -87,14 +88,6 @@ class Problem:
     def split(self, weights: np.ndarray) -> list[np.ndarray]:
         """(P, D + 1) internal weights as the shrunk ones and the intercepts."""
         return np.hsplit(weights, [len(self.layout.order)])
-
-    @property
-    def column_squares(self) -> np.ndarray:
-        """The diagonal of G."""
-        assert self.preprocessing.internal_variances is not None
-        return (
-            float(self.data.total) * self.preprocessing.internal_variances[: len(self.layout.order)]
-        )
 
     def log_variances(
         self, n_points: int, task_variance: float, noise_proportion: float, anchor: float | None
@@ -134,10 +127,8 @@ def _check_source(source: Source, targets: Columns) -> None:
         raise ValueError("There is nothing to fit: X has no rows, or every sample_weight is zero.")
     if summary.total < _FEWEST_OBSERVATIONS:
         raise ValueError(
-            f"A fit needs at least {_FEWEST_OBSERVATIONS} rows, counting sample_weight as "
-            f"frequencies; got {summary.total:g} sample(s)."
-            + " Divide other weights by their mean."
-            * (summary.n_rows >= _FEWEST_OBSERVATIONS)
+            f"A fit needs at least {_FEWEST_OBSERVATIONS} distinct rows; got "
+            f"{summary.total:g} sample(s)."
         )
     if empty := [task for task, count in zip(tasks, targets.total, strict=True) if count == 0]:
         raise ValueError(f"Column {listed(empty)} of Y has no observed value: it is all NaN.")
@@ -219,22 +210,6 @@ def _make_data(
         target_variance=np.where(has_noise, variance / scale**2, 1.0),
         has_noise=has_noise,
     )
-
-
-def _largest_leverage(source: Source, x_factor: np.ndarray, products: Products) -> float:
-    """The most that one row has of the variation along any direction of the features. At 1, XᵀX
-    times that direction is the row itself. It is not worth a pass over rows that lie elsewhere.
-    """
-    if source.whole is None or not products.is_gram:
-        return 1.0
-    values, vectors = np.linalg.eigh(products.matrix)
-    varies, largest = values > 1e-11 * values[-1], 0.0
-    whiten = x_factor[:, None] * vectors[:, varies] / np.sqrt(values[varies])
-    for X, _, sample_weights, _ in source.whole.split():
-        white = (X - source.feature_model.mean) @ whiten
-        leverages = sample_weights * (1 / source.summary.total + np.vecdot(white, white))
-        largest = max(largest, float(leverages.max()))
-    return largest
 
 
 def _by_feature(
@@ -364,12 +339,10 @@ def make_problem(
         y_mean=y_mean,
         y_scale=y_scale,
         feature_model=source.feature_model,
-        largest_leverage=_largest_leverage(source, x_factor, products),
     )
     squares = products.diagonal[layout.order]
     data = _make_data(source, record, products, norms)
     design = data.design
-    internal_squares = np.append(design.squares(), norms)
     if hierarchy.known_roots is not None:
         squares = squares * np.concatenate([(r**2).sum(2).ravel() for r in hierarchy.known_roots])
     feature_variance = squares.sum() / summary.total
@@ -391,14 +364,14 @@ def make_problem(
         is_curve = encoding.made_by(Curve)[layout.order]  # it would widen the features' background
         shares = np.where(is_curve, _NO_BACKGROUND, shares)
         hierarchy = dataclasses.replace(hierarchy, background_weights=shares)
-    variances = internal_squares / summary.total
-    record = dataclasses.replace(record, internal_variances=variances, n_rows=n_rows)
+    record = dataclasses.replace(record, n_rows=n_rows)
     return Problem(
         declared=declared,
         hierarchy=hierarchy.take_tasks(record.fitted),
         preprocessing=record,
         duplicates=duplicates,
         data=data,
+        column_squares=np.asarray(design.squares()),
         is_complete=bool(
             (hierarchy.likelihoods.is_conjugate & ~source.has_missing)[is_fitted].all()
         ),

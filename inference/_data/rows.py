@@ -12,11 +12,13 @@ from scipy import sparse
 
 from .._numerics.backend import map_arrays
 from .encoding import Encoding
+from .hashing import hash_rows
 from .tables import Matrix, Table, check_rows, dense_floats
 
 _CHUNK_CELLS = 2**21
 _KEPT_CELLS, _WIDE_CELLS = 2**26, 2**24
 _FEWEST_ROWS, _LONG_PIECE = 256, 4096
+_SEEDING_COLUMNS = 32
 
 
 class Chunk(NamedTuple):
@@ -111,9 +113,7 @@ def checked_weights(X: Table, sample_weight: Table, n_rows: int) -> np.ndarray:
             f"sample_weight has shape {sample_weights.shape}, but X has {n_rows} rows."
         )
     if not np.all(np.isfinite(sample_weights) & (sample_weights >= 0)):
-        raise ValueError(
-            "sample_weight must be finite and not negative: it counts repeats of a row."
-        )
+        raise ValueError("sample_weight must be finite and not negative.")
     return np.broadcast_to(sample_weights, n_rows)
 
 
@@ -139,25 +139,32 @@ def joined(chunks: Sequence[Chunk]) -> Chunk:
     return map_arrays(lambda *parts: np.concatenate(parts), *chunks)
 
 
-def row_keys(values: Matrix) -> np.ndarray:
-    """A number in [0, 1) for each row, which looks random but is the same for equal rows."""
-    weights = np.random.default_rng(0).uniform(1, 2, values.shape[1])
-    sums = values @ weights
-    if not np.isfinite(sums).all():
-        sums = np.nan_to_num(dense_floats(values), posinf=0) @ weights
-    return np.frexp(sums)[0].round(11) * 1e5 % 1
+class _RankedRows(NamedTuple):
+    """Rows with a random rank each, of which a sample keeps the lowest."""
+
+    rows: Chunk
+    ranks: np.ndarray
 
 
-def _first_by_key(most: int, *chunks: Chunk) -> Chunk:
-    keys = [(row_keys(c.features) + row_keys(c.targets)) % 1 for c in chunks]
-    last = np.sort(np.concatenate(keys))[:most].max(initial=0)
-    kept = (c.take(np.flatnonzero(own <= last)[:most]) for c, own in zip(chunks, keys, strict=True))
-    return joined([piece for chunk in kept for piece in chunk.split()])
+def _ranked_at_random(n_wanted: int, chunk: Chunk) -> _RankedRows:
+    """A piece does not know its position among the rows, so its contents seed its ranks."""
+    seed = [hash_rows(chunk.features[:, :_SEEDING_COLUMNS]).sum(), hash_rows(chunk.targets).sum()]
+    ranks = np.random.default_rng(seed).random(len(chunk.targets))
+    return _lowest_ranked(n_wanted, _RankedRows(chunk, ranks))
 
 
-def sample_rows(rows: Rows[Chunk], whole: Chunk | None, most: int) -> Chunk:
-    """About this many, chosen whatever the rows' order and however they are partitioned."""
+def _lowest_ranked(n_wanted: int, *parts: _RankedRows) -> _RankedRows:
+    ranks = np.concatenate([part.ranks for part in parts])
+    kept = np.sort(np.argsort(ranks)[:n_wanted])
+    return _RankedRows(joined([part.rows for part in parts]).take(kept), ranks[kept])
+
+
+def sample_rows(rows: Rows[Chunk], whole: Chunk | None, n_wanted: int) -> Chunk:
+    """Take a seeded random sample of the rows, in which equal rows enter independently."""
     if whole is None:
-        choose = functools.partial(_first_by_key, most)
-        return rows.reduce(choose, choose)
-    return joined([*whole.split()]) if len(whole.targets) <= most else _first_by_key(most, whole)
+        rank = functools.partial(_ranked_at_random, n_wanted)
+        return rows.reduce(rank, functools.partial(_lowest_ranked, n_wanted)).rows
+    if len(whole.targets) > n_wanted:
+        chosen = np.random.default_rng(0).choice(len(whole.targets), n_wanted, replace=False)
+        whole = whole.take(np.sort(chosen))
+    return joined([*whole.split()])

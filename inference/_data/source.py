@@ -8,11 +8,13 @@ import numpy as np
 
 from ...models._layout import Label, resolve_groups
 from ...models._model import Model, has_terms, likelihoods_of, match_labels
-from ...models._structure import names_of
+from ...models._structure import is_term, names_of
 from ...models.likelihoods import Gaussian
 from .._helpers import listed, warn
 from .._numerics.backend import JAX, NUMPY, repays_gpu
+from .copies import counting_notices
 from .encoding import Encoding
+from .hashing import label_equal_rows
 from .hints import likelihood_hints
 from .imputation import FeatureModel, impute_rows
 from .opening import Opened
@@ -54,14 +56,22 @@ def _columns_with_outliers(values: np.ndarray, columns: Columns, are_targets: bo
     return suspects[is_outlier & (counts >= _FEWEST_ROWS)].tolist()
 
 
+def _may_repeat_rows(whole: Chunk | None) -> bool:
+    """A table of counts lists each row once, and a survey does not."""
+    if whole is None:
+        return True
+    labels = np.column_stack([label_equal_rows(whole.features), label_equal_rows(whole.targets)])
+    return label_equal_rows(labels).max() < len(labels) - 1
+
+
 def warn_of_suspect_values(encoding: Encoding, summary: Summary, whole: Chunk | None) -> list[str]:
     """Returns the warnings, as notices."""
     features, notices = encoding.features, []
-    if summary.total > _LARGEST_MEAN_SAMPLE_WEIGHT * summary.n_rows:
+    if summary.total > _LARGEST_MEAN_SAMPLE_WEIGHT * summary.n_rows and _may_repeat_rows(whole):
         notices.append(
-            f"sample_weight counts repeats of a row, so these {summary.n_rows:,} rows stand for "
-            f"{summary.total:,.0f}, and intervals shrink to match. "
-            "Divide survey weights by their mean."
+            f"These {summary.n_rows:,} rows look like a table of counts, so they stand for "
+            f"{summary.total:,.0f} observations, and intervals shrink to match. If sample_weight "
+            "holds survey weights, divide them by their mean."
         )
     if whole is not None and summary.n_rows >= _FEWEST_ROWS:
         far = f"has values over {_OUTLIER_Z} robust standard deviations from its median."
@@ -95,6 +105,8 @@ class Source(NamedTuple):
     rows: Rows[Chunk] | None
     whole: Chunk | None
     notices: tuple[str, ...] = ()
+    weight_factor: float = 1.0  # by which the given sample weights have been multiplied
+    inputs: Rows[Chunk] | None = None  # as prediction takes rows: not imputed, and not expanded
 
     @property
     def has_missing(self) -> np.ndarray:
@@ -105,7 +117,11 @@ class Source(NamedTuple):
 def feature_groups(model: Model, encoding: Encoding) -> tuple[list[Label], list[int]]:
     """A label per feature, and the features that are covariates."""
     own = encoding.column_of_feature[: encoding.n_own]
-    labels, covariates = resolve_groups(model.groups, model.covariates, encoding.columns, own)
+    groups = model.groups
+    is_fitted = has_terms(model) and any(map(is_term, groups or ()))
+    if is_fitted:  # its terms are made afresh, and may have other columns
+        groups = [group for group in groups if not is_term(group)]
+    labels, covariates = resolve_groups(groups, model.covariates, encoding.columns, own, is_fitted)
     return labels + [term.group for term in encoding.terms for _ in term.names], covariates
 
 
@@ -161,9 +177,11 @@ def source_of_statistics(model: Model, statistics: Statistics) -> Source:
         raise ValueError("Statistics serve Gaussian tasks only; labels and the rest need the rows.")
     if has_terms(model):
         raise ValueError("smooth, random_effects and exposure need the rows, not Statistics.")
-    encoding, summary = contents_of(statistics)
+    encoding, summary, factor = contents_of(statistics)
+    summary = summary.with_scaled_weights(factor)
     features = FeatureModel.of(summary, len(statistics.x_mean))
-    return Source(encoding, summary, features, None, None, summary.notices)
+    notices = (*summary.notices, *counting_notices(factor, summary.total))
+    return Source(encoding, summary, features, None, None, notices, factor)
 
 
 def source_of(
@@ -175,7 +193,8 @@ def source_of(
     keeps_rows: bool = False,
 ) -> Source:
     """With ``keeps_rows``, the design is the rows even if they outnumber the features."""
-    encoding, rows, whole, takes_means = opened
+    encoding, rows, whole, takes_means, weight_factor, inputs = opened
+    inputs = rows if inputs is None else inputs
     n_features, n_used = len(encoding.features), 0 if takes_means else encoding.n_own
     n_shrunk = n_features - len(feature_groups(model, encoding)[1])
     is_wide = keeps_rows or (whole is not None and 0 < len(whole.targets) < n_shrunk)
@@ -183,6 +202,7 @@ def source_of(
     backend = JAX if on_gpu else NUMPY
     summary = summarize(rows, with_scatter=not is_wide, backend=backend)
     notices = warn_of_suspect_values(encoding, summary, whole) if warns else []
+    notices += counting_notices(weight_factor, summary.total)
     if whole is not None and hints:
         tasks = zip(encoding.tasks, encoding.likelihoods.of_task, whole.targets.T, strict=True)
         gaussian = ((name, values) for name, own, values in tasks if own == Gaussian())
@@ -198,4 +218,4 @@ def source_of(
     if can_impute and n_used:
         features = features.with_imputer(summary, whole, n_used)
     summary = _typical_moments(rows, summary, encoding)
-    return Source(encoding, summary, features, rows, whole, tuple(notices))
+    return Source(encoding, summary, features, rows, whole, tuple(notices), weight_factor, inputs)

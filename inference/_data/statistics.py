@@ -9,7 +9,7 @@ from ...models._model import Model
 from ...models.priors import StudentT
 from .._helpers import require_memory
 from .encoding import Encoding
-from .opening import open_rows
+from .opening import Opened, open_rows
 from .rows import Chunk, Rows, encode_chunk, local_rows
 from .summary import Summary, summarize
 from .tables import Table, is_dask
@@ -36,7 +36,8 @@ class Statistics:
     """
 
     _encoding: Encoding
-    _summary: Summary
+    _summary: Summary  # under the sample weights as they were given, so that parts can be added
+    _weight_factor: float = 1.0  # which makes those weights add up to the observations
 
     @classmethod
     def from_data(cls, X: Table, Y: Table, *, sample_weight: Table = None) -> "Statistics":
@@ -47,14 +48,15 @@ class Statistics:
         X, Y
             N×D features and N×P complete targets: arrays, data frames or Dask collections.
         sample_weight
-            How many times each row counts.
+            How much each row counts. Copies of a row are recognised within one call, and not
+            between statistics that are added.
 
         Returns
         -------
         Statistics
         """
         opened = open_rows(Model(StudentT()), X, Y, sample_weight, impute=False)  # any prior
-        return statistics_of_rows(opened.encoding, opened.rows)
+        return _statistics_of_opened(opened)
 
     @classmethod
     def from_summary(
@@ -125,7 +127,9 @@ class Statistics:
                         f"Statistics from z-scores are in standard deviations, but column {name!r} "
                         "of the other part is in a unit of its own. Standardise its X and Y first."
                     )
-        return Statistics(ours, self._summary.merge(other._summary))
+        summary = self._summary.merge(other._summary)
+        n_observations = self._weight_factor * self.n + other._weight_factor * other.n
+        return Statistics(ours, summary, n_observations / summary.total if summary.total else 1.0)
 
     def __add__(self, other: "Statistics") -> "Statistics":
         return self.merge(other)
@@ -157,11 +161,22 @@ class Statistics:
         return np.array(self._summary.scatter)
 
 
-def contents_of(statistics: Statistics) -> tuple[Encoding, Summary]:
-    return statistics._encoding, statistics._summary
+def contents_of(statistics: Statistics) -> tuple[Encoding, Summary, float]:
+    return statistics._encoding, statistics._summary, statistics._weight_factor
 
 
-def statistics_of_rows(encoding: Encoding, rows: Rows[Chunk]) -> Statistics:
+def statistics_of_summary(encoding: Encoding, summary: Summary, factor: float) -> Statistics:
+    """Wrap the summary of rows whose given weights have been multiplied by this factor."""
+    return Statistics(encoding, summary.with_scaled_weights(1 / factor), factor)
+
+
+def _statistics_of_opened(opened: Opened) -> Statistics:
+    counted = opened.counted()
+    return statistics_of_rows(counted.encoding, counted.rows, counted.weight_factor)
+
+
+def statistics_of_rows(encoding: Encoding, rows: Rows[Chunk], factor: float) -> Statistics:
+    """Summarise rows whose given weights have been multiplied by this factor."""
     n_features = len(encoding.features)
     width = n_features + len(encoding.tasks)
     require_memory(4 * width**2, f"Cross-products of {width:,} columns")
@@ -172,7 +187,7 @@ def statistics_of_rows(encoding: Encoding, rows: Rows[Chunk]) -> Statistics:
                 f"Statistics need complete targets, but column {task!r} of Y has {n_missing} "
                 "missing. Pass the rows themselves to the fit."
             )
-    return Statistics(encoding, summary)
+    return statistics_of_summary(encoding, summary, factor)
 
 
 def add_rows(statistics: Statistics, X: Table, Y: Table, sample_weight: Table) -> Statistics:
@@ -185,4 +200,5 @@ def add_rows(statistics: Statistics, X: Table, Y: Table, sample_weight: Table) -
             "X has a category that the first batch lacked. Give the column a categorical type "
             "that lists them all."
         )
-    return statistics + statistics_of_rows(statistics._encoding, local_rows(chunk))
+    opened = Opened(statistics._encoding, local_rows(chunk), chunk)
+    return statistics + _statistics_of_opened(opened)

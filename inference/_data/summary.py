@@ -70,6 +70,16 @@ class Summary(NamedTuple):
         moments = backend.compile(_moments, "with_scatter")(backend.put(chunk), with_scatter)
         return cls(len(chunk.targets), float(chunk.sample_weights.sum()), *moments)
 
+    def with_scaled_weights(self, factor: float) -> "Summary":
+        """Give the summary of the same rows with every sample weight multiplied by the factor."""
+        if factor == 1:
+            return self
+        columns = self.columns._replace(
+            total=factor * self.columns.total, squares=factor * self.columns.squares
+        )
+        scatter = None if self.scatter is None else factor * self.scatter
+        return self._replace(total=factor * self.total, columns=columns, scatter=scatter)
+
     def merge(self, other: "Summary") -> "Summary":
         """The pairwise update of Chan, Golub and LeVeque, which never forms raw moments."""
         xp, a, b = namespace(self.columns.mean), self.columns, other.columns

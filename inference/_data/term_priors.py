@@ -44,8 +44,8 @@ def with_term_priors(model: Model, labels: Sequence[Label], covariates: Sequence
     return dataclasses.replace(model, prior=ByGroup(parts, default))
 
 
-def without_term_groups(model: Model) -> Model:
-    """A fit's model, for rows whose terms may have other columns."""
+def without_term_priors(model: Model) -> Model:
+    """Prepare a fit's model for other rows, whose terms get their priors afresh."""
     if not has_terms(model) or model.groups is None or not any(map(is_term, model.groups)):
         return model
     names = number_groups(model.groups, model.covariates or ())[0]
@@ -57,6 +57,5 @@ def without_term_groups(model: Model) -> Model:
     return dataclasses.replace(
         model,
         prior=ByGroup(parts, default) if parts else default,
-        groups=[group for group in model.groups if not is_term(group)],
         prior_weights=weights,
     )

@@ -62,6 +62,12 @@ class Category:
         codes, first = column_at(inputs, self.place)[:, None], int(len(self.levels) == 2)
         return np.where(np.isfinite(codes), codes == np.arange(first, len(self.levels)), codes)
 
+    def by_level(self, indicator_sums: np.ndarray, total: float) -> np.ndarray:
+        """Extend the sums of the indicators to all levels, as the first of two has none."""
+        if len(self.levels) == 2:
+            return np.append(total - indicator_sums, indicator_sums)
+        return indicator_sums
+
     def codes(self, column: Table, means: np.ndarray | None) -> tuple[np.ndarray, list[str]]:
         """With NaN for a missing value and ``UNSEEN`` for a new level, and those new levels.
 
@@ -69,8 +75,7 @@ class Category:
         """
         import pandas as pd
 
-        shares = np.ones(len(self.levels)) if means is None else means
-        shares = np.append(1 - shares, shares) if len(shares) < len(self.levels) else shares
+        shares = np.ones(len(self.levels)) if means is None else self.by_level(means, total=1)
         index = {level: code for code, level in enumerate(self.levels) if shares[code] > 1e-12}
         places, distinct = pd.factorize(column)
         found = list(map(level_name, distinct.tolist()))

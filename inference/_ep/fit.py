@@ -1,4 +1,4 @@
-"""EP's one run: iterate to a fixed point, within one budget of iterations."""
+"""Iterate EP to a fixed point, and restart it once if that is poor, within one budget."""
 
 import dataclasses
 import functools
@@ -30,6 +30,7 @@ class Result(NamedTuple):
     last: Iterate  # the one that changed least, on the host
     converged: bool
     averaged: Marginals | None = None  # if the iterates oscillate; ``last`` then has their means
+    was_restart_cut_short: bool = False
 
 
 def make_ep_problem(model: Model, source: Source) -> Problem:
@@ -142,5 +143,5 @@ def run(
             if wider and counted.is_better(wider.last, result.last):
                 result = wider
             elif counted.n_iter == max_iter:  # there was no time to tell
-                result = result._replace(converged=False)
+                result = result._replace(converged=False, was_restart_cut_short=True)
     return iteration, result, counted.n_iter

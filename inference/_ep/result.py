@@ -65,6 +65,12 @@ def _notices(result: Result, n_iter: int) -> list[str]:
         ]
     if result.converged:
         return []
+    if result.was_restart_cut_short:
+        return [
+            f"EP did not converge in {n_iter} iterations. Its first run settled on a fit that the "
+            "residuals cast doubt on, and its restart was cut short. This is the first run's fit. "
+            "Raise max_iter."
+        ]
     return [
         f"EP did not converge in {n_iter} iterations; this is the iterate that changed least. "
         "Raise max_iter, or group collinear features."

@@ -286,12 +286,17 @@ def _log_density(scatter: Scatter, covariance: Array) -> float:
 
 
 def as_factors(correlation: Array, variances: Array, n_factors: int) -> Noise:
-    """A start for Ψ, with the loadings of probabilistic principal components."""
-    (values, vectors), variances = np.linalg.eigh(correlation), np.asarray(variances)
-    n_rest = len(values) - n_factors
-    loadings = vectors[:, n_rest:] * np.sqrt((values[n_rest:] - values[:n_rest].mean()).clip(0))
-    diagonal = variances * (1 - (loadings**2).sum(1)).clip(NOISE_FLOOR)
-    loadings = loadings * variances[:, None] ** 0.5
+    """Give a start for Ψ, as factor analysis does.
+
+    Each task's own part of the noise is what the other tasks cannot predict of it, and the loadings
+    are the principal components of the correlations in those units.
+    """
+    own_std = np.diag(np.linalg.inv(correlation)) ** -0.5
+    values, vectors = np.linalg.eigh(correlation / np.outer(own_std, own_std))
+    leading = slice(len(values) - n_factors, None)
+    relative = vectors[:, leading] * np.sqrt((values[leading] - 1).clip(0))
+    diagonal = np.asarray(variances) / (1 + (relative**2).sum(1))
+    loadings = relative * diagonal[:, None] ** 0.5
     return Noise(loadings @ loadings.T + np.diag(diagonal), diagonal, loadings)
 
 

@@ -12,7 +12,7 @@ from .._helpers import can_hold, progress_bar, require_memory
 from .._numerics.backend import NUMPY
 from .._posterior import Posterior
 from .._results.fit import Guess, largest_r_hat
-from . import latent, tuning
+from . import tuning
 from .result import Kept, Trace, keep, stacked, to_posterior
 from .sweep import Draw, Sampler
 
@@ -89,9 +89,11 @@ def plan(problem: Problem, chains: int, draws: int | None) -> list[int]:
     What the sampler cannot do at all is refused here, at once.
     """
     instead = "fit_ep" + ", without the background," * problem.hierarchy.has_background
-    reason = latent.refusal(problem.source, problem.hierarchy.noise == "correlated")
-    if reason and not problem.is_complete:
-        raise ValueError(f"fit_gibbs {reason}. {instead} can fit these data.")
+    if problem.source.whole is None and not problem.is_complete:
+        raise ValueError(
+            "fit_gibbs needs the rows in memory, unless the targets are continuous and complete. "
+            f"{instead} can fit these data."
+        )
     n_features, n_tasks = len(problem.layout.order), problem.n_tasks
     of_noise = n_tasks if problem.hierarchy.noise == "correlated" else 1
     per_draw = n_tasks * (2 * of_noise + 2 * problem.hierarchy.rank)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...models._arrays import correlation_of
-from ...models._constants import BACKGROUND_PRIOR, INTERCEPT_VARIANCE
+from ...models._constants import BACKGROUND_PRIOR, INTERCEPT_VARIANCE, NOISE_FLOOR
 from ...models._hierarchy import Hierarchy
 from .._data.problem import Problem
 from .._data.regression import Data, residual_products
@@ -51,6 +51,21 @@ def draw_intercepts(rng: np.random.Generator, data: Data, noise_root: np.ndarray
     return vectors @ (mean + np.sqrt(variance) * rng.standard_normal(mean.shape))
 
 
+def _first_noise_correlation(problem: Problem, guess: Guess) -> np.ndarray:
+    """Give the correlations of the guess's residuals, or without enough rows those of its noise.
+
+    The guess shrinks its noise correlations. From there, a chain would need a hundred sweeps to
+    find that replicates differ by no noise, and on the way it could give all the noise to the
+    background and stay there.
+    """
+    data, is_gaussian = problem.data, problem.hierarchy.likelihoods.is_conjugate
+    if not is_gaussian.all() or problem.source.summary.n_rows <= problem.n_tasks + 2:
+        return np.asarray(correlation_of(guess.noise))
+    products = residual_products(data, data.fits(*problem.split(guess.weights)))
+    floor = NOISE_FLOOR * data.total * np.diag(data.target_variance)
+    return np.asarray(correlation_of(products + floor))
+
+
 @dataclasses.dataclass(frozen=True)
 class Sampler:
     hierarchy: Hierarchy
@@ -60,6 +75,7 @@ class Sampler:
     noise_prior: NoisePrior | None
     cells: LatentCells | None
     guess: Guess
+    first_correlation: np.ndarray  # of the noise, where every chain starts
 
     @classmethod
     def of(cls, problem: Problem, guess: Guess) -> "Sampler":
@@ -78,6 +94,7 @@ class Sampler:
             noise_prior=NoisePrior.of(problem, counts),
             cells=cells,
             guess=guess,
+            first_correlation=_first_noise_correlation(problem, guess),
         )
 
     def start(self, from_guess: bool) -> Draw:
@@ -93,7 +110,7 @@ class Sampler:
         if self.hierarchy.noise == "shared" and data.has_noise.any():
             variances = np.where(data.has_noise, variances[data.has_noise].mean(), 1.0)
         n_factors = 0 if self.noise_prior is None else self.noise_prior.n_factors
-        noise = as_factors(correlation_of(self.guess.noise), variances, n_factors)
+        noise = as_factors(self.first_correlation, variances, n_factors)
         if (fixed := self.hierarchy.noise_covariance) is not None:
             noise = noise._replace(matrix=fixed, diagonal=np.diag(fixed))
         tau = prior.units[0] / (1 if self.hierarchy.holds_scale else 1 + self.hierarchy.rank)

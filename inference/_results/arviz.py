@@ -20,7 +20,7 @@ from .factors import Draws
 from .fit import Fit
 from .groups import GroupFactors
 from .prediction import Mixture, cell_log_densities, filled_rows, shared_and_own
-from .terms import refuse_tabulated
+from .terms import refuse_tabulated, refuse_unsaved_coordinates
 from .weights import GaussianWeights, shape_of_draws
 
 
@@ -34,12 +34,12 @@ def predictors(
 ) -> Predictors:
     """``weights`` and ``root`` are internal. A missing feature adds its own noise."""
     record = fit.preprocessing
-    filled, offsets, *variances = filled_rows(fit, features)
-    n_cells = weights.shape[0] * weights.shape[1] * len(filled) * len(record.y_mean)
+    new = filled_rows(fit, features)
+    n_cells = weights.shape[0] * weights.shape[1] * len(new.features) * len(record.y_mean)
     require_memory(6 * n_cells, "Draws for every row", "Ask for fewer draws, or pass fewer rows.")
-    rows = record.internal_features(filled)
-    f = record.y_mean + record.y_scale * record.all_tasks(rows @ weights.mT) + offsets
-    if (variance := np.add(*variances)).any():
+    rows = record.internal_features(new.features)
+    f = record.y_mean + record.y_scale * record.all_tasks(rows @ weights.mT) + new.offsets
+    if (variance := new.from_missing + new.from_terms).any():
         f += np.sqrt(variance) * rng.normal(size=f.shape)
     return Predictors(f, record.y_scale[:, None] * record.task_matrix(root))
 
@@ -239,10 +239,8 @@ def _draw(
 
 
 def _of_usual_length(group: xr.Dataset, length: int) -> xr.Dataset:
-    """ArviZ overlays trees only if they have equally many draws, so these are evenly thinned or
-    repeated.
-    """
-    if "draw" not in group.dims:
+    """Thin longer chains evenly, as ArviZ overlays trees only if they have equally many draws."""
+    if group.sizes.get("draw", 0) <= length:
         return group
     chosen = group.isel(draw=np.arange(length) * group.sizes["draw"] // length)
     return chosen.assign_coords(draw=np.arange(length))
@@ -267,6 +265,8 @@ def to_datatree(
         refuse_tabulated(fit, "a log-likelihood. Compare models with cross_validate")
     if prior and fit.scales is None:
         raise ValueError("This fit holds no draws of γ, which prior=True needs.")
+    if prior:
+        refuse_unsaved_coordinates(fit, model, "prior=True")
     record, rng = fit.preprocessing, np.random.default_rng(seed)
     weights, sites = _draw(fit, layout_of(model, len(record.x_mean)), rng, draws)
     n_draws = weights.shape[1]

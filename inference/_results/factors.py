@@ -77,7 +77,7 @@ class Factors(NamedTuple):
     gamma: QGamma | QGammaTable
     group_covariances: GroupCovariances
     loadings: QLoadings
-    latent: QLatent
+    latent: QLatent | None  # a default file has none
     noise_correlation: Array | None = None  # C, if it is not I
 
     @property

@@ -76,6 +76,12 @@ class Estimates(NamedTuple):
     widened_std: np.ndarray | None = None  # where ``lfsr`` was raised above the method's own
     explained: np.ndarray | None = None  # the variance of each of ``SOURCES`` that the model has
     annotation_effects: dict[str, float] | None = None
+    # For all tasks, if any is a count: see ``prediction.log_expected_counts``.
+    count_variance: np.ndarray | None = None
+    count_ceiling: np.ndarray | None = None
+    # A default file has these in place of what they were worked out from:
+    interval: np.ndarray | None = None  # the Gibbs sampler's usual one, (2, P, D)
+    covariate_weights: np.ndarray | None = None  # were the other features unknown, (P, covariates)
     # A file of format 2 has these in place of credible sets:
     n_copies: np.ndarray | None = None  # (D,): how many features, itself included, were one column
     near_copies: np.ndarray | None = None  # (n, 2): a feature, and one that could stand in for it
@@ -149,6 +155,11 @@ class Fit:
     def coef(self) -> np.ndarray:
         """That in the user's units, P×D, with the terms' columns."""
         return self.preprocessing.user_scale(self.standardized)
+
+    @property
+    def leaves_out_rows(self) -> bool:
+        """Whether this is what a default file holds, from which no training row can be read."""
+        return self.estimates.covariate_weights is not None
 
     def with_record(self, **changes: Any) -> "Fit":
         return dataclasses.replace(

@@ -159,6 +159,7 @@ def _with_known_covariances(
     def colored(roots: Blocks) -> Blocks:
         return tuple(known @ root for known, root in zip(known_roots, roots, strict=True))
 
+    assert factors.latent is not None
     latent, (shrunk, rest) = factors.latent, np.hsplit(weights.mean, [factors.latent.mean.shape[1]])
     weights = dataclasses.replace(
         weights,
@@ -187,6 +188,7 @@ def make_guide(
             numpyro.sample(name, site)
         mean = weights.mean[:, : len(layout.order)]
         intercepts, std = intercept_parameters(weights, noise)
+        assert factors.latent is not None
         factored, latent = map_arrays(jnp.asarray, (weights.covariance, factors.latent))
         roots = tuple(
             root

@@ -12,13 +12,18 @@ from ...models.likelihoods import Ordinal
 from .._data.rows import paired_targets, row_slices
 from .._data.tables import Matrix, Table, dense_floats
 from .._data.terms import RandomEffect
-from .._helpers import check_probability
+from .._helpers import check_probability, listed
 from .fit import Fit
 from .given import conditional
 from .selection import method_std
-from .terms import open_variance, random_variance
+from .terms import open_variances, random_variance
 
 _TAIL_COMPONENTS, _QUADRATURE_CELLS = 48, 50
+
+# A saved model gives a missing feature its mean, if the imputer would have moved each prediction by
+# less than this: in its standard deviations, or for a count in its logarithm.
+_MAX_SHIFT_IN_STD = 0.2
+_MAX_LOG_COUNT_SHIFT = 0.1
 
 
 class Mixture(NamedTuple):
@@ -30,24 +35,92 @@ class Mixture(NamedTuple):
 
 
 class NewRows(NamedTuple):
-    """The last three are n×P, in the user's units."""
+    """The offsets and variances are n×P, in the user's units."""
 
     features: np.ndarray  # with missing values imputed
     offsets: np.ndarray | float
+    log_exposure: np.ndarray  # its part of a count's offset, n×1
     from_missing: np.ndarray  # the variance that the imputed values add to the linear predictor
-    from_terms: np.ndarray  # and that which the terms leave open
+    from_unseen: np.ndarray  # that of a new level, and of a curve where it was not seen
+    from_known_levels: np.ndarray  # that of tabulated effects
+
+    @property
+    def from_terms(self) -> np.ndarray:
+        return self.from_unseen + self.from_known_levels
+
+
+def _check_means_will_do(fit: Fit, is_missing: np.ndarray, from_missing: np.ndarray) -> None:
+    """Refuse missing values that the imputer, had it been saved, would have filled much better."""
+    record, model = fit.preprocessing, fit.preprocessing.feature_model
+    if model is None or model.predictable is None:
+        return
+    shift_by_feature = np.abs(fit.coef) * model.std * model.predictable
+    shifts = is_missing @ shift_by_feature.T
+    variance = record.all_tasks(np.diag(fit.estimates.noise) + fit.estimates.fit_variance, fill=1.0)
+    std = np.sqrt(variance * record.y_scale**2 + from_missing)
+    limits = np.where(record.likelihoods.is_count, _MAX_LOG_COUNT_SHIFT, _MAX_SHIFT_IN_STD * std)
+    rows, tasks = np.nonzero(shifts > limits)
+    if not len(rows):
+        return
+    features = (is_missing[rows] * shift_by_feature[tasks]).argmax(1)
+    names = (record.encoding.columns[j] for j in record.encoding.column_of_feature[features])
+    raise ValueError(
+        f"Column {listed(dict.fromkeys(names))} of X has missing values, which the fit would "
+        "impute from the other features. This model was saved without its imputer, as that can "
+        "give training rows away, and the column's mean would change the predictions too much. "
+        "Fill the values in, or save the model with --row-level or row_level=True."
+    )
 
 
 def filled_rows(fit: Fit, inputs: Matrix) -> NewRows:
-    record, variance = fit.preprocessing, np.zeros((inputs.shape[0], len(fit.preprocessing.y_mean)))
+    record, n_rows = fit.preprocessing, inputs.shape[0]
     expanded, offsets = record.encoding.expanded(inputs)
-    features, from_terms = dense_floats(expanded), open_variance(fit, inputs)
+    features, variance = dense_floats(expanded), np.zeros((n_rows, len(record.y_mean)))
     if (model := record.feature_model) is not None and not np.isfinite(features).all():
-        has_mean = ~np.isfinite(features) & ~(np.isnan(features) & (model.imputer is not None))
-        coef = fit.coef
-        features, variance = model.fill(features, record.encoding, coef)
+        is_missing = np.isnan(features)
+        has_mean = ~np.isfinite(features) & ~(is_missing & (model.imputer is not None))
+        features, variance = model.fill(features, record.encoding, fit.coef)
         variance = (variance + has_mean * model.std**2 @ method_std(fit).T ** 2).clip(0)
-    return NewRows(features, 0.0 if offsets is None else offsets, variance, from_terms)
+        _check_means_will_do(fit, is_missing, variance)
+    exposure = record.encoding.exposure
+    log_exposure = np.zeros(n_rows) if exposure is None else exposure.offsets(inputs)
+    from_unseen, from_known_levels = open_variances(fit, inputs)
+    return NewRows(
+        features=features,
+        offsets=0.0 if offsets is None else offsets,
+        log_exposure=log_exposure[:, None],
+        from_missing=variance,
+        from_unseen=from_unseen,
+        from_known_levels=from_known_levels,
+    )
+
+
+def mean_predictor(fit: Fit, rows: NewRows, weights: np.ndarray | None = None) -> np.ndarray:
+    """Give the linear predictor, n×P, at these internal weights or else at their posterior mean."""
+    record, weights = fit.preprocessing, fit.weights.mean if weights is None else weights
+    fits = record.internal_features(rows.features) @ weights.T
+    return record.y_mean + record.y_scale * record.all_tasks(fits) + rows.offsets
+
+
+def log_expected_counts(
+    fit: Fit, rows: NewRows, mean: np.ndarray, variance: np.ndarray | None = None
+) -> np.ndarray:
+    """Give the logarithm of exp(m + v/2) under its ceiling, for log rates with the mean m.
+
+    By default v holds the variance u of a typical row's fit, and not that of each row's own, so
+    that a saved model gives the same counts. The mean of a log-normal rate is driven by its upper
+    tail, which the data rule out but a normal approximation keeps. So v counts only up to 1/u: the
+    less is known of a rate, the nearer to its median is its mean taken.
+    """
+    estimates = fit.estimates
+    assert estimates.count_variance is not None
+    assert estimates.count_ceiling is not None
+    if variance is None:
+        variance = estimates.count_variance + rows.from_missing + rows.from_unseen
+    typical = fit.preprocessing.all_tasks(estimates.fit_variance)
+    log_counts = mean + np.minimum(variance, 1 / (typical + 1e-300)) / 2
+    log_ceilings = np.log(estimates.count_ceiling) + rows.log_exposure
+    return log_counts - np.logaddexp(0, log_counts - log_ceilings)
 
 
 def shared_and_own(fit: Fit, noise: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -119,7 +192,7 @@ def _tail_factors(fit: Fit) -> np.ndarray:
 
 def _mixtures(
     fit: Fit, features: Matrix, given: np.ndarray | None = None
-) -> Iterator[tuple[slice, Mixture]]:
+) -> Iterator[tuple[slice, NewRows, Mixture]]:
     """Some rows at a time."""
     record, tails = fit.preprocessing, _tail_factors(fit)
     noise, n_tasks = np.diag(fit.estimates.noise)[None], len(record.y_mean)
@@ -146,11 +219,14 @@ def _mixtures(
             mixture = mixture._replace(variance=mixture.variance + added)
         else:
             mixture = _conditioned(fit, features[rows], internal, mixture, new, given[rows])
-        yield rows, Mixture(mixture.mean, tails * mixture.variance, tails * mixture.noise)
+        yield rows, new, Mixture(mixture.mean, tails * mixture.variance, tails * mixture.noise)
 
 
 def _summaries(
-    fit: Fit, X: Table, given: Table, summarize: Callable[[Mixture], tuple[np.ndarray, np.ndarray]]
+    fit: Fit,
+    X: Table,
+    given: Table,
+    summarize: Callable[[NewRows, Mixture], tuple[np.ndarray, np.ndarray]],
 ) -> tuple[np.ndarray, np.ndarray]:
     """Two summaries of each cell's mixture, (2, N, P), and the given targets with NaN elsewhere."""
     record = fit.preprocessing
@@ -158,8 +234,8 @@ def _summaries(
     found = np.empty((2, features.shape[0], len(record.y_mean)))
     n_rows = features.shape[0]
     targets = None if given is None else paired_targets(record.encoding, X, given, n_rows)
-    for rows, mixture in _mixtures(fit, features, targets):
-        found[:, rows] = summarize(mixture)
+    for rows, new, mixture in _mixtures(fit, features, targets):
+        found[:, rows] = summarize(new, mixture)
     return found, np.array(np.nan) if targets is None else targets
 
 
@@ -168,6 +244,20 @@ def _moments(fit: Fit, mixture: Mixture) -> tuple[np.ndarray, np.ndarray]:
         lambda likelihood: likelihood._predict, *_trimmed(fit, mixture)
     )
     return np.asarray(means.mean(0)), np.sqrt(means.var(0) + variances.mean(0))
+
+
+def _at_expected_counts(
+    fit: Fit, rows: NewRows, mixture: Mixture, variance: np.ndarray | None
+) -> Mixture:
+    """Move each count's log rate, so that its moments have the mean of ``log_expected_counts``."""
+    if fit.estimates.count_ceiling is None:
+        return mixture
+    record, trimmed = fit.preprocessing, _trimmed(fit, mixture)
+    components = trimmed.mean + trimmed.variance / 2
+    current = logsumexp(components, axis=0) - np.log(len(components))
+    wanted = log_expected_counts(fit, rows, mixture.mean.mean(0), variance)
+    is_moved = record.likelihoods.is_count & np.isin(range(len(record.y_mean)), record.fitted)
+    return mixture._replace(mean=mixture.mean + np.where(is_moved, wanted - current, 0))
 
 
 def _class_totals(fit: Fit, means: np.ndarray) -> np.ndarray:
@@ -188,8 +278,9 @@ def _mixture_totals(fit: Fit, mixture: Mixture) -> np.ndarray:
 def predict(fit: Fit, X: Table, given: Table = None) -> tuple[np.ndarray, np.ndarray]:
     """The mean and standard deviation of a new target, N×P. One that is given has no variance."""
 
-    def moments(mixture: Mixture) -> tuple[np.ndarray, np.ndarray]:
-        mean, std = _moments(fit, mixture)
+    def moments(rows: NewRows, mixture: Mixture) -> tuple[np.ndarray, np.ndarray]:
+        variance = None if given is None else mixture.variance.mean(0)
+        mean, std = _moments(fit, _at_expected_counts(fit, rows, mixture, variance))
         totals = _class_totals(fit, mean)
         proportions = np.where(totals == 1, 0.0, mean / totals)
         return mean / totals, np.where(totals == 1, std, np.sqrt(proportions * (1 - proportions)))
@@ -198,25 +289,37 @@ def predict(fit: Fit, X: Table, given: Table = None) -> tuple[np.ndarray, np.nda
     return np.where(np.isnan(known), mean, known), np.where(np.isnan(known), std, 0.0)
 
 
+def known_part_of_weights(fit: Fit) -> np.ndarray:
+    """Give the internal weights of the covariates, random effects and constant, and zero the rest.
+
+    The other internal features are uncorrelated with the covariates. In a default file they are
+    not, so it has the covariates' weights apart.
+    """
+    record = fit.preprocessing
+    is_covariate = record.group_of_feature < 0
+    is_known = (is_covariate | record.encoding.made_by(RandomEffect))[record.column_order]
+    weights = fit.weights.mean * np.append(is_known, True)
+    if fit.estimates.covariate_weights is not None:
+        weights[:, np.argsort(record.column_order)[is_covariate]] = fit.estimates.covariate_weights
+    return weights
+
+
 def predict_from_covariates(fit: Fit, X: Table) -> np.ndarray:
     """The mean of a new target if only its covariates, exposure and random effects were known, N×P.
 
-    The other internal features are uncorrelated with the covariates, so their part of the linear
-    predictor turns into noise.
+    The other features' part of the linear predictor turns into noise.
     """
     record, explained = fit.preprocessing, fit.estimates.explained
-    is_known = np.append(record.group_of_feature[record.column_order] < 0, True)
-    is_known[:-1] |= record.encoding.made_by(RandomEffect)[record.column_order]
+    weights = known_part_of_weights(fit)
     noise = np.diag(record.task_matrix(fit.estimates.noise)) * record.y_scale**2
     shared, own = shared_and_own(fit, noise)
     unknown = 0 if explained is None else record.all_tasks(explained[:, 1:3].sum(1))
     features, parts = record.encode_new_features(X), []
-    for rows in row_slices(features.shape[0], len(is_known)):
+    for rows in row_slices(features.shape[0], weights.shape[1]):
         new = filled_rows(fit, features[rows])
-        fits = record.internal_features(new.features) * is_known @ fit.weights.mean.T
-        mean = record.y_mean + record.y_scale * record.all_tasks(fits) + new.offsets
         variance = shared + record.y_scale**2 * unknown + new.from_terms
-        parts.append(_moments(fit, Mixture(mean[None], variance[None], own[None, None]))[0])
+        mixture = Mixture(mean_predictor(fit, new, weights)[None], variance[None], own[None, None])
+        parts.append(_moments(fit, _at_expected_counts(fit, new, mixture, variance))[0])
     return (means := np.vstack(parts)) / _class_totals(fit, means)
 
 
@@ -226,7 +329,7 @@ def predict_interval(
     """The central interval of each cell, N×P twice."""
     check_probability("level", level, 0.95)
 
-    def ends(mixture: Mixture) -> tuple[np.ndarray, np.ndarray]:
+    def ends(_: NewRows, mixture: Mixture) -> tuple[np.ndarray, np.ndarray]:
         def quantile(proportion: float) -> np.ndarray:
             found = fit.preprocessing.likelihoods.apply(
                 lambda likelihood: functools.partial(likelihood._quantile, proportion), *mixture
@@ -249,7 +352,7 @@ def level_probabilities(fit: Fit, X: Table, given: Table) -> dict[int, np.ndarra
     }
     features = record.encode_new_features(X)
     known = None if given is None else paired_targets(encoding, X, given, features.shape[0])
-    for _, mixture in _mixtures(fit, features, known):
+    for _, _, mixture in _mixtures(fit, features, known):
         means = _moments(fit, mixture)[0]
         means = means / _class_totals(fit, means)
         for target, parts in found.items():
@@ -287,7 +390,7 @@ def row_log_predictives(fit: Fit, X: Table, Y: Table) -> tuple[np.ndarray, np.nd
     for tasks in fit.preprocessing.encoding.exclusive_tasks:  # a class counts once
         targets[:, tasks] = np.where(targets[:, tasks] == 1, 1.0, np.nan)
     sums = np.empty(len(targets))
-    for rows, mixture in _mixtures(fit, features):
+    for rows, _, mixture in _mixtures(fit, features):
         cells = cell_log_densities(fit, targets[rows], mixture)
         totals = np.where(np.isnan(targets[rows]), 1, _mixture_totals(fit, mixture))
         sums[rows] = (logsumexp(cells, axis=0) - np.log(len(cells) * totals)).sum(1)

@@ -40,15 +40,19 @@ class VariationalScales:
         from .guide import draw_scale_sites  # loads JAX
 
         draws = draw_scale_sites(self.factors, layout, int(rng.integers(2**31)), shifts.shape[:2])
-        if "V" in draws:
+        if "V" in draws and self.factors.latent is not None:
             draws["Z"] = self._draw_latent(rng, layout, shifts)
         residual = self.residual_variance * self.factors.residual_shape
-        return draws | derived_sites(draws, layout, np.asarray(residual))
+        draws |= derived_sites(draws, layout, np.asarray(residual))
+        if self.factors.latent is None:  # then only the size of each Ω_i was saved
+            return {name: values for name, values in draws.items() if not name.startswith("Omega")}
+        return draws
 
     def _draw_latent(
         self, rng: np.random.Generator, layout: Layout, shifts: np.ndarray
     ) -> np.ndarray:
         q = self.factors.latent
+        assert q is not None
         mean = q.mean + q.gain @ shifts
         noise = rng.normal(size=mean.shape).reshape(-1, mean.shape[-1])
         noise = (noise @ block_diagonal(q.roots).T).reshape(mean.shape)

@@ -15,8 +15,11 @@ from .._helpers import check_choice, check_probability
 from .fit import SOURCES, Fit, Signal
 from .scales import SparseScales
 from .signals import (
+    LEVEL,
+    TIE_DECIMALS,
     USUAL_COVERAGE,
     WHY_NONE,
+    effect_sizes,
     find_signals,
     group_rates,
     has_signals,
@@ -24,6 +27,11 @@ from .signals import (
     ranked,
 )
 from .weights import Drawn
+
+
+def descending_order(values: np.ndarray) -> np.ndarray:
+    """Order values that are not negative from the largest down. Tied ones stay as they are."""
+    return np.argsort(-np.log(values.clip(1e-300)).round(TIE_DECIMALS), kind="stable")
 
 
 def coef_std(fit: Fit) -> np.ndarray:
@@ -99,7 +107,8 @@ def own_signals(fit: Fit, coverage: float) -> list[Signal]:
         return signals
     owners = _owners(fit)
     mapped = (s._replace(features=pd.unique(owners[s.features])) for s in signals)
-    return ranked(merged([signal for signal in mapped if signal.features.min() >= 0]))
+    sizes = np.sqrt(np.bincount(owners + 1, effect_sizes(fit) ** 2)[1:])
+    return ranked(merged([signal for signal in mapped if signal.features.min() >= 0]), sizes)
 
 
 def pip(fit: Fit) -> np.ndarray:
@@ -118,17 +127,19 @@ def discoveries(fit: Fit, fdr: float) -> np.ndarray:
     counted = can_act & (group >= 0)
     counts, false = (np.bincount(group[counted], w[counted]) for w in (can_act, 1 - probabilities))
     order = np.flatnonzero(counts)
-    order = order[np.argsort(false[order] / counts[order], kind="stable")]
+    order = order[descending_order(1 - false[order] / counts[order])]
     chosen = order[false[order].cumsum() <= fdr * counts[order].cumsum()]
     return can_act & ((group < 0) | np.isin(group, chosen))
 
 
-def intervals(fit: Fit, level: float) -> np.ndarray:
-    """The ends of each weight's central interval, (2, P, D), which leaves out ``level``.
+def standardized_intervals(fit: Fit, level: float) -> np.ndarray:
+    """Give the ends of each weight's central interval, (2, P, D), which leaves out ``level``.
 
     They are quantiles of the Gibbs sampler's draws, and otherwise those of a normal, which reach
     zero if the lfsr says that they should.
     """
+    if fit.estimates.interval is not None and level == LEVEL:
+        return fit.estimates.interval
     record, proportions = fit.preprocessing, np.array([level / 2, 1 - level / 2])
     mean = fit.weights.mean @ (functionals := record.weight_functionals()).T
     ends = mean + ndtri(proportions)[:, None, None] * fit.estimates.reported_std
@@ -142,7 +153,12 @@ def intervals(fit: Fit, level: float) -> np.ndarray:
         for j in np.array_split(np.arange(mean.shape[1]), min(pieces, mean.shape[1])):
             found = np.quantile(fit.weights.draws_of(functionals[j]), proportions, axis=0)
             ends[..., j] = np.where(is_drawn[:, j], found, ends[..., j])
-    return record.user_scale(ends)
+    return ends
+
+
+def intervals(fit: Fit, level: float) -> np.ndarray:
+    """Give those intervals for all tasks, in the user's units."""
+    return fit.preprocessing.user_scale(standardized_intervals(fit, level))
 
 
 def _selected_and_curved(fit: Fit, level: float) -> tuple[np.ndarray, np.ndarray]:
@@ -167,8 +183,9 @@ def summary_table(fit: Fit, by: str, level: float, is_smooth: bool) -> pd.DataFr
         feature, task = np.divmod(np.arange(coef.size), len(coef))
     else:
         z_scores = np.abs(coef) / np.where(std > 0, std, 1)
-        feature = np.argsort(-own_second_moments(fit), kind="stable")
-        task = np.lexsort((-z_scores, np.minimum(rates, of_curves)), axis=0)[0][feature]
+        feature = descending_order(own_second_moments(fit))
+        keys = np.round([-z_scores, np.minimum(rates, of_curves)], TIE_DECIMALS)
+        task = np.lexsort(keys, axis=0)[0][feature]
     group, (lower, upper) = record.group_of_feature[feature], intervals(fit, level)
     table = pd.DataFrame(
         {

@@ -17,6 +17,9 @@ LEAST_PURITY, USUAL_COVERAGE = 0.5, 0.95
 LEVEL = 0.05
 """The usual one of a selection and of an interval."""
 
+TIE_DECIMALS = 9
+"""Values that agree to so many decimals are tied, so that no order depends on rounding errors."""
+
 WHY_NONE = "it was saved by an earlier release, or with its means only. Fit it again."
 _LIKELY = 0.05
 """Sets are grown from groups this likely, and from those with no likelier neighbour."""
@@ -161,9 +164,18 @@ def merged(found: list[Signal]) -> list[Signal]:
     return signals
 
 
-def ranked(signals: list[Signal]) -> list[Signal]:
-    """The surest first, and of those the smallest."""
-    return sorted(signals, key=lambda signal: (-signal.probability, len(signal.features)))
+def effect_sizes(fit: Fit) -> np.ndarray:
+    """Give the length of each feature's standardised weights, in units of the noise, (D,)."""
+    return np.sqrt(1 / np.diag(fit.estimates.noise) @ fit.standardized**2)
+
+
+def ranked(signals: list[Signal], sizes: np.ndarray) -> list[Signal]:
+    """Put the likeliest first. Many are certain, to rounding, and those go by their effect size."""
+
+    def strength(signal: Signal) -> tuple[float, float]:
+        return round(signal.probability, TIE_DECIMALS), sizes[signal.features].sum()
+
+    return sorted(signals, key=strength, reverse=True)
 
 
 def _of_single_effects(fit: Fit, coverage: float) -> list[Signal]:
@@ -211,7 +223,7 @@ def find_signals(fit: Fit, coverage: float) -> list[Signal]:
     if fit.signals is not None:
         return list(fit.signals[coverage])
     find = _of_single_effects if fit.correlations is None else _of_draws
-    return ranked(_with_selected(fit, find(fit, coverage), coverage))
+    return ranked(_with_selected(fit, find(fit, coverage), coverage), effect_sizes(fit))
 
 
 def in_signals(fit: Fit) -> np.ndarray:

@@ -1,9 +1,12 @@
 """What a fit says of its terms: their sizes, the effects of levels, and the curves."""
 
 import dataclasses
+import itertools
 
 import numpy as np
 
+from ...models._model import Model, layout_of
+from ...models._structure import known_roots
 from .._data.encoding import Encoding
 from .._data.tables import Matrix
 from .._data.terms import AddedTerm, RandomEffect
@@ -33,16 +36,21 @@ def random_variance(fit: Fit) -> np.ndarray:
     return sum(each, np.zeros(len(encoding.tasks)))
 
 
-def open_variance(fit: Fit, inputs: Matrix) -> np.ndarray:
-    """Of the linear predictor, n×P: from a new level, and from a curve where it was not seen."""
+def open_variances(fit: Fit, inputs: Matrix) -> tuple[np.ndarray, np.ndarray]:
+    """Give two variances of the linear predictor that the weights do not hold, n×P each.
+
+    The first is due to a new level, or to a curve where it was not seen. The second is that of a
+    known level's effect, if the effects are tabulated.
+    """
     encoding = fit.preprocessing.encoding
-    variance = np.zeros((inputs.shape[0], len(encoding.tasks)))
+    of_unseen, of_known_levels = np.zeros((2, inputs.shape[0], len(encoding.tasks)))
     for term, features in encoding.terms_and_features:
         if isinstance(term, RandomEffect) and term.variances is not None:
-            variance += term.variances[term.codes(inputs)]
+            of_unseen[term.codes(inputs) < 0] += term.variances[-1]
+            of_known_levels += term.by_row(term.variances[:-1], inputs)
         elif (unknown := term.unknown(inputs)).any():
-            variance += np.outer(unknown, term_variance(fit, features))
-    return variance
+            of_unseen += np.outer(unknown, term_variance(fit, features))
+    return of_unseen, of_known_levels
 
 
 def with_term(encoding: Encoding, new: AddedTerm) -> Encoding:
@@ -70,16 +78,28 @@ def tabulated(fit: Fit, term: RandomEffect, features: slice) -> RandomEffect:
     )
 
 
-def without_levels(encoding: Encoding, term: RandomEffect) -> Encoding:
-    """Every row then has a new level of this tabulated term."""
+def with_levels(encoding: Encoding, term: RandomEffect, is_kept: np.ndarray) -> Encoding:
+    """Keep only some levels of a tabulated random effect. The others then count as new."""
     assert term.variances is not None
-    new = term.variances[-1:]
-    levels = tuple(
-        () if name == term.column else own
-        for name, own in zip(encoding.columns, encoding.levels, strict=True)
+    assert term.effects is not None
+    levels = list(encoding.levels)
+    column = encoding.columns.index(term.column)
+    levels[column] = tuple(itertools.compress(levels[column] or (), is_kept))
+    term = dataclasses.replace(
+        term,
+        counts=term.counts[is_kept],
+        effects=term.effects[is_kept],
+        variances=term.variances[np.append(is_kept, True)],
     )
-    term = dataclasses.replace(term, counts=np.zeros(0), effects=new[:0], variances=new)
-    return dataclasses.replace(with_term(encoding, term), levels=levels)
+    return dataclasses.replace(with_term(encoding, term), levels=tuple(levels))
+
+
+def tabulated_levels(fit: Fit) -> Fit:
+    """Tabulate every random effect. The weights of its columns are still to be zeroed."""
+    encoding = fit.preprocessing.encoding
+    for term, features in encoding.terms_of(RandomEffect):
+        encoding = with_term(encoding, tabulated(fit, term, features))
+    return fit.with_record(encoding=encoding)
 
 
 def with_bases_tabulated(fit: Fit) -> Fit:
@@ -98,3 +118,12 @@ def refuse_tabulated(fit: Fit, wanted: str) -> None:
                 f"This model holds only the mean effect of each {term.column!r}, which is too "
                 f"little for {wanted}."
             )
+
+
+def refuse_unsaved_coordinates(fit: Fit, model: Model, wanted: str) -> None:
+    """A known Ω_i is part of the map to internal coordinates, which a default file lacks."""
+    layout = layout_of(model, len(fit.preprocessing.x_mean))
+    if fit.leaves_out_rows and known_roots(model.group_covariance, layout):
+        raise ValueError(
+            f"With a known group_covariance, {wanted} needs a model saved with row_level=True."
+        )

@@ -36,7 +36,7 @@ from .prediction import filled_rows
 from .scales import SampledScales
 from .selection import standardized_weights
 from .signals import group_rates, in_signals, least_std, with_pip
-from .terms import without_levels
+from .terms import with_levels
 from .weights import SampledWeights
 
 MOST_ROWS, FEWEST_ROWS = 1000, 3
@@ -210,8 +210,6 @@ def _record(old: Preprocessing, encoding: Encoding, working: np.ndarray) -> Prep
         encoding=encoding,
         feature_map=sparse.eye_array(n_features, format="csr"),
         column_order=np.arange(n_features),
-        internal_variances=None,
-        largest_leverage=1.0,
         fitted=np.arange(len(has_noise)),
         y_average=np.nanmean(working, axis=0),
         y_mean=np.where(has_noise, np.nanmean(working, axis=0), 0.0),
@@ -283,8 +281,12 @@ def _explained(fit: Fit, rows: np.ndarray, slopes: np.ndarray) -> np.ndarray:
 def _without_random_effects(old: Fit, encoding: Encoding) -> tuple[Fit, Encoding]:
     """Their columns become constants, and the new tasks' noise takes their variance in."""
     for term, _ in encoding.terms_of(RandomEffect):
-        none = dataclasses.replace(term, variances=np.zeros((1, len(encoding.tasks))))
-        encoding = without_levels(encoding, none)
+        zeros = np.zeros((len(term.counts) + 1, len(encoding.tasks)))
+        blank = dataclasses.replace(term, effects=zeros[:-1], variances=zeros)
+        encoding = with_levels(encoding, blank, np.zeros(len(term.counts), bool))
+    random_effects = {term.column for term, _ in encoding.terms_of(RandomEffect)}
+    unsaved = tuple(name for name in encoding.unsaved_levels if name not in random_effects)
+    encoding = dataclasses.replace(encoding, unsaved_levels=unsaved)
     record, is_kept = old.preprocessing, ~encoding.made_by(RandomEffect)
     old = old.with_record(x_mean=record.x_mean * is_kept, x_factor=record.x_factor * is_kept)
     return old, encoding

@@ -281,6 +281,7 @@ class IndependentWeights:
     variance: np.ndarray  # (P, D + 1)
     factor: np.ndarray  # by which those covariances change the variance of a typical fit, (P,)
     chains: tuple[int, int] | None  # the number and length of a sampler's
+    added_variance: np.ndarray | float = 0.0  # of every fit, for weights whose own is left out
 
     @property
     def n_components(self) -> int:
@@ -292,7 +293,8 @@ class IndependentWeights:
 
     def components(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         of_slopes = rows[:, :-1] ** 2 @ self.variance[:, :-1].T
-        return (rows @ self.mean.T)[None], (self.factor * of_slopes + self.variance[:, -1])[None]
+        variance = self.factor * of_slopes + self.variance[:, -1] + self.added_variance
+        return (rows @ self.mean.T)[None], variance[None]
 
     def between_tasks(self, rows: np.ndarray) -> np.ndarray:
         return np.eye(len(self.mean))[None]

@@ -9,8 +9,10 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import ndtri
 
+from .._data.copies import count_chunk
+from .._data.hashing import label_equal_rows
 from .._data.problem import Problem
-from .._data.rows import Chunk, row_keys, sample_rows
+from .._data.rows import Chunk, Rows, sample_rows
 from .._data.terms import Curve
 from .._helpers import listed, warn
 from .._results.fit import Fit
@@ -20,7 +22,6 @@ _LEVEL = 0.01
 _FEWEST_ROWS, _SAMPLED_ROWS, _SAMPLED_CELLS = 20, (200, 2000), 200_000
 _CLIPPED = 3.0
 _LEAST_SKEW, _LEAST_REPEATED, _LEAST_AGREEMENT = 0.5, 0.2, 0.1
-_MOST_LEVERAGE = 0.3
 _LOUD_CURVE = 0.2
 """A curve that explains this much of a task's residuals is also a warning."""
 
@@ -32,22 +33,12 @@ class Residuals(NamedTuple):
     residuals: np.ndarray
     fits: np.ndarray
     is_seen: np.ndarray
-    copies: np.ndarray  # of each distinct row
-
-    def threshold(self, n_tests: int) -> float:
-        """Copies are no new evidence."""
-        return _threshold(n_tests) * float(self.copies @ self.copies / self.copies.sum()) ** 0.5
 
 
 def _standardized(values: np.ndarray, is_seen: np.ndarray) -> np.ndarray:
     counts = is_seen.sum(0).clip(1)
     centred = np.where(is_seen, values - (values * is_seen).sum(0) / counts, 0)
     return centred / np.sqrt((centred**2).sum(0) / counts + 1e-20)
-
-
-def _copies(chunk: Chunk) -> np.ndarray:
-    """Rows that agree in a continuous target too are copies, as in a bootstrap sample."""
-    return np.unique(row_keys(chunk.features) + row_keys(chunk.targets), return_counts=True)[1]
 
 
 def _residuals_of(problem: Problem, fit: Fit, chunk: Chunk) -> Residuals:
@@ -66,7 +57,6 @@ def _residuals_of(problem: Problem, fit: Fit, chunk: Chunk) -> Residuals:
         _standardized(residuals, is_seen),
         _standardized(fits, is_seen),
         is_seen,
-        _copies(chunk) if problem.hierarchy.likelihoods.has_noise.any() else np.ones(len(fits)),
     )
 
 
@@ -75,9 +65,25 @@ def _n_sampled(problem: Problem) -> int:
     return int(np.clip(_SAMPLED_CELLS // width, *_SAMPLED_ROWS))
 
 
+def _sample_observations(rows: Rows[Chunk], whole: Chunk | None, n_wanted: int) -> Chunk:
+    """Sample rows that are one observation each, as the tests assume.
+
+    A table of counts is expanded, and rows that are not in memory still have copies to merge.
+    """
+    sample = sample_rows(rows, whole, n_wanted)
+    if whole is None:
+        sample = count_chunk(sample)[0]
+    has_frequencies = (sample if whole is None else whole).sample_weights.mean() > 1 + 1e-6
+    if not has_frequencies:
+        return sample
+    ends = sample.sample_weights.cumsum()
+    places = np.arange(0.5, ends[-1], max(ends[-1] / n_wanted, 1))
+    return sample.take(ends.searchsorted(places))
+
+
 def sampled_residuals(problem: Problem, fit: Fit) -> Residuals:
     assert problem.source.rows is not None
-    sample = sample_rows(problem.source.rows, problem.source.whole, _SAMPLED_ROWS[1])
+    sample = _sample_observations(problem.source.rows, problem.source.whole, _SAMPLED_ROWS[1])
     return _residuals_of(problem, fit, sample)
 
 
@@ -109,7 +115,7 @@ def curvature_scores(found: Residuals) -> tuple[np.ndarray, np.ndarray]:
     square = _without(z * z - (z * z).mean(0), z)
     cube = _without(_without(z * square - (z * square).mean(0), z), square)
     scores = np.maximum(*(np.abs(_z_scores(own, found.residuals)) for own in (square, cube)))
-    return scores.max(1, initial=0) / found.threshold(2 * scores.size), scores.argmax(1)
+    return scores.max(1, initial=0) / _threshold(2 * scores.size), scores.argmax(1)
 
 
 def paired_features(found: Residuals, features: np.ndarray) -> np.ndarray:
@@ -118,7 +124,7 @@ def paired_features(found: Residuals, features: np.ndarray) -> np.ndarray:
     scores = np.zeros((len(features), len(features)))
     for j in range(len(features)):
         scores[j, :j] = np.abs(_z_scores(z[:, :j] * z[:, [j]], found.residuals)).max(1)
-    threshold = found.threshold(scores.size // 2 * found.residuals.shape[1])
+    threshold = _threshold(scores.size // 2 * found.residuals.shape[1])
     return features[(scores + scores.T).max(0, initial=0) > threshold]
 
 
@@ -152,7 +158,7 @@ def _noise(fit: Fit, found: Residuals, is_gaussian: np.ndarray) -> list[str]:
     products = found.fits[:, is_gaussian].clip(-_CLIPPED, _CLIPPED) * sizes
     by_fit = products.sum(0) / np.sqrt(np.maximum((products**2).sum(0), is_seen.sum(0)) + 1)
     scores = np.vstack([by_feature, by_fit])
-    if not (is_unequal := np.abs(scores).max(0) > found.threshold(scores.size)).any():
+    if not (is_unequal := np.abs(scores).max(0) > _threshold(scores.size)).any():
         return []
     j, p = np.unravel_index(np.abs(scores).argmax(), scores.shape)
     cause = "its fitted value" if j == len(by_feature) else repr(encoding.features[j])
@@ -168,9 +174,7 @@ def _skew(fit: Fit, found: Residuals, is_gaussian: np.ndarray) -> list[str]:
     record, counts = fit.preprocessing, found.is_seen.sum(0).clip(1)
     skew = (found.residuals**2 * found.residuals).sum(0) / counts
     z = 2 * np.arcsinh(np.abs(skew) / 2) * np.sqrt(counts / 6)  # its tail is longer than a normal's
-    is_skewed = (
-        is_gaussian & (np.abs(skew) > _LEAST_SKEW) & (z > found.threshold(is_gaussian.sum()))
-    )
+    is_skewed = is_gaussian & (np.abs(skew) > _LEAST_SKEW) & (z > _threshold(is_gaussian.sum()))
     if not (names := [record.encoding.tasks[p] for p in record.fitted[is_skewed]]):
         return []
     return [
@@ -182,12 +186,16 @@ def _skew(fit: Fit, found: Residuals, is_gaussian: np.ndarray) -> list[str]:
 def _repeats(problem: Problem, fit: Fit, chunk: Chunk) -> list[str]:
     """Whether many rows have the same features, and their residuals agree."""
     encoding = fit.preprocessing.encoding
-    keys = row_keys(chunk.features[:, : encoding.n_own] if encoding.terms else chunk.features)
-    _, pattern, counts = np.unique(keys, return_inverse=True, return_counts=True)
-    repeated = np.flatnonzero(counts[pattern] > 1)
-    if len(repeated) < max(_LEAST_REPEATED * len(keys), _FEWEST_ROWS):
+    features = chunk.features[:, : encoding.n_own] if encoding.terms else chunk.features
+    pattern = label_equal_rows(features)
+    repeated = np.flatnonzero(np.bincount(pattern)[pattern] > 1)
+    if len(repeated) < max(_LEAST_REPEATED * len(pattern), _FEWEST_ROWS):
         return []
-    rows = repeated[np.argsort(keys[repeated], kind="stable")[: _n_sampled(problem)]]
+    # Whole patterns are taken, and their rows in random order, as a file may be sorted by a target.
+    rng = np.random.default_rng(0)
+    pattern = rng.permutation(pattern.max() + 1)[pattern]
+    repeated = rng.permutation(repeated)
+    rows = repeated[np.argsort(pattern[repeated], kind="stable")[: _n_sampled(problem)]]
     found = _residuals_of(problem, fit, chunk.take(rows).dense())
     starts = np.unique(pattern[rows], return_index=True)[1]
     sums, squares, fourths, seen = (
@@ -203,26 +211,6 @@ def _repeats(problem: Problem, fit: Fit, chunk: Chunk) -> list[str]:
         "they are repeats of a subject, site or batch, this fit is too sure of itself: name that "
         "column in random_effects, or --random-effects."
     )
-    targets = np.nan_to_num(chunk.targets[rows])
-    if (targets != targets[starts].repeat(np.diff([*starts, len(rows)]), 0)).any():
-        warn(notice)  # whole copies of rows are how bootstraps and sample weights are written out
-    return [notice]
-
-
-def _fitted_copies(problem: Problem, fit: Fit, chunk: Chunk, n_distinct: int) -> list[str]:
-    """Whether rows count more than once, and the fit has most of their degrees of freedom."""
-    count, variance = chunk.sample_weights.sum() / n_distinct, fit.estimates.fit_variance
-    leverages = count * variance / (variance + np.diag(fit.estimates.noise))
-    is_fitted = (leverages > _MOST_LEVERAGE) & problem.hierarchy.likelihoods.has_noise
-    if not (count > 1 + _LEAST_REPEATED and is_fitted.any()):
-        return []
-    if len(np.unique(row_keys(chunk.features))) != n_distinct:  # replicates show the noise
-        return []
-    notice = (
-        f"Through sample_weight or copies, a row counts {count:.2g} times on average. Copies agree "
-        "exactly, so this fit takes their noise for signal. Divide the weights by their mean, or "
-        "resample without replacement."
-    )
     warn(notice)
     return [notice]
 
@@ -232,10 +220,10 @@ def check_residuals(problem: Problem, fit: Fit) -> list[str]:
     rows, whole = problem.source.rows, problem.source.whole
     if rows is None or problem.source.summary.n_rows < _FEWEST_ROWS:
         return []
-    sample = sample_rows(rows.some(), whole, _n_sampled(problem))
+    sample = _sample_observations(rows.some(), whole, _n_sampled(problem))
     found = _residuals_of(problem, fit, sample)
     is_gaussian = problem.hierarchy.likelihoods.is_conjugate
-    notices = _fitted_copies(problem, fit, sample, len(found.copies)) + _curves(fit, found)
+    notices = _curves(fit, found)
     if is_gaussian.any():
         notices += _noise(fit, found, is_gaussian) + _skew(fit, found, is_gaussian)
     if not problem.declared.random_effects:

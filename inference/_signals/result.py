@@ -4,6 +4,7 @@ import dataclasses
 
 import numpy as np
 
+from ...models._arrays import Array
 from ...models._background import background_weights
 from ...models._structure import weights_by_group
 from .._data.problem import Problem
@@ -61,12 +62,23 @@ def _axes(problem: Problem, fit: Fit) -> Axes:
     return Axes.of(design, _with_dense_terms(problem, fit, np.asarray(shares, float)))
 
 
+def _fitted_prior_weights(problem: Problem, posterior: Posterior) -> Array | None:
+    """Give each group's prior weight, with what the fit has learnt from any annotations."""
+    given = weights_by_group(posterior.model.prior_weights, list(problem.layout.names))
+    annotations = problem.hierarchy.annotations
+    if annotations is None or posterior.model.annotations is None:  # they are in ``given`` already
+        return given
+    effects = np.array(list((fit_of(posterior).estimates.annotation_effects or {}).values()))
+    weights = annotations.weights(given, effects * np.nan_to_num(annotations.std, posinf=0))
+    return weights / weights.mean()
+
+
 def _single_effects(problem: Problem, posterior: Posterior, working: Working) -> SingleEffects:
     fit, layout = fit_of(posterior), problem.layout
     axes = _axes(problem, fit)
     features = Features(axes.features, layout)
     tasks = rotate_tasks(np.linalg.cholesky(working.noise), fit.estimates.task_covariance)
-    given = weights_by_group(posterior.model.prior_weights, list(layout.names))
+    given = _fitted_prior_weights(problem, posterior)
     by_feature = np.append(np.ones(len(layout.names)) if given is None else given, 0)
     by_feature = np.bincount(
         problem.duplicates.first, by_feature[layout.group_of_column], len(layout.group_of_column)

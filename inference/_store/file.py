@@ -10,14 +10,14 @@ import numpy as np
 
 from .._helpers import File, write_whole
 from .._results.weights import SampledWeights
-from . import format1, format2, format3
+from . import format1, format2, format3, format4
 from .document import Saved, checksum, pack, unpack
 from .writer import FORMAT_VERSION, to_record
 
 if TYPE_CHECKING:
     import xarray as xr
 
-_READERS = {1: format1.READERS, 2: format2.READERS, 3: format3.READERS}
+_READERS = {1: format1.READERS, 2: format2.READERS, 3: format3.READERS, 4: format4.READERS}
 _SHOWN_DRAWS, _SHOWN_FLOATS = 400, 400_000
 
 

@@ -1,6 +1,7 @@
 """Format 3: each record under a tag, with the attributes that are listed here.
 
-Those names never change. If a record's do, its reader maps the stored names to the new ones.
+Those names never change. If a record's do, its reader maps the stored names to the new ones. The
+stored ``internal_variances`` and ``largest_leverage`` only served the writer, and are not read.
 """
 
 from typing import Any
@@ -50,7 +51,7 @@ RECORDS: dict[str, tuple[type, str]] = {
     "preprocessing": (
         Preprocessing,
         "encoding group_names group_of_feature x_mean x_factor feature_map column_order fitted "
-        "y_average y_mean y_scale feature_model internal_variances largest_leverage n_rows",
+        "y_average y_mean y_scale feature_model n_rows",
     ),
     "encoding": (
         Encoding,

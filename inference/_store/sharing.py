@@ -1,8 +1,9 @@
 """Taking out of a fit what would give its training rows away.
 
-Whatever holds XᵀX does: the covariance of the weights, their joint draws, the imputer and the
-features' correlations. Times a direction in which only one row varies, XᵀX is that row. Times a
-subject's indicator, it is that subject's features.
+Whatever is made from XᵀX can: XᵀX times a direction in which only one person varies is that
+person's features. Copies, repeated visits and rare columns make such directions hard to rule out,
+so one rule holds for all data. A default file has numbers for each feature, group and task, and
+none for a pair of features.
 """
 
 import dataclasses
@@ -10,119 +11,126 @@ import dataclasses
 import numpy as np
 from scipy import sparse
 
-from .._data.terms import RandomEffect
+from .._data.terms import Interactions
+from .._results.factors import QGroupCovariance
 from .._results.fit import Fit
 from .._results.groups import GroupFactors
-from .._results.scales import SampledScales, VariationalScales
-from .._results.signals import find_signals
-from .._results.terms import tabulated, with_term, without_levels
+from .._results.prediction import known_part_of_weights
+from .._results.scales import SampledScales, Scales, SparseScales, VariationalScales
+from .._results.selection import standardized_intervals
+from .._results.signals import LEVEL, find_signals
+from .._results.terms import tabulated_levels, with_term
 from .._results.weights import IndependentWeights, MeanWeights
+from .levels import without_level_columns, without_small_levels
 
-_SAFE_LEVERAGE = 0.5
-"""Under it, no direction belongs to one or two rows."""
-_SAFE_COUNT = 20
-"""A level with fewer rows is taken for one subject."""
-_COVERAGES = 0.5, 0.8, 0.9, 0.95, 0.99
+_SAVED_COVERAGES = (0.5, 0.8, 0.9, 0.95, 0.99)
 
 
-def _is_safe(fit: Fit) -> bool:
-    terms = [term for term, _ in fit.preprocessing.encoding.terms_of(RandomEffect)]
-    return fit.preprocessing.largest_leverage < _SAFE_LEVERAGE and not any(
-        term.column == fit.schema.id or (term.counts[term.counts > 0] < _SAFE_COUNT).any()
-        for term in terms
-    )
+def _with_summaries_of_draws(fit: Fit) -> Fit:
+    """Work out the Gibbs sampler's credible sets and intervals, while its draws are still there."""
+    if fit.correlations is not None:
+        signals = {coverage: find_signals(fit, coverage) for coverage in _SAVED_COVERAGES}
+        fit = dataclasses.replace(fit, signals=signals, correlations=None)
+    if isinstance(fit.scales, SparseScales):
+        fit = fit.with_estimates(interval=standardized_intervals(fit, LEVEL))
+    return fit
 
 
-def reveals_rows(fit: Fit) -> bool:
-    return not isinstance(fit.weights, IndependentWeights | MeanWeights) and not _is_safe(fit)
+def _with_equal_variances(covariance: QGroupCovariance | None) -> QGroupCovariance | None:
+    """Keep only the size of each Ω_i, which the draws of ``scale`` need."""
+    if covariance is None:
+        return None
+    sizes = np.sqrt((covariance.root**2).sum(2).mean(1))
+    return covariance._replace(root=sizes[:, None, None] * np.eye(covariance.size))
 
 
-def _with_levels_tabulated(fit: Fit) -> Fit:
-    """Each level keeps its effect, but one of the rows' own ids is not kept at all.
+def _marginal_scales(fit: Fit) -> Scales | None:
+    """Leave out Z and the shape of each Ω_i, which vary together with the weights."""
+    match scales := fit.scales:
+        case GroupFactors():
+            record = fit.preprocessing
+            groups = record.group_of_feature[record.column_order]
+            return scales.marginal(np.array(list(dict.fromkeys(groups[groups >= 0].tolist()))))
+        case VariationalScales():
+            covariances = tuple(map(_with_equal_variances, scales.factors.group_covariances))
+            factors = scales.factors._replace(group_covariances=covariances, latent=None)
+            return dataclasses.replace(scales, factors=factors)
+        case SampledScales():
+            kept = (name for name in scales.sites if name != "Z" and not name.startswith("Omega"))
+            return SampledScales({name: scales.sites[name] for name in kept})
+    return scales
 
-    A random effect's columns are zero from now on, and so its internal ones are a combination of
-    the covariates and the constant, whose weights take theirs in.
+
+def _intercept_variance(fit: Fit) -> np.ndarray:
+    """Give the posterior variance of each task's fit at the features' means."""
+    constant = np.zeros((1, fit.weights.mean.shape[1]))
+    constant[0, -1] = 1
+    means, variances = fit.weights.components(constant)
+    return means.var(0)[0] + variances.mean(0)[0]
+
+
+def _with_independent_weights(fit: Fit) -> Fit:
+    """Replace the weights by a normal distribution for each standardised weight.
+
+    The map to internal coordinates goes too, as it holds each feature's regression on the
+    covariates. A factor for each task gives a typical new row the variance that it had before.
     """
-    record, weights, encoding = fit.preprocessing, fit.weights, fit.preprocessing.encoding
-    if not (is_random := encoding.made_by(RandomEffect)).any():
-        return fit
-    for term, features in encoding.terms_of(RandomEffect):
-        encoding = with_term(encoding, term := tabulated(fit, term, features))
-        encoding = without_levels(encoding, term) if term.column == fit.schema.id else encoding
-    covariates = np.flatnonzero(record.group_of_feature < 0)
-    is_gone = np.append(is_random[record.column_order], False)
-    is_taker = np.append(record.group_of_feature[record.column_order] < 0, True)
-    probes = np.tile(record.x_mean * ~is_random, (len(covariates) + 1, 1))
-    probes[np.arange(len(covariates)), covariates] += 1 / (record.x_factor[covariates] + 1e-300)
-    rows = record.internal_features(probes)
-    taken = np.linalg.lstsq(rows[:, is_taker], rows[:, is_gone])[0].T
-
-    def folded(values: np.ndarray, power: int) -> np.ndarray:
-        kept = values * ~is_gone
-        kept[:, is_taker] += values[:, is_gone] @ taken**power
-        return kept
-
-    weights = dataclasses.replace(weights, mean=folded(weights.mean, 1))  # type: ignore[type-var]
-    if isinstance(weights, IndependentWeights):
-        weights = dataclasses.replace(weights, variance=folded(weights.variance, 2))
-    record = dataclasses.replace(
-        record,
-        encoding=encoding,
-        x_mean=record.x_mean * ~is_random,
-        feature_map=sparse.csr_array(record.feature_map @ sparse.diags_array(1.0 * ~is_gone[:-1])),
-    )
-    fit = fit.with_estimates(
-        std=fit.estimates.std * ~is_random,
-        lfsr=np.maximum(fit.estimates.lfsr, is_random),
-        widened_std=fit.estimates.reported_std * ~is_random,
-    )
-    by_column = isinstance(fit.scales, GroupFactors | VariationalScales)
-    return dataclasses.replace(
-        fit, preprocessing=record, weights=weights, scales=None if by_column else fit.scales
-    )
-
-
-def _without_feature_products(fit: Fit) -> Fit:
-    features = fit.preprocessing.feature_model
-    fit = fit.with_record(feature_model=features and dataclasses.replace(features, imputer=None))
-    return dataclasses.replace(fit, correlations=None)
-
-
-def _independent_weights(fit: Fit) -> IndependentWeights:
-    """With the factor that gives a typical new row the variance that the whole posterior does."""
-    variance, of_columns = fit.weights.variances(), fit.preprocessing.internal_variances
-    summed = (variance[:, :-1] * (1.0 if of_columns is None else of_columns)).sum(1)
-    wanted = np.maximum(fit.estimates.fit_variance - variance[:, -1], 0)
-    return IndependentWeights(
-        mean=fit.weights.mean,
-        variance=variance,
-        factor=wanted / np.where(summed > 0, summed, 1),
+    record, order = fit.preprocessing, fit.preprocessing.column_order
+    mean = np.column_stack([fit.standardized[:, order], fit.weights.mean[:, -1]])
+    variance, of_intercept = fit.estimates.std**2, _intercept_variance(fit)
+    features = record.feature_model
+    by_feature = variance * (1.0 if features is None else (features.std * record.x_factor) ** 2)
+    summed = by_feature.sum(1)
+    factor = (fit.estimates.fit_variance - of_intercept).clip(0) / np.where(summed > 0, summed, 1)
+    if isinstance(fit.weights, IndependentWeights):
+        factor = fit.weights.factor
+    is_interaction = record.encoding.made_by(Interactions)  # their columns are about to change
+    weights: IndependentWeights | MeanWeights = IndependentWeights(
+        mean=mean,
+        variance=np.column_stack([(variance * ~is_interaction)[:, order], of_intercept]),
+        factor=factor,
         chains=None if fit.chains is None else fit.chains.noise_roots.shape[:2],
+        added_variance=factor * (by_feature @ is_interaction),
     )
+    if isinstance(fit.weights, MeanWeights):
+        weights = MeanWeights(mean, fit.weights.typical_variance)
+    without_features = known_part_of_weights(fit) @ record.weight_functionals().T
+    fit = fit.with_estimates(covariate_weights=without_features[:, record.group_of_feature < 0])
+    fit = fit.with_record(feature_map=sparse.eye_array(len(order), format="csr")[:, order])
+    return dataclasses.replace(fit, weights=weights)
+
+
+def _without_interaction_slopes(fit: Fit) -> Fit:
+    """Keep only as much of the waves' regression on the features as the mean weights use."""
+    encoding, coef = fit.preprocessing.encoding, fit.coef
+    for term, features in encoding.terms_of(Interactions):
+        onto_weights = np.linalg.pinv(coef[:, features]) @ coef[:, features]
+        encoding = with_term(encoding, dataclasses.replace(term, slopes=term.slopes @ onto_weights))
+    return fit.with_record(encoding=encoding)
+
+
+def _without_imputer(fit: Fit) -> Fit:
+    record = fit.preprocessing
+    if record.feature_model is None:
+        return fit
+    return fit.with_record(feature_model=record.feature_model.without_imputer(record.encoding))
 
 
 def without_rows(fit: Fit) -> Fit:
-    """Every weight's marginal, the scales, the noise and the credible sets stay."""
-    if _is_safe(fit):
+    """Give what a default file holds.
+
+    Every weight's marginal distribution stays, as do the scales, the noise and the credible sets.
+    """
+    if fit.leaves_out_rows:
         return fit
-    if fit.correlations is not None:
-        fit = dataclasses.replace(fit, signals={c: find_signals(fit, c) for c in _COVERAGES})
-    if isinstance(fit.scales, SampledScales):
-        sites = {name: draws for name, draws in fit.scales.sites.items() if name != "Z"}
-        fit = dataclasses.replace(fit, scales=SampledScales(sites))
-    if isinstance(fit.scales, GroupFactors):
-        record = fit.preprocessing
-        groups = record.group_of_feature[record.column_order]
-        order = np.array(list(dict.fromkeys(groups[groups >= 0].tolist())))
-        fit = dataclasses.replace(fit, scales=fit.scales.marginal(order))
-    if reveals_rows(fit):
-        fit = dataclasses.replace(fit, weights=_independent_weights(fit))
-    return _without_feature_products(_with_levels_tabulated(fit))
+    fit = _with_summaries_of_draws(fit)
+    fit = dataclasses.replace(tabulated_levels(fit), scales=_marginal_scales(fit))
+    fit = _without_imputer(_without_interaction_slopes(_with_independent_weights(fit)))
+    return without_small_levels(without_level_columns(fit))
 
 
 def means_only(fit: Fit) -> Fit:
+    """Give less still: no draws and no credible sets."""
+    fit = without_rows(dataclasses.replace(fit, scales=None, correlations=None))
     weights = MeanWeights(fit.weights.mean, fit.estimates.fit_variance)
-    fit = dataclasses.replace(
-        fit, weights=weights, scales=None, chains=None, signals=None, sets=None
-    )
-    return _without_feature_products(_with_levels_tabulated(fit))
+    return dataclasses.replace(fit, weights=weights, chains=None, signals=None, sets=None)

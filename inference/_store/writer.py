@@ -6,9 +6,9 @@ from typing import Any
 from ...models import likelihoods, priors
 from .._data.tables import is_frame
 from .document import Record
-from .format3 import DECLARATIONS, RECORDS
+from .format4 import DECLARATIONS, RECORDS
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 _RECORD_TAGS = {kind: tag for tag, (kind, _) in RECORDS.items()}
 _DECLARATION_TAGS = {kind: tag for tag, kind in DECLARATIONS.items()}
 

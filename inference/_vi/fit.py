@@ -72,8 +72,8 @@ def _posterior(problem: Problem, settings: Settings, outcome: Outcome[State]) ->
 
 def run(
     problem: Problem, is_joint: bool, starts: Sequence[str], accelerate: bool, stopping: Stopping
-) -> Posterior | None:
-    """Nothing, if its ELBO is below the rival's."""
+) -> tuple[Posterior | None, int]:
+    """Give the fit, unless its ELBO is below the rival's, and the sweeps from all starts."""
     outcomes = []
     with NUMPY.running(max(problem.n_axes, problem.n_tasks)):
         ascent = Ascent(problem, is_joint)
@@ -82,4 +82,8 @@ def run(
             start = ascent.sparse_start(stopping.max_iter) if is_sparse else ascent.uniform_start()
             outcomes.append(ascent.ascend(start, accelerate, stopping))
     best = best_of(outcomes)
-    return _posterior(problem, ascent.settings, best) if best.history[-1] > stopping.rival else None
+    n_sweeps = sum(len(outcome.history) for outcome in outcomes)
+    if best.elbo <= stopping.rival:
+        return None, n_sweeps
+    posterior = _posterior(problem, ascent.settings, best)
+    return dataclasses.replace(posterior, n_iter=n_sweeps), n_sweeps

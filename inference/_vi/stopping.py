@@ -17,13 +17,18 @@ _HOPELESS_WINDOWS = 30
 class Status(enum.Enum):
     CONVERGED = enum.auto()
     OUT_OF_ITERATIONS = enum.auto()
+    STALLED = enum.auto()
     UNSTABLE = enum.auto()
 
 
 class Outcome[State](NamedTuple):
     state: State
-    history: list[float]
+    history: list[float]  # the ELBO after each sweep; ``state`` is where it was highest
     status: Status
+
+    @property
+    def elbo(self) -> float:
+        return max(self.history)
 
 
 class Stopping(NamedTuple):
@@ -70,12 +75,18 @@ def best_of[State](outcomes: list[Outcome[State]]) -> Outcome[State]:
             "The ELBO is not finite. Check that fixed hyperparameters suit the scale of the data, "
             "or leave standardize=True."
         )
-    return max(finite, key=lambda outcome: outcome.history[-1])
+    return max(finite, key=lambda outcome: outcome.elbo)
 
 
 def convergence_notices(outcome: Outcome) -> tuple[str, ...]:
     if outcome.status == Status.CONVERGED:
         return ()
+    if outcome.status == Status.STALLED:
+        return (
+            f"VI did not converge: it stalled after {len(outcome.history)} sweeps, as even its "
+            "shortest steps failed. Check that fixed hyperparameters suit the scale of the data, "
+            "or use another guide or method.",
+        )
     return (
         f"VI did not converge in {len(outcome.history)} sweeps: the ELBO was still rising. Raise "
         "max_iter.",

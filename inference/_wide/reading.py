@@ -3,10 +3,12 @@
 from typing import NamedTuple
 
 import numpy as np
+from scipy import sparse
 
 from ...models._layout import resolve_groups
 from ...models._model import Model, likelihoods_of
 from .._data.blocks import Blocks, EncodedBlocks
+from .._data.copies import count_rows, counting_notices
 from .._data.encoding import Encoding
 from .._data.rows import checked_weights, paired_targets
 from .._data.tables import Table, count_tasks, is_frame
@@ -42,7 +44,8 @@ class Wide(NamedTuple):
 def _encoded(model: Model, X: Table, Y: Table, impute: bool) -> tuple[Encoding, EncodedBlocks]:
     if not isinstance(X, Blocks):
         heading = X.iloc[:0] if is_frame(X) else np.empty((0, X.shape[1]))
-        blocks = EncodedBlocks(X.to_numpy() if is_frame(X) else X, np.zeros((X.shape[0], 0)))
+        matrix = X.to_numpy() if is_frame(X) else sparse.csc_array(X) if sparse.issparse(X) else X
+        blocks = EncodedBlocks(matrix, np.zeros((X.shape[0], 0)))
         return Encoding.learn(model, heading, Y, impute), blocks
     levels = Encoding.learn(model, X.frame, Y, impute).levels if X.frame.shape[1] else ()
     encoding = Encoding(
@@ -91,8 +94,11 @@ def read_wide(
     targets = encoding.working_targets(paired_targets(encoding, X, Y, n_rows))
     counts = checked_weights(X, sample_weight, n_rows)
     if not (is_kept := counts > 0).all():
-        blocks = EncodedBlocks(blocks.matrix[is_kept], blocks.further[is_kept])
-        targets, counts, n_rows = targets[is_kept], counts[is_kept], int(is_kept.sum())
+        blocks, targets, counts = blocks.take_rows(is_kept), targets[is_kept], counts[is_kept]
+    kept, counts, factor = count_rows(blocks, targets, counts)
+    if len(kept) < len(targets):
+        blocks, targets = blocks.take_rows(np.isin(np.arange(len(targets)), kept)), targets[kept]
+    n_rows = len(kept)
     own = resolve_groups(None, model.covariates, encoding.columns, encoding.column_of_feature)[1]
     covariates = np.array(own, int)
     moments_of(known := blocks.take(covariates), Rows(counts, np.zeros((n_rows, 0))))
@@ -102,7 +108,7 @@ def read_wide(
         parts, kernel = survey(blocks, rows, backend, progress)
         parts.append(moments_of(blocks.further.copy(), rows))
     moments = map_arrays(lambda *each: np.concatenate(each, axis=-1), *parts)
-    notices = _check_values(encoding, moments)
+    notices = _check_values(encoding, moments) + counting_notices(factor, counts.sum())
     spectrum, vectors = axes_of(kernel, 1 + rows.covariates.shape[1], backend)
     spectrum /= moments.weights.mean()
     moments = moments._replace(weights=moments.weights / moments.weights.mean())

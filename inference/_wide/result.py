@@ -61,8 +61,6 @@ def whole_record(wide: Wide, part: Preprocessing) -> Preprocessing:
         feature_map=sparse.csr_array(sparse.hstack([kept, picks[:, len(shrunk) :] @ axes])),
         column_order=order,
         feature_model=FeatureModel.of(summary, n_features),
-        internal_variances=None,
-        largest_leverage=1.0,
     )
 
 
@@ -115,7 +113,8 @@ def whole_fit(wide: Wide, found: Screened, part: Fit) -> Fit:
 
 
 def whole_model(wide: Wide, part: Model) -> Model:
-    names = dict.fromkeys(
-        wide.encoding.columns[j] for j in wide.encoding.column_of_feature[wide.covariates]
-    )
-    return dataclasses.replace(part, covariates=list(names) or None, groups=None)
+    """Give the covariates by feature, and the groups too if a category has several features."""
+    encoding, groups = wide.encoding, None
+    if len(encoding.features) > len(encoding.columns):
+        groups = [encoding.columns[j] for j in encoding.column_of_feature]
+    return dataclasses.replace(part, covariates=wide.covariates.tolist() or None, groups=groups)

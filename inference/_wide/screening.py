@@ -107,6 +107,8 @@ def screen(
             [ascend(setup, start(setup, True) if q is None else resumed(setup, q), stopping)]
         )
         q, history, rotated = outcome.state, history + outcome.history, setup.axes.features
+        if count == 0:  # the first feature must not hide its effect from its neighbours
+            q = q._replace(residuals=q.residuals + q.weights @ rotated, weights=0 * q.weights)
         response = q.precisions * q.residuals @ wide.vectors.T
         linear = scores(wide.X, wide.rows, wide.moments, response, backend, "Screening" * progress)
         if is_last:

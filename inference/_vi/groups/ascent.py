@@ -1,11 +1,14 @@
 """From a start, sweeps and steps in turn until the ELBO stops rising."""
 
+import functools
+from typing import NamedTuple
+
 import numpy as np
 
 from ....models._arrays import correlation_of
 from ....models._search_space import SearchSpace
 from ..._data.regression import Intercepts
-from ..stopping import Outcome, Stopping
+from ..stopping import Outcome, Status, Stopping
 from . import targets
 from .hyperparameters import next_point, update_background, update_group_covariances
 from .state import Point, Setup, Sweep, evidence_of
@@ -13,6 +16,7 @@ from .sweep import sweep
 from .weights import find_cavities, slices_of, tilt
 
 _STARTING_STEPS, _STEP_GROWTH = 6, 1.3
+_MIN_STEP = 1e-6
 
 
 def _first_point(setup: Setup, is_empty: bool) -> tuple[Point, np.ndarray]:
@@ -108,25 +112,40 @@ def resumed(setup: Setup, q: Sweep) -> Sweep:
     return sweep(setup, point, weights, [np.pad(q.tilted[0].leverage, (0, n_added))])
 
 
+class _Progress(NamedTuple):
+    last: Sweep
+    best: Sweep | None
+    step_length: float = 1.0
+    has_failed: bool = False  # whether the latest sweep gave no finite ELBO
+
+
+def _next_sweep(setup: Setup, progress: _Progress) -> tuple[_Progress, float]:
+    last, best, length, _ = progress
+    shorter = max(length / 2, _MIN_STEP)
+    try:
+        new = _advance(setup, last, length)
+    except np.linalg.LinAlgError:
+        new = last._replace(objective=np.nan)
+    if not np.isfinite(new.objective):
+        return _Progress(last, best, shorter, has_failed=True), last.objective
+    has_risen = new.objective >= last.objective
+    if has_risen or new.cells is not None:
+        last = new
+    if best is None or last.objective >= best.objective:
+        best = last
+    length = min(_STEP_GROWTH * length, 1.0) if has_risen else shorter
+    return _Progress(last, best, length), last.objective
+
+
 def ascend(setup: Setup, first: Sweep, stopping: Stopping) -> Outcome[Sweep]:
-    """A step that lowers the ELBO is not kept, and the next is half as long. A sweep with no
-    step at all cannot lower it, unless the observations are pseudo-observations; there the
-    ascent goes on from the lower point, and the best so far is held.
+    """Sweep until the ELBO stops changing, and give the sweep at which it was highest.
+
+    A step that lowers the ELBO is not kept, and the next is half as long. A sweep with no step at
+    all cannot lower it, unless the observations are pseudo-observations. There the ascent goes on
+    from the lower point.
     """
-
-    def step(run: tuple[Sweep, Sweep, float]) -> tuple[tuple[Sweep, Sweep, float], float]:
-        last, best, length = run
-        try:
-            new = _advance(setup, last, length)
-        except np.linalg.LinAlgError:
-            new = last._replace(objective=np.nan)
-        if last.objective <= new.objective < np.inf:
-            last, length = new, min(_STEP_GROWTH * length, 1.0)
-        else:
-            goes_on = new.cells is not None and np.isfinite(new.objective)
-            last, length = new if goes_on else last, max(length / 2, 1e-6)
-        return (last, max(best, last, key=lambda q: q.objective), length), last.objective
-
-    (_, best, _), history, status = stopping.iterate(step, (first, first, 1.0))
-    history = np.maximum.accumulate([first.objective, *history])[1:].tolist()
-    return Outcome(best, history, status)
+    step = functools.partial(_next_sweep, setup)
+    progress, history, status = stopping.iterate(step, _Progress(first, best=None))
+    if progress.has_failed and status == Status.CONVERGED:
+        status = Status.STALLED
+    return Outcome(progress.best or first, history, status)

@@ -194,11 +194,13 @@ def run(problem: Problem, guess: Guess, starts: Sequence[str], stopping: Stoppin
     with NUMPY.running(max(problem.n_axes, problem.n_tasks)):
         setup, outcomes = Setup(problem, guess), list[Outcome[Sweep]]()
         for name in sorted(starts):
-            rival = max((outcome.history[-1] for outcome in outcomes), default=-np.inf)
+            rival = max((outcome.elbo for outcome in outcomes), default=-np.inf)
             outcomes.append(
                 ascend(setup, start(setup, name == "uniform"), stopping._replace(rival=rival))
             )
-        return to_posterior(setup, best_of(outcomes))
+        posterior = to_posterior(setup, best_of(outcomes))
+    n_sweeps = sum(len(outcome.history) for outcome in outcomes)
+    return dataclasses.replace(posterior, n_iter=n_sweeps)
 
 
 def to_posterior(setup: Setup, outcome: Outcome[Sweep]) -> Posterior:
