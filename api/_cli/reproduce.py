@@ -50,6 +50,11 @@ def _fit_paper(model: sbmtl.Model, X: Any, Y: Any) -> sbmtl.Posterior:
         return sbmtl.fit_vi(model, X, Y, guide="paper", progress=False)
 
 
+def fit_labels(prior: priors.Prior, X: Any, Y: Any, rank: int = _RANK) -> sbmtl.Posterior:
+    """Fit the paper's multi-label model, as its Table 1 and Figure 3 do."""
+    return _fit_paper(sbmtl.Model(prior, rank=rank, likelihood="probit"), X, Y)
+
+
 def _simulation_errors(n_active: int, repeats: int) -> pd.DataFrame:
     rows = []
     for n_rows, seed in tqdm(
@@ -124,9 +129,7 @@ def _compete(X: Any, Y: Any, train: Any, test: Any, other_ranks: tuple[int, ...]
     entries = [(name, prior, _RANK) for name, prior in _PRIORS.items()]
     entries += [(f"Student-t, K = {rank}", priors.StudentT(), rank) for rank in other_ranks]
     predictions = {
-        name: _fit_paper(
-            sbmtl.Model(prior, rank=rank, likelihood="probit"), X[train], Y[train]
-        ).predict(X[test])
+        name: fit_labels(prior, X[train], Y[train], rank).predict(X[test])
         for name, prior, rank in entries
     }
     predictions |= {

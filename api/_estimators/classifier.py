@@ -89,7 +89,8 @@ class SparseMultiTaskClassifier(ClassifierMixin, SparseMultiTask):
             N×P labels, or a vector: any two values per column, the greater being positive, or up
             to 100 classes. NaN is missing.
         sample_weight
-            How many times each row counts.
+            How much each row counts. The weights are frequencies where chance could make rows
+            equal, as in a table of counts. Otherwise they are scaled to a mean of 1.
 
         Returns
         -------

@@ -127,7 +127,8 @@ class SparseMultiTaskRegressor(RegressorMixin, SparseMultiTask):
         y
             N×P targets, or a vector. NaN is missing.
         sample_weight
-            How many times each row counts.
+            How much each row counts. The weights are frequencies where chance could make rows
+            equal, as in a table of counts. Otherwise they are scaled to a mean of 1.
 
         Returns
         -------

@@ -93,7 +93,7 @@ class Table:
 
     def split_patterns(self, patterns: Names | None) -> list[str]:
         """Split lists of names or globs at their commas, unless a column's name has those."""
-        found = []
+        found: list[str] = []
         for pattern in as_list(patterns):
             is_single = "," not in pattern or self.find(pattern)
             found += [pattern] if is_single else filter(str.strip, pattern.split(","))

@@ -216,7 +216,8 @@ def fit_vi(
         N×D features and N×P targets, in which NaN is missing: arrays, sparse matrices, data
         frames or Dask collections. Or one :class:`Statistics` in place of both.
     sample_weight
-        How many times each row counts.
+        How much each row counts. The weights are frequencies where chance could make rows equal,
+        as in a table of counts. Otherwise they are scaled to a mean of 1.
     guide
         ``"paper"`` is eq. 9. ``"joint"`` keeps W and Z together, and so finds the task
         correlations from fewer active features. ``"groups"`` keeps each W_i with its γ_i, which

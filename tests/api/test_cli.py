@@ -15,7 +15,7 @@ from numpy.testing import assert_allclose
 
 import sbmtl
 from sbmtl import plots
-from sbmtl._cli import multilabel
+from sbmtl._cli import multilabel, reproduce
 from sbmtl._cli.main import main
 
 HOSTILE = "=1+1 <script>$x^$"
@@ -143,10 +143,8 @@ def test_fit_then_predict_on_published_files(train, test, options, shape, data_f
 @pytest.mark.parametrize(("name", "least"), [("yeast", (0.798, 0.832)), ("scene", (0.893, 0.929))])
 def test_table_1(name, least, data_folder):
     X, Y, train = multilabel.load_multilabel(name, data_folder)
-    model = sbmtl.Model(sbmtl.priors.Laplace(), likelihood="probit")
-    scores = multilabel.scores(
-        Y[~train], sbmtl.fit_vi(model, X[train], Y[train]).predict(X[~train])
-    )
+    posterior = reproduce.fit_labels(sbmtl.priors.Laplace(), X[train], Y[train])
+    scores = multilabel.scores(Y[~train], posterior.predict(X[~train]))
     assert scores["accuracy"] >= least[0]
     assert scores["micro AUC"] >= least[1]
 

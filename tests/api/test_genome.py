@@ -10,6 +10,7 @@ import pytest
 from bed_reader import to_bed
 from genome import genotype_blocks
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy import sparse
 
 import sbmtl
 from sbmtl import SparseMultiTaskRegressor as Regressor
@@ -69,6 +70,8 @@ def test_covariates_missing_targets_and_labels(cohort):
     assert_finds_the_causes(wide)
     assert (np.abs(wide.coef[1:, 7] - 0.05) < 3 * wide.coef_std[1:, 7]).all()
     assert wide.log_predictive(frame[N:], Y[N:]) > ep.log_predictive(frame[N:], Y[N:]) - 0.02
+    draws = wide.to_arviz(draws=100)["posterior"]["W"].sel(feature="age")
+    assert (np.abs(draws.mean(("chain", "draw")) - wide.coef[:, 7]) < wide.coef_std[:, 7]).all()
 
 
 def test_no_signal_comes_of_noise_or_a_background(cohort):
@@ -81,15 +84,23 @@ def test_every_way_of_holding_the_rows_gives_one_fit(cohort):
     X, Y = cohort[0][:N], cohort[3][:N]
     expected = Regressor().fit(X, Y).predict(X)
     np.save("X.npy", X.astype(np.int8))
-    for rows in (np.load("X.npy", mmap_mode="r"), da.from_array(X, chunks=(200, 700))):
+    on_disk, in_blocks = np.load("X.npy", mmap_mode="r"), da.from_array(X, chunks=(200, 700))
+    for rows in (on_disk, in_blocks, sparse.csr_array(X)):
         assert_allclose(Regressor().fit(rows, Y).predict(X), expected, atol=1e-4)
     assert_allclose(Regressor(backend="jax").fit(X, Y).predict(X), expected, atol=0.02)
     counts = np.resize([0, 1, 2], N)
-    with pytest.warns(UserWarning, match="takes their noise for signal"):
-        weighted = Regressor().fit(X, Y, sample_weight=counts).predict(X)
-    with pytest.warns(UserWarning, match="takes their noise for signal"):
-        repeated = Regressor().fit(X.repeat(counts, 0), Y.repeat(counts, 0)).predict(X)
+    weighted = Regressor().fit(X, Y, sample_weight=counts).predict(X)
+    repeated = Regressor().fit(X.repeat(counts, 0), Y.repeat(counts, 0)).predict(X)
     assert np.std(weighted - repeated) < 0.05 * np.std(repeated)
+
+
+@pytest.mark.parametrize("twins", [(0, 5), (5, 0), (3, 8)])
+def test_a_twin_shares_its_set_wherever_it_lies(cohort, twins):
+    X = cohort[0][:N].copy()
+    X[:, twins[0]] = X[:, twins[1]] = X[:, CAUSES[0]] = np.random.default_rng(0).binomial(2, 0.3, N)
+    y = 0.8 * X[:, twins[0]] + np.random.default_rng(1).normal(size=N)
+    (members,) = Regressor().fit(X, y).posterior_.signals()["features"]
+    assert set(members) == {f"x{j}" for j in (*twins, CAUSES[0])}
 
 
 def test_bad_values_and_jobs_that_cannot_fit_are_refused(cohort, monkeypatch):
@@ -122,7 +133,13 @@ def output(capsys, *words):
 
 
 @pytest.mark.parametrize("options", [["--report", "report.html"], ["--dask"], ["--method", "ep"]])
-def test_from_a_bed_to_signals_and_predictions(cohort, capsys, options):
+def test_from_a_bed_to_signals_and_predictions(cohort, capsys, monkeypatch, options):
+    """Without its held-out rows the genome is too small to screen, but the refit must be."""
+    monkeypatch.setattr(screened, "_LEAST_WORK", N**2 * D)
+    fits, fit_dataset = [], sbmtl.fit_dataset
+    monkeypatch.setattr(
+        sbmtl, "fit_dataset", lambda *args, **kw: fits.append(fit_dataset(*args, **kw)) or fits[-1]
+    )
     X, age, f, Y = cohort
     X = np.where(np.random.default_rng(1).random(X.shape) < 0.01, np.nan, X)
     write("cohort.bed", X, np.arange(N))
@@ -134,7 +151,13 @@ def test_from_a_bed_to_signals_and_predictions(cohort, capsys, options):
         main(["fit", "cohort.bed", *joined, "--covariates", "age,site", "--out", "m.nc", *options])
         == 0
     )
+    were_screened = [any("with screening" in text for text in fit.notices) for fit in fits]
+    assert (
+        were_screened
+        == {"--report": [True, True], "--dask": [True], "--method": [False]}[options[0]]
+    )
     assert_finds_the_causes(model := sbmtl.load("m.nc"), "rs")
+    assert model.to_arviz(draws=4)["posterior"].sizes["feature"] == len(model.feature_names)
     signals = output(capsys, "signals", "m.nc").sort_values(["chromosome", "position"])
     assert list(signals["chromosome"]) == [1, 1, 2, 3]
     assert_allclose(signals["position"], [15_100, 92_100, 71_100, 48_100], atol=3000)

@@ -114,6 +114,18 @@ def test_annotations_are_matched_by_name_and_learnt(method, tmp_path):
     assert np.sum((found.coef - data.coef) ** 2) < np.sum((plain.coef - data.coef) ** 2)
 
 
+@pytest.mark.parametrize("method", ["ep", "vi", pytest.param("gibbs", marks=pytest.mark.slow)])
+def test_annotations_decide_between_the_near_copies_in_a_set(method):
+    """Ten annotated features have effects. The first has a near copy with no annotation."""
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(200, 60))
+    X[:, -1] = X[:, 0] + 0.01 * X[:, -1]
+    Y = X[:, :10] @ rng.choice([-0.5, 0.5], (10, 2)) + rng.normal(size=(200, 2))
+    posterior = fit(method, Model(SPARSE, annotations=1.0 * (np.arange(60) < 10)), X, Y)
+    assert posterior.pip[0] > 0.85
+    assert posterior.pip[-1] < 0.2
+
+
 def test_r2d2_explains_a_beta_distributed_variance():
     groups = {"groups": [0, 0, 0, 1, 2, 3, 4, 4], "group_covariance": None}
     model = Model(priors.R2D2(a=2, b=5), rank=0, hold_scale=True, **groups)

@@ -127,6 +127,23 @@ def test_a_target_that_is_given_twice_keeps_its_signal(method, error):
     assert both < alone + 0.05
 
 
+@pytest.mark.parametrize(
+    "seed",
+    [
+        pytest.param(0, marks=pytest.mark.slow),
+        *(pytest.param(seed, marks=pytest.mark.full) for seed in range(1, 8)),
+    ],
+)
+def test_the_sampler_keeps_its_causes_when_a_target_is_given_twice(seed):
+    truth = simulate(100, 120, 3, 4, r_squared=0.35, seed=seed)
+    estimator = SparseMultiTaskRegressor(method="gibbs", random_state=seed)
+    once, twice = (
+        estimator.fit(truth.X, truth.Y[:, tasks]).pip_[truth.active].mean()
+        for tasks in ([0, 1, 2], [0, 1, 2, 0])
+    )
+    assert twice > once - 0.15
+
+
 @pytest.mark.parametrize("seed", [0, 1])
 def test_ep_finds_the_features_with_more_tasks_than_rows(seed):
     truth = simulate(60, 200, 150, 10, r_squared=0.7, seed=seed, n_test=10)

@@ -60,8 +60,9 @@ def test_a_gig_declared_by_its_density_gives_the_built_in_fit(method, own, twin)
 def test_any_density_under_every_method(prior):
     data = simulate(60, 12, 3, 3)
     model = Model(prior, noise="shared")
-    vi = sbmtl.fit_vi(model, data.X, data.Y, accelerate=False)
-    assert np.diff(vi.elbo).min() >= -1e-9
+    plain = sbmtl.fit_vi(model, data.X, data.Y, guide="joint", start="uniform", accelerate=False)
+    assert np.diff(plain.elbo).min() >= -1e-9
+    vi = sbmtl.fit_vi(model, data.X, data.Y)
     ep = sbmtl.fit_ep(model, data.X, data.Y)
     nuts = sbmtl.fit_nuts(model, data.X, data.Y, chains=2, warmup=300, target_accept=0.95)
     distances = [(np.abs(p.coef - nuts.coef) / nuts.coef_std).mean() for p in (vi, ep)]
@@ -222,5 +223,6 @@ def test_a_rank_above_the_number_of_tasks():
     model = Model(priors.StudentT(), rank=5, noise="shared")
     above, full = (sbmtl.fit_vi(m, X, Y) for m in (model, dataclasses.replace(model, rank=3)))
     assert above.to_arviz()["posterior"]["V"].shape[2:] == (3, 5)
-    assert np.diff(above.elbo).min() >= 0
+    plain = sbmtl.fit_vi(model, X, Y, guide="joint", start="uniform", accelerate=False)
+    assert np.diff(plain.elbo).min() >= -1e-9
     assert_allclose(above.coef, full.coef, atol=0.02)

@@ -1,11 +1,16 @@
 """What a saved model keeps, and that its training rows cannot be read back from it."""
 
+import warnings
+
 import numpy as np
 import pandas as pd
 import pytest
+import scenarios
 import xarray as xr
+from combinations import leaked_correlation
 from helpers import NUTS, fit
 from numpy.testing import assert_allclose, assert_array_equal
+from scenarios import Scenario
 
 import sbmtl
 from sbmtl.datasets import simulate
@@ -85,8 +90,7 @@ def test_a_default_file_keeps_the_means_and_every_weights_figures(method, tmp_pa
     loaded = reloaded(posterior, tmp_path)
     assert "row_level=True" in loaded.notices[-1]
     assert_allclose(loaded.predict(truth.X_test), posterior.predict(truth.X_test), atol=1e-12)
-    summaries = (p.summary().drop(columns=["lower", "upper"]) for p in (loaded, posterior))
-    pd.testing.assert_frame_equal(*summaries)
+    pd.testing.assert_frame_equal(loaded.summary(), posterior.summary())
     assert_array_equal(loaded.coef_std, posterior.coef_std)
     assert_array_equal(loaded.lfsr, posterior.lfsr)
     assert np.isfinite(loaded.log_predictive(truth.X_test, truth.Y_test))
@@ -118,8 +122,110 @@ def test_its_intervals_cover_as_the_fitted_models_do(truth, tmp_path):
     assert coverage(reloaded(posterior, tmp_path)) == pytest.approx(coverage(posterior), abs=0.015)
 
 
-def test_a_model_whose_rows_hide_among_many_is_saved_whole(tmp_path):
-    X, Y = genotypes(200, 20, 0)
-    posterior = fit("ep", X, Y, options={"impute": True})
-    X[::2, 0] = np.nan
-    assert_array_equal(reloaded(posterior, tmp_path).predict(X, True), posterior.predict(X, True))
+@pytest.mark.parametrize("method", ["ep", "vi", GIBBS])
+@pytest.mark.parametrize("visits", ["one", "equal", "differing in one column"])
+def test_no_file_holds_the_products_of_the_features(method, visits, tmp_path):
+    """A person's private variant picks that person's row out of XᵀX, however many visits."""
+    X, Y = genotypes(60, 20, 10)
+    if visits != "one":
+        rng = np.random.default_rng(1)
+        X, Y = np.repeat(X, 4, axis=0), np.repeat(Y, 4, axis=0) + rng.normal(size=(240, 2))
+        if visits != "equal":
+            X[:, 5] = rng.normal(size=240)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*share their features")
+        posterior = fit(method, X, Y, options={"impute": True}, covariates=[3])
+    posterior.save(tmp_path / "m.nc", row_level=True)
+    assert leaked_correlation(tmp_path / "m.nc", X) > 0.99
+    posterior.save(tmp_path / "m.nc")
+    assert leaked_correlation(tmp_path / "m.nc", X) < 0.3
+
+
+def clinic(n_visits=4):
+    """Thirty patients with few visits each, at two large sites and one small one."""
+    rng = np.random.default_rng(0)
+    patient = np.repeat(np.arange(30), n_visits)
+    X = pd.DataFrame(rng.normal(size=(len(patient), 3))).add_prefix("x")
+    site = np.where(patient == 0, 2, patient % 2)
+    y = X["x0"] + 3 * rng.normal(size=30)[patient] + site + rng.normal(size=len(X))
+    X["patient"] = [f"PATIENT{i}" for i in patient]
+    return X.assign(site=np.array(["north", "south", "HAMLET"])[site]), y
+
+
+@pytest.mark.parametrize("options", [{}, {"means_only": True}], ids=["default", "means only"])
+@pytest.mark.parametrize("random_effects", [None, "patient"], ids=["category", "random effect"])
+def test_a_small_level_is_not_saved_and_both_steps_say_so(random_effects, options, tmp_path):
+    X, y = clinic()
+    posterior = sbmtl.SparseMultiTaskRegressor(random_effects=random_effects).fit(X, y).posterior_
+    with pytest.warns(UserWarning, match="levels of 'patient' and 'site'.*row_level=True"):
+        loaded = reloaded(posterior, tmp_path, **options)
+    contents = (tmp_path / "m.nc").read_bytes()
+    assert b"north" in contents
+    assert b"PATIENT" not in contents
+    assert b"HAMLET" not in contents
+
+    asked = X.assign(x0=0.0, x1=0.0, x2=0.0, site="north")
+    with pytest.warns(UserWarning, match="saved without the levels of 'patient'"):
+        assert np.ptp(loaded.predict(asked)) < 1e-9
+    assert np.ptp(posterior.predict(asked)) > 5
+    if random_effects is None:  # the indicators stay, but none keeps its own effect
+        is_patient = np.char.startswith(loaded.feature_names, "patient=")
+        assert np.ptp(loaded.coef[0, is_patient]) < 1e-9
+
+    whole = reloaded(posterior, tmp_path, row_level=True)
+    assert_array_equal(whole.predict(X, True), posterior.predict(X, True))
+
+
+def test_large_levels_are_saved_and_predicted_as_before(tmp_path):
+    X, y = clinic(n_visits=20)
+    posterior = sbmtl.SparseMultiTaskRegressor(random_effects="patient").fit(X, y).posterior_
+    assert_allclose(reloaded(posterior, tmp_path).predict(X), posterior.predict(X), atol=1e-9)
+
+
+def test_a_heavy_weight_does_not_make_one_row_a_large_level(tmp_path):
+    X, y = clinic()
+    weights = np.where(X["site"] == "HAMLET", 50.0, 1.0)
+    regressor = sbmtl.SparseMultiTaskRegressor(random_effects="patient")
+    with pytest.warns(UserWarning, match="few rows"):
+        regressor.fit(X, y, sample_weight=weights).posterior_.save(tmp_path / "m.nc")
+    assert b"HAMLET" not in (tmp_path / "m.nc").read_bytes()
+
+
+def test_a_missing_feature_is_refused_only_where_its_mean_would_mislead(tmp_path):
+    rng = np.random.default_rng(0)
+    X = pd.DataFrame(rng.normal(size=(300, 4)), columns=["cause", "proxy", "null", "lone"])
+    X["proxy"] = X["cause"] + 0.3 * X["proxy"]
+    y = 3 * X["cause"] + 0.5 * X["lone"] + rng.normal(size=300)
+    posterior = sbmtl.SparseMultiTaskRegressor(impute=True).fit(X, y).posterior_
+    loaded = reloaded(posterior, tmp_path)
+    with pytest.raises(ValueError, match=r"Column 'cause'.*without its imputer.*row_level=True"):
+        loaded.predict(X.assign(cause=np.nan))
+    harmless = X.assign(null=np.nan, lone=np.nan)
+    assert_allclose(loaded.predict(harmless), posterior.predict(harmless), atol=0.2)
+    whole, lacking = reloaded(posterior, tmp_path, row_level=True), X.assign(cause=np.nan)
+    assert_array_equal(whole.predict(lacking, True), posterior.predict(lacking, True))
+
+
+@pytest.mark.parametrize("likelihood", ["poisson", "negative_binomial", "lognormal", "probit"])
+def test_a_loaded_model_gives_the_same_counts_and_probabilities(likelihood, tmp_path):
+    scenario = Scenario(likelihood, "wide", "correlated", noise="shared", extra="covariates")
+    data = scenarios.simulate(scenario, seed=0, shape=(80, 100))
+    posterior = sbmtl.SparseMultiTaskRegressor(**data.options).fit(data.X, data.Y).posterior_
+    fitted, loaded = (
+        posterior.predict(data.X_test),
+        reloaded(posterior, tmp_path).predict(data.X_test),
+    )
+    if likelihood == "probit":
+        assert np.abs(loaded - fitted).mean() < 0.01
+    else:
+        assert_allclose(loaded, fitted, rtol=0.05 if likelihood == "lognormal" else 1e-9)
+
+
+def test_saving_a_loaded_model_again_changes_nothing(tmp_path):
+    X, y = clinic()
+    posterior = sbmtl.SparseMultiTaskRegressor(random_effects="patient").fit(X, y).posterior_
+    with pytest.warns(UserWarning, match="few rows"):
+        once = reloaded(posterior, tmp_path)
+    twice, new = reloaded(once, tmp_path), X[10:].drop(columns="patient")
+    assert twice.notices == once.notices
+    assert_array_equal(twice.predict(new, True), once.predict(new, True))

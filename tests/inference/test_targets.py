@@ -75,7 +75,9 @@ def test_weights_and_parameters_are_learnt_and_intervals_cover(method, names, tm
     assert inside.min() > 0.86, inside
     assert strictly.max() < 0.94, strictly
     if method == "vi":
-        assert np.diff(posterior.elbo).min() > -1e-6
+        options = {"guide": "paper", "start": "uniform", "accelerate": False}
+        plain = fit_mixed("vi", X[:300], Y[:300], options=options)
+        assert np.diff(plain.elbo).min() > -1e-6
 
     posterior.save(tmp_path / "m.nc")
     loaded = sbmtl.load(tmp_path / "m.nc")

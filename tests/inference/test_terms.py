@@ -182,6 +182,35 @@ def test_two_crossed_factors():
     assert set(table.index[table["selected"]]) == {"sex", "dose"}
 
 
+def test_a_category_keeps_its_selection_beside_two_random_effects():
+    """Broods are nested in locations, and each brood is seen in one year."""
+    rng = np.random.default_rng(0)
+    brood = np.repeat(np.arange(120), 4)
+    year, location = rng.integers(3, size=120)[brood], brood // 2
+    X = pd.DataFrame({"year": np.array(list("abc"))[year], "brood": brood, "location": location})
+    y = np.array([0, 1.2, -1])[year] + rng.normal(0, 0.7, 120)[brood]
+    y += rng.normal(0, 0.7, 60)[location] + rng.normal(size=480)
+    summary = Regressor(random_effects=["brood", "location"]).fit(X, y).summary()
+    assert summary["selected"].all()
+    assert summary["std"].max() < 0.3
+    contrast = summary.loc["year=b", "coef"] - summary.loc["year=c", "coef"]
+    assert contrast == pytest.approx(2.2, abs=0.6)
+
+
+@pytest.mark.parametrize("likelihood", ["poisson", "negative_binomial"])
+def test_fitted_counts_are_of_the_observed_size(likelihood):
+    """Species are absent from most areas, and clumped where they are present."""
+    rng = np.random.default_rng(0)
+    area = np.repeat(np.arange(12), 6)
+    X = pd.DataFrame(rng.normal(size=(12, 8))[area] + rng.normal(0, 0.5, (72, 8))).add_prefix("x")
+    log_rate = X.to_numpy() @ rng.normal(0, 0.9, (8, 12)) + rng.normal(0, 2, (12, 12))[area]
+    Y = rng.poisson(np.exp(log_rate.clip(None, 4)) * rng.gamma(0.3, 1 / 0.3, log_rate.shape))
+    X["area"] = area
+    mean = Regressor(likelihood=likelihood, random_effects="area").fit(X, Y).predict(X)
+    assert_allclose(mean.sum(0), Y.sum(0), rtol=0.5)
+    assert np.mean((mean - Y) ** 2) < Y.var(0).mean()
+
+
 def test_exposure_is_an_offset(tmp_path):
     rng = np.random.default_rng(0)
     X = pd.DataFrame(rng.normal(size=(800, 3))).add_prefix("x")
@@ -271,10 +300,9 @@ def test_the_check_of_the_residuals_names_what_the_model_lacks():
 
 def test_copies_of_rows_are_no_evidence_of_a_curve():
     X, Y = sbmtl.datasets.simulate(40, 20, 2, 3)[:2]
-    with pytest.warns(UserWarning, match="noise for signal"):
-        said = notices(X.repeat(6, 0), Y.repeat(6, 0))
+    said = notices(X.repeat(6, 0), Y.repeat(6, 0))
     assert not any(word in said for word in ("curved", "unequal", "skewed"))
-    assert "random_effects" in said
+    assert "count as 40 observations" in said
 
 
 def test_the_check_is_quiet_on_data_that_the_model_fits():
@@ -285,16 +313,3 @@ def test_the_check_is_quiet_on_data_that_the_model_fits():
         said = notices(X, X @ data.coef.T + data.Y - data.X @ data.coef.T)
         alarms += any(word in said for word in words)
     assert alarms <= 2
-
-
-def test_copies_of_rows_warn_only_where_their_noise_can_be_fitted():
-    rng = np.random.default_rng(0)
-    X, Y = sbmtl.datasets.simulate(100, 300, 4, 5)[:2]
-    counts = rng.integers(1, 3, 100)
-    for given in (X, Y, counts), (X.repeat(counts, 0), Y.repeat(counts, 0)):
-        with pytest.warns(UserWarning, match="takes their noise for signal"):
-            Regressor().fit(*given)
-    Regressor().fit(X, Y, counts / counts.mean())
-    Regressor().fit(X[:, :10], Y, counts)
-    table = np.indices((2, 2, 5)).reshape(3, -1).T  # of frequencies, by two factors and a rating
-    Regressor().fit(table[:, :2], table[:, 2] - 2.0, rng.integers(20, 100, 20))

@@ -1,0 +1,85 @@
+"""An option that is given twice uses both values, or is refused."""
+
+import argparse
+import dataclasses
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import sbmtl
+from sbmtl._cli.main import _parser, main
+
+
+@pytest.fixture(autouse=True)
+def study(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame(rng.uniform(-2, 2, (200, 3)), columns=list("abc"))
+    table["y"] = np.cos(2 * table[["a", "b"]]).sum(axis=1) + rng.normal(0, 0.3, 200)
+    table["visits"] = rng.poisson(np.exp(table["c"] / 2))
+    table.to_csv("study.csv", index=False)
+
+
+def fit(*options):
+    return main(["fit", "study.csv", "--targets", "y", "--out", "model.nc", *options])
+
+
+def test_no_option_of_any_command_keeps_only_its_last_value():
+    (commands,) = _parser()._subparsers._group_actions
+    overwriting = (argparse._StoreAction, argparse.BooleanOptionalAction)
+    options = [action for command in commands.choices.values() for action in command._actions]
+    assert len(options) > 100
+    assert [action.dest for action in options if type(action) in overwriting] == []
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        ["--targets-file", "a.tsv", "--targets-file", "b.tsv"],
+        ["--rank", "1", "--rank", "2"],
+        ["--out", "other.nc"],
+        ["--task-specific", "--no-task-specific"],
+    ],
+    ids=lambda options: options[0],
+)
+def test_a_second_value_is_refused(options, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        fit(*options)
+    assert f"{options[0]} takes one value, but was given both" in capsys.readouterr().err
+
+
+def test_lists_add_up():
+    assert fit("--targets", "visits", "--smooth", "a", "--smooth", "b") == 0
+    model = sbmtl.load("model.nc")
+    assert model.task_names == ["y", "visits"]
+    assert model.summary().loc[["a", "b"], "curved"].all()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        ["--likelihood", "visits=poisson", "--likelihood", "visits=gaussian"],
+        ["--likelihood", "visits=poisson", "--likelihood", "vis*=gaussian"],
+        ["--continuous", "visits", "--likelihood", "visits=poisson"],
+    ],
+)
+def test_two_likelihoods_for_one_target_are_refused(options, capsys):
+    assert fit("--targets", "visits", *options) == 2
+    message = capsys.readouterr().err
+    assert "poisson" in message
+    assert "gaussian" in message
+
+
+def test_a_later_likelihood_can_be_an_exception_to_a_glob():
+    dataset = sbmtl.read_dataset(
+        "study.csv", "y,visits", likelihood={"*": "student_t", "visits": "poisson"}
+    )
+    likelihoods = sbmtl.fit_dataset(dataset).likelihoods.values()
+    assert [type(likelihood).__name__ for likelihood in likelihoods] == ["StudentT", "Poisson"]
+
+
+def test_two_sets_of_sample_weights_are_refused():
+    dataset = dataclasses.replace(sbmtl.read_dataset("study.csv", "y"), sample_weight=np.ones(200))
+    with pytest.raises(ValueError, match="has its own sample_weight"):
+        sbmtl.fit_dataset(dataset, sample_weight=np.ones(200))

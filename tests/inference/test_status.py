@@ -1,0 +1,85 @@
+"""A fit says truly why it stopped, and how much it ran."""
+
+import numpy as np
+import pytest
+from sklearn.exceptions import ConvergenceWarning
+
+import sbmtl
+from sbmtl import Model, priors
+from sbmtl.datasets import simulate
+from sbmtl.inference._vi.groups import ascent
+from sbmtl.inference._vi.stopping import Stopping
+
+
+@pytest.fixture
+def ascents(monkeypatch):
+    """Record the ELBO's sequence in every ascent that a fit makes."""
+    histories, iterate = [], Stopping.iterate
+
+    def recording(self, step, state):
+        outcome = iterate(self, step, state)
+        histories.append(outcome.history)
+        return outcome
+
+    monkeypatch.setattr(Stopping, "iterate", recording)
+    return histories
+
+
+def test_sweeps_that_all_fail_are_a_stall_and_not_convergence(monkeypatch):
+    def fail(*arguments):
+        raise np.linalg.LinAlgError
+
+    monkeypatch.setattr(ascent, "_advance", fail)
+    with pytest.warns(ConvergenceWarning, match="it stalled"):
+        posterior = sbmtl.fit_vi(
+            Model(priors.StudentT()), *simulate(60, 20, 3, 3)[:2], guide="groups"
+        )
+    assert not posterior.converged
+
+
+def test_vi_counts_the_sweeps_of_every_start_and_guide(ascents):
+    posterior = sbmtl.fit_vi(Model(priors.StudentT()), *simulate(60, 20, 3, 3)[:2])
+    assert len(ascents) == 3
+    assert posterior.n_iter == sum(map(len, ascents))
+
+
+def test_the_elbo_is_the_real_sequence_even_where_it_falls(monkeypatch):
+    """With labels, an ascent goes on from a sweep that is worse. The third is made so."""
+    advance, n_calls = ascent._advance, []
+
+    def worse_the_third_time(*arguments):
+        n_calls.append(1)
+        sweep = advance(*arguments)
+        return sweep._replace(objective=sweep.objective - 100 * (len(n_calls) == 3))
+
+    monkeypatch.setattr(ascent, "_advance", worse_the_third_time)
+    X, Y = simulate(60, 10, 2, 2, labels=True)[:2]
+    model = Model(priors.StudentT(), likelihood="probit")
+    elbo = sbmtl.fit_vi(model, X, Y, guide="groups", start="uniform").elbo
+    assert elbo[2] < elbo[1] - 90
+
+
+def test_ep_says_when_its_restart_was_cut_short():
+    """Only the difference of two near copies matters, which the first run misses."""
+    rng = np.random.default_rng(42)
+    X = rng.normal(size=(100, 30))
+    X[:, 1] = X[:, 0] + 0.1 * X[:, 1]
+    Y = 10 * (X[:, [0]] - X[:, [1]]) + 0.5 * rng.normal(size=(100, 2))
+    model = Model(priors.VarianceGamma(), task_specific=True)
+    messages = []
+    for max_iter in range(4, sbmtl.fit_ep(model, X, Y).n_iter, 3):
+        with pytest.warns(ConvergenceWarning) as caught:
+            sbmtl.fit_ep(model, X, Y, max_iter=max_iter)
+        messages.append(str(caught[0].message))
+        if "restart" in messages[-1]:
+            break
+    assert "the iterate that changed least" in messages[0]
+    assert "its restart was cut short" in messages[-1]
+
+
+def test_no_draw_of_the_gibbs_sampler_is_exported_twice():
+    posterior = sbmtl.fit_gibbs(Model(priors.SpikeAndSlab()), *simulate(100, 5, 2, 2)[:2])
+    assert posterior.n_iter < 500
+    intercepts = posterior.to_arviz()["posterior"]["mu"].values[..., 0]
+    assert intercepts.shape == (4, posterior.n_iter)
+    assert len(np.unique(intercepts)) == intercepts.size
