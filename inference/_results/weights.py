@@ -275,13 +275,18 @@ Drawn = SampledWeights | SparseWeights
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class IndependentWeights:
-    """A normal for each weight. Their covariances, which come from XᵀX, are left out."""
+    """A normal for each weight. Their covariances, which come from XᵀX, are left out.
+
+    Predictions keep one covariance, along the mean: a task's weights can all be too large or too
+    small by one factor. With labels that are nearly separable, that is most of their uncertainty.
+    """
 
     mean: np.ndarray
     variance: np.ndarray  # (P, D + 1)
     factor: np.ndarray  # by which those covariances change the variance of a typical fit, (P,)
     chains: tuple[int, int] | None  # the number and length of a sampler's
     added_variance: np.ndarray | float = 0.0  # of every fit, for weights whose own is left out
+    size_variance: np.ndarray | float = 0.0  # of the factor that a task's weights share, (P,)
 
     @property
     def n_components(self) -> int:
@@ -292,9 +297,11 @@ class IndependentWeights:
         return self.variance
 
     def components(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        of_slopes = rows[:, :-1] ** 2 @ self.variance[:, :-1].T
-        variance = self.factor * of_slopes + self.variance[:, -1] + self.added_variance
-        return (rows @ self.mean.T)[None], variance[None]
+        mean = rows @ self.mean.T
+        rest = (self.variance.T - self.size_variance * self.mean.T**2).clip(0)
+        of_slopes = self.factor * (rows[:, :-1] ** 2 @ rest[:-1])
+        variance = self.size_variance * mean**2 + of_slopes + rest[-1] + self.added_variance
+        return mean[None], variance[None]
 
     def between_tasks(self, rows: np.ndarray) -> np.ndarray:
         return np.eye(len(self.mean))[None]

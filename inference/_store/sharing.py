@@ -11,7 +11,7 @@ import dataclasses
 import numpy as np
 from scipy import sparse
 
-from .._data.terms import Interactions
+from .._data.terms import Interactions, RandomEffect
 from .._results.factors import QGroupCovariance
 from .._results.fit import Fit
 from .._results.groups import GroupFactors
@@ -69,6 +69,27 @@ def _intercept_variance(fit: Fit) -> np.ndarray:
     return means.var(0)[0] + variances.mean(0)[0]
 
 
+def _size_variance(fit: Fit, mean: np.ndarray, variance: np.ndarray) -> np.ndarray:
+    """Give the variance ρ of a factor that all of a task's weights share, (P,).
+
+    The standardised weights and the intercept have these means and variances, P×(D + 1). If z is
+    the means in standard deviations, then the correlations R = ρzzᵀ + diag(1 − ρz²) have
+    zᵀRz = |z|² + ρ(|z|⁴ − Σz⁴). That is matched to the posterior's own correlations.
+    """
+    if fit.estimates.explained is None:
+        return np.zeros(len(mean))
+    direction = np.divide(mean, variance, out=np.zeros_like(mean), where=variance > 0)
+    direction[:, :-1] *= ~fit.preprocessing.encoding.made_by(RandomEffect)
+    rows = direction[:, :-1] @ fit.preprocessing.weight_functionals()
+    rows[:, -1] = direction[:, -1]
+    means, variances = fit.weights.components(rows)
+    along_mean, squares = np.diag(means.var(0) + variances.mean(0)), direction * mean
+    total = squares.sum(1)
+    between = total**2 - (squares**2).sum(1)
+    size_variance = (along_mean - total) / np.where(between > 0, between, np.inf)
+    return size_variance.clip(0, 1 / squares.max(1).clip(1))
+
+
 def _with_independent_weights(fit: Fit) -> Fit:
     """Replace the weights by a normal distribution for each standardised weight.
 
@@ -78,12 +99,20 @@ def _with_independent_weights(fit: Fit) -> Fit:
     record, order = fit.preprocessing, fit.preprocessing.column_order
     mean = np.column_stack([fit.standardized[:, order], fit.weights.mean[:, -1]])
     variance, of_intercept = fit.estimates.std**2, _intercept_variance(fit)
-    features = record.feature_model
-    by_feature = variance * (1.0 if features is None else (features.std * record.x_factor) ** 2)
+    size_variance = _size_variance(
+        fit,
+        np.column_stack([fit.standardized, mean[:, -1]]),
+        np.column_stack([variance, of_intercept]),
+    )
+    features, explained = record.feature_model, fit.estimates.explained
+    by_feature = (variance - size_variance[:, None] * fit.standardized**2).clip(0)
+    by_feature *= 1.0 if features is None else (features.std * record.x_factor) ** 2
     summed = by_feature.sum(1)
-    factor = (fit.estimates.fit_variance - of_intercept).clip(0) / np.where(summed > 0, summed, 1)
+    of_size = 0 if explained is None else size_variance * explained[:, :3].sum(1)
+    wanted = (fit.estimates.fit_variance - of_intercept - of_size).clip(0)
+    factor = wanted / np.where(summed > 0, summed, 1)
     if isinstance(fit.weights, IndependentWeights):
-        factor = fit.weights.factor
+        factor, size_variance = fit.weights.factor, np.zeros(len(mean))
     is_interaction = record.encoding.made_by(Interactions)  # their columns are about to change
     weights: IndependentWeights | MeanWeights = IndependentWeights(
         mean=mean,
@@ -91,6 +120,7 @@ def _with_independent_weights(fit: Fit) -> Fit:
         factor=factor,
         chains=None if fit.chains is None else fit.chains.noise_roots.shape[:2],
         added_variance=factor * (by_feature @ is_interaction),
+        size_variance=size_variance,
     )
     if isinstance(fit.weights, MeanWeights):
         weights = MeanWeights(mean, fit.weights.typical_variance)

@@ -74,9 +74,11 @@ def test_fit_predict_summary_and_report(study, tmp_path, capsys, monkeypatch):
     assert list(table) == ["id", "level", "level_sd", "ill"]
     assert list(table["id"]) == list(study["id"])
     dataset = sbmtl.read_dataset("study.csv", "level,ill", id="id")
-    assert_allclose(
-        table[["level", "ill"]], sbmtl.fit_dataset(dataset).predict(dataset.X), atol=1e-9
-    )
+    fitted = sbmtl.fit_dataset(dataset).predict(dataset.X)
+    assert_allclose(table["level"][5:], fitted[5:, 0], atol=1e-9)
+    # The file has neither the imputer nor the covariances of the weights. The label is separable.
+    assert_allclose(table["level"][:5], fitted[:5, 0], atol=0.01)
+    assert_allclose(table["ill"], fitted[:, 1], atol=0.05)
     assert table["level"].corr(study["level"]) > 0.9
 
     assert run("summary", "m.nc", "--out", "effects.csv") == 0

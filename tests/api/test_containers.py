@@ -51,9 +51,9 @@ def test_an_arrow_table_is_its_pandas_frame():
     assert posterior.summary()["group"].to_dict() == {"a": "p", "b": "q"}
 
 
-def test_weights_that_sum_to_one_get_advice():
-    with pytest.raises(ValueError, match="by their mean"):
-        SparseMultiTaskClassifier().fit(X, Y > 0, sample_weight=np.full(60, 1 / 60))
+def test_equal_weights_that_sum_to_one_are_no_weights():
+    weighted = SparseMultiTaskClassifier().fit(X, Y > 0, sample_weight=np.full(60, 1 / 60))
+    assert_allclose(weighted.coef_, SparseMultiTaskClassifier().fit(X, Y > 0).coef_, atol=1e-6)
 
 
 def test_the_manuals_scorer_is_the_log_loss_of_a_cell():

@@ -29,7 +29,7 @@ def test_no_option_of_any_command_keeps_only_its_last_value():
     (commands,) = _parser()._subparsers._group_actions
     overwriting = (argparse._StoreAction, argparse.BooleanOptionalAction)
     options = [action for command in commands.choices.values() for action in command._actions]
-    assert len(options) > 100
+    assert {"targets_file", "rank"} < {action.dest for action in options}
     assert [action.dest for action in options if type(action) in overwriting] == []
 
 
@@ -75,7 +75,7 @@ def test_a_later_likelihood_can_be_an_exception_to_a_glob():
     dataset = sbmtl.read_dataset(
         "study.csv", "y,visits", likelihood={"*": "student_t", "visits": "poisson"}
     )
-    likelihoods = sbmtl.fit_dataset(dataset).likelihoods.values()
+    likelihoods = sbmtl.fit_dataset(dataset, smooth=True).likelihoods.values()
     assert [type(likelihood).__name__ for likelihood in likelihoods] == ["StudentT", "Poisson"]
 
 

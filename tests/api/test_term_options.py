@@ -40,7 +40,8 @@ def predictions(capsys, file="study.csv"):
 def test_ids_that_repeat_are_a_random_effect_and_are_not_saved(study, capsys, tmp_path, dask):
     study.to_parquet("study.parquet")
     options = "--targets", "y", "--id", "patient", "--ignore", "heat,visits", *["--dask"] * dask
-    model = fitted(*options, file="study.parquet" if dask else "study.csv")
+    with pytest.warns(UserWarning, match="levels of 'patient' that have few rows are not saved"):
+        model = fitted(*options, file="study.parquet" if dask else "study.csv")
     assert "is a random effect" in capsys.readouterr().err
     assert not model.support().any()
     assert b"Ms 07" not in (tmp_path / "model.nc").read_bytes()
@@ -50,7 +51,8 @@ def test_ids_that_repeat_are_a_random_effect_and_are_not_saved(study, capsys, tm
 
 def test_all_terms_together_with_a_report(study, capsys, tmp_path):
     options = "--random-effects", "patient", "--exposure", "hours", "--smooth", "--report", "r.html"
-    model = fitted("--targets", "y,visits", "--likelihood", "visits=poisson", *options)
+    options += "--likelihood", "visits=poisson", "--row-level"
+    model = fitted("--targets", "y,visits", *options)
     assert [
         name for name, own in zip(model.feature_names, model.support(), strict=True) if own
     ] == ["heat"]
