@@ -15,7 +15,6 @@ from scenarios import Scenario, simulate
 from tables import Table
 
 import sbmtl
-from sbmtl.inference._data import source
 
 # The two fits see the same rows, so they should differ by much less than their sampling error.
 MAX_PREDICTION_DIFFERENCE = 0.5  # root mean square, in standard deviations of a fit's own error
@@ -72,26 +71,40 @@ def rare_labels():
     return Data(X[:400], Y[:400], X[400:], {"likelihood": "probit"})
 
 
-def _always_from_rows(*arguments, **options):
-    return source.source_of(*arguments, **options, keeps_rows=True)
-
-
 RULES = {
-    "Screening": Rule("_auto.screened._LEAST_WORK", np.inf, 0, scenario(shape="screened")),
+    "Screening": Rule(
+        "_auto.screened._LEAST_WORK",
+        np.inf,
+        0,
+        scenario(shape="screened"),
+        "Screening has a model of its own.",
+    ),
     "Levels of a random effect": Rule("_auto.many_levels.MOST_INDICATORS", 450, 449, many_subjects),
-    "Features that get a curve": Rule("_auto.smooth._MOST_SMOOTHED", 20, 19, weak_curves),
+    "Features that get a curve": Rule(
+        "_auto.smooth._MOST_SMOOTHED",
+        20,
+        19,
+        weak_curves,
+        "Only features whose curve is plain by itself get one.",
+    ),
     "Rows that choose the curves": Rule(
         "_auto.smooth._SAMPLED_ROWS", 400, 399, scenario(extra="smooth")
     ),
-    "Rate of a label": Rule("_ep.tuning.RARE_RATE", 0.5, 0.0, rare_labels),
+    "Rate of a label": Rule(
+        "_ep.tuning.RARE_RATE",
+        0.5,
+        0.0,
+        rare_labels,
+        "EP gives a rare label no effects of its own.",
+    ),
     "Rows of a task with heavy-tailed predictions": Rule(
         "_ep.tuning.FEW_ROWS", 31, 30, scenario(size=(30, 20))
     ),
     "More features than rows": Rule(
-        "_auto.reading.source_of",
-        source.source_of,
-        _always_from_rows,
-        scenario(size=(100, 99), targets="missing"),
+        "_data.source._is_wide",
+        lambda *_: False,
+        lambda *_: True,
+        scenario(size=(100, 101), targets="missing"),
     ),
     "Size at which EP takes shortcuts": Rule(
         "_ep.tuning.MANY_AXES", 201, 200, scenario(shape="wide")

@@ -277,8 +277,9 @@ Drawn = SampledWeights | SparseWeights
 class IndependentWeights:
     """A normal for each weight. Their covariances, which come from XᵀX, are left out.
 
-    Predictions keep one covariance, along the mean: a task's weights can all be too large or too
-    small by one factor. With labels that are nearly separable, that is most of their uncertainty.
+    Predictions keep two kinds of covariance. A task's weights can all be too large or too small by
+    one factor, which with nearly separable labels is most of their uncertainty. And a weight adds
+    uncertainty by the feature's distance from where the task was measured.
     """
 
     mean: np.ndarray
@@ -287,6 +288,7 @@ class IndependentWeights:
     chains: tuple[int, int] | None  # the number and length of a sampler's
     added_variance: np.ndarray | float = 0.0  # of every fit, for weights whose own is left out
     size_variance: np.ndarray | float = 0.0  # of the factor that a task's weights share, (P,)
+    centers: np.ndarray | None = None  # where each weight adds no uncertainty, (P, D), if not at 0
 
     @property
     def n_components(self) -> int:
@@ -299,9 +301,13 @@ class IndependentWeights:
     def components(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         mean = rows @ self.mean.T
         rest = (self.variance.T - self.size_variance * self.mean.T**2).clip(0)
-        of_slopes = self.factor * (rows[:, :-1] ** 2 @ rest[:-1])
-        variance = self.size_variance * mean**2 + of_slopes + rest[-1] + self.added_variance
-        return mean[None], variance[None]
+        of_slopes, of_intercept = rows[:, :-1] ** 2 @ rest[:-1], rest[-1]
+        if self.centers is not None:
+            at_zero = (self.centers.T**2 * rest[:-1]).sum(0)
+            of_slopes += at_zero - 2 * rows[:, :-1] @ (self.centers.T * rest[:-1])
+            of_intercept = (of_intercept - at_zero).clip(0)
+        variance = self.size_variance * mean**2 + self.factor * of_slopes.clip(0) + of_intercept
+        return mean[None], (variance + self.added_variance)[None]
 
     def between_tasks(self, rows: np.ndarray) -> np.ndarray:
         return np.eye(len(self.mean))[None]

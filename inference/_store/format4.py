@@ -12,7 +12,7 @@ _ADDED_NAMES = {
     "estimates": "count_variance count_ceiling interval covariate_weights",
     "encoding": "level_rows unsaved_levels",
     "feature_model": "predictable",
-    "independent_weights": "added_variance size_variance",
+    "independent_weights": "added_variance size_variance centers",
 }
 
 RECORDS: dict[str, tuple[type, str]] = {

@@ -37,7 +37,8 @@ def _with_weights(
     weights = dataclasses.replace(weights, mean=new_mean)
     if isinstance(weights, IndependentWeights):
         variance = overwritten(weights.variance, columns[:-1], std**2)
-        weights = dataclasses.replace(weights, variance=variance)
+        centers = None if weights.centers is None else overwritten(weights.centers, columns[:-1], 0)
+        weights = dataclasses.replace(weights, variance=variance, centers=centers)
     interval = estimates.interval
     if interval is not None:
         interval = overwritten(interval, features, np.array([mean - 2 * std, mean + 2 * std]))

@@ -144,7 +144,7 @@ def changed(array, place, value):
         (sparse.csr_array(changed(X, (5, 4), np.nan)), Y, {}, "'x4' of X holds NaN"),
         (X, Y[:-1], {}, "X has 40 rows, but Y has 39"),
         (X[:, 0], Y, {}, "two-dimensional"),
-        (X[:2], Y[:2], {}, "at least 3 rows"),
+        (X[:2], Y[:2], {}, "at least 3 distinct rows"),
         (X, Y, {"likelihood": "probit"}, "must be binary, but column 'y0'"),
         (X, Y, {"likelihood": ["probit"]}, "names 1 tasks"),
         (X, Y, {"groups": [0, 1]}, "groups has 2 labels"),
@@ -220,7 +220,8 @@ def test_one_iteration_warns_and_is_whole(method):
     with pytest.warns(ConvergenceWarning, match="max_iter") as warned:
         posterior = fit(method, X, Y, options={"max_iter": 1})
     assert warned[0].filename == inspect.getfile(fit)  # the caller
-    assert (posterior.converged, posterior.n_iter) == (False, 1)
+    n_starts = 3 if method == "vi" else 1
+    assert (posterior.converged, posterior.n_iter) == (False, n_starts)
     assert_finite(posterior)
     assert len(posterior.summary()) == 6
 

@@ -142,10 +142,11 @@ def test_fractional_weights_with_gaps_give_the_weighted_noise_and_slope():
     line = np.polyfit(X["f9"][seen], Y["c"][seen], 1, w=weights[seen] ** 0.5)
     errors = np.average((Y["c"] - np.polyval(line, X["f9"]))[seen] ** 2, weights=weights[seen])
     assert_allclose([fit.coef[2, 6], fit.noise_variance[2]], [line[0], errors], rtol=0.06)
-    with pytest.raises(ValueError, match=r"whole numbers.*fit_ep"):
-        sbmtl.fit_gibbs(
-            dataclasses.replace(MODEL, noise="correlated"), X, targets, sample_weight=weights
-        )
+    correlated = dataclasses.replace(one_slope, noise="correlated")
+    fit = sbmtl.fit_gibbs(correlated, X.iloc[:, 3:], targets, **options)
+    by_ep = sbmtl.fit_ep(correlated, X.iloc[:, 3:], targets, sample_weight=weights)
+    assert_allclose(fit.coef[2, 6], by_ep.coef[2, 6], atol=by_ep.coef_std[2, 6] / 2)
+    assert_allclose(fit.noise_variance, by_ep.noise_variance, rtol=0.1)
 
 
 @pytest.mark.slow

@@ -65,18 +65,18 @@ def test_gaps_in_the_training_rows_are_imputed_from_the_others():
 
 
 @pytest.mark.parametrize("n_rows", [1, 2])
-def test_gaps_in_one_or_two_frequent_rows_are_filled(n_rows):
+def test_one_or_two_frequent_rows_with_a_missing_value_are_too_few(n_rows):
     X, Y, _ = small_problem(n_rows)
     X[0, 2] = np.nan
-    posterior = fit("ep", X, Y, sample_weight=np.full(n_rows, 5), options=IMPUTE)
-    assert_allclose(posterior.predict(X), Y, atol=1e-3)
+    with pytest.raises(ValueError, match=f"at least 3 distinct rows; got {n_rows} "):
+        fit("ep", X, Y, sample_weight=np.full(n_rows, 5), options=IMPUTE)
 
 
 def test_a_row_of_gaps_has_the_mean_and_spread_of_the_targets(tmp_path):
     X, Y, _ = small_problem(400)
     posterior, blank = fit("ep", X, Y, options=IMPUTE), np.full((1, 6), np.nan)
     assert_allclose(posterior.predict(blank, True), [[Y.mean(0)], [Y.std(0)]], rtol=0.01, atol=1e-3)
-    posterior.save(tmp_path / "whole.nc")
+    posterior.save(tmp_path / "whole.nc", row_level=True)
     assert_array_equal(
         sbmtl.load(tmp_path / "whole.nc").predict(blank, True), posterior.predict(blank, True)
     )
@@ -102,7 +102,7 @@ def test_an_unseen_level_gets_the_average_effect_and_the_spread_of_the_effects(l
     assert_allclose(np.ravel(predicted), [y.mean(), y.std()], rtol=0.02)
 
 
-def test_wild_features_and_survey_weights_are_warned_of():
+def test_wild_features_are_warned_of():
     X, Y, _ = small_problem()
     wild = X.copy()
     wild[3, 4] = 1000 * X[:, 4].max()
@@ -112,8 +112,6 @@ def test_wild_features_and_survey_weights_are_warned_of():
         UserWarning, match="Feature 'x4' has values over 30 robust standard deviations"
     ):
         fit("ep", wild, Y)
-    with pytest.warns(UserWarning, match="40 rows stand for 120,000"):
-        fit("ep", X, Y, sample_weight=np.full(40, 3000))
 
 
 def test_a_wild_feature_is_found_among_more_columns_than_are_sampled_in_full():

@@ -1,6 +1,7 @@
 """Latent factors under every likelihood, known targets, and the targets that are hard to fit."""
 
 import dask.array as da
+import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -124,8 +125,10 @@ def test_known_labels_sharpen_the_rest_after_saving_too(tmp_path):
     losses = [-stats.bernoulli.logpmf(truth, own[:, 0]).mean() for own in (alone, sharpened)]
     assert losses[1] < 0.75 * losses[0]
     assert_array_equal(sharpened[:, 1:], given[:, 1:])
-    fit.posterior_.save(tmp_path / "m.nc")
-    assert_allclose(sbmtl.load(tmp_path / "m.nc").predict(X[400:], given=given), sharpened)
+    for row_level, tolerance in [(True, 1e-9), (False, 0.01)]:
+        fit.posterior_.save(tmp_path / "m.nc", row_level=row_level)
+        loaded = sbmtl.load(tmp_path / "m.nc")
+        assert_allclose(loaded.predict(X[400:], given=given), sharpened, atol=tolerance)
     sbmtl.write_report(fit.posterior_, tmp_path / "r.html")
     assert "share beyond the features" in (tmp_path / "r.html").read_text("utf-8")
 
@@ -222,10 +225,9 @@ def test_counts_that_are_fitted_as_gaussian_get_a_notice():
 
 def test_what_the_program_cannot_share_is_refused():
     X, latent, _, _ = latent_data(0.5, n_rows=20, n_features=2, n_tasks=2)
-    with pytest.raises(ValueError, match="whole numbers"), handlers.seed(rng_seed=0):
-        Model(priors.Laplace(), likelihood="probit", noise="correlated")(
-            X, latent > 0, sample_weight=np.full(20, 0.5)
-        )
+    model = Model(priors.Laplace(), likelihood="probit", noise="correlated")
+    with pytest.raises(ValueError, match="before the program is traced"), handlers.seed(rng_seed=0):
+        jax.jit(lambda weights: model(X, latent > 0, sample_weight=weights))(np.full(20, 0.5))
     with pytest.raises(ValueError, match="cannot correlate counts"):
         sbmtl.fit_ep(
             Model(priors.Laplace(), likelihood="poisson", noise_variance=0.5 + np.eye(2)),

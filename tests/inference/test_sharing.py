@@ -157,7 +157,7 @@ def clinic(n_visits=4):
 def test_a_small_level_is_not_saved_and_both_steps_say_so(random_effects, options, tmp_path):
     X, y = clinic()
     posterior = sbmtl.SparseMultiTaskRegressor(random_effects=random_effects).fit(X, y).posterior_
-    with pytest.warns(UserWarning, match="levels of 'patient' and 'site'.*row_level=True"):
+    with pytest.warns(UserWarning, match="levels of 'patient', 'site'.*row_level=True"):
         loaded = reloaded(posterior, tmp_path, **options)
     contents = (tmp_path / "m.nc").read_bytes()
     assert b"north" in contents

@@ -67,7 +67,7 @@ def test_ep_says_when_its_restart_was_cut_short():
     Y = 10 * (X[:, [0]] - X[:, [1]]) + 0.5 * rng.normal(size=(100, 2))
     model = Model(priors.VarianceGamma(), task_specific=True)
     messages = []
-    for max_iter in range(4, sbmtl.fit_ep(model, X, Y).n_iter, 3):
+    for max_iter in range(4, sbmtl.fit_ep(model, X, Y).n_iter):
         with pytest.warns(ConvergenceWarning) as caught:
             sbmtl.fit_ep(model, X, Y, max_iter=max_iter)
         messages.append(str(caught[0].message))

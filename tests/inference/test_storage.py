@@ -41,7 +41,7 @@ def assert_same(first, second, features):
 def test_every_method_comes_back_whole(method, tmp_path):
     options = {"warmup": 10, "draws": 10} if method == "nuts" else {}
     posterior = fit(method, X, Y, options=options, groups=[0, 0, 1, 2, 3, 3], rank=2)
-    loaded = reloaded(posterior, tmp_path / "m.nc")
+    loaded = reloaded(posterior, tmp_path / "m.nc", row_level=True)
     assert_same(posterior, loaded, X)
     xr.testing.assert_equal(posterior.to_arviz(), loaded.to_arviz())
     opened = az.from_netcdf(tmp_path / "m.nc")["posterior"]
@@ -100,8 +100,8 @@ def test_damaged_and_newer_files_are_refused(tmp_path):
             sbmtl.load(path)
     path.write_bytes(whole)
     with h5py.File(path, "r+") as file:
-        file.attrs["format_version"] = 4
-    with pytest.raises(ValueError, match="version 4, which is newer"):
+        file.attrs["format_version"] = 5
+    with pytest.raises(ValueError, match="version 5, which is newer"):
         sbmtl.load(path)
 
 
@@ -112,4 +112,5 @@ def test_a_users_likelihood_is_not_taken_for_the_built_in_one_of_its_name(tmp_pa
 
     counts = np.random.default_rng(0).poisson(10, (len(X), 2))
     posterior = fit("ep", X, counts, likelihood=[Poisson(), sbmtl.likelihoods.Poisson()])
-    assert_allclose(reloaded(posterior, tmp_path / "m.nc").predict(X), posterior.predict(X))
+    loaded = reloaded(posterior, tmp_path / "m.nc", row_level=True)
+    assert_allclose(loaded.predict(X), posterior.predict(X))

@@ -149,7 +149,7 @@ def test_known_and_new_subjects_get_their_own_intervals(most_indicators, monkeyp
     (X, f, Y), (X_new, _, Y_new) = visits(500, 2), visits(500, 2, seed=1)
     fitted = Regressor(random_effects="subject", covariates=["sex"]).fit(X, Y).posterior_
     again = f + np.random.default_rng(2).normal(size=f.shape)
-    for posterior in (fitted, reloaded(fitted, tmp_path)):
+    for posterior in (fitted, reloaded(fitted, tmp_path, row_level=True)):
         assert_allclose(posterior.predict(X), fitted.predict(X), atol=1e-9)
         assert_allclose(posterior.coef, fitted.coef, atol=1e-9)
         for rows, targets, std in [(X, again, 1.09), (X_new.drop(columns="subject"), Y_new, 1.6)]:
@@ -158,6 +158,7 @@ def test_known_and_new_subjects_get_their_own_intervals(most_indicators, monkeyp
             assert np.mean(upper - lower) / 3.92 == pytest.approx(std, rel=0.08)
 
 
+@pytest.mark.filterwarnings("ignore:The levels of .subject. that have few rows")
 def test_a_saved_model_holds_no_subjects_covariates(tmp_path):
     X, _, Y = visits()
     fitted = Regressor(random_effects="subject", covariates=["null0"]).fit(X, Y).posterior_
@@ -197,6 +198,7 @@ def test_a_category_keeps_its_selection_beside_two_random_effects():
     assert contrast == pytest.approx(2.2, abs=0.6)
 
 
+@pytest.mark.filterwarnings("ignore:.*times as much as Poisson counts do")
 @pytest.mark.parametrize("likelihood", ["poisson", "negative_binomial"])
 def test_fitted_counts_are_of_the_observed_size(likelihood):
     """Species are absent from most areas, and clumped where they are present."""

@@ -1,5 +1,6 @@
 """Every file that a release wrote opens whole."""
 
+import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -20,10 +21,23 @@ FILES = [
 ]
 
 
+def without_signal_numbers(results):
+    """Number the signals in the order of their features, and sort the lines of their table."""
+    plain = dict(results)
+    if "signals" in results:
+        lines = str(results["signals"]).splitlines()
+        plain["signals"] = np.array(sorted(line.split(",", 1)[1] for line in lines))
+    if (numbers := results.get("summary's signal")) is not None:
+        plain["summary's signal"] = np.where(numbers < 0, -1, pd.factorize(numbers)[0])
+    return plain
+
+
 @pytest.mark.parametrize(("version", "name"), FILES)
 def test_a_file_gives_what_it_gave(version, name):
     expected = recorded(f"format{version}.npz", name)
     found = file_results(sbmtl.load(FIXTURES / f"format{version}_{name}.nc"), new_rows(expected))
+    if name == "signals":  # its sets are found from its draws, and some of them tie
+        found, expected = map(without_signal_numbers, (found, expected))
     for key, values in expected.items():
         if values.dtype.kind == "U":
             assert_array_equal(found[key], values, err_msg=key)
@@ -54,6 +68,7 @@ def test_a_file_from_the_command_line(command, version, table, tmp_path, monkeyp
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:The levels of .* few rows")
 @pytest.mark.parametrize(("version", "name"), FILES)
 def test_a_file_that_is_saved_again_loses_nothing(version, name, tmp_path):
     old = sbmtl.load(FIXTURES / f"format{version}_{name}.nc")
