@@ -174,13 +174,19 @@ def _check_outputs(posterior, data, folder):
 def leaked_correlation(path, features):
     """Say how well any array of a saved model gives the chance correlations of the features.
 
-    Each array is tried as XᵀX, and as a factor of it, in either orientation.
+    Each array is tried as XᵀX, and as a factor of it, in either orientation. What neighbouring
+    features have in common by design is not chance, so the mean at each distance is taken out.
     """
     with xr.open_datatree(path) as tree:
         arrays = [v.values.ravel() for node in tree.subtree for v in node.data_vars.values()]
     width, largest = features.shape[1], 0.0
     pairs = np.triu_indices(width, 1)
-    truth = np.corrcoef(features.T)[pairs]
+
+    def by_chance(correlations):
+        values = pd.Series(correlations[pairs])
+        return values - values.groupby(pairs[1] - pairs[0]).transform("mean")
+
+    truth = by_chance(np.corrcoef(features.T))
     for array in arrays:
         if array.dtype.kind != "f" or array.size < 10 * width or array.size % width:
             continue
@@ -188,7 +194,7 @@ def leaked_correlation(path, features):
             products = [factor.T @ factor] + [factor] * (len(factor) == width)
             for product in products:
                 scale = np.sqrt(np.abs(np.diag(product))) + 1e-150
-                guess = (product / np.outer(scale, scale))[pairs]
+                guess = by_chance(product / np.outer(scale, scale))
                 if guess.std() > 1e-12:
                     largest = max(largest, abs(np.corrcoef(guess, truth)[0, 1]))
     return largest

@@ -7,7 +7,7 @@ from numpyro import distributions
 import sbmtl
 from sbmtl import likelihoods, priors
 
-NUTS = pytest.param("nuts", marks=pytest.mark.slow)
+NUTS = pytest.param("nuts", marks=pytest.mark.full)
 BRIEF_NUTS = {"draws": 200, "warmup": 200, "chains": 1}
 EASY_FOR_NUTS = {"prior": priors.Laplace(chi=2.0), "rank": 0}
 
@@ -40,6 +40,12 @@ LIKELIHOODS = {
     "censored_log": likelihoods.Censored(lower=0.6, log=True),
     "own": GammaTargets(shape=4),
 }
+
+
+def mostly_full(cases, in_ci):
+    """Leave these cases to the full run, apart from those whose ``str`` is listed."""
+    assert set(in_ci) <= set(map(str, cases))
+    return [pytest.param(c, marks=[] if str(c) in in_ci else pytest.mark.full) for c in cases]
 
 
 def small_problem(n_rows=40, n_features=6, n_tasks=3, seed=0, noise=0.5):

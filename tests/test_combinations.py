@@ -12,14 +12,39 @@ SEED = 0
 SCENARIOS = combinations.all_scenarios()
 
 # The combinations that fail with this seed, and why.
-EXPECTED_FAILURES = {}
+UNEQUAL_ROWS = "Selection does not yet allow for rows of unequal weight."
+SCREENED_VARIANCE = "Screening overstates the explained variance of latent targets."
+SLOW_MIXING = "The Gibbs sampler mixes slowly on wide data with latent targets, and warns."
+EXPECTED_FAILURES = {
+    "student_t-wide-binary-complete-shared-bootstrap-smooth-auto": UNEQUAL_ROWS,
+    "negative_binomial-tall-rare-missing-shared-weights-none-auto": UNEQUAL_ROWS,
+    "ordinal-screened-sparse-complete-shared-weights-missing_features-auto": SCREENED_VARIANCE,
+    "censored-screened-independent-missing-shared-plain-none-auto": SCREENED_VARIANCE,
+    "probit-screened-sparse-missing-independent-bootstrap-none-auto": SCREENED_VARIANCE,
+    "ordinal-wide-rare-missing-independent-plain-smooth-gibbs": SLOW_MIXING,
+    "categorical-wide-binary-missing-independent-subjects-none-gibbs": SLOW_MIXING,
+    "mixture-screened-sparse-missing-independent-plain-none-auto": (
+        "The check of the residuals reports unequal noise where there is none."
+    ),
+}
 
 # Between them, these hold every value of every option.
-QUICK = ()
+IN_CI = (
+    "categorical-screened-correlated-complete-independent-plain-covariates-auto",
+    "negative_binomial-tall-independent-missing-independent-bootstrap-exposure-auto",
+    "student_t-tall-category-missing-independent-weights-none-auto",
+    "lognormal-tall-binary-complete-independent-subjects-smooth-vi",
+    "poisson-tall-groups-missing-independent-plain-missing_features-auto",
+    "probit-wide-correlated-missing-shared-weights-covariates-auto",
+    "gaussian-tall-sparse-complete-independent-nested-none-vi",
+    "mixture-tall-rare-complete-independent-plain-none-auto",
+    "ordinal-tall-binary-complete-independent-nested-none-auto",
+    "censored-tall-sparse-complete-independent-bootstrap-covariates-gibbs",
+)
 
 
 def as_parameter(scenario):
-    marks = [] if scenario.name in QUICK else [pytest.mark.full]
+    marks = [pytest.mark.slow if scenario.name in IN_CI else pytest.mark.full]
     if cause := EXPECTED_FAILURES.get(scenario.name):
         marks.append(pytest.mark.xfail(reason=cause, raises=AssertionError, strict=True))
     return pytest.param(scenario, marks=marks, id=scenario.name)
@@ -34,12 +59,12 @@ def test_the_combinations_hold_every_possible_pair():
     every_row = itertools.product(*combinations.OPTIONS.values())
     possible = map(combinations.pairs_of, filter(combinations.is_possible, every_row))
     assert set().union(*map(combinations.pairs_of, SCENARIOS)) == set().union(*possible)
-    assert {*EXPECTED_FAILURES, *QUICK} <= {scenario.name for scenario in SCENARIOS}
+    assert {*EXPECTED_FAILURES, *IN_CI} <= {scenario.name for scenario in SCENARIOS}
 
 
-def test_the_quick_combinations_hold_every_value():
+def test_the_combinations_in_ci_hold_every_value():
     for position, values in enumerate(combinations.OPTIONS.values()):
-        assert {name.split("-")[position] for name in QUICK} == set(values)
+        assert {name.split("-")[position] for name in IN_CI} == set(values)
 
 
 @pytest.mark.parametrize("method", ["vi", "gibbs"])

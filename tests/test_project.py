@@ -9,6 +9,8 @@ import tomllib
 from pathlib import Path
 
 import matplotlib.pyplot as plt
+import nbclient
+import nbformat
 import pytest
 import tables
 from helpers import GammaTargets
@@ -123,6 +125,14 @@ def test_examples_run_and_print_what_they_show(page, tmp_path, monkeypatch, caps
     printed = " ".join(capsys.readouterr().out.split())
     for block in [] if "fit_gibbs" in PAGES[page] else shown:
         assert " ".join(block.split()) in printed
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", sorted(path.name for path in ROOT.glob("notebooks/*.ipynb")))
+def test_a_notebook_runs(name):
+    """A cell that fails raises an error."""
+    notebook = nbformat.read(ROOT / "notebooks" / name, as_version=4)
+    nbclient.execute(notebook, cwd=ROOT / "notebooks")
 
 
 def test_the_manuals_table_is_the_table_of_methods():

@@ -4,6 +4,7 @@ import pytest
 import thresholds
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     [

@@ -195,12 +195,14 @@ def source_of(
     may_use_gpu: bool = False,
     hints: bool = False,
     warns: bool = True,
+    keeps_rows: bool = False,
 ) -> Source:
+    """With ``keeps_rows``, the design is the rows even if they outnumber the features."""
     encoding, rows, whole, takes_means, weight_factor, inputs = opened
     inputs = rows if inputs is None else inputs
     n_features, n_used = len(encoding.features), 0 if takes_means else encoding.n_own
     n_shrunk = n_features - len(feature_groups(model, encoding)[1])
-    is_wide = whole is not None and _is_wide(len(whole.targets), n_shrunk)
+    is_wide = keeps_rows or (whole is not None and _is_wide(len(whole.targets), n_shrunk))
     on_gpu = may_use_gpu and not is_wide and whole is not None and repays_gpu(*whole.features.shape)
     backend = JAX if on_gpu else NUMPY
     summary = summarize(rows, with_scatter=not is_wide, backend=backend)

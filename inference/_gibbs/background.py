@@ -42,7 +42,9 @@ def draw_variance(
         value -= (np.log(total) + squares / factor / total).sum() / 2
         return float(value) + (of_noise(np.log(factor)) if of_noise else 0)
 
-    value, typical = log_density(variance, factor := 1.0), np.median(gains) if of_noise else 0
+    factor = 1.0
+    value = log_density(variance, factor)
+    typical = np.median(gains) if of_noise and gains.size else 0
     for step in tuning.BACKGROUND_STEPS:
         ratio = variance / factor * np.exp(step * rng.normal())
         new = (factor + typical * variance) / (1 + typical * ratio)

@@ -47,7 +47,7 @@ class _Block(NamedTuple):
 
     def products(self, rows: np.ndarray) -> np.ndarray:
         """std·X̃ᵀ diag(λ_k) times these rows, (K, columns, rows)."""
-        weighted = (self.rows * self.precisions[:, None]).reshape(-1, rows.shape[1])
+        weighted = (self.rows * self.precisions[:, None]).reshape(self.std.size, rows.shape[1])
         return (weighted @ rows.T).reshape(*self.std.shape, len(rows)) * self.std[..., None]
 
     def solve(self, right: np.ndarray) -> np.ndarray:
@@ -58,7 +58,8 @@ class _Block(NamedTuple):
 
 
 def _largest_block(given: Conditional) -> int:
-    return min(tuning.LARGEST_BLOCK, 1 + int(np.sqrt(tuning.BLOCK_WORK / given.precisions.size)))
+    affordable = np.sqrt(tuning.BLOCK_WORK / max(given.precisions.size, 1))
+    return min(tuning.LARGEST_BLOCK, 1 + int(affordable))
 
 
 def _draw_block(

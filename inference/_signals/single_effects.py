@@ -315,7 +315,7 @@ def slabs(features: Features, tasks: TaskRotation, weights: np.ndarray) -> np.nd
     P tasks together detect a variance that is √P times smaller.
     """
     n_tasks, squares = len(weights), features.norms[features.norms > 0] ** 2
-    least = DETECTABLE_Z_SQUARED / np.median(squares)
+    least = DETECTABLE_Z_SQUARED / (np.median(squares) if len(squares) else 1.0)
     largest = max(((tasks.forward @ weights) ** 2).sum(0).max(), 10 * least)
     points = least * np.exp(np.arange(np.log(largest / least) + 1))[:, None]
     shared = tasks.variances / tasks.variances.mean() / np.sqrt(n_tasks)

@@ -113,6 +113,7 @@ def test_a_mistake_gives_one_message_and_status_2(
     assert cause in err
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:(Target|Feature) .* robust standard deviations")
 @pytest.mark.parametrize(
     ("train", "test", "options", "shape"),
@@ -176,7 +177,7 @@ def test_method_prior_and_means_only(method, prior, fitted, study, tmp_path, cap
     assert "Means only" in err
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_figure_2(tmp_path):
     assert run("reproduce", "figure2", "--repeats", 1, "--out", tmp_path) == 0
     errors = pd.read_csv(tmp_path / "figure2.csv").query("rows >= 50")

@@ -94,6 +94,7 @@ def test_frames_keep_their_names_and_a_category_is_one_group(library):
     assert_allclose(unseen[0], fitted.intercept_ + fitted.coef_[:, 1:4] @ np.bincount(level) / 40)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pair", [(-1, 1), (False, True), ("no", "yes"), (2.0, 5.0)])
 def test_any_two_labels_give_the_same_fit(pair):
     plain = SparseMultiTaskClassifier().fit(X, (Y > 0).astype(int))

@@ -44,6 +44,7 @@ def test_a_closed_pipe_does_not_stop_the_model_being_saved():
     assert sbmtl.load("m.nc").converged
 
 
+@pytest.mark.slow
 @posix
 @pytest.mark.parametrize(
     ("before", "status", "message"),

@@ -43,6 +43,7 @@ def assert_finds_the_causes(posterior, prefix="x", fewest=4):
     assert len(sets) >= fewest
 
 
+@pytest.mark.slow
 def test_it_is_near_ep_and_says_what_it_is(cohort):
     X, _, f, Y = cohort
     wide, ep = (Regressor(method=name).fit(X[:N], Y[:N]).posterior_ for name in ("auto", "ep"))

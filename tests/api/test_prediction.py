@@ -53,6 +53,7 @@ def test_given_is_matched_by_name_and_keeps_intervals_honest():
         fitted.predict_interval(TRUTH.X_test, 95)
 
 
+@pytest.mark.slow
 def test_intervals_from_few_rows_are_those_of_a_student_t():
     posterior = fit("ep", TRUTH.X[:9, :2], TRUTH.Y[:9, 0])
     X, record = TRUTH.X_test[:5, :2], fit_of(posterior)

@@ -111,7 +111,7 @@ print(sbmtl.fit_nuts(vi.model, X, Y, chains=1, warmup=20, draws=20).coef.shape)
 """
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize("imports", ["", "from numpyro.distributions import LogNormal"])
 def test_nuts_runs_when_arviz_was_imported_first(imports):
     command = [sys.executable, "-c", AFTER_ARVIZ.format(imports=imports)]

@@ -80,7 +80,7 @@ def test_bound_is_the_monte_carlo_elbo(name, guide):
     )
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("prior", "guide", "declaration"),
     [
@@ -93,7 +93,7 @@ def test_bound_by_quadrature_is_the_monte_carlo_elbo(prior, guide, declaration):
     check_against_monte_carlo(sbmtl.Model(prior, rank=2, groups=GROUPS, **declaration), guide)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("declaration", "n_rows"),
     [

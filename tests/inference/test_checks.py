@@ -31,6 +31,7 @@ def closed_figures():
     plt.close("all")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["ep", "vi", NUTS])
 def test_every_check_runs_with_gaps_and_labels(method):
     options = {"guide": "paper"} if method == "vi" else None
@@ -85,6 +86,7 @@ def test_correlated_cells_are_scored_given_the_rest_of_their_row():
     assert_allclose(by_cell["log_likelihood"]["Y"][1, 0, [0, 3]], expected)
 
 
+@pytest.mark.slow
 def test_prior_draws_and_density_are_those_of_the_multivariate_t():
     covariance, groups = np.array([[2.0, 0.5], [0.5, 1.0]]), [0, 1, 0, 2]
     declaration = {"task_covariance": covariance, "groups": groups, "group_covariance": None}
@@ -102,6 +104,7 @@ def test_prior_draws_and_density_are_those_of_the_multivariate_t():
         fit("ep", X, Y, prior=priors.ARD()).to_arviz(prior=True)
 
 
+@pytest.mark.slow
 def test_cross_validation_is_the_mean_of_held_out_scores():
     models = {"loose": Model(priors.Laplace(), noise_variance=1.0), "fit": Model(priors.Laplace())}
     features, targets = X[:12], Y[:12].copy()
@@ -167,12 +170,13 @@ def test_the_comparison_draws_the_first_against_the_reference():
         assert_allclose(ax.collections[0].get_offsets().T, expected)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 def test_default_exports_of_all_methods_overlay_and_hold_log_gamma():
     X, Y, _ = small_problem()
     model = sbmtl.Model(sbmtl.priors.Laplace(), rank=0, noise="per_task")
-    fits = {name: getattr(sbmtl, f"fit_{name}")(model, X, Y) for name in ("vi", "ep", "gibbs")}
+    fits = {name: getattr(sbmtl, f"fit_{name}")(model, X, Y) for name in ("vi", "ep")}
+    fits["gibbs"] = sbmtl.fit_gibbs(model, X, Y, draws=500)
     fits["nuts"] = sbmtl.fit_nuts(fits["vi"].model, X, Y, warmup=100)
     trees = {name: found.to_arviz() for name, found in fits.items()}
     for tree in trees.values():
@@ -182,7 +186,7 @@ def test_default_exports_of_all_methods_overlay_and_hold_log_gamma():
     assert sum(np.isfinite(line.get_xdata()).all() for line in lines) == 4 * 6
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.usefixtures("float64")
 def test_compare_takes_a_users_own_run_or_its_tree():
     X, Y, _ = small_problem()

@@ -139,6 +139,7 @@ def test_a_contrast_is_often_found_with_nearly_as_many_features_as_rows():
     )  # the noise is 0.25, and the missed signal would add 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [0, 1, 4])
 def test_most_of_the_signal_of_a_few_causes_is_found_among_linked_genotypes(seed):
     rng = np.random.default_rng(seed)

@@ -31,6 +31,7 @@ def fit(method, model, X=X, Y=Y):
     return getattr(sbmtl, f"fit_{name}")(model, X, Y, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["ep", "vi groups", "vi paper", *SAMPLERS])
 def test_a_declared_hyperprior_holds_its_hyperparameter(method):
     class Held(priors.Prior):
@@ -69,6 +70,7 @@ def test_a_hyperparameter_at_its_bound_is_named(method):
     assert "bound" not in repr(fit(method, Model(priors.Laplace(), rank=0)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "method", ["ep", "vi groups", pytest.param("vi joint", marks=pytest.mark.slow), *SAMPLERS]
 )
@@ -91,6 +93,7 @@ def test_the_parts_of_a_prior_learn_their_own_scales(tmp_path):
     assert 12 < small.chi / large.chi < 50
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["ep", "vi", pytest.param("gibbs", marks=pytest.mark.slow)])
 def test_annotations_are_matched_by_name_and_learnt(method, tmp_path):
     data, rng = simulate(120, 200, 4, 14, seed=3), np.random.default_rng(0)

@@ -112,6 +112,7 @@ def test_constant_and_separable_labels(method):
     assert np.mean((probability[:40, :3] > 0.5) == labels[:, :3]) > 0.97
 
 
+@pytest.mark.slow
 @both_at_a_new_shape
 def test_unevenly_missing_targets(method):
     ratios, missing = [], np.array([0, 0.1, 0.3, 0.5, 0.6])
@@ -167,6 +168,7 @@ def test_permutations_permute_the_result(method):
     assert_allclose(mixed.coef_std, plain.coef_std[tasks][:, columns], atol=1e-5)
 
 
+@pytest.mark.slow
 @both_at_a_new_shape
 def test_wide_fit_has_the_covariance_of_a_dense_solve(method):
     features, targets, _ = small_problem(10, 20)
@@ -215,6 +217,13 @@ def test_one_task_and_one_feature(method):
         assert fit(method, X[:, :1], Y[:, :1]).predict(X[:, :1]).shape == (40, 1)
 
 
+@pytest.mark.parametrize("method", ["ep", "vi", "gibbs"])
+def test_a_covariate_is_fitted_when_every_other_feature_is_constant(method):
+    features = np.column_stack([X[:, 0], np.ones(len(X))])
+    fitted = sbmtl.SparseMultiTaskRegressor(method=method, covariates=[0]).fit(features, Y)
+    assert_allclose(fitted.coef_[:, 0], np.polyfit(X[:, 0], Y, 1)[0], atol=0.06)
+
+
 @both
 def test_one_iteration_warns_and_is_whole(method):
     with pytest.warns(ConvergenceWarning, match="max_iter") as warned:
@@ -247,6 +256,7 @@ def test_arviz_summarises_independent_draws_quietly(method, caplog):
     assert not caplog.records
 
 
+@pytest.mark.slow
 @both_at_a_new_shape
 @pytest.mark.parametrize("likelihood", ["gaussian", "probit"])
 def test_weights_are_frequencies_and_sparse_input_changes_nothing(method, likelihood):

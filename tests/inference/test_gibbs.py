@@ -96,6 +96,7 @@ def test_ep_agrees_with_the_sampler(posterior):
     assert sets_of(ep) == sets_of(posterior)
 
 
+@pytest.mark.slow
 @unjudged
 @pytest.mark.parametrize("floats", [1e9, 1])
 def test_draws_with_a_background_are_whole_weights_even_if_thinned(floats, monkeypatch, tmp_path):
@@ -130,6 +131,7 @@ def test_statistics_weights_and_sparse_features_give_the_draws_of_the_rows():
     assert not np.allclose(coef(X, Y, seed=1), coef(X, Y))
 
 
+@pytest.mark.slow
 @unjudged
 def test_fractional_weights_with_gaps_give_the_weighted_noise_and_slope():
     weights, targets = np.where(X["f5"] > 0, 0.4, 2.5), Y.assign(c=Y["c"].mask(X["f9"] > 0.5))

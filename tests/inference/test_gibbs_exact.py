@@ -5,7 +5,7 @@ import itertools
 
 import numpy as np
 import pytest
-from helpers import small_problem
+from helpers import mostly_full, small_problem
 from numpy.testing import assert_allclose
 from scipy import special, stats
 
@@ -32,6 +32,7 @@ def correlated_features(rng, n_rows):
     return X - X.mean(0)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("background", [0, 0.02])
 def test_every_state_of_a_tiny_problem_has_its_enumerated_probability(background):
     rng, weights = np.random.default_rng(0), np.array([1.0, 2.0, 0.5, 1.0])
@@ -200,7 +201,7 @@ JOINT_CASES = {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", JOINT_CASES)
+@pytest.mark.parametrize("case", mostly_full(JOINT_CASES, ["gaps, variance-gamma"]))
 def test_sweeps_keep_the_joint_distribution(case):
     """Geweke's test, with a fresh start for each draw so that the draws are independent.
 
@@ -267,7 +268,7 @@ def test_sweeps_keep_the_joint_distribution(case):
     assert np.abs(z).max() < 3.6, z.round(1)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize("targets", ["complete", "a label and gaps"])
 @pytest.mark.usefixtures("long_chains")
 def test_gibbs_agrees_with_nuts_under_a_continuous_prior(targets):
@@ -276,7 +277,7 @@ def test_gibbs_agrees_with_nuts_under_a_continuous_prior(targets):
     if targets != "complete":
         Y[:, 1], Y[::4, 0] = Y[:, 1] > 0, np.nan
         model = dataclasses.replace(model, likelihood=["gaussian", "probit"])
-    nuts = sbmtl.fit_nuts(model, X, Y, chains=2, warmup=300, draws=800)
+    nuts = sbmtl.fit_nuts(model, X, Y, chains=2, warmup=300, draws=800, target_accept=0.95)
     draws = 14_000 if targets == "complete" else 6000  # its task correlation mixes slowly
     comparison = sbmtl.compare(sbmtl.fit_gibbs(model, X, Y, chains=2, draws=draws), nuts)
     assert (comparison.table["mean_difference"] < 0.1).all(), comparison

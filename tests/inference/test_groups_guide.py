@@ -5,6 +5,7 @@ import dataclasses
 import jax
 import numpy as np
 import pytest
+from helpers import mostly_full
 from numpy.testing import assert_allclose
 from numpyro.infer import SVI, Trace_ELBO
 from numpyro.optim import Adam
@@ -61,7 +62,7 @@ def fitted(name):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("float64")
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", mostly_full(CASES, ["plain", "labels"]))
 def test_elbo_is_numpyros_estimate_from_the_guide(name):
     vi, X, Y = fitted(name)
     data = vi.standardize(X, Y)
@@ -71,6 +72,7 @@ def test_elbo_is_numpyros_estimate_from_the_guide(name):
     assert abs(vi.elbo[-1] - terms.mean()) < 4 * error
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_draws_have_the_reported_moments_and_survive_saving(name, tmp_path, monkeypatch):
     """The guide's own rates are those from before the signals raise any."""
@@ -147,6 +149,7 @@ def test_duplicates_share_one_features_background():
         assert_allclose(weights, np.array([1, 1, 1, 1, 4, 4, 4]) * 7 / 16, rtol=0.02)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("shape", "options"),
     [
@@ -193,7 +196,7 @@ def test_labels_with_missing_values_collapse_only_a_named_guide_which_says_so():
     assert "has collapsed" in repr(collapsed)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.usefixtures("float64")
 @pytest.mark.parametrize("guide", ["paper", "groups"])
 def test_svi_trains_the_guide_for_a_changed_model(guide):
@@ -206,7 +209,7 @@ def test_svi_trains_the_guide_for_a_changed_model(guide):
     assert losses[-100:].mean() < losses[:10].mean() - 2
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_pareto_k_tells_an_exact_guide_from_an_overconfident_one():
     X, Y = simulate(300, 6, 1, 6, feature_correlation=0.95, r_squared=0.9)[:2]
     model = Model(priors.StudentT(omega=1e4, phi=2e4), task_covariance=[[1.0]])

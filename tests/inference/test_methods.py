@@ -163,8 +163,8 @@ def test_ep_agrees_with_nuts(kind):
     assert_allclose(*scores, atol=0.02)
 
 
+@pytest.mark.full
 @pytest.mark.filterwarnings("ignore:NUTS did not converge")  # the chains are short
-@pytest.mark.slow
 @pytest.mark.usefixtures("long_chains")
 def test_every_nuts_chain_finds_the_weights_when_hyperparameters_are_sampled():
     short = {"chains": 4, "warmup": 150, "draws": 100, "collapse": False}

@@ -39,6 +39,7 @@ def test_each_row_is_solved_with_its_own_block(is_diagonal):
     assert_allclose(total, np.tensordot(sample_weights, inverses, 1), atol=1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(40, 6), (12, 20)], ids=["tall", "wide"])
 def test_means_under_a_gaussian_prior_are_those_of_the_dense_posterior(shape):
     X, Y, _ = small_problem(*shape)
@@ -201,6 +202,7 @@ def test_a_correction_that_is_cut_short_says_so(monkeypatch):
     assert "only 1 of" in " ".join(fit("ep", *unseen_site(3)).notices)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("n_rows", "n_seen"), [(10, 10), (100, 8)])
 def test_intervals_from_few_rows_cover(n_rows, n_seen):
     covered = []

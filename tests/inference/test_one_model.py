@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 import pytest
-from helpers import NUTS, LogNormal, fit
+from helpers import NUTS, LogNormal, fit, mostly_full
 from numpy.testing import assert_allclose
 from scipy import stats
 
@@ -48,7 +48,11 @@ def prior_summaries(W, psi, sigma):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("prior", [*PROPER, LogNormal()], ids=repr)
+@pytest.mark.parametrize(
+    "prior",
+    mostly_full([*PROPER, LogNormal()], ["GIG()", "SpikeAndSlab()", "LogNormal()"]),
+    ids=repr,
+)
 def test_the_sampler_and_the_program_draw_the_same_prior(prior):
     """A sampler that is given fresh residuals from its own Ψ before each sweep draws its prior."""
     rng, model = np.random.default_rng(0), Model(prior, rank=1, task_specific=True)
@@ -113,7 +117,7 @@ def test_auto_is_per_task_where_a_method_cannot_correlate_the_noise():
 
 
 @pytest.mark.parametrize("error", [0, 0.02], ids=["duplicates", "replicates"])
-@pytest.mark.parametrize("method", ["ep", GIBBS])
+@pytest.mark.parametrize("method", ["ep", pytest.param("gibbs", marks=pytest.mark.full)])
 def test_a_target_that_is_given_twice_keeps_its_signal(method, error):
     rng, missed = np.random.default_rng(7), []
     for seed in range(6 if method == "ep" else 2):
@@ -127,6 +131,7 @@ def test_a_target_that_is_given_twice_keeps_its_signal(method, error):
     assert both < alone + 0.05
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "seed",
     [

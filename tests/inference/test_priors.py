@@ -32,6 +32,7 @@ class GigByDensity(priors.Prior):
         return GIG(0.5, self.chi, 0.3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["vi", "ep"])
 @pytest.mark.parametrize(
     ("own", "twin"),
@@ -55,7 +56,7 @@ def test_a_gig_declared_by_its_density_gives_the_built_in_fit(method, own, twin)
         assert first.elbo[-1] == pytest.approx(second.elbo[-1], abs=1e-5)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize("prior", [priors.Horseshoe(), LogNormal()], ids=repr)
 def test_any_density_under_every_method(prior):
     data = simulate(60, 12, 3, 3)
@@ -166,7 +167,7 @@ def test_different_priors_print_differently():
     assert len({repr(priors.Custom(density)) for density in densities}) == len(densities)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.filterwarnings("default:EP did not converge")  # where almost nothing can be detected
 @pytest.mark.parametrize("prior", [priors.VarianceGamma(), priors.Horseshoe()], ids=repr)
 def test_prior_weights_help_when_they_are_right(prior):
@@ -195,6 +196,7 @@ def test_prior_weights_and_known_covariances_are_matched_by_name_and_saved(tmp_p
     assert sbmtl.load(tmp_path / "model.nc").model == second.model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["vi", "ep", NUTS])
 def test_a_known_covariance_gives_the_dense_gaussian_posterior(method):
     kernel = 3 * np.exp(-(np.subtract.outer(np.arange(4), np.arange(4)) ** 2) / 8)

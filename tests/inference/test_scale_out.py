@@ -86,7 +86,7 @@ def test_cluster_fits_arrays_and_parquet_from_the_command_line(client, tmp_path)
     assert_allclose(sbmtl.load(tmp_path / "m.nc").coef, expected.coef_, atol=1e-7)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.filterwarnings("ignore:Port 8787")
 @pytest.mark.parametrize("noise", ["per_task", "auto"])
 def test_labels_and_gaps_survive_a_worker_killed_midway(client, tmp_path, noise):

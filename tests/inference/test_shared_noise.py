@@ -86,7 +86,7 @@ def test_sample_weights_and_dask_give_the_fit_of_the_rows():
         assert_allclose(fit.noise_covariance, rows.noise_covariance, atol=3 * error)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.usefixtures("long_chains")
 def test_ep_is_near_nuts_for_correlated_labels():
     X, latent, _, _ = latent_data(0.6, n_rows=120, n_features=4, n_tasks=3)

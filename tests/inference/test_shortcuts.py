@@ -160,7 +160,7 @@ def test_pooled_tasks_need_no_axes_of_their_own(noise, missing, backend, monkeyp
     assert_allclose(leading.predict(X, True), whole.predict(X, True), atol=1e-7)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_prior_that_is_still_becoming_sparse_is_not_taken_to_circle():
     """Least squares on the five true features alone would have an error of 6/200."""
     data = sbmtl.datasets.simulate(200, 8000, 20, 5, feature_correlation=0.7)
@@ -199,7 +199,7 @@ def stand_in_gpu(monkeypatch):
     monkeypatch.setattr(backends, "_WORK_THAT_REPAYS_A_GPU", 0)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.usefixtures("stand_in_gpu")
 @pytest.mark.filterwarnings("ignore:Through sample_weight or copies")
 def test_wide_rows_on_a_device_give_the_hosts_fit(monkeypatch):

@@ -132,6 +132,7 @@ def test_sets_at_any_coverage_are_saved(options, tmp_path):
     assert X.to_numpy()[0, 7].tobytes() not in pickle.dumps(fit)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("background", [0, 0.3])
 def test_sets_and_selections_are_true_among_correlated_features(background):
     n_sets = n_false = n_selected = n_wrong = 0
@@ -163,6 +164,7 @@ def test_a_tall_dense_fit_selects_what_least_squares_finds_clear():
     assert_one_story(fit)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("method", ["ep", "vi", pytest.param("gibbs", marks=pytest.mark.slow)])
 def test_explained_variance_is_the_simulated_one(method):
     rng = np.random.default_rng(0)

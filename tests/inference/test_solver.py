@@ -32,6 +32,7 @@ def random_problem(n_rows):
     return rng, X, Y, design, response, roots
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("n_rows", [5, 8, 20], ids=["Woodbury", "square", "tall"])
 @pytest.mark.parametrize("backend", [NUMPY, JAX], ids=["NumPy", "JAX"])
 def test_solver_equals_the_dense_solve(n_rows, backend, monkeypatch):

@@ -64,7 +64,10 @@ def test_any_names_labels_and_units_come_back(tmp_path_factory, texts, pair, uni
     targets = pd.DataFrame(Y[:, :2] / unit, columns=texts[6:8])
     targets[texts[8]] = np.array(pair)[(Y[:, 2] > 0).astype(int)]
     posterior = fit("ep", features, targets, likelihood=["gaussian", "gaussian", "probit"])
-    assert_same(posterior, reloaded(posterior, tmp_path_factory.mktemp("m") / "m.nc"), features)
+    path = tmp_path_factory.mktemp("m") / "m.nc"
+    assert_same(posterior, reloaded(posterior, path, row_level=True), features)
+    shared = reloaded(posterior, path)
+    pd.testing.assert_frame_equal(shared.summary("weight"), posterior.summary("weight"))
 
 
 def test_a_users_prior_is_saved_as_a_description(tmp_path):

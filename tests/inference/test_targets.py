@@ -88,7 +88,7 @@ def test_weights_and_parameters_are_learnt_and_intervals_cover(method, names, tm
     assert np.isfinite(tree["log_likelihood"]["Y"]).all()
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_ep_and_gibbs_agree_with_nuts_for_every_likelihood():
     X, Y = mixed(list(LIKELIHOODS), 80)
     Y = Y.mask(np.random.default_rng(0).random(Y.shape) < 0.1)
@@ -137,7 +137,7 @@ def test_weights_and_dask_give_the_fit_of_plain_rows():
     assert_allclose(in_parts(rows).predict(X, True), plain.predict(X, True), rtol=0.01, atol=1e-3)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_jax_gives_the_fit_of_numpy():
     X, Y = mixed(list(LIKELIHOODS), 100)
     fits = [fit_mixed("ep", X, Y, options={"backend": name}) for name in ("numpy", "jax")]

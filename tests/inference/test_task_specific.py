@@ -135,6 +135,7 @@ def test_ep_defaults_to_them_and_vi_refuses_them():
         sbmtl.SparseMultiTaskRegressor(method="vi", task_specific=True).fit(X, Y)
 
 
+@pytest.mark.slow
 def test_the_program_gives_a_group_every_task_or_one():
     declared = {"rank": 0, "groups": [1, 0, 1, 2], "covariates": [1], "task_specific": True}
     model = sbmtl.Model(sbmtl.priors.Laplace(chi=2.0), **declared)
@@ -146,7 +147,7 @@ def test_the_program_gives_a_group_every_task_or_one():
     assert 0.05 < (choice > 0).mean() < 0.3
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.filterwarnings("ignore:NUTS did not converge")  # a few transitions diverge
 def test_nuts_and_the_gibbs_sampler_draw_one_posterior():
     X, Y, _ = lone_effects(60, 6, 3, size=0.5)

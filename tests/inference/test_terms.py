@@ -21,7 +21,7 @@ each_method = pytest.mark.parametrize(
     [
         *(("ep", name) for name in ("gaussian", "probit", "poisson")),
         ("vi", "gaussian"),
-        pytest.param("gibbs", "gaussian", marks=pytest.mark.slow),
+        pytest.param("gibbs", "gaussian", marks=pytest.mark.full),
     ],
 )
 
@@ -100,6 +100,7 @@ def test_outliers_are_not_taken_for_bumps():
     assert smooth < 1.1 * linear
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("most_indicators", [1000, 300])
 @pytest.mark.parametrize("covariates", [None, ["sex"]])
 def test_weights_and_their_errors_are_those_of_a_mixed_model(
@@ -131,7 +132,7 @@ def test_a_subjects_null_features_are_not_selected(method, likelihood):
     assert model.posterior_.explained_variance()["random_effects"].between(0.2, 0.7).all()
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_nuts_agrees_with_ep_on_counts_with_subjects_and_exposure():
     X, f, _ = visits(25, n_null=1)
     rng = np.random.default_rng(1)
@@ -198,6 +199,7 @@ def test_a_category_keeps_its_selection_beside_two_random_effects():
     assert contrast == pytest.approx(2.2, abs=0.6)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*times as much as Poisson counts do")
 @pytest.mark.parametrize("likelihood", ["poisson", "negative_binomial"])
 def test_fitted_counts_are_of_the_observed_size(likelihood):

@@ -65,7 +65,7 @@ def test_summaries_that_do_not_belong_together_never_fit_silently():
     assert "Rounding" in sbmtl.fit_ep(MODEL, rounded).notices[0]
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_the_sets_of_n3finemapping_hold_true_variants_from_rows_and_from_z_scores(data_folder):
     data = np.load(data_folder / "n3finemapping.npz")
     features, targets = (pd.DataFrame(data[name].astype(float)) for name in "XY")

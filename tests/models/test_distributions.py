@@ -35,6 +35,7 @@ def bessel_neighbours(order, z):
     return values if order >= 0 else values[::-1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "order", [-300.5, -1.0, 0.0, 0.3, 1.0, 7.25, 200.0, pytest.param(1e4, marks=pytest.mark.slow)]
 )
@@ -59,6 +60,7 @@ def test_bessel_and_moments_match_mpmath(order):
     assert_allclose(by_z, -(above + below) / 2, rtol=1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("parameters", "oracle"), CASES)
 def test_gig_matches_scipy(parameters, oracle):
     distribution = GIG(*parameters)
@@ -135,7 +137,7 @@ BATCHES = [
 ]
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize(("family", "parameters", "batch"), BATCHES)
 def test_numpyros_contract(family, parameters, batch):
     """Shapes, pytrees, expansion, vmap, scan and gradients, all under jit."""

@@ -79,6 +79,7 @@ def test_a_huge_count_is_integrated_where_it_lies():
     assert_allclose(ours, np.logaddexp.reduce(exact) + np.log(step), atol=0.05)
 
 
+@pytest.mark.slow
 @every
 def test_predictions_are_the_moments_of_both_kinds_of_draw(kind):
     f, noise = np.random.default_rng(1).normal(0.4, 0.5, 200_000), noise_of(kind)

@@ -37,6 +37,7 @@ def simulate(model, X=X):
     return jax.tree.map(np.array, jax.jit(draw)())
 
 
+@pytest.mark.slow
 def test_joint_density_is_equation_6():
     model = dataclasses.replace(
         FIXED, covariates=[2], likelihood=["gaussian", "probit", "gaussian"]
@@ -123,6 +124,7 @@ def test_the_prior_alone_takes_sampled_values_in_a_users_program():
     assert_allclose(slope, (expected(0.7001) - expected(0.6999)) / 2e-4, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_subsampled_densities_average_to_the_whole():
     site = simulate(FIXED)
     Y, counts = site.pop("Y"), np.arange(1.0, 8)
