@@ -50,7 +50,7 @@ def as_parameter(scenario):
     return pytest.param(scenario, marks=marks, id=scenario.name)
 
 
-@pytest.mark.parametrize("scenario", map(as_parameter, SCENARIOS))
+@pytest.mark.parametrize("scenario", list(map(as_parameter, SCENARIOS)))
 def test_a_combination_gives_what_a_user_expects(scenario):
     assert combinations.judge(scenario, SEED).faults == []
 
