@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from matplotlib.axis import Axis
 
-from sbmtl.inference._results.selection import descending_order
+from .inference.posterior.summaries import descending_order
 
 _LONGEST_LABEL = 28
 

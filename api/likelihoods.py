@@ -4,5 +4,5 @@ Give ``Model(likelihood=...)`` one of these, or its name, or one per task. A par
 out is learnt for each task.
 """
 
-from sbmtl.models.likelihoods import *  # noqa: F403
-from sbmtl.models.likelihoods import __all__ as __all__
+from .models.likelihoods import *  # noqa: F403
+from .models.likelihoods import __all__ as __all__

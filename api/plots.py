@@ -13,14 +13,14 @@ from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection, PolyCollection
 from matplotlib.figure import Figure
 
-from sbmtl._labels import leading, name_ticks, plain_label
-from sbmtl.inference._compare import check_same_names
-from sbmtl.inference._helpers import listed
-from sbmtl.inference._posterior import Posterior, fit_of
-from sbmtl.inference._results.fit import Variants
-from sbmtl.inference._results.selection import method_std, own_second_moments, own_signals
-from sbmtl.inference._results.signals import has_signals
-from sbmtl.models._structure import has_labels, in_order
+from ._labels import leading, name_ticks, plain_label
+from .inference.checks import listed
+from .inference.compare import check_same_names
+from .inference.posterior.credible_sets import has_signals
+from .inference.posterior.fit import Variants
+from .inference.posterior.summaries import method_std, own_second_moments, own_signals
+from .inference.public import Posterior, fit_of
+from .models._structure import has_labels, in_order
 
 __all__ = [
     "plot_bound",

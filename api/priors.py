@@ -4,5 +4,5 @@ A hyperparameter given as a number is fixed. One that is left out is learnt by V
 gets a weak prior under the samplers. Numbers apply to the standardised data.
 """
 
-from sbmtl.models.priors import *  # noqa: F403
-from sbmtl.models.priors import __all__ as __all__
+from .models.priors import *  # noqa: F403
+from .models.priors import __all__ as __all__

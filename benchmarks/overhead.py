@@ -22,11 +22,11 @@ from isolation import measure, peak_gigabytes
 from tables import Table
 
 import sbmtl
-from sbmtl.inference._data.summary import Summary
-from sbmtl.inference._ep.iteration import Iteration
-from sbmtl.inference._numerics import backend as backends
-from sbmtl.inference._numerics.backend import JaxBackend
-from sbmtl.inference._numerics.design import RowDesign
+from sbmtl.inference.data.summary import Summary
+from sbmtl.inference.ep.iteration import Iteration
+from sbmtl.inference.numerics import backend as backends
+from sbmtl.inference.numerics.backend import JaxBackend
+from sbmtl.inference.numerics.design import RowDesign
 
 SHAPES = {
     "genotypes": (2000, 100_000, 10, 20),

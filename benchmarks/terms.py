@@ -17,7 +17,7 @@ from tables import Table
 
 from sbmtl import SparseMultiTaskRegressor
 from sbmtl.datasets import simulate
-from sbmtl.inference._auto import entry
+from sbmtl.inference import entry
 
 
 def fitted(X, Y, **options):

@@ -73,54 +73,56 @@ def rare_labels():
 
 RULES = {
     "Screening": Rule(
-        "_auto.screened._LEAST_WORK",
+        "screened._LEAST_WORK",
         np.inf,
         0,
         scenario(shape="screened"),
         "Screening has a model of its own.",
     ),
-    "Levels of a random effect": Rule("_auto.many_levels.MOST_INDICATORS", 450, 449, many_subjects),
+    "Levels of a random effect": Rule(
+        "choose_terms.many_levels.MOST_INDICATORS", 450, 449, many_subjects
+    ),
     "Features that get a curve": Rule(
-        "_auto.smooth._MOST_SMOOTHED",
+        "choose_terms.smooth._MOST_SMOOTHED",
         20,
         19,
         weak_curves,
         "Only features whose curve is plain by itself get one.",
     ),
     "Rows that choose the curves": Rule(
-        "_auto.smooth._SAMPLED_ROWS", 400, 399, scenario(extra="smooth")
+        "choose_terms.smooth._SAMPLED_ROWS", 400, 399, scenario(extra="smooth")
     ),
     "Rate of a label": Rule(
-        "_ep.tuning.RARE_RATE",
+        "ep.tuning.RARE_RATE",
         0.5,
         0.0,
         rare_labels,
         "EP gives a rare label no effects of its own.",
     ),
     "Rows of a task with heavy-tailed predictions": Rule(
-        "_ep.tuning.FEW_ROWS", 31, 30, scenario(size=(30, 20))
+        "ep.tuning.FEW_ROWS", 31, 30, scenario(size=(30, 20))
     ),
     "More features than rows": Rule(
-        "_data.source._is_wide",
+        "data.source._is_wide",
         lambda *_: False,
         lambda *_: True,
         scenario(size=(100, 101), targets="missing"),
     ),
     "Size at which EP takes shortcuts": Rule(
-        "_ep.tuning.MANY_AXES", 201, 200, scenario(shape="wide")
+        "ep.tuning.MANY_AXES", 201, 200, scenario(shape="wide")
     ),
     "Directions in which EP corrects a curvature": Rule(
-        "_ep.curvature._MOST_FLOATS", 4 * 20**2, 4 * 19**2, scenario(likelihood="poisson")
+        "ep.curvature._MOST_FLOATS", 4 * 20**2, 4 * 19**2, scenario(likelihood="poisson")
     ),
     "Directions in which EP corrects a variance": Rule(
-        "_ep.corrections._MOST_FLOATS", 4 * 20**2, 4 * 2**2, scenario(targets="missing")
+        "ep.corrections._MOST_FLOATS", 4 * 20**2, 4 * 2**2, scenario(targets="missing")
     ),
     "Work of the single effects": Rule(
-        "_signals.single_effects._MOST_WORK", 1e9, 1, scenario(features="correlated")
+        "selection.single_effects._MOST_WORK", 1e9, 1, scenario(features="correlated")
     ),
-    "Rows in one piece": Rule("_data.rows._CHUNK_CELLS", 10**6, 1, scenario(likelihood="mixture")),
+    "Rows in one piece": Rule("data.rows._CHUNK_CELLS", 10**6, 1, scenario(likelihood="mixture")),
     "Weights that the Gibbs sampler draws at once": Rule(
-        "_gibbs.tuning.LARGEST_BLOCK", 256, 2, scenario(method="gibbs", features="correlated")
+        "gibbs.tuning.LARGEST_BLOCK", 256, 2, scenario(method="gibbs", features="correlated")
     ),
 }
 

@@ -213,7 +213,7 @@ class Model:
         jax.Array
             Y, as observed or as simulated.
         """
-        from ._program import (  # loads JAX
+        from ._program import (
             as_arrays,
             program_likelihoods,
             sample_targets,

@@ -42,7 +42,7 @@ def long_chains(monkeypatch):
         options = {"xla_backend_optimization_level": 0 if is_brief else 1}
         return jax.block_until_ready(jax.jit(function, compiler_options=options)(*arguments))
 
-    monkeypatch.setattr("sbmtl.inference._numerics.backend.JAX.run_once", run_once)
+    monkeypatch.setattr("sbmtl.inference.numerics.backend.JAX.run_once", run_once)
 
 
 @pytest.fixture(scope="session")

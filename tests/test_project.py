@@ -17,7 +17,7 @@ from helpers import GammaTargets
 from numpyro.distributions import Distribution
 
 import sbmtl
-from sbmtl.inference._auto.methods import METHODS, PARTS
+from sbmtl.inference.methods import METHODS, PARTS
 from sbmtl.models.likelihoods import BY_NAME, Censored
 
 ROOT = Path(__file__).parents[1]

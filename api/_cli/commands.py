@@ -10,19 +10,20 @@ import numpy as np
 import pandas as pd
 
 import sbmtl
-from sbmtl._files.dataset import Dataset
-from sbmtl._files.later import read_new_tasks
-from sbmtl._files.partitioned import read_partitioned
-from sbmtl._files.plink import is_bed
-from sbmtl._files.table import heading, write_csv
-from sbmtl._files.targets import Choices
-from sbmtl.inference._auto.methods import options_of
-from sbmtl.inference._data.encoding import subjects_of
-from sbmtl.inference._data.tables import level_name
-from sbmtl.inference._helpers import check_destination, listed
-from sbmtl.inference._posterior import MEANS_ONLY_NOTICE, Posterior, fit_of
-from sbmtl.inference._results.fit import Schema
 
+from .._files.dataset import Dataset
+from .._files.later import read_new_tasks
+from .._files.partitioned import read_partitioned
+from .._files.plink import is_bed
+from .._files.table import heading, write_csv
+from .._files.targets import Choices
+from ..inference.checks import listed
+from ..inference.data.encoding import subjects_of
+from ..inference.data.tables import level_name
+from ..inference.methods import options_of
+from ..inference.posterior.fit import Schema
+from ..inference.public import MEANS_ONLY_NOTICE, Posterior, fit_of
+from ..inference.writing import check_destination
 from .main import COLUMN_OPTIONS, PRIORS, say
 
 _MOST_ROWS_PRINTED = 15
@@ -292,7 +293,7 @@ def predict(arguments: Namespace) -> None:
 
 
 def score(arguments: Namespace) -> None:
-    from sbmtl._report.scores import score_held_out  # loads scikit-learn
+    from .._report.scores import score_held_out  # loads scikit-learn
 
     posterior, dataset = _read_new_rows(arguments, targets=True)
     scores = score_held_out(posterior, dataset.X, dataset.Y)

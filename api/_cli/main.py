@@ -12,10 +12,10 @@ import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any, TextIO
 
-from sbmtl import __version__
-from sbmtl.inference._auto.methods import CHOICES
-from sbmtl.models._constants import NOISES
-from sbmtl.models.priors import BUILT_IN
+from .. import __version__
+from ..inference.methods import CHOICES
+from ..models._constants import NOISES
+from ..models.priors import BUILT_IN
 
 PRIORS = {name.replace("_", "-"): variant for name, variant in BUILT_IN.items()}
 COLUMN_OPTIONS = {

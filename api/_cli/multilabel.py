@@ -11,7 +11,7 @@ from sklearn.metrics import roc_auc_score
 from sklearn.preprocessing import StandardScaler
 from threadpoolctl import threadpool_limits
 
-from sbmtl._files.dataset import read_dataset
+from .._files.dataset import read_dataset
 
 METRICS = ("accuracy", "micro AUC", "macro AUC")
 _OPENML = {"yeast": (40597, 1500, (0.0937, 0.139771)), "scene": (40595, 1211, (0.646467, 0.666435))}

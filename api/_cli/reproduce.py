@@ -11,10 +11,10 @@ from matplotlib.figure import Figure
 from tqdm import tqdm
 
 import sbmtl
-from sbmtl import plots, priors
-from sbmtl._files.table import write_csv
-from sbmtl.datasets import paper_simulation
 
+from .. import plots, priors
+from .._files.table import write_csv
+from ..datasets import paper_simulation
 from .main import say
 from .multilabel import BASELINES, METRICS, load_multilabel, scores
 

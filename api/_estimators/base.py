@@ -9,16 +9,16 @@ from sklearn.base import BaseEstimator
 from sklearn.utils import Tags, check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from sbmtl.inference._auto.auto import Request, fit_by_name
-from sbmtl.inference._auto.methods import CHOICES, options_of
-from sbmtl.inference._data.blocks import Blocks
-from sbmtl.inference._data.rows import paired_targets
-from sbmtl.inference._data.source import Source
-from sbmtl.inference._data.tables import Table, as_table, is_dask, is_frame
-from sbmtl.inference._helpers import check_choice, warn
-from sbmtl.inference._posterior import fit_of
-from sbmtl.inference._results.selection import own_second_moments
-from sbmtl.models.priors import Prior
+from ..inference.by_name import Request, fit_by_name
+from ..inference.checks import check_choice, warn
+from ..inference.data.blocks import Blocks
+from ..inference.data.rows import paired_targets
+from ..inference.data.source import Source
+from ..inference.data.tables import Table, as_table, is_dask, is_frame
+from ..inference.methods import CHOICES, options_of
+from ..inference.posterior.summaries import own_second_moments
+from ..inference.public import fit_of
+from ..models.priors import Prior
 
 if TYPE_CHECKING:
     import pandas as pd

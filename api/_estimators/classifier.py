@@ -9,9 +9,8 @@ from sklearn.base import ClassifierMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
-from sbmtl.inference._data.tables import Table
-from sbmtl.inference._posterior import fit_of
-
+from ..inference.data.tables import Table
+from ..inference.public import fit_of
 from .base import SparseMultiTask
 
 

@@ -8,17 +8,16 @@ from numpy.typing import ArrayLike
 from sklearn.base import RegressorMixin
 from sklearn.utils.metaestimators import available_if
 
-from sbmtl.inference._auto.methods import METHODS
-from sbmtl.inference._data.source import Source
-from sbmtl.inference._data.statistics import (
+from ..inference.data.source import Source
+from ..inference.data.statistics import (
     Statistics,
     add_rows,
     statistics_of_rows,
     statistics_of_summary,
 )
-from sbmtl.inference._data.tables import Table
-from sbmtl.models.likelihoods import Gaussian
-
+from ..inference.data.tables import Table
+from ..inference.methods import METHODS
+from ..models.likelihoods import Gaussian
 from .base import SparseMultiTask
 
 _RESUMABLE_WIDTH = 300

@@ -3,10 +3,10 @@
 import dataclasses
 from typing import Any
 
-from sbmtl._files.dataset import Dataset, schema_of
-from sbmtl.inference._auto.auto import Request, fit_by_name
-from sbmtl.inference._posterior import Posterior, fit_of
-from sbmtl.models.priors import Prior
+from .._files.dataset import Dataset, schema_of
+from ..inference.by_name import Request, fit_by_name
+from ..inference.public import Posterior, fit_of
+from ..models.priors import Prior
 
 
 def fit_dataset(

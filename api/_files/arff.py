@@ -10,8 +10,7 @@ from xml.etree import ElementTree
 import numpy as np
 import pandas as pd
 
-from sbmtl.inference._helpers import require_memory
-
+from ..inference.memory import require_memory
 from .table import Table, tidy
 
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""

@@ -8,9 +8,8 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from sbmtl.inference._helpers import listed
-from sbmtl.inference._results.fit import Schema
-
+from ..inference.checks import listed
+from ..inference.posterior.fit import Schema
 from .table import Table, fold
 
 MISSING = r"|na|n/a|n\.a\.|#n/a|<na>|nan|null|\?|\."

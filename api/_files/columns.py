@@ -6,9 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from sbmtl.inference._data.tables import level_name
-from sbmtl.inference._helpers import listed
-
+from ..inference.checks import listed
+from ..inference.data.tables import level_name
 from .cells import BRACKETED, UNIT, Cells
 from .table import fold
 

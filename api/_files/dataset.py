@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from sbmtl.inference._data.tables import level_name
-from sbmtl.inference._helpers import File, check_choice, listed
-from sbmtl.inference._results.fit import Schema
-
+from ..inference.checks import check_choice, listed
+from ..inference.data.tables import level_name
+from ..inference.posterior.fit import Schema
+from ..inference.writing import File
 from . import columns, roles
 from .cells import Cells, read_cells
 from .grid import Layout

@@ -8,9 +8,8 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from sbmtl.inference._data.tables import level_name
-from sbmtl.inference._helpers import listed
-
+from ..inference.checks import listed
+from ..inference.data.tables import level_name
 from .cells import MISSING
 from .table import UNNAMED_FIRST, Table, fold, tidy
 

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from sbmtl.inference._data.tables import level_name
-from sbmtl.inference._data.terms import RandomEffect
-from sbmtl.inference._helpers import File, check_choice, listed
-from sbmtl.inference._posterior import Posterior, fit_of
-from sbmtl.models.likelihoods import Censored
-
+from ..inference.checks import check_choice, listed
+from ..inference.data.tables import level_name
+from ..inference.data.terms import RandomEffect
+from ..inference.public import Posterior, fit_of
+from ..inference.writing import File
+from ..models.likelihoods import Censored
 from . import columns, roles
 from .cells import Cells, read_cells
 from .dataset import Dataset, name_parts, row_ids

@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from sbmtl.inference._helpers import File
-from sbmtl.inference._results.fit import Schema
-
+from ..inference.posterior.fit import Schema
+from ..inference.writing import File
 from .cells import read_cells
 from .columns import levels_of
 from .dataset import Dataset, Options, decide, schema_of

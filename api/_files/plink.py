@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from sbmtl.inference._data.blocks import Blocks
-from sbmtl.inference._helpers import File, listed
-from sbmtl.inference._results.fit import Variants
-
+from ..inference.checks import listed
+from ..inference.data.blocks import Blocks
+from ..inference.posterior.fit import Variants
+from ..inference.writing import File
 from .table import Table, numbered
 
 _MAGIC = b"\x6c\x1b\x01"

@@ -12,9 +12,10 @@ from xml.etree.ElementTree import ParseError
 import numpy as np
 import pandas as pd
 
-from sbmtl.inference._data.tables import level_name
-from sbmtl.inference._helpers import File, listed, require_memory
-
+from ..inference.checks import listed
+from ..inference.data.tables import level_name
+from ..inference.memory import require_memory
+from ..inference.writing import File
 from .arff import read_arff
 from .grid import Layout
 from .table import Table, numbered, tidy

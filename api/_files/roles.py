@@ -5,8 +5,7 @@ import re
 import numpy as np
 import pandas as pd
 
-from sbmtl.inference._helpers import listed, warn
-
+from ..inference.checks import listed, warn
 from . import columns
 from .cells import Cells
 from .table import UNNAMED_FIRST, Table, fold

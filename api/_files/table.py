@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from sbmtl.inference._data.tables import level_name
-from sbmtl.inference._helpers import listed, write_whole
+from ..inference.checks import listed
+from ..inference.data.tables import level_name
+from ..inference.writing import write_whole
 
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 _NUMBER = re.compile(r"[-+]?\d+\.?\d*")

@@ -7,11 +7,10 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from sbmtl.inference._data.hints import likelihood_hints
-from sbmtl.inference._data.tables import level_name
-from sbmtl.inference._helpers import listed
-from sbmtl.models.likelihoods import BY_NAME, Censored, Likelihood, Ordinal
-
+from ..inference.checks import listed
+from ..inference.data.hints import likelihood_hints
+from ..inference.data.tables import level_name
+from ..models.likelihoods import BY_NAME, Censored, Likelihood, Ordinal
 from . import columns, roles
 from .cells import Cells, read_numbers
 from .table import Names, Table, as_list, fold

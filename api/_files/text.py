@@ -11,8 +11,7 @@ from pathlib import Path
 
 from bs4 import UnicodeDammit
 
-from sbmtl.inference._helpers import require_memory
-
+from ..inference.memory import require_memory
 from .grid import SAMPLE_ROWS, Layout, Row, count_names, table_from_grid
 from .table import Table
 

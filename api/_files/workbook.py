@@ -10,8 +10,7 @@ import zipfile
 from pathlib import Path
 from xml.etree import ElementTree
 
-from sbmtl.inference._helpers import listed
-
+from ..inference.checks import listed
 from .grid import SAMPLE_ROWS, Layout, Row, count_names, table_from_grid
 from .table import Table
 from .text import check_size

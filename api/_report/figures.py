@@ -10,15 +10,14 @@ from matplotlib import font_manager
 from matplotlib.figure import Figure
 from matplotlib.text import Text
 
-from sbmtl import plots
-from sbmtl._labels import leading, name_ticks, plain_label
-from sbmtl.inference._posterior import Posterior, fit_of
-from sbmtl.inference._results.selection import (
+from .. import plots
+from .._labels import leading, name_ticks, plain_label
+from ..inference.posterior.summaries import (
     descending_order,
     own_second_moments,
     standardized_weights,
 )
-
+from ..inference.public import Posterior, fit_of
 from .scores import LEVELS, HeldOut
 
 MOST_FEATURES, MOST_TASKS, MOST_PANELS, MOST_CURVES = 40, 30, 12, 6

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from scipy.special import ndtr, ndtri
 
-from sbmtl.inference._data.preprocessing import Preprocessing
-from sbmtl.inference._data.tables import level_name
-from sbmtl.inference._results.fit import Fit
-from sbmtl.models.likelihoods import Censored, Gaussian, Likelihood, LogNormal, Ordinal, StudentT
+from ..inference.data.preprocessing import Preprocessing
+from ..inference.data.tables import level_name
+from ..inference.posterior.fit import Fit
+from ..models.likelihoods import Censored, Gaussian, Likelihood, LogNormal, Ordinal, StudentT
 
 
 def is_logged(likelihood: Likelihood) -> bool:

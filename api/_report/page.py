@@ -7,13 +7,13 @@ import jinja2
 import pandas as pd
 
 import sbmtl
-from sbmtl.inference._auto.methods import METHODS
-from sbmtl.inference._data.blocks import Blocks
-from sbmtl.inference._data.tables import Table
-from sbmtl.inference._helpers import File, write_whole
-from sbmtl.inference._posterior import Posterior, fit_of
-from sbmtl.inference._results.signals import has_signals
 
+from ..inference.data.blocks import Blocks
+from ..inference.data.tables import Table
+from ..inference.methods import METHODS
+from ..inference.posterior.credible_sets import has_signals
+from ..inference.public import Posterior, fit_of
+from ..inference.writing import File, write_whole
 from . import figures
 from .meaning import meaning
 from .scores import known_columns, score_held_out

@@ -8,15 +8,14 @@ from scipy.special import ndtri, stdtrit
 from sklearn.calibration import calibration_curve
 from sklearn.metrics import roc_auc_score
 
-from sbmtl.inference._data.preprocessing import Preprocessing
-from sbmtl.inference._data.rows import paired_targets
-from sbmtl.inference._data.tables import Table
-from sbmtl.inference._data.terms import RandomEffect
-from sbmtl.inference._posterior import Posterior, fit_of
-from sbmtl.inference._results.fit import Fit
-from sbmtl.inference._results.prediction import predict_from_covariates
-from sbmtl.models.likelihoods import Gaussian
-
+from ..inference.data.preprocessing import Preprocessing
+from ..inference.data.rows import paired_targets
+from ..inference.data.tables import Table
+from ..inference.data.terms import RandomEffect
+from ..inference.posterior.fit import Fit
+from ..inference.posterior.prediction import predict_from_covariates
+from ..inference.public import Posterior, fit_of
+from ..models.likelihoods import Gaussian
 from .meaning import is_logged
 
 LEVELS = np.array([0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95])

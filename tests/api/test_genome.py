@@ -15,8 +15,7 @@ from scipy import sparse
 import sbmtl
 from sbmtl import SparseMultiTaskRegressor as Regressor
 from sbmtl._cli.main import main
-from sbmtl.inference import _helpers
-from sbmtl.inference._auto import screened
+from sbmtl.inference import memory, screened
 
 N, D, CAUSES = 500, 3000, [150, 920, 1710, 2480]
 
@@ -110,7 +109,7 @@ def test_bad_values_and_jobs_that_cannot_fit_are_refused(cohort, monkeypatch):
         X[3, 2500] = value
         with pytest.raises(ValueError, match=message):
             Regressor().fit(X, Y)
-    monkeypatch.setattr(_helpers, "_capacity", lambda: 10**7)
+    monkeypatch.setattr(memory, "_capacity", lambda: 10**7)
     with pytest.raises(MemoryError, match=r"500 rows, 3,000 features.* GB"):
         Regressor().fit(X, Y)
 

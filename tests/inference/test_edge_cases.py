@@ -16,8 +16,8 @@ from sklearn.exceptions import ConvergenceWarning
 import sbmtl
 from sbmtl import priors
 from sbmtl.datasets import simulate
-from sbmtl.inference._auto.reading import read_source
-from sbmtl.inference._data.problem import make_problem
+from sbmtl.inference.choose_terms.reading import read_source
+from sbmtl.inference.data.problem import make_problem
 
 X, Y, W = small_problem()
 both = pytest.mark.parametrize("method", ["vi", "ep"])

@@ -10,8 +10,8 @@ from scipy import linalg, stats
 import sbmtl
 from sbmtl import SparseMultiTaskRegressor, priors
 from sbmtl.datasets import simulate
-from sbmtl.inference._ep import corrections
-from sbmtl.inference._numerics.linalg import solve_observed
+from sbmtl.inference.ep import corrections
+from sbmtl.inference.numerics.linalg import solve_observed
 from sbmtl.models._arrays import correlation_of
 
 NOISE = np.array([[1.0, 0.7, -0.4], [0.7, 2.0, 0.3], [-0.4, 0.3, 0.9]])

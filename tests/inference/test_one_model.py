@@ -11,14 +11,14 @@ from scipy import stats
 import sbmtl
 from sbmtl import Model, SparseMultiTaskRegressor, priors
 from sbmtl.datasets import simulate
-from sbmtl.inference._auto.reading import read_source
-from sbmtl.inference._data.problem import make_problem
-from sbmtl.inference._gibbs.covariances import task_matrix
-from sbmtl.inference._gibbs.sweep import Sampler
-from sbmtl.inference._numerics.backend import JAX
-from sbmtl.inference._results.fit import Guess
-from sbmtl.inference._results.prior_draws import draw_prior
-from sbmtl.inference._shared.evidence import Features
+from sbmtl.inference.choose_terms.reading import read_source
+from sbmtl.inference.conditionals.bayes_factors import Features
+from sbmtl.inference.data.problem import make_problem
+from sbmtl.inference.gibbs.covariances import task_matrix
+from sbmtl.inference.gibbs.sweep import Sampler
+from sbmtl.inference.numerics.backend import JAX
+from sbmtl.inference.posterior.fit import Guess
+from sbmtl.inference.posterior.prior_draws import draw_prior
 from sbmtl.models._arrays import correlation_of
 from sbmtl.models.priors import BUILT_IN
 

@@ -12,7 +12,7 @@ from statsmodels.tools.numdiff import approx_hess
 
 import sbmtl
 from sbmtl import Model, SparseMultiTaskClassifier, SparseMultiTaskRegressor, priors
-from sbmtl.inference._results.given import conditional
+from sbmtl.inference.posterior.given import conditional
 from sbmtl.likelihoods import Censored, NegativeBinomial, Poisson, Probit
 from sbmtl.models._likelihoods.tasks import TaskLikelihoods
 

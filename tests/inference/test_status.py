@@ -7,8 +7,8 @@ from sklearn.exceptions import ConvergenceWarning
 import sbmtl
 from sbmtl import Model, priors
 from sbmtl.datasets import simulate
-from sbmtl.inference._vi.groups import ascent
-from sbmtl.inference._vi.stopping import Stopping
+from sbmtl.inference.variational.groups import ascent
+from sbmtl.inference.variational.stopping import Stopping
 
 
 @pytest.fixture

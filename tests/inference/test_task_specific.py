@@ -13,10 +13,10 @@ from scipy import sparse, special, stats
 from test_ep_steps import third_iteration
 
 import sbmtl
-from sbmtl.inference._ep.marginals import tilted_marginals
-from sbmtl.inference._ep.sites import tilted_moments, wanted_moments
-from sbmtl.inference._ep.state import SlabState
-from sbmtl.inference._ep.task_specific import Slab
+from sbmtl.inference.ep.marginals import tilted_marginals
+from sbmtl.inference.ep.sites import tilted_moments, wanted_moments
+from sbmtl.inference.ep.state import SlabState
+from sbmtl.inference.ep.task_specific import Slab
 
 
 def lone_effects(n_rows=150, n_features=60, n_tasks=12, size=0.6, seed=0):
@@ -33,7 +33,7 @@ def lone_effects(n_rows=150, n_features=60, n_tasks=12, size=0.6, seed=0):
 def test_the_tilted_distribution_is_that_of_enumeration(groups, open_tasks, monkeypatch):
     """Each component is a dense Gaussian prior on a feature's weights, in unrotated tasks."""
     is_rare = ~np.isin(range(4), open_tasks)
-    monkeypatch.setattr("sbmtl.inference._ep.task_specific.rare_labels", lambda _: is_rare)
+    monkeypatch.setattr("sbmtl.inference.ep.task_specific.rare_labels", lambda _: is_rare)
     X, Y, _ = lone_effects(40, 6, 4, size=1.0)
     iteration, state, found = third_iteration(
         X + X[:, [0]] / 2, Y + Y[:, [0]] / 2, rank=2, groups=groups, task_specific=True

@@ -20,8 +20,8 @@ import sbmtl
 from sbmtl import Model, likelihoods, priors
 from sbmtl._cli.main import main
 from sbmtl.datasets import simulate
-from sbmtl.inference._auto import screened
-from sbmtl.inference._store.writer import FORMAT_VERSION
+from sbmtl.inference import screened
+from sbmtl.inference.storage.writer import FORMAT_VERSION
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 SPARSE = priors.VarianceGamma()

@@ -1,0 +1,48 @@
+"""Checks of arguments, and the warnings and lists of names that messages use."""
+
+import numbers
+import os
+import warnings
+from collections.abc import Collection, Iterable
+from pathlib import Path
+
+_PACKAGE = f"{Path(__file__).parents[2]}{os.sep}"
+
+
+def listed(names: Iterable[object], most: int = 5) -> str:
+    """A few names for a message."""
+    names = list(names)
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(map(repr, names[:most])) + rest
+
+
+def check_count(name: str, value: object, least: int = 1) -> None:
+    if not isinstance(value, numbers.Integral) or value < least:
+        raise ValueError(f"{name} must be a whole number of at least {least}; got {value!r}.")
+
+
+def check_probability(name: str, value: float, usual: float) -> None:
+    if not 0 < value < 1:
+        raise ValueError(f"{name} must lie between 0 and 1, such as {usual}; got {value!r}.")
+
+
+def check_stopping(max_iter: object, tol: object) -> None:
+    check_count("max_iter", max_iter)
+    if not isinstance(tol, numbers.Real) or not float(tol) >= 0:
+        raise ValueError(f"tol must be a number, zero or more; got {tol!r}.")
+
+
+def check_choice(name: str, value: object, choices: Collection[object]) -> None:
+    if value not in tuple(choices):
+        raise ValueError(f"{name} must be one of {tuple(choices)}; got {value!r}.")
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """Warn at the line that called into sbmtl."""
+    warnings.warn(message, category, skip_file_prefixes=(_PACKAGE,))
+
+
+def warn_unconverged(message: str) -> None:
+    from sklearn.exceptions import ConvergenceWarning
+
+    warn(message, ConvergenceWarning)

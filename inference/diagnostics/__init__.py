@@ -1,0 +1,1 @@
+"""Checks of a finished fit, which give its notices."""

@@ -1,0 +1,677 @@
+"""The public face of a result. The work is done by functions of its ``Fit``."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ..models._arrays import correlation_of, inverse, times_blocks
+from ..models._layout import Label
+from ..models._model import Model, layout_of, resolve, with_likelihoods
+from ..models._structure import known_roots
+from ..models.likelihoods import Likelihood, LogNormal
+from .checks import check_choice, check_count, listed, warn
+from .data.problem import Problem
+from .data.rows import paired_targets
+from .data.tables import Table, Value
+from .posterior import prediction, terms, transfer
+from .posterior import summaries as selection
+from .posterior.building import intercepts_only
+from .posterior.fit import Fit
+from .posterior.groups import GroupFactors
+from .posterior.scales import VariationalScales
+from .posterior.weights import GaussianWeights
+from .storage import file, sharing
+from .storage.document import Saved
+from .storage.levels import without_level_names
+from .writing import File
+
+if TYPE_CHECKING:
+    import pandas as pd
+    import xarray as xr
+
+MEANS_ONLY_NOTICE = (
+    "Means only: standard deviations and probabilities use each task's average uncertainty."
+)
+NO_ROWS_NOTICE = (
+    "Saved without what could give training rows away, so intervals take the weights as "
+    "independent. To keep everything, save with --row-level or row_level=True."
+)
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Posterior:
+    """What :func:`fit_ep`, :func:`fit_gibbs`, :func:`fit_vi` and :func:`fit_nuts` return.
+
+    Arrays are NumPy arrays in the user's units, with P tasks, D features and Q groups.
+
+    Examples
+    --------
+    >>> import sbmtl
+    >>> data = sbmtl.datasets.simulate(100, 20, 3, 2, r_squared=0.8)
+    >>> posterior = sbmtl.fit_ep(sbmtl.Model(sbmtl.priors.VarianceGamma()), data.X, data.Y)
+    >>> bool((posterior.support() == data.active).all())
+    True
+    >>> mean, std = posterior.predict(data.X_test, return_std=True)
+    >>> mean.shape
+    (1000, 3)
+    """
+
+    method: str
+    """``"ep"``, ``"gibbs"``, ``"vi"``, ``"nuts"`` or ``"transfer"``."""
+    model: Model
+    """The model that was really fitted, with the learnt hyperparameters filled in."""
+    converged: bool
+    """Whether the method met its stopping rule; for a sampler, whether its chains agree."""
+    n_iter: int
+    """The sweeps or iterations of all runs together, or the draws per chain."""
+    notices: tuple[str, ...]
+    """What the fit had to say about the data and about itself, warnings included."""
+    _fit: Fit
+
+    def __repr__(self) -> str:
+        n_tasks, n_features = self.coef.shape
+        heading = (
+            f"Posterior(method={self.method!r}, tasks={n_tasks}, features={n_features}, "
+            f"converged={self.converged}, n_iter={self.n_iter})"
+        )
+        return "\n  Notice: ".join([heading, *self.notices])
+
+    @property
+    def feature_names(self) -> list[str]:
+        """The D features, with a category's levels written ``column=level``."""
+        return list(self._fit.preprocessing.encoding.features[self._own])
+
+    @property
+    def _own(self) -> slice:
+        """The user's features come before the terms' columns."""
+        return slice(self._fit.preprocessing.encoding.n_own)
+
+    @property
+    def task_names(self) -> list[str]:
+        """The P tasks, with a target's classes written ``target=class``."""
+        return list(self._fit.preprocessing.encoding.tasks)
+
+    @property
+    def group_names(self) -> list[Label]:
+        """The Q groups, the terms' among them. Covariates belong to none."""
+        return list(self._fit.preprocessing.group_names)
+
+    @property
+    def classes(self) -> dict[str, tuple[Value, ...]]:
+        """The :attr:`levels` of the probit targets alone: (negative, positive)."""
+        labels = (name for name, own in self.likelihoods.items() if own._reads == "labels")
+        return {name: self.levels[name] for name in labels}
+
+    @property
+    def levels(self) -> dict[str, tuple[Value, ...]]:
+        """The values of each target that has labels, ordinal levels or classes."""
+        encoding = self._fit.preprocessing.encoding
+        found = {name: tuple(encoding.levels_of(t)) for t, name in enumerate(encoding.targets)}
+        return {name: levels for name, levels in found.items() if levels}
+
+    @property
+    def likelihoods(self) -> dict[str, Likelihood]:
+        """That of each target, with what it has learnt; from a sampler, a typical draw."""
+        encoding = self._fit.preprocessing.encoding
+        return dict(zip(encoding.targets, encoding.kinds, strict=True))
+
+    @functools.cached_property
+    def coef(self) -> np.ndarray:
+        """The posterior mean of W, P×D. Of a curved feature it is the linear trend."""
+        return self._fit.coef[:, self._own]
+
+    @functools.cached_property
+    def intercept(self) -> np.ndarray:
+        """The posterior mean of the prediction at x = 0, (P,)."""
+        return self._fit.preprocessing.user_weights(self._fit.weights.mean)[1]
+
+    @functools.cached_property
+    def coef_std(self) -> np.ndarray:
+        """The posterior standard deviation of W, P×D.
+
+        EP's is widened for a feature whose effect may be a correlated one's.
+        """
+        return selection.coef_std(self._fit)[:, self._own]
+
+    @functools.cached_property
+    def lfsr(self) -> np.ndarray:
+        """The local false sign rate, P×D: the probability that a weight lacks its likelier sign."""
+        return selection.lfsr(self._fit)[:, self._own]
+
+    @property
+    def pip(self) -> np.ndarray:
+        """The probability that each feature's group has an effect, beyond a tiny one, (D,)."""
+        return selection.own_pip(self._fit)
+
+    def _in_user_units(self, matrix: np.ndarray) -> np.ndarray:
+        record = self._fit.preprocessing
+        return record.task_matrix(matrix) * np.outer(record.y_scale, record.y_scale)
+
+    @property
+    def task_covariance(self) -> np.ndarray:
+        """Σ, P×P. Its overall size trades off against γ, so read :attr:`task_correlation`."""
+        return self._in_user_units(self._fit.estimates.task_covariance)
+
+    @property
+    def task_correlation(self) -> np.ndarray:
+        """How the weights of two tasks correlate across features, P×P."""
+        covariance = self._fit.preprocessing.task_matrix(self._fit.estimates.task_covariance)
+        return np.asarray(correlation_of(covariance))
+
+    def network(self, of: str = "effects") -> "pd.DataFrame":
+        """Give the partial correlations: how two tasks are linked once all others are allowed for.
+
+        Parameters
+        ----------
+        of
+            ``"effects"`` reads Σ, and ``"noise"`` reads Ψ.
+
+        Returns
+        -------
+        pandas.DataFrame
+            P×P, with 1 on the diagonal. After VI or EP with ``task_covariance=GraphicalLasso()``,
+            tasks whose effects are not directly linked have exactly 0.
+        """
+        import pandas as pd
+
+        check_choice("of", of, ("effects", "noise"))
+        covariance = self.task_correlation if of == "effects" else self.noise_covariance
+        partial = 2 * np.eye(len(covariance)) - correlation_of(
+            np.linalg.inv(correlation_of(covariance))
+        )
+        return pd.DataFrame(partial.round(10) + 0.0, self.task_names, self.task_names)
+
+    @property
+    def annotation_effects(self) -> "pd.Series":
+        """The slope of the log prior weight in each of the model's ``annotations``."""
+        import pandas as pd
+
+        if (effects := self._fit.estimates.annotation_effects) is None:
+            raise AttributeError("There are no annotation effects: declare Model(annotations=...).")
+        return pd.Series(effects, name="effect")
+
+    @property
+    def noise_covariance(self) -> np.ndarray:
+        """Ψ, P×P; diagonal unless the noise is correlated.
+
+        For counts it is I plus the covariance that the noise gives their log rates.
+        """
+        return self._in_user_units(self._fit.estimates.noise)
+
+    @property
+    def noise_variance(self) -> np.ndarray:
+        """σ² of each task, (P,); 1 for labels."""
+        return np.diag(self.noise_covariance).copy()
+
+    @property
+    def relevance(self) -> np.ndarray:
+        """The mean of ⟨W²⟩ in each group, on the standardised scale, (Q,)."""
+        return selection.relevance(self._fit)
+
+    def support(self, level: float = 0.05, *, fdr: float | None = None) -> np.ndarray:
+        """Select the features whose group has a small local false sign rate.
+
+        The rates are first multiplied by the number of tasks, and for VI and NUTS, whose rates do
+        not count the probability that a whole group is zero, by the group's size. A feature that
+        cannot be told from its neighbours is not selected; its set is in :meth:`signals`. To
+        control the false discovery rate, give ``fdr`` instead.
+
+        Parameters
+        ----------
+        level
+            What the rate must be below, between 0 and 1.
+        fdr
+            Select by :attr:`pip`: the most features whose expected proportion of false ones is at
+            most this. Covariates are selected, and not counted.
+
+        Returns
+        -------
+        numpy.ndarray
+            A mask of the D features.
+        """
+        if fdr is not None:
+            return selection.discoveries(self._fit, fdr)
+        return selection.support(self._fit, level)
+
+    def signals(self, coverage: float = 0.95) -> "pd.DataFrame":
+        """List the credible sets: correlated features, of which at least one has an effect.
+
+        Under :func:`fit_gibbs` with the prior ``SpikeAndSlab`` they come from the draws. Otherwise
+        they rest on a sum of single effects over a background, which is fitted after the model.
+
+        Parameters
+        ----------
+        coverage
+            The least probability that a set holds an effect.
+
+        Returns
+        -------
+        pandas.DataFrame
+            A row per set: its ``features``, likeliest first; its ``probability``; its ``purity``,
+            the least correlation between two members; and the ``tasks`` in which the direction of
+            its effect is clear. From a PLINK file, also the likeliest one's ``chromosome`` and
+            ``position``.
+        """
+        from .posterior.summaries import signal_table  # loads pandas
+
+        return signal_table(self._fit, coverage)
+
+    def explained_variance(self) -> "pd.DataFrame":
+        """Say what proportion of each task's variance, in the training rows, is due to what.
+
+        Returns
+        -------
+        pandas.DataFrame
+            A row per task, which sums to one. ``covariates`` come first, and take what they share
+            with the features. ``selected`` is due to the features in :meth:`signals`, and
+            ``background`` to all the others; for genotypes their sum is the heritability. The rest
+            is ``noise``. A model with ``random_effects`` has a column for them too, and
+            interactions count as selected. For a label, a count or the like, all are on the scale
+            of its link.
+        """
+        return selection.explained_table(self._fit)
+
+    def summary(self, by: str = "feature", level: float = 0.05) -> "pd.DataFrame":
+        """Tabulate the weights.
+
+        Parameters
+        ----------
+        by
+            ``"feature"`` gives a row per feature, most relevant first, with its clearest task.
+            ``"weight"`` gives a row per feature and task.
+        level
+            That of :meth:`support`. The intervals cover 1 − ``level``.
+
+        Returns
+        -------
+        pandas.DataFrame
+            ``coef``, ``std``, ``lfsr`` and ``selected``, and the interval from ``lower`` to
+            ``upper``: quantiles from the Gibbs sampler, and otherwise that of a normal. By feature,
+            ``n_tasks`` counts the tasks with an lfsr below ``level``. ``signal`` is the row of
+            :meth:`signals` that holds the feature, if any does, and ``pip`` is :attr:`pip`. With
+            ``smooth``, the weight is the linear trend, and a feature that is ``curved`` is
+            selected.
+        """
+        from .posterior.summaries import summary_table  # loads pandas
+
+        return summary_table(self._fit, by, level, bool(self.model.smooth))
+
+    def effect(self, feature: str, level: float = 0.95) -> "pd.DataFrame":
+        """Give the curve of one feature, or the effects of a category's or random effect's levels.
+
+        Parameters
+        ----------
+        feature
+            The name of a column of X.
+        level
+            The probability that each interval covers.
+
+        Returns
+        -------
+        pandas.DataFrame
+            A row per ``task`` and ``value``, with the ``effect`` and its interval from ``lower`` to
+            ``upper``. The effect is on the scale of the task's link, and is zero on average over
+            the training rows. It leaves interactions out.
+        """
+        from .posterior.effects import effect_table  # loads pandas
+
+        return effect_table(self._fit, feature, level)
+
+    @property
+    def _is_vector(self) -> bool:
+        return self._fit.preprocessing.encoding.vector_target and len(self.coef) == 1
+
+    def predict(self, X: Table, return_std: bool = False, *, given: Table = None) -> Any:
+        """Predict the targets of new rows.
+
+        Parameters
+        ----------
+        X
+            N×D features. A frame is matched by name.
+        return_std
+            Whether to return the standard deviations too.
+        given
+            Targets that are measured already, shaped like Y, with NaN for the rest. They come back
+            as they are. They sharpen the others, most of all under correlated noise.
+
+        Returns
+        -------
+        mean : numpy.ndarray
+            N×P, or (N,) if Y was a vector. For a label it is the probability of the positive one,
+            and for a class its own. A count's leaves out the far upper tail of an uncertain rate.
+        std : numpy.ndarray
+            On request: of a new observation, counting the noise and any missing features.
+        """
+        mean, std = prediction.predict(self._fit, X, given)
+        if self._is_vector:
+            mean, std = mean[:, 0], std[:, 0]
+        return (mean, std) if return_std else mean
+
+    def predict_interval(
+        self, X: Table, level: float = 0.95, *, given: Table = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Give central intervals for the targets of new rows.
+
+        Parameters
+        ----------
+        X, given
+            As for :meth:`predict`.
+        level
+            The probability that each covers.
+
+        Returns
+        -------
+        lower, upper : numpy.ndarray
+            Quantiles of the predictive distribution, shaped like the means of :meth:`predict`. For
+            a label they are those of its probability.
+        """
+        lower, upper = prediction.predict_interval(self._fit, X, level, given)
+        return (lower[:, 0], upper[:, 0]) if self._is_vector else (lower, upper)
+
+    def predict_levels(self, X: Table, *, given: Table = None) -> dict[str, np.ndarray]:
+        """Give the probability of each label, ordinal level or class in new rows.
+
+        Parameters
+        ----------
+        X, given
+            As for :meth:`predict`.
+
+        Returns
+        -------
+        dict
+            For each target in :attr:`levels`, an N×levels array whose rows sum to one.
+        """
+        names = self._fit.preprocessing.encoding.targets
+        return {names[t]: p for t, p in prediction.level_probabilities(self._fit, X, given).items()}
+
+    def log_predictive(self, X: Table, Y: Table) -> float:
+        """Score the fit on rows, which should have been held out.
+
+        Each cell is scored by its own marginal, so the score compares any priors, noise models
+        and methods on the same rows.
+
+        Parameters
+        ----------
+        X, Y
+            Features and targets, as in the fit. NaN in ``Y`` is skipped.
+
+        Returns
+        -------
+        float
+            The mean log predictive density of an observed cell; higher is better.
+        """
+        return prediction.log_predictive(self._fit, X, Y)
+
+    def transfer(self, X: Table, Y: Table, *, likelihood: Any = None, seed: int = 0) -> "Posterior":
+        """Learn new tasks from a few rows, with the help of these ones. No old rows are needed.
+
+        Parameters
+        ----------
+        X
+            The features of this fit, for the new rows.
+        Y
+            The new targets, with 3 to 1,000 values of each. NaN is missing.
+        likelihood
+            ``"gaussian"``, ``"lognormal"``, ``"probit"`` or ``"categorical"``, or one of them per
+            target. By default words, and two values, are labels or classes, and the rest Gaussian.
+        seed
+            Of the draws in which the result is held.
+
+        Returns
+        -------
+        Posterior
+            Of the new tasks alone.
+
+        Examples
+        --------
+        >>> import sbmtl
+        >>> data = sbmtl.datasets.simulate(115, 50, 6, 4, r_squared=0.8)
+        >>> old = sbmtl.SparseMultiTaskRegressor().fit(data.X[:100], data.Y[:100, :5]).posterior_
+        >>> old.transfer(data.X[100:], data.Y[100:, 5]).predict(data.X_test).shape
+        (1000,)
+        """
+        from .start import search_new_rows  # which makes posteriors itself
+
+        model = dataclasses.replace(
+            self.model,
+            likelihood="gaussian",
+            noise="per_task",
+            noise_variance=None,
+            task_covariance=None,
+        )
+        encoding = transfer.new_encoding(self._fit.preprocessing.encoding, model, Y, likelihood)
+        notices = [f"Transferred from a fit to {listed(self.task_names)}."]
+        if self.model.random_effects:
+            notices.append("transfer has no random effects: it takes the new rows as independent.")
+            warn(notices[-1])
+        return Posterior(
+            method="transfer",
+            model=with_likelihoods(model, encoding.kinds),
+            converged=self.converged,
+            n_iter=0,
+            notices=tuple(notices),
+            _fit=transfer.fit_new_tasks(self._fit, encoding, X, Y, seed, search_new_rows),
+        )
+
+    def standardize(self, X: Table, Y: Table) -> tuple[np.ndarray, np.ndarray]:
+        """Put rows on the scale of :attr:`model` and :attr:`guide`.
+
+        Parameters
+        ----------
+        X, Y
+            Features and targets, as in the fit.
+
+        Returns
+        -------
+        X, Y : numpy.ndarray
+            N×D and N×P, as the fit saw them.
+        """
+        record = self._fit.preprocessing
+        terms.refuse_tabulated(self._fit, "standardised rows")
+        terms.refuse_unsaved_coordinates(self._fit, self.model, "standardize()")
+        features = prediction.filled_rows(self._fit, record.encode_new_features(X)).features
+        targets = paired_targets(record.encoding, X, Y, features.shape[0])
+        features = record.model_features(features)
+        layout = layout_of(self.model, len(record.x_mean))
+        if roots := known_roots(self.model.group_covariance, layout):  # the model applies them
+            whiten = tuple(map(inverse, roots))
+            features[:, layout.order] = times_blocks(features[:, layout.order], whiten)
+        if any(
+            likelihood._standardized(0, 1) != likelihood._standardized(0, 2)
+            for likelihood in record.encoding.kinds
+        ):
+            raise ValueError(
+                "A censored target has no standardised form: its limits are in your units."
+            )
+        scaled = (record.encoding.working_targets(targets) - record.y_mean) / record.y_scale
+        return features, np.where(
+            [likelihood == LogNormal() for likelihood in record.likelihoods.of_task],
+            np.exp(scaled.clip(max=700)),
+            scaled,
+        )
+
+    @property
+    def elbo(self) -> np.ndarray:
+        """VI only: the ELBO after each sweep, for the standardised data.
+
+        It is that of the run which was kept, and the fit is at its highest point. With labels or
+        missing targets it can fall. Where hyperparameters have a penalty, it counts how far that
+        is from its value in the fit.
+        """
+        if self._fit.elbo is None:
+            raise AttributeError(f"Only fit_vi has an ELBO; this fit used {self.method!r}.")
+        return self._fit.elbo
+
+    @property
+    def guide(self) -> Callable[..., None]:
+        """VI only: q as a NumPyro guide for :attr:`model`, on data from :meth:`standardize`.
+
+        Its parameters start at the fitted values, and NumPyro's SVI can train them further.
+        """
+        scales, weights, record = self._fit.scales, self._fit.weights, self._fit.preprocessing
+        if not (
+            isinstance(scales, VariationalScales | GroupFactors)
+            and isinstance(weights, GaussianWeights)
+        ):
+            raise AttributeError(
+                "Only fit_vi has a guide, unless its prior couples the groups, and only "
+                "row_level=True saves it."
+            )
+        if len(record.fitted) < len(self.coef):
+            raise AttributeError("There is no guide, as some tasks got an intercept only.")
+        from .posterior.group_guide import make_group_guide  # loads JAX
+        from .posterior.guide import make_guide
+
+        layout = layout_of(self.model, len(record.x_mean))
+        if isinstance(scales, GroupFactors):
+            hierarchy = resolve(self.model, layout, record.likelihoods, record.n_rows)
+            return make_group_guide(weights, scales, hierarchy)
+        roots = known_roots(self.model.group_covariance, layout)
+        return make_guide(weights, scales.factors, self._fit.estimates.noise, layout, roots)
+
+    def pareto_k(self, X: Table, Y: Table, *, draws: int = 4000, seed: int = 0) -> float:
+        """VI only: judge the guide by the tail of its importance ratios, without running NUTS.
+
+        Parameters
+        ----------
+        X, Y
+            The rows that were fitted.
+        draws, seed
+            Of the draws from the guide.
+
+        Returns
+        -------
+        float
+            The Pareto k of Yao, Vehtari, Simpson and Gelman (2018). Under 0.7, the guide is near
+            the joint posterior of :attr:`model`. Above, some of its variances are too small, though
+            its means can still be good; that is usual with hundreds of weights.
+        """
+        from .posterior.guide import pareto_k  # loads JAX
+
+        check_count("draws", draws, 100)
+        return pareto_k(self.model, self.guide, self.standardize(X, Y), draws, seed)
+
+    def to_arviz(
+        self,
+        X: Table = None,
+        Y: Table = None,
+        *,
+        draws: int | None = None,
+        seed: int = 0,
+        prior: bool = False,
+        by: str = "cell",
+    ) -> "xr.DataTree":
+        """Give draws for ArviZ, labelled with the user's names.
+
+        Parameters
+        ----------
+        X, Y
+            With ``X``, add ``posterior_predictive``. With ``Y`` too, add ``observed_data`` and
+            ``log_likelihood``.
+        draws
+            How many in all. ArviZ overlays trees only if they have equally many. By default there
+            are four chains of 500. A sampler gives the draws that it has, and none twice; if the
+            Gibbs sampler chose to make more, they are evenly thinned to 500. All but NUTS give
+            fewer to stay under 200 MB.
+        seed
+            Of the draws that are made here.
+        prior
+            Add ``prior``, ``prior_predictive`` and ``log_prior``, for :attr:`model`. The last is
+            the density of μ, and of W with γ integrated out; it is left out under a point mass,
+            coupled groups, task-specific effects, a background or sampled annotations.
+            The dimension ``group`` is then ``feature_group``, as ArviZ needs that name itself.
+        by
+            What ``arviz.loo`` leaves out. With ``"row"``, the log-likelihood is by row and the
+            targets are rows by tasks. With ``"cell"``, both list the observed cells, which
+            ``loo_pit`` and ``loo_metrics`` need.
+
+        Returns
+        -------
+        xarray.DataTree
+            ``W``, ``mu`` and ``noise_variance`` are in the user's units; ``gamma``, ``log_gamma``,
+            ``scale`` and the raw variables are on the standardised scale.
+        """
+        from .posterior.arviz import to_datatree  # loads xarray
+
+        return to_datatree(self._fit, self.model, X, Y, draws, seed, prior, by)
+
+    def save(self, path: File, *, row_level: bool = False, means_only: bool = False) -> None:
+        """Write one netCDF file, which :func:`sbmtl.load` and ArviZ open.
+
+        By default no training row can be read from the file. It keeps each weight's mean, standard
+        deviation and lfsr, ``pip`` and the signals, and predicts the same means. It leaves out:
+
+        - the weights' covariances and joint draws, so that intervals take them as independent;
+        - the imputer, so that a missing feature gets its mean, or is refused if that would change
+          the predictions much;
+        - the name and effect of each level with few rows, such as a patient. Saving warns of that.
+
+        Parameters
+        ----------
+        path
+            A file that is there already is replaced only once the new one is whole.
+        row_level
+            Keep everything. Such a file can be as sensitive as the rows themselves.
+        means_only
+            Keep less still: no draws and no signals, and one uncertainty for each task's fits.
+        """
+        if row_level and means_only:
+            raise ValueError("Give row_level, which keeps everything, or means_only, not both.")
+        fit, notices = self._fit, list(self.notices)
+        if not row_level:
+            fit = sharing.means_only(fit) if means_only else sharing.without_rows(fit)
+            notices = without_level_names(notices, self._fit, fit)
+            notices.append(MEANS_ONLY_NOTICE if means_only else NO_ROWS_NOTICE)
+        unsaved = fit.preprocessing.encoding.unsaved_levels
+        if unsaved and not self._fit.leaves_out_rows:
+            notices.append(
+                f"The levels of {listed(unsaved)} that have few rows are not saved, as their names "
+                "and effects could identify people. The saved model takes them for new levels. To "
+                "keep them, save with --row-level or row_level=True."
+            )
+            warn(notices[-1])
+        kept = tuple(dict.fromkeys(notices))
+        file.write(Saved(self.method, self.model, self.converged, self.n_iter, kept, fit), path)
+
+
+def fit_of(posterior: Posterior) -> Fit:
+    """The record behind a posterior, for the rest of the package."""
+    return posterior._fit
+
+
+def nothing_to_fit(method: str, problem: Problem, elbo: np.ndarray | None = None) -> Posterior:
+    fit = intercepts_only(problem, elbo)
+    return Posterior(method, problem.declared, True, 0, problem.notices, fit)
+
+
+def with_notices(posterior: Posterior, *added: str) -> Posterior:
+    """The notice that a fit has not converged stays last."""
+    old = posterior.notices
+    place = len(old) - (not posterior.converged)
+    return dataclasses.replace(posterior, notices=(*old[:place], *added, *old[place:]))
+
+
+def load(path: File) -> Posterior:
+    """Read a saved model. No code in the file is run.
+
+    Parameters
+    ----------
+    path
+        A file written by :meth:`Posterior.save` or ``sbmtl fit``, of this or any earlier release.
+
+    Returns
+    -------
+    Posterior
+
+    Examples
+    --------
+    >>> import sbmtl
+    >>> data = sbmtl.datasets.simulate(50, 8, 2, 2)
+    >>> sbmtl.SparseMultiTaskRegressor().fit(data.X, data.Y).posterior_.save("model.nc")
+    >>> sbmtl.load("model.nc").coef.shape
+    (2, 8)
+    """
+    return Posterior(*file.read(path))

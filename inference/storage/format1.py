@@ -1,0 +1,107 @@
+"""The reader of format 1. The stored names, which are those in quotes here, never change.
+
+When one of today's records changes, only what they are passed to does.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from ...models import priors
+from ...models._model import Model, likelihoods_of
+from ..data.encoding import Encoding
+from ..data.preprocessing import Preprocessing
+from ..numerics.solver import Covariance
+from ..posterior.factors import Factors, QGamma, QGroupCovariance, QLatent, QLoadings
+from ..posterior.fit import Chains, Estimates, Fit, Schema
+from ..posterior.scales import GridScales, SampledScales, VariationalScales
+from ..posterior.weights import GaussianWeights, MeanWeights, SampledWeights
+from .document import Saved, reader
+
+
+def _encoding(stored: dict[str, Any], model: Model) -> Encoding:
+    names = "columns columns_named levels tasks_named labels vector_target impute"
+    return Encoding(
+        **{name: stored[name] for name in names.split()},
+        targets=stored["tasks"],
+        declared_likelihoods=stored.get("likelihoods")
+        or likelihoods_of(model, len(stored["tasks"])),
+    )
+
+
+def _preprocessing(stored: dict[str, Any], model: Model) -> Preprocessing:
+    names = "group_names group_of_feature x_mean x_factor column_order fitted y_average y_mean"
+    return Preprocessing(
+        **{name: stored[name] for name in [*names.split(), "y_scale"]},
+        encoding=_encoding(stored["encoding"], model),
+        feature_map=stored["mixing"],
+    )
+
+
+def _gaussian_weights(**stored: Any) -> GaussianWeights:
+    return GaussianWeights(
+        mean=stored["mean"],
+        covariance=stored["covariance"],
+        intercept_variance=stored["offset_variance"],
+        correction=stored.get("correction"),  # from format 2 on
+    )
+
+
+def _variational_scales(**stored: Any) -> tuple[VariationalScales, None]:
+    factors = Factors(
+        gamma=stored["gamma"],
+        group_covariances=stored["omegas"],
+        loadings=stored["loadings"],
+        latent=stored["latent"],
+    )
+    return VariationalScales(factors, stored["residual_variance"]), None
+
+
+def _grid_scales(**stored: Any) -> tuple[GridScales, None]:
+    return GridScales(stored["variances"], stored["probabilities"], stored["task_variance"]), None
+
+
+def _sampled_scales(**stored: Any) -> tuple[SampledScales, Chains]:
+    roots = stored["noise_roots"]
+    chains = Chains(stored["statistics"], roots, is_diagonal=roots.ndim == 3)
+    return SampledScales(stored["sites"]), chains
+
+
+def read_posterior(**stored: Any) -> Saved:
+    scales, chains = stored["_scales"] or (None, None)
+    reading = stored["_reading"]
+    fit = Fit(
+        preprocessing=_preprocessing(stored["_record"], stored["model"]),
+        weights=stored["_weights"],
+        estimates=stored["_estimates"]._replace(lfsr_counts_zero=stored["method"] == "ep"),
+        scales=scales,
+        chains=chains,
+        elbo=stored["_elbo"],
+        schema=Schema(id=reading.get("id"), na_values=reading.get("na_values", ())),
+    )
+    names = "method model converged n_iter notices"
+    return Saved(**{name: stored[name] for name in names.split()}, fit=fit)
+
+
+DECLARATIONS: dict[str, type] = {"model": Model, "inverse_wishart": priors.InverseWishart}
+"""Their fields are public arguments, and so are kept already."""
+DECLARATIONS |= priors.BUILT_IN
+
+READERS: dict[str, Callable[..., object]] = {
+    "posterior": read_posterior,
+    "preprocessing": dict,  # completed by ``read_posterior``, which has the model
+    "encoding": dict,
+    "estimates": reader(Estimates, "std lfsr task_covariance noise fit_variance"),
+    "gaussian_weights": _gaussian_weights,
+    "sampled_weights": reader(SampledWeights, "draws"),
+    "mean_weights": reader(MeanWeights, "mean typical_variance"),
+    "covariance": reader(Covariance, "roots basis spectrum task_basis task_precision"),
+    "variational_scales": _variational_scales,
+    "grid_scales": _grid_scales,
+    "sampled_scales": _sampled_scales,
+    "q_gamma": reader(QGamma, "omega chi phi"),
+    "q_latent": reader(QLatent, "mean gain covariance roots"),
+    "q_loadings": reader(QLoadings, "mean covariance"),
+    "q_omega": reader(QGroupCovariance, "dof root"),
+    "described_prior": reader(priors.DescribedPrior, "description"),
+    **DECLARATIONS,
+}

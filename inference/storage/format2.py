@@ -1,0 +1,70 @@
+"""The reader of format 2: format 1, with the schema of the training file, a model of its features,
+what priors outside the GIG family need, what EP says of missing values, few rows and duplicates,
+and the Gibbs sampler's sparse draws, and likelihoods with parameters. The stored names are those in
+quotes.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ...models import likelihoods
+from ...models._likelihoods.base import USER_DEFINED, Likelihood, Undefined
+from ..data.imputation import FeatureModel, Imputer
+from ..posterior.factors import QGammaTable
+from ..posterior.fit import Chains, Estimates, Schema
+from ..posterior.scales import MOST_TASKS_FOR_PAIRS, SparseScales
+from ..posterior.weights import Correction, SparseWeights
+from . import format1
+from .document import Saved, reader
+
+
+def read_posterior(**stored: Any) -> Saved:
+    saved = format1.read_posterior(**stored, _reading={})
+    fit = saved.fit.with_record(feature_model=stored["feature_model"])
+    fit = fit.with_estimates(lfsr_counts_zero=saved.method in ("ep", "gibbs"))
+    fit = dataclasses.replace(fit, schema=stored["schema"], correlations=stored["correlations"])
+    return saved._replace(fit=fit)
+
+
+def own_likelihood(name: str, values: dict[str, Any], description: str) -> Likelihood:
+    """A user's own comes back if a class of its name is defined, and nothing is imported."""
+    if name not in USER_DEFINED:
+        return Undefined(description=description)
+    return USER_DEFINED[name](**values)
+
+
+def read_likelihood(name: str, values: dict[str, Any], description: str) -> Likelihood:
+    """This format has one tag for built-in likelihoods and users' own."""
+    if name in likelihoods.__all__:
+        return getattr(likelihoods, name)(**values)
+    return own_likelihood(name, values, description)
+
+
+def _sparse_scales(**stored: Any) -> tuple[object, Chains]:
+    """This format leaves the draws of Σ = VVᵀ + τI to be worked out."""
+    sites, v = stored["sites"], stored["sites"].get("V")
+    if v is not None and "task_covariance" not in sites and v.shape[2] <= MOST_TASKS_FOR_PAIRS:
+        tau = stored["task_variances"] - (v**2).sum(-1).mean(-1)
+        sites["task_covariance"] = v @ v.mT + tau[..., None, None] * np.eye(v.shape[2])
+    return reader(SparseScales, "variances cells task_variances sites")(**stored), stored["chains"]
+
+
+READERS: dict[str, Callable[..., object]] = format1.READERS | {
+    "posterior": read_posterior,
+    "schema": reader(Schema, "id na_values not_na decimal other_decimal encoding"),
+    "feature_model": reader(FeatureModel, "mean std span imputer"),
+    "imputer": reader(Imputer, "factor n_rows"),
+    "known_covariances": lambda items: dict(items),
+    "estimates": reader(
+        Estimates, "std lfsr task_covariance noise fit_variance noise_dof n_copies near_copies pip"
+    ),
+    "correction": reader(Correction, "axes tasks ratios directions"),
+    "sparse_weights": reader(SparseWeights, "matrix n_chains n_draws"),
+    "sparse_scales": _sparse_scales,
+    "likelihood": read_likelihood,
+    "chains": reader(Chains, "statistics noise_roots is_diagonal"),
+    "q_gamma_table": reader(QGammaTable, "edges masses"),
+}

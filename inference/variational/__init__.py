@@ -1,0 +1,1 @@
+"""Variational inference: the paper's guide, the guide by groups, and screening."""
