@@ -1,70 +1,25 @@
-"""The public entry point of each method. Those that need JAX load it when they are called."""
+"""The public function of each method. Each hands its arguments to the pipeline."""
 
-import dataclasses
 from typing import Any
 
-import numpy as np
-
-from ..models._hyperparameters import learnt_ranges
 from ..models._model import Model
-from ..models.priors import InverseWishart, family_of, parts_of
-from .checks import check_choice, check_count, check_probability, check_stopping, warn_unconverged
-from .choose_terms.reading import read_source
-from .data.problem import Problem, make_problem
-from .data.source import with_data_order
+from .choose_method import method_named
 from .data.tables import Table
-from .data.term_priors import without_term_priors
-from .diagnostics.residuals import check_residuals
-from .ep import fit as ep
-from .ep.group_covariance import run_with_lasso
-from .ep.result import to_posterior
-from .gibbs import run as gibbs
-from .gibbs import tuning
-from .methods import check_support
-from .posterior.counts import with_expected_counts
-from .posterior.effects import term_notices
-from .public import Posterior, fit_of, nothing_to_fit, with_notices
-from .selection.select import with_signals
-from .start import first_guess
-from .variational import guides
-from .variational.stopping import Stopping
+from .methods import EP, GIBBS, NUTS, VI_BY_GROUPS
+from .pipeline import Inputs, run_pipeline
+from .public import Posterior
+
+_EP = EP.default_options
+_GIBBS = GIBBS.default_options
+_NUTS = NUTS.default_options
+_VI = VI_BY_GROUPS.default_options
 
 
-def checked_model(method: str, model: Model, X: Table, Y: Table) -> Model:
+def _fit(name: str, model: Model, inputs: Inputs, **options: Any) -> Posterior:
     if not isinstance(model, Model):
         raise TypeError(f"model must be a Model, such as Model(priors.StudentT()); got {model!r}.")
-    check_support(method, model := with_data_order(without_term_priors(model), X, Y))
-    return model
-
-
-def _noting_bounds(declared: Model, posterior: Posterior) -> Posterior:
-    """With a notice of each learnt hyperparameter that has ended at a bound."""
-    fitted, notices = posterior.model, []
-    pairs: list[Any] = [
-        *zip(parts_of(declared.prior).values(), parts_of(fitted.prior).values(), strict=False)
-    ]
-    if isinstance(fitted.group_covariance, InverseWishart):
-        pairs.append((declared.group_covariance, fitted.group_covariance))
-    for before, after in pairs:
-        for name, span in learnt_ranges(before).items():
-            if (value := getattr(after, name)) is not None and span.is_at_bound(value):
-                notices.append(
-                    f"{type(before).__name__}'s {name} ended at its bound, {value:.3g}: the data "
-                    "would take it further."
-                )
-    return with_notices(posterior, *notices)
-
-
-def finished(declared: Model, problem: Problem, posterior: Posterior) -> Posterior:
-    """The methods return their status, and only this warns of it."""
-    of_residuals = check_residuals(problem, fit_of(posterior)) if posterior.converged else []
-    posterior = _noting_bounds(declared, with_signals(problem, posterior))
-    fit = with_expected_counts(fit_of(posterior), problem.source.inputs)
-    posterior = dataclasses.replace(posterior, _fit=fit)
-    posterior = with_notices(posterior, *term_notices(fit_of(posterior)), *of_residuals)
-    if not posterior.converged:
-        warn_unconverged(posterior.notices[-1])
-    return posterior
+    fit, _ = run_pipeline(method_named(name, model, options), model, inputs, options)
+    return Posterior(fit)
 
 
 def fit_ep(
@@ -73,11 +28,11 @@ def fit_ep(
     Y: Table = None,
     *,
     sample_weight: Table = None,
-    max_iter: int = ep.MAX_ITER,
-    tol: float = ep.TOL,
+    max_iter: int = _EP["max_iter"],
+    tol: float = _EP["tol"],
     impute: bool = False,
-    progress: bool = True,
-    backend: str = "auto",
+    progress: bool = _EP["progress"],
+    backend: str = _EP["backend"],
 ) -> Posterior:
     """Fit by expectation propagation, the most accurate method when features outnumber rows.
 
@@ -110,17 +65,8 @@ def fit_ep(
     >>> sbmtl.fit_ep(model, data.X, data.Y).model.noise
     'correlated'
     """
-    check_stopping(max_iter, tol)
-    check_choice("backend", backend, ep.BACKENDS)
-    model = checked_model("ep", model, X, Y)
-    source = read_source(model, X, Y, sample_weight, impute, may_use_gpu=backend != "numpy")
-    problem = ep.make_ep_problem(model, source)
-    if not problem.n_tasks:
-        return nothing_to_fit("ep", problem)
-    found = ep.run(problem, ep.choose_backend(backend, problem), max_iter, tol, progress)
-    if problem.hierarchy.group_penalty:
-        found = run_with_lasso(*found, max_iter, tol, backend)
-    return finished(model, found[0].problem, to_posterior(*found))
+    inputs = Inputs(X, Y, sample_weight, impute)
+    return _fit("ep", model, inputs, max_iter=max_iter, tol=tol, progress=progress, backend=backend)
 
 
 def fit_gibbs(
@@ -129,12 +75,12 @@ def fit_gibbs(
     Y: Table = None,
     *,
     sample_weight: Table = None,
-    chains: int = tuning.CHAINS,
-    warmup: int = tuning.WARMUP,
-    draws: int | None = None,
-    seed: int = 0,
+    chains: int = _GIBBS["chains"],
+    warmup: int = _GIBBS["warmup"],
+    draws: int | None = _GIBBS["draws"],
+    seed: int = _GIBBS["seed"],
     impute: bool = False,
-    progress: bool = True,
+    progress: bool = _GIBBS["progress"],
 ) -> Posterior:
     """Sample the posterior by Gibbs sampling, the exact reference for which features matter.
 
@@ -168,22 +114,17 @@ def fit_gibbs(
     >>> [len(features) for features in posterior.signals()["features"]]
     [2]
     """
-    check_count("chains", chains)
-    check_count("warmup", warmup, 0)
-    check_count("seed", seed, 0)
-    if draws is not None:
-        check_count("draws", draws, 4)
-    model = checked_model("gibbs", model, X, Y)
-    source = read_source(model, X, Y, sample_weight, impute, takes_offsets=False)
-    problem = make_problem(model, source, orthogonal_groups=True)
-    if not problem.n_tasks:
-        return nothing_to_fit("gibbs", problem)
-    lengths = gibbs.plan(problem, chains, draws)
-    guess = first_guess(problem, orthogonal_groups=True)
-    posterior = gibbs.run(
-        problem, guess, chains=chains, warmup=warmup, lengths=lengths, seed=seed, progress=progress
+    inputs = Inputs(X, Y, sample_weight, impute)
+    return _fit(
+        "gibbs",
+        model,
+        inputs,
+        chains=chains,
+        warmup=warmup,
+        draws=draws,
+        seed=seed,
+        progress=progress,
     )
-    return finished(model, problem, posterior)
 
 
 def fit_vi(
@@ -192,13 +133,13 @@ def fit_vi(
     Y: Table = None,
     *,
     sample_weight: Table = None,
-    guide: str = "auto",
-    start: str = "both",
-    accelerate: bool = True,
-    max_iter: int = 3000,
-    tol: float = 1e-7,
+    guide: str = _VI["guide"],
+    start: str = _VI["start"],
+    accelerate: bool = _VI["accelerate"],
+    max_iter: int = _VI["max_iter"],
+    tol: float = _VI["tol"],
     impute: bool = False,
-    progress: bool = True,
+    progress: bool = _VI["progress"],
 ) -> Posterior:
     """Fit by coordinate ascent on the ELBO, with type II maximum likelihood.
 
@@ -245,26 +186,18 @@ def fit_vi(
     >>> bool(posterior.relevance[data.active].min() > posterior.relevance[~data.active].max())
     True
     """
-    check_choice("guide", guide, guides.GUIDES)
-    check_choice("start", start, ("both", "uniform", "ard"))
-    check_stopping(max_iter, tol)
-    model = checked_model("vi", model, X, Y)
-    guides.check_guide(guide, model)
-    source = read_source(model, X, Y, sample_weight, impute, takes_offsets=False)
-    is_gaussian = source.encoding.likelihoods.is_conjugate
-    is_complete = is_gaussian.all() and not source.has_missing.any()
-    may_correlate = is_gaussian.sum() > 1 and (is_complete or guide in ("auto", "groups"))
-    problem = make_problem(model, source, may_correlate=bool(may_correlate))
-    if not problem.n_tasks:
-        return nothing_to_fit("vi", problem, elbo=np.zeros(0))
-    if family_of(model.prior) == "coupled":
-        from .variational import coupled  # loads JAX
-
-        return finished(model, problem, coupled.run(problem, max_iter))
-    guess = first_guess(problem, orthogonal_groups=False)
-    stopping = Stopping.of(problem, max_iter, tol, progress)
-    posterior = guides.fit_guide(problem, guide, guess, start, accelerate, stopping)
-    return finished(model, problem, posterior)
+    inputs = Inputs(X, Y, sample_weight, impute)
+    return _fit(
+        "vi",
+        model,
+        inputs,
+        guide=guide,
+        start=start,
+        accelerate=accelerate,
+        max_iter=max_iter,
+        tol=tol,
+        progress=progress,
+    )
 
 
 def fit_nuts(
@@ -273,14 +206,14 @@ def fit_nuts(
     Y: Table = None,
     *,
     sample_weight: Table = None,
-    draws: int = 500,
-    warmup: int = 500,
-    chains: int = 4,
-    collapse: bool | None = None,
-    target_accept: float | None = None,
-    seed: int = 0,
+    draws: int = _NUTS["draws"],
+    warmup: int = _NUTS["warmup"],
+    chains: int = _NUTS["chains"],
+    collapse: bool | None = _NUTS["collapse"],
+    target_accept: float | None = _NUTS["target_accept"],
+    seed: int = _NUTS["seed"],
     impute: bool = False,
-    progress: bool = False,
+    progress: bool = _NUTS["progress"],
 ) -> Posterior:
     """Sample the posterior with NUTS.
 
@@ -318,29 +251,16 @@ def fit_nuts(
     >>> sbmtl.fit_nuts(model, X, Y, chains=2, draws=300).to_arviz()["posterior"]["W"].shape
     (2, 300, 2, 6)
     """
-    from . import nuts as _nuts
-
-    check_count("draws", draws, 4)
-    check_count("warmup", warmup, 0)
-    check_count("chains", chains)
-    check_choice("collapse", collapse, (None, True, False))
-    if target_accept is not None:
-        check_probability("target_accept", target_accept, 0.9)
-    model = checked_model("nuts", model, X, Y)
-    source = read_source(model, X, Y, sample_weight, impute)
-    problem = make_problem(model, source)
-    if not problem.n_tasks:
-        return nothing_to_fit("nuts", problem)
-    if collapse and not problem.is_complete:
-        raise ValueError("collapse=True needs Gaussian targets with none missing.")
-    posterior = _nuts.run(
-        problem,
-        is_collapsed=problem.is_complete if collapse is None else collapse,
+    inputs = Inputs(X, Y, sample_weight, impute)
+    return _fit(
+        "nuts",
+        model,
+        inputs,
         draws=draws,
         warmup=warmup,
         chains=chains,
+        collapse=collapse,
         target_accept=target_accept,
         seed=seed,
         progress=progress,
     )
-    return finished(model, problem, posterior)

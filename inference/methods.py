@@ -1,8 +1,10 @@
-"""The table of methods. Refusals, the command line's choices and the manual all follow it.
+"""The table of methods, with a row for each way to fit.
 
-The command line reads it without loading NumPy.
+The pipeline, the refusals, the command line's choices and the manual all follow this table. The
+command line reads it at start-up, so nothing here loads NumPy.
 """
 
+import importlib
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -16,32 +18,17 @@ from ..models.priors import (
     VarianceGamma,
     family_of,
 )
+from . import refusals
+from .refusals import Options
 
 if TYPE_CHECKING:
     from ..models._model import Model
     from ..models.likelihoods import Likelihood
+    from .data.problem import Problem
+    from .data.source import Source
+    from .posterior.building import MethodResult
 
-
-class Method(NamedTuple):
-    """``fit_<name>`` is its entry point."""
-
-    name: str
-    title: str
-    default_prior: Prior  # of the estimators and the command line, like the next four
-    options: Mapping[str, str]  # the argument that each of their common options becomes
-    group_covariance: InverseWishart | None = None
-    task_specific: bool = False
-    background: bool = False
-    refused_priors: Mapping[Family, str] = {}  # with the reason
-    refused_parts: tuple[str, ...] = ()  # of ``PARTS``
-    correlates_labels: bool = True
-    likelihood_needs: str = "distribution"  # the method of ``Likelihood`` that it needs
-    takes_statistics: bool = True  # and so can go on from earlier rows, in ``partial_fit``
-
-    def fits_likelihood(self, likelihood: "Likelihood") -> bool:
-        return likelihood._defines(self.likelihood_needs)
-
-
+# The parts of a declaration that some method refuses, each with a test of whether a model has it.
 PARTS: dict[str, Callable[["Model"], bool]] = {
     "task_specific=True": lambda model: model.task_specific,
     "background=True": lambda model: model.background,
@@ -52,69 +39,198 @@ PARTS: dict[str, Callable[["Model"], bool]] = {
         model.group_covariance, GraphicalLasso
     ),
 }
-"""Whether a model declares each part that some method refuses."""
-_COUPLED = (
+
+
+def _always(source: "Source") -> bool:
+    return True
+
+
+def _has_two_gaussian_tasks(source: "Source") -> bool:
+    return bool(source.encoding.likelihoods.is_conjugate.sum() > 1)
+
+
+def _has_only_complete_gaussian_tasks(source: "Source") -> bool:
+    is_complete = source.encoding.likelihoods.is_conjugate.all() and not source.has_missing.any()
+    return bool(is_complete) and _has_two_gaussian_tasks(source)
+
+
+class Method(NamedTuple):
+    """One way to fit."""
+
+    name: str  # the function ``fit_<name>`` leads to it; the four forms of VI share a name
+    title: str
+    module: str  # within this package; it defines ``run(problem, start, options)``
+
+    # Defaults. All but the first are used by the estimators and the command line only.
+    default_options: Options
+    estimator_options: Mapping[str, str]  # from an estimator's parameter to the option that it sets
+    default_prior: Prior
+    group_covariance: InverseWishart | None = None
+    task_specific: bool = False
+    background: bool = False
+
+    # Refusals.
+    refused_priors: Mapping[Family, str] = {}  # each with the reason
+    refused_parts: tuple[str, ...] = ()  # keys of ``PARTS``
+    required_of_likelihood: str = "distribution"  # a method that each likelihood must define
+    correlates_labels: bool = True  # whether targets that are not Gaussian can share noise
+    model_refusals: tuple[Callable[["Model", Options], str | None], ...] = ()
+    problem_refusals: tuple[Callable[["Problem", Options], str | None], ...] = ()
+
+    # What the pipeline prepares for it.
+    can_correlate_noise: Callable[["Source"], bool] = _always  # settles ``noise="auto"``
+    takes_statistics: bool = True  # and so can go on from earlier rows, in ``partial_fit``
+    takes_offsets: bool = False  # in the linear predictor of targets that are not Gaussian
+    reads_column_blocks: bool = False  # it never holds all features, and makes its own problems
+    ties_duplicates: bool = False  # duplicate columns are fitted as one
+    orthogonal_groups: bool = False  # each group is rotated to its principal components
+    needs_start: bool = False  # initial values from a brief fit by EP
+    can_collapse: bool = False  # so its result is compared with a brief fit by EP
+
+    def fits_likelihood(self, likelihood: "Likelihood") -> bool:
+        return likelihood._defines(self.required_of_likelihood)
+
+    @property
+    def run(self) -> Callable[..., "MethodResult"]:
+        """Import the algorithm only now, as some load JAX."""
+        return importlib.import_module(self.module, __package__).run
+
+
+_NEEDS_INDEPENDENT_GROUPS = (
     "it needs each group's γ to be independent given a few hyperparameters. If they are, define "
     "precision(), and declare those with priors.learnt(start, prior=...)"
 )
 
-_ROWS = (
-    Method(
-        name="ep",
-        title="expectation propagation",
-        refused_priors={"coupled": _COUPLED},
-        refused_parts=("background=True",),
-        default_prior=VarianceGamma(),
-        task_specific=True,
-        options={"max_iter": "max_iter", "tol": "tol", "backend": "backend"},
-    ),
-    Method(
-        name="gibbs",
-        title="Gibbs sampling",
-        refused_priors={"coupled": _COUPLED},
-        refused_parts=("task_covariance=GraphicalLasso()", "group_covariance=GraphicalLasso()"),
-        likelihood_needs="_latent_interval",
-        default_prior=SpikeAndSlab(),
-        task_specific=True,
-        background=True,
-        options={"max_iter": "draws", "seed": "seed"},
-    ),
-    Method(
-        name="vi",
-        title="variational inference",
-        refused_parts=("task_specific=True",),
-        correlates_labels=False,
-        likelihood_needs="_latent_interval",
-        default_prior=VarianceGamma(),
-        group_covariance=InverseWishart(),
-        background=True,
-        options={"max_iter": "max_iter", "tol": "tol"},
-    ),
-    Method(
-        name="nuts",
-        title="the No-U-Turn sampler",
-        refused_priors={
-            "improper": "its posterior is improper in the limit. Use priors.StudentT(), of which "
-            "ARD is the limit",
-            "point_mass": "it cannot sample the point mass at zero",
-        },
-        takes_statistics=False,
-        default_prior=StudentT(),
-        group_covariance=InverseWishart(),
-        options={"max_iter": "draws", "seed": "seed"},
-    ),
+EP = Method(
+    name="ep",
+    title="expectation propagation",
+    module=".ep.result",
+    default_options={"max_iter": 300, "tol": 1e-3, "backend": "auto", "progress": True},
+    estimator_options={"max_iter": "max_iter", "tol": "tol", "backend": "backend"},
+    default_prior=VarianceGamma(),
+    task_specific=True,
+    refused_priors={"coupled": _NEEDS_INDEPENDENT_GROUPS},
+    refused_parts=("background=True",),
+    takes_offsets=True,
+    ties_duplicates=True,
+    orthogonal_groups=True,
 )
-METHODS = {method.name: method for method in _ROWS}
+
+GIBBS = Method(
+    name="gibbs",
+    title="Gibbs sampling",
+    module=".gibbs.run",
+    default_options={"chains": 4, "warmup": 48, "draws": None, "seed": 0, "progress": True},
+    estimator_options={"max_iter": "draws", "seed": "seed"},
+    default_prior=SpikeAndSlab(),
+    task_specific=True,
+    background=True,
+    refused_priors={"coupled": _NEEDS_INDEPENDENT_GROUPS},
+    refused_parts=("task_covariance=GraphicalLasso()", "group_covariance=GraphicalLasso()"),
+    required_of_likelihood="_latent_interval",
+    problem_refusals=(refusals.latent_targets_not_in_memory, refusals.gibbs_draws_beyond_memory),
+    orthogonal_groups=True,
+    needs_start=True,
+)
+
+NUTS = Method(
+    name="nuts",
+    title="the No-U-Turn sampler",
+    module=".nuts",
+    default_options={
+        "draws": 500,
+        "warmup": 500,
+        "chains": 4,
+        "collapse": None,
+        "target_accept": None,
+        "seed": 0,
+        "progress": False,
+    },
+    estimator_options={"max_iter": "draws", "seed": "seed"},
+    default_prior=StudentT(),
+    group_covariance=InverseWishart(),
+    refused_priors={
+        "improper": "its posterior is improper in the limit. Use priors.StudentT(), of which "
+        "ARD is the limit",
+        "point_mass": "it cannot sample the point mass at zero",
+    },
+    problem_refusals=(
+        refusals.collapse_with_incomplete_targets,
+        refusals.uncollapsed_rows_not_in_memory,
+    ),
+    takes_statistics=False,
+    takes_offsets=True,
+)
+
+# The guide "groups". With guide="auto", the guide "joint" then gets a chance to beat its ELBO.
+VI_BY_GROUPS = Method(
+    name="vi",
+    title="variational inference",
+    module=".variational.guides",
+    default_options={
+        "guide": "auto",
+        "start": "both",
+        "accelerate": True,
+        "max_iter": 3000,
+        "tol": 1e-7,
+        "progress": True,
+    },
+    estimator_options={"max_iter": "max_iter", "tol": "tol"},
+    default_prior=VarianceGamma(),
+    group_covariance=InverseWishart(),
+    background=True,
+    refused_parts=("task_specific=True",),
+    required_of_likelihood="_latent_interval",
+    correlates_labels=False,
+    model_refusals=(refusals.held_scale_with_learnt_shape,),
+    problem_refusals=(refusals.background_variance_without_scale,),
+    can_correlate_noise=_has_two_gaussian_tasks,
+    needs_start=True,
+)
+
+# The guides "paper" and "joint".
+VI_OF_THE_PAPER = VI_BY_GROUPS._replace(
+    module=".variational.paper.fit",
+    problem_refusals=(refusals.background_variance_without_scale, refusals.model_beyond_the_paper),
+    can_correlate_noise=_has_only_complete_gaussian_tasks,
+    needs_start=False,
+    can_collapse=True,
+)
+
+# Stochastic gradients, for a prior that couples the groups.
+VI_COUPLED = VI_BY_GROUPS._replace(
+    module=".variational.coupled",
+    model_refusals=(refusals.named_guide_for_coupled_prior,),
+    problem_refusals=(refusals.incomplete_targets_for_coupled_prior,),
+    needs_start=False,
+)
+
+# The guide "groups" on a working set of features, for which all others are screened. Only
+# method="auto" leads here: see ``choose_method.is_for_screening``.
+VI_SCREENED = VI_BY_GROUPS._replace(
+    module=".variational.screening.result",
+    default_options={"max_iter": 300, "tol": 1e-5, "backend": "auto", "progress": True},
+    estimator_options=EP.estimator_options,
+    problem_refusals=(),
+    takes_statistics=False,
+    reads_column_blocks=True,
+    needs_start=False,
+)
+
+# The usual row for each name that users can give.
+METHODS = {method.name: method for method in (EP, GIBBS, VI_BY_GROUPS, NUTS)}
+
+# The values of ``method`` in the estimators and the command line.
 CHOICES = ("auto", *METHODS)
-"""Of the estimators and the command line."""
 
 
 def options_of(choice: str) -> Mapping[str, str]:
-    return METHODS["ep" if choice == "auto" else choice].options
+    """Give the estimators' parameters that have an effect with this choice of method."""
+    return METHODS["ep" if choice == "auto" else choice].estimator_options
 
 
-def model_refusal(method: Method, model: "Model") -> str | None:
-    """Why this method cannot fit the model, if it cannot."""
+def unsupported_part(method: Method, model: "Model") -> str | None:
+    """Say which prior, part or likelihood of the model this method cannot fit, if there is one."""
     from ..models._model import gives_labels_correlated_noise, named_likelihoods  # loads NumPy
 
     if reason := method.refused_priors.get(family_of(model.prior)):
@@ -130,9 +246,19 @@ def model_refusal(method: Method, model: "Model") -> str | None:
     return None
 
 
-def check_support(name: str, model: "Model") -> None:
-    """Refuse what this method cannot fit, and name the methods that can."""
-    if refusal := model_refusal(METHODS[name], model):
-        able = [m.name for m in METHODS.values() if not model_refusal(m, model)]
-        advice = " or ".join(f"fit_{other}" for other in able) or "No method"
-        raise ValueError(f"fit_{name} {refusal}. {advice} can fit this model.")
+def check_model(method: Method, model: "Model", options: Options) -> None:
+    """Refuse a model that this method cannot fit, and name the methods that can."""
+    if cause := unsupported_part(method, model):
+        able = [name for name, row in METHODS.items() if not unsupported_part(row, model)]
+        advice = " or ".join(f"fit_{name}" for name in able) or "No method"
+        raise ValueError(f"fit_{method.name} {cause}. {advice} can fit this model.")
+    for refusal in method.model_refusals:
+        if message := refusal(model, options):
+            raise ValueError(message)
+
+
+def check_problem(method: Method, problem: "Problem", options: Options) -> None:
+    """Refuse a model and data that this method cannot fit together."""
+    for refusal in method.problem_refusals:
+        if message := refusal(problem, options):
+            raise ValueError(message)

@@ -12,9 +12,11 @@ from ..models._arrays import Array
 from .data.problem import Problem
 from .memory import require_memory
 from .numerics.backend import JAX
+from .posterior.building import MethodResult
 from .posterior.fit import largest_r_hat
 from .posterior.programs import fit_of_draws, program_of
-from .public import Posterior
+from .refusals import Options
+from .status import Reason, Run, Status
 
 _LARGEST_R_HAT = 1.05
 _MOST_DIVERGENT = 0.01
@@ -37,15 +39,21 @@ def _in_turn(chain: Callable[..., Any]) -> Callable[..., Any]:
     return functools.partial(jax.lax.map, chain)
 
 
-def _health_notices(weights: np.ndarray, diverging: np.ndarray) -> tuple[str, ...]:
+def _judge(weights: np.ndarray, diverging: np.ndarray) -> Status:
+    """Judge the chains by the R-hat of the weights, and by how many transitions diverged."""
     r_hat = largest_r_hat(weights)
-    if r_hat <= _LARGEST_R_HAT and diverging.mean() < _MOST_DIVERGENT:
-        return ()
+    if not r_hat <= _LARGEST_R_HAT:
+        reason = Reason.CHAINS_DISAGREE
+    elif diverging.mean() >= _MOST_DIVERGENT:
+        reason = Reason.DIVERGED
+    else:
+        reason = Reason.CONVERGED
     message = (
         f"NUTS did not converge: the largest R-hat of W is {r_hat:.3f} and {diverging.mean():.1%} "
         "of transitions diverged. Raise warmup, draws or target_accept."
     )
-    return (message,)
+    runs = (Run("NUTS", weights.shape[1], reason),)
+    return Status.of_runs(reason, runs, None if reason == Reason.CONVERGED else message)
 
 
 def _usual_acceptance(problem: Problem) -> float:
@@ -55,30 +63,22 @@ def _usual_acceptance(problem: Problem) -> float:
     return 0.99 if problem.hierarchy.n_noise_factors and is_cut_off.any() else 0.9
 
 
-def run(
-    problem: Problem,
-    *,
-    is_collapsed: bool,
-    draws: int,
-    warmup: int,
-    chains: int,
-    target_accept: float | None,
-    seed: int,
-    progress: bool,
-) -> Posterior:
+def run(problem: Problem, start: None, options: Options) -> MethodResult:
+    chains, draws, progress = options["chains"], options["draws"], options["progress"]
+    is_collapsed = problem.is_complete if options["collapse"] is None else options["collapse"]
     n_weights = problem.n_tasks * len(problem.layout.group_of_column)
     require_memory(8 * chains * draws * n_weights, "The draws of NUTS", "Ask for fewer.")
     with JAX.running(problem.n_axes):
-        sampling_key, weights_key = jax.random.split(jax.random.key(seed))
-        start = functools.partial(_start)  # NumPyro calls anything else as a factory
+        sampling_key, weights_key = jax.random.split(jax.random.key(options["seed"]))
+        strategy = functools.partial(_start)  # NumPyro calls anything else as a factory
         program, prefix = program_of(problem, is_collapsed), ""
-        acceptance = target_accept or _usual_acceptance(problem)
-        kernel: Any = NUTS(program, target_accept_prob=acceptance, init_strategy=start)
+        acceptance = options["target_accept"] or _usual_acceptance(problem)
+        kernel: Any = NUTS(program, target_accept_prob=acceptance, init_strategy=strategy)
         if problem.hierarchy.has_task_specific_effects:  # each group's task takes a Gibbs step
             kernel, prefix = DiscreteHMCGibbs(kernel), "hmc_state."
         sampler = MCMC(
             kernel,
-            num_warmup=warmup,
+            num_warmup=options["warmup"],
             num_samples=draws,
             num_chains=chains,
             # lax.map runs the chains in turn from one compilation, but cannot show a bar.
@@ -93,13 +93,13 @@ def run(
         found, fields = sample(sampling_key) if progress else JAX.run_once(sample, sampling_key)
         sites = {name: np.array(values) for name, values in found.items()}
         statistics = {new: np.array(fields[prefix + old]) for old, new in _STATISTICS.items()}
-        fit, weights = fit_of_draws(problem, sites, weights_key, is_collapsed, statistics)
-    health = _health_notices(weights, statistics["diverging"])
-    return Posterior(
-        method="nuts",
-        model=problem.declared,
-        converged=not health,
-        n_iter=draws,
-        notices=(*problem.notices, *health),
-        _fit=fit,
-    )
+        fit = fit_of_draws(
+            "nuts",
+            problem,
+            sites,
+            weights_key,
+            is_collapsed=is_collapsed,
+            statistics=statistics,
+            judge=functools.partial(_judge, diverging=statistics["diverging"]),
+        )
+    return MethodResult(problem, fit)

@@ -9,22 +9,20 @@ import numpy as np
 
 from ..models._arrays import correlation_of, inverse, times_blocks
 from ..models._layout import Label
-from ..models._model import Model, layout_of, resolve, with_likelihoods
+from ..models._model import Model, layout_of, resolve
 from ..models._structure import known_roots
 from ..models.likelihoods import Likelihood, LogNormal
 from .checks import check_choice, check_count, listed, warn
-from .data.problem import Problem
 from .data.rows import paired_targets
 from .data.tables import Table, Value
-from .posterior import prediction, terms, transfer
+from .posterior import prediction, terms
 from .posterior import summaries as selection
-from .posterior.building import intercepts_only
 from .posterior.fit import Fit
 from .posterior.groups import GroupFactors
 from .posterior.scales import VariationalScales
 from .posterior.weights import GaussianWeights
+from .status import Status, give_warnings
 from .storage import file, sharing
-from .storage.document import Saved
 from .storage.levels import without_level_names
 from .writing import File
 
@@ -59,17 +57,55 @@ class Posterior:
     (1000, 3)
     """
 
-    method: str
-    """``"ep"``, ``"gibbs"``, ``"vi"``, ``"nuts"`` or ``"transfer"``."""
-    model: Model
-    """The model that was really fitted, with the learnt hyperparameters filled in."""
-    converged: bool
-    """Whether the method met its stopping rule; for a sampler, whether its chains agree."""
-    n_iter: int
-    """The sweeps or iterations of all runs together, or the draws per chain."""
-    notices: tuple[str, ...]
-    """What the fit had to say about the data and about itself, warnings included."""
     _fit: Fit
+
+    @property
+    def method(self) -> str:
+        """``"ep"``, ``"gibbs"``, ``"vi"``, ``"nuts"`` or ``"transfer"``."""
+        return self._fit.method
+
+    @property
+    def model(self) -> Model:
+        """The model that was really fitted, with the learnt hyperparameters filled in."""
+        return self._fit.model
+
+    @property
+    def status(self) -> Status:
+        """Why the fit stopped, and what ran.
+
+        Its ``reason`` is ``"converged"``, ``"averaged"`` (EP's iterates oscillate, but their mean
+        has converged), ``"out of iterations"``, ``"stalled"``, ``"diverged"`` or
+        ``"chains disagree"``. Its ``runs`` list each run, preliminary fits included, with a
+        ``name``, ``n_iter`` and ``reason``; a run is ``"abandoned"`` if an earlier one is clearly
+        better. A file of an earlier release has no runs, and a failure there is ``"not recorded"``.
+        """
+        return self._fit.status
+
+    @property
+    def converged(self) -> bool:
+        """Whether the method met its stopping rule; for a sampler, whether its chains agree."""
+        return self._fit.status.converged
+
+    @property
+    def n_iter(self) -> int:
+        """The sweeps or iterations of all the method's runs together, or the draws per chain."""
+        return self._fit.status.n_iter
+
+    @property
+    def notices(self) -> tuple[str, ...]:
+        """What the fit had to say about the data and about itself, warnings included."""
+        return self._fit.notices
+
+    @property
+    def selection_source(self) -> str:
+        """Where :attr:`pip` and :meth:`signals` come from.
+
+        It is ``"draws"`` for the Gibbs sampler under ``SpikeAndSlab``. Otherwise it is
+        ``"single effects"``, a second model that is fitted after the first, and which can also
+        raise the :attr:`lfsr` of a correlated feature. A model that has only its method's own
+        estimates, as one from an old file may, says ``"method"``.
+        """
+        return self._fit.selection.source.value
 
     def __repr__(self) -> str:
         n_tasks, n_features = self.coef.shape
@@ -433,28 +469,10 @@ class Posterior:
         >>> old.transfer(data.X[100:], data.Y[100:, 5]).predict(data.X_test).shape
         (1000,)
         """
-        from .start import search_new_rows  # which makes posteriors itself
+        from .transfer import transfer  # loads EP, which prediction does not need
 
-        model = dataclasses.replace(
-            self.model,
-            likelihood="gaussian",
-            noise="per_task",
-            noise_variance=None,
-            task_covariance=None,
-        )
-        encoding = transfer.new_encoding(self._fit.preprocessing.encoding, model, Y, likelihood)
-        notices = [f"Transferred from a fit to {listed(self.task_names)}."]
-        if self.model.random_effects:
-            notices.append("transfer has no random effects: it takes the new rows as independent.")
-            warn(notices[-1])
-        return Posterior(
-            method="transfer",
-            model=with_likelihoods(model, encoding.kinds),
-            converged=self.converged,
-            n_iter=0,
-            notices=tuple(notices),
-            _fit=transfer.fit_new_tasks(self._fit, encoding, X, Y, seed, search_new_rows),
-        )
+        fit = transfer(self._fit, X, Y, likelihood, seed)
+        return Posterior(dataclasses.replace(fit, notices=give_warnings(fit.notices)))
 
     def standardize(self, X: Table, Y: Table) -> tuple[np.ndarray, np.ndarray]:
         """Put rows on the scale of :attr:`model` and :attr:`guide`.
@@ -634,24 +652,12 @@ class Posterior:
             )
             warn(notices[-1])
         kept = tuple(dict.fromkeys(notices))
-        file.write(Saved(self.method, self.model, self.converged, self.n_iter, kept, fit), path)
+        file.write(dataclasses.replace(fit, notices=kept), path)
 
 
 def fit_of(posterior: Posterior) -> Fit:
     """The record behind a posterior, for the rest of the package."""
     return posterior._fit
-
-
-def nothing_to_fit(method: str, problem: Problem, elbo: np.ndarray | None = None) -> Posterior:
-    fit = intercepts_only(problem, elbo)
-    return Posterior(method, problem.declared, True, 0, problem.notices, fit)
-
-
-def with_notices(posterior: Posterior, *added: str) -> Posterior:
-    """The notice that a fit has not converged stays last."""
-    old = posterior.notices
-    place = len(old) - (not posterior.converged)
-    return dataclasses.replace(posterior, notices=(*old[:place], *added, *old[place:]))
 
 
 def load(path: File) -> Posterior:
@@ -674,4 +680,4 @@ def load(path: File) -> Posterior:
     >>> sbmtl.load("model.nc").coef.shape
     (2, 8)
     """
-    return Posterior(*file.read(path))
+    return Posterior(file.read(path))

@@ -1,4 +1,4 @@
-"""Brief fits by EP: to learn terms from, to start another method, and for a transfer's signals."""
+"""Brief fits by EP, from which terms are chosen and other methods start."""
 
 import dataclasses
 
@@ -6,39 +6,60 @@ import numpy as np
 
 from ..models._model import Model, fixed_task_covariance
 from ..models.priors import VarianceGamma
-from .data.opening import Opened, open_rows
+from .data.opening import Opened
 from .data.problem import Problem, make_problem
 from .data.source import source_of
 from .data.term_priors import without_term_priors
 from .ep import fit as ep
-from .ep.result import to_posterior
+from .ep.result import to_fit
 from .numerics.backend import NUMPY
-from .posterior.fit import Fit, Guess
-from .public import Posterior, fit_of, nothing_to_fit
-from .selection.select import with_signals
+from .posterior.building import intercepts_only
+from .posterior.fit import Fit, InitialValues
+from .status import Run
 
-_ITERATIONS, _TOLERANCE = 60, 1e-2
-"""Enough to converge roughly, and so to notice a poor fixed point."""
+# These are enough to converge roughly, and so to notice a poor fixed point.
+_MAX_ITERATIONS = 60
+_TOLERANCE = 1e-2
+
+# A preliminary fit takes these arguments from the declared model, and the defaults for the others.
+_COLUMNS_AND_LIKELIHOODS = (
+    "groups",
+    "covariates",
+    "likelihood",
+    "smooth",
+    "random_effects",
+    "exposure",
+)
 
 
-def _posterior(problem: Problem, max_iter: int, tol: float) -> Posterior:
+def fit_by_ep(problem: Problem, max_iter: int, tol: float) -> Fit:
+    """Run EP quietly on NumPy, with no selection and no diagnostics."""
     if not problem.n_tasks:
-        return nothing_to_fit("ep", problem)
-    return to_posterior(*ep.run(problem, NUMPY, max_iter, tol, progress=False))
+        return intercepts_only("ep", problem)
+    return to_fit(*ep.run(problem, NUMPY, max_iter, tol, progress=False))
 
 
-def pilot_fit(declared: Model, opened: Opened) -> tuple[Problem, Fit]:
-    """Of the quickest model that has the declared columns and likelihoods."""
-    kept = "groups", "covariates", "likelihood", "smooth", "random_effects", "exposure"
-    model = Model(VarianceGamma(), **{name: getattr(declared, name) for name in kept})
-    problem = ep.make_ep_problem(model, source_of(model, opened, warns=False))
-    return problem, fit_of(_posterior(problem, _ITERATIONS, _TOLERANCE))
+class PreliminaryFits:
+    """Makes the fits from which a model's terms are chosen, and lists them for its status."""
+
+    def __init__(self, declared: Model):
+        arguments = {name: getattr(declared, name) for name in _COLUMNS_AND_LIKELIHOODS}
+        self.model = Model(VarianceGamma(), **arguments)
+        self.runs: list[Run] = []
+
+    def fit(self, opened: Opened) -> tuple[Problem, Fit]:
+        """Fit the quickest model that has the declared columns and likelihoods."""
+        source = source_of(self.model, opened, checks_values=False)
+        problem = ep.make_ep_problem(self.model, source)
+        fit = fit_by_ep(problem, _MAX_ITERATIONS, _TOLERANCE)
+        self.runs.append(Run("EP, to choose terms", fit.status.n_iter, fit.status.reason))
+        return problem, fit
 
 
-def first_guess(problem: Problem, orthogonal_groups: bool) -> Guess:
-    """It is only a start, so it takes the quickest model."""
+def initial_values(problem: Problem, *, orthogonal_groups: bool) -> tuple[InitialValues, Run]:
+    """Fit a simpler model of the same data briefly, in the coordinates of this problem."""
     declared = without_term_priors(problem.declared)
-    model = dataclasses.replace(
+    simpler_model = dataclasses.replace(
         declared,
         prior=VarianceGamma(),
         task_specific=False,
@@ -48,17 +69,16 @@ def first_guess(problem: Problem, orthogonal_groups: bool) -> Guess:
         background_variance=None,
         task_covariance=fixed_task_covariance(declared),
     )
-    own = make_problem(
-        model, problem.source, tie_duplicates=True, orthogonal_groups=orthogonal_groups
+    simpler_problem = make_problem(
+        simpler_model, problem.source, tie_duplicates=True, orthogonal_groups=orthogonal_groups
     )
-    last = ep.run(own, NUMPY, _ITERATIONS, _TOLERANCE, progress=False)[1].last
-    weights = np.hstack([last.linear.solution.mean, last.linear.intercepts.mean])
-    learnt = np.asarray(last.state.pseudo_data.parameters)
-    return Guess(weights, np.asarray(last.noise), learnt.reshape(-1, own.n_tasks))
+    _, result = ep.run(simpler_problem, NUMPY, _MAX_ITERATIONS, _TOLERANCE, progress=False)
 
-
-def search_new_rows(model: Model, X: np.ndarray, Y: np.ndarray) -> Fit:
-    """The signals of a transfer. EP only starts the single effects, so it need not converge."""
-    problem = ep.make_ep_problem(model, source_of(model, open_rows(model, X, Y, None, False)))
-    posterior = _posterior(problem, ep.MAX_ITER, ep.TOL)
-    return fit_of(with_signals(problem, posterior) if problem.n_tasks else posterior)
+    last = result.last
+    parameters = np.asarray(last.state.pseudo_data.parameters)
+    values = InitialValues(
+        weights=np.hstack([last.linear.solution.mean, last.linear.intercepts.mean]),
+        noise=np.asarray(last.noise),
+        parameters=parameters.reshape(-1, simpler_problem.n_tasks),
+    )
+    return values, Run("EP, for initial values", result.n_iter, result.reason)

@@ -13,7 +13,6 @@ import numpy as np
 from scipy import sparse
 
 from ...models._arrays import correlation_of, diagonal
-from ...models._model import Model
 from ..data.batches import Batch, internal_batch
 from ..data.encoding import Encoding
 from ..data.opening import Opened
@@ -25,7 +24,7 @@ from ..memory import require_memory
 from ..posterior.fit import Fit
 from ..posterior.terms import term_variance, with_term
 from ..selection.working_data import fitted_likelihoods, row_slopes
-from ..start import pilot_fit
+from ..start import PreliminaryFits
 
 MOST_INDICATORS = 1000
 _FIRST_LEVELS, _FREE_COLUMNS = 300, 200
@@ -99,7 +98,9 @@ def _reduced(problem: Problem, fit: Fit, opened: Opened, term: RandomEffect) -> 
     )
 
 
-def with_fewer_columns(model: Model, opened: Opened, encoding: Encoding) -> Encoding:
+def with_fewer_columns(
+    opened: Opened, encoding: Encoding, preliminary: PreliminaryFits
+) -> Encoding:
     """For the random effect with most levels, if that saves over half of them."""
     terms = [term for term, _ in encoding.terms_of(RandomEffect)]
     if not terms or (term := max(terms, key=lambda term: term.width)).width <= MOST_INDICATORS:
@@ -119,7 +120,7 @@ def with_fewer_columns(model: Model, opened: Opened, encoding: Encoding) -> Enco
     some = opened.whole.take(np.flatnonzero(np.isin(term.codes(opened.whole.features), chosen)))
     rows = opened._replace(rows=local_rows(some), whole=some)
     for _ in range(_ROUNDS):
-        problem, fit = pilot_fit(model, rows.expanded(with_term(encoding, latest)))
+        problem, fit = preliminary.fit(rows.expanded(with_term(encoding, latest)))
         if not problem.n_tasks:
             break
         latest, rows = _reduced(problem, fit, opened, term), opened

@@ -15,6 +15,8 @@ from ..data.statistics import Statistics
 from ..data.tables import Table, column_at
 from ..data.terms import AddedTerm, Exposure, RandomEffect
 from ..numerics.backend import add
+from ..start import PreliminaryFits
+from ..status import Run
 from .many_levels import with_fewer_columns
 from .smooth import smooth_terms
 
@@ -100,24 +102,25 @@ def read_source(
     hints: bool = True,
     takes_offsets: bool = True,
 ) -> Source:
-    """Check, encode and summarise the data. A ``Source`` was read already, and passes through.
+    """Check, encode and summarise the data.
 
     A method that ``takes_offsets`` has them in its linear predictor. The rest need them only for
     Gaussian targets, from which they are subtracted.
     """
-    if isinstance(X, Source):
-        return X
     if isinstance(X, Statistics):
         if Y is not None or sample_weight is not None:
             raise ValueError("Statistics already hold the targets and weights; pass them alone.")
         return source_of_statistics(model, X)
     opened = _with_level_rows(open_rows(model, X, Y, sample_weight, impute).counted())
+    preliminary_runs: tuple[Run, ...] = ()
     if has_terms(model):
+        preliminary = PreliminaryFits(model)
         encoding = _with_aside(opened)
         if model.smooth:
-            smooth = smooth_terms(model, opened, encoding)
+            smooth = smooth_terms(model, opened, encoding, preliminary)
             encoding = dataclasses.replace(encoding, terms=(*smooth, *encoding.terms))
         if takes_offsets or encoding.likelihoods.is_conjugate.all():
-            encoding = with_fewer_columns(model, opened, encoding)
+            encoding = with_fewer_columns(opened, encoding, preliminary)
         opened = opened.expanded(encoding)
-    return source_of(model, opened, may_use_gpu, hints)
+        preliminary_runs = tuple(preliminary.runs)
+    return source_of(model, opened, may_use_gpu, hints)._replace(preliminary_runs=preliminary_runs)

@@ -20,7 +20,7 @@ from ..diagnostics.residuals import curvature_scores, paired_features, sampled_r
 from ..posterior.fit import Fit
 from ..posterior.summaries import second_moments
 from ..selection.working_data import fitted_likelihoods, slopes
-from ..start import pilot_fit
+from ..start import PreliminaryFits
 from .many_levels import MOST_INDICATORS
 
 _SAMPLED_ROWS = 4000
@@ -76,7 +76,9 @@ class _Rival(NamedTuple):
     fit: Fit
 
 
-def smooth_terms(model: Model, opened: Opened, encoding: Encoding) -> tuple[AddedTerm, ...]:
+def smooth_terms(
+    model: Model, opened: Opened, encoding: Encoding, preliminary: PreliminaryFits
+) -> tuple[AddedTerm, ...]:
     """The curves that the residuals plainly show. Then each of these, if it is a clear gain: all
     curves; interactions of the features whose products the residuals show; and those of all.
     """
@@ -86,7 +88,7 @@ def smooth_terms(model: Model, opened: Opened, encoding: Encoding) -> tuple[Adde
 
     def rival(terms: tuple[AddedTerm, ...]) -> _Rival:
         rows = opened.expanded(dataclasses.replace(encoding, terms=terms + others))
-        return _Rival(terms, *pilot_fit(model, rows))
+        return _Rival(terms, *preliminary.fit(rows))
 
     def better(old: _Rival, terms: tuple[AddedTerm, ...]) -> _Rival:
         new = rival(terms)

@@ -40,7 +40,7 @@ class Preprocessing:
     y_average: np.ndarray  # of the observed targets; ``y_mean`` is what was subtracted
     y_mean: np.ndarray
     y_scale: np.ndarray
-    feature_model: FeatureModel | None = None  # a model of format 1 has none
+    feature_model: FeatureModel
     n_rows: float = USUAL_ROWS  # that the hyperpriors expected
 
     @property
@@ -73,8 +73,6 @@ class Preprocessing:
         """The terms' inputs, with a warning of what the training rows never showed."""
         if isinstance(X, Blocks) and (blocks := self._in_blocks(X)) is not None:
             return cast(Matrix, blocks)  # prediction takes only some rows of it at a time
-        if self.feature_model is None:
-            return self.encoding.encode_features(X)
         features = self.encoding.encode_features(X, training_means=self.x_mean)
         for message in self.feature_model.unlike_training(features, self.encoding):
             warn(message)

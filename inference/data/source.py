@@ -10,8 +10,9 @@ from ...models._layout import Label, resolve_groups
 from ...models._model import Model, has_terms, likelihoods_of, match_labels
 from ...models._structure import is_term, names_of
 from ...models.likelihoods import Gaussian
-from ..checks import listed, warn
+from ..checks import listed
 from ..numerics.backend import JAX, NUMPY, repays_gpu
+from ..status import Run, WarningNotice
 from .copies import counting_notices
 from .encoding import Encoding
 from .hashing import label_equal_rows
@@ -64,8 +65,8 @@ def _may_repeat_rows(whole: Chunk | None) -> bool:
     return label_equal_rows(labels).max() < len(labels) - 1
 
 
-def warn_of_suspect_values(encoding: Encoding, summary: Summary, whole: Chunk | None) -> list[str]:
-    """Returns the warnings, as notices."""
+def _suspect_value_notices(encoding: Encoding, summary: Summary, whole: Chunk | None) -> list[str]:
+    """Give warnings of outliers, and of weights that are taken for frequencies."""
     features, notices = encoding.features, []
     if summary.total > _LARGEST_MEAN_SAMPLE_WEIGHT * summary.n_rows and _may_repeat_rows(whole):
         notices.append(
@@ -91,9 +92,7 @@ def warn_of_suspect_values(encoding: Encoding, summary: Summary, whole: Chunk | 
                 f"Feature {listed(features[j] for j in outliers)} {far} They can decide its "
                 "weight: check them for a code that means missing, or transform the feature."
             )
-    for notice in notices:
-        warn(notice)
-    return notices
+    return [WarningNotice(notice) for notice in notices]
 
 
 class Source(NamedTuple):
@@ -107,6 +106,7 @@ class Source(NamedTuple):
     notices: tuple[str, ...] = ()
     weight_factor: float = 1.0  # by which the given sample weights have been multiplied
     inputs: Rows[Chunk] | None = None  # as prediction takes rows: not imputed, and not expanded
+    preliminary_runs: tuple[Run, ...] = ()  # the fits from which its terms were chosen
 
     @property
     def has_missing(self) -> np.ndarray:
@@ -154,8 +154,6 @@ def _trimmed(tasks: np.ndarray, mean: np.ndarray, reach: np.ndarray, chunk: Chun
 
 def with_data_order(model: Model, X: Table, Y: Table) -> Model:
     """The model with its labelled values matched to the columns of the data."""
-    if isinstance(X, Source):
-        return model
     if not isinstance(X, Statistics):
         return match_labels(model, names_of(X), names_of(Y))
     encoding = contents_of(X)[0]
@@ -194,7 +192,7 @@ def source_of(
     opened: Opened,
     may_use_gpu: bool = False,
     hints: bool = False,
-    warns: bool = True,
+    checks_values: bool = True,
     keeps_rows: bool = False,
 ) -> Source:
     """With ``keeps_rows``, the design is the rows even if they outnumber the features."""
@@ -206,7 +204,7 @@ def source_of(
     on_gpu = may_use_gpu and not is_wide and whole is not None and repays_gpu(*whole.features.shape)
     backend = JAX if on_gpu else NUMPY
     summary = summarize(rows, with_scatter=not is_wide, backend=backend)
-    notices = warn_of_suspect_values(encoding, summary, whole) if warns else []
+    notices = _suspect_value_notices(encoding, summary, whole) if checks_values else []
     notices += counting_notices(weight_factor, summary.total)
     if whole is not None and hints:
         tasks = zip(encoding.tasks, encoding.likelihoods.of_task, whole.targets.T, strict=True)

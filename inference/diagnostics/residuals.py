@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import ndtri
 
-from ..checks import listed, warn
+from ..checks import listed
 from ..data.copies import count_chunk
 from ..data.hashing import label_equal_rows
 from ..data.problem import Problem
@@ -17,6 +17,7 @@ from ..data.rows import Chunk, Rows, sample_rows
 from ..data.terms import Curve
 from ..posterior.fit import Fit
 from ..selection.working_data import fitted_likelihoods, slopes
+from ..status import WarningNotice
 
 _LEVEL = 0.01
 _FEWEST_ROWS, _SAMPLED_ROWS, _SAMPLED_CELLS = 20, (200, 2000), 200_000
@@ -145,7 +146,7 @@ def _curves(fit: Fit, found: Residuals) -> list[str]:
     residuals = found.residuals[found.is_seen[:, task], task]
     is_loud = np.var(powers @ np.linalg.lstsq(powers, residuals)[0]) > _LOUD_CURVE
     if is_loud and not record.likelihoods.is_class[record.fitted[task]]:  # its rivals bend a class
-        warn(notice)
+        return [WarningNotice(notice)]
     return [notice]
 
 
@@ -211,8 +212,7 @@ def _repeats(problem: Problem, fit: Fit, chunk: Chunk) -> list[str]:
         "they are repeats of a subject, site or batch, this fit is too sure of itself: name that "
         "column in random_effects, or --random-effects."
     )
-    warn(notice)
-    return [notice]
+    return [WarningNotice(notice)]
 
 
 def check_residuals(problem: Problem, fit: Fit) -> list[str]:

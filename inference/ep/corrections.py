@@ -15,11 +15,12 @@ from scipy.linalg import block_diag
 from ...models._arrays import Array, outer
 from ...models._likelihoods.tasks import TaskLikelihoods
 from ...models.likelihoods import Poisson
-from ..checks import listed, warn
+from ..checks import listed
 from ..data.batches import Batch, open_batches
 from ..data.problem import Problem
 from ..numerics.backend import NUMPY
 from ..posterior.weights import Correction, GaussianWeights
+from ..status import WarningNotice
 from . import tuning
 from .curvature import curvatures, leading_axes
 from .iteration import Iterate
@@ -126,8 +127,7 @@ def overdispersed(problem: Problem, last: Iterate, settings: Settings) -> list[s
         f"Target {listed(names)} varies up to {(found / expected)[is_over].max():.3g} times as "
         "much as Poisson counts do, so the fit is too sure of itself. Use negative_binomial."
     )
-    warn(notice)
-    return [notice]
+    return [WarningNotice(notice)]
 
 
 def noise_dof(problem: Problem, last: Iterate) -> np.ndarray | None:

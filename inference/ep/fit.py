@@ -16,21 +16,25 @@ from ..numerics import backend as backends
 from ..numerics.backend import JAX, NUMPY, Backend, to_host
 from ..posterior.building import Marginals
 from ..progress import progress_bar
+from ..status import Reason, Run
 from . import tuning
 from .forward_selection import selected_squares
 from .iteration import Iterate, Iteration, allowed_shortcuts
 from .remedies import average, missed_squares
 
-BACKENDS = ("auto", "numpy", "jax")
-MAX_ITER, TOL = 300, 1e-3
 _ROUNDING_ERROR = float(np.finfo(np.float32).eps) ** 0.5
 
 
 class Result(NamedTuple):
     last: Iterate  # the one that changed least, on the host
-    converged: bool
+    reason: Reason
     averaged: Marginals | None = None  # if the iterates oscillate; ``last`` then has their means
     was_restart_cut_short: bool = False
+    runs: tuple[Run, ...] = ()
+
+    @property
+    def n_iter(self) -> int:
+        return sum(run.n_iter for run in self.runs)
 
 
 def make_ep_problem(model: Model, source: Source) -> Problem:
@@ -106,15 +110,15 @@ class _Run:
                 if rival and count == tuning.PATIENCE and not self.is_better(latest, rival):
                     return None
                 if is_judged and latest.change < self.tol:
-                    return Result(to_host(latest), converged=True)
+                    return Result(to_host(latest), Reason.CONVERGED)
                 if latest.change < goal or not is_judged:
                     last_progress, goal = count, latest.change / 2
                 if count >= last_progress + 2 * tuning.PATIENCE:
                     if found := average(self.iteration, to_host(best), iterates, length, self.tol):
-                        return Result(found[0], converged=True, averaged=found[1])
+                        return Result(found[0], Reason.AVERAGED, averaged=found[1])
                     length += tuning.PATIENCE
             damping /= 2
-        return best and Result(to_host(best), converged=False)
+        return best and Result(to_host(best), Reason.OUT_OF_ITERATIONS)
 
     def is_better(self, new: Iterate, old: Iterate) -> bool:
         """By the Gaussian tasks' leave-one-out errors."""
@@ -124,8 +128,8 @@ class _Run:
 
 def run(
     problem: Problem, backend: Backend, max_iter: int, tol: float, progress: bool
-) -> tuple[Iteration, Result, int]:
-    """The fit, and the number of iterations that it took.
+) -> tuple[Iteration, Result]:
+    """Iterate EP until it converges, or has used up ``max_iter`` iterations.
 
     A fit that has settled on a poor fixed point starts once more, from wider sites.
     """
@@ -138,10 +142,17 @@ def run(
                 "EP produced no finite iterate. Check that fixed hyperparameters suit the scale of "
                 "the data, or leave standardize=True."
             )
-        if result.converged and (squares := missed_squares(iteration, result.last)) is not None:
+        runs = [Run("EP", counted.n_iter, result.reason)]
+        has_settled = result.reason != Reason.OUT_OF_ITERATIONS
+        if has_settled and (squares := missed_squares(iteration, result.last)) is not None:
             wider = counted.settle(squares, rival=result.last)
             if wider and counted.is_better(wider.last, result.last):
                 result = wider
-            elif counted.n_iter == max_iter:  # there was no time to tell
-                result = result._replace(converged=False, was_restart_cut_short=True)
-    return iteration, result, counted.n_iter
+                reason = wider.reason
+            elif counted.n_iter == max_iter:  # there was no time to tell which is better
+                reason = Reason.OUT_OF_ITERATIONS
+                result = result._replace(reason=reason, was_restart_cut_short=True)
+            else:
+                reason = Reason.ABANDONED
+            runs.append(Run("EP, from a wider start", counted.n_iter - runs[0].n_iter, reason))
+    return iteration, result._replace(runs=tuple(runs))

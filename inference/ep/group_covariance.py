@@ -7,6 +7,7 @@ import numpy as np
 from ...models._layout import Label
 from ..conditionals.graphical_lasso import update_correlations
 from ..numerics.linalg import blocks_of
+from ..status import Reason
 from . import tuning
 from .fit import Result, choose_backend, make_ep_problem, run
 from .iteration import Iteration
@@ -32,14 +33,14 @@ def _scatters(iteration: Iteration, result: Result, old: list[np.ndarray]) -> li
 
 
 def run_with_lasso(
-    first: Iteration, result: Result, n_iter: int, max_iter: int, tol: float, backend: str
-) -> tuple[Iteration, Result, int]:
+    first: Iteration, result: Result, max_iter: int, tol: float, backend: str
+) -> tuple[Iteration, Result]:
     """After a first run with Ω_i = I, take penalised steps, with a run after each."""
     iteration, layout, penalty = first, first.problem.layout, first.problem.hierarchy.group_penalty
     assert penalty is not None
     old = [np.tile(np.eye(size), (count, 1, 1)) for count, size in layout.shapes]
     ramp = list(tuning.LASSO_RAMP)
-    while n_iter < max_iter:
+    while result.n_iter < max_iter:
         strength = ramp.pop(0) if ramp else 1.0
         pairs = zip(old, _scatters(iteration, result, old), strict=True)
         new = [
@@ -47,7 +48,7 @@ def run_with_lasso(
         ]
         moves = (np.abs(a - b).max() for a, b in zip(old, new, strict=True))
         if max(moves) < tuning.LOOSER * tol and strength == 1:
-            return iteration, result, n_iter
+            return iteration, result
         known: dict[Label, np.ndarray] = {
             layout.names[i]: (matrix + matrix.T) / 2
             for groups, matrices in zip(layout.buckets, new, strict=True)
@@ -56,8 +57,10 @@ def run_with_lasso(
         }
         model = dataclasses.replace(first.problem.declared, group_covariance=known)
         problem = make_ep_problem(model, first.problem.source)
-        iteration, result, more = run(
-            problem, choose_backend(backend, problem), max_iter - n_iter, tol, progress=False
+        earlier_runs, n_left = result.runs, max_iter - result.n_iter
+        iteration, result = run(
+            problem, choose_backend(backend, problem), n_left, tol, progress=False
         )
-        old, n_iter = new, n_iter + more
-    return iteration, result._replace(converged=False), n_iter
+        result = result._replace(runs=earlier_runs + result.runs)
+        old = new
+    return iteration, result._replace(reason=Reason.OUT_OF_ITERATIONS)

@@ -1,4 +1,4 @@
-"""From EP's last iterate to a posterior, and its notices."""
+"""Running EP for the pipeline, and making a fit from its last iterate."""
 
 import dataclasses
 
@@ -10,6 +10,8 @@ from ..checks import listed
 from ..data.problem import Problem
 from ..posterior.building import (
     Marginals,
+    MethodResult,
+    build_fit,
     filled_noise,
     gaussian_fit_variance,
     gaussian_marginals,
@@ -20,9 +22,12 @@ from ..posterior.building import (
 from ..posterior.fit import Estimates, Fit
 from ..posterior.scales import GridScales
 from ..posterior.weights import GaussianWeights
-from ..public import Posterior
+from ..refusals import Options
+from ..status import Reason, Status
+from . import fit as ep
 from .corrections import corrected, noise_dof, overdispersed
 from .fit import Result
+from .group_covariance import run_with_lasso
 from .iteration import Iteration
 from .marginals import feature_marginals
 from .state import Settings
@@ -57,24 +62,25 @@ def _replacements(problem: Problem, settings: Settings) -> list[str]:
     return notices
 
 
-def _notices(result: Result, n_iter: int) -> list[str]:
-    if result.averaged is not None:
-        return [
-            "EP's iterates oscillate, as happens with nearly collinear features. Their mean is "
-            "steady, and is what this fit reports."
-        ]
-    if result.converged:
-        return []
+def _message(result: Result) -> str | None:
+    """Say what happened and what to try, unless EP simply converged."""
+    if result.reason == Reason.CONVERGED:
+        return None
+    if result.reason == Reason.AVERAGED:
+        return (
+            "EP's iterates oscillate, as happens with nearly collinear features, so this fit is "
+            'their mean, which is steady. To check it, use method="gibbs".'
+        )
     if result.was_restart_cut_short:
-        return [
-            f"EP did not converge in {n_iter} iterations. Its first run settled on a fit that the "
-            "residuals cast doubt on, and its restart was cut short. This is the first run's fit. "
-            "Raise max_iter."
-        ]
-    return [
-        f"EP did not converge in {n_iter} iterations; this is the iterate that changed least. "
-        "Raise max_iter, or group collinear features."
-    ]
+        return (
+            f"EP did not converge in {result.n_iter} iterations. Its first run settled on a fit "
+            "that the residuals cast doubt on, and its restart was cut short. This is the first "
+            "run's fit. Raise max_iter."
+        )
+    return (
+        f"EP did not converge in {result.n_iter} iterations; this is the iterate that changed "
+        "least. Raise max_iter, or group collinear features."
+    )
 
 
 def _marginals(problem: Problem, found: Marginals, weights: GaussianWeights) -> np.ndarray:
@@ -126,7 +132,7 @@ def _task_specific_notices(result: Result) -> list[str]:
     return [f"{count:,} group(s) of features probably act on one task alone."]
 
 
-def to_posterior(iteration: Iteration, result: Result, n_iter: int) -> Posterior:
+def to_fit(iteration: Iteration, result: Result) -> Fit:
     problem = iteration.problem
     linear, declared, record = result.last.linear, problem.declared, problem.preprocessing
     record = record.with_parameters(np.asarray(result.last.state.pseudo_data.parameters))
@@ -174,17 +180,19 @@ def to_posterior(iteration: Iteration, result: Result, n_iter: int) -> Posterior
         *_duplicate_notices(problem),
         *of_missing,
         *overdispersed(problem, result.last, iteration.settings),
+        *_replacements(problem, iteration.settings),
     )
-    return Posterior(
-        method="ep",
-        model=model,
-        converged=result.converged,
-        n_iter=n_iter,
-        notices=(
-            *problem.notices,
-            *notices,
-            *_replacements(problem, iteration.settings),
-            *_notices(result, n_iter),
-        ),
-        _fit=Fit(record, weights, estimates, _scales(iteration, result, size)),
+    status = Status.of_runs(result.reason, result.runs, _message(result))
+    scales = _scales(iteration, result, size)
+    return build_fit(
+        "ep", model, status, record, weights, estimates, scales=scales, notices=notices
     )
+
+
+def run(problem: Problem, start: None, options: Options) -> MethodResult:
+    max_iter, tol = options["max_iter"], options["tol"]
+    backend = ep.choose_backend(options["backend"], problem)
+    iteration, result = ep.run(problem, backend, max_iter, tol, options["progress"])
+    if problem.hierarchy.group_penalty:
+        iteration, result = run_with_lasso(iteration, result, max_iter, tol, options["backend"])
+    return MethodResult(iteration.problem, to_fit(iteration, result))

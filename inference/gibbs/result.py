@@ -10,6 +10,7 @@ from ...models.priors import site_name
 from ..data.problem import Problem, correlations_above
 from ..numerics.backend import column_slices
 from ..posterior.building import (
+    build_fit,
     held_groups,
     inclusion_by_feature,
     mean_noise,
@@ -18,10 +19,10 @@ from ..posterior.building import (
 )
 from ..posterior.credible_sets import LEAST_PURITY
 from ..posterior.factors import Draws
-from ..posterior.fit import Chains, Estimates, Fit
+from ..posterior.fit import Chains, Estimates, Fit, SelectionSource
 from ..posterior.scales import MOST_TASKS_FOR_PAIRS, SparseScales
 from ..posterior.weights import Drawn, SampledWeights, SparseWeights
-from ..public import Posterior
+from ..status import Reason, Run, Status
 from .background import draw_weights
 from .covariances import task_matrix
 from .state import TASK_SPECIFIC, TaskCovariance
@@ -197,14 +198,24 @@ def _correlations(problem: Problem, pip: np.ndarray) -> sparse.csr_array:
     return correlations_above(problem.source, features, features, LEAST_PURITY)
 
 
-def to_posterior(
+def _status(faults: list[str], n_draws: int) -> Status:
+    reason = Reason.CHAINS_DISAGREE if faults else Reason.CONVERGED
+    message = (
+        f"The Gibbs sampler did not converge: {'; '.join(faults)}. Raise warmup and draws. "
+        "If many nearly collinear features matter together, use the default method."
+    )
+    runs = (Run("Gibbs sampling", n_draws, reason),)
+    return Status.of_runs(reason, runs, message if faults else None)
+
+
+def to_fit(
     problem: Problem,
     sampler: Sampler,
     trace: Trace,
     faults: list[str],
     n_iter: int,
     chose_length: bool,
-) -> Posterior:
+) -> Fit:
     dense, hierarchy, weights = trace.dense, problem.hierarchy, trace.whole_weights()
     statistics = {"log_density": dense.log_likelihood}
     pip = correlations = None
@@ -242,23 +253,17 @@ def to_posterior(
             "Most groups seem to have some effect, so a high inclusion probability says little of "
             "any one. Read the sizes of the effects."
         )
-    if faults:
-        notices.append(
-            f"The Gibbs sampler did not converge: {'; '.join(faults)}. Raise warmup and draws. "
-            "If many nearly collinear features matter together, use the default method."
-        )
-    return Posterior(
-        method="gibbs",
-        model=model,
-        converged=not faults,
-        n_iter=n_iter,
-        notices=(*problem.notices, *notices),
-        _fit=Fit(
-            problem.preprocessing.with_parameters(dense.parameters.mean((0, 1))),
-            weights,
-            estimates,
-            scales,
-            chains,
-            correlations=correlations,
-        ),
+    fit = build_fit(
+        "gibbs",
+        model,
+        _status(faults, n_iter),
+        problem.preprocessing.with_parameters(dense.parameters.mean((0, 1))),
+        weights,
+        estimates,
+        scales=scales,
+        chains=chains,
+        notices=notices,
     )
+    if hierarchy.has_point_mass:
+        return fit.with_selection(source=SelectionSource.DRAWS, correlations=correlations)
+    return fit

@@ -10,11 +10,12 @@ import numpy as np
 from ..data.problem import Problem
 from ..memory import can_hold, require_memory
 from ..numerics.backend import NUMPY
-from ..posterior.fit import Guess, largest_r_hat
+from ..posterior.building import MethodResult
+from ..posterior.fit import InitialValues, largest_r_hat
 from ..progress import progress_bar
-from ..public import Posterior
+from ..refusals import Options
 from . import tuning
-from .result import Kept, Trace, keep, stacked, to_posterior
+from .result import Kept, Trace, keep, stacked, to_fit
 from .sweep import Draw, Sampler
 
 
@@ -87,14 +88,9 @@ def _stride(problem: Problem, chains: int, length: int) -> int:
 def plan(problem: Problem, chains: int, draws: int | None) -> list[int]:
     """The numbers of draws at which to judge the chains, as far as memory could hold them.
 
-    What the sampler cannot do at all is refused here, at once.
+    It raises ``MemoryError`` if even the first is too many.
     """
     instead = "fit_ep" + ", without the background," * problem.hierarchy.has_background
-    if problem.source.whole is None and not problem.is_complete:
-        raise ValueError(
-            "fit_gibbs needs the rows in memory, unless the targets are continuous and complete. "
-            f"{instead} can fit these data."
-        )
     n_features, n_tasks = len(problem.layout.order), problem.n_tasks
     of_noise = n_tasks if problem.hierarchy.noise == "correlated" else 1
     per_draw = n_tasks * (2 * of_noise + 2 * problem.hierarchy.rank)
@@ -112,20 +108,16 @@ def plan(problem: Problem, chains: int, draws: int | None) -> list[int]:
     return [n for n, needed in zip(lengths, floats, strict=True) if can_hold(needed)]
 
 
-def run(
-    problem: Problem,
-    guess: Guess,
-    *,
-    chains: int,
-    warmup: int,
-    lengths: list[int],
-    seed: int,
-    progress: bool,
-) -> Posterior:
+def run(problem: Problem, guess: InitialValues, options: Options) -> MethodResult:
     """Every other chain starts from the guess, and the rest from nothing."""
+    chains, warmup = options["chains"], options["warmup"]
+    lengths = plan(problem, chains, options["draws"])
     with NUMPY.running(problem.n_axes):
         sampler = Sampler.of(problem, guess)
-    with NUMPY.running(0), progress_bar("Gibbs" * progress, chains * (warmup + lengths[0])) as bar:
+    with (
+        NUMPY.running(0),
+        progress_bar("Gibbs" * options["progress"], chains * (warmup + lengths[0])) as bar,
+    ):
 
         def after_warmup(number: int, rng: np.random.Generator) -> Iterator[Draw]:
             draw = sampler.start(from_guess=number % 2 == 0)
@@ -135,7 +127,7 @@ def run(
                 if sweep >= warmup:
                     yield draw
 
-        rngs = np.random.default_rng(seed).spawn(chains)
+        rngs = np.random.default_rng(options["seed"]).spawn(chains)
         running = [after_warmup(*pair) for pair in enumerate(rngs)]
         kept: list[dict[int, Kept]] = [{} for _ in running]
         for done, length in itertools.pairwise([0, *lengths]):
@@ -151,4 +143,5 @@ def run(
             if is_hopeless or not faults:
                 break
     del kept
-    return to_posterior(problem, sampler, trace, faults, length, chose_length=len(lengths) > 1)
+    fit = to_fit(problem, sampler, trace, faults, length, chose_length=len(lengths) > 1)
+    return MethodResult(problem, fit)

@@ -14,7 +14,7 @@ from ..data.problem import Problem
 from ..data.regression import Data, residual_products
 from ..numerics.design import RowDesign
 from ..numerics.solver import TaskRotation, rotate_tasks
-from ..posterior.fit import Guess
+from ..posterior.fit import InitialValues
 from . import background, tuning
 from .covariances import (
     NoisePrior,
@@ -51,7 +51,7 @@ def draw_intercepts(rng: np.random.Generator, data: Data, noise_root: np.ndarray
     return vectors @ (mean + np.sqrt(variance) * rng.standard_normal(mean.shape))
 
 
-def _first_noise_correlation(problem: Problem, guess: Guess) -> np.ndarray:
+def _first_noise_correlation(problem: Problem, guess: InitialValues) -> np.ndarray:
     """Give the correlations of the guess's residuals, or without enough rows those of its noise.
 
     The guess shrinks its noise correlations. From there, a chain would need a hundred sweeps to
@@ -74,11 +74,11 @@ class Sampler:
     updates: EffectUpdates
     noise_prior: NoisePrior | None
     cells: LatentCells | None
-    guess: Guess
+    guess: InitialValues
     first_correlation: np.ndarray  # of the noise, where every chain starts
 
     @classmethod
-    def of(cls, problem: Problem, guess: Guess) -> "Sampler":
+    def of(cls, problem: Problem, guess: InitialValues) -> "Sampler":
         hierarchy, data = problem.hierarchy, problem.data
         noise_proportion = min((np.diag(guess.noise) / data.target_variance).min(), 1.0)
         axes = Axes.of(data.design, np.asarray(hierarchy.background_weights))

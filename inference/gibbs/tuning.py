@@ -8,7 +8,7 @@ GRID_POINTS = 96
 LARGEST_R_HAT = 1.1
 LARGEST_PIP_ERROR = 0.1
 """Of an inclusion probability: its standard error, by the spread between the chains."""
-CHAINS, WARMUP, DRAWS = 4, 48, (150, 220, 320, 450, 700, 1000, 1500)
+DRAWS = (150, 220, 320, 450, 700, 1000, 1500)
 """By default each chain goes on to the next number of draws until all agree."""
 KEPT_FLOATS, FEWEST_KEPT = 2e7, 100
 """Draws with a background are dense, so they are thinned to the first, or to the second a chain."""

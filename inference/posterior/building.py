@@ -1,7 +1,7 @@
 """From what a method found to the records of a fit."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -11,15 +11,60 @@ from ...models._arrays import Array
 from ...models._layout import in_model_order
 from ...models._model import Model
 from ...models.priors import family_of
+from ..data.preprocessing import Preprocessing
 from ..data.problem import Problem
 from ..data.regression import Data
 from ..data.rows import row_slices
+from ..status import Reason, Status
 from .factors import Draws
-from .fit import SOURCES, Chains, Estimates, Fit
-from .scales import SampledScales
-from .weights import GaussianWeights, MeanWeights, SampledWeights
+from .fit import SOURCES, Chains, Estimates, Fit, Selection, SelectionSource
+from .groups import GroupFactors
+from .scales import SampledScales, Scales
+from .weights import GaussianWeights, MeanWeights, SampledWeights, Weights
 
 _ROWS_LEFT_OUT = 256
+
+
+def build_fit(
+    method: str,
+    model: Model,
+    status: Status,
+    preprocessing: Preprocessing,
+    weights: Weights,
+    estimates: Estimates,
+    *,
+    scales: Scales | GroupFactors | None = None,
+    chains: Chains | None = None,
+    elbo: np.ndarray | None = None,
+    notices: Iterable[str] = (),
+) -> Fit:
+    """Make the record of a fit. Until the pipeline selects, its selection is the method's own."""
+    return Fit(
+        method=method,
+        model=model,
+        status=status,
+        notices=tuple(notices),
+        preprocessing=preprocessing,
+        weights=weights,
+        estimates=estimates,
+        selection=Selection(SelectionSource.METHOD, estimates.lfsr, estimates.std, estimates.pip),
+        scales=scales,
+        chains=chains,
+        elbo=elbo,
+    )
+
+
+def _unchanged(fit: Fit) -> Fit:
+    return fit
+
+
+class MethodResult(NamedTuple):
+    """What a method's ``run`` hands back to the pipeline."""
+
+    problem: Problem  # that of its last run, in whose coordinates the fit is
+    fit: Fit
+    # After screening, both are of the working set. This is applied once selection is done.
+    extend_to_all_features: Callable[[Fit], Fit] = _unchanged
 
 
 class Marginals(NamedTuple):
@@ -108,7 +153,7 @@ def held_groups(problem: Problem, method: str) -> tuple[Model, list[str]]:
     return declared, notices
 
 
-def intercepts_only(problem: Problem, elbo: np.ndarray | None) -> Fit:
+def intercepts_only(method: str, problem: Problem) -> Fit:
     """The fit when no task has anything to learn from."""
     n_features = len(problem.preprocessing.x_mean)
     estimates = Estimates(
@@ -118,10 +163,18 @@ def intercepts_only(problem: Problem, elbo: np.ndarray | None) -> Fit:
         noise=np.zeros((0, 0)),
         fit_variance=np.zeros(0),
         pip=np.zeros(n_features),
-        explained=np.zeros((0, len(SOURCES) - 1)),
     )
     weights = MeanWeights(np.zeros((0, n_features + 1)), np.zeros(0))
-    return Fit(problem.preprocessing, weights, estimates, elbo=elbo, sets=())
+    fit = build_fit(
+        method,
+        problem.declared,
+        Status(Reason.CONVERGED, n_iter=0),
+        problem.preprocessing,
+        weights,
+        estimates,
+        elbo=np.zeros(0) if method == "vi" else None,
+    )
+    return fit.with_selection(explained=np.zeros((0, len(SOURCES) - 1)), sets=())
 
 
 def shared_proportions(problem: Problem, proportions: np.ndarray) -> np.ndarray | None:
@@ -175,7 +228,13 @@ def marginals_of_draws(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def sampled_fit(
-    problem: Problem, weights: np.ndarray, sites: Draws, chains: Chains, parameters: np.ndarray
+    method: str,
+    problem: Problem,
+    status: Status,
+    weights: np.ndarray,
+    sites: Draws,
+    chains: Chains,
+    parameters: np.ndarray,
 ) -> Fit:
     """``weights`` are internal, (chain, draw, P, D + 1), and ``sites`` has ``task_covariance``."""
     flat = weights.reshape(-1, weights.shape[-1]) @ problem.preprocessing.weight_functionals().T
@@ -197,4 +256,13 @@ def sampled_fit(
         sites = {name: values for name, values in sites.items() if name != "task_covariance"}
     scales = SampledScales(sites)
     record = problem.preprocessing.with_parameters(parameters.mean((0, 1)))
-    return Fit(record, SampledWeights(weights), estimates, scales, chains)
+    return build_fit(
+        method,
+        problem.declared,
+        status,
+        record,
+        SampledWeights(weights),
+        estimates,
+        scales=scales,
+        chains=chains,
+    )

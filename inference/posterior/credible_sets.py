@@ -26,7 +26,10 @@ _LIKELY = 0.05
 
 
 def has_signals(fit: Fit) -> bool:
-    return any(own is not None for own in (fit.correlations, fit.signals, fit.sets))
+    return any(
+        own is not None
+        for own in (fit.selection.correlations, fit.selection.signals, fit.selection.sets)
+    )
 
 
 def group_rates(fit: Fit) -> np.ndarray:
@@ -34,10 +37,8 @@ def group_rates(fit: Fit) -> np.ndarray:
     record, estimates = fit.preprocessing, fit.estimates
     group = record.group_of_feature
     group = np.where(group < 0, group.max() + 1 + np.arange(len(group)), group)
-    rates = np.where(estimates.std * record.x_factor > 0, estimates.lfsr, 1).min(0, initial=1)
-    if estimates.n_copies is not None:  # the rate of the set
-        rates = np.where(estimates.n_copies > 1, 1 - estimates.n_copies * (1 - rates), rates)
-    rates = rates * max(len(record.fitted), 1)
+    rates = np.where(estimates.std * record.x_factor > 0, fit.selection.lfsr, 1).min(0, initial=1)
+    rates = fit.selection.rates_for_support(rates) * max(len(record.fitted), 1)
     if not estimates.lfsr_counts_zero:
         rates = rates * np.bincount(group)[group]
     least = np.full(group.max() + 1, np.inf)
@@ -48,7 +49,7 @@ def group_rates(fit: Fit) -> np.ndarray:
 def with_pip(fit: Fit, pip: np.ndarray) -> Fit:
     """A group that is selected is at least that likely to matter."""
     rates = group_rates(fit)
-    return fit.with_estimates(pip=np.maximum(pip, (rates < LEVEL) * (1 - rates)))
+    return fit.with_selection(pip=np.maximum(pip, (rates < LEVEL) * (1 - rates)))
 
 
 def least_std(fit: Fit, lfsr: np.ndarray) -> np.ndarray:
@@ -129,16 +130,16 @@ def _affected(draws: np.ndarray, correlations: np.ndarray, coverage: float) -> n
 def _of_draws(fit: Fit, coverage: float) -> list[Signal]:
     assert isinstance(fit.scales, SparseScales)
     assert isinstance(fit.weights, Drawn)
-    assert fit.correlations is not None
+    assert fit.selection.correlations is not None
     record, group = fit.preprocessing, fit.preprocessing.group_of_feature
-    groups, alike = _between_groups(fit.correlations, group)
+    groups, alike = _between_groups(fit.selection.correlations, group)
     active, signals = fit.scales.cells[:, groups].toarray().T > 0, []
     for members in credible_sets(active, alike, coverage):
         members = members[np.argsort(-active[members].sum(1), kind="stable")]
         by_group = [np.flatnonzero(group == i) for i in groups[members]]
         features, is_active = np.concatenate(by_group), active[members].any(0)
         draws = fit.weights.draws_of(record.weight_functionals()[features])
-        with_leading = fit.correlations[by_group[0]][:, features].toarray()
+        with_leading = fit.selection.correlations[by_group[0]][:, features].toarray()
         signals.append(
             Signal(
                 features=features,
@@ -180,7 +181,7 @@ def ranked(signals: list[Signal], sizes: np.ndarray) -> list[Signal]:
 
 def _of_single_effects(fit: Fit, coverage: float) -> list[Signal]:
     found = []
-    for own in fit.sets or ():
+    for own in fit.selection.sets or ():
         if (k := own.probabilities.searchsorted(coverage)) < len(own.ends):
             tasks = fit.preprocessing.fitted[own.lfsr <= (1 - coverage) / 2]
             found.append(
@@ -193,7 +194,7 @@ def _with_selected(fit: Fit, signals: list[Signal], coverage: float) -> list[Sig
     """A group whose own sign is clear is a set by itself, and no set is likelier than its members
     together.
     """
-    record, rates, pip = fit.preprocessing, group_rates(fit), fit.estimates.pip
+    record, rates, pip = fit.preprocessing, group_rates(fit), fit.selection.pip
     assert pip is not None
     group, kept = record.group_of_feature, []
     is_clear = (rates < 1 - max(coverage, USUAL_COVERAGE)) & (group >= 0)
@@ -206,7 +207,7 @@ def _with_selected(fit: Fit, signals: list[Signal], coverage: float) -> list[Sig
             alone -= set(groups.tolist())
     for i in sorted(alone):
         own = np.flatnonzero(group == i)
-        tasks = record.fitted[fit.estimates.lfsr[:, own].min(1) <= max(1 - coverage, 0) / len(own)]
+        tasks = record.fitted[fit.selection.lfsr[:, own].min(1) <= max(1 - coverage, 0) / len(own)]
         kept.append(Signal(own, pip[own].max(), 1.0, tasks))
     return kept
 
@@ -215,14 +216,14 @@ def find_signals(fit: Fit, coverage: float) -> list[Signal]:
     check_probability("coverage", coverage, 0.95)
     if not has_signals(fit):
         raise ValueError(f"This model has no credible sets: {WHY_NONE}")
-    if fit.signals is not None and coverage not in fit.signals:
+    if fit.selection.signals is not None and coverage not in fit.selection.signals:
         raise ValueError(
-            f"This saved model has its credible sets at the coverages {listed(fit.signals)}. For "
+            f"This saved model has its credible sets at the coverages {listed(fit.selection.signals)}. For "
             "any other, save it with row_level=True or --row-level."
         )
-    if fit.signals is not None:
-        return list(fit.signals[coverage])
-    find = _of_single_effects if fit.correlations is None else _of_draws
+    if fit.selection.signals is not None:
+        return list(fit.selection.signals[coverage])
+    find = _of_single_effects if fit.selection.correlations is None else _of_draws
     return ranked(_with_selected(fit, find(fit, coverage), coverage), effect_sizes(fit))
 
 

@@ -1,14 +1,17 @@
 """The record of a fit, which is all that a posterior's methods read."""
 
 import dataclasses
+import enum
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
 
+from ...models._model import Model
 from ..checks import listed
 from ..data.preprocessing import Preprocessing
+from ..status import Status
 from .factors import Draws
 from .groups import GroupFactors
 from .scales import Scales
@@ -62,7 +65,7 @@ SOURCES = "covariates", "selected", "background", "random_effects", "noise"
 
 
 class Estimates(NamedTuple):
-    """Summaries for the fitted tasks, on the standardised scale."""
+    """The method's own summaries of the fitted tasks, on the standardised scale."""
 
     std: np.ndarray  # of each weight, (P, D)
     lfsr: np.ndarray
@@ -71,32 +74,23 @@ class Estimates(NamedTuple):
     fit_variance: np.ndarray  # Var(Wx + μ) of a typical new row, (P,)
     lfsr_counts_zero: bool = False  # whether it includes the probability that the group is zero
     noise_dof: np.ndarray | None = None  # of each task's predictive Student-t; infinite if normal
-    pip: np.ndarray | None = None  # (D,)
+    pip: np.ndarray | None = None  # (D,), if the prior has a point mass at zero
     shared_noise: np.ndarray | None = None  # the proportion of Ψ_pp, where the rest is not normal
-    widened_std: np.ndarray | None = None  # where ``lfsr`` was raised above the method's own
-    explained: np.ndarray | None = None  # the variance of each of ``SOURCES`` that the model has
     annotation_effects: dict[str, float] | None = None
     # For all tasks, if any is a count: see ``prediction.log_expected_counts``.
     count_variance: np.ndarray | None = None
     count_ceiling: np.ndarray | None = None
-    # A default file has these in place of what they were worked out from:
-    interval: np.ndarray | None = None  # the Gibbs sampler's usual one, (2, P, D)
-    covariate_weights: np.ndarray | None = None  # were the other features unknown, (P, covariates)
-    # A file of format 2 has these in place of credible sets:
-    n_copies: np.ndarray | None = None  # (D,): how many features, itself included, were one column
-    near_copies: np.ndarray | None = None  # (n, 2): a feature, and one that could stand in for it
-
-    @property
-    def reported_std(self) -> np.ndarray:
-        return self.std if self.widened_std is None else self.widened_std
+    # The covariates' weights were the other features unknown, (P, covariates). Only a default file
+    # needs them, as it lacks what they are worked out from.
+    covariate_weights: np.ndarray | None = None
 
 
-class Guess(NamedTuple):
+class InitialValues(NamedTuple):
     """One method's fit, in internal coordinates, for another to start from."""
 
     weights: np.ndarray  # (P, D + 1)
     noise: np.ndarray  # Ψ
-    parameters: np.ndarray  # the likelihoods' own
+    parameters: np.ndarray  # those of the likelihoods
 
 
 class Signal(NamedTuple):
@@ -133,18 +127,58 @@ class Chains(NamedTuple):
         return roots[..., None] * np.eye(roots.shape[-1]) if self.is_diagonal else roots
 
 
+class SelectionSource(enum.StrEnum):
+    """Where a selection's numbers come from."""
+
+    DRAWS = "draws"  # of the Gibbs sampler, under a prior that can switch groups off
+    SINGLE_EFFECTS = "single effects"  # a second model, which is fitted after the first
+    METHOD = "method"  # the method's own estimates, with no credible sets
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Selection:
+    """Which features matter, as a posterior reports it. Arrays are for the fitted tasks.
+
+    It starts from the method's own estimates. Where features are correlated or rare, it is then
+    made more cautious: see the package ``selection``.
+    """
+
+    source: SelectionSource
+    lfsr: np.ndarray  # (P, D)
+    std: np.ndarray  # widened to agree with ``lfsr``
+    pip: np.ndarray | None = None  # (D,)
+    explained: np.ndarray | None = None  # the variance of each of ``SOURCES`` that the model has
+    sets: tuple[NestedSets, ...] | None = None  # from single effects
+    correlations: sparse.csr_array | None = None  # to find sets among draws, D×D
+    # A default file has no draws. It has these two in their place.
+    signals: dict[float, list[Signal]] | None = None  # by coverage
+    interval: np.ndarray | None = None  # each weight's usual one, (2, P, D)
+
+    def rates_for_support(self, least_lfsr: np.ndarray) -> np.ndarray:
+        """Give the lfsr by which each feature is selected, from its least over the tasks."""
+        return least_lfsr
+
+    def extra_columns(self, feature_names: Sequence[str]) -> dict[str, list[str]]:
+        """Give any further columns of the summary, with a value for each feature."""
+        return {}
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Fit:
+    """All that a posterior knows. ``building.build_fit`` makes it, and it is never changed."""
+
+    method: str
+    model: Model  # as it was fitted
+    status: Status
+    notices: tuple[str, ...]
     preprocessing: Preprocessing
     weights: Weights
     estimates: Estimates
+    selection: Selection
     scales: Scales | GroupFactors | None = None  # None where only means are held
     chains: Chains | None = None
     elbo: np.ndarray | None = None
     schema: Schema = Schema()  # noqa: RUF009
-    correlations: sparse.csr_array | None = None  # between the features that a signal can hold
-    signals: dict[float, list[Signal]] | None = None  # by coverage, once the draws are gone
-    sets: tuple[NestedSets, ...] | None = None  # of every other method
 
     @property
     def standardized(self) -> np.ndarray:
@@ -168,6 +202,9 @@ class Fit:
 
     def with_estimates(self, **changes: Any) -> "Fit":
         return dataclasses.replace(self, estimates=self.estimates._replace(**changes))
+
+    def with_selection(self, **changes: Any) -> "Fit":
+        return dataclasses.replace(self, selection=dataclasses.replace(self.selection, **changes))
 
 
 def largest_r_hat(draws: np.ndarray) -> float:

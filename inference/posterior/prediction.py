@@ -52,7 +52,7 @@ class NewRows(NamedTuple):
 def _check_means_will_do(fit: Fit, is_missing: np.ndarray, from_missing: np.ndarray) -> None:
     """Refuse missing values that the imputer, had it been saved, would have filled much better."""
     record, model = fit.preprocessing, fit.preprocessing.feature_model
-    if model is None or model.predictable is None:
+    if model.predictable is None:
         return
     shift_by_feature = np.abs(fit.coef) * model.std * model.predictable
     shifts = is_missing @ shift_by_feature.T
@@ -76,7 +76,8 @@ def filled_rows(fit: Fit, inputs: Matrix) -> NewRows:
     record, n_rows = fit.preprocessing, inputs.shape[0]
     expanded, offsets = record.encoding.expanded(inputs)
     features, variance = dense_floats(expanded), np.zeros((n_rows, len(record.y_mean)))
-    if (model := record.feature_model) is not None and not np.isfinite(features).all():
+    if not np.isfinite(features).all():
+        model = record.feature_model
         is_missing = np.isnan(features)
         has_mean = ~np.isfinite(features) & ~(is_missing & (model.imputer is not None))
         features, variance = model.fill(features, record.encoding, fit.coef)
@@ -148,7 +149,7 @@ def _conditioned(
     if new.from_terms.any():
         correlation = correlation_of(record.task_matrix(fit.estimates.task_covariance))
         total += correlation * outer(np.sqrt(new.from_terms))
-    if new.from_missing.any() and record.feature_model is not None:
+    if new.from_missing.any():
         coef = fit.coef
         features = record.encoding.expanded(features)[0]
         added = record.feature_model.fill(dense_floats(features), record.encoding, coef, outer)[1]
@@ -309,7 +310,7 @@ def predict_from_covariates(fit: Fit, X: Table) -> np.ndarray:
 
     The other features' part of the linear predictor turns into noise.
     """
-    record, explained = fit.preprocessing, fit.estimates.explained
+    record, explained = fit.preprocessing, fit.selection.explained
     weights = known_part_of_weights(fit)
     noise = np.diag(record.task_matrix(fit.estimates.noise)) * record.y_scale**2
     shared, own = shared_and_own(fit, noise)

@@ -42,6 +42,7 @@ from ..data.problem import Problem
 from ..data.regression import Data, latent_given_weights, residual_products
 from ..numerics.backend import JAX, map_arrays
 from ..numerics.solver import Solution, rotate_tasks, solve
+from ..status import Status
 from .building import sampled_fit, shared_proportions
 from .factors import Draws
 from .fit import Chains, Fit
@@ -182,8 +183,8 @@ def program_of(problem: Problem, is_collapsed: bool) -> Callable[[], object]:
     if is_collapsed:
         collapsed = functools.partial(collapsed_program, problem.hierarchy, JAX.put(problem.data))
         return handlers.reparam(collapsed, config=config)
-    if (whole := problem.source.whole) is None:
-        raise ValueError("fit_nuts needs the rows in memory, unless W is integrated out.")
+    whole = problem.source.whole
+    assert whole is not None
     record = problem.preprocessing
     X, Y = record.model_features(whole.features), record.internal_targets(whole.targets)
     rows = X, Y, whole.sample_weights, None, record.internal_offsets(whole.offsets)
@@ -226,9 +227,19 @@ def _complete_draws(problem: Problem, sites: Draws, key: Array, is_collapsed: bo
 
 
 def fit_of_draws(
-    problem: Problem, sites: Draws, key: Array, is_collapsed: bool, statistics: Draws
-) -> tuple[Fit, np.ndarray]:
-    """From draws of the program's sites, (chain, draw, ...). Also the internal weights."""
+    method: str,
+    problem: Problem,
+    sites: Draws,
+    key: Array,
+    *,
+    is_collapsed: bool,
+    statistics: Draws,
+    judge: Callable[[np.ndarray], Status],
+) -> Fit:
+    """Make a fit from draws of the program's sites, (chain, draw, ...).
+
+    ``judge`` gives its status, from the draws of the internal weights.
+    """
     completed = _complete_draws(problem, sites, key, is_collapsed)
     shown = {
         name: values
@@ -239,8 +250,10 @@ def fit_of_draws(
         shown["Z"] = np.asarray(completed.latent)
     is_diagonal, weights = problem.hierarchy.noise != "correlated", np.asarray(completed.weights)
     chains = Chains(statistics, np.asarray(completed.noise_root), is_diagonal)
-    fit = sampled_fit(problem, weights, shown, chains, np.asarray(completed.parameters))
+    fit = sampled_fit(
+        method, problem, judge(weights), weights, shown, chains, np.asarray(completed.parameters)
+    )
     if (relative := sites.get("noise_loadings_base")) is not None:
         shared = shared_proportions(problem, 1 - (1 / (1 + (relative**2).sum(2))).mean((0, 1)))
         fit = fit.with_estimates(shared_noise=shared)
-    return fit, weights
+    return fit

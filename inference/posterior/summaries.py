@@ -40,7 +40,7 @@ def coef_std(fit: Fit) -> np.ndarray:
     """
     if fit.elbo is not None and not fit.preprocessing.encoding.terms:
         return method_std(fit)
-    return fit.preprocessing.user_scale(fit.estimates.reported_std)
+    return fit.preprocessing.user_scale(fit.selection.std)
 
 
 def method_std(fit: Fit) -> np.ndarray:
@@ -49,7 +49,7 @@ def method_std(fit: Fit) -> np.ndarray:
 
 
 def lfsr(fit: Fit) -> np.ndarray:
-    rates = fit.preprocessing.all_tasks(fit.estimates.lfsr, axis=0, fill=1.0)
+    rates = fit.preprocessing.all_tasks(fit.selection.lfsr, axis=0, fill=1.0)
     return np.where(method_std(fit) > 0, rates, 1.0)
 
 
@@ -112,15 +112,15 @@ def own_signals(fit: Fit, coverage: float) -> list[Signal]:
 
 
 def pip(fit: Fit) -> np.ndarray:
-    if fit.estimates.pip is None:
+    if fit.selection.pip is None:
         raise AttributeError(f"This model has no inclusion probabilities: {WHY_NONE}")
-    return fit.estimates.pip
+    return fit.selection.pip
 
 
 def discoveries(fit: Fit, fdr: float) -> np.ndarray:
     """The likeliest groups, as far as the mean of their features' 1 − pip stays within ``fdr``."""
     check_probability("fdr", fdr, 0.1)
-    if fit.estimates.pip is None:
+    if fit.selection.pip is None:
         raise ValueError(f"fdr needs inclusion probabilities: {WHY_NONE}")
     probabilities = own_pip(fit)
     group, can_act = fit.preprocessing.group_of_feature[: len(probabilities)], probabilities > 0
@@ -138,17 +138,17 @@ def standardized_intervals(fit: Fit, level: float) -> np.ndarray:
     They are quantiles of the Gibbs sampler's draws, and otherwise those of a normal, which reach
     zero if the lfsr says that they should.
     """
-    if fit.estimates.interval is not None and level == LEVEL:
-        return fit.estimates.interval
+    if fit.selection.interval is not None and level == LEVEL:
+        return fit.selection.interval
     record, proportions = fit.preprocessing, np.array([level / 2, 1 - level / 2])
     mean = fit.weights.mean @ (functionals := record.weight_functionals()).T
-    ends = mean + ndtri(proportions)[:, None, None] * fit.estimates.reported_std
-    if fit.sets is not None:
+    ends = mean + ndtri(proportions)[:, None, None] * fit.selection.std
+    if fit.selection.sets is not None:
         ends = np.where(
-            fit.estimates.lfsr > level / 2, [ends[0].clip(max=0), ends[1].clip(0)], ends
+            fit.selection.lfsr > level / 2, [ends[0].clip(max=0), ends[1].clip(0)], ends
         )
     if isinstance(fit.scales, SparseScales) and isinstance(fit.weights, Drawn):
-        is_drawn = fit.estimates.reported_std == fit.estimates.std
+        is_drawn = fit.selection.std == fit.estimates.std
         pieces = 1 + mean.size * fit.weights.n_components // 2**23
         for j in np.array_split(np.arange(mean.shape[1]), min(pieces, mean.shape[1])):
             found = np.quantile(fit.weights.draws_of(functionals[j]), proportions, axis=0)
@@ -202,19 +202,15 @@ def summary_table(fit: Fit, by: str, level: float, is_smooth: bool) -> pd.DataFr
     )
     if is_smooth:
         table["curved"] = curved[feature] if by == "feature" else of_curves[task, feature] < level
-    if fit.estimates.pip is not None:
+    if fit.selection.pip is not None:
         table["pip"] = own_pip(fit)[feature]
     if has_signals(fit):
         numbers = pd.array([None] * len(selected), "Int64")
         for number, signal in reversed(list(enumerate(own_signals(fit, USUAL_COVERAGE)))):
             numbers[signal.features] = number
         table["signal"] = numbers[feature]
-    if fit.estimates.near_copies is not None:
-        names = record.encoding.features
-        others: list[list[str]] = [[] for _ in names]
-        for j, other in fit.estimates.near_copies:
-            others[j].append(names[other])
-        table["near_copies"] = np.array(["; ".join(each) for each in others], object)[feature]
+    for name, values in fit.selection.extra_columns(record.encoding.features).items():
+        table[name] = np.array(values, object)[feature]
     if by == "weight":
         return table
     table.insert(2, "relevance", np.append(relevance(fit), np.nan)[group])
@@ -244,7 +240,7 @@ def signal_table(fit: Fit, coverage: float) -> pd.DataFrame:
 
 
 def explained_table(fit: Fit) -> pd.DataFrame:
-    if (variances := fit.estimates.explained) is None:
+    if (variances := fit.selection.explained) is None:
         raise ValueError(f"This model has no explained variance: {WHY_NONE}")
     record = fit.preprocessing
     shares = record.all_tasks(variances / variances.sum(1, keepdims=True), axis=0)

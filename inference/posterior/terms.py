@@ -18,7 +18,6 @@ def term_variance(fit: Fit, features: slice) -> np.ndarray:
     each column counts by its variance, but the levels of a random effect alike.
     """
     record = fit.preprocessing
-    assert record.feature_model is not None
     mean = fit.weights.mean @ record.weight_functionals()[features].T
     shares = record.feature_model.std[features] ** 2
     shares = np.where(record.encoding.made_by(RandomEffect)[features], shares > 0, shares)
@@ -66,7 +65,7 @@ def tabulated(fit: Fit, term: RandomEffect, features: slice) -> RandomEffect:
     record, variance = fit.preprocessing, term_variance(fit, features)
     weights = fit.coef[:, features].T
     effects = weights if term.basis is None else term.basis @ weights
-    explained = fit.estimates.explained
+    explained = fit.selection.explained
     noise = fit.estimates.noise.diagonal() if explained is None else explained[:, -1]
     ratio = variance / record.y_scale**2 / record.all_tasks(noise, fill=1.0)
     return dataclasses.replace(

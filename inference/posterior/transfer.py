@@ -29,10 +29,11 @@ from ..data.tables import Table, column_at, distinct_values, target_table
 from ..data.targets import TargetEncoding
 from ..data.terms import RandomEffect
 from ..memory import require_memory
+from ..status import Status, WarningNotice
 from . import summaries as selection
-from .building import marginals_of_draws
+from .building import build_fit, marginals_of_draws
 from .credible_sets import group_rates, in_signals, least_std, with_pip
-from .fit import Chains, Estimates, Fit
+from .fit import Chains, Estimates, Fit, SelectionSource
 from .prediction import filled_rows
 from .scales import SampledScales
 from .summaries import standardized_weights
@@ -239,7 +240,7 @@ def new_encoding(old: Encoding, model: Model, Y: Table, likelihood: Any) -> Enco
 
 def _search_model(old: Fit, record: Preprocessing) -> Model:
     """For the new rows alone. Half of the prior weight is even, and half follows the old pip."""
-    group, pip = record.group_of_feature, old.estimates.pip
+    group, pip = record.group_of_feature, old.selection.pip
     pip = 1 - group_rates(old).clip(max=1) if pip is None else pip
     shares = np.bincount(group + 1, pip)[1:] / np.bincount(group + 1)[1:]
     return Model(
@@ -259,10 +260,13 @@ def _with_signals(fit: Fit, search: Fit) -> Fit:
     """
     lfsr, fitted = np.maximum(fit.estimates.lfsr, selection.lfsr(search)), search.preprocessing
     sets = (
-        own._replace(lfsr=fitted.all_tasks(own.lfsr, axis=0, fill=1.0)) for own in search.sets or ()
+        own._replace(lfsr=fitted.all_tasks(own.lfsr, axis=0, fill=1.0))
+        for own in search.selection.sets or ()
     )
     wide = np.maximum(fit.estimates.std, (lfsr > fit.estimates.lfsr) * least_std(fit, lfsr))
-    fit = dataclasses.replace(fit, sets=tuple(sets)).with_estimates(lfsr=lfsr, widened_std=wide)
+    fit = fit.with_selection(
+        source=SelectionSource.SINGLE_EFFECTS, sets=tuple(sets), lfsr=lfsr, std=wide
+    )
     return with_pip(fit, selection.pip(search))
 
 
@@ -294,6 +298,7 @@ def _without_random_effects(old: Fit, encoding: Encoding) -> tuple[Fit, Encoding
 
 def fit_new_tasks(
     old: Fit,
+    model: Model,
     encoding: Encoding,
     X: Table,
     Y: Table,
@@ -337,8 +342,17 @@ def fit_new_tasks(
     )
     sites = {"gamma": 1 / scale, "scale": scale, "noise_variance": stds**2}
     chains = Chains({}, stds, is_diagonal=True)
-    fit = Fit(
-        record, SampledWeights(weights), estimates, SampledScales(sites), chains, schema=old.schema
+    searched = search(_search_model(old, record), np.asarray(features), working)
+    fit = build_fit(
+        "transfer",
+        model,
+        Status(old.status.reason, n_iter=0),  # it is only as sound as the old fit
+        record,
+        SampledWeights(weights),
+        estimates,
+        scales=SampledScales(sites),
+        chains=chains,
+        notices=[notice for notice in searched.notices if isinstance(notice, WarningNotice)],
     )
-    fit = _with_signals(fit, search(_search_model(old, record), np.asarray(features), working))
-    return fit.with_estimates(explained=_explained(fit, rows[:, :-1], slopes))
+    fit = _with_signals(dataclasses.replace(fit, schema=old.schema), searched)
+    return fit.with_selection(explained=_explained(fit, rows[:, :-1], slopes))

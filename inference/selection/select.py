@@ -17,10 +17,9 @@ from ..numerics.design import GramDesign
 from ..numerics.solver import rotate_tasks
 from ..posterior.building import inclusion_by_feature
 from ..posterior.credible_sets import LEAST_PURITY, LEVEL, in_signals, least_std, with_pip
-from ..posterior.fit import Fit
+from ..posterior.fit import Fit, Selection, SelectionSource
 from ..posterior.summaries import second_moments
-from ..posterior.terms import random_variance, with_bases_tabulated
-from ..public import Posterior, fit_of
+from ..posterior.terms import random_variance
 from .marginals import Marginals, marginals, nested_sets
 from .single_effects import Regression, SingleEffects, slabs
 from .tails import credibility
@@ -62,23 +61,23 @@ def _axes(problem: Problem, fit: Fit) -> Axes:
     return Axes.of(design, _with_dense_terms(problem, fit, np.asarray(shares, float)))
 
 
-def _fitted_prior_weights(problem: Problem, posterior: Posterior) -> Array | None:
+def _fitted_prior_weights(problem: Problem, fit: Fit) -> Array | None:
     """Give each group's prior weight, with what the fit has learnt from any annotations."""
-    given = weights_by_group(posterior.model.prior_weights, list(problem.layout.names))
+    given = weights_by_group(fit.model.prior_weights, list(problem.layout.names))
     annotations = problem.hierarchy.annotations
-    if annotations is None or posterior.model.annotations is None:  # they are in ``given`` already
+    if annotations is None or fit.model.annotations is None:  # they are in ``given`` already
         return given
-    effects = np.array(list((fit_of(posterior).estimates.annotation_effects or {}).values()))
+    effects = np.array(list((fit.estimates.annotation_effects or {}).values()))
     weights = annotations.weights(given, effects * np.nan_to_num(annotations.std, posinf=0))
     return weights / weights.mean()
 
 
-def _single_effects(problem: Problem, posterior: Posterior, working: Working) -> SingleEffects:
-    fit, layout = fit_of(posterior), problem.layout
+def _single_effects(problem: Problem, fit: Fit, working: Working) -> SingleEffects:
+    layout = problem.layout
     axes = _axes(problem, fit)
     features = Features(axes.features, layout)
     tasks = rotate_tasks(np.linalg.cholesky(working.noise), fit.estimates.task_covariance)
-    given = _fitted_prior_weights(problem, posterior)
+    given = _fitted_prior_weights(problem, fit)
     by_feature = np.append(np.ones(len(layout.names)) if given is None else given, 0)
     by_feature = np.bincount(
         problem.duplicates.first, by_feature[layout.group_of_column], len(layout.group_of_column)
@@ -131,7 +130,7 @@ def _reconciled(problem: Problem, fit: Fit, features: Features, other: Marginals
     is_doubtful &= ~is_dense
     if own.pip is not None:
         pip = np.where(is_doubtful, other.pip, own.pip[order[starts]])
-        fit = fit.with_estimates(pip=inclusion_by_feature(problem, pip))
+        fit = fit.with_selection(pip=inclusion_by_feature(problem, pip))
     if not (places := is_doubtful[features.group]).any():
         return fit
     j, lfsr, std = order[places], own.lfsr.copy(), own.std.copy()
@@ -139,29 +138,31 @@ def _reconciled(problem: Problem, fit: Fit, features: Features, other: Marginals
     distance = other.second[:, places] - 2 * other.mean[:, places] * mean + mean**2
     lfsr[:, j] = np.maximum(lfsr[:, j], other.lfsr[:, places])
     std[:, j] = np.max([std[:, j], distance.clip(0) ** 0.5, least_std(fit, lfsr)[:, j]], axis=0)
-    return fit.with_estimates(lfsr=lfsr, widened_std=std)
+    return fit.with_selection(lfsr=lfsr, std=std)
 
 
-def _with_sets(problem: Problem, posterior: Posterior, working: Working) -> Fit:
+def _with_sets(problem: Problem, fit: Fit, working: Working) -> Fit:
     """A sampler has weighed correlated features against each other already."""
-    fit, found = fit_of(posterior), _single_effects(problem, posterior, working)
+    found = _single_effects(problem, fit, working)
     other = marginals(problem, found)
     if fit.chains is None:
         fit = _reconciled(problem, fit, found.model.features, other)
-    if fit.estimates.pip is None:
-        fit = fit.with_estimates(pip=inclusion_by_feature(problem, other.pip))
-    return dataclasses.replace(fit, sets=nested_sets(problem, found))
+    if fit.selection.pip is None:
+        fit = fit.with_selection(pip=inclusion_by_feature(problem, other.pip))
+    return fit.with_selection(
+        source=SelectionSource.SINGLE_EFFECTS, sets=nested_sets(problem, found)
+    )
 
 
 def _discounted(problem: Problem, fit: Fit) -> Fit:
     """By the tails of rare features. A group that is still selected is that likely to matter."""
-    estimates, pip = fit.estimates, fit.estimates.pip
+    selection, pip = fit.selection, fit.selection.pip
     assert pip is not None
-    factors = credibility(problem, fit, (estimates.lfsr.min(0) < _UNCLEAR) | (pip > _LEAST_CHANCE))
+    factors = credibility(problem, fit, (selection.lfsr.min(0) < _UNCLEAR) | (pip > _LEAST_CHANCE))
     if (factors < 1).any():
-        lfsr = np.where(factors < 1, 1 - factors * (1 - estimates.lfsr), estimates.lfsr)
-        wide = np.maximum(estimates.reported_std, (factors < 1) * least_std(fit, lfsr))
-        fit = fit.with_estimates(lfsr=lfsr, widened_std=wide)
+        lfsr = np.where(factors < 1, 1 - factors * (1 - selection.lfsr), selection.lfsr)
+        wide = np.maximum(selection.std, (factors < 1) * least_std(fit, lfsr))
+        fit = fit.with_selection(lfsr=lfsr, std=wide)
     return with_pip(fit, factors * pip)
 
 
@@ -194,13 +195,15 @@ def _explained(problem: Problem, fit: Fit, working: Working) -> np.ndarray:
     return np.column_stack([covariates, selected, total - selected, *random, noise])
 
 
-def with_signals(problem: Problem, posterior: Posterior) -> Posterior:
-    """A sampler that can switch groups off has its own sets, and the rest get single effects."""
+def select(problem: Problem, fit: Fit) -> Selection:
+    """Work out which features matter, and how much of the variance they explain.
+
+    A sampler that can switch groups off finds its sets among its draws. Any other method gets them
+    from a second model, of single effects.
+    """
     with NUMPY.running(max(problem.n_axes, problem.n_tasks)):
-        fit = fit_of(posterior)
         working = working_data(problem, fit)
-        if fit.correlations is None:
-            fit = _with_sets(problem, posterior, working)
+        if fit.selection.source != SelectionSource.DRAWS:
+            fit = _with_sets(problem, fit, working)
         fit = _discounted(problem, fit)
-        fit = fit.with_estimates(explained=_explained(problem, fit, working))
-    return dataclasses.replace(posterior, _fit=with_bases_tabulated(fit))
+        return dataclasses.replace(fit.selection, explained=_explained(problem, fit, working))

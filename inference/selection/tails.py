@@ -63,7 +63,6 @@ def _sum_rows(
     weights: np.ndarray,
     chunk: Chunk,
 ) -> tuple[np.ndarray, ...]:
-    assert record.feature_model is not None
     batch, counts = internal_batch(record, chunk), chunk.sample_weights
     mean = batch.predictor(*np.hsplit(weights, [batch.features.shape[1]]))
     with np.errstate(invalid="ignore"):  # the NaN of a missing value is masked

@@ -8,22 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
-from ...models._model import Model
 from ..posterior.fit import Fit
 
 type Arrays = dict[str, np.ndarray]
 type Json = Any
-
-
-class Saved(NamedTuple):
-    """What a file holds: the fields of a ``Posterior``."""
-
-    method: str
-    model: Model
-    converged: bool
-    n_iter: int
-    notices: tuple[str, ...]
-    fit: Fit
 
 
 class Record(NamedTuple):
@@ -75,7 +63,7 @@ def pack(root: object, to_record: Callable[[object], object]) -> Arrays:
     return arrays | {"document": np.frombuffer(document.encode("ascii"), np.uint8)}
 
 
-def unpack(arrays: Arrays, readers: Mapping[str, Callable[..., object]]) -> Saved:
+def unpack(arrays: Arrays, readers: Mapping[str, Callable[..., object]]) -> Fit:
     """Rebuild the tree, calling each tag's reader with the stored fields as keywords."""
 
     def read(node: Json) -> Any:

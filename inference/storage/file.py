@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from ..posterior.fit import Fit
 from ..posterior.weights import SampledWeights
 from ..writing import File, write_whole
 from . import format1, format2, format3, format4
-from .document import Saved, checksum, pack, unpack
+from .document import checksum, pack, unpack
 from .writer import FORMAT_VERSION, to_record
 
 if TYPE_CHECKING:
@@ -21,30 +22,30 @@ _READERS = {1: format1.READERS, 2: format2.READERS, 3: format3.READERS, 4: forma
 _SHOWN_DRAWS, _SHOWN_FLOATS = 400, 400_000
 
 
-def _shown_draws(saved: Saved) -> "xr.DataTree":
+def _shown_draws(fit: Fit) -> "xr.DataTree":
     from ..posterior.arviz import means_datatree, to_datatree  # loads xarray
 
-    fit, draws = saved.fit, None
+    draws = None
     if fit.scales is None:
         return means_datatree(fit)
     if not isinstance(fit.weights, SampledWeights):
         n_weights = len(fit.preprocessing.x_mean) * len(fit.preprocessing.y_mean)
         floats = _SHOWN_FLOATS // (1 if fit.chains is None else 8)  # sparse draws keep a file small
         draws = int(np.clip(floats // n_weights, 4, _SHOWN_DRAWS)) // 4 * 4
-    return to_datatree(fit, saved.model, X=None, Y=None, draws=draws, seed=0)
+    return to_datatree(fit, fit.model, X=None, Y=None, draws=draws, seed=0)
 
 
-def write(saved: Saved, path: File) -> None:
+def write(fit: Fit, path: File) -> None:
     import xarray as xr
 
-    arrays, tree = pack(saved, to_record), _shown_draws(saved)
+    arrays, tree = pack(fit, to_record), _shown_draws(fit)
     variables = {name: (f"{name}_index", values) for name, values in arrays.items()}
     tree["sbmtl"] = xr.Dataset(variables, attrs={"sha256": checksum(arrays)})
     tree.attrs = {"format": "sbmtl", "format_version": FORMAT_VERSION}
     write_whole(path, tree.to_netcdf(engine="h5netcdf"))  # HDF5 crashes if a write of its own fails
 
 
-def read(path: File) -> Saved:
+def read(path: File) -> Fit:
     import h5py
 
     if not Path(path).is_file():

@@ -6,16 +6,20 @@ When one of today's records changes, only what they are passed to does.
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from ...models import priors
 from ...models._model import Model, likelihoods_of
 from ..data.encoding import Encoding
+from ..data.imputation import FeatureModel
 from ..data.preprocessing import Preprocessing
 from ..numerics.solver import Covariance
 from ..posterior.factors import Factors, QGamma, QGroupCovariance, QLatent, QLoadings
-from ..posterior.fit import Chains, Estimates, Fit, Schema
+from ..posterior.fit import Chains, Estimates, Fit, Schema, Selection, SelectionSource
 from ..posterior.scales import GridScales, SampledScales, VariationalScales
 from ..posterior.weights import GaussianWeights, MeanWeights, SampledWeights
-from .document import Saved, reader
+from ..status import Reason, Status
+from .document import reader
 
 
 def _encoding(stored: dict[str, Any], model: Model) -> Encoding:
@@ -28,12 +32,24 @@ def _encoding(stored: dict[str, Any], model: Model) -> Encoding:
     )
 
 
+def means_of_features(x_mean: np.ndarray) -> FeatureModel:
+    """This format knows only the features' means, which a missing value then gets."""
+    return FeatureModel(x_mean, std=np.zeros_like(x_mean), span=np.zeros_like(x_mean))
+
+
+def status_of(stored: dict[str, Any]) -> Status:
+    """Formats 1 to 3 say whether a fit converged, but not why it stopped or what ran."""
+    reason = Reason.CONVERGED if stored["converged"] else Reason.NOT_RECORDED
+    return Status(reason, stored["n_iter"])
+
+
 def _preprocessing(stored: dict[str, Any], model: Model) -> Preprocessing:
     names = "group_names group_of_feature x_mean x_factor column_order fitted y_average y_mean"
     return Preprocessing(
         **{name: stored[name] for name in [*names.split(), "y_scale"]},
         encoding=_encoding(stored["encoding"], model),
         feature_map=stored["mixing"],
+        feature_model=means_of_features(stored["x_mean"]),
     )
 
 
@@ -66,20 +82,24 @@ def _sampled_scales(**stored: Any) -> tuple[SampledScales, Chains]:
     return SampledScales(stored["sites"]), chains
 
 
-def read_posterior(**stored: Any) -> Saved:
+def read_posterior(**stored: Any) -> Fit:
     scales, chains = stored["_scales"] or (None, None)
     reading = stored["_reading"]
-    fit = Fit(
+    estimates = Estimates(**stored["_estimates"], lfsr_counts_zero=stored["method"] == "ep")
+    return Fit(
+        method=stored["method"],
+        model=stored["model"],
+        status=status_of(stored),
+        notices=stored["notices"],
         preprocessing=_preprocessing(stored["_record"], stored["model"]),
         weights=stored["_weights"],
-        estimates=stored["_estimates"]._replace(lfsr_counts_zero=stored["method"] == "ep"),
+        estimates=estimates,
+        selection=Selection(SelectionSource.METHOD, estimates.lfsr, estimates.std, estimates.pip),
         scales=scales,
         chains=chains,
         elbo=stored["_elbo"],
         schema=Schema(id=reading.get("id"), na_values=reading.get("na_values", ())),
     )
-    names = "method model converged n_iter notices"
-    return Saved(**{name: stored[name] for name in names.split()}, fit=fit)
 
 
 DECLARATIONS: dict[str, type] = {"model": Model, "inverse_wishart": priors.InverseWishart}
@@ -90,7 +110,7 @@ READERS: dict[str, Callable[..., object]] = {
     "posterior": read_posterior,
     "preprocessing": dict,  # completed by ``read_posterior``, which has the model
     "encoding": dict,
-    "estimates": reader(Estimates, "std lfsr task_covariance noise fit_variance"),
+    "estimates": reader(dict, "std lfsr task_covariance noise fit_variance"),
     "gaussian_weights": _gaussian_weights,
     "sampled_weights": reader(SampledWeights, "draws"),
     "mean_weights": reader(MeanWeights, "mean typical_variance"),

@@ -5,7 +5,7 @@ quotes.
 """
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,19 +14,66 @@ from ...models import likelihoods
 from ...models._likelihoods.base import USER_DEFINED, Likelihood, Undefined
 from ..data.imputation import FeatureModel, Imputer
 from ..posterior.factors import QGammaTable
-from ..posterior.fit import Chains, Estimates, Schema
+from ..posterior.fit import Chains, Fit, Schema, Selection, SelectionSource
 from ..posterior.scales import MOST_TASKS_FOR_PAIRS, SparseScales
 from ..posterior.weights import Correction, SparseWeights
 from . import format1
-from .document import Saved, reader
+from .document import reader
 
 
-def read_posterior(**stored: Any) -> Saved:
-    saved = format1.read_posterior(**stored, _reading={})
-    fit = saved.fit.with_record(feature_model=stored["feature_model"])
-    fit = fit.with_estimates(lfsr_counts_zero=saved.method in ("ep", "gibbs"))
-    fit = dataclasses.replace(fit, schema=stored["schema"], correlations=stored["correlations"])
-    return saved._replace(fit=fit)
+@dataclasses.dataclass(frozen=True, eq=False)
+class SelectionWithCopies(Selection):
+    """What EP said of collinear features in this format, before it had credible sets."""
+
+    n_copies: np.ndarray | None = None  # (D,): how many features, itself included, were one column
+    near_copies: np.ndarray | None = None  # (n, 2): a feature, and one that could stand in for it
+
+    def rates_for_support(self, least_lfsr: np.ndarray) -> np.ndarray:
+        """Select duplicates together, by the lfsr of their set."""
+        if self.n_copies is None:
+            return least_lfsr
+        return np.where(self.n_copies > 1, 1 - self.n_copies * (1 - least_lfsr), least_lfsr)
+
+    def extra_columns(self, feature_names: Sequence[str]) -> dict[str, list[str]]:
+        if self.near_copies is None:
+            return {}
+        copies: list[list[str]] = [[] for _ in feature_names]
+        for feature, copy in self.near_copies:
+            copies[feature].append(feature_names[copy])
+        return {"near_copies": ["; ".join(names) for names in copies]}
+
+
+def selection_of(
+    n_copies: np.ndarray | None, near_copies: np.ndarray | None, **fields: Any
+) -> Selection:
+    """Make a selection from the fields of format 2 or 3, which do not name its source."""
+    if fields.get("sets") is not None:
+        source = SelectionSource.SINGLE_EFFECTS
+    elif fields["correlations"] is not None or fields.get("signals") is not None:
+        source = SelectionSource.DRAWS
+    else:
+        source = SelectionSource.METHOD
+    if n_copies is None and near_copies is None:
+        return Selection(source, **fields)
+    return SelectionWithCopies(source, **fields, n_copies=n_copies, near_copies=near_copies)
+
+
+def read_posterior(**stored: Any) -> Fit:
+    n_copies = stored["_estimates"].pop("n_copies")
+    near_copies = stored["_estimates"].pop("near_copies")
+    fit = format1.read_posterior(**stored, _reading={})
+    if stored["feature_model"] is not None:
+        fit = fit.with_record(feature_model=stored["feature_model"])
+    fit = fit.with_estimates(lfsr_counts_zero=fit.method in ("ep", "gibbs"))
+    selection = selection_of(
+        n_copies,
+        near_copies,
+        lfsr=fit.estimates.lfsr,
+        std=fit.estimates.std,
+        pip=fit.estimates.pip,
+        correlations=stored["correlations"],
+    )
+    return dataclasses.replace(fit, schema=stored["schema"], selection=selection)
 
 
 def own_likelihood(name: str, values: dict[str, Any], description: str) -> Likelihood:
@@ -59,7 +106,7 @@ READERS: dict[str, Callable[..., object]] = format1.READERS | {
     "imputer": reader(Imputer, "factor n_rows"),
     "known_covariances": lambda items: dict(items),
     "estimates": reader(
-        Estimates, "std lfsr task_covariance noise fit_variance noise_dof n_copies near_copies pip"
+        dict, "std lfsr task_covariance noise fit_variance noise_dof n_copies near_copies pip"
     ),
     "correction": reader(Correction, "axes tasks ratios directions"),
     "sparse_weights": reader(SparseWeights, "matrix n_chains n_draws"),

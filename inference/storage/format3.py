@@ -26,19 +26,14 @@ from ..posterior.weights import (
     SparseWeights,
 )
 from . import format1, format2
-from .document import Saved, reader
+from .document import reader
+
+ESTIMATES = (
+    "std lfsr task_covariance noise fit_variance lfsr_counts_zero noise_dof pip shared_noise "
+    "annotation_effects"
+)
 
 RECORDS: dict[str, tuple[type, str]] = {
-    "posterior": (Saved, "method model converged n_iter notices fit"),
-    "fit": (
-        Fit,
-        "preprocessing weights estimates scales chains elbo schema correlations signals sets",
-    ),
-    "estimates": (
-        Estimates,
-        "std lfsr task_covariance noise fit_variance lfsr_counts_zero noise_dof pip shared_noise "
-        "widened_std explained annotation_effects n_copies near_copies",
-    ),
     "chains": (Chains, "statistics noise_roots is_diagonal chose_length"),
     "signal": (Signal, "features probability purity tasks"),
     "nested_sets": (NestedSets, "features ends probabilities purities lfsr"),
@@ -103,8 +98,51 @@ def _table(values: Any, index: Any, columns: Any) -> object:
     return pd.DataFrame(values, list(index), list(columns))
 
 
+def _preprocessing(**stored: Any) -> object:
+    """A model of format 1 that was saved again in this format has no model of its features."""
+    if stored["feature_model"] is None:
+        stored["feature_model"] = format1.means_of_features(stored["x_mean"])
+    return reader(*RECORDS["preprocessing"])(**stored)
+
+
+def _read_posterior(**stored: Any) -> Fit:
+    """This format mixes the selection with the method's estimates, and has only one lfsr."""
+    fit = stored["fit"]
+    estimates = fit["estimates"]
+    widened_std = estimates["widened_std"]
+    selection = format2.selection_of(
+        estimates["n_copies"],
+        estimates["near_copies"],
+        lfsr=estimates["lfsr"],
+        std=estimates["std"] if widened_std is None else widened_std,
+        pip=estimates["pip"],
+        explained=estimates["explained"],
+        sets=fit["sets"],
+        correlations=fit["correlations"],
+        signals=fit["signals"],
+    )
+    return Fit(
+        method=stored["method"],
+        model=stored["model"],
+        status=format1.status_of(stored),
+        notices=stored["notices"],
+        preprocessing=fit["preprocessing"],
+        weights=fit["weights"],
+        estimates=Estimates(**{name: estimates[name] for name in ESTIMATES.split()}),
+        selection=selection,
+        scales=fit["scales"],
+        chains=fit["chains"],
+        elbo=fit["elbo"],
+        schema=fit["schema"],
+    )
+
+
 READERS: dict[str, Any] = {
     **{tag: reader(*record) for tag, record in RECORDS.items()},
+    "posterior": _read_posterior,
+    "fit": dict,  # this and the next are completed by ``_read_posterior``
+    "estimates": dict,
+    "preprocessing": _preprocessing,
     **DECLARATIONS,
     "described_prior": priors.DescribedPrior,
     "by_group": lambda parts, default: priors.ByGroup(dict(parts), default),

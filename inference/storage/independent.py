@@ -71,13 +71,13 @@ def _independent_weights(fit: Fit, mean: np.ndarray) -> IndependentWeights:
     record, estimates, features = fit.preprocessing, fit.estimates, fit.preprocessing.feature_model
     constant = np.eye(1, mean.shape[1], mean.shape[1] - 1)
     variance = np.column_stack([estimates.std**2, _variance_along(fit, constant)[0]])
-    spread = 1.0 if features is None else (features.std * record.x_factor) ** 2
+    spread = np.where(features.std > 0, features.std * record.x_factor, 1.0) ** 2
     is_interaction = record.encoding.made_by(Interactions)  # their columns are about to change
 
     size_variance, wanted = np.zeros(len(mean)), estimates.fit_variance - variance[:, -1]
-    if estimates.explained is not None and not isinstance(fit.weights, IndependentWeights):
+    if fit.selection.explained is not None and not isinstance(fit.weights, IndependentWeights):
         size_variance = _size_variance(fit, mean, variance)
-        wanted = wanted - size_variance * estimates.explained[:, :3].sum(1)
+        wanted = wanted - size_variance * fit.selection.explained[:, :3].sum(1)
     of_size = np.sqrt(size_variance)[:, None] * mean
     rest = (variance - of_size**2)[:, :-1].clip(0)
     centers = _centers(fit, variance, of_size, rest * spread) * ~is_interaction

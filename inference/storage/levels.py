@@ -39,13 +39,16 @@ def _with_weights(
         variance = overwritten(weights.variance, columns[:-1], std**2)
         centers = None if weights.centers is None else overwritten(weights.centers, columns[:-1], 0)
         weights = dataclasses.replace(weights, variance=variance, centers=centers)
-    interval = estimates.interval
+    interval = fit.selection.interval
     if interval is not None:
         interval = overwritten(interval, features, np.array([mean - 2 * std, mean + 2 * std]))
-    return dataclasses.replace(fit, weights=weights).with_estimates(
+    fit = dataclasses.replace(fit, weights=weights).with_estimates(
         std=overwritten(estimates.std, features, std),
-        widened_std=overwritten(estimates.reported_std, features, std),
         lfsr=overwritten(estimates.lfsr, features, 1.0),
+    )
+    return fit.with_selection(
+        std=overwritten(fit.selection.std, features, std),
+        lfsr=overwritten(fit.selection.lfsr, features, 1.0),
         interval=interval,
     )
 

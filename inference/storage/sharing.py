@@ -27,11 +27,11 @@ _SAVED_COVERAGES = (0.5, 0.8, 0.9, 0.95, 0.99)
 
 def _with_summaries_of_draws(fit: Fit) -> Fit:
     """Work out the Gibbs sampler's credible sets and intervals, while its draws are still there."""
-    if fit.correlations is not None:
+    if fit.selection.correlations is not None:
         signals = {coverage: find_signals(fit, coverage) for coverage in _SAVED_COVERAGES}
-        fit = dataclasses.replace(fit, signals=signals, correlations=None)
+        fit = fit.with_selection(signals=signals, correlations=None)
     if isinstance(fit.scales, SparseScales):
-        fit = fit.with_estimates(interval=standardized_intervals(fit, LEVEL))
+        fit = fit.with_selection(interval=standardized_intervals(fit, LEVEL))
     return fit
 
 
@@ -71,8 +71,6 @@ def _without_interaction_slopes(fit: Fit) -> Fit:
 
 def _without_imputer(fit: Fit) -> Fit:
     record = fit.preprocessing
-    if record.feature_model is None:
-        return fit
     return fit.with_record(feature_model=record.feature_model.without_imputer(record.encoding))
 
 
@@ -91,6 +89,8 @@ def without_rows(fit: Fit) -> Fit:
 
 def means_only(fit: Fit) -> Fit:
     """Give less still: no draws and no credible sets."""
-    fit = without_rows(dataclasses.replace(fit, scales=None, correlations=None))
+    fit = without_rows(dataclasses.replace(fit, scales=None).with_selection(correlations=None))
     weights = MeanWeights(fit.weights.mean, fit.estimates.fit_variance)
-    return dataclasses.replace(fit, weights=weights, chains=None, signals=None, sets=None)
+    return dataclasses.replace(fit, weights=weights, chains=None).with_selection(
+        signals=None, sets=None
+    )

@@ -14,22 +14,29 @@ from numpyro.optim import ClippedAdam
 
 from ..data.problem import Problem
 from ..numerics.backend import JAX
+from ..posterior.building import MethodResult
 from ..posterior.programs import fit_of_draws, program_of
 from ..posterior.weights import shape_of_draws
-from ..public import Posterior
+from ..refusals import Options
+from ..status import Reason, Run, Status
 
 _FIRST_STEP, _LAST_STEP, _PARTICLES = 0.05, 0.002, 4
 _WINDOWS = 10
 """The ELBO is averaged over so many parts of the run, of which the last two must agree."""
 
 
-def run(problem: Problem, n_steps: int) -> Posterior:
-    if not problem.is_complete:
-        raise ValueError(
-            "Under a prior that couples the groups, fit_vi needs Gaussian targets with none "
-            "missing. fit_nuts can fit these data."
-        )
-    n_steps = max(n_steps // _WINDOWS, 2) * _WINDOWS
+def _status(elbos: np.ndarray) -> Status:
+    """Judge the estimates of the ELBO, (windows, steps), by whether the last two windows agree."""
+    rises = elbos[-1] - elbos[-2]
+    has_converged = abs(rises.mean()) < 0.1 + 4 * rises.std() / np.sqrt(rises.size)
+    reason = Reason.CONVERGED if has_converged else Reason.OUT_OF_ITERATIONS
+    message = f"VI did not converge in {elbos.size} steps. Raise max_iter."
+    runs = (Run("VI by stochastic gradients", elbos.size, reason),)
+    return Status.of_runs(reason, runs, None if has_converged else message)
+
+
+def run(problem: Problem, start: None, options: Options) -> MethodResult:
+    n_steps = max(options["max_iter"] // _WINDOWS, 2) * _WINDOWS
     shape = shape_of_draws(np.zeros((problem.n_tasks, len(problem.layout.group_of_column))), None)
     with JAX.running(problem.n_axes):
         keys, program = jax.random.split(jax.random.key(0), 3), program_of(problem, True)
@@ -47,11 +54,14 @@ def run(problem: Problem, n_steps: int) -> Posterior:
 
         losses, draws = JAX.run_once(optimize, keys, is_brief=True)
         sites = {name: np.array(values) for name, values in draws.items()}
-        fit = fit_of_draws(problem, sites, keys[2], is_collapsed=True, statistics={})[0]
-    bounds = -np.asarray(losses).reshape(_WINDOWS, -1)
-    rises, notices = bounds[-1] - bounds[-2], list(problem.notices)
-    notices.append("The prior couples the groups, so VI took stochastic gradients.")
-    if not (converged := bool(abs(rises.mean()) < 0.1 + 4 * rises.std() / np.sqrt(rises.size))):
-        notices.append(f"VI did not converge in {n_steps} steps. Raise max_iter.")
-    fit = dataclasses.replace(fit, elbo=bounds.mean(1))
-    return Posterior("vi", problem.declared, converged, n_steps, tuple(notices), fit)
+        elbos = -np.asarray(losses).reshape(_WINDOWS, -1)
+        fit = fit_of_draws(
+            "vi",
+            problem,
+            sites,
+            keys[2],
+            is_collapsed=True,
+            statistics={},
+            judge=lambda weights: _status(elbos),
+        )
+    return MethodResult(problem, dataclasses.replace(fit, elbo=elbos.mean(1)))

@@ -1,6 +1,5 @@
 """When an ascent ends, and what it then has to say."""
 
-import enum
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -8,27 +7,25 @@ import numpy as np
 
 from ..data.problem import Problem
 from ..progress import progress_bar
+from ..refusals import Options
+from ..status import Reason, Run, Status
 
 _WINDOW = 10
 _HOPELESS_WINDOWS = 30
 """An ascent gives up if it would take this many windows, at its present pace, to reach a rival."""
 
 
-class Status(enum.Enum):
-    CONVERGED = enum.auto()
-    OUT_OF_ITERATIONS = enum.auto()
-    STALLED = enum.auto()
-    UNSTABLE = enum.auto()
-
-
 class Outcome[State](NamedTuple):
     state: State
     history: list[float]  # the ELBO after each sweep; ``state`` is where it was highest
-    status: Status
+    reason: Reason
 
     @property
     def elbo(self) -> float:
         return max(self.history)
+
+    def as_run(self, guide: str, start: str) -> Run:
+        return Run(f"VI, guide {guide}, start {start}", len(self.history), self.reason)
 
 
 class Stopping(NamedTuple):
@@ -43,15 +40,15 @@ class Stopping(NamedTuple):
         size = problem.n_tasks * float(problem.data.total + len(problem.layout.order))
         return cls(max_iter, _WINDOW * tol * size, "VI" if progress else None)
 
-    def _verdict(self, bounds: list[float]) -> Status | None:
+    def _verdict(self, bounds: list[float]) -> Reason | None:
         if not np.isfinite(bounds[-1]):
-            return Status.UNSTABLE
+            return Reason.DIVERGED
         if len(bounds) <= _WINDOW:
             return None
         if (rise := np.ptp(bounds[-1 - _WINDOW :])) < self.least_rise:
-            return Status.CONVERGED
+            return Reason.CONVERGED
         is_hopeless = self.rival - max(bounds) > _HOPELESS_WINDOWS * rise
-        return Status.OUT_OF_ITERATIONS if is_hopeless else None
+        return Reason.ABANDONED if is_hopeless else None
 
     def iterate[State](
         self, step: Callable[[State], tuple[State, float]], state: State
@@ -64,13 +61,13 @@ class Stopping(NamedTuple):
                 history.append(elbo)
                 bar.set_postfix_str(f"ELBO {elbo:.6g}", refresh=False)
                 bar.update()
-                if status := self._verdict(history):
-                    return Outcome(state, history, status)
-        return Outcome(state, history, Status.OUT_OF_ITERATIONS)
+                if reason := self._verdict(history):
+                    return Outcome(state, history, reason)
+        return Outcome(state, history, Reason.OUT_OF_ITERATIONS)
 
 
 def best_of[State](outcomes: list[Outcome[State]]) -> Outcome[State]:
-    if not (finite := [outcome for outcome in outcomes if outcome.status != Status.UNSTABLE]):
+    if not (finite := [outcome for outcome in outcomes if outcome.reason != Reason.DIVERGED]):
         raise FloatingPointError(
             "The ELBO is not finite. Check that fixed hyperparameters suit the scale of the data, "
             "or leave standardize=True."
@@ -78,16 +75,24 @@ def best_of[State](outcomes: list[Outcome[State]]) -> Outcome[State]:
     return max(finite, key=lambda outcome: outcome.elbo)
 
 
-def convergence_notices(outcome: Outcome) -> tuple[str, ...]:
-    if outcome.status == Status.CONVERGED:
-        return ()
-    if outcome.status == Status.STALLED:
-        return (
-            f"VI did not converge: it stalled after {len(outcome.history)} sweeps, as even its "
-            "shortest steps failed. Check that fixed hyperparameters suit the scale of the data, "
-            "or use another guide or method.",
+def starts_of(options: Options) -> tuple[str, ...]:
+    """List the starts that the option ``start`` asks for."""
+    return ("uniform", "ard") if options["start"] == "both" else (options["start"],)
+
+
+def status_of(best: Outcome, runs: tuple[Run, ...]) -> Status:
+    """Give the status of a fit that made these runs, and reports the best of them."""
+    n_sweeps = len(best.history)
+    if best.reason == Reason.CONVERGED:
+        message = None
+    elif best.reason == Reason.STALLED:
+        message = (
+            f"VI did not converge: it stalled after {n_sweeps} sweeps, as even its shortest steps "
+            "failed. Check that fixed hyperparameters suit the scale of the data, or use another "
+            "guide or method."
         )
-    return (
-        f"VI did not converge in {len(outcome.history)} sweeps: the ELBO was still rising. Raise "
-        "max_iter.",
-    )
+    else:
+        message = (
+            f"VI did not converge in {n_sweeps} sweeps: the ELBO was still rising. Raise max_iter."
+        )
+    return Status.of_runs(best.reason, runs, message)

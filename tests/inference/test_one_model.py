@@ -17,7 +17,7 @@ from sbmtl.inference.data.problem import make_problem
 from sbmtl.inference.gibbs.covariances import task_matrix
 from sbmtl.inference.gibbs.sweep import Sampler
 from sbmtl.inference.numerics.backend import JAX
-from sbmtl.inference.posterior.fit import Guess
+from sbmtl.inference.posterior.fit import InitialValues
 from sbmtl.inference.posterior.prior_draws import draw_prior
 from sbmtl.models._arrays import correlation_of
 from sbmtl.models.priors import BUILT_IN
@@ -28,7 +28,9 @@ PROPER = [variant() for name, variant in BUILT_IN.items() if name not in ("ard",
 
 def sampler_without_data(problem):
     """With features of zero, and one row that says next to nothing, its chain draws the prior."""
-    sampler = Sampler.of(problem, Guess(np.zeros((3, 4)), 1e-4 * np.eye(3), np.zeros((0, 3))))
+    sampler = Sampler.of(
+        problem, InitialValues(np.zeros((3, 4)), 1e-4 * np.eye(3), np.zeros((0, 3)))
+    )
     axes, response = sampler.axes._replace(features=np.zeros((3, 3))), sampler.data.response
     updates = sampler.updates.of(sampler.updates.prior, Features(axes.features, problem.layout))
     data = sampler.data._replace(

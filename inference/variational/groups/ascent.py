@@ -8,7 +8,8 @@ import numpy as np
 from ....models._arrays import correlation_of
 from ....models._search_space import SearchSpace
 from ...data.regression import Intercepts
-from ..stopping import Outcome, Status, Stopping
+from ...status import Reason
+from ..stopping import Outcome, Stopping
 from . import targets
 from .hyperparameters import next_point, update_background, update_group_covariances
 from .state import Point, Setup, Sweep, evidence_of
@@ -145,7 +146,7 @@ def ascend(setup: Setup, first: Sweep, stopping: Stopping) -> Outcome[Sweep]:
     from the lower point.
     """
     step = functools.partial(_next_sweep, setup)
-    progress, history, status = stopping.iterate(step, _Progress(first, best=None))
-    if progress.has_failed and status == Status.CONVERGED:
-        status = Status.STALLED
-    return Outcome(progress.best or first, history, status)
+    progress, history, reason = stopping.iterate(step, _Progress(first, best=None))
+    if progress.has_failed and reason == Reason.CONVERGED:
+        reason = Reason.STALLED
+    return Outcome(progress.best or first, history, reason)

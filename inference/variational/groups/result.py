@@ -16,6 +16,7 @@ from ...numerics.linalg import blocks_of
 from ...numerics.solver import solve
 from ...posterior.building import (
     Marginals,
+    build_fit,
     filled_noise,
     gaussian_fit_variance,
     gaussian_marginals,
@@ -23,12 +24,12 @@ from ...posterior.building import (
     normal_terms,
 )
 from ...posterior.factors import QLoadings
-from ...posterior.fit import Estimates, Fit, Guess
+from ...posterior.fit import Estimates, Fit, InitialValues
 from ...posterior.groups import Cavities, GroupFactors, QBackground, side_by_side
 from ...posterior.weights import GaussianWeights, IndependentWeights, Weights
-from ...public import Posterior
+from ...status import Run
 from ..conjugate import with_marginal_variances
-from ..stopping import Outcome, Stopping, best_of, convergence_notices
+from ..stopping import Outcome, Stopping, best_of, status_of
 from .ascent import ascend, start
 from .covariances import loadings_spread
 from .state import Setup, Sweep
@@ -160,7 +161,10 @@ def _independent_weights(
     return weights, np.asarray(q.tasks.backward**2 @ (dof / np.maximum(total - dof, 1)))
 
 
-def _record(setup: Setup, q: Sweep, factors: GroupFactors, elbo: np.ndarray) -> Fit:
+def to_fit(setup: Setup, outcome: Outcome[Sweep], runs: tuple[Run, ...]) -> Fit:
+    """Make a fit from the ascent that was kept, of these runs."""
+    q = outcome.state
+    factors = _factors(setup, q)
     problem, layout = setup.problem, setup.problem.layout
     marginals = np.empty((2, problem.n_tasks, len(layout.group_of_column)))
     marginals[..., layout.order] = _marginals(setup, q)
@@ -186,33 +190,29 @@ def _record(setup: Setup, q: Sweep, factors: GroupFactors, elbo: np.ndarray) -> 
         annotation_effects=setup.prior.annotation_effects(q.point.search),
     )
     record = problem.preprocessing.with_parameters(q.point.parameters)
-    return Fit(record, weights, estimates, factors, elbo=elbo)
+    return build_fit(
+        "vi",
+        with_likelihoods(_fitted_model(setup, q, factors), record.encoding.kinds),
+        status_of(outcome, runs),
+        record,
+        weights,
+        estimates,
+        scales=factors,
+        elbo=np.array(outcome.history) + (q.elbo - q.objective),
+    )
 
 
-def run(problem: Problem, guess: Guess, starts: Sequence[str], stopping: Stopping) -> Posterior:
-    """The ``"uniform"`` start has no effects, and the other is the guess."""
+def fit_guide(
+    problem: Problem, guess: InitialValues, starts: Sequence[str], stopping: Stopping
+) -> Fit:
+    """The ``"uniform"`` start has no effects, and the other has the initial values."""
     with NUMPY.running(max(problem.n_axes, problem.n_tasks)):
-        setup, outcomes = Setup(problem, guess), list[Outcome[Sweep]]()
+        setup = Setup(problem, guess)
+        outcomes: list[Outcome[Sweep]] = []
+        runs = []
         for name in sorted(starts):
             rival = max((outcome.elbo for outcome in outcomes), default=-np.inf)
-            outcomes.append(
-                ascend(setup, start(setup, name == "uniform"), stopping._replace(rival=rival))
-            )
-        posterior = to_posterior(setup, best_of(outcomes))
-    n_sweeps = sum(len(outcome.history) for outcome in outcomes)
-    return dataclasses.replace(posterior, n_iter=n_sweeps)
-
-
-def to_posterior(setup: Setup, outcome: Outcome[Sweep]) -> Posterior:
-    (q, history, _), problem = outcome, setup.problem
-    factors = _factors(setup, q)
-    fit = _record(setup, q, factors, np.array(history) + (q.elbo - q.objective))
-    notices = convergence_notices(outcome)
-    return Posterior(
-        method="vi",
-        model=with_likelihoods(_fitted_model(setup, q, factors), fit.preprocessing.encoding.kinds),
-        converged=not notices,
-        n_iter=len(history),
-        notices=(*problem.notices, *notices),
-        _fit=fit,
-    )
+            first = start(setup, name == "uniform")
+            outcomes.append(ascend(setup, first, stopping._replace(rival=rival)))
+            runs.append(outcomes[-1].as_run("groups", name))
+        return to_fit(setup, best_of(outcomes), tuple(runs))

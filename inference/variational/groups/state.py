@@ -14,7 +14,7 @@ from ...numerics.backend import NUMPY
 from ...numerics.grid import Grid
 from ...numerics.solver import TaskRotation, rotate_tasks
 from ...posterior.factors import GroupCovariances
-from ...posterior.fit import Guess
+from ...posterior.fit import InitialValues
 from ...posterior.groups import Cavities
 from . import targets
 from .weights import Bucket, Moments, Tilted
@@ -67,7 +67,7 @@ def evidence_of(tilted: list[Tilted] | tuple[Tilted, ...]) -> np.ndarray:
 class Setup:
     """What no sweep changes."""
 
-    def __init__(self, problem: Problem, guess: Guess):
+    def __init__(self, problem: Problem, guess: InitialValues):
         hierarchy, layout = problem.hierarchy, problem.layout
         self.problem = problem
         self.hierarchy = hierarchy

@@ -9,14 +9,21 @@ from ....models._model import Model, with_likelihoods
 from ....models._search_space import SearchSpace
 from ...data.problem import Problem
 from ...numerics.backend import NUMPY, map_arrays
-from ...posterior.building import filled_noise, gaussian_fit_variance, gaussian_marginals
+from ...posterior.building import (
+    MethodResult,
+    build_fit,
+    filled_noise,
+    gaussian_fit_variance,
+    gaussian_marginals,
+)
 from ...posterior.factors import Factors
 from ...posterior.fit import Estimates, Fit
 from ...posterior.scales import VariationalScales
 from ...posterior.weights import GaussianWeights
-from ...public import Posterior
+from ...refusals import Options
+from ...status import Run
 from ..conjugate import with_marginal_variances
-from ..stopping import Outcome, Status, Stopping, best_of, convergence_notices
+from ..stopping import Outcome, Stopping, best_of, starts_of, status_of
 from .ascent import Ascent
 from .state import QTiltedGamma, Settings, State
 from .updates import tabulate
@@ -35,7 +42,10 @@ def _fitted_model(problem: Problem, settings: Settings, state: State) -> Model:
     )
 
 
-def _record(problem: Problem, settings: Settings, state: State, bounds: list[float]) -> Fit:
+def _to_fit(
+    problem: Problem, settings: Settings, outcome: Outcome[State], runs: tuple[Run, ...]
+) -> Fit:
+    state = map_arrays(np.array, outcome.state)
     intercepts = with_marginal_variances(state.intercepts, state.noise_covariance)
     weights = GaussianWeights.of(*state.weights, intercepts, problem.source.summary.n_rows)
     residual, (m_v, s_v) = state.tau * state.residual_shape, state.loadings
@@ -52,38 +62,42 @@ def _record(problem: Problem, settings: Settings, state: State, bounds: list[flo
     factors = Factors(gamma, state.group_covariances, state.loadings, state.latent, followed)
     scales = VariationalScales(factors, residual_variance=float(np.diag(residual).mean()))
     record = problem.preprocessing.with_parameters(np.asarray(state.parameters))
-    return Fit(record, weights, estimates, scales, elbo=np.array(bounds))
-
-
-def _posterior(problem: Problem, settings: Settings, outcome: Outcome[State]) -> Posterior:
-    state = map_arrays(np.array, outcome.state)
-    fit = _record(problem, settings, state, outcome.history)
-    return Posterior(
-        method="vi",
-        model=with_likelihoods(
-            _fitted_model(problem, settings, state), fit.preprocessing.encoding.kinds
-        ),
-        converged=outcome.status == Status.CONVERGED,
-        n_iter=len(outcome.history),
-        notices=(*problem.notices, *convergence_notices(outcome)),
-        _fit=fit,
+    return build_fit(
+        "vi",
+        with_likelihoods(_fitted_model(problem, settings, state), record.encoding.kinds),
+        status_of(outcome, runs),
+        record,
+        weights,
+        estimates,
+        scales=scales,
+        elbo=np.array(outcome.history),
     )
 
 
-def run(
-    problem: Problem, is_joint: bool, starts: Sequence[str], accelerate: bool, stopping: Stopping
-) -> tuple[Posterior | None, int]:
-    """Give the fit, unless its ELBO is below the rival's, and the sweeps from all starts."""
+def fit_guide(
+    problem: Problem, guide: str, starts: Sequence[str], stopping: Stopping, *, accelerate: bool
+) -> tuple[Fit | None, tuple[Run, ...]]:
+    """Give the fit, unless its ELBO is below the rival's, and the runs from all starts."""
     outcomes = []
     with NUMPY.running(max(problem.n_axes, problem.n_tasks)):
-        ascent = Ascent(problem, is_joint)
+        ascent = Ascent(problem, guide == "joint")
         for name in starts:
             is_sparse = name == "ard"
             start = ascent.sparse_start(stopping.max_iter) if is_sparse else ascent.uniform_start()
             outcomes.append(ascent.ascend(start, accelerate, stopping))
+    runs = tuple(
+        outcome.as_run(guide, name) for name, outcome in zip(starts, outcomes, strict=True)
+    )
     best = best_of(outcomes)
-    n_sweeps = sum(len(outcome.history) for outcome in outcomes)
     if best.elbo <= stopping.rival:
-        return None, n_sweeps
-    posterior = _posterior(problem, ascent.settings, best)
-    return dataclasses.replace(posterior, n_iter=n_sweeps), n_sweeps
+        return None, runs
+    return _to_fit(problem, ascent.settings, best, runs), runs
+
+
+def run(problem: Problem, start: None, options: Options) -> MethodResult:
+    stopping = Stopping.of(problem, options["max_iter"], options["tol"], options["progress"])
+    fit, _ = fit_guide(
+        problem, options["guide"], starts_of(options), stopping, accelerate=options["accelerate"]
+    )
+    assert fit is not None
+    return MethodResult(problem, fit)

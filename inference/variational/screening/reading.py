@@ -14,13 +14,16 @@ from ...data.encoding import Encoding
 from ...data.rows import checked_weights, paired_targets
 from ...data.tables import Table, count_tasks, is_frame
 from ...memory import require_memory
-from ...numerics.backend import Backend, map_arrays
+from ...numerics.backend import JAX, NUMPY, Backend, map_arrays, repays_gpu
+from ...refusals import Options
 from .passes import Moments, Rows, axes_of, moments_of, survey
 
 MOST_IN_SET = 8000
 
 
 class Wide(NamedTuple):
+    model: Model
+    backend: Backend
     encoding: Encoding
     X: EncodedBlocks
     targets: np.ndarray  # on the working scale
@@ -74,7 +77,7 @@ def _check_values(encoding: Encoding, moments: Moments) -> list[str]:
     return [f"{n_missing.sum():,} missing feature values got their columns' means, in {names}."]
 
 
-def read_wide(
+def _read(
     model: Model,
     X: Table,
     Y: Table,
@@ -113,4 +116,27 @@ def read_wide(
     spectrum, vectors = axes_of(kernel, 1 + rows.covariates.shape[1], backend)
     spectrum /= moments.weights.mean()
     moments = moments._replace(weights=moments.weights / moments.weights.mean())
-    return Wide(encoding, blocks, targets, rows, covariates, moments, spectrum, vectors, notices)
+    return Wide(
+        model,
+        backend,
+        encoding,
+        blocks,
+        targets,
+        rows,
+        covariates,
+        moments,
+        spectrum,
+        vectors,
+        notices,
+    )
+
+
+def read_column_blocks(
+    model: Model, X: Table, Y: Table, sample_weight: Table, impute: bool, options: Options
+) -> Wide:
+    """Read the features some columns at a time, and keep what screening needs to know of them."""
+    backend_name = options["backend"]
+    uses_jax = backend_name == "jax" or (backend_name == "auto" and repays_gpu(*X.shape))
+    backend = JAX if uses_jax else NUMPY
+    with NUMPY.running(X.shape[0]):
+        return _read(model, X, Y, sample_weight, impute, backend, options["progress"])

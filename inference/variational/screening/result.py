@@ -1,6 +1,7 @@
-"""From the fit of the working set to that of all features."""
+"""Running the screening for the pipeline, and extending its fit to all features."""
 
 import dataclasses
+import functools
 
 import numpy as np
 from scipy import sparse
@@ -12,10 +13,15 @@ from ...data.preprocessing import Preprocessing
 from ...data.problem import Problem
 from ...data.rows import local_rows
 from ...data.summary import Summary
+from ...numerics.backend import NUMPY
+from ...posterior.building import MethodResult
 from ...posterior.fit import Fit
 from ...posterior.weights import IndependentWeights
+from ...refusals import Options
+from ...status import Run
+from ..groups.result import to_fit
 from .reading import Wide
-from .rounds import Screened, typical_precisions
+from .rounds import Screened, screen, typical_precisions
 
 
 def with_outside_fits(found: Screened) -> Problem:
@@ -105,11 +111,25 @@ def whole_fit(wide: Wide, found: Screened, part: Fit) -> Fit:
     estimates = part.estimates._replace(
         std=std,
         lfsr=placed(lfsr, part.estimates.lfsr),
-        widened_std=placed(std, part.estimates.reported_std),
-        pip=placed(pip, part.estimates.pip),
+        pip=None if part.estimates.pip is None else placed(pip, part.estimates.pip),
     )
-    sets = tuple(own._replace(features=every[own.features]) for own in part.sets or ())
-    return Fit(record, weights, estimates, elbo=part.elbo, sets=sets)
+    sets = part.selection.sets or ()
+    selection = dataclasses.replace(
+        part.selection,
+        lfsr=placed(lfsr, part.selection.lfsr),
+        std=placed(std, part.selection.std),
+        pip=placed(pip, part.selection.pip),
+        sets=tuple(own._replace(features=every[own.features]) for own in sets),
+    )
+    return dataclasses.replace(
+        part,
+        model=whole_model(wide, part.model),
+        preprocessing=record,
+        weights=weights,
+        estimates=estimates,
+        selection=selection,
+        scales=None,
+    )
 
 
 def whole_model(wide: Wide, part: Model) -> Model:
@@ -118,3 +138,24 @@ def whole_model(wide: Wide, part: Model) -> Model:
     if len(encoding.features) > len(encoding.columns):
         groups = [encoding.columns[j] for j in encoding.column_of_feature]
     return dataclasses.replace(part, covariates=wide.covariates.tolist() or None, groups=groups)
+
+
+def run(wide: Wide, start: None, options: Options) -> MethodResult:
+    n_rows, n_features = wide.X.shape
+    with NUMPY.running(n_rows):
+        screened = screen(
+            wide.model, wide, wide.backend, options["max_iter"], options["tol"], options["progress"]
+        )
+        outcome = screened.outcome
+        runs = (Run("VI with screening", len(outcome.history), outcome.reason),)
+        fit = to_fit(screened.setup, outcome, runs)
+    notice = (
+        f"With {n_features:,} features, EP would be slow, so this is VI with screening. Every "
+        f"feature has a small effect, and only the {len(screened.features):,} likeliest can have a "
+        'larger one. To fit all features alike, use method="ep".'
+    )
+    return MethodResult(
+        problem=with_outside_fits(screened),
+        fit=dataclasses.replace(fit, notices=(*wide.notices, notice)),
+        extend_to_all_features=functools.partial(whole_fit, wide, screened),
+    )

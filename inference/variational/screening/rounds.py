@@ -11,7 +11,7 @@ from ...data.problem import Outside, Problem, make_problem
 from ...data.rows import Chunk, local_rows
 from ...data.source import source_of
 from ...numerics.backend import Backend
-from ...posterior.fit import Guess
+from ...posterior.fit import InitialValues
 from ..groups.ascent import ascend, resumed, start
 from ..groups.state import Setup, Sweep
 from ..stopping import Outcome, Stopping, best_of
@@ -44,7 +44,9 @@ def _problem(
     )
     whole = Chunk(wide.filled(every), wide.targets, wide.rows.sample_weights)
     own = dataclasses.replace(model, covariates=range(len(wide.covariates)), background=False)
-    source = source_of(own, Opened(encoding, local_rows(whole), whole), False, False, is_last, True)
+    source = source_of(
+        own, Opened(encoding, local_rows(whole), whole), checks_values=is_last, keeps_rows=True
+    )
     problem = make_problem(
         own, source, may_correlate=source.encoding.likelihoods.is_conjugate.sum() > 1
     )
@@ -61,11 +63,13 @@ def _problem(
     )
 
 
-def _no_effects(problem: Problem) -> Guess:
+def _no_effects(problem: Problem) -> InitialValues:
     """Each task at its base rate."""
     weights = np.zeros((problem.n_tasks, len(problem.preprocessing.x_mean) + 1))
     weights[:, -1] = problem.base_rates()
-    return Guess(weights, problem.initial_noise(), problem.hierarchy.likelihoods.parameters.centre)
+    return InitialValues(
+        weights, problem.initial_noise(), problem.hierarchy.likelihoods.parameters.centre
+    )
 
 
 def typical_precisions(setup: Setup, q: Sweep) -> np.ndarray:

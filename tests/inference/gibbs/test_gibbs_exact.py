@@ -18,7 +18,7 @@ from sbmtl.inference.gibbs.latent import truncated_normal
 from sbmtl.inference.gibbs.state import SHARED, TASK_SPECIFIC, Effects, Noise, TaskCovariance
 from sbmtl.inference.gibbs.sweep import Sampler
 from sbmtl.inference.numerics.backend import NUMPY
-from sbmtl.inference.posterior.fit import Guess
+from sbmtl.inference.posterior.fit import InitialValues
 from sbmtl.inference.public import fit_of
 from sbmtl.likelihoods import Censored, Ordinal
 from sbmtl.models._arrays import correlation_of
@@ -219,7 +219,7 @@ def test_sweeps_keep_the_joint_distribution(case):
     table = kinds.parameters
     shifts = []
     with NUMPY.running(0):
-        sampler = Sampler.of(problem, Guess(np.zeros((3, 6)), np.eye(3), table.centre))
+        sampler = Sampler.of(problem, InitialValues(np.zeros((3, 6)), np.eye(3), table.centre))
         first = sampler.start(from_guess=False)
         shares = problem.hierarchy.background_weights
         axes = X[:, :5] * shares @ sampler.axes.features / sampler.axes.spectrum

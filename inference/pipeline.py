@@ -1,0 +1,143 @@
+"""The one function that runs every fit: read, choose terms, start, run, select, diagnose.
+
+A row of the table in ``methods.py`` says what each way to fit needs from these steps. The steps
+return notices, and only this module warns.
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+from ..models._model import Model
+from .checks import warn_unconverged
+from .choose_terms.reading import read_source
+from .data.problem import Problem, make_problem
+from .data.source import Source, with_data_order
+from .data.tables import Table
+from .data.term_priors import without_term_priors
+from .diagnostics.collapse import collapse_notices
+from .diagnostics.hyperparameters import hyperparameter_notices
+from .diagnostics.residuals import check_residuals
+from .methods import Method, check_model, check_problem
+from .options import complete_options
+from .posterior.building import MethodResult, intercepts_only
+from .posterior.counts import with_expected_counts
+from .posterior.effects import term_notices
+from .posterior.fit import Fit
+from .posterior.terms import with_bases_tabulated
+from .refusals import Options
+from .selection.select import select
+from .start import initial_values
+from .status import Run, give_warnings
+
+
+class Inputs(NamedTuple):
+    """The user's data, and how to read them."""
+
+    X: Table
+    Y: Table
+    sample_weight: Table
+    impute: bool
+    hints: bool = True  # whether a notice may say that a target looks like counts
+
+
+def run_pipeline(
+    method: Method, model: Model, inputs: Inputs, options: Options
+) -> tuple[Fit, Source | None]:
+    """Fit a model. Also return the data as they were read, unless that was in blocks of columns."""
+    options = complete_options(method, options)
+    model = with_data_order(without_term_priors(model), inputs.X, inputs.Y)
+    check_model(method, model, options)
+
+    # Read, choose terms, start and run.
+    if method.reads_column_blocks:
+        source = None
+        result = _run_on_column_blocks(method, model, inputs, options)
+    else:
+        source = _read(method, model, inputs, options)
+        result = _start_and_run(method, _standardize(method, model, source), options)
+    problem, fit = result.problem, result.fit
+
+    # Select and diagnose.
+    notices = [*problem.notices, *fit.notices]
+    if problem.n_tasks:
+        fit = dataclasses.replace(fit, selection=select(problem, fit))
+        notices += _diagnose(method, model, problem, fit, options)
+        fit = with_expected_counts(with_bases_tabulated(fit), problem.source.inputs)
+    fit = result.extend_to_all_features(fit)
+
+    given_notices = give_warnings(notices)
+    if (message := fit.status.message) is not None:
+        given_notices += (message,)
+        if not fit.status.converged:
+            warn_unconverged(message)
+    return dataclasses.replace(fit, notices=given_notices), source
+
+
+def _read(method: Method, model: Model, inputs: Inputs, options: Options) -> Source:
+    """Check, encode and summarise the data, with the columns of any terms."""
+    return read_source(
+        model,
+        inputs.X,
+        inputs.Y,
+        inputs.sample_weight,
+        inputs.impute,
+        may_use_gpu=options.get("backend", "numpy") != "numpy",
+        hints=inputs.hints,
+        takes_offsets=method.takes_offsets,
+    )
+
+
+def _standardize(method: Method, model: Model, source: Source) -> Problem:
+    """Put the model and the data into the coordinates that this method works in."""
+    return make_problem(
+        model,
+        source,
+        tie_duplicates=method.ties_duplicates,
+        orthogonal_groups=method.orthogonal_groups,
+        may_correlate=method.can_correlate_noise(source),
+    )
+
+
+def _start_and_run(method: Method, problem: Problem, options: Options) -> MethodResult:
+    """Run the method, from a brief fit by EP if it needs initial values."""
+    if not problem.n_tasks:
+        return MethodResult(problem, intercepts_only(method.name, problem))
+    check_problem(method, problem, options)
+
+    start = None
+    earlier_runs: tuple[Run, ...] = problem.source.preliminary_runs
+    if method.needs_start:
+        start, run = initial_values(problem, orthogonal_groups=method.orthogonal_groups)
+        earlier_runs += (run,)
+
+    result = method.run(problem, start, options)
+    status = result.fit.status
+    status = status._replace(runs=earlier_runs + status.runs)
+    return result._replace(fit=dataclasses.replace(result.fit, status=status))
+
+
+def _run_on_column_blocks(
+    method: Method, model: Model, inputs: Inputs, options: Options
+) -> MethodResult:
+    """Read features that are too many to hold at once, and run the method that screens them."""
+    from .variational.screening.reading import read_column_blocks  # few fits need it
+
+    data = read_column_blocks(
+        model, inputs.X, inputs.Y, inputs.sample_weight, inputs.impute, options
+    )
+    return method.run(data, None, options)
+
+
+def _diagnose(
+    method: Method, declared: Model, problem: Problem, fit: Fit, options: Options
+) -> list[str]:
+    """Check the finished fit. Its residuals mean little unless it has converged."""
+    notices = []
+    if method.can_collapse and fit.status.converged:
+        baseline, _ = initial_values(problem, orthogonal_groups=method.orthogonal_groups)
+        notices += collapse_notices(problem, fit, baseline, options["guide"])
+    notices += hyperparameter_notices(declared, fit.model)
+    notices += term_notices(fit)
+    if fit.status.converged:
+        notices += check_residuals(problem, fit)
+    return notices

@@ -1,0 +1,99 @@
+"""What some ways to fit cannot do. The table of methods lists the refusals of each.
+
+A refusal is a function that returns a message, with the cause and a way out, or ``None`` if all is
+well. Those of a model are asked before any data are read, and those of a problem afterwards.
+"""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from ..models.priors import GraphicalLasso, family_of
+
+if TYPE_CHECKING:
+    from ..models._model import Model
+    from .data.problem import Problem
+
+type Options = Mapping[str, Any]
+
+
+def held_scale_with_learnt_shape(model: "Model", options: Options) -> str | None:
+    if model.hold_scale and model.rank != 0 and model.task_covariance is None:
+        return (
+            "fit_vi cannot hold the size of a Σ whose shape it learns. Declare rank=0, or a "
+            "task_covariance in place of hold_scale. fit_ep or fit_nuts can fit this model."
+        )
+    return None
+
+
+def named_guide_for_coupled_prior(model: "Model", options: Options) -> str | None:
+    if options["guide"] != "auto":
+        return f'The guide {options["guide"]!r} cannot couple the groups. Use guide="auto".'
+    return None
+
+
+def incomplete_targets_for_coupled_prior(problem: "Problem", options: Options) -> str | None:
+    if not problem.is_complete:
+        return (
+            "Under a prior that couples the groups, fit_vi needs Gaussian targets with none "
+            "missing. fit_nuts can fit these data."
+        )
+    return None
+
+
+def background_variance_without_scale(problem: "Problem", options: Options) -> str | None:
+    if problem.hierarchy.background_variance is not None and problem.hierarchy.learns_tau:
+        return "With background_variance, fit_vi needs tau or task_covariance too."
+    return None
+
+
+def part_beyond_the_paper(problem: "Problem") -> str | None:
+    """Name a part of the model that only the guide ``"groups"`` can fit, if there is one."""
+    model = problem.declared
+    covariances = (model.task_covariance, model.group_covariance)
+    if family_of(model.prior) == "point_mass":
+        return "a prior with a point mass"
+    if model.background:
+        return "a background"
+    if model.noise == "correlated" and not problem.is_complete:
+        return "correlated noise with labels or missing targets"
+    if model.annotations is not None:
+        return "annotations"
+    if any(isinstance(covariance, GraphicalLasso) for covariance in covariances):
+        return "a graphical lasso"
+    return None
+
+
+def model_beyond_the_paper(problem: "Problem", options: Options) -> str | None:
+    if part := part_beyond_the_paper(problem):
+        return f'The guide {options["guide"]!r} cannot fit {part}. Use guide="groups".'
+    return None
+
+
+def latent_targets_not_in_memory(problem: "Problem", options: Options) -> str | None:
+    if problem.source.whole is not None or problem.is_complete:
+        return None
+    instead = "fit_ep, without the background," if problem.hierarchy.has_background else "fit_ep"
+    return (
+        "fit_gibbs needs the rows in memory, unless the targets are continuous and complete. "
+        f"{instead} can fit these data."
+    )
+
+
+def gibbs_draws_beyond_memory(problem: "Problem", options: Options) -> None:
+    """Raise ``MemoryError`` now, and not after the fit by EP that starts the chains."""
+    from .gibbs.run import plan  # loads NumPy
+
+    plan(problem, options["chains"], options["draws"])
+
+
+def collapse_with_incomplete_targets(problem: "Problem", options: Options) -> str | None:
+    if options["collapse"] and not problem.is_complete:
+        return "collapse=True needs Gaussian targets with none missing."
+    return None
+
+
+def uncollapsed_rows_not_in_memory(problem: "Problem", options: Options) -> str | None:
+    is_collapsed = problem.is_complete and options["collapse"] is not False
+    if problem.source.whole is None and not is_collapsed:
+        return "fit_nuts needs the rows in memory, unless W is integrated out."
+    return None
