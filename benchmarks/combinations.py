@@ -95,7 +95,7 @@ def fit(scenario, data):
     estimator = sbmtl.SparseMultiTaskRegressor(method=scenario.method, random_state=0)
     estimator.set_params(**data.options)
     least_work = 0 if scenario.shape == "screened" else np.inf
-    with mock.patch("sbmtl.inference.screened._LEAST_WORK", least_work):
+    with mock.patch("sbmtl.inference.choose_method.MIN_WORK_FOR_SCREENING", least_work):
         return estimator.fit(data.X, data.Y, sample_weight=data.sample_weight).posterior_
 
 

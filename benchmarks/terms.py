@@ -17,7 +17,7 @@ from tables import Table
 
 from sbmtl import SparseMultiTaskRegressor
 from sbmtl.datasets import simulate
-from sbmtl.inference import entry
+from sbmtl.inference import pipeline
 
 
 def fitted(X, Y, **options):
@@ -106,7 +106,7 @@ def many():
 
 def check():
     """On data that the model fits."""
-    original, spent = entry.check_residuals, []
+    original, spent = pipeline.check_residuals, []
 
     def timed(*arguments):
         start = time.perf_counter()
@@ -114,7 +114,7 @@ def check():
         spent.append((time.perf_counter() - start, bool(notices)))
         return notices
 
-    entry.check_residuals = timed
+    pipeline.check_residuals = timed
     table = Table("residual-check", "Data", "False alarms", "Time added")
     cases = [((60, 20, 3, 3), 200), ((300, 10, 1, 3), 200), ((100, 500, 5, 10), 100)]
     cases += [((5000, 100, 10, 10), 40), ((500, 5000, 20, 20), 5)]
@@ -129,7 +129,7 @@ def check():
         seconds, alarms = np.sum(spent, 0)
         name = "×".join(f"{size:,}" for size in shape[:3]) + " labels" * labels
         table.add(name, f"{alarms:.0f} of {n_seeds}", f"{seconds / (total - seconds):.0%}")
-    entry.check_residuals = original
+    pipeline.check_residuals = original
 
 
 if __name__ == "__main__":

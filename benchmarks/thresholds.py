@@ -73,7 +73,7 @@ def rare_labels():
 
 RULES = {
     "Screening": Rule(
-        "screened._LEAST_WORK",
+        "choose_method.MIN_WORK_FOR_SCREENING",
         np.inf,
         0,
         scenario(shape="screened"),

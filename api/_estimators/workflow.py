@@ -45,5 +45,6 @@ def fit_dataset(
         raise ValueError("The data set has its own sample_weight, so do not give another.")
     options = {"sample_weight": dataset.sample_weight, "impute": True} | options
     posterior = fit_by_name(request, dataset.X, dataset.Y, {}, hints=False, **options)[0]
-    fit = dataclasses.replace(fit_of(posterior), schema=schema_of(dataset))
-    return dataclasses.replace(posterior, notices=(*dataset.notices, *posterior.notices), _fit=fit)
+    notices = (*dataset.notices, *posterior.notices)
+    fit = dataclasses.replace(fit_of(posterior), schema=schema_of(dataset), notices=notices)
+    return Posterior(fit)

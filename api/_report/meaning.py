@@ -28,7 +28,7 @@ def _comparison(record: Preprocessing, feature: int) -> tuple[str, float, float]
         return f"With {indicator} rather than {levels[0]}", -mean, 1 - mean
     if levels:
         return f"With {indicator} rather than an average {name}", 0.0, 1.0
-    span = 1.0 if record.feature_model is None else record.feature_model.span[feature]
+    span = record.feature_model.span[feature]
     if span in (0, 1):
         return f"With 1 more of {name}", -(mean % 1), 1 - mean % 1
     step = 10 ** np.floor(np.log10(span / 2))
@@ -37,7 +37,7 @@ def _comparison(record: Preprocessing, feature: int) -> tuple[str, float, float]
 
 def _latent_std(fit: Fit, task: int) -> float:
     """Across the training rows, of the value that is cut into labels or levels."""
-    record, explained = fit.preprocessing, fit.estimates.explained
+    record, explained = fit.preprocessing, fit.selection.explained
     variances = np.diag(fit.estimates.noise) if explained is None else explained.sum(1)
     return float(record.y_scale[task] * np.sqrt(record.all_tasks(variances, fill=1.0)[task]))
 

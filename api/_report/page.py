@@ -35,7 +35,7 @@ def _in_words(posterior: Posterior, table: pd.DataFrame) -> list[dict[str, Any]]
 
 def _unlike_training(posterior: Posterior, X: Table) -> list[str]:
     record = fit_of(posterior).preprocessing
-    if X is None or isinstance(X, Blocks) or record.feature_model is None:
+    if X is None or isinstance(X, Blocks) or not record.feature_model.std.any():
         return []
     return record.feature_model.unlike_training(record.encoding.encode_features(X), record.encoding)
 
@@ -86,7 +86,7 @@ def write_report(
         held_out=held_out,
         signals=signals,
         explained=None
-        if fit_of(posterior).estimates.explained is None
+        if fit_of(posterior).selection.explained is None
         else posterior.explained_variance(),
         n_features=len(features),
         n_selected=features["selected"].sum(),

@@ -218,8 +218,9 @@ def find_signals(fit: Fit, coverage: float) -> list[Signal]:
         raise ValueError(f"This model has no credible sets: {WHY_NONE}")
     if fit.selection.signals is not None and coverage not in fit.selection.signals:
         raise ValueError(
-            f"This saved model has its credible sets at the coverages {listed(fit.selection.signals)}. For "
-            "any other, save it with row_level=True or --row-level."
+            f"This saved model has its credible sets at the coverages "
+            f"{listed(fit.selection.signals)}. For any other, save it with row_level=True or "
+            "--row-level."
         )
     if fit.selection.signals is not None:
         return list(fit.selection.signals[coverage])

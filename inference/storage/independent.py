@@ -71,7 +71,7 @@ def _independent_weights(fit: Fit, mean: np.ndarray) -> IndependentWeights:
     record, estimates, features = fit.preprocessing, fit.estimates, fit.preprocessing.feature_model
     constant = np.eye(1, mean.shape[1], mean.shape[1] - 1)
     variance = np.column_stack([estimates.std**2, _variance_along(fit, constant)[0]])
-    spread = np.where(features.std > 0, features.std * record.x_factor, 1.0) ** 2
+    spread = (features.std * record.x_factor) ** 2 if features.std.any() else 1.0
     is_interaction = record.encoding.made_by(Interactions)  # their columns are about to change
 
     size_variance, wanted = np.zeros(len(mean)), estimates.fit_variance - variance[:, -1]

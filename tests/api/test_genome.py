@@ -15,14 +15,14 @@ from scipy import sparse
 import sbmtl
 from sbmtl import SparseMultiTaskRegressor as Regressor
 from sbmtl._cli.main import main
-from sbmtl.inference import memory, screened
+from sbmtl.inference import choose_method, memory
 
 N, D, CAUSES = 500, 3000, [150, 920, 1710, 2480]
 
 
 @pytest.fixture(autouse=True)
 def small_genomes_are_screened(monkeypatch, tmp_path):
-    monkeypatch.setattr(screened, "_LEAST_WORK", 1e8)
+    monkeypatch.setattr(choose_method, "MIN_WORK_FOR_SCREENING", 1e8)
     monkeypatch.chdir(tmp_path)
 
 
@@ -46,7 +46,7 @@ def assert_finds_the_causes(posterior, prefix="x", fewest=4):
 def test_it_is_near_ep_and_says_what_it_is(cohort):
     X, _, f, Y = cohort
     wide, ep = (Regressor(method=name).fit(X[:N], Y[:N]).posterior_ for name in ("auto", "ep"))
-    assert "VI with screening" in wide.notices[-1]
+    assert any("VI with screening" in notice for notice in wide.notices)
     errors = [np.mean((own.predict(X[N:]) - f[N:]) ** 2) for own in (wide, ep)]
     assert errors[0] < 1.1 * errors[1]
     assert_finds_the_causes(wide)
@@ -135,7 +135,7 @@ def output(capsys, *words):
 @pytest.mark.parametrize("options", [["--report", "report.html"], ["--dask"], ["--method", "ep"]])
 def test_from_a_bed_to_signals_and_predictions(cohort, capsys, monkeypatch, options):
     """Without its held-out rows the genome is too small to screen, but the refit must be."""
-    monkeypatch.setattr(screened, "_LEAST_WORK", N**2 * D)
+    monkeypatch.setattr(choose_method, "MIN_WORK_FOR_SCREENING", N**2 * D)
     fits, fit_dataset = [], sbmtl.fit_dataset
     monkeypatch.setattr(
         sbmtl, "fit_dataset", lambda *args, **kw: fits.append(fit_dataset(*args, **kw)) or fits[-1]

@@ -66,7 +66,7 @@ def test_a_hyperparameter_at_its_bound_is_named(method):
         def gig(self, n_tasks, group_size):
             return -1.0, self.chi, 0
 
-    assert "Bounded's chi ended at its bound" in repr(fit(method, Model(Bounded(), rank=0)))
+    assert "Bounded to the most extreme chi" in repr(fit(method, Model(Bounded(), rank=0)))
     assert "bound" not in repr(fit(method, Model(priors.Laplace(), rank=0)))
 
 

@@ -20,7 +20,7 @@ import sbmtl
 from sbmtl import Model, likelihoods, priors
 from sbmtl._cli.main import main
 from sbmtl.datasets import simulate
-from sbmtl.inference import screened
+from sbmtl.inference import choose_method
 from sbmtl.inference.storage.writer import FORMAT_VERSION
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -141,7 +141,10 @@ def screened_fits():
     rng = np.random.default_rng(0)
     calls, sex = rng.binomial(2, 0.3, (60, 100)).astype(float), rng.integers(1, 3, 60)
     trait = 1.5 * calls[:, 7] + sex + rng.normal(size=60)
-    with tempfile.TemporaryDirectory() as folder, mock.patch.object(screened, "_LEAST_WORK", 1):
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.object(choose_method, "MIN_WORK_FOR_SCREENING", 1),
+    ):
         properties = {"sex": sex, "pheno": trait.round(3).astype(str), "bp_position": range(1, 101)}
         to_bed(path := Path(folder) / "cohort.bed", calls, properties)
         dataset = sbmtl.read_dataset(path, covariates="SEX")

@@ -17,6 +17,7 @@ from numpyro import distributions
 
 import sbmtl
 from sbmtl import priors
+from sbmtl.inference.public import fit_of
 
 X, Y, _ = small_problem()
 
@@ -73,7 +74,9 @@ def test_any_names_labels_and_units_come_back(tmp_path_factory, texts, pair, uni
 def test_a_users_prior_is_saved_as_a_description(tmp_path):
     posterior = fit("ep", X, Y)
     model = dataclasses.replace(posterior.model, prior=priors.Custom(distributions.HalfCauchy(2.0)))
-    loaded = reloaded(dataclasses.replace(posterior, model=model), tmp_path / "m.nc")
+    loaded = reloaded(
+        sbmtl.Posterior(dataclasses.replace(fit_of(posterior), model=model)), tmp_path / "m.nc"
+    )
     assert repr(loaded.model.prior) == "Custom(HalfCauchy(scale=2.0))"
     assert_array_equal(loaded.predict(X), posterior.predict(X))
     with pytest.raises(ValueError, match="only a description"):

@@ -16,7 +16,7 @@ from sbmtl import Model, priors
 from sbmtl.datasets import simulate
 from sbmtl.inference.choose_terms.reading import read_source
 from sbmtl.inference.data.problem import make_problem
-from sbmtl.inference.start import first_guess
+from sbmtl.inference.start import initial_values
 from sbmtl.inference.variational.groups.ascent import start
 from sbmtl.inference.variational.groups.state import Setup
 from sbmtl.inference.variational.groups.sweep import sweep
@@ -98,7 +98,7 @@ def test_plain_sweeps_raise_the_elbo_with_no_safeguard(background, seed):
     data = simulate(50, 120, 3, 12, feature_correlation=0.95, group_size=1 + seed, seed=seed)
     model = Model(SPARSE, groups=data.groups, background=background)
     problem = make_problem(model, read_source(model, data.X, data.Y))
-    setup = Setup(problem, first_guess(problem, orthogonal_groups=False))
+    setup = Setup(problem, initial_values(problem, orthogonal_groups=False)[0])
     q = start(setup, is_empty=False)
     leverages = [own.leverage for own in q.tilted]
     scattered = np.random.default_rng(seed).normal(0, 0.1, q.weights.shape)
