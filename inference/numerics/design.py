@@ -1,8 +1,15 @@
-"""The features as the solver holds them: G = XᵀX, or X itself when D > N. Rows carry the square
-root of their sample weight.
+"""A design holds the features for the solver: as G = XᵀX, or as X itself when D > N.
 
-Anything with a value per row and task, such as Y, is held as a *response* to match: C = YᵀX (P×D)
-beside G, and Yᵀ (P×N) beside X.
+Each row of X has been multiplied by the square root of its sample weight.
+
+An N×P array with a value for each row and task, such as Y, is held in a form that matches the
+design, called its *response*:
+
+    design        holds       response of Y
+    GramDesign    G, D×D      YᵀX, P×D
+    RowDesign     X, N×D      Yᵀ, P×N
+
+The two designs have the same methods, so most code need not know which it has.
 """
 
 import itertools
@@ -15,73 +22,99 @@ import scipy.linalg
 from ...models._arrays import Array, Blocks, namespace, times_blocks
 from .backend import one_blas_thread
 
-_STRIP_ROWS, _STRIP_COLUMNS = 512, 4096
-_THREADED_SIZE = 1500
-"""Below this, SciPy's threads lose more in contending with NumPy's than they gain."""
+# JAX forms the lower triangle of XXᵀ in horizontal strips, with one more for each so many rows.
+_ROWS_PER_STRIP = 512
+# Each strip is a separate product to compile, and further strips would save little arithmetic.
+_MAX_STRIPS = 5
+# NumPy rotates X in place, so many columns at a time, to keep the temporary array small.
+_COLUMNS_PER_STRIP = 4096
+# On smaller matrices, SciPy's threads lose more by contending with NumPy's than they gain.
+_MIN_THREADED_SIZE = 1500
 
 
 class Spectrum(NamedTuple):
-    """The eigendecomposition of LᵀGL, for a block-diagonal L."""
+    """This is the eigendecomposition of LᵀGL, for a block-diagonal L.
 
-    values: Array  # s, (min(N, D),)
-    basis: Array  # B: the eigenvectors as rows, each times √s when D > N
-    vectors: Array  # those of the matrix that was factorised, as columns: D×D, or N×N
+    When D ≤ N, LᵀGL = Bᵀ diag(s) B. When D > N, LᵀGL = BᵀB.
+    """
+
+    values: Array  # s, the eigenvalues, (min(N, D),)
+    basis: Array  # B, the eigenvectors as rows, each times √s when D > N, (min(N, D), D)
+    vectors: Array  # as columns, the eigenvectors of the matrix that was factorised: D×D or N×N
 
 
 class GramDesign(NamedTuple):
-    matrix: Array  # G
+    """This design holds G = XᵀX, whose size does not grow with the number of rows."""
+
+    matrix: Array  # G, D×D
 
     def response(self, weights: Array) -> Array:
-        """The response of the fits X Wᵀ."""
+        """Return the response of the fitted values XWᵀ, which is WG, P×D."""
         return weights @ self.matrix
 
     def cross(self, response: Array) -> Array:
-        """C = YᵀX."""
+        """Return YᵀX, P×D, from the response of Y."""
         return response
 
     def dual(self, weights: Array, response: Array) -> Array:
-        """Of W and its response, the one whose product with a transposed response is (X Wᵀ)ᵀ Y."""
+        """Return the array U for which U·(response of Y)ᵀ = (XWᵀ)ᵀY, whatever Y is.
+
+        The arguments are W and the response of its fitted values. For this design U is W.
+        """
         return weights
 
     def squares(self) -> Array:
-        """The diagonal of G."""
+        """Return each feature's sum of squares, which is the diagonal of G."""
         return self.matrix.diagonal().clip(0)
 
     def decompose(self, roots: Blocks) -> Spectrum:
-        values, vectors = _eigh_of_lower(times_blocks(times_blocks(self.matrix, roots).T, roots))
+        """Decompose LᵀGL, where ``roots`` are the blocks of L."""
+        gram_times_roots = times_blocks(self.matrix, roots)
+        values, vectors = _eigh_of_lower(times_blocks(gram_times_roots.T, roots))
         return Spectrum(values, vectors.T, vectors)
 
     def coordinates(self, response: Array, roots: Blocks, spectrum: Spectrum) -> Array:
-        """The array R with R B = C L."""
+        """Return the array R, (P, min(N, D)), for which RB = YᵀXL."""
         return times_blocks(response, roots) @ spectrum.vectors
 
 
 class RowDesign(NamedTuple):
-    matrix: Array  # X
+    """This design holds X, so that no D×D array is formed when D > N."""
+
+    matrix: Array  # X, N×D
 
     def response(self, weights: Array) -> Array:
-        return (self.matrix @ weights.T).T  # BLAS is quicker this way round
+        """Return the response of the fitted values XWᵀ, which is WXᵀ, P×N."""
+        return (self.matrix @ weights.T).T  # BLAS is quicker this way round.
 
     def cross(self, response: Array) -> Array:
+        """Return YᵀX, P×D, from the response of Y."""
         return response @ self.matrix
 
     def dual(self, weights: Array, response: Array) -> Array:
+        """Return the array U for which U·(response of Y)ᵀ = (XWᵀ)ᵀY, whatever Y is.
+
+        The arguments are W and the response of its fitted values. For this design U is the latter.
+        """
         return response
 
     def squares(self) -> Array:
-        """The diagonal of G."""
+        """Return each feature's sum of squares, which is the diagonal of G."""
         return namespace(self.matrix).einsum("nj,nj->j", self.matrix, self.matrix)
 
     def decompose(self, roots: Blocks) -> Spectrum:
-        """Through the N×N matrix X L Lᵀ Xᵀ, which is Woodbury's identity (section 4.1).
+        """Decompose LᵀGL through the N×N matrix XLLᵀXᵀ, where ``roots`` are the blocks of L.
 
-        On NumPy, roots in float32 make it work in float32, and leave the basis so.
+        This amounts to Woodbury's identity (section 4.1 of the paper). On NumPy, roots in float32
+        make the work run in float32, and the basis is then returned in float32.
         """
-        white = _times_roots(self.matrix, roots)
-        values, vectors = _eigh_of_lower(_lower_gram(white))
-        return Spectrum(values, _rotated(white, vectors), vectors.astype(float))
+        scaled_rows = _times_roots(self.matrix, roots)
+        values, vectors = _eigh_of_lower(_lower_gram(scaled_rows))
+        basis = _rotate_rows(scaled_rows, vectors)
+        return Spectrum(values, basis, vectors.astype(float))
 
     def coordinates(self, response: Array, roots: Blocks, spectrum: Spectrum) -> Array:
+        """Return the array R, (P, min(N, D)), for which RB = YᵀXL."""
         return response @ spectrum.vectors
 
 
@@ -89,51 +122,63 @@ type Design = GramDesign | RowDesign
 
 
 def principal_axes(design: Design) -> tuple[Array, Array]:
-    """The eigenvalues of G, and as columns the axes that a response has its coordinates on."""
-    is_gram = isinstance(design, GramDesign)
-    return _eigh_of_lower(design.matrix if is_gram else _lower_gram(design.matrix))
+    """Return the eigenvalues and eigenvectors of XᵀX, or of XXᵀ if the design holds X.
+
+    Either way, a response times the eigenvectors has a column for each principal component.
+    """
+    if isinstance(design, GramDesign):
+        return _eigh_of_lower(design.matrix)
+    return _eigh_of_lower(_lower_gram(design.matrix))
 
 
 def _times_roots(matrix: Array, roots: Blocks) -> Array:
-    """A new array. Roots in float32 are those of single features."""
+    """Return XL as a new array, in the precision of the roots."""
     if roots[0].dtype == np.float32:
+        # Roots come in float32 only when every group is a single feature, so L is diagonal.
         return np.multiply(matrix, roots[0].ravel(), dtype=np.float32)
     return times_blocks(matrix, roots)
 
 
-def _rotated(white: Array, vectors: Array) -> Array:
-    """vectorsᵀ·white. NumPy overwrites ``white``, which spares a copy of the size of X."""
-    if not isinstance(white, np.ndarray):
-        return vectors.T @ white
-    for start in range(0, white.shape[1], _STRIP_COLUMNS):
-        strip = white[:, start : start + _STRIP_COLUMNS]
+def _rotate_rows(rows: Array, vectors: Array) -> Array:
+    """Return vectorsᵀ·rows. On NumPy this overwrites ``rows``, to save a copy the size of X."""
+    if not isinstance(rows, np.ndarray):
+        return vectors.T @ rows
+    for start in range(0, rows.shape[1], _COLUMNS_PER_STRIP):
+        strip = rows[:, start : start + _COLUMNS_PER_STRIP]
         strip[:] = vectors.T @ strip
-    return white
+    return rows
 
 
 def _eigh_of_lower(matrix: Array) -> tuple[Array, Array]:
-    """The eigendecomposition of a positive semidefinite matrix, read from its lower triangle.
+    """Return the eigenvalues and eigenvectors of a positive semidefinite matrix.
 
-    One in float32 is overwritten.
+    Only its lower triangle is read. A matrix in float32 is overwritten.
     """
     xp = namespace(matrix)
-    if matrix.dtype == np.float32:  # NumPy's own would compute in float64
-        with one_blas_thread() if len(matrix) < _THREADED_SIZE else nullcontext():
+    if matrix.dtype == np.float32:
+        # NumPy's eigh would compute in float64, so SciPy's is used.
+        with one_blas_thread() if len(matrix) < _MIN_THREADED_SIZE else nullcontext():
             values, vectors = scipy.linalg.eigh(
                 matrix.T, lower=False, driver="evd", overwrite_a=True, check_finite=False
             )
+    elif xp is np:
+        values, vectors = xp.linalg.eigh(matrix)
     else:
-        values, vectors = xp.linalg.eigh(
-            matrix, **({} if xp is np else {"symmetrize_input": False})
-        )
+        values, vectors = xp.linalg.eigh(matrix, symmetrize_input=False)
     return xp.maximum(values, 0).astype(float), vectors
 
 
 def _lower_gram(rows: Array) -> Array:
-    """The lower triangle of rows·rowsᵀ. NumPy sees the symmetry; JAX is spared it by strips."""
-    xp, n_rows = namespace(rows), len(rows)
+    """Return a matrix whose lower triangle is that of rows·rowsᵀ.
+
+    NumPy notices that the product is symmetric, and halves its work. JAX does not, so it is given
+    horizontal strips that each stop at the diagonal.
+    """
+    xp = namespace(rows)
     if xp is np:
         return rows @ rows.T
-    edges = np.linspace(0, n_rows, 2 + min(n_rows // _STRIP_ROWS, 4)).astype(int)
-    strips = [(rows[a:b] @ rows[:b].T, n_rows - b) for a, b in itertools.pairwise(edges)]
-    return xp.vstack([xp.pad(strip, [(0, 0), (0, width)]) for strip, width in strips])
+    n_rows = len(rows)
+    n_strips = min(1 + n_rows // _ROWS_PER_STRIP, _MAX_STRIPS)
+    edges = np.linspace(0, n_rows, n_strips + 1).astype(int)
+    strips = [rows[start:stop] @ rows[:stop].T for start, stop in itertools.pairwise(edges)]
+    return xp.vstack([xp.pad(strip, [(0, 0), (0, n_rows - strip.shape[1])]) for strip in strips])

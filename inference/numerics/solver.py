@@ -1,12 +1,21 @@
-"""The Gaussian over W with precision Ψ⁻¹ ⊗ G + S⁻¹ ⊗ A, which VI, EP and NUTS share.
+"""This module solves for the Gaussian posterior of W, P×D, which VI, EP and NUTS all need.
 
-Ψ is the noise covariance and G = XᵀX. The prior has the covariance S between tasks, and the
-block-diagonal precision A between features, which enters through a root L with LLᵀ = A⁻¹. One
-eigendecomposition on the task side and one on the feature side diagonalise the whole.
+Its precision is
+
+    Ψ⁻¹ ⊗ G + S⁻¹ ⊗ A
+
+    Ψ    the covariance of the noise, P×P
+    G    XᵀX, D×D
+    S    the prior covariance between tasks, P×P
+    A    the prior precision between features, D×D and block-diagonal
+
+A enters through a block-diagonal root L, with LLᵀ = A⁻¹. One eigendecomposition on the side of the
+tasks and one on the side of the features diagonalise the whole, so no PD×PD matrix is formed.
+
+Below, δW is W minus its posterior mean, and ⟨·⟩ is a posterior expectation.
 """
 
-import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.linalg
@@ -23,140 +32,182 @@ from ...models._arrays import (
 from .backend import one_blas_thread
 from .design import Design, Spectrum
 
+# A rotated task's variance is at least this fraction of the largest, despite any rounding.
+_MIN_VARIANCE_RATIO = 1e-15
+
 
 class TaskRotation(NamedTuple):
-    """F and F⁻¹ with FΨFᵀ = I and FSFᵀ = diag(variances), the largest first.
+    """This is the matrix F for which FΨFᵀ = I and FSFᵀ = diag(variances).
 
-    The rows of FW are the *rotated tasks*, which are independent under prior and posterior.
+    The rows of FW are the *rotated tasks*. They are independent under both prior and posterior.
     """
 
-    forward: Array
-    backward: Array
-    variances: Array
+    forward: Array  # F, P×P
+    backward: Array  # F⁻¹
+    variances: Array  # in decreasing order, (P,)
 
     @property
     def mean_variance(self) -> Array:
-        """tr S/P."""
+        """Return tr(S)/P, the mean prior variance of the original tasks."""
         return (self.backward**2 @ self.variances).mean()
 
 
 def _lowest_eigh(matrix: np.ndarray, n_lowest: int) -> tuple[np.ndarray, np.ndarray]:
-    """These eigenvalues and their vectors; then the mean of the rest, and any axes that span it."""
+    """Decompose a symmetric matrix, with all but its lowest eigenvalues replaced by their mean.
+
+    The eigenvectors of that repeated eigenvalue are any orthonormal basis of the remaining space.
+    """
     if not np.isfinite(matrix).all():
         raise np.linalg.LinAlgError
     with one_blas_thread():
-        values, lowest = scipy.linalg.eigh(matrix, subset_by_index=(0, n_lowest - 1))
-        vectors = scipy.linalg.qr(lowest)[0]
-    n_rest = len(matrix) - n_lowest
-    return np.append(values, [(np.trace(matrix) - values.sum()) / n_rest] * n_rest), vectors
+        lowest_values, lowest_vectors = scipy.linalg.eigh(matrix, subset_by_index=(0, n_lowest - 1))
+        vectors = scipy.linalg.qr(lowest_vectors)[0]
+    n_pooled = len(matrix) - n_lowest
+    pooled_value = (np.trace(matrix) - lowest_values.sum()) / n_pooled
+    return np.append(lowest_values, [pooled_value] * n_pooled), vectors
 
 
 def rotate_tasks(noise_root: Array, covariance: Array, n_leading: int = 0) -> TaskRotation:
-    """Diagonalise S against Ψ, given Ψ's Cholesky factor, or that factor's diagonal alone.
+    """Diagonalise the prior covariance S and the noise covariance Ψ together.
 
-    With ``n_leading``, on NumPy, S is first made to have one variance for all but so many tasks.
+    ``noise_root`` is the Cholesky factor of Ψ or, if Ψ is diagonal, just that factor's diagonal.
+
+    If ``n_leading`` is positive, only so many rotated tasks keep their own variances, and the
+    remaining tasks are pooled at their mean variance. That works on NumPy only.
     """
     xp = namespace(noise_root, covariance)
-    eigh = functools.partial(_lowest_eigh, n_lowest=n_leading) if n_leading else xp.linalg.eigh
+
+    def eigh(matrix: Any) -> tuple[Array, Array]:
+        return _lowest_eigh(matrix, n_leading) if n_leading else xp.linalg.eigh(matrix)
+
+    # Eigenvalues come in increasing order, so S is negated to put the largest variance first.
     if noise_root.ndim == 1:
-        values, vectors = eigh(-covariance / xp.outer(noise_root, noise_root))
-        forward, backward = vectors.T / noise_root, noise_root[:, None] * vectors
+        negated_variances, vectors = eigh(-covariance / xp.outer(noise_root, noise_root))
+        forward = vectors.T / noise_root
+        backward = noise_root[:, None] * vectors
     else:
         whiten = xp.linalg.inv(noise_root)
-        values, vectors = eigh(-whiten @ covariance @ whiten.T)
-        forward, backward = vectors.T @ whiten, noise_root @ vectors
-    return TaskRotation(forward, backward, xp.maximum(-values, -1e-15 * values[0]))
+        negated_variances, vectors = eigh(-whiten @ covariance @ whiten.T)
+        forward = vectors.T @ whiten
+        backward = noise_root @ vectors
+    min_variance = -_MIN_VARIANCE_RATIO * negated_variances[0]
+    return TaskRotation(forward, backward, xp.maximum(-negated_variances, min_variance))
 
 
 class Covariance(NamedTuple):
-    """Cov(W). With W = T W̃, and B and s from the design's ``Spectrum``,
+    """This is the posterior covariance of W, in factored form.
 
-    Cov(W̃_k) = L (α_k I + Bᵀ diag(β_k) B) Lᵀ.
+    Write W = TW̃, where the rows of W̃ are the independent rotated tasks. With B and s from the
+    design's ``Spectrum``, and α and β from ``gains``, rotated task k has
+
+        Cov(W̃_k) = L (α_k I + Bᵀ diag(β_k) B) Lᵀ
     """
 
     roots: Blocks  # L
     basis: Array  # B, (min(N, D), D)
-    spectrum: Array  # s
+    spectrum: Array  # s, (min(N, D),)
     task_basis: Array  # T = F⁻¹, P×P
-    task_precision: Array  # ρ: rotated task k has the prior precision ρ_k A
+    task_precision: Array  # ρ, (P,): rotated task k has the prior precision ρ_k A
 
     @property
     def is_low_rank(self) -> bool:
-        """Whether B has fewer rows than columns, and so is a correction to the prior's α_k I."""
+        """Say whether D > N. If so, the term in B is a low-rank correction to the prior's α_k I."""
         return self.basis.shape[0] < self.basis.shape[1]
 
     def axis_variances(self) -> Array:
-        """1/(s + ρ_k), (P, min(N, D))."""
+        """Return 1/(s + ρ_k), each rotated task's variance on each eigenvector, (P, min(N, D))."""
         return 1 / (self.spectrum + self.task_precision[:, None])
 
     def unit_axes(self, axes: Array) -> Array:
-        """These rows of B, each of length 1."""
-        return self.basis[axes] / (self.spectrum[axes, None] ** 0.5 if self.is_low_rank else 1)
+        """Return the eigenvectors with these indices: rows of B, each scaled to length 1."""
+        lengths = self.spectrum[axes, None] ** 0.5 if self.is_low_rank else 1
+        return self.basis[axes] / lengths
 
     def gains(self) -> tuple[Array, Array]:
-        """α, (P,), and β, (P, min(N, D))."""
-        rho, variances = self.task_precision, self.axis_variances()
-        return (1 / rho, -variances / rho[:, None]) if self.is_low_rank else (0 * rho, variances)
+        """Return the coefficients α, (P,), and β, (P, min(N, D)), of the factored form."""
+        rho = self.task_precision
+        variances = self.axis_variances()
+        if self.is_low_rank:
+            return 1 / rho, -variances / rho[:, None]
+        return 0 * rho, variances
 
     def degrees_of_freedom(self) -> Array:
-        """tr(G Cov(W̃_k)) for each rotated task."""
+        """Return tr(G Cov(W̃_k)), the effective number of weights of each rotated task, (P,)."""
         return self.axis_variances() @ self.spectrum
 
     def fit_variance(self) -> Array:
-        """Σ_n Var(w_pᵀx_n) for each task."""
+        """Return Σ_n Var(w_pᵀx_n), the total variance of each task's fitted values, (P,)."""
         return self.task_basis**2 @ self.degrees_of_freedom()
 
     def task_traces(self, precision: Blocks) -> Array:
-        """⟨δW A δWᵀ⟩, P×P, for any block-diagonal A."""
-        white = tuple(r.mT @ a @ r for r, a in zip(self.roots, precision, strict=True))
+        """Return ⟨δW A δWᵀ⟩, P×P, for any block-diagonal A, given as ``precision``."""
+        whitened = tuple(  # LᵀAL
+            root.mT @ block @ root for root, block in zip(self.roots, precision, strict=True)
+        )
         alpha, beta = self.gains()
-        of_identity = sum(block.diagonal(axis1=1, axis2=2).sum() for block in white)
-        by_axis = (times_blocks(self.basis, white) * self.basis).sum(1)
-        return (self.task_basis * (alpha * of_identity + beta @ by_axis)) @ self.task_basis.T
+        trace = sum(block.diagonal(axis1=1, axis2=2).sum() for block in whitened)
+        along_basis = (times_blocks(self.basis, whitened) * self.basis).sum(1)
+        rotated_traces = alpha * trace + beta @ along_basis
+        return (self.task_basis * rotated_traces) @ self.task_basis.T
 
     def feature_blocks(self, task_matrix: Array) -> Blocks:
-        """⟨δW_iᵀ M δW_i⟩ for each group, for any P×P matrix M."""
-        xp, (alpha, beta) = namespace(task_matrix), self.gains()
-        proportions = (self.task_basis * (task_matrix @ self.task_basis)).sum(0)
-        blocks = diagonal_blocks(self.basis * (proportions @ beta)[:, None], self.basis, self.roots)
+        """Return ⟨δW_iᵀ M δW_i⟩, D_i×D_i, for each group i. M, ``task_matrix``, is any P×P."""
+        xp = namespace(task_matrix)
+        alpha, beta = self.gains()
+        # The rotated tasks are independent, so only the diagonal of TᵀMT matters.
+        task_weights = (self.task_basis * (task_matrix @ self.task_basis)).sum(0)
+        total_alpha = task_weights @ alpha
+        total_beta = task_weights @ beta
+        blocks = diagonal_blocks(self.basis * total_beta[:, None], self.basis, self.roots)
         return tuple(
-            root @ (block + proportions @ alpha * xp.eye(block.shape[1])) @ root.mT
+            root @ (block + total_alpha * xp.eye(block.shape[1])) @ root.mT
             for root, block in zip(self.roots, blocks, strict=True)
         )
 
     def log_determinant(self) -> Array:
-        xp, rho = namespace(self.basis), self.task_precision
-        n_axes, n_features = self.basis.shape
+        """Return the log determinant of the whole PD×PD covariance.
+
+        It is 2P ln|L| + 2D ln|T| − Σ_k Σ_j ln(s_j + ρ_k), where s is padded with zeros to length D.
+        """
+        xp = namespace(self.basis)
+        rho = self.task_precision
+        n_eigenvalues, n_features = self.basis.shape
         return (
             2 * len(rho) * sum(log_root_determinant(root).sum() for root in self.roots)
             + 2 * n_features * xp.linalg.slogdet(self.task_basis)[1]
             - xp.log(self.spectrum + rho[:, None]).sum()
-            - (n_features - n_axes) * xp.log(rho).sum()
+            - (n_features - n_eigenvalues) * xp.log(rho).sum()
         )
 
     def color(self, noise: Array) -> Array:
-        """Turn standard normal noise, (..., P, D), into δW L⁻ᵀ."""
+        """Turn standard normal noise, (..., P, D), into draws of δW L⁻ᵀ.
+
+        Multiplying the result by Lᵀ gives draws of δW.
+        """
         rho = self.task_precision[:, None]
-        total = self.spectrum + rho
+        precisions = self.spectrum + rho
         if self.is_low_rank:
-            shrink = 1 / (total + (rho * total) ** 0.5)
-            white = (noise - (noise @ self.basis.T * shrink) @ self.basis) / rho**0.5
+            # Draw from the prior, and shrink the draw along the directions that the data inform.
+            shrinkage = 1 / (precisions + (rho * precisions) ** 0.5)
+            correction = (noise @ self.basis.T * shrinkage) @ self.basis
+            rotated = (noise - correction) / rho**0.5
         else:
-            white = (noise / total**0.5) @ self.basis
-        return self.task_basis @ white
+            rotated = (noise / precisions**0.5) @ self.basis
+        return self.task_basis @ rotated
 
 
 class Solution(NamedTuple):
-    """The posterior of W."""
+    """This is the posterior of W, with the intermediate results that callers reuse."""
 
-    mean: Array
+    mean: Array  # P×D
     covariance: Covariance
-    rotated_shift: Array  # F (mean − location)
-    by_axis: Array  # the R that makes that R B Lᵀ
-    eigenvectors: Array  # those of ``Spectrum``
+    rotated_shift: Array  # F (posterior mean − prior mean), P×D
+    by_axis: Array  # the R for which that shift is R B Lᵀ, (P, min(N, D))
+    eigenvectors: Array  # ``Spectrum.vectors``
 
     @property
     def spectrum(self) -> Spectrum:
+        """Return the decomposition of the design, for another solve with the same roots."""
         return Spectrum(self.covariance.spectrum, self.covariance.basis, self.eigenvectors)
 
 
@@ -168,11 +219,13 @@ def solve(
     location: Array,
     spectrum: Spectrum | None = None,
 ) -> Solution:
-    """Condition the prior W ~ MN(location, S, A⁻¹) on a response observed with noise Ψ.
+    """Condition the matrix normal prior W ~ MN(location, S, A⁻¹) on targets with the noise Ψ.
 
-    ``spectrum`` is the design's under these roots, if that is at hand.
+    ``response`` holds the targets in the design's form, ``roots`` are the blocks of L, and
+    ``tasks`` carries S and Ψ. Pass ``spectrum`` if ``design.decompose(roots)`` is already at hand.
     """
-    spectrum = spectrum or design.decompose(roots)
+    if spectrum is None:
+        spectrum = design.decompose(roots)
     covariance = Covariance(
         roots=roots,
         basis=spectrum.basis,
@@ -180,7 +233,16 @@ def solve(
         task_basis=tasks.backward,
         task_precision=1 / tasks.variances,
     )
-    residual = tasks.forward @ (response - design.response(location))
-    by_axis = design.coordinates(residual, roots, spectrum) * covariance.axis_variances()
-    shift = times_blocks(by_axis.astype(spectrum.basis.dtype) @ spectrum.basis, transpose(roots))
-    return Solution(location + tasks.backward @ shift, covariance, shift, by_axis, spectrum.vectors)
+    rotated_residual = tasks.forward @ (response - design.response(location))
+    residual_coordinates = design.coordinates(rotated_residual, roots, spectrum)
+    shift_coordinates = residual_coordinates * covariance.axis_variances()
+    # The cast keeps a basis in float32 from being copied to float64.
+    whitened_shift = shift_coordinates.astype(spectrum.basis.dtype) @ spectrum.basis
+    rotated_shift = times_blocks(whitened_shift, transpose(roots))
+    return Solution(
+        mean=location + tasks.backward @ rotated_shift,
+        covariance=covariance,
+        rotated_shift=rotated_shift,
+        by_axis=shift_coordinates,
+        eigenvectors=spectrum.vectors,
+    )

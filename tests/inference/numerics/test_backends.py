@@ -1,4 +1,4 @@
-"""What is loaded and compiled, and when."""
+"""These tests check when JAX is loaded, and when programs are compiled and dropped."""
 
 import logging
 import subprocess
@@ -14,12 +14,12 @@ from sbmtl.inference.choose_terms.reading import read_source
 from sbmtl.inference.data.problem import make_problem
 from sbmtl.inference.ep.fit import choose_backend
 from sbmtl.inference.numerics import backend
-from sbmtl.inference.numerics import backend as backends
 from sbmtl.inference.numerics.backend import JAX, NUMPY
 
 X, Y, _ = small_problem()
 
-WITHOUT_JAX = """
+# This script fits, saves, loads and predicts. It then names JAX or NumPyro if it loaded them.
+SCRIPT_THAT_NEEDS_NO_JAX = """
 import sys
 import sbmtl
 
@@ -36,48 +36,50 @@ print(*sorted({"jax", "numpyro"} & set(sys.modules)))
 
 def test_ep_prediction_and_saved_models_load_no_jax(tmp_path, request):
     fixtures = request.config.rootpath / "tests" / "fixtures"
-    files = [fixtures / f"format1_{name}.nc" for name in ("grouped_vi", "correlated_nuts")]
-    command = [sys.executable, "-c", WITHOUT_JAX, tmp_path / "m.nc", *files]
+    saved_models = [fixtures / f"format1_{name}.nc" for name in ("grouped_vi", "correlated_nuts")]
+    command = [sys.executable, "-c", SCRIPT_THAT_NEEDS_NO_JAX, tmp_path / "m.nc", *saved_models]
     assert subprocess.check_output(command).strip() == b""
 
 
 @pytest.mark.parametrize(("method", "options"), [("vi", {}), ("ep", {"backend": "jax"})])
-def test_refitting_compiles_nothing_and_leaves_jax_alone(method, options, caplog):
-    JAX.n_programs = 0  # so that nothing is dropped between the fits
+def test_refitting_compiles_nothing_and_leaves_jax_settings_alone(method, options, caplog):
+    JAX.n_programs = 0  # This keeps any program from being dropped between the two fits.
     fit(method, X, Y, options=options)
     with jax.log_compiles(), caplog.at_level(logging.WARNING):
         fit(method, X[::-1], 3 * Y[::-1], options=options)
         assert not caplog.records
+        # Check that a compilation would have been logged.
         jax.jit(lambda x: x + 1)(1.0)
         assert caplog.records
     assert not jax.config.jax_enable_x64
 
 
-def test_compiled_programs_are_dropped_between_fits(monkeypatch):
-    """A shape that was dropped is traced again; one that was kept is not, nor is a user's."""
+def test_excess_programs_are_dropped_between_fits_but_a_users_are_kept(monkeypatch):
     traced = []
 
     def double(array):
         traced.append(len(array))
         return 2 * array
 
-    monkeypatch.setattr(backend, "_MOST_PROGRAMS", 2)
+    monkeypatch.setattr(backend, "_MAX_PROGRAMS", 2)
     monkeypatch.setattr(JAX, "compiled", {})
-    theirs = jax.jit(lambda array: traced.append("theirs"))
+    users_function = jax.jit(lambda array: traced.append("user"))
     JAX.n_programs = 0
     for size in (1, 2, 1, 3, 1):
         with JAX.running(size):
             JAX.compile(double)(np.ones(size))
-        theirs(1.0)
-    assert traced == [1, "theirs", 2, 3, 1]
+        users_function(1.0)
+    # Size 1 is reused at first, and is traced again only after size 3 has passed the limit.
+    assert traced == [1, "user", 2, 3, 1]
 
 
+# Each pair of cases puts a threshold just at, and just above, the size of this problem.
 @pytest.mark.parametrize(
-    ("likelihood", "has_gpu", "cells", "work", "expected"),
+    ("likelihood", "has_gpu", "min_observations", "min_gpu_work", "expected"),
     [
         ("probit", False, 120, np.inf, JAX),
         ("probit", False, 121, np.inf, NUMPY),
-        ("gaussian", False, 1, 1, NUMPY),
+        ("gaussian", False, 1, 1, NUMPY),  # Without a GPU, Gaussian targets are never compiled.
         ("probit", True, 24, np.inf, JAX),
         ("probit", True, 25, np.inf, NUMPY),
         ("gaussian", True, 1, 244, JAX),
@@ -85,11 +87,11 @@ def test_compiled_programs_are_dropped_between_fits(monkeypatch):
     ],
 )
 def test_auto_compiles_for_many_labels_or_a_gpu(
-    likelihood, has_gpu, cells, work, expected, monkeypatch
+    likelihood, has_gpu, min_observations, min_gpu_work, expected, monkeypatch
 ):
-    monkeypatch.setattr(backends, "has_gpu", lambda: has_gpu)
-    monkeypatch.setattr(backends, "_CELLS_THAT_REPAY_COMPILING", cells)
-    monkeypatch.setattr(backends, "_WORK_THAT_REPAYS_A_GPU", work)
+    monkeypatch.setattr(backend, "has_gpu", lambda: has_gpu)
+    monkeypatch.setattr(backend, "_MIN_OBSERVATIONS_TO_COMPILE", min_observations)
+    monkeypatch.setattr(backend, "_WORK_THAT_REPAYS_A_GPU", min_gpu_work)
     model = Model(priors.ARD(), likelihood=likelihood)
     problem = make_problem(model, read_source(model, X, Y > 0))
     assert choose_backend("auto", problem) is expected
@@ -100,7 +102,7 @@ def test_an_unknown_backend_is_refused():
         fit("ep", X, Y, options={"backend": "torch"})
 
 
-AFTER_ARVIZ = """
+SCRIPT_THAT_IMPORTS_ARVIZ_FIRST = """
 import arviz
 {imports}
 import sbmtl
@@ -114,5 +116,5 @@ print(sbmtl.fit_nuts(vi.model, X, Y, chains=1, warmup=20, draws=20).coef.shape)
 @pytest.mark.full
 @pytest.mark.parametrize("imports", ["", "from numpyro.distributions import LogNormal"])
 def test_nuts_runs_when_arviz_was_imported_first(imports):
-    command = [sys.executable, "-c", AFTER_ARVIZ.format(imports=imports)]
+    command = [sys.executable, "-c", SCRIPT_THAT_IMPORTS_ARVIZ_FIRST.format(imports=imports)]
     assert subprocess.check_output(command).strip() == b"(2, 6)"
