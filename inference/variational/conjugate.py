@@ -1,4 +1,4 @@
-"""The updates of q(μ) and of a full Ψ, which every guide shares."""
+"""This module has the updates of q(μ) and of a full noise covariance Ψ, which all guides share."""
 
 from collections.abc import Callable
 
@@ -8,69 +8,96 @@ from ...models._arrays import Array, Scalar, correlation_of
 from ...models._constants import INTERCEPT_VARIANCE
 from ..data.regression import Data, Intercepts, Response, intercept_posterior, shrink_correlation
 
-_STEP_LENGTHS = 0.0, 0.1, 0.4, 1.0
+# These fractions of a step are compared. Zero is among them, so that the ELBO never falls.
+_STEP_LENGTHS = (0.0, 0.1, 0.4, 1.0)
 
 
 def intercept_factor(data: Data, response: Response, noise: Array) -> Intercepts:
-    """q(μ) under the noise covariance Ψ: independent normals at the means of the exact posterior,
-    whose precision is NΨ⁻¹ + I/25. The covariates' weights are alike.
+    """Return q(μ), and likewise the factors of the covariates' weights, given Ψ as ``noise``.
+
+    The exact posterior of μ has the precision NΨ⁻¹ + I/INTERCEPT_VARIANCE. q(μ) is independent
+    normals that have its means, and the diagonal of its precision.
     """
-    if not np.triu(noise, 1).any():
+    is_diagonal = not np.triu(noise, 1).any()
+    if is_diagonal:
         return intercept_posterior(data, response, np.diag(noise))
-    precision, identity = np.linalg.inv(noise), np.eye(len(noise))
-    total = data.intercept_norms[:, None, None] * precision + identity / INTERCEPT_VARIANCE
-    mean = np.linalg.solve(total, (precision @ response.of_intercepts).T[..., None])
-    return Intercepts(mean[..., 0].T, 1 / np.einsum("cpp->pc", total))
+    noise_precision = np.linalg.inv(noise)
+    prior_precision = np.eye(len(noise)) / INTERCEPT_VARIANCE
+    # There is one P×P system for each covariate, and one for the constant.
+    precisions = data.intercept_norms[:, None, None] * noise_precision + prior_precision
+    linear_terms = (noise_precision @ response.of_intercepts).T
+    means = np.linalg.solve(precisions, linear_terms[..., None])[..., 0]
+    return Intercepts(mean=means.T, variance=1 / np.einsum("cpp->pc", precisions))
 
 
 def with_marginal_variances(q: Intercepts, noise: Array) -> Intercepts:
-    """To report. Under correlated noise, q has each task's variance given the others."""
-    gain = np.diag(noise) * np.diag(np.linalg.inv(noise))
-    from_data = (1 / q.variance - 1 / INTERCEPT_VARIANCE) / gain[:, None]
-    return q._replace(variance=1 / (from_data + 1 / INTERCEPT_VARIANCE))
+    """Widen the variances of q(μ) to marginal variances, for reporting.
+
+    Under correlated noise, q holds the variance of each task's intercept given the other tasks'.
+    That overstates the information in the data by the factor Ψ_pp (Ψ⁻¹)_pp.
+    """
+    overstatement = np.diag(noise) * np.diag(np.linalg.inv(noise))
+    information = (1 / q.variance - 1 / INTERCEPT_VARIANCE) / overstatement[:, None]
+    return q._replace(variance=1 / (information + 1 / INTERCEPT_VARIANCE))
 
 
 def intercepts_divergence(q: Intercepts) -> float:
-    """KL(q(μ) ‖ p(μ))."""
-    ratio = q.variance / INTERCEPT_VARIANCE
-    return float(np.sum(ratio + q.mean**2 / INTERCEPT_VARIANCE - 1 - np.log(ratio)) / 2)
+    """Return KL(q(μ) ‖ p(μ)), including the covariates' weights."""
+    variance_ratio = q.variance / INTERCEPT_VARIANCE
+    terms = variance_ratio + q.mean**2 / INTERCEPT_VARIANCE - 1 - np.log(variance_ratio)
+    return float(np.sum(terms) / 2)
 
 
-def _best_step(objective: Callable[[Array], Scalar], old: Array, new: Array) -> Array:
-    """The highest of a few points from one to the other, the first included."""
-    trials = [old + length * (new - old) for length in _STEP_LENGTHS]
-    return trials[np.nan_to_num(list(map(objective, trials)), nan=-np.inf).argmax()]
+def _best_step(objective: Callable[[Array], Scalar], start: Array, end: Array) -> Array:
+    """Return the best of a few points on the line from ``start`` to ``end``, both included."""
+    trials = [start + length * (end - start) for length in _STEP_LENGTHS]
+    values = np.nan_to_num([objective(trial) for trial in trials], nan=-np.inf)
+    return trials[values.argmax()]
 
 
 def correlated_noise_step(
     variances: Array,
-    old: Array,
+    correlation: Array,
     errors: Array,
     total: Scalar,
     scatter: Scalar,
     n_columns: float,
     floor: Array,
 ) -> tuple[Array, Array]:
-    """σ² and C in Ψ = diag(σ) C diag(σ) each take a step, as far as raises the ELBO.
+    """Move σ² and C in Ψ = diag(σ) C diag(σ) as far as raises the ELBO, and return them.
 
-    With the ``errors`` E of N rows, and the ``scatter`` U of m columns that have the covariance C,
-    the ELBO holds −(N ln|Ψ| + tr Ψ⁻¹E + m ln|C| + tr C⁻¹U)/2. σ² steps towards diag(E)/N. C takes
-    the step of Fisher's scoring, T − C diag(λ) C, where T pools E, with its correlations shrunk,
-    and U, and λ keeps a unit diagonal. The σ² that is best given a shrunk C would be far too small.
+        variances, correlation    the present σ², (P,), and C, P×P
+        errors, total             the residuals' expected products E, P×P, over N rows
+        scatter, n_columns        the scatter U, P×P, of m columns whose prior covariance is C
+        floor                     the smallest noise variances, (P,), which are added to diag(E)/N
+
+    The terms of the ELBO that depend on Ψ are
+
+        −(N ln|Ψ| + tr Ψ⁻¹E + m ln|C| + tr C⁻¹U)/2
+
+    σ² steps towards diag(E)/N, because the σ² that is best given a shrunk C would be far too small.
+    C takes the step of Fisher scoring, to T − C diag(λ) C. There T pools U with the shrunk
+    correlations of E, and the Lagrange multipliers λ keep a unit diagonal.
     """
     errors = errors + np.diag(total * floor)
-    wanted, count = np.diag(errors) / total, total + n_columns
-    pooled = (total * shrink_correlation(correlation_of(errors), total) + scatter) / count
-    multipliers = np.linalg.lstsq(old**2, np.diag(pooled) - 1)[0]
-    correlation = correlation_of(pooled - old * multipliers @ old)
+    proposed_variances = np.diag(errors) / total
+    pooled_count = total + n_columns
+    error_correlation = shrink_correlation(correlation_of(errors), total)
+    pooled = (total * error_correlation + scatter) / pooled_count
+    multipliers = np.linalg.lstsq(correlation**2, np.diag(pooled) - 1)[0]
+    proposed_correlation = correlation_of(pooled - (correlation * multipliers) @ correlation)
 
-    def objective(point: Array) -> Scalar:
-        """Its first row is σ², and the rest is C."""
-        (values, vectors), std = np.linalg.eigh(point[1:]), np.sqrt(point[0])
-        whole = errors / np.outer(std, std) + scatter
-        misfit = (vectors * (whole @ vectors)).sum(0) @ (1 / values)
-        return -misfit - count * np.log(values).sum() - total * np.log(point[0]).sum()
+    def twice_elbo(stacked: Array) -> Scalar:
+        """Evaluate twice the terms above. The first row of ``stacked`` is σ², and C is below it."""
+        trial_variances = stacked[0]
+        values, vectors = np.linalg.eigh(stacked[1:])
+        std = np.sqrt(trial_variances)
+        pooled_scatter = errors / np.outer(std, std) + scatter
+        trace = (vectors * (pooled_scatter @ vectors)).sum(0) @ (1 / values)
+        return -trace - pooled_count * np.log(values).sum() - total * np.log(trial_variances).sum()
 
-    point = _best_step(objective, np.vstack([variances, old]), np.vstack([wanted, correlation]))
-    point = _best_step(objective, point, np.vstack([wanted, point[1:]]))
-    return point[0], point[1:]
+    # Step σ² and C together, and then σ² alone, in case C has held it back.
+    present = np.vstack([variances, correlation])
+    best = _best_step(twice_elbo, present, np.vstack([proposed_variances, proposed_correlation]))
+    best = _best_step(twice_elbo, best, np.vstack([proposed_variances, best[1:]]))
+    return best[0], best[1:]

@@ -1,6 +1,12 @@
-"""Guesses of where the sweeps are heading, by momentum and by Anderson acceleration."""
+"""This module speeds up coordinate ascent, by starting each sweep from an extrapolated state.
 
-from collections.abc import Callable
+A sweep is a map x → g(x), and the fit is its fixed point. There are two ways to extrapolate.
+Anderson acceleration mixes the recent sweeps, and is best near an optimum. Momentum continues along
+the last step, and is best along a slow drift. A sweep from an extrapolated state is rejected if it
+lowers the ELBO.
+"""
+
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,39 +16,55 @@ from ...numerics.backend import map_arrays
 from ...posterior.factors import QGamma, QGroupCovariance, QLoadings
 from .state import QTargets, QTiltedGamma, Settings, State
 
-_DEPTH = 10
+# Anderson acceleration mixes at most this many recent sweeps, as older ones describe g less well.
+_ANDERSON_DEPTH = 10
+# Its least-squares problem is often singular, so a ridge of this fraction of the trace is added.
+_RELATIVE_RIDGE = 1e-10
+# Momentum adds this fraction of the last step. Being below 1, it lets an old direction fade.
 _MOMENTUM = 0.95
+# This is added to a divisor that can be exactly zero.
+_TINY = 1e-300
 
 
-class Memory(NamedTuple):
-    """The latest images g(x) and residuals g(x) − x, newest first, and how many were seen."""
+class AndersonHistory(NamedTuple):
+    """This records the latest steps of a fixed-point iteration x → g(x), the newest first."""
 
-    images: np.ndarray
-    residuals: np.ndarray
-    seen: np.ndarray
+    images: np.ndarray  # g(x), with a row for each step
+    residuals: np.ndarray  # g(x) − x, with a row for each step
+    n_steps: int  # recorded in all; any rows beyond this number are zero
 
 
 def extrapolate(
-    memory: Memory | None, image: np.ndarray, residual: np.ndarray, depth: int
-) -> tuple[Memory, np.ndarray]:
-    """Record one step, and return the move from ``image`` to the mixture of least residual."""
-    if memory is None:
-        memory = Memory(
+    history: AndersonHistory | None, image: np.ndarray, residual: np.ndarray, depth: int
+) -> tuple[AndersonHistory, np.ndarray]:
+    """Record one step, and return the new history and Anderson's move away from ``image``.
+
+    With the newest image g and residual r, and those of the last ``depth`` steps, the coefficients
+    c minimise ‖r + Σ_j c_j (r_j − r)‖. The move is Σ_j c_j (g_j − g).
+    """
+    if history is None:
+        history = AndersonHistory(
             images=np.zeros((depth, image.size)),
             residuals=np.zeros((depth, residual.size)),
-            seen=np.zeros((), int),
+            n_steps=0,
         )
-    images = np.vstack([image, memory.images[:-1]])
-    residuals = np.vstack([residual, memory.residuals[:-1]])
-    differences = np.where(np.arange(depth)[:, None] <= memory.seen, residuals - residual, 0)
-    normal = differences @ differences.T
-    ridge = (1e-10 * np.trace(normal) + 1e-300) * np.eye(depth)
-    mixture = np.linalg.solve(normal + ridge, -differences @ residual)
-    return Memory(images, residuals, memory.seen + 1), mixture @ images - mixture.sum() * image
+    images = np.vstack([image, history.images[:-1]])
+    residuals = np.vstack([residual, history.residuals[:-1]])
+    is_recorded = np.arange(depth)[:, None] <= history.n_steps
+    differences = np.where(is_recorded, residuals - residual, 0)
+
+    gram = differences @ differences.T
+    ridge = (_RELATIVE_RIDGE * np.trace(gram) + _TINY) * np.eye(depth)
+    coefficients = np.linalg.solve(gram + ridge, -differences @ residual)
+    move = coefficients @ images - coefficients.sum() * image
+    return AndersonHistory(images, residuals, history.n_steps + 1), move
 
 
-class _Slow(NamedTuple):
-    """What a sweep reads before it has updated it."""
+class _SweepInputs(NamedTuple):
+    """These are the fields of a state that are extrapolated.
+
+    A sweep reads each of them before it updates it, so they carry one sweep into the next.
+    """
 
     gamma: QGamma | QTiltedGamma
     latent_mean: Array
@@ -55,80 +77,121 @@ class _Slow(NamedTuple):
     wishart_point: Array
 
     @classmethod
-    def of(cls, state: State) -> "_Slow":
-        shared = {name: getattr(state, name) for name in cls._fields if name != "latent_mean"}
-        return cls(latent_mean=state.latent.mean, **shared)
-
-    def put_into(self, state: State, settings: Settings) -> State:
-        """Fixed values stay exactly as they are."""
-        shared = self._asdict()
-        latent = state.latent._replace(mean=shared.pop("latent_mean"))
-        return state._replace(latent=latent, **shared)._replace(
-            noise=self.noise if settings.learns_noise else state.noise,
-            tau=self.tau if settings.learns_tau else state.tau,
+    def of(cls, state: State) -> "_SweepInputs":
+        return cls(
+            gamma=state.gamma,
+            latent_mean=state.latent.mean,
+            loadings=state.loadings,
+            group_covariances=state.group_covariances,
+            targets=state.targets,
+            noise=state.noise,
+            tau=state.tau,
+            prior_point=state.prior_point,
+            wishart_point=state.wishart_point,
         )
 
-    def map_positive(self, function: Callable[[Array], Array]) -> "_Slow":
-        """A straight line is a fair guess for these only on a log scale."""
+    def put_into(self, state: State, settings: Settings) -> State:
+        """Return the state with these inputs. A noise or τ that is fixed stays exactly as it is."""
+        return state._replace(
+            gamma=self.gamma,
+            latent=state.latent._replace(mean=self.latent_mean),
+            loadings=self.loadings,
+            group_covariances=self.group_covariances,
+            targets=self.targets,
+            noise=self.noise if settings.learns_noise else state.noise,
+            tau=self.tau if settings.learns_tau else state.tau,
+            prior_point=self.prior_point,
+            wishart_point=self.wishart_point,
+        )
+
+    def map_positive(self, function: Callable[[Array], Array]) -> "_SweepInputs":
+        """Apply ``np.log`` or ``np.exp`` to the positive scales.
+
+        They move along a roughly straight line only on the log scale.
+        """
         gamma = self.gamma
         if isinstance(gamma, QTiltedGamma):
             gamma = gamma._replace(mean=function(gamma.mean))
         else:
-            chi, phi = map_arrays(function, (gamma.chi, gamma.phi))
-            gamma = gamma._replace(chi=chi, phi=phi)
+            chi = None if gamma.chi is None else function(gamma.chi)
+            gamma = gamma._replace(chi=chi, phi=function(gamma.phi))
         return self._replace(gamma=gamma, noise=function(self.noise), tau=function(self.tau))
 
 
 class Run(NamedTuple):
-    state: State  # the last accepted sweep
-    elbo: float
-    guess: State  # where the next sweep starts
-    streak: int = 0  # accepted sweeps since the last refusal
-    memory: Memory | None = None
-    uses_momentum: bool = False
+    """This holds the progress of an ascent, between two sweeps."""
+
+    state: State  # after the last sweep that was accepted
+    elbo: float  # of ``state``
+    next_start: State  # where the next sweep starts
+    n_accepted: int = 0  # sweeps since the last rejection
+    history: AndersonHistory | None = None
+    uses_momentum: bool = False  # in place of Anderson acceleration
 
 
-def _momentum_guess(previous: State, state: State, settings: Settings) -> State:
-    """Carry on along the line through the last two accepted sweeps."""
-    old, new = (_Slow.of(own).map_positive(np.log) for own in (previous, state))
-    moved = map_arrays(lambda a, b: b + _MOMENTUM * (b - a), old, new)
+def _extrapolate_by_momentum(previous: State, state: State, settings: Settings) -> State:
+    """Continue along the line through the last two accepted states."""
+    before = _SweepInputs.of(previous).map_positive(np.log)
+    after = _SweepInputs.of(state).map_positive(np.log)
+    moved = map_arrays(lambda old, new: new + _MOMENTUM * (new - old), before, after)
     return moved.map_positive(np.exp).put_into(state, settings)
 
 
-def _anderson_guess(run: Run, state: State, settings: Settings) -> tuple[Memory, State]:
-    """Mix the recent sweeps, given that the last led from the run's guess to ``state``."""
-    latest = _Slow.of(state)
-    old, new = _Slow.of(run.guess).map_positive(np.log), latest.map_positive(np.log)
-    change, response = map_arrays(np.subtract, new, old), latest.targets.response.of_features
-    unitless = [
-        change.gamma.mean if isinstance(change.gamma, QTiltedGamma) else change.gamma.phi,
-        change.loadings.mean / np.sqrt(latest.tau),
-        change.targets.response.of_features / np.sqrt(np.mean(response**2) + 1e-300),
-        change.noise,
-        change.tau,
-        change.prior_point,
-        change.wishart_point,
-    ]
-    leaves: list[Array] = []
-    map_arrays(leaves.append, new)
-    image, residual = (np.concatenate([*map(np.ravel, parts)]) for parts in (leaves, unitless))
-    memory, move = extrapolate(run.memory, image, residual, _DEPTH)
-    moves = iter(np.split(move, np.cumsum([np.size(leaf) for leaf in leaves])))
-    moved = map_arrays(lambda leaf: leaf + next(moves).reshape(np.shape(leaf)), new)
-    return memory, moved.map_positive(np.exp).put_into(state, settings)
+def _concatenate_flat(arrays: Sequence[Array]) -> np.ndarray:
+    return np.concatenate([np.ravel(array) for array in arrays])
+
+
+def _unitless_residual(change: _SweepInputs, state: State) -> np.ndarray:
+    """Return the main changes of a sweep as one vector, scaled so that none has units."""
+    response = state.targets.response.of_features
+    return _concatenate_flat(
+        [
+            change.gamma.mean if isinstance(change.gamma, QTiltedGamma) else change.gamma.phi,
+            change.loadings.mean / np.sqrt(state.tau),
+            change.targets.response.of_features / np.sqrt(np.mean(response**2) + _TINY),
+            change.noise,
+            change.tau,
+            change.prior_point,
+            change.wishart_point,
+        ]
+    )
+
+
+def _extrapolate_by_anderson(
+    run: Run, state: State, settings: Settings
+) -> tuple[AndersonHistory, State]:
+    """Mix the recent sweeps, the last of which led from ``run.next_start`` to ``state``."""
+    before = _SweepInputs.of(run.next_start).map_positive(np.log)
+    after = _SweepInputs.of(state).map_positive(np.log)
+    residual = _unitless_residual(map_arrays(np.subtract, after, before), state)
+
+    arrays: list[Array] = []
+    map_arrays(arrays.append, after)
+    history, move = extrapolate(run.history, _concatenate_flat(arrays), residual, _ANDERSON_DEPTH)
+
+    # Cut the move into one piece for each array, in the order in which map_arrays visits them.
+    pieces = iter(np.split(move, np.cumsum([np.size(array) for array in arrays])))
+    moved = map_arrays(lambda array: array + next(pieces).reshape(np.shape(array)), after)
+    return history, moved.map_positive(np.exp).put_into(state, settings)
 
 
 def accelerated(run: Run, state: State, elbo: float, settings: Settings) -> Run:
-    """Keep a sweep from a guess only if the ELBO rose, and guess again.
+    """Accept or reject the sweep that reached this state and ELBO, and choose the next start.
 
-    Anderson's guess is best near an optimum, and momentum along a slow drift, so a refusal of
-    one hands over to the other.
+    After a rejection, the ascent returns to the last accepted state, and changes from one way of
+    extrapolating to the other.
     """
-    if run.streak > 1 and not run.elbo <= elbo < np.inf:
-        return Run(run.state, run.elbo, guess=run.state, uses_momentum=not run.uses_momentum)
-    memory = None
-    if run.uses_momentum:
-        guess = _momentum_guess(run.state, state, settings) if run.streak else state
+    # Either way needs two accepted sweeps before it moves the start.
+    was_extrapolated = run.n_accepted > 1
+    has_risen = run.elbo <= elbo < np.inf
+    if was_extrapolated and not has_risen:
+        return Run(run.state, run.elbo, next_start=run.state, uses_momentum=not run.uses_momentum)
+
+    history = None
+    if not run.uses_momentum:
+        history, next_start = _extrapolate_by_anderson(run, state, settings)
+    elif run.n_accepted > 0:
+        next_start = _extrapolate_by_momentum(run.state, state, settings)
     else:
-        memory, guess = _anderson_guess(run, state, settings)
-    return run._replace(state=state, elbo=elbo, guess=guess, streak=run.streak + 1, memory=memory)
+        next_start = state
+    return Run(state, elbo, next_start, run.n_accepted + 1, history, run.uses_momentum)

@@ -1,9 +1,10 @@
-"""Sweeps of the updates from a starting point, until the ELBO stops rising."""
+"""This module makes the initial state, and repeats sweeps of the updates until the ELBO settles."""
 
 import numpy as np
 
-from ....models._arrays import Array, correlation_of
+from ....models._arrays import Array, Blocks, correlation_of
 from ....models._hyperparameters import is_zero
+from ....models._likelihoods.tasks import ScoreSums
 from ....models._search_space import SearchSpace
 from ....models.priors import has_closed_forms
 from ...data.batches import Batches, open_batches
@@ -12,102 +13,145 @@ from ...data.regression import Intercepts
 from ...numerics.backend import NUMPY
 from ...numerics.grid import start_at_variance
 from ...numerics.solver import Covariance
-from ...posterior.factors import QGamma, QGroupCovariance, QLatent, QLoadings
+from ...posterior.factors import GroupCovariances, QGamma, QGroupCovariance, QLatent, QLoadings
 from ..stopping import Outcome, Stopping
 from .acceleration import Run, accelerated
 from .elbo import divergence, expected_log_likelihood
 from .state import QTargets, QTiltedGamma, QWeights, Settings, State
-from .updates import parameter_scores, sweep, untilted, update_targets
+from .updates import gamma_under_ard, parameter_scores, sweep, update_targets
 
+# The sparse start takes this many sweeps under ARD, to shrink the irrelevant features away.
 _ARD_SWEEPS = 100
+# A learnt τ starts here, so that τI and VVᵀ together start with variances of about 1.
+_INITIAL_TAU = 0.5
+# q(γ) starts as a gamma distribution of this shape, which is wide but has a finite ⟨1/γ⟩.
+_INITIAL_GAMMA_SHAPE = 2.0
+# A divisor that can be exactly zero is floored here.
+_TINY = 1e-300
 
 
-def _loadings(problem: Problem, targets: QTargets, tau: float) -> QLoadings:
-    """V = 0 is a fixed point, so V starts along the leading singular vectors of YᵀX."""
+def _initial_loadings(problem: Problem, targets: QTargets, tau: float) -> QLoadings:
+    """Start V along the leading left singular vectors of YᵀX, because V = 0 is a fixed point."""
     rank = problem.hierarchy.rank
     cross = problem.data.design.cross(np.asarray(targets.response.of_features))
     values, vectors = np.linalg.eigh(cross @ cross.T)
-    proportions = np.maximum(values[::-1][:rank], 0) / max(values.sum(), 1e-300)
-    mean = vectors[:, ::-1][:, :rank] * np.sqrt(tau * problem.n_tasks * proportions)
+    leading_values = values[::-1][:rank]
+    leading_vectors = vectors[:, ::-1][:, :rank]
+    proportions = np.maximum(leading_values, 0) / max(values.sum(), _TINY)
+    mean = leading_vectors * np.sqrt(tau * problem.n_tasks * proportions)
+    n_zero_columns = rank - len(proportions)  # These are needed if K > P.
+    n_features = cross.shape[1]
     return QLoadings(
-        mean=np.pad(mean, [(0, 0), (0, rank - len(proportions))]),
-        covariance=tau * np.eye(rank) / (cross.shape[1] + problem.n_tasks),
+        mean=np.pad(mean, [(0, 0), (0, n_zero_columns)]),
+        covariance=tau * np.eye(rank) / (n_features + problem.n_tasks),
     )
 
 
-def _standard_normals(problem: Problem) -> tuple[QWeights, QLatent, Intercepts]:
-    """Of these, the first sweep reads only that M_Z is zero."""
-    n_tasks, rank, n_features = problem.n_tasks, problem.hierarchy.rank, len(problem.layout.order)
-    roots = tuple(np.tile(np.eye(size), (n, 1, 1)) for n, size in problem.layout.shapes)
+def _standard_normals(
+    problem: Problem, identity_blocks: Blocks
+) -> tuple[QWeights, QLatent, Intercepts]:
+    """Start q(W), q(Z) and q(μ) as standard normals.
+
+    They are little more than placeholders. The first sweep reads only that M_Z is zero.
+    """
+    n_tasks = problem.n_tasks
+    rank = problem.hierarchy.rank
+    n_features = len(problem.layout.order)
     is_low_rank = problem.n_axes < n_features
     covariance = Covariance(
-        roots=roots,
+        roots=identity_blocks,
         basis=np.zeros((problem.n_axes, n_features)) if is_low_rank else np.eye(n_features),
         spectrum=np.zeros(problem.n_axes),
         task_basis=np.eye(n_tasks),
         task_precision=np.ones(n_tasks),
     )
+    weights = QWeights(np.zeros((n_tasks, n_features)), covariance)
     latent = QLatent(
         mean=np.zeros((rank, n_features)),
         gain=np.zeros((rank, n_tasks)),
         covariance=np.eye(rank),
-        roots=roots,
+        roots=identity_blocks,
     )
-    shape = problem.data.response.of_intercepts.shape
-    weights = QWeights(np.zeros((n_tasks, n_features)), covariance)
-    return weights, latent, Intercepts(np.zeros(shape), np.ones(shape))
+    intercept_shape = problem.data.response.of_intercepts.shape
+    intercepts = Intercepts(np.zeros(intercept_shape), np.ones(intercept_shape))
+    return weights, latent, intercepts
 
 
-def _gamma(settings: Settings, n_tasks: int, variance: float) -> QGamma | QTiltedGamma:
-    """Gamma(2) with the mean 1/variance, in the form that the prior's updates give."""
-    shape, space = np.full(len(settings.sizes), 2.0), SearchSpace(settings.prior)
+def _initial_gamma(settings: Settings, n_tasks: int, variance: float) -> QGamma | QTiltedGamma:
+    """Start each q(γ_i) as a gamma distribution with the mean 1/variance.
+
+    It is given in the form that the prior's own updates will return.
+    """
+    shape = np.full(len(settings.sizes), _INITIAL_GAMMA_SHAPE)
     if not has_closed_forms(settings.prior):
-        return untilted(shape, variance * shape)
-    chi = space.at(space.start).gig(n_tasks, settings.sizes)[1]
-    return QGamma(omega=shape, chi=None if is_zero(chi) else 0 * shape, phi=2 * variance * shape)
+        return gamma_under_ard(power=shape, rate=variance * shape)
+    space = SearchSpace(settings.prior)
+    _, prior_chi, _ = space.at(space.start).gig(n_tasks, settings.sizes)
+    chi = None if is_zero(prior_chi) else np.zeros_like(shape)
+    return QGamma(omega=shape, chi=chi, phi=2 * variance * shape)
 
 
-def uniform_start(problem: Problem, settings: Settings, targets: QTargets) -> State:
-    """``targets`` is q(Y) at W = 0 and μ = 0."""
-    hierarchy, n_tasks = problem.hierarchy, problem.n_tasks
-    correlation = correlation_of(problem.initial_noise())
-    shape = correlation if hierarchy.follows_noise else np.eye(n_tasks)
-    shape = shape if hierarchy.task_covariance is None else hierarchy.task_covariance
-    tau = 0.5 if settings.learns_tau else hierarchy.tau or 1.0
-    loadings = _loadings(problem, targets, tau)
-    task_variance = (tau * np.trace(shape) + (loadings.mean**2).sum()) / n_tasks
-    variance = problem.weight_variance / task_variance
-    weights, latent, intercepts = _standard_normals(problem)
+def _initial_group_covariances(problem: Problem, identity_blocks: Blocks) -> GroupCovariances:
+    """Start each q(Ω_i) as InverseWishart(ν, νI) with ν = D_i + 2, so that ⟨Ω_i⁻¹⟩ = I."""
+    factors: list[QGroupCovariance | None] = []
+    for identity, (_, size) in zip(identity_blocks, problem.layout.shapes, strict=True):
+        if size in problem.hierarchy.sizes_with_covariance:
+            dof = size + 2.0
+            factors.append(QGroupCovariance(dof=np.array(dof), root=np.sqrt(dof) * identity))
+        else:
+            factors.append(None)
+    return tuple(factors)
+
+
+def _uniform_state(problem: Problem, settings: Settings, targets: QTargets) -> State:
+    """Return a state in which all groups have one variance. ``targets`` is q(Y) at W = 0, μ = 0."""
+    hierarchy = problem.hierarchy
+    n_tasks = problem.n_tasks
+    noise_correlation = correlation_of(problem.initial_noise())
+    if hierarchy.task_covariance is not None:
+        residual_shape = hierarchy.task_covariance
+    elif hierarchy.follows_noise:
+        residual_shape = noise_correlation
+    else:
+        residual_shape = np.eye(n_tasks)
+    tau = _INITIAL_TAU if settings.learns_tau else (hierarchy.tau or 1.0)
+    loadings = _initial_loadings(problem, targets, tau)
+
+    # A weight's prior variance is that of its task, in Σ, times that of its group, 1/γ.
+    mean_task_variance = (tau * np.trace(residual_shape) + (loadings.mean**2).sum()) / n_tasks
+    group_variance = problem.weight_variance / mean_task_variance
+
+    identity_blocks = tuple(
+        np.tile(np.eye(size), (n_groups, 1, 1)) for n_groups, size in problem.layout.shapes
+    )
+    weights, latent, intercepts = _standard_normals(problem, identity_blocks)
     return State(
         weights=weights,
         latent=latent,
         loadings=loadings,
         intercepts=intercepts,
-        gamma=_gamma(settings, n_tasks, variance),
-        group_covariances=tuple(
-            QGroupCovariance(dof=np.array(size + 2.0), root=np.sqrt(size + 2) * identity)
-            if size in hierarchy.sizes_with_covariance
-            else None
-            for identity, (_, size) in zip(latent.roots, settings.shapes, strict=True)
-        ),
+        gamma=_initial_gamma(settings, n_tasks, group_variance),
+        group_covariances=_initial_group_covariances(problem, identity_blocks),
         targets=targets,
         noise=np.diag(problem.initial_noise()),
-        noise_correlation=correlation if hierarchy.noise == "correlated" else None,
+        noise_correlation=noise_correlation if hierarchy.noise == "correlated" else None,
         tau=np.array(tau),
-        prior_point=start_at_variance(settings.prior, n_tasks, variance),
+        prior_point=start_at_variance(settings.prior, n_tasks, group_variance),
         wishart_point=SearchSpace(settings.wishart).start if settings.wishart else np.zeros(0),
         parameters=hierarchy.likelihoods.parameters.centre,
-        residual_shape=shape,
-        residual_precision=np.linalg.inv(shape),
+        residual_shape=residual_shape,
+        residual_precision=np.linalg.inv(residual_shape),
     )
 
 
 class Ascent:
-    """The paper's guide, or the joint one, on one problem."""
+    """This runs coordinate ascent on one problem, under the paper's guide or the joint guide."""
 
     def __init__(self, problem: Problem, is_joint: bool):
         hierarchy = problem.hierarchy
-        self.problem, self.data = problem, problem.data
+        self.problem = problem
+        self.data = problem.data
+        # Complete Gaussian targets have no q(Y) to update, so their rows are never read.
         self.batches = None if problem.is_complete else open_batches(problem, NUMPY)
         self.settings = Settings(
             prior=hierarchy.prior,
@@ -120,68 +164,98 @@ class Ascent:
             groups=hierarchy.groups.take(problem.layout.group_order),
         )
 
-    def targets(
+    def target_factor(
         self, weights: Array, intercepts: Array, noise: Array, parameters: Array
     ) -> QTargets:
-        """q(Y) given the means of W and of the intercepts."""
-        data, likelihoods = self.problem.data, self.problem.hierarchy.likelihoods
+        """Return q(Y) over all the rows, given the means of W and of the intercepts."""
         if self.batches is None:
-            return QTargets(data.response, np.diag(data.target_products), entropy=np.zeros(()))
+            squares = np.diag(self.data.target_products)
+            return QTargets(self.data.response, squares, entropy=np.zeros(()))
+        likelihoods = self.problem.hierarchy.likelihoods
         return self.batches.sum(
             update_targets, weights, intercepts, noise, parameters, likelihoods=likelihoods
         )
 
     def _next_parameters(self, batches: Batches, state: State) -> np.ndarray:
-        """A Newton step, which each task keeps only if it raises the ELBO."""
-        likelihoods, old = self.problem.hierarchy.likelihoods, np.asarray(state.parameters)
-        given = parameter_scores, state.weights.mean, state.intercepts.mean, state.noise
-        before, sums = batches.sum(*given, old, likelihoods=likelihoods)
-        new = likelihoods.parameter_step(old, sums, 1.0)
-        return np.where(batches.sum(*given, new, likelihoods=likelihoods)[0] > before, new, old)
+        """Take a Newton step in the likelihoods' parameters, in each task where the ELBO rises."""
+        likelihoods = self.problem.hierarchy.likelihoods
+
+        def log_likelihoods_and_scores(parameters: Array) -> tuple[Array, ScoreSums]:
+            return batches.sum(
+                parameter_scores,
+                state.weights.mean,
+                state.intercepts.mean,
+                state.noise,
+                parameters,
+                likelihoods=likelihoods,
+            )
+
+        present = np.asarray(state.parameters)
+        present_log_likelihoods, score_sums = log_likelihoods_and_scores(present)
+        proposed = likelihoods.parameter_step(present, score_sums, 1.0)
+        proposed_log_likelihoods, _ = log_likelihoods_and_scores(proposed)
+        return np.where(proposed_log_likelihoods > present_log_likelihoods, proposed, present)
+
+    def log_hyperprior(self, state: State) -> float:
+        """Return the log density of the hyperpriors that the user declared, or 0 if none."""
+        return float(SearchSpace(self.settings.prior).penalty(np.asarray(state.prior_point)))
 
     def step(self, state: State, under_ard: bool = False) -> tuple[State, float]:
-        """A sweep, then q(Y), and the ELBO after them, plus any declared hyperprior's penalty."""
+        """Apply a sweep, then update the likelihoods' parameters and q(Y).
+
+        Return the new state and its objective, which is the ELBO plus ``log_hyperprior``. The
+        objective is NaN if a factorisation failed.
+        """
         try:
-            state = sweep(state, self.data, self.settings, under_ard)
+            state = sweep(state, self.data, self.settings, under_ard=under_ard)
             if self.batches is not None:
                 if state.parameters.size:
                     state = state._replace(parameters=self._next_parameters(self.batches, state))
-                given = state.weights.mean, state.intercepts.mean, state.noise, state.parameters
-                state = state._replace(targets=self.targets(*given))
+                targets = self.target_factor(
+                    state.weights.mean, state.intercepts.mean, state.noise, state.parameters
+                )
+                state = state._replace(targets=targets)
             elbo = expected_log_likelihood(state, self.data) - divergence(state, self.settings)
         except np.linalg.LinAlgError:
             return state, np.nan
-        return state, float(elbo) + self.penalty(state)
-
-    def penalty(self, state: State) -> float:
-        return float(SearchSpace(self.settings.prior).penalty(np.asarray(state.prior_point)))
+        return state, float(elbo) + self.log_hyperprior(state)
 
     def uniform_start(self) -> State:
+        """Return the initial state in which every group has the same variance."""
         problem = self.problem
-        targets = self.targets(
-            np.zeros((problem.n_tasks, len(problem.layout.order))),
-            np.zeros(problem.data.response.of_intercepts.shape),
-            np.diag(problem.initial_noise()),
-            problem.hierarchy.likelihoods.parameters.centre,
+        targets = self.target_factor(
+            weights=np.zeros((problem.n_tasks, len(problem.layout.order))),
+            intercepts=np.zeros(problem.data.response.of_intercepts.shape),
+            noise=np.diag(problem.initial_noise()),
+            parameters=problem.hierarchy.likelihoods.parameters.centre,
         )
-        return uniform_start(problem, self.settings, targets)
+        return _uniform_state(problem, self.settings, targets)
 
     def sparse_start(self, max_iter: int) -> State:
-        """Sweeps under ARD, which find sparse optima that the uniform start slides past."""
+        """Return the initial state that sweeps under the ARD prior reach from the uniform start.
+
+        It leads to sparse optima, which an ascent from the uniform start can slide past.
+        """
         state = self.uniform_start()
         for _ in range(min(_ARD_SWEEPS, max_iter)):
             state, _ = self.step(state, under_ard=True)
         return state
 
     def ascend(self, start: State, accelerate: bool, stopping: Stopping) -> Outcome[State]:
-        def step(run: Run) -> tuple[Run, float]:
-            state, elbo = self.step(run.guess)
-            if accelerate and run.elbo > -np.inf:
-                run = accelerated(run, state, elbo, self.settings)
+        """Repeat sweeps from ``start`` until ``stopping`` ends them."""
+
+        def advance(run: Run) -> tuple[Run, float]:
+            state, objective = self.step(run.next_start)
+            has_swept_before = run.elbo > -np.inf
+            if accelerate and has_swept_before:
+                run = accelerated(run, state, objective, self.settings)
             else:
-                run = Run(state, elbo, guess=state)
+                run = Run(state, objective, next_start=state)
             return run, run.elbo
 
-        run, bounds, status = stopping.iterate(step, Run(start, -np.inf, start))
-        penalty = self.penalty(run.state)
-        return Outcome(run.state, [bound - penalty for bound in bounds], status)
+        first_run = Run(start, elbo=-np.inf, next_start=start)
+        last_run, objectives, status = stopping.iterate(advance, first_run)
+        # The history is shifted so that its last value is the ELBO without the hyperprior.
+        log_hyperprior = self.log_hyperprior(last_run.state)
+        elbos = [objective - log_hyperprior for objective in objectives]
+        return Outcome(last_run.state, elbos, status)

@@ -1,4 +1,4 @@
-"""What VI carries between sweeps: the factors of q (eq. 9), and the hyperparameters."""
+"""This module defines what VI carries between sweeps: q (eq. 9) and the hyperparameters."""
 
 from typing import NamedTuple
 
@@ -14,12 +14,12 @@ from ...posterior.factors import QGamma, QGroupCovariance, QLatent, QLoadings
 
 
 class Settings(NamedTuple):
-    """The part of a fit that no update changes."""
+    """This holds everything about a fit that no update changes."""
 
     prior: Prior
-    wishart: InverseWishart | None  # None if no group has an Ω_i
-    shapes: tuple[tuple[int, int], ...]  # (groups, size) of each bucket
-    is_joint: bool
+    wishart: InverseWishart | None  # the prior of the Ω_i; None if no group has one to learn
+    shapes: tuple[tuple[int, int], ...]  # (groups, size) of each batch of groups of one size
+    is_joint: bool  # whether W and Z share one factor of q
     noise: str  # one of NOISES
     learns_noise: bool
     learns_tau: bool
@@ -27,53 +27,65 @@ class Settings(NamedTuple):
 
     @property
     def sizes(self) -> np.ndarray:
-        """D_i for each group."""
+        """Return D_i for each group, (Q,)."""
         return np.asarray(self.groups.sizes)
 
-    def by_bucket(self, per_group: Array) -> list[Array]:
-        ends = np.cumsum([n_groups for n_groups, _ in self.shapes])
-        return [per_group[end - n : end] for (n, _), end in zip(self.shapes, ends, strict=True)]
+    def split_by_size(self, per_group: Array) -> list[Array]:
+        """Cut an array with a value for each group into one array for each batch of groups."""
+        batches = []
+        start = 0
+        for n_groups, _ in self.shapes:
+            batches.append(per_group[start : start + n_groups])
+            start += n_groups
+        return batches
 
 
 class QWeights(NamedTuple):
+    """This is the Gaussian q(W)."""
+
     mean: Array  # M_W, P×D
     covariance: Covariance
 
 
 class QTiltedGamma(NamedTuple):
-    """q(γ_i) ∝ p(γ_i) γ_i^a exp(−b γ_i), for a prior p without closed forms. Each is (Q,)."""
+    """This is q(γ_i) = p(γ_i) γ_i^a exp(−bγ_i)/c_i, for a prior p without closed forms.
+
+    Each field is (Q,). The last three come from quadrature.
+    """
 
     power: Array  # a
     rate: Array  # b
-    log_normalizer: Array
-    mean: Array
-    mean_log: Array
+    log_normalizer: Array  # ln c_i
+    mean: Array  # ⟨γ_i⟩
+    mean_log: Array  # ⟨ln γ_i⟩
 
 
 class QTargets(NamedTuple):
-    """q(Y), through its sufficient statistics. Observed Gaussian cells are constants in it."""
+    """This holds the sufficient statistics of q(Y). An observed Gaussian target is a constant."""
 
     response: Response  # of ⟨Y⟩
-    squares: Array  # Σ_n ⟨y²⟩, (P,)
-    entropy: Array
+    squares: Array  # Σ_n ⟨y_np²⟩, (P,)
+    entropy: Array  # a scalar
 
 
 class State(NamedTuple):
+    """This holds every factor of q, and every hyperparameter. Each update returns a new state."""
+
     weights: QWeights
     latent: QLatent
     loadings: QLoadings
     intercepts: Intercepts
     gamma: QGamma | QTiltedGamma
-    group_covariances: tuple[QGroupCovariance | None, ...]  # by bucket; None where Ω_i = I
+    group_covariances: tuple[QGroupCovariance | None, ...]  # for each batch; None where Ω_i = I
     targets: QTargets
-    noise: Array  # σ_p²
-    noise_correlation: Array | None  # None if the noise is independent
+    noise: Array  # σ_p², (P,)
+    noise_correlation: Array | None  # P×P; None if the noise is independent
     tau: Array
     prior_point: Array  # the prior's learnt hyperparameters, as a point of their ``SearchSpace``
     wishart_point: Array  # likewise υ and λ
-    residual_shape: Array  # W − VZ has the row covariance τ × this: C, or a fixed Σ
-    residual_precision: Array  # its inverse
-    parameters: Array  # the likelihoods' own
+    residual_shape: Array  # C, P×P: W − VZ has the covariance τC between rows
+    residual_precision: Array  # C⁻¹
+    parameters: Array  # those of the likelihoods
 
     @property
     def n_tasks(self) -> int:
@@ -85,30 +97,35 @@ class State(NamedTuple):
 
     @property
     def noise_covariance(self) -> Array:
-        """Ψ."""
-        std, correlation = self.noise**0.5, self.noise_correlation
-        return std[:, None] * (np.eye(self.n_tasks) if correlation is None else correlation) * std
+        """Return Ψ, P×P."""
+        std = self.noise**0.5
+        correlation = self.noise_correlation
+        if correlation is None:
+            correlation = np.eye(self.n_tasks)
+        return std[:, None] * correlation * std
 
     @property
     def weighted_loadings(self) -> Array:
-        """C⁻¹M_V."""
+        """Return C⁻¹M_V, P×K."""
         return self.residual_precision @ self.loadings.mean
 
     @property
     def loadings_gram(self) -> Array:
-        """⟨VᵀC⁻¹V⟩ = M_VᵀC⁻¹M_V + P S_V."""
-        mean, covariance = self.loadings
-        return mean.T @ self.weighted_loadings + self.n_tasks * covariance
+        """Return ⟨VᵀC⁻¹V⟩ = M_VᵀC⁻¹M_V + P S_V, K×K."""
+        m_v, s_v = self.loadings
+        return m_v.T @ self.weighted_loadings + self.n_tasks * s_v
 
 
 def gamma_prior(state: State, settings: Settings, point: Array | None = None) -> GigParameters:
-    """ω, χ and φ as they now stand, or at another point of their search."""
-    prior = SearchSpace(settings.prior).at(state.prior_point if point is None else point)
-    return gig_parameters(prior, settings.groups)
+    """Return the prior's ω, χ and φ at the state's hyperparameters, or at ``point`` if given."""
+    if point is None:
+        point = state.prior_point
+    return gig_parameters(SearchSpace(settings.prior).at(point), settings.groups)
 
 
 def wishart_parameters(wishart: InverseWishart, point: Array) -> tuple[float, float]:
-    """υ and λ at a point of their search."""
-    filled = SearchSpace(wishart).at(point)
-    assert filled.upsilon is not None and filled.lambda_ is not None  # noqa: PT018
-    return filled.upsilon, filled.lambda_
+    """Return υ and λ at a point of their ``SearchSpace``."""
+    at_point = SearchSpace(wishart).at(point)
+    assert at_point.upsilon is not None
+    assert at_point.lambda_ is not None
+    return at_point.upsilon, at_point.lambda_

@@ -1,7 +1,8 @@
-"""Coordinate ascent (sections 4.1, 4.2 and 5 of the paper), one function per update.
+"""This module is the coordinate ascent of sections 4.1, 4.2 and 5 of the paper.
 
-Each maximises the ELBO in its own block with the rest held fixed. The package's docstring
-defines the symbols.
+There is one function for each update. It maximises the ELBO over one factor of q, or over some
+hyperparameters, while all else is held fixed. ``sweep`` lists the updates in order, and the
+package's docstring defines the symbols.
 """
 
 from typing import TYPE_CHECKING
@@ -28,8 +29,8 @@ from .expectations import (
     expected_log_gig,
     expected_log_wishart_prior,
     gamma_moments,
-    group_radii,
     group_scatter,
+    group_squared_norms,
     precision_roots,
     squared_errors,
     task_moments,
@@ -46,15 +47,17 @@ from .state import (
 )
 
 if TYPE_CHECKING:
-    from ...numerics.quadrature import Tilt
+    from ...numerics.quadrature import GammaPosterior
 
-_TOLERANCE = 1e-3
+# Quadrature is trusted if doubling its nodes changes each log normaliser by less than this.
+_MAX_QUADRATURE_ERROR = 1e-3
 
 
 def sweep(state: State, data: Data, settings: Settings, under_ard: bool) -> State:
-    """Every update once, in order. q(Y) comes last, and apart, as it alone needs the rows.
+    """Apply each update once, in order, except that of q(Y).
 
-    The sparse start takes q(γ) ``under_ard``.
+    q(Y) alone needs the rows of the data, so the caller updates it afterwards. With ``under_ard``,
+    q(γ) is updated as if the prior were ARD, which is how the sparse start is made.
     """
     if settings.is_joint:
         state = update_weights_and_latent(state, data, settings)
@@ -62,50 +65,70 @@ def sweep(state: State, data: Data, settings: Settings, under_ard: bool) -> Stat
         state = update_weights(state, data, settings)
         state = update_latent(state, settings)
     state = update_intercepts(state, data)
+
     if settings.learns_noise:
-        is_independent = state.noise_correlation is None
-        state = (update_noise if is_independent else update_correlated_noise)(state, data, settings)
+        if state.noise_correlation is None:
+            state = update_noise(state, data, settings)
+        else:
+            state = update_correlated_noise(state, data, settings)
+
     state = update_loadings(state, settings)
     if settings.learns_tau:
         state = update_tau(state, settings)
+
     if has_closed_forms(settings.prior):
         prior = gamma_prior(state, settings)
-        state = update_gamma(state, settings, _ard_like(prior) if under_ard else prior)
+        if under_ard:
+            prior = _ard_in_place_of(prior)
+        state = update_gamma(state, settings, prior)
         state = update_gamma_prior(state, settings)
     else:
-        state = update_gamma_and_prior(state, settings, under_ard)
+        state = update_gamma_and_prior(state, settings, under_ard=under_ard)
+
     if settings.wishart is not None:
         state = update_group_covariances(state, settings, settings.wishart)
         state = update_wishart_prior(state, settings.wishart)
     return state
 
 
-def _ard_like(prior: GigParameters) -> GigParameters:
-    """ARD, with a χ that is a plain zero only if the prior's is, so that q(γ) keeps its form."""
+def _ard_in_place_of(prior: GigParameters) -> GigParameters:
+    """Return ARD's ω, χ and φ, in a form that gives q(γ) the same fields as this prior does.
+
+    q(γ) stores no χ if the prior's is the plain number zero. So ARD's χ = 0 is given as an array,
+    unless the prior's χ is also a plain zero.
+    """
     omega, chi, phi = ARD().gig(1, 1)
-    return omega, chi if is_zero(prior[1]) else np.zeros(()), phi
+    _, prior_chi, _ = prior
+    if is_zero(prior_chi):
+        return omega, chi, phi
+    return omega, np.zeros(()), phi
 
 
 def _posterior_of_weights(
     state: State, data: Data, settings: Settings, prior_mean: Array, task_covariance: Array
 ) -> QWeights:
-    """The prior MN(M₀, S, A⁻¹) times the likelihood: a Gaussian with the precision
-    Ψ⁻¹ ⊗ G + S⁻¹ ⊗ A and the linear term Ψ⁻¹⟨Y⟩ᵀX + S⁻¹M₀A.
+    """Multiply the prior W ~ MN(M₀, S, A⁻¹) by the likelihood. M₀ is P×D, and S is P×P.
+
+    The result is Gaussian, with the precision Ψ⁻¹ ⊗ G + S⁻¹ ⊗ A and the linear term
+    Ψ⁻¹⟨Y⟩ᵀX + S⁻¹M₀A.
     """
-    is_independent = state.noise_correlation is None
-    root = np.sqrt(state.noise) if is_independent else cholesky(state.noise_covariance)
-    tasks = rotate_tasks(root, task_covariance)
+    if state.noise_correlation is None:
+        noise_root = np.sqrt(state.noise)
+    else:
+        noise_root = cholesky(state.noise_covariance)
+    tasks = rotate_tasks(noise_root, task_covariance)
     roots = precision_roots(state, settings)
     solution = solve(data.design, state.targets.response.of_features, roots, tasks, prior_mean)
     return QWeights(solution.mean, solution.covariance)
 
 
 def update_weights(state: State, data: Data, settings: Settings) -> State:
-    """q(W), P×D, is the posterior under the prior MN(M_V M_Z, τC, A⁻¹).
+    """Update q(W), P×D, to the posterior under the prior MN(M_V M_Z, τC, A⁻¹) (eq. 9).
 
-    With Ψ = σ²I and C = I that is the paper's MN(M_W, I, S_W):
+    With Ψ = σ²I and C = I, that is the paper's MN(M_W, I, S_W):
 
-    S_W = (G/σ² + A/τ)⁻¹        M_W = (⟨Y⟩ᵀX/σ² + M_V M_Z A/τ) S_W
+        S_W = (G/σ² + A/τ)⁻¹                      D×D
+        M_W = (⟨Y⟩ᵀX/σ² + M_V M_Z A/τ) S_W        P×D
     """
     prior_mean = state.loadings.mean @ state.latent.mean
     task_covariance = state.tau * state.residual_shape
@@ -114,14 +137,15 @@ def update_weights(state: State, data: Data, settings: Settings) -> State:
 
 
 def update_latent(state: State, settings: Settings) -> State:
-    """q(Z) = MN(H M_W, S_Z, A⁻¹), K×D:
+    """Update q(Z), K×D, to MN(H M_W, S_Z, A⁻¹) (eq. 9).
 
-    S_Z = (I + ⟨VᵀC⁻¹V⟩/τ)⁻¹        H = S_Z M_VᵀC⁻¹/τ
+    S_Z = (I + ⟨VᵀC⁻¹V⟩/τ)⁻¹        K×K
+    H = S_Z M_VᵀC⁻¹/τ               K×P
     """
     s_z, gain = latent_given_weights(state.weighted_loadings, state.loadings_gram, state.tau)
     latent = QLatent(
         mean=gain @ state.weights.mean,
-        gain=np.zeros_like(gain),  # Z is independent of W
+        gain=np.zeros_like(gain),  # Under this guide, Z is independent of W.
         covariance=s_z,
         roots=precision_roots(state, settings),
     )
@@ -129,17 +153,20 @@ def update_latent(state: State, settings: Settings) -> State:
 
 
 def update_weights_and_latent(state: State, data: Data, settings: Settings) -> State:
-    """The joint guide. q(Z | W) = MN(HW, S_Z, A⁻¹), with S_Z and H as in ``update_latent``.
+    """Update the joint guide's q(W, Z) = q(W) q(Z | W), where W is P×D and Z is K×D.
 
     With Z integrated out, q(W) is the posterior under the prior MN(0, S, A⁻¹):
 
-    S = τC + M_V (I + P S_V/τ)⁻¹ M_Vᵀ
+        S = τC + M_V (I + P S_V/τ)⁻¹ M_Vᵀ        P×P
+
+    q(Z | W) is MN(HW, S_Z, A⁻¹), with S_Z and H as in ``update_latent``.
     """
     m_v, s_v = state.loadings
-    inner = np.linalg.inv(np.eye(state.rank) + state.n_tasks * s_v / state.tau)
-    task_covariance = state.tau * state.residual_shape + m_v @ inner @ m_v.T
-    zeros = np.zeros_like(state.weights.mean)
-    weights = _posterior_of_weights(state, data, settings, zeros, task_covariance)
+    shrinkage = np.linalg.inv(np.eye(state.rank) + state.n_tasks * s_v / state.tau)
+    task_covariance = state.tau * state.residual_shape + m_v @ shrinkage @ m_v.T
+    prior_mean = np.zeros_like(state.weights.mean)
+    weights = _posterior_of_weights(state, data, settings, prior_mean, task_covariance)
+
     s_z, gain = latent_given_weights(state.weighted_loadings, state.loadings_gram, state.tau)
     latent = QLatent(
         mean=gain @ weights.mean, gain=gain, covariance=s_z, roots=weights.covariance.roots
@@ -148,74 +175,117 @@ def update_weights_and_latent(state: State, data: Data, settings: Settings) -> S
 
 
 def update_intercepts(state: State, data: Data) -> State:
-    """q(μ), and likewise the covariates' weights. W does not enter, as they are orthogonal."""
-    response = state.targets.response
-    return state._replace(intercepts=intercept_factor(data, response, state.noise_covariance))
+    """Update q(μ) and the factors of the covariates' weights, together (P, covariates + 1).
+
+    Under independent noise:
+
+        q(μ_p) = N(v Σ_n ⟨y_np⟩/σ_p², v)        v = 1/(N/σ_p² + 1/INTERCEPT_VARIANCE)
+
+    W does not enter, because its features are orthogonal to the constant and to the covariates.
+    """
+    intercepts = intercept_factor(data, state.targets.response, state.noise_covariance)
+    return state._replace(intercepts=intercepts)
 
 
 def update_noise(state: State, data: Data, settings: Settings) -> State:
-    """σ_p² = Σ_n ⟨(y_np − w_pᵀx_n − μ_p)²⟩/N, averaged over tasks if shared; 1 for labels."""
+    """Update the variances of independent noise, (P,) (eq. 8).
+
+        σ_p² = Σ_n ⟨(y_np − w_pᵀx_n − μ_p)²⟩/N
+
+    Shared noise takes the average over the tasks. A task without a noise parameter, such as a
+    label, keeps σ_p² = 1.
+    """
     counts = np.full(state.n_tasks, data.total)
     noise = noise_variances(data, squared_errors(state, data), counts, settings.noise)
     return state._replace(noise=noise)
 
 
 def update_correlated_noise(state: State, data: Data, settings: Settings) -> State:
-    """Ψ = diag(σ) C diag(σ), from ⟨RᵀR⟩ and, if Σ follows C, from the scatter of the D + K columns
-    of W − VZ and V. q(V) must be updated next.
+    """Step the noise covariance Ψ = diag(σ) C diag(σ), P×P, up the ELBO.
+
+    This update has no closed form. It raises
+
+        −(N ln|Ψ| + tr Ψ⁻¹⟨RᵀR⟩ + m ln|C| + tr C⁻¹U)/2
+
+    where R is the residuals. If Σ follows C, which it does when K > 0, U is the scatter of the
+    m = D + K columns of W − VZ and V. Otherwise U and m are zero.
+
+    q(V) has C as its covariance between rows, so it must be updated next.
     """
     assert state.noise_correlation is not None
-    scatter = task_scatter(state, settings) if state.rank else 0.0
-    count = (state.weights.mean.shape[1] + state.rank) * (state.rank > 0)
-    noise, new = correlated_noise_step(
-        state.noise,
-        state.noise_correlation,
-        error_products(state, data),
-        data.total,
-        scatter,
-        count,
-        NOISE_FLOOR * data.target_variance,
+    follows_noise = state.rank > 0
+    n_features = state.weights.mean.shape[1]
+    variances, correlation = correlated_noise_step(
+        variances=state.noise,
+        correlation=state.noise_correlation,
+        errors=error_products(state, data),
+        total=data.total,
+        scatter=task_scatter(state, settings) if follows_noise else 0.0,
+        n_columns=n_features + state.rank if follows_noise else 0,
+        floor=NOISE_FLOOR * data.target_variance,
     )
-    state = state._replace(noise=noise, noise_correlation=new)
-    if state.rank:
-        return state._replace(residual_shape=new, residual_precision=np.linalg.inv(new))
+    state = state._replace(noise=variances, noise_correlation=correlation)
+    if follows_noise:
+        precision = np.linalg.inv(correlation)
+        state = state._replace(residual_shape=correlation, residual_precision=precision)
     return state
 
 
 def update_loadings(state: State, settings: Settings) -> State:
-    """q(V) = MN(M_V, C, S_V), P×K:
+    """Update q(V), P×K, to MN(M_V, C, S_V) (eq. 9).
 
-    S_V = τ(⟨ZAZᵀ⟩ + I)⁻¹        M_V = ⟨WAZᵀ⟩S_V/τ
+    S_V = τ(⟨ZAZᵀ⟩ + I)⁻¹        K×K
+    M_V = ⟨WAZᵀ⟩S_V/τ            P×K
     """
     moments = task_moments(state, settings)
     s_v = state.tau * np.linalg.inv(moments.zaz + np.eye(state.rank))
-    return state._replace(loadings=QLoadings(mean=moments.waz @ s_v / state.tau, covariance=s_v))
+    m_v = moments.waz @ s_v / state.tau
+    return state._replace(loadings=QLoadings(mean=m_v, covariance=s_v))
 
 
 def update_tau(state: State, settings: Settings) -> State:
-    """τ = (⟨tr C⁻¹(W − VZ)A(W − VZ)ᵀ⟩ + tr⟨VᵀC⁻¹V⟩)/(PD + PK)."""
+    """Update the scalar τ, the prior variance of both W − VZ and V (eq. 8).
+
+    τ = (⟨tr C⁻¹(W − VZ)A(W − VZ)ᵀ⟩ + tr⟨VᵀC⁻¹V⟩)/(PD + PK)
+    """
     waw, waz, zaz = task_moments(state, settings)
-    m_v, gram = state.loadings.mean, state.loadings_gram
-    residual = (state.residual_precision * waw).sum() + (gram * zaz).sum()
-    residual -= 2 * (state.weighted_loadings * waz).sum()
-    return state._replace(tau=(residual + np.trace(gram)) / (state.weights.mean.size + m_v.size))
+    loadings_gram = state.loadings_gram
+    residual_trace = (
+        (state.residual_precision * waw).sum()
+        + (loadings_gram * zaz).sum()
+        - 2 * (state.weighted_loadings * waz).sum()
+    )
+    n_entries = state.weights.mean.size + state.loadings.mean.size
+    return state._replace(tau=(residual_trace + np.trace(loadings_gram)) / n_entries)
 
 
 def update_gamma(state: State, settings: Settings, prior: GigParameters) -> State:
-    """q(γ_i) = GIG(ω + (P + K)D_i/2, χ, φ + tr(⟨Ω_i⁻¹⟩B_i))."""
-    (omega, chi, phi), sizes = prior, settings.sizes
+    """Update the precision of each of the Q groups, under the prior GIG(ω, χ, φ) (eq. 9).
+
+    q(γ_i) = GIG(ω + (P + K)D_i/2, χ, φ + tr(⟨Ω_i⁻¹⟩B_i)), with each parameter (Q,)
+    """
+    omega, chi, phi = prior
+    sizes = np.asarray(settings.sizes, float)
     gamma = QGamma(
-        omega=omega + (state.n_tasks + state.rank) * np.asarray(sizes, float) / 2,
+        omega=omega + (state.n_tasks + state.rank) * sizes / 2,
         chi=None if is_zero(chi) else chi + np.zeros(len(sizes)),
-        phi=phi + group_radii(state, settings),
+        phi=phi + group_squared_norms(state, settings),
     )
     return state._replace(gamma=gamma)
 
 
 def update_gamma_prior(state: State, settings: Settings) -> State:
-    """ω, χ and φ maximise Σ_i ⟨ln GIG(γ_i)⟩; eq. 10 to 12 say that its gradient vanishes."""
+    """Update whichever of the scalars ω, χ and φ are learnt (eq. 10 to 12).
+
+    They maximise the following, plus the log density of any declared hyperprior:
+
+        Σ_i ⟨ln GIG(γ_i | ω, χ, φ)⟩
+
+    The paper's three equations say that the gradient of this sum vanishes.
+    """
     assert isinstance(state.gamma, QGamma)
-    moments, space = gig_moments(*state.gamma.parameters()), SearchSpace(settings.prior)
+    moments = gig_moments(*state.gamma.parameters())
+    space = SearchSpace(settings.prior)
 
     def objective(point: np.ndarray) -> Array:
         return expected_log_gig(gamma_prior(state, settings, point), moments) + space.penalty(point)
@@ -224,29 +294,36 @@ def update_gamma_prior(state: State, settings: Settings) -> State:
 
 
 def update_group_covariances(state: State, settings: Settings, wishart: InverseWishart) -> State:
-    """q(Ω_i) = InverseWishart(D_i + υ − 1 + P + K, λI + ⟨γ_i⟩B_i), D_i×D_i."""
+    """Update the covariance, D_i×D_i, of each group that has one to learn (eq. 9).
+
+    q(Ω_i) = InverseWishart(D_i + υ − 1 + P + K, λI + ⟨γ_i⟩B_i)
+    """
     upsilon, lambda_ = wishart_parameters(wishart, state.wishart_point)
 
-    def updated(gamma: Array, scatter: Array) -> QGroupCovariance:
+    def updated_batch(gamma: Array, scatter: Array) -> QGroupCovariance:
         size = scatter.shape[1]
         return QGroupCovariance(
             dof=np.asarray(size + upsilon - 1 + state.n_tasks + state.rank, float),
             root=cholesky(lambda_ * np.eye(size) + gamma[:, None, None] * scatter),
         )
 
-    gammas = settings.by_bucket(gamma_moments(state).mean)
-    buckets = zip(state.group_covariances, gammas, group_scatter(state), strict=True)
-    factors = tuple(None if q is None else updated(gamma, scatter) for q, gamma, scatter in buckets)
+    gammas = settings.split_by_size(gamma_moments(state).mean)
+    batches = zip(state.group_covariances, gammas, group_scatter(state), strict=True)
+    factors = tuple(
+        None if q is None else updated_batch(gamma, scatter) for q, gamma, scatter in batches
+    )
     return state._replace(group_covariances=factors)
 
 
 def update_wishart_prior(state: State, wishart: InverseWishart) -> State:
-    """υ and λ maximise Σ_i ⟨ln InverseWishart(Ω_i | D_i + υ − 1, λI)⟩."""
+    """Update whichever of the scalars υ and λ are learnt (eq. 8).
+
+    They maximise Σ_i ⟨ln InverseWishart(Ω_i | D_i + υ − 1, λI)⟩.
+    """
 
     def objective(point: Array) -> Array:
-        return expected_log_wishart_prior(
-            state.group_covariances, *wishart_parameters(wishart, point)
-        )
+        upsilon, lambda_ = wishart_parameters(wishart, point)
+        return expected_log_wishart_prior(state.group_covariances, upsilon, lambda_)
 
     bounds = SearchSpace(wishart).bounds
     return state._replace(wishart_point=maximize(objective, state.wishart_point, bounds))
@@ -261,11 +338,14 @@ def update_targets(
     is_wide: bool,
     likelihoods: TaskLikelihoods,
 ) -> QTargets:
-    """q(Y) on some rows, as sums. With ν = X M_Wᵀ + ⟨μ⟩, a missing cell is N(ν, σ_p²).
+    """Update q(Y) on a batch of n rows, n×P, and return its statistics summed over the rows.
 
-    An observed one is that normal given the target, which for a label is eq. 14.
+        ν = X M_Wᵀ + ⟨μ⟩        n×P
+
+    Where the target is missing, q(y_np) = N(ν_np, σ_p²). Elsewhere it is that normal conditioned on
+    the target. For a label, this truncates the normal at zero (eq. 14).
     """
-    nu, is_missing = batch.predictor(weights, intercepts), np.isnan(batch.targets)
+    nu = batch.predictor(weights, intercepts)
     mean, variance, entropy = likelihoods.apply(
         lambda likelihood: likelihood._latent_moments,
         batch.targets,
@@ -273,9 +353,11 @@ def update_targets(
         noise,
         parameters=parameters,
     )
+    is_missing = np.isnan(batch.targets)
+    normal_entropy = (1 + np.log(2 * np.pi * noise)) / 2
     mean = np.where(is_missing, nu, mean)
     variance = np.where(is_missing, noise, variance)
-    entropy = np.where(is_missing, (1 + np.log(2 * np.pi * noise)) / 2, entropy)
+    entropy = np.where(is_missing, normal_entropy, entropy)
     return QTargets(
         response=batch.response(mean, is_wide),
         squares=batch.sample_weights @ (mean**2 + variance),
@@ -292,59 +374,86 @@ def parameter_scores(
     is_wide: bool,
     likelihoods: TaskLikelihoods,
 ) -> tuple[Array, ScoreSums]:
-    """With q(Y) at its best, the likelihoods' parameters enter the ELBO through Σ ln p(y | ν).
+    """Return Σ_n ln p(y_np | ν_np), (P,), on a batch of rows, and the sums of its scores.
 
-    Returns that sum for each task, and its slopes.
+    The scores are with respect to the likelihoods' parameters. With q(Y) at its optimum, those
+    parameters enter the ELBO only through this log likelihood.
     """
     nu = batch.predictor(weights, intercepts)
-    logs, _, slopes = likelihoods.scores(batch.targets, nu, 0 * nu, noise, nu, parameters)
-    return batch.sample_weights @ logs, ScoreSums.of(slopes, batch.sample_weights)
+    no_variance = 0 * nu
+    log_densities, _, scores = likelihoods.scores(
+        batch.targets, nu, no_variance, noise, nu, parameters
+    )
+    return batch.sample_weights @ log_densities, ScoreSums.of(scores, batch.sample_weights)
 
 
-def _tilt(settings: Settings, point: Array, q: QTiltedGamma, factor: int = 1) -> "Tilt":
-    """With this many times the usual nodes."""
-    from ...numerics.quadrature import NODES, tilt_prior  # loads JAX
+def _integrate_gamma(
+    settings: Settings, point: Array, q: QTiltedGamma, refinement: int = 1
+) -> "GammaPosterior":
+    """Normalise p(γ_i) γ_i^a exp(−bγ_i) by quadrature, with ``refinement`` times the usual nodes.
 
-    n_tasks, *known = settings.groups
-    compiled = JAX.compile(tilt_prior, "prior", "n_nodes", "n_tasks", is_brief=True)
+    a and b are those of ``q``, and the prior's hyperparameters are at ``point``.
+    """
+    from ...numerics.quadrature import N_POSTERIOR_NODES, gamma_posterior  # loads JAX
+
+    n_nodes = refinement * N_POSTERIOR_NODES
+    n_tasks, *group_arrays = settings.groups
+    compiled = JAX.compile(gamma_posterior, "prior", "n_nodes", "n_tasks", is_brief=True)
     with JAX.float64():
-        found = compiled(settings.prior, point, q.power, q.rate, factor * NODES, n_tasks, known)
-    return to_host(found)
+        posterior = compiled(settings.prior, point, q.power, q.rate, n_nodes, n_tasks, group_arrays)
+    return to_host(posterior)
 
 
-def untilted(power: Array, rate: Array) -> QTiltedGamma:
-    """Gamma(a, b), which is q(γ) under ARD. Its ELBO is never read."""
-    return QTiltedGamma(power, rate, 0 * rate, power / rate, digamma(power) - np.log(rate))
+def gamma_under_ard(power: Array, rate: Array) -> QTiltedGamma:
+    """Return Gamma(a, b), which is q(γ) under the ARD prior.
+
+    Its log normaliser is a placeholder, because its ELBO is never read.
+    """
+    return QTiltedGamma(
+        power=power,
+        rate=rate,
+        log_normalizer=0 * rate,
+        mean=power / rate,
+        mean_log=digamma(power) - np.log(rate),
+    )
 
 
 def update_gamma_and_prior(state: State, settings: Settings, under_ard: bool) -> State:
-    """q(γ_i) = p(γ_i) γ_i^a exp(−b γ_i)/Z_i, with a = (P + K)D_i/2 and b = tr(⟨Ω_i⁻¹⟩B_i)/2.
+    """Update q(γ) and the hyperparameters together, for a prior p without closed forms.
 
-    With that q the ELBO is Σ_i ln Z_i plus a constant, so the hyperparameters first take a step up
-    that sum. Holding q still, as eq. 10 to 12 do, could never move the edge of p's support.
+        q(γ_i) = p(γ_i) γ_i^a exp(−bγ_i)/c_i
+        a = (P + K)D_i/2              (Q,)
+        b = tr(⟨Ω_i⁻¹⟩B_i)/2          (Q,)
+
+    With that q, the ELBO is Σ_i ln c_i plus a constant, so the hyperparameters first take one step
+    up this sum. Holding q fixed, as eq. 10 to 12 do, could never move an edge of p's support.
+
+    With ``under_ard``, ⟨γ_i⟩ is taken from the ARD prior instead.
     """
     power = (state.n_tasks + state.rank) * np.asarray(settings.sizes, float) / 2
-    ard = untilted(power, group_radii(state, settings) / 2)
+    rate = group_squared_norms(state, settings) / 2
+    q_under_ard = gamma_under_ard(power, rate)
     space = SearchSpace(settings.prior)
 
     def objective(point: np.ndarray) -> Array:
-        tilted = _tilt(settings, point, ard)
-        logs = np.where(tilted.is_resolved, tilted.log_normalizer, -np.inf)
-        return logs.sum() + space.penalty(point)
+        trial = _integrate_gamma(settings, point, q_under_ard)
+        log_normalizers = np.where(trial.is_resolved, trial.log_normalizer, -np.inf)
+        return log_normalizers.sum() + space.penalty(point)
 
     point = maximize(objective, state.prior_point, space.bounds, most_steps=1)
-    tilted = _tilt(settings, point, ard)
-    gamma = ard._replace(
-        log_normalizer=tilted.log_normalizer,
-        mean=ard.mean if under_ard else (tilted.masses * np.exp(tilted.log_gamma)).sum(0),
-        mean_log=(tilted.masses * tilted.log_gamma).sum(0),
+    posterior = _integrate_gamma(settings, point, q_under_ard)
+    if under_ard:
+        mean = q_under_ard.mean
+    else:
+        mean = (posterior.masses * np.exp(posterior.log_gamma)).sum(0)
+    gamma = QTiltedGamma(
+        power=power,
+        rate=rate,
+        log_normalizer=posterior.log_normalizer,
+        mean=mean,
+        mean_log=(posterior.masses * posterior.log_gamma).sum(0),
     )
     return state._replace(gamma=gamma, prior_point=point)
-
-
-def tilted_divergence(q: QTiltedGamma) -> Array:
-    """Σ_i KL(q(γ_i) ‖ p(γ_i))."""
-    return (q.power * q.mean_log - q.rate * q.mean - q.log_normalizer).sum()
 
 
 class NotIntegrable(ValueError):
@@ -352,11 +461,15 @@ class NotIntegrable(ValueError):
 
 
 def tabulate(state: State, settings: Settings) -> QGammaTable:
-    """q(γ) in a form that needs no prior, from twice the nodes, which checks those of the fit."""
+    """Turn q(γ) into a table of masses, which can be used and saved without the prior.
+
+    The table has twice the nodes of the fit, so it also checks the fit's quadrature.
+    """
     assert isinstance(state.gamma, QTiltedGamma)
-    finer = _tilt(settings, state.prior_point, state.gamma, factor=2)
+    finer = _integrate_gamma(settings, state.prior_point, state.gamma, refinement=2)
     error = np.abs(finer.log_normalizer - state.gamma.log_normalizer)
-    if not (finer.is_resolved & (error < _TOLERANCE)).all():
+    is_accurate = finer.is_resolved & (error < _MAX_QUADRATURE_ERROR)
+    if not is_accurate.all():
         raise NotIntegrable(
             f"fit_vi cannot integrate {settings.prior!r} accurately: it has a jump, or a part that "
             'is too narrow. Smooth or widen it, or use guide="groups", fit_ep or fit_nuts.'
