@@ -1,4 +1,7 @@
-"""Formulas are written once, and run on whichever kind of array they are given."""
+"""These helpers let a formula be written once, and run on NumPy or JAX arrays alike.
+
+By convention, ``xp`` is whichever of ``numpy`` and ``jax.numpy`` suits the arrays at hand.
+"""
 
 import importlib
 from types import ModuleType
@@ -14,84 +17,103 @@ if TYPE_CHECKING:
 type Array = np.ndarray | jax.Array
 type Scalar = float | Array
 
+# A block-diagonal D×D matrix with one block for each group of features. Groups of the same size
+# are stacked, so the tuple holds one (groups, size, size) array for each size. See ``_layout.py``.
+type Blocks = tuple[Array, ...]
+
+# This floor gives a variable that has no variance a correlation of 0, and not NaN.
+_MIN_VARIANCE = 1e-300
+
 
 def namespace(*arrays: Scalar) -> ModuleType:
-    """``jax.numpy`` if any of the arrays is JAX's, and otherwise ``numpy``."""
+    """Return ``jax.numpy`` if any of the arrays is JAX's, and otherwise ``numpy``."""
     if all(isinstance(array, np.ndarray | np.generic | float | int) for array in arrays):
         return np
     return importlib.import_module("jax.numpy")
 
 
 def special(*arrays: Scalar) -> ModuleType:
-    """The special functions that go with :func:`namespace`."""
+    """Return the module of special functions, SciPy's or JAX's, that suits the arrays."""
     if namespace(*arrays) is np:
         return scipy.special
     return importlib.import_module("jax.scipy.special")
 
 
 def diagonal(matrices: Array) -> Any:
-    """Of (..., P, P)."""
+    """Return the diagonal of each matrix, (..., P, P) → (..., P)."""
     return namespace(matrices).einsum("...aa->...a", matrices)
 
 
 def outer(vectors: Array) -> Any:
-    """Of each of (..., P) with itself."""
+    """Return the outer product of each vector with itself, (..., P) → (..., P, P)."""
     return vectors[..., :, None] * vectors[..., None, :]
 
 
 def correlation_of(covariance: Array) -> Array:
-    """Of (..., P, P)."""
-    std = namespace(covariance).sqrt(diagonal(covariance).clip(1e-300))
+    """Rescale each covariance matrix, (..., P, P), to a correlation matrix."""
+    std = namespace(covariance).sqrt(diagonal(covariance).clip(_MIN_VARIANCE))
     return covariance / std[..., :, None] / std[..., None, :]
 
 
-type Blocks = tuple[Array, ...]
-"""One (groups, size, size) array per bucket."""
-
-
 def _split_columns(matrix: Array, blocks: Blocks) -> list[Array]:
-    """Cut (..., D) into one (..., groups, size) array per bucket."""
-    parts, start = [], 0
-    for n_groups, size, _ in (block.shape for block in blocks):
-        columns = matrix[..., start : start + n_groups * size]
-        parts.append(columns.reshape(*matrix.shape[:-1], n_groups, size))
-        start += n_groups * size
-    return parts
+    """Cut the columns of a (..., D) matrix into one (..., groups, size) array for each size."""
+    columns_by_size = []
+    start = 0
+    for block in blocks:
+        n_groups, size, _ = block.shape
+        stop = start + n_groups * size
+        columns_by_size.append(matrix[..., start:stop].reshape(*matrix.shape[:-1], n_groups, size))
+        start = stop
+    return columns_by_size
 
 
 def times_blocks(matrix: Array, blocks: Blocks) -> Array:
-    """(..., D) times a block-diagonal matrix."""
-    xp, products = namespace(matrix, *blocks), []
-    for part, block in zip(_split_columns(matrix, blocks), blocks, strict=True):
+    """Multiply a (..., D) matrix on the right by a block-diagonal matrix."""
+    xp = namespace(matrix, *blocks)
+    products = []
+    for columns, block in zip(_split_columns(matrix, blocks), blocks, strict=True):
         n_groups, size, _ = block.shape
-        product = part * block[..., 0] if size == 1 else xp.einsum("...ga,gab->...gb", part, block)
+        if size == 1:
+            product = columns * block[..., 0]
+        else:
+            product = xp.einsum("...ga,gab->...gb", columns, block)
         products.append(product.reshape(*matrix.shape[:-1], n_groups * size))
     return products[0] if len(products) == 1 else xp.concatenate(products, axis=-1)
 
 
 def diagonal_blocks(left: Array, right: Array, like: Blocks) -> Blocks:
-    """The diagonal blocks of leftᵀ·right, both (rows, D)."""
+    """Compute only the diagonal blocks of leftᵀ·right, where both are (rows, D).
+
+    The blocks have the shapes of those in ``like``, whose values are not used.
+    """
     xp = namespace(left, right)
-    return tuple(
-        (a * b).sum(0)[..., None] if a.shape[-1] == 1 else xp.einsum("rga,rgb->gab", a, b)
-        for a, b in zip(_split_columns(left, like), _split_columns(right, like), strict=True)
-    )
+    pairs = zip(_split_columns(left, like), _split_columns(right, like), strict=True)
+    blocks = []
+    for left_columns, right_columns in pairs:
+        if left_columns.shape[-1] == 1:
+            blocks.append((left_columns * right_columns).sum(0)[..., None])
+        else:
+            blocks.append(xp.einsum("rga,rgb->gab", left_columns, right_columns))
+    return tuple(blocks)
 
 
 def transpose(blocks: Blocks) -> Blocks:
+    """Transpose a block-diagonal matrix."""
     return tuple(block.mT for block in blocks)
 
 
 def cholesky(block: Array) -> Array:
+    """Return the lower Cholesky factor of each matrix in a stack, with a shortcut for 1×1."""
     xp = namespace(block)
     return xp.sqrt(block) if block.shape[-1] == 1 else xp.linalg.cholesky(block)
 
 
 def inverse(block: Array) -> Array:
+    """Invert each matrix in a stack, with a shortcut for 1×1."""
     return 1 / block if block.shape[-1] == 1 else namespace(block).linalg.inv(block)
 
 
 def log_root_determinant(root: Array) -> Array:
-    """ln det of each triangular block."""
+    """Return ln det L for each Cholesky factor L in a stack, which is half of ln det LLᵀ."""
     xp = namespace(root)
     return xp.log(xp.diagonal(root, axis1=-2, axis2=-1)).sum(-1)

@@ -1,34 +1,62 @@
-"""How a dense background is divided between the groups of features."""
+"""This module divides the variance of a dense background between the groups of features.
+
+``Model(background=True)`` adds to W a term B of many tiny effects, whose column j is N(0, v₀a_jΣ).
+The variance v₀ is fixed or learnt. The relative variances a_j depend on X alone.
+"""
 
 import numpy as np
 
 from ._arrays import Array, Scalar, namespace
 
+# A feature counts as constant if its sum of squares is at most this fraction of the largest.
+_MIN_RELATIVE_SUM_OF_SQUARES = 1e-12
+
 
 def background_weights(
     matrix: Array, is_gram: bool, sizes: np.ndarray, n_rows: Scalar, is_scaled: bool = True
 ) -> Array:
-    """a_j ∝ 1/ℓ_j (D,), with a mean of 1 if it ``is_scaled``, where ℓ_j = max(1, Σ_k r²_jk − D/N).
+    """Compute each feature's relative variance a_j in the background, (D,).
 
-    ℓ_j counts a feature's duplicates and neighbours. With equal weights, a block of duplicates
-    would have so much background that it swallowed a real effect. A group's features share one
-    scale and one ℓ, which no rotation within the group changes.
+        a_j ∝ 1/ℓ_j,    ℓ_j = max(1, Σ_k r²_jk − D/N)
 
-    ``matrix`` is XᵀX or the centred X, in solver order, and ``sizes`` are those of the groups.
+    Here r_jk is the correlation of features j and k, so ℓ_j counts a feature's duplicates and
+    neighbours (geneticists call it the LD score), and D/N is what chance alone adds to the sum.
+    With equal a_j, a block of duplicates would have so much background that it swallowed a real
+    effect. The features of a group share one scale and one ℓ, which no rotation within the group
+    changes.
+
+    Parameters
+    ----------
+    matrix
+        XᵀX if ``is_gram``, and otherwise the centred X. Its columns are in solver order.
+    sizes
+        The number of features in each group, in solver order.
+    n_rows
+        N.
+    is_scaled
+        Whether to rescale the a_j to a mean of 1.
     """
-    xp, ends = namespace(matrix), np.cumsum(sizes)
+    xp = namespace(matrix)
+    group_starts = np.cumsum(sizes) - sizes
 
-    def group_means(values: Array) -> Array:
-        return xp.repeat(xp.add.reduceat(values, ends - sizes) / sizes, sizes)
+    def average_within_groups(values: Array) -> Array:
+        return xp.repeat(xp.add.reduceat(values, group_starts) / sizes, sizes)
 
-    squares = group_means(matrix.diagonal() if is_gram else xp.einsum("nj,nj->j", matrix, matrix))
-    varies = squares > 1e-12 * squares.max()
-    inverse = varies / xp.where(varies, squares, 1)
-    inverse = inverse.astype(matrix.dtype)
+    sums_of_squares = matrix.diagonal() if is_gram else xp.einsum("nj,nj->j", matrix, matrix)
+    sums_of_squares = average_within_groups(sums_of_squares)
+    varies = sums_of_squares > _MIN_RELATIVE_SUM_OF_SQUARES * sums_of_squares.max()
+    # The mask in the numerator leaves constant features out of every sum below.
+    inverse_squares = varies / xp.where(varies, sums_of_squares, 1)
+    inverse_squares = inverse_squares.astype(matrix.dtype)
+
+    # Both branches give Σ_k (x_jᵀx_k)²/‖x_k‖². The second forms no D×D matrix.
     if is_gram:
-        overlaps = matrix**2 @ inverse
+        squared_projections = matrix**2 @ inverse_squares
     else:
-        unit = matrix * inverse**0.5
-        overlaps = xp.einsum("nj,nj->j", unit @ unit.T @ matrix, matrix)
-    weights = 1 / xp.maximum(group_means(overlaps) * inverse - varies.sum() / n_rows, 1)
+        unit_columns = matrix * inverse_squares**0.5
+        squared_projections = xp.einsum("nj,nj->j", unit_columns @ unit_columns.T @ matrix, matrix)
+    total_r_squared = average_within_groups(squared_projections) * inverse_squares
+    chance_r_squared = varies.sum() / n_rows
+
+    weights = 1 / xp.maximum(total_r_squared - chance_r_squared, 1)
     return weights / weights.mean() if is_scaled else weights

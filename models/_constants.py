@@ -1,33 +1,70 @@
-"""The parts of the model that no declaration changes. They are on the standardised scale."""
+"""These constants are the parts of the model that no declaration changes.
+
+All are on the standardised scale, where the features and continuous targets have unit variance.
+A ``Hyperprior(centre, std)`` is a normal distribution, here always of a logarithm.
+"""
 
 from ._hyperparameters import Hyperprior
 
+# The prior variance of an intercept μ_p, and of a covariate's weight. It is wide enough that
+# neither is noticeably shrunk.
 INTERCEPT_VARIANCE = 25.0
-"""The prior variance of μ, and of a covariate's weight."""
 
-TAU_PRIOR, NOISE_PRIOR = Hyperprior(-1.0, 1.0), Hyperprior(-1.0, 3.0)
-"""Of ln τ and of ln σ²."""
+# The prior of ln τ, where τ is the variance of the entries of V, and of W around VZ.
+TAU_PRIOR = Hyperprior(-1.0, 1.0)
 
+# --- The noise ---
+
+# The prior of ln σ². It is wide, since the features may explain little of a target or nearly all.
+NOISE_PRIOR = Hyperprior(-1.0, 3.0)
+
+# The structures of the noise covariance Ψ: σ²I, a diagonal matrix and a full matrix. The index of
+# each is the number of dimensions of the array that fixes it: a number, a vector or a matrix.
 NOISES = ("shared", "per_task", "correlated")
-"""Ψ as σ²I, a diagonal or a full matrix, so with up to 0, 1 or 2 dimensions."""
 
+# The smallest noise variance that can be learnt, as a proportion of the target's variance. It
+# keeps Ψ invertible when the features fit a target exactly.
 NOISE_FLOOR = 1e-8
-"""The smallest learnt noise variance, as a proportion of the target's variance."""
 
-MOST_NOISE_FACTORS, FACTOR_SHAPE, FACTOR_RATE = 10, 1.0, 0.05
-"""Correlated noise has the correlations of ΛΛᵀ + I. The precision of each column of Λ has this
-gamma prior, so that a factor that is not needed shrinks away."""
+# Correlated noise has the correlations of ΛΛᵀ + I. Λ has at most this many columns, or factors.
+MOST_NOISE_FACTORS = 10
 
-DETECTABLE_Z_SQUARED, SLAB_STD = 10.0, 2.0
-"""A learnt slab's median variance is at least the first over N. Its logarithm has the second as
-its standard deviation, and as the distance of its centre above that bound."""
+# The precision of each column of Λ has a gamma prior with this shape and this rate, so that a
+# factor that is not needed shrinks away.
+FACTOR_SHAPE = 1.0
+FACTOR_RATE = 0.05
 
+# --- Effects that are either zero or drawn from a slab ---
+
+# An effect can be detected if its squared z-score is about this large. So the median variance of
+# a slab that is learnt is at least this number over N.
+DETECTABLE_Z_SQUARED = 10.0
+
+# The logarithm of that median variance has a normal prior with this standard deviation, whose
+# centre is one standard deviation above the lower bound.
+SLAB_LOG_VARIANCE_STD = 2.0
+
+# The prior standard deviation of the log odds that a group acts on one task alone.
+TASK_SPECIFIC_LOG_ODDS_STD = 2.0
+
+# --- The background ---
+
+# The prior of ln(D·v₀). Times the mean diagonal of Σ, D·v₀ is the variance that the background
+# explains.
 BACKGROUND_PRIOR = Hyperprior(-3.0, 2.0)
-"""Of ln(D·v₀). Times the size of Σ, D·v₀ is the variance that the background explains."""
 
-SLOPE_DOF, SLOPE_SCALE = 2.0, 0.15
-"""The slope of a standardised annotation is Student-t, so that a useless one costs little."""
+# --- Annotations ---
 
-LINK_SCALE, TASK_STD_PRIOR = 0.01, Hyperprior(0.0, 0.5)
-"""The graphical lasso's penalty on x is ln(1 + |x|/the first). Under it, the second is the prior
-of ln of each task's standard deviation in Σ."""
+# The slope of a standardised annotation is Student-t, with these degrees of freedom and this
+# scale. The narrow peak makes a useless annotation cost little, and the tails allow a strong one.
+SLOPE_DOF = 2.0
+SLOPE_SCALE = 0.15
+
+# --- The graphical lasso ---
+
+# The penalty on an off-diagonal entry x of an inverse correlation matrix is ln(1 + |x|/LINK_SCALE).
+LINK_SCALE = 0.01
+
+# The graphical lasso gives Σ only its correlations. This is the prior of the logarithm of each
+# task's standard deviation.
+TASK_STD_PRIOR = Hyperprior(0.0, 0.5)

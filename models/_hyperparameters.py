@@ -1,6 +1,11 @@
-"""Declarations whose numbers are either fixed by the user or learnt.
+"""Priors and likelihoods are declarations, whose numbers are either fixed by the user or learnt.
 
-The command line lists the priors without loading NumPy, so nothing here imports it at once.
+A subclass of ``Declaration`` marks a hyperparameter with ``learnt(...)``. If the user gives it no
+number, it stays ``None``, and is learnt within its ``Range``. Searches and samplers work on its
+*free scale*, which is ln|value| if the bounds fix its sign, and otherwise the value itself.
+
+The command line lists the priors without loading NumPy, so this module imports NumPy, JAX and
+NumPyro only inside functions.
 """
 
 import dataclasses
@@ -15,32 +20,50 @@ if TYPE_CHECKING:
 
     from ._arrays import Scalar
 
-_TINY, _HUGE = 1e-30, 1e30
-_MOST_ENTRIES_SHOWN = 12
+# A bound of zero is replaced by this magnitude, so that its logarithm is finite.
+_MIN_MAGNITUDE = 1e-30
+
+# An infinite bound is replaced by this magnitude, for the same reason.
+_MAX_MAGNITUDE = 1e30
+
+# A density can be infinite at an end of its support, so a bound moves inwards by this fraction.
+_SUPPORT_MARGIN = 1e-9
+
+# A learnt value is reported as being at a bound if it is this near to it, on the free scale.
+_AT_BOUND_TOLERANCE = 0.03
+
+# A repr stays readable by showing only the shape of anything that has more entries than this.
+_MAX_ENTRIES_SHOWN = 12
 
 
 def brief(value: object) -> str:
-    """A value for a repr: floats to four figures, and anything long by its shape."""
-    if isinstance(value, dict) and len(value) <= _MOST_ENTRIES_SHOWN:
-        return "{" + ", ".join(f"{key!r}: {brief(item)}" for key, item in value.items()) + "}"
+    """Format a value for a repr: a float to four figures, and anything long by its shape."""
+    if isinstance(value, dict) and len(value) <= _MAX_ENTRIES_SHOWN:
+        entries = ", ".join(f"{key!r}: {brief(item)}" for key, item in value.items())
+        return "{" + entries + "}"
     shape = (len(value),) if isinstance(value, tuple | list | dict) else getattr(value, "shape", ())
-    if math.prod(shape) > _MOST_ENTRIES_SHOWN:
+    if math.prod(shape) > _MAX_ENTRIES_SHOWN:
         return f"<shape {shape}>"
-    return repr(float(f"{value:.4g}") if isinstance(value, float) else value)
+    if isinstance(value, float):
+        return repr(float(f"{value:.4g}"))
+    return repr(value)
 
 
 def is_zero(value: "Scalar") -> bool:
-    """Whether a parameter is a plain zero, known before tracing."""
+    """Tell whether a parameter is a plain Python zero, which is known before JAX traces it."""
     return isinstance(value, int | float) and value == 0
 
 
 def is_traced(value: object) -> bool:
-    """Whether JAX is tracing it, so that it has a shape but no value to check."""
+    """Tell whether JAX is tracing a value, so that it has a shape but no numbers to check."""
     return "jax" in sys.modules and isinstance(value, sys.modules["jax"].core.Tracer)
 
 
 class Hyperprior(NamedTuple):
-    """A truncated normal on a free scale. The fields can be arrays."""
+    """This is a truncated normal prior on a hyperparameter's free scale.
+
+    The fields can be arrays, to describe several hyperparameters at once.
+    """
 
     centre: Any
     std: Any
@@ -48,71 +71,89 @@ class Hyperprior(NamedTuple):
     high: Any = math.inf
 
     def log_density(self, free: Any) -> Any:
-        """Within the bounds, and up to a constant."""
+        """Return the log density, up to a constant. The caller keeps ``free`` within the bounds."""
         return ((free - self.centre) / self.std) ** 2 / -2
 
 
 class DeclaredHyperprior(NamedTuple):
-    """A user's distribution of a value, with the face of a ``Hyperprior`` of its free scale."""
+    """This gives the user's distribution of a hyperparameter the interface of a ``Hyperprior``.
+
+    The user's distribution is of the value itself, but the fields here are on the free scale.
+    """
 
     centre: float
     std: float  # only a hint, for the length of a sampler's steps
     low: float
     high: float
-    span: "Range"
+    value_range: "Range"  # which holds the user's distribution
 
     def log_density(self, free: Any) -> Any:
-        """Beyond the bounds it is that at them."""
+        """Return the log density on the free scale. Beyond a bound, return that at the bound."""
         import jax
         import numpy as np
 
-        span, free = self.span, np.clip(free, self.low, self.high)
+        free = np.clip(free, self.low, self.high)
         with jax.enable_x64(True):
-            return np.asarray(span.prior.log_prob(span.from_free(free))) + abs(span.sign) * free
+            value = self.value_range.from_free(free)
+            log_density_of_value = np.asarray(self.value_range.prior.log_prob(value))
+        # If value = ±exp(free), then ln|d value/d free| = free.
+        log_jacobian = free if self.value_range.sign else 0.0
+        return log_density_of_value + log_jacobian
 
 
 class Range(NamedTuple):
-    """Where a learnt value starts and the bounds that it keeps.
+    """A range says where a learnt hyperparameter starts, and which bounds it keeps.
 
-    Searches run on a *free* scale: ln|value| when the bounds fix the sign, and otherwise the
-    value itself.
+    The start and the bounds are values of the hyperparameter itself. Searches run on its *free*
+    scale: ln|value| when the bounds fix the sign, and otherwise the value itself.
     """
 
     start: float
     low: float
     high: float
-    spread: float  # the standard deviation of its hyperprior
-    prior: Any = None  # a NumPyro distribution to take that one's place
+    spread: float  # the standard deviation of the default, normal hyperprior, on the free scale
+    prior: Any = None  # a NumPyro distribution of the value, to replace the default hyperprior
 
     @property
     def sign(self) -> int:
-        return (self.low > 0) - (self.high < 0)
+        """Return 1 if the value must be positive, −1 if it must be negative, and otherwise 0."""
+        if self.low > 0:
+            return 1
+        return -1 if self.high < 0 else 0
 
     @property
     def free_bounds(self) -> list[float]:
+        """Return the lower and the upper bound on the free scale."""
         return sorted([self.to_free(self.low), self.to_free(self.high)])
 
     @property
     def hyperprior(self) -> Hyperprior | DeclaredHyperprior:
+        """Return the prior on the free scale: the user's, or else a normal around the start."""
         normal = Hyperprior(self.to_free(self.start), self.spread, *self.free_bounds)
         return normal if self.prior is None else DeclaredHyperprior(*normal, self)
 
     def is_at_bound(self, value: float) -> bool:
-        """Within 3%, of itself or of a narrow range."""
+        """Tell whether a value has all but reached a bound.
+
+        On a log scale the tolerance is a proportion of the value. A range that is narrower than 1
+        on the free scale has a tolerance that is smaller in proportion.
+        """
         low, high = self.free_bounds
-        return min(self.to_free(value) - low, high - self.to_free(value)) < 0.03 * min(
-            high - low, 1
-        )
+        free = self.to_free(value)
+        distance_to_bound = min(free - low, high - free)
+        return distance_to_bound < _AT_BOUND_TOLERANCE * min(high - low, 1)
 
     def to_free(self, value: float) -> float:
+        """Convert a value to the free scale."""
         return math.log(abs(value)) if self.sign else value
 
     def from_free(self, free: "Scalar") -> "Scalar":
+        """Convert back from the free scale. A power of e works on floats and on either array."""
         return self.sign * math.e**free if self.sign else free
 
 
 def hyperprior_bounds(prior: Any) -> tuple[float, float]:
-    """Just within its support, at whose ends a density can be infinite."""
+    """Check a user's hyperprior, and return finite bounds that lie just within its support."""
     from numpyro.distributions import Distribution
 
     if not isinstance(prior, Distribution) or prior.shape() or prior.is_discrete:
@@ -120,9 +161,11 @@ def hyperprior_bounds(prior: Any) -> tuple[float, float]:
             "learnt() needs a scalar, continuous NumPyro distribution as its prior, such as "
             f"HalfNormal(1.0); got {prior!r}."
         )
-    low = float(getattr(prior.support, "lower_bound", -_HUGE))
-    high = float(getattr(prior.support, "upper_bound", _HUGE))
-    return low + max(1e-9 * abs(low), _TINY), high - max(1e-9 * abs(high), _TINY)
+    low = float(getattr(prior.support, "lower_bound", -_MAX_MAGNITUDE))
+    high = float(getattr(prior.support, "upper_bound", _MAX_MAGNITUDE))
+    low_margin = max(_SUPPORT_MARGIN * abs(low), _MIN_MAGNITUDE)
+    high_margin = max(_SUPPORT_MARGIN * abs(high), _MIN_MAGNITUDE)
+    return low + low_margin, high - high_margin
 
 
 def learnt(
@@ -138,14 +181,17 @@ def learnt(
     Parameters
     ----------
     start
-        Where the search starts, and the centre of its normal hyperprior.
+        The value at which the search starts. It is also the centre of the default hyperprior,
+        which is normal.
     low, high
-        Bounds on the learnt value. By default it keeps the sign of ``start``.
+        Bounds on the learnt value. By default the value keeps the sign of ``start``.
     spread
-        The standard deviation of that hyperprior, on the log scale if the bounds fix the sign.
+        The standard deviation of the default hyperprior. It is on the log scale if the bounds fix
+        the sign of the value.
     prior
-        A scalar NumPyro distribution, in place of that hyperprior; its support gives the default
-        bounds. The samplers draw under it, and VI and EP add its log density to their objective.
+        A scalar NumPyro distribution, to replace the default hyperprior. Its support gives the
+        default bounds. The samplers draw under it, and VI and EP add its log density to their
+        objective.
 
     Returns
     -------
@@ -153,38 +199,44 @@ def learnt(
         The default to give an annotated attribute of a :class:`Prior` or a likelihood.
     """
     if prior is not None:
-        least, most = hyperprior_bounds(prior)
-        low = least if low is None else max(low, least)
-        high = most if high is None else min(high, most)
-    low = (_TINY if start > 0 else -_HUGE) if low is None else low
-    high = (_HUGE if start > 0 else -_TINY) if high is None else high
+        support_low, support_high = hyperprior_bounds(prior)
+        low = support_low if low is None else max(low, support_low)
+        high = support_high if high is None else min(high, support_high)
+    if low is None:
+        low = _MIN_MAGNITUDE if start > 0 else -_MAX_MAGNITUDE
+    if high is None:
+        high = _MAX_MAGNITUDE if start > 0 else -_MIN_MAGNITUDE
     if not low <= start <= high or low == 0 or high == 0:
         raise ValueError(
             f"learnt() needs non-zero bounds with low <= start <= high; got {low}, {start}, {high}."
         )
     if not spread > 0:
         raise ValueError(f"learnt() needs a positive spread; got {spread}.")
-    span = Range(start, low, high, spread, prior)
-    return dataclasses.field(default=None, metadata={"range": span})
+    value_range = Range(start, low, high, spread, prior)
+    return dataclasses.field(default=None, metadata={"range": value_range})
 
 
 @dataclass_transform(frozen_default=True, kw_only_default=True)
 @dataclasses.dataclass(frozen=True)
 class Declaration:
-    """An immutable record: annotated attributes of a subclass become keyword arguments.
+    """This is the immutable base class of priors and likelihoods.
 
-    It is worked on by functions, so that every plain name is left for the user's attributes.
+    Every subclass becomes a frozen dataclass, whose annotated attributes are keyword arguments.
+    The class has no public methods, so that users can give their hyperparameters any name. The
+    functions ``learnt_ranges`` and ``with_values`` take the place of methods.
     """
 
     def __init_subclass__(cls) -> None:
         dataclasses.dataclass(frozen=True, kw_only=True, repr=False)(cls)
 
     def __post_init__(self) -> None:
+        """Check each hyperparameter that the user fixed, and store it as a float."""
         for field in dataclasses.fields(self):
             value = getattr(self, field.name)
             if "range" not in field.metadata or value is None or is_traced(value):
                 continue
-            number = value.item() if getattr(value, "shape", None) == () else value
+            is_scalar_array = getattr(value, "shape", None) == ()
+            number = value.item() if is_scalar_array else value
             is_number = isinstance(number, numbers.Real) and not isinstance(number, bool)
             if not is_number or not math.isfinite(number):
                 raise ValueError(
@@ -194,23 +246,26 @@ class Declaration:
             object.__setattr__(self, field.name, float(number))
 
     def __repr__(self) -> str:
-        given = [
+        arguments = [
             f"{field.name}={brief(getattr(self, field.name))}"
             for field in dataclasses.fields(self)
             if getattr(self, field.name) != field.default
         ]
-        return f"{type(self).__name__}({', '.join(given)})"
+        return f"{type(self).__name__}({', '.join(arguments)})"
 
     def _require_positive(self, *names: str) -> None:
+        """Raise an error if any of these attributes is fixed at a number that is not positive."""
         for name in names:
-            if isinstance(value := getattr(self, name), int | float) and not value > 0:
+            value = getattr(self, name)
+            if isinstance(value, int | float) and not value > 0:
                 raise ValueError(f"{type(self).__name__}: {name} must be positive; got {value:g}.")
 
     def _range(self, field: dataclasses.Field) -> Range:
-        """A subclass can narrow one hyperparameter's range by the values of the others."""
+        """Return a hyperparameter's range. A subclass can narrow it, given the other values."""
         return field.metadata["range"]
 
     def _left_out(self) -> dict[str, Range]:
+        """Implement ``learnt_ranges``. A declaration that contains others overrides this."""
         return {
             field.name: self._range(field)
             for field in dataclasses.fields(self)
@@ -218,16 +273,17 @@ class Declaration:
         }
 
     def _holding(self, values: Mapping[str, Any]) -> Self:
-        filled = object.__new__(type(self))
-        vars(filled).update(vars(self), **values)
-        return filled
+        """Implement ``with_values``, by making a copy without calling ``__init__``."""
+        copy = object.__new__(type(self))
+        vars(copy).update(vars(self), **values)
+        return copy
 
 
 def learnt_ranges(declaration: Declaration) -> dict[str, Range]:
-    """The hyperparameters that were left out, by name."""
+    """Return the range of each hyperparameter that the user left to be learnt, by name."""
     return declaration._left_out()
 
 
 def with_values[T: Declaration](declaration: T, values: Mapping[str, Any]) -> T:
-    """A copy that holds these values unchecked, so that they can be traced."""
+    """Copy a declaration with these values. They are not checked, so JAX can be tracing them."""
     return declaration._holding(values)

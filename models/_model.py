@@ -1,4 +1,8 @@
-"""The immutable declaration of a model."""
+"""A ``Model`` is the user's immutable declaration of what is assumed, before there are any data.
+
+After the class come functions that answer questions about a model, then ``resolve``, which makes it
+specific to a data set, and last the checks of its arguments.
+"""
 
 import dataclasses
 import itertools
@@ -11,7 +15,7 @@ from numpy.typing import ArrayLike
 
 from ._arrays import Array, namespace
 from ._constants import NOISES
-from ._hierarchy import Hierarchy, can_share_noise, linked_tasks
+from ._hierarchy import Hierarchy, can_share_noise, has_correlated_noise
 from ._hyperparameters import brief, is_traced, learnt_ranges, with_values
 from ._layout import Label, Layout, make_layout, resolve_groups
 from ._likelihoods.tasks import TaskLikelihoods
@@ -33,67 +37,102 @@ from .priors import GraphicalLasso, InverseWishart, Prior, check_density, parts_
 
 type GroupCovariance = InverseWishart | GraphicalLasso | Mapping[Label, Any] | None
 
-_DEFAULT_RANK = 10
-_SETTLED_AT_ONCE = "covariates", "prior_weights", "random_effects", "smooth"
+# The rank K is by default the number of tasks, up to this limit, which keeps V and Z small.
+_MAX_DEFAULT_RANK = 10
+
+# The hyperprior of a slab depends on N. It assumes this many rows where N is not known.
 USUAL_ROWS = 100.0
-"""N for the hyperpriors, where it is not known."""
+
+# These fields follow the order of the columns of X or Y. If one is a pandas object with labels, it
+# is stored as it is, until ``match_labels`` can put it in the order of the data.
+_FIELDS_MATCHED_TO_DATA = ("groups", "likelihood", "noise_variance", "task_covariance")
+
+# A fixed covariance can differ from its transpose by this proportion of its largest entry.
+_SYMMETRY_TOLERANCE = 1e-8
+
+# A float32 covariance has larger rounding errors.
+_FLOAT32_SYMMETRY_TOLERANCE = 1e-5
+
+# This is how an error describes a variance that has 0, 1 or 2 dimensions.
+_VARIANCE_DESCRIPTIONS = {
+    0: "a positive number",
+    1: "one positive number per task",
+    2: "a positive definite P×P matrix",
+}
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Model:
-    """The hierarchy of eq. 6, as a declaration and as a NumPyro program.
+    """A model declares the hierarchy of the paper's eq. 6, and is also its NumPyro program.
 
-    ``model(X, Y)`` conditions on data and ``model(X, n_tasks=P)`` simulates. Called this way it
-    takes the data as given and never standardises. Use :func:`dataclasses.replace` to vary it.
+    Pass it to a ``fit_*`` function, or call it as a program: ``model(X, Y)`` conditions on data,
+    and ``model(X, n_tasks=P)`` simulates. As a program it takes the data as given, and never
+    standardises them. A model is immutable, so use :func:`dataclasses.replace` to vary it.
 
-    A pandas Series or frame is matched by its labels to the columns of X and Y, if they have names.
+    An argument that is a pandas Series or frame is matched by its labels to the columns of X or Y,
+    if those have names.
 
     Parameters
     ----------
     prior
-        The mixing density of γ, from :mod:`sbmtl.priors`.
+        The prior of γ_i, the precision of the weights of group i, from :mod:`sbmtl.priors`.
     rank
-        K, the columns of V in Σ = VVᵀ + τI; it can exceed P. The default is min(P, 10).
+        K, the number of columns of V in the covariance between tasks, Σ = VVᵀ + τI. It can exceed
+        the number of tasks P. The default is min(P, 10).
     groups
-        A string or integer per column. Columns with the same label share one γ.
+        A string or an integer for each column of X. Columns with the same label share one γ_i. By
+        default each column is a group of its own.
     covariates
-        Columns that are not shrunk, by position, name or boolean mask.
+        The columns whose weights are not shrunk, as positions, names or a boolean mask.
     group_covariance
-        The prior of Ω_i, ``InverseWishart`` or ``GraphicalLasso``; or ``None`` for Ω_i = I; or a
-        dict of known matrices by group, with I for the other groups.
+        The prior of Ω_i, the covariance between the features of a group: ``InverseWishart`` or
+        ``GraphicalLasso``. ``None`` fixes every Ω_i at I. A dict gives known matrices by group, and
+        leaves I for the other groups.
     prior_weights
-        A positive multiplier of how likely each group is to matter: one per group, in the order of
-        ``Posterior.group_names``, or a dict or Series by group, with 1 for those left out.
+        Positive multipliers of how likely each group is to matter. Give one for each group, in the
+        order of ``Posterior.group_names``; or give a dict or a Series by group, in which case a
+        group that is left out has the weight 1.
     annotations
-        A table with a row for each group. The log of its prior weight is linear in them, with
-        slopes that are learnt: see ``Posterior.annotation_effects``.
+        A table of numbers with a row for each group. The log of a group's prior weight is linear in
+        its row, with slopes that are learnt: see ``Posterior.annotation_effects``.
     background
-        Give every feature a tiny effect as well, so that many of those are not taken for a few.
+        Whether every feature also has a tiny effect, so that many tiny effects are not mistaken for
+        a few large ones.
     task_specific
-        Let a group act on one task alone, as well as on all; not for VI. How many do is learnt.
+        Whether a group can act on one task alone, as an alternative to acting on all tasks. The
+        number of groups that do so is learnt. VI cannot fit this.
     likelihood
         ``"gaussian"``, ``"student_t"``, ``"lognormal"``, ``"poisson"``, ``"negative_binomial"``,
-        ``"probit"``, ``"ordinal"``, ``"categorical"``, an object from :mod:`sbmtl.likelihoods`, or
-        one of those per target.
+        ``"probit"``, ``"ordinal"``, ``"categorical"``, or an object from :mod:`sbmtl.likelihoods`.
+        A sequence gives each target its own likelihood.
     noise
-        ``"shared"`` (the paper's σ²I, for targets in one unit), ``"per_task"``, or ``"correlated"``
-        (latent factors for each row, under any likelihood). ``"auto"`` is correlated if the method
-        can fit that, and otherwise per task.
-    noise_variance, tau, task_covariance, background_variance
-        Fix σ² (a number, one per task, or Ψ), τ, the whole of Σ, or the background's v₀, on the
-        standardised scale. ``task_covariance`` can also be the prior ``GraphicalLasso``.
+        The structure of the noise covariance Ψ. ``"shared"`` is the paper's σ²I, for targets in
+        the same unit. ``"per_task"`` is diagonal. ``"correlated"`` gives each row latent factors,
+        under any likelihood. ``"auto"`` is correlated if the method can fit that, and otherwise per
+        task.
+    noise_variance
+        Fixes the noise, on the standardised scale: one σ², a σ² for each task, or the matrix Ψ.
+    tau
+        Fixes τ, on the standardised scale.
+    task_covariance
+        A matrix fixes the whole of Σ, on the standardised scale. ``GraphicalLasso`` gives Σ a prior
+        under which its inverse is sparse.
+    background_variance
+        Fixes the background's variance v₀, on the standardised scale.
     hold_scale
-        Keep the mean diagonal of Σ at 1. Otherwise its size is learnt, which cancels a scale that
-        is fixed in the prior.
+        Whether to keep the mean diagonal of Σ at 1. Otherwise the size of Σ is learnt, and so
+        cancels any scale that is fixed in the prior.
     standardize
         Whether ``fit_*`` scales the data. It always centres X.
     smooth
-        ``True``, or some columns: give each a curve, and let them interact. The fit keeps only
-        what the data need.
+        The columns that may have a curved effect and interact, or ``True`` for all columns. The fit
+        keeps only the curves and interactions that the data need.
     random_effects
-        A column of subjects, sites or batches, or several such columns. They are no features.
+        A column of X that identifies subjects, sites or batches, or several such columns. They are
+        not used as features.
     exposure
-        The column of the time, area or depth to which counts are proportional. It is no feature.
+        The column of X that holds the time, area or depth to which counts are proportional. It is
+        not used as a feature.
 
     Examples
     --------
@@ -126,63 +165,13 @@ class Model:
     exposure: Label | None = None
 
     def __post_init__(self) -> None:
-        if not isinstance(self.prior, Prior):
-            raise TypeError(
-                f"prior must be an instance such as priors.StudentT(); got {self.prior!r}."
-            )
-        if not isinstance(self.group_covariance, InverseWishart | GraphicalLasso | Mapping | None):
-            raise TypeError(
-                "group_covariance must be priors.InverseWishart(...), priors.GraphicalLasso(...), "
-                "a dict of matrices by group, or None."
-            )
-        if self.rank is not None and not (_is_integer(self.rank) and self.rank >= 0):
-            raise ValueError(f"rank must be a whole number, 0 or more; got {self.rank!r}.")
-        if self.noise not in (choices := ("auto", *NOISES)):
-            raise ValueError(f"noise must be one of {choices}; got {self.noise!r}.")
-        likelihoods = _checked_likelihoods(self.likelihood)
-        fixed = fixed_task_covariance(self)
-        if self.tau is not None and fixed is not None:
-            raise ValueError("Give tau or task_covariance, not both: task_covariance fixes all Σ.")
-        if self.hold_scale and not (self.tau is None and fixed is None):
-            raise ValueError("hold_scale sets the size of Σ, so give no tau or task_covariance.")
-        if self.background not in (True, False):
-            raise ValueError("background is True or False. To fix v₀, give background_variance.")
-        if self.background_variance is not None and not self.background:
-            raise ValueError("background_variance needs background=True.")
-        if not (
-            self.exposure is None or isinstance(self.exposure, str) or _is_integer(self.exposure)
-        ):
-            raise ValueError(
-                "exposure is the name or the position of a column of X, not its values."
-            )
-        noise_dimensions = range(3 if self.noise == "auto" else NOISES.index(self.noise) + 1)
-        settled = {
-            "rank": None if self.rank is None else int(self.rank),
-            "groups": _labels("groups", self.groups),
-            "covariates": _positions("covariates", self.covariates),
-            "random_effects": _positions("random_effects", self.random_effects),
-            "smooth": bool(self.smooth)
-            if self.smooth is None or isinstance(self.smooth, bool | np.bool_)
-            else _positions("smooth", self.smooth) or False,
-            "likelihood": likelihoods,
-            "noise_variance": _variance("noise_variance", self.noise_variance, noise_dimensions),
-            "tau": _variance("tau", self.tau, [0]),
-            "background_variance": _variance("background_variance", self.background_variance, [0]),
-            "background": bool(self.background),
-            "prior_weights": checked_weights(self.prior_weights),
-            "task_specific": bool(self.task_specific),
-            "hold_scale": bool(self.hold_scale),
-            "standardize": bool(self.standardize),
-        }
-        object.__setattr__(self, "annotations", checked_annotations(self.annotations))
-        if fixed is not None:
-            settled["task_covariance"] = _variance("task_covariance", fixed, [2])
-        if isinstance(self.group_covariance, Mapping):
-            settled["group_covariance"] = checked_covariances(self.group_covariance)
-        for name, value in settled.items():
-            given = getattr(self, name)
-            is_matched_later = has_labels(given) and name not in _SETTLED_AT_ONCE
-            object.__setattr__(self, name, given.copy() if is_matched_later else value)
+        """Check the arguments, and replace each by a copy in its standard form."""
+        _check_types(self)
+        _check_compatibility(self)
+        for name, value in _standard_forms(self).items():
+            declared = getattr(self, name)
+            keeps_labels = name in _FIELDS_MATCHED_TO_DATA and has_labels(declared)
+            object.__setattr__(self, name, declared.copy() if keeps_labels else value)
 
     def __call__(
         self,
@@ -198,29 +187,32 @@ class Model:
         Parameters
         ----------
         X
-            N×D features.
+            The features, N×D.
         Y
-            N×P targets to condition on. NaN is missing, and a label is positive when above 0.
+            The targets to condition on, N×P. NaN marks a missing value, and a label is positive if
+            it is above 0.
         n_tasks
-            P, to simulate without ``Y``.
+            The number of tasks P, to simulate without ``Y``.
         sample_weight
             How many times each row counts.
         subsample_size
-            Use this many random rows in each run, as NumPyro's SVI and HMCECS can.
+            The number of random rows to use in each run, for NumPyro's SVI and HMCECS.
 
         Returns
         -------
         jax.Array
             Y, as observed or as simulated.
         """
+        # This import loads JAX, so it waits until the program is run.
         from ._program import (
-            as_arrays,
+            checked_arrays,
             program_likelihoods,
             sample_targets,
             with_background_weights,
         )
 
-        features, targets, n_tasks = as_arrays(X, Y, n_tasks)
+        features, targets, n_tasks = checked_arrays(X, Y, n_tasks)
+        # A fitted model has a group for each of its terms, and X must then hold their columns.
         is_fitted = self.groups is not None and any(map(is_term, self.groups))
         if self.exposure is not None or (has_terms(self) and not is_fitted):
             raise ValueError(
@@ -229,80 +221,176 @@ class Model:
             )
         model = match_labels(self, names_of(X), names_of(Y))
         likelihoods = program_likelihoods(likelihoods_of(model, n_tasks), targets)
-        is_counted = sample_weight is not None and not is_traced(sample_weight)
-        n_rows = float(np.asarray(sample_weight).sum()) if is_counted else len(features)
-        model = with_noise_settled(model, likelihoods, can_share_noise(likelihoods, sample_weight))
+        has_known_weights = sample_weight is not None and not is_traced(sample_weight)
+        n_rows = float(np.asarray(sample_weight).sum()) if has_known_weights else len(features)
+        may_correlate = can_share_noise(likelihoods, sample_weight)
+        model = with_noise_settled(model, likelihoods, may_correlate=may_correlate)
         hierarchy = resolve(model, layout_of(model, features.shape[1]), likelihoods, n_rows)
         if hierarchy.has_background:
             hierarchy = with_background_weights(hierarchy, features, sample_weight)
         return sample_targets(hierarchy, features, targets, sample_weight, subsample_size)
 
     def sample_W(self, n_tasks: int, n_features: int, n_rows: float = USUAL_ROWS) -> Array:
-        """Sample the prior alone, inside your own NumPyro program.
+        """Sample the weights from the prior alone, inside your own NumPyro program.
 
-        Its sites are those of the whole program, without ``mu``, the noise and ``Y``. The prior's
+        The sites are those of the whole program, without ``mu``, the noise and ``Y``. The prior's
         hyperparameters, ``tau``, ``task_covariance``, ``prior_weights`` and known group
-        covariances can be values that your program has sampled. With no X to go by, a background
+        covariances can be values that your program has sampled. Since there is no X, a background
         is divided equally between the features.
 
         Parameters
         ----------
-        n_tasks, n_features
-            P and D.
+        n_tasks
+            The number of tasks P.
+        n_features
+            The number of features D.
         n_rows
-            N, which sets the least variance of a slab that is learnt.
+            The number of rows N. It matters only if a slab's variance is learnt, for which it sets
+            the lower bound.
 
         Returns
         -------
         jax.Array
             W, P×D.
         """
-        from ._program import sample_coefficients  # loads JAX
+        # This import loads JAX, so it waits until the program is run.
+        from ._program import sample_coefficients
 
-        model = match_labels(self, None, None)
-        unused = TaskLikelihoods((Gaussian(),) * n_tasks)
-        hierarchy = resolve(model, layout_of(model, n_features), unused, n_rows)
+        model = match_labels(self, columns=None, tasks=None)
+        placeholder_likelihoods = TaskLikelihoods((Gaussian(),) * n_tasks)
+        hierarchy = resolve(model, layout_of(model, n_features), placeholder_likelihoods, n_rows)
         return sample_coefficients(hierarchy, noise_root=np.eye(n_tasks))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Model) and not differences(self, other)
 
     def __hash__(self) -> int:
+        # Most other fields can hold arrays or dicts, which have no hash.
         return hash((self.prior, self.rank, self.noise))
 
     def __repr__(self) -> str:
-        given = differences(self, Model(self.prior))
-        shown = [repr(self.prior), *(f"{name}={brief(getattr(self, name))}" for name in given)]
-        return f"Model({', '.join(shown)})"
+        non_default_fields = differences(self, Model(self.prior))
+        keywords = [f"{name}={brief(getattr(self, name))}" for name in non_default_fields]
+        return f"Model({', '.join([repr(self.prior), *keywords])})"
+
+
+# --- Questions about a model ---
 
 
 def has_terms(model: Model) -> bool:
+    """Tell whether the model declares smooth terms, random effects or an exposure."""
     return bool(model.smooth or model.random_effects) or model.exposure is not None
 
 
 def fixed_task_covariance(model: Model) -> Any:
+    """Return Σ if the model fixes it, and None if it is learnt."""
     return None if isinstance(model.task_covariance, GraphicalLasso) else model.task_covariance
 
 
+def differences(first: Model, second: Model) -> list[str]:
+    """Return the names of the fields in which two models differ."""
+    return [
+        field.name
+        for field in dataclasses.fields(Model)
+        if not _are_equal(getattr(first, field.name), getattr(second, field.name))
+    ]
+
+
+def _are_equal(first: Any, second: Any) -> bool:
+    """Compare two values of a field, which can be arrays, pandas objects or dicts of either."""
+    if isinstance(first, dict) and isinstance(second, dict):
+        if first.keys() != second.keys():
+            return False
+        return all(_are_equal(first[key], second[key]) for key in first)
+    if has_labels(first) and has_labels(second):
+        return first.equals(second)
+    return np.array_equal(first, second)
+
+
+def named_likelihoods(model: Model) -> list[tuple[str, Likelihood]]:
+    """Return each declared likelihood, paired with how the user wrote it, for use in messages.
+
+    The list has one entry if one likelihood serves all targets, and otherwise one for each target.
+    """
+    declared = model.likelihood
+    entries = [declared] if isinstance(declared, str | Likelihood) else declared
+    return [
+        (f'"{entry}"', BY_NAME[entry]) if isinstance(entry, str) else (repr(entry), entry)
+        for entry in entries
+    ]
+
+
+def likelihoods_of(model: Model, n_targets: int) -> tuple[Likelihood, ...]:
+    """Return the likelihood of each target."""
+    likelihoods = tuple(likelihood for _, likelihood in named_likelihoods(model))
+    if isinstance(model.likelihood, str | Likelihood):
+        return likelihoods * n_targets
+    if len(likelihoods) != n_targets:
+        raise ValueError(f"likelihood names {len(likelihoods)} tasks, but Y has {n_targets}.")
+    return likelihoods
+
+
+def with_likelihoods(model: Model, likelihoods: Sequence[Likelihood]) -> Model:
+    """Return the model with these likelihoods for its targets, written as briefly as possible.
+
+    A likelihood that has a name is given by name, and one that all targets share is given once.
+    """
+    if tuple(likelihoods) == likelihoods_of(model, len(likelihoods)):
+        return model
+    name_of_likelihood = {likelihood: name for name, likelihood in BY_NAME.items()}
+    entries = tuple(name_of_likelihood.get(likelihood, likelihood) for likelihood in likelihoods)
+    are_all_alike = len(set(entries)) == 1
+    return dataclasses.replace(model, likelihood=entries[0] if are_all_alike else entries)
+
+
+def gives_labels_correlated_noise(model: Model) -> bool:
+    """Tell whether the model declares correlated noise for any task that is not Gaussian."""
+    is_non_gaussian = np.array(
+        [not likelihood._is_conjugate for _, likelihood in named_likelihoods(model)]
+    )
+    fixed_noise = model.noise_variance
+    if fixed_noise is None:
+        return model.noise == "correlated" and bool(is_non_gaussian.any())
+    if np.ndim(fixed_noise) < 2:
+        return False
+    is_non_gaussian = np.resize(is_non_gaussian, len(fixed_noise))  # one may stand for all tasks
+    return bool((has_correlated_noise(fixed_noise) & is_non_gaussian).any())
+
+
+# --- Making a model specific to a data set ---
+
+
 def match_labels(model: Model, columns: Sequence[str] | None, tasks: Sequence[str] | None) -> Model:
-    """The model with plain arrays in the order of the data. Unnamed data go by position."""
+    """Replace the model's labelled pandas objects by plain arrays in the order of the data.
+
+    ``columns`` and ``tasks`` are the names of the columns of X and of Y. Where the data have no
+    names, the values are matched by position.
+    """
     changes = {}
-    for field in ("groups", "likelihood", "noise_variance", "task_covariance"):
-        names, of = (columns, "X") if field == "groups" else (tasks, "Y")
-        if has_labels(value := getattr(model, field)):
-            changes[field] = (
-                value if names is None else in_order(field, value, names, of)
-            ).to_numpy()
-    if isinstance(known := model.group_covariance, dict) and any(map(has_labels, known.values())):
+    for field in _FIELDS_MATCHED_TO_DATA:
+        value = getattr(model, field)
+        if not has_labels(value):
+            continue
+        source_of_names = "X" if field == "groups" else "Y"
+        names = columns if source_of_names == "X" else tasks
+        if names is not None:
+            value = in_order(field, value, names, source_of_names)
+        changes[field] = value.to_numpy()
+
+    covariances = model.group_covariance
+    if isinstance(covariances, dict) and any(map(has_labels, covariances.values())):
         groups = changes.get("groups", model.groups)
         changes["group_covariance"] = {
-            group: _in_column_order(group, matrix, groups, columns)
-            for group, matrix in known.items()
+            group: _covariance_in_column_order(group, matrix, groups, columns)
+            for group, matrix in covariances.items()
         }
     return dataclasses.replace(model, **changes) if changes else model
 
 
-def _in_column_order(group: Label, matrix: Any, groups: Any, columns: Sequence[str] | None) -> Any:
+def _covariance_in_column_order(
+    group: Label, matrix: Any, groups: Any, columns: Sequence[str] | None
+) -> Any:
+    """Put a group's known Ω_i, if it has labels, in the order of that group's columns in X."""
     if not has_labels(matrix):
         return matrix
     if groups is None or columns is None:
@@ -310,93 +398,27 @@ def _in_column_order(group: Label, matrix: Any, groups: Any, columns: Sequence[s
             f"group_covariance[{group!r}] has labels, which need groups and named columns to be "
             "matched to. To match it by position, pass its .to_numpy()."
         )
-    members = [name for name, own in zip(columns, groups, strict=False) if str(own) == str(group)]
+    members = [
+        column for column, label in zip(columns, groups, strict=False) if str(label) == str(group)
+    ]
     return in_order(f"group_covariance[{group!r}]", matrix, members, "X").to_numpy()
 
 
-def differences(first: Model, second: Model) -> list[str]:
-    """The names of the fields in which two models differ."""
-
-    def is_same(a: Any, b: Any) -> bool:
-        if isinstance(a, dict) and isinstance(b, dict):
-            return a.keys() == b.keys() and all(is_same(a[key], b[key]) for key in a)
-        are_labelled = has_labels(a) and has_labels(b)
-        return a.equals(b) if are_labelled else np.array_equal(a, b)
-
-    names = (field.name for field in dataclasses.fields(Model))
-    return [name for name in names if not is_same(getattr(first, name), getattr(second, name))]
-
-
-def _checked_likelihoods(given: Any) -> Any:
-    is_one = isinstance(given, str | Likelihood)
-    is_sequence = np.iterable(given) and not isinstance(given, dict)
-    each = [given] if is_one else list(given) if is_sequence else []
-    if not each or not all(
-        isinstance(k, Likelihood) or (isinstance(k, str) and k in BY_NAME) for k in each
-    ):
-        raise ValueError(
-            f"likelihood must be one of {tuple(BY_NAME)}, an instance such as "
-            f"likelihoods.Censored(lower=0.1), or one of those per task; got {given!r}."
-        )
-    return given if is_one else tuple(str(k) if isinstance(k, str) else k for k in each)
-
-
-def named_likelihoods(model: Model) -> list[tuple[str, Likelihood]]:
-    """One for all targets, or one for each, as it was written."""
-    each = (
-        [model.likelihood] if isinstance(model.likelihood, str | Likelihood) else model.likelihood
-    )
-    return [(f'"{k}"', BY_NAME[k]) if isinstance(k, str) else (repr(k), k) for k in each]
-
-
-def with_likelihoods(model: Model, kinds: Sequence[Likelihood]) -> Model:
-    """With these for its targets, by name where they have one."""
-    if tuple(kinds) == likelihoods_of(model, len(kinds)):
-        return model
-    names = {likelihood: name for name, likelihood in BY_NAME.items()}
-    each = tuple(names.get(likelihood, likelihood) for likelihood in kinds)
-    return dataclasses.replace(model, likelihood=each[0] if len(set(each)) == 1 else each)
-
-
-def gives_labels_correlated_noise(model: Model) -> bool:
-    """Whether it declares that a task that is not Gaussian shares its noise."""
-    is_other = np.array([not own._is_conjugate for _, own in named_likelihoods(model)])
-    if np.ndim(fixed := model.noise_variance) < 2:
-        return model.noise == "correlated" and fixed is None and bool(is_other.any())
-    return bool((linked_tasks(fixed) & np.resize(is_other, len(fixed))).any())
-
-
-def likelihoods_of(model: Model, n_targets: int) -> tuple[Likelihood, ...]:
-    kinds = tuple(likelihood for _, likelihood in named_likelihoods(model))
-    if isinstance(model.likelihood, str | Likelihood):
-        return kinds * n_targets
-    if len(kinds) != n_targets:
-        raise ValueError(f"likelihood names {len(kinds)} tasks, but Y has {n_targets}.")
-    return kinds
-
-
 def layout_of(model: Model, n_columns: int) -> Layout:
-    """The groups of a plain array with this many columns."""
+    """Lay out the model's groups over a plain array with this many columns."""
     columns = range(n_columns)
-    return make_layout(*resolve_groups(model.groups, model.covariates, columns, np.array(columns)))
-
-
-def _wishart(model: Model) -> InverseWishart | None:
-    """A learnt one would cancel a held scale, so that keeps the starting values."""
-    if not isinstance(wishart := model.group_covariance, InverseWishart):
-        return None
-    starts = {name: span.start for name, span in learnt_ranges(wishart).items()}
-    return with_values(wishart, starts) if model.hold_scale else wishart
-
-
-def _penalty(given: object) -> float | None:
-    return given.penalty if isinstance(given, GraphicalLasso) else None
+    labels, covariates = resolve_groups(model.groups, model.covariates, columns, np.array(columns))
+    return make_layout(labels, covariates)
 
 
 def with_noise_settled(
     model: Model, likelihoods: TaskLikelihoods, may_correlate: bool = True
 ) -> Model:
-    """With a noise structure in place of ``"auto"``. A fixed Ψ has that of its shape."""
+    """Replace ``noise="auto"`` by a definite structure.
+
+    A fixed noise variance has the structure that its shape implies. Learnt noise is correlated if
+    the caller allows that and there are several tasks, and is otherwise per task.
+    """
     if model.noise != "auto":
         return model
     if model.noise_variance is not None:
@@ -407,51 +429,33 @@ def with_noise_settled(
 
 def resolve(model: Model, layout: Layout, likelihoods: TaskLikelihoods, n_rows: float) -> Hierarchy:
     """Check the model against these groups and tasks, and settle its defaults."""
-    n_tasks, sizes = len(likelihoods), [size for _, size in layout.shapes]
+    n_tasks = len(likelihoods)
+    group_sizes = [size for _, size in layout.shapes]
     for name in ("noise_variance", "task_covariance"):
         shape = np.shape(getattr(model, name))
         if shape and shape[0] != n_tasks:
             raise ValueError(f"{name} has shape {shape}, but Y has {n_tasks} tasks.")
-    for part, size in itertools.product(parts_of(model.prior).values(), sizes):
-        check_density(part, n_tasks, size)
+    for prior, size in itertools.product(parts_of(model.prior).values(), group_sizes):
+        check_density(prior, n_tasks, size)
 
-    own_sizes = sizes
-    if has_terms(model):  # a term's columns are independent
-        own_sizes = np.unique(layout.sizes[[not is_term(name) for name in layout.names]]).tolist()
-    rank = min(n_tasks, _DEFAULT_RANK) if model.rank is None else model.rank
-    noise, wishart = model.noise_variance, _wishart(model)
-    if noise is not None and np.ndim(noise) < 2:
-        xp = namespace(noise)
-        noise = xp.diag(xp.where(likelihoods.has_noise, noise, 1.0))
-    elif noise is not None and not (has_noise := likelihoods.has_noise).all():
-        xp = namespace(noise)
-        std = xp.where(has_noise, 1.0, xp.sqrt(xp.diag(noise)))
-        noise = noise / xp.outer(std, std)
-    is_other = ~likelihoods.is_latent_normal
-    if noise is not None and is_other.any() and (linked_tasks(noise) & is_other).any():
-        raise ValueError(
-            "A fixed noise_variance cannot correlate counts, or other targets whose own noise is "
-            "not normal, as it does not say how much of theirs is shared. Leave it out."
-        )
+    noise_covariance = _fixed_noise_covariance(model, likelihoods)
     return Hierarchy(
         prior=model.prior,
-        wishart=wishart or InverseWishart(),
-        sizes_with_covariance=tuple(
-            size for size in own_sizes if wishart is not None and (size > 1 or wishart.singletons)
-        ),
+        wishart=_wishart_prior(model),
+        sizes_with_covariance=_sizes_with_covariance(model, layout),
         known_roots=known_roots(model.group_covariance, layout),
         prior_weights=weights_by_group(model.prior_weights, layout.names),
         holds_scale=model.hold_scale,
         task_specific=model.task_specific,
         layout=layout,
         likelihoods=likelihoods,
-        rank=rank if model.task_covariance is None else 0,
+        rank=_rank(model, n_tasks),
         noise=with_noise_settled(model, likelihoods).noise,
-        noise_covariance=noise,
+        noise_covariance=noise_covariance,
         tau=model.tau,
         task_covariance=fixed_task_covariance(model),
-        task_penalty=_penalty(model.task_covariance) if n_tasks > 1 else None,
-        group_penalty=_penalty(model.group_covariance) if max(sizes) > 1 else None,
+        task_penalty=_lasso_penalty(model.task_covariance) if n_tasks > 1 else None,
+        group_penalty=_lasso_penalty(model.group_covariance) if max(group_sizes) > 1 else None,
         parts=parts_by_group(model.prior, layout.names),
         annotations=annotations_by_group(model.annotations, layout.names),
         has_background=model.background,
@@ -461,53 +465,229 @@ def resolve(model: Model, layout: Layout, likelihoods: TaskLikelihoods, n_rows: 
     )
 
 
+def _rank(model: Model, n_tasks: int) -> int:
+    """Return K. A Σ that is fixed, or has a graphical lasso prior, has no V."""
+    if model.task_covariance is not None:
+        return 0
+    return min(n_tasks, _MAX_DEFAULT_RANK) if model.rank is None else model.rank
+
+
+def _wishart_prior(model: Model) -> InverseWishart:
+    """Return the inverse Wishart prior of Ω_i, or a default that goes unused if there is none.
+
+    Learning υ and λ would cancel a scale that is held, so they then keep their starting values.
+    """
+    wishart = model.group_covariance
+    if not isinstance(wishart, InverseWishart):
+        return InverseWishart()
+    if not model.hold_scale:
+        return wishart
+    starts = {name: value_range.start for name, value_range in learnt_ranges(wishart).items()}
+    return with_values(wishart, starts)
+
+
+def _sizes_with_covariance(model: Model, layout: Layout) -> tuple[int, ...]:
+    """Return the sizes of the groups whose Ω_i has the inverse Wishart prior."""
+    wishart = model.group_covariance
+    if not isinstance(wishart, InverseWishart):
+        return ()
+    sizes = [size for _, size in layout.shapes]
+    if has_terms(model):
+        # A term's columns have independent weights, so a size that only terms have needs no Ω_i.
+        is_feature_group = [not is_term(name) for name in layout.names]
+        sizes = np.unique(layout.sizes[is_feature_group]).tolist()
+    return tuple(size for size in sizes if size > 1 or wishart.singletons)
+
+
+def _lasso_penalty(covariance: object) -> float | None:
+    """Return the penalty if a covariance is declared as a ``GraphicalLasso``, or else None."""
+    return covariance.penalty if isinstance(covariance, GraphicalLasso) else None
+
+
+def _fixed_noise_covariance(model: Model, likelihoods: TaskLikelihoods) -> Any:
+    """Return the fixed Ψ as a P×P matrix, or None if it is learnt.
+
+    A task whose likelihood has no noise variance, such as a label, gets 1 on the diagonal, and
+    keeps its correlations.
+    """
+    declared = model.noise_variance
+    if declared is None:
+        return None
+    xp = namespace(declared)
+    has_noise = likelihoods.has_noise
+    if np.ndim(declared) < 2:
+        covariance = xp.diag(xp.where(has_noise, declared, 1.0))
+    elif has_noise.all():
+        covariance = declared
+    else:
+        divisors = xp.where(has_noise, 1.0, xp.sqrt(xp.diag(declared)))
+        covariance = declared / xp.outer(divisors, divisors)
+
+    lacks_normal_noise = ~likelihoods.is_latent_normal
+    if lacks_normal_noise.any() and (has_correlated_noise(covariance) & lacks_normal_noise).any():
+        raise ValueError(
+            "A fixed noise_variance cannot correlate counts, or other targets whose own noise is "
+            "not normal, as it does not say how much of theirs is shared. Leave it out."
+        )
+    return covariance
+
+
+# --- Checking the arguments of a model ---
+
+
+def _check_types(model: Model) -> None:
+    """Refuse the simple arguments if they are of the wrong type, or not among the choices."""
+    if not isinstance(model.prior, Prior):
+        raise TypeError(
+            f"prior must be an instance such as priors.StudentT(); got {model.prior!r}."
+        )
+    if not isinstance(model.group_covariance, InverseWishart | GraphicalLasso | Mapping | None):
+        raise TypeError(
+            "group_covariance must be priors.InverseWishart(...), priors.GraphicalLasso(...), "
+            "a dict of matrices by group, or None."
+        )
+    if model.rank is not None and not (_is_integer(model.rank) and model.rank >= 0):
+        raise ValueError(f"rank must be a whole number, 0 or more; got {model.rank!r}.")
+    noise_choices = ("auto", *NOISES)
+    if model.noise not in noise_choices:
+        raise ValueError(f"noise must be one of {noise_choices}; got {model.noise!r}.")
+    if model.background not in (True, False):
+        raise ValueError("background is True or False. To fix v₀, give background_variance.")
+    if not (isinstance(model.exposure, str | None) or _is_integer(model.exposure)):
+        raise ValueError("exposure is the name or the position of a column of X, not its values.")
+
+
+def _check_compatibility(model: Model) -> None:
+    """Refuse arguments that contradict each other."""
+    fixes_tau = model.tau is not None
+    fixes_task_covariance = fixed_task_covariance(model) is not None
+    if fixes_tau and fixes_task_covariance:
+        raise ValueError("Give tau or task_covariance, not both: task_covariance fixes all Σ.")
+    if model.hold_scale and (fixes_tau or fixes_task_covariance):
+        raise ValueError("hold_scale sets the size of Σ, so give no tau or task_covariance.")
+    if model.background_variance is not None and not model.background:
+        raise ValueError("background_variance needs background=True.")
+
+
+def _standard_forms(model: Model) -> dict[str, Any]:
+    """Check the arguments that can be written in several ways, and return one form of each."""
+    max_noise_ndim = 2 if model.noise == "auto" else NOISES.index(model.noise)
+    fields = {
+        "likelihood": _checked_likelihoods(model.likelihood),
+        "rank": None if model.rank is None else int(model.rank),
+        "groups": _checked_labels("groups", model.groups),
+        "covariates": _checked_columns("covariates", model.covariates),
+        "random_effects": _checked_columns("random_effects", model.random_effects),
+        "smooth": _checked_smooth(model.smooth),
+        "noise_variance": _checked_variance(
+            "noise_variance", model.noise_variance, ndims=range(max_noise_ndim + 1)
+        ),
+        "tau": _checked_variance("tau", model.tau, ndims=[0]),
+        "background_variance": _checked_variance(
+            "background_variance", model.background_variance, ndims=[0]
+        ),
+        "background": bool(model.background),
+        "prior_weights": checked_weights(model.prior_weights),
+        "task_specific": bool(model.task_specific),
+        "hold_scale": bool(model.hold_scale),
+        "standardize": bool(model.standardize),
+        "annotations": checked_annotations(model.annotations),
+    }
+    task_covariance = fixed_task_covariance(model)
+    if task_covariance is not None:
+        fields["task_covariance"] = _checked_variance("task_covariance", task_covariance, ndims=[2])
+    if isinstance(model.group_covariance, Mapping):
+        fields["group_covariance"] = checked_covariances(model.group_covariance)
+    return fields
+
+
 def _is_integer(value: object) -> bool:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool)
 
 
-def _labels(name: str, values: object) -> tuple[Label, ...] | None:
+def _is_likelihood(value: object) -> bool:
+    return isinstance(value, Likelihood) or (isinstance(value, str) and value in BY_NAME)
+
+
+def _checked_likelihoods(declared: Any) -> Any:
+    """Check ``likelihood``. Return a single one as it is, and several as a tuple."""
+    if _is_likelihood(declared):
+        return declared
+    is_sequence = np.iterable(declared) and not isinstance(declared, str | dict)
+    entries = list(declared) if is_sequence else []
+    if not entries or not all(map(_is_likelihood, entries)):
+        raise ValueError(
+            f"likelihood must be one of {tuple(BY_NAME)}, an instance such as "
+            f"likelihoods.Censored(lower=0.1), or one of those per task; got {declared!r}."
+        )
+    # ``str`` turns NumPy's strings into plain ones.
+    return tuple(str(entry) if isinstance(entry, str) else entry for entry in entries)
+
+
+def _checked_labels(field: str, values: object) -> tuple[Label, ...] | None:
+    """Convert one label or several to a tuple of plain strings and integers."""
     if values is None:
         return None
-    labels = np.atleast_1d(np.asarray(values, dtype=object))
-    whole = [isinstance(v, numbers.Real) and float(v).is_integer() for v in labels]
-    if isinstance(values, dict) or not all(
-        ok or isinstance(v, str) for ok, v in zip(whole, labels, strict=True)
-    ):
-        raise ValueError(f"{name} must be a flat sequence of strings or integers.")
-    return tuple(int(v) if ok else str(v) for ok, v in zip(whole, labels, strict=True))
+    message = f"{field} must be a flat sequence of strings or integers."
+    if isinstance(values, dict):
+        raise ValueError(message)
+    labels: list[Label] = []
+    entry: Any
+    for entry in np.atleast_1d(np.asarray(values, dtype=object)):
+        is_whole_number = isinstance(entry, numbers.Real) and float(entry).is_integer()
+        if is_whole_number:
+            labels.append(int(entry))
+        elif isinstance(entry, str):
+            labels.append(str(entry))
+        else:
+            raise ValueError(message)
+    return tuple(labels)
 
 
-def _positions(name: str, columns: Any) -> tuple[Label, ...] | None:
-    if columns is not None and np.asarray(columns).dtype == bool:
-        columns = (
-            columns.index[columns].map(str) if has_labels(columns) else np.flatnonzero(columns)
-        )
-    return _labels(name, columns) or None
+def _checked_columns(field: str, columns: Any) -> tuple[Label, ...] | None:
+    """Convert a choice of columns to a tuple of names or positions, or None if it is empty."""
+    is_mask = columns is not None and np.asarray(columns).dtype == bool
+    if is_mask and has_labels(columns):
+        columns = columns.index[columns].map(str)
+    elif is_mask:
+        columns = np.flatnonzero(columns)
+    return _checked_labels(field, columns) or None
 
 
-def _variance(name: str, value: Any, dimensions: Sequence[int]) -> Any:
-    """A positive float, or a read-only positive vector or positive definite matrix."""
-    if value is None or (is_traced(value) and np.ndim(value) in dimensions):
+def _checked_smooth(smooth: Any) -> bool | tuple[Label, ...]:
+    """Convert ``smooth`` to True, False, or a tuple of the names or positions of columns."""
+    if smooth is None or isinstance(smooth, bool | np.bool_):
+        return bool(smooth)
+    return _checked_columns("smooth", smooth) or False
+
+
+def _checked_variance(field: str, value: Any, ndims: Sequence[int]) -> Any:
+    """Check a fixed variance, whose number of dimensions must be among ``ndims``.
+
+    Return a positive float, or a read-only array: a positive vector or a positive definite matrix.
+    """
+    if value is None or (is_traced(value) and np.ndim(value) in ndims):
         return value
-    kinds = ("a positive number", "one positive number per task", "a positive definite P×P matrix")
-    need = f"{name} must be {' or '.join(kinds[ndim] for ndim in dimensions)}"
+    requirement = f"{field} must be {' or '.join(_VARIANCE_DESCRIPTIONS[ndim] for ndim in ndims)}"
     try:
         array = np.array(value, dtype=float)
     except (TypeError, ValueError):
-        raise ValueError(f"{need}; got {value!r}.") from None
-    if array.ndim not in dimensions or (array.ndim == 2 and len(array) != array.shape[1]):
-        raise ValueError(f"{need}; got shape {array.shape}.")
+        raise ValueError(f"{requirement}; got {value!r}.") from None
+    is_matrix = array.ndim == 2
+    if array.ndim not in ndims or (is_matrix and array.shape[0] != array.shape[1]):
+        raise ValueError(f"{requirement}; got shape {array.shape}.")
     if not np.isfinite(array).all():
-        raise ValueError(f"{need}; it is not finite.")
-    if array.ndim == 2:
-        rounding = 1e-5 if getattr(value, "dtype", None) == np.float32 else 1e-8
-        if np.abs(array - array.T).max() > rounding * np.abs(array).max():
-            raise ValueError(f"{need}; it is not symmetric.")
+        raise ValueError(f"{requirement}; it is not finite.")
+    if is_matrix:
+        is_float32 = getattr(value, "dtype", None) == np.float32
+        tolerance = _FLOAT32_SYMMETRY_TOLERANCE if is_float32 else _SYMMETRY_TOLERANCE
+        if np.abs(array - array.T).max() > tolerance * np.abs(array).max():
+            raise ValueError(f"{requirement}; it is not symmetric.")
         try:
             np.linalg.cholesky(array)
         except np.linalg.LinAlgError:
-            raise ValueError(f"{need}; it has an eigenvalue that is not positive.") from None
+            raise ValueError(f"{requirement}; it has an eigenvalue that is not positive.") from None
     elif (array <= 0).any():
-        raise ValueError(f"{need}; got {value!r}.")
+        raise ValueError(f"{requirement}; got {value!r}.")
     array.flags.writeable = False
     return array if array.ndim else float(array)

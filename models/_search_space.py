@@ -1,4 +1,4 @@
-"""The hyperparameters that a declaration leaves to be learnt, as a point to search over."""
+"""An optimiser sees the hyperparameters that a declaration leaves to be learnt as one vector."""
 
 import numpy as np
 
@@ -7,31 +7,46 @@ from ._hyperparameters import Declaration, learnt_ranges, with_values
 
 
 class SearchSpace[T: Declaration]:
-    """A point has one entry per learnt hyperparameter, on its free scale (see ``Range``)."""
+    """A search space converts between a declaration and a vector of its learnt hyperparameters.
+
+    That vector is called a point. It has one entry for each hyperparameter that the user left out,
+    on its free scale (see ``Range``).
+    """
 
     def __init__(self, declaration: T):
-        self.declaration, self.ranges = declaration, learnt_ranges(declaration)
+        self.declaration = declaration
+        self.ranges = learnt_ranges(declaration)
 
     @property
     def start(self) -> np.ndarray:
-        return np.array([span.to_free(span.start) for span in self.ranges.values()])
+        """Return the point at which a search starts, (n,)."""
+        return np.array(
+            [value_range.to_free(value_range.start) for value_range in self.ranges.values()]
+        )
 
     @property
     def bounds(self) -> np.ndarray:
-        """Lower and upper bounds, (2, n)."""
-        return np.reshape([span.free_bounds for span in self.ranges.values()], (-1, 2)).T
+        """Return the lower bounds and the upper bounds of a point, (2, n)."""
+        pairs = [value_range.free_bounds for value_range in self.ranges.values()]
+        return np.reshape(pairs, (-1, 2)).T
 
     def at(self, point: Array) -> T:
-        """The declaration with every value filled in: floats, unless the point is traced."""
-        free = point.tolist() if isinstance(point, np.ndarray) else point
+        """Fill in the declaration with the values at a point. A NumPy point gives plain floats."""
+        free_values = point.tolist() if isinstance(point, np.ndarray) else point
         values = {
-            name: span.from_free(free[i]) for i, (name, span) in enumerate(self.ranges.items())
+            name: value_range.from_free(free_values[index])
+            for index, (name, value_range) in enumerate(self.ranges.items())
         }
         return with_values(self.declaration, values)
 
     def penalty(self, point: np.ndarray) -> np.ndarray | float:
-        """The log density of the hyperpriors that the user declared, at (..., n) points."""
-        declared = (
-            (i, span) for i, span in enumerate(self.ranges.values()) if span.prior is not None
+        """Sum the log densities of the hyperpriors that the user declared, at (..., n) points.
+
+        An optimiser adds this to its objective. A default hyperprior contributes nothing.
+        """
+        log_densities = (
+            value_range.hyperprior.log_density(point[..., index])
+            for index, value_range in enumerate(self.ranges.values())
+            if value_range.prior is not None
         )
-        return sum((span.hyperprior.log_density(point[..., i]) for i, span in declared), 0.0)
+        return sum(log_densities, 0.0)

@@ -1,4 +1,9 @@
-"""What a user knows of particular groups: how likely each is to matter, its prior, and its Ω_i."""
+"""This module checks what a user knows about particular groups, and matches it to the groups.
+
+A user can give four things by group: prior weights, a different prior (``ByGroup``), annotations,
+and known covariances Ω_i. The ``checked_*`` functions run when a ``Model`` is declared, before
+there are data. The ``*_by_group`` functions and ``known_roots`` run once the groups are known.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -11,198 +16,275 @@ from ._hyperparameters import is_traced
 from ._layout import Label, Layout
 from .priors import ByGroup, Prior
 
+type PriorWeights = Array | dict[Label, float]
+type KnownCovariances = dict[Label, Any]
 
-def has_labels(value: Any) -> bool:
-    """Whether it is a pandas object whose index says more than 0, 1, 2 and so on."""
-    return hasattr(value, "iloc") and list(value.index) != list(range(len(value)))
+# A term is a group of columns that a fit adds to X, for ``smooth`` or ``random_effects``. The name
+# of its group ends in one of these.
+CURVE = " (curve)"
+INTERACTIONS = " (interactions)"
+RANDOM_EFFECT = " (random effect)"
+
+# This proportion of a known Ω_i's trace is added to its diagonal, because a smoothness kernel is
+# singular to within rounding.
+_RELATIVE_JITTER = 1e-8
+
+# A float32 matrix has larger rounding errors, and needs this many times more jitter.
+_FLOAT32_JITTER_FACTOR = 100
+
+# A known Ω_i can differ from its transpose by this proportion of its largest entry, for rounding.
+_SYMMETRY_TOLERANCE = 1e-5
+
+# An error about an unknown group shows this many real names, as examples.
+_N_NAMES_SHOWN = 5
 
 
-CURVE, INTERACTIONS, RANDOM_EFFECT = " (curve)", " (interactions)", " (random effect)"
-"""The endings of the names of terms' groups."""
+# --- Names and labels ---
 
 
 def is_term(group: Label) -> bool:
+    """Tell whether a group's name is that of a curve, of interactions or of a random effect."""
     return str(group).endswith((CURVE, INTERACTIONS, RANDOM_EFFECT))
 
 
+def has_labels(value: Any) -> bool:
+    """Tell whether a value is a pandas object whose index is not simply 0, 1, 2 and so on."""
+    return hasattr(value, "iloc") and list(value.index) != list(range(len(value)))
+
+
 def names_of(table: Any) -> list[str] | None:
-    """Of a frame's columns. An Arrow table's can include an index."""
-    if hasattr(table, "column_names") and hasattr(type(table), "to_pandas"):
+    """Return the names of a table's columns, or None for a plain array."""
+    is_arrow_table = hasattr(table, "column_names") and hasattr(type(table), "to_pandas")
+    if is_arrow_table:
+        # Its columns can include a pandas index, which converting it leaves out.
         table = table.slice(0, 0).to_pandas()
     return list(map(str, table.columns)) if hasattr(table, "columns") else None
 
 
-def in_order(field: str, value: Any, names: Sequence[str], of: str, n_axes: int = 2) -> Any:
+def in_order(
+    field: str, value: Any, names: Sequence[str], source_of_names: str, n_axes: int = 2
+) -> Any:
+    """Select and reorder a Series or a frame, so that its first ``n_axes`` axes follow ``names``.
+
+    Errors call the value ``field``, and say that the names are those of ``source_of_names``.
+    """
     for axis, labels in enumerate(value.axes[:n_axes]):
-        position = {str(label): i for i, label in enumerate(labels)}
-        if len(position) < len(labels):
+        position_of_label = {str(label): position for position, label in enumerate(labels)}
+        if len(position_of_label) < len(labels):
             raise ValueError(f"{field} has the label {labels[labels.duplicated()][0]!r} twice.")
-        if absent := [name for name in names if name not in position]:
+        if absent_names := [name for name in names if name not in position_of_label]:
             raise ValueError(
-                f"{field} is matched by name, but lacks {absent[0]!r} of {of}. To match it by "
-                "position, pass its .to_numpy()."
+                f"{field} is matched by name, but lacks {absent_names[0]!r} of {source_of_names}. "
+                "To match it by position, pass its .to_numpy()."
             )
-        value = value.take([position[name] for name in names], axis=axis)
+        value = value.take([position_of_label[name] for name in names], axis=axis)
     return value
 
 
-type PriorWeights = Array | dict[Label, float]
-type KnownCovariances = dict[Label, Any]
+def positions(field: str, keys: Sequence[Label], names: Sequence[Label]) -> list[int]:
+    """Return the index of the group that each key names. Errors blame the argument ``field``."""
+    group_of_name = {str(name): group for group, name in enumerate(names)}
+    if unknown_keys := [key for key in keys if str(key) not in group_of_name]:
+        raise ValueError(
+            f"{field} names {unknown_keys[0]!r}, which is not a group. The groups begin "
+            f"{', '.join(map(repr, names[:_N_NAMES_SHOWN]))}."
+        )
+    return [group_of_name[str(key)] for key in keys]
 
-_JITTER = 1e-8
-"""Of a known Ω_i's trace, added to its diagonal. A smoothness kernel is singular to rounding."""
 
-
-def _label(key: Any) -> Label:
+def _as_label(key: Any) -> Label:
     return int(key) if isinstance(key, int | np.integer) else str(key)
 
 
-def checked_weights(given: Any) -> PriorWeights | None:
-    if given is None or is_traced(given):
-        return given
-    by_name = dict(given) if has_labels(given) or isinstance(given, Mapping) else None
-    need = "prior_weights must be positive, finite numbers, one per group"
+# --- Prior weights ---
+
+
+def checked_weights(declared: Any) -> PriorWeights | None:
+    """Check ``prior_weights``. Return a dict if they have names, or else a read-only array."""
+    if declared is None or is_traced(declared):
+        return declared
+    by_name = dict(declared) if has_labels(declared) or isinstance(declared, Mapping) else None
+    requirement = "prior_weights must be positive, finite numbers, one per group"
     try:
-        weights = np.array(given if by_name is None else list(by_name.values()), dtype=float)
+        weights = np.array(declared if by_name is None else list(by_name.values()), dtype=float)
     except (TypeError, ValueError):
-        raise ValueError(f"{need}; got {given!r}.") from None
+        raise ValueError(f"{requirement}; got {declared!r}.") from None
     if weights.ndim != 1:
-        raise ValueError(f"{need}; got shape {weights.shape}.")
-    if len(bad := weights[~(np.isfinite(weights) & (weights > 0))]):
-        raise ValueError(f"{need}; got {bad[0]:g}.")
+        raise ValueError(f"{requirement}; got shape {weights.shape}.")
+    is_valid = np.isfinite(weights) & (weights > 0)
+    if not is_valid.all():
+        raise ValueError(f"{requirement}; got {weights[~is_valid][0]:g}.")
     weights.flags.writeable = False
     if by_name is None:
         return weights
-    return dict(zip(map(_label, by_name), weights.tolist(), strict=True))
+    return dict(zip(map(_as_label, by_name), weights.tolist(), strict=True))
 
 
-def _checked_covariance(group: Label, given: Any) -> Any:
-    need = f"group_covariance[{group!r}] must be a symmetric, positive semidefinite matrix"
-    if np.ndim(given) != 2 or len(set(np.shape(given))) != 1:
-        raise ValueError(f"{need}; got shape {np.shape(given)}.")
-    if is_traced(given):
-        return given
-    matrix = np.array(given, dtype=float)
-    if not np.isfinite(matrix).all() or np.abs(matrix - matrix.T).max() > 1e-5 * matrix.max():
-        raise ValueError(f"{need}; it is not finite and symmetric.")
-    if not (lowest := np.linalg.eigvalsh(matrix)[0]) > -_jitter(given) * np.trace(matrix):
-        raise ValueError(f"{need}; it has the eigenvalue {lowest:.3g}.")
-    return given.copy() if has_labels(given) else np.array(given)
-
-
-def _jitter(matrix: Any) -> float:
-    return 100 * _JITTER if getattr(matrix, "dtype", None) == np.float32 else _JITTER
-
-
-def checked_covariances(given: Mapping[Any, Any]) -> KnownCovariances:
-    return {_label(group): _checked_covariance(group, matrix) for group, matrix in given.items()}
-
-
-def positions(field: str, keys: Sequence[Label], names: Sequence[Label]) -> list[int]:
-    """The group that each key names."""
-    index = {str(name): i for i, name in enumerate(names)}
-    if unknown := [key for key in keys if str(key) not in index]:
-        raise ValueError(
-            f"{field} names {unknown[0]!r}, which is not a group. The groups begin "
-            f"{', '.join(map(repr, names[:5]))}."
-        )
-    return [index[str(key)] for key in keys]
-
-
-def weights_by_group(given: PriorWeights | None, names: Sequence[Label]) -> Array | None:
-    """(Q,). A group that is not named has the weight 1."""
-    if isinstance(given, dict):
+def weights_by_group(declared: PriorWeights | None, names: Sequence[Label]) -> Array | None:
+    """Return each group's prior weight, (Q,). A group that a dict leaves out has the weight 1."""
+    if isinstance(declared, dict):
         weights = np.ones(len(names))
-        weights[positions("prior_weights", list(given), names)] = list(given.values())
+        weights[positions("prior_weights", list(declared), names)] = list(declared.values())
         return weights
-    if given is not None and given.shape != (len(names),):
+    if declared is not None and declared.shape != (len(names),):
         raise ValueError(
-            f"prior_weights has {given.size} values, but there are {len(names)} groups."
+            f"prior_weights has {declared.size} values, but there are {len(names)} groups."
         )
-    return given
+    return declared
+
+
+# --- A different prior for different groups ---
 
 
 def parts_by_group(prior: Prior, names: Sequence[Label]) -> np.ndarray | None:
-    """Which part of a ``ByGroup`` each group has, (Q,)."""
+    """Return the index of each group's prior in ``ByGroup.parts``, (Q,), where 0 is the default.
+
+    Return None for any prior that is not a ``ByGroup``.
+    """
     if not isinstance(prior, ByGroup):
         return None
-    parts, labels = np.zeros(len(names), int), set(map(str, names))
-    for part, keys in enumerate(prior.keys, 1):
-        keys = tuple(
-            k if str(k) in labels or k not in range(len(names)) else names[k] for k in keys
-        )
-        if parts[groups := positions("ByGroup", keys, names)].any():
-            twice = names[groups[parts[groups].argmax()]]
-            raise ValueError(f"ByGroup gives the group {twice!r} two priors.")
-        parts[groups] = part
-    return parts
+    known_names = set(map(str, names))
+
+    def name_of(key: Any) -> Label:
+        """Read a key as a group's name or, failing that, as its position."""
+        is_position = str(key) not in known_names and key in range(len(names))
+        return names[key] if is_position else key
+
+    prior_of_group = np.zeros(len(names), int)
+    for prior_index, keys in enumerate(prior.keys, start=1):
+        groups = positions("ByGroup", [name_of(key) for key in keys], names)
+        earlier_priors = prior_of_group[groups]
+        if earlier_priors.any():
+            repeated_name = names[groups[earlier_priors.argmax()]]
+            raise ValueError(f"ByGroup gives the group {repeated_name!r} two priors.")
+        prior_of_group[groups] = prior_index
+    return prior_of_group
+
+
+# --- Annotations ---
 
 
 class Annotations(NamedTuple):
+    """Annotations are A numbers about each group. The log of its prior weight is linear in them."""
+
     names: tuple[str, ...]
     values: np.ndarray  # standardised, (Q, A)
-    std: np.ndarray  # that each was divided by; infinite for a constant
+    std: np.ndarray  # what each annotation was divided by; infinite for a constant one, (A,)
 
-    def weights(self, given: Array | None, slopes: Array) -> Array:
-        """The prior weights under these slopes of the standardised values."""
-        return (1.0 if given is None else given) * namespace(slopes).exp(self.values @ slopes)
+    def weights(self, declared_weights: Array | None, slopes: Array) -> Array:
+        """Multiply the declared prior weights, by default 1, by exp(values · slopes), (Q,)."""
+        multipliers = namespace(slopes).exp(self.values @ slopes)
+        return (1.0 if declared_weights is None else declared_weights) * multipliers
 
     def effects(self, slopes: np.ndarray) -> dict[str, float]:
-        """By name, and per unit of the user's values."""
+        """Convert the slopes of the standardised annotations to the user's units, by name."""
         return dict(zip(self.names, (slopes / self.std).tolist(), strict=True))
 
 
 def slope_log_density(slopes: np.ndarray) -> float:
-    """Up to a constant."""
-    return float(-(SLOPE_DOF + 1) / 2 * np.log1p((slopes / SLOPE_SCALE) ** 2 / SLOPE_DOF).sum())
+    """Return the log density of the annotations' slopes under their prior, up to a constant."""
+    log_terms = np.log1p((slopes / SLOPE_SCALE) ** 2 / SLOPE_DOF)
+    return float(-(SLOPE_DOF + 1) / 2 * log_terms.sum())
 
 
-def checked_annotations(given: Any) -> Any:
-    """A copy of a frame, or else an array with a column for each annotation."""
-    if given is None:
+def checked_annotations(declared: Any) -> Any:
+    """Check ``annotations``. Return a copy of a frame, or else an array with a column for each."""
+    if declared is None:
         return None
-    given = given.to_frame() if hasattr(given, "to_frame") else given
-    need = "annotations must be a table of finite numbers, with a row for each group"
+    table = declared.to_frame() if hasattr(declared, "to_frame") else declared
+    requirement = "annotations must be a table of finite numbers, with a row for each group"
     try:
-        values = np.array(given, dtype=float)
+        values = np.array(table, dtype=float)
     except (TypeError, ValueError) as error:
-        raise ValueError(f"{need}; {error}. Give a category as columns of 0 and 1.") from None
+        raise ValueError(
+            f"{requirement}; {error}. Give a category as columns of 0 and 1."
+        ) from None
     if values.ndim not in (1, 2) or not values.size:
-        raise ValueError(f"{need}; got shape {values.shape}.")
+        raise ValueError(f"{requirement}; got shape {values.shape}.")
     if not np.isfinite(values).all():
-        raise ValueError(f"{need}; row {np.argwhere(~np.isfinite(values))[0, 0]} is not.")
-    return given.copy() if hasattr(given, "columns") else values.reshape(len(values), -1)
+        first_invalid_row = np.argwhere(~np.isfinite(values))[0, 0]
+        raise ValueError(f"{requirement}; row {first_invalid_row} is not.")
+    return table.copy() if hasattr(table, "columns") else values.reshape(len(values), -1)
 
 
-def annotations_by_group(given: Any, names: Sequence[Label]) -> Annotations | None:
-    """A frame is matched by its index, unless the groups have only their positions for names."""
-    if given is None:
+def annotations_by_group(table: Any, names: Sequence[Label]) -> Annotations | None:
+    """Match the rows of a table of annotations to the groups, and standardise its columns.
+
+    A frame is matched by its index. But if the groups are named only by their positions, an index
+    that does not hold integers cannot refer to them, and the rows are taken in order.
+    """
+    if table is None:
         return None
-    columns = names_of(given) or [f"a{k}" for k in range(given.shape[1])]
-    if has_labels(given) and (list(names) != list(range(len(names))) or given.index.dtype == int):
-        given = in_order("annotations", given, list(map(str, names)), "the groups", n_axes=1)
-    if len(values := np.asarray(given, float)) != len(names):
+    annotation_names = names_of(table) or [f"a{column}" for column in range(table.shape[1])]
+    if has_labels(table):
+        groups_have_names = list(names) != list(range(len(names)))
+        if groups_have_names or table.index.dtype == int:
+            table = in_order("annotations", table, list(map(str, names)), "the groups", n_axes=1)
+    values = np.asarray(table, float)
+    if len(values) != len(names):
         raise ValueError(f"annotations has {len(values)} rows, but there are {len(names)} groups.")
-    std = np.where(np.ptp(values, axis=0) > 0, values.std(0), np.inf)
-    return Annotations(tuple(columns), (values - values.mean(0)) / std, std)
+    varies = np.ptp(values, axis=0) > 0
+    std = np.where(varies, values.std(0), np.inf)
+    return Annotations(tuple(annotation_names), (values - values.mean(0)) / std, std)
 
 
-def known_roots(given: object, layout: Layout) -> Blocks | None:
-    """The Cholesky factor of each known Ω_i, and I for the other groups."""
-    if not isinstance(given, dict):
-        return None
-    roots, xp = {}, namespace(*given.values())
-    for i, matrix in zip(
-        positions("group_covariance", list(given), layout.names), given.values(), strict=True
+# --- Known covariances within groups ---
+
+
+def _relative_jitter(matrix: Any) -> float:
+    """Return the proportion of its trace to add to the diagonal of a known Ω_i."""
+    if getattr(matrix, "dtype", None) == np.float32:
+        return _FLOAT32_JITTER_FACTOR * _RELATIVE_JITTER
+    return _RELATIVE_JITTER
+
+
+def _checked_covariance(group: Label, declared: Any) -> Any:
+    """Check one group's known Ω_i, and return a copy that keeps its labels and its dtype."""
+    requirement = f"group_covariance[{group!r}] must be a symmetric, positive semidefinite matrix"
+    shape = np.shape(declared)
+    if len(shape) != 2 or shape[0] != shape[1]:
+        raise ValueError(f"{requirement}; got shape {shape}.")
+    if is_traced(declared):
+        return declared
+    matrix = np.array(declared, dtype=float)
+    if (
+        not np.isfinite(matrix).all()
+        or np.abs(matrix - matrix.T).max() > _SYMMETRY_TOLERANCE * matrix.max()
     ):
-        if len(matrix) != layout.sizes[i]:
+        raise ValueError(f"{requirement}; it is not finite and symmetric.")
+    smallest_eigenvalue = np.linalg.eigvalsh(matrix)[0]
+    jitter = _relative_jitter(declared) * np.trace(matrix)
+    if not smallest_eigenvalue > -jitter:
+        raise ValueError(f"{requirement}; it has the eigenvalue {smallest_eigenvalue:.3g}.")
+    return declared.copy() if has_labels(declared) else np.array(declared)
+
+
+def checked_covariances(declared: Mapping[Any, Any]) -> KnownCovariances:
+    """Check a ``group_covariance`` that is a dict of matrices by group, and return a copy."""
+    return {
+        _as_label(group): _checked_covariance(group, matrix) for group, matrix in declared.items()
+    }
+
+
+def known_roots(group_covariance: object, layout: Layout) -> Blocks | None:
+    """Return the Cholesky factor of each known Ω_i, with I for the other groups.
+
+    Return None unless ``group_covariance`` is a dict of matrices by group.
+    """
+    if not isinstance(group_covariance, dict):
+        return None
+    xp = namespace(*group_covariance.values())
+    known_groups = positions("group_covariance", list(group_covariance), layout.names)
+    root_of_group = {}
+    for group, matrix in zip(known_groups, group_covariance.values(), strict=True):
+        if len(matrix) != layout.sizes[group]:
             raise ValueError(
-                f"group_covariance[{layout.names[i]!r}] has {len(matrix)} rows, but the group has "
-                f"{layout.sizes[i]} features."
+                f"group_covariance[{layout.names[group]!r}] has {len(matrix)} rows, but the group "
+                f"has {layout.sizes[group]} features."
             )
-        jitter = _jitter(matrix) * xp.trace(matrix) * xp.eye(len(matrix))
-        roots[i] = xp.linalg.cholesky(matrix + jitter)
+        jitter = _relative_jitter(matrix) * xp.trace(matrix) * xp.eye(len(matrix))
+        root_of_group[group] = xp.linalg.cholesky(matrix + jitter)
     return tuple(
-        xp.stack([roots.get(i, np.eye(size)) for i in groups.tolist()])
+        xp.stack([root_of_group.get(group, np.eye(size)) for group in groups.tolist()])
         for groups, (_, size) in zip(layout.buckets, layout.shapes, strict=True)
     )

@@ -1,4 +1,4 @@
-"""The NumPyro program against SciPy's densities, and the declarations' errors."""
+"""The NumPyro program must match SciPy's densities, and a bad declaration must say why it is."""
 
 import dataclasses
 import pickle
@@ -18,8 +18,11 @@ from scipy import stats
 from sbmtl import Model, priors
 
 pytestmark = pytest.mark.usefixtures("float64")
+
 X = np.random.default_rng(0).normal(size=(7, 6))
-FIXED = Model(
+
+# Every hyperparameter is fixed, so that the densities can be written out by hand.
+FIXED_MODEL = Model(
     priors.StudentT(omega=3.0, phi=2.0),
     rank=2,
     groups=["b", "a", "c", "a", "b", "b"],
@@ -29,7 +32,9 @@ FIXED = Model(
 )
 
 
-def simulate(model, X=X):
+def simulate_sites(model):
+    """Run the program once on X with three tasks, and return the value of each site by name."""
+
     def draw():
         trace = handlers.trace(handlers.seed(model, 0)).get_trace(X, n_tasks=3)
         return {name: site["value"] for name, site in trace.items() if site["type"] != "plate"}
@@ -40,53 +45,68 @@ def simulate(model, X=X):
 @pytest.mark.slow
 def test_joint_density_is_equation_6():
     model = dataclasses.replace(
-        FIXED, covariates=[2], likelihood=["gaussian", "probit", "gaussian"]
+        FIXED_MODEL, covariates=[2], likelihood=["gaussian", "probit", "gaussian"]
     )
-    site = simulate(model)
-    Y = site.pop("Y")
-    Y[0, 0] = Y[1, 1] = np.nan
-    expected = stats.gamma(3.0).logpdf(site["gamma"]).sum()
-    expected += stats.norm(0, np.sqrt(0.4)).logpdf(site["V"]).sum()
-    expected += stats.norm(0, 5).logpdf([site["mu"], site["W"][:, 2]]).sum()
-    for gamma, columns, latent in zip(
-        site["gamma"], [[0, 4, 5], [1, 3]], [[0, 3, 4], [1, 2]], strict=True
-    ):
-        size = len(columns)
-        omega, Z = site[f"Omega_{size}"][0], site["Z"][:, latent]
-        expected += stats.invwishart(size + 8, 7 * np.eye(size)).logpdf(omega)
-        expected += stats.matrix_normal(0 * Z, np.eye(2), omega / gamma).logpdf(Z)
-        weights = stats.matrix_normal(site["V"] @ Z, 0.4 * np.eye(3), omega / gamma)
-        expected += weights.logpdf(site["W"][:, columns])
-    mean = X @ site["W"].T + site["mu"]
-    expected += np.nansum(stats.norm(mean, np.sqrt(0.3)).logpdf(Y)[:, [0, 2]])
-    expected += np.nansum(stats.norm.logcdf((2 * Y - 1) * mean)[:, 1])
-    assert_allclose(jax.jit(lambda: log_density(model, (X, Y), {}, site)[0])(), expected)
+    sites = simulate_sites(model)
+    Y = sites.pop("Y")
+    Y[0, 0] = np.nan
+    Y[1, 1] = np.nan
+
+    expected = stats.gamma(3.0).logpdf(sites["gamma"]).sum()
+    expected += stats.norm(0, np.sqrt(0.4)).logpdf(sites["V"]).sum()
+    expected += stats.norm(0, 5).logpdf([sites["mu"], sites["W"][:, 2]]).sum()
+
+    # These are the columns of groups "b" and "a". Z has no column for the covariate.
+    columns_in_W = [[0, 4, 5], [1, 3]]
+    columns_in_Z = [[0, 3, 4], [1, 2]]
+    for gamma, W_columns, Z_columns in zip(sites["gamma"], columns_in_W, columns_in_Z, strict=True):
+        size = len(W_columns)
+        Omega = sites[f"Omega_{size}"][0]
+        Z = sites["Z"][:, Z_columns]
+        expected += stats.invwishart(size + 8, 7 * np.eye(size)).logpdf(Omega)
+        expected += stats.matrix_normal(np.zeros_like(Z), np.eye(2), Omega / gamma).logpdf(Z)
+        weight_prior = stats.matrix_normal(sites["V"] @ Z, 0.4 * np.eye(3), Omega / gamma)
+        expected += weight_prior.logpdf(sites["W"][:, W_columns])
+
+    predictor = X @ sites["W"].T + sites["mu"]
+    expected += np.nansum(stats.norm(predictor, np.sqrt(0.3)).logpdf(Y)[:, [0, 2]])
+    expected += np.nansum(stats.norm.logcdf((2 * Y - 1) * predictor)[:, 1])
+
+    actual = jax.jit(lambda: log_density(model, (X, Y), {}, sites)[0])()
+    assert_allclose(actual, expected)
 
 
 @pytest.mark.slow
 def test_prior_draws_have_the_kronecker_covariance_centred_or_not():
-    covariance = np.array([[2.0, 0.8], [0.8, 0.5]])
-    model = dataclasses.replace(FIXED, tau=None, task_covariance=covariance)
-    non_centred = handlers.reparam(model, config={"W": TransformReparam()})
-    for program in (model, non_centred):
-        draws = Predictive(program, num_samples=40_000, parallel=True, return_sites=["W"])
-        W = jax.jit(lambda draws=draws: draws(jax.random.key(0), X, n_tasks=2))()["W"]
-        expected = np.kron(covariance, np.eye(6)) / 2  # ⟨1/γ⟩ = 1/2 and ⟨Ω⟩ = λI/(υ − 2) = I
+    task_covariance = np.array([[2.0, 0.8], [0.8, 0.5]])
+    centred = dataclasses.replace(FIXED_MODEL, tau=None, task_covariance=task_covariance)
+    non_centred = handlers.reparam(centred, config={"W": TransformReparam()})
+    # The prior has ⟨1/γ⟩ = 1/2 and ⟨Ω⟩ = λI/(υ − 2) = I.
+    expected = np.kron(task_covariance, np.eye(6)) / 2
+
+    def draw_weights(program):
+        predictive = Predictive(program, num_samples=40_000, parallel=True, return_sites=["W"])
+        return jax.jit(lambda: predictive(jax.random.key(0), X, n_tasks=2))()["W"]
+
+    for program in (centred, non_centred):
+        W = draw_weights(program)
         assert_allclose(np.cov(W.reshape(-1, 12).T), expected, atol=0.05)
 
 
 def test_trace_does_not_grow_with_the_number_of_groups():
-    def size(n_groups):
-        groups = np.repeat(np.arange(n_groups), 1 + np.arange(n_groups) % 2)
-        model = handlers.seed(dataclasses.replace(FIXED, groups=groups), 0)
-        return len(jax.make_jaxpr(lambda X: model(X, n_tasks=3))(np.ones((2, len(groups)))).eqns)
+    def count_operations(n_groups):
+        group_sizes = 1 + np.arange(n_groups) % 2
+        groups = np.repeat(np.arange(n_groups), group_sizes)
+        model = handlers.seed(dataclasses.replace(FIXED_MODEL, groups=groups), 0)
+        jaxpr = jax.make_jaxpr(lambda X: model(X, n_tasks=3))(np.ones((2, len(groups))))
+        return len(jaxpr.eqns)
 
-    assert size(5000) == size(10)
+    assert count_operations(5000) == count_operations(10)
 
 
 @pytest.mark.slow
-def test_left_out_hyperparameters_are_sampled():
-    sites = simulate(Model(priors.GIG(), noise="correlated", groups=[0, 0, 1, 1, 2, 3]))
+def test_hyperparameters_that_are_not_fixed_are_sampled():
+    sites = simulate_sites(Model(priors.GIG(), noise="correlated", groups=[0, 0, 1, 1, 2, 3]))
     assert {"omega", "chi", "phi", "upsilon", "lambda_", "tau", "noise_variance"} <= set(sites)
     assert {"gamma", "Omega_2", "V", "Z", "W", "mu", "scale", "task_correlation", "Y"} <= set(sites)
     assert all(np.isfinite(value).all() for value in sites.values())
@@ -107,46 +127,56 @@ def test_the_prior_alone_takes_sampled_values_in_a_users_program():
 
     root = np.linalg.cholesky([[1, 0.6], [0.6, 1]])
     sites = {"root": root, "gamma": np.array([4.0, 9.0]), "W": X[:2, :3]}
-    density = jax.jit(
-        jax.value_and_grad(lambda s: log_density(program, (), {}, sites | {"global": s})[0])
-    )
 
-    def expected(s):
-        deviations = sites["gamma"] ** -0.5
-        total = stats.halfnorm.logpdf(s) + distributions.LKJCholesky(2).log_prob(root)
-        total += stats.halfcauchy(scale=s * s * np.array([1, 3])).logpdf(deviations).sum()
-        columns = np.diag(deviations[[0, 1, 1]] ** 2 * [1, s, s])
-        weights = stats.matrix_normal(np.zeros((2, 3)), root @ root.T, columns)
-        return total + np.log(deviations**3 / 2).sum() + weights.logpdf(sites["W"])
+    def program_log_density(scale):
+        return log_density(program, (), {}, sites | {"global": scale})[0]
 
-    value, slope = density(0.7)
-    assert_allclose(value, expected(0.7), rtol=1e-6)
-    assert_allclose(slope, (expected(0.7001) - expected(0.6999)) / 2e-4, rtol=1e-5)
+    def expected_log_density(scale):
+        group_stds = sites["gamma"] ** -0.5
+        # A prior weight multiplies the horseshoe's scale.
+        horseshoe_scales = scale * scale * np.array([1, 3])
+        feature_covariance = np.diag(group_stds[[0, 1, 1]] ** 2 * [1, scale, scale])
+        weight_prior = stats.matrix_normal(np.zeros((2, 3)), root @ root.T, feature_covariance)
+
+        total = stats.halfnorm.logpdf(scale) + distributions.LKJCholesky(2).log_prob(root)
+        total += stats.halfcauchy(scale=horseshoe_scales).logpdf(group_stds).sum()
+        total += np.log(group_stds**3 / 2).sum()  # the Jacobian of γ ↦ γ^(−1/2)
+        return total + weight_prior.logpdf(sites["W"])
+
+    value, gradient = jax.jit(jax.value_and_grad(program_log_density))(0.7)
+    finite_difference = (expected_log_density(0.7001) - expected_log_density(0.6999)) / 2e-4
+    assert_allclose(value, expected_log_density(0.7), rtol=1e-6)
+    assert_allclose(gradient, finite_difference, rtol=1e-5)
 
 
 @pytest.mark.slow
-def test_subsampled_densities_average_to_the_whole():
-    site = simulate(FIXED)
-    Y, counts = site.pop("Y"), np.arange(1.0, 8)
+def test_subsampled_log_densities_average_to_that_of_all_rows():
+    sites = simulate_sites(FIXED_MODEL)
+    Y = sites.pop("Y")
     Y[0, 0] = np.nan
+    sample_weight = np.arange(1.0, 8)
 
     @jax.jit
-    def density(rows):
-        options = {"sample_weight": counts, "subsample_size": len(rows)}
-        return log_density(FIXED, (X, Y), options, site | {"row": rows})[0]
+    def log_density_from(rows):
+        options = {"sample_weight": sample_weight, "subsample_size": len(rows)}
+        return log_density(FIXED_MODEL, (X, Y), options, sites | {"row": rows})[0]
 
-    singly = [density(np.array([row])) for row in range(7)]
-    assert np.ptp(singly) > 1
-    assert_allclose(np.mean(singly), density(np.arange(7)))
+    single_row_estimates = [log_density_from(np.array([row])) for row in range(7)]
+    assert np.ptp(single_row_estimates) > 1
+    assert_allclose(np.mean(single_row_estimates), log_density_from(np.arange(7)))
 
 
 def test_model_is_an_immutable_value():
-    assert pickle.loads(pickle.dumps(FIXED)) == FIXED != dataclasses.replace(FIXED, tau=0.5)
+    unpickled = pickle.loads(pickle.dumps(FIXED_MODEL))
+    assert unpickled == FIXED_MODEL
+    assert dataclasses.replace(FIXED_MODEL, tau=0.5) != FIXED_MODEL
     with pytest.raises(dataclasses.FrozenInstanceError):
-        FIXED.rank = 1
+        FIXED_MODEL.rank = 1
 
 
-class BadForTriples(priors.Prior):
+class ImproperForGroupsOfThree(priors.Prior):
+    """This gamma prior has a shape that is negative for a group of three features."""
+
     def gig(self, n_tasks, group_size):
         return 2.5 - group_size, 0, 1.0
 
@@ -171,8 +201,11 @@ class BadForTriples(priors.Prior):
             "noise_variance must be",
         ),
         (lambda: Model(priors.ARD(), task_covariance=[[1, 2], [2, 1]]), "eigenvalue"),
-        (lambda: Model(BadForTriples(), groups=FIXED.groups)(X, n_tasks=3), "a group of 3"),
-        (lambda: FIXED(X), "n_tasks"),
+        (
+            lambda: Model(ImproperForGroupsOfThree(), groups=FIXED_MODEL.groups)(X, n_tasks=3),
+            "a group of 3",
+        ),
+        (lambda: FIXED_MODEL(X), "n_tasks"),
         (lambda: priors.Horseshoe(scale=0), "scale must be positive"),
         (lambda: priors.SpikeAndSlab(inclusion=2), "at most 1"),
         (lambda: priors.Custom(distributions.Poisson(1.0)), "SpikeAndSlab"),
@@ -181,7 +214,7 @@ class BadForTriples(priors.Prior):
         (lambda: Model(priors.ARD(), hold_scale=True, tau=1.0), "hold_scale"),
         (lambda: Model(priors.Laplace(), prior_weights={"z": 2})(X, n_tasks=1), "not a group"),
         (lambda: Model(priors.Laplace(), group_covariance={0: np.eye(2)})(X, X), "has 2 rows"),
-        (lambda: FIXED(X[:, :5], n_tasks=3), "groups has 6 labels"),
+        (lambda: FIXED_MODEL(X[:, :5], n_tasks=3), "groups has 6 labels"),
         (lambda: Model(priors.ARD(), likelihood="probit")(X, X), "binary"),
     ],
 )
