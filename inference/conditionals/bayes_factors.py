@@ -1,112 +1,71 @@
-"""What the data say of one group's weights, over a background that is integrated out.
+"""The Bayes factor of a group's weights against zero, which every method needs.
 
-Rows and tasks are rotated as in ``background``. Given the residuals R without group i, task k says
-exp(hᵀw − wᵀCw/2) of its weights, with h = X̃_iᵀ(λ_k∘R_k) and C = X̃_iᵀ diag(λ_k) X̃_i. Along the
-eigenvectors of C, the group's *coordinates*, that factorises. An effect on task p alone has the
-same form, with Σ_k F_kp² λ_k for λ and Σ_k F_kp h_k for h.
+In suitable coordinates, all that the data say of a group is a product of one Gaussian likelihood
+message exp(hw − cw²/2) for each coordinate w. If w has the prior N(0, u), then
 
-Groups are in solver order, and lists of them are sorted.
+    ln BF = (h²s − ln(1 + uc))/2, where s = u/(1 + uc),
+
+and the posterior of w is N(hs, s). A group's log Bayes factor is the sum over its coordinates.
+
+``log_bayes_factor`` is this formula as it stands. The other functions give the same numbers, in the
+arrangements that are quickest for the inner loops of VI and EP.
 """
 
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 
-from ...models._layout import Layout
+from ...models._arrays import Array, Scalar, namespace
+
+# This many factors 1 + uc can be multiplied before their logarithm is taken, with no overflow.
+_FACTORS_PER_LOGARITHM = {"float32": 2, "float64": 12}
 
 
-def log_evidence(h: np.ndarray, c: np.ndarray, u: np.ndarray) -> np.ndarray:
-    """ln L = (h²s − ln(1 + uc))/2 of each coordinate, for the prior variance u against zero.
-
-    Its posterior is then N(hs, s), with s = u/(1 + uc).
-    """
+def log_bayes_factor(h: Array, c: Array, u: Array) -> Any:
+    """Give ln BF for each coordinate. The three arguments broadcast against each other."""
+    xp = namespace(h, c, u)
     one_plus_uc = 1 + u * c
-    return (h**2 * u / one_plus_uc - np.log(one_plus_uc)) / 2
+    return (h**2 * u / one_plus_uc - xp.log(one_plus_uc)) / 2
 
 
-class Curvature(NamedTuple):
-    """The eigendecomposition of C for each group and task."""
+def log_bayes_factors_on_grid(
+    h: np.ndarray, c: np.ndarray, grid: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Give each group's ln BF at each variance of a grid, which all its coordinates share.
 
-    values: np.ndarray  # c, P×D
-    vectors: dict[int, np.ndarray]  # by the first group of each bucket, (G, P, size, size)
-    sizes: np.ndarray
-
-    def coordinates(self, values: np.ndarray, groups: np.ndarray) -> np.ndarray:
-        """From a value for each task and each column of these groups."""
-        return self._times(values, groups, "pga,gpab->pgb")
-
-    def columns(self, values: np.ndarray, groups: np.ndarray, power: int = 1) -> np.ndarray:
-        """Back again. With the power 2 it maps variances."""
-        return self._times(values, groups, "pgb,gpab->pga", power)
-
-    def _times(
-        self, values: np.ndarray, groups: np.ndarray, rule: str, power: int = 1
-    ) -> np.ndarray:
-        values = values.copy() if self.vectors else values
-        for first, vectors in self.vectors.items():
-            low, high = groups.searchsorted([first, first + len(vectors)])
-            start, size = self.sizes[groups[:low]].sum(), vectors.shape[-1]
-            part = values[:, start : start + (high - low) * size]
-            by_group = part.reshape(len(part), high - low, size)
-            own = vectors[groups[low:high] - first] ** power
-            part[:] = np.einsum(rule, by_group, own).reshape(part.shape)
-        return values
+    ``h`` and ``c`` are (groups, coordinates), and the result is (points, groups). The shrinkage
+    factors s/u are returned too, as (groups, points, coordinates).
+    """
+    shrinkage = 1 / (1 + grid[:, None] * c[:, None])
+    explained = grid * (shrinkage @ h[..., None] ** 2)[..., 0]
+    return (explained + np.log(shrinkage).sum(2)).T / 2, shrinkage
 
 
-class Features:
-    """X̃ᵀ, D×r, and its groups."""
+def pooled_log_bayes_factors(half_squares: Array, c: Array, grid: Array, n_pooled: int) -> Array:
+    """Give each feature's ln BF over all tasks at each variance of a grid, (points, features).
 
-    def __init__(self, matrix: np.ndarray, layout: Layout):
-        self.matrix, self.squares, self.layout = matrix, matrix**2, layout
-        self.sizes = layout.sizes[layout.group_order]
-        self.edges = np.append(0, self.sizes.cumsum())
-        self.group = np.repeat(np.arange(len(self.sizes)), self.sizes)
-        self.norms = np.sqrt(self.squares.sum(1))
+    The arguments are (rows, features), in units in which u is the grid's variance in every row.
+    Each row is one task, but the last stands for ``n_pooled`` tasks that share its c.
+    ``half_squares`` holds h²/2, summed over a row's tasks.
+    """
+    xp = namespace(c)
+    one_plus_uc = 1 + grid[:, None] * c[:, None]
+    explained = xp.einsum("kj,kgj->gj", half_squares, 1 / one_plus_uc)
 
-    def columns(self, groups: np.ndarray) -> np.ndarray:
-        if len(self.sizes) == len(self.group):
-            return groups
-        sizes = self.sizes[groups]
-        return np.repeat(self.edges[groups + 1] - sizes.cumsum(), sizes) + np.arange(sizes.sum())
+    last = len(c) - 1
+    n_factors = _FACTORS_PER_LOGARITHM[c.dtype.name]
+    log_determinant = n_pooled * xp.log(one_plus_uc[last])
+    for first in range(0, last, n_factors):
+        factors = one_plus_uc[first : min(first + n_factors, last)]
+        log_determinant = log_determinant + xp.log(factors.prod(0))
+    return grid[:, None] * explained - log_determinant / 2
 
-    def group_sums(self, values: np.ndarray, groups: np.ndarray) -> np.ndarray:
-        """Over the columns of each of these groups, along the last axis."""
-        if values.shape[-1] == len(groups):
-            return values
-        return np.add.reduceat(values, self.sizes[groups].cumsum() - self.sizes[groups], axis=-1)
 
-    def curvatures(
-        self, precisions: np.ndarray, forward: np.ndarray, is_diagonal: bool = False
-    ) -> tuple[Curvature, Curvature]:
-        """For shared and for task-specific effects, under λ and F.
+def bayes_factor_in_parts(half_squares: Array, c: Array, u: Scalar) -> tuple[Array, Array, Array]:
+    """Give a, b and s, where BF = b·exp(a). This takes no logarithm for each coordinate.
 
-        C is diagonal if λ is constant and each group's columns are orthogonal.
-        """
-        shared = self._curvature(precisions, is_diagonal)
-        if shared.vectors:
-            return shared, self._curvature(forward.T**2 @ precisions, is_diagonal)
-        return shared, shared._replace(values=forward.T**2 @ shared.values)
-
-    def _curvature(self, precisions: np.ndarray, is_diagonal: bool) -> Curvature:
-        values, vectors, layout = precisions @ self.squares.T, {}, self.layout
-        for columns, (count, size) in zip(layout.column_slices, layout.shapes, strict=True):
-            if size > 1 and not is_diagonal:
-                x = self.matrix[columns].reshape(count, size, -1)
-                blocks = np.stack([x * row @ x.mT for row in precisions], axis=1)
-                own, vectors[int(self.group[columns.start])] = np.linalg.eigh(blocks)
-                values[:, columns] = own.clip(0).swapaxes(0, 1).reshape(len(values), -1)
-        return Curvature(values, vectors, self.sizes)
-
-    def correlations(self, groups: np.ndarray, others: np.ndarray | None = None) -> np.ndarray:
-        """The largest |r| between a column of each of these groups and one of each other."""
-        rows = self.columns(groups)
-        columns = slice(None) if others is None else self.columns(others)
-        found = np.abs(self.matrix[rows] @ self.matrix[columns].T)
-        norms = np.where(self.norms > 0, self.norms, np.inf)  # a null column holds only rounding
-        found /= np.outer(norms[rows], norms[columns])
-        for axis, sizes in enumerate(
-            [self.sizes[groups], self.sizes[... if others is None else others]]
-        ):
-            if found.shape[axis] > len(sizes):
-                found = np.maximum.reduceat(found, sizes.cumsum() - sizes, axis)
-        return found
+    ``half_squares`` holds h²/2.
+    """
+    xp = namespace(c)
+    s = 1 / (1 / u + c)
+    return half_squares * s - xp.log(u) / 2, xp.sqrt(s), s

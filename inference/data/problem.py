@@ -34,7 +34,7 @@ _SMALLEST_SIGNAL, _LARGEST_VARIANCE = 0.01, 1e4
 """Of the least variance that the data could detect, and of that at which one feature explains Y."""
 
 
-class Outside(NamedTuple):
+class ExcludedFeatures(NamedTuple):
     """Features that a problem leaves out. They have no effect but their part of its background."""
 
     n_features: int
@@ -56,16 +56,18 @@ class Problem:
     weight_variance: float  # of a weight, if all features together explained half of Y
     source: Source
     notices: tuple[str, ...]
-    outside: Outside | None = None
+    excluded: ExcludedFeatures | None = None
 
     @property
-    def n_outside(self) -> int:
-        return 0 if self.outside is None else self.outside.n_features
+    def n_excluded(self) -> int:
+        return 0 if self.excluded is None else self.excluded.n_features
 
     def whole_fits(self, weights: Array, intercepts: Array) -> np.ndarray:
         """The response of these weights' fits, and of those outside."""
         own = np.asarray(self.data.fits(weights, intercepts).response.of_features)
-        return own if self.outside is None or self.outside.fits is None else own + self.outside.fits
+        return (
+            own if self.excluded is None or self.excluded.fits is None else own + self.excluded.fits
+        )
 
     @property
     def n_tasks(self) -> int:

@@ -7,7 +7,7 @@ import numpy as np
 
 from ...models._arrays import Array, Scalar, correlation_of, namespace
 from ..conditionals.graphical_lasso import sparse_covariance
-from ..conditionals.variance_prior import ScalePrior, Search
+from ..conditionals.hyperparameter_search import HyperparameterSearch, SearchState
 from ..data.problem import Problem
 from ..data.regression import Data, Fits
 from ..numerics import backend as backends
@@ -84,7 +84,7 @@ class Iteration:
     backend: Backend
     data: Data  # on the backend
     observations: Observations
-    scale_prior: ScalePrior
+    hyperparameter_search: HyperparameterSearch
     slab: Slab | None  # if a group can act on one task
     settings: Settings
 
@@ -113,7 +113,9 @@ class Iteration:
             and bool(sharing_tasks(hierarchy.likelihoods).any()),
         )
         slab = Slab(problem) if has_slab else None
-        return cls(problem, backend, data, observations, ScalePrior(problem), slab, settings)
+        return cls(
+            problem, backend, data, observations, HyperparameterSearch(problem), slab, settings
+        )
 
     def residuals(self, found: Iterate) -> Residuals:
         """Of the Gaussian tasks."""
@@ -126,18 +128,18 @@ class Iteration:
             tasks = task_rotation(*matrices, settings)  # JAX would find every eigenvector
         return stage(state, self.data, settings, tasks, shortcuts.held, shortcuts.rounding)
 
-    def grid(self, tasks: TaskRotation, search: Search) -> Grid:
+    def grid(self, tasks: TaskRotation, search: SearchState) -> Grid:
         task_variance = float(tasks.mean_variance)
         gain = float(tasks.variances[0] / task_variance * self.problem.data.target_variance.mean())
         if not np.isfinite(gain):  # JAX gives NaN where NumPy raises this
             raise np.linalg.LinAlgError
-        return self.scale_prior.grid(search, tuning.GRID_POINTS, task_variance, gain)
+        return self.hyperparameter_search.grid(search, tuning.GRID_POINTS, task_variance, gain)
 
     def _tilt(
         self, state: State, linear: Linear, damping: float
-    ) -> tuple[Tilted, Search, SlabState]:
+    ) -> tuple[Tilted, SearchState, SlabState]:
         """Move the hyperparameters, and weigh the components of each group under them."""
-        settings, prior, compile = self.settings, self.scale_prior, self.backend.compile
+        settings, prior, compile = self.settings, self.hyperparameter_search, self.backend.compile
         cavity = compile(cavities, "settings")(linear, state.sites, settings)
         search, slab = to_host((state.search, state.slab))
         grid = self.grid(to_host(linear.tasks), search)
@@ -150,7 +152,10 @@ class Iteration:
         weighed = weigh(cavity, grid.points, linear.tasks, task_specific, settings, linear.dtype)
         evidence, specific = map(np.asarray, weighed)
         if self.slab is not None:
-            shared, weights = (evidence * prior.masses(search, grid)).sum(0), prior.weights(search)
+            shared, weights = (
+                (evidence * prior.masses(search, grid)).sum(0),
+                prior.prior_weights(search),
+            )
             slab = self.slab.update(slab, specific, shared, weights, damping)
             specific = specific * np.outer(slab.odds, weights)
 
@@ -222,7 +227,7 @@ class Iteration:
             sites=Sites(scale=scale, ratio=np.ones(self.settings.n_classes), location=zeros),
             pseudo_data=pseudo_data,
             task_covariance=covariance,
-            search=self.scale_prior.start(scale.mean()),
+            search=self.hyperparameter_search.start(scale.mean()),
             slab=SlabState(growth=np.array(2 * damping)),
             fits=problem.data.null_fits(intercepts),
         )

@@ -2,6 +2,7 @@
 
 from ...models._arrays import Array, Scalar, namespace
 from ...models._likelihoods.tasks import TaskLikelihoods
+from ..conditionals.working_response import implied_score, newton_step
 from ..data.regression import Data, Response, noise_variances
 from ..numerics.backend import map_arrays, subtract
 from . import tuning
@@ -161,7 +162,7 @@ def update_cell_sites(
         parameters = likelihoods.parameter_step(
             parameters, sums.scores, xp.minimum(damping, old.step)
         )
-    of_sites = map_arrays(old_precision.__matmul__, subtract(old.response, fitted))
+    of_sites = implied_score(old.response, fitted, old_precision)
     of_tasks = unmatched = subtract(sums.gradient, of_sites)
     if curvature_axes is not None and sums.curvatures is not None:
         of_tasks = own_steps(unmatched, curvature_axes, sums.curvatures, likelihoods)
@@ -173,7 +174,7 @@ def update_cell_sites(
         """Along L there is one length for all tasks, or their differences would be magnified."""
         own = step[:, None] * own
         along = old.loadings @ (old.loadings.T @ (step.mean() * change - own))
-        return fit + site_noise @ (site_gradient + own) + along
+        return newton_step(fit, site_gradient + own, site_noise) + along
 
     return new._replace(
         response=map_arrays(pseudo_observations, fitted, of_sites, unmatched, of_tasks),

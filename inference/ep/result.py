@@ -34,6 +34,12 @@ from .state import Settings
 from .task_specific import rare_labels
 
 
+def _first_features(problem: Problem) -> np.ndarray:
+    """Give the position of each group's first feature, in solver order."""
+    sizes = problem.layout.sizes[problem.layout.group_order]
+    return np.cumsum(sizes) - sizes
+
+
 def _duplicate_notices(problem: Problem) -> list[str]:
     if not (is_tied := problem.duplicates.counts > 1).any():
         return []
@@ -113,7 +119,7 @@ def _scales(iteration: Iteration, result: Result, size: float) -> GridScales:
     tilted, layout, duplicates = result.last.tilted, problem.layout, problem.duplicates
     task_variance = float(result.last.linear.tasks.mean_variance)
     variances = np.asarray(tilted.grid * task_variance)
-    by_group = np.array(tilted.probabilities[:, iteration.scale_prior.first_features])
+    by_group = np.array(tilted.probabilities[:, _first_features(iteration.problem)])
     if tilted.task_specific is not None:
         equivalent = tilted.task_specific.variances.mean(1) / problem.n_tasks
         nearest = np.abs(np.log(equivalent[:, None] / variances)).argmin(1)
@@ -136,15 +142,17 @@ def to_fit(iteration: Iteration, result: Result) -> Fit:
     problem = iteration.problem
     linear, declared, record = result.last.linear, problem.declared, problem.preprocessing
     record = record.with_parameters(np.asarray(result.last.state.pseudo_data.parameters))
-    scale_prior, search = iteration.scale_prior, result.last.state.search
-    size = scale_prior.size(search)
+    hyperparameter_search, search = iteration.hyperparameter_search, result.last.state.search
+    size = hyperparameter_search.scale(search)
     structure = iteration.settings.noise
     noise = np.asarray(result.last.noise)
     covariance = (linear.tasks.backward * size * linear.tasks.variances) @ linear.tasks.backward.T
     covariance, noise = np.array(covariance + covariance.T) / 2, (noise + noise.T) / 2
     is_fixed, known = fixed_task_covariance(declared) is not None, declared.group_covariance
     model = dataclasses.replace(
-        scale_prior.fitted(search, with_likelihoods(declared, record.encoding.kinds)),
+        hyperparameter_search.fitted_model(
+            search, with_likelihoods(declared, record.encoding.kinds)
+        ),
         group_covariance=known if isinstance(known, dict) else None,
         hold_scale=False,
         noise=structure,
@@ -160,7 +168,7 @@ def to_fit(iteration: Iteration, result: Result) -> Fit:
         problem, result.last.tilted, linear.tasks, iteration.settings
     )
     std, lfsr = _marginals(problem, found, weights)
-    by_group = found.included[iteration.scale_prior.first_features]
+    by_group = found.included[_first_features(iteration.problem)]
     estimates = Estimates(
         std=std,
         lfsr=lfsr,
@@ -173,7 +181,7 @@ def to_fit(iteration: Iteration, result: Result) -> Fit:
         ),
         noise_dof=noise_dof(problem, result.last),
         pip=inclusion_by_feature(problem, by_group) if problem.hierarchy.has_point_mass else None,
-        annotation_effects=scale_prior.annotation_effects(search),
+        annotation_effects=hyperparameter_search.annotation_effects(search),
     )
     notices = (
         *_task_specific_notices(result),

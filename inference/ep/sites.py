@@ -13,6 +13,7 @@ import numpy as np
 
 from ...models._arrays import Array, Scalar, correlation_of, namespace
 from ...models._constants import NOISE_FLOOR
+from ..conditionals.bayes_factors import pooled_log_bayes_factors
 from ..data.regression import Data, residual_products
 from ..numerics.backend import column_slices
 from ..numerics.solver import TaskRotation
@@ -21,8 +22,6 @@ from .linear import Cavity, Linear
 from .state import Settings, Sites, State
 from .task_specific import TaskSpecific, rotated_moments
 
-_FACTORS = {"float32": 2, "float64": 12}
-"""This many share one logarithm. Their product cannot overflow."""
 _NO_MASS = 1e-16
 
 
@@ -47,21 +46,15 @@ def log_evidence(
 ) -> Array:
     """ln L_gj = Σ_k (h²s − ln(1 + uc))/2, relative to v = 0: (points, D)."""
     xp, least_u = namespace(cavity.linear), grid[0] * tasks.variances[: settings.n_classes, None]
-    multiples: Array = (grid[:, None] / grid[0]).astype(dtype)
+    multiples: Array = (grid / grid[0]).astype(dtype)
     least_uc = (least_u * cavity.precision).astype(dtype)
     half_squares = (least_u / 2 * settings.class_sums(cavity.linear**2)).astype(dtype)
-    last, n_factors = settings.n_classes - 1, _FACTORS[np.dtype(dtype).name]
-
-    def of_features(j: slice) -> Array:
-        one_plus_uc = 1 + multiples * least_uc[:, None, j]  # (classes, points, features)
-        explained = xp.einsum("kj,kgj->gj", half_squares[:, j], 1 / one_plus_uc)
-        logs = (settings.n_tasks - last) * xp.log(one_plus_uc[last])
-        for k in range(0, last, n_factors):
-            logs = logs + xp.log(one_plus_uc[k : min(k + n_factors, last)].prod(0))
-        return multiples * explained - logs / 2
-
-    pieces = column_slices(least_uc, len(grid) * settings.n_classes)
-    return xp.hstack([of_features(j) for j in pieces], dtype=float)
+    n_pooled = settings.n_tasks - settings.n_classes + 1
+    pieces = [
+        pooled_log_bayes_factors(half_squares[:, j], least_uc[:, j], multiples, n_pooled)
+        for j in column_slices(least_uc, len(grid) * settings.n_classes)
+    ]
+    return xp.hstack(pieces, dtype=float)
 
 
 def relative_evidence(

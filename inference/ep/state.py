@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...models._arrays import Array, namespace
-from ..conditionals.variance_prior import Search
+from ..conditionals.hyperparameter_search import SearchState
 from ..data.regression import Fits, Response
 from . import tuning
 
@@ -108,6 +108,6 @@ class State(NamedTuple):
     sites: Sites
     pseudo_data: PseudoData
     task_covariance: Array  # Σ
-    search: Search
+    search: SearchState
     fits: Fits  # of the last linear stage
     slab: SlabState = SlabState()

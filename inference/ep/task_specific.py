@@ -13,6 +13,8 @@ from scipy.optimize import brentq
 from scipy.special import expit, softmax
 
 from ...models._arrays import Array, Scalar, namespace
+from ..conditionals.bayes_factors import bayes_factor_in_parts
+from ..conditionals.variance_prior import log_normal_log_masses
 from ..data.problem import Problem
 from ..numerics.backend import column_slices
 from ..numerics.solver import TaskRotation
@@ -50,11 +52,11 @@ def _likelihoods(
     """
     xp, half_squares = namespace(variances), cavity.linear**2 / 2
     for v in variances[:, :, None]:
-        s = 1 / (1 / v + cavity.precision)
+        exponent, factor, s = bayes_factor_in_parts(half_squares, cavity.precision, v)
         if all(size == 1 for _, size in settings.shapes):
-            yield half_squares * s - xp.log(v) / 2, xp.sqrt(s), s
+            yield exponent, factor, s
         else:
-            yield settings.group_sums(half_squares * s + xp.log(s / v) / 2), 1.0, s
+            yield settings.group_sums(exponent + xp.log(factor)), 1.0, s
 
 
 def task_specific_evidence(
@@ -129,7 +131,7 @@ class Slab:
         )
         medians = np.linspace(of_variance.low, of_variance.high, tuning.SLAB_POINTS - 2)
         logs = np.linspace(medians[0] - 1.5, medians[-1] + 0.5, tuning.SLAB_POINTS)
-        masses = softmax(-((logs - medians[:, None]) ** 2) / 2, axis=1)
+        masses = np.exp(log_normal_log_masses(logs, medians[:, None]))
         self.points, self.tasks = np.exp(logs), np.flatnonzero(~rare_labels(problem))
         self.table = np.kron(np.exp(log_odds)[:, None], masses)  # of odds, (rows, points)
         logs = np.add.outer(of_odds.log_density(log_odds), of_variance.log_density(medians))

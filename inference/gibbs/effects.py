@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..conditionals.bayes_factors import Curvature, Features
+from ..conditionals.group_features import Curvature, Features
 from ..data.products import COLLINEAR_CORRELATION
 from ..data.rows import row_slices
 from ..numerics.solver import TaskRotation
-from .hyperparameters import Masses, ScalePrior
+from .hyperparameters import EffectPrior, Masses
 from .state import OFF, SHARED, TASK_SPECIFIC, Effects
 
 
@@ -67,12 +67,12 @@ class Conditional(NamedTuple):
 
 
 class EffectUpdates(NamedTuple):
-    prior: ScalePrior
+    prior: EffectPrior
     features: Features
     cluster: np.ndarray  # of each group of one feature
 
     @classmethod
-    def of(cls, prior: ScalePrior, features: Features) -> "EffectUpdates":
+    def of(cls, prior: EffectPrior, features: Features) -> "EffectUpdates":
         return cls(prior, features, _clusters(features))
 
     def scores(self, effects: Effects, given: Conditional) -> np.ndarray:

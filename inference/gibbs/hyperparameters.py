@@ -7,11 +7,11 @@ import numpy as np
 from ...models._constants import SLOPE_SCALE
 from ...models._hierarchy import inclusion
 from ...models._hyperparameters import Hyperprior
-from ...models._search_space import SearchSpace
 from ...models._structure import slope_log_density
 from ...models.priors import SpikeAndSlab
+from ..conditionals.variance_prior import VariancePrior, log_normal_log_masses
 from ..data.problem import Problem
-from ..numerics.grid import Grid, start_at_variance, typical_variance
+from ..numerics.grid import Grid
 from . import tuning
 from .state import OFF, SHARED, TASK_SPECIFIC, Effects, accepts
 
@@ -31,7 +31,7 @@ class _SlopePrior(Hyperprior):
         return slope_log_density(free)
 
 
-class ScalePrior:
+class EffectPrior:
     """The hyperparameters are the prior's learnt ones, on their free scales, and the slopes of
     the annotations. With task-specific effects there follow ln of their odds, and ln of the median
     of their variance.
@@ -40,18 +40,17 @@ class ScalePrior:
     def __init__(self, problem: Problem, noise_proportion: float):
         """``noise_proportion`` is about the least proportion of a variance that is noise."""
         hierarchy, prior = problem.hierarchy, problem.hierarchy.prior
-        self.space, self.has_task_specific = SearchSpace(prior), hierarchy.has_task_specific_effects
+        self.variance_prior = VariancePrior(problem)
+        self.space = self.variance_prior.space
+        self.has_task_specific = hierarchy.has_task_specific_effects
         self.is_slab = type(prior).precision is SpikeAndSlab.precision
-        self.classes = hierarchy.classes()
+        self.classes = self.variance_prior.classes
         self.class_of_group, n_own = self.classes.of_group, len(self.space.ranges)
         self.slopes = slice(n_own, n_own + self.classes.n_slopes)
         self.class_counts = np.bincount(self.class_of_group)
         self.units = np.full(problem.n_tasks, task_variance := hierarchy.task_variance)
-        anchor = (
-            None if self.is_slab or self.space.ranges else typical_variance(prior, problem.n_tasks)
-        )
-        self.log_points = problem.log_variances(
-            tuning.GRID_POINTS, task_variance, noise_proportion, anchor
+        self.log_points = self.variance_prior.log_grid(
+            tuning.GRID_POINTS, task_variance, noise_proportion, through_mode=not self.is_slab
         )
         self.grid = Grid(np.exp(self.log_points))
         self.hyperpriors: list[Any] = [*hierarchy.hyperpriors.values()]
@@ -60,14 +59,7 @@ class ScalePrior:
         self.start = np.array([min(own.centre, own.high) for own in self.hyperpriors])
         if not self.is_slab:
             typical = problem.weight_variance / task_variance
-            self.start[: len(self.space.ranges)] = start_at_variance(
-                prior, problem.n_tasks, typical
-            )
-
-    def _log_normal(self, log_median: float) -> np.ndarray:
-        logs = (self.log_points - log_median) ** 2 / -2
-        logs -= logs.max()
-        return logs - np.log(np.exp(logs).sum())
+            self.start[:n_own] = self.variance_prior.hyperparameters_near(typical)
 
     def masses(self, hyperparameters: np.ndarray) -> Masses:
         own = hyperparameters[: len(self.space.ranges)]
@@ -75,9 +67,12 @@ class ScalePrior:
         if self.is_slab:
             prior = self.space.at(own)
             on = inclusion(prior, groups)
-            off, shared = 1 - on, self._log_normal(2 * np.log(vars(prior)["scale"]))[None]
+            off, shared = (
+                1 - on,
+                log_normal_log_masses(self.log_points, 2 * np.log(vars(prior)["scale"]))[None],
+            )
         else:
-            table = self.grid.masses(self.space, own[None], np.ones(1), groups)[0]
+            table = self.variance_prior.masses(self.grid, own[None], groups)[0]
             off, on = table[:, 0], table[:, 1:].sum(1)
             shared = np.log(table[:, 1:] / on[:, None])
         of_kind, specific = np.zeros((len(self.class_counts), 3)), shared[0]
@@ -86,7 +81,9 @@ class ScalePrior:
             weights = 1.0 if groups.weights is None else groups.weights
             of_kind[:, TASK_SPECIFIC] = np.exp(hyperparameters[-2]) * weights
             of_kind /= 1 + of_kind[:, TASK_SPECIFIC:]
-            specific = self._log_normal(hyperparameters[-1] - np.log(self.units[0]))
+            specific = log_normal_log_masses(
+                self.log_points, hyperparameters[-1] - np.log(self.units[0])
+            )
         return Masses(np.log(of_kind + _TINY), shared, specific)
 
     def rows(self, masses: Masses, groups: np.ndarray | slice) -> np.ndarray:

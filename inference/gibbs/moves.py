@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..conditionals.bayes_factors import Features, log_evidence
+from ..conditionals.bayes_factors import log_bayes_factor
+from ..conditionals.group_features import Features
 from . import tuning
 from .effects import Conditional, EffectUpdates, choose, draw_points, with_single
 from .hyperparameters import Masses
@@ -98,7 +99,7 @@ def _log_evidence(block: _Block, features: Features, window: slice, v: float) ->
         "kb,kbj->kj", block.std * (block.scores @ block.rows.T), solved
     )
     c = block.precisions @ features.squares[window].T - np.einsum("kbj,kbj->kj", across, solved)
-    return log_evidence(h, c.clip(0), v * block.variances[:, None]).sum(0)
+    return log_bayes_factor(h, c.clip(0), v * block.variances[:, None]).sum(0)
 
 
 def exchange(
@@ -212,7 +213,7 @@ def regroup(
     )
     u = updates.prior.grid.points[point] * np.asarray(given.tasks.variances)[:, None]
     h, c = scores @ updates.features.matrix[cluster].T, given.curvatures[0].values[:, cluster]
-    logs = log_evidence(h, c, u).sum(0) + updates.log_odds(masses, SHARED, point)[cluster]
+    logs = log_bayes_factor(h, c, u).sum(0) + updates.log_odds(masses, SHARED, point)[cluster]
     place, log_shared = choose(rng, logs)
     if not parts or not accepts(rng, (log_shared - log_z) * (1 if present else -1)):
         return effects

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ..conditionals.bayes_factors import log_evidence
+from ..conditionals.bayes_factors import log_bayes_factor
 from . import tuning
 from .effects import Conditional, EffectUpdates, choose, draw_points, many_points
 from .hyperparameters import Masses
@@ -70,7 +70,9 @@ class _Pass:
             self.assign(old, OFF, point)
             h, c, u = self._of_type(effect_type, point, 0, len(every))
             acts = u[:, 0] > 0
-            logs = self.features.group_sums(log_evidence(h[acts], c[acts], u[acts]).sum(0), every)
+            logs = self.features.group_sums(
+                log_bayes_factor(h[acts], c[acts], u[acts]).sum(0), every
+            )
             of_prior = masses.of_kind[:, min(effect_type, TASK_SPECIFIC)] - masses.of_kind[:, OFF]
             if effect_type == SHARED:
                 of_prior = of_prior + masses.shared[:, point]
@@ -114,9 +116,9 @@ class _Pass:
             groups = np.arange(start, stop := min(start + width, n_groups))
             shared, specific = self.cavities(start, stop)
             j = slice(*features.edges[[start, stop]])
-            logs = [0 * v[:1, j], log_evidence(*shared, v[:-1, None, j] * e).sum(1)]
+            logs = [0 * v[:1, j], log_bayes_factor(*shared, v[:-1, None, j] * e).sum(1)]
             if self.prior.has_task_specific:
-                logs.append(log_evidence(*specific, self.prior.units[:, None] * v[-1, j]))
+                logs.append(log_bayes_factor(*specific, self.prior.units[:, None] * v[-1, j]))
             choices = (
                 features.group_sums(np.concatenate(logs), groups) + scores[:, start:stop]
             ).argmax(0)

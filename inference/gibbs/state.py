@@ -33,7 +33,7 @@ class Noise(NamedTuple):
 class State(NamedTuple):
     effects: Effects
     intercepts: np.ndarray  # (P, covariates + 1)
-    hyperparameters: np.ndarray  # see ``ScalePrior``
+    hyperparameters: np.ndarray  # see ``EffectPrior``
     task_covariance: TaskCovariance
     noise: Noise
     background: float  # v₀, or zero if there is none

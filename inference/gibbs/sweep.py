@@ -9,7 +9,7 @@ from ...models._arrays import correlation_of
 from ...models._constants import BACKGROUND_PRIOR, INTERCEPT_VARIANCE, NOISE_FLOOR
 from ...models._hierarchy import Hierarchy
 from ..conditionals.background import Axes
-from ..conditionals.bayes_factors import Features
+from ..conditionals.group_features import Features
 from ..data.problem import Problem
 from ..data.regression import Data, residual_products
 from ..numerics.design import RowDesign
@@ -25,7 +25,7 @@ from .covariances import (
     task_matrix,
 )
 from .effects import Conditional, EffectUpdates
-from .hyperparameters import Masses, ScalePrior
+from .hyperparameters import EffectPrior, Masses
 from .latent import LatentCells
 from .moves import draw_shared_weights, exchange, regroup
 from .scan import draw_groups
@@ -90,7 +90,7 @@ class Sampler:
             hierarchy=hierarchy,
             data=data._replace(design=RowDesign(axes.features.T), response=response),
             axes=axes._replace(of_response=np.zeros(0)),
-            updates=EffectUpdates.of(ScalePrior(problem, noise_proportion), features),
+            updates=EffectUpdates.of(EffectPrior(problem, noise_proportion), features),
             noise_prior=NoisePrior.of(problem, counts),
             cells=cells,
             guess=guess,

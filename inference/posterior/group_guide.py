@@ -18,6 +18,7 @@ from ...models._hierarchy import Hierarchy, inclusion, precision
 from ...models._layout import Layout, in_model_order, scaled_roots
 from ...models._numpyro.sites import grouped_normal
 from ...models._program import shared_site
+from ..conditionals.bayes_factors import log_bayes_factor
 from ..numerics.quadrature import log_density_of, zoom
 from .groups import Cavities, GroupFactors, side_by_side
 from .guide import KroneckerNormal, covariance_sites, intercept_parameters, parameter
@@ -132,8 +133,8 @@ def _sample_gamma(
             for own, v in zip(
                 cavities, _by_bucket(layout, size * jnp.exp(-log_gamma)), strict=True
             ):
-                logs = own.linear**2 * own.given(v) - jnp.log1p(v[..., None, None] * own.precision)
-                evidence.append(logs.sum((-2, -1)) / 2)
+                logs = log_bayes_factor(own.linear, own.precision, v[..., None, None])
+                evidence.append(logs.sum((-2, -1)))
             return of_prior + is_included * in_model_order(jnp.hstack(evidence), layout.group_order)
 
         nodes = zoom(log_integrand, jnp.zeros(len(layout.sizes)), _REACH, n_nodes, _FALL)

@@ -6,7 +6,7 @@ import numpy as np
 from scipy import sparse
 from scipy.special import ndtr
 
-from ..conditionals.bayes_factors import Features
+from ..conditionals.group_features import Features
 from ..data.problem import Problem
 from ..data.products import DUPLICATE_CORRELATION
 from ..posterior.credible_sets import LEAST_PURITY

@@ -8,7 +8,8 @@ from ...models._arrays import Array
 from ...models._background import background_weights
 from ...models._structure import weights_by_group
 from ..conditionals.background import Axes
-from ..conditionals.bayes_factors import Features
+from ..conditionals.group_features import Features
+from ..conditionals.working_response import WorkingResponse
 from ..data.problem import Problem
 from ..data.rows import row_slices
 from ..data.terms import Interactions, RandomEffect
@@ -23,7 +24,7 @@ from ..posterior.terms import random_variance
 from .marginals import Marginals, marginals, nested_sets
 from .single_effects import Regression, SingleEffects, slabs
 from .tails import credibility
-from .working_data import Working, working_data
+from .working_data import working_data
 
 _LEAST_CHANCE, _UNCLEAR = 0.01, 0.2
 """A feature needs no second look if its pip is under the first, and its rates over the second."""
@@ -48,8 +49,8 @@ def _with_dense_terms(problem: Problem, fit: Fit, shares: np.ndarray) -> np.ndar
 
 
 def _axes(problem: Problem, fit: Fit) -> Axes:
-    if problem.outside is not None:
-        return Axes(*problem.outside.axes)
+    if problem.excluded is not None:
+        return Axes(*problem.excluded.axes)
     layout, shares = problem.layout, problem.hierarchy.background_weights
     design = type(problem.data.design)(np.asarray(problem.data.design.matrix))
     if not problem.hierarchy.has_background:
@@ -72,7 +73,9 @@ def _fitted_prior_weights(problem: Problem, fit: Fit) -> Array | None:
     return weights / weights.mean()
 
 
-def _single_effects(problem: Problem, fit: Fit, working: Working) -> SingleEffects:
+def _single_effects(
+    problem: Problem, fit: Fit, working: WorkingResponse[np.ndarray]
+) -> SingleEffects:
     layout = problem.layout
     axes = _axes(problem, fit)
     features = Features(axes.features, layout)
@@ -87,7 +90,7 @@ def _single_effects(problem: Problem, fit: Fit, working: Working) -> SingleEffec
     squares = features.group_sums(problem.column_squares * can_act, np.arange(len(odds)))
     features.norms *= can_act
     with np.errstate(divide="ignore"):
-        log_shares = np.log(odds * (squares > 0) / (odds[squares > 0].sum() + problem.n_outside))
+        log_shares = np.log(odds * (squares > 0) / (odds[squares > 0].sum() + problem.n_excluded))
     weights = fit.weights.mean[:, : len(layout.order)] * ~_is_dense(problem)
     response = np.asarray(tasks.forward @ working.response @ axes.of_response)
     model = Regression(
@@ -141,7 +144,7 @@ def _reconciled(problem: Problem, fit: Fit, features: Features, other: Marginals
     return fit.with_selection(lfsr=lfsr, std=std)
 
 
-def _with_sets(problem: Problem, fit: Fit, working: Working) -> Fit:
+def _with_sets(problem: Problem, fit: Fit, working: WorkingResponse[np.ndarray]) -> Fit:
     """A sampler has weighed correlated features against each other already."""
     found = _single_effects(problem, fit, working)
     other = marginals(problem, found)
@@ -166,7 +169,7 @@ def _discounted(problem: Problem, fit: Fit) -> Fit:
     return with_pip(fit, factors * pip)
 
 
-def _explained(problem: Problem, fit: Fit, working: Working) -> np.ndarray:
+def _explained(problem: Problem, fit: Fit, working: WorkingResponse[np.ndarray]) -> np.ndarray:
     """The variance due to the covariates, the signals, all else in W, any random effects and
     the noise, (P, 4 or 5).
     """
@@ -184,7 +187,7 @@ def _explained(problem: Problem, fit: Fit, working: Working) -> np.ndarray:
         np.asarray(data.fits(own, 0 * intercepts).squares()) / data.total
         for own in (weights * in_signal[order], weights)
     )
-    if problem.outside is not None:
+    if problem.excluded is not None:
         total = (problem.whole_fits(weights, intercepts) ** 2).sum(1) / data.total
     total = total + 1 / (1 / (uncertain + 1e-300) + 1 / np.diag(working.noise))
     covariates = intercepts[:, :-1] ** 2 @ data.intercept_norms[:-1] / data.total

@@ -14,7 +14,8 @@ from scipy.special import expit
 
 from ...models._constants import DETECTABLE_Z_SQUARED
 from ..conditionals.background import Axes, best_variance
-from ..conditionals.bayes_factors import Curvature, Features, log_evidence
+from ..conditionals.bayes_factors import log_bayes_factor
+from ..conditionals.group_features import Curvature, Features
 from ..data.rows import row_slices
 from ..numerics.backend import column_slices, one_blas_thread
 from ..numerics.solver import TaskRotation
@@ -89,7 +90,7 @@ def odds(
     scores = background.precisions * residuals @ features.matrix[columns].T
     for kind, curvature in enumerate(background.curvatures):
         h = curvature.coordinates(model.tasks.forward.T @ scores if kind else scores, groups)
-        logs = log_evidence(h, curvature.values[:, columns], model.slabs[kind, ..., None])
+        logs = log_bayes_factor(h, curvature.values[:, columns], model.slabs[kind, ..., None])
         logs = (
             logs - np.log(len(h)) / features.sizes[features.group[columns]]
             if kind

@@ -1,11 +1,10 @@
 """Gaussian observations that stand in for any likelihood near a fit."""
 
-from typing import NamedTuple
-
 import numpy as np
 
 from ...models._arrays import correlation_of
 from ...models._likelihoods.tasks import TaskLikelihoods
+from ..conditionals.working_response import WorkingResponse, newton_step
 from ..data.batches import Batch, open_batches
 from ..data.problem import Problem
 from ..data.regression import Response, shrink_correlation
@@ -14,11 +13,6 @@ from ..numerics.linalg import solve_observed
 from ..posterior.fit import Estimates, Fit
 
 _NEGLIGIBLE = 1e-3
-
-
-class Working(NamedTuple):
-    response: np.ndarray  # as the design has it
-    noise: np.ndarray  # P×P
 
 
 def slopes(
@@ -87,11 +81,11 @@ def _slope_covariance(
     return np.asarray(correlation * np.sqrt(np.outer(variances, variances)))
 
 
-def working_data(problem: Problem, fit: Fit) -> Working:
+def working_data(problem: Problem, fit: Fit) -> WorkingResponse[np.ndarray]:
     """They are fit + Λ⁻¹·slope, for the rows' mean curvature Λ, with the sandwich covariance."""
     data, n_rows = problem.data, float(problem.data.total)
     if problem.is_complete:
-        return Working(np.asarray(data.response.of_features), fit.estimates.noise)
+        return WorkingResponse(np.asarray(data.response.of_features), fit.estimates.noise)
     fits = data.fits(*problem.split(fit.weights.mean))
     likelihoods = fitted_likelihoods(problem, fit)
     slope, curvature, products = open_batches(problem, NUMPY).sum(
@@ -100,5 +94,6 @@ def working_data(problem: Problem, fit: Fit) -> Working:
     curvature = curvature / n_rows + 1e-12 * np.eye(len(curvature))
     inverse = np.linalg.inv(curvature)
     middle = _slope_covariance(curvature, products / n_rows, likelihoods.is_conjugate, n_rows)
-    response = problem.whole_fits(fits.weights, fits.intercepts) + inverse @ slope.of_features
-    return Working(np.asarray(response), inverse @ middle @ inverse)
+    fitted = problem.whole_fits(fits.weights, fits.intercepts)
+    response = newton_step(fitted, slope.of_features, inverse)
+    return WorkingResponse(np.asarray(response), inverse @ middle @ inverse)

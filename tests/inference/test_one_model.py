@@ -12,7 +12,7 @@ import sbmtl
 from sbmtl import Model, SparseMultiTaskRegressor, priors
 from sbmtl.datasets import simulate
 from sbmtl.inference.choose_terms.reading import read_source
-from sbmtl.inference.conditionals.bayes_factors import Features
+from sbmtl.inference.conditionals.group_features import Features
 from sbmtl.inference.data.problem import make_problem
 from sbmtl.inference.gibbs.covariances import task_matrix
 from sbmtl.inference.gibbs.sweep import Sampler

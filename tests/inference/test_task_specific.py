@@ -43,7 +43,7 @@ def test_the_tilted_distribution_is_that_of_enumeration(groups, open_tasks, monk
     lone = itertools.product(iteration.slab.points, open_tasks)
     priors = [0 * sigma, *(v * sigma for v in tilted.grid)]
     priors += [v * np.diag(np.eye(4)[p]) for v, p in lone]
-    prior, search = iteration.scale_prior, found.state.search
+    prior, search = iteration.hyperparameter_search, found.state.search
     masses = prior.masses(search, iteration.grid(tasks, state.search))[:, 0]
     masses = np.append(masses, np.repeat(found.state.slab.odds / len(open_tasks), len(open_tasks)))
 

@@ -33,7 +33,7 @@ def _first_point(setup: Setup, is_empty: bool) -> tuple[Point, np.ndarray]:
     noise = guess.noise if is_guessed else problem.initial_noise()
     shape = correlation_of(noise) if hierarchy.follows_noise else np.eye(n_tasks)
     point = Point(
-        search=setup.prior.start(problem.weight_variance / setup.task_variance),
+        search=setup.hyperparameter_search.start(problem.weight_variance / setup.task_variance),
         noise=noise,
         shape=np.asarray(shape if hierarchy.task_covariance is None else hierarchy.task_covariance),
         loadings=np.zeros((n_tasks, hierarchy.rank)),
@@ -92,11 +92,15 @@ def start(setup: Setup, is_empty: bool) -> Sweep:
     pairs = zip(setup.buckets, point.roots, strict=True)
     cavities = [find_cavities(bucket, np.asarray(roots), *given) for bucket, roots in pairs]
     search = point.search
-    grid = setup.prior.grid(point.search, setup.n_points, setup.task_variance, setup.gain)
+    grid = setup.hyperparameter_search.grid(
+        point.search, setup.n_points, setup.task_variance, setup.gain
+    )
     pieces = [own.take(rows) for own in cavities for rows in slices_of(own, grid.points)]
     evidence = evidence_of([tilt(own, np.zeros(1), grid.points) for own in pieces])
     for _ in range(_STARTING_STEPS):
-        search = setup.prior.update(search._replace(move=0 * search.move), evidence, grid, 1.0)
+        search = setup.hyperparameter_search.update(
+            search._replace(last_move=0 * search.last_move), evidence, grid, 1.0
+        )
     leverages = [np.zeros(len(bucket.features)) for bucket in setup.buckets]
     q = sweep(setup, point._replace(search=search, lasso_strength=0.0), weights, leverages)
     if setup.hierarchy.task_penalty or setup.hierarchy.group_penalty:

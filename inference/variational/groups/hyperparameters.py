@@ -23,8 +23,10 @@ def next_point(setup: Setup, q: Sweep, step: float) -> Point:
     point = update_group_covariances(setup, point, [own.group_scatter for own in q.moments])
     point = _rescale_group_covariances(setup, q, point, step)
     point = _update_observations(setup, q, point, step)
-    search = point.search._replace(move=0 * point.search.move)
-    return point._replace(search=setup.prior.update(search, evidence_of(q.tilted), q.grid, step))
+    search = point.search._replace(last_move=0 * point.search.last_move)
+    return point._replace(
+        search=setup.hyperparameter_search.update(search, evidence_of(q.tilted), q.grid, step)
+    )
 
 
 def update_background(

@@ -106,7 +106,7 @@ def _gaussian_weights(setup: Setup, q: Sweep) -> GaussianWeights:
 
 
 def _factors(setup: Setup, q: Sweep) -> GroupFactors:
-    point, size = q.point, setup.prior.size(q.point.search)
+    point, size = q.point, setup.hyperparameter_search.scale(q.point.search)
     (n_tasks, rank), tau = point.loadings.shape, size * setup.tau
     x = loadings_spread(point.loadings, point.shape, setup.n_columns)
     response = q.residuals + q.weights @ setup.axes.features
@@ -143,7 +143,7 @@ def _fitted_model(setup: Setup, q: Sweep, factors: GroupFactors) -> Model:
         learnt["background_variance"] = point.background / factors.size
     noise = filled_noise(problem, point.noise, declared.noise)
     model = dataclasses.replace(declared, noise_variance=noise, **learnt)
-    return setup.prior.fitted(point.search, model)
+    return setup.hyperparameter_search.fitted_model(point.search, model)
 
 
 def _independent_weights(
@@ -169,7 +169,7 @@ def to_fit(setup: Setup, outcome: Outcome[Sweep], runs: tuple[Run, ...]) -> Fit:
     marginals = np.empty((2, problem.n_tasks, len(layout.group_of_column)))
     marginals[..., layout.order] = _marginals(setup, q)
     weights: Weights
-    if problem.outside is None:
+    if problem.excluded is None:
         weights = _gaussian_weights(setup, q)
         fit_variance = gaussian_fit_variance(problem, weights)
         if len(layout.covariates):
@@ -187,7 +187,7 @@ def to_fit(setup: Setup, outcome: Outcome[Sweep], runs: tuple[Run, ...]) -> Fit:
         noise=q.point.noise,
         fit_variance=fit_variance,
         pip=inclusion_by_feature(problem, included) if problem.hierarchy.has_point_mass else None,
-        annotation_effects=setup.prior.annotation_effects(q.point.search),
+        annotation_effects=setup.hyperparameter_search.annotation_effects(q.point.search),
     )
     record = problem.preprocessing.with_parameters(q.point.parameters)
     return build_fit(

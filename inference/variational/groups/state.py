@@ -6,7 +6,7 @@ import numpy as np
 
 from ....models._arrays import Blocks
 from ...conditionals import background
-from ...conditionals.variance_prior import ScalePrior, Search
+from ...conditionals.hyperparameter_search import HyperparameterSearch, SearchState
 from ...data.batches import open_batches
 from ...data.problem import Problem
 from ...data.regression import Fits, Intercepts, Response
@@ -26,7 +26,7 @@ _COARSEST, _FINEST = 0.4, 0.1
 class Point(NamedTuple):
     """All that a sweep holds fixed."""
 
-    search: Search
+    search: SearchState
     noise: np.ndarray  # Ψ
     shape: np.ndarray  # C, or all of Σ if it has no V; S = τ(shape + UUᵀ)
     loadings: np.ndarray  # U
@@ -73,11 +73,11 @@ class Setup:
         self.hierarchy = hierarchy
         self.data = problem.data
         self.guess = guess
-        self.prior = ScalePrior(problem)
+        self.hyperparameter_search = HyperparameterSearch(problem)
         self.axes = (
             background.Axes.of(problem.data.design, np.asarray(hierarchy.background_weights))
-            if problem.outside is None
-            else background.Axes(*problem.outside.axes)
+            if problem.excluded is None
+            else background.Axes(*problem.excluded.axes)
         )
         self.batches = None if problem.is_complete else open_batches(problem, NUMPY)
         ends = np.cumsum([0, *(count for count, _ in layout.shapes)]).tolist()
@@ -89,7 +89,7 @@ class Setup:
         is_joint = hierarchy.likelihoods.is_conjugate & (hierarchy.noise == "correlated")
         self.joint = np.flatnonzero(is_joint)  # the tasks whose noise is correlated
         self.tau = hierarchy.fixed_tau or 1.0
-        self.n_columns = (len(layout.order) + problem.n_outside) * (1 + hierarchy.has_background)
+        self.n_columns = (len(layout.order) + problem.n_excluded) * (1 + hierarchy.has_background)
         self.gain = 10 * float(np.max(self.data.target_variance / np.diag(guess.noise)))
         fixed = hierarchy.task_covariance
         self.task_variance = self.tau if fixed is None else float(np.diag(fixed).mean())
@@ -106,7 +106,7 @@ class Setup:
 
     def fits(self, q: Sweep) -> Fits:
         """Those of the mean, and of the background of any features outside the problem."""
-        if self.problem.outside is None:
+        if self.problem.excluded is None:
             return self.data.fits(self.mean(q), q.intercepts.mean)
         rotated = q.weights @ self.axes.features + (1 - q.precisions) * q.residuals
         response = q.tasks.backward @ rotated @ self.axes.of_response.T

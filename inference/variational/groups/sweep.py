@@ -19,8 +19,10 @@ def sweep(setup: Setup, point: Point, weights: np.ndarray, leverages: list[np.nd
     e, rotated = np.asarray(tasks.variances), np.asarray(tasks.forward @ weights)
     precisions = setup.axes.precisions(setup.background_variances(point, tasks))
     residuals = setup.residuals(point, tasks, weights)
-    grid = setup.prior.grid(point.search, setup.n_points, setup.task_variance, setup.gain)
-    log_masses, updated = np.log(setup.prior.masses(point.search, grid)), []
+    grid = setup.hyperparameter_search.grid(
+        point.search, setup.n_points, setup.task_variance, setup.gain
+    )
+    log_masses, updated = np.log(setup.hyperparameter_search.masses(point.search, grid)), []
     for bucket, roots, old in zip(setup.buckets, point.roots, leverages, strict=True):
         logs = log_masses[:, bucket.groups] if log_masses.shape[1] > 1 else log_masses
         before = find_cavities(bucket, np.asarray(roots), e, precisions, rotated, residuals)
@@ -93,8 +95,8 @@ def _with_elbo(setup: Setup, q: Sweep) -> Sweep:
     else:
         elbo = (cells := _cell_sums(setup, q)).log_likelihood
     elbo -= sum(own.divergence.sum() for own in q.tilted) + intercepts_divergence(q.intercepts)
-    if n_outside := setup.problem.n_outside:  # each is held at zero
-        elbo += n_outside * np.log(setup.prior.masses(point.search, q.grid)[0, 0])
+    if n_excluded := setup.problem.n_excluded:  # each is held at zero
+        elbo += n_excluded * np.log(setup.hyperparameter_search.masses(point.search, q.grid)[0, 0])
     elbo -= background.divergence(q.precisions, q.residuals**2 + q.variances)
     elbo -= covariances.loadings_cost(point.loadings, point.shape, setup.n_columns)
     if hierarchy.sizes_with_covariance:
@@ -112,7 +114,7 @@ def _with_elbo(setup: Setup, q: Sweep) -> Sweep:
         elbo += len(hierarchy.layout.sizes) * np.log(
             gammaincc(omega, phi / 2 / np.exp(q.grid.edges[-1]))
         )
-    penalty = setup.prior.penalty(point.search)
+    penalty = setup.hyperparameter_search.log_prior(point.search)
     if hierarchy.task_penalty:
         penalty += float(graphical_lasso.log_prior(point.shape, hierarchy.task_penalty))
     likelihoods = hierarchy.likelihoods.parameters

@@ -12,6 +12,7 @@ import numpy as np
 
 from ....models._arrays import Blocks, times_blocks
 from ....models._likelihoods.tasks import ScoreSums, TaskLikelihoods
+from ...conditionals.working_response import WorkingResponse, implied_score, newton_step
 from ...data.batches import Batch
 from ...data.regression import Data, Fits, Intercepts, Response, noise_variances
 from ...numerics.backend import map_arrays
@@ -138,16 +139,13 @@ def update_noise(noise: np.ndarray, sums: CellSums, data: Data, structure: str) 
 
 def update_pseudo_observations(
     response: Response, old_precision: np.ndarray, fits: Fits, sums: CellSums, step: float
-) -> tuple[Response, np.ndarray]:
+) -> WorkingResponse[Response]:
     """They are fit + Π⁻¹·slope, which is a Newton step with the Hessian Π ⊗ G, and Π is the mean
     curvature. Each moves by ``step``. Returns their covariance too, Π⁻¹.
     """
     wanted = sums.curvature / np.sqrt(np.outer(sums.variance, sums.variance))
     share = min(step, _LONGEST_STEP) if old_precision.any() else 1.0
     covariance = np.linalg.inv(old_precision + share * (wanted - old_precision))
-
-    def moved(old: np.ndarray, fit: np.ndarray, slope: np.ndarray) -> np.ndarray:
-        old_slope = old_precision @ (old - fit)
-        return fit + covariance @ (old_slope + step * (slope - old_slope))
-
-    return map_arrays(moved, response, fits.response, sums.slope), covariance
+    old_score = implied_score(response, fits.response, old_precision)
+    score = map_arrays(lambda old, new: old + step * (new - old), old_score, sums.slope)
+    return WorkingResponse(newton_step(fits.response, score, covariance), covariance)

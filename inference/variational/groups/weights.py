@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...conditionals.bayes_factors import log_bayes_factors_on_grid
 from ...numerics.backend import column_slices
 from ...posterior.groups import Cavities
 
@@ -53,8 +54,7 @@ def tilt(cavities: Cavities, log_masses: np.ndarray, grid: np.ndarray) -> Tilted
     shape = cavities.linear.shape
     c, h = (own.reshape(len(own), -1) for own in cavities[1:])
     v = np.append(0, grid)
-    kept = 1 / (1 + v[:, None] * c[:, None])  # s/v, (G, 1 + points, coordinates)
-    log_evidence = (v * (kept @ h[..., None] ** 2)[..., 0] + np.log(kept).sum(2)).T / 2
+    log_evidence, kept = log_bayes_factors_on_grid(h, c, v)
     logs = log_masses + log_evidence
     joint = np.exp(logs - (largest := logs.max(0)))
     probabilities = joint / (total := joint.sum(0))

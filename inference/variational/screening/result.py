@@ -24,18 +24,18 @@ from .reading import Wide
 from .rounds import Screened, screen, typical_precisions
 
 
-def with_outside_fits(found: Screened) -> Problem:
+def with_excluded_fits(found: Screened) -> Problem:
     """The background of the features outside is then an offset of the working set's rows."""
     setup, q, problem = found.setup, found.outcome.state, found.setup.problem
     record, whole = problem.preprocessing, problem.source.whole
-    assert problem.outside is not None
+    assert problem.excluded is not None
     assert whole is not None
     fits = setup.fits(q).response.of_features - problem.data.design.response(setup.mean(q))
     offsets = np.asarray(fits / np.sqrt(whole.sample_weights)).T
     whole = whole._replace(offsets=record.all_tasks(offsets) * record.y_scale)
     return dataclasses.replace(
         problem,
-        outside=problem.outside._replace(fits=np.asarray(fits)),
+        excluded=problem.excluded._replace(fits=np.asarray(fits)),
         source=problem.source._replace(whole=whole, rows=local_rows(whole)),
     )
 
@@ -155,7 +155,7 @@ def run(wide: Wide, start: None, options: Options) -> MethodResult:
         'larger one. To fit all features alike, use method="ep".'
     )
     return MethodResult(
-        problem=with_outside_fits(screened),
+        problem=with_excluded_fits(screened),
         fit=dataclasses.replace(fit, notices=(*wide.notices, notice)),
         extend_to_all_features=functools.partial(whole_fit, wide, screened),
     )

@@ -6,8 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ....models._model import Model
+from ...conditionals.bayes_factors import log_bayes_factor
 from ...data.opening import Opened
-from ...data.problem import Outside, Problem, make_problem
+from ...data.problem import ExcludedFeatures, Problem, make_problem
 from ...data.rows import Chunk, local_rows
 from ...data.source import source_of
 from ...numerics.backend import Backend
@@ -59,7 +60,7 @@ def _problem(
         hierarchy=dataclasses.replace(
             problem.hierarchy, has_background=True, background_weights=weights
         ),
-        outside=Outside(int(wide.can_act.sum()) - len(features), axes),
+        excluded=ExcludedFeatures(int(wide.can_act.sum()) - len(features), axes),
     )
 
 
@@ -81,13 +82,17 @@ def _log_odds(wide: Wide, setup: Setup, q: Sweep, linear: np.ndarray) -> np.ndar
     """Roughly those of an effect of each feature, shared by the tasks or on one."""
     precisions, e = typical_precisions(setup, q), np.asarray(q.tasks.variances)
     h = linear / np.sqrt(wide.moments.squares + 1e-9)
-    squares, forward = h**2 / precisions[:, None], np.asarray(q.tasks.forward)
-    logs = ((forward.T @ h) ** 2 / (forward.T**2 @ precisions)[:, None]).max(0)
-    logs = (logs * _SIGNALS[1] / (1 + _SIGNALS[1]) - np.log1p(_SIGNALS[1])) / 2 - np.log(len(e))
+    forward = np.asarray(q.tasks.forward)
+
+    # In units of a weight's standard error, h is its z-score and c is 1.
+    unit = np.ones(1)
+    z_of_rotated = h / np.sqrt(precisions)[:, None]
+    z_of_best_task = (np.abs(forward.T @ h) / np.sqrt(forward.T**2 @ precisions)[:, None]).max(0)
+    logs = log_bayes_factor(z_of_best_task, unit, _SIGNALS[1] * unit) - np.log(len(e))
     for signal in _SIGNALS:
         for shape in (e * precisions, np.ones(len(e))):
-            gains = signal * shape / shape.mean()
-            logs = np.maximum(logs, (gains / (1 + gains) @ squares - np.log1p(gains).sum()) / 2)
+            variances = signal * shape[:, None] / shape.mean()
+            logs = np.maximum(logs, log_bayes_factor(z_of_rotated, unit, variances).sum(0))
     n_effects = 1 + (q.moments[0].counts.max())
     return np.where(wide.can_act, logs + np.log(n_effects / wide.can_act.sum()), -np.inf)
 

@@ -15,7 +15,7 @@ import sbmtl
 from sbmtl import Model, SparseMultiTaskRegressor, priors
 from sbmtl.datasets import simulate
 from sbmtl.inference.conditionals.background import Axes
-from sbmtl.inference.conditionals.bayes_factors import Features
+from sbmtl.inference.conditionals.group_features import Features
 from sbmtl.inference.numerics.design import RowDesign
 from sbmtl.inference.numerics.solver import rotate_tasks
 from sbmtl.inference.selection import single_effects, tails
