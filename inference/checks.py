@@ -9,21 +9,21 @@ from pathlib import Path
 _PACKAGE = f"{Path(__file__).parents[2]}{os.sep}"
 
 
-def listed(names: Iterable[object], most: int = 5) -> str:
-    """A few names for a message."""
+def listed(names: Iterable[object], limit: int = 5) -> str:
+    """List the first few names for a message, and say how many more there are."""
     names = list(names)
-    rest = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(map(repr, names[:most])) + rest
+    shown = ", ".join(map(repr, names[:limit]))
+    return shown if len(names) <= limit else f"{shown} and {len(names) - limit} more"
 
 
-def check_count(name: str, value: object, least: int = 1) -> None:
-    if not isinstance(value, numbers.Integral) or value < least:
-        raise ValueError(f"{name} must be a whole number of at least {least}; got {value!r}.")
+def check_count(name: str, value: object, minimum: int = 1) -> None:
+    if not isinstance(value, numbers.Integral) or value < minimum:
+        raise ValueError(f"{name} must be a whole number of at least {minimum}; got {value!r}.")
 
 
-def check_probability(name: str, value: float, usual: float) -> None:
+def check_probability(name: str, value: float, example: float) -> None:
     if not 0 < value < 1:
-        raise ValueError(f"{name} must lie between 0 and 1, such as {usual}; got {value!r}.")
+        raise ValueError(f"{name} must lie between 0 and 1, such as {example}; got {value!r}.")
 
 
 def check_stopping(max_iter: object, tol: object) -> None:

@@ -1,4 +1,4 @@
-"""Two posteriors side by side, on the quantities that the model identifies."""
+"""Comparing two posteriors, on the quantities that the model identifies."""
 
 import dataclasses
 from typing import Any, NamedTuple
@@ -16,7 +16,11 @@ from .posterior.fit import largest_r_hat
 from .posterior.summaries import method_std
 from .public import Posterior, fit_of
 
-_DRAWN = ("mu", "scale", "task_correlation")
+# The quantities that are compared through their draws. W has exact moments instead.
+_DRAWN_QUANTITIES = ("mu", "scale", "task_correlation")
+
+# This is added before a logarithm is taken, as a sampler can draw an exact zero.
+_TINY = 1e-300
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -42,84 +46,111 @@ class Comparison:
         return "\n".join(parts)
 
 
+class _Moments(NamedTuple):
+    mean: np.ndarray
+    std: np.ndarray
+
+    @classmethod
+    def of_draws(cls, draws: np.ndarray) -> "_Moments":
+        return cls(draws.mean((0, 1)), draws.std((0, 1)))
+
+
 class _Side(NamedTuple):
     """One of the two posteriors, in the user's units."""
 
     method: str
-    weights: tuple[np.ndarray, np.ndarray]  # their means and standard deviations
+    weights: _Moments
     draws: Draws
-    statistics: Draws | None  # of a sampler
+    sampler_statistics: Draws | None
 
-    def moments(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-        drawn = {name: self.draws[name] for name in _DRAWN if name in self.draws}
-        drawn = {
-            ("log_scale" if n == "scale" else n): np.log(v + 1e-300) if n == "scale" else v
-            for n, v in drawn.items()
-        }
-        return {"W": self.weights} | {n: (v.mean((0, 1)), v.std((0, 1))) for n, v in drawn.items()}
+    def moments(self) -> dict[str, _Moments]:
+        """Give the moments of each quantity that this side has."""
+        moments = {"W": self.weights}
+        for name in _DRAWN_QUANTITIES:
+            if name not in self.draws:
+                continue
+            if name == "scale":
+                moments["log_scale"] = _Moments.of_draws(np.log(self.draws[name] + _TINY))
+            else:
+                moments[name] = _Moments.of_draws(self.draws[name])
+        return moments
 
     def health(self) -> dict[str, float]:
+        """Give a sampler's worst R-hat and effective sample size, and its divergences."""
         from arviz_stats.base import array_stats
 
-        assert self.statistics is not None
-        identified = [self.draws[name] for name in ("W", *_DRAWN) if name in self.draws]
-        if "n_active" in self.statistics:  # a weight that is nearly always zero says little
-            identified = list(self.statistics.values())
-        flat = np.concatenate([v.reshape(*v.shape[:2], -1) for v in identified], axis=-1)
-        flat = flat[..., np.ptp(flat, axis=(0, 1)) > 0]
-        diverging = self.statistics.get("diverging")
+        statistics = self.sampler_statistics
+        assert statistics is not None
+        if "n_active" in statistics:
+            # The Gibbs sampler leaves most weights at zero, so its summaries say more than they do.
+            monitored = list(statistics.values())
+        else:
+            monitored = [self.draws[name] for name in ("W", *_DRAWN_QUANTITIES) if name in self.draws]
+        columns = np.concatenate([draws.reshape(*draws.shape[:2], -1) for draws in monitored], -1)
+        varying = columns[..., np.ptp(columns, axis=(0, 1)) > 0]
+        diverging = statistics.get("diverging")
         return {
-            "max_r_hat": largest_r_hat(flat),
-            "min_ess": array_stats.ess(np.moveaxis(flat, -1, 0)).min(),
+            "max_r_hat": largest_r_hat(varying),
+            "min_ess": array_stats.ess(np.moveaxis(varying, -1, 0)).min(),
             "divergent_share": np.nan if diverging is None else diverging.mean(),
         }
 
 
-def _arrays(group: Any) -> Draws:
-    return {name: values.transpose("chain", "draw", ...).values for name, values in group.items()}
+def _draws_of_group(group: Any) -> Draws:
+    """Give the variables of a group of an ArviZ tree as arrays, (chain, draw, ...)."""
+    variables = group.to_dataset().items()
+    return {name: values.transpose("chain", "draw", ...).values for name, values in variables}
 
 
-def _of_posterior(posterior: Posterior) -> _Side:
-    draws = _arrays(posterior.to_arviz()["posterior"].to_dataset())
+def _side_of_posterior(posterior: Posterior) -> _Side:
     fit = fit_of(posterior)
-    statistics = fit.chains and fit.chains.statistics
-    return _Side(posterior.method, (fit.coef, method_std(fit)), draws, statistics)
+    return _Side(
+        method=posterior.method,
+        weights=_Moments(fit.coef, method_std(fit)),
+        draws=_draws_of_group(posterior.to_arviz()["posterior"]),
+        sampler_statistics=None if fit.chains is None else fit.chains.statistics,
+    )
 
 
 def _in_user_units(posterior: Posterior, sites: Draws) -> Draws:
-    """Draws of the program ``posterior.model`` on standardised data, as ``to_arviz`` has them."""
-    record = fit_of(posterior).preprocessing
-    layout = layout_of(posterior.model, len(record.x_mean))
+    """Convert draws of ``posterior.model`` on standardised data to those that ``to_arviz`` has."""
+    preprocessing = fit_of(posterior).preprocessing
+    fitted = preprocessing.fitted
+    layout = layout_of(posterior.model, len(preprocessing.x_mean))
     weights = sites["W"][..., layout.column_order]
-    if roots := known_roots(posterior.model.group_covariance, layout):  # the record applies them
-        shrunk = weights[..., : len(layout.order)]
-        shrunk[:] = times_blocks(shrunk, transpose(tuple(map(inverse, roots))))
-    internal = np.concatenate([weights, sites["mu"][..., None]], axis=-1)[..., record.fitted, :]
-    found = dict(zip(("W", "mu"), record.user_weights(internal), strict=True))
+    if roots := known_roots(posterior.model.group_covariance, layout):
+        # The program has applied the known covariances, and ``user_weights`` is about to.
+        grouped = weights[..., : len(layout.order)]
+        grouped[:] = times_blocks(grouped, transpose(tuple(map(inverse, roots))))
+    internal = np.concatenate([weights, sites["mu"][..., None]], axis=-1)[..., fitted, :]
+    coef, intercept = preprocessing.user_weights(internal)
+
+    draws = {"W": coef, "mu": intercept}
     if "scale" in sites:
-        found["scale"] = sites["scale"]
+        draws["scale"] = sites["scale"]
     if "V" in sites and "task_correlation" in sites:
-        found["task_correlation"] = sites["task_correlation"][
-            ..., *record.fitted[np.array(np.triu_indices(len(record.fitted), 1))]
-        ]
-    return found
+        first, second = np.triu_indices(len(fitted), 1)
+        draws["task_correlation"] = sites["task_correlation"][..., fitted[first], fitted[second]]
+    return draws
 
 
-def _of_draws(posterior: Posterior, reference: Any) -> _Side:
-    """An export of this package is in the user's units, and any other is the program's own."""
+def _as_numpy(draws: Any) -> Draws:
+    return {name: np.array(values) for name, values in draws.items()}
+
+
+def _side_of_draws(posterior: Posterior, reference: Any) -> _Side:
+    """Read a NumPyro run or an ArviZ tree. Only this package's trees are in the user's units."""
     if hasattr(reference, "get_samples"):
-        method, is_export = "mcmc", False
-        draws, statistics = (
-            {name: np.array(values) for name, values in own(group_by_chain=True).items()}
-            for own in (reference.get_samples, reference.get_extra_fields)
-        )
+        method = "mcmc"
+        is_in_user_units = False
+        draws = _as_numpy(reference.get_samples(group_by_chain=True))
+        statistics = _as_numpy(reference.get_extra_fields(group_by_chain=True))
     elif isinstance(reference, xr.DataTree) and "posterior" in reference:
-        method, group = "ArviZ tree", reference["posterior"]
-        is_export = group.attrs.get("inference_library") == "sbmtl"
-        draws = _arrays(group.to_dataset())
-        statistics = (
-            _arrays(reference["sample_stats"].to_dataset()) if "sample_stats" in reference else {}
-        )
+        method = "ArviZ tree"
+        is_in_user_units = reference["posterior"].attrs.get("inference_library") == "sbmtl"
+        draws = _draws_of_group(reference["posterior"])
+        has_statistics = "sample_stats" in reference
+        statistics = _draws_of_group(reference["sample_stats"]) if has_statistics else {}
     else:
         raise TypeError(
             "The reference must be a Posterior, a NumPyro MCMC that has been run, or an ArviZ tree "
@@ -131,13 +162,28 @@ def _of_draws(posterior: Posterior, reference: Any) -> _Side:
             f"The reference needs draws of mu, and of W with the shape {shape}. Run "
             "posterior.model on posterior.standardize(X, Y)."
         )
-    draws = draws if is_export else _in_user_units(posterior, draws)
-    return _Side(
-        method, (draws["W"].mean((0, 1)), draws["W"].std((0, 1))), draws, statistics or None
-    )
+    if not is_in_user_units:
+        draws = _in_user_units(posterior, draws)
+    return _Side(method, _Moments.of_draws(draws["W"]), draws, statistics or None)
+
+
+def _table_row(judged: _Moments, reference: _Moments) -> dict[str, float]:
+    """Compare one quantity, in the entries where the reference has any uncertainty."""
+    varies = reference.std > 0
+    distances = np.abs(judged.mean - reference.mean)[varies] / reference.std[varies]
+    ratios = judged.std[varies] / reference.std[varies]
+    furthest_from_one = np.abs(np.log(ratios + _TINY)).argmax()
+    return {
+        "count": int(varies.sum()),
+        "mean_difference": distances.mean(),
+        "max_difference": distances.max(),
+        "std_ratio": np.median(ratios),
+        "worst_std_ratio": ratios[furthest_from_one],
+    }
 
 
 def check_same_names(posterior: Posterior, reference: Posterior) -> None:
+    """Refuse two posteriors that do not have the same features and tasks."""
     for name in ("feature_names", "task_names"):
         if getattr(posterior, name) != getattr(reference, name):
             raise ValueError(f"The two posteriors have different {name.replace('_', ' ')}.")
@@ -179,30 +225,24 @@ def compare(posterior: Posterior, reference: Any) -> Comparison:
                 "from the method. To sample the same posterior, pass posterior.model to fit_gibbs "
                 "or fit_nuts."
             )
-        second = _of_posterior(reference)
+        reference_side = _side_of_posterior(reference)
     else:
-        second = _of_draws(posterior, reference)
-    sides = {"first": _of_posterior(posterior), "reference": second}
-    ours, theirs = (side.moments() for side in sides.values())
+        reference_side = _side_of_draws(posterior, reference)
+    judged_side = _side_of_posterior(posterior)
+
+    judged = judged_side.moments()
     if getattr(reference, "group_names", posterior.group_names) != posterior.group_names:
-        del ours["log_scale"]
-    rows = {}
-    for name in (name for name in ours if name in theirs):
-        (mean, std), (their_mean, their_std) = ours[name], theirs[name]
-        if not (varies := their_std > 0).any():
-            continue
-        distance = np.abs(mean - their_mean)[varies] / their_std[varies]
-        ratios = std[varies] / their_std[varies]
-        rows[name] = {
-            "count": int(varies.sum()),
-            "mean_difference": distance.mean(),
-            "max_difference": distance.max(),
-            "std_ratio": np.median(ratios),
-            "worst_std_ratio": ratios[np.abs(np.log(ratios + 1e-300)).argmax()],
-        }
-    health = {role: side.health() for role, side in sides.items() if side.statistics}
+        del judged["log_scale"]
+    references = reference_side.moments()
+    rows = {
+        name: _table_row(moments, references[name])
+        for name, moments in judged.items()
+        if name in references and (references[name].std > 0).any()
+    }
+    sides = {"first": judged_side, "reference": reference_side}
+    health = {role: side.health() for role, side in sides.items() if side.sampler_statistics}
     return Comparison(
         table=pd.DataFrame.from_dict(rows, orient="index"),
         health=pd.DataFrame.from_dict(health, orient="index"),
-        methods=(posterior.method, second.method),
+        methods=(posterior.method, reference_side.method),
     )

@@ -19,7 +19,11 @@ from .posterior.prediction import row_log_predictives
 from .public import fit_of
 
 
+type _Split = tuple[np.ndarray, np.ndarray]  # the positions of the training rows and the test rows
+
+
 def _indexable(table: Table) -> Table:
+    """Give the table in a form from which rows can be taken by position."""
     if sparse.issparse(table):
         return sparse.csr_array(table)
     return table if hasattr(table, "shape") else np.asarray(table)
@@ -29,19 +33,36 @@ def _take(table: Table, rows: np.ndarray) -> Table:
     return table.iloc[rows] if hasattr(table, "iloc") else table[rows]
 
 
-def _table(
-    sums: dict[str, np.ndarray], counts: np.ndarray, converged: dict[str, bool]
+def _splits(folds: Any, X: Table, Y: Table, subjects: np.ndarray | None, seed: int) -> list[_Split]:
+    """Cut the rows into folds, keeping each subject's rows together if the splitter can."""
+    if np.isscalar(folds):
+        check_count("folds", folds, minimum=2)
+        splitter_type = KFold if subjects is None else GroupKFold
+        folds = splitter_type(folds, shuffle=True, random_state=seed)
+    splitter = check_cv(folds)
+    takes_groups = get_routing_for_object(splitter).consumes("split", ["groups"])
+    return list(splitter.split(X, Y, subjects if takes_groups else None))
+
+
+def _ranking(
+    scores: dict[str, np.ndarray], n_observations: np.ndarray, converged: dict[str, bool]
 ) -> pd.DataFrame:
-    """From each model's sum over the observed cells of each held-out row, or subject."""
-    best = max(sums.values(), key=np.sum)
+    """Tabulate the models, best first.
+
+    ``scores`` has each model's total log predictive density in each independent unit, which is a
+    row or a subject. ``n_observations`` counts the observed values in each unit.
+    """
+    best = max(scores.values(), key=np.sum)
+    n_total = n_observations.sum()
     rows = {}
-    for name, own in sums.items():
-        difference = (own - best).sum() / counts.sum()
-        std = np.std(own - best - difference * counts, ddof=1)
+    for name, score in scores.items():
+        difference = (score - best).sum() / n_total
+        # This is the usual standard error of a ratio of two sums.
+        residuals = score - best - difference * n_observations
         rows[name] = {
-            "log_predictive": own.sum() / counts.sum(),
+            "log_predictive": score.sum() / n_total,
             "difference": difference,
-            "standard_error": std * np.sqrt(len(counts)) / counts.sum(),
+            "standard_error": np.std(residuals, ddof=1) * np.sqrt(len(residuals)) / n_total,
             "converged": converged[name],
         }
     table = pd.DataFrame.from_dict(rows, orient="index")
@@ -65,7 +86,7 @@ def cross_validate(
     Parameters
     ----------
     models
-        By name.
+        The models to compare, each under its name.
     X, Y
         As for :func:`fit_ep`, in memory.
     method
@@ -75,14 +96,14 @@ def cross_validate(
         the random effect with most levels. It can also be a scikit-learn splitter, or a list of
         (training, test) positions, for rows in time order.
     seed
-        Of the random parts.
+        The seed from which the random parts are drawn.
     **options
-        For each fit.
+        These are passed to each fit.
 
     Returns
     -------
     pandas.DataFrame
-        A row per model, best first: the mean ``log_predictive`` of an observed cell, its
+        A row per model, best first: the mean ``log_predictive`` of an observation, its
         ``difference`` from the best, the ``standard_error`` of that over rows, and whether every
         fit ``converged``.
 
@@ -103,24 +124,24 @@ def cross_validate(
     if X.shape[0] != Y.shape[0]:
         raise ValueError(f"X has {X.shape[0]} rows, but Y has {Y.shape[0]}.")
     check_rows(X, Y, "Y")
-    subjects = subjects_of(X, [c for model in models.values() for c in model.random_effects or ()])
-    if np.isscalar(folds):
-        check_count("folds", folds, least=2)
-        make = KFold if subjects is None else GroupKFold
-        folds = make(folds, shuffle=True, random_state=seed)
-    splitter = check_cv(folds)
-    takes_groups = get_routing_for_object(splitter).consumes("split", ["groups"])
-    splits = list(splitter.split(X, Y, subjects if takes_groups else None))
-    held = np.concatenate([test for _, test in splits])
-    units = np.arange(len(held)) if subjects is None else subjects[held]
-    fit, options = getattr(entry, f"fit_{method}"), {"progress": False} | options
-    sums, converged = {}, dict.fromkeys(models, True)
+
+    random_effects = [name for model in models.values() for name in model.random_effects or ()]
+    subjects = subjects_of(X, random_effects)
+    splits = _splits(folds, X, Y, subjects, seed)
+    held_out = np.concatenate([test for _, test in splits])
+    unit_of_row = np.arange(len(held_out)) if subjects is None else subjects[held_out]
+
+    fit = getattr(entry, f"fit_{method}")
+    options = {"progress": False} | options
+    scores = {}
+    converged = dict.fromkeys(models, True)
     for name, model in models.items():
-        scores = []
+        by_fold = []
         for training, test in splits:
-            posterior = fit(model, *(_take(t, training) for t in (X, Y)), **options)
-            held_out = (_take(table, test) for table in (X, Y))
-            scores.append(row_log_predictives(fit_of(posterior), *held_out))
+            posterior = fit(model, _take(X, training), _take(Y, training), **options)
+            by_fold.append(row_log_predictives(fit_of(posterior), _take(X, test), _take(Y, test)))
             converged[name] &= posterior.converged
-        sums[name], counts = (np.bincount(units, own) for own in np.concatenate(scores, axis=1))
-    return _table(sums, counts, converged)
+        row_scores, row_counts = np.concatenate(by_fold, axis=1)
+        scores[name] = np.bincount(unit_of_row, row_scores)
+        n_observations = np.bincount(unit_of_row, row_counts)
+    return _ranking(scores, n_observations, converged)

@@ -1,4 +1,4 @@
-"""The public face of a result. The work is done by functions of its ``Fit``."""
+"""The result that users see. Its methods document, and the functions of its ``Fit`` compute."""
 
 import dataclasses
 import functools
@@ -15,8 +15,8 @@ from ..models.likelihoods import Likelihood, LogNormal
 from .checks import check_choice, check_count, listed, warn
 from .data.rows import paired_targets
 from .data.tables import Table, Value
-from .posterior import prediction, terms
-from .posterior import summaries as selection
+from .posterior import prediction, summaries
+from .for_numpyro import numpyro_guide, standardized_rows
 from .posterior.fit import Fit
 from .posterior.groups import GroupFactors
 from .posterior.scales import VariationalScales
@@ -29,14 +29,6 @@ from .writing import File
 if TYPE_CHECKING:
     import pandas as pd
     import xarray as xr
-
-MEANS_ONLY_NOTICE = (
-    "Means only: standard deviations and probabilities use each task's average uncertainty."
-)
-NO_ROWS_NOTICE = (
-    "Saved without what could give training rows away, so intervals take the weights as "
-    "independent. To keep everything, save with --row-level or row_level=True."
-)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -118,11 +110,11 @@ class Posterior:
     @property
     def feature_names(self) -> list[str]:
         """The D features, with a category's levels written ``column=level``."""
-        return list(self._fit.preprocessing.encoding.features[self._own])
+        return list(self._fit.preprocessing.encoding.features[self._user_features])
 
     @property
-    def _own(self) -> slice:
-        """The user's features come before the terms' columns."""
+    def _user_features(self) -> slice:
+        """The positions of the user's features, which come before the terms' columns."""
         return slice(self._fit.preprocessing.encoding.n_own)
 
     @property
@@ -138,26 +130,30 @@ class Posterior:
     @property
     def classes(self) -> dict[str, tuple[Value, ...]]:
         """The :attr:`levels` of the probit targets alone: (negative, positive)."""
-        labels = (name for name, own in self.likelihoods.items() if own._reads == "labels")
-        return {name: self.levels[name] for name in labels}
+        return {
+            name: self.levels[name]
+            for name, likelihood in self.likelihoods.items()
+            if likelihood._reads == "labels"
+        }
 
     @property
     def levels(self) -> dict[str, tuple[Value, ...]]:
         """The values of each target that has labels, ordinal levels or classes."""
         encoding = self._fit.preprocessing.encoding
-        found = {name: tuple(encoding.levels_of(t)) for t, name in enumerate(encoding.targets)}
-        return {name: levels for name, levels in found.items() if levels}
+        all_levels = (tuple(encoding.levels_of(target)) for target in range(len(encoding.targets)))
+        pairs = zip(encoding.targets, all_levels, strict=True)
+        return {name: levels for name, levels in pairs if levels}
 
     @property
     def likelihoods(self) -> dict[str, Likelihood]:
-        """That of each target, with what it has learnt; from a sampler, a typical draw."""
+        """Each target's likelihood, with its learnt parameters. A sampler gives a typical draw."""
         encoding = self._fit.preprocessing.encoding
         return dict(zip(encoding.targets, encoding.kinds, strict=True))
 
     @functools.cached_property
     def coef(self) -> np.ndarray:
-        """The posterior mean of W, P×D. Of a curved feature it is the linear trend."""
-        return self._fit.coef[:, self._own]
+        """The posterior mean of W, P×D. For a curved feature, it is the linear trend."""
+        return self._fit.coef[:, self._user_features]
 
     @functools.cached_property
     def intercept(self) -> np.ndarray:
@@ -168,23 +164,25 @@ class Posterior:
     def coef_std(self) -> np.ndarray:
         """The posterior standard deviation of W, P×D.
 
-        EP's is widened for a feature whose effect may be a correlated one's.
+        After EP, it is widened for a feature whose effect may belong to a correlated feature.
         """
-        return selection.coef_std(self._fit)[:, self._own]
+        return summaries.coef_std(self._fit)[:, self._user_features]
 
     @functools.cached_property
     def lfsr(self) -> np.ndarray:
         """The local false sign rate, P×D: the probability that a weight lacks its likelier sign."""
-        return selection.lfsr(self._fit)[:, self._own]
+        return summaries.lfsr(self._fit)[:, self._user_features]
 
     @property
     def pip(self) -> np.ndarray:
         """The probability that each feature's group has an effect, beyond a tiny one, (D,)."""
-        return selection.own_pip(self._fit)
+        return summaries.own_pip(self._fit)
 
     def _in_user_units(self, matrix: np.ndarray) -> np.ndarray:
-        record = self._fit.preprocessing
-        return record.task_matrix(matrix) * np.outer(record.y_scale, record.y_scale)
+        """Convert a covariance between the fitted tasks to one between all, in their units."""
+        preprocessing = self._fit.preprocessing
+        scales = preprocessing.y_scale
+        return preprocessing.task_matrix(matrix) * np.outer(scales, scales)
 
     @property
     def task_covariance(self) -> np.ndarray:
@@ -215,9 +213,9 @@ class Posterior:
 
         check_choice("of", of, ("effects", "noise"))
         covariance = self.task_correlation if of == "effects" else self.noise_covariance
-        partial = 2 * np.eye(len(covariance)) - correlation_of(
-            np.linalg.inv(correlation_of(covariance))
-        )
+        precision = np.linalg.inv(correlation_of(covariance))
+        partial = 2 * np.eye(len(precision)) - correlation_of(precision)
+        # Rounding makes an absent link exactly zero, and adding zero removes its sign.
         return pd.DataFrame(partial.round(10) + 0.0, self.task_names, self.task_names)
 
     @property
@@ -225,7 +223,8 @@ class Posterior:
         """The slope of the log prior weight in each of the model's ``annotations``."""
         import pandas as pd
 
-        if (effects := self._fit.estimates.annotation_effects) is None:
+        effects = self._fit.estimates.annotation_effects
+        if effects is None:
             raise AttributeError("There are no annotation effects: declare Model(annotations=...).")
         return pd.Series(effects, name="effect")
 
@@ -245,7 +244,7 @@ class Posterior:
     @property
     def relevance(self) -> np.ndarray:
         """The mean of ⟨W²⟩ in each group, on the standardised scale, (Q,)."""
-        return selection.relevance(self._fit)
+        return summaries.relevance(self._fit)
 
     def support(self, level: float = 0.05, *, fdr: float | None = None) -> np.ndarray:
         """Select the features whose group has a small local false sign rate.
@@ -258,10 +257,10 @@ class Posterior:
         Parameters
         ----------
         level
-            What the rate must be below, between 0 and 1.
+            A feature is selected if its rate is below this level, which lies between 0 and 1.
         fdr
-            Select by :attr:`pip`: the most features whose expected proportion of false ones is at
-            most this. Covariates are selected, and not counted.
+            Select by :attr:`pip` instead, taking as many features as keep the expected proportion
+            of false discoveries at or below this. Covariates are selected, and not counted.
 
         Returns
         -------
@@ -269,8 +268,8 @@ class Posterior:
             A mask of the D features.
         """
         if fdr is not None:
-            return selection.discoveries(self._fit, fdr)
-        return selection.support(self._fit, level)
+            return summaries.discoveries(self._fit, fdr)
+        return summaries.support(self._fit, level)
 
     def signals(self, coverage: float = 0.95) -> "pd.DataFrame":
         """List the credible sets: correlated features, of which at least one has an effect.
@@ -308,7 +307,7 @@ class Posterior:
             interactions count as selected. For a label, a count or the like, all are on the scale
             of its link.
         """
-        return selection.explained_table(self._fit)
+        return summaries.explained_table(self._fit)
 
     def summary(self, by: str = "feature", level: float = 0.05) -> "pd.DataFrame":
         """Tabulate the weights.
@@ -319,7 +318,7 @@ class Posterior:
             ``"feature"`` gives a row per feature, most relevant first, with its clearest task.
             ``"weight"`` gives a row per feature and task.
         level
-            That of :meth:`support`. The intervals cover 1 − ``level``.
+            The level for :meth:`support`. The intervals have the probability 1 − ``level``.
 
         Returns
         -------
@@ -376,10 +375,11 @@ class Posterior:
         Returns
         -------
         mean : numpy.ndarray
-            N×P, or (N,) if Y was a vector. For a label it is the probability of the positive one,
-            and for a class its own. A count's leaves out the far upper tail of an uncertain rate.
+            N×P, or (N,) if Y was a vector. For a label or a class, it is the probability. For a
+            count, it leaves out the far upper tail of an uncertain expected count.
         std : numpy.ndarray
-            On request: of a new observation, counting the noise and any missing features.
+            Only with ``return_std``. The standard deviation of a new observation, which counts
+            the noise and any missing features.
         """
         mean, std = prediction.predict(self._fit, X, given)
         if self._is_vector:
@@ -421,13 +421,14 @@ class Posterior:
             For each target in :attr:`levels`, an N×levels array whose rows sum to one.
         """
         names = self._fit.preprocessing.encoding.targets
-        return {names[t]: p for t, p in prediction.level_probabilities(self._fit, X, given).items()}
+        by_target = prediction.level_probabilities(self._fit, X, given)
+        return {names[target]: probabilities for target, probabilities in by_target.items()}
 
     def log_predictive(self, X: Table, Y: Table) -> float:
         """Score the fit on rows, which should have been held out.
 
-        Each cell is scored by its own marginal, so the score compares any priors, noise models
-        and methods on the same rows.
+        Each observation is scored by its marginal density, so the score compares any priors, noise
+        models and methods on the same rows.
 
         Parameters
         ----------
@@ -437,7 +438,7 @@ class Posterior:
         Returns
         -------
         float
-            The mean log predictive density of an observed cell; higher is better.
+            The mean log predictive density of an observation; higher is better.
         """
         return prediction.log_predictive(self._fit, X, Y)
 
@@ -454,12 +455,12 @@ class Posterior:
             ``"gaussian"``, ``"lognormal"``, ``"probit"`` or ``"categorical"``, or one of them per
             target. By default words, and two values, are labels or classes, and the rest Gaussian.
         seed
-            Of the draws in which the result is held.
+            The seed of the draws in which the result is held.
 
         Returns
         -------
         Posterior
-            Of the new tasks alone.
+            The posterior of the new tasks alone.
 
         Examples
         --------
@@ -487,29 +488,7 @@ class Posterior:
         X, Y : numpy.ndarray
             N×D and N×P, as the fit saw them.
         """
-        record = self._fit.preprocessing
-        terms.refuse_tabulated(self._fit, "standardised rows")
-        terms.refuse_unsaved_coordinates(self._fit, self.model, "standardize()")
-        features = prediction.filled_rows(self._fit, record.encode_new_features(X)).features
-        targets = paired_targets(record.encoding, X, Y, features.shape[0])
-        features = record.model_features(features)
-        layout = layout_of(self.model, len(record.x_mean))
-        if roots := known_roots(self.model.group_covariance, layout):  # the model applies them
-            whiten = tuple(map(inverse, roots))
-            features[:, layout.order] = times_blocks(features[:, layout.order], whiten)
-        if any(
-            likelihood._standardized(0, 1) != likelihood._standardized(0, 2)
-            for likelihood in record.encoding.kinds
-        ):
-            raise ValueError(
-                "A censored target has no standardised form: its limits are in your units."
-            )
-        scaled = (record.encoding.working_targets(targets) - record.y_mean) / record.y_scale
-        return features, np.where(
-            [likelihood == LogNormal() for likelihood in record.likelihoods.of_task],
-            np.exp(scaled.clip(max=700)),
-            scaled,
-        )
+        return standardized_rows(self._fit, X, Y)
 
     @property
     def elbo(self) -> np.ndarray:
@@ -529,26 +508,7 @@ class Posterior:
 
         Its parameters start at the fitted values, and NumPyro's SVI can train them further.
         """
-        scales, weights, record = self._fit.scales, self._fit.weights, self._fit.preprocessing
-        if not (
-            isinstance(scales, VariationalScales | GroupFactors)
-            and isinstance(weights, GaussianWeights)
-        ):
-            raise AttributeError(
-                "Only fit_vi has a guide, unless its prior couples the groups, and only "
-                "row_level=True saves it."
-            )
-        if len(record.fitted) < len(self.coef):
-            raise AttributeError("There is no guide, as some tasks got an intercept only.")
-        from .posterior.group_guide import make_group_guide  # loads JAX
-        from .posterior.guide import make_guide
-
-        layout = layout_of(self.model, len(record.x_mean))
-        if isinstance(scales, GroupFactors):
-            hierarchy = resolve(self.model, layout, record.likelihoods, record.n_rows)
-            return make_group_guide(weights, scales, hierarchy)
-        roots = known_roots(self.model.group_covariance, layout)
-        return make_guide(weights, scales.factors, self._fit.estimates.noise, layout, roots)
+        return numpyro_guide(self._fit)
 
     def pareto_k(self, X: Table, Y: Table, *, draws: int = 4000, seed: int = 0) -> float:
         """VI only: judge the guide by the tail of its importance ratios, without running NUTS.
@@ -558,7 +518,7 @@ class Posterior:
         X, Y
             The rows that were fitted.
         draws, seed
-            Of the draws from the guide.
+            The number of draws from the guide, and their seed.
 
         Returns
         -------
@@ -590,12 +550,12 @@ class Posterior:
             With ``X``, add ``posterior_predictive``. With ``Y`` too, add ``observed_data`` and
             ``log_likelihood``.
         draws
-            How many in all. ArviZ overlays trees only if they have equally many. By default there
+            The total number. ArviZ overlays trees only if they have equally many. By default there
             are four chains of 500. A sampler gives the draws that it has, and none twice; if the
             Gibbs sampler chose to make more, they are evenly thinned to 500. All but NUTS give
             fewer to stay under 200 MB.
         seed
-            Of the draws that are made here.
+            The seed of the draws that are made here.
         prior
             Add ``prior``, ``prior_predictive`` and ``log_prior``, for :attr:`model`. The last is
             the density of μ, and of W with γ integrated out; it is left out under a point mass,
@@ -603,7 +563,7 @@ class Posterior:
             The dimension ``group`` is then ``feature_group``, as ArviZ needs that name itself.
         by
             What ``arviz.loo`` leaves out. With ``"row"``, the log-likelihood is by row and the
-            targets are rows by tasks. With ``"cell"``, both list the observed cells, which
+            targets are rows by tasks. With ``"cell"``, both list the observed values, which
             ``loo_pit`` and ``loo_metrics`` need.
 
         Returns
@@ -638,25 +598,12 @@ class Posterior:
         """
         if row_level and means_only:
             raise ValueError("Give row_level, which keeps everything, or means_only, not both.")
-        fit, notices = self._fit, list(self.notices)
-        if not row_level:
-            fit = sharing.means_only(fit) if means_only else sharing.without_rows(fit)
-            notices = without_level_names(notices, self._fit, fit)
-            notices.append(MEANS_ONLY_NOTICE if means_only else NO_ROWS_NOTICE)
-        unsaved = fit.preprocessing.encoding.unsaved_levels
-        if unsaved and not self._fit.leaves_out_rows:
-            notices.append(
-                f"The levels of {listed(unsaved)} that have few rows are not saved, as their names "
-                "and effects could identify people. The saved model takes them for new levels. To "
-                "keep them, save with --row-level or row_level=True."
-            )
-            warn(notices[-1])
-        kept = tuple(dict.fromkeys(notices))
-        file.write(dataclasses.replace(fit, notices=kept), path)
+        fit = self._fit if row_level else sharing.fit_to_share(self._fit, means_only=means_only)
+        file.write(dataclasses.replace(fit, notices=give_warnings(fit.notices)), path)
 
 
 def fit_of(posterior: Posterior) -> Fit:
-    """The record behind a posterior, for the rest of the package."""
+    """Give the record behind a posterior, for the rest of the package."""
     return posterior._fit
 
 

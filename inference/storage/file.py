@@ -1,10 +1,11 @@
-"""A saved model: one netCDF file, with no pickle.
+"""Writing and reading a saved model, which is one netCDF file with no pickle.
 
-The ``posterior`` group holds draws for ArviZ, and the ``sbmtl`` group the document that is read.
+The group ``sbmtl`` holds the document that is read back. The group ``posterior`` holds a few draws,
+so that ArviZ can open the file too.
 """
 
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -12,53 +13,70 @@ from ..posterior.fit import Fit
 from ..posterior.weights import SampledWeights
 from ..writing import File, write_whole
 from . import format1, format2, format3, format4
-from .document import checksum, pack, unpack
+from .document import Arrays, checksum, pack, unpack
 from .writer import FORMAT_VERSION, to_record
 
 if TYPE_CHECKING:
     import xarray as xr
 
 _READERS = {1: format1.READERS, 2: format2.READERS, 3: format3.READERS, 4: format4.READERS}
-_SHOWN_DRAWS, _SHOWN_FLOATS = 400, 400_000
+
+# The draws for ArviZ are limited in number, and in the total of the weights that they hold.
+_MAX_DRAWS = 400
+_MAX_DRAWN_WEIGHTS = 400_000
+# The Gibbs sampler's own draws are sparse, and its file would otherwise be mostly these.
+_MAX_DRAWN_WEIGHTS_OF_SAMPLER = 50_000
+_N_CHAINS = 4
 
 
-def _shown_draws(fit: Fit) -> "xr.DataTree":
+def _draws_for_arviz(fit: Fit) -> "xr.DataTree":
+    """Give all of NUTS's draws, a few from any other method, or the means if that is all."""
     from ..posterior.arviz import means_datatree, to_datatree  # loads xarray
 
-    draws = None
     if fit.scales is None:
         return means_datatree(fit)
+    n_draws = None
     if not isinstance(fit.weights, SampledWeights):
         n_weights = len(fit.preprocessing.x_mean) * len(fit.preprocessing.y_mean)
-        floats = _SHOWN_FLOATS // (1 if fit.chains is None else 8)  # sparse draws keep a file small
-        draws = int(np.clip(floats // n_weights, 4, _SHOWN_DRAWS)) // 4 * 4
-    return to_datatree(fit, fit.model, X=None, Y=None, draws=draws, seed=0)
+        limit = _MAX_DRAWN_WEIGHTS if fit.chains is None else _MAX_DRAWN_WEIGHTS_OF_SAMPLER
+        affordable = int(np.clip(limit // n_weights, _N_CHAINS, _MAX_DRAWS))
+        n_draws = affordable - affordable % _N_CHAINS
+    return to_datatree(fit, fit.model, X=None, Y=None, draws=n_draws, seed=0)
 
 
 def write(fit: Fit, path: File) -> None:
+    """Save a fit in the newest format."""
     import xarray as xr
 
-    arrays, tree = pack(fit, to_record), _shown_draws(fit)
+    arrays = pack(fit, to_record)
     variables = {name: (f"{name}_index", values) for name, values in arrays.items()}
+    tree = _draws_for_arviz(fit)
     tree["sbmtl"] = xr.Dataset(variables, attrs={"sha256": checksum(arrays)})
     tree.attrs = {"format": "sbmtl", "format_version": FORMAT_VERSION}
-    write_whole(path, tree.to_netcdf(engine="h5netcdf"))  # HDF5 crashes if a write of its own fails
+    # The file is built in memory, because HDF5 crashes if a write of its own fails.
+    write_whole(path, tree.to_netcdf(engine="h5netcdf"))
+
+
+def _checked_arrays(group: Any) -> Arrays:
+    """Read the arrays of an HDF5 group, and check that they are as they were written."""
+    arrays = {name: group[name][()] for name in group if not name.endswith("_index")}
+    if np.asarray(group.attrs["sha256"]).astype(str) != checksum(arrays):
+        raise ValueError("its checksum does not match")
+    return arrays
 
 
 def read(path: File) -> Fit:
+    """Load a fit that this release or any earlier one has saved."""
     import h5py
 
     if not Path(path).is_file():
         raise FileNotFoundError(f"There is no model file {path}.")
     try:
-        with open(path, "rb") as raw, h5py.File(raw, "r") as file:  # by name, HDF5 would lock it
+        # HDF5 would lock a file that it opened by name.
+        with open(path, "rb") as stream, h5py.File(stream, "r") as file:
             version = int(np.ravel(file.attrs["format_version"])[0])
             if version <= FORMAT_VERSION:
-                group = file["sbmtl"]
-                arrays = {name: group[name][()] for name in group if not name.endswith("_index")}
-                if np.asarray(group.attrs["sha256"]).astype(str) != checksum(arrays):
-                    raise ValueError("its checksum does not match")
-                return unpack(arrays, _READERS[version])
+                return unpack(_checked_arrays(file["sbmtl"]), _READERS[version])
     except (OSError, KeyError, ValueError, TypeError, RuntimeError) as error:
         raise ValueError(
             f"{path} is damaged, or is not a model saved by sbmtl ({error})."

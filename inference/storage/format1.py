@@ -1,6 +1,7 @@
-"""The reader of format 1. The stored names, which are those in quotes here, never change.
+"""The reader of format 1.
 
-When one of today's records changes, only what they are passed to does.
+The stored names are those in quotes here, and they never change. Each reader receives a record's
+stored fields as keywords, and makes today's equivalent.
 """
 
 from collections.abc import Callable
@@ -19,17 +20,25 @@ from ..posterior.fit import Chains, Estimates, Fit, Schema, Selection, Selection
 from ..posterior.scales import GridScales, SampledScales, VariationalScales
 from ..posterior.weights import GaussianWeights, MeanWeights, SampledWeights
 from ..status import Reason, Status
-from .document import reader
+from .records import RecordFormat
+
+
+_ENCODING = RecordFormat(
+    Encoding,
+    "columns columns_named levels tasks_named labels vector_target impute targets "
+    "declared_likelihoods",
+)
+_PREPROCESSING = RecordFormat(
+    Preprocessing,
+    "group_names group_of_feature x_mean x_factor column_order fitted y_average y_mean y_scale "
+    "encoding feature_map feature_model",
+)
 
 
 def _encoding(stored: dict[str, Any], model: Model) -> Encoding:
-    names = "columns columns_named levels tasks_named labels vector_target impute"
-    return Encoding(
-        **{name: stored[name] for name in names.split()},
-        targets=stored["tasks"],
-        declared_likelihoods=stored.get("likelihoods")
-        or likelihoods_of(model, len(stored["tasks"])),
-    )
+    """Each target is one task in this format. Format 2 adds the targets' likelihoods."""
+    declared = stored.get("likelihoods") or likelihoods_of(model, len(stored["tasks"]))
+    return _ENCODING.read(**stored, targets=stored["tasks"], declared_likelihoods=declared)
 
 
 def means_of_features(x_mean: np.ndarray) -> FeatureModel:
@@ -44,13 +53,12 @@ def status_of(stored: dict[str, Any]) -> Status:
 
 
 def _preprocessing(stored: dict[str, Any], model: Model) -> Preprocessing:
-    names = "group_names group_of_feature x_mean x_factor column_order fitted y_average y_mean"
-    return Preprocessing(
-        **{name: stored[name] for name in [*names.split(), "y_scale"]},
-        encoding=_encoding(stored["encoding"], model),
-        feature_map=stored["mixing"],
-        feature_model=means_of_features(stored["x_mean"]),
-    )
+    completed = {
+        "encoding": _encoding(stored["encoding"], model),
+        "feature_map": stored["mixing"],
+        "feature_model": means_of_features(stored["x_mean"]),
+    }
+    return _PREPROCESSING.read(**stored | completed)
 
 
 def _gaussian_weights(**stored: Any) -> GaussianWeights:
@@ -63,6 +71,7 @@ def _gaussian_weights(**stored: Any) -> GaussianWeights:
 
 
 def _variational_scales(**stored: Any) -> tuple[VariationalScales, None]:
+    """This reader and the next two also give the chains, which are stored among the scales."""
     factors = Factors(
         gamma=stored["gamma"],
         group_covariances=stored["omegas"],
@@ -83,9 +92,11 @@ def _sampled_scales(**stored: Any) -> tuple[SampledScales, Chains]:
 
 
 def read_posterior(**stored: Any) -> Fit:
+    """Make the fit. Its selection is the method's own, as this format has no credible sets."""
     scales, chains = stored["_scales"] or (None, None)
     reading = stored["_reading"]
-    estimates = Estimates(**stored["_estimates"], lfsr_counts_zero=stored["method"] == "ep")
+    fields = stored["_estimates"] | {"lfsr_counts_zero": stored["method"] == "ep"}
+    estimates = RecordFormat(Estimates, " ".join(fields)).read(**fields)
     return Fit(
         method=stored["method"],
         model=stored["model"],
@@ -102,26 +113,30 @@ def read_posterior(**stored: Any) -> Fit:
     )
 
 
-DECLARATIONS: dict[str, type] = {"model": Model, "inverse_wishart": priors.InverseWishart}
-"""Their fields are public arguments, and so are kept already."""
-DECLARATIONS |= priors.BUILT_IN
+# These are stored by their arguments, whose names are public and so do not change either.
+DECLARATIONS: dict[str, type] = {
+    "model": Model,
+    "inverse_wishart": priors.InverseWishart,
+    **priors.BUILT_IN,
+}
 
 READERS: dict[str, Callable[..., object]] = {
     "posterior": read_posterior,
-    "preprocessing": dict,  # completed by ``read_posterior``, which has the model
+    # The next three stay as they are stored, until ``read_posterior`` completes them.
+    "preprocessing": dict,
     "encoding": dict,
-    "estimates": reader(dict, "std lfsr task_covariance noise fit_variance"),
+    "estimates": RecordFormat(dict, "std lfsr task_covariance noise fit_variance").read,
     "gaussian_weights": _gaussian_weights,
-    "sampled_weights": reader(SampledWeights, "draws"),
-    "mean_weights": reader(MeanWeights, "mean typical_variance"),
-    "covariance": reader(Covariance, "roots basis spectrum task_basis task_precision"),
+    "sampled_weights": RecordFormat(SampledWeights, "draws").read,
+    "mean_weights": RecordFormat(MeanWeights, "mean typical_variance").read,
+    "covariance": RecordFormat(Covariance, "roots basis spectrum task_basis task_precision").read,
     "variational_scales": _variational_scales,
     "grid_scales": _grid_scales,
     "sampled_scales": _sampled_scales,
-    "q_gamma": reader(QGamma, "omega chi phi"),
-    "q_latent": reader(QLatent, "mean gain covariance roots"),
-    "q_loadings": reader(QLoadings, "mean covariance"),
-    "q_omega": reader(QGroupCovariance, "dof root"),
+    "q_gamma": RecordFormat(QGamma, "omega chi phi").read,
+    "q_latent": RecordFormat(QLatent, "mean gain covariance roots").read,
+    "q_loadings": RecordFormat(QLoadings, "mean covariance").read,
+    "q_omega": RecordFormat(QGroupCovariance, "dof root").read,
     "described_prior": reader(priors.DescribedPrior, "description"),
     **DECLARATIONS,
 }

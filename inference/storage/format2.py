@@ -1,7 +1,11 @@
-"""The reader of format 2: format 1, with the schema of the training file, a model of its features,
-what priors outside the GIG family need, what EP says of missing values, few rows and duplicates,
-and the Gibbs sampler's sparse draws, and likelihoods with parameters. The stored names are those in
-quotes.
+"""The reader of format 2. The stored names are those in quotes here, and they never change.
+
+To format 1 it adds:
+
+- the schema of the training file, and a model of its features;
+- what is needed by priors outside the GIG family, and by likelihoods with parameters;
+- EP's corrections for missing values and for few rows, and its lists of duplicate features;
+- the Gibbs sampler's sparse draws.
 """
 
 import dataclasses
@@ -18,7 +22,7 @@ from ..posterior.fit import Chains, Fit, Schema, Selection, SelectionSource
 from ..posterior.scales import MOST_TASKS_FOR_PAIRS, SparseScales
 from ..posterior.weights import Correction, SparseWeights
 from . import format1
-from .document import reader
+from .records import RecordFormat
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -59,6 +63,7 @@ def selection_of(
 
 
 def read_posterior(**stored: Any) -> Fit:
+    """Read the part that format 1 has too, and add the remainder."""
     n_copies = stored["_estimates"].pop("n_copies")
     near_copies = stored["_estimates"].pop("near_copies")
     fit = format1.read_posterior(**stored, _reading={})
@@ -76,8 +81,8 @@ def read_posterior(**stored: Any) -> Fit:
     return dataclasses.replace(fit, schema=stored["schema"], selection=selection)
 
 
-def own_likelihood(name: str, values: dict[str, Any], description: str) -> Likelihood:
-    """A user's own comes back if a class of its name is defined, and nothing is imported."""
+def read_user_likelihood(name: str, values: dict[str, Any], description: str) -> Likelihood:
+    """Restore a user's likelihood if a class of its name is defined. Nothing is imported."""
     if name not in USER_DEFINED:
         return Undefined(description=description)
     return USER_DEFINED[name](**values)
@@ -87,31 +92,34 @@ def read_likelihood(name: str, values: dict[str, Any], description: str) -> Like
     """This format has one tag for built-in likelihoods and users' own."""
     if name in likelihoods.__all__:
         return getattr(likelihoods, name)(**values)
-    return own_likelihood(name, values, description)
+    return read_user_likelihood(name, values, description)
 
 
 def _sparse_scales(**stored: Any) -> tuple[object, Chains]:
     """This format leaves the draws of Σ = VVᵀ + τI to be worked out."""
-    sites, v = stored["sites"], stored["sites"].get("V")
-    if v is not None and "task_covariance" not in sites and v.shape[2] <= MOST_TASKS_FOR_PAIRS:
-        tau = stored["task_variances"] - (v**2).sum(-1).mean(-1)
-        sites["task_covariance"] = v @ v.mT + tau[..., None, None] * np.eye(v.shape[2])
-    return reader(SparseScales, "variances cells task_variances sites")(**stored), stored["chains"]
+    sites = stored["sites"]
+    loadings = sites.get("V")
+    if loadings is not None and "task_covariance" not in sites:
+        n_tasks = loadings.shape[2]
+        if n_tasks <= MOST_TASKS_FOR_PAIRS:
+            tau = stored["task_variances"] - (loadings**2).sum(-1).mean(-1)
+            residual = tau[..., None, None] * np.eye(n_tasks)
+            sites["task_covariance"] = loadings @ loadings.mT + residual
+    scales = RecordFormat(SparseScales, "variances cells task_variances sites").read(**stored)
+    return scales, stored["chains"]
 
 
 READERS: dict[str, Callable[..., object]] = format1.READERS | {
     "posterior": read_posterior,
-    "schema": reader(Schema, "id na_values not_na decimal other_decimal encoding"),
-    "feature_model": reader(FeatureModel, "mean std span imputer"),
-    "imputer": reader(Imputer, "factor n_rows"),
+    "schema": RecordFormat(Schema, "id na_values not_na decimal other_decimal encoding").read,
+    "feature_model": RecordFormat(FeatureModel, "mean std span imputer").read,
+    "imputer": RecordFormat(Imputer, "factor n_rows").read,
     "known_covariances": lambda items: dict(items),
-    "estimates": reader(
-        dict, "std lfsr task_covariance noise fit_variance noise_dof n_copies near_copies pip"
-    ),
-    "correction": reader(Correction, "axes tasks ratios directions"),
-    "sparse_weights": reader(SparseWeights, "matrix n_chains n_draws"),
+    "estimates": RecordFormat(dict, "std lfsr task_covariance noise fit_variance noise_dof n_copies near_copies pip").read,
+    "correction": RecordFormat(Correction, "axes tasks ratios directions").read,
+    "sparse_weights": RecordFormat(SparseWeights, "matrix n_chains n_draws").read,
     "sparse_scales": _sparse_scales,
     "likelihood": read_likelihood,
-    "chains": reader(Chains, "statistics noise_roots is_diagonal"),
-    "q_gamma_table": reader(QGammaTable, "edges masses"),
+    "chains": RecordFormat(Chains, "statistics noise_roots is_diagonal").read,
+    "q_gamma_table": RecordFormat(QGammaTable, "edges masses").read,
 }

@@ -1,7 +1,7 @@
-"""Format 3: each record under a tag, with the attributes that are listed here.
+"""The reader of format 3, which stores each record under a tag, field by field.
 
-Those names never change. If a record's do, its reader maps the stored names to the new ones. The
-stored ``internal_variances`` and ``largest_leverage`` only served the writer, and are not read.
+The tags and the stored names are those in quotes here, and they never change. Two stored fields,
+``internal_variances`` and ``largest_leverage``, served only the writer, and are not read.
 """
 
 from typing import Any
@@ -26,67 +26,68 @@ from ..posterior.weights import (
     SparseWeights,
 )
 from . import format1, format2
-from .document import reader
+from .records import RecordFormat
 
-ESTIMATES = (
+ESTIMATES = RecordFormat(
+    Estimates,
     "std lfsr task_covariance noise fit_variance lfsr_counts_zero noise_dof pip shared_noise "
     "annotation_effects"
 )
 
-RECORDS: dict[str, tuple[type, str]] = {
-    "chains": (Chains, "statistics noise_roots is_diagonal chose_length"),
-    "signal": (Signal, "features probability purity tasks"),
-    "nested_sets": (NestedSets, "features ends probabilities purities lfsr"),
+RECORDS: dict[str, RecordFormat] = {
+    "chains": RecordFormat(Chains, "statistics noise_roots is_diagonal chose_length"),
+    "signal": RecordFormat(Signal, "features probability purity tasks"),
+    "nested_sets": RecordFormat(NestedSets, "features ends probabilities purities lfsr"),
     # How the data were read.
-    "schema": (
+    "schema": RecordFormat(
         Schema,
         "id na_values not_na decimal other_decimal encoding with_minus_nine annotations variants",
     ),
-    "variants": (Variants, "chromosomes positions alleles"),
-    "preprocessing": (
+    "variants": RecordFormat(Variants, "chromosomes positions alleles"),
+    "preprocessing": RecordFormat(
         Preprocessing,
         "encoding group_names group_of_feature x_mean x_factor feature_map column_order fitted "
         "y_average y_mean y_scale feature_model n_rows",
     ),
-    "encoding": (
+    "encoding": RecordFormat(
         Encoding,
         "targets tasks_named labels vector_target declared_likelihoods columns columns_named "
         "levels impute aside terms exposure",
     ),
-    "feature_model": (FeatureModel, "mean std span imputer"),
-    "imputer": (Imputer, "factor n_rows"),
-    "curve": (Curve, "group place knots values std"),
-    "interactions": (Interactions, "group places scaling waves curves slopes size"),
-    "random_effect": (RandomEffect, "column place width counts effects variances"),
-    "exposure": (Exposure, "place mean"),
+    "feature_model": RecordFormat(FeatureModel, "mean std span imputer"),
+    "imputer": RecordFormat(Imputer, "factor n_rows"),
+    "curve": RecordFormat(Curve, "group place knots values std"),
+    "interactions": RecordFormat(Interactions, "group places scaling waves curves slopes size"),
+    "random_effect": RecordFormat(RandomEffect, "column place width counts effects variances"),
+    "exposure": RecordFormat(Exposure, "place mean"),
     # The weights.
-    "gaussian_weights": (GaussianWeights, "mean covariance intercept_variance correction"),
-    "covariance": (Covariance, "roots basis spectrum task_basis task_precision"),
-    "correction": (Correction, "axes tasks ratios directions"),
-    "sampled_weights": (SampledWeights, "draws"),
-    "sparse_weights": (SparseWeights, "matrix n_chains n_draws"),
-    "independent_weights": (IndependentWeights, "mean variance factor chains"),
-    "mean_weights": (MeanWeights, "mean typical_variance"),
-    # What lies above them.
-    "grid_scales": (GridScales, "variances probabilities task_variance"),
-    "sampled_scales": (SampledScales, "sites"),
-    "sparse_scales": (SparseScales, "variances cells task_variances sites"),
-    "variational_scales": (VariationalScales, "factors residual_variance"),
-    "factors": (Factors, "gamma group_covariances loadings latent noise_correlation"),
-    "q_gamma": (QGamma, "omega chi phi"),
-    "q_gamma_table": (QGammaTable, "edges masses"),
-    "q_latent": (QLatent, "mean gain covariance roots"),
-    "q_loadings": (QLoadings, "mean covariance"),
-    "q_omega": (QGroupCovariance, "dof root"),
-    "group_factors": (
+    "gaussian_weights": RecordFormat(GaussianWeights, "mean covariance intercept_variance correction"),
+    "covariance": RecordFormat(Covariance, "roots basis spectrum task_basis task_precision"),
+    "correction": RecordFormat(Correction, "axes tasks ratios directions"),
+    "sampled_weights": RecordFormat(SampledWeights, "draws"),
+    "sparse_weights": RecordFormat(SparseWeights, "matrix n_chains n_draws"),
+    "independent_weights": RecordFormat(IndependentWeights, "mean variance factor chains"),
+    "mean_weights": RecordFormat(MeanWeights, "mean typical_variance"),
+    # The variances and covariances of the weights.
+    "grid_scales": RecordFormat(GridScales, "variances probabilities task_variance"),
+    "sampled_scales": RecordFormat(SampledScales, "sites"),
+    "sparse_scales": RecordFormat(SparseScales, "variances cells task_variances sites"),
+    "variational_scales": RecordFormat(VariationalScales, "factors residual_variance"),
+    "factors": RecordFormat(Factors, "gamma group_covariances loadings latent noise_correlation"),
+    "q_gamma": RecordFormat(QGamma, "omega chi phi"),
+    "q_gamma_table": RecordFormat(QGammaTable, "edges masses"),
+    "q_latent": RecordFormat(QLatent, "mean gain covariance roots"),
+    "q_loadings": RecordFormat(QLoadings, "mean covariance"),
+    "q_omega": RecordFormat(QGroupCovariance, "dof root"),
+    "group_factors": RecordFormat(
         GroupFactors,
         "cavities variances probabilities size tasks roots group_covariances loadings residual "
         "tau background",
     ),
-    "cavities": (Cavities, "basis precision linear"),
-    "task_rotation": (TaskRotation, "forward backward variances"),
-    "q_background": (QBackground, "axes variance response"),
-    "axes": (Axes, "features spectrum weights"),
+    "cavities": RecordFormat(Cavities, "basis precision linear"),
+    "task_rotation": RecordFormat(TaskRotation, "forward backward variances"),
+    "q_background": RecordFormat(QBackground, "axes variance response"),
+    "axes": RecordFormat(Axes, "features spectrum weights"),
 }
 
 DECLARATIONS: dict[str, type] = format1.DECLARATIONS | {"graphical_lasso": priors.GraphicalLasso}
@@ -102,7 +103,7 @@ def _preprocessing(**stored: Any) -> object:
     """A model of format 1 that was saved again in this format has no model of its features."""
     if stored["feature_model"] is None:
         stored["feature_model"] = format1.means_of_features(stored["x_mean"])
-    return reader(*RECORDS["preprocessing"])(**stored)
+    return RECORDS["preprocessing"].read(**stored)
 
 
 def _read_posterior(**stored: Any) -> Fit:
@@ -128,7 +129,7 @@ def _read_posterior(**stored: Any) -> Fit:
         notices=stored["notices"],
         preprocessing=fit["preprocessing"],
         weights=fit["weights"],
-        estimates=Estimates(**{name: estimates[name] for name in ESTIMATES.split()}),
+        estimates=ESTIMATES.read(**estimates),
         selection=selection,
         scales=fit["scales"],
         chains=fit["chains"],
@@ -138,16 +139,17 @@ def _read_posterior(**stored: Any) -> Fit:
 
 
 READERS: dict[str, Any] = {
-    **{tag: reader(*record) for tag, record in RECORDS.items()},
+    **{tag: record_format.read for tag, record_format in RECORDS.items()},
     "posterior": _read_posterior,
-    "fit": dict,  # this and the next are completed by ``_read_posterior``
+    # The next two stay as they are stored, until ``_read_posterior`` completes them.
+    "fit": dict,
     "estimates": dict,
     "preprocessing": _preprocessing,
     **DECLARATIONS,
     "described_prior": priors.DescribedPrior,
     "by_group": lambda parts, default: priors.ByGroup(dict(parts), default),
     "likelihood": format2.read_likelihood,
-    "own_likelihood": format2.own_likelihood,
+    "own_likelihood": format2.read_user_likelihood,
     "pairs": lambda items: dict(items),
     "table": _table,
 }

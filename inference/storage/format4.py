@@ -1,54 +1,57 @@
-"""Format 4: format 3, with a fit's status and its selection as records of their own, and with what
-a default file needs in place of the products of the features.
+"""The reader of format 4. The stored names are those in quotes here, and they never change.
 
-The stored names never change. If a record's names do, its reader maps the stored ones to them.
+To format 3 it adds a fit's status and its selection as records of their own, and the summaries
+that a default file holds in place of the products of the features.
 """
 
+from collections.abc import Callable
 from typing import Any
 
-from ..posterior.fit import Estimates, Fit, Selection, SelectionSource
+from ..posterior.fit import Fit, Selection, SelectionSource
 from ..status import Reason, Run, Status
 from . import format2, format3
-from .document import reader
+from .records import RecordFormat
 
-_SELECTION = "source lfsr std pip explained sets correlations signals interval"
+_SELECTION_FIELDS = "source lfsr std pip explained sets correlations signals interval"
 
-_NEW_RECORDS: dict[str, tuple[type, str]] = {
-    "fit": (
-        Fit,
-        "method model status notices preprocessing weights estimates selection scales chains elbo "
-        "schema",
-    ),
-    "status": (Status, "reason n_iter runs message"),
-    "run": (Run, "name n_iter reason"),
-    "estimates": (Estimates, f"{format3.ESTIMATES} count_variance count_ceiling covariate_weights"),
-    "selection": (Selection, _SELECTION),
-    "selection_with_copies": (format2.SelectionWithCopies, f"{_SELECTION} n_copies near_copies"),
-}
-
-_ADDED_NAMES = {
+_ADDED_FIELDS = {
     "encoding": "level_rows unsaved_levels",
     "feature_model": "predictable",
     "independent_weights": "added_variance size_variance centers",
 }
 
-# The fields that are stored as text, each with its enumeration.
-_ENUMERATIONS = {"reason": Reason, "source": SelectionSource}
-
-RECORDS: dict[str, tuple[type, str]] = _NEW_RECORDS | {
-    tag: (record_type, f"{names} {_ADDED_NAMES.get(tag, '')}")
-    for tag, (record_type, names) in format3.RECORDS.items()
+RECORDS: dict[str, RecordFormat] = {
+    **format3.RECORDS,
+    **{tag: format3.RECORDS[tag].with_fields(names) for tag, names in _ADDED_FIELDS.items()},
+    "fit": RecordFormat(
+        Fit,
+        "method model status notices preprocessing weights estimates selection scales chains elbo "
+        "schema",
+    ),
+    "status": RecordFormat(Status, "reason n_iter runs message"),
+    "run": RecordFormat(Run, "name n_iter reason"),
+    "estimates": format3.ESTIMATES.with_fields("count_variance count_ceiling covariate_weights"),
+    "selection": RecordFormat(Selection, _SELECTION_FIELDS),
+    "selection_with_copies": RecordFormat(
+        format2.SelectionWithCopies, f"{_SELECTION_FIELDS} n_copies near_copies"
+    ),
 }
+
 DECLARATIONS = format3.DECLARATIONS
 
+# These fields are stored as text, and are read back as members of an enumeration.
+_ENUMERATIONS = {"reason": Reason, "source": SelectionSource}
 
-def _reader_of(tag: str) -> Any:
+
+def _reader(record_format: RecordFormat) -> Callable[..., object]:
     def read(**stored: Any) -> object:
         for name in _ENUMERATIONS.keys() & stored.keys():
             stored[name] = _ENUMERATIONS[name](stored[name])
-        return reader(*RECORDS[tag])(**stored)
+        return record_format.read(**stored)
 
     return read
 
 
-READERS: dict[str, Any] = format3.READERS | {tag: _reader_of(tag) for tag in RECORDS}
+READERS: dict[str, Any] = format3.READERS | {
+    tag: _reader(record_format) for tag, record_format in RECORDS.items()
+}

@@ -20,8 +20,19 @@ from ..posterior.summaries import standardized_intervals
 from ..posterior.terms import tabulated_levels, with_term
 from ..posterior.weights import MeanWeights
 from .independent import with_independent_weights
-from .levels import without_level_columns, without_small_levels
+from ..checks import listed
+from ..status import WarningNotice
+from .levels import without_level_names, without_level_columns, without_small_levels
 
+MEANS_ONLY_NOTICE = (
+    "Means only: standard deviations and probabilities use each task's average uncertainty."
+)
+NO_ROWS_NOTICE = (
+    "Saved without what could give training rows away, so intervals take the weights as "
+    "independent. To keep everything, save with --row-level or row_level=True."
+)
+
+# The Gibbs sampler's credible sets are saved at these coverages, as its draws are not.
 _SAVED_COVERAGES = (0.5, 0.8, 0.9, 0.95, 0.99)
 
 
@@ -45,33 +56,42 @@ def _with_equal_variances(covariance: QGroupCovariance | None) -> QGroupCovarian
 
 def _marginal_scales(fit: Fit) -> Scales | None:
     """Leave out Z and the shape of each Ω_i, which vary together with the weights."""
-    match scales := fit.scales:
+    scales = fit.scales
+    match scales:
         case GroupFactors():
-            record = fit.preprocessing
-            groups = record.group_of_feature[record.column_order]
-            return scales.marginal(np.array(list(dict.fromkeys(groups[groups >= 0].tolist()))))
+            preprocessing = fit.preprocessing
+            group_of_column = preprocessing.group_of_feature[preprocessing.column_order]
+            in_solver_order = dict.fromkeys(group_of_column[group_of_column >= 0].tolist())
+            return scales.marginal(np.array(list(in_solver_order)))
         case VariationalScales():
             covariances = tuple(map(_with_equal_variances, scales.factors.group_covariances))
             factors = scales.factors._replace(group_covariances=covariances, latent=None)
             return dataclasses.replace(scales, factors=factors)
         case SampledScales():
-            kept = (name for name in scales.sites if name != "Z" and not name.startswith("Omega"))
-            return SampledScales({name: scales.sites[name] for name in kept})
+            safe_sites = {
+                name: draws
+                for name, draws in scales.sites.items()
+                if name != "Z" and not name.startswith("Omega")
+            }
+            return SampledScales(safe_sites)
     return scales
 
 
 def _without_interaction_slopes(fit: Fit) -> Fit:
-    """Keep only as much of the waves' regression on the features as the mean weights use."""
-    encoding, coef = fit.preprocessing.encoding, fit.coef
+    """Keep only as much of the interactions' regression on the features as the mean weights use."""
+    encoding = fit.preprocessing.encoding
     for term, features in encoding.terms_of(Interactions):
-        onto_weights = np.linalg.pinv(coef[:, features]) @ coef[:, features]
+        weights = fit.coef[:, features]
+        onto_weights = np.linalg.pinv(weights) @ weights
         encoding = with_term(encoding, dataclasses.replace(term, slopes=term.slopes @ onto_weights))
     return fit.with_record(encoding=encoding)
 
 
 def _without_imputer(fit: Fit) -> Fit:
-    record = fit.preprocessing
-    return fit.with_record(feature_model=record.feature_model.without_imputer(record.encoding))
+    """Leave out the imputer, which holds the correlations of the features."""
+    preprocessing = fit.preprocessing
+    feature_model = preprocessing.feature_model.without_imputer(preprocessing.encoding)
+    return fit.with_record(feature_model=feature_model)
 
 
 def without_rows(fit: Fit) -> Fit:
@@ -83,14 +103,34 @@ def without_rows(fit: Fit) -> Fit:
         return fit
     fit = _with_summaries_of_draws(fit)
     fit = dataclasses.replace(tabulated_levels(fit), scales=_marginal_scales(fit))
-    fit = _without_imputer(_without_interaction_slopes(with_independent_weights(fit)))
-    return without_small_levels(without_level_columns(fit))
+    fit = with_independent_weights(fit)
+    fit = _without_interaction_slopes(fit)
+    fit = _without_imputer(fit)
+    fit = without_level_columns(fit)
+    return without_small_levels(fit)
 
 
-def means_only(fit: Fit) -> Fit:
+def only_means(fit: Fit) -> Fit:
     """Give less still: no draws and no credible sets."""
-    fit = without_rows(dataclasses.replace(fit, scales=None).with_selection(correlations=None))
+    fit = dataclasses.replace(fit, scales=None).with_selection(correlations=None)
+    fit = without_rows(fit)
     weights = MeanWeights(fit.weights.mean, fit.estimates.fit_variance)
-    return dataclasses.replace(fit, weights=weights, chains=None).with_selection(
-        signals=None, sets=None
-    )
+    fit = dataclasses.replace(fit, weights=weights, chains=None)
+    return fit.with_selection(signals=None, sets=None)
+
+
+def fit_to_share(fit: Fit, *, means_only: bool) -> Fit:
+    """Give what is saved without ``row_level``, with notices that say what it lacks."""
+    saved = only_means(fit) if means_only else without_rows(fit)
+    notices = without_level_names(fit.notices, fit, saved)
+    notices.append(MEANS_ONLY_NOTICE if means_only else NO_ROWS_NOTICE)
+    affected_columns = saved.preprocessing.encoding.unsaved_levels
+    if affected_columns and not fit.leaves_out_rows:
+        notices.append(
+            WarningNotice(
+                f"The levels of {listed(affected_columns)} that have few rows are not saved, as "
+                "their names and effects could identify people. The saved model takes them for "
+                "new levels. To keep them, save with --row-level or row_level=True."
+            )
+        )
+    return dataclasses.replace(saved, notices=tuple(notices))

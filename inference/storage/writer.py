@@ -1,47 +1,67 @@
-"""Today's records under the names of the newest format."""
+"""Giving each value of a fit the tag and the field names that the newest format stores."""
 
 import dataclasses
 from typing import Any
 
 from ...models import likelihoods, priors
 from ..data.tables import is_frame
-from .document import Record
+from .document import TaggedRecord
 from .format4 import DECLARATIONS, RECORDS
 
 FORMAT_VERSION = 4
-_RECORD_TAGS = {kind: tag for tag, (kind, _) in RECORDS.items()}
-_DECLARATION_TAGS = {kind: tag for tag, kind in DECLARATIONS.items()}
+
+_RECORD_TAGS = {record_format.record_type: tag for tag, record_format in RECORDS.items()}
+_DECLARATION_TAGS = {declared_type: tag for tag, declared_type in DECLARATIONS.items()}
 
 
-def _fields(declaration: Any, kind: Any) -> dict[str, object]:
-    return {f.name: getattr(declaration, f.name) for f in dataclasses.fields(kind)}
+def _arguments(declaration: Any, declared_type: Any) -> dict[str, object]:
+    """Give the arguments from which this dataclass would make the declaration again."""
+    names = [field.name for field in dataclasses.fields(declared_type)]
+    return {name: getattr(declaration, name) for name in names}
+
+
+def _built_in_declaration(value: Any) -> TaggedRecord | None:
+    """Store a model or a built-in prior by its arguments.
+
+    A subclass of ``Model`` is stored as a ``Model``. A subclass of a prior is a user's prior, which
+    its base class would misdescribe.
+    """
+    candidates = [type(value)] if isinstance(value, priors.Prior) else type(value).__mro__
+    for candidate in candidates:
+        if candidate in _DECLARATION_TAGS:
+            return TaggedRecord(_DECLARATION_TAGS[candidate], _arguments(value, candidate))
+    return None
+
+
+def _likelihood_record(likelihood: likelihoods.Likelihood) -> TaggedRecord:
+    name = type(likelihood).__name__
+    is_built_in = type(likelihood) is getattr(likelihoods, name, None)
+    fields = {
+        "name": name,
+        "values": _arguments(likelihood, type(likelihood)),
+        "description": repr(likelihood),
+    }
+    return TaggedRecord("likelihood" if is_built_in else "own_likelihood", fields)
 
 
 def to_record(value: Any) -> object:
-    """Its tag and fields, or the value itself if the container can hold that."""
+    """Give the value's tag and fields, or the value itself if the document can hold that."""
     if tag := _RECORD_TAGS.get(type(value)):
-        return Record(tag, {name: getattr(value, name) for name in RECORDS[tag][1].split()})
-    bases = [type(value)] if isinstance(value, priors.Prior) else type(value).__mro__
-    for kind in filter(_DECLARATION_TAGS.get, bases):  # a user's prior is not its base class
-        return Record(_DECLARATION_TAGS[kind], _fields(value, kind))
+        return TaggedRecord(tag, RECORDS[tag].fields_of(value))
+    if declaration := _built_in_declaration(value):
+        return declaration
     match value:
         case priors.ByGroup():
-            parts = tuple(zip(value.keys, value.parts[1:], strict=True))
-            return Record("by_group", {"parts": parts, "default": value.parts[0]})
+            default, *listed_priors = value.parts
+            parts = tuple(zip(value.keys, listed_priors, strict=True))
+            return TaggedRecord("by_group", {"parts": parts, "default": default})
         case priors.Prior():
-            return Record("described_prior", {"description": repr(value)})
+            return TaggedRecord("described_prior", {"description": repr(value)})
         case likelihoods.Likelihood():
-            name = type(value).__name__
-            is_built_in = type(value) is getattr(likelihoods, name, None)
-            stored: Any = {
-                "name": name,
-                "values": _fields(value, value),
-                "description": repr(value),
-            }
-            return Record("likelihood" if is_built_in else "own_likelihood", stored)
+            return _likelihood_record(value)
         case dict() if not all(isinstance(key, str) for key in value):
-            return Record("pairs", {"items": tuple(value.items())})
+            return TaggedRecord("pairs", {"items": tuple(value.items())})
         case _ if is_frame(value):
-            axes = {"index": tuple(value.index), "columns": tuple(value.columns)}
-            return Record("table", {"values": value.to_numpy(float), **axes})
+            labels = {"index": tuple(value.index), "columns": tuple(value.columns)}
+            return TaggedRecord("table", {"values": value.to_numpy(float), **labels})
     return value
