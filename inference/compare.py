@@ -85,7 +85,9 @@ class _Side(NamedTuple):
             # The Gibbs sampler leaves most weights at zero, so its summaries say more than they do.
             monitored = list(statistics.values())
         else:
-            monitored = [self.draws[name] for name in ("W", *_DRAWN_QUANTITIES) if name in self.draws]
+            monitored = [
+                self.draws[name] for name in ("W", *_DRAWN_QUANTITIES) if name in self.draws
+            ]
         columns = np.concatenate([draws.reshape(*draws.shape[:2], -1) for draws in monitored], -1)
         varying = columns[..., np.ptp(columns, axis=(0, 1)) > 0]
         diverging = statistics.get("diverging")

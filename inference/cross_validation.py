@@ -18,7 +18,6 @@ from .methods import METHODS
 from .posterior.prediction import row_log_predictives
 from .public import fit_of
 
-
 type _Split = tuple[np.ndarray, np.ndarray]  # the positions of the training rows and the test rows
 
 

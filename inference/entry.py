@@ -156,11 +156,11 @@ def fit_vi(
     guide
         ``"paper"`` is eq. 9. ``"joint"`` keeps W and Z together, and so finds the task
         correlations from fewer active features. ``"groups"`` keeps each W_i with its γ_i, which
-        sparse weights need. ``"auto"`` takes the better of the last two, and a notice says which.
-        The first two warn if they collapse.
+        sparse weights need. ``"auto"`` takes the better of the last two, and ``status.runs`` lists
+        both. The first two warn if they collapse.
     start
-        ``"uniform"``; ``"ard"``, a sparse start from 100 sweeps under ARD or, for ``"groups"``,
-        from a brief fit by EP; or ``"both"``, which keeps the higher ELBO.
+        ``"uniform"`` starts with all groups alike. ``"ard"`` is a sparse start, from 100 sweeps
+        under ARD or, for ``"groups"``, from a brief fit by EP. ``"both"`` keeps the higher ELBO.
     accelerate
         Let the first two guides extrapolate, keeping a step only when the ELBO rises. ``False``
         gives their plain updates.

@@ -39,7 +39,9 @@ def _depends_on_units(likelihood: Likelihood) -> bool:
 
 def _standardized_targets(preprocessing: Preprocessing, targets: np.ndarray) -> np.ndarray:
     if any(map(_depends_on_units, preprocessing.encoding.kinds)):
-        raise ValueError("A censored target has no standardised form: its limits are in your units.")
+        raise ValueError(
+            "A censored target has no standardised form: its limits are in your units."
+        )
     working = preprocessing.encoding.working_targets(targets)
     scaled = (working - preprocessing.y_mean) / preprocessing.y_scale
     # It is the logarithm of a log-normal target that is standardised.
@@ -60,7 +62,8 @@ def numpyro_guide(fit: Fit) -> Callable[..., None]:
     """Give VI's approximate posterior as a NumPyro guide. Raise AttributeError if there is none."""
     scales, weights, preprocessing = fit.scales, fit.weights, fit.preprocessing
     if not (
-        isinstance(scales, VariationalScales | GroupFactors) and isinstance(weights, GaussianWeights)
+        isinstance(scales, VariationalScales | GroupFactors)
+        and isinstance(weights, GaussianWeights)
     ):
         raise AttributeError(
             "Only fit_vi has a guide, unless its prior couples the groups, and only "

@@ -54,6 +54,13 @@ def _has_only_complete_gaussian_tasks(source: "Source") -> bool:
     return bool(is_complete) and _has_two_gaussian_tasks(source)
 
 
+def _gibbs_draws_beyond_memory(problem: "Problem", options: Options) -> None:
+    """Raise ``MemoryError`` at once, and not after the fit by EP that starts the chains."""
+    from .gibbs.run import plan  # loads NumPy
+
+    plan(problem, options["chains"], options["draws"])
+
+
 class Method(NamedTuple):
     """One way to fit."""
 
@@ -128,7 +135,7 @@ GIBBS = Method(
     refused_priors={"coupled": _NEEDS_INDEPENDENT_GROUPS},
     refused_parts=("task_covariance=GraphicalLasso()", "group_covariance=GraphicalLasso()"),
     required_of_likelihood="_latent_interval",
-    problem_refusals=(refusals.latent_targets_not_in_memory, refusals.gibbs_draws_beyond_memory),
+    problem_refusals=(refusals.latent_targets_not_in_memory, _gibbs_draws_beyond_memory),
     orthogonal_groups=True,
     needs_start=True,
 )

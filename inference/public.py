@@ -7,23 +7,18 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..models._arrays import correlation_of, inverse, times_blocks
+from ..models._arrays import correlation_of
 from ..models._layout import Label
-from ..models._model import Model, layout_of, resolve
-from ..models._structure import known_roots
-from ..models.likelihoods import Likelihood, LogNormal
-from .checks import check_choice, check_count, listed, warn
-from .data.rows import paired_targets
+from ..models._model import Model
+from ..models.likelihoods import Likelihood
+from .checks import check_choice, check_count
 from .data.tables import Table, Value
-from .posterior import prediction, summaries
 from .for_numpyro import numpyro_guide, standardized_rows
+from .posterior import prediction, summaries
 from .posterior.fit import Fit
-from .posterior.groups import GroupFactors
-from .posterior.scales import VariationalScales
-from .posterior.weights import GaussianWeights
 from .status import Status, give_warnings
 from .storage import file, sharing
-from .storage.levels import without_level_names
+from .storage.sharing import MEANS_ONLY_NOTICE  # noqa: F401
 from .writing import File
 
 if TYPE_CHECKING:

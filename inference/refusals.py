@@ -79,13 +79,6 @@ def latent_targets_not_in_memory(problem: "Problem", options: Options) -> str | 
     )
 
 
-def gibbs_draws_beyond_memory(problem: "Problem", options: Options) -> None:
-    """Raise ``MemoryError`` now, and not after the fit by EP that starts the chains."""
-    from .gibbs.run import plan  # loads NumPy
-
-    plan(problem, options["chains"], options["draws"])
-
-
 def collapse_with_incomplete_targets(problem: "Problem", options: Options) -> str | None:
     if options["collapse"] and not problem.is_complete:
         return "collapse=True needs Gaussian targets with none missing."

@@ -22,7 +22,6 @@ from ..posterior.weights import GaussianWeights, MeanWeights, SampledWeights
 from ..status import Reason, Status
 from .records import RecordFormat
 
-
 _ENCODING = RecordFormat(
     Encoding,
     "columns columns_named levels tasks_named labels vector_target impute targets "
@@ -137,6 +136,6 @@ READERS: dict[str, Callable[..., object]] = {
     "q_latent": RecordFormat(QLatent, "mean gain covariance roots").read,
     "q_loadings": RecordFormat(QLoadings, "mean covariance").read,
     "q_omega": RecordFormat(QGroupCovariance, "dof root").read,
-    "described_prior": reader(priors.DescribedPrior, "description"),
+    "described_prior": priors.DescribedPrior,
     **DECLARATIONS,
 }

@@ -115,7 +115,9 @@ READERS: dict[str, Callable[..., object]] = format1.READERS | {
     "feature_model": RecordFormat(FeatureModel, "mean std span imputer").read,
     "imputer": RecordFormat(Imputer, "factor n_rows").read,
     "known_covariances": lambda items: dict(items),
-    "estimates": RecordFormat(dict, "std lfsr task_covariance noise fit_variance noise_dof n_copies near_copies pip").read,
+    "estimates": RecordFormat(
+        dict, "std lfsr task_covariance noise fit_variance noise_dof n_copies near_copies pip"
+    ).read,
     "correction": RecordFormat(Correction, "axes tasks ratios directions").read,
     "sparse_weights": RecordFormat(SparseWeights, "matrix n_chains n_draws").read,
     "sparse_scales": _sparse_scales,

@@ -31,7 +31,7 @@ from .records import RecordFormat
 ESTIMATES = RecordFormat(
     Estimates,
     "std lfsr task_covariance noise fit_variance lfsr_counts_zero noise_dof pip shared_noise "
-    "annotation_effects"
+    "annotation_effects",
 )
 
 RECORDS: dict[str, RecordFormat] = {
@@ -61,7 +61,9 @@ RECORDS: dict[str, RecordFormat] = {
     "random_effect": RecordFormat(RandomEffect, "column place width counts effects variances"),
     "exposure": RecordFormat(Exposure, "place mean"),
     # The weights.
-    "gaussian_weights": RecordFormat(GaussianWeights, "mean covariance intercept_variance correction"),
+    "gaussian_weights": RecordFormat(
+        GaussianWeights, "mean covariance intercept_variance correction"
+    ),
     "covariance": RecordFormat(Covariance, "roots basis spectrum task_basis task_precision"),
     "correction": RecordFormat(Correction, "axes tasks ratios directions"),
     "sampled_weights": RecordFormat(SampledWeights, "draws"),

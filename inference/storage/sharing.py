@@ -10,6 +10,7 @@ import dataclasses
 
 import numpy as np
 
+from ..checks import listed
 from ..data.terms import Interactions
 from ..posterior.credible_sets import LEVEL, find_signals
 from ..posterior.factors import QGroupCovariance
@@ -19,10 +20,9 @@ from ..posterior.scales import SampledScales, Scales, SparseScales, VariationalS
 from ..posterior.summaries import standardized_intervals
 from ..posterior.terms import tabulated_levels, with_term
 from ..posterior.weights import MeanWeights
-from .independent import with_independent_weights
-from ..checks import listed
 from ..status import WarningNotice
-from .levels import without_level_names, without_level_columns, without_small_levels
+from .independent import with_independent_weights
+from .levels import without_level_columns, without_level_names, without_small_levels
 
 MEANS_ONLY_NOTICE = (
     "Means only: standard deviations and probabilities use each task's average uncertainty."

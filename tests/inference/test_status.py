@@ -83,3 +83,38 @@ def test_no_draw_of_the_gibbs_sampler_is_exported_twice():
     intercepts = posterior.to_arviz()["posterior"]["mu"].values[..., 0]
     assert intercepts.shape == (4, posterior.n_iter)
     assert len(np.unique(intercepts)) == intercepts.size
+
+
+@pytest.mark.parametrize(
+    ("method", "prior", "source"),
+    [("ep", priors.VarianceGamma(), "single effects"), ("gibbs", priors.SpikeAndSlab(), "draws")],
+)
+def test_a_saved_fit_says_what_ran_and_where_its_selection_comes_from(
+    method, prior, source, tmp_path
+):
+    fitted = getattr(sbmtl, f"fit_{method}")(Model(prior), *simulate(100, 5, 2, 2)[:2])
+    fitted.save(tmp_path / "model.nc")
+    loaded = sbmtl.load(tmp_path / "model.nc")
+    assert fitted.status.reason == "converged"
+    assert fitted.status.runs[-1].n_iter == fitted.n_iter
+    assert loaded.status == fitted.status
+    assert loaded.selection_source == fitted.selection_source == source
+
+
+def test_the_status_lists_the_preliminary_fits_but_does_not_count_them():
+    X = np.random.default_rng(0).normal(size=(150, 2))
+    y = X[:, 0] ** 2 + 0.3 * np.random.default_rng(1).normal(size=150)
+    posterior = sbmtl.fit_vi(Model(priors.StudentT(), smooth=True), X, y, guide="groups")
+    names = [run.name for run in posterior.status.runs]
+    n_preliminary = names.index("EP, for initial values") + 1
+    assert set(names[: n_preliminary - 1]) == {"EP, to choose terms"}
+    assert posterior.n_iter == sum(run.n_iter for run in posterior.status.runs[n_preliminary:]) > 0
+
+
+@pytest.mark.parametrize("fit", [sbmtl.fit_ep, sbmtl.fit_vi])
+def test_a_fit_that_runs_out_of_iterations_says_so_once(fit):
+    with pytest.warns(ConvergenceWarning) as caught:
+        posterior = fit(Model(priors.VarianceGamma()), *simulate(60, 20, 3, 3)[:2], max_iter=2)
+    assert posterior.status.reason == "out of iterations"
+    assert [str(warning.message) for warning in caught] == [posterior.status.message]
+    assert posterior.notices.count(posterior.status.message) == 1
