@@ -13,6 +13,10 @@ INTERCEPT_VARIANCE = 25.0
 # The prior of ln τ, where τ is the variance of the entries of V, and of W around VZ.
 TAU_PRIOR = Hyperprior(-1.0, 1.0)
 
+# The standard deviation of the hyperprior of ln ω or ln υ, which set how heavy the weights' tails
+# are. With more, the tails would at times be so heavy that simulated targets had dozens of digits.
+TAIL_HYPERPRIOR_STD = 0.5
+
 # --- The noise ---
 
 # The prior of ln σ². It is wide, since the features may explain little of a target or nearly all.

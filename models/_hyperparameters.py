@@ -264,7 +264,7 @@ class Declaration:
         """Return a hyperparameter's range. A subclass can narrow it, given the other values."""
         return field.metadata["range"]
 
-    def _left_out(self) -> dict[str, Range]:
+    def _learnt_ranges(self) -> dict[str, Range]:
         """Implement ``learnt_ranges``. A declaration that contains others overrides this."""
         return {
             field.name: self._range(field)
@@ -272,7 +272,7 @@ class Declaration:
             if "range" in field.metadata and getattr(self, field.name) is None
         }
 
-    def _holding(self, values: Mapping[str, Any]) -> Self:
+    def _with_values(self, values: Mapping[str, Any]) -> Self:
         """Implement ``with_values``, by making a copy without calling ``__init__``."""
         copy = object.__new__(type(self))
         vars(copy).update(vars(self), **values)
@@ -281,9 +281,9 @@ class Declaration:
 
 def learnt_ranges(declaration: Declaration) -> dict[str, Range]:
     """Return the range of each hyperparameter that the user left to be learnt, by name."""
-    return declaration._left_out()
+    return declaration._learnt_ranges()
 
 
 def with_values[T: Declaration](declaration: T, values: Mapping[str, Any]) -> T:
     """Copy a declaration with these values. They are not checked, so JAX can be tracing them."""
-    return declaration._holding(values)
+    return declaration._with_values(values)

@@ -1,4 +1,4 @@
-"""Calling the methods of a user's prior, so that a mistake gets a message on what to write."""
+"""This module calls the methods of a user's prior, and says what to write if they are mistaken."""
 
 from typing import Any
 
@@ -14,38 +14,25 @@ from ._numpyro.precisions import check_precision
 from .priors import Prior, site_name
 
 
-class _NoSampling(Messenger):
-    def __init__(self, owner: str):
-        self.owner = owner
+class _RefuseSampling(Messenger):
+    """This NumPyro handler raises an error, which blames the named method, at any sample site."""
+
+    def __init__(self, method_name: str):
+        self.method_name = method_name
         super().__init__()
 
     def process_message(self, msg: dict[str, Any]) -> None:
         if msg["type"] == "sample":
+            site = msg["name"]
             raise ValueError(
-                f"{self.owner} must return a distribution, and sample nothing. Declare "
-                f"`{msg['name']}: float | None = priors.learnt(start, prior=distribution)` in the "
-                f"class, and use self.{msg['name']}; or define sample_precisions() in its place."
+                f"{self.method_name} must return a distribution, and sample nothing. Declare "
+                f"`{site}: float | None = priors.learnt(start, prior=distribution)` in the "
+                f"class, and use self.{site}; or define sample_precisions() in its place."
             )
 
 
-def precision_of(prior: Prior, n_tasks: int, sizes: Array) -> Distribution:
-    """What its ``precision`` returns, checked."""
-    owner = f"{type(prior).__name__}.precision"
-    try:
-        with _NoSampling(owner):
-            distribution = prior.precision(n_tasks, sizes)
-    except TypeError as error:
-        raise TypeError(
-            f"{owner}(self, n_tasks, group_size) failed: {str(error).splitlines()[0]} Its learnt "
-            "values and group_size are JAX arrays, so write jax.numpy in place of math and numpy, "
-            "and jax.numpy.where in place of if."
-        ) from error
-    check_precision(owner, distribution, sizes.shape)
-    return distribution
-
-
-class _OwnSites(Messenger):
-    """A user's site can have the name of one of the model's."""
+class _RenameClashingSites(Messenger):
+    """This NumPyro handler renames any site of a prior whose name the model already uses."""
 
     def __init__(self, prior: Prior):
         self.prior = prior
@@ -56,26 +43,49 @@ class _OwnSites(Messenger):
             msg["name"] = site_name(self.prior, msg["name"])
 
 
-def sample_coupled(prior: Prior, n_tasks: int, sizes: np.ndarray) -> Array:
-    """What its ``sample_precisions`` returns, checked."""
-    with _OwnSites(prior):
-        gamma = prior.sample_precisions(n_tasks, sizes)
-    need = f"{type(prior).__name__}.sample_precisions must return each group's γ"
+def precision_of(prior: Prior, n_tasks: int, group_sizes: Array) -> Distribution:
+    """Call the prior's ``precision``, and check the distribution of γ that it returns."""
+    method_name = f"{type(prior).__name__}.precision"
+    try:
+        with _RefuseSampling(method_name):
+            distribution = prior.precision(n_tasks, group_sizes)
+    except TypeError as error:
+        cause = str(error).splitlines()[0]
+        raise TypeError(
+            f"{method_name}(self, n_tasks, group_size) failed: {cause} Its learnt values and "
+            "group_size are JAX arrays, so write jax.numpy in place of math and numpy, and "
+            "jax.numpy.where in place of if."
+        ) from error
+    check_precision(method_name, distribution, group_sizes.shape)
+    return distribution
+
+
+def sample_coupled(prior: Prior, n_tasks: int, group_sizes: np.ndarray) -> Array:
+    """Call the prior's ``sample_precisions``, and check that it returns each group's γ, (Q,)."""
+    with _RenameClashingSites(prior):
+        gamma = prior.sample_precisions(n_tasks, group_sizes)
+    requirement = f"{type(prior).__name__}.sample_precisions must return each group's γ"
     if gamma is None or isinstance(gamma, Distribution):
-        raise TypeError(f"{need}, as drawn by numpyro.sample(name, distribution); got {gamma!r}.")
-    if jnp.shape(gamma) != sizes.shape:
+        raise TypeError(
+            f"{requirement}, as drawn by numpyro.sample(name, distribution); got {gamma!r}."
+        )
+    if jnp.shape(gamma) != group_sizes.shape:
         raise ValueError(
-            f"{need}, with the shape {sizes.shape} of group_sizes; got {jnp.shape(gamma)}. Write "
-            "distribution.expand(group_sizes.shape).to_event(1)."
+            f"{requirement}, with the shape {group_sizes.shape} of group_sizes; got "
+            f"{jnp.shape(gamma)}. Write distribution.expand(group_sizes.shape).to_event(1)."
         )
     return jnp.asarray(gamma)
 
 
-def check_coupled(prior: Prior, n_tasks: int, sizes: np.ndarray) -> None:
-    """Try it at random values of its sites, which are quicker to compile than draws."""
+def check_coupled(prior: Prior, n_tasks: int, group_sizes: np.ndarray) -> None:
+    """Run the prior's ``sample_precisions`` once, and refuse it if any γ is negative.
+
+    Its sites get random values within their supports, which compile more quickly than true draws.
+    """
     with handlers.substitute(substitute_fn=init_to_uniform), handlers.seed(rng_seed=0):
-        if not (least := sample_coupled(prior, n_tasks, sizes).min()) >= 0:
-            raise ValueError(
-                f"{type(prior).__name__}.sample_precisions drew {least:.3g}, but γ is a precision "
-                "and so positive. From a standard deviation s, return s**-2."
-            )
+        min_gamma = sample_coupled(prior, n_tasks, group_sizes).min()
+    if not min_gamma >= 0:  # which also refuses NaN
+        raise ValueError(
+            f"{type(prior).__name__}.sample_precisions drew {min_gamma:.3g}, but γ is a precision "
+            "and so positive. From a standard deviation s, return s**-2."
+        )

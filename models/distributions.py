@@ -1,4 +1,8 @@
-"""NumPyro distributions for the mixing density and for the marginal prior of a weight block."""
+"""These NumPyro distributions are the paper's priors of a group's precision and of its weights.
+
+``GIG`` is the distribution of the precision γ. ``MatrixGeneralizedHyperbolic`` is the distribution
+of the group's P×D block of weights W, once γ is integrated out.
+"""
 
 from typing import Any, ClassVar
 
@@ -12,22 +16,34 @@ from numpyro.distributions.util import promote_shapes, validate_sample
 
 from ._arrays import Array, Scalar
 from ._gig import Moments
-from ._hyperparameters import is_zero
+from ._hyperparameters import is_traced, is_zero
 from ._numpyro.gig import bounded_exp, draw_log_gig, gig_moments, log_bessel_k
 
 __all__ = ["GIG", "MatrixGeneralizedHyperbolic", "log_bessel_k"]
 
 
-class GIG(Distribution):
-    """The generalised inverse Gaussian (eq. 4), with density ∝ γ^(ω−1) exp(−(χ/γ + φγ)/2).
+def _require_proper_density(omega: Scalar, chi: Scalar, phi: Scalar) -> None:
+    """Raise an error unless the GIG's density has a finite integral for all these parameters."""
+    omega, chi, phi = np.broadcast_arrays(omega, chi, phi)
+    converges_at_zero = (chi > 0) | (omega > 0)
+    converges_at_infinity = (phi > 0) | (omega < 0)
+    if not np.all(converges_at_zero & converges_at_infinity):
+        raise ValueError(
+            "GIG needs chi > 0 and phi > 0, or chi = 0 with omega > 0, or phi = 0 with omega < 0."
+        )
 
-    Draws are exact and reparameterised. Moments that do not exist are infinite.
+
+class GIG(Distribution):
+    """This is the generalised inverse Gaussian distribution of the paper's eq. 4.
+
+    Its density is proportional to γ^(ω−1) exp(−(χ/γ + φγ)/2). Draws are exact and reparameterised.
+    Moments that do not exist are infinite.
 
     Parameters
     ----------
     omega, chi, phi
-        With ``chi=0`` and ω > 0 it is Gamma(ω, rate φ/2). With ``phi=0`` and ω < 0 it is the
-        inverse of Gamma(−ω, rate χ/2). Otherwise χ and φ are positive.
+        ω, χ and φ. With ``chi=0`` and ω > 0, γ is Gamma(ω, rate φ/2). With ``phi=0`` and ω < 0,
+        1/γ is Gamma(−ω, rate χ/2). Otherwise χ and φ must both be positive.
     validate_args
         As for any NumPyro distribution.
     """
@@ -40,74 +56,92 @@ class GIG(Distribution):
     support = constraints.positive
     reparametrized_params: ClassVar[list[str]] = ["omega", "chi", "phi"]
     pytree_data_fields = ("omega", "chi", "phi")
-    pytree_aux_fields = ("_no_chi", "_no_phi")
+    pytree_aux_fields = ("_chi_is_zero", "_phi_is_zero")
 
     def __init__(
         self, omega: Scalar, chi: Scalar, phi: Scalar, *, validate_args: bool | None = None
     ):
-        self._no_chi, self._no_phi = is_zero(chi), is_zero(phi)
+        # JAX would trace a plain zero like any number, and so lose the closed forms that it allows.
+        # These static flags remember it.
+        self._chi_is_zero = is_zero(chi)
+        self._phi_is_zero = is_zero(phi)
         self.omega, self.chi, self.phi = promote_shapes(omega, chi, phi)
         shape = jnp.broadcast_shapes(jnp.shape(omega), jnp.shape(chi), jnp.shape(phi))
         super().__init__(batch_shape=shape, validate_args=validate_args)
-        if not any(isinstance(value, jax.core.Tracer) for value in (omega, chi, phi)):
-            omega, chi, phi = np.broadcast_arrays(omega, chi, phi)
-            if not np.all(((chi > 0) | (omega > 0)) & ((phi > 0) | (omega < 0))):
-                raise ValueError(
-                    "GIG needs chi > 0 and phi > 0, or chi = 0 with omega > 0, "
-                    "or phi = 0 with omega < 0."
-                )
+        if not any(map(is_traced, (omega, chi, phi))):
+            _require_proper_density(omega, chi, phi)
 
-    def _parameters(self, omega: Scalar) -> tuple[Scalar, Scalar, Scalar]:
-        return omega, 0.0 if self._no_chi else self.chi, 0.0 if self._no_phi else self.phi
+    def _chi_and_phi(self) -> tuple[Scalar, Scalar]:
+        """Return χ and φ, with a plain zero for either that was declared as one."""
+        chi = 0.0 if self._chi_is_zero else self.chi
+        phi = 0.0 if self._phi_is_zero else self.phi
+        return chi, phi
 
     def _moments(self, extra_order: float = 0.0) -> Moments:
+        """Compute the moments of the GIG whose order is ω + ``extra_order``."""
         omega = jnp.broadcast_to(self.omega + extra_order, self.batch_shape)
-        return gig_moments(*self._parameters(omega))
+        return gig_moments(omega, *self._chi_and_phi())
 
     def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Array:
         omega = jnp.broadcast_to(self.omega, (*sample_shape, *self.batch_shape))
-        return bounded_exp(draw_log_gig(key, *self._parameters(omega)))
+        return bounded_exp(draw_log_gig(key, omega, *self._chi_and_phi()))
 
     @validate_sample
     def log_prob(self, value: Any) -> Array:
-        log_normalizer = gig_moments(*self._parameters(self.omega)).log_normalizer
+        log_normalizer = gig_moments(self.omega, *self._chi_and_phi()).log_normalizer
         exponent = (self.chi / value + self.phi * value) / 2
         return (self.omega - 1) * jnp.log(value) - exponent - log_normalizer
 
     @property
     def mean(self) -> Array:
-        """⟨γ⟩."""
+        """Return the mean, ⟨γ⟩."""
         return self._moments().mean
 
     @property
     def mean_inverse(self) -> Array:
-        """⟨1/γ⟩."""
+        """Return the mean of the inverse, ⟨1/γ⟩."""
         return self._moments().mean_inverse
 
     @property
     def mean_log(self) -> Array:
-        """⟨ln γ⟩."""
+        """Return the mean of the logarithm, ⟨ln γ⟩."""
         return self._moments().mean_log
 
     @property
     def variance(self) -> Array:
-        """⟨γ²⟩ − ⟨γ⟩²."""
+        """Return the variance, ⟨γ²⟩ − ⟨γ⟩²."""
         mean = self.mean
-        return jnp.where(jnp.isinf(mean), jnp.inf, mean * (self._moments(1.0).mean - mean))
+        # Multiplying the density by γ raises its order by 1, so this mean is ⟨γ²⟩/⟨γ⟩.
+        mean_of_next_order = self._moments(extra_order=1.0).mean
+        return jnp.where(jnp.isinf(mean), jnp.inf, mean * (mean_of_next_order - mean))
 
 
 def is_gamma_limit(distribution: Distribution) -> bool:
-    """Whether this is a GIG whose χ or φ is a plain zero."""
-    return isinstance(distribution, GIG) and (distribution._no_chi or distribution._no_phi)
+    """Tell whether a distribution is a GIG whose χ or φ is a plain zero."""
+    return isinstance(distribution, GIG) and (
+        distribution._chi_is_zero or distribution._phi_is_zero
+    )
+
+
+def _matrix_normal_terms(row_root: Array, column_root: Array, block: Array) -> tuple[Array, Array]:
+    """Compute r = tr(Σ⁻¹WΩ⁻¹Wᵀ) and ½ ln det(Σ ⊗ Ω), from the Cholesky factors of Σ and Ω."""
+    n_rows, n_columns = block.shape
+    whitened_rows = solve_triangular(row_root, block, lower=True)
+    whitened = solve_triangular(column_root, whitened_rows.T, lower=True)
+    row_term = n_columns * jnp.log(jnp.diag(row_root)).sum()
+    column_term = n_rows * jnp.log(jnp.diag(column_root)).sum()
+    return (whitened**2).sum(), row_term + column_term
 
 
 class MatrixGeneralizedHyperbolic(Distribution):
-    """The marginal of eq. 5: W | γ ~ MN(0, Σ, Ω/γ) with γ ~ GIG(ω, χ, φ).
+    """This is the marginal distribution of a block of weights W in the paper's eq. 5.
+
+    It is a scale mixture of matrix normals: W | γ ~ MN(0, Σ, Ω/γ), with γ ~ GIG(ω, χ, φ).
 
     Parameters
     ----------
     omega, chi, phi
-        Those of :class:`GIG`.
+        The parameters of the :class:`GIG` distribution of γ.
     scale_tril_row, scale_tril_column
         The Cholesky factors of Σ (P×P) and Ω (D×D), as in
         :class:`numpyro.distributions.MatrixNormal`.
@@ -123,7 +157,7 @@ class MatrixGeneralizedHyperbolic(Distribution):
     support = constraints.real_matrix
     reparametrized_params: ClassVar[list[str]] = list(arg_constraints)
     pytree_data_fields = tuple(arg_constraints)
-    pytree_aux_fields = ("_no_chi", "_no_phi")
+    pytree_aux_fields = ("_chi_is_zero", "_phi_is_zero")
 
     def __init__(
         self,
@@ -136,18 +170,31 @@ class MatrixGeneralizedHyperbolic(Distribution):
         validate_args: bool | None = None,
     ):
         mixing = GIG(omega, chi, phi, validate_args=validate_args)
-        row, column = jnp.asarray(scale_tril_row), jnp.asarray(scale_tril_column)
-        shape = jnp.broadcast_shapes(mixing.batch_shape, row.shape[:-2], column.shape[:-2])
-        self._no_chi, self._no_phi = mixing._no_chi, mixing._no_phi
-        self.omega, self.chi, self.phi = promote_shapes(omega, chi, phi, shape=shape)
-        (self.scale_tril_row,) = promote_shapes(row, shape=(*shape, *row.shape[-2:]))
-        (self.scale_tril_column,) = promote_shapes(column, shape=(*shape, *column.shape[-2:]))
-        super().__init__(shape, (row.shape[-1], column.shape[-1]), validate_args=validate_args)
+        self._chi_is_zero = mixing._chi_is_zero
+        self._phi_is_zero = mixing._phi_is_zero
+
+        row_root = jnp.asarray(scale_tril_row)
+        column_root = jnp.asarray(scale_tril_column)
+        batch_shape = jnp.broadcast_shapes(
+            mixing.batch_shape, row_root.shape[:-2], column_root.shape[:-2]
+        )
+        event_shape = (row_root.shape[-1], column_root.shape[-1])
+
+        def with_batch_axes(root: Array) -> Array:
+            (promoted,) = promote_shapes(root, shape=(*batch_shape, *root.shape[-2:]))
+            return promoted
+
+        self.omega, self.chi, self.phi = promote_shapes(omega, chi, phi, shape=batch_shape)
+        self.scale_tril_row = with_batch_axes(row_root)
+        self.scale_tril_column = with_batch_axes(column_root)
+        super().__init__(batch_shape, event_shape, validate_args=validate_args)
 
     @property
     def mixing(self) -> GIG:
-        """The distribution of γ."""
-        return GIG(self.omega, 0 if self._no_chi else self.chi, 0 if self._no_phi else self.phi)
+        """Return the distribution of γ."""
+        chi = 0 if self._chi_is_zero else self.chi
+        phi = 0 if self._phi_is_zero else self.phi
+        return GIG(self.omega, chi, phi)
 
     def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Array:
         gamma_key, normal_key = jax.random.split(key)
@@ -157,29 +204,32 @@ class MatrixGeneralizedHyperbolic(Distribution):
 
     @validate_sample
     def log_prob(self, value: Any) -> Array:
-        # (2π)^(−m/2) det(Σ)^(−D/2) det(Ω)^(−P/2) c(ω + m/2, χ, φ + r)/c(ω, χ, φ), with m = PD
-        def gaussian_parts(row: Array, column: Array, block: Array) -> tuple[Array, Array]:
-            white = solve_triangular(column, solve_triangular(row, block, lower=True).T, lower=True)
-            log_root = len(column) * jnp.log(jnp.diag(row)).sum()
-            return (white**2).sum(), log_root + len(row) * jnp.log(jnp.diag(column)).sum()
+        """Compute the log density of W. With m = PD and r = tr(Σ⁻¹WΩ⁻¹Wᵀ), the density is
 
-        radius, log_root = jnp.vectorize(gaussian_parts, signature="(p,p),(d,d),(p,d)->(),()")(
-            self.scale_tril_row, self.scale_tril_column, value
-        )
-        half_size = self.event_shape[0] * self.event_shape[1] / 2
-        omega, chi, phi = self.mixing._parameters(self.mixing.omega)
-        ratio = gig_moments(omega + half_size, chi, phi + radius).log_normalizer
-        ratio -= gig_moments(omega, chi, phi).log_normalizer
-        return ratio - log_root - half_size * jnp.log(2 * jnp.pi)
+        (2π)^(−m/2) det(Σ)^(−D/2) det(Ω)^(−P/2) c(ω + m/2, χ, φ + r)/c(ω, χ, φ),
+
+        where c is the normaliser of the GIG.
+        """
+        batched_terms = jnp.vectorize(_matrix_normal_terms, signature="(p,p),(d,d),(p,d)->(),()")
+        r, half_log_determinant = batched_terms(self.scale_tril_row, self.scale_tril_column, value)
+        m = self.event_shape[0] * self.event_shape[1]
+
+        mixing = self.mixing
+        chi, phi = mixing._chi_and_phi()
+        posterior = gig_moments(mixing.omega + m / 2, chi, phi + r)
+        prior = gig_moments(mixing.omega, chi, phi)
+        log_normalizer_ratio = posterior.log_normalizer - prior.log_normalizer
+        return log_normalizer_ratio - half_log_determinant - m / 2 * jnp.log(2 * jnp.pi)
 
     @property
     def mean(self) -> Array:
-        """Zero, the centre of symmetry."""
+        """Return zero, which is the centre of symmetry."""
         return jnp.zeros(self.shape())
 
     @property
     def variance(self) -> Array:
-        """⟨1/γ⟩ Σ_pp Ω_jj for each entry."""
-        rows, columns = (self.scale_tril_row**2).sum(-1), (self.scale_tril_column**2).sum(-1)
-        spread = self.mixing.mean_inverse[..., None, None]
-        return spread * rows[..., :, None] * columns[..., None, :]
+        """Return the variance of each entry, ⟨1/γ⟩ Σ_pp Ω_jj."""
+        row_variances = (self.scale_tril_row**2).sum(-1)
+        column_variances = (self.scale_tril_column**2).sum(-1)
+        mean_inverse = self.mixing.mean_inverse[..., None, None]
+        return mean_inverse * row_variances[..., :, None] * column_variances[..., None, :]

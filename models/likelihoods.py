@@ -1,8 +1,10 @@
-"""The kinds of target, which users reach as ``sbmtl.likelihoods``."""
+"""This module gathers the likelihoods, which users reach as ``sbmtl.likelihoods``."""
 
 from ._likelihoods.base import Likelihood
-from ._likelihoods.discrete import Categorical, NegativeBinomial, Ordinal, Poisson, Probit
-from ._likelihoods.latent import Censored, Gaussian, LogNormal
+from ._likelihoods.censored import Censored
+from ._likelihoods.counts import NegativeBinomial, Poisson
+from ._likelihoods.discrete import Categorical, Ordinal, Probit
+from ._likelihoods.latent import Gaussian, LogNormal
 from ._likelihoods.student_t import StudentT
 
 __all__ = [
@@ -18,6 +20,7 @@ __all__ = [
     "StudentT",
 ]
 
+# These are the names that ``Model(likelihood=...)`` and the command line accept.
 BY_NAME: dict[str, Likelihood] = {
     "gaussian": Gaussian(),
     "student_t": StudentT(),
@@ -28,4 +31,3 @@ BY_NAME: dict[str, Likelihood] = {
     "ordinal": Ordinal(),
     "categorical": Categorical(),
 }
-"""The names that ``Model(likelihood=...)`` and the command line take."""

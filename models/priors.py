@@ -1,9 +1,19 @@
-"""The prior variants, which users reach as ``sbmtl.priors``."""
+"""This module declares the priors, which users reach as ``sbmtl.priors``.
+
+A ``Prior`` is the distribution of γ, the precision of a group's weights. A large γ shrinks the
+whole group to zero, so this distribution decides how sparse the weights are. The paper's priors all
+belong to the generalised inverse Gaussian (GIG) family, whose parameters are ω, χ and φ.
+
+The command line lists the priors without loading NumPy or JAX, so this module imports NumPyro only
+inside functions.
+"""
 
 import dataclasses
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Literal, Self
 
+from ._constants import TAIL_HYPERPRIOR_STD
+from ._covariance_priors import GraphicalLasso, InverseWishart
 from ._hyperparameters import (
     Declaration,
     Range,
@@ -37,29 +47,56 @@ __all__ = [
     "learnt",
 ]
 
+# The parameters (ω, χ, φ) of a GIG. Each is a number, a NumPy array or a JAX array.
 type GigParameters = tuple[Any, Any, Any]
-"""(ω, χ, φ): numbers, or arrays of either kind."""
+
+# What a method must be able to handle to fit a prior. See ``family_of``.
 type Family = Literal["gig", "improper", "density", "point_mass", "coupled"]
 
-# The best shape can be infinite (a Gaussian prior), so searches stop here.
-_SMALLEST_SHAPE, _LARGEST_SHAPE = 1e-6, 20.0
-_TAIL_STD = 0.5
-"""Of a hyperparameter that sets how heavy the tails are. With more, they would at times be so heavy
-that simulated targets had dozens of digits."""
-_TAKEN_NAMES = {
-    *("W", "Z", "V", "Y", "B", "mu", "tau", "gamma", "scale", "included", "intercepts"),
-    *("noise_variance", "background_variance", "annotation_effects", "log_gamma"),
-    *("upsilon", "lambda_", "task_covariance", "task_correlation", "W_shared", "one_task_scale"),
-    *("chain", "draw", "row", "task", "feature", "group", "rank"),  # ArviZ's dimensions
+# The learnt shape of a gamma distribution is at least this, since zero would make it improper.
+_MIN_SHAPE = 1e-6
+
+# It is at most this, since the best shape can be infinite, which is a Gaussian prior.
+_MAX_SHAPE = 20.0
+
+# ARD's improper prior is represented by a gamma distribution whose ω and φ are this near to zero.
+_ARD_PARAMETER = 1e-10
+
+# A prior's site cannot take any of these names. The model's sites have the first set of them, and
+# ArviZ's dimensions have the second.
+_MODEL_SITE_NAMES = {
+    "B",
+    "V",
+    "W",
+    "W_shared",
+    "Y",
+    "Z",
+    "annotation_effects",
+    "background_variance",
+    "gamma",
+    "included",
+    "intercepts",
+    "lambda_",
+    "log_gamma",
+    "mu",
+    "noise_variance",
+    "one_task_scale",
+    "scale",
+    "task_correlation",
+    "task_covariance",
+    "tau",
+    "upsilon",
 }
+_DIMENSION_NAMES = {"chain", "draw", "feature", "group", "rank", "row", "task"}
 
 
 class Prior(Declaration):
-    """Base class of the priors of γ, the precision of a group's weights.
+    """This is the base class of the priors of γ, the precision of a group's weights.
 
-    Declare each hyperparameter as an annotated attribute. Then define :meth:`precision` for any
-    density, or :meth:`gig` for one of the paper's family, which has closed forms. A prior
-    under which the groups depend on each other defines :meth:`sample_precisions` instead.
+    To add a prior, declare each hyperparameter as an annotated attribute, and define one method.
+    Define :meth:`precision` for an arbitrary density, or :meth:`gig` for a member of the paper's
+    family, which has closed forms. If the groups depend on each other, define
+    :meth:`sample_precisions`.
 
     Examples
     --------
@@ -79,15 +116,15 @@ class Prior(Declaration):
         Parameters
         ----------
         n_tasks
-            P.
+            The number of tasks P.
         group_size
-            D_i, the number of features in the group. It can be an array, and learnt values can be
-            traced by JAX, so use arithmetic or ``jax.numpy``.
+            The number of features in the group, D_i. It can be an array, and JAX can be tracing the
+            learnt values, so use only arithmetic or ``jax.numpy``.
 
         Returns
         -------
         tuple
-            (ω, χ, φ). Write a χ or φ that vanishes as a plain ``0``.
+            The parameters (ω, χ, φ). If χ or φ vanishes, write it as a plain ``0``.
         """
         raise NotImplementedError(
             f"{type(self).__name__} must define precision(self, n_tasks, group_size), "
@@ -105,7 +142,7 @@ class Prior(Declaration):
         Returns
         -------
         numpyro.distributions.Distribution
-            Continuous, and on the positive numbers or an interval of them.
+            A continuous distribution on the positive numbers, or on an interval of them.
         """
         from .distributions import GIG
 
@@ -117,14 +154,14 @@ class Prior(Declaration):
         Parameters
         ----------
         n_tasks
-            P.
+            The number of tasks P.
         group_sizes
             The number of features in each group, as a NumPy array, (Q,).
 
         Returns
         -------
         jax.Array
-            γ, (Q,).
+            The precision γ of each group, (Q,).
         """
         raise NotImplementedError
 
@@ -133,44 +170,21 @@ class Prior(Declaration):
         check_density(self, n_tasks=1, group_size=1)
 
 
-def check_density(prior: Prior, n_tasks: int, group_size: int) -> None:
-    """Refuse a variant whose ω, χ and φ are not those of a density for such a group."""
-    if not has_closed_forms(prior) or any(map(is_traced, vars(prior).values())):
-        return
-    starts = {name: span.start for name, span in learnt_ranges(prior).items()}
-    parameters = with_values(prior, starts).gig(n_tasks, group_size)
-    if isinstance(parameters, tuple | list) and any(map(is_traced, parameters)):
-        return
-    if not isinstance(parameters, tuple | list) or len(parameters) != 3:
-        raise TypeError(
-            f"{type(prior).__name__}.gig must return (omega, chi, phi); got {parameters!r}. To "
-            "give a distribution, define precision() in its place."
-        )
-    omega, chi, phi = map(float, parameters)
-    where = f" for a group of {group_size}" if group_size > 1 else ""
-    for broken, need in [
-        (not chi >= 0, f"chi must not be negative; got {chi:g}"),
-        (not phi >= 0, f"phi must not be negative; got {phi:g}"),
-        (chi == 0 and phi == 0, "chi or phi must be positive"),
-        (chi == 0 and not omega > 0, f"omega must be positive when chi is 0; got {omega:g}"),
-        (phi == 0 and not omega < 0, f"omega must be negative when phi is 0; got {omega:g}"),
-    ]:
-        if broken:
-            raise ValueError(f"{type(prior).__name__}: {need}{where}.")
+# --- The paper's family, in which γ has a GIG distribution ---
 
 
 class StudentT(Prior):
-    """γ ~ Gamma(ω, rate φ/2), which makes the weights Student-t.
+    """The weights are Student-t, because their precision is γ ~ Gamma(ω, rate φ/2).
 
     Parameters
     ----------
     omega
-        Half the degrees of freedom; positive. The smaller, the heavier the tails.
+        Half the degrees of freedom, which must be positive. A smaller value gives heavier tails.
     phi
-        Positive, and proportional to the square of the weights' scale.
+        A positive number that is proportional to the square of the weights' scale.
     """
 
-    omega: float | None = learnt(1.0, low=_SMALLEST_SHAPE, high=_LARGEST_SHAPE, spread=_TAIL_STD)
+    omega: float | None = learnt(1.0, low=_MIN_SHAPE, high=_MAX_SHAPE, spread=TAIL_HYPERPRIOR_STD)
     phi: float | None = learnt(1.0)
 
     def gig(self, n_tasks: int, group_size: Any) -> GigParameters:
@@ -178,24 +192,29 @@ class StudentT(Prior):
 
 
 class ARD(Prior):
-    """Automatic relevance determination: the Jeffreys limit p(γ) ∝ 1/γ. NUTS refuses it."""
+    """Automatic relevance determination has the Jeffreys prior, p(γ) ∝ 1/γ.
+
+    This prior is improper, so NUTS refuses it.
+    """
 
     def gig(self, n_tasks: int, group_size: Any) -> GigParameters:
-        return 1e-10, 0, 1e-10
+        return _ARD_PARAMETER, 0, _ARD_PARAMETER
 
 
 class VarianceGamma(Prior):
-    """1/γ ~ Gamma(−ω, rate χ/2), which ranges from spike and slab to Gaussian.
+    """The variance of the weights has a gamma distribution, 1/γ ~ Gamma(−ω, rate χ/2).
+
+    Depending on ω, this ranges from nearly a spike and slab to nearly a Gaussian prior.
 
     Parameters
     ----------
     omega
-        Negative. The nearer to zero, the fewer groups are active.
+        A negative number. The nearer it is to zero, the fewer groups are active.
     chi
-        Positive. The larger, the smaller the weights.
+        A positive number. A larger value gives smaller weights.
     """
 
-    omega: float | None = learnt(-0.3, low=-_LARGEST_SHAPE, high=-_SMALLEST_SHAPE)
+    omega: float | None = learnt(-0.3, low=-_MAX_SHAPE, high=-_MIN_SHAPE)
     chi: float | None = learnt(1.0)
 
     def gig(self, n_tasks: int, group_size: Any) -> GigParameters:
@@ -203,12 +222,12 @@ class VarianceGamma(Prior):
 
 
 class Laplace(Prior):
-    """An exponential variance, 1/γ ~ Exponential(rate χ/2).
+    """The weights are Laplace, because their variance is 1/γ ~ Exponential(rate χ/2).
 
     Parameters
     ----------
     chi
-        Positive. The larger, the smaller the weights.
+        A positive number. A larger value gives smaller weights.
     """
 
     chi: float | None = learnt(1.0)
@@ -218,12 +237,12 @@ class Laplace(Prior):
 
 
 class GroupLasso(Prior):
-    """The Bayesian group lasso: given Ω and Σ, a block's density is ∝ exp(−√χ ‖W_i‖).
+    """This is the Bayesian group lasso. Given Ω and Σ, a block's density is ∝ exp(−√χ ‖W_i‖).
 
     Parameters
     ----------
     chi
-        The square of the lasso's penalty; positive.
+        The square of the lasso's penalty, which must be positive.
     """
 
     chi: float | None = learnt(1.0)
@@ -233,12 +252,12 @@ class GroupLasso(Prior):
 
 
 class NormalInverseGaussian(Prior):
-    """An inverse Gaussian variance, ω = 1/2.
+    """The variance of the weights has an inverse Gaussian distribution, which is the case ω = 1/2.
 
     Parameters
     ----------
     chi, phi
-        Both positive. The mean variance is √(φ/χ), and a small χφ gives heavy tails.
+        Two positive numbers. The mean variance is √(φ/χ), and a small χφ gives heavy tails.
     """
 
     chi: float | None = learnt(1.0)
@@ -249,18 +268,18 @@ class NormalInverseGaussian(Prior):
 
 
 class GIG(Prior):
-    """The whole family: weights follow the generalised hyperbolic distribution of eq. 5.
+    """This is the whole family, whose weights are generalised hyperbolic, as in the paper's eq. 5.
 
     Parameters
     ----------
     omega
-        The order, of either sign.
+        The order, which can have either sign.
     chi, phi
-        Not negative. With ``chi=0`` this is :class:`StudentT`, and with ``phi=0``
-        :class:`VarianceGamma`.
+        Two numbers that are not negative. With ``chi=0`` this prior is :class:`StudentT`, and with
+        ``phi=0`` it is :class:`VarianceGamma`.
     """
 
-    omega: float | None = learnt(0.0, low=-_LARGEST_SHAPE, high=_LARGEST_SHAPE)
+    omega: float | None = learnt(0.0, low=-_MAX_SHAPE, high=_MAX_SHAPE)
     chi: float | None = learnt(1.0)
     phi: float | None = learnt(1.0)
 
@@ -268,18 +287,26 @@ class GIG(Prior):
         return self.omega, self.chi, self.phi
 
     def _range(self, field: dataclasses.Field) -> Range:
-        if field.name == "omega" and 0 in (self.chi, self.phi):
-            return learnt_ranges(StudentT() if self.chi == 0 else VarianceGamma())["omega"]
+        """Keep ω to the sign that gives a proper density, if χ or φ is fixed at zero."""
+        if field.name == "omega" and self.chi == 0:
+            return learnt_ranges(StudentT())["omega"]
+        if field.name == "omega" and self.phi == 0:
+            return learnt_ranges(VarianceGamma())["omega"]
         return super()._range(field)
 
 
+# --- Priors outside that family ---
+
+
 class Horseshoe(Prior):
-    """γ^(−1/2) ~ HalfCauchy(scale): small weights are shrunk hard, and large ones hardly at all.
+    """The horseshoe shrinks small weights hard, and large weights hardly at all.
+
+    The standard deviation of a group's weights is γ^(−1/2) ~ HalfCauchy(scale).
 
     Parameters
     ----------
     scale
-        Positive. The smaller, the fewer groups are active.
+        A positive number. The smaller it is, the fewer groups are active.
     """
 
     scale: float | None = learnt(0.1)
@@ -295,14 +322,14 @@ class Horseshoe(Prior):
 
 
 class RegularizedHorseshoe(Horseshoe):
-    """The horseshoe's γ plus 1/slab², so that no group's standard deviation exceeds the slab.
+    """This adds 1/slab² to the horseshoe's γ, so no group's standard deviation exceeds the slab.
 
     Parameters
     ----------
     scale
-        That of :class:`Horseshoe`.
+        As for :class:`Horseshoe`.
     slab
-        Positive.
+        The limit on the standard deviation, which must be positive.
     """
 
     slab: float | None = learnt(1.0, spread=1.0)
@@ -325,9 +352,10 @@ class SpikeAndSlab(Prior):
     Parameters
     ----------
     inclusion
-        The probability that a group is not zero; above 0 and at most 1.
+        The probability that a group is not zero. It must be above 0, and at most 1.
     scale
-        The median standard deviation of its weights if so; positive.
+        The median standard deviation of the weights of a group that is not zero. It must be
+        positive.
     """
 
     inclusion: float | None = learnt(0.1, low=1e-8, high=0.999)
@@ -346,7 +374,9 @@ class SpikeAndSlab(Prior):
 
 
 class Custom(Prior):
-    """A fixed density for γ. To learn a hyperparameter of it, subclass :class:`Prior`.
+    """This gives γ a fixed density of your choice.
+
+    To learn a hyperparameter of that density, subclass :class:`Prior` instead.
 
     Parameters
     ----------
@@ -374,15 +404,16 @@ class Custom(Prior):
 class R2D2(Prior):
     """The groups divide R², the variance that the features explain, between them.
 
-    R² ~ Beta(a, b), and group i has the proportion φ_i of it, with φ ~ Dirichlet.
-    Declare ``hold_scale=True`` for R² to keep its meaning.
+    The total is R² ~ Beta(a, b), and the groups' proportions of it have a Dirichlet distribution.
+    Declare ``hold_scale=True``, so that R² keeps its meaning.
 
     Parameters
     ----------
     a, b
-        Both positive. The mean of R² is a/(a + b).
+        Two positive numbers. The mean of R² is a/(a + b).
     concentration
-        Of the Dirichlet; positive. The smaller, the fewer groups have most of R².
+        The concentration of the Dirichlet, which must be positive. The smaller it is, the fewer
+        groups have most of R².
     """
 
     a: float = 1.0
@@ -397,18 +428,21 @@ class R2D2(Prior):
         from numpyro.distributions import Beta, Gamma
 
         r_squared: Any = numpyro.sample("r_squared", Beta(self.a, self.b))
-        each = Gamma(self.concentration).expand(group_sizes.shape).to_event(1)
-        shares: Any = numpyro.sample("shares_base", each)  # over their sum, they are Dirichlet
+        # Independent gamma variables, divided by their sum, have a Dirichlet distribution.
+        shares_prior = Gamma(self.concentration).expand(group_sizes.shape).to_event(1)
+        shares: Any = numpyro.sample("shares_base", shares_prior)
+        # A group's part of R² is spread over its features, and γ is the inverse of the result.
         return group_sizes * shares.sum() / (r_squared * shares)
 
 
 class ByGroup(Prior):
-    """A different prior for different groups. Each learns its own hyperparameters.
+    """This gives different groups different priors, each of which learns separate hyperparameters.
 
     Parameters
     ----------
     priors
-        By group. A key is a group's label or, failing that, its position; or a tuple of those.
+        A dict of priors. A key is a group's label or, failing that, its position. It can also be a
+        tuple of labels or positions.
     default
         The prior of all other groups.
 
@@ -419,18 +453,19 @@ class ByGroup(Prior):
     ByGroup({('age', 'sex'): Laplace()}, default=Horseshoe())
     """
 
-    keys: tuple[tuple[Any, ...], ...]
-    parts: tuple[Prior, ...]  # the default, then that of each key
+    keys: tuple[tuple[Any, ...], ...]  # the groups that each listed prior is for
+    parts: tuple[Prior, ...]  # the default, followed by the listed priors
 
     def __init__(self, priors: Mapping[Any, Prior], default: Prior):
         if not isinstance(priors, Mapping):
             raise TypeError(f"ByGroup needs a dict of priors by group; got {priors!r}.")
-        for part in (parts := (default, *priors.values())):
+        parts = (default, *priors.values())
+        for part in parts:
             if not isinstance(part, Prior):
                 raise TypeError(f"ByGroup needs instances such as priors.Laplace(); got {part!r}.")
             if isinstance(part, ByGroup) or family_of(part) in ("improper", "coupled"):
                 raise ValueError(f"ByGroup needs proper priors of one group's γ; got {part!r}.")
-        keys = tuple(tuple(k) if isinstance(k, tuple | range) else (k,) for k in priors)
+        keys = tuple(tuple(key) if isinstance(key, tuple | range) else (key,) for key in priors)
         object.__setattr__(self, "keys", keys)
         object.__setattr__(self, "parts", parts)
 
@@ -438,32 +473,30 @@ class ByGroup(Prior):
         priors = brief(dict(zip(self.keys, self.parts[1:], strict=True)))
         return f"ByGroup({priors}, default={self.parts[0]!r})"
 
-    def _left_out(self) -> dict[str, Range]:
-        each = ((prefix, learnt_ranges(part)) for prefix, part in parts_of(self).items())
-        return {prefix + name: span for prefix, own in each for name, span in own.items()}
+    def _learnt_ranges(self) -> dict[str, Range]:
+        """Gather the learnt hyperparameters of all the parts, under prefixed names."""
+        ranges = {}
+        for prefix, part in parts_of(self).items():
+            for name, value_range in learnt_ranges(part).items():
+                ranges[prefix + name] = value_range
+        return ranges
 
-    def _holding(self, values: Mapping[str, Any]) -> Self:
-        parts = (
-            with_values(part, {name: values[prefix + name] for name in learnt_ranges(part)})
-            for prefix, part in parts_of(self).items()
-        )
-        return super()._holding({"parts": tuple(parts)})
-
-
-def parts_of(prior: Prior) -> dict[str, Prior]:
-    """The priors that it is made of, by the prefix of their hyperparameters' names."""
-    if not isinstance(prior, ByGroup):
-        return {"": prior}
-    return {f"part{k}_" if k else "default_": part for k, part in enumerate(prior.parts)}
+    def _with_values(self, values: Mapping[str, Any]) -> Self:
+        """Pass each value to the part whose prefix it has."""
+        parts = []
+        for prefix, part in parts_of(self).items():
+            part_values = {name: values[prefix + name] for name in learnt_ranges(part)}
+            parts.append(with_values(part, part_values))
+        return super()._with_values({"parts": tuple(parts)})
 
 
 class DescribedPrior(Prior):
-    """What a saved file keeps of a user's own prior."""
+    """This stands for a user's prior in a loaded model, since a file holds no code."""
 
     description: str
 
     def __post_init__(self) -> None:
-        """There are no numbers to check."""
+        """Skip the usual checks, as there are no numbers to check."""
 
     def __repr__(self) -> str:
         return self.description
@@ -475,45 +508,7 @@ class DescribedPrior(Prior):
         )
 
 
-class InverseWishart(Declaration):
-    """Ω_i ~ InverseWishart(D_i + υ − 1, λI), the covariance within a group of features.
-
-    Parameters
-    ----------
-    upsilon, lambda_
-        Both positive. The larger υ, the nearer Ω_i stays to its mean, λI/(υ − 2).
-    singletons
-        Give a group of one feature an Ω_i too. By default it has Ω_i = 1, because there Ω_i is
-        only a second scale and takes over the job of γ_i.
-    """
-
-    upsilon: float | None = learnt(4.0, low=1e-2, high=1e2, spread=_TAIL_STD)
-    lambda_: float | None = learnt(4.0)
-    singletons: bool = False
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._require_positive("upsilon", "lambda_")
-
-
-class GraphicalLasso(Declaration):
-    """A sparse inverse for Σ or for each Ω_i, so that few tasks or features are directly linked.
-
-    Their correlation matrix R has a density ∝ Π_{i<j} (1 + 100·abs(R⁻¹)_ij)^(−penalty). That is the
-    adaptive graphical lasso (Wang, 2012): each entry is Laplace, with a gamma rate of its own.
-
-    Parameters
-    ----------
-    penalty
-        Positive. VI and EP keep a link if its squared z-score is over about four times this.
-    """
-
-    penalty: float = 2.0
-
-    def __post_init__(self) -> None:
-        self._require_positive("penalty")
-
-
+# These are the names that saved files and the command line use.
 BUILT_IN: dict[str, type[Prior]] = {
     "variance_gamma": VarianceGamma,
     "student_t": StudentT,
@@ -527,26 +522,91 @@ BUILT_IN: dict[str, type[Prior]] = {
     "spike_and_slab": SpikeAndSlab,
     "r2d2": R2D2,
 }
-"""By the name that saved files and the command line use."""
+
+
+# --- Questions about a prior ---
+
+
+def parts_of(prior: Prior) -> dict[str, Prior]:
+    """Return the priors of which a prior is made, keyed by the prefix of their hyperparameters.
+
+    Only a ``ByGroup`` has several parts. Any other prior is its only part, with an empty prefix.
+    """
+    if not isinstance(prior, ByGroup):
+        return {"": prior}
+    default, *listed_priors = prior.parts
+    parts = {"default_": default}
+    for number, part in enumerate(listed_priors, start=1):
+        parts[f"part{number}_"] = part
+    return parts
 
 
 def family_of(prior: Prior) -> Family:
-    """What a method must be able to handle to fit this prior."""
+    """Say what a method must be able to handle to fit this prior.
+
+    - ``"point_mass"``: a group can be exactly zero.
+    - ``"coupled"``: the groups' precisions depend on each other, through ``sample_precisions``.
+    - ``"density"``: γ has an arbitrary density, from ``precision``.
+    - ``"improper"``: the prior is ARD, a limit of the GIG that cannot be normalised.
+    - ``"gig"``: γ has a GIG distribution, from ``gig``.
+    """
     if any(isinstance(part, SpikeAndSlab) for part in parts_of(prior).values()):
         return "point_mass"
     if type(prior).sample_precisions is not Prior.sample_precisions:
         return "coupled"
-    method = type(prior).precision  # a user's hyperparameter can have this name
-    if isinstance(prior, ByGroup) or (callable(method) and method is not Prior.precision):
+    # A user can name a hyperparameter ``precision``, and the attribute is then not a method.
+    precision = type(prior).precision
+    defines_precision = callable(precision) and precision is not Prior.precision
+    if defines_precision or isinstance(prior, ByGroup):
         return "density"
     return "improper" if isinstance(prior, ARD) else "gig"
 
 
-def site_name(declaration: Declaration, name: str) -> str:
-    """The site of a hyperparameter. Its own name can be that of another site, as ``scale`` is."""
-    return f"prior_{name}" if isinstance(declaration, Prior) and name in _TAKEN_NAMES else name
-
-
 def has_closed_forms(prior: Prior) -> bool:
-    """Whether it is read through ``gig``, and not through ``precision``."""
+    """Tell whether the methods read this prior through ``gig``, and not through ``precision``."""
     return family_of(prior) in ("gig", "improper")
+
+
+def site_name(declaration: Declaration, name: str) -> str:
+    """Return the name of a hyperparameter's site, with a prefix if it is taken, as ``scale`` is."""
+    is_taken = name in _MODEL_SITE_NAMES or name in _DIMENSION_NAMES
+    return f"prior_{name}" if is_taken and isinstance(declaration, Prior) else name
+
+
+def check_density(prior: Prior, n_tasks: int, group_size: int) -> None:
+    """Refuse a GIG prior whose ω, χ and φ do not give a proper density for such a group.
+
+    Learnt hyperparameters are checked at their initial values. Traced values cannot be checked.
+    """
+    if not has_closed_forms(prior) or any(map(is_traced, vars(prior).values())):
+        return
+    initial_values = {name: value_range.start for name, value_range in learnt_ranges(prior).items()}
+    parameters = with_values(prior, initial_values).gig(n_tasks, group_size)
+    is_sequence = isinstance(parameters, tuple | list)
+    if is_sequence and any(map(is_traced, parameters)):
+        return
+    if not is_sequence or len(parameters) != 3:
+        raise TypeError(
+            f"{type(prior).__name__}.gig must return (omega, chi, phi); got {parameters!r}. To "
+            "give a distribution, define precision() in its place."
+        )
+    requirement = _unmet_requirement(*map(float, parameters))
+    if requirement is not None:
+        context = f" for a group of {group_size}" if group_size > 1 else ""
+        raise ValueError(f"{type(prior).__name__}: {requirement}{context}.")
+
+
+def _unmet_requirement(omega: float, chi: float, phi: float) -> str | None:
+    """Say why a GIG's parameters do not give a proper density, or return None if they do."""
+    # The comparisons are negated so that NaN fails them.
+    if not chi >= 0:
+        return f"chi must not be negative; got {chi:g}"
+    if not phi >= 0:
+        return f"phi must not be negative; got {phi:g}"
+    if chi == 0 and phi == 0:
+        return "chi or phi must be positive"
+    if chi == 0 and not omega > 0:
+        return f"omega must be positive when chi is 0; got {omega:g}"
+    if phi == 0 and not omega < 0:
+        return f"omega must be negative when phi is 0; got {omega:g}"
+    return None

@@ -1,37 +1,86 @@
-"""The base class, which derives all that it can from a NumPyro distribution."""
+"""The base class of the likelihoods derives all that it can from a NumPyro distribution.
+
+A user's likelihood therefore needs only that distribution. A built-in likelihood overrides the
+methods for which it has closed forms, which run on NumPy and so spare a fit from loading JAX.
+"""
 
 import dataclasses
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 import numpy as np
 
 from .._arrays import Array, namespace
 from .._constants import NOISE_FLOOR
 from .._hyperparameters import Declaration, Range, learnt_ranges, with_values
-from . import integrals
+from .integrals import even_nodes, log_integral, matching_site
+from .quantiles import continuous_quantile
 
 if TYPE_CHECKING:
     from numpyro.distributions import Distribution
 
+# Users' subclasses register here by name, which is how a saved model finds its likelihood again.
 USER_DEFINED: dict[str, type["Likelihood"]] = {}
-"""Users' subclasses by name, which is how a saved model finds one again."""
-_CLOSED_FORMS = (
-    *("_is_conjugate", "_is_whole", "_needs", "_allows", "_standardized", "_constant_fit"),
-    *("_log_prob", "_moments", "_cdf", "_simulate", "_predict", "_log_density", "_quantile"),
-    *("_rough_predictor", "_information", "_sensitivity", "_match_site"),
-    *("_latent_interval", "_latent_moments"),
+
+# These attributes of a built-in likelihood hold only for its particular distribution. A user's
+# subclass that redefines the distribution gets the general versions of the base class instead.
+_DISTRIBUTION_SPECIFIC_ATTRIBUTES = (
+    "_is_conjugate",
+    "_is_whole",
+    "_needs",
+    "_allows",
+    "_standardized",
+    "_constant_fit",
+    "_log_prob",
+    "_moments",
+    "_cdf",
+    "_simulate",
+    "_predict",
+    "_log_density",
+    "_quantile",
+    "_rough_predictor",
+    "_information",
+    "_sensitivity",
+    "_match_site",
+    "_latent_interval",
+    "_latent_moments",
 )
-"""What a built-in likelihood knows of its own distribution, and so of no other."""
-_LOG_LARGEST, _SIMULATED = 300.0, 4000
+
+# ``bounded_exp`` caps its exponent here, so that the square of its result is still finite.
+_MAX_EXPONENT = 300.0
+
+# Without a closed form, the f that gives a target its average value is sought among these.
+_TRIAL_PREDICTORS = np.linspace(-15, 15, 601)
+
+# Without a distribution function, a quantile is that of this many simulated targets.
+_N_QUANTILE_DRAWS = 4000
+
+# To limit the memory that those draws take, about this many observations are simulated at a time.
+_N_OBSERVATIONS_PER_BATCH = 500
+
+# The derivative of the target's mean in f is a central difference over this step.
+_DIFFERENCE_STEP = 0.01
+
+# The rough information from which EP starts is kept above this, as EP divides by it.
+_MIN_INFORMATION = 1e-6
+
+# It is kept below this, as a target's variance can round to zero.
+_MAX_INFORMATION = 1e6
+
+
+def bounded_exp(log_value: Array) -> Array:
+    """Compute exp, saturating before the square of the result could overflow."""
+    xp = namespace(log_value)
+    return xp.exp(xp.minimum(log_value, _MAX_EXPONENT))
 
 
 class Likelihood(Declaration):
-    """Base class of the distributions of a target, given its linear predictor f = wᵀx + μ.
+    """This is the base class of the distributions of a target, given f = wᵀx + μ.
 
-    Define :meth:`distribution`, and declare any parameter as an attribute with
-    :func:`sbmtl.priors.learnt`; each task then learns its own. That serves EP, NUTS and every
-    prediction. Set ``has_noise = True`` if f is a location and ``noise_std`` its scale.
+    To add a likelihood, define :meth:`distribution`. That is all that EP, NUTS and predictions
+    need. Declare any parameter as an attribute with :func:`sbmtl.priors.learnt`, and each task will
+    learn a separate value. Set ``has_noise = True`` if the linear predictor f is the location of
+    the distribution and ``noise_std`` is its scale.
 
     Examples
     --------
@@ -45,34 +94,29 @@ class Likelihood(Declaration):
     Model(Laplace(), likelihood=Gamma(shape=3.0))
     """
 
-    # Below, ``noise`` is always σ², and ``mean`` and ``variance`` are those of f.
-
     has_noise: ClassVar[bool] = False
-    """Whether σ² is a parameter, so that the target is centred and scaled. If not, it is 1."""
-    _reads: ClassVar[str] = "numbers"  # or "labels", "ordinal" or "classes"
-    _is_conjugate: ClassVar[bool] = False  # whether the working target is N(f, σ²)
+    """Whether σ² is a parameter. If so, the target is centred and scaled. If not, σ² is 1."""
+
+    # How a column of Y is read.
+    _reads: ClassVar[Literal["numbers", "labels", "ordinal", "classes"]] = "numbers"
+    # Whether the working target is exactly N(f, σ²).
+    _is_conjugate: ClassVar[bool] = False
+    # Whether outliers are expected, so that they should not set the target's centre and scale.
     _has_outliers: ClassVar[bool] = False
+    # Whether the target is a count.
     _is_whole: ClassVar[bool] = False
+    # How an error describes the values that the target can take.
     _needs: ClassVar[str] = "values that its distribution can give"
 
     def __init_subclass__(cls) -> None:
+        """Check and register a user's subclass."""
         super().__init_subclass__()
-        if cls.__module__.startswith("sbmtl."):
+        is_built_in = cls.__module__.startswith("sbmtl.")
+        if is_built_in:
             return
-        spans = (field.metadata.get("range") for field in dataclasses.fields(cls))
-        if any(span and span.prior is not None for span in spans):
-            raise TypeError(
-                f"{cls.__name__}: a likelihood's parameter has a normal hyperprior. Give learnt() "
-                "its spread, in place of prior."
-            )
+        _refuse_declared_hyperpriors(cls)
         if "distribution" in vars(cls):
-            if cls._defines("_to_working") or cls._reads == "ordinal":
-                raise TypeError(
-                    f"{cls.__name__} cannot redefine distribution(), as its base class "
-                    "also transforms its target. Subclass Likelihood instead."
-                )
-            for name in set(_CLOSED_FORMS) - set(vars(cls)):
-                setattr(cls, name, getattr(Likelihood, name))
+            _drop_inherited_closed_forms(cls)
         USER_DEFINED[cls.__name__] = cls
 
     def distribution(self, f: Array, noise_std: Array) -> "Distribution":
@@ -81,195 +125,294 @@ class Likelihood(Declaration):
         Parameters
         ----------
         f, noise_std
-            Arrays that broadcast together, as do the learnt attributes. Use ``jax.numpy`` on them.
+            The linear predictor and the standard deviation of the noise. These arrays broadcast
+            together, as do the learnt attributes. Use ``jax.numpy`` on them.
 
         Returns
         -------
         numpyro.distributions.Distribution
-            Of that batch shape.
+            A distribution whose batch shape is the shape to which those arrays broadcast.
         """
         raise NotImplementedError(f"{type(self).__name__} must define distribution().")
 
     @classmethod
     def _defines(cls, method: str) -> bool:
+        """Tell whether this class overrides the base class's method of that name."""
         return getattr(cls, method) is not getattr(Likelihood, method)
 
-    def _ask(self, question: Callable[[Any], Any], f: Array, noise: Array) -> Any:
-        """Put a question to the distribution, in float64 and in the caller's kind of array.
+    def _from_distribution(self, function: Callable[[Any], Any], f: Array, noise: Array) -> Any:
+        """Apply a function to the NumPyro distribution, in float64.
 
-        Mapping over an axis of length 1 keeps NumPyro from refusing f far out in the tails.
+        The result holds NumPy arrays if f and the noise are NumPy's, and otherwise JAX arrays.
         """
         import jax
 
-        with jax.enable_x64(True):
-            ask = jax.vmap(lambda f: question(self.distribution(f, noise**0.5)))
-            answer = jax.tree.map(lambda part: part[0], ask(jax.numpy.asarray(f, float)[None]))
-        return jax.tree.map(np.asarray, answer) if namespace(f, noise) is np else answer
+        def evaluate(f: Array) -> Any:
+            return function(self.distribution(f, noise**0.5))
 
-    # Its parameters, on their free scales.
+        with jax.enable_x64(True):
+            # NumPyro would refuse some parameters that an extreme f gives, but it cannot check
+            # traced values. Mapping over a new axis of length 1 makes f a traced value.
+            mapped_result = jax.vmap(evaluate)(jax.numpy.asarray(f, float)[None])
+            result = jax.tree.map(lambda array: array[0], mapped_result)
+        return jax.tree.map(np.asarray, result) if namespace(f, noise) is np else result
+
+    # --- The learnt parameters, which a fit holds on their free scales (see ``Range``) ---
 
     def _ranges(self) -> dict[str, Range]:
+        """Return the range of each parameter that is learnt, by name."""
         return learnt_ranges(self)
 
-    def _at(self, free: Array) -> Self:
-        """With a row of values for each parameter, or for one task a number."""
-        ranges = enumerate(self._ranges().items())
-        return with_values(self, {name: span.from_free(free[k]) for k, (name, span) in ranges})
-
-    def _filled(self, free: np.ndarray) -> Self:
-        """As one task's declaration."""
-        values = vars(self._at(free))
-        return dataclasses.replace(
-            self, **{n: np.asarray(values[n]).tolist() for n in self._learnt()}
-        )
-
-    def _learnt(self) -> list[str]:
+    def _learnt_fields(self) -> list[str]:
+        """Return the names of the attributes that ``_at`` fills in."""
         return list(self._ranges())
 
-    # Reading the targets. A fit sees *working* targets, which are standardised if they have noise.
+    def _at(self, free: Array) -> Self:
+        """Return a copy with these values of the learnt parameters.
+
+        ``free`` is (parameters, tasks), or (parameters,) for a single task. The values are not
+        checked, so JAX can be tracing them.
+        """
+        values = {
+            name: value_range.from_free(free[index])
+            for index, (name, value_range) in enumerate(self._ranges().items())
+        }
+        return with_values(self, values)
+
+    def _filled(self, free: np.ndarray) -> Self:
+        """Return the likelihood as a user would declare it with a single task's values."""
+        fitted = self._at(free)
+        values = {
+            name: np.asarray(getattr(fitted, name)).tolist() for name in self._learnt_fields()
+        }
+        return dataclasses.replace(self, **values)
+
+    # --- Reading the targets ---
+    #
+    # A fit sees *working targets*. These are the targets after any transformation, such as a
+    # logarithm, and they are then standardised if the likelihood has noise.
 
     def _allows(self, y: np.ndarray) -> np.ndarray:
-        start = np.array([span.to_free(span.start) for span in self._ranges().values()])
-        return self._at(start)._ask(lambda d: d.support(y), np.zeros_like(y), np.ones(()))
+        """Tell whether each target is a value that the likelihood can give."""
+        initial_values = [
+            value_range.to_free(value_range.start) for value_range in self._ranges().values()
+        ]
+        likelihood = self._at(np.array(initial_values))
+        return likelihood._from_distribution(
+            lambda distribution: distribution.support(y), f=np.zeros_like(y), noise=np.ones(())
+        )
 
     def _with_levels(self, levels: tuple[Any, ...]) -> "Likelihood":
+        """Return the likelihood for a target that turns out to have these levels or classes."""
         return self
 
     def _to_working(self, y: Array) -> Array:
+        """Transform targets to working targets, without standardising them."""
         return y
 
     def _standardized(self, centre: float, scale: float) -> "Likelihood":
-        """The likelihood of (working target − centre)/scale."""
+        """Return the likelihood of (working target − centre)/scale."""
         return self
 
     def _constant_fit(self, average: Array, variance: Array, count: Array) -> tuple[Array, Array]:
-        """f and σ² without features, from the average, variance and count of working targets."""
-        if self.has_noise:
-            return average, np.maximum(
-                variance, NOISE_FLOOR * np.where(average == 0, 1, average**2)
-            )
-        trials = np.linspace(-15, 15, 601)[:, None] + 0 * average
-        distances = np.abs(self._moments(trials, np.ones(()))[0] - average)
-        return trials[np.nan_to_num(distances, nan=np.inf).argmin(0), 0], np.ones_like(average)
+        """Estimate f and σ² for a model that has no features.
 
-    # The target given f. A built-in kind has these in NumPy, which spares it JAX.
+        The arguments are the average, the variance and the number of each task's working targets.
+        """
+        if self.has_noise:
+            min_noise = NOISE_FLOOR * np.where(average == 0, 1, average**2)
+            return average, np.maximum(variance, min_noise)
+        trials = _TRIAL_PREDICTORS[:, None] + np.zeros_like(average)  # (trials, tasks)
+        target_means, _ = self._moments(trials, np.ones(()))
+        errors = np.nan_to_num(np.abs(target_means - average), nan=np.inf)
+        return _TRIAL_PREDICTORS[errors.argmin(0)], np.ones_like(average)
+
+    # --- The target, given f ---
 
     def _log_prob(self, y: Array, f: Array, noise: Array) -> Array:
+        """Compute ln p(y | f), which is −∞ for a target that the distribution cannot give."""
         import jax.numpy as jnp
 
-        def log_prob(d: Any) -> Array:
-            is_allowed = d.support(y)
-            logs = d.log_prob(jnp.where(is_allowed, y, d.support.feasible_like(y)))
-            return jnp.where(is_allowed, logs, -np.inf)
+        def log_prob(distribution: Any) -> Array:
+            is_allowed = distribution.support(y)
+            allowed_y = jnp.where(is_allowed, y, distribution.support.feasible_like(y))
+            return jnp.where(is_allowed, distribution.log_prob(allowed_y), -np.inf)
 
-        return self._ask(log_prob, f, noise)
+        return self._from_distribution(log_prob, f, noise)
 
     def _moments(self, f: Array, noise: Array) -> tuple[Array, Array]:
-        """Tails too heavy to have them leave the location, and an infinite variance."""
-        mean, variance = self._ask(lambda d: (d.mean + 0 * f, d.variance + 0 * f), f, noise)
+        """Compute the mean and the variance of the target, given f.
+
+        If the noise has tails too heavy for a mean, return its location f and an infinite variance.
+        """
+
+        def moments(distribution: Any) -> tuple[Array, Array]:
+            # A moment that does not depend on f must still have its shape.
+            zeros = np.zeros(np.shape(f))
+            return distribution.mean + zeros, distribution.variance + zeros
+
+        mean, variance = self._from_distribution(moments, f, noise)
+        if not self.has_noise:
+            return mean, variance
         xp = namespace(mean)
-        has_none = xp.isnan(mean) & self.has_noise
-        return xp.where(has_none, f, mean), xp.where(has_none, np.inf, variance)
+        has_no_mean = xp.isnan(mean)
+        return xp.where(has_no_mean, f, mean), xp.where(has_no_mean, np.inf, variance)
 
     def _cdf(self, y: Array, f: Array, noise: Array) -> Array:
+        """Compute the probability that the target is at most y, given f. This is optional."""
         raise NotImplementedError
 
     def _simulate(self, rng: np.random.Generator, f: Array, residual: Array, noise: Array) -> Array:
-        """A latent Gaussian uses the draw of its noise, ``residual``, which can be correlated."""
+        """Draw a target for each f.
+
+        ``residual`` is a draw of normal noise, which can be correlated between tasks. Only a
+        ``LatentGaussian`` uses it.
+        """
         import jax
 
         key = jax.random.key(rng.integers(2**31))
-        return self._ask(lambda d: d.sample(key), f + 0 * noise, noise).astype(float)
+        f = f + np.zeros(np.shape(noise))  # so that each task has separate draws
+        draws = self._from_distribution(lambda distribution: distribution.sample(key), f, noise)
+        return draws.astype(float)
 
-    # The target with f integrated out.
+    # --- The target, with f ~ N(mean, variance) integrated out ---
 
     def _predict(self, mean: Array, variance: Array, noise: Array) -> tuple[Array, Array]:
-        """Its mean and variance."""
-        nodes, weights = integrals.even_nodes(mean, variance)
-        means, variances = self._moments(nodes, noise)
-        first = np.tensordot(weights, means, 1)
-        return first, np.tensordot(weights, variances + (means - first) ** 2, 1)
+        """Compute the predictive mean and variance of the target."""
+        nodes, weights = even_nodes(mean, variance)
+        node_means, node_variances = self._moments(nodes, noise)
+        target_mean = np.tensordot(weights, node_means, 1)
+        target_variance = np.tensordot(weights, node_variances + (node_means - target_mean) ** 2, 1)
+        return target_mean, target_variance
 
     def _log_density(
-        self, y: Array, mean: Array, variance: Array, noise: Array, near: Array | None = None
+        self,
+        y: Array,
+        mean: Array,
+        variance: Array,
+        noise: Array,
+        posterior_mean: Array | None = None,
     ) -> Array:
-        """``near`` is the mean of f given y, if that is known."""
-        if near is None and not np.any(variance):
+        """Compute the log predictive density, ln ∫ p(y | f) N(f | mean, variance) df.
+
+        ``posterior_mean`` is the mean of f given y. If it is known, it spares a search for the peak
+        of the integrand.
+        """
+        if posterior_mean is None and not np.any(variance):
             return self._log_prob(y, mean, noise)
         mean, variance, _ = namespace(mean, y).broadcast_arrays(mean, variance, y)
-        return integrals.log_integral(lambda f: self._log_prob(y, f, noise), mean, variance, near)
+        return log_integral(
+            lambda f: self._log_prob(y, f, noise), mean, variance, peak=posterior_mean
+        )
 
     def _quantile(self, proportion: float, mean: Array, variance: Array, noise: Array) -> Array:
-        """Of a new target, over an equal mixture along the first axis. Without a ``_cdf``, it is
-        that of simulated ones.
+        """Compute a quantile of a new target, (rows, tasks).
+
+        Here f has an equal mixture of normals, such as one for each posterior draw. So ``mean`` and
+        ``variance`` broadcast to (components, rows, tasks).
         """
-        mean, variance = np.broadcast_arrays(mean, variance, noise)[:2]
+        mean, variance, _ = np.broadcast_arrays(mean, variance, noise)
         if not self._defines("_cdf"):
             return self._simulated_quantile(proportion, mean, variance, noise)
-        nodes, weights = integrals.even_nodes(mean, variance)
+        nodes, weights = even_nodes(mean, variance)
 
-        def cdf(value: Array) -> Array:
+        def mixture_cdf(value: Array) -> Array:
             return np.tensordot(weights, self._cdf(value, nodes, noise), 1).mean(0)
 
-        centre = np.median(self._moments(mean, noise)[0], axis=0)
+        target_means, _ = self._moments(mean, noise)
+        centre = np.median(target_means, axis=0)
         width = np.sqrt(np.median(noise + variance, axis=0))
-        for _ in range(60):
-            is_outside = (cdf(centre - width) >= proportion) | (cdf(centre + width) < proportion)
-            if not is_outside.any():
-                break
-            width = np.where(is_outside, 4 * width, width)
-        return integrals.bisect(cdf, proportion, centre - width, centre + width)
+        return continuous_quantile(mixture_cdf, proportion, centre, width)
 
     def _simulated_quantile(
         self, proportion: float, mean: Array, variance: Array, noise: Array
     ) -> Array:
-        rng, noise = np.random.default_rng(0), np.broadcast_to(noise, mean.shape)
-        components, found = np.arange(_SIMULATED) % len(mean), np.empty(mean.shape[1:])
-        for start in range(0, len(found), step := max(1, 500 // mean.shape[-1])):
-            cells = components, slice(start, start + step)
-            f = rng.normal(mean[cells], np.sqrt(variance[cells]))
-            draws = self._simulate(rng, f, 0 * f, noise[cells])
-            found[cells[1]] = np.quantile(draws, proportion, axis=0, method="inverted_cdf")
-        return found
+        """Estimate that quantile from simulated targets. A fixed seed makes it repeatable."""
+        rng = np.random.default_rng(0)
+        noise = np.broadcast_to(noise, mean.shape)
+        component_of_draw = np.arange(_N_QUANTILE_DRAWS) % len(mean)
+        n_rows_per_batch = max(1, _N_OBSERVATIONS_PER_BATCH // mean.shape[-1])
 
-    # For the methods of inference.
+        quantiles = np.empty(mean.shape[1:])
+        for start in range(0, len(quantiles), n_rows_per_batch):
+            rows = slice(start, start + n_rows_per_batch)
+            batch = (component_of_draw, rows)
+            f = rng.normal(mean[batch], np.sqrt(variance[batch]))
+            draws = self._simulate(rng, f, residual=np.zeros_like(f), noise=noise[batch])
+            quantiles[rows] = np.quantile(draws, proportion, axis=0, method="inverted_cdf")
+        return quantiles
+
+    # --- What EP needs ---
 
     def _rough_predictor(self, y: Array) -> Array:
-        """f for one target alone, for EP to start from if the likelihood's curvature varies; or
-        NaN.
+        """Estimate f from a single target, or return NaN for no estimate.
+
+        EP starts from this estimate if the information varies with f, as that of a count does.
         """
         return np.nan * y
 
     def _information(self, mean: Array, noise: Array) -> Array:
-        """Roughly what one target says about f, for EP to start from."""
+        """Estimate the Fisher information of one target about f, for EP to start from.
+
+        Without noise it is (∂⟨y⟩/∂f)²/Var(y), as in a generalised linear model.
+        """
         if self.has_noise:
             return 1 / noise
-        (below, _), (above, variance) = (
-            self._moments(mean + step, noise) for step in (-0.01, 0.01)
-        )
-        return np.nan_to_num(((above - below) / 0.02) ** 2 / variance, nan=1.0).clip(1e-6, 1e6)
+        target_mean_below, _ = self._moments(mean - _DIFFERENCE_STEP, noise)
+        target_mean_above, target_variance = self._moments(mean + _DIFFERENCE_STEP, noise)
+        derivative = (target_mean_above - target_mean_below) / (2 * _DIFFERENCE_STEP)
+        information = np.nan_to_num(derivative**2 / target_variance, nan=1.0)
+        return information.clip(_MIN_INFORMATION, _MAX_INFORMATION)
 
     def _sensitivity(self, mean: Array, variance: Array) -> Array:
-        """How much a change in f counts towards EP's stopping rule."""
+        """Return the weight that EP's stopping rule gives to a squared change in f."""
         return namespace(mean).ones_like(mean)
 
     def _match_site(
         self, y: Array, mean: Array, cavity_variance: Array, noise: Array
     ) -> tuple[Array, Array]:
-        """EP's slope of ln Z, and site precision, for a cell whose tilted mean is ``mean``."""
-        return integrals.matching_site(lambda f: self._log_prob(y, f, noise), mean, cavity_variance)
+        """Find the site of an observation whose tilted mean is ``mean``.
+
+        Return the score ∂ ln Z/∂m, where m is the cavity's mean, and the site's precision.
+        """
+        return matching_site(lambda f: self._log_prob(y, f, noise), mean, cavity_variance)
+
+    # --- What VI and the Gibbs sampler need, and only a ``LatentGaussian`` has ---
 
     def _latent_interval(self, y: Array) -> tuple[Array, Array]:
-        """Where the latent f + noise lies, given the target. VI and the Gibbs sampler need it."""
+        """Return the ends of the interval in which the latent z = f + noise lies, given y."""
         raise NotImplementedError
 
     def _latent_moments(self, y: Array, mean: Array, noise: Array) -> tuple[Array, Array, Array]:
-        """The mean, variance and entropy of VI's factor for that latent."""
+        """Compute the mean, the variance and the entropy of VI's factor for the latent z."""
         raise NotImplementedError
 
 
+def _refuse_declared_hyperpriors(subclass: type[Likelihood]) -> None:
+    """Raise an error if a parameter is declared with ``learnt(prior=...)``."""
+    for field in dataclasses.fields(subclass):
+        value_range = field.metadata.get("range")
+        if value_range is not None and value_range.prior is not None:
+            raise TypeError(
+                f"{subclass.__name__}: a likelihood's parameter has a normal hyperprior. Give "
+                "learnt() its spread, in place of prior."
+            )
+
+
+def _drop_inherited_closed_forms(subclass: type[Likelihood]) -> None:
+    """Make a subclass that redefines its distribution derive everything from that distribution."""
+    if subclass._defines("_to_working") or subclass._reads == "ordinal":
+        raise TypeError(
+            f"{subclass.__name__} cannot redefine distribution(), as its base class "
+            "also transforms its target. Subclass Likelihood instead."
+        )
+    for name in _DISTRIBUTION_SPECIFIC_ATTRIBUTES:
+        if name not in vars(subclass):
+            setattr(subclass, name, getattr(Likelihood, name))
+
+
 class Undefined(Likelihood):
-    """What a saved file keeps of a user's own likelihood, if its class is not defined."""
+    """This stands for a user's likelihood in a loaded model, if its class is not defined."""
 
     description: str
 
@@ -281,9 +424,3 @@ class Undefined(Likelihood):
             f"The file holds only a description of the likelihood {self.description}. To predict, "
             "define its class again, and then load the file."
         )
-
-
-def bounded_exp(logs: Array) -> Array:
-    """Small enough to square."""
-    xp = namespace(logs)
-    return xp.exp(xp.minimum(logs, _LOG_LARGEST))

@@ -1,36 +1,38 @@
-"""Likelihoods of labels, classes, ordinal levels and counts."""
+"""Labels, classes and ordinal levels say in which interval a latent z ~ N(f, σ²) lies.
 
-from typing import TYPE_CHECKING, Any, Self
+Such a target cannot show the scale of z, so the variance of its noise is fixed at 1. If part of
+that noise is shared with other tasks and counted in f, then σ² is the part that remains.
+"""
+
+from typing import Any, Self
 
 import numpy as np
-from scipy.special import betainc, gammaincc, gammaincinv, ndtri
 
 from .._arrays import Array, namespace, special
-from .._hyperparameters import Range, learnt, with_values
-from .base import Likelihood, bounded_exp
-from .integrals import even_nodes, normal_quantile, whole_quantiles
+from .._hyperparameters import Range, with_values
+from .base import Likelihood
 from .latent import LatentGaussian
+from .quantiles import normal_mixture_quantile
+from .truncated_normal import inverse_mills
 
-if TYPE_CHECKING:
-    from numpyro.distributions import Distribution
+# A predicted probability stays this far from 0 and from 1, so that its logarithm is finite.
+_MIN_PROBABILITY = 1e-15
 
-_SMALLEST_PROBABILITY = 1e-15
-_HALLEY_STEPS = 2
-_GAP, _SPAN = Range(start=0.8, low=1e-3, high=30.0, spread=1.0), 3.2
-"""Between thresholds. With many levels it is centred lower, so that the gaps add up to the span."""
-_LOG_RATES = -60.0, 34.0
-"""Above the second, floats no longer hold every count."""
+# Halley's method converges cubically, so a probit's site needs only this many steps.
+_N_HALLEY_STEPS = 2
 
+# This is the range of each learnt gap between two neighbouring thresholds of an ordinal target.
+_GAP_RANGE = Range(start=0.8, low=1e-3, high=30.0, spread=1.0)
 
-def inverse_mills(z: Array) -> Array:
-    """pdf(z)/Φ(z), with finite values and gradients however far into either tail."""
-    return np.sqrt(2 / np.pi) / special(z).erfcx(namespace(z).minimum(z, 25.0) / -np.sqrt(2))
+# With many levels the gaps start smaller, so that together they span no more than this.
+_MAX_INITIAL_SPAN = 3.2
 
 
 class Probit(LatentGaussian):
-    """A label that is positive with probability Φ(f), eq. 13."""
+    """The target is a label that is positive with probability Φ(f), as in the paper's eq. 13."""
 
-    # Below, t is the label's sign.
+    # Below, t = ±1 is the label's sign, and h is the inverse Mills ratio. A *margin* is t times the
+    # mean of z over its standard deviation, so that the label has the probability Φ(margin).
 
     _reads = "labels"
     _needs = "binary labels, as 0 and 1 or as −1 and 1"
@@ -38,76 +40,94 @@ class Probit(LatentGaussian):
     def _allows(self, y: np.ndarray) -> np.ndarray:
         return (y == 0) | (np.abs(y) == 1)
 
+    def _observe(self, latent: Array) -> Array:
+        return (latent > 0).astype(latent.dtype)
+
+    def _latent_interval(self, y: Array) -> tuple[Array, Array]:
+        is_positive = y > 0
+        return np.where(is_positive, 0, -np.inf), np.where(is_positive, np.inf, 0)
+
     def _constant_fit(self, average: Array, variance: Array, count: Array) -> tuple[Array, Array]:
-        rate = (average * count + 0.5) / (count + 1)  # half a count of each keeps f finite
-        return special(rate).ndtri(rate), np.ones_like(rate)
+        # Half an imaginary label of each sign keeps f finite.
+        probability = (average * count + 0.5) / (count + 1)
+        return special(probability).ndtri(probability), np.ones_like(probability)
 
-    def _information(self, mean: Array, noise: Array) -> Array:
-        return inverse_mills(mean) * inverse_mills(-mean)
-
-    def _sensitivity(self, mean: Array, variance: Array) -> Array:
-        total = 1 + variance
-        return namespace(mean).exp(-(mean**2) / total) / (2 * np.pi * total)
+    def _log_prob(self, y: Array, f: Array, noise: Array) -> Array:
+        margin = namespace(y, f).where(y > 0, f, -f) / noise**0.5
+        return special(f).log_ndtr(margin)
 
     def _predict(self, mean: Array, variance: Array, noise: Array) -> tuple[Array, Array]:
         probability = special(mean).ndtr(mean / np.sqrt(variance + noise))
-        probability = probability.clip(_SMALLEST_PROBABILITY, 1 - _SMALLEST_PROBABILITY)
+        probability = probability.clip(_MIN_PROBABILITY, 1 - _MIN_PROBABILITY)
         return probability, probability * (1 - probability)
 
-    def _log_prob(self, y: Array, f: Array, noise: Array) -> Array:
-        return special(f).log_ndtr(namespace(y, f).where(y > 0, f, -f) / noise**0.5)
-
     def _quantile(self, proportion: float, mean: Array, variance: Array, noise: Array) -> Array:
-        """Of the label's probability."""
-        return special(mean).ndtr(
-            normal_quantile(proportion, mean / np.sqrt(noise), variance / noise)
-        )
+        """Compute a quantile of the label's probability Φ(f/σ), and not of the label itself."""
+        margin = normal_mixture_quantile(proportion, mean / np.sqrt(noise), variance / noise)
+        return special(mean).ndtr(margin)
 
-    def _observe(self, latent: Array) -> Array:
-        return (latent > 0).astype(latent.dtype)
+    def _information(self, mean: Array, noise: Array) -> Array:
+        """Compute the Fisher information, pdf(f)²/(Φ(f)Φ(−f))."""
+        return inverse_mills(mean) * inverse_mills(-mean)
+
+    def _sensitivity(self, mean: Array, variance: Array) -> Array:
+        """Compute the squared derivative of the predicted probability in the mean of f."""
+        total_variance = 1 + variance
+        return namespace(mean).exp(-(mean**2) / total_variance) / (2 * np.pi * total_variance)
 
     def _match_site(
         self, y: Array, mean: Array, cavity_variance: Array, noise: Array
     ) -> tuple[Array, Array]:
-        """The cavity's margin z solves z + a·h(z) = t·mean/√(σ² + v), where a = v/(σ² + v), v is
-        the cavity's variance and h the inverse Mills ratio. Solving for it spares a site per cell.
+        """Find the site by solving for the cavity's margin u, which spares EP from storing it.
 
-        Halley's method starts from the root under h ≈ (√(z² + 8/π) − z)/2, and ends within 10⁻⁶.
+        If the cavity has the variance v, then u solves
+
+            u + a·h(u) = t·mean/√(σ² + v),    where a = v/(σ² + v).
+
+        Halley's method starts from the root under σ² = 1 and h(u) ≈ (√(u² + 8/π) − u)/2. If σ² is
+        indeed 1, it ends within 10⁻⁶. It uses h′ = −h·(h + u) and h″ = −h′·(2h + u) − h.
         """
         xp = namespace(mean)
-        slope_of_margin = xp.where(y > 0, 1.0, -1.0) / xp.sqrt(noise + cavity_variance)
-        precision, tilted_margin = slope_of_margin**2, slope_of_margin * mean
-        proportion = cavity_variance * precision
-        gap = tilted_margin - xp.sqrt(tilted_margin**2 + 8 / np.pi * precision)
-        z = tilted_margin + cavity_variance * gap / 2
-        for _ in range(_HALLEY_STEPS):
-            hazard = inverse_mills(z)
-            fall = hazard * (hazard + z)  # −h′
-            bend = fall * (2 * hazard + z) - hazard  # h″
-            miss, slope = z + proportion * hazard - tilted_margin, 1 - proportion * fall
-            step = miss * slope / (slope**2 - proportion * bend * miss / 2)
-            z = z - step
-        hazard = hazard + step * (fall + step * bend / 2)
-        curvature = xp.clip(fall + step * bend, 0, 1) * precision
-        return slope_of_margin * hazard, curvature / (1 - curvature * cavity_variance)
+        margin_per_unit = xp.where(y > 0, 1.0, -1.0) / xp.sqrt(noise + cavity_variance)
+        latent_precision = margin_per_unit**2
+        tilted_margin = margin_per_unit * mean
+        a = cavity_variance * latent_precision
+
+        root = xp.sqrt(tilted_margin**2 + 8 / np.pi * latent_precision)
+        u = tilted_margin + cavity_variance * (tilted_margin - root) / 2
+        for _ in range(_N_HALLEY_STEPS):
+            h = inverse_mills(u)
+            minus_h_prime = h * (h + u)
+            h_double_prime = minus_h_prime * (2 * h + u) - h
+            residual = u + a * h - tilted_margin
+            derivative = 1 - a * minus_h_prime
+            step = residual * derivative / (derivative**2 - a * h_double_prime * residual / 2)
+            u = u - step
+
+        # Taylor series carry h and −h′ over the last step, which saves evaluating them again.
+        h = h + step * (minus_h_prime + step * h_double_prime / 2)
+        minus_h_prime = xp.clip(minus_h_prime + step * h_double_prime, 0, 1)
+        score = margin_per_unit * h
+        information = minus_h_prime * latent_precision
+        return score, information / (1 - information * cavity_variance)
 
     def _latent_moments(self, y: Array, mean: Array, noise: Array) -> tuple[Array, Array, Array]:
-        """Eq. 14, N(ν, 1) cut off at zero: with h = pdf(tν)/Φ(tν), its mean is ν + th and its
-        variance 1 − h(h + tν).
+        """Compute the moments of the paper's eq. 14, which is N(ν, 1) truncated at zero.
+
+        With ν = ``mean`` and h = h(tν), its mean is ν + th and its variance is 1 − h·(h + tν).
         """
         sign = namespace(mean).where(y > 0, 1.0, -1.0)
         margin = sign * mean
-        hazard = inverse_mills(margin)
-        entropy = (1 + np.log(2 * np.pi) - margin * hazard) / 2 + special(mean).log_ndtr(margin)
-        return mean + sign * hazard, 1 - hazard * (hazard + margin), entropy
-
-    def _latent_interval(self, y: Array) -> tuple[Array, Array]:
-        return np.where(y > 0, 0, -np.inf), np.where(y > 0, np.inf, 0)
+        h = inverse_mills(margin)
+        entropy = (1 + np.log(2 * np.pi) - margin * h) / 2 + special(mean).log_ndtr(margin)
+        return mean + sign * h, 1 - h * (h + margin), entropy
 
 
 class Categorical(Probit):
-    """Classes in no order. Each class becomes a task, the label ``target=class``, and a row's
-    probabilities are divided by their sum. A target with two classes is one plain label.
+    """The target is one of several classes that have no order.
+
+    Each class becomes a task, whose label is named ``target=class``. A row's probabilities are
+    then divided by their sum. A target with two classes is a single, plain label.
     """
 
     _reads = "classes"
@@ -117,9 +137,9 @@ class Categorical(Probit):
 
 
 class Ordinal(LatentGaussian):
-    """Ordinal levels. A row's level is the count of thresholds that f + N(0, 1) exceeds.
+    """The target is an ordered level, set by the number of thresholds that f + N(0, 1) exceeds.
 
-    Predictions are in the levels' own numbers or, if they are words, count from 0.
+    Predictions use the levels' numbers. Levels that are words are numbered 0, 1, 2 and so on.
 
     Parameters
     ----------
@@ -127,7 +147,8 @@ class Ordinal(LatentGaussian):
         The levels, lowest first. By default they are the numbers that the target has, or the
         categories of an ordered categorical.
     thresholds
-        Rising, and one fewer than the levels. By default they are learnt, and sum to zero.
+        The thresholds, which must rise, and be one fewer than the levels. By default they are
+        learnt, and sum to zero.
     """
 
     levels: Any = None
@@ -138,190 +159,93 @@ class Ordinal(LatentGaussian):
 
     def __post_init__(self) -> None:
         for name in ("levels", "thresholds"):
-            if (given := getattr(self, name)) is not None:
-                object.__setattr__(self, name, tuple(np.ravel(given).tolist()))
-        if self.levels is not None and not 1 < len(set(self.levels)) == len(self.levels):
-            raise ValueError(f"Ordinal needs two or more different levels; got {self.levels}.")
-        if self.levels is not None and (np.diff(self._values) <= 0).any():
-            raise ValueError(f"Ordinal: levels that are numbers must rise; got {self.levels}.")
+            declared = getattr(self, name)
+            if declared is not None:
+                object.__setattr__(self, name, tuple(np.ravel(declared).tolist()))
+
+        if self.levels is not None:
+            has_repeats = len(set(self.levels)) < len(self.levels)
+            if len(self.levels) < 2 or has_repeats:
+                raise ValueError(f"Ordinal needs two or more different levels; got {self.levels}.")
+            if (np.diff(self._values) <= 0).any():
+                raise ValueError(f"Ordinal: levels that are numbers must rise; got {self.levels}.")
+
         if self.thresholds is not None:
-            n_levels = len(self.thresholds) + 1 if self.levels is None else len(self.levels)
-            if len(self.thresholds) + 1 != n_levels or not (np.diff(self.thresholds) > 0).all():
+            fits_levels = self.levels is None or len(self.thresholds) == len(self.levels) - 1
+            if not fits_levels or not (np.diff(self.thresholds) > 0).all():
                 raise ValueError("Ordinal: thresholds must rise, and be one fewer than the levels.")
 
     @property
     def _values(self) -> list[float]:
+        """Return the number that stands for each level."""
         if self.levels is None:
             raise ValueError("Ordinal needs its levels here: give Ordinal(levels=...).")
         are_words = any(isinstance(level, str) for level in self.levels)
-        return list(map(float, range(len(self.levels)) if are_words else self.levels))
+        numbers = range(len(self.levels)) if are_words else self.levels
+        return [float(number) for number in numbers]
 
     def _with_levels(self, levels: tuple[Any, ...]) -> Likelihood:
         return Ordinal(levels=levels, thresholds=self.thresholds)
 
+    # The intercept already shifts all the thresholds together. So the parameters that are learnt
+    # are the gaps between them, of which there are two fewer than there are levels.
+
     @property
-    def _gap(self) -> Range:
-        return _GAP._replace(start=min(_GAP.start, _SPAN / (len(self._values) - 1)))
+    def _gap_range(self) -> Range:
+        n_thresholds = len(self._values) - 1
+        return _GAP_RANGE._replace(start=min(_GAP_RANGE.start, _MAX_INITIAL_SPAN / n_thresholds))
 
     def _ranges(self) -> dict[str, Range]:
-        n_gaps = len(self._values) - 2 if self.thresholds is None else 0
-        return {f"gap_{k + 1}": self._gap for k in range(n_gaps)}
+        if self.thresholds is not None:
+            return {}
+        n_gaps = len(self._values) - 2
+        return {f"gap_{index + 1}": self._gap_range for index in range(n_gaps)}
 
-    def _learnt(self) -> list[str]:
+    def _learnt_fields(self) -> list[str]:
         return ["thresholds"]
 
     def _at(self, free: Array) -> Self:
+        """Return a copy whose thresholds have these log gaps, and sum to zero."""
         if self.thresholds is not None:
             return self
         xp = namespace(free)
-        edges = xp.cumulative_sum(
-            xp.exp(free[: len(self._values) - 2]), axis=0, include_initial=True
-        )
-        return with_values(self, {"thresholds": edges - edges.mean(0)})
+        n_gaps = len(self._values) - 2
+        thresholds = xp.cumulative_sum(xp.exp(free[:n_gaps]), axis=0, include_initial=True)
+        return with_values(self, {"thresholds": thresholds - thresholds.mean(0)})
 
     def _allows(self, y: np.ndarray) -> np.ndarray:
         return np.isin(y, self._values)
 
-    def _constant_fit(self, average: Array, variance: Array, count: Array) -> tuple[Array, Array]:
-        evenly = np.arange(len(self._values)) * self._gap.start
-        return np.asarray(np.interp(average, self._values, evenly - evenly.mean())), 1 + 0 * average
+    def _observe(self, latent: Array) -> Array:
+        n_exceeded = sum(latent > threshold for threshold in self.thresholds)
+        return namespace(latent).array(self._values)[n_exceeded]
 
     def _latent_interval(self, y: Array) -> tuple[Array, Array]:
-        xp, low, high = namespace(y, self.thresholds[0]), -np.inf + 0 * y, np.inf + 0 * y
-        for below, above, edge in zip(
-            self._values, self._values[1:], self.thresholds, strict=False
-        ):
-            low, high = xp.where(y == above, edge, low), xp.where(y == below, edge, high)
+        xp = namespace(y, self.thresholds[0])
+        values = self._values
+        # Adding 0·y gives the ends the shape of y, and makes them NaN where it is missing.
+        low = -np.inf + 0 * y
+        high = np.inf + 0 * y
+        for index, threshold in enumerate(self.thresholds):
+            high = xp.where(y == values[index], threshold, high)
+            low = xp.where(y == values[index + 1], threshold, low)
         return low, high
 
-    def _observe(self, latent: Array) -> Array:
-        return namespace(latent).array(self._values)[sum(latent > edge for edge in self.thresholds)]
+    def _constant_fit(self, average: Array, variance: Array, count: Array) -> tuple[Array, Array]:
+        """Space the levels by the initial gap, and interpolate the average level among them."""
+        positions = np.arange(len(self._values)) * self._gap_range.start
+        f = np.interp(average, self._values, positions - positions.mean())
+        return np.asarray(f), np.ones_like(average)
 
     def _probabilities(self, mean: Array, variance: Array, noise: Array) -> np.ndarray:
-        """Of each level, along a new first axis."""
-        below = [
-            special(mean).ndtr((edge - mean) / np.sqrt(variance + noise))
-            for edge in self.thresholds
-        ]
-        return np.diff(below, axis=0, prepend=0, append=1)
+        """Compute the predictive probability of each level, along a new first axis."""
+        std = np.sqrt(variance + noise)
+        cumulative = [special(mean).ndtr((threshold - mean) / std) for threshold in self.thresholds]
+        return np.diff(cumulative, axis=0, prepend=0, append=1)
 
     def _predict(self, mean: Array, variance: Array, noise: Array) -> tuple[Array, Array]:
         probabilities = self._probabilities(mean, variance, noise)
-        first, second = (np.tensordot(np.power(self._values, k), probabilities, 1) for k in (1, 2))
-        return np.asarray(first), np.maximum(second - first**2, 0)
-
-
-def _rate(f: Array) -> Array:
-    return namespace(f).exp(f.clip(*_LOG_RATES))
-
-
-class _Counts(Likelihood):
-    """With the mean exp(f), and the variance mean + dispersion·mean²."""
-
-    _is_whole = True
-    _needs = "whole numbers, zero or more"
-
-    def _excess(self) -> Any:
-        return 0.0
-
-    def _allows(self, y: np.ndarray) -> np.ndarray:
-        return (y >= 0) & (y == np.round(y))
-
-    def _constant_fit(self, average: Array, variance: Array, count: Array) -> tuple[Array, Array]:
-        return np.log(average + 0.5 / count), np.ones_like(average)
-
-    def _rough_predictor(self, y: Array) -> Array:
-        return namespace(y).log(y + 0.5)
-
-    def _moments(self, f: Array, noise: Array) -> tuple[Array, Array]:
-        return _rate(f), _rate(f) + self._excess() * _rate(f) ** 2
-
-    def _predict(self, mean: Array, variance: Array, noise: Array) -> tuple[Array, Array]:
-        rate, spread = _rate(mean + variance / 2), bounded_exp(variance)
-        return rate, rate + rate**2 * ((1 + self._excess()) * spread - 1)
-
-    def _quantile(self, proportion: float, mean: Array, variance: Array, noise: Array) -> Array:
-        """The search starts from the gamma and log-normal parts' quantiles, and the cdf takes as
-        few nodes as the count's own spread allows.
-        """
-        mean, variance = np.broadcast_arrays(mean, variance)
-        shape = np.shape(mean)[1:]
-        excess = np.broadcast_to(self._excess(), np.shape(mean)[1:]).ravel()
-        mean, variance = (np.reshape(own, (len(own), -1)) for own in (mean, variance))
-        centre, spread = mean.mean(0), np.sqrt(mean.var(0) + variance.mean(0))
-        own = np.sqrt(excess + 1 / (1 + _rate(centre)))
-        of_gamma = np.log(gammaincinv(own**-2, proportion) * own**2 + 1e-300)
-        guesses = _rate(centre + np.sign(of_gamma) * np.hypot(of_gamma, ndtri(proportion) * spread))
-
-        def cdf(values: np.ndarray, cells: np.ndarray) -> np.ndarray:
-            found = np.empty(len(cells))
-            widths = np.sqrt(np.minimum(excess[cells], 1) + 1 / (1 + values))
-            strides = np.clip(
-                2.5 * widths / (variance[:, cells].max(0) ** 0.5 + 1e-9), 1, 3
-            ).astype(int)
-            for stride in np.unique(strides):
-                j = cells[is_own := strides == stride]
-                nodes, weights = (part[::stride] for part in even_nodes(mean[:, j], variance[:, j]))
-                below = with_values(self, {"dispersion": excess[j]})._cdf(
-                    values[is_own], nodes, noise
-                )
-                found[is_own] = np.tensordot(weights / weights.sum(), below, 1).mean(0)
-            return found
-
-        return whole_quantiles(cdf, proportion, np.floor(guesses)).reshape(shape)
-
-
-class Poisson(_Counts):
-    """Counts with the mean and the variance exp(f). A weight is a change in ln of the mean."""
-
-    def distribution(self, f: Array, noise_std: Array) -> "Distribution":
-        from numpyro import distributions
-
-        return distributions.Poisson(_rate(f))
-
-    def _log_prob(self, y: Array, f: Array, noise: Array) -> Array:
-        return y * f - bounded_exp(f) - special(y).gammaln(y + 1)
-
-    def _cdf(self, y: Array, f: Array, noise: Array) -> Array:
-        return np.where(y < 0, 0.0, gammaincc(np.maximum(y, 0) + 1, _rate(f)))
-
-    def _simulate(self, rng: np.random.Generator, f: Array, residual: Array, noise: Array) -> Array:
-        return rng.poisson(_rate(f)).astype(float)
-
-
-class NegativeBinomial(_Counts):
-    """Counts with the mean m = exp(f) that vary more than Poisson ones, as most real counts do.
-
-    Parameters
-    ----------
-    dispersion
-        The variance is m + dispersion·m²; positive. By default each task learns its own.
-    """
-
-    dispersion: Any = learnt(0.5, low=1e-4, high=1e3)
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._require_positive("dispersion")
-
-    def _excess(self) -> Any:
-        return self.dispersion
-
-    def distribution(self, f: Array, noise_std: Array) -> "Distribution":
-        from numpyro import distributions
-
-        return distributions.NegativeBinomial2(_rate(f), 1 / self.dispersion)
-
-    def _log_prob(self, y: Array, f: Array, noise: Array) -> Array:
-        xp, gammaln, size = namespace(f, y), special(f, y).gammaln, 1 / self.dispersion
-        log_odds = f - xp.log(size)
-        constant = gammaln(y + size) - gammaln(size) - gammaln(y + 1)
-        return constant + y * log_odds - (y + size) * xp.logaddexp(0, log_odds)
-
-    def _cdf(self, y: Array, f: Array, noise: Array) -> Array:
-        chance = 1 / (1 + self.dispersion * _rate(f))
-        return np.where(y < 0, 0.0, betainc(1 / self.dispersion, np.maximum(y, 0) + 1, chance))
-
-    def _simulate(self, rng: np.random.Generator, f: Array, residual: Array, noise: Array) -> Array:
-        rates = rng.gamma(1 / self.dispersion, self.dispersion * _rate(f))
-        return rng.poisson(rates.clip(0, np.exp(_LOG_RATES[1]))).astype(float)
+        values = np.array(self._values)
+        target_mean = np.tensordot(values, probabilities, 1)
+        mean_square = np.tensordot(values**2, probabilities, 1)
+        return np.asarray(target_mean), np.maximum(mean_square - target_mean**2, 0)

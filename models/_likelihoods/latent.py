@@ -1,56 +1,39 @@
-"""Targets that are a rising function of a latent Gaussian, z = f + noise."""
+"""Many targets are a non-decreasing function of a *latent* normal variable, z ~ N(f, σ²).
 
-from typing import TYPE_CHECKING, Any
+A Gaussian target is z itself, and a log-normal one is exp(z). A label, an ordinal level or a
+censored value says only that z lies in an interval. All of them have closed forms, and VI and the
+Gibbs sampler can fit them by treating z as an unknown.
+"""
+
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from .._arrays import Array, namespace, special
+from .._arrays import Array, namespace
 from .base import Likelihood, bounded_exp
-from .integrals import normal_quantile
+from .quantiles import normal_mixture_quantile
+from .truncated_normal import LOG_ROOT_2PI, log_mass, standard_ends, truncated
 
 if TYPE_CHECKING:
     from numpyro.distributions import Distribution
 
-_FAR, _CAVITY_NEWTON_STEPS = 1e6, 5
-_LOG_ROOT_2PI = np.log(2 * np.pi) / 2
-
-
-def standard_ends(low: Array, high: Array, mean: Array, variance: Array) -> tuple[Array, Array]:
-    """In standard deviations from the mean, and finite, so that their gradients are."""
-    xp = namespace(low, mean, variance)
-
-    def standard(end: Array, far: float) -> Array:
-        is_finite = xp.isfinite(end)
-        return xp.where(is_finite, (xp.where(is_finite, end, 0.0) - mean) / variance**0.5, far)
-
-    is_exact = low == high  # any interval will do in its place
-    a, b = standard(low, -_FAR), standard(high, _FAR)
-    return xp.where(is_exact, -1.0, a), xp.where(is_exact, 1.0, b)
-
-
-def log_mass(a: Array, b: Array) -> Array:
-    """ln(Φ(b) − Φ(a)), from whichever tail is the nearer."""
-    xp, log_ndtr, is_upper = namespace(a, b), special(a, b).log_ndtr, a + b > 0
-    smaller, larger = log_ndtr(xp.where(is_upper, -b, a)), log_ndtr(xp.where(is_upper, -a, b))
-    return larger + xp.log(-xp.expm1(xp.minimum(smaller - larger, -1e-30)))
-
-
-def truncated(a: Array, b: Array) -> tuple[Array, Array, Array]:
-    """The mean, variance and entropy of a standard normal between a and b."""
-    xp, log_total = namespace(a, b), log_mass(a, b)
-    at_a, at_b = (xp.exp(end**2 / -2 - _LOG_ROOT_2PI - log_total) for end in (a, b))
-    mean, edges = at_a - at_b, a * at_a - b * at_b
-    return mean, xp.clip(1 + edges - mean**2, 0, 1), _LOG_ROOT_2PI + log_total + (1 + edges) / 2
+# The search for a cavity takes a fixed number of Newton steps, so that JAX can compile it.
+_N_NEWTON_STEPS = 5
 
 
 class LatentGaussian(Likelihood):
-    """A subclass says where z lies given the target, and which target a z gives."""
+    """This is the base class of the likelihoods that have a latent z.
+
+    A subclass defines ``_observe``, which gives the target of each z, and ``_latent_interval``,
+    which says where z lies given the target. The interval is a single point if z is known exactly.
+    """
 
     def _observe(self, latent: Array) -> Array:
+        """Return the target that each value of z gives."""
         raise NotImplementedError
 
-    def _log_slope(self, y: Array) -> Array | float:
-        """ln dz/dy, where the target is z itself or a smooth function of it."""
+    def _log_jacobian(self, y: Array) -> Array | float:
+        """Return ln dz/dy, for the targets that give z exactly."""
         return 0.0
 
     def distribution(self, f: Array, noise_std: Array) -> "Distribution":
@@ -62,20 +45,31 @@ class LatentGaussian(Likelihood):
         return np.ones(y.shape, bool)
 
     def _log_prob(self, y: Array, f: Array, noise: Array) -> Array:
-        xp, (low, high) = namespace(y, f, noise), self._latent_interval(y)
-        exact = xp.where(is_exact := low == high, low, 0.0)
-        density = (
-            self._log_slope(y) - _LOG_ROOT_2PI - (xp.log(noise) + (exact - f) ** 2 / noise) / 2
+        """Compute the log density if y gives z exactly, or else the log mass of z's interval."""
+        xp = namespace(y, f, noise)
+        low, high = self._latent_interval(y)
+        is_exact = low == high
+        latent = xp.where(is_exact, low, 0.0)  # an infinite end would make the gradient NaN
+        log_density = (
+            self._log_jacobian(y) - LOG_ROOT_2PI - (xp.log(noise) + (latent - f) ** 2 / noise) / 2
         )
-        return xp.where(is_exact, density, log_mass(*standard_ends(low, high, f, noise)))
+        a, b = standard_ends(low, high, f, noise)
+        return xp.where(is_exact, log_density, log_mass(a, b))
 
     def _log_density(
-        self, y: Array, mean: Array, variance: Array, noise: Array, near: Array | None = None
+        self,
+        y: Array,
+        mean: Array,
+        variance: Array,
+        noise: Array,
+        posterior_mean: Array | None = None,
     ) -> Array:
+        """Integrate f out exactly, by adding its variance to that of the noise."""
         return self._log_prob(y, mean, variance + noise)
 
     def _quantile(self, proportion: float, mean: Array, variance: Array, noise: Array) -> Array:
-        return self._observe(normal_quantile(proportion, mean, variance + noise))
+        """Transform the quantile of z, since the target never falls as z rises."""
+        return self._observe(normal_mixture_quantile(proportion, mean, variance + noise))
 
     def _simulate(self, rng: np.random.Generator, f: Array, residual: Array, noise: Array) -> Array:
         return self._observe(f + residual)
@@ -84,32 +78,43 @@ class LatentGaussian(Likelihood):
         return 1 / noise
 
     def _latent_moments(self, y: Array, mean: Array, noise: Array) -> tuple[Array, Array, Array]:
-        xp, (low, high) = namespace(y, mean), self._latent_interval(y)
-        shift, spread, entropy = truncated(*standard_ends(low, high, mean, noise))
-        return (
-            xp.where(is_exact := low == high, low, mean + noise**0.5 * shift),
-            xp.where(is_exact, 0.0, noise * spread),
-            xp.where(is_exact, 0.0, entropy + xp.log(noise) / 2),
-        )
+        """Compute the mean, variance and entropy of N(mean, σ²), truncated to the interval of z."""
+        xp = namespace(y, mean)
+        low, high = self._latent_interval(y)
+        is_exact = low == high
+        standard = truncated(*standard_ends(low, high, mean, noise))
+        latent_mean = xp.where(is_exact, low, mean + noise**0.5 * standard.mean)
+        latent_variance = xp.where(is_exact, 0.0, noise * standard.variance)
+        entropy = xp.where(is_exact, 0.0, standard.entropy + xp.log(noise) / 2)
+        return latent_mean, latent_variance, entropy
 
     def _match_site(
         self, y: Array, mean: Array, cavity_variance: Array, noise: Array
     ) -> tuple[Array, Array]:
-        """Newton's method finds the cavity's mean m, for which m + v·∂ln Z/∂m is ``mean``."""
-        total, cavity_mean = noise + cavity_variance, mean
-        for _ in range(_CAVITY_NEWTON_STEPS):
-            latent, spread, _ = self._latent_moments(y, cavity_mean, total)
-            slope, curvature = (latent - cavity_mean) / total, (1 - spread / total) / total
-            kept = 1 - curvature * cavity_variance
-            step = (mean - cavity_mean - cavity_variance * slope) / kept
+        """Find the cavity's mean m by Newton's method, so that m + v·∂ ln Z/∂m is ``mean``.
+
+        Here v is the cavity's variance. Under the cavity z ~ N(m, s), with s = σ² + v. So the
+        moments of z given y yield the score (⟨z⟩ − m)/s and the information (1 − Var(z)/s)/s.
+        """
+        total_variance = noise + cavity_variance
+        cavity_mean = mean
+        for _ in range(_N_NEWTON_STEPS):
+            latent_mean, latent_variance, _ = self._latent_moments(y, cavity_mean, total_variance)
+            score = (latent_mean - cavity_mean) / total_variance
+            information = (1 - latent_variance / total_variance) / total_variance
+            # The tilted variance over the cavity's is also the derivative of the tilted mean in m.
+            variance_ratio = 1 - information * cavity_variance
+            step = (mean - cavity_mean - cavity_variance * score) / variance_ratio
             cavity_mean = cavity_mean + step
-        return slope - curvature * step, curvature / kept
+        # The score is from before the last step, so it is extrapolated over that step.
+        return score - information * step, information / variance_ratio
 
 
 class Gaussian(LatentGaussian):
-    """y ~ N(f, σ²), eq. 1."""
+    """The target is normal, y ~ N(f, σ²), as in the paper's eq. 1."""
 
-    has_noise = _is_conjugate = True
+    has_noise = True
+    _is_conjugate = True
 
     def distribution(self, f: Array, noise_std: Array) -> "Distribution":
         from numpyro import distributions
@@ -123,11 +128,13 @@ class Gaussian(LatentGaussian):
         return y, y
 
     def _standardized(self, centre: float, scale: float) -> Likelihood:
+        """Return a plain Gaussian, which also suits the working target of ``LogNormal``."""
         return Gaussian()
 
     def _log_prob(self, y: Array, f: Array, noise: Array) -> Array:
-        xp, squares = namespace(y, f, noise), (self._to_working(y) - f) ** 2
-        return self._log_slope(y) - (xp.log(2 * np.pi * noise) + squares / noise) / 2
+        xp = namespace(y, f, noise)
+        squared_residual = (self._to_working(y) - f) ** 2
+        return self._log_jacobian(y) - (xp.log(2 * np.pi * noise) + squared_residual / noise) / 2
 
     def _predict(self, mean: Array, variance: Array, noise: Array) -> tuple[Array, Array]:
         return mean, variance + noise
@@ -135,6 +142,7 @@ class Gaussian(LatentGaussian):
     def _match_site(
         self, y: Array, mean: Array, cavity_variance: Array, noise: Array
     ) -> tuple[Array, Array]:
+        """Return the score and the precision of the likelihood itself, which is its exact site."""
         return (y - mean) / noise, namespace(mean).broadcast_to(1 / noise, mean.shape)
 
     def _latent_moments(self, y: Array, mean: Array, noise: Array) -> tuple[Array, Array, Array]:
@@ -143,7 +151,7 @@ class Gaussian(LatentGaussian):
 
 
 class LogNormal(Gaussian):
-    """ln y ~ N(f, σ²), for a positive and skewed quantity. A weight is a change in ln y."""
+    """The target is positive and skewed, with ln y ~ N(f, σ²). A weight is a change in ln y."""
 
     _needs = "values above zero"
 
@@ -161,135 +169,11 @@ class LogNormal(Gaussian):
     def _observe(self, latent: Array) -> Array:
         return bounded_exp(latent)
 
-    def _log_slope(self, y: Array) -> Array:
+    def _log_jacobian(self, y: Array) -> Array:
         return -self._to_working(y)
 
     def _predict(self, mean: Array, variance: Array, noise: Array) -> tuple[Array, Array]:
-        total = variance + noise
-        first = bounded_exp(mean + total / 2)
-        return first, bounded_exp(mean + total) ** 2 * -np.expm1(-total)
-
-
-def _limits(name: str, given: Any) -> float | tuple[float, ...] | None:
-    try:
-        values = None if given is None else np.unique(np.asarray(given, float))
-    except (TypeError, ValueError):
-        values = np.zeros(0)
-    if values is not None and not (len(values) and np.isfinite(values).all()):
-        raise ValueError(f"Censored: {name} must be one or more finite numbers; got {given!r}.")
-    return None if values is None else values.item() if len(values) == 1 else tuple(values.tolist())
-
-
-class Censored(LatentGaussian):
-    """A normal quantity that an instrument reports only within its limits.
-
-    Predictions are of what it would report, and weights are of the quantity itself.
-
-    Parameters
-    ----------
-    lower
-        A target at or below this stands for "less than this". If the limit differs between rows,
-        give them all, and write each such row's own limit as its target.
-    upper
-        Likewise for "more than this".
-    log
-        Whether the quantity is log-normal, as concentrations are.
-    """
-
-    lower: Any = None
-    upper: Any = None
-    log: bool = False
-
-    has_noise = True
-    _needs = "values above zero, or at a limit"
-
-    def __post_init__(self) -> None:
-        for name in ("lower", "upper"):
-            object.__setattr__(self, name, _limits(name, getattr(self, name)))
-        lowers, uppers = self._each("lower"), self._each("upper")
-        if not lowers + uppers:
-            raise ValueError("Censored needs a limit: give lower, upper or both.")
-        if lowers and uppers and lowers[-1] >= uppers[0]:
-            raise ValueError("Censored: every lower limit must be below every upper one.")
-        if self.log and min(lowers + uppers) <= 0:
-            raise ValueError("Censored: with log=True, the limits must be above zero.")
-
-    def _each(self, side: str) -> list[float]:
-        return [] if (limits := getattr(self, side)) is None else np.ravel(limits).tolist()
-
-    @property
-    def _ends(self) -> tuple[float, float]:
-        return min(self._each("lower"), default=-np.inf), max(self._each("upper"), default=np.inf)
-
-    def _allows(self, y: np.ndarray) -> np.ndarray:
-        return (y.clip(*self._ends) > 0) | (not self.log)
-
-    def _to_working(self, y: Array) -> Array:
-        y = y.clip(*self._ends)
-        return namespace(y).log(y) if self.log else y
-
-    def _constant_fit(self, average: Array, variance: Array, count: Array) -> tuple[Array, Array]:
-        """The normal that has this mean and variance once it is cut at the outermost limits. If
-        nearly all values are at a limit, it is far wider than they are.
-        """
-        from scipy.optimize import least_squares
-
-        found = np.array(super()._constant_fit(average, variance, count))
-        for p in np.flatnonzero(np.asarray(variance) > 0):
-            centre, scale = float(average[p]), float(variance[p]) ** 0.5
-            standard = self._standardized(centre, scale)
-
-            def misfit(free: np.ndarray, standard: Likelihood = standard) -> list[Any]:
-                std = np.exp(free[1:])
-                mean, spread = standard._predict(free[:1] * std, 0 * std, std**2)
-                return [mean[0], np.log(spread[0] + 1e-300)]
-
-            z, log_std = least_squares(misfit, [0.0, 0.0], bounds=([-4.0, -1.0], [4.0, 12.0])).x
-            found[:, p] = centre + scale * z * np.exp(log_std), scale**2 * np.exp(2 * log_std)
-        return found[0], found[1]
-
-    def _standardized(self, centre: float, scale: float) -> Likelihood:
-        limits = {
-            side: np.array(self._each(side)) for side in ("lower", "upper") if self._each(side)
-        }
-        moved = {
-            side: (self._to_working(values) - centre) / scale for side, values in limits.items()
-        }
-        return Censored(lower=moved.get("lower"), upper=moved.get("upper"))
-
-    def _latent_interval(self, y: Array) -> tuple[Array, Array]:
-        xp, latent, y = namespace(y), self._to_working(y), y.clip(*self._ends)
-
-        def is_at(side: str) -> Array:
-            limits = np.array(self._each(side))
-            return (
-                xp.abs(y[..., None] - limits)
-                <= 16 * xp.finfo(y.dtype).eps * (np.abs(limits) + 1e-30)
-            ).any(-1)
-
-        return xp.where(is_at("lower"), -np.inf, latent), xp.where(is_at("upper"), np.inf, latent)
-
-    def _observe(self, latent: Array) -> Array:
-        return (bounded_exp(latent) if self.log else latent).clip(*self._ends)
-
-    def _log_slope(self, y: Array) -> Array | float:
-        return -self._to_working(y) if self.log else 0.0
-
-    def _predict(self, mean: Array, variance: Array, noise: Array) -> tuple[Array, Array]:
-        total, ends = variance + noise, np.array(self._ends)
-        with np.errstate(divide="ignore"):
-            low, high = np.log(ends.clip(0)) if self.log else ends
-        (a, b), std = standard_ends(low, high, mean, total), np.sqrt(total)
-        if self.log:
-            first, second = (
-                bounded_exp(k * mean + k**2 * total / 2 + log_mass(a - k * std, b - k * std))
-                for k in (1, 2)
-            )
-        else:
-            mass, (shift, spread, _) = np.exp(log_mass(a, b)), truncated(a, b)
-            first = mass * (mean + std * shift)
-            second = mass * ((mean + std * shift) ** 2 + total * spread)
-        for end, beyond in zip(np.nan_to_num(ends, posinf=0, neginf=0), (a, -b), strict=True):
-            chance = special(beyond).ndtr(beyond)
-            first, second = first + chance * end, second + chance * end**2
-        return np.asarray(first), np.maximum(second - first**2, 0)
+        total_variance = variance + noise
+        target_mean = bounded_exp(mean + total_variance / 2)
+        mean_square = bounded_exp(mean + total_variance) ** 2
+        return target_mean, mean_square * -np.expm1(-total_variance)

@@ -1,4 +1,9 @@
-"""The likelihoods of all the tasks, and the parameters that they learn."""
+"""This module holds the likelihoods of all P tasks together, and learns their parameters.
+
+The learnt parameters, such as a dispersion, form a *table* of shape (K, P), on their free scales
+(see ``Range``). Row k holds the k-th parameter of each task, and K is the largest number that any
+task has. A task that has fewer is padded with entries that nothing reads.
+"""
 
 import dataclasses
 import functools
@@ -11,25 +16,49 @@ from .._arrays import Array, namespace
 from .._hyperparameters import Hyperprior, Range
 from .base import Likelihood
 
-_UNUSED = Range(start=0.0, low=-1.0, high=1.0, spread=1.0)
-_DIFFERENCE_STEP, _RELATIVE_STEP, _LONGEST_STEP = 1e-5, 0.1, 0.7
+# An entry that only pads the table has this range. Its hyperprior keeps it at zero.
+_PADDING_RANGE = Range(start=0.0, low=-1.0, high=1.0, spread=1.0)
+
+# Scores in ln σ² and in the parameters are forward differences over this step.
+_PARAMETER_DIFFERENCE_STEP = 1e-5
+
+# Derivatives in the mean of f are central differences over this many standard deviations.
+_MEAN_DIFFERENCE_STEP_IN_STDS = 0.1
+
+# This is added to the variance that sets that step, so that the step is never zero.
+_MIN_STEP_VARIANCE = 1e-6
+
+# No Newton step moves a parameter further than this. On a log scale it is about a factor of two.
+_MAX_PARAMETER_STEP = 0.7
+
+
+class ObservationScores(NamedTuple):
+    """These are the log predictive density of each observation, and its derivatives."""
+
+    log_densities: Array  # (rows, P)
+    log_noise_scores: Array  # in ln σ², (rows, P)
+    parameter_scores: Array  # (K, rows, P)
 
 
 class ScoreSums(NamedTuple):
-    """Of the slopes of the cells' log densities in the parameters, and of their products."""
+    """These are sums over the rows, from which the parameters take a Newton step."""
 
-    first: Array  # (K, P)
-    products: Array  # (P, K, K)
+    score: Array  # the sum of the scores in the parameters, (K, P)
+    information: Array  # the sum of their outer products, which estimates it, (P, K, K)
 
     @classmethod
     def of(cls, scores: Array, sample_weights: Array) -> "ScoreSums":
-        by_task = scores.transpose(2, 0, 1)
-        return cls(sample_weights @ scores, by_task * sample_weights @ by_task.mT)
+        """Sum the observations' scores, (K, rows, P), with a weight for each row."""
+        scores_by_task = scores.transpose(2, 0, 1)
+        return cls(
+            score=sample_weights @ scores,
+            information=(scores_by_task * sample_weights) @ scores_by_task.mT,
+        )
 
 
 @dataclasses.dataclass(frozen=True)
 class TaskLikelihoods:
-    """Tasks of one kind are gathered and handled at once."""
+    """This holds each task's likelihood. Tasks with equal likelihoods are computed together."""
 
     of_task: tuple[Likelihood, ...]
 
@@ -37,94 +66,126 @@ class TaskLikelihoods:
         return len(self.of_task)
 
     def take(self, tasks: Sequence[int] | np.ndarray) -> "TaskLikelihoods":
-        return TaskLikelihoods(tuple(self.of_task[p] for p in tasks))
+        """Return the likelihoods of these tasks alone."""
+        return TaskLikelihoods(tuple(self.of_task[task] for task in tasks))
 
     @functools.cached_property
     def tasks_by_likelihood(self) -> dict[Likelihood, np.ndarray]:
-        tasks: dict[Likelihood, list[int]] = {}
-        for p, likelihood in enumerate(self.of_task):
-            tasks.setdefault(likelihood, []).append(p)
-        return {likelihood: np.array(own) for likelihood, own in tasks.items()}
+        """Return the indices of the tasks that have each distinct likelihood."""
+        task_lists: dict[Likelihood, list[int]] = {}
+        for task, likelihood in enumerate(self.of_task):
+            task_lists.setdefault(likelihood, []).append(task)
+        return {likelihood: np.array(tasks) for likelihood, tasks in task_lists.items()}
+
+    # --- Masks over the tasks, (P,) ---
+
+    def _mask(self, condition: Callable[[Likelihood], bool]) -> np.ndarray:
+        return np.array([condition(likelihood) for likelihood in self.of_task], bool)
 
     @functools.cached_property
     def has_noise(self) -> np.ndarray:
-        return np.array([kind.has_noise for kind in self.of_task], bool)
+        """Mark the tasks whose noise variance σ² is a parameter."""
+        return self._mask(lambda likelihood: likelihood.has_noise)
 
     @functools.cached_property
     def is_label(self) -> np.ndarray:
-        return np.array(
-            [likelihood._reads in ("labels", "classes") for likelihood in self.of_task], bool
-        )
+        """Mark the tasks that are binary, which include the classes of a categorical target."""
+        return self._mask(lambda likelihood: likelihood._reads in ("labels", "classes"))
 
     @functools.cached_property
     def is_class(self) -> np.ndarray:
-        """Whether it is one of a target's classes, which exclude each other."""
-        return np.array([likelihood._reads == "classes" for likelihood in self.of_task], bool)
+        """Mark the tasks that are classes of a categorical target, and so exclude each other."""
+        return self._mask(lambda likelihood: likelihood._reads == "classes")
 
     @functools.cached_property
     def is_count(self) -> np.ndarray:
-        return np.array([likelihood._is_whole for likelihood in self.of_task], bool)
+        """Mark the tasks that are Poisson or negative binomial."""
+        return self._mask(lambda likelihood: likelihood._is_whole)
 
     @functools.cached_property
     def is_conjugate(self) -> np.ndarray:
-        return np.array([likelihood._is_conjugate for likelihood in self.of_task], bool)
-
-    @property
-    def needs_variance_correction(self) -> np.ndarray:
-        """Whether a task's cells can differ widely in what they say of f."""
-        return ~(self.is_conjugate | self.is_label)
+        """Mark the tasks whose working target is Gaussian."""
+        return self._mask(lambda likelihood: likelihood._is_conjugate)
 
     @functools.cached_property
     def is_latent_normal(self) -> np.ndarray:
-        """Whether a target is a function of f plus normal noise."""
-        return np.array([own._defines("_latent_interval") for own in self.of_task], bool)
+        """Mark the tasks whose target is a function of f plus normal noise."""
+        return self._mask(lambda likelihood: likelihood._defines("_latent_interval"))
 
     @property
     def has_unit_noise(self) -> np.ndarray:
-        """Whether that noise, shared part and all, has a variance of 1, as a label's has."""
+        """Mark the tasks, such as labels, whose normal noise has a total variance of 1.
+
+        That total includes any part that is shared with other tasks.
+        """
         return ~self.has_noise & self.is_latent_normal
 
     @property
     def has_varying_curvature(self) -> np.ndarray:
-        """Whether a cell can say any amount of f, as a count can. Noise would bound that."""
+        """Mark the tasks, such as counts, where one observation can hold any amount of information.
+
+        In the other tasks the noise sets a limit on the information about f.
+        """
         return ~self.has_noise & ~self.is_latent_normal
+
+    @property
+    def needs_variance_correction(self) -> np.ndarray:
+        """Mark the tasks whose observations can differ widely in their information about f."""
+        return ~(self.is_conjugate | self.is_label)
+
+    # --- The table of parameters ---
 
     @functools.cached_property
     def parameters(self) -> Hyperprior:
-        """Of what the tasks learn: a row for each task's first parameter, its second and so on,
-        (K, P).
-        """
-        ranges = [list(likelihood._ranges().values()) for likelihood in self.of_task]
-        most = max(map(len, ranges), default=0)
-        table = [[r.hyperprior for r in own + [_UNUSED] * (most - len(own))] for own in ranges]
-        return Hyperprior(*np.reshape(table, (len(self), most, 4)).T)
+        """Return the table's hyperprior, whose fields are (K, P). Searches start at its centre."""
+        ranges_by_task = [list(likelihood._ranges().values()) for likelihood in self.of_task]
+        n_parameters = max(map(len, ranges_by_task), default=0)
+        hyperpriors_by_task = []
+        for ranges in ranges_by_task:
+            padding = [_PADDING_RANGE] * (n_parameters - len(ranges))
+            hyperpriors_by_task.append([value_range.hyperprior for value_range in ranges + padding])
+        shape = (len(self), n_parameters, len(Hyperprior._fields))
+        return Hyperprior(*np.reshape(hyperpriors_by_task, shape).T)
 
     def places(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-        """The cells of the table of parameters that each name has."""
-        found: dict[str, list[tuple[int, int]]] = {}
-        for p, likelihood in enumerate(self.of_task):
-            for k, name in enumerate(likelihood._ranges()):
-                found.setdefault(name, []).append((k, p))
-        return {
-            name: (np.array(cells)[:, 0], np.array(cells)[:, 1]) for name, cells in found.items()
-        }
+        """Return, for the name of each parameter, the rows and the columns of its table entries."""
+        entries_by_name: dict[str, list[tuple[int, int]]] = {}
+        for task, likelihood in enumerate(self.of_task):
+            for row, name in enumerate(likelihood._ranges()):
+                entries_by_name.setdefault(name, []).append((row, task))
+        indices_by_name = {}
+        for name, entries in entries_by_name.items():
+            rows, tasks = np.array(entries).T
+            indices_by_name[name] = (rows, tasks)
+        return indices_by_name
 
     def named(self, parameters: Array) -> dict[str, Array]:
-        """Tables of parameters, (..., K, P), as sites whose last axis is the tasks with each."""
+        """Convert tables, (..., K, P), to named sites such as ``likelihood_dof``.
+
+        A site holds the parameter's values, and not their free scale. Its last axis runs over the
+        tasks that have that parameter.
+        """
         sites = {}
-        for name, cells in self.places().items():
-            spans = ((self.of_task[p]._ranges()[name], k, p) for k, p in zip(*cells, strict=True))
-            values = [span.from_free(parameters[..., k, p]) for span, k, p in spans]
+        for name, (rows, tasks) in self.places().items():
+            values = []
+            for row, task in zip(rows, tasks, strict=True):
+                value_range = self.of_task[task]._ranges()[name]
+                values.append(value_range.from_free(parameters[..., row, task]))
             sites[f"likelihood_{name}"] = namespace(parameters).stack(values, -1)
         return sites
 
     def gathered(self, parameters: Array | None) -> list[tuple[Likelihood, np.ndarray]]:
-        """Each kind with its tasks' values, by default those that a search starts from."""
-        free = self.parameters.centre if parameters is None else parameters
+        """Pair each distinct likelihood with its tasks, and fill in their parameters from a table.
+
+        Without a table, the parameters have their initial values.
+        """
+        table = self.parameters.centre if parameters is None else parameters
         return [
-            (likelihood._at(free[:, tasks]), tasks)
+            (likelihood._at(table[:, tasks]), tasks)
             for likelihood, tasks in self.tasks_by_likelihood.items()
         ]
+
+    # --- Computing for all the tasks at once ---
 
     def apply[T: Array | tuple[Array, ...]](
         self,
@@ -132,89 +193,111 @@ class TaskLikelihoods:
         *arrays: Array,
         parameters: Array | None = None,
     ) -> T:
-        """Call each kind's ``method`` on its own tasks, the last axis of every array."""
-        if len(gathered := self.gathered(parameters)) == 1:
-            return method(gathered[0][0])(*arrays)
-        results = [
-            method(likelihood)(*(array[..., tasks] for array in arrays))
-            for likelihood, tasks in gathered
-        ]
-        task_order = np.argsort(np.concatenate(list(self.tasks_by_likelihood.values())))
+        """Call a method of each likelihood on its tasks' part of the arrays, and join the results.
+
+        ``method`` picks the method, as ``lambda likelihood: likelihood._predict`` does. The tasks
+        are the last axis of every array, and of the array or the arrays that the method returns.
+        """
+        likelihoods_and_tasks = self.gathered(parameters)
+        if len(likelihoods_and_tasks) == 1:
+            likelihood, _ = likelihoods_and_tasks[0]
+            return method(likelihood)(*arrays)
+
+        results = []
+        for likelihood, tasks in likelihoods_and_tasks:
+            arguments = [array[..., tasks] for array in arrays]
+            results.append(method(likelihood)(*arguments))
+
         xp = namespace(*arrays)
+        task_order = np.argsort(np.concatenate(list(self.tasks_by_likelihood.values())))
 
         def join(parts: Sequence[Array]) -> Array:
             leading_shape = np.broadcast_shapes(*(part.shape[:-1] for part in parts))
-            whole = [xp.broadcast_to(part, (*leading_shape, part.shape[-1])) for part in parts]
-            return xp.concatenate(whole, axis=-1)[..., task_order]
+            parts = [xp.broadcast_to(part, (*leading_shape, part.shape[-1])) for part in parts]
+            return xp.concatenate(parts, axis=-1)[..., task_order]
 
         if isinstance(results[0], tuple):
-            return cast(T, tuple(map(join, zip(*results, strict=True))))
+            return cast(T, tuple(join(parts) for parts in zip(*results, strict=True)))
         return cast(T, join(cast(list[Array], results)))
 
     def split_noise(self, noise: Array, proportions: Array | None) -> tuple[Array, Array]:
-        """Ψ_pp as what adds to the variance of f, and the σ² that the likelihood then has."""
-        shared = np.where(
-            self.has_varying_curvature,
-            noise - 1,
-            noise * (0 if proportions is None else proportions),
-        )
+        """Split each Ψ_pp into a shared part, which adds to the variance of f, and a remaining σ².
+
+        ``proportions`` says how much of each task's noise is shared, or is None if none is. A count
+        has no noise apart from the shared part, so its Ψ_pp is that part plus a placeholder of 1.
+        """
+        shared_if_noisy = 0.0 if proportions is None else noise * proportions
+        shared = np.where(self.has_varying_curvature, noise - 1, shared_if_noisy)
         return shared, noise - shared
 
     def slopes(
         self, y: Array, mean: Array, variance: Array, noise: Array
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The slope and the negative curvature of each cell's log density in the mean of f.
+        """Compute each observation's score and information in the mean of f.
 
-        Both are zero for a missing cell.
+        These are derivatives of its log predictive density. Both are zero if it is missing.
         """
-        step = _RELATIVE_STEP * np.sqrt(variance + noise * ~self.has_varying_curvature + 1e-6)
-        with np.errstate(invalid="ignore"):
-            below, at, above = (
-                self.apply(
-                    lambda own: own._log_density, y, mean + k * step, variance + 0 * mean, noise
+        real_noise = np.where(self.has_varying_curvature, 0.0, noise)
+        step = _MEAN_DIFFERENCE_STEP_IN_STDS * np.sqrt(variance + real_noise + _MIN_STEP_VARIANCE)
+        variance = variance + np.zeros_like(mean)  # with an entry for every observation
+
+        def log_densities_at(mean: Array) -> Array:
+            with np.errstate(invalid="ignore"):
+                return self.apply(
+                    lambda likelihood: likelihood._log_density, y, mean, variance, noise
                 )
-                for k in (-1, 0, 1)
-            )
-        slope, curvature = np.where(
-            np.isnan(y), 0, [(above - below) / (2 * step), (2 * at - below - above) / step**2]
-        )
-        return slope, curvature
+
+        below = log_densities_at(mean - step)
+        at_mean = log_densities_at(mean)
+        above = log_densities_at(mean + step)
+        is_missing = np.isnan(y)
+        score = np.where(is_missing, 0, (above - below) / (2 * step))
+        information = np.where(is_missing, 0, (2 * at_mean - below - above) / step**2)
+        return score, information
 
     def scores(
         self, y: Array, mean: Array, variance: Array, noise: Array, near: Array, parameters: Array
-    ) -> tuple[Array, Array, Array]:
-        """Each cell's log density, its slope in ln σ², and those in the parameters, (K, n, P).
+    ) -> ObservationScores:
+        """Compute each observation's log predictive density, and its scores in ln σ² and the table.
 
-        All are zero for a missing cell.
+        ``near`` is the mean of f given y. Everything is zero for a missing observation. If no task
+        but the Gaussian ones has noise, the score in ln σ² is not needed, and is left at zero.
         """
         xp = namespace(y, mean)
+        step = _PARAMETER_DIFFERENCE_STEP
 
-        def at(noise: Array, parameters: Array) -> Array:
-            arrays = y, mean, variance, noise, near
-            logs = self.apply(
+        def log_densities_at(noise: Array, parameters: Array) -> Array:
+            arrays = (y, mean, variance, noise, near)
+            log_densities = self.apply(
                 lambda likelihood: likelihood._log_density, *arrays, parameters=parameters
             )
-            return xp.where(xp.isnan(y), 0.0, logs)
+            return xp.where(xp.isnan(y), 0.0, log_densities)
 
-        logs, steps = at(noise, parameters), _DIFFERENCE_STEP * np.eye(len(parameters))[..., None]
-        wider = logs
+        log_densities = log_densities_at(noise, parameters)
+        with_more_noise = log_densities
         if (self.has_noise & ~self.is_conjugate).any():
-            wider = at(noise * np.exp(_DIFFERENCE_STEP), parameters)
-        slopes = (
-            xp.stack([wider, *(at(noise, parameters + step) for step in steps)]) - logs
-        ) / _DIFFERENCE_STEP
-        return logs, slopes[0], slopes[1:]
+            with_more_noise = log_densities_at(noise * np.exp(step), parameters)
+        # The tasks do not affect each other, so a whole row of the table can be moved at once.
+        row_shifts = step * np.eye(len(parameters))[..., None]
+        with_shifted_rows = [log_densities_at(noise, parameters + shift) for shift in row_shifts]
+
+        scores = (xp.stack([with_more_noise, *with_shifted_rows]) - log_densities) / step
+        return ObservationScores(
+            log_densities, log_noise_scores=scores[0], parameter_scores=scores[1:]
+        )
 
     def parameter_step(
         self, parameters: Array, sums: ScoreSums, proportion: Array | float
     ) -> Array:
-        """This proportion of a Newton step under the weak prior. The products of the slopes stand
-        for the curvature.
+        """Move the table by this proportion of a Newton step towards its posterior mode.
+
+        The outer products of the scores stand for the information, and the weak hyperprior adds to
+        it.
         """
-        xp, (start, spread, low, high) = namespace(parameters, sums.first), self.parameters
-        slope = sums.first - (parameters - start) / spread**2
-        curvature = sums.products + np.eye(len(start)) / spread.T[:, None] ** 2
-        step = xp.linalg.solve(curvature, slope.T[..., None])[..., 0].T
-        return xp.clip(
-            parameters + proportion * xp.clip(step, -_LONGEST_STEP, _LONGEST_STEP), low, high
-        )
+        xp = namespace(parameters, sums.score)
+        prior = self.parameters
+        score = sums.score - (parameters - prior.centre) / prior.std**2  # (K, P)
+        prior_precision = np.eye(len(prior.centre)) / prior.std.T[:, None] ** 2  # (P, K, K)
+        step = xp.linalg.solve(sums.information + prior_precision, score.T[..., None])[..., 0].T
+        step = xp.clip(step, -_MAX_PARAMETER_STEP, _MAX_PARAMETER_STEP)
+        return xp.clip(parameters + proportion * step, prior.low, prior.high)

@@ -13,7 +13,7 @@ from jax.scipy.special import logsumexp
 
 from .. import _gig
 from .._arrays import Array, Scalar
-from .._gig import Moments, Peak, find_peak, limits, quadrature
+from .._gig import Moments, Peak, find_peak, integration_limits, quadrature
 from .._hyperparameters import is_zero
 
 type _Triple = tuple[Array, Array, Array]
@@ -36,7 +36,7 @@ def _broadcast_floats(*values: Scalar) -> tuple[Array, ...]:
 
 def _integrate(omega: Array, chi: Array, phi: Array) -> Moments:
     """Compute the moments by quadrature, without differentiating the limits of integration."""
-    return _gig.integrate(omega, chi, phi, jax.lax.stop_gradient)
+    return _gig.integrate(omega, chi, phi, stop_gradient=jax.lax.stop_gradient)
 
 
 @jax.custom_jvp
@@ -61,7 +61,7 @@ def _bessel_moments_jvp(primals: _Triple, tangents: _Triple) -> tuple[Moments, M
 
 def gig_moments(omega: Scalar, chi: Scalar, phi: Scalar) -> Moments:
     """Compute ln c, ⟨γ⟩, ⟨1/γ⟩ and ⟨ln γ⟩ in JAX, with exact gradients. χ or φ can be zero."""
-    return _gig.gig_moments(jnp.asarray(omega, float), chi, phi, _bessel_moments)
+    return _gig.gig_moments(jnp.asarray(omega, float), chi, phi, general_moments=_bessel_moments)
 
 
 def log_bessel_k(order: Scalar, z: Scalar) -> Array:
@@ -149,7 +149,7 @@ def _reparameterize_jvp(primals: _Triple, tangents: _Triple) -> tuple[Array, Arr
     """
     distance, order, z = primals
     _, d_order, d_z = tangents
-    lower_limit, upper_limit = limits(*jax.lax.stop_gradient((order, z)))
+    lower_limit, upper_limit = integration_limits(*jax.lax.stop_gradient((order, z)))
 
     def log_mass_below(end: Array, order: Array, z: Array) -> Array:
         _, log_masses = quadrature(find_peak(order, z), lower_limit, end)

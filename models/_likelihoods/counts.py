@@ -1,0 +1,195 @@
+"""A count has a log link: given f, its expected value is m = exp(f).
+
+Its variance is m + dispersion·m², where the dispersion of a Poisson count is zero.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from scipy.special import betainc, gammaincc, gammaincinv, ndtri
+
+from .._arrays import Array, namespace, special
+from .._hyperparameters import learnt, with_values
+from .base import Likelihood, bounded_exp
+from .integrals import even_nodes
+from .quantiles import count_quantile
+
+if TYPE_CHECKING:
+    from numpyro.distributions import Distribution
+
+# The logarithm of an expected count is at least this, so that the count's variance is never zero.
+_MIN_LOG_COUNT = -60.0
+
+# It is at most this, since floats cannot hold every whole number that is much larger.
+_MAX_LOG_COUNT = 34.0
+
+# This is added to a count before its logarithm is taken, so that a count of zero gives a finite f.
+_PSEUDOCOUNT = 0.5
+
+# A gamma quantile can round to zero, so this is added before its logarithm is taken.
+_MIN_GAMMA_QUANTILE = 1e-300
+
+# Where a count's distribution function is smooth in f, its integral over f can skip nodes. The
+# stride is this factor times the count's coefficient of variation, over f's standard deviation.
+_STRIDE_FACTOR = 2.5
+
+# The stride is at most this, which leaves enough nodes for the normal density itself.
+_MAX_STRIDE = 3
+
+# This is added to f's standard deviation there, which can be zero.
+_MIN_STD = 1e-9
+
+
+def _expected_count(f: Array) -> Array:
+    return namespace(f).exp(f.clip(_MIN_LOG_COUNT, _MAX_LOG_COUNT))
+
+
+def _approximate_quantile(
+    proportion: float, mean: Array, variance: Array, dispersion: np.ndarray
+) -> Array:
+    """Approximate a count's quantile, by treating it as a log-normal times a gamma variable.
+
+    The log-normal is exp(f). The gamma has a mean of 1, and the coefficient of variation that the
+    count has given f. On the log scale, the distances of their quantiles from their centres add as
+    standard deviations do. ``mean`` and ``variance`` are (components, observations).
+    """
+    mixture_mean = mean.mean(0)
+    mixture_std = np.sqrt(mean.var(0) + variance.mean(0))
+    normal_distance = ndtri(proportion) * mixture_std
+
+    variation = np.sqrt(dispersion + 1 / (1 + _expected_count(mixture_mean)))
+    gamma_quantile = gammaincinv(variation**-2, proportion) * variation**2
+    gamma_distance = np.log(gamma_quantile + _MIN_GAMMA_QUANTILE)
+
+    distance = np.sign(gamma_distance) * np.hypot(gamma_distance, normal_distance)
+    return _expected_count(mixture_mean + distance)
+
+
+def _node_strides(counts: np.ndarray, variance: Array, dispersion: np.ndarray) -> np.ndarray:
+    """Choose how sparse the nodes over f can be, for the distribution function at each count."""
+    variation = np.sqrt(np.minimum(dispersion, 1) + 1 / (1 + counts))
+    max_std = variance.max(0) ** 0.5 + _MIN_STD
+    return np.clip(_STRIDE_FACTOR * variation / max_std, 1, _MAX_STRIDE).astype(int)
+
+
+class _Counts(Likelihood):
+    """This base class has what depends only on a count's mean and dispersion."""
+
+    _is_whole = True
+    _needs = "whole numbers, zero or more"
+
+    @property
+    def _dispersion(self) -> Any:
+        return 0.0
+
+    def _allows(self, y: np.ndarray) -> np.ndarray:
+        return (y >= 0) & (y == np.round(y))
+
+    def _constant_fit(self, average: Array, variance: Array, count: Array) -> tuple[Array, Array]:
+        return np.log(average + _PSEUDOCOUNT / count), np.ones_like(average)
+
+    def _rough_predictor(self, y: Array) -> Array:
+        return namespace(y).log(y + _PSEUDOCOUNT)
+
+    def _moments(self, f: Array, noise: Array) -> tuple[Array, Array]:
+        expected = _expected_count(f)
+        return expected, expected + self._dispersion * expected**2
+
+    def _predict(self, mean: Array, variance: Array, noise: Array) -> tuple[Array, Array]:
+        """Use the moments of the log-normal m = exp(f), for which ⟨m²⟩ = ⟨m⟩²·exp(variance)."""
+        expected = _expected_count(mean + variance / 2)
+        predictive_dispersion = (1 + self._dispersion) * bounded_exp(variance) - 1
+        return expected, expected + expected**2 * predictive_dispersion
+
+    def _quantile(self, proportion: float, mean: Array, variance: Array, noise: Array) -> Array:
+        """Search the whole numbers for the quantile, starting from an approximation to it."""
+        mean, variance = np.broadcast_arrays(mean, variance)
+        n_components, *shape = mean.shape
+        # The search takes the observations as one vector.
+        mean = mean.reshape(n_components, -1)
+        variance = variance.reshape(n_components, -1)
+        dispersion = np.broadcast_to(self._dispersion, shape).ravel()
+
+        def mixture_cdf(counts: np.ndarray, observations: np.ndarray) -> np.ndarray:
+            strides = _node_strides(counts, variance[:, observations], dispersion[observations])
+            probabilities = np.empty(len(observations))
+            for stride in np.unique(strides):
+                has_stride = strides == stride
+                batch = observations[has_stride]
+                nodes, weights = even_nodes(mean[:, batch], variance[:, batch])
+                nodes = nodes[::stride]
+                weights = weights[::stride] / weights[::stride].sum()
+                likelihood = with_values(self, {"dispersion": dispersion[batch]})
+                cdf_at_nodes = likelihood._cdf(counts[has_stride], nodes, noise)
+                probabilities[has_stride] = np.tensordot(weights, cdf_at_nodes, 1).mean(0)
+            return probabilities
+
+        initial_values = np.floor(_approximate_quantile(proportion, mean, variance, dispersion))
+        return count_quantile(mixture_cdf, proportion, initial_values).reshape(shape)
+
+
+class Poisson(_Counts):
+    """The target is a count whose mean and variance are both exp(f).
+
+    A weight is a change in the logarithm of the mean.
+    """
+
+    def distribution(self, f: Array, noise_std: Array) -> "Distribution":
+        from numpyro import distributions
+
+        return distributions.Poisson(_expected_count(f))
+
+    def _log_prob(self, y: Array, f: Array, noise: Array) -> Array:
+        return y * f - bounded_exp(f) - special(y).gammaln(y + 1)
+
+    def _cdf(self, y: Array, f: Array, noise: Array) -> Array:
+        return np.where(y < 0, 0.0, gammaincc(np.maximum(y, 0) + 1, _expected_count(f)))
+
+    def _simulate(self, rng: np.random.Generator, f: Array, residual: Array, noise: Array) -> Array:
+        return rng.poisson(_expected_count(f)).astype(float)
+
+
+class NegativeBinomial(_Counts):
+    """The target is a count with the mean m = exp(f), which varies more than a Poisson count does.
+
+    Most real counts vary in this way.
+
+    Parameters
+    ----------
+    dispersion
+        A positive number, which makes the variance m + dispersion·m². By default it is learnt
+        separately for each task.
+    """
+
+    dispersion: Any = learnt(0.5, low=1e-4, high=1e3)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require_positive("dispersion")
+
+    @property
+    def _dispersion(self) -> Any:
+        return self.dispersion
+
+    def distribution(self, f: Array, noise_std: Array) -> "Distribution":
+        from numpyro import distributions
+
+        return distributions.NegativeBinomial2(_expected_count(f), 1 / self.dispersion)
+
+    def _log_prob(self, y: Array, f: Array, noise: Array) -> Array:
+        xp = namespace(f, y)
+        gammaln = special(f, y).gammaln
+        size = 1 / self.dispersion
+        log_odds = f - xp.log(size)
+        log_binomial_coefficient = gammaln(y + size) - gammaln(size) - gammaln(y + 1)
+        return log_binomial_coefficient + y * log_odds - (y + size) * xp.logaddexp(0, log_odds)
+
+    def _cdf(self, y: Array, f: Array, noise: Array) -> Array:
+        size = 1 / self.dispersion
+        success_probability = 1 / (1 + self.dispersion * _expected_count(f))
+        return np.where(y < 0, 0.0, betainc(size, np.maximum(y, 0) + 1, success_probability))
+
+    def _simulate(self, rng: np.random.Generator, f: Array, residual: Array, noise: Array) -> Array:
+        """Draw Poisson counts whose means have a gamma distribution."""
+        means = rng.gamma(1 / self.dispersion, self.dispersion * _expected_count(f))
+        return rng.poisson(means.clip(0, np.exp(_MAX_LOG_COUNT))).astype(float)
