@@ -1,4 +1,4 @@
-"""Turning one column of cells into numbers, categories or labels."""
+"""This module turns columns of cells into numbers or categories."""
 
 import re
 from collections.abc import Sequence
@@ -6,185 +6,235 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from ..inference.checks import listed
+from ..inference.checks import listed, warn
 from ..inference.data.tables import level_name
-from .cells import BRACKETED, UNIT, Cells
+from .cells import BRACKETED_PATTERN, UNIT_PATTERN, Cells
 from .table import fold
 
-_AMONG_NUMBERS = {"none": np.nan, "missing": np.nan, "nil": np.nan, "true": 1.0, "false": 0.0}
-_LIMIT = re.compile(r"[<>≤≥]=? ?-?[\d.,]+(e[-+]?\d+)?")
-_DATE = re.compile(
-    r"\d{4}[-/]\d\d?[-/]\d\d?([ T].*)?|\d\d?[-./]\d\d?[-./]\d{2,4}( .*)?"
-    r"|(-?\d+ days?,? )?\d+:\d\d(:[\d.]+)?"
+# These words have a meaning in a column of numbers. Elsewhere they are categories.
+_WORDS_AMONG_NUMBERS = {"none": np.nan, "missing": np.nan, "nil": np.nan, "true": 1.0, "false": 0.0}
+# People write these numbers for a missing value.
+_MISSING_VALUE_CODES = [-99999, -9999, -999, -99, -9, 999, 9999, 99999]
+# A column with more distinct numbers than this is numeric, however many words it has.
+_MAX_NUMBERS_AMONG_CATEGORIES = 10
+# Case can be the whole meaning of a code this short, as in the genotypes AA, Aa and aa.
+_MAX_LENGTH_OF_CODE = 2
+
+_DETECTION_LIMIT = re.compile(r"[<>≤≥]=? ?-?[\d.,]+(e[-+]?\d+)?")
+_DATE_OR_TIME = re.compile(
+    r"\d{4}[-/]\d\d?[-/]\d\d?([ T].*)?"  # with the year first
+    r"|\d\d?[-./]\d\d?[-./]\d{2,4}( .*)?"  # with the year last
+    r"|(-?\d+ days?,? )?\d+:\d\d(:[\d.]+)?"  # a time or a duration
 )
-_PAIRS = [
-    *(("no", "yes"), ("n", "y"), ("false", "true"), ("f", "t"), ("negative", "positive")),
-    *(("neg", "pos"), ("absent", "present"), ("control", "case"), ("controls", "cases")),
-    *(("ctrl", "case"), ("healthy", "diseased"), ("unaffected", "affected"), ("0", "1")),
-    *(("-1", "1"), ("-", "+")),
-]
-_NEGATION = re.compile(
-    r"(.*[\W_])?(not?|non|none|never|without|neg|negative|absent|\w+n['’]t)([\W_].*)?"
-    r"|.+(-|[- ]free)"
-)
-_NEGATING_PREFIX = "(not?|non|un|i[lmnr]|dis|a)"
+# The group is a whole number without its leading zeros, and without a decimal part of zeros.
+_WHOLE_NUMBER = re.compile(r"0*(\d+?)(?:\.0*)?")
 
 
-def _spelling(text: str) -> str:
+def fold_level(text: str) -> str:
+    """Fold a category's text, and drop any final period."""
     return fold(text).rstrip(".")
 
 
-def _negates(text: str, other: str) -> bool:
-    """As "not infected" does "infected", and "untreated" does "treated"."""
-    text, other = _spelling(text), _spelling(other)
-    is_negative = bool(_NEGATION.fullmatch(text)) and not _NEGATION.fullmatch(other)
-    return is_negative or bool(re.fullmatch(f"{_NEGATING_PREFIX}-?{re.escape(other)}", text))
+def _replace_words(cells: Cells, name: str, is_word: pd.Series, advice: str) -> pd.Series:
+    """Give the numbers that a column's words stand for, and refuse a word that stands for none."""
+    words = cells.table.texts(name)[is_word]
+    folded_words = words.map(fold)
+    unknown_words = words[~folded_words.isin(_WORDS_AMONG_NUMBERS)]
+    if len(unknown_words):
+        problem = (
+            f"{unknown_words.iloc[0]!r} is not a number with the decimal mark "
+            f"{cells.schema.mark(name)!r}. Correct it, give --decimal, or list it in --na-values "
+            f"if it means missing. {advice}"
+        )
+        raise cells.table.error(name, unknown_words.index[0], problem.strip())
+    return folded_words.map(_WORDS_AMONG_NUMBERS)
 
 
-def _code(text: str) -> str:
-    """A spreadsheet saves the code 01 as 1."""
-    return re.sub(r"^0*(\d+?)(\.0*)?$", r"\1", text) if re.fullmatch(r"\d+(\.0*)?", text) else text
+def _refuse_first(cells: Cells, is_refused: pd.DataFrame, problem: str) -> None:
+    """Raise ValueError for the first marked cell, if any. ``problem`` can have a field ``cell``."""
+    positions = np.argwhere(is_refused.to_numpy())
+    if len(positions):
+        row, column = positions[0]
+        name = is_refused.columns[column]
+        cell = cells.table.cells[name].iloc[row]
+        raise cells.table.error(name, is_refused.index[row], problem.format(cell=cell))
 
 
-def is_mostly_words(cells: Cells, name: str) -> bool:
-    """A detection limit, such as <0.01, is no category, however often it stands."""
-    values = cells.numbers[name]
-    words = cells.table.texts(name)[values.isna() & ~cells.is_missing[name]]
-    if values.count() and any(map(_LIMIT.fullmatch, words.unique())):
-        return False
-    return len(words) > values.count() and values.nunique() <= 10
-
-
-def numbers(cells: Cells, names: Sequence[str], remedy: str = "") -> pd.DataFrame:
-    """These columns as floats. Any other word than those that go among numbers is an error."""
-    values, table = cells.numbers[names].copy(), cells.table
-    is_word = values.isna() & ~cells.is_missing[names]
-    for name in values.columns[is_word.to_numpy().any(0)]:
-        words = cells.table.texts(name)[is_word[name]]
-        if len(strays := words[~words.map(fold).isin(_AMONG_NUMBERS)]):
-            problem = (
-                f"{strays.iloc[0]!r} is not a number with the decimal mark "
-                f"{cells.schema.mark(name)!r}. "
-                f"Correct it, give --decimal, or list it in --na-values if it "
-                f"means missing.{remedy}"
-            )
-            raise table.error(name, strays.index[0], problem)
-        values.loc[words.index, name] = words.map(fold).map(_AMONG_NUMBERS)
-    for is_bad, problem in [
-        (np.isinf(values), "the value is infinite."),
-        (cells.is_suspect[names], "{!r} could be a decimal or thousands; use --decimal."),
-    ]:
-        for row, j in np.argwhere(is_bad.to_numpy())[:1]:
-            cell = table.cells[names[j]].iloc[row]
-            raise table.error(names[j], values.index[row], problem.format(cell))
+def read_numbers(cells: Cells, names: list[str], advice: str = "") -> pd.DataFrame:
+    """Read these columns as floats. The error for a word ends with ``advice``."""
+    values = cells.numbers[names].copy()
+    is_word = cells.is_word(names)
+    for name in values.columns[is_word.to_numpy().any(axis=0)]:
+        replacements = _replace_words(cells, name, is_word[name], advice)
+        values.loc[replacements.index, name] = replacements
+    _refuse_first(cells, np.isinf(values), "the value is infinite.")
+    _refuse_first(
+        cells, cells.is_ambiguous[names], "{cell!r} could be a decimal or thousands; use --decimal."
+    )
     return values
 
 
-def unit_notices(cells: Cells, names: Sequence[str]) -> list[str]:
-    """Say which numbers had a unit or brackets, and refuse a column that is not of one kind."""
-    notices = []
-    for name in cells.with_units.intersection(names):
-        written = cells.table.texts(name)[cells.numbers[name].fillna(0) != 0]
-        units = written.str.extract(f"({UNIT})", expand=False).fillna("")
-        if units.nunique() > 1:
-            row = (units != units.mode()[0]).idxmax()
-            raise cells.table.error(name, row, f"{written[row]!r} has another unit than the rest.")
-        bracketed = written[written.str.fullmatch(BRACKETED).astype(bool)]
-        n_negative = (cells.numbers[name] < 0).sum()
-        if len(bracketed) and not n_negative == len(bracketed) < len(written):
-            problem = (
-                f"{bracketed.iloc[0]!r} may not be a negative number, as the column has minus "
-                "signs too, or no positive value. Write it without brackets, or name the column "
-                "in --ignore or --categorical."
-            )
-            raise cells.table.error(name, bracketed.index[0], problem)
-        for row, text in (bracketed if len(bracketed) else written)[:1].items():
-            notices.append(f"Column {name!r}: read {text!r} as {cells.numbers[name][row]:g}.")
-    return notices
+def _check_units(cells: Cells, name: str, notices: list[str]) -> None:
+    """Say how a column's unit or brackets were read, and refuse a column that is inconsistent."""
+    values = cells.numbers[name]
+    written = cells.table.texts(name)[values.fillna(0) != 0]  # a zero needs no unit
+    units = written.str.extract(f"({UNIT_PATTERN})", expand=False).fillna("")
+    if units.nunique() > 1:
+        row = (units != units.mode()[0]).idxmax()
+        raise cells.table.error(name, row, f"{written[row]!r} has another unit than the rest.")
 
-
-def categories(
-    cells: Cells, name: str, notices: list[str], fitted: Sequence[str] = ()
-) -> pd.Series:
-    """Text in which spellings that differ only in case or a final period are one category.
-
-    A fitted level is never missing, and is known however a spreadsheet has saved it.
-    """
-    declared, found = cells.table.cells[name], cells.table.texts(name)
-    if isinstance(declared.dtype, pd.CategoricalDtype) and not (fitted or cells.schema.na_values):
-        return declared.cat.rename_categories(level_name)
-    is_kept = found.isin(fitted) | found.map(fold).isin(list(map(fold, cells.schema.not_na)))
-    is_missing = cells.is_missing[name] & ~is_kept
-    if not fitted and (spelled := sorted(set(found[is_missing]) - {""})):
-        notices.append(
-            f"Column {name!r}: read {listed(spelled)} as missing. "
-            f"Use --not-na={spelled[0]} if that is a category."
+    bracketed = written[written.str.fullmatch(BRACKETED_PATTERN).astype(bool)]
+    has_minus_signs = (values < 0).sum() != len(bracketed)
+    if len(bracketed) and (has_minus_signs or len(bracketed) == len(written)):
+        problem = (
+            f"{bracketed.iloc[0]!r} may not be a negative number, as the column has minus "
+            "signs too, or no positive value. Write it without brackets, or name the column "
+            "in --ignore or --categorical."
         )
-    found = found.mask(is_missing)
-    counts = found.value_counts()
-    ranked = sorted(counts.index, key=lambda text: (-counts[text], text))
-    # Case can be the whole meaning of a short code, as in the genotypes AA, Aa and aa.
-    is_yes_or_no = set(map(_spelling, fitted or ranked)) in ({"y", "n"}, {"t", "f"})
+        raise cells.table.error(name, bracketed.index[0], problem)
 
-    def key(text: str) -> str:
-        is_word = len(_spelling(text)) > 2 or _spelling(text) == "no" or is_yes_or_no
-        code = _code(text) if fitted else text
-        return _spelling(code) if is_word else code
-
-    usual = {key(text): text for text in reversed([*fitted, *ranked])}
-    renamed = {t: usual[key(t)] for t in ranked if t not in fitted and usual[key(t)] != t}
-    if renamed:
-        notices.append(f"Column {name!r}: read {listed(renamed)} as {listed(renamed.values())}.")
-    return found.map(lambda text: renamed.get(text, text)).astype("category")
+    examples = bracketed if len(bracketed) else written
+    if len(examples):
+        row = examples.index[0]
+        notices.append(f"Column {name!r}: read {examples[row]!r} as {values[row]:g}.")
 
 
-def levels_of(cells: Cells, name: str) -> pd.Series:
-    """Of a random effect. Ids are taken exactly as they are written."""
+def _merge_spellings(texts: pd.Series, fitted_levels: Sequence[str]) -> dict[str, str]:
+    """Map each variant spelling of a level to the fitted spelling, or else to the commonest."""
+    counts = texts.value_counts()
+    commonest_first = sorted(counts.index, key=lambda text: (-counts[text], text))
+    folded_levels = set(map(fold_level, fitted_levels or commonest_first))
+    is_yes_or_no = folded_levels in ({"y", "n"}, {"t", "f"})
+
+    def level_key(text: str) -> str:
+        """Give the form that all spellings of one level share."""
+        folded = fold_level(text)
+        ignores_case = len(folded) > _MAX_LENGTH_OF_CODE or folded == "no" or is_yes_or_no
+        if fitted_levels and (number := _WHOLE_NUMBER.fullmatch(text)):
+            text = number[1]  # a spreadsheet saves the code 01 as 1
+        return fold_level(text) if ignores_case else text
+
+    level_by_key: dict[str, str] = {}
+    for text in [*fitted_levels, *commonest_first]:
+        level_by_key.setdefault(level_key(text), text)
+    levels = {text: level_by_key[level_key(text)] for text in commonest_first}
+    return {
+        text: level for text, level in levels.items() if text != level and text not in fitted_levels
+    }
+
+
+def read_categories(
+    cells: Cells, name: str, notices: list[str], fitted_levels: Sequence[str] = ()
+) -> pd.Series:
+    """Read a column as categories. Spellings that differ in case or a final period are one level.
+
+    A fitted level is never missing, and is recognised however a spreadsheet has saved it.
+    """
+    column = cells.table.cells[name]
+    is_declared = isinstance(column.dtype, pd.CategoricalDtype)
+    if is_declared and not fitted_levels and not cells.schema.na_values:
+        return column.cat.rename_categories(level_name)
+
+    texts = cells.table.texts(name)
+    not_na = [fold(spelling) for spelling in cells.schema.not_na]
+    is_level = texts.isin(fitted_levels) | texts.map(fold).isin(not_na)
+    is_missing = cells.is_missing[name] & ~is_level
+    missing_spellings = sorted(set(texts[is_missing]) - {""})
+    if missing_spellings and not fitted_levels:
+        notices.append(
+            f"Column {name!r}: read {listed(missing_spellings)} as missing. "
+            f"Use --not-na={missing_spellings[0]} if that is a category."
+        )
+    texts = texts.mask(is_missing)
+
+    level_by_variant = _merge_spellings(texts, fitted_levels)
+    if level_by_variant:
+        notices.append(
+            f"Column {name!r}: read {listed(level_by_variant)} as "
+            f"{listed(level_by_variant.values())}."
+        )
+    return texts.map(lambda text: level_by_variant.get(text, text)).astype("category").rename(name)
+
+
+def read_random_effect(cells: Cells, name: str) -> pd.Series:
+    """Read the levels of a random effect. They are ids, and so are taken exactly as written."""
     texts = cells.table.texts(name)
     return texts.mask(texts == "").astype("category")
 
 
-def refuse_unusable(cells: Cells, name: str, values: pd.Series) -> None:
-    held = cells.table.unusable.get(name)
-    if len(values.cat.categories) > 2 and all(map(_DATE.fullmatch, values.cat.categories)):
-        held = "dates or times"
-    if held:
+def _is_mostly_words(cells: Cells, name: str) -> bool:
+    """Say whether a column is categories. A limit such as <0.01 among numbers never makes it so."""
+    values = cells.numbers[name]
+    words = cells.table.texts(name)[cells.is_word(name)]
+    if values.count() and any(map(_DETECTION_LIMIT.fullmatch, words.unique())):
+        return False
+    return len(words) > values.count() and values.nunique() <= _MAX_NUMBERS_AMONG_CATEGORIES
+
+
+def _refuse_unusable(cells: Cells, name: str, values: pd.Series) -> None:
+    """Refuse categories that are really dates, times or lists. Two dates can be two groups."""
+    contents = cells.table.unusable_columns.get(name)
+    levels = values.cat.categories
+    if len(levels) > 2 and all(map(_DATE_OR_TIME.fullmatch, levels)):
+        contents = "dates or times"
+    if contents:
         raise ValueError(
-            f"{cells.table.path}: column {name!r} holds {held}. Convert them to numbers, or name "
-            "the column in --ignore or --categorical."
+            f"{cells.table.path}: column {name!r} holds {contents}. Convert them to numbers, or "
+            "name the column in --ignore or --categorical."
         )
 
 
-def holds_a_pair(texts: Sequence[str]) -> bool:
-    """Whether two of them are a label's usual values, such as yes and no."""
-    spellings = set(map(_spelling, texts))
-    return any(spellings > set(pair) for pair in _PAIRS if not pair[1].isdigit())
+def read_columns(
+    cells: Cells,
+    names: list[str],
+    notices: list[str],
+    *,
+    categorical: Sequence[str] = (),
+    numeric: Sequence[str] = (),
+    advice: str = "",
+) -> pd.DataFrame:
+    """Read each column as categories if the file declares it so or it is mostly words, else floats.
+
+    ``categorical`` and ``numeric`` overrule that choice. The error for a word among numbers ends
+    with ``advice``.
+    """
+    table = cells.table
+    has_words = cells.is_word(names).to_numpy().any(axis=0)
+    with_words = np.array(names, dtype=object)[has_words]
+    mostly_words = [name for name in with_words if _is_mostly_words(cells, name)]
+    as_categories = {*categorical, *table.declared_categorical, *mostly_words}
+    as_categories.update(table.unusable_columns)
+    as_categories.difference_update(numeric)
+
+    as_numbers = [name for name in names if name not in as_categories]
+    numbers = read_numbers(cells, as_numbers, advice)
+    for name in cells.columns_with_units.intersection(as_numbers):
+        _check_units(cells, name, notices)
+
+    categories = {
+        name: read_categories(cells, name, notices) for name in names if name in as_categories
+    }
+    allowed_anything = set(categorical)
+    for name, values in categories.items():
+        if name not in allowed_anything:
+            _refuse_unusable(cells, name, values)
+    return pd.concat([numbers, *categories.values()], axis=1)[names]
 
 
-def labels(cells: Cells, name: str, values: pd.Series, positive: Sequence[str]) -> pd.Series:
-    """An ordered pair of categories, the positive one last."""
-    if not isinstance(values.dtype, pd.CategoricalDtype):
-        values = values.astype("category").cat.rename_categories(level_name)
-    if len(values.cat.categories) > 2:
-        values = values.cat.remove_unused_categories()
-    found = list(values.cat.categories)
-    if len(found) > 2:
-        problem = (
-            f"a label has two values, but this column has {listed(found)}. Correct it, name "
-            f"the column in --continuous if these are numbers, or give --likelihood "
-            f"{name}=categorical if they are classes."
-        )
-        raise cells.table.error(name, (values == values.value_counts().idxmin()).idxmax(), problem)
-    by_spelling = {_spelling(text): text for text in found}
-    if not (values.cat.ordered and len(found) == 2):
-        pair = next((pair for pair in _PAIRS if set(by_spelling) <= set(pair)), None)
-        found = found if pair is None else [by_spelling.get(key, key) for key in pair]
-        if len(found) == 2 and _negates(found[1], found[0]):
-            found.reverse()
-    if len(found) < 2:
-        raise ValueError(
-            f"{cells.table.path}: the label {name!r} has only the value {listed(found)}."
-        )
-    if _spelling(found[0]) in map(_spelling, positive):
-        found.reverse()
-    return values.cat.set_categories(found, ordered=True)
+def warn_of_missing_value_codes(frame: pd.DataFrame, notices: list[str]) -> None:
+    """Warn of a value such as −999 that is far from its column's values, or alone in its sign."""
+    numbers = frame.select_dtypes("number")
+    for name in numbers.columns[np.isin(numbers, _MISSING_VALUE_CODES).any(axis=0)]:
+        values = numbers[name]
+        is_code = values.isin(_MISSING_VALUE_CODES)
+        measured = values[~is_code].dropna()
+        for code, count in values[is_code].value_counts().items():
+            is_only_negative = code < 0 <= measured.min()
+            is_far = (measured - code).abs().min() > measured.max() - measured.min()
+            if is_only_negative or is_far:
+                notice = (
+                    f"Column {name!r} has {count} value(s) of {code:g}, far from the rest. "
+                    f"Use --na-values={code:g} if that means missing."
+                )
+                notices.append(notice)
+                warn(notice)

@@ -1,8 +1,11 @@
-"""Reading a file as a fitted model's training file was read, by applying its schema."""
+"""This module reads a later file as a fitted model's training file was read, by its schema.
+
+The user's options overrule what the file shows, and what the file shows overrules the schema.
+"""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -13,55 +16,205 @@ from ..inference.data.terms import RandomEffect
 from ..inference.public import Posterior, fit_of
 from ..inference.writing import File
 from ..models.likelihoods import Censored
-from . import columns, roles
 from .cells import Cells, read_cells
-from .dataset import Dataset, name_parts, row_ids
-from .grid import Layout
-from .plink import Cohort, is_bed, sample_tables
+from .censoring import replace_limits
+from .columns import read_categories, read_numbers, read_random_effect
+from .dataset import Dataset
+from .layout import Layout
+from .plink import Cohort, is_bed, match_variants, open_cohort, sample_tables
 from .readers import read_table
-from .table import Names, Table, as_list
-from .targets import Choices, Kind, check_range, describe_targets, read_targets, with_limits
+from .rows import keep_data_rows
+from .table import Names, Table, as_list, split_at_commas
+from .targets import Choices, LikelihoodOrName, check_range, describe_targets, read_targets
 
 
-def apply(
+class _ReadingOptions(NamedTuple):
+    """These are the options of ``read_features`` that say how to read the file."""
+
+    id: str | None = None
+    sheet: str | None = None
+    na_values: Names | None = None
+    decimal: str | None = None
+    encoding: str | None = None
+    transpose: bool = False
+    ignore: Names = ()
+    targets_file: File | None = None
+
+
+def _add_columns_by_id(fam_table: Table, targets_table: Table, id: str) -> Table:
+    """Join two tables, keeping every sample. A sample that the second lacks has empty cells."""
+    sample_ids = fam_table.row_ids(id)
+    target_ids = targets_table.row_ids(id)
+    has_row = sample_ids.isin(target_ids)
+    if target_ids.has_duplicates or not has_row.any():
+        raise ValueError(
+            f"{targets_table.path} must have a row for some {id!r} of {fam_table.path}, and no "
+            f"{id!r} more than once."
+        )
+    added = targets_table.cells.drop(columns=id).set_axis(target_ids).reindex(sample_ids)
+    cells = pd.concat([fam_table.cells, added.set_axis(fam_table.cells.index)], axis=1)
+    joined = dataclasses.replace(targets_table, cells=cells, numbers_behind_labels={})
+    if has_row.all():
+        return joined
+    absent = sample_ids[~has_row]
+    return joined.with_notices(
+        [f"{targets_table.path} lacks {len(absent):,} sample(s): {listed(absent)}."]
+    )
+
+
+def _open_genotypes(
+    path: File, posterior: Posterior, layout: Layout, targets_file: File | None
+) -> tuple[Cohort, Table, str]:
+    """Give a PLINK file with the model's variants, the table of its samples, and its id."""
+    fit = fit_of(posterior)
+    variants = fit.schema.variants
+    if variants is None:
+        raise ValueError(
+            f"The model is not of a PLINK file, so it has no alleles to match {path} by."
+        )
+    feature_names = fit.preprocessing.encoding.columns
+    variant_names = feature_names[: len(variants.positions)]
+    covariates = feature_names[len(variants.positions) :]
+    notices: list[str] = []
+    cohort = match_variants(path, open_cohort(path), variant_names, variants, notices)
+
+    targets_table = None
+    if targets_file is not None:
+        targets_table = read_table(targets_file, layout._replace(expected_names=covariates))
+    id = layout.id
+    if not id and (targets_table is None or targets_table.find(layout.training_id)):
+        id = layout.training_id
+    table, targets_table, id = sample_tables(path, cohort, targets_table, id, covariates)
+    if targets_table is not None:
+        table = _add_columns_by_id(table, targets_table, id)
+    elif absent := [name for name in covariates if not table.find(name)]:
+        raise ValueError(
+            f"The model needs {listed(absent)} too. Give a file of it in --targets-file."
+        )
+    return cohort, table.with_notices(notices), id
+
+
+def _open_file(
+    path: File, posterior: Posterior, options: _ReadingOptions
+) -> tuple[Cells, Cohort | None]:
+    """Read the cells of a file. For a PLINK file, they are those of its samples."""
+    check_choice("decimal", options.decimal, (None, ".", ","))
+    fit = fit_of(posterior)
+    training_schema = fit.schema
+    schema = training_schema._replace(
+        id=options.id or training_schema.id, decimal=options.decimal, other_decimal=()
+    )
+    if options.na_values is not None:
+        schema = schema._replace(na_values=tuple(as_list(options.na_values)))
+    layout = Layout(
+        expected_names=fit.preprocessing.encoding.columns,
+        id=options.id,
+        sheet=options.sheet,
+        encoding=options.encoding,
+        transpose=options.transpose,
+        ignore=[*split_at_commas(options.ignore), *training_schema.annotations],
+        training_id=training_schema.id,
+        training_encoding=training_schema.encoding,
+    )
+    if is_bed(path):
+        cohort, table, id = _open_genotypes(path, posterior, layout, options.targets_file)
+        return read_cells(table, schema._replace(id=id), training_schema), cohort
+    if options.targets_file is not None:
+        raise ValueError(f"--targets-file goes with a PLINK file here, which {path} is not.")
+    return read_cells(read_table(path, layout), schema, training_schema), None
+
+
+def read_fitted_columns(
     cells: Cells,
-    levels: Mapping[str, Sequence[str] | None],
-    likelihoods: Mapping[str, Kind],
+    levels_by_name: Mapping[str, Sequence[str] | None],
+    likelihoods: Mapping[str, LikelihoodOrName],
     notices: list[str],
 ) -> pd.DataFrame:
-    """Read these columns as they were decided: categories with these levels, or else numbers."""
-    if not levels:
-        return cells.numbers[[]]
+    """Read each column as categories if it has fitted levels, and otherwise as numbers.
+
+    ``likelihoods`` has those of the columns that are targets, since these can be censored.
+    """
+    if not levels_by_name:
+        return cells.no_columns()
     table = cells.table
-    found = {name: column for name in levels if (column := table.find(name))}
-    if absent := [name for name in levels if name not in found]:
+    column_by_name = {}
+    for name in levels_by_name:
+        if column := table.find(name):
+            column_by_name[name] = column
+    if absent := [name for name in levels_by_name if name not in column_by_name]:
         raise ValueError(f"{table.path} lacks the column {listed(absent)}, which the model needs.")
-    cells = cells.renamed(found)
+    cells = cells.take_columns(column_by_name)
+
     for name, likelihood in likelihoods.items():
         if isinstance(likelihood, Censored):
-            cells = with_limits(cells, name, likelihood)
-    numeric = columns.numbers(cells, [name for name, known in levels.items() if not known])
-    text = [
-        columns.categories(cells, n, notices, known).rename(n)
-        for n, known in levels.items()
-        if known
+            cells = replace_limits(cells, name, likelihood)
+    numbers = read_numbers(cells, [name for name, levels in levels_by_name.items() if not levels])
+    categories = [
+        read_categories(cells, name, notices, fitted_levels=levels)
+        for name, levels in levels_by_name.items()
+        if levels
     ]
-    return pd.concat([numeric, *text], axis=1)[list(levels)]
+    return pd.concat([numbers, *categories], axis=1)[list(levels_by_name)]
 
 
-def _apply_targets(cells: Cells, posterior: Posterior, notices: list[str]) -> pd.DataFrame:
-    table, tasks = cells.table, list(posterior.likelihoods)
-    if not (present := [task for task in tasks if table.find(task)]):
+def _read_fitted_features(
+    cells: Cells, cohort: Cohort | None, posterior: Posterior, id: str | None, notices: list[str]
+) -> Any:
+    """Read the model's features. The column of a random effect can be absent."""
+    table = cells.table
+    encoding = fit_of(posterior).preprocessing.encoding
+    n_variants = len(cohort.variant_names) if cohort else 0
+    levels_by_name = dict(
+        zip(encoding.columns[n_variants:], encoding.levels[n_variants:], strict=True)
+    )
+    random_effects = [term.column for term, _ in encoding.terms_of(RandomEffect)]
+    fixed_effects = {
+        name: levels for name, levels in levels_by_name.items() if name not in random_effects
+    }
+    X = read_fitted_columns(cells, fixed_effects, likelihoods={}, notices=notices)
+    if encoding.impute and (n_missing := int(X.isna().to_numpy().sum())):
+        notices.append(
+            f"{n_missing:,} missing feature values were imputed, in "
+            f"{listed(X.columns[X.isna().any()])}."
+        )
+
+    for name in random_effects:
+        column = table.find(name)
+        X[name] = np.nan if column is None else read_random_effect(cells, column)
+        is_new_level = ~X[name].isin(levels_by_name[name] or ())
+        if is_new_level.any():
+            notices.append(
+                f"{is_new_level.sum():,} row(s) have a {name!r} that the model does not hold, and "
+                "get a wider interval."
+            )
+    id = id or table.find(cells.schema.id)
+    if id:
+        X.index = table.row_ids(id)
+    return X if cohort is None else cohort.features(cells.rows, X)
+
+
+def _read_fitted_targets(cells: Cells, posterior: Posterior, notices: list[str]) -> pd.DataFrame:
+    """Read the model's targets. A target that the file lacks is all NaN."""
+    table = cells.table
+    tasks = list(posterior.likelihoods)
+    present = [task for task in tasks if table.find(task)]
+    if not present:
         raise ValueError(f"{table.path} has none of the model's targets: {listed(tasks)}.")
     if absent := [task for task in tasks if task not in present]:
         notices.append(f"{table.path} lacks the target {listed(absent)}.")
-    classes = {task: {level_name(v): v for v in pair} for task, pair in posterior.levels.items()}
+
+    # A model that was fitted in Python can have levels that are not text.
+    level_by_text = {
+        task: {level_name(level): level for level in levels}
+        for task, levels in posterior.levels.items()
+    }
+    level_texts = {task: list(level_by_text.get(task, ())) for task in present}
     likelihoods = {task: posterior.likelihoods[task] for task in present}
-    Y = apply(cells, {task: list(classes.get(task, ())) for task in present}, likelihoods, notices)
-    for task, likelihood in likelihoods.items():
-        check_range(table, task, Y[task], likelihood)
-    for task in classes.keys() & present:
-        Y[task] = Y[task].cat.rename_categories(classes[task])
+    Y = read_fitted_columns(cells, level_texts, likelihoods, notices)
+    for task in present:
+        check_range(table, task, Y[task], likelihoods[task])
+        if task in level_by_text:
+            Y[task] = Y[task].cat.rename_categories(level_by_text[task])
     return Y.reindex(columns=tasks)
 
 
@@ -90,25 +243,37 @@ def read_features(
     posterior
         The fit that is to predict.
     id, na_values
-        As for :func:`read_dataset`; by default those of the fit.
+        As for :func:`read_dataset`. By default they are those of the fit.
     decimal, encoding
-        By default the file's own, or the fit's where the file leaves that open.
+        As for :func:`read_dataset`. By default they are those that the file shows, or those of the
+        fit if the file leaves them open.
     sheet, transpose, ignore
         As for :func:`read_dataset`.
     targets_file
         For a PLINK file, the table with its samples' covariates and any targets.
     targets
-        Read the targets too, to score or to condition on. One that the file lacks is all NaN.
+        Whether to read the targets too, to score or to condition on. A target that the file lacks
+        is all NaN.
 
     Returns
     -------
     Dataset
-        With no targets, unless they are asked for.
+        The features, with no targets unless they are asked for.
     """
-    options = id, sheet, na_values, decimal, encoding, transpose, ignore, targets_file
-    cells, cohort = _open(path, posterior, *options)
-    X = _features(cells, cohort, posterior, id, notices := list(cells.notices))
-    Y = _apply_targets(cells, posterior, notices) if targets else cells.numbers[[]]
+    options = _ReadingOptions(
+        id=id,
+        sheet=sheet,
+        na_values=na_values,
+        decimal=decimal,
+        encoding=encoding,
+        transpose=transpose,
+        ignore=ignore,
+        targets_file=targets_file,
+    )
+    cells, cohort = _open_file(path, posterior, options)
+    notices = list(cells.notices)
+    X = _read_fitted_features(cells, cohort, posterior, id, notices)
+    Y = _read_fitted_targets(cells, posterior, notices) if targets else cells.no_columns()
     return Dataset(X, Y.set_axis(X.index), notices=tuple(notices))
 
 
@@ -118,101 +283,22 @@ def read_new_tasks(
     targets: Names,
     choices: Choices,
     summary_rows: str | None,
-    **options: Any,
+    **reading_options: Any,
 ) -> Dataset:
-    """The model's features, and targets that it has not seen. The options are those of reading."""
-    cells, cohort = _open(path, posterior, **options)
-    cells = roles.data_rows(cells, summary_rows, notices := list[str]())
-    table, features = cells.table, fit_of(posterior).preprocessing.encoding.columns
-    names = table.select(targets, "--targets")
-    if clash := [name for name in names if name in map(table.find, features)]:
+    """Read the model's features, and targets that it has not seen, as ``sbmtl transfer`` does.
+
+    The further options are those of ``read_features``.
+    """
+    options = _ReadingOptions(**reading_options)
+    cells, cohort = _open_file(path, posterior, options)
+    notices: list[str] = []
+    cells = keep_data_rows(cells, summary_rows, notices)
+    target_names = cells.table.select(targets, "--targets")
+    feature_columns = set(map(cells.table.find, fit_of(posterior).preprocessing.encoding.columns))
+    if clash := [name for name in target_names if name in feature_columns]:
         raise ValueError(f"{listed(clash)} in --targets is one of the model's features.")
-    X = _features(cells, cohort, posterior, options.get("id"), notices)
-    Y, kinds = read_targets(cells, names, choices, notices)
-    return Dataset(X, Y.set_axis(X.index), kinds, notices=(*describe_targets(Y, kinds), *notices))
 
-
-def _open(
-    path: File,
-    posterior: Posterior,
-    id: str | None = None,
-    sheet: str | None = None,
-    na_values: Names | None = None,
-    decimal: str | None = None,
-    encoding: str | None = None,
-    transpose: bool = False,
-    ignore: Names = (),
-    targets_file: File | None = None,
-) -> tuple[Cells, Cohort | None]:
-    """The options overrule the file, and the file the model's schema."""
-    check_choice("decimal", decimal, (None, ".", ","))
-    names, usual = fit_of(posterior).preprocessing.encoding.columns, fit_of(posterior).schema
-    schema = usual._replace(id=id or usual.id, decimal=decimal, other_decimal=())
-    if na_values is not None:
-        schema = schema._replace(na_values=tuple(as_list(na_values)))
-    ignore = [*name_parts(ignore), *usual.annotations]
-    layout = Layout(names, id, sheet, encoding, transpose, ignore, usual.id, usual.encoding)
-    if not is_bed(path):
-        if targets_file is not None:
-            raise ValueError(f"--targets-file goes with a PLINK file here, which {path} is not.")
-        return read_cells(read_table(path, layout), schema, usual), None
-    if usual.variants is None:
-        raise ValueError(
-            f"The model is not of a PLINK file, so it has no alleles to match {path} by."
-        )
-    n_variants = len(usual.variants.positions)
-    cohort, notices = Cohort.open(path).matched(path, names[:n_variants], usual.variants)
-    layout = layout._replace(expected=names[n_variants:])
-    second = None if targets_file is None else read_table(targets_file, layout)
-    id = id or (usual.id if second is None or second.find(usual.id or "") else None)
-    table, second, id = sample_tables(path, cohort, second, id, names[n_variants:])
-    if second is not None:
-        table = _with_columns_of(table, second, id)
-    elif absent := [name for name in names[n_variants:] if not table.find(name)]:
-        raise ValueError(
-            f"The model needs {listed(absent)} too. Give a file of it in --targets-file."
-        )
-    return read_cells(table.noting(notices), schema._replace(id=id), usual), cohort
-
-
-def _with_columns_of(samples: Table, second: Table, id: str) -> Table:
-    """Every sample stays. One that the second table lacks has empty cells."""
-    ours, theirs = row_ids(samples, id), row_ids(second, id)
-    if theirs.has_duplicates or not (is_there := ours.isin(theirs)).any():
-        raise ValueError(
-            f"{second.path} must have each {id!r} of {samples.path} once at most, and some."
-        )
-    added = (
-        second.cells.drop(columns=id).set_axis(theirs).reindex(ours).set_axis(samples.cells.index)
-    )
-    cells = pd.concat([samples.cells, added], axis=1)
-    lone = [f"{second.path} lacks {(~is_there).sum():,} sample(s): {listed(ours[~is_there])}."]
-    return dataclasses.replace(second, cells=cells, stored={}).noting(lone * (not is_there.all()))
-
-
-def _features(
-    cells: Cells, cohort: Cohort | None, posterior: Posterior, id: str | None, notices: list[str]
-) -> Any:
-    fitted = fit_of(posterior).preprocessing.encoding
-    rest = slice(len(cohort.names) if cohort else 0, None)
-    levels = dict(zip(fitted.columns[rest], fitted.levels[rest], strict=True))
-    grouping = [term.column for term, _ in fitted.terms_of(RandomEffect)]
-    X = apply(
-        cells, {name: own for name, own in levels.items() if name not in grouping}, {}, notices
-    )
-    if fitted.impute and (n_missing := int(X.isna().to_numpy().sum())):
-        notices.append(
-            f"{n_missing:,} missing feature values were imputed, in "
-            f"{listed(X.columns[X.isna().any()])}."
-        )
-    for name in grouping:
-        column = cells.table.find(name)
-        X[name] = np.nan if column is None else columns.levels_of(cells, column)
-        if n_new := (~X[name].isin(levels[name] or ())).sum():
-            notices.append(
-                f"{n_new:,} row(s) have a {name!r} that the model does not hold, and get a wider "
-                "interval."
-            )
-    if id := id or cells.table.find(cells.schema.id or ""):
-        X.index = row_ids(cells.table, id)
-    return X if cohort is None else cohort.features(cells.numbers.index, X)
+    X = _read_fitted_features(cells, cohort, posterior, options.id, notices)
+    Y, likelihoods = read_targets(cells, target_names, choices, notices)
+    notices = describe_targets(Y, likelihoods) + notices
+    return Dataset(X, Y.set_axis(X.index), likelihood=likelihoods, notices=tuple(notices))

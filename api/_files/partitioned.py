@@ -1,4 +1,8 @@
-"""A folder of Parquet files as a data set that stays on disk."""
+"""This module reads a folder of Parquet files as a dataset that stays on disk, with Dask.
+
+The schema is decided in memory, from a sample of the rows. It is then applied to each partition, as
+it would be to a later file.
+"""
 
 import dataclasses
 from typing import Any
@@ -8,83 +12,124 @@ import pandas as pd
 
 from ..inference.posterior.fit import Schema
 from ..inference.writing import File
-from .cells import read_cells
-from .columns import levels_of
-from .dataset import Dataset, Options, decide, schema_of
-from .later import apply
-from .readers import parquet_schema, typed_table
-from .roles import MOST_LEVELS
-from .table import heading
-from .targets import Choices, Kind
+from .cells import NUMERIC_KINDS, read_cells
+from .columns import read_random_effect
+from .dataset import Dataset, dataset_from_tables, schema_of
+from .features import MAX_LEVELS
+from .later import read_fitted_columns
+from .roles import RoleOptions
+from .table import Names, heading
+from .targets import Choices, LikelihoodOrName
+from .typed_formats import survey_parquet, table_from_frame
 
-_FIRST_ROWS = 1000
-
-
-def _telling_rows(part: pd.DataFrame, targets: list[int]) -> pd.DataFrame:
-    """The rows that show each column's extremes, and the values of its text and its targets."""
-    part, rows = part.reset_index(drop=True), set()
-    for j, (_, column) in enumerate(part.items()):
-        if (column := column.dropna()).dtype.kind in "biuf" and len(column):
-            rows |= {column.idxmin(), column.idxmax()}
-        if column.dtype.kind not in "biuf" or j in targets:
-            most = 4 if column.dtype.kind in "biuf" else MOST_LEVELS + 1
-            distinct = column.astype(str).drop_duplicates()
-            rows |= {
-                *distinct.index[:most],
-                *distinct.index[distinct.str.contains("[<>≤≥]")][:most],
-            }
-    return part.loc[sorted(rows)]
+# The sample starts with this many rows from the top, which show what is typical.
+_N_LEADING_ROWS = 1000
+# This many distinct numbers show that a target is neither a label nor PLINK's 0, 1 and 2.
+_N_DISTINCT_NUMBERS = 4
+# This many distinct texts show every level of a category, or that it has too many.
+_N_DISTINCT_TEXTS = MAX_LEVELS + 1
 
 
-def _read_file(fragment: Any, schema: Any) -> pd.DataFrame:
+def _informative_rows(partition: pd.DataFrame, target_positions: list[int]) -> pd.DataFrame:
+    """Give the rows that show each column's extremes, and the values of text and of targets."""
+    partition = partition.reset_index(drop=True)
+    rows = set()
+    for position, (_, column) in enumerate(partition.items()):
+        column = column.dropna()
+        is_numeric = column.dtype.kind in NUMERIC_KINDS
+        if is_numeric and len(column):
+            rows.update([column.idxmin(), column.idxmax()])
+        if not is_numeric or position in target_positions:
+            n_distinct = _N_DISTINCT_NUMBERS if is_numeric else _N_DISTINCT_TEXTS
+            distinct_texts = column.astype(str).drop_duplicates()
+            limits = distinct_texts[distinct_texts.str.contains("[<>≤≥]")]
+            rows.update(distinct_texts.index[:n_distinct], limits.index[:n_distinct])
+    return partition.loc[sorted(rows)]
+
+
+def _sample_rows(path: File, frame: Any, targets: Names | None) -> pd.DataFrame:
+    """Collect from a Dask frame the rows that the schema is decided by, in one pass."""
+    columns = heading(str(path), frame.columns)
+    is_target = np.isin(columns.names, columns.select(targets, "--targets"))
+    target_positions = np.flatnonzero(is_target).tolist()
+    informative = frame.map_partitions(_informative_rows, target_positions, meta=frame._meta)
+    leading = frame.partitions[0].compute()[:_N_LEADING_ROWS]
+    return pd.concat([leading, informative.compute()], ignore_index=True).drop_duplicates()
+
+
+def _read_fragment(fragment: Any, schema: Any) -> pd.DataFrame:
+    """Read one file of a folder, with the columns of this Arrow schema."""
     return fragment.to_table(schema=schema).to_pandas()
 
 
-def _apply(
-    part: pd.DataFrame, path: File, schema: Schema, like: pd.DataFrame, likelihoods: dict[str, Kind]
-) -> pd.DataFrame:
-    if part.empty:
-        return like
-    cells = read_cells(typed_table(path, part), schema)
-    grouping = like.select_dtypes("string").columns
-    types = like.dtypes.drop(grouping)
-    levels = {str(n): None if d.kind == "f" else list(d.categories) for n, d in types.items()}
-    found = apply(cells, levels, likelihoods, []).assign(
-        **{n: levels_of(cells, n) for n in grouping}
-    )
-    return found[like.columns].astype(like.dtypes).set_axis(part.index)
-
-
-def read_partitioned(
-    path: File, schema: Schema, named: Options, choices: Choices, groups: File | None
-) -> Dataset:
-    """Decide the schema as in memory, from a sample of the rows, and apply it to each partition."""
+def _open_folder(path: File, unified_schema: Any | None) -> Any:
+    """Open a folder as a Dask frame, with the columns of all files. A named index is a column."""
     import dask.dataframe as dd
     from pyarrow.parquet import ParquetDataset
 
-    options, _, notices = parquet_schema(path)
-    if options:  # Dask's reader cannot be given the columns of all files
-        frame = dd.from_map(_read_file, ParquetDataset(path).fragments, **options)
-    else:
+    if unified_schema is None:
         frame = dd.read_parquet(path)
+    else:  # Dask's reader cannot be given a schema
+        frame = dd.from_map(_read_fragment, ParquetDataset(path).fragments, schema=unified_schema)
     if not len(frame.columns):
         raise ValueError(f"{path} holds no Parquet files.")
-    frame = frame.reset_index(drop=frame.index.name is None)
-    names = heading(str(path), frame.columns)
-    targets = np.flatnonzero(np.isin(names.names, names.select(named["targets"], "--targets")))
-    telling = frame.map_partitions(_telling_rows, targets.tolist(), meta=frame._meta).compute()
-    sample = pd.concat([frame.partitions[0].compute()[:_FIRST_ROWS], telling], ignore_index=True)
-    dataset = decide(
-        typed_table(path, sample.drop_duplicates()), None, schema, named, choices, groups, "keep"
+    return frame.reset_index(drop=frame.index.name is None)
+
+
+def _empty_partition(sample: Dataset) -> pd.DataFrame:
+    """Give a frame with no rows, and the columns and types of a partition that has been read.
+
+    The sample lacks some levels of a random effect, so that column is text and not categories.
+    """
+    template = pd.concat([sample.X, sample.Y], axis=1).iloc[:0].reset_index(drop=True)
+    return template.astype(dict.fromkeys(sample.random_effects, "string"))
+
+
+def _read_partition(
+    partition: pd.DataFrame,
+    path: File,
+    schema: Schema,
+    template: pd.DataFrame,
+    likelihoods: dict[str, LikelihoodOrName],
+) -> pd.DataFrame:
+    """Read a partition by the schema, into the columns and types of ``template``."""
+    if partition.empty:
+        return template
+    cells = read_cells(table_from_frame(path, partition), schema)
+    random_effects = template.select_dtypes("string").columns
+    levels_by_name = {
+        str(name): None if dtype.kind == "f" else list(dtype.categories)
+        for name, dtype in template.dtypes.drop(random_effects).items()
+    }
+    frame = read_fitted_columns(cells, levels_by_name, likelihoods, notices=[])
+    frame = frame.assign(**{name: read_random_effect(cells, name) for name in random_effects})
+    return frame[template.columns].astype(template.dtypes).set_axis(partition.index)
+
+
+def read_partitioned(
+    path: File, schema: Schema, options: RoleOptions, choices: Choices, groups: File | None
+) -> Dataset:
+    """Read Parquet as ``read_dataset`` does, but give X and Y as Dask frames."""
+    survey = survey_parquet(path)
+    frame = _open_folder(path, survey.unified_schema)
+    sample_table = table_from_frame(path, _sample_rows(path, frame, options["targets"]))
+    sample = dataset_from_tables(
+        sample_table, schema, options, choices, groups_file=groups, summary_rows="keep"
     )
-    like = pd.concat([dataset.X, dataset.Y], axis=1).iloc[:0].reset_index(drop=True)
-    like = like.astype(
-        dict.fromkeys(dataset.random_effects, "string")
-    )  # a sample lacks some levels
-    likelihoods = dict(zip(dataset.Y, dataset.likelihood, strict=True))
+
+    template = _empty_partition(sample)
     rows = frame.map_partitions(
-        _apply, path, schema_of(dataset), like=like, likelihoods=likelihoods, meta=like
+        _read_partition,
+        path,
+        schema_of(sample),
+        template=template,
+        likelihoods=dict(zip(sample.Y, sample.likelihood, strict=True)),
+        meta=template,
     )
-    read = f"Reading {path} in {frame.npartitions} partitions. Counts below are of a sample."
-    X, Y = rows[list(dataset.X)], rows[list(dataset.Y)]
-    return dataclasses.replace(dataset, X=X, Y=Y, notices=(read, *notices, *dataset.notices))
+    notice = f"Reading {path} in {frame.npartitions} partitions. Counts below are of a sample."
+    return dataclasses.replace(
+        sample,
+        X=rows[list(sample.X)],
+        Y=rows[list(sample.Y)],
+        notices=(notice, *survey.notices, *sample.notices),
+    )

@@ -1,184 +1,128 @@
-"""Deciding, from a training file, which rows are data and what each column is."""
+"""This module gives each column of a training file its role: target, feature, covariate or other.
 
-import re
+The targets can come from a second file, which can hold covariates and random effects too.
+"""
 
-import numpy as np
-import pandas as pd
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
-from ..inference.checks import listed, warn
-from . import columns
-from .cells import Cells
-from .table import UNNAMED_FIRST, Table, fold
+from ..inference.checks import listed
+from ..inference.data.tables import level_name
+from ..inference.writing import File
+from .features import identifiers_by_name
+from .layout import Layout
+from .readers import read_table
+from .table import MAX_COLUMNS_LISTED, MAX_NAMES_LISTED, Names, Table, heading, tidy
 
-MOST_LEVELS = 1000
-_ID_NAME = re.compile(r"(.*[\W_])?(id|ids|identifier)|id_[12]")
-_INDEX_NAME = re.compile(rf"{UNNAMED_FIRST}|unnamed: 0(\.\d+)*|\.\.\.1|level_0|__index_level_\d+__")
-_PEDIGREE = "FID", "IID", "SID", "PAT", "MAT"
-_NUMBERING_NAME = re.compile(
-    r"(.*[\W_])?(index|idx|row|no\.?|nr|number|sample|subject|patient)|#|(unnamed: |\.\.\.)[\d.]+"
-)
-_SUMMARY = re.compile(
-    r"((grand |sub)?totals?|sum|average|avg|mean|median"
-    r"|s\.?d|st(d|andard)?\.? ?dev(iation)?|std)[.:]?"
-)
-_BESIDE_SUMMARY = re.compile(
-    r"(n|count|s\.?e\.?m?|cv|var(iance)?|min(imum)?|max(imum)?|range)[.:]?"
-)
-_MISSING_CODES = [-99999, -9999, -999, -99, -9, 999, 9999, 99999]
+# These are the options of ``read_dataset`` that give columns their roles, keyed by their names.
+type RoleOptions = Mapping[str, Names | None]
+
+# An id is a random effect if over this share of the rows repeat one. Fewer hardly affect a fit.
+_MIN_SHARE_OF_REPEATED_IDS = 0.05
 
 
-def _summary_rows(cells: pd.DataFrame) -> dict[int, str]:
-    """The rows at either end whose first text is a word like Mean, which no other row has there."""
-    found: dict[int, str] = {}
-    for rows in (cells.index, cells.index[::-1]):
-        run = {}
-        for row in rows[: len(rows) // 2]:
-            name, label = next((n, fold(str(c))) for n, c in cells.loc[row].items() if c != "")
-            is_word = _SUMMARY.fullmatch(label) or _BESIDE_SUMMARY.fullmatch(label)
-            if not is_word or (cells[name] == cells.at[row, name]).sum() > 1:
-                break
-            run[row] = str(cells.at[row, name])
-        found |= run if any(_SUMMARY.fullmatch(fold(label)) for label in run.values()) else {}
-    return dict(sorted(found.items()))
+class Roles(NamedTuple):
+    """This lists the columns that have each role."""
+
+    targets: list[str]
+    covariates: list[str]
+    features: list[str]  # with the covariates, and in the order of the files
+    random_effects: list[str]
+    exposure: list[str]  # one column at most
 
 
-def data_rows(cells: Cells, summary_rows: str | None, notices: list[str]) -> Cells:
-    """Without the rows that hold nothing, and those that sum the others up."""
-    path, rows = cells.table.path, cells.numbers.index
-    notices += cells.notices
-    if (is_blank := cells.is_missing.to_numpy().all(1)).any():
-        notices.append(
-            f"{path}: skipped {is_blank.sum()} row(s) with no value: "
-            f"{listed(rows[is_blank].tolist())}."
-        )
-        cells = cells.take(rows[~is_blank])
-    if summary_rows == "keep" or not (found := _summary_rows(cells.table.cells)):
-        return cells
-    named, labels = listed(found, 20), listed(found.values(), 20)
-    if summary_rows is None:
-        raise ValueError(
-            f"{path}, row {named} looks like a totals row or other summary ({labels}). Use "
-            "--summary-rows skip to leave such rows out, or --summary-rows keep if they are data."
-        )
-    notices.append(f"{path}: skipped {len(found)} summary row(s): {named} ({labels}).")
-    return cells.take(cells.numbers.index.drop(list(found)))
+def all_columns(table: Table, targets_table: Table | None) -> Table:
+    """Give a table to select from that has the names of both files."""
+    if targets_table is None:
+        return table
+    return heading(table.path, dict.fromkeys(table.names + targets_table.names))
 
 
-def read_columns(
-    cells: Cells,
-    names: list[str],
-    as_text: list[str],
-    as_numbers: list[str],
-    remedy: str,
+def assign_roles(
+    table: Table,
+    targets_table: Table | None,
+    id: str | None,
+    options: RoleOptions,
     notices: list[str],
-) -> pd.DataFrame:
-    """Each column as floats, or as categories if it is declared so or is mostly words."""
-    has_words = (cells.numbers[names].isna() & ~cells.is_missing[names]).to_numpy().any(0)
-    declared = cells.table.cells.select_dtypes("category").columns
-    wordy = [
-        name for name in np.array(names, object)[has_words] if columns.is_mostly_words(cells, name)
-    ]
-    text = {*as_text, *declared, *wordy, *cells.table.unusable} - set(as_numbers)
-    numeric = [name for name in names if name not in text]
-    frame = columns.numbers(cells, numeric, remedy)
-    notices += columns.unit_notices(cells, numeric)
-    by_name = {name: columns.categories(cells, name, notices) for name in names if name in text}
-    for name in set(by_name) - set(as_text):
-        columns.refuse_unusable(cells, name, by_name[name])
-    return pd.concat([frame, *(v.rename(n) for n, v in by_name.items())], axis=1)[names]
+) -> Roles:
+    """Give each column the role that the options name. Any other column of ``table`` is a feature.
 
+    If no targets are named, they are those that the file declares, or else the columns of
+    ``targets_table`` that have no other role.
+    """
+    both = all_columns(table, targets_table)
+    target_source = targets_table or table
+    ids = table.select(id, "--id") + target_source.select(id, "--id")
+    ignorable = heading(both.path, dict.fromkeys([*both.names, *table.annotations]))
+    ignored = ignorable.select(options["ignore"], "--ignore")
+    covariates = both.select(options["covariates"], "--covariates")
+    targets = target_source.select(options["targets"] or target_source.default_targets, "--targets")
+    random_effects = both.select(options["random_effects"], "--random-effects")
+    exposure = both.select(options["exposure"], "--exposure")
+    if len(exposure) > 1:
+        raise ValueError(f"--exposure takes one column; got {listed(exposure)}.")
 
-def identifiers(table: Table) -> list[str]:
-    """Whatever they hold: an index that was saved with the table, and PLINK's pedigree."""
-    pedigree = set(map(table.find, _PEDIGREE)) if table.is_plink else set()
-    return [name for name in table.names if name in pedigree or _INDEX_NAME.fullmatch(fold(name))]
+    not_features = {*ids, *ignored, *random_effects, *exposure}
+    if targets_table is not None and not targets:
+        not_targets = {*not_features, *covariates, *identifiers_by_name(targets_table)}
+        targets = [name for name in targets_table.names if name not in not_targets]
+    if not targets:
+        choices = listed(table.names, MAX_COLUMNS_LISTED)
+        raise ValueError(f"Say with --targets which columns of {table.path} to predict: {choices}.")
+    not_features.update(targets)
 
+    if clash := [name for name in targets if name in random_effects + exposure]:
+        raise ValueError(f"{listed(clash)} in --targets is also a random effect or the exposure.")
+    not_covariates = not_features.union(table.default_targets)
+    if clash := [name for name in covariates if name in not_covariates]:
+        raise ValueError(f"{listed(clash)} in --covariates is also a target, the id, or ignored.")
 
-def _is_named_id(name: str) -> bool:
-    return bool(_ID_NAME.fullmatch(fold(name)) or re.search("[a-z]I[dD]$", name))
-
-
-def _text_is_id(name: str, values: pd.Series) -> bool:
-    n_distinct, count = values.nunique(), values.count()
-    return n_distinct == count > 2 or n_distinct > (
-        20 if _is_named_id(name) else max(20, count / 2)
-    )
-
-
-def _numeric_ids(numeric: pd.DataFrame) -> list[str]:
-    """Whole numbers that count the rows, or are named like an id."""
-    values = numeric.to_numpy()
-    counts, steps = (~np.isnan(values)).sum(0), np.diff(np.sort(values, axis=0), axis=0)
-    n_distinct = 1 + (steps > 0).sum(0)
-    is_counter = (counts >= 10) & np.isin(values[0], (0, 1)) & (np.diff(values, axis=0) == 1).all(0)
-    is_whole = ~(np.nan_to_num(values) % 1).any(0) & (n_distinct > 2)
-    return [
-        name
-        for j, name in zip(np.flatnonzero(is_whole), numeric.columns[is_whole], strict=True)
-        if is_counter[j]
-        or _is_named_id(name)
-        or (n_distinct[j] == counts[j] and _NUMBERING_NAME.fullmatch(fold(name)))
-    ]
-
-
-def warn_of_codes(frame: pd.DataFrame, notices: list[str]) -> None:
-    """A value such as −999, far from the rest or alone in its sign, stands for a missing value."""
-    values = frame.select_dtypes("number")
-    for name in values.columns[np.isin(values, _MISSING_CODES).any(0)]:
-        is_code = values[name].isin(_MISSING_CODES)
-        rest = values[name][~is_code].dropna()
-        for code, count in values[name][is_code].value_counts().items():
-            if code < 0 <= rest.min() or (rest - code).abs().min() > rest.max() - rest.min():
-                notices.append(
-                    f"Column {name!r} has {count} value(s) of {code:g}, far from the rest. "
-                    f"Use --na-values={code:g} if that means missing."
-                )
-                warn(notices[-1])
-
-
-def features(
-    cells: Cells, names: list[str], categorical: list[str], kept: list[str], notices: list[str]
-) -> pd.DataFrame:
-    frame = read_columns(
-        cells,
-        names,
-        categorical,
-        [],
-        " If it is a category, name the column in --categorical.",
-        notices,
-    )
-    numeric = frame.select_dtypes("number")
-    counts, values = frame.count(), numeric.to_numpy()
-    highest = np.fmax.reduce(values, initial=-np.inf)
-    lowest = np.fmin.reduce(values, initial=np.inf)
-    text = frame.columns.difference(numeric.columns, sort=False)
-    exempt = {*categorical, *kept, *cells.table.cells.select_dtypes("category").columns}
-    suspects = {
-        *identifiers(cells.table),
-        *_numeric_ids(numeric),
-        *(n for n in text if _text_is_id(n, frame[n])),
-    }
-    ids = [name for name in names if name in suspects and name not in exempt]
-    empty = frame.columns[counts == 0].tolist()
-    notices += [f"Left out column {name!r}, which is empty." for name in empty]
-    notices += [
-        f"Left out column {name!r}, which looks like an identifier. Name it in --id to "
-        "carry it through, or in --keep or --categorical to use it as a feature."
-        for name in ids
-    ]
-    frame = frame.drop(columns=[*empty, *ids])
-    if frame.columns.empty:
-        raise ValueError(f"{cells.table.path} has no column left to use as a feature.")
-    n_levels = frame[frame.columns.intersection(text)].nunique()
-    for name in n_levels.index[n_levels > MOST_LEVELS]:
-        raise ValueError(
-            f"{cells.table.path}: column {name!r} has over {MOST_LEVELS} categories; ignore it."
-        )
-    constant = [*numeric.columns[highest == lowest], *n_levels.index[n_levels == 1]]
-    if with_missing := [name for name in constant if counts[name] < len(frame)]:
+    # A column that is stored with the targets may be an outcome, so it is no feature by default.
+    stored_with_targets = [*table.default_targets, *both.names[len(table.names) :]]
+    with_role = not_features.union(covariates)
+    if unused := [name for name in stored_with_targets if name not in with_role]:
         notices.append(
-            f"Column {listed(with_missing, 20)} has one value and empty cells, so it is "
-            "constant and says nothing. If an empty cell means 0 or no, write that in."
+            f"Left out {listed(unused, MAX_NAMES_LISTED)}, named in neither --targets nor "
+            "--covariates."
         )
-    warn_of_codes(frame, notices)
-    return frame
+        not_features.update(unused)
+    features = [name for name in both.names if name not in not_features]
+    return Roles(targets, covariates, features, random_effects, exposure)
+
+
+def id_as_random_effect(table: Table, id: str, notices: list[str]) -> list[str]:
+    """List the id column if it repeats often enough for the agreement of its rows to matter."""
+    ids = table.row_ids(id)
+    given_ids = ids[ids != ""]
+    n_levels = given_ids.nunique()
+    if n_levels < 2 or n_levels >= (1 - _MIN_SHARE_OF_REPEATED_IDS) * len(given_ids):
+        return []
+    notices.append(
+        f"The id {ids.name!r} repeats, so it is a random effect. Use --no-random-effects if rows "
+        "with one id are unrelated."
+    )
+    return [str(ids.name)]
+
+
+def read_groups(
+    file: File, columns: Table, features: Sequence[str], encoding: str | None
+) -> tuple[str, ...]:
+    """Give each feature's group, from a file with a feature and its group in each row.
+
+    The file has names or globs of ``columns``. A feature that it lacks is a group by itself.
+    """
+    groups_table = read_table(file, Layout(["feature", "group"], encoding=encoding))
+    if len(groups_table.names) != 2:
+        raise ValueError(f"{groups_table.path} must have two columns, feature and group.")
+    rows = [[tidy(level_name(cell)) for cell in row] for row in groups_table.cells.to_numpy()]
+    if columns.find(groups_table.names[0]):  # the first row names a feature, so it is no header
+        rows.append(groups_table.names)
+
+    group_by_feature: dict[str, str] = {}
+    for pattern, group in rows:
+        if not group:
+            continue
+        for name in columns.select(pattern, groups_table.path):
+            if group_by_feature.setdefault(name, group) != group:
+                raise ValueError(f"{groups_table.path} puts {name!r} in two groups.")
+    return tuple(group_by_feature.get(name, name) for name in features)

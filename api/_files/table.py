@@ -1,4 +1,8 @@
-"""A file's cells before any column is given a role."""
+"""This module holds a file's cells before any column is given a role, and writes tables as CSV.
+
+Text is compared in two forms. *Tidy* text lacks the differences that a reader cannot see. *Folded*
+text also lacks differences of case, and of the forms of a character, such as ² for 2.
+"""
 
 import dataclasses
 import fnmatch
@@ -16,138 +20,199 @@ from ..inference.checks import listed
 from ..inference.data.tables import level_name
 from ..inference.writing import write_whole
 
-_FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
-_NUMBER = re.compile(r"[-+]?\d+\.?\d*")
-
-
 type Names = str | Sequence[str]
 
-UNNAMED_FIRST = "column 1"
-_PLINK_ENDING = re.compile(r".*\.(pheno?|phen|covar|cov|psam|fam)(\.gz)?")
-_INVISIBLE = re.compile("[\x00-\x08\x0e-\x1f\u200b\ufeff]")
+# A first column that has no heading gets this name.
+UNNAMED_FIRST_COLUMN = "column 1"
+# A message that lists what the user chose, or could choose, shows this many before "and 3 more".
+MAX_NAMES_LISTED = 20
+# A message that only shows what a file's columns are like needs fewer.
+MAX_COLUMNS_LISTED = 10
+
+# These are the endings of the tables that go with PLINK's genotypes.
+_PLINK_FILE_NAME = re.compile(r".*\.(pheno?|phen|covar|cov|psam|fam)(\.gz)?")
+# These are the control characters other than white space, the zero-width space and the BOM.
+_INVISIBLE_CHARACTER = re.compile("[\x00-\x08\x0e-\x1f\u200b\ufeff]")
+# A spreadsheet runs a cell that starts like this as a formula, unless it is a plain number.
+_FORMULA_START = re.compile(r"\s*[=+\-@]|[\t\r]")
+_PLAIN_NUMBER = re.compile(r"[-+]?\d+\.?\d*")
 
 
 def tidy(text: str) -> str:
-    """Text without the differences that a reader cannot see."""
-    return " ".join(_INVISIBLE.sub("", unicodedata.normalize("NFC", text)).split())
+    """Remove the differences between texts that a reader cannot see."""
+    visible = _INVISIBLE_CHARACTER.sub("", unicodedata.normalize("NFC", text))
+    return " ".join(visible.split())
 
 
 def fold(text: str) -> str:
-    """The form in which names and labels are compared."""
+    """Give the form in which names and labels are compared."""
     return unicodedata.normalize("NFKC", tidy(text)).casefold()
 
 
+def fold_heading(name: str) -> str:
+    """Fold a column's name, and drop the # with which some programs start a header."""
+    return fold(name).removeprefix("#")
+
+
 def as_list(names: Names | None) -> list[str]:
-    return [] if names is None else [names] if isinstance(names, str) else list(names)
+    """Give one name, several names or None as a list."""
+    if names is None:
+        return []
+    return [names] if isinstance(names, str) else list(names)
+
+
+def split_at_commas(*options: Names | None) -> list[str]:
+    """List the names in these options, before a table is known whose names could hold commas."""
+    return [part for names in options for name in as_list(names) for part in name.split(",")]
 
 
 @dataclasses.dataclass(frozen=True)
 class Table:
-    """``cells`` is indexed by the row numbers that a user sees in the file."""
+    """A table has the cells of a file as they are written, and what its format says of them."""
 
-    path: str
-    cells: pd.DataFrame
+    path: str  # as messages name the file
+    cells: pd.DataFrame  # indexed by the row numbers that a user sees in the file
     delimiter: str | None = None
-    default_targets: tuple[str, ...] = ()
+    default_targets: tuple[str, ...] = ()  # the targets that the file itself declares
     notices: tuple[str, ...] = ()
-    unusable: Mapping[str, str] = dataclasses.field(default_factory=dict)  # what such columns hold
+    # For each column that is neither numbers nor categories, this says what it holds instead.
+    unusable_columns: Mapping[str, str] = dataclasses.field(default_factory=dict)
     sample_weights: pd.Series | None = None
-    stored: Mapping[str, pd.Series] = dataclasses.field(default_factory=dict)  # behind labels
-    annotations: tuple[str, ...] = ()  # the columns of a transposed file that are no samples
+    # The cells of a Stata variable show its value labels, and its numbers are kept here.
+    numbers_behind_labels: Mapping[str, pd.Series] = dataclasses.field(default_factory=dict)
+    annotations: tuple[str, ...] = ()  # the columns of a transposed file that are not samples
 
     def __post_init__(self) -> None:
-        if len(repeated := self.cells.columns[self.cells.columns.duplicated()]):
+        repeated = self.cells.columns[self.cells.columns.duplicated()]
+        if len(repeated):
             raise ValueError(f"{self.path} has more than one column named {listed(set(repeated))}.")
         if self.cells.empty:
             raise ValueError(f"{self.path} has no data rows.")
 
     @functools.cached_property
     def names(self) -> list[str]:
+        """List the names of the columns."""
         return self.cells.columns.tolist()
 
     @functools.cached_property
-    def _by_spelling(self) -> dict[str, list[str]]:
-        found: dict[str, list[str]] = {}
+    def _names_by_folded_heading(self) -> dict[str, list[str]]:
+        names_by_heading: dict[str, list[str]] = {}
         for name in self.names:
-            found.setdefault(fold(name).removeprefix("#"), []).append(name)
-        return found
+            names_by_heading.setdefault(fold_heading(name), []).append(name)
+        return names_by_heading
 
     @property
     def is_plink(self) -> bool:
-        return "iid" in self._by_spelling or bool(_PLINK_ENDING.fullmatch(self.path.lower()))
+        """Say whether the table is in PLINK's style, by its column IID or by its file's ending."""
+        has_iid = "iid" in self._names_by_folded_heading
+        return has_iid or bool(_PLINK_FILE_NAME.fullmatch(self.path.lower()))
 
-    def noting(self, notices: Iterable[str]) -> "Table":
+    @property
+    def declared_categorical(self) -> pd.Index:
+        """Give the columns that the file itself declares to be categories."""
+        return self.cells.select_dtypes("category").columns
+
+    def with_notices(self, notices: Iterable[str]) -> "Table":
+        """Put these notices before those that the table has."""
         return dataclasses.replace(self, notices=(*notices, *self.notices))
 
-    def with_id(self, id: str | None, is_transposed: bool) -> "Table":
-        """Row names have no heading of their own, so they answer to any that no column has."""
-        if id is None or self.find(id) or not (is_transposed or self.names[0] == UNNAMED_FIRST):
+    def with_row_names_as(self, id: str | None, is_transposed: bool) -> "Table":
+        """Call the row names ``id``, if the table has row names and no column of that name.
+
+        Row names have no heading of their own, so they answer to any name that is free.
+        """
+        has_row_names = is_transposed or self.names[0] == UNNAMED_FIRST_COLUMN
+        if id is None or self.find(id) or not has_row_names:
             return self
         return dataclasses.replace(self, cells=self.cells.rename(columns={self.names[0]: id}))
 
-    def find(self, name: str) -> str | None:
-        """The column with this name, or else the only one that differs in case or a leading #."""
-        if tidy(name) in self.cells.columns:
-            return tidy(name)
-        alike = self._by_spelling.get(fold(name).removeprefix("#"), [])
-        return alike[0] if len(alike) == 1 else None
+    def find(self, name: str | None) -> str | None:
+        """Find the column of this name, or else the only one that differs in case or a first #."""
+        name = tidy(name or "")
+        if name in self.cells.columns:
+            return name
+        similar_names = self._names_by_folded_heading.get(fold_heading(name), [])
+        return similar_names[0] if len(similar_names) == 1 else None
 
     def split_patterns(self, patterns: Names | None) -> list[str]:
-        """Split lists of names or globs at their commas, unless a column's name has those."""
-        found: list[str] = []
+        """Split lists of names or globs at their commas, unless a column's name has the commas."""
+        single_patterns = []
         for pattern in as_list(patterns):
-            is_single = "," not in pattern or self.find(pattern)
-            found += [pattern] if is_single else filter(str.strip, pattern.split(","))
-        return found
+            if "," not in pattern or self.find(pattern):
+                single_patterns.append(pattern)
+            else:
+                single_patterns += [part for part in pattern.split(",") if part.strip()]
+        return single_patterns
+
+    def _match(self, pattern: str) -> list[str]:
+        """List the column that has this name, or else those that match it as a glob."""
+        if column := self.find(pattern):
+            return [column]
+        glob = fold(pattern)
+        return [name for name in self.names if fnmatch.fnmatchcase(fold(name), glob)]
 
     def select(self, patterns: Names | None, option: str) -> list[str]:
-        """The columns that these names or globs stand for."""
-        chosen = []
+        """List the columns that these names or globs stand for. An error names the ``option``."""
+        selected = []
         for pattern in self.split_patterns(patterns):
-            if found := self.find(pattern):
-                chosen.append(found)
-            elif matches := [c for c in self.names if fnmatch.fnmatchcase(fold(c), fold(pattern))]:
-                chosen += matches
-            else:
+            matches = self._match(pattern)
+            if not matches:
                 raise ValueError(
                     f"{self.path} has no column {pattern!r}, named in {option}. Its columns are "
-                    f"{listed(self.names, 10)}. If those are samples, use --transpose."
+                    f"{listed(self.names, MAX_COLUMNS_LISTED)}. If those are samples, use "
+                    "--transpose."
                 )
-        return list(dict.fromkeys(chosen))
+            selected += matches
+        return list(dict.fromkeys(selected))
 
     def texts(self, name: str) -> pd.Series:
-        """The tidy text of every cell of a column."""
-        codes, distinct = self.cells[name].factorize()
-        found = [tidy(level_name(value)) for value in distinct.tolist()]
-        return pd.Series(np.array([*found, ""], object)[codes], self.cells.index, object)
+        """Give the tidy text of every cell of a column."""
+        codes, distinct_values = self.cells[name].factorize()
+        distinct_texts = [tidy(level_name(value)) for value in distinct_values.tolist()]
+        distinct_texts.append("")  # for the code −1, which a missing cell has
+        texts = np.array(distinct_texts, dtype=object)[codes]
+        return pd.Series(texts, index=self.cells.index, dtype=object)
+
+    def row_ids(self, id: str) -> pd.Index:
+        """Give the text of the id column, as an index."""
+        name = self.select(id, "--id")[0]
+        return pd.Index(self.texts(name).tolist(), name=name)
 
     def error(self, column: str, row: object, problem: str) -> ValueError:
+        """Make an error that says where in the file the problem is."""
         return ValueError(f"{self.path}, row {row}, column {column!r}: {problem}")
 
 
-def numbered(frame: pd.DataFrame, names: Iterable[object] | None = None) -> pd.DataFrame:
-    """Tidy the names, and count the rows from one."""
-    names = [tidy(str(name)) for name in (frame.columns if names is None else names)]
-    return frame.set_axis(names, axis=1).set_axis(np.arange(1, len(frame) + 1))
+def number_rows(frame: pd.DataFrame, names: Iterable[object] | None = None) -> pd.DataFrame:
+    """Count a frame's rows from 1, and tidy its column names or replace them by ``names``."""
+    tidy_names = [tidy(str(name)) for name in (frame.columns if names is None else names)]
+    return frame.set_axis(tidy_names, axis=1).set_axis(np.arange(1, len(frame) + 1))
 
 
 def heading(path: str, names: Iterable[str]) -> Table:
-    """A table to select names from, before or without its cells."""
-    return Table(path, numbered(pd.DataFrame(0, [0], list(names))))
+    """Make a table to select these names from, before or without their cells."""
+    one_row = pd.DataFrame(0, index=[0], columns=list(names))
+    return Table(path, number_rows(one_row))
 
 
-def _as_text(value: Any) -> Any:
-    is_formula = isinstance(value, str) and _FORMULA.match(value) and not _NUMBER.fullmatch(value)
-    return f"'{value}" if is_formula else value
+def _escape_formula(value: Any) -> Any:
+    """Put an apostrophe before text that a spreadsheet would run as a formula."""
+    if isinstance(value, str) and _FORMULA_START.match(value):
+        return value if _PLAIN_NUMBER.fullmatch(value) else f"'{value}"
+    return value
+
+
+def _escape_formulas(column: pd.Series) -> pd.Series:
+    return column.map(_escape_formula) if column.dtype.kind == "O" else column
 
 
 def write_csv(table: pd.DataFrame, path: str | None) -> None:
-    """Write UTF-8 to a file, replacing it only once whole, or to standard output."""
-    table = table.apply(lambda column: column.map(_as_text) if column.dtype.kind == "O" else column)
-    table = table.rename(columns=_as_text)
+    """Write UTF-8 to standard output, or to a file that is replaced only once it is whole."""
+    table = table.apply(_escape_formulas).rename(columns=_escape_formula)
     content = table.to_csv(index=False, lineterminator="\n").encode()
     if path is not None:
-        return write_whole(path, content)
+        write_whole(path, content)
+        return
     sys.stdout.flush()
     sys.stdout.buffer.write(content)
     sys.stdout.buffer.flush()

@@ -1,243 +1,263 @@
-"""Deciding, from a training file, each target's likelihood, and reading its values for that."""
+"""This module decides the likelihood of each target of a training file, and reads its values.
 
-import dataclasses
+A likelihood is *declared* if an option gives it, and is otherwise *detected* from the values.
+"""
+
 from collections.abc import Mapping
 from typing import NamedTuple
 
-import numpy as np
 import pandas as pd
 
 from ..inference.checks import listed
 from ..inference.data.hints import likelihood_hints
 from ..inference.data.tables import level_name
 from ..models.likelihoods import BY_NAME, Censored, Likelihood, Ordinal
-from . import columns, roles
-from .cells import Cells, read_numbers
-from .table import Names, Table, as_list, fold
+from .cells import Cells
+from .censoring import censored_likelihood, replace_limits, written_limits
+from .columns import read_categories, read_columns, warn_of_missing_value_codes
+from .labels import as_label, has_usual_pair_and_more
+from .table import MAX_NAMES_LISTED, Names, Table, as_list, fold
 
-_NUDGE = 1e-9
-"""A measured value that equals a limit is moved by this proportion, or it would stand for that
-limit."""
+type LikelihoodOrName = str | Likelihood
 
-
-type Kind = str | Likelihood
+# PLINK codes a missing status as 0, a control as 1 and a case as 2.
+_PLINK_STATUS_CODES = {0, 1, 2}
 
 
 class Choices(NamedTuple):
-    """The options of ``read_dataset`` that concern the targets."""
+    """These are the options of ``read_dataset`` that concern the targets."""
 
     binary: Names | None = None
     continuous: Names | None = None
     positive: Names | None = None
-    likelihood: Mapping[str, Kind] | None = None
+    likelihood: Mapping[str, LikelihoodOrName] | None = None
 
 
-def _parsed(likelihood: Kind) -> Kind:
+class _Declaration(NamedTuple):
+    """A declaration is one name or glob in an option that gives a likelihood."""
+
+    option: str
+    pattern: str
+    columns: list[str]  # that the pattern matches
+    likelihood: LikelihoodOrName
+
+
+def _parse_likelihood(likelihood: LikelihoodOrName) -> LikelihoodOrName:
+    """Give the standard spelling of a likelihood's name, or the object for "ordinal:A,B,C"."""
     if isinstance(likelihood, Likelihood):
         return likelihood
     name, _, levels = likelihood.partition(":")
     name = fold(name).replace("-", "_").replace("log_normal", "lognormal")
     if name == "ordinal" and levels:
         return Ordinal(levels=[level.strip() for level in levels.split(",")])
-    if name not in (known := (*BY_NAME, "censored")) or levels:
+    known_names = (*BY_NAME, "censored")
+    if name not in known_names or levels:
         raise ValueError(
-            f"--likelihood takes {', '.join(known)} or ordinal:A,B,C; got {likelihood!r}."
+            f"--likelihood takes {', '.join(known_names)} or ordinal:A,B,C; got {likelihood!r}."
         )
     return name
 
 
-class _Declaration(NamedTuple):
-    option: str
-    pattern: str  # a name or a glob
-    names: list[str]
-    likelihood: Kind
+def _as_object(likelihood: LikelihoodOrName) -> Likelihood:
+    return BY_NAME[likelihood] if isinstance(likelihood, str) else likelihood
 
 
-def _declared(table: Table, names: list[str], choices: Choices) -> dict[str, Kind]:
-    """A later declaration can make exceptions to a glob, but cannot cancel an earlier one."""
-    options = [
+def _list_declarations(table: Table, targets: list[str], choices: Choices) -> list[_Declaration]:
+    """List the declarations, in the order in which they take effect."""
+    options: list[tuple[str, Names | None, LikelihoodOrName]] = [
         ("--continuous", choices.continuous, "gaussian"),
         ("--binary", choices.binary, "probit"),
-        *(("--likelihood", key, kind) for key, kind in (choices.likelihood or {}).items()),
     ]
+    for pattern, likelihood in (choices.likelihood or {}).items():
+        options.append(("--likelihood", pattern, likelihood))
+
     declarations = []
-    for option, patterns, kind in options:
-        selected = table.select(patterns, option)
+    for option, patterns, likelihood in options:
+        selected = set(table.select(patterns, option))
         if option == "--likelihood":
-            selected = [name for name in selected if name in names]
+            selected.intersection_update(targets)
             if not selected:
                 raise ValueError(f"{patterns!r} in --likelihood is not one of the targets.")
         for pattern in table.split_patterns(patterns):
             matches = [name for name in table.select(pattern, option) if name in selected]
-            declarations.append(_Declaration(option, pattern, matches, _parsed(kind)))
-    final = {name: declaration for declaration in declarations for name in declaration.names}
-    for option, pattern, matches, likelihood in declarations:
-        if matches and all(final[name].likelihood != likelihood for name in matches):
-            later = final[matches[0]]
-            raise ValueError(
-                f"{pattern!r} in {option} is {likelihood}, but {later.pattern!r} in "
-                f"{later.option} makes it {later.likelihood}. Give each target one likelihood."
+            declarations.append(
+                _Declaration(option, pattern, matches, _parse_likelihood(likelihood))
             )
-    return {name: declaration.likelihood for name, declaration in final.items()}
+    return declarations
 
 
-def _object(likelihood: Kind) -> Likelihood:
-    return BY_NAME[likelihood] if isinstance(likelihood, str) else likelihood
+def _declared_likelihoods(
+    table: Table, targets: list[str], choices: Choices
+) -> dict[str, LikelihoodOrName]:
+    """Give the likelihood of each column that has one declared.
+
+    A later declaration can make exceptions to a glob, but cannot cancel an earlier one entirely.
+    """
+    declarations = _list_declarations(table, targets, choices)
+    last_by_column = {name: entry for entry in declarations for name in entry.columns}
+    for earlier in declarations:
+        final = [last_by_column[name] for name in earlier.columns]
+        if final and all(later.likelihood != earlier.likelihood for later in final):
+            later = final[0]
+            raise ValueError(
+                f"{earlier.pattern!r} in {earlier.option} is {earlier.likelihood}, but "
+                f"{later.pattern!r} in {later.option} makes it {later.likelihood}. Give each "
+                "target one likelihood."
+            )
+    return {name: declaration.likelihood for name, declaration in last_by_column.items()}
 
 
-def _settle_limits(cells: Cells, name: str, declared: dict[str, Kind]) -> Cells:
-    """A target with limits is censored, and log-normal too if it was declared so."""
-    likelihood, written = declared.get(name), written_limits(cells, name)
-    if len(written) and likelihood in (None, "gaussian", "censored", "lognormal"):
-        if likelihood or cells.numbers[name].count():  # else they can be classes, as <18 is
-            declared[name] = likelihood = censored(cells, name, written, likelihood == "lognormal")
-    elif likelihood == "censored":
-        raise ValueError(f"{cells.table.path}: the target {name!r} has no limit such as <0.25.")
-    if isinstance(likelihood, Censored) and len(written):
-        return with_limits(cells, name, likelihood)
+def _read_limits(cells: Cells, name: str, declared: dict[str, LikelihoodOrName]) -> Cells:
+    """Replace a target's written limits by numbers, and enter it in ``declared`` as censored.
+
+    It is log-normal too if it was declared so.
+    """
+    likelihood = declared.get(name)
+    limits = written_limits(cells, name)
+    if limits.empty:
+        if likelihood == "censored":
+            raise ValueError(f"{cells.table.path}: the target {name!r} has no limit such as <0.25.")
+        return cells
+    if likelihood is None and not cells.numbers[name].count():
+        return cells  # with no numbers beside them, the likes of <18 can be classes
+    if likelihood in (None, "gaussian", "censored", "lognormal"):
+        likelihood = censored_likelihood(cells, name, limits, log=likelihood == "lognormal")
+        declared[name] = likelihood
+    if isinstance(likelihood, Censored):
+        return replace_limits(cells, name, likelihood)
     return cells
 
 
-def _detected(values: pd.Series) -> str:
-    """Words in three or more classes are taken as such, unless they look like a mistyped label."""
+def _detect_likelihood(values: pd.Series) -> str:
+    """Name the likelihood that the values suggest.
+
+    Three or more words are classes, unless they look like a mistyped label. They are then taken for
+    a label, so that reading it names the row at fault.
+    """
     if values.dtype.kind == "f":
-        return (
-            "probit" if values.nunique() == 2 or values.dropna().isin([0, 1]).all() else "gaussian"
-        )
-    counts = values.value_counts().loc[lambda counts: counts > 0]
-    if len(counts) < 3 or counts.min() < 2 or columns.holds_a_pair(list(counts.index)):
+        is_binary = values.nunique() == 2 or values.dropna().isin([0, 1]).all()
+        return "probit" if is_binary else "gaussian"
+    counts = values.value_counts()
+    counts = counts[counts > 0]
+    if len(counts) <= 2:
         return "probit"
-    return "categorical"
+    looks_mistyped = counts.min() == 1 or has_usual_pair_and_more(list(counts.index))
+    return "probit" if looks_mistyped else "categorical"
 
 
-def _ordinal_levels(cells: Cells, name: str, values: pd.Series, likelihood: Ordinal) -> pd.Series:
-    """Numbers stay numbers. Words take the order that was given, or that the file declares."""
+def _as_ordinal(cells: Cells, name: str, values: pd.Series, likelihood: Ordinal) -> pd.Series:
+    """Order words as the likelihood gives them, or else as the file does. Numbers stay numbers."""
+    table = cells.table
     if likelihood.levels is not None:
-        levels = list(map(level_name, likelihood.levels))
-        values = columns.categories(cells, name, [], levels)
-        for row in values.index[values.notna() & ~values.isin(levels)]:
-            raise cells.table.error(
-                name, row, f"{values[row]!r} is not one of {listed(levels, 20)}."
-            )
-        return values.cat.set_categories(levels, ordered=True).cat.rename_categories(
-            likelihood.levels
-        )
+        levels = [level_name(level) for level in likelihood.levels]
+        values = read_categories(cells, name, notices=[], fitted_levels=levels)
+        is_unknown = values.notna() & ~values.isin(levels)
+        if is_unknown.any():
+            row = is_unknown.idxmax()
+            problem = f"{values[row]!r} is not one of {listed(levels, MAX_NAMES_LISTED)}."
+            raise table.error(name, row, problem)
+        values = values.cat.set_categories(levels, ordered=True)
+        return values.cat.rename_categories(likelihood.levels)
     if values.dtype.kind == "f":
         return values
-    if not isinstance(cells.table.cells[name].dtype, pd.CategoricalDtype):
+    if not isinstance(table.cells[name].dtype, pd.CategoricalDtype):
         raise ValueError(
-            f"{cells.table.path}: the order of the levels of {name!r} is not known. Give it, "
+            f"{table.path}: the order of the levels of {name!r} is not known. Give it, "
             f"lowest first, as in --likelihood {name}=ordinal:{','.join(values.cat.categories)}"
         )
     return values.cat.as_ordered()
 
 
 def check_range(table: Table, name: str, values: pd.Series, likelihood: Likelihood) -> None:
-    if likelihood._reads == "numbers":
-        for row in values.index[values.notna() & ~likelihood._allows(values.to_numpy())]:
-            raise table.error(
-                name, row, f"it is {values[row]:g}, but {likelihood!r} needs {likelihood._needs}."
-            )
+    """Refuse a number that the likelihood cannot give, such as a negative count."""
+    if likelihood._reads != "numbers":
+        return
+    is_impossible = values.notna() & ~likelihood._allows(values.to_numpy())
+    if is_impossible.any():
+        row = is_impossible.idxmax()
+        problem = f"it is {values[row]:g}, but {likelihood!r} needs {likelihood._needs}."
+        raise table.error(name, row, problem)
 
 
-def _hints(frame: pd.DataFrame) -> list[str]:
-    columns = ((str(name), values.to_numpy(float)) for name, values in frame.items())
-    return likelihood_hints(columns, "--likelihood {name}={likelihood}")
+def _convert_for_likelihood(
+    cells: Cells, name: str, values: pd.Series, likelihood: Likelihood, positive: list[str]
+) -> pd.Series:
+    """Give a target as its likelihood takes it: as ordered levels, a label, classes or numbers."""
+    if isinstance(likelihood, Ordinal):
+        return _as_ordinal(cells, name, values, likelihood)
+    if likelihood._reads == "labels":
+        return as_label(cells, name, values, positive)
+    if likelihood._reads == "classes":
+        classes = values.astype("category").cat.remove_unused_categories()
+        return classes.cat.rename_categories(level_name)
+    check_range(cells.table, name, values, likelihood)
+    return values
+
+
+def _check_positive_is_used(positive: list[str], binary_targets: list[pd.Series]) -> None:
+    """Refuse a label in --positive that no target counts as 1."""
+    counted_as_one = {fold(values.cat.categories[1]) for values in binary_targets}
+    if unused := [label for label in positive if fold(label) not in counted_as_one]:
+        raise ValueError(f"No binary target has the label {listed(unused)}, named in --positive.")
 
 
 def read_targets(
     cells: Cells, names: list[str], choices: Choices, notices: list[str]
-) -> tuple[pd.DataFrame, tuple[Kind, ...]]:
-    declared, positive = _declared(cells.table, names, choices), as_list(choices.positive)
-    has_words = (cells.numbers[names].isna() & ~cells.is_missing[names]).any()
+) -> tuple[pd.DataFrame, tuple[LikelihoodOrName, ...]]:
+    """Read these columns as targets, and give the likelihood of each."""
+    table = cells.table
+    positive = as_list(choices.positive)
+    declared = _declared_likelihoods(table, names, choices)
+    has_words = cells.is_word(names).any()
     for name in names:
         if has_words[name] or declared.get(name) == "censored":
-            cells = _settle_limits(cells, name, declared)
-    numeric = [
-        name for name, likelihood in declared.items() if _object(likelihood)._reads == "numbers"
-    ]
-    frame, by_name, likelihoods = roles.read_columns(cells, names, [], numeric, "", notices), {}, {}
-    roles.warn_of_codes(frame, notices)
+            cells = _read_limits(cells, name, declared)
+    numeric = [name for name in declared if _as_object(declared[name])._reads == "numbers"]
+    frame = read_columns(cells, names, notices, numeric=numeric)
+    warn_of_missing_value_codes(frame, notices)
+
+    targets = {}
+    likelihoods = {}
     for name in names:
-        if not (values := frame[name]).count():
-            raise ValueError(f"{cells.table.path}: the target {name!r} has no value.")
-        if cells.table.is_plink and name not in declared and set(values.dropna()) == {0, 1, 2}:
-            values = frame[name] = values.mask(values == 0)
+        values = frame[name]
+        if not values.count():
+            raise ValueError(f"{table.path}: the target {name!r} has no value.")
+        if table.is_plink and name not in declared and set(values.dropna()) == _PLINK_STATUS_CODES:
+            values = values.mask(values == 0)
             notices.append(
                 f"Target {name!r} has PLINK's codes of cases and controls, so 0 is missing. Name "
                 "it in --continuous if it is a number."
             )
-        likelihoods[name] = declared.get(name) or _detected(values)
-        match likelihood := _object(likelihoods[name]):
-            case Ordinal():
-                values = _ordinal_levels(cells, name, values, likelihood)
-            case _ if likelihood._reads == "labels":
-                values = columns.labels(cells, name, values, positive)
-            case _ if likelihood._reads == "classes":
-                values = values.astype("category").cat.remove_unused_categories()
-                values = values.cat.rename_categories(level_name)
-        check_range(cells.table, name, values, likelihood)
-        by_name[name] = values
-    counted = {
-        fold(by_name[name].cat.categories[1]) for name in names if likelihoods[name] == "probit"
-    }
-    if unused := [label for label in positive if fold(label) not in counted]:
-        raise ValueError(f"No binary target has the label {listed(unused)}, named in --positive.")
-    notices += _hints(
-        frame[[n for n in names if likelihoods[n] == "gaussian" and n not in declared]]
+        likelihoods[name] = declared.get(name) or _detect_likelihood(values)
+        likelihood = _as_object(likelihoods[name])
+        targets[name] = _convert_for_likelihood(cells, name, values, likelihood, positive)
+
+    binary_targets = [targets[name] for name in names if likelihoods[name] == "probit"]
+    _check_positive_is_used(positive, binary_targets)
+    gaussian_by_default = (
+        (name, targets[name].to_numpy(float))
+        for name in names
+        if likelihoods[name] == "gaussian" and name not in declared
     )
-    return pd.DataFrame(by_name), tuple(likelihoods.values())
+    notices += likelihood_hints(gaussian_by_default, "--likelihood {name}={likelihood}")
+    return pd.DataFrame(targets), tuple(likelihoods.values())
 
 
-def describe_targets(Y: pd.DataFrame, likelihoods: tuple[Kind, ...]) -> list[str]:
-    alike: dict[str, list[str]] = {}
+def describe_targets(Y: pd.DataFrame, likelihoods: tuple[LikelihoodOrName, ...]) -> list[str]:
+    """Write a notice for each set of targets that were read alike."""
+    names_by_description: dict[str, list[str]] = {}
     for (name, dtype), likelihood in zip(Y.dtypes.items(), likelihoods, strict=True):
         if likelihood == "probit":
-            title = "Binary targets, counting {1!r} as 1 and {0!r} as 0".format(*dtype.categories)
+            negative, positive = dtype.categories
+            description = f"Binary targets, counting {positive!r} as 1 and {negative!r} as 0"
         elif likelihood == "gaussian":
-            title = "Continuous targets"
+            description = "Continuous targets"
         elif likelihood == "categorical":
-            title = f"Targets with the classes {listed(dtype.categories, 20)}"
+            description = f"Targets with the classes {listed(dtype.categories, MAX_NAMES_LISTED)}"
         else:
-            title = f"Targets fitted as {likelihood}"
-        alike.setdefault(title, []).append(str(name))
-    return [f"{title}: {listed(names, 20)}." for title, names in alike.items()]
-
-
-def written_limits(cells: Cells, name: str) -> pd.DataFrame:
-    """For each row that has one, its ``value`` and whether it ``is_lower``."""
-    is_word = cells.numbers[name].isna() & ~cells.is_missing[name]
-    texts = cells.table.texts(name)[is_word].map(fold).astype("string[pyarrow]")
-    parts = texts.str.replace("−", "-").str.extract("^([<≤>≥])=? ?(.+)$").dropna()
-    values = read_numbers(parts[1], cells.schema.mark(name))
-    found = pd.DataFrame({"value": values, "is_lower": parts[0].isin(["<", "≤"])})
-    return found[np.isfinite(values)]
-
-
-def censored(cells: Cells, name: str, limits: pd.DataFrame, log: bool) -> Censored:
-    """With these limits, and a further one if a measured value lies beyond them all."""
-    measured, sides = cells.numbers[name].dropna(), {}
-    for side, sign, rows in [("lower", 1, limits["is_lower"]), ("upper", -1, ~limits["is_lower"])]:
-        if own := limits["value"][rows].tolist():
-            outermost = sign * (sign * measured).min()
-            if sign * outermost < min(sign * limit for limit in own):
-                own.append(outermost - sign * _NUDGE * (abs(outermost) or 1))
-            sides[side] = own
-    try:
-        return Censored(lower=sides.get("lower"), upper=sides.get("upper"), log=log)
-    except ValueError as error:
-        raise cells.table.error(name, limits.index[0], str(error)) from None
-
-
-def with_limits(cells: Cells, name: str, likelihood: Censored) -> Cells:
-    """With each written limit as the number that stands for it."""
-    limits, values = written_limits(cells, name), cells.numbers[name].copy()
-    for side, sign, rows in [("lower", 1, limits["is_lower"]), ("upper", -1, ~limits["is_lower"])]:
-        values[values.isin(likelihood._each(side))] += sign * _NUDGE * values.abs().replace(0, 1)
-        for row in limits.index[rows & ~limits["value"].isin(likelihood._each(side))]:
-            written = cells.table.texts(name)[row]
-            raise cells.table.error(
-                name, row, f"{written!r} is not one of the limits of {likelihood!r}."
-            )
-    values[limits.index] = limits["value"]
-    return dataclasses.replace(cells, numbers=cells.numbers.assign(**{name: values}))
+            description = f"Targets fitted as {likelihood}"
+        names_by_description.setdefault(description, []).append(str(name))
+    return [
+        f"{description}: {listed(names, MAX_NAMES_LISTED)}."
+        for description, names in names_by_description.items()
+    ]

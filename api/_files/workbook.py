@@ -1,132 +1,145 @@
-"""Excel and OpenDocument workbooks.
+"""This module reads Excel and OpenDocument workbooks.
 
-calamine reads the values. What it does not tell of an .xlsx sheet is looked up in the sheet's XML:
-how far its cells reach, which of them are errors, and which formulas were never calculated.
+The library calamine reads the values. What it does not tell of an .xlsx sheet comes from
+``sheet_xml``.
 """
 
 import datetime
-import re
-import zipfile
 from pathlib import Path
-from xml.etree import ElementTree
+from typing import NamedTuple
 
 from ..inference.checks import listed
-from .grid import SAMPLE_ROWS, Layout, Row, count_names, table_from_grid
-from .table import Table
-from .text import check_size
-
-_CELL = r'<(?:\w+:)?c (?=[^>]*?\br="([A-Z]+)(\d+)")'
-_FILLED = re.compile(rf"{_CELL}[^>]*[^/]>")
-_ERROR = re.compile(rf'{_CELL}[^>]*\bt="e"[^>]*>.*?<(?:\w+:)?v>([^<]*)')
-_FORMULA = re.compile(
-    rf"{_CELL}([^>]*)><(?:\w+:)?f\b(?:[^>]*/>|[^>]*>[^<]*<[^>]*>)(?:<(?:\w+:)?v\b[^>]*>([^<]*))?"
+from .layout import N_SAMPLE_ROWS, Layout, Row, count_expected_names, count_filled, table_from_rows
+from .sheet_xml import (
+    SheetScan,
+    WorkbookXml,
+    column_letters,
+    column_number,
+    read_workbook_xml,
+    row_number,
 )
-_MOST_CELLS_PER_VALUE, _SMALL_SHEET = 100, 10**6
+from .table import MAX_NAMES_LISTED, Table
+
+# Reading takes memory for every cell up to the last value, so one stray value can exhaust it.
+# A sheet with more cells than this for each value is taken to have a stray value.
+_MAX_CELLS_PER_VALUE = 100
+# A sheet with no more cells than this is read however empty it is.
+_MAX_CELLS_OF_SMALL_SHEET = 10**6
+
+# Cells of these types are read as the text that a CSV file would have.
+_TYPES_READ_AS_TEXT = (str, bool, datetime.date, datetime.time, datetime.timedelta)
 
 
-def _sheets_as_xml(path: Path) -> tuple[dict[str, str], bool]:
-    """Each sheet of an .xlsx by its name, and whether its writer left the calculating to Excel."""
-    if not zipfile.is_zipfile(path):
-        return {}, False
-    with zipfile.ZipFile(path) as archive:
-        check_size(path, sum(member.file_size for member in archive.infolist()))
-        if "xl/workbook.xml" not in archive.namelist():
-            return {}, False
-        book, links = archive.read("xl/workbook.xml"), archive.read("xl/_rels/workbook.xml.rels")
-        targets = {link.get("Id"): link.get("Target", "") for link in ElementTree.XML(links)}
-        sheets = {}
-        for sheet in ElementTree.XML(book).iterfind(".//{*}sheet"):
-            (link,) = (value for key, value in sheet.items() if key.endswith("}id"))
-            member = "xl/" + targets[link].removeprefix("/").removeprefix("xl/")
-            sheets[sheet.attrib["name"]] = archive.read(member).decode()
-    return sheets, b'fullCalcOnLoad="1"' in book
-
-
-def _column_number(letters: str) -> int:
-    return sum((ord(letter) - 64) * 26**place for place, letter in enumerate(reversed(letters)))
+class _Sheet(NamedTuple):
+    rows: list[Row]
+    scan: SheetScan
 
 
 def _is_mostly_empty(n_rows: int, n_columns: int, n_values: int) -> bool:
-    return n_rows * n_columns > max(_SMALL_SHEET, _MOST_CELLS_PER_VALUE * n_values)
+    return n_rows * n_columns > max(_MAX_CELLS_OF_SMALL_SHEET, _MAX_CELLS_PER_VALUE * n_values)
 
 
-def _stray_cells(xml: str) -> list[str]:
-    """The outermost cells, if they stretch the sheet far beyond its values."""
-    if not (cells := _FILLED.findall(xml)):
+def _stray_cells(filled_cells: list[str]) -> list[str]:
+    """List the lowest and the rightmost cell, if they stretch the sheet far beyond its values."""
+    if not filled_cells:
         return []
-    letters = max({column for column, _ in cells}, key=_column_number)
-    if not _is_mostly_empty(int(cells[-1][1]), _column_number(letters), len(cells)):
+    lowest = filled_cells[-1]
+    last_column = max(set(map(column_letters, filled_cells)), key=column_number)
+    if not _is_mostly_empty(row_number(lowest), column_number(last_column), len(filled_cells)):
         return []
-    rightmost = next(cell for cell in reversed(cells) if cell[0] == letters)
-    return list(dict.fromkeys(map("".join, [cells[-1], rightmost])))
+    rightmost = next(cell for cell in reversed(filled_cells) if column_letters(cell) == last_column)
+    return [lowest] if lowest == rightmost else [lowest, rightmost]
 
 
-def _refuse_uncalculated(place: str, xml: str, is_left_to_excel: bool) -> None:
-    """Libraries that write formulas store no value for them, or a zero for all."""
-    formulas = _FORMULA.findall(xml) if re.search(r"[<:]f[ >]", xml) else []
-    are_zeros = is_left_to_excel and all(value == "0" for *_, value in formulas)
-    for column, row, attributes, value in formulas:
-        if are_zeros or not (value or 't="str"' in attributes):
-            raise ValueError(
-                f"{place}, cell {column}{row} has a formula that was never calculated. Open the "
-                "workbook in a spreadsheet program, and save it."
-            )
+def _read_sheets(
+    path: Path, sheet_name: str | None, xml: WorkbookXml
+) -> tuple[dict[str, _Sheet], dict[str, str]]:
+    """Read the named sheet, or else every visible one.
 
-
-def _as_shown(cell: object) -> object:
-    """A workbook's cell as a CSV would have it, but that numbers stay numbers."""
-    if isinstance(cell, bool | datetime.date | datetime.time | datetime.timedelta):
-        return str(cell)
-    return cell.strip() if isinstance(cell, str) else cell
-
-
-def _grids(
-    path: Path, sheet: str | None, xml: dict[str, str]
-) -> tuple[dict[str, list[Row]], dict[str, str]]:
-    """The cells of the sheets that could hold the table, and the reach of those too empty to."""
+    Return the sheets that could hold the table, and how far out the values lie in those that are
+    too empty to. Both are keyed by the sheet's name.
+    """
     from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
 
-    grids, reaches = dict[str, list](), {}
+    sheets = {}
+    extents = {}
     try:
-        with CalamineWorkbook.from_path(path) as book:
-            if sheet is not None and sheet not in book.sheet_names:
-                names = listed(book.sheet_names, 20)
-                raise ValueError(f"{path} has no sheet {sheet!r}, but {names}.")
-            shown = [s.name for s in book.sheets_metadata if s.visible == SheetVisibleEnum.Visible]
-            for name in shown if sheet is None else [sheet]:
-                if strays := _stray_cells(xml.get(name, "")):
-                    reaches[name] = " and ".join(strays)
+        with CalamineWorkbook.from_path(path) as workbook:
+            if sheet_name is None:
+                names = [
+                    sheet.name
+                    for sheet in workbook.sheets_metadata
+                    if sheet.visible == SheetVisibleEnum.Visible
+                ]
+            elif sheet_name in workbook.sheet_names:
+                names = [sheet_name]
+            else:
+                choices = listed(workbook.sheet_names, MAX_NAMES_LISTED)
+                raise ValueError(f"{path} has no sheet {sheet_name!r}, but {choices}.")
+
+            for name in names:
+                scan = SheetScan(xml.sheets.get(name))
+                if stray_cells := _stray_cells(scan.filled_cells):
+                    extents[name] = " and ".join(stray_cells)
                     continue
-                grid = book.get_sheet_by_name(name).to_python(skip_empty_area=False)
-                n_values = sum(len(row) - row.count("") for row in grid)
-                if grid and _is_mostly_empty(len(grid), len(grid[0]), n_values):
-                    reaches[name] = f"row {len(grid)} and column {len(grid[0])}"
+                rows: list = workbook.get_sheet_by_name(name).to_python(skip_empty_area=False)
+                n_values = sum(map(count_filled, rows))
+                if rows and _is_mostly_empty(len(rows), len(rows[0]), n_values):
+                    extents[name] = f"row {len(rows)} and column {len(rows[0])}"
                 else:
-                    grids[name] = grid
+                    sheets[name] = _Sheet(rows, scan)
     except CalamineError as error:
         raise ValueError(f"{path} cannot be read as a workbook: {error}") from None
-    return grids, reaches
+    return sheets, extents
+
+
+class _SheetScore(NamedTuple):
+    """This says how likely a sheet is to hold the table. Scores compare field by field."""
+
+    n_expected_names: int  # in the row that has the most
+    has_rows_and_columns: bool
+
+
+def _score_sheet(sheet: _Sheet, layout: Layout) -> _SheetScore:
+    rows = sheet.rows[:N_SAMPLE_ROWS]
+    return _SheetScore(
+        n_expected_names=max(count_expected_names(rows, layout.expected_names), default=0),
+        has_rows_and_columns=sum(count_filled(row) > 1 for row in rows) > 1,
+    )
+
+
+def _numbered_rows(sheet: _Sheet) -> dict[int, Row]:
+    """Give the cells as a CSV file would have them, except that numbers stay numbers."""
+    rows = {
+        number: [
+            str(cell).strip() if isinstance(cell, _TYPES_READ_AS_TEXT) else cell for cell in row
+        ]
+        for number, row in enumerate(sheet.rows, start=1)
+    }
+    for cell, error in sheet.scan.errors.items():  # calamine leaves these empty
+        rows[row_number(cell)][column_number(cell) - 1] = error
+    return rows
 
 
 def read_workbook(path: Path, layout: Layout) -> Table:
-    xml, is_left_to_excel = _sheets_as_xml(path)
-    grids, reaches = _grids(path, layout.sheet, xml)
-
-    def promise(name: str) -> tuple[int, bool]:
-        rows = grids[name][:SAMPLE_ROWS]
-        is_table = sum(len(row) - row.count("") > 1 for row in rows) > 1
-        return max(count_names(rows, layout.expected), default=0), is_table
-
+    """Read the named sheet, or else the visible sheet that has most of the expected names."""
+    xml = read_workbook_xml(path)
+    sheets, extents = _read_sheets(path, layout.sheet, xml)
+    scores = {name: _score_sheet(sheet, layout) for name, sheet in sheets.items()}
     problems = [
-        f"{path}: the sheet {name!r} is nearly empty, but has values as far out as {reach}."
-        for name, reach in reaches.items()
+        f"{path}: the sheet {name!r} is nearly empty, but has values as far out as {extent}."
+        for name, extent in extents.items()
     ]
-    if problems and not any(promise(name)[0] for name in grids):
+    if problems and not any(score.n_expected_names for score in scores.values()):
         raise ValueError(f"{problems[0]} Delete any stray cell.")
-    chosen = max(grids, key=promise)
-    place = f"{path} (sheet {chosen!r})" if len(grids) + len(reaches) > 1 else str(path)
-    rows = {number: list(map(_as_shown, row)) for number, row in enumerate(grids[chosen], 1)}
-    _refuse_uncalculated(place, own := xml.get(chosen, ""), is_left_to_excel)
-    for column, row, error in _ERROR.findall(own) if 't="e"' in own else ():
-        rows[int(row)][_column_number(column) - 1] = error  # calamine leaves it empty
-    return table_from_grid(place, rows, layout).noting(f"{p} It was not read." for p in problems)
+
+    name = max(scores, key=lambda name: scores[name])
+    has_several_sheets = len(sheets) + len(extents) > 1
+    source = f"{path} (sheet {name!r})" if has_several_sheets else str(path)
+    if uncalculated := sheets[name].scan.uncalculated_formulas(xml.calculates_on_load):
+        raise ValueError(
+            f"{source}, cell {uncalculated[0]} has a formula that was never calculated. Open the "
+            "workbook in a spreadsheet program, and save it."
+        )
+    table = table_from_rows(source, _numbered_rows(sheets[name]), layout)
+    return table.with_notices(f"{problem} It was not read." for problem in problems)

@@ -1,0 +1,110 @@
+"""This module decides which rows of a training file are data, and pairs the rows of two files."""
+
+import re
+
+import pandas as pd
+
+from ..inference.checks import listed
+from .cells import Cells
+from .table import MAX_NAMES_LISTED, fold
+
+# A row that starts with one of these words sums up the other rows.
+_SUMMARY_WORD = re.compile(
+    r"((grand |sub)?totals?|sum|average|avg|mean|median"
+    r"|s\.?d|st(d|andard)?\.? ?dev(iation)?|std)[.:]?"
+)
+# These words could be data, so they mark a summary only next to a row with one of those above.
+_WEAK_SUMMARY_WORD = re.compile(
+    r"(n|count|s\.?e\.?m?|cv|var(iance)?|min(imum)?|max(imum)?|range)[.:]?"
+)
+
+
+def _leading_summary_rows(cells: pd.DataFrame, rows: pd.Index) -> dict[int, str]:
+    """Give the word of each summary row with which ``rows`` start.
+
+    Such a row's first filled cell is a word like Mean, which no other row has in that column.
+    """
+    word_by_row = {}
+    for row in rows:
+        name, cell = next((name, cell) for name, cell in cells.loc[row].items() if cell != "")
+        word = fold(str(cell))
+        is_summary_word = _SUMMARY_WORD.fullmatch(word) or _WEAK_SUMMARY_WORD.fullmatch(word)
+        if not is_summary_word or (cells[name] == cell).sum() > 1:
+            break
+        word_by_row[row] = str(cell)
+    if any(_SUMMARY_WORD.fullmatch(fold(word)) for word in word_by_row.values()):
+        return word_by_row
+    return {}
+
+
+def _find_summary_rows(cells: pd.DataFrame) -> dict[int, str]:
+    """Give the word of each summary row at the top or the bottom of the table, by row number."""
+    half = len(cells) // 2
+    at_top = _leading_summary_rows(cells, cells.index[:half])
+    at_bottom = _leading_summary_rows(cells, cells.index[::-1][:half])
+    return dict(sorted((at_top | at_bottom).items()))
+
+
+def keep_data_rows(cells: Cells, summary_rows: str | None, notices: list[str]) -> Cells:
+    """Leave out the rows that hold nothing, and deal with those that sum up the others.
+
+    ``summary_rows`` is "skip" or "keep". If it is None, such a row is an error.
+    """
+    path = cells.table.path
+    notices += cells.notices
+    is_blank = cells.is_missing.to_numpy().all(axis=1)
+    if is_blank.any():
+        notices.append(
+            f"{path}: skipped {is_blank.sum()} row(s) with no value: "
+            f"{listed(cells.rows[is_blank].tolist())}."
+        )
+        cells = cells.take_rows(cells.rows[~is_blank])
+    if summary_rows == "keep":
+        return cells
+
+    word_by_row = _find_summary_rows(cells.table.cells)
+    if not word_by_row:
+        return cells
+    row_numbers = listed(word_by_row, MAX_NAMES_LISTED)
+    words = listed(word_by_row.values(), MAX_NAMES_LISTED)
+    if summary_rows is None:
+        raise ValueError(
+            f"{path}, row {row_numbers} looks like a totals row or other summary ({words}). Use "
+            "--summary-rows skip to leave such rows out, or --summary-rows keep if they are data."
+        )
+    notices.append(f"{path}: skipped {len(word_by_row)} summary row(s): {row_numbers} ({words}).")
+    return cells.take_rows(cells.rows.drop(list(word_by_row)))
+
+
+def _unique_ids(cells: Cells, id: str) -> pd.Index:
+    """Give the rows' ids, and refuse one that is empty or repeated."""
+    ids = cells.table.row_ids(id)
+    is_unusable = ids.duplicated() | (ids == "")
+    if is_unusable.any():
+        problem = (
+            f"the id {ids[is_unusable][0]!r} is empty or repeated, so the files cannot be joined."
+        )
+        raise cells.table.error(str(ids.name), cells.rows[is_unusable][0], problem)
+    return ids
+
+
+def join_rows(first: Cells, second: Cells, id: str, notices: list[str]) -> tuple[Cells, Cells]:
+    """Keep the rows of two tables that share an id, in the order of the first table."""
+    first_ids = _unique_ids(first, id)
+    second_ids = _unique_ids(second, id)
+    positions_in_second = second_ids.get_indexer(first_ids)
+    is_shared = positions_in_second >= 0
+    if not is_shared.any():
+        raise ValueError(f"{first.table.path} and {second.table.path} have no {id!r} in common.")
+
+    only_in_first = first_ids[~is_shared]
+    only_in_second = second_ids.difference(first_ids, sort=False)
+    for cells, unmatched_ids in [(first, only_in_first), (second, only_in_second)]:
+        if len(unmatched_ids):
+            notices.append(
+                f"Left out {len(unmatched_ids)} row(s) of {cells.table.path} "
+                f"whose id the other file lacks: {listed(unmatched_ids)}."
+            )
+    first_rows = first.rows[is_shared]
+    second_rows = second.rows[positions_in_second[is_shared]]
+    return first.take_rows(first_rows), second.take_rows(second_rows)
