@@ -1,9 +1,12 @@
-"""What is worked out from the rows once EP has stopped: variance corrections, tails and checks.
+"""This module corrects the uncertainty of a fit, once EP has stopped.
 
-The linear stage gives every row of task p one precision π_p. That leaves the means exact, but a
-feature that is never seen with the task looks as well known as any other. So each task with missing
-values, or with counts or the like, is given its own curvature, Σ_n π_np x_n x_nᵀ, along the axes
-that the data help to determine.
+The linear stage gives every row of a task the same precision. That leaves the means exact. But a
+feature that is never observed together with the task then looks as well known as any other. So a
+task with missing values, or with counts or the like, has its posterior covariance recomputed under
+its own information (see ``curvature``), along the eigenvectors that the data help to determine.
+
+The noise variance is a point estimate. So a task with few observations also gets heavier tails in
+its predictions.
 """
 
 import dataclasses
@@ -14,132 +17,160 @@ from scipy.linalg import block_diag
 
 from ...models._arrays import Array, outer
 from ...models._likelihoods.tasks import TaskLikelihoods
-from ...models.likelihoods import Poisson
-from ..checks import listed
 from ..data.batches import Batch, open_batches
 from ..data.problem import Problem
 from ..numerics.backend import NUMPY
 from ..posterior.weights import Correction, GaussianWeights
-from ..status import WarningNotice
 from . import tuning
-from .curvature import curvatures, leading_axes
+from .curvature import InformationBasis, information_basis, task_information
 from .iteration import Iterate
-from .observation_sites import CellPosterior, cell_posterior, cell_sites
-from .observations import held_out_variance
+from .linear import leave_one_out_variance
+from .observation_passes import count_observations
+from .observation_sites import PosteriorForRows, observation_sites, posterior_for_rows
 from .state import Settings
 
+# The information matrices of all the tasks have at most this many elements, which bounds memory.
 _MOST_FLOATS = 1e7
+# This is added to the diagonal of a precision matrix, so that it can be inverted.
+_JITTER = 1e-12
 
 
-def _own_curvatures(
-    batch: Batch, q: CellPosterior, tasks: np.ndarray, is_wide: bool, likelihoods: TaskLikelihoods
+def _batch_information(
+    batch: Batch,
+    posterior: PosteriorForRows,
+    tasks: np.ndarray,
+    is_wide: bool,
+    likelihoods: TaskLikelihoods,
 ) -> Array:
-    assert q.curvature_axes is not None
-    precision = cell_sites(batch, q, is_wide, likelihoods).marginal_precision(q.loadings)
-    return curvatures(batch, q.curvature_axes, precision[:, tasks], is_wide)
+    """Give a batch's part of the information matrices of these tasks."""
+    assert posterior.information_basis is not None
+    sites = observation_sites(batch, posterior, is_wide, likelihoods)
+    precisions = sites.marginal_precision(posterior.loadings)[:, tasks]
+    return task_information(batch, posterior.information_basis, precisions, is_wide)
 
 
-def _prior_kept(weights: GaussianWeights, unit_axes: Array) -> np.ndarray:
-    """The proportion of the sites' precision that stands for a prior, (A + intercepts)².
-
-    The sites have been narrowed by data that the task may not have. Without those data, a feature's
-    weight could be as large as the other tasks' are.
-    """
-    covariance, n_shrunk = weights.covariance, unit_axes.shape[1]
-    by_task = (covariance.task_basis**2 @ (1 / covariance.task_precision)).mean()
-    site_variances = by_task * covariance.roots[0].ravel() ** 2
-    kept = site_variances / np.maximum(site_variances, (weights.mean[:, :n_shrunk] ** 2).mean(0))
-    return block_diag(unit_axes * kept @ unit_axes.T, np.eye(weights.intercept_variance.shape[1]))
-
-
-def corrected(
-    problem: Problem, last: Iterate, settings: Settings, weights: GaussianWeights
-) -> tuple[GaussianWeights, list[str]]:
-    """The weights with a correction for each task that needs one, and a notice if it is partial.
-
-    In units of the factored standard deviations, the data have the precision diag(t) and the prior
-    K, and the covariance gains (K + curvature)⁻¹ − (K + diag(t))⁻¹.
-    """
-    has_missing = problem.source.has_missing[problem.preprocessing.fitted]
-    tasks = np.flatnonzero(has_missing | problem.hierarchy.likelihoods.needs_variance_correction)
-    if not len(tasks):
-        return weights, []
-    covariance, site_noise = weights.covariance, (last.linear.tasks.backward**2).sum(1)
+def _count_determined_eigenvectors(
+    weights: GaussianWeights, response_noise: Array, tasks: np.ndarray
+) -> int:
+    """Count the eigenvectors along which the data give some task a fair part of its precision."""
+    covariance = weights.covariance
     variances = covariance.task_basis[tasks] ** 2 @ covariance.axis_variances()
-    proportions = variances * covariance.spectrum / site_noise[tasks, None]
-    n_wanted = np.count_nonzero(proportions.max(0) > tuning.LEAST_DETERMINED)
-    n_affordable = math.isqrt(int(_MOST_FLOATS / len(tasks)))
-    chosen = np.arange(len(covariance.spectrum))[::-1][: min(n_wanted, n_affordable)][::-1]
-    batches = open_batches(problem, NUMPY)
-    q = cell_posterior(last.linear, last.pseudo_data, settings, batches.is_wide)
-    axes = leading_axes(
-        last.linear, q.axes, site_noise, problem.data.intercept_norms, tasks, len(chosen)
-    )
-    own = batches.sum(
-        _own_curvatures,
-        q._replace(curvature_axes=axes),
-        tasks,
-        likelihoods=problem.hierarchy.likelihoods,
-    )
-    identity, of_prior = np.eye(axes.std.shape[1]), np.sqrt(axes.prior_proportion)
-    prior = _prior_kept(weights, covariance.unit_axes(chosen)) * outer(of_prior)
-    true = prior + own * outer(axes.std) + 1e-12 * identity
-    pooled = prior + (1 - axes.prior_proportion + 1e-12)[:, None] * identity
-    # A task with nearly no noise makes these ill-conditioned, and an LU inverse far from symmetric.
-    true, pooled = np.linalg.pinv([true, pooled], rtol=0, hermitian=True)
-    gains, vectors = np.linalg.eigh(true - pooled)
-    ratios = np.maximum(1 + gains, tuning.NARROWEST_CORRECTION)
-    task, r = np.nonzero(np.abs(np.log(ratios)) > np.log(tuning.LEAST_CORRECTION))
-    correction = Correction(chosen, tasks[task], ratios[task, r], vectors[task, :, r])
-    notice = (
-        f"With {len(tasks):,} tasks whose rows are unevenly informative, the standard "
-        f"deviations allow for that along only {n_affordable:,} of {n_wanted:,} directions, and "
-        "can be too small."
-    )
-    weights = dataclasses.replace(weights, correction=correction if len(task) else None)
-    return weights, [notice] if n_wanted > n_affordable else []
+    determined = variances * covariance.spectrum / response_noise[tasks, None]
+    return int(np.count_nonzero(determined.max(0) > tuning.MIN_DETERMINED_TO_CORRECT))
 
 
-def _surprise(
-    batch: Batch, q: CellPosterior, is_wide: bool, likelihoods: TaskLikelihoods
-) -> np.ndarray:
-    """Σ slope² and Σ precision for each task. They agree if its likelihood is right."""
-    sites = cell_sites(batch, q, is_wide, likelihoods)
-    cells = np.array(
-        [sites.gradient**2, sites.precision / (1 + sites.precision * sites.factors.cavity_variance)]
-    )
-    return np.asarray(batch.sample_weights @ cells)
+def _prior_precision(
+    weights: GaussianWeights, basis: InformationBasis, eigenvectors: np.ndarray
+) -> Array:
+    """Give the part of the sites' precision that stands for a prior, (tasks, directions²).
 
-
-def overdispersed(problem: Problem, last: Iterate, settings: Settings) -> list[str]:
-    """A notice of the Poisson tasks that vary far more than Poisson counts do."""
-    likelihoods, record = problem.hierarchy.likelihoods, problem.preprocessing
-    is_poisson = np.array([likelihood == Poisson() for likelihood in likelihoods.of_task])
-    if not is_poisson.any():
-        return []
-    batches = open_batches(problem, NUMPY)
-    q = cell_posterior(last.linear, last.pseudo_data, settings, batches.is_wide)
-    found, expected = batches.sum(_surprise, q, likelihoods=likelihoods)
-    is_over = is_poisson & (found > tuning.OVERDISPERSION * expected)
-    if not (names := [record.encoding.tasks[p] for p in record.fitted[is_over]]):
-        return []
-    notice = (
-        f"Target {listed(names)} varies up to {(found / expected)[is_over].max():.3g} times as "
-        "much as Poisson counts do, so the fit is too sure of itself. Use negative_binomial."
-    )
-    return [WarningNotice(notice)]
-
-
-def noise_dof(problem: Problem, last: Iterate) -> np.ndarray | None:
-    """The degrees of freedom of each task's predictive Student-t, (P,), which says how little is
-    known of its noise. They are infinite for a task with enough rows, and None if all have.
+    The sites have been narrowed by data that a task may not have. Without those data, the task's
+    weight on a feature could be as large as the other tasks' weights are. So each site is widened
+    to that size. ``eigenvectors`` are the indices of those in the basis.
     """
-    record, has_noise = problem.preprocessing, problem.data.has_noise
-    observed = problem.source.summary.columns.total[len(record.x_mean) + record.fitted]
-    is_few = has_noise & (observed < tuning.FEW_ROWS)
-    if not (is_few.any() and problem.hierarchy.learns_noise):
+    covariance = weights.covariance
+    unit_vectors = covariance.unit_axes(eigenvectors)
+    n_shrunk = unit_vectors.shape[1]
+    n_intercepts = weights.intercept_variance.shape[1]
+
+    task_variance = (covariance.task_basis**2 @ (1 / covariance.task_precision)).mean()
+    site_variances = task_variance * covariance.roots[0].ravel() ** 2
+    mean_squared_weights = (weights.mean[:, :n_shrunk] ** 2).mean(0)
+    proportion_by_feature = site_variances / np.maximum(site_variances, mean_squared_weights)
+    among_eigenvectors = (unit_vectors * proportion_by_feature) @ unit_vectors.T
+    proportions = block_diag(among_eigenvectors, np.eye(n_intercepts))
+    return proportions * outer(np.sqrt(basis.prior_proportion))
+
+
+def _correction(
+    weights: GaussianWeights,
+    basis: InformationBasis,
+    information: Array,
+    tasks: np.ndarray,
+    eigenvectors: np.ndarray,
+) -> Correction | None:
+    """Find the directions in which a task's own information changes its variance noticeably.
+
+    The units are the standard deviations of the linear stage. In them, let the prior have the
+    precision K, and let the data have diag(t) under the common precision. The covariance gains
+
+        (K + information)⁻¹ − (K + diag(t))⁻¹
+    """
+    identity = np.eye(basis.std.shape[1])
+    prior = _prior_precision(weights, basis, eigenvectors)
+    true_precision = prior + information * outer(basis.std) + _JITTER * identity
+    common_precision = prior + (1 - basis.prior_proportion + _JITTER)[:, None] * identity
+    # For a task with nearly no noise these are ill-conditioned, and an inverse by LU decomposition
+    # would be far from symmetric.
+    true_covariance, common_covariance = np.linalg.pinv(
+        [true_precision, common_precision], rtol=0, hermitian=True
+    )
+    gains, directions = np.linalg.eigh(true_covariance - common_covariance)
+
+    variance_ratios = np.maximum(1 + gains, tuning.MIN_CORRECTED_VARIANCE)
+    is_noticeable = np.abs(np.log(variance_ratios)) > np.log(tuning.MIN_CORRECTION_FACTOR)
+    if not is_noticeable.any():
         return None
-    noise, cavity = np.diag(last.noise), held_out_variance(last.linear, problem.data)
-    dof = observed * noise / (noise + last.linear.tasks.backward**2 @ cavity)
-    dof = dof[has_noise].sum() if problem.hierarchy.noise == "shared" else dof
-    return np.where(is_few, np.maximum(dof, tuning.LEAST_NOISE_DOF), np.inf)
+    task, direction = np.nonzero(is_noticeable)
+    return Correction(
+        eigenvectors, tasks[task], variance_ratios[task, direction], directions[task, :, direction]
+    )
+
+
+def correct_variances(
+    problem: Problem, iterate: Iterate, settings: Settings, weights: GaussianWeights
+) -> tuple[GaussianWeights, list[str]]:
+    """Correct the covariance of each task that needs it. Also give a notice if that is partial."""
+    likelihoods = problem.hierarchy.likelihoods
+    has_missing = problem.source.has_missing[problem.preprocessing.fitted]
+    tasks = np.flatnonzero(has_missing | likelihoods.needs_variance_correction)
+    if len(tasks) == 0:
+        return weights, []
+
+    linear = iterate.linear
+    response_noise = (linear.tasks.backward**2).sum(1)
+    n_needed = _count_determined_eigenvectors(weights, response_noise, tasks)
+    n_affordable = math.isqrt(int(_MOST_FLOATS / len(tasks)))
+    n_used = min(n_needed, n_affordable)
+    # The eigenvalues are in increasing order, so the leading eigenvectors are the last.
+    n_eigenvalues = len(weights.covariance.spectrum)
+    eigenvectors = np.arange(n_eigenvalues - n_used, n_eigenvalues)
+
+    batches = open_batches(problem, NUMPY)
+    posterior = posterior_for_rows(linear, iterate.working, settings, batches.is_wide)
+    basis = information_basis(
+        linear, posterior.eigenvectors, response_noise, problem.data.intercept_norms, tasks, n_used
+    )
+    posterior = posterior._replace(information_basis=basis)
+    information = batches.sum(_batch_information, posterior, tasks, likelihoods=likelihoods)
+    correction = _correction(weights, basis, information, tasks, eigenvectors)
+
+    notices = []
+    if n_used < n_needed:
+        notices.append(
+            f"With {len(tasks):,} tasks whose rows are unevenly informative, the standard "
+            f"deviations allow for that along only {n_used:,} of {n_needed:,} directions, and "
+            "can be too small."
+        )
+    return dataclasses.replace(weights, correction=correction), notices
+
+
+def predictive_dof(problem: Problem, iterate: Iterate) -> np.ndarray | None:
+    """Give the degrees of freedom of each task's Student-t predictions, (P,).
+
+    They are those of the task's estimate of its noise. They are infinite for a task with enough
+    observations, and the result is None if every task has enough.
+    """
+    has_noise = problem.data.has_noise
+    n_observations = count_observations(problem)
+    has_few = has_noise & (n_observations < tuning.FEW_ROWS)
+    if not (has_few.any() and problem.hierarchy.learns_noise):
+        return None
+
+    noise = np.diag(iterate.noise)
+    linear = iterate.linear
+    fitted_variance = linear.tasks.backward**2 @ leave_one_out_variance(linear, problem.data)
+    dof = n_observations * noise / (noise + fitted_variance)
+    if problem.hierarchy.noise == "shared":
+        dof = dof[has_noise].sum()
+    return np.where(has_few, np.maximum(dof, tuning.MIN_NOISE_DOF), np.inf)

@@ -1,259 +1,319 @@
-"""One iteration of EP, where it starts from, and what a large fit does to save time."""
+"""This module has EP's initial state, and the iteration that takes one state to the next.
+
+``Iteration.step`` lists the steps of the algorithm. Each is a function of arrays in another module,
+which runs directly on NumPy or is compiled by JAX. The search for the prior's hyperparameters
+always runs on the host.
+"""
 
 import dataclasses
 from typing import NamedTuple
 
 import numpy as np
 
-from ...models._arrays import Array, Scalar, correlation_of, namespace
+from ...models._arrays import Array, Scalar
 from ..conditionals.graphical_lasso import sparse_covariance
 from ..conditionals.hyperparameter_search import HyperparameterSearch, SearchState
 from ..data.problem import Problem
-from ..data.regression import Data, Fits
+from ..data.regression import Data
 from ..numerics import backend as backends
-from ..numerics.backend import Backend, subtract, to_host
-from ..numerics.design import RowDesign, Spectrum
+from ..numerics.backend import Backend, to_host
+from ..numerics.design import Spectrum
 from ..numerics.grid import Grid
 from ..numerics.solver import TaskRotation
 from . import tuning
-from .linear import Linear, Rounding, cavities, linear_stage, task_rotation
-from .noise_factors import sharing_tasks
-from .observation_passes import CellObservations
-from .observations import CompleteObservations, Observations, Residuals, rows_left
-from .sites import Tilted, match_moments, relative_evidence
-from .state import PseudoData, Settings, Sites, SlabState, State
-from .task_specific import Slab, rare_labels, task_specific_evidence
+from .change import measure_change
+from .linear import Cavity, LinearStage, cavities, linear_stage, task_rotation
+from .loadings import sharing_tasks
+from .observation_passes import ObservationsWithSites
+from .observations import CompleteObservations, Observations, Residuals
+from .shortcuts import NO_SHORTCUTS, Shortcuts
+from .sites import MatchedMoments, match_moments
+from .state import Settings, Sites, SlabState, State, WorkingState
+from .task_specific import (
+    Slab,
+    TaskSpecific,
+    make_slab,
+    rare_labels,
+    task_specific_bayes_factors,
+    update_slab,
+)
+from .tilted import Tilted, relative_bayes_factors
 
-
-class Shortcuts(NamedTuple):
-    """What an iteration may do to spare an eigendecomposition in float64. By default, nothing."""
-
-    held: Spectrum | None = None  # the last one, if the sites have kept their scale
-    slack: float = 0.0  # see ``tuning.SLACK``
-    rounding: Rounding | None = None  # if it may be in float32
-
-
-NO_SHORTCUTS = Shortcuts()
+# The diagonal of the first Σ is raised by up to this proportion, and by a different amount in each
+# task. Otherwise rounding would choose the rotation among tasks of equal variance.
+_TIE_BREAKER = 1e-6
+# At first, the number of task-specific groups may grow this fast, times the damping factor.
+_INITIAL_SLAB_GROWTH = 2
 
 
 class Iterate(NamedTuple):
-    """What an iteration found, and the state that it led to."""
+    """The result of one iteration: an approximate posterior, and the state for the next."""
 
-    linear: Linear
+    linear: LinearStage
     tilted: Tilted
-    pseudo_data: PseudoData  # that those two were found under
-    state: State
-    change: float
+    working: WorkingState  # the one under which ``linear`` and ``tilted`` were computed
+    state: State  # from which the next iteration starts
+    change: float  # see ``measure_change``
     sensitivity: Scalar  # see ``Observations.update``
-    is_scale_held: bool  # whether the new sites have the scale of the old
+    is_scale_held: bool  # whether the new sites have the same scale as the old
 
     @property
     def noise(self) -> Array:
-        return self.pseudo_data.noise
+        """Give the Ψ that belongs to this posterior."""
+        return self.working.noise
 
 
-def fit_distance(shifts: Fits, noise: Array, sensitivity: Scalar, data: Data) -> Array:
-    """The root mean square shift of the fits, relative to the noise."""
-    xp, variance = namespace(noise), data.target_variance
-    unit = xp.clip(2 * xp.diag(noise), tuning.SMALLEST_NOISE_UNIT * variance, variance)
-    return xp.sqrt(xp.mean(sensitivity * shifts.squares() / unit).clip(0) / data.total)
+class _BayesFactors(NamedTuple):
+    """The groups' Bayes factors against zero, on the host. Each group has its own unit."""
+
+    shared: np.ndarray  # for zero and each grid point, (1 + points, Q)
+    specific: np.ndarray  # for each point of the slab, (slab points, Q); no rows without a slab
+    task_specific: TaskSpecific | None  # the components to which ``specific`` belongs
 
 
-def measure_change(
-    state: State, linear: Linear, new: PseudoData, sensitivity: Scalar, data: Data
-) -> Array:
-    """How far the fits have moved, or the noise: its logarithms, its correlations, and the
-    likelihoods' parameters.
-    """
-    xp = namespace(linear.solution.mean)
-    noise, old_noise = xp.diag(new.noise), xp.diag(state.pseudo_data.noise)
-    shifts = subtract(linear.fits, state.fits)
-    turn = correlation_of(new.noise) - correlation_of(state.pseudo_data.noise)
-    weight = 100 if new.loadings.size else 4  # loadings creep where a direct estimate jumps
-    of_noise = xp.sqrt(xp.mean(xp.log(noise / old_noise) ** 2) + weight * xp.mean(turn**2))
-    # In a fit that interpolates, the noise may shrink for ever and change no prediction.
-    of_noise *= rows_left(linear, data).mean() / data.total
-    moves = xp.abs(new.parameters - state.pseudo_data.parameters)
-    of_noise = xp.maximum(of_noise, moves.max(initial=0)) / tuning.LOOSER
-    return xp.maximum(fit_distance(shifts, new.noise, sensitivity, data), of_noise)
+def _count_pools(problem: Problem) -> int:
+    """Count the distinct prior variances of the rotated tasks."""
+    hierarchy = problem.hierarchy
+    if not hierarchy.rank:
+        return problem.n_tasks
+    # Among pooled tasks, Σ is proportional to the noise of the working response. That would expect
+    # huge effects on a count that is mostly zero, so counts are pooled only if a rank is declared.
+    if hierarchy.likelihoods.has_varying_curvature.any() and problem.declared.rank is None:
+        return problem.n_tasks
+    return min(hierarchy.rank + 1, problem.n_tasks)
+
+
+def _settings_of(problem: Problem) -> Settings:
+    """Read the sizes and options of a fit from its problem."""
+    hierarchy = problem.hierarchy
+    has_task_covariance = bool(hierarchy.rank or hierarchy.task_penalty)
+    can_share_noise = bool(sharing_tasks(hierarchy.likelihoods).any())
+    return Settings(
+        n_tasks=problem.n_tasks,
+        n_pools=_count_pools(problem),
+        noise_structure=hierarchy.noise,
+        learns_noise=hierarchy.learns_noise,
+        learns_task_covariance=has_task_covariance and problem.n_tasks > 1,
+        tau=hierarchy.tau,
+        batch_shapes=problem.layout.shapes,
+        is_complete=problem.is_complete,
+        learns_loadings=hierarchy.n_noise_factors > 0 and can_share_noise,
+        has_varying_information=bool(hierarchy.likelihoods.has_varying_curvature.any()),
+    )
 
 
 @dataclasses.dataclass(frozen=True)
 class Iteration:
+    """The parts of EP that stay fixed during a fit, with the methods ``start`` and ``step``."""
+
     problem: Problem
     backend: Backend
     data: Data  # on the backend
     observations: Observations
     hyperparameter_search: HyperparameterSearch
-    slab: Slab | None  # if a group can act on one task
+    slab: Slab | None  # None unless a group can act on one task alone
     settings: Settings
 
     @classmethod
     def of(cls, problem: Problem, backend: Backend) -> "Iteration":
-        """The problem's arrays go to the backend once."""
-        hierarchy, n_tasks, data = problem.hierarchy, problem.n_tasks, backend.put(problem.data)
-        observations: Observations = CompleteObservations(problem, backend, data)
-        if not problem.is_complete:
-            observations = CellObservations.of(problem, backend, data)
-        has_slab = hierarchy.has_task_specific_effects and not rare_labels(problem).all()
-        # Pooled tasks have Σ ∝ the sites' noise, which would expect huge effects on a rare species.
-        has_own_steps = bool(hierarchy.likelihoods.has_varying_curvature.any())
-        is_pooled = hierarchy.rank and not (has_own_steps and problem.declared.rank is None)
-        settings = Settings(
-            n_tasks=n_tasks,
-            n_classes=min(hierarchy.rank + 1, n_tasks) if is_pooled else n_tasks,
-            noise=hierarchy.noise,
-            learns_noise=hierarchy.learns_noise,
-            learns_covariance=bool(hierarchy.rank or hierarchy.task_penalty) and n_tasks > 1,
-            tau=hierarchy.tau,
-            shapes=problem.layout.shapes,
-            is_complete=problem.is_complete,
-            has_own_steps=has_own_steps,
-            learns_loadings=hierarchy.n_noise_factors > 0
-            and bool(sharing_tasks(hierarchy.likelihoods).any()),
-        )
-        slab = Slab(problem) if has_slab else None
-        return cls(
-            problem, backend, data, observations, HyperparameterSearch(problem), slab, settings
-        )
-
-    def residuals(self, found: Iterate) -> Residuals:
-        """Of the Gaussian tasks."""
-        return self.observations.residuals(found.linear, found.pseudo_data, self.settings)
-
-    def _linear(self, state: State, shortcuts: Shortcuts) -> Linear:
-        stage, settings, tasks = self.backend.compile(linear_stage, "settings"), self.settings, None
-        if self.backend.is_compiled and settings.finds_leading_only and not backends.has_gpu():
-            matrices = to_host((state.pseudo_data.site_noise, state.task_covariance))
-            tasks = task_rotation(*matrices, settings)  # JAX would find every eigenvector
-        return stage(state, self.data, settings, tasks, shortcuts.held, shortcuts.rounding)
-
-    def grid(self, tasks: TaskRotation, search: SearchState) -> Grid:
-        task_variance = float(tasks.mean_variance)
-        gain = float(tasks.variances[0] / task_variance * self.problem.data.target_variance.mean())
-        if not np.isfinite(gain):  # JAX gives NaN where NumPy raises this
-            raise np.linalg.LinAlgError
-        return self.hyperparameter_search.grid(search, tuning.GRID_POINTS, task_variance, gain)
-
-    def _tilt(
-        self, state: State, linear: Linear, damping: float
-    ) -> tuple[Tilted, SearchState, SlabState]:
-        """Move the hyperparameters, and weigh the components of each group under them."""
-        settings, prior, compile = self.settings, self.hyperparameter_search, self.backend.compile
-        cavity = compile(cavities, "settings")(linear, state.sites, settings)
-        search, slab = to_host((state.search, state.slab))
-        grid = self.grid(to_host(linear.tasks), search)
-        task_specific = None
-        if self.slab is not None:
-            task_specific = compile(task_specific_evidence, "settings", "dtype")(
-                cavity, linear.tasks, self.slab.points, self.slab.tasks, settings, linear.dtype
-            )
-        weigh = compile(relative_evidence, "settings", "dtype")
-        weighed = weigh(cavity, grid.points, linear.tasks, task_specific, settings, linear.dtype)
-        evidence, specific = map(np.asarray, weighed)
-        if self.slab is not None:
-            shared, weights = (
-                (evidence * prior.masses(search, grid)).sum(0),
-                prior.prior_weights(search),
-            )
-            slab = self.slab.update(slab, specific, shared, weights, damping)
-            specific = specific * np.outer(slab.odds, weights)
-
-        search = prior.update(search, evidence + specific.sum(0), grid, damping)
-        joint = evidence * prior.masses(search, grid)
-        total = joint.sum(0) + specific.sum(0)
-        if task_specific is None or (specific.sum(0) < tuning.NEGLIGIBLE_PROBABILITY * total).all():
-            task_specific, total = None, joint.sum(0)
+        """Prepare to iterate, and move the problem's arrays to the backend once."""
+        data = backend.put(problem.data)
+        observations: Observations
+        if problem.is_complete:
+            observations = CompleteObservations(problem, backend, data)
         else:
-            task_specific = task_specific._replace(probabilities=specific / total)
-        tilted = Tilted(cavity, grid.points, settings.by_feature(joint / total), task_specific)
-        return tilted, search, slab
+            observations = ObservationsWithSites.of(problem, backend, data)
+        has_slab = problem.hierarchy.has_task_specific_effects and not rare_labels(problem).all()
+        return cls(
+            problem=problem,
+            backend=backend,
+            data=data,
+            observations=observations,
+            hyperparameter_search=HyperparameterSearch(problem),
+            slab=make_slab(problem) if has_slab else None,
+            settings=_settings_of(problem),
+        )
 
-    def _task_covariance(self, old: Array, new: Array, count: Scalar, damping: float) -> Array:
-        """``count`` features inform the new estimate. Damping would fill a sparse inverse in."""
-        if (penalty := self.problem.hierarchy.task_penalty) is None:
-            return old + damping * (new - old)
-        sparse = sparse_covariance(np.asarray(new), float(count), penalty)
-        return self.backend.put(sparse * float(new.trace()) / sparse.trace())
+    def start(
+        self, damping: float, extra_variance: Scalar = 0.0, shortcuts: Shortcuts = NO_SHORTCUTS
+    ) -> tuple[State, Spectrum | None]:
+        """Give the first state, and the eigendecomposition for its sites if one was needed.
+
+        Under the first sites, the linear stage is a ridge regression whose weights together would
+        explain half of the targets' variance. ``extra_variance``, (D,), widens some of those sites.
+        """
+        state = self.backend.put(self._ridge_state(damping, extra_variance))
+        if self.problem.is_complete:
+            return state, None
+
+        # The first working response is only rough, so it is updated once from a linear stage.
+        linear = self._linear_stage(state, shortcuts)
+        if self.settings.learns_loadings and isinstance(self.observations, ObservationsWithSites):
+            working = self.observations.with_first_loadings(
+                state.pseudo_data, linear, self.settings
+            )
+            state = state._replace(pseudo_data=self.backend.put(working))
+            shortcuts = shortcuts._replace(held_spectrum=linear.solution.spectrum)
+            linear = self._linear_stage(state, shortcuts)
+        working, _ = self.observations.update(state, linear, damping, self.settings)
+        return state._replace(pseudo_data=working, fits=linear.fits), linear.solution.spectrum
 
     def step(self, state: State, damping: float, shortcuts: Shortcuts = NO_SHORTCUTS) -> Iterate:
-        data, settings = self.data, self.settings
+        """Take one iteration from this state, which is left as it was."""
         compile = self.backend.compile
+        settings = self.settings
 
-        linear = self._linear(state, shortcuts)
-        tilted, search, slab = self._tilt(state, linear, damping)
-        sites, estimate, count = compile(match_moments, "settings")(
-            state, linear, tilted, data, damping, shortcuts.slack, settings
+        # Find the Gaussian posterior under the sites, and take each weight's site out of it.
+        linear = self._linear_stage(state, shortcuts)
+        cavity = compile(cavities, "settings")(linear, state.sites, settings)
+
+        # Put the exact prior in the sites' place, after a step in its hyperparameters.
+        tilted, search, slab = self._tilt(state, linear, cavity, damping)
+
+        # Move the sites and Σ to match the moments of that tilted distribution.
+        matched = compile(match_moments, "settings")(
+            state, linear, tilted, self.data, damping, shortcuts.max_drift, settings
         )
-        pseudo_data, sensitivity = self.observations.update(state, linear, damping, settings)
-        change = compile(measure_change)(state, linear, pseudo_data, sensitivity, data)
-        following = State(
-            sites=sites,
-            pseudo_data=pseudo_data,
-            task_covariance=self._task_covariance(state.task_covariance, estimate, count, damping),
+        task_covariance = self._next_task_covariance(state.task_covariance, matched, damping)
+
+        # Update the noise, and the working response that stands in for the likelihood.
+        working, sensitivity = self.observations.update(state, linear, damping, settings)
+
+        change = compile(measure_change)(state, linear, working, sensitivity, self.data)
+        next_state = State(
+            sites=matched.sites,
+            pseudo_data=working,
+            task_covariance=task_covariance,
             search=search,
-            slab=slab,
             fits=linear.fits,
+            slab=slab,
         )
         return Iterate(
             linear=linear,
             tilted=tilted,
-            pseudo_data=state.pseudo_data,
-            state=following,
+            working=state.pseudo_data,
+            state=next_state,
             change=float(change),
             sensitivity=sensitivity,
-            is_scale_held=np.array_equal(sites.scale, state.sites.scale),
+            is_scale_held=np.array_equal(matched.sites.scale, state.sites.scale),
         )
 
-    def start(
-        self, damping: float, added: Scalar = 0.0, shortcuts: Shortcuts = NO_SHORTCUTS
-    ) -> tuple[State, Spectrum | None]:
-        """A ridge fit, with pseudo-data that have seen the rows, and its spectrum if that took one.
+    def residuals(self, iterate: Iterate) -> Residuals:
+        """Summarise the residuals of the Gaussian tasks. The iterate must be on the host."""
+        return self.observations.residuals(iterate.linear, iterate.working, self.settings)
 
-        Its weights explain half of the variance between them, and ``added`` widens each one's site.
-        Σ's diagonal is nudged, so that rounding does not choose the rotation among equal tasks.
-        """
-        problem, covariance = self.problem, self.problem.hierarchy.task_covariance
+    def grid(self, tasks: TaskRotation, search: SearchState) -> Grid:
+        """Lay out the grid of variances that suits the current Σ and noise."""
+        task_variance = float(tasks.mean_variance)
+        target_variance = self.problem.data.target_variance.mean()
+        signal_to_noise = float(tasks.variances[0] / task_variance * target_variance)
+        if not np.isfinite(signal_to_noise):
+            # A factorisation has failed. NumPy would have raised this error, where JAX gives NaN.
+            raise np.linalg.LinAlgError
+        return self.hyperparameter_search.grid(
+            search, tuning.N_GRID_POINTS, task_variance, signal_to_noise
+        )
+
+    def _initial_task_covariance(self) -> np.ndarray:
+        """Give Σ if it is fixed, and otherwise a multiple of the identity."""
+        hierarchy = self.problem.hierarchy
+        n_tasks = self.problem.n_tasks
+        covariance = hierarchy.task_covariance
         if covariance is None:
-            covariance = (problem.hierarchy.tau or 1.0) * np.eye(problem.n_tasks)
-        if problem.hierarchy.task_covariance is not None or self.settings.learns_covariance:
-            covariance = covariance * (1 + np.diag(np.linspace(0, 1e-6, problem.n_tasks)))
-        zeros = np.zeros((problem.n_tasks, len(problem.layout.order)))
-        pseudo_data, intercepts = self.observations.start()
-        scale = (
-            np.full(zeros.shape[1], problem.weight_variance + added) / np.diag(covariance).mean()
+            covariance = (hierarchy.tau or 1.0) * np.eye(n_tasks)
+        if hierarchy.task_covariance is not None or self.settings.learns_task_covariance:
+            covariance = covariance * (1 + np.diag(np.linspace(0, _TIE_BREAKER, n_tasks)))
+        return covariance
+
+    def _ridge_state(self, damping: float, extra_variance: Scalar) -> State:
+        """Give the state, on the host, whose sites are the prior of a ridge regression."""
+        problem = self.problem
+        n_features = len(problem.layout.order)
+        task_covariance = self._initial_task_covariance()
+        site_variances = np.full(n_features, problem.weight_variance + extra_variance)
+        sites = Sites(
+            scale=site_variances / np.diag(task_covariance).mean(),
+            ratio=np.ones(self.settings.n_pools),
+            location=np.zeros((problem.n_tasks, n_features)),
         )
-        state = State(
-            sites=Sites(scale=scale, ratio=np.ones(self.settings.n_classes), location=zeros),
-            pseudo_data=pseudo_data,
-            task_covariance=covariance,
-            search=self.hyperparameter_search.start(scale.mean()),
-            slab=SlabState(growth=np.array(2 * damping)),
+        working, intercepts = self.observations.start()
+        return State(
+            sites=sites,
+            pseudo_data=working,
+            task_covariance=task_covariance,
+            search=self.hyperparameter_search.start(sites.scale.mean()),
             fits=problem.data.null_fits(intercepts),
+            slab=SlabState(max_growth=np.array(_INITIAL_SLAB_GROWTH * damping)),
         )
-        state = self.backend.put(state)
-        if problem.is_complete:
-            return state, None
-        linear = self._linear(state, shortcuts)
-        if self.settings.learns_loadings and isinstance(self.observations, CellObservations):
-            seeded = self.observations.with_factors(state.pseudo_data, linear, self.settings)
-            state = state._replace(pseudo_data=self.backend.put(seeded))
-            linear = self._linear(state, shortcuts._replace(held=linear.solution.spectrum))
-        pseudo_data = self.observations.update(state, linear, damping, self.settings)[0]
-        return state._replace(pseudo_data=pseudo_data, fits=linear.fits), linear.solution.spectrum
 
+    def _linear_stage(self, state: State, shortcuts: Shortcuts) -> LinearStage:
+        """Run the linear stage on the backend."""
+        settings = self.settings
+        tasks = None
+        finds_needless_eigenvectors = self.backend.is_compiled and settings.finds_leading_tasks_only
+        if finds_needless_eigenvectors and not backends.has_gpu():
+            # JAX cannot find just the leading eigenvectors, so the host rotates the tasks.
+            noise = to_host(state.pseudo_data.response_noise)
+            tasks = task_rotation(noise, to_host(state.task_covariance), settings)
+        return self.backend.compile(linear_stage, "settings")(
+            state, self.data, settings, tasks, shortcuts.held_spectrum, shortcuts.rounding_limit
+        )
 
-def allowed_shortcuts(
-    problem: Problem, backend: Backend, tol: float, latest: Iterate | None, held: Spectrum | None
-) -> Shortcuts:
-    """Those after this iterate. The less it changed, the less may the next one be off."""
-    if problem.n_axes < max(tuning.MANY_AXES, tuning.AXES_PER_TASK * problem.n_tasks):
-        return NO_SHORTCUTS
-    slack = 0.0 if latest is None else min(tuning.SLACK * latest.change, tuning.MOST_SLACK)
-    if backend.is_compiled or not isinstance(problem.data.design, RowDesign):
-        return Shortcuts(held, slack)
-    error = tol
-    if latest is not None:
-        values = np.asarray(latest.linear.solution.covariance.spectrum) + 1e-300
-        error = min(max(latest.change, tol), tuning.LOOSEST * tol) * values.sum() / values.max()
-    return Shortcuts(held, slack, Rounding(tuning.ROUNDING * error, problem.column_squares))
+    def _bayes_factors(self, cavity: Cavity, linear: LinearStage, grid: Grid) -> _BayesFactors:
+        """Compute the groups' Bayes factors on the backend, and bring them to the host."""
+        compile = self.backend.compile
+        slab = self.slab
+        task_specific = None
+        if slab is not None:
+            task_specific = compile(task_specific_bayes_factors, "settings", "dtype")(
+                cavity, linear.tasks, slab.variances, slab.tasks, self.settings, linear.dtype
+            )
+        shared, specific = compile(relative_bayes_factors, "settings", "dtype")(
+            cavity, grid.points, linear.tasks, task_specific, self.settings, linear.dtype
+        )
+        return _BayesFactors(np.asarray(shared), np.asarray(specific), task_specific)
+
+    def _tilt(
+        self, state: State, linear: LinearStage, cavity: Cavity, damping: float
+    ) -> tuple[Tilted, SearchState, SlabState]:
+        """Move the prior's hyperparameters, and give the tilted distribution under the new ones."""
+        prior = self.hyperparameter_search
+        search = to_host(state.search)
+        slab_state = to_host(state.slab)
+        grid = self.grid(to_host(linear.tasks), search)
+        shared_factors, specific_factors, task_specific = self._bayes_factors(cavity, linear, grid)
+
+        # A component's mass is its Bayes factor times its prior odds.
+        specific_masses = specific_factors
+        if self.slab is not None:
+            under_shared_prior = (shared_factors * prior.masses(search, grid)).sum(0)
+            prior_weights = prior.prior_weights(search)
+            slab_state = update_slab(
+                self.slab, slab_state, specific_factors, under_shared_prior, prior_weights, damping
+            )
+            specific_masses = specific_factors * np.outer(slab_state.odds, prior_weights)
+        specific_total = specific_masses.sum(0)
+        search = prior.update(search, shared_factors + specific_total, grid, damping)
+        shared_masses = shared_factors * prior.masses(search, grid)
+        shared_total = shared_masses.sum(0)
+
+        total = shared_total + specific_total
+        is_negligible = (specific_total < tuning.MIN_TASK_SPECIFIC_PROBABILITY * total).all()
+        if task_specific is None or is_negligible:
+            task_specific = None
+            total = shared_total
+        else:
+            task_specific = task_specific._replace(probabilities=specific_masses / total)
+        probabilities = self.settings.by_feature(shared_masses / total)
+        return Tilted(cavity, grid.points, probabilities, task_specific), search, slab_state
+
+    def _next_task_covariance(self, old: Array, matched: MatchedMoments, damping: float) -> Array:
+        """Damp the new estimate of Σ, or give it a sparse inverse under the graphical lasso."""
+        estimate = matched.task_covariance
+        penalty = self.problem.hierarchy.task_penalty
+        if penalty is None:
+            return old + damping * (estimate - old)
+        # This is not damped, because damping would fill in the zeros of the inverse.
+        n_features = float(matched.n_informative_features)
+        sparse = sparse_covariance(np.asarray(estimate), n_features, penalty)
+        return self.backend.put(sparse * float(estimate.trace()) / sparse.trace())

@@ -1,4 +1,8 @@
-"""The Gaussian posterior under the sites, and the cavities that it leaves."""
+"""The *linear stage* finds the Gaussian posterior of the weights under the current sites.
+
+It is a ridge regression of the working response on the features, in which each weight has its own
+penalty and its own prior mean. Dividing that posterior by a weight's site gives its cavity.
+"""
 
 from typing import NamedTuple
 
@@ -8,71 +12,68 @@ from ...models._arrays import Array, namespace
 from ..data.regression import Data, Fits, Intercepts, intercept_posterior
 from ..numerics.design import Design, RowDesign, Spectrum
 from ..numerics.solver import Solution, TaskRotation, rotate_tasks, solve
+from .shortcuts import RoundingLimit, cheapest_spectrum
 from .state import Settings, Sites, State
 
-_SQUARED_ROWS = 64
+# NumPy squares at least this many rows of a matrix at a time, so that its loop stays short.
+_MIN_ROWS_TO_SQUARE = 64
+# The proportion of a weight that the data leave undetermined is floored here, despite rounding.
+_MIN_UNDETERMINED = 1e-14
+# A fit that interpolates is taken to leave this many rows, so that nothing is divided by zero.
+_MIN_ROWS_LEFT = 1e-6
 
 
-class Linear(NamedTuple):
+class LinearStage(NamedTuple):
+    """The Gaussian posterior of the weights and the intercepts."""
+
     solution: Solution
-    tasks: TaskRotation  # with the variances e of Σ, equal within a class
+    tasks: TaskRotation  # with the variances e of Σ, which are equal within a pool
     intercepts: Intercepts
-    fits: Fits  # of their means
+    fits: Fits  # the fitted values of the posterior means
 
     @property
     def dtype(self) -> type:
-        """That of the decomposition. What is summed from its cavities needs no more digits."""
+        """Give the precision of the decomposition. Sums over its cavities need no more digits."""
         return np.float32 if self.solution.covariance.basis.dtype == np.float32 else float
 
 
 class Cavity(NamedTuple):
-    """What everything but its own prior says about a rotated weight: exp(hw − cw²/2)."""
+    """The factor exp(hw − cw²/2): all that is known of a rotated weight w, but for its prior."""
 
-    precision: Array  # c, (classes, D)
-    linear: Array  # h, P×D
-
-
-class Rounding(NamedTuple):
-    """A decomposition may be in float32 while ε·tr(LᵀGL)/ρ is under ``most``."""
-
-    most: float
-    column_squares: np.ndarray  # the diagonal of G
-
-    def allows(self, roots: Array, tasks: TaskRotation) -> bool:
-        trace = self.column_squares @ roots.ravel() ** 2
-        return bool(np.finfo(np.float32).epsneg * trace * tasks.variances.max() < self.most)
+    precision: Array  # c, (pools, D)
+    weighted_mean: Array  # h, the mean times the precision, P×D
 
 
-def _spectrum(
-    design: Design,
-    roots: Array,
-    tasks: TaskRotation,
-    rounding: Rounding | None,
-    held: Spectrum | None,
-) -> Spectrum:
-    """The held one or a new one, in the fewest digits that will do."""
-    is_single = rounding is not None and rounding.allows(roots, tasks)
-    if held and (is_single or held.basis.dtype != np.float32):
-        return held
-    return design.decompose((roots.astype(np.float32) if is_single else roots,))
+def task_rotation(noise: Array, task_covariance: Array, settings: Settings) -> TaskRotation:
+    """Find the rotation that makes the tasks independent, and give each pool its mean variance.
+
+    ``noise`` is the covariance of the working response.
+    """
+    xp = namespace(noise, task_covariance)
+    if settings.noise_structure == "correlated":
+        noise_root = xp.linalg.cholesky(noise)
+    else:
+        noise_root = xp.sqrt(xp.diag(noise))
+    if xp is np and settings.finds_leading_tasks_only:
+        tasks = rotate_tasks(noise_root, task_covariance, settings.n_pools - 1)
+    else:
+        tasks = rotate_tasks(noise_root, task_covariance)
+    pool_variances = settings.pool_means(tasks.variances)
+    return tasks._replace(variances=pool_variances[settings.pool_of_task])
 
 
 def _fitted_response(design: Design, response: Array, solution: Solution) -> Array:
-    """That of the mean. When D > N the rotated residuals are ρ R Vᵀ, which takes no pass over X."""
+    """Give the response of the fitted values of the posterior mean.
+
+    When D > N this needs no pass over X. The rotated residuals are ρRVᵀ, where R holds the
+    solution's coordinates along the eigenvectors V.
+    """
     if not isinstance(design, RowDesign):
         return design.response(solution.mean)
     covariance = solution.covariance
-    residuals = (covariance.task_precision[:, None] * solution.by_axis) @ solution.eigenvectors.T
-    return response - covariance.task_basis @ residuals
-
-
-def task_rotation(noise: Array, covariance: Array, settings: Settings) -> TaskRotation:
-    """That of the sites' noise and of Σ, with one variance for each class."""
-    xp = namespace(noise, covariance)
-    root = xp.linalg.cholesky(noise) if settings.noise == "correlated" else xp.sqrt(xp.diag(noise))
-    n_leading = settings.n_classes - 1 if xp is np and settings.finds_leading_only else 0
-    tasks = rotate_tasks(root, covariance, n_leading)
-    return tasks._replace(variances=settings.class_means(tasks.variances)[settings.class_of_task])
+    residual_coordinates = covariance.task_precision[:, None] * solution.by_axis
+    rotated_residuals = residual_coordinates @ solution.eigenvectors.T
+    return response - covariance.task_basis @ rotated_residuals
 
 
 def linear_stage(
@@ -80,59 +81,93 @@ def linear_stage(
     data: Data,
     settings: Settings,
     tasks: TaskRotation | None,
-    held: Spectrum | None,
-    rounding: Rounding | None,
-) -> Linear:
-    """Rotate the tasks by F, and solve (G + diag(a_k)) m_k = (FC)_k + a_k·m₀_k for each.
+    held_spectrum: Spectrum | None,
+    rounding_limit: RoundingLimit | None,
+) -> LinearStage:
+    """Rotate the tasks by F, and solve for the posterior mean m_k of each rotated task.
 
-    The sites have the precisions a and the locations m₀. ``tasks`` is the rotation, if that is at
-    hand, and ``held`` the last stage's spectrum, if the sites still have its scale.
+        (G + diag(a_k)) m_k = (FC)_k + a_k·m₀_k
+
+    The sites have the precisions a and the locations m₀. G is XᵀX, and C holds the products of the
+    working response with X. Pass ``tasks`` if the rotation is already at hand.
     """
-    sites, pseudo_data, k = state.sites, state.pseudo_data, settings.class_of_task
-    xp, noise = namespace(sites.scale), pseudo_data.site_noise
-    tasks = tasks or task_rotation(noise, state.task_covariance, settings)
-    of_sites = tasks._replace(variances=tasks.variances * sites.ratio[k])
+    sites = state.sites
+    working = state.pseudo_data
+    xp = namespace(sites.scale)
+    if tasks is None:
+        tasks = task_rotation(working.response_noise, state.task_covariance, settings)
+
+    # The sites' variances are a factor for each task times a factor for each feature.
+    site_tasks = tasks._replace(variances=tasks.variances * sites.ratio[settings.pool_of_task])
     roots = xp.sqrt(sites.scale)[:, None, None]
     solution = solve(
         data.design,
-        pseudo_data.response.of_features,
+        working.response.of_features,
         roots=(roots,),
-        tasks=of_sites,
+        tasks=site_tasks,
         location=sites.location,
-        spectrum=_spectrum(data.design, roots, of_sites, rounding, held),
+        spectrum=cheapest_spectrum(data.design, roots, site_tasks, held_spectrum, rounding_limit),
     )
-    intercepts = intercept_posterior(data, pseudo_data.response, xp.diag(noise))
-    fitted = _fitted_response(data.design, pseudo_data.response.of_features, solution)
-    return Linear(solution, tasks, intercepts, data.fits(solution.mean, intercepts.mean, fitted))
+    intercepts = intercept_posterior(data, working.response, xp.diag(working.response_noise))
+    fitted_response = _fitted_response(data.design, working.response.of_features, solution)
+    fits = data.fits(solution.mean, intercepts.mean, fitted_response)
+    return LinearStage(solution, tasks, intercepts, fits)
 
 
-def times_squares(left: Array, basis: Array) -> Array:
-    """left·B², in the precision of B. NumPy squares a few rows at a time."""
-    if not isinstance(basis, np.ndarray):
-        return left @ basis**2
-    left, total = left.astype(basis.dtype), np.zeros((len(left), basis.shape[1]), basis.dtype)
-    step = max(_SQUARED_ROWS, 2 * len(left))
-    for start in range(0, len(basis), step):
-        total += left[:, start : start + step] @ basis[start : start + step] ** 2
-    return total.astype(float, copy=False)
+def times_squares(left: Array, right: Array) -> Array:
+    """Multiply ``left`` by the matrix of the squared entries of ``right``, in the latter's dtype.
 
-
-def cavities(linear: Linear, sites: Sites, settings: Settings) -> Cavity:
-    """c = a·t/(1 − t) and h = (m − m₀)(a + c) + c·m₀.
-
-    t = 1 − a·Var(w), the proportion of a weight that the data determine, comes straight from the
-    eigenvalues, which avoids cancellation.
+    NumPy squares a few rows at a time, because ``right`` can be as large as X.
     """
-    covariance, k = linear.solution.covariance, settings.class_of_task
-    rho = covariance.task_precision[: settings.n_classes, None]
-    axis_variances, basis = 1 / (covariance.spectrum + rho), covariance.basis
+    if not isinstance(right, np.ndarray):
+        return left @ right**2
+    left = left.astype(right.dtype)
+    product = np.zeros((len(left), right.shape[1]), right.dtype)
+    n_rows = max(_MIN_ROWS_TO_SQUARE, 2 * len(left))
+    for start in range(0, len(right), n_rows):
+        rows = slice(start, start + n_rows)
+        product += left[:, rows] @ right[rows] ** 2
+    return product.astype(float, copy=False)
+
+
+def cavities(linear: LinearStage, sites: Sites, settings: Settings) -> Cavity:
+    """Divide each rotated weight's posterior, with the mean m, by its site.
+
+        c = a·t/(1 − t)        h = (m − m₀)(a + c) + c·m₀
+
+    The site has the precision a and the location m₀. t = 1 − a·Var(w) is the proportion of the
+    weight that the data determine. It comes straight from the eigenvalues, to avoid cancellation.
+    """
+    covariance = linear.solution.covariance
+    eigenvalues = covariance.spectrum
+    basis = covariance.basis
+    task_precision = covariance.task_precision[: settings.n_pools, None]
+    eigenvector_variances = 1 / (eigenvalues + task_precision)
     if covariance.is_low_rank:
-        determined = times_squares(axis_variances, basis)
-        undetermined = namespace(basis).maximum(1 - determined, 1e-14)
+        determined = times_squares(eigenvector_variances, basis)
+        undetermined = namespace(basis).maximum(1 - determined, _MIN_UNDETERMINED)
     else:
-        determined = times_squares(covariance.spectrum * axis_variances, basis)
-        undetermined = times_squares(rho * axis_variances, basis)
-    total = rho / sites.scale / undetermined  # a + c
-    precision = total * determined
+        determined = times_squares(eigenvalues * eigenvector_variances, basis)
+        undetermined = times_squares(task_precision * eigenvector_variances, basis)
+
+    posterior_precision = task_precision / sites.scale / undetermined  # a + c
+    c = posterior_precision * determined
     location = linear.tasks.forward @ sites.location
-    return Cavity(precision, linear.solution.rotated_shift * total[k] + precision[k] * location)
+    pool = settings.pool_of_task
+    h = linear.solution.rotated_shift * posterior_precision[pool] + c[pool] * location
+    return Cavity(c, h)
+
+
+def rows_left(linear: LinearStage, data: Data) -> Array:
+    """Give each rotated task's residual degrees of freedom: N, less those that its fit has used."""
+    n_intercepts = (data.intercept_norms > 0).sum()
+    used = n_intercepts + linear.solution.covariance.degrees_of_freedom()
+    return (data.total - used).clip(_MIN_ROWS_LEFT)
+
+
+def leave_one_out_variance(linear: LinearStage, data: Data) -> Array:
+    """Give the variance of a typical row's fitted value if that row is left out, (P,).
+
+    It is for the rotated tasks, whose noise has a variance of 1.
+    """
+    return data.total / rows_left(linear, data) - 1

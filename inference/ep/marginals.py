@@ -1,4 +1,11 @@
-"""What the tilted distribution says of each weight in the user's own features."""
+"""This module gives each weight's marginal posterior, from the tilted distribution.
+
+A marginal is a mixture of normals, with a point mass at zero. The tilted distribution is of the
+rotated tasks and the internal features, so each component is first mapped back to the user's tasks
+and standardised features.
+
+A component's *terms* are what it adds to ⟨w⟩, ⟨w²⟩ and P(w < 0), stacked along the first axis.
+"""
 
 from typing import NamedTuple
 
@@ -11,85 +18,116 @@ from ..numerics.linalg import blocks_of
 from ..numerics.solver import TaskRotation
 from ..posterior.building import Marginals, normal_terms
 from .linear import Cavity
-from .sites import Tilted
 from .state import Settings
 from .task_specific import TaskSpecific, components
+from .tilted import Tilted
 
+# A grid point is skipped for the features that give it no more probability than this.
 _NEGLIGIBLE_PROBABILITY = 1e-9
 
 
-class _Map(NamedTuple):
-    """From the internal weights' means and variances to those of the standardised weights."""
+class _FeatureMap(NamedTuple):
+    """The linear maps from the moments of the internal weights to those of the standardised."""
 
-    of_means: Blocks
-    of_variances: Blocks
+    for_means: Blocks
+    for_variances: Blocks
 
 
-def _of_point(
+def _grid_point_terms(
     cavity: Cavity,
     tasks: TaskRotation,
-    maps: _Map,
+    feature_map: _FeatureMap,
     v: Scalar,
     probabilities: Array,
     settings: Settings,
-    j: np.ndarray | slice,
+    features: np.ndarray | slice,
 ) -> Array:
-    """The terms of one point of the grid, for the features j."""
-    s = 1 / (1 / (v * tasks.variances[: settings.n_classes, None]) + cavity.precision)
-    mean = times_blocks(cavity.linear * s[settings.class_of_task], maps.of_means)[:, j]
-    variance = times_blocks(s, maps.of_variances)[:, j]
-    class_proportions = settings.class_sums(tasks.backward.T**2).T
-    return normal_terms(probabilities[j], tasks.backward @ mean, class_proportions @ variance)
+    """Give the terms of the grid point v for some features, (3, P, features)."""
+    c, h = cavity
+    s = 1 / (1 / (v * tasks.variances[: settings.n_pools, None]) + c)
+    rotated_mean = times_blocks(h * s[settings.pool_of_task], feature_map.for_means)[:, features]
+    pool_variance = times_blocks(s, feature_map.for_variances)[:, features]
+    pool_contributions = settings.pool_sums(tasks.backward.T**2).T  # (P, pools)
+    mean = tasks.backward @ rotated_mean
+    variance = pool_contributions @ pool_variance
+    return normal_terms(probabilities[features], mean, variance)
 
 
-def _of_task_specific(
-    task_specific: TaskSpecific, maps: _Map, settings: Settings
+def _task_specific_terms(
+    task_specific: TaskSpecific, feature_map: _FeatureMap, settings: Settings
 ) -> tuple[Array, Array]:
-    """The terms of the slab, and the chance that a weight's group acts on its task alone."""
-    h = task_specific.cavity.linear
-    terms, specific = np.zeros((3, *h.shape)), np.zeros(h.shape)
+    """Give the terms of the whole slab, and the probability of its components for each weight."""
+    h = task_specific.cavity.weighted_mean
+    terms = np.zeros((3, *h.shape))
+    total_probability = np.zeros(h.shape)
     for probability, s in components(task_specific, settings):
-        mean, variance = times_blocks(h * s, maps.of_means), times_blocks(s, maps.of_variances)
+        mean = times_blocks(h * s, feature_map.for_means)
+        variance = times_blocks(s, feature_map.for_variances)
         terms += normal_terms(probability, mean, variance)
-        specific += probability
-    return terms, specific
+        total_probability += probability
+    return terms, total_probability
 
 
 def tilted_marginals(
     tilted: Tilted, tasks: TaskRotation, within_groups: sparse.csr_array, settings: Settings
 ) -> Marginals:
-    """A weight is a mixture of normals, with a point mass at zero.
+    """Sum the terms of every component. All arrays must be on the host.
 
-    ``within_groups`` maps the internal weights to the standardised ones.
+    ``within_groups`` maps the internal weights to the standardised weights.
     """
-    blocks = blocks_of(within_groups.T, settings.shapes)
-    maps = _Map(blocks, tuple(block**2 for block in blocks))
-    shape, is_zero = tilted.cavity.linear.shape, tilted.probabilities[0]
-    terms, zero = np.zeros((3, *shape)), np.zeros(shape) + is_zero
-    for v, p in zip(tilted.grid, tilted.probabilities[1:], strict=True):
-        if len(likely := np.flatnonzero(p > _NEGLIGIBLE_PROBABILITY)):
-            j = slice(None) if 2 * len(likely) > len(p) else likely
-            terms[..., j] += _of_point(tilted.cavity, tasks, maps, v, p, settings, j)
-    if (task_specific := tilted.task_specific) is not None:
-        more, specific = _of_task_specific(task_specific, maps, settings)
-        terms[:, task_specific.tasks] += more
-        zero += settings.by_feature(task_specific.probabilities).sum(0)
-        zero[task_specific.tasks] -= specific
-    first, second, negative = terms
-    return Marginals(first, second, negative, zero, (1 - np.asarray(is_zero)).clip(0))
+    blocks = blocks_of(within_groups.T, settings.batch_shapes)
+    feature_map = _FeatureMap(blocks, tuple(block**2 for block in blocks))
+    shape = tilted.cavity.weighted_mean.shape
+    group_is_zero = np.asarray(tilted.probabilities[0])
+    weight_is_zero = np.zeros(shape) + group_is_zero
+
+    terms = np.zeros((3, *shape))
+    for v, probabilities in zip(tilted.grid, tilted.probabilities[1:], strict=True):
+        likely_features = np.flatnonzero(probabilities > _NEGLIGIBLE_PROBABILITY)
+        if len(likely_features) == 0:
+            continue
+        # If most features need this point, it is quicker to take them all than to pick them out.
+        is_common = 2 * len(likely_features) > len(probabilities)
+        features = slice(None) if is_common else likely_features
+        terms[..., features] += _grid_point_terms(
+            tilted.cavity, tasks, feature_map, v, probabilities, settings, features
+        )
+
+    task_specific = tilted.task_specific
+    if task_specific is not None:
+        slab_terms, acts_on_this_task = _task_specific_terms(task_specific, feature_map, settings)
+        terms[:, task_specific.tasks] += slab_terms
+        # A weight is also zero if its group acts on another task alone.
+        weight_is_zero += settings.by_feature(task_specific.probabilities).sum(0)
+        weight_is_zero[task_specific.tasks] -= acts_on_this_task
+
+    mean, mean_square, is_negative = terms
+    return Marginals(mean, mean_square, is_negative, weight_is_zero, (1 - group_is_zero).clip(0))
+
+
+def _share_among_duplicates(problem: Problem, marginals: Marginals) -> Marginals:
+    """Give each of m duplicate features the chance 1/m of being the one that has their weight.
+
+    On entry, the first of the duplicates has the marginals of one m-th of that weight.
+    """
+    duplicates = problem.duplicates
+    shrunk = problem.layout.order
+    m = duplicates.counts[shrunk]
+    if m.max() == 1:
+        return marginals
+    sign = duplicates.sign[shrunk]
+    solver_position = np.argsort(problem.layout.column_order)
+    first_duplicate = solver_position[duplicates.first[shrunk]]
+    mean, mean_square, negative, zero, included = (
+        values.take(first_duplicate, axis=-1) for values in marginals
+    )
+    negative = np.where(sign > 0, negative, 1 - zero - negative)
+    return Marginals(sign * mean, m * mean_square, negative / m, (zero + (m - 1)) / m, included / m)
 
 
 def feature_marginals(
     problem: Problem, tilted: Tilted, tasks: TaskRotation, settings: Settings
 ) -> Marginals:
-    """Each of m duplicates has the chance 1/m of being the one that has their weight."""
-    shrunk, duplicates = problem.layout.order, problem.duplicates
-    found = tilted_marginals(tilted, tasks, problem.within_groups, settings)
-    m, sign = duplicates.counts[shrunk], duplicates.sign[shrunk]
-    if m.max() == 1:
-        return found
-    first = np.argsort(problem.layout.column_order)[duplicates.first[shrunk]]
-    # These are of a weight's m-th part.
-    mean, second, negative, zero, included = (part.take(first, -1) for part in found)
-    negative = np.where(sign > 0, negative, 1 - zero - negative)
-    return Marginals(sign * mean, m * second, negative / m, (zero + (m - 1)) / m, included / m)
+    """Give the marginals of the weights of all the shrunk features, duplicates included."""
+    marginals = tilted_marginals(tilted, tasks, problem.within_groups, settings)
+    return _share_among_duplicates(problem, marginals)

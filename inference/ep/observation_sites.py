@@ -1,7 +1,12 @@
-"""Observations with missing values, or that are not Gaussian. Each cell of Y has a Gaussian site.
+"""This module gives each observation a Gaussian site, if targets are missing or are not Gaussian.
 
-The rows share one precision between the tasks, so that G stays fixed. A cell's cavity is recovered
-from its posterior moments, so no site is stored: only their response is.
+An observation's likelihood sees η = f + L_p·z: its fitted value f, plus its part of the row's noise
+factors. Z is the integral of that likelihood against the observation's cavity. The observation's
+*score* is the derivative of ln Z in the cavity's mean.
+
+The linear stage gives every row the same precision Π between the tasks, so that G stays fixed. An
+observation's cavity is recovered from its posterior moments: it is the cavity whose tilted mean is
+the posterior mean. So no site is stored, and a pass over the rows returns only sums.
 """
 
 from typing import NamedTuple
@@ -11,198 +16,327 @@ from ...models._likelihoods.tasks import ScoreSums, TaskLikelihoods
 from ..data.batches import Batch
 from ..data.regression import Intercepts, Response
 from . import tuning
-from .curvature import Axes, curvatures
-from .linear import Linear, times_squares
+from .curvature import InformationBasis, task_information
+from .linear import LinearStage, times_squares
 from .noise_factors import FactorSums, RowFactors, factor_sums, update_factors
-from .state import PseudoData, Settings
+from .state import Settings, WorkingState
+
+# A cavity keeps at least this proportion of the posterior precision of its fitted value.
+_MIN_CAVITY_PROPORTION = 1e-3
+# This keeps a residual of zero from being divided by.
+_TINY_RESIDUAL = 1e-12
 
 
-class CellPosterior(NamedTuple):
-    """What a batch of rows needs to know of the linear stage.
+class PosteriorForRows(NamedTuple):
+    """What a batch of rows needs to know about the linear stage and the likelihoods.
 
-    Its variances are those of a task's fit less what the other tasks' residuals predict of it.
+    Its variances are those of a task's fitted value, less what the residuals of the remaining tasks
+    predict of it.
     """
 
-    dual: Array  # of the mean weights
+    dual: Array  # of the mean weights; see ``GramDesign.dual``
     intercepts: Intercepts
-    axes: Array  # (D, axes): L Bᵀ; or when D > N, the eigenvectors X L Bᵀ/s
-    axis_variances: Array  # of the rotated tasks along those, (classes, axes)
-    class_proportions: Array  # what each class adds to each task's variance, (classes, P)
-    site_noise: Array  # given the other tasks, (P,)
-    noise: Array  # d, (P,)
-    loadings: Array
-    parameters: Array
-    curvature_axes: Axes | None = None
+    # The solver's LBᵀ, D×D. When D > N, these are the N×N eigenvectors of the rows instead.
+    eigenvectors: Array
+    eigenvector_variances: Array  # of the rotated tasks along each, (pools, min(N, D))
+    pool_contributions: Array  # what each pool's variance adds to each task's, (pools, P)
+    conditional_noise: Array  # 1/Π_pp, the working response's variance given the other tasks, (P,)
+    unique_noise: Array  # d, (P,)
+    loadings: Array  # L
+    parameters: Array  # of the likelihoods
+    information_basis: InformationBasis | None = None  # if some tasks need their own information
 
 
-class NoiseSums(NamedTuple):
-    """Sums over each task's observed cells."""
+class ObservationSites(NamedTuple):
+    """The sites of a batch of rows, in (rows, P) arrays.
 
-    errors: Array  # squared
-    dof: Array  # the cells less their leverage
+    A missing observation has a score of zero and a precision of zero.
+    """
 
-
-class CellSums(NamedTuple):
-    """Sums over rows, for each task, with v the posterior variance of a cell's fit."""
-
-    gradient: Response  # of ln Z in each cell
-    variance: Array  # Σ v
-    precision: Array  # Σ v × the cell's precision, with its row's factors integrated out
-    noise: NoiseSums | None  # if a task has any
-    sensitivity: Array
-    scores: ScoreSums | None
-    curvatures: Array | None  # of the tasks whose curvature varies
-    factors: FactorSums | None
-
-
-def cell_posterior(
-    linear: Linear, pseudo_data: PseudoData, settings: Settings, is_wide: bool
-) -> CellPosterior:
-    covariance, (forward, backward, _) = linear.solution.covariance, linear.tasks
-    axis_variances = covariance.axis_variances()[: settings.n_classes]
-    if is_wide:
-        axes, axis_variances = linear.solution.eigenvectors, axis_variances * covariance.spectrum
-    else:
-        axes = times_blocks(covariance.basis, covariance.roots).T
-    site_noise, (mean, variance) = 1 / (forward**2).sum(0), linear.intercepts
-    return CellPosterior(
-        dual=linear.fits.dual,
-        intercepts=Intercepts(mean, variance * (site_noise / (backward**2).sum(1))[:, None]),
-        axes=axes,
-        axis_variances=axis_variances,
-        class_proportions=settings.class_sums(forward**2) * site_noise**2,
-        site_noise=site_noise,
-        noise=pseudo_data.own_noise,
-        loadings=pseudo_data.loadings,
-        parameters=pseudo_data.parameters,
-    )
-
-
-class CellSites(NamedTuple):
-    """n×P each, but for the last two. A missing cell has no gradient and no precision."""
-
-    fit: Array  # the mean of f
-    variance: Array  # of f
-    mean: Array  # of η
+    fitted: Array  # the posterior mean of f
+    fitted_variance: Array  # the posterior variance of f
+    mean: Array  # the posterior mean of η
     cavity_variance: Array  # of η
-    gradient: Array  # of ln Z
-    precision: Array  # of the matching site
-    weights: Array  # what the factors take for that precision
+    score: Array
+    precision: Array  # of the matching site, which can be negative for an outlier
+    precision_for_factors: Array  # what the factors use instead, which is never negative
     factors: RowFactors
-    covariance: Array | None  # of z
+    factor_covariance: Array | None  # Q, (rows, r, r); None if there are no factors
 
     def marginal_precision(self, loadings: Array) -> Array:
-        """Of f, were the row's other cells unknown."""
+        """Give the precision that each site would give f if it were alone in its row."""
         precision = self.precision.clip(0)
         return precision / (1 + precision * (loadings**2).sum(1))
 
 
-def cell_sites(
+class NoiseSums(NamedTuple):
+    """Two sums over each task's observations, whose ratio estimates its unique noise."""
+
+    squared_errors: Array
+    dof: Array  # the number of observations, less their leverages
+
+
+class ObservationSums(NamedTuple):
+    """The sums over rows that update the working response, for each task."""
+
+    score: Response
+    variance: Array  # Σ Var(f)
+    weighted_precision: Array  # Σ Var(f) times the site's precision, with z integrated out
+    sensitivity: Array  # see ``Observations.update``
+    noise: NoiseSums | None  # None unless some task has a noise variance
+    parameter_scores: ScoreSums | None  # None if all tasks are Gaussian or labels
+    information: Array | None  # of each task in the ``information_basis``, if there is one
+    factors: FactorSums | None  # None if there are no factors
+
+
+def posterior_for_rows(
+    linear: LinearStage, working: WorkingState, settings: Settings, is_wide: bool
+) -> PosteriorForRows:
+    """Gather what a pass over the rows needs. ``is_wide`` says whether D > N."""
+    covariance = linear.solution.covariance
+    eigenvector_variances = covariance.axis_variances()[: settings.n_pools]
+    if is_wide:
+        eigenvectors = linear.solution.eigenvectors
+        eigenvector_variances = eigenvector_variances * covariance.spectrum
+    else:
+        eigenvectors = times_blocks(covariance.basis, covariance.roots).T
+
+    # The rotation F has FᵀF = Π.
+    squared_rotation = linear.tasks.forward**2
+    conditional_noise = 1 / squared_rotation.sum(0)
+    marginal_noise = (linear.tasks.backward**2).sum(1)
+    intercept_variance = linear.intercepts.variance * (conditional_noise / marginal_noise)[:, None]
+    return PosteriorForRows(
+        dual=linear.fits.dual,
+        intercepts=Intercepts(linear.intercepts.mean, intercept_variance),
+        eigenvectors=eigenvectors,
+        eigenvector_variances=eigenvector_variances,
+        pool_contributions=settings.pool_sums(squared_rotation) * conditional_noise**2,
+        conditional_noise=conditional_noise,
+        unique_noise=working.unique_noise,
+        loadings=working.loadings,
+        parameters=working.parameters,
+    )
+
+
+def _fitted_variance(batch: Batch, posterior: PosteriorForRows, is_wide: bool) -> Array:
+    """Give the posterior variance of each fitted value, (rows, P)."""
+    xp = namespace(batch.targets)
+    if is_wide:
+        # The eigenvectors are those of rows that were scaled by the roots of their sample weights.
+        weighted = times_squares(posterior.eigenvector_variances, posterior.eigenvectors.T).T
+        by_pool = weighted / xp.where(batch.sample_weights > 0, batch.sample_weights, 1)[:, None]
+    else:
+        coordinates = batch.features @ posterior.eigenvectors
+        by_pool = coordinates**2 @ posterior.eigenvector_variances.T
+    from_intercepts = batch.intercepts**2 @ posterior.intercepts.variance.T
+    return by_pool @ posterior.pool_contributions + from_intercepts
+
+
+def _match_sites(
     batch: Batch,
-    q: CellPosterior,
+    posterior: PosteriorForRows,
+    likelihoods: TaskLikelihoods,
+    mean: Array,
+    cavity_variance: Array,
+) -> tuple[Array, Array]:
+    """Give each observation's score and site precision, if η has this tilted mean."""
+    xp = namespace(batch.targets)
+    score, precision = likelihoods.apply(
+        lambda likelihood: likelihood._match_site,
+        batch.targets,
+        mean,
+        cavity_variance,
+        posterior.unique_noise,
+        parameters=posterior.parameters,
+    )
+    is_missing = xp.isnan(batch.targets)
+    return xp.where(is_missing, 0.0, score), xp.where(is_missing, 0.0, precision)
+
+
+def _precision_for_factors(
+    batch: Batch,
+    posterior: PosteriorForRows,
+    likelihoods: TaskLikelihoods,
+    mean: Array,
+    score: Array,
+    precision: Array,
+) -> Array:
+    """Give the precision, never negative, under which each observation moves its row's factors.
+
+    An outlier under a heavy-tailed likelihood has no information. So it gets at least the weight
+    that iteratively reweighted least squares would give it, which is its score over its residual.
+    """
+    xp = namespace(batch.targets)
+    precision = precision.clip(0)
+    has_heavy_tails = likelihoods.has_noise & ~likelihoods.is_latent_normal
+    if not has_heavy_tails.any():
+        return precision
+    weights = xp.nan_to_num(score / (batch.targets - mean + _TINY_RESIDUAL))
+    weights = weights.clip(max=1 / posterior.unique_noise)
+    return xp.where(has_heavy_tails, xp.maximum(precision, weights), precision)
+
+
+def observation_sites(
+    batch: Batch,
+    posterior: PosteriorForRows,
     is_wide: bool,
     likelihoods: TaskLikelihoods,
     factors: RowFactors | None = None,
-    n_steps: int = tuning.FRESH_FACTOR_STEPS,
-) -> CellSites:
-    """Match each cell's moments against its own cavity, and move its row's factors.
+    n_steps: int = tuning.N_FRESH_FACTOR_STEPS,
+) -> ObservationSites:
+    """Match the moments of each observation against its cavity, and move its row's factors.
 
-    The gradient then follows that move to first order, which is exact for a Gaussian cell. An
-    outlier has no curvature, so the factors weight it as iteratively reweighted least squares does.
+    The factors take ``n_steps`` Newton steps, from ``factors`` or else from zero. The scores follow
+    the last step to first order, which is exact for a Gaussian observation.
     """
-    xp, sample_weights, loadings = namespace(batch.targets), batch.sample_weights, q.loadings
-    if is_wide:
-        by_class = times_squares(q.axis_variances, q.axes.T).T
-        by_class = by_class / xp.where(sample_weights > 0, sample_weights, 1)[:, None]
-    else:
-        by_class = (batch.features @ q.axes) ** 2 @ q.axis_variances.T
-    fit, is_observed = batch.fits(q.dual, q.intercepts.mean, is_wide), ~xp.isnan(batch.targets)
-    variance = by_class @ q.class_proportions + batch.intercepts**2 @ q.intercepts.variance.T
-    of_fit = variance / xp.maximum(1 - variance / q.site_noise, 1e-3)
+    xp = namespace(batch.targets)
+    loadings = posterior.loadings
+    fitted = batch.fits(posterior.dual, posterior.intercepts.mean, is_wide)
+    fitted_variance = _fitted_variance(batch, posterior, is_wide)
+    # The cavity of f is its posterior without the common precision of one observation.
+    fitted_cavity_variance = fitted_variance / xp.maximum(
+        1 - fitted_variance / posterior.conditional_noise, _MIN_CAVITY_PROPORTION
+    )
+    if factors is None:
+        zeros = xp.zeros((len(fitted), loadings.shape[1]))
+        factors = RowFactors(mean=zeros, cavity_variance=(loadings**2).sum(1))
 
-    def match(mean: Array, cavity_variance: Array) -> list[Array]:
-        found = likelihoods.apply(
-            lambda likelihood: likelihood._match_site,
-            batch.targets,
-            mean,
-            cavity_variance,
-            q.noise,
-            parameters=q.parameters,
-        )
-        return [xp.where(is_observed, part, 0.0) for part in found]
-
-    factors = factors or RowFactors(xp.zeros((len(fit), loadings.shape[1])), (loadings**2).sum(1))
     if not loadings.size:
-        gradient, precision = match(fit, of_fit)
-        return CellSites(fit, variance, fit, of_fit, gradient, precision, precision, factors, None)
-    for _ in range(1 if likelihoods.is_conjugate.all() else n_steps):
-        mean = fit + factors.mean @ loadings.T
-        gradient, precision = match(mean, of_fit + factors.cavity_variance)
-        weights = precision.clip(0)
-        if (is_robust := likelihoods.has_noise & ~likelihoods.is_latent_normal).any():
-            secant = xp.nan_to_num(gradient / (batch.targets - mean + 1e-12))
-            weights = xp.maximum(weights, is_robust * secant.clip(max=1 / q.noise))
-        factors, covariance = update_factors(
-            factors, loadings, gradient, weights, likelihoods.has_varying_curvature
+        score, precision = _match_sites(
+            batch, posterior, likelihoods, fitted, fitted_cavity_variance
         )
-    moved = fit + factors.mean @ loadings.T
-    gradient = gradient - weights * (moved - mean)
-    total = of_fit + factors.cavity_variance
-    return CellSites(fit, variance, moved, total, gradient, precision, weights, factors, covariance)
+        return ObservationSites(
+            fitted=fitted,
+            fitted_variance=fitted_variance,
+            mean=fitted,
+            cavity_variance=fitted_cavity_variance,
+            score=score,
+            precision=precision,
+            precision_for_factors=precision,
+            factors=factors,
+            factor_covariance=None,
+        )
+
+    if likelihoods.is_conjugate.all():
+        n_steps = 1  # One Newton step is then exact.
+    for _ in range(n_steps):
+        mean = fitted + factors.mean @ loadings.T
+        cavity_variance = fitted_cavity_variance + factors.cavity_variance
+        score, precision = _match_sites(batch, posterior, likelihoods, mean, cavity_variance)
+        precision_for_factors = _precision_for_factors(
+            batch, posterior, likelihoods, mean, score, precision
+        )
+        factors, factor_covariance = update_factors(
+            factors, loadings, score, precision_for_factors, likelihoods.has_varying_curvature
+        )
+    moved_mean = fitted + factors.mean @ loadings.T
+    return ObservationSites(
+        fitted=fitted,
+        fitted_variance=fitted_variance,
+        mean=moved_mean,
+        cavity_variance=fitted_cavity_variance + factors.cavity_variance,
+        score=score - precision_for_factors * (moved_mean - mean),
+        precision=precision,
+        precision_for_factors=precision_for_factors,
+        factors=factors,
+        factor_covariance=factor_covariance,
+    )
 
 
-def match_cells(
+def _likelihood_sums(
+    batch: Batch, sites: ObservationSites, posterior: PosteriorForRows, likelihoods: TaskLikelihoods
+) -> tuple[NoiseSums | None, ScoreSums | None]:
+    """Give the sums that update the noise variances, and the likelihoods' other parameters."""
+    xp = namespace(batch.targets)
+    noise = posterior.unique_noise
+
+    def sum_observed(values: Scalar) -> Array:
+        return batch.sample_weights @ xp.where(xp.isnan(batch.targets), 0.0, values)
+
+    noise_score = None
+    parameter_sums = None
+    if likelihoods.needs_variance_correction.any():
+        cavity_mean = sites.mean - sites.cavity_variance * sites.score
+        _, noise_score, parameter_scores = likelihoods.scores(
+            batch.targets,
+            cavity_mean,
+            sites.cavity_variance,
+            noise,
+            sites.mean,
+            posterior.parameters,
+        )
+        parameter_sums = ScoreSums.of(parameter_scores, batch.sample_weights)
+    if not likelihoods.has_noise.any():
+        return None, parameter_sums
+
+    squared_errors = (batch.targets - sites.mean) ** 2
+    dof = noise / (noise + sites.cavity_variance)
+    if noise_score is not None:
+        # For a normal likelihood, twice the score in ln σ² is squared error/σ² − dof. Any other
+        # likelihood gets the squared error that would give its score.
+        equivalent_errors = noise * (dof + 2 * noise_score)
+        squared_errors = xp.where(likelihoods.is_conjugate, squared_errors, equivalent_errors)
+    return NoiseSums(sum_observed(squared_errors), sum_observed(dof)), parameter_sums
+
+
+def _sensitivities(sites: ObservationSites, likelihoods: TaskLikelihoods) -> Array:
+    """Give how much a shift of each fitted value counts towards the change, (rows, P).
+
+    A label that is predicted with near certainty hardly counts, unless that prediction is wrong.
+    """
+    sensitivity = likelihoods.apply(
+        lambda likelihood: likelihood._sensitivity, sites.fitted, sites.fitted_variance
+    )
+    is_badly_fitted = likelihoods.is_label & (sites.score**2 > tuning.MAX_SETTLED_SCORE**2)
+    return sensitivity + is_badly_fitted  # Each such label counts for 1 more.
+
+
+def sum_observation_sites(
     batch: Batch,
     factors: RowFactors | None,
-    q: CellPosterior,
+    posterior: PosteriorForRows,
     is_wide: bool,
     likelihoods: TaskLikelihoods,
-) -> tuple[CellSums, RowFactors | None]:
-    xp, sample_weights = namespace(batch.targets), batch.sample_weights
-    sites = cell_sites(batch, q, is_wide, likelihoods, factors, n_steps=1)
-    fit, variance, mean, cavity_variance, gradient, precision, weights, new, covariance = sites
+) -> tuple[ObservationSums, RowFactors | None]:
+    """Match the sites of a batch of rows, and take the sums that one iteration needs.
 
-    def sum_observed(cells: Scalar) -> Array:
-        return sample_weights @ xp.where(xp.isnan(batch.targets), 0.0, cells)
+    Also give the rows' factors after one more step, or None if the batch keeps no factors.
+    """
+    sample_weights = batch.sample_weights
+    sites = observation_sites(batch, posterior, is_wide, likelihoods, factors, n_steps=1)
+    noise_sums, parameter_sums = _likelihood_sums(batch, sites, posterior, likelihoods)
 
-    noise = scores = of_factors = None
-    if likelihoods.needs_variance_correction.any():
-        cavity = mean - cavity_variance * gradient, cavity_variance
-        _, of_noise, slopes = likelihoods.scores(
-            batch.targets, *cavity, q.noise, mean, q.parameters
+    precision = sites.precision
+    sums_for_loadings = None
+    if sites.factor_covariance is not None:
+        sums_for_loadings = factor_sums(
+            factors=sites.factors,
+            covariance=sites.factor_covariance,
+            loadings=posterior.loadings,
+            score=sites.score,
+            precision=sites.precision_for_factors,
+            cavity_variance=sites.cavity_variance,
+            sample_weights=sample_weights,
+            are_all_gaussian=bool(likelihoods.is_conjugate.all()),
         )
-        scores = ScoreSums.of(slopes, sample_weights)
-    if likelihoods.has_noise.any():
-        errors, dof = (batch.targets - mean) ** 2, q.noise / (q.noise + cavity_variance)
-        if scores is not None:  # twice the slope in ln σ² is errors/σ² − dof, as for a normal
-            errors = xp.where(likelihoods.is_conjugate, errors, q.noise * (dof + 2 * of_noise))
-        noise = NoiseSums(sum_observed(errors), sum_observed(dof))
-    if covariance is not None:
-        of_factors = factor_sums(
-            new,
-            covariance,
-            q.loadings,
-            gradient,
-            weights,
-            cavity_variance,
-            sample_weights,
-            bool(likelihoods.is_conjugate.all()),
-        )
-        precision = precision / (1 + weights * new.cavity_variance)
-    sensitivity = likelihoods.apply(lambda likelihood: likelihood._sensitivity, fit, variance)
-    is_gross, own_curvatures = likelihoods.is_label & (gradient**2 > tuning.GROSS_SLOPE**2), None
-    if q.curvature_axes is not None:
-        informative = sites.marginal_precision(q.loadings)
-        is_varying = likelihoods.has_varying_curvature
-        own_curvatures = curvatures(batch, q.curvature_axes, informative[:, is_varying], is_wide)
-    sums = CellSums(
-        gradient=batch.response(gradient, is_wide),
-        variance=sample_weights @ variance,
-        precision=sample_weights @ (variance * precision),
-        noise=noise,
-        scores=scores,
-        curvatures=own_curvatures,
-        sensitivity=sample_weights @ (sensitivity + is_gross),
-        factors=of_factors,
+        # Integrating the factors out leaves less precision for f.
+        precision = precision / (1 + sites.precision_for_factors * sites.factors.cavity_variance)
+
+    information = None
+    if posterior.information_basis is not None:
+        precisions = sites.marginal_precision(posterior.loadings)
+        precisions = precisions[:, likelihoods.has_varying_curvature]
+        information = task_information(batch, posterior.information_basis, precisions, is_wide)
+
+    sums = ObservationSums(
+        score=batch.response(sites.score, is_wide),
+        variance=sample_weights @ sites.fitted_variance,
+        weighted_precision=sample_weights @ (sites.fitted_variance * precision),
+        sensitivity=sample_weights @ _sensitivities(sites, likelihoods),
+        noise=noise_sums,
+        parameter_scores=parameter_sums,
+        information=information,
+        factors=sums_for_loadings,
     )
-    return sums, factors and new
+    return sums, None if factors is None else sites.factors

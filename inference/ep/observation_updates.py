@@ -1,4 +1,16 @@
-"""From the sums over the cells to the next pseudo-observations, noise and loadings."""
+"""This module turns the sums over the observations into the next working response and noise.
+
+The working response is f + Π⁻¹g, for the fitted values f and the observations' scores g. Regressing
+it on the features takes a Newton step with the information Π ⊗ G. The *common precision* Π is the
+same in every row, so it is only approximate. At a fixed point, the means are nevertheless those of
+the exact scores.
+
+If all tasks are Gaussian and share noise, Π is the mean of the rows' precisions. Otherwise
+
+    Π⁻¹ = LLᵀ + diag(1/t)
+
+as if all the observations of a task had the same site precision t.
+"""
 
 from ...models._arrays import Array, Scalar, namespace
 from ...models._likelihoods.tasks import TaskLikelihoods
@@ -6,180 +18,244 @@ from ..conditionals.working_response import implied_score, newton_step
 from ..data.regression import Data, Response, noise_variances
 from ..numerics.backend import map_arrays, subtract
 from . import tuning
-from .curvature import Axes, own_steps
-from .linear import Linear
-from .noise_factors import update_loadings
-from .observation_sites import CellSums
-from .observations import rows_left, under_noise_prior
-from .state import PseudoData, Settings, State
+from .curvature import InformationBasis, precondition_score
+from .linear import LinearStage, rows_left
+from .loadings import update_loadings
+from .observation_sites import ObservationSums
+from .observations import add_noise_prior
+from .state import Settings, State, WorkingState
+
+# If a task's rows differ widely, one iteration aims to cut its precision by at most this factor.
+_MAX_PRECISION_FALL = 10
+# This keeps a shift of zero from being divided by.
+_TINY = 1e-300
 
 
-def _next_noise(
-    old: PseudoData,
-    sums: CellSums,
-    linear: Linear,
+def _times(matrix: Array, response: Response) -> Response:
+    """Multiply each row's vector of tasks by a P×P matrix, in the form of a response."""
+    return map_arrays(lambda part: matrix @ part, response)
+
+
+# --- The model's noise and the likelihoods' parameters ---
+
+
+def _update_likelihood(
+    old: WorkingState,
+    sums: ObservationSums,
+    linear: LinearStage,
     data: Data,
     damping: Scalar,
     settings: Settings,
     likelihoods: TaskLikelihoods,
-) -> tuple[Array, Array]:
-    """Ψ and L, which move no faster than the tasks' Newton steps.
+) -> WorkingState:
+    """Move Ψ, L and the likelihoods' parameters, each no faster than its task's last Newton step.
 
-    d_p = squared error/degrees of freedom, for a task that has noise of its own to learn.
+    A unique noise variance d_p that is learnt moves towards squared errors/degrees of freedom.
     """
-    xp, own, loadings = namespace(old.noise), old.own_noise, old.loadings
-    step = xp.minimum(damping, old.step)
+    xp = namespace(old.noise)
+    step_lengths = xp.minimum(damping, old.step_lengths)
+    unique_noise = old.unique_noise
+
+    loadings = old.loadings
     if settings.learns_loadings and sums.factors is not None:
-        leverages = 1 - rows_left(linear, data) / data.total
         loadings = update_loadings(
-            loadings,
+            old.loadings,
             old.loadings_move,
-            own,
+            unique_noise,
             sums.factors,
-            linear.tasks.forward,
-            leverages,
-            data.total,
-            step * tuning.LOADING_DAMPING,
-            likelihoods,
+            task_rotation=linear.tasks.forward,
+            leverages=1 - rows_left(linear, data) / data.total,
+            n_rows=data.total,
+            step_lengths=step_lengths * tuning.LOADING_DAMPING,
+            likelihoods=likelihoods,
         )
+
     if settings.learns_noise:
         assert sums.noise is not None
-        errors, dof = under_noise_prior(*sums.noise, own, data.target_variance)
-        own = own + step * (noise_variances(data, errors, dof, settings.noise) - own)
-    own = xp.where(likelihoods.has_unit_noise, 1 - (loadings**2).sum(1), own)
-    return loadings @ loadings.T + xp.diag(own), loadings
+        squared_errors, dof = add_noise_prior(
+            sums.noise.squared_errors, sums.noise.dof, unique_noise, data.target_variance
+        )
+        estimate = noise_variances(data, squared_errors, dof, settings.noise_structure)
+        unique_noise = unique_noise + step_lengths * (estimate - unique_noise)
+    unique_noise = xp.where(likelihoods.has_unit_noise, 1 - (loadings**2).sum(1), unique_noise)
+
+    parameters = old.parameters
+    if sums.parameter_scores is not None and len(parameters):
+        parameters = likelihoods.parameter_step(parameters, sums.parameter_scores, step_lengths)
+    return old._replace(
+        noise=loadings @ loadings.T + xp.diag(unique_noise),
+        loadings=loadings,
+        loadings_move=loadings - old.loadings,
+        parameters=parameters,
+    )
 
 
-def secant_step(curvature: Array, last_step: Array, first: Scalar) -> Array:
-    """1 over the curvature met along the last step, relative to the sites' own.
+# --- The common precision ---
 
-    It shortens the steps of a task whose informative rows are unlike the rest.
+
+def _site_variances(
+    old: WorkingState,
+    old_diagonal: Array,
+    sums: ObservationSums,
+    damping: Scalar,
+    likelihoods: TaskLikelihoods,
+) -> Array:
+    """Give the next 1/t, (P,), in Π⁻¹ = LLᵀ + diag(1/t). ``old_diagonal`` is the diagonal of Π.
+
+    t moves so that Π_pp becomes the mean precision of the task's observations, each weighted by the
+    variance of its fitted value. Only t moves, because Π is tiny along L, as the true information
+    is. If Π were that small along any other direction, a step would overshoot.
     """
-    xp = namespace(last_step)
-    longest = xp.minimum(tuning.LONGEST_STEP, tuning.STEP_GROWTH * last_step)
-    return xp.where(last_step > 0, xp.minimum(longest, 1 / xp.maximum(curvature, 1)), first)
+    xp = namespace(old_diagonal)
+    old_variances = xp.diag(old.response_noise) - (old.loadings**2).sum(1)
+    target_diagonal = sums.weighted_precision / sums.variance
+    floored_diagonal = xp.maximum(target_diagonal, old_diagonal / _MAX_PRECISION_FALL)
+    target_diagonal = xp.where(
+        likelihoods.needs_variance_correction, floored_diagonal, target_diagonal
+    )
+
+    # 1/Π_pp is 1/t_p plus a term from the other tasks, so this change in 1/t_p meets the target.
+    variances = old_variances + 1 / target_diagonal - 1 / old_diagonal
+    # That could be negative, so it is at least half of what a proportional change would give.
+    variances = xp.maximum(variances, old_variances * old_diagonal / target_diagonal / 2)
+    # A label says no more about f than its latent normal variable would.
+    variances = xp.maximum(variances, xp.where(likelihoods.has_unit_noise, old.unique_noise, 0.0))
+    return 1 / ((1 - damping) / old_variances + damping / variances)
 
 
-def _shared_part(loadings: Array, likelihoods: TaskLikelihoods) -> Scalar:
-    """LLᵀ, where Π⁻¹ has it as a term."""
-    return 0.0 if likelihoods.is_conjugate.all() else loadings @ loadings.T
+def _follow_noise(covariance: Array, old_noise: Array, new_noise: Array) -> Array:
+    """Transform a covariance between the tasks by the map that takes the old noise to the new."""
+    xp = namespace(covariance)
+    old_root = xp.linalg.cholesky(old_noise)
+    new_root = xp.linalg.cholesky(new_noise)
+    transform = xp.linalg.solve(old_root.T, new_root.T).T
+    return transform @ covariance @ transform.T
+
+
+def _response_noises(
+    old: WorkingState,
+    new: WorkingState,
+    old_precision: Array,
+    sums: ObservationSums,
+    n_rows: Scalar,
+    damping: Scalar,
+    likelihoods: TaskLikelihoods,
+) -> tuple[Array, Array]:
+    """Give the next Π⁻¹ twice: under the old Ψ, at which the scores were taken, and the new Ψ."""
+    xp = namespace(old_precision)
+    if sums.factors is not None and sums.factors.precision is not None:
+        mean_precision = sums.factors.precision / n_rows
+        under_old_noise = xp.linalg.inv(old_precision + damping * (mean_precision - old_precision))
+        return under_old_noise, _follow_noise(under_old_noise, old.noise, new.noise)
+
+    variances = _site_variances(old, old_precision.diagonal(), sums, damping, likelihoods)
+    noise_ratios = xp.where(likelihoods.has_noise, new.unique_noise / old.unique_noise, 1.0)
+    under_old_noise = old.loadings @ old.loadings.T + xp.diag(variances)
+    under_new_noise = new.loadings @ new.loadings.T + xp.diag(variances * noise_ratios)
+    return under_old_noise, under_new_noise
+
+
+# --- The Newton step ---
+
+
+def _without_factors(covariance: Array, loadings: Array, likelihoods: TaskLikelihoods) -> Array:
+    """Subtract LLᵀ from a covariance, unless all tasks are Gaussian, when Π⁻¹ has no such term."""
+    if likelihoods.is_conjugate.all():
+        return covariance
+    return covariance - loadings @ loadings.T
 
 
 def _step_lengths(
-    state: State, linear: Linear, gradient: Response, precision: Array, likelihoods: TaskLikelihoods
-) -> Array:
-    """Gaussian tasks that are tied by their noise have one length. Any other task's is judged by
-    the part of its shift that the factors do not take up.
-
-    A change of Ψ moves the gradient too, so the curvature is held to what cells that were all seen
-    exactly would give.
-    """
-    xp, old, shifts = namespace(precision), state.pseudo_data, subtract(linear.fits, state.fits)
-    shared = _shared_part(old.loadings, likelihoods)
-    metric, is_tied = old.site_noise - shared, likelihoods.is_conjugate.all() and old.loadings.size
-    if old.loadings.size and not is_tied:
-        shifts = map_arrays((metric @ precision).__matmul__, shifts)
-    change = subtract(old.gradient, map_arrays(metric.__matmul__, gradient))
-    met, own = (
-        part.sum() if is_tied else part for part in (shifts.inner(change), shifts.squares())
-    )
-    most = tuning.MOST_CURVATURE * xp.diag(metric) / xp.diag(old.noise - shared)
-    first = 1.0 if is_tied else old.own_noise / xp.diag(old.noise)
-    return secant_step(xp.minimum(met / (own + 1e-300), most), old.step, first)
-
-
-def _own_site_noise(
-    old: PseudoData, diagonal: Array, sums: CellSums, damping: Scalar, likelihoods: TaskLikelihoods
-) -> Array:
-    """1/t in Π⁻¹ = LLᵀ + diag(1/t), as if all of a task's cells had the site precision t.
-
-    It is moved so that Π's diagonal is the cells' own, weighted by their fits' variance. Π is tiny
-    along L, and so is the true curvature; along any other direction, a step would overshoot.
-    """
-    xp, matching = namespace(diagonal), sums.precision / sums.variance
-    own = xp.diag(old.site_noise) - (old.loadings**2).sum(1)
-    matching = xp.where(
-        likelihoods.needs_variance_correction, xp.maximum(matching, diagonal / 10), matching
-    )
-    wanted = xp.maximum(own + 1 / matching - 1 / diagonal, own * diagonal / matching / 2)
-    wanted = xp.maximum(wanted, likelihoods.has_unit_noise * old.own_noise)
-    return 1 / ((1 - damping) / own + damping / wanted)
-
-
-def _rescaled(matrix: Array, old: Array, new: Array) -> Array:
-    """A covariance between the tasks, after the map that takes their old noise to their new."""
-    xp = namespace(matrix)
-    change = xp.linalg.solve(xp.linalg.cholesky(old).T, xp.linalg.cholesky(new).T).T
-    return change @ matrix @ change.T
-
-
-def _site_noises(
-    old: PseudoData,
-    new: PseudoData,
-    precision: Array,
-    sums: CellSums,
-    total: Scalar,
-    damping: Scalar,
-    likelihoods: TaskLikelihoods,
-) -> tuple[Array, Array]:
-    """The next Π⁻¹, under the old noise and under the new.
-
-    Among Gaussian tasks that share noise, Π is the rows' mean precision.
-    """
-    xp = namespace(precision)
-    if sums.factors is not None and sums.factors.precision is not None:
-        found = xp.linalg.inv(precision + damping * (sums.factors.precision / total - precision))
-        return found, _rescaled(found, old.noise, new.noise)
-    own = _own_site_noise(old, precision.diagonal(), sums, damping, likelihoods)
-    rescaled = own * xp.where(likelihoods.has_noise, new.own_noise / old.own_noise, 1.0)
-    return (
-        old.loadings @ old.loadings.T + xp.diag(own),
-        new.loadings @ new.loadings.T + xp.diag(rescaled),
-    )
-
-
-def update_cell_sites(
     state: State,
-    linear: Linear,
-    sums: CellSums,
-    curvature_axes: Axes | None,
+    linear: LinearStage,
+    score: Response,
+    old_precision: Array,
+    likelihoods: TaskLikelihoods,
+) -> Array:
+    """Give the proportion of its Newton step that each task takes, (P,), by the secant rule.
+
+    The score has fallen along the last shift of the fitted values. That fall measures the true
+    information along the shift, relative to the common precision, and the length is its inverse.
+    This shortens the steps of a task whose informative rows are unlike its typical rows. To be
+    comparable with shifts, scores are scaled by Π⁻¹ without its term LLᵀ.
+
+    Gaussian tasks that are tied together by their noise all get one length. Any other task is
+    judged by the part of its shift that the factors do not take up.
+    """
+    xp = namespace(old_precision)
+    old = state.pseudo_data
+    has_factors = old.loadings.size > 0
+    are_tied = has_factors and likelihoods.is_conjugate.all()
+    score_scaling = _without_factors(old.response_noise, old.loadings, likelihoods)
+
+    shifts = subtract(linear.fits, state.fits)
+    if has_factors and not are_tied:
+        remove_factors = score_scaling @ old_precision
+        shifts = map_arrays(lambda part: remove_factors @ part, shifts)
+    score_fall = shifts.inner(subtract(old.scaled_score, _times(score_scaling, score)))
+    shift_squares = shifts.squares()
+    if are_tied:
+        score_fall = score_fall.sum()
+        shift_squares = shift_squares.sum()
+    information = score_fall / (shift_squares + _TINY)
+
+    # A change in Ψ moves the score too. So the information is capped, near what it would be if
+    # every observation were seen exactly.
+    noise = xp.diag(_without_factors(old.noise, old.loadings, likelihoods))
+    max_information = tuning.MAX_SECANT_INFORMATION * xp.diag(score_scaling) / noise
+    information = xp.minimum(information, max_information)
+
+    max_lengths = xp.minimum(tuning.MAX_STEP_LENGTH, tuning.MAX_STEP_GROWTH * old.step_lengths)
+    lengths = xp.minimum(max_lengths, 1 / xp.maximum(information, 1))
+    first_lengths = 1.0 if are_tied else old.unique_noise / xp.diag(old.noise)
+    return xp.where(old.step_lengths > 0, lengths, first_lengths)
+
+
+def update_working_response(
+    state: State,
+    linear: LinearStage,
+    sums: ObservationSums,
+    information_basis: InformationBasis | None,
     data: Data,
     damping: Scalar,
     settings: Settings,
     likelihoods: TaskLikelihoods,
-) -> PseudoData:
-    """The pseudo-observations are fit + Π⁻¹·gradient, a Newton step with the Hessian Π ⊗ G."""
-    xp, old, fitted = namespace(linear.solution.mean), state.pseudo_data, linear.fits.response
+) -> WorkingState:
+    """Update the noise and the common precision, and move the working response by a Newton step.
+
+    The old working response implies a score at the new fitted values. The step moves that score
+    part of the way to the exact one.
+    """
+    xp = namespace(linear.solution.mean)
+    old = state.pseudo_data
+    fitted = linear.fits.response
     old_precision = linear.tasks.forward.T @ linear.tasks.forward
-    noise, loadings = _next_noise(old, sums, linear, data, damping, settings, likelihoods)
-    new = old._replace(noise=noise, loadings=loadings, loadings_move=loadings - old.loadings)
-    site_noise, rescaled = _site_noises(
+    new = _update_likelihood(old, sums, linear, data, damping, settings, likelihoods)
+    inverse_precision, next_response_noise = _response_noises(
         old, new, old_precision, sums, data.total, damping, likelihoods
     )
-    step = _step_lengths(state, linear, sums.gradient, old_precision, likelihoods)
-    shared, parameters = _shared_part(old.loadings, likelihoods), old.parameters
-    if sums.scores is not None and len(parameters):
-        parameters = likelihoods.parameter_step(
-            parameters, sums.scores, xp.minimum(damping, old.step)
-        )
-    of_sites = implied_score(old.response, fitted, old_precision)
-    of_tasks = unmatched = subtract(sums.gradient, of_sites)
-    if curvature_axes is not None and sums.curvatures is not None:
-        of_tasks = own_steps(unmatched, curvature_axes, sums.curvatures, likelihoods)
-        step = xp.where(
-            likelihoods.has_varying_curvature, xp.minimum(damping, tuning.STALLED_DAMPING), step
-        )
 
-    def pseudo_observations(fit: Array, site_gradient: Array, change: Array, own: Array) -> Array:
-        """Along L there is one length for all tasks, or their differences would be magnified."""
-        own = step[:, None] * own
-        along = old.loadings @ (old.loadings.T @ (step.mean() * change - own))
-        return newton_step(fit, site_gradient + own, site_noise) + along
+    step_lengths = _step_lengths(state, linear, sums.score, old_precision, likelihoods)
+    old_score = implied_score(old.response, fitted, old_precision)
+    score_gap = subtract(sums.score, old_score)
+    full_step = score_gap
+    if information_basis is not None and sums.information is not None:
+        # A task that steps under its own information needs no secant rule.
+        full_step = precondition_score(score_gap, information_basis, sums.information, likelihoods)
+        fixed_length = xp.minimum(damping, tuning.CAUTIOUS_DAMPING)
+        step_lengths = xp.where(likelihoods.has_varying_curvature, fixed_length, step_lengths)
 
+    def next_response(fitted: Array, old_score: Array, score_gap: Array, full_step: Array) -> Array:
+        step = step_lengths[:, None] * full_step
+        # Along L all tasks take one length, because LLᵀ would magnify any differences between them.
+        common_step = step_lengths.mean() * score_gap
+        along_loadings = old.loadings @ (old.loadings.T @ (common_step - step))
+        return newton_step(fitted, old_score + step, inverse_precision) + along_loadings
+
+    score_scaling = _without_factors(inverse_precision, old.loadings, likelihoods)
     return new._replace(
-        response=map_arrays(pseudo_observations, fitted, of_sites, unmatched, of_tasks),
-        site_noise=rescaled,
-        step=step,
-        gradient=map_arrays((site_noise - shared).__matmul__, sums.gradient),
-        parameters=parameters,
+        response=map_arrays(next_response, fitted, old_score, score_gap, full_step),
+        response_noise=next_response_noise,
+        step_lengths=step_lengths,
+        scaled_score=_times(score_scaling, sums.score),
     )

@@ -1,6 +1,10 @@
-"""How rows become the Gaussian pseudo-data of the linear stage, and what the residuals say of Ψ.
+"""This module says what EP needs of the observations, and supplies it for the simplest case.
 
-Complete Gaussian targets, which are handled here, are their own pseudo-data.
+The linear stage regresses a Gaussian working response on the features. ``Observations`` makes that
+working response, and learns the noise covariance Ψ from the residuals.
+
+Complete Gaussian targets are their own working response, and need only sufficient statistics. They
+are handled here. All other targets are handled in ``observation_passes``.
 """
 
 from typing import Any, NamedTuple, Protocol
@@ -19,117 +23,143 @@ from ..data.regression import (
 )
 from ..numerics.backend import Backend, map_arrays
 from . import tuning
-from .linear import Linear
-from .state import PseudoData, Settings, State
+from .linear import LinearStage, rows_left
+from .state import Settings, State, WorkingState
 
 
 class Residuals(NamedTuple):
-    """Of the Gaussian tasks, on the host."""
+    """A summary of the residuals of the Gaussian tasks, on the host."""
 
-    held_out: Array  # each task's sum of squared errors, had each row been left out in turn
-    response: Array  # of the residuals, as the linear stage sees them
-    squares: Array  # the sum of theirs
-
-
-def rows_left(linear: Linear, data: Data) -> Array:
-    """N less the degrees of freedom of each rotated task's fit."""
-    used = (data.intercept_norms > 0).sum() + linear.solution.covariance.degrees_of_freedom()
-    return (data.total - used).clip(1e-6)
-
-
-def held_out_variance(linear: Linear, data: Data) -> Array:
-    """Of a typical row's fit in each rotated task, were that row left out."""
-    return data.total / rows_left(linear, data) - 1
-
-
-def under_noise_prior(errors: Array, dof: Any, old: Array, variance: Array) -> tuple[Array, Array]:
-    """Squared errors and their degrees of freedom, with the slope of the log-normal prior of σ² at
-    its last value added to whichever it favours.
-
-    With few degrees of freedom the mode is far too low, so the errors gain up to 2σ², which gives
-    the posterior mean, errors/(dof − 2).
-    """
-    xp, (centre, std, *_) = namespace(old), NOISE_PRIOR
-    slope = 2 * (centre - xp.log(old / variance)) / std**2
-    skew = xp.minimum(2 * (1 - dof / tuning.FEW_ROWS).clip(0), dof / 2)
-    return errors + old * (skew + slope.clip(0)), dof - slope.clip(max=0)
+    leave_one_out_squares: Array  # each task's squared errors, with each row left out in turn
+    response: Array  # of the residuals of the working response
+    squares: Array  # each task's sum of squares of those residuals
 
 
 class Observations(Protocol):
-    def start(self) -> tuple[PseudoData, Array]:
-        """The first pseudo-data, and the intercepts that go with W = 0. On the host."""
+    """The part of EP that depends on the likelihood."""
+
+    def start(self) -> tuple[WorkingState, Array]:
+        """Give the first working response, and the intercepts that go with W = 0, on the host."""
 
     def update(
-        self, state: State, linear: Linear, damping: float, settings: Settings
-    ) -> tuple[PseudoData, Scalar]:
-        """The next pseudo-data, and each task's mean squared slope of a prediction in its fit."""
+        self, state: State, linear: LinearStage, damping: float, settings: Settings
+    ) -> tuple[WorkingState, Scalar]:
+        """Give the next working response and noise, and each task's *sensitivity*.
+
+        The sensitivity is the mean squared derivative of a prediction in its fitted value. It says
+        how much a shift of the task's fitted values counts towards the change of an iteration.
+        """
 
     def residuals(
-        self, linear: Linear, pseudo_data: PseudoData, settings: Settings
-    ) -> Residuals: ...
+        self, linear: LinearStage, working: WorkingState, settings: Settings
+    ) -> Residuals:
+        """Summarise the residuals of a linear stage that is on the host."""
 
 
-def residual_covariance(products: Array, linear: Linear, data: Data) -> tuple[Array, Scalar]:
-    """RᵀR with each rotated task divided by its own degrees of freedom, and the mean of those."""
+def add_noise_prior(
+    squared_errors: Array, dof: Any, old_noise: Array, target_variance: Array
+) -> tuple[Array, Array]:
+    """Adjust each task's squared errors and degrees of freedom, whose ratio will estimate σ².
+
+    In ln σ², twice the score of the likelihood is squared_errors/σ² − dof. Twice the score of the
+    log-normal prior, at the last σ², is added to whichever of the two terms has its sign.
+
+    With few degrees of freedom, the posterior mode is far too low. So the squared errors gain up to
+    2σ², which would give the posterior mean, squared_errors/(dof − 2).
+    """
+    xp = namespace(old_noise)
+    log_noise = xp.log(old_noise / target_variance)
+    prior_score = 2 * (NOISE_PRIOR.centre - log_noise) / NOISE_PRIOR.std**2
+    towards_mean = xp.minimum(2 * (1 - dof / tuning.FEW_ROWS).clip(0), dof / 2)
+    squared_errors = squared_errors + old_noise * (towards_mean + prior_score.clip(0))
+    return squared_errors, dof - prior_score.clip(max=0)
+
+
+def _residual_covariance(linear: LinearStage, data: Data) -> tuple[Array, Scalar]:
+    """Give the covariance of the residuals, P×P, and its mean degrees of freedom.
+
+    The residuals of each rotated task are scaled by that task's own degrees of freedom.
+    """
     dof = rows_left(linear, data)
-    divide = (linear.tasks.backward / dof**0.5) @ linear.tasks.forward
-    return divide @ products @ divide.T, dof.mean()
+    scaling = (linear.tasks.backward / dof**0.5) @ linear.tasks.forward
+    return scaling @ residual_products(data, linear.fits) @ scaling.T, dof.mean()
 
 
-def update_noise(old: Array, linear: Linear, data: Data, damping: Scalar, structure: str) -> Array:
-    """Ψ = RᵀR/(N − degrees of freedom), shrunk if it is full and otherwise its diagonal."""
-    xp = namespace(old)
-    if structure == "correlated":
-        covariance, dof = residual_covariance(residual_products(data, linear.fits), linear, data)
+def update_noise(
+    old_noise: Array, linear: LinearStage, data: Data, damping: Scalar, noise_structure: str
+) -> Array:
+    """Move Ψ towards RᵀR/(residual degrees of freedom), for the residuals R of complete targets.
+
+    Its correlations are shrunk if the noise is correlated, and are otherwise zero.
+    """
+    xp = namespace(old_noise)
+    old_variances = xp.diag(old_noise)
+    if noise_structure == "correlated":
+        covariance, dof = _residual_covariance(linear, data)
         floor = xp.diag(NOISE_FLOOR * data.target_variance)
         correlation = shrink_correlation(correlation_of(covariance + floor), dof)
-        errors = xp.diag(covariance) * dof
+        squared_errors = xp.diag(covariance) * dof
     else:
-        errors = residual_squares(data.response, xp.diag(data.target_products), linear.fits)
-        dof = linear.tasks.backward**2 @ rows_left(linear, data) / xp.diag(old)
-        correlation = xp.eye(len(old))
-    errors, dof = under_noise_prior(errors, dof, xp.diag(old), data.target_variance)
-    std = xp.sqrt(noise_variances(data, errors, dof, structure))
-    new = correlation * xp.outer(std, std)
-    return old + damping * (new - old)
+        target_squares = xp.diag(data.target_products)
+        squared_errors = residual_squares(data.response, target_squares, linear.fits)
+        # A task's degrees of freedom are a weighted mean of those of the rotated tasks.
+        dof = linear.tasks.backward**2 @ rows_left(linear, data) / old_variances
+        correlation = xp.eye(len(old_noise))
+    squared_errors, dof = add_noise_prior(squared_errors, dof, old_variances, data.target_variance)
+    std = xp.sqrt(noise_variances(data, squared_errors, dof, noise_structure))
+    estimate = correlation * xp.outer(std, std)
+    return old_noise + damping * (estimate - old_noise)
 
 
 class CompleteObservations(NamedTuple):
+    """The ``Observations`` of Gaussian targets with no missing values."""
+
     problem: Problem
     backend: Backend
     data: Data  # on the backend
 
-    def start(self) -> tuple[PseudoData, Array]:
-        response, noise = self.problem.data.response, self.problem.initial_noise()
-        zeros = map_arrays(np.zeros_like, response)
-        pseudo_data = PseudoData(
+    def start(self) -> tuple[WorkingState, Array]:
+        """Take the targets themselves as the working response, with intercepts of zero."""
+        n_tasks = self.problem.n_tasks
+        response = self.problem.data.response
+        noise = self.problem.initial_noise()
+        zero_response = map_arrays(np.zeros_like, response)
+        working = WorkingState(
             response=response,
-            site_noise=noise,
+            response_noise=noise,
             noise=noise,
-            step=np.ones(len(noise)),
-            gradient=zeros,
-            loadings=np.zeros((len(noise), 0)),
-            loadings_move=np.zeros((len(noise), 0)),
+            step_lengths=np.ones(n_tasks),
+            scaled_score=zero_response,
+            loadings=np.zeros((n_tasks, 0)),
+            loadings_move=np.zeros((n_tasks, 0)),
         )
-        return pseudo_data, zeros.of_intercepts
+        return working, zero_response.of_intercepts
 
-    def residuals(self, linear: Linear, pseudo_data: PseudoData, settings: Settings) -> Residuals:
-        """Without a row, a rotated task's residual there grows by N over the rows left."""
-        data, (forward, backward, _) = self.problem.data, linear.tasks
+    def update(
+        self, state: State, linear: LinearStage, damping: float, settings: Settings
+    ) -> tuple[WorkingState, Scalar]:
+        """Update the noise. A prediction is its fitted value, so every sensitivity is 1."""
+        working = state.pseudo_data
+        noise = working.noise
+        if settings.learns_noise:
+            noise = self.backend.compile(update_noise, "noise_structure")(
+                noise, linear, self.data, damping, settings.noise_structure
+            )
+        return working._replace(response_noise=noise, noise=noise), 1.0
+
+    def residuals(
+        self, linear: LinearStage, working: WorkingState, settings: Settings
+    ) -> Residuals:
+        """Summarise the residuals, with leave-one-out errors by generalised cross-validation.
+
+        Leaving a row out multiplies its residual in a rotated task by about N/(rows left).
+        """
+        data = self.problem.data
+        tasks = linear.tasks
         products = residual_products(data, linear.fits)
-        grow = (backward * data.total / rows_left(linear, data)) @ forward
-        held_out = np.asarray((grow @ products * grow).sum(1))
+        inflation = (tasks.backward * data.total / rows_left(linear, data)) @ tasks.forward
         return Residuals(
-            held_out=held_out,
+            leave_one_out_squares=np.asarray(((inflation @ products) * inflation).sum(1)),
             response=np.asarray(data.response.of_features - linear.fits.response.of_features),
             squares=np.diag(products),
         )
-
-    def update(
-        self, state: State, linear: Linear, damping: float, settings: Settings
-    ) -> tuple[PseudoData, Scalar]:
-        noise = state.pseudo_data.noise
-        if settings.learns_noise:
-            update = self.backend.compile(update_noise, "structure")
-            noise = update(noise, linear, self.data, damping, settings.noise)
-        return state.pseudo_data._replace(site_noise=noise, noise=noise), 1.0

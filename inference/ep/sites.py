@@ -1,283 +1,201 @@
-"""The tilted distribution, and the updates of Σ and of the weights' sites from its moments.
+"""This module moves the sites of the weights, so that the posterior has the tilted moments.
 
-It is the cavities of a group times its exact prior. A group's variance v = 1/γ is zero or a point
-v_g of the grid. Given v_g, a rotated weight has the prior variance u = v_g e_k, and so is N(hs, s)
-with s = u/(1 + uc). The sums over the grid are of pure numbers, so that no units of the data are
-too large for float32.
+The linear stage needs the sites' variances in *product form*: a ratio for each pool of tasks, times
+a scale for each feature. So the variances are matched only as nearly as that form allows. The
+means are matched exactly.
 """
 
 import math
 from typing import NamedTuple
 
-import numpy as np
-
-from ...models._arrays import Array, Scalar, correlation_of, namespace
-from ...models._constants import NOISE_FLOOR
-from ..conditionals.bayes_factors import pooled_log_bayes_factors
-from ..data.regression import Data, residual_products
-from ..numerics.backend import column_slices
+from ...models._arrays import Array, Scalar, namespace
+from ..data.regression import Data
 from ..numerics.solver import TaskRotation
 from . import tuning
-from .linear import Cavity, Linear
+from .linear import Cavity, LinearStage
 from .state import Settings, Sites, State
-from .task_specific import TaskSpecific, rotated_moments
+from .task_covariance import estimate_task_covariance
+from .task_specific import rotated_moments
+from .tilted import Moments, Tilted, n_determined_weights, tilted_moments
 
-_NO_MASS = 1e-16
-
-
-class Tilted(NamedTuple):
-    cavity: Cavity
-    grid: Array  # v_g
-    probabilities: Array  # of zero and of each v_g, for the group of each feature: (1 + points, D)
-    task_specific: TaskSpecific | None = None  # has the rest of the probability
+# A proportion that should be positive is floored here, despite any rounding.
+_MIN_PROPORTION = 1e-12
+# Every site has at least this weight in the product form, even if the data say nothing about it.
+_MIN_IMPORTANCE = 1e-12
 
 
-class Moments(NamedTuple):
-    """Expectations over the group's variance, (classes, D), with f = s/√u."""
-
-    s: Array
-    s_variance: Array
-    f_by_last: Array  # of f times the last class's f
-    leading_scatter: Array  # of Σ_j (hf)(hf)ᵀ among the K leading tasks, K×K
-
-
-def log_evidence(
-    cavity: Cavity, grid: Array, tasks: TaskRotation, settings: Settings, dtype: type = float
-) -> Array:
-    """ln L_gj = Σ_k (h²s − ln(1 + uc))/2, relative to v = 0: (points, D)."""
-    xp, least_u = namespace(cavity.linear), grid[0] * tasks.variances[: settings.n_classes, None]
-    multiples: Array = (grid / grid[0]).astype(dtype)
-    least_uc = (least_u * cavity.precision).astype(dtype)
-    half_squares = (least_u / 2 * settings.class_sums(cavity.linear**2)).astype(dtype)
-    n_pooled = settings.n_tasks - settings.n_classes + 1
-    pieces = [
-        pooled_log_bayes_factors(half_squares[:, j], least_uc[:, j], multiples, n_pooled)
-        for j in column_slices(least_uc, len(grid) * settings.n_classes)
-    ]
-    return xp.hstack(pieces, dtype=float)
-
-
-def relative_evidence(
-    cavity: Cavity,
-    grid: Array,
-    tasks: TaskRotation,
-    task_specific: TaskSpecific | None,
-    settings: Settings,
-    dtype: type,
-) -> tuple[Array, Array]:
-    """L_gi over each group's largest: of zero and the grid, (1 + points, Q), and of the slab."""
-    xp, logs = namespace(cavity.linear), log_evidence(cavity, grid, tasks, settings, dtype)
-    logs = xp.pad(settings.group_sums(logs), [(1, 0), (0, 0)])
-    specific_logs = logs[:0] if task_specific is None else task_specific.log_evidence
-    largest = xp.maximum(logs.max(0), specific_logs.max(0, initial=-np.inf))
-    return xp.exp(logs - largest), xp.exp(specific_logs - largest)
-
-
-def tilted_moments(
-    tilted: Tilted, tasks: TaskRotation, settings: Settings, dtype: type = float
-) -> Moments:
-    (c, h), grid, probabilities = tilted.cavity, tilted.grid[:, None], tilted.probabilities[1:]
-    xp, e = namespace(h), tasks.variances[: settings.n_classes]
-    if xp is np:  # the top of the grid seldom holds any mass, but JAX's shapes are fixed
-        n_points = 1 + np.flatnonzero(probabilities.max(1) > _NO_MASS).max(initial=0)
-        grid, probabilities = grid[:n_points], probabilities[:n_points]
-    n_leading = settings.n_classes - 1 if settings.learns_covariance else 0
-    unit = grid[0] * e[:, None]  # of each class's variances
-    c, h = (c * unit).astype(dtype), (h[:n_leading] * unit[:n_leading] ** 0.5).astype(dtype)
-    at_zero = (1 - probabilities.sum(0)).clip(0)  # or on one task
-    inverse_u, probabilities = (grid[0] / grid).astype(dtype), probabilities.astype(dtype)
-
-    def of_features(j: slice) -> Moments:
-        p = probabilities[:, j]
-        s = 1 / (inverse_u + c[:, None, j])  # (classes, points, features)
-        hf = s[:n_leading] * xp.sqrt(p * inverse_u) * h[:, None, j]
-        hf = hf.reshape(n_leading, s[0].size)
-        mean = xp.einsum("kgj,gj->kj", s, p)
-        squares = (s - mean[:, None]) ** 2  # ⟨s²⟩ − ⟨s⟩² would cancel for a clear effect
-        return Moments(
-            s=mean,
-            s_variance=xp.einsum("kgj,gj->kj", squares, p) + at_zero[j] * mean**2,
-            f_by_last=xp.einsum("kgj,gj->kj", s, p * inverse_u * s[-1]),
-            leading_scatter=hf @ hf.T,
-        )
-
-    parts = [of_features(j) for j in column_slices(c, len(grid) * len(e))]
-    return Moments(
-        s=xp.hstack([part.s for part in parts]) * unit,
-        s_variance=xp.hstack([part.s_variance for part in parts]) * unit**2,
-        f_by_last=xp.hstack([part.f_by_last for part in parts]) * (unit * unit[-1]) ** 0.5,
-        leading_scatter=xp.stack([part.leading_scatter for part in parts]).sum(0, dtype=float),
-    )
-
-
-def _expected_correlation(noise: Array, linear: Linear, data: Data, settings: Settings) -> Array:
-    """That of the tasks' weights, before the data, when the noise has the correlations C.
-
-    It is that of (C⁻¹ + I)⁻¹, which, like the model, expects no effect along a contrast of the
-    tasks that has no noise. Such a contrast may yet have effects, so the fits' covariance is added,
-    times the largest |1 − λ|/(1 + λ) among the eigenvalues of C. With independent noise that is
-    zero, as the fits would only count the data twice.
-    """
-    xp, correlation = namespace(noise), correlation_of(noise)
-    if settings.is_complete and settings.learns_noise:  # with rows enough, it needs no shrinking
-        floor = NOISE_FLOOR * data.total * noise
-        raw = correlation_of(residual_products(data, linear.fits) + floor)
-        correlation = raw + xp.minimum(settings.n_tasks / data.total, 1) * (correlation - raw)
-    values, axes = xp.linalg.eigh(correlation)
-    values = values.clip(NOISE_FLOOR)
-    dependence = (xp.abs(1 - values) / (1 + values)).max()
-    of_fits = linear.fits.dual @ linear.fits.response.of_features.T / data.total
-    of_fits = of_fits / xp.sqrt(xp.outer(xp.diag(noise), xp.diag(noise)))
-    return correlation_of(axes * values / (1 + values) @ axes.T + dependence * of_fits)
-
-
-def update_task_covariance(
-    state: State, linear: Linear, cavity: Cavity, moments: Moments, data: Data, settings: Settings
-) -> Array:
-    """Σ from what the data determine, which moves far faster than EM.
-
-    With T = Σ_j ⟨(hf)(hf)ᵀ⟩ and the counts n_k = Σ_j ⟨s⟩c, the rotated Σ is
-    √(e/(n + n₀)) T √(e/(n + n₀)), plus a centre with the weight n₀/(n + n₀), n₀ = P + 1. The
-    centre is diagonal if the noise is.
-    """
-    xp, last = namespace(cavity.linear), settings.n_classes - 1
-    forward, backward, e = linear.tasks
-    leading, pooled = cavity.linear[:last], cavity.linear[last:]
-    between = (leading * moments.f_by_last[:last]) @ pooled.T
-    within = (pooled * moments.f_by_last[last]) @ pooled.T
-    scatter = xp.block([[moments.leading_scatter, between], [between.T, within]])
-
-    # Tasks that share a class have Σ ∝ the sites' noise, so any other diagonal would never settle.
-    is_pooled = settings.n_classes < settings.n_tasks
-    noise = state.pseudo_data.site_noise if is_pooled else state.pseudo_data.noise
-    variances = xp.diag(noise)
-    scaled = forward * xp.sqrt(variances * linear.tasks.mean_variance / variances.mean())
-    if settings.noise == "correlated":
-        centre = scaled @ _expected_correlation(noise, linear, data, settings) @ scaled.T
-    else:
-        centre = scaled @ scaled.T
-
-    prior_count = settings.n_tasks + 1
-    counts = (moments.s * cavity.precision).sum(1)[settings.class_of_task] + prior_count
-    of_data, of_prior = xp.sqrt(e / counts), xp.sqrt(prior_count / counts)
-    rotated = xp.outer(of_data, of_data) * scatter + xp.outer(of_prior, of_prior) * centre
-    covariance = backward @ rotated @ backward.T
-    if settings.tau is not None:
-        return covariance * settings.tau / xp.linalg.eigvalsh(covariance)[0]
-    return covariance / xp.diag(covariance).mean()
-
-
-def _product_form(variances: Array, ratio: Array, importance: Array) -> tuple[Array, Array]:
-    """Fit ln variances by ln ratio_k + ln scale_j, in weighted least squares from this ratio."""
-    xp = namespace(variances)
-    target = xp.log(variances)
-    log_scale = xp.average(target - xp.log(ratio)[:, None], 0, importance)
-    log_ratio = xp.average(target - log_scale, 1, importance)
-    bound = math.log(tuning.WIDEST_RATIO)
-    log_ratio = (log_ratio - log_ratio.mean()).clip(-bound, bound)
-    return xp.exp(log_ratio), xp.exp(xp.average(target - log_ratio[:, None], 0, importance))
-
-
-def _held(
-    old: Array, ratio: Array, scale: Array, importance: Array, slack: Scalar
-) -> tuple[Array, Array]:
-    """Keep the old scale while the new one is within ``slack`` of a multiple of it, in the root
-    mean square of its logarithm. The ratio takes up that multiple.
-    """
-    xp = namespace(scale)
-    drift = xp.log(scale / old)
-    common = xp.average(drift, weights=importance)
-    is_near = xp.average((drift - common) ** 2, weights=importance) < slack**2
-    return xp.where(is_near, ratio * xp.exp(common), ratio), xp.where(is_near, old, scale)
-
-
-class Wanted(NamedTuple):
-    """What the sites of the rotated weights are to match."""
+class SiteTargets(NamedTuple):
+    """The moments that the rotated weights should have, and the limits on their sites."""
 
     mean: Array  # P×D
-    variance: Array  # (classes, D)
-    widest: Array  # that a site's variance may be, (classes, D)
-    narrowest: Scalar = 0.0  # that its scale may be, (D,)
+    variance: Array  # (pools, D)
+    max_site_variance: Array  # (pools, D)
+    min_scale: Scalar = 0.0  # (D,)
 
 
-def wanted_moments(
+class MatchedMoments(NamedTuple):
+    """What is learnt from the moments of the tilted distribution."""
+
+    sites: Sites
+    task_covariance: Array  # the estimate of Σ, before any damping
+    n_informative_features: Scalar  # the effective sample size of that estimate
+
+
+def site_targets(
     tilted: Tilted, moments: Moments, tasks: TaskRotation, settings: Settings
-) -> Wanted:
-    """The tilted mean h⟨s⟩ and variance ⟨s⟩ + h² Var s, to which task-specific effects add their
-    part.
+) -> SiteTargets:
+    """Give each rotated weight's tilted mean h⟨s⟩ and variance ⟨s⟩ + h²Var(s), and cap its site.
 
-    A site that is too wide leaves its collinear neighbours cavities that are too small, in which
-    any residual looks like evidence. So its variance is capped by the weight's second moment, or by
-    the variance of the normal prior that would shrink the weight as much.
+    A site that is too wide leaves its collinear neighbours with cavities of too little precision,
+    in which any residual looks like an effect. So its variance is capped. The cap is the weight's
+    second moment or, if larger, the variance of a normal prior that would shrink it as much.
 
-    The tasks share a site's scale, and those that a task-specific effect spares would make it
-    narrow. That would hold back a task that steps under its own curvature, so it then has a floor.
+    Any task-specific effects add their part to the moments and to the cap.
     """
-    xp, h = namespace(moments.s), tilted.cavity.linear
-    mean, h_squared = h * moments.s[settings.class_of_task], settings.class_means(h**2)
-    variance = moments.s + h_squared * moments.s_variance
-    of_normal = moments.s / (1 - moments.s * tilted.cavity.precision).clip(1e-12)
-    widest = xp.maximum(h_squared * moments.s**2 + variance, of_normal)
+    c, h = tilted.cavity
+    xp = namespace(moments.mean_s)
+    mean_s = moments.mean_s
+    h_squared = settings.pool_means(h**2)
+    mean = h * mean_s[settings.pool_of_task]
+    variance = mean_s + h_squared * moments.variance_of_s
+
+    equivalent_prior_variance = mean_s / (1 - mean_s * c).clip(_MIN_PROPORTION)
+    max_site_variance = xp.maximum(h_squared * mean_s**2 + variance, equivalent_prior_variance)
+    shared_targets = SiteTargets(mean, variance, max_site_variance)
     if tilted.task_specific is None:
-        return Wanted(mean, variance, widest)
-    first, second = rotated_moments(tilted.task_specific, tasks, settings)
-    variance = variance + settings.class_means(second - first * (first + 2 * mean))
-    second = settings.class_means(second)
-    narrowest = (
-        (second / tasks.variances[: settings.n_classes, None]).max(0)
-        if settings.has_own_steps
-        else 0.0
+        return shared_targets
+    added_mean, added_square = rotated_moments(tilted.task_specific, tasks, settings)
+    return _with_task_specific_effects(shared_targets, added_mean, added_square, tasks, settings)
+
+
+def _with_task_specific_effects(
+    shared: SiteTargets,
+    added_mean: Array,
+    added_square: Array,
+    tasks: TaskRotation,
+    settings: Settings,
+) -> SiteTargets:
+    """Add what the task-specific effects contribute to ⟨w⟩ and to ⟨w²⟩, each P×D.
+
+    All tasks share the scale of a feature's sites, and the tasks that such an effect spares would
+    make that scale small. This would hold back a task that steps under its own information, as a
+    count does. If there is such a task, the scale is therefore given a floor.
+    """
+    xp = namespace(added_mean)
+    added_variance = added_square - added_mean * (added_mean + 2 * shared.mean)
+    variance = shared.variance + settings.pool_means(added_variance)
+    pooled_square = settings.pool_means(added_square)
+    min_scale: Scalar = 0.0
+    if settings.has_varying_information:
+        min_scale = (pooled_square / tasks.variances[: settings.n_pools, None]).max(0)
+    return SiteTargets(
+        mean=shared.mean + added_mean,
+        variance=xp.maximum(variance, _MIN_PROPORTION * pooled_square),
+        max_site_variance=shared.max_site_variance + pooled_square,
+        min_scale=min_scale,
     )
-    return Wanted(mean + first, xp.maximum(variance, 1e-12 * second), widest + second, narrowest)
+
+
+def _matching_site_variances(targets: SiteTargets, c: Array) -> Array:
+    """Give V/(1 − Vc), the site variance that matches the tilted variance V, up to its cap.
+
+    If the tilted distribution is wider than the cavity, no site matches, and the cap is used.
+    """
+    xp = namespace(c)
+    variance = targets.variance
+    capped = xp.minimum(variance / (1 - variance * c), targets.max_site_variance)
+    return xp.where(variance * c < 1, capped, targets.max_site_variance)
+
+
+def _product_form(variances: Array, old_ratio: Array, importance: Array) -> tuple[Array, Array]:
+    """Approximate the variances, (pools, D), by ratio_k · scale_j. Give the ratio and the scale.
+
+    Their logarithms are fitted in turn by weighted least squares, starting from the old ratio.
+    """
+    xp = namespace(variances)
+    log_variances = xp.log(variances)
+    log_scale = xp.average(log_variances - xp.log(old_ratio)[:, None], axis=0, weights=importance)
+    log_ratio = xp.average(log_variances - log_scale, axis=1, weights=importance)
+    max_log_ratio = math.log(tuning.MAX_SITE_RATIO)
+    log_ratio = (log_ratio - log_ratio.mean()).clip(-max_log_ratio, max_log_ratio)
+    log_scale = xp.average(log_variances - log_ratio[:, None], axis=0, weights=importance)
+    return xp.exp(log_ratio), xp.exp(log_scale)
+
+
+def _hold_scale_if_near(
+    old_scale: Array, ratio: Array, scale: Array, importance: Array, max_drift: Scalar
+) -> tuple[Array, Array]:
+    """Give the ratio and the scale, but keep the old scale if the new is nearly a multiple of it.
+
+    The ratio then takes up that multiple, and the last eigendecomposition stays valid. The drift is
+    the weighted standard deviation of the change in the logarithm of the scale.
+    """
+    xp = namespace(scale)
+    log_change = xp.log(scale / old_scale)
+    common_change = xp.average(log_change, weights=importance)
+    squared_drift = xp.average((log_change - common_change) ** 2, weights=importance)
+    is_near = squared_drift < max_drift**2
+    ratio = xp.where(is_near, ratio * xp.exp(common_change), ratio)
+    scale = xp.where(is_near, old_scale, scale)
+    return ratio, scale
 
 
 def update_sites(
     sites: Sites,
-    linear: Linear,
+    linear: LinearStage,
     cavity: Cavity,
-    wanted: Wanted,
+    targets: SiteTargets,
     damping: Scalar,
     settings: Settings,
-    slack: Scalar = 0.0,
+    max_drift: Scalar = 0.0,
 ) -> Sites:
-    """Match the tilted mean and variance, as nearly as the solver allows.
+    """Move the sites towards the tilted means and variances.
 
-    The matching site variance, var/(1 − var·c), is capped, damped and put in product form. The
-    location then matches the damped mean.
+    The matching variances are damped, and put in product form. For the precision a that results,
+    the location m₀ = m + (cm − h)/a then gives the weight its damped mean m.
     """
-    xp, (c, h), k = namespace(sites.scale), cavity, settings.class_of_task
-    e = linear.tasks.variances[: settings.n_classes, None]
-    tilted_mean, variance, most, least = wanted
-    matching = xp.where(variance * c < 1, xp.minimum(variance / (1 - variance * c), most), most)
-    old = sites.ratio[:, None] * sites.scale
-    relative = old + damping * (matching / e - old)
+    xp = namespace(sites.scale)
+    c, h = cavity
+    pool = settings.pool_of_task
+    task_variances = linear.tasks.variances[: settings.n_pools, None]
 
-    leverage = relative * e * c
-    importance = settings.class_sizes[:, None] * (leverage / (1 + leverage) ** 2 + 1e-12)
-    ratio, scale = _product_form(relative, sites.ratio, importance)
-    scale = xp.maximum(scale, least)
-    ratio, scale = _held(sites.scale, ratio, scale, importance.sum(0), slack)
+    old_relative_variances = sites.ratio[:, None] * sites.scale
+    change = _matching_site_variances(targets, c) / task_variances - old_relative_variances
+    relative_variances = old_relative_variances + damping * change
+
+    # A site's variance matters most where the site and its cavity are about equally precise.
+    precision_ratio = relative_variances * task_variances * c
+    importance_in_task = precision_ratio / (1 + precision_ratio) ** 2 + _MIN_IMPORTANCE
+    importance = settings.pool_sizes[:, None] * importance_in_task
+    ratio, scale = _product_form(relative_variances, sites.ratio, importance)
+    scale = xp.maximum(scale, targets.min_scale)
+    ratio, scale = _hold_scale_if_near(sites.scale, ratio, scale, importance.sum(0), max_drift)
 
     old_mean = linear.tasks.forward @ linear.solution.mean
-    mean = old_mean + damping * (tilted_mean - old_mean)
-    location = mean + (e * ratio[:, None] * scale)[k] * (c[k] * mean - h)
-    return Sites(scale=scale, ratio=ratio, location=linear.tasks.backward @ location)
+    mean = old_mean + damping * (targets.mean - old_mean)
+    site_variances = task_variances * ratio[:, None] * scale
+    rotated_location = mean + site_variances[pool] * (c[pool] * mean - h)
+    return Sites(scale=scale, ratio=ratio, location=linear.tasks.backward @ rotated_location)
 
 
 def match_moments(
     state: State,
-    linear: Linear,
+    linear: LinearStage,
     tilted: Tilted,
     data: Data,
     damping: Scalar,
-    slack: Scalar,
+    max_drift: Scalar,
     settings: Settings,
-) -> tuple[Sites, Array, Scalar]:
-    """The next sites, an estimate of Σ, and how many features inform it."""
+) -> MatchedMoments:
+    """Take the moments of the tilted distribution, and from them the next sites and Σ."""
+    cavity = tilted.cavity
     moments = tilted_moments(tilted, linear.tasks, settings, linear.dtype)
-    covariance = state.task_covariance
-    if settings.learns_covariance:
-        covariance = update_task_covariance(state, linear, tilted.cavity, moments, data, settings)
-    wanted = wanted_moments(tilted, moments, linear.tasks, settings)
-    sites = update_sites(state.sites, linear, tilted.cavity, wanted, damping, settings, slack)
-    return sites, covariance, (moments.s * tilted.cavity.precision).sum(1).mean() + 1
+    task_covariance = state.task_covariance
+    if settings.learns_task_covariance:
+        task_covariance = estimate_task_covariance(state, linear, cavity, moments, data, settings)
+    targets = site_targets(tilted, moments, linear.tasks, settings)
+    return MatchedMoments(
+        sites=update_sites(state.sites, linear, cavity, targets, damping, settings, max_drift),
+        task_covariance=task_covariance,
+        n_informative_features=n_determined_weights(cavity, moments).mean() + 1,
+    )

@@ -1,4 +1,4 @@
-"""What EP carries between iterations."""
+"""This module defines what EP carries from one iteration to the next, and what stays fixed."""
 
 from typing import NamedTuple
 
@@ -11,103 +11,131 @@ from . import tuning
 
 
 class Settings(NamedTuple):
-    """The part of a fit that holds no arrays.
+    """The sizes and options of a fit. They hold no arrays, so JAX can compile a step for them.
 
-    Rotated tasks fall into *classes* that share a prior variance, and with it a cavity
-    precision: the K leading tasks have one each, and the other P − K share the last.
+    Each of the K leading rotated tasks has its own prior variance. The remaining P − K are *pooled
+    tasks*: they share one prior variance, and so one cavity precision. Many arrays therefore need
+    only K + 1 rows, which are called *pools*. Each leading task is alone in its pool, and the last
+    pool holds the pooled tasks. If no tasks are pooled, there are P pools.
     """
 
     n_tasks: int
-    n_classes: int
-    noise: str  # one of NOISES
+    n_pools: int
+    noise_structure: str  # one of ``NOISES``
     learns_noise: bool
-    learns_covariance: bool
-    tau: float | None
-    shapes: tuple[tuple[int, int], ...]  # of the layout
-    is_complete: bool
+    learns_task_covariance: bool
+    tau: float | None  # the smallest eigenvalue of Σ, if that is fixed
+    batch_shapes: tuple[tuple[int, int], ...]  # (groups, size) for each batch of groups of one size
+    is_complete: bool  # whether all targets are Gaussian, and none is missing
     learns_loadings: bool = False
-    has_own_steps: bool = False  # whether some task takes them; see ``curvature``
+    has_varying_information: bool = False  # whether some task's rows differ widely, as counts do
 
     @property
-    def class_of_task(self) -> np.ndarray:
-        return np.minimum(np.arange(self.n_tasks), self.n_classes - 1)
+    def pool_of_task(self) -> np.ndarray:
+        """Give the pool of each rotated task, (P,)."""
+        return np.minimum(np.arange(self.n_tasks), self.n_pools - 1)
 
     @property
-    def class_sizes(self) -> np.ndarray:
-        return np.bincount(self.class_of_task)
+    def pool_sizes(self) -> np.ndarray:
+        """Give the number of rotated tasks in each pool."""
+        return np.bincount(self.pool_of_task)
 
     @property
-    def finds_leading_only(self) -> bool:
-        """Whether the pooled tasks are many. Any axes will do for them."""
-        return self.n_tasks >= max(tuning.MANY_AXES, tuning.AXES_PER_TASK * self.n_classes)
+    def has_pooled_tasks(self) -> bool:
+        """Say whether some rotated tasks share their prior variance."""
+        return self.n_pools < self.n_tasks
 
-    def class_sums(self, per_task: Array) -> Array:
-        last = self.n_classes - 1
-        pooled = per_task[last:].sum(0, keepdims=True)
-        return namespace(per_task).concatenate([per_task[:last], pooled])
+    @property
+    def finds_leading_tasks_only(self) -> bool:
+        """Say whether so many tasks are pooled that it pays to skip their eigenvectors.
 
-    def class_means(self, per_task: Array) -> Array:
-        return (self.class_sums(per_task).T / self.class_sizes).T
+        Their variances are equal, so any orthonormal basis serves for them.
+        """
+        min_tasks = max(tuning.MANY_AXES, tuning.MIN_SIZE_RATIO_FOR_SHORTCUTS * self.n_pools)
+        return self.n_tasks >= min_tasks
+
+    def pool_sums(self, by_task: Array) -> Array:
+        """Sum over the tasks of each pool, (P, ...) → (pools, ...)."""
+        n_leading = self.n_pools - 1
+        pooled = by_task[n_leading:].sum(0, keepdims=True)
+        return namespace(by_task).concatenate([by_task[:n_leading], pooled])
+
+    def pool_means(self, by_task: Array) -> Array:
+        """Average over the tasks of each pool, (P, ...) → (pools, ...)."""
+        return (self.pool_sums(by_task).T / self.pool_sizes).T
 
     def group_sums(self, by_feature: Array) -> Array:
-        """P×D to P×Q."""
-        sums, start = [], 0
-        for n_groups, size in self.shapes:
-            part = by_feature[:, start : start + n_groups * size]
-            sums.append(part if size == 1 else part.reshape(-1, n_groups, size).sum(2))
-            start += n_groups * size
+        """Sum over the features of each group, (rows, D) → (rows, Q)."""
+        sums = []
+        start = 0
+        for n_groups, size in self.batch_shapes:
+            stop = start + n_groups * size
+            batch = by_feature[:, start:stop]
+            sums.append(batch if size == 1 else batch.reshape(-1, n_groups, size).sum(2))
+            start = stop
         return sums[0] if len(sums) == 1 else namespace(by_feature).hstack(sums)
 
     def by_feature(self, by_group: Array) -> Array:
-        """Repeat each group's column for each of its features."""
-        counts, sizes = np.transpose(self.shapes)
+        """Repeat each group's column for each of its features, (rows, Q) → (rows, D)."""
+        counts, sizes = np.transpose(self.batch_shapes)
         if sizes.max() == 1:
             return by_group
-        return by_group[:, np.repeat(np.arange(counts.sum()), np.repeat(sizes, counts))]
+        size_of_group = np.repeat(sizes, counts)
+        group_of_feature = np.repeat(np.arange(counts.sum()), size_of_group)
+        return by_group[:, group_of_feature]
 
 
 class Sites(NamedTuple):
-    """Weight (k, j) has a Gaussian site of variance e_k · ratio_k · scale_j.
+    """The Gaussian sites that stand in for the prior of the weights.
 
-    e_k is the variance of rotated task k under Σ. Variances are relative to it, and locations
+    The site of rotated weight (k, j) has the variance e_k · ratio_k · scale_j, where e_k is the
+    variance of rotated task k under Σ. The variances are stored relative to e_k, and the locations
     unrotated, so that both keep their meaning when Σ and Ψ move.
     """
 
     scale: Array  # (D,)
-    ratio: Array  # (classes,)
+    ratio: Array  # (pools,)
     location: Array  # P×D
 
 
-class PseudoData(NamedTuple):
-    """The Gaussian observations that stand in for the likelihood, and the model's own noise."""
+class WorkingState(NamedTuple):
+    """The working response, and the parameters of the likelihood that it stands in for.
 
-    response: Response  # of Y itself, if it is complete
-    site_noise: Array  # their covariance, P×P
-    noise: Array  # Ψ
-    step: Array  # the length of each task's last Newton step, (P,); zero before the first
-    gradient: Response  # of the log-likelihood at the last means, times that covariance
-    loadings: Array  # L, P×r; complete Gaussian targets need none
-    loadings_move: Array  # their last change
-    parameters: Array = np.zeros((0, 0))  # the likelihoods' own, (K, P)
+    Complete Gaussian targets are their own working response, with Π⁻¹ = Ψ.
+    """
+
+    response: Response  # of the working response
+    response_noise: Array  # Π⁻¹, its covariance between the tasks, P×P
+    noise: Array  # Ψ = LLᵀ + diag(d), the model's noise covariance
+    step_lengths: Array  # of each task's last Newton step, (P,); zero before the first
+    scaled_score: Response  # the log-likelihood's score before that step; see ``_step_lengths``
+    loadings: Array  # L, (P, factors); complete Gaussian targets need no factors
+    loadings_move: Array  # the last change in L
+    parameters: Array = np.zeros((0, 0))  # of the likelihoods, such as dispersions: (parameters, P)
 
     @property
-    def own_noise(self) -> Array:
-        """d, (P,)."""
+    def unique_noise(self) -> Array:
+        """Give d, the noise variance that each task shares with no other task, (P,)."""
         return namespace(self.noise).diag(self.noise) - (self.loadings**2).sum(1)
 
 
 class SlabState(NamedTuple):
-    """Of the task-specific effects. On the host."""
+    """What has been learnt about task-specific effects. Its arrays stay on the host."""
 
-    odds: np.ndarray = np.zeros(tuning.SLAB_POINTS)  # of acting on one task, by the slab's point
-    n_specific: np.ndarray = np.zeros(())  # the expected number of groups that do
-    growth: np.ndarray = np.ones(())  # the most that it may grow by, over the damping factor
+    # The prior odds that a group acts on one task alone, with each variance of the slab.
+    odds: np.ndarray = np.zeros(tuning.N_SLAB_POINTS)
+    # The expected number of groups that do.
+    n_groups: np.ndarray = np.zeros(())
+    # In one iteration, that number can grow by a factor of at most 1 + damping · max_growth.
+    max_growth: np.ndarray = np.ones(())
 
 
 class State(NamedTuple):
+    """Everything from which an iteration starts."""
+
     sites: Sites
-    pseudo_data: PseudoData
+    pseudo_data: WorkingState
     task_covariance: Array  # Σ
-    search: SearchState
-    fits: Fits  # of the last linear stage
+    search: SearchState  # for the hyperparameters of the prior
+    fits: Fits  # the fitted values of the last linear stage
     slab: SlabState = SlabState()

@@ -1,8 +1,10 @@
-"""Groups that act on one task alone.
+"""This module lets a group act on one task alone.
 
-With probability η a group leaves the shared prior and acts on one task p, chosen uniformly, with
-weights N(0, v). The variance v is a point of a *slab*. Only the tilted distribution changes: it
-gains a component for each task and point.
+With probability η, a group leaves the shared prior and acts on one task p, which is chosen
+uniformly. Its weights on that task are N(0, v). The few values that v can take are the points of
+the *slab*. Only the tilted distribution changes: it gains a component for each task and each point.
+
+Below, A is the number of tasks that are *eligible* for such effects: all but the rare labels.
 """
 
 from collections.abc import Iterator
@@ -22,151 +24,232 @@ from . import tuning
 from .linear import Cavity
 from .state import Settings, SlabState
 
+# The log odds are summed from this many standard deviations below the centre of their hyperprior.
+_ODDS_STDS_BELOW_CENTRE = 2.5
+# The slab's median is summed over this many values, which leaves a point of the slab at each end.
+_N_MEDIANS = tuning.N_SLAB_POINTS - 2
+# In ln v, the slab reaches this far below its lowest median, and this far above its highest.
+_SLAB_MARGIN_BELOW = 1.5
+_SLAB_MARGIN_ABOVE = 0.5
+
+# The number of task-specific groups grows from at least this, as it could never grow from zero.
+_MIN_GROUPS_TO_GROW_FROM = 0.5
+# The search for a shift of the log odds starts here, where even the largest Bayes factor is lost.
+_SHIFT_BRACKET = -1500
+# The shift is floored here, so that the odds do not underflow to zero.
+_MIN_SHIFT = -500
+# This is added to a Bayes factor that may have underflowed, before its logarithm is taken.
+_TINY = 1e-300
+
+
+class Slab(NamedTuple):
+    """The prior of the task-specific effects. Its arrays stay on the host.
+
+    It has two hyperparameters: the odds η/(1 − η), and the median of v. They are summed over a
+    table, which has a row for each pair of their values.
+    """
+
+    variances: np.ndarray  # v, (points,)
+    tasks: np.ndarray  # the eligible tasks, (A,)
+    odds_table: np.ndarray  # the odds of an effect with each variance, (rows, points)
+    log_hyperprior: np.ndarray  # (rows,)
+
 
 class TaskSpecific(NamedTuple):
-    """Its arrays have rows for the A tasks alone that can have such effects."""
+    """The task-specific components of the tilted distribution."""
 
-    tasks: Array  # (A,)
-    cavity: Cavity  # of an unrotated weight while its feature's other weights are zero, A×D
+    tasks: Array  # the eligible tasks, (A,)
+    cavity: Cavity  # of an unrotated weight, if the feature's other weights are zero: A×D
     variances: Array  # v, (points, 1)
-    log_evidence: Array  # ln of the prior mean of L over tasks, (points, Q)
-    probabilities: Array  # that the group acts on one task with this point, (points, Q)
+    log_bayes_factors: Array  # of each group, averaged over the eligible tasks: (points, Q)
+    probabilities: Array  # that the group acts on one task, with each variance: (points, Q)
 
 
 class Component(NamedTuple):
-    """Of one point: the probability that a weight's group acts on that weight's task alone, and
-    the variance s of the weight if so, which is then N(hs, s). Each is A×D.
+    """The components that belong to one point of the slab. Under each, a weight is N(hs, s)."""
+
+    probability: Array  # that the weight's group acts on the weight's task alone, A×D
+    variance: Array  # s, A×D
+
+
+def rare_labels(problem: Problem) -> np.ndarray:
+    """Mark the labels whose rarer value has a low rate, (P,). They are not eligible.
+
+    A cavity gives all of a task's rows the same information. For a rare label, that is far too
+    little in the rows where the label is likely. Its weights would overshoot, and a chance
+    coincidence with a rare feature would look like proof.
     """
+    preprocessing = problem.preprocessing
+    rate = preprocessing.y_average[preprocessing.fitted]
+    is_rare = np.minimum(rate, 1 - rate) < tuning.RARE_RATE
+    return is_rare & problem.hierarchy.likelihoods.is_label
 
-    probability: Array
-    variance: Array
+
+def make_slab(problem: Problem) -> Slab:
+    """Lay out the points of the slab, and the table of its hyperparameters."""
+    odds_prior, median_prior = problem.hierarchy.task_specific_hyperpriors
+    min_log_odds = odds_prior.centre - _ODDS_STDS_BELOW_CENTRE * odds_prior.std
+    log_odds = np.linspace(min_log_odds, odds_prior.high, tuning.N_ODDS_POINTS)
+    log_medians = np.linspace(median_prior.low, median_prior.high, _N_MEDIANS)
+    log_variances = np.linspace(
+        log_medians[0] - _SLAB_MARGIN_BELOW,
+        log_medians[-1] + _SLAB_MARGIN_ABOVE,
+        tuning.N_SLAB_POINTS,
+    )
+    masses = np.exp(log_normal_log_masses(log_variances, log_medians[:, None]))
+    log_hyperprior = np.add.outer(
+        odds_prior.log_density(log_odds), median_prior.log_density(log_medians)
+    )
+    return Slab(
+        variances=np.exp(log_variances),
+        tasks=np.flatnonzero(~rare_labels(problem)),
+        odds_table=np.kron(np.exp(log_odds)[:, None], masses),
+        log_hyperprior=log_hyperprior.ravel(),
+    )
 
 
-def _likelihoods(
+def _bayes_factors_by_task(
     cavity: Cavity, variances: Array, settings: Settings
 ) -> Iterator[tuple[Array, Scalar, Array]]:
-    """For each point, L_pi = Π_j exp(h²s/2)·√(s/v), which is relative to zero weights, A×Q; and
-    s = 1/(1/v + c), A×D.
+    """Yield, for each point of the slab, every group's Bayes factor for acting on each task.
 
-    The first comes as an exponent and a factor, which spares single features a logarithm.
+        BF = Π_j exp(h²s/2)·√(s/v), where s = 1/(1/v + c)
+
+    Each item is (exponent, factor, s), where BF = factor·exp(exponent) is A×Q, and s is A×D. This
+    form takes no logarithm if every group is a single feature.
     """
-    xp, half_squares = namespace(variances), cavity.linear**2 / 2
+    xp = namespace(variances)
+    half_squares = cavity.weighted_mean**2 / 2
+    has_single_features_only = all(size == 1 for _, size in settings.batch_shapes)
     for v in variances[:, :, None]:
         exponent, factor, s = bayes_factor_in_parts(half_squares, cavity.precision, v)
-        if all(size == 1 for _, size in settings.shapes):
+        if has_single_features_only:
             yield exponent, factor, s
         else:
             yield settings.group_sums(exponent + xp.log(factor)), 1.0, s
 
 
-def task_specific_evidence(
+def task_specific_bayes_factors(
     cavity: Cavity,
     tasks: TaskRotation,
-    slab: Array,
-    open_tasks: Array,
+    slab_variances: Array,
+    eligible_tasks: Array,
     settings: Settings,
     dtype: type,
 ) -> TaskSpecific:
-    """With f = F[:, p], weight p alone has the cavity h = Σ_k f_k h_k and c = Σ_k f_k² c_k.
+    """Give the task-specific components with their Bayes factors. Their probabilities are zero.
 
-    The probabilities are left at zero. The sums are in units of the least variance, so that no
-    units of the data are too large for float32.
+    Let f be column p of the rotation F. If a feature acts on task p alone, its weight there has the
+    cavity
+
+        h = Σ_k f_k h_k        c = Σ_k f_k² c_k
     """
-    xp, f = namespace(cavity.linear), tasks.forward[:, open_tasks]
-    specific = Cavity(settings.class_sums(f**2).T @ cavity.precision, f.T @ cavity.linear)
-    variances, log_means = slab[:, None], []
-    unit = variances[0][:, None]
-    pure = Cavity(
-        (specific.precision * unit).astype(dtype), (specific.linear * unit**0.5).astype(dtype)
+    xp = namespace(cavity.weighted_mean)
+    f = tasks.forward[:, eligible_tasks]
+    c = settings.pool_sums(f**2).T @ cavity.precision
+    h = f.T @ cavity.weighted_mean
+
+    # In units of the smallest variance, the sums fit in float32 whatever the data's units are.
+    variances = slab_variances[:, None]
+    unit = variances[:1]
+    scaled_cavity = Cavity((c * unit).astype(dtype), (h * unit**0.5).astype(dtype))
+    scaled_variances = (variances / unit).astype(dtype)
+
+    log_means = []
+    for exponent, factor, _ in _bayes_factors_by_task(scaled_cavity, scaled_variances, settings):
+        largest = exponent.max(0)
+        mean_over_tasks = (xp.exp(exponent - largest) * factor).mean(0)
+        log_means.append(largest + xp.log(mean_over_tasks))
+    log_bayes_factors = xp.stack(log_means, dtype=float)
+    return TaskSpecific(
+        tasks=eligible_tasks,
+        cavity=Cavity(c, h),
+        variances=variances,
+        log_bayes_factors=log_bayes_factors,
+        probabilities=xp.zeros_like(log_bayes_factors),
     )
-    for logs, factor, _ in _likelihoods(pure, (slab / slab[0])[:, None].astype(dtype), settings):
-        largest = logs.max(0)
-        log_means.append(largest + xp.log((xp.exp(logs - largest) * factor).mean(0)))
-    log_evidence = xp.stack(log_means, dtype=float)
-    return TaskSpecific(open_tasks, specific, variances, log_evidence, xp.zeros_like(log_evidence))
 
 
 def components(task_specific: TaskSpecific, settings: Settings) -> Iterator[Component]:
-    """Those of each point of the slab."""
+    """Yield each point's components, with its probability divided among the tasks."""
     xp = namespace(task_specific.variances)
-    found = _likelihoods(task_specific.cavity, task_specific.variances, settings)
-    for (logs, factor, s), probabilities in zip(found, task_specific.probabilities, strict=True):
-        by_task = xp.exp(logs - logs.max(0)) * factor
-        yield Component(settings.by_feature(by_task * (probabilities / by_task.sum(0))), s)
+    bayes_factors = _bayes_factors_by_task(task_specific.cavity, task_specific.variances, settings)
+    points = zip(bayes_factors, task_specific.probabilities, strict=True)
+    for (exponent, factor, s), probability_of_point in points:
+        relative_factors = xp.exp(exponent - exponent.max(0)) * factor
+        by_group = relative_factors * (probability_of_point / relative_factors.sum(0))
+        yield Component(settings.by_feature(by_group), s)
 
 
 def rotated_moments(
     task_specific: TaskSpecific, tasks: TaskRotation, settings: Settings
 ) -> tuple[Array, Array]:
-    """What these components add to ⟨w⟩ = h⟨s⟩ and ⟨w²⟩ = ⟨s⟩ + h²⟨s²⟩, once rotated: P×D."""
-    h, f = task_specific.cavity.linear, tasks.forward[:, task_specific.tasks]
-    mean_s, mean_square = namespace(h).zeros((2, *h.shape))
-    for probability, s in components(task_specific, settings):
-        weighted = probability * s
-        mean_s += weighted
-        mean_square += weighted * s
-    return f @ (h * mean_s), f**2 @ (mean_s + h**2 * mean_square)
+    """Give what these components add to ⟨w⟩ and to ⟨w²⟩ of the rotated weights, each P×D.
 
-
-def rare_labels(problem: Problem) -> np.ndarray:
-    """The labels whose rarer value has a low rate, (P,). They can have no effect of their own.
-
-    A cavity gives all of a task's rows one curvature. A rare label's is far too small for the rows
-    where it is likely, so its weights overshoot, and chance meetings with a rare feature look like
-    proof.
+    Before the rotation, they add h⟨s⟩ and ⟨s⟩ + h²⟨s²⟩.
     """
-    rate = problem.preprocessing.y_average[problem.preprocessing.fitted]
-    is_rare = np.minimum(rate, 1 - rate) < tuning.RARE_RATE
-    return is_rare & problem.hierarchy.likelihoods.is_label
+    h = task_specific.cavity.weighted_mean
+    mean_s, mean_s_squared = namespace(h).zeros((2, *h.shape))
+    for probability, s in components(task_specific, settings):
+        weighted_s = probability * s
+        mean_s += weighted_s
+        mean_s_squared += weighted_s * s
+    f = tasks.forward[:, task_specific.tasks]
+    return f @ (h * mean_s), f**2 @ (mean_s + h**2 * mean_s_squared)
 
 
-class Slab:
-    """The prior of η and of v, on the host. Its two hyperparameters are summed over a table."""
+def _posterior_mean_odds(
+    slab: Slab, weighted_factors: np.ndarray, shared_factors: np.ndarray, prior_weights: np.ndarray
+) -> np.ndarray:
+    """Average the rows of the table of odds under their posterior, (points,).
 
-    def __init__(self, problem: Problem):
-        hierarchy = problem.hierarchy
-        of_odds, of_variance = hierarchy.task_specific_hyperpriors
-        log_odds = np.linspace(
-            of_odds.centre - 2.5 * of_odds.std, of_odds.high, tuning.TABLE_POINTS
-        )
-        medians = np.linspace(of_variance.low, of_variance.high, tuning.SLAB_POINTS - 2)
-        logs = np.linspace(medians[0] - 1.5, medians[-1] + 0.5, tuning.SLAB_POINTS)
-        masses = np.exp(log_normal_log_masses(logs, medians[:, None]))
-        self.points, self.tasks = np.exp(logs), np.flatnonzero(~rare_labels(problem))
-        self.table = np.kron(np.exp(log_odds)[:, None], masses)  # of odds, (rows, points)
-        logs = np.add.outer(of_odds.log_density(log_odds), of_variance.log_density(medians))
-        self.log_prior = logs.ravel()
+    A group with the prior weight w has the marginal likelihood
 
-    def update(
-        self,
-        state: SlabState,
-        evidence: np.ndarray,
-        shared: np.ndarray,
-        weights: np.ndarray,
-        damping: float,
-    ) -> SlabState:
-        """The posterior mean odds of each point, given its evidence, (points, Q), and each group's
-        evidence under the shared prior.
+        (shared Bayes factor + Σ_v odds_v·w·BF_v) / (1 + w Σ_v odds_v)
+    """
+    table = slab.odds_table
+    log_numerators = sum(
+        np.log(shared_factors[groups] + table @ weighted_factors[:, groups]).sum(1)
+        for groups in column_slices(shared_factors, len(table))
+    )
+    weight_of_group = np.broadcast_to(prior_weights, len(shared_factors))
+    distinct_weights, counts = np.unique(weight_of_group, return_counts=True)
+    log_denominators = np.log1p(np.outer(table.sum(1), distinct_weights)) @ counts
+    return softmax(log_numerators + (slab.log_hyperprior - log_denominators)) @ table
 
-        The odds are lowered if the number of such groups would more than double. Until an effect is
-        fitted, each of its neighbours looks like one too, and all would overshoot it. Each time
-        that the number collapses, as it then does, it may grow only half as fast.
-        """
-        weighted = weights * evidence
-        distinct, counts = np.unique(np.broadcast_to(weights, len(shared)), return_counts=True)
-        log_table = self.log_prior - np.log1p(np.outer(self.table.sum(1), distinct)) @ counts
-        pieces = column_slices(shared, len(self.table))
-        logs = sum(np.log(shared[j] + self.table @ weighted[:, j]).sum(1) for j in pieces)
-        odds = softmax(logs + log_table) @ self.table
-        log_odds = np.log(odds @ weighted + 1e-300) - np.log(shared + 1e-300)
 
-        def count(shift: float) -> float:
-            return expit(log_odds + shift).sum()
+def update_slab(
+    slab: Slab,
+    state: SlabState,
+    specific_factors: np.ndarray,
+    shared_factors: np.ndarray,
+    prior_weights: np.ndarray,
+    damping: float,
+) -> SlabState:
+    """Move the odds of each point of the slab to their posterior mean, unless that is too fast.
 
-        growth = state.growth / (2 if max(count(0.0), 1) < state.n_specific / 2 else 1)
-        most, shift = (1 + damping * growth) * max(float(state.n_specific), 0.5), 0.0
-        if count(0.0) > most:
-            shift = max(brentq(lambda shift: count(shift) - most, -1500, 0), -500)
-        return state._replace(
-            odds=odds * np.exp(shift), n_specific=np.array(count(shift)), growth=growth
-        )
+    ``specific_factors`` are the groups' Bayes factors at those points, (points, Q), and
+    ``shared_factors`` are their Bayes factors under the shared prior, (Q,).
+
+    Until an effect is fitted, each of its neighbours looks like an effect too, and together they
+    would overshoot it. So the odds are lowered if the expected number of task-specific groups would
+    more than about double. An overshoot makes that number collapse, and after each collapse it may
+    grow only half as fast.
+    """
+    weighted_factors = prior_weights * specific_factors
+    odds = _posterior_mean_odds(slab, weighted_factors, shared_factors, prior_weights)
+    posterior_log_odds = np.log(odds @ weighted_factors + _TINY) - np.log(shared_factors + _TINY)
+
+    def n_groups_after(shift: float) -> float:
+        return expit(posterior_log_odds + shift).sum()
+
+    n_groups = n_groups_after(0.0)
+    has_collapsed = max(n_groups, 1) < state.n_groups / 2
+    max_growth = state.max_growth / 2 if has_collapsed else state.max_growth
+    max_groups = (1 + damping * max_growth) * max(float(state.n_groups), _MIN_GROUPS_TO_GROW_FROM)
+    if n_groups > max_groups:
+        shift = brentq(lambda trial: n_groups_after(trial) - max_groups, _SHIFT_BRACKET, 0)
+        shift = max(shift, _MIN_SHIFT)
+        odds = odds * np.exp(shift)
+        n_groups = n_groups_after(shift)
+    return SlabState(odds=odds, n_groups=np.array(n_groups), max_growth=max_growth)

@@ -1,74 +1,150 @@
-"""EP's constants. Its priors are the model's; the manual states how it approximates them."""
+"""This module holds the constants that tune EP. The priors themselves belong to the model.
 
-# These change the approximation.
-
-GRID_POINTS = 40
-"""Of a group's variance."""
-SLAB_POINTS, TABLE_POINTS = 6, 16
-"""Of a task-specific weight's variance, and of the odds of such effects."""
-RARE_RATE = 0.1
-"""A label whose rarer value has a lower rate has no task-specific effects."""
-NEGLIGIBLE_PROBABILITY = 0.01
-"""While no group is likelier than this to act on one task, none does, which saves their cost."""
-WIDEST_RATIO = 2.0
-"""The sites of one class are at most this many times wider or narrower than is typical."""
-RESIDUAL_TEST_LEVEL, RIDGE_ERROR, LEAST_ROWS_LEFT = 0.005, 0.92, 0.1
-"""A fixed point may be poor if a principal axis of the features predicts a task's residuals at this
-level, or if ridge regression cuts them to the second proportion and leaves the third of the rows.
+The constants of the first part change the approximation. Those of the second part change only the
+path to a fixed point, and where along that path a fit stops.
 """
-FEW_ROWS, LEAST_NOISE_DOF = 30, 3
-"""A task with fewer observations has Student-t predictions, of this many degrees of freedom or
-more."""
-LEAST_DETERMINED, LEAST_CORRECTION, NARROWEST_CORRECTION = 0.1, 1.2, 0.25
-"""Variances are corrected along the axes of which the data determine the first proportion, where
-that changes them by the second factor. None is cut to less than the third."""
-OVERDISPERSION = 2.0
-"""A Poisson task gets a warning if its variance is this many times its mean."""
-SPARE_FACTORS, LEAST_FACTOR = 2, 0.01
-"""The noise has this many factors beyond those that are clear at the start, and none is smaller."""
-LEAST_OWN_NOISE = 0.1
-"""Of a label's. Labels that always go together would leave none, and their sites no variance."""
 
-# These change only the path to a fixed point, and where along it a fit stops.
+# ===== The approximation =====
 
-SELECTION_LEVEL, MOST_SELECTED, UNEXPECTED = 0.5, 100, 4.0
-"""Forward selection expects the first number of false features, and takes at most the second. It
-widens a site for a squared effect of the third times what is expected."""
-DAMPING, STALLED_DAMPING = 0.75, 0.5
-FEWEST_ITERATIONS, PATIENCE = 5, 10
-"""Iterates are averaged once twice the second number of them have not halved the change."""
-LARGEST_SWING = 2.0
-"""A mean leaves out the iterates whose ⟨W²⟩ is over this many times that of the best."""
-LASSO_RAMP = 0.01, 0.01, 0.1, 0.3
-"""Of the penalty on Ω_i, in its first steps. At full strength no link could leave zero."""
+# --- The prior and its sites ---
 
-DIVERGED, GROSS_SLOPE = 10.0, 6.0
-"""A label whose slope is over the second is fitted so badly that its fit has not settled."""
-LOOSER = 20
-"""How many times more than the fits the noise, a likelihood's parameters and a mean of iterates may
-move, at convergence."""
-SMALLEST_NOISE_UNIT = 1e-3
-"""Fits are measured against twice the noise, but at least this much of the target's variance."""
-LONGEST_STEP, STEP_GROWTH, MOST_CURVATURE = 0.8, 1.5, 1.5
-"""Of the Newton steps that move the pseudo-observations."""
+# A group's variance is either zero or one of this many grid points.
+N_GRID_POINTS = 40
+# The sites of one pool of tasks are at most this many times wider or narrower than is typical.
+MAX_SITE_RATIO = 2.0
 
-LONGEST_FACTOR_STEP, LONGEST_LOADING_STEP, MOST_FIRST_SHARE = 2.0, 0.3, 0.7
-"""A row's factors move a log rate by at most the first, and a task's loadings by the second of its
-noise. They start with at most the third of its variance."""
+# --- Task-specific effects ---
 
-LOADING_DAMPING, MOST_MOMENTUM = 0.8, 0.5
-"""The steps of the tasks' loadings overlap, so each is shortened by the first. It is then averaged
-with the last one, whose part is the proportion of noise that is shared, up to the second."""
+# The variance of a task-specific weight is one of this many points.
+N_SLAB_POINTS = 6
+# The odds that a group acts on one task alone are summed over this many values.
+N_ODDS_POINTS = 16
+# A label whose rarer value has a lower rate than this gets no task-specific effects.
+RARE_RATE = 0.1
+# Until some group is this likely to act on one task alone, none does. That saves the cost of them.
+MIN_TASK_SPECIFIC_PROBABILITY = 0.01
 
-FIRST_FACTOR_STEPS, FRESH_FACTOR_STEPS = 2, 12
-"""Newton steps for a row's factors when it is first seen, and if nothing can be kept with it."""
+# --- The noise ---
 
-MANY_AXES, AXES_PER_TASK = 256, 8
-"""With at least this many axes, and this many for each task, the next two shortcuts are taken. With
-as many tasks, and as many for each class, only the leading rotated tasks are found."""
-SLACK, MOST_SLACK = 10.0, 0.15
-"""The sites keep their scale, and so the eigendecomposition, while its logarithm would move by less
-than the first times the last change, and less than the second."""
-ROUNDING, LOOSEST = 0.5, 5.0
-"""When D > N, the eigendecomposition is in float32 while ε·s/ρ, for the largest s and the least ρ,
-is under the first times the last change, taken between 1 and the second times ``tol``."""
+# A task with fewer observations than this has Student-t predictions, as its noise is uncertain.
+FEW_ROWS = 30
+# Those predictions have at least this many degrees of freedom, so that their variance is finite.
+MIN_NOISE_DOF = 3
+# The noise has this many factors beyond those that are clear at the start, in case more are needed.
+N_SPARE_FACTORS = 2
+# No factor shrinks below this size, relative to the unique noise, so that it can grow again.
+MIN_FACTOR_SIZE = 0.01
+# A label keeps at least this much of its unit noise to itself. Labels that always go together would
+# otherwise keep none, and their sites would have no variance.
+MIN_UNIQUE_NOISE = 0.1
+
+# --- The test for a poor fixed point ---
+
+# A fixed point is in doubt if a principal component of the features predicts a task's residuals at
+# this significance level.
+RESIDUAL_TEST_LEVEL = 0.005
+# It is also in doubt if ridge regression leaves under this proportion of their squared error.
+MAX_RIDGE_ERROR = 0.92
+# A ridge fit counts only if its residual degrees of freedom are over this proportion of the rows.
+MIN_RIDGE_ROWS_LEFT = 0.1
+
+# --- After the last iteration ---
+
+# Variances are corrected only along the eigenvectors that the data determine to this proportion.
+MIN_DETERMINED_TO_CORRECT = 0.1
+# A correction is stored only if it multiplies or divides a variance by more than this.
+MIN_CORRECTION_FACTOR = 1.2
+# No correction cuts a variance to less than this proportion.
+MIN_CORRECTED_VARIANCE = 0.25
+# A Poisson task gets a warning if its variance is over this many times its mean.
+MAX_OVERDISPERSION = 2.0
+
+# ===== The path to a fixed point =====
+
+# --- Forward selection, which chooses the first sites ---
+
+# Its threshold is set so that this many features would pass by chance.
+EXPECTED_FALSE_SELECTIONS = 0.5
+# It selects at most this many features, which bounds its cost.
+MAX_SELECTED = 100
+# It widens a site only for a squared effect of over this many times what equal sites expect.
+MIN_EFFECT_TO_WIDEN = 4.0
+
+# --- Damping and stopping ---
+
+# A damped quantity moves this proportion of the way to its new value in each iteration.
+DAMPING = 0.75
+# The proportion is at most this once the changes have begun to grow.
+CAUTIOUS_DAMPING = 0.5
+# The change in an iteration is judged only from this iteration on, as the first few say little.
+MIN_ITERATIONS = 5
+# A change of this many standard deviations of the noise means that EP has diverged.
+DIVERGENT_CHANGE = 10.0
+# At convergence, the noise, a likelihood's parameters, each Ω_i and a mean of iterates may still
+# move by this multiple of ``tol``.
+LOOSE_TOLERANCE_FACTOR = 20
+# Changes are measured against the noise, but against no less than this much of a target's variance.
+MIN_CHANGE_UNIT = 1e-3
+# A label whose score is over this is fitted so badly that its fitted value cannot have settled.
+MAX_SETTLED_SCORE = 6.0
+# A second run is abandoned unless it predicts better than the first after this many iterations.
+TRIAL_ITERATIONS = 10
+
+# --- Oscillation ---
+
+# The iterates are averaged once this many of them in a row have not halved the change.
+MAX_STALLED_ITERATIONS = 20
+# Each mean is taken over a window of this many iterates, and of this many more after each failure.
+WINDOW_LENGTH = 10
+# A mean leaves out the iterates whose ⟨W²⟩ is over this many times that of the best iterate.
+MAX_SWING = 2.0
+
+# --- The graphical lasso on each Ω_i ---
+
+# The first steps take these proportions of the penalty. At full strength no link could leave zero.
+LASSO_RAMP = (0.01, 0.01, 0.1, 0.3)
+
+# --- The Newton steps of the working response ---
+
+# After the first, a step is at most this proportion of a full Newton step.
+MAX_STEP_LENGTH = 0.8
+# It is also at most this many times as long as the step before it.
+MAX_STEP_GROWTH = 1.5
+# The information met along a step counts for at most this multiple of what complete Gaussian
+# observations would give. Any more comes from a change in Ψ.
+MAX_SECANT_INFORMATION = 1.5
+
+# --- The factors of the noise, and their loadings ---
+
+# A row's factors take this many Newton steps when the row is first seen.
+N_FIRST_FACTOR_STEPS = 2
+# They take this many where they cannot be kept between iterations, and so start from zero.
+N_FRESH_FACTOR_STEPS = 12
+# One such step moves the log rate of a count by at most this.
+MAX_FACTOR_STEP = 2.0
+# The first loadings account for at most this proportion of a task's noise variance.
+MAX_INITIAL_SHARED_NOISE = 0.7
+# One step moves a task's loadings by at most this many standard deviations of its noise.
+MAX_LOADING_STEP = 0.3
+# The steps of the tasks' loadings overlap, so each is shortened to this proportion.
+LOADING_DAMPING = 0.8
+# Each is then averaged with the last step. The last step's weight is the proportion of the noise
+# that is shared, but at most this.
+MAX_LOADING_MOMENTUM = 0.5
+
+# --- The shortcuts of a large fit ---
+
+# A shortcut is taken only for the eigendecomposition of a matrix with at least this many rows.
+MANY_AXES = 256
+# The features' matrix also needs this many rows for each task, and the tasks' matrix this many for
+# each pool. Otherwise the decomposition is too small a part of the work to matter.
+MIN_SIZE_RATIO_FOR_SHORTCUTS = 8
+# The sites keep their scale while its logarithm would drift by under this many times the last
+# change of the fitted values. The eigendecomposition then stays valid.
+MAX_DRIFT_PER_CHANGE = 10.0
+# However large that change is, the drift must also be under this.
+MAX_DRIFT = 0.15
+# Float32 is used while its rounding error is under this many times the last change.
+MAX_ROUNDING_PER_CHANGE = 0.5
+# For that rule, the last change counts as at least ``tol``, and as at most this many times ``tol``.
+MAX_TOLERANCES_OF_CHANGE = 5.0

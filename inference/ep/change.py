@@ -1,0 +1,54 @@
+"""This module measures how much an iteration has changed the fit. EP stops when that is small."""
+
+from ...models._arrays import Array, Scalar, correlation_of, namespace
+from ..data.regression import Data, Fits
+from ..numerics.backend import subtract
+from . import tuning
+from .linear import LinearStage, rows_left
+from .state import State, WorkingState
+
+# A squared change in a correlation of the noise has this weight, against one in a log variance.
+_CORRELATION_WEIGHT = 4
+# Loadings creep where a direct estimate would jump, so correlations from loadings count for more.
+_CORRELATION_WEIGHT_WITH_LOADINGS = 100
+
+
+def fit_distance(shifts: Fits, noise: Array, sensitivity: Scalar, data: Data) -> Array:
+    """Give the root mean square of some shifts in the fitted values, relative to the noise.
+
+    A task's squared shifts are multiplied by its ``sensitivity``, and divided by twice its noise
+    variance. That divisor is kept between a small part of the target's variance and all of it.
+    """
+    xp = namespace(noise)
+    min_unit = tuning.MIN_CHANGE_UNIT * data.target_variance
+    unit = xp.clip(2 * xp.diag(noise), min_unit, data.target_variance)
+    squares = xp.mean(sensitivity * shifts.squares() / unit)
+    return xp.sqrt(squares.clip(0) / data.total)
+
+
+def _noise_change(old: WorkingState, new: WorkingState) -> Array:
+    """Give the root mean square change in the log variances and the correlations of the noise."""
+    xp = namespace(old.noise, new.noise)
+    variance_change = xp.log(xp.diag(new.noise) / xp.diag(old.noise))
+    correlation_change = correlation_of(new.noise) - correlation_of(old.noise)
+    weight = _CORRELATION_WEIGHT_WITH_LOADINGS if new.loadings.size else _CORRELATION_WEIGHT
+    return xp.sqrt(xp.mean(variance_change**2) + weight * xp.mean(correlation_change**2))
+
+
+def measure_change(
+    state: State, linear: LinearStage, new: WorkingState, sensitivity: Scalar, data: Data
+) -> Array:
+    """Give the largest of the changes in the fitted values, the noise and the likelihoods.
+
+    The last two are divided by ``LOOSE_TOLERANCE_FACTOR``, as they need less precision.
+    """
+    xp = namespace(linear.solution.mean)
+    old = state.pseudo_data
+    fit_change = fit_distance(subtract(linear.fits, state.fits), new.noise, sensitivity, data)
+
+    # In a fit that interpolates, the noise can shrink for ever without changing any prediction.
+    proportion_of_rows_left = rows_left(linear, data).mean() / data.total
+    noise_change = _noise_change(old, new) * proportion_of_rows_left
+    parameter_change = xp.abs(new.parameters - old.parameters).max(initial=0)
+    loose_change = xp.maximum(noise_change, parameter_change) / tuning.LOOSE_TOLERANCE_FACTOR
+    return xp.maximum(fit_change, loose_change)
