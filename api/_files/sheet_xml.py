@@ -44,43 +44,40 @@ def read_workbook_xml(path: Path) -> WorkbookXml:
     return WorkbookXml(sheets, calculates_on_load)
 
 
-def column_letters(reference: str) -> str:
-    """Give the B of B3."""
-    return reference.rstrip(string.digits)
-
-
 def column_number(reference: str) -> int:
-    """Give the column of a reference, or of its letters alone, counting A as 1 and AA as 27."""
+    """Give the column of a reference, counting A as 1 and AA as 27."""
     number = 0
-    for letter in column_letters(reference):
+    for letter in reference.rstrip(string.digits):
         number = len(string.ascii_uppercase) * number + string.ascii_uppercase.index(letter) + 1
     return number
 
 
 def row_number(reference: str) -> int:
-    """Give the 3 of B3."""
+    """Give the row of a reference."""
     return int(reference.lstrip(string.ascii_uppercase))
 
 
 class SheetScan:
-    """A scan lists a sheet's cells that have a value, a formula or an error, in the file's order.
+    """A scan finds how far a sheet's values reach, and which cells have a formula or an error.
 
     A cell is an element ``<c r="B3" t="TYPE">``. It can hold a formula ``<f>``, and then a value
     ``<v>`` or an inline string ``<is>``. The type ``e`` is an error, and ``str`` is a formula's
-    text. The format allows a cell to have no reference, and such a cell is not listed.
+    text. The format allows a cell to have no reference, and such a cell is passed over.
 
     The scan uses expat directly, because building a tree takes twice as long. It reads text only
     for formulas and errors.
     """
 
     def __init__(self, xml: bytes | None):
-        self.filled_cells: list[str] = []
+        self.n_values = 0
+        self.row_ends: dict[int, str] = {}  # the last cell with a value, in each row that has one
         self.formula_types: dict[str, str | None] = {}  # by reference, as are the next two
         self.formula_results: dict[str, str] = {}
         self.errors: dict[str, str] = {}
 
+        self._n_rows = 0
         self._cell: dict[str, str] = {}  # the attributes of the cell that the parser is in
-        self._parser = expat.ParserCreate()
+        self._parser = expat.ParserCreate(intern=None)  # interning every tag takes time
         self._parser.StartElementHandler = self._start_sheet
         if xml is not None:
             self._parser.Parse(xml, True)
@@ -88,6 +85,7 @@ class SheetScan:
     def _start_sheet(self, tag: str, attributes: dict[str, str]) -> None:
         """Take from the root any prefix that the tags have, as in ``<x:worksheet>``."""
         prefix = tag[: tag.find(":") + 1]
+        self._row_tag = f"{prefix}row"
         self._cell_tag = f"{prefix}c"
         self._formula_tag = f"{prefix}f"
         self._value_tags = (f"{prefix}v", f"{prefix}is")
@@ -96,16 +94,16 @@ class SheetScan:
     def _start_element(self, tag: str, attributes: dict[str, str]) -> None:
         if tag == self._cell_tag:
             self._cell = attributes
-            return
-        reference = self._cell.get("r")
-        if reference is None:
-            return
-        if tag in self._value_tags:
-            self.filled_cells.append(reference)
+        elif tag in self._value_tags and "r" in self._cell:
+            reference = self._cell["r"]
+            self.n_values += 1
+            self.row_ends[self._n_rows] = reference
             if reference in self.formula_types or self._cell.get("t") == "e":
                 self._start_reading_value()
-        elif tag == self._formula_tag:
-            self.formula_types[reference] = self._cell.get("t")
+        elif tag == self._formula_tag and "r" in self._cell:
+            self.formula_types[self._cell["r"]] = self._cell.get("t")
+        elif tag == self._row_tag:
+            self._n_rows += 1
 
     def _start_reading_value(self) -> None:
         self._value_pieces: list[str] = []

@@ -4,20 +4,12 @@ The library calamine reads the values. What it does not tell of an .xlsx sheet c
 ``sheet_xml``.
 """
 
-import datetime
 from pathlib import Path
 from typing import NamedTuple
 
 from ..inference.checks import listed
 from .layout import N_SAMPLE_ROWS, Layout, Row, count_expected_names, count_filled, table_from_rows
-from .sheet_xml import (
-    SheetScan,
-    WorkbookXml,
-    column_letters,
-    column_number,
-    read_workbook_xml,
-    row_number,
-)
+from .sheet_xml import SheetScan, WorkbookXml, column_number, read_workbook_xml, row_number
 from .table import MAX_NAMES_LISTED, Table
 
 # Reading takes memory for every cell up to the last value, so one stray value can exhaust it.
@@ -26,8 +18,8 @@ _MAX_CELLS_PER_VALUE = 100
 # A sheet with no more cells than this is read however empty it is.
 _MAX_CELLS_OF_SMALL_SHEET = 10**6
 
-# Cells of these types are read as the text that a CSV file would have.
-_TYPES_READ_AS_TEXT = (str, bool, datetime.date, datetime.time, datetime.timedelta)
+# Any other cell, such as a Boolean or a date, is read as the text that a CSV file would have.
+_NUMBER_TYPES = (float, int)
 
 
 class _Sheet(NamedTuple):
@@ -39,15 +31,15 @@ def _is_mostly_empty(n_rows: int, n_columns: int, n_values: int) -> bool:
     return n_rows * n_columns > max(_MAX_CELLS_OF_SMALL_SHEET, _MAX_CELLS_PER_VALUE * n_values)
 
 
-def _stray_cells(filled_cells: list[str]) -> list[str]:
+def _stray_cells(scan: SheetScan) -> list[str]:
     """List the lowest and the rightmost cell, if they stretch the sheet far beyond its values."""
-    if not filled_cells:
+    row_ends = list(scan.row_ends.values())
+    if not row_ends:
         return []
-    lowest = filled_cells[-1]
-    last_column = max(set(map(column_letters, filled_cells)), key=column_number)
-    if not _is_mostly_empty(row_number(lowest), column_number(last_column), len(filled_cells)):
+    lowest = row_ends[-1]
+    rightmost = max(reversed(row_ends), key=column_number)
+    if not _is_mostly_empty(row_number(lowest), column_number(rightmost), scan.n_values):
         return []
-    rightmost = next(cell for cell in reversed(filled_cells) if column_letters(cell) == last_column)
     return [lowest] if lowest == rightmost else [lowest, rightmost]
 
 
@@ -79,7 +71,7 @@ def _read_sheets(
 
             for name in names:
                 scan = SheetScan(xml.sheets.get(name))
-                if stray_cells := _stray_cells(scan.filled_cells):
+                if stray_cells := _stray_cells(scan):
                     extents[name] = " and ".join(stray_cells)
                     continue
                 rows: list = workbook.get_sheet_by_name(name).to_python(skip_empty_area=False)
@@ -111,9 +103,7 @@ def _score_sheet(sheet: _Sheet, layout: Layout) -> _SheetScore:
 def _numbered_rows(sheet: _Sheet) -> dict[int, Row]:
     """Give the cells as a CSV file would have them, except that numbers stay numbers."""
     rows = {
-        number: [
-            str(cell).strip() if isinstance(cell, _TYPES_READ_AS_TEXT) else cell for cell in row
-        ]
+        number: [cell if type(cell) in _NUMBER_TYPES else str(cell).strip() for cell in row]
         for number, row in enumerate(sheet.rows, start=1)
     }
     for cell, error in sheet.scan.errors.items():  # calamine leaves these empty

@@ -21,7 +21,8 @@ SHEET = b"""<x:worksheet xmlns:x="urn:sheet" xmlns:xm="urn:extension">
 
 def test_a_scan_finds_values_errors_and_formulas_without_results():
     scan = SheetScan(SHEET)
-    assert scan.filled_cells == ["A1", "B1", "C1"]
+    assert scan.n_values == 3
+    assert list(scan.row_ends.values()) == ["C1"]
     assert scan.errors == {"B1": "#DIV/0!"}
     assert scan.uncalculated_formulas(calculates_on_load=False) == ["D1"]
 
