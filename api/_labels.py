@@ -1,4 +1,4 @@
-"""Choosing the rows of a picture, and writing the user's names on it."""
+"""This module chooses what a picture shows, and writes the user's names on it."""
 
 import math
 from collections.abc import Sequence
@@ -9,21 +9,38 @@ from matplotlib.axis import Axis
 
 from .inference.posterior.summaries import descending_order
 
-_LONGEST_LABEL = 28
+# A long name keeps its beginning and its end, since similar names can differ at either.
+_N_LEADING_CHARACTERS = 13
+_N_TRAILING_CHARACTERS = 14
+_MAX_LABEL_LENGTH = _N_LEADING_CHARACTERS + len("…") + _N_TRAILING_CHARACTERS
+
+# More names than this would overlap on an axis of the usual length.
+_MAX_TICKS = 60
 
 
 def plain_label(name: object) -> str:
-    """A user's name as plain text, short enough for an axis."""
+    """Write a name on one line, short enough for an axis, and safe from being read as TeX."""
     text = " ".join(str(name).split())
-    text = text if len(text) <= _LONGEST_LABEL else f"{text[:13]}…{text[-14:]}"
+    if len(text) > _MAX_LABEL_LENGTH:
+        text = f"{text[:_N_LEADING_CHARACTERS]}…{text[-_N_TRAILING_CHARACTERS:]}"
     return text.replace("$", r"\$")
 
 
-def name_ticks(axis: Axis, names: Sequence[object], most: int = 60, **style: Any) -> None:
-    shown = range(0, len(names), math.ceil(len(names) / most))
-    axis.set_ticks(shown, [plain_label(names[i]) for i in shown], fontsize=8, **style)
+def name_ticks(
+    axis: Axis, names: Sequence[object], *, max_ticks: int = _MAX_TICKS, **style: Any
+) -> None:
+    """Put names at the positions 0, 1, 2, … of an axis, skipping evenly if they are too many."""
+    stride = math.ceil(len(names) / max_ticks)
+    positions = range(0, len(names), stride)
+    labels = [plain_label(names[position]) for position in positions]
+    axis.set_ticks(positions, labels, fontsize=8, **style)
 
 
-def leading(sizes: np.ndarray, most: int) -> np.ndarray:
-    """The positions of the largest few, in their own order."""
-    return np.sort(descending_order(sizes)[:most])
+def names_at[Name](names: Sequence[Name], positions: np.ndarray) -> list[Name]:
+    """Give the names at some positions."""
+    return [names[position] for position in positions]
+
+
+def positions_of_largest(sizes: np.ndarray, max_count: int) -> np.ndarray:
+    """Give the positions of the largest sizes, in their original order."""
+    return np.sort(descending_order(sizes)[:max_count])

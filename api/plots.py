@@ -13,14 +13,14 @@ from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection, PolyCollection
 from matplotlib.figure import Figure
 
-from ._labels import leading, name_ticks, plain_label
+from ._forest import draw_forest, mark_truth, true_group_values, true_weights
+from ._labels import name_ticks, names_at, plain_label, positions_of_largest
 from .inference.checks import listed
 from .inference.compare import check_same_names
 from .inference.posterior.credible_sets import has_signals
-from .inference.posterior.fit import Variants
+from .inference.posterior.fit import Signal, Variants
 from .inference.posterior.summaries import method_std, own_second_moments, own_signals
 from .inference.public import Posterior, fit_of
-from .models._structure import has_labels, in_order
 
 __all__ = [
     "plot_bound",
@@ -36,89 +36,36 @@ __all__ = [
 
 type Posteriors = Posterior | Mapping[str, Posterior]
 
-_POSITIVE, _NEGATIVE = "#b2182b", "#2166ac"
-_SET_COLORS, _MOST_SETS_NAMED = [f"C{i}" for i in range(10) if i != 7], 12  # C7 is grey
+# Red is positive and blue is negative. Blue is also the colour of a picture that needs only one.
+_RED = "#b2182b"
+_BLUE = "#2166ac"
+# A line of reference, such as zero or the diagonal, is thin and lies behind the data.
+_REFERENCE_LINE: dict[str, Any] = {"color": "0.6", "linewidth": 0.8, "zorder": 0}
+# Signals take each colour in turn, and then the next marker. C7 is grey, as other features are.
+_SIGNAL_COLORS = [f"C{index}" for index in range(10) if index != 7]
+_SIGNAL_MARKERS = "o^sD"
 
+# Unless the user names others, a picture shows this many of the leading groups, features and tasks.
+_MAX_GROUPS_IN_FOREST = 50
+_MAX_FEATURES_IN_FOREST = 8
+_MAX_TASKS_IN_FOREST = 5
+_MAX_FEATURES_WITH_EFFECTS = 6
+_MAX_TASKS_WITH_EFFECTS = 4
 
-def _labelled(posteriors: Posteriors) -> dict[str, Posterior]:
-    return (
-        {posteriors.method: posteriors} if isinstance(posteriors, Posterior) else dict(posteriors)
-    )
+# More names than these would overlap.
+_MAX_LEVELS_NAMED = 12
+_MAX_FEATURES_NAMED = 30
+_MAX_CHROMOSOMES_NAMED = 40
+_MAX_SIGNALS_NAMED = 12
+_MAX_TASKS_WITH_HORIZONTAL_NAMES = 16
 
-
-def _positions(
-    names: Sequence[object], wanted: Sequence[object] | None, sizes: np.ndarray, most: int
-) -> np.ndarray:
-    """Where the wanted names are; by default the largest few, in their own order."""
-    if wanted is None:
-        return leading(sizes, most)
-    if unknown := [name for name in wanted if name not in names]:
-        raise ValueError(f"{listed(unknown)} is not among {listed(names)}.")
-    return np.array([names.index(name) for name in wanted])
-
-
-def _true_weights(posterior: Posterior, truth: Any) -> np.ndarray:
-    if has_labels(truth) and truth.ndim == 2:
-        truth = truth.rename(index=str, columns=str)
-        truth = truth.loc[posterior.task_names, posterior.feature_names]
-    weights = np.atleast_2d(np.asarray(truth, dtype=float))
-    if weights.shape != posterior.coef.shape:
-        raise ValueError(f"truth must be the {posterior.coef.shape} weights; got {weights.shape}.")
-    return weights
-
-
-def _true_values(posterior: Posterior, truth: Any, variable: str) -> np.ndarray:
-    """One per group, as given or from the true W."""
-    if (
-        np.ndim(truth) == 2
-        and variable == "scale"
-        and not fit_of(posterior).preprocessing.encoding.terms
-    ):
-        record = fit_of(posterior).preprocessing
-        unit = record.user_scale(np.ones((len(record.fitted), len(record.x_mean))))
-        squares = (_true_weights(posterior, truth) / np.where(unit > 0, unit, np.inf)) ** 2
-        group = record.group_of_feature + 1
-        return np.bincount(group, squares[record.fitted].mean(0))[1:] / np.bincount(group)[1:]
-    if has_labels(truth):
-        truth = in_order("truth", truth, list(map(str, posterior.group_names)), "the groups")
-    if np.shape(truth) != (n_groups := len(posterior.group_names),):
-        raise ValueError(f"truth must have one value for each of {n_groups} groups.")
-    return np.asarray(truth, dtype=float)
-
-
-def _mark_truth(figure: Figure, values: np.ndarray) -> None:
-    """A value that a log axis cannot show gets an arrow at that edge."""
-    ax = figure.axes[0]
-    rows, (left, right) = np.array(ax.get_yticks()), ax.get_xlim()
-    is_below = (values < left) & (ax.get_xscale() == "log")
-    is_above = np.isinf(values) & ~is_below
-    inside = ~is_below & ~is_above
-    style: dict[str, Any] = {"color": "black", "linestyle": "", "zorder": 5}
-    ax.plot(values[inside], rows[inside], marker="x", label="truth", **style)
-    at_edge = {"transform": ax.get_yaxis_transform(), "clip_on": False, "in_layout": False, **style}
-    ax.plot(np.zeros(is_below.sum()), rows[is_below], marker="<", **at_edge)
-    ax.plot(np.ones(is_above.sum()), rows[is_above], marker=">", **at_edge)
-    if ax.get_xscale() == "log":
-        ax.set_xlim(left, max(right, 2 * values[inside].max(initial=0)))
-    figure.legend(*ax.get_legend_handles_labels(), loc="outside upper left")
-
-
-def _forest(draws: dict[str, np.ndarray], names: Sequence[object], axis_label: str) -> Figure:
-    """Medians with 50% and 95% credible intervals, of (chain, draw, row) arrays."""
-    height = 1.3 + len(names) * (0.11 + 0.08 * len(draws))
-    figure, ax = plt.subplots(figsize=(7, height), layout="constrained")
-    handles = []
-    for i, values in enumerate(draws.values()):
-        rows, color = np.arange(len(names)) + 0.6 * ((i + 0.5) / len(draws) - 0.5), f"C{i}"
-        ends = np.quantile(values, [0.025, 0.25, 0.5, 0.75, 0.975], axis=(0, 1))
-        ax.hlines(rows, ends[0], ends[4], color, linewidth=1)
-        handles.append(ax.hlines(rows, ends[1], ends[3], color, linewidth=3))
-        ax.plot(ends[2], rows, "o", color=color, markerfacecolor="white", markersize=4)
-    ax.set_yticks(range(len(names)), list(map(plain_label, names)), fontsize=8)
-    ax.set(xlabel=axis_label, ylim=(len(names) - 0.5, -0.5))
-    if len(draws) > 1:
-        figure.legend(handles, map(plain_label, draws), loc="outside upper right", ncols=len(draws))
-    return figure
+# A sparse prior's null draws reach down through dozens of decades, so the axis of scales ends at
+# this fraction of its largest value.
+_MIN_RELATIVE_SCALE = 1e-10
+# Standard deviations that span more decades than this are compared on log axes.
+_MAX_DECADES_ON_LINEAR_AXES = 1.5
+# The largest square of a Hinton diagram has just under half a cell on each side of its centre.
+_MAX_HALF_SIDE = 0.48
 
 
 def plot_gamma(
@@ -133,9 +80,9 @@ def plot_gamma(
     Parameters
     ----------
     posteriors
-        One, or a dict of them by label.
+        A posterior, or a dict of them by label.
     groups
-        The names of those to draw; by default the 50 most relevant.
+        The names of the groups to draw; by default the 50 most relevant.
     variable
         ``"scale"`` is the prior variance of a weight in the group, which is γ's identified inverse
         and so compares across methods. ``"gamma"`` is the raw precision.
@@ -157,28 +104,32 @@ def plot_gamma(
     """
     if variable not in ("scale", "gamma"):
         raise ValueError(f'variable must be "scale" or "gamma"; got {variable!r}.')
-    fits = _labelled(posteriors)
-    first = next(iter(fits.values()))
-    if bare := [label for label, fit in fits.items() if fit_of(fit).scales is None]:
-        raise ValueError(f"The fit {bare[0]!r} holds no draws of γ. Use plot_signals or relevance.")
-    shown = _positions(first.group_names, groups, first.relevance, 50)
+    by_label = _by_label(posteriors)
+    for label, posterior in by_label.items():
+        if fit_of(posterior).scales is None:
+            raise ValueError(
+                f"The fit {label!r} holds no draws of γ. Use plot_signals or relevance."
+            )
+    first = next(iter(by_label.values()))
+    shown = _positions_to_show(first.group_names, groups, first.relevance, _MAX_GROUPS_IN_FOREST)
     draws = {
-        label: fit.to_arviz()["posterior"][variable].data[..., shown] for label, fit in fits.items()
+        label: _draws_of(posterior, variable)[..., shown] for label, posterior in by_label.items()
     }
-    meaning = (
-        "scale ∝ 1/γ (large: the group matters)"
-        if variable == "scale"
-        else "γ (small: the group matters)"
-    )
-    figure = _forest(draws, [first.group_names[i] for i in shown], meaning)
-    figure.axes[0].set_xscale("log")
-    figure.axes[0].autoscale(axis="x")
-    figure.axes[0].tick_params(which="minor", labelbottom=False)
-    left, right = figure.axes[0].get_xlim()
-    if variable == "scale":  # a sparse prior's null draws reach down through dozens of decades
-        figure.axes[0].set_xlim(max(left, 1e-10 * right), right)
+    if variable == "scale":
+        xlabel = "scale ∝ 1/γ (large: the group matters)"
+    else:
+        xlabel = "γ (small: the group matters)"
+    figure = draw_forest(draws, names_at(first.group_names, shown), xlabel)
+
+    ax = figure.axes[0]
+    ax.set_xscale("log")
+    ax.autoscale(axis="x")
+    ax.tick_params(which="minor", labelbottom=False)
+    left, right = ax.get_xlim()
+    if variable == "scale":
+        ax.set_xlim(max(left, _MIN_RELATIVE_SCALE * right), right)
     if truth is not None:
-        _mark_truth(figure, _true_values(first, truth, variable)[shown])
+        mark_truth(figure, true_group_values(first, truth, variable)[shown])
     return figure
 
 
@@ -194,7 +145,7 @@ def plot_weights(
     Parameters
     ----------
     posteriors
-        One, or a dict of them by label.
+        A posterior, or a dict of them by label.
     tasks, features
         The names of those to draw; by default the 8 most relevant features in 5 tasks.
     truth
@@ -204,23 +155,32 @@ def plot_weights(
     -------
     matplotlib.figure.Figure
     """
-    fits = _labelled(posteriors)
-    first = next(iter(fits.values()))
-    columns = _positions(first.feature_names, features, own_second_moments(fit_of(first)), 8)
-    rows = _positions(first.task_names, tasks, (1 - first.lfsr[:, columns]).sum(1), 5)
-    feature, task = (index.ravel() for index in np.meshgrid(columns, rows, indexing="ij"))
-    draws = {
-        label: fit.to_arviz()["posterior"]["W"].data[..., task, feature]
-        for label, fit in fits.items()
-    }
-    names = [
-        f"{first.feature_names[j]} → {first.task_names[p]}"
-        for j, p in zip(feature, task, strict=True)
+    by_label = _by_label(posteriors)
+    first = next(iter(by_label.values()))
+    mean_squares = own_second_moments(fit_of(first))
+    shown_features = _positions_to_show(
+        first.feature_names, features, mean_squares, _MAX_FEATURES_IN_FOREST
+    )
+    expected_correct_signs = (1 - first.lfsr[:, shown_features]).sum(axis=1)
+    shown_tasks = _positions_to_show(
+        first.task_names, tasks, expected_correct_signs, _MAX_TASKS_IN_FOREST
+    )
+
+    # The plot has a row for each pair, with the tasks of one feature together.
+    feature_of_row = np.repeat(shown_features, len(shown_tasks))
+    task_of_row = np.tile(shown_tasks, len(shown_features))
+    row_names = [
+        f"{first.feature_names[feature]} → {first.task_names[task]}"
+        for feature, task in zip(feature_of_row, task_of_row, strict=True)
     ]
-    figure = _forest(draws, names, "weight")
-    figure.axes[0].axvline(0, color="0.6", linewidth=0.8, zorder=0)
+    draws = {
+        label: _draws_of(posterior, "W")[..., task_of_row, feature_of_row]
+        for label, posterior in by_label.items()
+    }
+    figure = draw_forest(draws, row_names, "weight")
+    figure.axes[0].axvline(0, **_REFERENCE_LINE)
     if truth is not None:
-        _mark_truth(figure, _true_weights(first, truth)[task, feature])
+        mark_truth(figure, true_weights(first, truth)[task_of_row, feature_of_row])
     return figure
 
 
@@ -246,29 +206,50 @@ def plot_effects(
     -------
     matplotlib.figure.Figure
     """
-    encoding, table = fit_of(posterior).preprocessing.encoding, posterior.summary()
-    column_of = dict(zip(encoding.features, encoding.column_of_feature, strict=True))
-    ranked = list(dict.fromkeys(encoding.columns[column_of[name]] for name in table.index))
-    features = ranked[:6] if features is None else features
-    counts = table["task"][table["selected"]].value_counts().reindex(posterior.task_names)
-    shown = _positions(posterior.task_names, tasks, counts.fillna(0).to_numpy(), 4)
+    summary = posterior.summary()
+    if features is None:
+        features = _columns_by_relevance(posterior, summary)[:_MAX_FEATURES_WITH_EFFECTS]
+    # The leading tasks are those in which most selected features have their clearest effect.
+    clearest_tasks = summary["task"][summary["selected"]]
+    counts = clearest_tasks.value_counts().reindex(posterior.task_names).fillna(0).to_numpy()
+    shown_tasks = _positions_to_show(posterior.task_names, tasks, counts, _MAX_TASKS_WITH_EFFECTS)
+    task_names = names_at(posterior.task_names, shown_tasks)
+
     figure = figure or plt.figure(layout="constrained")
-    figure.set_size_inches(0.6 + 2.1 * len(features), 0.6 + 1.7 * len(shown))
-    axes = figure.subplots(len(shown), len(features), sharex="col", sharey="row", squeeze=False)
-    for column, feature in zip(axes.T, features, strict=True):
-        by_task = posterior.effect(feature).set_index("task")
-        for ax, task in zip(column, (posterior.task_names[p] for p in shown), strict=True):
-            x, effect, lower, upper = (own.to_numpy() for _, own in by_task.loc[[task]].items())
-            if x.dtype.kind == "f":
-                ax.fill_between(x, lower, upper, color=_NEGATIVE, alpha=0.25, linewidth=0)
-                ax.plot(x, effect, color=_NEGATIVE)
-            else:
-                ax.errorbar(range(len(x)), effect, upper - effect, fmt="o", color=_NEGATIVE)
-                name_ticks(ax.xaxis, x.tolist(), most=12, rotation=90)
-            ax.axhline(0, color="0.6", linewidth=0.8, zorder=0)
+    figure.set_size_inches(0.6 + 2.1 * len(features), 0.6 + 1.7 * len(task_names))
+    axes = figure.subplots(
+        len(task_names), len(features), sharex="col", sharey="row", squeeze=False
+    )
+    for column_of_axes, feature in zip(axes.T, features, strict=True):
+        effects = posterior.effect(feature).set_index("task")
+        for ax, task in zip(column_of_axes, task_names, strict=True):
+            _draw_effect(ax, effects.loc[[task]])
             ax.set(xlabel=plain_label(feature), ylabel=plain_label(task))
             ax.label_outer()
     return figure
+
+
+def _columns_by_relevance(posterior: Posterior, summary: pd.DataFrame) -> list[str]:
+    """Name the columns of X, in the order in which their features first appear in the summary."""
+    encoding = fit_of(posterior).preprocessing.encoding
+    column_of_feature = dict(zip(encoding.features, encoding.column_of_feature, strict=True))
+    columns = [encoding.columns[column_of_feature[feature]] for feature in summary.index]
+    return list(dict.fromkeys(columns))
+
+
+def _draw_effect(ax: Axes, table: pd.DataFrame) -> None:
+    """Draw a number's effect as a curve in a band, or a category's as points with error bars."""
+    values = table["value"].to_numpy()
+    effect = table["effect"].to_numpy()
+    lower = table["lower"].to_numpy()
+    upper = table["upper"].to_numpy()
+    if values.dtype.kind == "f":
+        ax.fill_between(values, lower, upper, color=_BLUE, alpha=0.25, linewidth=0)
+        ax.plot(values, effect, color=_BLUE)
+    else:
+        ax.errorbar(range(len(values)), effect, yerr=upper - effect, fmt="o", color=_BLUE)
+        name_ticks(ax.xaxis, values.tolist(), max_ticks=_MAX_LEVELS_NAMED, rotation=90)
+    ax.axhline(0, **_REFERENCE_LINE)
 
 
 def plot_comparison(posterior: Posterior, reference: Posterior) -> Figure:
@@ -284,28 +265,44 @@ def plot_comparison(posterior: Posterior, reference: Posterior) -> Figure:
     matplotlib.figure.Figure
     """
     check_same_names(posterior, reference)
-    names = [fit.method.upper() for fit in (reference, posterior)]
-    names = names if names[0] != names[1] else ["reference", "posterior"]
-    figure, axes = plt.subplots(1, 2, figsize=(8, 4), layout="constrained")
-    stds = [method_std(fit_of(fit))[:, : fit.coef.shape[1]] for fit in (reference, posterior)]
-    varies = (stds[0] > 0) & (stds[1] > 0)
-    pairs = {"coef": [reference.coef, posterior.coef], "coef_std": stds}
-    for ax, (attribute, pair) in zip(axes, pairs.items(), strict=True):
-        x, y = (values[varies] for values in pair)
-        ax.scatter(x, y, s=12, alpha=0.6, linewidths=0, color=_NEGATIVE)
-        if attribute == "coef_std" and len(x) and np.ptp(np.log10([x, y])) > 1.5:
-            ax.set(xscale="log", yscale="log")
-        ends = [min(ax.get_xlim()[0], ax.get_ylim()[0]), max(ax.get_xlim()[1], ax.get_ylim()[1])]
-        if attribute == "coef_std" and ax.get_xscale() == "linear":
-            ends[0] = 0
-        ax.plot(ends, ends, color="0.6", linewidth=0.8, zorder=0)
-        title = "mean of each weight" if attribute == "coef" else "its standard deviation"
-        ax.set(xlabel=names[0], ylabel=names[1], xlim=ends, ylim=ends, title=title, aspect="equal")
+    reference_std = _std_by_method(reference)
+    posterior_std = _std_by_method(posterior)
+    is_uncertain = (reference_std > 0) & (posterior_std > 0)
+    means = np.array([reference.coef[is_uncertain], posterior.coef[is_uncertain]])
+    stds = np.array([reference_std[is_uncertain], posterior_std[is_uncertain]])
+
+    figure, (mean_ax, std_ax) = plt.subplots(1, 2, figsize=(8, 4), layout="constrained")
+    for ax, (x, y) in [(mean_ax, means), (std_ax, stds)]:
+        ax.scatter(x, y, s=12, alpha=0.6, linewidths=0, color=_BLUE)
+    needs_log_axes = stds.size > 0 and np.ptp(np.log10(stds)) > _MAX_DECADES_ON_LINEAR_AXES
+    if needs_log_axes:
+        std_ax.set(xscale="log", yscale="log")
+    _draw_diagonal(mean_ax, from_zero=False)
+    _draw_diagonal(std_ax, from_zero=not needs_log_axes)
+
+    if reference.method == posterior.method:
+        axis_labels = {"xlabel": "reference", "ylabel": "posterior"}
+    else:
+        axis_labels = {"xlabel": reference.method.upper(), "ylabel": posterior.method.upper()}
+    mean_ax.set(title="mean of each weight", **axis_labels)
+    std_ax.set(title="its standard deviation", **axis_labels)
     return figure
 
 
-def _axes(ax: Axes | None, width: float, height: float) -> Axes:
-    return ax or plt.subplots(figsize=(width, height), layout="constrained")[1]
+def _std_by_method(posterior: Posterior) -> np.ndarray:
+    """Give the standard deviations of ``coef`` as the method found them, before any widening."""
+    n_features = posterior.coef.shape[1]
+    return method_std(fit_of(posterior))[:, :n_features]
+
+
+def _draw_diagonal(ax: Axes, *, from_zero: bool) -> None:
+    """Give both axes the same limits and scale, and draw the line of equality."""
+    left, right = ax.get_xlim()
+    bottom, top = ax.get_ylim()
+    start = 0 if from_zero else min(left, bottom)
+    limits = (start, max(right, top))
+    ax.plot(limits, limits, **_REFERENCE_LINE)
+    ax.set(xlim=limits, ylim=limits, aspect="equal")
 
 
 def plot_hinton(
@@ -328,12 +325,16 @@ def plot_hinton(
     """
     matrix = np.atleast_2d(weights.coef if isinstance(weights, Posterior) else weights)
     n_tasks, n_features = matrix.shape
-    ax = _axes(ax, min(1.5 + 0.2 * n_features, 12), min(1.2 + 0.2 * n_tasks, 12))
-    half = np.sqrt(np.abs(matrix) / (largest or np.abs(matrix).max() or 1)).clip(max=1) * 0.48
-    centres = np.indices(matrix.shape)[::-1].reshape(2, -1).T
+    ax = ax or _new_axes(width=min(1.5 + 0.2 * n_features, 12), height=min(1.2 + 0.2 * n_tasks, 12))
+
+    sizes = np.abs(matrix).ravel()
+    full_size = largest or sizes.max() or 1
+    half_sides = _MAX_HALF_SIDE * np.sqrt(sizes / full_size).clip(max=1)
+    task_of_cell, feature_of_cell = np.indices(matrix.shape)
+    centres = np.column_stack([feature_of_cell.ravel(), task_of_cell.ravel()])
     corners = np.array([[-1, -1], [-1, 1], [1, 1], [1, -1]])
-    squares = centres[:, None] + half.reshape(-1, 1, 1) * corners
-    colors = np.where(matrix.ravel() > 0, _POSITIVE, _NEGATIVE)
+    squares = centres[:, None, :] + half_sides[:, None, None] * corners  # (cells, 4, 2)
+    colors = np.where(matrix.ravel() > 0, _RED, _BLUE)
     ax.add_collection(PolyCollection(list(squares), facecolors=colors, linewidths=0))
     ax.set(xlim=(-0.6, n_features - 0.4), ylim=(n_tasks - 0.4, -0.6), aspect="equal")
     if isinstance(weights, Posterior):
@@ -358,7 +359,7 @@ def plot_task_correlation(posterior: Posterior | np.ndarray, *, ax: Axes | None 
     """
     matrix = posterior.task_correlation if isinstance(posterior, Posterior) else posterior
     side = min(3.2 + 0.15 * len(matrix), 9)
-    ax = _axes(ax, side + 1, side)
+    ax = ax or _new_axes(width=side + 1, height=side)
     image = ax.imshow(matrix, cmap="RdBu_r", vmin=-1, vmax=1, interpolation="nearest")
     ax.figure.colorbar(image, ax=ax, shrink=0.8, label="correlation of weights")
     ax.locator_params(integer=True)
@@ -388,44 +389,38 @@ def plot_network(
     -------
     matplotlib.axes.Axes
     """
-    partial = posterior.network(of).to_numpy()
-    side = min(4 + 0.06 * len(partial), 9)
-    ax = _axes(ax, side, side)
-    angles = np.pi / 2 - np.linspace(0, 2 * np.pi, len(partial), endpoint=False)
-    places = np.column_stack([np.cos(angles), np.sin(angles)])
-    pairs = np.argwhere(np.triu(np.abs(partial) > threshold, 1))
-    links = partial[*pairs.T]
-    colors = np.where(links > 0, _POSITIVE, _NEGATIVE)
-    ax.add_collection(
-        LineCollection(list(places[pairs]), colors=colors, linewidths=7 * np.abs(links))
-    )
-    ax.scatter(places[:, 0], places[:, 1], s=50, color="white", edgecolors="black", zorder=3)
-    for name, (x, y) in zip(posterior.task_names, places, strict=True):
-        turn = np.degrees(np.arctan(y / x)) if len(partial) > 16 else 0
-        style: dict[str, Any] = {"ha": "left" if x > 0 else "right", "va": "center", "fontsize": 9}
-        ax.text(1.1 * x, 1.1 * y, plain_label(name), rotation=turn, rotation_mode="anchor", **style)
-    ax.set(
-        xlim=(-1.4, 1.4),
-        ylim=(-1.4, 1.4),
-        aspect="equal",
-        title=f"Direct links between the tasks' {of}",
-    )
+    partial_correlation = posterior.network(of).to_numpy()
+    n_tasks = len(partial_correlation)
+    side = min(4 + 0.06 * n_tasks, 9)
+    ax = ax or _new_axes(width=side, height=side)
+
+    # The tasks go clockwise from the top of the unit circle.
+    angles = np.pi / 2 - np.linspace(0, 2 * np.pi, n_tasks, endpoint=False)
+    nodes = np.column_stack([np.cos(angles), np.sin(angles)])
+
+    linked_pairs = np.argwhere(np.triu(np.abs(partial_correlation) > threshold, k=1))
+    links = partial_correlation[linked_pairs[:, 0], linked_pairs[:, 1]]
+    colors = np.where(links > 0, _RED, _BLUE)
+    lines = LineCollection(list(nodes[linked_pairs]), colors=colors, linewidths=7 * np.abs(links))
+    ax.add_collection(lines)
+
+    ax.scatter(nodes[:, 0], nodes[:, 1], s=50, color="white", edgecolors="black", zorder=3)
+    has_radial_names = n_tasks > _MAX_TASKS_WITH_HORIZONTAL_NAMES
+    for name, (x, y) in zip(posterior.task_names, nodes, strict=True):
+        ax.text(
+            1.1 * x,
+            1.1 * y,
+            plain_label(name),
+            rotation=np.degrees(np.arctan(y / x)) if has_radial_names else 0,
+            rotation_mode="anchor",
+            horizontalalignment="left" if x > 0 else "right",
+            verticalalignment="center",
+            fontsize=9,
+        )
+    ax.set(xlim=(-1.4, 1.4), ylim=(-1.4, 1.4), aspect="equal")
+    ax.set_title(f"Direct links between the tasks' {of}")
     ax.set_axis_off()
     return ax
-
-
-def _along_the_genome(ax: Axes, variants: Variants) -> np.ndarray:
-    """Each variant's place, with the chromosomes end to end, named, and every other one shaded."""
-    codes, names = pd.factorize(np.array(variants.chromosomes, object))
-    lengths = np.zeros(len(names))
-    np.maximum.at(lengths, codes, variants.positions + 1)
-    starts = lengths.cumsum() - lengths
-    for start, length in zip(starts[1::2], lengths[1::2], strict=True):
-        ax.axvspan(start, start + length, color="0.95", zorder=0)
-    step = 1 + len(names) // 40
-    ax.set_xticks((starts + lengths / 2)[::step], list(map(plain_label, names[::step])), fontsize=8)
-    ax.set(xlabel="chromosome", xlim=(0, lengths.sum()))
-    return starts[codes] + variants.positions
 
 
 def plot_signals(posterior: Posterior, *, coverage: float = 0.95, ax: Axes | None = None) -> Axes:
@@ -434,9 +429,9 @@ def plot_signals(posterior: Posterior, *, coverage: float = 0.95, ax: Axes | Non
     Parameters
     ----------
     posterior
-        From any method.
+        A fit by any method.
     coverage
-        That of :meth:`~sbmtl.Posterior.signals`.
+        The least probability of a set, as for :meth:`~sbmtl.Posterior.signals`.
     ax
         Where to draw; by default a new figure.
 
@@ -444,32 +439,70 @@ def plot_signals(posterior: Posterior, *, coverage: float = 0.95, ax: Axes | Non
     -------
     matplotlib.axes.Axes
     """
-    fit, pip, names = fit_of(posterior), posterior.pip, posterior.feature_names
-    ax = _axes(ax, 9, 3.4)
-    shrunk = np.flatnonzero(fit.preprocessing.group_of_feature[: len(pip)] >= 0)
-    places = np.arange(len(pip), dtype=float)
-    if (variants := fit.schema.variants) is not None:
-        places[: len(variants.positions)] = _along_the_genome(ax, variants)
-        shrunk = shrunk[pip[shrunk] > 0]
+    fit = fit_of(posterior)
+    pip = posterior.pip
+    names = posterior.feature_names
+    ax = ax or _new_axes(width=9, height=3.4)
+
+    is_shown = fit.preprocessing.group_of_feature[: len(pip)] >= 0  # a covariate's group is −1
+    positions = np.arange(len(pip), dtype=float)
+    variants = fit.schema.variants
+    if variants is None:
+        name_ticks(ax.xaxis, names, max_ticks=_MAX_FEATURES_NAMED, rotation=90)
     else:
-        name_ticks(ax.xaxis, names, most=30, rotation=90)
-    ax.scatter(places[shrunk], pip[shrunk], s=10, color="0.65", linewidths=0)
+        positions[: len(variants.positions)] = _lay_out_genome(ax, variants)
+        is_shown &= pip > 0
+    ax.scatter(positions[is_shown], pip[is_shown], s=10, color="0.65", linewidths=0)
+
     signals = own_signals(fit, coverage) if has_signals(fit) else []
-    for number, (features, *_) in enumerate(signals):
-        more = f" and {len(features) - 1} more" if len(features) > 1 else ""
+    for number, signal in enumerate(signals):
+        n_cycles, color_index = divmod(number, len(_SIGNAL_COLORS))
         ax.scatter(
-            places[features],
-            pip[features],
+            positions[signal.features],
+            pip[signal.features],
             s=30,
-            color=_SET_COLORS[number % len(_SET_COLORS)],
-            marker="o^sD"[number // len(_SET_COLORS) % 4],
-            label=f"{number}: {plain_label(names[features[0]])}{more}",
+            color=_SIGNAL_COLORS[color_index],
+            marker=_SIGNAL_MARKERS[n_cycles % len(_SIGNAL_MARKERS)],
+            label=f"{number}: {_signal_label(signal, names)}",
         )
     if signals:
-        shown = (part[:_MOST_SETS_NAMED] for part in ax.get_legend_handles_labels())
-        ax.legend(*shown, title="signal", fontsize=8, loc="upper left", bbox_to_anchor=(1, 1))
+        handles, labels = ax.get_legend_handles_labels()
+        ax.legend(
+            handles[:_MAX_SIGNALS_NAMED],
+            labels[:_MAX_SIGNALS_NAMED],
+            title="signal",
+            fontsize=8,
+            loc="upper left",
+            bbox_to_anchor=(1, 1),
+        )
     ax.set(ylabel="inclusion probability", ylim=(-0.03, 1.03))
     return ax
+
+
+def _signal_label(signal: Signal, feature_names: Sequence[str]) -> str:
+    """Name a signal by its likeliest feature."""
+    likeliest = plain_label(feature_names[signal.features[0]])
+    n_others = len(signal.features) - 1
+    return f"{likeliest} and {n_others} more" if n_others else likeliest
+
+
+def _lay_out_genome(ax: Axes, variants: Variants) -> np.ndarray:
+    """Lay the chromosomes end to end along the x axis, and give each variant's position on it.
+
+    The chromosomes are named, and every second one is shaded.
+    """
+    chromosome_of_variant, names = pd.factorize(np.array(variants.chromosomes, dtype=object))
+    lengths = np.zeros(len(names))
+    np.maximum.at(lengths, chromosome_of_variant, variants.positions + 1)
+    starts = lengths.cumsum() - lengths
+    for start, length in zip(starts[1::2], lengths[1::2], strict=True):
+        ax.axvspan(start, start + length, color="0.95", zorder=0)
+
+    stride = 1 + len(names) // _MAX_CHROMOSOMES_NAMED
+    centres = starts + lengths / 2
+    ax.set_xticks(centres[::stride], [plain_label(name) for name in names[::stride]], fontsize=8)
+    ax.set(xlabel="chromosome", xlim=(0, lengths.sum()))
+    return starts[chromosome_of_variant] + variants.positions
 
 
 def plot_bound(posteriors: Posteriors, *, ax: Axes | None = None) -> Axes:
@@ -478,7 +511,7 @@ def plot_bound(posteriors: Posteriors, *, ax: Axes | None = None) -> Axes:
     Parameters
     ----------
     posteriors
-        One from :func:`~sbmtl.fit_vi`, or a dict of them by label.
+        A posterior from :func:`~sbmtl.fit_vi`, or a dict of them by label.
     ax
         Where to draw; by default a new figure.
 
@@ -486,9 +519,40 @@ def plot_bound(posteriors: Posteriors, *, ax: Axes | None = None) -> Axes:
     -------
     matplotlib.axes.Axes
     """
-    ax = _axes(ax, 6, 3.2)
-    for label, fit in _labelled(posteriors).items():
-        ax.plot(np.arange(1, len(fit.elbo) + 1), fit.elbo, label=plain_label(label))
+    ax = ax or _new_axes(width=6, height=3.2)
+    for label, posterior in _by_label(posteriors).items():
+        sweeps = np.arange(1, len(posterior.elbo) + 1)
+        ax.plot(sweeps, posterior.elbo, label=plain_label(label))
     ax.set(xlabel="sweep", ylabel="ELBO", xscale="log")
     ax.legend()
     return ax
+
+
+def _new_axes(*, width: float, height: float) -> Axes:
+    """Make a figure of this size in inches, and give its axes."""
+    _, ax = plt.subplots(figsize=(width, height), layout="constrained")
+    return ax
+
+
+def _by_label(posteriors: Posteriors) -> dict[str, Posterior]:
+    """Give the posteriors by their labels. A single one is labelled with its method."""
+    if isinstance(posteriors, Posterior):
+        return {posteriors.method: posteriors}
+    return dict(posteriors)
+
+
+def _draws_of(posterior: Posterior, variable: str) -> np.ndarray:
+    """Give the draws of a variable, (chain, draw, ...)."""
+    return posterior.to_arviz()["posterior"][variable].data
+
+
+def _positions_to_show(
+    names: Sequence[object], requested: Sequence[object] | None, sizes: np.ndarray, max_count: int
+) -> np.ndarray:
+    """Give the positions of the requested names, or by default those of the largest sizes."""
+    if requested is None:
+        return positions_of_largest(sizes, max_count)
+    unknown = [name for name in requested if name not in names]
+    if unknown:
+        raise ValueError(f"{listed(unknown)} is not among {listed(names)}.")
+    return np.array([names.index(name) for name in requested])

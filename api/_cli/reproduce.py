@@ -1,7 +1,12 @@
-"""The paper's experiments, with the paper's guide, beside its published numbers."""
+"""This module repeats the paper's experiments with the paper's guide, beside its published numbers.
 
+Figure 2 is a simulated regression. Table 1 and Figure 3 are multi-label classifications.
+"""
+
+import itertools
 import warnings
 from argparse import Namespace
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +19,36 @@ import sbmtl
 
 from .. import plots, priors
 from .._files.table import write_csv
-from ..datasets import paper_simulation
-from .main import say
-from .multilabel import BASELINES, METRICS, load_multilabel, scores
+from ..datasets import Simulation, paper_simulation
+from .console import Console, say
+from .multilabel import BASELINES, METRICS, MultiLabelData, load_multilabel, score_labels
 
-_PRIORS = {"Laplace": priors.Laplace(), "Student-t": priors.StudentT(), "ARD": priors.ARD()}
-_SIMULATED = sbmtl.Model(priors.StudentT(), rank=1, noise="shared")
-_RANK, _OTHER_RANKS = 10, (0, 1, 3)
-_PUBLISHED = {  # Table 1: accuracy and AUC
+# The simulation of Figure 2 is repeated as often as in the paper.
+_SIMULATION_REPEATS = 25
+_SIMULATION_MODEL = sbmtl.Model(priors.StudentT(), rank=1, noise="shared")
+_SIMULATION_TRAINING_SIZES = range(20, 101, 10)
+_SIMULATION_TEST_ROWS = 10_000
+# The paper does not say how many features were active, so each result is given for two numbers.
+_ACTIVE_COUNTS_FOR_ERRORS = (10, 25)
+_ACTIVE_COUNTS_FOR_STRUCTURE = (25, 15)
+# The recovery of the structure is measured with this many rows, and pictured with fewer.
+_ROWS_FOR_STRUCTURE = 100
+_ROWS_FOR_PICTURE = 60
+
+# A classification is slower than the simulation, so it is repeated less often.
+_CLASSIFICATION_REPEATS = 5
+_CLASSIFICATION_PRIORS = {
+    "Laplace": priors.Laplace(),
+    "Student-t": priors.StudentT(),
+    "ARD": priors.ARD(),
+}
+# This is the rank K of the task covariance. Table 1 also tries the lower ones, under Student-t.
+_CLASSIFICATION_RANK = 10
+_LOWER_RANKS = (0, 1, 3)
+_SCENE_TRAINING_SIZES = (100, 200, 400, 600, 800, 1000)
+
+# These are the accuracy and the AUC that the paper's Table 1 gives.
+_PUBLISHED_SCORES = {
     "yeast": {
         "Laplace": (0.7987, 0.8349),
         "Student-t": (0.7988, 0.8349),
@@ -39,161 +66,239 @@ _PUBLISHED = {  # Table 1: accuracy and AUC
 }
 
 
-def _show(title: str, table: pd.DataFrame) -> None:
-    print(title, table.to_string(float_format="{:.4f}".format, na_rep=""), "", sep="\n")
+def reproduce(arguments: Namespace, console: Console) -> None:
+    """Run an experiment, print its tables, and write its results and any figure to a folder."""
+    if arguments.repeats is not None and arguments.repeats < 1:
+        raise ValueError(f"--repeats must be at least 1; got {arguments.repeats}.")
+    folder = Path(arguments.out)
+    folder.mkdir(parents=True, exist_ok=True)
+
+    experiments = {"figure2": _figure_2, "table1": _table_1, "figure3": _figure_3}
+    table, figure = experiments[arguments.experiment](arguments)
+
+    stem = folder / arguments.experiment
+    write_csv(table, f"{stem}.csv")
+    if figure is None:
+        say(f"Wrote {stem}.csv.")
+    else:
+        figure.savefig(f"{stem}.png", dpi=100)
+        say(f"Wrote {stem}.csv and .png.")
 
 
-def _fit_paper(model: sbmtl.Model, X: Any, Y: Any) -> sbmtl.Posterior:
-    """The experiments report what the paper's guide does, collapsed or not."""
+def _fit_with_papers_guide(model: sbmtl.Model, X: np.ndarray, Y: np.ndarray) -> sbmtl.Posterior:
+    """Fit without a warning of collapse, since the experiments report the guide as it is."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The guide 'paper' has collapsed")
         return sbmtl.fit_vi(model, X, Y, guide="paper", progress=False)
 
 
-def fit_labels(prior: priors.Prior, X: Any, Y: Any, rank: int = _RANK) -> sbmtl.Posterior:
-    """Fit the paper's multi-label model, as its Table 1 and Figure 3 do."""
-    return _fit_paper(sbmtl.Model(prior, rank=rank, likelihood="probit"), X, Y)
+def _with_progress_bar[Item](items: Sequence[Item], name: str | None = None) -> Iterable[Item]:
+    """Iterate with a progress bar that shows only on a terminal, and then disappears."""
+    return tqdm(items, desc=name, leave=False, disable=None)
 
 
-def _simulation_errors(n_active: int, repeats: int) -> pd.DataFrame:
-    rows = []
-    for n_rows, seed in tqdm(
-        [(n, s) for n in range(20, 101, 10) for s in range(repeats)], leave=False, disable=None
-    ):
-        truth = paper_simulation(n_rows, n_active=n_active, n_test=10_000, seed=seed)
-        predictions = {
-            "sbmtl": _fit_paper(_SIMULATED, truth.X, truth.Y).predict(truth.X_test),
-            "least squares": truth.X_test @ np.linalg.lstsq(truth.X, truth.Y)[0],
-            "true W": truth.X_test @ truth.coef.T,
-        }
-        rows.append(
-            {"rows": n_rows} | {k: np.mean((v - truth.Y_test) ** 2) for k, v in predictions.items()}
-        )
-    return pd.DataFrame(rows).groupby("rows").mean()
+def _print_table(title: str, table: pd.DataFrame) -> None:
+    print(title)
+    print(table.to_string(float_format="{:.4f}".format, na_rep=""))
+    print()
 
 
-def _structure_recovery(repeats: int) -> pd.DataFrame:
-    rows, pairs = [], np.triu_indices(5, 1)
-    for guide, n_active in [("paper", 25), ("paper", 15), ("joint", 25), ("joint", 15)]:
-        for seed in range(repeats):
-            truth = paper_simulation(100, n_active=n_active, seed=seed)
-            fit = sbmtl.fit_vi(_SIMULATED, truth.X, truth.Y, guide=guide)
-            found = fit.task_correlation[pairs]
-            rows.append(
-                {
-                    "guide": guide,
-                    "active": n_active,
-                    "active rank first": fit.relevance[truth.active].min()
-                    > fit.relevance[~truth.active].max(),
-                    "right signs": np.mean(found * truth.task_covariance[pairs] > 0),
-                    "mean correlation": np.abs(found).mean(),
-                }
-            )
-    return pd.DataFrame(rows).groupby(["guide", "active"], sort=False).mean()
+# Figure 2: the simulation.
 
 
-def _figure2(arguments: Namespace) -> tuple[pd.DataFrame, Figure]:
-    # The paper does not say how many features were active.
-    errors = {n: _simulation_errors(n, arguments.repeats or 25) for n in (10, 25)}
-    for n_active, table in errors.items():
-        _show(f"Mean squared test error, {n_active} active features", table)
-    _show(
-        "Structure at 100 rows (true correlation 0.9)", _structure_recovery(arguments.repeats or 25)
-    )
-    truth = paper_simulation(60)
-    fit = _fit_paper(_SIMULATED, truth.X, truth.Y)
-    figure = Figure(figsize=(11, 9), layout="constrained")
-    axes = figure.subplot_mosaic("eeab;eess;WWWW;LLLL;TTTT", height_ratios=[1.5, 1.3, 1, 1, 1])
-    errors[10].plot(ax=axes["e"], logy=True, marker="o", title="10 active features")
-    axes["e"].set(xlabel="training rows", ylabel="squared test error")
-    plots.plot_task_correlation(fit.task_correlation, ax=axes["a"]).set_title("estimated")
-    plots.plot_task_correlation(truth.task_covariance, ax=axes["b"]).set_title("true")
-    axes["s"].bar(range(50), fit.relevance, color=np.where(truth.active, "C0", "C3"))
-    axes["s"].plot(np.flatnonzero(~truth.active), np.zeros(25), "x", color="C3", label="truly zero")
-    axes["s"].set(xlabel="feature (25 active, 60 rows)", ylabel="relevance")
-    axes["s"].legend()
-    estimates = {
-        "sbmtl": fit.coef,
-        "least squares": np.linalg.lstsq(truth.X, truth.Y)[0].T,
-        "true": truth.coef,
+def _figure_2(arguments: Namespace) -> tuple[pd.DataFrame, Figure]:
+    """Measure the test error against the number of rows, and the recovery of the structure."""
+    n_repeats = arguments.repeats or _SIMULATION_REPEATS
+    errors = {
+        n_active: _simulation_errors(n_active, n_repeats) for n_active in _ACTIVE_COUNTS_FOR_ERRORS
     }
-    for key, (name, coef) in zip("WLT", estimates.items(), strict=True):
-        plots.plot_hinton(coef, ax=axes[key], largest=np.abs(truth.coef).max()).set_title(
-            f"W, {name}"
-        )
+    for n_active, table in errors.items():
+        _print_table(f"Mean squared test error, {n_active} active features", table)
+    _print_table(
+        f"Structure at {_ROWS_FOR_STRUCTURE} rows (true correlation 0.9)",
+        _structure_recovery(n_repeats),
+    )
+    n_active_drawn = _ACTIVE_COUNTS_FOR_ERRORS[0]
+    figure = _draw_figure_2(errors[n_active_drawn], n_active_drawn)
     return pd.concat(errors, names=["active"]).reset_index(), figure
 
 
-def _compete(X: Any, Y: Any, train: Any, test: Any, other_ranks: tuple[int, ...] = ()) -> list[Any]:
-    """Scores of the three priors and the baselines on one split."""
-    entries = [(name, prior, _RANK) for name, prior in _PRIORS.items()]
-    entries += [(f"Student-t, K = {rank}", priors.StudentT(), rank) for rank in other_ranks]
-    predictions = {
-        name: fit_labels(prior, X[train], Y[train], rank).predict(X[test])
-        for name, prior, rank in entries
+def _least_squares_weights(data: Simulation) -> np.ndarray:
+    """Give the least-squares estimate of W, P×D."""
+    return np.linalg.lstsq(data.X, data.Y)[0].T
+
+
+def _simulation_errors(n_active: int, n_repeats: int) -> pd.DataFrame:
+    """Tabulate each estimate's mean squared test error, by the number of training rows."""
+    results = []
+    runs = list(itertools.product(_SIMULATION_TRAINING_SIZES, range(n_repeats)))
+    for n_rows, seed in _with_progress_bar(runs):
+        data = paper_simulation(n_rows, n_active=n_active, n_test=_SIMULATION_TEST_ROWS, seed=seed)
+        posterior = _fit_with_papers_guide(_SIMULATION_MODEL, data.X, data.Y)
+        predictions = {
+            "sbmtl": posterior.predict(data.X_test),
+            "least squares": data.X_test @ _least_squares_weights(data).T,
+            "true W": data.X_test @ data.coef.T,
+        }
+        errors = {
+            name: np.mean((predicted - data.Y_test) ** 2) for name, predicted in predictions.items()
+        }
+        results.append({"rows": n_rows} | errors)
+    return pd.DataFrame(results).groupby("rows").mean()
+
+
+def _structure_recovery(n_repeats: int) -> pd.DataFrame:
+    """Tabulate how well each guide finds the active features and the tasks' correlations."""
+    results = []
+    runs = itertools.product(("paper", "joint"), _ACTIVE_COUNTS_FOR_STRUCTURE, range(n_repeats))
+    for guide, n_active, seed in runs:
+        data = paper_simulation(_ROWS_FOR_STRUCTURE, n_active=n_active, seed=seed)
+        posterior = sbmtl.fit_vi(_SIMULATION_MODEL, data.X, data.Y, guide=guide)
+        relevance = posterior.relevance
+        task_pairs = np.triu_indices(len(data.coef), k=1)
+        correlations = posterior.task_correlation[task_pairs]
+        results.append(
+            {
+                "guide": guide,
+                "active": n_active,
+                "active rank first": relevance[data.active].min() > relevance[~data.active].max(),
+                "right signs": np.mean(correlations * data.task_covariance[task_pairs] > 0),
+                "mean correlation": np.abs(correlations).mean(),
+            }
+        )
+    return pd.DataFrame(results).groupby(["guide", "active"], sort=False).mean()
+
+
+def _draw_figure_2(errors: pd.DataFrame, n_active: int) -> Figure:
+    """Draw the errors with ``n_active`` active features, and one fit beside its truth."""
+    data = paper_simulation(_ROWS_FOR_PICTURE)
+    posterior = _fit_with_papers_guide(_SIMULATION_MODEL, data.X, data.Y)
+
+    figure = Figure(figsize=(11, 9), layout="constrained")
+    layout: list[Any] = [
+        ["errors", "errors", "estimated correlation", "true correlation"],
+        ["errors", "errors", "relevance", "relevance"],
+        ["W, sbmtl"] * 4,
+        ["W, least squares"] * 4,
+        ["W, true"] * 4,
+    ]
+    axes = figure.subplot_mosaic(layout, height_ratios=[1.5, 1.3, 1, 1, 1])
+
+    errors.plot(ax=axes["errors"], logy=True, marker="o", title=f"{n_active} active features")
+    axes["errors"].set(xlabel="training rows", ylabel="squared test error")
+
+    correlations = {"estimated": posterior.task_correlation, "true": data.task_covariance}
+    for title, correlation in correlations.items():
+        plots.plot_task_correlation(correlation, ax=axes[f"{title} correlation"]).set_title(title)
+
+    ax = axes["relevance"]
+    inactive = np.flatnonzero(~data.active)
+    ax.bar(range(len(data.active)), posterior.relevance, color=np.where(data.active, "C0", "C3"))
+    ax.plot(inactive, np.zeros(len(inactive)), "x", color="C3", label="truly zero")
+    ax.set(xlabel=f"feature ({data.active.sum()} active, {len(data.X)} rows)", ylabel="relevance")
+    ax.legend()
+
+    weights_by_title = {
+        "W, sbmtl": posterior.coef,
+        "W, least squares": _least_squares_weights(data),
+        "W, true": data.coef,
     }
-    predictions |= {
-        name: baseline(X[train], Y[train], X[test]) for name, baseline in BASELINES.items()
-    }
-    return [{"model": name} | scores(Y[test], predicted) for name, predicted in predictions.items()]
+    largest_weight = np.abs(data.coef).max()
+    for title, weights in weights_by_title.items():
+        plots.plot_hinton(weights, ax=axes[title], largest=largest_weight).set_title(title)
+    return figure
 
 
-def _shuffled(mask: np.ndarray) -> np.ndarray:
-    """Scene's rows are sorted by label, which would mislead the baselines' cross-validation."""
-    return np.random.default_rng(0).permutation(np.flatnonzero(mask))
+# Table 1 and Figure 3: multi-label classification.
 
 
-def _table1(arguments: Namespace) -> tuple[pd.DataFrame, None]:
+def fit_labels(
+    prior: priors.Prior, X: np.ndarray, Y: np.ndarray, rank: int = _CLASSIFICATION_RANK
+) -> sbmtl.Posterior:
+    """Fit the paper's multi-label model, as its Table 1 and Figure 3 do."""
+    return _fit_with_papers_guide(sbmtl.Model(prior, rank=rank, likelihood="probit"), X, Y)
+
+
+def _score_models(
+    data: MultiLabelData,
+    training_rows: np.ndarray,
+    is_test: np.ndarray,
+    extra_ranks: Sequence[int] = (),
+) -> list[dict[str, Any]]:
+    """Score the three priors, Student-t at any extra ranks, and the baselines on one split."""
+    X = data.X[training_rows]
+    Y = data.Y[training_rows]
+    X_test = data.X[is_test]
+
+    probabilities = {}
+    for name, prior in _CLASSIFICATION_PRIORS.items():
+        probabilities[name] = fit_labels(prior, X, Y).predict(X_test)
+    for rank in extra_ranks:
+        posterior = fit_labels(priors.StudentT(), X, Y, rank)
+        probabilities[f"Student-t, K = {rank}"] = posterior.predict(X_test)
+    for name, predict_baseline in BASELINES.items():
+        probabilities[name] = predict_baseline(X, Y, X_test)
+    return [
+        {"model": name} | score_labels(data.Y[is_test], predicted)
+        for name, predicted in probabilities.items()
+    ]
+
+
+def _table_1(arguments: Namespace) -> tuple[pd.DataFrame, None]:
+    """Score every model on Yeast and on Scene, beside the paper's scores."""
+    n_random_splits = arguments.repeats or _CLASSIFICATION_REPEATS
     tables = {}
-    for name, published in _PUBLISHED.items():
-        X, Y, standard = load_multilabel(name, arguments.data)
-        splits = [
-            np.random.default_rng(seed).permutation(standard)
-            for seed in range(arguments.repeats or 5)
-        ]
-        runs = [
-            pd.DataFrame(_compete(X, Y, _shuffled(train), ~train, _OTHER_RANKS))
-            for train in tqdm([standard, *splits], desc=name, leave=False, disable=None)
-        ]
-        table = runs[0].set_index("model")
-        random = pd.concat(runs[1:]).groupby("model")
-        for metric in METRICS:
-            mean, spread = random[metric].mean(), random[metric].std(ddof=min(1, len(splits) - 1))
-            table[f"random: {metric}"] = mean.map("{:.4f} ± ".format) + spread.map("{:.4f}".format)
-        tables[name] = table.join(pd.DataFrame(published, ["paper: accuracy", "paper: AUC"]).T)
-        _show(
-            f"{name}, K = {_RANK}: the standard split, {len(splits)} random splits, and the paper",
+    for name, published_scores in _PUBLISHED_SCORES.items():
+        table = _score_on_splits(name, load_multilabel(name, arguments.data), n_random_splits)
+        published = pd.DataFrame(published_scores, index=["paper: accuracy", "paper: AUC"]).T
+        tables[name] = table.join(published)
+        _print_table(
+            f"{name}, K = {_CLASSIFICATION_RANK}: the standard split, "
+            f"{n_random_splits} random splits, and the paper",
             tables[name],
         )
     return pd.concat(tables, names=["data"]).reset_index(), None
 
 
-def _figure3(arguments: Namespace) -> tuple[pd.DataFrame, Figure]:
-    X, Y, standard = load_multilabel("scene", arguments.data)
-    runs = [
-        (n, seed) for n in (100, 200, 400, 600, 800, 1000) for seed in range(arguments.repeats or 5)
+def _score_on_splits(name: str, data: MultiLabelData, n_random_splits: int) -> pd.DataFrame:
+    """Tabulate the scores on the standard split, and over random splits of the same sizes."""
+    random_splits = [
+        np.random.default_rng(seed).permutation(data.is_training) for seed in range(n_random_splits)
     ]
-    rows = []
-    for n_rows, seed in tqdm(runs, leave=False, disable=None):
-        train = np.random.default_rng(seed).choice(np.flatnonzero(standard), n_rows, replace=False)
-        rows += [{"rows": n_rows} | row for row in _compete(X, Y, train, ~standard)]
-    results = pd.DataFrame(rows).groupby(["rows", "model"], sort=False)
+    scores_by_split = []
+    for is_training in _with_progress_bar([data.is_training, *random_splits], name):
+        # Scene's rows are sorted by label, which would mislead the baselines' cross-validation.
+        training_rows = np.random.default_rng(0).permutation(np.flatnonzero(is_training))
+        scores = _score_models(data, training_rows, ~is_training, extra_ranks=_LOWER_RANKS)
+        scores_by_split.append(pd.DataFrame(scores))
+
+    table = scores_by_split[0].set_index("model")
+    random_scores = pd.concat(scores_by_split[1:]).groupby("model")
+    ddof = 1 if n_random_splits > 1 else 0
+    for metric in METRICS:
+        mean = random_scores[metric].mean().map("{:.4f}".format)
+        std = random_scores[metric].std(ddof=ddof).map("{:.4f}".format)
+        table[f"random: {metric}"] = mean + " ± " + std
+    return table
+
+
+def _figure_3(arguments: Namespace) -> tuple[pd.DataFrame, Figure]:
+    """Score every model on Scene's standard test rows, against the number of training rows."""
+    data = load_multilabel("scene", arguments.data)
+    n_repeats = arguments.repeats or _CLASSIFICATION_REPEATS
+    available_rows = np.flatnonzero(data.is_training)
+    results = []
+    runs = list(itertools.product(_SCENE_TRAINING_SIZES, range(n_repeats)))
+    for n_rows, seed in _with_progress_bar(runs):
+        training_rows = np.random.default_rng(seed).choice(available_rows, n_rows, replace=False)
+        for scores in _score_models(data, training_rows, ~data.is_training):
+            results.append({"rows": n_rows} | scores)
+    repeated_scores = pd.DataFrame(results).groupby(["rows", "model"], sort=False)
+
     figure = Figure(figsize=(10, 4), layout="constrained")
-    for ax, metric in zip(figure.subplots(1, 2), METRICS, strict=False):
-        mean, spread = results[metric].mean().unstack(), results[metric].std().unstack().fillna(0)
-        _show(f"Scene, {metric}", mean)
-        mean.plot(ax=ax, yerr=spread, marker="o", capsize=2, xlabel="training rows", ylabel=metric)
-    return results.mean().reset_index(), figure
-
-
-def reproduce(arguments: Namespace) -> None:
-    if arguments.repeats is not None and arguments.repeats < 1:
-        raise ValueError(f"--repeats must be at least 1; got {arguments.repeats}.")
-    run = {"figure2": _figure2, "table1": _table1, "figure3": _figure3}[arguments.experiment]
-    stem = Path(arguments.out) / arguments.experiment
-    stem.parent.mkdir(parents=True, exist_ok=True)
-    table, figure = run(arguments)
-    write_csv(table, f"{stem}.csv")
-    if figure:
-        figure.savefig(f"{stem}.png", dpi=100)
-    say(f"Wrote {stem}.csv{' and .png' if figure else ''}.")
+    for ax, metric in zip(figure.subplots(1, 2), ("accuracy", "micro AUC"), strict=True):
+        mean = repeated_scores[metric].mean().unstack()
+        std = repeated_scores[metric].std().unstack().fillna(0)
+        _print_table(f"Scene, {metric}", mean)
+        mean.plot(ax=ax, yerr=std, marker="o", capsize=2, xlabel="training rows", ylabel=metric)
+    return repeated_scores.mean().reset_index(), figure

@@ -1,1 +1,1 @@
-"""scikit-learn estimators: thin wrappers over ``fit_ep`` and the other methods."""
+"""The scikit-learn estimators, and ``fit_dataset``. They wrap the methods, chosen by name."""

@@ -1,4 +1,4 @@
-"""The estimator of labels and classes."""
+"""This module has the estimator of binary labels and of classes."""
 
 from typing import Any, Self
 
@@ -7,18 +7,19 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from numpy.typing import ArrayLike
 from sklearn.base import ClassifierMixin
 from sklearn.utils import Tags
-from sklearn.utils.validation import check_is_fitted
 
 from ..inference.data.tables import Table
-from ..inference.public import fit_of
 from .base import SparseMultiTask
 
 
-class LabelPair(NDArrayOperatorsMixin):
-    """An array of (negative, positive), or of classes, in all but its type."""
+class ColumnClasses(NDArrayOperatorsMixin):
+    """One column's labels, (negative, positive), or its classes, as an array in all but type.
 
-    def __init__(self, pair: tuple[object, ...]):
-        self._array = np.array(pair)
+    Tools such as ``partial_dependence`` refuse a classifier whose ``classes_`` holds true arrays.
+    """
+
+    def __init__(self, classes: tuple[object, ...]):
+        self._array = np.array(classes)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self._array, dtype, copy=copy)
@@ -38,7 +39,9 @@ class LabelPair(NDArrayOperatorsMixin):
         return repr(self._array)
 
 
-class LabelPairs(list[LabelPair]):
+class ClassesByColumn(list[ColumnClasses]):
+    """The ``classes_`` of several columns, with the ``shape`` that scikit-learn's tools read."""
+
     @property
     def shape(self) -> tuple[int, int]:
         return len(self), 2
@@ -52,14 +55,14 @@ class SparseMultiTaskClassifier(ClassifierMixin, SparseMultiTask):
     method, prior, rank, groups, covariates, task_specific
         As for :class:`SparseMultiTaskRegressor`, whose fitted attributes it has too.
     max_iter, tol, random_state, verbose, backend, impute, smooth, random_effects
-        Likewise.
+        As for :class:`SparseMultiTaskRegressor`.
 
     Attributes
     ----------
     classes_
-        The (negative, positive) labels of each column, or its classes; for a vector ``y``, its
-        labels sorted, as scikit-learn needs them. ``posterior_.classes`` has the positive one last.
-        A column with three or more classes has a row of ``coef_`` for each.
+        The (negative, positive) labels of each column, or its classes. For a vector ``y``, the
+        labels are sorted, as scikit-learn needs them, whereas ``posterior_.classes`` has the
+        positive label last. A column with three or more classes has a row of ``coef_`` for each.
 
     Examples
     --------
@@ -74,19 +77,20 @@ class SparseMultiTaskClassifier(ClassifierMixin, SparseMultiTask):
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
-        tags.classifier_tags.multi_label, tags.classifier_tags.multi_class = True, True
+        tags.classifier_tags.multi_label = True
+        tags.classifier_tags.multi_class = True
         return tags
 
     def fit(self, X: Table, y: Table, sample_weight: Table = None) -> Self:
-        """Fit afresh.
+        """Fit the model, and forget any earlier fit.
 
         Parameters
         ----------
         X
             N×D features: an array, a sparse matrix, a data frame or a Dask collection.
         y
-            N×P labels, or a vector: any two values per column, the greater being positive, or up
-            to 100 classes. NaN is missing.
+            N×P labels, or a vector. A column has any two values, of which the greater is positive,
+            or up to 100 classes. NaN is missing.
         sample_weight
             How much each row counts. The weights are frequencies where chance could make rows
             equal, as in a table of counts. Otherwise they are scaled to a mean of 1.
@@ -95,17 +99,16 @@ class SparseMultiTaskClassifier(ClassifierMixin, SparseMultiTask):
         -------
         self
         """
-        self._fit(*self._training_data(X, y), sample_weight, "categorical", "auto")
-        pairs = LabelPairs(map(LabelPair, self.posterior_.levels.values()))
-        is_vector = fit_of(self.posterior_).preprocessing.encoding.vector_target
-        self.classes_: Any = np.sort(pairs[0]) if is_vector else pairs
+        X, y = self._check_training_data(X, y, reset=True)
+        self._fit(X, y, sample_weight, likelihood="categorical")
+        classes = ClassesByColumn(map(ColumnClasses, self.posterior_.levels.values()))
+        self.classes_: Any = np.sort(classes[0]) if self._encoding().vector_target else classes
         return self
 
-    def _probabilities(self, X: Table, given: Table) -> list[np.ndarray]:
-        check_is_fitted(self, "posterior_")
-        return list(
-            self.posterior_.predict_levels(self._features(X, reset=False), given=given).values()
-        )
+    def _class_probabilities(self, X: Table, given: Table) -> list[np.ndarray]:
+        """Give an N×classes array for each column of y, in the order of ``posterior_.levels``."""
+        X = self._check_new_features(X)
+        return list(self.posterior_.predict_levels(X, given=given).values())
 
     def predict_proba(self, X: Table, *, given: Table = None) -> Any:
         """Give the probabilities of the labels of new rows.
@@ -113,23 +116,24 @@ class SparseMultiTaskClassifier(ClassifierMixin, SparseMultiTask):
         Parameters
         ----------
         X
-            Features, as in the fit. A frame is matched by name.
+            The features, as in the fit. A frame is matched by name.
         given
-            Labels that are known already, shaped like ``y``, with NaN for the rest.
+            Labels that are known already, shaped like ``y``, with NaN where unknown.
 
         Returns
         -------
         numpy.ndarray
-            That of each positive label, N×P; or for a vector ``y``, those of ``classes_``. If any
-            of several columns has three or more classes, it is a list with such an array for each.
+            The probability of each positive label, N×P. For a vector ``y``, the probabilities of
+            ``classes_``. If any of several columns has three or more classes, a list with an array
+            of class probabilities for each column.
         """
-        by_column = self._probabilities(X, given)
-        if fit_of(self.posterior_).preprocessing.encoding.vector_target:
+        by_column = self._class_probabilities(X, given)
+        if self._encoding().vector_target:
             (levels,) = self.posterior_.levels.values()
             return by_column[0][:, np.argsort(levels, kind="stable")]
-        if any(own.shape[1] > 2 for own in by_column):
+        if any(probabilities.shape[1] > 2 for probabilities in by_column):
             return by_column
-        return np.column_stack([own[:, 1] for own in by_column])
+        return np.column_stack([probabilities[:, 1] for probabilities in by_column])
 
     def predict(self, X: Table, *, given: Table = None) -> np.ndarray:
         """Predict the labels of new rows.
@@ -137,21 +141,26 @@ class SparseMultiTaskClassifier(ClassifierMixin, SparseMultiTask):
         Parameters
         ----------
         X
-            Features, as in the fit. A frame is matched by name.
+            The features, as in the fit. A frame is matched by name.
         given
-            Labels that are known already, shaped like ``y``, with NaN for the rest.
+            Labels that are known already, shaped like ``y``, with NaN where unknown.
 
         Returns
         -------
         numpy.ndarray
             The likeliest label of each column, shaped like ``y``.
         """
-        pairs = zip(self._probabilities(X, given), self.posterior_.levels.values(), strict=True)
-        columns = [np.array(levels)[own.argmax(1)] for own, levels in pairs]
-        if fit_of(self.posterior_).preprocessing.encoding.vector_target:
+        by_column = self._class_probabilities(X, given)
+        columns = [
+            np.array(levels)[probabilities.argmax(axis=1)]
+            for levels, probabilities in zip(
+                self.posterior_.levels.values(), by_column, strict=True
+            )
+        ]
+        if self._encoding().vector_target:
             return columns[0]
-        is_mixed = len({column.dtype.kind for column in columns}) > 1
-        return np.array(columns, object if is_mixed else None).T
+        has_mixed_types = len({column.dtype.kind for column in columns}) > 1
+        return np.array(columns, dtype=object if has_mixed_types else None).T
 
     def score(self, X: Table, y: Table, sample_weight: ArrayLike | None = None) -> float:
         """Score the predictions of some rows.
@@ -164,15 +173,17 @@ class SparseMultiTaskClassifier(ClassifierMixin, SparseMultiTask):
         Returns
         -------
         float
-            The proportion of labels that are predicted correctly, cell by cell.
+            The proportion of the observed entries of ``y`` that are predicted correctly.
         """
-        targets, probabilities, sample_weights = self._scored(X, y, sample_weight)
+        targets, probabilities, sample_weights = self._rows_to_score(X, y, sample_weight)
+        is_counted = ~np.isnan(targets)
         is_correct = targets == (probabilities > 0.5)
-        for tasks in fit_of(self.posterior_).preprocessing.encoding.exclusive_tasks:
-            chosen = tasks.start + probabilities[:, tasks].argmax(1)
-            is_right = targets[np.arange(len(targets)), chosen] == 1
-            is_correct[:, tasks], targets[:, tasks[1:]] = False, np.nan  # a column counts once
-            is_correct[:, tasks.start] = is_right
-        return float(
-            (sample_weights @ is_correct).sum() / (sample_weights @ ~np.isnan(targets)).sum()
-        )
+
+        # A column of classes has a task for each class. It counts once, in its first task's place.
+        rows = np.arange(len(targets))
+        for tasks in self._encoding().exclusive_tasks:
+            likeliest_task = tasks.start + probabilities[:, tasks].argmax(axis=1)
+            is_correct[:, tasks.start] = targets[rows, likeliest_task] == 1
+            is_correct[:, tasks[1:]] = False
+            is_counted[:, tasks[1:]] = False
+        return float((sample_weights @ is_correct).sum() / (sample_weights @ is_counted).sum())

@@ -1,4 +1,4 @@
-"""The estimator of continuous targets, counts and ordinal levels."""
+"""This module has the estimator of continuous targets, counts and ordinal levels."""
 
 import dataclasses
 from typing import Any, Self
@@ -20,28 +20,38 @@ from ..inference.methods import METHODS
 from ..models.likelihoods import Gaussian
 from .base import SparseMultiTask
 
-_RESUMABLE_WIDTH = 300
-"""Of [X Y]. Beyond it, keeping the cross-products would swell every fitted estimator."""
+# ``fit`` keeps the cross-products of [X Y] for ``partial_fit`` only up to this many columns. Beyond
+# that, they would swell every fitted estimator.
+_MAX_COLUMNS_FOR_STATISTICS = 300
 
 
-def _resumable(source: Source) -> Statistics | None:
-    """Statistics for ``partial_fit`` to go on from, where they are cheap to keep."""
-    is_plain = set(source.encoding.kinds) == {Gaussian()} and not source.has_missing.any()
-    if len(source.summary.n_missing) > _RESUMABLE_WIDTH or not is_plain or source.encoding.terms:
+def _statistics_to_keep(source: Source | None) -> Statistics | None:
+    """Give sufficient statistics for ``partial_fit``, if they exist and are cheap to keep."""
+    if source is None:
+        return None
+    encoding = source.encoding
+    n_columns = len(source.summary.n_missing)
+    if n_columns > _MAX_COLUMNS_FOR_STATISTICS:
+        return None
+    is_gaussian = set(encoding.kinds) == {Gaussian()}
+    if not is_gaussian or source.has_missing.any() or encoding.terms:
         return None
     if source.summary.scatter is None and source.rows is not None:
-        return statistics_of_rows(source.encoding, source.rows, source.weight_factor)
-    return statistics_of_summary(source.encoding, source.summary, source.weight_factor)
+        return statistics_of_rows(encoding, source.rows, source.weight_factor)
+    return statistics_of_summary(encoding, source.summary, source.weight_factor)
 
 
-def _can_resume(estimator: SparseMultiTask) -> bool:
-    declared = np.ravel(np.asarray(estimator.get_params()["likelihood"], object))
-    needs_rows = (
-        estimator.impute or estimator.smooth is not False or estimator.random_effects is not None
-    )
-    if needs_rows or any(likelihood not in ("gaussian", Gaussian()) for likelihood in declared):
+def _supports_partial_fit(estimator: "SparseMultiTaskRegressor") -> bool:
+    """Say whether the estimator's model and method can be fitted from statistics alone."""
+    has_terms = estimator.smooth is not False or estimator.random_effects is not None
+    if estimator.impute or has_terms:
         return False
-    return estimator.method not in METHODS or METHODS[estimator.method].takes_statistics
+    likelihoods = np.ravel(np.asarray(estimator.likelihood, dtype=object))
+    if any(likelihood not in ("gaussian", Gaussian()) for likelihood in likelihoods):
+        return False
+    if estimator.method not in METHODS:
+        return True  # this is "auto", or a mistake that the fit will name
+    return METHODS[estimator.method].takes_statistics
 
 
 @dataclasses.dataclass(kw_only=True, eq=False, repr=False)
@@ -65,27 +75,28 @@ class SparseMultiTaskRegressor(RegressorMixin, SparseMultiTask):
         The stopping rule of EP or VI; ``None`` takes the method's default. For a sampler,
         ``max_iter`` is the number of draws per chain, and ``tol`` is not used.
     random_state
-        Seeds the samplers. EP and VI are deterministic.
+        The seed of the samplers. EP and VI are deterministic.
     verbose
-        Show a progress bar on long fits.
+        Whether to show a progress bar on long fits.
     backend
         Where EP runs, as for :func:`fit_ep`. NUTS always runs on JAX, and the others on NumPy.
     impute
         Whether to predict a missing feature from the others, here and in new rows.
     smooth, random_effects, exposure
-        As for :class:`Model`: curves and interactions; subjects or sites; and counts' exposure.
+        As for :class:`Model`. They add curves and interactions, effects of subjects or sites, and
+        the exposure of counts.
     likelihood
-        As for :class:`Model`: for counts, ordinal levels, outliers or limits of detection.
+        As for :class:`Model`. Set it for counts, ordinal levels, outliers or limits of detection.
 
     Attributes
     ----------
     coef_, coef_std_, lfsr_
-        Mean, standard deviation and local false sign rate of each weight, (tasks, features), with
-        categories expanded. A regressor fitted to a vector drops the first axis.
+        The mean, standard deviation and local false sign rate of each weight, (tasks, features),
+        with categories expanded. A regressor fitted to a vector drops the first axis.
     intercept_, task_covariance_, relevance_, converged_, n_iter_
         As on :class:`Posterior`.
     support_
-        Mask of the selected features; see :meth:`Posterior.support`.
+        The mask of the selected features; see :meth:`Posterior.support`.
     feature_importances_
         The root mean square standardised weight of each input column.
     posterior_
@@ -110,14 +121,24 @@ class SparseMultiTaskRegressor(RegressorMixin, SparseMultiTask):
     exposure: str | int | None = None
 
     def _fit_regression(self, X: Table, y: Table, sample_weight: Table) -> Source | None:
-        source = self._fit(X, y, sample_weight, self.likelihood, self.noise)
+        """Fit, and drop the axis of the tasks if the target is a vector, as scikit-learn does."""
+        source = self._fit(
+            X,
+            y,
+            sample_weight,
+            likelihood=self.likelihood,
+            noise=self.noise,
+            exposure=self.exposure,
+        )
         if self.posterior_._is_vector:
-            self.coef_, self.coef_std_, self.lfsr_ = self.coef_[0], self.coef_std_[0], self.lfsr_[0]
+            self.coef_ = self.coef_[0]
+            self.coef_std_ = self.coef_std_[0]
+            self.lfsr_ = self.lfsr_[0]
             self.intercept_ = self.intercept_[0]
         return source
 
     def fit(self, X: Table, y: Table, sample_weight: Table = None) -> Self:
-        """Fit afresh.
+        """Fit the model, and forget any earlier fit.
 
         Parameters
         ----------
@@ -133,11 +154,12 @@ class SparseMultiTaskRegressor(RegressorMixin, SparseMultiTask):
         -------
         self
         """
-        source = self._fit_regression(*self._training_data(X, y), sample_weight)
-        self._statistics = source and _resumable(source)
+        X, y = self._check_training_data(X, y, reset=True)
+        source = self._fit_regression(X, y, sample_weight)
+        self._statistics = _statistics_to_keep(source)
         return self
 
-    @available_if(_can_resume)
+    @available_if(_supports_partial_fit)
     def partial_fit(self, X: Table, y: Table, sample_weight: Table = None) -> Self:
         """Add rows, and refit to all rows so far through their statistics.
 
@@ -151,18 +173,17 @@ class SparseMultiTaskRegressor(RegressorMixin, SparseMultiTask):
         self
         """
         if not hasattr(self, "posterior_"):
-            statistics = Statistics.from_data(
-                *self._training_data(X, y), sample_weight=sample_weight
-            )
+            X, y = self._check_training_data(X, y, reset=True)
+            statistics = Statistics.from_data(X, y, sample_weight=sample_weight)
         elif self._statistics is None:
             raise ValueError(
                 "partial_fit can follow fit only on small data with complete targets. Pass every "
                 "batch to partial_fit, starting from a fresh estimator."
             )
         else:
-            X, y = self._training_data(X, y, reset=False)
+            X, y = self._check_training_data(X, y, reset=False)
             statistics = add_rows(self._statistics, X, y, sample_weight)
-        self._fit_regression(statistics, None, None)
+        self._fit_regression(statistics, y=None, sample_weight=None)
         self._statistics = statistics
         return self
 
@@ -172,20 +193,21 @@ class SparseMultiTaskRegressor(RegressorMixin, SparseMultiTask):
         Parameters
         ----------
         X
-            Features, as in the fit. A frame is matched by name.
+            The features, as in the fit. A frame is matched by name.
         return_std
             Whether to return the standard deviations too.
         given
-            Targets that are measured already, shaped like ``y``, with NaN for the rest.
+            Targets that are measured already, shaped like ``y``, with NaN where unknown.
 
         Returns
         -------
         mean : numpy.ndarray
-            Shaped like ``y``.
+            The predictions, shaped like ``y``.
         std : numpy.ndarray
-            On request: of a new observation, noise included.
+            With ``return_std``, the standard deviation of a new observation, noise included.
         """
-        return self._predict(X, return_std, given)
+        X = self._check_new_features(X)
+        return self.posterior_.predict(X, return_std, given=given)
 
     def score(self, X: Table, y: Table, sample_weight: ArrayLike | None = None) -> float:
         """Score the predictions of some rows.
@@ -202,12 +224,14 @@ class SparseMultiTaskRegressor(RegressorMixin, SparseMultiTask):
         """
         from sklearn.metrics import r2_score
 
-        targets, predicted, sample_weights = self._scored(X, y, sample_weight)
-        scores = [
-            r2_score(targets[seen, p], predicted[seen, p], sample_weight=sample_weights[seen])
-            for p, seen in enumerate(~np.isnan(targets).T)
-            if seen.sum() > 1
-        ]
+        targets, predictions, sample_weights = self._rows_to_score(X, y, sample_weight)
+        scores = []
+        for observed, predicted in zip(targets.T, predictions.T, strict=True):
+            rows = np.flatnonzero(~np.isnan(observed))
+            if len(rows) > 1:
+                scores.append(
+                    r2_score(observed[rows], predicted[rows], sample_weight=sample_weights[rows])
+                )
         if not scores:
             raise ValueError("R² needs a task with at least two observed values.")
         return float(np.mean(scores))

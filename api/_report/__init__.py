@@ -1,1 +1,1 @@
-"""The HTML report."""
+"""The HTML report of a fit, and the held-out scores that it shares with ``sbmtl score``."""

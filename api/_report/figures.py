@@ -1,171 +1,257 @@
-"""The report's pictures, as data URIs. Each stays legible by showing only the leading rows."""
+"""This module draws the report's pictures, each as a PNG in a data URI.
+
+A picture stays legible, however large the fit, by showing only the leading features and tasks.
+Sizes are in inches.
+"""
 
 import base64
 import io
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib import font_manager
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.text import Text
 
 from .. import plots
-from .._labels import leading, name_ticks, plain_label
+from .._labels import name_ticks, names_at, plain_label, positions_of_largest
 from ..inference.posterior.summaries import (
     descending_order,
     own_second_moments,
     standardized_weights,
 )
 from ..inference.public import Posterior, fit_of
-from .scores import LEVELS, HeldOut
+from .scores import INTERVAL_LEVELS, HeldOutScores
 
-MOST_FEATURES, MOST_TASKS, MOST_PANELS, MOST_CURVES = 40, 30, 12, 6
-_MOST_POINTS, _MOST_LINES = 1000, 5000
+# The names on a picture's axes stay legible up to these numbers. The page quotes the first three.
+MAX_FEATURES = 40
+MAX_TASKS = 30
+MAX_PREDICTION_PANELS = 12
+_MAX_CURVES = 6
+_MAX_GROUPS_WITH_INTERVALS = 20
+_MAX_GROUPS_NAMED = 25
+_MAX_TASKS_IN_NETWORK = 120
+_PANELS_PER_ROW = 4
+
+# More marks than these would only cover each other.
+_MAX_POINTS_PER_PANEL = 1000
+_MAX_RELEVANCE_LINES = 5000
+
+# The network leaves out weaker links than this.
+_MIN_PARTIAL_CORRELATION = 0.05
+# Observed labels are spread out by up to this much, so that their points can be told apart.
+_LABEL_JITTER = 0.15
+
+# Each draw of the groups' scales comes with a draw of all the weights, so a large fit gets fewer.
+_MAX_WEIGHTS_DRAWN = 10_000_000
+_MIN_DRAWS_PER_CHAIN = 10
+_MAX_DRAWS_PER_CHAIN = 100
+_N_CHAINS = 4
+
+_DOTS_PER_INCH = 110
+_DIAGONAL_COLOR = "0.7"
 
 
-_MOST_LINKED_TASKS, _LEAST_LINK = 120, 0.05
+def draw_signals(posterior: Posterior) -> str:
+    """Draw the inclusion probabilities, coloured by signal."""
+    figure, ax = _new_figure(width=10, height=3.8)
+    plots.plot_signals(posterior, ax=ax)
+    return _to_data_uri(figure)
 
 
-def _canvas(width: float, height: float, columns: int = 1) -> tuple[Figure, Any]:
+def draw_scales(posterior: Posterior) -> str:
+    """Draw every group's relevance, and the posterior of the leading groups' scales, 1/γ."""
+    relevance = posterior.relevance
+    leading_groups = descending_order(relevance)[:_MAX_GROUPS_WITH_INTERVALS]
+    figure, (relevance_ax, intervals_ax) = _new_figure(
+        width=10, height=2.6 + 0.14 * len(leading_groups), n_panels=2
+    )
+
+    shown = positions_of_largest(relevance, _MAX_RELEVANCE_LINES)
+    linewidth = np.clip(150 / len(relevance), 0.8, 8)
+    relevance_ax.vlines(shown, 0, np.sqrt(relevance[shown]), linewidth=linewidth)
+    relevance_ax.set(ylabel="typical standardised weight", ylim=(0, None))
+    name_ticks(relevance_ax.xaxis, posterior.group_names, max_ticks=_MAX_GROUPS_NAMED, rotation=90)
+
+    if fit_of(posterior).scales is None:
+        intervals_ax.remove()
+    else:
+        _draw_scale_intervals(intervals_ax, posterior, leading_groups)
+    return _to_data_uri(figure)
+
+
+def _draw_scale_intervals(ax: Axes, posterior: Posterior, groups: np.ndarray) -> None:
+    """Draw the median and the 90% interval of each group's scale, from the top down."""
+    n_weights = fit_of(posterior).weights.mean.size
+    affordable_draws = _MAX_WEIGHTS_DRAWN // (_N_CHAINS * n_weights)
+    draws_per_chain = int(np.clip(affordable_draws, _MIN_DRAWS_PER_CHAIN, _MAX_DRAWS_PER_CHAIN))
+    draws = posterior.to_arviz(draws=_N_CHAINS * draws_per_chain)["posterior"]["scale"].data
+    lower, median, upper = np.quantile(draws[..., groups], [0.05, 0.5, 0.95], axis=(0, 1))
+
+    n_groups = len(groups)
+    ax.errorbar(
+        median, range(n_groups), xerr=[median - lower, upper - median], fmt="o", markersize=4
+    )
+    ax.set(xscale="log", xlabel="scale ∝ 1/γ, with 90% interval", ylim=(n_groups - 0.5, -0.5))
+    ax.tick_params(which="minor", labelbottom=False)
+    name_ticks(ax.yaxis, names_at(posterior.group_names, groups))
+
+
+def draw_weights(posterior: Posterior) -> str:
+    """Draw a Hinton diagram of the standardised weights."""
+    fit = fit_of(posterior)
+    features = positions_of_largest(own_second_moments(fit), MAX_FEATURES)
+    tasks = _tasks_with_clearest_effects(posterior)
+    figure, ax = _new_figure(width=3 + 0.19 * len(features), height=2.2 + 0.19 * len(tasks))
+    plots.plot_hinton(standardized_weights(fit)[np.ix_(tasks, features)], ax=ax)
+    name_ticks(ax.xaxis, names_at(posterior.feature_names, features), rotation=90)
+    name_ticks(ax.yaxis, names_at(posterior.task_names, tasks))
+    return _to_data_uri(figure)
+
+
+def draw_curves(posterior: Posterior, curved_features: list[str]) -> str:
+    """Draw the effects of the first of the curved features."""
+    figure = Figure(layout="constrained")
+    plots.plot_effects(posterior, features=curved_features[:_MAX_CURVES], figure=figure)
+    return _to_data_uri(figure)
+
+
+def draw_task_correlation(posterior: Posterior) -> str:
+    """Draw the correlation between the tasks' weights."""
+    tasks = _tasks_with_clearest_effects(posterior)
+    names = names_at(posterior.task_names, tasks)
+    side = 3.2 + 0.14 * len(tasks)
+    figure, ax = _new_figure(width=side + 1, height=side)
+    plots.plot_task_correlation(posterior.task_correlation[np.ix_(tasks, tasks)], ax=ax)
+    name_ticks(ax.xaxis, names, rotation=90)
+    name_ticks(ax.yaxis, names)
+    return _to_data_uri(figure)
+
+
+def draw_noise_network(posterior: Posterior) -> str | None:
+    """Draw the links between the tasks' noise, unless there are too many tasks, or no links."""
+    n_tasks = len(posterior.coef)
+    if n_tasks > _MAX_TASKS_IN_NETWORK:
+        return None
+    link_strengths = np.triu(posterior.network("noise").abs(), k=1)
+    if (link_strengths < _MIN_PARTIAL_CORRELATION).all():
+        return None
+    side = min(4.5 + 0.06 * n_tasks, 9)
+    figure, ax = _new_figure(width=side, height=side)
+    plots.plot_network(posterior, of="noise", threshold=_MIN_PARTIAL_CORRELATION, ax=ax)
+    return _to_data_uri(figure)
+
+
+def draw_predictions(posterior: Posterior, held_out: HeldOutScores) -> str:
+    """Draw the predicted values against the observed, in a panel for each of the first tasks."""
+    is_observed = ~np.isnan(held_out.observed)
+    tasks = np.flatnonzero(is_observed.any(axis=0))[:MAX_PREDICTION_PANELS]
+    n_panel_rows = math.ceil(len(tasks) / _PANELS_PER_ROW)
+    n_panel_columns = min(len(tasks), _PANELS_PER_ROW)
+    figure = Figure(figsize=(2.6 * n_panel_columns, 2.5 * n_panel_rows), layout="constrained")
+
+    rng = np.random.default_rng(0)
+    is_label = fit_of(posterior).preprocessing.likelihoods.is_label
+    for panel, task in enumerate(tasks, start=1):
+        ax = figure.add_subplot(n_panel_rows, n_panel_columns, panel)
+        task_name = posterior.task_names[task]
+        observed_rows = np.flatnonzero(is_observed[:, task])
+        stride = math.ceil(len(observed_rows) / _MAX_POINTS_PER_PANEL)
+        rows = observed_rows[::stride]
+        observed = held_out.observed[rows, task]
+        predicted = held_out.predicted[rows, task]
+
+        if is_label[task]:
+            observed = observed + rng.uniform(-_LABEL_JITTER, _LABEL_JITTER, len(rows))
+            name_ticks(ax.xaxis, posterior.classes.get(task_name, ("no", "yes")))
+        else:
+            ax.axline((predicted[0], predicted[0]), slope=1, color=_DIAGONAL_COLOR, zorder=0)
+        ax.scatter(observed, predicted, s=9, alpha=0.6, linewidths=0)
+        ax.set(xlabel="observed", ylabel="probability" if is_label[task] else "predicted")
+        ax.set_title(plain_label(task_name), fontsize=10)
+    return _to_data_uri(figure)
+
+
+class _CalibrationCurve(NamedTuple):
+    stated: np.ndarray
+    observed: np.ndarray
+    xlabel: str
+    ylabel: str
+
+
+def draw_calibration(held_out: HeldOutScores) -> str:
+    """Draw the observed frequencies against the stated ones, for intervals and for labels."""
+    curves = []
+    if held_out.coverage is not None:
+        curves.append(
+            _CalibrationCurve(
+                stated=INTERVAL_LEVELS,
+                observed=held_out.coverage,
+                xlabel="stated interval",
+                ylabel="proportion of values inside",
+            )
+        )
+    if held_out.reliability is not None:
+        curves.append(
+            _CalibrationCurve(
+                stated=held_out.reliability[:, 0],
+                observed=held_out.reliability[:, 1],
+                xlabel="predicted probability",
+                ylabel="proportion that were positive",
+            )
+        )
+    figure, axes = _new_figure(width=3.8 * len(curves), height=3.5, n_panels=len(curves))
+    for ax, curve in zip(np.atleast_1d(axes), curves, strict=True):
+        ax.plot([0, 1], [0, 1], color=_DIAGONAL_COLOR)
+        ax.plot(curve.stated, curve.observed, "o-")
+        ax.set(xlabel=curve.xlabel, ylabel=curve.ylabel)
+    return _to_data_uri(figure)
+
+
+def draw_elbo(posterior: Posterior) -> str:
+    """Draw VI's ELBO against the sweep."""
+    figure, ax = _new_figure(width=6, height=3)
+    plots.plot_bound(posterior, ax=ax)
+    return _to_data_uri(figure)
+
+
+def _tasks_with_clearest_effects(posterior: Posterior) -> np.ndarray:
+    expected_correct_signs = (1 - posterior.lfsr).sum(axis=1)
+    return positions_of_largest(expected_correct_signs, MAX_TASKS)
+
+
+def _new_figure(*, width: float, height: float, n_panels: int = 1) -> tuple[Figure, Any]:
+    """Make a figure with a row of panels. It is unknown to pyplot, so it need not be closed."""
     figure = Figure(figsize=(width, height), layout="constrained")
-    return figure, figure.subplots(1, columns)
+    return figure, figure.subplots(1, n_panels)
 
 
-def _embed(figure: Figure) -> str:
-    """A character that the font lacks is drawn as a box. The tables show such names whole."""
-    known = font_manager.get_font(
-        font_manager.findfont(font_manager.FontProperties())
-    ).get_charmap()
-
-    def drawable(text: Text) -> str:
-        return "".join(c if ord(c) in known or c.isspace() else "□" for c in text.get_text())
-
-    for axis in (axis for ax in figure.axes for axis in (ax.xaxis, ax.yaxis)):
-        if any(drawable(label) != label.get_text() for label in axis.get_ticklabels()):
-            axis.set_ticklabels(list(map(drawable, axis.get_ticklabels())))
-    for text in figure.findobj(Text):
-        text.set_text(drawable(text))
+def _to_data_uri(figure: Figure) -> str:
+    """Encode a figure so that the page can hold it."""
+    _replace_missing_glyphs(figure)
     buffer = io.BytesIO()
-    figure.savefig(buffer, format="png", dpi=110, bbox_inches="tight")
+    figure.savefig(buffer, format="png", dpi=_DOTS_PER_INCH, bbox_inches="tight")
     return "data:image/png;base64," + base64.b64encode(buffer.getvalue()).decode()
 
 
-def _leading_tasks(posterior: Posterior) -> np.ndarray:
-    return leading((1 - posterior.lfsr).sum(1), MOST_TASKS)
+def _replace_missing_glyphs(figure: Figure) -> None:
+    """Put a box for each character that the font lacks. The tables show such names whole."""
+    font_path = font_manager.findfont(font_manager.FontProperties())
+    known_code_points = font_manager.get_font(font_path).get_charmap()
 
-
-def signals(posterior: Posterior) -> str:
-    figure, ax = _canvas(10, 3.8)
-    plots.plot_signals(posterior, ax=ax)
-    return _embed(figure)
-
-
-def scales(posterior: Posterior) -> str:
-    """Every group's relevance, and the posterior of the leading groups' 1/γ."""
-    relevance, names = posterior.relevance, posterior.group_names
-    top = descending_order(relevance)[:20]
-    figure, (overview, detail) = _canvas(10, 2.6 + 0.14 * len(top), 2)
-    drawn = leading(relevance, _MOST_LINES)
-    overview.vlines(
-        drawn, 0, np.sqrt(relevance[drawn]), linewidth=np.clip(150 / len(relevance), 0.8, 8)
-    )
-    overview.set(ylabel="typical standardised weight", ylim=(0, None))
-    name_ticks(overview.xaxis, names, most=25, rotation=90)
-    if fit_of(posterior).scales is None:
-        detail.remove()
-        return _embed(figure)
-    n_draws = 4 * int(np.clip(2_500_000 // fit_of(posterior).weights.mean.size, 10, 100))
-    draws = posterior.to_arviz(draws=n_draws)["posterior"]["scale"].data[..., top]
-    low, middle, high = np.quantile(draws, [0.05, 0.5, 0.95], axis=(0, 1))
-    detail.errorbar(
-        middle, range(len(top)), xerr=[middle - low, high - middle], fmt="o", markersize=4
-    )
-    detail.set(xscale="log", xlabel="scale ∝ 1/γ, with 90% interval", ylim=(len(top) - 0.5, -0.5))
-    detail.tick_params(which="minor", labelbottom=False)
-    name_ticks(detail.yaxis, [names[i] for i in top])
-    return _embed(figure)
-
-
-def weights(posterior: Posterior) -> str:
-    columns = leading(own_second_moments(fit_of(posterior)), MOST_FEATURES)
-    rows, standardized = _leading_tasks(posterior), standardized_weights(fit_of(posterior))
-    figure, ax = _canvas(3 + 0.19 * len(columns), 2.2 + 0.19 * len(rows))
-    plots.plot_hinton(standardized[np.ix_(rows, columns)], ax=ax)
-    name_ticks(ax.xaxis, np.array(posterior.feature_names)[columns].tolist(), rotation=90)
-    name_ticks(ax.yaxis, np.array(posterior.task_names)[rows].tolist())
-    return _embed(figure)
-
-
-def curves(posterior: Posterior, features: list[str]) -> str | None:
-    if not features:
-        return None
-    figure = Figure(layout="constrained")
-    return _embed(plots.plot_effects(posterior, features=features[:MOST_CURVES], figure=figure))
-
-
-def task_correlation(posterior: Posterior) -> str:
-    rows = _leading_tasks(posterior)
-    names, side = np.array(posterior.task_names)[rows].tolist(), 3.2 + 0.14 * len(rows)
-    figure, ax = _canvas(side + 1, side)
-    plots.plot_task_correlation(posterior.task_correlation[np.ix_(rows, rows)], ax=ax)
-    name_ticks(ax.xaxis, names, rotation=90)
-    name_ticks(ax.yaxis, names)
-    return _embed(figure)
-
-
-def noise_network(posterior: Posterior) -> str | None:
-    """None if the tasks are too many to name, or no two are linked."""
-    if (
-        len(posterior.coef) > _MOST_LINKED_TASKS
-        or (np.triu(posterior.network("noise").abs(), 1) < _LEAST_LINK).all()
-    ):
-        return None
-    side = min(4.5 + 0.06 * len(posterior.coef), 9)
-    figure, ax = _canvas(side, side)
-    plots.plot_network(posterior, of="noise", threshold=_LEAST_LINK, ax=ax)
-    return _embed(figure)
-
-
-def predictions(posterior: Posterior, held_out: HeldOut) -> str:
-    """A panel for each of the first outcomes. A label's values are spread out to be seen."""
-    tasks = np.flatnonzero(~np.isnan(held_out.observed).all(0))[:MOST_PANELS]
-    n_rows, n_columns = math.ceil(len(tasks) / 4), min(len(tasks), 4)
-    figure = Figure(figsize=(2.6 * n_columns, 2.5 * n_rows), layout="constrained")
-    rng, is_label = np.random.default_rng(0), fit_of(posterior).preprocessing.likelihoods.is_label
-    for panel, p in enumerate(tasks):
-        ax, name = figure.add_subplot(n_rows, n_columns, panel + 1), posterior.task_names[p]
-        rows = np.flatnonzero(~np.isnan(held_out.observed[:, p]))
-        rows = rows[:: math.ceil(len(rows) / _MOST_POINTS)]
-        observed, predicted = held_out.observed[rows, p], held_out.predicted[rows, p]
-        if is_label[p]:
-            observed = observed + rng.uniform(-0.15, 0.15, len(rows))
-            name_ticks(ax.xaxis, posterior.classes.get(name, ("no", "yes")))
-        else:
-            ax.axline((predicted[0], predicted[0]), slope=1, color="0.7", zorder=0)
-        ax.scatter(observed, predicted, s=9, alpha=0.6, linewidths=0)
-        ax.set(xlabel="observed", ylabel="probability" if is_label[p] else "predicted")
-        ax.set_title(plain_label(name), fontsize=10)
-    return _embed(figure)
-
-
-def calibration(held_out: HeldOut) -> str:
-    curves: list[Any] = []
-    if held_out.coverage is not None:
-        curves.append((LEVELS, held_out.coverage, "stated interval", "proportion of values inside"))
-    if held_out.reliability is not None:
-        curves.append(
-            (*held_out.reliability.T, "predicted probability", "proportion that were positive")
+    def drawable(text: Text) -> str:
+        return "".join(
+            character if ord(character) in known_code_points or character.isspace() else "□"
+            for character in text.get_text()
         )
-    figure, axes = _canvas(3.8 * len(curves), 3.5, len(curves))
-    for ax, (stated, observed, xlabel, ylabel) in zip(np.atleast_1d(axes), curves, strict=True):
-        ax.plot([0, 1], [0, 1], color="0.7")
-        ax.plot(stated, observed, "o-")
-        ax.set(xlabel=xlabel, ylabel=ylabel)
-    return _embed(figure)
 
-
-def bound(posterior: Posterior) -> str:
-    figure, ax = _canvas(6, 3)
-    plots.plot_bound(posterior, ax=ax)
-    return _embed(figure)
+    # An axis writes its tick labels anew whenever it is drawn, so they must be set through it.
+    for ax in figure.axes:
+        for axis in (ax.xaxis, ax.yaxis):
+            labels = axis.get_ticklabels()
+            if any(drawable(label) != label.get_text() for label in labels):
+                axis.set_ticklabels([drawable(label) for label in labels])
+    for text in figure.findobj(Text):
+        text.set_text(drawable(text))

@@ -1,7 +1,12 @@
-"""What a weight means, in words and in the user's units."""
+"""This module says what a weight means, in words and in the user's units.
+
+A weight is described by a *contrast* between two values of its feature. Depending on the task's
+likelihood, the contrast gives a difference, a ratio, or a change in a probability. Each *effect*
+here is an array of three numbers: the posterior mean, and the two ends of its interval.
+"""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.special import ndtr, ndtri
@@ -12,61 +17,131 @@ from ..inference.posterior.fit import Fit
 from ..models.likelihoods import Censored, Gaussian, Likelihood, LogNormal, Ordinal, StudentT
 
 
-def is_logged(likelihood: Likelihood) -> bool:
+class _Contrast(NamedTuple):
+    """Two values of a feature, each as its distance from the feature's training mean."""
+
+    words: str
+    before: float
+    after: float
+
+
+def is_fitted_in_logs(likelihood: Likelihood) -> bool:
+    """Say whether the linear predictor is that of the target's logarithm."""
     return isinstance(likelihood, LogNormal) or getattr(likelihood, "log", False)
 
 
-def _comparison(record: Preprocessing, feature: int) -> tuple[str, float, float]:
-    """In words, and the feature's distance from its mean before and after.
+def describe_effect(fit: Fit, row: Mapping[str, Any]) -> str:
+    """Put the weight in a row of the summary into a sentence."""
+    if row.get("curved"):
+        return f"The effect of {row['feature']} is curved: see the curves below."
+    preprocessing = fit.preprocessing
+    task_name = row["task"]
+    task = preprocessing.encoding.tasks.index(task_name)
+    likelihood = preprocessing.likelihoods.of_task[task]
 
-    A number takes a round step of at most half its range.
-    """
-    column = record.encoding.column_of_feature[feature]
-    name, levels = record.encoding.columns[column], record.encoding.levels[column]
-    indicator, mean = record.encoding.features[feature], record.x_mean[feature]
-    if levels and len(levels) == 2:
-        return f"With {indicator} rather than {levels[0]}", -mean, 1 - mean
+    feature = preprocessing.encoding.features.index(row["feature"])
+    contrast = _choose_contrast(preprocessing, feature)
+    weight = np.array([row["coef"], row["lower"], row["upper"]])
+    effect = weight * (contrast.after - contrast.before)
+
+    if preprocessing.likelihoods.is_label[task] or isinstance(likelihood, Ordinal):
+        starting_shift = row["coef"] * contrast.before
+        outcome = _describe_probability_change(fit, task, starting_shift, effect)
+    elif likelihood._is_whole:
+        outcome = _describe_ratio(f"the rate of {task_name}", effect)
+    elif is_fitted_in_logs(likelihood):
+        outcome = _describe_ratio(task_name, effect)
+    elif isinstance(likelihood, Gaussian | StudentT | Censored):
+        outcome = _describe_difference(task_name, effect)
+    else:
+        outcome = _describe_difference(f"the linear predictor of {task_name}", effect)
+    return f"{contrast.words}, {outcome}."
+
+
+def _choose_contrast(preprocessing: Preprocessing, feature: int) -> _Contrast:
+    """Choose two values of a feature that a reader would naturally compare."""
+    encoding = preprocessing.encoding
+    column = encoding.column_of_feature[feature]
+    column_name = encoding.columns[column]
+    mean = preprocessing.x_mean[feature]
+
+    levels = encoding.levels[column]
     if levels:
-        return f"With {indicator} rather than an average {name}", 0.0, 1.0
-    span = record.feature_model.span[feature]
-    if span in (0, 1):
-        return f"With 1 more of {name}", -(mean % 1), 1 - mean % 1
-    step = 10 ** np.floor(np.log10(span / 2))
-    return f"With {step:g} more of {name}", 0.0, step
+        indicator = encoding.features[feature]
+        if len(levels) == 2:
+            words = f"With {indicator} rather than {levels[0]}"
+            return _Contrast(words, before=-mean, after=1 - mean)
+        words = f"With {indicator} rather than an average {column_name}"
+        return _Contrast(words, before=0.0, after=1.0)
+
+    value_range = preprocessing.feature_model.span[feature]
+    if value_range in (0, 1):
+        # Compare the whole numbers on either side of the mean, such as 0 and 1.
+        fraction = mean % 1
+        return _Contrast(f"With 1 more of {column_name}", before=-fraction, after=1 - fraction)
+
+    # Take a round step from the mean: the largest power of ten within half the range.
+    step = 10 ** np.floor(np.log10(value_range / 2))
+    return _Contrast(f"With {step:g} more of {column_name}", before=0.0, after=step)
+
+
+def _describe_difference(quantity: str, effect: np.ndarray) -> str:
+    """Describe an effect that adds to a quantity."""
+    direction = "higher"
+    if effect[0] < 0:
+        direction = "lower"
+        effect = -effect
+    lower, upper = np.sort(effect[1:]) + 0.0  # adding zero turns −0 into 0
+    return f"{quantity} is {effect[0]:.3g} {direction} ({lower:.3g} to {upper:.3g})"
+
+
+def _describe_ratio(quantity: str, effect: np.ndarray) -> str:
+    """Describe an effect that adds to the logarithm of a quantity."""
+    ratio, lower, upper = np.exp(effect)
+    return f"{quantity} is {ratio:.3g} times as high ({lower:.3g} to {upper:.3g})"
+
+
+def _describe_probability_change(
+    fit: Fit, task: int, starting_shift: float, effect: np.ndarray
+) -> str:
+    """Describe an effect on the latent value of a label or an ordinal task.
+
+    If the latent value has the standard deviation s across rows, then shifting it by δ takes the
+    average probability from p to Φ(Φ⁻¹(p) + δ/s). The first value of the contrast has the shift
+    ``starting_shift``, and the second has that plus the effect.
+    """
+    event, average_probability = _event_and_probability(fit.preprocessing, task)
+    shifts = starting_shift + np.append(0, effect)
+    percentages = 100 * ndtr(ndtri(average_probability) + shifts / _latent_std(fit, task))
+    before, after, lower, upper = percentages
+    return (
+        f"the chance of {event} goes from {before:.3g}% to {after:.3g}% "
+        f"({lower:.3g}% to {upper:.3g}%)"
+    )
+
+
+def _event_and_probability(preprocessing: Preprocessing, task: int) -> tuple[str, float]:
+    """Name the event that a higher latent value makes likelier, and give its probability."""
+    encoding = preprocessing.encoding
+    task_name = encoding.tasks[task]
+    if isinstance(preprocessing.likelihoods.of_task[task], Ordinal):
+        return f"a level of {task_name} above the usual", 0.5
+
+    frequency = preprocessing.y_average[task]
+    target = encoding.target_of_task[task]
+    if len(encoding.tasks_of_target[target]) > 1:
+        return task_name, frequency  # the task is one class of several, and is named for it
+    positive_label = encoding.classes(target)[1]
+    return f"{task_name}={level_name(positive_label)}", frequency
 
 
 def _latent_std(fit: Fit, task: int) -> float:
-    """Across the training rows, of the value that is cut into labels or levels."""
-    record, explained = fit.preprocessing, fit.selection.explained
-    variances = np.diag(fit.estimates.noise) if explained is None else explained.sum(1)
-    return float(record.y_scale[task] * np.sqrt(record.all_tasks(variances, fill=1.0)[task]))
-
-
-def meaning(fit: Fit, row: Mapping[str, Any]) -> str:
-    """Of a row of the summary: a difference, a ratio, or a change in the average probability."""
-    record, encoding, name = fit.preprocessing, fit.preprocessing.encoding, row["task"]
-    if row.get("curved"):
-        return f"The effect of {row['feature']} is curved: see the curves below."
-    task = encoding.tasks.index(name)
-    comparison, before, after = _comparison(record, encoding.features.index(row["feature"]))
-    weights = np.array([row["coef"], row["lower"], row["upper"]])
-    likelihood, changes = record.likelihoods.of_task[task], weights * (after - before)
-    if record.likelihoods.is_label[task] or isinstance(likelihood, Ordinal):
-        target, rate, event = encoding.target_of_task[task], record.y_average[task], name
-        if isinstance(likelihood, Ordinal):
-            rate, event = 0.5, f"a level of {name} above the usual"
-        elif len(encoding.tasks_of_target[target]) == 1:
-            event = f"{name}={level_name(encoding.classes(target)[1])}"
-        shifts = np.append(0, changes) + weights[0] * before
-        chances = 100 * ndtr(ndtri(rate) + shifts / _latent_std(fit, task))
-        words = "the chance of {} goes from {:.3g}% to {:.3g}% ({:.3g}% to {:.3g}%)"
-        return f"{comparison}, {words.format(event, *chances)}."
-    if likelihood._is_whole or is_logged(likelihood):
-        subject = f"the rate of {name}" if likelihood._is_whole else name
-        words = "{} is {:.3g} times as high ({:.3g} to {:.3g})"
-        return f"{comparison}, {words.format(subject, *np.exp(changes))}."
-    is_direct = isinstance(likelihood, Gaussian | StudentT | Censored)
-    subject = name if is_direct else f"the linear predictor of {name}"
-    sign, direction = (1, "higher") if changes[0] >= 0 else (-1, "lower")
-    size, ends = sign * changes[0], np.sort(sign * changes[1:]) + 0.0
-    return f"{comparison}, {subject} is {size:.3g} {direction} ({ends[0]:.3g} to {ends[1]:.3g})."
+    """Give the standard deviation, across training rows, of the value that is cut into levels."""
+    preprocessing = fit.preprocessing
+    variance_by_source = fit.selection.explained
+    if variance_by_source is None:
+        variances = np.diag(fit.estimates.noise)
+    else:
+        variances = variance_by_source.sum(axis=1)
+    variance = preprocessing.all_tasks(variances, fill=1.0)[task]
+    return float(preprocessing.y_scale[task] * np.sqrt(variance))

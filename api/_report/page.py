@@ -1,4 +1,4 @@
-"""One self-contained HTML page about a fit."""
+"""This module writes one self-contained HTML page about a fit, by filling in ``report.html``."""
 
 from importlib import resources
 from typing import Any
@@ -15,29 +15,11 @@ from ..inference.posterior.credible_sets import has_signals
 from ..inference.public import Posterior, fit_of
 from ..inference.writing import File, write_whole
 from . import figures
-from .meaning import meaning
-from .scores import known_columns, score_held_out
+from .meaning import describe_effect
+from .scores import HeldOutScores, describe_baseline_inputs, score_held_out
 
-_MOST_ROWS = 200
-
-
-def _effects(posterior: Posterior) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """The summary's rows for the features and for the covariates."""
-    table = posterior.summary().reset_index()
-    is_covariate = table["relevance"].isna()
-    return table[~is_covariate], table[is_covariate]
-
-
-def _in_words(posterior: Posterior, table: pd.DataFrame) -> list[dict[str, Any]]:
-    rows = table.head(_MOST_ROWS).to_dict("records")
-    return [row | {"meaning": meaning(fit_of(posterior), row)} for row in rows]
-
-
-def _unlike_training(posterior: Posterior, X: Table) -> list[str]:
-    record = fit_of(posterior).preprocessing
-    if X is None or isinstance(X, Blocks) or not record.feature_model.std.any():
-        return []
-    return record.feature_model.unlike_training(record.encoding.encode_features(X), record.encoding)
+# The page's tables stop after this many rows. The commands ``summary`` and ``signals`` list all.
+_MAX_TABLE_ROWS = 200
 
 
 def write_report(
@@ -49,7 +31,7 @@ def write_report(
     held_out_fit: Posterior | None = None,
     title: str = "sbmtl report",
 ) -> None:
-    """Write one HTML page, readable without knowing the paper, that needs no other file.
+    """Write one HTML page that needs no other file, and no knowledge of the paper.
 
     Parameters
     ----------
@@ -66,49 +48,106 @@ def write_report(
     """
     if (X_test is None) != (Y_test is None):
         raise ValueError("Give both X_test and Y_test, or neither.")
-    scored = held_out_fit or posterior
-    held_out = None if X_test is None else score_held_out(scored, X_test, Y_test)
-    if held_out is not None and not (held_out.continuous or held_out.binary):
-        held_out = None
-    features, covariates = _effects(posterior)
-    every = pd.concat([features, covariates])
-    curved = every["feature"][every["curved"]].tolist() if "curved" in every else []
-    signals = posterior.signals().to_dict("records") if has_signals(fit_of(posterior)) else None
-    template = resources.files(__package__).joinpath("report.html").read_text(encoding="utf-8")
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
-    page = environment.from_string(template).render(
+    scored_posterior = held_out_fit or posterior
+    held_out = _held_out_scores(scored_posterior, X_test, Y_test)
+
+    fit = fit_of(posterior)
+    features, covariates = _summarize_features_and_covariates(posterior)
+    selected = features[features["selected"]]
+    curved_features = _curved_features(pd.concat([features, covariates]))
+    signals = posterior.signals().to_dict("records") if has_signals(fit) else None
+    explained = None if fit.selection.explained is None else posterior.explained_variance()
+    method = METHODS[posterior.method].title if posterior.method in METHODS else posterior.method
+
+    page = _load_template().render(
         title=title,
         version=sbmtl.__version__,
         posterior=posterior,
-        method=METHODS[posterior.method].title if posterior.method in METHODS else posterior.method,
-        is_sampled=fit_of(posterior).chains is not None,
-        scored=scored,
+        method=method,
+        is_sampled=fit.chains is not None,
+        scored_posterior=scored_posterior,
         held_out=held_out,
         signals=signals,
-        explained=None
-        if fit_of(posterior).selection.explained is None
-        else posterior.explained_variance(),
+        explained=explained,
         n_features=len(features),
-        n_selected=features["selected"].sum(),
-        selected=_in_words(posterior, features[features["selected"]]),
-        covariates=_in_words(posterior, covariates),
-        curved=curved,
-        known=known_columns(fit_of(posterior)),
-        unlike_training=_unlike_training(scored, X_test),
-        most_features=figures.MOST_FEATURES,
-        most_tasks=figures.MOST_TASKS,
-        most_panels=figures.MOST_PANELS,
-        most_rows=_MOST_ROWS,
-        pictures={
-            "signals": None if signals is None else figures.signals(posterior),
-            "predictions": None if held_out is None else figures.predictions(scored, held_out),
-            "curves": figures.curves(posterior, curved),
-            "scales": figures.scales(posterior),
-            "weights": figures.weights(posterior),
-            "tasks": figures.task_correlation(posterior) if len(posterior.coef) > 1 else None,
-            "noise": figures.noise_network(posterior),
-            "calibration": None if held_out is None else figures.calibration(held_out),
-            "bound": None if fit_of(posterior).elbo is None else figures.bound(posterior),
-        },
+        n_selected=len(selected),
+        selected=_rows_with_meanings(posterior, selected),
+        covariates=_rows_with_meanings(posterior, covariates),
+        curved_features=curved_features,
+        baseline_inputs=describe_baseline_inputs(fit),
+        held_out_warnings=_warnings_about_features(scored_posterior, X_test),
+        max_features=figures.MAX_FEATURES,
+        max_tasks=figures.MAX_TASKS,
+        max_panels=figures.MAX_PREDICTION_PANELS,
+        max_rows=_MAX_TABLE_ROWS,
+        pictures=_draw_pictures(posterior, curved_features, scored_posterior, held_out),
     )
     write_whole(path, page.encode())
+
+
+def _load_template() -> jinja2.Template:
+    """Load the page's template. It escapes every value, since names come from the user's files."""
+    text = resources.files(__package__).joinpath("report.html").read_text(encoding="utf-8")
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
+    return environment.from_string(text)
+
+
+def _held_out_scores(posterior: Posterior, X: Table, Y: Table) -> HeldOutScores | None:
+    """Score the held-out rows, unless there are none or all their targets are missing."""
+    if X is None:
+        return None
+    scores = score_held_out(posterior, X, Y)
+    return scores if scores.continuous or scores.binary else None
+
+
+def _summarize_features_and_covariates(posterior: Posterior) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """Split the summary into the rows of the features and the rows of the covariates."""
+    summary = posterior.summary().reset_index()
+    is_covariate = summary["relevance"].isna()
+    return summary[~is_covariate], summary[is_covariate]
+
+
+def _curved_features(summary: pd.DataFrame) -> list[str]:
+    """Name the features whose effect is not a line."""
+    if "curved" not in summary:
+        return []
+    return summary["feature"][summary["curved"]].tolist()
+
+
+def _rows_with_meanings(posterior: Posterior, summary: pd.DataFrame) -> list[dict[str, Any]]:
+    """Give the first rows of a summary, each with a sentence that says what its weight means."""
+    fit = fit_of(posterior)
+    rows = summary.head(_MAX_TABLE_ROWS).to_dict("records")
+    return [row | {"meaning": describe_effect(fit, row)} for row in rows]
+
+
+def _warnings_about_features(posterior: Posterior, X: Table) -> list[str]:
+    """Say which held-out features are unlike the training rows, as if their unit had changed."""
+    preprocessing = fit_of(posterior).preprocessing
+    feature_model = preprocessing.feature_model
+    if X is None or isinstance(X, Blocks) or not feature_model.std.any():
+        return []
+    encoding = preprocessing.encoding
+    return feature_model.unlike_training(encoding.encode_features(X), encoding)
+
+
+def _draw_pictures(
+    posterior: Posterior,
+    curved_features: list[str],
+    scored_posterior: Posterior,
+    held_out: HeldOutScores | None,
+) -> dict[str, str | None]:
+    """Draw each picture that the template names, or give None if it does not apply to this fit."""
+    fit = fit_of(posterior)
+    has_several_tasks = len(posterior.coef) > 1
+    return {
+        "signals": figures.draw_signals(posterior) if has_signals(fit) else None,
+        "predictions": figures.draw_predictions(scored_posterior, held_out) if held_out else None,
+        "curves": figures.draw_curves(posterior, curved_features) if curved_features else None,
+        "scales": figures.draw_scales(posterior),
+        "weights": figures.draw_weights(posterior),
+        "tasks": figures.draw_task_correlation(posterior) if has_several_tasks else None,
+        "noise": figures.draw_noise_network(posterior),
+        "calibration": figures.draw_calibration(held_out) if held_out else None,
+        "elbo": figures.draw_elbo(posterior) if fit.elbo is not None else None,
+    }

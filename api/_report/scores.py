@@ -1,6 +1,9 @@
-"""Held-out accuracy and calibration, beside a baseline that knows only the covariates."""
+"""This module measures a fit's accuracy and calibration on held-out rows.
 
-from collections.abc import Callable
+The model is compared with one or two baselines. The first always predicts the training average.
+The second exists if the model has covariates, an exposure or random effects, and knows only those.
+"""
+
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,119 +19,169 @@ from ..inference.posterior.fit import Fit
 from ..inference.posterior.prediction import predict_from_covariates
 from ..inference.public import Posterior, fit_of
 from ..models.likelihoods import Gaussian
-from .meaning import is_logged
+from .meaning import is_fitted_in_logs
 
-LEVELS = np.array([0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95])
+# Calibration is checked for central intervals of these probabilities. The tables show the last.
+INTERVAL_LEVELS = np.array([0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95])
+# The calibration of labels is checked in this many bins of probability, of equal width.
+_N_PROBABILITY_BINS = 10
+# The model is called better than a baseline if a one-sided paired t test says so at the 5% level.
+_CONFIDENCE_OF_GAIN = 0.95
+# A baseline gives every label at least this probability, so that its log loss is finite.
+_MIN_BASELINE_PROBABILITY = 1e-6
 
 
-class HeldOut(NamedTuple):
+class HeldOutScores(NamedTuple):
+    """The scores of a fit on held-out rows.
+
+    ``continuous`` and ``binary`` have a dict for each task that has a held-out value. It holds the
+    ``task``, the ``count`` of values, the errors of the ``model``, of the ``baseline`` and of any
+    ``covariates`` alone, and whether the model ``is_better`` than the last of those. The error is
+    the RMSE of a continuous task, which also has the ``coverage`` of its 95% intervals. It is the
+    log loss of a binary task, which also has its ``accuracy``, that of the ``majority`` label, and
+    its ``auc``.
+    """
+
     n_rows: int
     continuous: list[dict[str, Any]]
     binary: list[dict[str, Any]]
-    coverage: np.ndarray | None  # of central intervals at LEVELS
-    reliability: np.ndarray | None  # rows of mean probability and observed rate
+    coverage: np.ndarray | None  # of the central intervals at INTERVAL_LEVELS
+    reliability: np.ndarray | None  # each bin's mean probability and observed frequency, (bins, 2)
     observed: np.ndarray  # N×P
-    predicted: np.ndarray
+    predicted: np.ndarray  # N×P
 
 
-def _is_clear(gains: np.ndarray) -> bool:
-    """Whether the mean gain over the baseline, row by row, is beyond chance at the 5% level."""
-    if len(gains) < 2:
-        return False
-    return bool(
-        gains.mean() * np.sqrt(len(gains)) > stdtrit(len(gains) - 1, 0.95) * gains.std(ddof=1)
-    )
+def score_held_out(posterior: Posterior, X: Table, Y: Table) -> HeldOutScores:
+    """Score a posterior on rows that it was not fitted to."""
+    fit = fit_of(posterior)
+    preprocessing = fit.preprocessing
+    mean, std = posterior.predict(X, return_std=True)
+    n_rows = len(mean)
+    mean = mean.reshape(n_rows, -1)
+    std = std.reshape(n_rows, -1)
+    targets = paired_targets(preprocessing.encoding, X, Y, n_rows)
+    is_observed = ~np.isnan(targets)
+    is_label = preprocessing.likelihoods.is_label
+    is_covered = _is_in_intervals(posterior, X, targets, mean, std)
 
-
-def _against_baselines(
-    losses: np.ndarray, average: Callable[[np.ndarray], float]
-) -> dict[str, Any]:
-    """``losses`` are those of the model, of the training average, and of any covariates alone."""
-    names = "error", "baseline", "covariates"
-    found = dict(zip(names, map(average, losses), strict=False))
-    return found | {"is_better": _is_clear(losses[-1] - losses[0])}
-
-
-def _continuous(y: np.ndarray, guesses: np.ndarray, covered: np.ndarray) -> dict[str, Any]:
-    errors = _against_baselines((y - guesses) ** 2, lambda squares: np.sqrt(squares.mean()))
-    return errors | {"coverage": covered.mean()}
-
-
-def _binary(y: np.ndarray, guesses: np.ndarray) -> dict[str, Any]:
-    (probability, rate, *_), has_both = guesses, 0 < y.mean() < 1
-    chances = np.where(y, guesses, 1 - guesses)
-    chances[1:] = chances[1:].clip(1e-6)
-    losses = _against_baselines(-np.log(chances), np.mean)
-    return losses | {
-        "accuracy": np.mean(y == (probability > 0.5)),
-        "majority": np.mean(y == (rate > 0.5)),
-        "auc": roc_auc_score(y, probability) if has_both else None,
-        "is_better": has_both and losses["is_better"],
+    predictions = {
+        "model": mean,
+        "baseline": np.broadcast_to(_training_averages(preprocessing), mean.shape),
     }
+    if describe_baseline_inputs(fit):
+        predictions["covariates"] = predict_from_covariates(fit, X)
 
+    continuous: list[dict[str, Any]] = []
+    binary: list[dict[str, Any]] = []
+    for task in np.flatnonzero(is_observed.any(axis=0)).tolist():
+        rows = is_observed[:, task]
+        y = targets[rows, task]
+        task_predictions = {name: values[rows, task] for name, values in predictions.items()}
+        heading = {"task": posterior.task_names[task], "count": len(y)}
+        if is_label[task]:
+            binary.append(heading | _score_binary(y, task_predictions))
+        else:
+            scores = _score_continuous(y, task_predictions, is_covered[-1, rows, task])
+            continuous.append(heading | scores)
 
-def _inside(
-    posterior: Posterior, X: Table, targets: np.ndarray, mean: np.ndarray, std: np.ndarray
-) -> np.ndarray:
-    """Whether each target is in its central interval at each level, (levels, N, P)."""
-    inside = np.abs(targets - mean) <= ndtri((1 + LEVELS[:, None, None]) / 2) * std
-    likelihoods = fit_of(posterior).preprocessing.likelihoods
-    is_other = (
-        np.array([likelihood != Gaussian() for likelihood in likelihoods.of_task])
-        & ~likelihoods.is_label
+    coverage = None
+    if continuous:
+        coverage = is_covered[:, is_observed & ~is_label].mean(axis=1)
+    reliability = None
+    if binary:
+        is_observed_label = is_observed & is_label
+        reliability = _reliability_curve(targets[is_observed_label], mean[is_observed_label])
+    return HeldOutScores(
+        n_rows, continuous, binary, coverage, reliability, observed=targets, predicted=mean
     )
-    for own, level in zip(inside, LEVELS if is_other.any() else (), strict=False):
-        lower, upper = (end.reshape(mean.shape) for end in posterior.predict_interval(X, level))
-        own[:, is_other] = ((lower <= targets) & (targets <= upper))[:, is_other]
-    return inside
 
 
-def _usual(record: Preprocessing) -> np.ndarray:
-    """The training averages. Of a target that is fitted in logs, it is that of a log-normal."""
-    averages, in_logs = record.y_average.copy(), list(map(is_logged, record.likelihoods.of_task))
-    averages[in_logs] = np.exp((averages + record.y_scale**2 / 2)[in_logs])
+def describe_baseline_inputs(fit: Fit) -> str:
+    """Say what the second baseline knows, such as "covariates and exposure", or "" if nothing."""
+    preprocessing = fit.preprocessing
+    inputs = []
+    if (preprocessing.group_of_feature < 0).any():
+        inputs.append("covariates")
+    if preprocessing.encoding.exposure is not None:
+        inputs.append("exposure")
+    if preprocessing.encoding.terms_of(RandomEffect):
+        inputs.append("random effects")
+    return " and ".join(inputs)
+
+
+def _training_averages(preprocessing: Preprocessing) -> np.ndarray:
+    """Give each task's training average. For a task in logs, it is the mean of a log-normal."""
+    averages = preprocessing.y_average.copy()
+    in_logs = [is_fitted_in_logs(likelihood) for likelihood in preprocessing.likelihoods.of_task]
+    averages[in_logs] = np.exp(averages[in_logs] + preprocessing.y_scale[in_logs] ** 2 / 2)
     return averages
 
 
-def known_columns(fit: Fit) -> str:
-    """What a baseline knows beside the training average, in words; empty if nothing."""
-    encoding = fit.preprocessing.encoding
-    parts = {
-        "covariates": (fit.preprocessing.group_of_feature < 0).any(),
-        "exposure": encoding.exposure is not None,
-        "random effects": encoding.terms_of(RandomEffect),
+def _is_in_intervals(
+    posterior: Posterior, X: Table, targets: np.ndarray, mean: np.ndarray, std: np.ndarray
+) -> np.ndarray:
+    """Say whether each target is in its central interval at each level, (levels, N, P).
+
+    A Gaussian task's intervals are taken to be normal. Other tasks need their own quantiles.
+    """
+    normal_quantiles = ndtri((1 + INTERVAL_LEVELS) / 2)
+    is_covered = np.abs(targets - mean) <= normal_quantiles[:, None, None] * std
+
+    likelihoods = fit_of(posterior).preprocessing.likelihoods
+    is_gaussian = np.array([likelihood == Gaussian() for likelihood in likelihoods.of_task])
+    needs_quantiles = ~is_gaussian & ~likelihoods.is_label
+    if needs_quantiles.any():
+        for is_covered_at_level, level in zip(is_covered, INTERVAL_LEVELS, strict=True):
+            lower, upper = posterior.predict_interval(X, level)
+            lower = lower.reshape(targets.shape)
+            upper = upper.reshape(targets.shape)
+            is_between = (lower <= targets) & (targets <= upper)
+            is_covered_at_level[:, needs_quantiles] = is_between[:, needs_quantiles]
+    return is_covered
+
+
+def _score_continuous(
+    y: np.ndarray, predictions: dict[str, np.ndarray], is_covered: np.ndarray
+) -> dict[str, Any]:
+    """Score a continuous task by the root mean square error, and by its intervals' coverage."""
+    squared_errors = {name: (y - predicted) ** 2 for name, predicted in predictions.items()}
+    scores = {name: np.sqrt(squares.mean()) for name, squares in squared_errors.items()}
+    return scores | {"is_better": _beats_baseline(squared_errors), "coverage": is_covered.mean()}
+
+
+def _score_binary(y: np.ndarray, probabilities: dict[str, np.ndarray]) -> dict[str, Any]:
+    """Score a binary task by the log loss, the accuracy and the area under the ROC curve."""
+    log_losses = {}
+    for name, probability in probabilities.items():
+        probability_of_outcome = np.where(y, probability, 1 - probability)
+        if name != "model":
+            probability_of_outcome = probability_of_outcome.clip(_MIN_BASELINE_PROBABILITY)
+        log_losses[name] = -np.log(probability_of_outcome)
+
+    scores = {name: losses.mean() for name, losses in log_losses.items()}
+    has_both_labels = 0 < y.mean() < 1
+    return scores | {
+        "is_better": has_both_labels and _beats_baseline(log_losses),
+        "accuracy": np.mean(y == (probabilities["model"] > 0.5)),
+        "majority": np.mean(y == (probabilities["baseline"] > 0.5)),
+        "auc": roc_auc_score(y, probabilities["model"]) if has_both_labels else None,
     }
-    return " and ".join(name for name, is_there in parts.items() if is_there)
 
 
-def score_held_out(posterior: Posterior, X: Table, Y: Table) -> HeldOut:
-    """Score a posterior on rows that it was not fitted to."""
-    record = fit_of(posterior).preprocessing
-    mean, std = (part.reshape(len(part), -1) for part in posterior.predict(X, return_std=True))
-    targets = paired_targets(record.encoding, X, Y, len(mean))
-    is_label = record.likelihoods.is_label
-    seen, inside = ~np.isnan(targets), _inside(posterior, X, targets, mean, std)
-    continuous: list[dict[str, Any]] = []
-    binary: list[dict[str, Any]] = []
-    guesses = [mean, np.broadcast_to(_usual(record), mean.shape)]
-    if known_columns(fit_of(posterior)):
-        guesses.append(predict_from_covariates(fit_of(posterior), X))
-    for p in np.flatnonzero(seen.any(0)).tolist():
-        y, covered = targets[seen[:, p], p], inside[-1, seen[:, p], p]
-        own = np.array([guess[seen[:, p], p] for guess in guesses])
-        row = {"task": posterior.task_names[p], "count": len(y)}
-        if is_label[p]:
-            binary.append(row | _binary(y, own))
-        else:
-            continuous.append(row | _continuous(y, own, covered))
+def _beats_baseline(losses: dict[str, np.ndarray]) -> bool:
+    """Say whether the model's losses are clearly below those of the baseline that knows most."""
+    baseline_losses = losses.get("covariates", losses["baseline"])
+    gains = baseline_losses - losses["model"]
+    n_rows = len(gains)
+    if n_rows < 2:
+        return False
+    critical_value = stdtrit(n_rows - 1, _CONFIDENCE_OF_GAIN)
+    return bool(gains.mean() * np.sqrt(n_rows) > critical_value * gains.std(ddof=1))
 
-    coverage = reliability = None
-    if continuous:
-        coverage = inside[:, seen & ~is_label].mean(1)
-    if binary:
-        cells = seen & is_label
-        rates, stated = calibration_curve(
-            targets[cells], mean[cells], pos_label=1, n_bins=10, strategy="uniform"
-        )
-        reliability = np.column_stack([stated, rates])
-    return HeldOut(len(targets), continuous, binary, coverage, reliability, targets, mean)
+
+def _reliability_curve(labels: np.ndarray, probabilities: np.ndarray) -> np.ndarray:
+    """Give the mean probability and the frequency of positive labels in each bin, (bins, 2)."""
+    frequencies, mean_probabilities = calibration_curve(
+        labels, probabilities, pos_label=1, n_bins=_N_PROBABILITY_BINS, strategy="uniform"
+    )
+    return np.column_stack([mean_probabilities, frequencies])

@@ -4,33 +4,23 @@ import argparse
 import dataclasses
 
 import numpy as np
-import pandas as pd
 import pytest
+from cli_helpers import printed_error, run
 
 import sbmtl
-from sbmtl._cli.main import _parser, main
+from sbmtl._cli.parser import build_parser
 
+pytestmark = pytest.mark.usefixtures("curved_study")
 
-@pytest.fixture(autouse=True)
-def study(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    rng = np.random.default_rng(0)
-    table = pd.DataFrame(rng.uniform(-2, 2, (200, 3)), columns=list("abc"))
-    table["y"] = np.cos(2 * table[["a", "b"]]).sum(axis=1) + rng.normal(0, 0.3, 200)
-    table["visits"] = rng.poisson(np.exp(table["c"] / 2))
-    table.to_csv("study.csv", index=False)
-
-
-def fit(*options):
-    return main(["fit", "study.csv", "--targets", "y", "--out", "model.nc", *options])
+FIT = "fit study.csv --targets y --out model.nc"
 
 
 def test_no_option_of_any_command_keeps_only_its_last_value():
-    (commands,) = _parser()._subparsers._group_actions
-    overwriting = (argparse._StoreAction, argparse.BooleanOptionalAction)
-    options = [action for command in commands.choices.values() for action in command._actions]
-    assert {"targets_file", "rank"} < {action.dest for action in options}
-    assert [action.dest for action in options if type(action) in overwriting] == []
+    (commands,) = build_parser()._subparsers._group_actions
+    actions = [action for command in commands.choices.values() for action in command._actions]
+    assert {"targets_file", "rank"} < {action.dest for action in actions}
+    overwriting_types = (argparse._StoreAction, argparse.BooleanOptionalAction)
+    assert [action.dest for action in actions if type(action) in overwriting_types] == []
 
 
 @pytest.mark.parametrize(
@@ -45,28 +35,27 @@ def test_no_option_of_any_command_keeps_only_its_last_value():
 )
 def test_a_second_value_is_refused(options, capsys):
     with pytest.raises(SystemExit, match="2"):
-        fit(*options)
+        run(FIT, *options)
     assert f"{options[0]} takes one value, but was given both" in capsys.readouterr().err
 
 
 def test_lists_add_up():
-    assert fit("--targets", "visits", "--smooth", "a", "--smooth", "b") == 0
-    model = sbmtl.load("model.nc")
-    assert model.task_names == ["y", "visits"]
-    assert model.summary().loc[["a", "b"], "curved"].all()
+    assert run(f"{FIT} --targets visits --smooth a --smooth b") == 0
+    posterior = sbmtl.load("model.nc")
+    assert posterior.task_names == ["y", "visits"]
+    assert posterior.summary().loc[["a", "b"], "curved"].all()
 
 
 @pytest.mark.parametrize(
     "options",
     [
-        ["--likelihood", "visits=poisson", "--likelihood", "visits=gaussian"],
-        ["--likelihood", "visits=poisson", "--likelihood", "vis*=gaussian"],
-        ["--continuous", "visits", "--likelihood", "visits=poisson"],
+        "--likelihood visits=poisson --likelihood visits=gaussian",
+        "--likelihood visits=poisson --likelihood vis*=gaussian",
+        "--continuous visits --likelihood visits=poisson",
     ],
 )
 def test_two_likelihoods_for_one_target_are_refused(options, capsys):
-    assert fit("--targets", "visits", *options) == 2
-    message = capsys.readouterr().err
+    message = printed_error(f"{FIT} --targets visits {options}", capsys)
     assert "poisson" in message
     assert "gaussian" in message
 

@@ -1,4 +1,4 @@
-"""Fitting a data set that was read from a file."""
+"""This module fits a data set that was read from a file."""
 
 import dataclasses
 from typing import Any
@@ -25,26 +25,35 @@ def fit_dataset(
     Parameters
     ----------
     dataset
-        From :func:`read_dataset`.
+        The data and the roles of their columns, from :func:`read_dataset`.
     method, prior, rank, noise, task_specific, smooth
         As for :class:`SparseMultiTaskRegressor`.
     **options
-        For the method's own function, such as :func:`fit_ep`. ``"auto"`` takes EP's.
+        Options of the method's function, such as :func:`fit_ep`. ``"auto"`` takes EP's.
 
     Returns
     -------
     Posterior
-        Its notices begin with those of the data set.
+        The fit. Its notices begin with those of the data set.
     """
-    names = "groups", "covariates", "likelihood", "random_effects", "exposure"
-    declaration = {name: getattr(dataset, name) for name in names}
-    request = Request(
-        method, prior, noise, task_specific, declaration | {"rank": rank, "smooth": smooth}
-    )
     if dataset.sample_weight is not None and "sample_weight" in options:
         raise ValueError("The data set has its own sample_weight, so do not give another.")
-    options = {"sample_weight": dataset.sample_weight, "impute": True} | options
-    posterior = fit_by_name(request, dataset.X, dataset.Y, {}, hints=False, **options)[0]
+    options.setdefault("sample_weight", dataset.sample_weight)
+    options.setdefault("impute", True)
+
+    model_arguments = {
+        "groups": dataset.groups,
+        "covariates": dataset.covariates,
+        "likelihood": dataset.likelihood,
+        "random_effects": dataset.random_effects,
+        "exposure": dataset.exposure,
+        "rank": rank,
+        "smooth": smooth,
+    }
+    request = Request(method, prior, noise, task_specific, model_arguments)
+    # The data set's own notices already say if a target looks like counts, so no hint is needed.
+    posterior, _ = fit_by_name(request, dataset.X, dataset.Y, {}, hints=False, **options)
+
     notices = (*dataset.notices, *posterior.notices)
     fit = dataclasses.replace(fit_of(posterior), schema=schema_of(dataset), notices=notices)
     return Posterior(fit)
