@@ -1,4 +1,4 @@
-"""Priors outside the GIG family, held scales, and the structure that a user knows."""
+"""These test priors outside the GIG family, held scales, and the structure that a user knows."""
 
 import dataclasses
 
@@ -15,7 +15,32 @@ from sbmtl import Model, priors
 from sbmtl.datasets import simulate
 from sbmtl.models.distributions import GIG
 
-X, Y, W = small_problem()
+X, Y, _ = small_problem()
+
+# Under these options VI is plain coordinate ascent, whose ELBO can never fall.
+PLAIN_ASCENT = {"guide": "joint", "start": "uniform", "accelerate": False}
+
+
+def gaussian_declaration(variance, noise_variance):
+    """Declare weights that are all but N(0, variance), with Σ = I and a known noise variance."""
+    return {
+        "prior": priors.Custom(distributions.LogNormal(-np.log(variance), 1e-3)),
+        "hold_scale": True,
+        "rank": 0,
+        "noise_variance": noise_variance,
+        "standardize": False,
+    }
+
+
+def exact_gaussian_posterior(prior_covariance, noise_variance):
+    """Compute the posterior mean, P×D, and standard deviation, (D,), of the weights for X and Y."""
+    centred = X - X.mean(0)
+    precision = centred.T @ centred / noise_variance + np.linalg.inv(prior_covariance)
+    covariance = np.linalg.inv(precision)
+    return Y.T @ centred @ covariance / noise_variance, np.sqrt(np.diag(covariance))
+
+
+# --- Priors that are declared by their density ---
 
 
 class GammaByDensity(priors.Prior):
@@ -35,67 +60,114 @@ class GigByDensity(priors.Prior):
 @pytest.mark.slow
 @pytest.mark.parametrize("method", ["vi", "ep"])
 @pytest.mark.parametrize(
-    ("own", "twin"),
+    ("users_prior", "built_in_prior", "hyperparameter"),
     [
-        (GammaByDensity(), priors.StudentT(omega=1.5)),
-        (GigByDensity(), priors.NormalInverseGaussian(phi=0.3)),
+        (GammaByDensity(), priors.StudentT(omega=1.5), "phi"),
+        (GigByDensity(), priors.NormalInverseGaussian(phi=0.3), "chi"),
     ],
     ids=["gamma", "GIG"],
 )
-def test_a_gig_declared_by_its_density_gives_the_built_in_fit(method, own, twin):
+def test_a_gig_declared_by_its_density_gives_the_built_in_fit(
+    method, users_prior, built_in_prior, hyperparameter
+):
     options = {"tol": 1e-10 if method == "vi" else 1e-6}
-    first, second = (
-        fit(method, X, Y, options=options, prior=prior, task_covariance=np.eye(3))
-        for prior in (own, twin)
+    users_fit = fit(method, X, Y, options=options, prior=users_prior, task_covariance=np.eye(3))
+    built_in = fit(method, X, Y, options=options, prior=built_in_prior, task_covariance=np.eye(3))
+    assert_allclose(users_fit.coef, built_in.coef, atol=1e-4)
+    assert_allclose(users_fit.coef_std, built_in.coef_std, rtol=1e-3)
+    assert_allclose(
+        getattr(users_fit.model.prior, hyperparameter),
+        getattr(built_in.model.prior, hyperparameter),
+        rtol=5e-3,
     )
-    assert_allclose(first.coef, second.coef, atol=1e-4)
-    assert_allclose(first.coef_std, second.coef_std, rtol=1e-3)
-    (name,) = vars(own)
-    assert_allclose(getattr(first.model.prior, name), getattr(second.model.prior, name), rtol=5e-3)
     if method == "vi":
-        assert first.elbo[-1] == pytest.approx(second.elbo[-1], abs=1e-5)
+        assert users_fit.elbo[-1] == pytest.approx(built_in.elbo[-1], abs=1e-5)
 
 
 @pytest.mark.full
 @pytest.mark.parametrize("prior", [priors.Horseshoe(), LogNormal()], ids=repr)
-def test_any_density_under_every_method(prior):
+def test_vi_and_ep_are_near_nuts_under_any_density(prior):
     data = simulate(60, 12, 3, 3)
     model = Model(prior, noise="shared")
-    plain = sbmtl.fit_vi(model, data.X, data.Y, guide="joint", start="uniform", accelerate=False)
-    assert np.diff(plain.elbo).min() >= -1e-9
+    plain_ascent = sbmtl.fit_vi(model, data.X, data.Y, **PLAIN_ASCENT)
+    assert np.diff(plain_ascent.elbo).min() >= -1e-9
+
     vi = sbmtl.fit_vi(model, data.X, data.Y)
     ep = sbmtl.fit_ep(model, data.X, data.Y)
     nuts = sbmtl.fit_nuts(model, data.X, data.Y, chains=2, warmup=300, target_accept=0.95)
-    distances = [(np.abs(p.coef - nuts.coef) / nuts.coef_std).mean() for p in (vi, ep)]
-    assert distances[0] <= 0.4
-    assert distances[1] <= 0.15
+    assert (np.abs(vi.coef - nuts.coef) / nuts.coef_std).mean() <= 0.4
+    assert (np.abs(ep.coef - nuts.coef) / nuts.coef_std).mean() <= 0.15
+
+
+class WithAPointMass(distributions.Distribution):
+    """Half of the mass is at infinity, as that of a spike is, where no density can show it."""
+
+    support = distributions.constraints.positive
+
+    def log_prob(self, value):
+        return distributions.LogNormal().log_prob(value) + np.log(0.5)
+
+
+@pytest.mark.parametrize("method", ["vi", "ep", "nuts"])
+def test_a_point_mass_is_refused(method):
+    with pytest.raises(ValueError, match=r"integrates to 0\.5.*SpikeAndSlab"):
+        fit(method, X, Y, prior=priors.Custom(WithAPointMass()))
+
+
+def test_a_prior_too_narrow_to_learn_is_refused():
+    with pytest.raises(ValueError, match="too narrow"):
+        fit("ep", X, Y, prior=priors.Custom(distributions.LogNormal(0.0, 1e-4)))
+
+
+def test_different_priors_print_differently():
+    def gamma_mixture(second_shape):
+        equal_weights = distributions.Categorical(np.array([0.5, 0.5]))
+        components = distributions.Gamma(np.array([1.0, second_shape]))
+        return distributions.MixtureSameFamily(equal_weights, components)
+
+    densities = [
+        distributions.HalfCauchy(1.0),
+        distributions.HalfCauchy(2.0),
+        distributions.LogNormal(0.0, 1.0),
+        distributions.LogNormal(0.0, 2.0),
+        priors.Horseshoe(scale=1.0).precision(1, 1),
+        priors.Horseshoe(scale=2.0).precision(1, 1),
+        gamma_mixture(2.0),
+        gamma_mixture(3.0),
+    ]
+    assert len({repr(priors.Custom(density)) for density in densities}) == len(densities)
+
+
+# --- Scales that are held ---
 
 
 @pytest.mark.parametrize("method", ["vi", "ep", NUTS])
 def test_a_held_scale_shrinks_as_much_as_it_says(method):
     """A narrow prior with Σ = I is ridge regression."""
-    variance, noise = 0.01, 0.5
-    narrow = priors.Custom(distributions.LogNormal(-np.log(variance), 1e-3))
-    held = {"hold_scale": True, "rank": 0, "noise_variance": noise, "standardize": False}
+    variance = 0.01
+    noise_variance = 0.5
     options = {"draws": 800} if method == "nuts" else {}  # fewer leave R-hat to chance
-    posterior = fit(method, X, Y, prior=narrow, options=options, **held)
-    centred = X - X.mean(0)
-    covariance = np.linalg.inv(centred.T @ centred / noise + np.eye(6) / variance)
-    errors = (posterior.coef - Y.T @ centred @ covariance / noise) / np.sqrt(np.diag(covariance))
-    assert np.abs(errors).max() < (0.25 if method == "nuts" else 0.01)
+    posterior = fit(method, X, Y, options=options, **gaussian_declaration(variance, noise_variance))
+    exact_mean, exact_std = exact_gaussian_posterior(variance * np.eye(6), noise_variance)
+    tolerance = 0.25 if method == "nuts" else 0.01
+    assert np.abs((posterior.coef - exact_mean) / exact_std).max() < tolerance
     assert "scale is in force" in posterior.notices[0]
 
 
 def test_a_fixed_scale_is_either_held_or_said_to_be_replaced():
-    def fits(**declaration):
-        return [fit("ep", X, Y, prior=priors.Horseshoe(scale=s), **declaration) for s in (1, 0.01)]
+    def fit_horseshoe(scale, **declaration):
+        return fit("ep", X, Y, prior=priors.Horseshoe(scale=scale), **declaration)
 
-    loose, tight = fits()
-    assert "hold_scale=True" in loose.notices[0]
-    assert_allclose(loose.coef, tight.coef, atol=2e-3)
-    loose, tight = fits(hold_scale=True)
-    assert np.abs(tight.coef[:, 2:]).mean() < 0.5 * np.abs(loose.coef[:, 2:]).mean()
-    assert np.trace(tight.model.task_covariance) == pytest.approx(3)
+    wide = fit_horseshoe(1)
+    narrow = fit_horseshoe(0.01)
+    assert "hold_scale=True" in wide.notices[0]
+    assert_allclose(wide.coef, narrow.coef, atol=2e-3)
+
+    wide = fit_horseshoe(1, hold_scale=True)
+    narrow = fit_horseshoe(0.01, hold_scale=True)
+    inactive = slice(2, None)
+    assert np.abs(narrow.coef[:, inactive]).mean() < 0.5 * np.abs(wide.coef[:, inactive]).mean()
+    assert np.trace(narrow.model.task_covariance) == pytest.approx(3)
     with pytest.raises(ValueError, match="rank=0"):
         fit("vi", X, Y, hold_scale=True)
 
@@ -113,118 +185,105 @@ def test_ep_names_what_it_replaces(declaration, notice):
     assert notice in " ".join(fit("ep", X, Y, **declaration).notices)
 
 
-class WithAnAtom(distributions.Distribution):
-    """Half of its mass is at infinity, as a spike is, where no density can show it."""
-
-    support = distributions.constraints.positive
-
-    def log_prob(self, value):
-        return distributions.LogNormal().log_prob(value) + np.log(0.5)
-
-
-@pytest.mark.parametrize("method", ["vi", "ep", "nuts"])
-def test_a_point_mass_is_refused(method):
-    with pytest.raises(ValueError, match=r"integrates to 0\.5.*SpikeAndSlab"):
-        fit(method, X, Y, prior=priors.Custom(WithAnAtom()))
-
-
-def test_a_prior_too_narrow_to_learn_is_refused():
-    with pytest.raises(ValueError, match="too narrow"):
-        fit("ep", X, Y, prior=priors.Custom(distributions.LogNormal(0.0, 1e-4)))
-
-
 def test_spike_and_slab_on_an_orthogonal_design_is_exact():
-    rng = np.random.default_rng(0)
-    features = np.linalg.qr((rows := rng.normal(size=(30, 4))) - rows.mean(0))[0]
-    estimates, odds = np.array([0.2, 2.0, 3.0, -6.0]), np.array([1, 4, 0.5, 1])
+    rows = np.random.default_rng(0).normal(size=(30, 4))
+    features, _ = np.linalg.qr(rows - rows.mean(0))
+    least_squares = np.array([0.2, 2.0, 3.0, -6.0])
+    prior_weights = np.array([1, 4, 0.5, 1])
     posterior = fit(
         "ep",
         features,
-        features @ estimates,
+        features @ least_squares,
         options={"tol": 1e-8},
         prior=priors.SpikeAndSlab(inclusion=0.2, scale=2.0),
-        prior_weights=odds,
-        **{"hold_scale": True, "noise_variance": 1.0, "standardize": False},
+        prior_weights=prior_weights,
+        hold_scale=True,
+        noise_variance=1.0,
+        standardize=False,
     )
-    variances = 4 * np.exp(stats.norm.ppf((np.arange(20_000) + 0.5) / 20_000))[:, None]
-    slab = odds / 4 * stats.norm(0, np.sqrt(1 + variances)).pdf(estimates)
-    shrinkage = (slab * variances / (1 + variances)).mean(0)
-    expected = estimates * shrinkage / (slab.mean(0) + stats.norm.pdf(estimates))
-    assert_allclose(posterior.coef[0], expected, rtol=0.01)
+
+    # Evenly spaced quantiles stand for the slab's log-normal variance, whose median is 2².
+    levels = (np.arange(20_000) + 0.5) / 20_000
+    slab_variances = 4 * np.exp(stats.norm.ppf(levels))[:, None]
+    prior_odds = prior_weights / 4  # an inclusion of 0.2 has the odds 1/4
+    slab_masses = prior_odds * stats.norm(0, np.sqrt(1 + slab_variances)).pdf(least_squares)
+    total_mass = slab_masses.mean(0) + stats.norm.pdf(least_squares)
+    shrinkage = (slab_masses * slab_variances / (1 + slab_variances)).mean(0) / total_mass
+    assert_allclose(posterior.coef[0], shrinkage * least_squares, rtol=0.01)
 
 
-def test_different_priors_print_differently():
-    mixed = distributions.Categorical(np.array([0.5, 0.5]))
-    densities = [
-        *(distributions.HalfCauchy(scale) for scale in (1.0, 2.0)),
-        *(distributions.LogNormal(0.0, scale) for scale in (1.0, 2.0)),
-        *(priors.Horseshoe(scale=scale).precision(1, 1) for scale in (1.0, 2.0)),
-        *(
-            distributions.MixtureSameFamily(mixed, distributions.Gamma(np.array([1.0, shape])))
-            for shape in (2.0, 3.0)
-        ),
-    ]
-    assert len({repr(priors.Custom(density)) for density in densities}) == len(densities)
+# --- Structure that the user knows ---
 
 
 @pytest.mark.full
 @pytest.mark.filterwarnings("default:EP did not converge")  # where almost nothing can be detected
 @pytest.mark.parametrize("prior", [priors.VarianceGamma(), priors.Horseshoe()], ids=repr)
 def test_prior_weights_help_when_they_are_right(prior):
-    errors = np.zeros(3)
+    error_by_weight = {10: 0.0, 1: 0.0, 0.1: 0.0}
     for seed in range(10):
         data = simulate(50, 200, 3, 6, seed=seed)
-        hinted = data.active | (np.arange(200) % 10 == 0)
-        for k, weight in enumerate([10, 1, 0.1]):
-            weights = np.where(hinted, weight, 1)
-            posterior = fit("ep", data.X, data.Y, prior=prior, prior_weights=weights)
-            errors[k] += data.signal_error(posterior.predict(data.X_test))
-    assert errors[0] < 0.8 * errors[1] < errors[2]
+        is_hinted = data.active | (np.arange(200) % 10 == 0)
+        for weight in error_by_weight:
+            prior_weights = np.where(is_hinted, weight, 1)
+            posterior = fit("ep", data.X, data.Y, prior=prior, prior_weights=prior_weights)
+            error_by_weight[weight] += data.signal_error(posterior.predict(data.X_test))
+    assert error_by_weight[10] < 0.8 * error_by_weight[1] < error_by_weight[0.1]
 
 
 def test_prior_weights_and_known_covariances_are_matched_by_name_and_saved(tmp_path):
-    frame, groups = pd.DataFrame(X, columns=list("abcdef")), list("uuvvww")
+    features = pd.DataFrame(X, columns=list("abcdef"))
+    groups = list("uuvvww")
     kernel = np.array([[2.0, 0.5], [0.5, 1.0]])
-    plain = {"prior_weights": [3, 1, 0.2], "group_covariance": {"u": kernel}}
-    named = {
-        "prior_weights": pd.Series({"w": 0.2, "u": 3}),
-        "group_covariance": {"u": pd.DataFrame(kernel[::-1, ::-1], ["b", "a"], ["b", "a"])},
-    }
-    first, second = (fit("ep", frame, Y, groups=groups, **given) for given in (plain, named))
-    assert_allclose(first.coef, second.coef)
-    second.save(tmp_path / "model.nc")
-    assert sbmtl.load(tmp_path / "model.nc").model == second.model
+    by_position = fit(
+        "ep", features, Y, groups=groups, prior_weights=[3, 1, 0.2], group_covariance={"u": kernel}
+    )
+    reversed_kernel = pd.DataFrame(kernel[::-1, ::-1], index=["b", "a"], columns=["b", "a"])
+    by_name = fit(
+        "ep",
+        features,
+        Y,
+        groups=groups,
+        prior_weights=pd.Series({"w": 0.2, "u": 3}),
+        group_covariance={"u": reversed_kernel},
+    )
+    assert_allclose(by_position.coef, by_name.coef)
+    by_name.save(tmp_path / "model.nc")
+    assert sbmtl.load(tmp_path / "model.nc").model == by_name.model
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("method", ["vi", "ep", NUTS])
 def test_a_known_covariance_gives_the_dense_gaussian_posterior(method):
     kernel = 3 * np.exp(-(np.subtract.outer(np.arange(4), np.arange(4)) ** 2) / 8)
-    columns, variance, noise = [0, 2, 3, 5], 0.02, 0.5
+    variance = 0.02
+    noise_variance = 0.5
     posterior = fit(
         method,
         X,
         Y,
-        prior=priors.Custom(distributions.LogNormal(-np.log(variance), 1e-3)),
         groups=["k", "a", "k", "k", "b", "k"],
         group_covariance={"k": kernel},
-        **{"hold_scale": True, "rank": 0, "noise_variance": noise, "standardize": False},
+        **gaussian_declaration(variance, noise_variance),
     )
-    prior, centred = np.eye(6), X - X.mean(0)
-    prior[np.ix_(columns, columns)] = kernel
-    covariance = np.linalg.inv(centred.T @ centred / noise + np.linalg.inv(variance * prior))
-    std, slack = np.sqrt(np.diag(covariance)), 0.25 if method == "nuts" else 0.02
-    assert np.abs((posterior.coef - Y.T @ centred @ covariance / noise) / std).max() < slack
-    assert np.abs(posterior.coef_std / std - 1).max() < slack
+
+    kernel_columns = [0, 2, 3, 5]
+    feature_covariance = np.eye(6)
+    feature_covariance[np.ix_(kernel_columns, kernel_columns)] = kernel
+    exact_mean, exact_std = exact_gaussian_posterior(variance * feature_covariance, noise_variance)
+    tolerance = 0.25 if method == "nuts" else 0.02
+    assert np.abs((posterior.coef - exact_mean) / exact_std).max() < tolerance
+    assert np.abs(posterior.coef_std / exact_std - 1).max() < tolerance
     scales = posterior.to_arviz()["posterior"]["scale"].mean(("chain", "draw"))
     assert_allclose(scales, variance * np.array([3, 1, 1]), rtol=0.02)
 
 
 @pytest.mark.slow
-def test_a_rank_above_the_number_of_tasks():
+def test_a_rank_above_the_number_of_tasks_gives_the_fit_of_full_rank():
     model = Model(priors.StudentT(), rank=5, noise="shared")
-    above, full = (sbmtl.fit_vi(m, X, Y) for m in (model, dataclasses.replace(model, rank=3)))
-    assert above.to_arviz()["posterior"]["V"].shape[2:] == (3, 5)
-    plain = sbmtl.fit_vi(model, X, Y, guide="joint", start="uniform", accelerate=False)
-    assert np.diff(plain.elbo).min() >= -1e-9
-    assert_allclose(above.coef, full.coef, atol=0.02)
+    excess_rank = sbmtl.fit_vi(model, X, Y)
+    full_rank = sbmtl.fit_vi(dataclasses.replace(model, rank=3), X, Y)
+    assert excess_rank.to_arviz()["posterior"]["V"].shape[2:] == (3, 5)
+    assert_allclose(excess_rank.coef, full_rank.coef, atol=0.02)
+
+    plain_ascent = sbmtl.fit_vi(model, X, Y, **PLAIN_ASCENT)
+    assert np.diff(plain_ascent.elbo).min() >= -1e-9

@@ -1,4 +1,4 @@
-"""The GIG and eq. 5 against mpmath, SciPy and quadrature."""
+"""The GIG and the marginal prior of the paper's eq. 5 must match mpmath, SciPy and quadrature."""
 
 import inspect
 
@@ -15,77 +15,104 @@ from scipy import integrate, stats
 from sbmtl.models.distributions import GIG, MatrixGeneralizedHyperbolic, log_bessel_k
 
 pytestmark = pytest.mark.usefixtures("float64")
-ARGUMENTS = [1e-8, 1e-3, 1.0, 40.0, 1e4]
-CASES = [
+
+BESSEL_ARGUMENTS = [1e-8, 1e-3, 1.0, 40.0, 1e4]
+
+# Each case pairs (ω, χ, φ) with the same distribution in SciPy. The last two are the limits.
+GIG_CASES = [
     ((0.7, 2.0, 3.0), stats.geninvgauss(0.7, np.sqrt(6.0), scale=np.sqrt(2 / 3))),
     ((-3.0, 0.5, 0.1), stats.geninvgauss(-3.0, np.sqrt(0.05), scale=np.sqrt(5.0))),
     ((2.5, 0.0, 3.0), stats.gamma(2.5, scale=2 / 3)),
     ((-3.5, 4.0, 0.0), stats.invgamma(3.5, scale=2.0)),
 ]
 
+ROW_COVARIANCE = np.array([[2.0, 0.6], [0.6, 0.5]])
+COLUMN_COVARIANCE = np.array([[1.5, -0.4, 0.2], [-0.4, 0.8, 0.1], [0.2, 0.1, 3.0]])
+ROW_ROOT = np.linalg.cholesky(ROW_COVARIANCE)
+COLUMN_ROOT = np.linalg.cholesky(COLUMN_COVARIANCE)
 
-def bessel_neighbours(order, z):
-    """K at order − 1, order and order + 1, by the upward recurrence."""
-    order, z = mpmath.mpf(order), mpmath.mpf(z)
-    current = abs(order) % 1
-    values = [mpmath.besselk(current + step, z) for step in (-1, 0, 1)]
-    while current + 0.5 < abs(order):
-        current += 1
-        values = [*values[1:], values[1] + 2 * current / z * values[2]]
-    return values if order >= 0 else values[::-1]
+
+def bessel_k_with_neighbours(order, z):
+    """Compute K at order − 1, order and order + 1, by the upward recurrence."""
+    order = mpmath.mpf(order)
+    z = mpmath.mpf(z)
+    current_order = abs(order) % 1
+    below, middle, above = (mpmath.besselk(current_order + step, z) for step in (-1, 0, 1))
+    while current_order + 0.5 < abs(order):
+        current_order += 1
+        below, middle = middle, above
+        above = below + 2 * current_order / z * middle
+    # K is an even function of its order.
+    return (below, middle, above) if order >= 0 else (above, middle, below)
+
+
+def exact_bessel_terms(order, z):
+    """Compute ln K, the ratios to K of the next and the previous order, and ∂ ln K/∂order."""
+    below, middle, above = bessel_k_with_neighbours(order, z)
+    step = mpmath.mpf(10) ** -12
+    _, one_step_up, _ = bessel_k_with_neighbours(order + step, z)
+    _, one_step_down, _ = bessel_k_with_neighbours(order - step, z)
+    order_derivative = mpmath.log(one_step_up / one_step_down) / (2 * step)
+    return mpmath.log(middle), above / middle, below / middle, order_derivative
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "order", [-300.5, -1.0, 0.0, 0.3, 1.0, 7.25, 200.0, pytest.param(1e4, marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("order", [-300.5, -1.0, 0.0, 0.3, 1.0, 7.25, 200.0, 1e4])
 @mpmath.workdps(40)
 def test_bessel_and_moments_match_mpmath(order):
-    z = np.array(ARGUMENTS)
-    expected = []
-    for value in ARGUMENTS:
-        below, at, above = bessel_neighbours(order, value)
-        step = mpmath.mpf(10) ** -12
-        up, down = (bessel_neighbours(order + s, value)[1] for s in (step, -step))
-        slope = mpmath.log(up / down) / (2 * step)
-        expected.append([mpmath.log(at), above / at, below / at, slope])
-    log_k, above, below, slope = np.array(expected, dtype=float).T
-    distribution = GIG(order, 2 * z, z / 2)
-    by_order, by_z = jax.vmap(jax.grad(log_bessel_k, (0, 1)), (None, 0))(order, z)
+    exact_terms = [exact_bessel_terms(order, z) for z in BESSEL_ARGUMENTS]
+    log_k, next_ratio, previous_ratio, order_derivative = np.array(exact_terms, dtype=float).T
+    z = np.array(BESSEL_ARGUMENTS)
     assert_allclose(log_bessel_k(order, z), log_k, rtol=0, atol=1e-9)
-    assert_allclose(distribution.mean, 2 * above, rtol=1e-9)
-    assert_allclose(distribution.mean_inverse, below / 2, rtol=1e-9)
-    assert_allclose(distribution.mean_log, np.log(2) + slope, atol=1e-9)
-    assert_allclose(by_order, slope, atol=1e-9)
-    assert_allclose(by_z, -(above + below) / 2, rtol=1e-9)
+
+    distribution = GIG(order, 2 * z, z / 2)  # so that √(χφ) = z and √(χ/φ) = 2
+    assert_allclose(distribution.mean, 2 * next_ratio, rtol=1e-9)
+    assert_allclose(distribution.mean_inverse, previous_ratio / 2, rtol=1e-9)
+    assert_allclose(distribution.mean_log, np.log(2) + order_derivative, atol=1e-9)
+
+    gradient = jax.vmap(jax.grad(log_bessel_k, argnums=(0, 1)), in_axes=(None, 0))
+    order_gradient, z_gradient = gradient(order, z)
+    assert_allclose(order_gradient, order_derivative, atol=1e-9)
+    assert_allclose(z_gradient, -(next_ratio + previous_ratio) / 2, rtol=1e-9)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("parameters", "oracle"), CASES)
-def test_gig_matches_scipy(parameters, oracle):
-    distribution = GIG(*parameters)
-    points = oracle.ppf([0.01, 0.4, 0.99])
-    assert_allclose(distribution.log_prob(points), oracle.logpdf(points), rtol=1e-9)
-    assert_allclose([distribution.mean, distribution.variance], oracle.stats("mv"), rtol=1e-9)
-    draws = np.asarray(jax.jit(lambda d: d.sample(jax.random.key(0), (100_000,)))(distribution))
+@pytest.mark.parametrize(("parameters", "reference"), GIG_CASES)
+def test_gig_matches_scipy(parameters, reference):
+    gig = GIG(*parameters)
+    points = reference.ppf([0.01, 0.4, 0.99])
+    assert_allclose(gig.log_prob(points), reference.logpdf(points), rtol=1e-9)
+    assert_allclose([gig.mean, gig.variance], reference.stats("mv"), rtol=1e-9)
+
+    draws = np.asarray(jax.jit(lambda gig: gig.sample(jax.random.key(0), (100_000,)))(gig))
     levels = np.array([0.002, 0.05, 0.3, 0.5, 0.7, 0.95, 0.998])
-    shares = (draws[:, None] < oracle.ppf(levels)).mean(0)
-    assert np.all(np.abs(shares - levels) < 4 * np.sqrt(levels * (1 - levels) / len(draws)))
+    proportions_below = (draws[:, None] < reference.ppf(levels)).mean(0)
+    standard_errors = np.sqrt(levels * (1 - levels) / len(draws))
+    assert np.all(np.abs(proportions_below - levels) < 4 * standard_errors)
 
 
-def test_limits_work_when_traced_and_batched():
-    omega, chi, phi = jnp.array([parameters for parameters, _ in CASES]).T
-    density = jax.jit(jax.vmap(jax.value_and_grad(lambda *p: GIG(*p).log_prob(1.3), (0, 1, 2))))
-    values, gradients = density(omega, chi, phi)
-    assert_allclose(values, [oracle.logpdf(1.3) for _, oracle in CASES], rtol=1e-9)
+def test_gamma_limits_work_when_traced_and_batched():
+    def log_density(omega, chi, phi):
+        return GIG(omega, chi, phi).log_prob(1.3)
+
+    omega, chi, phi = jnp.array([parameters for parameters, _ in GIG_CASES]).T
+    batched = jax.jit(jax.vmap(jax.value_and_grad(log_density, argnums=(0, 1, 2))))
+    log_densities, gradients = batched(omega, chi, phi)
+    assert_allclose(log_densities, [reference.logpdf(1.3) for _, reference in GIG_CASES], rtol=1e-9)
     assert np.isfinite(gradients).all()
 
 
 @pytest.mark.slow
 def test_draws_carry_the_gradient_of_the_mean():
-    point = jnp.array([0.7, 2.0, 3.0])
-    sampled = jax.jit(jax.grad(lambda p: GIG(*p).sample(jax.random.key(1), (20_000,)).mean()))
-    assert_allclose(sampled(point), jax.grad(lambda p: GIG(*p).mean)(point), rtol=0.02)
+    def sample_mean(parameters):
+        return GIG(*parameters).sample(jax.random.key(1), (20_000,)).mean()
+
+    def exact_mean(parameters):
+        return GIG(*parameters).mean
+
+    parameters = jnp.array([0.7, 2.0, 3.0])
+    sample_gradient = jax.jit(jax.grad(sample_mean))(parameters)
+    assert_allclose(sample_gradient, jax.grad(exact_mean)(parameters), rtol=0.02)
 
 
 def test_missing_moments_are_infinite_and_improper_densities_are_refused():
@@ -96,84 +123,94 @@ def test_missing_moments_are_infinite_and_improper_densities_are_refused():
         GIG(-1.0, 0.0, 2.0)
 
 
-ROW = np.array([[2.0, 0.6], [0.6, 0.5]])
-COLUMN = np.array([[1.5, -0.4, 0.2], [-0.4, 0.8, 0.1], [0.2, 0.1, 3.0]])
-
-
-@pytest.mark.parametrize(("parameters", "mixing"), CASES)
+@pytest.mark.parametrize(("parameters", "mixing"), GIG_CASES)
 def test_equation_5_is_the_integral_of_the_scale_mixture(parameters, mixing):
-    distribution = MatrixGeneralizedHyperbolic(*parameters, *map(np.linalg.cholesky, (ROW, COLUMN)))
+    def joint_density(gamma, block):
+        normal = stats.multivariate_normal(cov=np.kron(ROW_COVARIANCE, COLUMN_COVARIANCE) / gamma)
+        return normal.pdf(block.ravel()) * mixing.pdf(gamma)
+
+    marginal = MatrixGeneralizedHyperbolic(*parameters, ROW_ROOT, COLUMN_ROOT)
     blocks = np.random.default_rng(0).normal(size=(2, 2, 3))
-    for block, value in zip(
-        blocks, jax.jit(lambda d: d.log_prob(blocks))(distribution), strict=True
-    ):
-
-        def integrand(gamma, block=block):
-            normal = stats.multivariate_normal(cov=np.kron(ROW, COLUMN) / gamma)
-            return normal.pdf(block.ravel()) * mixing.pdf(gamma)
-
-        integral = integrate.quad(integrand, 0, np.inf, epsabs=0, epsrel=1e-10)[0]
-        assert_allclose(value, np.log(integral), rtol=1e-8)
+    log_densities = jax.jit(lambda marginal: marginal.log_prob(blocks))(marginal)
+    for block, log_density in zip(blocks, log_densities, strict=True):
+        integral, _ = integrate.quad(
+            joint_density, 0, np.inf, args=(block,), epsabs=0, epsrel=1e-10
+        )
+        assert_allclose(log_density, np.log(integral), rtol=1e-8)
 
 
 @pytest.mark.slow
 def test_equation_5_draws_have_the_kronecker_covariance():
-    distribution = MatrixGeneralizedHyperbolic(
-        -3.5, 4.0, 0.0, *map(np.linalg.cholesky, (ROW, COLUMN))
-    )
-    draws = np.asarray(distribution.sample(jax.random.key(0), (200_000,))).reshape(-1, 6)
-    expected = np.kron(ROW, COLUMN) * 3.5 / 2
-    deviation = np.sqrt(np.diag(expected))
-    assert np.abs((np.cov(draws.T) - expected) / np.outer(deviation, deviation)).max() < 0.015
-    assert_allclose(distribution.variance.ravel(), np.diag(expected))
-
-
-ROOTS = tuple(map(np.linalg.cholesky, (ROW, COLUMN)))
-BATCHES = [
-    (GIG, (np.ones(2), 1.0, 2.0), (2,)),
-    (GIG, (np.full((3, 1), 2.0), 0, np.ones(2)), (3, 2)),
-    (MatrixGeneralizedHyperbolic, (-2.0, np.ones(4), 0, *ROOTS), (4,)),
-    (MatrixGeneralizedHyperbolic, (0.5, 1.0, 2.0, np.stack([ROOTS[0]] * 2), ROOTS[1]), (2,)),
-]
+    marginal = MatrixGeneralizedHyperbolic(-3.5, 4.0, 0.0, ROW_ROOT, COLUMN_ROOT)
+    draws = np.asarray(marginal.sample(jax.random.key(0), (200_000,))).reshape(-1, 6)
+    # Here 1/γ ~ Gamma(3.5, rate 2).
+    expected = np.kron(ROW_COVARIANCE, COLUMN_COVARIANCE) * 3.5 / 2
+    stds = np.sqrt(np.diag(expected))
+    relative_errors = (np.cov(draws.T) - expected) / np.outer(stds, stds)
+    assert np.abs(relative_errors).max() < 0.015
+    assert_allclose(marginal.variance.ravel(), np.diag(expected))
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(("family", "parameters", "batch"), BATCHES)
-def test_numpyros_contract(family, parameters, batch):
-    """Shapes, pytrees, expansion, vmap, scan and gradients, all under jit."""
-    distribution, key = family(*parameters, validate_args=True), jax.random.key(0)
-    event = distribution.event_shape
+@pytest.mark.parametrize(
+    ("family", "parameters", "batch_shape"),
+    [
+        (GIG, (np.ones(2), 1.0, 2.0), (2,)),
+        (GIG, (np.full((3, 1), 2.0), 0, np.ones(2)), (3, 2)),
+        (MatrixGeneralizedHyperbolic, (-2.0, np.ones(4), 0, ROW_ROOT, COLUMN_ROOT), (4,)),
+        (MatrixGeneralizedHyperbolic, (0.5, 1.0, 2.0, np.stack([ROW_ROOT] * 2), COLUMN_ROOT), (2,)),
+    ],
+)
+def test_distributions_keep_numpyros_contract(family, parameters, batch_shape):
+    """Check shapes, pytrees, expansion, vmap, scan and gradients, all under jit."""
+    distribution = family(*parameters, validate_args=True)
+    event_shape = distribution.event_shape
+    key = jax.random.key(0)
     assert list(distribution.get_args()) == list(inspect.signature(family).parameters)[:-1]
-    assert distribution.batch_shape == batch
+    assert distribution.batch_shape == batch_shape
 
-    def moved(shift):
-        return family(parameters[0] + shift, *parameters[1:])
+    omega, *fixed_parameters = parameters
+    shifts = jnp.arange(5) / 10
 
-    def chain():
-        return scan(lambda c, s: (c, numpyro.sample("x", moved(s))), 0, jnp.arange(5) / 10)
+    def with_omega_shifted(shift):
+        return family(omega + shift, *fixed_parameters)
+
+    def scan_step(carry, shift):
+        return carry, numpyro.sample("x", with_omega_shifted(shift))
+
+    def log_density_at_shift(shift, value):
+        return with_omega_shifted(shift).log_prob(value)
 
     @jax.jit
-    def results(passed):
-        draws = passed.sample(key, (5,))
-        site = numpyro.handlers.trace(numpyro.handlers.seed(chain, key)).get_trace()["x"]
-        by_step = jax.vmap(lambda s, x: moved(s).log_prob(x))(jnp.arange(5) / 10, site["value"])
-        value, slope = jax.vmap(jax.value_and_grad(lambda s: moved(s).log_prob(draws).sum()))(
-            jnp.array([-1e-4, 0, 1e-4])
+    def exercise(distribution):
+        draws = distribution.sample(key, (5,))
+        expanded_draws = distribution.expand((5, *batch_shape)).sample(key)
+
+        program = numpyro.handlers.seed(lambda: scan(scan_step, 0, shifts), key)
+        site = numpyro.handlers.trace(program).get_trace()["x"]
+
+        total_and_gradient = jax.value_and_grad(
+            lambda shift: log_density_at_shift(shift, draws).sum()
         )
+        totals, gradients = jax.vmap(total_and_gradient)(jnp.array([-1e-4, 0, 1e-4]))
         return {
-            "draws": (draws, passed.expand((5, *batch)).sample(key), site["value"]),
-            "densities": (passed.log_prob(draws), site["fn"].log_prob(site["value"]), by_step),
-            "moments": (passed.mean, passed.variance),
-            "slopes": (slope[1], (value[2] - value[0]) / 2e-4),
-            "valid": passed.support(draws).all(),
+            "draws": (draws, expanded_draws, site["value"]),
+            "direct_density": distribution.log_prob(draws),
+            "scanned_density": site["fn"].log_prob(site["value"]),
+            "mapped_density": jax.vmap(log_density_at_shift)(shifts, site["value"]),
+            "moments": (distribution.mean, distribution.variance),
+            "gradient": gradients[1],
+            "finite_difference": (totals[2] - totals[0]) / 2e-4,
+            "is_in_support": distribution.support(draws).all(),
         }
 
-    found = results(distribution)
-    assert {draws.shape for draws in found["draws"]} == {(5, *batch, *event)}
-    assert {density.shape for density in found["densities"]} == {(5, *batch)}
-    assert {moment.shape for moment in found["moments"]} == {(*batch, *event)}
-    assert found["valid"]
-    assert_allclose(*found["densities"][1:])
-    assert_allclose(*found["slopes"], rtol=1e-5)
+    results = exercise(distribution)
+    assert {draws.shape for draws in results["draws"]} == {(5, *batch_shape, *event_shape)}
+    for name in ("direct_density", "scanned_density", "mapped_density"):
+        assert results[name].shape == (5, *batch_shape)
+    assert {moment.shape for moment in results["moments"]} == {(*batch_shape, *event_shape)}
+    assert results["is_in_support"]
+    assert_allclose(results["scanned_density"], results["mapped_density"])
+    assert_allclose(results["gradient"], results["finite_difference"], rtol=1e-5)
     with pytest.raises(ValueError, match="chi"):
-        family(parameters[0], -1.0, *parameters[2:], validate_args=True)
+        family(omega, -1.0, *parameters[2:], validate_args=True)
