@@ -2,7 +2,6 @@
 
 import io
 import re
-import warnings
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -175,13 +174,13 @@ def repeated_measures(write_study):
     return write_study(table)
 
 
+@pytest.mark.filterwarnings("always:.*levels of 'patient'")  # the commands print their warnings
 @pytest.mark.parametrize("dask", [False, True])
 def test_ids_that_repeat_are_a_random_effect_and_are_not_saved(repeated_measures, capsys, dask):
     repeated_measures.to_parquet("study.parquet")
     source = "study.parquet --dask" if dask else "study.csv"
     columns = "--targets y --id patient --ignore heat,visits"
-    with warnings.catch_warnings(action="always"):  # the command prints its warnings
-        posterior = fit_and_load(f"{source} {columns}")
+    posterior = fit_and_load(f"{source} {columns}")
     messages = capsys.readouterr().err
     assert "Warning: The levels of 'patient' that have few rows are not saved" in messages
     assert "is a random effect" in messages
