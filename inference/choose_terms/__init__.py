@@ -1,1 +1,1 @@
-"""Reading the data with a model's terms, some of which are chosen by a preliminary fit."""
+"""This package reads the data with a model's terms, some of which preliminary fits choose."""

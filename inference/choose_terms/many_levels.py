@@ -1,13 +1,19 @@
-"""A random effect with thousands of levels, through the levels' means.
+"""This module fits a random effect that has thousands of levels, through the levels' means.
 
-Given W, the effect u_g of a level with n_g rows has the mean k_g(ȳ_g − x̄_g Wᵀ), where
-k_g = n_g U/(σ² + n_g U). So W and u depend on each other only along the columns of diag(k) X̄. The
-fit gets an orthonormal basis B of those, and of some others from which to learn U. The rest of u
-says nothing of W, and is held at a draw from its posterior: its mean would leave too little noise.
+Let U be the variance of the effects. Given W, the effect u_g of a level with n_g rows has the mean
+
+    k_g(ȳ_g − x̄_g Wᵀ)        k_g = n_g U/(σ² + n_g U)
+
+So W and u depend on each other only along the columns of diag(k) X̄, where X̄ holds the levels'
+means of the features. The fit gets an orthonormal basis of those columns, and of some random ones
+from which to learn U. The remainder of u says nothing about W. It is held at a draw from its
+posterior, since its mean would leave too little noise.
+
 That is exact for complete Gaussian targets with one k, and nearly so otherwise.
 """
 
 import dataclasses
+from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -17,7 +23,7 @@ from ..data.batches import Batch, internal_batch
 from ..data.encoding import Encoding
 from ..data.opening import Opened
 from ..data.problem import Problem
-from ..data.rows import expanded_chunk, local_rows, row_slices
+from ..data.rows import Chunk, expanded_chunk, local_rows, row_slices
 from ..data.tables import dense_floats
 from ..data.terms import RandomEffect
 from ..memory import require_memory
@@ -26,102 +32,208 @@ from ..posterior.terms import term_variance, with_term
 from ..selection.working_data import fitted_likelihoods, row_slopes
 from ..start import PreliminaryFits
 
+# Up to this many levels, a fit is quick enough with an indicator for each.
 MOST_INDICATORS = 1000
-_FIRST_LEVELS, _FREE_COLUMNS = 300, 200
-_ROUNDS, _STEPS = 2, 12
+# The first preliminary fit uses the rows of this many levels, with an indicator for each.
+_N_INITIAL_LEVELS = 300
+# The basis has this many random directions, from which the fit learns U.
+_N_RANDOM_COLUMNS = 200
+# The basis is made this many times: from that first fit, and then from a fit of all the rows.
+_N_ROUNDS = 2
+
+# The effects of the levels take this many steps of Newton's method.
+_N_NEWTON_STEPS = 12
+# U is held for this many of those steps, while the effects leave zero.
+_N_STEPS_BEFORE_EM = 6
+# A step moves an effect by at most this, on the internal scale, so that it cannot overshoot.
+_MAX_NEWTON_STEP = 1
+# This is added to the initial standard deviations of the effects, so that U can be inverted.
+_MIN_EFFECT_STD = 1e-4
+# This prevents division by zero, for a level without rows or a task without information.
+_TINY = 1e-300
+
+
+class _LevelPosteriors(NamedTuple):
+    """This gives each level's effect a normal posterior, on the internal scale."""
+
+    mean: np.ndarray  # (levels, P)
+    covariance: np.ndarray  # (levels, P, P)
+    prior_covariance: np.ndarray  # U, P×P
 
 
 def _level_posteriors(
-    problem: Problem, fit: Fit, batch: Batch, members: sparse.csr_array, prior: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The mean and covariance of each level's effect given the fit's other weights, by Newton's
-    method, and U by EM. ``batch`` holds the rest of the linear predictor as its offsets.
+    problem: Problem,
+    fit: Fit,
+    batch: Batch,
+    membership: sparse.csr_array,
+    prior_covariance: np.ndarray,
+) -> _LevelPosteriors:
+    """Find the levels' effects by Newton's method, given the fit's other weights, and U by EM.
+
+    The offsets of ``batch`` are the linear predictor without this random effect. ``membership`` is
+    (levels, N), and ``prior_covariance`` is the initial U.
     """
     likelihoods = fitted_likelihoods(problem, fit)
-    mean, variance = np.zeros((members.shape[0], len(prior))), np.diag(prior)[None]
-    weighted, by_row = members * batch.sample_weights, members.T
-    for step in range(_STEPS):
-        variance = by_row @ np.broadcast_to(variance, mean.shape)
-        slope, curvature, total = row_slopes(
-            batch,
-            batch.offsets + by_row @ mean,
-            fit.estimates._replace(fit_variance=variance),
-            likelihoods,
-        )
-        roots, inverse = np.sqrt(weighted @ curvature), np.linalg.inv(prior)
-        shape = total / np.sqrt(np.outer(*[(roots**2).sum(0) + 1e-300] * 2))
-        covariance = np.linalg.inv(inverse + shape * roots[:, :, None] * roots[:, None])
-        move = np.matvec(covariance, weighted @ slope - mean @ inverse)
-        mean = mean + move.clip(-1, 1)
-        variance = diagonal(covariance)
-        if step >= _STEPS // 2:
-            prior = mean.T @ mean / len(mean) + covariance.mean(0)
-    return mean, covariance, prior
+    sum_by_level = membership * batch.sample_weights
+    spread_to_rows = membership.T
+    n_levels = membership.shape[0]
+    mean = np.zeros((n_levels, len(prior_covariance)))
+    variances = np.broadcast_to(np.diag(prior_covariance), mean.shape)
+
+    for step in range(_N_NEWTON_STEPS):
+        predictor = batch.offsets + spread_to_rows @ mean
+        estimates = fit.estimates._replace(fit_variance=spread_to_rows @ variances)
+        score, information, total_information = row_slopes(batch, predictor, estimates, likelihoods)
+
+        # Each level's P×P information is the total, rescaled by the level's part in each task.
+        roots = np.sqrt(sum_by_level @ information)
+        task_totals = (roots**2).sum(0) + _TINY
+        pattern = total_information / np.sqrt(np.outer(task_totals, task_totals))
+        level_information = pattern * roots[:, :, None] * roots[:, None]
+
+        prior_precision = np.linalg.inv(prior_covariance)
+        covariance = np.linalg.inv(prior_precision + level_information)
+        gradient = sum_by_level @ score - mean @ prior_precision
+        mean = mean + np.matvec(covariance, gradient).clip(-_MAX_NEWTON_STEP, _MAX_NEWTON_STEP)
+        variances = diagonal(covariance)
+        if step >= _N_STEPS_BEFORE_EM:
+            prior_covariance = mean.T @ mean / n_levels + covariance.mean(0)
+    return _LevelPosteriors(mean, covariance, prior_covariance)
 
 
-def _reduced(problem: Problem, fit: Fit, opened: Opened, term: RandomEffect) -> RandomEffect:
-    """From a fit that has the same terms, with any columns for this one."""
-    record, whole, n_levels = fit.preprocessing, opened.whole, len(term.counts)
-    assert whole is not None
-    ((fitted, own),) = (
-        pair for pair in record.encoding.terms_of(RandomEffect) if pair[0].group == term.group
-    )
-    blank = dataclasses.replace(fitted, basis=np.zeros((n_levels, fitted.width)), effects=None)
-    encoding, codes = with_term(record.encoding, blank), term.codes(whole.features)
-    members = sparse.eye_array(n_levels + 1, format="csr")[codes][:, :-1].T.tocsr()
-    is_other = np.ones(len(record.x_mean), bool)
-    is_other[own] = False
-    parts, sums = [], np.zeros((n_levels, is_other.sum()))
-    for rows in row_slices(len(codes), len(is_other)):
+def _membership(term: RandomEffect, whole: Chunk) -> sparse.csr_array:
+    """Give the matrix, (levels, N), that has a 1 where a row belongs to a level."""
+    # A missing level has the code −1, which picks an extra indicator that is then dropped.
+    indicators = sparse.eye_array(len(term.counts) + 1, format="csr")[term.codes(whole.features)]
+    return indicators[:, :-1].T.tocsr()
+
+
+def _pass_without_term(
+    fit: Fit, whole: Chunk, membership: sparse.csr_array, term: RandomEffect, features: slice
+) -> tuple[Batch, np.ndarray]:
+    """Apply a fit to all the rows, without one of its random effects, which has these ``features``.
+
+    Return a batch whose offsets are the linear predictor, and each level's sums of the fit's other
+    standardised features.
+    """
+    preprocessing = fit.preprocessing
+    n_levels = len(term.counts)
+    zeroed_term = dataclasses.replace(term, basis=np.zeros((n_levels, term.width)), effects=None)
+    encoding = with_term(preprocessing.encoding, zeroed_term)
+    is_other_feature = np.ones(len(preprocessing.x_mean), bool)
+    is_other_feature[features] = False
+
+    feature_sums = np.zeros((n_levels, is_other_feature.sum()))
+    targets = []
+    predictors = []
+    for rows in row_slices(len(whole.targets), len(is_other_feature)):
         chunk = expanded_chunk(encoding, whole.take(rows))
-        centred = np.nan_to_num(dense_floats(chunk.features) - record.x_mean)[:, is_other]
-        sums += members[:, rows] * chunk.sample_weights @ (centred * record.x_factor[is_other])
-        batch = internal_batch(record, chunk)
-        rest = batch.predictor(*np.hsplit(fit.weights.mean, [batch.features.shape[1]]))
-        parts.append((batch.targets, rest))
-    targets, rest = map(np.vstack, zip(*parts, strict=True))
-    batch = Batch(rest[:, :0], rest[:, :0], targets, whole.sample_weights, rest)
+        centered = np.nan_to_num(dense_floats(chunk.features) - preprocessing.x_mean)
+        standardized = centered[:, is_other_feature] * preprocessing.x_factor[is_other_feature]
+        feature_sums += (membership[:, rows] * chunk.sample_weights) @ standardized
 
-    std = np.sqrt(term_variance(fit, own) / record.y_scale**2)[record.fitted] + 1e-4
-    prior = np.asarray(correlation_of(fit.estimates.task_covariance)) * np.outer(std, std)
-    mean, covariance, prior = _level_posteriors(problem, fit, batch, members, prior)
+        batch = internal_batch(preprocessing, chunk)
+        weights, intercepts = np.hsplit(fit.weights.mean, [batch.features.shape[1]])
+        targets.append(batch.targets)
+        predictors.append(batch.predictor(weights, intercepts))
+
+    no_columns = np.zeros((len(whole.targets), 0))
+    all_rows = Batch(
+        features=no_columns,
+        intercepts=no_columns,
+        targets=np.vstack(targets),
+        sample_weights=whole.sample_weights,
+        offsets=np.vstack(predictors),
+    )
+    return all_rows, feature_sums
+
+
+def _initial_effect_covariance(fit: Fit, features: slice) -> np.ndarray:
+    """Estimate U on the internal scale, from a fit in which the effects have these ``features``."""
+    preprocessing = fit.preprocessing
+    variances = term_variance(fit, features) / preprocessing.y_scale**2
+    std = np.sqrt(variances)[preprocessing.fitted] + _MIN_EFFECT_STD
+    return np.asarray(correlation_of(fit.estimates.task_covariance)) * np.outer(std, std)
+
+
+def _with_basis(problem: Problem, fit: Fit, whole: Chunk, term: RandomEffect) -> RandomEffect:
+    """Give a random effect its basis and its held effects.
+
+    The fit must have the same terms, but it may have any columns for this one.
+    """
+    preprocessing = fit.preprocessing
+    fitted_term, features = next(
+        (candidate, features)
+        for candidate, features in preprocessing.encoding.terms_of(RandomEffect)
+        if candidate.group == term.group
+    )
+    membership = _membership(term, whole)
+    batch, feature_sums = _pass_without_term(fit, whole, membership, fitted_term, features)
+    mean, covariance, prior_covariance = _level_posteriors(
+        problem, fit, batch, membership, _initial_effect_covariance(fit, features)
+    )
     rng = np.random.default_rng(0)
     draw = mean + np.matvec(np.linalg.cholesky(covariance), rng.normal(size=mean.shape))
-    shares = 1 - (diagonal(covariance) / np.diag(prior)).mean(1, keepdims=True)  # k
-    means = np.column_stack([sums / term.counts[:, None].clip(1e-300), np.ones(n_levels)])
-    basis = np.linalg.qr(np.hstack([shares * means, rng.normal(size=(n_levels, _FREE_COLUMNS))]))[0]
-    held, expected = (
-        record.all_tasks(part - basis @ (basis.T @ part)) * record.y_scale for part in (draw, mean)
-    )
+
+    n_levels = len(term.counts)
+    k = 1 - (diagonal(covariance) / np.diag(prior_covariance)).mean(1, keepdims=True)
+    feature_means = feature_sums / term.counts[:, None].clip(_TINY)
+    level_means = np.column_stack([feature_means, np.ones(n_levels)])  # The last is the intercept.
+    random_columns = rng.normal(size=(n_levels, _N_RANDOM_COLUMNS))
+    basis, _ = np.linalg.qr(np.hstack([k * level_means, random_columns]))
+
+    def remainder_in_user_units(effects: np.ndarray) -> np.ndarray:
+        remainder = effects - basis @ (basis.T @ effects)
+        return preprocessing.all_tasks(remainder) * preprocessing.y_scale
+
     return dataclasses.replace(
-        term, width=basis.shape[1], basis=basis, effects=held, expected=expected
+        term,
+        width=basis.shape[1],
+        basis=basis,
+        effects=remainder_in_user_units(draw),
+        expected=remainder_in_user_units(mean),
     )
+
+
+def _sample_levels(term: RandomEffect, whole: Chunk) -> tuple[RandomEffect, Chunk]:
+    """Choose some levels at random. Give a term with just their indicators, and give their rows."""
+    observed_levels = np.flatnonzero(term.counts)
+    n_chosen = min(_N_INITIAL_LEVELS, len(observed_levels))
+    chosen = np.random.default_rng(0).choice(observed_levels, n_chosen, replace=False)
+    basis = (np.arange(term.width)[:, None] == chosen).astype(float)
+    is_chosen_row = np.isin(term.codes(whole.features), chosen)
+    sampled_term = dataclasses.replace(term, width=n_chosen, basis=basis)
+    return sampled_term, whole.take(np.flatnonzero(is_chosen_row))
 
 
 def with_fewer_columns(
     opened: Opened, encoding: Encoding, preliminary: PreliminaryFits
 ) -> Encoding:
-    """For the random effect with most levels, if that saves over half of them."""
-    terms = [term for term, _ in encoding.terms_of(RandomEffect)]
-    if not terms or (term := max(terms, key=lambda term: term.width)).width <= MOST_INDICATORS:
+    """Give the largest random effect a basis, if that has under half as many columns."""
+    random_effects = [term for term, _ in encoding.terms_of(RandomEffect)]
+    if not random_effects:
+        return encoding
+    largest = max(random_effects, key=lambda term: term.width)
+    n_levels = largest.width
+    if n_levels <= MOST_INDICATORS:
         return encoding
     if opened.whole is None:
         raise ValueError(
-            f"The random effect {term.column!r} has {term.width:,} levels, and more than "
+            f"The random effect {largest.column!r} has {n_levels:,} levels, and more than "
             f"{MOST_INDICATORS:,} need the rows in memory."
         )
-    if term.width < 2 * (len(encoding.features) - term.width + _FREE_COLUMNS):
+    n_other_features = len(encoding.features) - n_levels
+    if n_levels < 2 * (n_other_features + _N_RANDOM_COLUMNS):
         return encoding
-    require_memory(4 * term.width * len(encoding.tasks) ** 2, f"The random effect {term.column!r}")
-    chosen = np.flatnonzero(term.counts)
-    chosen = np.random.default_rng(0).choice(chosen, min(_FIRST_LEVELS, len(chosen)), replace=False)
-    basis = (np.arange(term.width)[:, None] == chosen).astype(float)
-    latest = dataclasses.replace(term, width=len(chosen), basis=basis)
-    some = opened.whole.take(np.flatnonzero(np.isin(term.codes(opened.whole.features), chosen)))
-    rows = opened._replace(rows=local_rows(some), whole=some)
-    for _ in range(_ROUNDS):
-        problem, fit = preliminary.fit(rows.expanded(with_term(encoding, latest)))
+    n_tasks = len(encoding.tasks)
+    require_memory(4 * n_levels * n_tasks**2, f"The random effect {largest.column!r}")
+
+    term, sample = _sample_levels(largest, opened.whole)
+    rows_to_fit = opened._replace(rows=local_rows(sample), whole=sample)
+    for _ in range(_N_ROUNDS):
+        problem, fit = preliminary.fit(rows_to_fit.with_terms(with_term(encoding, term)))
         if not problem.n_tasks:
             break
-        latest, rows = _reduced(problem, fit, opened, term), opened
-    return with_term(encoding, latest)
+        term = _with_basis(problem, fit, opened.whole, largest)
+        rows_to_fit = opened
+    return with_term(encoding, term)

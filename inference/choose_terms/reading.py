@@ -1,10 +1,9 @@
-"""Reading the data with the terms that a model declares. Some are learnt from a first fit."""
+"""This module reads the user's data, and adds the columns of the terms that a model declares."""
 
 import dataclasses
 import functools
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from ...models._model import Model, has_terms
 from ..data.encoding import Encoding
@@ -16,67 +15,90 @@ from ..data.tables import Table, column_at
 from ..data.terms import AddedTerm, Exposure, RandomEffect
 from ..numerics.backend import add
 from ..start import PreliminaryFits
-from ..status import Run
 from .many_levels import with_fewer_columns
 from .smooth import smooth_terms
 
-# Other weights have a mean of 1 by now.
+# Sample weights with a mean above this are frequencies. Any others have been scaled to a mean of 1.
 _MIN_MEAN_FREQUENCY = 1.5
 
 
-def _sum_aside(encoding: Encoding, chunk: Chunk) -> np.ndarray:
-    """The rows of each random effect's levels; then the total exposure, and all rows."""
-    sums, counts = list[ArrayLike](), chunk.sample_weights
-    for k, j in enumerate(encoding.aside):
-        values = column_at(chunk.features, encoding.n_own + k)
-        if (levels := encoding.levels[j]) is None:
-            sums.append([counts @ values, counts.sum()])
-        elif (is_known := np.isfinite(values)).all() or encoding.impute:
-            sums.append(np.bincount(values[is_known].astype(int), counts[is_known], len(levels)))
-        else:
+def _sum_set_aside_columns(encoding: Encoding, chunk: Chunk) -> tuple[np.ndarray, ...]:
+    """Sum up each column that is set aside, over one chunk.
+
+    A random effect gives the total sample weight of each level. The exposure gives its weighted
+    sum, and the total sample weight.
+    """
+    sample_weights = chunk.sample_weights
+    sums = []
+    for place, column in enumerate(encoding.aside, start=encoding.n_own):
+        values = column_at(chunk.features, place)
+        levels = encoding.levels[column]
+        if levels is None:
+            sums.append(np.array([sample_weights @ values, sample_weights.sum()]))
+            continue
+        is_known = np.isfinite(values)
+        if not (is_known.all() or encoding.impute):
             raise ValueError(
-                f"The random effect {encoding.columns[j]!r} has a missing value. Fit with "
+                f"The random effect {encoding.columns[column]!r} has a missing value. Fit with "
                 "impute=True to give such rows no effect."
             )
-    return np.concatenate(sums)
+        codes = values[is_known].astype(int)
+        sums.append(np.bincount(codes, sample_weights[is_known], minlength=len(levels)))
+    return tuple(sums)
 
 
-def _with_aside(opened: Opened) -> Encoding:
-    encoding, terms, exposure = opened.encoding, list[AddedTerm](), None
+def _with_random_effects_and_exposure(opened: Opened) -> Encoding:
+    """Make the terms of the columns that are set aside, in one pass over the rows."""
+    encoding = opened.encoding
     if not encoding.aside:
         return encoding
-    sums: np.ndarray = opened.rows.reduce(functools.partial(_sum_aside, encoding), np.add)
-    for place, j in enumerate(encoding.aside, encoding.n_own):
-        name, levels = encoding.columns[j], encoding.levels[j]
-        own, sums = np.split(sums, [2 if levels is None else len(levels)])
-        if levels is None and not encoding.likelihoods.is_count.any():
-            raise ValueError(
-                "exposure needs a target with the likelihood poisson or negative_binomial."
-            )
+    all_sums = opened.rows.reduce(functools.partial(_sum_set_aside_columns, encoding), add)
+
+    random_effects: list[AddedTerm] = []
+    exposure = None
+    for k, (column, sums) in enumerate(zip(encoding.aside, all_sums, strict=True)):
+        place = encoding.n_own + k
+        name = encoding.columns[column]
+        levels = encoding.levels[column]
         if levels is None:
-            exposure = Exposure(place, float(own[0] / own[1]))
-        elif np.count_nonzero(own) < 2:
-            raise ValueError(f"The random effect {name!r} needs two levels or more.")
+            if not encoding.likelihoods.is_count.any():
+                raise ValueError(
+                    "exposure needs a target with the likelihood poisson or negative_binomial."
+                )
+            total_exposure, total_weight = sums
+            exposure = Exposure(place, mean=float(total_exposure / total_weight))
         else:
-            terms.append(RandomEffect(name, place, len(levels), own))
-    return dataclasses.replace(encoding, terms=tuple(terms), exposure=exposure)
+            if np.count_nonzero(sums) < 2:
+                raise ValueError(f"The random effect {name!r} needs two levels or more.")
+            random_effects.append(RandomEffect(name, place, width=len(levels), counts=sums))
+    return dataclasses.replace(encoding, terms=tuple(random_effects), exposure=exposure)
 
 
-def _sum_levels(encoding: Encoding, chunk: Chunk) -> tuple[np.ndarray, ...]:
+def _sum_by_level(encoding: Encoding, column: int, chunk: Chunk, amounts: np.ndarray) -> np.ndarray:
+    """Add up ``amounts``, (k, n), within each level of a column, to give (k, levels)."""
+    category = encoding.categories[column]
+    if column in encoding.aside:
+        codes = column_at(chunk.features, encoding.n_own + encoding.aside.index(column))
+        is_known = np.isfinite(codes)
+        known_codes = codes[is_known].astype(int)
+        n_levels = len(category.levels)
+        return np.array(
+            [np.bincount(known_codes, amount[is_known], minlength=n_levels) for amount in amounts]
+        )
+
+    indicators = chunk.features[:, np.flatnonzero(encoding.column_of_feature == column)]
+    known_amounts = np.where(np.isfinite(indicators[:, 0]), amounts, 0.0)
+    indicator_sums = known_amounts @ np.nan_to_num(indicators)
+    totals = known_amounts.sum(1)
+    return np.array(
+        [category.by_level(sums, total) for sums, total in zip(indicator_sums, totals, strict=True)]
+    )
+
+
+def _count_levels(encoding: Encoding, chunk: Chunk) -> tuple[np.ndarray, ...]:
     """Give the number of rows and their total weight, (2, levels), for each column with levels."""
-    amounts, sums = np.array([np.ones(len(chunk.targets)), chunk.sample_weights]), []
-    for j, category in encoding.categories.items():
-        if j in encoding.aside:
-            codes = column_at(chunk.features, encoding.n_own + encoding.aside.index(j))
-            is_known, n_levels = np.isfinite(codes), len(category.levels)
-            codes = codes[is_known].astype(int)
-            sums.append([np.bincount(codes, amount[is_known], n_levels) for amount in amounts])
-        else:
-            indicators = chunk.features[:, np.flatnonzero(encoding.column_of_feature == j)]
-            known = amounts * np.isfinite(indicators[:, 0])
-            totals = known @ np.nan_to_num(indicators)
-            sums.append(list(map(category.by_level, totals, known.sum(1))))
-    return tuple(map(np.array, sums))
+    amounts = np.array([np.ones(len(chunk.targets)), chunk.sample_weights])
+    return tuple(_sum_by_level(encoding, column, chunk, amounts) for column in encoding.categories)
 
 
 def _with_level_rows(opened: Opened) -> Opened:
@@ -84,12 +106,26 @@ def _with_level_rows(opened: Opened) -> Opened:
     encoding = opened.encoding
     if not encoding.categories:
         return opened
-    sums = opened.rows.reduce(functools.partial(_sum_levels, encoding), add)
+    counts = opened.rows.reduce(functools.partial(_count_levels, encoding), add)
     level_rows: list[tuple[float, ...]] = [()] * len(encoding.columns)
-    for j, (n_rows, weights) in zip(encoding.categories, sums, strict=True):
+    for column, (n_rows, weights) in zip(encoding.categories, counts, strict=True):
         are_frequencies = weights.sum() > _MIN_MEAN_FREQUENCY * n_rows.sum()
-        level_rows[j] = tuple((weights if are_frequencies else n_rows).tolist())
+        level_rows[column] = tuple((weights if are_frequencies else n_rows).tolist())
     return opened._replace(encoding=dataclasses.replace(encoding, level_rows=tuple(level_rows)))
+
+
+def _choose_terms(
+    model: Model, opened: Opened, preliminary: PreliminaryFits, takes_offsets: bool
+) -> Encoding:
+    """Give the encoding with all the model's terms."""
+    encoding = _with_random_effects_and_exposure(opened)
+    if model.smooth:
+        smooth = smooth_terms(model, opened, encoding, preliminary)
+        encoding = dataclasses.replace(encoding, terms=(*smooth, *encoding.terms))
+    # A random effect with fewer columns needs offsets, which Gaussian targets can absorb.
+    if takes_offsets or encoding.likelihoods.is_conjugate.all():
+        encoding = with_fewer_columns(opened, encoding, preliminary)
+    return encoding
 
 
 def read_source(
@@ -104,23 +140,20 @@ def read_source(
 ) -> Source:
     """Check, encode and summarise the data.
 
-    A method that ``takes_offsets`` has them in its linear predictor. The rest need them only for
-    Gaussian targets, from which they are subtracted.
+    A method that ``takes_offsets`` can add them to its linear predictor. Any other method can have
+    offsets only for Gaussian targets, from which they are subtracted.
     """
     if isinstance(X, Statistics):
         if Y is not None or sample_weight is not None:
             raise ValueError("Statistics already hold the targets and weights; pass them alone.")
         return source_of_statistics(model, X)
-    opened = _with_level_rows(open_rows(model, X, Y, sample_weight, impute).counted())
-    preliminary_runs: tuple[Run, ...] = ()
-    if has_terms(model):
-        preliminary = PreliminaryFits(model)
-        encoding = _with_aside(opened)
-        if model.smooth:
-            smooth = smooth_terms(model, opened, encoding, preliminary)
-            encoding = dataclasses.replace(encoding, terms=(*smooth, *encoding.terms))
-        if takes_offsets or encoding.likelihoods.is_conjugate.all():
-            encoding = with_fewer_columns(opened, encoding, preliminary)
-        opened = opened.expanded(encoding)
-        preliminary_runs = tuple(preliminary.runs)
-    return source_of(model, opened, may_use_gpu, hints)._replace(preliminary_runs=preliminary_runs)
+
+    opened = open_rows(model, X, Y, sample_weight, impute).with_copies_merged()
+    opened = _with_level_rows(opened)
+    if not has_terms(model):
+        return source_of(model, opened, may_use_gpu=may_use_gpu, hints=hints)
+
+    preliminary = PreliminaryFits(model)
+    opened = opened.with_terms(_choose_terms(model, opened, preliminary, takes_offsets))
+    source = source_of(model, opened, may_use_gpu=may_use_gpu, hints=hints)
+    return source._replace(preliminary_runs=tuple(preliminary.runs))

@@ -1,4 +1,9 @@
-"""The pass over rows that VI and EP make in each iteration, unless the problem is complete."""
+"""This module makes the pass over the rows that EP and VI need in each iteration.
+
+They need none if every target is an observed Gaussian. A pass calls a *kernel* on each *batch* of
+rows, in internal coordinates, and adds up the results. ``is_wide`` says that the design is the rows
+themselves, as it is when D > N.
+"""
 
 import collections
 import functools
@@ -19,149 +24,183 @@ from .regression import Response
 from .rows import Chunk, LocalRows, Rows
 from .tables import dense_floats
 
-_COMPILED_MULTIPLE, _SHORT_MULTIPLE = 64, 8
-_SHORT_ROWS, _SHORT_CELLS = 256, 2**18
+# JAX compiles a kernel for each length of batch, so lengths are rounded up to a multiple of this.
+_LENGTH_MULTIPLE = 64
+# A chunk that is cut into several batches uses this multiple instead, to need less padding.
+_CUT_LENGTH_MULTIPLE = 8
+# On a CPU, a batch for JAX has about this many targets. In a longer one, each call would wait for
+# fresh memory for its twenty or so n×P arrays.
+_SHORT_CELLS = 2**18
+# However many tasks there are, such a batch may have this many rows.
+_SHORT_ROWS = 256
 
 
 class Batch(NamedTuple):
-    """Rows in internal coordinates."""
+    """This holds some rows in internal coordinates."""
 
-    features: Array  # (n, D_shrunk)
-    intercepts: Array  # (n, covariates + 1)
+    features: Array  # (n, shrunk features)
+    intercepts: Array  # the covariates and the constant, (n, covariates + 1)
     targets: Array  # (n, P), NaN where missing
     sample_weights: Array  # (n,)
     offsets: Array | None = None  # (n, P)
 
-    def _from_intercepts(self, intercepts: Array) -> Array:
-        found = self.intercepts @ intercepts.T
-        return found if self.offsets is None else found + self.offsets
+    def _predictor_without_features(self, intercepts: Array) -> Array:
+        predictor = self.intercepts @ intercepts.T
+        return predictor if self.offsets is None else predictor + self.offsets
 
     def predictor(self, weights: Array, intercepts: Array) -> Array:
-        """f, n×P."""
-        return self.features @ weights.T + self._from_intercepts(intercepts)
+        """Compute the linear predictor f, n×P."""
+        return self.features @ weights.T + self._predictor_without_features(intercepts)
 
     def fits(self, dual: Array, intercepts: Array, is_wide: bool) -> Array:
-        """The same from the weights' dual, which when D > N has done the product already."""
+        """Compute the linear predictor f, n×P, from the ``dual`` of a ``Fits``.
+
+        If the design is wide, the dual already holds the product of the weights and the features.
+        """
         if not is_wide:
             return self.predictor(dual, intercepts)
-        return (dual / self.sample_weights**0.5).T + self._from_intercepts(intercepts)
+        from_features = (dual / self.sample_weights**0.5).T
+        return from_features + self._predictor_without_features(intercepts)
 
-    def response(self, cells: Array, is_wide: bool) -> Response:
-        """These rows' part of the response of an N×P array."""
-        xp, sample_weights = namespace(cells), self.sample_weights
-        if xp is not np and not is_wide:  # for a product of its own, JAX makes the cells again
-            rows = xp.hstack([self.features, self.intercepts]) * sample_weights[:, None]
-            return Response(*xp.hsplit(cells.T @ rows, [self.features.shape[1]]))
-        counted = cells.T * sample_weights
-        of_features = cells.T * xp.sqrt(sample_weights) if is_wide else counted @ self.features
-        return Response(of_features, counted @ self.intercepts)
+    def response(self, values: Array, is_wide: bool) -> Response:
+        """Give these rows' part of the ``Response`` of an N×P array, from their n×P values."""
+        xp = namespace(values)
+        if xp is not np and not is_wide:
+            # JAX would compute the values afresh for each product, so it gets a single product.
+            columns = xp.hstack([self.features, self.intercepts]) * self.sample_weights[:, None]
+            return Response(*xp.hsplit(values.T @ columns, [self.features.shape[1]]))
+
+        weighted_values = values.T * self.sample_weights
+        if is_wide:
+            feature_response = values.T * xp.sqrt(self.sample_weights)
+        else:
+            feature_response = weighted_values @ self.features
+        return Response(feature_response, weighted_values @ self.intercepts)
 
 
-def internal_batch(record: Preprocessing, chunk: Chunk) -> Batch:
-    internal = record.internal_features(chunk.features)
-    n_shrunk = np.count_nonzero(record.group_of_feature >= 0)
+def internal_batch(preprocessing: Preprocessing, chunk: Chunk) -> Batch:
+    """Put some encoded rows into internal coordinates."""
+    columns = preprocessing.internal_features(chunk.features)
+    n_shrunk = np.count_nonzero(preprocessing.group_of_feature >= 0)
     return Batch(
-        features=internal[:, :n_shrunk],
-        intercepts=internal[:, n_shrunk:],
-        targets=record.internal_targets(chunk.targets),
+        features=columns[:, :n_shrunk],
+        intercepts=columns[:, n_shrunk:],
+        targets=preprocessing.internal_targets(chunk.targets),
         sample_weights=chunk.sample_weights,
-        offsets=record.internal_offsets(chunk.offsets),
+        offsets=preprocessing.internal_offsets(chunk.offsets),
     )
 
 
 def _compiled_length(n_rows: int, n_tasks: int) -> int:
-    """A round number of rows, so that few shapes are compiled. On a CPU it is also short, or each
-    call would wait for fresh memory for its twenty or so n×P arrays.
-    """
-    most = n_rows if backends.has_gpu() else max(_SHORT_ROWS, _SHORT_CELLS // n_tasks)
-    n_pieces = math.ceil(n_rows / most)
-    multiple = _COMPILED_MULTIPLE if n_pieces == 1 else _SHORT_MULTIPLE
-    return multiple * math.ceil(n_rows / n_pieces / multiple)
+    """Choose the length of the batches into which a chunk of this size is cut for JAX."""
+    max_length = n_rows if backends.has_gpu() else max(_SHORT_ROWS, _SHORT_CELLS // n_tasks)
+    n_batches = math.ceil(n_rows / max_length)
+    multiple = _LENGTH_MULTIPLE if n_batches == 1 else _CUT_LENGTH_MULTIPLE
+    return multiple * math.ceil(n_rows / n_batches / multiple)
 
 
-def _make_batches(record: Preprocessing, backend: Backend, chunk: Chunk) -> list[Batch]:
-    """JAX's are padded with rows of sample weight zero."""
-    batch = internal_batch(record, chunk)
+def _padded(batch: Batch, n_rows: int) -> Batch:
+    """Lengthen a batch to ``n_rows``, with rows that have no targets and no sample weight."""
+    padding = [(0, n_rows - len(batch.targets)), (0, 0)]
+    padded = map_arrays(lambda array: np.pad(array, padding[: array.ndim]), batch)
+    return padded._replace(targets=np.pad(batch.targets, padding, constant_values=np.nan))
+
+
+def _make_batches(preprocessing: Preprocessing, backend: Backend, chunk: Chunk) -> list[Batch]:
+    """Turn a chunk into one batch for NumPy, or into batches of equal length for JAX."""
+    batch = internal_batch(preprocessing, chunk)
     if not backend.is_compiled:
         return [batch]
+
     n_rows = max(len(batch.targets), 1)
-    length = _compiled_length(n_rows, len(record.fitted))
-    padding = [(0, -n_rows % length + n_rows - len(batch.targets)), (0, 0)]
-    padded = map_arrays(lambda part: np.pad(part, padding[: part.ndim]), batch)
-    padded = padded._replace(targets=np.pad(batch.targets, padding, constant_values=np.nan))
-    pieces = (slice(start, start + length) for start in range(0, n_rows, length))
-    return [backend.put(map_arrays(operator.itemgetter(rows), padded)) for rows in pieces]
+    length = _compiled_length(n_rows, len(preprocessing.fitted))
+    starts = range(0, n_rows, length)
+    padded = _padded(batch, len(starts) * length)
+    batches = []
+    for start in starts:
+        take_rows = operator.itemgetter(slice(start, start + length))
+        batches.append(backend.put(map_arrays(take_rows, padded)))
+    return batches
 
 
 def _whole_batch(problem: Problem, whole: Chunk) -> Batch:
-    """When D > N a response has a column per row, so all rows make one batch. Its features are
-    the design itself, unless the rows have sample weights.
+    """Put all the rows of a wide design in one batch, since a response has a column for each row.
+
+    The batch's features are the design itself, and not a copy, unless the rows have sample weights.
     """
-    record, covariates = problem.preprocessing, problem.layout.covariates
-    features, sample_weights = problem.data.design.matrix, whole.sample_weights
-    if (sample_weights != 1).any():
-        features = features / np.sqrt(sample_weights)[:, None]
-    centred = dense_floats(whole.features[:, covariates]) - record.x_mean[covariates]
-    to_internal = record.feature_map[covariates][:, features.shape[1] :]
-    intercepts = [centred * record.x_factor[covariates] @ to_internal, np.ones(len(features))]
+    preprocessing = problem.preprocessing
+    features = problem.data.design.matrix
+    if (whole.sample_weights != 1).any():
+        features = features / np.sqrt(whole.sample_weights)[:, None]
+    n_rows, n_shrunk = features.shape
+
+    covariates = problem.layout.covariates
+    centered = dense_floats(whole.features[:, covariates]) - preprocessing.x_mean[covariates]
+    standardized = centered * preprocessing.x_factor[covariates]
+    internal_covariates = standardized @ preprocessing.feature_map[covariates][:, n_shrunk:]
     return Batch(
-        features,
-        np.column_stack(intercepts),
-        record.internal_targets(whole.targets),
-        sample_weights,
-        record.internal_offsets(whole.offsets),
+        features=features,
+        intercepts=np.column_stack([internal_covariates, np.ones(n_rows)]),
+        targets=preprocessing.internal_targets(whole.targets),
+        sample_weights=whole.sample_weights,
+        offsets=preprocessing.internal_offsets(whole.offsets),
     )
 
 
-def _run_kernel[T](
-    backend: Backend,
-    kernel: Callable[..., T],
-    arrays: tuple[object, ...],
-    static: dict[str, object],
-    batches: list[Batch],
-) -> T:
-    """A kernel travels to a worker by name, so that each process compiles it once.
+class _KernelCall(NamedTuple):
+    """This holds a kernel and the arguments that are the same for every batch.
 
-    Only NumPy arrays come back: JAX's would be unpickled as float32, and waiting for them keeps
-    streamed batches from piling up in JAX's queue.
+    It is sent to Dask's workers. The kernel travels by name, so each process compiles it once.
     """
-    with backend.float64(), np.errstate(invalid="ignore"):  # the NaN of a missing value is masked
-        compiled = backend.compile(kernel, *static)
-        return functools.reduce(add, (to_host(compiled(b, *arrays, **static)) for b in batches))
+
+    backend: Backend
+    kernel: Callable[..., Any]
+    arrays: tuple[object, ...]
+    static: dict[str, object]  # the keyword arguments, for whose values the kernel is compiled
+
+    def run(self, *batch_arguments: object) -> Any:
+        """Call the kernel, with these arguments before the shared ones."""
+        compiled = self.backend.compile(self.kernel, *self.static)
+        return compiled(*batch_arguments, *self.arrays, **self.static)
+
+
+def _sum_over(backend: Backend, function: Callable[[Batch], Any], batches: list[Batch]) -> Any:
+    """Add up a function's results on some batches, as NumPy arrays.
+
+    JAX's arrays would be unpickled as float32. Waiting for each result also keeps streamed batches
+    from piling up in JAX's queue.
+    """
+    # A missing target is NaN, which the kernels mask after they have computed with it.
+    with backend.float64(), np.errstate(invalid="ignore"):
+        return functools.reduce(add, (to_host(function(batch)) for batch in batches))
 
 
 def _run_with_state(
-    backend: Backend,
-    kernel: Callable[..., tuple[Any, Any]],
+    call: _KernelCall,
     start: Callable[[Batch], Any],
-    arrays: tuple[object, ...],
-    static: dict[str, object],
     states: collections.deque[Any] | None,
-    is_first: bool,
-    batches: list[Batch],
+    batch: Batch,
+    *,
+    starts_afresh: bool,
 ) -> Any:
-    def run(batch: Batch) -> Any:
-        state = start(batch) if states is None or is_first else states.popleft()
-        sums, state = backend.compile(kernel, *static)(batch, state, *arrays, **static)
-        if states is not None:
-            states.append(state)
-        return to_host(sums)
-
-    with backend.float64(), np.errstate(invalid="ignore"):
-        return functools.reduce(add, map(run, batches))
+    """Run a kernel with the state at the front of the queue, and put its next state at the back."""
+    state = start(batch) if states is None or starts_afresh else states.popleft()
+    sums, next_state = call.run(batch, state)
+    if states is not None:
+        states.append(next_state)
+    return sums
 
 
 class Batches(NamedTuple):
+    """This stands for all the rows of a problem, ready for passes on one backend."""
+
     rows: Rows[list[Batch]]
     backend: Backend
     is_wide: bool
 
     def sum[T](self, kernel: Callable[..., T], *arrays: object, **static: object) -> T:
-        """Add up ``kernel(batch, *arrays, is_wide, **static)``."""
-        arrays = arrays if self.rows.is_local else to_host(arrays)
-        static = static | {"is_wide": self.is_wide}
-        work = functools.partial(_run_kernel, self.backend, kernel, arrays, static)
-        return self.rows.reduce(work, add)
+        """Add up ``kernel(batch, *arrays, is_wide=is_wide, **static)`` over the batches."""
+        return self._make_pass(self._kernel_call(kernel, arrays, static).run)
 
     def sum_with_states[T, S](
         self,
@@ -171,23 +210,35 @@ class Batches(NamedTuple):
         *arrays: object,
         **static: object,
     ) -> T:
-        """Likewise for a kernel that takes a batch's state after it, and returns the next too.
+        """Do as ``sum`` does, for a kernel that keeps a state for each batch between passes.
 
-        Rows in this process can keep theirs in ``states``. Without any, they ``start`` afresh.
+        The kernel takes the state after the batch, and returns its sums and the next state. Rows in
+        this process can keep their states in the queue ``states``. If that is empty or None, each
+        batch begins from ``start(batch)``.
         """
-        arrays = arrays if self.rows.is_local else to_host(arrays)
-        given = arrays, static | {"is_wide": self.is_wide}, states, not states
-        return self.rows.reduce(
-            functools.partial(_run_with_state, self.backend, kernel, start, *given), add
-        )
+        call = self._kernel_call(kernel, arrays, static)
+        run = functools.partial(_run_with_state, call, start, states, starts_afresh=not states)
+        return self._make_pass(run)
+
+    def _kernel_call(
+        self, kernel: Callable[..., Any], arrays: tuple[object, ...], static: dict[str, object]
+    ) -> _KernelCall:
+        if not self.rows.is_local:
+            arrays = to_host(arrays)
+        return _KernelCall(self.backend, kernel, arrays, static | {"is_wide": self.is_wide})
+
+    def _make_pass(self, function: Callable[[Batch], Any]) -> Any:
+        return self.rows.reduce(functools.partial(_sum_over, self.backend, function), add)
 
 
 def open_batches(problem: Problem, backend: Backend) -> Batches:
-    rows, whole = problem.source.rows, problem.source.whole
+    """Prepare the rows of a problem for passes on this backend."""
+    source = problem.source
     if isinstance(problem.data.design, RowDesign):
-        assert whole is not None
-        batch = backend.put(_whole_batch(problem, whole))
-        return Batches(LocalRows(lambda: iter([[batch]]), is_small=True), backend, is_wide=True)
-    assert rows is not None
-    make = functools.partial(_make_batches, problem.preprocessing, backend)
-    return Batches(rows.map(make), backend, is_wide=False)
+        assert source.whole is not None
+        batch = backend.put(_whole_batch(problem, source.whole))
+        rows = LocalRows(lambda: iter([[batch]]), caches_pieces=True)
+        return Batches(rows, backend, is_wide=True)
+    assert source.rows is not None
+    make_batches = functools.partial(_make_batches, problem.preprocessing, backend)
+    return Batches(source.rows.map(make_batches), backend, is_wide=False)

@@ -1,4 +1,7 @@
-"""Features that are too many to hold at once, and are read some columns at a time."""
+"""This module handles features that are too many to hold at once, such as a genome's variants.
+
+They are read one *block* of adjacent columns at a time.
+"""
 
 import dataclasses
 import functools
@@ -10,26 +13,36 @@ from scipy import sparse
 
 from ..memory import require_memory
 from ..progress import progress_bar
-from .tables import Table, fold_on_dask, is_dask
+from .dask_fold import fold_on_dask
+from .tables import Table, is_dask
 
-_BLOCK_CELLS, _FEWEST_COLUMNS, _MULTIPLE = 2**22, 2048, 256
+# A block holds about this many values, which bounds the memory that it needs.
+_VALUES_PER_BLOCK = 2**22
+# However many rows there are, a block has this many columns, so that its products are efficient.
+_MIN_BLOCK_WIDTH = 2048
+# The width of a block is rounded down to a multiple of this.
+_BLOCK_WIDTH_MULTIPLE = 256
 
 
 def column_blocks(n_rows: int, n_columns: int) -> list[slice]:
-    """They do not depend on how the matrix is stored, and so neither does a fit."""
-    step = max(_BLOCK_CELLS // n_rows // _MULTIPLE * _MULTIPLE, _FEWEST_COLUMNS)
-    return [slice(start, min(start + step, n_columns)) for start in range(0, n_columns, step)]
+    """Cut the columns into blocks.
+
+    The blocks do not depend on how the matrix is stored, and so neither does a fit.
+    """
+    n_multiples = _VALUES_PER_BLOCK // n_rows // _BLOCK_WIDTH_MULTIPLE
+    width = max(n_multiples * _BLOCK_WIDTH_MULTIPLE, _MIN_BLOCK_WIDTH)
+    return [slice(start, min(start + width, n_columns)) for start in range(0, n_columns, width)]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Blocks:
-    """A matrix that is read only where it is sliced, and a frame of further columns after it.
+    """This is a matrix that is read only where it is sliced, followed by a frame of more columns.
 
-    It stands for a data frame wherever features are taken.
+    It can stand for a data frame wherever features are taken.
     """
 
-    matrix: Any  # an array, in memory, mapped or on Dask, or the like
-    names: tuple[str, ...]  # of its columns
+    matrix: Any  # an array in memory, in a mapped file or on Dask, or anything sliced like one
+    names: tuple[str, ...]  # of the matrix's columns
     frame: Table  # its index names the rows
 
     @property
@@ -48,90 +61,111 @@ class Blocks:
         return len(self.frame)
 
     def __getitem__(self, key: Any) -> Any:
-        """A column of the frame, by its name, or else some rows."""
+        """Take a column of the frame if the key is a name, and otherwise take some rows."""
         if isinstance(key, str):
             return self.frame[key]
         return Blocks(self.matrix[key], self.names, self.frame.iloc[key])
 
     def on_dask(self) -> "Blocks":
-        """Each task gets the part of the matrix that reads its own columns."""
+        """Make the matrix a Dask array, in which each task is sent the reader of just one block."""
         import dask.array
 
-        pieces = [
-            dask.array.from_delayed(
-                dask.delayed(np.asarray)(dask.delayed(part, traverse=False)), part.shape, part.dtype
-            )
-            for part in map(self.matrix.of_columns, column_blocks(*self.matrix.shape))
-        ]
-        return dataclasses.replace(self, matrix=dask.array.hstack(pieces))
+        lazy_blocks = []
+        for columns in column_blocks(*self.matrix.shape):
+            block = self.matrix.of_columns(columns)
+            values = dask.delayed(np.asarray)(dask.delayed(block, traverse=False))
+            lazy_blocks.append(dask.array.from_delayed(values, block.shape, block.dtype))
+        return dataclasses.replace(self, matrix=dask.array.hstack(lazy_blocks))
 
     def to_pandas(self) -> Table:
+        """Read all the columns into one frame."""
         import pandas as pd
 
-        require_memory(
-            2 * np.prod(self.shape, dtype=float), f"Reading all {len(self.names):,} columns"
-        )
+        n_values = np.prod(self.shape, dtype=float)
+        require_memory(2 * n_values, f"Reading all {len(self.names):,} columns")
         matrix = pd.DataFrame(np.asarray(self.matrix), self.index, self.names, copy=False)
         return pd.concat([matrix, self.frame], axis=1)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class EncodedBlocks:
-    """The same with the frame as numbers."""
+    """This is a ``Blocks`` whose frame has been encoded as numbers."""
 
     matrix: Any
-    further: np.ndarray
+    further: np.ndarray  # the frame's features, which follow the matrix's columns
 
     @property
     def shape(self) -> tuple[int, int]:
         return self.matrix.shape[0], self.matrix.shape[1] + self.further.shape[1]
 
     def __getitem__(self, rows: slice) -> np.ndarray:
+        """Read all the features of some rows."""
         return np.hstack([_as_array(self.matrix[rows]), self.further[rows]], dtype=float)
 
     def take_rows(self, is_kept: np.ndarray) -> "EncodedBlocks":
+        """Keep some of the rows, without reading them."""
         return EncodedBlocks(self.matrix[is_kept], self.further[is_kept])
 
     def toarray(self) -> np.ndarray:
-        require_memory(4 * np.prod(self.shape, dtype=float), "Reading all rows at once")
+        """Read all the features of all the rows."""
+        n_values = np.prod(self.shape, dtype=float)
+        require_memory(4 * n_values, "Reading all rows at once")
         return self[:]
 
     def take(self, columns: np.ndarray) -> np.ndarray:
-        """In float64, and in this order."""
-        order, n_read = np.argsort(columns), self.matrix.shape[1]
-        read, rest = np.split(columns[order], [np.count_nonzero(columns < n_read)])
-        found = np.empty((self.shape[0], len(columns)))
-        found[:, order[len(read) :]] = self.further[:, rest - n_read]
-        if len(read):
-            found[:, order[: len(read)]] = _as_array(self.matrix[:, read])
-        return found
+        """Read these columns as float64, and return them in the given order."""
+        matrix_width = self.matrix.shape[1]
+        n_from_matrix = np.count_nonzero(columns < matrix_width)
+        # These are positions in ``columns``, sorted so that the matrix is read from left to right.
+        from_matrix, from_frame = np.split(np.argsort(columns), [n_from_matrix])
+
+        values = np.empty((self.shape[0], len(columns)))
+        values[:, from_frame] = self.further[:, columns[from_frame] - matrix_width]
+        if n_from_matrix:
+            values[:, from_matrix] = _as_array(self.matrix[:, columns[from_matrix]])
+        return values
 
     def sweep[T](
         self, function: Callable[[slice, np.ndarray], tuple[Any, T]], label: str | None
     ) -> tuple[Any, list[T]]:
-        """Call the function on each block's columns and its own copy of their values. Returns the
-        sum of its first results, and the list of its second. On Dask the workers do that.
+        """Call ``function(columns, values)`` on each block of the matrix.
+
+        The function may overwrite the values, and returns two results. This returns the sum of its
+        first results and the list of its second. On Dask, the workers make the calls. Otherwise a
+        progress bar shows the ``label``.
         """
-        slices, of_block = column_blocks(*self.matrix.shape), functools.partial(_of_block, function)
+        blocks = column_blocks(*self.matrix.shape)
+        apply_to_block = functools.partial(_apply_to_block, function)
         if is_dask(self.matrix):
-            return fold_on_dask(of_block, _joined, [(own, self.matrix[:, own]) for own in slices])
-        with progress_bar(label, len(slices)) as bar:
-            found: tuple[Any, list[T]] = 0, []
-            for own in slices:
-                found = _joined(found, of_block(own, self.matrix[:, own]))
+            arguments = [(columns, self.matrix[:, columns]) for columns in blocks]
+            return fold_on_dask(apply_to_block, _combine_results, arguments)
+
+        results: tuple[Any, list[T]] = (0, [])
+        with progress_bar(label, len(blocks)) as bar:
+            for columns in blocks:
+                block_results = apply_to_block(columns, self.matrix[:, columns])
+                results = _combine_results(results, block_results)
+                del block_results  # It may be large, so free it before the next block is read.
                 bar.update()
-        return found
+        return results
 
 
 def _as_array(block: Any) -> np.ndarray:
     return block.toarray() if sparse.issparse(block) else np.asarray(block)
 
 
-def _of_block(function: Callable[..., Any], columns: slice, block: Any) -> tuple[Any, list]:
-    """Single precision holds a genotype exactly, and any other value to seven digits."""
-    summed, listed = function(columns, np.array(_as_array(block), np.float32, order="F"))
-    return summed, [listed]
+def _apply_to_block(function: Callable[..., Any], columns: slice, block: Any) -> tuple[Any, list]:
+    """Call the function on a copy of the block in single precision.
+
+    That holds a genotype exactly, and any other value to seven digits.
+    """
+    values = np.array(_as_array(block), np.float32, order="F")
+    summand, item = function(columns, values)
+    return summand, [item]
 
 
-def _joined(first: tuple[Any, list], second: tuple[Any, list]) -> tuple[Any, list]:
-    return first[0] + second[0], first[1] + second[1]
+def _combine_results(earlier: tuple[Any, list], later: tuple[Any, list]) -> tuple[Any, list]:
+    """Add the sums of two runs of blocks, and join their lists."""
+    earlier_sum, earlier_items = earlier
+    later_sum, later_items = later
+    return earlier_sum + later_sum, earlier_items + later_items

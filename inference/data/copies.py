@@ -1,4 +1,4 @@
-"""Deciding how many observations weighted or copied rows stand for.
+"""This module decides how many observations some weighted or copied rows stand for.
 
 Two equal rows are two observations only if chance could have made them equal, as in a table of
 counts. Otherwise they are one observation that was written down twice, and a model that took them
@@ -19,21 +19,28 @@ from .hashing import hash_rows, label_equal_rows, take_block
 from .rows import Chunk, Rows, joined
 from .tables import Matrix, dense_floats
 
-# Copies count fully where features recur at this fraction of the rate that chance would give them,
-# and not at all below the lower fraction. In between, they count in part.
+# Copies count fully where features recur at this fraction of the rate that chance would give them.
 _FULL_RECURRENCE = 0.2
+# They do not count at all below this fraction. In between, they count in part.
 _NO_RECURRENCE = 0.05
 
+# Two steps between a column's values are equal if they differ by less than this fraction.
+_STEP_TOLERANCE = 1e-3
+# Only this many of the commonest targets add much to the chance that several targets are equal.
+_N_COMMON_TARGETS = 100
+# Features are read this many at a time, since the first few usually settle the matter.
 _COLUMNS_PER_BLOCK = 64
+# Weights or totals that differ by less than this fraction are equal but for rounding.
 _ROUNDING = 1e-9
 
 # Rows that are not in memory are judged from a sample of about this many values.
-_SAMPLED_CELLS = 2**21
+_SAMPLED_VALUES = 2**21
+# However wide the rows are, the sample has room for this many.
 _MIN_SAMPLED_ROWS = 1000
 
 
-class Counting(NamedTuple):
-    """The rows to fit, and their weights."""
+class CountedRows(NamedTuple):
+    """These are the rows to fit, and their weights."""
 
     rows: np.ndarray  # positions among the given rows
     weights: np.ndarray
@@ -45,7 +52,8 @@ def _is_evenly_spaced(values: np.ndarray) -> bool:
     gaps = np.diff(values)
     if len(gaps) < 2:
         return bool(len(gaps) == 1 and gaps[0] % 1 == 0)
-    return bool(np.isclose(gaps, gaps.min(), rtol=1e-3, atol=0).mean() > 0.5)
+    is_one_step = np.isclose(gaps, gaps.min(), rtol=_STEP_TOLERANCE, atol=0)
+    return bool(is_one_step.mean() > 0.5)
 
 
 def _has_discrete_targets(targets: np.ndarray) -> np.ndarray:
@@ -75,10 +83,13 @@ def _recurrence_with_other_targets(
     n_observed = np.count_nonzero(np.bincount(feature_labels) > 1)
     if not n_observed:
         return 0.0
-    frequencies = np.sort(np.bincount(target_labels, weights))[-100:] / weights.sum()
-    totals = np.bincount(feature_labels, weights)
-    all_equal = (frequencies ** totals[totals > 1, None]).sum(1)
-    return n_observed / max((1 - all_equal).sum(), 1.0)
+    target_totals = np.bincount(target_labels, weights)
+    p = np.sort(target_totals)[-_N_COMMON_TARGETS:] / weights.sum()
+    feature_totals = np.bincount(feature_labels, weights)
+    n = feature_totals[feature_totals > 1]
+    chance_all_equal = (p ** n[:, None]).sum(1)
+    n_expected = (1 - chance_all_equal).sum()
+    return n_observed / max(n_expected, 1.0)
 
 
 def _recurrence_of_discrete_features(features: Matrix | EncodedBlocks, rows: np.ndarray) -> float:
@@ -87,101 +98,140 @@ def _recurrence_of_discrete_features(features: Matrix | EncodedBlocks, rows: np.
     It is about 1 where the rows fill the space of possible features, and 0 if a feature is
     continuous.
     """
-    matches = float(len(rows))
+    expected_matches = float(len(rows))
     for start in range(0, features.shape[1], _COLUMNS_PER_BLOCK):
         block = take_block(features, rows, slice(start, start + _COLUMNS_PER_BLOCK))
         for column in dense_floats(block).T:
             values, counts = np.unique(column, return_counts=True)
             if counts.max() == 1 and not _is_evenly_spaced(values):
                 return 0.0
-            matches *= ((counts / len(rows)) ** 2).sum()
-            if matches < _NO_RECURRENCE:
+            chance_of_match = ((counts / len(rows)) ** 2).sum()
+            expected_matches *= chance_of_match
+            if expected_matches < _NO_RECURRENCE:
                 return 0.0
-    return matches
+    return expected_matches
+
+
+class _DistinctRows(NamedTuple):
+    """This describes each distinct row. Equal features have equal labels, and so do targets."""
+
+    positions: np.ndarray  # of its first copy among the given rows
+    feature_labels: np.ndarray
+    target_labels: np.ndarray
+    frequencies: np.ndarray  # how many observations it would be, if every copy counted
+
+
+def _count_observations(
+    features: Matrix | EncodedBlocks, targets: np.ndarray, distinct: _DistinctRows
+) -> float:
+    """Count the distinct rows, plus as many of their copies as chance could have made."""
+    n_distinct = len(distinct.positions)
+    is_discrete = _has_discrete_targets(targets[distinct.positions])
+    n_chance_copies = (distinct.frequencies[is_discrete] - 1).sum()
+    if n_chance_copies <= 0:
+        return float(n_distinct)
+
+    recurrence = _recurrence_with_other_targets(
+        distinct.feature_labels, distinct.target_labels, distinct.frequencies
+    )
+    if recurrence < _FULL_RECURRENCE:
+        recurrence = max(recurrence, _recurrence_of_discrete_features(features, distinct.positions))
+    # The credit moves the count geometrically, from none of those copies at 0 to all of them at 1.
+    credit = np.interp(recurrence, [_NO_RECURRENCE, _FULL_RECURRENCE], [0, 1])
+    return n_distinct * (1 + n_chance_copies / n_distinct) ** credit
+
+
+def _without_rounding_errors(weights: np.ndarray) -> np.ndarray:
+    """Round the weights that are whole numbers but for rounding errors."""
+    is_whole = np.abs(weights - weights.round()) < _ROUNDING * weights
+    return np.where(is_whole, weights.round(), weights)
 
 
 def count_rows(
     features: Matrix | EncodedBlocks, targets: np.ndarray, sample_weights: np.ndarray
-) -> Counting:
+) -> CountedRows:
     """Decide which rows to fit, and with what weights. The given weights must be positive."""
     n_rows = len(targets)
-    unchanged = Counting(np.arange(n_rows), sample_weights, 1.0)
-    target_labels = label_equal_rows(targets)
+    unchanged = CountedRows(np.arange(n_rows), sample_weights, factor=1.0)
+    if not n_rows:
+        return unchanged
+
+    # If the targets all differ then so do the rows, and the features need not be read.
     is_unweighted = (sample_weights == 1).all()
-    if not n_rows or (is_unweighted and target_labels.max() == n_rows - 1):
+    target_labels = label_equal_rows(targets)
+    if is_unweighted and target_labels.max() == n_rows - 1:
         return unchanged
     feature_labels = label_equal_rows(features)
     row_labels = label_equal_rows(np.column_stack([feature_labels, target_labels]))
-    distinct = np.unique(row_labels, return_index=True)[1]
-    if is_unweighted and len(distinct) == n_rows:
+    _, first_copies = np.unique(row_labels, return_index=True)
+    if is_unweighted and len(first_copies) == n_rows:
         return unchanged
 
     # Weights that average under 1 cannot be frequencies, so they first get a mean of 1.
     given_total = sample_weights.sum()
     merged_weights = np.bincount(row_labels, sample_weights)
     frequencies = merged_weights * max(n_rows / given_total, 1)
-    is_discrete = _has_discrete_targets(targets[distinct])
-    n_chance_copies = (frequencies[is_discrete] - 1).sum()
-    n_observations = float(len(distinct))
-    if n_chance_copies > 0:
-        recurrence = _recurrence_with_other_targets(
-            feature_labels[distinct], target_labels[distinct], frequencies
-        )
-        if recurrence < _FULL_RECURRENCE:
-            recurrence = max(recurrence, _recurrence_of_discrete_features(features, distinct))
-        credit = np.interp(recurrence, [_NO_RECURRENCE, _FULL_RECURRENCE], [0, 1])
-        n_observations *= (1 + n_chance_copies / len(distinct)) ** credit
+    distinct = _DistinctRows(
+        first_copies, feature_labels[first_copies], target_labels[first_copies], frequencies
+    )
+    n_observations = min(_count_observations(features, targets, distinct), frequencies.sum())
 
-    are_all_observations = n_observations >= (1 - _ROUNDING) * frequencies.sum()
-    if are_all_observations and given_total >= (1 - _ROUNDING) * n_rows:
+    every_copy_counts = n_observations >= (1 - _ROUNDING) * frequencies.sum()
+    weights_are_frequencies = given_total >= (1 - _ROUNDING) * n_rows
+    if every_copy_counts and weights_are_frequencies:
         return unchanged
-    n_observations = min(n_observations, frequencies.sum())
-    weights = merged_weights * n_observations / given_total
-    is_whole = np.abs(weights - weights.round()) < _ROUNDING * weights
-    weights = np.where(is_whole, weights.round(), weights)
-    return Counting(distinct, weights, n_observations / given_total)
+    weights = _without_rounding_errors(merged_weights * n_observations / given_total)
+    return CountedRows(first_copies, weights, factor=n_observations / given_total)
 
 
 def count_chunk(chunk: Chunk) -> tuple[Chunk, float]:
     """Merge the copies among rows in memory. Also return the factor of their weights."""
-    counting = count_rows(chunk.features, chunk.targets, chunk.sample_weights)
-    if len(counting.rows) < len(chunk.targets):
-        chunk = chunk.take(counting.rows)
-    return chunk._replace(sample_weights=counting.weights), counting.factor
+    counted = count_rows(chunk.features, chunk.targets, chunk.sample_weights)
+    if len(counted.rows) < len(chunk.targets):
+        chunk = chunk.take(counted.rows)
+    return chunk._replace(sample_weights=counted.weights), counted.factor
 
 
 class _Sample(NamedTuple):
-    """The distinct rows whose features have the smallest hashes, from some part of the rows."""
+    """This holds the distinct rows whose features have the smallest hashes, from some chunks."""
 
     rows: Chunk  # each with the total weight of its copies
-    n_copies: np.ndarray  # how many of the part's rows each stands for
+    n_copies: np.ndarray  # how many of the chunks' rows each stands for
     hashes: np.ndarray  # of the features and of the targets, (rows, 2)
-    n_rows: int  # of the whole part
-    total_weight: float
+    n_rows: int  # in the chunks, whether sampled or not
+    total_weight: float  # of those rows
 
 
 def _sample_of(chunk: Chunk) -> _Sample:
+    """Take the sample of one chunk."""
     n_rows = len(chunk.targets)
-    hashes = np.column_stack([hash_rows(chunk.features), hash_rows(chunk.targets)])
-    return _merged_samples(
-        _Sample(chunk, np.ones(n_rows), hashes, n_rows, chunk.sample_weights.sum())
+    every_row = _Sample(
+        rows=chunk,
+        n_copies=np.ones(n_rows),
+        hashes=np.column_stack([hash_rows(chunk.features), hash_rows(chunk.targets)]),
+        n_rows=n_rows,
+        total_weight=chunk.sample_weights.sum(),
     )
+    return _merged_samples(every_row)
 
 
-def _merged_samples(*parts: _Sample) -> _Sample:
-    rows = joined([part.rows for part in parts])
-    hashes, firsts, labels = np.unique(
-        np.vstack([part.hashes for part in parts]), axis=0, return_index=True, return_inverse=True
+def _merged_samples(*samples: _Sample) -> _Sample:
+    """Join some samples, merge their copies, and keep the rows with the smallest hashes."""
+    rows = joined([sample.rows for sample in samples])
+    all_hashes = np.vstack([sample.hashes for sample in samples])
+    sorted_hashes, first_copies, labels = np.unique(
+        all_hashes, axis=0, return_index=True, return_inverse=True
     )
-    kept = slice(max(_SAMPLED_CELLS // rows.width, _MIN_SAMPLED_ROWS))
     weights = np.bincount(labels, rows.sample_weights)
-    n_copies = np.bincount(labels, np.concatenate([part.n_copies for part in parts]))
+    n_copies = np.bincount(labels, np.concatenate([sample.n_copies for sample in samples]))
+
+    n_sampled = max(_SAMPLED_VALUES // rows.width, _MIN_SAMPLED_ROWS)
     return _Sample(
-        rows=rows.take(firsts[kept])._replace(sample_weights=weights[kept]),
-        n_copies=n_copies[kept],
-        hashes=hashes[kept],
-        n_rows=sum(part.n_rows for part in parts),
-        total_weight=sum(part.total_weight for part in parts),
+        rows=rows.take(first_copies[:n_sampled])._replace(sample_weights=weights[:n_sampled]),
+        n_copies=n_copies[:n_sampled],
+        hashes=sorted_hashes[:n_sampled],
+        n_rows=sum(sample.n_rows for sample in samples),
+        total_weight=sum(sample.total_weight for sample in samples),
     )
 
 
@@ -197,9 +247,11 @@ def weight_factor(rows: Rows[Chunk]) -> float:
     chunk = sample.rows
     frequencies = chunk.sample_weights * max(sample.n_rows / sample.total_weight, 1)
     n_observations = count_rows(chunk.features, chunk.targets, frequencies).weights.sum()
-    if n_observations > (1 + _ROUNDING) * len(frequencies):  # some copies are observations
+    some_copies_count = n_observations > (1 + _ROUNDING) * len(frequencies)
+    if some_copies_count:
         return n_observations / chunk.sample_weights.sum()
-    return n_observations / sample.n_copies.sum() * sample.n_rows / sample.total_weight
+    observations_per_row = n_observations / sample.n_copies.sum()
+    return observations_per_row * sample.n_rows / sample.total_weight
 
 
 def _with_scaled_weights(factor: float, chunk: Chunk) -> Chunk:
@@ -207,13 +259,16 @@ def _with_scaled_weights(factor: float, chunk: Chunk) -> Chunk:
 
 
 def scale_weights(rows: Rows[Chunk], factor: float) -> Rows[Chunk]:
-    return rows if factor == 1 else rows.map(functools.partial(_with_scaled_weights, factor))
+    """Multiply every sample weight by the factor."""
+    if factor == 1:
+        return rows
+    return rows.map(functools.partial(_with_scaled_weights, factor))
 
 
 def counting_notices(factor: float, n_observations: float) -> list[str]:
     """Say that copies or weights added less evidence than their number suggests, if they did."""
     given_total = n_observations / factor
-    if given_total - n_observations < 0.5:
+    if given_total - n_observations < 0.5:  # The two would be printed alike.
         return []
     return [
         f"With their copies and sample weights, the rows add up to {given_total:,.0f}, but they "

@@ -1,4 +1,12 @@
-"""Input columns of any type as the model's features."""
+"""This module encodes the columns of X, whatever their type, as the model's features.
+
+The *user's features* are the numeric columns and the indicators of the categorical ones. A column
+that names a random effect or holds an exposure is set *aside*, and is not a feature.
+
+Rows are encoded in two steps. ``encode_features`` gives their *inputs*, which are the user's
+features followed by the columns that were set aside. ``expanded`` then replaces the latter by the
+columns of the added terms.
+"""
 
 import dataclasses
 import functools
@@ -23,32 +31,61 @@ from .tables import (
     distinct_values,
     feature_table,
     is_frame,
+    is_real_type,
     level_name,
     match_columns,
 )
 from .targets import TargetEncoding, sorted_levels
 from .terms import UNSEEN, AddedTerm, Category, Exposure, RandomEffect, Term
 
+# Text that differs in every row is refused as an identifier, if there are more rows than this.
+_MAX_ROWS_OF_UNIQUE_TEXT = 20
 
-def _levels(column: Table) -> tuple[str, ...] | None:
-    """The levels of a categorical or text column; None for a numeric one."""
+# The levels of a column, or None if it is numeric.
+type _Levels = tuple[str, ...] | None
+
+
+def _category_levels(column: Table) -> _Levels:
+    """Give the levels of a categorical or text column, or None for a numeric column."""
     if hasattr(column, "cat"):
         return tuple(map(level_name, column.cat.categories))
     if column.dtype.kind != "O":
         return None
     values = distinct_values(column)
     words = [value for value in values if isinstance(value, str)]
-    if words and len(words) < len(values):
+    if not words:
+        return None
+    if len(words) < len(values):
         raise ValueError(f"Column {column.name!r} of X mixes numbers with text: {listed(words)}.")
-    if len(words) > 20 and len(words) == column.count():
+    if len(words) > _MAX_ROWS_OF_UNIQUE_TEXT and len(words) == column.count():
         raise ValueError(
             f"Column {column.name!r} of X has different text in every row, like an identifier. "
             "Drop it, or give it a categorical type to use it as a feature."
         )
-    return tuple(sorted(words)) or None
+    return tuple(sorted(words))
+
+
+def _random_effect_levels(column: Table) -> tuple[str, ...]:
+    """Give the levels that occur in a column, which may be numeric."""
+    return tuple(sorted({level_name(value) for value in distinct_values(column)}))
+
+
+def _union_of_levels(first: _Levels, second: _Levels) -> _Levels:
+    """Give a column's levels in two partitions together. Equal levels keep their order."""
+    if first == second:
+        return first
+    return tuple(sorted({*(first or ()), *(second or ())}))
+
+
+def _side_by_side(parts: list[Matrix]) -> Matrix:
+    """Join the columns of some matrices. The result is sparse if the first matrix is."""
+    if sparse.issparse(parts[0]):
+        return sparse.hstack([sparse.csr_array(part) for part in parts], format="csr")
+    return np.hstack([dense_floats(part) for part in parts])
 
 
 def position_of(column: Label, columns: Sequence[str], option: str) -> int:
+    """Find a column of X that an option of the model gives by its name or its position."""
     if column in columns:
         return columns.index(column)
     if isinstance(column, str) or column not in range(len(columns)):
@@ -59,49 +96,66 @@ def position_of(column: Label, columns: Sequence[str], option: str) -> int:
 
 
 def subjects_of(X: Table, random_effects: Sequence[Label]) -> np.ndarray | None:
-    """Each row's level of the random effect that has most, counted from zero."""
+    """Number each row's level, from zero, in the random effect that has the most levels."""
     if not random_effects:
         return None
     import pandas as pd
 
-    names = column_names(X := feature_table(X), "X")[0]
-    columns = (column_at(X, position_of(own, names, "random_effects")) for own in random_effects)
-    return max((pd.factorize(own, use_na_sentinel=False)[0] for own in columns), key=np.max)
+    X = feature_table(X)
+    names, _ = column_names(X, "X")
+    codes_by_effect = []
+    for random_effect in random_effects:
+        column = column_at(X, position_of(random_effect, names, "random_effects"))
+        codes, _ = pd.factorize(column, use_na_sentinel=False)
+        codes_by_effect.append(codes)
+    return max(codes_by_effect, key=np.max)
 
 
 @dataclasses.dataclass(frozen=True)
 class Encoding(TargetEncoding):
-    """How input columns become features and tasks.
+    """This says how the columns of X become features, as well as how those of Y become tasks.
 
-    The user's *own* features are the numbers and the categories' indicators. The columns of the
-    other ``terms`` follow them.
+    The user's features come first, and the columns of the added ``terms`` follow them.
     """
 
-    columns: tuple[str, ...]
-    columns_named: bool
-    levels: tuple[tuple[str, ...] | None, ...]
-    impute: bool
-    aside: tuple[int, ...] = ()  # the columns that are no features: random effects, an exposure
+    columns: tuple[str, ...]  # the names of the columns of X
+    columns_named: bool  # whether the user gave those names
+    levels: tuple[_Levels, ...]  # of each column
+    impute: bool  # whether a feature may be missing
+    aside: tuple[int, ...] = ()  # the columns of the random effects, and then of any exposure
     terms: tuple[AddedTerm, ...] = ()
     exposure: Exposure | None = None
-    level_rows: tuple[tuple[float, ...], ...] | None = None  # by column and level, if counted
+    # The number of rows, by column and level, if they have been counted.
+    level_rows: tuple[tuple[float, ...], ...] | None = None
     unsaved_levels: tuple[str, ...] = ()  # the columns whose small levels a saved model lacks
+
+    # Learning the encoding.
 
     @classmethod
     def learn(cls, model: Model, X: Table, Y: Table, impute: bool = False) -> "Encoding":
+        """Find the names and levels of the columns. The result has no added terms yet."""
         likelihoods = likelihoods_of(model, count_tasks(Y))
-        X, random_effects, exposure = feature_table(X), model.random_effects or (), model.exposure
+        X = feature_table(X)
         columns, columns_named = column_names(X, "X")
-        aside = [position_of(column, columns, "random_effects") for column in random_effects]
-        levels: list[tuple[str, ...] | None] = [None] * len(columns)
+
+        levels: list[_Levels] = [None] * len(columns)
+        aside = [
+            position_of(column, columns, "random_effects") for column in model.random_effects or ()
+        ]
         for j in aside:
-            levels[j] = tuple(sorted(set(map(level_name, distinct_values(column_at(X, j))))))
-        aside += [] if exposure is None else [position_of(exposure, columns, "exposure")]
+            levels[j] = _random_effect_levels(column_at(X, j))
+        if model.exposure is not None:
+            aside.append(position_of(model.exposure, columns, "exposure"))
         if len(set(aside)) < len(aside) or len(aside) == len(columns):
-            raise ValueError("random_effects and exposure must be different columns, and not all.")
+            raise ValueError(
+                "random_effects and exposure must be different columns, and must leave at least "
+                "one column of X as a feature."
+            )
+
         if columns_named:
-            for j in np.flatnonzero([dtype.kind == "O" for dtype in X.dtypes]).tolist():
-                levels[j] = levels[j] if j in aside else _levels(column_at(X, j))
+            for j, dtype in enumerate(X.dtypes):
+                if dtype.kind == "O" and j not in aside:
+                    levels[j] = _category_levels(column_at(X, j))
         return cls(
             columns=columns,
             columns_named=columns_named,
@@ -111,74 +165,239 @@ class Encoding(TargetEncoding):
             **cls.fields_of(Y, likelihoods),
         )
 
-    def merge(self, other: "Encoding") -> "Encoding":
-        """The encoding that covers two partitions of one table."""
+    def merge(self, second: "Encoding") -> "Encoding":
+        """Give the encoding that covers this partition of a table and a second one."""
         levels = tuple(
-            a if a == b else tuple(sorted({*(a or ()), *(b or ())}))
-            for a, b in zip(self.levels, other.levels, strict=True)
+            _union_of_levels(*pair) for pair in zip(self.levels, second.levels, strict=True)
         )
-        labels = tuple(
-            a if a == b else sorted_levels((*(a or ()), *(b or ())), task, kind)
-            for a, b, task, kind in zip(
-                self.labels, other.labels, self.targets, self.declared_likelihoods, strict=True
-            )
-        )
-        return dataclasses.replace(self, levels=levels, labels=labels)
+        labels = list(self.labels)
+        for target, second_labels in enumerate(second.labels):
+            if labels[target] != second_labels:
+                labels[target] = sorted_levels(
+                    (*(labels[target] or ()), *(second_labels or ())),
+                    self.targets[target],
+                    self.declared_likelihoods[target],
+                )
+        return dataclasses.replace(self, levels=levels, labels=tuple(labels))
+
+    # Describing the features.
 
     @functools.cached_property
     def categories(self) -> dict[int, Category]:
-        """By their columns. Those of the random effects only give their levels' codes."""
-        with_levels = ((j, levels) for j, levels in enumerate(self.levels) if levels is not None)
-        return {j: Category(self.columns[j], j, levels) for j, levels in with_levels}
+        """Give a ``Category`` for each column that has levels, keyed by the column's position.
+
+        That of a random effect serves only to give the codes of its levels.
+        """
+        return {
+            j: Category(self.columns[j], j, levels)
+            for j, levels in enumerate(self.levels)
+            if levels is not None
+        }
 
     @functools.cached_property
-    def _in_place(self) -> dict[int, Term | None]:
-        """The term that takes the place of each column that is not a feature as it is."""
-        found = {j: term for j, term in self.categories.items() if term.levels}
-        return dict(sorted((found | dict.fromkeys(self.aside)).items()))
+    def _replacements(self) -> dict[int, Term | None]:
+        """Give what replaces each column that is not itself a feature, in the columns' order.
+
+        A category is replaced by its indicators, and a column that is set aside by nothing.
+        """
+        replacements: dict[int, Term | None] = {
+            j: category for j, category in self.categories.items() if category.levels
+        }
+        for j in self.aside:
+            replacements[j] = None
+        return dict(sorted(replacements.items()))
 
     @functools.cached_property
-    def _widths(self) -> np.ndarray:
-        """Of each input column, and then of each term."""
-        widths = np.array([1] * len(self.columns) + [len(term.names) for term in self.terms])
-        for j, term in self._in_place.items():
-            widths[j] = len(term.names) if term else 0
-        return widths
+    def _feature_counts(self) -> np.ndarray:
+        """Count the features that come from each column of X, and then from each added term."""
+        counts = np.array([1] * len(self.columns) + [len(term.names) for term in self.terms])
+        for j, term in self._replacements.items():
+            counts[j] = 0 if term is None else len(term.names)
+        return counts
 
     @functools.cached_property
     def n_own(self) -> int:
-        return int(self._widths[: len(self.columns)].sum())
+        """Count the user's features."""
+        return int(self._feature_counts[: len(self.columns)].sum())
 
     @functools.cached_property
     def features(self) -> tuple[str, ...]:
+        """Name every feature, including the columns of the added terms."""
         names = list(self.columns)
-        for j, term in reversed(self._in_place.items()):
-            names[j : j + 1] = term.names if term else ()
-        return (*names, *(name for term in self.terms for name in term.names))
+        # Going from right to left keeps the positions that are still to be replaced valid.
+        for j, replacement in reversed(self._replacements.items()):
+            names[j : j + 1] = () if replacement is None else replacement.names
+        for term in self.terms:
+            names += term.names
+        return tuple(names)
 
     @property
     def column_of_feature(self) -> np.ndarray:
-        """The terms are counted after the input columns."""
-        return np.repeat(np.arange(len(self._widths)), self._widths)
+        """Give each feature's column of X, (D,). The added terms count as further columns."""
+        return np.repeat(np.arange(len(self._feature_counts)), self._feature_counts)
 
     @property
     def terms_and_features(self) -> list[tuple[AddedTerm, slice]]:
-        ends = np.cumsum([self.n_own, *self._widths[len(self.columns) :]]).tolist()
-        return list(zip(self.terms, map(slice, ends, ends[1:]), strict=True))
+        """Pair each added term with the positions of its features."""
+        pairs = []
+        start = self.n_own
+        counts = self._feature_counts[len(self.columns) :].tolist()
+        for term, count in zip(self.terms, counts, strict=True):
+            pairs.append((term, slice(start, start + count)))
+            start += count
+        return pairs
 
-    def terms_of[T](self, kind: type[T]) -> list[tuple[T, slice]]:
-        return [(term, own) for term, own in self.terms_and_features if isinstance(term, kind)]
+    def terms_of[T](self, term_type: type[T]) -> list[tuple[T, slice]]:
+        """Pair each added term of this type with the positions of its features."""
+        return [
+            (term, features)
+            for term, features in self.terms_and_features
+            if isinstance(term, term_type)
+        ]
 
-    def made_by(self, *kinds: type) -> np.ndarray:
-        """A mask of the features."""
-        by_term = [isinstance(term, kinds) for term in self.terms]
-        return np.repeat([False] * len(self.columns) + by_term, self._widths)
+    def made_by(self, *term_types: type) -> np.ndarray:
+        """Say which features are the columns of an added term of one of these types, (D,)."""
+        is_of_type = [isinstance(term, term_types) for term in self.terms]
+        return np.repeat([False] * len(self.columns) + is_of_type, self._feature_counts)
+
+    # From a table to the inputs.
+
+    def encode_features(self, X: Table, training_means: np.ndarray | None = None) -> Matrix:
+        """Check X, and give the inputs of its rows, as a dense or a sparse matrix.
+
+        A missing value is NaN, and an unseen level is ``UNSEEN``. If the features'
+        ``training_means`` are given, a declared level that had no training row is unseen too.
+        """
+        X = self._with_absent_random_effects(feature_table(X))
+        X = match_columns(X, self.columns, self.columns_named, "X")
+        if not self._replacements:
+            return self._numeric_columns(X, range(len(self.columns)))
+
+        has_indicators = any(term is not None for term in self._replacements.values())
+        if has_indicators and not is_frame(X):
+            raise ValueError("The fit had categorical columns, so X must be a data frame.")
+        if not sparse.issparse(X):
+            require_memory(2 * len(X) * self.n_own, f"{self.n_own:,} features and indicators")
+        return self._inputs_from_codes(self._values_and_codes(X, training_means))
+
+    def encode_blocks(self, X: Blocks, training_means: np.ndarray | None = None) -> EncodedBlocks:
+        """Encode the frame of some blocks. ``training_means`` are those of the frame's features."""
+        in_frame = slice(len(X.names), None)
+        if not self.columns[in_frame]:
+            return EncodedBlocks(X.matrix, np.zeros((len(X), 0)))
+        frame_encoding = dataclasses.replace(
+            self, columns=self.columns[in_frame], levels=self.levels[in_frame]
+        )
+        frame_features = frame_encoding.encode_features(X.frame, training_means)
+        return EncodedBlocks(X.matrix, dense_floats(frame_features))
+
+    def _with_absent_random_effects(self, X: Table) -> Table:
+        """Add a column of missing values for each random effect that a frame lacks."""
+        if not (self.columns_named and is_frame(X)):
+            return X
+        random_effects = [self.columns[j] for j in self.aside if j in self.categories]
+        absent = [name for name in random_effects if name not in map(str, X.columns)]
+        return X.assign(**dict.fromkeys(absent, np.nan)) if absent else X
+
+    def _values_and_codes(self, X: Table, training_means: np.ndarray | None) -> Matrix:
+        """Give one number for each column of X: its value, or the code of its level."""
+        replaced = list(self._replacements)
+        numeric = np.setdiff1d(np.arange(len(self.columns)), replaced).tolist()
+        numeric_table = X.iloc[:, numeric] if is_frame(X) else X[:, numeric]
+        parts = [self._numeric_columns(numeric_table, numeric)]
+        for j in replaced:
+            if j in self.categories:
+                values = self._level_codes(column_at(X, j), j, training_means)
+            else:
+                values = Exposure.read(self.columns[j], column_at(X, j))
+            parts.append(values[:, None])
+        original_order = np.argsort([*numeric, *replaced])
+        return _side_by_side(parts)[:, original_order]
+
+    def _inputs_from_codes(self, coded: Matrix) -> Matrix:
+        """Replace each category by its indicators, and move the columns set aside to the end."""
+        parts = []
+        start = 0
+        for j, term in self._replacements.items():
+            parts.append(coded[:, start:j])
+            if term is not None:
+                parts.append(term.columns(coded))
+            start = j + 1
+        return _side_by_side([*parts, coded[:, start:], coded[:, list(self.aside)]])
+
+    def _level_codes(
+        self, column: Table, position: int, training_means: np.ndarray | None
+    ) -> np.ndarray:
+        """Give the codes of a category or a random effect, with a warning of unseen levels."""
+        name = self.columns[position]
+        is_feature = position not in self.aside
+        indicator_means = None
+        if is_feature and training_means is not None:
+            indicator_means = training_means[self.column_of_feature == position]
+        codes, unseen_levels = self.categories[position].codes(column, indicator_means)
+        if is_feature:
+            self._check_finite(np.where(codes == UNSEEN, 0, codes), name)
+
+        if unseen_levels and name in self.unsaved_levels:
+            warn(
+                f"This model was saved without the levels of {name!r} that had few rows, so it "
+                f"takes {listed(unseen_levels)} for new: those rows get the average effect of the "
+                "column, and a wider interval. To keep every level, save with --row-level or "
+                "row_level=True."
+            )
+        elif unseen_levels and is_feature:
+            warn(
+                f"Column {name!r} has the category {listed(unseen_levels)}, unseen in the fit; "
+                "those rows get the average effect of the column, and a wider interval."
+            )
+        return codes
+
+    def _numeric_columns(self, table: Table, positions: Sequence[int]) -> Matrix:
+        """Convert and check the columns of X at these positions, copying them only if needed."""
+        if not is_frame(table):
+            matrix = table if is_real_type(table.dtype) else as_floats(table, "X")
+        elif all(is_real_type(dtype) for dtype in table.dtypes):
+            matrix = table.to_numpy(dtype=float, na_value=np.nan)
+        else:
+            matrix = np.column_stack(
+                [
+                    as_floats(column_at(table, k), f"Column {self.columns[j]!r} of X")
+                    for k, j in enumerate(positions)
+                ]
+            )
+
+        # If the sum is finite then so is every value, and the columns need not be searched.
+        values = matrix.data if sparse.issparse(matrix) else matrix
+        if values.dtype.kind == "f" and not np.isfinite(values.sum(dtype=float)):
+            for k, j in enumerate(positions):
+                self._check_finite(column_at(matrix, k), self.columns[j])
+        return matrix
+
+    def _check_finite(self, values: np.ndarray, column: str) -> None:
+        """Refuse an infinite value, and refuse a missing value unless it is to be imputed."""
+        is_refused = np.isinf(values) if self.impute else ~np.isfinite(values)
+        if not is_refused.any():
+            return
+        row = is_refused.argmax()
+        if np.isinf(values[row]):
+            raise ValueError(f"Column {column!r} of X holds infinity in row {row}.")
+        raise ValueError(
+            f"Column {column!r} of X holds NaN (a missing value) in row {row}. Fit with "
+            "impute=True."
+        )
+
+    # From the inputs to all the features.
 
     def expanded(self, inputs: Matrix) -> tuple[Matrix, np.ndarray | None]:
-        """All features, and what is added to each task's linear predictor, in the user's units."""
+        """Give all the features of some rows, n×D, and their offsets, n×P, if they have any.
+
+        An offset is added to a task's linear predictor, and is in the user's units.
+        """
         if not (self.terms or self.aside):
             return inputs, None
-        parts = [inputs[:, : self.n_own], *(term.columns(inputs) for term in self.terms)]
+        term_columns = [term.columns(inputs) for term in self.terms]
+        features = _side_by_side([inputs[:, : self.n_own], *term_columns])
+
         offsets = [
             term.by_row(term.effects, inputs)
             for term, _ in self.terms_of(RandomEffect)
@@ -186,95 +405,5 @@ class Encoding(TargetEncoding):
         ]
         if self.exposure is not None:
             offsets.append(np.outer(self.exposure.offsets(inputs), self.likelihoods.is_count))
-        return _side_by_side(parts), functools.reduce(np.add, offsets) if offsets else None
-
-    def encode_features(self, X: Table, training_means: np.ndarray | None = None) -> Matrix:
-        """The inputs of the terms, dense or sparse: the own features, and then the columns aside.
-
-        NaN is a missing value, and ``UNSEEN`` a new level. With the features' ``training_means``,
-        a level that had no training row is new too. A frame need not have the random effects.
-        """
-        X = feature_table(X)
-        if self.columns_named and is_frame(X):
-            grouping = (self.columns[j] for j in self.aside if j in self.categories)
-            if absent := [name for name in grouping if name not in map(str, X.columns)]:
-                X = X.assign(**dict.fromkeys(absent, np.nan))
-        X = match_columns(X, self.columns, self.columns_named, "X")
-        if not self._in_place:
-            return self._numbers(X, range(len(self.columns)))
-        if any(self._in_place.values()) and not is_frame(X):
-            raise ValueError("The fit had categorical columns, so X must be a data frame.")
-        if not sparse.issparse(X):
-            require_memory(2 * len(X) * self.n_own, f"{self.n_own:,} features and indicators")
-        plain = np.setdiff1d(np.arange(len(self.columns)), [*self._in_place]).tolist()
-        parts = [self._numbers(X.iloc[:, plain] if is_frame(X) else X[:, plain], plain)]
-        parts += [self._code(column_at(X, j), j, training_means)[:, None] for j in self._in_place]
-        row = _side_by_side(parts)[:, np.argsort([*plain, *self._in_place])]
-        parts, start = [], 0
-        for j, term in self._in_place.items():
-            parts += [row[:, start:j], *([term.columns(row)] if term else [])]
-            start = j + 1
-        return _side_by_side([*parts, row[:, start:], row[:, list(self.aside)]])
-
-    def _code(self, column: Table, j: int, means: np.ndarray | None) -> np.ndarray:
-        """Of a column that is not a feature as it is."""
-        if j not in self.categories:
-            return Exposure.read(self.columns[j], column)
-        name, is_category = self.columns[j], j not in self.aside
-        proportions = None
-        if is_category and means is not None:
-            proportions = means[self.column_of_feature == j]
-        codes, unseen = self.categories[j].codes(column, proportions)
-        if is_category:
-            self._check_finite(np.where(codes == UNSEEN, 0, codes), name)
-        if unseen and name in self.unsaved_levels:
-            warn(
-                f"This model was saved without the levels of {name!r} that had few rows, so it "
-                f"takes {listed(unseen)} for new: those rows get the average effect of the column, "
-                "and a wider interval. To keep every level, save with --row-level or "
-                "row_level=True."
-            )
-        elif unseen and is_category:
-            warn(
-                f"Column {name!r} has the category {listed(unseen)}, unseen in the fit; "
-                "those rows get the average effect of the column, and a wider interval."
-            )
-        return codes
-
-    def _numbers(self, X: Table, positions: Sequence[int]) -> Matrix:
-        """These numeric columns, without a copy if they need none."""
-        if is_frame(X) and any(dtype.kind not in "biuf" for dtype in X.dtypes):
-            places = (f"Column {self.columns[j]!r} of X" for j in positions)
-            X = np.column_stack([as_floats(column_at(X, k), own) for k, own in enumerate(places)])
-        elif is_frame(X):
-            X = X.to_numpy(dtype=float, na_value=np.nan)
-        elif X.dtype.kind not in "biuf":
-            X = as_floats(X, "X")
-        values = X.data if sparse.issparse(X) else X
-        if values.dtype.kind == "f" and not np.isfinite(values.sum(dtype=float)):
-            for k, j in enumerate(positions):
-                self._check_finite(column_at(X, k), self.columns[j])
-        return X
-
-    def _check_finite(self, values: np.ndarray, column: str) -> None:
-        for row in np.flatnonzero(np.isinf(values) if self.impute else ~np.isfinite(values))[:1]:
-            if np.isinf(values[row]):
-                raise ValueError(f"Column {column!r} of X holds infinity in row {row}.")
-            raise ValueError(
-                f"Column {column!r} of X holds NaN (a missing value) in row {row}. Fit with "
-                "impute=True."
-            )
-
-    def encode_blocks(self, X: Blocks, training_means: np.ndarray | None = None) -> EncodedBlocks:
-        """``training_means`` are those of the frame's features."""
-        rest = slice(len(X.names), None)
-        if not self.columns[rest]:
-            return EncodedBlocks(X.matrix, np.zeros((len(X), 0)))
-        own = dataclasses.replace(self, columns=self.columns[rest], levels=self.levels[rest])
-        return EncodedBlocks(X.matrix, dense_floats(own.encode_features(X.frame, training_means)))
-
-
-def _side_by_side(parts: list[Matrix]) -> Matrix:
-    if sparse.issparse(parts[0]):
-        return sparse.hstack(list(map(sparse.csr_array, parts)), format="csr")
-    return np.hstack(list(map(dense_floats, parts)))
+        total_offsets = functools.reduce(np.add, offsets) if offsets else None
+        return features, total_offsets

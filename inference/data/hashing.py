@@ -1,4 +1,4 @@
-"""Finding equal rows by hashing the bytes of their values."""
+"""This module finds equal rows by hashing the bytes of their values."""
 
 import numpy as np
 from scipy import sparse
@@ -6,41 +6,47 @@ from scipy import sparse
 from .blocks import EncodedBlocks
 from .tables import Matrix
 
-# Most rows differ in their first few columns, so the blocks of columns start narrow.
+# Most rows differ in their first few columns, so the first block of columns is narrow.
 _FIRST_BLOCK_WIDTH = 32
+# Each later block is this many times as wide, so that equal rows are read in a few steps.
 _BLOCK_GROWTH = 4
-_MAX_BLOCK_CELLS = 2**22
+# The blocks stop growing at this many values, which bounds the memory that they need.
+_MAX_BLOCK_VALUES = 2**22
 
 
 def _hash_values(values: np.ndarray) -> np.ndarray:
     """Hash each value. Zero of either sign gives zero, and every NaN gives one result."""
     import pandas as pd
 
-    canonical = np.add(values, 0.0, dtype=float)
+    canonical = np.add(values, 0.0, dtype=float)  # Adding zero turns −0.0 into 0.0.
     canonical[np.isnan(canonical)] = np.nan
     return pd.util.hash_array(canonical.ravel()).reshape(canonical.shape)
 
 
 def hash_rows(values: Matrix, first_column: int = 0) -> np.ndarray:
-    """Give each row a 64-bit hash, whether the matrix is dense or sparse.
+    """Give each row a 64-bit hash, which is the same whether the matrix is dense or sparse.
 
     The hashes of blocks of columns add up to the hash of the whole row, if each block states the
     position of its ``first_column``.
     """
     positions = first_column + 1 + np.arange(values.shape[1])
+    # An odd multiplier loses no bits of the hash that it multiplies.
     multipliers = _hash_values(positions) | np.uint64(1)
     if not sparse.issparse(values):
         return _hash_values(np.asarray(values)) @ multipliers
+
     rows = sparse.csr_array(values, copy=True)
     rows.sum_duplicates()
     terms = _hash_values(rows.data) * multipliers[rows.indices]
-    return np.diff(np.cumulative_sum(terms, include_initial=True)[rows.indptr])
+    running_sums = np.cumulative_sum(terms, include_initial=True)
+    return np.diff(running_sums[rows.indptr])
 
 
 def take_block(values: Matrix | EncodedBlocks, rows: np.ndarray, columns: slice) -> Matrix:
     """Take some rows of some adjacent columns."""
     if isinstance(values, EncodedBlocks):
-        return values.take(np.arange(*columns.indices(values.shape[1])))[rows]
+        positions = np.arange(*columns.indices(values.shape[1]))
+        return values.take(positions)[rows]
     return values[:, columns][rows]
 
 
@@ -53,12 +59,17 @@ def label_equal_rows(values: Matrix | EncodedBlocks) -> np.ndarray:
 
     n_rows, n_columns = values.shape
     hashes = np.zeros(n_rows, np.uint64)
-    tied = np.arange(n_rows)
+    tied_rows = np.arange(n_rows)
     start = 0
     width = n_columns if sparse.issparse(values) else _FIRST_BLOCK_WIDTH
-    while start < n_columns and len(tied):
-        hashes[tied] += hash_rows(take_block(values, tied, slice(start, start + width)), start)
-        tied = tied[pd.Index(hashes[tied]).duplicated(keep=False)]
+    while start < n_columns and len(tied_rows):
+        block = take_block(values, tied_rows, slice(start, start + width))
+        hashes[tied_rows] += hash_rows(block, first_column=start)
+        is_still_tied = pd.Index(hashes[tied_rows]).duplicated(keep=False)
+        tied_rows = tied_rows[is_still_tied]
+
         start += width
-        width = min(_BLOCK_GROWTH * width, max(_MAX_BLOCK_CELLS // n_rows, _FIRST_BLOCK_WIDTH))
-    return pd.factorize(hashes)[0]
+        max_width = max(_MAX_BLOCK_VALUES // n_rows, _FIRST_BLOCK_WIDTH)
+        width = min(_BLOCK_GROWTH * width, max_width)
+    labels, _ = pd.factorize(hashes)
+    return labels

@@ -1,36 +1,87 @@
-"""Targets that are fitted as Gaussian, but look like something else."""
+"""This module suggests a likelihood for a target that is fitted as Gaussian but looks otherwise."""
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 
 from ..checks import listed
 
-_FEWEST, _MOST_LEVELS, _SKEWED = 20, 10, 1.0
+# Fewer observations than this say too little about the shape of a distribution.
+_MIN_OBSERVATIONS = 20
+# Whole numbers with no more distinct values than this could be the levels of a rating.
+_MAX_ORDINAL_LEVELS = 10
+# A target is skewed if its skewness is above this.
+_MIN_SKEWNESS = 1.0
+
+# A count model differs from a continuous one at counts up to about this. Among larger values, a
+# Gaussian or log-normal model does as well, whether they are counts or rounded measurements.
+_MAX_SMALL_COUNT = 5
+# Unless the target is skewed, at least this proportion of it must be small counts. A few zeros
+# among large values are more likely a code for a missing value.
+_MIN_SMALL_PROPORTION = 0.1
+# Poisson counts have a variance equal to their mean. A ratio within this factor of 1 is like that.
+_MAX_DISPERSION_FACTOR = 2
 
 
-def _hint(values: np.ndarray) -> tuple[str, str] | None:
-    """What it looks like, and the likelihood for that."""
-    if len(values := values[~np.isnan(values)]) < _FEWEST or values.min() < 0 or not np.ptp(values):
+class _Hint(NamedTuple):
+    """This says what a target looks like, and which likelihood suits that."""
+
+    description: str
+    likelihood: str
+
+
+def _is_skewed(values: np.ndarray) -> bool:
+    """Say whether the values have a long right tail."""
+    standardized = (values - values.mean()) / values.std()
+    return bool((standardized**3).mean() > _MIN_SKEWNESS)
+
+
+def _suits_count_model(values: np.ndarray, is_skewed: bool) -> bool:
+    """Say whether a count model is likely to fit these whole numbers better than a Gaussian."""
+    is_small = values <= _MAX_SMALL_COUNT
+    if is_skewed:
+        return bool(is_small.any())
+    if is_small.mean() < _MIN_SMALL_PROPORTION:
+        return False
+    dispersion = values.var(ddof=1) / values.mean()
+    is_like_poisson = 1 / _MAX_DISPERSION_FACTOR < dispersion < _MAX_DISPERSION_FACTOR
+    return bool(values.min() <= 1 or is_like_poisson)
+
+
+def _hint(column: np.ndarray) -> _Hint | None:
+    """Give the hint for one target, or None if a Gaussian likelihood seems to suit it."""
+    values = column[~np.isnan(column)]
+    if len(values) < _MIN_OBSERVATIONS or values.min() < 0 or np.ptp(values) == 0:
         return None
-    is_skewed = (((values - values.mean()) / values.std()) ** 3).mean() > _SKEWED
-    if not (values % 1).any():
-        is_few = len(np.unique(values)) <= _MOST_LEVELS
-        if is_few and values.min() > 0:
-            return "ordinal", "ordinal"
-        if values.min() <= 1 or is_skewed or 0.5 < values.var(ddof=1) / values.mean() < 2:
-            return "counts" + " (or levels, for ordinal)" * is_few, "negative_binomial"
-    return ("a skewed positive quantity", "lognormal") if is_skewed and values.min() > 0 else None
+    is_positive = values.min() > 0
+    is_skewed = _is_skewed(values)
+
+    if (values % 1 == 0).all():
+        has_few_levels = len(np.unique(values)) <= _MAX_ORDINAL_LEVELS
+        if has_few_levels and is_positive:
+            return _Hint("ordinal", "ordinal")
+        if _suits_count_model(values, is_skewed):
+            description = "counts (or levels, for ordinal)" if has_few_levels else "counts"
+            return _Hint(description, "negative_binomial")
+    if is_skewed and is_positive:
+        return _Hint("a skewed positive quantity", "lognormal")
+    return None
 
 
 def likelihood_hints(columns: Iterable[tuple[str, np.ndarray]], advice: str) -> list[str]:
-    """``advice`` is a template with the fields ``name`` and ``likelihood``."""
-    alike: dict[tuple[str, str], list[str]] = {}
+    """Give one notice for each set of targets that get the same hint.
+
+    ``columns`` gives each target's name and values. ``advice`` says how to choose a likelihood, and
+    is a template with the fields ``name`` and ``likelihood``.
+    """
+    names_by_hint: dict[_Hint, list[str]] = {}
     for name, values in columns:
-        if hint := _hint(values):
-            alike.setdefault(hint, []).append(name)
+        hint = _hint(values)
+        if hint is not None:
+            names_by_hint.setdefault(hint, []).append(name)
     return [
-        f"Target {listed(names)} looks like {what}, but is fitted as Gaussian. To change that, use "
-        f"{advice.format(name=names[0], likelihood=likelihood)}."
-        for (what, likelihood), names in alike.items()
+        f"Target {listed(names)} looks like {hint.description}, but is fitted as Gaussian. To "
+        f"change that, use {advice.format(name=names[0], likelihood=hint.likelihood)}."
+        for hint, names in names_by_hint.items()
     ]

@@ -1,9 +1,12 @@
-"""Missing features from the others, by ridge regression within the training features.
+"""This module imputes missing features from the others, by ridge regression.
 
-Features are standardised here. Their correlation matrix is C = ZᵀZ, where Z has min(N, D)
-orthogonal rows of squared length s. For the missing features M of a row, and the others O, let
-H = Z_O Z_Oᵀ = diag(s) − Z_M Z_Mᵀ and T = (H + λI)⁻¹Z_M. The regression is then x_M = Tᵀ Z_O x_O,
-and its residuals have the covariance λ²TᵀT.
+The regression is within the training features, which are standardised here. Their correlation
+matrix is C = ZᵀZ, where Z has r ≤ min(N, D) orthogonal rows, with the squared lengths s. Let M be
+the missing features of a row, O its observed features, and λ the ridge penalty. Then
+
+    H = Z_O Z_Oᵀ = diag(s) − Z_M Z_Mᵀ        T = (H + λI)⁻¹ Z_M
+
+The regression is x_M = Tᵀ Z_O x_O, and its residuals have the covariance λ²TᵀT.
 """
 
 import dataclasses
@@ -14,210 +17,258 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..checks import listed
 from ..numerics.design import GramDesign, RowDesign
 from .encoding import Encoding
 from .products import Products, standardized_products
 from .rows import Chunk, Rows, joined
 from .summary import Summary, summarize
-from .tables import Matrix, dense_floats
+from .tables import Matrix
+from .unusual_features import unusual_feature_warnings
 
-_OUTLIER_RANGES, _SHRUNK_BY, _FEWEST_SHRUNK, _SAMPLED_ROWS = 10, 20, 5, 100
-_ROUNDS = 3
+# An eigenvalue below this fraction of the largest is zero but for rounding.
+_MIN_RELATIVE_EIGENVALUE = 1e-11
+
+# λ is chosen from this many values, which are evenly spaced on a log scale.
 _N_PENALTIES = 20
-_SMALLEST_EIGENVALUE = 1e-11
-_MOST_FOR_PENALTY = 16
-"""Of a row's missing features, this many choose its λ."""
+# They start at this fraction of the smallest eigenvalue, where a penalty does almost nothing.
+_MIN_PENALTY_TO_SMALLEST = 1e-2
+# They never start below this fraction of the largest eigenvalue, which keeps the solves accurate.
+_MIN_PENALTY_TO_LARGEST = 1e-10
+# They end at this multiple of the largest eigenvalue, where the regression gives the mean.
+_MAX_PENALTY_TO_LARGEST = 1e3
+# To save time, only this many of a row's missing features take part in choosing its λ.
+_MAX_FEATURES_FOR_PENALTY = 16
 
+# Training rows are imputed this many times, each time from the correlations of the last result.
+_N_ROUNDS = 3
 
+# These floors prevent division by zero where a regression fits the training rows exactly.
+_MIN_RESIDUAL_DOF_FRACTION = 1e-12
+_MIN_UNEXPLAINED_FRACTION = 1e-300
+_MIN_ONE_MINUS_LEVERAGE = 1e-6
+
+# This takes a last axis of P values to their squares, or to their P×P outer product.
 type Squares = Callable[[np.ndarray], np.ndarray]
 
 
 class Regression(NamedTuple):
-    """For the rows that lack the same features."""
+    """This is the ridge regression for some rows that lack the same features."""
 
-    rows: np.ndarray
-    missing: np.ndarray
+    rows: np.ndarray  # their positions
+    missing: np.ndarray  # M
     penalty: float  # λ
-    gain: np.ndarray  # T
+    gain: np.ndarray  # T, (r, missing)
     error_root: np.ndarray  # R, where RᵀR is the covariance of the error on a new row
 
 
 class Imputer(NamedTuple):
-    factor: np.ndarray  # Z
+    """This holds what is needed to regress any standardised features on the others."""
+
+    factor: np.ndarray  # Z, r×D
     n_rows: int
 
     @classmethod
     def learn(cls, products: Products, total: float, n_rows: int) -> "Imputer":
-        """``products`` are those of standardised rows, whose sample weights sum to ``total``."""
-        identity = (np.ones((products.matrix.shape[1], 1, 1)),)
-        design = (GramDesign if products.is_gram else RowDesign)(products.matrix)
-        values, basis, _ = map(np.asarray, design.decompose(identity))
-        factor = basis * np.sqrt(values)[:, None] if products.is_gram else basis
-        return cls(factor[values > _SMALLEST_EIGENVALUE * values.max()] / np.sqrt(total), n_rows)
+        """Find Z from the products of standardised rows, whose sample weights sum to ``total``."""
+        n_features = products.matrix.shape[1]
+        identity = (np.ones((n_features, 1, 1)),)  # It is in the form of 1×1 blocks.
+        design = GramDesign(products.matrix) if products.is_gram else RowDesign(products.matrix)
+        eigenvalues, basis, _ = map(np.asarray, design.decompose(identity))
+        # The basis of a RowDesign is already scaled by the roots of the eigenvalues.
+        factor = basis * np.sqrt(eigenvalues)[:, None] if products.is_gram else basis
+        is_nonzero = eigenvalues > _MIN_RELATIVE_EIGENVALUE * eigenvalues.max()
+        return cls(factor[is_nonzero] / np.sqrt(total), n_rows)
+
+    def _eigenvalues(self) -> np.ndarray:
+        """Compute s, (r,)."""
+        return (self.factor**2).sum(1)
+
+    def _residual_dof_fraction(self, dof: np.ndarray) -> np.ndarray:
+        """Give the fraction of the rows' degrees of freedom that a fit with ``dof`` leaves.
+
+        Generalised cross-validation divides the residuals by it, to give the errors on new rows.
+        """
+        return np.maximum(1 - dof / (self.n_rows - 1), _MIN_RESIDUAL_DOF_FRACTION)
 
     def _solve(
         self, s: np.ndarray, missing: np.ndarray, penalties: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        """T and R for each λ. Generalised cross-validation makes R that of new rows."""
-        columns, diagonal = self.factor[:, missing], s + penalties[:, None]
-        scaled = columns / diagonal[..., None]
-        if len(missing) <= len(s):  # by Woodbury's identity
-            gain = scaled @ np.linalg.inv(np.eye(len(missing)) - columns.T @ scaled)
+        """Compute T, and the root R of the errors, for each λ. Both are (penalties, r, missing)."""
+        z_missing = self.factor[:, missing]
+        diagonal = s + penalties[:, None]
+        scaled = z_missing / diagonal[..., None]
+        if len(missing) <= len(s):
+            # Woodbury's identity needs only the inverse of a matrix of the size of M.
+            gain = scaled @ np.linalg.inv(np.eye(len(missing)) - z_missing.T @ scaled)
         else:
-            gain = np.linalg.solve(
-                diagonal[..., None] * np.eye(len(s)) - columns @ columns.T, columns[None]
-            )
-        dof = len(s) - penalties * ((1 / diagonal).sum(1) + (gain * scaled).sum((1, 2)))
-        left_over = np.maximum(1 - dof / (self.n_rows - 1), 1e-12)
-        return gain, gain * (penalties / left_over)[:, None, None]
+            penalized = diagonal[..., None] * np.eye(len(s)) - z_missing @ z_missing.T  # H + λI
+            gain = np.linalg.solve(penalized, z_missing[None])
 
-    def _penalties(self) -> np.ndarray:
-        s = (self.factor**2).sum(1)
-        return np.geomspace(max(1e-10 * s.max(), 1e-2 * s.min()), 1e3 * s.max(), _N_PENALTIES)
+        inverse_trace = (1 / diagonal).sum(1) + (gain * scaled).sum((1, 2))  # tr (H + λI)⁻¹
+        dof = len(s) - penalties * inverse_trace
+        error_root = gain * (penalties / self._residual_dof_fraction(dof))[:, None, None]
+        return gain, error_root
 
     def multiple_correlations(self) -> np.ndarray:
         """Say how well each feature of a new row is predicted from all the others, from 0 to 1.
 
-        This is ``_solve`` for each single missing feature at once.
+        This is ``_solve`` for each single missing feature at once. Its arrays are (penalties, D).
         """
         squares = self.factor**2
         if not len(squares):
             return np.zeros(squares.shape[1])
-        penalties = self._penalties()[:, None]
-        inverses = 1 / (squares.sum(1) + penalties)
-        unexplained = (1 - inverses @ squares).clip(1e-300)
-        gains = inverses**2 @ squares / unexplained
-        dof = len(squares) - penalties * (inverses.sum(1, keepdims=True) + gains)
-        left_over = np.maximum(1 - dof / (self.n_rows - 1), 1e-12)
-        errors = gains / unexplained * (penalties / left_over) ** 2
-        return np.sqrt((squares.sum(0) - errors.min(0)).clip(0, 1))
+        s = squares.sum(1)
+        penalties = _candidate_penalties(s)[:, None]
+        inverse_diagonal = 1 / (s + penalties)
+        unexplained = (1 - inverse_diagonal @ squares).clip(_MIN_UNEXPLAINED_FRACTION)
+        added_trace = inverse_diagonal**2 @ squares / unexplained
+        dof = len(s) - penalties * (inverse_diagonal.sum(1, keepdims=True) + added_trace)
+
+        squared_gains = added_trace / unexplained  # TᵀT
+        error_variances = squared_gains * (penalties / self._residual_dof_fraction(dof)) ** 2
+        explained_variances = squares.sum(0) - error_variances.min(0)
+        return np.sqrt(explained_variances.clip(0, 1))
 
     def regressions(self, is_missing: np.ndarray) -> Iterator[Regression]:
-        """One for each pattern of missing values, with the λ of least expected error."""
-        if not len(self.factor):  # no feature varies
+        """Yield a regression for each pattern of missing values in some rows, n×D.
+
+        Each has the λ with the least expected error on a new row.
+        """
+        if not len(self.factor):  # No feature varies.
             return
-        s, by_pattern = (self.factor**2).sum(1), dict[bytes, list[int]]()
-        penalties = self._penalties()
-        for row in np.flatnonzero(is_missing.any(1)).tolist():
-            by_pattern.setdefault(is_missing[row].tobytes(), []).append(row)
-        for rows in by_pattern.values():
+        s = self._eigenvalues()
+        penalties = _candidate_penalties(s)
+        for rows in _rows_by_pattern(is_missing):
             missing = np.flatnonzero(is_missing[rows[0]])
-            errors = self._solve(s, missing[:_MOST_FOR_PENALTY], penalties)[1]
-            best = penalties[[np.argmin((errors**2).sum((1, 2)))]]
-            (gain,), (error_root,) = self._solve(s, missing, best)
-            yield Regression(np.array(rows), missing, float(best[0]), gain, error_root)
+            _, error_roots = self._solve(s, missing[:_MAX_FEATURES_FOR_PENALTY], penalties)
+            penalty = penalties[np.argmin((error_roots**2).sum((1, 2)))]
+            (gain,), (error_root,) = self._solve(s, missing, np.array([penalty]))
+            yield Regression(np.array(rows), missing, float(penalty), gain, error_root)
 
     def predict(self, regression: Regression, known: np.ndarray) -> np.ndarray:
-        """x_M, from rows that are zero where they are missing."""
+        """Predict x_M for standardised rows, which must be zero where they are missing."""
         return known @ self.factor.T @ regression.gain
 
     def leverage(self, regression: Regression, known: np.ndarray) -> np.ndarray:
-        """1 + x_Oᵀ(C_OO + λI)⁻¹x_O. Times a training row's weight over N, it is its leverage."""
-        diagonal = (self.factor**2).sum(1) + regression.penalty
-        projected = known @ self.factor.T
-        by_missing = (projected / diagonal) @ self.factor[:, regression.missing]
-        explained = (projected**2 / diagonal).sum(1) + (
-            by_missing * (projected @ regression.gain)
-        ).sum(1)
-        return 1 + ((known**2).sum(1) - explained) / regression.penalty
+        """Compute 1 + x_Oᵀ(C_OO + λI)⁻¹x_O for each of such rows.
+
+        A training row's leverage is this times its proportion of the total sample weight.
+        """
+        diagonal = self._eigenvalues() + regression.penalty
+        projected = known @ self.factor.T  # Z_O x_O
+        # Apply (H + λI)⁻¹ to it by Woodbury's identity, as a diagonal part and a correction for M.
+        diagonal_part = (projected**2 / diagonal).sum(1)
+        along_missing = (projected / diagonal) @ self.factor[:, regression.missing]
+        correction = (along_missing * (projected @ regression.gain)).sum(1)
+        return 1 + ((known**2).sum(1) - (diagonal_part + correction)) / regression.penalty
+
+
+def _candidate_penalties(s: np.ndarray) -> np.ndarray:
+    """Give the values of λ to try, for the eigenvalues s."""
+    lowest = max(_MIN_PENALTY_TO_LARGEST * s.max(), _MIN_PENALTY_TO_SMALLEST * s.min())
+    return np.geomspace(lowest, _MAX_PENALTY_TO_LARGEST * s.max(), _N_PENALTIES)
+
+
+def _rows_by_pattern(is_missing: np.ndarray) -> list[list[int]]:
+    """Group the incomplete rows by the features that they lack."""
+    groups: dict[bytes, list[int]] = {}
+    for row in np.flatnonzero(is_missing.any(1)).tolist():
+        groups.setdefault(is_missing[row].tobytes(), []).append(row)
+    return list(groups.values())
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class FeatureModel:
-    """Arrays are (D,). Without an imputer, a missing feature gets its mean."""
+    """This describes the training features, so that new rows can be checked and completed.
+
+    Its arrays are (D,). Without an imputer, a missing feature gets its mean.
+    """
 
     mean: np.ndarray
     std: np.ndarray  # zero for a constant
-    span: np.ndarray  # from the least value to the greatest
+    span: np.ndarray  # the maximum less the minimum
     imputer: Imputer | None = None
     predictable: np.ndarray | None = None  # multiple correlations, if the imputer was not saved
 
     @classmethod
     def of(cls, summary: Summary, n_features: int) -> "FeatureModel":
+        """Describe the features of a summary, without an imputer."""
         columns = summary.columns.take(slice(n_features))
         varies = ~columns.is_constant & (columns.total > 0)
-        std = np.sqrt(np.where(varies, columns.squares, 0) / np.where(varies, columns.total, 1))
-        return cls(columns.mean, std, np.where(varies, columns.high - columns.low, 0.0))
+        variance = np.where(varies, columns.squares, 0) / np.where(varies, columns.total, 1)
+        span = np.where(varies, columns.high - columns.low, 0.0)
+        return cls(columns.mean, np.sqrt(variance), span)
+
+    @property
+    def _divisors(self) -> np.ndarray:
+        """Give the standard deviations, with ∞ for a constant, so that dividing makes it zero."""
+        return np.where(self.std > 0, self.std, np.inf)
 
     def standardize(self, features: np.ndarray) -> np.ndarray:
-        """With zero for a missing value, an unseen level and a constant."""
-        centred = np.where(np.isfinite(features), features - self.mean, 0.0)
-        return centred / np.where(self.std > 0, self.std, np.inf)
+        """Standardise some rows. A missing value, an unseen level and a constant become zero."""
+        centered = np.where(np.isfinite(features), features - self.mean, 0.0)
+        return centered / self._divisors
 
-    def with_imputer(self, summary: Summary, whole: Chunk | None, n_own: int) -> "FeatureModel":
-        """From the scatter of rows that have no missing values, or from those rows when D > N.
+    def with_imputer(
+        self, summary: Summary, whole: Chunk | None, n_predictors: int
+    ) -> "FeatureModel":
+        """Learn an imputer from complete rows: from their summary, or from ``whole`` when D > N.
 
-        The terms' columns, which follow the user's own, take no part.
+        Only the first ``n_predictors`` features take part, which leaves out the terms' columns.
         """
-        factor = (np.arange(len(self.std)) < n_own) / np.where(self.std > 0, self.std, np.inf)
+        factor = 1 / self._divisors
+        factor[n_predictors:] = 0
         products = standardized_products(summary, whole, factor)
-        return dataclasses.replace(
-            self, imputer=Imputer.learn(products, summary.total, summary.n_rows)
-        )
+        imputer = Imputer.learn(products, summary.total, summary.n_rows)
+        return dataclasses.replace(self, imputer=imputer)
 
     def without_imputer(self, encoding: Encoding) -> "FeatureModel":
-        """Keep only how much the imputer knew of each feature, to tell when its mean will do."""
+        """Keep only how well the imputer predicts each feature, to tell when its mean will do."""
         if self.imputer is None:
             return self
-        predictable = self.imputer.multiple_correlations()
-        columns = encoding.column_of_feature
-        for column in encoding.categories:  # a category's indicators go missing together
-            if len(indicators := np.flatnonzero(columns == column)) > 1:
-                for regression in self.imputer.regressions((columns == column)[None]):
-                    errors = (regression.error_root**2).sum(0)
-                    predictable[indicators] = np.sqrt((1 - errors).clip(0))
-        return dataclasses.replace(self, imputer=None, predictable=predictable)
+        correlations = self.imputer.multiple_correlations()
 
-    def _is_in_other_unit(self, features: Matrix) -> np.ndarray:
-        """Whether the median is well outside the training range, by a factor and not a mere drift,
-        or all values are near zero.
-        """
-        mean, std, span = (own[: features.shape[1]] for own in (self.mean, self.std, self.span))
-        sample = dense_floats(features[:: -(-features.shape[0] // _SAMPLED_ROWS)])
-        ordered = np.sort(np.where(np.isfinite(sample), sample, np.nan), axis=0)  # NaN sorts last
-        counts = np.isfinite(ordered).sum(0).clip(1)
-        medians = np.take_along_axis(ordered, counts[None] // 2, axis=0)[0]
-        least = np.maximum(span * np.maximum(1, 3 / np.sqrt(counts)), np.abs(mean) / 3)
-        is_shifted = np.abs(medians - mean) > least
-        typical = np.maximum(np.abs(mean), 4 * std**2 / span.clip(1e-300))
-        is_shrunk = np.fmax.reduce(np.abs(ordered)) < typical / _SHRUNK_BY
-        return is_shifted | (is_shrunk & ((np.abs(ordered) > 0).sum(0) >= _FEWEST_SHRUNK))
+        # The indicators of a category go missing together, so they cannot predict each other.
+        column_of_feature = encoding.column_of_feature
+        for column in encoding.categories:
+            is_indicator = column_of_feature == column
+            if is_indicator.sum() < 2:
+                continue
+            for regression in self.imputer.regressions(is_indicator[None]):
+                error_variances = (regression.error_root**2).sum(0)
+                correlations[is_indicator] = np.sqrt((1 - error_variances).clip(0))
+        return dataclasses.replace(self, imputer=None, predictable=correlations)
 
     def unlike_training(self, features: Matrix, encoding: Encoding) -> list[str]:
-        """Warnings that name the features of new rows that the training rows say nothing of."""
-        if not features.shape[0]:
-            return []
-        features, own = features[:, : encoding.n_own], slice(encoding.n_own)
-        mean, span, every_name = self.mean[own], self.span[own], encoding.features[own]
-        if isinstance(features, np.ndarray):
-            extremes = np.array([np.fmin.reduce(features), np.fmax.reduce(features)], float)
-        else:
-            extremes = np.array([features.min(0).toarray(), features.max(0).toarray()], float)
-        distance = np.abs(np.where(np.isfinite(extremes), extremes - mean, 0)).max(0)
-        is_outlier = distance > _OUTLIER_RANGES * span
-        problems = {
-            f"has values over {_OUTLIER_RANGES} times its training range from its mean": is_outlier,
-            "is on another scale than in the training rows": self._is_in_other_unit(features)
-            & ~is_outlier,
-        }
-        return [
-            f"Feature {listed(names)} {problem}, so those predictions mean little. Check its unit, "
-            "and any code for a missing value."
-            for problem, has_it in problems.items()
-            if len(names := np.array(every_name, object)[has_it & (span > 0)])
-        ]
+        """Give warnings that name the user's features whose new values are unlike the old."""
+        users = slice(encoding.n_own)
+        return unusual_feature_warnings(
+            features[:, users],
+            encoding.features[users],
+            mean=self.mean[users],
+            std=self.std[users],
+            span=self.span[users],
+        )
 
     def _variance_around_means(
         self, is_missing: np.ndarray, encoding: Encoding, coef: np.ndarray, squares: Squares
     ) -> np.ndarray:
-        """Var(W·x) over the missing values. The indicators of one column exclude each other."""
-        j, column = np.flatnonzero(is_missing.any(0)), encoding.column_of_feature
-        variance = np.tensordot(is_missing[:, j] * self.std[j] ** 2, squares(coef.T[j]), 1)
-        for category in np.flatnonzero(np.bincount(column[j]) > 1):
-            proportions = (coef * self.mean).T[column == category]
-            cross_terms = squares(proportions.sum(0)) - squares(proportions).sum(0)
-            variance[is_missing[:, np.argmax(column == category)]] -= cross_terms
+        """Compute the variance of Wx in each row, over missing values that were given their means.
+
+        Features count as independent, but the indicators of a category exclude each other. Two
+        indicators with the means p_j and p_k have the covariance −p_j p_k.
+        """
+        incomplete = np.flatnonzero(is_missing.any(0))
+        feature_variances = np.where(is_missing[:, incomplete], self.std[incomplete] ** 2, 0.0)
+        variance = np.tensordot(feature_variances, squares(coef.T[incomplete]), axes=1)
+
+        column_of_feature = encoding.column_of_feature
+        for category in np.flatnonzero(np.bincount(column_of_feature[incomplete]) > 1):
+            is_indicator = column_of_feature == category
+            mean_effects = (coef * self.mean).T[is_indicator]  # w_j p_j, (levels, P)
+            cross_terms = squares(mean_effects.sum(0)) - squares(mean_effects).sum(0)
+            lacks_category = is_missing[:, is_indicator.argmax()]
+            variance[lacks_category] -= cross_terms
         return variance
 
     def fill(
@@ -227,67 +278,91 @@ class FeatureModel:
         coef: np.ndarray,
         squares: Squares = np.square,
     ) -> tuple[np.ndarray, np.ndarray]:
-        """New rows without their missing values, and the variance that these add to each task, n×P.
+        """Fill the missing values of new rows, and give the variance that they add to each task.
 
-        With outer products for ``squares``, it is the covariance, (n, P, P). An unseen level is
-        like a level drawn at random, whatever the other features say.
+        The variance is n×P. If ``squares`` gives outer products, it is a covariance, (n, P, P). An
+        unseen level is like a level drawn at random, whatever the other features say.
         """
         is_missing = ~np.isfinite(features)
         filled = np.where(is_missing, self.mean, features)
-        is_imputed = np.isnan(features) & (self.imputer is not None)
-        variance = self._variance_around_means(is_missing & ~is_imputed, encoding, coef, squares)
-        if self.imputer is not None:
-            known = self.standardize(features)
-            for regression in self.imputer.regressions(is_imputed):
-                rows, missing = regression.rows, regression.missing
-                imputed = self.imputer.predict(regression, known[rows])
-                filled[np.ix_(rows, missing)] += self.std[missing] * imputed
-                errors = regression.error_root @ (coef[:, missing] * self.std[missing]).T
-                variance[rows] += squares(errors).sum(0)
+        if self.imputer is None:
+            return filled, self._variance_around_means(is_missing, encoding, coef, squares)
+
+        is_imputed = np.isnan(features)
+        is_unseen = is_missing & ~is_imputed
+        variance = self._variance_around_means(is_unseen, encoding, coef, squares)
+        known = self.standardize(features)
+        for regression in self.imputer.regressions(is_imputed):
+            rows = regression.rows
+            missing = regression.missing
+            imputed = self.imputer.predict(regression, known[rows])
+            filled[np.ix_(rows, missing)] += self.std[missing] * imputed
+            task_error_root = regression.error_root @ (coef[:, missing] * self.std[missing]).T
+            variance[rows] += squares(task_error_root).sum(0)
         return filled, variance
 
 
-class _Filled(NamedTuple):
+class _FilledChunk(NamedTuple):
+    """These training rows have had their missing features filled."""
+
     chunk: Chunk
-    is_missing: np.ndarray
+    is_missing: np.ndarray  # which values those were, n×D
 
 
-def _with_means(means: np.ndarray, chunk: Chunk) -> _Filled:
+def _filled_with_means(means: np.ndarray, chunk: Chunk) -> _FilledChunk:
     is_missing = np.isnan(chunk.features)
-    return _Filled(chunk._replace(features=np.where(is_missing, means, chunk.features)), is_missing)
+    features = np.where(is_missing, means, chunk.features)
+    return _FilledChunk(chunk._replace(features=features), is_missing)
 
 
-def _refilled(model: FeatureModel, total: float, filled: _Filled) -> _Filled:
-    """Each training row is imputed as if it were left out, or it would only repeat itself."""
+def _filled_by_regression(model: FeatureModel, total: float, filled: _FilledChunk) -> _FilledChunk:
+    """Impute each training row as if it had been left out, since it would otherwise repeat itself.
+
+    The residual of a left-out row is its residual in the fit, divided by 1 − its leverage.
+    """
     assert model.imputer is not None
     features = np.array(filled.chunk.features)
-    current = model.standardize(features)
-    known = np.where(filled.is_missing, 0.0, current)
+    standardized = model.standardize(features)
+    known = np.where(filled.is_missing, 0.0, standardized)
     for regression in model.imputer.regressions(filled.is_missing):
-        rows, missing = regression.rows, regression.missing
-        proportions, cells = filled.chunk.sample_weights[rows] / total, np.ix_(rows, missing)
-        left_over = 1 - proportions * model.imputer.leverage(regression, known[rows])
-        residuals = current[cells] - model.imputer.predict(regression, known[rows])
-        features[cells] -= model.std[missing] * residuals / left_over.clip(1e-6)[:, None]
+        rows = regression.rows
+        entries = np.ix_(rows, regression.missing)
+        residuals = standardized[entries] - model.imputer.predict(regression, known[rows])
+        proportions = filled.chunk.sample_weights[rows] / total
+        leverages = proportions * model.imputer.leverage(regression, known[rows])
+        divisors = (1 - leverages).clip(_MIN_ONE_MINUS_LEVERAGE)
+        features[entries] -= model.std[regression.missing] * residuals / divisors[:, None]
     return filled._replace(chunk=filled.chunk._replace(features=features))
 
 
 def _gathered(rows: Rows[Chunk]) -> Chunk:
+    """Collect all the rows in one chunk."""
     return joined(rows.reduce(lambda chunk: [chunk], operator.add))
 
 
 def impute_rows(
-    rows: Rows[Chunk], means: np.ndarray, is_wide: bool, n_own: int
+    rows: Rows[Chunk], means: np.ndarray, is_wide: bool, n_predictors: int
 ) -> tuple[Rows[Chunk], Chunk | None]:
-    """Fill the missing values with the means, and then a few times from the first ``n_own``
-    features, if any.
+    """Fill the missing features of the training rows. Also give them whole, if they are local.
+
+    They start at their means, and are then regressed on the first ``n_predictors`` features, if
+    there are any.
     """
-    filled = rows.map(functools.partial(_with_means, means))
-    for _ in range(0 if not n_own else 1 if is_wide else _ROUNDS):
+    if not n_predictors:
+        n_rounds = 0
+    elif is_wide:
+        n_rounds = 1
+    else:
+        n_rounds = _N_ROUNDS
+
+    filled = rows.map(functools.partial(_filled_with_means, means))
+    for _ in range(n_rounds):
         rows = filled.map(operator.attrgetter("chunk"))
         summary = summarize(rows, with_scatter=not is_wide)
         model = FeatureModel.of(summary, len(means))
-        model = model.with_imputer(summary, _gathered(rows) if is_wide else None, n_own)
-        filled = filled.map(functools.partial(_refilled, model, summary.total))
+        model = model.with_imputer(summary, _gathered(rows) if is_wide else None, n_predictors)
+        filled = filled.map(functools.partial(_filled_by_regression, model, summary.total))
+
     rows = filled.map(operator.attrgetter("chunk"))
-    return rows, _gathered(rows) if rows.is_local else None
+    whole = _gathered(rows) if rows.is_local else None
+    return rows, whole

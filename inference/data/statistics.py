@@ -1,7 +1,7 @@
-"""Sufficient statistics, which stand in for the rows."""
+"""This module holds the public class of sufficient statistics, which stand in for the rows."""
 
 import dataclasses
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -15,13 +15,15 @@ from .summary import Summary, summarize
 from .tables import Table, is_dask
 from .z_scores import summarize_z_scores
 
-_STANDARD_TOLERANCE = 0.1
-"""Of the means and variances of columns that count as standardised."""
+# A column counts as standardised if its mean is within this of 0, and its variance of 1.
+_STANDARDIZED_TOLERANCE = 0.1
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Statistics:
-    """All that complete Gaussian targets say about the weights, in memory independent of N.
+    """Sufficient statistics of a data set whose targets are complete and Gaussian.
+
+    They hold all that the rows say about the weights, in memory that does not grow with N.
 
     Make them with :meth:`from_data` or :meth:`from_summary`, add those of different rows with
     ``+`` or :meth:`merge`, and pass them to :func:`fit_ep`, :func:`fit_gibbs` or :func:`fit_vi` in
@@ -54,9 +56,10 @@ class Statistics:
         Returns
         -------
         Statistics
+            The statistics of these rows.
         """
-        opened = open_rows(Model(StudentT()), X, Y, sample_weight, impute=False)  # any prior
-        return _statistics_of_opened(opened)
+        gaussian_model = Model(StudentT())  # The prior does not affect how the rows are read.
+        return _statistics_of_opened(open_rows(gaussian_model, X, Y, sample_weight, impute=False))
 
     @classmethod
     def from_summary(
@@ -70,20 +73,21 @@ class Statistics:
     ) -> "Statistics":
         """Rebuild the statistics of standardised columns from published summaries.
 
-        Where the z-scores and the correlations cannot be from the same rows, as when only the
-        z-scores are adjusted for covariates, that is allowed for, with a warning. Summaries that
-        are beyond that are refused.
+        The z-scores and the correlations may not be from the same rows, as when only the z-scores
+        are adjusted for covariates. A moderate mismatch is allowed for, with a warning, and a
+        larger one is refused.
 
         Parameters
         ----------
         z
-            Features × tasks: each the slope of one target on one feature, over its standard error.
+            The z-scores, features × tasks. Each is the slope of one target on one feature, divided
+            by its standard error.
         correlation
-            Between the features. A frame is matched to the index of ``z``.
+            The correlations between the features. A frame is matched to the index of ``z``.
         n
             The number of rows behind the z-scores.
         target_correlation
-            Between the targets. Without it, the noise cannot be correlated.
+            The correlations between the targets. Without them, the noise cannot be correlated.
         reference_size
             If ``correlation`` is from another sample, the number of its rows. Its errors blur the
             z-scores, so the result counts as fewer than ``n`` rows.
@@ -91,7 +95,7 @@ class Statistics:
         Returns
         -------
         Statistics
-            Weights fitted to them are in standard deviations.
+            Weights that are fitted to them are in standard deviations.
         """
         return cls(*summarize_z_scores(z, correlation, n, target_correlation, reference_size))
 
@@ -101,40 +105,28 @@ class Statistics:
         Parameters
         ----------
         other
-            Of the same columns, in the same order and with the same categories.
+            Statistics of the same columns, in the same order and with the same categories.
 
         Returns
         -------
         Statistics
-            Of both sets together.
+            The statistics of both sets together.
         """
-        ours, theirs = self._encoding, other._encoding
-        if (ours.columns, ours.tasks) != (theirs.columns, theirs.tasks):
-            raise ValueError("Statistics can be merged only with the same columns in one order.")
-        for column, a, b in zip(ours.columns, ours.levels, theirs.levels, strict=True):
-            if a != b:
-                raise ValueError(
-                    f"Column {column!r} has different categories in the two parts. "
-                    "Give it one categorical type that lists them all."
-                )
-        parts = self._summary, other._summary
-        if any(own.is_from_z_scores for own in parts):
-            for own in (part.columns for part in parts if not part.is_from_z_scores):
-                offsets = np.maximum(np.abs(own.mean), np.abs(own.variance - 1)) * ~own.is_constant
-                if offsets.max() > _STANDARD_TOLERANCE:
-                    name = (*ours.features, *ours.tasks)[offsets.argmax()]
-                    raise ValueError(
-                        f"Statistics from z-scores are in standard deviations, but column {name!r} "
-                        "of the other part is in a unit of its own. Standardise its X and Y first."
-                    )
+        _check_same_columns(self._encoding, other._encoding)
+        if self._summary.is_from_z_scores != other._summary.is_from_z_scores:
+            from_rows = other if self._summary.is_from_z_scores else self
+            _check_standardized(self._encoding, from_rows._summary)
+
         summary = self._summary.merge(other._summary)
         n_observations = self._weight_factor * self.n + other._weight_factor * other.n
-        return Statistics(ours, summary, n_observations / summary.total if summary.total else 1.0)
+        weight_factor = n_observations / summary.total if summary.total else 1.0
+        return Statistics(self._encoding, summary, weight_factor)
 
     def __add__(self, other: "Statistics") -> "Statistics":
         return self.merge(other)
 
     def __radd__(self, start: Literal[0]) -> "Statistics":
+        """Allow ``sum``, which starts from zero."""
         return self if start == 0 else NotImplemented
 
     def __repr__(self) -> str:
@@ -161,8 +153,42 @@ class Statistics:
         return np.array(self._summary.scatter)
 
 
-def contents_of(statistics: Statistics) -> tuple[Encoding, Summary, float]:
-    return statistics._encoding, statistics._summary, statistics._weight_factor
+def _check_same_columns(first: Encoding, second: Encoding) -> None:
+    """Refuse to merge statistics whose columns or categories differ."""
+    if first.columns != second.columns or first.tasks != second.tasks:
+        raise ValueError("Statistics can be merged only with the same columns in one order.")
+    for j, column in enumerate(first.columns):
+        if first.levels[j] != second.levels[j]:
+            raise ValueError(
+                f"Column {column!r} has different categories in the two parts. "
+                "Give it one categorical type that lists them all."
+            )
+
+
+def _check_standardized(encoding: Encoding, summary: Summary) -> None:
+    """Refuse to merge the summary of some rows with z-scores, unless the rows are standardised."""
+    columns = summary.columns
+    departures = np.maximum(np.abs(columns.mean), np.abs(columns.variance - 1))
+    departures[columns.is_constant] = 0
+    if departures.max() > _STANDARDIZED_TOLERANCE:
+        name = (*encoding.features, *encoding.tasks)[departures.argmax()]
+        raise ValueError(
+            f"Statistics from z-scores are in standard deviations, but column {name!r} "
+            "of the other part is in a unit of its own. Standardise its X and Y first."
+        )
+
+
+class Contents(NamedTuple):
+    """These are the private fields of a ``Statistics``."""
+
+    encoding: Encoding
+    summary: Summary
+    weight_factor: float
+
+
+def contents_of(statistics: Statistics) -> Contents:
+    """Give the rest of the package what the statistics hide from the user."""
+    return Contents(statistics._encoding, statistics._summary, statistics._weight_factor)
 
 
 def statistics_of_summary(encoding: Encoding, summary: Summary, factor: float) -> Statistics:
@@ -170,16 +196,11 @@ def statistics_of_summary(encoding: Encoding, summary: Summary, factor: float) -
     return Statistics(encoding, summary.with_scaled_weights(1 / factor), factor)
 
 
-def _statistics_of_opened(opened: Opened) -> Statistics:
-    counted = opened.counted()
-    return statistics_of_rows(counted.encoding, counted.rows, counted.weight_factor)
-
-
 def statistics_of_rows(encoding: Encoding, rows: Rows[Chunk], factor: float) -> Statistics:
     """Summarise rows whose given weights have been multiplied by this factor."""
     n_features = len(encoding.features)
-    width = n_features + len(encoding.tasks)
-    require_memory(4 * width**2, f"Cross-products of {width:,} columns")
+    n_columns = n_features + len(encoding.tasks)
+    require_memory(4 * n_columns**2, f"Cross-products of {n_columns:,} columns")
     summary = summarize(rows, with_scatter=True)
     for task, n_missing in zip(encoding.tasks, summary.n_missing[n_features:], strict=True):
         if n_missing:
@@ -190,12 +211,18 @@ def statistics_of_rows(encoding: Encoding, rows: Rows[Chunk], factor: float) -> 
     return statistics_of_summary(encoding, summary, factor)
 
 
+def _statistics_of_opened(opened: Opened) -> Statistics:
+    merged = opened.with_copies_merged()
+    return statistics_of_rows(merged.encoding, merged.rows, merged.weight_factor)
+
+
 def add_rows(statistics: Statistics, X: Table, Y: Table, sample_weight: Table) -> Statistics:
     """Add rows that may show only some of the categories, or the columns in another order."""
     if is_dask(X):
         return statistics + Statistics.from_data(X, Y, sample_weight=sample_weight)
     chunk = encode_chunk(statistics._encoding, X, Y, sample_weight)
-    if not np.isfinite(chunk.features.sum()):
+    has_unseen_level = not np.isfinite(chunk.features.sum())
+    if has_unseen_level:
         raise ValueError(
             "X has a category that the first batch lacked. Give the column a categorical type "
             "that lists them all."

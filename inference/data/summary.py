@@ -1,4 +1,7 @@
-"""Means and centred cross-products that can be merged without loss of precision."""
+"""This module computes the means and centred cross-products of the columns of [X Y].
+
+Those of different rows can be merged without loss of precision.
+"""
 
 import functools
 from typing import NamedTuple
@@ -9,15 +12,18 @@ from ...models._arrays import namespace
 from ..numerics.backend import NUMPY, Backend, to_host
 from .rows import Chunk, Rows
 
+# A column is constant, but for rounding, if its range is within this fraction of its size.
+_CONSTANT_TOLERANCE = 1e-12
+
 
 class Columns(NamedTuple):
-    """Per column, over its observed cells: total sample weight, mean, centred squares and range."""
+    """This describes the observed values of each column. Every field has one entry per column."""
 
-    total: np.ndarray
+    total: np.ndarray  # of their sample weights
     mean: np.ndarray
-    squares: np.ndarray
-    low: np.ndarray
-    high: np.ndarray
+    squares: np.ndarray  # the weighted sum of squares about the mean
+    low: np.ndarray  # the minimum
+    high: np.ndarray  # the maximum
 
     @property
     def variance(self) -> np.ndarray:
@@ -25,49 +31,73 @@ class Columns(NamedTuple):
 
     @property
     def is_constant(self) -> np.ndarray:
-        return self.high - self.low <= 1e-12 * np.maximum(np.abs(self.low), np.abs(self.high))
+        size = np.maximum(np.abs(self.low), np.abs(self.high))
+        return self.high - self.low <= _CONSTANT_TOLERANCE * size
 
     def take(self, columns: slice | np.ndarray) -> "Columns":
-        return Columns(*(part[columns] for part in self))
+        """Take some of the columns."""
+        return Columns(*(field[columns] for field in self))
 
 
-def _moments(chunk: Chunk, with_scatter: bool) -> tuple[np.ndarray, Columns, np.ndarray | None]:
-    """NumPy makes no pass for missing values or sample weights that the rows do not have."""
-    xp, sample_weights = namespace(chunk.targets), chunk.sample_weights
-    values, sample_weights = xp.hstack([chunk.features, chunk.targets]), xp.array(sample_weights)
-    low, high = values.min(0, initial=np.inf), values.max(0, initial=-np.inf)
-    n_missing, count = xp.zeros(len(low), int), xp.full(len(low), sample_weights.sum())
-    if xp is np and not np.isnan(low).any():
-        values -= (mean := sample_weights @ values / np.where(count > 0, count, 1))
+class _Moments(NamedTuple):
+    """These are the arrays of a ``Summary``."""
+
+    n_missing: np.ndarray
+    columns: Columns
+    scatter: np.ndarray | None
+
+
+def _moments(chunk: Chunk, with_scatter: bool) -> _Moments:
+    """Compute the moments of one chunk.
+
+    NumPy skips the passes for missing values and sample weights if the rows have none. JAX cannot,
+    since its compiled code does not branch on the values.
+    """
+    xp = namespace(chunk.targets)
+    is_numpy = xp is np
+    values = xp.hstack([chunk.features, chunk.targets])
+    sample_weights = xp.array(chunk.sample_weights)
+    low = values.min(0, initial=np.inf)  # It is NaN for a column with a missing value.
+
+    if is_numpy and not np.isnan(low).any():
+        high = values.max(0, initial=-np.inf)
+        n_missing = np.zeros(len(low), int)
+        total = np.full(len(low), sample_weights.sum())
+        mean = sample_weights @ values / np.where(total > 0, total, 1)
+        values -= mean
     else:
-        seen = ~xp.isnan(values)
-        low = values.min(0, initial=np.inf, where=seen)
-        high = values.max(0, initial=-np.inf, where=seen)
-        n_missing, count = len(values) - seen.sum(0), sample_weights @ seen
-        mean = sample_weights @ xp.where(seen, values, 0) / xp.where(count > 0, count, 1)
-        values = xp.where(seen, values - mean, 0)
-    if xp is not np or (sample_weights != 1).any():
+        is_observed = ~xp.isnan(values)
+        low = values.min(0, initial=np.inf, where=is_observed)
+        high = values.max(0, initial=-np.inf, where=is_observed)
+        n_missing = len(values) - is_observed.sum(0)
+        total = sample_weights @ is_observed
+        mean = sample_weights @ xp.where(is_observed, values, 0) / xp.where(total > 0, total, 1)
+        values = xp.where(is_observed, values - mean, 0)
+
+    if not is_numpy or (sample_weights != 1).any():
         values *= xp.sqrt(sample_weights)[:, None]
-    columns = Columns(count, mean, xp.einsum("nj,nj->j", values, values), low, high)
-    return n_missing, columns, values.T @ values if with_scatter else None
+    squares = xp.einsum("nj,nj->j", values, values)
+    scatter = values.T @ values if with_scatter else None
+    return _Moments(n_missing, Columns(total, mean, squares, low, high), scatter)
 
 
 class Summary(NamedTuple):
-    """Moments of the columns of [X Y]. ``scatter`` is left out when D > N."""
+    """This holds the moments of the D + P columns of [X Y]."""
 
     n_rows: int
     total: float  # of the sample weights
-    n_missing: np.ndarray  # per column
+    n_missing: np.ndarray  # in each column
     columns: Columns
-    scatter: np.ndarray | None
-    has_target_products: bool = True  # if not, ``scatter`` has zeros in their place
-    notices: tuple[str, ...] = ()  # of what it was made from
-    is_from_z_scores: bool = False  # and so standardised
+    scatter: np.ndarray | None  # the centred cross-products, which are left out when D > N
+    has_target_products: bool = True  # if not, ``scatter`` has zeros between different targets
+    notices: tuple[str, ...] = ()  # about the data that it was made from
+    is_from_z_scores: bool = False  # if so, the columns are standardised
 
     @classmethod
     def of(cls, chunk: Chunk, with_scatter: bool, backend: Backend = NUMPY) -> "Summary":
-        """Its arrays stay on the backend."""
-        moments = backend.compile(_moments, "with_scatter")(backend.put(chunk), with_scatter)
+        """Summarise one chunk. The arrays of the result stay on the backend."""
+        compute_moments = backend.compile(_moments, "with_scatter")
+        moments = compute_moments(backend.put(chunk), with_scatter)
         return cls(len(chunk.targets), float(chunk.sample_weights.sum()), *moments)
 
     def with_scaled_weights(self, factor: float) -> "Summary":
@@ -80,39 +110,49 @@ class Summary(NamedTuple):
         scatter = None if self.scatter is None else factor * self.scatter
         return self._replace(total=factor * self.total, columns=columns, scatter=scatter)
 
-    def merge(self, other: "Summary") -> "Summary":
-        """The pairwise update of Chan, Golub and LeVeque, which never forms raw moments."""
-        xp, a, b = namespace(self.columns.mean), self.columns, other.columns
-        count, gap = a.total + b.total, b.mean - a.mean
-        proportion = b.total / xp.where(count > 0, count, 1)
-        between = gap * xp.sqrt(a.total * proportion)
+    def merge(self, second: "Summary") -> "Summary":
+        """Give the summary of these rows, a, together with a second set, b.
+
+        This is the pairwise update of Chan, Golub and LeVeque, which never forms raw moments:
+
+            S = S_a + S_b + ddᵀ        d = (mean_b − mean_a) √(n_a n_b/(n_a + n_b))
+        """
+        xp = namespace(self.columns.mean)
+        a = self.columns
+        b = second.columns
+        total = a.total + b.total
+        mean_difference = b.mean - a.mean
+        proportion_in_b = b.total / xp.where(total > 0, total, 1)
+        d = mean_difference * xp.sqrt(a.total * proportion_in_b)
         columns = Columns(
-            count,
-            a.mean + proportion * gap,
-            a.squares + b.squares + between**2,
-            xp.minimum(a.low, b.low),
-            xp.maximum(a.high, b.high),
+            total=total,
+            mean=a.mean + proportion_in_b * mean_difference,
+            squares=a.squares + b.squares + d**2,
+            low=xp.minimum(a.low, b.low),
+            high=xp.maximum(a.high, b.high),
         )
+
         scatter = None
-        if self.scatter is not None and other.scatter is not None:
-            scatter = xp.outer(between, between)
+        if self.scatter is not None and second.scatter is not None:
+            scatter = xp.outer(d, d)
             scatter += self.scatter
-            scatter += other.scatter
+            scatter += second.scatter
         return Summary(
-            self.n_rows + other.n_rows,
-            self.total + other.total,
-            self.n_missing + other.n_missing,
-            columns,
-            scatter,
-            self.has_target_products and other.has_target_products,
-            self.notices + other.notices,
-            self.is_from_z_scores or other.is_from_z_scores,
+            n_rows=self.n_rows + second.n_rows,
+            total=self.total + second.total,
+            n_missing=self.n_missing + second.n_missing,
+            columns=columns,
+            scatter=scatter,
+            has_target_products=self.has_target_products and second.has_target_products,
+            notices=self.notices + second.notices,
+            is_from_z_scores=self.is_from_z_scores or second.is_from_z_scores,
         )
 
 
 def summarize(rows: Rows[Chunk], with_scatter: bool, backend: Backend = NUMPY) -> Summary:
-    of_chunk = functools.partial(Summary.of, with_scatter=with_scatter, backend=backend)
+    """Summarise all the rows in one pass. The arrays of the result are NumPy's."""
+    summarize_chunk = functools.partial(Summary.of, with_scatter=with_scatter, backend=backend)
     with backend.float64():
-        found = rows.reduce(of_chunk, Summary.merge)
-    n_missing, columns, scatter = to_host((found.n_missing, found.columns, found.scatter))
-    return found._replace(n_missing=n_missing, columns=columns, scatter=scatter)
+        summary = rows.reduce(summarize_chunk, Summary.merge)
+    n_missing, columns, scatter = to_host((summary.n_missing, summary.columns, summary.scatter))
+    return summary._replace(n_missing=n_missing, columns=columns, scatter=scatter)

@@ -1,4 +1,4 @@
-"""The priors of the terms' groups, which teach nothing to that of the features."""
+"""This module gives the terms' groups their own priors, so they do not affect the features'."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -8,54 +8,83 @@ from ...models._model import Model, has_terms
 from ...models._structure import CURVE, INTERACTIONS, RANDOM_EFFECT, is_term, weights_by_group
 from ...models.priors import ByGroup, GraphicalLasso, Prior, VarianceGamma, family_of
 
+# This is a half-normal prior on a group's standard deviation, with a scale that is learnt.
 _HALF_NORMAL = VarianceGamma(omega=-0.5)
-"""Of a group's standard deviation, with a scale that is learnt."""
+
+# Each key is a set of groups that share one prior, and so share its learnt parameters.
+type _PriorsByGroups = dict[tuple[Label, ...], Prior]
 
 
-def _parts(prior: Prior) -> tuple[dict[tuple[Label, ...], Prior], Prior]:
+def _split_prior(prior: Prior) -> tuple[_PriorsByGroups, Prior]:
+    """Give the priors that are declared for particular groups, and the prior of all the others."""
     if not isinstance(prior, ByGroup):
         return {}, prior
-    return dict(zip(prior.keys, prior.parts[1:], strict=True)), prior.parts[0]
+    default, *particular_priors = prior.parts
+    return dict(zip(prior.keys, particular_priors, strict=True)), default
+
+
+def _groups_ending_in(suffix: str, groups: Sequence[Label]) -> tuple[Label, ...]:
+    return tuple(group for group in groups if str(group).endswith(suffix))
+
+
+def _with_named_prior_weights(
+    model: Model, labels: Sequence[Label], covariates: Sequence[int]
+) -> Model:
+    """Key the model's prior weights by group name, as the terms add groups that they omit."""
+    feature_labels = [label for label in labels if not is_term(label)]
+    names, _ = number_groups(feature_labels, covariates)
+    weights = weights_by_group(model.prior_weights, names)
+    if weights is None:
+        return model
+    return dataclasses.replace(model, prior_weights=dict(zip(names, weights, strict=True)))
 
 
 def with_term_priors(model: Model, labels: Sequence[Label], covariates: Sequence[int]) -> Model:
-    """The curves have a copy of the features' prior. The other terms are never sparse.
+    """Add the priors of the terms to a model. ``labels`` names the group of each feature.
 
-    A prior that is improper, or couples its groups, is that of all groups.
+    The curves share a copy of the features' prior. The other terms are never sparse. But if the
+    features' prior is improper, or couples its groups, then it applies to the terms too.
     """
-    groups = list(filter(is_term, dict.fromkeys(labels))) if has_terms(model) else []
-    if not groups:
+    if not has_terms(model):
+        return model
+    term_groups = [label for label in dict.fromkeys(labels) if is_term(label)]
+    if not term_groups:
         return model
     if model.annotations is not None or isinstance(model.group_covariance, GraphicalLasso):
         raise ValueError(
             "smooth and random_effects cannot be used with annotations, or with "
             "group_covariance=GraphicalLasso()."
         )
-    names = number_groups([label for label in labels if not is_term(label)], covariates)[0]
-    if (weights := weights_by_group(model.prior_weights, names)) is not None:
-        model = dataclasses.replace(model, prior_weights=dict(zip(names, weights, strict=True)))
+    model = _with_named_prior_weights(model, labels, covariates)
     if family_of(model.prior) in ("improper", "coupled"):
         return model
-    parts, default = _parts(model.prior)
-    for ending, prior in [(CURVE, default), (INTERACTIONS, _HALF_NORMAL)]:
-        if own := tuple(group for group in groups if str(group).endswith(ending)):
-            parts[own] = prior
-    parts |= {(group,): _HALF_NORMAL for group in groups if str(group).endswith(RANDOM_EFFECT)}
-    return dataclasses.replace(model, prior=ByGroup(parts, default))
+
+    priors, default = _split_prior(model.prior)
+    if curves := _groups_ending_in(CURVE, term_groups):
+        priors[curves] = default
+    if interactions := _groups_ending_in(INTERACTIONS, term_groups):
+        priors[interactions] = _HALF_NORMAL
+    for random_effect in _groups_ending_in(RANDOM_EFFECT, term_groups):
+        priors[(random_effect,)] = _HALF_NORMAL
+    return dataclasses.replace(model, prior=ByGroup(priors, default))
 
 
 def without_term_priors(model: Model) -> Model:
     """Prepare a fit's model for other rows, whose terms get their priors afresh."""
     if not has_terms(model) or model.groups is None or not any(map(is_term, model.groups)):
         return model
-    names = number_groups(model.groups, model.covariates or ())[0]
-    parts, default = _parts(model.prior)
-    parts = {keys: part for keys, part in parts.items() if not is_term(keys[0])}
-    weights = None
-    if (every := weights_by_group(model.prior_weights, names)) is not None:
-        weights = {name: own for name, own in zip(names, every, strict=True) if not is_term(name)}
+    priors, default = _split_prior(model.prior)
+    feature_priors = {groups: prior for groups, prior in priors.items() if not is_term(groups[0])}
+
+    names, _ = number_groups(model.groups, model.covariates or ())
+    weights = weights_by_group(model.prior_weights, names)
+    feature_weights = None
+    if weights is not None:
+        feature_weights = {
+            name: weight for name, weight in zip(names, weights, strict=True) if not is_term(name)
+        }
     return dataclasses.replace(
         model,
-        prior=ByGroup(parts, default) if parts else default,
-        prior_weights=weights,
+        prior=ByGroup(feature_priors, default) if feature_priors else default,
+        prior_weights=feature_weights,
     )

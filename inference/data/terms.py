@@ -1,9 +1,11 @@
-"""Terms: each turns some of a row's inputs into a group of the model's columns.
+"""This module defines the terms, each of which turns a row's inputs into a group of columns.
 
 A row starts as one number for each column of X: its value, or the code of its level. A category's
-indicators then take its place, and the other terms read those *inputs*. Such a term scales its
-columns to a total variance of about 1, like one standardised feature, so that the mean of its
-squared weights is the variance that it adds to a task.
+indicators then take the category's place, and the result is the row's *inputs*. A term's ``place``
+is the position of the input that it reads.
+
+An *added* term scales its columns to a total variance of about 1, like one standardised feature.
+So the mean of its squared weights is the variance that it adds to a task.
 """
 
 import dataclasses
@@ -14,53 +16,82 @@ import numpy as np
 from ...models._structure import CURVE, INTERACTIONS, RANDOM_EFFECT
 from .tables import Matrix, Table, as_floats, column_at, dense_floats, level_name
 
+# This is the code of a level that the fit never saw. The user's own infinities are refused.
 UNSEEN = np.inf
-"""The code of a level that the fit never saw. The user's own infinities are refused."""
+# A level whose proportion of the training rows is below this had none, but for rounding.
+_MIN_LEVEL_PROPORTION = 1e-12
 
-_KNOTS, _COSINES = 33, 8
-_WAVES, _WAVE_DOF = 100, 5
-_FREQUENCIES = {"broad": 0.7, "fine": 2.0}
-_FARTHEST = 5.0
-"""Standard deviations beyond the training range, at which the doubt about a curve stops growing."""
+# A curve is stored at up to this many quantiles of its feature.
+_MAX_KNOTS = 33
+# With fewer knots than this, a curve could only be a line.
+_MIN_KNOTS = 3
+# A curve has up to this many columns, which limits how often it can bend.
+_MAX_COSINES = 8
+
+# Each group of interactions has this many random Fourier features.
+_N_WAVES = 100
+# Their frequencies are Student-t with these degrees of freedom, as for a Matérn 5/2 kernel.
+_FREQUENCY_DOF = 5
+# There is a group for each of these scales of frequency, per standard deviation of the features.
+_FREQUENCY_SCALES = {"broad": 0.7, "fine": 2.0}
+
+# The uncertainty of a term stops growing this many standard deviations beyond the training range.
+_MAX_EXTRAPOLATION = 5.0
 
 
 class Term(Protocol):
+    """This turns the inputs of some rows into one group of the model's columns."""
+
     @property
-    def group(self) -> str: ...
+    def group(self) -> str:
+        """Give the name of the term's group."""
 
     @property
     def names(self) -> tuple[str, ...]:
-        """Of its columns."""
+        """Give the names of the term's columns."""
 
-    def columns(self, inputs: Matrix) -> np.ndarray: ...
+    def columns(self, inputs: Matrix) -> np.ndarray:
+        """Compute the term's columns for these rows, (n, columns)."""
 
 
 class AddedTerm(Term, Protocol):
-    """One whose columns follow the user's own features."""
+    """This is a term whose columns follow the user's features."""
 
     def unknown(self, inputs: Matrix) -> np.ndarray:
-        """The multiple of the term's variance that its columns leave open in each row."""
+        """Give the variance that the columns omit in each row, as a multiple of the term's, (n,).
+
+        It is zero for a row that is like the training rows.
+        """
 
 
-def _numbered(group: str, count: int) -> tuple[str, ...]:
+def _numbered_names(group: str, count: int) -> tuple[str, ...]:
     return tuple(f"{group} {k}" for k in range(count))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Category:
-    """An indicator for each level, or one for two. A missing or new level leaves them missing."""
+    """This has an indicator for each level of a column. Of just two levels, the first has none.
+
+    In a row whose level is missing or unseen, every indicator is NaN or ``UNSEEN`` too.
+    """
 
     group: str
     place: int
     levels: tuple[str, ...]
 
     @property
+    def _first_indicated_level(self) -> int:
+        return 1 if len(self.levels) == 2 else 0
+
+    @property
     def names(self) -> tuple[str, ...]:
-        return tuple(f"{self.group}={level}" for level in self.levels[len(self.levels) == 2 :])
+        indicated_levels = self.levels[self._first_indicated_level :]
+        return tuple(f"{self.group}={level}" for level in indicated_levels)
 
     def columns(self, inputs: Matrix) -> np.ndarray:
-        codes, first = column_at(inputs, self.place)[:, None], int(len(self.levels) == 2)
-        return np.where(np.isfinite(codes), codes == np.arange(first, len(self.levels)), codes)
+        codes = column_at(inputs, self.place)[:, None]
+        indicated_codes = np.arange(self._first_indicated_level, len(self.levels))
+        return np.where(np.isfinite(codes), codes == indicated_codes, codes)
 
     def by_level(self, indicator_sums: np.ndarray, total: float) -> np.ndarray:
         """Extend the sums of the indicators to all levels, as the first of two has none."""
@@ -69,143 +100,200 @@ class Category:
         return indicator_sums
 
     def codes(self, column: Table, means: np.ndarray | None) -> tuple[np.ndarray, list[str]]:
-        """With NaN for a missing value and ``UNSEEN`` for a new level, and those new levels.
+        """Give the code of each row's level, and list the unseen levels.
 
-        With the indicators' training ``means``, a level that had no training row is new too.
+        A missing value has the code NaN, and an unseen level has ``UNSEEN``. If the indicators'
+        training ``means`` are given, a declared level that had no training row is unseen too.
         """
         import pandas as pd
 
-        shares = np.ones(len(self.levels)) if means is None else self.by_level(means, total=1)
-        index = {level: code for code, level in enumerate(self.levels) if shares[code] > 1e-12}
-        places, distinct = pd.factorize(column)
-        found = list(map(level_name, distinct.tolist()))
-        codes = np.array([*(index.get(level, UNSEEN) for level in found), np.nan])
-        return codes[places], [level for level in found if level not in index]
+        proportions = np.ones(len(self.levels)) if means is None else self.by_level(means, total=1)
+        code_of_level = {
+            level: code
+            for code, level in enumerate(self.levels)
+            if proportions[code] > _MIN_LEVEL_PROPORTION
+        }
+        value_of_row, values = pd.factorize(column)
+        given_levels = [level_name(value) for value in values.tolist()]
+        given_codes = [code_of_level.get(level, UNSEEN) for level in given_levels]
+        # pandas gives a missing value the position −1, which picks the NaN at the end.
+        codes = np.array([*given_codes, np.nan])[value_of_row]
+        unseen_levels = [level for level in given_levels if level not in code_of_level]
+        return codes, unseen_levels
 
 
-def _slopes(known: np.ndarray, columns: np.ndarray, ridge: float) -> np.ndarray:
-    """Of the columns on a constant and the known ones, under a penalty worth ``ridge`` rows."""
-    rows = np.column_stack([np.ones(len(known)), known])
-    penalty = np.diag(ridge * rows.var(0))
-    return np.linalg.lstsq(rows.T @ rows + penalty, rows.T @ columns)[0]
+def _ridge_coefficients(predictors: np.ndarray, responses: np.ndarray, ridge: float) -> np.ndarray:
+    """Regress the responses on a constant and the predictors, with a penalty worth ``ridge`` rows.
+
+    The result is (1 + predictors, responses).
+    """
+    design = np.column_stack([np.ones(len(predictors)), predictors])
+    penalty = np.diag(ridge * design.var(0))
+    return np.linalg.lstsq(design.T @ design + penalty, design.T @ responses)[0]
 
 
-def _beyond(distance: np.ndarray) -> np.ndarray:
-    return np.nan_to_num(distance).clip(0, _FARTHEST) ** 2
+def _extrapolation_variance(distance: np.ndarray) -> np.ndarray:
+    """Give the multiple of a term's variance that is added this far beyond the training range.
+
+    The distance is in standard deviations. It is negative within the range, and NaN if missing.
+    """
+    return np.nan_to_num(distance).clip(0, _MAX_EXTRAPOLATION) ** 2
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Curve:
-    """cos(πku)/k for a feature's rank u, less its linear trend, which stays the feature's weight.
+    """This is a smooth function of one feature, with the columns cos(πku)/k for k = 1, 2, ...
 
-    It is linear between the knots, flat beyond them, and zero where the feature is missing.
+    Here u is the feature's rank, from 0 to 1. Each column has its linear trend removed, so the
+    trend remains the feature's weight. The columns are linear between the knots, flat beyond them,
+    and zero where the feature is missing.
     """
 
     group: str
     place: int
     knots: np.ndarray
-    values: np.ndarray  # of the columns there
+    values: np.ndarray  # of the columns at the knots, (knots, columns)
     std: float  # of the feature
 
     @classmethod
     def learn(cls, name: str, place: int, sample: np.ndarray) -> Self | None:
-        """None if the feature has under three values."""
+        """Make a feature's curve from a sample of inputs, or give None if it has too few values."""
         x = sample[np.isfinite(sample[:, place]), place]
-        if len(knots := np.unique(x)) > _KNOTS:
-            knots = np.unique(np.quantile(x, np.linspace(0, 1, _KNOTS)))
-        if len(knots) < 3:
+        knots = np.unique(x)
+        if len(knots) > _MAX_KNOTS:
+            knots = np.unique(np.quantile(x, np.linspace(0, 1, _MAX_KNOTS)))
+        if len(knots) < _MIN_KNOTS:
             return None
-        k = np.arange(1, min(_COSINES, len(knots) - 1) + 1)
-        cosines = np.cos(np.pi * np.outer(np.linspace(0, 1, len(knots)), k)) / k
-        raw = np.column_stack([np.interp(x, knots, own) for own in cosines.T])
-        z, at_knots = ((own - x.mean()) / x.std() for own in (x, knots))
-        constant, slope = _slopes(z, raw, 0)
-        size = np.sqrt((raw - np.outer(z, slope)).var(0).sum())
-        values = (cosines - constant - np.outer(at_knots, slope)) / size
-        return cls(name + CURVE, place, knots, values, float(x.std()))
+
+        k = np.arange(1, min(_MAX_COSINES, len(knots) - 1) + 1)
+        u = np.linspace(0, 1, len(knots))
+        knot_cosines = np.cos(np.pi * np.outer(u, k)) / k
+        row_cosines = np.column_stack([np.interp(x, knots, cosine) for cosine in knot_cosines.T])
+
+        standardized_rows = (x - x.mean()) / x.std()
+        standardized_knots = (knots - x.mean()) / x.std()
+        intercepts, slopes = _ridge_coefficients(standardized_rows, row_cosines, ridge=0)
+        total_variance = (row_cosines - np.outer(standardized_rows, slopes)).var(0).sum()
+        detrended = knot_cosines - intercepts - np.outer(standardized_knots, slopes)
+        return cls(name + CURVE, place, knots, detrended / np.sqrt(total_variance), float(x.std()))
 
     @property
     def names(self) -> tuple[str, ...]:
-        return _numbered(self.group, self.values.shape[1])
+        return _numbered_names(self.group, self.values.shape[1])
 
     def columns(self, inputs: Matrix) -> np.ndarray:
         x = column_at(inputs, self.place)
-        return np.nan_to_num([np.interp(x, self.knots, own) for own in self.values.T]).T
+        columns = [np.interp(x, self.knots, knot_values) for knot_values in self.values.T]
+        return np.nan_to_num(columns).T
 
     def unknown(self, inputs: Matrix) -> np.ndarray:
         x = column_at(inputs, self.place)
-        return np.isnan(x) + _beyond(np.maximum(self.knots[0] - x, x - self.knots[-1]) / self.std)
+        distance = np.maximum(self.knots[0] - x, x - self.knots[-1]) / self.std
+        return np.where(np.isnan(x), 1.0, _extrapolation_variance(distance))
+
+
+def _random_waves(rng: np.random.Generator, n_features: int, frequency_scale: float) -> np.ndarray:
+    """Draw the frequencies of some waves, (features, waves), with their phases in one more row."""
+    variances = _FREQUENCY_DOF / rng.chisquare(_FREQUENCY_DOF, _N_WAVES) / n_features
+    frequencies = frequency_scale * np.sqrt(variances) * rng.normal(size=(n_features, _N_WAVES))
+    phases = rng.uniform(0, 2 * np.pi, _N_WAVES)
+    return np.vstack([frequencies, phases])
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Interactions:
-    """Random Fourier features of some standardised features, less what their trends and curves
-    explain. The frequencies have Student-t tails, as a Matérn kernel's do. No row is held.
+    """This is a smooth function of several features, made of random Fourier features, or *waves*.
+
+    A wave is cos(zᵀω + φ), for the standardised features z. The frequencies ω have Student-t tails,
+    as those of a Matérn kernel do. Each column is a wave, less the part that the features' trends
+    and curves explain. The term holds no training row.
     """
 
     group: str
     places: np.ndarray
-    scaling: np.ndarray  # the features' means, standard deviations, least and greatest values
-    waves: np.ndarray  # the frequencies, (features, columns), and in a last row the phases
+    scaling: np.ndarray  # the features' means, standard deviations, minima and maxima
+    waves: np.ndarray  # the frequencies ω, (features, columns), and in a last row the phases φ
     curves: tuple[Curve, ...]
     slopes: np.ndarray  # of the waves on a constant, the features and their curves
-    size: float = 1.0
+    size: float = 1.0  # dividing by this gives the columns a total variance of 1
 
     @classmethod
     def learn(cls, places: np.ndarray, curves: tuple[Curve, ...], sample: np.ndarray) -> list[Self]:
-        """A group for each range of frequencies."""
-        x, rng = np.ma.masked_invalid(sample[:, places]), np.random.default_rng(0)
-        scaling, found = np.array([x.mean(0), x.std(0), x.min(0), x.max(0)]), []
-        for name, frequency in _FREQUENCIES.items():
-            spread = frequency * np.sqrt(_WAVE_DOF / rng.chisquare(_WAVE_DOF, _WAVES) / len(places))
-            frequencies = spread * rng.normal(size=(len(places), _WAVES))
-            waves = np.vstack([frequencies, rng.uniform(0, 2 * np.pi, _WAVES)])
-            term = cls(name + INTERACTIONS, places, scaling, waves, curves, np.zeros(0))
-            additive, raw = term._parts(sample)
-            term = dataclasses.replace(term, slopes=_slopes(additive, raw, additive.shape[1]))
-            found.append(dataclasses.replace(term, size=term.columns(sample).var(0).sum() ** 0.5))
-        return found
+        """Make one term for each scale of frequency, from a sample of inputs."""
+        rng = np.random.default_rng(0)
+        x = np.ma.masked_invalid(sample[:, places])
+        scaling = np.array([x.mean(0), x.std(0), x.min(0), x.max(0)])
+
+        terms = []
+        for name, frequency_scale in _FREQUENCY_SCALES.items():
+            waves = _random_waves(rng, len(places), frequency_scale)
+            term = cls(name + INTERACTIONS, places, scaling, waves, curves, slopes=np.zeros(0))
+            additive, wave_values = term._additive_columns_and_waves(sample)
+            slopes = _ridge_coefficients(additive, wave_values, ridge=additive.shape[1])
+            term = dataclasses.replace(term, slopes=slopes)
+            total_variance = term.columns(sample).var(0).sum()
+            terms.append(dataclasses.replace(term, size=total_variance**0.5))
+        return terms
 
     @property
     def names(self) -> tuple[str, ...]:
-        return _numbered(self.group, self.waves.shape[1])
+        return _numbered_names(self.group, self.waves.shape[1])
 
     def _damping(self, is_missing: np.ndarray) -> np.ndarray:
-        """Of a wave's mean, by normal values in place of the missing ones."""
-        return np.exp(-(is_missing @ self.waves[:-1] ** 2) / 2)
+        """Give the factor by which each wave's mean shrinks if the missing z_j are standard normal.
 
-    def _parts(self, inputs: Matrix) -> tuple[np.ndarray, np.ndarray]:
-        """The additive columns, and the waves."""
-        x, (mean, std, low, high) = dense_floats(inputs[:, self.places]), self.scaling
-        z = np.where(np.isfinite(x), (x.clip(low, high) - mean) / std, 0)
-        waves = np.cos(z @ self.waves[:-1] + self.waves[-1]) * self._damping(~np.isfinite(x))
-        return np.hstack([z, *(curve.columns(inputs) for curve in self.curves)]), waves
+        It is exp(−Σ_j ω_j²/2) over the missing features, (n, waves).
+        """
+        frequencies = self.waves[:-1]
+        return np.exp(-(is_missing @ frequencies**2) / 2)
+
+    def _additive_columns_and_waves(self, inputs: Matrix) -> tuple[np.ndarray, np.ndarray]:
+        """Compute the standardised features with their curves' columns, and compute the waves."""
+        x = dense_floats(inputs[:, self.places])
+        mean, std, low, high = self.scaling
+        is_observed = np.isfinite(x)
+        z = np.where(is_observed, (x.clip(low, high) - mean) / std, 0)
+
+        frequencies = self.waves[:-1]
+        phases = self.waves[-1]
+        wave_values = np.cos(z @ frequencies + phases) * self._damping(~is_observed)
+        additive = np.hstack([z, *(curve.columns(inputs) for curve in self.curves)])
+        return additive, wave_values
 
     def columns(self, inputs: Matrix) -> np.ndarray:
-        additive, waves = self._parts(inputs)
-        return (waves - self.slopes[0] - additive @ self.slopes[1:]) / self.size
+        additive, wave_values = self._additive_columns_and_waves(inputs)
+        residuals = wave_values - self.slopes[0] - additive @ self.slopes[1:]
+        return residuals / self.size
 
     def unknown(self, inputs: Matrix) -> np.ndarray:
-        x, (_, std, low, high) = dense_floats(inputs[:, self.places]), self.scaling
-        distances = np.where(np.isfinite(x), np.maximum(low - x, x - high) / std, 0)
-        return 1 - (self._damping(~np.isfinite(x)) ** 2).mean(1) + _beyond(distances).mean(1)
+        x = dense_floats(inputs[:, self.places])
+        _, std, low, high = self.scaling
+        is_observed = np.isfinite(x)
+        distances = np.where(is_observed, np.maximum(low - x, x - high) / std, 0)
+        from_missing_values = 1 - (self._damping(~is_observed) ** 2).mean(1)
+        return from_missing_values + _extrapolation_variance(distances).mean(1)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class RandomEffect:
-    """An indicator for each level. Thousands of levels have a few combinations of those instead.
+    """This gives each level of a column an effect of its own, through the level's indicator.
 
-    Once its ``effects`` are tabulated, its columns are zero.
+    With thousands of levels, the columns are instead a few linear combinations of the indicators.
+    After a fit the effects can be *tabulated*: they are then held in ``effects`` and ``variances``,
+    and the columns are zero.
     """
 
     column: str
     place: int
-    width: int
+    width: int  # the number of columns
     counts: np.ndarray  # of each level's rows
-    basis: np.ndarray | None = None  # the combinations, (levels, width)
-    effects: np.ndarray | None = None  # beyond the columns' own: (levels, P), in the user's units
-    expected: np.ndarray | None = None  # their mean, while a fit holds them at a draw
-    variances: np.ndarray | None = None  # of tabulated effects, and in a last row a new level's
+    basis: np.ndarray | None = None  # the linear combinations, (levels, width)
+    # The part of each effect that the columns do not give, (levels, P), in the user's units.
+    effects: np.ndarray | None = None
+    # The posterior mean of that part, while a fit holds ``effects`` at a random draw.
+    expected: np.ndarray | None = None
+    # The variances of tabulated effects, and in a last row the variance of a new level's effect.
+    variances: np.ndarray | None = None
 
     @property
     def group(self) -> str:
@@ -213,40 +301,53 @@ class RandomEffect:
 
     @property
     def names(self) -> tuple[str, ...]:
-        return _numbered(self.group, self.width)
+        return _numbered_names(self.group, self.width)
+
+    @property
+    def _is_tabulated(self) -> bool:
+        return self.variances is not None
 
     def codes(self, inputs: Matrix) -> np.ndarray:
-        """−1 for a level that is missing or new."""
+        """Give the code of each row's level, or −1 if the level is missing or unseen."""
         codes = column_at(inputs, self.place)
         return np.where(codes < len(self.counts), codes, -1).astype(int)
 
     def by_row(self, by_level: np.ndarray, inputs: Matrix) -> np.ndarray:
-        return np.vstack([by_level, np.zeros(by_level.shape[1])])[self.codes(inputs)]
+        """Look up each row's level in a table, (levels, k). A missing or unseen level gets 0."""
+        with_zero_row = np.vstack([by_level, np.zeros(by_level.shape[1])])
+        return with_zero_row[self.codes(inputs)]
 
     def columns(self, inputs: Matrix) -> np.ndarray:
-        if self.variances is not None:
+        if self._is_tabulated:
             return np.zeros((inputs.shape[0], self.width))
         if self.basis is not None:
             return self.by_row(self.basis, inputs)
         return (self.codes(inputs)[:, None] == np.arange(self.width)).astype(float)
 
     def unknown(self, inputs: Matrix) -> np.ndarray:
-        return (self.codes(inputs) < 0) * float(self.variances is None)
+        if self._is_tabulated:  # The table itself holds the variance of a new level.
+            return np.zeros(inputs.shape[0])
+        return (self.codes(inputs) < 0).astype(float)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Exposure:
-    """It has no column. Its logarithm, less that of its mean, is added to each count's."""
+    """This adds ln(exposure/mean) to the linear predictor of each count. It has no column."""
 
     place: int
     mean: float
 
     @staticmethod
     def read(name: str, column: Table) -> np.ndarray:
-        values = as_floats(column, place := f"The exposure {name!r}")
-        for row in np.flatnonzero(~((values > 0) & np.isfinite(values)))[:1]:
-            raise ValueError(f"{place} must be positive; row {row} has {values[row]:g}.")
+        """Convert the column of exposures to floats, and check that they are positive."""
+        description = f"The exposure {name!r}"
+        values = as_floats(column, description)
+        is_valid = (values > 0) & np.isfinite(values)
+        if not is_valid.all():
+            row = is_valid.argmin()
+            raise ValueError(f"{description} must be positive; row {row} has {values[row]:g}.")
         return values
 
     def offsets(self, inputs: Matrix) -> np.ndarray:
+        """Give the offset of each row, (n,)."""
         return np.log(column_at(inputs, self.place) / self.mean)

@@ -1,5 +1,6 @@
-"""From published z-scores and correlations to the cross-products of standardised columns."""
+"""This module turns published z-scores and correlations into a summary of standardised columns."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,243 +14,270 @@ from ..memory import require_memory
 from .encoding import Encoding
 from .summary import Columns, Summary
 from .tables import Table
+from .z_score_mismatch import (
+    NO_MISMATCH,
+    ROUNDING_SLACK,
+    Eigendecomposition,
+    Mismatch,
+    find_mismatch,
+)
 
-_ROUNDING, _MOST_REPAIR = 1e-6, 0.02
-"""How far below zero an eigenvalue can be unremarked, and how far it can be mended."""
+# A z-score has n − 2 degrees of freedom, so it needs this many rows.
+_MIN_ROWS = 3
+# An eigenvalue of the correlations may be this far below zero without a notice.
+_EIGENVALUE_TOLERANCE = 1e-6
+# Rounded correlations can put it this far below zero, which is repaired. Any further is refused.
+_MAX_REPAIR = 0.02
+# A mismatch is refused if it would shrink the correlations by more than this proportion.
+_MAX_SHRINKAGE = 0.5
+# A mismatch does not cut the number of rows below this many for each feature.
+_MIN_ROWS_PER_FEATURE = 2
+# An error about the correlations names this many of the features that are most involved.
+_N_NAMED_FEATURES = 3
 
-_SLACK = 1e-3
-"""Added to the diagonal in the checks, to allow for z-scores that were rounded."""
-
-_SURPRISING_Z, _SURPRISING_RATIO, _MOST_FLIPS = 6.0, 1.5, 20
-
-_CLEAR_GAIN, _LIKELY_GAIN = 15.0, 2.0
-"""In log-likelihood: to show a mismatch that was not declared, and to size one."""
-
-_MOST_SHRINKAGE, _ROWS_PER_FEATURE = 0.5, 2
-
-_CAUSES = (
+_MISMATCH_ADVICE = (
     "Both must have one order and one coding of each feature. If the z-scores are adjusted for "
     "covariates, adjust the correlations too, or give reference_size=n. If the correlations are "
     "from another sample, give its reference_size."
 )
 
 
-def _numbers(name: str, table: Table) -> np.ndarray:
+def _check_row_count(name: str, count: object) -> None:
+    if not (isinstance(count, int | float | np.number) and _MIN_ROWS <= count < np.inf):
+        raise ValueError(f"{name} must be the number of rows, at least {_MIN_ROWS}; got {count!r}.")
+
+
+def _finite_numbers(name: str, table: Table) -> np.ndarray:
+    """Convert a table to floats, and refuse a missing or infinite value."""
     try:
         values = np.array(table, dtype=float)
     except (TypeError, ValueError) as error:
         raise ValueError(f"{name} must hold numbers alone: {error}.") from None
-    if len(bad := np.argwhere(~np.isfinite(values))):
-        places = bad[0].tolist()
+    invalid = np.argwhere(~np.isfinite(values))
+    if len(invalid):
+        location = invalid[0].tolist()
         if has_labels(table):
-            places = [str(axis[i]) for axis, i in zip(table.axes, places, strict=True)]
+            location = [str(axis[i]) for axis, i in zip(table.axes, location, strict=True)]
         raise ValueError(
-            f"{name} has {len(bad):,} missing or infinite value(s), the first at "
-            f"{', '.join(map(repr, places))}. Leave out such a feature or target."
+            f"{name} has {len(invalid):,} missing or infinite value(s), the first at "
+            f"{', '.join(map(repr, location))}. Leave out such a feature or target."
         )
     return values
 
 
-def _correlations(name: str, given: Table, names: list[str] | None, size: int) -> np.ndarray:
-    if names is not None and has_labels(given):
-        given = in_order(name, given, names, "z")
-    matrix = _numbers(name, given)
+def _checked_correlations(
+    name: str, table: Table, labels: list[str] | None, size: int
+) -> np.ndarray:
+    """Check a correlation matrix, and put it in the order of the ``labels`` that z has, if any."""
+    if labels is not None and has_labels(table):
+        table = in_order(name, table, labels, "z")
+    matrix = _finite_numbers(name, table)
     if matrix.shape != (size, size):
         raise ValueError(f"{name} must be {size}×{size} to match z; got shape {matrix.shape}.")
-    labels = list(map(str, given.index)) if has_labels(given) else names or range(size)
-    faults = {
+
+    shown_labels: Sequence[object] = labels or range(size)
+    if has_labels(table):
+        shown_labels = [str(label) for label in table.index]
+    errors_by_fault = {
         "is not symmetric": np.abs(matrix - matrix.T),
-        "must have ones on its diagonal": np.abs(np.diag(np.diag(matrix) - 1)),
+        "must have ones on its diagonal": np.diag(np.abs(np.diag(matrix) - 1)),
         "must have nothing beyond ±1": np.abs(matrix) - 1,
     }
-    for fault, excess in faults.items():
-        if excess.max() > _SLACK:
-            pair = dict.fromkeys(labels[i] for i in divmod(int(excess.argmax()), size))
-            raise ValueError(f"{name} {fault}: see {listed(pair)}.")
+    for fault, errors in errors_by_fault.items():
+        if errors.max() > ROUNDING_SLACK:
+            row, column = divmod(int(errors.argmax()), size)
+            distinct_labels = dict.fromkeys([shown_labels[row], shown_labels[column]])
+            raise ValueError(f"{name} {fault}: see {listed(distinct_labels)}.")
     return (matrix + matrix.T) / 2
 
 
-class _Spectrum(NamedTuple):
-    """Of the correlations, R."""
+def _learn_encoding(z: Table, correlation: Table, n_features: int) -> Encoding:
+    """Name the features by the index of z, or else by that of the correlations."""
+    labelled = z if has_labels(z) else correlation
+    placeholder: Table = np.zeros((1, n_features))
+    if has_labels(labelled) and len(labelled) == n_features:
+        import pandas as pd
 
-    values: np.ndarray
-    vectors: np.ndarray
-
-    def shrunk(self, proportion: float) -> "_Spectrum":
-        return self._replace(values=(1 - proportion) * self.values + proportion)
-
-    def inverse(self) -> np.ndarray:
-        return self.vectors / (self.values + _SLACK) @ self.vectors.T
+        placeholder = pd.DataFrame(placeholder, columns=labelled.index)
+    gaussian_model = Model(StudentT())  # The prior does not affect the encoding.
+    return Encoding.learn(gaussian_model, placeholder, z)
 
 
-def _repair(spectrum: _Spectrum, names: list[str]) -> tuple[float, list[str]]:
-    """How far R must be shrunk, and a notice if it must."""
-    if (lowest := spectrum.values[0]) > -_ROUNDING:
+class _Published(NamedTuple):
+    """These are the user's summaries, checked and put in one order."""
+
+    encoding: Encoding
+    z: np.ndarray  # D×P
+    feature_correlation: np.ndarray  # R, D×D
+    target_correlation: np.ndarray  # P×P; the identity if it was not given
+
+
+def _read_published(z: Table, correlation: Table, target_correlation: Table) -> _Published:
+    """Check each of the user's tables by itself, and match their labels."""
+    scores = _finite_numbers("z", z)
+    if scores.ndim not in (1, 2) or not scores.size:
+        raise ValueError(f"z must be features × tasks; got shape {scores.shape}.")
+    scores = scores.reshape(len(scores), -1)
+    n_features, n_tasks = scores.shape
+    encoding = _learn_encoding(z, correlation, n_features)
+    n_columns = n_features + n_tasks
+    require_memory(6 * n_columns**2, f"Correlations of {n_columns:,} columns")
+
+    feature_labels = list(encoding.columns) if has_labels(z) else None
+    feature_matrix = _checked_correlations("correlation", correlation, feature_labels, n_features)
+    target_matrix = np.eye(n_tasks)
+    if target_correlation is not None:
+        task_labels = list(encoding.tasks) if encoding.tasks_named else None
+        target_matrix = _checked_correlations(
+            "target_correlation", target_correlation, task_labels, n_tasks
+        )
+    return _Published(encoding, scores, feature_matrix, target_matrix)
+
+
+def _repair(eigen: Eigendecomposition, names: Sequence[str]) -> tuple[float, list[str]]:
+    """Find how far to shrink R to make it positive semidefinite, with a notice if it is not."""
+    lowest = eigen.values[0]
+    if lowest > -_EIGENVALUE_TOLERANCE:
         return 0.0, []
     fault = f"correlation is not positive semidefinite: it has the eigenvalue {lowest:.2g}"
-    if lowest < -_MOST_REPAIR:
-        worst = listed(names[j] for j in np.argsort(-np.abs(spectrum.vectors[:, 0]))[:3])
+    if lowest < -_MAX_REPAIR:
+        most_involved = np.argsort(-np.abs(eigen.vectors[:, 0]))[:_N_NAMED_FEATURES]
         raise ValueError(
-            f"{fault}, mostly along {worst}. Compute it from one set of complete rows, and keep "
-            "its digits."
+            f"{fault}, mostly along {listed(names[j] for j in most_involved)}. Compute it from one "
+            "set of complete rows, and keep its digits."
         )
     return -2 * lowest, [f"{fault}. Rounding can do that, so it was shrunk towards the identity."]
 
 
-class _Mismatch(NamedTuple):
-    """Given the effects, z has the covariance aR + bI. Exact summaries have a = 1 and b = 0."""
-
-    a: float = 1.0
-    b: float = 0.0
-
-    @property
-    def inflation(self) -> float:
-        return self.a + self.b
+def _sign_advice(flipped_names: list[str]) -> str:
+    """Give the sentence that ends a message, with its leading space, if any feature is flipped."""
+    return f" Check the sign of {listed(flipped_names)}." if flipped_names else ""
 
 
-def _mismatch(z: np.ndarray, spectrum: _Spectrum, reference_size: float | None) -> _Mismatch:
-    """The least that is likely, in the worst task, with the effects taken as dense: then z has the
-    variance a·s + b + t·s² along an eigenvector of R with the eigenvalue s.
+def _check_mismatch(
+    encoding: Encoding,
+    mismatch: Mismatch,
+    explained_variances: np.ndarray,
+    target_variance: float,
+    flipped_names: list[str],
+) -> None:
+    """Refuse a mismatch that is too large, or features that explain more than all of a target."""
+    largest = explained_variances.max()
+    if largest <= target_variance + ROUNDING_SLACK and mismatch.shrinkage <= _MAX_SHRINKAGE:
+        return
+    fault = "z does not match correlation and n"
+    if largest > 1:
+        task = encoding.tasks[explained_variances.argmax()]
+        fault += f": together they would explain {largest:.0%} of the variance of {task!r}"
+    raise ValueError(f"{fault}. {_MISMATCH_ADVICE}{_sign_advice(flipped_names)}")
 
-    Correlations from B rows make a at least 1 + z²/B, for an effect with that z-score. An effect
-    that tasks share has the same error in each, so its sum of z² counts.
-    """
-    s, strongest = spectrum.values.clip(0), (z**2).sum(1).max()
-    a, b = np.meshgrid(np.geomspace(1, 1e3, 19), np.append(0, np.geomspace(1e-3, 1e3, 19)))
-    logs = np.full((*a.shape, z.shape[1]), -np.inf)
-    for t in np.geomspace(1e-3, 1e6, 19):
-        variances = a[..., None] * s + b[..., None] + t * s**2 + _SLACK
-        misfits = (
-            np.log(variances).sum(-1, keepdims=True) + 1 / variances @ (spectrum.vectors.T @ z) ** 2
+
+def _check_noise_covariance(noise_covariance: np.ndarray) -> None:
+    """Refuse a ``target_correlation`` that would leave the noise an impossible covariance."""
+    if linalg.eigvalsh(noise_covariance)[0] < -_MAX_REPAIR:
+        raise ValueError(
+            "target_correlation does not match z: it must be the correlation of the targets "
+            "themselves, and not of their noise."
         )
-        logs = np.maximum(logs, -misfits / 2)
-    best = logs.max((0, 1))
-    if reference_size is None and (best - logs[0, 0]).max() < _CLEAR_GAIN:
-        return _Mismatch()
-    is_likely = logs > best - _LIKELY_GAIN
-    rows = is_likely.any(1).argmax(0)  # b comes first, as it weakens the correlations
-    columns = is_likely[rows, :, np.arange(len(rows))].argmax(1)
-    a, b = a[rows, columns].max(), b[rows, columns].max()
-    sharing = strongest / max((z**2).max(), 1e-300)
-    return _Mismatch(
-        1 + max(sharing * (a - 1), strongest / (reference_size or np.inf)), sharing * b
+
+
+def _report_mismatch(
+    repair_notices: list[str],
+    mismatch: Mismatch,
+    flipped_names: list[str],
+    n: float,
+    is_declared: bool,
+) -> tuple[str, ...]:
+    """Warn of all that the user did not declare, and give the notices that a fit will carry."""
+    allowance = (
+        "To allow for the correlations' error, the z-scores count as "
+        f"{n / mismatch.inflation:,.0f} rows."
     )
-
-
-def _flipped(z: np.ndarray, correlation: np.ndarray, precision: np.ndarray) -> np.ndarray:
-    """The features that their neighbours contradict, but would not with the other sign.
-
-    With Λ the inverse correlations, (Λz)_j/√Λ_jj is a feature's z-score given all the others.
-    """
-    z, own, found = z.copy(), np.diag(precision)[:, None], list[int]()
-    while len(found) < _MOST_FLIPS:
-        now = np.abs((given := precision @ z) / np.sqrt(own))
-        gains = (now**2 - (given - 2 * own * z) ** 2 / own).sum(1)
-        j = int(gains.argmax())
-        usual = np.maximum(
-            _SURPRISING_Z, _SURPRISING_RATIO * np.abs(correlation[j, :, None] * z).max(0)
+    notices = list(repair_notices)
+    if flipped_names:
+        notices.append(
+            f"Some z-scores contradict those of correlated features.{_sign_advice(flipped_names)}"
         )
-        if gains[j] < _SURPRISING_Z**2 or not (now[j] > usual).any():
-            break
-        z[j] *= -1
-        found.append(j)
-    return np.array(found, int)
+    if mismatch != NO_MISMATCH and not is_declared:
+        notices.append(
+            f"z and correlation are not from the same rows. {allowance} {_MISMATCH_ADVICE}"
+        )
+    for notice in notices:
+        warn(notice)
+    if is_declared:
+        notices.append(allowance)
+    return tuple(notices)
 
 
-def _reconciled(
-    z: np.ndarray, correlation: np.ndarray, spectrum: _Spectrum, reference_size: float | None
-) -> tuple[_Mismatch, np.ndarray]:
-    """The mismatch, and the flipped features. Those count only if they are the whole of it, or
-    stand out from it.
-    """
-    flips, signs = _flipped(z, correlation, spectrum.inverse()), np.ones((len(z), 1))
-    signs[flips] = -1
-    if len(flips) and _mismatch(signs * z, spectrum, None) == _Mismatch():
-        return _mismatch(signs * z, spectrum, reference_size), flips
-    if (found := _mismatch(z, spectrum, reference_size)) == _Mismatch():
-        return found, flips
-    precision = spectrum.shrunk(found.b / found.inflation).inverse()
-    return found, _flipped(z / found.inflation**0.5, correlation, precision)
-
-
-def _encoding(z: Table, correlation: Table, size: int) -> Encoding:
-    """Features are named by the index of z, or else by that of the correlations."""
-    named = next((table for table in (z, correlation) if has_labels(table)), None)
-    features: Table = np.zeros((1, size))
-    if named is not None and len(named) == size:
-        import pandas as pd
-
-        features = pd.DataFrame(features, columns=named.index)
-    return Encoding.learn(Model(StudentT()), features, z)  # any prior
+def _summary_of_covariance(covariance: np.ndarray, n_rows: float) -> Summary:
+    """Give the summary of this many centred rows, from the covariance of [X Y]."""
+    n_columns = len(covariance)
+    columns = Columns(
+        total=np.full(n_columns, float(n_rows)),
+        mean=np.zeros(n_columns),
+        squares=n_rows * np.diag(covariance),
+        # The ranges are not known. These say only that no column is constant.
+        low=np.full(n_columns, -1.0),
+        high=np.full(n_columns, 1.0),
+    )
+    return Summary(
+        n_rows=int(np.ceil(n_rows)),
+        total=float(n_rows),
+        n_missing=np.zeros(n_columns, int),
+        columns=columns,
+        scatter=n_rows * covariance,
+        is_from_z_scores=True,
+    )
 
 
 def summarize_z_scores(
     z: Table, correlation: Table, n: float, target_correlation: Table, reference_size: float | None
 ) -> tuple[Encoding, Summary]:
-    """Standardised columns, in which a feature and a target correlate z/√(z² + n − 2).
+    """Summarise standardised columns, in which a feature and a target correlate z/√(z² + n − 2).
 
-    A mismatch shrinks R by b/(a + b), and divides n by a + b. If that would leave too few rows
-    for so many features, the rest inflates the variance of the targets.
+    A mismatch (see ``z_score_mismatch``) shrinks R by b/(a + b), and divides n by a + b. If that
+    would leave too few rows for so many features, n is cut by less, and the variance of the targets
+    is inflated to make up the difference.
     """
-    for name, count in {
-        "n": n,
-        "reference_size": 3 if reference_size is None else reference_size,
-    }.items():
-        if not (isinstance(count, int | float | np.number) and 3 <= count < np.inf):
-            raise ValueError(f"{name} must be the number of rows, at least 3; got {count!r}.")
-    scores = _numbers("z", z)
-    if scores.ndim not in (1, 2) or not scores.size:
-        raise ValueError(f"z must be features × tasks; got shape {scores.shape}.")
-    scores = scores.reshape(size := len(scores), -1)
-    width, encoding = size + scores.shape[1], _encoding(z, correlation, size)
-    require_memory(6 * width**2, f"Correlations of {width:,} columns")
-    names = list(encoding.columns) if has_labels(z) else None
-    features, targets = _correlations("correlation", correlation, names, size), np.eye(width - size)
-    if has_targets := target_correlation is not None:
-        names = list(encoding.tasks) if encoding.tasks_named else None
-        targets = _correlations("target_correlation", target_correlation, names, len(targets))
-    spectrum, names = _Spectrum(*linalg.eigh(features)), list(encoding.features)
-    repair, notices = _repair(spectrum, names)
-    marginal, spectrum = scores / np.sqrt(scores**2 + n - 2), spectrum.shrunk(repair)
-    mismatch, flips = _reconciled(marginal * n**0.5, features, spectrum, reference_size)
-    shrinkage, is_exact = mismatch.b / mismatch.inflation, mismatch == _Mismatch()
-    signs = f" Check the sign of {listed(names[j] for j in flips)}." if len(flips) else ""
-    explained = marginal.T @ spectrum.shrunk(shrinkage).inverse() @ marginal
-    rows = max(n / mismatch.inflation, min(n, _ROWS_PER_FEATURE * size), 3)
-    variance, most = mismatch.inflation * rows / n, np.diag(explained).max()
+    _check_row_count("n", n)
     if reference_size is not None:
-        variance = max(variance, most * (1 + _MOST_REPAIR))
-    if most > variance + _SLACK or shrinkage > _MOST_SHRINKAGE:
-        task = encoding.tasks[np.diag(explained).argmax()]
-        excess = f": together they would explain {most:.0%} of the variance of {task!r}"
-        raise ValueError(
-            f"z does not match correlation and n{excess * bool(most > 1)}. {_CAUSES}{signs}"
-        )
-    if has_targets and linalg.eigvalsh(targets - explained / variance)[0] < -_MOST_REPAIR:
-        raise ValueError(
-            "target_correlation does not match z: it must be the correlation of the targets "
-            "themselves, and not of their noise."
-        )
-    worth = n / mismatch.inflation
-    allowed = [f"To allow for the correlations' error, the z-scores count as {worth:,.0f} rows."]
-    if signs:
-        notices.append(f"Some z-scores contradict those of correlated features.{signs}")
-    if not is_exact and reference_size is None:
-        notices.append(f"z and correlation are not from the same rows. {allowed[0]} {_CAUSES}")
-    for notice in notices:
-        warn(notice)
-    kept = (1 - repair) * (1 - shrinkage)
-    joint = np.block(
-        [[kept * features + (1 - kept) * np.eye(size), marginal], [marginal.T, variance * targets]]
+        _check_row_count("reference_size", reference_size)
+    published = _read_published(z, correlation, target_correlation)
+    encoding = published.encoding
+    n_features, n_tasks = published.z.shape
+    cross_correlation = published.z / np.sqrt(published.z**2 + n - 2)
+
+    # Repair R, and measure its mismatch with the z-scores.
+    eigen = Eigendecomposition(*linalg.eigh(published.feature_correlation))
+    repair, repair_notices = _repair(eigen, encoding.features)
+    eigen = eigen.shrunk(repair)
+    mismatch, flipped = find_mismatch(
+        cross_correlation * n**0.5, published.feature_correlation, eigen, reference_size
     )
-    ones = np.ones(width)
-    return encoding, Summary(
-        n_rows=int(np.ceil(rows)),
-        total=float(rows),
-        n_missing=np.zeros(width, int),
-        columns=Columns(rows * ones, 0 * ones, squares=rows * np.diag(joint), low=-ones, high=ones),
-        scatter=rows * joint,
-        has_target_products=has_targets or len(targets) == 1,
-        notices=(*notices, *allowed * (reference_size is not None)),
-        is_from_z_scores=True,
+    flipped_names = [encoding.features[j] for j in flipped]
+
+    # Allow for the mismatch, and check that the result is a possible covariance.
+    min_rows = max(min(n, _MIN_ROWS_PER_FEATURE * n_features), _MIN_ROWS)
+    n_rows = max(n / mismatch.inflation, min_rows)
+    target_variance = mismatch.inflation * n_rows / n
+    explained = cross_correlation.T @ eigen.shrunk(mismatch.shrinkage).inverse() @ cross_correlation
+    if reference_size is not None:
+        target_variance = max(target_variance, np.diag(explained).max() * (1 + _MAX_REPAIR))
+    _check_mismatch(encoding, mismatch, np.diag(explained), target_variance, flipped_names)
+    if target_correlation is not None:
+        _check_noise_covariance(published.target_correlation - explained / target_variance)
+    notices = _report_mismatch(
+        repair_notices, mismatch, flipped_names, n, is_declared=reference_size is not None
     )
+
+    retained = (1 - repair) * (1 - mismatch.shrinkage)
+    shrunk = retained * published.feature_correlation + (1 - retained) * np.eye(n_features)
+    covariance = np.block(
+        [
+            [shrunk, cross_correlation],
+            [cross_correlation.T, target_variance * published.target_correlation],
+        ]
+    )
+    has_target_products = target_correlation is not None or n_tasks == 1
+    summary = _summary_of_covariance(covariance, n_rows)
+    return encoding, summary._replace(has_target_products=has_target_products, notices=notices)
