@@ -1,4 +1,4 @@
-"""Whatever has labels is matched by them, or refused, in every kind of table."""
+"""Every kind of table is read alike, and labelled rows and columns are matched or refused."""
 
 import numpy as np
 import pandas as pd
@@ -13,11 +13,13 @@ import sbmtl
 
 X, Y, _ = small_problem()
 ROWS = [f"r{i}" for i in range(40)]
-FEATURES, TARGETS = pd.DataFrame(X, ROWS, list("abcdef")), pd.DataFrame(Y, ROWS, list("uvw"))
+FEATURES = pd.DataFrame(X, index=ROWS, columns=list("abcdef"))
+TARGETS = pd.DataFrame(Y, index=ROWS, columns=list("uvw"))
 
 
 def test_rows_in_another_order_are_refused_with_both_ways_out():
-    shuffled, posterior = TARGETS[::-1], fit("ep", FEATURES, TARGETS)
+    shuffled = TARGETS[::-1]
+    posterior = fit("ep", FEATURES, TARGETS)
     regressor = sbmtl.SparseMultiTaskRegressor().fit(FEATURES, TARGETS)
     for call in (regressor.fit, regressor.score, posterior.log_predictive, posterior.to_arviz):
         with pytest.raises(ValueError, match=r"another order\. Pass Y\.loc\[X\.index\]"):
@@ -49,17 +51,12 @@ def test_a_models_series_and_frames_are_matched_by_name(field, value):
     reversed_value = value.iloc[::-1, ::-1] if value.ndim == 2 else value[::-1]
     by_name = fit("ep", FEATURES, targets, **{field: reversed_value})
     assert_array_equal(by_name.coef, by_position.coef)
+
+    mislabelled = value.rename(index=str.upper)
+    if value.ndim == 2:
+        mislabelled = mislabelled.rename(columns=str.upper)
     with pytest.raises(ValueError, match=r"lacks '[au]'|Covariate 'B'"):
-        fit(
-            "ep",
-            FEATURES,
-            targets,
-            **{
-                field: value.rename(str.upper)
-                if value.ndim == 1
-                else value.rename(index=str.upper, columns=str.upper)
-            },
-        )
+        fit("ep", FEATURES, targets, **{field: mislabelled})
 
 
 def test_the_estimators_match_groups_by_name():
@@ -69,9 +66,8 @@ def test_the_estimators_match_groups_by_name():
 
 
 def test_the_last_of_the_ordered_levels_that_occur_is_positive():
-    y = pd.Series(
-        pd.Categorical(np.where(Y[:, 0] > 0, "high", "low"), ["low", "mid", "high"], True)
-    )
+    values = np.where(Y[:, 0] > 0, "high", "low")
+    y = pd.Series(pd.Categorical(values, ["low", "mid", "high"], ordered=True))
     for labels in (y, y.astype(pd.ArrowDtype(pa.array(y).type))):
         assert fit("ep", X, labels.rename("y"), likelihood="probit").classes["y"] == ("low", "high")
 
@@ -91,15 +87,16 @@ def test_the_last_of_the_ordered_levels_that_occur_is_positive():
 def test_text_in_every_backend_is_ordinary_text(convert):
     features = FEATURES.assign(site=np.resize(["n", "s", "w"], 40)).reset_index(drop=True)
     labels = pd.DataFrame({"ill": np.where(Y[:, 0] > 0, "yes", "no")})
-    plain, other = (
-        fit("ep", f(features), f(labels), likelihood="probit") for f in (pd.DataFrame, convert)
-    )
-    assert (other.feature_names, other.classes) == (plain.feature_names, plain.classes)
-    assert_allclose(plain.predict(convert(features)), other.predict(features))
+    plain = fit("ep", features, labels, likelihood="probit")
+    converted = fit("ep", convert(features), convert(labels), likelihood="probit")
+    assert converted.feature_names == plain.feature_names
+    assert converted.classes == plain.classes
+    assert_allclose(plain.predict(convert(features)), converted.predict(features))
 
 
 def test_a_data_array_is_an_array():
-    features, targets = xr.DataArray(X), xr.DataArray(Y)
+    features = xr.DataArray(X)
+    targets = xr.DataArray(Y)
     assert_array_equal(fit("ep", features, targets).predict(features), fit("ep", X, Y).predict(X))
     assert sbmtl.SparseMultiTaskRegressor().fit(features, targets).score(features, targets) > 0.9
 
@@ -108,20 +105,15 @@ def test_dask_features_go_with_targets_and_weights_in_memory(tmp_path):
     dd = pytest.importorskip("dask.dataframe", reason="needs the dask extra")
     frame = FEATURES.join(TARGETS).reset_index(drop=True)
     dd.from_pandas(frame, 3).to_parquet(tmp_path / "rows")
-    lazy, labels = (
-        dd.read_parquet(tmp_path / "rows"),
-        pd.Series(np.where(Y[:, 0] > 0, "yes", "no"), name="ill"),
-    )
+    lazy = dd.read_parquet(tmp_path / "rows")
     features = lazy[list(FEATURES)]
-    for ours, theirs, options in [
-        ((features, frame[list(TARGETS)], 2.0), (X, Y, 2.0), {}),
-        ((features.values, lazy[list(TARGETS)].values), (X, Y), {}),
-        (
-            (features, labels, np.arange(40.0)),
-            (X, labels, np.arange(40.0)),
-            {"likelihood": "probit"},
-        ),
-    ]:
-        assert_allclose(
-            fit("ep", *ours, **options).coef, fit("ep", *theirs, **options).coef, atol=1e-6
-        )
+
+    def assert_same_fit(on_dask, in_memory, **declaration):
+        expected = fit("ep", *in_memory, **declaration).coef
+        assert_allclose(fit("ep", *on_dask, **declaration).coef, expected, atol=1e-6)
+
+    assert_same_fit((features, frame[list(TARGETS)], 2.0), (X, Y, 2.0))
+    assert_same_fit((features.values, lazy[list(TARGETS)].values), (X, Y))
+    labels = pd.Series(np.where(Y[:, 0] > 0, "yes", "no"), name="ill")
+    weights = np.arange(40.0)
+    assert_same_fit((features, labels, weights), (X, labels, weights), likelihood="probit")

@@ -1,0 +1,28 @@
+"""Wild values of a feature get a warning, in the training rows and in new rows."""
+
+import numpy as np
+import pytest
+from helpers import fit, small_problem
+
+import sbmtl
+from sbmtl.inference.choose_terms.reading import read_source
+
+
+def test_wild_features_are_warned_of():
+    X, Y, _ = small_problem()
+    wild = X.copy()
+    wild[3, 4] = 1000 * X[:, 4].max()
+    with pytest.warns(UserWarning, match="'x4' has values over 10 times its training range"):
+        fit("ep", X, Y).predict(wild)
+    message = "Feature 'x4' has values over 30 robust standard deviations"
+    with pytest.warns(UserWarning, match=message):
+        fit("ep", wild, Y)
+
+
+def test_a_wild_feature_is_found_among_more_columns_than_are_sampled_in_full():
+    rng = np.random.default_rng(0)
+    X = rng.laplace(size=(1000, 12_000))
+    X[501, 7] = 999
+    message = "Feature 'x7' has values over 30 robust standard deviations"
+    with pytest.warns(UserWarning, match=message):
+        read_source(sbmtl.Model(sbmtl.priors.Laplace()), X, rng.normal(size=(1000, 1)))
