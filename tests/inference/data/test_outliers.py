@@ -6,6 +6,7 @@ from helpers import fit, small_problem
 
 import sbmtl
 from sbmtl.inference.choose_terms.reading import read_source
+from sbmtl.inference.status import give_warnings
 
 
 def test_wild_features_are_warned_of():
@@ -23,6 +24,7 @@ def test_a_wild_feature_is_found_among_more_columns_than_are_sampled_in_full():
     rng = np.random.default_rng(0)
     X = rng.laplace(size=(1000, 12_000))
     X[501, 7] = 999
+    source = read_source(sbmtl.Model(sbmtl.priors.Laplace()), X, rng.normal(size=(1000, 1)))
     message = "Feature 'x7' has values over 30 robust standard deviations"
     with pytest.warns(UserWarning, match=message):
-        read_source(sbmtl.Model(sbmtl.priors.Laplace()), X, rng.normal(size=(1000, 1)))
+        give_warnings(source.notices)
