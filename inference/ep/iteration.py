@@ -241,7 +241,7 @@ class Iteration:
             sites=sites,
             pseudo_data=working,
             task_covariance=task_covariance,
-            search=self.hyperparameter_search.start(sites.scale.mean()),
+            search=self.hyperparameter_search.start(float(sites.scale.mean())),
             fits=problem.data.null_fits(intercepts),
             slab=SlabState(max_growth=np.array(_INITIAL_SLAB_GROWTH * damping)),
         )

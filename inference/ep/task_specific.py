@@ -153,7 +153,7 @@ def task_specific_bayes_factors(
     variances = slab_variances[:, None]
     unit = variances[:1]
     scaled_cavity = Cavity((c * unit).astype(dtype), (h * unit**0.5).astype(dtype))
-    scaled_variances = (variances / unit).astype(dtype)
+    scaled_variances: Array = (variances / unit).astype(dtype)
 
     log_means = []
     for exponent, factor, _ in _bayes_factors_by_task(scaled_cavity, scaled_variances, settings):

@@ -134,8 +134,8 @@ def tilted_moments(
     # Only the update of Σ uses the scatter of the leading tasks.
     n_leading = settings.n_pools - 1 if settings.learns_task_covariance else 0
     unit = grid[0] * tasks.variances[: settings.n_pools, None]
-    scaled_c = (c * unit).astype(dtype)
-    scaled_h = (h[:n_leading] * unit[:n_leading] ** 0.5).astype(dtype)
+    scaled_c: Array = (c * unit).astype(dtype)
+    scaled_h: Array = (h[:n_leading] * unit[:n_leading] ** 0.5).astype(dtype)
     inverse_u = (grid[0] / grid).astype(dtype)
     probabilities = probabilities.astype(dtype)
 
