@@ -1,4 +1,8 @@
-"""NUTS on the model's NumPyro program, or on its form with the weights integrated out."""
+"""This module runs the No-U-Turn sampler (NUTS) on the model's NumPyro program.
+
+If all targets are observed Gaussians, it can run on the *collapsed* program instead, which has the
+weights integrated out. They are then drawn afterwards, given the other variables.
+"""
 
 import functools
 from collections.abc import Callable
@@ -13,16 +17,28 @@ from .data.problem import Problem
 from .memory import require_memory
 from .numerics.backend import JAX
 from .posterior.building import MethodResult
+from .posterior.factors import Draws
 from .posterior.fit import largest_r_hat
 from .posterior.programs import fit_of_draws, program_of
 from .refusals import Options
 from .status import Reason, Run, Status
 
-_LARGEST_R_HAT = 1.05
-_MOST_DIVERGENT = 0.01
+# The chains disagree if any weight has an R-hat above this.
+_MAX_R_HAT = 1.05
+# The draws cannot be trusted if this proportion of the transitions diverge, or more.
+_MAX_DIVERGENT_PROPORTION = 0.01
 
+# Unless the user gives ``target_accept``, the step size is tuned to this rate of acceptance.
+_USUAL_ACCEPTANCE = 0.9
+# A posterior that has nearly vertical walls needs the shorter steps that this rate gives.
+_CAUTIOUS_ACCEPTANCE = 0.99
 
-_STATISTICS = {
+# A fit needs about this many float64 values for each draw of each weight.
+_FLOATS_PER_DRAWN_WEIGHT = 8
+
+# These statistics of each transition are kept. The keys are NumPyro's names, and the values are
+# ArviZ's.
+_STATISTIC_NAMES = {
     "diverging": "diverging",
     "energy": "energy",
     "num_steps": "n_steps",
@@ -30,69 +46,104 @@ _STATISTICS = {
 }
 
 
-def _start(site: dict[str, Any]) -> Array:
-    """Hyperparameters start mid-prior: from a tiny shape γ underflows, and no chain moves."""
-    return (init_to_median if site["name"].endswith("_free") else init_to_uniform)(site)
+def _initial_value(site: dict[str, Any]) -> Array:
+    """Start a hyperparameter at its prior's median, and any other site at random.
+
+    A random start could give the prior a tiny shape. Then γ would underflow, and no chain move.
+    """
+    is_hyperparameter = site["name"].endswith("_free")
+    return init_to_median(site) if is_hyperparameter else init_to_uniform(site)
 
 
-def _in_turn(chain: Callable[..., Any]) -> Callable[..., Any]:
-    return functools.partial(jax.lax.map, chain)
+def _map_chains_in_turn(run_chain: Callable[..., Any]) -> Callable[..., Any]:
+    """Run the chains one after another, from a single compilation."""
+    return functools.partial(jax.lax.map, run_chain)
 
 
-def _judge(weights: np.ndarray, diverging: np.ndarray) -> Status:
+def _default_acceptance(problem: Problem) -> float:
+    """Choose the rate of acceptance to aim for.
+
+    A label, a level or a censored value is a normal variable that has been cut off. Given the
+    factors of correlated noise, its likelihood is nearly a step function.
+    """
+    likelihoods = problem.hierarchy.likelihoods
+    is_cut_off = likelihoods.is_latent_normal & ~likelihoods.is_conjugate
+    if problem.hierarchy.n_noise_factors and is_cut_off.any():
+        return _CAUTIOUS_ACCEPTANCE
+    return _USUAL_ACCEPTANCE
+
+
+def _sample(
+    problem: Problem, options: Options, key: Array, *, is_collapsed: bool
+) -> tuple[Draws, Draws]:
+    """Run the chains. Give the draws of each site, and the statistics of each transition."""
+    kernel: Any = NUTS(
+        program_of(problem, is_collapsed),
+        target_accept_prob=options["target_accept"] or _default_acceptance(problem),
+        # NumPyro would call anything but a partial function as a factory of strategies.
+        init_strategy=functools.partial(_initial_value),
+    )
+    field_prefix = ""
+    if problem.hierarchy.has_task_specific_effects:
+        # The task on which a group acts is discrete, and so takes a Gibbs step.
+        kernel = DiscreteHMCGibbs(kernel)
+        field_prefix = "hmc_state."
+    statistic_of_field = {field_prefix + field: name for field, name in _STATISTIC_NAMES.items()}
+
+    # A progress bar needs NumPyro's own loop. Without a bar, the whole run is compiled as one.
+    shows_progress = options["progress"]
+    sampler = MCMC(
+        kernel,
+        num_warmup=options["warmup"],
+        num_samples=options["draws"],
+        num_chains=options["chains"],
+        chain_method="sequential" if shows_progress else _map_chains_in_turn,
+        progress_bar=shows_progress,
+    )
+
+    def run_chains(key: Array) -> tuple[Any, Any]:
+        sampler.run(key, extra_fields=tuple(statistic_of_field))
+        draws = sampler.get_samples(group_by_chain=True)
+        return draws, sampler.get_extra_fields(group_by_chain=True)
+
+    draws, fields = run_chains(key) if shows_progress else JAX.run_once(run_chains, key)
+    sites = {name: np.array(values) for name, values in draws.items()}
+    statistics = {name: np.array(fields[field]) for field, name in statistic_of_field.items()}
+    return sites, statistics
+
+
+def _status(weights: np.ndarray, diverging: np.ndarray) -> Status:
     """Judge the chains by the R-hat of the weights, and by how many transitions diverged."""
     r_hat = largest_r_hat(weights)
-    if not r_hat <= _LARGEST_R_HAT:
+    divergent_proportion = diverging.mean()
+    if np.isnan(r_hat) or r_hat > _MAX_R_HAT:
         reason = Reason.CHAINS_DISAGREE
-    elif diverging.mean() >= _MOST_DIVERGENT:
+    elif divergent_proportion >= _MAX_DIVERGENT_PROPORTION:
         reason = Reason.DIVERGED
     else:
         reason = Reason.CONVERGED
-    message = (
-        f"NUTS did not converge: the largest R-hat of W is {r_hat:.3f} and {diverging.mean():.1%} "
-        "of transitions diverged. Raise warmup, draws or target_accept."
-    )
-    runs = (Run("NUTS", weights.shape[1], reason),)
-    return Status.of_runs(reason, runs, None if reason == Reason.CONVERGED else message)
 
-
-def _usual_acceptance(problem: Problem) -> float:
-    """Given its row's factors, a cut-off normal is nearly a step, which needs short leaps."""
-    likelihoods = problem.hierarchy.likelihoods
-    is_cut_off = likelihoods.is_latent_normal & ~likelihoods.is_conjugate
-    return 0.99 if problem.hierarchy.n_noise_factors and is_cut_off.any() else 0.9
+    message = None
+    if reason != Reason.CONVERGED:
+        message = (
+            f"NUTS did not converge: the largest R-hat of the weights is {r_hat:.3f} (the limit is "
+            f"{_MAX_R_HAT}), and {divergent_proportion:.1%} of transitions diverged (the limit is "
+            f"{_MAX_DIVERGENT_PROPORTION:.0%}). Raise warmup, draws or target_accept."
+        )
+    n_draws = weights.shape[1]
+    return Status.of_runs(reason, (Run("NUTS", n_draws, reason),), message)
 
 
 def run(problem: Problem, start: None, options: Options) -> MethodResult:
-    chains, draws, progress = options["chains"], options["draws"], options["progress"]
+    """Sample the posterior, for the pipeline."""
     is_collapsed = problem.is_complete if options["collapse"] is None else options["collapse"]
     n_weights = problem.n_tasks * len(problem.layout.group_of_column)
-    require_memory(8 * chains * draws * n_weights, "The draws of NUTS", "Ask for fewer.")
+    n_floats = _FLOATS_PER_DRAWN_WEIGHT * options["chains"] * options["draws"] * n_weights
+    require_memory(n_floats, "The draws of NUTS", "Ask for fewer draws or chains.")
+
     with JAX.running(problem.n_axes):
         sampling_key, weights_key = jax.random.split(jax.random.key(options["seed"]))
-        strategy = functools.partial(_start)  # NumPyro calls anything else as a factory
-        program, prefix = program_of(problem, is_collapsed), ""
-        acceptance = options["target_accept"] or _usual_acceptance(problem)
-        kernel: Any = NUTS(program, target_accept_prob=acceptance, init_strategy=strategy)
-        if problem.hierarchy.has_task_specific_effects:  # each group's task takes a Gibbs step
-            kernel, prefix = DiscreteHMCGibbs(kernel), "hmc_state."
-        sampler = MCMC(
-            kernel,
-            num_warmup=options["warmup"],
-            num_samples=draws,
-            num_chains=chains,
-            # lax.map runs the chains in turn from one compilation, but cannot show a bar.
-            chain_method="sequential" if progress else _in_turn,
-            progress_bar=progress,
-        )
-
-        def sample(key: Array) -> tuple[Any, Any]:
-            sampler.run(key, extra_fields=tuple(prefix + name for name in _STATISTICS))
-            return sampler.get_samples(True), sampler.get_extra_fields(True)
-
-        found, fields = sample(sampling_key) if progress else JAX.run_once(sample, sampling_key)
-        sites = {name: np.array(values) for name, values in found.items()}
-        statistics = {new: np.array(fields[prefix + old]) for old, new in _STATISTICS.items()}
+        sites, statistics = _sample(problem, options, sampling_key, is_collapsed=is_collapsed)
         fit = fit_of_draws(
             "nuts",
             problem,
@@ -100,6 +151,6 @@ def run(problem: Problem, start: None, options: Options) -> MethodResult:
             weights_key,
             is_collapsed=is_collapsed,
             statistics=statistics,
-            judge=functools.partial(_judge, diverging=statistics["diverging"]),
+            judge=functools.partial(_status, diverging=statistics["diverging"]),
         )
     return MethodResult(problem, fit)

@@ -1,8 +1,11 @@
-"""The dense background B, integrated out.
+"""This module integrates the dense background B out of the likelihood.
 
-With X·diag(a)·Xᵀ = U·diag(s)·Uᵀ, rotate the rows by Uᵀ, and the tasks so that Ψ = I and
-Σ = diag(e). What the sparse part leaves in cell (k, n), the residual R, is then independent of the
-others and has the precision λ_kn = 1/(1 + v₀ e_k s_n).
+Column j of B is N(0, v₀a_jΣ). Let X·diag(a)·Xᵀ = U·diag(s)·Uᵀ, with r positive eigenvalues s.
+Rotate the rows by Uᵀ, and rotate the tasks so that Ψ = I and Σ = diag(e). The residual R_kn is what
+the sparse part of the weights leaves of rotated task k in rotated row n, which is background plus
+noise. The residuals are then independent, and have the precisions
+
+    λ_kn = 1/(1 + v₀ e_k s_n)
 """
 
 from typing import NamedTuple
@@ -12,61 +15,97 @@ from scipy.optimize import minimize_scalar
 
 from ..numerics.design import Design, GramDesign, RowDesign
 
-_NULL_EIGENVALUE = 1e-12
-_LEAST_SHARE, _MOST_SHARE, _POINTS = 1e-6, 1e12, 28
-"""v₀·e·s at the largest e and s is searched for between these, first at so many points."""
+# An eigenvalue is only rounding if it is at most this fraction of the largest.
+_MIN_RELATIVE_EIGENVALUE = 1e-12
+
+# The search for v₀ is over the ratio of background to noise, v₀·e·s, at the largest e and s. It
+# runs from a background that is negligible...
+_MIN_SIGNAL_TO_NOISE = 1e-6
+# ...to noise that is negligible.
+_MAX_SIGNAL_TO_NOISE = 1e12
+# There can be several local optima, so the search begins by comparing this many points.
+_N_COARSE_POINTS = 28
 
 
 class Axes(NamedTuple):
-    """The r axes along which the features vary."""
+    """This holds the r eigenvectors U along which the features vary, and the features along them.
+
+    In the methods, ``variances`` is v₀e, the variance of each rotated task's background, (P,).
+    """
 
     features: np.ndarray  # X̃ᵀ = XᵀU, D×r
-    spectrum: np.ndarray  # s
-    weights: np.ndarray  # a, (D,)
-    of_response: np.ndarray = np.zeros(0)  # a design's response times this is the rotated one
+    spectrum: np.ndarray  # the eigenvalues s, (r,)
+    weights: np.ndarray  # the features' relative variances a, (D,)
+    of_response: np.ndarray = np.zeros(0)  # a design's response times this gives the rotated rows
 
     @classmethod
     def of(cls, design: Design, weights: np.ndarray) -> "Axes":
-        roots = np.sqrt(weights)[:, None]
-        values, basis, vectors = map(np.asarray, design.decompose((roots[..., None],)))
-        is_kept = values > _NULL_EIGENVALUE * values.max()
-        basis = basis if is_kept.all() else basis[is_kept]
-        values, features = values[is_kept], np.divide(basis.T, roots, order="C")
+        """Decompose a design, for a background with the relative variances ``weights``."""
+        root_weights = np.sqrt(weights)[:, None]
+        decomposition = design.decompose((root_weights[..., None],))
+        eigenvalues, basis, eigenvectors = map(np.asarray, decomposition)
+        is_positive = eigenvalues > _MIN_RELATIVE_EIGENVALUE * eigenvalues.max()
+        if not is_positive.all():
+            eigenvalues = eigenvalues[is_positive]
+            basis = basis[is_positive]
+        features = np.divide(basis.T, root_weights, order="C")
         if isinstance(design, RowDesign):
-            return cls(features, values, weights, vectors[:, is_kept])
+            return cls(features, eigenvalues, weights, eigenvectors[:, is_positive])
+
+        # A Gram design's basis has rows of unit length, and its response is YᵀX in place of Yᵀ.
         assert isinstance(design, GramDesign)
-        return cls(features * values**0.5, values, weights, features * roots**2 / values**0.5)
+        singular_values = eigenvalues**0.5
+        response_rotation = features * root_weights**2 / singular_values
+        return cls(features * singular_values, eigenvalues, weights, response_rotation)
 
     def precisions(self, variances: np.ndarray) -> np.ndarray:
-        """λ, P×r. Here and below, ``variances`` are v₀·e, (P,)."""
+        """Give λ, P×r."""
         return 1 / (1 + np.outer(variances, self.spectrum))
 
     def least_weights(self, fits: np.ndarray) -> np.ndarray:
-        """The likeliest B under its prior that has these fits on the axes, P×r."""
+        """Give the likeliest B under its prior, P×D, of those that have these rotated fits, P×r."""
         return fits / self.spectrum @ self.features.T * self.weights
 
     def mean(self, variances: np.ndarray, residuals: np.ndarray) -> np.ndarray:
-        """Of the rotated B given the sparse part, v₀ e_k a_j Σ_n X̃_nj λ_kn R_kn: (..., P, D)."""
-        scores = variances[:, None] * self.precisions(variances) * residuals
-        return scores @ self.features.T * self.weights
+        """Give the mean of the rotated tasks' B given the sparse part, (..., P, D).
+
+        It is v₀ e_k a_j Σ_n X̃_nj λ_kn R_kn, for the residuals R, (..., P, r).
+        """
+        scaled_residuals = variances[:, None] * self.precisions(variances) * residuals
+        return scaled_residuals @ self.features.T * self.weights
 
 
-def divergence(precisions: np.ndarray, squares: np.ndarray) -> float:
-    """⟨KL(q(B | the sparse part) ‖ p(B))⟩, from λ and ⟨R²⟩."""
-    return float(((1 - precisions) * (precisions * squares - 1) - np.log(precisions)).sum() / 2)
+def divergence(precisions: np.ndarray, squared_residuals: np.ndarray) -> float:
+    """Give the expectation of KL(q(B | the sparse part) ‖ p(B)), from λ and ⟨R²⟩.
+
+    It is Σ_kn ((1 − λ)(λ⟨R²⟩ − 1) − ln λ)/2.
+    """
+    terms = (1 - precisions) * (precisions * squared_residuals - 1) - np.log(precisions)
+    return float(terms.sum() / 2)
 
 
-def best_variance(axes: Axes, task_variances: np.ndarray, squares: np.ndarray) -> float:
-    """The v₀ that minimises Σ_kn [−ln λ_kn + λ_kn ⟨R²⟩_kn]."""
-    gains = np.outer(task_variances, axes.spectrum)
-    if not (largest := gains.max(initial=0)):
-        return _LEAST_SHARE
+def best_variance(
+    eigenbasis: Axes, task_variances: np.ndarray, squared_residuals: np.ndarray
+) -> float:
+    """Give the v₀ that makes the residuals likeliest, from e and ⟨R²⟩.
 
-    def misfit(log_share: float) -> float:
-        total = 1 + np.exp(log_share) / largest * gains
-        return float((np.log(total) + squares / total).sum())
+    It minimises the deviance Σ_kn (−ln λ_kn + λ_kn⟨R²⟩_kn).
+    """
+    variances_per_v0 = np.outer(task_variances, eigenbasis.spectrum)
+    largest = variances_per_v0.max(initial=0)
+    if not largest:
+        # No feature varies, so v₀ makes no difference.
+        return _MIN_SIGNAL_TO_NOISE
 
-    logs, step = np.linspace(np.log(_LEAST_SHARE), np.log(_MOST_SHARE), _POINTS, retstep=True)
-    best = min(logs, key=misfit)
-    found = minimize_scalar(misfit, bounds=(max(best - step, logs[0]), best + step))
-    return float(np.exp(min(best, found.x, key=misfit)) / largest)
+    def deviance(log_signal_to_noise: float) -> float:
+        residual_variances = 1 + np.exp(log_signal_to_noise) / largest * variances_per_v0
+        return float((np.log(residual_variances) + squared_residuals / residual_variances).sum())
+
+    coarse_points, spacing = np.linspace(
+        np.log(_MIN_SIGNAL_TO_NOISE), np.log(_MAX_SIGNAL_TO_NOISE), _N_COARSE_POINTS, retstep=True
+    )
+    coarse_best = min(coarse_points, key=deviance)
+    bounds = (max(coarse_best - spacing, coarse_points[0]), coarse_best + spacing)
+    refined = minimize_scalar(deviance, bounds=bounds).x
+    best = min(coarse_best, refined, key=deviance)
+    return float(np.exp(best) / largest)

@@ -1,7 +1,8 @@
-"""One check of the residuals: for curves, unequal noise, skew, and rows that belong together.
+"""This module tests a fit's residuals for curves, unequal noise, skew, and dependent rows.
 
-A residual is the slope of a cell's log-likelihood, so that every likelihood has them. Each of the
-four tests has the level ``_LEVEL``, over all features and tasks together.
+Here an observation's *residual* is its score, the derivative of its log-likelihood in its fitted
+value, so that every likelihood has residuals. The tests use a sample of the rows. Each that finds
+something gives a notice, which says what was seen and what to do.
 """
 
 from typing import NamedTuple
@@ -19,213 +20,367 @@ from ..posterior.fit import Fit
 from ..selection.working_data import fitted_likelihoods, slopes
 from ..status import WarningNotice
 
-_LEVEL = 0.01
-_FEWEST_ROWS, _SAMPLED_ROWS, _SAMPLED_CELLS = 20, (200, 2000), 200_000
-_CLIPPED = 3.0
-_LEAST_SKEW, _LEAST_REPEATED, _LEAST_AGREEMENT = 0.5, 0.2, 0.1
-_LOUD_CURVE = 0.2
-"""A curve that explains this much of a task's residuals is also a warning."""
+# Each of the four tests has this significance level, over all features and tasks together.
+_SIGNIFICANCE_LEVEL = 0.01
+# The tests rely on the normal approximation, and so need at least this many rows.
+_MIN_ROWS = 20
+
+# To keep the tests cheap, the sample holds about this many values...
+_N_SAMPLED_VALUES = 200_000
+# ...where a target counts as this many features, because its residual takes more work.
+_COST_OF_TARGET = 10
+# But the sample has at least this many rows, if the data have them...
+_MIN_SAMPLED_ROWS = 200
+# ...and at most this many.
+_MAX_SAMPLED_ROWS = 2000
+
+# Standardised values are clipped at this size, so that a few outliers cannot decide a test.
+_MAX_STANDARDIZED_VALUE = 3.0
+# With many rows, even a harmless departure is significant. So a skewness must also exceed this...
+_MIN_SKEWNESS = 0.5
+# ...and the residuals of rows with equal features must have a correlation above this.
+_MIN_CORRELATION_OF_REPEATS = 0.1
+# That correlation is tested only if at least this proportion of the rows are such repeats.
+_MIN_REPEATED_PROPORTION = 0.2
+# A curve is also a warning if it explains more than this proportion of a task's residual variance.
+_MIN_EXPLAINED_TO_WARN = 0.2
+
+# Sample weights are frequencies if their mean exceeds 1 by more than this.
+_ROUNDING = 1e-6
+# This is added to a variance, so that standardising a constant gives zero.
+_TINY_VARIANCE = 1e-20
+# This is added to a sum of squares of standardised values, which is zero for a constant.
+_TINY_SUM_OF_SQUARES = 1e-6
 
 
-class Residuals(NamedTuple):
-    """Of some rows. All are centred and have unit variance, and zero for a missing value."""
-
-    features: np.ndarray  # the user's own, clipped
-    residuals: np.ndarray
-    fits: np.ndarray
-    is_seen: np.ndarray
+# --- The sample of residuals ---
 
 
-def _standardized(values: np.ndarray, is_seen: np.ndarray) -> np.ndarray:
-    counts = is_seen.sum(0).clip(1)
-    centred = np.where(is_seen, values - (values * is_seen).sum(0) / counts, 0)
-    return centred / np.sqrt((centred**2).sum(0) / counts + 1e-20)
+class ResidualSample(NamedTuple):
+    """This holds some rows. Every column is standardised, and is zero where a target is missing."""
+
+    features: np.ndarray  # the user's own, without the columns of any terms; clipped
+    residuals: np.ndarray  # n×P
+    fitted_values: np.ndarray  # n×P
+    is_observed: np.ndarray  # n×P
 
 
-def _residuals_of(problem: Problem, fit: Fit, chunk: Chunk) -> Residuals:
-    record, features = fit.preprocessing, problem.source.feature_model
-    own, weights = slice(record.encoding.n_own), fit.weights.mean
-    slopes_by_feature = weights @ record.weight_functionals().T * record.x_factor
-    fits = (chunk.features - record.x_mean) @ slopes_by_feature.T + weights[:, -1]
-    fits = fits if chunk.offsets is None else fits + record.internal_offsets(chunk.offsets)
-    is_seen = ~np.isnan(targets := record.internal_targets(chunk.targets))
-    with np.errstate(invalid="ignore"):
-        residuals = slopes(targets, fits, fit.estimates, fitted_likelihoods(problem, fit))[0]
-    z = (chunk.features[:, own] - features.mean[own]).astype(np.float32)
-    z *= 1 / np.where(features.std > 0, features.std, np.inf)[own].astype(np.float32)
-    return Residuals(
-        z.clip(-_CLIPPED, _CLIPPED, out=z),
-        _standardized(residuals, is_seen),
-        _standardized(fits, is_seen),
-        is_seen,
+def _standardize(values: np.ndarray, is_observed: np.ndarray) -> np.ndarray:
+    """Give each column's observed values a mean of 0 and a variance of 1, and the others zero."""
+    counts = is_observed.sum(0).clip(1)
+    means = (values * is_observed).sum(0) / counts
+    centred = np.where(is_observed, values - means, 0)
+    return centred / np.sqrt((centred**2).sum(0) / counts + _TINY_VARIANCE)
+
+
+def _fitted_values(fit: Fit, rows: Chunk) -> np.ndarray:
+    """Give the fitted values of these rows, on the internal scale, n×P."""
+    preprocessing = fit.preprocessing
+    weights = fit.weights.mean
+    feature_slopes = weights @ preprocessing.weight_functionals().T * preprocessing.x_factor
+    intercepts = weights[:, -1]
+    fitted_values = (rows.features - preprocessing.x_mean) @ feature_slopes.T + intercepts
+    if rows.offsets is None:
+        return fitted_values
+    return fitted_values + preprocessing.internal_offsets(rows.offsets)
+
+
+def _clipped_features(problem: Problem, fit: Fit, rows: Chunk) -> np.ndarray:
+    """Standardise and clip the user's own features, in single precision. A constant gives zero."""
+    feature_model = problem.source.feature_model
+    users_features = slice(fit.preprocessing.encoding.n_own)
+    std = np.where(feature_model.std > 0, feature_model.std, np.inf)
+    z = (rows.features[:, users_features] - feature_model.mean[users_features]).astype(np.float32)
+    z *= 1 / std[users_features].astype(np.float32)
+    return z.clip(-_MAX_STANDARDIZED_VALUE, _MAX_STANDARDIZED_VALUE, out=z)
+
+
+def _residuals_of(problem: Problem, fit: Fit, rows: Chunk) -> ResidualSample:
+    """Compute the residuals of these rows."""
+    fitted_values = _fitted_values(fit, rows)
+    targets = fit.preprocessing.internal_targets(rows.targets)
+    is_observed = ~np.isnan(targets)
+    with np.errstate(invalid="ignore"):  # the NaN of a missing target is masked
+        scores = slopes(targets, fitted_values, fit.estimates, fitted_likelihoods(problem, fit))[0]
+    return ResidualSample(
+        features=_clipped_features(problem, fit, rows),
+        residuals=_standardize(scores, is_observed),
+        fitted_values=_standardize(fitted_values, is_observed),
+        is_observed=is_observed,
     )
 
 
-def _n_sampled(problem: Problem) -> int:
-    width = len(problem.preprocessing.x_mean) + 10 * problem.n_tasks
-    return int(np.clip(_SAMPLED_CELLS // width, *_SAMPLED_ROWS))
+def _sample_size(problem: Problem) -> int:
+    """Give the number of rows to test."""
+    cost_per_row = len(problem.preprocessing.x_mean) + _COST_OF_TARGET * problem.n_tasks
+    return int(np.clip(_N_SAMPLED_VALUES // cost_per_row, _MIN_SAMPLED_ROWS, _MAX_SAMPLED_ROWS))
 
 
-def _sample_observations(rows: Rows[Chunk], whole: Chunk | None, n_wanted: int) -> Chunk:
+def _sample_observations(rows: Rows[Chunk], in_memory: Chunk | None, n_wanted: int) -> Chunk:
     """Sample rows that are one observation each, as the tests assume.
 
-    A table of counts is expanded, and rows that are not in memory still have copies to merge.
+    ``in_memory`` holds all the rows, if they are in memory.
     """
-    sample = sample_rows(rows, whole, n_wanted)
-    if whole is None:
+    sample = sample_rows(rows, in_memory, n_wanted)
+    if in_memory is None:
+        # Rows that are not in memory still have copies to merge.
         sample = count_chunk(sample)[0]
-    has_frequencies = (sample if whole is None else whole).sample_weights.mean() > 1 + 1e-6
-    if not has_frequencies:
+        mean_weight = sample.sample_weights.mean()
+    else:
+        mean_weight = in_memory.sample_weights.mean()
+    if mean_weight <= 1 + _ROUNDING:
         return sample
-    ends = sample.sample_weights.cumsum()
-    places = np.arange(0.5, ends[-1], max(ends[-1] / n_wanted, 1))
-    return sample.take(ends.searchsorted(places))
+
+    # The weights are frequencies. Take evenly spaced rows of the table that they stand for.
+    cumulative_weights = sample.sample_weights.cumsum()
+    n_observations = cumulative_weights[-1]
+    spacing = max(n_observations / n_wanted, 1)
+    positions = np.arange(0.5, n_observations, spacing)
+    return sample.take(cumulative_weights.searchsorted(positions))
 
 
-def sampled_residuals(problem: Problem, fit: Fit) -> Residuals:
+def sampled_residuals(problem: Problem, fit: Fit) -> ResidualSample:
+    """Give the residuals of the largest sample that the tests take."""
     assert problem.source.rows is not None
-    sample = _sample_observations(problem.source.rows, problem.source.whole, _SAMPLED_ROWS[1])
-    return _residuals_of(problem, fit, sample)
+    rows = _sample_observations(problem.source.rows, problem.source.whole, _MAX_SAMPLED_ROWS)
+    return _residuals_of(problem, fit, rows)
 
 
-def _threshold(n_tests: int) -> float:
-    return -ndtri(_LEVEL / 2 / max(n_tests, 1))
+# --- Score tests ---
+
+
+def _critical_z(n_tests: int) -> float:
+    """Give the size that a z-score must exceed, with Bonferroni's correction for n tests."""
+    return -ndtri(_SIGNIFICANCE_LEVEL / 2 / max(n_tests, 1))
 
 
 def _z_scores(columns: np.ndarray, residuals: np.ndarray) -> np.ndarray:
-    """Σ x·g over the greater of two standard errors: that of equal noise, and the sandwich.
+    """Test whether each column x predicts each task's residuals g, (columns, tasks).
 
-    The sandwich is of g less its regression on x, or a strong effect would count as noise.
+    The z-score is Σxg over the larger of two standard errors: that for equal noise, and the
+    sandwich estimate. The sandwich uses g less its regression bx on the column, or else a strong
+    effect would count as noise:
+
+        Σ x²(g − bx)² = Σ x²g² − b(2Σ x³g − bΣ x⁴)
     """
-    g, squares = residuals.astype(columns.dtype), columns**2
-    sums, sizes = columns.T @ g, squares.sum(0)[:, None]
-    slopes = sums / (sizes + 1e-6)
-    taken = slopes * (2 * (squares * columns).T @ g - slopes * (squares**2).sum(0)[:, None])
-    usual = sizes * (g**2).mean(0)
-    return sums / np.sqrt(np.maximum(squares.T @ g**2 - taken, usual) + 1e-6)
+    g = residuals.astype(columns.dtype)
+    x_squared = columns**2
+    sum_xg = columns.T @ g
+    sum_x2 = x_squared.sum(0)[:, None]
+    sum_x3g = (x_squared * columns).T @ g
+    sum_x4 = (x_squared**2).sum(0)[:, None]
+    b = sum_xg / (sum_x2 + _TINY_SUM_OF_SQUARES)
+
+    sandwich_variance = x_squared.T @ g**2 - b * (2 * sum_x3g - b * sum_x4)
+    equal_noise_variance = sum_x2 * (g**2).mean(0)
+    variance = np.maximum(sandwich_variance, equal_noise_variance)
+    return sum_xg / np.sqrt(variance + _TINY_SUM_OF_SQUARES)
 
 
-def _without(values: np.ndarray, other: np.ndarray) -> np.ndarray:
-    """Each column less its regression on the other's."""
-    return values - other * ((values * other).sum(0) / ((other * other).sum(0) + 1e-6))
+def _centred(columns: np.ndarray) -> np.ndarray:
+    return columns - columns.mean(0)
 
 
-def curvature_scores(found: Residuals) -> tuple[np.ndarray, np.ndarray]:
-    """Each feature's greatest z-score of a square or a cube, over its threshold, and its task."""
-    z = found.features - found.features.mean(0)
-    square = _without(z * z - (z * z).mean(0), z)
-    cube = _without(_without(z * square - (z * square).mean(0), z), square)
-    scores = np.maximum(*(np.abs(_z_scores(own, found.residuals)) for own in (square, cube)))
-    return scores.max(1, initial=0) / _threshold(2 * scores.size), scores.argmax(1)
+def _regress_out(columns: np.ndarray, predictors: np.ndarray) -> np.ndarray:
+    """Subtract from each column its regression on the matching column of ``predictors``."""
+    sums_of_squares = (predictors * predictors).sum(0) + _TINY_SUM_OF_SQUARES
+    coefficients = (columns * predictors).sum(0) / sums_of_squares
+    return columns - predictors * coefficients
 
 
-def paired_features(found: Residuals, features: np.ndarray) -> np.ndarray:
-    """Those of these features whose product with another predicts a task's residuals."""
-    z = found.features[:, features] - found.features[:, features].mean(0)
-    scores = np.zeros((len(features), len(features)))
-    for j in range(len(features)):
-        scores[j, :j] = np.abs(_z_scores(z[:, :j] * z[:, [j]], found.residuals)).max(1)
-    threshold = _threshold(scores.size // 2 * found.residuals.shape[1])
-    return features[(scores + scores.T).max(0, initial=0) > threshold]
+class CurvatureScores(NamedTuple):
+    """This says how clearly each feature has a curved effect."""
+
+    scores: np.ndarray  # its largest z-score over the critical value, so that over 1 is significant
+    tasks: np.ndarray  # the task that has this z-score
 
 
-def _curves(fit: Fit, found: Residuals) -> list[str]:
-    record, (scores, tasks) = fit.preprocessing, curvature_scores(found)
-    own = record.encoding.column_of_feature[: len(scores)]
-    scores[np.array(list(map(bool, record.encoding.levels)))[own]] = 0  # imputed indicators
-    scores[[term.place for term, _ in record.encoding.terms_of(Curve)]] = 0
-    if not len(curved := np.argsort(-scores)[: np.count_nonzero(scores > 1)]):
+def curvature_scores(sample: ResidualSample) -> CurvatureScores:
+    """Test whether the square or the cube of each feature predicts the residuals of any task."""
+    # These are the feature's orthogonal polynomials.
+    linear = _centred(sample.features)
+    quadratic = _regress_out(_centred(linear * linear), linear)
+    cubic = _regress_out(_regress_out(_centred(linear * quadratic), linear), quadratic)
+
+    quadratic_z = np.abs(_z_scores(quadratic, sample.residuals))
+    cubic_z = np.abs(_z_scores(cubic, sample.residuals))
+    z = np.maximum(quadratic_z, cubic_z)
+    critical_z = _critical_z(quadratic_z.size + cubic_z.size)
+    return CurvatureScores(scores=z.max(1, initial=0) / critical_z, tasks=z.argmax(1))
+
+
+def paired_features(sample: ResidualSample, features: np.ndarray) -> np.ndarray:
+    """List those of these features whose product with another predicts a task's residuals."""
+    n_features = len(features)
+    n_tasks = sample.residuals.shape[1]
+    columns = _centred(sample.features[:, features])
+    z_by_pair = np.zeros((n_features, n_features))
+    for j in range(n_features):
+        products = columns[:, :j] * columns[:, [j]]
+        z_by_pair[j, :j] = np.abs(_z_scores(products, sample.residuals)).max(1)
+    largest_z = (z_by_pair + z_by_pair.T).max(0, initial=0)
+    return features[largest_z > _critical_z(n_features**2 // 2 * n_tasks)]
+
+
+# --- The four tests, and their notices ---
+
+
+def _explained_by_cubic(sample: ResidualSample, feature: int, task: int) -> float:
+    """Give the proportion of a task's residual variance that a cubic in one feature explains."""
+    is_observed = sample.is_observed[:, task]
+    powers = np.vander(sample.features[is_observed, feature], 4)
+    coefficients = np.linalg.lstsq(powers, sample.residuals[is_observed, task])[0]
+    return float(np.var(powers @ coefficients))
+
+
+def _curve_notices(fit: Fit, sample: ResidualSample) -> list[str]:
+    """Report the features whose effects are curved, but are fitted as straight lines."""
+    preprocessing = fit.preprocessing
+    encoding = preprocessing.encoding
+    scores, clearest_tasks = curvature_scores(sample)
+
+    # A category's indicators can seem curved once missing values have been imputed.
+    is_category = np.array([bool(levels) for levels in encoding.levels])
+    is_indicator = is_category[encoding.column_of_feature[: len(scores)]]
+    already_curved = [term.place for term, _ in encoding.terms_of(Curve)]
+    scores[is_indicator] = 0
+    scores[already_curved] = 0
+    n_curved = np.count_nonzero(scores > 1)
+    if not n_curved:
         return []
-    task, z = tasks[curved[0]], found.features[:, curved[0]]
+
+    curved_features = np.argsort(-scores)[:n_curved]
+    clearest_feature = curved_features[0]
+    task = clearest_tasks[clearest_feature]
+    target = preprocessing.fitted[task]
     notice = (
-        f"The effect of {listed(record.encoding.features[j] for j in curved)} is curved, most "
-        f"clearly on {record.encoding.tasks[record.fitted[task]]!r}, and this fit takes it for a "
-        "line. Fit it with smooth=True, or --smooth."
+        f"The effect of {listed(encoding.features[j] for j in curved_features)} is curved, most "
+        f"clearly on the target {encoding.tasks[target]!r}, but this fit gives it a straight line. "
+        "To fit curves, use smooth=True (--smooth on the command line)."
     )
-    powers = np.vander(z, 4)[found.is_seen[:, task]]
-    residuals = found.residuals[found.is_seen[:, task], task]
-    is_loud = np.var(powers @ np.linalg.lstsq(powers, residuals)[0]) > _LOUD_CURVE
-    if is_loud and not record.likelihoods.is_class[record.fitted[task]]:  # its rivals bend a class
-        return [WarningNotice(notice)]
-    return [notice]
+    # One class of a categorical target can look curved only because the other classes compete.
+    is_class = preprocessing.likelihoods.is_class[target]
+    is_strong = _explained_by_cubic(sample, clearest_feature, task) > _MIN_EXPLAINED_TO_WARN
+    return [WarningNotice(notice) if is_strong and not is_class else notice]
 
 
-def _noise(fit: Fit, found: Residuals, is_gaussian: np.ndarray) -> list[str]:
-    """The size of the residuals against each feature, and against their own fits."""
-    encoding, is_seen = fit.preprocessing.encoding, found.is_seen[:, is_gaussian]
-    names = np.array(encoding.tasks, object)[fit.preprocessing.fitted[is_gaussian]]
-    sizes = _standardized(np.abs(found.residuals[:, is_gaussian]).clip(max=_CLIPPED), is_seen)
-    by_feature = _z_scores(found.features - found.features.mean(0), sizes)
-    products = found.fits[:, is_gaussian].clip(-_CLIPPED, _CLIPPED) * sizes
-    by_fit = products.sum(0) / np.sqrt(np.maximum((products**2).sum(0), is_seen.sum(0)) + 1)
-    scores = np.vstack([by_feature, by_fit])
-    if not (is_unequal := np.abs(scores).max(0) > _threshold(scores.size)).any():
-        return []
-    j, p = np.unravel_index(np.abs(scores).argmax(), scores.shape)
-    cause = "its fitted value" if j == len(by_feature) else repr(encoding.features[j])
-    return [
-        f"The noise of {listed(names[is_unequal])} is unequal: that of {names[p]!r} "
-        f"{'grows' if scores[j, p] > 0 else 'falls'} with {cause}. Intervals are too narrow where "
-        "it is large. Use the likelihood lognormal if the target is positive, or fit such rows "
-        "apart."
-    ]
-
-
-def _skew(fit: Fit, found: Residuals, is_gaussian: np.ndarray) -> list[str]:
-    record, counts = fit.preprocessing, found.is_seen.sum(0).clip(1)
-    skew = (found.residuals**2 * found.residuals).sum(0) / counts
-    z = 2 * np.arcsinh(np.abs(skew) / 2) * np.sqrt(counts / 6)  # its tail is longer than a normal's
-    is_skewed = is_gaussian & (np.abs(skew) > _LEAST_SKEW) & (z > _threshold(is_gaussian.sum()))
-    if not (names := [record.encoding.tasks[p] for p in record.fitted[is_skewed]]):
-        return []
-    return [
-        f"The residuals of {listed(names)} are skewed, so its intervals lie too far to one side. "
-        "Use the likelihood lognormal or negative_binomial, or transform the target."
-    ]
-
-
-def _repeats(problem: Problem, fit: Fit, chunk: Chunk) -> list[str]:
-    """Whether many rows have the same features, and their residuals agree."""
+def _unequal_noise_notices(fit: Fit, sample: ResidualSample, is_gaussian: np.ndarray) -> list[str]:
+    """Report the Gaussian tasks whose residuals change in size with a feature or with their fit."""
     encoding = fit.preprocessing.encoding
-    features = chunk.features[:, : encoding.n_own] if encoding.terms else chunk.features
-    pattern = label_equal_rows(features)
-    repeated = np.flatnonzero(np.bincount(pattern)[pattern] > 1)
-    if len(repeated) < max(_LEAST_REPEATED * len(pattern), _FEWEST_ROWS):
+    is_observed = sample.is_observed[:, is_gaussian]
+    sizes = np.abs(sample.residuals[:, is_gaussian]).clip(max=_MAX_STANDARDIZED_VALUE)
+    sizes = _standardize(sizes, is_observed)
+    z_by_feature = _z_scores(_centred(sample.features), sizes)
+
+    # Each task is tested against its own fitted values, again with the larger of two variances.
+    fitted_values = sample.fitted_values[:, is_gaussian]
+    products = fitted_values.clip(-_MAX_STANDARDIZED_VALUE, _MAX_STANDARDIZED_VALUE) * sizes
+    variances = np.maximum((products**2).sum(0), is_observed.sum(0))
+    z_by_fit = products.sum(0) / np.sqrt(variances + 1)
+
+    z = np.vstack([z_by_feature, z_by_fit])
+    is_unequal = np.abs(z).max(0) > _critical_z(z.size)
+    if not is_unequal.any():
         return []
-    # Whole patterns are taken, and their rows in random order, as a file may be sorted by a target.
+
+    names = np.array(encoding.tasks, object)[fit.preprocessing.fitted[is_gaussian]]
+    predictor, task = np.unravel_index(np.abs(z).argmax(), z.shape)
+    is_feature = predictor < len(z_by_feature)
+    cause = repr(encoding.features[predictor]) if is_feature else "its fitted value"
+    trend = "grows" if z[predictor, task] > 0 else "falls"
+    return [
+        f"The noise of {listed(names[is_unequal])} is unequal from row to row: for "
+        f"{names[task]!r}, it {trend} with {cause}. Prediction intervals are therefore too narrow "
+        "for the noisier rows. If the target is positive, give it the likelihood lognormal. "
+        "Otherwise, fit the noisier rows separately."
+    ]
+
+
+def _skew_notices(fit: Fit, sample: ResidualSample, is_gaussian: np.ndarray) -> list[str]:
+    """Report the Gaussian tasks whose residuals are skewed."""
+    counts = sample.is_observed.sum(0).clip(1)
+    skewness = np.abs((sample.residuals**2 * sample.residuals).sum(0) / counts)
+    # A sample skewness has the variance 6/n. Its tails are longer than a normal's, and the inverse
+    # hyperbolic sine draws them in.
+    z = 2 * np.arcsinh(skewness / 2) * np.sqrt(counts / 6)
+    is_skewed = is_gaussian & (skewness > _MIN_SKEWNESS) & (z > _critical_z(is_gaussian.sum()))
+    if not is_skewed.any():
+        return []
+
+    preprocessing = fit.preprocessing
+    names = [preprocessing.encoding.tasks[target] for target in preprocessing.fitted[is_skewed]]
+    return [
+        f"The errors of this fit for {listed(names)} are skewed: most of the large ones lie on one "
+        "side. Prediction intervals are symmetric, and so are too short on that side. Use the "
+        "likelihood lognormal for a positive amount, or negative_binomial for a count, or else "
+        "transform the target."
+    ]
+
+
+def _are_correlated_within_sets(sample: ResidualSample, set_starts: np.ndarray) -> bool:
+    """Test whether the residuals of any task are correlated within sets of adjacent rows."""
+
+    def sum_by_set(values: np.ndarray) -> np.ndarray:
+        return np.add.reduceat(values, set_starts)
+
+    def sum_over_pairs(values: np.ndarray) -> np.ndarray:
+        """Sum the products of all ordered pairs of different rows in one set, (P,)."""
+        return (sum_by_set(values) ** 2 - sum_by_set(values**2)).sum(0)
+
+    products = sum_over_pairs(sample.residuals)
+    n_pairs = sum_over_pairs(sample.is_observed.astype(float)).clip(1)
+    # Each pair is counted twice. As elsewhere, the larger of two estimates of the variance is used.
+    variances = 2 * np.maximum(sum_over_pairs(sample.residuals**2), n_pairs)
+    is_significant = products / np.sqrt(variances) > _critical_z(len(products))
+    is_large = products > _MIN_CORRELATION_OF_REPEATS * n_pairs
+    return bool((is_significant & is_large).any())
+
+
+def _dependent_rows_notices(problem: Problem, fit: Fit, rows: Chunk) -> list[str]:
+    """Report it if many rows have the same features as another row, and similar residuals too."""
+    encoding = fit.preprocessing.encoding
+    features = rows.features[:, : encoding.n_own] if encoding.terms else rows.features
+    set_of_row = label_equal_rows(features)  # the rows of one set have equal features
+    repeated_rows = np.flatnonzero(np.bincount(set_of_row)[set_of_row] > 1)
+    if len(repeated_rows) < max(_MIN_REPEATED_PROPORTION * len(set_of_row), _MIN_ROWS):
+        return []
+
+    # Whole sets are sampled. A file may be sorted by a target, so both the sets and their rows are
+    # put in random order.
     rng = np.random.default_rng(0)
-    pattern = rng.permutation(pattern.max() + 1)[pattern]
-    repeated = rng.permutation(repeated)
-    rows = repeated[np.argsort(pattern[repeated], kind="stable")[: _n_sampled(problem)]]
-    found = _residuals_of(problem, fit, chunk.take(rows).dense())
-    starts = np.unique(pattern[rows], return_index=True)[1]
-    sums, squares, fourths, seen = (
-        np.add.reduceat(part, starts)
-        for part in (found.residuals, found.residuals**2, found.residuals**4, 1.0 * found.is_seen)
-    )
-    products, n_pairs = (sums**2 - squares).sum(0), (seen**2 - seen).sum(0).clip(1)
-    z = products / np.sqrt(2 * np.maximum((squares**2 - fourths).sum(0), n_pairs))
-    if not ((z > _threshold(len(z))) & (products > _LEAST_AGREEMENT * n_pairs)).any():
+    set_of_row = rng.permutation(set_of_row.max() + 1)[set_of_row]
+    repeated_rows = rng.permutation(repeated_rows)
+    by_set = np.argsort(set_of_row[repeated_rows], kind="stable")
+    sampled_rows = repeated_rows[by_set[: _sample_size(problem)]]
+    sample = _residuals_of(problem, fit, rows.take(sampled_rows).dense())
+    _, set_starts = np.unique(set_of_row[sampled_rows], return_index=True)
+    if not _are_correlated_within_sets(sample, set_starts):
         return []
+
     notice = (
-        f"{len(repeated):,} rows share their features with others, and their residuals agree. If "
-        "they are repeats of a subject, site or batch, this fit is too sure of itself: name that "
-        "column in random_effects, or --random-effects."
+        f"{len(repeated_rows):,} rows share their features with another row, and the errors of "
+        "such rows agree more than chance allows. If they are repeated measurements of a subject, "
+        "site or batch, then this fit overstates its certainty. Name the column that identifies "
+        "them in random_effects (--random-effects on the command line)."
     )
     return [WarningNotice(notice)]
 
 
 def check_residuals(problem: Problem, fit: Fit) -> list[str]:
-    """Notices that say what the model lacks, and what to do about it."""
-    rows, whole = problem.source.rows, problem.source.whole
-    if rows is None or problem.source.summary.n_rows < _FEWEST_ROWS:
+    """Run the four tests, and give notices that say what the model lacks and what to do."""
+    source = problem.source
+    if source.rows is None or source.summary.n_rows < _MIN_ROWS:
         return []
-    sample = _sample_observations(rows.some(), whole, _n_sampled(problem))
-    found = _residuals_of(problem, fit, sample)
+    sampled_rows = _sample_observations(source.rows.some(), source.whole, _sample_size(problem))
+    sample = _residuals_of(problem, fit, sampled_rows)
+
+    notices = _curve_notices(fit, sample)
     is_gaussian = problem.hierarchy.likelihoods.is_conjugate
-    notices = _curves(fit, found)
     if is_gaussian.any():
-        notices += _noise(fit, found, is_gaussian) + _skew(fit, found, is_gaussian)
+        notices += _unequal_noise_notices(fit, sample, is_gaussian)
+        notices += _skew_notices(fit, sample, is_gaussian)
     if not problem.declared.random_effects:
-        notices += _repeats(problem, fit, sample if whole is None else whole)
+        # A sample of the rows would split up most repeats, so all are searched if they are at hand.
+        searched_rows = sampled_rows if source.whole is None else source.whole
+        notices += _dependent_rows_notices(problem, fit, searched_rows)
     return notices

@@ -1,7 +1,7 @@
-"""Running the guide ``"groups"`` and, for ``guide="auto"``, comparing it with ``"joint"``.
+"""This module runs the guide "groups" and, for ``guide="auto"``, compares it with "joint".
 
-``"groups"`` suits sparse weights. ``"joint"`` knows how correlated features trade an effect, and so
-suits dense weights. The guide with the higher ELBO is kept.
+"groups" suits sparse weights. "joint" knows how correlated features trade an effect, and so suits
+dense weights. The guide with the higher ELBO is kept.
 """
 
 import dataclasses
@@ -15,10 +15,11 @@ from ..status import Status
 from .groups import result as groups
 from .paper import fit as paper
 from .paper.updates import NotIntegrable
-from .stopping import Stopping, starts_of
+from .stopping import Stopping, requested_starts
 
 
-def _with_choice_noted(fit: Fit, chosen: str, rejected: str) -> Fit:
+def _with_choice_noted(fit: Fit, *, chosen: str, rejected: str) -> Fit:
+    """Add a notice that says which guide was chosen."""
     notice = (
         f'VI took the guide "{chosen}", which fits these data better than "{rejected}". To save '
         f'the time of that comparison, pass guide="{chosen}" to fit_vi.'
@@ -27,33 +28,35 @@ def _with_choice_noted(fit: Fit, chosen: str, rejected: str) -> Fit:
 
 
 def _better_guide(
-    problem: Problem, by_groups: Fit, start: InitialValues, stopping: Stopping, options: Options
+    problem: Problem, groups_fit: Fit, start: InitialValues, stopping: Stopping, options: Options
 ) -> Fit:
-    """Fit the guide ``"joint"`` too, and keep it if its ELBO is higher and it has not collapsed."""
-    assert by_groups.elbo is not None
+    """Fit the guide "joint" too, and keep it if its ELBO is higher and it has not collapsed."""
+    assert groups_fit.elbo is not None
     try:
-        joint, joint_runs = paper.fit_guide(
+        joint_fit, joint_runs = paper.fit_guide(
             problem,
-            "joint",
-            starts_of(options)[:1],
-            stopping._replace(rival=by_groups.elbo.max()),
+            guide="joint",
+            starts=requested_starts(options)[:1],
+            stopping=stopping._replace(baseline_elbo=groups_fit.elbo.max()),
             accelerate=options["accelerate"],
         )
     except (FloatingPointError, NotIntegrable):
-        joint, joint_runs = None, ()
+        joint_fit = None
+        joint_runs = ()
 
-    if joint is not None and not sign_of_collapse(problem, joint, start):
-        better = _with_choice_noted(joint, "joint", "groups")
+    if joint_fit is not None and not sign_of_collapse(problem, joint_fit, start):
+        better_fit = _with_choice_noted(joint_fit, chosen="joint", rejected="groups")
     else:
-        better = _with_choice_noted(by_groups, "groups", "joint")
-    runs = by_groups.status.runs + joint_runs
-    status = Status.of_runs(better.status.reason, runs, better.status.message)
-    return dataclasses.replace(better, status=status)
+        better_fit = _with_choice_noted(groups_fit, chosen="groups", rejected="joint")
+    all_runs = groups_fit.status.runs + joint_runs
+    status = Status.of_runs(better_fit.status.reason, all_runs, better_fit.status.message)
+    return dataclasses.replace(better_fit, status=status)
 
 
 def run(problem: Problem, start: InitialValues, options: Options) -> MethodResult:
-    stopping = Stopping.of(problem, options["max_iter"], options["tol"], options["progress"])
-    fit = groups.fit_guide(problem, start, starts_of(options), stopping)
+    """Fit the guide "groups", or the better of the two guides, for the pipeline."""
+    stopping = Stopping.for_problem(problem, options)
+    fit = groups.fit_guide(problem, start, requested_starts(options), stopping)
     if options["guide"] == "auto" and not part_beyond_the_paper(problem):
         fit = _better_guide(problem, fit, start, stopping, options)
     return MethodResult(problem, fit)

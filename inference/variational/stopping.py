@@ -1,4 +1,8 @@
-"""When an ascent ends, and what it then has to say."""
+"""This module has the loop of an ascent, the rule that ends it, and the status that it reports.
+
+An *ascent* repeats sweeps of updates from one start, to raise the ELBO. A fit can make several
+ascents, and keeps the one whose ELBO is highest.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -10,14 +14,19 @@ from ..progress import progress_bar
 from ..refusals import Options
 from ..status import Reason, Run, Status
 
-_WINDOW = 10
-_HOPELESS_WINDOWS = 30
-"""An ascent gives up if it would take this many windows, at its present pace, to reach a rival."""
+# The change in the ELBO is measured over a window of this many sweeps, as one sweep can gain little
+# by chance.
+_SWEEPS_PER_WINDOW = 10
+# An ascent is abandoned if it would need more than this many windows, at its present pace, to reach
+# the best ELBO so far.
+_MAX_WINDOWS_TO_CATCH_UP = 30
 
 
 class Outcome[State](NamedTuple):
-    state: State
-    history: list[float]  # the ELBO after each sweep; ``state`` is where it was highest
+    """This is the result of one ascent."""
+
+    state: State  # that at which the ELBO was highest
+    history: list[float]  # the ELBO after each sweep
     reason: Reason
 
     @property
@@ -25,62 +34,82 @@ class Outcome[State](NamedTuple):
         return max(self.history)
 
     def as_run(self, guide: str, start: str) -> Run:
+        """Describe this ascent for the status of a fit."""
         return Run(f"VI, guide {guide}, start {start}", len(self.history), self.reason)
 
 
 class Stopping(NamedTuple):
+    """This is the rule that ends an ascent."""
+
     max_iter: int
-    least_rise: float  # of the ELBO over a window of sweeps
-    label: str | None  # of the progress bar
-    rival: float = -np.inf  # the ELBO of another fit
+    min_change: float  # an ascent has converged once a window changes the ELBO by less
+    progress_label: str | None  # None shows no progress bar
+    baseline_elbo: float = -np.inf  # the best that an earlier ascent has reached
 
     @classmethod
-    def of(cls, problem: Problem, max_iter: int, tol: float, progress: bool) -> "Stopping":
-        """``tol`` is per sweep, per target and weight."""
-        size = problem.n_tasks * float(problem.data.total + len(problem.layout.order))
-        return cls(max_iter, _WINDOW * tol * size, "VI" if progress else None)
+    def for_problem(cls, problem: Problem, options: Options) -> "Stopping":
+        """Make the rule that the options ``max_iter``, ``tol`` and ``progress`` ask for.
 
-    def _verdict(self, bounds: list[float]) -> Reason | None:
-        if not np.isfinite(bounds[-1]):
+        ``tol`` is a change in the ELBO per sweep, and per observation or weight.
+        """
+        n_rows_and_features = float(problem.data.total + len(problem.layout.order))
+        n_observations_and_weights = problem.n_tasks * n_rows_and_features
+        return cls(
+            max_iter=options["max_iter"],
+            min_change=_SWEEPS_PER_WINDOW * options["tol"] * n_observations_and_weights,
+            progress_label="VI" if options["progress"] else None,
+        )
+
+    def _reason_to_stop(self, history: list[float]) -> Reason | None:
+        """Say why an ascent with these ELBOs should stop, or give None if it should go on."""
+        if not np.isfinite(history[-1]):
             return Reason.DIVERGED
-        if len(bounds) <= _WINDOW:
+        if len(history) <= _SWEEPS_PER_WINDOW:
             return None
-        if (rise := np.ptp(bounds[-1 - _WINDOW :])) < self.least_rise:
+        change = np.ptp(history[-1 - _SWEEPS_PER_WINDOW :])
+        if change < self.min_change:
             return Reason.CONVERGED
-        is_hopeless = self.rival - max(bounds) > _HOPELESS_WINDOWS * rise
-        return Reason.ABANDONED if is_hopeless else None
+        shortfall = self.baseline_elbo - max(history)
+        if shortfall > _MAX_WINDOWS_TO_CATCH_UP * change:
+            return Reason.ABANDONED
+        return None
 
     def iterate[State](
         self, step: Callable[[State], tuple[State, float]], state: State
     ) -> Outcome[State]:
-        """A long run shows its ELBO."""
+        """Repeat ``step``, which gives the next state and its ELBO, until this rule ends it.
+
+        A long run shows its ELBO in a progress bar.
+        """
         history: list[float] = []
-        with progress_bar(self.label) as bar:
+        with progress_bar(self.progress_label) as bar:
             for _ in range(self.max_iter):
                 state, elbo = step(state)
                 history.append(elbo)
                 bar.set_postfix_str(f"ELBO {elbo:.6g}", refresh=False)
                 bar.update()
-                if reason := self._verdict(history):
+                if reason := self._reason_to_stop(history):
                     return Outcome(state, history, reason)
         return Outcome(state, history, Reason.OUT_OF_ITERATIONS)
 
 
-def best_of[State](outcomes: list[Outcome[State]]) -> Outcome[State]:
-    if not (finite := [outcome for outcome in outcomes if outcome.reason != Reason.DIVERGED]):
+def best_outcome[State](outcomes: list[Outcome[State]]) -> Outcome[State]:
+    """Give the ascent with the highest ELBO, or raise an error if all have diverged."""
+    finite_outcomes = [outcome for outcome in outcomes if outcome.reason != Reason.DIVERGED]
+    if not finite_outcomes:
         raise FloatingPointError(
-            "The ELBO is not finite. Check that fixed hyperparameters suit the scale of the data, "
-            "or leave standardize=True."
+            "VI failed, because its objective, the ELBO, is not finite. Check that fixed "
+            "hyperparameters suit the scale of the data, or leave standardize=True."
         )
-    return max(finite, key=lambda outcome: outcome.elbo)
+    return max(finite_outcomes, key=lambda outcome: outcome.elbo)
 
 
-def starts_of(options: Options) -> tuple[str, ...]:
+def requested_starts(options: Options) -> tuple[str, ...]:
     """List the starts that the option ``start`` asks for."""
     return ("uniform", "ard") if options["start"] == "both" else (options["start"],)
 
 
-def status_of(best: Outcome, runs: tuple[Run, ...]) -> Status:
+def fit_status(best: Outcome, runs: tuple[Run, ...]) -> Status:
     """Give the status of a fit that made these runs, and reports the best of them."""
     n_sweeps = len(best.history)
     if best.reason == Reason.CONVERGED:

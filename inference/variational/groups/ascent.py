@@ -1,4 +1,4 @@
-"""From a start, sweeps and steps in turn until the ELBO stops rising."""
+"""This module starts an ascent, and alternates steps and sweeps until the ELBO stops rising."""
 
 import functools
 from typing import NamedTuple
@@ -7,150 +7,241 @@ import numpy as np
 
 from ....models._arrays import correlation_of
 from ....models._search_space import SearchSpace
-from ...data.regression import Intercepts
+from ...conditionals.hyperparameter_search import SearchState
+from ...conditionals.working_response import WorkingResponse
+from ...data.regression import Intercepts, Response
 from ...status import Reason
 from ..stopping import Outcome, Stopping
 from . import targets
-from .hyperparameters import next_point, update_background, update_group_covariances
-from .state import Point, Setup, Sweep, evidence_of
+from .hyperparameters import (
+    update_background,
+    update_group_covariances,
+    update_hyperparameters,
+    update_variance_prior,
+)
+from .state import Hyperparameters, Setup, State
 from .sweep import sweep
-from .weights import find_cavities, slices_of, tilt
+from .weights import (
+    cache_sized_slices,
+    conditional_posterior,
+    likelihood_messages,
+    relative_bayes_factors,
+)
 
-_STARTING_STEPS, _STEP_GROWTH = 6, 1.3
+# Before the first sweep, the search for the prior's hyperparameters takes this many steps.
+_N_INITIAL_PRIOR_STEPS = 6
+# A graphical lasso begins with this many sweeps that have no penalty...
+_N_UNPENALIZED_SWEEPS = 6
+# ...and with steps of this length between them.
+_UNPENALIZED_STEP = 0.5
+
+# After a step that raises the ELBO, the next is this many times as long, up to a whole step.
+_STEP_GROWTH = 1.3
+# After any other step, the next is half as long, but no shorter than this.
 _MIN_STEP = 1e-6
 
 
-def _first_point(setup: Setup, is_empty: bool) -> tuple[Point, np.ndarray]:
-    """With the sparse part's means. Pseudo-observations always come from the guess's fit, as a
-    Newton step from no effects would throw a rare label's far out.
+def _initial_noise(setup: Setup, *, from_zero: bool) -> np.ndarray:
+    """Give the first Ψ, which is that of the initial values if the ascent uses their fit."""
+    # Even an ascent from zero uses their fit if it needs a working response.
+    uses_initial_fit = not from_zero or not setup.problem.is_complete
+    if setup.hierarchy.learns_noise and uses_initial_fit:
+        return setup.initial_values.noise
+    return setup.problem.initial_noise()
+
+
+def _initial_residual_shape(setup: Setup, noise: np.ndarray) -> np.ndarray:
+    """Give the first C."""
+    if setup.hierarchy.task_covariance is not None:
+        return np.asarray(setup.hierarchy.task_covariance)
+    if setup.hierarchy.follows_noise:
+        return np.asarray(correlation_of(noise))
+    return np.eye(len(noise))
+
+
+def _initial_working_response(setup: Setup, noise: np.ndarray) -> WorkingResponse[Response]:
+    """Give the working response at the fit of the initial values.
+
+    An ascent from zero uses this too, because a Newton step from no effects would throw the working
+    response of a rare label far out.
     """
+    assert setup.row_batches is not None
+    weights, intercepts = setup.problem.split(setup.initial_values.weights)
+    n_tasks, n_features = weights.shape
+    fits = setup.data.fits(weights, intercepts)
+
+    # The weights are taken as known. Each intercept has the variance of a mean of N observations.
+    intercept_variances = np.diag(noise)[:, None] * np.full(intercepts.shape, 1 / setup.data.total)
+    predictor = targets.Predictor(
+        dual=np.asarray(fits.dual),
+        intercepts=Intercepts(intercepts, intercept_variances),
+        to_original_tasks=np.eye(n_tasks),
+        sparse_covariances=(np.zeros((n_features, n_tasks, 1, 1)),),
+        row_rotation=setup.eigenbasis.of_response,
+        background_fit_variances=None,
+        noise=noise,
+        correlated_tasks=setup.correlated_tasks,
+        likelihood_parameters=setup.initial_values.parameters,
+    )
+    sums = setup.row_batches.sum(
+        targets.sum_observations, predictor, likelihoods=setup.hierarchy.likelihoods
+    )
+    return targets.first_working_response(fits, sums)
+
+
+def _initial_hyperparameters(
+    setup: Setup, sparse_mean: np.ndarray, noise: np.ndarray
+) -> Hyperparameters:
+    """Give the first hyperparameters, for this first mean of the sparse part and this Ψ."""
     problem = setup.problem
     hierarchy = setup.hierarchy
-    guess = setup.guess
-    n_tasks = setup.problem.n_tasks
-    weights, intercepts = problem.split(guess.weights)
-    is_guessed = hierarchy.learns_noise and not (is_empty and problem.is_complete)
-    noise = guess.noise if is_guessed else problem.initial_noise()
-    shape = correlation_of(noise) if hierarchy.follows_noise else np.eye(n_tasks)
-    point = Point(
-        search=setup.hyperparameter_search.start(problem.weight_variance / setup.task_variance),
+    if setup.row_batches is None:
+        working = WorkingResponse(setup.data.response, noise)
+    else:
+        working = _initial_working_response(setup, noise)
+    identities = [np.tile(np.eye(size), (count, 1, 1)) for count, size in problem.layout.shapes]
+    hyperparameters = Hyperparameters(
+        search=setup.search.start(problem.weight_variance / setup.task_variance),
         noise=noise,
-        shape=np.asarray(shape if hierarchy.task_covariance is None else hierarchy.task_covariance),
-        loadings=np.zeros((n_tasks, hierarchy.rank)),
-        background=hierarchy.background_variance or 0.0,
-        roots=tuple(np.tile(np.eye(size), (n, 1, 1)) for n, size in problem.layout.shapes),
-        group_covariances=(None,) * len(setup.buckets),
-        wishart_point=SearchSpace(hierarchy.wishart).start,
-        parameters=guess.parameters,
-        response=setup.data.response,
-        site_noise=noise,
+        residual_shape=_initial_residual_shape(setup, noise),
+        loadings=np.zeros((problem.n_tasks, hierarchy.rank)),
+        background_variance=hierarchy.background_variance or 0.0,
+        group_roots=tuple(identities),
+        group_covariances=(None,) * len(identities),
+        wishart_hyperparameters=SearchSpace(hierarchy.wishart).start,
+        likelihood_parameters=setup.initial_values.parameters,
+        response=working.response,
+        response_noise=np.asarray(working.noise),
     )
-    point = update_group_covariances(setup, point, [n_tasks * np.asarray(r) for r in point.roots])
-    if setup.batches is not None:
-        fits = setup.data.fits(weights, intercepts)
-        fitted = targets.Fitted(
-            dual=np.asarray(fits.dual),
-            intercepts=Intercepts(
-                intercepts, np.diag(noise)[:, None] * (0 * intercepts + 1 / setup.data.total)
-            ),
-            to_tasks=np.eye(n_tasks),
-            covariances=(np.zeros((weights.shape[1], n_tasks, 1, 1)),),
-            axes=np.zeros(0),
-            axis_variances=np.zeros(0),
-            noise=noise,
-            joint=setup.joint,
-            parameters=guess.parameters,
+
+    # Each q(Ω_i) starts from the scatter that P rows would have if Ω_i were I.
+    scatters = [problem.n_tasks * identity for identity in identities]
+    hyperparameters = update_group_covariances(setup, hyperparameters, scatters)
+
+    tasks = setup.rotate_tasks(hyperparameters)
+    residuals = setup.residuals(hyperparameters, tasks, sparse_mean)
+    return update_background(setup, hyperparameters, tasks, residuals**2, step=1.0)
+
+
+def _fit_variance_prior(
+    setup: Setup, hyperparameters: Hyperparameters, sparse_mean: np.ndarray
+) -> SearchState:
+    """Fit the prior of v to the likelihood messages that this mean of the sparse part gives."""
+    tasks = setup.rotate_tasks(hyperparameters)
+    rotated_mean = np.asarray(tasks.forward @ sparse_mean)
+    precisions = setup.precisions(hyperparameters, tasks)
+    residuals = setup.residuals(hyperparameters, tasks, sparse_mean)
+    grid = setup.grid(hyperparameters.search)
+
+    # Only the Bayes factors are needed, and they do not depend on the prior's masses.
+    flat_log_masses = np.zeros(1)
+    posteriors = []
+    for batch, roots in zip(setup.group_batches, hyperparameters.group_roots, strict=True):
+        messages = likelihood_messages(
+            batch,
+            roots=np.asarray(roots),
+            task_variances=np.asarray(tasks.variances),
+            precisions=precisions,
+            weights=rotated_mean,
+            residuals=residuals,
         )
-        sums = setup.batches.sum(targets.sum_cells, fitted, likelihoods=hierarchy.likelihoods)
-        response, site_noise = targets.update_pseudo_observations(
-            fits.response, 0 * noise, fits, sums, 1.0
-        )
-        point = point._replace(response=response, site_noise=site_noise)
-    tasks, weights = setup.rotation(point), 0 * weights if is_empty else weights
-    squares = setup.residuals(point, tasks, weights) ** 2
-    return update_background(setup, point, tasks, squares, 1.0), weights
+        for groups in cache_sized_slices(messages, grid.points):
+            posterior = conditional_posterior(messages.take(groups), flat_log_masses, grid.points)
+            posteriors.append(posterior)
+    bayes_factors = relative_bayes_factors(posteriors)
+
+    search = hyperparameters.search
+    for _ in range(_N_INITIAL_PRIOR_STEPS):
+        search = update_variance_prior(setup, search, bayes_factors, grid, step=1.0)
+    return search
 
 
-def _advance(setup: Setup, q: Sweep, step: float) -> Sweep:
-    weights, leverages = q.tasks.backward @ q.weights, [own.leverage for own in q.tilted]
-    return sweep(setup, next_point(setup, q, step), np.asarray(weights), leverages)
+def _advance(setup: Setup, state: State, step: float) -> State:
+    """Take a step of the hyperparameters, and then a sweep."""
+    hyperparameters = update_hyperparameters(setup, state, step)
+    return sweep(setup, hyperparameters, state.unrotated_sparse_mean(), state.leverages())
 
 
-def start(setup: Setup, is_empty: bool) -> Sweep:
-    """From no effects, or from the guess. The prior is first fitted to the cavities that those
-    means leave, or its starting values would undo them. A graphical lasso begins with a few
-    sweeps that have no penalty.
-    """
-    point, weights = _first_point(setup, is_empty)
-    tasks = setup.rotation(point)
-    given = (
-        np.asarray(tasks.variances),
-        setup.axes.precisions(setup.background_variances(point, tasks)),
-        np.asarray(tasks.forward @ weights),
-        setup.residuals(point, tasks, weights),
-    )
-    pairs = zip(setup.buckets, point.roots, strict=True)
-    cavities = [find_cavities(bucket, np.asarray(roots), *given) for bucket, roots in pairs]
-    search = point.search
-    grid = setup.hyperparameter_search.grid(
-        point.search, setup.n_points, setup.task_variance, setup.gain
-    )
-    pieces = [own.take(rows) for own in cavities for rows in slices_of(own, grid.points)]
-    evidence = evidence_of([tilt(own, np.zeros(1), grid.points) for own in pieces])
-    for _ in range(_STARTING_STEPS):
-        search = setup.hyperparameter_search.update(
-            search._replace(last_move=0 * search.last_move), evidence, grid, 1.0
-        )
-    leverages = [np.zeros(len(bucket.features)) for bucket in setup.buckets]
-    q = sweep(setup, point._replace(search=search, lasso_strength=0.0), weights, leverages)
+def initial_state(setup: Setup, *, from_zero: bool) -> State:
+    """Give the state from which an ascent starts: from no effects, or from the initial values."""
+    sparse_mean, _ = setup.problem.split(setup.initial_values.weights)
+    if from_zero:
+        sparse_mean = np.zeros_like(sparse_mean)
+    noise = _initial_noise(setup, from_zero=from_zero)
+    hyperparameters = _initial_hyperparameters(setup, sparse_mean, noise)
+
+    # The prior is fitted before the first sweep, or its starting values would undo those means.
+    search = _fit_variance_prior(setup, hyperparameters, sparse_mean)
+    hyperparameters = hyperparameters._replace(search=search, lasso_strength=0.0)
+    leverages = [np.zeros(batch.n_groups) for batch in setup.group_batches]
+    state = sweep(setup, hyperparameters, sparse_mean, leverages)
+
     if setup.hierarchy.task_penalty or setup.hierarchy.group_penalty:
-        for _ in range(_STARTING_STEPS):
-            q = _advance(setup, q, 0.5)
-    return q._replace(point=q.point._replace(lasso_strength=1.0))
+        for _ in range(_N_UNPENALIZED_SWEEPS):
+            state = _advance(setup, state, _UNPENALIZED_STEP)
+    return state._replace(hyperparameters=state.hyperparameters._replace(lasso_strength=1.0))
 
 
-def resumed(setup: Setup, q: Sweep) -> Sweep:
-    """Go on from a sweep over fewer groups, which are the first of these, and all single."""
-    n_added = len(setup.problem.layout.order) - q.weights.shape[1]
-    point = q.point._replace(roots=(np.ones((len(setup.problem.layout.order), 1, 1)),))
-    weights = np.pad(q.tasks.backward @ q.weights, [(0, 0), (0, n_added)])
-    return sweep(setup, point, weights, [np.pad(q.tilted[0].leverage, (0, n_added))])
+def state_with_added_features(setup: Setup, earlier: State) -> State:
+    """Go on from the state of a problem that had only the first of these features.
+
+    Every group must be a single feature. The added features start with no effect.
+    """
+    n_features = len(setup.problem.layout.order)
+    n_added = n_features - earlier.sparse_mean.shape[1]
+    hyperparameters = earlier.hyperparameters._replace(group_roots=(np.ones((n_features, 1, 1)),))
+    sparse_mean = np.pad(earlier.unrotated_sparse_mean(), [(0, 0), (0, n_added)])
+    leverages = np.pad(earlier.leverages()[0], (0, n_added))
+    return sweep(setup, hyperparameters, sparse_mean, [leverages])
 
 
 class _Progress(NamedTuple):
-    last: Sweep
-    best: Sweep | None
-    step_length: float = 1.0
+    """This is what an ascent carries from one sweep to the next."""
+
+    current: State  # that from which the next step is taken
+    best: State | None  # None until a sweep has succeeded
+    step: float = 1.0
     has_failed: bool = False  # whether the latest sweep gave no finite ELBO
 
 
-def _next_sweep(setup: Setup, progress: _Progress) -> tuple[_Progress, float]:
-    last, best, length, _ = progress
-    shorter = max(length / 2, _MIN_STEP)
+def _try_to_advance(setup: Setup, state: State, step: float) -> State | None:
+    """Take a step and a sweep, or give None if the arithmetic fails."""
     try:
-        new = _advance(setup, last, length)
+        proposal = _advance(setup, state, step)
     except np.linalg.LinAlgError:
-        new = last._replace(objective=np.nan)
-    if not np.isfinite(new.objective):
-        return _Progress(last, best, shorter, has_failed=True), last.objective
-    has_risen = new.objective >= last.objective
-    if has_risen or new.cells is not None:
-        last = new
-    if best is None or last.objective >= best.objective:
-        best = last
-    length = min(_STEP_GROWTH * length, 1.0) if has_risen else shorter
-    return _Progress(last, best, length), last.objective
+        return None
+    return proposal if np.isfinite(proposal.objective) else None
 
 
-def ascend(setup: Setup, first: Sweep, stopping: Stopping) -> Outcome[Sweep]:
-    """Sweep until the ELBO stops changing, and give the sweep at which it was highest.
+def _iterate_once(setup: Setup, progress: _Progress) -> tuple[_Progress, float]:
+    """Try a step and a sweep, and adapt the step's length. Also return the objective."""
+    current = progress.current
+    shorter_step = max(progress.step / 2, _MIN_STEP)
+    longer_step = min(_STEP_GROWTH * progress.step, 1.0)
+    proposal = _try_to_advance(setup, current, progress.step)
+    if proposal is None:
+        return progress._replace(step=shorter_step, has_failed=True), current.objective
 
-    A step that lowers the ELBO is not kept, and the next is half as long. A sweep with no step at
-    all cannot lower it, unless the observations are pseudo-observations. There the ascent goes on
-    from the lower point.
+    has_risen = proposal.objective >= current.objective
+    has_working_response = proposal.observation_sums is not None
+    if has_risen or has_working_response:
+        current = proposal
+    best = progress.best
+    if best is None or current.objective >= best.objective:
+        best = current
+    return _Progress(current, best, longer_step if has_risen else shorter_step), current.objective
+
+
+def ascend(setup: Setup, start: State, stopping: Stopping) -> Outcome[State]:
+    """Sweep until the ELBO stops changing, and give the state at which it was highest.
+
+    A step that lowers the ELBO is rejected, and the next is half as long. That must end in a rise,
+    because a sweep with no step at all cannot lower the ELBO. With a working response it can, so
+    there the ascent goes on from the lower state.
     """
-    step = functools.partial(_next_sweep, setup)
-    progress, history, reason = stopping.iterate(step, _Progress(first, best=None))
+    iterate_once = functools.partial(_iterate_once, setup)
+    progress, history, reason = stopping.iterate(iterate_once, _Progress(start, best=None))
     if progress.has_failed and reason == Reason.CONVERGED:
         reason = Reason.STALLED
-    return Outcome(progress.best or first, history, reason)
+    best = start if progress.best is None else progress.best
+    return Outcome(best, history, reason)

@@ -1,8 +1,14 @@
-"""The updates of q(V) and q(Ω_i), and what those factors cost in the ELBO.
+"""This module has the updates of q(V) and q(Ω_i), and what those factors cost in the ELBO.
 
-Of q(V) = MN(M_V, C, S_V), take S_V = τ(x/P)·I and M_V = √(τ(1 + x))·U. Then S = τ(C + UUᵀ), and
-each of the n columns of Z costs K·ln(1 + x)/2.
+The factor q(V) = MN(M_V, C, S_V) is described by the loadings U and one number, the *spread* x:
+
+    M_V = √(τ(1 + x))·U        S_V = τ(x/P)·I
+
+Then the tasks' prior covariance is S = τ(C + UUᵀ), and each of the n columns of Z lowers the ELBO
+by K·ln(1 + x)/2. In the arguments, ``shape`` is C and ``n_columns`` is n.
 """
+
+from typing import NamedTuple
 
 import numpy as np
 from scipy.special import multigammaln
@@ -15,85 +21,140 @@ from ...posterior.factors import GroupCovariances, QGroupCovariance
 from ..paper.expectations import expected_log_wishart_prior, group_covariance_entropy
 from ..paper.state import wishart_parameters
 
+# The inverse Wishart's hyperparameters take only this many Newton steps, as each sweep takes more.
+_MAX_WISHART_STEPS = 2
+
+
+class Scatter(NamedTuple):
+    """This is the expected sum of the outer products of some vectors, and their number."""
+
+    matrix: np.ndarray
+    n_vectors: float
+
+
+def _squared_norm(loadings: np.ndarray, shape: np.ndarray) -> float:
+    """Give tr(UᵀC⁻¹U)."""
+    return float((loadings * np.linalg.solve(shape, loadings)).sum())
+
 
 def loadings_spread(loadings: np.ndarray, shape: np.ndarray, n_columns: int) -> float:
-    """The best x, the root of (g + 1)x² + (n + g + 1 − P)x − P with g = tr(UᵀC⁻¹U)/K."""
+    """Give the spread x that maximises the ELBO.
+
+    It is the positive root of ax² + bx − P, where a = 1 + tr(UᵀC⁻¹U)/K and b = n + a − P.
+    """
     n_tasks, rank = loadings.shape
-    a = 1 + (loadings * np.linalg.solve(shape, loadings)).sum() / max(rank, 1)
+    a = 1 + _squared_norm(loadings, shape) / max(rank, 1)
     b = n_columns + a - n_tasks
     return float((np.sqrt(b**2 + 4 * a * n_tasks) - b) / (2 * a))
 
 
 def loadings_cost(loadings: np.ndarray, shape: np.ndarray, n_columns: int) -> float:
-    """KL(q(V) ‖ p(V)), and the cost of the columns of Z."""
-    (n_tasks, rank), x = loadings.shape, loadings_spread(loadings, shape, n_columns)
-    of_mean = (1 + x) * (loadings * np.linalg.solve(shape, loadings)).sum()
-    of_spread = x - n_tasks * (1 + np.log(x / n_tasks)) + n_columns * np.log1p(x)
-    return float(of_mean + rank * of_spread) / 2
+    """Give KL(q(V) ‖ p(V)), plus the amount by which the columns of Z lower the ELBO."""
+    n_tasks, rank = loadings.shape
+    x = loadings_spread(loadings, shape, n_columns)
+    from_mean = (1 + x) * _squared_norm(loadings, shape)
+    from_spread = x - n_tasks * (1 + np.log(x / n_tasks)) + n_columns * np.log1p(x)
+    return float(from_mean + rank * from_spread) / 2
 
 
-def update_loadings(
-    scatter: np.ndarray, count: float, shape: np.ndarray, rank: int, x: float
-) -> np.ndarray:
-    """U, from the ``scatter`` over τ of ``count`` columns of W.
+def update_loadings(scatter: Scatter, shape: np.ndarray, rank: int, spread: float) -> np.ndarray:
+    """Give the best U, P×K, from the scatter of m columns of W, divided by τ.
 
-    It lies along the K leading eigenvectors of that scatter against C. With the eigenvalue s, that
-    of C + UUᵀ is the e ≥ 1 that minimises count·ln e + s/e + (1 + x)e.
+    U lies along the K leading eigenvectors of the scatter, relative to C. Where the scatter has the
+    eigenvalue s, that of C + UUᵀ is the e ≥ 1 that minimises m·ln e + s/e + (1 + x)e.
     """
     root = np.linalg.cholesky(shape)
-    values, vectors = np.linalg.eigh(np.linalg.solve(root, np.linalg.solve(root, scatter).T))
-    values, vectors = values[::-1][:rank].clip(0), vectors[:, ::-1][:, :rank]
-    best = 2 * values / (count + np.sqrt(count**2 + 4 * (1 + x) * values))
-    loadings = root @ vectors * np.sqrt(np.maximum(best - 1, 0))
-    return np.pad(loadings, [(0, 0), (0, rank - len(values))])
+    whitened_scatter = np.linalg.solve(root, np.linalg.solve(root, scatter.matrix).T)
+    eigenvalues, eigenvectors = np.linalg.eigh(whitened_scatter)
+    s = eigenvalues[::-1][:rank].clip(0)
+    leading_vectors = eigenvectors[:, ::-1][:, :rank]
+
+    m = scatter.n_vectors
+    e = 2 * s / (m + np.sqrt(m**2 + 4 * (1 + spread) * s))
+    loadings = root @ leading_vectors * np.sqrt(np.maximum(e - 1, 0))
+    # If K exceeds P, the further columns are zero.
+    return np.pad(loadings, [(0, 0), (0, rank - len(s))])
 
 
 def residual_scatter(
-    scatter: np.ndarray, count: float, shape: np.ndarray, loadings: np.ndarray, x: float
-) -> np.ndarray:
-    """That of the same columns of W − VZ, and of V, which is what they say of C."""
-    gain = np.linalg.solve(shape + loadings @ loadings.T, loadings).T
-    left = np.eye(len(shape)) - loadings @ gain
-    inner = count * (np.eye(len(gain)) - gain @ loadings) + (1 + x) * np.eye(len(gain))
-    return left @ scatter @ left.T + loadings @ inner @ loadings.T
+    scatter: Scatter, shape: np.ndarray, loadings: np.ndarray, spread: float
+) -> Scatter:
+    """Turn the scatter of some columns of W into what they say of C.
 
-
-def update_group_covariances(
-    scatters: list[np.ndarray | None], n_rows: int, wishart: InverseWishart, point: np.ndarray
-) -> tuple[GroupCovariances, np.ndarray]:
-    """q(Ω_i) = InverseWishart(D_i + υ − 1 + n, λI + T_i), for the scatter T_i of the n = P + K rows
-    of W_i and Z_i. υ and λ first maximise the ELBO that those factors would give.
+    That is the scatter of the same columns of W − VZ, plus that of V.
     """
-    spectra = [np.linalg.eigvalsh(own).clip(0) for own in scatters if own is not None]
+    n_tasks, rank = loadings.shape
+    # This is the regression of Z on W, K×P.
+    gain = np.linalg.solve(shape + loadings @ loadings.T, loadings).T
+    to_residuals = np.eye(n_tasks) - loadings @ gain
+    latent_covariance = np.eye(rank) - gain @ loadings
+    along_loadings = scatter.n_vectors * latent_covariance + (1 + spread) * np.eye(rank)
+    from_means = to_residuals @ scatter.matrix @ to_residuals.T
+    return Scatter(from_means + loadings @ along_loadings @ loadings.T, scatter.n_vectors)
 
-    def objective(point: np.ndarray) -> float:
-        (upsilon, lambda_), total = wishart_parameters(wishart, point), 0.0
-        for values in spectra:
-            dof = (size := values.shape[1]) + upsilon - 1
-            of_each = multigammaln((dof + n_rows) / 2, size) - multigammaln(dof / 2, size)
-            total += len(values) * (of_each + dof * size * np.log(lambda_) / 2)
-            total -= (dof + n_rows) * np.log(lambda_ + values).sum() / 2
-        return total
 
-    point = maximize(objective, point, SearchSpace(wishart).bounds, most_steps=2)
-    upsilon, lambda_ = wishart_parameters(wishart, point)
+def _wishart_log_marginal(
+    eigenvalues: np.ndarray, n_rows: int, upsilon: float, lambda_: float
+) -> float:
+    """Give the terms of the ELBO that depend on υ and λ, for one batch with its best q(Ω_i).
 
-    def factor(scatter: np.ndarray) -> QGroupCovariance:
+    ``eigenvalues`` are those of the groups' scatters, (G, size).
+    """
+    n_groups, size = eigenvalues.shape
+    prior_dof = size + upsilon - 1
+    posterior_dof = prior_dof + n_rows
+    log_gamma_ratio = multigammaln(posterior_dof / 2, size) - multigammaln(prior_dof / 2, size)
+    from_prior_scale = prior_dof * size * np.log(lambda_) / 2
+    from_posterior_scales = posterior_dof * np.log(lambda_ + eigenvalues).sum() / 2
+    return float(n_groups * (log_gamma_ratio + from_prior_scale) - from_posterior_scales)
+
+
+def update_wishart_factors(
+    scatters: list[np.ndarray | None],
+    n_rows: int,
+    wishart: InverseWishart,
+    hyperparameters: np.ndarray,
+) -> tuple[GroupCovariances, np.ndarray]:
+    """Update the inverse Wishart's hyperparameters υ and λ, and then q(Ω_i). Return both.
+
+        q(Ω_i) = InverseWishart(D_i + υ − 1 + n, λI + T_i)
+
+    Here D_i is the group's size, and T_i is the scatter of the n = P + K rows of W_i and Z_i. υ and
+    λ climb the ELBO that those factors would give. ``scatters`` holds T_i for each batch, or None
+    for a batch that has no Ω_i.
+    """
+    spectra = [np.linalg.eigvalsh(scatter).clip(0) for scatter in scatters if scatter is not None]
+
+    def objective(trial: np.ndarray) -> float:
+        upsilon, lambda_ = wishart_parameters(wishart, trial)
+        return sum(_wishart_log_marginal(values, n_rows, upsilon, lambda_) for values in spectra)
+
+    bounds = SearchSpace(wishart).bounds
+    hyperparameters = maximize(objective, hyperparameters, bounds, most_steps=_MAX_WISHART_STEPS)
+    upsilon, lambda_ = wishart_parameters(wishart, hyperparameters)
+
+    def best_factor(scatter: np.ndarray) -> QGroupCovariance:
         size = scatter.shape[1]
-        root = cholesky(lambda_ * np.eye(size) + scatter)
-        return QGroupCovariance(np.array(size + upsilon - 1.0 + n_rows), root)
+        dof = np.array(size + upsilon - 1.0 + n_rows)
+        return QGroupCovariance(dof, cholesky(lambda_ * np.eye(size) + scatter))
 
-    return tuple(None if own is None else factor(own) for own in scatters), point
+    factors = tuple(None if scatter is None else best_factor(scatter) for scatter in scatters)
+    return factors, hyperparameters
 
 
 def group_covariances_cost(
-    factors: GroupCovariances, n_rows: int, wishart: InverseWishart, point: np.ndarray
+    factors: GroupCovariances, n_rows: int, wishart: InverseWishart, hyperparameters: np.ndarray
 ) -> float:
-    """Σ_i KL(q(Ω_i) ‖ p(Ω_i)) + n(⟨ln|Ω_i|⟩ + ln|⟨Ω_i⁻¹⟩|)/2."""
-    gaps = sum(
-        (q.mean_log_determinant() + np.linalg.slogdet(q.mean_inverse())[1]).sum()
-        for q in factors
-        if q is not None
-    )
-    of_prior = expected_log_wishart_prior(factors, *wishart_parameters(wishart, point))
-    return float(n_rows * gaps / 2 - group_covariance_entropy(factors) - of_prior)
+    """Give the amount by which the q(Ω_i) lower the ELBO, for n = P + K rows of W_i and Z_i.
+
+        Σ_i KL(q(Ω_i) ‖ p(Ω_i)) + n(⟨ln|Ω_i|⟩ + ln|⟨Ω_i⁻¹⟩|)/2
+
+    The second term corrects for the use of ⟨Ω_i⁻¹⟩⁻¹ in place of Ω_i in the prior of those rows.
+    """
+    log_determinant_gap = 0.0
+    for factor in factors:
+        if factor is not None:
+            log_determinant_of_mean = np.linalg.slogdet(factor.mean_inverse()).logabsdet
+            log_determinant_gap += (factor.mean_log_determinant() + log_determinant_of_mean).sum()
+    log_prior = expected_log_wishart_prior(factors, *wishart_parameters(wishart, hyperparameters))
+    return float(n_rows * log_determinant_gap / 2 - group_covariance_entropy(factors) - log_prior)

@@ -1,4 +1,11 @@
-"""The step between two sweeps: of the hyperparameters, q(V), q(Ω) and any pseudo-observations."""
+"""This module has the step between two sweeps, which updates everything but the weights.
+
+That is the hyperparameters, q(V), q(Ω_i), and any working response. Most go the proportion ``step``
+of the way to where the ELBO would be highest, if the likelihood messages stayed as they are.
+
+In the arguments, ``state`` is q after the last sweep, and ``current`` holds the hyperparameters as
+far as they have been updated since.
+"""
 
 import numpy as np
 
@@ -6,173 +13,342 @@ from ....models._arrays import cholesky, correlation_of, diagonal
 from ....models._constants import NOISE_FLOOR
 from ....models._search_space import SearchSpace
 from ...conditionals import background, graphical_lasso
+from ...conditionals.hyperparameter_search import SearchState
 from ...data.regression import noise_variances
+from ...numerics.grid import Grid
 from ...numerics.solver import TaskRotation
 from ..conjugate import correlated_noise_step
 from . import covariances, targets
-from .state import Point, Setup, Sweep, evidence_of
-from .sweep import noise_scatter
+from .covariances import Scatter
+from .elbo import rotated_noise_scatter
+from .state import Hyperparameters, Setup, State
+from .weights import relative_bayes_factors
+
+# This is added to a scatter's count, which would be zero if no feature had an effect.
+_MIN_EFFECTIVE_COUNT = 1e-3
+# In a step that rescales the Ω_i, this is added to the information, which few groups can make tiny.
+_MIN_SCALE_INFORMATION = 0.5
+# No such step changes the logarithm of their scale by more than this.
+_MAX_LOG_SCALE_STEP = 1
 
 
-def next_point(setup: Setup, q: Sweep, step: float) -> Point:
-    """Each hyperparameter goes this share of the way to where the ELBO would be highest, were
-    the cavities to stay.
+def update_hyperparameters(setup: Setup, state: State, step: float) -> Hyperparameters:
+    """Update all the hyperparameters in turn, after the sweep that gave ``state``."""
+    current = state.hyperparameters
+    current = update_background(setup, current, state.tasks, state.mean_squared_residuals(), step)
+    current = _update_task_covariances(setup, state, current, step)
+    group_scatters = [moments.group_scatter for moments in state.moments]
+    current = update_group_covariances(setup, current, group_scatters)
+    current = _rescale_group_covariances(setup, state, current, step)
+    current = _update_response(setup, state, current, step)
+    bayes_factors = relative_bayes_factors(state.posteriors)
+    search = update_variance_prior(setup, current.search, bayes_factors, state.grid, step)
+    return current._replace(search=search)
+
+
+def update_variance_prior(
+    setup: Setup, search: SearchState, bayes_factors: np.ndarray, grid: Grid, step: float
+) -> SearchState:
+    """Take one step of the search for the hyperparameters of the prior of v.
+
+    The search shrinks its trust radius whenever it turns back. The ascent shortens its steps by
+    itself, so the search is made to forget its last move.
     """
-    point = update_background(setup, q.point, q.tasks, q.residuals**2 + q.variances, step)
-    point = _update_task_covariances(setup, q, point, step)
-    point = update_group_covariances(setup, point, [own.group_scatter for own in q.moments])
-    point = _rescale_group_covariances(setup, q, point, step)
-    point = _update_observations(setup, q, point, step)
-    search = point.search._replace(last_move=0 * point.search.last_move)
-    return point._replace(
-        search=setup.hyperparameter_search.update(search, evidence_of(q.tilted), q.grid, step)
-    )
+    search = search._replace(last_move=np.zeros_like(search.last_move))
+    return setup.search.update(search, bayes_factors, grid, step)
 
 
 def update_background(
-    setup: Setup, point: Point, tasks: TaskRotation, squares: np.ndarray, step: float
-) -> Point:
+    setup: Setup,
+    current: Hyperparameters,
+    tasks: TaskRotation,
+    squared_residuals: np.ndarray,
+    step: float,
+) -> Hyperparameters:
+    """Update v₀ if it is learnt, from the expected squares of the residuals, P×r."""
     hierarchy = setup.hierarchy
-    if hierarchy.background_variance is not None or not hierarchy.has_background:
-        return point
-    best = background.best_variance(setup.axes, np.asarray(tasks.variances), squares)
-    return point._replace(background=point.background + step * (best - point.background))
+    if not hierarchy.has_background or hierarchy.background_variance is not None:
+        return current
+    old = current.background_variance
+    task_variances = np.asarray(tasks.variances)
+    best = background.best_variance(setup.eigenbasis, task_variances, squared_residuals)
+    return current._replace(background_variance=old + step * (best - old))
 
 
-def _scatter(
-    q: Sweep, sums: np.ndarray, counts: np.ndarray, variances: np.ndarray, step: float
-) -> tuple[np.ndarray, float]:
-    """The expected scatter of n vectors, and n, for a covariance that is diag(variances) when
-    rotated, and of which the ELBO has the slope that ``sums`` from ``counts`` vectors would.
+# --- The covariances between the tasks, Ψ and Σ ---
 
-    EM would take n to be all the rows or features. The most that inform any one rotated task is
-    far fewer, and so moves faster.
+
+def _equivalent_scatter(
+    tasks: TaskRotation,
+    rotated_scatter: np.ndarray,
+    effective_counts: np.ndarray,
+    variances: np.ndarray,
+    step: float,
+) -> Scatter:
+    """Give a scatter of the original tasks, with one count for all, to update a covariance from.
+
+    The covariance is diag(variances) when rotated. The ELBO's derivative in it is that of
+    ``rotated_scatter``, which has a different effective count for each rotated task. Vectors that
+    agree with the present covariance do not change that derivative, so they make up each count.
+
+    EM would make them up to the number of all rows or features. The largest effective count is far
+    smaller, and so the covariance moves faster. Dividing the count by ``step`` slows it again.
     """
-    n = (counts.max() + 1e-3) / step
-    rotated = sums + np.diag((n - counts) * variances)
-    return np.asarray(q.tasks.backward @ rotated @ q.tasks.backward.T), float(n)
+    count = float((effective_counts.max() + _MIN_EFFECTIVE_COUNT) / step)
+    completed = rotated_scatter + np.diag((count - effective_counts) * variances)
+    return Scatter(np.asarray(tasks.backward @ completed @ tasks.backward.T), count)
+
+
+def _weights_scatter(
+    setup: Setup, state: State, current: Hyperparameters, precisions: np.ndarray, step: float
+) -> Scatter:
+    """Give the scatter over τ of the columns of W and B, which is what they say of Σ.
+
+    The proportion 1 − λ of each residual belongs to the background, and so informs Σ.
+    """
+    task_variances = np.asarray(state.tasks.variances)
+    sparse_scatter = sum(moments.task_scatter for moments in state.moments)
+    sparse_counts = sum(moments.effective_counts for moments in state.moments)
+
+    scores = precisions * state.residuals
+    direction_variances = current.background_variance * setup.eigenbasis.spectrum
+    from_means = scores * direction_variances @ scores.T
+    from_variances = np.diag(precisions**2 * state.fit_variances @ direction_variances)
+    background_scatter = np.outer(task_variances, task_variances) * (from_means + from_variances)
+    background_counts = (1 - precisions).sum(1)
+
+    scatter = _equivalent_scatter(
+        state.tasks,
+        rotated_scatter=sparse_scatter + background_scatter,
+        effective_counts=sparse_counts + background_counts,
+        variances=task_variances,
+        step=step,
+    )
+    return scatter._replace(matrix=scatter.matrix / setup.tau)
+
+
+def _gaussian_noise_scatter(
+    setup: Setup, state: State, precisions: np.ndarray, step: float
+) -> Scatter:
+    """Give the scatter of the noise, if all targets are observed Gaussians.
+
+    The proportion λ of each residual belongs to the noise, and so informs Ψ.
+    """
+    degrees_of_freedom = setup.data.total - (1 - precisions).sum(1)
+    return _equivalent_scatter(
+        state.tasks,
+        rotated_scatter=rotated_noise_scatter(setup, state, precisions),
+        effective_counts=np.asarray(degrees_of_freedom),
+        variances=np.ones(len(precisions)),
+        step=step,
+    )
+
+
+def _correlated_noise(
+    setup: Setup, old_noise: np.ndarray, errors: Scatter, weights: Scatter | None
+) -> np.ndarray:
+    """Give the new block of Ψ for the tasks whose noise is correlated.
+
+    ``errors`` is the scatter of those tasks' noise. If Σ follows the noise correlations, then the
+    weights inform them too, and ``weights`` is their scatter over all tasks.
+    """
+    tasks = setup.correlated_tasks
+    block = np.ix_(tasks, tasks)
+    if weights is None:
+        weights = Scatter(np.zeros_like(old_noise), n_vectors=0.0)
+    variances, correlation = correlated_noise_step(
+        variances=np.diag(old_noise)[tasks],
+        correlation=correlation_of(old_noise[block]),
+        errors=errors.matrix,
+        total=errors.n_vectors,
+        scatter=weights.matrix[block],
+        n_columns=weights.n_vectors,
+        floor=NOISE_FLOOR * setup.data.target_variance[tasks],
+    )
+    return np.asarray(correlation * np.sqrt(np.outer(variances, variances)))
 
 
 def _update_noise(
-    setup: Setup,
-    q: Sweep,
-    precisions: np.ndarray,
-    of_weights: np.ndarray,
-    count: float,
-    step: float,
+    setup: Setup, state: State, precisions: np.ndarray, weights: Scatter | None, step: float
 ) -> np.ndarray:
-    """Ψ. ``of_weights`` is the scatter of ``count`` vectors that have its correlations."""
-    data, structure, old, joint = setup.data, setup.hierarchy.noise, q.point.noise, setup.joint
-    if q.cells is None:
-        left, ones = data.total - (1 - precisions).sum(1), np.ones(len(old))
-        errors, n = _scatter(q, noise_scatter(setup, q, precisions), np.asarray(left), ones, step)
-        noise = np.diag(noise_variances(data, np.diag(errors), n * ones, structure))
+    """Give the new Ψ. ``weights`` is the scatter of any weights that share its correlations."""
+    structure = setup.hierarchy.noise
+    old_noise = state.hyperparameters.noise
+    sums = state.observation_sums
+    if sums is None:
+        errors = _gaussian_noise_scatter(setup, state, precisions, step)
+        counts = np.full(len(old_noise), errors.n_vectors)
+        variances = noise_variances(setup.data, np.diag(errors.matrix), counts, structure)
     else:
-        wanted = targets.update_noise(np.diag(old), q.cells, data, structure)
-        noise = np.diag(np.diag(old) + step * (wanted - np.diag(old)))
-    if len(joint):
-        if q.cells is not None:
-            errors, n = targets.noise_scatter(old, q.cells, joint, step)
-        block, floor = np.ix_(joint, joint), NOISE_FLOOR * data.target_variance[joint]
-        variances, correlation = correlated_noise_step(
-            np.diag(old)[joint],
-            correlation_of(old[block]),
-            errors,
-            n,
-            of_weights[block],
-            count,
-            floor,
-        )
-        noise[block] = correlation * np.sqrt(np.outer(variances, variances))
+        old_variances = np.diag(old_noise)
+        best_variances = targets.best_noise_variances(old_variances, sums, setup.data, structure)
+        variances = old_variances + step * (best_variances - old_variances)
+    noise = np.diag(variances)
+
+    correlated = setup.correlated_tasks
+    if len(correlated):
+        if sums is not None:
+            errors = targets.noise_scatter(old_noise, sums, correlated, step)
+        noise[np.ix_(correlated, correlated)] = _correlated_noise(setup, old_noise, errors, weights)
     return noise
 
 
-def _update_task_covariances(setup: Setup, q: Sweep, point: Point, step: float) -> Point:
-    """Ψ and then Σ. Of each cell, a part λ informs Ψ, and the rest the background's Σ."""
-    hierarchy, e = setup.hierarchy, np.asarray(q.tasks.variances)
-    precisions = setup.axes.precisions(setup.background_variances(point, q.tasks))
-    scores, gains = precisions * q.residuals, point.background * setup.axes.spectrum
-    dense = scores * gains @ scores.T + np.diag(precisions**2 * q.variances @ gains)
-    sums = sum(own.task_scatter for own in q.moments) + np.outer(e, e) * dense
-    counts = sum(own.counts for own in q.moments) + (1 - precisions).sum(1)
-    scatter, count = _scatter(q, sums, counts, e, step)
-    scatter, shape, loadings = scatter / setup.tau, point.shape, point.loadings
-    x = covariances.loadings_spread(loadings, shape, setup.n_columns)
+def _update_task_covariances(
+    setup: Setup, state: State, current: Hyperparameters, step: float
+) -> Hyperparameters:
+    """Update Ψ, and then Σ."""
+    hierarchy = setup.hierarchy
+    precisions = setup.precisions(current, state.tasks)
+    scatter = _weights_scatter(setup, state, current, precisions, step)
+    noise = current.noise
+    shape = current.residual_shape
+    loadings = current.loadings
+    spread = covariances.loadings_spread(loadings, shape, setup.n_latent_columns)
 
-    if hierarchy.learns_noise:
-        of_weights = covariances.residual_scatter(scatter, count, shape, loadings, x)
-        follows = hierarchy.follows_noise
-        noise = _update_noise(setup, q, precisions, follows * of_weights, follows * count, step)
-        shape = np.asarray(correlation_of(noise)) if follows else shape
-        point = point._replace(noise=noise)
+    if hierarchy.learns_noise and hierarchy.follows_noise:
+        residual_scatter = covariances.residual_scatter(scatter, shape, loadings, spread)
+        noise = _update_noise(setup, state, precisions, weights=residual_scatter, step=step)
+        shape = np.asarray(correlation_of(noise))
+    elif hierarchy.learns_noise:
+        noise = _update_noise(setup, state, precisions, weights=None, step=step)
+
     if hierarchy.task_penalty:
-        shape = graphical_lasso.update_covariance(
-            shape, scatter / count, count, point.lasso_strength * hierarchy.task_penalty
-        )
+        penalty = current.lasso_strength * hierarchy.task_penalty
+        mean_scatter = scatter.matrix / scatter.n_vectors
+        shape = graphical_lasso.update_covariance(shape, mean_scatter, scatter.n_vectors, penalty)
     elif hierarchy.rank:
-        loadings = covariances.update_loadings(scatter, count, shape, hierarchy.rank, x)
-    return point._replace(shape=shape, loadings=loadings)
+        loadings = covariances.update_loadings(scatter, shape, hierarchy.rank, spread)
+    return current._replace(noise=noise, residual_shape=shape, loadings=loadings)
 
 
-def update_group_covariances(setup: Setup, point: Point, scatters: list[np.ndarray]) -> Point:
-    """From the scatter of each W_i. That of Z_i is what its prior expects."""
-    hierarchy, (n_tasks, rank) = setup.hierarchy, point.loadings.shape
-    old = [np.asarray(root @ root.mT) for root in point.roots]
-    if penalty := hierarchy.group_penalty:
-        new = (
-            graphical_lasso.update_correlations(
-                matrix, own / n_tasks, n_tasks, point.lasso_strength * penalty
-            )
-            for matrix, own in zip(old, scatters, strict=True)
-        )
-        return point._replace(roots=tuple(map(cholesky, new)))
-    if not hierarchy.sizes_with_covariance:
-        return point
-    with_latent = [
-        own + rank * matrix if own.shape[1] in hierarchy.sizes_with_covariance else None
-        for matrix, own in zip(old, scatters, strict=True)
-    ]
-    factors, wishart_point = covariances.update_group_covariances(
-        with_latent, n_tasks + rank, hierarchy.wishart, point.wishart_point
+# --- The covariances within the groups, Ω_i ---
+
+
+def _update_lasso_correlations(
+    setup: Setup, current: Hyperparameters, scatters: list[np.ndarray]
+) -> Hyperparameters:
+    """Update each Ω_i under a graphical lasso, where it is a correlation matrix."""
+    n_tasks = setup.problem.n_tasks
+    penalty = current.lasso_strength * setup.hierarchy.group_penalty
+    new_roots = []
+    for roots, scatter in zip(current.group_roots, scatters, strict=True):
+        old = np.asarray(roots @ roots.mT)
+        new = graphical_lasso.update_correlations(old, scatter / n_tasks, n_tasks, penalty)
+        new_roots.append(cholesky(new))
+    return current._replace(group_roots=tuple(new_roots))
+
+
+def _update_inverse_wisharts(
+    setup: Setup, current: Hyperparameters, scatters: list[np.ndarray]
+) -> Hyperparameters:
+    """Update each q(Ω_i) under an inverse Wishart prior, and that prior's hyperparameters."""
+    hierarchy = setup.hierarchy
+    n_tasks, rank = current.loadings.shape
+    total_scatters: list[np.ndarray | None] = []
+    for roots, scatter in zip(current.group_roots, scatters, strict=True):
+        group_size = scatter.shape[1]
+        if group_size in hierarchy.sizes_with_covariance:
+            # The scatter of the K rows of Z_i is what their prior expects.
+            total_scatters.append(scatter + rank * np.asarray(roots @ roots.mT))
+        else:
+            total_scatters.append(None)
+
+    factors, wishart_hyperparameters = covariances.update_wishart_factors(
+        total_scatters, n_tasks + rank, hierarchy.wishart, current.wishart_hyperparameters
     )
-    pairs = zip(factors, point.roots, strict=True)
-    roots = tuple(root if own is None else own.root / np.sqrt(own.dof) for own, root in pairs)
-    return point._replace(roots=roots, group_covariances=factors, wishart_point=wishart_point)
+    new_roots = [
+        roots if factor is None else factor.root / np.sqrt(factor.dof)
+        for factor, roots in zip(factors, current.group_roots, strict=True)
+    ]
+    return current._replace(
+        group_roots=tuple(new_roots),
+        group_covariances=factors,
+        wishart_hyperparameters=wishart_hyperparameters,
+    )
 
 
-def _rescale_group_covariances(setup: Setup, q: Sweep, point: Point, step: float) -> Point:
-    """λ and every q(Ω_i) together, by Fisher's scoring. Beside groups that have no Ω_i, that
-    sets how much larger the others' weights are, which the last update moves only slowly.
+def update_group_covariances(
+    setup: Setup, current: Hyperparameters, scatters: list[np.ndarray]
+) -> Hyperparameters:
+    """Update any Ω_i that is learnt, from the scatter of W_i, (G, size, size) for each batch."""
+    if setup.hierarchy.group_penalty:
+        return _update_lasso_correlations(setup, current, scatters)
+    if setup.hierarchy.sizes_with_covariance:
+        return _update_inverse_wisharts(setup, current, scatters)
+    return current
+
+
+def _log_scale_step(state: State, current: Hyperparameters) -> float:
+    """Give the step of Fisher's scoring for the logarithm of a factor that multiplies every Ω_i.
+
+    Group i has the score (tr Ω_i⁻¹T_i − P·size)/2, where T_i is the scatter of W_i.
     """
-    space, factors = SearchSpace(setup.hierarchy.wishart), point.group_covariances
-    if "lambda_" not in space.ranges or all(factors) or not any(factors):
-        return point
-    excesses = [
-        diagonal(np.linalg.solve(root @ root.mT, own.group_scatter)) - len(point.noise)
-        for factor, root, own in zip(factors, q.point.roots, q.moments, strict=True)
-        if factor
-    ]
-    scores = np.concatenate([own.sum(1) / 2 for own in excesses])
-    shift = step * np.clip(scores.sum() / (scores @ scores + 0.5), -1, 1)
-    ratio, pairs = np.exp(shift / 2), zip(factors, point.roots, strict=True)
-    return point._replace(
-        roots=tuple(root * ratio if own else root for own, root in pairs),
-        group_covariances=tuple(own and own._replace(root=own.root * ratio) for own in factors),
-        wishart_point=point.wishart_point + shift * (np.array([*space.ranges]) == "lambda_"),
+    n_tasks = len(current.noise)
+    batch_scores = []
+    for factor, roots, moments in zip(
+        current.group_covariances, state.hyperparameters.group_roots, state.moments, strict=True
+    ):
+        if factor is not None:
+            relative_scatter = np.linalg.solve(roots @ roots.mT, moments.group_scatter)
+            batch_scores.append((diagonal(relative_scatter) - n_tasks).sum(1) / 2)
+    scores = np.concatenate(batch_scores)
+    information = scores @ scores + _MIN_SCALE_INFORMATION
+    return float(np.clip(scores.sum() / information, -_MAX_LOG_SCALE_STEP, _MAX_LOG_SCALE_STEP))
+
+
+def _rescale_group_covariances(
+    setup: Setup, state: State, current: Hyperparameters, step: float
+) -> Hyperparameters:
+    """Multiply the inverse Wishart's scale and every q(Ω_i) by one factor.
+
+    If only some groups have an Ω_i, that factor sets how much larger their weights are than the
+    others'. The plain update of q(Ω_i) moves it only slowly.
+    """
+    learnt_names = list(SearchSpace(setup.hierarchy.wishart).ranges)
+    has_factor = [factor is not None for factor in current.group_covariances]
+    if "lambda_" not in learnt_names or all(has_factor) or not any(has_factor):
+        return current
+
+    log_scale = step * _log_scale_step(state, current)
+    root_scale = np.exp(log_scale / 2)
+    new_roots = list(current.group_roots)
+    new_factors = list(current.group_covariances)
+    for index, factor in enumerate(current.group_covariances):
+        if factor is not None:
+            new_roots[index] = new_roots[index] * root_scale
+            new_factors[index] = factor._replace(root=factor.root * root_scale)
+    wishart_hyperparameters = current.wishart_hyperparameters.copy()
+    wishart_hyperparameters[learnt_names.index("lambda_")] += log_scale
+    return current._replace(
+        group_roots=tuple(new_roots),
+        group_covariances=tuple(new_factors),
+        wishart_hyperparameters=wishart_hyperparameters,
     )
 
 
-def _update_observations(setup: Setup, q: Sweep, point: Point, step: float) -> Point:
-    """The pseudo-observations, whose noise follows Ψ's step, and the likelihoods' parameters."""
-    if q.cells is None:
-        return point._replace(site_noise=point.noise)
-    fits, parameters = setup.fits(q), point.parameters
-    response, site_noise = targets.update_pseudo_observations(
-        point.response, np.linalg.inv(point.site_noise), fits, q.cells, step
+# --- The response ---
+
+
+def _update_response(
+    setup: Setup, state: State, current: Hyperparameters, step: float
+) -> Hyperparameters:
+    """Update any working response, and the likelihoods' parameters. Ψ must have been updated."""
+    sums = state.observation_sums
+    if sums is None:
+        return current._replace(response_noise=current.noise)
+
+    response, response_noise = targets.update_working_response(
+        current.response, current.response_noise, setup.fits(state), sums, step
     )
+    # The sums were taken under the old Ψ, so the response's noise is made to follow Ψ's step.
+    old_root = np.linalg.cholesky(state.hyperparameters.noise)
+    noise_change = np.linalg.cholesky(current.noise) @ np.linalg.inv(old_root)
+    response_noise = noise_change @ response_noise @ noise_change.T
+
+    parameters = current.likelihood_parameters
     if len(parameters):
         likelihoods = setup.hierarchy.likelihoods
-        parameters = np.asarray(likelihoods.parameter_step(parameters, q.cells.scores, step))
-    change = np.linalg.cholesky(point.noise) @ np.linalg.inv(np.linalg.cholesky(q.point.noise))
-    site_noise = change @ site_noise @ change.T
-    return point._replace(response=response, site_noise=site_noise, parameters=parameters)
+        parameters = np.asarray(likelihoods.parameter_step(parameters, sums.parameter_scores, step))
+    return current._replace(
+        response=response, response_noise=response_noise, likelihood_parameters=parameters
+    )

@@ -1,10 +1,11 @@
-"""What the ascent carries between sweeps."""
+"""This module defines what is fixed during a fit, the hyperparameters, and q after a sweep."""
 
 from typing import NamedTuple
 
 import numpy as np
 
 from ....models._arrays import Blocks
+from ....models._layout import Layout
 from ...conditionals import background
 from ...conditionals.hyperparameter_search import HyperparameterSearch, SearchState
 from ...data.batches import open_batches
@@ -16,106 +17,171 @@ from ...numerics.solver import TaskRotation, rotate_tasks
 from ...posterior.factors import GroupCovariances
 from ...posterior.fit import InitialValues
 from ...posterior.groups import Cavities
-from . import targets
-from .weights import Bucket, Moments, Tilted
+from .moments import Moments
+from .targets import ObservationSums
+from .weights import ConditionalPosterior, GroupBatch
 
-_COARSEST, _FINEST = 0.4, 0.1
-"""The grid's spacing in ln v lies between these, and resolves what a group's weights say of v."""
+# The grid must resolve what a group's weights say of ln v, which is sharper the more weights the
+# group has. So the grid's spacing in ln v is this over the root of their number...
+_SPACING_FOR_ONE_WEIGHT = 2
+# ...but it stays between these limits.
+_MIN_GRID_SPACING = 0.1
+_MAX_GRID_SPACING = 0.4
+# The grid still reaches low enough if the noise proves this many times smaller than at the start.
+_NOISE_MARGIN = 10
 
 
-class Point(NamedTuple):
-    """All that a sweep holds fixed."""
+class Hyperparameters(NamedTuple):
+    """This holds all that is fixed during a sweep, including q(V), q(Ω_i) and the response."""
 
-    search: SearchState
+    search: SearchState  # for the hyperparameters of the prior of v
     noise: np.ndarray  # Ψ
-    shape: np.ndarray  # C, or all of Σ if it has no V; S = τ(shape + UUᵀ)
+    residual_shape: np.ndarray  # C, which is all of Σ if there are no loadings
     loadings: np.ndarray  # U
-    background: float  # v₀
-    roots: Blocks  # of ⟨Ω_i⁻¹⟩⁻¹
-    group_covariances: GroupCovariances
-    wishart_point: np.ndarray
-    parameters: np.ndarray  # the likelihoods' own
-    response: Response  # of Y, or of its pseudo-observations
-    site_noise: np.ndarray  # their covariance
+    background_variance: float  # v₀
+    group_roots: Blocks  # the Cholesky factors of ⟨Ω_i⁻¹⟩⁻¹, for each batch
+    group_covariances: GroupCovariances  # q(Ω_i) for each batch; None without an inverse Wishart
+    wishart_hyperparameters: np.ndarray  # on their unconstrained scales
+    likelihood_parameters: np.ndarray
+    response: Response  # of Y, or of the working response that stands in for it
+    response_noise: np.ndarray  # the noise covariance of that response, which for Y itself is Ψ
     lasso_strength: float = 1.0  # the proportion of a graphical lasso's penalty that is in force
 
+    def background_variances(self, tasks: TaskRotation) -> np.ndarray:
+        """Give v₀e, the variance of the background of each rotated task, (P,)."""
+        return np.asarray(self.background_variance * tasks.variances)
 
-class Sweep(NamedTuple):
-    """q after a sweep. Tuples are by bucket, and P×D and P×r arrays are rotated."""
 
-    point: Point
+class State(NamedTuple):
+    """This is q after a sweep. Each tuple has an item for each batch of groups."""
+
+    hyperparameters: Hyperparameters
     tasks: TaskRotation
     precisions: np.ndarray  # λ
     grid: Grid
-    cavities: tuple[Cavities, ...]
-    tilted: tuple[Tilted, ...]
+    messages: tuple[Cavities, ...]
+    posteriors: tuple[ConditionalPosterior, ...]
     moments: tuple[Moments, ...]
-    weights: np.ndarray  # the mean of the sparse part
+    sparse_mean: np.ndarray  # ⟨W⟩ of the rotated tasks, P×D
     residuals: np.ndarray  # R
-    variances: np.ndarray  # V, of the sparse part's fit
+    fit_variances: np.ndarray  # of the sparse part's rotated fitted values, P×r
     intercepts: Intercepts
-    cells: targets.CellSums | None = None
+    observation_sums: ObservationSums | None = None  # None if all targets are observed Gaussians
     elbo: float = -np.inf
-    objective: float = -np.inf  # with the penalties of the hyperparameters
+    objective: float = -np.inf  # the ELBO plus the log priors of the hyperparameters
+
+    def unrotated_sparse_mean(self) -> np.ndarray:
+        """Give ⟨W⟩ of the original tasks, P×D."""
+        return np.asarray(self.tasks.backward @ self.sparse_mean)
+
+    def leverages(self) -> list[np.ndarray]:
+        """List the leverages of the groups of each batch."""
+        return [posterior.leverage for posterior in self.posteriors]
+
+    def variance_probabilities(self) -> np.ndarray:
+        """Give q(v_i), the probabilities of zero and of each grid point, (1 + points, groups)."""
+        return np.hstack([posterior.probabilities for posterior in self.posteriors])
+
+    def mean_squared_residuals(self) -> np.ndarray:
+        """Give the expected square of each residual that the sparse part leaves, P×r."""
+        return self.residuals**2 + self.fit_variances
 
 
-def evidence_of(tilted: list[Tilted] | tuple[Tilted, ...]) -> np.ndarray:
-    logs = np.hstack([own.log_evidence for own in tilted])
-    return np.exp(logs - logs.max(0))
+def _group_batches(layout: Layout, rotated_features: np.ndarray) -> list[GroupBatch]:
+    """Cut X̃ᵀ, D×r, into the batches of groups of one size."""
+    n_directions = rotated_features.shape[1]
+    batches = []
+    first_group = 0
+    for (n_groups, size), columns in zip(layout.shapes, layout.column_slices, strict=True):
+        features = rotated_features[columns].reshape(n_groups, size, n_directions)
+        groups = slice(first_group, first_group + n_groups)
+        batches.append(GroupBatch(features, groups, columns))
+        first_group += n_groups
+    return batches
+
+
+def _count_grid_points(problem: Problem, signal_to_noise: float) -> int:
+    """Give the number of points that cover the range of ln v at a fine enough spacing."""
+    max_weights_per_group = problem.n_tasks * problem.layout.sizes.max()
+    spacing = _SPACING_FOR_ONE_WEIGHT / np.sqrt(max_weights_per_group)
+    spacing = np.clip(spacing, _MIN_GRID_SPACING, _MAX_GRID_SPACING)
+    # A grid of two points has only the ends, whose distance does not depend on the size of Σ.
+    ends = problem.log_variances(2, 1.0, 1 / signal_to_noise, None)
+    return int(np.ptp(ends) / spacing)
 
 
 class Setup:
-    """What no sweep changes."""
+    """This holds everything about a fit that no sweep changes."""
 
-    def __init__(self, problem: Problem, guess: InitialValues):
-        hierarchy, layout = problem.hierarchy, problem.layout
+    def __init__(self, problem: Problem, initial_values: InitialValues):
+        hierarchy = problem.hierarchy
         self.problem = problem
         self.hierarchy = hierarchy
         self.data = problem.data
-        self.guess = guess
-        self.hyperparameter_search = HyperparameterSearch(problem)
-        self.axes = (
-            background.Axes.of(problem.data.design, np.asarray(hierarchy.background_weights))
-            if problem.excluded is None
-            else background.Axes(*problem.excluded.axes)
-        )
-        self.batches = None if problem.is_complete else open_batches(problem, NUMPY)
-        ends = np.cumsum([0, *(count for count, _ in layout.shapes)]).tolist()
-        places = zip(layout.shapes, map(slice, ends, ends[1:]), layout.column_slices, strict=True)
-        self.buckets = [
-            Bucket(self.axes.features[j].reshape(*shape, len(self.axes.spectrum)), groups, j)
-            for shape, groups, j in places
-        ]
-        is_joint = hierarchy.likelihoods.is_conjugate & (hierarchy.noise == "correlated")
-        self.joint = np.flatnonzero(is_joint)  # the tasks whose noise is correlated
+        self.initial_values = initial_values
+        self.search = HyperparameterSearch(problem)
+
+        if problem.excluded is None:
+            background_weights = np.asarray(hierarchy.background_weights)
+            self.eigenbasis = background.Axes.of(problem.data.design, background_weights)
+        else:
+            self.eigenbasis = background.Axes(*problem.excluded.axes)
+        self.group_batches = _group_batches(problem.layout, self.eigenbasis.features)
+        # Only labels and missing targets need the rows themselves.
+        self.row_batches = None if problem.is_complete else open_batches(problem, NUMPY)
+
+        is_correlated = hierarchy.likelihoods.is_conjugate & (hierarchy.noise == "correlated")
+        self.correlated_tasks = np.flatnonzero(is_correlated)  # those whose noise is correlated
         self.tau = hierarchy.fixed_tau or 1.0
-        self.n_columns = (len(layout.order) + problem.n_excluded) * (1 + hierarchy.has_background)
-        self.gain = 10 * float(np.max(self.data.target_variance / np.diag(guess.noise)))
-        fixed = hierarchy.task_covariance
-        self.task_variance = self.tau if fixed is None else float(np.diag(fixed).mean())
-        spacing = np.clip(2 / np.sqrt(problem.n_tasks * layout.sizes.max()), _FINEST, _COARSEST)
-        self.n_points = int(np.ptp(problem.log_variances(2, 1.0, 1 / self.gain, None)) / spacing)
+        # Z has a column for each feature's sparse effect, and another for its background.
+        n_features = len(problem.layout.order) + problem.n_excluded
+        self.n_latent_columns = 2 * n_features if hierarchy.has_background else n_features
 
-    def background_variances(self, point: Point, tasks: TaskRotation) -> np.ndarray:
-        return np.asarray(point.background * tasks.variances)
+        # These three settle the grid of variances.
+        if hierarchy.task_covariance is None:
+            self.task_variance = self.tau
+        else:
+            self.task_variance = float(np.diag(hierarchy.task_covariance).mean())
+        variance_ratios = self.data.target_variance / np.diag(initial_values.noise)
+        self.signal_to_noise = _NOISE_MARGIN * float(np.max(variance_ratios))
+        self.n_grid_points = _count_grid_points(problem, self.signal_to_noise)
 
-    def mean(self, q: Sweep) -> np.ndarray:
-        """Of W, background included."""
-        dense = self.axes.mean(self.background_variances(q.point, q.tasks), q.residuals)
-        return np.asarray(q.tasks.backward @ (q.weights + dense))
+    def grid(self, search: SearchState) -> Grid:
+        """Lay out the grid of variances for the prior's present hyperparameters."""
+        return self.search.grid(
+            search, self.n_grid_points, self.task_variance, self.signal_to_noise
+        )
 
-    def fits(self, q: Sweep) -> Fits:
-        """Those of the mean, and of the background of any features outside the problem."""
+    def rotate_tasks(self, hyperparameters: Hyperparameters) -> TaskRotation:
+        """Find the rotation that whitens the response's noise, and makes S diagonal."""
+        loadings = hyperparameters.loadings
+        covariance = self.tau * (hyperparameters.residual_shape + loadings @ loadings.T)
+        return rotate_tasks(np.linalg.cholesky(hyperparameters.response_noise), covariance)
+
+    def precisions(self, hyperparameters: Hyperparameters, tasks: TaskRotation) -> np.ndarray:
+        """Give λ, P×r."""
+        return self.eigenbasis.precisions(hyperparameters.background_variances(tasks))
+
+    def residuals(
+        self, hyperparameters: Hyperparameters, tasks: TaskRotation, sparse_mean: np.ndarray
+    ) -> np.ndarray:
+        """Give R, P×r, for a mean of the sparse part whose tasks are not rotated."""
+        response = hyperparameters.response.of_features @ self.eigenbasis.of_response
+        return np.asarray(tasks.forward @ (response - sparse_mean @ self.eigenbasis.features))
+
+    def mean_weights(self, state: State) -> np.ndarray:
+        """Give ⟨W + B⟩ of the original tasks, P×D."""
+        background_variances = state.hyperparameters.background_variances(state.tasks)
+        background_mean = self.eigenbasis.mean(background_variances, state.residuals)
+        return np.asarray(state.tasks.backward @ (state.sparse_mean + background_mean))
+
+    def fits(self, state: State) -> Fits:
+        """Give the mean fitted values, which include the background of any excluded features."""
+        weights = self.mean_weights(state)
         if self.problem.excluded is None:
-            return self.data.fits(self.mean(q), q.intercepts.mean)
-        rotated = q.weights @ self.axes.features + (1 - q.precisions) * q.residuals
-        response = q.tasks.backward @ rotated @ self.axes.of_response.T
-        return self.data.fits(self.mean(q), q.intercepts.mean, response)
-
-    def rotation(self, point: Point) -> TaskRotation:
-        covariance = self.tau * (point.shape + point.loadings @ point.loadings.T)
-        return rotate_tasks(np.linalg.cholesky(point.site_noise), covariance)
-
-    def residuals(self, point: Point, tasks: TaskRotation, weights: np.ndarray) -> np.ndarray:
-        response = point.response.of_features @ self.axes.of_response
-        return np.asarray(tasks.forward @ (response - weights @ self.axes.features))
+            return self.data.fits(weights, state.intercepts.mean)
+        sparse_fits = state.sparse_mean @ self.eigenbasis.features
+        background_fits = (1 - state.precisions) * state.residuals
+        rotated_fits = sparse_fits + background_fits
+        response = state.tasks.backward @ rotated_fits @ self.eigenbasis.of_response.T
+        return self.data.fits(weights, state.intercepts.mean, response)

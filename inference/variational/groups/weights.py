@@ -1,6 +1,9 @@
-"""The factors q(γ_i, W_i) of one bucket of groups: their update, and expectations under them."""
+"""This module updates the factors q(γ_i, W_i) of one batch of groups.
 
-from collections.abc import Iterator
+Given all other factors, the best q(γ_i, W_i) is the group's *conditional posterior*: its prior
+times its likelihood message. That is a mixture of normals, with one for each variance on the grid.
+"""
+
 from typing import NamedTuple
 
 import numpy as np
@@ -9,205 +12,259 @@ from ...conditionals.bayes_factors import log_bayes_factors_on_grid
 from ...numerics.backend import column_slices
 from ...posterior.groups import Cavities
 
-_NO_MASS = 1e-14
+# In ranking the groups, each c is raised by this fraction of the largest, so that a direction
+# without information does not look like a clear effect.
+_RELATIVE_PRECISION_FLOOR = 1e-9
+# This keeps that ranking from dividing by zero if there is no information at all.
+_TINY = 1e-300
+
+# Groups can be updated at once if their leverages sum to less than this.
+_MAX_TOTAL_LEVERAGE = 1.0
+# The next attempt takes this many times as many groups as are expected to fit under that limit.
+_ATTEMPT_MARGIN = 1.2
+# In that estimate the total leverage counts as at least this, which limits an attempt's growth.
+_MIN_TOTAL_LEVERAGE = 0.1
 
 
-class Bucket(NamedTuple):
-    """The G groups of one size."""
+class GroupBatch(NamedTuple):
+    """This holds the rotated features of the G groups of one size."""
 
-    features: np.ndarray  # X̃, (G, size, r)
-    groups: slice  # among all, in solver order
-    columns: slice
+    features: np.ndarray  # X̃_iᵀ, (G, size, r)
+    groups: slice  # their places among all groups, in solver order
+    columns: slice  # those of their features among all features
+
+    @property
+    def n_groups(self) -> int:
+        return len(self.features)
+
+    @property
+    def group_size(self) -> int:
+        return self.features.shape[1]
 
     def by_group(self, weights: np.ndarray) -> np.ndarray:
-        """Its columns of P×D, as (G, P, size)."""
-        own = weights[:, self.columns].reshape(len(weights), *self.features.shape[:2])
-        return own.swapaxes(0, 1)
+        """Take this batch's columns of a P×D array, and arrange them as (G, P, size)."""
+        by_task = weights[:, self.columns].reshape(len(weights), self.n_groups, self.group_size)
+        return by_task.swapaxes(0, 1)
 
-    def blocks(self, precisions: np.ndarray) -> np.ndarray:
-        """C_ik = X̃_iᵀ diag(λ_k) X̃_i, (G, P, size, size)."""
+    def information(self, precisions: np.ndarray) -> np.ndarray:
+        """Give each group's information for each task, X̃_iᵀ diag(λ_k) X̃_i, (G, P, size, size)."""
         x = self.features
-        if x.shape[1] == 1:
+        if self.group_size == 1:
             return (x[:, 0] ** 2 @ precisions.T)[..., None, None]
-        return np.stack([x * row @ x.mT for row in precisions], axis=1)
+        return np.stack([x * task_precisions @ x.mT for task_precisions in precisions], axis=1)
 
     def fit_variances(self, covariances: np.ndarray) -> np.ndarray:
-        """V_kn = Σ_i x̃_inᵀ Cov(W_ik) x̃_in, P×r."""
+        """Give the variance of each fitted value of these groups, Σ_i x̃_inᵀ Cov(W_ik) x̃_in, P×r.
+
+        ``covariances`` is (G, P, size, size).
+        """
         x = self.features
-        if x.shape[1] == 1:
+        if self.group_size == 1:
             return covariances[..., 0, 0].T @ x[:, 0] ** 2
-        return np.array([(own @ x * x).sum((0, 1)) for own in covariances.swapaxes(0, 1)])
+        by_task = covariances.swapaxes(0, 1)
+        return np.array([(covariance @ x * x).sum((0, 1)) for covariance in by_task])
 
 
-class Tilted(NamedTuple):
-    """q(γ_i, W_i) ∝ p(γ_i) p(W_i | γ_i) × the group's cavity."""
+class ConditionalPosterior(NamedTuple):
+    """This is q(γ_i, W_i) ∝ p(γ_i) p(W_i | γ_i) × the likelihood message, for each of G groups."""
 
-    log_evidence: np.ndarray  # ln L_gi, of zero and each v_g, (1 + points, G)
-    probabilities: np.ndarray  # ∝ π_gi L_gi
-    mean: np.ndarray  # of the coordinates, (G, P, size)
-    leverage: np.ndarray  # at least the largest eigenvalue of c·Cov(z), (G,)
+    log_bayes_factors: np.ndarray  # ln L_gi, of zero and of each variance v_g, (1 + points, G)
+    probabilities: np.ndarray  # of those variances, ∝ π_gi L_gi for the prior masses π
+    mean: np.ndarray  # ⟨z⟩, (G, P, size)
+    leverage: np.ndarray  # an upper bound on the largest eigenvalue of diag(c)·Cov(z), (G,)
     divergence: np.ndarray  # KL(q ‖ p), (G,)
 
+    def take(self, groups: slice | np.ndarray) -> "ConditionalPosterior":
+        """Give the posteriors of some of the groups."""
+        return ConditionalPosterior(
+            log_bayes_factors=self.log_bayes_factors[:, groups],
+            probabilities=self.probabilities[:, groups],
+            mean=self.mean[groups],
+            leverage=self.leverage[groups],
+            divergence=self.divergence[groups],
+        )
 
-def tilt(cavities: Cavities, log_masses: np.ndarray, grid: np.ndarray) -> Tilted:
-    """ln L_g = Σ (h²s − ln(1 + v_g c))/2, and KL = Σ (h⟨z⟩ − c⟨z²⟩/2) − ln Σ_g π_g L_g."""
-    shape = cavities.linear.shape
-    c, h = (own.reshape(len(own), -1) for own in cavities[1:])
+    @classmethod
+    def concatenate(cls, parts: list["ConditionalPosterior"]) -> "ConditionalPosterior":
+        """Join the posteriors of several sets of groups."""
+        return cls(
+            log_bayes_factors=np.hstack([part.log_bayes_factors for part in parts]),
+            probabilities=np.hstack([part.probabilities for part in parts]),
+            mean=np.concatenate([part.mean for part in parts]),
+            leverage=np.concatenate([part.leverage for part in parts]),
+            divergence=np.concatenate([part.divergence for part in parts]),
+        )
+
+
+def conditional_posterior(
+    messages: Cavities, log_masses: np.ndarray, grid: np.ndarray
+) -> ConditionalPosterior:
+    """Multiply each group's prior, which has the log masses ln π, by its likelihood message.
+
+    With sums over the group's coordinates, and with ⟨z⟩ = h⟨s⟩ and ⟨z²⟩ = ⟨s⟩ + h²⟨s²⟩,
+
+        ln L_g = Σ (h²s − ln(1 + v_g c))/2
+        KL(q ‖ p) = Σ (h⟨z⟩ − c⟨z²⟩/2) − ln Σ_g π_g L_g
+    """
+    n_groups = len(messages.linear)
+    h = messages.linear.reshape(n_groups, -1)
+    c = messages.precision.reshape(n_groups, -1)
     v = np.append(0, grid)
-    log_evidence, kept = log_bayes_factors_on_grid(h, c, v)
-    logs = log_masses + log_evidence
-    joint = np.exp(logs - (largest := logs.max(0)))
-    probabilities = joint / (total := joint.sum(0))
-    weighted = (probabilities.T * v)[:, None]
-    s, squares = (weighted @ kept)[:, 0], (weighted * v @ kept**2)[:, 0]
-    return Tilted(
-        log_evidence=log_evidence,
+    log_bayes_factors, shrinkage = log_bayes_factors_on_grid(h, c, v)
+
+    log_joint = log_masses + log_bayes_factors
+    largest = log_joint.max(0)
+    relative_joint = np.exp(log_joint - largest)
+    relative_total = relative_joint.sum(0)
+    probabilities = relative_joint / relative_total
+
+    # At each point of the grid, s is v times the shrinkage.
+    weighted_v = (probabilities.T * v)[:, None]
+    mean_s = (weighted_v @ shrinkage)[:, 0]
+    mean_s_squared = (weighted_v * v @ shrinkage**2)[:, 0]
+
+    # Cov(z) is diag⟨s⟩, plus the covariance of the conditional means hs over the grid.
+    leverage_within = (c * mean_s).max(1)
+    leverage_between = (c * h**2 * (mean_s_squared - mean_s**2)).sum(1)
+    mean_log_message = (h**2 * mean_s - c * (mean_s + h**2 * mean_s_squared) / 2).sum(1)
+    return ConditionalPosterior(
+        log_bayes_factors=log_bayes_factors,
         probabilities=probabilities,
-        mean=(h * s).reshape(shape),
-        leverage=(c * s).max(1) + (c * h**2 * (squares - s**2)).sum(1),
-        divergence=(h**2 * s - c * (s + h**2 * squares) / 2).sum(1) - largest - np.log(total),
+        mean=(h * mean_s).reshape(messages.linear.shape),
+        leverage=leverage_within + leverage_between,
+        divergence=mean_log_message - largest - np.log(relative_total),
     )
 
 
-def _project(features: np.ndarray, basis: np.ndarray, scores: np.ndarray) -> np.ndarray:
-    """basisᵀ X̃_iᵀ scores, (G, P, size)."""
-    n_groups, size, n_axes = features.shape
-    cross = features.reshape(n_groups * size, n_axes) @ scores.T
-    return (cross.reshape(n_groups, size, -1).mT[..., None, :] @ basis)[..., 0, :]
+def relative_bayes_factors(
+    posteriors: list[ConditionalPosterior] | tuple[ConditionalPosterior, ...],
+) -> np.ndarray:
+    """Give all groups' Bayes factors, each over the group's largest, (1 + points, groups)."""
+    log_bayes_factors = np.hstack([posterior.log_bayes_factors for posterior in posteriors])
+    return np.exp(log_bayes_factors - log_bayes_factors.max(0))
 
 
-def find_cavities(
-    bucket: Bucket,
+def _coordinate_scores(features: np.ndarray, basis: np.ndarray, scores: np.ndarray) -> np.ndarray:
+    """Turn the scores of the rows, P×r, into those of the coordinates, basisᵀX̃_iᵀ·scores.
+
+    The result is (G, P, size).
+    """
+    n_groups, size, n_directions = features.shape
+    by_feature = features.reshape(n_groups * size, n_directions) @ scores.T
+    by_group = by_feature.reshape(n_groups, size, -1).mT
+    return (by_group[..., None, :] @ basis)[..., 0, :]
+
+
+def likelihood_messages(
+    batch: GroupBatch,
+    *,
     roots: np.ndarray,
     task_variances: np.ndarray,
     precisions: np.ndarray,
     weights: np.ndarray,
     residuals: np.ndarray,
 ) -> Cavities:
-    """With L the root of Ω_i, the eigenvalues and vectors of e_k LᵀC_ikL are c and Q. The basis is
-    √e_k·LQ, and h = basisᵀ(X̃_iᵀ(λ_k∘R_k) + C_ik m_ik) for the group's present mean m.
+    """Give each group's likelihood message, while all other groups keep their present means.
+
+    Let L be the root of Ω_i, J_ik the group's information, and m_ik its present mean. Then c and Q
+    are the eigenvalues and the eigenvectors of e_k LᵀJ_ikL, and
+
+        basis = √e_k·LQ        h = basisᵀ(X̃_iᵀ(λ_k∘R_k) + J_ik m_ik)
+
+    ``roots`` holds L, ``task_variances`` is e, and ``weights`` holds the rotated means, P×D.
     """
-    blocks, basis = bucket.blocks(precisions), roots[:, None] * task_variances[:, None, None] ** 0.5
-    values = (white := basis.mT @ blocks @ basis)[..., 0]
-    if roots.shape[1] > 1:
-        values, vectors = np.linalg.eigh(white)
-        basis = basis @ vectors
-    own = (bucket.by_group(weights)[..., None, :] @ blocks @ basis)[..., 0, :]
-    linear = own + _project(bucket.features, basis, precisions * residuals)
-    return Cavities(basis, values.clip(0), linear)
+    information = batch.information(precisions)
+    basis = roots[:, None] * task_variances[:, None, None] ** 0.5
+    whitened_information = basis.mT @ information @ basis
+    if batch.group_size == 1:
+        c = whitened_information[..., 0]
+    else:
+        c, eigenvectors = np.linalg.eigh(whitened_information)
+        basis = basis @ eigenvectors
+    from_present_mean = (batch.by_group(weights)[..., None, :] @ information @ basis)[..., 0, :]
+    from_residuals = _coordinate_scores(batch.features, basis, precisions * residuals)
+    return Cavities(basis, c.clip(0), from_present_mean + from_residuals)
 
 
-def slices_of(cavities: Cavities, grid: np.ndarray) -> list[slice]:
-    """Of so few groups that an array by point and coordinate stays in the cache."""
-    return column_slices(cavities.linear.T, len(grid) * cavities.linear[0].size, fewest=1)
+def cache_sized_slices(messages: Cavities, grid: np.ndarray) -> list[slice]:
+    """Cut the groups into slices so short that an array by point and coordinate stays in cache."""
+    values_per_group = len(grid) * messages.linear[0].size
+    return column_slices(messages.linear.T, values_per_group, fewest=1)
+
+
+def _clearest_first(messages: Cavities) -> np.ndarray:
+    """Order the groups by their sums of squared z-scores, Σ h²/c, from the largest down."""
+    h = messages.linear
+    c = messages.precision
+    squared_z_scores = h**2 / (c + _RELATIVE_PRECISION_FLOOR * c.max() + _TINY)
+    return np.argsort(-squared_z_scores.sum((1, 2)), kind="stable")
+
+
+class BatchUpdate(NamedTuple):
+    """This is the result of updating every group of a batch once."""
+
+    messages: Cavities  # each as it was when its group was updated
+    posterior: ConditionalPosterior
+    fit_change: np.ndarray  # of the rotated fitted values, P×r
 
 
 def update_groups(
-    bucket: Bucket,
-    found: Cavities,
+    batch: GroupBatch,
+    first_messages: Cavities,
+    *,
     precisions: np.ndarray,
     weights: np.ndarray,
-    leverages: np.ndarray,
+    old_leverages: np.ndarray,
     log_masses: np.ndarray,
     grid: np.ndarray,
-) -> tuple[Cavities, Tilted, np.ndarray]:
-    """Give each group in turn the tilted distribution of its cavity, which maximises the ELBO.
+) -> BatchUpdate:
+    """Give each group in turn its conditional posterior, which maximises the ELBO.
 
     The clearest group goes first, so that it takes the effect from its neighbours. Groups whose
-    leverages sum to under 1, before and after, cannot undo each other's gain, and go at once.
-    ``found`` are the cavities before any has moved. Returns how far the fit has moved too, P×r.
+    leverages sum to under 1, both before and after the update, cannot undo each other's gain, and
+    so are updated at once. Each pass of the loop attempts several groups, and accepts as many as
+    that rule allows.
+
+    ``first_messages`` are the likelihood messages before any group has moved, and ``weights`` holds
+    the rotated means at that time, P×D.
     """
-    x, old, (basis, c, h) = bucket.features, bucket.by_group(weights), found
-    h, moved = h.copy(), np.zeros_like(precisions)
-    order = np.argsort(-(h**2 / (c + 1e-9 * c.max() + 1e-300)).sum((1, 2)), kind="stable")
-    log_masses = np.broadcast_to(log_masses, (1 + len(grid), len(x)))
-    done, length, pieces, most = 0, 1, [], slices_of(found, grid)[0].stop
-    while done < len(order):
-        cavities = found.take(groups := order[done : done + length])
-        lost = _project(x[groups], cavities.basis, precisions * moved)
-        cavities = cavities._replace(linear=cavities.linear - lost)
-        tilted = tilt(cavities, log_masses[:, groups], grid)
-        used = np.cumsum(np.maximum(tilted.leverage, leverages[groups]))
-        n = max(int(np.searchsorted(used, 1.0)), 1)
-        groups, kept = groups[:n], slice(n)
-        moves = cavities.take(kept).weights(tilted.mean[kept]) - old[groups]
-        moved += np.tensordot(moves, x[groups], ([0, 2], [0, 1]))
-        h[groups] = cavities.linear[kept]
-        pieces.append(
-            [*(part[:, kept].T for part in tilted[:2]), *(part[kept] for part in tilted[2:])]
-        )
-        done, length = done + n, int(min(1 + 1.2 * n / max(used[n - 1], 0.1), most))
-    back = np.argsort(order)
-    logs, probabilities, *rest = (
-        np.concatenate(parts)[back] for parts in zip(*pieces, strict=True)
-    )
-    return Cavities(basis, c, h), Tilted(logs.T, probabilities.T, *rest), moved
+    order = _clearest_first(first_messages)
+    old_weights = batch.by_group(weights)
+    log_masses = np.broadcast_to(log_masses, (1 + len(grid), batch.n_groups))
+    max_attempted = cache_sized_slices(first_messages, grid)[0].stop
 
+    final_h = first_messages.linear.copy()
+    fit_change = np.zeros_like(precisions)
+    posteriors = []
+    n_done = 0
+    n_attempted = 1
+    while n_done < batch.n_groups:
+        # The groups that have moved already have changed the residuals, and so the messages.
+        groups = order[n_done : n_done + n_attempted]
+        features = batch.features[groups]
+        messages = first_messages.take(groups)
+        explained = _coordinate_scores(features, messages.basis, precisions * fit_change)
+        messages = messages._replace(linear=messages.linear - explained)
+        posterior = conditional_posterior(messages, log_masses[:, groups], grid)
 
-class Component(NamedTuple):
-    """Some groups, given each point of the grid that has any probability, and zero."""
+        total_leverages = np.cumsum(np.maximum(posterior.leverage, old_leverages[groups]))
+        n_accepted = max(int(np.searchsorted(total_leverages, _MAX_TOTAL_LEVERAGE)), 1)
+        accepted = slice(n_accepted)
+        groups = groups[accepted]
+        messages = messages.take(accepted)
+        posterior = posterior.take(accepted)
 
-    groups: slice
-    cavities: Cavities
-    variances: np.ndarray  # v, (points, 1)
-    probabilities: np.ndarray  # (points, G, 1, 1)
-    s: np.ndarray  # (points, G, P, size)
+        weight_change = messages.weights(posterior.mean) - old_weights[groups]
+        fit_change += np.tensordot(weight_change, features[accepted], ([0, 2], [0, 1]))
+        final_h[groups] = messages.linear
+        posteriors.append(posterior)
 
+        n_done += n_accepted
+        accepted_leverage = max(total_leverages[n_accepted - 1], _MIN_TOTAL_LEVERAGE)
+        n_attempted = int(min(1 + _ATTEMPT_MARGIN * n_accepted / accepted_leverage, max_attempted))
 
-def components(
-    cavities: Cavities, probabilities: np.ndarray, grid: np.ndarray
-) -> Iterator[Component]:
-    for groups in slices_of(cavities, grid):
-        is_kept = np.append(True, probabilities[1:, groups].max(1) > _NO_MASS)
-        some, v = cavities.take(groups), np.append(0, grid)[is_kept, None]
-        yield Component(groups, some, v, probabilities[is_kept, groups, None, None], some.given(v))
-
-
-def _products(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """Σ over the first axis of outer products along the last."""
-    if first.shape[-1] == 1:
-        return np.einsum("g...,g...->...", first, second)[..., None]
-    return np.moveaxis(first, 0, -1) @ np.moveaxis(second, 0, -2)
-
-
-class Moments(NamedTuple):
-    """Of the rotated weights w."""
-
-    covariances: np.ndarray  # Cov(w_ik), (G, P, size, size)
-    task_scatter: np.ndarray  # Σ_i ⟨m Ω⁻¹ mᵀ/v⟩ for the means m given v, P×P
-    counts: np.ndarray  # Σ_i Σ ⟨s⟩c: how many features inform each rotated task, (P,)
-    group_scatter: np.ndarray  # ⟨wᵀ diag(e)⁻¹ w/v⟩, (G, size, size)
-
-
-def moments(
-    cavities: Cavities,
-    tilted: Tilted,
-    grid: np.ndarray,
-    roots: np.ndarray,
-    task_variances: np.ndarray,
-) -> Moments:
-    parts, whiten = [], np.linalg.inv(roots)
-    for groups, own, v, p, s in components(cavities, tilted.probabilities, grid):
-        means, mean_s = own.weights(own.linear * s), (p * s).sum(0)
-        shifts = means - own.weights(tilted.mean[groups])
-        within = own.basis * mean_s[..., None, :] @ own.basis.mT
-        scaled = means[1:] * np.sqrt(p[1:] / v[1:, ..., None, None])
-        white = scaled / roots[groups] if s.shape[-1] == 1 else scaled @ whiten[groups].mT
-        flat = white.swapaxes(-1, -2).reshape(-1, len(task_variances))
-        left = own.basis * (1 - mean_s * own.precision)[..., None, :] @ own.basis.mT
-        part = Moments(
-            covariances=within + _products(p * shifts, shifts),
-            task_scatter=flat.T @ flat,
-            counts=(mean_s * own.precision).sum((0, 2)),
-            group_scatter=np.tensordot(
-                1 / task_variances, _products(scaled, scaled) + left, (0, 1)
-            ),
-        )
-        parts.append(part)
-    covariances, scatters, counts, of_groups = zip(*parts, strict=True)
-    return Moments(
-        np.concatenate(covariances),
-        np.sum(scatters, axis=0),
-        np.sum(counts, axis=0),
-        np.concatenate(of_groups),
+    return BatchUpdate(
+        messages=first_messages._replace(linear=final_h),
+        posterior=ConditionalPosterior.concatenate(posteriors).take(np.argsort(order)),
+        fit_change=fit_change,
     )

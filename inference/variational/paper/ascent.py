@@ -108,6 +108,7 @@ def _uniform_state(problem: Problem, settings: Settings, targets: QTargets) -> S
     hierarchy = problem.hierarchy
     n_tasks = problem.n_tasks
     noise_correlation = correlation_of(problem.initial_noise())
+    residual_shape: Array
     if hierarchy.task_covariance is not None:
         residual_shape = hierarchy.task_covariance
     elif hierarchy.follows_noise:

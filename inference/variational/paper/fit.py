@@ -1,4 +1,4 @@
-"""The paper's guide or the joint one from each start, and from the best of them to a posterior."""
+"""This module fits the paper's guide, or the joint guide, from each start, and reports the best."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -23,53 +23,78 @@ from ...posterior.weights import GaussianWeights
 from ...refusals import Options
 from ...status import Run
 from ..conjugate import with_marginal_variances
-from ..stopping import Outcome, Stopping, best_of, starts_of, status_of
+from ..stopping import Outcome, Stopping, best_outcome, fit_status, requested_starts
 from .ascent import Ascent
 from .state import QTiltedGamma, Settings, State
 from .updates import tabulate
 
 
 def _fitted_model(problem: Problem, settings: Settings, state: State) -> Model:
-    declared, wishart = problem.declared, problem.declared.group_covariance
-    if settings.wishart is not None:
-        wishart = SearchSpace(settings.wishart).at(state.wishart_point)
+    """Fill the learnt hyperparameters into the declared model."""
+    declared = problem.declared
+    if settings.wishart is None:
+        group_covariance = declared.group_covariance
+    else:
+        group_covariance = SearchSpace(settings.wishart).at(state.wishart_point)
     return dataclasses.replace(
         declared,
         prior=SearchSpace(settings.prior).at(state.prior_point),
-        group_covariance=wishart,
+        group_covariance=group_covariance,
         noise_variance=filled_noise(problem, np.asarray(state.noise_covariance), declared.noise),
         tau=float(state.tau) if settings.learns_tau else declared.tau,
     )
 
 
-def _to_fit(
-    problem: Problem, settings: Settings, outcome: Outcome[State], runs: tuple[Run, ...]
-) -> Fit:
-    state = map_arrays(np.array, outcome.state)
-    intercepts = with_marginal_variances(state.intercepts, state.noise_covariance)
-    weights = GaussianWeights.of(*state.weights, intercepts, problem.source.summary.n_rows)
-    residual, (m_v, s_v) = state.tau * state.residual_shape, state.loadings
-    std, lfsr = gaussian_marginals(problem, weights, np.arange(len(problem.preprocessing.x_mean)))
-    estimates = Estimates(
+def _mean_task_covariance(state: State) -> np.ndarray:
+    """Give ⟨Σ⟩ = ⟨VVᵀ⟩ + τC, where ⟨VVᵀ⟩ = M_V M_Vᵀ + tr(S_V)·C."""
+    m_v, s_v = state.loadings
+    shape = state.residual_shape
+    return np.asarray(m_v @ m_v.T + state.tau * shape + np.trace(s_v) * shape)
+
+
+def _estimates(problem: Problem, state: State, weights: GaussianWeights) -> Estimates:
+    """Summarise each weight, and the covariances between the tasks."""
+    all_features = np.arange(len(problem.preprocessing.x_mean))
+    std, lfsr = gaussian_marginals(problem, weights, all_features)
+    return Estimates(
         std=std,
         lfsr=lfsr,
-        task_covariance=m_v @ m_v.T + residual + np.trace(s_v) * state.residual_shape,
+        task_covariance=_mean_task_covariance(state),
         noise=np.asarray(state.noise_covariance),
         fit_variance=gaussian_fit_variance(problem, weights),
     )
+
+
+def _scales(problem: Problem, settings: Settings, state: State) -> VariationalScales:
+    """Gather the factors of q that govern the prior of W: those of γ, Ω, V and Z."""
     gamma = tabulate(state, settings) if isinstance(state.gamma, QTiltedGamma) else state.gamma
-    followed = state.noise_correlation if problem.hierarchy.follows_noise else None
-    factors = Factors(gamma, state.group_covariances, state.loadings, state.latent, followed)
-    scales = VariationalScales(factors, residual_variance=float(np.diag(residual).mean()))
-    record = problem.preprocessing.with_parameters(np.asarray(state.parameters))
+    noise_correlation = state.noise_correlation if problem.hierarchy.follows_noise else None
+    factors = Factors(
+        gamma, state.group_covariances, state.loadings, state.latent, noise_correlation
+    )
+    residual_variance = float(np.diag(state.tau * state.residual_shape).mean())
+    return VariationalScales(factors, residual_variance=residual_variance)
+
+
+def _to_fit(
+    problem: Problem, settings: Settings, outcome: Outcome[State], runs: tuple[Run, ...]
+) -> Fit:
+    """Make a fit from the best ascent. ``runs`` lists all the ascents that were made."""
+    state = map_arrays(np.array, outcome.state)
+    intercepts = with_marginal_variances(state.intercepts, state.noise_covariance)
+    weights = GaussianWeights.of(
+        state.weights.mean, state.weights.covariance, intercepts, problem.source.summary.n_rows
+    )
+    preprocessing = problem.preprocessing.with_parameters(np.asarray(state.parameters))
+    model = with_likelihoods(_fitted_model(problem, settings, state), preprocessing.encoding.kinds)
     return build_fit(
         "vi",
-        with_likelihoods(_fitted_model(problem, settings, state), record.encoding.kinds),
-        status_of(outcome, runs),
-        record,
+        model,
+        fit_status(outcome, runs),
+        preprocessing,
         weights,
-        estimates,
-        scales=scales,
+        _estimates(problem, state, weights),
+        scales=_scales(problem, settings, state),
         elbo=np.array(outcome.history),
     )
 
@@ -77,27 +102,38 @@ def _to_fit(
 def fit_guide(
     problem: Problem, guide: str, starts: Sequence[str], stopping: Stopping, *, accelerate: bool
 ) -> tuple[Fit | None, tuple[Run, ...]]:
-    """Give the fit, unless its ELBO is below the rival's, and the runs from all starts."""
+    """Ascend from each start, and give the best fit and all the runs.
+
+    The fit is None if its ELBO does not exceed the baseline of ``stopping``.
+    """
+    is_joint = guide == "joint"
     outcomes = []
+    runs = []
     with NUMPY.running(max(problem.n_axes, problem.n_tasks)):
-        ascent = Ascent(problem, guide == "joint")
-        for name in starts:
-            is_sparse = name == "ard"
-            start = ascent.sparse_start(stopping.max_iter) if is_sparse else ascent.uniform_start()
-            outcomes.append(ascent.ascend(start, accelerate, stopping))
-    runs = tuple(
-        outcome.as_run(guide, name) for name, outcome in zip(starts, outcomes, strict=True)
-    )
-    best = best_of(outcomes)
-    if best.elbo <= stopping.rival:
-        return None, runs
-    return _to_fit(problem, ascent.settings, best, runs), runs
+        ascent = Ascent(problem, is_joint)
+        for start_name in starts:
+            if start_name == "ard":
+                start = ascent.sparse_start(stopping.max_iter)
+            else:
+                start = ascent.uniform_start()
+            outcome = ascent.ascend(start, accelerate, stopping)
+            outcomes.append(outcome)
+            runs.append(outcome.as_run(guide, start_name))
+
+    best = best_outcome(outcomes)
+    if best.elbo <= stopping.baseline_elbo:
+        return None, tuple(runs)
+    return _to_fit(problem, ascent.settings, best, tuple(runs)), tuple(runs)
 
 
 def run(problem: Problem, start: None, options: Options) -> MethodResult:
-    stopping = Stopping.of(problem, options["max_iter"], options["tol"], options["progress"])
+    """Fit the guide that the option ``guide`` names, for the pipeline."""
     fit, _ = fit_guide(
-        problem, options["guide"], starts_of(options), stopping, accelerate=options["accelerate"]
+        problem,
+        guide=options["guide"],
+        starts=requested_starts(options),
+        stopping=Stopping.for_problem(problem, options),
+        accelerate=options["accelerate"],
     )
     assert fit is not None
     return MethodResult(problem, fit)

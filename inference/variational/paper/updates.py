@@ -112,6 +112,7 @@ def _posterior_of_weights(
     The result is Gaussian, with the precision Ψ⁻¹ ⊗ G + S⁻¹ ⊗ A and the linear term
     Ψ⁻¹⟨Y⟩ᵀX + S⁻¹M₀A.
     """
+    noise_root: Array
     if state.noise_correlation is None:
         noise_root = np.sqrt(state.noise)
     else:

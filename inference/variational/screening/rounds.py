@@ -1,71 +1,101 @@
-"""Rounds of ascent on a working set of features, and of screening the rest for it."""
+"""This module alternates ascents on the working set with screenings of the excluded features."""
 
 import dataclasses
 from typing import NamedTuple
 
 import numpy as np
 
-from ....models._model import Model
 from ...conditionals.bayes_factors import log_bayes_factor
 from ...data.opening import Opened
 from ...data.problem import ExcludedFeatures, Problem, make_problem
 from ...data.rows import Chunk, local_rows
 from ...data.source import source_of
-from ...numerics.backend import Backend
 from ...posterior.fit import InitialValues
-from ..groups.ascent import ascend, resumed, start
-from ..groups.state import Setup, Sweep
-from ..stopping import Outcome, Stopping, best_of
-from .passes import scores
-from .reading import MOST_IN_SET, Wide
+from ...refusals import Options
+from ..groups.ascent import ascend, initial_state, state_with_added_features
+from ..groups.state import Setup, State
+from ..stopping import Outcome, Stopping, best_outcome
+from .passes import feature_scores
+from .reading import MAX_WORKING_SET_SIZE, ScreeningData
 
-_MOST_ROUNDS, _MOST_ADDED, _FIRST_SWEEPS = 6, 1500, 8
-_ADDED_ODDS, _MISSED_ODDS = 0.003, 0.2
-"""A round adds the features whose odds of an effect are over the first. There is another while
-those of any feature outside are over the second."""
-_SIGNALS = 3.0, 30.0
-"""The slabs of the screening, as mean squared z-scores."""
+# Each round costs a pass over all features, so at most this many rounds add to the working set.
+_MAX_ROUNDS = 6
+# A round adds at most this many features.
+_MAX_ADDED_PER_ROUND = 1500
+# Screening needs only rough residuals, so every ascent but the last stops after this many sweeps.
+_MAX_SWEEPS_PER_ROUND = 8
+
+# A round adds the features whose odds of an effect are over this.
+_MIN_ODDS_TO_ADD = 0.003
+# Another round follows if any excluded feature had odds of at least this.
+_MIN_ODDS_TO_CONTINUE = 0.2
+
+# The odds are found under slabs of two sizes. Each is the mean squared z-score that an effect adds.
+_WEAK_SIGNAL = 3.0
+_STRONG_SIGNAL = 30.0
+# This is added to a squared norm, so that a constant feature does not divide by zero.
+_MIN_SQUARED_NORM = 1e-9
 
 
-class Screened(NamedTuple):
-    features: np.ndarray  # the working set, in the order of the problem's columns
+class ScreeningResult(NamedTuple):
+    """This holds the last ascent on the working set, and the scores that it leaves."""
+
+    working_set: np.ndarray  # the features, in the order of the problem's columns
     setup: Setup
-    outcome: Outcome[Sweep]
-    scores: np.ndarray  # XᵀU(λ∘R) of all features, rotated: P×D
+    outcome: Outcome[State]  # its history covers all the rounds
+    scores: np.ndarray  # XᵀU(λ∘R) of all features, for the rotated tasks, P×D
 
 
-def _problem(
-    model: Model, wide: Wide, features: np.ndarray, rotated: np.ndarray, is_last: bool
+def _problem_without_background(
+    data: ScreeningData, working_set: np.ndarray, *, checks_values: bool
 ) -> Problem:
-    """That of the covariates and these features. ``rotated`` has X̃ of the first of them."""
-    every = np.append(wide.covariates, features)
-    names = tuple(wide.encoding.features[j] for j in every)
+    """Make an ordinary problem, whose columns are the covariates and then the working set."""
+    features = np.append(data.covariates, working_set)
+    names = tuple(data.encoding.features[j] for j in features)
     encoding = dataclasses.replace(
-        wide.encoding, columns=names, levels=(None,) * len(names), impute=False
+        data.encoding, columns=names, levels=(None,) * len(names), impute=False
     )
-    whole = Chunk(wide.filled(every), wide.targets, wide.rows.sample_weights)
-    own = dataclasses.replace(model, covariates=range(len(wide.covariates)), background=False)
-    source = source_of(
-        own, Opened(encoding, local_rows(whole), whole), checks_values=is_last, keeps_rows=True
+    all_rows = Chunk(data.imputed_columns(features), data.targets, data.rows.sample_weights)
+    opened = Opened(encoding, local_rows(all_rows), all_rows)
+    model = dataclasses.replace(
+        data.model, covariates=range(len(data.covariates)), background=False
     )
-    problem = make_problem(
-        own, source, may_correlate=source.encoding.likelihoods.is_conjugate.sum() > 1
-    )
-    added = np.asarray(problem.data.design.matrix)[:, len(rotated) :].T @ wide.vectors
-    weights = wide.moments.weights[features]
-    axes = np.vstack([rotated, added]), wide.spectrum, weights, wide.vectors
+    source = source_of(model, opened, checks_values=checks_values, keeps_rows=True)
+    n_gaussian_tasks = source.encoding.likelihoods.is_conjugate.sum()
+    problem = make_problem(model, source, may_correlate=n_gaussian_tasks > 1)
+    if not problem.n_tasks:
+        raise ValueError(
+            "There is nothing to predict: every target is constant, or has fewer than three "
+            "observed values. Check that you have named the right columns as targets."
+        )
+    return problem
+
+
+def _working_problem(
+    data: ScreeningData, working_set: np.ndarray, already_rotated: np.ndarray, *, is_last: bool
+) -> Problem:
+    """Make the problem of the working set, over the background of all the features.
+
+    ``already_rotated`` holds X̃ᵀ = XᵀU for the features that were in the set in the round before.
+    """
+    problem = _problem_without_background(data, working_set, checks_values=is_last)
+    added_columns = np.asarray(problem.data.design.matrix)[:, len(already_rotated) :]
+    rotated_features = np.vstack([already_rotated, added_columns.T @ data.eigenvectors])
+    background_weights = data.moments.background_weights[working_set]
+    eigenbasis = (rotated_features, data.eigenvalues, background_weights, data.eigenvectors)
+    n_excluded = int(data.can_have_effect.sum()) - len(working_set)
     return dataclasses.replace(
         problem,
         declared=dataclasses.replace(problem.declared, background=True),
         hierarchy=dataclasses.replace(
-            problem.hierarchy, has_background=True, background_weights=weights
+            problem.hierarchy, has_background=True, background_weights=background_weights
         ),
-        excluded=ExcludedFeatures(int(wide.can_act.sum()) - len(features), axes),
+        excluded=ExcludedFeatures(n_excluded, eigenbasis),
     )
 
 
 def _no_effects(problem: Problem) -> InitialValues:
-    """Each task at its base rate."""
+    """Give initial values in which no feature has an effect, and each task has its base rate."""
     weights = np.zeros((problem.n_tasks, len(problem.preprocessing.x_mean) + 1))
     weights[:, -1] = problem.base_rates()
     return InitialValues(
@@ -73,59 +103,122 @@ def _no_effects(problem: Problem) -> InitialValues:
     )
 
 
-def typical_precisions(setup: Setup, q: Sweep) -> np.ndarray:
-    """c_jk over the squared norm of column j, for a feature that lies along the axes as all do."""
-    return q.precisions @ setup.axes.spectrum / setup.axes.spectrum.sum()
+def typical_information(setup: Setup, state: State) -> np.ndarray:
+    """Give each rotated task's information on the weight of a typical feature of unit norm, (P,).
+
+    A typical feature is spread over the eigenvectors as all the features are together.
+    """
+    eigenvalues = setup.eigenbasis.spectrum
+    return state.precisions @ eigenvalues / eigenvalues.sum()
 
 
-def _log_odds(wide: Wide, setup: Setup, q: Sweep, linear: np.ndarray) -> np.ndarray:
-    """Roughly those of an effect of each feature, shared by the tasks or on one."""
-    precisions, e = typical_precisions(setup, q), np.asarray(q.tasks.variances)
-    h = linear / np.sqrt(wide.moments.squares + 1e-9)
-    forward = np.asarray(q.tasks.forward)
+def _rough_log_odds(
+    data: ScreeningData, setup: Setup, state: State, scores: np.ndarray
+) -> np.ndarray:
+    """Give each feature's rough log odds of an effect, whether on all tasks or on one, (D,).
 
-    # In units of a weight's standard error, h is its z-score and c is 1.
-    unit = np.ones(1)
-    z_of_rotated = h / np.sqrt(precisions)[:, None]
-    z_of_best_task = (np.abs(forward.T @ h) / np.sqrt(forward.T**2 @ precisions)[:, None]).max(0)
-    logs = log_bayes_factor(z_of_best_task, unit, _SIGNALS[1] * unit) - np.log(len(e))
-    for signal in _SIGNALS:
-        for shape in (e * precisions, np.ones(len(e))):
-            variances = signal * shape[:, None] / shape.mean()
-            logs = np.maximum(logs, log_bayes_factor(z_of_rotated, unit, variances).sum(0))
-    n_effects = 1 + (q.moments[0].counts.max())
-    return np.where(wide.can_act, logs + np.log(n_effects / wide.can_act.sum()), -np.inf)
+    Its Bayes factor is the largest under several slabs.
+    """
+    information = typical_information(setup, state)
+    n_tasks = len(information)
+    unit_scores = scores / np.sqrt(data.moments.squared_norms + _MIN_SQUARED_NORM)
+    # In units of a weight's standard error, its message has the z-score for h, and 1 for c.
+    c = np.ones(1)
+
+    # The first slab is for a strong effect on whichever original task shows it best.
+    forward = np.asarray(state.tasks.forward)
+    task_information = forward.T**2 @ information
+    z_by_task = np.abs(forward.T @ unit_scores) / np.sqrt(task_information)[:, None]
+    single_task = log_bayes_factor(z_by_task.max(0), c, np.full(1, _STRONG_SIGNAL))
+    log_bayes_factors = single_task - np.log(n_tasks)
+
+    # The others are for effects on all the rotated tasks, with the sizes that Σ expects or equal.
+    z_by_rotated_task = unit_scores / np.sqrt(information)[:, None]
+    expected_sizes = np.asarray(state.tasks.variances) * information
+    for signal in (_WEAK_SIGNAL, _STRONG_SIGNAL):
+        for sizes in (expected_sizes, np.ones(n_tasks)):
+            slab_variances = signal * sizes[:, None] / sizes.mean()
+            all_tasks = log_bayes_factor(z_by_rotated_task, c, slab_variances).sum(0)
+            log_bayes_factors = np.maximum(log_bayes_factors, all_tasks)
+
+    # The prior odds expect one more effect than the fit has so far.
+    can_have_effect = data.can_have_effect
+    n_effects = 1 + state.moments[0].effective_counts.max()
+    log_prior_odds = np.log(n_effects / can_have_effect.sum())
+    return np.where(can_have_effect, log_bayes_factors + log_prior_odds, -np.inf)
 
 
-def screen(
-    model: Model, wide: Wide, backend: Backend, max_iter: int, tol: float, progress: bool
-) -> Screened:
-    """The first round has the background alone, and one feature for the sake of form."""
-    if not wide.can_act.any():
-        raise ValueError("No feature varies, beyond what the covariates explain.")
-    features, rotated = np.flatnonzero(wide.can_act)[:1], np.zeros((0, len(wide.spectrum)))
-    q, history, is_last = None, list[float](), False
-    for count in range(_MOST_ROUNDS + 1):
-        if not (problem := _problem(model, wide, features, rotated, is_last)).n_tasks:
-            raise ValueError("Every target is constant, or has under three values.")
-        setup = Setup(problem, _no_effects(problem))
-        stopping = Stopping.of(problem, max(max_iter - len(history), 1), tol, progress)
-        if not is_last:
-            stopping = stopping._replace(max_iter=min(stopping.max_iter, _FIRST_SWEEPS))
-        outcome = best_of(
-            [ascend(setup, start(setup, True) if q is None else resumed(setup, q), stopping)]
+def _features_to_add(log_odds: np.ndarray, working_set_size: int) -> np.ndarray:
+    """List the promising features, the likeliest first, as far as there is room for them."""
+    n_promising = np.count_nonzero(log_odds > np.log(_MIN_ODDS_TO_ADD))
+    room = MAX_WORKING_SET_SIZE - working_set_size
+    return np.argsort(-log_odds)[: min(n_promising, _MAX_ADDED_PER_ROUND, room)]
+
+
+def _without_sparse_effects(setup: Setup, state: State) -> State:
+    """Set the mean of the sparse part to zero, and return its fit to the residuals."""
+    residuals = state.residuals + state.sparse_mean @ setup.eigenbasis.features
+    return state._replace(residuals=residuals, sparse_mean=np.zeros_like(state.sparse_mean))
+
+
+def _ascend_in_round(
+    setup: Setup, earlier: State | None, options: Options, *, n_sweeps_done: int, is_last: bool
+) -> Outcome[State]:
+    """Ascend from the state of the round before, if there was one. All rounds share max_iter."""
+    max_sweeps = max(options["max_iter"] - n_sweeps_done, 1)
+    if not is_last:
+        max_sweeps = min(max_sweeps, _MAX_SWEEPS_PER_ROUND)
+    stopping = Stopping.for_problem(setup.problem, options)._replace(max_iter=max_sweeps)
+    if earlier is None:
+        start = initial_state(setup, from_zero=True)
+    else:
+        start = state_with_added_features(setup, earlier)
+    return best_outcome([ascend(setup, start, stopping)])  # which refuses an ascent that diverged
+
+
+def screen(data: ScreeningData, options: Options) -> ScreeningResult:
+    """Grow the working set round by round, and fit it.
+
+    Each round makes an ascent, and then scores every feature. The first round is there to fit the
+    background, and has a single arbitrary feature only because a problem needs one. The last round
+    runs to convergence, and adds no features.
+    """
+    candidates = np.flatnonzero(data.can_have_effect)
+    if not len(candidates):
+        raise ValueError(
+            "There is nothing to fit: every feature is constant, or is determined by the "
+            "covariates. Check the features, and the list of covariates."
         )
-        q, history, rotated = outcome.state, history + outcome.history, setup.axes.features
-        if count == 0:  # the first feature must not hide its effect from its neighbours
-            q = q._replace(residuals=q.residuals + q.weights @ rotated, weights=0 * q.weights)
-        response = q.precisions * q.residuals @ wide.vectors.T
-        linear = scores(wide.X, wide.rows, wide.moments, response, backend, "Screening" * progress)
+    working_set = candidates[:1]
+    rotated_features = np.zeros((0, len(data.eigenvalues)))
+    state = None
+    history: list[float] = []
+    is_last = False
+
+    for round_number in range(1, _MAX_ROUNDS + 2):
+        is_first = round_number == 1
+        problem = _working_problem(data, working_set, rotated_features, is_last=is_last)
+        setup = Setup(problem, _no_effects(problem))
+        rotated_features = setup.eigenbasis.features
+        outcome = _ascend_in_round(
+            setup, state, options, n_sweeps_done=len(history), is_last=is_last
+        )
+        history += outcome.history
+        state = outcome.state
+        if is_first:
+            # The arbitrary feature must not hide an effect from its correlated neighbours.
+            state = _without_sparse_effects(setup, state)
+
+        response = state.precisions * state.residuals @ data.eigenvectors.T
+        scores = feature_scores(
+            data.X, data.rows, data.moments, response, data.backend, progress=options["progress"]
+        )
         if is_last:
             break
-        logs = _log_odds(wide, setup, q, linear)
-        logs[features] = -np.inf
-        room = min(_MOST_ADDED, MOST_IN_SET - len(features))
-        added = np.argsort(-logs)[: min(room, np.count_nonzero(logs > np.log(_ADDED_ODDS)))]
-        is_last = count == _MOST_ROUNDS - 1 or (count > 0 and logs.max() < np.log(_MISSED_ODDS))
-        features = np.append(features, added)
-    return Screened(features, setup, outcome._replace(history=history), linear)
+
+        log_odds = _rough_log_odds(data, setup, state, scores)
+        log_odds[working_set] = -np.inf
+        working_set = np.append(working_set, _features_to_add(log_odds, len(working_set)))
+        has_missed_nothing = not is_first and log_odds.max() < np.log(_MIN_ODDS_TO_CONTINUE)
+        is_last = has_missed_nothing or round_number == _MAX_ROUNDS
+    return ScreeningResult(working_set, setup, outcome._replace(history=history), scores)
