@@ -155,6 +155,7 @@ def group_covariances_cost(
     for factor in factors:
         if factor is not None:
             log_determinant_of_mean = np.linalg.slogdet(factor.mean_inverse()).logabsdet
-            log_determinant_gap += (factor.mean_log_determinant() + log_determinant_of_mean).sum()
+            gaps = factor.mean_log_determinant() + log_determinant_of_mean
+            log_determinant_gap += float(gaps.sum())
     log_prior = expected_log_wishart_prior(factors, *wishart_parameters(wishart, hyperparameters))
     return float(n_rows * log_determinant_gap / 2 - group_covariance_entropy(factors) - log_prior)

@@ -228,6 +228,7 @@ def _update_lasso_correlations(
     setup: Setup, current: Hyperparameters, scatters: list[np.ndarray]
 ) -> Hyperparameters:
     """Update each Ω_i under a graphical lasso, where it is a correlation matrix."""
+    assert setup.hierarchy.group_penalty is not None
     n_tasks = setup.problem.n_tasks
     penalty = current.lasso_strength * setup.hierarchy.group_penalty
     new_roots = []
