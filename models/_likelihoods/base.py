@@ -6,7 +6,7 @@ methods for which it has closed forms, which run on NumPy and so spare a fit fro
 
 import dataclasses
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 
@@ -97,8 +97,8 @@ class Likelihood(Declaration):
     has_noise: ClassVar[bool] = False
     """Whether σ² is a parameter. If so, the target is centred and scaled. If not, σ² is 1."""
 
-    # How a column of Y is read.
-    _reads: ClassVar[Literal["numbers", "labels", "ordinal", "classes"]] = "numbers"
+    # How a column of Y is read: as "numbers", "labels", "ordinal" or "classes".
+    _reads: ClassVar[str] = "numbers"
     # Whether the working target is exactly N(f, σ²).
     _is_conjugate: ClassVar[bool] = False
     # Whether outliers are expected, so that they should not set the target's centre and scale.

@@ -84,8 +84,9 @@ class Probit(LatentGaussian):
 
             u + a·h(u) = t·mean/√(σ² + v),    where a = v/(σ² + v).
 
-        Halley's method starts from the root under σ² = 1 and h(u) ≈ (√(u² + 8/π) − u)/2. If σ² is
-        indeed 1, it ends within 10⁻⁶. It uses h′ = −h·(h + u) and h″ = −h′·(2h + u) − h.
+        Halley's method starts from the root under σ² = 1 and h(u) ≈ (√(u² + 8/π) − u)/2. It ends
+        within 10⁻⁶ if σ² is indeed 1, and within about 10⁻⁴ at σ² = 0.1. The derivatives that it
+        uses are h′ = −h·(h + u) and h″ = −h′·(2h + u) − h.
         """
         xp = namespace(mean)
         margin_per_unit = xp.where(y > 0, 1.0, -1.0) / xp.sqrt(noise + cavity_variance)
