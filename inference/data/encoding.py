@@ -367,7 +367,7 @@ class Encoding(TargetEncoding):
             )
 
         # If the sum is finite then so is every value, and the columns need not be searched.
-        values = matrix.data if sparse.issparse(matrix) else matrix
+        values: Table = matrix.data if sparse.issparse(matrix) else matrix
         if values.dtype.kind == "f" and not np.isfinite(values.sum(dtype=float)):
             for k, j in enumerate(positions):
                 self._check_finite(column_at(matrix, k), self.columns[j])

@@ -77,7 +77,7 @@ def unusual_feature_warnings(
 
     messages = []
     for fault, has_fault in faults.items():
-        faulty_names = [names[j] for j in np.flatnonzero(has_fault & (span > 0))]
+        faulty_names = [names[j] for j in np.flatnonzero(has_fault & (span > 0)).tolist()]
         if faulty_names:
             messages.append(
                 f"Feature {listed(faulty_names)} {fault}, so those predictions mean little. Check "
