@@ -153,8 +153,9 @@ def test_vi_agrees_with_nuts():
     assert "log_scale" in str(comparison)
 
     different_model = dataclasses.replace(vi.model, tau=9.0)
+    with_different_model = sbmtl.Posterior(dataclasses.replace(vi._fit, model=different_model))
     with pytest.warns(UserWarning, match="models differ in tau"):
-        sbmtl.compare(dataclasses.replace(vi, model=different_model), nuts)
+        sbmtl.compare(with_different_model, nuts)
 
 
 @pytest.mark.slow
