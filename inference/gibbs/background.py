@@ -1,6 +1,8 @@
-"""The draws of v₀ and of the background, which the effects' draws have integrated out.
+"""This module draws the background and its variance v₀, which the effects' draws integrate out.
 
-Here ``residuals`` are those of the sparse part on the axes, P×r, with the tasks not rotated.
+Here ``residuals`` are the sparse part's residuals R, P×r, in the rotated rows but the unrotated
+tasks. In rotated task k and rotated row n, the noise has the variance 1, and the background's fit
+has the variance v₀ e_k s_n. That is called its *signal-to-noise ratio*.
 """
 
 from collections.abc import Callable
@@ -11,65 +13,91 @@ from ...models._constants import BACKGROUND_PRIOR
 from ..conditionals.background import Axes
 from ..numerics.solver import TaskRotation
 from . import tuning
-from .state import accepts
+from .random_draws import accepts
 
 
-def log_marginal(residuals: np.ndarray, variances: np.ndarray, tasks: TaskRotation) -> float:
-    """ln p(R | v₀, Σ, Ψ), but for Ψ's determinant. ``variances`` are v₀·s, (r,)."""
-    total = 1 + np.outer(tasks.variances, variances)
-    return float(-(np.log(total) + (tasks.forward @ residuals) ** 2 / total).sum() / 2)
+def log_marginal_likelihood(
+    residuals: np.ndarray, row_variances: np.ndarray, tasks: TaskRotation
+) -> float:
+    """Give ln p(R | v₀, Σ, Ψ), without the determinant of Ψ. ``row_variances`` are v₀·s, (r,)."""
+    variances = 1 + np.outer(tasks.variances, row_variances)
+    return float(-(np.log(variances) + (tasks.forward @ residuals) ** 2 / variances).sum() / 2)
 
 
-def draw_variance(
+def draw_variance_and_noise_scale(
     rng: np.random.Generator,
     variance: float,
     residuals: np.ndarray,
-    axes: Axes,
+    components: Axes,
     tasks: TaskRotation,
-    of_noise: Callable[[float], float] | None,
+    log_noise_scale_density: Callable[[float], float] | None,
 ) -> tuple[float, float]:
-    """v₀ and a factor for Ψ, by Metropolis steps: long ones for when the data say little, and
-    then shorter ones.
+    """Draw v₀ together with a factor that multiplies Ψ, by Metropolis steps.
 
-    With more features than rows the background can pass for noise, so a step leaves their sum as it
-    was. ``of_noise`` is what all else says of ln of the factor; without it, the factor is 1.
+    With more features than rows, the background can pass for noise. So each step changes the ratio
+    of the two, and keeps their sum as it was in a typical rotated task and row.
+
+    ``log_noise_scale_density`` gives what everything but these residuals says about the logarithm
+    of the factor. If it is None, Ψ cannot be rescaled, and the factor is 1.
     """
-    gains, squares = np.outer(tasks.variances, axes.spectrum), (tasks.forward @ residuals) ** 2
+    n_features = len(components.weights)
+    unit_signal_to_noise = np.outer(tasks.variances, components.spectrum)  # at v₀ = 1
+    squares = (tasks.forward @ residuals) ** 2
 
-    def log_density(variance: float, factor: float) -> float:
-        total = 1 + variance / factor * gains
-        value = BACKGROUND_PRIOR.log_density(np.log(len(axes.weights) * variance))
-        value -= (np.log(total) + squares / factor / total).sum() / 2
-        return float(value) + (of_noise(np.log(factor)) if of_noise else 0)
+    def log_density(variance: float, noise_scale: float) -> float:
+        total_to_noise = 1 + variance / noise_scale * unit_signal_to_noise
+        deviance = (np.log(total_to_noise) + squares / noise_scale / total_to_noise).sum()
+        value = float(BACKGROUND_PRIOR.log_density(np.log(n_features * variance)) - deviance / 2)
+        if log_noise_scale_density is not None:
+            value += log_noise_scale_density(np.log(noise_scale))
+        return value
 
-    factor = 1.0
-    value = log_density(variance, factor)
-    typical = np.median(gains) if of_noise and gains.size else 0
-    for step in tuning.BACKGROUND_STEPS:
-        ratio = variance / factor * np.exp(step * rng.normal())
-        new = (factor + typical * variance) / (1 + typical * ratio)
-        if accepts(rng, (trial := log_density(new * ratio, new)) - value):
-            variance, factor, value = new * ratio, new, trial
-    return variance, factor
+    typical_signal_to_noise = 0.0
+    if log_noise_scale_density is not None and unit_signal_to_noise.size:
+        typical_signal_to_noise = float(np.median(unit_signal_to_noise))
+
+    noise_scale = 1.0
+    current_log_density = log_density(variance, noise_scale)
+    for step_size in tuning.BACKGROUND_STEP_SIZES:
+        ratio = variance / noise_scale * np.exp(step_size * rng.normal())
+        typical_total = noise_scale + typical_signal_to_noise * variance
+        proposed_scale = typical_total / (1 + typical_signal_to_noise * ratio)
+        proposed_variance = proposed_scale * ratio
+        proposed_log_density = log_density(proposed_variance, proposed_scale)
+        if accepts(rng, proposed_log_density - current_log_density):
+            variance = proposed_variance
+            noise_scale = proposed_scale
+            current_log_density = proposed_log_density
+    return variance, noise_scale
 
 
 def draw_fits(
-    rng: np.random.Generator, residuals: np.ndarray, variances: np.ndarray, tasks: TaskRotation
+    rng: np.random.Generator, residuals: np.ndarray, row_variances: np.ndarray, tasks: TaskRotation
 ) -> np.ndarray:
-    """The background's fit on these axes. Once rotated, it is N((1 − λ)R, 1 − λ)."""
-    gains = np.outer(tasks.variances, variances)
-    taken = gains / (1 + gains)
-    rotated = taken * (tasks.forward @ residuals) + np.sqrt(taken) * rng.standard_normal(
-        taken.shape
-    )
-    return np.asarray(tasks.backward) @ rotated
+    """Draw the background's fit in some rotated rows, whose v₀·s are ``row_variances``.
+
+    In the rotated tasks, the fit is N((1 − λ)R, 1 − λ), where λ = 1/(1 + v₀ e_k s_n).
+    """
+    signal_to_noise = np.outer(tasks.variances, row_variances)
+    shrinkage = signal_to_noise / (1 + signal_to_noise)  # 1 − λ
+    mean = shrinkage * (tasks.forward @ residuals)
+    rotated_fits = mean + np.sqrt(shrinkage) * rng.standard_normal(shrinkage.shape)
+    return np.asarray(tasks.backward) @ rotated_fits
 
 
 def draw_weights(
-    rng: np.random.Generator, fits: np.ndarray, variance: float, covariance: np.ndarray, axes: Axes
+    rng: np.random.Generator,
+    fits: np.ndarray,
+    variance: float,
+    task_covariance: np.ndarray,
+    components: Axes,
 ) -> np.ndarray:
-    """B, P×D: a draw from its prior, moved along the axes until it has these fits."""
-    values, vectors = np.linalg.eigh(variance * covariance)
-    free = vectors * values.clip(0) ** 0.5 @ rng.standard_normal((len(fits), len(axes.weights)))
-    free *= np.sqrt(axes.weights)
-    return free + axes.least_weights(fits - free @ axes.features)
+    """Draw the background's weights B, P×D, given its fits.
+
+    A draw from the prior is moved by the likeliest change that gives it those fits.
+    """
+    eigenvalues, eigenvectors = np.linalg.eigh(variance * task_covariance)
+    root = eigenvectors * eigenvalues.clip(0) ** 0.5
+    prior_draw = root @ rng.standard_normal((len(fits), len(components.weights)))
+    prior_draw *= np.sqrt(components.weights)
+    return prior_draw + components.least_weights(fits - prior_draw @ components.features)

@@ -1,125 +1,174 @@
-"""What the draws of the effects have in common, and the draw of their variances."""
+"""This module holds what the effects are drawn given, and draws their variances and weights.
+
+The background is integrated out of all these draws. The residuals R of the sparse part, in the
+rotated tasks and rows, are then independent, and have the precisions λ. The *scores* are λ∘R, the
+derivatives of the log-likelihood with respect to the fitted values.
+"""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from ..conditionals.group_features import Curvature, Features
-from ..data.products import COLLINEAR_CORRELATION
-from ..data.rows import row_slices
+from ..conditionals.group_features import Information, RotatedFeatures
 from ..numerics.solver import TaskRotation
-from .hyperparameters import EffectPrior, Masses
-from .state import OFF, SHARED, TASK_SPECIFIC, Effects
-
-
-def choose(rng: np.random.Generator, logs: np.ndarray) -> tuple[int, float]:
-    """An index in proportion to exp(logs), and ln of their sum."""
-    reached = np.exp(logs - (largest := logs.max())).cumsum()
-    return int(reached.searchsorted(rng.random() * reached[-1])), largest + np.log(reached[-1])
-
-
-def draw_points(rng: np.random.Generator, log_masses: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """A point for each entry of ``rows``, from that row of the masses."""
-    reached = np.exp(log_masses - log_masses.max(1, keepdims=True)).cumsum(1)
-    stacked = reached / reached[:, -1:] + np.arange(len(reached))[:, None]
-    levels = rows + rng.random(rows.shape)
-    return np.searchsorted(stacked.ravel(), levels, side="right") % log_masses.shape[1]
-
-
-def many_points(rng: np.random.Generator, log_masses: np.ndarray, count: int) -> np.ndarray:
-    """From one row of masses, more quickly than one by one."""
-    counts = rng.multinomial(count, np.exp(log_masses))
-    return rng.permutation(np.repeat(np.arange(len(counts)), counts))
-
-
-def with_single(effects: Effects, group: int, effect_type: int, point: int) -> Effects:
-    """Switch a group of one feature on or off. Such groups come first, so that each has its
-    feature's number. New weights are left at zero.
-    """
-    effect_types, points = effects.kind.copy(), effects.point.copy()
-    effect_types[group], points[group] = effect_type, point
-    if effect_type == OFF:
-        kept = effects.columns != group
-        return Effects(effect_types, points, effects.columns[kept], effects.weights[:, kept])
-    weights = np.column_stack([effects.weights, np.zeros(len(effects.weights))])
-    return Effects(effect_types, points, np.append(effects.columns, group), weights)
-
-
-def _clusters(features: Features) -> np.ndarray:
-    """For each group of one feature, the first that it is collinear with; or −1 if it has none."""
-    single = np.flatnonzero(features.sizes == 1)
-    cluster = np.full(len(single), -1)
-    for rows in row_slices(len(single), len(single)):
-        near = features.correlations(single[rows], single) > COLLINEAR_CORRELATION
-        for j, is_near in zip(single[rows], near, strict=True):
-            if cluster[j] < 0 and (is_near := is_near & (cluster < 0)).sum() > 1:
-                cluster[is_near] = j
-    return cluster
+from . import tuning
+from .hyperparameters import EffectPrior, LogMasses
+from .random_draws import draw_indices_by_row
+from .state import SHARED, TASK_SPECIFIC, Effects
 
 
 class Conditional(NamedTuple):
-    """What the effects are drawn given, with the background integrated out."""
+    """This is everything that the effects are drawn given, during one sweep."""
 
-    tasks: TaskRotation
-    response: np.ndarray  # rotated, P×r
-    precisions: np.ndarray  # λ
-    curvatures: tuple[Curvature, Curvature]  # for shared and for task-specific effects
-
-
-class EffectUpdates(NamedTuple):
     prior: EffectPrior
-    features: Features
-    cluster: np.ndarray  # of each group of one feature
+    log_masses: LogMasses  # the prior at the current hyperparameters
+    features: RotatedFeatures
+    tasks: TaskRotation
+    response: np.ndarray  # Y in the rotated tasks and rows, P×r
+    precisions: np.ndarray  # λ, P×r
+    shared_information: Information
+    task_specific_information: Information
+
+    def scores(self, effects: Effects) -> np.ndarray:
+        """Give λ∘R, P×r, for the residuals that these effects leave."""
+        fits = self.tasks.forward @ effects.weights @ self.features.matrix[effects.columns]
+        return self.precisions * (self.response - fits)
+
+    def positions_of_type(self, effects: Effects, effect_type: int) -> np.ndarray:
+        """Find the positions in ``effects.columns`` of the features that have this effect type."""
+        groups = self.features.group_of_column[effects.columns]
+        return np.flatnonzero(effects.types[groups] == effect_type)
+
+    def variances_at(self, effects: Effects, positions: np.ndarray) -> np.ndarray:
+        """Give the variance v of the features at these positions in ``effects.columns``."""
+        groups = self.features.group_of_column[effects.columns[positions]]
+        return self.prior.grid.points[effects.grid_indices[groups]]
+
+
+def draw_variances(rng: np.random.Generator, effects: Effects, given: Conditional) -> Effects:
+    """Draw the variance v of each active group, given its weights.
+
+        p(v | W_i) ∝ π(v) v^(−n/2) exp(−q/2v)
+
+    The group has n weights that are not zero. Their squared length is q, in units of their prior
+    covariance at v = 1.
+    """
+    prior, tasks, log_masses = given.prior, given.tasks, given.log_masses
+    active_groups = np.flatnonzero(effects.types)
+    is_shared = effects.types[active_groups] == SHARED
+    # For each active column, this is the position of its group among the active groups.
+    owners = np.searchsorted(active_groups, given.features.group_of_column[effects.columns])
+
+    squares_by_column = np.where(
+        is_shared[owners],
+        (1 / tasks.variances) @ (tasks.forward @ effects.weights) ** 2,
+        (effects.weights**2).sum(0) / prior.task_variance,
+    )
+    q = np.bincount(owners, squares_by_column)
+    n = np.bincount(owners) * np.where(is_shared, prior.n_tasks, 1)
+    log_likelihood = -(n[:, None] * prior.log_grid + q[:, None] / prior.grid.points) / 2
+
+    shared_log_prior = log_masses.shared[prior.shared_rows(log_masses, active_groups)]
+    log_prior = np.where(is_shared[:, None], shared_log_prior, log_masses.task_specific)
+    grid_indices = effects.grid_indices.copy()
+    grid_indices[active_groups] = draw_indices_by_row(
+        rng, log_prior + log_likelihood, rows=np.arange(len(active_groups))
+    )
+    return effects._replace(grid_indices=grid_indices)
+
+
+class Block(NamedTuple):
+    """A block is some active features of one effect type, whose weights are treated jointly.
+
+    The weights are independent between the block's K tasks. For shared effects those are all the
+    rotated tasks, and for task-specific effects they are the one task that the effects act on.
+    The weights are measured in units of ``prior_std``, so that their prior is N(0, I).
+    """
+
+    prior_std: np.ndarray  # (K, features)
+    task_variances: np.ndarray  # the prior variance of a weight at v = 1, (K,)
+    to_tasks: np.ndarray  # maps the block's tasks to the unrotated tasks, P×K
+    precisions: np.ndarray  # λ, K×r
+    scores: np.ndarray  # λ∘R without the block's weights, K×r
+    features: np.ndarray  # the block's part of X̃ᵀ, (features, r)
 
     @classmethod
-    def of(cls, prior: EffectPrior, features: Features) -> "EffectUpdates":
-        return cls(prior, features, _clusters(features))
+    def of(
+        cls, effects: Effects, effect_type: int, positions: np.ndarray, given: Conditional
+    ) -> "Block":
+        """Make a block of the features at these positions in ``effects.columns``."""
+        weights_outside = effects.weights.copy()
+        weights_outside[:, positions] = 0
+        scores = given.scores(effects._replace(weights=weights_outside))
+        precisions = given.precisions
 
-    def scores(self, effects: Effects, given: Conditional) -> np.ndarray:
-        """λ∘R, P×r."""
-        fits = given.tasks.forward @ effects.weights @ self.features.matrix[effects.columns]
-        return given.precisions * (given.response - fits)
-
-    @property
-    def n_single(self) -> int:
-        return len(self.cluster)
-
-    def fresh_point(self, rng: np.random.Generator, masses: Masses, effect_type: int) -> int:
-        """For an effect that has no group yet: from the prior of the first class."""
-        of_points = masses.shared[:1] if effect_type == SHARED else masses.specific[None]
-        return int(draw_points(rng, of_points, np.zeros(1, int))[0])
-
-    def log_odds(self, masses: Masses, effect_type: int, point: int) -> np.ndarray:
-        """Of such an effect in each group of one feature, allowing for how its point was drawn."""
         if effect_type == SHARED:
-            logs = masses.of_kind[:, SHARED] + masses.shared[:, point] - masses.shared[0, point]
+            to_tasks = np.asarray(given.tasks.backward)
+            task_variances = np.asarray(given.tasks.variances)
         else:
-            logs = masses.of_kind[:, TASK_SPECIFIC] - np.log(len(self.prior.units))
-        return (logs - masses.of_kind[:, OFF])[self.prior.class_of_group[: self.n_single]]
+            task = effect_type - TASK_SPECIFIC
+            to_tasks = np.eye(given.prior.n_tasks)[:, [task]]
+            task_variances = np.array([given.prior.task_variance])
+            rotated_task = np.asarray(given.tasks.forward[:, [task]].T)
+            precisions = rotated_task**2 @ precisions
+            scores = rotated_task @ scores
 
-    def of_kind(self, effects: Effects, effect_type: int) -> tuple[np.ndarray, np.ndarray]:
-        """Which of the active columns are of this kind, and their √v."""
-        group = self.features.group[effects.columns]
-        places = np.flatnonzero(effects.kind[group] == effect_type)
-        return places, np.sqrt(self.prior.grid.points[effects.point[group[places]]])
-
-    def draw_variances(
-        self, rng: np.random.Generator, effects: Effects, masses: Masses, tasks: TaskRotation
-    ) -> Effects:
-        """p(v | W_i) ∝ π(v) v^(−n/2) exp(−r/2v), for a group of n weights of squared length r."""
-        prior, active = self.prior, np.flatnonzero(effects.kind)
-        group = self.features.group[effects.columns]
-        radii = np.where(
-            effects.kind[group] == SHARED,
-            (1 / tasks.variances) @ (tasks.forward @ effects.weights) ** 2,
-            (1 / prior.units) @ effects.weights**2,
+        return cls(
+            prior_std=np.sqrt(np.outer(task_variances, given.variances_at(effects, positions))),
+            task_variances=task_variances,
+            to_tasks=to_tasks,
+            precisions=precisions,
+            scores=scores,
+            features=given.features.matrix[effects.columns[positions]],
         )
-        place, is_shared = np.searchsorted(active, group), effects.kind[active, None] == SHARED
-        counts = np.bincount(place)[:, None] * np.where(is_shared, len(prior.units), 1)
-        logs = np.where(is_shared, masses.shared[prior.rows(masses, active)], masses.specific)
-        logs -= (
-            counts * prior.log_points + np.bincount(place, radii)[:, None] / prior.grid.points
-        ) / 2
-        point = effects.point.copy()
-        point[active] = draw_points(rng, logs, np.arange(len(active)))
-        return effects._replace(point=point)
+
+    def cross_information(self, candidates: np.ndarray) -> np.ndarray:
+        """Give the information between the block's weights and the weights of any features.
+
+        ``candidates`` holds those features' rows of X̃ᵀ. The result is prior_std·X̃ᵀ diag(λ_k) X̃,
+        (K, block's features, candidates).
+        """
+        n_candidates, n_rows = candidates.shape
+        weighted = (self.features * self.precisions[:, None]).reshape(self.prior_std.size, n_rows)
+        products = (weighted @ candidates.T).reshape(*self.prior_std.shape, n_candidates)
+        return products * self.prior_std[..., None]
+
+    def solve(self, right_sides: np.ndarray) -> np.ndarray:
+        """Multiply by the posterior covariance of the block's weights, in each of its tasks."""
+        information = self.cross_information(self.features) * self.prior_std[:, None]
+        return np.linalg.solve(information + np.eye(len(self.features)), right_sides)
+
+
+def max_block_size(given: Conditional) -> int:
+    """Give the most features that a block can have. The work grows as the square of its size."""
+    affordable = np.sqrt(tuning.MAX_BLOCK_WORK / max(given.precisions.size, 1))
+    return min(tuning.LARGEST_BLOCK, 1 + int(affordable))
+
+
+def draw_block(
+    rng: np.random.Generator,
+    effects: Effects,
+    effect_type: int,
+    positions: np.ndarray,
+    given: Conditional,
+) -> Effects:
+    """Draw the weights at these positions in ``effects.columns`` from their joint posterior.
+
+    If the data and the prior mean are each perturbed by a draw of their noise, then the posterior
+    mean is a draw from the posterior.
+    """
+    block = Block.of(effects, effect_type, positions, given)
+    score_noise = np.sqrt(block.precisions) * rng.standard_normal(block.scores.shape)
+    prior_noise = rng.standard_normal(block.prior_std.shape)
+    perturbed = block.prior_std * ((block.scores + score_noise) @ block.features.T) + prior_noise
+    standardized = block.solve(perturbed[..., None])[..., 0]
+
+    weights = effects.weights.copy()
+    weights[:, positions] = block.to_tasks @ (block.prior_std * standardized)
+    return effects._replace(weights=weights)
+
+
+def draw_shared_weights(rng: np.random.Generator, effects: Effects, given: Conditional) -> Effects:
+    """Draw the weights of all shared effects jointly, or a random block if they are too many."""
+    positions = rng.permutation(given.positions_of_type(effects, SHARED))
+    return draw_block(rng, effects, SHARED, positions[: max_block_size(given)], given)

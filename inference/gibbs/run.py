@@ -1,147 +1,161 @@
-"""Run the chains until they agree."""
+"""This module runs the chains until they agree, within the memory that their draws can have."""
 
-import itertools
 import math
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
+from tqdm import tqdm
 
 from ..data.problem import Problem
 from ..memory import can_hold, require_memory
 from ..numerics.backend import NUMPY
 from ..posterior.building import MethodResult
-from ..posterior.fit import InitialValues, largest_r_hat
+from ..posterior.fit import InitialValues
 from ..progress import progress_bar
 from ..refusals import Options
 from . import tuning
-from .result import Kept, Trace, keep, stacked, to_fit
-from .sweep import Draw, Sampler
+from .convergence import judge
+from .result import to_fit
+from .sampler import Sampler
+from .sweep import sweep
+from .trace import StoredDraw, Trace, stack_draws, store_draw
+
+# The sampler holds about this many arrays of the size of the rotated features.
+_N_COPIES_OF_FEATURES = 3
+# Each draw of Ψ and of V is held this many times: as it was stored, and in the trace.
+_N_COPIES_OF_COVARIANCES = 2
+# If no group is ever off, each weight of a draw takes this many floats, with its index and copies.
+_FLOATS_PER_SPARSE_WEIGHT = 4
+# Each weight of a draw's background is held as it was stored, in the trace, and in the result.
+_FLOATS_PER_BACKGROUND_WEIGHT = 3
 
 
-def _halves(n_draws: int) -> list[slice]:
-    return [slice(n_draws // 2), slice(n_draws // 2, n_draws)]
+def _thinning(problem: Problem, n_chains: int, n_draws: int) -> int:
+    """Give the interval between the stored draws, when the sampler chooses how many to make.
 
-
-def _of_scalar(values: np.ndarray, resolution: float = 0.0) -> float:
-    """A count that hardly varies is first blurred by its resolution."""
-    blur = resolution * np.resize([1, -1], values.shape[1])
-    return largest_r_hat(values + blur)
-
-
-def _of_fits(sampler: Sampler, trace: Trace) -> float:
-    """The largest over the tasks, with the variances of the fits summed over the rows. No
-    library takes it from sums of squares.
+    It is a power of two, so that longer chains need only drop some of the draws already stored.
     """
-
-    def squares(weights: np.ndarray) -> np.ndarray:
-        parts = np.hsplit(weights, [len(sampler.updates.features.group)])
-        return np.asarray(sampler.data.fits(*parts).squares())
-
-    n_chains, n_draws = trace.dense.n_active.shape
-    pieces = [(chain, half) for chain in range(n_chains) for half in _halves(n_draws)]
-    means = [trace.mean_of(*piece) for piece in pieces]
-    mean_squares = [trace.dense.fit_squares[piece].mean(0) for piece in pieces]
-    within = np.mean(mean_squares, axis=0) - np.mean([squares(mean) for mean in means], axis=0)
-    centre = np.mean(means, axis=0)
-    between = sum(squares(mean - centre) for mean in means) / (len(means) - 1)
-    return float(np.sqrt(1 + between / np.maximum(within, 1e-300)).max())
+    if not problem.hierarchy.has_background:
+        return 1
+    weights_per_draw = n_chains * problem.n_tasks * len(problem.layout.order)
+    max_stored = max(tuning.MAX_STORED_WEIGHTS / max(weights_per_draw, 1), tuning.MIN_DRAWS_TO_THIN)
+    return 2 ** max(math.ceil(math.log2(n_draws / max_stored)), 0)
 
 
-class Verdict(NamedTuple):
-    faults: list[str]  # each check that fails, in words
-    is_hopeless: bool  # whether a few times as many draws would not mend them
+def _floats_needed(problem: Problem, n_stored_draws: int) -> int:
+    """Estimate the memory that the sampler needs, if its chains store this many draws in all."""
+    hierarchy = problem.hierarchy
+    n_tasks = problem.n_tasks
+    n_features = len(problem.layout.order)
+    n_noise_columns = n_tasks if hierarchy.noise == "correlated" else 1
+    per_draw = _N_COPIES_OF_COVARIANCES * n_tasks * (n_noise_columns + hierarchy.rank)
+    if not hierarchy.has_point_mass:
+        per_draw += _FLOATS_PER_SPARSE_WEIGHT * n_tasks * n_features
+    if hierarchy.has_background:
+        per_draw += _FLOATS_PER_BACKGROUND_WEIGHT * n_tasks * n_features
+    return _N_COPIES_OF_FEATURES * problem.n_axes * n_features + n_stored_draws * per_draw
 
 
-def judge(sampler: Sampler, trace: Trace, length: int) -> Verdict:
-    r_hats = {
-        "the log-likelihood": _of_scalar(trace.dense.log_likelihood),
-        "the fitted values": _of_fits(sampler, trace),
-    }
-    if has_point_mass := sampler.hierarchy.has_point_mass:
-        r_hats["the number of active groups"] = _of_scalar(trace.dense.n_active, resolution=0.5)
-    faults = [
-        f"R-hat is {r_hat:.3g} for {name}"
-        for name, r_hat in r_hats.items()
-        if not r_hat <= tuning.LARGEST_R_HAT
-    ]
-    if has_point_mass and len(by_chain := trace.inclusion_by_chain()) > 1:
-        errors = by_chain.std(0, ddof=1) / np.sqrt(len(by_chain))
-        if errors.max() > tuning.LARGEST_PIP_ERROR:
-            layout, worst = sampler.hierarchy.layout, by_chain[:, errors.argmax()]
-            name = layout.names[layout.group_order[errors.argmax()]]
-            faults.append(
-                f"the inclusion probability of {name!r} runs from {worst.min():.2f} to "
-                f"{worst.max():.2f} between the chains"
-            )
-    n_draws, least = tuning.HOPELESS
-    return Verdict(faults, length >= n_draws and max(r_hats.values()) > least)
+class Stage(NamedTuple):
+    """This is a length of the chains at which they are judged."""
+
+    n_draws: int  # that each chain has made since its warmup
+    thinning: int  # One draw in this many is stored.
 
 
-def _stride(problem: Problem, chains: int, length: int) -> int:
-    """Every so many draws are kept, when the sampler chooses their number: a power of two."""
-    floats = chains * problem.n_tasks * len(problem.layout.order) * problem.hierarchy.has_background
-    most = max(tuning.KEPT_FLOATS / max(floats, 1), tuning.FEWEST_KEPT)
-    return 2 ** max(math.ceil(math.log2(length / most)), 0)
+def plan(problem: Problem, chains: int, draws: int | None) -> list[Stage]:
+    """List the lengths at which to judge the chains, as far as memory can hold their draws.
 
-
-def plan(problem: Problem, chains: int, draws: int | None) -> list[int]:
-    """The numbers of draws at which to judge the chains, as far as memory could hold them.
-
-    It raises ``MemoryError`` if even the first is too many.
+    A number of ``draws`` that the user gives is the only stage, and is never thinned. Raise
+    ``MemoryError`` if even the first stage is too large.
     """
-    instead = "fit_ep" + ", without the background," * problem.hierarchy.has_background
-    n_features, n_tasks = len(problem.layout.order), problem.n_tasks
-    of_noise = n_tasks if problem.hierarchy.noise == "correlated" else 1
-    per_draw = n_tasks * (2 * of_noise + 2 * problem.hierarchy.rank)
-    if not problem.hierarchy.has_point_mass:
-        per_draw += 4 * n_tasks * n_features
-    per_draw += 3 * n_tasks * n_features * problem.hierarchy.has_background
-    lengths = tuning.DRAWS if draws is None else (draws,)
-    kept = [n // _stride(problem, chains, n) for n in lengths] if draws is None else lengths
-    floats = [3 * problem.n_axes * n_features + chains * n * per_draw for n in kept]
+    if draws is None:
+        stages = [Stage(n, _thinning(problem, chains, n)) for n in tuning.CHAIN_LENGTHS]
+    else:
+        stages = [Stage(draws, thinning=1)]
+
+    def floats_needed(stage: Stage) -> int:
+        return _floats_needed(problem, chains * (stage.n_draws // stage.thinning))
+
+    instead = "fit_ep, without the background," if problem.hierarchy.has_background else "fit_ep"
     require_memory(
-        floats[0],
-        f"Sampling {n_features:,} features and {n_tasks:,} tasks",
+        floats_needed(stages[0]),
+        f"Sampling {len(problem.layout.order):,} features and {problem.n_tasks:,} tasks",
         f"Use {instead} or sample one region of the features at a time.",
     )
-    return [n for n, needed in zip(lengths, floats, strict=True) if can_hold(needed)]
+    return [stage for stage in stages if can_hold(floats_needed(stage))]
 
 
-def run(problem: Problem, guess: InitialValues, options: Options) -> MethodResult:
-    """Every other chain starts from the guess, and the rest from nothing."""
-    chains, warmup = options["chains"], options["warmup"]
-    lengths = plan(problem, chains, options["draws"])
-    with NUMPY.running(problem.n_axes):
-        sampler = Sampler.of(problem, guess)
-    with (
-        NUMPY.running(0),
-        progress_bar("Gibbs" * options["progress"], chains * (warmup + lengths[0])) as bar,
-    ):
+class _Chain:
+    """This is one chain, which can be extended, with the draws that it has stored."""
 
-        def after_warmup(number: int, rng: np.random.Generator) -> Iterator[Draw]:
-            draw = sampler.start(from_guess=number % 2 == 0)
-            for sweep in itertools.count():
-                draw = sampler.sweep(rng, draw, is_plain=sweep < tuning.PLAIN_PROPORTION * warmup)
-                bar.update()
-                if sweep >= warmup:
-                    yield draw
+    def __init__(self, rng: np.random.Generator, sampler: Sampler, *, from_fit: bool):
+        self.rng = rng
+        self.sampler = sampler
+        self.latest = sampler.start(from_fit=from_fit)
+        self.n_draws = 0
+        self.stored: dict[int, StoredDraw] = {}  # by the number of the draw
 
-        rngs = np.random.default_rng(options["seed"]).spawn(chains)
-        running = [after_warmup(*pair) for pair in enumerate(rngs)]
-        kept: list[dict[int, Kept]] = [{} for _ in running]
-        for done, length in itertools.pairwise([0, *lengths]):
-            bar.total = chains * (warmup + length)
-            stride = _stride(problem, chains, length) if len(lengths) > 1 else 1
-            for c, chain in enumerate(running):
-                kept[c] = {t: own for t, own in kept[c].items() if t % stride == 0}
-                for t, draw in zip(range(done, length), chain, strict=False):
-                    if t % stride == 0:
-                        kept[c][t] = keep(rngs[c], sampler, draw)
-            trace = stacked(sampler, [list(own.values()) for own in kept])
-            faults, is_hopeless = judge(sampler, trace, length)
-            if is_hopeless or not faults:
+    def warm_up(self, n_sweeps: int, bar: tqdm) -> None:
+        """Make the sweeps that are discarded."""
+        for number in range(n_sweeps):
+            shared_only = number < tuning.SHARED_ONLY_PROPORTION * n_sweeps
+            self.latest = sweep(self.rng, self.sampler, self.latest, shared_only=shared_only)
+            bar.update()
+
+    def extend_to(self, stage: Stage, bar: tqdm) -> None:
+        """Make further draws up to this stage, and thin the earlier draws to match."""
+        self.stored = {
+            number: draw for number, draw in self.stored.items() if number % stage.thinning == 0
+        }
+        for number in range(self.n_draws, stage.n_draws):
+            self.latest = sweep(self.rng, self.sampler, self.latest)
+            if number % stage.thinning == 0:
+                self.stored[number] = store_draw(self.rng, self.sampler, self.latest)
+            bar.update()
+        self.n_draws = stage.n_draws
+
+
+class _Outcome(NamedTuple):
+    """This is where the chains stopped."""
+
+    trace: Trace
+    faults: list[str]  # empty if the chains agree
+    n_draws: int  # of each chain, before any thinning
+
+
+def _run_chains(sampler: Sampler, stages: list[Stage], options: Options) -> _Outcome:
+    """Extend the chains stage by stage, until they agree or there is no hope that they will.
+
+    Every other chain starts from the preliminary fit, and the others start with no effects. A mode
+    that is hard to find then shows as disagreement.
+    """
+    n_chains = options["chains"]
+    n_warmup = options["warmup"]
+    rngs = np.random.default_rng(options["seed"]).spawn(n_chains)
+    chains = [_Chain(rng, sampler, from_fit=number % 2 == 0) for number, rng in enumerate(rngs)]
+
+    label = "Gibbs" if options["progress"] else None
+    with progress_bar(label, n_chains * (n_warmup + stages[0].n_draws)) as bar:
+        for chain in chains:
+            chain.warm_up(n_warmup, bar)
+        for stage in stages:
+            bar.total = n_chains * (n_warmup + stage.n_draws)
+            for chain in chains:
+                chain.extend_to(stage, bar)
+            trace = stack_draws(sampler, [list(chain.stored.values()) for chain in chains])
+            verdict = judge(sampler, trace, stage.n_draws)
+            if not verdict.faults or verdict.is_hopeless:
                 break
-    del kept
-    fit = to_fit(problem, sampler, trace, faults, length, chose_length=len(lengths) > 1)
+    return _Outcome(trace, verdict.faults, stage.n_draws)
+
+
+def run(problem: Problem, initial_values: InitialValues, options: Options) -> MethodResult:
+    """Sample the posterior of a problem."""
+    stages = plan(problem, options["chains"], options["draws"])
+    with NUMPY.running(problem.n_axes):
+        sampler = Sampler.of(problem, initial_values)
+    with NUMPY.running(0):  # A sweep factorises only small matrices.
+        trace, faults, n_draws = _run_chains(sampler, stages, options)
+    fit = to_fit(problem, sampler, trace, faults, n_draws, chose_length=len(stages) > 1)
     return MethodResult(problem, fit)

@@ -1,47 +1,77 @@
-"""One state of a chain."""
+"""These records hold the state of a chain: one value of every unknown."""
 
 from typing import NamedTuple
 
 import numpy as np
 
-OFF, SHARED, TASK_SPECIFIC = 0, 1, 2
-"""The kinds of group. One that acts on task p alone has the kind ``TASK_SPECIFIC`` + p."""
+# These are the effect types. A group that acts on task p alone has the type TASK_SPECIFIC + p.
+OFF = 0
+SHARED = 1
+TASK_SPECIFIC = 2
 
 
 class Effects(NamedTuple):
-    kind: np.ndarray  # (Q,)
-    point: np.ndarray  # of the grid, at which each active group has its variance v: (Q,)
-    columns: np.ndarray  # the features of the active groups
-    weights: np.ndarray  # theirs, P×len(columns)
+    """This is the sparse part of W, with the effect type and the prior variance of each group.
+
+    Groups of one feature come first in solver order, so such a group's index is also its column.
+    """
+
+    types: np.ndarray  # (Q,)
+    grid_indices: np.ndarray  # of each group's variance v, (Q,); meaningless if the group is off
+    columns: np.ndarray  # the features of the active groups, in any order
+    weights: np.ndarray  # of those features, (P, len(columns))
+
+    def switched_on(self, group: int, effect_type: int, grid_index: int) -> "Effects":
+        """Give an effect to a group of one feature. Its weights come last, and are left at zero."""
+        types, grid_indices = self._with_type(group, effect_type, grid_index)
+        weights = np.column_stack([self.weights, np.zeros(len(self.weights))])
+        return Effects(types, grid_indices, np.append(self.columns, group), weights)
+
+    def switched_off(self, group: int) -> "Effects":
+        """Remove the effect of a group of one feature."""
+        types, grid_indices = self._with_type(group, OFF, 0)
+        stays = self.columns != group
+        return Effects(types, grid_indices, self.columns[stays], self.weights[:, stays])
+
+    def _with_type(
+        self, group: int, effect_type: int, grid_index: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Copy the types and the grid indices, with new values for one group."""
+        types = self.types.copy()
+        types[group] = effect_type
+        grid_indices = self.grid_indices.copy()
+        grid_indices[group] = grid_index
+        return types, grid_indices
 
 
 class TaskCovariance(NamedTuple):
-    """Σ = VVᵀ + τC, unless it is fixed."""
+    """These are the parts of Σ = VVᵀ + τC. They are not used if Σ is fixed."""
 
-    loadings: np.ndarray
+    loadings: np.ndarray  # V, P×K
     tau: float
 
 
 class Noise(NamedTuple):
-    """Ψ = LLᵀ + diag(d), unless it is fixed."""
+    """This is the noise covariance Ψ. Unless it is fixed, it is LLᵀ + diag(d)."""
 
-    matrix: np.ndarray
-    diagonal: np.ndarray
-    loadings: np.ndarray  # P×factors
+    matrix: np.ndarray  # Ψ
+    diagonal: np.ndarray  # d, the variance of the noise that a task does not share
+    loadings: np.ndarray  # L, (P, factors)
+
+    def scaled(self, factor: float) -> "Noise":
+        """Multiply Ψ by a number."""
+        return Noise(factor * self.matrix, factor * self.diagonal, factor**0.5 * self.loadings)
 
 
 class State(NamedTuple):
+    """This holds one value of every unknown."""
+
     effects: Effects
     intercepts: np.ndarray  # (P, covariates + 1)
-    hyperparameters: np.ndarray  # see ``EffectPrior``
+    hyperparameters: np.ndarray  # in the order that ``EffectPrior`` describes
     task_covariance: TaskCovariance
     noise: Noise
-    background: float  # v₀, or zero if there is none
-    dense_fits: np.ndarray  # the background's, on the axes: P×r
-    latent: np.ndarray | None  # Y with labels and missing values filled in, N×P
-    parameters: np.ndarray  # the likelihoods' own, (K, P)
-
-
-def accepts(rng: np.random.Generator, log_ratio: np.ndarray | float) -> np.ndarray:
-    """The Metropolis test, for each of these ratios."""
-    return np.asarray(log_ratio > -rng.standard_exponential(np.shape(log_ratio)))
+    background_variance: float  # v₀, or zero if the model has no background
+    background_fits: np.ndarray  # BX̃ᵀ, P×r
+    latent_targets: np.ndarray | None  # Y with its latent values filled in, N×P, if it has any
+    likelihood_parameters: np.ndarray  # such as ordinal thresholds, (parameters, P)

@@ -1,37 +1,54 @@
-"""The sampler's constants. Its priors are the model's."""
+"""These constants tune the sampler. Its priors are the model's, and are not set here."""
 
-GRID_POINTS = 96
-"""Of a group's variance. Below the grid, a group is off."""
+# A group's variance lies on a grid of this many points. A group whose variance is lower is off.
+N_GRID_POINTS = 96
 
-# These decide whether the chains have converged.
+# --- When the chains stop ---
 
-LARGEST_R_HAT = 1.1
-LARGEST_PIP_ERROR = 0.1
-"""Of an inclusion probability: its standard error, by the spread between the chains."""
-DRAWS = (150, 220, 320, 450, 700, 1000, 1500)
-"""By default each chain goes on to the next number of draws until all agree."""
-KEPT_FLOATS, FEWEST_KEPT = 2e7, 100
-"""Draws with a background are dense, so they are thinned to the first, or to the second a chain."""
+# The chains agree if no R-hat is above this.
+MAX_R_HAT = 1.1
+# Nor may an inclusion probability have a larger standard error, from its spread between the chains.
+MAX_PIP_ERROR = 0.1
+# By default, the chains go on to each of these numbers of draws in turn, until they agree.
+CHAIN_LENGTHS = (150, 220, 320, 450, 700, 1000, 1500)
+# Chains with an R-hat above this would not come to agree in a few times as many draws.
+HOPELESS_R_HAT = 1.5
+# So they are given up, once they have made this many draws.
+MIN_DRAWS_TO_GIVE_UP = 450
 
-HOPELESS = 450, 1.5
-"""They stop early if R-hat is still over the second after this many."""
+# --- How many draws are stored ---
 
-# These change only how fast the chains mix.
+# Draws with a background are dense, so they are thinned to at most this many weights in all.
+MAX_STORED_WEIGHTS = 2e7
+# However large the draws are, a chain is thinned further only while it has more than this many.
+MIN_DRAWS_TO_THIN = 100
 
-NARROWEST_WINDOW, WIDEST_WINDOW = 16, 512
-"""Groups that the pass scores at once. An exchange ranges over as many as the second."""
-CANDIDATES = 2
-"""Variances that a group chooses among for a shared effect, in each sweep."""
-MOST_MOVES = 4
-"""Effects that are relocated in a sweep."""
-LARGEST_BLOCK, BLOCK_WORK = 256, 1e8
-"""Features whose weights are drawn at once, and the most multiplications that this may take."""
+# --- How fast the chains mix. These do not change the distribution that they converge to. ---
 
-BACKGROUND_STEPS = 3.0, 1.0, 0.5, 0.2
+# The scan evaluates at least this many groups at once, since most groups stay as they are.
+MIN_WINDOW = 16
+# It evaluates at most this many at once. An exchange also ranges over this many groups.
+MAX_WINDOW = 512
+# In each sweep, a group chooses among this many candidate variances for a shared effect.
+N_SHARED_CANDIDATES = 2
+# At most this many effects are relocated in a sweep, since each costs a pass over all the groups.
+MAX_RELOCATIONS = 4
+# The weights of at most this many features are drawn jointly.
+LARGEST_BLOCK = 256
+# A block is smaller if its information matrices would take more multiplications than this.
+MAX_BLOCK_WORK = 1e8
+# This proportion of the sweeps tries to regroup effects, in place of an exchange.
+REGROUPING_PROBABILITY = 0.5
 
-INFORMATIVE_GAIN = 0.25
-"""Σ is drawn given the background along the axes where that is this many times the noise."""
-PLAIN_PROPORTION = 0.25
-"""Of the warm-up, that has no task-specific effects."""
-STARTING_Z_SQUARED = 1.0
-"""A chain that starts from a fit has the groups on whose weights are this clear there."""
+# The Metropolis steps of ln v₀ have these standard deviations. The long steps serve when the data
+# say little, and the short steps when they say much.
+BACKGROUND_STEP_SIZES = (3.0, 1.0, 0.5, 0.2)
+# Σ is drawn given the background only in the rotated rows where the background's variance is more
+# than this proportion of the noise's. Elsewhere, the background would only hold Σ where it is.
+MIN_BACKGROUND_TO_NOISE = 0.25
+
+# This proportion of the warmup allows no task-specific effects. Early on, they would take up a
+# shared signal that has not been found yet, and be slow to give it back.
+SHARED_ONLY_PROPORTION = 0.25
+# A chain that starts from a fit switches on the groups whose squared z-scores sum to over this.
+MIN_INITIAL_Z_SQUARED = 1.0

@@ -1,120 +1,178 @@
-"""What the single effects and their background say of each weight, group and set."""
+"""This module gives what the single effects and their background say of each weight and group."""
 
 from typing import NamedTuple
 
 import numpy as np
-from scipy import sparse
 from scipy.special import ndtr
 
-from ..conditionals.group_features import Features
 from ..data.problem import Problem
-from ..data.products import DUPLICATE_CORRELATION
-from ..posterior.credible_sets import LEAST_PURITY
-from ..posterior.fit import NestedSets
 from ..posterior.weights import Rows
-from .single_effects import Effect, SingleEffects, expectations
+from .one_effect import Effect, effect_posterior
+from .single_effects import SingleEffects
 
-_WHOLE = 0.9999
-"""Of an effect's probability. No set is listed that holds more."""
+# An effect that acts on a weight with a lower probability than this is ignored in the weight's
+# sign, because its conditional moments would be mostly rounding error.
+_MIN_ACTION_PROBABILITY = 1e-9
+# This keeps a division by a probability or a variance of zero finite.
+_TINY = 1e-300
 
 
 class Marginals(NamedTuple):
-    """Of the standardised weights, P×D, and of the groups, in solver order."""
+    """These summarise the standardised weights, P×D, and the groups, both in solver order."""
 
     mean: np.ndarray
-    second: np.ndarray
+    second_moment: np.ndarray
     lfsr: np.ndarray
     pip: np.ndarray  # (Q,)
 
 
-def _given_action(
-    acts: np.ndarray, mean: np.ndarray, second: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """The mean and variance of a weight, if an effect acts on it."""
-    mean, second = np.array([mean, second]) / np.maximum(acts, 1e-300)
-    return mean, np.maximum(second - mean**2, 0)
+class Moments(NamedTuple):
+    """These are the mean and the variance of each of some internal weights, (P, columns)."""
+
+    mean: np.ndarray
+    variance: np.ndarray
+
+    def standardized(self, to_standardized: Rows) -> "Moments":
+        """Map the weights linearly to the standardised weights, as if they were independent."""
+        return Moments(self.mean @ to_standardized.T, self.variance @ (to_standardized**2).T)
+
+    def z_scores(self, to_standardized: Rows) -> np.ndarray:
+        """Give the mean of each standardised weight, divided by its standard deviation."""
+        mean, variance = self.standardized(to_standardized)
+        return mean / np.sqrt(variance + _TINY)
 
 
-def _z_scores(mean: np.ndarray, variance: np.ndarray, within: Rows) -> np.ndarray:
-    return mean @ within.T / np.sqrt(variance @ (within**2).T + 1e-300)
+def moments_if_acting(
+    probability: np.ndarray, mean: np.ndarray, second_moment: np.ndarray
+) -> Moments:
+    """Give a weight's moments given that an effect acts on it, which has this probability."""
+    probability = np.maximum(probability, _TINY)
+    conditional_mean = mean / probability
+    variance = np.maximum(second_moment / probability - conditional_mean**2, 0)
+    return Moments(conditional_mean, variance)
 
 
-def _all_effects(found: SingleEffects) -> list[Effect]:
-    """Those that were placed, and the chance of one more on each group."""
-    return found.effects + [
-        expectations(found.model, found.background, own, np.logaddexp(0, own.by_group()))
-        for own in found.further
-    ]
+class _SparsePart(NamedTuple):
+    """This is the posterior of the sum of all the single effects."""
+
+    mean: np.ndarray  # P×D
+    variance: np.ndarray  # P×D
+    action_probability: np.ndarray  # that some effect acts on each weight, P×D
+    pip: np.ndarray  # the probability that some effect lies on each group, (Q,)
 
 
-def marginals(problem: Problem, found: SingleEffects) -> Marginals:
-    """A weight is a mixture of two normals: the background with an effect, and without.
+def _all_effects(fitted: SingleEffects) -> list[Effect]:
+    """List the effects that were placed, and the chance of one more effect on each group."""
+    effects = list(fitted.effects)
+    for odds in fitted.further_odds:
+        log_one_plus_odds = np.logaddexp(0, odds.log_odds_by_group())
+        effects.append(effect_posterior(fitted.model, fitted.background, odds, log_one_plus_odds))
+    return effects
 
-    Given the effects, the background has the variance u(1 − uc), and takes up the part uc of any
-    change in them. Alone, it counts for a sign only as far as that is likelier than the other. It
-    does not then take the effect's place, as a neighbour has that.
-    """
-    model, features, (_, backward, e) = found.model, found.model.features, found.model.tasks
-    mean, variance = np.zeros((2, len(e), len(features.group)))
-    idle = np.ones((len(e), len(features.sizes)))
-    absent = np.ones(len(features.sizes))
-    for effect in _all_effects(found):
-        columns = features.columns(effect.groups)
+
+def _sparse_part(fitted: SingleEffects) -> _SparsePart:
+    """Add up the effects, as if they were independent."""
+    features = fitted.features
+    n_tasks = len(fitted.residuals)
+    mean, variance = np.zeros((2, n_tasks, features.n_columns))
+    none_acts = np.ones((n_tasks, features.n_groups))
+    none_lies = np.ones(features.n_groups)
+    for effect in _all_effects(fitted):
+        columns = features.columns_of(effect.groups)
         mean[:, columns] += effect.mean
-        variance[:, columns] += effect.second - effect.mean**2
-        idle[:, effect.groups] *= (1 - effect.acts).clip(0)
-        absent[effect.groups] *= (1 - effect.probabilities).clip(0)
-    acts = np.repeat(1 - idle, features.sizes, 1)
-    acts = np.where(acts > 1e-9, acts, 0)
-    with_effect, spread = _given_action(acts, mean * (acts > 0), (variance + mean**2) * (acts > 0))
-    u = np.outer(found.background.variance * e, model.axes.weights)
-    left = (1 - u * (found.background.precisions @ features.squares.T)).clip(0)
-    of_dense = backward**2 @ (u * left)
-    kept = backward**2 @ (u * left**2) / (backward**2 @ u)
-    total = mean + backward @ model.axes.mean(
-        found.background.variance * np.asarray(e), found.residuals
+        variance[:, columns] += effect.second_moment - effect.mean**2
+        none_acts[:, effect.groups] *= (1 - effect.task_probabilities).clip(0)
+        none_lies[effect.groups] *= (1 - effect.probabilities).clip(0)
+
+    action_probability = np.repeat(1 - none_acts, features.group_sizes, 1)
+    action_probability[action_probability <= _MIN_ACTION_PROBABILITY] = 0
+    return _SparsePart(mean, variance, action_probability, pip=1 - none_lies)
+
+
+class _BackgroundPart(NamedTuple):
+    """This is the posterior of the background's weights given the effects, each P×D."""
+
+    mean: np.ndarray
+    variance: np.ndarray
+    # The proportion of an effect's variance that remains in the total weight. The background
+    # takes up the remainder, by moving against the effect.
+    variance_retained: np.ndarray
+
+
+def _background_part(fitted: SingleEffects) -> _BackgroundPart:
+    """Give the posterior of the background, in the unrotated tasks.
+
+    Let a rotated weight of the background have the prior variance u and the information c. Given
+    the effects, it has the variance u(1 − uc), and it cancels the part uc of any change in them.
+    """
+    model = fitted.model
+    task_variances = fitted.background.variance * np.asarray(model.tasks.variances)
+    u = np.outer(task_variances, model.components.weights)
+    c = fitted.background.precisions @ model.features.squares.T
+    uncancelled = (1 - u * c).clip(0)
+    to_tasks = model.backward_squares
+    return _BackgroundPart(
+        mean=model.tasks.backward @ model.components.mean(task_variances, fitted.residuals),
+        variance=to_tasks @ (u * uncancelled),
+        variance_retained=to_tasks @ (u * uncancelled**2) / (to_tasks @ u),
     )
-    within = problem.within_groups
-    on = _z_scores(total + kept**0.5 * (with_effect - mean), of_dense + kept * spread, within)
-    off = _z_scores(total - mean, of_dense, within)
-    order, duplicates = problem.layout.order, problem.duplicates
-    first = np.argsort(problem.layout.column_order)[duplicates.first[order]]
-    acts, m = acts[:, first], duplicates.counts[order]
-    signs = [acts * ndtr(s * on) + (1 - acts) * (2 * ndtr(s * off) - 1).clip(0) for s in (1, -1)]
-    total, variance = total @ within.T, (of_dense + kept * variance) @ (within**2).T
-    pip = ((1 - absent)[features.group[first]] / m)[features.edges[:-1]]
-    return Marginals(total, m * (total**2 + variance), 1 - np.maximum(*signs) / m, pip)
 
 
-def nested_sets(problem: Problem, found: SingleEffects) -> tuple[NestedSets, ...]:
-    within = problem.within_groups
-    return tuple(_sets_of(problem, found.model.features, within, own) for own in found.effects)
+def _likelier_sign_probability(
+    action_probability: np.ndarray, z_with_effect: np.ndarray, z_without: np.ndarray
+) -> np.ndarray:
+    """Give the probability of the likelier sign of each weight.
+
+    The background alone supports a sign only by the margin by which that sign is likelier than the
+    opposite sign.
+    """
+    by_sign = []
+    for sign in (1, -1):
+        with_effect = ndtr(sign * z_with_effect)
+        margin_without = (2 * ndtr(sign * z_without) - 1).clip(0)
+        by_sign.append(action_probability * with_effect + (1 - action_probability) * margin_without)
+    return np.maximum(*by_sign)
 
 
-def _sets_of(
-    problem: Problem, features: Features, within: sparse.csr_array, effect: Effect
-) -> NestedSets:
-    """Its groups, likeliest first, but for any that would make the set impure."""
-    order, first = problem.layout.order, problem.duplicates.first
-    ranked = np.argsort(-effect.probabilities, kind="stable")
-    reached = effect.probabilities[ranked].cumsum()
-    ranked = ranked[: 1 + reached.searchsorted(_WHOLE * reached[-1])]
-    least, members, steps = np.ones(len(ranked)), list[int](), []
-    is_open, total, purity = np.ones(len(ranked), bool), 0.0, 1.0
-    alike = features.correlations(effect.groups[ranked], effect.groups[ranked])
-    for place in range(len(ranked)):
-        if is_open[place] and least[place] >= LEAST_PURITY:
-            added = is_open & (alike[place] > DUPLICATE_CORRELATION)
-            own = order[features.columns(effect.groups[ranked[added]])]
-            members += np.flatnonzero((first[:, None] == own).any(1)).tolist()
-            total = total + effect.probabilities[ranked[added]].sum()
-            purity = min(purity, least[place])
-            steps.append((len(members), min(total, 1.0), purity))
-            is_open, least = is_open & ~added, np.minimum(least, alike[place])
-    columns, sizes = features.columns(effect.groups), features.sizes[effect.groups]
-    given = _given_action(np.repeat(effect.acts, sizes, 1), effect.mean, effect.second)
-    z = np.abs(_z_scores(*given, within[columns][:, columns].toarray()))
-    wrong = np.minimum(np.minimum.reduceat(ndtr(-z), sizes.cumsum() - sizes, 1) * sizes, 0.5)
-    clear = (effect.acts * (1 - wrong)).sum(1) / reached[-1]
-    ends, probabilities, purities = np.transpose(steps)
-    return NestedSets(np.array(members), ends.astype(int), probabilities, purities, 1 - clear)
+def marginals(problem: Problem, fitted: SingleEffects) -> Marginals:
+    """Summarise each weight as a mixture of two normals: with an effect, and background alone.
+
+    Without the effect, the background does not take its place, since a neighbour then has it.
+    """
+    features = fitted.features
+    sparse = _sparse_part(fitted)
+    background = _background_part(fitted)
+    retained = background.variance_retained
+    total = Moments(sparse.mean + background.mean, background.variance + retained * sparse.variance)
+
+    can_act = sparse.action_probability > 0
+    if_acting = moments_if_acting(
+        probability=sparse.action_probability,
+        mean=np.where(can_act, sparse.mean, 0),
+        second_moment=np.where(can_act, sparse.variance + sparse.mean**2, 0),
+    )
+    with_effect = Moments(
+        mean=total.mean + retained**0.5 * (if_acting.mean - sparse.mean),
+        variance=background.variance + retained * if_acting.variance,
+    )
+    without_effect = Moments(background.mean, background.variance)
+
+    # Duplicates are fitted as their first, and its effect lies on each of them equally often.
+    order = problem.layout.order
+    first_duplicate = np.argsort(problem.layout.column_order)[problem.duplicates.first[order]]
+    n_duplicates = problem.duplicates.counts[order]
+    pip_by_column = sparse.pip[features.group_of_column[first_duplicate]] / n_duplicates
+
+    to_standardized = problem.within_groups
+    sign_probability = _likelier_sign_probability(
+        action_probability=sparse.action_probability[:, first_duplicate],
+        z_with_effect=with_effect.z_scores(to_standardized),
+        z_without=without_effect.z_scores(to_standardized),
+    )
+    mean, variance = total.standardized(to_standardized)
+    return Marginals(
+        mean=mean,
+        second_moment=n_duplicates * (mean**2 + variance),
+        lfsr=1 - sign_probability / n_duplicates,
+        pip=pip_by_column[features.first_columns],
+    )

@@ -1,9 +1,9 @@
-"""The sparse part of W as a sum of single effects, over a background.
+"""This module fits the sparse part of W as a sum of single effects, over a background.
 
-An effect lies on one group, and acts on all tasks, with the covariance vΣ, or on one alone. Each
-type and variance has a rate: the number of such effects that is expected among all groups. Given
-the others, an effect is absent or on one of some correlated groups, with the odds rate × evidence.
-Σ and Ψ are held. Weights are rotated unless it says otherwise.
+``one_effect`` defines a single effect. The effects are fitted by coordinate ascent: each in turn is
+removed and placed again, given the residuals of all the others. An effect ranges only over the
+*neighbours* of its *lead*, which is its likeliest group. The expected counts of the effects and the
+variance of the background are learnt along the way, and effects are added and dropped.
 """
 
 from typing import NamedTuple
@@ -13,311 +13,294 @@ from scipy.linalg.blas import dgemm
 from scipy.special import expit
 
 from ...models._constants import DETECTABLE_Z_SQUARED
-from ..conditionals.background import Axes, best_variance
-from ..conditionals.bayes_factors import log_bayes_factor
-from ..conditionals.group_features import Curvature, Features
+from ..conditionals.background import best_variance
 from ..data.rows import row_slices
 from ..numerics.backend import column_slices, one_blas_thread
-from ..numerics.solver import TaskRotation
+from .one_effect import (
+    NEGLIGIBLE_RATIO,
+    Background,
+    Effect,
+    Odds,
+    Regression,
+    effect_posterior,
+    posterior_odds,
+)
 
-_NEIGHBOUR, _GATHERED = 0.3, 0.9
-"""An effect ranges over the groups that correlate with its likeliest by the first. It starts with
-the fit's weights on those that do by the second."""
+# A group is a neighbour of a lead if their correlation is at least this.
+_MIN_NEIGHBOUR_CORRELATION = 0.3
+# A fit can spread one effect over near copies. So an effect starts with the fit's weights on all
+# the groups whose correlation with its lead is above this.
+_NEAR_COPY_CORRELATION = 0.9
+# A group can be the lead of an initial effect if its squared z-scores in the fit sum to over this.
+_MIN_LEAD_Z_SQUARED = 1
 
-_KEPT_ODDS, _KEPT_EVIDENCE, _TRIED_ODDS = 0.25, 3.0, 0.02
-"""An effect is kept while it has the first odds and the second Bayes factor, and is tried where one
-group has the third odds."""
+# An effect is dropped unless it has posterior odds above this, since it is then probably absent.
+_MIN_ODDS_TO_KEEP = 0.25
+# It must also have a Bayes factor above this, so that the prior alone cannot keep it.
+_MIN_BAYES_FACTOR_TO_KEEP = 3.0
+# A new effect is tried around any group whose odds alone are above this.
+_MIN_ODDS_TO_TRY = 0.02
 
-_NEGLIGIBLE = 1e-12
-_MOST_ROUNDS, _ROUNDS_BETWEEN_SEARCHES, _TOLERANCE = 30, 5, 0.03
+# The ascent has settled if no inclusion probability, and no ln λ, moves by more than this.
+_TOLERANCE = 0.03
+# Searching all the groups is costly, so until the ascent settles it is done only this often.
+_ROUNDS_BETWEEN_SEARCHES = 5
+# The ascent stops after this many rounds, even if it has not settled.
+_MAX_ROUNDS = 30
+# This limits rounds × effects × P(P + r), so hundreds of effects on hundreds of tasks get fewer.
 _MOST_WORK = 1e9
-"""Of rounds × effects × P(P + r). Hundreds of effects on hundreds of tasks get fewer rounds."""
 
 
-class Regression(NamedTuple):
-    """What stays the same throughout."""
+class _InitialEffect(NamedTuple):
+    """This is a part of the fit's weights, which a single effect will replace."""
 
-    features: Features
-    axes: Axes
-    tasks: TaskRotation
-    response: np.ndarray  # P×r
-    log_shares: np.ndarray  # of each group in a rate, (Q,)
-    n_rows: float
-    slabs: np.ndarray  # prior variances: (types, points, P), for shared and task-specific effects
-    backward_squares: np.ndarray  # of the rotation, P×P
+    lead: int
+    columns: np.ndarray
 
 
-class Background(NamedTuple):
-    variance: float  # v₀
-    precisions: np.ndarray  # λ
-    curvatures: tuple[Curvature, ...]  # by type
-
-    @classmethod
-    def of(cls, model: Regression, variance: float) -> "Background":
-        precisions = model.axes.precisions(variance * np.asarray(model.tasks.variances))
-        by_type = model.features.curvatures(precisions, np.asarray(model.tasks.forward))
-        return cls(variance, precisions, by_type[: len(model.slabs)])
-
-
-class Odds(NamedTuple):
-    """Of one more effect on each of some groups."""
-
-    groups: np.ndarray
-    linear: list[np.ndarray]  # h by type, in coordinates
-    logs: list[np.ndarray]  # by type: (points, 1, groups), and (points, P, groups)
-
-    def by_group(self) -> np.ndarray:
-        logs = np.vstack([own.reshape(-1, len(self.groups)) for own in self.logs])
-        largest = logs.max(0).clip(-1e300)
-        return largest + np.log(np.exp(logs - largest).sum(0) + 1e-300)
-
-    def among(self, is_kept: np.ndarray, sizes: np.ndarray) -> "Odds":
-        columns = np.repeat(is_kept, sizes[self.groups])
-        linear = [h[:, columns] for h in self.linear]
-        logs = [own[..., is_kept] for own in self.logs]
-        return Odds(self.groups[is_kept], linear, logs)
-
-
-def odds(
-    model: Regression,
-    background: Background,
-    rates: np.ndarray,
-    residuals: np.ndarray,
-    groups: np.ndarray,
-) -> Odds:
-    features, found = model.features, Odds(groups, [], [])
-    columns = features.columns(groups)
-    scores = background.precisions * residuals @ features.matrix[columns].T
-    for kind, curvature in enumerate(background.curvatures):
-        h = curvature.coordinates(model.tasks.forward.T @ scores if kind else scores, groups)
-        logs = log_bayes_factor(h, curvature.values[:, columns], model.slabs[kind, ..., None])
-        logs = (
-            logs - np.log(len(h)) / features.sizes[features.group[columns]]
-            if kind
-            else logs.sum(1, keepdims=True)
-        )
-        of_prior = np.log(rates[kind, :, None, None]) + model.log_shares[groups]
-        found.linear.append(h)
-        found.logs.append(features.group_sums(logs, groups) + of_prior)
-    return found
-
-
-class Effect(NamedTuple):
-    """Expectations on some groups. Those of weights are P×columns."""
-
-    groups: np.ndarray
-    probabilities: np.ndarray  # (groups,)
-    counts: np.ndarray  # the probability of each type and point
-    acts: np.ndarray  # the probability that it is on a group and acts on a task, P×groups
-    mean: np.ndarray  # not rotated, like the next
-    second: np.ndarray
-    within: np.ndarray  # the variance, given group, type and point
-
-
-def expectations(
-    model: Regression, background: Background, found: Odds, log_total: np.ndarray
-) -> Effect:
-    """Under the probabilities that are the odds over this total."""
-    features, groups, (forward, backward, _) = model.features, found.groups, model.tasks
-    columns, sizes = features.columns(groups), features.sizes[groups]
-    mean, second, within = np.zeros((3, len(forward), len(columns)))
-    chances = [np.exp(logs - log_total) for logs in found.logs]
-    largest = max(own.max() for own in chances)
-    for kind, curvature in enumerate(background.curvatures):
-        if not (is_used := chances[kind].max((1, 2)) > _NEGLIGIBLE * largest).any():
-            continue
-        p, u = np.repeat(chances[kind][is_used], sizes, -1), model.slabs[kind, is_used, :, None]
-        s = u / (1 + u * curvature.values[:, columns])
-        means = np.array([curvature.columns(own, groups) for own in found.linear[kind] * s])
-        variance = curvature.columns((p * s).sum(0), groups, power=2)
-        means = means if kind else np.tensordot(backward, means, (1, 1)).swapaxes(0, 1)
-        mean += (p * means).sum(0)
-        second += (p * means**2).sum(0) + (variance if kind else model.backward_squares @ variance)
-        within += forward**2 @ variance if kind else variance
-    return Effect(
-        groups=groups,
-        probabilities=np.sum([own.sum((0, 1)) for own in chances], axis=0),
-        counts=np.array([own.sum((1, 2)) for own in chances]),
-        acts=sum((own.sum(0) for own in chances), np.zeros((len(forward), 1))),
-        mean=mean,
-        second=second,
-        within=within,
-    )
-
-
-def _weighted_squares(precisions: np.ndarray, weights: np.ndarray, columns: np.ndarray) -> float:
-    """Σ λ·fit². That of one column needs no fit."""
-    if len(columns) == 1:
-        return float(weights[:, 0] ** 2 @ precisions @ columns[0] ** 2)
-    return float((precisions * (weights @ columns) ** 2).sum())
+def _weighted_fit_squares(
+    precisions: np.ndarray, weights: np.ndarray, features: np.ndarray
+) -> float:
+    """Give Σ λ·fit², where fit = weights·features. For one feature, the fit need not be formed."""
+    if len(features) == 1:
+        return float(weights[:, 0] ** 2 @ precisions @ features[0] ** 2)
+    return float((precisions * (weights @ features) ** 2).sum())
 
 
 class SingleEffects:
-    """The state of the ascent."""
+    """This is the state of the ascent."""
 
-    rates: np.ndarray  # (types, points)
+    expected_counts: np.ndarray  # (types, grid points)
     background: Background
 
     def __init__(self, model: Regression, weights: np.ndarray):
-        """From a fit's weights, P×D and not rotated."""
-        self.model, self.residuals, self.effects = model, model.response.copy(), list[Effect]()
-        self.rounds, self.further = 0, list[Odds]()
-        self.neighbours: dict[int, np.ndarray] = {}
-        every, features = np.arange(len(model.log_shares)), model.features
-        squares = features.norms**2 * ((model.tasks.forward @ weights) ** 2).sum(0)
-        squares = features.group_sums(squares, every)
-        is_free, starts = np.isfinite(model.log_shares), []
-        leads = np.argsort(-squares)[: np.count_nonzero(squares > 1)]
-        clear = leads[squares[leads] > DETECTABLE_Z_SQUARED]
-        if len(squares) > self.residuals.shape[1] and len(clear) > model.n_rows / 2:
-            # The fit interpolates, and its effects would leave the background nothing.
-            leads = clear = leads[:0]
-        self._find_neighbours(np.sort(clear))
-        for lead in leads.tolist():
-            if is_free[lead]:
-                near = self._near(lead)
-                is_near = features.correlations(np.array([lead]), near)[0] > _GATHERED
-                columns = features.columns(near := near[is_free[near] & (is_near | (near == lead))])
-                fit = model.tasks.forward @ weights[:, columns] @ features.matrix[columns]
-                if (fit**2).sum() > DETECTABLE_Z_SQUARED:
-                    is_free[near] = False
-                    self.residuals -= fit
-                    starts.append((lead, columns))
-        work = len(starts) * len(weights) * sum(self.residuals.shape) + 1
-        self.most_rounds = np.clip(_MOST_WORK // work, _ROUNDS_BETWEEN_SEARCHES, _MOST_ROUNDS)
-        self._update_rates(len(starts))
+        """Start from the largest of a fit's weights, which are P×D and not rotated."""
+        self.model = model
+        self.features = model.features
+        self.residuals = model.response.copy()
+        self.effects: list[Effect] = []
+        # These are the odds of one more effect on each group, in pieces, from the latest search.
+        self.further_odds: list[Odds] = []
+        self.n_rounds = 0
+        self._known_neighbours: dict[int, np.ndarray] = {}
+
+        initial_effects = self._subtract_initial_effects(weights)
+        n_tasks, n_rotated_rows = self.residuals.shape
+        work_per_round = len(initial_effects) * n_tasks * (n_tasks + n_rotated_rows) + 1
+        affordable_rounds = _MOST_WORK // work_per_round
+        self.max_rounds = np.clip(affordable_rounds, _ROUNDS_BETWEEN_SEARCHES, _MAX_ROUNDS)
+
+        self._update_expected_counts(n_unplaced=len(initial_effects))
         self._update_background()
-        for lead, columns in starts:
-            self.residuals += model.tasks.forward @ weights[:, columns] @ features.matrix[columns]
-            self._place(self._near(lead))
+        for lead, columns in initial_effects:
+            self.residuals += self._fit_of(weights, columns)
+            self._place(self._neighbours(lead))
+
+    # --- The start ---
+
+    def _fit_of(self, weights: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        """Give the rotated fit of some columns of the unrotated weights, P×r."""
+        return self.model.tasks.forward @ weights[:, columns] @ self.features.matrix[columns]
+
+    def _initial_leads(self, weights: np.ndarray) -> list[int]:
+        """List the groups that may lead an initial effect, with the strongest first."""
+        n_groups = self.features.n_groups
+        by_column = self.features.norms**2 * ((self.model.tasks.forward @ weights) ** 2).sum(0)
+        z_squared = self.features.group_sums(by_column, np.arange(n_groups))
+        leads = np.argsort(-z_squared)[: np.count_nonzero(z_squared > _MIN_LEAD_Z_SQUARED)]
+        clear_leads = leads[z_squared[leads] > DETECTABLE_Z_SQUARED]
+
+        n_rotated_rows = self.residuals.shape[1]
+        if n_groups > n_rotated_rows and len(clear_leads) > self.model.n_rows / 2:
+            # The fit interpolates, and its effects would leave the background nothing.
+            return []
+        # It is quicker to find the neighbours of many groups at once than one by one.
+        self._find_neighbours(np.sort(clear_leads))
+        return leads.tolist()
+
+    def _subtract_initial_effects(self, weights: np.ndarray) -> list[_InitialEffect]:
+        """Gather the fit's weights into detectable effects, and subtract their fits."""
+        initial_effects = []
+        is_free = np.isfinite(self.model.log_group_shares)
+        for lead in self._initial_leads(weights):
+            if not is_free[lead]:
+                continue
+            neighbours = self._neighbours(lead)
+            correlations = self.features.correlations(np.array([lead]), neighbours)[0]
+            is_near_copy = (correlations > _NEAR_COPY_CORRELATION) | (neighbours == lead)
+            groups = neighbours[is_free[neighbours] & is_near_copy]
+            columns = self.features.columns_of(groups)
+            fit = self._fit_of(weights, columns)
+            if (fit**2).sum() > DETECTABLE_Z_SQUARED:
+                is_free[groups] = False
+                self.residuals -= fit
+                initial_effects.append(_InitialEffect(lead, columns))
+        return initial_effects
+
+    # --- Neighbours ---
 
     def _find_neighbours(self, leads: np.ndarray) -> None:
-        features, can_act = self.model.features, np.isfinite(self.model.log_shares)
-        for rows in row_slices(len(leads), len(features.group) * int(features.sizes.max())):
-            is_near = (features.correlations(leads[rows]) >= _NEIGHBOUR) & can_act
-            self.neighbours.update(
-                zip(leads[rows].tolist(), map(np.flatnonzero, is_near), strict=True)
-            )
+        """Find and remember the neighbours of these groups, among those that can have an effect."""
+        can_have_effect = np.isfinite(self.model.log_group_shares)
+        floats_per_lead = self.features.n_columns * int(self.features.group_sizes.max())
+        for rows in row_slices(len(leads), floats_per_lead):
+            is_correlated = self.features.correlations(leads[rows]) >= _MIN_NEIGHBOUR_CORRELATION
+            masks = is_correlated & can_have_effect
+            for lead, is_neighbour in zip(leads[rows].tolist(), masks, strict=True):
+                self._known_neighbours[lead] = np.flatnonzero(is_neighbour)
 
-    def _near(self, lead: int) -> np.ndarray:
-        if lead not in self.neighbours:
+    def _neighbours(self, lead: int) -> np.ndarray:
+        """List the neighbours of a group, which include the group itself."""
+        if lead not in self._known_neighbours:
             self._find_neighbours(np.array([lead]))
-        return self.neighbours[lead]
+        return self._known_neighbours[lead]
 
-    def _rotated(self, effect: Effect) -> tuple[np.ndarray, np.ndarray]:
-        """Its mean weights and their features, whose product is its fit."""
-        features = self.model.features
-        columns = features.matrix[features.columns(effect.groups)]
-        return np.asarray(self.model.tasks.forward) @ effect.mean, columns
+    # --- One effect ---
 
-    def _subtract(self, weights: np.ndarray, columns: np.ndarray) -> None:
-        """R −= weights·columns, in one pass over R."""
-        self.residuals = dgemm(-1, columns.T, weights.T, 1, self.residuals.T, overwrite_c=True).T
+    def _factors_of_fit(self, effect: Effect) -> tuple[np.ndarray, np.ndarray]:
+        """Give an effect's rotated mean weights and their features, whose product is its fit."""
+        weights = np.asarray(self.model.tasks.forward) @ effect.mean
+        return weights, self.features.matrix[self.features.columns_of(effect.groups)]
+
+    def _subtract_fit(self, weights: np.ndarray, features: np.ndarray) -> None:
+        """Subtract weights·features from the residuals, in one pass over them."""
+        self.residuals = dgemm(
+            alpha=-1, a=features.T, b=weights.T, beta=1, c=self.residuals.T, overwrite_c=True
+        ).T
+
+    def _odds(self, groups: np.ndarray) -> Odds:
+        """Give the odds of one more effect on each of these groups."""
+        return posterior_odds(
+            self.model, self.background, self.expected_counts, self.residuals, groups
+        )
 
     def _place(self, groups: np.ndarray) -> None:
-        """Add an effect among these groups, unless it is probably absent.
+        """Add an effect among these groups, unless it is probably absent."""
+        odds = self._odds(groups)
+        log_odds_by_group = odds.log_odds_by_group()
+        log_odds = np.logaddexp.reduce(log_odds_by_group)
+        total_count = self.expected_counts.sum()
+        prior_odds = total_count * np.exp(self.model.log_group_shares[groups]).sum()
+        is_supported = log_odds > np.log(
+            max(_MIN_ODDS_TO_KEEP, _MIN_BAYES_FACTOR_TO_KEEP * prior_odds)
+        )
+        if not is_supported:
+            return
 
-        It counts towards the rates only as far as it would stand alone, or doubtful effects would
-        vouch for each other.
+        is_possible = log_odds_by_group > log_odds + np.log(NEGLIGIBLE_RATIO)
+        odds = odds.restricted_to(is_possible, self.features)
+        if_present = effect_posterior(self.model, self.background, odds, log_odds)
+        weights, features = self._factors_of_fit(if_present)
+
+        # Ψ is held, but without this effect the noise would be estimated as larger. That would
+        # reduce the effect's log-likelihood ratio from z²/2 to N ln(1 + z²/N)/2.
+        z_squared = _weighted_fit_squares(self.background.precisions, weights, features)
+        n_rows = self.model.n_rows
+        log_odds -= (z_squared - n_rows * np.log1p(z_squared / n_rows)) / 2
+        probability = expit(log_odds)
+
+        # The effect adds to the expected counts only as far as it would be believed if just one
+        # effect were expected. Otherwise, doubtful effects would vouch for each other.
+        probability_alone = expit(log_odds - np.log(total_count))
+        effect = if_present.scaled(probability)
+        self.effects.append(effect._replace(counts=probability_alone * if_present.counts))
+        self._subtract_fit(probability * weights, features)
+
+    # --- The hyperparameters ---
+
+    def _update_expected_counts(self, n_unplaced: int = 0) -> None:
+        """Count the effects of each type and variance.
+
+        One imaginary effect, and any that are not placed yet, are spread evenly over all of them.
         """
-        found = odds(self.model, self.background, self.rates, self.residuals, groups)
-        log_odds = np.logaddexp.reduce(logs := found.by_group())
-        expected = self.rates.sum() * np.exp(self.model.log_shares[groups]).sum()
-        if log_odds > np.log(max(_KEPT_ODDS, _KEPT_EVIDENCE * expected)):
-            found = found.among(logs > log_odds + np.log(_NEGLIGIBLE), self.model.features.sizes)
-            effect = expectations(self.model, self.background, found, log_odds)
-            (weights, columns), n = self._rotated(effect), self.model.n_rows
-            z_squared = _weighted_squares(self.background.precisions, weights, columns)
-            absent = (z_squared - n * np.log1p(z_squared / n)) / 2
-            present, alone = expit(log_odds - absent - np.log([1, self.rates.sum()]))
-            effect = Effect(effect.groups, *(present * part for part in effect[1:]))
-            self.effects.append(effect._replace(counts=alone / present * effect.counts))
-            self._subtract(present * weights, columns)
-
-    def _update_rates(self, unplaced: int = 0) -> None:
-        """The effects of each type and point, and one more that is spread over all of them."""
-        shape = self.model.slabs.shape[:2]
-        counts = sum((effect.counts for effect in self.effects), np.zeros(shape))
-        self.rates = counts + (1 + unplaced) / counts.size
-
-    def fit_variances(self) -> np.ndarray:
-        """Of the effects' fit in each cell, P×r."""
-        features = self.model.features
-        within = np.zeros((len(self.residuals), len(features.group)))
+        counts = np.zeros(self.model.prior_variances.shape[:2])
         for effect in self.effects:
-            within[:, features.columns(effect.groups)] += effect.within
-        is_used = within.any(0)
-        return within[:, is_used] @ features.squares[is_used]
+            counts += effect.counts
+        self.expected_counts = counts + (1 + n_unplaced) / counts.size
+
+    def _fit_variances(self) -> np.ndarray:
+        """Give the variance of the effects' fit in each rotated task and row, P×r."""
+        weight_variances = np.zeros((len(self.residuals), self.features.n_columns))
+        for effect in self.effects:
+            columns = self.features.columns_of(effect.groups)
+            weight_variances[:, columns] += effect.conditional_variance
+        is_used = weight_variances.any(0)
+        return weight_variances[:, is_used] @ self.features.squares[is_used]
 
     def _update_background(self) -> bool:
-        """Whether v₀ has moved enough to matter."""
-        model, squares = self.model, self.residuals**2 + self.fit_variances()
-        variance = best_variance(model.axes, np.asarray(model.tasks.variances), squares)
+        """Estimate v₀, and say whether it was updated. A move too small to matter is not made."""
+        components = self.model.components
+        task_variances = np.asarray(self.model.tasks.variances)
+        expected_squares = self.residuals**2 + self._fit_variances()
+        variance = best_variance(components, task_variances, expected_squares)
         if self.effects:
-            moves = model.axes.precisions(variance * np.asarray(model.tasks.variances))
-            if np.abs(np.log(moves / self.background.precisions)).max() < _TOLERANCE:
+            precisions = components.precisions(variance * task_variances)
+            if np.abs(np.log(precisions / self.background.precisions)).max() < _TOLERANCE:
                 return False
-        self.background = Background.of(model, variance)
+        self.background = Background.of(self.model, variance)
         return True
 
-    def inclusion(self) -> np.ndarray:
-        absent = np.ones(len(self.model.log_shares))
+    # --- The ascent ---
+
+    def _inclusion_probabilities(self) -> np.ndarray:
+        """Give the probability that some effect lies on each group, (Q,)."""
+        has_none = np.ones(self.features.n_groups)
         for effect in self.effects:
-            absent[effect.groups] *= (1 - effect.probabilities).clip(0)
-        return 1 - absent
+            has_none[effect.groups] *= (1 - effect.probabilities).clip(0)
+        return 1 - has_none
 
-    def _add_effects(self) -> bool:
-        """Whether any was missing. The odds of a further one on each group are kept."""
-        model, count = self.model, len(self.effects)
-        every = np.arange(len(model.log_shares))
-        pieces = column_slices(every, model.slabs[0].size * int(model.features.sizes.max()))
-        self.further = [
-            odds(model, self.background, self.rates, self.residuals, every[j]) for j in pieces
-        ]
-        logs = np.concatenate([own.by_group() for own in self.further])
-        is_open = logs > np.log(_TRIED_ODDS)
-        for lead in np.argsort(-logs)[: is_open.sum()].tolist():
-            if is_open[lead] and self.rounds < self.most_rounds:
-                is_open[self._near(lead)] = False
-                self._place(self._near(lead))
-        return len(self.effects) > count
+    def _search_for_effects(self) -> bool:
+        """Try a new effect around each promising group, and say whether any was added."""
+        n_effects_before = len(self.effects)
+        all_groups = np.arange(self.features.n_groups)
+        floats_per_group = self.model.prior_variances[0].size * int(self.features.group_sizes.max())
+        pieces = column_slices(all_groups, floats_per_group)
+        self.further_odds = [self._odds(all_groups[piece]) for piece in pieces]
+        if self.n_rounds >= self.max_rounds:
+            return False
 
-    def _update(self) -> bool:
-        """The rates, v₀, and then each effect in turn. Returns whether anything has moved.
+        log_odds = np.concatenate([odds.log_odds_by_group() for odds in self.further_odds])
+        is_untried = log_odds > np.log(_MIN_ODDS_TO_TRY)
+        for lead in np.argsort(-log_odds)[: is_untried.sum()].tolist():
+            if is_untried[lead]:
+                neighbours = self._neighbours(lead)
+                is_untried[neighbours] = False
+                self._place(neighbours)
+        return len(self.effects) > n_effects_before
 
-        Only every few rounds may an effect go back to a group that it had all but ruled out.
+    def _run_round(self) -> bool:
+        """Update the expected counts, v₀ and each effect in turn. Say whether anything has moved.
+
+        Only every few rounds may an effect go back to a neighbour that it had all but ruled out.
         """
-        is_wide = self.rounds % _ROUNDS_BETWEEN_SEARCHES == 0
-        before, self.rounds = self.inclusion(), self.rounds + 1
-        self._update_rates()
-        has_moved = self._update_background()
-        old, self.effects = self.effects, []
+        tries_all_neighbours = self.n_rounds % _ROUNDS_BETWEEN_SEARCHES == 0
+        self.n_rounds += 1
+        pip_before = self._inclusion_probabilities()
+        self._update_expected_counts()
+        has_background_moved = self._update_background()
+
+        old_effects = self.effects
+        self.effects = []
         with one_blas_thread():
-            for effect in old:
-                weights, columns = self._rotated(effect)
-                self._subtract(-weights, columns)
+            for effect in old_effects:
+                weights, features = self._factors_of_fit(effect)
+                self._subtract_fit(-weights, features)
                 lead = int(effect.groups[effect.probabilities.argmax()])
-                self._place(self._near(lead) if is_wide else effect.groups)
-        return (has_moved and bool(old)) or np.abs(self.inclusion() - before).max() > _TOLERANCE
+                self._place(self._neighbours(lead) if tries_all_neighbours else effect.groups)
+
+        if old_effects and has_background_moved:
+            return True
+        return np.abs(self._inclusion_probabilities() - pip_before).max() > _TOLERANCE
 
     def ascend(self) -> None:
-        """Add effects whenever the others have settled, and every few rounds until then."""
+        """Run rounds until the effects have settled, and a search finds no more.
+
+        Until they have settled, there is also a search every few rounds.
+        """
         while True:
-            is_moving = self._update() and self.rounds < self.most_rounds
-            if (not is_moving or self.rounds % _ROUNDS_BETWEEN_SEARCHES == 0) and not (
-                self._add_effects() or is_moving
-            ):
+            has_moved = self._run_round()
+            if has_moved and self.n_rounds < self.max_rounds:
+                if self.n_rounds % _ROUNDS_BETWEEN_SEARCHES == 0:
+                    self._search_for_effects()
+            elif not self._search_for_effects():
                 return
-
-
-def slabs(features: Features, tasks: TaskRotation, weights: np.ndarray) -> np.ndarray:
-    """Variances that rise by factors of e, from what the data can just detect to the fit's largest.
-
-    P tasks together detect a variance that is √P times smaller.
-    """
-    n_tasks, squares = len(weights), features.norms[features.norms > 0] ** 2
-    least = DETECTABLE_Z_SQUARED / (np.median(squares) if len(squares) else 1.0)
-    largest = max(((tasks.forward @ weights) ** 2).sum(0).max(), 10 * least)
-    points = least * np.exp(np.arange(np.log(largest / least) + 1))[:, None]
-    shared = tasks.variances / tasks.variances.mean() / np.sqrt(n_tasks)
-    return np.array([points * shared, points / (tasks.forward**2).sum(0)])[: 1 + (n_tasks > 1)]

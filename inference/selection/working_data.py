@@ -1,4 +1,11 @@
-"""Gaussian observations that stand in for any likelihood near a fit."""
+"""This module gives the score and the information of the observations, at a finished fit.
+
+From them it makes a working response: Gaussian observations that stand in for any likelihood near
+the fit. The score and the information are the first and the negative second derivative of the
+log-likelihood with respect to a fitted value.
+"""
+
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,39 +19,89 @@ from ..numerics.backend import NUMPY
 from ..numerics.linalg import solve_observed
 from ..posterior.fit import Estimates, Fit
 
-_NEGLIGIBLE = 1e-3
+# The noise that a task shares with others is ignored if it is under this proportion of its own.
+_MIN_SHARED_NOISE_RATIO = 1e-3
+# This is added to the diagonal of the mean information, so that it can be inverted.
+_INFORMATION_JITTER = 1e-12
+# This multiple of the scores' variances is added to their products, so that none of them is zero.
+_PRODUCTS_JITTER = 1e-9
+
+
+class ObservationScores(NamedTuple):
+    """These are the derivatives of each observation's log-likelihood, N×P. Missing values get 0."""
+
+    score: np.ndarray
+    information: np.ndarray
+
+
+class RowScores(NamedTuple):
+    """These are the derivatives of each row's log-likelihood."""
+
+    score: np.ndarray  # N×P
+    information: np.ndarray  # of each observation by itself, N×P
+    total_information: np.ndarray  # between the tasks, summed over the rows, P×P
+
+
+def fitted_likelihoods(problem: Problem, fit: Fit) -> TaskLikelihoods:
+    """Give the likelihoods of the standardised tasks, with the parameters that the fit learnt."""
+    preprocessing = fit.preprocessing
+    tasks = zip(
+        preprocessing.likelihoods.of_task, preprocessing.y_mean, preprocessing.y_scale, strict=True
+    )
+    standardized = tuple(likelihood._standardized(mean, scale) for likelihood, mean, scale in tasks)
+    return TaskLikelihoods(standardized).take(problem.preprocessing.fitted)
 
 
 def slopes(
     targets: np.ndarray, mean: np.ndarray, estimates: Estimates, likelihoods: TaskLikelihoods
-) -> tuple[np.ndarray, np.ndarray]:
-    """The slope and curvature of each cell's log-likelihood in its fit, whatever the row's other
-    cells are; zero if it is missing.
+) -> ObservationScores:
+    """Give each observation's score and information at its fitted value, ``mean``.
+
+    Each observation is taken by itself, whatever the other observations in its row are.
     """
-    shared, own = likelihoods.split_noise(np.diag(estimates.noise), estimates.shared_noise)
-    variance = np.broadcast_to(estimates.fit_variance, mean.shape)
-    sites = likelihoods.apply(
-        lambda likelihood: likelihood._match_site, targets, mean, variance, own
+    shared_noise, unshared_noise = likelihoods.split_noise(
+        np.diag(estimates.noise), estimates.shared_noise
     )
-    found = np.where(np.isnan(targets), 0, sites)
-    if len(p := np.flatnonzero(shared > _NEGLIGIBLE * own)):
-        found[..., p] = likelihoods.take(p).slopes(targets[:, p], mean[:, p], shared[p], own[p])
-    return found[0], found[1]
+    fit_variance = np.broadcast_to(estimates.fit_variance, mean.shape)
+    derivatives = likelihoods.apply(
+        lambda likelihood: likelihood._match_site, targets, mean, fit_variance, unshared_noise
+    )
+    derivatives = np.where(np.isnan(targets), 0, derivatives)
+
+    # Where a likelihood cannot absorb the shared noise, that noise is integrated out numerically.
+    tasks = np.flatnonzero(shared_noise > _MIN_SHARED_NOISE_RATIO * unshared_noise)
+    if len(tasks):
+        derivatives[..., tasks] = likelihoods.take(tasks).slopes(
+            targets[:, tasks], mean[:, tasks], shared_noise[tasks], unshared_noise[tasks]
+        )
+    return ObservationScores(score=derivatives[0], information=derivatives[1])
 
 
 def row_slopes(
     batch: Batch, mean: np.ndarray, estimates: Estimates, likelihoods: TaskLikelihoods
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Each cell's slope, with a row's Gaussian cells taken together; its own curvature; and the sum
-    of the rows' curvatures, P×P.
-    """
-    counts = np.asarray(batch.sample_weights)
-    slope, curvature = slopes(np.asarray(batch.targets), mean, estimates, likelihoods)
-    total, own = np.diag(counts @ curvature.clip(0)), likelihoods.is_conjugate
-    if own.any():
-        block, residuals = np.ix_(own, own), np.asarray(batch.targets - mean)[:, own]
-        slope[:, own], total[block] = solve_observed(estimates.noise[block], residuals, counts)
-    return slope, curvature.clip(0), total
+) -> RowScores:
+    """Give each row's score and information at its fitted values, ``mean``."""
+    sample_weights = np.asarray(batch.sample_weights)
+    score, information = slopes(np.asarray(batch.targets), mean, estimates, likelihoods)
+    information = information.clip(0)
+    total_information = np.diag(sample_weights @ information)
+    is_gaussian = likelihoods.is_conjugate
+    if is_gaussian.any():
+        # Gaussian tasks can share noise, so their scores are solved for together.
+        block = np.ix_(is_gaussian, is_gaussian)
+        residuals = np.asarray(batch.targets - mean)[:, is_gaussian]
+        score[:, is_gaussian], total_information[block] = solve_observed(
+            estimates.noise[block], residuals, sample_weights
+        )
+    return RowScores(score, information, total_information)
+
+
+class _RowSums(NamedTuple):
+    """This is what a pass over the rows collects."""
+
+    score: Response
+    information: np.ndarray  # P×P
+    score_products: np.ndarray  # P×P
 
 
 def _sum_rows(
@@ -54,46 +111,57 @@ def _sum_rows(
     estimates: Estimates,
     is_wide: bool,
     likelihoods: TaskLikelihoods,
-) -> tuple[Response, np.ndarray, np.ndarray]:
+) -> _RowSums:
+    """Collect one batch's sums, at the fit that has this dual and these intercepts."""
     mean = np.asarray(batch.fits(dual, intercepts, is_wide))
-    slope, _, total = row_slopes(batch, mean, estimates, likelihoods)
-    return batch.response(slope, is_wide), total, slope.T * batch.sample_weights @ slope
+    score, _, total_information = row_slopes(batch, mean, estimates, likelihoods)
+    return _RowSums(
+        score=batch.response(score, is_wide),
+        information=total_information,
+        score_products=score.T * batch.sample_weights @ score,
+    )
 
 
-def fitted_likelihoods(problem: Problem, fit: Fit) -> TaskLikelihoods:
-    """Of the standardised tasks, with what they have learnt."""
-    record = fit.preprocessing
-    units = zip(record.likelihoods.of_task, record.y_mean, record.y_scale, strict=True)
-    every = TaskLikelihoods(tuple(own._standardized(*unit) for own, *unit in units))
-    return every.take(problem.preprocessing.fitted)
-
-
-def _slope_covariance(
-    curvature: np.ndarray, products: np.ndarray, is_normal: np.ndarray, n_rows: float
+def _score_covariance(
+    information: np.ndarray, score_products: np.ndarray, is_gaussian: np.ndarray, n_rows: float
 ) -> np.ndarray:
-    """The model says that it is the curvature. Where that knows no correlation, as between labels,
-    the slopes' own stands in, and so does their own variance if it is greater.
+    """Give the covariance of a row's scores, from the rows' mean information and mean products.
+
+    If the model is right, it is the information. But the information knows of no correlation
+    between tasks that are not Gaussian, such as labels. So if there are any, the scores' empirical
+    correlations stand in, and so does such a task's empirical variance if that is the larger.
     """
-    if is_normal.all():
-        return curvature
-    variances = np.where(is_normal, 0, np.diag(products)).clip(np.diag(curvature))
-    correlation = correlation_of(shrink_correlation(products + 1e-9 * np.diag(variances), n_rows))
-    return np.asarray(correlation * np.sqrt(np.outer(variances, variances)))
+    if is_gaussian.all():
+        return information
+    model_variances = np.diag(information)
+    larger_variances = np.maximum(np.diag(score_products), model_variances)
+    variances = np.where(is_gaussian, model_variances, larger_variances)
+    shrunk = shrink_correlation(score_products + _PRODUCTS_JITTER * np.diag(variances), n_rows)
+    return np.asarray(correlation_of(shrunk) * np.sqrt(np.outer(variances, variances)))
 
 
-def working_data(problem: Problem, fit: Fit) -> WorkingResponse[np.ndarray]:
-    """They are fit + Λ⁻¹·slope, for the rows' mean curvature Λ, with the sandwich covariance."""
-    data, n_rows = problem.data, float(problem.data.total)
+def working_response_at(problem: Problem, fit: Fit) -> WorkingResponse[np.ndarray]:
+    """Give the working response z = f + Λ⁻¹g, with the sandwich estimate of its covariance.
+
+    Here f are the fitted values, g are the scores, and Λ is the mean information of a row. Targets
+    that are Gaussian and complete are their own working response.
+    """
+    data = problem.data
     if problem.is_complete:
         return WorkingResponse(np.asarray(data.response.of_features), fit.estimates.noise)
+
     fits = data.fits(*problem.split(fit.weights.mean))
     likelihoods = fitted_likelihoods(problem, fit)
-    slope, curvature, products = open_batches(problem, NUMPY).sum(
+    sums = open_batches(problem, NUMPY).sum(
         _sum_rows, fits.dual, fits.intercepts, fit.estimates, likelihoods=likelihoods
     )
-    curvature = curvature / n_rows + 1e-12 * np.eye(len(curvature))
-    inverse = np.linalg.inv(curvature)
-    middle = _slope_covariance(curvature, products / n_rows, likelihoods.is_conjugate, n_rows)
+    n_rows = float(data.total)
+    information = sums.information / n_rows + _INFORMATION_JITTER * np.eye(problem.n_tasks)
+    inverse_information = np.linalg.inv(information)
+    score_covariance = _score_covariance(
+        information, sums.score_products / n_rows, likelihoods.is_conjugate, n_rows
+    )
     fitted = problem.whole_fits(fits.weights, fits.intercepts)
-    response = newton_step(fitted, slope.of_features, inverse)
-    return WorkingResponse(np.asarray(response), inverse @ middle @ inverse)
+    response = newton_step(fitted, sums.score.of_features, inverse_information)
+    noise = inverse_information @ score_covariance @ inverse_information
+    return WorkingResponse(np.asarray(response), noise)

@@ -1,0 +1,135 @@
+"""This module sets up the second model, a sum of single effects, from a problem and its fit.
+
+The second model takes Σ and Ψ from the fit, and starts from the fit's weights. The columns of
+interactions and of random effects are *dense terms*. They have no single effects, but are a part of
+the background, and so are in no credible set.
+"""
+
+import numpy as np
+
+from ...models._arrays import Array
+from ...models._background import background_weights
+from ...models._structure import weights_by_group
+from ..conditionals.background import Axes
+from ..conditionals.group_features import RotatedFeatures
+from ..conditionals.working_response import WorkingResponse
+from ..data.problem import Problem
+from ..data.terms import Interactions, RandomEffect
+from ..numerics.design import GramDesign
+from ..numerics.solver import rotate_tasks
+from ..posterior.fit import Fit
+from ..posterior.summaries import second_moments
+from .one_effect import Regression, variance_grid
+from .single_effects import SingleEffects
+
+# A typical feature's mean squared weight counts as at least this number over N. Otherwise, in a fit
+# that shrinks nearly every weight to zero, a dense term would be infinitely larger.
+_MIN_TYPICAL_Z_SQUARED = 0.01
+# A dense term's relative variance in the background is at least this, since it must be positive.
+_MIN_RELATIVE_VARIANCE = 1e-9
+
+
+def is_dense_term(problem: Problem) -> np.ndarray:
+    """Mark the columns of the dense terms, in solver order."""
+    return problem.source.encoding.made_by(Interactions, RandomEffect)[problem.layout.order]
+
+
+def _with_dense_terms(problem: Problem, fit: Fit, relative_variances: np.ndarray) -> np.ndarray:
+    """Set the relative variances a of the dense terms in the background.
+
+    Each term is put as far above a typical feature as its mean squared weight is in the fit.
+    """
+    is_dense = is_dense_term(problem)
+    if not is_dense.any():
+        return relative_variances
+    encoding = problem.source.encoding
+    mean_squares = second_moments(fit)
+    for _, columns in encoding.terms_of(Interactions) + encoding.terms_of(RandomEffect):
+        mean_squares[columns] = mean_squares[columns].mean()
+    mean_squares = mean_squares[problem.layout.order]
+
+    typical = np.median((mean_squares / relative_variances)[~is_dense])
+    typical += _MIN_TYPICAL_Z_SQUARED / problem.data.total
+    return np.where(is_dense, mean_squares / typical + _MIN_RELATIVE_VARIANCE, relative_variances)
+
+
+def _principal_components(problem: Problem, fit: Fit) -> Axes:
+    """Give the principal components of the features, weighted as they are in the background."""
+    if problem.excluded is not None:
+        return Axes(*problem.excluded.axes)
+    design = type(problem.data.design)(np.asarray(problem.data.design.matrix))
+    if problem.hierarchy.has_background:
+        relative_variances = problem.hierarchy.background_weights
+    else:
+        # Single precision is enough here, once the columns are scaled so that nothing overflows.
+        is_gram = isinstance(design, GramDesign)
+        largest_squares = problem.column_squares.max()
+        unit = largest_squares if is_gram else largest_squares**0.5
+        scaled = np.divide(design.matrix, unit, dtype=np.float32)
+        group_sizes = problem.layout.sizes[problem.layout.group_order]
+        relative_variances = background_weights(scaled, is_gram, group_sizes, problem.data.total)
+    return Axes.of(design, _with_dense_terms(problem, fit, np.asarray(relative_variances, float)))
+
+
+def _fitted_prior_weights(problem: Problem, fit: Fit) -> Array | None:
+    """Give each group's prior weight, with what the fit has learnt from any annotations."""
+    declared = weights_by_group(fit.model.prior_weights, list(problem.layout.names))
+    annotations = problem.hierarchy.annotations
+    if annotations is None or fit.model.annotations is None:
+        # EP and VI have already turned any annotations into the fitted model's prior weights.
+        return declared
+    effects = np.array(list((fit.estimates.annotation_effects or {}).values()))
+    slopes = effects * np.nan_to_num(annotations.std, posinf=0)
+    weights = annotations.weights(declared, slopes)
+    return weights / weights.mean()
+
+
+def _log_group_shares(
+    problem: Problem, fit: Fit, features: RotatedFeatures, can_have_effect: np.ndarray
+) -> np.ndarray:
+    """Give ln of each group's share of the expected effects, in solver order, (Q,).
+
+    The shares are proportional to the prior weights. ``can_have_effect`` marks columns, and a group
+    with no such column has no share. Each feature that screening excluded has a weight of 1.
+    """
+    layout = problem.layout
+    prior_weights = _fitted_prior_weights(problem, fit)
+    if prior_weights is None:
+        prior_weights = np.ones(len(layout.names))
+    # A covariate has the group −1, and so gets the zero at the end.
+    by_feature = np.append(prior_weights, 0)[layout.group_of_column]
+    # Duplicates are fitted as their first, which therefore gets the prior weights of them all.
+    by_feature = np.bincount(problem.duplicates.first, by_feature, minlength=len(by_feature))
+    by_group = by_feature[layout.order][features.first_columns]
+
+    is_eligible = np.logical_or.reduceat(can_have_effect, features.first_columns)
+    total = by_group[is_eligible].sum() + problem.n_excluded
+    with np.errstate(divide="ignore"):
+        return np.log(np.where(is_eligible, by_group, 0) / total)
+
+
+def fit_second_model(
+    problem: Problem, fit: Fit, working: WorkingResponse[np.ndarray]
+) -> SingleEffects:
+    """Fit the sum of single effects to the working response."""
+    components = _principal_components(problem, fit)
+    tasks = rotate_tasks(np.linalg.cholesky(working.noise), fit.estimates.task_covariance)
+    features = RotatedFeatures(components.features, problem.layout)
+    is_dense = is_dense_term(problem)
+    can_have_effect = (problem.column_squares > 0) & ~is_dense
+    features.norms[~can_have_effect] = 0  # Such a column then correlates with nothing.
+
+    weights = np.where(is_dense, 0, fit.weights.mean[:, : features.n_columns])
+    model = Regression(
+        features=features,
+        components=components,
+        tasks=tasks,
+        response=np.asarray(tasks.forward @ working.response @ components.of_response),
+        log_group_shares=_log_group_shares(problem, fit, features, can_have_effect),
+        n_rows=float(problem.data.total),
+        prior_variances=variance_grid(features, tasks, weights),
+        backward_squares=np.asarray(tasks.backward) ** 2,
+    )
+    single_effects = SingleEffects(model, weights)
+    single_effects.ascend()
+    return single_effects

@@ -1,0 +1,73 @@
+"""These tests check how long the chains run, which draws they store, and how they fail."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+from helpers import linked, sets_of
+from numpy.testing import assert_allclose
+from sklearn.exceptions import ConvergenceWarning
+
+import sbmtl
+from sbmtl import priors
+from sbmtl.inference import memory
+from sbmtl.inference.choose_terms.reading import read_source
+from sbmtl.inference.data.problem import make_problem
+from sbmtl.inference.gibbs import tuning
+from sbmtl.inference.gibbs.run import plan
+
+X, Y = linked()
+MODEL = sbmtl.Model(priors.SpikeAndSlab(), task_specific=True, noise="per_task")
+WITH_BACKGROUND = dataclasses.replace(MODEL, background=True)
+
+may_not_converge = pytest.mark.filterwarnings("ignore:The Gibbs sampler did not converge")
+
+
+@pytest.mark.slow
+@may_not_converge
+@pytest.mark.parametrize(("max_stored_weights", "n_stored"), [(1e9, 220), (1, 55)])
+def test_draws_with_a_background_are_whole_weights_even_if_thinned(
+    max_stored_weights, n_stored, monkeypatch, tmp_path
+):
+    monkeypatch.setattr(tuning, "MAX_STORED_WEIGHTS", max_stored_weights)
+    monkeypatch.setattr(tuning, "CHAIN_LENGTHS", (100, 220))
+    monkeypatch.setattr(tuning, "MAX_R_HAT", 1.0)  # The chains then never agree, and go on.
+    targets = Y + X.to_numpy() @ np.random.default_rng(1).normal(0, 0.12, (40, 3))
+    fit = sbmtl.fit_gibbs(WITH_BACKGROUND, X, targets, chains=2)
+    fit.save(tmp_path / "model.nc", row_level=True)
+    loaded = sbmtl.load(tmp_path / "model.nc")
+    draws = loaded.to_arviz(X, targets, draws=2 * fit.n_iter)["posterior"]
+
+    assert fit.n_iter == 220
+    assert draws.sizes["draw"] == n_stored
+    assert_allclose(draws["W"].mean(("chain", "draw")), fit.coef, atol=1e-9)
+    assert (draws["W"] != 0).all()
+    assert (draws["background_variance"] > 0).all()
+    assert set(sets_of(fit)) >= {frozenset({"f0", "f1", "f2"}), frozenset({"f9"})}
+
+
+@may_not_converge
+def test_draws_are_thinned_as_planned_even_if_only_one_length_fits_in_memory(monkeypatch):
+    monkeypatch.setattr(tuning, "MAX_STORED_WEIGHTS", 1)
+    monkeypatch.setattr(tuning, "MIN_DRAWS_TO_THIN", 10)
+    monkeypatch.setattr(tuning, "CHAIN_LENGTHS", (16,))
+    fit = sbmtl.fit_gibbs(WITH_BACKGROUND, X, Y, chains=1, warmup=0)
+    assert fit.n_iter == 16
+    assert fit.to_arviz()["posterior"].sizes["draw"] == 8
+
+
+def test_chains_that_disagree_warn():
+    """The features are smooth spectra, and the effect needs many that are useless alone."""
+    spectra = X.cumsum(axis=1).cumsum(axis=1).cumsum(axis=1)
+    targets = Y.add(5 * X["f30"], axis=0)
+    with pytest.warns(ConvergenceWarning, match="R-hat.*between the chains"):
+        fit = sbmtl.fit_gibbs(MODEL, spectra, targets, chains=2, warmup=40, draws=100)
+    assert not fit.converged
+
+
+def test_draws_that_memory_cannot_hold_are_refused_or_not_planned(monkeypatch):
+    problem = make_problem(MODEL, read_source(MODEL, X, Y))
+    monkeypatch.setattr(memory, "_capacity", lambda: 250_000)
+    assert [stage.n_draws for stage in plan(problem, chains=4, draws=None)] == [150, 220]
+    with pytest.raises(MemoryError, match="Use fit_ep"):
+        plan(problem, chains=4, draws=1000)

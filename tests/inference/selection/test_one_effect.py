@@ -1,0 +1,65 @@
+"""These tests check the posterior of one single effect."""
+
+import numpy as np
+from numpy.testing import assert_allclose
+from scipy import stats
+
+from sbmtl.inference.conditionals.background import Axes
+from sbmtl.inference.conditionals.group_features import RotatedFeatures
+from sbmtl.inference.numerics.design import RowDesign
+from sbmtl.inference.numerics.solver import rotate_tasks
+from sbmtl.inference.selection.one_effect import (
+    SHARED,
+    TASK_SPECIFIC,
+    Background,
+    Regression,
+    posterior_odds,
+)
+from sbmtl.models._layout import make_layout
+
+
+def test_the_odds_of_an_effect_are_ratios_of_dense_normal_densities():
+    rng = np.random.default_rng(0)
+    groups = [0, 1, 2, 2, 2]
+    X = rng.normal(size=(4, 5)) + rng.normal(size=(4, 1))
+    targets = rng.normal(size=(2, 4))  # (tasks, rows)
+    relative_variances = np.array([0.5, 2, 1, 1, 1])
+    background_variance = 0.2
+    sigma = np.array([[1, 0.7], [0.7, 2]])
+    psi = np.array([[0.5, -0.2], [-0.2, 0.8]])
+
+    components = Axes.of(RowDesign(X), relative_variances)
+    tasks = rotate_tasks(np.linalg.cholesky(psi), sigma)
+    model = Regression(
+        features=RotatedFeatures(components.features, make_layout(groups, [])),
+        components=components,
+        tasks=tasks,
+        response=tasks.forward @ targets @ components.of_response,
+        log_group_shares=np.zeros(3),
+        n_rows=4,
+        prior_variances=np.array([[0.4 * tasks.variances], [[0.3, 0.9]]]),
+        backward_squares=tasks.backward**2,
+    )
+    odds = posterior_odds(
+        model,
+        Background.of(model, background_variance),
+        expected_counts=np.ones((2, 1)),
+        residuals=model.response,
+        groups=np.arange(3),
+    )
+
+    from_background = np.kron(background_variance * sigma, X * relative_variances @ X.T)
+    without_effect = np.kron(psi, np.eye(4)) + from_background
+
+    def log_density(covariance):
+        return stats.multivariate_normal(cov=covariance).logpdf(targets.ravel())
+
+    def log_bayes_factor(group, covariance_between_tasks):
+        columns = X[:, np.equal(groups, group)]
+        with_effect = without_effect + np.kron(covariance_between_tasks, columns @ columns.T)
+        return log_density(with_effect) - log_density(without_effect)
+
+    for group in range(3):
+        assert_allclose(odds.log_odds[SHARED][0, 0, group], log_bayes_factor(group, 0.4 * sigma))
+        by_task = [log_bayes_factor(group, np.diag(v)) for v in ([0.3, 0], [0, 0.9])]
+        assert_allclose(odds.log_odds[TASK_SPECIFIC][0, :, group], by_task - np.log(2))
