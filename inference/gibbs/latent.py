@@ -166,7 +166,7 @@ class LatentTargets(NamedTuple):
         truncated so that the latent value lies within its interval.
         """
         assert state.latent_targets is not None
-        sample_weights = self.rows.sample_weights
+        sample_weights = np.asarray(self.rows.sample_weights)
         is_weighted = (sample_weights != 1).any()
         parameters = state.likelihood_parameters.copy()
         low, high = self.intervals(parameters)

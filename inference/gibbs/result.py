@@ -60,8 +60,8 @@ def _sites(sampler: Sampler, trace: Trace, chains: Chains) -> Draws:
     for name, values in hierarchy.likelihoods.named(dense.likelihood_parameters).items():
         sites[name] = np.asarray(values)
     for index, (name, value_range) in enumerate(sampler.prior.variance_prior.space.ranges.items()):
-        values = value_range.from_free(dense.hyperparameters[..., index])
-        sites[site_name(hierarchy.prior, name)] = np.asarray(values)
+        constrained = value_range.from_free(dense.hyperparameters[..., index])
+        sites[site_name(hierarchy.prior, name)] = np.asarray(constrained)
     if hierarchy.annotations is not None:
         slopes = dense.hyperparameters[..., sampler.prior.slopes_slice]
         sites["annotation_effects"] = slopes / hierarchy.annotations.std

@@ -110,9 +110,10 @@ def _background_part(fitted: SingleEffects) -> _BackgroundPart:
     u = np.outer(task_variances, model.components.weights)
     c = fitted.background.precisions @ model.features.squares.T
     uncancelled = (1 - u * c).clip(0)
+    rotated_mean = model.components.mean(task_variances, fitted.residuals)
     to_tasks = model.backward_squares
     return _BackgroundPart(
-        mean=model.tasks.backward @ model.components.mean(task_variances, fitted.residuals),
+        mean=np.asarray(model.tasks.backward) @ rotated_mean,
         variance=to_tasks @ (u * uncancelled),
         variance_retained=to_tasks @ (u * uncancelled**2) / (to_tasks @ u),
     )

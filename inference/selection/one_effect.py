@@ -60,9 +60,9 @@ def variance_grid(
     """
     n_tasks = len(weights)
     column_squares = features.norms[features.norms > 0] ** 2
-    typical_squares = np.median(column_squares) if len(column_squares) else 1.0
+    typical_squares = float(np.median(column_squares)) if len(column_squares) else 1.0
     smallest = DETECTABLE_Z_SQUARED / typical_squares
-    largest_in_fit = ((tasks.forward @ weights) ** 2).sum(0).max()
+    largest_in_fit = float(((tasks.forward @ weights) ** 2).sum(0).max())
     largest = max(largest_in_fit, _MIN_GRID_SPAN * smallest)
     grid = smallest * np.exp(np.arange(np.log(largest / smallest) + 1))[:, None]
 

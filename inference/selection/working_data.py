@@ -63,10 +63,10 @@ def slopes(
         np.diag(estimates.noise), estimates.shared_noise
     )
     fit_variance = np.broadcast_to(estimates.fit_variance, mean.shape)
-    derivatives = likelihoods.apply(
+    matched = likelihoods.apply(
         lambda likelihood: likelihood._match_site, targets, mean, fit_variance, unshared_noise
     )
-    derivatives = np.where(np.isnan(targets), 0, derivatives)
+    derivatives = np.where(np.isnan(targets), 0, matched)
 
     # Where a likelihood cannot absorb the shared noise, that noise is integrated out numerically.
     tasks = np.flatnonzero(shared_noise > _MIN_SHARED_NOISE_RATIO * unshared_noise)
