@@ -1,4 +1,4 @@
-"""From what a method found to the records of a fit."""
+"""This module has the steps that the methods share in turning their results into a ``Fit``."""
 
 import dataclasses
 from collections.abc import Callable, Iterable
@@ -22,7 +22,11 @@ from .groups import GroupFactors
 from .scales import SampledScales, Scales
 from .weights import GaussianWeights, MeanWeights, SampledWeights, Weights
 
-_ROWS_LEFT_OUT = 256
+# The leverages of at most this many training rows, evenly spaced, stand for those of all rows.
+_MAX_ROWS_FOR_LEVERAGE = 256
+
+# This is added to a variance that can be zero, before dividing by its root.
+_TINY_VARIANCE = 1e-300
 
 
 def build_fit(
@@ -38,7 +42,10 @@ def build_fit(
     elbo: np.ndarray | None = None,
     notices: Iterable[str] = (),
 ) -> Fit:
-    """Make the record of a fit. Until the pipeline selects, its selection is the method's own."""
+    """Make a fit. Until the pipeline selects features, its selection is the method's estimates."""
+    selection = Selection(
+        SelectionSource.METHOD, lfsr=estimates.lfsr, std=estimates.std, pip=estimates.pip
+    )
     return Fit(
         method=method,
         model=model,
@@ -47,7 +54,7 @@ def build_fit(
         preprocessing=preprocessing,
         weights=weights,
         estimates=estimates,
-        selection=Selection(SelectionSource.METHOD, estimates.lfsr, estimates.std, estimates.pip),
+        selection=selection,
         scales=scales,
         chains=chains,
         elbo=elbo,
@@ -59,102 +66,19 @@ def _unchanged(fit: Fit) -> Fit:
 
 
 class MethodResult(NamedTuple):
-    """What a method's ``run`` hands back to the pipeline."""
+    """This is what a method's ``run`` hands back to the pipeline.
 
-    problem: Problem  # that of its last run, in whose coordinates the fit is
+    After screening, the problem and the fit cover only the working set of features. The pipeline
+    applies ``extend_to_all_features`` once it has selected among those.
+    """
+
+    problem: Problem  # of the method's last run, in whose coordinates the fit is
     fit: Fit
-    # After screening, both are of the working set. This is applied once selection is done.
     extend_to_all_features: Callable[[Fit], Fit] = _unchanged
 
 
-class Marginals(NamedTuple):
-    """Expectations, P×D in solver order. Those of several iterates can be averaged."""
-
-    first: np.ndarray  # of w
-    second: np.ndarray  # of w²
-    negative: np.ndarray  # the probability that w < 0
-    zero: np.ndarray
-    included: np.ndarray  # the probability that the group is not zero, (D,)
-
-    def std_and_lfsr(self) -> tuple[np.ndarray, np.ndarray]:
-        lfsr = np.clip(np.minimum(self.zero + self.negative, 1 - self.negative), 0, 1)
-        return np.sqrt(np.maximum(self.second - self.first**2, 0)), lfsr
-
-
-def normal_terms(probability: Array, mean: Array, variance: Array) -> np.ndarray:
-    """What a normal component adds to ⟨w⟩, ⟨w²⟩ and P(w < 0), (3, P, D)."""
-    terms = np.stack([mean, mean**2 + variance, ndtr(-mean / np.sqrt(variance + 1e-300))])
-    terms *= probability
-    return terms
-
-
-def gaussian_marginals(
-    problem: Problem, weights: GaussianWeights, features: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """The standard deviation and local false sign rate of these features' weights, (P, n)."""
-    functionals = problem.preprocessing.weight_functionals()[features]
-    pieces = row_slices(len(features), len(weights.covariance.spectrum))
-    std = np.sqrt(np.vstack([weights.variance(functionals[rows]) for rows in pieces])).T
-    return std, ndtr(-np.abs(weights.mean @ functionals.T) / np.where(std > 0, std, 1))
-
-
-def sampled_fit_variance(data: Data, squares: np.ndarray, noise: np.ndarray) -> np.ndarray:
-    """The variance of a typical new row's fit, from the sum of those of the training rows.
-
-    That sum over the noise is the degrees of freedom. As in generalised cross-validation, it is
-    divided by the rows that those leave.
-    """
-    return squares / np.maximum(data.total - data.has_noise * squares / noise, 1)
-
-
-def gaussian_fit_variance(problem: Problem, weights: GaussianWeights) -> np.ndarray:
-    """Each rotated task has unit noise, so a row of leverage h has the variance h/(1 − h) when it
-    is left out. Some of the rows, if they are at hand, stand for all.
-    """
-    covariance, data, whole = weights.covariance, problem.data, problem.source.whole
-    n_intercepts = np.count_nonzero(data.intercept_norms)
-    leverages = (covariance.degrees_of_freedom() + n_intercepts)[None] / data.total
-    if whole is not None:
-        some = whole.take(slice(None, None, 1 + len(whole.targets) // _ROWS_LEFT_OUT))
-        white, intercepts = weights.split(problem.preprocessing.internal_features(some.features))
-        of_intercepts = intercepts**2 @ (
-            1 / np.where(data.intercept_norms > 0, data.intercept_norms, np.inf)
-        )
-        leverages = weights.rotated_variance(white) + of_intercepts[:, None]
-    rotated = leverages / np.maximum(1 - leverages, 1 / data.total**2)
-    variance = np.array(covariance.task_basis**2 @ rotated.mean(0))
-    if (correction := weights.correction) is not None:
-        squares = np.append(covariance.spectrum[correction.axes], data.intercept_norms) / data.total
-        along = (correction.directions * weights.coordinate_std(correction)) ** 2 @ squares
-        np.add.at(variance, correction.tasks, (correction.ratios - 1) * along)
-    return variance
-
-
-def inclusion_by_feature(problem: Problem, by_group: np.ndarray) -> np.ndarray:
-    """From groups in solver order. A covariate is always in, and a constant never."""
-    record = problem.preprocessing
-    pip = np.append(in_model_order(by_group, problem.layout.group_order), 1.0)
-    return pip[record.group_of_feature] * (record.x_factor > 0)
-
-
-def held_groups(problem: Problem, method: str) -> tuple[Model, list[str]]:
-    """The model that a method on the grid of variances fits, and how that differs."""
-    declared, notices = problem.declared, []
-    if problem.hierarchy.sizes_with_covariance:
-        notices.append(
-            f"{method} holds Ω_i = I in place of its inverse Wishart prior. Declare "
-            "group_covariance=None to match."
-        )
-        declared = dataclasses.replace(declared, group_covariance=None)
-    if family_of(declared.prior) == "improper":
-        notices.append(
-            f"{method} cuts ARD's improper prior off at the top of its grid of variances."
-        )
-    return declared, notices
-
-
 def intercepts_only(method: str, problem: Problem) -> Fit:
-    """The fit when no task has anything to learn from."""
+    """Make the fit for a problem in which no task has anything to learn from."""
     n_features = len(problem.preprocessing.x_mean)
     estimates = Estimates(
         std=np.zeros((0, n_features)),
@@ -164,67 +88,239 @@ def intercepts_only(method: str, problem: Problem) -> Fit:
         fit_variance=np.zeros(0),
         pip=np.zeros(n_features),
     )
-    weights = MeanWeights(np.zeros((0, n_features + 1)), np.zeros(0))
     fit = build_fit(
-        method,
-        problem.declared,
-        Status(Reason.CONVERGED, n_iter=0),
-        problem.preprocessing,
-        weights,
-        estimates,
+        method=method,
+        model=problem.declared,
+        status=Status(Reason.CONVERGED, n_iter=0),
+        preprocessing=problem.preprocessing,
+        weights=MeanWeights(mean=np.zeros((0, n_features + 1)), typical_variance=np.zeros(0)),
+        estimates=estimates,
         elbo=np.zeros(0) if method == "vi" else None,
     )
-    return fit.with_selection(explained=np.zeros((0, len(SOURCES) - 1)), sets=())
+    n_sources = len(SOURCES) - 1  # all but the random effects
+    return fit.with_selection(explained=np.zeros((0, n_sources)), sets=())
+
+
+# The marginal posterior of each weight.
+
+
+class Marginals(NamedTuple):
+    """These are expectations for each weight w, P×D in solver order.
+
+    Unlike standard deviations and lfsr, they can be averaged over several iterates.
+    """
+
+    first: np.ndarray  # ⟨w⟩
+    second: np.ndarray  # ⟨w²⟩
+    negative: np.ndarray  # the probability that w < 0
+    zero: np.ndarray  # the probability that w = 0
+    included: np.ndarray  # the probability that the group is not zero, (D,)
+
+    def std_and_lfsr(self) -> tuple[np.ndarray, np.ndarray]:
+        """Give each weight's standard deviation, and its lfsr, min(P(w ≤ 0), P(w ≥ 0))."""
+        std = np.sqrt(np.maximum(self.second - self.first**2, 0))
+        lfsr = np.minimum(self.zero + self.negative, 1 - self.negative)
+        return std, np.clip(lfsr, 0, 1)
+
+
+def normal_terms(probability: Array, mean: Array, variance: Array) -> np.ndarray:
+    """Give what a normal component of a mixture adds to ⟨w⟩, ⟨w²⟩ and P(w < 0), (3, P, D)."""
+    negative = ndtr(-mean / np.sqrt(variance + _TINY_VARIANCE))
+    terms = np.stack([mean, mean**2 + variance, negative])
+    terms *= probability
+    return terms
+
+
+def gaussian_marginals(
+    problem: Problem, weights: GaussianWeights, features: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Give the standard deviation and lfsr of these features' standardised weights, (P, n) each."""
+    functionals = problem.preprocessing.weight_functionals()[features]
+    mean = weights.mean @ functionals.T
+    chunks = row_slices(len(features), len(weights.covariance.spectrum))
+    std = np.sqrt(np.vstack([weights.variance(functionals[chunk]) for chunk in chunks])).T
+    return std, ndtr(-np.abs(mean) / np.where(std > 0, std, 1))
+
+
+def marginals_of_draws(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Give the standard deviation and lfsr of draws that lie along the first axis."""
+    lfsr = np.minimum((draws >= 0).mean(0), (draws <= 0).mean(0))
+    return draws.std(0), lfsr
+
+
+def inclusion_by_feature(problem: Problem, by_group: np.ndarray) -> np.ndarray:
+    """Give each feature its group's inclusion probability, from groups in solver order.
+
+    A covariate is always included, and a constant feature never is.
+    """
+    preprocessing = problem.preprocessing
+    # A covariate has the group −1, and so reads the appended 1.
+    pip = np.append(in_model_order(by_group, problem.layout.group_order), 1.0)
+    return np.where(preprocessing.x_factor > 0, pip[preprocessing.group_of_feature], 0.0)
+
+
+# The posterior variance of the fitted values in a typical new row.
+
+
+def sampled_fit_variance(data: Data, total_variance: np.ndarray, noise: np.ndarray) -> np.ndarray:
+    """Give the variance of a typical new row's fit, (P,), from its total over the training rows.
+
+    That total over the noise variance is the degrees of freedom. As in generalised
+    cross-validation, the total is divided by the number of rows less the degrees of freedom.
+    """
+    degrees_of_freedom = np.where(data.has_noise, total_variance / noise, 0)
+    return total_variance / np.maximum(data.total - degrees_of_freedom, 1)
+
+
+def _leverages(problem: Problem, weights: GaussianWeights) -> np.ndarray:
+    """Give the leverages of some training rows in each rotated task, (rows, P).
+
+    If the rows are not at hand, give one row with the mean leverage.
+    """
+    data = problem.data
+    all_rows = problem.source.whole
+    if all_rows is None:
+        n_unshrunk = np.count_nonzero(data.intercept_norms)
+        return (weights.covariance.degrees_of_freedom() + n_unshrunk)[None] / data.total
+
+    stride = 1 + len(all_rows.targets) // _MAX_ROWS_FOR_LEVERAGE
+    features = all_rows.take(slice(None, None, stride)).features
+    whitened, unshrunk = weights.split(problem.preprocessing.internal_features(features))
+    inverse_norms = 1 / np.where(data.intercept_norms > 0, data.intercept_norms, np.inf)
+    return weights.rotated_variance(whitened) + (unshrunk**2 @ inverse_norms)[:, None]
+
+
+def gaussian_fit_variance(problem: Problem, weights: GaussianWeights) -> np.ndarray:
+    """Give the variance of a typical new row's fit, (P,), under Gaussian weights.
+
+    Each rotated task has unit noise. So a training row of leverage h has the variance h/(1 − h)
+    when it is left out.
+    """
+    data = problem.data
+    covariance = weights.covariance
+    leverages = _leverages(problem, weights)
+    left_out_variances = leverages / np.maximum(1 - leverages, 1 / data.total**2)
+    variance = np.array(covariance.task_basis**2 @ left_out_variances.mean(0))
+
+    correction = weights.correction
+    if correction is not None:
+        # Find the variance that the factored form gives a mean row along each direction.
+        sums_of_squares = np.append(covariance.spectrum[correction.axes], data.intercept_norms)
+        scaled_directions = correction.directions * weights.coordinate_std(correction)
+        factored_variances = scaled_directions**2 @ (sums_of_squares / data.total)
+        np.add.at(variance, correction.tasks, (correction.ratios - 1) * factored_variances)
+    return variance
+
+
+# The model as it was fitted.
+
+
+def held_groups(problem: Problem, method: str) -> tuple[Model, list[str]]:
+    """Give the model that a method on a grid of variances really fits, and notices of the changes.
+
+    ``method`` is the method's name as it begins a sentence.
+    """
+    model = problem.declared
+    notices = []
+    if problem.hierarchy.sizes_with_covariance:
+        notices.append(
+            f"{method} holds Ω_i = I in place of its inverse Wishart prior. Declare "
+            "group_covariance=None to match."
+        )
+        model = dataclasses.replace(model, group_covariance=None)
+    if family_of(model.prior) == "improper":
+        notices.append(
+            f"{method} cuts ARD's improper prior off at the top of its grid of variances."
+        )
+    return model, notices
 
 
 def shared_proportions(problem: Problem, proportions: np.ndarray) -> np.ndarray | None:
-    """Of the noise. A task whose noise is all normal need not have the two parts told apart."""
-    kept = proportions * ~problem.hierarchy.likelihoods.is_latent_normal
-    return kept if kept.any() else None
+    """Keep the proportion of its noise that each task shares, for the tasks where it matters.
+
+    If a task's noise is all normal, its two parts need not be told apart, and its proportion
+    becomes zero. Give None if that leaves only zeros.
+    """
+    proportions = np.where(problem.hierarchy.likelihoods.is_latent_normal, 0.0, proportions)
+    return proportions if proportions.any() else None
 
 
 def filled_noise(problem: Problem, noise: np.ndarray, structure: str) -> float | np.ndarray | None:
-    """Ψ of the fitted tasks as the ``noise_variance`` of a model of all tasks. It cannot say how
-    much of a count's noise is shared, so that is left to be learnt.
+    """Turn Ψ of the fitted tasks into the ``noise_variance`` of a model of all tasks.
+
+    That argument cannot say how much of a count's noise is shared. If some is, the noise is left as
+    it was declared, to be learnt again.
     """
     hierarchy = problem.hierarchy
-    is_split = (
+    has_shared_part = (
         hierarchy.n_noise_factors
         and np.triu(noise, 1).any()
         and not hierarchy.likelihoods.is_latent_normal.all()
     )
-    if is_split or not hierarchy.learns_noise:
+    if has_shared_part or not hierarchy.learns_noise:
         return problem.declared.noise_variance
     if structure == "shared":
-        return float(np.diag(noise)[problem.hierarchy.likelihoods.has_noise][0])
-    of_all_tasks = problem.preprocessing.task_matrix(noise)
-    return of_all_tasks if structure == "correlated" else np.diag(of_all_tasks)
+        return float(np.diag(noise)[hierarchy.likelihoods.has_noise][0])
+    noise_of_all_tasks = problem.preprocessing.task_matrix(noise)
+    return noise_of_all_tasks if structure == "correlated" else np.diag(noise_of_all_tasks)
+
+
+# A fit from a sampler's draws.
 
 
 def mean_task_covariance(draws: Iterable[np.ndarray]) -> np.ndarray:
-    """Σ's size is not identified, so each draw counts by its shape alone."""
-    total, sizes = np.zeros(()), []
+    """Average draws of Σ.
+
+    The size of Σ is not identified. So the draws are averaged at a trace of 1, and the mean is then
+    given their median trace.
+    """
+    total = np.zeros(())
+    traces = []
     for covariance in draws:
-        sizes.append(np.trace(covariance))
-        total = total + covariance / sizes[-1]
-    return total / len(sizes) * np.median(sizes)
+        trace = np.trace(covariance)
+        total = total + covariance / trace
+        traces.append(trace)
+    return total / len(traces) * np.median(traces)
 
 
 def mean_noise(chains: Chains) -> np.ndarray:
+    """Average the draws of Ψ, P×P."""
     if chains.is_diagonal:
         return np.diag(chains.noise_variances().mean((0, 1)))
     return (chains.noise_roots @ chains.noise_roots.mT).mean((0, 1))
 
 
-def _fit_squares(problem: Problem, weights: np.ndarray) -> np.ndarray:
-    shifts = (weights - weights.mean((0, 1))).reshape(-1, weights.shape[-1])
-    squares = problem.data.fits(*problem.split(shifts)).squares()
-    return np.asarray(squares.reshape(-1, problem.n_tasks).mean(0))
+def _total_fit_variance(problem: Problem, weights: np.ndarray) -> np.ndarray:
+    """Sum Var(Wx) over the training rows, (P,), from draws of shape (chain, draw, P, D + 1)."""
+    deviations = (weights - weights.mean((0, 1))).reshape(-1, weights.shape[-1])
+    sums_of_squares = problem.data.fits(*problem.split(deviations)).squares()
+    return np.asarray(sums_of_squares.reshape(-1, problem.n_tasks).mean(0))
 
 
-def marginals_of_draws(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The standard deviation and lfsr, along the first axis."""
-    return draws.std(0), np.minimum((draws >= 0).mean(0), (draws <= 0).mean(0))
+def _estimates_of_draws(
+    problem: Problem, weights: np.ndarray, sites: Draws, chains: Chains
+) -> Estimates:
+    """Summarise a sampler's draws."""
+    functionals = problem.preprocessing.weight_functionals()
+    standardized = weights.reshape(-1, weights.shape[-1]) @ functionals.T
+    std, lfsr = marginals_of_draws(standardized.reshape(-1, problem.n_tasks, functionals.shape[0]))
+    noise = mean_noise(chains)
+    total_fit_variance = _total_fit_variance(problem, weights)
+
+    annotations = problem.hierarchy.annotations
+    annotation_effects = None
+    if annotations is not None:
+        means = sites["annotation_effects"].mean((0, 1)).tolist()
+        annotation_effects = dict(zip(annotations.names, means, strict=True))
+
+    return Estimates(
+        std=std,
+        lfsr=lfsr,
+        task_covariance=mean_task_covariance(np.concatenate(sites["task_covariance"])),
+        noise=noise,
+        fit_variance=sampled_fit_variance(problem.data, total_fit_variance, np.diag(noise)),
+        annotation_effects=annotation_effects,
+    )
 
 
 def sampled_fit(
@@ -236,33 +332,22 @@ def sampled_fit(
     chains: Chains,
     parameters: np.ndarray,
 ) -> Fit:
-    """``weights`` are internal, (chain, draw, P, D + 1), and ``sites`` has ``task_covariance``."""
-    flat = weights.reshape(-1, weights.shape[-1]) @ problem.preprocessing.weight_functionals().T
-    standardized = flat.reshape(-1, problem.n_tasks, flat.shape[-1])
-    estimates = Estimates(
-        *marginals_of_draws(standardized),
-        task_covariance=mean_task_covariance(np.concatenate(sites["task_covariance"])),
-        noise=mean_noise(chains),
-        fit_variance=sampled_fit_variance(
-            problem.data, _fit_squares(problem, weights), np.diag(mean_noise(chains))
-        ),
-    )
-    if (annotations := problem.hierarchy.annotations) is not None:
-        means = sites["annotation_effects"].mean((0, 1)).tolist()
-        estimates = estimates._replace(
-            annotation_effects=dict(zip(annotations.names, means, strict=True))
-        )
-    if "V" not in sites and not problem.hierarchy.task_penalty:  # the correlations never vary
+    """Make a fit from a sampler's draws.
+
+    ``weights`` are internal, (chain, draw, P, D + 1). ``sites`` must include ``task_covariance``,
+    and ``parameters`` are the draws of the likelihoods' parameters.
+    """
+    estimates = _estimates_of_draws(problem, weights, sites, chains)
+    task_correlations_vary = "V" in sites or problem.hierarchy.task_penalty
+    if not task_correlations_vary:
         sites = {name: values for name, values in sites.items() if name != "task_covariance"}
-    scales = SampledScales(sites)
-    record = problem.preprocessing.with_parameters(parameters.mean((0, 1)))
     return build_fit(
-        method,
-        problem.declared,
-        status,
-        record,
-        SampledWeights(weights),
-        estimates,
-        scales=scales,
+        method=method,
+        model=problem.declared,
+        status=status,
+        preprocessing=problem.preprocessing.with_parameters(parameters.mean((0, 1))),
+        weights=SampledWeights(weights),
+        estimates=estimates,
+        scales=SampledScales(sites),
         chains=chains,
     )

@@ -1,8 +1,8 @@
-"""Expected counts that are of the size of the observed ones.
+"""This module keeps a fit's expected counts to the size of the observed counts.
 
 A log link lets a few effects multiply to a rate far above any count that was seen. A negative
 binomial with a large dispersion hardly objects to that, and neither does a Poisson count with much
-shared noise. So each task's expected count m is passed through m/(1 + m/K). The ceiling K is
+shared noise. So each task's expected count m is passed through m/(1 + m/K). The *ceiling* K is
 infinite, unless the expected counts of the training rows would add up to too much.
 """
 
@@ -16,23 +16,28 @@ from ..data.rows import Chunk, Rows
 from ..data.terms import RandomEffect
 from ..numerics.backend import add
 from .fit import Fit
-from .prediction import filled_rows, log_expected_counts, mean_predictor, shared_and_own
+from .mixtures import log_expected_counts, shared_noise_variance
+from .new_rows import filled_rows, mean_predictor
 
 # The expected counts of the training rows add up to at most this multiple of the observed ones.
 _MAX_TOTAL_RATIO = 1.1
 
-# The rows are summed in bins of their log rates, so that one pass over them is enough.
+# The rows are summed in bins of their log rates, 0.02 wide, so that one pass over them is enough.
 _BIN_EDGES = np.linspace(-30, 34, 3201)
 _BIN_CENTRES = (_BIN_EDGES[1:] + _BIN_EDGES[:-1]) / 2
-_LOG_CEILING_LIMITS = (-40.0, 80.0)
+
+# The search for ln K starts from far below the lowest bin.
+_MIN_LOG_CEILING = -40.0
+
+# It ends so far above the highest bin that a ceiling there changes nothing.
+_MAX_LOG_CEILING = 80.0
 
 
 def _typical_log_rate_variance(fit: Fit) -> np.ndarray:
     """Add up the shared noise and the uncertainty of a typical row's fit, for each task."""
-    record = fit.preprocessing
-    shared_noise = shared_and_own(fit, np.diag(record.task_matrix(fit.estimates.noise)))[0]
-    variance = shared_noise + record.all_tasks(fit.estimates.fit_variance)
-    for term, _ in record.encoding.terms_of(RandomEffect):
+    preprocessing = fit.preprocessing
+    variance = shared_noise_variance(fit) + preprocessing.all_tasks(fit.estimates.fit_variance)
+    for term, _ in preprocessing.encoding.terms_of(RandomEffect):
         if term.variances is not None:
             variance = variance + np.average(term.variances[:-1], axis=0, weights=term.counts)
     return variance
@@ -43,34 +48,47 @@ def _sum_rows(fit: Fit, tasks: np.ndarray, chunk: Chunk) -> tuple[np.ndarray, np
     rows = filled_rows(fit, chunk.features)
     log_counts = log_expected_counts(fit, rows, mean_predictor(fit, rows))
     log_rates = (log_counts - rows.log_exposure).clip(_BIN_EDGES[0], _BIN_EDGES[-1])
-    is_observed = ~np.isnan(chunk.targets)
-    exposures = chunk.sample_weights[:, None] * np.exp(rows.log_exposure) * is_observed
-    bins = [np.histogram(log_rates[:, p], _BIN_EDGES, weights=exposures[:, p])[0] for p in tasks]
-    return chunk.sample_weights @ np.nan_to_num(chunk.targets[:, tasks]), np.array(bins)
+    row_exposures = chunk.sample_weights[:, None] * np.exp(rows.log_exposure)
+    exposures = np.where(np.isnan(chunk.targets), 0.0, row_exposures)
+
+    exposure_by_bin = [
+        np.histogram(log_rates[:, task], _BIN_EDGES, weights=exposures[:, task])[0]
+        for task in tasks
+    ]
+    observed_totals = chunk.sample_weights @ np.nan_to_num(chunk.targets[:, tasks])
+    return observed_totals, np.array(exposure_by_bin)
 
 
 def _ceiling(observed_total: float, exposure_by_bin: np.ndarray) -> float:
-    """Find the largest K at which the expected counts do not add up to too much."""
+    """Find the largest K at which one task's expected counts do not add up to too much."""
     expected_by_bin = exposure_by_bin * np.exp(_BIN_CENTRES)
 
     def excess(log_ceiling: float) -> float:
-        total = expected_by_bin @ expit(log_ceiling - _BIN_CENTRES)
-        return total - _MAX_TOTAL_RATIO * observed_total
+        # The factor 1/(1 + m/K) is the logistic function of ln K − ln m.
+        expected_total = expected_by_bin @ expit(log_ceiling - _BIN_CENTRES)
+        return expected_total - _MAX_TOTAL_RATIO * observed_total
 
-    if excess(_LOG_CEILING_LIMITS[1]) <= 0:
+    if excess(_MAX_LOG_CEILING) <= 0:
         return np.inf
-    return float(np.exp(brentq(excess, *_LOG_CEILING_LIMITS)))
+    return float(np.exp(brentq(excess, _MIN_LOG_CEILING, _MAX_LOG_CEILING)))
 
 
 def with_expected_counts(fit: Fit, inputs: Rows[Chunk] | None) -> Fit:
-    """Settle how a fit gives expected counts, from its training rows before any term's columns."""
-    record = fit.preprocessing
-    tasks = record.fitted[record.likelihoods.is_count[record.fitted]]
-    if inputs is None or not len(tasks):
+    """Set the variance and the ceiling with which a fit gives its expected counts.
+
+    ``inputs`` are the training rows, without the columns of any terms.
+    """
+    preprocessing = fit.preprocessing
+    fitted = preprocessing.fitted
+    count_tasks = fitted[preprocessing.likelihoods.is_count[fitted]]
+    if inputs is None or not len(count_tasks):
         return fit
-    ceilings = np.full(len(record.y_mean), np.inf)
-    fit = fit.with_estimates(count_variance=_typical_log_rate_variance(fit), count_ceiling=ceilings)
-    totals, bins = inputs.reduce(functools.partial(_sum_rows, fit, tasks), add)
-    ceilings = ceilings.copy()
-    ceilings[tasks] = list(map(_ceiling, totals, bins))
+
+    no_ceilings = np.full(len(preprocessing.y_mean), np.inf)
+    variance = _typical_log_rate_variance(fit)
+    fit = fit.with_estimates(count_variance=variance, count_ceiling=no_ceilings)
+    totals, exposure_by_bin = inputs.reduce(functools.partial(_sum_rows, fit, count_tasks), add)
+
+    ceilings = no_ceilings.copy()
+    ceilings[count_tasks] = list(map(_ceiling, totals, exposure_by_bin))
     return fit.with_estimates(count_ceiling=ceilings)

@@ -1,4 +1,10 @@
-"""The effect of one column on each task: a line, a curve, or one value for each level."""
+"""This module gives the effect of one column of X on each task.
+
+The effect is a line, a curve, or one number for each level. It is the change in the linear
+predictor from a row at the training means, when only that column changes.
+"""
+
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -7,78 +13,124 @@ from scipy.special import ndtri
 from ..checks import check_probability, listed
 from ..data.encoding import position_of
 from ..data.terms import Curve, Interactions, RandomEffect
-from .credible_sets import LEVEL, group_rates
+from .credible_sets import LEVEL, adjusted_group_lfsr
 from .fit import Fit
 
-_POINTS = 50
+# A line or a curve is given at this many evenly spaced values, which are enough to plot it.
+_N_VALUES = 50
+
+# A line reaches this many standard deviations from the feature's mean, unless half of the feature's
+# training range is less.
+_MAX_LINE_REACH = 2
 
 
-def _contrasts(fit: Fit, column: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Some values of a column, the features that it makes, and those at each value."""
-    record, encoding = fit.preprocessing, fit.preprocessing.encoding
-    name, levels = encoding.columns[column], encoding.levels[column]
-    own, every = np.flatnonzero(encoding.column_of_feature == column), np.arange(len(record.x_mean))
-    for random, features in encoding.terms_of(RandomEffect):
-        if random.column == name:
-            return np.array(levels, object), every[features], np.eye(random.width)
+class _Design(NamedTuple):
+    """These are the values of a column at which its effect is given, and their encoding."""
+
+    values: np.ndarray
+    features: np.ndarray  # the indices of the model's features that the column makes
+    encoded: np.ndarray  # those features at each value, (values, features)
+
+
+class _Effect(NamedTuple):
+    """This is the posterior of a column's effect at each value, in the user's units."""
+
+    values: np.ndarray
+    mean: np.ndarray  # (values, P)
+    variance: np.ndarray  # (values, P)
+
+
+def _design(fit: Fit, column: int) -> _Design:
+    """Choose the values of a column, and encode them."""
+    preprocessing = fit.preprocessing
+    encoding = preprocessing.encoding
+    name = encoding.columns[column]
+    levels = encoding.levels[column]
+    all_features = np.arange(len(preprocessing.x_mean))
+    features = np.flatnonzero(encoding.column_of_feature == column)
+
+    for random_effect, term_features in encoding.terms_of(RandomEffect):
+        if random_effect.column == name:
+            indicators = np.eye(random_effect.width)
+            return _Design(np.array(levels, object), all_features[term_features], indicators)
+
     if column in encoding.aside:
         raise ValueError(f"{name!r} is the exposure, whose effect is fixed.")
+
+    # A category or a curve reads one column of its inputs, so the values are repeated in all.
     if levels:
         codes = np.broadcast_to(np.arange(len(levels))[:, None], (len(levels), column + 1))
-        return np.array(levels, object), own, encoding.categories[column].columns(codes)
-    for curve, features in encoding.terms_of(Curve):
-        if curve.place in own:
-            values = np.union1d(curve.knots, np.linspace(curve.knots[0], curve.knots[-1], _POINTS))
+        indicators = encoding.categories[column].columns(codes)
+        return _Design(np.array(levels, object), features, indicators)
+
+    for curve, term_features in encoding.terms_of(Curve):
+        if curve.place in features:
+            evenly_spaced = np.linspace(curve.knots[0], curve.knots[-1], _N_VALUES)
+            values = np.union1d(curve.knots, evenly_spaced)
             inputs = np.broadcast_to(values[:, None], (len(values), encoding.n_own))
-            columns = np.column_stack([values, curve.columns(inputs)])
-            return values, np.append(own, every[features]), columns
-    model = record.feature_model
-    reach = 1.0 if model is None else min(2 * model.std[own[0]], model.span[own[0]] / 2)
-    values = record.x_mean[own] + reach * np.linspace(-1, 1, _POINTS)
-    return values, own, values[:, None]
+            encoded = np.column_stack([values, curve.columns(inputs)])
+            return _Design(values, np.append(features, all_features[term_features]), encoded)
+
+    feature = features[0]
+    feature_model = preprocessing.feature_model
+    reach = min(_MAX_LINE_REACH * feature_model.std[feature], feature_model.span[feature] / 2)
+    values = preprocessing.x_mean[feature] + reach * np.linspace(-1, 1, _N_VALUES)
+    return _Design(values, features, values[:, None])
 
 
-def _moments(fit: Fit, column: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The values, and the effect's mean and variance at each, (values, P)."""
-    record, encoding = fit.preprocessing, fit.preprocessing.encoding
+def _effect(fit: Fit, column: int) -> _Effect:
+    """Give the posterior mean and variance of a column's effect."""
+    preprocessing = fit.preprocessing
+    encoding = preprocessing.encoding
     for term, _ in encoding.terms_of(RandomEffect):
         if term.column == encoding.columns[column] and term.variances is not None:
             assert term.effects is not None
-            return np.array(encoding.levels[column], object), term.effects, term.variances[:-1]
-    values, features, own = _contrasts(fit, column)
-    rows = np.tile(record.x_mean, (len(values), 1))
-    rows[:, features] = own
-    rows = record.internal_features(rows)
-    rows[:, -1] = 0
-    means, variances = fit.weights.components(rows)
-    mean, variance = means.mean(0), means.var(0) + variances.mean(0)
-    scale = record.y_scale
-    return values, record.all_tasks(mean) * scale, record.all_tasks(variance) * scale**2
+            levels = np.array(encoding.levels[column], object)
+            return _Effect(levels, term.effects, term.variances[:-1])
+
+    design = _design(fit, column)
+    rows = np.tile(preprocessing.x_mean, (len(design.values), 1))
+    rows[:, design.features] = design.encoded
+    contrasts = preprocessing.internal_features(rows)
+    contrasts[:, -1] = 0  # the intercept is no part of the effect
+
+    means, variances = fit.weights.components(contrasts)
+    mean = preprocessing.all_tasks(means.mean(0))
+    variance = preprocessing.all_tasks(means.var(0) + variances.mean(0))
+    return _Effect(design.values, mean * preprocessing.y_scale, variance * preprocessing.y_scale**2)
 
 
 def effect_table(fit: Fit, feature: str, level: float) -> pd.DataFrame:
+    """Tabulate a column's effect and its interval, with a row for each task and value."""
     check_probability("level", level, 0.95)
     encoding = fit.preprocessing.encoding
-    values, mean, variance = _moments(fit, position_of(feature, encoding.columns, "effect()"))
-    half = ndtri((1 + level) / 2) * np.sqrt(variance)
-    columns = {"effect": mean, "lower": mean - half, "upper": mean + half}
+    values, mean, variance = _effect(fit, position_of(feature, encoding.columns, "effect()"))
+    half_width = ndtri((1 + level) / 2) * np.sqrt(variance)
     tasks = np.array(encoding.tasks, object)
     return pd.DataFrame(
-        {"task": np.repeat(tasks, len(values)), "value": np.tile(values, len(tasks))}
-        | {name: own.T.ravel() for name, own in columns.items()}
+        {
+            "task": np.repeat(tasks, len(values)),
+            "value": np.tile(values, len(tasks)),
+            "effect": mean.T.ravel(),
+            "lower": (mean - half_width).T.ravel(),
+            "upper": (mean + half_width).T.ravel(),
+        }
     )
 
 
 def term_notices(fit: Fit) -> list[str]:
-    """Of interactions, on which the summary is silent."""
+    """Give a notice if any interactions are selected, as the summary does not show them."""
     encoding = fit.preprocessing.encoding
-    if not (terms := list(encoding.terms_of(Interactions))):
+    interactions = list(encoding.terms_of(Interactions))
+    if not interactions:
         return []
-    rates = group_rates(fit)
-    kept = [term for term, own in terms if rates[own].min() < LEVEL]
-    return [
-        f"Some of {listed(encoding.features[j] for j in term.places)} interact. Predictions allow "
-        "for that, but weights and curves are averages, and a feature that only interacts is not "
-        "selected."
-        for term in kept[:1]
-    ]
+
+    lfsr = adjusted_group_lfsr(fit)
+    for term, features in interactions:
+        if lfsr[features].min() < LEVEL:
+            names = listed(encoding.features[feature] for feature in term.places)
+            return [
+                f"Some of {names} interact. Predictions allow for that, but weights and curves are "
+                "averages, and a feature that only interacts is not selected."
+            ]
+    return []

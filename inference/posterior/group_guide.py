@@ -1,17 +1,18 @@
-"""The factors of the ``"groups"`` guide as a NumPyro guide, with the sites of the model.
+"""This module turns the factors of the ``"groups"`` guide into a NumPyro guide.
 
-The cavities are its parameters. q(γ_i) is the prior times their evidence, with no grid.
+The guide has the sites of the model, and the groups' likelihood messages are among its parameters.
+q(γ_i) is the prior times the Bayes factor of the group's message, with no grid of variances.
+
+The fit saw a known Ω_i = LLᵀ as I, so the model's weights are the fit's weights times Lᵀ.
 """
 
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
-from jax.scipy.special import logsumexp
 
 from ...models._arrays import Array, Blocks, inverse, times_blocks, transpose
 from ...models._hierarchy import Hierarchy, inclusion, precision
@@ -21,208 +22,185 @@ from ...models._program import shared_site
 from ..conditionals.bayes_factors import log_bayes_factor
 from ..numerics.quadrature import log_density_of, zoom
 from .groups import Cavities, GroupFactors, side_by_side
-from .guide import KroneckerNormal, covariance_sites, intercept_parameters, parameter
+from .guide import MIN_POSITIVE_PARAMETER, covariance_sites, parameter, unshrunk_parameters
+from .guide_distributions import GroupwiseNormal, KroneckerNormal, PiecewiseLogLinear
 from .weights import GaussianWeights
 
-_REACH, _FALL = 60.0, 25.0
+# The nodes of q(γ) are searched for within this distance of zero, on γ's unconstrained scale.
+_NODE_SEARCH_REACH = 60.0
+
+# They cover the range in which its log density is within this of the peak.
+_NODE_LOG_DENSITY_DROP = 25.0
+
+# The peak of q(γ) narrows with the square root of the number of weights in a group. So there are
+# this many nodes for each unit of that root, within the two limits that follow.
+_NODES_PER_ROOT_OF_WEIGHTS = 150
+_MIN_NODES = 256
+_MAX_NODES = 4096
+
+# A group that is certain to be included gets these log odds, as infinite ones would give NaN.
+_MAX_INCLUSION_LOG_ODDS = 1e3
 
 
-class _LogLinear(dist.Distribution):
-    """A density whose logarithm is linear between even nodes, (n, Q), and goes on so beyond them.
-
-    Under a sparse prior most of ln γ's mass can lie in such a tail, beyond any float. Draws stop
-    short of that, where the ratio to the prior's density is the same.
-    """
-
-    support = dist.constraints.real
-    pytree_data_fields = ("nodes", "logs")
-
-    def __init__(self, nodes: Array, logs: Array):
-        self.nodes, self.logs = nodes, jnp.maximum(logs, logs.max(0) - 4 * _FALL)
-        super().__init__(batch_shape=nodes.shape[1:])
-
-    def _pieces(self) -> tuple[Array, Array, Array, Array]:
-        """The start of each, ln of the density and its slope there, and ln of its mass. The first
-        is the lower tail, which runs backwards from its start.
-        """
-        step = self.nodes[1] - self.nodes[0]
-        rises = jnp.diff(self.logs, axis=0)
-        rises = jnp.where(jnp.abs(rises) < 1e-9, 1e-9, rises)
-        tails = jnp.abs(rises[np.array([0, -1])]) / step
-        slopes = jnp.vstack([tails[0], rises / step, -tails[1]])
-        lengths = jnp.vstack([1 / tails[0], step * jnp.expm1(rises) / rises, 1 / tails[1]])
-        starts, logs = (jnp.vstack([own[0], own]) for own in (self.nodes, self.logs))
-        return starts, logs, slopes, logs + jnp.log(lengths)
-
-    def log_mass(self) -> Array:
-        return logsumexp(self._pieces()[3], axis=0)
-
-    def _at(self, ends: Array, values: Array, *arrays: Array) -> list[Array]:
-        """The entries of the piece that each value falls in."""
-        piece = jax.vmap(jnp.searchsorted, -1, -1)(ends, values)
-        return [array[piece, np.arange(ends.shape[1])] for array in arrays]
-
-    def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Array:
-        (starts, logs, slopes, masses), total = self._pieces(), self.log_mass()
-        ends = jnp.cumsum(jnp.exp(masses - total), axis=0)[:-1]
-        levels = jax.random.uniform(key, self.shape(sample_shape), minval=1e-12)
-        start, log, slope, below = self._at(
-            ends, levels, starts, logs, slopes, jnp.vstack([ends[0], ends])
-        )
-        drawn = (
-            start
-            + jnp.log1p((slope * (levels - below) * jnp.exp(total - log)).clip(1e-12 - 1)) / slope
-        )
-        return drawn.clip(max=0.4 * np.log(jnp.finfo(drawn.dtype).max))
-
-    def log_prob(self, value: Any, intermediates: Any = None) -> Array:
-        start, log, slope = self._at(self.nodes, value, *self._pieces()[:3])
-        return log + slope * (value - start) - self.log_mass()
+def _sample_covariances(q: GroupFactors, hierarchy: Hierarchy) -> None:
+    """Sample the sites Ω and V. Under a penalty, Ω_i is a point estimate."""
+    sites = covariance_sites(q.group_covariances, q.loadings, q.residual / q.tau)
+    for name, site in sites.items():
+        numpyro.sample(name, site)
+    for root in q.roots:
+        size = root.shape[1]
+        if hierarchy.group_penalty and size > 1:
+            numpyro.sample(f"Omega_{size}", dist.Delta(jnp.asarray(root @ root.mT), event_dim=3))
 
 
-class _GivenPrecisions(dist.Distribution):
-    """q(W | γ): independent normals for the groups' coordinates, and for the covariates."""
-
-    support = dist.constraints.real_matrix
-    pytree_data_fields = ("mean_", "std", "bases", "task_basis", "order")
-
-    def __init__(self, mean: Array, std: Array, bases: Blocks, task_basis: Array, order: Array):
-        self.mean_, self.std, self.bases = mean, std, bases
-        self.task_basis, self.order = task_basis, order
-        super().__init__(event_shape=mean.shape)
-
-    def _times(self, bases: Blocks, values: Array) -> Array:
-        """Each rotated task's row times its own blocks."""
-        by_task = jax.vmap(lambda row, own: times_blocks(row, transpose(own)), (-2, 1), -2)
-        return by_task(values, bases)
-
-    def _split(self, matrix: Array) -> list[jax.Array]:
-        return jnp.split(matrix, [sum(len(own) * own.shape[-1] for own in self.bases)], axis=-1)
-
-    def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Array:
-        z, rest = self._split(
-            self.mean_ + self.std * jax.random.normal(key, self.shape(sample_shape))
-        )
-        weights = jnp.concatenate([self.task_basis @ self._times(self.bases, z), rest], axis=-1)
-        return weights[..., jnp.argsort(self.order)]
-
-    def log_prob(self, value: Any, intermediates: Any = None) -> Array:
-        shrunk, rest = self._split(value[..., self.order])
-        z = self._times(tuple(map(inverse, self.bases)), jnp.linalg.inv(self.task_basis) @ shrunk)
-        volume = sum(jnp.linalg.slogdet(own)[1].sum() for own in self.bases)
-        volume += z.shape[-1] * jnp.linalg.slogdet(self.task_basis)[1]
-        logs = dist.Normal(self.mean_, self.std).log_prob(jnp.concatenate([z, rest], axis=-1))
-        return jnp.sum(logs, (-2, -1)) - volume
+def _trainable_messages(messages: Cavities) -> Cavities:
+    """Declare a batch's likelihood messages as parameters: each c, and each z-score h/√c."""
+    name = f"W_{messages.basis.shape[-1]}"
+    root_precision = np.sqrt(messages.precision + MIN_POSITIVE_PARAMETER)
+    z_scores = parameter(f"{name}_z_scores", messages.linear / root_precision)
+    return messages._replace(
+        precision=parameter(f"{name}_precision", root_precision**2, is_positive=True),
+        linear=root_precision * z_scores,
+    )
 
 
-def _by_bucket(layout: Layout, by_group: Array) -> list[Any]:
-    return [by_group[..., groups] for groups in layout.buckets]
+def _log_bayes_factors(layout: Layout, batches: list[Cavities], variances: Array) -> Array:
+    """Give each group's ln BF at these prior variances. Both are (nodes, Q), in model order."""
+    by_batch = []
+    for messages, groups in zip(batches, layout.buckets, strict=True):
+        v = variances[..., groups][..., None, None]
+        by_batch.append(log_bayes_factor(messages.linear, messages.precision, v).sum((-2, -1)))
+    return in_model_order(jnp.hstack(by_batch), layout.group_order)
 
 
 def _sample_gamma(
-    hierarchy: Hierarchy, cavities: list[Cavities], size: float
+    q: GroupFactors, hierarchy: Hierarchy, batches: list[Cavities]
 ) -> tuple[Array, Array]:
-    """γ, and whether each group is included, in model order."""
-    layout, prior = hierarchy.layout, precision(hierarchy.prior, hierarchy.groups)
-    n_nodes = int(np.clip(150 * np.sqrt(hierarchy.n_tasks * layout.sizes.max()), 256, 4096))
+    """Sample γ and the indicators of inclusion, which are 0 or 1. Both are in model order."""
+    layout = hierarchy.layout
+    n_groups = len(layout.sizes)
+    prior = precision(hierarchy.prior, hierarchy.groups)
+    max_weights_in_group = hierarchy.n_tasks * layout.sizes.max()
+    n_nodes = int(_NODES_PER_ROOT_OF_WEIGHTS * np.sqrt(max_weights_in_group))
+    n_nodes = min(max(n_nodes, _MIN_NODES), _MAX_NODES)
 
-    def tilted(is_included: Array) -> _LogLinear:
-        def log_integrand(u: Array) -> Array:
-            log_gamma, of_prior = log_density_of(prior, u)
-            evidence = []
-            for own, v in zip(
-                cavities, _by_bucket(layout, size * jnp.exp(-log_gamma)), strict=True
-            ):
-                logs = log_bayes_factor(own.linear, own.precision, v[..., None, None])
-                evidence.append(logs.sum((-2, -1)))
-            return of_prior + is_included * in_model_order(jnp.hstack(evidence), layout.group_order)
+    def conditional_posterior(included: Array) -> PiecewiseLogLinear:
+        """Give p(γ) BF(γ)^included, on the unconstrained scale u of γ."""
 
-        nodes = zoom(log_integrand, jnp.zeros(len(layout.sizes)), _REACH, n_nodes, _FALL)
-        return _LogLinear(nodes, log_integrand(nodes))
+        def log_density(u: Array) -> Array:
+            log_gamma, log_prior = log_density_of(prior, u)
+            variances = q.size * jnp.exp(-log_gamma)
+            return log_prior + included * _log_bayes_factors(layout, batches, variances)
 
-    is_included: Any = jnp.ones(len(layout.sizes))
+        centre = jnp.zeros(n_groups)
+        nodes = zoom(log_density, centre, _NODE_SEARCH_REACH, n_nodes, _NODE_LOG_DENSITY_DROP)
+        return PiecewiseLogLinear(nodes, log_density(nodes))
+
+    included: Any = jnp.ones(n_groups)
     if hierarchy.has_point_mass:
-        chance = inclusion(hierarchy.prior, hierarchy.groups)
-        logits = jnp.log(chance) - jnp.log1p(-chance) + tilted(is_included).log_mass()
-        is_included = numpyro.sample(
-            "included", dist.Bernoulli(logits=logits.clip(max=1e3)).to_event(1)
-        )
-    site = dist.TransformedDistribution(tilted(is_included), dist.biject_to(prior.support))
-    return jnp.asarray(numpyro.sample("gamma", site.to_event(1))), is_included
+        prior_probability = inclusion(hierarchy.prior, hierarchy.groups)
+        prior_log_odds = jnp.log(prior_probability) - jnp.log1p(-prior_probability)
+        log_odds = prior_log_odds + conditional_posterior(included).log_mass()
+        q_included = dist.Bernoulli(logits=log_odds.clip(max=_MAX_INCLUSION_LOG_ODDS))
+        included = numpyro.sample("included", q_included.to_event(1))
+
+    to_gamma = dist.biject_to(prior.support)
+    q_gamma = dist.TransformedDistribution(conditional_posterior(included), to_gamma)
+    return jnp.asarray(numpyro.sample("gamma", q_gamma.to_event(1))), included
+
+
+def _coordinate_moments(
+    layout: Layout, batches: list[Cavities], variances: Array, included: Array
+) -> tuple[Array, Array]:
+    """Give the means and standard deviations, P×D, of all groups' coordinates given their v.
+
+    The data say nothing about the weights of a group that is not included, so its message is raised
+    to the power 0 and its coordinates keep their prior.
+    """
+    means = []
+    posterior_variances = []
+    for messages, groups in zip(batches, layout.buckets, strict=True):
+        power = included[groups, None, None]
+        s = messages._replace(precision=power * messages.precision).given(variances[groups])
+        means.append(power * messages.linear * s)
+        posterior_variances.append(s)
+    return side_by_side(means), side_by_side(posterior_variances) ** 0.5
+
+
+def _sample_latent(
+    name: str, q: GroupFactors, layout: Layout, weights: Array, roots: Blocks
+) -> None:
+    """Sample a site of Z given its weights, in solver order, unless V has the rank 0.
+
+    ``roots`` are those of the prior covariance between the features.
+    """
+    latent_covariance, gain = q.latent_given_weights()
+    if len(latent_covariance):
+        row_root = np.linalg.cholesky(latent_covariance)
+        numpyro.sample(name, grouped_normal(gain @ weights, row_root, roots, layout.shrunk_order))
+
+
+def _sample_background(
+    q: GroupFactors, layout: Layout, known_roots: Blocks, sparse_part: Array
+) -> None:
+    """Sample the background B given the sparse part of the weights, and then B's latent Z."""
+    assert q.background is not None
+    response = parameter("B_response", q.background.response)
+    internal_sparse_part: Any = times_blocks(
+        sparse_part, transpose(tuple(map(inverse, known_roots)))
+    )
+    internal_mean = q.background._replace(response=response).mean(q.tasks, internal_sparse_part)
+
+    variances = q.background.feature_variances
+    covariance = q.background.covariance(q.tasks, layout)
+    site = KroneckerNormal(
+        location=times_blocks(internal_mean, transpose(known_roots)),
+        factored=covariance._replace(roots=scaled_roots(layout, variances, known_roots)),
+        covariate_std=jnp.ones((len(internal_mean), 0)),
+        order=layout.shrunk_order,
+    )
+    background = jnp.asarray(numpyro.sample("B", site))[:, layout.shrunk_order]
+    latent_roots = scaled_roots(layout, variances / q.size, known_roots)
+    _sample_latent("Z_background", q, layout, background, latent_roots)
 
 
 def make_group_guide(
     weights: GaussianWeights, q: GroupFactors, hierarchy: Hierarchy
 ) -> Callable[..., None]:
-    """The fit saw a known Ω_i = LLᵀ as I, so the model's weights are its own times Lᵀ."""
-    layout, (s_z, gain) = hierarchy.layout, q.latent()
-    known = hierarchy.known_roots or scaled_roots(layout, np.ones(len(layout.order)))
-
-    def sample_latent(name: str, given: Array, roots: Blocks) -> None:
-        if len(s_z):
-            site = grouped_normal(gain @ given, np.linalg.cholesky(s_z), roots, layout.shrunk_order)
-            numpyro.sample(name, site)
-
-    def sample_background(sparse: Array) -> None:
-        assert q.background is not None
-        white: Any = times_blocks(sparse, transpose(tuple(map(inverse, known))))
-        response = parameter("B_response", q.background.response)
-        mean = q.background._replace(response=response).mean(q.tasks, white)
-        variances = q.background.variance * q.background.axes.weights
-        covariance = q.background.covariance(q.tasks, layout)
-        covariance = covariance._replace(roots=scaled_roots(layout, variances, known))
-        site = KroneckerNormal(
-            times_blocks(mean, transpose(known)),
-            covariance,
-            jnp.ones((len(mean), 0)),
-            layout.shrunk_order,
-        )
-        dense = jnp.asarray(numpyro.sample("B", site))[:, layout.shrunk_order]
-        sample_latent("Z_background", dense, scaled_roots(layout, variances / q.size, known))
+    """Make the guide q(V) q(μ) q(B | all else) Π_i q(Ω_i) q(γ_i, W_i, Z_i)."""
+    layout = hierarchy.layout
+    known_roots = hierarchy.known_roots or scaled_roots(layout, np.ones(len(layout.order)))
+    noise = np.asarray(q.tasks.backward @ q.tasks.backward.T)
 
     def guide(*args: object, **kwargs: object) -> None:
-        """It takes the model's arguments and reads none."""
-        for name, site in covariance_sites(
-            q.group_covariances, q.loadings, q.residual / q.tau
-        ).items():
-            numpyro.sample(name, site)
-        cavities: list[Any] = []
-        for own, root in zip(q.cavities, q.roots, strict=True):
-            if hierarchy.group_penalty and (size := root.shape[1]) > 1:
-                numpyro.sample(
-                    f"Omega_{size}", dist.Delta(jnp.asarray(root @ root.mT), event_dim=3)
-                )
-            std, name = np.sqrt(own.precision + 1e-30), f"W_{root.shape[1]}"
-            scores = parameter(f"{name}_z_scores", own.linear / std)
-            cavities.append(
-                own._replace(
-                    precision=parameter(f"{name}_precision", std**2, True), linear=std * scores
-                )
-            )
-        gamma, is_included = _sample_gamma(hierarchy, cavities, q.size)
+        """Sample every site of the model from q. The model's arguments are taken and ignored."""
+        _sample_covariances(q, hierarchy)
+        batches = [_trainable_messages(messages) for messages in q.cavities]
+        gamma, included = _sample_gamma(q, hierarchy, batches)
 
-        means, variances, bases, roots = [], [], [], []
-        for b, (own, groups) in enumerate(zip(cavities, layout.buckets, strict=True)):
-            seen = is_included[groups, None, None]
-            s = own._replace(precision=seen * own.precision).given(q.size / gamma[groups])
-            means.append(seen * own.linear * s)
-            variances.append(s)
-            bases.append(known[b][:, None] @ own.basis)
-            roots.append(known[b] @ q.roots[b] / jnp.sqrt(gamma[groups, None, None]))
-        intercepts, spread = intercept_parameters(
-            weights, np.asarray(q.tasks.backward @ q.tasks.backward.T)
+        z_mean, z_std = _coordinate_moments(layout, batches, q.size / gamma, included)
+        unshrunk_mean, unshrunk_std = unshrunk_parameters(weights, noise)
+        bases = tuple(
+            known[:, None] @ messages.basis
+            for known, messages in zip(known_roots, batches, strict=True)
         )
-        given = _GivenPrecisions(
-            jnp.hstack([side_by_side(means), intercepts[:, :-1]]),
-            jnp.hstack([side_by_side(variances) ** 0.5, spread[:, :-1]]),
-            tuple(bases),
-            q.tasks.backward,
-            layout.column_order,
+        q_weights = GroupwiseNormal(
+            location=jnp.hstack([z_mean, unshrunk_mean[:, :-1]]),
+            std=jnp.hstack([z_std, unshrunk_std[:, :-1]]),
+            bases=bases,
+            task_basis=q.tasks.backward,
+            order=layout.column_order,
         )
-        shared = jnp.asarray(numpyro.sample(shared_site(hierarchy), given))[:, layout.order]
-        sample_latent("Z", shared, tuple(roots))
+        shrunk = jnp.asarray(numpyro.sample(shared_site(hierarchy), q_weights))[:, layout.order]
+
+        latent_roots = tuple(
+            known @ root / jnp.sqrt(gamma[groups, None, None])
+            for known, root, groups in zip(known_roots, q.roots, layout.buckets, strict=True)
+        )
+        _sample_latent("Z", q, layout, shrunk, latent_roots)
         if q.background is not None:
-            sample_background(shared * is_included[layout.group_of_column[layout.order]])
-        numpyro.sample("mu", dist.Normal(intercepts[:, -1], spread[:, -1]).to_event(1))
+            sparse_part = shrunk * included[layout.group_of_column[layout.order]]
+            _sample_background(q, layout, known_roots, sparse_part)
+        numpyro.sample("mu", dist.Normal(unshrunk_mean[:, -1], unshrunk_std[:, -1]).to_event(1))
 
     return guide

@@ -1,6 +1,11 @@
-"""The factors of VI's ``"groups"`` guide, as plain records, and draws from them.
+"""This module holds the factors of VI's ``"groups"`` guide, and draws from them.
 
-q = q(V) q(μ) q(B | the rest) Π_i q(Ω_i) q(γ_i, W_i, Z_i). Groups are in solver order.
+The guide keeps each group's weights together with their precision:
+
+    q = q(V) q(μ) q(B | all else) Π_i q(Ω_i) q(γ_i, W_i, Z_i)
+
+B is the dense background, and the W_i make up the *sparse part* of the weights. Groups are in
+solver order, in batches of one size. The *rotated tasks* are those of ``TaskRotation``.
 """
 
 import dataclasses
@@ -14,138 +19,190 @@ from ..conditionals.background import Axes
 from ..data.regression import latent_given_weights
 from ..numerics.solver import Covariance, TaskRotation
 from .factors import Draws, GroupCovariances, QLoadings
-from .scales import GridScales, derived_sites, draw_cells, on_grid
+from .scales import GridScales, derived_sites, draw_bins, draw_within_bins
 
 
 class Cavities(NamedTuple):
-    """Of the G groups of one size.
+    """These are the likelihood messages of a batch of G groups of one size.
 
-    In a group's *coordinates* z, its prior given the variance v is N(0, vI), and all else says
-    exp(h·z − c·z²/2) of it. So given v each is N(hs, s), with s = v/(1 + vc).
+    In a group's *coordinates* z, its prior given the variance v is N(0, vI). All that the data and
+    the remaining groups say of it is the message exp(h·z − c·z²/2). So given v, each coordinate has
+    the conditional posterior N(hs, s), where s = v/(1 + vc).
     """
 
     basis: np.ndarray  # a rotated task's weights are this times z, (G, P, size, size)
     precision: np.ndarray  # c, (G, P, size)
-    linear: np.ndarray  # h
+    linear: np.ndarray  # h, (G, P, size)
 
     def take(self, groups: slice | np.ndarray) -> "Cavities":
+        """Give the messages of only these groups."""
         return Cavities(self.basis[groups], self.precision[groups], self.linear[groups])
 
     def weights(self, z: np.ndarray) -> np.ndarray:
-        """(..., G, P, size) coordinates to rotated weights of that shape."""
+        """Turn coordinates, (..., G, P, size), into the rotated tasks' weights, of that shape."""
         if z.shape[-1] == 1:
             return self.basis[..., 0] * z
         return (self.basis @ z[..., None])[..., 0]
 
     def given(self, variances: np.ndarray) -> np.ndarray:
-        """s, (..., G, P, size), for variances (..., G or 1)."""
+        """Give the posterior variances s, (..., G, P, size), for prior variances, (..., G or 1)."""
         v = variances[..., None, None]
         return v / (1 + v * self.precision)
 
 
-def side_by_side(buckets: list[np.ndarray]) -> np.ndarray:
-    """(..., G, P, size) arrays to one of (..., P, D)."""
-    flat = (own.swapaxes(-3, -2).reshape(*own.shape[:-3], own.shape[-2], -1) for own in buckets)
-    return namespace(*buckets).concatenate(list(flat), axis=-1)
+def side_by_side(batches: list[np.ndarray]) -> np.ndarray:
+    """Join an array for each batch of groups, (..., G, P, size), into one of (..., P, D)."""
+    xp = namespace(*batches)
+    by_task = []
+    for batch in batches:
+        *leading_shape, _, n_tasks, _ = batch.shape
+        by_task.append(batch.swapaxes(-3, -2).reshape(*leading_shape, n_tasks, -1))
+    return xp.concatenate(by_task, axis=-1)
 
 
 class QBackground(NamedTuple):
-    """q(B | the sparse part): the exact posterior, given a response with the rotation's noise."""
+    """This is q(B | the sparse part).
 
-    axes: Axes
-    variance: float  # v₀
-    response: np.ndarray  # rotated, P×r
+    It is the exact posterior of B, given a response whose noise is that of the task rotation.
+    """
+
+    axes: Axes  # the r principal components of the features
+    variance: float  # v₀, the prior variance of the background
+    response: np.ndarray  # of the rotated tasks along the principal components, P×r
+
+    @property
+    def feature_variances(self) -> np.ndarray:
+        """Give the prior variance of each feature's background, (D,)."""
+        return self.variance * self.axes.weights
 
     def covariance(self, tasks: TaskRotation, layout: Layout) -> Covariance:
-        variances, (features, spectrum, *_) = self.variance * self.axes.weights, self.axes
-        basis = features.T * np.sqrt(variances)
+        """Give the covariance of B, which does not depend on the sparse part."""
+        variances = self.feature_variances
+        spectrum = self.variance * self.axes.spectrum
+        basis = self.axes.features.T * np.sqrt(variances)
         if len(spectrum) == len(variances):
-            basis = basis / np.sqrt(self.variance * spectrum)[:, None]
-        roots = scaled_roots(layout, variances)
+            # At full rank, ``Covariance`` expects the rows of its basis to have length 1.
+            basis = basis / np.sqrt(spectrum)[:, None]
         return Covariance(
-            roots, basis, self.variance * spectrum, tasks.backward, 1 / tasks.variances
+            roots=scaled_roots(layout, variances),
+            basis=basis,
+            spectrum=spectrum,
+            task_basis=tasks.backward,
+            task_precision=1 / tasks.variances,
         )
 
-    def mean(self, tasks: TaskRotation, sparse: np.ndarray) -> np.ndarray:
-        """Given the sparse part, (..., P, D), neither being rotated."""
-        residuals: Any = self.response - tasks.forward @ sparse @ self.axes.features
-        dense = self.axes.mean(self.variance * np.asarray(tasks.variances), residuals)
-        return np.asarray(tasks.backward) @ dense
+    def mean(self, tasks: TaskRotation, sparse_part: np.ndarray) -> np.ndarray:
+        """Give the mean of B given the sparse part. Both are (..., P, D), and not rotated."""
+        residuals: Any = self.response - tasks.forward @ sparse_part @ self.axes.features
+        rotated_mean = self.axes.mean(self.variance * np.asarray(tasks.variances), residuals)
+        return np.asarray(tasks.backward) @ rotated_mean
 
 
 def _draw_inverse_wishart(
     rng: np.random.Generator, dof: float, roots: np.ndarray, shape: tuple[int, ...]
 ) -> np.ndarray:
-    """By Bartlett's decomposition."""
+    """Draw from InverseWishart(dof, RRᵀ) for each of the roots R, giving (*shape, G, size, size).
+
+    Each matrix of the batch has its own scale. SciPy's ``invwishart`` takes a single scale, and so
+    cannot draw the batch in one call.
+
+    By Bartlett's decomposition, TTᵀ is Wishart(dof, I) if T is lower triangular, with standard
+    normals below its diagonal and T_jj² ~ χ²(dof − j), counting j from 0. The draw is R(TTᵀ)⁻¹Rᵀ.
+    """
     size = roots.shape[-1]
-    lower = np.tril(rng.normal(size=(*shape, *roots.shape)), -1)
-    lower += (
-        np.eye(size) * np.sqrt(rng.chisquare(dof - np.arange(size), lower.shape[:-1]))[..., None]
-    )
-    half = np.linalg.solve(lower, np.broadcast_to(roots.mT, lower.shape))
-    return half.mT @ half
+    bartlett = np.tril(rng.normal(size=(*shape, *roots.shape)), -1)
+    chi_squares = rng.chisquare(dof - np.arange(size), bartlett.shape[:-1])
+    bartlett += np.eye(size) * np.sqrt(chi_squares)[..., None]
+    factor = np.linalg.solve(bartlett, np.broadcast_to(roots.mT, bartlett.shape))
+    return factor.mT @ factor
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class GroupFactors:
-    cavities: tuple[Cavities, ...]
+    """These are all the factors of the guide, apart from q(μ)."""
+
+    cavities: tuple[Cavities, ...]  # the likelihood messages of each batch
     variances: np.ndarray  # v, the grid without its zero
     probabilities: np.ndarray  # of zero and of each v, (1 + points, Q)
-    size: float  # γ = size/v, and Σ is this times that of ``tasks``
+    size: float  # γ = size/v, and Σ is this times the covariance that ``tasks`` diagonalises
     tasks: TaskRotation
     roots: Blocks  # of ⟨Ω_i⁻¹⟩⁻¹
     group_covariances: GroupCovariances
     loadings: QLoadings
-    residual: np.ndarray  # Σ − VVᵀ
+    residual: np.ndarray  # Σ − VVᵀ = τC
     tau: float
     background: QBackground | None
 
     def marginal(self, group_order: np.ndarray) -> GridScales:
-        """q(γ) alone, which holds nothing of XᵀX."""
+        """Give q(γ) alone, in model order. Unlike the messages, it holds nothing of XᵀX."""
         task_variance = float(self.tasks.mean_variance)
-        by_group = np.asarray(in_model_order(self.probabilities, group_order))
-        return GridScales(self.variances * task_variance, by_group, self.size * task_variance)
+        return GridScales(
+            variances=self.variances * task_variance,
+            probabilities=np.asarray(in_model_order(self.probabilities, group_order)),
+            task_variance=self.size * task_variance,
+        )
 
-    def latent(self) -> tuple[np.ndarray, np.ndarray]:
-        """S_Z and H, which make q(Z_i | W_i, γ_i) = MN(H W_i, S_Z, ⟨Ω_i⁻¹⟩⁻¹/γ_i)."""
+    def latent_given_weights(self) -> tuple[np.ndarray, np.ndarray]:
+        """Give S_Z and H, for which q(Z_i | W_i, γ_i) = MN(H W_i, S_Z, ⟨Ω_i⁻¹⟩⁻¹/γ_i)."""
         mean, covariance = self.loadings
-        weighted = np.linalg.solve(self.residual, mean)
-        gram = mean.T @ weighted + len(mean) * covariance / self.tau
-        s_z, gain = latent_given_weights(weighted, gram, 1.0)
-        return np.asarray(s_z), np.asarray(gain)
+        n_tasks = len(mean)
+        weighted_mean = np.linalg.solve(self.residual, mean)
+        gram = mean.T @ weighted_mean + n_tasks * covariance / self.tau  # ⟨Vᵀ(τC)⁻¹V⟩
+        latent_covariance, gain = latent_given_weights(weighted_mean, gram, 1.0)
+        return np.asarray(latent_covariance), np.asarray(gain)
 
     def draw_jointly(
         self, rng: np.random.Generator, layout: Layout, shape: tuple[int, ...]
     ) -> tuple[np.ndarray, Draws]:
-        """The shrunk columns of W, (chain, draw, P, D), and the sites above them."""
-        cells = draw_cells(rng, self.probabilities, shape)
-        variances = np.append(0, self.variances)[cells]
-        parts, latent = [], []
-        by_bucket = np.split(variances, np.cumsum([n for n, _ in layout.shapes])[:-1], axis=-1)
-        (s_z, gain), (mean, covariance) = self.latent(), self.loadings
-        for cavities, root, v in zip(self.cavities, self.roots, by_bucket, strict=True):
-            s = cavities.given(v)
-            parts.append(cavities.weights(cavities.linear * s + rng.normal(0, np.sqrt(s))))
-            noise = rng.normal(size=(*v.shape, len(s_z), root.shape[1])) @ root.mT
-            latent.append(np.linalg.cholesky(s_z) @ noise * np.sqrt(v / self.size)[..., None, None])
-        weights = np.asarray(self.tasks.backward) @ side_by_side(parts)
+        """Draw the shrunk columns of W, (*shape, P, D), together with the sites above them."""
+        bins = draw_bins(rng, self.probabilities, shape)
+        weights, latent = self._draw_given_variances(
+            rng, layout, np.append(0, self.variances)[bins]
+        )
 
-        gamma = self.size / on_grid(self.variances, cells + rng.random(cells.shape))
+        gamma = self.size / draw_within_bins(rng, self.variances, bins)
         sites = {"gamma": np.asarray(in_model_order(gamma, layout.group_order))}
-        for q, root in zip(self.group_covariances, self.roots, strict=True):
+        for q in self.group_covariances:
             if q is not None:
-                drawn = _draw_inverse_wishart(rng, float(q.dof), np.asarray(q.root), shape)
-                sites[f"Omega_{root.shape[1]}"] = drawn
-        if mean.size:
-            noise = rng.normal(size=(*shape, *mean.shape)) @ np.linalg.cholesky(covariance).T
-            sites["V"] = mean + np.linalg.cholesky(self.residual / self.tau) @ noise
-            sites["Z"] = np.asarray(
-                in_model_order(gain @ weights + side_by_side(latent), layout.order)
-            )
-        if (background := self.background) is not None:
-            shifts = np.asarray(
-                background.covariance(self.tasks, layout).color(rng.normal(size=weights.shape))
-            )
-            weights += background.mean(self.tasks, weights)
-            weights += shifts * np.sqrt(background.variance * background.axes.weights)
+                omega = _draw_inverse_wishart(rng, float(q.dof), np.asarray(q.root), shape)
+                sites[f"Omega_{q.size}"] = omega
+        if self.loadings.mean.size:
+            sites["V"] = self._draw_loadings(rng, shape)
+            sites["Z"] = np.asarray(in_model_order(latent, layout.order))
+
+        if self.background is not None:
+            covariance = self.background.covariance(self.tasks, layout)
+            deviations = np.asarray(covariance.color(rng.normal(size=weights.shape)))
+            weights += self.background.mean(self.tasks, weights)
+            weights += deviations * np.sqrt(self.background.feature_variances)
         return weights, sites | derived_sites(sites, layout, self.residual)
+
+    def _draw_given_variances(
+        self, rng: np.random.Generator, layout: Layout, variances: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Draw the sparse part, (..., P, D), and Z, (..., K, D), given each group's v, (..., Q)."""
+        latent_covariance, gain = self.latent_given_weights()
+        latent_root = np.linalg.cholesky(latent_covariance)
+        batch_ends = np.cumsum([n_groups for n_groups, _ in layout.shapes])
+        variances_by_batch = np.split(variances, batch_ends[:-1], axis=-1)
+
+        rotated_weights = []
+        latent_deviations = []
+        for messages, root, v in zip(self.cavities, self.roots, variances_by_batch, strict=True):
+            s = messages.given(v)
+            z = messages.linear * s + rng.normal(0, np.sqrt(s))
+            rotated_weights.append(messages.weights(z))
+
+            noise = rng.normal(size=(*v.shape, len(latent_root), root.shape[1])) @ root.mT
+            latent_deviations.append(latent_root @ noise * np.sqrt(v / self.size)[..., None, None])
+
+        weights = np.asarray(self.tasks.backward) @ side_by_side(rotated_weights)
+        if not len(gain):
+            return weights, gain @ weights  # K is 0, so Z is empty
+        return weights, gain @ weights + side_by_side(latent_deviations)
+
+    def _draw_loadings(self, rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
+        """Draw from q(V) = MN(M_V, C, S_V), (*shape, P, K)."""
+        mean, covariance = self.loadings
+        noise = rng.normal(size=(*shape, *mean.shape)) @ np.linalg.cholesky(covariance).T
+        return mean + np.linalg.cholesky(self.residual / self.tau) @ noise

@@ -1,10 +1,12 @@
-"""The factors of the paper's guide, or the joint one, as a NumPyro guide with the model's sites.
+"""This module turns the factors of the paper's guide, or the joint guide, into a NumPyro guide.
 
-Its parameters start at the fitted values, so that NumPyro's SVI can train it further.
+The guide has the sites of the model. Its parameters start at the fitted values, so that NumPyro's
+SVI can train it further. A covariance is trained through positive factors on its root, which start
+at 1.
 """
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -14,90 +16,40 @@ import numpyro
 import numpyro.distributions as dist
 from numpyro.infer import psis_diagnostic
 
-from ...models._arrays import Array, Blocks, inverse, times_blocks, transpose
+from ...models._arrays import Array, Blocks, times_blocks, transpose
 from ...models._constants import INTERCEPT_VARIANCE
 from ...models._layout import Layout, in_model_order
 from ...models._numpyro.sites import grouped_normal
 from ...models.distributions import GIG
 from ..numerics.backend import JAX, map_arrays
-from ..numerics.solver import Covariance
-from .factors import Factors, GroupCovariances, QGamma, QGammaTable, QLoadings
+from .factors import Factors, GroupCovariances, QGamma, QGammaTable, QLatent, QLoadings
+from .guide_distributions import KroneckerNormal, TabulatedGamma
 from .weights import GaussianWeights
 
-
-class KroneckerNormal(dist.Distribution):
-    """q(W): the solver's Gaussian on the shrunk columns, and independent covariates.
-
-    The arguments are in solver order, and ``order`` says which column each one is.
-    """
-
-    support = dist.constraints.real_matrix
-    pytree_data_fields = ("location", "factored", "covariate_std", "order")
-
-    def __init__(self, location: Array, factored: Covariance, covariate_std: Array, order: Array):
-        self.location, self.factored = location, factored
-        self.covariate_std, self.order = covariate_std, order
-        super().__init__(event_shape=location.shape)
-
-    def _split(self, matrix: Array) -> Sequence[Array]:
-        return jnp.split(matrix, [self.factored.basis.shape[1]], axis=-1)
-
-    def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Array:
-        shrunk, covariates = self._split(jax.random.normal(key, self.shape(sample_shape)))
-        shrunk = times_blocks(self.factored.color(shrunk), transpose(self.factored.roots))
-        shift = jnp.concatenate([shrunk, covariates * self.covariate_std], axis=-1)
-        return (self.location + shift)[..., jnp.argsort(self.order)]
-
-    def log_prob(self, value: Any, intermediates: Any = None) -> Array:
-        factored = self.factored
-        shrunk, covariates = self._split(value[..., self.order] - self.location)
-        white = times_blocks(shrunk, transpose(tuple(map(inverse, factored.roots))))
-        white = jnp.linalg.inv(factored.task_basis) @ white
-        by_axis = 1.0 if factored.is_low_rank else factored.spectrum
-        from_data = ((white @ factored.basis.T) ** 2 * by_axis).sum(-1)
-        radius = (from_data + factored.task_precision * (white**2).sum(-1)).sum(-1)
-        constant = factored.log_determinant() + np.prod(white.shape[-2:]) * np.log(2 * np.pi)
-        rest = dist.Normal(0.0, self.covariate_std).log_prob(covariates).sum((-2, -1))
-        return rest - (radius + constant) / 2
+# NumPyro trains the logarithm of a positive parameter, so one that can be zero is raised to this.
+MIN_POSITIVE_PARAMETER = 1e-30
 
 
-class _TabulatedGamma(dist.Distribution):
-    """The distribution of a ``QGammaTable``."""
-
-    support = dist.constraints.positive
-    pytree_data_fields = ("edges", "masses")
-
-    def __init__(self, table: QGammaTable):
-        self.edges, self.masses = jnp.asarray(table.edges), jnp.asarray(table.masses)
-        super().__init__(batch_shape=self.masses.shape[1:])
-
-    def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Array:
-        reached = jnp.cumulative_sum(self.masses, axis=0, include_initial=True)
-        levels = jax.random.uniform(key, self.shape(sample_shape))
-        return jnp.exp(jax.vmap(jnp.interp, -1, -1)(levels, reached, self.edges))
-
-    def log_prob(self, value: Any, intermediates: Any = None) -> Array:
-        def of_group(log_gamma: Array, edges: Array, masses: Array) -> Array:
-            densities = jnp.pad(masses / jnp.diff(edges), 1)
-            return jnp.log(densities[jnp.searchsorted(edges, log_gamma)]) - log_gamma
-
-        return jax.vmap(of_group, -1, -1)(jnp.log(value), self.edges, self.masses)
-
-
-def _with_model_order(factors: Factors, layout: Layout) -> Factors:
-    gamma = map_arrays(lambda values: in_model_order(values, layout.group_order), factors.gamma)
-    return factors._replace(gamma=gamma)
-
-
-def parameter(name: str, value: Array, is_positive: bool = False) -> Any:
+def parameter(name: str, initial_value: Array, *, is_positive: bool = False) -> Any:
+    """Declare a parameter of the guide, and give its current value."""
     constraint = dist.constraints.positive if is_positive else dist.constraints.real
-    return jnp.asarray(numpyro.param(name, jnp.asarray(value, float), constraint=constraint))
+    value = numpyro.param(name, jnp.asarray(initial_value, float), constraint=constraint)
+    return jnp.asarray(value)
+
+
+def _root_factors(name: str, shape: tuple[int, ...]) -> Any:
+    """Declare the positive factors by which SVI can rescale the root of a covariance."""
+    return parameter(f"{name}_factor", np.ones(shape), is_positive=True)
+
+
+# The sites above W.
 
 
 def _gamma_site(q: QGamma | QGammaTable) -> dist.Distribution:
+    """Give q(γ)."""
     if isinstance(q, QGammaTable):
-        masses = parameter("gamma_masses", q.masses.clip(1e-30), is_positive=True)
-        return _TabulatedGamma(q._replace(masses=masses / masses.sum(0)))
+        masses = parameter("gamma_masses", q.masses.clip(MIN_POSITIVE_PARAMETER), is_positive=True)
+        return TabulatedGamma(q._replace(masses=masses / masses.sum(0)))
     omega, chi, phi = q.parameters()
     return GIG(parameter("gamma_omega", omega), chi, parameter("gamma_phi", phi, is_positive=True))
 
@@ -105,71 +57,119 @@ def _gamma_site(q: QGamma | QGammaTable) -> dist.Distribution:
 def covariance_sites(
     group_covariances: GroupCovariances, loadings: QLoadings, residual_shape: Array
 ) -> dict[str, dist.Distribution]:
-    """q(Ω) and q(V)."""
+    """Give q(Ω) and q(V), by the names of their sites."""
     sites: dict[str, dist.Distribution] = {}
     for q in group_covariances:
         if q is not None:
-            std = parameter(f"Omega_{q.size}_factor", np.ones(q.root.shape[:2]), is_positive=True)
-            wishart = dist.InverseWishart(q.dof, scale_tril=jnp.asarray(std[..., None] * q.root))
-            sites[f"Omega_{q.size}"] = wishart.to_event(1)
+            name = f"Omega_{q.size}"
+            root = _root_factors(name, q.root.shape[:2])[..., None] * q.root
+            sites[name] = dist.InverseWishart(q.dof, scale_tril=jnp.asarray(root)).to_event(1)
+
     if loadings.mean.size:
-        std = parameter("V_factor", np.ones(len(loadings.covariance)), is_positive=True)
-        roots = jnp.linalg.cholesky(residual_shape), jnp.linalg.cholesky(loadings.covariance) * std
-        sites["V"] = dist.MatrixNormal(parameter("V_mean", loadings.mean), *roots)
+        rank = len(loadings.covariance)
+        row_root = jnp.linalg.cholesky(residual_shape)
+        column_root = jnp.linalg.cholesky(loadings.covariance) * _root_factors("V", (rank,))
+        sites["V"] = dist.MatrixNormal(parameter("V_mean", loadings.mean), row_root, column_root)
     return sites
 
 
+def _with_gamma_in_model_order(factors: Factors, layout: Layout) -> Factors:
+    """Reorder q(γ), whose site has the groups in the model's order."""
+    gamma = map_arrays(lambda values: in_model_order(values, layout.group_order), factors.gamma)
+    return factors._replace(gamma=gamma)
+
+
 def _scale_sites(factors: Factors) -> dict[str, dist.Distribution]:
-    """With q(γ), from factors that have it in model order."""
-    above = covariance_sites(factors.group_covariances, factors.loadings, factors.residual_shape)
-    return {"gamma": _gamma_site(factors.gamma).to_event(1)} | above
+    """Give q(γ), q(Ω) and q(V), from factors that have γ in model order."""
+    sites = covariance_sites(factors.group_covariances, factors.loadings, factors.residual_shape)
+    return {"gamma": _gamma_site(factors.gamma).to_event(1)} | sites
 
 
-def intercept_parameters(weights: GaussianWeights, noise: np.ndarray) -> tuple[Array, Array]:
-    """The means and standard deviations of the covariates' weights and of μ. The fit reports each
-    task's marginal variance, but q is independent, and so has that given the other tasks.
-    """
-    gain = np.diag(noise) * np.diag(np.linalg.inv(noise))
-    from_data = gain[:, None] * (1 / weights.intercept_variance - 1 / INTERCEPT_VARIANCE)
-    std = parameter("intercepts_std", (from_data + 1 / INTERCEPT_VARIANCE) ** -0.5, True)
-    return parameter("intercepts_mean", weights.mean[:, -std.shape[1] :]), std
-
-
-def _draw(factors: Factors, key: Array, shape: tuple[int, ...]) -> dict[str, Any]:
+def _sample_scale_sites(factors: Factors, key: Array, shape: tuple[int, ...]) -> dict[str, Any]:
+    """Draw γ, Ω and V, each with a separate key."""
     return {
-        name: site.sample(jax.random.fold_in(key, i), shape)
-        for i, (name, site) in enumerate(_scale_sites(factors).items())
+        name: site.sample(jax.random.fold_in(key, index), shape)
+        for index, (name, site) in enumerate(_scale_sites(factors).items())
     }
 
 
 def draw_scale_sites(
     factors: Factors, layout: Layout, seed: int, shape: tuple[int, ...]
 ) -> dict[str, np.ndarray]:
+    """Draw γ, Ω and V from their factors, with this leading shape."""
     with JAX.running(0):
-        ordered = _with_model_order(factors, layout)
-        draws = JAX.compile(_draw, "shape")(ordered, jax.random.key(seed), shape)
+        factors = _with_gamma_in_model_order(factors, layout)
+        draws = JAX.compile(_sample_scale_sites, "shape")(factors, jax.random.key(seed), shape)
     return {name: np.array(values) for name, values in draws.items()}
 
 
-def _with_known_covariances(
-    weights: GaussianWeights, factors: Factors, known_roots: Blocks
-) -> tuple[GaussianWeights, Factors]:
-    """The fit saw Ω_i = I, so the model's W and Z are its own times Lᵀ, where LLᵀ = Ω_i."""
+# The weights, and the whole guide.
 
-    def colored(roots: Blocks) -> Blocks:
+
+def unshrunk_parameters(weights: GaussianWeights, noise: np.ndarray) -> tuple[Array, Array]:
+    """Declare the means and standard deviations of the covariates' weights and, last, of μ.
+
+    The fit reports each task's marginal variance. But q is independent between tasks, so it has the
+    variance given the other tasks, in which the data's precision is Ψ_pp (Ψ⁻¹)_pp times as large.
+    """
+    prior_precision = 1 / INTERCEPT_VARIANCE
+    precision_ratios = np.diag(noise) * np.diag(np.linalg.inv(noise))
+    data_precision = precision_ratios[:, None] * (1 / weights.intercept_variance - prior_precision)
+    std = parameter("intercepts_std", (data_precision + prior_precision) ** -0.5, is_positive=True)
+    n_unshrunk = std.shape[1]
+    mean = parameter("intercepts_mean", weights.mean[:, -n_unshrunk:])
+    return mean, std
+
+
+def _with_known_covariances(
+    weights: GaussianWeights, latent: QLatent, known_roots: Blocks
+) -> tuple[GaussianWeights, QLatent]:
+    """Give q(W) and q(Z | W) for the model's W and Z, where Ω_i = LLᵀ is known.
+
+    The fit saw Ω_i = I, so the model's W and Z are the fit's times Lᵀ.
+    """
+
+    def model_mean(mean: Array) -> Array:
+        return times_blocks(mean, transpose(known_roots))
+
+    def model_roots(roots: Blocks) -> Blocks:
         return tuple(known @ root for known, root in zip(known_roots, roots, strict=True))
 
-    assert factors.latent is not None
-    latent, (shrunk, rest) = factors.latent, np.hsplit(weights.mean, [factors.latent.mean.shape[1]])
+    n_shrunk = latent.mean.shape[1]
+    shrunk, unshrunk = np.hsplit(weights.mean, [n_shrunk])
     weights = dataclasses.replace(
         weights,
-        mean=np.hstack([times_blocks(shrunk, transpose(known_roots)), rest]),
-        covariance=weights.covariance._replace(roots=colored(weights.covariance.roots)),
+        mean=np.hstack([model_mean(shrunk), unshrunk]),
+        covariance=weights.covariance._replace(roots=model_roots(weights.covariance.roots)),
     )
-    latent = latent._replace(
-        mean=times_blocks(latent.mean, transpose(known_roots)), roots=colored(latent.roots)
+    return weights, latent._replace(mean=model_mean(latent.mean), roots=model_roots(latent.roots))
+
+
+def _sample_weights(
+    weights: GaussianWeights, layout: Layout, covariate_mean: Array, covariate_std: Array
+) -> Array:
+    """Sample the site W, and give its shrunk columns less their mean, in solver order."""
+    covariance = map_arrays(jnp.asarray, weights.covariance)
+    roots = tuple(
+        root * _root_factors(f"W_{size}", (n_groups, size))[..., None]
+        for root, (n_groups, size) in zip(covariance.roots, layout.shapes, strict=True)
     )
-    return weights, factors._replace(latent=latent)
+    shrunk_mean = parameter("W_mean", weights.mean[:, : len(layout.order)])
+    site = KroneckerNormal(
+        location=jnp.hstack([shrunk_mean, covariate_mean]),
+        factored=covariance._replace(roots=roots),
+        covariate_std=covariate_std,
+        order=layout.column_order,
+    )
+    return jnp.asarray(numpyro.sample("W", site))[:, layout.order] - shrunk_mean
+
+
+def _sample_latent(q: QLatent, layout: Layout, weight_deviations: Array) -> None:
+    """Sample the site Z, given the shrunk columns of W less their mean."""
+    q = map_arrays(jnp.asarray, q)
+    mean = parameter("Z_mean", q.mean) + q.gain @ weight_deviations
+    row_root = jnp.linalg.cholesky(q.covariance)
+    numpyro.sample("Z", grouped_normal(mean, row_root, q.roots, layout.shrunk_order))
 
 
 def make_guide(
@@ -179,34 +179,21 @@ def make_guide(
     layout: Layout,
     known_roots: Blocks | None,
 ) -> Callable[..., None]:
+    """Make the guide q(γ) q(Ω) q(V) q(W) q(Z | W) q(μ)."""
+    assert factors.latent is not None
+    latent = factors.latent
     if known_roots is not None:
-        weights, factors = _with_known_covariances(weights, factors, known_roots)
+        weights, latent = _with_known_covariances(weights, latent, known_roots)
 
     def guide(*args: object, **kwargs: object) -> None:
-        """q(γ) q(Ω) q(V) q(W) q(Z | W) q(μ). It takes the model's arguments and reads none."""
-        for name, site in _scale_sites(_with_model_order(factors, layout)).items():
+        """Sample q(γ) q(Ω) q(V) q(W) q(Z | W) q(μ). The model's arguments are taken and ignored."""
+        for name, site in _scale_sites(_with_gamma_in_model_order(factors, layout)).items():
             numpyro.sample(name, site)
-        mean = weights.mean[:, : len(layout.order)]
-        intercepts, std = intercept_parameters(weights, noise)
-        assert factors.latent is not None
-        factored, latent = map_arrays(jnp.asarray, (weights.covariance, factors.latent))
-        roots = tuple(
-            root
-            * parameter(f"W_{size}_factor", np.ones((count, size)), is_positive=True)[..., None]
-            for root, (count, size) in zip(factored.roots, layout.shapes, strict=True)
-        )
-        centre = jnp.hstack([mean := parameter("W_mean", mean), intercepts[:, :-1]])
-        q_weights = KroneckerNormal(
-            centre, factored._replace(roots=roots), std[:, :-1], layout.column_order
-        )
-        drawn = jnp.asarray(numpyro.sample("W", q_weights))
+        unshrunk_mean, unshrunk_std = unshrunk_parameters(weights, noise)
+        deviations = _sample_weights(weights, layout, unshrunk_mean[:, :-1], unshrunk_std[:, :-1])
         if len(latent.mean):
-            location = parameter("Z_mean", latent.mean) + latent.gain @ (
-                drawn[:, layout.order] - mean
-            )
-            root = jnp.linalg.cholesky(latent.covariance)
-            numpyro.sample("Z", grouped_normal(location, root, latent.roots, layout.shrunk_order))
-        numpyro.sample("mu", dist.Normal(intercepts[:, -1], std[:, -1]).to_event(1))
+            _sample_latent(latent, layout, deviations)
+        numpyro.sample("mu", dist.Normal(unshrunk_mean[:, -1], unshrunk_std[:, -1]).to_event(1))
 
     return guide
 
@@ -218,7 +205,7 @@ def pareto_k(
     draws: int,
     seed: int,
 ) -> float:
+    """Give the Pareto k of the guide's importance ratios, from this many draws."""
     with JAX.running(0):
-        return float(
-            psis_diagnostic(jax.random.key(seed), {}, model, guide, *data, num_particles=draws)
-        )
+        key = jax.random.key(seed)
+        return float(psis_diagnostic(key, {}, model, guide, *data, num_particles=draws))

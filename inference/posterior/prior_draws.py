@@ -1,7 +1,8 @@
-"""Draws from the prior of a fit, and its density, for ArviZ's checks."""
+"""This module draws from the prior of a fit and evaluates its density, for ArviZ's checks."""
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -19,79 +20,117 @@ from ...models.priors import family_of, site_name
 from ..numerics.backend import JAX
 from ..numerics.quadrature import tilt
 from .factors import Draws
+from .scales import JAX_SEED_LIMIT
 
 
-def internal(hierarchy: Hierarchy, fitted: np.ndarray) -> Hierarchy:
-    """As the fit saw it."""
+def internal_hierarchy(hierarchy: Hierarchy, fitted: np.ndarray) -> Hierarchy:
+    """Give the hierarchy as the fit saw it: with only the fitted tasks, and a known Ω_i as I."""
     if family_of(hierarchy.prior) == "improper":
         raise ValueError("ARD is improper, so it has no prior draws. Use priors.StudentT().")
     return dataclasses.replace(hierarchy.take_tasks(fitted), known_roots=None)
 
 
-def _over_draws(function: Any, arguments: Any, shape: tuple[int, ...]) -> Any:
+def _map_over_draws(function: Callable[[Any], Any], arguments: Any, shape: tuple[int, ...]) -> Any:
+    """Apply a JAX function to each draw of a tree of arrays, whose leading axes have this shape."""
+
+    def flatten(array: np.ndarray) -> Array:
+        return jnp.reshape(array, (-1, *array.shape[len(shape) :]))
+
+    def unflatten(array: Array) -> np.ndarray:
+        return np.array(array).reshape(*shape, *array.shape[1:])
+
     with JAX.running(0):
-        flat = jax.tree.map(lambda a: jnp.reshape(a, (-1, *a.shape[len(shape) :])), arguments)
-        results = JAX.run_once(functools.partial(jax.lax.map, function), flat)
-    return jax.tree.map(lambda a: np.array(a).reshape(*shape, *a.shape[1:]), results)
+        flat_arguments = jax.tree.map(flatten, arguments)
+        results = JAX.run_once(functools.partial(jax.lax.map, function), flat_arguments)
+    return jax.tree.map(unflatten, results)
 
 
 def draw_prior(
     hierarchy: Hierarchy, rng: np.random.Generator, shape: tuple[int, ...]
 ) -> tuple[np.ndarray, np.ndarray, Draws]:
-    """Internal weights, Ψ's Cholesky factor, and every site."""
+    """Draw the internal weights, Ψ's Cholesky factor and every site, with this leading shape."""
 
     def draw(seed: Array) -> tuple[Array, Array, dict[str, Any]]:
         with handlers.trace() as trace, handlers.seed(rng_seed=jax.random.key(seed)):
-            root = sample_noise(hierarchy)
-            weights = sample_coefficients(hierarchy, root)[:, hierarchy.layout.column_order]
-            weights = jnp.column_stack([weights, sample_intercepts("mu", (hierarchy.n_tasks,))])
-        return weights, root, {name: site["value"] for name, site in trace.items()}
+            noise_root = sample_noise(hierarchy)
+            coefficients = sample_coefficients(hierarchy, noise_root)
+            intercepts = sample_intercepts("mu", (hierarchy.n_tasks,))
+        weights = jnp.column_stack([coefficients[:, hierarchy.layout.column_order], intercepts])
+        return weights, noise_root, {name: site["value"] for name, site in trace.items()}
 
-    return _over_draws(draw, rng.integers(2**31, size=shape), shape)
+    seeds = rng.integers(JAX_SEED_LIMIT, size=shape)
+    return _map_over_draws(draw, seeds, shape)
+
+
+def _prior_of_gamma(hierarchy: Hierarchy, sites: dict[str, Array]) -> Any:
+    """Give p(γ) in solver order, at the hyperparameters of one draw."""
+    hyperparameters = {
+        name: sites[site_name(hierarchy.prior, name)] for name in learnt_ranges(hierarchy.prior)
+    }
+    prior = with_values(hierarchy.prior, hyperparameters)
+    return precision(prior, hierarchy.groups.take(hierarchy.layout.group_order))
 
 
 def _group_log_densities(
     hierarchy: Hierarchy, weights: Array, sites: dict[str, Array], task_covariance: Array
 ) -> Array:
-    """ln ∫ p(γ) MN(W_i | 0, Σ, Ω_i/γ) dγ for each group, in solver order."""
-    layout, n_tasks = hierarchy.layout, hierarchy.n_tasks
+    """Give ln ∫ p(γ) MN(W_i | 0, Σ, Ω_i/γ) dγ for each group of one draw, in solver order.
+
+    With r² = tr(Σ⁻¹ W_i Ω_i⁻¹ W_iᵀ), the matrix normal density is
+
+        γ^(P·D_i/2) exp(−γr²/2) / (|Ω_i|^(P/2) |2πΣ|^(D_i/2))
+
+    The methods divide the size of Σ ⊗ Ω_i differently between its two factors. But ``scale`` times
+    γ is always its mean diagonal, so that is given to Ω_i, and Σ gets a mean diagonal of 1.
+    """
+    layout = hierarchy.layout
+    n_tasks = hierarchy.n_tasks
     task_root = jnp.linalg.cholesky(task_covariance * n_tasks / jnp.trace(task_covariance))
-    white, sizes = jnp.linalg.solve(task_root, weights), layout.sizes[layout.group_order]
-    radii, log_roots, start = [], [], 0
-    for groups, (count, size) in zip(layout.buckets, layout.shapes, strict=True):
+    whitened_by_task = jnp.linalg.solve(task_root, weights)
+    mean_diagonals = sites["scale"] * sites["gamma"]
+
+    squared_distances = []  # r²
+    log_group_determinants = []  # ln |Ω_i|^(P/2)
+    start = 0
+    for groups, (n_groups, size) in zip(layout.buckets, layout.shapes, strict=True):
         omega = sites.get(f"Omega_{size}", jnp.eye(size))
-        # ``scale`` times γ is the size of Σ ⊗ Ω_i, whatever the method makes of each.
-        factor = (sites["scale"] * sites["gamma"])[groups] * size / jnp.einsum("...aa", omega)
-        root = cholesky(factor[:, None, None] * omega)
-        blocks = white[:, start : start + count * size].reshape(n_tasks, count, size)
-        radii.append((jnp.einsum("gab,pgb->pga", inverse(root), blocks) ** 2).sum((0, 2)))
-        log_roots.append(n_tasks * log_root_determinant(root))
-        start += count * size
-    names = learnt_ranges(hierarchy.prior)
-    prior = with_values(hierarchy.prior, {n: sites[site_name(hierarchy.prior, n)] for n in names})
-    mixing = precision(prior, hierarchy.groups.take(layout.group_order))
-    integral = tilt(mixing, n_tasks * sizes / 2, jnp.concatenate(radii) / 2).log_normalizer
-    per_feature = log_root_determinant(task_root) + n_tasks * np.log(2 * np.pi) / 2
-    return integral - jnp.concatenate(log_roots) - sizes * per_feature
+        factors = mean_diagonals[groups] * size / jnp.einsum("...aa", omega)
+        root = cholesky(factors[:, None, None] * omega)
+
+        end = start + n_groups * size
+        blocks = whitened_by_task[:, start:end].reshape(n_tasks, n_groups, size)
+        whitened = jnp.einsum("gab,pgb->pga", inverse(root), blocks)
+        squared_distances.append((whitened**2).sum((0, 2)))
+        log_group_determinants.append(n_tasks * log_root_determinant(root))
+        start = end
+
+    sizes = layout.sizes[layout.group_order]
+    log_integrals = tilt(
+        _prior_of_gamma(hierarchy, sites),
+        power=n_tasks * sizes / 2,
+        rate=jnp.concatenate(squared_distances) / 2,
+    ).log_normalizer
+    log_task_determinant = log_root_determinant(task_root) + n_tasks * np.log(2 * np.pi) / 2
+    return log_integrals - jnp.concatenate(log_group_determinants) - sizes * log_task_determinant
 
 
 def log_prior(
     hierarchy: Hierarchy, weights: np.ndarray, sites: Draws, task_covariance: np.ndarray
 ) -> Draws:
-    """Of W given Σ, Ω and the hyperparameters, and of μ: (chain, draw) each.
+    """Give the log prior densities of W and of μ at each draw, (chain, draw).
 
-    γ is integrated out, as VI and EP draw it apart from W. ``task_covariance`` is used where Σ has
-    no draws.
+    That of W is given Σ, Ω and the hyperparameters. γ is integrated out, because VI and EP draw it
+    independently of W. ``task_covariance`` is used where Σ has no draws.
     """
     n_shrunk = len(hierarchy.layout.order)
 
-    def of_draw(draw: tuple[Array, dict[str, Array]]) -> dict[str, Array]:
-        weights, sites = draw
-        covariance = sites.get("task_covariance", task_covariance)
-        shrunk = _group_log_densities(hierarchy, weights[:, :n_shrunk], sites, covariance).sum()
-        intercepts = jnp.asarray(
-            Normal(0.0, INTERCEPT_VARIANCE**0.5).log_prob(weights[:, n_shrunk:])
-        )
-        return {"W": shrunk + intercepts[:, :-1].sum(), "mu": intercepts[:, -1].sum()}
+    def log_densities(draw: tuple[Array, dict[str, Array]]) -> dict[str, Array]:
+        drawn_weights, drawn_sites = draw
+        shrunk = drawn_weights[:, :n_shrunk]
+        unshrunk = drawn_weights[:, n_shrunk:]
+        covariance = drawn_sites.get("task_covariance", task_covariance)
+        by_group = _group_log_densities(hierarchy, shrunk, drawn_sites, covariance)
+        by_unshrunk = jnp.asarray(Normal(0.0, INTERCEPT_VARIANCE**0.5).log_prob(unshrunk))
+        return {"W": by_group.sum() + by_unshrunk[:, :-1].sum(), "mu": by_unshrunk[:, -1].sum()}
 
-    return _over_draws(of_draw, (weights, sites), weights.shape[:2])
+    return _map_over_draws(log_densities, (weights, sites), weights.shape[:2])

@@ -1,6 +1,8 @@
-"""Which weights matter, and how much. Arrays cover all tasks and features.
+"""This module says which weights matter and how much, in arrays and in tables.
 
-Those that say *own* are of the user's own features, each together with its curve.
+Arrays cover all tasks, and not only the fitted ones. The *user's features* come first among the
+model's features, and the columns of any terms follow them. A function whose name begins with
+``own_`` covers only the user's features, and counts each together with its curve.
 """
 
 from collections.abc import Callable
@@ -13,237 +15,345 @@ from scipy.special import ndtri
 from ..checks import check_choice, check_probability
 from ..data.terms import Curve
 from .credible_sets import (
+    DEFAULT_COVERAGE,
     LEVEL,
     TIE_DECIMALS,
-    USUAL_COVERAGE,
-    WHY_NONE,
+    WHY_NO_SELECTION,
+    adjusted_group_lfsr,
     effect_sizes,
     find_signals,
-    group_rates,
     has_signals,
-    merged,
-    ranked,
+    merge_nested_signals,
+    rank_signals,
 )
 from .fit import SOURCES, Fit, Signal
 from .scales import SparseScales
 from .weights import Drawn
 
+# This stands in for zero, where a logarithm is taken.
+_TINY = 1e-300
+
+# Quantiles are taken from about this many floats of draws at a time, which is 64 MiB.
+_MAX_FLOATS_FOR_QUANTILES = 2**23
+
 
 def descending_order(values: np.ndarray) -> np.ndarray:
-    """Order values that are not negative from the largest down. Tied ones stay as they are."""
-    return np.argsort(-np.log(values.clip(1e-300)).round(TIE_DECIMALS), kind="stable")
+    """Give the order of non-negative values from the largest down. Ties keep their order."""
+    rounded_logs = np.log(values.clip(_TINY)).round(TIE_DECIMALS)
+    return np.argsort(-rounded_logs, kind="stable")
+
+
+# Summaries of the model's features.
+
+
+def method_std(fit: Fit) -> np.ndarray:
+    """Give the standard deviations of W before the selection widened any, P×D in user units."""
+    return fit.preprocessing.user_scale(fit.estimates.std)
 
 
 def coef_std(fit: Fit) -> np.ndarray:
-    """VI's is that of its guide, which is what a comparison with NUTS is about, unless a term is
-    confounded with the features.
+    """Give the standard deviations of W that a posterior reports, P×D in the user's units.
+
+    These are widened to agree with the credible sets. But VI reports those of its guide, as that is
+    what a comparison with NUTS is about, unless a term is confounded with the features.
     """
-    if fit.elbo is not None and not fit.preprocessing.encoding.terms:
+    is_variational = fit.elbo is not None
+    if is_variational and not fit.preprocessing.encoding.terms:
         return method_std(fit)
     return fit.preprocessing.user_scale(fit.selection.std)
 
 
-def method_std(fit: Fit) -> np.ndarray:
-    """The method's own, before any was widened to agree with the signals."""
-    return fit.preprocessing.user_scale(fit.estimates.std)
-
-
 def lfsr(fit: Fit) -> np.ndarray:
-    rates = fit.preprocessing.all_tasks(fit.selection.lfsr, axis=0, fill=1.0)
-    return np.where(method_std(fit) > 0, rates, 1.0)
+    """Give the local false sign rates, P×D. A weight that is fixed at zero has the rate 1."""
+    of_all_tasks = fit.preprocessing.all_tasks(fit.selection.lfsr, axis=0, fill=1.0)
+    return np.where(method_std(fit) > 0, of_all_tasks, 1.0)
+
+
+def pip(fit: Fit) -> np.ndarray:
+    """Give the posterior inclusion probability of each feature's group, (D,)."""
+    if fit.selection.pip is None:
+        raise AttributeError(f"This model has no inclusion probabilities: {WHY_NO_SELECTION}")
+    return fit.selection.pip
 
 
 def standardized_weights(fit: Fit) -> np.ndarray:
-    """The mean of W on the standardised scale, P×D."""
+    """Give the mean of W on the standardised scale, P×D."""
     return fit.preprocessing.all_tasks(fit.standardized, axis=0)
 
 
 def second_moments(fit: Fit) -> np.ndarray:
-    """⟨W²⟩ on the standardised scale, averaged over the fitted tasks, (D,)."""
-    record = fit.preprocessing
-    total = (standardized_weights(fit) ** 2).sum(0) + (fit.estimates.std**2).sum(0)
-    return total * (record.x_factor > 0) / max(len(record.fitted), 1)
+    """Give ⟨W²⟩ on the standardised scale, averaged over the fitted tasks, (D,)."""
+    preprocessing = fit.preprocessing
+    totals = (standardized_weights(fit) ** 2).sum(0) + (fit.estimates.std**2).sum(0)
+    varies = preprocessing.x_factor > 0
+    return np.where(varies, totals, 0.0) / max(len(preprocessing.fitted), 1)
+
+
+def mean_by_group(group_of_feature: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Average the features' values within each group, (Q,), leaving out the covariates."""
+    # Covariates have the group −1, so they fall in bin 0.
+    bins = group_of_feature + 1
+    return np.bincount(bins, values)[1:] / np.bincount(bins)[1:]
 
 
 def relevance(fit: Fit) -> np.ndarray:
-    slots = fit.preprocessing.group_of_feature + 1
-    return np.bincount(slots, second_moments(fit))[1:] / np.bincount(slots)[1:]
-
-
-def _owners(fit: Fit) -> np.ndarray:
-    """The user's feature that each of the model's is, or is a curve of; −1 for the rest."""
-    encoding = fit.preprocessing.encoding
-    owners = np.where((every := np.arange(len(encoding.features))) < encoding.n_own, every, -1)
-    for curve, features in encoding.terms_of(Curve):
-        owners[features] = curve.place
-    return owners
-
-
-def _of_curves(
-    fit: Fit, values: np.ndarray, reduce: Callable[..., Any], otherwise: float
-) -> np.ndarray:
-    """For each of the user's features, along the last axis, a summary of its curve's values."""
-    encoding = fit.preprocessing.encoding
-    found = np.full((*values.shape[:-1], encoding.n_own), otherwise)
-    for curve, features in encoding.terms_of(Curve):
-        found[..., curve.place] = reduce(values[..., features], axis=-1)
-    return found
-
-
-def own_second_moments(fit: Fit) -> np.ndarray:
-    of_curves = _of_curves(fit, squares := second_moments(fit), np.mean, 0.0)
-    return squares[: len(of_curves)] + of_curves
-
-
-def own_pip(fit: Fit) -> np.ndarray:
-    of_curves = _of_curves(fit, every := pip(fit), np.max, 0.0)
-    return every[: len(of_curves)] + of_curves * (1 - every[: len(of_curves)])
-
-
-def own_signals(fit: Fit, coverage: float) -> list[Signal]:
-    """A set that holds another, as a feature's curve may its trend, is the same signal."""
-    signals = find_signals(fit, coverage)
-    if not fit.preprocessing.encoding.terms:
-        return signals
-    owners = _owners(fit)
-    mapped = (s._replace(features=pd.unique(owners[s.features])) for s in signals)
-    sizes = np.sqrt(np.bincount(owners + 1, effect_sizes(fit) ** 2)[1:])
-    return ranked(merged([signal for signal in mapped if signal.features.min() >= 0]), sizes)
-
-
-def pip(fit: Fit) -> np.ndarray:
-    if fit.selection.pip is None:
-        raise AttributeError(f"This model has no inclusion probabilities: {WHY_NONE}")
-    return fit.selection.pip
-
-
-def discoveries(fit: Fit, fdr: float) -> np.ndarray:
-    """The likeliest groups, as far as the mean of their features' 1 − pip stays within ``fdr``."""
-    check_probability("fdr", fdr, 0.1)
-    if fit.selection.pip is None:
-        raise ValueError(f"fdr needs inclusion probabilities: {WHY_NONE}")
-    probabilities = own_pip(fit)
-    group, can_act = fit.preprocessing.group_of_feature[: len(probabilities)], probabilities > 0
-    counted = can_act & (group >= 0)
-    counts, false = (np.bincount(group[counted], w[counted]) for w in (can_act, 1 - probabilities))
-    order = np.flatnonzero(counts)
-    order = order[descending_order(1 - false[order] / counts[order])]
-    chosen = order[false[order].cumsum() <= fdr * counts[order].cumsum()]
-    return can_act & ((group < 0) | np.isin(group, chosen))
+    """Give the mean of ⟨W²⟩ in each group, on the standardised scale, (Q,)."""
+    return mean_by_group(fit.preprocessing.group_of_feature, second_moments(fit))
 
 
 def standardized_intervals(fit: Fit, level: float) -> np.ndarray:
-    """Give the ends of each weight's central interval, (2, P, D), which leaves out ``level``.
+    """Give the ends of each weight's central interval, which leaves out the probability ``level``.
 
-    They are quantiles of the Gibbs sampler's draws, and otherwise those of a normal, which reach
-    zero if the lfsr says that they should.
+    The result is (2, fitted tasks, D). The ends are quantiles of the Gibbs sampler's draws, unless
+    the selection has widened the weight. Otherwise they are quantiles of a normal, extended to zero
+    if the lfsr says that the interval should hold zero.
     """
-    if fit.selection.interval is not None and level == LEVEL:
-        return fit.selection.interval
-    record, proportions = fit.preprocessing, np.array([level / 2, 1 - level / 2])
-    mean = fit.weights.mean @ (functionals := record.weight_functionals()).T
-    ends = mean + ndtri(proportions)[:, None, None] * fit.selection.std
-    if fit.selection.sets is not None:
-        ends = np.where(
-            fit.selection.lfsr > level / 2, [ends[0].clip(max=0), ends[1].clip(0)], ends
-        )
+    selection = fit.selection
+    if selection.interval is not None and level == LEVEL:
+        return selection.interval
+
+    probabilities = np.array([level / 2, 1 - level / 2])
+    ends = fit.standardized + ndtri(probabilities)[:, None, None] * selection.std
+    if selection.sets is not None:
+        extended_to_zero = [ends[0].clip(max=0), ends[1].clip(min=0)]
+        ends = np.where(selection.lfsr > level / 2, extended_to_zero, ends)
+
     if isinstance(fit.scales, SparseScales) and isinstance(fit.weights, Drawn):
-        is_drawn = fit.selection.std == fit.estimates.std
-        pieces = 1 + mean.size * fit.weights.n_components // 2**23
-        for j in np.array_split(np.arange(mean.shape[1]), min(pieces, mean.shape[1])):
-            found = np.quantile(fit.weights.draws_of(functionals[j]), proportions, axis=0)
-            ends[..., j] = np.where(is_drawn[:, j], found, ends[..., j])
+        is_widened = selection.std != fit.estimates.std
+        ends = np.where(is_widened, ends, _quantiles_of_draws(fit, fit.weights, probabilities))
     return ends
 
 
-def intervals(fit: Fit, level: float) -> np.ndarray:
-    """Give those intervals for all tasks, in the user's units."""
-    return fit.preprocessing.user_scale(standardized_intervals(fit, level))
+def _quantiles_of_draws(fit: Fit, weights: Drawn, probabilities: np.ndarray) -> np.ndarray:
+    """Give quantiles of the standardised weights, (probabilities, fitted tasks, D)."""
+    functionals = fit.preprocessing.weight_functionals()
+    n_features = functionals.shape[0]
+    n_floats = weights.n_components * weights.n_tasks * n_features
+    n_chunks = min(1 + n_floats // _MAX_FLOATS_FOR_QUANTILES, n_features)
+    by_chunk = [
+        np.quantile(weights.draws_of(functionals[features]), probabilities, axis=0)
+        for features in np.array_split(np.arange(n_features), n_chunks)
+    ]
+    return np.concatenate(by_chunk, axis=-1)
+
+
+# Summaries of the user's features, each with its curve.
+
+
+def _reduce_curves(
+    fit: Fit, values: np.ndarray, reduce: Callable[..., Any], without_curve: float
+) -> np.ndarray:
+    """Reduce the values of each curve's columns to one value, for the user's feature that it bends.
+
+    The last axis of ``values`` has the model's features, and that of the result has the user's.
+    """
+    encoding = fit.preprocessing.encoding
+    reduced = np.full((*values.shape[:-1], encoding.n_own), without_curve)
+    for curve, features in encoding.terms_of(Curve):
+        reduced[..., curve.place] = reduce(values[..., features], axis=-1)
+    return reduced
+
+
+def own_second_moments(fit: Fit) -> np.ndarray:
+    """Give ⟨W²⟩ of each of the user's features, plus the mean ⟨W²⟩ of its curve."""
+    moments = second_moments(fit)
+    trend_moments = moments[: fit.preprocessing.encoding.n_own]
+    return trend_moments + _reduce_curves(fit, moments, np.mean, without_curve=0.0)
+
+
+def own_pip(fit: Fit) -> np.ndarray:
+    """Give the probability that each of the user's features has a linear trend or a curve."""
+    all_pip = pip(fit)
+    trend_pip = all_pip[: fit.preprocessing.encoding.n_own]
+    curve_pip = _reduce_curves(fit, all_pip, np.max, without_curve=0.0)
+    return trend_pip + curve_pip * (1 - trend_pip)
+
+
+def _user_feature_of_feature(fit: Fit) -> np.ndarray:
+    """Give the user's feature that each model feature is, or is a curve of, and otherwise −1."""
+    encoding = fit.preprocessing.encoding
+    user_feature = np.arange(len(encoding.features))
+    user_feature[encoding.n_own :] = -1
+    for curve, features in encoding.terms_of(Curve):
+        user_feature[features] = curve.place
+    return user_feature
+
+
+def own_signals(fit: Fit, coverage: float) -> list[Signal]:
+    """Give the credible sets of the user's features, likeliest first.
+
+    A curve stands for its feature, so the sets of a curve and of its trend can become one signal.
+    A set with interactions or random effects in it is left out.
+    """
+    signals = find_signals(fit, coverage)
+    if not fit.preprocessing.encoding.terms:
+        return signals
+
+    user_feature = _user_feature_of_feature(fit)
+    user_signals = []
+    for signal in signals:
+        features = pd.unique(user_feature[signal.features])
+        if features.min() >= 0:
+            user_signals.append(signal._replace(features=features))
+    sizes = np.sqrt(np.bincount(user_feature + 1, effect_sizes(fit) ** 2)[1:])
+    return rank_signals(merge_nested_signals(user_signals), sizes)
 
 
 def _selected_and_curved(fit: Fit, level: float) -> tuple[np.ndarray, np.ndarray]:
-    check_probability("level", level, 0.05)
-    rates = group_rates(fit)
-    curved = _of_curves(fit, rates, np.min, 1.0) < level
-    return (rates[: len(curved)] < level) | curved, curved
+    """Say, for each of the user's features, whether it is selected and whether its curve is."""
+    check_probability("level", level, LEVEL)
+    group_lfsr = adjusted_group_lfsr(fit)
+    has_trend = group_lfsr[: fit.preprocessing.encoding.n_own] < level
+    is_curved = _reduce_curves(fit, group_lfsr, np.min, without_curve=1.0) < level
+    return has_trend | is_curved, is_curved
 
 
 def support(fit: Fit, level: float) -> np.ndarray:
-    return _selected_and_curved(fit, level)[0]
+    """Select the user's features whose trend or curve has an adjusted lfsr below ``level``."""
+    is_selected, _ = _selected_and_curved(fit, level)
+    return is_selected
+
+
+def discoveries(fit: Fit, fdr: float) -> np.ndarray:
+    """Select the user's features at this false discovery rate.
+
+    Groups are taken from the likeliest down, for as long as the mean of 1 − pip over their features
+    is at most ``fdr``. Covariates are selected too, and are not counted.
+    """
+    check_probability("fdr", fdr, 0.1)
+    if fit.selection.pip is None:
+        raise ValueError(f"fdr needs inclusion probabilities: {WHY_NO_SELECTION}")
+
+    feature_pip = own_pip(fit)
+    group = fit.preprocessing.group_of_feature[: len(feature_pip)]
+    can_have_effect = feature_pip > 0
+    is_covariate = group < 0
+    is_counted = can_have_effect & ~is_covariate
+    group_sizes = np.bincount(group[is_counted])
+    expected_false = np.bincount(group[is_counted], 1 - feature_pip[is_counted])
+
+    groups = np.flatnonzero(group_sizes)
+    mean_pip = 1 - expected_false[groups] / group_sizes[groups]
+    groups = groups[descending_order(mean_pip)]
+    is_within_rate = expected_false[groups].cumsum() <= fdr * group_sizes[groups].cumsum()
+    return can_have_effect & (is_covariate | np.isin(group, groups[is_within_rate]))
+
+
+# Tables.
+
+
+def _clearest_tasks(coef: np.ndarray, std: np.ndarray, weight_lfsr: np.ndarray) -> np.ndarray:
+    """Give each feature's task with the smallest lfsr. Ties go to the largest z-score."""
+    z_scores = np.abs(coef) / np.where(std > 0, std, 1)
+    keys = np.round([-z_scores, weight_lfsr], TIE_DECIMALS)  # lexsort sorts by the last key first
+    return np.lexsort(keys, axis=0)[0]
+
+
+def _signal_numbers(fit: Fit) -> pd.api.extensions.ExtensionArray:
+    """Give each of the user's features the number of the first credible set that holds it."""
+    numbers = pd.array([None] * fit.preprocessing.encoding.n_own, "Int64")
+    signals = own_signals(fit, DEFAULT_COVERAGE)
+    for number in reversed(range(len(signals))):
+        numbers[signals[number].features] = number
+    return numbers
 
 
 def summary_table(fit: Fit, by: str, level: float, is_smooth: bool) -> pd.DataFrame:
+    """Tabulate the weights of the user's features, as ``Posterior.summary`` describes."""
     check_choice("by", by, ("feature", "weight"))
-    selected, curved = _selected_and_curved(fit, level)
-    record = fit.preprocessing
-    every = fit.coef, coef_std(fit), lfsr(fit)
-    coef, std, rates = (part[:, : len(selected)] for part in every)
-    of_curves = np.where(curved, _of_curves(fit, every[2], np.min, 1.0), 1.0)
+    is_selected, is_curved = _selected_and_curved(fit, level)
+    preprocessing = fit.preprocessing
+    encoding = preprocessing.encoding
+
+    # These arrays have a row for each task, and a column for each of the user's features.
+    coef = fit.coef[:, : encoding.n_own]
+    std = coef_std(fit)[:, : encoding.n_own]
+    all_lfsr = lfsr(fit)
+    trend_lfsr = all_lfsr[:, : encoding.n_own]
+    curve_lfsr = np.where(is_curved, _reduce_curves(fit, all_lfsr, np.min, without_curve=1.0), 1.0)
+    min_lfsr = np.minimum(trend_lfsr, curve_lfsr)
+    lower, upper = preprocessing.user_scale(standardized_intervals(fit, level))
+
+    # Choose the feature and the task that each row of the table shows.
     if by == "weight":
         feature, task = np.divmod(np.arange(coef.size), len(coef))
     else:
-        z_scores = np.abs(coef) / np.where(std > 0, std, 1)
         feature = descending_order(own_second_moments(fit))
-        keys = np.round([-z_scores, np.minimum(rates, of_curves)], TIE_DECIMALS)
-        task = np.lexsort(keys, axis=0)[0][feature]
-    group, (lower, upper) = record.group_of_feature[feature], intervals(fit, level)
+        task = _clearest_tasks(coef, std, min_lfsr)[feature]
+    group = preprocessing.group_of_feature[feature]  # −1 for a covariate
+
     table = pd.DataFrame(
         {
-            "feature": np.array(record.encoding.features, dtype=object)[feature],
-            "group": np.array([*record.group_names, "(covariate)"], dtype=object)[group],
-            "task": np.array(record.encoding.tasks, dtype=object)[task],
+            "feature": np.array(encoding.features, dtype=object)[feature],
+            "group": np.array([*preprocessing.group_names, "(covariate)"], dtype=object)[group],
+            "task": np.array(encoding.tasks, dtype=object)[task],
             "coef": coef[task, feature],
             "std": std[task, feature],
             "lower": lower[task, feature],
             "upper": upper[task, feature],
-            "lfsr": rates[task, feature],
-            "selected": selected[feature],
+            "lfsr": trend_lfsr[task, feature],
+            "selected": is_selected[feature],
         }
     )
     if is_smooth:
-        table["curved"] = curved[feature] if by == "feature" else of_curves[task, feature] < level
+        table["curved"] = (
+            curve_lfsr[task, feature] < level if by == "weight" else is_curved[feature]
+        )
     if fit.selection.pip is not None:
         table["pip"] = own_pip(fit)[feature]
     if has_signals(fit):
-        numbers = pd.array([None] * len(selected), "Int64")
-        for number, signal in reversed(list(enumerate(own_signals(fit, USUAL_COVERAGE)))):
-            numbers[signal.features] = number
-        table["signal"] = numbers[feature]
-    for name, values in fit.selection.extra_columns(record.encoding.features).items():
+        table["signal"] = _signal_numbers(fit)[feature]
+    for name, values in fit.selection.extra_columns(encoding.features).items():
         table[name] = np.array(values, object)[feature]
     if by == "weight":
         return table
+
     table.insert(2, "relevance", np.append(relevance(fit), np.nan)[group])
-    table["n_tasks"] = (np.minimum(rates, of_curves) < level).sum(0)[feature]
+    table["n_tasks"] = (min_lfsr < level).sum(0)[feature]
     return table.set_index("feature")
 
 
 def signal_table(fit: Fit, coverage: float) -> pd.DataFrame:
-    encoding, signals = fit.preprocessing.encoding, own_signals(fit, coverage)
-    features, tasks = np.array(encoding.features, object), np.array(encoding.tasks, object)
+    """Tabulate the credible sets, as ``Posterior.signals`` describes."""
+    signals = own_signals(fit, coverage)
+    encoding = fit.preprocessing.encoding
+    feature_names = np.array(encoding.features, object)
+    task_names = np.array(encoding.tasks, object)
+    features = [feature_names[signal.features].tolist() for signal in signals]
+    tasks = [task_names[signal.tasks].tolist() for signal in signals]
     columns = {
-        "features": pd.Series([features[s.features].tolist() for s in signals], dtype=object),
+        "features": pd.Series(features, dtype=object),
         "probability": np.array([signal.probability for signal in signals]),
         "purity": np.array([signal.purity for signal in signals]),
-        "tasks": pd.Series([tasks[s.tasks].tolist() for s in signals], dtype=object),
+        "tasks": pd.Series(tasks, dtype=object),
     }
-    if (variants := fit.schema.variants) is not None:
-        leads = [signal.features[0] for signal in signals]
-        leads = [j if j < len(variants.positions) else None for j in leads]
-        columns["chromosome"] = pd.array(
-            [None if j is None else variants.chromosomes[j] for j in leads], "string"
-        )
-        columns["position"] = pd.array(
-            [None if j is None else variants.positions[j] for j in leads], "Int64"
-        )
+
+    variants = fit.schema.variants
+    if variants is not None:
+        chromosomes = []
+        positions = []
+        for signal in signals:
+            likeliest = signal.features[0]
+            is_variant = likeliest < len(variants.positions)
+            chromosomes.append(variants.chromosomes[likeliest] if is_variant else None)
+            positions.append(variants.positions[likeliest] if is_variant else None)
+        columns["chromosome"] = pd.array(chromosomes, "string")
+        columns["position"] = pd.array(positions, "Int64")
     return pd.DataFrame(columns).rename_axis("signal")
 
 
 def explained_table(fit: Fit) -> pd.DataFrame:
-    if (variances := fit.selection.explained) is None:
-        raise ValueError(f"This model has no explained variance: {WHY_NONE}")
-    record = fit.preprocessing
-    shares = record.all_tasks(variances / variances.sum(1, keepdims=True), axis=0)
-    shares[:, -1] += ~shares.any(1)
-    sources = [*SOURCES[: shares.shape[1] - 1], SOURCES[-1]]
-    return pd.DataFrame(shares, pd.Index(record.encoding.tasks, name="task"), sources)
+    """Tabulate the proportion of each task's variance that is due to each source."""
+    variances = fit.selection.explained
+    if variances is None:
+        raise ValueError(f"This model has no explained variance: {WHY_NO_SELECTION}")
+
+    preprocessing = fit.preprocessing
+    proportions = preprocessing.all_tasks(variances / variances.sum(1, keepdims=True), axis=0)
+    is_unfitted = ~proportions.any(1)
+    proportions[is_unfitted, -1] = 1  # such a task is all noise
+
+    # The noise comes last, whether or not the model has a column for random effects.
+    sources = [*SOURCES[: proportions.shape[1] - 1], "noise"]
+    tasks = pd.Index(preprocessing.encoding.tasks, name="task")
+    return pd.DataFrame(proportions, index=tasks, columns=sources)

@@ -1,4 +1,9 @@
-"""What a fit says of its terms: their sizes, the effects of levels, and the curves."""
+"""This module reads what a fit says of its terms: curves, interactions and random effects.
+
+A random effect starts as a group of columns, with weights. It is *tabulated* once those weights are
+replaced by a table of each level's mean effect and variance. The table of variances has one more
+row, for a new level.
+"""
 
 import dataclasses
 import itertools
@@ -14,115 +19,140 @@ from .fit import Fit
 
 
 def term_variance(fit: Fit, features: slice) -> np.ndarray:
-    """What a term adds to each task, (P,) in the user's units: the mean of its ⟨W²⟩, in which
-    each column counts by its variance, but the levels of a random effect alike.
+    """Give the variance that the term with these features adds to each task, (P,) in user units.
+
+    It is a weighted mean of the term's ⟨W²⟩. Each column counts in proportion to its variance,
+    except that the levels of a random effect count equally.
     """
-    record = fit.preprocessing
-    mean = fit.weights.mean @ record.weight_functionals()[features].T
-    shares = record.feature_model.std[features] ** 2
-    shares = np.where(record.encoding.made_by(RandomEffect)[features], shares > 0, shares)
-    squares = (mean**2 + fit.estimates.std[:, features] ** 2) @ shares / (shares.sum() or 1)
-    return record.all_tasks(squares) * record.y_scale**2
+    preprocessing = fit.preprocessing
+    mean = fit.weights.mean @ preprocessing.weight_functionals()[features].T
+    second_moments = mean**2 + fit.estimates.std[:, features] ** 2
+
+    column_variances = preprocessing.feature_model.std[features] ** 2
+    is_level = preprocessing.encoding.made_by(RandomEffect)[features]
+    column_weights = np.where(is_level, column_variances > 0, column_variances)
+    variance = second_moments @ column_weights / (column_weights.sum() or 1)
+    return preprocessing.all_tasks(variance) * preprocessing.y_scale**2
 
 
 def random_variance(fit: Fit) -> np.ndarray:
-    """Of all random effects together, (P,) in the user's units."""
+    """Give the variance of all the random effects together, (P,) in the user's units."""
     encoding = fit.preprocessing.encoding
-    each = (
-        term_variance(fit, features) if term.variances is None else term.variances[-1]
-        for term, features in encoding.terms_of(RandomEffect)
-    )
-    return sum(each, np.zeros(len(encoding.tasks)))
+    total = np.zeros(len(encoding.tasks))
+    for term, features in encoding.terms_of(RandomEffect):
+        total += term_variance(fit, features) if term.variances is None else term.variances[-1]
+    return total
 
 
-def open_variances(fit: Fit, inputs: Matrix) -> tuple[np.ndarray, np.ndarray]:
+def variances_beyond_weights(fit: Fit, inputs: Matrix) -> tuple[np.ndarray, np.ndarray]:
     """Give two variances of the linear predictor that the weights do not hold, n×P each.
 
     The first is due to a new level, or to a curve where it was not seen. The second is that of a
     known level's effect, if the effects are tabulated.
     """
     encoding = fit.preprocessing.encoding
-    of_unseen, of_known_levels = np.zeros((2, inputs.shape[0], len(encoding.tasks)))
+    shape = (inputs.shape[0], len(encoding.tasks))
+    from_unseen = np.zeros(shape)
+    from_known_levels = np.zeros(shape)
     for term, features in encoding.terms_and_features:
         if isinstance(term, RandomEffect) and term.variances is not None:
-            of_unseen[term.codes(inputs) < 0] += term.variances[-1]
-            of_known_levels += term.by_row(term.variances[:-1], inputs)
-        elif (unknown := term.unknown(inputs)).any():
-            of_unseen += np.outer(unknown, term_variance(fit, features))
-    return of_unseen, of_known_levels
+            is_new_level = term.codes(inputs) < 0
+            from_unseen[is_new_level] += term.variances[-1]
+            from_known_levels += term.by_row(term.variances[:-1], inputs)
+        else:
+            multiples = term.unknown(inputs)
+            if multiples.any():
+                from_unseen += np.outer(multiples, term_variance(fit, features))
+    return from_unseen, from_known_levels
 
 
-def with_term(encoding: Encoding, new: AddedTerm) -> Encoding:
-    """In place of that of its group."""
-    terms = tuple(new if term.group == new.group else term for term in encoding.terms)
+def with_term(encoding: Encoding, new_term: AddedTerm) -> Encoding:
+    """Put a term in place of the term that has the same group."""
+    terms = tuple(new_term if term.group == new_term.group else term for term in encoding.terms)
     return dataclasses.replace(encoding, terms=terms)
 
 
-def tabulated(fit: Fit, term: RandomEffect, features: slice) -> RandomEffect:
-    """With each level's effect, and its variance U/(1 + nU/σ²) were the other weights known."""
+def _tabulated(fit: Fit, term: RandomEffect, features: slice) -> RandomEffect:
+    """Tabulate a random effect, unless that is done already.
+
+    With U for the variance between levels and σ² for that of the noise, the effect of a level with
+    n rows gets the variance U/(1 + nU/σ²). That would be exact if the other weights were known.
+    """
     if term.variances is not None:
         return term
-    record, variance = fit.preprocessing, term_variance(fit, features)
+
     weights = fit.coef[:, features].T
     effects = weights if term.basis is None else term.basis @ weights
+    if term.expected is not None:
+        effects = effects + term.expected
+
+    preprocessing = fit.preprocessing
     explained = fit.selection.explained
     noise = fit.estimates.noise.diagonal() if explained is None else explained[:, -1]
-    ratio = variance / record.y_scale**2 / record.all_tasks(noise, fill=1.0)
+    between_levels = term_variance(fit, features)
+    standardized_between_levels = between_levels / preprocessing.y_scale**2
+    ratio_to_noise = standardized_between_levels / preprocessing.all_tasks(noise, fill=1.0)
+    n_rows = np.append(term.counts, 0)  # a new level has none
+    variances = between_levels / (1 + np.outer(n_rows, ratio_to_noise))
     return dataclasses.replace(
-        term,
-        basis=None,
-        effects=effects if term.expected is None else effects + term.expected,
-        expected=None,
-        variances=variance / (1 + np.outer(np.append(term.counts, 0), ratio)),
+        term, basis=None, effects=effects, expected=None, variances=variances
     )
 
 
+def tabulated_levels(fit: Fit) -> Fit:
+    """Tabulate every random effect. The caller must still set its columns' weights to zero."""
+    encoding = fit.preprocessing.encoding
+    for term, features in encoding.terms_of(RandomEffect):
+        encoding = with_term(encoding, _tabulated(fit, term, features))
+    return fit.with_record(encoding=encoding)
+
+
+def with_bases_tabulated(fit: Fit) -> Fit:
+    """Tabulate the random effects whose columns are combinations of very many levels.
+
+    The basis of those combinations is not kept, because it is as large as the data and holds each
+    level's features.
+    """
+    for term, features in fit.preprocessing.encoding.terms_of(RandomEffect):
+        if term.basis is not None:
+            encoding = with_term(fit.preprocessing.encoding, _tabulated(fit, term, features))
+            fit = fit.with_record(encoding=encoding)
+    return fit
+
+
 def with_levels(encoding: Encoding, term: RandomEffect, is_kept: np.ndarray) -> Encoding:
-    """Keep only some levels of a tabulated random effect. The others then count as new."""
+    """Keep only some levels of a tabulated random effect. The dropped levels then count as new."""
     assert term.variances is not None
     assert term.effects is not None
-    levels = list(encoding.levels)
-    column = encoding.columns.index(term.column)
-    levels[column] = tuple(itertools.compress(levels[column] or (), is_kept))
     term = dataclasses.replace(
         term,
         counts=term.counts[is_kept],
         effects=term.effects[is_kept],
         variances=term.variances[np.append(is_kept, True)],
     )
+    column = encoding.columns.index(term.column)
+    levels = list(encoding.levels)
+    levels[column] = tuple(itertools.compress(levels[column] or (), is_kept))
     return dataclasses.replace(with_term(encoding, term), levels=tuple(levels))
 
 
-def tabulated_levels(fit: Fit) -> Fit:
-    """Tabulate every random effect. The weights of its columns are still to be zeroed."""
-    encoding = fit.preprocessing.encoding
-    for term, features in encoding.terms_of(RandomEffect):
-        encoding = with_term(encoding, tabulated(fit, term, features))
-    return fit.with_record(encoding=encoding)
-
-
-def with_bases_tabulated(fit: Fit) -> Fit:
-    """A basis is as large as the data, and holds each level's features."""
-    for term, features in fit.preprocessing.encoding.terms_of(RandomEffect):
-        if term.basis is not None:
-            term = tabulated(fit, term, features)
-            fit = fit.with_record(encoding=with_term(fit.preprocessing.encoding, term))
-    return fit
-
-
-def refuse_tabulated(fit: Fit, wanted: str) -> None:
+def refuse_tabulated(fit: Fit, purpose: str) -> None:
+    """Raise an error if a random effect is tabulated. ``purpose`` is what needs its weights."""
     for term, _ in fit.preprocessing.encoding.terms_of(RandomEffect):
         if term.variances is not None:
             raise ValueError(
                 f"This model holds only the mean effect of each {term.column!r}, which is too "
-                f"little for {wanted}."
+                f"little for {purpose}."
             )
 
 
-def refuse_unsaved_coordinates(fit: Fit, model: Model, wanted: str) -> None:
-    """A known Ω_i is part of the map to internal coordinates, which a default file lacks."""
+def refuse_unsaved_coordinates(fit: Fit, model: Model, purpose: str) -> None:
+    """Raise an error if ``purpose`` needs internal coordinates that were not saved.
+
+    A known Ω_i is part of the map to internal coordinates, and a default file lacks that map.
+    """
     layout = layout_of(model, len(fit.preprocessing.x_mean))
     if fit.leaves_out_rows and known_roots(model.group_covariance, layout):
         raise ValueError(
-            f"With a known group_covariance, {wanted} needs a model saved with row_level=True."
+            f"With a known group_covariance, {purpose} needs a model saved with row_level=True."
         )

@@ -1,0 +1,137 @@
+"""This module turns draws of the weights into simulated targets and log-likelihoods, for ArviZ.
+
+Everything is in the user's units. The shared and unique parts of the noise are defined in
+``mixtures.py``.
+"""
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+
+from ...models._arrays import diagonal
+from ..data.tables import Matrix
+from ..memory import require_memory
+from .fit import Fit
+from .mixtures import Mixture, split_noise
+from .new_rows import filled_rows, linear_predictor
+from .prediction import observation_log_densities
+
+# Simulating and scoring the targets takes about this many arrays of the predictors' size.
+_COPIES_OF_PREDICTORS = 6
+
+
+class PredictorDraws(NamedTuple):
+    """These are draws of all that the targets depend on."""
+
+    f: np.ndarray  # the linear predictor, (chain, draw, N, P)
+    noise_root: np.ndarray  # Ψ's Cholesky factor, (P, P) or (chain, draw, P, P)
+
+    @property
+    def noise_variances(self) -> np.ndarray:
+        """Give the diagonal of Ψ, (P,) or (chain, draw, P)."""
+        return (self.noise_root**2).sum(-1)
+
+
+def draw_predictors(
+    fit: Fit, rng: np.random.Generator, inputs: Matrix, weights: np.ndarray, noise_root: np.ndarray
+) -> PredictorDraws:
+    """Give the linear predictor of each row under each draw of the weights.
+
+    ``weights`` and ``noise_root`` are internal. A missing feature or a new level adds random noise
+    to the linear predictor.
+    """
+    preprocessing = fit.preprocessing
+    rows = filled_rows(fit, inputs)
+    n_chains, n_draws = weights.shape[:2]
+    n_floats = n_chains * n_draws * len(rows.features) * len(preprocessing.y_mean)
+    require_memory(
+        _COPIES_OF_PREDICTORS * n_floats,
+        "Draws for every row",
+        "Ask for fewer draws, or pass fewer rows.",
+    )
+
+    f = linear_predictor(fit, rows, preprocessing.internal_features(rows.features) @ weights.mT)
+    added_variance = rows.from_missing + rows.from_terms
+    if added_variance.any():
+        f += np.sqrt(added_variance) * rng.normal(size=f.shape)
+    return PredictorDraws(f, preprocessing.y_scale[:, None] * preprocessing.task_matrix(noise_root))
+
+
+def simulate_targets(fit: Fit, rng: np.random.Generator, predictors: PredictorDraws) -> np.ndarray:
+    """Draw the targets, (chain, draw, N, P).
+
+    The normal part of the noise is drawn here, jointly for all tasks. For a task whose noise is not
+    all normal, such as a count, that is only the shared part, which is added to f. Its likelihood
+    then draws the unique part.
+    """
+    likelihoods = fit.preprocessing.likelihoods
+    f, root = predictors
+    shared_noise, unique_noise = split_noise(fit, predictors.noise_variances)
+    if shared_noise.any():
+        # What is left of Ψ can be singular, so its root comes from an eigendecomposition.
+        non_normal_noise = np.where(likelihoods.is_latent_normal, 0.0, unique_noise)
+        covariance = root @ root.mT - np.eye(len(likelihoods)) * non_normal_noise[..., None]
+        eigenvalues, eigenvectors = np.linalg.eigh(covariance)
+        root = eigenvectors * np.sqrt(eigenvalues.clip(0))[..., None, :]
+
+    normal_noise = rng.normal(size=f.shape) @ root.mT
+    if shared_noise.any():
+        f = np.where(likelihoods.is_latent_normal, f, f + normal_noise)
+    simulated = likelihoods.apply(
+        lambda likelihood: functools.partial(likelihood._simulate, rng),
+        f,
+        normal_noise,
+        unique_noise[..., None, :],
+    )
+    return np.asarray(simulated)
+
+
+def _gaussian_conditionals(
+    predictors: PredictorDraws, targets: np.ndarray, *, given_whole_row: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """Give the mean and noise variance of each observation, given other observations of its row.
+
+    It is given either all the others, or only those of earlier tasks. Let M be the inverse of Ψ in
+    the first case, and the inverse of Ψ's Cholesky factor in the second. The conditional residual
+    of task p is then (M(y − f))_p / M_pp, and its variance is 1/M_pp or 1/M_pp².
+    """
+    mean = predictors.f.copy()
+    noise = predictors.noise_root @ predictors.noise_root.mT
+    variance = np.ones_like(mean) * diagonal(noise)[..., None, :]
+
+    patterns, pattern_of_row = np.unique(~np.isnan(targets), axis=0, return_inverse=True)
+    for pattern, is_observed in enumerate(patterns):
+        tasks = np.flatnonzero(is_observed)
+        observations = (..., *np.ix_(pattern_of_row == pattern, tasks))
+        observed_noise = noise[(..., *np.ix_(tasks, tasks))]
+        m = np.linalg.inv(observed_noise if given_whole_row else np.linalg.cholesky(observed_noise))
+        m_diagonal = diagonal(m)[..., None, :]
+
+        residuals = targets[observations] - mean[observations]
+        mean[observations] = targets[observations] - residuals @ m.mT / m_diagonal
+        variance[observations] = 1 / m_diagonal if given_whole_row else m_diagonal**-2
+    return mean, variance
+
+
+def log_likelihoods(
+    fit: Fit, predictors: PredictorDraws, targets: np.ndarray, by: str
+) -> np.ndarray:
+    """Give each observation's log-likelihood, (chain, draw, N, P), and zero if it is missing.
+
+    With ``by="cell"``, each observation is given the remainder of its row. With ``by="row"``, it is
+    given the observations before it, so that the sum is the row's joint density. The two differ
+    only where the noise is correlated. An observation that is not Gaussian is always taken alone.
+    """
+    preprocessing = fit.preprocessing
+    mean = predictors.f
+    noise = predictors.noise_variances[..., None, :]
+    is_noise_correlated = np.tril(predictors.noise_root, -1).any()
+    if is_noise_correlated:
+        working_targets = preprocessing.encoding.working_targets(targets)
+        gaussian_targets = np.where(preprocessing.likelihoods.is_conjugate, working_targets, np.nan)
+        mean, noise = _gaussian_conditionals(
+            predictors, gaussian_targets, given_whole_row=by == "cell"
+        )
+    shared_noise, unique_noise = split_noise(fit, noise)
+    return observation_log_densities(fit, targets, Mixture(mean, shared_noise, unique_noise))
