@@ -146,9 +146,8 @@ def _sample_background(
     """Sample the background B given the sparse part of the weights, and then B's latent Z."""
     assert q.background is not None
     response = parameter("B_response", q.background.response)
-    internal_sparse_part: Any = times_blocks(
-        sparse_part, transpose(tuple(map(inverse, known_roots)))
-    )
+    inverse_roots = tuple(map(inverse, known_roots))
+    internal_sparse_part: Any = times_blocks(sparse_part, transpose(inverse_roots))
     internal_mean = q.background._replace(response=response).mean(q.tasks, internal_sparse_part)
 
     variances = q.background.feature_variances

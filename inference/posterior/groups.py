@@ -156,9 +156,8 @@ class GroupFactors:
     ) -> tuple[np.ndarray, Draws]:
         """Draw the shrunk columns of W, (*shape, P, D), together with the sites above them."""
         bins = draw_bins(rng, self.probabilities, shape)
-        weights, latent = self._draw_given_variances(
-            rng, layout, np.append(0, self.variances)[bins]
-        )
+        variances = np.append(0, self.variances)[bins]
+        weights, latent = self._draw_given_variances(rng, layout, variances)
 
         gamma = self.size / draw_within_bins(rng, self.variances, bins)
         sites = {"gamma": np.asarray(in_model_order(gamma, layout.group_order))}

@@ -52,9 +52,8 @@ class KroneckerNormal(dist.Distribution):
 
     def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Array:
         """Draw W."""
-        shrunk_noise, covariate_noise = self._split(
-            jax.random.normal(key, self.shape(sample_shape))
-        )
+        noise = jax.random.normal(key, self.shape(sample_shape))
+        shrunk_noise, covariate_noise = self._split(noise)
         shrunk = times_blocks(self.factored.color(shrunk_noise), transpose(self.factored.roots))
         deviations = jnp.concatenate([shrunk, covariate_noise * self.covariate_std], axis=-1)
         return (self.location + deviations)[..., jnp.argsort(self.order)]

@@ -295,10 +295,10 @@ def summary_table(fit: Fit, by: str, level: float, is_smooth: bool) -> pd.DataFr
             "selected": is_selected[feature],
         }
     )
-    if is_smooth:
-        table["curved"] = (
-            curve_lfsr[task, feature] < level if by == "weight" else is_curved[feature]
-        )
+    if is_smooth and by == "weight":
+        table["curved"] = curve_lfsr[task, feature] < level
+    elif is_smooth:
+        table["curved"] = is_curved[feature]
     if fit.selection.pip is not None:
         table["pip"] = own_pip(fit)[feature]
     if has_signals(fit):
