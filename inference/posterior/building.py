@@ -181,7 +181,8 @@ def _leverages(problem: Problem, weights: GaussianWeights) -> np.ndarray:
     all_rows = problem.source.whole
     if all_rows is None:
         n_unshrunk = np.count_nonzero(data.intercept_norms)
-        return (weights.covariance.degrees_of_freedom() + n_unshrunk)[None] / data.total
+        degrees_of_freedom = weights.covariance.degrees_of_freedom() + n_unshrunk
+        return np.asarray(degrees_of_freedom / data.total)[None]
 
     stride = 1 + len(all_rows.targets) // _MAX_ROWS_FOR_LEVERAGE
     features = all_rows.take(slice(None, None, stride)).features

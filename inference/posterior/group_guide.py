@@ -110,7 +110,7 @@ def _sample_gamma(
 
 
 def _coordinate_moments(
-    layout: Layout, batches: list[Cavities], variances: Array, included: Array
+    layout: Layout, batches: list[Cavities], variances: Any, included: Any
 ) -> tuple[Array, Array]:
     """Give the means and standard deviations, P×D, of all groups' coordinates given their v.
 

@@ -97,8 +97,8 @@ def program_of(problem: Problem, is_collapsed: bool) -> Callable[[], object]:
     hierarchy = problem.hierarchy
     reparams: dict[str, Reparam] = {"gamma": _GammaReparam()}
     if is_collapsed:
-        program = functools.partial(collapsed_program, hierarchy, JAX.put(problem.data))
-        return handlers.reparam(program, config=reparams)
+        collapsed = functools.partial(collapsed_program, hierarchy, JAX.put(problem.data))
+        return handlers.reparam(collapsed, config=reparams)
 
     rows = problem.source.whole
     assert rows is not None
