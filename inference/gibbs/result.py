@@ -6,7 +6,8 @@ import numpy as np
 from scipy import sparse
 
 from ...models.priors import site_name
-from ..data.problem import Problem, correlations_above
+from ..data.correlations import correlations_above
+from ..data.problem import Problem
 from ..numerics.backend import column_slices
 from ..posterior.building import (
     build_fit,
