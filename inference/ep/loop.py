@@ -100,6 +100,12 @@ def _step(plan: Plan, attempt: _Attempt) -> tuple[_Attempt, Iterate | None]:
     return attempt._replace(state=iterate.state, shortcuts=shortcuts), iterate
 
 
+def _with_more_damping(attempt: _Attempt) -> _Attempt:
+    """Halve the damping factor, for iterates that swing too widely for their mean to settle."""
+    halved = max(attempt.damping / 2, tuning.MIN_DAMPING)
+    return attempt._replace(damping=min(attempt.damping, halved))
+
+
 def _has_failed_trial(plan: Plan, attempt: _Attempt, iterate: Iterate) -> bool:
     """Say whether the attempt has had its trial, and still predicts no better than the baseline."""
     if plan.baseline is None or attempt.n_iter != tuning.TRIAL_ITERATIONS:
@@ -152,6 +158,7 @@ def iterate_until_settled(plan: Plan, bar: tqdm) -> Outcome:
             if mean is not None:
                 return Outcome(Reason.AVERAGED, n_iter, *mean)
             oscillation = with_longer_windows(oscillation)
+            attempt = _with_more_damping(attempt)
 
         if has_diverged:
             initial_damping /= 2

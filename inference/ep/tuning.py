@@ -76,6 +76,9 @@ MIN_EFFECT_TO_WIDEN = 4.0
 DAMPING = 0.75
 # The proportion is at most this once the changes have begun to grow.
 CAUTIOUS_DAMPING = 0.5
+# It is halved whenever two means of oscillating iterates disagree, but not to below this. A change
+# of ``tol`` then still means that an undamped step would be within the loose tolerance.
+MIN_DAMPING = 0.05
 # The change in an iteration is judged only from this iteration on, as the first few say little.
 MIN_ITERATIONS = 5
 # A change of this many standard deviations of the noise means that EP has diverged.
