@@ -60,6 +60,21 @@ def _read_bytes(path: Path) -> bytes:
     return bytes(content)
 
 
+def _refuse_mixed_encodings(path: Path, content: bytes) -> None:
+    """Refuse a file of which only some rows are UTF-8, as its categories would split in two."""
+    is_utf8_by_row = {
+        number: "\ufffd" not in line.decode(errors="replace")
+        for number, line in enumerate(content.splitlines(), 1)
+        if not line.isascii()
+    }
+    if len(set(is_utf8_by_row.values())) > 1:
+        row = next(number for number, is_utf8 in is_utf8_by_row.items() if not is_utf8)
+        raise ValueError(
+            f"{path}, row {row} is not UTF-8, as other rows are. Save the file in one encoding, "
+            "or give its --encoding."
+        )
+
+
 def read_text(path: Path, layout: Layout) -> tuple[str, list[str]]:
     """Give a file's text, with a notice if it is not Unicode and its encoding was not given."""
     content = _read_bytes(path)
@@ -79,6 +94,7 @@ def read_text(path: Path, layout: Layout) -> tuple[str, list[str]]:
         )
     notices = []
     if encoding.lower() not in _UNICODE_ENCODINGS:
+        _refuse_mixed_encodings(path, content)
         notices.append(
             f"{path} is not UTF-8, and was read as {code_page}. If not, give its --encoding."
         )

@@ -3,7 +3,8 @@
 A log link lets a few effects multiply to a rate far above any count that was seen. A negative
 binomial with a large dispersion hardly objects to that, and neither does a Poisson count with much
 shared noise. So each task's expected count m is passed through m/(1 + m/K). The *ceiling* K is
-infinite, unless the expected counts of the training rows would add up to too much.
+infinite, unless the expected counts of the training rows are too large: in total, or in the rows
+where they are largest.
 """
 
 import functools
@@ -21,6 +22,9 @@ from .new_rows import filled_rows, mean_predictor
 
 # The expected counts of the training rows add up to at most this multiple of the observed ones.
 _MAX_TOTAL_RATIO = 1.1
+# The same ratio, with each row weighted by its expected rate, is at most this. A few rows decide
+# it, so it needs more room for chance.
+_MAX_WEIGHTED_RATIO = 1.5
 
 # The rows are summed in bins of their log rates, 0.02 wide, so that one pass over them is enough.
 _BIN_EDGES = np.linspace(-30, 34, 3201)
@@ -44,29 +48,32 @@ def _typical_log_rate_variance(fit: Fit) -> np.ndarray:
 
 
 def _sum_rows(fit: Fit, tasks: np.ndarray, chunk: Chunk) -> tuple[np.ndarray, np.ndarray]:
-    """Give each task's total count, and its rows' total exposure in each bin of their log rates."""
+    """Sum each task's counts and its exposures in bins of the rows' log rates, (tasks, bins)."""
     rows = filled_rows(fit, chunk.features)
     log_counts = log_expected_counts(fit, rows, mean_predictor(fit, rows))
     log_rates = (log_counts - rows.log_exposure).clip(_BIN_EDGES[0], _BIN_EDGES[-1])
     row_exposures = chunk.sample_weights[:, None] * np.exp(rows.log_exposure)
     exposures = np.where(np.isnan(chunk.targets), 0.0, row_exposures)
 
-    exposure_by_bin = [
-        np.histogram(log_rates[:, task], _BIN_EDGES, weights=exposures[:, task])[0]
-        for task in tasks
-    ]
-    observed_totals = chunk.sample_weights @ np.nan_to_num(chunk.targets[:, tasks])
-    return observed_totals, np.array(exposure_by_bin)
+    counts = chunk.sample_weights[:, None] * np.nan_to_num(chunk.targets)
+
+    def by_bin(values: np.ndarray) -> np.ndarray:
+        sums = [np.histogram(log_rates[:, p], _BIN_EDGES, weights=values[:, p])[0] for p in tasks]
+        return np.array(sums)
+
+    return by_bin(counts), by_bin(exposures)
 
 
-def _ceiling(observed_total: float, exposure_by_bin: np.ndarray) -> float:
-    """Find the largest K at which one task's expected counts do not add up to too much."""
-    expected_by_bin = exposure_by_bin * np.exp(_BIN_CENTRES)
+def _ceiling(counts: np.ndarray, exposures: np.ndarray) -> float:
+    """Find the largest K at which one task's expected counts are not too large."""
 
     def excess(log_ceiling: float) -> float:
         # The factor 1/(1 + m/K) is the logistic function of ln K − ln m.
-        expected_total = expected_by_bin @ expit(log_ceiling - _BIN_CENTRES)
-        return expected_total - _MAX_TOTAL_RATIO * observed_total
+        rates = np.exp(_BIN_CENTRES) * expit(log_ceiling - _BIN_CENTRES)
+        expected = exposures * rates
+        in_total = expected.sum() / counts.sum() - _MAX_TOTAL_RATIO
+        where_largest = rates @ expected / (rates @ counts) - _MAX_WEIGHTED_RATIO
+        return max(in_total, where_largest)
 
     if excess(_MAX_LOG_CEILING) <= 0:
         return np.inf
@@ -87,8 +94,8 @@ def with_expected_counts(fit: Fit, inputs: Rows[Chunk] | None) -> Fit:
     no_ceilings = np.full(len(preprocessing.y_mean), np.inf)
     variance = _typical_log_rate_variance(fit)
     fit = fit.with_estimates(count_variance=variance, count_ceiling=no_ceilings)
-    totals, exposure_by_bin = inputs.reduce(functools.partial(_sum_rows, fit, count_tasks), add)
+    counts, exposures = inputs.reduce(functools.partial(_sum_rows, fit, count_tasks), add)
 
     ceilings = no_ceilings.copy()
-    ceilings[count_tasks] = list(map(_ceiling, totals, exposure_by_bin))
+    ceilings[count_tasks] = list(map(_ceiling, counts, exposures))
     return fit.with_estimates(count_ceiling=ceilings)
