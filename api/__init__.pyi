@@ -3,8 +3,8 @@ from . import likelihoods as likelihoods
 from . import plots as plots
 from . import priors as priors
 from ._estimators.classifier import SparseMultiTaskClassifier as SparseMultiTaskClassifier
-from ._estimators.regressor import SparseMultiTaskRegressor as SparseMultiTaskRegressor
 from ._estimators.fit_dataset import fit_dataset as fit_dataset
+from ._estimators.regressor import SparseMultiTaskRegressor as SparseMultiTaskRegressor
 from ._files.dataset import Dataset as Dataset
 from ._files.dataset import read_dataset as read_dataset
 from ._files.later import read_features as read_features

@@ -61,6 +61,7 @@ class _GivenFactorScores(NamedTuple):
 
     residual_sums: FactorSums
     n_rows: float
+    counts: np.ndarray  # the number of each task's residuals
     weight_sums: FactorSums
     n_weight_columns: float
     loading_precisions: np.ndarray  # of each column of Λ, under the prior
@@ -88,7 +89,7 @@ class _GivenFactorScores(NamedTuple):
         """Give each task's log density of Λ and ln d, up to a constant."""
         log_ratio = np.log1p((relative_loadings**2).sum(1))  # ln(σ²/d)
         log_diagonal = np.log(diagonal)
-        log_determinants = self.n_rows * log_diagonal - self.n_weight_columns * log_ratio
+        log_determinants = self.counts * log_diagonal - self.n_weight_columns * log_ratio
         deviance = self._standardized_squares(relative_loadings, diagonal) + log_determinants
         log_prior = np.where(self.has_noise, NOISE_PRIOR.log_density(log_diagonal + log_ratio), 0)
         return log_prior - deviance / 2
@@ -101,7 +102,7 @@ class _GivenFactorScores(NamedTuple):
         The proposal is a sum of squared errors over χ², with the errors taken at the current σ.
         """
         n_factors = loadings.shape[1]
-        n_errors = self.n_rows + self.n_weight_columns + n_factors
+        n_errors = self.counts + self.n_weight_columns + n_factors
 
         def relative_loadings_at(diagonal: np.ndarray) -> np.ndarray:
             return loadings / diagonal[:, None] ** 0.5
@@ -175,7 +176,10 @@ class NoiseSampler(NamedTuple):
     """This holds what stays fixed while Ψ is drawn."""
 
     has_noise: np.ndarray  # whether each task has a noise parameter
-    counts: np.ndarray  # the number of each task's residuals
+    n_rows: float  # the total of the sample weights
+    # The number of each task's residuals. It differs from ``n_rows`` if rows of unequal weight have
+    # latent values, as those count once each.
+    counts: np.ndarray
     floor: np.ndarray  # is added to each task's squared residuals, to keep Ψ invertible
     has_one_variance: bool  # whether all the tasks have the same noise variance
     n_factors: int
@@ -188,6 +192,7 @@ class NoiseSampler(NamedTuple):
             return None
         return cls(
             has_noise=np.asarray(problem.data.has_noise),
+            n_rows=float(problem.data.total),
             counts=counts,
             floor=NOISE_FLOOR * np.asarray(problem.data.target_variance) * counts,
             has_one_variance=hierarchy.noise == "shared",
@@ -227,7 +232,7 @@ class NoiseSampler(NamedTuple):
         """Draw Ψ, given the products of the residuals, P×P, and the weight scatter."""
         if not self.n_factors:
             return self._draw_independent(rng, current, products)
-        residual_scatter = Scatter(products + np.diag(self.floor), self.counts[0])
+        residual_scatter = Scatter(products + np.diag(self.floor), self.n_rows)
         given = self._draw_factor_scores(rng, current, residual_scatter, weight_scatter)
         diagonal = given.draw_diagonal(rng, current.loadings, current.diagonal)
         relative_loadings = current.loadings / diagonal[:, None] ** 0.5
@@ -279,7 +284,8 @@ class NoiseSampler(NamedTuple):
         rates = FACTOR_RATE + loading_squares / 2
         return _GivenFactorScores(
             residual_sums=residual_sums,
-            n_rows=residual_scatter.n_columns,
+            n_rows=self.n_rows,
+            counts=self.counts,
             weight_sums=weight_sums,
             n_weight_columns=weight_scatter.n_columns,
             loading_precisions=rng.gamma(shape, 1 / rates),
@@ -309,6 +315,7 @@ class NoiseSampler(NamedTuple):
             noise = _noise_from(new_loadings, new_variances)
 
             log_likelihood = residual_scatter.log_likelihood(noise.matrix)
+            log_likelihood -= (self.counts - self.n_rows) @ np.log(noise.diagonal) / 2
             correlation = np.asarray(correlation_of(noise.matrix))
             log_likelihood += weight_scatter.log_likelihood(correlation)
             rates = FACTOR_RATE + (new_loadings**2).sum(0) / 2

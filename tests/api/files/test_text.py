@@ -57,7 +57,8 @@ def test_an_encoding_is_never_assumed_silently():
     assert "--encoding" not in notices_of(read_content(russian, targets="y"))
     assert "--encoding" not in notices_of(read_content(with_towns("Bern", "Chur"), targets="y"))
     mixed = with_towns("Zürich", "Bern").encode() + "1,2,3,Zürich\n".encode("cp1252")
-    assert "is not UTF-8" in notices_of(read_content(mixed, targets="y"))
+    with pytest.raises(ValueError, match="row 32 is not UTF-8"):
+        read_content(mixed, targets="y")
 
 
 def test_a_byte_order_mark_is_dropped_even_if_the_encoding_is_given():
