@@ -7,7 +7,7 @@ from ._estimators.fit_dataset import fit_dataset as fit_dataset
 from ._estimators.regressor import SparseMultiTaskRegressor as SparseMultiTaskRegressor
 from ._files.dataset import Dataset as Dataset
 from ._files.dataset import read_dataset as read_dataset
-from ._files.later import read_features as read_features
+from ._files.later_files import read_features as read_features
 from ._report.page import write_report as write_report
 from .inference.compare import Comparison as Comparison
 from .inference.compare import compare as compare

@@ -18,8 +18,9 @@ from ._labels import name_ticks, names_at, plain_label, positions_of_largest
 from .inference.checks import listed
 from .inference.compare import check_same_names
 from .inference.posterior.credible_sets import has_signals
-from .inference.posterior.fit import Signal, Variants
-from .inference.posterior.summaries import method_std, own_second_moments, own_signals
+from .inference.posterior.fit import Signal
+from .inference.posterior.schema import Variants
+from .inference.posterior.summaries import method_std, user_second_moments, user_signals
 from .inference.public import Posterior, fit_of
 
 __all__ = [
@@ -157,7 +158,7 @@ def plot_weights(
     """
     by_label = _by_label(posteriors)
     first = next(iter(by_label.values()))
-    mean_squares = own_second_moments(fit_of(first))
+    mean_squares = user_second_moments(fit_of(first))
     shown_features = _positions_to_show(
         first.feature_names, features, mean_squares, _MAX_FEATURES_IN_FOREST
     )
@@ -454,7 +455,7 @@ def plot_signals(posterior: Posterior, *, coverage: float = 0.95, ax: Axes | Non
         is_shown &= pip > 0
     ax.scatter(positions[is_shown], pip[is_shown], s=10, color="0.65", linewidths=0)
 
-    signals = own_signals(fit, coverage) if has_signals(fit) else []
+    signals = user_signals(fit, coverage) if has_signals(fit) else []
     for number, signal in enumerate(signals):
         n_cycles, color_index = divmod(number, len(_SIGNAL_COLORS))
         ax.scatter(

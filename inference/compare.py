@@ -11,8 +11,8 @@ from ..models._arrays import inverse, times_blocks, transpose
 from ..models._model import differences, layout_of
 from ..models._structure import known_roots
 from .checks import warn
+from .diagnostics.r_hat import largest_r_hat
 from .posterior.factors import Draws
-from .posterior.fit import largest_r_hat
 from .posterior.summaries import method_std
 from .public import Posterior, fit_of
 

@@ -11,9 +11,10 @@ from ..models.likelihoods import Likelihood, LogNormal
 from .data.preprocessing import Preprocessing
 from .data.rows import paired_targets
 from .data.tables import Table
-from .posterior import prediction, terms
+from .posterior import terms
 from .posterior.fit import Fit
 from .posterior.groups import GroupFactors
+from .posterior.new_rows import filled_rows
 from .posterior.scales import VariationalScales
 from .posterior.weights import GaussianWeights
 
@@ -23,7 +24,7 @@ _MAX_LOG_TARGET = 700
 
 def _standardized_features(fit: Fit, X: Table) -> np.ndarray:
     preprocessing = fit.preprocessing
-    filled = prediction.filled_rows(fit, preprocessing.encode_new_features(X)).features
+    filled = filled_rows(fit, preprocessing.encode_new_features(X)).features
     features = preprocessing.model_features(filled)
     layout = layout_of(fit.model, len(preprocessing.x_mean))
     if roots := known_roots(fit.model.group_covariance, layout):
@@ -38,14 +39,14 @@ def _depends_on_units(likelihood: Likelihood) -> bool:
 
 
 def _standardized_targets(preprocessing: Preprocessing, targets: np.ndarray) -> np.ndarray:
-    if any(map(_depends_on_units, preprocessing.encoding.kinds)):
+    if any(map(_depends_on_units, preprocessing.encoding.target_likelihoods)):
         raise ValueError(
             "A censored target has no standardised form: its limits are in your units."
         )
     working = preprocessing.encoding.working_targets(targets)
     scaled = (working - preprocessing.y_mean) / preprocessing.y_scale
     # It is the logarithm of a log-normal target that is standardised.
-    is_lognormal = [likelihood == LogNormal() for likelihood in preprocessing.likelihoods.of_task]
+    is_lognormal = [likelihood == LogNormal() for likelihood in preprocessing.likelihoods.by_task]
     return np.where(is_lognormal, np.exp(scaled.clip(max=_MAX_LOG_TARGET)), scaled)
 
 

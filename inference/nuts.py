@@ -14,11 +14,11 @@ from numpyro.infer import MCMC, NUTS, DiscreteHMCGibbs, init_to_median, init_to_
 
 from ..models._arrays import Array
 from .data.problem import Problem
+from .diagnostics.r_hat import largest_r_hat
 from .memory import require_memory
 from .numerics.backend import JAX
 from .posterior.building import MethodResult
 from .posterior.factors import Draws
-from .posterior.fit import largest_r_hat
 from .posterior.programs import fit_of_draws, program_of
 from .refusals import Options
 from .status import Reason, Run, Status

@@ -18,7 +18,6 @@ from .posterior import prediction, summaries
 from .posterior.fit import Fit
 from .status import Status, give_warnings
 from .storage import file, sharing
-from .storage.sharing import MEANS_ONLY_NOTICE  # noqa: F401
 from .writing import File
 
 if TYPE_CHECKING:
@@ -110,7 +109,7 @@ class Posterior:
     @property
     def _user_features(self) -> slice:
         """The positions of the user's features, which come before the terms' columns."""
-        return slice(self._fit.preprocessing.encoding.n_own)
+        return slice(self._fit.preprocessing.encoding.n_user_features)
 
     @property
     def task_names(self) -> list[str]:
@@ -128,7 +127,7 @@ class Posterior:
         return {
             name: self.levels[name]
             for name, likelihood in self.likelihoods.items()
-            if likelihood._reads == "labels"
+            if likelihood._read_as == "labels"
         }
 
     @property
@@ -143,7 +142,7 @@ class Posterior:
     def likelihoods(self) -> dict[str, Likelihood]:
         """Each target's likelihood, with its learnt parameters. A sampler gives a typical draw."""
         encoding = self._fit.preprocessing.encoding
-        return dict(zip(encoding.targets, encoding.kinds, strict=True))
+        return dict(zip(encoding.targets, encoding.target_likelihoods, strict=True))
 
     @functools.cached_property
     def coef(self) -> np.ndarray:
@@ -171,7 +170,7 @@ class Posterior:
     @property
     def pip(self) -> np.ndarray:
         """The probability that each feature's group has an effect, beyond a tiny one, (D,)."""
-        return summaries.own_pip(self._fit)
+        return summaries.user_pip(self._fit)
 
     def _in_user_units(self, matrix: np.ndarray) -> np.ndarray:
         """Convert a covariance between the fitted tasks to one between all, in their units."""

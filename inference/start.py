@@ -74,8 +74,8 @@ def initial_values(problem: Problem, *, orthogonal_groups: bool) -> tuple[Initia
     )
     _, result = ep.run(simpler_problem, NUMPY, _MAX_ITERATIONS, _TOLERANCE, progress=False)
 
-    last = result.last
-    parameters = np.asarray(last.state.pseudo_data.parameters)
+    last = result.iterate
+    parameters = np.asarray(last.state.working.parameters)
     values = InitialValues(
         weights=np.hstack([last.linear.solution.mean, last.linear.intercepts.mean]),
         noise=np.asarray(last.noise),

@@ -41,7 +41,7 @@ def transfer(old: Fit, X: Table, Y: Table, likelihood: Any, seed: int) -> Fit:
     )
     old_encoding = old.preprocessing.encoding
     encoding = new_encoding(old_encoding, model, Y, likelihood)
-    model = with_likelihoods(model, encoding.kinds)
+    model = with_likelihoods(model, encoding.target_likelihoods)
 
     notices = [
         f"This model borrows from a fit to {listed(old_encoding.tasks)}, and is good only as far "

@@ -218,7 +218,7 @@ def _sample_factor_noise(hierarchy: Hierarchy) -> _FactorNoise:
     likelihoods = hierarchy.likelihoods
     total_variances = jnp.where(likelihoods.has_noise, noise_variance, 1.0)
     unique_variances = total_variances / (1 + (relative_loadings**2).sum(1))
-    unique_variances = jnp.where(likelihoods.has_varying_curvature, 1.0, unique_variances)
+    unique_variances = jnp.where(likelihoods.has_unbounded_information, 1.0, unique_variances)
     return _FactorNoise(jnp.sqrt(unique_variances)[:, None] * relative_loadings, unique_variances)
 
 
@@ -257,12 +257,12 @@ def sample_parameters(likelihoods: TaskLikelihoods) -> Array:
     Return them on their free scales, as a table with a column for each task, (parameters, P). Each
     is also recorded on its natural scale, as a site with an entry for each task that has it.
     """
-    hyperpriors = likelihoods.parameters
+    hyperpriors = likelihoods.hyperprior
     table = jnp.asarray(hyperpriors.centre)
-    for name, entries in likelihoods.places().items():
+    for name, entries in likelihoods.entries_by_name().items():
         hyperprior = Hyperprior(*(field[entries] for field in hyperpriors))
         table = table.at[entries].set(_sample_on_free_scale(f"likelihood_{name}", hyperprior))
-    for site, values in likelihoods.named(table).items():
+    for site, values in likelihoods.as_sites(table).items():
         numpyro.deterministic(site, values)
     return table
 
@@ -575,7 +575,7 @@ def _row_distribution(
     is_correlated = hierarchy.noise == "correlated"
     is_gaussian = likelihoods.is_conjugate  # a log-normal task counts, as it is on the log scale
     is_lognormal = np.array(
-        [isinstance(likelihood, LogNormal) for likelihood in likelihoods.of_task]
+        [isinstance(likelihood, LogNormal) for likelihood in likelihoods.by_task]
     )
     if is_correlated and is_observed is None and (is_gaussian & ~is_lognormal).all():
         return dist.MultivariateNormal(predictor, scale_tril=noise_root)
@@ -621,7 +621,7 @@ def _observation_distribution(
     """Return the distribution of each single observation in Y, N×P, under independent noise."""
     distributions = []
     task_sets = []
-    for likelihood, tasks in hierarchy.likelihoods.gathered(parameters):
+    for likelihood, tasks in hierarchy.likelihoods.grouped_by_likelihood(parameters):
         distributions.append(likelihood.distribution(predictor[:, tasks], noise_std[tasks]))
         task_sets.append(tasks)
     return distributions[0] if len(distributions) == 1 else SideBySide(distributions, task_sets)
@@ -714,7 +714,7 @@ def program_likelihoods(likelihoods: Sequence[Likelihood], Y: Array | None) -> T
 
     Neither is possible if Y is absent or traced, and the likelihoods are then left as they are.
     """
-    if any(likelihood._reads == "classes" for likelihood in likelihoods):
+    if any(likelihood._read_as == "classes" for likelihood in likelihoods):
         raise ValueError('The program takes classes as a "probit" column each.')
     if Y is None or is_traced(Y):
         return TaskLikelihoods(tuple(likelihoods))
@@ -724,14 +724,14 @@ def program_likelihoods(likelihoods: Sequence[Likelihood], Y: Array | None) -> T
         likelihood = likelihoods[task]
         observed_rows = np.flatnonzero(~np.isnan(targets))
         observed_values = targets[observed_rows]
-        if likelihood._reads == "ordinal" and getattr(likelihood, "levels", None) is None:
+        if likelihood._read_as == "ordinal" and getattr(likelihood, "levels", None) is None:
             likelihood = likelihood._with_levels(tuple(np.unique(observed_values).tolist()))
         invalid_rows = observed_rows[~likelihood._allows(observed_values)]
         if len(invalid_rows):
             row = invalid_rows[0]
             raise ValueError(
                 f"Column {task} of Y holds {targets[row]:g} in row {row}, but {likelihood!r} "
-                f"needs {likelihood._needs}."
+                f"needs {likelihood._allowed_values_description}."
             )
         completed_likelihoods.append(likelihood)
     return TaskLikelihoods(tuple(completed_likelihoods))

@@ -9,11 +9,11 @@ from typing import Any
 import sbmtl
 
 from .._files.dataset import Dataset
-from .._files.later import read_new_tasks
+from .._files.later_files import read_new_tasks
 from .._files.partitioned import read_partitioned
 from .._files.plink import is_bed
-from .._files.targets import Choices
-from ..inference.posterior.fit import Schema
+from .._files.targets import TargetOptions
+from ..inference.posterior.schema import Schema
 from ..inference.public import Posterior
 from ..inference.writing import check_destination
 from .console import say
@@ -129,7 +129,7 @@ def _given_options(arguments: Namespace, names: Sequence[str]) -> dict[str, Any]
     return {name: value for name, value in values.items() if value is not None}
 
 
-def _target_choices(arguments: Namespace) -> Choices:
+def _target_choices(arguments: Namespace) -> TargetOptions:
     """Gather the options that say what kind of target each column is."""
     likelihood_of_target: dict[str, str] = {}
     for target, likelihood in arguments.likelihood or ():
@@ -138,7 +138,7 @@ def _target_choices(arguments: Namespace) -> Choices:
             raise ValueError(
                 f"--likelihood gives {target!r} both {first_likelihood} and {likelihood}."
             )
-    return Choices(
+    return TargetOptions(
         binary=arguments.binary,
         continuous=arguments.continuous,
         positive=arguments.positive,

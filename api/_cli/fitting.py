@@ -11,7 +11,7 @@ import numpy as np
 import sbmtl
 
 from .._files.dataset import Dataset
-from .._files.table import heading
+from .._files.table import table_of_names
 from ..inference.checks import listed
 from ..inference.data.encoding import subjects_of
 from ..inference.methods import options_of
@@ -148,7 +148,7 @@ def _smooth_features(dataset: Dataset, arguments: Namespace) -> list[str] | bool
         return True
     non_features = {*dataset.random_effects, dataset.exposure}
     features = [name for name in dataset.X.columns if name not in non_features]
-    return heading(arguments.file, features).select(arguments.smooth, "--smooth")
+    return table_of_names(arguments.file, features).select(arguments.smooth, "--smooth")
 
 
 def _save_model(posterior: Posterior, arguments: Namespace) -> None:

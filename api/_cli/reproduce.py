@@ -18,7 +18,7 @@ from tqdm import tqdm
 import sbmtl
 
 from .. import plots, priors
-from .._files.table import write_csv
+from .._files.csv_output import write_csv
 from ..datasets import Simulation, paper_simulation
 from .console import Console, say
 from .multilabel import BASELINES, METRICS, MultiLabelData, load_multilabel, score_labels

@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from .._files.csv_output import write_csv
 from .._files.dataset import Dataset
-from .._files.table import write_csv
 from ..inference.checks import listed
 from ..inference.data.tables import Table, level_name
-from ..inference.public import MEANS_ONLY_NOTICE, Posterior, fit_of
+from ..inference.public import Posterior, fit_of
+from ..inference.storage.sharing import MEANS_ONLY_NOTICE
 from .console import Console, say
 from .files import check_outputs, data_paths, load_model, read_new_rows
 

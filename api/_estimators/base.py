@@ -17,7 +17,7 @@ from ..inference.data.rows import paired_targets
 from ..inference.data.source import Source
 from ..inference.data.tables import Table, as_table, is_dask, is_frame
 from ..inference.methods import CHOICES, options_of
-from ..inference.posterior.summaries import own_second_moments
+from ..inference.posterior.summaries import user_second_moments
 from ..inference.public import Posterior, fit_of
 from ..models.priors import Prior
 
@@ -235,8 +235,8 @@ def _column_importances(posterior: Posterior) -> np.ndarray:
     """
     fit = fit_of(posterior)
     encoding = fit.preprocessing.encoding
-    column_of_feature = encoding.column_of_feature[: encoding.n_own]
+    column_of_feature = encoding.column_of_feature[: encoding.n_user_features]
     mean_squares = np.bincount(
-        column_of_feature, weights=own_second_moments(fit), minlength=len(encoding.columns)
+        column_of_feature, weights=user_second_moments(fit), minlength=len(encoding.columns)
     )
     return np.sqrt(mean_squares)

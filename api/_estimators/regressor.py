@@ -33,7 +33,7 @@ def _statistics_to_keep(source: Source | None) -> Statistics | None:
     n_columns = len(source.summary.n_missing)
     if n_columns > _MAX_COLUMNS_FOR_STATISTICS:
         return None
-    is_gaussian = set(encoding.kinds) == {Gaussian()}
+    is_gaussian = set(encoding.target_likelihoods) == {Gaussian()}
     if not is_gaussian or source.has_missing.any() or encoding.terms:
         return None
     if source.summary.scatter is None and source.rows is not None:

@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 
 from ..inference.checks import listed
-from ..inference.posterior.fit import Schema
+from ..inference.posterior.schema import Schema
 from .table import MAX_NAMES_LISTED, Table, fold
 
 # These are NumPy's kinds of Booleans, integers and floats.

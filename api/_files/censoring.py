@@ -25,7 +25,7 @@ def written_limits(cells: Cells, name: str) -> pd.DataFrame:
     """Give the ``value`` and the ``side``, "lower" or "upper", for each row that has a limit."""
     words = cells.table.texts(name)[cells.is_word(name)].map(fold).astype("string[pyarrow]")
     parts = words.str.replace("−", "-").str.extract(_LIMIT_PATTERN).dropna()
-    values = parse_numbers(parts["number"], cells.schema.mark(name))
+    values = parse_numbers(parts["number"], cells.schema.decimal_mark(name))
     limits = pd.DataFrame({"value": values, "side": parts["sign"].map(_SIDE_BY_SIGN)})
     return limits[np.isfinite(values)]
 
@@ -63,7 +63,7 @@ def replace_limits(cells: Cells, name: str, likelihood: Censored) -> Cells:
     limits = written_limits(cells, name)
     values = cells.numbers[name].copy()
     for side, direction in _DIRECTION_BY_SIDE.items():
-        known_limits = likelihood._each(side)
+        known_limits = likelihood._limits(side)
         gaps = _RELATIVE_GAP * values.abs().replace(0, 1)
         values[values.isin(known_limits)] += direction * gaps
 

@@ -43,8 +43,8 @@ def _replace_words(cells: Cells, name: str, is_word: pd.Series, advice: str) -> 
     if len(unknown_words):
         problem = (
             f"{unknown_words.iloc[0]!r} is not a number with the decimal mark "
-            f"{cells.schema.mark(name)!r}. Correct it, give --decimal, or list it in --na-values "
-            f"if it means missing. {advice}"
+            f"{cells.schema.decimal_mark(name)!r}. Correct it, give --decimal, or list it in "
+            f"--na-values if it means missing. {advice}"
         )
         raise cells.table.error(name, unknown_words.index[0], problem.strip())
     return folded_words.map(_WORDS_AMONG_NUMBERS)

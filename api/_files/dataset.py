@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from ..inference.checks import check_choice, listed
-from ..inference.posterior.fit import Schema
+from ..inference.posterior.schema import Schema
 from ..inference.writing import File
 from .cells import Cells, read_cells
 from .columns import read_numbers, read_random_effect
@@ -18,8 +18,8 @@ from .plink import Cohort, is_bed, open_cohort, sample_tables
 from .readers import read_table
 from .roles import RoleOptions, Roles, all_columns, assign_roles, id_as_random_effect, read_groups
 from .rows import join_rows, keep_data_rows
-from .table import MAX_NAMES_LISTED, Names, Table, as_list, heading, split_at_commas
-from .targets import Choices, LikelihoodOrName, describe_targets, read_targets
+from .table import MAX_NAMES_LISTED, Names, Table, as_list, split_at_commas, table_of_names
+from .targets import LikelihoodOrName, TargetOptions, describe_targets, read_targets
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -154,7 +154,7 @@ def dataset_from_tables(
     table: Table,
     schema: Schema,
     options: RoleOptions,
-    choices: Choices,
+    choices: TargetOptions,
     *,
     groups_file: File | None,
     summary_rows: str | None,
@@ -199,7 +199,7 @@ def dataset_from_tables(
         sample_weight = table.sample_weights[row_numbers].set_axis(X.index)
     groups = None
     if groups_file is not None:
-        groupable = heading(path, [*variant_names, *columns.names])
+        groupable = table_of_names(path, [*variant_names, *columns.names])
         groups = read_groups(groups_file, groupable, [*variant_names, *X], schema.encoding)
 
     return Dataset(
@@ -356,7 +356,7 @@ def read_dataset(
         table,
         schema,
         options,
-        Choices(binary, continuous, positive, likelihood),
+        TargetOptions(binary, continuous, positive, likelihood),
         groups_file=groups,
         summary_rows=summary_rows,
         targets_table=targets_table,

@@ -10,16 +10,16 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..inference.posterior.fit import Schema
+from ..inference.posterior.schema import Schema
 from ..inference.writing import File
 from .cells import NUMERIC_KINDS, read_cells
 from .columns import read_random_effect
 from .dataset import Dataset, dataset_from_tables, schema_of
 from .features import MAX_LEVELS
-from .later import read_fitted_columns
+from .later_files import read_fitted_columns
 from .roles import RoleOptions
-from .table import Names, heading
-from .targets import Choices, LikelihoodOrName
+from .table import Names, table_of_names
+from .targets import LikelihoodOrName, TargetOptions
 from .typed_formats import survey_parquet, table_from_frame
 
 # The sample starts with this many rows from the top, which show what is typical.
@@ -49,7 +49,7 @@ def _informative_rows(partition: pd.DataFrame, target_positions: list[int]) -> p
 
 def _sample_rows(path: File, frame: Any, targets: Names | None) -> pd.DataFrame:
     """Collect from a Dask frame the rows that the schema is decided by, in one pass."""
-    columns = heading(str(path), frame.columns)
+    columns = table_of_names(str(path), frame.columns)
     is_target = np.isin(columns.names, columns.select(targets, "--targets"))
     target_positions = np.flatnonzero(is_target).tolist()
     informative = frame.map_partitions(_informative_rows, target_positions, meta=frame._meta)
@@ -107,7 +107,7 @@ def _read_partition(
 
 
 def read_partitioned(
-    path: File, schema: Schema, options: RoleOptions, choices: Choices, groups: File | None
+    path: File, schema: Schema, options: RoleOptions, choices: TargetOptions, groups: File | None
 ) -> Dataset:
     """Read Parquet as ``read_dataset`` does, but give X and Y as Dask frames."""
     survey = survey_parquet(path)

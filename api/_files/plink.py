@@ -15,7 +15,7 @@ import pandas as pd
 
 from ..inference.checks import listed
 from ..inference.data.blocks import Blocks
-from ..inference.posterior.fit import Variants
+from ..inference.posterior.schema import Variants
 from ..inference.writing import File
 from .table import Table, number_rows
 
@@ -67,7 +67,7 @@ class Genotypes:
     def shape(self) -> tuple[int, int]:
         return len(self.samples), len(self.variants)
 
-    def of_columns(self, columns: Any) -> "Genotypes":
+    def take_columns(self, columns: Any) -> "Genotypes":
         """Keep only these columns, without reading them."""
         return dataclasses.replace(
             self, variants=self.variants[columns], is_swapped=self.is_swapped[columns]

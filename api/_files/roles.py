@@ -12,7 +12,7 @@ from ..inference.writing import File
 from .features import identifiers_by_name
 from .layout import Layout
 from .readers import read_table
-from .table import MAX_COLUMNS_LISTED, MAX_NAMES_LISTED, Names, Table, heading, tidy
+from .table import MAX_COLUMNS_LISTED, MAX_NAMES_LISTED, Names, Table, table_of_names, tidy
 
 # These are the options of ``read_dataset`` that give columns their roles, keyed by their names.
 type RoleOptions = Mapping[str, Names | None]
@@ -35,7 +35,7 @@ def all_columns(table: Table, targets_table: Table | None) -> Table:
     """Give a table to select from that has the names of both files."""
     if targets_table is None:
         return table
-    return heading(table.path, dict.fromkeys(table.names + targets_table.names))
+    return table_of_names(table.path, dict.fromkeys(table.names + targets_table.names))
 
 
 def assign_roles(
@@ -53,7 +53,7 @@ def assign_roles(
     both = all_columns(table, targets_table)
     target_source = targets_table or table
     ids = table.select(id, "--id") + target_source.select(id, "--id")
-    ignorable = heading(both.path, dict.fromkeys([*both.names, *table.annotations]))
+    ignorable = table_of_names(both.path, dict.fromkeys([*both.names, *table.annotations]))
     ignored = ignorable.select(options["ignore"], "--ignore")
     covariates = both.select(options["covariates"], "--covariates")
     targets = target_source.select(options["targets"] or target_source.default_targets, "--targets")

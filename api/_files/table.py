@@ -1,4 +1,4 @@
-"""This module holds a file's cells before any column is given a role, and writes tables as CSV.
+"""This module holds a file's cells before any column is given a role.
 
 Text is compared in two forms. *Tidy* text lacks the differences that a reader cannot see. *Folded*
 text also lacks differences of case, and of the forms of a character, such as ² for 2.
@@ -8,17 +8,14 @@ import dataclasses
 import fnmatch
 import functools
 import re
-import sys
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from ..inference.checks import listed
 from ..inference.data.tables import level_name
-from ..inference.writing import write_whole
 
 type Names = str | Sequence[str]
 
@@ -33,9 +30,6 @@ MAX_COLUMNS_LISTED = 10
 _PLINK_FILE_NAME = re.compile(r".*\.(pheno?|phen|covar|cov|psam|fam)(\.gz)?")
 # These are the control characters other than white space, the zero-width space and the BOM.
 _INVISIBLE_CHARACTER = re.compile("[\x00-\x08\x0e-\x1f\u200b\ufeff]")
-# A spreadsheet runs a cell that starts like this as a formula, unless it is a plain number.
-_FORMULA_START = re.compile(r"\s*[=+\-@]|[\t\r]")
-_PLAIN_NUMBER = re.compile(r"[-+]?\d+\.?\d*")
 
 
 def tidy(text: str) -> str:
@@ -189,30 +183,7 @@ def number_rows(frame: pd.DataFrame, names: Iterable[object] | None = None) -> p
     return frame.set_axis(tidy_names, axis=1).set_axis(np.arange(1, len(frame) + 1))
 
 
-def heading(path: str, names: Iterable[str]) -> Table:
+def table_of_names(path: str, names: Iterable[str]) -> Table:
     """Make a table to select these names from, before or without their cells."""
     one_row = pd.DataFrame(0, index=[0], columns=list(names))
     return Table(path, number_rows(one_row))
-
-
-def _escape_formula(value: Any) -> Any:
-    """Put an apostrophe before text that a spreadsheet would run as a formula."""
-    if isinstance(value, str) and _FORMULA_START.match(value):
-        return value if _PLAIN_NUMBER.fullmatch(value) else f"'{value}"
-    return value
-
-
-def _escape_formulas(column: pd.Series) -> pd.Series:
-    return column.map(_escape_formula) if column.dtype.kind == "O" else column
-
-
-def write_csv(table: pd.DataFrame, path: str | None) -> None:
-    """Write UTF-8 to standard output, or to a file that is replaced only once it is whole."""
-    table = table.apply(_escape_formulas).rename(columns=_escape_formula)
-    content = table.to_csv(index=False, lineterminator="\n").encode()
-    if path is not None:
-        write_whole(path, content)
-        return
-    sys.stdout.flush()
-    sys.stdout.buffer.write(content)
-    sys.stdout.buffer.flush()

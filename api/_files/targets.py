@@ -24,7 +24,7 @@ type LikelihoodOrName = str | Likelihood
 _PLINK_STATUS_CODES = {0, 1, 2}
 
 
-class Choices(NamedTuple):
+class TargetOptions(NamedTuple):
     """These are the options of ``read_dataset`` that concern the targets."""
 
     binary: Names | None = None
@@ -62,7 +62,9 @@ def _as_object(likelihood: LikelihoodOrName) -> Likelihood:
     return BY_NAME[likelihood] if isinstance(likelihood, str) else likelihood
 
 
-def _list_declarations(table: Table, targets: list[str], choices: Choices) -> list[_Declaration]:
+def _list_declarations(
+    table: Table, targets: list[str], choices: TargetOptions
+) -> list[_Declaration]:
     """List the declarations, in the order in which they take effect."""
     options: list[tuple[str, Names | None, LikelihoodOrName]] = [
         ("--continuous", choices.continuous, "gaussian"),
@@ -87,7 +89,7 @@ def _list_declarations(table: Table, targets: list[str], choices: Choices) -> li
 
 
 def _declared_likelihoods(
-    table: Table, targets: list[str], choices: Choices
+    table: Table, targets: list[str], choices: TargetOptions
 ) -> dict[str, LikelihoodOrName]:
     """Give the likelihood of each column that has one declared.
 
@@ -170,12 +172,13 @@ def _as_ordinal(cells: Cells, name: str, values: pd.Series, likelihood: Ordinal)
 
 def check_range(table: Table, name: str, values: pd.Series, likelihood: Likelihood) -> None:
     """Refuse a number that the likelihood cannot give, such as a negative count."""
-    if likelihood._reads != "numbers":
+    if likelihood._read_as != "numbers":
         return
     is_impossible = values.notna() & ~likelihood._allows(values.to_numpy())
     if is_impossible.any():
         row = is_impossible.idxmax()
-        problem = f"it is {values[row]:g}, but {likelihood!r} needs {likelihood._needs}."
+        allowed = likelihood._allowed_values_description
+        problem = f"it is {values[row]:g}, but {likelihood!r} needs {allowed}."
         raise table.error(name, row, problem)
 
 
@@ -185,9 +188,9 @@ def _convert_for_likelihood(
     """Give a target as its likelihood takes it: as ordered levels, a label, classes or numbers."""
     if isinstance(likelihood, Ordinal):
         return _as_ordinal(cells, name, values, likelihood)
-    if likelihood._reads == "labels":
+    if likelihood._read_as == "labels":
         return as_label(cells, name, values, positive)
-    if likelihood._reads == "classes":
+    if likelihood._read_as == "classes":
         classes = values.astype("category").cat.remove_unused_categories()
         return classes.cat.rename_categories(level_name)
     check_range(cells.table, name, values, likelihood)
@@ -202,7 +205,7 @@ def _check_positive_is_used(positive: list[str], binary_targets: list[pd.Series]
 
 
 def read_targets(
-    cells: Cells, names: list[str], choices: Choices, notices: list[str]
+    cells: Cells, names: list[str], choices: TargetOptions, notices: list[str]
 ) -> tuple[pd.DataFrame, tuple[LikelihoodOrName, ...]]:
     """Read these columns as targets, and give the likelihood of each."""
     table = cells.table
@@ -212,7 +215,7 @@ def read_targets(
     for name in names:
         if has_words[name] or declared.get(name) == "censored":
             cells = _read_limits(cells, name, declared)
-    numeric = [name for name in declared if _as_object(declared[name])._reads == "numbers"]
+    numeric = [name for name in declared if _as_object(declared[name])._read_as == "numbers"]
     frame = read_columns(cells, names, notices, numeric=numeric)
     warn_of_missing_value_codes(frame, notices)
 

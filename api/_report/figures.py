@@ -19,8 +19,8 @@ from .. import plots
 from .._labels import name_ticks, names_at, plain_label, positions_of_largest
 from ..inference.posterior.summaries import (
     descending_order,
-    own_second_moments,
     standardized_weights,
+    user_second_moments,
 )
 from ..inference.public import Posterior, fit_of
 from .scores import INTERVAL_LEVELS, HeldOutScores
@@ -102,7 +102,7 @@ def _draw_scale_intervals(ax: Axes, posterior: Posterior, groups: np.ndarray) ->
 def draw_weights(posterior: Posterior) -> str:
     """Draw a Hinton diagram of the standardised weights."""
     fit = fit_of(posterior)
-    features = positions_of_largest(own_second_moments(fit), MAX_FEATURES)
+    features = positions_of_largest(user_second_moments(fit), MAX_FEATURES)
     tasks = _tasks_with_clearest_effects(posterior)
     figure, ax = _new_figure(width=3 + 0.19 * len(features), height=2.2 + 0.19 * len(tasks))
     plots.plot_hinton(standardized_weights(fit)[np.ix_(tasks, features)], ax=ax)

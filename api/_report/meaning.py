@@ -37,7 +37,7 @@ def describe_effect(fit: Fit, row: Mapping[str, Any]) -> str:
     preprocessing = fit.preprocessing
     task_name = row["task"]
     task = preprocessing.encoding.tasks.index(task_name)
-    likelihood = preprocessing.likelihoods.of_task[task]
+    likelihood = preprocessing.likelihoods.by_task[task]
 
     feature = preprocessing.encoding.features.index(row["feature"])
     contrast = _choose_contrast(preprocessing, feature)
@@ -47,7 +47,7 @@ def describe_effect(fit: Fit, row: Mapping[str, Any]) -> str:
     if preprocessing.likelihoods.is_label[task] or isinstance(likelihood, Ordinal):
         starting_shift = row["coef"] * contrast.before
         outcome = _describe_probability_change(fit, task, starting_shift, effect)
-    elif likelihood._is_whole:
+    elif likelihood._is_count:
         outcome = _describe_ratio(f"the rate of {task_name}", effect)
     elif is_fitted_in_logs(likelihood):
         outcome = _describe_ratio(task_name, effect)
@@ -124,7 +124,7 @@ def _event_and_probability(preprocessing: Preprocessing, task: int) -> tuple[str
     """Name the event that a higher latent value makes likelier, and give its probability."""
     encoding = preprocessing.encoding
     task_name = encoding.tasks[task]
-    if isinstance(preprocessing.likelihoods.of_task[task], Ordinal):
+    if isinstance(preprocessing.likelihoods.by_task[task], Ordinal):
         return f"a level of {task_name} above the usual", 0.5
 
     frequency = preprocessing.y_average[task]

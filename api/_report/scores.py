@@ -112,7 +112,7 @@ def describe_baseline_inputs(fit: Fit) -> str:
 def _training_averages(preprocessing: Preprocessing) -> np.ndarray:
     """Give each task's training average. For a task in logs, it is the mean of a log-normal."""
     averages = preprocessing.y_average.copy()
-    in_logs = [is_fitted_in_logs(likelihood) for likelihood in preprocessing.likelihoods.of_task]
+    in_logs = [is_fitted_in_logs(likelihood) for likelihood in preprocessing.likelihoods.by_task]
     averages[in_logs] = np.exp(averages[in_logs] + preprocessing.y_scale[in_logs] ** 2 / 2)
     return averages
 
@@ -128,7 +128,7 @@ def _is_in_intervals(
     is_covered = np.abs(targets - mean) <= normal_quantiles[:, None, None] * std
 
     likelihoods = fit_of(posterior).preprocessing.likelihoods
-    is_gaussian = np.array([likelihood == Gaussian() for likelihood in likelihoods.of_task])
+    is_gaussian = np.array([likelihood == Gaussian() for likelihood in likelihoods.by_task])
     needs_quantiles = ~is_gaussian & ~likelihoods.is_label
     if needs_quantiles.any():
         for is_covered_at_level, level in zip(is_covered, INTERVAL_LEVELS, strict=True):

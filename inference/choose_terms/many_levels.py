@@ -29,11 +29,11 @@ from ..data.terms import RandomEffect
 from ..memory import require_memory
 from ..posterior.fit import Fit
 from ..posterior.terms import term_variance, with_term
-from ..selection.working_data import fitted_likelihoods, row_slopes
+from ..selection.working_data import fitted_likelihoods, row_scores
 from ..start import PreliminaryFits
 
 # Up to this many levels, a fit is quick enough with an indicator for each.
-MOST_INDICATORS = 1000
+MAX_INDICATORS = 1000
 # The first preliminary fit uses the rows of this many levels, with an indicator for each.
 _N_INITIAL_LEVELS = 300
 # The basis has this many random directions, from which the fit learns U.
@@ -83,7 +83,7 @@ def _level_posteriors(
     for step in range(_N_NEWTON_STEPS):
         predictor = batch.offsets + spread_to_rows @ mean
         estimates = fit.estimates._replace(fit_variance=spread_to_rows @ variances)
-        score, information, total_information = row_slopes(batch, predictor, estimates, likelihoods)
+        score, information, total_information = row_scores(batch, predictor, estimates, likelihoods)
 
         # Each level's P×P information is the total, rescaled by the level's part in each task.
         roots = np.sqrt(sum_by_level @ information)
@@ -215,12 +215,12 @@ def with_fewer_columns(
         return encoding
     largest = max(random_effects, key=lambda term: term.width)
     n_levels = largest.width
-    if n_levels <= MOST_INDICATORS:
+    if n_levels <= MAX_INDICATORS:
         return encoding
     if opened.whole is None:
         raise ValueError(
             f"The random effect {largest.column!r} has {n_levels:,} levels, and more than "
-            f"{MOST_INDICATORS:,} need the rows in memory."
+            f"{MAX_INDICATORS:,} need the rows in memory."
         )
     n_other_features = len(encoding.features) - n_levels
     if n_levels < 2 * (n_other_features + _N_RANDOM_COLUMNS):

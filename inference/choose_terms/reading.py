@@ -30,7 +30,7 @@ def _sum_set_aside_columns(encoding: Encoding, chunk: Chunk) -> tuple[np.ndarray
     """
     sample_weights = chunk.sample_weights
     sums = []
-    for place, column in enumerate(encoding.aside, start=encoding.n_own):
+    for place, column in enumerate(encoding.aside, start=encoding.n_user_features):
         values = column_at(chunk.features, place)
         levels = encoding.levels[column]
         if levels is None:
@@ -57,7 +57,7 @@ def _with_random_effects_and_exposure(opened: Opened) -> Encoding:
     random_effects: list[AddedTerm] = []
     exposure = None
     for k, (column, sums) in enumerate(zip(encoding.aside, all_sums, strict=True)):
-        place = encoding.n_own + k
+        place = encoding.n_user_features + k
         name = encoding.columns[column]
         levels = encoding.levels[column]
         if levels is None:
@@ -78,7 +78,7 @@ def _sum_by_level(encoding: Encoding, column: int, chunk: Chunk, amounts: np.nda
     """Add up ``amounts``, (k, n), within each level of a column, to give (k, levels)."""
     category = encoding.categories[column]
     if column in encoding.aside:
-        codes = column_at(chunk.features, encoding.n_own + encoding.aside.index(column))
+        codes = column_at(chunk.features, encoding.n_user_features + encoding.aside.index(column))
         is_known = np.isfinite(codes)
         known_codes = codes[is_known].astype(int)
         n_levels = len(category.levels)

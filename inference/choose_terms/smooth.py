@@ -20,15 +20,15 @@ from ..data.terms import AddedTerm, Curve, Interactions
 from ..diagnostics.residuals import curvature_scores, paired_features, sampled_residuals
 from ..posterior.fit import Fit
 from ..posterior.summaries import second_moments
-from ..selection.working_data import fitted_likelihoods, slopes
+from ..selection.working_data import fitted_likelihoods, observation_scores
 from ..start import PreliminaryFits
-from .many_levels import MOST_INDICATORS
+from .many_levels import MAX_INDICATORS
 
 # The terms are made, and their fits are compared, on a sample of up to this many rows.
 _SAMPLED_ROWS = 4000
 # If there are more features than this, only those that are plainly curved get a curve, and only
 # this many interact.
-_MOST_SMOOTHED = 50
+_MAX_SMOOTHED_FEATURES = 50
 # The residuals are tested against the products of up to this many features, as pairs grow quickly.
 _MAX_PAIRED_FEATURES = 200
 # A larger model must raise the leave-one-out score by this many standard errors. The bar is high
@@ -48,7 +48,7 @@ class _Candidate(NamedTuple):
 
 def _smoothable_features(model: Model, encoding: Encoding, inputs: np.ndarray) -> np.ndarray:
     """List the user's features that ``smooth`` asks for, and that vary in the sampled inputs."""
-    features = np.ma.masked_invalid(inputs[:, : encoding.n_own])
+    features = np.ma.masked_invalid(inputs[:, : encoding.n_user_features])
     varies = (features.max(0) > features.min(0)).filled(False)
     if model.smooth is True:
         return np.flatnonzero(varies)
@@ -60,7 +60,7 @@ def _smoothable_features(model: Model, encoding: Encoding, inputs: np.ndarray) -
                 f"smooth has {encoding.columns[column]!r}, which is no feature, but a random "
                 "effect or the exposure. Remove it from smooth."
             )
-    is_requested = np.isin(encoding.column_of_feature[: encoding.n_own], columns)
+    is_requested = np.isin(encoding.column_of_feature[: encoding.n_user_features], columns)
     return np.flatnonzero(varies & is_requested)
 
 
@@ -101,7 +101,7 @@ def _leave_one_out_scores(candidate: _Candidate, sample: Chunk, linear_fit: Fit)
         mean = mean + batch.offsets
 
     with np.errstate(invalid="ignore"):  # A missing target is NaN, and is masked at the end.
-        score, information = slopes(targets, mean, fit.estimates, likelihoods)
+        score, information = observation_scores(targets, mean, fit.estimates, likelihoods)
         leverage = sample_weights * information * variance
         left_out_variance = variance / (1 - leverage).clip(_MIN_ONE_MINUS_LEVERAGE)
         left_out_mean = mean - left_out_variance * sample_weights * score
@@ -111,7 +111,7 @@ def _leave_one_out_scores(candidate: _Candidate, sample: Chunk, linear_fit: Fit)
         )
         predictor_variance = np.where(likelihoods.has_noise, 0.0, left_out_variance) + shared_noise
         log_densities = likelihoods.apply(
-            lambda likelihood: likelihood._log_density,
+            lambda likelihood: likelihood._log_predictive_density,
             targets,
             left_out_mean,
             predictor_variance,
@@ -143,7 +143,7 @@ def smooth_terms(
     inputs = np.asarray(sample.features)
     features = _smoothable_features(model, encoding, inputs)
     # A random effect with thousands of levels would make the preliminary fits too slow.
-    random_effects = tuple(term for term in encoding.terms if len(term.names) <= MOST_INDICATORS)
+    random_effects = tuple(term for term in encoding.terms if len(term.names) <= MAX_INDICATORS)
 
     def fit_with(terms: tuple[AddedTerm, ...]) -> _Candidate:
         with_terms = dataclasses.replace(encoding, terms=terms + random_effects)
@@ -164,7 +164,7 @@ def smooth_terms(
     scores, _ = curvature_scores(sampled_residuals(linear.problem, linear.fit))
     is_curved = scores > 1
     ranked = _rank_features(features, is_curved, scores, linear.fit)
-    leading = ranked[:_MOST_SMOOTHED]
+    leading = ranked[:_MAX_SMOOTHED_FEATURES]
     plain_curves = _make_curves(leading[is_curved[leading]], encoding, inputs)
     best = fit_with(plain_curves) if plain_curves else linear
 

@@ -27,7 +27,7 @@ _MAX_SIGNAL_TO_NOISE = 1e12
 _N_COARSE_POINTS = 28
 
 
-class Axes(NamedTuple):
+class Eigenbasis(NamedTuple):
     """This holds the r eigenvectors U along which the features vary, and the features along them.
 
     In the methods, ``variances`` is v₀e, the variance of each rotated task's background, (P,).
@@ -36,10 +36,12 @@ class Axes(NamedTuple):
     features: np.ndarray  # X̃ᵀ = XᵀU, D×r
     spectrum: np.ndarray  # the eigenvalues s, (r,)
     weights: np.ndarray  # the features' relative variances a, (D,)
-    of_response: np.ndarray = np.zeros(0)  # a design's response times this gives the rotated rows
+    response_rotation: np.ndarray = np.zeros(
+        0
+    )  # a design's response times this gives the rotated rows
 
     @classmethod
-    def of(cls, design: Design, weights: np.ndarray) -> "Axes":
+    def of(cls, design: Design, weights: np.ndarray) -> "Eigenbasis":
         """Decompose a design, for a background with the relative variances ``weights``."""
         root_weights = np.sqrt(weights)[:, None]
         decomposition = design.decompose((root_weights[..., None],))
@@ -62,7 +64,7 @@ class Axes(NamedTuple):
         """Give λ, P×r."""
         return 1 / (1 + np.outer(variances, self.spectrum))
 
-    def least_weights(self, fits: np.ndarray) -> np.ndarray:
+    def likeliest_weights(self, fits: np.ndarray) -> np.ndarray:
         """Give the likeliest B under its prior, P×D, of those that have these rotated fits, P×r."""
         return fits / self.spectrum @ self.features.T * self.weights
 
@@ -85,7 +87,7 @@ def divergence(precisions: np.ndarray, squared_residuals: np.ndarray) -> float:
 
 
 def best_variance(
-    eigenbasis: Axes, task_variances: np.ndarray, squared_residuals: np.ndarray
+    eigenbasis: Eigenbasis, task_variances: np.ndarray, squared_residuals: np.ndarray
 ) -> float:
     """Give the v₀ that makes the residuals likeliest, from e and ⟨R²⟩.
 

@@ -30,9 +30,9 @@ _LENGTH_MULTIPLE = 64
 _CUT_LENGTH_MULTIPLE = 8
 # On a CPU, a batch for JAX has about this many targets. In a longer one, each call would wait for
 # fresh memory for its twenty or so n×P arrays.
-_SHORT_CELLS = 2**18
+_CPU_BATCH_VALUES = 2**18
 # However many tasks there are, such a batch may have this many rows.
-_SHORT_ROWS = 256
+_MIN_CPU_BATCH_ROWS = 256
 
 
 class Batch(NamedTuple):
@@ -93,7 +93,9 @@ def internal_batch(preprocessing: Preprocessing, chunk: Chunk) -> Batch:
 
 def _compiled_length(n_rows: int, n_tasks: int) -> int:
     """Choose the length of the batches into which a chunk of this size is cut for JAX."""
-    max_length = n_rows if backends.has_gpu() else max(_SHORT_ROWS, _SHORT_CELLS // n_tasks)
+    max_length = (
+        n_rows if backends.has_gpu() else max(_MIN_CPU_BATCH_ROWS, _CPU_BATCH_VALUES // n_tasks)
+    )
     n_batches = math.ceil(n_rows / max_length)
     multiple = _LENGTH_MULTIPLE if n_batches == 1 else _CUT_LENGTH_MULTIPLE
     return multiple * math.ceil(n_rows / n_batches / multiple)

@@ -72,7 +72,7 @@ class Blocks:
 
         lazy_blocks = []
         for columns in column_blocks(*self.matrix.shape):
-            block = self.matrix.of_columns(columns)
+            block = self.matrix.take_columns(columns)
             values = dask.delayed(np.asarray)(dask.delayed(block, traverse=False))
             lazy_blocks.append(dask.array.from_delayed(values, block.shape, block.dtype))
         return dataclasses.replace(self, matrix=dask.array.hstack(lazy_blocks))
@@ -92,19 +92,19 @@ class EncodedBlocks:
     """This is a ``Blocks`` whose frame has been encoded as numbers."""
 
     matrix: Any
-    further: np.ndarray  # the frame's features, which follow the matrix's columns
+    frame_features: np.ndarray  # the frame's features, which follow the matrix's columns
 
     @property
     def shape(self) -> tuple[int, int]:
-        return self.matrix.shape[0], self.matrix.shape[1] + self.further.shape[1]
+        return self.matrix.shape[0], self.matrix.shape[1] + self.frame_features.shape[1]
 
     def __getitem__(self, rows: slice) -> np.ndarray:
         """Read all the features of some rows."""
-        return np.hstack([_as_array(self.matrix[rows]), self.further[rows]], dtype=float)
+        return np.hstack([_as_array(self.matrix[rows]), self.frame_features[rows]], dtype=float)
 
     def take_rows(self, is_kept: np.ndarray) -> "EncodedBlocks":
         """Keep some of the rows, without reading them."""
-        return EncodedBlocks(self.matrix[is_kept], self.further[is_kept])
+        return EncodedBlocks(self.matrix[is_kept], self.frame_features[is_kept])
 
     def toarray(self) -> np.ndarray:
         """Read all the features of all the rows."""
@@ -120,7 +120,7 @@ class EncodedBlocks:
         from_matrix, from_frame = np.split(np.argsort(columns), [n_from_matrix])
 
         values = np.empty((self.shape[0], len(columns)))
-        values[:, from_frame] = self.further[:, columns[from_frame] - matrix_width]
+        values[:, from_frame] = self.frame_features[:, columns[from_frame] - matrix_width]
         if n_from_matrix:
             values[:, from_matrix] = _as_array(self.matrix[:, columns[from_matrix]])
         return values

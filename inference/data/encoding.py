@@ -216,7 +216,7 @@ class Encoding(TargetEncoding):
         return counts
 
     @functools.cached_property
-    def n_own(self) -> int:
+    def n_user_features(self) -> int:
         """Count the user's features."""
         return int(self._feature_counts[: len(self.columns)].sum())
 
@@ -240,7 +240,7 @@ class Encoding(TargetEncoding):
     def terms_and_features(self) -> list[tuple[AddedTerm, slice]]:
         """Pair each added term with the positions of its features."""
         pairs = []
-        start = self.n_own
+        start = self.n_user_features
         counts = self._feature_counts[len(self.columns) :].tolist()
         for term, count in zip(self.terms, counts, strict=True):
             pairs.append((term, slice(start, start + count)))
@@ -277,7 +277,10 @@ class Encoding(TargetEncoding):
         if has_indicators and not is_frame(X):
             raise ValueError("The fit had categorical columns, so X must be a data frame.")
         if not sparse.issparse(X):
-            require_memory(2 * len(X) * self.n_own, f"{self.n_own:,} features and indicators")
+            require_memory(
+                2 * len(X) * self.n_user_features,
+                f"{self.n_user_features:,} features and indicators",
+            )
         return self._inputs_from_codes(self._values_and_codes(X, training_means))
 
     def encode_blocks(self, X: Blocks, training_means: np.ndarray | None = None) -> EncodedBlocks:
@@ -396,7 +399,7 @@ class Encoding(TargetEncoding):
         if not (self.terms or self.aside):
             return inputs, None
         term_columns = [term.columns(inputs) for term in self.terms]
-        features = _side_by_side([inputs[:, : self.n_own], *term_columns])
+        features = _side_by_side([inputs[:, : self.n_user_features], *term_columns])
 
         offsets = [
             term.by_row(term.effects, inputs)

@@ -241,7 +241,7 @@ class FeatureModel:
 
     def unlike_training(self, features: Matrix, encoding: Encoding) -> list[str]:
         """Give warnings that name the user's features whose new values are unlike the old."""
-        users = slice(encoding.n_own)
+        users = slice(encoding.n_user_features)
         return unusual_feature_warnings(
             features[:, users],
             encoding.features[users],

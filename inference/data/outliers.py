@@ -81,7 +81,7 @@ def outlier_notices(encoding: Encoding, summary: Summary, whole: Chunk) -> list[
         )
 
     if isinstance(whole.features, np.ndarray):
-        feature_columns = summary.columns.take(slice(encoding.n_own))
+        feature_columns = summary.columns.take(slice(encoding.n_user_features))
         features = _columns_with_outliers(whole.features, feature_columns, are_targets=False)
         if features:
             notices.append(
@@ -107,7 +107,7 @@ def with_trimmed_moments(rows: Rows[Chunk], summary: Summary, encoding: Encoding
     Its far values are left out, since they would otherwise set the unit in which it is fitted.
     """
     tasks = np.flatnonzero(
-        [likelihood._has_outliers for likelihood in encoding.likelihoods.of_task]
+        [likelihood._has_outliers for likelihood in encoding.likelihoods.by_task]
     )
     positions = len(encoding.features) + tasks
     if not len(tasks) or not summary.columns.total[positions].all():

@@ -57,7 +57,7 @@ class PartitionedRows[Piece](Rows[Piece]):
         reduce_partition = functools.partial(_reduce_partition, self.encoding, steps, combine)
         return fold_on_dask(reduce_partition, combine, self.partitions)
 
-    def some(self) -> Rows[Piece]:
+    def cheap_subset(self) -> Rows[Piece]:
         return dataclasses.replace(self, partitions=self.partitions[::_PARTITIONS_PER_SAMPLED_ONE])
 
 
@@ -127,7 +127,7 @@ def _without_rows(table: Table) -> Table:
 def _has_levels(model: Model, X: Table) -> bool:
     """Say whether any column of X or Y has levels, which only a pass over the rows can find."""
     has_text = is_frame(X) and any(is_text_type(dtype) for dtype in X.dtypes)
-    has_labels = any(likelihood._reads != "numbers" for _, likelihood in named_likelihoods(model))
+    has_labels = any(likelihood._read_as != "numbers" for _, likelihood in named_likelihoods(model))
     return has_text or has_labels or bool(model.random_effects)
 
 

@@ -50,17 +50,19 @@ class Preprocessing:
 
     def with_parameters(self, parameters: np.ndarray) -> "Preprocessing":
         """Fill in the learnt parameters of the likelihoods, (parameters, fitted tasks)."""
-        if not self.likelihoods.parameters.centre.size:
+        if not self.likelihoods.hyperprior.centre.size:
             return self
-        all_parameters = self.likelihoods.parameters.centre.copy()
+        all_parameters = self.likelihoods.hyperprior.centre.copy()
         if len(parameters):
             all_parameters[: len(parameters), self.fitted] = parameters
 
         encoding = self.encoding
         likelihoods = []
-        for likelihood, tasks in zip(encoding.kinds, encoding.tasks_of_target, strict=True):
+        for likelihood, tasks in zip(
+            encoding.target_likelihoods, encoding.tasks_of_target, strict=True
+        ):
             if likelihood._ranges():
-                likelihood = likelihood._filled(all_parameters[:, tasks.start])
+                likelihood = likelihood._as_fitted(all_parameters[:, tasks.start])
             likelihoods.append(likelihood)
         encoding = dataclasses.replace(encoding, declared_likelihoods=tuple(likelihoods))
         return dataclasses.replace(self, encoding=encoding)

@@ -21,8 +21,6 @@ from ...models.priors import ByGroup, family_of
 from ..checks import listed
 from ..numerics.design import GramDesign
 from ..numerics.grid import check_mass, scale_direction
-from .correlations import correlations as correlations
-from .correlations import correlations_above as correlations_above
 from .internal_data import intercept_only_fit, make_data
 from .preprocessing import Preprocessing
 from .products import Duplicates, Products, find_duplicates, make_feature_map, standardized_products
@@ -47,7 +45,9 @@ class ExcludedFeatures(NamedTuple):
     """These features were screened out of a problem. They act only through its background."""
 
     n_features: int
-    axes: tuple[np.ndarray, ...]  # the fields of the background's ``Axes``, for all the features
+    axes: tuple[
+        np.ndarray, ...
+    ]  # the fields of the background's ``Eigenbasis``, for all the features
     fits: np.ndarray | None = None  # their fitted values as a response, once those are known
 
 
@@ -96,7 +96,7 @@ class Problem:
         """Split internal weights, (P, D + 1), into the shrunk weights and the intercepts."""
         return np.hsplit(weights, [len(self.layout.order)])
 
-    def whole_fits(self, weights: Array, intercepts: Array) -> np.ndarray:
+    def fits_with_excluded(self, weights: Array, intercepts: Array) -> np.ndarray:
         """Give the features' response to the fitted values, including any excluded features'."""
         response = np.asarray(self.data.fits(weights, intercepts).response.of_features)
         if self.excluded is None or self.excluded.fits is None:
@@ -123,7 +123,7 @@ class Problem:
         spacing = grid[1] - grid[0]
         return grid + (np.log(anchor) - grid[0]) % spacing
 
-    def base_rates(self) -> np.ndarray:
+    def intercept_only_predictor(self) -> np.ndarray:
         """Give each task's linear predictor in a fit without features, on the internal scale."""
         preprocessing = self.preprocessing
         fitted = preprocessing.fitted
@@ -328,7 +328,7 @@ def _internal_hierarchy(
 ) -> Hierarchy:
     """Restate the hierarchy in internal coordinates, still for all the tasks."""
     units = zip(
-        preprocessing.likelihoods.of_task, preprocessing.y_mean, preprocessing.y_scale, strict=True
+        preprocessing.likelihoods.by_task, preprocessing.y_mean, preprocessing.y_scale, strict=True
     )
     likelihoods = tuple(likelihood._standardized(mean, scale) for likelihood, mean, scale in units)
     hierarchy = dataclasses.replace(
@@ -376,7 +376,9 @@ def make_problem(
 
     # Choose the tasks to fit, and standardise the features. The terms are scaled already.
     is_fitted = ~targets.is_constant & (targets.total >= _MIN_OBSERVATIONS)
-    x_factor = _feature_factors(features, n_scaled=encoding.n_own if model.standardize else 0)
+    x_factor = _feature_factors(
+        features, n_scaled=encoding.n_user_features if model.standardize else 0
+    )
     products = standardized_products(summary, source.whole, x_factor)
 
     # Make the model specific to these features and tasks.
@@ -386,7 +388,7 @@ def make_problem(
     prior_weights = weights_by_group(model.prior_weights, group_names)
     layout = make_layout(labels, covariates)
     declared = _declared_by_feature(model, labels, covariates, prior_weights)
-    declared = with_likelihoods(declared, encoding.kinds)
+    declared = with_likelihoods(declared, encoding.target_likelihoods)
     hierarchy = resolve(declared, layout, encoding.likelihoods, summary.total)
     check_mass(model.prior, hierarchy.groups)
     notices = (

@@ -16,7 +16,7 @@ from .hashing import hash_rows
 from .tables import Matrix, Table, check_rows, dense_floats
 
 # A chunk holds about this many values, which bounds the memory that a pass needs.
-_CHUNK_CELLS = 2**21
+_CHUNK_VALUES = 2**21
 # A chunk of wide rows may exceed that to reach this many rows, so that its products are efficient.
 _EFFICIENT_CHUNK_ROWS = 256
 # But it does so only up to about this many values.
@@ -68,7 +68,7 @@ def row_slices(n_rows: int, width: int, allowed_rows: int = 0) -> list[slice]:
     n_rows = max(n_rows, 1)
     width = max(width, 1)
     efficient_rows = min(_EFFICIENT_CHUNK_ROWS, _MAX_WIDE_CHUNK_VALUES // width + 1)
-    max_rows = max(allowed_rows, efficient_rows, _CHUNK_CELLS // width)
+    max_rows = max(allowed_rows, efficient_rows, _CHUNK_VALUES // width)
     n_slices = math.ceil(n_rows / max_rows)
     length = math.ceil(n_rows / n_slices)
     return [slice(start, start + length) for start in range(0, n_rows, length)]
@@ -95,7 +95,7 @@ class Rows[Piece](abc.ABC):
     def reduce[T](self, function: Callable[[Piece], T], combine: Callable[[T, T], T]) -> T:
         """Make one pass that calls the function on each piece, and combines the results."""
 
-    def some(self) -> "Rows[Piece]":
+    def cheap_subset(self) -> "Rows[Piece]":
         """Give as many of the rows as can be read at little cost."""
         return self
 
@@ -126,7 +126,7 @@ class LocalRows[Piece](Rows[Piece]):
 def local_rows(whole: Chunk) -> LocalRows[Chunk]:
     """Prepare for passes over rows that are all in memory."""
     # Sparse rows would grow far larger if their dense chunks were kept.
-    max_cached_values = _CHUNK_CELLS if sparse.issparse(whole.features) else _MAX_CACHED_VALUES
+    max_cached_values = _CHUNK_VALUES if sparse.issparse(whole.features) else _MAX_CACHED_VALUES
     n_values = len(whole.targets) * whole.width
     return LocalRows(whole.split, caches_pieces=n_values <= max_cached_values)
 

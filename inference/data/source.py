@@ -55,7 +55,7 @@ def feature_groups(model: Model, encoding: Encoding) -> tuple[list[Label], list[
     if is_fitted:
         groups = [group for group in groups if not is_term(group)]
 
-    column_of_feature = encoding.column_of_feature[: encoding.n_own]
+    column_of_feature = encoding.column_of_feature[: encoding.n_user_features]
     labels, covariates = resolve_groups(
         groups, model.covariates, encoding.columns, column_of_feature, is_fitted=is_fitted
     )
@@ -97,7 +97,7 @@ def _frequency_notices(summary: Summary, whole: Chunk | None) -> list[str]:
 
 def _likelihood_notices(encoding: Encoding, whole: Chunk) -> list[str]:
     """Suggest other likelihoods for the Gaussian tasks that seem to need them."""
-    tasks = zip(encoding.tasks, encoding.likelihoods.of_task, whole.targets.T, strict=True)
+    tasks = zip(encoding.tasks, encoding.likelihoods.by_task, whole.targets.T, strict=True)
     gaussian_tasks = (
         (name, values) for name, likelihood, values in tasks if likelihood == Gaussian()
     )
@@ -178,7 +178,7 @@ def source_of(
     # or that overflow are left for ``make_problem`` to refuse.
     is_usable = summary.n_rows > 0 and np.isfinite(summary.columns.squares).all()
     can_impute = encoding.impute and is_usable
-    n_predictors = 0 if opened.imputes_means else encoding.n_own
+    n_predictors = 0 if opened.imputes_means else encoding.n_user_features
     if can_impute and summary.n_missing[:n_features].any():
         notices.append(_imputation_notice(encoding, summary))
         means = summary.columns.mean[:n_features]

@@ -47,8 +47,8 @@ def sorted_levels(
         raise ValueError(f"Column {target!r} of Y holds infinity.")
 
     has_fractions = any(level % 1 for level in floats)
-    must_be_binary = likelihood._reads == "labels" or (
-        likelihood._reads == "classes" and has_fractions
+    must_be_binary = likelihood._read_as == "labels" or (
+        likelihood._read_as == "classes" and has_fractions
     )
     if must_be_binary and len(levels) > 2:
         description = "continuous values" if has_fractions else "values"
@@ -67,14 +67,14 @@ def sorted_levels(
 
 def _target_levels(column: Table, target: str, likelihood: Likelihood) -> tuple[Value, ...] | None:
     """Give a target's levels, in their order if they have one, or None if it is read as numbers."""
-    if likelihood._reads == "numbers":
+    if likelihood._read_as == "numbers":
         return None
     declared_levels = getattr(likelihood, "levels", None)
     if declared_levels:
         return declared_levels
 
     observed_levels = sorted_levels(distinct_values(column), target, likelihood)
-    is_ordinal = likelihood._reads == "ordinal"
+    is_ordinal = likelihood._read_as == "ordinal"
     if hasattr(column, "cat") and column.cat.ordered:
         categories = column.cat.categories.tolist()
         if is_ordinal or len(categories) == 2:
@@ -100,7 +100,7 @@ def _checked_numbers(column: Table, likelihood: Likelihood, name: str) -> np.nda
         row = impossible_rows[0]
         raise ValueError(
             f"{name} holds {values[row]:g} in row {row}, but {likelihood!r} needs "
-            f"{likelihood._needs}."
+            f"{likelihood._allowed_values_description}."
         )
     return values
 
@@ -150,11 +150,11 @@ class TargetEncoding:
         }
 
     @functools.cached_property
-    def kinds(self) -> tuple[Likelihood, ...]:
+    def target_likelihoods(self) -> tuple[Likelihood, ...]:
         """Give each target's likelihood, completed with the target's levels."""
         declarations = list(zip(self.targets, self.declared_likelihoods, self.labels, strict=True))
         for name, likelihood, levels in declarations:
-            if likelihood._reads == "ordinal" and len(levels or ()) < 2:
+            if likelihood._read_as == "ordinal" and len(levels or ()) < 2:
                 raise ValueError(
                     f"Column {name!r} of Y shows under two levels. Declare them all, with "
                     "likelihoods.Ordinal(levels=[...])."
@@ -169,8 +169,8 @@ class TargetEncoding:
         """Give the positions of each target's tasks."""
         task_ranges = []
         start = 0
-        for likelihood, levels in zip(self.kinds, self.labels, strict=True):
-            n_tasks = len(levels or ()) if likelihood._reads == "classes" else 1
+        for likelihood, levels in zip(self.target_likelihoods, self.labels, strict=True):
+            n_tasks = len(levels or ()) if likelihood._read_as == "classes" else 1
             task_ranges.append(range(start, start + n_tasks))
             start += n_tasks
         return task_ranges
@@ -202,7 +202,9 @@ class TargetEncoding:
     @functools.cached_property
     def likelihoods(self) -> TaskLikelihoods:
         """Give the likelihood of each task, in the user's units."""
-        return TaskLikelihoods(tuple(self.kinds[target] for target in self.target_of_task))
+        return TaskLikelihoods(
+            tuple(self.target_likelihoods[target] for target in self.target_of_task)
+        )
 
     def classes(self, target: int) -> tuple[Value, Value]:
         """Give the negative and the positive label of a binary target.
@@ -227,13 +229,13 @@ class TargetEncoding:
 
     def levels_of(self, target: int) -> Sequence[Value]:
         """Give the levels that a target can take. It has none if it is read as numbers."""
-        if self.kinds[target]._reads == "labels":
+        if self.target_likelihoods[target]._read_as == "labels":
             return self.classes(target)
         return self.labels[target] or ()
 
     def _encode_target(self, column: Table, target: int) -> np.ndarray:
         """Encode one column of Y, as an array (N, the target's tasks)."""
-        likelihood: Any = self.kinds[target]
+        likelihood: Any = self.target_likelihoods[target]
         name = f"Column {self.targets[target]!r} of Y"
         levels = self.levels_of(target)
         if not levels:
@@ -243,8 +245,8 @@ class TargetEncoding:
         indicators = _level_indicators(column, is_observed, levels, name)
         n_tasks = len(self.tasks_of_target[target])
         encoded = np.full((len(is_observed), n_tasks), np.nan)
-        if likelihood._reads == "ordinal":
-            encoded[is_observed, 0] = indicators @ np.array(likelihood._values)
+        if likelihood._read_as == "ordinal":
+            encoded[is_observed, 0] = indicators @ np.array(likelihood._level_numbers)
         else:
             # A binary target keeps only the indicator of its positive label, which is the last.
             encoded[is_observed] = indicators[:, -n_tasks:]

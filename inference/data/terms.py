@@ -57,7 +57,7 @@ class Term(Protocol):
 class AddedTerm(Term, Protocol):
     """This is a term whose columns follow the user's features."""
 
-    def unknown(self, inputs: Matrix) -> np.ndarray:
+    def omitted_variance(self, inputs: Matrix) -> np.ndarray:
         """Give the variance that the columns omit in each row, as a multiple of the term's, (n,).
 
         It is zero for a row that is like the training rows.
@@ -186,7 +186,7 @@ class Curve:
         columns = [np.interp(x, self.knots, knot_values) for knot_values in self.values.T]
         return np.nan_to_num(columns).T
 
-    def unknown(self, inputs: Matrix) -> np.ndarray:
+    def omitted_variance(self, inputs: Matrix) -> np.ndarray:
         x = column_at(inputs, self.place)
         distance = np.maximum(self.knots[0] - x, x - self.knots[-1]) / self.std
         return np.where(np.isnan(x), 1.0, _extrapolation_variance(distance))
@@ -265,7 +265,7 @@ class Interactions:
         residuals = wave_values - self.slopes[0] - additive @ self.slopes[1:]
         return residuals / self.size
 
-    def unknown(self, inputs: Matrix) -> np.ndarray:
+    def omitted_variance(self, inputs: Matrix) -> np.ndarray:
         x = dense_floats(inputs[:, self.places])
         _, std, low, high = self.scaling
         is_observed = np.isfinite(x)
@@ -324,7 +324,7 @@ class RandomEffect:
             return self.by_row(self.basis, inputs)
         return (self.codes(inputs)[:, None] == np.arange(self.width)).astype(float)
 
-    def unknown(self, inputs: Matrix) -> np.ndarray:
+    def omitted_variance(self, inputs: Matrix) -> np.ndarray:
         if self._is_tabulated:  # The table itself holds the variance of a new level.
             return np.zeros(inputs.shape[0])
         return (self.codes(inputs) < 0).astype(float)

@@ -17,7 +17,7 @@ from ..data.problem import Problem
 from ..data.rows import Chunk, Rows, sample_rows
 from ..data.terms import Curve
 from ..posterior.fit import Fit
-from ..selection.working_data import fitted_likelihoods, slopes
+from ..selection.working_data import fitted_likelihoods, observation_scores
 from ..status import WarningNotice
 
 # Each of the four tests has this significance level, over all features and tasks together.
@@ -88,7 +88,7 @@ def _fitted_values(fit: Fit, rows: Chunk) -> np.ndarray:
 def _clipped_features(problem: Problem, fit: Fit, rows: Chunk) -> np.ndarray:
     """Standardise and clip the user's own features, in single precision. A constant gives zero."""
     feature_model = problem.source.feature_model
-    users_features = slice(fit.preprocessing.encoding.n_own)
+    users_features = slice(fit.preprocessing.encoding.n_user_features)
     std = np.where(feature_model.std > 0, feature_model.std, np.inf)
     z = (rows.features[:, users_features] - feature_model.mean[users_features]).astype(np.float32)
     z *= 1 / std[users_features].astype(np.float32)
@@ -101,7 +101,9 @@ def _residuals_of(problem: Problem, fit: Fit, rows: Chunk) -> ResidualSample:
     targets = fit.preprocessing.internal_targets(rows.targets)
     is_observed = ~np.isnan(targets)
     with np.errstate(invalid="ignore"):  # the NaN of a missing target is masked
-        scores = slopes(targets, fitted_values, fit.estimates, fitted_likelihoods(problem, fit))[0]
+        scores = observation_scores(
+            targets, fitted_values, fit.estimates, fitted_likelihoods(problem, fit)
+        )[0]
     return ResidualSample(
         features=_clipped_features(problem, fit, rows),
         residuals=_standardize(scores, is_observed),
@@ -339,7 +341,7 @@ def _are_correlated_within_sets(sample: ResidualSample, set_starts: np.ndarray) 
 def _dependent_rows_notices(problem: Problem, fit: Fit, rows: Chunk) -> list[str]:
     """Report it if many rows have the same features as another row, and similar residuals too."""
     encoding = fit.preprocessing.encoding
-    features = rows.features[:, : encoding.n_own] if encoding.terms else rows.features
+    features = rows.features[:, : encoding.n_user_features] if encoding.terms else rows.features
     set_of_row = label_equal_rows(features)  # the rows of one set have equal features
     repeated_rows = np.flatnonzero(np.bincount(set_of_row)[set_of_row] > 1)
     if len(repeated_rows) < max(_MIN_REPEATED_PROPORTION * len(set_of_row), _MIN_ROWS):
@@ -371,7 +373,9 @@ def check_residuals(problem: Problem, fit: Fit) -> list[str]:
     source = problem.source
     if source.rows is None or source.summary.n_rows < _MIN_ROWS:
         return []
-    sampled_rows = _sample_observations(source.rows.some(), source.whole, _sample_size(problem))
+    sampled_rows = _sample_observations(
+        source.rows.cheap_subset(), source.whole, _sample_size(problem)
+    )
     sample = _residuals_of(problem, fit, sampled_rows)
 
     notices = _curve_notices(fit, sample)

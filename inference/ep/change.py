@@ -43,7 +43,7 @@ def measure_change(
     The last two are divided by ``LOOSE_TOLERANCE_FACTOR``, as they need less precision.
     """
     xp = namespace(linear.solution.mean)
-    old = state.pseudo_data
+    old = state.working
     fit_change = fit_distance(subtract(linear.fits, state.fits), new.noise, sensitivity, data)
 
     # In a fit that interpolates, the noise can shrink for ever without changing any prediction.

@@ -3,7 +3,7 @@
 The linear stage gives every row of a task the same precision. That leaves the means exact. But a
 feature that is never observed together with the task then looks as well known as any other. So a
 task with missing values, or with counts or the like, has its posterior covariance recomputed under
-its own information (see ``curvature``), along the eigenvectors that the data help to determine.
+its own information (see ``information``), along the eigenvectors that the data help to determine.
 
 The noise variance is a point estimate. So a task with few observations also gets heavier tails in
 its predictions.
@@ -22,7 +22,7 @@ from ..data.problem import Problem
 from ..numerics.backend import NUMPY
 from ..posterior.weights import Correction, GaussianWeights
 from . import tuning
-from .curvature import InformationBasis, information_basis, task_information
+from .information import InformationBasis, information_basis, task_information
 from .iteration import Iterate
 from .linear import leave_one_out_variance
 from .observation_passes import count_observations
@@ -30,7 +30,7 @@ from .observation_sites import PosteriorForRows, observation_sites, posterior_fo
 from .state import Settings
 
 # The information matrices of all the tasks have at most this many elements, which bounds memory.
-_MOST_FLOATS = 1e7
+_MAX_ELEMENTS = 1e7
 # This is added to the diagonal of a precision matrix, so that it can be inverted.
 _JITTER = 1e-12
 
@@ -130,7 +130,7 @@ def correct_variances(
     linear = iterate.linear
     response_noise = (linear.tasks.backward**2).sum(1)
     n_needed = _count_determined_eigenvectors(weights, response_noise, tasks)
-    n_affordable = math.isqrt(int(_MOST_FLOATS / len(tasks)))
+    n_affordable = math.isqrt(int(_MAX_ELEMENTS / len(tasks)))
     n_used = min(n_needed, n_affordable)
     # The eigenvalues are in increasing order, so the leading eigenvectors are the last.
     n_eigenvalues = len(weights.covariance.spectrum)
@@ -163,7 +163,7 @@ def predictive_dof(problem: Problem, iterate: Iterate) -> np.ndarray | None:
     """
     has_noise = problem.data.has_noise
     n_observations = count_observations(problem)
-    has_few = has_noise & (n_observations < tuning.FEW_ROWS)
+    has_few = has_noise & (n_observations < tuning.MIN_ROWS_FOR_NORMAL_TAILS)
     if not (has_few.any() and problem.hierarchy.learns_noise):
         return None
 

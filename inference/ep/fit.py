@@ -22,10 +22,10 @@ from .restart import predicts_better, variances_for_restart
 class Result(NamedTuple):
     """The iterate that a fit reports, on the host, and how the fit came to it."""
 
-    last: Iterate  # the one that converged, or else the one that changed least
+    iterate: Iterate  # the one that converged, or else the one that changed least
     reason: Reason
     runs: tuple[Run, ...]
-    mean_marginals: Marginals | None = None  # of oscillating iterates, whose means ``last`` has
+    mean_marginals: Marginals | None = None  # of oscillating iterates, whose means ``iterate`` has
     was_restart_cut_short: bool = False
 
     @property
@@ -71,7 +71,9 @@ def _first_result(outcome: Outcome) -> Result:
 
 def _better_result(plan: Plan, first: Result, second: Outcome) -> Result:
     """Report whichever of the two runs predicts better, and list both."""
-    if second.iterate is not None and predicts_better(plan.iteration, second.iterate, first.last):
+    if second.iterate is not None and predicts_better(
+        plan.iteration, second.iterate, first.iterate
+    ):
         second_reason = second.reason
         result = Result(second.iterate, second.reason, first.runs, second.mean_marginals)
     elif first.n_iter + second.n_iter == plan.max_iter:
@@ -105,10 +107,10 @@ def run(
         if first.reason == Reason.OUT_OF_ITERATIONS:
             return iteration, first
 
-        extra_variance = variances_for_restart(iteration, first.last)
+        extra_variance = variances_for_restart(iteration, first.iterate)
         if extra_variance is None:
             return iteration, first
         plan = plan._replace(
-            extra_variance=extra_variance, n_earlier_iterations=first.n_iter, baseline=first.last
+            extra_variance=extra_variance, n_earlier_iterations=first.n_iter, baseline=first.iterate
         )
         return iteration, _better_result(plan, first, iterate_until_settled(plan, bar))

@@ -74,7 +74,7 @@ def run_with_lasso(
 
     while result.n_iter < max_iter:
         strength = next(ramp, 1.0)
-        scatters = _scatters(iteration, result.last, covariances)
+        scatters = _scatters(iteration, result.iterate, covariances)
         updated = [
             update_correlations(covariance, scatter, first_problem.n_tasks, strength * penalty)
             for covariance, scatter in zip(covariances, scatters, strict=True)

@@ -78,7 +78,7 @@ def _count_pools(problem: Problem) -> int:
         return problem.n_tasks
     # Among pooled tasks, Σ is proportional to the noise of the working response. That would expect
     # huge effects on a count that is mostly zero, so counts are pooled only if a rank is declared.
-    if hierarchy.likelihoods.has_varying_curvature.any() and problem.declared.rank is None:
+    if hierarchy.likelihoods.has_unbounded_information.any() and problem.declared.rank is None:
         return problem.n_tasks
     return min(hierarchy.rank + 1, problem.n_tasks)
 
@@ -98,7 +98,7 @@ def _settings_of(problem: Problem) -> Settings:
         batch_shapes=problem.layout.shapes,
         is_complete=problem.is_complete,
         learns_loadings=hierarchy.n_noise_factors > 0 and can_share_noise,
-        has_varying_information=bool(hierarchy.likelihoods.has_varying_curvature.any()),
+        has_varying_information=bool(hierarchy.likelihoods.has_unbounded_information.any()),
     )
 
 
@@ -149,14 +149,12 @@ class Iteration:
         # The first working response is only rough, so it is updated once from a linear stage.
         linear = self._linear_stage(state, shortcuts)
         if self.settings.learns_loadings and isinstance(self.observations, ObservationsWithSites):
-            working = self.observations.with_first_loadings(
-                state.pseudo_data, linear, self.settings
-            )
-            state = state._replace(pseudo_data=self.backend.put(working))
+            working = self.observations.with_first_loadings(state.working, linear, self.settings)
+            state = state._replace(working=self.backend.put(working))
             shortcuts = shortcuts._replace(held_spectrum=linear.solution.spectrum)
             linear = self._linear_stage(state, shortcuts)
         working, _ = self.observations.update(state, linear, damping, self.settings)
-        return state._replace(pseudo_data=working, fits=linear.fits), linear.solution.spectrum
+        return state._replace(working=working, fits=linear.fits), linear.solution.spectrum
 
     def step(self, state: State, damping: float, shortcuts: Shortcuts = NO_SHORTCUTS) -> Iterate:
         """Take one iteration from this state, which is left as it was."""
@@ -182,7 +180,7 @@ class Iteration:
         change = compile(measure_change)(state, linear, working, sensitivity, self.data)
         next_state = State(
             sites=matched.sites,
-            pseudo_data=working,
+            working=working,
             task_covariance=task_covariance,
             search=search,
             fits=linear.fits,
@@ -191,7 +189,7 @@ class Iteration:
         return Iterate(
             linear=linear,
             tilted=tilted,
-            working=state.pseudo_data,
+            working=state.working,
             state=next_state,
             change=float(change),
             sensitivity=sensitivity,
@@ -239,7 +237,7 @@ class Iteration:
         working, intercepts = self.observations.start()
         return State(
             sites=sites,
-            pseudo_data=working,
+            working=working,
             task_covariance=task_covariance,
             search=self.hyperparameter_search.start(float(sites.scale.mean())),
             fits=problem.data.null_fits(intercepts),
@@ -253,7 +251,7 @@ class Iteration:
         finds_needless_eigenvectors = self.backend.is_compiled and settings.finds_leading_tasks_only
         if finds_needless_eigenvectors and not backends.has_gpu():
             # JAX cannot find just the leading eigenvectors, so the host rotates the tasks.
-            noise = to_host(state.pseudo_data.response_noise)
+            noise = to_host(state.working.response_noise)
             tasks = task_rotation(noise, to_host(state.task_covariance), settings)
         return self.backend.compile(linear_stage, "settings")(
             state, self.data, settings, tasks, shortcuts.held_spectrum, shortcuts.rounding_limit

@@ -92,7 +92,7 @@ def linear_stage(
     working response with X. Pass ``tasks`` if the rotation is already at hand.
     """
     sites = state.sites
-    working = state.pseudo_data
+    working = state.working
     xp = namespace(sites.scale)
     if tasks is None:
         tasks = task_rotation(working.response_noise, state.task_covariance, settings)

@@ -89,7 +89,7 @@ def _prior_precisions(
     posterior_mean = (FACTOR_SHAPE + n_tasks / 2) / (FACTOR_RATE + components.squared_sizes / 2)
 
     standardized_information = diagonal(information) * components.unique_noise
-    is_count = likelihoods.has_varying_curvature[:, None]
+    is_count = likelihoods.has_unbounded_information[:, None]
     min_information = xp.where(is_count, 0.0, standardized_information).min(0)
     determined = min_information / (min_information + posterior_mean)
     return posterior_mean * (1 - determined**2 * n_tasks / (n_tasks + 2 * FACTOR_SHAPE))

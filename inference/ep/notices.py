@@ -8,7 +8,7 @@ from ..checks import listed
 from ..data.batches import Batch, open_batches
 from ..data.problem import Problem
 from ..numerics.backend import NUMPY
-from ..posterior.building import held_groups
+from ..posterior.building import model_fitted_on_grid
 from ..status import Reason, WarningNotice
 from . import tuning
 from .fit import Result
@@ -83,7 +83,7 @@ def _squared_scores_and_information(
 def overdispersion_notices(problem: Problem, iterate: Iterate, settings: Settings) -> list[str]:
     """Warn of the Poisson tasks that vary far more than Poisson counts do."""
     likelihoods = problem.hierarchy.likelihoods
-    is_poisson = np.array([likelihood == Poisson() for likelihood in likelihoods.of_task])
+    is_poisson = np.array([likelihood == Poisson() for likelihood in likelihoods.by_task])
     if not is_poisson.any():
         return []
     batches = open_batches(problem, NUMPY)
@@ -105,7 +105,7 @@ def overdispersion_notices(problem: Problem, iterate: Iterate, settings: Setting
 def declaration_notices(problem: Problem, settings: Settings) -> list[str]:
     """Name each part of the declared model that EP does not fit as it stands."""
     hierarchy = problem.hierarchy
-    _, notices = held_groups(problem, "EP")
+    _, notices = model_fitted_on_grid(problem, "EP")
 
     declares_rank_or_tau = problem.declared.rank is not None or settings.tau is not None
     if declares_rank_or_tau and settings.learns_task_covariance and settings.has_pooled_tasks:

@@ -18,7 +18,7 @@ from ..data.problem import Problem
 from ..data.regression import Data, Response
 from ..numerics.backend import NUMPY, Backend, add, map_arrays, subtract, to_host
 from . import tuning
-from .curvature import information_along, information_basis
+from .information import information_along, information_basis
 from .linear import LinearStage, leave_one_out_variance
 from .loadings import first_loadings, sharing_tasks
 from .noise_factors import RowFactors
@@ -108,7 +108,7 @@ def _noise_added_by(loadings: Array, likelihoods: TaskLikelihoods) -> Array:
 
     They add to the variance of a count. In any other task they take the place of unique noise.
     """
-    replaced_noise = np.where(likelihoods.has_varying_curvature, 0.0, (loadings**2).sum(1))
+    replaced_noise = np.where(likelihoods.has_unbounded_information, 0.0, (loadings**2).sum(1))
     return loadings @ loadings.T - np.diag(replaced_noise)
 
 
@@ -141,11 +141,11 @@ class ObservationsWithSites(NamedTuple):
         data = problem.data
         likelihoods = self.likelihoods
 
-        base_levels = problem.base_rates()
+        base_levels = problem.intercept_only_predictor()
         zero_response = map_arrays(np.zeros_like, data.response)
         intercepts = np.column_stack([zero_response.of_intercepts[:, :-1], base_levels])
         response = zero_response._replace(of_intercepts=intercepts * data.intercept_norms)
-        if likelihoods.has_varying_curvature.any():
+        if likelihoods.has_unbounded_information.any():
             shifts = self.batches.sum(_rough_shifts, base_levels, likelihoods=likelihoods)
             response = add(response, shifts)
 
@@ -164,7 +164,7 @@ class ObservationsWithSites(NamedTuple):
             scaled_score=zero_response,
             loadings=loadings,
             loadings_move=np.zeros_like(loadings),
-            parameters=likelihoods.parameters.centre,
+            parameters=likelihoods.hyperprior.centre,
         )
         return working, intercepts
 
@@ -204,15 +204,15 @@ class ObservationsWithSites(NamedTuple):
         """Pass over the rows, and update the working response and the noise from the sums."""
         compile = self.batches.backend.compile
         posterior = compile(posterior_for_rows, "settings", "is_wide")(
-            linear, state.pseudo_data, settings, self.batches.is_wide
+            linear, state.working, settings, self.batches.is_wide
         )
         basis = None
-        varying_tasks = np.flatnonzero(self.likelihoods.has_varying_curvature)
+        varying_tasks = np.flatnonzero(self.likelihoods.has_unbounded_information)
         if len(varying_tasks):
             basis = information_basis(
                 linear,
                 posterior.eigenvectors,
-                state.pseudo_data.response_noise.diagonal(),
+                state.working.response_noise.diagonal(),
                 self.data.intercept_norms,
                 varying_tasks,
             )

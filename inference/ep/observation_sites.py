@@ -16,7 +16,7 @@ from ...models._likelihoods.tasks import ScoreSums, TaskLikelihoods
 from ..data.batches import Batch
 from ..data.regression import Intercepts, Response
 from . import tuning
-from .curvature import InformationBasis, task_information
+from .information import InformationBasis, task_information
 from .linear import LinearStage, times_squares
 from .noise_factors import FactorSums, RowFactors, factor_sums, update_factors
 from .state import Settings, WorkingState
@@ -228,7 +228,7 @@ def observation_sites(
             batch, posterior, likelihoods, mean, score, precision
         )
         factors, factor_covariance = update_factors(
-            factors, loadings, score, precision_for_factors, likelihoods.has_varying_curvature
+            factors, loadings, score, precision_for_factors, likelihoods.has_unbounded_information
         )
     moved_mean = fitted + factors.mean @ loadings.T
     return ObservationSites(
@@ -266,7 +266,7 @@ def _likelihood_sums(
             sites.mean,
             posterior.parameters,
         )
-        parameter_sums = ScoreSums.of(parameter_scores, batch.sample_weights)
+        parameter_sums = ScoreSums.from_scores(parameter_scores, batch.sample_weights)
     if not likelihoods.has_noise.any():
         return None, parameter_sums
 
@@ -326,7 +326,7 @@ def sum_observation_sites(
     information = None
     if posterior.information_basis is not None:
         precisions = sites.marginal_precision(posterior.loadings)
-        precisions = precisions[:, likelihoods.has_varying_curvature]
+        precisions = precisions[:, likelihoods.has_unbounded_information]
         information = task_information(batch, posterior.information_basis, precisions, is_wide)
 
     sums = ObservationSums(

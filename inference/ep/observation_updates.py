@@ -18,7 +18,7 @@ from ..conditionals.working_response import implied_score, newton_step
 from ..data.regression import Data, Response, noise_variances
 from ..numerics.backend import map_arrays, subtract
 from . import tuning
-from .curvature import InformationBasis, precondition_score
+from .information import InformationBasis, precondition_score
 from .linear import LinearStage, rows_left
 from .loadings import update_loadings
 from .observation_sites import ObservationSums
@@ -183,7 +183,7 @@ def _step_lengths(
     judged by the part of its shift that the factors do not take up.
     """
     xp = namespace(old_precision)
-    old = state.pseudo_data
+    old = state.working
     has_factors = old.loadings.size > 0
     are_tied = has_factors and likelihoods.is_conjugate.all()
     score_scaling = _without_factors(old.response_noise, old.loadings, likelihoods)
@@ -227,7 +227,7 @@ def update_working_response(
     part of the way to the exact one.
     """
     xp = namespace(linear.solution.mean)
-    old = state.pseudo_data
+    old = state.working
     fitted = linear.fits.response
     old_precision = linear.tasks.forward.T @ linear.tasks.forward
     new = _update_likelihood(old, sums, linear, data, damping, settings, likelihoods)
@@ -243,7 +243,7 @@ def update_working_response(
         # A task that steps under its own information needs no secant rule.
         full_step = precondition_score(score_gap, information_basis, sums.information, likelihoods)
         fixed_length = xp.minimum(damping, tuning.CAUTIOUS_DAMPING)
-        step_lengths = xp.where(likelihoods.has_varying_curvature, fixed_length, step_lengths)
+        step_lengths = xp.where(likelihoods.has_unbounded_information, fixed_length, step_lengths)
 
     def next_response(fitted: Array, old_score: Array, score_gap: Array, full_step: Array) -> Array:
         step = step_lengths[:, None] * full_step

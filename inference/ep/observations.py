@@ -70,7 +70,7 @@ def add_noise_prior(
     xp = namespace(old_noise)
     log_noise = xp.log(old_noise / target_variance)
     prior_score = 2 * (NOISE_PRIOR.centre - log_noise) / NOISE_PRIOR.std**2
-    towards_mean = xp.minimum(2 * (1 - dof / tuning.FEW_ROWS).clip(0), dof / 2)
+    towards_mean = xp.minimum(2 * (1 - dof / tuning.MIN_ROWS_FOR_NORMAL_TAILS).clip(0), dof / 2)
     squared_errors = squared_errors + old_noise * (towards_mean + prior_score.clip(0))
     return squared_errors, dof - prior_score.clip(max=0)
 
@@ -139,7 +139,7 @@ class CompleteObservations(NamedTuple):
         self, state: State, linear: LinearStage, damping: float, settings: Settings
     ) -> tuple[WorkingState, Scalar]:
         """Update the noise. A prediction is its fitted value, so every sensitivity is 1."""
-        working = state.pseudo_data
+        working = state.working
         noise = working.noise
         if settings.learns_noise:
             noise = self.backend.compile(update_noise, "noise_structure")(

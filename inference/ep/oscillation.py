@@ -75,7 +75,7 @@ def _window_mean(windows: _Windows) -> _Summary | None:
 def _add_to_windows(windows: _Windows, summary: _Summary, window_length: int) -> _Windows:
     """Add an iterate to the current window, and open the second window once the first is full."""
     windows = windows._replace(n_seen=windows.n_seen + 1)
-    if summary.marginals.second.sum() < windows.max_squares:
+    if summary.marginals.second_moment.sum() < windows.max_squares:
         total = summary if windows.total is None else add(windows.total, summary)
         windows = windows._replace(total=total, n_summed=windows.n_summed + 1)
     is_first_full = windows.first_mean is None and windows.n_seen == window_length
@@ -107,7 +107,7 @@ def watch(
     oscillation = oscillation._replace(n_stalled=oscillation.n_stalled + 1)
     if oscillation.n_stalled < tuning.MAX_STALLED_ITERATIONS:
         return oscillation
-    best_squares = _summarize(iteration, best).marginals.second.sum()
+    best_squares = _summarize(iteration, best).marginals.second_moment.sum()
     return oscillation._replace(windows=_Windows(max_squares=tuning.MAX_SWING * best_squares))
 
 

@@ -70,7 +70,7 @@ def _fitted_model(
     """Give the declared model with everything that EP has learnt fixed at its estimate."""
     declared = iteration.problem.declared
     noise_structure = iteration.settings.noise_structure
-    model = with_likelihoods(declared, preprocessing.encoding.kinds)
+    model = with_likelihoods(declared, preprocessing.encoding.target_likelihoods)
     model = iteration.hyperparameter_search.fitted_model(iterate.state.search, model)
     is_fixed = fixed_task_covariance(declared) is not None
     has_known_groups = isinstance(declared.group_covariance, dict)
@@ -133,7 +133,7 @@ def _estimates(
 ) -> Estimates:
     """Gather the posterior summaries that a fit stores."""
     problem = iteration.problem
-    iterate = result.last
+    iterate = result.iterate
     marginals = result.mean_marginals
     if marginals is None:
         marginals = feature_marginals(
@@ -188,10 +188,10 @@ def to_fit(iteration: Iteration, result: Result) -> Fit:
     """Make the record of a fit from the result of EP."""
     problem = iteration.problem
     settings = iteration.settings
-    iterate = result.last
+    iterate = result.iterate
     linear = iterate.linear
 
-    likelihood_parameters = np.asarray(iterate.state.pseudo_data.parameters)
+    likelihood_parameters = np.asarray(iterate.state.working.parameters)
     preprocessing = problem.preprocessing.with_parameters(likelihood_parameters)
     task_covariance_scale = iteration.hyperparameter_search.scale(iterate.state.search)
     task_covariance = _task_covariance(linear.tasks, task_covariance_scale)

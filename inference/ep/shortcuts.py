@@ -51,7 +51,9 @@ NO_SHORTCUTS = Shortcuts()
 
 def _is_large(problem: Problem) -> bool:
     """Say whether the eigendecomposition is large enough for shortcuts to pay."""
-    min_size = max(tuning.MANY_AXES, tuning.MIN_SIZE_RATIO_FOR_SHORTCUTS * problem.n_tasks)
+    min_size = max(
+        tuning.MIN_SIZE_FOR_SHORTCUTS, tuning.MIN_SIZE_RATIO_FOR_SHORTCUTS * problem.n_tasks
+    )
     return problem.n_axes >= min_size
 
 

@@ -51,7 +51,9 @@ class Settings(NamedTuple):
 
         Their variances are equal, so any orthonormal basis serves for them.
         """
-        min_tasks = max(tuning.MANY_AXES, tuning.MIN_SIZE_RATIO_FOR_SHORTCUTS * self.n_pools)
+        min_tasks = max(
+            tuning.MIN_SIZE_FOR_SHORTCUTS, tuning.MIN_SIZE_RATIO_FOR_SHORTCUTS * self.n_pools
+        )
         return self.n_tasks >= min_tasks
 
     def pool_sums(self, by_task: Array) -> Array:
@@ -134,7 +136,7 @@ class State(NamedTuple):
     """Everything from which an iteration starts."""
 
     sites: Sites
-    pseudo_data: WorkingState
+    working: WorkingState
     task_covariance: Array  # Σ
     search: SearchState  # for the hyperparameters of the prior
     fits: Fits  # the fitted values of the last linear stage

@@ -64,7 +64,7 @@ def _shrinkage_target(state: State, linear: LinearStage, data: Data, settings: S
     Unrotated, its diagonal is proportional to that of the noise, and has the mean that Σ's has. It
     is a diagonal matrix unless the noise is correlated.
     """
-    working = state.pseudo_data
+    working = state.working
     # Among pooled tasks, Σ is proportional to the noise of the working response. A target with any
     # other diagonal would never let it settle.
     noise = working.response_noise if settings.has_pooled_tasks else working.noise

@@ -81,7 +81,7 @@ def rare_labels(problem: Problem) -> np.ndarray:
     """
     preprocessing = problem.preprocessing
     rate = preprocessing.y_average[preprocessing.fitted]
-    is_rare = np.minimum(rate, 1 - rate) < tuning.RARE_RATE
+    is_rare = np.minimum(rate, 1 - rate) < tuning.MIN_LABEL_RATE
     return is_rare & problem.hierarchy.likelihoods.is_label
 
 

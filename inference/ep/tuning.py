@@ -20,14 +20,14 @@ N_SLAB_POINTS = 6
 # The odds that a group acts on one task alone are summed over this many values.
 N_ODDS_POINTS = 16
 # A label whose rarer value has a lower rate than this gets no task-specific effects.
-RARE_RATE = 0.1
+MIN_LABEL_RATE = 0.1
 # Until some group is this likely to act on one task alone, none does. That saves the cost of them.
 MIN_TASK_SPECIFIC_PROBABILITY = 0.01
 
 # --- The noise ---
 
 # A task with fewer observations than this has Student-t predictions, as its noise is uncertain.
-FEW_ROWS = 30
+MIN_ROWS_FOR_NORMAL_TAILS = 30
 # Those predictions have at least this many degrees of freedom, so that their variance is finite.
 MIN_NOISE_DOF = 3
 # The noise has this many factors beyond those that are clear at the start, in case more are needed.
@@ -138,7 +138,7 @@ MAX_LOADING_MOMENTUM = 0.5
 # --- The shortcuts of a large fit ---
 
 # A shortcut is taken only for the eigendecomposition of a matrix with at least this many rows.
-MANY_AXES = 256
+MIN_SIZE_FOR_SHORTCUTS = 256
 # The features' matrix also needs this many rows for each task, and the tasks' matrix this many for
 # each pool. Otherwise the decomposition is too small a part of the work to matter.
 MIN_SIZE_RATIO_FOR_SHORTCUTS = 8

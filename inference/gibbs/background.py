@@ -10,7 +10,7 @@ from collections.abc import Callable
 import numpy as np
 
 from ...models._constants import BACKGROUND_PRIOR
-from ..conditionals.background import Axes
+from ..conditionals.background import Eigenbasis
 from ..numerics.solver import TaskRotation
 from . import tuning
 from .random_draws import accepts
@@ -28,7 +28,7 @@ def draw_variance_and_noise_scale(
     rng: np.random.Generator,
     variance: float,
     residuals: np.ndarray,
-    components: Axes,
+    components: Eigenbasis,
     tasks: TaskRotation,
     log_noise_scale_density: Callable[[float], float] | None,
 ) -> tuple[float, float]:
@@ -90,7 +90,7 @@ def draw_weights(
     fits: np.ndarray,
     variance: float,
     task_covariance: np.ndarray,
-    components: Axes,
+    components: Eigenbasis,
 ) -> np.ndarray:
     """Draw the background's weights B, P×D, given its fits.
 
@@ -100,4 +100,4 @@ def draw_weights(
     root = eigenvectors * eigenvalues.clip(0) ** 0.5
     prior_draw = root @ rng.standard_normal((len(fits), len(components.weights)))
     prior_draw *= np.sqrt(components.weights)
-    return prior_draw + components.least_weights(fits - prior_draw @ components.features)
+    return prior_draw + components.likeliest_weights(fits - prior_draw @ components.features)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..posterior.fit import largest_r_hat
+from ..diagnostics.r_hat import largest_r_hat
 from . import tuning
 from .sampler import Sampler
 from .trace import Trace

@@ -142,7 +142,7 @@ class Block(NamedTuple):
 def max_block_size(given: Conditional) -> int:
     """Give the most features that a block can have. The work grows as the square of its size."""
     affordable = np.sqrt(tuning.MAX_BLOCK_WORK / max(given.precisions.size, 1))
-    return min(tuning.LARGEST_BLOCK, 1 + int(affordable))
+    return min(tuning.MAX_BLOCK_SIZE, 1 + int(affordable))
 
 
 def draw_block(

@@ -12,9 +12,9 @@ import numpy as np
 from ...models._arrays import outer
 from ...models._hierarchy import split_weights
 from ...models._hyperparameters import Hyperprior
-from ...models._likelihoods.latent import standard_ends, truncated
 from ...models._likelihoods.tasks import TaskLikelihoods
-from ..conditionals.background import Axes
+from ...models._likelihoods.truncated_normal import standard_ends, truncated_moments
+from ..conditionals.background import Eigenbasis
 from ..data.batches import Batch, internal_batch
 from ..data.problem import Problem
 from ..data.regression import Data
@@ -31,7 +31,7 @@ _LOG_STEP_RANGE = (-1, 1.5)
 
 def _truncated_mean(low: np.ndarray, high: np.ndarray) -> np.ndarray:
     """Give the mean of a standard normal that is truncated to each interval."""
-    return np.asarray(truncated(*standard_ends(low, high, np.zeros(()), np.ones(())))[0])
+    return np.asarray(truncated_moments(*standard_ends(low, high, np.zeros(()), np.ones(())))[0])
 
 
 def _draw_within_intervals(
@@ -64,7 +64,7 @@ class LatentTargets(NamedTuple):
     likelihoods: TaskLikelihoods
 
     @classmethod
-    def of(cls, problem: Problem, components: Axes) -> "LatentTargets":
+    def of(cls, problem: Problem, components: Eigenbasis) -> "LatentTargets":
         """Prepare the rows. A row that counts several times is repeated.
 
         Each copy of such a row has separate latent values.
@@ -110,13 +110,15 @@ class LatentTargets(NamedTuple):
 
         The task's latent values, which have this mean and this variance, are integrated out.
         """
-        likelihood = self.likelihoods.of_task[task]
+        likelihood = self.likelihoods.by_task[task]
         targets = self.rows.targets[:, task]
         is_observed = ~np.isnan(targets)
-        hyperprior = Hyperprior(*(field[:, task] for field in self.likelihoods.parameters))
+        hyperprior = Hyperprior(*(field[:, task] for field in self.likelihoods.hyperprior))
 
         def log_density(parameters: np.ndarray) -> float:
-            by_row = likelihood._at(parameters)._log_prob(targets, mean, np.array(variance))
+            by_row = likelihood._with_free_parameters(parameters)._log_prob(
+                targets, mean, np.array(variance)
+            )
             log_likelihood = (self.rows.sample_weights * by_row)[is_observed].sum()
             return log_likelihood + hyperprior.log_density(parameters).sum()
 
@@ -178,7 +180,7 @@ class LatentTargets(NamedTuple):
 
         for p in np.flatnonzero((low < high).any(0)).tolist():
             mean = fits[:, p] + residuals[:, p] - residuals @ precision[p] / precision[p, p]
-            if self.likelihoods.of_task[p]._ranges():
+            if self.likelihoods.by_task[p]._ranges():
                 variance = 1 / precision[p, p]
                 parameters[:, p] = self._draw_parameters(rng, p, parameters[:, p], mean, variance)
                 low, high = self.intervals(parameters)

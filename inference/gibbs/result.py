@@ -11,17 +11,17 @@ from ..data.problem import Problem
 from ..numerics.backend import column_slices
 from ..posterior.building import (
     build_fit,
-    held_groups,
     inclusion_by_feature,
     mean_noise,
     mean_task_covariance,
+    model_fitted_on_grid,
     sampled_fit_variance,
 )
-from ..posterior.credible_sets import LEAST_PURITY
+from ..posterior.credible_sets import MIN_PURITY
 from ..posterior.factors import Draws
 from ..posterior.fit import Chains, Estimates, Fit, SelectionSource
-from ..posterior.scales import MOST_TASKS_FOR_PAIRS, SparseScales
-from ..posterior.weights import Drawn
+from ..posterior.scales import MAX_TASKS_FOR_PAIRS, SparseScales
+from ..posterior.weights import DrawnWeights
 from ..status import Reason, Run, Status
 from .hyperparameters import TASK_SPECIFIC_LOG_VARIANCE
 from .sampler import Sampler
@@ -58,7 +58,7 @@ def _sites(sampler: Sampler, trace: Trace, chains: Chains) -> Draws:
     hierarchy = sampler.hierarchy
     dense = trace.dense
     sites = {}
-    for name, values in hierarchy.likelihoods.named(dense.likelihood_parameters).items():
+    for name, values in hierarchy.likelihoods.as_sites(dense.likelihood_parameters).items():
         sites[name] = np.asarray(values)
     for index, (name, value_range) in enumerate(sampler.prior.variance_prior.space.ranges.items()):
         constrained = value_range.from_free(dense.hyperparameters[..., index])
@@ -72,7 +72,7 @@ def _sites(sampler: Sampler, trace: Trace, chains: Chains) -> Draws:
         sites["tau"] = dense.tau
     if hierarchy.rank:
         sites["V"] = dense.loadings
-    if hierarchy.rank and hierarchy.n_tasks <= MOST_TASKS_FOR_PAIRS:
+    if hierarchy.rank and hierarchy.n_tasks <= MAX_TASKS_FOR_PAIRS:
         covariances = np.array(list(_task_covariances(sampler, trace)))
         sites["task_covariance"] = covariances.reshape(*dense.tau.shape, *covariances.shape[1:])
     if hierarchy.has_task_specific_effects:
@@ -95,7 +95,9 @@ def _lfsr(total_draws: np.ndarray, sparse_draws: np.ndarray) -> np.ndarray:
     return (1 - np.maximum(positive, negative)).clip(0)
 
 
-def _std_and_lfsr(problem: Problem, trace: Trace, weights: Drawn) -> tuple[np.ndarray, np.ndarray]:
+def _std_and_lfsr(
+    problem: Problem, trace: Trace, weights: DrawnWeights
+) -> tuple[np.ndarray, np.ndarray]:
     """Give the standard deviation and the lfsr of each standardised weight, P×D each."""
     functionals = problem.preprocessing.weight_functionals()
     std_pieces = []
@@ -109,7 +111,7 @@ def _std_and_lfsr(problem: Problem, trace: Trace, weights: Drawn) -> tuple[np.nd
 
 
 def _estimates(
-    problem: Problem, sampler: Sampler, trace: Trace, weights: Drawn, chains: Chains
+    problem: Problem, sampler: Sampler, trace: Trace, weights: DrawnWeights, chains: Chains
 ) -> Estimates:
     """Summarise the draws."""
     hierarchy = problem.hierarchy
@@ -147,7 +149,7 @@ def _correlations_for_sets(problem: Problem, pip: np.ndarray) -> sparse.csr_arra
     shrunk_pip = np.where(is_shrunk, pip, 0)
     likeliest = np.argsort(-shrunk_pip, kind="stable")[:_MAX_FEATURES_FOR_SETS]
     features = np.sort(likeliest[shrunk_pip[likeliest] >= _MIN_PIP_FOR_SETS])
-    return correlations_above(problem.source, features, features, LEAST_PURITY)
+    return correlations_above(problem.source, features, features, MIN_PURITY)
 
 
 def _status(faults: list[str], n_draws: int) -> Status:
@@ -194,14 +196,14 @@ def to_fit(
     )
     scales = SparseScales(
         variances=sampler.prior.grid.points,
-        cells=trace.variance_bins[:, np.argsort(problem.layout.group_order)],
+        grid_indices=trace.variance_bins[:, np.argsort(problem.layout.group_order)],
         task_variances=dense.tau + (dense.loadings**2).sum(-1).mean(-1),
         sites=_sites(sampler, trace, chains),
     )
     weights = trace.total_weights()
     estimates = _estimates(problem, sampler, trace, weights, chains)
 
-    model, notices = held_groups(problem, "The Gibbs sampler")
+    model, notices = model_fitted_on_grid(problem, "The Gibbs sampler")
     if _are_most_groups_active(problem, trace):
         notices.append(_DENSITY_NOTICE)
     preprocessing = problem.preprocessing.with_parameters(dense.likelihood_parameters.mean((0, 1)))

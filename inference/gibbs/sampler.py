@@ -8,7 +8,7 @@ import numpy as np
 from ...models._arrays import correlation_of
 from ...models._constants import BACKGROUND_PRIOR, NOISE_FLOOR
 from ...models._hierarchy import Hierarchy
-from ..conditionals.background import Axes
+from ..conditionals.background import Eigenbasis
 from ..conditionals.group_features import RotatedFeatures
 from ..data.problem import Problem
 from ..data.regression import Data, residual_products
@@ -56,7 +56,7 @@ class Sampler:
 
     hierarchy: Hierarchy
     data: Data  # in the rotated rows
-    components: Axes  # the principal components that are the rotated rows
+    components: Eigenbasis  # the principal components that are the rotated rows
     features: RotatedFeatures
     clusters: np.ndarray  # of collinear features: see ``moves.collinear_clusters``
     prior: EffectPrior
@@ -69,9 +69,9 @@ class Sampler:
     def of(cls, problem: Problem, initial_values: InitialValues) -> "Sampler":
         """Rotate the rows, and prepare each step of the sweep."""
         data = problem.data
-        components = Axes.of(data.design, np.asarray(problem.hierarchy.background_weights))
+        components = Eigenbasis.of(data.design, np.asarray(problem.hierarchy.background_weights))
         features = RotatedFeatures(components.features, problem.layout)
-        rotated_targets = data.response.of_features @ components.of_response
+        rotated_targets = data.response.of_features @ components.response_rotation
         rotated_data = data._replace(
             design=RowDesign(components.features.T),
             response=data.response._replace(of_features=rotated_targets),
@@ -89,7 +89,7 @@ class Sampler:
             hierarchy=problem.hierarchy,
             data=rotated_data,
             # The matrix that rotated the targets is large, and is not needed again.
-            components=components._replace(of_response=np.zeros(0)),
+            components=components._replace(response_rotation=np.zeros(0)),
             features=features,
             clusters=collinear_clusters(features),
             prior=EffectPrior(problem, noise_proportion=min(noise_proportions.min(), 1.0)),

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from ..posterior.weights import Drawn, SampledWeights, SparseWeights
+from ..posterior.weights import DrawnWeights, SampledWeights, SparseWeights
 from . import background
 from .sampler import Draw, Sampler
 from .state import TASK_SPECIFIC, Effects, State
@@ -55,7 +55,7 @@ class Trace(NamedTuple):
         mean[:, : background_weights.shape[-1]] += background_weights.mean(0)
         return mean
 
-    def total_weights(self) -> Drawn:
+    def total_weights(self) -> DrawnWeights:
         """Give the draws of W, the sum of the sparse part and the background."""
         *leading_shape, n_features = self.dense.background_weights.shape
         if not n_features:

@@ -34,7 +34,7 @@ N_SHARED_CANDIDATES = 2
 # At most this many effects are relocated in a sweep, since each costs a pass over all the groups.
 MAX_RELOCATIONS = 4
 # The weights of at most this many features are drawn jointly.
-LARGEST_BLOCK = 256
+MAX_BLOCK_SIZE = 256
 # A block is smaller if its information matrices would take more multiplications than this.
 MAX_BLOCK_WORK = 1e8
 # This proportion of the sweeps tries to regroup effects, in place of an exchange.

@@ -110,15 +110,15 @@ class Marginals(NamedTuple):
     Unlike standard deviations and lfsr, they can be averaged over several iterates.
     """
 
-    first: np.ndarray  # ⟨w⟩
-    second: np.ndarray  # ⟨w²⟩
+    mean: np.ndarray  # ⟨w⟩
+    second_moment: np.ndarray  # ⟨w²⟩
     negative: np.ndarray  # the probability that w < 0
     zero: np.ndarray  # the probability that w = 0
     included: np.ndarray  # the probability that the group is not zero, (D,)
 
     def std_and_lfsr(self) -> tuple[np.ndarray, np.ndarray]:
         """Give each weight's standard deviation, and its lfsr, min(P(w ≤ 0), P(w ≥ 0))."""
-        std = np.sqrt(np.maximum(self.second - self.first**2, 0))
+        std = np.sqrt(np.maximum(self.second_moment - self.mean**2, 0))
         lfsr = np.minimum(self.zero + self.negative, 1 - self.negative)
         return std, np.clip(lfsr, 0, 1)
 
@@ -216,7 +216,7 @@ def gaussian_fit_variance(problem: Problem, weights: GaussianWeights) -> np.ndar
 # The model as it was fitted.
 
 
-def held_groups(problem: Problem, method: str) -> tuple[Model, list[str]]:
+def model_fitted_on_grid(problem: Problem, method: str) -> tuple[Model, list[str]]:
     """Give the model that a method on a grid of variances really fits, and notices of the changes.
 
     ``method`` is the method's name as it begins a sentence.

@@ -33,7 +33,7 @@ from ..numerics.solver import Covariance, Solution, TaskRotation, rotate_tasks, 
 _NEGLIGIBLE_STD_FRACTION = 1e-9
 
 
-class Given(NamedTuple):
+class ConditioningParameters(NamedTuple):
     """These are the parameters on which the marginal likelihood is conditioned."""
 
     prior: WeightPrior
@@ -42,7 +42,7 @@ class Given(NamedTuple):
     location: Array  # the task-specific weights, which are the prior mean of W
 
 
-def sample_given(hierarchy: Hierarchy) -> Given:
+def sample_given(hierarchy: Hierarchy) -> ConditioningParameters:
     """Sample the sites that are not integrated out.
 
     A background is integrated out together with the sparse part of W, so their prior covariances
@@ -67,10 +67,12 @@ def sample_given(hierarchy: Hierarchy) -> Given:
             cholesky(root @ root.mT + background_root @ background_root.mT)
             for root, background_root in zip(roots, prior.background_roots, strict=True)
         )
-    return Given(prior._replace(roots=roots), noise_root, intercepts, location)
+    return ConditioningParameters(prior._replace(roots=roots), noise_root, intercepts, location)
 
 
-def _posterior_of_weights(data: Data, given: Given) -> tuple[Solution, TaskRotation]:
+def _posterior_of_weights(
+    data: Data, given: ConditioningParameters
+) -> tuple[Solution, TaskRotation]:
     """Solve for the Gaussian posterior of W, and give the task rotation that was used."""
     tasks = rotate_tasks(given.noise_root, given.prior.task_covariance)
     solution = solve(
@@ -109,7 +111,7 @@ def _linear_in_feature_covariance(
     return total
 
 
-def log_marginal_likelihood(data: Data, given: Given) -> Array:
+def log_marginal_likelihood(data: Data, given: ConditioningParameters) -> Array:
     """Give ln N(vec Y | the prior mean of the fits, Ψ ⊗ I + Σ ⊗ X A⁻¹ Xᵀ).
 
     Σ has repeated eigenvalues, at which the derivative of an eigendecomposition does not exist. So
@@ -158,7 +160,9 @@ def collapsed_program(hierarchy: Hierarchy, data: Data) -> None:
     numpyro.factor("Y", log_marginal_likelihood(data, sample_given(hierarchy)))
 
 
-def draw_weights_and_latent(key: Array, data: Data, given: Given) -> tuple[Array, Array]:
+def draw_weights_and_latent(
+    key: Array, data: Data, given: ConditioningParameters
+) -> tuple[Array, Array]:
     """Draw W from its Gaussian posterior, and then Z from MN(HW, S_Z, A⁻¹), in solver order.
 
     The result has the internal weights, with the unshrunk ones included, and Z.

@@ -5,6 +5,9 @@ binomial with a large dispersion hardly objects to that, and neither does a Pois
 shared noise. So each task's expected count m is passed through m/(1 + m/K). The *ceiling* K is
 infinite, unless the expected counts of the training rows are too large: in total, or in the rows
 where they are largest.
+
+Noise with a heavier tail than the model's has the opposite effect, and makes the expected counts
+too small. They are then multiplied by a *factor*, as in Duan's smearing estimate.
 """
 
 import functools
@@ -20,7 +23,7 @@ from .fit import Fit
 from .mixtures import log_expected_counts, shared_noise_variance
 from .new_rows import filled_rows, mean_predictor
 
-# The expected counts of the training rows add up to at most this multiple of the observed ones.
+# The expected counts of the training rows add up to within this factor of the observed ones.
 _MAX_TOTAL_RATIO = 1.1
 # The same ratio, with each row weighted by its expected rate, is at most this. A few rows decide
 # it, so it needs more room for chance.
@@ -64,24 +67,30 @@ def _sum_rows(fit: Fit, tasks: np.ndarray, chunk: Chunk) -> tuple[np.ndarray, np
     return by_bin(counts), by_bin(exposures)
 
 
-def _ceiling(counts: np.ndarray, exposures: np.ndarray) -> float:
-    """Find the largest K at which one task's expected counts are not too large."""
+def _ceiling_and_factor(counts: np.ndarray, exposures: np.ndarray) -> tuple[float, float]:
+    """Find the largest K at which one task's expected counts are not too large, and its factor."""
+
+    def rates_and_factor(log_ceiling: float) -> tuple[np.ndarray, float]:
+        # 1/(1 + m/K) is the logistic function of ln K − ln m.
+        rates = np.exp(_BIN_CENTRES) * expit(log_ceiling - _BIN_CENTRES)
+        factor = max(counts.sum() / _MAX_TOTAL_RATIO / (exposures @ rates), 1.0)
+        return factor * rates, factor
 
     def excess(log_ceiling: float) -> float:
-        # The factor 1/(1 + m/K) is the logistic function of ln K − ln m.
-        rates = np.exp(_BIN_CENTRES) * expit(log_ceiling - _BIN_CENTRES)
+        rates, _ = rates_and_factor(log_ceiling)
         expected = exposures * rates
         in_total = expected.sum() / counts.sum() - _MAX_TOTAL_RATIO
         where_largest = rates @ expected / (rates @ counts) - _MAX_WEIGHTED_RATIO
         return max(in_total, where_largest)
 
     if excess(_MAX_LOG_CEILING) <= 0:
-        return np.inf
-    return float(np.exp(brentq(excess, _MIN_LOG_CEILING, _MAX_LOG_CEILING)))
+        return np.inf, rates_and_factor(_MAX_LOG_CEILING)[1]
+    log_ceiling = brentq(excess, _MIN_LOG_CEILING, _MAX_LOG_CEILING)
+    return float(np.exp(log_ceiling)), rates_and_factor(log_ceiling)[1]
 
 
 def with_expected_counts(fit: Fit, inputs: Rows[Chunk] | None) -> Fit:
-    """Set the variance and the ceiling with which a fit gives its expected counts.
+    """Set the variance, the ceiling and the factor with which a fit gives its expected counts.
 
     ``inputs`` are the training rows, without the columns of any terms.
     """
@@ -91,11 +100,15 @@ def with_expected_counts(fit: Fit, inputs: Rows[Chunk] | None) -> Fit:
     if inputs is None or not len(count_tasks):
         return fit
 
-    no_ceilings = np.full(len(preprocessing.y_mean), np.inf)
+    n_tasks = len(preprocessing.y_mean)
+    uncorrected = np.array([np.full(n_tasks, np.inf), np.ones(n_tasks)])
     variance = _typical_log_rate_variance(fit)
-    fit = fit.with_estimates(count_variance=variance, count_ceiling=no_ceilings)
+    fit = fit.with_estimates(
+        count_variance=variance, count_ceiling=uncorrected[0], count_factor=uncorrected[1]
+    )
     counts, exposures = inputs.reduce(functools.partial(_sum_rows, fit, count_tasks), add)
 
-    ceilings = no_ceilings.copy()
-    ceilings[count_tasks] = list(map(_ceiling, counts, exposures))
-    return fit.with_estimates(count_ceiling=ceilings)
+    ceilings, factors = uncorrected.copy()
+    for task, task_counts, task_exposures in zip(count_tasks, counts, exposures, strict=True):
+        ceilings[task], factors[task] = _ceiling_and_factor(task_counts, task_exposures)
+    return fit.with_estimates(count_ceiling=ceilings, count_factor=factors)

@@ -18,16 +18,16 @@ from ..checks import check_probability, listed
 from ..data.products import DUPLICATE_CORRELATION
 from .fit import Fit, Signal
 from .scales import SparseScales
-from .weights import Drawn
+from .weights import DrawnWeights
 
 # Two groups can be in the same set only if their |correlation| is at least this.
-LEAST_PURITY = 0.5
+MIN_PURITY = 0.5
 
 # The coverage of the sets that the summary shows, and that the explained variance counts.
 DEFAULT_COVERAGE = 0.95
 
 # By default, a selected group has an lfsr below this, and an interval leaves out this probability.
-LEVEL = 0.05
+DEFAULT_LEVEL = 0.05
 
 # Values that agree to this many decimals are tied, so that no order depends on rounding errors.
 TIE_DECIMALS = 9
@@ -74,7 +74,7 @@ def adjusted_group_lfsr(fit: Fit) -> np.ndarray:
     is_estimated = fit.estimates.std * preprocessing.x_factor > 0
     min_lfsr = np.where(is_estimated, fit.selection.lfsr, 1).min(0, initial=1)
     n_tasks = max(len(preprocessing.fitted), 1)
-    by_feature = fit.selection.rates_for_support(min_lfsr) * n_tasks
+    by_feature = fit.selection.lfsr_for_support(min_lfsr) * n_tasks
     if not fit.estimates.lfsr_counts_zero:
         by_feature = by_feature * np.bincount(group)[group]
 
@@ -86,18 +86,18 @@ def adjusted_group_lfsr(fit: Fit) -> np.ndarray:
 def with_pip(fit: Fit, pip: np.ndarray) -> Fit:
     """Set the inclusion probabilities. Raise that of a selected group to at least 1 − its lfsr."""
     lfsr = adjusted_group_lfsr(fit)
-    min_pip = np.where(lfsr < LEVEL, 1 - lfsr, 0.0)
+    min_pip = np.where(lfsr < DEFAULT_LEVEL, 1 - lfsr, 0.0)
     return fit.with_selection(pip=np.maximum(pip, min_pip))
 
 
-def least_std(fit: Fit, lfsr: np.ndarray) -> np.ndarray:
+def min_std_for_lfsr(fit: Fit, lfsr: np.ndarray) -> np.ndarray:
     """Give the smallest standard deviation of each weight that agrees with this lfsr, (P, D).
 
     Where the lfsr says that the default interval should hold zero, this is the standard deviation
     at which a normal has that lfsr. Elsewhere it is zero.
     """
-    should_hold_zero = lfsr > LEVEL / 2
-    z_scores = -ndtri(lfsr.clip(LEVEL / 2, _MAX_LFSR_TO_MATCH))
+    should_hold_zero = lfsr > DEFAULT_LEVEL / 2
+    z_scores = -ndtri(lfsr.clip(DEFAULT_LEVEL / 2, _MAX_LFSR_TO_MATCH))
     return np.where(should_hold_zero, np.abs(fit.standardized) / z_scores, 0.0)
 
 
@@ -149,7 +149,7 @@ def credible_sets(
     """Find disjoint credible sets of groups: keep the smallest, take its groups away, and repeat.
 
     ``is_active`` is (groups, draws). ``correlations`` holds the groups' |correlations|, with zero
-    for any that is below ``LEAST_PURITY``.
+    for any that is below ``MIN_PURITY``.
     """
     pip = is_active.mean(1)
     active_bits = np.packbits(is_active, axis=1)
@@ -211,11 +211,11 @@ def _signals_of_draws(fit: Fit, coverage: float) -> list[Signal]:
     feature_correlations = fit.selection.correlations
     assert feature_correlations is not None
     assert isinstance(fit.scales, SparseScales)
-    assert isinstance(fit.weights, Drawn)
+    assert isinstance(fit.weights, DrawnWeights)
     preprocessing = fit.preprocessing
     group_of_feature = preprocessing.group_of_feature
     groups, correlations = _group_correlations(feature_correlations, group_of_feature)
-    is_active = fit.scales.cells[:, groups].toarray().T > 0
+    is_active = fit.scales.grid_indices[:, groups].toarray().T > 0
 
     signals = []
     for members in credible_sets(is_active, correlations, coverage):

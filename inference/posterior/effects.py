@@ -13,7 +13,7 @@ from scipy.special import ndtri
 from ..checks import check_probability, listed
 from ..data.encoding import position_of
 from ..data.terms import Curve, Interactions, RandomEffect
-from .credible_sets import LEVEL, adjusted_group_lfsr
+from .credible_sets import DEFAULT_LEVEL, adjusted_group_lfsr
 from .fit import Fit
 
 # A line or a curve is given at this many evenly spaced values, which are enough to plot it.
@@ -67,7 +67,7 @@ def _design(fit: Fit, column: int) -> _Design:
         if curve.place in features:
             evenly_spaced = np.linspace(curve.knots[0], curve.knots[-1], _N_VALUES)
             values = np.union1d(curve.knots, evenly_spaced)
-            inputs = np.broadcast_to(values[:, None], (len(values), encoding.n_own))
+            inputs = np.broadcast_to(values[:, None], (len(values), encoding.n_user_features))
             encoded = np.column_stack([values, curve.columns(inputs)])
             return _Design(values, np.append(features, all_features[term_features]), encoded)
 
@@ -127,7 +127,7 @@ def term_notices(fit: Fit) -> list[str]:
 
     lfsr = adjusted_group_lfsr(fit)
     for term, features in interactions:
-        if lfsr[features].min() < LEVEL:
+        if lfsr[features].min() < DEFAULT_LEVEL:
             names = listed(encoding.features[feature] for feature in term.places)
             return [
                 f"Some of {names} interact. Predictions allow for that, but weights and curves are "

@@ -19,7 +19,6 @@ from .factors import Draws
 from .groups import GroupFactors
 from .scales import Scales
 from .schema import Schema
-from .schema import Variants as Variants
 from .weights import Weights
 
 # The sources of a task's variance, in the order of the columns of ``Selection.explained``. Only a
@@ -48,6 +47,7 @@ class Estimates(NamedTuple):
     # These two cover all tasks, and are set if any task is a count. See ``counts.py``.
     count_variance: np.ndarray | None = None  # of a typical row's log rate
     count_ceiling: np.ndarray | None = None  # on the expected count, per unit of exposure
+    count_factor: np.ndarray | None = None  # multiplies the expected count under its ceiling
 
     # The weights that the covariates would have if the other features were unknown,
     # (P, covariates). Only a default file needs them, as it lacks what they are worked out from.
@@ -129,7 +129,7 @@ class Selection:
     signals: dict[float, list[Signal]] | None = None  # by coverage
     interval: np.ndarray | None = None  # the ends of each weight's 95% interval, (2, P, D)
 
-    def rates_for_support(self, min_lfsr: np.ndarray) -> np.ndarray:
+    def lfsr_for_support(self, min_lfsr: np.ndarray) -> np.ndarray:
         """Give the lfsr by which each feature is selected, from its minimum over the tasks.
 
         This method and the next are overridden for the selections of an old file format.
@@ -173,7 +173,7 @@ class Fit:
         """Say whether this is what a default file holds, from which no training row can be read."""
         return self.estimates.covariate_weights is not None
 
-    def with_record(self, **changes: Any) -> "Fit":
+    def with_preprocessing(self, **changes: Any) -> "Fit":
         """Give a copy in which these fields of ``preprocessing`` are replaced."""
         preprocessing = dataclasses.replace(self.preprocessing, **changes)
         return dataclasses.replace(self, preprocessing=preprocessing)
@@ -185,20 +185,3 @@ class Fit:
     def with_selection(self, **changes: Any) -> "Fit":
         """Give a copy in which these fields of ``selection`` are replaced."""
         return dataclasses.replace(self, selection=dataclasses.replace(self.selection, **changes))
-
-
-def largest_r_hat(draws: np.ndarray) -> float:
-    """Give the largest split R-hat among the quantities that vary in draws, (chain, draw, ...)."""
-    from arviz_stats.base import array_stats
-
-    n_chains, n_draws = draws.shape[:2]
-    flat = draws.reshape(n_chains, n_draws, -1)
-    varies = np.ptp(flat, axis=(0, 1)) > 0
-    if not varies.any():
-        return 1.0
-
-    by_quantity = np.moveaxis(flat[..., varies], -1, 0)
-    even_length = n_draws - n_draws % 2
-    half_chains = np.concatenate(np.split(by_quantity[..., :even_length], 2, axis=-1), axis=1)
-    with np.errstate(divide="ignore"):
-        return float(array_stats.rhat(half_chains, method="identity").max(initial=1))

@@ -21,7 +21,7 @@ from ...models._numpyro.sites import grouped_normal
 from ...models._program import shared_site
 from ..conditionals.bayes_factors import log_bayes_factor
 from ..numerics.quadrature import log_density_of, zoom
-from .groups import Cavities, GroupFactors, side_by_side
+from .groups import GroupFactors, LikelihoodMessages, side_by_side
 from .guide import MIN_POSITIVE_PARAMETER, covariance_sites, parameter, unshrunk_parameters
 from .guide_distributions import GroupwiseNormal, KroneckerNormal, PiecewiseLogLinear
 from .weights import GaussianWeights
@@ -53,7 +53,7 @@ def _sample_covariances(q: GroupFactors, hierarchy: Hierarchy) -> None:
             numpyro.sample(f"Omega_{size}", dist.Delta(jnp.asarray(root @ root.mT), event_dim=3))
 
 
-def _trainable_messages(messages: Cavities) -> Cavities:
+def _trainable_messages(messages: LikelihoodMessages) -> LikelihoodMessages:
     """Declare a batch's likelihood messages as parameters: each c, and each z-score h/√c."""
     name = f"W_{messages.basis.shape[-1]}"
     root_precision = np.sqrt(messages.precision + MIN_POSITIVE_PARAMETER)
@@ -64,7 +64,9 @@ def _trainable_messages(messages: Cavities) -> Cavities:
     )
 
 
-def _log_bayes_factors(layout: Layout, batches: list[Cavities], variances: Array) -> Array:
+def _log_bayes_factors(
+    layout: Layout, batches: list[LikelihoodMessages], variances: Array
+) -> Array:
     """Give each group's ln BF at these prior variances. Both are (nodes, Q), in model order."""
     by_batch = []
     for messages, groups in zip(batches, layout.buckets, strict=True):
@@ -74,7 +76,7 @@ def _log_bayes_factors(layout: Layout, batches: list[Cavities], variances: Array
 
 
 def _sample_gamma(
-    q: GroupFactors, hierarchy: Hierarchy, batches: list[Cavities]
+    q: GroupFactors, hierarchy: Hierarchy, batches: list[LikelihoodMessages]
 ) -> tuple[Array, Array]:
     """Sample γ and the indicators of inclusion, which are 0 or 1. Both are in model order."""
     layout = hierarchy.layout
@@ -110,7 +112,7 @@ def _sample_gamma(
 
 
 def _coordinate_moments(
-    layout: Layout, batches: list[Cavities], variances: Any, included: Any
+    layout: Layout, batches: list[LikelihoodMessages], variances: Any, included: Any
 ) -> tuple[Array, Array]:
     """Give the means and standard deviations, P×D, of all groups' coordinates given their v.
 
@@ -121,7 +123,9 @@ def _coordinate_moments(
     posterior_variances = []
     for messages, groups in zip(batches, layout.buckets, strict=True):
         power = included[groups, None, None]
-        s = messages._replace(precision=power * messages.precision).given(variances[groups])
+        s = messages._replace(precision=power * messages.precision).posterior_variances(
+            variances[groups]
+        )
         means.append(power * messages.linear * s)
         posterior_variances.append(s)
     return side_by_side(means), side_by_side(posterior_variances) ** 0.5
@@ -174,7 +178,7 @@ def make_group_guide(
     def guide(*args: object, **kwargs: object) -> None:
         """Sample every site of the model from q. The model's arguments are taken and ignored."""
         _sample_covariances(q, hierarchy)
-        batches = [_trainable_messages(messages) for messages in q.cavities]
+        batches = [_trainable_messages(messages) for messages in q.messages]
         gamma, included = _sample_gamma(q, hierarchy, batches)
 
         z_mean, z_std = _coordinate_moments(layout, batches, q.size / gamma, included)

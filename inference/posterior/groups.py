@@ -15,14 +15,14 @@ import numpy as np
 
 from ...models._arrays import Blocks, namespace
 from ...models._layout import Layout, in_model_order, scaled_roots
-from ..conditionals.background import Axes
+from ..conditionals.background import Eigenbasis
 from ..data.regression import latent_given_weights
 from ..numerics.solver import Covariance, TaskRotation
 from .factors import Draws, GroupCovariances, QLoadings
 from .scales import GridScales, derived_sites, draw_bins, draw_within_bins
 
 
-class Cavities(NamedTuple):
+class LikelihoodMessages(NamedTuple):
     """These are the likelihood messages of a batch of G groups of one size.
 
     In a group's *coordinates* z, its prior given the variance v is N(0, vI). All that the data and
@@ -34,9 +34,9 @@ class Cavities(NamedTuple):
     precision: np.ndarray  # c, (G, P, size)
     linear: np.ndarray  # h, (G, P, size)
 
-    def take(self, groups: slice | np.ndarray) -> "Cavities":
+    def take(self, groups: slice | np.ndarray) -> "LikelihoodMessages":
         """Give the messages of only these groups."""
-        return Cavities(self.basis[groups], self.precision[groups], self.linear[groups])
+        return LikelihoodMessages(self.basis[groups], self.precision[groups], self.linear[groups])
 
     def weights(self, z: np.ndarray) -> np.ndarray:
         """Turn coordinates, (..., G, P, size), into the rotated tasks' weights, of that shape."""
@@ -44,7 +44,7 @@ class Cavities(NamedTuple):
             return self.basis[..., 0] * z
         return (self.basis @ z[..., None])[..., 0]
 
-    def given(self, variances: np.ndarray) -> np.ndarray:
+    def posterior_variances(self, variances: np.ndarray) -> np.ndarray:
         """Give the posterior variances s, (..., G, P, size), for prior variances, (..., G or 1)."""
         v = variances[..., None, None]
         return v / (1 + v * self.precision)
@@ -66,7 +66,7 @@ class QBackground(NamedTuple):
     It is the exact posterior of B, given a response whose noise is that of the task rotation.
     """
 
-    axes: Axes  # the r principal components of the features
+    axes: Eigenbasis  # the r principal components of the features
     variance: float  # v₀, the prior variance of the background
     response: np.ndarray  # of the rotated tasks along the principal components, P×r
 
@@ -121,7 +121,7 @@ def _draw_inverse_wishart(
 class GroupFactors:
     """These are all the factors of the guide, apart from q(μ)."""
 
-    cavities: tuple[Cavities, ...]  # the likelihood messages of each batch
+    messages: tuple[LikelihoodMessages, ...]  # the likelihood messages of each batch
     variances: np.ndarray  # v, the grid without its zero
     probabilities: np.ndarray  # of zero and of each v, (1 + points, Q)
     size: float  # γ = size/v, and Σ is this times the covariance that ``tasks`` diagonalises
@@ -133,7 +133,7 @@ class GroupFactors:
     tau: float
     background: QBackground | None
 
-    def marginal(self, group_order: np.ndarray) -> GridScales:
+    def marginal_scales(self, group_order: np.ndarray) -> GridScales:
         """Give q(γ) alone, in model order. Unlike the messages, it holds nothing of XᵀX."""
         task_variance = float(self.tasks.mean_variance)
         return GridScales(
@@ -187,8 +187,8 @@ class GroupFactors:
 
         rotated_weights = []
         latent_deviations = []
-        for messages, root, v in zip(self.cavities, self.roots, variances_by_batch, strict=True):
-            s = messages.given(v)
+        for messages, root, v in zip(self.messages, self.roots, variances_by_batch, strict=True):
+            s = messages.posterior_variances(v)
             z = messages.linear * s + rng.normal(0, np.sqrt(s))
             rotated_weights.append(messages.weights(z))
 

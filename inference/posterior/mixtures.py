@@ -18,7 +18,7 @@ from ...models._arrays import correlation_of, diagonal, outer
 from ..data.rows import row_slices
 from ..data.tables import Matrix, dense_floats
 from .fit import Fit
-from .given import conditional
+from .known_targets import condition_on_known_targets
 from .new_rows import NewRows, filled_rows, linear_predictor
 from .terms import random_variance
 
@@ -199,7 +199,7 @@ def _conditioned(
     _, unique_noise = split_noise(fit, noise)
     non_normal_noise = np.where(is_latent_normal, 0.0, unique_noise)
     latent_covariance = covariance - np.diag(non_normal_noise)
-    mean, variance = conditional(
+    mean, variance = condition_on_known_targets(
         likelihoods, known_targets, mean, latent_covariance, non_normal_noise
     )
 
@@ -249,12 +249,14 @@ def log_expected_counts(
     estimates = fit.estimates
     assert estimates.count_variance is not None
     assert estimates.count_ceiling is not None
+    assert estimates.count_factor is not None
     if variance is None:
         variance = estimates.count_variance + rows.from_missing + rows.from_unseen
     u = fit.preprocessing.all_tasks(estimates.fit_variance)
     log_counts = mean + np.minimum(variance, 1 / (u + _TINY_VARIANCE)) / 2
     log_ceilings = np.log(estimates.count_ceiling) + rows.log_exposure
-    return log_counts - np.logaddexp(0, log_counts - log_ceilings)
+    under_ceiling = log_counts - np.logaddexp(0, log_counts - log_ceilings)
+    return under_ceiling + np.log(estimates.count_factor)
 
 
 def shifted_to_expected_counts(

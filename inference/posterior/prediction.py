@@ -138,12 +138,12 @@ def _probabilities_of_target(
     encoding: Encoding, target: int, mixture: Mixture, means: np.ndarray
 ) -> np.ndarray:
     """Give the probability of each level of one target, n×levels."""
-    likelihood = encoding.kinds[target]
+    likelihood = encoding.target_likelihoods[target]
     tasks = encoding.tasks_of_target[target]
     if isinstance(likelihood, Ordinal):
         task_mixture = (array[..., tasks.start] for array in np.broadcast_arrays(*mixture))
         no_parameters = np.zeros(0)  # the fit has filled in the thresholds
-        by_component = likelihood._at(no_parameters)._probabilities(*task_mixture)
+        by_component = likelihood._with_free_parameters(no_parameters)._probabilities(*task_mixture)
         return by_component.mean(1).T
     probabilities = means[:, tasks]
     if len(tasks) > 1:
@@ -155,8 +155,8 @@ def _level_indicators(encoding: Encoding, target: int, values: np.ndarray) -> np
     """Turn the values of one target's tasks, n×tasks, into an indicator for each level."""
     if values.shape[1] > 1:
         return values  # classes are indicators already
-    likelihood = encoding.kinds[target]
-    levels = likelihood._values if isinstance(likelihood, Ordinal) else [0, 1]
+    likelihood = encoding.target_likelihoods[target]
+    levels = likelihood._level_numbers if isinstance(likelihood, Ordinal) else [0, 1]
     return values == levels
 
 
@@ -242,7 +242,7 @@ def observation_log_densities(fit: Fit, targets: np.ndarray, mixture: Mixture) -
     """Give the log density of each observation under each component, and zero if it is missing."""
     with np.errstate(invalid="ignore"):
         log_densities = fit.preprocessing.likelihoods.apply(
-            lambda likelihood: likelihood._log_density, targets, *mixture
+            lambda likelihood: likelihood._log_predictive_density, targets, *mixture
         )
     return np.where(np.isnan(targets), 0.0, log_densities)
 

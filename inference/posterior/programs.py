@@ -26,9 +26,11 @@ from ..data.problem import Problem
 from ..numerics.backend import JAX, map_arrays
 from ..status import Status
 from .building import sampled_fit, shared_proportions
-from .collapsed import Given as Given
-from .collapsed import collapsed_program, draw_weights_and_latent, sample_given
-from .collapsed import log_marginal_likelihood as log_marginal_likelihood
+from .collapsed import (
+    collapsed_program,
+    draw_weights_and_latent,
+    sample_given,
+)
 from .factors import Draws
 from .fit import Chains, Fit
 

@@ -19,7 +19,7 @@ from ..numerics.linalg import block_diagonal
 from .factors import Draws, Factors
 
 # Each draw of Σ has an entry for every pair of tasks, so draws are kept only for this many tasks.
-MOST_TASKS_FOR_PAIRS = 50
+MAX_TASKS_FOR_PAIRS = 50
 
 # Seeds for JAX are drawn below this, so that they fit in 32 bits with a sign.
 JAX_SEED_LIMIT = 2**31
@@ -45,7 +45,7 @@ def derived_sites(draws: Draws, layout: Layout, residual_covariance: np.ndarray)
     if "V" in draws:
         loadings = draws["V"]
         task_variance += (loadings**2).sum(-1).mean(-1)
-        if len(residual_covariance) <= MOST_TASKS_FOR_PAIRS:
+        if len(residual_covariance) <= MAX_TASKS_FOR_PAIRS:
             derived["task_covariance"] = loadings @ loadings.mT + residual_covariance
 
     group_covariances = {
@@ -135,7 +135,7 @@ class SparseScales:
     """These are the Gibbs sampler's draws of each group's variance, most of which are in bin 0."""
 
     variances: np.ndarray  # the grid without its zero, (points,)
-    cells: sparse.csr_array  # each group's bin, (chain · draw, Q)
+    grid_indices: sparse.csr_array  # each group's bin, (chain · draw, Q)
     task_variances: np.ndarray  # tr Σ / P, (chain, draw)
     sites: Draws  # the hyperparameters, V, Σ and σ²
 
@@ -143,7 +143,7 @@ class SparseScales:
         """Give the first draws of each chain, with each variance spread over its bin."""
         n_chains, n_draws = deviations.shape[:2]
         rows = np.arange(self.task_variances.size).reshape(n_chains, -1)[:, :n_draws]
-        bins = self.cells[rows.ravel()].toarray().reshape(n_chains, n_draws, -1)
+        bins = self.grid_indices[rows.ravel()].toarray().reshape(n_chains, n_draws, -1)
         variance = draw_within_bins(rng, self.variances, bins)
         scale = variance * self.task_variances[:, :n_draws, None]
         draws = {name: values[:, :n_draws] for name, values in self.sites.items()}

@@ -32,7 +32,7 @@ class Schema(NamedTuple):
     annotations: tuple[str, ...] = ()  # the columns of a transposed file that were not samples
     variants: Variants | None = None
 
-    def mark(self, column: str) -> str:
+    def decimal_mark(self, column: str) -> str:
         """Give the decimal mark of a column."""
         usual_mark_is_comma = self.decimal == ","
         if column in self.other_decimal:
@@ -45,7 +45,9 @@ class Schema(NamedTuple):
         combined = self._replace(with_minus_nine=tuple(dict.fromkeys(with_minus_nine)))
         if self.decimal is None or second.decimal is None:
             return combined
-        differing = [name for name in columns if second.mark(name) != self.mark(name)]
+        differing = [
+            name for name in columns if second.decimal_mark(name) != self.decimal_mark(name)
+        ]
         return combined._replace(other_decimal=(*self.other_decimal, *differing))
 
     def describe(self) -> list[str]:

@@ -2,7 +2,7 @@
 
 Arrays cover all tasks, and not only the fitted ones. The *user's features* come first among the
 model's features, and the columns of any terms follow them. A function whose name begins with
-``own_`` covers only the user's features, and counts each together with its curve.
+``user_`` covers only the user's features, and counts each together with its curve.
 """
 
 from collections.abc import Callable
@@ -16,7 +16,7 @@ from ..checks import check_choice, check_probability
 from ..data.terms import Curve
 from .credible_sets import (
     DEFAULT_COVERAGE,
-    LEVEL,
+    DEFAULT_LEVEL,
     TIE_DECIMALS,
     WHY_NO_SELECTION,
     adjusted_group_lfsr,
@@ -28,7 +28,7 @@ from .credible_sets import (
 )
 from .fit import SOURCES, Fit, Signal
 from .scales import SparseScales
-from .weights import Drawn
+from .weights import DrawnWeights
 
 # This stands in for zero, where a logarithm is taken.
 _TINY = 1e-300
@@ -109,7 +109,7 @@ def standardized_intervals(fit: Fit, level: float) -> np.ndarray:
     if the lfsr says that the interval should hold zero.
     """
     selection = fit.selection
-    if selection.interval is not None and level == LEVEL:
+    if selection.interval is not None and level == DEFAULT_LEVEL:
         return selection.interval
 
     probabilities = np.array([level / 2, 1 - level / 2])
@@ -118,13 +118,13 @@ def standardized_intervals(fit: Fit, level: float) -> np.ndarray:
         extended_to_zero = [ends[0].clip(max=0), ends[1].clip(min=0)]
         ends = np.where(selection.lfsr > level / 2, extended_to_zero, ends)
 
-    if isinstance(fit.scales, SparseScales) and isinstance(fit.weights, Drawn):
+    if isinstance(fit.scales, SparseScales) and isinstance(fit.weights, DrawnWeights):
         is_widened = selection.std != fit.estimates.std
         ends = np.where(is_widened, ends, _quantiles_of_draws(fit, fit.weights, probabilities))
     return ends
 
 
-def _quantiles_of_draws(fit: Fit, weights: Drawn, probabilities: np.ndarray) -> np.ndarray:
+def _quantiles_of_draws(fit: Fit, weights: DrawnWeights, probabilities: np.ndarray) -> np.ndarray:
     """Give quantiles of the standardised weights, (probabilities, fitted tasks, D)."""
     functionals = fit.preprocessing.weight_functionals()
     n_features = functionals.shape[0]
@@ -148,23 +148,23 @@ def _reduce_curves(
     The last axis of ``values`` has the model's features, and that of the result has the user's.
     """
     encoding = fit.preprocessing.encoding
-    reduced = np.full((*values.shape[:-1], encoding.n_own), without_curve)
+    reduced = np.full((*values.shape[:-1], encoding.n_user_features), without_curve)
     for curve, features in encoding.terms_of(Curve):
         reduced[..., curve.place] = reduce(values[..., features], axis=-1)
     return reduced
 
 
-def own_second_moments(fit: Fit) -> np.ndarray:
+def user_second_moments(fit: Fit) -> np.ndarray:
     """Give ⟨W²⟩ of each of the user's features, plus the mean ⟨W²⟩ of its curve."""
     moments = second_moments(fit)
-    trend_moments = moments[: fit.preprocessing.encoding.n_own]
+    trend_moments = moments[: fit.preprocessing.encoding.n_user_features]
     return trend_moments + _reduce_curves(fit, moments, np.mean, without_curve=0.0)
 
 
-def own_pip(fit: Fit) -> np.ndarray:
+def user_pip(fit: Fit) -> np.ndarray:
     """Give the probability that each of the user's features has a linear trend or a curve."""
     all_pip = pip(fit)
-    trend_pip = all_pip[: fit.preprocessing.encoding.n_own]
+    trend_pip = all_pip[: fit.preprocessing.encoding.n_user_features]
     curve_pip = _reduce_curves(fit, all_pip, np.max, without_curve=0.0)
     return trend_pip + curve_pip * (1 - trend_pip)
 
@@ -173,13 +173,13 @@ def _user_feature_of_feature(fit: Fit) -> np.ndarray:
     """Give the user's feature that each model feature is, or is a curve of, and otherwise −1."""
     encoding = fit.preprocessing.encoding
     user_feature = np.arange(len(encoding.features))
-    user_feature[encoding.n_own :] = -1
+    user_feature[encoding.n_user_features :] = -1
     for curve, features in encoding.terms_of(Curve):
         user_feature[features] = curve.place
     return user_feature
 
 
-def own_signals(fit: Fit, coverage: float) -> list[Signal]:
+def user_signals(fit: Fit, coverage: float) -> list[Signal]:
     """Give the credible sets of the user's features, likeliest first.
 
     A curve stands for its feature, so the sets of a curve and of its trend can become one signal.
@@ -190,20 +190,20 @@ def own_signals(fit: Fit, coverage: float) -> list[Signal]:
         return signals
 
     user_feature = _user_feature_of_feature(fit)
-    user_signals = []
+    with_user_features = []
     for signal in signals:
         features = pd.unique(user_feature[signal.features])
         if features.min() >= 0:
-            user_signals.append(signal._replace(features=features))
+            with_user_features.append(signal._replace(features=features))
     sizes = np.sqrt(np.bincount(user_feature + 1, effect_sizes(fit) ** 2)[1:])
-    return rank_signals(merge_nested_signals(user_signals), sizes)
+    return rank_signals(merge_nested_signals(with_user_features), sizes)
 
 
 def _selected_and_curved(fit: Fit, level: float) -> tuple[np.ndarray, np.ndarray]:
     """Say, for each of the user's features, whether it is selected and whether its curve is."""
-    check_probability("level", level, LEVEL)
+    check_probability("level", level, DEFAULT_LEVEL)
     group_lfsr = adjusted_group_lfsr(fit)
-    has_trend = group_lfsr[: fit.preprocessing.encoding.n_own] < level
+    has_trend = group_lfsr[: fit.preprocessing.encoding.n_user_features] < level
     is_curved = _reduce_curves(fit, group_lfsr, np.min, without_curve=1.0) < level
     return has_trend | is_curved, is_curved
 
@@ -224,7 +224,7 @@ def discoveries(fit: Fit, fdr: float) -> np.ndarray:
     if fit.selection.pip is None:
         raise ValueError(f"fdr needs inclusion probabilities: {WHY_NO_SELECTION}")
 
-    feature_pip = own_pip(fit)
+    feature_pip = user_pip(fit)
     group = fit.preprocessing.group_of_feature[: len(feature_pip)]
     can_have_effect = feature_pip > 0
     is_covariate = group < 0
@@ -251,8 +251,8 @@ def _clearest_tasks(coef: np.ndarray, std: np.ndarray, weight_lfsr: np.ndarray) 
 
 def _signal_numbers(fit: Fit) -> pd.api.extensions.ExtensionArray:
     """Give each of the user's features the number of the first credible set that holds it."""
-    numbers = pd.array([None] * fit.preprocessing.encoding.n_own, "Int64")
-    signals = own_signals(fit, DEFAULT_COVERAGE)
+    numbers = pd.array([None] * fit.preprocessing.encoding.n_user_features, "Int64")
+    signals = user_signals(fit, DEFAULT_COVERAGE)
     for number in reversed(range(len(signals))):
         numbers[signals[number].features] = number
     return numbers
@@ -266,10 +266,10 @@ def summary_table(fit: Fit, by: str, level: float, is_smooth: bool) -> pd.DataFr
     encoding = preprocessing.encoding
 
     # These arrays have a row for each task, and a column for each of the user's features.
-    coef = fit.coef[:, : encoding.n_own]
-    std = coef_std(fit)[:, : encoding.n_own]
+    coef = fit.coef[:, : encoding.n_user_features]
+    std = coef_std(fit)[:, : encoding.n_user_features]
     all_lfsr = lfsr(fit)
-    trend_lfsr = all_lfsr[:, : encoding.n_own]
+    trend_lfsr = all_lfsr[:, : encoding.n_user_features]
     curve_lfsr = np.where(is_curved, _reduce_curves(fit, all_lfsr, np.min, without_curve=1.0), 1.0)
     min_lfsr = np.minimum(trend_lfsr, curve_lfsr)
     lower, upper = preprocessing.user_scale(standardized_intervals(fit, level))
@@ -278,7 +278,7 @@ def summary_table(fit: Fit, by: str, level: float, is_smooth: bool) -> pd.DataFr
     if by == "weight":
         feature, task = np.divmod(np.arange(coef.size), len(coef))
     else:
-        feature = descending_order(own_second_moments(fit))
+        feature = descending_order(user_second_moments(fit))
         task = _clearest_tasks(coef, std, min_lfsr)[feature]
     group = preprocessing.group_of_feature[feature]  # −1 for a covariate
 
@@ -300,7 +300,7 @@ def summary_table(fit: Fit, by: str, level: float, is_smooth: bool) -> pd.DataFr
     elif is_smooth:
         table["curved"] = is_curved[feature]
     if fit.selection.pip is not None:
-        table["pip"] = own_pip(fit)[feature]
+        table["pip"] = user_pip(fit)[feature]
     if has_signals(fit):
         table["signal"] = _signal_numbers(fit)[feature]
     for name, values in fit.selection.extra_columns(encoding.features).items():
@@ -315,7 +315,7 @@ def summary_table(fit: Fit, by: str, level: float, is_smooth: bool) -> pd.DataFr
 
 def signal_table(fit: Fit, coverage: float) -> pd.DataFrame:
     """Tabulate the credible sets, as ``Posterior.signals`` describes."""
-    signals = own_signals(fit, coverage)
+    signals = user_signals(fit, coverage)
     encoding = fit.preprocessing.encoding
     feature_names = np.array(encoding.features, object)
     task_names = np.array(encoding.tasks, object)

@@ -60,7 +60,7 @@ def variances_beyond_weights(fit: Fit, inputs: Matrix) -> tuple[np.ndarray, np.n
             from_unseen[is_new_level] += term.variances[-1]
             from_known_levels += term.by_row(term.variances[:-1], inputs)
         else:
-            multiples = term.unknown(inputs)
+            multiples = term.omitted_variance(inputs)
             if multiples.any():
                 from_unseen += np.outer(multiples, term_variance(fit, features))
     return from_unseen, from_known_levels
@@ -99,12 +99,12 @@ def _tabulated(fit: Fit, term: RandomEffect, features: slice) -> RandomEffect:
     )
 
 
-def tabulated_levels(fit: Fit) -> Fit:
+def with_random_effects_tabulated(fit: Fit) -> Fit:
     """Tabulate every random effect. The caller must still set its columns' weights to zero."""
     encoding = fit.preprocessing.encoding
     for term, features in encoding.terms_of(RandomEffect):
         encoding = with_term(encoding, _tabulated(fit, term, features))
-    return fit.with_record(encoding=encoding)
+    return fit.with_preprocessing(encoding=encoding)
 
 
 def with_bases_tabulated(fit: Fit) -> Fit:
@@ -116,7 +116,7 @@ def with_bases_tabulated(fit: Fit) -> Fit:
     for term, features in fit.preprocessing.encoding.terms_of(RandomEffect):
         if term.basis is not None:
             encoding = with_term(fit.preprocessing.encoding, _tabulated(fit, term, features))
-            fit = fit.with_record(encoding=encoding)
+            fit = fit.with_preprocessing(encoding=encoding)
     return fit
 
 

@@ -27,7 +27,7 @@ from ..memory import require_memory
 from ..status import Status, WarningNotice
 from . import summaries
 from .building import build_fit, marginals_of_draws
-from .credible_sets import adjusted_group_lfsr, in_signals, least_std, with_pip
+from .credible_sets import adjusted_group_lfsr, in_signals, min_std_for_lfsr, with_pip
 from .fit import Chains, Estimates, Fit, SelectionSource
 from .new_rows import filled_rows
 from .scales import SampledScales
@@ -92,7 +92,7 @@ def _encoding_without_random_effects(encoding: Encoding) -> Encoding:
 def _with_zero_columns(old: Fit, is_zero: np.ndarray) -> Fit:
     """Treat these features as if they had been zero in all the old rows."""
     preprocessing = old.preprocessing
-    return old.with_record(
+    return old.with_preprocessing(
         x_mean=np.where(is_zero, 0.0, preprocessing.x_mean),
         x_factor=np.where(is_zero, 0.0, preprocessing.x_factor),
     )
@@ -115,7 +115,7 @@ def _with_new_features(old: Preprocessing, features: np.ndarray) -> Preprocessin
         span=np.where(is_new, of_new_rows.span, old.feature_model.span),
     )
 
-    is_user_feature = np.arange(n_features) < old.encoding.n_own
+    is_user_feature = np.arange(n_features) < old.encoding.n_user_features
     is_standardized = is_new | (is_user_feature & (old.x_factor > 0))
     inverse_std = 1 / np.where(feature_model.std > 0, feature_model.std, 1)
     return dataclasses.replace(
@@ -237,7 +237,7 @@ def _with_signals_of_search(fit: Fit, search: Fit) -> Fit:
     effect to a neighbour. The search can.
     """
     lfsr = np.maximum(fit.estimates.lfsr, summaries.lfsr(search))
-    min_std = np.where(lfsr > fit.estimates.lfsr, least_std(fit, lfsr), 0.0)
+    min_std = np.where(lfsr > fit.estimates.lfsr, min_std_for_lfsr(fit, lfsr), 0.0)
     sets = tuple(
         nested._replace(lfsr=search.preprocessing.all_tasks(nested.lfsr, axis=0, fill=1.0))
         for nested in search.selection.sets or ()

@@ -369,7 +369,7 @@ class SparseWeights:
 
 
 # The two forms that hold a sampler's draws.
-Drawn = SampledWeights | SparseWeights
+DrawnWeights = SampledWeights | SparseWeights
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

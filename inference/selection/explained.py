@@ -55,7 +55,7 @@ def explained_variance(
     if problem.excluded is None:
         all_features = _variance_of_fits(problem, weights, intercepts)
     else:
-        all_features = (problem.whole_fits(weights, intercepts) ** 2).sum(1) / data.total
+        all_features = (problem.fits_with_excluded(weights, intercepts) ** 2).sum(1) / data.total
     all_features += _variance_from_uncertainty(problem, fit, is_random, working_noise)
     selected_weights = np.where(in_signals(fit)[order], weights, 0)
     selected = np.minimum(_variance_of_fits(problem, selected_weights, intercepts), all_features)
@@ -66,6 +66,6 @@ def explained_variance(
         sources.append(standardized[fit.preprocessing.fitted])
 
     # A target such as a count has no noise variance, so that of its working response stands in.
-    lacks_noise = problem.hierarchy.likelihoods.has_varying_curvature
+    lacks_noise = problem.hierarchy.likelihoods.has_unbounded_information
     sources.append(np.where(lacks_noise, working_noise, np.diag(fit.estimates.noise)))
     return np.column_stack(sources)

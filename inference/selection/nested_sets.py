@@ -10,7 +10,7 @@ from scipy.special import ndtr
 from ..conditionals.group_features import RotatedFeatures
 from ..data.problem import Problem
 from ..data.products import DUPLICATE_CORRELATION
-from ..posterior.credible_sets import LEAST_PURITY
+from ..posterior.credible_sets import MIN_PURITY
 from ..posterior.fit import NestedSets
 from .marginals import moments_if_acting
 from .one_effect import Effect
@@ -75,7 +75,7 @@ def _sets_of(
     is_outside = np.ones(len(groups), bool)
     weakest_correlation = np.ones(len(groups))  # of each group with any member so far
     for rank in range(len(groups)):
-        if not is_outside[rank] or weakest_correlation[rank] < LEAST_PURITY:
+        if not is_outside[rank] or weakest_correlation[rank] < MIN_PURITY:
             continue
         # Duplicates join together, since nothing tells them apart.
         is_joining = is_outside & (correlations[rank] > DUPLICATE_CORRELATION)

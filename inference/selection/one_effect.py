@@ -18,7 +18,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...models._constants import DETECTABLE_Z_SQUARED
-from ..conditionals.background import Axes
+from ..conditionals.background import Eigenbasis
 from ..conditionals.bayes_factors import log_bayes_factor
 from ..conditionals.group_features import Information, RotatedFeatures
 from ..numerics.solver import TaskRotation
@@ -40,7 +40,7 @@ class Regression(NamedTuple):
     """This is the part of the second model that stays fixed while it is fitted."""
 
     features: RotatedFeatures
-    components: Axes  # the principal components that are the rotated rows
+    components: Eigenbasis  # the principal components that are the rotated rows
     tasks: TaskRotation
     response: np.ndarray  # in the rotated tasks and rows, P×r
     log_group_shares: np.ndarray  # (Q,); −∞ for a group that cannot have an effect

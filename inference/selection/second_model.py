@@ -10,7 +10,7 @@ import numpy as np
 from ...models._arrays import Array
 from ...models._background import background_weights
 from ...models._structure import weights_by_group
-from ..conditionals.background import Axes
+from ..conditionals.background import Eigenbasis
 from ..conditionals.group_features import RotatedFeatures
 from ..conditionals.working_response import WorkingResponse
 from ..data.problem import Problem
@@ -53,10 +53,10 @@ def _with_dense_terms(problem: Problem, fit: Fit, relative_variances: np.ndarray
     return np.where(is_dense, mean_squares / typical + _MIN_RELATIVE_VARIANCE, relative_variances)
 
 
-def _principal_components(problem: Problem, fit: Fit) -> Axes:
+def _principal_components(problem: Problem, fit: Fit) -> Eigenbasis:
     """Give the principal components of the features, weighted as they are in the background."""
     if problem.excluded is not None:
-        return Axes(*problem.excluded.axes)
+        return Eigenbasis(*problem.excluded.axes)
     design = type(problem.data.design)(np.asarray(problem.data.design.matrix))
     if problem.hierarchy.has_background:
         relative_variances = problem.hierarchy.background_weights
@@ -68,7 +68,9 @@ def _principal_components(problem: Problem, fit: Fit) -> Axes:
         scaled = np.divide(design.matrix, unit, dtype=np.float32)
         group_sizes = problem.layout.sizes[problem.layout.group_order]
         relative_variances = background_weights(scaled, is_gram, group_sizes, problem.data.total)
-    return Axes.of(design, _with_dense_terms(problem, fit, np.asarray(relative_variances, float)))
+    return Eigenbasis.of(
+        design, _with_dense_terms(problem, fit, np.asarray(relative_variances, float))
+    )
 
 
 def _fitted_prior_weights(problem: Problem, fit: Fit) -> Array | None:
@@ -124,7 +126,7 @@ def fit_second_model(
         features=features,
         components=components,
         tasks=tasks,
-        response=np.asarray(tasks.forward @ working.response @ components.of_response),
+        response=np.asarray(tasks.forward @ working.response @ components.response_rotation),
         log_group_shares=_log_group_shares(problem, fit, features, can_have_effect),
         n_rows=float(problem.data.total),
         prior_variances=variance_grid(features, tasks, weights),

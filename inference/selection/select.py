@@ -14,7 +14,7 @@ from ..data.problem import Problem
 from ..data.rows import row_slices
 from ..numerics.backend import NUMPY
 from ..posterior.building import inclusion_by_feature
-from ..posterior.credible_sets import LEAST_PURITY, LEVEL, least_std, with_pip
+from ..posterior.credible_sets import DEFAULT_LEVEL, MIN_PURITY, min_std_for_lfsr, with_pip
 from ..posterior.fit import Fit, Selection, SelectionSource
 from .explained import explained_variance
 from .marginals import Marginals, marginals
@@ -76,7 +76,7 @@ def _is_correlated(
     floats_per_group = features.n_columns * int(features.group_sizes.max())
     for rows in row_slices(len(candidates), floats_per_group):
         groups = candidates[rows]
-        n_close = (features.correlations(groups) >= LEAST_PURITY).sum(1)
+        n_close = (features.correlations(groups) >= MIN_PURITY).sum(1)
         is_correlated[groups] |= n_close > 1  # Each group is close to itself.
     return is_correlated
 
@@ -101,7 +101,9 @@ def _is_in_doubt(
 
     fit_lfsr = smallest_by_group(fit.estimates.lfsr[:, problem.layout.order])
     candidates = np.flatnonzero(_is_candidate(fit_lfsr, second_model.pip))
-    is_rejected = (fit_lfsr < LEVEL) & (smallest_by_group(second_model.lfsr) > _MIN_REJECTED_LFSR)
+    is_rejected = (fit_lfsr < DEFAULT_LEVEL) & (
+        smallest_by_group(second_model.lfsr) > _MIN_REJECTED_LFSR
+    )
     return (_is_correlated(problem, features, candidates) | is_rejected) & ~is_dense
 
 
@@ -130,7 +132,11 @@ def _reconciled(
     cross_term = 2 * second_model.mean[:, solver_columns] * mean
     squared_error = second_model.second_moment[:, solver_columns] - cross_term + mean**2
     std = estimates.std.copy()
-    lower_bounds = [std[:, columns], squared_error.clip(0) ** 0.5, least_std(fit, lfsr)[:, columns]]
+    lower_bounds = [
+        std[:, columns],
+        squared_error.clip(0) ** 0.5,
+        min_std_for_lfsr(fit, lfsr)[:, columns],
+    ]
     std[:, columns] = np.max(lower_bounds, axis=0)
     return fit.with_selection(lfsr=lfsr, std=std)
 
@@ -148,6 +154,6 @@ def _with_tail_corrections(problem: Problem, fit: Fit) -> Fit:
     is_corrected = corrections < 1
     if is_corrected.any():
         lfsr = np.where(is_corrected, 1 - corrections * (1 - selection.lfsr), selection.lfsr)
-        widened_std = np.maximum(selection.std, least_std(fit, lfsr))
+        widened_std = np.maximum(selection.std, min_std_for_lfsr(fit, lfsr))
         fit = fit.with_selection(lfsr=lfsr, std=np.where(is_corrected, widened_std, selection.std))
     return with_pip(fit, corrections * selection.pip)

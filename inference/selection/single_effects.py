@@ -48,7 +48,7 @@ _ROUNDS_BETWEEN_SEARCHES = 5
 # The ascent stops after this many rounds, even if it has not settled.
 _MAX_ROUNDS = 30
 # This limits rounds × effects × P(P + r), so hundreds of effects on hundreds of tasks get fewer.
-_MOST_WORK = 1e9
+_MAX_WORK = 1e9
 
 
 class _InitialEffect(NamedTuple):
@@ -87,7 +87,7 @@ class SingleEffects:
         initial_effects = self._subtract_initial_effects(weights)
         n_tasks, n_rotated_rows = self.residuals.shape
         work_per_round = len(initial_effects) * n_tasks * (n_tasks + n_rotated_rows) + 1
-        affordable_rounds = _MOST_WORK // work_per_round
+        affordable_rounds = _MAX_WORK // work_per_round
         self.max_rounds = np.clip(affordable_rounds, _ROUNDS_BETWEEN_SEARCHES, _MAX_ROUNDS)
 
         self._update_expected_counts(n_unplaced=len(initial_effects))

@@ -22,7 +22,7 @@ from ..data.rows import Chunk
 from ..data.terms import Interactions, RandomEffect
 from ..numerics.backend import add
 from ..posterior.fit import Estimates, Fit
-from .working_data import fitted_likelihoods, slopes
+from .working_data import fitted_likelihoods, observation_scores
 
 # The bins have this width in asinh of a standardised value, so they widen in the tails.
 _BIN_WIDTH = 0.15
@@ -135,7 +135,9 @@ def _sum_rows(
     batch = internal_batch(preprocessing, chunk)
     fits = batch.predictor(*np.hsplit(weights, [batch.features.shape[1]]))
     with np.errstate(invalid="ignore"):  # The NaN of a missing value is masked.
-        scores = slopes(np.asarray(batch.targets), np.asarray(fits), estimates, likelihoods).score
+        scores = observation_scores(
+            np.asarray(batch.targets), np.asarray(fits), estimates, likelihoods
+        ).score
     g = scores * np.sqrt(np.diag(estimates.noise))
     centred = chunk.features[:, features] - preprocessing.x_mean[features]
     x = centred / preprocessing.feature_model.std[features]

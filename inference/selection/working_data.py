@@ -46,13 +46,13 @@ def fitted_likelihoods(problem: Problem, fit: Fit) -> TaskLikelihoods:
     """Give the likelihoods of the standardised tasks, with the parameters that the fit learnt."""
     preprocessing = fit.preprocessing
     tasks = zip(
-        preprocessing.likelihoods.of_task, preprocessing.y_mean, preprocessing.y_scale, strict=True
+        preprocessing.likelihoods.by_task, preprocessing.y_mean, preprocessing.y_scale, strict=True
     )
     standardized = tuple(likelihood._standardized(mean, scale) for likelihood, mean, scale in tasks)
     return TaskLikelihoods(standardized).take(problem.preprocessing.fitted)
 
 
-def slopes(
+def observation_scores(
     targets: np.ndarray, mean: np.ndarray, estimates: Estimates, likelihoods: TaskLikelihoods
 ) -> ObservationScores:
     """Give each observation's score and information at its fitted value, ``mean``.
@@ -71,18 +71,18 @@ def slopes(
     # Where a likelihood cannot absorb the shared noise, that noise is integrated out numerically.
     tasks = np.flatnonzero(shared_noise > _MIN_SHARED_NOISE_RATIO * unshared_noise)
     if len(tasks):
-        derivatives[..., tasks] = likelihoods.take(tasks).slopes(
+        derivatives[..., tasks] = likelihoods.take(tasks).score_and_information(
             targets[:, tasks], mean[:, tasks], shared_noise[tasks], unshared_noise[tasks]
         )
     return ObservationScores(score=derivatives[0], information=derivatives[1])
 
 
-def row_slopes(
+def row_scores(
     batch: Batch, mean: np.ndarray, estimates: Estimates, likelihoods: TaskLikelihoods
 ) -> RowScores:
     """Give each row's score and information at its fitted values, ``mean``."""
     sample_weights = np.asarray(batch.sample_weights)
-    score, information = slopes(np.asarray(batch.targets), mean, estimates, likelihoods)
+    score, information = observation_scores(np.asarray(batch.targets), mean, estimates, likelihoods)
     information = information.clip(0)
     total_information = np.diag(sample_weights @ information)
     is_gaussian = likelihoods.is_conjugate
@@ -114,7 +114,7 @@ def _sum_rows(
 ) -> _RowSums:
     """Collect one batch's sums, at the fit that has this dual and these intercepts."""
     mean = np.asarray(batch.fits(dual, intercepts, is_wide))
-    score, _, total_information = row_slopes(batch, mean, estimates, likelihoods)
+    score, _, total_information = row_scores(batch, mean, estimates, likelihoods)
     return _RowSums(
         score=batch.response(score, is_wide),
         information=total_information,
@@ -161,7 +161,7 @@ def working_response_at(problem: Problem, fit: Fit) -> WorkingResponse[np.ndarra
     score_covariance = _score_covariance(
         information, sums.score_products / n_rows, likelihoods.is_conjugate, n_rows
     )
-    fitted = problem.whole_fits(fits.weights, fits.intercepts)
+    fitted = problem.fits_with_excluded(fits.weights, fits.intercepts)
     response = newton_step(fitted, sums.score.of_features, inverse_information)
     noise = inverse_information @ score_covariance @ inverse_information
     return WorkingResponse(np.asarray(response), noise)

@@ -16,8 +16,9 @@ from ..data.imputation import FeatureModel
 from ..data.preprocessing import Preprocessing
 from ..numerics.solver import Covariance
 from ..posterior.factors import Factors, QGamma, QGroupCovariance, QLatent, QLoadings
-from ..posterior.fit import Chains, Estimates, Fit, Schema, Selection, SelectionSource
+from ..posterior.fit import Chains, Estimates, Fit, Selection, SelectionSource
 from ..posterior.scales import GridScales, SampledScales, VariationalScales
+from ..posterior.schema import Schema
 from ..posterior.weights import GaussianWeights, MeanWeights, SampledWeights
 from ..status import Reason, Status
 from .records import RecordFormat

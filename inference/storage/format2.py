@@ -18,8 +18,9 @@ from ...models import likelihoods
 from ...models._likelihoods.base import USER_DEFINED, Likelihood, Undefined
 from ..data.imputation import FeatureModel, Imputer
 from ..posterior.factors import QGammaTable
-from ..posterior.fit import Chains, Fit, Schema, Selection, SelectionSource
-from ..posterior.scales import MOST_TASKS_FOR_PAIRS, SparseScales
+from ..posterior.fit import Chains, Fit, Selection, SelectionSource
+from ..posterior.scales import MAX_TASKS_FOR_PAIRS, SparseScales
+from ..posterior.schema import Schema
 from ..posterior.weights import Correction, SparseWeights
 from . import format1
 from .records import RecordFormat
@@ -32,7 +33,7 @@ class SelectionWithCopies(Selection):
     n_copies: np.ndarray | None = None  # (D,): how many features, itself included, were one column
     near_copies: np.ndarray | None = None  # (n, 2): a feature, and one that could stand in for it
 
-    def rates_for_support(self, least_lfsr: np.ndarray) -> np.ndarray:
+    def lfsr_for_support(self, least_lfsr: np.ndarray) -> np.ndarray:
         """Select duplicates together, by the lfsr of their set."""
         if self.n_copies is None:
             return least_lfsr
@@ -68,7 +69,7 @@ def read_posterior(**stored: Any) -> Fit:
     near_copies = stored["_estimates"].pop("near_copies")
     fit = format1.read_posterior(**stored, _reading={})
     if stored["feature_model"] is not None:
-        fit = fit.with_record(feature_model=stored["feature_model"])
+        fit = fit.with_preprocessing(feature_model=stored["feature_model"])
     fit = fit.with_estimates(lfsr_counts_zero=fit.method in ("ep", "gibbs"))
     selection = selection_of(
         n_copies,
@@ -101,7 +102,7 @@ def _sparse_scales(**stored: Any) -> tuple[object, Chains]:
     loadings = sites.get("V")
     if loadings is not None and "task_covariance" not in sites:
         n_tasks = loadings.shape[2]
-        if n_tasks <= MOST_TASKS_FOR_PAIRS:
+        if n_tasks <= MAX_TASKS_FOR_PAIRS:
             tau = stored["task_variances"] - (loadings**2).sum(-1).mean(-1)
             residual = tau[..., None, None] * np.eye(n_tasks)
             sites["task_covariance"] = loadings @ loadings.mT + residual

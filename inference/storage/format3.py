@@ -7,16 +7,17 @@ The tags and the stored names are those in quotes here, and they never change. T
 from typing import Any
 
 from ...models import priors
-from ..conditionals.background import Axes
+from ..conditionals.background import Eigenbasis
 from ..data.encoding import Encoding
 from ..data.imputation import FeatureModel, Imputer
 from ..data.preprocessing import Preprocessing
 from ..data.terms import Curve, Exposure, Interactions, RandomEffect
 from ..numerics.solver import Covariance, TaskRotation
 from ..posterior.factors import Factors, QGamma, QGammaTable, QGroupCovariance, QLatent, QLoadings
-from ..posterior.fit import Chains, Estimates, Fit, NestedSets, Schema, Signal, Variants
-from ..posterior.groups import Cavities, GroupFactors, QBackground
+from ..posterior.fit import Chains, Estimates, Fit, NestedSets, Signal
+from ..posterior.groups import GroupFactors, LikelihoodMessages, QBackground
 from ..posterior.scales import GridScales, SampledScales, SparseScales, VariationalScales
+from ..posterior.schema import Schema, Variants
 from ..posterior.weights import (
     Correction,
     GaussianWeights,
@@ -86,10 +87,10 @@ RECORDS: dict[str, RecordFormat] = {
         "cavities variances probabilities size tasks roots group_covariances loadings residual "
         "tau background",
     ),
-    "cavities": RecordFormat(Cavities, "basis precision linear"),
+    "cavities": RecordFormat(LikelihoodMessages, "basis precision linear"),
     "task_rotation": RecordFormat(TaskRotation, "forward backward variances"),
     "q_background": RecordFormat(QBackground, "axes variance response"),
-    "axes": RecordFormat(Axes, "features spectrum weights"),
+    "axes": RecordFormat(Eigenbasis, "features spectrum weights"),
 }
 
 DECLARATIONS: dict[str, type] = format1.DECLARATIONS | {"graphical_lasso": priors.GraphicalLasso}

@@ -30,7 +30,9 @@ RECORDS: dict[str, RecordFormat] = {
     ),
     "status": RecordFormat(Status, "reason n_iter runs message"),
     "run": RecordFormat(Run, "name n_iter reason"),
-    "estimates": format3.ESTIMATES.with_fields("count_variance count_ceiling covariate_weights"),
+    "estimates": format3.ESTIMATES.with_fields(
+        "count_variance count_ceiling count_factor covariate_weights"
+    ),
     "selection": RecordFormat(Selection, _SELECTION_FIELDS),
     "selection_with_copies": RecordFormat(
         format2.SelectionWithCopies, f"{_SELECTION_FIELDS} n_copies near_copies"

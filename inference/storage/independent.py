@@ -158,5 +158,5 @@ def with_independent_weights(fit: Fit) -> Fit:
     if_features_unknown = known_part_of_weights(fit) @ preprocessing.weight_functionals().T
     is_covariate = preprocessing.group_of_feature < 0
     fit = fit.with_estimates(covariate_weights=if_features_unknown[:, is_covariate])
-    fit = fit.with_record(feature_map=sparse.eye_array(len(order), format="csr")[:, order])
+    fit = fit.with_preprocessing(feature_map=sparse.eye_array(len(order), format="csr")[:, order])
     return dataclasses.replace(fit, weights=weights)

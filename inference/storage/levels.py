@@ -70,7 +70,7 @@ def without_level_columns(fit: Fit) -> Fit:
     intercept = fit.weights.mean[:, -1] - fit.standardized @ column_means
     zeros = np.zeros((len(intercept), is_random.sum()))
     fit = _with_weights(fit, np.flatnonzero(is_random), mean=zeros, std=zeros, intercept=intercept)
-    return fit.with_record(x_mean=np.where(is_random, 0.0, preprocessing.x_mean))
+    return fit.with_preprocessing(x_mean=np.where(is_random, 0.0, preprocessing.x_mean))
 
 
 def _rows_by_level(fit: Fit, column: int) -> np.ndarray:
@@ -133,7 +133,7 @@ def _without_category_levels(fit: Fit, column: int, is_small: np.ndarray) -> Fit
     names[is_small] = [f"(not saved {number})" for number in range(1, is_small.sum() + 1)]
     levels = list(encoding.levels)
     levels[column] = tuple(names)
-    return fit.with_record(encoding=dataclasses.replace(encoding, levels=tuple(levels)))
+    return fit.with_preprocessing(encoding=dataclasses.replace(encoding, levels=tuple(levels)))
 
 
 def without_small_levels(fit: Fit) -> Fit:
@@ -149,7 +149,7 @@ def without_small_levels(fit: Fit) -> Fit:
         if name in random_effects:
             is_small = _is_small(n_rows, _RANDOM_EFFECT_ROW_LIMITS) | (name == fit.schema.id)
             encoding = with_levels(fit.preprocessing.encoding, random_effects[name], ~is_small)
-            fit = fit.with_record(encoding=encoding)
+            fit = fit.with_preprocessing(encoding=encoding)
         else:
             is_small = _is_small(n_rows, _CATEGORY_ROW_LIMITS) & (n_rows > 0)
             fit = _without_category_levels(fit, column, is_small)
@@ -158,7 +158,7 @@ def without_small_levels(fit: Fit) -> Fit:
     encoding = dataclasses.replace(
         fit.preprocessing.encoding, level_rows=None, unsaved_levels=tuple(affected_columns)
     )
-    return fit.with_record(encoding=encoding)
+    return fit.with_preprocessing(encoding=encoding)
 
 
 def _names_level(notice: str, column: str, level: object) -> bool:

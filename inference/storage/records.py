@@ -6,8 +6,14 @@ one to the other for every format.
 
 from typing import Any, NamedTuple
 
+from ..posterior.groups import GroupFactors
+from ..posterior.scales import SparseScales
+
 # For each class, a map from stored names to the names of today's attributes.
-RENAMED_FIELDS: dict[type, dict[str, str]] = {}
+RENAMED_FIELDS: dict[type, dict[str, str]] = {
+    GroupFactors: {"cavities": "messages"},
+    SparseScales: {"cells": "grid_indices"},
+}
 
 
 class RecordFormat(NamedTuple):

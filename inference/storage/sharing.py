@@ -12,13 +12,13 @@ import numpy as np
 
 from ..checks import listed
 from ..data.terms import Interactions
-from ..posterior.credible_sets import LEVEL, find_signals
+from ..posterior.credible_sets import DEFAULT_LEVEL, find_signals
 from ..posterior.factors import QGroupCovariance
 from ..posterior.fit import Fit
 from ..posterior.groups import GroupFactors
 from ..posterior.scales import SampledScales, Scales, SparseScales, VariationalScales
 from ..posterior.summaries import standardized_intervals
-from ..posterior.terms import tabulated_levels, with_term
+from ..posterior.terms import with_random_effects_tabulated, with_term
 from ..posterior.weights import MeanWeights
 from ..status import WarningNotice
 from .independent import with_independent_weights
@@ -42,7 +42,7 @@ def _with_summaries_of_draws(fit: Fit) -> Fit:
         signals = {coverage: find_signals(fit, coverage) for coverage in _SAVED_COVERAGES}
         fit = fit.with_selection(signals=signals, correlations=None)
     if isinstance(fit.scales, SparseScales):
-        fit = fit.with_selection(interval=standardized_intervals(fit, LEVEL))
+        fit = fit.with_selection(interval=standardized_intervals(fit, DEFAULT_LEVEL))
     return fit
 
 
@@ -62,7 +62,7 @@ def _marginal_scales(fit: Fit) -> Scales | None:
             preprocessing = fit.preprocessing
             group_of_column = preprocessing.group_of_feature[preprocessing.column_order]
             in_solver_order = dict.fromkeys(group_of_column[group_of_column >= 0].tolist())
-            return scales.marginal(np.array(list(in_solver_order)))
+            return scales.marginal_scales(np.array(list(in_solver_order)))
         case VariationalScales():
             covariances = tuple(map(_with_equal_variances, scales.factors.group_covariances))
             factors = scales.factors._replace(group_covariances=covariances, latent=None)
@@ -84,14 +84,14 @@ def _without_interaction_slopes(fit: Fit) -> Fit:
         weights = fit.coef[:, features]
         onto_weights = np.linalg.pinv(weights) @ weights
         encoding = with_term(encoding, dataclasses.replace(term, slopes=term.slopes @ onto_weights))
-    return fit.with_record(encoding=encoding)
+    return fit.with_preprocessing(encoding=encoding)
 
 
 def _without_imputer(fit: Fit) -> Fit:
     """Leave out the imputer, which holds the correlations of the features."""
     preprocessing = fit.preprocessing
     feature_model = preprocessing.feature_model.without_imputer(preprocessing.encoding)
-    return fit.with_record(feature_model=feature_model)
+    return fit.with_preprocessing(feature_model=feature_model)
 
 
 def without_rows(fit: Fit) -> Fit:
@@ -102,7 +102,7 @@ def without_rows(fit: Fit) -> Fit:
     if fit.leaves_out_rows:
         return fit
     fit = _with_summaries_of_draws(fit)
-    fit = dataclasses.replace(tabulated_levels(fit), scales=_marginal_scales(fit))
+    fit = dataclasses.replace(with_random_effects_tabulated(fit), scales=_marginal_scales(fit))
     fit = with_independent_weights(fit)
     fit = _without_interaction_slopes(fit)
     fit = _without_imputer(fit)

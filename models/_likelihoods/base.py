@@ -26,8 +26,8 @@ USER_DEFINED: dict[str, type["Likelihood"]] = {}
 # subclass that redefines the distribution gets the general versions of the base class instead.
 _DISTRIBUTION_SPECIFIC_ATTRIBUTES = (
     "_is_conjugate",
-    "_is_whole",
-    "_needs",
+    "_is_count",
+    "_allowed_values_description",
     "_allows",
     "_standardized",
     "_constant_fit",
@@ -36,7 +36,7 @@ _DISTRIBUTION_SPECIFIC_ATTRIBUTES = (
     "_cdf",
     "_simulate",
     "_predict",
-    "_log_density",
+    "_log_predictive_density",
     "_quantile",
     "_rough_predictor",
     "_information",
@@ -98,15 +98,15 @@ class Likelihood(Declaration):
     """Whether σ² is a parameter. If so, the target is centred and scaled. If not, σ² is 1."""
 
     # How a column of Y is read: as "numbers", "labels", "ordinal" or "classes".
-    _reads: ClassVar[str] = "numbers"
+    _read_as: ClassVar[str] = "numbers"
     # Whether the working target is exactly N(f, σ²).
     _is_conjugate: ClassVar[bool] = False
     # Whether outliers are expected, so that they should not set the target's centre and scale.
     _has_outliers: ClassVar[bool] = False
     # Whether the target is a count.
-    _is_whole: ClassVar[bool] = False
+    _is_count: ClassVar[bool] = False
     # How an error describes the values that the target can take.
-    _needs: ClassVar[str] = "values that its distribution can give"
+    _allowed_values_description: ClassVar[str] = "values that its distribution can give"
 
     def __init_subclass__(cls) -> None:
         """Check and register a user's subclass."""
@@ -164,10 +164,10 @@ class Likelihood(Declaration):
         return learnt_ranges(self)
 
     def _learnt_fields(self) -> list[str]:
-        """Return the names of the attributes that ``_at`` fills in."""
+        """Return the names of the attributes that ``_with_free_parameters`` fills in."""
         return list(self._ranges())
 
-    def _at(self, free: Array) -> Self:
+    def _with_free_parameters(self, free: Array) -> Self:
         """Return a copy with these values of the learnt parameters.
 
         ``free`` is (parameters, tasks), or (parameters,) for a single task. The values are not
@@ -179,9 +179,9 @@ class Likelihood(Declaration):
         }
         return with_values(self, values)
 
-    def _filled(self, free: np.ndarray) -> Self:
+    def _as_fitted(self, free: np.ndarray) -> Self:
         """Return the likelihood as a user would declare it with a single task's values."""
-        fitted = self._at(free)
+        fitted = self._with_free_parameters(free)
         values = {
             name: np.asarray(getattr(fitted, name)).tolist() for name in self._learnt_fields()
         }
@@ -197,7 +197,7 @@ class Likelihood(Declaration):
         initial_values = [
             value_range.to_free(value_range.start) for value_range in self._ranges().values()
         ]
-        likelihood = self._at(np.array(initial_values))
+        likelihood = self._with_free_parameters(np.array(initial_values))
         return likelihood._from_distribution(
             lambda distribution: distribution.support(y), f=np.zeros_like(y), noise=np.ones(())
         )
@@ -285,7 +285,7 @@ class Likelihood(Declaration):
         target_variance = np.tensordot(weights, node_variances + (node_means - target_mean) ** 2, 1)
         return target_mean, target_variance
 
-    def _log_density(
+    def _log_predictive_density(
         self,
         y: Array,
         mean: Array,
@@ -401,7 +401,7 @@ def _refuse_declared_hyperpriors(subclass: type[Likelihood]) -> None:
 
 def _drop_inherited_closed_forms(subclass: type[Likelihood]) -> None:
     """Make a subclass that redefines its distribution derive everything from that distribution."""
-    if subclass._defines("_to_working") or subclass._reads == "ordinal":
+    if subclass._defines("_to_working") or subclass._read_as == "ordinal":
         raise TypeError(
             f"{subclass.__name__} cannot redefine distribution(), as its base class "
             "also transforms its target. Subclass Likelihood instead."

@@ -7,7 +7,7 @@ import numpy as np
 from .._arrays import Array, namespace, special
 from .base import Likelihood, bounded_exp
 from .latent import LatentGaussian
-from .truncated_normal import log_mass, standard_ends, truncated
+from .truncated_normal import log_mass, standard_ends, truncated_moments
 
 type Side = Literal["lower", "upper"]
 
@@ -66,13 +66,13 @@ class Censored(LatentGaussian):
     log: bool = False
 
     has_noise = True
-    _needs = "values above zero, or at a limit"
+    _allowed_values_description = "values above zero, or at a limit"
 
     def __post_init__(self) -> None:
         for side in _SIDES:
             object.__setattr__(self, side, _checked_limits(side, getattr(self, side)))
-        lower_limits = self._each("lower")
-        upper_limits = self._each("upper")
+        lower_limits = self._limits("lower")
+        upper_limits = self._limits("upper")
         if not lower_limits and not upper_limits:
             raise ValueError("Censored needs a limit: give lower, upper or both.")
         if lower_limits and upper_limits and max(lower_limits) >= min(upper_limits):
@@ -80,7 +80,7 @@ class Censored(LatentGaussian):
         if self.log and min(lower_limits + upper_limits) <= 0:
             raise ValueError("Censored: with log=True, the limits must be above zero.")
 
-    def _each(self, side: str) -> list[float]:
+    def _limits(self, side: str) -> list[float]:
         """List the limits on one side, ``"lower"`` or ``"upper"``, in rising order."""
         limits = getattr(self, side)
         return [] if limits is None else np.ravel(limits).tolist()
@@ -88,7 +88,9 @@ class Censored(LatentGaussian):
     @property
     def _outermost_limits(self) -> tuple[float, float]:
         """Return the lowest and the highest limit. A side that has none gets an infinite one."""
-        return min(self._each("lower"), default=-np.inf), max(self._each("upper"), default=np.inf)
+        return min(self._limits("lower"), default=-np.inf), max(
+            self._limits("upper"), default=np.inf
+        )
 
     def _allows(self, y: np.ndarray) -> np.ndarray:
         if not self.log:
@@ -101,7 +103,7 @@ class Censored(LatentGaussian):
 
     def _standardized(self, centre: float, scale: float) -> Likelihood:
         def standardized_limits(side: Side) -> Array | None:
-            limits = self._each(side)
+            limits = self._limits(side)
             return (self._to_working(np.array(limits)) - centre) / scale if limits else None
 
         return Censored(lower=standardized_limits("lower"), upper=standardized_limits("upper"))
@@ -123,7 +125,7 @@ class Censored(LatentGaussian):
     def _is_at_limit(self, y: Array, side: Side) -> Array:
         """Tell whether each target equals any of the limits on one side, to within rounding."""
         xp = namespace(y)
-        limits = np.array(self._each(side))
+        limits = np.array(self._limits(side))
         relative_tolerance = _LIMIT_TOLERANCE_IN_EPSILONS * xp.finfo(y.dtype).eps
         tolerances = relative_tolerance * (np.abs(limits) + _MIN_LIMIT_MAGNITUDE)
         return (xp.abs(y[..., None] - limits) <= tolerances).any(-1)
@@ -168,7 +170,7 @@ def _partial_normal_moments(
 ) -> tuple[Array, Array]:
     """Integrate z and z² against N(z | mean, variance), from a to b standard deviations."""
     probability = np.exp(log_mass(a, b))
-    standard = truncated(a, b)
+    standard = truncated_moments(a, b)
     mean_within = mean + np.sqrt(variance) * standard.mean
     mean_square_within = mean_within**2 + variance * standard.variance
     return probability * mean_within, probability * mean_square_within

@@ -75,8 +75,8 @@ def _node_strides(counts: np.ndarray, variance: Array, dispersion: np.ndarray) -
 class _Counts(Likelihood):
     """This base class has what depends only on a count's mean and dispersion."""
 
-    _is_whole = True
-    _needs = "whole numbers, zero or more"
+    _is_count = True
+    _allowed_values_description = "whole numbers, zero or more"
 
     @property
     def _dispersion(self) -> Any:

@@ -34,8 +34,8 @@ class Probit(LatentGaussian):
     # Below, t = ±1 is the label's sign, and h is the inverse Mills ratio. A *margin* is t times the
     # mean of z over its standard deviation, so that the label has the probability Φ(margin).
 
-    _reads = "labels"
-    _needs = "binary labels, as 0 and 1 or as −1 and 1"
+    _read_as = "labels"
+    _allowed_values_description = "binary labels, as 0 and 1 or as −1 and 1"
 
     def _allows(self, y: np.ndarray) -> np.ndarray:
         return (y == 0) | (np.abs(y) == 1)
@@ -131,7 +131,7 @@ class Categorical(Probit):
     then divided by their sum. A target with two classes is a single, plain label.
     """
 
-    _reads = "classes"
+    _read_as = "classes"
 
     def _with_levels(self, levels: tuple[Any, ...]) -> Likelihood:
         return self if len(levels) > 2 else Probit()
@@ -155,8 +155,8 @@ class Ordinal(LatentGaussian):
     levels: Any = None
     thresholds: Any = None
 
-    _reads = "ordinal"
-    _needs = "one of its levels"
+    _read_as = "ordinal"
+    _allowed_values_description = "one of its levels"
 
     def __post_init__(self) -> None:
         for name in ("levels", "thresholds"):
@@ -168,7 +168,7 @@ class Ordinal(LatentGaussian):
             has_repeats = len(set(self.levels)) < len(self.levels)
             if len(self.levels) < 2 or has_repeats:
                 raise ValueError(f"Ordinal needs two or more different levels; got {self.levels}.")
-            if (np.diff(self._values) <= 0).any():
+            if (np.diff(self._level_numbers) <= 0).any():
                 raise ValueError(f"Ordinal: levels that are numbers must rise; got {self.levels}.")
 
         if self.thresholds is not None:
@@ -177,7 +177,7 @@ class Ordinal(LatentGaussian):
                 raise ValueError("Ordinal: thresholds must rise, and be one fewer than the levels.")
 
     @property
-    def _values(self) -> list[float]:
+    def _level_numbers(self) -> list[float]:
         """Return the number that stands for each level."""
         if self.levels is None:
             raise ValueError("Ordinal needs its levels here: give Ordinal(levels=...).")
@@ -193,37 +193,37 @@ class Ordinal(LatentGaussian):
 
     @property
     def _gap_range(self) -> Range:
-        n_thresholds = len(self._values) - 1
+        n_thresholds = len(self._level_numbers) - 1
         return _GAP_RANGE._replace(start=min(_GAP_RANGE.start, _MAX_INITIAL_SPAN / n_thresholds))
 
     def _ranges(self) -> dict[str, Range]:
         if self.thresholds is not None:
             return {}
-        n_gaps = len(self._values) - 2
+        n_gaps = len(self._level_numbers) - 2
         return {f"gap_{index + 1}": self._gap_range for index in range(n_gaps)}
 
     def _learnt_fields(self) -> list[str]:
         return ["thresholds"]
 
-    def _at(self, free: Array) -> Self:
+    def _with_free_parameters(self, free: Array) -> Self:
         """Return a copy whose thresholds have these log gaps, and sum to zero."""
         if self.thresholds is not None:
             return self
         xp = namespace(free)
-        n_gaps = len(self._values) - 2
+        n_gaps = len(self._level_numbers) - 2
         thresholds = xp.cumulative_sum(xp.exp(free[:n_gaps]), axis=0, include_initial=True)
         return with_values(self, {"thresholds": thresholds - thresholds.mean(0)})
 
     def _allows(self, y: np.ndarray) -> np.ndarray:
-        return np.isin(y, self._values)
+        return np.isin(y, self._level_numbers)
 
     def _observe(self, latent: Array) -> Array:
         n_exceeded = sum(latent > threshold for threshold in self.thresholds)
-        return namespace(latent).array(self._values)[n_exceeded]
+        return namespace(latent).array(self._level_numbers)[n_exceeded]
 
     def _latent_interval(self, y: Array) -> tuple[Array, Array]:
         xp = namespace(y, self.thresholds[0])
-        values = self._values
+        values = self._level_numbers
         # Adding 0·y gives the ends the shape of y, and makes them NaN where it is missing.
         low = -np.inf + 0 * y
         high = np.inf + 0 * y
@@ -234,8 +234,8 @@ class Ordinal(LatentGaussian):
 
     def _constant_fit(self, average: Array, variance: Array, count: Array) -> tuple[Array, Array]:
         """Space the levels by the initial gap, and interpolate the average level among them."""
-        positions = np.arange(len(self._values)) * self._gap_range.start
-        f = np.interp(average, self._values, positions - positions.mean())
+        positions = np.arange(len(self._level_numbers)) * self._gap_range.start
+        f = np.interp(average, self._level_numbers, positions - positions.mean())
         return np.asarray(f), np.ones_like(average)
 
     def _probabilities(self, mean: Array, variance: Array, noise: Array) -> np.ndarray:
@@ -246,7 +246,7 @@ class Ordinal(LatentGaussian):
 
     def _predict(self, mean: Array, variance: Array, noise: Array) -> tuple[Array, Array]:
         probabilities = self._probabilities(mean, variance, noise)
-        values = np.array(self._values)
+        values = np.array(self._level_numbers)
         target_mean = np.tensordot(values, probabilities, 1)
         mean_square = np.tensordot(values**2, probabilities, 1)
         return np.asarray(target_mean), np.maximum(mean_square - target_mean**2, 0)

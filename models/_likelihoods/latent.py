@@ -12,7 +12,7 @@ import numpy as np
 from .._arrays import Array, namespace
 from .base import Likelihood, bounded_exp
 from .quantiles import normal_mixture_quantile
-from .truncated_normal import LOG_ROOT_2PI, log_mass, standard_ends, truncated
+from .truncated_normal import LOG_ROOT_2PI, log_mass, standard_ends, truncated_moments
 
 if TYPE_CHECKING:
     from numpyro.distributions import Distribution
@@ -56,7 +56,7 @@ class LatentGaussian(Likelihood):
         a, b = standard_ends(low, high, f, noise)
         return xp.where(is_exact, log_density, log_mass(a, b))
 
-    def _log_density(
+    def _log_predictive_density(
         self,
         y: Array,
         mean: Array,
@@ -82,7 +82,7 @@ class LatentGaussian(Likelihood):
         xp = namespace(y, mean)
         low, high = self._latent_interval(y)
         is_exact = low == high
-        standard = truncated(*standard_ends(low, high, mean, noise))
+        standard = truncated_moments(*standard_ends(low, high, mean, noise))
         latent_mean = xp.where(is_exact, low, mean + noise**0.5 * standard.mean)
         latent_variance = xp.where(is_exact, 0.0, noise * standard.variance)
         entropy = xp.where(is_exact, 0.0, standard.entropy + xp.log(noise) / 2)
@@ -153,7 +153,7 @@ class Gaussian(LatentGaussian):
 class LogNormal(Gaussian):
     """The target is positive and skewed, with ln y ~ N(f, σ²). A weight is a change in ln y."""
 
-    _needs = "values above zero"
+    _allowed_values_description = "values above zero"
 
     def distribution(self, f: Array, noise_std: Array) -> "Distribution":
         from numpyro import distributions

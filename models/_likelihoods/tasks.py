@@ -47,7 +47,7 @@ class ScoreSums(NamedTuple):
     information: Array  # the sum of their outer products, which estimates it, (P, K, K)
 
     @classmethod
-    def of(cls, scores: Array, sample_weights: Array) -> "ScoreSums":
+    def from_scores(cls, scores: Array, sample_weights: Array) -> "ScoreSums":
         """Sum the observations' scores, (K, rows, P), with a weight for each row."""
         scores_by_task = scores.transpose(2, 0, 1)
         return cls(
@@ -60,27 +60,27 @@ class ScoreSums(NamedTuple):
 class TaskLikelihoods:
     """This holds each task's likelihood. Tasks with equal likelihoods are computed together."""
 
-    of_task: tuple[Likelihood, ...]
+    by_task: tuple[Likelihood, ...]
 
     def __len__(self) -> int:
-        return len(self.of_task)
+        return len(self.by_task)
 
     def take(self, tasks: Sequence[int] | np.ndarray) -> "TaskLikelihoods":
         """Return the likelihoods of these tasks alone."""
-        return TaskLikelihoods(tuple(self.of_task[task] for task in tasks))
+        return TaskLikelihoods(tuple(self.by_task[task] for task in tasks))
 
     @functools.cached_property
     def tasks_by_likelihood(self) -> dict[Likelihood, np.ndarray]:
         """Return the indices of the tasks that have each distinct likelihood."""
         task_lists: dict[Likelihood, list[int]] = {}
-        for task, likelihood in enumerate(self.of_task):
+        for task, likelihood in enumerate(self.by_task):
             task_lists.setdefault(likelihood, []).append(task)
         return {likelihood: np.array(tasks) for likelihood, tasks in task_lists.items()}
 
     # --- Masks over the tasks, (P,) ---
 
     def _mask(self, condition: Callable[[Likelihood], bool]) -> np.ndarray:
-        return np.array([condition(likelihood) for likelihood in self.of_task], bool)
+        return np.array([condition(likelihood) for likelihood in self.by_task], bool)
 
     @functools.cached_property
     def has_noise(self) -> np.ndarray:
@@ -90,17 +90,17 @@ class TaskLikelihoods:
     @functools.cached_property
     def is_label(self) -> np.ndarray:
         """Mark the tasks that are binary, which include the classes of a categorical target."""
-        return self._mask(lambda likelihood: likelihood._reads in ("labels", "classes"))
+        return self._mask(lambda likelihood: likelihood._read_as in ("labels", "classes"))
 
     @functools.cached_property
     def is_class(self) -> np.ndarray:
         """Mark the tasks that are classes of a categorical target, and so exclude each other."""
-        return self._mask(lambda likelihood: likelihood._reads == "classes")
+        return self._mask(lambda likelihood: likelihood._read_as == "classes")
 
     @functools.cached_property
     def is_count(self) -> np.ndarray:
         """Mark the tasks that are Poisson or negative binomial."""
-        return self._mask(lambda likelihood: likelihood._is_whole)
+        return self._mask(lambda likelihood: likelihood._is_count)
 
     @functools.cached_property
     def is_conjugate(self) -> np.ndarray:
@@ -121,7 +121,7 @@ class TaskLikelihoods:
         return ~self.has_noise & self.is_latent_normal
 
     @property
-    def has_varying_curvature(self) -> np.ndarray:
+    def has_unbounded_information(self) -> np.ndarray:
         """Mark the tasks, such as counts, where one observation can hold any amount of information.
 
         In the other tasks the noise sets a limit on the information about f.
@@ -136,9 +136,9 @@ class TaskLikelihoods:
     # --- The table of parameters ---
 
     @functools.cached_property
-    def parameters(self) -> Hyperprior:
+    def hyperprior(self) -> Hyperprior:
         """Return the table's hyperprior, whose fields are (K, P). Searches start at its centre."""
-        ranges_by_task = [list(likelihood._ranges().values()) for likelihood in self.of_task]
+        ranges_by_task = [list(likelihood._ranges().values()) for likelihood in self.by_task]
         n_parameters = max(map(len, ranges_by_task), default=0)
         hyperpriors_by_task = []
         for ranges in ranges_by_task:
@@ -147,10 +147,10 @@ class TaskLikelihoods:
         shape = (len(self), n_parameters, len(Hyperprior._fields))
         return Hyperprior(*np.reshape(hyperpriors_by_task, shape).T)
 
-    def places(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+    def entries_by_name(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
         """Return, for the name of each parameter, the rows and the columns of its table entries."""
         entries_by_name: dict[str, list[tuple[int, int]]] = {}
-        for task, likelihood in enumerate(self.of_task):
+        for task, likelihood in enumerate(self.by_task):
             for row, name in enumerate(likelihood._ranges()):
                 entries_by_name.setdefault(name, []).append((row, task))
         indices_by_name = {}
@@ -159,29 +159,31 @@ class TaskLikelihoods:
             indices_by_name[name] = (rows, tasks)
         return indices_by_name
 
-    def named(self, parameters: Array) -> dict[str, Array]:
+    def as_sites(self, parameters: Array) -> dict[str, Array]:
         """Convert tables, (..., K, P), to named sites such as ``likelihood_dof``.
 
         A site holds the parameter's values, and not their free scale. Its last axis runs over the
         tasks that have that parameter.
         """
         sites = {}
-        for name, (rows, tasks) in self.places().items():
+        for name, (rows, tasks) in self.entries_by_name().items():
             values = []
             for row, task in zip(rows, tasks, strict=True):
-                value_range = self.of_task[task]._ranges()[name]
+                value_range = self.by_task[task]._ranges()[name]
                 values.append(value_range.from_free(parameters[..., row, task]))
             sites[f"likelihood_{name}"] = namespace(parameters).stack(values, -1)
         return sites
 
-    def gathered(self, parameters: Array | None) -> list[tuple[Likelihood, np.ndarray]]:
+    def grouped_by_likelihood(
+        self, parameters: Array | None
+    ) -> list[tuple[Likelihood, np.ndarray]]:
         """Pair each distinct likelihood with its tasks, and fill in their parameters from a table.
 
         Without a table, the parameters have their initial values.
         """
-        table = self.parameters.centre if parameters is None else parameters
+        table = self.hyperprior.centre if parameters is None else parameters
         return [
-            (likelihood._at(table[:, tasks]), tasks)
+            (likelihood._with_free_parameters(table[:, tasks]), tasks)
             for likelihood, tasks in self.tasks_by_likelihood.items()
         ]
 
@@ -198,7 +200,7 @@ class TaskLikelihoods:
         ``method`` picks the method, as ``lambda likelihood: likelihood._predict`` does. The tasks
         are the last axis of every array, and of the array or the arrays that the method returns.
         """
-        likelihoods_and_tasks = self.gathered(parameters)
+        likelihoods_and_tasks = self.grouped_by_likelihood(parameters)
         if len(likelihoods_and_tasks) == 1:
             likelihood, _ = likelihoods_and_tasks[0]
             return method(likelihood)(*arrays)
@@ -227,24 +229,24 @@ class TaskLikelihoods:
         has no noise apart from the shared part, so its Ψ_pp is that part plus a placeholder of 1.
         """
         shared_if_noisy = 0.0 if proportions is None else noise * proportions
-        shared = np.where(self.has_varying_curvature, noise - 1, shared_if_noisy)
+        shared = np.where(self.has_unbounded_information, noise - 1, shared_if_noisy)
         return shared, noise - shared
 
-    def slopes(
+    def score_and_information(
         self, y: Array, mean: Array, variance: Array, noise: Array
     ) -> tuple[np.ndarray, np.ndarray]:
         """Compute each observation's score and information in the mean of f.
 
         These are derivatives of its log predictive density. Both are zero if it is missing.
         """
-        real_noise = np.where(self.has_varying_curvature, 0.0, noise)
+        real_noise = np.where(self.has_unbounded_information, 0.0, noise)
         step = _MEAN_DIFFERENCE_STEP_IN_STDS * np.sqrt(variance + real_noise + _MIN_STEP_VARIANCE)
         variance = variance + np.zeros_like(mean)  # with an entry for every observation
 
         def log_densities_at(mean: Array) -> Array:
             with np.errstate(invalid="ignore"):
                 return self.apply(
-                    lambda likelihood: likelihood._log_density, y, mean, variance, noise
+                    lambda likelihood: likelihood._log_predictive_density, y, mean, variance, noise
                 )
 
         below = log_densities_at(mean - step)
@@ -256,20 +258,29 @@ class TaskLikelihoods:
         return score, information
 
     def scores(
-        self, y: Array, mean: Array, variance: Array, noise: Array, near: Array, parameters: Array
+        self,
+        y: Array,
+        mean: Array,
+        variance: Array,
+        noise: Array,
+        posterior_mean: Array,
+        parameters: Array,
     ) -> ObservationScores:
         """Compute each observation's log predictive density, and its scores in ln σ² and the table.
 
-        ``near`` is the mean of f given y. Everything is zero for a missing observation. If no task
-        but the Gaussian ones has noise, the score in ln σ² is not needed, and is left at zero.
+        ``posterior_mean`` is the mean of f given y. Everything is zero for a missing observation.
+        If no task but the Gaussian ones has noise, the score in ln σ² is not needed, and is left at
+        zero.
         """
         xp = namespace(y, mean)
         step = _PARAMETER_DIFFERENCE_STEP
 
         def log_densities_at(noise: Array, parameters: Array) -> Array:
-            arrays = (y, mean, variance, noise, near)
+            arrays = (y, mean, variance, noise, posterior_mean)
             log_densities = self.apply(
-                lambda likelihood: likelihood._log_density, *arrays, parameters=parameters
+                lambda likelihood: likelihood._log_predictive_density,
+                *arrays,
+                parameters=parameters,
             )
             return xp.where(xp.isnan(y), 0.0, log_densities)
 
@@ -295,7 +306,7 @@ class TaskLikelihoods:
         it.
         """
         xp = namespace(parameters, sums.score)
-        prior = self.parameters
+        prior = self.hyperprior
         score = sums.score - (parameters - prior.centre) / prior.std**2  # (K, P)
         prior_precision = np.eye(len(prior.centre)) / prior.std.T[:, None] ** 2  # (P, K, K)
         step = xp.linalg.solve(sums.information + prior_precision, score.T[..., None])[..., 0].T

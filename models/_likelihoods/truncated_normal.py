@@ -69,7 +69,7 @@ def log_mass(a: Array, b: Array) -> Array:
     return log_larger_tail + xp.log(-xp.expm1(log_ratio))
 
 
-def truncated(a: Array, b: Array) -> TruncatedMoments:
+def truncated_moments(a: Array, b: Array) -> TruncatedMoments:
     """Compute the mean, the variance and the entropy of a standard normal between a and b.
 
     If p is the truncated density, then ⟨z⟩ = p(a) − p(b) and ⟨z²⟩ = 1 + a·p(a) − b·p(b).

@@ -250,7 +250,7 @@ def test_a_weight_that_was_never_seen_could_be_like_the_other_tasks(tmp_path):
 
 
 def test_a_correction_that_is_cut_short_says_so(monkeypatch):
-    monkeypatch.setattr(corrections, "_MOST_FLOATS", 1)
+    monkeypatch.setattr(corrections, "_MAX_ELEMENTS", 1)
     X, Y = rarely_measured_clinic(n_measured=3)
     assert "only 1 of" in " ".join(fit("ep", X, Y).notices)
 

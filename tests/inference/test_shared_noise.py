@@ -14,7 +14,7 @@ from statsmodels.tools.numdiff import approx_hess
 
 import sbmtl
 from sbmtl import Model, SparseMultiTaskClassifier, SparseMultiTaskRegressor, priors
-from sbmtl.inference.posterior.given import conditional
+from sbmtl.inference.posterior.known_targets import condition_on_known_targets
 from sbmtl.likelihoods import Censored, NegativeBinomial, Poisson, Probit
 from sbmtl.models._likelihoods.tasks import TaskLikelihoods
 
@@ -162,7 +162,7 @@ def test_the_conditional_of_labels_and_counts_is_that_of_importance_sampling():
     likelihoods = TaskLikelihoods((Probit(), Probit(), Poisson(), Probit()))
     given = np.array([[1, 0, 6, np.nan]])
     unique_noise = np.array([0, 0, 1, 0])
-    conditional_mean, conditional_variance = conditional(
+    conditional_mean, conditional_variance = condition_on_known_targets(
         likelihoods, given, mean[None], covariance[None], unique_noise
     )
     assert conditional_mean[0, 3] == pytest.approx(expected_mean, abs=0.02)

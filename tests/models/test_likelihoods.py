@@ -86,7 +86,7 @@ def test_predictive_density_integrates_f_out(likelihood, mean, variance):
     has_closed_form = likelihood._defines("_latent_interval")
     tolerance = 1e-8 if has_closed_form else 2e-3
     for y in typical_targets(likelihood):
-        log_density = likelihood._log_density(
+        log_density = likelihood._log_predictive_density(
             vector(y), vector(mean), vector(variance), noise_of(likelihood)
         )
         expected = np.log(joint_masses(likelihood, y, mean, variance).sum())
@@ -127,7 +127,7 @@ def test_quantiles_are_those_of_draws_from_a_mixture(likelihood, proportion):
 def test_a_huge_count_is_integrated_where_it_lies():
     f, spacing = np.linspace(9, 10, 20001, retstep=True)
     log_joint = stats.poisson.logpmf(13000, np.exp(f)) + stats.norm.logpdf(f, 2, 0.5)
-    log_density = likelihoods.Poisson()._log_density(
+    log_density = likelihoods.Poisson()._log_predictive_density(
         y=vector(13000), mean=vector(2), variance=vector(0.5**2), noise=vector(1)
     )
     assert_allclose(log_density, np.logaddexp.reduce(log_joint) + np.log(spacing), atol=0.05)

@@ -77,7 +77,7 @@ def _initial_working_response(setup: Setup, noise: np.ndarray) -> WorkingRespons
         intercepts=Intercepts(intercepts, intercept_variances),
         to_original_tasks=np.eye(n_tasks),
         sparse_covariances=(np.zeros((n_features, n_tasks, 1, 1)),),
-        row_rotation=setup.eigenbasis.of_response,
+        row_rotation=setup.eigenbasis.response_rotation,
         background_fit_variances=None,
         noise=noise,
         correlated_tasks=setup.correlated_tasks,

@@ -24,7 +24,7 @@ def rotated_noise_scatter(setup: Setup, state: State, precisions: np.ndarray) ->
     """
     data = setup.data
     intercepts = state.intercepts
-    response_along_features = data.response.of_features @ setup.eigenbasis.of_response
+    response_along_features = data.response.of_features @ setup.eigenbasis.response_rotation
     scatter_without_features = residual_products(data, data.null_fits(intercepts.mean))
     elsewhere = scatter_without_features - response_along_features @ response_along_features.T
     elsewhere += np.diag(intercepts.variance @ data.intercept_norms)
@@ -64,7 +64,7 @@ def _sum_observations(setup: Setup, state: State) -> targets.ObservationSums:
         intercepts=state.intercepts,
         to_original_tasks=np.asarray(state.tasks.backward),
         sparse_covariances=tuple(scaled_covariances),
-        row_rotation=setup.eigenbasis.of_response,
+        row_rotation=setup.eigenbasis.response_rotation,
         background_fit_variances=1 - state.precisions if has_background else None,
         noise=hyperparameters.noise,
         correlated_tasks=setup.correlated_tasks,
@@ -122,7 +122,7 @@ def _log_hyperprior(setup: Setup, hyperparameters: Hyperparameters) -> float:
     if hierarchy.task_penalty:
         shape = hyperparameters.residual_shape
         log_density += float(graphical_lasso.log_prior(shape, hierarchy.task_penalty))
-    parameter_prior = hierarchy.likelihoods.parameters
+    parameter_prior = hierarchy.likelihoods.hyperprior
     log_density += parameter_prior.log_density(hyperparameters.likelihood_parameters).sum()
     return float(log_density)
 

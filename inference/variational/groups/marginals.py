@@ -7,7 +7,7 @@ from ....models._layout import scaled_roots
 from ...numerics.linalg import blocks_of
 from ...numerics.solver import solve
 from ...posterior.building import Marginals, normal_terms
-from ...posterior.groups import Cavities, side_by_side
+from ...posterior.groups import LikelihoodMessages, side_by_side
 from ...posterior.weights import GaussianWeights, IndependentWeights
 from ..conjugate import with_marginal_variances
 from .moments import mixtures_in_slices
@@ -100,7 +100,7 @@ def shrunk_std_and_lfsr(setup: Setup, state: State) -> tuple[np.ndarray, np.ndar
 
 
 def _matching_prior_variances(
-    messages: Cavities, posterior: ConditionalPosterior, grid: np.ndarray
+    messages: LikelihoodMessages, posterior: ConditionalPosterior, grid: np.ndarray
 ) -> np.ndarray:
     """Give the variance of the normal prior that would leave each group as uncertain as q, (G,).
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...posterior.groups import Cavities
+from ...posterior.groups import LikelihoodMessages
 from .weights import ConditionalPosterior, cache_sized_slices
 
 # A point of the grid is left out of a sum if no group gives it more probability than this.
@@ -19,7 +19,7 @@ class Mixtures(NamedTuple):
     """This holds the components of some groups. The first component is always that of v = 0."""
 
     groups: slice  # within their batch
-    messages: Cavities
+    messages: LikelihoodMessages
     prior_variances: np.ndarray  # v, (components, 1)
     probabilities: np.ndarray  # (components, G, 1, 1)
     posterior_variances: np.ndarray  # s, (components, G, P, size)
@@ -31,7 +31,7 @@ class Mixtures(NamedTuple):
 
 
 def mixtures_in_slices(
-    messages: Cavities, probabilities: np.ndarray, grid: np.ndarray
+    messages: LikelihoodMessages, probabilities: np.ndarray, grid: np.ndarray
 ) -> Iterator[Mixtures]:
     """Yield the mixtures of a batch, a few groups at a time, without negligible components."""
     for groups in cache_sized_slices(messages, grid):
@@ -44,7 +44,7 @@ def mixtures_in_slices(
             messages=sliced_messages,
             prior_variances=v,
             probabilities=probabilities[is_component, groups, None, None],
-            posterior_variances=sliced_messages.given(v),
+            posterior_variances=sliced_messages.posterior_variances(v),
         )
 
 
@@ -64,7 +64,7 @@ def _sum_of_outer_products(left: np.ndarray, right: np.ndarray) -> np.ndarray:
     return np.moveaxis(left, 0, -1) @ np.moveaxis(right, 0, -2)
 
 
-def _weight_covariances(messages: Cavities, variances: np.ndarray) -> np.ndarray:
+def _weight_covariances(messages: LikelihoodMessages, variances: np.ndarray) -> np.ndarray:
     """Give the covariances of the weights, for independent coordinates with these variances."""
     return messages.basis * variances[..., None, :] @ messages.basis.mT
 
@@ -105,7 +105,7 @@ def _mixture_moments(
 
 
 def batch_moments(
-    messages: Cavities,
+    messages: LikelihoodMessages,
     posterior: ConditionalPosterior,
     grid: np.ndarray,
     roots: np.ndarray,

@@ -50,7 +50,7 @@ def _factors(setup: Setup, state: State) -> GroupFactors:
     loadings_mean = np.sqrt(tau * (1 + spread)) * loadings
     loadings_covariance = tau * spread / n_tasks * np.eye(rank)
     return GroupFactors(
-        cavities=state.messages,
+        messages=state.messages,
         variances=state.grid.points,
         probabilities=state.variance_probabilities(),
         size=scale,
@@ -146,7 +146,9 @@ def to_fit(setup: Setup, outcome: Outcome[State], runs: tuple[Run, ...]) -> Fit:
         annotation_effects=setup.search.annotation_effects(hyperparameters.search),
     )
     preprocessing = problem.preprocessing.with_parameters(hyperparameters.likelihood_parameters)
-    model = with_likelihoods(_fitted_model(setup, state, factors), preprocessing.encoding.kinds)
+    model = with_likelihoods(
+        _fitted_model(setup, state, factors), preprocessing.encoding.target_likelihoods
+    )
     # The history includes the log hyperprior. It is shifted so that its peak is the ELBO alone.
     log_hyperprior = state.objective - state.elbo
     return build_fit(

@@ -16,7 +16,7 @@ from ...numerics.grid import Grid
 from ...numerics.solver import TaskRotation, rotate_tasks
 from ...posterior.factors import GroupCovariances
 from ...posterior.fit import InitialValues
-from ...posterior.groups import Cavities
+from ...posterior.groups import LikelihoodMessages
 from .moments import Moments
 from .targets import ObservationSums
 from .weights import ConditionalPosterior, GroupBatch
@@ -59,7 +59,7 @@ class State(NamedTuple):
     tasks: TaskRotation
     precisions: np.ndarray  # λ
     grid: Grid
-    messages: tuple[Cavities, ...]
+    messages: tuple[LikelihoodMessages, ...]
     posteriors: tuple[ConditionalPosterior, ...]
     moments: tuple[Moments, ...]
     sparse_mean: np.ndarray  # ⟨W⟩ of the rotated tasks, P×D
@@ -123,9 +123,9 @@ class Setup:
 
         if problem.excluded is None:
             background_weights = np.asarray(hierarchy.background_weights)
-            self.eigenbasis = background.Axes.of(problem.data.design, background_weights)
+            self.eigenbasis = background.Eigenbasis.of(problem.data.design, background_weights)
         else:
-            self.eigenbasis = background.Axes(*problem.excluded.axes)
+            self.eigenbasis = background.Eigenbasis(*problem.excluded.axes)
         self.group_batches = _group_batches(problem.layout, self.eigenbasis.features)
         # Only labels and missing targets need the rows themselves.
         self.row_batches = None if problem.is_complete else open_batches(problem, NUMPY)
@@ -166,7 +166,7 @@ class Setup:
         self, hyperparameters: Hyperparameters, tasks: TaskRotation, sparse_mean: np.ndarray
     ) -> np.ndarray:
         """Give R, P×r, for a mean of the sparse part whose tasks are not rotated."""
-        response = hyperparameters.response.of_features @ self.eigenbasis.of_response
+        response = hyperparameters.response.of_features @ self.eigenbasis.response_rotation
         return np.asarray(tasks.forward @ (response - sparse_mean @ self.eigenbasis.features))
 
     def mean_weights(self, state: State) -> np.ndarray:
@@ -183,5 +183,5 @@ class Setup:
         sparse_fits = state.sparse_mean @ self.eigenbasis.features
         background_fits = (1 - state.precisions) * state.residuals
         rotated_fits = sparse_fits + background_fits
-        response = state.tasks.backward @ rotated_fits @ self.eigenbasis.of_response.T
+        response = state.tasks.backward @ rotated_fits @ self.eigenbasis.response_rotation.T
         return self.data.fits(weights, state.intercepts.mean, response)

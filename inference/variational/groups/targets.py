@@ -267,7 +267,7 @@ def sum_observations(
         weighted_information=weighted_information,
         residual_information=residual_information,
         twice_noise_score=twice_noise_score,
-        parameter_scores=ScoreSums.of(expected.parameter_scores, sample_weights),
+        parameter_scores=ScoreSums.from_scores(expected.parameter_scores, sample_weights),
     )
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from ...conditionals.bayes_factors import log_bayes_factors_on_grid
 from ...numerics.backend import column_slices
-from ...posterior.groups import Cavities
+from ...posterior.groups import LikelihoodMessages
 
 # In ranking the groups, each c is raised by this fraction of the largest, so that a direction
 # without information does not look like a clear effect.
@@ -97,7 +97,7 @@ class ConditionalPosterior(NamedTuple):
 
 
 def conditional_posterior(
-    messages: Cavities, log_masses: np.ndarray, grid: np.ndarray
+    messages: LikelihoodMessages, log_masses: np.ndarray, grid: np.ndarray
 ) -> ConditionalPosterior:
     """Multiply each group's prior, which has the log masses ln π, by its likelihood message.
 
@@ -163,7 +163,7 @@ def likelihood_messages(
     precisions: np.ndarray,
     weights: np.ndarray,
     residuals: np.ndarray,
-) -> Cavities:
+) -> LikelihoodMessages:
     """Give each group's likelihood message, while all other groups keep their present means.
 
     Let L be the root of Ω_i, J_ik the group's information, and m_ik its present mean. Then c and Q
@@ -183,16 +183,16 @@ def likelihood_messages(
         basis = basis @ eigenvectors
     from_present_mean = (batch.by_group(weights)[..., None, :] @ information @ basis)[..., 0, :]
     from_residuals = _coordinate_scores(batch.features, basis, precisions * residuals)
-    return Cavities(basis, c.clip(0), from_present_mean + from_residuals)
+    return LikelihoodMessages(basis, c.clip(0), from_present_mean + from_residuals)
 
 
-def cache_sized_slices(messages: Cavities, grid: np.ndarray) -> list[slice]:
+def cache_sized_slices(messages: LikelihoodMessages, grid: np.ndarray) -> list[slice]:
     """Cut the groups into slices so short that an array by point and coordinate stays in cache."""
     values_per_group = len(grid) * messages.linear[0].size
     return column_slices(messages.linear.T, values_per_group, fewest=1)
 
 
-def _clearest_first(messages: Cavities) -> np.ndarray:
+def _clearest_first(messages: LikelihoodMessages) -> np.ndarray:
     """Order the groups by their sums of squared z-scores, Σ h²/c, from the largest down."""
     h = messages.linear
     c = messages.precision
@@ -203,14 +203,14 @@ def _clearest_first(messages: Cavities) -> np.ndarray:
 class BatchUpdate(NamedTuple):
     """This is the result of updating every group of a batch once."""
 
-    messages: Cavities  # each as it was when its group was updated
+    messages: LikelihoodMessages  # each as it was when its group was updated
     posterior: ConditionalPosterior
     fit_change: np.ndarray  # of the rotated fitted values, P×r
 
 
 def update_groups(
     batch: GroupBatch,
-    first_messages: Cavities,
+    first_messages: LikelihoodMessages,
     *,
     precisions: np.ndarray,
     weights: np.ndarray,

@@ -139,7 +139,7 @@ def _uniform_state(problem: Problem, settings: Settings, targets: QTargets) -> S
         tau=np.array(tau),
         prior_point=start_at_variance(settings.prior, n_tasks, group_variance),
         wishart_point=SearchSpace(settings.wishart).start if settings.wishart else np.zeros(0),
-        parameters=hierarchy.likelihoods.parameters.centre,
+        parameters=hierarchy.likelihoods.hyperprior.centre,
         residual_shape=residual_shape,
         residual_precision=np.linalg.inv(residual_shape),
     )
@@ -228,7 +228,7 @@ class Ascent:
             weights=np.zeros((problem.n_tasks, len(problem.layout.order))),
             intercepts=np.zeros(problem.data.response.of_intercepts.shape),
             noise=np.diag(problem.initial_noise()),
-            parameters=problem.hierarchy.likelihoods.parameters.centre,
+            parameters=problem.hierarchy.likelihoods.hyperprior.centre,
         )
         return _uniform_state(problem, self.settings, targets)
 

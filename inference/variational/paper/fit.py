@@ -86,7 +86,9 @@ def _to_fit(
         state.weights.mean, state.weights.covariance, intercepts, problem.source.summary.n_rows
     )
     preprocessing = problem.preprocessing.with_parameters(np.asarray(state.parameters))
-    model = with_likelihoods(_fitted_model(problem, settings, state), preprocessing.encoding.kinds)
+    model = with_likelihoods(
+        _fitted_model(problem, settings, state), preprocessing.encoding.target_likelihoods
+    )
     return build_fit(
         "vi",
         model,

@@ -385,7 +385,7 @@ def parameter_scores(
     log_densities, _, scores = likelihoods.scores(
         batch.targets, nu, no_variance, noise, nu, parameters
     )
-    return batch.sample_weights @ log_densities, ScoreSums.of(scores, batch.sample_weights)
+    return batch.sample_weights @ log_densities, ScoreSums.from_scores(scores, batch.sample_weights)
 
 
 def _integrate_gamma(

@@ -205,5 +205,5 @@ def feature_scores(
     weighted_response = (response * np.sqrt(rows.sample_weights)).T.astype(np.float32)
     score_block = functools.partial(_score_block, moments.columns.mean, weighted_response, backend)
     _, scores_by_block = X.sweep(score_block, "Screening" if progress else None)
-    further_scores = np.zeros((len(response), X.further.shape[1]))
+    further_scores = np.zeros((len(response), X.frame_features.shape[1]))
     return np.hstack([*scores_by_block, further_scores]) * moments.inverse_std

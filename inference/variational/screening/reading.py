@@ -158,7 +158,7 @@ def _first_pass(
     # An infinite value is refused once the pass is over.
     with np.errstate(invalid="ignore", over="ignore"):
         kernel, moments_by_block = kernel_and_moments(X, rows, backend, progress=progress)
-        moments_by_block.append(standardize_in_place(X.further.copy(), rows))
+        moments_by_block.append(standardize_in_place(X.frame_features.copy(), rows))
     moments = map_arrays(lambda *arrays: np.concatenate(arrays, axis=-1), *moments_by_block)
     return kernel, moments
 

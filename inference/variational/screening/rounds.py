@@ -97,9 +97,9 @@ def _working_problem(
 def _no_effects(problem: Problem) -> InitialValues:
     """Give initial values in which no feature has an effect, and each task has its base rate."""
     weights = np.zeros((problem.n_tasks, len(problem.preprocessing.x_mean) + 1))
-    weights[:, -1] = problem.base_rates()
+    weights[:, -1] = problem.intercept_only_predictor()
     return InitialValues(
-        weights, problem.initial_noise(), problem.hierarchy.likelihoods.parameters.centre
+        weights, problem.initial_noise(), problem.hierarchy.likelihoods.hyperprior.centre
     )
 
 

@@ -6,9 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
+from sbmtl._files.csv_output import write_csv
 from sbmtl._files.layout import Layout
 from sbmtl._files.readers import read_table
-from sbmtl._files.table import write_csv
 
 # These words are made of delimiters, quotes and the characters that start a formula.
 AWKWARD_WORDS = st.text("ab é,;\"'|=+1", min_size=1, max_size=6).map(

@@ -22,7 +22,7 @@ def test_tall_sparse_rows_are_streamed(monkeypatch):
         densified_lengths.append(matrix.shape[0])
         return toarray(matrix)
 
-    monkeypatch.setattr(rows, "_CHUNK_CELLS", 100)
+    monkeypatch.setattr(rows, "_CHUNK_VALUES", 100)
     monkeypatch.setattr(sparse.csr_array, "toarray", recording_toarray)
     streamed = fit("ep", sparse.csr_array(X), Y > 0, likelihood="probit")
     assert max(densified_lengths) <= 256

@@ -8,7 +8,7 @@ import sbmtl
 from sbmtl import Model, priors
 from sbmtl.datasets import simulate
 from sbmtl.inference.choose_terms.reading import read_source
-from sbmtl.inference.data.problem import correlations
+from sbmtl.inference.data.correlations import correlations
 from sbmtl.inference.numerics import backend as backends
 
 MODEL = Model(priors.VarianceGamma(), noise="per_task")
@@ -54,7 +54,7 @@ def test_rows_summarised_on_a_device_have_their_moments(shape, monkeypatch):
     """Every problem is made to take the path of a GPU, on whatever device JAX has."""
     monkeypatch.setattr(backends, "has_gpu", lambda: True)
     monkeypatch.setattr(backends, "_WORK_THAT_REPAYS_A_GPU", 0)
-    monkeypatch.setattr("sbmtl.inference.data.rows._CHUNK_CELLS", 1)
+    monkeypatch.setattr("sbmtl.inference.data.rows._CHUNK_VALUES", 1)
     n_rows, n_features = shape
     X, Y = simulate(n_rows, n_features, 3, 2, missing=0.2)[:2]
     summary = read_source(MODEL, X + 1e6, Y, may_use_gpu=True).summary

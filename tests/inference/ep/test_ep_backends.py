@@ -122,8 +122,8 @@ def test_numpy_and_jax_agree(name):
 
 @pytest.mark.slow
 def test_short_compiled_batches_give_the_same_fit_of_labels(monkeypatch):
-    monkeypatch.setattr(batches, "_SHORT_ROWS", 20)
-    monkeypatch.setattr(batches, "_SHORT_CELLS", 1)
+    monkeypatch.setattr(batches, "_MIN_CPU_BATCH_ROWS", 20)
+    monkeypatch.setattr(batches, "_CPU_BATCH_VALUES", 1)
     X, Y = simulate(90, 6, 3, 2)[:2]
     model = Model(SPARSE, likelihood="probit")
     on_numpy = sbmtl.fit_ep(model, X, Y > 0, backend="numpy")
@@ -141,8 +141,8 @@ def test_wide_rows_on_a_device_give_the_hosts_fit(monkeypatch):
     """
     monkeypatch.setattr(backends, "has_gpu", lambda: True)
     monkeypatch.setattr(backends, "_WORK_THAT_REPAYS_A_GPU", 0)
-    monkeypatch.setattr("sbmtl.inference.data.rows._CHUNK_CELLS", 1)
-    monkeypatch.setattr(tuning, "MANY_AXES", np.inf)
+    monkeypatch.setattr("sbmtl.inference.data.rows._CHUNK_VALUES", 1)
+    monkeypatch.setattr(tuning, "MIN_SIZE_FOR_SHORTCUTS", np.inf)
 
     rng = np.random.default_rng(0)
     X = rng.integers(3, size=(300, 320), dtype=np.uint8)

@@ -11,5 +11,5 @@ def test_labels_and_missing_targets_leave_the_last_state_as_it_was():
     Y[::3, 1] = np.nan
     likelihood = ["probit", "gaussian", "gaussian"]
     _, state, iterate = third_iteration(X, Y, noise="per_task", likelihood=likelihood)
-    has_moved = np.diag(iterate.state.pseudo_data.noise) != np.diag(state.pseudo_data.noise)
+    has_moved = np.diag(iterate.state.working.noise) != np.diag(state.working.noise)
     assert list(has_moved) == [False, True, True]

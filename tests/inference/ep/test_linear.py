@@ -11,7 +11,7 @@ def test_a_cavity_is_the_dense_posterior_without_that_site(step):
     tasks = iterate.linear.tasks
     c, h = iterate.tilted.cavity
     gram = design.cross(design.response(np.eye(design.matrix.shape[1])))
-    cross_products = tasks.forward @ design.cross(state.pseudo_data.response.of_features)
+    cross_products = tasks.forward @ design.cross(state.working.response.of_features)
     locations = tasks.forward @ sites.location
 
     for task, j in np.ndindex(h.shape):

@@ -26,7 +26,7 @@ def decompositions(monkeypatch):
     Selection is skipped, so that every result and every decomposition is EP's.
     """
     monkeypatch.setattr("sbmtl.inference.pipeline.select", lambda _, fit: fit.selection)
-    monkeypatch.setattr(tuning, "MANY_AXES", 1)
+    monkeypatch.setattr(tuning, "MIN_SIZE_FOR_SHORTCUTS", 1)
     counts = collections.Counter()
     for design in GramDesign, RowDesign:
 
@@ -40,7 +40,7 @@ def decompositions(monkeypatch):
 
 def fit_without_shortcuts(X, Y, model=MODEL, **options):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tuning, "MANY_AXES", np.inf)
+        patch.setattr(tuning, "MIN_SIZE_FOR_SHORTCUTS", np.inf)
         return sbmtl.fit_ep(model, X, Y, **options)
 
 
@@ -81,12 +81,12 @@ def test_little_noise_is_fitted_in_float64(decompositions):
 def test_fitted_values_from_the_spectrum_are_those_of_the_weights(
     min_size, error, missing, monkeypatch
 ):
-    monkeypatch.setattr(tuning, "MANY_AXES", min_size)
+    monkeypatch.setattr(tuning, "MIN_SIZE_FOR_SHORTCUTS", min_size)
     X, Y = simulate(120, 400, 4, 8, noise_correlation=0.6, missing=missing)[:2]
     model = dataclasses.replace(MODEL, noise="correlated")
     problem = make_ep_problem(model, read_source(model, X, Y))
     _, result = run(problem, NUMPY, max_iter=100, tol=1e-3, progress=False)
-    fits = result.last.linear.fits
+    fits = result.iterate.linear.fits
     expected = fits.weights @ problem.data.design.matrix.T
     assert_allclose(fits.response.of_features, expected, atol=error)
 
@@ -111,7 +111,7 @@ def test_pooled_tasks_need_no_eigenvectors(noise, missing, backend, monkeypatch)
     X, Y = simulate(80, 12, 24, 3, missing=missing, noise_correlation=0.4)[:2]
     model = dataclasses.replace(MODEL, rank=2, noise=noise, task_specific=True)
     with_all = sbmtl.fit_ep(model, X, Y)
-    monkeypatch.setattr(tuning, "MANY_AXES", 13)
+    monkeypatch.setattr(tuning, "MIN_SIZE_FOR_SHORTCUTS", 13)
     with_leading = sbmtl.fit_ep(model, X, Y, backend=backend)
     for name in "coef", "coef_std", "lfsr":
         assert_allclose(getattr(with_leading, name), getattr(with_all, name), atol=1e-7)

@@ -44,6 +44,6 @@ def test_weights_known_exactly_give_their_scatter_as_the_task_covariance(step):
     moments = tilted_moments(tilted, linear.tasks, settings)
     estimate = estimate_task_covariance(state, linear, cavity, moments, iteration.data, settings)
 
-    target = shrinkage_target(iteration.data, linear, state.pseudo_data.noise)
+    target = shrinkage_target(iteration.data, linear, state.working.noise)
     expected = weights @ weights.T / group_variance + (N_TASKS + 1) * target
     assert_allclose(estimate, expected / np.diag(expected).mean(), rtol=1e-6, atol=1e-7)

@@ -130,7 +130,7 @@ def test_every_state_of_a_tiny_problem_has_its_enumerated_probability(background
     )
     posterior = sbmtl.fit_gibbs(model, X, Y, draws=1500)
 
-    is_on = fit_of(posterior).scales.cells.toarray() != 0
+    is_on = fit_of(posterior).scales.grid_indices.toarray() != 0
     pattern_frequencies = np.bincount(is_on @ [8, 4, 2, 1], minlength=16) / len(is_on)
     assert_allclose(pattern_frequencies, exact.pattern_probabilities.ravel(), atol=0.02)
     exact_pip = [exact.pattern_probabilities.take(1, axis=group).sum() for group in GROUPS]
@@ -257,7 +257,7 @@ def prior_state(rng, sampler, X, eigenvectors):
 
     errors = rng.normal(size=(N_ROWS, N_TASKS)) @ np.linalg.cholesky(noise.matrix).T
     sparse_fits = X[:, effects.columns] @ effects.weights.T + intercepts.T
-    hyperprior = hierarchy.likelihoods.parameters
+    hyperprior = hierarchy.likelihoods.hyperprior
     parameters = rng.normal(hyperprior.centre, hyperprior.std).clip(hyperprior.low, hyperprior.high)
     return State(
         effects=effects,
@@ -335,7 +335,7 @@ def test_sweeps_keep_the_joint_distribution(case):
     X = problem.preprocessing.internal_features(X)
     likelihoods = problem.hierarchy.likelihoods
     initial_values = InitialValues(
-        np.zeros((N_TASKS, N_FEATURES + 1)), np.eye(N_TASKS), likelihoods.parameters.centre
+        np.zeros((N_TASKS, N_FEATURES + 1)), np.eye(N_TASKS), likelihoods.hyperprior.centre
     )
 
     shifts = []

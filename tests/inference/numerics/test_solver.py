@@ -11,7 +11,7 @@ from sbmtl.inference.data.regression import Data, Response
 from sbmtl.inference.numerics.backend import JAX, NUMPY
 from sbmtl.inference.numerics.design import GramDesign, RowDesign
 from sbmtl.inference.numerics.solver import rotate_tasks, solve
-from sbmtl.inference.posterior.programs import Given, log_marginal_likelihood
+from sbmtl.inference.posterior.collapsed import ConditioningParameters, log_marginal_likelihood
 from sbmtl.models._program import WeightPrior
 
 pytestmark = pytest.mark.usefixtures("float64")
@@ -98,7 +98,9 @@ def test_collapsed_likelihood_and_its_gradient_equal_the_dense_normal(n_rows):
     def collapsed(roots, loadings, noise_root, intercepts, prior_mean):
         task_covariance = loadings @ loadings.T + jnp.eye(P)
         prior = WeightPrior(roots, None, None, task_covariance, None, None, None)
-        return log_marginal_likelihood(data, Given(prior, noise_root, intercepts, prior_mean))
+        return log_marginal_likelihood(
+            data, ConditioningParameters(prior, noise_root, intercepts, prior_mean)
+        )
 
     def dense(roots, loadings, noise_root, intercepts, prior_mean):
         task_covariance = loadings @ loadings.T + jnp.eye(P)

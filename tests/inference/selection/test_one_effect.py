@@ -4,7 +4,7 @@ import numpy as np
 from numpy.testing import assert_allclose
 from scipy import stats
 
-from sbmtl.inference.conditionals.background import Axes
+from sbmtl.inference.conditionals.background import Eigenbasis
 from sbmtl.inference.conditionals.group_features import RotatedFeatures
 from sbmtl.inference.numerics.design import RowDesign
 from sbmtl.inference.numerics.solver import rotate_tasks
@@ -28,13 +28,13 @@ def test_the_odds_of_an_effect_are_ratios_of_dense_normal_densities():
     sigma = np.array([[1, 0.7], [0.7, 2]])
     psi = np.array([[0.5, -0.2], [-0.2, 0.8]])
 
-    components = Axes.of(RowDesign(X), relative_variances)
+    components = Eigenbasis.of(RowDesign(X), relative_variances)
     tasks = rotate_tasks(np.linalg.cholesky(psi), sigma)
     model = Regression(
         features=RotatedFeatures(components.features, make_layout(groups, [])),
         components=components,
         tasks=tasks,
-        response=tasks.forward @ targets @ components.of_response,
+        response=tasks.forward @ targets @ components.response_rotation,
         log_group_shares=np.zeros(3),
         n_rows=4,
         prior_variances=np.array([[0.4 * tasks.variances], [[0.3, 0.9]]]),

@@ -25,7 +25,7 @@ from .plink import Cohort, is_bed, match_variants, open_cohort, sample_tables
 from .readers import read_table
 from .rows import keep_data_rows
 from .table import Names, Table, as_list, split_at_commas
-from .targets import Choices, LikelihoodOrName, check_range, describe_targets, read_targets
+from .targets import LikelihoodOrName, TargetOptions, check_range, describe_targets, read_targets
 
 
 class _ReadingOptions(NamedTuple):
@@ -281,7 +281,7 @@ def read_new_tasks(
     path: File,
     posterior: Posterior,
     targets: Names,
-    choices: Choices,
+    choices: TargetOptions,
     summary_rows: str | None,
     **reading_options: Any,
 ) -> Dataset:

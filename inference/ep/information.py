@@ -23,7 +23,7 @@ from ..data.regression import Fits, Response
 from .linear import LinearStage
 
 # The information matrices of all the tasks have at most this many elements, which bounds the cost.
-_MOST_FLOATS = 2e6
+_MAX_ELEMENTS = 2e6
 # This much of the common precision is added, so that no step is over 1,000 times the common step.
 _RIDGE = 1e-3
 # An eigenvalue counts as at least this proportion of the largest when it is divided by.
@@ -59,7 +59,7 @@ def information_basis(
     xp = namespace(eigenvectors)
     covariance = linear.solution.covariance
     if n_eigenvectors is None:
-        n_eigenvectors = math.isqrt(int(_MOST_FLOATS / len(tasks)))
+        n_eigenvectors = math.isqrt(int(_MAX_ELEMENTS / len(tasks)))
     # The eigenvalues are in increasing order.
     leading = slice(max(len(covariance.spectrum) - n_eigenvectors, 0), None)
     eigenvalues = covariance.spectrum[leading]
@@ -122,7 +122,7 @@ def precondition_score(
     other tasks and the other directions keep their scores.
     """
     xp = namespace(information)
-    tasks = np.flatnonzero(likelihoods.has_varying_curvature)
+    tasks = np.flatnonzero(likelihoods.has_unbounded_information)
     std = basis.std
     coordinates = xp.hstack(
         [score.of_features[tasks] @ basis.from_response, score.of_intercepts[tasks]]

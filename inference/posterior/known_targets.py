@@ -32,7 +32,7 @@ _MIN_RESPONSE_VARIANCE = 1e-12
 _MIN_LEFT_OUT_VARIANCE = 1e-9
 
 
-def conditional(
+def condition_on_known_targets(
     likelihoods: TaskLikelihoods,
     targets: np.ndarray,
     mean: np.ndarray,
@@ -61,7 +61,7 @@ def conditional(
 
     for iteration in range(1, _MAX_ITERATIONS + 1):
         # Match each working response to the score and information of its target.
-        score, information = likelihoods.slopes(
+        score, information = likelihoods.score_and_information(
             targets, left_out_mean, left_out_variance, unique_noise
         )
         information = information.clip(1 / (_MAX_RESPONSE_VARIANCE * prior_variance))
