@@ -6,7 +6,7 @@ from pathlib import Path
 import psutil
 
 # On Linux, this file lists the control groups (cgroups) that the process belongs to.
-_OWN_GROUPS = Path("/proc/self/cgroup")
+_PROCESS_GROUPS = Path("/proc/self/cgroup")
 # Each control group has a folder of settings below this one.
 _GROUPS = Path("/sys/fs/cgroup")
 # Jobs state their sizes in float64 values.
@@ -18,9 +18,9 @@ def _control_group_limits() -> Iterator[int]:
 
     Containers and Slurm limit memory in this way.
     """
-    if not _OWN_GROUPS.is_file():
+    if not _PROCESS_GROUPS.is_file():
         return
-    for line in _OWN_GROUPS.read_text().splitlines():
+    for line in _PROCESS_GROUPS.read_text().splitlines():
         _, controllers, group = line.split(":", 2)
         # Version 1 of control groups names its controllers, and version 2 does not.
         file_name = "memory.limit_in_bytes" if controllers else "memory.max"

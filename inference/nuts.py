@@ -141,7 +141,7 @@ def run(problem: Problem, start: None, options: Options) -> MethodResult:
     n_floats = _FLOATS_PER_DRAWN_WEIGHT * options["chains"] * options["draws"] * n_weights
     require_memory(n_floats, "The draws of NUTS", "Ask for fewer draws or chains.")
 
-    with JAX.running(problem.n_axes):
+    with JAX.running(problem.n_components):
         sampling_key, weights_key = jax.random.split(jax.random.key(options["seed"]))
         sites, statistics = _sample(problem, options, sampling_key, is_collapsed=is_collapsed)
         fit = fit_of_draws(

@@ -31,7 +31,7 @@ NOISES = ("shared", "per_task", "correlated")
 NOISE_FLOOR = 1e-8
 
 # Correlated noise has the correlations of ΛΛᵀ + I. Λ has at most this many columns, or factors.
-MOST_NOISE_FACTORS = 10
+MAX_NOISE_FACTORS = 10
 
 # The precision of each column of Λ has a gamma prior with this shape and this rate, so that a
 # factor that is not needed shrinks away.

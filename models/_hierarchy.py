@@ -13,7 +13,7 @@ import numpy as np
 from ._arrays import Array, Blocks, Scalar, correlation_of, namespace
 from ._constants import (
     DETECTABLE_Z_SQUARED,
-    MOST_NOISE_FACTORS,
+    MAX_NOISE_FACTORS,
     SLAB_LOG_VARIANCE_STD,
     TASK_SPECIFIC_LOG_ODDS_STD,
     TAU_PRIOR,
@@ -275,7 +275,7 @@ class Hierarchy:
         """Return the number of latent factors in a learnt Ψ. Those not needed shrink away."""
         if self.noise != "correlated" or self.noise_covariance is not None:
             return 0
-        return min(self.n_tasks - 1, MOST_NOISE_FACTORS)
+        return min(self.n_tasks - 1, MAX_NOISE_FACTORS)
 
     @property
     def learns_tau(self) -> bool:

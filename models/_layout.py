@@ -27,7 +27,7 @@ class Layout(NamedTuple):
 
     group_of_column: np.ndarray  # (D,), with −1 for a covariate
     sizes: np.ndarray  # the number of columns in each group, (Q,)
-    buckets: tuple[np.ndarray, ...]  # for each size, the batch of groups that have it
+    groups_by_size: tuple[np.ndarray, ...]  # for each size, the batch of groups that have it
     order: np.ndarray  # the shrunk columns, in solver order
     covariates: np.ndarray  # the columns that are not shrunk
     names: tuple[Label, ...]  # the name of each group
@@ -35,7 +35,7 @@ class Layout(NamedTuple):
     @property
     def shapes(self) -> tuple[tuple[int, int], ...]:
         """Return (the number of groups, their size) for each batch."""
-        return tuple((len(groups), int(self.sizes[groups[0]])) for groups in self.buckets)
+        return tuple((len(groups), int(self.sizes[groups[0]])) for groups in self.groups_by_size)
 
     @property
     def column_slices(self) -> list[slice]:
@@ -47,7 +47,7 @@ class Layout(NamedTuple):
     @property
     def group_order(self) -> np.ndarray:
         """Return the groups, in solver order."""
-        return np.concatenate(self.buckets)
+        return np.concatenate(self.groups_by_size)
 
     @property
     def column_order(self) -> np.ndarray:
@@ -176,7 +176,7 @@ def make_layout(labels: Sequence[Label], covariates: Sequence[int]) -> Layout:
     return Layout(
         group_of_column=group_of_column,
         sizes=sizes,
-        buckets=tuple(np.flatnonzero(sizes == size) for size in np.unique(sizes)),
+        groups_by_size=tuple(np.flatnonzero(sizes == size) for size in np.unique(sizes)),
         order=shrunk_columns[by_size_then_group],
         covariates=np.flatnonzero(group_of_column < 0),
         names=tuple(names),

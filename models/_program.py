@@ -466,7 +466,7 @@ def _sample_task_specific(hierarchy: Hierarchy, groups: Groups) -> TaskSpecific:
 def _feature_roots(layout: Layout, gamma: Array, group_covariances: dict[int, Array]) -> Blocks:
     """Return the Cholesky factor of Ω_i/γ_i, the covariance between the columns of each W_i."""
     roots = []
-    for groups, (_, size) in zip(layout.buckets, layout.shapes, strict=True):
+    for groups, (_, size) in zip(layout.groups_by_size, layout.shapes, strict=True):
         root = cholesky(group_covariances[size]) if size in group_covariances else jnp.eye(size)
         roots.append(root / jnp.sqrt(gamma[groups])[:, None, None])
     return tuple(roots)

@@ -286,5 +286,5 @@ def known_roots(group_covariance: object, layout: Layout) -> Blocks | None:
         root_of_group[group] = xp.linalg.cholesky(matrix + jitter)
     return tuple(
         xp.stack([root_of_group.get(group, np.eye(size)) for group in groups.tolist()])
-        for groups, (_, size) in zip(layout.buckets, layout.shapes, strict=True)
+        for groups, (_, size) in zip(layout.groups_by_size, layout.shapes, strict=True)
     )

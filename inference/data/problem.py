@@ -45,9 +45,7 @@ class ExcludedFeatures(NamedTuple):
     """These features were screened out of a problem. They act only through its background."""
 
     n_features: int
-    axes: tuple[
-        np.ndarray, ...
-    ]  # the fields of the background's ``Eigenbasis``, for all the features
+    eigenbasis_fields: tuple[np.ndarray, ...]  # the background's ``Eigenbasis``, over all features
     fits: np.ndarray | None = None  # their fitted values as a response, once those are known
 
 
@@ -82,7 +80,7 @@ class Problem:
         return self.hierarchy.layout
 
     @property
-    def n_axes(self) -> int:
+    def n_components(self) -> int:
         """Give min(N, D), which is the size of the matrix that each iteration factorises."""
         return len(self.data.design.matrix)
 

@@ -69,7 +69,7 @@ def _prior_precision(
     to that size. ``eigenvectors`` are the indices of those in the basis.
     """
     covariance = weights.covariance
-    unit_vectors = covariance.unit_axes(eigenvectors)
+    unit_vectors = covariance.unit_eigenvectors(eigenvectors)
     n_shrunk = unit_vectors.shape[1]
     n_intercepts = weights.intercept_variance.shape[1]
 

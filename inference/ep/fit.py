@@ -95,7 +95,7 @@ def run(
     If the residuals of the first run show an effect that it has missed, a second run starts from
     sites that are wide enough for that effect.
     """
-    factorized_size = problem.n_axes
+    factorized_size = problem.n_components
     if not backend.is_compiled:
         # NumPy gives the P×P products to BLAS too, whereas JAX has its own threads for them.
         factorized_size = max(factorized_size, problem.n_tasks)

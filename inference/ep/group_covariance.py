@@ -54,7 +54,7 @@ def _scatters(iteration: Iteration, iterate: Iterate, covariances: _Matrices) ->
 def _by_group_name(layout: Layout, covariances: _Matrices) -> dict[Label, np.ndarray]:
     """Give the matrices of the groups with several features, as a model would declare them."""
     by_name = {}
-    for groups, matrices in zip(layout.buckets, covariances, strict=True):
+    for groups, matrices in zip(layout.groups_by_size, covariances, strict=True):
         for group, matrix in zip(groups, matrices, strict=True):
             if len(matrix) > 1:
                 by_name[layout.names[group]] = (matrix + matrix.T) / 2

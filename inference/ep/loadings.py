@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...models._arrays import Array, Scalar, correlation_of, diagonal, namespace, outer
-from ...models._constants import FACTOR_RATE, FACTOR_SHAPE, MOST_NOISE_FACTORS
+from ...models._constants import FACTOR_RATE, FACTOR_SHAPE, MAX_NOISE_FACTORS
 from ...models._likelihoods.tasks import TaskLikelihoods
 from . import tuning
 from .noise_factors import FactorSums
@@ -59,7 +59,7 @@ def first_loadings(
 
     # This is the Marchenko–Pastur edge, the largest eigenvalue that independent noise would give.
     is_clear = eigenvalues > (1 + np.sqrt(n_tasks / n_rows)) ** 2
-    n_factors = min(is_clear.sum() + tuning.N_SPARE_FACTORS, n_tasks - 1, MOST_NOISE_FACTORS)
+    n_factors = min(is_clear.sum() + tuning.N_SPARE_FACTORS, n_tasks - 1, MAX_NOISE_FACTORS)
     squared_sizes = np.where(is_clear, eigenvalues - 1, tuning.MIN_FACTOR_SIZE**2)[:n_factors]
 
     # The residuals of a rare label correlate more than in proportion to its loadings, so the large

@@ -13,7 +13,7 @@ import numpy as np
 from scipy.special import betaincc
 
 from ..numerics.backend import to_host
-from ..numerics.design import principal_axes
+from ..numerics.design import principal_components
 from . import tuning
 from .iteration import Iterate, Iteration
 
@@ -78,7 +78,9 @@ def variances_for_restart(iteration: Iteration, iterate: Iterate) -> np.ndarray 
         return None
     residuals = iteration.residuals(iterate)
     design = iteration.data.design
-    eigenvalues, eigenvectors = map(np.asarray, iteration.backend.compile(principal_axes)(design))
+    eigenvalues, eigenvectors = map(
+        np.asarray, iteration.backend.compile(principal_components)(design)
+    )
     eigenvalues = eigenvalues + _EIGENVALUE_JITTER * eigenvalues.max() + _TINY
 
     coordinates = residuals.response @ eigenvectors

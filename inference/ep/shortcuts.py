@@ -54,7 +54,7 @@ def _is_large(problem: Problem) -> bool:
     min_size = max(
         tuning.MIN_SIZE_FOR_SHORTCUTS, tuning.MIN_SIZE_RATIO_FOR_SHORTCUTS * problem.n_tasks
     )
-    return problem.n_axes >= min_size
+    return problem.n_components >= min_size
 
 
 def _rounding_limit(problem: Problem, backend: Backend, change: float) -> RoundingLimit | None:

@@ -53,7 +53,7 @@ def _floats_needed(problem: Problem, n_stored_draws: int) -> int:
         per_draw += _FLOATS_PER_SPARSE_WEIGHT * n_tasks * n_features
     if hierarchy.has_background:
         per_draw += _FLOATS_PER_BACKGROUND_WEIGHT * n_tasks * n_features
-    return _N_COPIES_OF_FEATURES * problem.n_axes * n_features + n_stored_draws * per_draw
+    return _N_COPIES_OF_FEATURES * problem.n_components * n_features + n_stored_draws * per_draw
 
 
 class Stage(NamedTuple):
@@ -153,7 +153,7 @@ def _run_chains(sampler: Sampler, stages: list[Stage], options: Options) -> _Out
 def run(problem: Problem, initial_values: InitialValues, options: Options) -> MethodResult:
     """Sample the posterior of a problem."""
     stages = plan(problem, options["chains"], options["draws"])
-    with NUMPY.running(problem.n_axes):
+    with NUMPY.running(problem.n_components):
         sampler = Sampler.of(problem, initial_values)
     with NUMPY.running(0):  # A sweep factorises only small matrices.
         trace, faults, n_draws = _run_chains(sampler, stages, options)

@@ -25,7 +25,7 @@ _MAX_PROGRAMS = 40
 _UNOPTIMIZED = {"xla_backend_optimization_level": 0}
 
 # NumPy's temporary arrays stay in the processor's cache if they have at most this many elements.
-_CACHED_CELLS = 2**17
+_CACHED_VALUES = 2**17
 # JAX fuses most of its temporary arrays away, so its limit serves only to bound memory.
 _MAX_JAX_TEMPORARY_SIZE = 2**24
 # Slices with fewer columns than this would spend too much of their time in Python's loop.
@@ -217,15 +217,15 @@ NUMPY = Backend()
 JAX = JaxBackend()
 
 
-def column_slices(array: Array, cells_per_column: int, fewest: int | None = None) -> list[slice]:
+def column_slices(array: Array, values_per_column: int, fewest: int | None = None) -> list[slice]:
     """Cut the last axis of an array into slices, so that work on one slice needs little memory.
 
-    ``cells_per_column`` is the number of temporary elements that the work makes for each column.
+    ``values_per_column`` is the number of temporary elements that the work makes for each column.
     ``fewest`` replaces the usual minimum number of columns in a slice.
     """
-    max_elements = _CACHED_CELLS if namespace(array) is np else _MAX_JAX_TEMPORARY_SIZE
+    max_elements = _CACHED_VALUES if namespace(array) is np else _MAX_JAX_TEMPORARY_SIZE
     min_columns = fewest or _FEWEST_COLUMNS
-    width = max(min_columns, max_elements // cells_per_column)
+    width = max(min_columns, max_elements // values_per_column)
     return [slice(start, start + width) for start in range(0, array.shape[-1], width)]
 
 

@@ -121,7 +121,7 @@ class RowDesign(NamedTuple):
 type Design = GramDesign | RowDesign
 
 
-def principal_axes(design: Design) -> tuple[Array, Array]:
+def principal_components(design: Design) -> tuple[Array, Array]:
     """Return the eigenvalues and eigenvectors of XᵀX, or of XXᵀ if the design holds X.
 
     Either way, a response times the eigenvectors has a column for each principal component.

@@ -229,7 +229,7 @@ def start_at_variance(prior: Prior, n_tasks: int, variance: float) -> np.ndarray
     return np.clip(start, *space.bounds)
 
 
-def cell_edges(points: np.ndarray) -> np.ndarray:
+def bin_edges(points: np.ndarray) -> np.ndarray:
     """Return the edges, in ln v, of the bins around these grid points.
 
     The edges lie halfway between the grid points, and half a step beyond the first and the last.
@@ -260,7 +260,7 @@ class Grid:
     def __init__(self, points: np.ndarray):
         """Lay out the quadrature nodes: Gauss–Legendre in each bin, and geometric in each tail."""
         self.points = points
-        self.edges = cell_edges(points)
+        self.edges = bin_edges(points)
 
         half_widths = np.diff(self.edges)[:, None] / 2
         bin_nodes = (self.edges[:-1, None] + half_widths * (1 + _BIN_NODES)).ravel()

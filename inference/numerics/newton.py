@@ -120,7 +120,7 @@ def _line_search(
 
 
 def maximize(
-    objective: Callable[[np.ndarray], Any], start: Any, bounds: np.ndarray, most_steps: int = 30
+    objective: Callable[[np.ndarray], Any], start: Any, bounds: np.ndarray, max_steps: int = 30
 ) -> np.ndarray:
     """Climb the objective from ``start``, within the bounds, and return the last point.
 
@@ -134,7 +134,7 @@ def maximize(
         return np.array([objective(row) for row in points])
 
     value = objective(point)
-    for _ in range(most_steps):
+    for _ in range(max_steps):
         moves = newton_moves(objective_of_rows, point, bounds)
         improvement = _line_search(objective, point, value, moves, bounds)
         if improvement is None:

@@ -118,10 +118,10 @@ class Covariance(NamedTuple):
         """Return 1/(s + ρ_k), each rotated task's variance on each eigenvector, (P, min(N, D))."""
         return 1 / (self.spectrum + self.task_precision[:, None])
 
-    def unit_axes(self, axes: Array) -> Array:
+    def unit_eigenvectors(self, indices: Array) -> Array:
         """Return the eigenvectors with these indices: rows of B, each scaled to length 1."""
-        lengths = self.spectrum[axes, None] ** 0.5 if self.is_low_rank else 1
-        return self.basis[axes] / lengths
+        lengths = self.spectrum[indices, None] ** 0.5 if self.is_low_rank else 1
+        return self.basis[indices] / lengths
 
     def gains(self) -> tuple[Array, Array]:
         """Return the coefficients α, (P,), and β, (P, min(N, D)), of the factored form."""

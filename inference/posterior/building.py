@@ -206,7 +206,9 @@ def gaussian_fit_variance(problem: Problem, weights: GaussianWeights) -> np.ndar
     correction = weights.correction
     if correction is not None:
         # Find the variance that the factored form gives a mean row along each direction.
-        sums_of_squares = np.append(covariance.spectrum[correction.axes], data.intercept_norms)
+        sums_of_squares = np.append(
+            covariance.spectrum[correction.eigenvector_indices], data.intercept_norms
+        )
         scaled_directions = correction.directions * weights.coordinate_std(correction)
         factored_variances = scaled_directions**2 @ (sums_of_squares / data.total)
         np.add.at(variance, correction.tasks, (correction.ratios - 1) * factored_variances)

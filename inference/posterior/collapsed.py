@@ -60,7 +60,7 @@ def sample_given(hierarchy: Hierarchy) -> ConditioningParameters:
         fractions = jnp.where(prior.task_specific.is_shared, 1.0, _NEGLIGIBLE_STD_FRACTION)
         roots = tuple(
             root * fractions[groups, None, None]
-            for root, groups in zip(roots, layout.buckets, strict=True)
+            for root, groups in zip(roots, layout.groups_by_size, strict=True)
         )
     if prior.background_roots is not None:
         roots = tuple(

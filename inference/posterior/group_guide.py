@@ -69,7 +69,7 @@ def _log_bayes_factors(
 ) -> Array:
     """Give each group's ln BF at these prior variances. Both are (nodes, Q), in model order."""
     by_batch = []
-    for messages, groups in zip(batches, layout.buckets, strict=True):
+    for messages, groups in zip(batches, layout.groups_by_size, strict=True):
         v = variances[..., groups][..., None, None]
         by_batch.append(log_bayes_factor(messages.linear, messages.precision, v).sum((-2, -1)))
     return in_model_order(jnp.hstack(by_batch), layout.group_order)
@@ -121,7 +121,7 @@ def _coordinate_moments(
     """
     means = []
     posterior_variances = []
-    for messages, groups in zip(batches, layout.buckets, strict=True):
+    for messages, groups in zip(batches, layout.groups_by_size, strict=True):
         power = included[groups, None, None]
         s = messages._replace(precision=power * messages.precision).posterior_variances(
             variances[groups]
@@ -198,7 +198,7 @@ def make_group_guide(
 
         latent_roots = tuple(
             known @ root / jnp.sqrt(gamma[groups, None, None])
-            for known, root, groups in zip(known_roots, q.roots, layout.buckets, strict=True)
+            for known, root, groups in zip(known_roots, q.roots, layout.groups_by_size, strict=True)
         )
         _sample_latent("Z", q, layout, shrunk, latent_roots)
         if q.background is not None:

@@ -66,20 +66,20 @@ class QBackground(NamedTuple):
     It is the exact posterior of B, given a response whose noise is that of the task rotation.
     """
 
-    axes: Eigenbasis  # the r principal components of the features
+    eigenbasis: Eigenbasis  # the r principal components of the features
     variance: float  # v₀, the prior variance of the background
     response: np.ndarray  # of the rotated tasks along the principal components, P×r
 
     @property
     def feature_variances(self) -> np.ndarray:
         """Give the prior variance of each feature's background, (D,)."""
-        return self.variance * self.axes.weights
+        return self.variance * self.eigenbasis.weights
 
     def covariance(self, tasks: TaskRotation, layout: Layout) -> Covariance:
         """Give the covariance of B, which does not depend on the sparse part."""
         variances = self.feature_variances
-        spectrum = self.variance * self.axes.spectrum
-        basis = self.axes.features.T * np.sqrt(variances)
+        spectrum = self.variance * self.eigenbasis.spectrum
+        basis = self.eigenbasis.features.T * np.sqrt(variances)
         if len(spectrum) == len(variances):
             # At full rank, ``Covariance`` expects the rows of its basis to have length 1.
             basis = basis / np.sqrt(spectrum)[:, None]
@@ -93,8 +93,8 @@ class QBackground(NamedTuple):
 
     def mean(self, tasks: TaskRotation, sparse_part: np.ndarray) -> np.ndarray:
         """Give the mean of B given the sparse part. Both are (..., P, D), and not rotated."""
-        residuals: Any = self.response - tasks.forward @ sparse_part @ self.axes.features
-        rotated_mean = self.axes.mean(self.variance * np.asarray(tasks.variances), residuals)
+        residuals: Any = self.response - tasks.forward @ sparse_part @ self.eigenbasis.features
+        rotated_mean = self.eigenbasis.mean(self.variance * np.asarray(tasks.variances), residuals)
         return np.asarray(tasks.backward) @ rotated_mean
 
 

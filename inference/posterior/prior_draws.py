@@ -92,7 +92,7 @@ def _group_log_densities(
     squared_distances = []  # r²
     log_group_determinants = []  # ln |Ω_i|^(P/2)
     start = 0
-    for groups, (n_groups, size) in zip(layout.buckets, layout.shapes, strict=True):
+    for groups, (n_groups, size) in zip(layout.groups_by_size, layout.shapes, strict=True):
         omega = sites.get(f"Omega_{size}", jnp.eye(size))
         factors = mean_diagonals[groups] * size / jnp.einsum("...aa", omega)
         root = cholesky(factors[:, None, None] * omega)

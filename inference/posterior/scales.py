@@ -14,7 +14,7 @@ import numpy as np
 from scipy import sparse
 
 from ...models._layout import Layout, group_scale, in_model_order
-from ..numerics.grid import cell_edges
+from ..numerics.grid import bin_edges
 from ..numerics.linalg import block_diagonal
 from .factors import Draws, Factors
 
@@ -109,7 +109,7 @@ def draw_within_bins(
     ``variances`` is the grid without its zero. Zero has no logarithm, so it is shown as one more
     bin just below the grid.
     """
-    log_edges = cell_edges(variances)
+    log_edges = bin_edges(variances)
     log_edges = np.append(2 * log_edges[0] - log_edges[1], log_edges)
     positions = bins + rng.random(bins.shape)
     return np.exp(np.interp(positions, np.arange(len(log_edges)), log_edges))

@@ -96,7 +96,7 @@ class Correction(NamedTuple):
     are orthonormal.
     """
 
-    axes: np.ndarray  # the indices of the eigenvectors, (A,)
+    eigenvector_indices: np.ndarray  # (A,)
     tasks: np.ndarray  # the task of each direction, (R,)
     ratios: np.ndarray  # of the true variance to the factored one, (R,)
     directions: np.ndarray  # (R, A + covariates + 1)
@@ -165,7 +165,7 @@ class GaussianWeights:
 
         The result has the shape of the directions, (R, A + covariates + 1).
         """
-        rotated_variances = self.covariance.axis_variances()[:, correction.axes]
+        rotated_variances = self.covariance.axis_variances()[:, correction.eigenvector_indices]
         along_eigenvectors = self.covariance.task_basis**2 @ rotated_variances
         return np.sqrt(np.hstack([along_eigenvectors, self.intercept_variance]))[correction.tasks]
 
@@ -178,7 +178,9 @@ class GaussianWeights:
         if correction is None:
             return variance
 
-        along_eigenvectors = _project(whitened, self.covariance.unit_axes(correction.axes))
+        along_eigenvectors = _project(
+            whitened, self.covariance.unit_eigenvectors(correction.eigenvector_indices)
+        )
         dense_unshrunk = unshrunk if isinstance(unshrunk, np.ndarray) else unshrunk.toarray()
         coordinates = np.hstack([along_eigenvectors, dense_unshrunk])
         scaled_directions = correction.directions * self.coordinate_std(correction)
@@ -227,7 +229,7 @@ class GaussianWeights:
 
         ``deviations`` are from the mean, (draws, P, D + 1). Their shrunk columns are δW L⁻ᵀ.
         """
-        eigenvectors = self.covariance.unit_axes(correction.axes)
+        eigenvectors = self.covariance.unit_eigenvectors(correction.eigenvector_indices)
         n_eigenvectors, n_shrunk = eigenvectors.shape
         coordinate_std = self.coordinate_std(correction)
         for task in np.unique(correction.tasks):

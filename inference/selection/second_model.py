@@ -56,7 +56,7 @@ def _with_dense_terms(problem: Problem, fit: Fit, relative_variances: np.ndarray
 def _principal_components(problem: Problem, fit: Fit) -> Eigenbasis:
     """Give the principal components of the features, weighted as they are in the background."""
     if problem.excluded is not None:
-        return Eigenbasis(*problem.excluded.axes)
+        return Eigenbasis(*problem.excluded.eigenbasis_fields)
     design = type(problem.data.design)(np.asarray(problem.data.design.matrix))
     if problem.hierarchy.has_background:
         relative_variances = problem.hierarchy.background_weights

@@ -37,7 +37,7 @@ def select(problem: Problem, fit: Fit) -> Selection:
     A sampler that can switch groups off finds its sets among its draws. Any other method gets them
     from a second model, of single effects.
     """
-    with NUMPY.running(max(problem.n_axes, problem.n_tasks)):
+    with NUMPY.running(max(problem.n_components, problem.n_tasks)):
         working = working_response_at(problem, fit)
         if fit.selection.source != SelectionSource.DRAWS:
             fit = _with_second_model(problem, fit, working)

@@ -6,13 +6,16 @@ one to the other for every format.
 
 from typing import Any, NamedTuple
 
-from ..posterior.groups import GroupFactors
+from ..posterior.groups import GroupFactors, QBackground
 from ..posterior.scales import SparseScales
+from ..posterior.weights import Correction
 
 # For each class, a map from stored names to the names of today's attributes.
 RENAMED_FIELDS: dict[type, dict[str, str]] = {
     GroupFactors: {"cavities": "messages"},
     SparseScales: {"cells": "grid_indices"},
+    QBackground: {"axes": "eigenbasis"},
+    Correction: {"axes": "eigenvector_indices"},
 }
 
 

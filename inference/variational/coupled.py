@@ -86,7 +86,7 @@ def run(problem: Problem, start: None, options: Options) -> MethodResult:
     n_features = len(problem.layout.group_of_column)
     chains_and_draws = shape_of_draws(np.zeros((problem.n_tasks, n_features)), None)[:2]
 
-    with JAX.running(problem.n_axes):
+    with JAX.running(problem.n_components):
         keys = jax.random.split(jax.random.key(0), 3)
         program = program_of(problem, is_collapsed=True)
         elbos, sites = _fit_and_draw(

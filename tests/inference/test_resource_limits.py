@@ -55,7 +55,7 @@ def test_the_limit_of_an_enclosing_control_group_counts(
     (tmp_path / limit_file).write_text("500000000\n")
     (tmp_path / "membership").write_text(f"{membership}\n")
     monkeypatch.setattr(memory, "_GROUPS", tmp_path)
-    monkeypatch.setattr(memory, "_OWN_GROUPS", tmp_path / "membership")
+    monkeypatch.setattr(memory, "_PROCESS_GROUPS", tmp_path / "membership")
     with pytest.raises(MemoryError, match=r"0\.8 GB of memory, and this process can have 0\.5 GB"):
         memory.require_memory(1e8, "A fit")
 

@@ -130,7 +130,7 @@ def update_wishart_factors(
         return sum(_wishart_log_marginal(values, n_rows, upsilon, lambda_) for values in spectra)
 
     bounds = SearchSpace(wishart).bounds
-    hyperparameters = maximize(objective, hyperparameters, bounds, most_steps=_MAX_WISHART_STEPS)
+    hyperparameters = maximize(objective, hyperparameters, bounds, max_steps=_MAX_WISHART_STEPS)
     upsilon, lambda_ = wishart_parameters(wishart, hyperparameters)
 
     def best_factor(scatter: np.ndarray) -> QGroupCovariance:

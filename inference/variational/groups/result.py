@@ -170,7 +170,7 @@ def fit_guide(
 
     The start "ard" has the initial values, and goes first. The start "uniform" has no effects.
     """
-    with NUMPY.running(max(problem.n_axes, problem.n_tasks)):
+    with NUMPY.running(max(problem.n_components, problem.n_tasks)):
         setup = Setup(problem, initial_values)
         outcomes: list[Outcome[State]] = []
         runs = []

@@ -125,7 +125,7 @@ class Setup:
             background_weights = np.asarray(hierarchy.background_weights)
             self.eigenbasis = background.Eigenbasis.of(problem.data.design, background_weights)
         else:
-            self.eigenbasis = background.Eigenbasis(*problem.excluded.axes)
+            self.eigenbasis = background.Eigenbasis(*problem.excluded.eigenbasis_fields)
         self.group_batches = _group_batches(problem.layout, self.eigenbasis.features)
         # Only labels and missing targets need the rows themselves.
         self.row_batches = None if problem.is_complete else open_batches(problem, NUMPY)

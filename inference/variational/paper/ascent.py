@@ -57,11 +57,11 @@ def _standard_normals(
     n_tasks = problem.n_tasks
     rank = problem.hierarchy.rank
     n_features = len(problem.layout.order)
-    is_low_rank = problem.n_axes < n_features
+    is_low_rank = problem.n_components < n_features
     covariance = Covariance(
         roots=identity_blocks,
-        basis=np.zeros((problem.n_axes, n_features)) if is_low_rank else np.eye(n_features),
-        spectrum=np.zeros(problem.n_axes),
+        basis=np.zeros((problem.n_components, n_features)) if is_low_rank else np.eye(n_features),
+        spectrum=np.zeros(problem.n_components),
         task_basis=np.eye(n_tasks),
         task_precision=np.ones(n_tasks),
     )

@@ -111,7 +111,7 @@ def fit_guide(
     is_joint = guide == "joint"
     outcomes = []
     runs = []
-    with NUMPY.running(max(problem.n_axes, problem.n_tasks)):
+    with NUMPY.running(max(problem.n_components, problem.n_tasks)):
         ascent = Ascent(problem, is_joint)
         for start_name in starts:
             if start_name == "ard":

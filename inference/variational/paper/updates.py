@@ -441,7 +441,7 @@ def update_gamma_and_prior(state: State, settings: Settings, under_ard: bool) ->
         log_normalizers = np.where(trial.is_resolved, trial.log_normalizer, -np.inf)
         return log_normalizers.sum() + space.penalty(point)
 
-    point = maximize(objective, state.prior_point, space.bounds, most_steps=1)
+    point = maximize(objective, state.prior_point, space.bounds, max_steps=1)
     posterior = _integrate_gamma(settings, point, q_under_ard)
     if under_ard:
         mean = q_under_ard.mean

@@ -12,6 +12,6 @@ def step(request, monkeypatch):
     There are five tasks, of which three are pooled. The features are cut into several slices.
     """
     monkeypatch.setattr(backend, "_FEWEST_COLUMNS", 3)
-    monkeypatch.setattr(backend, "_CACHED_CELLS", 1)
+    monkeypatch.setattr(backend, "_CACHED_VALUES", 1)
     X, Y, _ = small_problem(*request.param, n_tasks=5)
     return third_iteration(X + X[:, [0]], Y, rank=2)
