@@ -43,8 +43,8 @@ _MIN_TILTED_VARIANCE_RATIO = 1e-9
 
 def _along_new_first_axis(values: Array, *arrays: Array) -> Array:
     """Reshape a vector so that it broadcasts against the arrays along a new first axis."""
-    n_components = max(np.ndim(array) for array in arrays)
-    return values.reshape((-1,) + (1,) * n_components)
+    n_axes = max(np.ndim(array) for array in arrays)
+    return values.reshape((-1,) + (1,) * n_axes)
 
 
 def even_nodes(mean: Array, variance: Array) -> tuple[Array, Array]:
