@@ -16,6 +16,19 @@ def listed(names: Iterable[object], limit: int = 5) -> str:
     return shown if len(names) <= limit else f"{shown} and {len(names) - limit} more"
 
 
+def counted(count: int, noun: str) -> str:
+    """Write a count with its noun, such as "1 row" or "1,200 rows"."""
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def each_of(noun: str, names: Iterable[object], limit: int = 5) -> str:
+    """Begin a sentence about one or several things, in a way that a singular verb can follow."""
+    names = list(names)
+    if len(names) == 1:
+        return f"{noun.capitalize()} {listed(names)}"
+    return f"Each of the {noun}s {listed(names, limit)}"
+
+
 def check_count(name: str, value: object, minimum: int = 1) -> None:
     if not isinstance(value, numbers.Integral) or value < minimum:
         raise ValueError(f"{name} must be a whole number of at least {minimum}; got {value!r}.")

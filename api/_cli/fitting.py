@@ -12,7 +12,7 @@ import sbmtl
 
 from .._files.dataset import Dataset
 from .._files.table import table_of_names
-from ..inference.checks import listed
+from ..inference.checks import counted, listed
 from ..inference.data.encoding import subjects_of
 from ..inference.methods import options_of
 from ..inference.public import Posterior
@@ -233,7 +233,9 @@ def _refit_on_rows(
 
 def _print_signals(posterior: Posterior) -> None:
     signals = posterior.signals()
-    print(f"{len(signals)} signal(s): sets of features of which at least one has an effect.")
+    print(
+        f"{counted(len(signals), 'signal')}: sets of features of which at least one has an effect."
+    )
     for signal in signals.head(_MAX_ROWS_PRINTED).itertuples():
         tasks = f"on {listed(signal.tasks)}" if signal.tasks else "with no clear direction"
         locus = f" at {signal.chromosome}:{signal.position}" if "position" in signals else ""

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from ..inference.checks import listed
+from ..inference.checks import counted, listed
 from ..inference.posterior.schema import Schema
 from .table import MAX_NAMES_LISTED, Table, fold
 
@@ -300,9 +300,9 @@ def _blank_plink_missing(
         values[is_code] = np.nan
         is_missing[is_code] = True
         notices.append(
-            f"{table.path}: read -9 as missing, as PLINK does, in {is_code.sum():,} cell(s) of "
-            f"{listed(names[is_code.any(axis=0)], MAX_NAMES_LISTED)}. Use --not-na=-9 if it is a "
-            "value."
+            f"{table.path}: read -9 as missing, as PLINK does, in {counted(is_code.sum(), 'cell')} "
+            f"of {listed(names[is_code.any(axis=0)], MAX_NAMES_LISTED)}. Use --not-na=-9 if it is "
+            "a value."
         )
 
 

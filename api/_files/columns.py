@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from ..inference.checks import listed, warn
+from ..inference.checks import counted, listed, warn
 from ..inference.data.tables import level_name
 from .cells import BRACKETED_PATTERN, UNIT_PATTERN, Cells
 from .table import fold
@@ -233,8 +233,8 @@ def warn_of_missing_value_codes(frame: pd.DataFrame, notices: list[str]) -> None
             is_far = (measured - code).abs().min() > measured.max() - measured.min()
             if is_only_negative or is_far:
                 notice = (
-                    f"Column {name!r} has {count} value(s) of {code:g}, far from the rest. "
-                    f"Use --na-values={code:g} if that means missing."
+                    f"Column {name!r} has {counted(count, 'value')} of {code:g}, far from the "
+                    f"rest. Use --na-values={code:g} if that means missing."
                 )
                 notices.append(notice)
                 warn(notice)

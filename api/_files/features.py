@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pandas as pd
 
-from ..inference.checks import listed
+from ..inference.checks import each_of
 from .cells import Cells
 from .columns import read_columns, warn_of_missing_value_codes
 from .table import MAX_NAMES_LISTED, UNNAMED_FIRST_COLUMN, Table, fold
@@ -125,8 +125,9 @@ def read_training_features(
     constant = _constant_columns(numbers, n_levels)
     if with_empty_cells := [name for name in constant if n_values[name] < len(features)]:
         notices.append(
-            f"Column {listed(with_empty_cells, MAX_NAMES_LISTED)} has one value and empty cells, "
-            "so it is constant and says nothing. If an empty cell means 0 or no, write that in."
+            f"{each_of('column', with_empty_cells, MAX_NAMES_LISTED)} has one value and empty "
+            "cells, so it is constant and says nothing. If an empty cell means 0 or no, write that "
+            "in."
         )
     warn_of_missing_value_codes(features, notices)
     return features

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from ..inference.checks import check_choice, listed
+from ..inference.checks import check_choice, counted, listed
 from ..inference.data.tables import level_name
 from ..inference.data.terms import RandomEffect
 from ..inference.public import Posterior, fit_of
@@ -58,7 +58,7 @@ def _add_columns_by_id(fam_table: Table, targets_table: Table, id: str) -> Table
         return joined
     absent = sample_ids[~has_row]
     return joined.with_notices(
-        [f"{targets_table.path} lacks {len(absent):,} sample(s): {listed(absent)}."]
+        [f"{targets_table.path} lacks {counted(len(absent), 'sample')}: {listed(absent)}."]
     )
 
 
@@ -184,8 +184,8 @@ def _read_fitted_features(
         is_new_level = ~X[name].isin(levels_by_name[name] or ())
         if is_new_level.any():
             notices.append(
-                f"{is_new_level.sum():,} row(s) have a {name!r} that the model does not hold, and "
-                "get a wider interval."
+                f"In {counted(is_new_level.sum(), 'row')}, {name!r} has a value that the model "
+                "does not hold. Such rows get a wider interval."
             )
     id = id or table.find(cells.schema.id)
     if id:

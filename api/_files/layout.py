@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from ..inference.checks import listed
+from ..inference.checks import counted, listed
 from ..inference.data.tables import level_name
 from .cells import MISSING_PATTERN
 from .table import UNNAMED_FIRST_COLUMN, Table, fold, fold_heading, tidy
@@ -109,7 +109,7 @@ def _find_header(path: str, rows: dict[int, Row], layout: Layout, notices: list[
     header_number = filled_rows[n_titles]
     if n_titles:
         notices.append(
-            f"{path}: skipped {n_titles} row(s) above the header in row {header_number}."
+            f"{path}: skipped {counted(n_titles, 'row')} above the header in row {header_number}."
         )
     if not layout.expected_names and _are_numbers(rows[header_number]):
         raise ValueError(f"{path}, row {header_number}: expected column names, but found numbers.")
@@ -152,7 +152,9 @@ def _find_body(
     if len(rows[header_number]) == 1:  # in a single column, an empty line is an empty cell
         body = {number: row or [""] for number, row in body.items()}
     if empty_lines := [number for number, row in body.items() if not row]:
-        notices.append(f"{path}: skipped {len(empty_lines)} empty line(s): {listed(empty_lines)}.")
+        notices.append(
+            f"{path}: skipped {counted(len(empty_lines), 'empty line')}: {listed(empty_lines)}."
+        )
         body = {number: row for number, row in body.items() if row}
     if not body:
         raise ValueError(f"{path} has a header but no data rows.")
@@ -206,7 +208,7 @@ def _stack_rows(
         is_too_long = count_filled(row[len(header) :]) > 0
         if is_too_short or is_too_long:
             raise ValueError(
-                f"{path}, row {number} has {len(row)} cell(s), but the header in row "
+                f"{path}, row {number} has {counted(len(row), 'cell')}, but the header in row "
                 f"{header_number} has {len(header)}. Remove notes, and quote any text or number "
                 f"that holds {delimiter!r}."
             )

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from ..inference.checks import listed
+from ..inference.checks import counted, listed
 from ..inference.data.blocks import Blocks
 from ..inference.posterior.schema import Variants
 from ..inference.writing import File
@@ -222,7 +222,8 @@ def match_variants(
         notices.append(f"{problem} They get their training means.")
     if is_swapped.any():
         notices.append(
-            f"{path} has the alleles of {is_swapped.sum():,} variant(s) swapped; that was undone."
+            f"{path} has the alleles of {counted(is_swapped.sum(), 'variant')} swapped; that was "
+            "undone."
         )
     genotypes = dataclasses.replace(
         cohort.genotypes, variants=np.where(is_absent, -1, positions), is_swapped=is_swapped

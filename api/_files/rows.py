@@ -4,7 +4,7 @@ import re
 
 import pandas as pd
 
-from ..inference.checks import listed
+from ..inference.checks import counted, listed
 from .cells import Cells
 from .table import MAX_NAMES_LISTED, fold
 
@@ -55,7 +55,7 @@ def keep_data_rows(cells: Cells, summary_rows: str | None, notices: list[str]) -
     is_blank = cells.is_missing.to_numpy().all(axis=1)
     if is_blank.any():
         notices.append(
-            f"{path}: skipped {is_blank.sum()} row(s) with no value: "
+            f"{path}: skipped {counted(is_blank.sum(), 'row')} with no value: "
             f"{listed(cells.rows[is_blank].tolist())}."
         )
         cells = cells.take_rows(cells.rows[~is_blank])
@@ -72,7 +72,9 @@ def keep_data_rows(cells: Cells, summary_rows: str | None, notices: list[str]) -
             f"{path}, row {row_numbers} looks like a totals row or other summary ({words}). Use "
             "--summary-rows skip to leave such rows out, or --summary-rows keep if they are data."
         )
-    notices.append(f"{path}: skipped {len(word_by_row)} summary row(s): {row_numbers} ({words}).")
+    notices.append(
+        f"{path}: skipped {counted(len(word_by_row), 'summary row')}: {row_numbers} ({words})."
+    )
     return cells.take_rows(cells.rows.drop(list(word_by_row)))
 
 
@@ -102,7 +104,7 @@ def join_rows(first: Cells, second: Cells, id: str, notices: list[str]) -> tuple
     for cells, unmatched_ids in [(first, only_in_first), (second, only_in_second)]:
         if len(unmatched_ids):
             notices.append(
-                f"Left out {len(unmatched_ids)} row(s) of {cells.table.path} "
+                f"Left out {counted(len(unmatched_ids), 'row')} of {cells.table.path} "
                 f"whose id the other file lacks: {listed(unmatched_ids)}."
             )
     first_rows = first.rows[is_shared]

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import chardet
 
+from ..inference.checks import counted
 from ..inference.memory import require_memory
 from .layout import N_SAMPLE_ROWS, Layout, Row, count_expected_names, table_from_rows
 from .table import Table
@@ -162,8 +163,8 @@ def _refuse_stray_quotes(path: Path, text: str, rows: dict[int, Row], delimiter:
             n_line_breaks = cell.rstrip().count("\n")
             if n_line_breaks and cell.count(delimiter) >= n_line_breaks * delimiters_per_row:
                 raise ValueError(
-                    f"{path}, row {line}: a stray quote takes in the next {n_line_breaks} row(s). "
-                    "Remove it."
+                    f"{path}, row {line}: a stray quote takes in the next "
+                    f"{counted(n_line_breaks, 'row')}. Remove it."
                 )
 
 

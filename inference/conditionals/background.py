@@ -36,9 +36,8 @@ class Eigenbasis(NamedTuple):
     features: np.ndarray  # X̃ᵀ = XᵀU, D×r
     spectrum: np.ndarray  # the eigenvalues s, (r,)
     weights: np.ndarray  # the features' relative variances a, (D,)
-    response_rotation: np.ndarray = np.zeros(
-        0
-    )  # a design's response times this gives the rotated rows
+    # A design's response times this matrix gives the rotated rows.
+    response_rotation: np.ndarray = np.zeros(0)
 
     @classmethod
     def of(cls, design: Design, weights: np.ndarray) -> "Eigenbasis":

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..checks import listed
+from ..checks import each_of
 
 # Fewer observations than this say too little about the shape of a distribution.
 _MIN_OBSERVATIONS = 20
@@ -81,7 +81,7 @@ def likelihood_hints(columns: Iterable[tuple[str, np.ndarray]], advice: str) -> 
         if hint is not None:
             names_by_hint.setdefault(hint, []).append(name)
     return [
-        f"Target {listed(names)} looks like {hint.description}, but is fitted as Gaussian. To "
+        f"{each_of('target', names)} looks like {hint.description}, but is fitted as Gaussian. To "
         f"change that, use {advice.format(name=names[0], likelihood=hint.likelihood)}."
         for hint, names in names_by_hint.items()
     ]

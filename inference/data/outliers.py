@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from ..checks import listed
+from ..checks import each_of
 from ..status import WarningNotice
 from .encoding import Encoding
 from .rows import Chunk, Rows
@@ -76,7 +76,7 @@ def outlier_notices(encoding: Encoding, summary: Summary, whole: Chunk) -> list[
     task_names = [encoding.tasks[p] for p in tasks if encoding.likelihoods.is_conjugate[p]]
     if task_names:
         notices.append(
-            f"Target {listed(task_names)} {fault} The noise is taken as Gaussian, so they can "
+            f"{each_of('target', task_names)} {fault} The noise is taken as Gaussian, so they can "
             "dominate the fit: check them, or use the likelihood student_t, under EP."
         )
 
@@ -85,8 +85,9 @@ def outlier_notices(encoding: Encoding, summary: Summary, whole: Chunk) -> list[
         features = _columns_with_outliers(whole.features, feature_columns, are_targets=False)
         if features:
             notices.append(
-                f"Feature {listed(encoding.features[j] for j in features)} {fault} They can decide "
-                "its weight: check them for a code that means missing, or transform the feature."
+                f"{each_of('feature', [encoding.features[j] for j in features])} {fault} They can "
+                "decide its weight: check them for a code that means missing, or transform the "
+                "feature."
             )
     return [WarningNotice(notice) for notice in notices]
 

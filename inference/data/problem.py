@@ -18,7 +18,7 @@ from ...models._likelihoods.tasks import TaskLikelihoods
 from ...models._model import Model, has_terms, resolve, with_likelihoods, with_noise_settled
 from ...models._structure import positions, weights_by_group
 from ...models.priors import ByGroup, family_of
-from ..checks import listed
+from ..checks import each_of, listed
 from ..numerics.design import GramDesign
 from ..numerics.grid import check_mass, scale_direction
 from .internal_data import intercept_only_fit, make_data
@@ -156,7 +156,9 @@ def _check_source(source: Source, targets: Columns) -> None:
         )
     empty_tasks = [tasks[p] for p in np.flatnonzero(targets.total == 0)]
     if empty_tasks:
-        raise ValueError(f"Column {listed(empty_tasks)} of Y has no observed value: it is all NaN.")
+        raise ValueError(
+            f"{each_of('column', empty_tasks)} of Y has no observed value: it is all NaN."
+        )
     overflows = ~np.isfinite(summary.columns.squares)
     if overflows.any():
         name = (*source.encoding.features, *tasks)[overflows.argmax()]

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..checks import listed
+from ..checks import each_of
 from .tables import Matrix, dense_floats
 
 # A new value is an outlier if it is more than this many training ranges from the training mean.
@@ -80,7 +80,7 @@ def unusual_feature_warnings(
         faulty_names = [names[j] for j in np.flatnonzero(has_fault & (span > 0)).tolist()]
         if faulty_names:
             messages.append(
-                f"Feature {listed(faulty_names)} {fault}, so those predictions mean little. Check "
-                "its unit, and any code for a missing value."
+                f"{each_of('feature', faulty_names)} {fault}, so those predictions mean little. "
+                "Check its unit, and any code for a missing value."
             )
     return messages

@@ -9,7 +9,7 @@ from scipy import linalg
 from ...models._model import Model
 from ...models._structure import has_labels, in_order
 from ...models.priors import StudentT
-from ..checks import listed, warn
+from ..checks import counted, listed, warn
 from ..memory import require_memory
 from .encoding import Encoding
 from .summary import Columns, Summary
@@ -59,7 +59,7 @@ def _finite_numbers(name: str, table: Table) -> np.ndarray:
         if has_labels(table):
             location = [str(axis[i]) for axis, i in zip(table.axes, location, strict=True)]
         raise ValueError(
-            f"{name} has {len(invalid):,} missing or infinite value(s), the first at "
+            f"{name} has {counted(len(invalid), 'missing or infinite value')}, the first at "
             f"{', '.join(map(repr, location))}. Leave out such a feature or target."
         )
     return values

@@ -4,7 +4,7 @@ import numpy as np
 
 from ...models._likelihoods.tasks import TaskLikelihoods
 from ...models.likelihoods import Poisson
-from ..checks import listed
+from ..checks import counted, each_of, listed
 from ..data.batches import Batch, open_batches
 from ..data.problem import Problem
 from ..numerics.backend import NUMPY
@@ -53,7 +53,10 @@ def task_specific_notices(iterate: Iterate) -> list[str]:
     n_groups = np.count_nonzero(task_specific.probabilities.sum(0) > 0.5)
     if n_groups == 0:
         return []
-    return [f"{n_groups:,} group(s) of features probably act on one task alone."]
+    return [
+        f"An estimated {counted(n_groups, 'group')} of features may act on one task alone. The "
+        "column tasks of signals() names the task."
+    ]
 
 
 def duplicate_notices(problem: Problem) -> list[str]:
@@ -63,8 +66,8 @@ def duplicate_notices(problem: Problem) -> list[str]:
         return []
     names = np.array(problem.preprocessing.encoding.features)[has_duplicate].tolist()
     return [
-        f"Feature {listed(names)} has a duplicate, up to its unit. Duplicates divide one weight "
-        "and its probability between them, and share a credible set."
+        f"{each_of('feature', names)} has a duplicate, up to its unit. Duplicates divide one "
+        "weight and its probability between them, and share a credible set."
     ]
 
 

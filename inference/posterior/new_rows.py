@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..checks import listed
+from ..checks import each_of
 from ..data.tables import Matrix, dense_floats
 from .fit import Fit
 from .summaries import method_std
@@ -65,7 +65,7 @@ def _check_means_can_replace_imputer(
     worst_features = np.where(is_missing[rows], shift_by_feature[tasks], 0).argmax(1)
     names = (encoding.columns[column] for column in encoding.column_of_feature[worst_features])
     raise ValueError(
-        f"Column {listed(dict.fromkeys(names))} of X has missing values, which the fit would "
+        f"{each_of('column', dict.fromkeys(names))} of X has missing values, which the fit would "
         "impute from the other features. This model was saved without its imputer, as that can "
         "give training rows away, and the column's mean would change the predictions too much. "
         "Fill the values in, or save the model with --row-level or row_level=True."

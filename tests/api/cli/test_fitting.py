@@ -128,7 +128,7 @@ def test_copies_get_signals_on_the_command_line_and_in_the_report(messy_study, c
     study["level"] += 3 * (study["sex"] == "m") + 3 * (study["site"] == "x")
     study.drop(columns=["id", "ill"]).to_csv("linked.csv", index=False)
     posterior = fit_and_load("linked.csv --targets level --report r.html")
-    assert "4 signal(s)" in capsys.readouterr().out
+    assert "4 signals" in capsys.readouterr().out
 
     signals = printed_table("signals model.nc --coverage 0.9", capsys)
     feature_sets = [set(text.lstrip("'").split("; ")) for text in signals["features"]]

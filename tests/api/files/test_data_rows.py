@@ -17,7 +17,7 @@ def test_skipped_rows_are_counted_and_named():
     content = "\n".join(["Trial 7", *lines[:3], ",,", "", "-,NA,-", *lines[3:]])
     dataset = read_dataset(save(content), "y")
     assert len(dataset.X) == N_ROWS
-    for part in ["1 row(s) above the header", "1 empty line(s): 6", "2 row(s) with no value: 5, 7"]:
+    for part in ["1 row above the header", "1 empty line: 6", "2 rows with no value: 5, 7"]:
         assert part in notices_of(dataset)
 
 
@@ -30,5 +30,5 @@ def test_summary_rows_are_refused_with_a_way_past(at_the_top):
         read_dataset("data.csv", "y", id="id")
     skipped = read_dataset("data.csv", "y", id="id", summary_rows="skip")
     assert list(skipped.X.index) == IDS
-    assert "skipped 2 summary row(s)" in notices_of(skipped)
+    assert "skipped 2 summary rows" in notices_of(skipped)
     assert len(read_dataset("data.csv", "y", id="id", summary_rows="keep").X) == N_ROWS + 2

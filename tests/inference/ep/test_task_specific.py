@@ -164,7 +164,7 @@ def test_task_specific_effects_are_found_and_kept_to_their_tasks():
     # The remaining checks are of the last fit, in which one null weight has z = 3.7 by chance.
     assert (specific.lfsr[W != 0] < 0.05).all()
     assert (specific.lfsr[W == 0] < 0.05).sum() <= 1
-    assert re.match("[67] group.* act on one task alone", specific.notices[0])
+    assert re.match("An estimated [67] group.* act on one task alone", specific.notices[0])
     scales = specific.to_arviz(draws=200)["posterior"]["scale"].median(["chain", "draw"]).values
     assert scales[:6].min() > 100 * np.median(scales[6:])
 
