@@ -1,4 +1,8 @@
-"""Simulated data with a known truth, for any combination of the package's options."""
+"""This module simulates data with a known truth, for any combination of the package's options.
+
+A *scenario* is one value of each option. A *cause* is a feature that has an effect. A target comes
+from its *latent value*, which is its linear predictor plus standard normal noise.
+"""
 
 from typing import Any, NamedTuple
 
@@ -10,20 +14,42 @@ from sbmtl import likelihoods
 
 N_TASKS = 4
 N_TEST_ROWS = 400
+# The numbers of training rows and of features.
 SHAPES = {"tall": (400, 20), "wide": (200, 240), "screened": (300, 400)}
 
-# The standardised effects of three features: on all tasks, on two, and on one.
+# The standardised effects of the causes, by position. They act on all tasks, on two, and on one.
 EFFECTS = {2: [0.6, -0.6, 0.6, 0.6], 9: [0.0, 0.8, -0.8, 0.0], 16: [0.0, 0.0, 0.0, 1.0]}
+# The effects of the columns that some scenarios add.
+COLOUR_EFFECTS = [0.5, 0.5, 0.0, 0.0]
+DOSE_EFFECTS = [0.8, 0.8, 0.0, 0.0]
+AGE_EFFECTS = [0.5, -0.5, 0.5, 0.0]
 
-COUNTS = ("poisson", "negative_binomial")
-MIXTURE = ("gaussian", "probit", "ordinal", "lognormal")
+# These kinds of features are zero, except in this proportion of the rows.
+NONZERO_PROPORTIONS = {"binary": 0.4, "rare": 0.06, "sparse": 0.25}
+
+COUNT_LIKELIHOODS = ("poisson", "negative_binomial")
+# The scenario "mixture" gives the four tasks these likelihoods.
+MIXED_LIKELIHOODS = ("gaussian", "probit", "ordinal", "lognormal")
+# These values of the latent variable separate the values that can be observed.
+LABEL_THRESHOLD = 0.3
+ORDINAL_THRESHOLDS = [-1.0, 0.0, 1.2]
 DETECTION_LIMIT = -0.5
+STUDENT_T_DEGREES_OF_FREEDOM = 4
+# A negative binomial's rate is multiplied by a gamma variable with this shape, and with mean 1.
+NEGATIVE_BINOMIAL_SIZE = 4
+
 N_SUBJECTS = 20
 SUBJECTS_PER_SITE = 4
+SUBJECT_EFFECT_STD = 0.6
+SITE_EFFECT_STD = 0.5
+
+SHARED_NOISE_CORRELATION = 0.5
+MISSING_TARGET_PROPORTION = 0.3
+MISSING_FEATURE_PROPORTION = 0.03
 
 
 class Scenario(NamedTuple):
-    """One value of each option."""
+    """One value of each option. ``combinations.OPTIONS`` lists the possible values."""
 
     likelihood: str = "gaussian"
     shape: str = "tall"
@@ -35,162 +61,246 @@ class Scenario(NamedTuple):
     method: str = "auto"
 
     @property
-    def name(self):
+    def name(self) -> str:
         return "-".join(self)
 
     @property
-    def task_likelihoods(self):
-        return MIXTURE if self.likelihood == "mixture" else (self.likelihood,) * N_TASKS
+    def task_likelihoods(self) -> tuple[str, ...]:
+        if self.likelihood == "mixture":
+            return MIXED_LIKELIHOODS
+        return (self.likelihood,) * N_TASKS
 
 
 class Simulation(NamedTuple):
-    X: Any
+    """The training and test rows of a scenario, the options that declare it, and its truth."""
+
+    X: pd.DataFrame | sparse.csr_array
     Y: pd.DataFrame
-    X_test: Any
+    X_test: pd.DataFrame | sparse.csr_array
     Y_test: pd.DataFrame
     sample_weight: np.ndarray | None
-    options: dict  # of the estimator
+    options: dict[str, Any]  # of the estimator
     features: np.ndarray  # the training rows' numeric features, with no missing values
-    causes: dict[int, list[str]]  # by position among those, the names that stand for each cause
-    harmless: set[str]  # the features that have no effect of their own but may be selected
-    explained: np.ndarray  # the proportion of each task's latent variance that the features explain
+    acceptable_selections: set[str]  # features besides the causes that a fit may rightly select
+    explained_variance: np.ndarray  # the features' proportion of each task's latent variance
 
 
-def _draw_features(kind, n_rows, n_features, rng):
+class _Design:
+    """The columns of X, and their effects on the tasks. Each method adds one option's columns."""
+
+    def __init__(self, features: np.ndarray):
+        self.n_rows, self.n_features = features.shape
+        self.X = pd.DataFrame(features).add_prefix("x")
+        self.standardized = (features - features.mean(0)) / features.std(0)
+        # The signal is the part of the linear predictor that counts as explained by the features.
+        self.signal = self.standardized[:, list(EFFECTS)] @ np.array(list(EFFECTS.values()))
+        # The nuisance is the part that comes from covariates and random effects.
+        self.nuisance = np.zeros_like(self.signal)
+        self.exposure: float | np.ndarray = 1.0
+        self.options: dict[str, Any] = {}
+        self.acceptable_selections: set[str] = set()
+
+    def add_category(self, rng: np.random.Generator) -> None:
+        colours = np.array(["blue", "green", "red"])
+        level = rng.integers(len(colours), size=self.n_rows)
+        self.X["colour"] = colours[level]
+        self.signal += np.outer(level - 1, COLOUR_EFFECTS)
+        self.acceptable_selections |= {f"colour={colour}" for colour in colours}
+
+    def add_curve(self, rng: np.random.Generator) -> None:
+        dose = rng.uniform(-2, 2, self.n_rows)
+        self.X["dose"] = dose
+        self.signal += np.outer(np.cos(1.5 * dose), DOSE_EFFECTS)
+        self.options["smooth"] = True
+        self.acceptable_selections.add("dose")
+
+    def add_covariate(self, rng: np.random.Generator) -> None:
+        """Add an age of about 50 ± 10, whose correlation with the first feature is 0.5."""
+        age = 50 + 10 * (0.5 * self.standardized[:, 0] + 0.87 * rng.normal(size=self.n_rows))
+        self.X["age"] = age
+        self.nuisance += np.outer((age - 50) / 10, AGE_EFFECTS)
+        self.options["covariates"] = ["age"]
+        self.acceptable_selections.add("age")
+
+    def add_exposure(self, rng: np.random.Generator) -> None:
+        self.exposure = rng.uniform(0.3, 3, self.n_rows)
+        self.X["days"] = self.exposure
+        self.options["exposure"] = "days"
+
+    def add_random_effect(
+        self, name: str, levels: np.ndarray, std: float, rng: np.random.Generator
+    ) -> None:
+        """Add a column of levels, which are numbered from zero, and a normal effect for each."""
+        self.X[name] = levels
+        self.nuisance += rng.normal(0, std, (levels.max() + 1, N_TASKS))[levels]
+        self.options.setdefault("random_effects", []).append(name)
+
+    def group_in_pairs(self) -> None:
+        """Group the numeric features in pairs, and give each added column a group of its own."""
+        pairs = [f"g{j // 2}" for j in range(self.n_features)]
+        added_columns = list(self.X)[self.n_features :]
+        self.options["groups"] = pairs + added_columns
+        partners = [j + 1 if j % 2 == 0 else j - 1 for j in EFFECTS]
+        self.acceptable_selections |= {f"x{j}" for j in partners}
+
+    def refer_to_columns_by_position(self) -> None:
+        """Replace the names of columns by their positions, since a sparse matrix has no names."""
+        position = list(self.X).index
+        for option in ("covariates", "random_effects"):
+            if option in self.options:
+                self.options[option] = [position(name) for name in self.options[option]]
+        if "exposure" in self.options:
+            self.options["exposure"] = position(self.options["exposure"])
+        self.acceptable_selections = {f"x{position(name)}" for name in self.acceptable_selections}
+
+
+def _draw_features(kind: str, n_rows: int, n_features: int, rng: np.random.Generator) -> np.ndarray:
+    """Draw the numeric features."""
     values = rng.normal(size=(n_rows, n_features))
     if kind == "correlated":
+        # Neighbours have a correlation of 0.8, and each feature keeps its unit variance.
         for j in range(1, n_features):
             values[:, j] = 0.8 * values[:, j - 1] + 0.6 * values[:, j]
-    frequency = {"binary": 0.4, "rare": 0.06, "sparse": 0.25}.get(kind)
-    if frequency is None:
+    if kind not in NONZERO_PROPORTIONS:
         return values
-    is_present = rng.random(values.shape) < frequency
-    return is_present * (1 + 0.3 * values if kind == "sparse" else 1.0)
+    is_nonzero = rng.random(values.shape) < NONZERO_PROPORTIONS[kind]
+    nonzero_values = 1 + 0.3 * values if kind == "sparse" else 1.0
+    return np.where(is_nonzero, nonzero_values, 0.0)
 
 
-def _observe(likelihood, signal, noise, shared_noise, exposure, rng):
-    """Draw one target, from its linear predictor and standard normal noise."""
-    latent = signal + noise
+def _draw_design(scenario: Scenario, features: np.ndarray, rng: np.random.Generator) -> _Design:
+    """Add the columns that the scenario has besides its numeric features."""
+    design = _Design(features)
+    if scenario.features == "category":
+        design.add_category(rng)
+    match scenario.extra:
+        case "smooth":
+            design.add_curve(rng)
+        case "covariates":
+            design.add_covariate(rng)
+        case "exposure":
+            design.add_exposure(rng)
+
+    subjects = np.arange(design.n_rows) % N_SUBJECTS
+    if scenario.rows in ("subjects", "nested"):
+        design.add_random_effect("subject", subjects, SUBJECT_EFFECT_STD, rng)
+    if scenario.rows == "nested":
+        design.add_random_effect("site", subjects // SUBJECTS_PER_SITE, SITE_EFFECT_STD, rng)
+
+    if scenario.features == "groups":
+        design.group_in_pairs()
+    if scenario.features == "sparse":
+        design.refer_to_columns_by_position()
+    return design
+
+
+def _draw_target(
+    likelihood: str,
+    predictor: np.ndarray,
+    noise: np.ndarray,
+    shared_noise: np.ndarray,
+    exposure: float | np.ndarray,
+    rng: np.random.Generator,
+) -> np.ndarray:
+    """Draw one target from its linear predictor.
+
+    ``noise`` is standard normal, and includes ``shared_noise``. A likelihood that has randomness of
+    its own takes only the shared part.
+    """
+    latent = predictor + noise
     match likelihood:
         case "gaussian":
             return 10 + 3 * latent
         case "probit":
-            return 1.0 * (latent > 0.3)
+            return (latent > LABEL_THRESHOLD).astype(float)
         case "student_t":
-            return signal + shared_noise + rng.standard_t(4, len(signal))
+            heavy_tailed_noise = rng.standard_t(STUDENT_T_DEGREES_OF_FREEDOM, len(predictor))
+            return predictor + shared_noise + heavy_tailed_noise
         case "lognormal":
             return np.exp(latent / 2)
         case "ordinal":
-            return 1.0 * np.digitize(latent, [-1.0, 0.0, 1.2])
+            return np.digitize(latent, ORDINAL_THRESHOLDS).astype(float)
         case "censored":
             return np.maximum(latent, DETECTION_LIMIT)
         case "categorical":
-            utilities = np.outer(signal + shared_noise, [-1, 0, 1])
+            utilities = np.outer(predictor + shared_noise, [-1, 0, 1])
             utilities += rng.normal(size=utilities.shape)
             return np.array(["a", "b", "c"], object)[utilities.argmax(1)]
-    rate = exposure * np.exp(1.5 + (signal + shared_noise) / 2)
+
+    rate = exposure * np.exp(1.5 + (predictor + shared_noise) / 2)
     if likelihood == "negative_binomial":
-        rate = rate * rng.gamma(4, 1 / 4, len(rate))
-    return 1.0 * rng.poisson(rate)
+        rate = rate * rng.gamma(NEGATIVE_BINOMIAL_SIZE, 1 / NEGATIVE_BINOMIAL_SIZE, len(rate))
+    return rng.poisson(rate).astype(float)
 
 
-def _declared(likelihood):
-    return likelihoods.Censored(lower=DETECTION_LIMIT) if likelihood == "censored" else likelihood
+def _draw_targets(scenario: Scenario, design: _Design, rng: np.random.Generator) -> pd.DataFrame:
+    """Draw Y for all rows, with no missing values."""
+    predictors = design.signal + design.nuisance
+    correlation = SHARED_NOISE_CORRELATION if scenario.noise == "shared" else 0.0
+    shared_noise = np.sqrt(correlation) * rng.normal(size=design.n_rows)
+    noise = shared_noise[:, None] + np.sqrt(1 - correlation) * rng.normal(size=predictors.shape)
+    columns = {}
+    for task, likelihood in enumerate(scenario.task_likelihoods):
+        columns[f"y{task}"] = _draw_target(
+            likelihood,
+            predictor=predictors[:, task],
+            noise=noise[:, task],
+            shared_noise=shared_noise,
+            exposure=design.exposure,
+            rng=rng,
+        )
+    return pd.DataFrame(columns)
 
 
-def simulate(scenario, seed, shape=None):
-    """Draw the training and test rows of a scenario, and the options that declare it."""
+def _declared_likelihoods(scenario: Scenario) -> list[str | likelihoods.Likelihood]:
+    """Give the estimator's option ``likelihood``."""
+    return [
+        likelihoods.Censored(lower=DETECTION_LIMIT) if name == "censored" else name
+        for name in scenario.task_likelihoods
+    ]
+
+
+def simulate(
+    scenario: Scenario, seed: int | list[int], shape: tuple[int, int] | None = None
+) -> Simulation:
+    """Draw the training and test rows of a scenario.
+
+    ``shape`` replaces the scenario's usual numbers of training rows and of features.
+    """
     rng = np.random.default_rng(seed)
     n_train, n_features = shape or SHAPES[scenario.shape]
-    n_rows = n_train + N_TEST_ROWS
-    features = _draw_features(scenario.features, n_rows, n_features, rng)
-    X = pd.DataFrame(features).add_prefix("x")
-    standardized = (features - features.mean(0)) / features.std(0)
-    signal = standardized[:, list(EFFECTS)] @ np.array(list(EFFECTS.values()))
-    causes, harmless = {j: [f"x{j}"] for j in EFFECTS}, set()
-    options = {"likelihood": list(map(_declared, scenario.task_likelihoods))}
+    features = _draw_features(scenario.features, n_train + N_TEST_ROWS, n_features, rng)
+    design = _draw_design(scenario, features, rng)
+    Y = _draw_targets(scenario, design, rng)
+    options = {"likelihood": _declared_likelihoods(scenario), **design.options}
 
-    if scenario.features == "category":
-        level = rng.integers(3, size=n_rows)
-        X["colour"] = np.array(["blue", "green", "red"])[level]
-        signal += np.outer(level - 1, [0.5, 0.5, 0.0, 0.0])
-        harmless |= {"colour=blue", "colour=green", "colour=red"}
-    if scenario.extra == "smooth":
-        X["dose"] = rng.uniform(-2, 2, n_rows)
-        signal += np.outer(np.cos(1.5 * X["dose"]), [0.8, 0.8, 0.0, 0.0])
-        options["smooth"] = True
-        harmless.add("dose")
-    known = np.zeros_like(signal)
-    if scenario.extra == "covariates":
-        X["age"] = 50 + 10 * (0.5 * standardized[:, 0] + 0.87 * rng.normal(size=n_rows))
-        known += np.outer((X["age"] - 50) / 10, [0.5, -0.5, 0.5, 0.0])
-        options["covariates"] = ["age"]
-        harmless.add("age")
-    exposure = 1.0
-    if scenario.extra == "exposure":
-        X["days"] = exposure = rng.uniform(0.3, 3, n_rows)
-        options["exposure"] = "days"
-    if scenario.rows in ("subjects", "nested"):
-        X["subject"] = subject = np.arange(n_rows) % N_SUBJECTS
-        known += rng.normal(0, 0.6, (N_SUBJECTS, N_TASKS))[subject]
-        options["random_effects"] = ["subject"]
-    if scenario.rows == "nested":
-        X["site"] = site = subject // SUBJECTS_PER_SITE
-        known += rng.normal(0, 0.5, (site.max() + 1, N_TASKS))[site]
-        options["random_effects"] = ["subject", "site"]
-    if scenario.features == "groups":
-        options["groups"] = [f"g{j // 2}" for j in range(n_features)] + list(X)[n_features:]
-        harmless |= {f"x{j ^ 1}" for j in EFFECTS}
-
-    correlation = 0.5 if scenario.noise == "shared" else 0.0
-    shared_noise = np.sqrt(correlation) * rng.normal(size=n_rows)
-    noise = shared_noise[:, None] + np.sqrt(1 - correlation) * rng.normal(size=signal.shape)
-    Y = pd.DataFrame(
-        {
-            f"y{p}": _observe(
-                kind, (signal + known)[:, p], noise[:, p], shared_noise, exposure, rng
-            )
-            for p, kind in enumerate(scenario.task_likelihoods)
-        }
-    )
-    explained = signal[:n_train].var(0) / (signal[:n_train].var(0) + known[:n_train].var(0) + 1)
-
-    X_train, Y_train = X[:n_train].copy(), Y[:n_train]
+    X_train = design.X[:n_train].copy()
+    Y_train = Y[:n_train]
     if scenario.targets == "missing":
-        Y_train = Y_train.mask(rng.random(Y_train.shape) < 0.3)
+        Y_train = Y_train.mask(rng.random(Y_train.shape) < MISSING_TARGET_PROPORTION)
     if scenario.extra == "missing_features":
-        is_missing = rng.random((n_train, n_features)) < 0.03
+        is_missing = rng.random((n_train, n_features)) < MISSING_FEATURE_PROPORTION
         X_train.iloc[:, :n_features] = np.where(is_missing, np.nan, features[:n_train])
         options["impute"] = True
-    rows = np.arange(n_train)
-    if scenario.rows == "bootstrap":
-        rows = rng.choice(n_train, n_train)
-    X_train, Y_train = (table.iloc[rows].reset_index(drop=True) for table in (X_train, Y_train))
-    X_test, Y_test = X[n_train:], Y[n_train:]
+
+    rows = rng.choice(n_train, n_train) if scenario.rows == "bootstrap" else np.arange(n_train)
+    sample_weight = rng.lognormal(1, 0.5, n_train) if scenario.rows == "weights" else None
+    X_train = X_train.iloc[rows].reset_index(drop=True)
+    X_test = design.X[n_train:]
     if scenario.features == "sparse":
-        options = _by_position(options, list(X))
-        harmless = {f"x{list(X).index(name)}" for name in harmless}
-        X_train, X_test = (sparse.csr_array(table.to_numpy(float)) for table in (X_train, X_test))
+        X_train = sparse.csr_array(X_train.to_numpy(float))
+        X_test = sparse.csr_array(X_test.to_numpy(float))
+
+    signal_variance = design.signal[:n_train].var(0)
+    latent_variance = signal_variance + design.nuisance[:n_train].var(0) + 1
     return Simulation(
         X=X_train,
-        Y=Y_train,
+        Y=Y_train.iloc[rows].reset_index(drop=True),
         X_test=X_test,
-        Y_test=Y_test,
-        sample_weight=rng.lognormal(1, 0.5, n_train) if scenario.rows == "weights" else None,
+        Y_test=Y[n_train:],
+        sample_weight=sample_weight,
         options=options,
         features=features[rows],
-        causes=causes,
-        harmless=harmless,
-        explained=explained,
+        acceptable_selections=design.acceptable_selections,
+        explained_variance=signal_variance / latent_variance,
     )
-
-
-def _by_position(options, columns):
-    """A sparse matrix has no column names."""
-    positional = dict(options)
-    for option in ("covariates", "random_effects"):
-        if option in options:
-            positional[option] = [columns.index(name) for name in options[option]]
-    if "exposure" in options:
-        positional["exposure"] = columns.index(options["exposure"])
-    return positional

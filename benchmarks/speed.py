@@ -1,235 +1,344 @@
-"""Time, memory and error beside MultiTaskLassoCV and adelie, each in a fresh process.
+"""Measure time, memory and error beside MultiTaskLassoCV and adelie, each in a fresh process.
 
     python benchmarks/speed.py [peers|scikit-learn|real|scaling|nuts ...] [--adelie PYTHON]
 
-adelie needs NumPy 1, so give the interpreter of an environment that has it.
-The fresh time runs from before
-the method's imports to the end of its fit. Run it where sbmtl is installed with its bytecode, as
-its peers are. The methods take turns, for seven rounds, or for two or more that fill three minutes.
-A row is the median run, and its ratio the median over rounds, with the range.
+adelie needs NumPy 1, so give the interpreter of an environment that has it. That environment need
+not have sbmtl, which is imported only inside functions.
+
+The *fresh* time runs from before a method's imports to the end of its fit. Run the benchmark where
+sbmtl is installed with its bytecode, as its peers are. The *warm* time is that of a second fit.
+
+The methods take turns, for seven rounds, or for two or more that fill three minutes. A row shows
+the median run. Its ratio of times is the median over the rounds, with their range.
 """
 
 import argparse
+import functools
+import itertools
 import json
 import sys
 import tempfile
 import time
 import timeit
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 from isolation import measure, peak_gigabytes
 from tables import Table
 
-PEERS = "scikit-learn", "adelie"
-FEWEST_ROUNDS, MOST_ROUNDS, ENOUGH_SECONDS = 2, 7, 180
-SHAPES = {
+# Each shape has its numbers of rows, features, tasks and active features.
+PEER_SHAPES = {
     "wide": (500, 5000, 20, 50),
     "tall": (20_000, 500, 50, 50),
     "many tasks": (500, 500, 500, 30),
 }
-SCALING = {
+SCALING_SHAPES = {
     "base": (1000, 2000, 10, 20),
     "10× rows": (10_000, 2000, 10, 20),
     "10× features": (1000, 20_000, 10, 20),
     "10× tasks": (1000, 2000, 100, 20),
 }
-REAL = {
+# Each real data set has the estimator that fits it.
+REAL_DATA = {
     "yeast": "classifier",
     "corel5k": "classifier",
     "delicious": "classifier",
     "mice_hs": "regressor",
 }
 
+PEERS = ("scikit-learn", "adelie")
+N_FOLDS = 5
+DEFAULT_PEER_TIME_LIMITS = [60, 300]
+SBMTL_TIME_LIMIT = 900
 
-def fit_sbmtl(method, X, Y):
+MIN_ROUNDS = 2
+DEFAULT_MAX_ROUNDS = 7
+# Once the minimum is done, no round starts after this many seconds.
+MAX_SECONDS_FOR_ROUNDS = 180
+
+# A warm time against NUTS is the least of this many.
+N_WARM_TIMINGS = 5
+# Acceleration is tried on the paper's simulation, with these numbers of rows and values of σ.
+ACCELERATION_CASES = [(60, 1.0), (60, 0.1), (30, 0.1)]
+N_ACCELERATION_SEEDS = 2
+MAX_SWEEPS = 20_000
+PLAIN_TOLERANCE = 1e-7
+# The accelerated fit has a tighter tolerance, so that it passes the plain fit's last ELBO.
+ACCELERATED_TOLERANCE = 1e-10
+
+
+class Fitted(NamedTuple):
+    """What is kept of any method's fit."""
+
+    predict: Callable[[np.ndarray], np.ndarray]
+    iterations: str  # with † if the fit did not converge, and empty for a peer
+
+
+class Run(NamedTuple):
+    """The measurements of one process. All but the first are written as cells of the table."""
+
+    fresh_seconds: float
+    warm_seconds: str
+    iterations: str
+    peak_gigabytes: str
+    error: str
+
+
+def fit_sbmtl(method: str, X: np.ndarray, Y: np.ndarray) -> Fitted:
+    """Fit the classifier or the regressor, with its defaults."""
     import sbmtl
 
-    is_classifier = method.endswith("classifier")
-    make = sbmtl.SparseMultiTaskClassifier if is_classifier else sbmtl.SparseMultiTaskRegressor
-    fitted = make().fit(X, Y)
-    return fitted.posterior_.predict, f"{fitted.n_iter_}{'' if fitted.converged_ else '†'}"
-
-
-def fit_peer(method, X, Y):
-    x_mean, x_scale, y_mean, y_scale = X.mean(0), X.std(0), Y.mean(0), Y.std(0)
-    X, Y = np.asfortranarray((X - x_mean) / x_scale), (Y - y_mean) / y_scale
-    if method == "scikit-learn":
-        from sklearn.linear_model import MultiTaskLassoCV
-
-        coef = MultiTaskLassoCV(cv=5).fit(X, Y).coef_.T
+    if method == "classifier":
+        estimator = sbmtl.SparseMultiTaskClassifier()
     else:
-        import adelie
-
-        family, options = adelie.glm.multigaussian(Y), {"n_threads": 2, "progress_bar": False}
-        folds = adelie.cv_grpnet(X, family, n_folds=5, seed=0, **options)
-        path = adelie.grpnet(
-            X, family, lmda_path=folds.lmdas[: folds.best_idx + 1], early_exit=False, **options
-        )
-        coef = path.betas[-1].toarray().reshape(X.shape[1], -1)
-    return lambda new: y_mean + y_scale * (((new - x_mean) / x_scale) @ coef), ""
+        estimator = sbmtl.SparseMultiTaskRegressor()
+    estimator.fit(X, Y)
+    mark = "" if estimator.converged_ else "†"
+    return Fitted(estimator.posterior_.predict, iterations=f"{estimator.n_iter_}{mark}")
 
 
-def child(method, file, repeat):
-    data = dict(np.load(file))
+def scikit_learn_weights(X: np.ndarray, Y: np.ndarray) -> np.ndarray:
+    """Give the weights of the cross-validated multi-task lasso, features × tasks."""
+    from sklearn.linear_model import MultiTaskLassoCV
+
+    return MultiTaskLassoCV(cv=N_FOLDS).fit(X, Y).coef_.T
+
+
+def adelie_weights(X: np.ndarray, Y: np.ndarray) -> np.ndarray:
+    """Cross-validate adelie's group lasso, and give the weights of its refit, features × tasks."""
+    import adelie
+
+    family = adelie.glm.multigaussian(Y)
+    options = {"n_threads": 2, "progress_bar": False}
+    validation = adelie.cv_grpnet(X, family, n_folds=N_FOLDS, seed=0, **options)
+    penalties = validation.lmdas[: validation.best_idx + 1]
+    path = adelie.grpnet(X, family, lmda_path=penalties, early_exit=False, **options)
+    return path.betas[-1].toarray().reshape(X.shape[1], -1)
+
+
+def fit_peer(method: str, X: np.ndarray, Y: np.ndarray) -> Fitted:
+    """Fit a peer to standardised data."""
+    feature_mean = X.mean(0)
+    feature_std = X.std(0)
+    target_mean = Y.mean(0)
+    target_std = Y.std(0)
+    standardized_X = np.asfortranarray((X - feature_mean) / feature_std)
+    standardized_Y = (Y - target_mean) / target_std
+    find_weights = scikit_learn_weights if method == "scikit-learn" else adelie_weights
+    weights = find_weights(standardized_X, standardized_Y)
+
+    def predict(X_test: np.ndarray) -> np.ndarray:
+        return target_mean + target_std * (((X_test - feature_mean) / feature_std) @ weights)
+
+    return Fitted(predict, iterations="")
+
+
+def run_in_this_process(method: str, path: str, with_warm_fit: bool) -> Run:
+    """Fit the data in a file, once or twice, and measure the fits."""
+    data = dict(np.load(path))
     fit = fit_peer if method in PEERS else fit_sbmtl
     seconds = []
-    for _ in range(1 + int(repeat)):
+    for _ in range(2 if with_warm_fit else 1):
         start = time.perf_counter()
-        predict, iterations = fit(method, data["X"], data["Y"])
+        fitted = fit(method, data["X"], data["Y"])
         seconds.append(time.perf_counter() - start)
-    warm = f"{seconds[1]:.1f}" if seconds[1:] else ""
-    cells = [seconds[0], warm, iterations, f"{peak_gigabytes():.2f}"]
-    error = (
-        f"{np.mean((predict(data['X_test']) - data['signal']) ** 2):.4f}"
-        if "signal" in data
-        else ""
+    peak = peak_gigabytes()
+
+    error = ""
+    if "signal" in data:
+        squared_errors = (fitted.predict(data["X_test"]) - data["signal"]) ** 2
+        error = f"{np.mean(squared_errors):.4f}"
+    return Run(
+        fresh_seconds=seconds[0],
+        warm_seconds=f"{seconds[1]:.1f}" if with_warm_fit else "",
+        iterations=fitted.iterations,
+        peak_gigabytes=f"{peak:.2f}",
+        error=error,
     )
-    print(json.dumps([*cells, error]))
 
 
-def simulated(shape):
+def simulated_data(shape: tuple[int, int, int, int]) -> dict[str, np.ndarray]:
+    """Simulate training rows, and test rows with their true signal."""
     from sbmtl.datasets import simulate
 
     truth = simulate(*shape, feature_correlation=0.7)
-    return {
-        "X": truth.X,
-        "Y": truth.Y,
-        "X_test": truth.X_test,
-        "signal": truth.X_test @ truth.coef.T,
-    }
+    signal = truth.X_test @ truth.coef.T
+    return {"X": truth.X, "Y": truth.Y, "X_test": truth.X_test, "signal": signal}
 
 
-def published(name):
+def real_data(name: str) -> dict[str, np.ndarray]:
+    """Read the training rows of a data set, or all its rows if it has no standard split."""
     from problems import data_path
 
-    data = np.load(data_path(name))
-    rows = data.get("train", slice(None))
-    return {"X": data["X"][rows], "Y": data["Y"][rows]}
+    with np.load(data_path(name)) as file:
+        rows = file.get("train", slice(None))
+        return {"X": file["X"][rows], "Y": file["Y"][rows]}
 
 
-def rounds(calls, most):
-    """Each call's cells in every round. One that runs out of time is not made again."""
-    runs, start = [[] for _ in calls], time.perf_counter()
-    for n_done in range(most):
-        if n_done >= FEWEST_ROUNDS and time.perf_counter() - start > ENOUGH_SECONDS:
-            break
-        for call, earlier in zip(calls, runs, strict=True):
-            if None not in earlier:
-                earlier.append(call())
-    return runs
+def ratio_with_range(runs: list[Run], baseline_runs: list[Run]) -> str:
+    """Write the median ratio of two methods' fresh times in the same round, and its range."""
+    ratios = [
+        run.fresh_seconds / baseline.fresh_seconds
+        for run, baseline in zip(runs, baseline_runs, strict=True)
+    ]
+    median = f"{np.median(ratios):.3g}"
+    if len(ratios) == 1:
+        return median
+    return f"{median} ({min(ratios):.3g} to {max(ratios):.3g})"
 
 
-def ratio_with_range(runs, ours):
-    if runs is ours or None in ours:
-        return ""
-    ratios = [theirs[0] / own[0] for theirs, own in zip(runs, ours, strict=True)]
-    extremes = f" ({min(ratios):.3g} to {max(ratios):.3g})" if len(ratios) > 1 else ""
-    return f"{np.median(ratios):.3g}{extremes}"
+class Race:
+    """A race runs methods by turns on the same data, and adds their rows to the table of speeds.
+
+    A run is None if it ran out of time.
+    """
+
+    def __init__(self, max_rounds: int, peer_time_limits: list[int], adelie_python: str | None):
+        self.max_rounds = max_rounds
+        self.peer_time_limits = dict(zip(PEERS, peer_time_limits, strict=True))
+        self.adelie_python = adelie_python
+        columns = ("Fresh, s", "Warm, s", "Iterations", "Peak GB", "Error", "Time ÷ sbmtl's")
+        self.table = Table("speed", "Data", "Method", "Rounds", *columns, n_keys=2)
+
+    def tabulate(
+        self,
+        name: str,
+        data: dict[str, np.ndarray],
+        methods: list[str],
+        with_warm_fit: bool = False,
+    ) -> None:
+        """Add a row for each method. The other methods' times are divided by the first method's."""
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "data.npz")
+            np.savez(path, **data)
+            runs_by_method = self._run_rounds(methods, path, with_warm_fit)
+
+        baseline_runs = runs_by_method[methods[0]]
+        for method, runs in runs_by_method.items():
+            if None in runs:
+                cells = [f"over {self._time_limit(method)} s", "", "", "", "", ""]
+            else:
+                median_run = sorted(runs)[len(runs) // 2]
+                has_ratio = method != methods[0] and None not in baseline_runs
+                ratio = ratio_with_range(runs, baseline_runs) if has_ratio else ""
+                cells = [f"{median_run.fresh_seconds:.1f}", *median_run[1:], ratio]
+            self.table.add(name, method, len(runs), *cells)
+
+    def _time_limit(self, method: str) -> int:
+        return self.peer_time_limits.get(method, SBMTL_TIME_LIMIT)
+
+    def _run_rounds(
+        self, methods: list[str], path: Path, with_warm_fit: bool
+    ) -> dict[str, list[Run | None]]:
+        """Give each method's run in every round. A method that runs out of time drops out."""
+        runs_by_method = {method: [] for method in methods}
+        start = time.perf_counter()
+        for n_rounds_done in range(self.max_rounds):
+            is_late = time.perf_counter() - start > MAX_SECONDS_FOR_ROUNDS
+            if is_late and n_rounds_done >= MIN_ROUNDS:
+                break
+            for method, runs in runs_by_method.items():
+                if None not in runs:
+                    runs.append(self._run_in_fresh_process(method, path, with_warm_fit))
+        return runs_by_method
+
+    def _run_in_fresh_process(self, method: str, path: Path, with_warm_fit: bool) -> Run | None:
+        python = self.adelie_python if method == "adelie" else sys.executable
+        n_warm_fits = 1 if with_warm_fit and method not in PEERS else 0
+        arguments = ["--child", method, path, n_warm_fits]
+        fields = measure(__file__, arguments, self._time_limit(method), python)
+        return None if fields is None else Run(*fields)
 
 
-def run(table, name, data, methods, arguments, warm=False):
-    """The other methods' times are divided by the first one's."""
-    limits = [dict(zip(PEERS, arguments.limits, strict=True)).get(m, 900) for m in methods]
-    with tempfile.TemporaryDirectory() as folder:
-        np.savez(file := Path(folder, "data.npz"), **data)
-
-        def call(method, limit):
-            python = getattr(arguments, method, sys.executable)
-            repeat = int(warm and method not in PEERS)
-            return lambda: measure(__file__, ["--child", method, file, repeat], limit, python)
-
-        found = rounds(list(map(call, methods, limits)), arguments.rounds)
-    for method, limit, runs in zip(methods, limits, found, strict=True):
-        if None in runs:
-            table.add(name, method, len(runs), f"over {limit} s", *[""] * 5)
-            continue
-        fresh, *cells = sorted(runs)[len(runs) // 2]
-        table.add(name, method, len(runs), f"{fresh:.1f}", *cells, ratio_with_range(runs, found[0]))
-
-
-def best_of(function, repeats=5):
-    return min(timeit.repeat(function, number=1, repeat=repeats))
-
-
-def against_nuts():
-    """Warm times on the paper's simulation with 60 rows and σ = 1, and VI's acceleration."""
+def paper_model() -> Any:
+    """Declare the model that is fitted to the paper's simulation."""
     import sbmtl
 
-    truth, model = (
-        sbmtl.datasets.paper_simulation(60, noise=1.0),
-        sbmtl.Model(sbmtl.priors.StudentT(), rank=1, noise="shared"),
-    )
-    X, Y = truth.X, truth.Y
-    vi = sbmtl.fit_vi(model, X, Y)
+    return sbmtl.Model(sbmtl.priors.StudentT(), rank=1, noise="shared")
+
+
+def against_nuts() -> None:
+    """Time VI and EP, when warm, and NUTS on the paper's simulation with 60 rows and σ = 1."""
+    import sbmtl
+
+    data = sbmtl.datasets.paper_simulation(60, noise=1.0)
+    model = paper_model()
+    vi = sbmtl.fit_vi(model, data.X, data.Y)
+
+    def weights_by(fit: Callable[..., sbmtl.Posterior]) -> np.ndarray:
+        return fit(model, data.X, data.Y).coef
+
     table = Table("against-nuts", "Method", "Seconds")
     for name, fit in [("VI", sbmtl.fit_vi), ("EP", sbmtl.fit_ep)]:
-        table.add(name, f"{best_of(lambda fit=fit: fit(model, X, Y).coef):.3f}")
+        seconds = timeit.repeat(functools.partial(weights_by, fit), number=1, repeat=N_WARM_TIMINGS)
+        table.add(name, f"{min(seconds):.3f}")
     for collapse in (False, True):
         start = time.perf_counter()
-        nuts = sbmtl.fit_nuts(vi.model, X, Y, collapse=collapse)
+        nuts = sbmtl.fit_nuts(vi.model, data.X, data.Y, collapse=collapse)
         table.add(f"NUTS, `collapse={collapse}`", f"{time.perf_counter() - start:.0f}")
         print(sbmtl.compare(vi, nuts))
-    table = Table(
-        "acceleration",
-        "rows",
-        "σ",
-        "seed",
-        "plain sweeps",
-        "accelerated sweeps to the same ELBO",
-        n_keys=3,
-    )
-    for n_rows, noise, seed in [
-        (n, s, seed) for n, s in [(60, 1.0), (60, 0.1), (30, 0.1)] for seed in range(2)
-    ]:
-        truth = sbmtl.datasets.paper_simulation(n_rows, noise=noise, seed=seed)
-        plain, fast = (
-            sbmtl.fit_vi(
-                model,
-                truth.X,
-                truth.Y,
-                guide="paper",
-                start="uniform",
-                accelerate=flag,
-                tol=tol,
-                max_iter=20_000,
-            ).elbo
-            for flag, tol in [(False, 1e-7), (True, 1e-10)]
-        )
-        table.add(
-            n_rows,
-            noise,
-            seed,
-            len(plain),
-            np.argmax(fast >= plain[-1]) + 1 if fast[-1] >= plain[-1] else "another optimum",
-        )
 
 
-def main():
+def acceleration() -> None:
+    """Count the sweeps that the paper's guide needs for one ELBO, plain and accelerated."""
+    import sbmtl
+
+    columns = ("plain sweeps", "accelerated sweeps to the same ELBO")
+    table = Table("acceleration", "rows", "σ", "seed", *columns, n_keys=3)
+    for (n_rows, noise), seed in itertools.product(ACCELERATION_CASES, range(N_ACCELERATION_SEEDS)):
+        data = sbmtl.datasets.paper_simulation(n_rows, noise=noise, seed=seed)
+        problem = (paper_model(), data.X, data.Y)
+        options = {"guide": "paper", "start": "uniform", "max_iter": MAX_SWEEPS}
+        plain = sbmtl.fit_vi(*problem, accelerate=False, tol=PLAIN_TOLERANCE, **options)
+        accelerated = sbmtl.fit_vi(*problem, accelerate=True, tol=ACCELERATED_TOLERANCE, **options)
+        is_as_high = accelerated.elbo >= plain.elbo[-1]
+        accelerated_sweeps = np.argmax(is_as_high) + 1 if is_as_high[-1] else "another optimum"
+        table.add(n_rows, noise, seed, len(plain.elbo), accelerated_sweeps)
+
+
+def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=["peers", "real", "scaling", "nuts"])
     parser.add_argument("--adelie", metavar="PYTHON")
-    parser.add_argument("--rounds", type=int, default=MOST_ROUNDS, help="at most this many")
+    parser.add_argument("--rounds", type=int, default=DEFAULT_MAX_ROUNDS, help="at most this many")
     parser.add_argument(
-        "--limits", type=int, nargs=2, default=[60, 300], help="seconds for scikit-learn and adelie"
+        "--limits",
+        type=int,
+        nargs=2,
+        default=DEFAULT_PEER_TIME_LIMITS,
+        help="seconds for scikit-learn and adelie",
     )
+    # This option is how the script calls itself in a fresh process.
     parser.add_argument("--child", nargs=3, help=argparse.SUPPRESS)
-    arguments = parser.parse_args()
+    return parser.parse_args()
+
+
+def main() -> None:
+    arguments = parse_arguments()
     if arguments.child:
-        return child(*arguments.child)
-    measures = "Rounds", "Fresh, s", "Warm, s", "Iterations", "Peak GB", "Error", "Time ÷ sbmtl's"
-    table = Table("speed", "Data", "Method", *measures, n_keys=2)
-    for name, shape in SHAPES.items() if "peers" in arguments.parts else ():
-        methods = ["regressor", *["adelie"] * bool(arguments.adelie)]
-        run(table, name, simulated(shape), methods, arguments, warm=True)
-    for name, shape in SHAPES.items() if "scikit-learn" in arguments.parts else ():
-        run(table, name, simulated(shape), ["scikit-learn"], arguments)
-    for name, method in REAL.items() if "real" in arguments.parts else ():
-        run(table, name, published(name), [method], arguments)
-    for name, shape in SCALING.items() if "scaling" in arguments.parts else ():
-        run(table, name, simulated(shape), ["regressor"], arguments)
+        method, path, n_warm_fits = arguments.child
+        print(json.dumps(run_in_this_process(method, path, with_warm_fit=int(n_warm_fits) > 0)))
+        return
+
+    race = Race(arguments.rounds, arguments.limits, arguments.adelie)
+    if "peers" in arguments.parts:
+        methods = ["regressor", "adelie"] if arguments.adelie else ["regressor"]
+        for name, shape in PEER_SHAPES.items():
+            race.tabulate(name, simulated_data(shape), methods, with_warm_fit=True)
+    if "scikit-learn" in arguments.parts:
+        for name, shape in PEER_SHAPES.items():
+            race.tabulate(name, simulated_data(shape), ["scikit-learn"])
+    if "real" in arguments.parts:
+        for name, method in REAL_DATA.items():
+            race.tabulate(name, real_data(name), [method])
+    if "scaling" in arguments.parts:
+        for name, shape in SCALING_SHAPES.items():
+            race.tabulate(name, simulated_data(shape), ["regressor"])
     if "nuts" in arguments.parts:
         against_nuts()
+        acceleration()
 
 
 if __name__ == "__main__":

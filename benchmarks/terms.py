@@ -1,17 +1,21 @@
-"""Curves, random effects, and the check of the residuals.
+"""Measure curves, random effects, and the check of the residuals.
 
-SBMTL_DATA=DIR uv run --with lightgbm python benchmarks/terms.py [trees linear subjects many check]
+    SBMTL_DATA=DIR uv run --with lightgbm python benchmarks/terms.py [PART ...]
+
+The parts are many, trees, linear, subjects and check.
 """
 
-import resource
 import sys
 import time
 import warnings
+from typing import Any, NamedTuple
+from unittest import mock
 
 import numpy as np
 import pandas as pd
 import peers
 import problems
+from isolation import peak_gigabytes_with_parent
 from scipy.stats import gmean
 from tables import Table
 
@@ -19,121 +23,254 @@ from sbmtl import SparseMultiTaskRegressor
 from sbmtl.datasets import simulate
 from sbmtl.inference import pipeline
 
+TREE_PEERS = {"Extra trees": peers.extra_trees, "LightGBM": peers.lightgbm}
+# The trees are run only on data sets that have fewer features than this.
+FEATURE_LIMIT_FOR_TREES = 500
+# Each shape has its numbers of rows, features, tasks and active features.
+LINEAR_SHAPES = [(60, 10, 3, 3), (200, 30, 4, 5), (100, 500, 5, 10), (2000, 20, 7, 8)]
 
-def fitted(X, Y, **options):
+# Some features are constant within a subject, and the others vary between its visits.
+N_SUBJECT_FEATURES = 20
+N_VISIT_FEATURES = 4
+# The first feature of each kind has these effects on the tasks.
+SUBJECT_FEATURE_EFFECTS = [0.6, -0.6, 0.6]
+VISIT_FEATURE_EFFECTS = [0.3, 0.3, -0.3]
+N_TASKS = 3
+# A subject's random effects are standard normal values times one of these matrices.
+RANDOM_EFFECT_ROOTS = {
+    "alike": np.eye(N_TASKS),
+    "unequal": np.diag([0.2, 0.7, 2]),
+    "shared by the tasks": 1 / N_TASKS**0.5 + 0.2 * np.eye(N_TASKS),
+}
+# Each case has its kind of random effects, and its likelihood.
+RANDOM_EFFECT_CASES = [
+    ("alike", "gaussian"),
+    ("unequal", "gaussian"),
+    ("shared by the tasks", "gaussian"),
+    ("alike", "probit"),
+    ("alike", "poisson"),
+]
+RANDOM_EFFECT_SEEDS = range(100, 300)
+
+
+class ResidualCase(NamedTuple):
+    """A simulation on which the check of the residuals is tried."""
+
+    shape: tuple[int, int, int, int]
+    n_seeds: int
+    has_labels: bool = False
+
+
+RESIDUAL_CASES = [
+    ResidualCase((60, 20, 3, 3), n_seeds=200),
+    ResidualCase((300, 10, 1, 3), n_seeds=200),
+    ResidualCase((100, 500, 5, 10), n_seeds=100),
+    ResidualCase((5000, 100, 10, 10), n_seeds=40),
+    ResidualCase((500, 5000, 20, 20), n_seeds=5),
+    ResidualCase((300, 30, 5, 5), n_seeds=100, has_labels=True),
+]
+
+
+def fit(X: Any, Y: np.ndarray, **options: Any) -> SparseMultiTaskRegressor:
     return SparseMultiTaskRegressor(**options).fit(X, Y)
 
 
-def trees():
-    """Trees are left out of the sets with 500 features or more, and keep their saved errors."""
-    columns = "Linear", "smooth=True", "Extra trees", "LightGBM"
-    table, narrow = Table("smooth", "Data", *columns, "smooth ÷ linear"), []
+def regressor_error(splits: list[problems.Split], smooth: bool) -> float:
+    """Give the regressor's mean test error over the splits."""
+    errors = []
+    for split in splits:
+        regressor = fit(split.X, split.Y, groups=split.groups, smooth=smooth)
+        errors.append(problems.scaled_error(split, regressor.predict(split.X_test)))
+    return np.mean(errors)
+
+
+def peer_error(splits: list[problems.Split], peer: peers.Peer) -> float:
+    """Give a peer's mean test error over the splits."""
+    errors = []
+    for split in splits:
+        predictions = peer(split.X, split.Y, split.X_test).predictions
+        errors.append(problems.scaled_error(split, predictions))
+    return np.mean(errors)
+
+
+def errors_of_trees(table: Table, name: str, splits: list[problems.Split]) -> list[float]:
+    """Give the trees' saved errors on a data set. If it has none and is narrow, measure them."""
+    saved_cells = dict(zip(table.columns, table.rows().get((name,), []), strict=False))
+    saved_errors = [float(saved_cells[peer]) for peer in TREE_PEERS if saved_cells.get(peer)]
+    n_features = splits[0].X.shape[1]
+    if saved_errors or n_features >= FEATURE_LIMIT_FOR_TREES:
+        return saved_errors
+    return [peer_error(splits, peer) for peer in TREE_PEERS.values()]
+
+
+def add_errors(table: Table, name: str, linear: float, smooth: float, *trees: float) -> None:
+    """Add a row of errors, with empty cells if the trees were not run."""
+    tree_cells = [f"{error:.4f}" for error in trees] or [""] * len(TREE_PEERS)
+    table.add(name, f"{linear:.4f}", f"{smooth:.4f}", *tree_cells, f"{smooth / linear:.2f}")
+
+
+def curves_against_trees() -> None:
+    """Compare the errors of linear fits, smooth fits and trees on the real regression data."""
+    table = Table("smooth", "Data", "Linear", "smooth=True", *TREE_PEERS, "smooth ÷ linear")
+    rows_with_trees = []
     for name in problems.REGRESSION:
-        errors, saved = [], [float(cell) for cell in table.rows().get((name,), ())[3:5] if cell]
-        for split in problems.real_splits(name):
-            models = (fitted(*split[:2], groups=split.groups, smooth=s) for s in (False, True))
-            guesses = [model.predict(split.X_test) for model in models]
-            if split.X.shape[1] < 500 and not saved:
-                guesses += [peer(*split[:3])[0] for peer in (peers.extra_trees, peers.lightgbm)]
-            errors.append([problems.scaled_error(split, guess) for guess in guesses] + saved)
-        errors = np.mean(errors, 0)
-        narrow += [errors] * (len(errors) == 4)
-        cells = [f"{error:.4f}" for error in errors] + [""] * (4 - len(errors))
-        table.add(name, *cells, f"{errors[1] / errors[0]:.2f}")
-    means = gmean(narrow)
-    cells = *(f"{mean:.4f}" for mean in means), f"{means[1] / means[0]:.2f}"
-    table.add("Geometric mean, under 500", *cells)
+        splits = list(problems.real_splits(name))
+        linear_error = regressor_error(splits, smooth=False)
+        smooth_error = regressor_error(splits, smooth=True)
+        tree_errors = errors_of_trees(table, name, splits)
+        add_errors(table, name, linear_error, smooth_error, *tree_errors)
+        if tree_errors:
+            rows_with_trees.append([linear_error, smooth_error, *tree_errors])
+    add_errors(table, f"Geometric mean, under {FEATURE_LIMIT_FOR_TREES}", *gmean(rows_with_trees))
 
 
-def linear():
+def curves_on_linear_data() -> None:
+    """Measure what ``smooth=True`` costs when no feature is curved."""
     table = Table("smooth-linear", "Shape", "Error ÷ linear fit's", "Called curved", "Seconds")
-    for shape in [(60, 10, 3, 3), (200, 30, 4, 5), (100, 500, 5, 10), (2000, 20, 7, 8)]:
-        errors, curved, seconds = [], 0, []
-        for seed in range(10):
-            data, start = simulate(*shape, seed=seed), time.perf_counter()
-            models = [fitted(data.X, data.Y, smooth=True)]
+    for n_rows, n_features, n_tasks, n_active in LINEAR_SHAPES:
+        smooth_errors = []
+        linear_errors = []
+        seconds = []
+        n_called_curved = 0
+        for seed in range(problems.N_SEEDS):
+            data = simulate(n_rows, n_features, n_tasks, n_active, seed=seed)
+            start = time.perf_counter()
+            smooth_fit = fit(data.X, data.Y, smooth=True)
             seconds.append(time.perf_counter() - start)
-            models.append(fitted(data.X, data.Y))
-            errors.append([data.signal_error(model.predict(data.X_test)) for model in models])
-            curved += models[0].summary()["curved"].sum()
-        ratio, name = np.divide(*np.sum(errors, 0)), "×".join(map(str, shape[:3]))
-        table.add(name, f"{ratio:.2f}", f"{curved} of {10 * shape[1]}", f"{np.median(seconds):.1f}")
+            linear_fit = fit(data.X, data.Y)
+            smooth_errors.append(data.signal_error(smooth_fit.predict(data.X_test)))
+            linear_errors.append(data.signal_error(linear_fit.predict(data.X_test)))
+            n_called_curved += smooth_fit.summary()["curved"].sum()
+        table.add(
+            f"{n_rows}×{n_features}×{n_tasks}",
+            f"{sum(smooth_errors) / sum(linear_errors):.2f}",
+            f"{n_called_curved} of {problems.N_SEEDS * n_features}",
+            f"{np.median(seconds):.1f}",
+        )
 
 
-def visits(seed, n_subjects, spread=((1, 0, 0), (0, 1, 0), (0, 0, 1)), rows=(2, 9)):
-    """Twenty features of the subject and four of the visit, of which one each has an effect."""
+class Visits(NamedTuple):
+    """Simulated visits of subjects, with a row for each visit."""
+
+    X: pd.DataFrame  # the numeric features, and then the column "subject"
+    Y: np.ndarray
+    is_null: np.ndarray  # for each numeric feature, whether it has no effect
+
+
+def simulate_visits(
+    seed: int,
+    n_subjects: int,
+    random_effects: str = "alike",
+    likelihood: str = "gaussian",
+    min_visits: int = 2,
+    max_visits: int = 8,
+) -> Visits:
+    """Simulate targets that depend on one feature of the subject, and on one of the visit."""
     rng = np.random.default_rng(seed)
-    subject = np.repeat(np.arange(n_subjects), rng.integers(*rows, n_subjects))
-    X = np.hstack([rng.normal(size=(n_subjects, 20))[subject], rng.normal(size=(len(subject), 4))])
-    W = np.zeros((3, 24))
-    W[:, 0], W[:, 20] = [0.6, -0.6, 0.6], [0.3, 0.3, -0.3]
-    f = X @ W.T + (rng.normal(size=(n_subjects, 3)) @ np.array(spread))[subject]
-    return pd.DataFrame(X).add_prefix("x").assign(subject=subject), f, W, rng
+    n_visits = rng.integers(min_visits, max_visits + 1, n_subjects)
+    subject = np.repeat(np.arange(n_subjects), n_visits)
+    subject_features = rng.normal(size=(n_subjects, N_SUBJECT_FEATURES))
+    visit_features = rng.normal(size=(len(subject), N_VISIT_FEATURES))
+    features = np.hstack([subject_features[subject], visit_features])
+
+    W = np.zeros((N_TASKS, features.shape[1]))
+    W[:, 0] = SUBJECT_FEATURE_EFFECTS
+    W[:, N_SUBJECT_FEATURES] = VISIT_FEATURE_EFFECTS
+    subject_effects = rng.normal(size=(n_subjects, N_TASKS)) @ RANDOM_EFFECT_ROOTS[random_effects]
+    predictor = features @ W.T + subject_effects[subject]
+    if likelihood == "poisson":
+        Y = rng.poisson(np.exp(predictor))
+    else:
+        latent = predictor + rng.normal(size=predictor.shape)
+        Y = latent > 0 if likelihood == "probit" else latent
+
+    X = pd.DataFrame(features).add_prefix("x").assign(subject=subject)
+    return Visits(X, Y, is_null=~W.any(0))
 
 
-def subjects():
-    columns = "Subjects' effects", "Likelihood", "Coverage", "False", "Without the term"
+def random_effects_of_subjects() -> None:
+    """Check the interval of the subjects' active feature, and count the false selections."""
+    columns = ("Subjects' effects", "Likelihood", "Coverage", "False", "Without the term")
     table = Table("random-effects", *columns, n_keys=2)
-    spreads = {
-        "alike": np.eye(3),
-        "unequal": np.diag([0.2, 0.7, 2]),
-        "shared by the tasks": 1 / 3**0.5 + 0.2 * np.eye(3),
-    }
-    cases = [(name, "gaussian") for name in spreads] + [("alike", "probit"), ("alike", "poisson")]
-    for name, likelihood in cases:
-        covered, false = [], np.zeros(2, int)
-        for seed in range(100, 300):
-            X, f, W, rng = visits(seed, 100, spreads[name])
-            Y = rng.poisson(np.exp(f)) if likelihood == "poisson" else f + rng.normal(size=f.shape)
-            Y = Y > 0 if likelihood == "probit" else Y
-            model = fitted(X, Y, likelihood=likelihood, random_effects="subject")
-            own = model.summary("weight").query("feature == 'x0'")
-            covered.append((own["lower"] < W[:, 0]) & (W[:, 0] < own["upper"]))
-            without = fitted(X.drop(columns="subject"), Y, likelihood=likelihood)
-            false += [own.support_[~W.any(0)].sum() for own in (model, without)]
-        table.add(name, likelihood, f"{np.mean(covered):.1%}", *map(str, false))
+    true_weights = np.array(SUBJECT_FEATURE_EFFECTS)
+    for random_effects, likelihood in RANDOM_EFFECT_CASES:
+        is_covered = []
+        n_false_with_term = 0
+        n_false_without_term = 0
+        for seed in RANDOM_EFFECT_SEEDS:
+            X, Y, is_null = simulate_visits(
+                seed, n_subjects=100, random_effects=random_effects, likelihood=likelihood
+            )
+            with_term = fit(X, Y, likelihood=likelihood, random_effects="subject")
+            without_term = fit(X.drop(columns="subject"), Y, likelihood=likelihood)
+            weights = with_term.summary("weight").query("feature == 'x0'")
+            is_covered.append((weights["lower"] < true_weights) & (true_weights < weights["upper"]))
+            n_false_with_term += with_term.support_[is_null].sum()
+            n_false_without_term += without_term.support_[is_null].sum()
+        coverage = f"{np.mean(is_covered):.1%}"
+        table.add(random_effects, likelihood, coverage, n_false_with_term, n_false_without_term)
 
 
-def many():
-    """Run it by itself, as the peak memory is that of the process."""
-    X, f, _, rng = visits(0, 10_000, rows=(5, 6))
+def many_subjects() -> None:
+    """Measure the time and memory of a random effect that has 10,000 levels."""
+    visits = simulate_visits(seed=0, n_subjects=10_000, min_visits=5, max_visits=5)
     start = time.perf_counter()
-    fitted(X, f + rng.normal(size=f.shape), random_effects="subject")
-    seconds, peak = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    fit(visits.X, visits.Y, random_effects="subject")
+    seconds = time.perf_counter() - start
+    peak = peak_gigabytes_with_parent()
     table = Table("many-subjects", "Shape", "Subjects", "Seconds", "Peak GB")
-    table.add("50,000×24×3", "10,000", f"{seconds:.0f}", f"{peak / 1e6:.2f}")
+    table.add("50,000×24×3", "10,000", f"{seconds:.0f}", f"{peak:.2f}")
 
 
-def check():
-    """On data that the model fits."""
-    original, spent = pipeline.check_residuals, []
+def try_residual_check(case: ResidualCase) -> tuple[int, float]:
+    """Count the fits in which the check gives a notice, and give the proportion of time it adds."""
+    check_residuals = pipeline.check_residuals
+    check_seconds = 0.0
+    n_alarms = 0
 
-    def timed(*arguments):
+    def timed_check(*arguments: Any) -> list[str]:
+        nonlocal check_seconds, n_alarms
         start = time.perf_counter()
-        notices = original(*arguments)
-        spent.append((time.perf_counter() - start, bool(notices)))
+        notices = check_residuals(*arguments)
+        check_seconds += time.perf_counter() - start
+        if notices:
+            n_alarms += 1
         return notices
 
-    pipeline.check_residuals = timed
-    table = Table("residual-check", "Data", "False alarms", "Time added")
-    cases = [((60, 20, 3, 3), 200), ((300, 10, 1, 3), 200), ((100, 500, 5, 10), 100)]
-    cases += [((5000, 100, 10, 10), 40), ((500, 5000, 20, 20), 5)]
-    for (shape, n_seeds), labels in [*((c, False) for c in cases), (((300, 30, 5, 5), 100), True)]:
-        spent.clear()
-        total = 0
-        for seed in range(n_seeds):
-            data = simulate(*shape, seed=seed, labels=labels, noise_correlation=0.5 * (seed % 2))
+    total_seconds = 0.0
+    with mock.patch.object(pipeline, "check_residuals", timed_check):
+        for seed in range(case.n_seeds):
+            noise_correlation = 0.5 if seed % 2 else 0.0
+            data = simulate(
+                *case.shape, seed=seed, labels=case.has_labels, noise_correlation=noise_correlation
+            )
             start = time.perf_counter()
-            fitted(data.X, data.Y, likelihood="probit" if labels else "gaussian")
-            total += time.perf_counter() - start
-        seconds, alarms = np.sum(spent, 0)
-        name = "×".join(f"{size:,}" for size in shape[:3]) + " labels" * labels
-        table.add(name, f"{alarms:.0f} of {n_seeds}", f"{seconds / (total - seconds):.0%}")
-    pipeline.check_residuals = original
+            fit(data.X, data.Y, likelihood="probit" if case.has_labels else "gaussian")
+            total_seconds += time.perf_counter() - start
+    return n_alarms, check_seconds / (total_seconds - check_seconds)
 
+
+def residual_check() -> None:
+    """Try the check of the residuals on data that the model fits, where every notice is false."""
+    table = Table("residual-check", "Data", "False alarms", "Time added")
+    for case in RESIDUAL_CASES:
+        n_alarms, time_added = try_residual_check(case)
+        name = "×".join(f"{size:,}" for size in case.shape[:3])
+        if case.has_labels:
+            name += " labels"
+        table.add(name, f"{n_alarms} of {case.n_seeds}", f"{time_added:.0%}")
+
+
+# "many" comes first, or must be run by itself, because the peak memory is that of the process.
+PARTS = {
+    "many": many_subjects,
+    "trees": curves_against_trees,
+    "linear": curves_on_linear_data,
+    "subjects": random_effects_of_subjects,
+    "check": residual_check,
+}
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (many, trees, linear, subjects, check)}
     warnings.simplefilter("ignore", UserWarning)
-    for name in sys.argv[1:] or parts:
-        parts[name]()
+    for part in sys.argv[1:] or PARTS:
+        PARTS[part]()

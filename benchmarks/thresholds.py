@@ -1,6 +1,9 @@
-"""The same data fitted on both sides of each threshold, by moving the threshold and not the data.
+"""Fit the same data on both sides of each threshold, by moving the threshold and not the data.
 
-python benchmarks/thresholds.py
+    python benchmarks/thresholds.py
+
+A *rule* changes how a model is fitted when a size or a rate of the data crosses its threshold. The
+two fits see the same rows, so they should differ by much less than their sampling error.
 """
 
 import time
@@ -16,157 +19,219 @@ from tables import Table
 
 import sbmtl
 
-# The two fits see the same rows, so they should differ by much less than their sampling error.
-MAX_PREDICTION_DIFFERENCE = 0.5  # root mean square, in standard deviations of a fit's own error
+# Predictions may differ by this root mean square, in standard deviations of a fit's own error.
+MAX_PREDICTION_DIFFERENCE = 0.5
+# Any task's proportion of explained variance may differ by this much.
 MAX_EXPLAINED_DIFFERENCE = 0.05
+# A feature changes its selection if its inclusion probability moves by more than this.
 MAX_PIP_DIFFERENCE = 0.5
 
 
 class Data(NamedTuple):
+    """The rows on which a rule is tried, and the options of the regressor that fits them."""
+
     X: Any
     Y: Any
     X_test: Any
-    options: dict
+    options: dict[str, Any]
 
 
 class Rule(NamedTuple):
-    name: str  # of the constant or function that holds the rule, within ``sbmtl.inference``
+    """A threshold, two values for it, and data that lie between those values."""
+
+    attribute: str  # the constant or function that holds the rule, within ``sbmtl.inference``
     below: Any  # a value of it that puts the data below the threshold
-    above: Any
-    data: Callable[[], Data]
-    fault: str = ""  # why the two sides are known to differ
+    above: Any  # a value of it that puts the data above the threshold
+    make_data: Callable[[], Data]
+    known_difference: str = ""  # why the two sides differ, if they are known to
 
 
-def scenario(size=None, **choices):
-    def data():
-        simulation = simulate(Scenario(**choices), seed=0, shape=size)
-        options = simulation.options | {"method": choices.get("method", "auto")}
+class Comparison(NamedTuple):
+    """How the fits on the two sides of a threshold differ."""
+
+    faults: list[str]
+    time_ratio: float  # the time above the threshold, divided by the time below it
+
+
+def from_scenario(size: tuple[int, int] | None = None, **choices: str) -> Callable[[], Data]:
+    """Return a function that simulates a scenario, with ``size`` rows and features if given."""
+    scenario = Scenario(**choices)
+
+    def make_data() -> Data:
+        simulation = simulate(scenario, seed=0, shape=size)
+        options = simulation.options | {"method": scenario.method}
         return Data(simulation.X, simulation.Y, simulation.X_test, options)
 
-    return data
+    return make_data
 
 
-def many_subjects():
+def many_subjects() -> Data:
+    """Simulate 450 subjects with three rows each. x0 acts on rows, and x1 on whole subjects."""
     rng = np.random.default_rng(0)
-    subject = np.repeat(np.arange(450), 3)
-    X = pd.DataFrame(rng.normal(size=(1350, 6))).add_prefix("x").assign(subject=subject)
-    X["x1"] = rng.normal(size=450)[subject]
-    Y = X[["x0", "x1"]].to_numpy() @ [[0.5, -0.5], [0.4, 0.4]] + rng.normal(size=(450, 2))[subject]
-    return Data(X, Y + rng.normal(size=Y.shape), X, {"random_effects": "subject"})
+    n_subjects = 450
+    subject = np.repeat(np.arange(n_subjects), 3)
+    X = pd.DataFrame(rng.normal(size=(len(subject), 6))).add_prefix("x").assign(subject=subject)
+    X["x1"] = rng.normal(size=n_subjects)[subject]
+    signal = X[["x0", "x1"]].to_numpy() @ [[0.5, -0.5], [0.4, 0.4]]
+    subject_effects = rng.normal(size=(n_subjects, 2))
+    Y = signal + subject_effects[subject] + rng.normal(size=signal.shape)
+    return Data(X, Y, X_test=X, options={"random_effects": "subject"})
 
 
-def weak_curves():
-    """Each of twelve curves is too weak to be plain by itself."""
+def weak_curves() -> Data:
+    """Simulate twenty features, of which twelve have a curve too weak to be plain by itself."""
     rng = np.random.default_rng(0)
-    X = rng.uniform(-2, 2, (900, 20))
-    y = 0.25 * np.cos(2 * X[:, :12]).sum(1) + rng.normal(size=900)
-    return Data(X[:600], y[:600], X[600:], {"smooth": True})
+    n_train = 600
+    X = rng.uniform(-2, 2, (n_train + 300, 20))
+    y = 0.25 * np.cos(2 * X[:, :12]).sum(1) + rng.normal(size=len(X))
+    return Data(X[:n_train], y[:n_train], X_test=X[n_train:], options={"smooth": True})
 
 
-def rare_labels():
-    """Each of eight labels, with a rate of about 10%, has a cause of its own."""
+def rare_labels() -> Data:
+    """Simulate eight labels that are 1 in about 10% of the rows, each with a cause of its own."""
     rng = np.random.default_rng(0)
-    X = rng.normal(size=(700, 30))
-    Y = 1.0 * (1.2 * X[:, :8] + rng.normal(size=(700, 8)) > 2)
-    return Data(X[:400], Y[:400], X[400:], {"likelihood": "probit"})
+    n_train = 400
+    n_labels = 8
+    X = rng.normal(size=(n_train + 300, 30))
+    latent = 1.2 * X[:, :n_labels] + rng.normal(size=(len(X), n_labels))
+    Y = (latent > 2).astype(float)
+    return Data(X[:n_train], Y[:n_train], X_test=X[n_train:], options={"likelihood": "probit"})
 
 
 RULES = {
     "Screening": Rule(
         "choose_method.MIN_WORK_FOR_SCREENING",
-        np.inf,
-        0,
-        scenario(shape="screened"),
-        "Screening has a model of its own.",
+        below=np.inf,
+        above=0,
+        make_data=from_scenario(shape="screened"),
+        known_difference="Screening has a model of its own.",
     ),
     "Levels of a random effect": Rule(
-        "choose_terms.many_levels.MOST_INDICATORS", 450, 449, many_subjects
+        "choose_terms.many_levels.MOST_INDICATORS",
+        below=450,
+        above=449,
+        make_data=many_subjects,
     ),
     "Features that get a curve": Rule(
         "choose_terms.smooth._MOST_SMOOTHED",
-        20,
-        19,
-        weak_curves,
-        "Only features whose curve is plain by itself get one.",
+        below=20,
+        above=19,
+        make_data=weak_curves,
+        known_difference="Only features whose curve is plain by itself get one.",
     ),
     "Rows that choose the curves": Rule(
-        "choose_terms.smooth._SAMPLED_ROWS", 400, 399, scenario(extra="smooth")
+        "choose_terms.smooth._SAMPLED_ROWS",
+        below=400,
+        above=399,
+        make_data=from_scenario(extra="smooth"),
     ),
     "Rate of a label": Rule(
         "ep.tuning.RARE_RATE",
-        0.5,
-        0.0,
-        rare_labels,
-        "EP gives a rare label no effects of its own.",
+        below=0.5,
+        above=0.0,
+        make_data=rare_labels,
+        known_difference="EP gives a rare label no effects of its own.",
     ),
     "Rows of a task with heavy-tailed predictions": Rule(
-        "ep.tuning.FEW_ROWS", 31, 30, scenario(size=(30, 20))
+        "ep.tuning.FEW_ROWS",
+        below=31,
+        above=30,
+        make_data=from_scenario(size=(30, 20)),
     ),
     "More features than rows": Rule(
         "data.source._is_wide",
-        lambda *_: False,
-        lambda *_: True,
-        scenario(size=(100, 101), targets="missing"),
+        below=lambda *_: False,
+        above=lambda *_: True,
+        make_data=from_scenario(size=(100, 101), targets="missing"),
     ),
     "Size at which EP takes shortcuts": Rule(
-        "ep.tuning.MANY_AXES", 201, 200, scenario(shape="wide")
+        "ep.tuning.MANY_AXES",
+        below=201,
+        above=200,
+        make_data=from_scenario(shape="wide"),
     ),
+    # These two limits count elements, and each of the four tasks has a square matrix of directions.
     "Directions in which EP corrects a curvature": Rule(
-        "ep.curvature._MOST_FLOATS", 4 * 20**2, 4 * 19**2, scenario(likelihood="poisson")
+        "ep.curvature._MOST_FLOATS",
+        below=4 * 20**2,
+        above=4 * 19**2,
+        make_data=from_scenario(likelihood="poisson"),
     ),
     "Directions in which EP corrects a variance": Rule(
-        "ep.corrections._MOST_FLOATS", 4 * 20**2, 4 * 2**2, scenario(targets="missing")
+        "ep.corrections._MOST_FLOATS",
+        below=4 * 20**2,
+        above=4 * 2**2,
+        make_data=from_scenario(targets="missing"),
     ),
     "Work of the single effects": Rule(
-        "selection.single_effects._MOST_WORK", 1e9, 1, scenario(features="correlated")
+        "selection.single_effects._MOST_WORK",
+        below=1e9,
+        above=1,
+        make_data=from_scenario(features="correlated"),
     ),
-    "Rows in one piece": Rule("data.rows._CHUNK_CELLS", 10**6, 1, scenario(likelihood="mixture")),
+    "Rows in one piece": Rule(
+        "data.rows._CHUNK_CELLS",
+        below=10**6,
+        above=1,
+        make_data=from_scenario(likelihood="mixture"),
+    ),
     "Weights that the Gibbs sampler draws at once": Rule(
-        "gibbs.tuning.LARGEST_BLOCK", 256, 2, scenario(method="gibbs", features="correlated")
+        "gibbs.tuning.LARGEST_BLOCK",
+        below=256,
+        above=2,
+        make_data=from_scenario(method="gibbs", features="correlated"),
     ),
 }
 
 
-class Comparison(NamedTuple):
-    faults: list[str]
-    time_ratio: float  # above the threshold, to below it
-
-
-def _fit(rule, value, data):
+def _timed_fit(rule: Rule, threshold: Any, data: Data) -> tuple[sbmtl.Posterior, float]:
+    """Fit the data with the rule's threshold at this value, and give the seconds that it took."""
     start = time.perf_counter()
-    with mock.patch(f"sbmtl.inference.{rule.name}", value), warnings.catch_warnings():
+    with mock.patch(f"sbmtl.inference.{rule.attribute}", threshold), warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*is curved")
-        estimator = sbmtl.SparseMultiTaskRegressor(random_state=0, **data.options)
-        return estimator.fit(data.X, data.Y).posterior_, time.perf_counter() - start
+        regressor = sbmtl.SparseMultiTaskRegressor(random_state=0, **data.options)
+        regressor.fit(data.X, data.Y)
+        return regressor.posterior_, time.perf_counter() - start
 
 
-def _fit_error(posterior, std):
+def _standard_error_of_fit(posterior: sbmtl.Posterior, predictive_std: np.ndarray) -> np.ndarray:
     """Give the typical standard deviation of a fit's own error, in the units of each target."""
     estimates = posterior._fit.estimates
     proportion = estimates.fit_variance / (estimates.fit_variance + np.diag(estimates.noise))
-    return np.sqrt(proportion * np.mean(std**2, axis=0))
+    return np.sqrt(proportion * np.mean(predictive_std**2, axis=0))
 
 
-def compare(rule):
-    data, faults = rule.data(), []
-    (below, seconds_below), (above, seconds_above) = (
-        _fit(rule, value, data) for value in (rule.below, rule.above)
-    )
+def compare(rule: Rule) -> Comparison:
+    """Fit the rule's data on each side of its threshold, and say how the two fits differ."""
+    data = rule.make_data()
+    below, seconds_below = _timed_fit(rule, rule.below, data)
+    above, seconds_above = _timed_fit(rule, rule.above, data)
+    faults = []
+
     mean, std = below.predict(data.X_test, return_std=True)
-    difference = np.sqrt(np.mean((above.predict(data.X_test) - mean) ** 2, axis=0))
-    if (distance := (difference / _fit_error(below, std)).max()) > MAX_PREDICTION_DIFFERENCE:
-        faults.append(f"predictions differ by {distance:.1f} standard errors")
-    if n_changed := np.count_nonzero(np.abs(above.pip - below.pip) > MAX_PIP_DIFFERENCE):
+    differences = np.sqrt(np.mean((above.predict(data.X_test) - mean) ** 2, axis=0))
+    n_standard_errors = (differences / _standard_error_of_fit(below, std)).max()
+    if n_standard_errors > MAX_PREDICTION_DIFFERENCE:
+        faults.append(f"predictions differ by {n_standard_errors:.1f} standard errors")
+
+    n_changed = np.count_nonzero(np.abs(above.pip - below.pip) > MAX_PIP_DIFFERENCE)
+    if n_changed:
         faults.append(f"{n_changed} features change their selection")
-    gap = (above.explained_variance() - below.explained_variance())["noise"].abs().max()
-    if gap > MAX_EXPLAINED_DIFFERENCE:
-        faults.append(f"the explained variance differs by {gap:.2f}")
-    return Comparison(faults, seconds_above / seconds_below)
+
+    unexplained_changes = above.explained_variance()["noise"] - below.explained_variance()["noise"]
+    largest_change = unexplained_changes.abs().max()
+    if largest_change > MAX_EXPLAINED_DIFFERENCE:
+        faults.append(f"the explained variance differs by {largest_change:.2f}")
+    return Comparison(faults, time_ratio=seconds_above / seconds_below)
 
 
-if __name__ == "__main__":
-    compare(RULES["Rows in one piece"])  # so that no time includes an import
+def main() -> None:
+    compare(RULES["Rows in one piece"])  # This runs first so that no time includes an import.
     table = Table("thresholds", "Threshold", "The two sides", "Time above ÷ below")
     for name, rule in RULES.items():
         faults, time_ratio = compare(rule)
         table.add(name, "; ".join(faults) or "agree", f"{time_ratio:.1f}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,3 +1,8 @@
+"""The settings and fixtures of the whole suite.
+
+JAX and OpenBLAS read their environment variables when they are imported, so those are set first.
+"""
+
 import gc
 import os
 from pathlib import Path
@@ -22,7 +27,10 @@ import jax
 import matplotlib
 import pytest
 
-gc.set_threshold(100_000)  # tracing makes many objects, and little garbage
+# JAX's tracing makes many objects and little garbage, so the collector need seldom run.
+OBJECTS_BETWEEN_COLLECTIONS = 100_000
+
+gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
 matplotlib.use("Agg")
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -30,25 +38,31 @@ hypothesis.settings.load_profile("seeded")
 
 @pytest.fixture
 def float64():
+    """Make JAX compute in float64."""
     with jax.enable_x64(True):
         yield
 
 
 @pytest.fixture
 def long_chains(monkeypatch):
-    """NUTS is optimised, which its run then repays."""
+    """Let the compiler optimise NUTS, since a long chain repays the time that this takes."""
 
     def run_once(function, *arguments, is_brief=False):
         options = {"xla_backend_optimization_level": 0 if is_brief else 1}
-        return jax.block_until_ready(jax.jit(function, compiler_options=options)(*arguments))
+        compiled = jax.jit(function, compiler_options=options)
+        return jax.block_until_ready(compiled(*arguments))
 
     monkeypatch.setattr("sbmtl.inference.numerics.backend.JAX.run_once", run_once)
 
 
 @pytest.fixture(scope="session")
 def data_folder():
-    folder = os.environ.get("SBMTL_DATA")
-    if not folder or not Path(folder).is_dir():
+    """Give the folder of the public data sets, or skip the test if there is none.
+
+    ``SBMTL_DATA`` may name that folder, or its subfolder of ARFF files.
+    """
+    setting = os.environ.get("SBMTL_DATA")
+    if not setting or not Path(setting).is_dir():
         pytest.skip("needs the public data sets: point SBMTL_DATA at their folder")
-    folder = Path(folder)
+    folder = Path(setting)
     return folder.parent if folder.name == "arff" else folder

@@ -1,3 +1,5 @@
+"""The data, declarations and ways of fitting that tests in several folders share."""
+
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
@@ -7,12 +9,24 @@ from numpyro import distributions
 import sbmtl
 from sbmtl import likelihoods, priors
 
+# NUTS takes too long for CI, so a test that is run for several methods lists it by this parameter.
 NUTS = pytest.param("nuts", marks=pytest.mark.full)
 BRIEF_NUTS = {"draws": 200, "warmup": 200, "chains": 1}
+# This model has no funnel and no loadings, so a brief chain converges.
 EASY_FOR_NUTS = {"prior": priors.Laplace(chi=2.0), "rank": 0}
+
+# Each method fits this model unless a test declares otherwise.
+USUAL_DECLARATIONS = {
+    "ep": {"prior": priors.VarianceGamma()},
+    "vi": {"prior": priors.StudentT()},
+    "gibbs": {"prior": priors.SpikeAndSlab()},
+    "nuts": EASY_FOR_NUTS,
+}
 
 
 class LogNormal(priors.Prior):
+    """A prior that a user might define, with one learnt hyperparameter."""
+
     location: float | None = priors.learnt(1.0, low=-30, high=30)
 
     def precision(self, n_tasks, group_size):
@@ -20,7 +34,7 @@ class LogNormal(priors.Prior):
 
 
 class GammaTargets(likelihoods.Likelihood):
-    """A user's own."""
+    """A likelihood that a user might define, with the mean exp(f) and one learnt parameter."""
 
     shape: float | None = priors.learnt(2.0)
 
@@ -28,6 +42,7 @@ class GammaTargets(likelihoods.Likelihood):
         return distributions.Gamma(self.shape, self.shape / jnp.exp(f))
 
 
+# An example of each likelihood, with its parameters fixed.
 LIKELIHOODS = {
     "gaussian": likelihoods.Gaussian(),
     "probit": likelihoods.Probit(),
@@ -43,38 +58,53 @@ LIKELIHOODS = {
 
 
 def mostly_full(cases, in_ci):
-    """Leave these cases to the full run, apart from those whose ``str`` is listed."""
+    """Mark these cases as ``full``, apart from those whose ``str`` is listed in ``in_ci``."""
     assert set(in_ci) <= set(map(str, cases))
-    return [pytest.param(c, marks=[] if str(c) in in_ci else pytest.mark.full) for c in cases]
+    return [
+        pytest.param(case, marks=[] if str(case) in in_ci else pytest.mark.full) for case in cases
+    ]
 
 
 def small_problem(n_rows=40, n_features=6, n_tasks=3, seed=0, noise=0.5):
-    """Features 0 and 1 are active."""
+    """Simulate X, Y and W (tasks × features). Only features 0 and 1 are active."""
     rng = np.random.default_rng(seed)
     X = rng.normal(size=(n_rows, n_features))
+    sizes = 1 + rng.random((n_tasks, 2))
+    signs = rng.choice([-1, 1], (n_tasks, 2))
     W = np.zeros((n_tasks, n_features))
-    W[:, :2] = (1 + rng.random((n_tasks, 2))) * rng.choice([-1, 1], (n_tasks, 2))
-    return X, X @ W.T + noise * rng.normal(size=(n_rows, n_tasks)), W
+    W[:, :2] = sizes * signs
+    Y = X @ W.T + noise * rng.normal(size=(n_rows, n_tasks))
+    return X, Y, W
 
 
 def fit(method, X, Y, sample_weight=None, options=None, **declaration):
-    """Fit with a prior that suits the method. A fit that does not converge fails the test."""
-    usual = {"ep": {"prior": priors.VarianceGamma()}, "vi": {"prior": priors.StudentT()}}
-    usual["gibbs"] = {"prior": priors.SpikeAndSlab()}
-    model = sbmtl.Model(**usual.get(method, EASY_FOR_NUTS) | {"noise": "per_task"} | declaration)
-    options = (BRIEF_NUTS if method == "nuts" else {}) | (options or {})
-    run = getattr(sbmtl, f"fit_{method}")
-    return run(model, X, Y, sample_weight=sample_weight, progress=False, **options)
+    """Fit by one method, with a prior that suits it.
+
+    ``options`` go to the method, and ``declaration`` goes to the model. A fit that does not converge
+    gives a warning, which fails the test.
+    """
+    declaration = {"noise": "per_task", **USUAL_DECLARATIONS[method], **declaration}
+    model = sbmtl.Model(**declaration)
+    options = options or {}
+    if method == "nuts":
+        options = BRIEF_NUTS | options
+    fit_model = getattr(sbmtl, f"fit_{method}")
+    return fit_model(model, X, Y, sample_weight=sample_weight, progress=False, **options)
 
 
 def linked(n_rows=150, seed=0):
-    """f0 has the copy f1 and the mirrored near copy f2, and acts on a and b. f9 acts on c alone."""
+    """Simulate frames of 40 features, of which three are linked, and of the targets a, b and c.
+
+    f0 acts on a and b. f1 is a multiple of f0, and f2 is nearly its negative. f9 acts on c alone.
+    """
     rng = np.random.default_rng(seed)
     X = rng.normal(size=(n_rows, 40))
-    X[:, 1], X[:, 2] = 3 * X[:, 0], -X[:, 0] + 0.03 * X[:, 2]
+    X[:, 1] = 3 * X[:, 0]
+    X[:, 2] = -X[:, 0] + 0.03 * X[:, 2]
     Y = X[:, [0, 9]] @ [[1, -1, 0], [0, 0, 0.8]] + rng.normal(size=(n_rows, 3))
-    return pd.DataFrame(X).add_prefix("f"), pd.DataFrame(Y, columns=list("abc"))
+    return pd.DataFrame(X).add_prefix("f"), pd.DataFrame(Y, columns=["a", "b", "c"])
 
 
 def sets_of(posterior):
-    return {frozenset(row.features): row.tasks for row in posterior.signals().itertuples()}
+    """Map the features of each credible set to the tasks on which it acts."""
+    return {frozenset(signal.features): signal.tasks for signal in posterior.signals().itertuples()}

@@ -1,17 +1,16 @@
-"""Every pair of options against a simulated truth, by ``benchmarks/combinations.py``."""
-
-import itertools
+"""Every pair of options works together, as ``benchmarks/combinations.py`` judges it."""
 
 import combinations
 import pytest
+from leaks import leaked_correlation
 from scenarios import Scenario, simulate
 
 import sbmtl
 
 SEED = 0
-SCENARIOS = combinations.all_scenarios()
+SCENARIOS = combinations.covering_scenarios()
 
-# The combinations that fail with this seed, and why.
+# These are the reasons why some combinations fail with this seed.
 UNEQUAL_ROWS = "Selection does not yet allow for rows of unequal weight."
 SCREENED_VARIANCE = "Screening overstates the explained variance of latent targets."
 SLOW_MIXING = "The Gibbs sampler mixes slowly on wide data with latent targets, and warns."
@@ -28,7 +27,7 @@ EXPECTED_FAILURES = {
     ),
 }
 
-# Between them, these hold every value of every option.
+# CI runs only these combinations. Between them, they hold every value of every option.
 IN_CI = (
     "categorical-screened-correlated-complete-independent-plain-covariates-auto",
     "negative_binomial-tall-independent-missing-independent-bootstrap-exposure-auto",
@@ -44,21 +43,28 @@ IN_CI = (
 
 
 def as_parameter(scenario):
+    """Mark a scenario with its tier, and as an expected failure if it is known to fail."""
     marks = [pytest.mark.slow if scenario.name in IN_CI else pytest.mark.full]
-    if cause := EXPECTED_FAILURES.get(scenario.name):
-        marks.append(pytest.mark.xfail(reason=cause, raises=AssertionError, strict=True))
+    if scenario.name in EXPECTED_FAILURES:
+        reason = EXPECTED_FAILURES[scenario.name]
+        marks.append(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
     return pytest.param(scenario, marks=marks, id=scenario.name)
 
 
-@pytest.mark.parametrize("scenario", list(map(as_parameter, SCENARIOS)))
+@pytest.mark.parametrize("scenario", [as_parameter(scenario) for scenario in SCENARIOS])
 def test_a_combination_gives_what_a_user_expects(scenario):
     assert combinations.judge(scenario, SEED).faults == []
 
 
+def pairs_in(scenarios):
+    return set().union(*map(combinations.pairs_of, scenarios))
+
+
 def test_the_combinations_hold_every_possible_pair():
-    every_row = itertools.product(*combinations.OPTIONS.values())
-    possible = map(combinations.pairs_of, filter(combinations.is_possible, every_row))
-    assert set().union(*map(combinations.pairs_of, SCENARIOS)) == set().union(*possible)
+    assert pairs_in(SCENARIOS) == pairs_in(combinations.possible_scenarios())
+
+
+def test_every_combination_that_is_named_here_exists():
     assert {*EXPECTED_FAILURES, *IN_CI} <= {scenario.name for scenario in SCENARIOS}
 
 
@@ -69,14 +75,14 @@ def test_the_combinations_in_ci_hold_every_value():
 
 @pytest.mark.parametrize("method", ["vi", "gibbs"])
 @pytest.mark.parametrize("likelihood", ["student_t", "poisson", "negative_binomial"])
-def test_a_method_refuses_a_likelihood_in_words(method, likelihood):
+def test_a_method_refuses_a_likelihood_with_advice(method, likelihood):
     scenario = Scenario(likelihood=likelihood, method=method)
     assert not combinations.is_possible(scenario)
     with pytest.raises(ValueError, match=r"does not support likelihood.*fit_ep or fit_nuts can"):
         combinations.fit(scenario, simulate(scenario, SEED))
 
 
-def test_an_exposure_without_counts_is_refused_in_words():
+def test_an_exposure_without_counts_is_refused_with_advice():
     scenario = Scenario(extra="exposure")
     with pytest.raises(ValueError, match="exposure needs a target with the likelihood poisson"):
         combinations.fit(scenario, simulate(scenario, SEED))
@@ -86,4 +92,4 @@ def test_the_check_for_leaks_finds_the_rows_in_a_row_level_file(tmp_path):
     data = simulate(Scenario(shape="wide"), SEED)
     posterior = sbmtl.SparseMultiTaskRegressor(impute=True).fit(data.X, data.Y).posterior_
     posterior.save(tmp_path / "model.nc", row_level=True)
-    assert combinations.leaked_correlation(tmp_path / "model.nc", data.features) > 0.9
+    assert leaked_correlation(tmp_path / "model.nc", data.features) > 0.9

@@ -1,20 +1,19 @@
-"""Both sides of every rule that changes a fit's route by a size or a rate."""
+"""A rule that changes a fit's route by a size or a rate gives the same result on both sides."""
 
 import pytest
 import thresholds
 
 
+def as_parameter(name):
+    """Expect a rule to fail if its two sides are known to differ."""
+    reason = thresholds.RULES[name].known_difference
+    if not reason:
+        return name
+    expected_failure = pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True)
+    return pytest.param(name, marks=expected_failure)
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(
-            name, marks=pytest.mark.xfail(reason=rule.fault, raises=AssertionError, strict=True)
-        )
-        if rule.fault
-        else name
-        for name, rule in thresholds.RULES.items()
-    ],
-)
+@pytest.mark.parametrize("name", [as_parameter(name) for name in thresholds.RULES])
 def test_a_threshold_chooses_only_the_arithmetic(name):
     assert thresholds.compare(thresholds.RULES[name]).faults == []
