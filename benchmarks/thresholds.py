@@ -107,13 +107,13 @@ RULES = {
         known_difference="Screening has a model of its own.",
     ),
     "Levels of a random effect": Rule(
-        "choose_terms.many_levels.MOST_INDICATORS",
+        "choose_terms.many_levels.MAX_INDICATORS",
         below=450,
         above=449,
         make_data=many_subjects,
     ),
     "Features that get a curve": Rule(
-        "choose_terms.smooth._MOST_SMOOTHED",
+        "choose_terms.smooth._MAX_SMOOTHED_FEATURES",
         below=20,
         above=19,
         make_data=weak_curves,
@@ -164,19 +164,19 @@ RULES = {
         make_data=from_scenario(targets="missing"),
     ),
     "Work of the single effects": Rule(
-        "selection.single_effects._MOST_WORK",
+        "selection.single_effects._MAX_WORK",
         below=1e9,
         above=1,
         make_data=from_scenario(features="correlated"),
     ),
     "Rows in one piece": Rule(
-        "data.rows._CHUNK_CELLS",
+        "data.rows._CHUNK_VALUES",
         below=10**6,
         above=1,
         make_data=from_scenario(likelihood="mixture"),
     ),
     "Weights that the Gibbs sampler draws at once": Rule(
-        "gibbs.tuning.LARGEST_BLOCK",
+        "gibbs.tuning.MAX_BLOCK_SIZE",
         below=256,
         above=2,
         make_data=from_scenario(method="gibbs", features="correlated"),

@@ -80,8 +80,8 @@ def small_problem(n_rows=40, n_features=6, n_tasks=3, seed=0, noise=0.5):
 def fit(method, X, Y, sample_weight=None, options=None, **declaration):
     """Fit by one method, with a prior that suits it.
 
-    ``options`` go to the method, and ``declaration`` goes to the model. A fit that does not converge
-    gives a warning, which fails the test.
+    ``options`` go to the method, and ``declaration`` goes to the model. A fit that does not
+    converge gives a warning, which fails the test.
     """
     declaration = {"noise": "per_task", **USUAL_DECLARATIONS[method], **declaration}
     model = sbmtl.Model(**declaration)
