@@ -126,14 +126,14 @@ RULES = {
         make_data=from_scenario(extra="smooth"),
     ),
     "Rate of a label": Rule(
-        "ep.tuning.RARE_RATE",
+        "ep.tuning.MIN_LABEL_RATE",
         below=0.5,
         above=0.0,
         make_data=rare_labels,
         known_difference="EP gives a rare label no effects of its own.",
     ),
     "Rows of a task with heavy-tailed predictions": Rule(
-        "ep.tuning.FEW_ROWS",
+        "ep.tuning.MIN_ROWS_FOR_NORMAL_TAILS",
         below=31,
         above=30,
         make_data=from_scenario(size=(30, 20)),
@@ -145,20 +145,20 @@ RULES = {
         make_data=from_scenario(size=(100, 101), targets="missing"),
     ),
     "Size at which EP takes shortcuts": Rule(
-        "ep.tuning.MANY_AXES",
+        "ep.tuning.MIN_SIZE_FOR_SHORTCUTS",
         below=201,
         above=200,
         make_data=from_scenario(shape="wide"),
     ),
     # These two limits count elements, and each of the four tasks has a square matrix of directions.
     "Directions in which EP corrects a curvature": Rule(
-        "ep.curvature._MOST_FLOATS",
+        "ep.information._MAX_ELEMENTS",
         below=4 * 20**2,
         above=4 * 19**2,
         make_data=from_scenario(likelihood="poisson"),
     ),
     "Directions in which EP corrects a variance": Rule(
-        "ep.corrections._MOST_FLOATS",
+        "ep.corrections._MAX_ELEMENTS",
         below=4 * 20**2,
         above=4 * 2**2,
         make_data=from_scenario(targets="missing"),
