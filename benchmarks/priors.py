@@ -164,7 +164,7 @@ def annotated_features() -> None:
     tabulate_means("priors-annotations", "Fit", rows)
 
 
-def chain(
+def simulate_chain(
     n_rows: int,
     correlation: float,
     seed: int,
@@ -198,7 +198,7 @@ def network_of_tasks() -> None:
     model = Model(priors.VarianceGamma(), task_covariance=priors.GraphicalLasso())
     rows = {}
     for correlation, seed in itertools.product(NEIGHBOR_CORRELATIONS, SEEDS):
-        X, Y = chain(600, correlation, seed)
+        X, Y = simulate_chain(600, correlation, seed)
         for method, fit in APPROXIMATIONS.items():
             figures = score_links(fit(model, X, Y))
             rows.setdefault(f"{method}, correlation {correlation}", []).append(figures)

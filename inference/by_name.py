@@ -1,5 +1,6 @@
 """Fitting by the name of a method, as the estimators and the command line do."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ from .checks import check_choice
 from .choose_method import is_for_screening, method_named
 from .data.source import Source
 from .data.tables import Table
-from .methods import CHOICES, EP, METHODS, VI_SCREENED, Method
+from .methods import CHOICES, EP, METHODS, VI_SCREENED, Method, check_supported
 from .pipeline import Inputs, run_pipeline
 from .public import Posterior
 
@@ -61,6 +62,11 @@ def fit_by_name(
         method = VI_SCREENED if is_screened else EP
     else:
         method = method_named(request.method, request.model(METHODS[request.method]), options)
+        # The advice of a refusal must not hang on the parts that this method adds by default.
+        as_requested = dataclasses.replace(
+            request.model(method), background=False, task_specific=bool(request.task_specific)
+        )
+        check_supported(method, as_requested)
 
     for parameter, option in method.estimator_options.items():
         if estimator_parameters.get(parameter) is not None:

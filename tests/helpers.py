@@ -92,7 +92,7 @@ def fit(method, X, Y, sample_weight=None, options=None, **declaration):
     return fit_model(model, X, Y, sample_weight=sample_weight, progress=False, **options)
 
 
-def linked(n_rows=150, seed=0):
+def linked_problem(n_rows=150, seed=0):
     """Simulate frames of 40 features, of which three are linked, and of the targets a, b and c.
 
     f0 acts on a and b. f1 is a multiple of f0, and f2 is nearly its negative. f9 acts on c alone.
@@ -105,6 +105,6 @@ def linked(n_rows=150, seed=0):
     return pd.DataFrame(X).add_prefix("f"), pd.DataFrame(Y, columns=["a", "b", "c"])
 
 
-def sets_of(posterior):
+def tasks_by_credible_set(posterior):
     """Map the features of each credible set to the tasks on which it acts."""
     return {frozenset(signal.features): signal.tasks for signal in posterior.signals().itertuples()}

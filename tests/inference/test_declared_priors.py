@@ -11,7 +11,7 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from numpyro.infer import Predictive
-from priors import chain
+from priors import simulate_chain
 from scipy import integrate, stats
 
 import sbmtl
@@ -260,7 +260,7 @@ def test_a_bad_declaration_names_its_cause(declare, cause):
 
 @pytest.mark.parametrize("method", ["ep", "vi"])
 def test_the_graphical_lasso_finds_a_chain(method):
-    X, Y = chain(300, 0.6, seed=20, n_features=150, n_active=150, n_tasks=6)
+    X, Y = simulate_chain(300, 0.6, seed=20, n_features=150, n_active=150, n_tasks=6)
     posterior = fit(method, Model(SPARSE, task_covariance=priors.GraphicalLasso()), X, Y)
     network = posterior.network().to_numpy()
     neighbour_links = np.diag(network, 1)

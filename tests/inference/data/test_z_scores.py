@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import linked, sets_of
+from helpers import linked_problem, tasks_by_credible_set
 from numpy.testing import assert_allclose
 from scipy import stats
 
@@ -14,7 +14,7 @@ from sbmtl import Statistics, priors
 from sbmtl.datasets import simulate
 
 MODEL = sbmtl.Model(priors.SpikeAndSlab(), task_specific=True, noise="per_task")
-X, Y = linked()
+X, Y = linked_problem()
 
 
 def z_scores(features, targets):
@@ -38,7 +38,7 @@ def test_z_scores_give_the_statistics_of_standardised_rows():
 
     without_target_correlation = Statistics.from_summary(Z, shuffled, len(X))
     fit = sbmtl.fit_ep(dataclasses.replace(MODEL, noise="auto"), without_target_correlation)
-    assert sets_of(fit) == sets_of(sbmtl.fit_ep(MODEL, X, Y))
+    assert tasks_by_credible_set(fit) == tasks_by_credible_set(sbmtl.fit_ep(MODEL, X, Y))
     assert fit.model.noise == "per_task"
     with pytest.raises(ValueError, match="needs the target_correlation"):
         sbmtl.fit_ep(dataclasses.replace(MODEL, noise="correlated"), without_target_correlation)
@@ -79,7 +79,10 @@ def test_the_sets_of_n3finemapping_hold_true_variants_from_rows_and_from_z_score
     true_variants = set(map(str, np.flatnonzero(data["true_coef"].any(1))))
 
     def true_variants_by_set(posterior):
-        return sorted(sorted(credible_set & true_variants) for credible_set in sets_of(posterior))
+        return sorted(
+            sorted(credible_set & true_variants)
+            for credible_set in tasks_by_credible_set(posterior)
+        )
 
     estimator = sbmtl.SparseMultiTaskRegressor(method="auto", random_state=0).fit(features, targets)
     z = z_scores(features, targets).rename(index=str)
@@ -124,7 +127,9 @@ def test_correlations_from_another_sample_give_no_false_signal(seed):
     declared = Statistics.from_summary(z, correlation, 20_000, reference_size=300)
     for statistics in (declared, undeclared):
         fit = sbmtl.fit_ep(sbmtl.Model(priors.VarianceGamma()), statistics)
-        causes_by_set = [sorted(credible_set & {"x20", "x90"}) for credible_set in sets_of(fit)]
+        causes_by_set = [
+            sorted(credible_set & {"x20", "x90"}) for credible_set in tasks_by_credible_set(fit)
+        ]
         assert sorted(causes_by_set) == [["x20"], ["x90"]]
         assert "count as" in fit.notices[0]
 
@@ -141,7 +146,7 @@ def test_z_scores_adjusted_for_a_covariate_that_the_correlations_ignore():
     z = quick_z_scores(adjusted(features), adjusted(targets))
     statistics = Statistics.from_summary(z, np.corrcoef(features.T), 3000, reference_size=3000)
     fit = sbmtl.fit_ep(sbmtl.Model(priors.VarianceGamma()), statistics)
-    assert ["x60" in credible_set for credible_set in sets_of(fit)] == [True]
+    assert ["x60" in credible_set for credible_set in tasks_by_credible_set(fit)] == [True]
 
 
 def test_errors_name_the_variant():

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
-from helpers import LogNormal, linked, sets_of
+from helpers import LogNormal, linked_problem, tasks_by_credible_set
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse, stats
 
@@ -16,7 +16,7 @@ from sbmtl import priors
 from sbmtl.inference.posterior.credible_sets import credible_sets
 from sbmtl.models.priors import BUILT_IN
 
-X, Y = linked()
+X, Y = linked_problem()
 MODEL = sbmtl.Model(priors.SpikeAndSlab(), task_specific=True, noise="per_task")
 SHORT_CHAINS = {"chains": 2, "warmup": 40, "draws": 100}
 # The sampler refuses R2D2, because it couples the groups.
@@ -31,7 +31,7 @@ def posterior():
 
 
 def test_copies_share_a_set_and_its_probability(posterior):
-    assert sets_of(posterior) == {
+    assert tasks_by_credible_set(posterior) == {
         frozenset({"f0", "f1", "f2"}): ["a", "b"],
         frozenset({"f9"}): ["c"],
     }
@@ -105,7 +105,7 @@ def test_ep_agrees_with_the_sampler(posterior):
     ep = sbmtl.fit_ep(MODEL, X, Y)
     assert_allclose(ep.pip[3:], posterior.pip[3:], atol=0.1)
     assert ep.pip[0] == ep.pip[1]
-    assert sets_of(ep) == sets_of(posterior)
+    assert tasks_by_credible_set(ep) == tasks_by_credible_set(posterior)
 
 
 @may_not_converge
@@ -161,7 +161,7 @@ def test_a_category_is_one_signal_a_covariate_is_always_in_and_a_constant_never(
     targets = Y.assign(a=Y["a"] + 2 * (site == "x") + 0.1 * X["f4"], d=7.0)
     model = dataclasses.replace(MODEL, covariates=["f4"])
     fit = sbmtl.fit_gibbs(model, features, targets, **SHORT_CHAINS)
-    assert sets_of(fit)[frozenset({"site=x", "site=y", "site=z"})] == ["a"]
+    assert tasks_by_credible_set(fit)[frozenset({"site=x", "site=y", "site=z"})] == ["a"]
     assert fit.pip[[4, -1]].tolist() == [1, 0]
     assert fit.model.group_covariance is None
     assert any("holds Ω_i = I" in notice for notice in fit.notices)
@@ -172,7 +172,7 @@ def test_a_category_is_one_signal_a_covariate_is_always_in_and_a_constant_never(
 def test_labels_have_correlated_noise_that_sharpens_a_prediction():
     rng = np.random.default_rng(0)
     true_noise = np.array([[1, 0.7, -0.6], [0.7, 1, -0.4], [-0.6, -0.4, 1]])
-    features, _ = linked(600)
+    features, _ = linked_problem(600)
     latent = features[["f9"]].to_numpy() + rng.multivariate_normal(np.zeros(3), true_noise, 600)
     targets = np.column_stack([latent[:, :2] > 0, latent[:, 2]])
     model = dataclasses.replace(

@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 import pytest
-from helpers import linked, sets_of
+from helpers import linked_problem, tasks_by_credible_set
 from numpy.testing import assert_allclose
 from sklearn.exceptions import ConvergenceWarning
 
@@ -16,7 +16,7 @@ from sbmtl.inference.data.problem import make_problem
 from sbmtl.inference.gibbs import tuning
 from sbmtl.inference.gibbs.run import plan
 
-X, Y = linked()
+X, Y = linked_problem()
 MODEL = sbmtl.Model(priors.SpikeAndSlab(), task_specific=True, noise="per_task")
 WITH_BACKGROUND = dataclasses.replace(MODEL, background=True)
 
@@ -43,7 +43,7 @@ def test_draws_with_a_background_are_whole_weights_even_if_thinned(
     assert_allclose(draws["W"].mean(("chain", "draw")), fit.coef, atol=1e-9)
     assert (draws["W"] != 0).all()
     assert (draws["background_variance"] > 0).all()
-    assert set(sets_of(fit)) >= {frozenset({"f0", "f1", "f2"}), frozenset({"f9"})}
+    assert set(tasks_by_credible_set(fit)) >= {frozenset({"f0", "f1", "f2"}), frozenset({"f9"})}
 
 
 @may_not_converge

@@ -6,7 +6,7 @@ import dask.array as da
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import linked, sets_of
+from helpers import linked_problem, tasks_by_credible_set
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 
@@ -15,7 +15,7 @@ from sbmtl import Model, SparseMultiTaskRegressor, priors
 from sbmtl.datasets import simulate
 from sbmtl.likelihoods import Censored
 
-X, Y = linked(400)
+X, Y = linked_problem(400)
 TRUE_TASKS_BY_SET = {frozenset({"f0", "f1", "f2"}): ["a", "b"], frozenset({"f9"}): ["c"]}
 RNG = np.random.default_rng(0)
 
@@ -76,7 +76,7 @@ FITS = {
 @pytest.mark.parametrize("case", FITS)
 def test_a_feature_and_its_copies_share_a_set_and_none_is_selected(case):
     fit = FITS[case]()
-    tasks_by_set = sets_of(fit)
+    tasks_by_set = tasks_by_credible_set(fit)
     assert set(tasks_by_set) == set(TRUE_TASKS_BY_SET)
     for members, true_tasks in TRUE_TASKS_BY_SET.items():
         assert set(tasks_by_set[members]) >= set(true_tasks)
@@ -93,7 +93,10 @@ def test_correlated_groups_share_a_set():
     features[:, 3:6] = features[:, :3] + 0.02 * features[:, 3:6]
     targets = features[:, [0, 1, 2, 9]] @ rng.normal(0, 0.5, (4, 3)) + rng.normal(size=(200, 3))
     fit = default_fit(features, targets, groups=np.arange(30) // 3)
-    sets = [sorted(int(name.removeprefix("x")) for name in members) for members in sets_of(fit)]
+    sets = [
+        sorted(int(name.removeprefix("x")) for name in members)
+        for members in tasks_by_credible_set(fit)
+    ]
     assert sorted(sets) == [[0, 1, 2, 3, 4, 5], [9, 10, 11]]
     assert_summaries_agree(fit)
 
@@ -128,7 +131,7 @@ def test_sets_and_selections_are_true_among_correlated_features(background):
         assert_summaries_agree(fit)
 
         causes = {f"x{j}" for j in np.flatnonzero(data.active)}
-        sets = sets_of(fit)
+        sets = tasks_by_credible_set(fit)
         n_sets += len(sets)
         n_false_sets += sum(members.isdisjoint(causes) for members in sets)
         n_selected += fit.support().sum()
@@ -160,7 +163,7 @@ def test_rare_features_are_selected_for_an_effect_and_not_for_an_extreme_value(s
     targets = np.exp(rng.normal(size=(300, 4))) + 8 * features[:, [0]]
     fit = default_fit(features, targets)
     assert np.flatnonzero(fit.support()).tolist() == [0]
-    assert list(sets_of(fit)) == [{"x0"}]
+    assert list(tasks_by_credible_set(fit)) == [{"x0"}]
     assert_summaries_agree(fit)
 
     chunks = (100, -1)
@@ -176,7 +179,7 @@ def test_transfer_uses_a_feature_that_was_constant():
     assert fit.coef[0, 20] == pytest.approx(2, abs=3 * fit.coef_std[0, 20])
     assert fit.coef_std[0, 20] < 0.2
     assert np.std(fit.predict(new_rows) - y) < 1.2
-    assert sets_of(fit).keys() == {frozenset({"f9"}), frozenset({"f20"})}
+    assert tasks_by_credible_set(fit).keys() == {frozenset({"f9"}), frozenset({"f20"})}
 
 
 @pytest.mark.parametrize("is_label", [False, True])
@@ -187,7 +190,7 @@ def test_a_transfer_finds_a_new_cause_beside_an_old_one(is_label, tmp_path):
     y = new_rows["f10"] + new_rows["f0"] + noise
     fit = default_fit(X, Y).transfer(new_rows, y > 0 if is_label else y)
 
-    assert all({"f0", "f10"} & members for members in sets_of(fit))
+    assert all({"f0", "f10"} & members for members in tasks_by_credible_set(fit))
     assert len(fit.signals()) == 2
     assert not fit.support(fdr=0.1)[9]
     assert_summaries_agree(fit)
