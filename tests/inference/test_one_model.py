@@ -46,7 +46,9 @@ def sampler_without_data(problem):
         features=features,
         clusters=collinear_clusters(features),
         data=sampler.data._replace(response=no_response, intercept_norms=np.zeros(1)),
-        noise_sampler=sampler.noise_sampler._replace(counts=np.ones(3), floor=np.zeros(3)),
+        noise_sampler=sampler.noise_sampler._replace(
+            n_rows=1, counts=np.ones(3), floor=np.zeros(3)
+        ),
     )
 
 

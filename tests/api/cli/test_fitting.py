@@ -61,7 +61,7 @@ def test_a_messy_file_gives_predictions_a_summary_and_a_safe_report(messy_study,
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:(Target|Feature) .* robust standard deviations")
+@pytest.mark.filterwarnings("ignore:.* robust standard deviations")
 @pytest.mark.parametrize(
     ("training_name", "test_name", "targets", "shape"),
     [

@@ -14,11 +14,11 @@ import sbmtl
         ("--targets y --categorical site --na-values=-999", []),
         pytest.param("--targets ill,one --ignore a,y", ["case", "1"], marks=pytest.mark.slow),
         pytest.param(
-            "--targets ill --ignore a,y --positive control", ["control"], marks=pytest.mark.slow
+            "--targets ill --ignore a,y --positive control", ["control"], marks=pytest.mark.full
         ),
     ],
 )
-@pytest.mark.filterwarnings("default:EP did not converge")
+@pytest.mark.filterwarnings("default:EP did not converge", "default:The effect of 'site' is curved")
 def test_dask_decides_as_memory_does(options, positive, monkeypatch):
     """The site separates ``ill``, whose weight then grows for hundreds of passes. Both fits stop
     at the same one.
