@@ -314,7 +314,7 @@ PARTS = {
 }
 
 if __name__ == "__main__":
-    warnings.filterwarnings("ignore", "(Feature|Target) .* (has values over|varies up to)")
+    warnings.filterwarnings("ignore", ".* (has values over|varies up to)")
     warnings.simplefilter("ignore", RuntimeWarning)  # Poisson regression warns on a fold of zeros.
     for part in sys.argv[1:] or PARTS:
         PARTS[part]()
