@@ -89,7 +89,8 @@ class _GivenFactorScores(NamedTuple):
         """Give each task's log density of Λ and ln d, up to a constant."""
         log_ratio = np.log1p((relative_loadings**2).sum(1))  # ln(σ²/d)
         log_diagonal = np.log(diagonal)
-        log_determinants = self.counts * log_diagonal - self.n_weight_columns * log_ratio
+        log_determinants = self.n_rows * log_diagonal - self.n_weight_columns * log_ratio
+        log_determinants += (self.counts - self.n_rows) * (log_diagonal + log_ratio)
         deviance = self._standardized_squares(relative_loadings, diagonal) + log_determinants
         log_prior = np.where(self.has_noise, NOISE_PRIOR.log_density(log_diagonal + log_ratio), 0)
         return log_prior - deviance / 2
@@ -178,7 +179,8 @@ class NoiseSampler(NamedTuple):
     has_noise: np.ndarray  # whether each task has a noise parameter
     n_rows: float  # the total of the sample weights
     # The number of each task's residuals. It differs from ``n_rows`` if rows of unequal weight have
-    # latent values, as those count once each.
+    # latent values, as those count once each. The difference is charged to the task's σ². Charged
+    # to its d, it would give d = 0 an infinite density.
     counts: np.ndarray
     floor: np.ndarray  # is added to each task's squared residuals, to keep Ψ invertible
     has_one_variance: bool  # whether all the tasks have the same noise variance
@@ -315,7 +317,7 @@ class NoiseSampler(NamedTuple):
             noise = _noise_from(new_loadings, new_variances)
 
             log_likelihood = residual_scatter.log_likelihood(noise.matrix)
-            log_likelihood -= (self.counts - self.n_rows) @ np.log(noise.diagonal) / 2
+            log_likelihood -= (self.counts - self.n_rows) @ np.log(new_variances) / 2
             correlation = np.asarray(correlation_of(noise.matrix))
             log_likelihood += weight_scatter.log_likelihood(correlation)
             rates = FACTOR_RATE + (new_loadings**2).sum(0) / 2
