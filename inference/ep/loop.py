@@ -100,8 +100,14 @@ def _step(plan: Plan, attempt: _Attempt) -> tuple[_Attempt, Iterate | None]:
     return attempt._replace(state=iterate.state, shortcuts=shortcuts), iterate
 
 
-def _with_more_damping(attempt: _Attempt) -> _Attempt:
-    """Halve the damping factor, for iterates that swing too widely for their mean to settle."""
+def _damped_if_swinging(attempt: _Attempt, iterate: Iterate) -> _Attempt:
+    """Halve the damping factor if the iterates swing too widely for their mean to settle.
+
+    The means also disagree while a fit creeps towards its fixed point. Its changes then keep
+    shrinking, and more damping would only stop it short.
+    """
+    if iterate.change <= tuning.MIN_GROWTH_OF_A_SWING * attempt.smallest_change:
+        return attempt
     halved = max(attempt.damping / 2, tuning.MIN_DAMPING)
     return attempt._replace(damping=min(attempt.damping, halved))
 
@@ -158,7 +164,8 @@ def iterate_until_settled(plan: Plan, bar: tqdm) -> Outcome:
             if mean is not None:
                 return Outcome(Reason.AVERAGED, n_iter, *mean)
             oscillation = with_longer_windows(oscillation)
-            attempt = _with_more_damping(attempt)
+            if iterate is not None:
+                attempt = _damped_if_swinging(attempt, iterate)
 
         if has_diverged:
             initial_damping /= 2

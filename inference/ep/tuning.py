@@ -99,6 +99,8 @@ TRIAL_ITERATIONS = 10
 MAX_STALLED_ITERATIONS = 20
 # Each mean is taken over a window of this many iterates, and of this many more after each failure.
 WINDOW_LENGTH = 10
+# The iterates count as swinging if a change is over this many times the smallest so far.
+MIN_GROWTH_OF_A_SWING = 2.0
 # A mean leaves out the iterates whose ⟨W²⟩ is over this many times that of the best iterate.
 MAX_SWING = 2.0
 
