@@ -1,6 +1,5 @@
 """Fitting by the name of a method, as the estimators and the command line do."""
 
-import dataclasses
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -62,11 +61,7 @@ def fit_by_name(
         method = VI_SCREENED if is_screened else EP
     else:
         method = method_named(request.method, request.model(METHODS[request.method]), options)
-        # The advice of a refusal must not hang on the parts that this method adds by default.
-        as_requested = dataclasses.replace(
-            request.model(method), background=False, task_specific=bool(request.task_specific)
-        )
-        check_supported(method, as_requested)
+        check_supported(method, request.model)
 
     for parameter, option in method.estimator_options.items():
         if estimator_parameters.get(parameter) is not None:

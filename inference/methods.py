@@ -253,17 +253,23 @@ def unsupported_part(method: Method, model: "Model") -> str | None:
     return None
 
 
-def check_supported(method: Method, model: "Model") -> None:
-    """Refuse a model with a part that this method lacks, and name the methods that can."""
-    if cause := unsupported_part(method, model):
-        able = [name for name, row in METHODS.items() if not unsupported_part(row, model)]
+def check_supported(method: Method, model_under: Callable[[Method], "Model"]) -> None:
+    """Refuse a model with a part that this method lacks, and name the methods that can fit it.
+
+    ``model_under`` gives the model that each method would fit, as the estimators' defaults differ
+    between the methods.
+    """
+    if cause := unsupported_part(method, model_under(method)):
+        able = [
+            name for name, row in METHODS.items() if not unsupported_part(row, model_under(row))
+        ]
         advice = " or ".join(f"fit_{name}" for name in able) or "No method"
         raise ValueError(f"fit_{method.name} {cause}. {advice} can fit this model.")
 
 
 def check_model(method: Method, model: "Model", options: Options) -> None:
     """Refuse a model that this method cannot fit with these options."""
-    check_supported(method, model)
+    check_supported(method, lambda _: model)
     for refusal in method.model_refusals:
         if message := refusal(model, options):
             raise ValueError(message)

@@ -54,7 +54,7 @@ def task_specific_notices(iterate: Iterate) -> list[str]:
     if n_groups == 0:
         return []
     return [
-        f"An estimated {counted(n_groups, 'group')} of features may act on one task alone. The "
+        f"An estimated {counted(int(n_groups), 'group')} of features may act on one task alone. The "
         "column tasks of signals() names the task."
     ]
 

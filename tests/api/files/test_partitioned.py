@@ -12,7 +12,7 @@ import sbmtl
     ("options", "positive"),
     [
         ("--targets y --categorical site --na-values=-999", []),
-        pytest.param("--targets ill,one --ignore a,y", ["case", "1"], marks=pytest.mark.slow),
+        pytest.param("--targets ill,one --ignore a,y", ["case", "1"], marks=pytest.mark.full),
         pytest.param(
             "--targets ill --ignore a,y --positive control", ["control"], marks=pytest.mark.full
         ),
