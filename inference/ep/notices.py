@@ -54,8 +54,8 @@ def task_specific_notices(iterate: Iterate) -> list[str]:
     if n_groups == 0:
         return []
     return [
-        f"An estimated {counted(int(n_groups), 'group')} of features may act on one task alone. The "
-        "column tasks of signals() names the task."
+        f"An estimated {counted(int(n_groups), 'group')} of features may act on one task alone. "
+        "The column tasks of signals() names the task."
     ]
 
 

@@ -96,7 +96,7 @@ def test_a_published_file_is_predicted_as_in_python_and_better_than_by_its_mean(
     [
         ("ep", "GroupLasso", sbmtl.priors.GroupLasso),
         pytest.param("vi", "laplace", sbmtl.priors.Laplace, marks=pytest.mark.slow),
-        pytest.param("nuts", "laplace", sbmtl.priors.Laplace, marks=pytest.mark.slow),
+        pytest.param("nuts", "laplace", sbmtl.priors.Laplace, marks=pytest.mark.full),
     ],
 )
 def test_the_method_the_prior_and_means_only_reach_the_saved_model(
