@@ -55,7 +55,7 @@ def task_specific_notices(iterate: Iterate) -> list[str]:
         return []
     return [
         f"An estimated {counted(int(n_groups), 'group')} of features may act on one task alone. "
-        "The column tasks of signals() names the task."
+        "signals() lists the tasks on which each acts."
     ]
 
 

@@ -179,8 +179,8 @@ class NoiseSampler(NamedTuple):
     has_noise: np.ndarray  # whether each task has a noise parameter
     n_rows: float  # the total of the sample weights
     # The number of each task's residuals. It differs from ``n_rows`` if rows of unequal weight have
-    # latent values, as those count once each. The difference is charged to the task's σ². Charged
-    # to its d, it would give d = 0 an infinite density.
+    # latent values, as those count once each. The density then gains the factor
+    # σ^(n_rows − counts). The same power of √d would make the density infinite at d = 0.
     counts: np.ndarray
     floor: np.ndarray  # is added to each task's squared residuals, to keep Ψ invertible
     has_one_variance: bool  # whether all the tasks have the same noise variance

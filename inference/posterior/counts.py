@@ -101,14 +101,15 @@ def with_expected_counts(fit: Fit, inputs: Rows[Chunk] | None) -> Fit:
         return fit
 
     n_tasks = len(preprocessing.y_mean)
-    uncorrected = np.array([np.full(n_tasks, np.inf), np.ones(n_tasks)])
-    variance = _typical_log_rate_variance(fit)
     fit = fit.with_estimates(
-        count_variance=variance, count_ceiling=uncorrected[0], count_factor=uncorrected[1]
+        count_variance=_typical_log_rate_variance(fit),
+        count_ceiling=np.full(n_tasks, np.inf),
+        count_factor=np.ones(n_tasks),
     )
     counts, exposures = inputs.reduce(functools.partial(_sum_rows, fit, count_tasks), add)
 
-    ceilings, factors = uncorrected.copy()
+    ceilings = np.full(n_tasks, np.inf)
+    factors = np.ones(n_tasks)
     for task, task_counts, task_exposures in zip(count_tasks, counts, exposures, strict=True):
         ceilings[task], factors[task] = _ceiling_and_factor(task_counts, task_exposures)
     return fit.with_estimates(count_ceiling=ceilings, count_factor=factors)

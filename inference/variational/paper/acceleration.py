@@ -118,7 +118,7 @@ class _SweepInputs(NamedTuple):
         return self._replace(gamma=gamma, noise=function(self.noise), tau=function(self.tau))
 
 
-class Run(NamedTuple):
+class Progress(NamedTuple):
     """This holds the progress of an ascent, between two sweeps."""
 
     state: State  # after the last sweep that was accepted
@@ -158,16 +158,18 @@ def _unitless_residual(change: _SweepInputs, state: State) -> np.ndarray:
 
 
 def _extrapolate_by_anderson(
-    run: Run, state: State, settings: Settings
+    progress: Progress, state: State, settings: Settings
 ) -> tuple[AndersonHistory, State]:
-    """Mix the recent sweeps, the last of which led from ``run.next_start`` to ``state``."""
-    before = _SweepInputs.of(run.next_start).map_positive(np.log)
+    """Mix the recent sweeps, the last of which led from ``progress.next_start`` to ``state``."""
+    before = _SweepInputs.of(progress.next_start).map_positive(np.log)
     after = _SweepInputs.of(state).map_positive(np.log)
     residual = _unitless_residual(map_arrays(np.subtract, after, before), state)
 
     arrays: list[Array] = []
     map_arrays(arrays.append, after)
-    history, move = extrapolate(run.history, _concatenate_flat(arrays), residual, _ANDERSON_DEPTH)
+    history, move = extrapolate(
+        progress.history, _concatenate_flat(arrays), residual, _ANDERSON_DEPTH
+    )
 
     # Cut the move into one piece for each array, in the order in which map_arrays visits them.
     pieces = iter(np.split(move, np.cumsum([np.size(array) for array in arrays])))
@@ -175,23 +177,30 @@ def _extrapolate_by_anderson(
     return history, moved.map_positive(np.exp).put_into(state, settings)
 
 
-def accelerated(run: Run, state: State, elbo: float, settings: Settings) -> Run:
+def accelerated(progress: Progress, state: State, elbo: float, settings: Settings) -> Progress:
     """Accept or reject the sweep that reached this state and ELBO, and choose the next start.
 
     After a rejection, the ascent returns to the last accepted state, and changes from one way of
     extrapolating to the other.
     """
     # Either way needs two accepted sweeps before it moves the start.
-    was_extrapolated = run.n_accepted > 1
-    has_risen = run.elbo <= elbo < np.inf
+    was_extrapolated = progress.n_accepted > 1
+    has_risen = progress.elbo <= elbo < np.inf
     if was_extrapolated and not has_risen:
-        return Run(run.state, run.elbo, next_start=run.state, uses_momentum=not run.uses_momentum)
+        return Progress(
+            progress.state,
+            progress.elbo,
+            next_start=progress.state,
+            uses_momentum=not progress.uses_momentum,
+        )
 
     history = None
-    if not run.uses_momentum:
-        history, next_start = _extrapolate_by_anderson(run, state, settings)
-    elif run.n_accepted > 0:
-        next_start = _extrapolate_by_momentum(run.state, state, settings)
+    if not progress.uses_momentum:
+        history, next_start = _extrapolate_by_anderson(progress, state, settings)
+    elif progress.n_accepted > 0:
+        next_start = _extrapolate_by_momentum(progress.state, state, settings)
     else:
         next_start = state
-    return Run(state, elbo, next_start, run.n_accepted + 1, history, run.uses_momentum)
+    return Progress(
+        state, elbo, next_start, progress.n_accepted + 1, history, progress.uses_momentum
+    )

@@ -15,7 +15,7 @@ from ...numerics.grid import start_at_variance
 from ...numerics.solver import Covariance
 from ...posterior.factors import GroupCovariances, QGamma, QGroupCovariance, QLatent, QLoadings
 from ..stopping import Outcome, Stopping
-from .acceleration import Run, accelerated
+from .acceleration import Progress, accelerated
 from .elbo import divergence, expected_log_likelihood
 from .state import QTargets, QTiltedGamma, QWeights, Settings, State
 from .updates import gamma_under_ard, parameter_scores, sweep, update_targets
@@ -245,17 +245,17 @@ class Ascent:
     def ascend(self, start: State, accelerate: bool, stopping: Stopping) -> Outcome[State]:
         """Repeat sweeps from ``start`` until ``stopping`` ends them."""
 
-        def advance(run: Run) -> tuple[Run, float]:
-            state, objective = self.step(run.next_start)
-            has_swept_before = run.elbo > -np.inf
+        def advance(progress: Progress) -> tuple[Progress, float]:
+            state, objective = self.step(progress.next_start)
+            has_swept_before = progress.elbo > -np.inf
             if accelerate and has_swept_before:
-                run = accelerated(run, state, objective, self.settings)
+                progress = accelerated(progress, state, objective, self.settings)
             else:
-                run = Run(state, objective, next_start=state)
-            return run, run.elbo
+                progress = Progress(state, objective, next_start=state)
+            return progress, progress.elbo
 
-        first_run = Run(start, elbo=-np.inf, next_start=start)
-        last_run, objectives, status = stopping.iterate(advance, first_run)
+        initial_progress = Progress(start, elbo=-np.inf, next_start=start)
+        last_run, objectives, status = stopping.iterate(advance, initial_progress)
         # The history is shifted so that its last value is the ELBO without the hyperprior.
         log_hyperprior = self.log_hyperprior(last_run.state)
         elbos = [objective - log_hyperprior for objective in objectives]
