@@ -42,7 +42,7 @@ def incomplete_targets_for_coupled_prior(problem: "Problem", options: Options) -
 
 def background_variance_without_scale(problem: "Problem", options: Options) -> str | None:
     if problem.hierarchy.background_variance is not None and problem.hierarchy.learns_tau:
-        return "With background_variance, fit_vi needs tau or task_covariance too."
+        return "With background_variance, EP and VI need tau or task_covariance too."
     return None
 
 
@@ -72,10 +72,9 @@ def model_beyond_the_paper(problem: "Problem", options: Options) -> str | None:
 def latent_targets_not_in_memory(problem: "Problem", options: Options) -> str | None:
     if problem.source.whole is not None or problem.is_complete:
         return None
-    instead = "fit_ep, without the background," if problem.hierarchy.has_background else "fit_ep"
     return (
         "fit_gibbs needs the rows in memory, unless the targets are continuous and complete. "
-        f"{instead} can fit these data."
+        "fit_ep can fit these data."
     )
 
 

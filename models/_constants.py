@@ -48,8 +48,14 @@ DETECTABLE_Z_SQUARED = 10.0
 # centre is one standard deviation above the lower bound.
 SLAB_LOG_VARIANCE_STD = 2.0
 
-# The prior standard deviation of the log odds that a group acts on one task alone.
+# The prior standard deviation of the log odds that a group has a task-specific effect.
 TASK_SPECIFIC_LOG_ODDS_STD = 2.0
+
+# Each task takes part in such an effect at one of these rates, or at the rate 1/P.
+TASK_RATES = (0.1, 0.25, 0.5)
+
+# The proportions of the rates have a symmetric Dirichlet prior with this concentration.
+TASK_RATE_CONCENTRATION = 1.0
 
 # --- The background ---
 

@@ -15,6 +15,7 @@ from ._constants import (
     DETECTABLE_Z_SQUARED,
     MAX_NOISE_FACTORS,
     SLAB_LOG_VARIANCE_STD,
+    TASK_RATES,
     TASK_SPECIFIC_LOG_ODDS_STD,
     TAU_PRIOR,
 )
@@ -231,7 +232,7 @@ class Hierarchy:
     prior_weights: Array | None
     # Whether Σ is rescaled to a mean diagonal of 1.
     holds_scale: bool
-    # Whether the user allowed groups to act on one task alone.
+    # Whether the user allowed groups to act on only some of the tasks.
     task_specific: bool
     layout: Layout
     likelihoods: TaskLikelihoods
@@ -366,7 +367,7 @@ class Hierarchy:
     def task_specific_hyperpriors(self) -> tuple[Hyperprior, Hyperprior]:
         """Return the priors of the two hyperparameters of task-specific effects.
 
-        They are the log odds that a group acts on one task alone, and the log of the median
+        They are the log odds that a group has such an effect, and the log of the median
         variance of its weights if it does. The odds are at most 1. So is the variance, which would
         then explain a whole target, unless few rows put its lower bound close to that.
         """
@@ -378,13 +379,21 @@ class Hierarchy:
         return log_odds_prior, log_variance_prior
 
     @property
+    def task_rates(self) -> np.ndarray:
+        """Return the rates ρ at which tasks can take part in a task-specific effect, increasing.
+
+        Each task takes part with the probability ρ, given that at least one does.
+        """
+        return np.unique([1 / self.n_tasks, *TASK_RATES])
+
+    @property
     def has_point_mass(self) -> bool:
         """Tell whether a group can be exactly zero, and so has a probability of inclusion."""
         return family_of(self.prior) == "point_mass"
 
     @property
     def has_task_specific_effects(self) -> bool:
-        """Tell whether a group can act on one task alone. With a single task that adds nothing."""
+        """Tell whether a group can act on only some tasks. With a single task it cannot."""
         return self.task_specific and self.n_tasks > 1
 
     @property

@@ -99,8 +99,8 @@ class Model:
         Whether every feature also has a tiny effect, so that many tiny effects are not mistaken for
         a few large ones.
     task_specific
-        Whether a group can act on one task alone, as an alternative to acting on all tasks. The
-        number of groups that do so is learnt. VI cannot fit this.
+        Whether a group can act on only some of the tasks, as an alternative to acting on all. The
+        number of groups that do so is learnt, and so is how many tasks they tend to act on.
     likelihood
         ``"gaussian"``, ``"student_t"``, ``"lognormal"``, ``"poisson"``, ``"negative_binomial"``,
         ``"probit"``, ``"ordinal"``, ``"categorical"``, or an object from :mod:`sbmtl.likelihoods`.

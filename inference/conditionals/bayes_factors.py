@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from ...models._arrays import Array, Scalar, namespace
+from ...models._arrays import Array, namespace
 
 # This many factors 1 + uc can be multiplied before their logarithm is taken, with no overflow.
 _FACTORS_PER_LOGARITHM = {"float32": 2, "float64": 12}
@@ -59,13 +59,3 @@ def pooled_log_bayes_factors(half_squares: Array, c: Array, grid: Array, n_poole
         factors = one_plus_uc[first : min(first + n_factors, last)]
         log_determinant = log_determinant + xp.log(factors.prod(0))
     return grid[:, None] * explained - log_determinant / 2
-
-
-def bayes_factor_in_parts(half_squares: Array, c: Array, u: Scalar) -> tuple[Array, Array, Array]:
-    """Give a, b and s, where BF = b·exp(a). This takes no logarithm for each coordinate.
-
-    ``half_squares`` holds h²/2.
-    """
-    xp = namespace(c)
-    s = 1 / (1 / u + c)
-    return half_squares * s - xp.log(u) / 2, xp.sqrt(s), s

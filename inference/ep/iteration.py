@@ -11,8 +11,11 @@ from typing import NamedTuple
 import numpy as np
 
 from ...models._arrays import Array, Scalar
+from ...models._constants import BACKGROUND_PRIOR
 from ..conditionals.graphical_lasso import sparse_covariance
 from ..conditionals.hyperparameter_search import HyperparameterSearch, SearchState
+from ..conditionals.task_specific import TaskMessages
+from ..conditionals.task_specific_prior import TaskSpecificPrior
 from ..data.problem import Problem
 from ..data.regression import Data
 from ..numerics import backend as backends
@@ -21,6 +24,7 @@ from ..numerics.design import Spectrum
 from ..numerics.grid import Grid
 from ..numerics.solver import TaskRotation
 from . import tuning
+from .background import integrate_background
 from .change import measure_change
 from .linear import Cavity, LinearStage, cavities, linear_stage, task_rotation
 from .loadings import sharing_tasks
@@ -28,16 +32,9 @@ from .observation_passes import ObservationsWithSites
 from .observations import CompleteObservations, Observations, Residuals
 from .shortcuts import NO_SHORTCUTS, Shortcuts
 from .sites import MatchedMoments, match_moments
-from .state import Settings, Sites, SlabState, State, WorkingState
-from .task_specific import (
-    Slab,
-    TaskSpecific,
-    make_slab,
-    rare_labels,
-    task_specific_bayes_factors,
-    update_slab,
-)
-from .tilted import Tilted, relative_bayes_factors
+from .state import Settings, Sites, State, TaskSpecificState, WorkingState
+from .task_specific import TaskSpecific, likely_components, update_odds
+from .tilted import Tilted, group_log_bayes_factors
 
 # The diagonal of the first Σ is raised by up to this proportion, and by a different amount in each
 # task. Otherwise rounding would choose the rotation among tasks of equal variance.
@@ -61,14 +58,6 @@ class Iterate(NamedTuple):
     def noise(self) -> Array:
         """Give the Ψ that belongs to this posterior."""
         return self.working.noise
-
-
-class _BayesFactors(NamedTuple):
-    """The groups' Bayes factors against zero, on the host. Each group has its own unit."""
-
-    shared: np.ndarray  # for zero and each grid point, (1 + points, Q)
-    specific: np.ndarray  # for each point of the slab, (slab points, Q); no rows without a slab
-    task_specific: TaskSpecific | None  # the components to which ``specific`` belongs
 
 
 def _count_pools(problem: Problem) -> int:
@@ -98,6 +87,7 @@ def _settings_of(problem: Problem) -> Settings:
         batch_shapes=problem.layout.shapes,
         is_complete=problem.is_complete,
         learns_loadings=hierarchy.n_noise_factors > 0 and can_share_noise,
+        learns_background=hierarchy.has_background and hierarchy.background_variance is None,
         has_varying_information=bool(hierarchy.likelihoods.has_unbounded_information.any()),
     )
 
@@ -111,7 +101,8 @@ class Iteration:
     data: Data  # on the backend
     observations: Observations
     hyperparameter_search: HyperparameterSearch
-    slab: Slab | None  # None unless a group can act on one task alone
+    task_specific_prior: TaskSpecificPrior | None  # None if the model has no such effects
+    background_weights: Array  # a, (D,), on the backend
     settings: Settings
 
     @classmethod
@@ -123,14 +114,16 @@ class Iteration:
             observations = CompleteObservations(problem, backend, data)
         else:
             observations = ObservationsWithSites.of(problem, backend, data)
-        has_slab = problem.hierarchy.has_task_specific_effects and not rare_labels(problem).all()
+        hierarchy = problem.hierarchy
+        has_task_specific = hierarchy.has_task_specific_effects
         return cls(
             problem=problem,
             backend=backend,
             data=data,
             observations=observations,
             hyperparameter_search=HyperparameterSearch(problem),
-            slab=make_slab(problem) if has_slab else None,
+            task_specific_prior=TaskSpecificPrior.of(hierarchy) if has_task_specific else None,
+            background_weights=backend.put(hierarchy.background_weights),
             settings=_settings_of(problem),
         )
 
@@ -166,13 +159,28 @@ class Iteration:
         cavity = compile(cavities, "settings")(linear, state.sites, settings)
 
         # Put the exact prior in the sites' place, after a step in its hyperparameters.
-        tilted, search, slab = self._tilt(state, linear, cavity, damping)
+        tilted, search, task_specific = self._tilt(state, linear, cavity, damping)
+        task_specific_moments = None
+        if tilted.task_specific is not None:
+            components, probabilities = tilted.task_specific
+            task_specific_moments = components.moments(
+                probabilities, np.asarray(linear.tasks.forward), len(state.sites.scale)
+            )
 
         # Move the sites and Σ to match the moments of that tilted distribution.
         matched = compile(match_moments, "settings")(
-            state, linear, tilted, self.data, damping, shortcuts.max_drift, settings
+            state,
+            linear,
+            cavity,
+            tilted._replace(task_specific=None),
+            task_specific_moments,
+            self.data,
+            damping,
+            shortcuts.max_drift,
+            settings,
         )
         task_covariance = self._next_task_covariance(state.task_covariance, matched, damping)
+        background_change = matched.background_variance - state.background_variance
 
         # Update the noise, and the working response that stands in for the likelihood.
         working, sensitivity = self.observations.update(state, linear, damping, settings)
@@ -184,7 +192,8 @@ class Iteration:
             task_covariance=task_covariance,
             search=search,
             fits=linear.fits,
-            slab=slab,
+            background_variance=state.background_variance + damping * background_change,
+            task_specific=task_specific,
         )
         return Iterate(
             linear=linear,
@@ -223,6 +232,14 @@ class Iteration:
             covariance = covariance * (1 + np.diag(np.linspace(0, _TIE_BREAKER, n_tasks)))
         return covariance
 
+    def _initial_background_variance(self, task_covariance: np.ndarray) -> float:
+        """Give v₀ if it is fixed, and otherwise the median of its hyperprior."""
+        hierarchy = self.problem.hierarchy
+        if not self.settings.learns_background:
+            return hierarchy.background_variance or 0.0
+        n_features = len(hierarchy.background_weights)
+        return np.exp(BACKGROUND_PRIOR.centre) / n_features / np.diag(task_covariance).mean()
+
     def _ridge_state(self, damping: float, extra_variance: Scalar) -> State:
         """Give the state, on the host, whose sites are the prior of a ridge regression."""
         problem = self.problem
@@ -235,13 +252,20 @@ class Iteration:
             location=np.zeros((problem.n_tasks, n_features)),
         )
         working, intercepts = self.observations.start()
+        task_specific = None
+        if self.task_specific_prior is not None:
+            max_growth = np.array(_INITIAL_SLAB_GROWTH * damping)
+            task_specific = TaskSpecificState(
+                self.task_specific_prior.start(), np.zeros(()), max_growth
+            )
         return State(
             sites=sites,
             working=working,
             task_covariance=task_covariance,
             search=self.hyperparameter_search.start(float(sites.scale.mean())),
             fits=problem.data.null_fits(intercepts),
-            slab=SlabState(max_growth=np.array(_INITIAL_SLAB_GROWTH * damping)),
+            background_variance=np.array(self._initial_background_variance(task_covariance)),
+            task_specific=task_specific,
         )
 
     def _linear_stage(self, state: State, shortcuts: Shortcuts) -> LinearStage:
@@ -257,53 +281,76 @@ class Iteration:
             state, self.data, settings, tasks, shortcuts.held_spectrum, shortcuts.rounding_limit
         )
 
-    def _bayes_factors(self, cavity: Cavity, linear: LinearStage, grid: Grid) -> _BayesFactors:
-        """Compute the groups' Bayes factors on the backend, and bring them to the host."""
-        compile = self.backend.compile
-        slab = self.slab
-        task_specific = None
-        if slab is not None:
-            task_specific = compile(task_specific_bayes_factors, "settings", "dtype")(
-                cavity, linear.tasks, slab.variances, slab.tasks, self.settings, linear.dtype
-            )
-        shared, specific = compile(relative_bayes_factors, "settings", "dtype")(
-            cavity, grid.points, linear.tasks, task_specific, self.settings, linear.dtype
+    def _task_messages(self, cavity: Cavity, tasks: TaskRotation) -> TaskMessages:
+        """Bring the cavities to the host, and undo the rotation of the tasks."""
+        c, h = map(np.asarray, cavity)
+        return TaskMessages.from_rotated(
+            h, c[self.settings.pool_of_task], np.asarray(tasks.forward), self.settings.group_sizes
         )
-        return _BayesFactors(np.asarray(shared), np.asarray(specific), task_specific)
 
     def _tilt(
         self, state: State, linear: LinearStage, cavity: Cavity, damping: float
-    ) -> tuple[Tilted, SearchState, SlabState]:
+    ) -> tuple[Tilted, SearchState, TaskSpecificState | None]:
         """Move the prior's hyperparameters, and give the tilted distribution under the new ones."""
+        compile = self.backend.compile
+        settings = self.settings
         prior = self.hyperparameter_search
         search = to_host(state.search)
-        slab_state = to_host(state.slab)
-        grid = self.grid(to_host(linear.tasks), search)
-        shared_factors, specific_factors, task_specific = self._bayes_factors(cavity, linear, grid)
+        tasks = to_host(linear.tasks)
+        grid = self.grid(tasks, search)
+        feature_variances = state.background_variance * self.background_weights
+        cavity, background = compile(integrate_background, "settings")(
+            cavity, feature_variances, linear.tasks, settings
+        )
+        shared_logs = compile(group_log_bayes_factors, "settings", "dtype")(
+            cavity, grid.points, linear.tasks, settings, linear.dtype
+        )
+
+        # Each group's Bayes factors are divided by its largest, so that none overflows.
+        shared_logs = np.asarray(shared_logs)
+        log_unit = shared_logs.max(0)
+        shared_factors = np.exp(shared_logs - log_unit)
 
         # A component's mass is its Bayes factor times its prior odds.
-        specific_masses = specific_factors
-        if self.slab is not None:
+        specific_state = to_host(state.task_specific)
+        task_specific = None
+        specific_total = np.zeros(len(log_unit))
+        if self.task_specific_prior is not None and specific_state is not None:
             under_shared_prior = (shared_factors * prior.masses(search, grid)).sum(0)
-            prior_weights = prior.prior_weights(search)
-            slab_state = update_slab(
-                self.slab, slab_state, specific_factors, under_shared_prior, prior_weights, damping
+            prior_weights = np.broadcast_to(prior.prior_weights(search), log_unit.shape)
+            components, specific_logs = likely_components(
+                self.task_specific_prior,
+                specific_state,
+                self._task_messages(cavity, tasks),
+                log_unit + np.log(under_shared_prior),
+                prior_weights,
             )
-            specific_masses = specific_factors * np.outer(slab_state.odds, prior_weights)
-        specific_total = specific_masses.sum(0)
+            larger_log_unit = np.maximum(log_unit, specific_logs.max((0, 1)))
+            rescaling = np.exp(log_unit - larger_log_unit)
+            shared_factors *= rescaling
+            specific_factors = np.exp(specific_logs - larger_log_unit)
+            specific_state, odds = update_odds(
+                self.task_specific_prior,
+                specific_state,
+                specific_factors,
+                under_shared_prior * rescaling,
+                prior_weights,
+                damping,
+            )
+            specific_masses = odds[..., None] * prior_weights * specific_factors
+            specific_total = specific_masses.sum((0, 1))
+            fitted = (components.rate_indices, components.variance_indices, components.groups)
+            task_specific = TaskSpecific(components, specific_masses[fitted])
+
         search = prior.update(search, shared_factors + specific_total, grid, damping)
         shared_masses = shared_factors * prior.masses(search, grid)
-        shared_total = shared_masses.sum(0)
-
-        total = shared_total + specific_total
-        is_negligible = (specific_total < tuning.MIN_TASK_SPECIFIC_PROBABILITY * total).all()
-        if task_specific is None or is_negligible:
-            task_specific = None
-            total = shared_total
-        else:
-            task_specific = task_specific._replace(probabilities=specific_masses / total)
-        probabilities = self.settings.by_feature(shared_masses / total)
-        return Tilted(cavity, grid.points, probabilities, task_specific), search, slab_state
+        total = shared_masses.sum(0) + specific_total
+        if task_specific is not None:
+            probabilities = task_specific.probabilities / total[task_specific.components.groups]
+            task_specific = task_specific._replace(probabilities=probabilities)
+        probabilities = settings.by_feature(shared_masses / total)
+        tilted = Tilted(cavity, background, grid.points, probabilities, task_specific)
+        return tilted, search, specific_state
 
     def _next_task_covariance(self, old: Array, matched: MatchedMoments, damping: float) -> Array:
         """Damp the new estimate of Σ, or give it a sparse inverse under the graphical lasso."""

@@ -76,7 +76,7 @@ def _step(plan: Plan, attempt: _Attempt) -> tuple[_Attempt, Iterate | None]:
     if np.any(plan.extra_variance) and not attempt.is_judged:
         # After a wide start, a task-specific effect would take up a shared effect before the shared
         # prior had been learnt. So the first few iterations have no such effects.
-        iteration = dataclasses.replace(iteration, slab=None)
+        iteration = dataclasses.replace(iteration, task_specific_prior=None)
     try:
         iterate = iteration.step(attempt.state, attempt.damping, attempt.shortcuts)
     except np.linalg.LinAlgError:  # NumPy raises this where JAX gives NaN.

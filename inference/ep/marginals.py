@@ -12,14 +12,12 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from ...models._arrays import Array, Blocks, Scalar, times_blocks
+from ...models._arrays import Array, Blocks, times_blocks
 from ..data.problem import Problem
 from ..numerics.linalg import blocks_of
 from ..numerics.solver import TaskRotation
-from ..posterior.building import Marginals, normal_terms
-from .linear import Cavity
+from ..posterior.building import Marginals, background_terms, moments_if_acting, normal_terms
 from .state import Settings
-from .task_specific import TaskSpecific, components
 from .tilted import Tilted
 
 # A grid point is skipped for the features that give it no more probability than this.
@@ -33,39 +31,55 @@ class _FeatureMap(NamedTuple):
     for_variances: Blocks
 
 
-def _grid_point_terms(
-    cavity: Cavity,
+def _weight_moments(
+    tilted: Tilted,
     tasks: TaskRotation,
     feature_map: _FeatureMap,
-    v: Scalar,
-    probabilities: Array,
+    v: float,
     settings: Settings,
     features: np.ndarray | slice,
-) -> Array:
-    """Give the terms of the grid point v for some features, (3, P, features)."""
-    c, h = cavity
-    s = 1 / (1 / (v * tasks.variances[: settings.n_pools, None]) + c)
-    rotated_mean = times_blocks(h * s[settings.pool_of_task], feature_map.for_means)[:, features]
-    pool_variance = times_blocks(s, feature_map.for_variances)[:, features]
+) -> tuple[Array, Array]:
+    """Give the mean and variance of some features' weights if their groups have the variance v."""
+    c, h = tilted.cavity
+    u, r = tilted.background
+    prior_variance = v * tasks.variances[: settings.n_pools, None]
+    s = prior_variance / (1 + prior_variance * c)
+    rotated_mean = times_blocks(h * (r * s + u)[settings.pool_of_task], feature_map.for_means)
+    pool_variance = times_blocks(r**2 * s + r * u, feature_map.for_variances)
     pool_contributions = settings.pool_sums(tasks.backward.T**2).T  # (P, pools)
-    mean = tasks.backward @ rotated_mean
-    variance = pool_contributions @ pool_variance
-    return normal_terms(probabilities[features], mean, variance)
+    return tasks.backward @ rotated_mean[:, features], pool_contributions @ pool_variance[
+        :, features
+    ]
 
 
 def _task_specific_terms(
-    task_specific: TaskSpecific, feature_map: _FeatureMap, settings: Settings
+    tilted: Tilted, tasks: TaskRotation, feature_map: _FeatureMap, settings: Settings
 ) -> tuple[Array, Array]:
-    """Give the terms of the whole slab, and the probability of its components for each weight."""
-    h = task_specific.cavity.weighted_mean
-    terms = np.zeros((3, *h.shape))
-    total_probability = np.zeros(h.shape)
-    for probability, s in components(task_specific, settings):
-        mean = times_blocks(h * s, feature_map.for_means)
-        variance = times_blocks(s, feature_map.for_variances)
-        terms += normal_terms(probability, mean, variance)
-        total_probability += probability
-    return terms, total_probability
+    """Give the terms of the task-specific effects, and the probability that one acts on a weight.
+
+    Given that one does, the weight counts as normal. Its sparse part is taken to be all that the
+    background reacts to.
+    """
+    assert tilted.task_specific is not None
+    components, probabilities = tilted.task_specific
+    h = tilted.cavity.weighted_mean
+    by_column = components.columns.repeated(components.task_probabilities(probabilities))
+    probability, total_mean, total_square = (
+        components.totals(by_column * values, h.shape[1])
+        for values in (1, components.mean, components.mean**2 + components.variance)
+    )
+    sparse_mean, sparse_variance = moments_if_acting(probability, total_mean, total_square)
+
+    u, r = (by_pool[settings.pool_of_task] for by_pool in tilted.background)
+    retained = (tasks.backward * tasks.forward.T) @ r
+    mean = retained * sparse_mean + tasks.backward @ (u * h)
+    variance = retained**2 * sparse_variance + tasks.backward**2 @ (r * u)
+    terms = normal_terms(
+        probability,
+        times_blocks(mean, feature_map.for_means),
+        times_blocks(variance, feature_map.for_variances),
+    )
+    return terms, probability
 
 
 def tilted_marginals(
@@ -78,8 +92,6 @@ def tilted_marginals(
     blocks = blocks_of(within_groups.T, settings.batch_shapes)
     feature_map = _FeatureMap(blocks, tuple(block**2 for block in blocks))
     shape = tilted.cavity.weighted_mean.shape
-    group_is_zero = np.asarray(tilted.probabilities[0])
-    weight_is_zero = np.zeros(shape) + group_is_zero
 
     terms = np.zeros((3, *shape))
     for v, probabilities in zip(tilted.grid, tilted.probabilities[1:], strict=True):
@@ -89,20 +101,21 @@ def tilted_marginals(
         # If most features need this point, it is quicker to take them all than to pick them out.
         is_common = 2 * len(likely_features) > len(probabilities)
         features = slice(None) if is_common else likely_features
-        terms[..., features] += _grid_point_terms(
-            tilted.cavity, tasks, feature_map, v, probabilities, settings, features
-        )
+        moments = _weight_moments(tilted, tasks, feature_map, v, settings, features)
+        terms[..., features] += normal_terms(probabilities[features], *moments)
 
-    task_specific = tilted.task_specific
-    if task_specific is not None:
-        slab_terms, acts_on_this_task = _task_specific_terms(task_specific, feature_map, settings)
-        terms[:, task_specific.tasks] += slab_terms
-        # A weight is also zero if its group acts on another task alone.
-        weight_is_zero += settings.by_feature(task_specific.probabilities).sum(0)
-        weight_is_zero[task_specific.tasks] -= acts_on_this_task
+    has_effect = np.zeros(shape) + tilted.probabilities[1:].sum(0)
+    if tilted.task_specific is not None:
+        specific_terms, acts = _task_specific_terms(tilted, tasks, feature_map, settings)
+        terms += specific_terms
+        has_effect += acts
 
-    mean, mean_square, is_negative = terms
-    return Marginals(mean, mean_square, is_negative, weight_is_zero, (1 - group_is_zero).clip(0))
+    # Where a weight's sparse part is zero, the weight is its background alone.
+    background = _weight_moments(tilted, tasks, feature_map, 0.0, settings, slice(None))
+    null_terms, has_no_sign = background_terms((1 - has_effect).clip(0), *background)
+    mean, mean_square, is_negative = terms + null_terms
+    is_included = (1 - np.asarray(tilted.probabilities[0])).clip(0)
+    return Marginals(mean, mean_square, is_negative, has_no_sign, is_included)
 
 
 def _share_among_duplicates(problem: Problem, marginals: Marginals) -> Marginals:

@@ -4,7 +4,7 @@ import numpy as np
 
 from ...models._likelihoods.tasks import TaskLikelihoods
 from ...models.likelihoods import Poisson
-from ..checks import counted, each_of, listed
+from ..checks import each_of, listed
 from ..data.batches import Batch, open_batches
 from ..data.problem import Problem
 from ..numerics.backend import NUMPY
@@ -15,7 +15,6 @@ from .fit import Result
 from .iteration import Iterate
 from .observation_sites import PosteriorForRows, observation_sites, posterior_for_rows
 from .state import Settings
-from .task_specific import rare_labels
 
 
 def stopping_message(result: Result) -> str | None:
@@ -43,20 +42,6 @@ def _task_names(problem: Problem, is_marked: np.ndarray) -> str:
     """List the names of the marked tasks, given a mask over the fitted tasks."""
     preprocessing = problem.preprocessing
     return listed([preprocessing.encoding.tasks[task] for task in preprocessing.fitted[is_marked]])
-
-
-def task_specific_notices(iterate: Iterate) -> list[str]:
-    """Count the groups that are more likely than not to act on one task alone."""
-    task_specific = iterate.tilted.task_specific
-    if task_specific is None:
-        return []
-    n_groups = np.count_nonzero(task_specific.probabilities.sum(0) > 0.5)
-    if n_groups == 0:
-        return []
-    return [
-        f"An estimated {counted(int(n_groups), 'group')} of features may act on one task alone. "
-        "signals() lists the tasks on which each acts."
-    ]
 
 
 def duplicate_notices(problem: Problem) -> list[str]:
@@ -116,11 +101,6 @@ def declaration_notices(problem: Problem, settings: Settings) -> list[str]:
             "EP's estimate of Σ has the given rank plus a multiple of the noise covariance, so "
             "tau sets only its size."
         )
-    if hierarchy.has_task_specific_effects:
-        is_rare = rare_labels(problem)
-        if is_rare.any():
-            names = _task_names(problem, is_rare)
-            notices.append(f"Label {names} is too rare for EP to give it effects of its own.")
     if hierarchy.rank > settings.n_tasks:
         notices.append(f"EP learns Σ itself, so a rank above {settings.n_tasks} adds nothing.")
     return notices

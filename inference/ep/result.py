@@ -39,7 +39,6 @@ from .notices import (
     duplicate_notices,
     overdispersion_notices,
     stopping_message,
-    task_specific_notices,
 )
 
 
@@ -72,6 +71,11 @@ def _fitted_model(
     noise_structure = iteration.settings.noise_structure
     model = with_likelihoods(declared, preprocessing.encoding.target_likelihoods)
     model = iteration.hyperparameter_search.fitted_model(iterate.state.search, model)
+    if declared.background:
+        scale = iteration.hyperparameter_search.scale(iterate.state.search)
+        model = dataclasses.replace(
+            model, background_variance=float(iterate.state.background_variance) / scale
+        )
     is_fixed = fixed_task_covariance(declared) is not None
     has_known_groups = isinstance(declared.group_covariance, dict)
     return dataclasses.replace(
@@ -158,8 +162,11 @@ def _estimates(
     )
 
 
-def _group_scales(problem: Problem, iterate: Iterate, task_covariance_scale: float) -> GridScales:
+def _group_scales(
+    iteration: Iteration, iterate: Iterate, task_covariance_scale: float
+) -> GridScales:
     """Give the posterior of each group's prior variance, on the grid, in model order."""
+    problem = iteration.problem
     layout = problem.layout
     tilted = iterate.tilted
     task_variance = float(iterate.linear.tasks.mean_variance)
@@ -168,9 +175,12 @@ def _group_scales(problem: Problem, iterate: Iterate, task_covariance_scale: flo
 
     if tilted.task_specific is not None:
         # Such an effect counts as the grid point that has the same mean variance over the tasks.
-        mean_variances = tilted.task_specific.variances / problem.n_tasks
-        nearest_points = np.abs(np.log(mean_variances / variances)).argmin(1)
-        np.add.at(probabilities, 1 + nearest_points, tilted.task_specific.probabilities)
+        assert iteration.task_specific_prior is not None
+        components, specific_probabilities = tilted.task_specific
+        slab_variances = iteration.task_specific_prior.variances[components.variance_indices]
+        mean_variances = slab_variances * components.takes_part.mean(0) / components.nonempty
+        nearest_points = np.abs(np.log(mean_variances[:, None] / variances)).argmin(1)
+        np.add.at(probabilities, (1 + nearest_points, components.groups), specific_probabilities)
     probabilities = np.asarray(in_model_order(probabilities, layout.group_order))
 
     # Each of m duplicates has the chance 1/m of having their variance, and is otherwise zero.
@@ -203,7 +213,6 @@ def to_fit(iteration: Iteration, result: Result) -> Fit:
     weights, correction_notices = correct_variances(problem, iterate, settings, weights)
 
     notices = (
-        *task_specific_notices(iterate),
         *duplicate_notices(problem),
         *correction_notices,
         *overdispersion_notices(problem, iterate, settings),
@@ -216,7 +225,7 @@ def to_fit(iteration: Iteration, result: Result) -> Fit:
         preprocessing,
         weights,
         _estimates(iteration, result, weights, task_covariance, noise),
-        scales=_group_scales(problem, iterate, task_covariance_scale),
+        scales=_group_scales(iteration, iterate, task_covariance_scale),
         notices=notices,
     )
 

@@ -12,10 +12,10 @@ from ...models._arrays import Array, Scalar, namespace
 from ..data.regression import Data
 from ..numerics.solver import TaskRotation
 from . import tuning
+from .background import Background, background_scores, update_background_variance
 from .linear import Cavity, LinearStage
 from .state import Settings, Sites, State
-from .task_covariance import estimate_task_covariance
-from .task_specific import rotated_moments
+from .task_covariance import estimate_task_covariance, rotated_scatter
 from .tilted import Moments, Tilted, n_determined_weights, tilted_moments
 
 # A proportion that should be positive is floored here, despite any rounding.
@@ -39,20 +39,17 @@ class MatchedMoments(NamedTuple):
     sites: Sites
     task_covariance: Array  # the estimate of Σ, before any damping
     n_informative_features: Scalar  # the effective sample size of that estimate
+    background_variance: Scalar  # the estimate of v₀, before any damping
 
 
-def site_targets(
-    tilted: Tilted, moments: Moments, tasks: TaskRotation, settings: Settings
-) -> SiteTargets:
-    """Give each rotated weight's tilted mean h⟨s⟩ and variance ⟨s⟩ + h²Var(s), and cap its site.
+def _shared_targets(cavity: Cavity, moments: Moments, settings: Settings) -> SiteTargets:
+    """Give each shared effect's tilted mean h⟨s⟩ and variance ⟨s⟩ + h²Var(s), and cap its site.
 
     A site that is too wide leaves its collinear neighbours with cavities of too little precision,
     in which any residual looks like an effect. So its variance is capped. The cap is the weight's
     second moment or, if larger, the variance of a normal prior that would shrink it as much.
-
-    Any task-specific effects add their part to the moments and to the cap.
     """
-    c, h = tilted.cavity
+    c, h = cavity
     xp = namespace(moments.mean_s)
     mean_s = moments.mean_s
     h_squared = settings.pool_means(h**2)
@@ -61,11 +58,7 @@ def site_targets(
 
     equivalent_prior_variance = mean_s / (1 - mean_s * c).clip(_MIN_PROPORTION)
     max_site_variance = xp.maximum(h_squared * mean_s**2 + variance, equivalent_prior_variance)
-    shared_targets = SiteTargets(mean, variance, max_site_variance)
-    if tilted.task_specific is None:
-        return shared_targets
-    added_mean, added_square = rotated_moments(tilted.task_specific, tasks, settings)
-    return _with_task_specific_effects(shared_targets, added_mean, added_square, tasks, settings)
+    return SiteTargets(mean, variance, max_site_variance)
 
 
 def _with_task_specific_effects(
@@ -93,6 +86,19 @@ def _with_task_specific_effects(
         variance=xp.maximum(variance, _MIN_PROPORTION * pooled_square),
         max_site_variance=shared.max_site_variance + pooled_square,
         min_scale=min_scale,
+    )
+
+
+def _with_background(
+    sparse: SiteTargets, sparse_cavity: Cavity, background: Background, settings: Settings
+) -> SiteTargets:
+    """Turn the moments of the sparse part into those of the whole weight."""
+    u, r = background
+    pool = settings.pool_of_task
+    return sparse._replace(
+        mean=r[pool] * sparse.mean + u[pool] * sparse_cavity.weighted_mean,
+        variance=r * u + r**2 * sparse.variance,
+        max_site_variance=sparse.max_site_variance + u,
     )
 
 
@@ -181,21 +187,42 @@ def update_sites(
 def match_moments(
     state: State,
     linear: LinearStage,
+    cavity: Cavity,
     tilted: Tilted,
+    task_specific_moments: tuple[Array, Array] | None,
     data: Data,
     damping: Scalar,
     max_drift: Scalar,
     settings: Settings,
 ) -> MatchedMoments:
-    """Take the moments of the tilted distribution, and from them the next sites and Σ."""
-    cavity = tilted.cavity
-    moments = tilted_moments(tilted, linear.tasks, settings, linear.dtype)
+    """Take the moments of the tilted distribution, and from them the next sites, Σ and v₀.
+
+    ``cavity`` is that of the whole weights. The task-specific components are not read from
+    ``tilted``. They add ``task_specific_moments`` to ⟨w⟩ and ⟨w²⟩ of the rotated weights.
+    """
+    tasks = linear.tasks
+    moments = tilted_moments(tilted, tasks, settings, linear.dtype)
+    sparse = _shared_targets(tilted.cavity, moments, settings)
+    if task_specific_moments is not None:
+        sparse = _with_task_specific_effects(sparse, *task_specific_moments, tasks, settings)
+    targets = _with_background(sparse, tilted.cavity, tilted.background, settings)
+
+    scores = background_scores(
+        tilted.cavity, tilted.background, sparse.mean, sparse.variance, settings
+    )
+    background_variance = state.background_variance
+    if settings.learns_background:
+        background_variance = update_background_variance(
+            background_variance, scores, tasks, settings
+        )
+    counts = n_determined_weights(tilted.cavity, moments) + scores.information
     task_covariance = state.task_covariance
     if settings.learns_task_covariance:
-        task_covariance = estimate_task_covariance(state, linear, cavity, moments, data, settings)
-    targets = site_targets(tilted, moments, linear.tasks, settings)
+        scatter = rotated_scatter(tilted.cavity, moments, settings) + scores.score @ scores.score.T
+        task_covariance = estimate_task_covariance(state, linear, scatter, counts, data, settings)
     return MatchedMoments(
         sites=update_sites(state.sites, linear, cavity, targets, damping, settings, max_drift),
         task_covariance=task_covariance,
-        n_informative_features=n_determined_weights(cavity, moments).mean() + 1,
+        n_informative_features=counts.mean() + 1,
+        background_variance=background_variance,
     )

@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...models._arrays import Array, namespace
+from ...models._arrays import Array, Scalar, namespace
 from ..conditionals.hyperparameter_search import SearchState
+from ..conditionals.task_specific_prior import TaskSpecificEstimates
 from ..data.regression import Fits, Response
 from . import tuning
 
@@ -28,6 +29,7 @@ class Settings(NamedTuple):
     batch_shapes: tuple[tuple[int, int], ...]  # (groups, size) for each batch of groups of one size
     is_complete: bool  # whether all targets are Gaussian, and none is missing
     learns_loadings: bool = False
+    learns_background: bool = False
     has_varying_information: bool = False  # whether some task's rows differ widely, as counts do
 
     @property
@@ -56,6 +58,12 @@ class Settings(NamedTuple):
         )
         return self.n_tasks >= min_tasks
 
+    @property
+    def group_sizes(self) -> np.ndarray:
+        """Give the number of features in each group, (Q,)."""
+        counts, sizes = np.transpose(self.batch_shapes)
+        return np.repeat(sizes, counts)
+
     def pool_sums(self, by_task: Array) -> Array:
         """Sum over the tasks of each pool, (P, ...) → (pools, ...)."""
         n_leading = self.n_pools - 1
@@ -79,12 +87,10 @@ class Settings(NamedTuple):
 
     def by_feature(self, by_group: Array) -> Array:
         """Repeat each group's column for each of its features, (rows, Q) → (rows, D)."""
-        counts, sizes = np.transpose(self.batch_shapes)
+        sizes = self.group_sizes
         if sizes.max() == 1:
             return by_group
-        size_of_group = np.repeat(sizes, counts)
-        group_of_feature = np.repeat(np.arange(counts.sum()), size_of_group)
-        return by_group[:, group_of_feature]
+        return by_group[:, np.repeat(np.arange(len(sizes)), sizes)]
 
 
 class Sites(NamedTuple):
@@ -121,15 +127,13 @@ class WorkingState(NamedTuple):
         return namespace(self.noise).diag(self.noise) - (self.loadings**2).sum(1)
 
 
-class SlabState(NamedTuple):
+class TaskSpecificState(NamedTuple):
     """What has been learnt about task-specific effects. Its arrays stay on the host."""
 
-    # The prior odds that a group acts on one task alone, with each variance of the slab.
-    odds: np.ndarray = np.zeros(tuning.N_SLAB_POINTS)
-    # The expected number of groups that do.
-    n_groups: np.ndarray = np.zeros(())
+    estimates: TaskSpecificEstimates
+    n_groups: np.ndarray  # the expected number of groups that have such an effect
     # In one iteration, that number can grow by a factor of at most 1 + damping · max_growth.
-    max_growth: np.ndarray = np.ones(())
+    max_growth: np.ndarray
 
 
 class State(NamedTuple):
@@ -140,4 +144,5 @@ class State(NamedTuple):
     task_covariance: Array  # Σ
     search: SearchState  # for the hyperparameters of the prior
     fits: Fits  # the fitted values of the last linear stage
-    slab: SlabState = SlabState()
+    background_variance: Scalar  # v₀, which is zero without a background
+    task_specific: TaskSpecificState | None  # None if the model has no such effects

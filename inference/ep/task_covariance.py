@@ -9,10 +9,10 @@ from ...models._constants import NOISE_FLOOR
 from ..data.regression import Data, residual_products
 from .linear import Cavity, LinearStage
 from .state import Settings, State
-from .tilted import Moments, n_determined_weights
+from .tilted import Moments
 
 
-def _rotated_scatter(cavity: Cavity, moments: Moments, settings: Settings) -> Array:
+def rotated_scatter(cavity: Cavity, moments: Moments, settings: Settings) -> Array:
     """Give T = Σ_j ⟨(hf)(hf)ᵀ⟩ between all the rotated tasks, P×P."""
     h = cavity.weighted_mean
     n_leading = settings.n_pools - 1
@@ -80,8 +80,8 @@ def _shrinkage_target(state: State, linear: LinearStage, data: Data, settings: S
 def estimate_task_covariance(
     state: State,
     linear: LinearStage,
-    cavity: Cavity,
-    moments: Moments,
+    scatter: Array,
+    n_determined: Array,
     data: Data,
     settings: Settings,
 ) -> Array:
@@ -94,14 +94,13 @@ def estimate_task_covariance(
     The data determine n_k weights of task k, and the target counts for n₀ = P + 1 weights. Only the
     shape of Σ is identified, so it is scaled to a mean diagonal of 1, unless τ is fixed.
     """
-    xp = namespace(cavity.weighted_mean)
+    xp = namespace(scatter)
     tasks = linear.tasks
     prior_count = settings.n_tasks + 1
-    counts = n_determined_weights(cavity, moments)[settings.pool_of_task] + prior_count
+    counts = n_determined[settings.pool_of_task] + prior_count
     scatter_weights = xp.sqrt(tasks.variances / counts)
     target_weights = xp.sqrt(prior_count / counts)
 
-    scatter = _rotated_scatter(cavity, moments, settings)
     target = _shrinkage_target(state, linear, data, settings)
     rotated = (
         xp.outer(scatter_weights, scatter_weights) * scatter

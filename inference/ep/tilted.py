@@ -19,6 +19,7 @@ from ...models._arrays import Array, namespace
 from ..conditionals.bayes_factors import pooled_log_bayes_factors
 from ..numerics.backend import column_slices
 from ..numerics.solver import TaskRotation
+from .background import Background
 from .linear import Cavity
 from .state import Settings
 from .task_specific import TaskSpecific
@@ -30,7 +31,8 @@ _NEGLIGIBLE_PROBABILITY = 1e-16
 class Tilted(NamedTuple):
     """The tilted distribution of every group."""
 
-    cavity: Cavity
+    cavity: Cavity  # of the sparse part
+    background: Background
     grid: Array  # v_g
     probabilities: Array  # of zero and of each v_g, for the group of each feature: (1 + points, D)
     task_specific: TaskSpecific | None = None  # the components that have the remaining probability
@@ -65,26 +67,13 @@ def log_bayes_factors(
     return namespace(h).hstack(pieces, dtype=float)
 
 
-def relative_bayes_factors(
-    cavity: Cavity,
-    grid: Array,
-    tasks: TaskRotation,
-    task_specific: TaskSpecific | None,
-    settings: Settings,
-    dtype: type,
-) -> tuple[Array, Array]:
-    """Give each group's Bayes factors, divided by its largest so that none overflows.
-
-    The first result is for zero and the grid points, (1 + points, Q). The second is for the points
-    of the slab, (slab points, Q), and has no rows if there are no task-specific effects.
-    """
-    xp = namespace(cavity.weighted_mean)
+def group_log_bayes_factors(
+    cavity: Cavity, grid: Array, tasks: TaskRotation, settings: Settings, dtype: type
+) -> Array:
+    """Give each group's log Bayes factor for zero and for each grid point, (1 + points, Q)."""
     by_feature = log_bayes_factors(cavity, grid, tasks, settings, dtype)
     # The new first row is for v = 0, whose log Bayes factor against itself is zero.
-    shared_logs = xp.pad(settings.group_sums(by_feature), [(1, 0), (0, 0)])
-    specific_logs = shared_logs[:0] if task_specific is None else task_specific.log_bayes_factors
-    largest = xp.maximum(shared_logs.max(0), specific_logs.max(0, initial=-np.inf))
-    return xp.exp(shared_logs - largest), xp.exp(specific_logs - largest)
+    return namespace(by_feature).pad(settings.group_sums(by_feature), [(1, 0), (0, 0)])
 
 
 def _sum_over_grid(
@@ -128,7 +117,7 @@ def tilted_moments(
         n_points = 1 + np.flatnonzero(has_mass).max(initial=0)
         grid = grid[:n_points]
         probabilities = probabilities[:n_points]
-    # A group that is off the grid is either zero or acts on one task alone.
+    # A group that is off the grid is either zero or has a task-specific effect.
     off_grid = (1 - probabilities.sum(0)).clip(0)
 
     # Only the update of Σ uses the scatter of the leading tasks.

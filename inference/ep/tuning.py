@@ -15,14 +15,8 @@ MAX_SITE_RATIO = 2.0
 
 # --- Task-specific effects ---
 
-# The variance of a task-specific weight is one of this many points.
-N_SLAB_POINTS = 6
-# The odds that a group acts on one task alone are summed over this many values.
-N_ODDS_POINTS = 16
-# A label whose rarer value has a lower rate than this gets no task-specific effects.
-MIN_LABEL_RATE = 0.1
-# Until some group is this likely to act on one task alone, none does. That saves the cost of them.
-MIN_TASK_SPECIFIC_PROBABILITY = 0.01
+# A task-specific component is left out of the tilted distribution if its odds are below this.
+MIN_COMPONENT_ODDS = 3e-4
 
 # --- The noise ---
 
@@ -92,6 +86,9 @@ MIN_CHANGE_UNIT = 1e-3
 MAX_SETTLED_SCORE = 6.0
 # A second run is abandoned unless it predicts better than the first after this many iterations.
 TRIAL_ITERATIONS = 10
+
+# One iteration multiplies or divides the background's variance by at most this.
+MAX_BACKGROUND_STEP = 4.0
 
 # --- Oscillation ---
 

@@ -131,6 +131,30 @@ def normal_terms(probability: Array, mean: Array, variance: Array) -> np.ndarray
     return terms
 
 
+def background_terms(
+    probability: Array, mean: Array, variance: Array
+) -> tuple[np.ndarray, np.ndarray]:
+    """Give the terms of a component in which weights have only their background, as above.
+
+    A background supports a sign only by the margin by which that sign is likelier than the other.
+    The remaining probability counts as that of zero, and is the second result. So as a background
+    shrinks to nothing, the lfsr tends to that of a model without one.
+    """
+    negative = ndtr(-mean / np.sqrt(variance + _TINY_VARIANCE))
+    margin = 2 * negative - 1
+    terms = np.stack([mean, mean**2 + variance, margin.clip(0)])
+    return terms * probability, (1 - np.abs(margin)) * probability
+
+
+def moments_if_acting(
+    probability: np.ndarray, mean: np.ndarray, second_moment: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Give a weight's mean and variance given that an effect acts on it, with this probability."""
+    probability = np.maximum(probability, _TINY_VARIANCE)
+    conditional_mean = mean / probability
+    return conditional_mean, np.maximum(second_moment / probability - conditional_mean**2, 0)
+
+
 def gaussian_marginals(
     problem: Problem, weights: GaussianWeights, features: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:

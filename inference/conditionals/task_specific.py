@@ -1,0 +1,248 @@
+"""This module gives the posterior of a task-specific effect, which acts on some of the tasks.
+
+Each task takes part with the probability ρ, the *rate*, given that at least one does. A task that
+takes part has the weights N(0, v). The other tasks have weights of zero.
+
+Here the tasks are not rotated. What the data say of a group's weights w is the likelihood message
+exp(hᵀw − wᵀAw/2). The information A has the diagonal c, and otherwise links only different tasks.
+Without those links the tasks are independent, and the Bayes factor against zero is exact:
+
+    B_p = Π exp(h²s/2)/√(1 + vc), over the group's weights in task p, where s = v/(1 + vc)
+    B   = (Π_p (1 − ρ + ρB_p) − (1 − ρ)^P) / (1 − (1 − ρ)^P)
+
+Shared noise links the tasks. They then get a mean-field approximation: the same formulas, with h
+replaced by h̃ = h − (A − diag c)m, where m is the mean of the weights. That bounds ln B from below.
+
+A *component* is one group with one rate and one variance.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from ..numerics.backend import column_slices
+from .bayes_factors import log_bayes_factor
+
+# The mean field takes this many steps. Each updates all tasks at once, so their order is no matter.
+_N_MEAN_FIELD_STEPS = 3
+# A task's log Bayes factor is split at this limit, so that its exponential cannot overflow.
+_MAX_EXPONENT = 40.0
+# It is floored here, so that its exponential cannot underflow.
+_MIN_EXPONENT = -300.0
+# This keeps a step of zero from being divided by.
+_TINY = 1e-300
+
+
+class Columns(NamedTuple):
+    """These are the columns of a list of groups, in which a group can appear several times."""
+
+    indices: np.ndarray  # among the columns of all the groups
+    sizes: np.ndarray  # of each group in the list
+
+    @classmethod
+    def of(cls, groups: np.ndarray, all_sizes: np.ndarray) -> "Columns":
+        """List the columns of these groups, given the sizes of all the groups."""
+        sizes = all_sizes[groups]
+        n_columns_skipped = all_sizes.cumsum()[groups] - sizes.cumsum()
+        return cls(np.repeat(n_columns_skipped, sizes) + np.arange(sizes.sum()), sizes)
+
+    def sums(self, by_column: np.ndarray) -> np.ndarray:
+        """Sum the last axis within each group."""
+        if len(self.indices) == len(self.sizes):
+            return by_column
+        return np.add.reduceat(by_column, self.sizes.cumsum() - self.sizes, axis=-1)
+
+    def repeated(self, by_group: np.ndarray) -> np.ndarray:
+        """Repeat each group's value, on the last axis, for each of its columns."""
+        if len(self.indices) == len(self.sizes):
+            return by_group
+        return np.repeat(by_group, self.sizes, axis=-1)
+
+
+class TaskMessages(NamedTuple):
+    """These are the likelihood messages of G groups, whose columns lie side by side."""
+
+    score: np.ndarray  # h, (P, columns)
+    information: np.ndarray  # c, (P, columns)
+    sizes: np.ndarray  # (G,)
+    # Given weights on the columns of a sorted list of groups, and that list, this gives Aw.
+    times_information: Callable[[np.ndarray, np.ndarray], np.ndarray]
+
+    @classmethod
+    def from_rotated(
+        cls, score: np.ndarray, information: np.ndarray, rotation: np.ndarray, sizes: np.ndarray
+    ) -> "TaskMessages":
+        """Unrotate messages in which every rotated weight is independent, each (P, columns).
+
+        For the rotation F, a column has the score Fᵀh and the information Fᵀdiag(c)F.
+        """
+
+        def times_information(weights: np.ndarray, groups: np.ndarray) -> np.ndarray:
+            columns = Columns.of(groups, sizes).indices
+            return rotation.T @ (information[:, columns] * (rotation @ weights))
+
+        return cls(rotation.T @ score, rotation.T**2 @ information, sizes, times_information)
+
+
+class Components(NamedTuple):
+    """These are the posteriors of n components, sorted by group.
+
+    Each is a product over the tasks, less the case in which no task takes part. So the expectation
+    of any function that vanishes at zero is its expectation under the product, over ``nonempty``.
+    """
+
+    groups: np.ndarray  # (n,)
+    rate_indices: np.ndarray  # (n,)
+    variance_indices: np.ndarray  # (n,)
+    columns: Columns
+    log_bayes_factors: np.ndarray  # (n,)
+    takes_part: np.ndarray  # the probability of each task under the product, (P, n)
+    nonempty: np.ndarray  # the probability under the product that some task takes part, (n,)
+    mean: np.ndarray  # h̃s, of a weight whose task takes part, (P, columns)
+    variance: np.ndarray  # s, (P, columns)
+
+    def task_probabilities(self, probabilities: np.ndarray) -> np.ndarray:
+        """Give the probability of each component and each task together, (P, n)."""
+        return self.takes_part * (probabilities / self.nonempty)
+
+    def totals(self, values: np.ndarray, n_columns: int) -> np.ndarray:
+        """Add up values on the components' columns, (rows, columns), by the groups' own columns."""
+        indices = self.columns.indices
+        entries = (np.ones(len(indices)), (np.arange(len(indices)), indices))
+        return values @ sparse.csr_array(entries, shape=(len(indices), n_columns))
+
+    def moments(
+        self, probabilities: np.ndarray, rotation: np.ndarray, n_columns: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Give what the components add to ⟨Fw⟩ and to ⟨(Fw)²⟩, each (P, n_columns).
+
+        The components have these probabilities, and F is the rotation. Every task of a group must
+        have its messages in the same coordinates.
+        """
+        takes_part = self.columns.repeated(self.takes_part)
+        weights = self.columns.repeated(probabilities / self.nonempty)
+        mean = takes_part * self.mean
+        variance = takes_part * (self.variance + (1 - takes_part) * self.mean**2)
+        rotated_mean = rotation @ mean
+        from_variances = rotation**2 @ self.totals(weights * variance, n_columns)
+        from_means = self.totals(weights * rotated_mean**2, n_columns)
+        return self.totals(weights * rotated_mean, n_columns), from_means + from_variances
+
+
+def _log_one_minus_exp(exponent: np.ndarray) -> np.ndarray:
+    """Give ln(1 − exp(exponent)), for a negative exponent."""
+    return np.log(-np.expm1(exponent))
+
+
+def _log_mean_over_subsets(log_total: np.ndarray, rates: np.ndarray, n_tasks: int) -> np.ndarray:
+    """Give ln B, from T = Σ_p ln(1 + ρB_p/(1 − ρ)).
+
+    The product Π_p (1 − ρ + ρB_p) is (1 − ρ)^P·exp(T), of which the empty set has exp(−T).
+    """
+    log_empty = n_tasks * np.log1p(-rates)
+    return log_empty + log_total + _log_one_minus_exp(-log_total) - _log_one_minus_exp(log_empty)
+
+
+def _split_exponential(exponents: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Give exp(x) up to a limit, and the sum over the tasks of how far x exceeds that limit."""
+    excess = (exponents - _MAX_EXPONENT).clip(0).sum(0)
+    return np.exp(exponents.clip(_MIN_EXPONENT, _MAX_EXPONENT)), excess
+
+
+def log_bayes_factors_without_links(
+    messages: TaskMessages, rates: np.ndarray, variances: np.ndarray
+) -> np.ndarray:
+    """Give every component's ln B as if the tasks were independent, (rates, variances, G).
+
+    ``variances`` has a row for each value of v, which holds one number or one for each task.
+    """
+    n_tasks = len(messages.score)
+    n_groups = len(messages.sizes)
+    columns = Columns.of(np.arange(n_groups), messages.sizes)
+    log_totals = np.empty((len(rates), len(variances), n_groups))
+    for point, v in enumerate(variances):
+        by_weight = log_bayes_factor(messages.score, messages.information, np.reshape(v, (-1, 1)))
+        by_task, excess = _split_exponential(columns.sums(by_weight))
+        for row, rate in enumerate(rates):
+            log_totals[row, point] = np.log1p(rate / (1 - rate) * by_task).sum(0) + excess
+    return _log_mean_over_subsets(log_totals, rates[:, None, None], n_tasks)
+
+
+def _mean_field(
+    messages: TaskMessages, groups: np.ndarray, rates: np.ndarray, variances: np.ndarray
+) -> tuple[np.ndarray, ...]:
+    """Fit some components, and give the last five fields of ``Components``.
+
+    ``rates`` is (n,), and ``variances`` is (P or 1, n). The mean m starts on the clearest task
+    alone. Each step then moves it towards the mean that h̃ implies, no further than is best along
+    that line if the tasks keep their probabilities. With L = A − diag c, the bound is
+
+        ln B(h̃) + ((h − h̃)ᵀm − mᵀLm/2) / P(some task takes part)
+    """
+    columns = Columns.of(groups, messages.sizes)
+    h = messages.score[:, columns.indices]
+    c = messages.information[:, columns.indices]
+    v = columns.repeated(variances)
+    s = v / (1 + v * c)
+    log_odds_at_zero = np.log(rates / (1 - rates)) + columns.sums(np.log(s / v)) / 2
+
+    def log_odds_of_tasks(shifted_h: np.ndarray) -> np.ndarray:
+        return log_odds_at_zero + columns.sums(shifted_h**2 * s) / 2
+
+    def implied_mean(shifted_h: np.ndarray) -> np.ndarray:
+        odds = np.exp(log_odds_of_tasks(shifted_h).clip(_MIN_EXPONENT, _MAX_EXPONENT))
+        return columns.repeated(odds / (1 + odds)) * shifted_h * s
+
+    def times_links(weights: np.ndarray) -> np.ndarray:
+        return messages.times_information(weights, groups) - c * weights
+
+    def inner(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+        return columns.sums(np.einsum("pj,pj->j", left, right))
+
+    first_log_odds = log_odds_of_tasks(h)
+    is_clearest = columns.repeated(first_log_odds == first_log_odds.max(0))
+    m = np.where(is_clearest, implied_mean(h), 0)
+    shifted_h = h - times_links(m)
+    for _ in range(_N_MEAN_FIELD_STEPS):
+        move = implied_mean(shifted_h) - m
+        linked_move = times_links(move)
+        own_curvature = inner(move, move / s) + _TINY
+        step = columns.repeated(own_curvature / (own_curvature + inner(move, linked_move).clip(0)))
+        m += step * move
+        shifted_h -= step * linked_move
+
+    odds, excess = _split_exponential(log_odds_of_tasks(shifted_h))
+    log_total = np.log1p(odds).sum(0) + excess
+    takes_part = odds / (1 + odds)
+    nonempty = -np.expm1(-log_total)
+    mean_if_taking_part = shifted_h * s
+    m = columns.repeated(takes_part) * mean_if_taking_part
+    correction = inner(m, h - shifted_h - times_links(m) / 2) / nonempty
+    log_bayes_factors = _log_mean_over_subsets(log_total, rates, len(h)) + correction
+    return log_bayes_factors, takes_part, nonempty, mean_if_taking_part, s
+
+
+def fit_components(
+    messages: TaskMessages, rates: np.ndarray, variances: np.ndarray, is_wanted: np.ndarray
+) -> Components:
+    """Give the posteriors of the components that a mask marks, (rates, variances, G).
+
+    ``variances`` is as for ``log_bayes_factors_without_links``.
+    """
+    groups, rate_indices, variance_indices = np.nonzero(is_wanted.transpose(2, 0, 1))
+    variances_by_task = np.reshape(variances, (len(variances), -1)).T
+    values_per_component = len(messages.score) * int(messages.sizes.max())
+    parts = [
+        _mean_field(
+            messages,
+            groups[part],
+            rates[rate_indices[part]],
+            variances_by_task[:, variance_indices[part]],
+        )
+        for part in column_slices(groups, values_per_component) or [slice(0)]
+    ]
+    posteriors = (np.concatenate(field, axis=-1) for field in zip(*parts, strict=True))
+    columns = Columns.of(groups, messages.sizes)
+    return Components(groups, rate_indices, variance_indices, columns, *posteriors)

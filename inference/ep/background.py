@@ -1,0 +1,72 @@
+"""This module lets EP fit a background: a tiny effect of every feature, beside the sparse part.
+
+A rotated weight is then w = w′ + b, where w′ is its sparse part, and its background is
+b ~ N(0, u₀), with u₀ = v₀·a_j·e_k. The sites stand in for the prior of the sum, so the linear stage
+does not change. Integrating b out of the cavity exp(hw − cw²/2) leaves the cavity of w′:
+
+    c′ = rc        h′ = rh        r = 1/(1 + u₀c)
+
+The tilted distribution of w′ is found from that cavity. Given w′, the weight is N(rw′ + u₀h′, ru₀).
+"""
+
+from typing import NamedTuple
+
+from ...models._arrays import Array, Scalar, namespace
+from ...models._constants import BACKGROUND_PRIOR
+from ..numerics.solver import TaskRotation
+from . import tuning
+from .linear import Cavity
+from .state import Settings
+
+
+class Background(NamedTuple):
+    """The background of each rotated weight, in (pools, D) arrays. Without one, u₀ is zero."""
+
+    variance: Array  # u₀
+    retained: Array  # r, the proportion of the sparse part that the background does not cancel
+
+
+class BackgroundScores(NamedTuple):
+    """The derivatives of the log marginal likelihood in each background weight, in units of √u₀."""
+
+    score: Array  # P×D
+    information: Array  # summed over the features, (pools,)
+
+
+def integrate_background(
+    cavity: Cavity, feature_variances: Array, tasks: TaskRotation, settings: Settings
+) -> tuple[Cavity, Background]:
+    """Give the cavity of the sparse part. ``feature_variances`` is v₀a, (D,)."""
+    c, h = cavity
+    variance = tasks.variances[: settings.n_pools, None] * feature_variances
+    r = 1 / (1 + variance * c)
+    return Cavity(r * c, r[settings.pool_of_task] * h), Background(variance, r)
+
+
+def background_scores(
+    sparse_cavity: Cavity, background: Background, mean: Array, variance: Array, settings: Settings
+) -> BackgroundScores:
+    """Give √u₀(h′ − c′m) and Σ_j u₀c′(1 − c′V), where the sparse part has the moments m and V."""
+    c, h = sparse_cavity
+    pool = settings.pool_of_task
+    score = (background.variance**0.5)[pool] * (h - c[pool] * mean)
+    information = (background.variance * c * (1 - c * variance)).sum(1)
+    return BackgroundScores(score, information.clip(0))
+
+
+def update_background_variance(
+    variance: Scalar, scores: BackgroundScores, tasks: TaskRotation, settings: Settings
+) -> Array:
+    """Give the next estimate of v₀, by MacKay's fixed-point rule.
+
+    Twice the derivative in ln v₀ is Σ score² − Σ information. Twice that of the log hyperprior is
+    added to whichever of the two terms has its sign, and v₀ is multiplied by their ratio.
+    """
+    xp = namespace(scores.score)
+    explained = variance * scores.score.shape[1] * tasks.mean_variance
+    prior_score = 2 * (BACKGROUND_PRIOR.centre - xp.log(explained)) / BACKGROUND_PRIOR.std**2
+    gain = (scores.score**2).sum() + prior_score.clip(0)
+    loss = scores.information @ settings.pool_sizes - prior_score.clip(max=0)
+    return variance * xp.clip(
+        gain / loss, 1 / tuning.MAX_BACKGROUND_STEP, tuning.MAX_BACKGROUND_STEP
+    )
