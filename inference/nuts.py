@@ -85,7 +85,7 @@ def _sample(
     )
     field_prefix = ""
     if problem.hierarchy.has_task_specific_effects:
-        # The task on which a group acts is discrete, and so takes a Gibbs step.
+        # An effect's rate and its tasks are discrete, and so take Gibbs steps.
         kernel = DiscreteHMCGibbs(kernel)
         field_prefix = "hmc_state."
     statistic_of_field = {field_prefix + field: name for field, name in _STATISTIC_NAMES.items()}

@@ -203,11 +203,11 @@ class Model:
         jax.Array
             Y, as observed or as simulated.
         """
-        # This import loads JAX, so it waits until the program is run.
-        from ._program import (
+        # These imports load JAX, so they wait until the program is run.
+        from ._program import sample_targets
+        from ._sampling.arguments import (
             checked_arrays,
             program_likelihoods,
-            sample_targets,
             with_background_weights,
         )
 

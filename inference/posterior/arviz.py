@@ -44,6 +44,7 @@ _SITE_DIMENSIONS = {
     "log_gamma": ("group",),
     "scale": ("group",),
     "annotation_effects": ("annotation",),
+    "task_rate_proportions": ("task_rate",),
     "V": ("task", "rank"),
     "Z": ("rank", "shrunk_feature"),
     "task_correlation": ("task_pair",),

@@ -24,11 +24,13 @@ from ...models._arrays import (
     transpose,
 )
 from ...models._hierarchy import Hierarchy
-from ...models._program import WeightPrior, sample_intercepts, sample_noise, sample_weight_prior
+from ...models._program import sample_intercepts
+from ...models._sampling.noise import sample_noise
+from ...models._sampling.weight_prior import WeightPrior, sample_weight_prior
 from ..data.regression import Data, latent_given_weights, residual_products
 from ..numerics.solver import Covariance, Solution, TaskRotation, rotate_tasks, solve
 
-# A group that acts on one task keeps a shared part with this fraction of its standard deviation.
+# A task-specific group keeps a shared part with this fraction of its standard deviation.
 # That is too small to matter, but unlike zero it leaves the root invertible.
 _NEGLIGIBLE_STD_FRACTION = 1e-9
 

@@ -15,7 +15,8 @@ from ...models._arrays import Array, cholesky, inverse, log_root_determinant
 from ...models._constants import INTERCEPT_VARIANCE
 from ...models._hierarchy import Hierarchy, precision
 from ...models._hyperparameters import learnt_ranges, with_values
-from ...models._program import sample_coefficients, sample_intercepts, sample_noise
+from ...models._program import sample_coefficients, sample_intercepts
+from ...models._sampling.noise import sample_noise
 from ...models.priors import family_of, site_name
 from ..numerics.backend import JAX
 from ..numerics.quadrature import tilt

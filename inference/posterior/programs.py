@@ -20,7 +20,9 @@ from ...models._arrays import Array
 from ...models._layout import in_model_order
 from ...models._numpyro.gig import bounded_exp
 from ...models._numpyro.precisions import Selected
-from ...models._program import sample_noise, sample_parameters, sample_targets, shared_site
+from ...models._program import sample_parameters, sample_targets, shared_site
+from ...models._sampling.noise import sample_noise
+from ...models._sampling.task_specific import DISCRETE_SITES
 from ...models.distributions import is_gamma_limit
 from ..data.problem import Problem
 from ..numerics.backend import JAX, map_arrays
@@ -44,8 +46,8 @@ _HIDDEN_SITES = (
     "mu",
     "intercepts",
     "task_correlation",
-    "one_task",
     "noise_factors",
+    *DISCRETE_SITES,
 )
 
 # Nor does it keep the auxiliary sites of a reparameterisation, whose names have these endings.

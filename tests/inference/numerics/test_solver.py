@@ -12,7 +12,7 @@ from sbmtl.inference.numerics.backend import JAX, NUMPY
 from sbmtl.inference.numerics.design import GramDesign, RowDesign
 from sbmtl.inference.numerics.solver import rotate_tasks, solve
 from sbmtl.inference.posterior.collapsed import ConditioningParameters, log_marginal_likelihood
-from sbmtl.models._program import WeightPrior
+from sbmtl.models._sampling.weight_prior import WeightPrior
 
 pytestmark = pytest.mark.usefixtures("float64")
 P = 3  # tasks
