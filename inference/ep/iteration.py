@@ -14,6 +14,7 @@ from ...models._arrays import Array, Scalar
 from ...models._constants import BACKGROUND_PRIOR
 from ..conditionals.graphical_lasso import sparse_covariance
 from ..conditionals.hyperparameter_search import HyperparameterSearch, SearchState
+from ..conditionals.loadings import sharing_tasks
 from ..conditionals.task_specific import TaskMessages
 from ..conditionals.task_specific_prior import TaskSpecificPrior
 from ..data.problem import Problem
@@ -27,7 +28,6 @@ from . import tuning
 from .background import integrate_background
 from .change import measure_change
 from .linear import Cavity, LinearStage, cavities, linear_stage, task_rotation
-from .loadings import sharing_tasks
 from .observation_passes import ObservationsWithSites
 from .observations import CompleteObservations, Observations, Residuals
 from .shortcuts import NO_SHORTCUTS, Shortcuts

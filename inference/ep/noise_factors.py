@@ -19,6 +19,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...models._arrays import Array, namespace, outer
+from ..conditionals.loadings import FactorSums
 from . import tuning
 
 # The proportion of a precision that is left without one site is floored here, despite rounding.
@@ -32,15 +33,6 @@ class RowFactors(NamedTuple):
 
     mean: Array  # z̄, (rows, r)
     cavity_variance: Array  # of L_p·z, without the site of observation (n, p): (rows, P)
-
-
-class FactorSums(NamedTuple):
-    """The sums over rows from which the loadings are learnt. Z is the marginal likelihood."""
-
-    loadings_score: Array  # ∂ ln Z/∂L, with the weights at their means: P×r
-    loadings_information: Array  # Σ Λ_pp z̄z̄ᵀ, (P, r, r)
-    unique_noise_score: Array  # ∂ ln Z/∂d, (P,)
-    precision: Array | None  # ΣΛ, P×P; None unless all tasks are Gaussian
 
 
 def _flat_outer(rows: Array) -> Array:

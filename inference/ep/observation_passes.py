@@ -13,6 +13,7 @@ import numpy as np
 from ...models._arrays import Array, Scalar, namespace
 from ...models._hierarchy import loadings_of
 from ...models._likelihoods.tasks import TaskLikelihoods
+from ..conditionals.loadings import first_loadings, sharing_tasks
 from ..data.batches import Batch, Batches, open_batches
 from ..data.problem import Problem
 from ..data.regression import Data, Response
@@ -20,7 +21,6 @@ from ..numerics.backend import NUMPY, Backend, add, map_arrays, subtract, to_hos
 from . import tuning
 from .information import information_along, information_basis
 from .linear import LinearStage, leave_one_out_variance
-from .loadings import first_loadings, sharing_tasks
 from .noise_factors import RowFactors
 from .observation_sites import (
     ObservationSums,

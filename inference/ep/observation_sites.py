@@ -13,12 +13,13 @@ from typing import NamedTuple
 
 from ...models._arrays import Array, Scalar, namespace, times_blocks
 from ...models._likelihoods.tasks import ScoreSums, TaskLikelihoods
+from ..conditionals.loadings import FactorSums
 from ..data.batches import Batch
 from ..data.regression import Intercepts, Response
 from . import tuning
 from .information import InformationBasis, task_information
 from .linear import LinearStage, times_squares
-from .noise_factors import FactorSums, RowFactors, factor_sums, update_factors
+from .noise_factors import RowFactors, factor_sums, update_factors
 from .state import Settings, WorkingState
 
 # A cavity keeps at least this proportion of the posterior precision of its fitted value.

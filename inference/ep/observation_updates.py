@@ -14,13 +14,13 @@ as if all the observations of a task had the same site precision t.
 
 from ...models._arrays import Array, Scalar, namespace
 from ...models._likelihoods.tasks import TaskLikelihoods
+from ..conditionals.loadings import update_loadings
 from ..conditionals.working_response import implied_score, newton_step
 from ..data.regression import Data, Response, noise_variances
 from ..numerics.backend import map_arrays, subtract
 from . import tuning
 from .information import InformationBasis, precondition_score
 from .linear import LinearStage, rows_left
-from .loadings import update_loadings
 from .observation_sites import ObservationSums
 from .observations import add_noise_prior
 from .state import Settings, State, WorkingState

@@ -24,13 +24,6 @@ MIN_COMPONENT_ODDS = 3e-4
 MIN_ROWS_FOR_NORMAL_TAILS = 30
 # Those predictions have at least this many degrees of freedom, so that their variance is finite.
 MIN_NOISE_DOF = 3
-# The noise has this many factors beyond those that are clear at the start, in case more are needed.
-N_SPARE_FACTORS = 2
-# No factor shrinks below this size, relative to the unique noise, so that it can grow again.
-MIN_FACTOR_SIZE = 0.01
-# A label keeps at least this much of its unit noise to itself. Labels that always go together would
-# otherwise keep none, and their sites would have no variance.
-MIN_UNIQUE_NOISE = 0.1
 
 # --- The test for a poor fixed point ---
 
@@ -124,15 +117,8 @@ N_FIRST_FACTOR_STEPS = 2
 N_FRESH_FACTOR_STEPS = 12
 # One such step moves the log rate of a count by at most this.
 MAX_FACTOR_STEP = 2.0
-# The first loadings account for at most this proportion of a task's noise variance.
-MAX_INITIAL_SHARED_NOISE = 0.7
-# One step moves a task's loadings by at most this many standard deviations of its noise.
-MAX_LOADING_STEP = 0.3
 # The steps of the tasks' loadings overlap, so each is shortened to this proportion.
 LOADING_DAMPING = 0.8
-# Each is then averaged with the last step. The last step's weight is the proportion of the noise
-# that is shared, but at most this.
-MAX_LOADING_MOMENTUM = 0.5
 
 # --- The shortcuts of a large fit ---
 

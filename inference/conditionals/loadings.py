@@ -14,8 +14,21 @@ import numpy as np
 from ...models._arrays import Array, Scalar, correlation_of, diagonal, namespace, outer
 from ...models._constants import FACTOR_RATE, FACTOR_SHAPE, MAX_NOISE_FACTORS
 from ...models._likelihoods.tasks import TaskLikelihoods
-from . import tuning
-from .noise_factors import FactorSums
+
+# The noise has this many factors beyond those that are clear at the start, in case more are needed.
+N_SPARE_FACTORS = 2
+# The first loadings account for at most this proportion of a task's noise variance.
+MAX_INITIAL_SHARED_NOISE = 0.7
+# No factor shrinks below this size, relative to the unique noise, so that it can grow again.
+MIN_FACTOR_SIZE = 0.01
+# A label keeps at least this much of its unit noise to itself. Labels that always go together would
+# otherwise keep none, and their sites would have no variance.
+MIN_UNIQUE_NOISE = 0.1
+# One step moves a task's loadings by at most this many standard deviations of its noise.
+MAX_LOADING_STEP = 0.3
+# Each step is averaged with the last step. The last step's weight is the proportion of the noise
+# that is shared, but at most this.
+MAX_LOADING_MOMENTUM = 0.5
 
 # This is added to the diagonal of the residuals' products, in case a task has no residuals.
 _PRODUCTS_JITTER = 1e-9
@@ -23,6 +36,15 @@ _PRODUCTS_JITTER = 1e-9
 _MAX_RESPONSE_NOISE_RATIO = 2
 # This keeps a factor of size zero from being divided by.
 _TINY = 1e-300
+
+
+class FactorSums(NamedTuple):
+    """The sums over rows from which the loadings are learnt. Z is the marginal likelihood."""
+
+    loadings_score: Array  # ∂ ln Z/∂L, with the weights at their means: P×r
+    loadings_information: Array  # Σ Λ_pp z̄z̄ᵀ, (P, r, r)
+    unique_noise_score: Array  # ∂ ln Z/∂d, (P,)
+    precision: Array | None  # ΣΛ, P×P; None unless all tasks are Gaussian
 
 
 class _Components(NamedTuple):
@@ -59,14 +81,14 @@ def first_loadings(
 
     # This is the Marchenko–Pastur edge, the largest eigenvalue that independent noise would give.
     is_clear = eigenvalues > (1 + np.sqrt(n_tasks / n_rows)) ** 2
-    n_factors = min(is_clear.sum() + tuning.N_SPARE_FACTORS, n_tasks - 1, MAX_NOISE_FACTORS)
-    squared_sizes = np.where(is_clear, eigenvalues - 1, tuning.MIN_FACTOR_SIZE**2)[:n_factors]
+    n_factors = min(is_clear.sum() + N_SPARE_FACTORS, n_tasks - 1, MAX_NOISE_FACTORS)
+    squared_sizes = np.where(is_clear, eigenvalues - 1, MIN_FACTOR_SIZE**2)[:n_factors]
 
     # The residuals of a rare label correlate more than in proportion to its loadings, so the large
     # noise of its working response is not taken at face value.
     variances = np.minimum(response_noise, _MAX_RESPONSE_NOISE_RATIO * noise)
     loadings = eigenvectors[:, :n_factors] * np.sqrt(np.outer(variances, squared_sizes))
-    excess = (loadings**2).sum(1) / noise / tuning.MAX_INITIAL_SHARED_NOISE
+    excess = (loadings**2).sum(1) / noise / MAX_INITIAL_SHARED_NOISE
     return loadings / np.maximum(excess, 1)[:, None] ** 0.5
 
 
@@ -159,11 +181,11 @@ def _take_step(
     loadings = components.loadings
     xp = namespace(loadings)
     noise = components.unique_noise + _squared_norms(loadings)
-    excess = _squared_norms(move) / (tuning.MAX_LOADING_STEP**2 * noise)
+    excess = _squared_norms(move) / (MAX_LOADING_STEP**2 * noise)
     move = step_lengths[:, None] * move / xp.maximum(excess, 1) ** 0.5
 
     shared_proportion = 1 - (components.unique_noise / noise).mean()
-    momentum = xp.minimum(shared_proportion, tuning.MAX_LOADING_MOMENTUM)
+    momentum = xp.minimum(shared_proportion, MAX_LOADING_MOMENTUM)
     return loadings + (1 - momentum) * move + momentum * last_move
 
 
@@ -175,13 +197,13 @@ def _within_limits(components: _Components, loadings: Array, likelihoods: TaskLi
     """
     xp = namespace(loadings)
     d = components.unique_noise
-    max_shared_noise = 1 - xp.maximum(d / 2, tuning.MIN_UNIQUE_NOISE)
+    max_shared_noise = 1 - xp.maximum(d / 2, MIN_UNIQUE_NOISE)
     excess = xp.where(components.has_unit_noise, _squared_norms(loadings) / max_shared_noise, 0.0)
     loadings = loadings / xp.maximum(excess, 1) ** 0.5
     loadings = xp.where(sharing_tasks(likelihoods)[:, None], loadings, 0.0)
 
     sizes = ((loadings**2 / d).sum(0) + _TINY) ** 0.5
-    return loadings * xp.maximum(tuning.MIN_FACTOR_SIZE / sizes, 1)
+    return loadings * xp.maximum(MIN_FACTOR_SIZE / sizes, 1)
 
 
 def update_loadings(
