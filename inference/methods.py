@@ -186,8 +186,8 @@ VI_BY_GROUPS = Method(
     estimator_options={"max_iter": "max_iter", "tol": "tol"},
     default_prior=VarianceGamma(),
     group_covariance=InverseWishart(),
+    task_specific=True,
     background=True,
-    refused_parts=("task_specific=True",),
     required_of_likelihood="_latent_interval",
     correlates_labels=False,
     model_refusals=(refusals.held_scale_with_learnt_shape,),
@@ -199,6 +199,7 @@ VI_BY_GROUPS = Method(
 # The guides "paper" and "joint".
 VI_OF_THE_PAPER = VI_BY_GROUPS._replace(
     module=".variational.paper.fit",
+    task_specific=False,
     problem_refusals=(refusals.background_variance_without_scale, refusals.model_beyond_the_paper),
     can_correlate_noise=_has_only_complete_gaussian_tasks,
     needs_start=False,
@@ -208,6 +209,8 @@ VI_OF_THE_PAPER = VI_BY_GROUPS._replace(
 # Stochastic gradients, for a prior that couples the groups.
 VI_COUPLED = VI_BY_GROUPS._replace(
     module=".variational.coupled",
+    task_specific=False,
+    refused_parts=("task_specific=True",),
     model_refusals=(refusals.named_guide_for_coupled_prior,),
     problem_refusals=(refusals.incomplete_targets_for_coupled_prior,),
     needs_start=False,

@@ -54,6 +54,8 @@ def part_beyond_the_paper(problem: "Problem") -> str | None:
         return "a prior with a point mass"
     if model.background:
         return "a background"
+    if problem.hierarchy.has_task_specific_effects:
+        return "task-specific effects"
     if model.noise == "correlated" and not problem.is_complete:
         return "correlated noise with labels or missing targets"
     if model.annotations is not None:

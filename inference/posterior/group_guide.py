@@ -171,6 +171,11 @@ def make_group_guide(
     weights: GaussianWeights, q: GroupFactors, hierarchy: Hierarchy
 ) -> Callable[..., None]:
     """Make the guide q(V) q(μ) q(B | all else) Π_i q(Ω_i) q(γ_i, W_i, Z_i)."""
+    if q.task_specific is not None:
+        raise AttributeError(
+            "There is no NumPyro guide for task-specific effects, as q fits them by a mean field "
+            "that has no parameters to train. To get a guide, fit with task_specific=False."
+        )
     layout = hierarchy.layout
     known_roots = hierarchy.known_roots or scaled_roots(layout, np.ones(len(layout.order)))
     noise = np.asarray(q.tasks.backward @ q.tasks.backward.T)

@@ -20,6 +20,7 @@ from ..data.regression import latent_given_weights
 from ..numerics.solver import Covariance, TaskRotation
 from .factors import Draws, GroupCovariances, QLoadings
 from .scales import GridScales, derived_sites, draw_bins, draw_within_bins
+from .task_specific_factors import TaskSpecificFactors
 
 
 class LikelihoodMessages(NamedTuple):
@@ -132,14 +133,22 @@ class GroupFactors:
     residual: np.ndarray  # Σ − VVᵀ = τC
     tau: float
     background: QBackground | None
+    task_specific: TaskSpecificFactors | None = None
+
+    @property
+    def _mean_variances(self) -> np.ndarray:
+        """Give a weight's variance at each point of the grid, averaged over the tasks."""
+        return self.variances * float(self.tasks.mean_variance)
 
     def marginal_scales(self, group_order: np.ndarray) -> GridScales:
         """Give q(γ) alone, in model order. Unlike the messages, it holds nothing of XᵀX."""
-        task_variance = float(self.tasks.mean_variance)
+        probabilities = self.probabilities
+        if self.task_specific is not None:
+            probabilities = self.task_specific.counted_on_grid(probabilities, self._mean_variances)
         return GridScales(
-            variances=self.variances * task_variance,
-            probabilities=np.asarray(in_model_order(self.probabilities, group_order)),
-            task_variance=self.size * task_variance,
+            variances=self._mean_variances,
+            probabilities=np.asarray(in_model_order(probabilities, group_order)),
+            task_variance=self.size * float(self.tasks.mean_variance),
         )
 
     def latent_given_weights(self) -> tuple[np.ndarray, np.ndarray]:
@@ -158,6 +167,11 @@ class GroupFactors:
         bins = draw_bins(rng, self.probabilities, shape)
         variances = np.append(0, self.variances)[bins]
         weights, latent = self._draw_given_variances(rng, layout, variances)
+        if self.task_specific is not None:
+            effects, bins = self.task_specific.draw(
+                rng, bins, self.probabilities[0], self._mean_variances
+            )
+            weights += side_by_side(effects)
 
         gamma = self.size / draw_within_bins(rng, self.variances, bins)
         sites = {"gamma": np.asarray(in_model_order(gamma, layout.group_order))}

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..posterior.fit import Fit, Selection, SelectionSource
+from ..posterior.task_specific_factors import BatchComponents, TaskSpecificFactors
 from ..status import Reason, Run, Status
 from . import format2, format3
 from .records import RecordFormat
@@ -17,6 +18,7 @@ _SELECTION_FIELDS = "source lfsr std pip explained sets correlations signals int
 _ADDED_FIELDS = {
     "encoding": "level_rows unsaved_levels",
     "feature_model": "predictable",
+    "group_factors": "task_specific",
     "independent_weights": "added_variance size_variance centers",
 }
 
@@ -32,6 +34,14 @@ RECORDS: dict[str, RecordFormat] = {
     "run": RecordFormat(Run, "name n_iter reason"),
     "estimates": format3.ESTIMATES.with_fields(
         "count_variance count_ceiling count_factor covariate_weights"
+    ),
+    "task_specific_factors": RecordFormat(
+        TaskSpecificFactors, "components eigenvectors slab_variances"
+    ),
+    "task_specific_components": RecordFormat(
+        BatchComponents,
+        "groups rate_indices variance_indices log_bayes_factors probabilities takes_part nonempty "
+        "mean variance",
     ),
     "selection": RecordFormat(Selection, _SELECTION_FIELDS),
     "selection_with_copies": RecordFormat(

@@ -7,25 +7,21 @@ import numpy as np
 
 from ....models._arrays import correlation_of
 from ....models._search_space import SearchSpace
-from ...conditionals.hyperparameter_search import SearchState
 from ...conditionals.working_response import WorkingResponse
 from ...data.regression import Intercepts, Response
 from ...status import Reason
 from ..stopping import Outcome, Stopping
 from . import targets
-from .hyperparameters import (
-    update_background,
-    update_group_covariances,
-    update_hyperparameters,
-    update_variance_prior,
-)
+from .hyperparameters import update_background, update_group_covariances, update_hyperparameters
+from .priors import BayesFactors, update_priors
 from .state import Hyperparameters, Setup, State
-from .sweep import sweep
+from .sweep import choose_candidates, sweep
+from .task_specific import SpecificPosterior
 from .weights import (
     cache_sized_slices,
     conditional_posterior,
     likelihood_messages,
-    relative_bayes_factors,
+    shared_log_marginals,
 )
 
 # Before the first sweep, the search for the prior's hyperparameters takes this many steps.
@@ -100,8 +96,10 @@ def _initial_hyperparameters(
     else:
         working = _initial_working_response(setup, noise)
     identities = [np.tile(np.eye(size), (count, 1, 1)) for count, size in problem.layout.shapes]
+    specific_prior = setup.task_specific_prior
     hyperparameters = Hyperparameters(
         search=setup.search.start(problem.weight_variance / setup.task_variance),
+        task_specific=None if specific_prior is None else specific_prior.start(),
         noise=noise,
         residual_shape=_initial_residual_shape(setup, noise),
         loadings=np.zeros((problem.n_tasks, hierarchy.rank)),
@@ -123,10 +121,10 @@ def _initial_hyperparameters(
     return update_background(setup, hyperparameters, tasks, residuals**2, step=1.0)
 
 
-def _fit_variance_prior(
+def _fit_priors(
     setup: Setup, hyperparameters: Hyperparameters, sparse_mean: np.ndarray
-) -> SearchState:
-    """Fit the prior of v to the likelihood messages that this mean of the sparse part gives."""
+) -> Hyperparameters:
+    """Fit the groups' prior to the likelihood messages that this mean of the sparse part gives."""
     tasks = setup.rotate_tasks(hyperparameters)
     rotated_mean = np.asarray(tasks.forward @ sparse_mean)
     precisions = setup.precisions(hyperparameters, tasks)
@@ -134,8 +132,9 @@ def _fit_variance_prior(
     grid = setup.grid(hyperparameters.search)
 
     # Only the Bayes factors are needed, and they do not depend on the prior's masses.
-    flat_log_masses = np.zeros(1)
+    flat_log_masses = np.full(1, -np.log(1 + len(grid.points)))
     posteriors = []
+    specific_posteriors = []
     for batch, roots in zip(setup.group_batches, hyperparameters.group_roots, strict=True):
         messages = likelihood_messages(
             batch,
@@ -148,12 +147,19 @@ def _fit_variance_prior(
         for groups in cache_sized_slices(messages, grid.points):
             posterior = conditional_posterior(messages.take(groups), flat_log_masses, grid.points)
             posteriors.append(posterior)
-    bayes_factors = relative_bayes_factors(posteriors)
+        if setup.task_specific_prior is not None:
+            log_factors = shared_log_marginals(messages, flat_log_masses, grid.points)
+            candidates = choose_candidates(
+                setup, hyperparameters, tasks, batch, messages, log_factors
+            )
+            components = candidates.fit(messages).components
+            eigenvectors = candidates.coordinates.eigenvectors
+            specific_posteriors.append(SpecificPosterior(components, eigenvectors))
+    bayes_factors = BayesFactors.of(setup, posteriors, specific_posteriors)
 
-    search = hyperparameters.search
     for _ in range(_N_INITIAL_PRIOR_STEPS):
-        search = update_variance_prior(setup, search, bayes_factors, grid, step=1.0)
-    return search
+        hyperparameters = update_priors(setup, hyperparameters, bayes_factors, grid, step=1.0)
+    return hyperparameters
 
 
 def _advance(setup: Setup, state: State, step: float) -> State:
@@ -171,8 +177,7 @@ def initial_state(setup: Setup, *, from_zero: bool) -> State:
     hyperparameters = _initial_hyperparameters(setup, sparse_mean, noise)
 
     # The prior is fitted before the first sweep, or its starting values would undo those means.
-    search = _fit_variance_prior(setup, hyperparameters, sparse_mean)
-    hyperparameters = hyperparameters._replace(search=search, lasso_strength=0.0)
+    hyperparameters = _fit_priors(setup, hyperparameters, sparse_mean)._replace(lasso_strength=0.0)
     leverages = [np.zeros(batch.n_groups) for batch in setup.group_batches]
     state = sweep(setup, hyperparameters, sparse_mean, leverages)
 

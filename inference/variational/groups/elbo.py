@@ -83,6 +83,9 @@ def _groups_divergence(setup: Setup, state: State) -> float:
         # The sparse effect of each excluded feature is held at zero.
         prior_masses = setup.search.masses(state.hyperparameters.search, state.grid)
         divergence -= setup.problem.n_excluded * np.log(prior_masses[0, 0])
+        if setup.task_specific_prior is not None:
+            prior_odds = setup.task_specific_odds(state.hyperparameters)[..., 0].sum()
+            divergence += setup.problem.n_excluded * np.log1p(prior_odds)
     if family_of(hierarchy.prior) == "improper":
         # This prior is cut off at the top of the grid, and only the mass below counts.
         omega, _, phi = hierarchy.prior.gig(1, 1)
@@ -119,6 +122,9 @@ def _log_hyperprior(setup: Setup, hyperparameters: Hyperparameters) -> float:
     """Give the log prior density of the hyperparameters that have a prior."""
     hierarchy = setup.hierarchy
     log_density = setup.search.log_prior(hyperparameters.search)
+    if setup.task_specific_prior is not None:
+        assert hyperparameters.task_specific is not None
+        log_density += setup.task_specific_prior.log_hyperprior(hyperparameters.task_specific)
     if hierarchy.task_penalty:
         shape = hyperparameters.residual_shape
         log_density += float(graphical_lasso.log_prior(shape, hierarchy.task_penalty))

@@ -13,16 +13,14 @@ from ....models._arrays import cholesky, correlation_of, diagonal
 from ....models._constants import NOISE_FLOOR
 from ....models._search_space import SearchSpace
 from ...conditionals import background, graphical_lasso
-from ...conditionals.hyperparameter_search import SearchState
 from ...data.regression import noise_variances
-from ...numerics.grid import Grid
 from ...numerics.solver import TaskRotation
 from ..conjugate import correlated_noise_step
 from . import covariances, targets
 from .covariances import Scatter
 from .elbo import rotated_noise_scatter
+from .priors import BayesFactors, update_priors
 from .state import Hyperparameters, Setup, State
-from .weights import relative_bayes_factors
 
 # This is added to a scatter's count, which would be zero if no feature had an effect.
 _MIN_EFFECTIVE_COUNT = 1e-3
@@ -41,21 +39,8 @@ def update_hyperparameters(setup: Setup, state: State, step: float) -> Hyperpara
     current = update_group_covariances(setup, current, group_scatters)
     current = _rescale_group_covariances(setup, state, current, step)
     current = _update_response(setup, state, current, step)
-    bayes_factors = relative_bayes_factors(state.posteriors)
-    search = update_variance_prior(setup, current.search, bayes_factors, state.grid, step)
-    return current._replace(search=search)
-
-
-def update_variance_prior(
-    setup: Setup, search: SearchState, bayes_factors: np.ndarray, grid: Grid, step: float
-) -> SearchState:
-    """Take one step of the search for the hyperparameters of the prior of v.
-
-    The search shrinks its trust radius whenever it turns back. The ascent shortens its steps by
-    itself, so the search is made to forget its last move.
-    """
-    search = search._replace(last_move=np.zeros_like(search.last_move))
-    return setup.search.update(search, bayes_factors, grid, step)
+    bayes_factors = BayesFactors.of(setup, state.posteriors, state.specific_posteriors)
+    return update_priors(setup, current, bayes_factors, state.grid, step)
 
 
 def update_background(

@@ -1,18 +1,20 @@
 """This module summarises q for a fit: weight by weight, and as one normal for prediction."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from ....models._arrays import cholesky
 from ....models._layout import scaled_roots
 from ...numerics.linalg import blocks_of
-from ...numerics.solver import solve
-from ...posterior.building import Marginals, normal_terms
+from ...numerics.solver import TaskRotation, solve
+from ...posterior.building import Marginals, background_terms, moments_if_acting, normal_terms
 from ...posterior.groups import LikelihoodMessages, side_by_side
 from ...posterior.weights import GaussianWeights, IndependentWeights
 from ..conjugate import with_marginal_variances
 from .moments import mixtures_in_slices
 from .state import Setup, State
-from .weights import ConditionalPosterior
+from .task_specific import SpecificPosterior, transform_task_blocks, transform_tasks
 
 # A leverage of 1 would need a normal prior of infinite variance, so 1 − leverage is at least this.
 _MIN_LEVERAGE_GAP = 1e-12
@@ -22,56 +24,109 @@ _ALLOWED_VARIANCE_RATIO = 2
 _TINY_VARIANCE = 1e-200
 
 
-def _transform_tasks(matrix: np.ndarray, values: np.ndarray) -> np.ndarray:
-    """Multiply the tasks' axis of ``values``, (..., P, size), by a P×P matrix."""
-    return np.tensordot(values, matrix, (-2, 1)).swapaxes(-1, -2)
+class _TotalWeights(NamedTuple):
+    """This gives the standardised weights of a batch, with their background, from the sparse part.
+
+    Let the background have the prior variance u, and the group the information J. Given the sparse
+    part, the background has the covariance u(I − uJ), and takes up the part uJ of any move of it.
+    """
+
+    messages: LikelihoodMessages  # whose basis turns a move of z into one of the rotated weights
+    from_sparse_part: np.ndarray  # the same for a move of the sparse part, (G, P, size, size)
+    mean_at_zero: np.ndarray  # of the rotated weights, if the sparse part is zero, (G, P, size)
+    variance: np.ndarray  # of the rotated weights, given the sparse part, (G, P, size)
 
 
-def _batch_marginals(
+def _total_weights(
     setup: Setup, state: State, index: int, to_standardized: np.ndarray, rotated_mean: np.ndarray
-) -> np.ndarray:
-    """Give ⟨w⟩, ⟨w²⟩ and P(w < 0) of the standardised weights of one batch, (3, G, P, size).
-
-    A weight is its sparse part plus its background, and given v it is normal. Let the background
-    have the prior variance u, and the group the information J. Given the sparse part, the
-    background has the covariance u(I − uJ), and takes up the part uJ of any move of that part.
+) -> _TotalWeights:
+    """Describe the standardised weights of the batch with this index.
 
     ``to_standardized`` maps each group's internal weights to its standardised ones,
     (G, size, size), and ``rotated_mean`` is ⟨W + B⟩ of the rotated tasks, P×D.
     """
     batch = setup.group_batches[index]
     messages = state.messages[index]
-    posterior = state.posteriors[index]
     size = batch.group_size
     to_standardized = to_standardized[:, None]  # the same for every task
 
     group_shares = setup.eigenbasis.weights[batch.columns][::size]
     u = np.outer(group_shares, state.hyperparameters.background_variances(state.tasks))
     u = u[..., None, None]
-    sparse_to_total = to_standardized @ (np.eye(size) - u * batch.information(state.precisions))
-    background_variances = (u * sparse_to_total * to_standardized).sum(-1)
-    overall_means = (to_standardized @ batch.by_group(rotated_mean)[..., None])[..., 0]
-    # With this basis, a move of the coordinates gives the move of the standardised total weights.
-    total_messages = messages._replace(basis=sparse_to_total @ messages.basis)
+    from_sparse_part = to_standardized @ (np.eye(size) - u * batch.information(state.precisions))
+    sparse_mean = batch.by_group(state.sparse_mean)
+    mean = np.matvec(to_standardized, batch.by_group(rotated_mean))
+    mean_at_zero = mean - np.matvec(from_sparse_part, sparse_mean)
+    if not state.hyperparameters.background_variance:
+        mean_at_zero = np.zeros_like(mean)  # and not the errors of rounding
+    return _TotalWeights(
+        messages=messages._replace(basis=from_sparse_part @ messages.basis),
+        from_sparse_part=from_sparse_part,
+        mean_at_zero=mean_at_zero,
+        variance=(u * from_sparse_part * to_standardized).sum(-1),
+    )
 
-    # Without a background, the component of v = 0 is exactly zero, and so adds nothing.
-    normals = slice(None) if state.hyperparameters.background_variance else slice(1, None)
+
+def _shared_terms(state: State, index: int, total: _TotalWeights) -> np.ndarray:
+    """Give what the shared effects add to ⟨w⟩, ⟨w²⟩ and P(w < 0), (3, G, P, size).
+
+    Given its group's v, a weight is normal.
+    """
     backward = np.asarray(state.tasks.backward)
+    probabilities = state.posteriors[index].probabilities
     parts = []
-    for mixtures in mixtures_in_slices(total_messages, posterior.probabilities, state.grid.points):
+    for mixtures in mixtures_in_slices(total.messages, probabilities, state.grid.points):
         groups = mixtures.groups
-        deviations = mixtures.posterior_means - posterior.mean[groups]
-        means = overall_means[groups] + mixtures.messages.weights(deviations)
+        means = total.mean_at_zero[groups] + mixtures.messages.weights(mixtures.posterior_means[1:])
         with_squared_basis = mixtures.messages._replace(basis=mixtures.messages.basis**2)
-        sparse_variances = with_squared_basis.weights(mixtures.posterior_variances)
-        variances = background_variances[groups] + sparse_variances
+        sparse_variances = with_squared_basis.weights(mixtures.posterior_variances[1:])
         terms = normal_terms(
-            mixtures.probabilities[normals],
-            _transform_tasks(backward, means[normals]),
-            _transform_tasks(backward**2, variances[normals]),
+            mixtures.probabilities[1:],
+            transform_tasks(backward, means),
+            transform_tasks(backward**2, total.variance[groups] + sparse_variances),
         )
         parts.append(terms.sum(1))
     return np.concatenate(parts, axis=1)
+
+
+def _task_specific_terms(
+    tasks: TaskRotation, specific: SpecificPosterior, total: _TotalWeights
+) -> np.ndarray:
+    """Give what the task-specific effects add to ⟨w⟩, ⟨w²⟩ and P(w < 0), (3, G, P, size).
+
+    Given that such an effect acts on it, a weight counts as normal. Its sparse part is taken to be
+    all that its background reacts to.
+    """
+    backward = np.asarray(tasks.backward)
+    retained = transform_task_blocks(backward * np.asarray(tasks.forward).T, total.from_sparse_part)
+    probability = specific.task_probabilities()[..., None]
+    sparse_mean, sparse_variance = moments_if_acting(
+        probability,
+        mean=np.matvec(retained, specific.mean()),
+        second_moment=(retained @ specific.second_moments() * retained).sum(-1),
+    )
+    mean = sparse_mean + transform_tasks(backward, total.mean_at_zero)
+    variance = sparse_variance + transform_tasks(backward**2, total.variance)
+    return normal_terms(probability, mean, variance)
+
+
+def _batch_marginals(state: State, index: int, total: _TotalWeights) -> np.ndarray:
+    """Give ⟨w⟩, ⟨w²⟩, P(w < 0) and P(w has no sign) for one batch, (4, G, P, size)."""
+    terms = _shared_terms(state, index, total)
+    has_no_effect = state.posteriors[index].probabilities[0][:, None, None]
+    if state.specific_posteriors:
+        specific = state.specific_posteriors[index]
+        terms += _task_specific_terms(state.tasks, specific, total)
+        has_no_effect = (has_no_effect - specific.task_probabilities()[..., None]).clip(0)
+
+    # Where a weight's sparse part is zero, the weight is its background alone.
+    backward = np.asarray(state.tasks.backward)
+    null_terms, has_no_sign = background_terms(
+        has_no_effect,
+        transform_tasks(backward, total.mean_at_zero),
+        transform_tasks(backward**2, total.variance),
+    )
+    return np.concatenate([terms + null_terms, has_no_sign[None]])
 
 
 def shrunk_std_and_lfsr(setup: Setup, state: State) -> tuple[np.ndarray, np.ndarray]:
@@ -79,45 +134,44 @@ def shrunk_std_and_lfsr(setup: Setup, state: State) -> tuple[np.ndarray, np.ndar
 
     The covariates are left out.
     """
-    layout = setup.problem.layout
     rotated_mean = np.asarray(state.tasks.forward @ setup.mean_weights(state))
-    maps = blocks_of(setup.problem.within_groups, layout.shapes)
-    by_batch = [
-        _batch_marginals(setup, state, index, np.asarray(to_standardized), rotated_mean)
-        for index, to_standardized in enumerate(maps)
-    ]
-    mean, mean_square, probability_negative = side_by_side(by_batch)
-
-    if state.hyperparameters.background_variance:
-        probability_zero = np.zeros(len(layout.order))
-    else:
-        sizes = layout.sizes[layout.group_order]
-        probability_zero = np.repeat(state.variance_probabilities()[0], sizes)
-    marginals = Marginals(
-        mean, mean_square, probability_negative, probability_zero, 1 - probability_zero
-    )
-    return marginals.std_and_lfsr()
+    maps = blocks_of(setup.problem.within_groups, setup.problem.layout.shapes)
+    by_batch = []
+    for index, to_standardized in enumerate(maps):
+        total = _total_weights(setup, state, index, np.asarray(to_standardized), rotated_mean)
+        by_batch.append(_batch_marginals(state, index, total))
+    mean, mean_square, is_negative, has_no_sign = side_by_side(by_batch)
+    return Marginals(mean, mean_square, is_negative, has_no_sign, 1 - has_no_sign).std_and_lfsr()
 
 
-def _matching_prior_variances(
-    messages: LikelihoodMessages, posterior: ConditionalPosterior, grid: np.ndarray
-) -> np.ndarray:
+def _matching_prior_variances(setup: Setup, state: State, index: int) -> np.ndarray:
     """Give the variance of the normal prior that would leave each group as uncertain as q, (G,).
 
     That is Var(z)/(1 − c·Var(z)), where both Var(z) and the leverage c·Var(z) are averaged over the
     group's coordinates. It grows without limit as the leverage nears 1. So it is capped at ⟨z²⟩, or
-    at twice Var(z) if that is larger.
+    at twice Var(z) if that is larger. A task-specific effect is spread over all the coordinates,
+    with the variance that keeps its leverage.
     """
+    messages = state.messages[index]
+    posterior = state.posteriors[index]
     variances = []
     leverages = []
-    for mixtures in mixtures_in_slices(messages, posterior.probabilities, grid):
-        deviations = mixtures.posterior_means - posterior.mean[mixtures.groups]
+    for mixtures in mixtures_in_slices(messages, posterior.probabilities, state.grid.points):
+        means = mixtures.posterior_means
+        deviations = means - (mixtures.probabilities * means).sum(0)
         by_component = mixtures.posterior_variances + deviations**2
         by_coordinate = (mixtures.probabilities * by_component).sum(0)
         variances.append(by_coordinate.mean((1, 2)))
         leverages.append((by_coordinate * mixtures.messages.precision).mean((1, 2)))
     variance = np.concatenate(variances)
     leverage = np.concatenate(leverages)
+
+    if state.specific_posteriors:
+        information = setup.group_batches[index].information(state.precisions)
+        total_leverage = (information * state.moments[index].covariances).sum(-1).mean((1, 2))
+        mean_precision = messages.precision.mean((1, 2)) + _TINY_VARIANCE
+        variance += (total_leverage - leverage).clip(0) / mean_precision
+        leverage = np.maximum(leverage, total_leverage)
 
     mean_square = variance + (posterior.mean**2).mean((1, 2))
     cap = np.maximum(mean_square, _ALLOWED_VARIANCE_RATIO * variance)
@@ -136,10 +190,9 @@ def gaussian_weights(setup: Setup, state: State) -> GaussianWeights:
     background_roots = scaled_roots(problem.layout, background_variances)
 
     prior_roots = []
-    for messages, posterior, roots, background_root in zip(
-        state.messages, state.posteriors, hyperparameters.group_roots, background_roots, strict=True
-    ):
-        v = _matching_prior_variances(messages, posterior, state.grid.points) + _TINY_VARIANCE
+    for index, roots in enumerate(hyperparameters.group_roots):
+        v = _matching_prior_variances(setup, state, index) + _TINY_VARIANCE
+        background_root = background_roots[index]
         prior_roots.append(cholesky(v[:, None, None] * roots @ roots.mT + background_root**2))
 
     mean = setup.mean_weights(state)

@@ -20,6 +20,7 @@ from ...posterior.building import (
 from ...posterior.factors import QLoadings
 from ...posterior.fit import Estimates, Fit, InitialValues
 from ...posterior.groups import GroupFactors, QBackground
+from ...posterior.task_specific_factors import TaskSpecificFactors
 from ...posterior.weights import Weights
 from ...status import Run
 from ..stopping import Outcome, Stopping, best_outcome, fit_status
@@ -36,6 +37,17 @@ def _background_factor(setup: Setup, state: State) -> QBackground | None:
         return None
     rotated_response = state.residuals + state.sparse_mean @ setup.eigenbasis.features
     return QBackground(setup.eigenbasis, variance, rotated_response)
+
+
+def _task_specific_factors(setup: Setup, state: State) -> TaskSpecificFactors | None:
+    """Give the task-specific components of q, if the model has such effects."""
+    if setup.task_specific_prior is None:
+        return None
+    return TaskSpecificFactors(
+        components=tuple(posterior.components for posterior in state.specific_posteriors),
+        eigenvectors=tuple(posterior.eigenvectors for posterior in state.specific_posteriors),
+        slab_variances=setup.task_specific_prior.variances,
+    )
 
 
 def _factors(setup: Setup, state: State) -> GroupFactors:
@@ -61,6 +73,7 @@ def _factors(setup: Setup, state: State) -> GroupFactors:
         residual=tau * hyperparameters.residual_shape,
         tau=tau,
         background=_background_factor(setup, state),
+        task_specific=_task_specific_factors(setup, state),
     )
 
 
@@ -135,13 +148,14 @@ def to_fit(setup: Setup, outcome: Outcome[State], runs: tuple[Run, ...]) -> Fit:
 
     pip = None
     if problem.hierarchy.has_point_mass:
-        pip = inclusion_by_feature(problem, 1 - factors.probabilities[0])
+        pip = inclusion_by_feature(problem, 1 - state.null_probabilities())
     estimates = Estimates(
         std=weights.std,
         lfsr=weights.lfsr,
         task_covariance=_mean_task_covariance(factors),
         noise=hyperparameters.noise,
         fit_variance=weights.fit_variance,
+        lfsr_counts_zero=True,
         pip=pip,
         annotation_effects=setup.search.annotation_effects(hyperparameters.search),
     )

@@ -8,6 +8,7 @@ from ....models._arrays import Blocks
 from ....models._layout import Layout
 from ...conditionals import background
 from ...conditionals.hyperparameter_search import HyperparameterSearch, SearchState
+from ...conditionals.task_specific_prior import TaskSpecificEstimates, TaskSpecificPrior
 from ...data.batches import open_batches
 from ...data.problem import Problem
 from ...data.regression import Fits, Intercepts, Response
@@ -19,6 +20,7 @@ from ...posterior.fit import InitialValues
 from ...posterior.groups import LikelihoodMessages
 from .moments import Moments
 from .targets import ObservationSums
+from .task_specific import SpecificPosterior
 from .weights import ConditionalPosterior, GroupBatch
 
 # The grid must resolve what a group's weights say of ln v, which is sharper the more weights the
@@ -35,6 +37,7 @@ class Hyperparameters(NamedTuple):
     """This holds all that is fixed during a sweep, including q(V), q(Ω_i) and the response."""
 
     search: SearchState  # for the hyperparameters of the prior of v
+    task_specific: TaskSpecificEstimates | None  # None without task-specific effects
     noise: np.ndarray  # Ψ
     residual_shape: np.ndarray  # C, which is all of Σ if there are no loadings
     loadings: np.ndarray  # U
@@ -61,6 +64,7 @@ class State(NamedTuple):
     grid: Grid
     messages: tuple[LikelihoodMessages, ...]
     posteriors: tuple[ConditionalPosterior, ...]
+    specific_posteriors: tuple[SpecificPosterior, ...]  # empty without task-specific effects
     moments: tuple[Moments, ...]
     sparse_mean: np.ndarray  # ⟨W⟩ of the rotated tasks, P×D
     residuals: np.ndarray  # R
@@ -81,6 +85,14 @@ class State(NamedTuple):
     def variance_probabilities(self) -> np.ndarray:
         """Give q(v_i), the probabilities of zero and of each grid point, (1 + points, groups)."""
         return np.hstack([posterior.probabilities for posterior in self.posteriors])
+
+    def null_probabilities(self) -> np.ndarray:
+        """Give the probability that each group has no sparse effect of either kind, (groups,)."""
+        has_no_shared_effect = self.variance_probabilities()[0]
+        if not self.specific_posteriors:
+            return has_no_shared_effect
+        by_batch = [posterior.group_probabilities() for posterior in self.specific_posteriors]
+        return (has_no_shared_effect - np.concatenate(by_batch)).clip(0)
 
     def mean_squared_residuals(self) -> np.ndarray:
         """Give the expected square of each residual that the sparse part leaves, P×r."""
@@ -110,6 +122,17 @@ def _count_grid_points(problem: Problem, signal_to_noise: float) -> int:
     return int(np.ptp(ends) / spacing)
 
 
+def _task_specific_prior(problem: Problem) -> TaskSpecificPrior | None:
+    """Give the prior of any task-specific effects. It expects one of all the groups to have one."""
+    if not problem.hierarchy.has_task_specific_effects:
+        return None
+    prior = TaskSpecificPrior.of(problem.hierarchy)
+    # The hierarchy does not count the features that screening has excluded.
+    log_count_ratio = np.log1p(problem.n_excluded / (len(problem.layout.sizes) + 1))
+    centre = prior.odds_hyperprior.centre - log_count_ratio
+    return prior._replace(odds_hyperprior=prior.odds_hyperprior._replace(centre=centre))
+
+
 class Setup:
     """This holds everything about a fit that no sweep changes."""
 
@@ -120,6 +143,7 @@ class Setup:
         self.data = problem.data
         self.initial_values = initial_values
         self.search = HyperparameterSearch(problem)
+        self.task_specific_prior = _task_specific_prior(problem)
 
         if problem.excluded is None:
             background_weights = np.asarray(hierarchy.background_weights)
@@ -151,6 +175,14 @@ class Setup:
         return self.search.grid(
             search, self.n_grid_points, self.task_variance, self.signal_to_noise
         )
+
+    def task_specific_odds(self, hyperparameters: Hyperparameters) -> np.ndarray:
+        """Give the prior odds of each task-specific component, (rates, points, groups)."""
+        assert self.task_specific_prior is not None
+        assert hyperparameters.task_specific is not None
+        odds = self.task_specific_prior.odds(hyperparameters.task_specific)
+        prior_weights = self.search.prior_weights(hyperparameters.search)
+        return odds[..., None] * np.broadcast_to(prior_weights, len(self.problem.layout.sizes))
 
     def rotate_tasks(self, hyperparameters: Hyperparameters) -> TaskRotation:
         """Find the rotation that whitens the response's noise, and makes S diagonal."""

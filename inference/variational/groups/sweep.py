@@ -2,12 +2,34 @@
 
 import numpy as np
 
-from ...posterior.groups import side_by_side
+from ...numerics.solver import TaskRotation
+from ...posterior.groups import LikelihoodMessages, side_by_side
 from ..conjugate import intercept_factor
 from .elbo import with_elbo
 from .moments import batch_moments
 from .state import Hyperparameters, Setup, State
-from .weights import likelihood_messages, update_groups
+from .task_specific import Candidates
+from .weights import GroupBatch, likelihood_messages, shared_log_marginals, update_groups
+
+
+def choose_candidates(
+    setup: Setup,
+    hyperparameters: Hyperparameters,
+    tasks: TaskRotation,
+    batch: GroupBatch,
+    messages: LikelihoodMessages,
+    log_shared_factors: np.ndarray,
+) -> Candidates:
+    """Choose the task-specific components of a batch that could matter under these messages."""
+    assert setup.task_specific_prior is not None
+    prior_odds = setup.task_specific_odds(hyperparameters)[..., batch.groups]
+    return Candidates.choose(
+        setup.task_specific_prior,
+        prior_odds,
+        messages,
+        np.asarray(tasks.forward),
+        log_shared_factors,
+    )
 
 
 def sweep(
@@ -32,6 +54,7 @@ def sweep(
 
     messages = []
     posteriors = []
+    specific_posteriors = []
     moments = []
     new_means = []
     fit_variances = np.zeros_like(residuals)
@@ -45,24 +68,37 @@ def sweep(
             weights=rotated_mean,
             residuals=residuals,
         )
+        batch_log_masses = log_masses if have_one_prior else log_masses[:, batch.groups]
+        candidates = None
+        if setup.task_specific_prior is not None:
+            log_factors = shared_log_marginals(first_messages, batch_log_masses, grid.points)
+            candidates = choose_candidates(
+                setup, hyperparameters, tasks, batch, first_messages, log_factors
+            )
         update = update_groups(
             batch,
             first_messages,
             precisions=precisions,
             weights=rotated_mean,
             old_leverages=old_leverages,
-            log_masses=log_masses if have_one_prior else log_masses[:, batch.groups],
+            log_masses=batch_log_masses,
             grid=grid.points,
+            candidates=candidates,
         )
+        new_mean = update.messages.weights(update.posterior.mean)
         new_moments = batch_moments(
             update.messages, update.posterior, grid.points, roots, task_variances
         )
+        if update.specific is not None:
+            added = update.specific.added_covariances(np.asarray(tasks.forward), new_mean)
+            new_moments = new_moments._replace(covariances=new_moments.covariances + added)
+            specific_posteriors.append(update.specific)
         residuals = residuals - update.fit_change
         fit_variances += batch.fit_variances(new_moments.covariances)
         messages.append(update.messages)
         posteriors.append(update.posterior)
         moments.append(new_moments)
-        new_means.append(update.messages.weights(update.posterior.mean))
+        new_means.append(new_mean)
 
     intercepts = intercept_factor(
         setup.data, hyperparameters.response, hyperparameters.response_noise
@@ -74,6 +110,7 @@ def sweep(
         grid=grid,
         messages=tuple(messages),
         posteriors=tuple(posteriors),
+        specific_posteriors=tuple(specific_posteriors),
         moments=tuple(moments),
         sparse_mean=side_by_side(new_means),
         residuals=residuals,

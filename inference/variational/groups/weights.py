@@ -1,7 +1,8 @@
 """This module updates the factors q(γ_i, W_i) of one batch of groups.
 
 Given all other factors, the best q(γ_i, W_i) is the group's *conditional posterior*: its prior
-times its likelihood message. That is a mixture of normals, with one for each variance on the grid.
+times its likelihood message. That is a mixture of normals, with one for each variance on the grid,
+and of any task-specific components.
 """
 
 from typing import NamedTuple
@@ -9,8 +10,10 @@ from typing import NamedTuple
 import numpy as np
 
 from ...conditionals.bayes_factors import log_bayes_factors_on_grid
-from ...numerics.backend import column_slices
+from ...numerics.backend import column_slices, map_arrays
 from ...posterior.groups import LikelihoodMessages
+from ...posterior.task_specific_factors import BatchComponents
+from .task_specific import Candidates, SpecificPosterior
 
 # In ranking the groups, each c is raised by this fraction of the largest, so that a direction
 # without information does not look like a clear effect.
@@ -66,7 +69,10 @@ class GroupBatch(NamedTuple):
 
 
 class ConditionalPosterior(NamedTuple):
-    """This is q(γ_i, W_i) ∝ p(γ_i) p(W_i | γ_i) × the likelihood message, for each of G groups."""
+    """This is q(γ_i, W_i) ∝ p(γ_i) p(W_i | γ_i) × the likelihood message, for each of G groups.
+
+    A task-specific effect counts under the variance zero, and is part of the last three fields.
+    """
 
     log_bayes_factors: np.ndarray  # ln L_gi, of zero and of each variance v_g, (1 + points, G)
     probabilities: np.ndarray  # of those variances, ∝ π_gi L_gi for the prior masses π
@@ -136,12 +142,74 @@ def conditional_posterior(
     )
 
 
-def relative_bayes_factors(
-    posteriors: list[ConditionalPosterior] | tuple[ConditionalPosterior, ...],
+def _log_marginals(log_bayes_factors: np.ndarray, log_masses: np.ndarray) -> np.ndarray:
+    """Give ln Σ_g π_g L_g, each group's log Bayes factor under the shared prior, (G,)."""
+    log_joint = log_masses + log_bayes_factors
+    largest = log_joint.max(0)
+    return largest + np.log(np.exp(log_joint - largest).sum(0))
+
+
+def shared_log_marginals(
+    messages: LikelihoodMessages, log_masses: np.ndarray, grid: np.ndarray
 ) -> np.ndarray:
-    """Give all groups' Bayes factors, each over the group's largest, (1 + points, groups)."""
-    log_bayes_factors = np.hstack([posterior.log_bayes_factors for posterior in posteriors])
-    return np.exp(log_bayes_factors - log_bayes_factors.max(0))
+    """Give each group's log Bayes factor under the shared prior, (G,), from its message alone."""
+    n_groups = len(messages.linear)
+    h = messages.linear.reshape(n_groups, -1)
+    c = messages.precision.reshape(n_groups, -1)
+    parts = [
+        log_bayes_factors_on_grid(h[groups], c[groups], np.append(0, grid))[0]
+        for groups in cache_sized_slices(messages, grid)
+    ]
+    return _log_marginals(np.hstack(parts), log_masses)
+
+
+def with_task_specific(
+    shared: ConditionalPosterior,
+    messages: LikelihoodMessages,
+    log_masses: np.ndarray,
+    candidates: Candidates,
+) -> tuple[ConditionalPosterior, BatchComponents]:
+    """Mix the posteriors under the shared prior with the task-specific components.
+
+    Let the shared prior have the Bayes factor S, and the components the prior odds o and the Bayes
+    factors B. Their probabilities are proportional to S and to oB, and
+
+        KL(q ‖ p) = ⟨ln message⟩ − ln(S + Σ oB) + ln(1 + Σ o)
+
+    The last sum includes the components that are not in q.
+    """
+    n_groups = len(messages.linear)
+    fitted = candidates.fit(messages)
+    components = fitted.components
+    log_shared = _log_marginals(shared.log_bayes_factors, log_masses)
+    log_totals = log_shared.copy()
+    np.logaddexp.at(log_totals, components.groups, fitted.log_odds)
+    is_shared = np.exp(log_shared - log_totals)
+    probabilities = np.exp(fitted.log_odds - log_totals[components.groups])
+
+    def expected(of_shared: np.ndarray, of_components: np.ndarray) -> np.ndarray:
+        from_components = components.totals((probabilities * of_components.T).T, n_groups)
+        return (is_shared * of_shared.T).T + from_components
+
+    def squared_norms(z: np.ndarray, groups: slice | np.ndarray) -> np.ndarray:
+        return (messages.precision[groups] * z**2).sum((1, 2))
+
+    # The leverage is that within the components, plus that between their means.
+    mean = expected(shared.mean, fitted.mean)
+    leverage = expected(
+        shared.leverage + squared_norms(shared.mean - mean, slice(None)),
+        fitted.leverage + squared_norms(fitted.mean - mean[components.groups], components.groups),
+    )
+    mean_log_message = expected(shared.divergence + log_shared, fitted.mean_log_message)
+    variance_probabilities = is_shared * shared.probabilities
+    variance_probabilities[0] += 1 - is_shared
+    posterior = shared._replace(
+        probabilities=variance_probabilities,
+        mean=mean,
+        leverage=leverage,
+        divergence=mean_log_message - log_totals + np.log1p(candidates.prior_odds.sum((0, 1))),
+    )
+    return posterior, components._replace(probabilities=probabilities)
 
 
 def _coordinate_scores(features: np.ndarray, basis: np.ndarray, scores: np.ndarray) -> np.ndarray:
@@ -205,7 +273,14 @@ class BatchUpdate(NamedTuple):
 
     messages: LikelihoodMessages  # each as it was when its group was updated
     posterior: ConditionalPosterior
+    specific: SpecificPosterior | None  # None if the model has no task-specific effects
     fit_change: np.ndarray  # of the rotated fitted values, P×r
+
+
+def _joined_components(parts: list[BatchComponents]) -> BatchComponents:
+    """Join the components of several sets of groups, and sort them by group."""
+    joined = map_arrays(lambda *arrays: np.concatenate(arrays), *parts)
+    return joined.take(np.argsort(joined.groups, kind="stable"))
 
 
 def update_groups(
@@ -217,6 +292,7 @@ def update_groups(
     old_leverages: np.ndarray,
     log_masses: np.ndarray,
     grid: np.ndarray,
+    candidates: Candidates | None,
 ) -> BatchUpdate:
     """Give each group in turn its conditional posterior, which maximises the ELBO.
 
@@ -226,7 +302,7 @@ def update_groups(
     that rule allows.
 
     ``first_messages`` are the likelihood messages before any group has moved, and ``weights`` holds
-    the rotated means at that time, P×D.
+    the rotated means at that time, P×D. ``candidates`` are the task-specific components, if any.
     """
     order = _clearest_first(first_messages)
     old_weights = batch.by_group(weights)
@@ -236,6 +312,7 @@ def update_groups(
     final_h = first_messages.linear.copy()
     fit_change = np.zeros_like(precisions)
     posteriors = []
+    all_components = []
     n_done = 0
     n_attempted = 1
     while n_done < batch.n_groups:
@@ -246,6 +323,10 @@ def update_groups(
         explained = _coordinate_scores(features, messages.basis, precisions * fit_change)
         messages = messages._replace(linear=messages.linear - explained)
         posterior = conditional_posterior(messages, log_masses[:, groups], grid)
+        if candidates is not None:
+            posterior, components = with_task_specific(
+                posterior, messages, log_masses[:, groups], candidates.take(groups)
+            )
 
         total_leverages = np.cumsum(np.maximum(posterior.leverage, old_leverages[groups]))
         n_accepted = max(int(np.searchsorted(total_leverages, _MAX_TOTAL_LEVERAGE)), 1)
@@ -253,6 +334,9 @@ def update_groups(
         groups = groups[accepted]
         messages = messages.take(accepted)
         posterior = posterior.take(accepted)
+        if candidates is not None:
+            components = components.take(components.groups < n_accepted)
+            all_components.append(components._replace(groups=groups[components.groups]))
 
         weight_change = messages.weights(posterior.mean) - old_weights[groups]
         fit_change += np.tensordot(weight_change, features[accepted], ([0, 2], [0, 1]))
@@ -263,8 +347,13 @@ def update_groups(
         accepted_leverage = max(total_leverages[n_accepted - 1], _MIN_TOTAL_LEVERAGE)
         n_attempted = int(min(1 + _ATTEMPT_MARGIN * n_accepted / accepted_leverage, max_attempted))
 
+    specific = None
+    if candidates is not None:
+        components = _joined_components(all_components)
+        specific = SpecificPosterior(components, candidates.coordinates.eigenvectors)
     return BatchUpdate(
         messages=first_messages._replace(linear=final_h),
         posterior=ConditionalPosterior.concatenate(posteriors).take(np.argsort(order)),
+        specific=specific,
         fit_change=fit_change,
     )

@@ -6,10 +6,12 @@ from typing import NamedTuple
 import numpy as np
 
 from ...conditionals.bayes_factors import log_bayes_factor
+from ...conditionals.task_specific import TaskMessages, log_bayes_factors_without_links
 from ...data.opening import Opened
 from ...data.problem import ExcludedFeatures, Problem, make_problem
 from ...data.rows import Chunk, local_rows
 from ...data.source import source_of
+from ...numerics.backend import column_slices
 from ...posterior.fit import InitialValues
 from ...refusals import Options
 from ..groups.ascent import ascend, initial_state, state_with_added_features
@@ -30,8 +32,10 @@ _MIN_ODDS_TO_ADD = 0.003
 # Another round follows if any excluded feature had odds of at least this.
 _MIN_ODDS_TO_CONTINUE = 0.2
 
-# The odds are found under slabs of two sizes. Each is the mean squared z-score that an effect adds.
+# The odds are found under slabs of these sizes. Each is the mean squared z-score that an effect
+# adds. Only many tasks together can show a weak effect, so that size is for effects on all tasks.
 _WEAK_SIGNAL = 3.0
+_DETECTABLE_SIGNAL = 8.0
 _STRONG_SIGNAL = 30.0
 # This is added to a squared norm, so that a constant feature does not divide by zero.
 _MIN_SQUARED_NORM = 1e-9
@@ -112,10 +116,23 @@ def typical_information(setup: Setup, state: State) -> np.ndarray:
     return state.precisions @ eigenvalues / eigenvalues.sum()
 
 
+def _log_task_specific_factors(z_scores: np.ndarray, rates: np.ndarray) -> np.ndarray:
+    """Give each feature's largest log Bayes factor of an effect on some tasks, from z, P×D."""
+    n_tasks = len(z_scores)
+    signals = np.array([_DETECTABLE_SIGNAL, _STRONG_SIGNAL])
+    parts = []
+    for features in column_slices(z_scores, n_tasks):
+        z = z_scores[:, features]
+        sizes = np.ones(z.shape[1], int)
+        messages = TaskMessages.from_rotated(z, np.ones_like(z), np.eye(n_tasks), sizes)
+        parts.append(log_bayes_factors_without_links(messages, rates[rates < 1], signals))
+    return np.concatenate(parts, axis=-1).max((0, 1))
+
+
 def _rough_log_odds(
     data: ScreeningData, setup: Setup, state: State, scores: np.ndarray
 ) -> np.ndarray:
-    """Give each feature's rough log odds of an effect, whether on all tasks or on one, (D,).
+    """Give each feature's rough log odds of an effect, whether on all tasks or on some, (D,).
 
     Its Bayes factor is the largest under several slabs.
     """
@@ -125,12 +142,10 @@ def _rough_log_odds(
     # In units of a weight's standard error, its message has the z-score for h, and 1 for c.
     c = np.ones(1)
 
-    # The first slab is for a strong effect on whichever original task shows it best.
+    # The first slabs are for effects on some of the original tasks.
     forward = np.asarray(state.tasks.forward)
-    task_information = forward.T**2 @ information
-    z_by_task = np.abs(forward.T @ unit_scores) / np.sqrt(task_information)[:, None]
-    single_task = log_bayes_factor(z_by_task.max(0), c, np.full(1, _STRONG_SIGNAL))
-    log_bayes_factors = single_task - np.log(n_tasks)
+    z_by_task = forward.T @ unit_scores / np.sqrt(forward.T**2 @ information)[:, None]
+    log_bayes_factors = _log_task_specific_factors(z_by_task, setup.hierarchy.task_rates)
 
     # The others are for effects on all the rotated tasks, with the sizes that Σ expects or equal.
     z_by_rotated_task = unit_scores / np.sqrt(information)[:, None]
@@ -143,7 +158,8 @@ def _rough_log_odds(
 
     # The prior odds expect one more effect than the fit has so far.
     can_have_effect = data.can_have_effect
-    n_effects = 1 + state.moments[0].effective_counts.max()
+    n_specific = sum(batch.group_probabilities().sum() for batch in state.specific_posteriors)
+    n_effects = 1 + state.moments[0].effective_counts.max() + n_specific
     log_prior_odds = np.log(n_effects / can_have_effect.sum())
     return np.where(can_have_effect, log_bayes_factors + log_prior_odds, -np.inf)
 
