@@ -108,8 +108,8 @@ class Model:
     noise
         The structure of the noise covariance Ψ. ``"shared"`` is the paper's σ²I, for targets in
         the same unit. ``"per_task"`` is diagonal. ``"correlated"`` gives each row latent factors,
-        under any likelihood. ``"auto"`` is correlated if the method can fit that, and otherwise per
-        task.
+        which all targets but classes share. ``"auto"`` is correlated if the method can fit that, and
+        otherwise per task.
     noise_variance
         Fixes the noise, on the standardised scale: one σ², a σ² for each task, or the matrix Ψ.
     tau
@@ -417,13 +417,13 @@ def with_noise_settled(
     """Replace ``noise="auto"`` by a definite structure.
 
     A fixed noise variance has the structure that its shape implies. Learnt noise is correlated if
-    the caller allows that and there are several tasks, and is otherwise per task.
+    the caller allows that and several tasks can share it, and is otherwise per task.
     """
     if model.noise != "auto":
         return model
     if model.noise_variance is not None:
         return dataclasses.replace(model, noise=NOISES[np.ndim(model.noise_variance)])
-    is_correlated = may_correlate and len(likelihoods) > 1
+    is_correlated = may_correlate and likelihoods.can_share_noise.any()
     return dataclasses.replace(model, noise="correlated" if is_correlated else "per_task")
 
 
@@ -523,6 +523,12 @@ def _fixed_noise_covariance(model: Model, likelihoods: TaskLikelihoods) -> Any:
         divisors = xp.where(has_noise, 1.0, xp.sqrt(xp.diag(declared)))
         covariance = declared / xp.outer(divisors, divisors)
 
+    is_class = likelihoods.is_class
+    if is_class.any() and (has_correlated_noise(covariance) & is_class).any():
+        raise ValueError(
+            "A fixed noise_variance cannot correlate a class with any task, as the latent scores "
+            "of classes have independent noise. Set those covariances to zero."
+        )
     lacks_normal_noise = ~likelihoods.is_latent_normal
     if lacks_normal_noise.any() and (has_correlated_noise(covariance) & lacks_normal_noise).any():
         raise ValueError(

@@ -202,9 +202,11 @@ class TargetEncoding:
     @functools.cached_property
     def likelihoods(self) -> TaskLikelihoods:
         """Give the likelihood of each task, in the user's units."""
-        return TaskLikelihoods(
-            tuple(self.target_likelihoods[target] for target in self.target_of_task)
-        )
+        by_target = [
+            likelihood._of_target(target)
+            for target, likelihood in enumerate(self.target_likelihoods)
+        ]
+        return TaskLikelihoods(tuple(by_target[target] for target in self.target_of_task))
 
     def classes(self, target: int) -> tuple[Value, Value]:
         """Give the negative and the positive label of a binary target.
@@ -260,6 +262,13 @@ class TargetEncoding:
         for target, tasks in enumerate(self.tasks_of_target):
             encoded[:, tasks.start : tasks.stop] = self._encode_target(column_at(Y, target), target)
         return encoded
+
+    def is_observation(self, encoded: np.ndarray) -> np.ndarray:
+        """Mark each observation once, N×P. A class is marked in the task whose indicator is 1."""
+        is_marked = ~np.isnan(encoded)
+        for tasks in self.exclusive_tasks:
+            is_marked[:, tasks] = encoded[:, tasks] == 1
+        return is_marked
 
     def working_targets(self, encoded: np.ndarray) -> np.ndarray:
         """Put encoded targets on the scale that is fitted, such as ln y for a log-normal task."""

@@ -260,10 +260,8 @@ def _curve_notices(fit: Fit, sample: ResidualSample) -> list[str]:
         f"clearly on the target {encoding.tasks[target]!r}, but this fit gives it a straight line. "
         "To fit curves, use smooth=True (--smooth on the command line)."
     )
-    # One class of a categorical target can look curved only because the other classes compete.
-    is_class = preprocessing.likelihoods.is_class[target]
     is_strong = _explained_by_cubic(sample, clearest_feature, task) > _MIN_EXPLAINED_TO_WARN
-    return [WarningNotice(notice) if is_strong and not is_class else notice]
+    return [WarningNotice(notice) if is_strong else notice]
 
 
 def _unequal_noise_notices(fit: Fit, sample: ResidualSample, is_gaussian: np.ndarray) -> list[str]:

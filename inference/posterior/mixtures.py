@@ -15,6 +15,7 @@ import numpy as np
 from scipy.special import chdtri, logsumexp
 
 from ...models._arrays import correlation_of, diagonal, outer
+from ...models._likelihoods.classes import contrast_variances
 from ..data.rows import row_slices
 from ..data.tables import Matrix, dense_floats
 from .fit import Fit
@@ -101,6 +102,7 @@ def predictive_mixtures(
             from_weights = mean.var(0) + variance.mean(0)
             covariance = _covariance_from_weights(fit, internal_rows, from_weights)
             covariance = _add_remaining_covariances(fit, inputs[chunk], rows, covariance)
+            covariance = _without_common_shifts(fit, covariance)
             mixture = _conditioned(fit, mean.mean(0), covariance, known_targets[chunk])
 
         widened = mixture._replace(
@@ -141,6 +143,8 @@ def _floats_per_row(fit: Fit, n_tail_components: int, *, is_conditioned: bool) -
         floats_per_task += _MATRICES_TO_CONDITION * n_tasks
     if preprocessing.likelihoods.needs_variance_correction.any():
         floats_per_task += _FLOATS_PER_QUADRATURE * n_tail_components
+    if preprocessing.likelihoods.is_class.any():
+        floats_per_task += _FLOATS_PER_QUADRATURE + n_tasks  # An interval takes a K×K matrix.
     return len(preprocessing.x_mean) + floats_per_task * n_tasks
 
 
@@ -181,6 +185,28 @@ def _add_remaining_covariances(
         # The remainder is due to the uncertainty of the weights, and is taken as independent.
         remainder = rows.from_missing - diagonal(from_features)
         covariance += from_features + np.eye(covariance.shape[-1]) * remainder[:, None]
+    return covariance
+
+
+def _without_common_shifts(fit: Fit, covariance: np.ndarray) -> np.ndarray:
+    """Give each block of classes the common shift that makes them nearly independent, (n, P, P).
+
+    Only the classes' variances are used later, and a shift that changes no probability must not
+    count in them. Let independent classes have the same differences, with the variances v. The
+    block's mean under the weights 1/v is replaced by a new variable with the variance 1/Σ(1/v).
+    """
+    n_rows, n_tasks, _ = covariance.shape
+    for tasks in fit.preprocessing.likelihoods.class_blocks:
+        block = np.ix_(np.arange(n_rows), tasks, tasks)
+        centring = np.eye(len(tasks)) - 1 / len(tasks)
+        centred_variances = diagonal(centring @ covariance[block] @ centring)
+        precisions = 1 / contrast_variances(centred_variances).clip(1)  # The noise alone is 1.
+        shift_variance = 1 / precisions.sum(1)[:, None, None]
+
+        transform = np.tile(np.eye(n_tasks), (n_rows, 1, 1))
+        transform[block] -= shift_variance * precisions[:, None]
+        covariance = transform @ covariance @ transform.mT
+        covariance[block] += shift_variance
     return covariance
 
 

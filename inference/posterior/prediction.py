@@ -2,9 +2,6 @@
 
 ``mixtures.py`` gives the posterior of the linear predictor, and each task's likelihood turns that
 into the distribution of a target. Everything is in the user's units.
-
-A target with several classes has a probit task for each class. Their probabilities need not sum to
-one, so they are divided by their *class total*.
 """
 
 import functools
@@ -63,22 +60,6 @@ def _target_moments(fit: Fit, mixture: Mixture) -> tuple[np.ndarray, np.ndarray]
     return np.asarray(means.mean(0)), np.sqrt(means.var(0) + variances.mean(0))
 
 
-def _class_totals(fit: Fit, means: np.ndarray) -> np.ndarray:
-    """Give each task its target's class total, n×P. A task that is not a class gets 1."""
-    totals = np.ones(means.shape)
-    for tasks in fit.preprocessing.encoding.exclusive_tasks:
-        totals[:, tasks] = means[:, tasks].sum(1, keepdims=True)
-    return totals
-
-
-def _class_totals_of_mixture(fit: Fit, mixture: Mixture) -> np.ndarray:
-    """Give the class totals, and compute the targets' means only if there are classes."""
-    if not fit.preprocessing.encoding.exclusive_tasks:
-        return np.ones(mixture.mean.shape[1:])
-    means, _ = _target_moments(fit, mixture)
-    return _class_totals(fit, means)
-
-
 def predict(fit: Fit, X: Table, given: Table = None) -> tuple[np.ndarray, np.ndarray]:
     """Give the mean and standard deviation of each new target, N×P.
 
@@ -88,13 +69,7 @@ def predict(fit: Fit, X: Table, given: Table = None) -> tuple[np.ndarray, np.nda
     def moments(rows: NewRows, mixture: Mixture) -> tuple[np.ndarray, np.ndarray]:
         log_rate_variance = None if given is None else mixture.variance.mean(0)
         mixture = shifted_to_expected_counts(fit, rows, mixture, log_rate_variance)
-        mean, std = _target_moments(fit, mixture)
-
-        totals = _class_totals(fit, mean)
-        is_rescaled = totals != 1
-        probabilities = np.where(is_rescaled, mean / totals, 0.0)
-        bernoulli_std = np.sqrt(probabilities * (1 - probabilities))
-        return mean / totals, np.where(is_rescaled, bernoulli_std, std)
+        return _target_moments(fit, mixture)
 
     inputs, known_targets = _encode(fit, X, given)
     mean, std = _summarize_mixtures(fit, inputs, known_targets, moments)
@@ -104,12 +79,12 @@ def predict(fit: Fit, X: Table, given: Table = None) -> tuple[np.ndarray, np.nda
     return np.where(is_unknown, mean, known_targets), np.where(is_unknown, std, 0.0)
 
 
-def _quantile(fit: Fit, mixture: Mixture, probability: float, totals: np.ndarray) -> np.ndarray:
-    """Give a quantile of each target, n×P. That of a class is divided by its class total."""
+def _quantile(fit: Fit, mixture: Mixture, probability: float) -> np.ndarray:
+    """Give a quantile of each target, n×P."""
     quantile = fit.preprocessing.likelihoods.apply(
         lambda likelihood: functools.partial(likelihood._quantile, probability), *mixture
     )
-    return np.where(totals == 1, quantile, np.minimum(quantile / totals, 1))
+    return np.asarray(quantile)
 
 
 def predict_interval(
@@ -119,9 +94,8 @@ def predict_interval(
     check_probability("level", level, 0.95)
 
     def interval(_: NewRows, mixture: Mixture) -> tuple[np.ndarray, np.ndarray]:
-        totals = _class_totals_of_mixture(fit, mixture)
-        lower = _quantile(fit, mixture, (1 - level) / 2, totals)
-        upper = _quantile(fit, mixture, (1 + level) / 2, totals)
+        lower = _quantile(fit, mixture, (1 - level) / 2)
+        upper = _quantile(fit, mixture, (1 + level) / 2)
         return lower, upper
 
     inputs, known_targets = _encode(fit, X, given)
@@ -172,7 +146,6 @@ def level_probabilities(fit: Fit, X: Table, given: Table) -> dict[int, np.ndarra
     by_chunk: dict[int, list[np.ndarray]] = {target: [] for target in targets}
     for _, _, mixture in predictive_mixtures(fit, inputs, known_targets):
         means, _ = _target_moments(fit, mixture)
-        means = means / _class_totals(fit, means)
         for target in targets:
             by_chunk[target].append(_probabilities_of_target(encoding, target, mixture, means))
     probabilities = {target: np.vstack(by_chunk[target]) for target in targets}
@@ -231,8 +204,7 @@ def predict_from_covariates(fit: Fit, X: Table) -> np.ndarray:
         )
         means, _ = _target_moments(fit, shifted_to_expected_counts(fit, rows, mixture, variance))
         means_by_chunk.append(means)
-    means = np.vstack(means_by_chunk)
-    return means / _class_totals(fit, means)
+    return np.vstack(means_by_chunk)
 
 
 # Log predictive densities.
@@ -247,23 +219,36 @@ def observation_log_densities(fit: Fit, targets: np.ndarray, mixture: Mixture) -
     return np.where(np.isnan(targets), 0.0, log_densities)
 
 
+def _log_predictives(fit: Fit, targets: np.ndarray, mixture: Mixture) -> np.ndarray:
+    """Give the log density of each observation under the whole mixture, n×P.
+
+    The task of a class gets the logarithm of the probability that ``predict`` gives that class.
+    """
+    log_densities = np.empty(targets.shape)
+    for likelihood, tasks in fit.preprocessing.likelihoods.grouped_by_likelihood(None):
+        part = [array[..., tasks] for array in mixture]
+        if likelihood._read_as == "classes":
+            probabilities, _ = likelihood._predict(*part)
+            by_component = np.log(probabilities)
+        else:
+            with np.errstate(invalid="ignore"):
+                by_component = likelihood._log_predictive_density(targets[:, tasks], *part)
+        log_densities[:, tasks] = logsumexp(by_component, axis=0) - np.log(len(by_component))
+    return log_densities
+
+
 def row_log_predictives(fit: Fit, X: Table, Y: Table) -> tuple[np.ndarray, np.ndarray]:
     """Give the sum of each row's log predictive densities, and its number of observations."""
     encoding = fit.preprocessing.encoding
     inputs = fit.preprocessing.encode_new_features(X)
     targets = paired_targets(encoding, X, Y, inputs.shape[0])
-    for tasks in encoding.exclusive_tasks:
-        # A class is one observation, so only the task of the observed class is scored.
-        targets[:, tasks] = np.where(targets[:, tasks] == 1, 1.0, np.nan)
-    is_observed = ~np.isnan(targets)
+    is_scored = encoding.is_observation(targets)
 
     sums = np.empty(len(targets))
     for chunk, _, mixture in predictive_mixtures(fit, inputs):
-        by_component = observation_log_densities(fit, targets[chunk], mixture)
-        totals = np.where(is_observed[chunk], _class_totals_of_mixture(fit, mixture), 1)
-        log_densities = logsumexp(by_component, axis=0) - np.log(len(by_component) * totals)
-        sums[chunk] = log_densities.sum(1)
-    return sums, is_observed.sum(1)
+        log_densities = _log_predictives(fit, targets[chunk], mixture)
+        sums[chunk] = np.where(is_scored[chunk], log_densities, 0.0).sum(1)
+    return sums, is_scored.sum(1)
 
 
 def log_predictive(fit: Fit, X: Table, Y: Table) -> float:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...models._arrays import correlation_of
+from ...models._likelihoods.largest_normal import winner_posterior
 from ...models._likelihoods.tasks import TaskLikelihoods
 from ..conditionals.working_response import WorkingResponse, newton_step
 from ..data.batches import Batch, open_batches
@@ -25,6 +26,9 @@ _MIN_SHARED_NOISE_RATIO = 1e-3
 _INFORMATION_JITTER = 1e-12
 # This multiple of the scores' variances is added to their products, so that none of them is zero.
 _PRODUCTS_JITTER = 1e-9
+# A common shift of a target's classes gets this proportion of the information of a typical class.
+# That is too little to decide on which of the classes an effect acts.
+_SHIFT_INFORMATION = 0.01
 
 
 class ObservationScores(NamedTuple):
@@ -77,6 +81,24 @@ def observation_scores(
     return ObservationScores(score=derivatives[0], information=derivatives[1])
 
 
+def _information_between_classes(
+    *,
+    targets: np.ndarray,
+    cavity_mean: np.ndarray,
+    cavity_variance: np.ndarray,
+    sample_weights: np.ndarray,
+    trace: float,
+) -> np.ndarray:
+    """Sum the information of one target's classes over the rows, K×K, and scale it to this trace.
+
+    The trace is that of the classes' sites, which allow for the variance of the cavities.
+    """
+    posterior = winner_posterior(targets > 0, cavity_mean, 1 + cavity_variance)
+    is_observed = ~np.isnan(targets[:, 0])
+    information = posterior.total_information(np.where(is_observed, sample_weights, 0.0))
+    return information * trace / (np.trace(information) + _INFORMATION_JITTER)
+
+
 def row_scores(
     batch: Batch, mean: np.ndarray, estimates: Estimates, likelihoods: TaskLikelihoods
 ) -> RowScores:
@@ -85,6 +107,16 @@ def row_scores(
     score, information = observation_scores(np.asarray(batch.targets), mean, estimates, likelihoods)
     information = information.clip(0)
     total_information = np.diag(sample_weights @ information)
+    for tasks in likelihoods.class_blocks:
+        block = np.ix_(tasks, tasks)
+        variance = np.broadcast_to(estimates.fit_variance, mean.shape)[:, tasks]
+        total_information[block] = _information_between_classes(
+            targets=np.asarray(batch.targets)[:, tasks],
+            cavity_mean=mean[:, tasks] - variance * score[:, tasks],
+            cavity_variance=variance,
+            sample_weights=sample_weights,
+            trace=np.trace(total_information[block]),
+        )
     is_gaussian = likelihoods.is_conjugate
     if is_gaussian.any():
         # Gaussian tasks can share noise, so their scores are solved for together.
@@ -140,6 +172,28 @@ def _score_covariance(
     return np.asarray(correlation_of(shrunk) * np.sqrt(np.outer(variances, variances)))
 
 
+def _with_informative_shifts(
+    information: np.ndarray, score_covariance: np.ndarray, class_blocks: list[np.ndarray]
+) -> tuple[np.ndarray, np.ndarray]:
+    """Give a common shift of each block of classes a little information, and the scores to match.
+
+    The likelihood has none, so the working response would have an infinite variance along the
+    shift. The scores of classes sum to zero, which shrunken correlations would miss. So their
+    covariance is the information, scaled to the scores' total variance.
+    """
+    information = information.copy()
+    score_covariance = score_covariance.copy()
+    for tasks in class_blocks:
+        block = np.ix_(tasks, tasks)
+        trace = np.trace(information[block])
+        dispersion = np.trace(score_covariance[block]) / trace
+        information[block] += _SHIFT_INFORMATION * trace / len(tasks) ** 2
+        score_covariance[tasks] = 0
+        score_covariance[:, tasks] = 0
+        score_covariance[block] = dispersion * information[block]
+    return information, score_covariance
+
+
 def working_response_at(problem: Problem, fit: Fit) -> WorkingResponse[np.ndarray]:
     """Give the working response z = f + Λ⁻¹g, with the sandwich estimate of its covariance.
 
@@ -157,10 +211,13 @@ def working_response_at(problem: Problem, fit: Fit) -> WorkingResponse[np.ndarra
     )
     n_rows = float(data.total)
     information = sums.information / n_rows + _INFORMATION_JITTER * np.eye(problem.n_tasks)
-    inverse_information = np.linalg.inv(information)
     score_covariance = _score_covariance(
         information, sums.score_products / n_rows, likelihoods.is_conjugate, n_rows
     )
+    information, score_covariance = _with_informative_shifts(
+        information, score_covariance, likelihoods.class_blocks
+    )
+    inverse_information = np.linalg.inv(information)
     fitted = problem.fits_with_excluded(fits.weights, fits.intercepts)
     response = newton_step(fitted, sums.score.of_features, inverse_information)
     noise = inverse_information @ score_covariance @ inverse_information

@@ -4,11 +4,13 @@ The group ``sbmtl`` holds the document that is read back. The group ``posterior`
 so that ArviZ can open the file too.
 """
 
+import dataclasses
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ...models._likelihoods.classes import OneAgainstRest
 from ..posterior.fit import Fit
 from ..posterior.weights import SampledWeights
 from ..writing import File, write_whole
@@ -20,6 +22,9 @@ if TYPE_CHECKING:
     import xarray as xr
 
 _READERS = {1: format1.READERS, 2: format2.READERS, 3: format3.READERS, 4: format4.READERS}
+
+# Before this format, each class was fitted as a label of its own.
+_FIRST_MULTINOMIAL_FORMAT = 4
 
 # The draws for ArviZ are limited in number, and in the total of the weights that they hold.
 _MAX_DRAWS = 400
@@ -65,6 +70,17 @@ def _checked_arrays(group: Any) -> Arrays:
     return arrays
 
 
+def _with_separate_classes(fit: Fit) -> Fit:
+    """Give each categorical target the likelihood under which an earlier release fitted it."""
+    encoding = fit.preprocessing.encoding
+    likelihoods = tuple(
+        OneAgainstRest() if likelihood._is_multinomial else likelihood
+        for likelihood in encoding.declared_likelihoods
+    )
+    encoding = dataclasses.replace(encoding, declared_likelihoods=likelihoods)
+    return fit.with_preprocessing(encoding=encoding)
+
+
 def read(path: File) -> Fit:
     """Load a fit that this release or any earlier one has saved."""
     import h5py
@@ -76,7 +92,8 @@ def read(path: File) -> Fit:
         with open(path, "rb") as stream, h5py.File(stream, "r") as file:
             version = int(np.ravel(file.attrs["format_version"])[0])
             if version <= FORMAT_VERSION:
-                return unpack(_checked_arrays(file["sbmtl"]), _READERS[version])
+                fit = unpack(_checked_arrays(file["sbmtl"]), _READERS[version])
+                return fit if version >= _FIRST_MULTINOMIAL_FORMAT else _with_separate_classes(fit)
     except (OSError, KeyError, ValueError, TypeError, RuntimeError) as error:
         raise ValueError(
             f"{path} is damaged, or is not a model saved by sbmtl ({error})."

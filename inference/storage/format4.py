@@ -1,12 +1,14 @@
 """The reader of format 4. The stored names are those in quotes here, and they never change.
 
 To format 3 it adds a fit's status and its selection as records of their own, and the summaries
-that a default file holds in place of the products of the features.
+that a default file holds in place of the products of the features. Its classes are one
+multinomial target, so those of an earlier format get a likelihood with a tag of its own.
 """
 
 from collections.abc import Callable
 from typing import Any
 
+from ...models._likelihoods.classes import OneAgainstRest
 from ..posterior.fit import Fit, Selection, SelectionSource
 from ..posterior.task_specific_factors import BatchComponents, TaskSpecificFactors
 from ..status import Reason, Run, Status
@@ -31,6 +33,7 @@ RECORDS: dict[str, RecordFormat] = {
         "schema",
     ),
     "status": RecordFormat(Status, "reason n_iter runs message"),
+    "one_against_rest": RecordFormat(OneAgainstRest, ""),
     "run": RecordFormat(Run, "name n_iter reason"),
     "estimates": format3.ESTIMATES.with_fields(
         "count_variance count_ceiling count_factor covariate_weights"

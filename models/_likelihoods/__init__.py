@@ -1,12 +1,13 @@
 """A likelihood says how a target y arises from its *linear predictor*, f = wᵀx + μ.
 
 ``base.py`` has the base class, and ``tasks.py`` holds the likelihoods of all the tasks of a fit.
-The built-in likelihoods are in ``latent.py``, ``censored.py``, ``discrete.py``, ``counts.py`` and
-``student_t.py``. The remaining modules are numerical tools.
+The built-in likelihoods are in ``latent.py``, ``censored.py``, ``discrete.py``, ``classes.py``,
+``counts.py`` and ``student_t.py``. The remaining modules are numerical tools.
 
 An *observation* is one target of one row. The methods of a likelihood treat each observation
 separately. Their arguments are NumPy or JAX arrays that broadcast together, with the tasks on the
-last axis. A missing target is NaN, and callers discard whatever a method returns for it.
+last axis. A missing target is NaN, and callers discard whatever a method returns for it. Classes
+are the exception: one observation then spans several tasks, as ``classes.py`` explains.
 
 Throughout the package:
 

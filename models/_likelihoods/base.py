@@ -61,6 +61,12 @@ _N_OBSERVATIONS_PER_BATCH = 500
 # The derivative of the target's mean in f is a central difference over this step.
 _DIFFERENCE_STEP = 0.01
 
+# Derivatives in the mean of f are central differences over this many standard deviations.
+_MEAN_DIFFERENCE_STEP_IN_STDS = 0.1
+
+# This is added to the variance that sets that step, so that the step is never zero.
+_MIN_STEP_VARIANCE = 1e-6
+
 # The rough information from which EP starts is kept above this, as EP divides by it.
 _MIN_INFORMATION = 1e-6
 
@@ -101,6 +107,8 @@ class Likelihood(Declaration):
     _read_as: ClassVar[str] = "numbers"
     # Whether the working target is exactly N(f, σ²).
     _is_conjugate: ClassVar[bool] = False
+    # Whether the tasks that have this likelihood are the classes of one multinomial target.
+    _is_multinomial: ClassVar[bool] = False
     # Whether outliers are expected, so that they should not set the target's centre and scale.
     _has_outliers: ClassVar[bool] = False
     # Whether the target is a count.
@@ -206,6 +214,10 @@ class Likelihood(Declaration):
         """Return the likelihood for a target that turns out to have these levels or classes."""
         return self
 
+    def _of_target(self, target: int) -> "Likelihood":
+        """Return the likelihood of the tasks of the target at this position."""
+        return self
+
     def _to_working(self, y: Array) -> Array:
         """Transform targets to working targets, without standardising them."""
         return y
@@ -305,6 +317,26 @@ class Likelihood(Declaration):
             lambda f: self._log_prob(y, f, noise), mean, variance, peak=posterior_mean
         )
 
+    def _predictive_derivatives(
+        self, y: Array, mean: Array, variance: Array, noise: Array
+    ) -> tuple[Array, Array]:
+        """Compute the score and the information of that log density, in the mean of f."""
+        has_real_noise = self.has_noise or self._defines("_latent_interval")
+        spread = variance + noise if has_real_noise else variance
+        step = _MEAN_DIFFERENCE_STEP_IN_STDS * np.sqrt(spread + _MIN_STEP_VARIANCE)
+        below = self._log_predictive_density(y, mean - step, variance, noise)
+        at_mean = self._log_predictive_density(y, mean, variance, noise)
+        above = self._log_predictive_density(y, mean + step, variance, noise)
+        return (above - below) / (2 * step), (2 * at_mean - below - above) / step**2
+
+    def _expected_log_likelihood(
+        self, y: Array, mean: Array, variance: Array, noise: Array
+    ) -> Array:
+        """Compute ∫ ln p(y | f) N(f | mean, variance) df, which is a term of VI's ELBO."""
+        nodes, weights = even_nodes(mean, variance)
+        pairs = zip(nodes, weights, strict=True)
+        return np.asarray(sum(weight * self._log_prob(y, f, noise) for f, weight in pairs))
+
     def _quantile(self, proportion: float, mean: Array, variance: Array, noise: Array) -> Array:
         """Compute a quantile of a new target, (rows, tasks).
 
@@ -401,7 +433,7 @@ def _refuse_declared_hyperpriors(subclass: type[Likelihood]) -> None:
 
 def _drop_inherited_closed_forms(subclass: type[Likelihood]) -> None:
     """Make a subclass that redefines its distribution derive everything from that distribution."""
-    if subclass._defines("_to_working") or subclass._read_as == "ordinal":
+    if subclass._defines("_to_working") or subclass._read_as in ("ordinal", "classes"):
         raise TypeError(
             f"{subclass.__name__} cannot redefine distribution(), as its base class "
             "also transforms its target. Subclass Likelihood instead."

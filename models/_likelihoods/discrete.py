@@ -1,4 +1,4 @@
-"""Labels, classes and ordinal levels say in which interval a latent z ~ N(f, σ²) lies.
+"""Labels and ordinal levels say in which interval a latent z ~ N(f, σ²) lies.
 
 Such a target cannot show the scale of z, so the variance of its noise is fixed at 1. If part of
 that noise is shared with other tasks and counted in f, then σ² is the part that remains.
@@ -16,7 +16,7 @@ from .quantiles import normal_mixture_quantile
 from .truncated_normal import inverse_mills
 
 # A predicted probability stays this far from 0 and from 1, so that its logarithm is finite.
-_MIN_PROBABILITY = 1e-15
+MIN_PROBABILITY = 1e-15
 
 # Halley's method converges cubically, so a probit's site needs only this many steps.
 _N_HALLEY_STEPS = 2
@@ -58,7 +58,7 @@ class Probit(LatentGaussian):
 
     def _predict(self, mean: Array, variance: Array, noise: Array) -> tuple[Array, Array]:
         probability = special(mean).ndtr(mean / np.sqrt(variance + noise))
-        probability = probability.clip(_MIN_PROBABILITY, 1 - _MIN_PROBABILITY)
+        probability = probability.clip(MIN_PROBABILITY, 1 - MIN_PROBABILITY)
         return probability, probability * (1 - probability)
 
     def _quantile(self, proportion: float, mean: Array, variance: Array, noise: Array) -> Array:
@@ -122,19 +122,6 @@ class Probit(LatentGaussian):
         h = inverse_mills(margin)
         entropy = (1 + np.log(2 * np.pi) - margin * h) / 2 + special(mean).log_ndtr(margin)
         return mean + sign * h, 1 - h * (h + margin), entropy
-
-
-class Categorical(Probit):
-    """The target is one of several classes that have no order.
-
-    Each class becomes a task, whose label is named ``target=class``. A row's probabilities are
-    then divided by their sum. A target with two classes is a single, plain label.
-    """
-
-    _read_as = "classes"
-
-    def _with_levels(self, levels: tuple[Any, ...]) -> Likelihood:
-        return self if len(levels) > 2 else Probit()
 
 
 class Ordinal(LatentGaussian):

@@ -22,12 +22,6 @@ _PADDING_RANGE = Range(start=0.0, low=-1.0, high=1.0, spread=1.0)
 # Scores in ln σ² and in the parameters are forward differences over this step.
 _PARAMETER_DIFFERENCE_STEP = 1e-5
 
-# Derivatives in the mean of f are central differences over this many standard deviations.
-_MEAN_DIFFERENCE_STEP_IN_STDS = 0.1
-
-# This is added to the variance that sets that step, so that the step is never zero.
-_MIN_STEP_VARIANCE = 1e-6
-
 # No Newton step moves a parameter further than this. On a log scale it is about a factor of two.
 _MAX_PARAMETER_STEP = 0.7
 
@@ -95,7 +89,25 @@ class TaskLikelihoods:
     @functools.cached_property
     def is_class(self) -> np.ndarray:
         """Mark the tasks that are classes of a categorical target, and so exclude each other."""
-        return self._mask(lambda likelihood: likelihood._read_as == "classes")
+        return self._mask(lambda likelihood: likelihood._is_multinomial)
+
+    @property
+    def class_blocks(self) -> list[np.ndarray]:
+        """List the tasks of each categorical target."""
+        return [
+            tasks
+            for likelihood, tasks in self.tasks_by_likelihood.items()
+            if likelihood._is_multinomial
+        ]
+
+    @property
+    def can_share_noise(self) -> np.ndarray:
+        """Mark the tasks that load on the factors of correlated noise.
+
+        The latent values of classes are independent of all else. Any other task needs a partner.
+        """
+        can_share = ~self.is_class
+        return can_share & (can_share.sum() > 1)
 
     @functools.cached_property
     def is_count(self) -> np.ndarray:
@@ -239,23 +251,29 @@ class TaskLikelihoods:
 
         These are derivatives of its log predictive density. Both are zero if it is missing.
         """
-        real_noise = np.where(self.has_unbounded_information, 0.0, noise)
-        step = _MEAN_DIFFERENCE_STEP_IN_STDS * np.sqrt(variance + real_noise + _MIN_STEP_VARIANCE)
         variance = variance + np.zeros_like(mean)  # with an entry for every observation
-
-        def log_densities_at(mean: Array) -> Array:
-            with np.errstate(invalid="ignore"):
-                return self.apply(
-                    lambda likelihood: likelihood._log_predictive_density, y, mean, variance, noise
-                )
-
-        below = log_densities_at(mean - step)
-        at_mean = log_densities_at(mean)
-        above = log_densities_at(mean + step)
+        with np.errstate(invalid="ignore"):
+            score, information = self.apply(
+                lambda likelihood: likelihood._predictive_derivatives, y, mean, variance, noise
+            )
         is_missing = np.isnan(y)
-        score = np.where(is_missing, 0, (above - below) / (2 * step))
-        information = np.where(is_missing, 0, (2 * at_mean - below - above) / step**2)
-        return score, information
+        return np.where(is_missing, 0, score), np.where(is_missing, 0, information)
+
+    def expected_log_likelihood(
+        self, y: Array, mean: Array, variance: Array, noise: Array, parameters: Array | None = None
+    ) -> np.ndarray:
+        """Average each observation's log-likelihood over f ~ N(mean, variance), or bound that.
+
+        It is zero for a missing observation.
+        """
+        arrays = (y, mean, variance, noise)
+        with np.errstate(invalid="ignore"):
+            expected = self.apply(
+                lambda likelihood: likelihood._expected_log_likelihood,
+                *arrays,
+                parameters=parameters,
+            )
+        return np.where(np.isnan(y), 0.0, expected)
 
     def scores(
         self,
