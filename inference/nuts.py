@@ -68,7 +68,7 @@ def _default_acceptance(problem: Problem) -> float:
     """
     likelihoods = problem.hierarchy.likelihoods
     is_cut_off = likelihoods.is_latent_normal & ~likelihoods.is_conjugate
-    if problem.hierarchy.n_noise_factors and is_cut_off.any():
+    if problem.hierarchy.n_noise_factors and (is_cut_off & likelihoods.can_share_noise).any():
         return _CAUTIOUS_ACCEPTANCE
     return _USUAL_ACCEPTANCE
 

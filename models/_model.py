@@ -108,8 +108,8 @@ class Model:
     noise
         The structure of the noise covariance Ψ. ``"shared"`` is the paper's σ²I, for targets in
         the same unit. ``"per_task"`` is diagonal. ``"correlated"`` gives each row latent factors,
-        which all targets but classes share. ``"auto"`` is correlated if the method can fit that, and
-        otherwise per task.
+        which all targets but classes share. ``"auto"`` is correlated if the method can fit that,
+        and otherwise per task.
     noise_variance
         Fixes the noise, on the standardised scale: one σ², a σ² for each task, or the matrix Ψ.
     tau
@@ -190,7 +190,7 @@ class Model:
             The features, N×D.
         Y
             The targets to condition on, N×P. NaN marks a missing value, and a label is positive if
-            it is above 0.
+            it is above 0. Neighbouring categorical columns are the indicators of one target.
         n_tasks
             The number of tasks P, to simulate without ``Y``.
         sample_weight

@@ -2,8 +2,8 @@
 
 from ._likelihoods.base import Likelihood
 from ._likelihoods.censored import Censored
-from ._likelihoods.counts import NegativeBinomial, Poisson
 from ._likelihoods.classes import Categorical
+from ._likelihoods.counts import NegativeBinomial, Poisson
 from ._likelihoods.discrete import Ordinal, Probit
 from ._likelihoods.latent import Gaussian, LogNormal
 from ._likelihoods.student_t import StudentT

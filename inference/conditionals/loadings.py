@@ -57,12 +57,8 @@ class _Components(NamedTuple):
 
 
 def sharing_tasks(likelihoods: TaskLikelihoods) -> np.ndarray:
-    """Mark the tasks that load on the factors, (P,).
-
-    The classes of a target exclude each other, so they do not. Nor does a task with no partner.
-    """
-    can_share = ~likelihoods.is_class
-    return can_share & (can_share.sum() > 1)
+    """Mark the tasks that load on the factors, (P,)."""
+    return likelihoods.can_share_noise
 
 
 def first_loadings(
@@ -107,7 +103,7 @@ def _prior_precisions(
     loading of a count, because the count's dispersion can stand in for it.
     """
     xp = namespace(components.loadings)
-    n_tasks = len(components.loadings)
+    n_tasks = likelihoods.can_share_noise.sum()
     posterior_mean = (FACTOR_SHAPE + n_tasks / 2) / (FACTOR_RATE + components.squared_sizes / 2)
 
     standardized_information = diagonal(information) * components.unique_noise

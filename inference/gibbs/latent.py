@@ -1,8 +1,9 @@
 """This module draws the latent values behind the observations that are not Gaussian.
 
 A label, an ordinal level or a censored value says only that a latent Gaussian value lies within an
-interval. A missing value has the whole line as its interval. Once these latent values are drawn,
-every other step of the sweep can treat the targets as Gaussian and complete.
+interval. A missing value has the whole line as its interval. A class says that its latent value is
+the largest among its target's classes. Once these latent values are drawn, every other step of the
+sweep can treat the targets as Gaussian and complete.
 """
 
 from typing import NamedTuple
@@ -12,6 +13,7 @@ import numpy as np
 from ...models._arrays import outer
 from ...models._hierarchy import split_weights
 from ...models._hyperparameters import Hyperprior
+from ...models._likelihoods.largest_normal import draw_winner, winner_posterior
 from ...models._likelihoods.tasks import TaskLikelihoods
 from ...models._likelihoods.truncated_normal import standard_ends, truncated_moments
 from ..conditionals.background import Eigenbasis
@@ -55,6 +57,29 @@ def _draw_within_intervals(
         centres = _truncated_mean(standard_low, standard_high)
         standard_draws = centres + (standard_draws - centres) / np.sqrt(sample_weights)
     return mean + std * standard_draws
+
+
+def _draw_class_residuals(
+    rng: np.random.Generator, targets: np.ndarray, fits: np.ndarray, sample_weights: np.ndarray
+) -> np.ndarray:
+    """Draw the residuals of one target's classes jointly, N×K. They share no noise with any task.
+
+    The observed class is drawn first, and the other classes below it. Sample weights are treated
+    as in ``_draw_within_intervals``.
+    """
+    is_winner = targets > 0
+    is_observed = is_winner.any(1)
+    ceilings = np.full(fits.shape, np.inf)
+    winners = draw_winner(rng, is_winner[is_observed], fits[is_observed])
+    ceilings[is_observed] = winners - fits[is_observed]
+    rivals = truncated_normal(rng, np.full(fits.size, -np.inf), ceilings.ravel())
+    residuals = np.where(is_winner, ceilings, rivals.reshape(fits.shape))
+    if (sample_weights == 1).all():
+        return residuals
+    # With unit noise, the mean of a residual is its score.
+    scores, _ = winner_posterior(is_winner, fits, np.ones(())).score_and_information()
+    centres = np.where(is_observed[:, None], scores, 0.0)
+    return centres + (residuals - centres) / np.sqrt(sample_weights[:, None])
 
 
 class LatentTargets(NamedTuple):
@@ -178,7 +203,14 @@ class LatentTargets(NamedTuple):
         if state.noise.loadings.any():
             residuals = self._redraw_missing_jointly(rng, residuals, state.noise)
 
-        for p in np.flatnonzero((low < high).any(0)).tolist():
+        for tasks in self.likelihoods.class_blocks:
+            targets = np.asarray(self.rows.targets[:, tasks])
+            residuals[:, tasks] = _draw_class_residuals(
+                rng, targets, fits[:, tasks], sample_weights
+            )
+
+        has_intervals = (low < high).any(0) & ~self.likelihoods.is_class
+        for p in np.flatnonzero(has_intervals).tolist():
             mean = fits[:, p] + residuals[:, p] - residuals @ precision[p] / precision[p, p]
             if self.likelihoods.by_task[p]._ranges():
                 variance = 1 / precision[p, p]

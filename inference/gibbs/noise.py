@@ -185,12 +185,15 @@ class NoiseSampler(NamedTuple):
     floor: np.ndarray  # is added to each task's squared residuals, to keep Ψ invertible
     has_one_variance: bool  # whether all the tasks have the same noise variance
     n_factors: int
+    can_share: np.ndarray  # whether each task loads on the factors, which a class does not
 
     @classmethod
     def of(cls, problem: Problem, counts: np.ndarray) -> "NoiseSampler | None":
         """Make the sampler of a problem's noise, or give None if there is nothing to learn."""
         hierarchy = problem.hierarchy
-        if not hierarchy.learns_noise and not hierarchy.n_noise_factors:
+        can_share = hierarchy.likelihoods.can_share_noise
+        n_factors = hierarchy.n_noise_factors if can_share.any() else 0
+        if not hierarchy.learns_noise and not n_factors:
             return None
         return cls(
             has_noise=np.asarray(problem.data.has_noise),
@@ -198,7 +201,8 @@ class NoiseSampler(NamedTuple):
             counts=counts,
             floor=NOISE_FLOOR * np.asarray(problem.data.target_variance) * counts,
             has_one_variance=hierarchy.noise == "shared",
-            n_factors=hierarchy.n_noise_factors,
+            n_factors=n_factors,
+            can_share=can_share,
         )
 
     def log_scale_density(
@@ -234,6 +238,33 @@ class NoiseSampler(NamedTuple):
         """Draw Ψ, given the products of the residuals, P×P, and the weight scatter."""
         if not self.n_factors:
             return self._draw_independent(rng, current, products)
+
+        # The tasks that share no noise are classes, whose part of Ψ is the identity.
+        tasks = self.can_share
+        block = np.ix_(tasks, tasks)
+        of_sharing_tasks = self._replace(
+            has_noise=self.has_noise[tasks], counts=self.counts[tasks], floor=self.floor[tasks]
+        )
+        drawn = of_sharing_tasks._draw_correlated(
+            rng,
+            Noise(current.matrix[block], current.diagonal[tasks], current.loadings[tasks]),
+            products[block],
+            weight_scatter._replace(products=weight_scatter.products[block]),
+        )
+        noise = Noise(np.eye(len(tasks)), np.ones(len(tasks)), np.zeros_like(current.loadings))
+        noise.matrix[block] = drawn.matrix
+        noise.diagonal[tasks] = drawn.diagonal
+        noise.loadings[tasks] = drawn.loadings
+        return noise
+
+    def _draw_correlated(
+        self,
+        rng: np.random.Generator,
+        current: Noise,
+        products: np.ndarray,
+        weight_scatter: Scatter,
+    ) -> Noise:
+        """Draw a Ψ in which every task loads on the factors."""
         residual_scatter = Scatter(products + np.diag(self.floor), self.n_rows)
         given = self._draw_factor_scores(rng, current, residual_scatter, weight_scatter)
         diagonal = given.draw_diagonal(rng, current.loadings, current.diagonal)

@@ -163,9 +163,9 @@ def _complete_draws(
 
 
 def _mean_shared_proportions(relative_loadings: np.ndarray) -> np.ndarray:
-    """Give the proportion of each task's noise that is due to the noise factors, (P,).
+    """Give the proportion of each sharing task's noise that is due to the noise factors.
 
-    ``relative_loadings`` are in units of the unique noise, (chain, draw, factors, P).
+    ``relative_loadings`` are in units of the unique noise, (chain, draw, factors, tasks).
     """
     unique_proportions = 1 / (1 + (relative_loadings**2).sum(2))
     return 1 - unique_proportions.mean((0, 1))
@@ -210,6 +210,8 @@ def fit_of_draws(
         parameters=np.asarray(completed.parameters),
     )
     if "noise_loadings_base" in sites:
-        proportions = _mean_shared_proportions(sites["noise_loadings_base"])
+        can_share = problem.hierarchy.likelihoods.can_share_noise
+        proportions = np.zeros(problem.n_tasks)
+        proportions[can_share] = _mean_shared_proportions(sites["noise_loadings_base"])
         fit = fit.with_estimates(shared_noise=shared_proportions(problem, proportions))
     return fit

@@ -13,7 +13,7 @@ from scipy import sparse
 
 from ...models._model import Model, likelihoods_of, match_labels
 from ...models._structure import names_of
-from ...models.likelihoods import Gaussian, Probit
+from ...models.likelihoods import Categorical, Gaussian, Probit
 from ...models.priors import VarianceGamma
 from ..data.encoding import Encoding
 from ..data.imputation import FeatureModel
@@ -32,7 +32,7 @@ from .fit import Chains, Estimates, Fit, SelectionSource
 from .new_rows import filled_rows
 from .scales import SampledScales
 from .terms import with_levels
-from .transfer_draws import N_CHAINS, N_DRAWS, TaskDraws, draw_task, transfer_prior
+from .transfer_draws import N_CHAINS, N_DRAWS, TaskDraws, draw_target, transfer_prior
 from .weights import SampledWeights
 
 # A new task needs this many observations, for an intercept, a noise variance and any signal.
@@ -69,7 +69,7 @@ def new_encoding(old: Encoding, model: Model, Y: Table, likelihood: Any) -> Enco
     model = match_labels(dataclasses.replace(model, likelihood=likelihood), None, names_of(Y))
     likelihoods = likelihoods_of(model, n_targets)
     for declared in likelihoods:
-        if not isinstance(declared, Gaussian | Probit):
+        if not isinstance(declared, Gaussian | Probit | Categorical):
             raise ValueError(
                 f"transfer takes continuous targets, labels and classes; got {declared!r}."
             )
@@ -163,16 +163,20 @@ def _with_new_tasks(old: Preprocessing, encoding: Encoding, targets: np.ndarray)
 def _draw_tasks(
     old: Fit, preprocessing: Preprocessing, rows: np.ndarray, targets: np.ndarray, seed: int
 ) -> TaskDraws:
-    """Draw each new task by itself, from internal rows and targets: (chain, draw, P, ...)."""
+    """Draw each new target by itself, from internal rows and targets: (chain, draw, P, ...)."""
     n_floats = N_CHAINS * N_DRAWS * targets.shape[1] * len(preprocessing.x_mean)
     require_memory(_COPIES_OF_DRAWS * n_floats, "The new tasks' draws", "Transfer fewer at a time.")
 
     rng = np.random.default_rng(seed)
     by_task = []
-    for y, is_label in zip(targets.T, preprocessing.likelihoods.is_label, strict=True):
-        prior = transfer_prior(old, preprocessing.x_factor, is_label=is_label)
-        is_observed = ~np.isnan(y)
-        by_task.append(draw_task(rng, prior, rows[is_observed], y[is_observed], is_label=is_label))
+    encoding = preprocessing.encoding
+    for likelihood, tasks in zip(
+        encoding.target_likelihoods, encoding.tasks_of_target, strict=True
+    ):
+        prior = transfer_prior(old, preprocessing.x_factor, is_label=not likelihood.has_noise)
+        is_observed = ~np.isnan(targets[:, tasks.start])
+        observed = targets[is_observed][:, tasks]
+        by_task += draw_target(rng, prior, rows[is_observed], observed, likelihood)
     return TaskDraws(*(np.stack(field, axis=2) for field in zip(*by_task, strict=True)))
 
 
@@ -218,7 +222,7 @@ def _search_model(old: Fit, preprocessing: Preprocessing) -> Model:
     group_pip = summaries.mean_by_group(group_of_feature, old_pip)
     prior_weights = group_pip / max(group_pip.sum(), 1) + 1 / len(group_pip)
 
-    are_labels = preprocessing.likelihoods.is_label
+    likelihoods = preprocessing.encoding.target_likelihoods
     return Model(
         VarianceGamma(),
         groups=np.maximum(group_of_feature, 0),
@@ -226,8 +230,17 @@ def _search_model(old: Fit, preprocessing: Preprocessing) -> Model:
         group_covariance=None,
         prior_weights=dict(enumerate(prior_weights)),
         task_specific=True,
-        likelihood=["probit" if is_label else "gaussian" for is_label in are_labels],
+        likelihood=["gaussian" if declared.has_noise else declared for declared in likelihoods],
     )
+
+
+def _by_target(encoding: Encoding, targets: np.ndarray) -> np.ndarray:
+    """Give the search one column for each target, in which a class is its position."""
+    columns = []
+    for tasks in encoding.tasks_of_target:
+        codes = np.arange(len(tasks)) if len(tasks) > 1 else np.ones(1)
+        columns.append(targets[:, tasks] @ codes)
+    return np.column_stack(columns)
 
 
 def _with_signals_of_search(fit: Fit, search: Fit) -> Fit:
@@ -283,7 +296,7 @@ def fit_new_tasks(
     seed: int,
     search: Callable[[Model, np.ndarray, np.ndarray], Fit],
 ) -> Fit:
-    """Fit each new task by itself. ``encoding`` has the old features and the new targets.
+    """Fit each new target by itself. ``encoding`` has the old features and the new targets.
 
     ``search`` makes an ordinary fit of a model to features and targets.
     """
@@ -302,7 +315,7 @@ def fit_new_tasks(
 
     rows = preprocessing.internal_features(features)
     draws = _draw_tasks(old, preprocessing, rows, preprocessing.internal_targets(targets), seed)
-    search_fit = search(_search_model(old, preprocessing), features, targets)
+    search_fit = search(_search_model(old, preprocessing), features, _by_target(encoding, targets))
 
     fit = build_fit(
         method="transfer",

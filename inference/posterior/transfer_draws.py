@@ -1,4 +1,4 @@
-"""This module draws the weights of one new task, under a prior that the old tasks' weights give.
+"""This module draws the weights of one new target, under a prior that the old tasks' weights give.
 
 Let Ŵ be the old standardised weights, and m_j the mean of Ŵ² over the tasks. The new weights are
 
@@ -11,15 +11,18 @@ the noise variance σ² is integrated out.
 
 There are few rows, so the work is done with the *kernel*: the prior covariance between the fitted
 values of the rows. All variances are in units of σ², which is 1 for a label.
+
+Each class of a categorical target is a task with this prior, and the classes share (a, b, c).
 """
 
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import log_ndtr, softmax
+from scipy.special import softmax
 
+from ...models._arrays import diagonal
 from ...models._constants import INTERCEPT_VARIANCE
-from ...models._likelihoods.discrete import inverse_mills
+from ...models.likelihoods import Likelihood
 from .fit import Fit
 from .summaries import standardized_weights
 
@@ -118,49 +121,51 @@ def transfer_prior(old: Fit, x_factor: np.ndarray, *, is_label: bool) -> Transfe
 
 
 class _Sites(NamedTuple):
-    """These are Gaussian observations that stand for a task's rows, at one point of the grid."""
+    """These are Gaussian observations that stand for a target's rows, at one point of the grid."""
 
-    values: np.ndarray
-    variances: np.ndarray
+    values: np.ndarray  # (tasks, rows)
+    variances: np.ndarray  # (tasks, rows)
     log_marginal_likelihood: float  # up to a constant
     sum_of_squares: float | None = None  # of a continuous task, whose σ² is this over a χ²(n − 1)
+
+
+def _with_noise(kernel: np.ndarray, variances: np.ndarray) -> np.ndarray:
+    """Add each task's noise variances to the kernel's diagonal, (tasks, rows, rows)."""
+    return kernel + variances[..., None] * np.eye(len(kernel))
 
 
 def _gaussian_terms(
     kernel: np.ndarray, values: np.ndarray, variances: np.ndarray
 ) -> tuple[float, float]:
-    """Give yᵀC⁻¹y and ln|C| for the values y, where C is the kernel plus their noise variances."""
-    covariance = kernel + np.diag(variances)
-    return values @ np.linalg.solve(covariance, values), np.linalg.slogdet(covariance).logabsdet
+    """Give yᵀC⁻¹y and ln|C|, summed over the tasks, where C is the kernel plus the noise of y."""
+    covariance = _with_noise(kernel, variances)
+    solved = np.linalg.solve(covariance, values[..., None])[..., 0]
+    return (values * solved).sum(), np.linalg.slogdet(covariance).logabsdet.sum()
 
 
-def _continuous_sites(kernel: np.ndarray, y: np.ndarray) -> _Sites:
+def _continuous_sites(kernel: np.ndarray, targets: np.ndarray) -> _Sites:
     """Give a continuous task's rows themselves, with σ² integrated out under Jeffreys's prior."""
-    variances = np.ones(len(y))
-    sum_of_squares, log_determinant = _gaussian_terms(kernel, y, variances)
-    log_marginal_likelihood = -(log_determinant + (len(y) - 1) * np.log(sum_of_squares)) / 2
-    return _Sites(y, variances, log_marginal_likelihood, sum_of_squares)
+    values = targets.T
+    variances = np.ones(values.shape)
+    sum_of_squares, log_determinant = _gaussian_terms(kernel, values, variances)
+    log_marginal_likelihood = -(log_determinant + (len(targets) - 1) * np.log(sum_of_squares)) / 2
+    return _Sites(values, variances, log_marginal_likelihood, sum_of_squares)
 
 
-def _label_sites(kernel: np.ndarray, y: np.ndarray) -> _Sites:
-    """Find a site for each row of a probit task, by expectation propagation."""
-    sign = 2 * y - 1
-    precision = np.full(len(y), _INITIAL_SITE_PRECISION)
-    shift = _INITIAL_SITE_SHIFT * sign  # the precision times the mean
+def _label_sites(kernel: np.ndarray, targets: np.ndarray, likelihood: Likelihood) -> _Sites:
+    """Find a site for each row of a label, or of each class, by expectation propagation."""
+    precision = np.full(targets.T.shape, _INITIAL_SITE_PRECISION)
+    shift = _INITIAL_SITE_SHIFT * (2 * targets.T - 1)  # the precision times the mean
+    noise = np.ones(())
 
     for _ in range(_EP_ITERATIONS):
         # A row's cavity is the distribution of its fitted value, given all sites but its own.
         values = shift / precision
-        inverse = np.linalg.inv(kernel + np.diag(1 / precision))
-        cavity_mean = values - inverse @ values / np.diag(inverse)
-        cavity_variance = (1 / np.diag(inverse) - 1 / precision).clip(_MIN_CAVITY_VARIANCE)
-
-        # The label has the probability Φ(z). Differentiate its logarithm in the cavity's mean.
-        std = np.sqrt(1 + cavity_variance)
-        z = sign * cavity_mean / std
-        mills = inverse_mills(z)
-        score = sign * mills / std
-        information = mills * (mills + z) / std**2
+        inverse = np.linalg.inv(_with_noise(kernel, 1 / precision))
+        cavity_mean = values - np.matvec(inverse, values) / diagonal(inverse)
+        cavity_variance = (1 / diagonal(inverse) - 1 / precision).clip(_MIN_CAVITY_VARIANCE)
+        arguments = (targets, cavity_mean.T, cavity_variance.T, noise)
+        score, information = (array.T for array in likelihood._predictive_derivatives(*arguments))
 
         # Move each site towards the one that matches the moments of the tilted distribution.
         variance_ratio = 1 - information * cavity_variance  # of the tilted to the cavity
@@ -169,15 +174,14 @@ def _label_sites(kernel: np.ndarray, y: np.ndarray) -> _Sites:
         precision = precision + _EP_DAMPING * (new_precision - precision)
         shift = shift + _EP_DAMPING * (new_shift - shift)
 
-    # Scale each site so that, under its cavity, it has the same probability as the label.
+    # Scale the sites so that, under its cavities, a row has the same probability as its target.
     values = shift / precision
     variances = 1 / precision
     total_variances = cavity_variance + variances
     site_deviances = np.log(total_variances) + (values - cavity_mean) ** 2 / total_variances
-    log_site_scales = log_ndtr(z) + site_deviances / 2
+    log_scale = likelihood._log_predictive_density(*arguments).sum() + site_deviances.sum() / 2
     sum_of_squares, log_determinant = _gaussian_terms(kernel, values, variances)
-    log_marginal_likelihood = log_site_scales.sum() - (sum_of_squares + log_determinant) / 2
-    return _Sites(values, variances, log_marginal_likelihood)
+    return _Sites(values, variances, log_scale - (sum_of_squares + log_determinant) / 2)
 
 
 class TaskDraws(NamedTuple):
@@ -197,47 +201,48 @@ def _draw_pairs(
     ratios: np.ndarray,
     kernel: np.ndarray,
     sites: _Sites,
+    task: int,
     n_pairs: int,
 ) -> list[TaskDraws]:
-    """Draw from the posterior at one point of the grid, as two batches that mirror each other.
+    """Draw a task's posterior at one point of the grid, as two batches that mirror each other.
 
     This is Matheron's rule. Draw weights from the prior, and sites from those weights. Then correct
     the weights by how far the real sites differ from the drawn ones.
     """
     n_rows = len(rows)
+    site_variances = sites.variances[task]
     old_weights = np.sqrt(ratios[0]) * prior.old_weights
     variances = prior.independent_variances(ratios)
     fit_weight_covariance = rows * variances + rows @ old_weights.T @ old_weights
-    inverse = np.linalg.inv(kernel + np.diag(sites.variances))
+    inverse = np.linalg.inv(kernel + np.diag(site_variances))
     gain = inverse @ fit_weight_covariance
 
     prior_draws = rng.normal(size=(n_pairs, len(old_weights))) @ old_weights
     prior_draws += rng.normal(0, variances**0.5, (n_pairs, len(variances)))
-    drawn_sites = prior_draws @ rows.T + rng.normal(0, sites.variances**0.5, (n_pairs, n_rows))
+    drawn_sites = prior_draws @ rows.T + rng.normal(0, site_variances**0.5, (n_pairs, n_rows))
     if sites.sum_of_squares is None:
         noise_std = np.ones(n_pairs)
     else:
         noise_std = np.sqrt(sites.sum_of_squares / rng.chisquare(n_rows - 1, n_pairs))
 
-    mean = sites.values @ gain
+    mean = sites.values[task] @ gain
     deviations = noise_std[:, None] * (prior_draws - drawn_sites @ gain)
     prior_variances = np.outer(noise_std**2, (variances + (old_weights**2).sum(0))[:-1])
-    fit_variance = noise_std**2 * (1 / np.diag(inverse) - sites.variances).mean()
+    fit_variance = noise_std**2 * (1 / np.diag(inverse) - site_variances).mean()
     return [
         TaskDraws(weights, noise_std, prior_variances, fit_variance)
         for weights in (mean + deviations, mean - deviations)
     ]
 
 
-def draw_task(
+def draw_target(
     rng: np.random.Generator,
     prior: TransferPrior,
     rows: np.ndarray,
-    y: np.ndarray,
-    *,
-    is_label: bool,
-) -> TaskDraws:
-    """Draw from a new task's posterior, (chain, draw, ...), given internal rows and their targets.
+    targets: np.ndarray,
+    likelihood: Likelihood,
+) -> list[TaskDraws]:
+    """Draw each task of a new target, (chain, draw, ...), given internal rows and targets, n×tasks.
 
     The draws come in mirrored pairs, and the grid's points are taken at evenly spaced quantiles of
     their posterior. That leaves the mean of the draws almost free of chance.
@@ -247,24 +252,33 @@ def draw_task(
     def kernel_at(ratios: np.ndarray) -> np.ndarray:
         return np.tensordot(np.append(ratios, 1), part_kernels, 1)
 
-    find_sites = _label_sites if is_label else _continuous_sites
-    sites_on_grid = [find_sites(kernel_at(ratios), y) for ratios in _GRID]
+    def sites_at(ratios: np.ndarray) -> _Sites:
+        if likelihood.has_noise:
+            return _continuous_sites(kernel_at(ratios), targets)
+        return _label_sites(kernel_at(ratios), targets, likelihood)
+
+    sites_on_grid = [sites_at(ratios) for ratios in _GRID]
     log_likelihoods = [sites.log_marginal_likelihood for sites in sites_on_grid]
     cumulative = softmax(_LOG_GRID_PRIOR + log_likelihoods).cumsum()
 
     n_pairs = N_CHAINS * N_DRAWS // 2
     index_of_pair = cumulative.searchsorted((np.arange(n_pairs) + 0.5) / n_pairs)
-    batches = []
+    batches_by_task: list[list[TaskDraws]] = [[] for _ in targets.T]
     for index, count in zip(*np.unique(index_of_pair, return_counts=True), strict=True):
-        batches += _draw_pairs(
-            rng,
-            prior,
-            rows,
-            ratios=_GRID[index],
-            kernel=kernel_at(_GRID[index]),
-            sites=sites_on_grid[index],
-            n_pairs=count,
-        )
+        for task, batches in enumerate(batches_by_task):
+            batches += _draw_pairs(
+                rng,
+                prior,
+                rows,
+                ratios=_GRID[index],
+                kernel=kernel_at(_GRID[index]),
+                sites=sites_on_grid[index],
+                task=task,
+                n_pairs=count,
+            )
 
     shuffled = rng.permutation(N_CHAINS * N_DRAWS).reshape(N_CHAINS, N_DRAWS)
-    return TaskDraws(*(np.concatenate(field)[shuffled] for field in zip(*batches, strict=True)))
+    return [
+        TaskDraws(*(np.concatenate(field)[shuffled] for field in zip(*batches, strict=True)))
+        for batches in batches_by_task
+    ]

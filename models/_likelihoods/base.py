@@ -37,6 +37,7 @@ _DISTRIBUTION_SPECIFIC_ATTRIBUTES = (
     "_simulate",
     "_predict",
     "_log_predictive_density",
+    "_predictive_derivatives",
     "_quantile",
     "_rough_predictor",
     "_information",

@@ -109,7 +109,7 @@ class Categorical(LatentGaussian):
         return np.full(y.shape, -np.inf), np.full(y.shape, np.inf)
 
     def _constant_fit(self, average: Array, variance: Array, count: Array) -> tuple[Array, Array]:
-        """Find the f that gives the classes their frequencies, with a mean of zero over the rows."""
+        """Find the f that gives the classes their frequencies, and averages zero over the rows."""
         # Half an imaginary row of each class keeps f finite.
         counts = average * count + 0.5
         frequencies = counts / counts.sum()

@@ -61,6 +61,14 @@ class Probit(LatentGaussian):
         probability = probability.clip(MIN_PROBABILITY, 1 - MIN_PROBABILITY)
         return probability, probability * (1 - probability)
 
+    def _predictive_derivatives(
+        self, y: Array, mean: Array, variance: Array, noise: Array
+    ) -> tuple[Array, Array]:
+        margin_per_unit = np.where(y > 0, 1.0, -1.0) / np.sqrt(variance + noise)
+        margin = margin_per_unit * mean
+        h = inverse_mills(margin)
+        return margin_per_unit * h, margin_per_unit**2 * h * (h + margin)
+
     def _quantile(self, proportion: float, mean: Array, variance: Array, noise: Array) -> Array:
         """Compute a quantile of the label's probability Φ(f/σ), and not of the label itself."""
         margin = normal_mixture_quantile(proportion, mean / np.sqrt(noise), variance / noise)

@@ -1,6 +1,7 @@
 """This module prepares the arguments that a user gives to ``Model.__call__``."""
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 
 import jax.numpy as jnp
@@ -36,13 +37,36 @@ def checked_arrays(
     return X, Y, Y.shape[1]
 
 
+def _with_blocks_of_classes(likelihoods: Sequence[Likelihood]) -> list[Likelihood]:
+    """Take each run of neighbouring categorical columns for the classes of one target."""
+    by_task: list[Likelihood] = []
+    for target, (likelihood, run) in enumerate(itertools.groupby(likelihoods)):
+        n_columns = len(list(run))
+        if likelihood._is_multinomial and n_columns == 1:
+            raise ValueError(
+                'The program takes classes as neighbouring "categorical" columns, with an '
+                "indicator for each class."
+            )
+        by_task += [likelihood._of_target(target)] * n_columns
+    return by_task
+
+
+def _check_one_class_in_each_row(indicators: np.ndarray, tasks: np.ndarray) -> None:
+    """Refuse a row of a categorical target that neither has exactly one class nor is missing."""
+    is_valid = (indicators.sum(1) == 1) | np.isnan(indicators).all(1)
+    if not is_valid.all():
+        raise ValueError(
+            f"Columns {tasks[0]} to {tasks[-1]} of Y are the classes of one target, so each row "
+            f"needs a single 1, or else NaN throughout; row {is_valid.argmin()} has neither."
+        )
+
+
 def program_likelihoods(likelihoods: Sequence[Likelihood], Y: Array | None) -> TaskLikelihoods:
     """Check Y against the tasks' likelihoods, and read from it any undeclared ordinal levels.
 
     Neither is possible if Y is absent or traced, and the likelihoods are then left as they are.
     """
-    if any(likelihood._read_as == "classes" for likelihood in likelihoods):
-        raise ValueError('The program takes classes as a "probit" column each.')
+    likelihoods = _with_blocks_of_classes(likelihoods)
     if Y is None or is_traced(Y):
         return TaskLikelihoods(tuple(likelihoods))
 
@@ -61,7 +85,10 @@ def program_likelihoods(likelihoods: Sequence[Likelihood], Y: Array | None) -> T
                 f"needs {likelihood._allowed_values_description}."
             )
         completed_likelihoods.append(likelihood)
-    return TaskLikelihoods(tuple(completed_likelihoods))
+    completed = TaskLikelihoods(tuple(completed_likelihoods))
+    for tasks in completed.class_blocks:
+        _check_one_class_in_each_row(np.asarray(Y)[:, tasks], tasks)
+    return completed
 
 
 def with_background_weights(

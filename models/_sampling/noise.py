@@ -42,11 +42,12 @@ def needs_row_factors(hierarchy: Hierarchy) -> bool:
     They must if a task that is not Gaussian shares its noise. Between Gaussian tasks they are
     integrated out, which leaves a multivariate normal.
     """
-    is_non_gaussian = ~hierarchy.likelihoods.is_conjugate
+    likelihoods = hierarchy.likelihoods
+    is_non_gaussian = ~likelihoods.is_conjugate & likelihoods.can_share_noise
     if hierarchy.noise != "correlated" or not is_non_gaussian.any():
         return False
     if hierarchy.noise_covariance is None:
-        return hierarchy.n_tasks > 1
+        return True
     return bool((has_correlated_noise(hierarchy.noise_covariance) & is_non_gaussian).any())
 
 
@@ -88,15 +89,19 @@ def sample_factor_noise(hierarchy: Hierarchy) -> FactorNoise:
 def _sample_relative_loadings(hierarchy: Hierarchy) -> Array:
     """Sample Λ, P×factors, whose column k is N(0, I/a_k) with a gamma prior on the precision a_k.
 
-    Integrating a_k out spares NUTS a funnel, and makes each column a multivariate Student-t.
+    Integrating a_k out spares NUTS a funnel, and makes each column a multivariate Student-t. The
+    site leaves out the classes, whose rows of Λ are zero.
     """
-    n_tasks = hierarchy.n_tasks
-    if not hierarchy.n_noise_factors:
-        return jnp.zeros((n_tasks, 0))
-    scale_root = np.sqrt(FACTOR_RATE / FACTOR_SHAPE) * jnp.eye(n_tasks)
-    column_prior = dist.MultivariateStudentT(2 * FACTOR_SHAPE, jnp.zeros(n_tasks), scale_root)
-    columns_prior = column_prior.expand((hierarchy.n_noise_factors,)).to_event()
-    return sample_site("noise_loadings_base", columns_prior).T
+    sharing_tasks = np.flatnonzero(hierarchy.likelihoods.can_share_noise)
+    n_sharing = len(sharing_tasks)
+    n_factors = hierarchy.n_noise_factors if n_sharing else 0
+    relative_loadings = jnp.zeros((hierarchy.n_tasks, n_factors))
+    if not n_factors:
+        return relative_loadings
+    scale_root = np.sqrt(FACTOR_RATE / FACTOR_SHAPE) * jnp.eye(n_sharing)
+    column_prior = dist.MultivariateStudentT(2 * FACTOR_SHAPE, jnp.zeros(n_sharing), scale_root)
+    columns = sample_site("noise_loadings_base", column_prior.expand((n_factors,)).to_event())
+    return relative_loadings.at[sharing_tasks].set(columns.T)
 
 
 def copies_of_rows(
