@@ -3,8 +3,9 @@
 ``run`` runs the chains, and ``sweep`` lists the steps of one sweep. The manual's page on the
 sampler gives the mathematics. These terms are used throughout:
 
-- A group's *effect type* says whether it is off, is shared by all tasks, or acts on one task alone.
-  A group that is not off is *active*, and has an *effect*.
+- A group's *effect type* says whether it is off, is shared by all tasks, or is task-specific. A
+  group that is not off is *active*, and has an *effect*.
+- The *task set* of a task-specific effect holds the tasks that take part. The others have zeros.
 - The *sparse part* of W is the weights of the active groups. The *background* B is the dense part.
 - An effect's prior variance v lies on a grid, and its *grid index* says where.
 - The *rotated tasks* are the rows of FW, where FΨFᵀ = I and FΣFᵀ = diag(e).

@@ -15,6 +15,7 @@ from . import tuning
 from .hyperparameters import EffectPrior, LogMasses
 from .random_draws import draw_indices_by_row
 from .state import SHARED, TASK_SPECIFIC, Effects
+from .task_sets import TaskSetPrior
 
 
 class Conditional(NamedTuple):
@@ -22,12 +23,12 @@ class Conditional(NamedTuple):
 
     prior: EffectPrior
     log_masses: LogMasses  # the prior at the current hyperparameters
+    set_prior: TaskSetPrior
     features: RotatedFeatures
     tasks: TaskRotation
     response: np.ndarray  # Y in the rotated tasks and rows, P×r
     precisions: np.ndarray  # λ, P×r
-    shared_information: Information
-    task_specific_information: Information
+    information: Information  # of each group's weights, in each rotated task
 
     def scores(self, effects: Effects) -> np.ndarray:
         """Give λ∘R, P×r, for the residuals that these effects leave."""
@@ -38,6 +39,18 @@ class Conditional(NamedTuple):
         """Find the positions in ``effects.columns`` of the features that have this effect type."""
         groups = self.features.group_of_column[effects.columns]
         return np.flatnonzero(effects.types[groups] == effect_type)
+
+    def task_sets(self, effects: Effects) -> np.ndarray:
+        """Tell which tasks take part in each group's task-specific effect, if it has one, Q×P."""
+        positions = self.positions_of_type(effects, TASK_SPECIFIC)
+        groups = self.features.group_of_column[effects.columns[positions]]
+        takes_part = np.zeros((self.features.n_groups, self.prior.n_tasks), bool)
+        takes_part[groups] = effects.weights[:, positions].T != 0
+        return takes_part
+
+    def shared_variances(self, grid_indices: np.ndarray | int) -> np.ndarray:
+        """Give a shared effect's prior variances v·e_k, with the rotated tasks on axis −2."""
+        return self.prior.grid.points[grid_indices] * np.asarray(self.tasks.variances)[:, None]
 
     def variances_at(self, effects: Effects, positions: np.ndarray) -> np.ndarray:
         """Give the variance v of the features at these positions in ``effects.columns``."""
@@ -65,7 +78,8 @@ def draw_variances(rng: np.random.Generator, effects: Effects, given: Conditiona
         (effects.weights**2).sum(0) / prior.task_variance,
     )
     q = np.bincount(owners, squares_by_column)
-    n = np.bincount(owners) * np.where(is_shared, prior.n_tasks, 1)
+    n_tasks = effects.n_tasks_by_group(given.features.group_of_column)[active_groups]
+    n = np.bincount(owners) * np.where(is_shared, prior.n_tasks, n_tasks)
     log_likelihood = -(n[:, None] * prior.log_grid + q[:, None] / prior.grid.points) / 2
 
     shared_log_prior = log_masses.shared[prior.shared_rows(log_masses, active_groups)]
@@ -81,7 +95,8 @@ class Block(NamedTuple):
     """A block is some active features of one effect type, whose weights are treated jointly.
 
     The weights are independent between the block's K tasks. For shared effects those are all the
-    rotated tasks, and for task-specific effects they are the one task that the effects act on.
+    rotated tasks. For task-specific effects they are one task that takes part in all the effects,
+    and the effects' weights in the other tasks are held.
     The weights are measured in units of ``prior_std``, so that their prior is N(0, I).
     """
 
@@ -89,24 +104,27 @@ class Block(NamedTuple):
     task_variances: np.ndarray  # the prior variance of a weight at v = 1, (K,)
     to_tasks: np.ndarray  # maps the block's tasks to the unrotated tasks, P×K
     precisions: np.ndarray  # λ, K×r
+    weights_outside: np.ndarray  # the effects' weights, with zeros in place of the block's
     scores: np.ndarray  # λ∘R without the block's weights, K×r
     features: np.ndarray  # the block's part of X̃ᵀ, (features, r)
 
     @classmethod
     def of(
-        cls, effects: Effects, effect_type: int, positions: np.ndarray, given: Conditional
+        cls, effects: Effects, task: int | None, positions: np.ndarray, given: Conditional
     ) -> "Block":
-        """Make a block of the features at these positions in ``effects.columns``."""
+        """Make a block of the features at these positions in ``effects.columns``.
+
+        ``task`` is the block's one task, or None for a block of shared effects.
+        """
         weights_outside = effects.weights.copy()
-        weights_outside[:, positions] = 0
+        weights_outside[slice(None) if task is None else task, positions] = 0
         scores = given.scores(effects._replace(weights=weights_outside))
         precisions = given.precisions
 
-        if effect_type == SHARED:
+        if task is None:
             to_tasks = np.asarray(given.tasks.backward)
             task_variances = np.asarray(given.tasks.variances)
         else:
-            task = effect_type - TASK_SPECIFIC
             to_tasks = np.eye(given.prior.n_tasks)[:, [task]]
             task_variances = np.array([given.prior.task_variance])
             rotated_task = np.asarray(given.tasks.forward[:, [task]].T)
@@ -118,6 +136,7 @@ class Block(NamedTuple):
             task_variances=task_variances,
             to_tasks=to_tasks,
             precisions=precisions,
+            weights_outside=weights_outside,
             scores=scores,
             features=given.features.matrix[effects.columns[positions]],
         )
@@ -148,27 +167,27 @@ def max_block_size(given: Conditional) -> int:
 def draw_block(
     rng: np.random.Generator,
     effects: Effects,
-    effect_type: int,
+    task: int | None,
     positions: np.ndarray,
     given: Conditional,
 ) -> Effects:
-    """Draw the weights at these positions in ``effects.columns`` from their joint posterior.
+    """Draw the weights of a block, as ``Block.of`` defines it, from their joint posterior.
 
     If the data and the prior mean are each perturbed by a draw of their noise, then the posterior
     mean is a draw from the posterior.
     """
-    block = Block.of(effects, effect_type, positions, given)
+    block = Block.of(effects, task, positions, given)
     score_noise = np.sqrt(block.precisions) * rng.standard_normal(block.scores.shape)
     prior_noise = rng.standard_normal(block.prior_std.shape)
     perturbed = block.prior_std * ((block.scores + score_noise) @ block.features.T) + prior_noise
     standardized = block.solve(perturbed[..., None])[..., 0]
 
-    weights = effects.weights.copy()
-    weights[:, positions] = block.to_tasks @ (block.prior_std * standardized)
+    weights = block.weights_outside
+    weights[:, positions] += block.to_tasks @ (block.prior_std * standardized)
     return effects._replace(weights=weights)
 
 
 def draw_shared_weights(rng: np.random.Generator, effects: Effects, given: Conditional) -> Effects:
     """Draw the weights of all shared effects jointly, or a random block if they are too many."""
     positions = rng.permutation(given.positions_of_type(effects, SHARED))
-    return draw_block(rng, effects, SHARED, positions[: max_block_size(given)], given)
+    return draw_block(rng, effects, None, positions[: max_block_size(given)], given)

@@ -24,7 +24,7 @@ from .state import OFF, SHARED, TASK_SPECIFIC, Effects
 TASK_SPECIFIC_LOG_ODDS = -2
 TASK_SPECIFIC_LOG_VARIANCE = -1
 
-# The prior distinguishes three types: off, shared, and specific to whichever task.
+# The effect types are off, shared and task-specific.
 _N_TYPES = 3
 # This is added to the probability of each type, so that an impossible type has a finite logarithm.
 _MIN_PROBABILITY = 1e-200
@@ -38,16 +38,13 @@ _LOG_STEP_RANGE = (-0.5, 1.5)
 class LogMasses(NamedTuple):
     """These are the log prior probabilities at one value of the hyperparameters."""
 
-    types: np.ndarray  # of being off, shared, and specific to any one task: (classes, 3)
+    types: np.ndarray  # of being off, shared and task-specific: (classes, 3)
     shared: np.ndarray  # of each grid point, given a shared effect: (classes or 1, points)
     task_specific: np.ndarray  # of each grid point, given a task-specific effect: (points,)
 
     def log_odds(self, effect_type: int) -> np.ndarray:
-        """Give each class's log odds of this type against being off.
-
-        The odds of a task-specific effect are those of all the tasks together.
-        """
-        return self.types[:, min(effect_type, TASK_SPECIFIC)] - self.types[:, OFF]
+        """Give each class's log odds of this type against being off."""
+        return self.types[:, effect_type] - self.types[:, OFF]
 
     def without_task_specific_effects(self) -> "LogMasses":
         """Rule task-specific effects out."""
@@ -71,6 +68,8 @@ class EffectPrior:
     1. those that the declared prior learns;
     2. the slopes of the annotations;
     3. the two of the task-specific effects, if the model has such effects.
+
+    The proportions of those effects' rates are kept apart, for ``TaskSetPrior``.
 
     A shared effect has the covariance vΣ between tasks. A task-specific weight has the variance
     v·``task_variance``, where that is the mean diagonal that the prior expects of Σ. So one grid of
@@ -99,6 +98,8 @@ class EffectPrior:
             through_mode=not self.has_log_normal_slab,
         )
         self.grid = Grid(np.exp(self.log_grid))
+        self.task_specific_variances = self.task_variance * self.grid.points
+        self.rates = hierarchy.task_rates if self.has_task_specific_effects else np.zeros(0)
 
         n_declared = variance_prior.n_hyperparameters
         n_slopes = variance_prior.classes.n_slopes
@@ -172,9 +173,9 @@ class EffectPrior:
         shared_groups = np.flatnonzero(effects.types == SHARED)
         shared_rows = self.shared_rows(log_masses, shared_groups)
         shared_indices = effects.grid_indices[shared_groups]
-        task_specific_indices = effects.grid_indices[effects.types >= TASK_SPECIFIC]
+        task_specific_indices = effects.grid_indices[effects.types == TASK_SPECIFIC]
         class_of_group = self.variance_prior.classes.of_group
-        class_and_type = _N_TYPES * class_of_group + np.minimum(effects.types, TASK_SPECIFIC)
+        class_and_type = _N_TYPES * class_of_group + effects.types
         type_counts = np.bincount(class_and_type, minlength=log_masses.types.size)
 
         def log_likelihood(log_masses: LogMasses) -> float:

@@ -1,59 +1,42 @@
 """These moves change several groups at once, which the chains need among collinear features.
 
-An *exchange* adds, drops or moves one effect while the weights of other effects adapt. A
-*regrouping* swaps one shared effect for several task-specific effects, or the reverse. Both moves
-involve only groups of one feature, so a group's index here is also its column.
+An *exchange* adds, drops or moves one effect, or one task's part in an effect, while the weights of
+other effects adapt. A *regrouping* splits a task-specific effect between two collinear features, or
+merges two such effects. Both moves involve only groups of one feature, so a group's index here is
+also its column.
 """
 
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import log_expit
 
 from ..conditionals.bayes_factors import log_bayes_factor
 from ..conditionals.group_features import RotatedFeatures
 from ..data.products import COLLINEAR_CORRELATION
 from ..data.rows import row_slices
 from . import tuning
-from .effects import Block, Conditional, draw_block, max_block_size
-from .random_draws import accepts, draw_index, draw_indices_by_row
+from .effects import Block, Conditional, draw_block, draw_variances, max_block_size
+from .random_draws import draw_index
 from .state import OFF, SHARED, TASK_SPECIFIC, Effects
 
 # This is the label of a feature that is in no cluster.
 _NO_CLUSTER = -1
 
 
-def _draw_new_grid_index(rng: np.random.Generator, effect_type: int, given: Conditional) -> int:
-    """Draw the variance of an effect that has no group yet, from the prior of the first class."""
-    log_masses = given.log_masses
-    log_prior = log_masses.shared[0] if effect_type == SHARED else log_masses.task_specific
-    return draw_index(rng, log_prior)[0]
-
-
-def _log_prior_odds(
-    effect_type: int, grid_index: int, groups: np.ndarray | slice, given: Conditional
-) -> np.ndarray:
-    """Give the log prior odds that each of these groups has this effect, against being off.
-
-    The odds are divided by the probability that ``_draw_new_grid_index`` proposes the variance.
-    """
-    log_masses = given.log_masses
-    log_odds = log_masses.log_odds(effect_type)
-    if effect_type == SHARED:
-        log_odds = log_odds + log_masses.shared[:, grid_index] - log_masses.shared[0, grid_index]
-    else:
-        log_odds = log_odds - np.log(given.prior.n_tasks)
-    return given.prior.by_group(log_odds, groups)
-
-
 # --- The exchange ---
 
 
 class _ExchangeChoice(NamedTuple):
-    """This says which effect an exchange will place."""
+    """This says what an exchange will place: a shared effect, or one task's part in an effect.
 
-    effect_type: int
-    n_staying: int  # the number of effects of that type in the window that stay where they are
-    set_aside: int | None  # the group whose effect is removed first, or None to place a new effect
+    The window's *holders* are its groups that have a shared effect, or in whose effect that task
+    takes part.
+    """
+
+    task: int | None  # None for a shared effect
+    staying: np.ndarray  # the holders that stay as they are
+    set_aside: int | None  # the holder that is removed first, if any
 
 
 def _draw_window(rng: np.random.Generator, n_groups: int) -> slice:
@@ -64,43 +47,67 @@ def _draw_window(rng: np.random.Generator, n_groups: int) -> slice:
 
 
 def _choose_exchange(
-    rng: np.random.Generator, effects: Effects, window: slice
+    rng: np.random.Generator, effects: Effects, window: slice, given: Conditional
 ) -> _ExchangeChoice | None:
-    """Set aside one effect or none of each type, and then choose a type by the effects that stay.
+    """Set aside one holder or none of each kind, and then choose a kind by the holders that stay.
 
-    Of a type's n effects in the window, each is set aside with probability 1/(n + 1), and none is
-    with that probability too. The result is None if no effect stays, as none could then adapt.
+    The kinds are each task, and last the shared effects. Of a kind's n holders, each is set aside
+    with probability 1/(n + 1), and none is with that probability too. The result is None if no
+    holder stays, as none could then adapt.
     """
-    types = effects.types[window]
-    counts = np.bincount(types, minlength=TASK_SPECIFIC)
+    holds = np.vstack([given.task_sets(effects)[window].T, effects.types[window] == SHARED])
+    counts = holds.sum(1)
     rank_set_aside = rng.integers(counts + 1)
     has_one_aside = rank_set_aside < counts
     n_staying = np.where(has_one_aside, counts - 1, counts)
-    n_staying[OFF] = 0
     if not n_staying.any():
         return None
 
-    staying_effect = rng.integers(n_staying.sum())
-    effect_type = int(np.searchsorted(n_staying.cumsum(), staying_effect, side="right"))
-    set_aside = None
-    if has_one_aside[effect_type]:
-        set_aside = window.start + np.flatnonzero(types == effect_type)[rank_set_aside[effect_type]]
-    return _ExchangeChoice(effect_type, n_staying[effect_type], set_aside)
+    kind = int(np.searchsorted(n_staying.cumsum(), rng.integers(n_staying.sum()), side="right"))
+    task = kind if kind < given.prior.n_tasks else None
+    holders = window.start + np.flatnonzero(holds[kind])
+    if not has_one_aside[kind]:
+        return _ExchangeChoice(task, holders, set_aside=None)
+    set_aside = holders[rank_set_aside[kind]]
+    return _ExchangeChoice(task, holders[holders != set_aside], set_aside)
 
 
-def _positions_in_window(
-    effects: Effects, effect_type: int, window: slice, given: Conditional
+def _set_aside(effects: Effects, group: int, task: int | None) -> Effects:
+    """Remove a group's shared effect, or one task's part in its task-specific effect."""
+    if task is None:
+        return effects.switched_off(group)
+    weights = effects.weights_of(group)
+    weights[task] = 0
+    return effects.with_task_weights(group, effects.grid_indices[group], weights)
+
+
+def _log_prior_odds(
+    effects: Effects, task: int | None, grid_index: int, window: slice, given: Conditional
 ) -> np.ndarray:
-    """Find the positions in ``effects.columns`` of the window's effects of this type."""
-    positions = given.positions_of_type(effects, effect_type)
-    columns = effects.columns[positions]
-    return positions[(window.start <= columns) & (columns < window.stop)]
+    """Give the log prior odds that each group of the window becomes a holder, against staying.
+
+    A group that is off would get the variance at ``grid_index``. Its odds are divided by the
+    probability of that variance under the prior of the first class, from which it is proposed.
+    """
+    log_masses = given.log_masses
+    types = effects.types[window]
+    if task is None:
+        by_class = log_masses.log_odds(SHARED) + log_masses.shared[:, grid_index]
+        log_odds = given.prior.by_group(by_class, window) - log_masses.shared[0, grid_index]
+        return np.where(types == OFF, log_odds, -np.inf)
+
+    alone = log_masses.log_odds(TASK_SPECIFIC) + given.set_prior.log_masses[1]
+    log_odds = np.where(types == OFF, given.prior.by_group(alone, window), -np.inf)
+    takes_part = given.task_sets(effects)[window]
+    can_join = (types == TASK_SPECIFIC) & ~takes_part[:, task]
+    log_odds[can_join] = given.set_prior.log_odds_of_joining(takes_part[can_join].sum(1))
+    return log_odds
 
 
 def _log_bayes_factors_beside(
-    block: Block, features: RotatedFeatures, window: slice, v: float
+    block: Block, features: RotatedFeatures, window: slice, v: np.ndarray
 ) -> np.ndarray:
-    """Give ln BF of one more effect of the block's type, at each feature j of the window.
+    """Give ln BF of adding each feature j of the window to the block, with its variance v_j.
 
     The weights of the block B are integrated out. If S is their posterior covariance, then
 
@@ -117,41 +124,46 @@ def _log_bayes_factors_beside(
 
 
 def exchange(rng: np.random.Generator, effects: Effects, given: Conditional) -> Effects:
-    """Add, drop or move one effect in a random window, while the others of its type there adapt.
+    """Add, drop or move one holder in a random window, while the other holders there adapt.
 
-    One effect or none is set aside. That effect, or a new one, is then put on one of the window's
-    groups that are off, or on none. The weights of the effects of its type in the window are
-    integrated out of this choice, and are drawn afterwards.
+    One holder or none is set aside. Then one group of the window becomes a holder, or none does.
+    The holders' weights are integrated out of this choice, and are drawn afterwards.
     """
     n_single_features = int(np.count_nonzero(given.features.group_sizes == 1))
     window = _draw_window(rng, n_single_features)
-    choice = _choose_exchange(rng, effects, window)
-    if choice is None or choice.n_staying >= max_block_size(given):
+    choice = _choose_exchange(rng, effects, window, given)
+    if choice is None or len(choice.staying) >= max_block_size(given):
         return effects
 
-    effect_type = choice.effect_type
-    if choice.set_aside is None:
-        grid_index = _draw_new_grid_index(rng, effect_type, given)
-    else:
-        grid_index = effects.grid_indices[choice.set_aside]
-        effects = effects.switched_off(choice.set_aside)
+    # A group that is off would get the variance of the effect that was removed, or else a new one.
+    task = choice.task
+    log_prior = given.log_masses.shared[0] if task is None else given.log_masses.task_specific
+    grid_index, _ = draw_index(rng, log_prior)
+    if choice.set_aside is not None:
+        old_grid_index = effects.grid_indices[choice.set_aside]
+        effects = _set_aside(effects, choice.set_aside, task)
+        if effects.types[choice.set_aside] == OFF:
+            grid_index = old_grid_index
+    grid_indices = np.where(effects.types == OFF, grid_index, effects.grid_indices)
 
-    positions = _positions_in_window(effects, effect_type, window, given)
-    block = Block.of(effects, effect_type, positions, given)
-    variance = given.prior.grid.points[grid_index]
-    log_odds = _log_bayes_factors_beside(block, given.features, window, variance)
-    log_odds += _log_prior_odds(effect_type, grid_index, window, given)
-    # A state with n effects of this type leads to these staying effects with probability 1/(n + 1).
-    # So each state is weighed by its posterior divided by its n + 1.
-    log_odds += np.log((choice.n_staying + 1) / (choice.n_staying + 2))
-    log_odds = np.where(effects.types[window] == OFF, log_odds, -np.inf)
+    holders = choice.staying
+    block = Block.of(effects, task, np.flatnonzero(np.isin(effects.columns, holders)), given)
+    variances = given.prior.grid.points[grid_indices[window]]
+    log_odds = _log_bayes_factors_beside(block, given.features, window, variances)
+    log_odds += _log_prior_odds(effects, task, grid_index, window, given)
+    # A state with n holders leads to these staying holders with probability 1/(n + 1). So each
+    # state is weighed by its posterior divided by its n + 1.
+    log_odds += np.log((len(holders) + 1) / (len(holders) + 2))
 
-    # The last option, whose log odds are zero, is to place no effect.
+    # The last option, whose log odds are zero, is to add no holder.
     offset, _ = draw_index(rng, np.append(log_odds, 0))
     if offset < len(log_odds):
-        effects = effects.switched_on(window.start + offset, effect_type, grid_index)
-    positions = _positions_in_window(effects, effect_type, window, given)
-    return draw_block(rng, effects, effect_type, positions, given)
+        group = window.start + offset
+        effect_type = SHARED if task is None else TASK_SPECIFIC
+        weights = effects.weights_of(group)
+        effects = effects.with_effect(group, effect_type, grid_indices[group], weights)
+        holders = np.append(holders, group)
+    return draw_block(rng, effects, task, np.flatnonzero(np.isin(effects.columns, holders)), given)
 
 
 # --- The regrouping ---
@@ -176,149 +188,129 @@ def collinear_clusters(features: RotatedFeatures) -> np.ndarray:
     return clusters
 
 
-class _TaskEffect(NamedTuple):
-    """This is a task-specific effect within a cluster."""
+class _Split(NamedTuple):
+    """This is one way to split an effect: some of its tasks move to a partner."""
 
-    member: int  # the position of its feature in the cluster
-    grid_index: int
-    weight: float
+    partner: int  # its position among the free groups of the cluster
+    moves: np.ndarray  # whether each task moves, (P,)
+
+
+class _Splitter:
+    """This proposes and weighs the splits of a task-specific effect, which is called the anchor.
+
+    A task that moves takes its weight along, with the sign of the two features' correlation. So
+    the fitted values change by that weight times the difference d of the two features.
+    """
+
+    def __init__(self, merged: Effects, anchor: int, free: np.ndarray, given: Conditional):
+        self.given = given
+        self.weights = merged.weights_of(anchor)
+        self.log_prior_odds = given.prior.by_group(given.log_masses.log_odds(TASK_SPECIFIC), free)
+
+        features = given.features.matrix
+        self.signs = np.where(features[free] @ features[anchor] < 0, -1.0, 1.0)
+        differences = self.signs[:, None] * features[free] - features[anchor]
+        # This is the likelihood message to a weight on d, (free groups, rotated tasks).
+        self.h = differences @ given.scores(merged).T
+        self.c = differences**2 @ given.precisions.T
+
+        # Each task's log odds of moving are its gain in log-likelihood if it moves alone.
+        rotation = given.tasks.forward
+        gains = self.h @ rotation * self.weights - self.c @ rotation**2 * self.weights**2 / 2
+        self.log_odds_of_moving = np.where(self.weights != 0, gains, -np.inf)
+        log_totals = self.log_prior_odds + np.logaddexp(0, self.log_odds_of_moving).sum(1)
+        self.log_partner_probabilities = log_totals - np.logaddexp.reduce(log_totals)
+
+    def propose(self, rng: np.random.Generator) -> _Split:
+        """Draw a partner, and then whether each task moves to it."""
+        partner, _ = draw_index(rng, self.log_partner_probabilities)
+        moves = rng.logistic(size=len(self.weights)) < self.log_odds_of_moving[partner]
+        return _Split(partner, moves)
+
+    def _log_prior_density(self, weights: np.ndarray) -> float:
+        """Give ln p(task set, weights) with v summed out, but for a constant for each weight."""
+        size = np.count_nonzero(weights)
+        v = self.given.prior.task_specific_variances
+        by_variance = self.given.log_masses.task_specific
+        by_variance = by_variance - (size * np.log(v) + weights @ weights / v) / 2
+        return self.given.set_prior.log_masses[size] + np.logaddexp.reduce(by_variance)
+
+    def log_importance_weight(self, split: _Split) -> float:
+        """Give the log of a split's posterior odds against the merger, over its proposal's mass.
+
+        It is −∞ if the split leaves either feature without a task.
+        """
+        partner = split.partner
+        moved = np.where(split.moves, self.weights, 0)
+        rotated = self.given.tasks.forward @ moved
+        log_likelihood_ratio = self.h[partner] @ rotated - self.c[partner] @ rotated**2 / 2
+
+        log_prior_ratio = self.log_prior_odds[partner] - self._log_prior_density(self.weights)
+        log_prior_ratio += self._log_prior_density(moved)
+        log_prior_ratio += self._log_prior_density(self.weights - moved)
+
+        log_odds = self.log_odds_of_moving[partner]
+        log_proposal = log_expit(np.where(split.moves, log_odds, -log_odds)).sum()
+        log_proposal += self.log_partner_probabilities[partner]
+        return log_likelihood_ratio + log_prior_ratio - log_proposal
 
 
 def _draw_occupied_cluster(
     rng: np.random.Generator, effects: Effects, clusters: np.ndarray
 ) -> np.ndarray | None:
-    """Draw one of the clusters that hold an effect, and list its groups."""
-    is_active = effects.types[: len(clusters)] != OFF
-    labels = np.unique(clusters[is_active & (clusters != _NO_CLUSTER)])
+    """Draw one of the clusters that hold a task-specific effect, and list its groups."""
+    is_task_specific = effects.types[: len(clusters)] == TASK_SPECIFIC
+    labels = np.unique(clusters[is_task_specific & (clusters != _NO_CLUSTER)])
     if not len(labels):
         return None
     return np.flatnonzero(clusters == labels[rng.integers(len(labels))])
 
 
-def _task_effects_in(effects: Effects, cluster: np.ndarray) -> dict[int, _TaskEffect]:
-    """Collect a cluster's task-specific effects by task. A task with several keeps its last."""
-    by_task = {}
-    for member in np.flatnonzero(effects.types[cluster] >= TASK_SPECIFIC).tolist():
-        group = cluster[member]
-        task = int(effects.types[group]) - TASK_SPECIFIC
-        weight = effects.weights[task, effects.columns == group].item()
-        by_task[task] = _TaskEffect(member, effects.grid_indices[group], weight)
-    return by_task
-
-
-def _weigh_task_effects(
-    rng: np.random.Generator,
-    cluster: np.ndarray,
-    scores: np.ndarray,
-    current: dict[int, _TaskEffect],
-    given: Conditional,
-) -> tuple[dict[int, _TaskEffect], float]:
-    """Propose at most one effect in the cluster for each task, and give ln Z for the proposal.
-
-    Each task in turn gets an effect on one free feature, or no effect, in proportion to the
-    posterior odds given the earlier tasks' effects. Z is the product of the totals of those odds.
-    It is the importance weight of the proposal, against the cluster being empty.
-
-    If the cluster has ``current`` effects, they take the place of the draws, and Z is their weight.
-    ``scores`` are those with the cluster empty.
-    """
-    prior = given.prior
-    features = given.features.matrix[cluster]
-    rotation = given.tasks.forward
-    log_prior_odds = prior.by_group(given.log_masses.log_odds(TASK_SPECIFIC), cluster)
-    log_prior_odds -= np.log(prior.n_tasks)
-
-    grid_indices = draw_indices_by_row(
-        rng, given.log_masses.task_specific[None], rows=np.zeros(prior.n_tasks, int)
-    )
-    for task, effect in current.items():
-        grid_indices[task] = effect.grid_index
-    u = (prior.grid.points[grid_indices] * prior.task_variance)[:, None]
-    s = 1 / (1 / u + given.task_specific_information.eigenvalues[:, cluster])
-    log_occam_factors = np.log(s / u) / 2
-
-    by_task = dict(current)
-    log_z = 0.0
-    log_odds = np.zeros(len(cluster) + 1)  # The last option is to have no effect.
-    for task in range(prior.n_tasks):
-        h = features @ (rotation[:, task] @ scores)
-        log_odds[:-1] = log_prior_odds + log_occam_factors[task] + h**2 * s[task] / 2
-        member, log_total = draw_index(rng, log_odds)
-        log_z += log_total
-        if not current and member < len(cluster):
-            variance = s[task, member]
-            weight = rng.normal(h[member] * variance, variance**0.5)
-            by_task[task] = _TaskEffect(member, grid_indices[task], weight)
-        if task in by_task:
-            effect = by_task[task]
-            fits = np.outer(effect.weight * rotation[:, task], features[effect.member])
-            scores = scores - given.precisions * fits
-            log_prior_odds[effect.member] = -np.inf
-    return by_task, log_z
-
-
-def _weigh_shared_effect(
-    rng: np.random.Generator,
-    cluster: np.ndarray,
-    scores: np.ndarray,
-    grid_index: int,
-    given: Conditional,
-) -> tuple[int, float]:
-    """Propose a group for one shared effect, and give its log odds summed over the cluster."""
-    h = scores @ given.features.matrix[cluster].T
-    c = given.shared_information.eigenvalues[:, cluster]
-    u = given.prior.grid.points[grid_index] * np.asarray(given.tasks.variances)[:, None]
-    log_odds = log_bayes_factor(h, c, u).sum(0)
-    log_odds += _log_prior_odds(SHARED, grid_index, cluster, given)
-    member, log_z = draw_index(rng, log_odds)
-    return cluster[member], log_z
-
-
 def regroup(
     rng: np.random.Generator, effects: Effects, clusters: np.ndarray, given: Conditional
 ) -> Effects:
-    """Propose to swap one shared effect for task-specific effects in its cluster, or the reverse.
+    """Split a task-specific effect between two collinear features, or merge two such effects.
 
-    The move applies to a cluster that holds either a single shared effect, or only task-specific
-    effects on different tasks. It is accepted by the ratio of the two sides' importance weights.
+    Two of a cluster's effects are drawn with replacement, as the anchor and its partner. If they
+    differ, and share no task, they are merged on the anchor. The move then chooses between that
+    merger and a few splits of it, by their importance weights. A current split is one of those.
     """
     cluster = _draw_occupied_cluster(rng, effects, clusters)
     if cluster is None:
         return effects
-    active_groups = cluster[effects.types[cluster] != OFF]
-    current = _task_effects_in(effects, cluster)
-    is_shared = effects.types[active_groups].tolist() == [SHARED]
-    if not is_shared and len(current) < len(active_groups):
-        return effects
-
-    emptied = effects
-    for group in active_groups:
-        emptied = emptied.switched_off(group)
-    scores = given.scores(emptied)
-    by_task, task_specific_log_z = _weigh_task_effects(rng, cluster, scores, current, given)
-    if is_shared:
-        grid_index = effects.grid_indices[active_groups[0]]
-    else:
-        grid_index = _draw_new_grid_index(rng, SHARED, given)
-    shared_group, shared_log_z = _weigh_shared_effect(rng, cluster, scores, grid_index, given)
-
-    if is_shared:
-        if not by_task or not accepts(rng, task_specific_log_z - shared_log_z):
+    anchor, partner = rng.choice(cluster[effects.types[cluster] == TASK_SPECIFIC], size=2)
+    grid_index = effects.grid_indices[anchor]
+    merged = effects
+    if partner != anchor:
+        anchor_weights = effects.weights_of(anchor)
+        partner_weights = effects.weights_of(partner)
+        if (anchor_weights * partner_weights).any():
             return effects
-        return _with_task_effects(emptied, cluster, by_task)
-    if not accepts(rng, shared_log_z - task_specific_log_z):
+        sign = -1 if given.features.matrix[partner] @ given.features.matrix[anchor] < 0 else 1
+        merged_weights = anchor_weights + sign * partner_weights
+        merged = effects.switched_off(partner).with_task_weights(anchor, grid_index, merged_weights)
+
+    free = cluster[merged.types[cluster] == OFF]
+    if not len(free):
         return effects
-    merged = emptied.switched_on(shared_group, SHARED, grid_index)
-    last_position = np.array([len(merged.columns) - 1])
-    return draw_block(rng, merged, SHARED, last_position, given)
+    splitter = _Splitter(merged, anchor, free, given)
+    splits = [splitter.propose(rng) for _ in range(tuning.N_SPLIT_CANDIDATES)]
+    if partner != anchor:
+        splits[0] = _Split(int(free.searchsorted(partner)), moves=partner_weights != 0)
 
+    # A cluster with n effects leads to this anchor and partner with probability 1/n².
+    n_effects = np.count_nonzero(merged.types[cluster] == TASK_SPECIFIC)
+    log_odds = np.array([splitter.log_importance_weight(split) for split in splits])
+    log_odds += 2 * np.log(n_effects / (n_effects + 1)) - np.log(len(splits))
 
-def _with_task_effects(
-    effects: Effects, cluster: np.ndarray, by_task: dict[int, _TaskEffect]
-) -> Effects:
-    """Add these task-specific effects of a cluster, with their weights."""
-    for task, effect in by_task.items():
-        group = cluster[effect.member]
-        effects = effects.switched_on(group, TASK_SPECIFIC + task, effect.grid_index)
-        effects.weights[task, -1] = effect.weight
-    return effects
+    # The last option, whose log odds are zero, is the merger.
+    option, _ = draw_index(rng, np.append(log_odds, 0))
+    regrouped = merged
+    if option < len(splits):
+        split = splits[option]
+        moved = np.where(split.moves, splitter.weights, 0)
+        signed = splitter.signs[split.partner] * moved
+        regrouped = regrouped.with_task_weights(anchor, grid_index, splitter.weights - moved)
+        regrouped = regrouped.with_task_weights(free[split.partner], grid_index, signed)
+    # The variances were summed out of the choice, so they must be drawn again.
+    return draw_variances(rng, regrouped, given)

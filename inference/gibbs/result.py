@@ -76,7 +76,9 @@ def _sites(sampler: Sampler, trace: Trace, chains: Chains) -> Draws:
         covariances = np.array(list(_task_covariances(sampler, trace)))
         sites["task_covariance"] = covariances.reshape(*dense.tau.shape, *covariances.shape[1:])
     if hierarchy.has_task_specific_effects:
-        sites["one_task_scale"] = np.exp(dense.hyperparameters[..., TASK_SPECIFIC_LOG_VARIANCE] / 2)
+        log_median = dense.hyperparameters[..., TASK_SPECIFIC_LOG_VARIANCE]
+        sites["task_specific_scale"] = np.exp(log_median / 2)
+        sites["task_rate_proportions"] = dense.rate_proportions
     if hierarchy.learns_noise:
         sites["noise_variance"] = chains.noise_variances()
     return sites

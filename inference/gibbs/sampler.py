@@ -119,6 +119,7 @@ class Sampler:
             effects=self._initial_effects(weights, from_fit),
             intercepts=intercepts,
             hyperparameters=self.prior.initial_hyperparameters,
+            rate_proportions=np.ones_like(self.prior.rates) / len(self.prior.rates),
             task_covariance=self._initial_task_covariance(),
             noise=self._initial_noise(from_fit),
             background_variance=self._initial_background_variance(),

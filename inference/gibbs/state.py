@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-# These are the effect types. A group that acts on task p alone has the type TASK_SPECIFIC + p.
+# These are the effect types.
 OFF = 0
 SHARED = 1
 TASK_SPECIFIC = 2
@@ -14,6 +14,7 @@ class Effects(NamedTuple):
     """This is the sparse part of W, with the effect type and the prior variance of each group.
 
     Groups of one feature come first in solver order, so such a group's index is also its column.
+    The task set of a task-specific effect is where its weights are not zero.
     """
 
     types: np.ndarray  # (Q,)
@@ -21,17 +22,36 @@ class Effects(NamedTuple):
     columns: np.ndarray  # the features of the active groups, in any order
     weights: np.ndarray  # of those features, (P, len(columns))
 
-    def switched_on(self, group: int, effect_type: int, grid_index: int) -> "Effects":
-        """Give an effect to a group of one feature. Its weights come last, and are left at zero."""
+    def weights_of(self, group: int) -> np.ndarray:
+        """Give the weights of a group of one feature, (P,). They are zero if it is off."""
+        return self.weights[:, self.columns == group].sum(1)
+
+    def with_effect(
+        self, group: int, effect_type: int, grid_index: int, weights: np.ndarray
+    ) -> "Effects":
+        """Replace the effect of a group of one feature. Its weights, (P,), then come last."""
+        others = self.switched_off(group)
         types, grid_indices = self._with_type(group, effect_type, grid_index)
-        weights = np.column_stack([self.weights, np.zeros(len(self.weights))])
-        return Effects(types, grid_indices, np.append(self.columns, group), weights)
+        columns = np.append(others.columns, group)
+        return Effects(types, grid_indices, columns, np.column_stack([others.weights, weights]))
 
     def switched_off(self, group: int) -> "Effects":
         """Remove the effect of a group of one feature."""
         types, grid_indices = self._with_type(group, OFF, 0)
         stays = self.columns != group
         return Effects(types, grid_indices, self.columns[stays], self.weights[:, stays])
+
+    def with_task_weights(self, group: int, grid_index: int, weights: np.ndarray) -> "Effects":
+        """Give a group of one feature these task-specific weights, or no effect if all are zero."""
+        if not weights.any():
+            return self.switched_off(group)
+        return self.with_effect(group, TASK_SPECIFIC, grid_index, weights)
+
+    def n_tasks_by_group(self, group_of_column: np.ndarray) -> np.ndarray:
+        """Count the tasks that each group acts on, (Q,)."""
+        counts = np.zeros(len(self.types), int)
+        counts[group_of_column[self.columns]] = np.count_nonzero(self.weights, axis=0)
+        return counts
 
     def _with_type(
         self, group: int, effect_type: int, grid_index: int
@@ -69,6 +89,7 @@ class State(NamedTuple):
     effects: Effects
     intercepts: np.ndarray  # (P, covariates + 1)
     hyperparameters: np.ndarray  # in the order that ``EffectPrior`` describes
+    rate_proportions: np.ndarray  # π, which is empty if the model has no task-specific effects
     task_covariance: TaskCovariance
     noise: Noise
     background_variance: float  # v₀, or zero if the model has no background

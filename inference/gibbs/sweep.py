@@ -6,13 +6,16 @@ from ...models._constants import INTERCEPT_VARIANCE
 from ..data.regression import Data, residual_products
 from ..numerics.solver import TaskRotation, rotate_tasks
 from . import background, tuning
+from .editable import EditableEffects
 from .effects import Conditional, draw_shared_weights, draw_variances
 from .hyperparameters import LogMasses
 from .moves import exchange, regroup
+from .relocation import relocate
 from .sampler import Draw, Sampler
-from .scan import draw_groups
-from .state import SHARED, Effects, State, TaskCovariance
+from .scan import scan
+from .state import SHARED, TASK_SPECIFIC, Effects, State, TaskCovariance
 from .task_covariance import draw_task_covariance, draw_weight_scatter, task_covariance_matrix
+from .task_sets import TaskSetPrior
 
 
 def sweep(
@@ -40,6 +43,10 @@ def sweep(
         rng, state.hyperparameters, log_masses, effects
     )
     state = state._replace(effects=effects, hyperparameters=hyperparameters)
+    if hierarchy.has_task_specific_effects:
+        n_tasks = effects.n_tasks_by_group(sampler.features.group_of_column)
+        set_sizes = n_tasks[effects.types == TASK_SPECIFIC]
+        state = state._replace(rate_proportions=given.set_prior.draw_proportions(rng, set_sizes))
 
     # The background's variance, with the background still integrated out.
     sparse_fits = sampler.sparse_fits(effects)
@@ -92,18 +99,18 @@ def _conditional(
     background_variances = state.background_variance * np.asarray(tasks.variances)
     precisions = sampler.components.precisions(background_variances)
     # Without a background λ is constant, and the columns of each group have been made orthogonal.
-    shared_information, task_specific_information = sampler.features.information(
+    information, _ = sampler.features.information(
         precisions, rotation, is_diagonal=not sampler.hierarchy.has_background
     )
     return Conditional(
         prior=sampler.prior,
         log_masses=log_masses,
+        set_prior=TaskSetPrior.of(sampler.prior.rates, state.rate_proportions, len(rotation)),
         features=sampler.features,
         tasks=tasks,
         response=rotation @ data.response.of_features,
         precisions=precisions,
-        shared_information=shared_information,
-        task_specific_information=task_specific_information,
+        information=information,
     )
 
 
@@ -111,13 +118,13 @@ def _draw_effects(
     rng: np.random.Generator, sampler: Sampler, effects: Effects, given: Conditional
 ) -> Effects:
     """Draw each group's effect type, weights and variance."""
-    effects = draw_groups(rng, effects, given)
+    editable = EditableEffects(effects, given)
+    relocate(rng, editable)
+    scan(rng, editable)
+    effects = editable.effects()
     if sampler.hierarchy.has_point_mass:
-        can_regroup = sampler.prior.has_task_specific_effects
-        if can_regroup and rng.random() < tuning.REGROUPING_PROBABILITY:
-            effects = regroup(rng, effects, sampler.clusters, given)
-        else:
-            effects = exchange(rng, effects, given)
+        effects = exchange(rng, effects, given)
+        effects = regroup(rng, effects, sampler.clusters, given)
     effects = draw_shared_weights(rng, effects, given)
     return draw_variances(rng, effects, given)
 

@@ -22,6 +22,7 @@ class DenseValues(NamedTuple):
     n_active: np.ndarray  # the number of active groups
     fit_squares: np.ndarray  # each task's sum of squared fitted values, (P,)
     hyperparameters: np.ndarray
+    rate_proportions: np.ndarray  # π
     loadings: np.ndarray  # V
     tau: np.ndarray
     likelihood_parameters: np.ndarray
@@ -87,12 +88,14 @@ def _draw_background_weights(
 def _variance_bins(sampler: Sampler, effects: Effects, groups: np.ndarray) -> np.ndarray:
     """Give the bin of each of these active groups' variances.
 
-    A task-specific effect is stored with its variance over P, which is its mean over the tasks.
+    A task-specific effect is stored with the mean of its variance over all P tasks.
     """
     log_grid = sampler.prior.log_grid
-    n_steps_down = round(np.log(sampler.prior.n_tasks) / (log_grid[1] - log_grid[0]))
+    is_task_specific = effects.types[groups] == TASK_SPECIFIC
+    set_sizes = effects.n_tasks_by_group(sampler.features.group_of_column)[groups[is_task_specific]]
+    n_steps_down = np.log(sampler.prior.n_tasks / set_sizes) / (log_grid[1] - log_grid[0])
     grid_indices = effects.grid_indices[groups]
-    grid_indices[effects.types[groups] >= TASK_SPECIFIC] -= n_steps_down
+    grid_indices[is_task_specific] -= n_steps_down.round().astype(int)
     return 1 + grid_indices.clip(0).astype(np.int16)
 
 
@@ -107,6 +110,7 @@ def store_draw(rng: np.random.Generator, sampler: Sampler, draw: Draw) -> Stored
         n_active=np.array(len(active_groups)),
         fit_squares=draw.fit_squares,
         hyperparameters=state.hyperparameters,
+        rate_proportions=state.rate_proportions,
         loadings=state.task_covariance.loadings,
         tau=np.array(state.task_covariance.tau),
         likelihood_parameters=state.likelihood_parameters,

@@ -37,8 +37,13 @@ MAX_RELOCATIONS = 4
 MAX_BLOCK_SIZE = 256
 # A block is smaller if its information matrices would take more multiplications than this.
 MAX_BLOCK_WORK = 1e8
-# This proportion of the sweeps tries to regroup effects, in place of an exchange.
-REGROUPING_PROBABILITY = 0.5
+# A regrouping chooses among this many splits of an effect.
+N_SPLIT_CANDIDATES = 3
+# A group with a clear effect gets a trial as task-specific in at least this proportion of sweeps.
+TRIAL_PROBABILITY_OF_CLEAR_EFFECT = 0.2
+# A mean field can be sure and wrong. So a proposed task set goes against it in each task with at
+# least this probability over P.
+PROPOSAL_DOUBT = 0.05
 
 # The Metropolis steps of ln v₀ have these standard deviations. The long steps serve when the data
 # say little, and the short steps when they say much.
