@@ -37,7 +37,7 @@ def sweep(
     # The effects and their hyperparameters, with the background integrated out.
     log_masses = previous.log_masses
     allowed_masses = log_masses.without_task_specific_effects() if shared_only else log_masses
-    given = _conditional(sampler, state, noise_root, allowed_masses, data)
+    given = conditional(sampler, state, noise_root, allowed_masses, data)
     effects = _draw_effects(rng, sampler, state.effects, given)
     hyperparameters, log_masses = sampler.prior.draw_hyperparameters(
         rng, state.hyperparameters, log_masses, effects
@@ -87,7 +87,7 @@ def sweep(
     )
 
 
-def _conditional(
+def conditional(
     sampler: Sampler, state: State, noise_root: np.ndarray, log_masses: LogMasses, data: Data
 ) -> Conditional:
     """Rotate the tasks by the current Σ and Ψ, and collect what the effects are drawn given."""

@@ -12,7 +12,7 @@ So approximations only propose a set, and this exact Bayes factor decides whethe
 from typing import NamedTuple
 
 import numpy as np
-from scipy.linalg import solve_triangular
+from scipy.linalg.blas import dtrsv  # ``solve_triangular`` spends far longer on its checks.
 
 from ..conditionals.task_specific import TaskMessages, fit_components
 from . import tuning
@@ -31,7 +31,7 @@ class SetPosterior(NamedTuple):
     def draw(self, rng: np.random.Generator) -> np.ndarray:
         """Draw the weights in the unrotated tasks, (P, the group's features)."""
         perturbed = self.whitened_score + rng.standard_normal(len(self.root))
-        drawn = solve_triangular(self.root, perturbed, trans="T", lower=True, check_finite=False)
+        drawn = dtrsv(self.root, perturbed, lower=True, trans=True)
         by_task = drawn.reshape(np.count_nonzero(self.takes_part), -1)
         weights = np.zeros((len(self.takes_part), by_task.shape[1]))
         weights[self.takes_part] = by_task
@@ -75,7 +75,7 @@ class GroupLikelihood(NamedTuple):
         information = (rotation.T[:, None, None] * self.information.T) @ rotation
         precision = information.swapaxes(2, 3).reshape(len(score), -1) + np.eye(len(score)) / v
         root = np.linalg.cholesky(precision)
-        whitened = solve_triangular(root, score, lower=True, check_finite=False)
+        whitened = dtrsv(root, score, lower=True)
         log_bayes_factor = whitened @ whitened / 2 - np.log(np.sqrt(v) * root.diagonal()).sum()
         return SetPosterior(takes_part, root, whitened, log_bayes_factor)
 

@@ -1,8 +1,10 @@
 """These tests check that the sweeps are exact: against enumeration, the prior, and NUTS."""
 
 import dataclasses
+import functools
 import itertools
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -15,7 +17,13 @@ from sbmtl import priors
 from sbmtl.inference.choose_terms.reading import read_source
 from sbmtl.inference.data.problem import make_problem
 from sbmtl.inference.data.regression import Response
+from sbmtl.inference.gibbs import run
+from sbmtl.inference.gibbs.background import draw_fits
+from sbmtl.inference.gibbs.editable import EditableEffects
+from sbmtl.inference.gibbs.moves import exchange, regroup
+from sbmtl.inference.gibbs.relocation import relocate
 from sbmtl.inference.gibbs.sampler import Sampler
+from sbmtl.inference.gibbs.scan import scan
 from sbmtl.inference.gibbs.state import (
     OFF,
     SHARED,
@@ -25,13 +33,14 @@ from sbmtl.inference.gibbs.state import (
     State,
     TaskCovariance,
 )
-from sbmtl.inference.gibbs.sweep import sweep
+from sbmtl.inference.gibbs.sweep import conditional, sweep
 from sbmtl.inference.gibbs.task_covariance import task_covariance_matrix
 from sbmtl.inference.numerics.backend import NUMPY
 from sbmtl.inference.posterior.fit import InitialValues
 from sbmtl.inference.public import fit_of
 from sbmtl.likelihoods import Censored, Ordinal
 from sbmtl.models._arrays import correlation_of
+from sbmtl.models._constants import TASK_RATE_CONCENTRATION
 
 GROUPS = np.array([0, 1, 2, 3, 3])
 GROUP_SIZES = np.bincount(GROUPS)
@@ -59,15 +68,15 @@ class ExactPosterior(NamedTuple):
     std: np.ndarray
 
 
-def background_relative_variances(X):
+def background_relative_variances(X, groups):
     """Give a_j as the manual defines it, where the features of a group share their averages."""
 
     def group_means(values):
-        return (np.bincount(GROUPS, values) / GROUP_SIZES)[GROUPS]
+        return (np.bincount(groups, values) / np.bincount(groups))[groups]
 
     squares = group_means((X**2).sum(0))
     squared_correlations = (X.T @ X) ** 2 / np.outer(squares, squares)
-    ld_scores = group_means(squared_correlations.sum(0)) - N_FEATURES / len(X)
+    ld_scores = group_means(squared_correlations.sum(0)) - len(groups) / len(X)
     relative_variances = 1 / np.maximum(ld_scores, 1)
     return relative_variances / relative_variances.mean()
 
@@ -78,7 +87,7 @@ def enumerate_posterior(X, Y, background_variance):
     nodes, node_masses = special.roots_hermitenorm(7)
     node_masses = node_masses / node_masses.sum()
     variances = np.append(0, SLAB_SCALE**2 * np.exp(nodes))
-    background = background_variance * background_relative_variances(X)
+    background = background_variance * background_relative_variances(X, GROUPS)
     from_intercepts = np.kron(25 * np.eye(2), np.ones((n_rows, n_rows)))
     without_weights = np.kron(NOISE_COVARIANCE, np.eye(n_rows)) + from_intercepts
     design = np.kron(np.eye(2), X)
@@ -139,6 +148,123 @@ def test_every_state_of_a_tiny_problem_has_its_enumerated_probability(background
     assert_allclose(posterior.coef_std.ravel(), exact.std, atol=0.02)
 
 
+# --- Enumeration, with effects on some of three tasks ---
+
+TINY_GROUPS = np.array([0, 1, 2, 2])
+TINY_PRIOR_WEIGHTS = np.array([1.0, 2.0, 1.5])
+TINY_TASK_COVARIANCE = np.array([[1, 0.7, 0.5], [0.7, 2, 0.9], [0.5, 0.9, 1]])
+TINY_NOISE = np.array([[0.5, 0.45, -0.2], [0.45, 0.8, -0.1], [-0.2, -0.1, 0.6]])
+TINY_BACKGROUND = 0.03
+# Row s marks the tasks whose bits are set in s.
+TASK_SETS = np.arange(8)[:, None] >> np.arange(3) & 1
+
+
+def states_of_a_group(hierarchy, rng, n_draws=1000):
+    """List a group's states: their task sets, their covariances, and their prior probabilities.
+
+    The probabilities are (groups, draws of the hyperparameters, states). The draws of π and of the
+    median variance are returned last.
+    """
+    log_odds, log_medians = (
+        stats.truncnorm.rvs(
+            (low - centre) / std, (high - centre) / std, centre, std, n_draws, random_state=rng
+        )
+        for centre, std, low, high in hierarchy.task_specific_hyperpriors
+    )
+    rates = hierarchy.task_rates[:, None]
+    proportions = rng.dirichlet(np.full(len(rates), TASK_RATE_CONCENTRATION), n_draws)
+    sizes = TASK_SETS[1:].sum(1)
+    set_masses = proportions @ (rates**sizes * (1 - rates) ** (3 - sizes) / (1 - (1 - rates) ** 3))
+    log_variances = log_medians.mean() + np.linspace(-3.6, 3.6, 7)
+    slab = special.softmax(-((log_variances - log_medians[:, None]) ** 2) / 2, axis=1)
+    specific_masses = (set_masses[..., None] * slab[:, None]).reshape(n_draws, -1)
+
+    nodes, node_masses = special.roots_hermitenorm(5)
+    node_masses = node_masses / node_masses.sum()
+    probabilities = []
+    for weight in TINY_PRIOR_WEIGHTS:
+        shared_odds = np.append(1, weight * INCLUSION / (1 - INCLUSION) * node_masses)
+        shared = np.tile(shared_odds / shared_odds.sum(), (n_draws, 1))
+        odds = weight * np.exp(log_odds)[:, None]
+        probabilities.append(np.hstack([shared, odds * specific_masses]) / (1 + odds))
+
+    task_sets = [0] + [7] * len(nodes) + np.arange(1, 8).repeat(len(log_variances)).tolist()
+    covariances = [v * TINY_TASK_COVARIANCE for v in np.append(0, SLAB_SCALE**2 * np.exp(nodes))]
+    covariances += [v * np.diag(tasks) for tasks in TASK_SETS[1:] for v in np.exp(log_variances)]
+    hyperparameters = np.column_stack([proportions, np.exp(log_medians / 2)])
+    return np.array(task_sets), np.array(covariances), np.array(probabilities), hyperparameters
+
+
+def enumerate_task_sets(X, Y, hierarchy):
+    """Give the posterior of each group's task set, and the means of W and the hyperparameters."""
+    task_sets, covariances, priors_by_group, hyperparameters = states_of_a_group(
+        hierarchy, np.random.default_rng(0)
+    )
+    # The features are centred, so the intercepts drop out.
+    precision = np.linalg.inv(TINY_NOISE)
+    information = np.kron(precision, X.T @ X)
+    score = (precision @ Y.T @ X).ravel()
+    relative_variances = background_relative_variances(X, TINY_GROUPS)
+    background = TINY_BACKGROUND * np.kron(TINY_TASK_COVARIANCE, np.diag(relative_variances))
+    first, second, third = (np.kron(covariances, np.diag(i == TINY_GROUPS)) for i in range(3))
+
+    log_bayes_factors, means = [], []
+    for first_covariance in first:
+        prior = background + first_covariance + second[:, None] + third
+        system = np.eye(len(score)) + prior @ information
+        means.append(np.linalg.solve(system, (prior @ score)[..., None])[..., 0])
+        log_bayes_factors.append((means[-1] @ score - np.linalg.slogdet(system)[1]) / 2)
+    likelihood = special.softmax(log_bayes_factors)
+
+    posterior = likelihood * np.einsum("ha,hb,hc->abc", *priors_by_group, optimize=True)
+    posterior /= posterior.sum()
+    marginals = [posterior.sum(axes) for axes in [(1, 2), (0, 2), (0, 1)]]
+    evidence = np.einsum("abc,ha,hb,hc->h", likelihood, *priors_by_group, optimize=True)
+    return (
+        np.array([np.bincount(task_sets, marginal) for marginal in marginals]),
+        np.tensordot(posterior, means, 3),
+        np.average(hyperparameters, axis=0, weights=evidence),
+    )
+
+
+@pytest.mark.full
+def test_the_tasks_that_take_part_have_their_enumerated_probabilities(monkeypatch):
+    rng = np.random.default_rng(0)
+    X = correlated_features(rng, 20)[:, [0, 2, 3, 4]]
+    noise = rng.multivariate_normal([0.3, 0, 0], TINY_NOISE, len(X))
+    Y = X[:, [0, 3]] @ [[0.8, 0, 0], [0, 0.7, -0.5]] + noise
+    model = sbmtl.Model(
+        priors.SpikeAndSlab(inclusion=INCLUSION, scale=SLAB_SCALE),
+        groups=TINY_GROUPS,
+        group_covariance=None,
+        prior_weights=TINY_PRIOR_WEIGHTS,
+        task_covariance=TINY_TASK_COVARIANCE,
+        noise="correlated",
+        noise_variance=TINY_NOISE,
+        standardize=False,
+        background=True,
+        background_variance=TINY_BACKGROUND,
+        task_specific=True,
+    )
+    # A fit keeps only the sum of the sparse part and the background, so the trace is read.
+    to_fit = mock.Mock(wraps=run.to_fit)
+    monkeypatch.setattr(run, "to_fit", to_fit)
+    posterior = sbmtl.fit_gibbs(model, X, Y, draws=2000)
+    problem, _, trace = to_fit.call_args.args[:3]
+    set_probabilities, mean, hyperparameters = enumerate_task_sets(X, Y, problem.hierarchy)
+    assert set_probabilities.max() < 0.8  # No single state decides the test.
+
+    is_nonzero = trace.sparse_weights.matrix.toarray().reshape(8000, 3, -1)[..., :3] != 0
+    drawn_sets = np.tensordot([1, 2, 4], is_nonzero, (0, 1))
+    frequencies = (drawn_sets[..., None] == np.arange(8)).mean(0)
+    assert_allclose(frequencies, set_probabilities, atol=0.025)
+    assert_allclose(posterior.pip, 1 - set_probabilities[TINY_GROUPS, 0], atol=0.025)
+    assert_allclose(posterior.coef.ravel(), mean, atol=0.02)
+    sites = fit_of(posterior).scales.sites
+    assert_allclose(sites["task_rate_proportions"].mean((0, 1)), hyperparameters[:-1], atol=0.02)
+    assert_allclose(sites["task_specific_scale"].mean(), hyperparameters[-1], rtol=0.02)
+
+
 # --- Geweke's test. The functions that draw from the prior follow the manual, not the source. ---
 
 N_ROWS = 12
@@ -147,14 +273,14 @@ N_REPLICATES = 1200
 N_SWEEPS = 4
 
 JOINT_CASES = {
-    "one-task effects, correlated noise": {"task_specific": True, "noise": "correlated"},
+    "task-specific effects, correlated noise": {"task_specific": True, "noise": "correlated"},
     "a label, grades, a limit and gaps, correlated": {
         "likelihood": ["probit", Ordinal(levels=[-1, 0, 1]), Censored(lower=-1)],
         "noise": "correlated",
         "task_specific": True,
     },
     "gaps, variance-gamma": {"prior": priors.VarianceGamma(), "noise": "per_task"},
-    "a background, one-task effects, correlated noise": {
+    "a background, task-specific effects, correlated noise": {
         "background": True,
         "task_specific": True,
         "noise": "correlated",
@@ -218,7 +344,15 @@ def prior_shared_effect(rng, sampler, hyperparameters, prior_weight):
     return SHARED if is_on else OFF, grid_index
 
 
-def prior_effects(rng, sampler, hyperparameters, task_root):
+def prior_task_set(rng, hierarchy, rate_proportions):
+    rate = rng.choice(hierarchy.task_rates, p=rate_proportions)
+    while True:
+        takes_part = rng.random(N_TASKS) < rate
+        if takes_part.any():
+            return takes_part
+
+
+def prior_effects(rng, sampler, hyperparameters, rate_proportions, task_root):
     hierarchy, prior = sampler.hierarchy, sampler.prior
     types, grid_indices, blocks = [], [], []
     for size, prior_weight in zip(GROUP_SIZES, hierarchy.prior_weights, strict=True):
@@ -227,10 +361,9 @@ def prior_effects(rng, sampler, hyperparameters, task_root):
         if hierarchy.task_specific and rng.logistic() < hyperparameters[-2] + np.log(prior_weight):
             log_median = hyperparameters[-1] - np.log(prior.task_variance)
             grid_index = slab_grid_index(rng, prior, log_median)
-            task = rng.integers(N_TASKS)
-            effect_type = TASK_SPECIFIC + task
-            unit_weights = np.zeros((N_TASKS, size))
-            unit_weights[task] = prior.task_variance**0.5 * rng.normal(size=size)
+            effect_type = TASK_SPECIFIC
+            unit_weights = prior.task_variance**0.5 * rng.normal(size=(N_TASKS, size))
+            unit_weights[~prior_task_set(rng, hierarchy, rate_proportions)] = 0
         types.append(effect_type)
         grid_indices.append(grid_index)
         blocks.append(unit_weights * prior.grid.points[grid_index] ** 0.5)
@@ -246,7 +379,8 @@ def prior_state(rng, sampler, X, eigenvectors):
     intercepts = 5 * rng.normal(size=(N_TASKS, 1))
     hyperparameters = prior_hyperparameters(rng, sampler)
     task_covariance, task_root = prior_task_covariance(rng, hierarchy, noise)
-    effects = prior_effects(rng, sampler, hyperparameters, task_root)
+    rate_proportions = rng.dirichlet(np.full(len(sampler.prior.rates), TASK_RATE_CONCENTRATION))
+    effects = prior_effects(rng, sampler, hyperparameters, rate_proportions, task_root)
 
     background_variance = 0.0
     background_fits = np.zeros((N_ROWS, N_TASKS))
@@ -263,6 +397,7 @@ def prior_state(rng, sampler, X, eigenvectors):
         effects=effects,
         intercepts=intercepts,
         hyperparameters=hyperparameters,
+        rate_proportions=rate_proportions,
         task_covariance=task_covariance,
         noise=noise,
         background_variance=background_variance,
@@ -294,9 +429,16 @@ def joint_statistics(sampler, state, Y, X, eigenvectors):
     noise_correlation = correlation_of(psi)[0, 1]
     task_correlation = correlation_of(sigma)[0, 1]
     threshold_gaps = state.likelihood_parameters[:, 1]
+    is_specific = types[GROUPS[columns]] == TASK_SPECIFIC
+    set_sizes = np.count_nonzero(weights[:, is_specific], axis=0)
     return [
         *(types == SHARED),
-        *(types >= TASK_SPECIFIC),
+        *(types == TASK_SPECIFIC),
+        *np.bincount(set_sizes, minlength=N_TASKS + 1),
+        *np.count_nonzero(weights[:, is_specific], axis=1),
+        grid_indices[types == TASK_SPECIFIC].sum(),
+        *state.rate_proportions,
+        *state.rate_proportions * (set_sizes - 1).sum(),
         np.count_nonzero(types),
         np.count_nonzero(types[:3]) == 2,
         grid_indices[types != OFF].sum(),
@@ -316,20 +458,18 @@ def joint_statistics(sampler, state, Y, X, eigenvectors):
     ]
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("case", mostly_full(JOINT_CASES, ["gaps, variance-gamma"]))
-def test_sweeps_keep_the_joint_distribution(case):
-    """This is Geweke's test, with a fresh start for each draw so that the draws are independent.
+def assert_keeps_the_joint_distribution(step, declaration, *, has_gaps=False):
+    """Make Geweke's test, with a fresh start for each draw so that the draws are independent.
 
-    The unknowns come from their prior and Y from them. Sweeps given Y must not shift any mean.
+    The unknowns come from their prior and Y from them. Steps given Y must not shift any mean.
+    The result tells which of the statistics the steps change at all.
     """
     rng = np.random.default_rng(1)
     X = correlated_features(rng, N_ROWS)
     placeholder_targets = np.sign(rng.normal(size=(N_ROWS, N_TASKS)))
-    is_missing = (rng.random((N_ROWS, N_TASKS)) < 0.25) & ("gaps" in case)
+    is_missing = (rng.random((N_ROWS, N_TASKS)) < 0.25) & has_gaps
     placeholder_targets[is_missing] = np.nan
-    declaration = {"prior": priors.SpikeAndSlab(), "rank": 2, "prior_weights": [3, 6, 2, 1]}
-    model = sbmtl.Model(**declaration | JOINT_CASES[case], groups=GROUPS)
+    model = sbmtl.Model(**{"prior": priors.SpikeAndSlab()} | declaration, rank=2, groups=GROUPS)
     source = read_source(model, X, placeholder_targets)
     problem = make_problem(model, source, orthogonal_groups=True)
     X = problem.preprocessing.internal_features(X)
@@ -359,15 +499,61 @@ def test_sweeps_keep_the_joint_distribution(case):
                 noise_root=np.linalg.cholesky(state.noise.matrix),
             )
             for _ in range(N_SWEEPS):
-                draw = sweep(rng, given_targets, draw)
+                draw = step(rng, given_targets, draw)
             before = joint_statistics(sampler, state, Y, X, eigenvectors)
             after = joint_statistics(sampler, draw.state, Y, X, eigenvectors)
             shifts.append(np.subtract(after, before))
 
     varies = np.std(shifts, axis=0) > 1e-9
     z = np.mean(shifts, axis=0)[varies] / stats.sem(shifts)[varies]
-    assert varies[: len(GROUP_SIZES)].all()  # Every group comes and goes.
     assert np.abs(z).max() < 3.6, z.round(1)
+    return varies
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", mostly_full(JOINT_CASES, ["gaps, variance-gamma"]))
+def test_sweeps_keep_the_joint_distribution(case):
+    declaration = JOINT_CASES[case] | {"prior_weights": [3, 6, 2, 1]}
+    varies = assert_keeps_the_joint_distribution(sweep, declaration, has_gaps="gaps" in case)
+    assert varies[: len(GROUP_SIZES)].all()  # Every group comes and goes.
+
+
+def in_place(move, rng, effects, given, clusters):
+    editable = EditableEffects(effects, given)
+    move(rng, editable)
+    return editable.effects()
+
+
+MOVES = {
+    "relocate": functools.partial(in_place, relocate),
+    "scan": functools.partial(in_place, scan),
+    "exchange": lambda rng, effects, given, clusters: exchange(rng, effects, given),
+    "regroup": lambda rng, effects, given, clusters: regroup(rng, effects, clusters, given),
+}
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("move", MOVES)
+def test_each_move_of_the_effects_keeps_the_joint_distribution(move):
+    """Within a whole sweep, the other moves could hide an error in a rare move."""
+
+    def step(rng, sampler, draw):
+        state = draw.state
+        given = conditional(sampler, state, draw.noise_root, draw.log_masses, sampler.data)
+        effects = state.effects
+        for _ in range(3):
+            effects = MOVES[move](rng, effects, given, sampler.clusters)
+        # The moves integrate the background out, so it has to be drawn again.
+        residuals = sampler.data.response.of_features - sampler.sparse_fits(effects)
+        row_variances = state.background_variance * sampler.components.spectrum
+        fits = draw_fits(rng, residuals, row_variances, given.tasks)
+        return draw._replace(state=state._replace(effects=effects, background_fits=fits))
+
+    declaration = JOINT_CASES["a background, task-specific effects, correlated noise"]
+    varies = assert_keeps_the_joint_distribution(
+        step, declaration | {"prior_weights": [3, 6, 2, 4]}
+    )
+    assert varies[len(GROUP_SIZES) :][:3].all()  # Single features gain and lose such effects.
 
 
 # --- NUTS ---
