@@ -15,7 +15,7 @@ from ...models._likelihoods.tasks import TaskLikelihoods
 from ..data.batches import internal_batch
 from ..data.preprocessing import Preprocessing
 from ..data.problem import Problem
-from ..data.rows import Chunk
+from ..data.rows import Chunk, Rows
 from ..numerics.backend import add
 from ..posterior.fit import Estimates, Fit
 from .saddlepoint import Binned, calibrated_z_scores, effective_rows, z_scores
@@ -110,6 +110,21 @@ def _sum_rows(
     )
 
 
+def _without_offsets(chunk: Chunk) -> Chunk:
+    return chunk._replace(offsets=None)
+
+
+def _rows_without_excluded_fits(problem: Problem) -> Rows[Chunk]:
+    """Give the rows, without the offsets that hold the fit of any features that were screened out.
+
+    That fit shrinks every extreme value except those that a tested feature has taken, which would
+    then seem to be the most extreme of all.
+    """
+    rows = problem.source.rows
+    assert rows is not None
+    return rows if problem.excluded is None else rows.map(_without_offsets)
+
+
 def _evidence(
     sums: _RowSums, combinations: _Combinations, z_by_task: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -175,8 +190,7 @@ def permutation_tests(
         features,
         combinations.coefficients,
     )
-    assert problem.source.rows is not None
-    sums = problem.source.rows.reduce(sum_rows, add)
+    sums = _rows_without_excluded_fits(problem).reduce(sum_rows, add)
 
     z_by_task = z_scores(sums.task_statistics, sums.feature_counts[:, None], sums.task_counts)
     normal_evidence, permutation_evidence = _evidence(sums, combinations, z_by_task)

@@ -9,11 +9,11 @@ instead. Nothing changes for a common feature, or for normal scores.
 import numpy as np
 from scipy.special import expit, logit
 
-from ..data.preprocessing import Preprocessing
 from ..data.problem import Problem
 from ..data.terms import Interactions, RandomEffect
 from ..posterior.credible_sets import DEFAULT_LEVEL, adjusted_group_lfsr
 from ..posterior.fit import Fit
+from .common_features import has_normal_tail
 from .permutation_tests import FeatureTests, permutation_tests
 
 # The models are fully trusted up to this ln of the ratio of the tails, since a sample of normal
@@ -22,9 +22,6 @@ _HARMLESS_LOG_INFLATION = 0.5
 # Beyond it, the trust falls like a normal density with this standard deviation. It is a half where
 # the tails differ ninefold, and a fiftieth where they differ a hundredfold.
 _LOG_INFLATION_SCALE = 1.45
-# If no row can move a z-score by more than this, the statistic is a sum of hundreds of small terms,
-# and is near enough to normal.
-_NEGLIGIBLE_ROW_SHIFT = 0.05
 
 # Each round of tests takes a pass over the rows, so there are at most this many.
 _MAX_PASSES = 4
@@ -35,30 +32,30 @@ _MAX_SHARE_TO_TEST = 0.5
 
 # Odds against an effect that are below this are rounding errors, and count as this.
 _MIN_ODDS_AGAINST = 1e-15
-# This keeps a division by a variance of zero finite.
-_TINY = 1e-300
 
 
-def _can_be_corrected(problem: Problem, preprocessing: Preprocessing) -> np.ndarray:
-    """Mark the features of the groups whose evidence may be far from normal, (D,).
+def _features_to_test(
+    problem: Problem, fit: Fit, is_candidate: np.ndarray, level: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """Mark the features to test, and give the share of each one's weights to start with, (D,) each.
 
-    Covariates, interactions and random effects are in no credible set, and are left out. A fit to
-    complete Gaussian targets reads the rows only once, so it is spared further passes for the
-    groups in which no row can matter.
+    Covariates, interactions and random effects are in no credible set, and keep their weights. A
+    candidate whose tail is known to be normal keeps them as far as the fit selects it.
     """
+    preprocessing = fit.preprocessing
     group_of_feature = preprocessing.group_of_feature
     is_dense_term = preprocessing.encoding.made_by(Interactions, RandomEffect)
     is_eligible = (preprocessing.x_factor > 0) & (group_of_feature >= 0) & ~is_dense_term
+    is_tested = is_eligible & np.isin(group_of_feature, group_of_feature[is_candidate])
+    kept_shares = np.where(is_eligible, 0.0, 1.0)
     if not problem.is_complete:
-        return is_eligible
+        return is_tested, kept_shares
 
-    columns = problem.source.summary.columns
-    distances = np.maximum(columns.high - columns.mean, columns.mean - columns.low)
-    extremes = distances / np.sqrt(columns.variance + _TINY)
-    of_features, of_targets = np.split(extremes, [len(group_of_feature)])
-    row_shifts = of_features * of_targets[preprocessing.fitted].max() / np.sqrt(problem.data.total)
-    groups = group_of_feature[is_eligible & (row_shifts > _NEGLIGIBLE_ROW_SHIFT)]
-    return is_eligible & np.isin(group_of_feature, groups)
+    features = np.flatnonzero(is_tested)
+    is_normal = has_normal_tail(problem, features, level, _HARMLESS_LOG_INFLATION)
+    is_spared = is_tested & ~np.isin(group_of_feature, group_of_feature[features[~is_normal]])
+    selected_shares = (1 - adjusted_group_lfsr(fit) / DEFAULT_LEVEL).clip(0)
+    return is_tested & ~is_spared, np.where(is_spared, selected_shares, kept_shares)
 
 
 def _fitted_variance(fit: Fit, shares: np.ndarray) -> float:
@@ -81,10 +78,8 @@ def _test_groups(
     group is put back as far as it passes Bonferroni's rule, and the others are tested again.
     """
     group_of_feature = fit.preprocessing.group_of_feature
-    is_omitted = _can_be_corrected(problem, fit.preprocessing)
-    is_tested = is_omitted & np.isin(group_of_feature, group_of_feature[is_candidate])
-    kept_shares = np.where(is_omitted, 0.0, 1.0)
     level = DEFAULT_LEVEL / n_weights
+    is_tested, kept_shares = _features_to_test(problem, fit, is_candidate, level)
     # The covariates have the group −1, and so get the last entries, which stay 0.
     by_group = FeatureTests(*np.zeros((3, len(fit.preprocessing.group_names) + 1)))
 
