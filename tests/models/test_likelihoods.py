@@ -61,7 +61,7 @@ def joint_masses(likelihood, y, mean, variance):
 
 def test_every_built_in_likelihood_is_tested():
     tested = {type(likelihood).__name__ for likelihood in LIKELIHOODS.values()}
-    # ``Categorical`` has all its mathematics from ``Probit``.
+    # ``Categorical`` spans several tasks, and has its own tests in ``test_multinomial.py``.
     assert set(likelihoods.__all__) - tested == {"Likelihood", "Categorical"}
 
 
