@@ -88,6 +88,7 @@ class ObservationSums(NamedTuple):
     parameter_scores: ScoreSums | None  # None if all tasks are Gaussian or labels
     information: Array | None  # of each task in the ``information_basis``, if there is one
     factors: FactorSums | None  # None if there are no factors
+    scale_information: Array | None  # see ``_scale_information``; None if there are no classes
 
 
 def posterior_for_rows(
@@ -293,6 +294,26 @@ def _sensitivities(sites: ObservationSites, likelihoods: TaskLikelihoods) -> Arr
     return sensitivity + is_badly_fitted  # Each such label counts for 1 more.
 
 
+def _scale_information(
+    batch: Batch, sites: ObservationSites, likelihoods: TaskLikelihoods
+) -> Array | None:
+    """Give the information about a factor that multiplies the fitted values of a block, (blocks,).
+
+    A row's information is about diag(t) − ttᵀ/Σt. Here t is the precision of a class's site, or
+    that of the latent value for the class that was observed.
+    """
+    xp = namespace(batch.targets)
+    by_block = []
+    for tasks in likelihoods.class_blocks:
+        fitted = sites.fitted[:, tasks]
+        is_rival = batch.targets[:, tasks] == 0
+        t = xp.where(is_rival, sites.precision[:, tasks], 1.0)
+        centre = (t * fitted).sum(1, keepdims=True) / t.sum(1, keepdims=True)
+        by_row = xp.where(is_rival.any(1), (t * (fitted - centre) ** 2).sum(1), 0.0)
+        by_block.append(batch.sample_weights @ by_row)
+    return xp.stack(by_block) if by_block else None
+
+
 def sum_observation_sites(
     batch: Batch,
     factors: RowFactors | None,
@@ -339,5 +360,6 @@ def sum_observation_sites(
         parameter_scores=parameter_sums,
         information=information,
         factors=sums_for_loadings,
+        scale_information=_scale_information(batch, sites, likelihoods),
     )
     return sums, None if factors is None else sites.factors

@@ -12,12 +12,14 @@ If all tasks are Gaussian and share noise, Π is the mean of the rows' precision
 as if all the observations of a task had the same site precision t.
 """
 
+import numpy as np
+
 from ...models._arrays import Array, Scalar, namespace
 from ...models._likelihoods.tasks import TaskLikelihoods
 from ..conditionals.loadings import update_loadings
 from ..conditionals.working_response import implied_score, newton_step
 from ..data.regression import Data, Response, noise_variances
-from ..numerics.backend import map_arrays, subtract
+from ..numerics.backend import add, map_arrays, subtract
 from . import tuning
 from .information import InformationBasis, precondition_score
 from .linear import LinearStage, rows_left
@@ -27,6 +29,8 @@ from .state import Settings, State, WorkingState
 
 # If a task's rows differ widely, one iteration aims to cut its precision by at most this factor.
 _MAX_PRECISION_FALL = 10
+# The step that rescales the fitted values of classes is lengthened by at most this factor.
+_MAX_SCALE_STEP_RATIO = 10
 # This keeps a shift of zero from being divided by.
 _TINY = 1e-300
 
@@ -211,6 +215,38 @@ def _step_lengths(
     return xp.where(old.step_lengths > 0, lengths, first_lengths)
 
 
+def _with_scale_step(
+    score_gap: Response,
+    old_score: Response,
+    linear: LinearStage,
+    precisions: Array,
+    scale_information: Array,
+    likelihoods: TaskLikelihoods,
+) -> Response:
+    """Lengthen the part of each block's step that rescales the fitted values f of its classes.
+
+    Clear classes are informed only by rows near their boundaries, which rescaling hardly moves. So
+    the information along f is far below the fᵀΠf that the common precision gives it, and the scale
+    would creep. The step along f is multiplied by the ratio of the two, each with the prior's
+    information added. That is about fᵀg, for the score g that the prior now balances.
+    """
+    xp = namespace(precisions)
+    fits = linear.fits
+    gap_along_fits = fits.inner(score_gap)
+    score_along_fits = fits.inner(old_score)
+    common_information = precisions * fits.squares()
+
+    multiples = xp.zeros(len(likelihoods))  # of Πf
+    for block, tasks in enumerate(likelihoods.class_blocks):
+        from_prior = score_along_fits[tasks].sum().clip(0) + _TINY
+        common = common_information[tasks].sum() + _TINY
+        ratio = (common + from_prior) / (scale_information[block] + from_prior)
+        lengthening = ratio.clip(1, _MAX_SCALE_STEP_RATIO) - 1
+        multiple = lengthening * gap_along_fits[tasks].sum() / common
+        multiples = xp.where(np.isin(np.arange(len(likelihoods)), tasks), multiple, multiples)
+    return add(score_gap, _times(xp.diag(multiples * precisions), fits.response))
+
+
 def update_working_response(
     state: State,
     linear: LinearStage,
@@ -244,6 +280,11 @@ def update_working_response(
         full_step = precondition_score(score_gap, information_basis, sums.information, likelihoods)
         fixed_length = xp.minimum(damping, tuning.CAUTIOUS_DAMPING)
         step_lengths = xp.where(likelihoods.has_unbounded_information, fixed_length, step_lengths)
+    if sums.scale_information is not None:
+        precisions = old_precision.diagonal()
+        full_step = _with_scale_step(
+            full_step, old_score, linear, precisions, sums.scale_information, likelihoods
+        )
 
     def next_response(fitted: Array, old_score: Array, score_gap: Array, full_step: Array) -> Array:
         step = step_lengths[:, None] * full_step

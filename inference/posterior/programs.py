@@ -15,14 +15,18 @@ import numpyro
 import numpyro.distributions as dist
 from numpyro import handlers
 from numpyro.infer.reparam import Reparam, TransformReparam
+from scipy.linalg import helmert
 
 from ...models._arrays import Array
+from ...models._hierarchy import Hierarchy
 from ...models._layout import in_model_order
+from ...models._likelihoods.tasks import TaskLikelihoods
 from ...models._numpyro.gig import bounded_exp
 from ...models._numpyro.precisions import Selected
 from ...models._program import sample_parameters, sample_targets, shared_site
 from ...models._sampling.noise import sample_noise
 from ...models._sampling.task_specific import DISCRETE_SITES
+from ...models._sampling.weight_prior import sample_weight_prior
 from ...models.distributions import is_gamma_limit
 from ..data.problem import Problem
 from ..numerics.backend import JAX, map_arrays
@@ -96,6 +100,28 @@ class _GammaReparam(Reparam):
         return bounded_exp(jnp.sign(gig.omega) * (log_standard_gamma - log_rate))
 
 
+class _ContrastReparam(Reparam):
+    """This samples a normal site, whose first axis is the tasks, in contrasts of the classes.
+
+    The data fix the differences between classes, but not their common shift. That would make a long
+    oblique ridge, which NUTS follows slowly. A rotation gives the shift an axis of its own, and
+    leaves the distribution of independent normals as it is.
+    """
+
+    def __init__(self, likelihoods: TaskLikelihoods):
+        self.rotation = np.eye(len(likelihoods))
+        for tasks in likelihoods.class_blocks:
+            self.rotation[np.ix_(tasks, tasks)] = helmert(len(tasks), full=True).T
+
+    def __call__(self, name: str, fn: Any, obs: Any) -> tuple[Any, Any]:
+        is_transformed = isinstance(fn, dist.TransformedDistribution)
+        base = numpyro.sample(f"{name}_base", fn.base_dist if is_transformed else fn)
+        value = self.rotation @ base
+        for transform in fn.transforms if is_transformed else []:
+            value = transform(value)
+        return None, value
+
+
 def program_of(problem: Problem, is_collapsed: bool) -> Callable[[], object]:
     """Give the problem's NumPyro program, with its data bound and its sites reparameterised."""
     hierarchy = problem.hierarchy
@@ -117,6 +143,9 @@ def program_of(problem: Problem, is_collapsed: bool) -> Callable[[], object]:
     )
     non_centred_sites = [shared_site(hierarchy), "Z", "B", "Z_background"]
     reparams |= dict.fromkeys(non_centred_sites, TransformReparam())
+    if hierarchy.likelihoods.is_class.any():
+        sites_by_task = [shared_site(hierarchy), "B", "mu"]
+        reparams |= dict.fromkeys(sites_by_task, _ContrastReparam(hierarchy.likelihoods))
     return handlers.reparam(program, config=reparams)
 
 
@@ -127,6 +156,20 @@ class _CompletedDraws(NamedTuple):
     latent: Array | None  # Z, if it was integrated out
     noise_root: Array  # Ψ's Cholesky factor, or its diagonal unless the noise is correlated
     parameters: Array  # of the likelihoods
+
+
+def _with_classes_centred(hierarchy: Hierarchy, weights: Array) -> Array:
+    """Centre the classes in the current draw of the internal weights, one kind of effect at a time.
+
+    This runs the program's prior again, to tell the task-specific effects from the rest.
+    """
+    centre = hierarchy.likelihoods.centre_classes
+    task_specific = sample_weight_prior(hierarchy, sample_noise(hierarchy)).task_specific
+    if task_specific is None:
+        return centre(weights)
+    n_unshrunk = weights.shape[1] - len(hierarchy.layout.order)
+    specific_weights = jnp.pad(task_specific.weights, [(0, 0), (0, n_unshrunk)])
+    return centre(weights - specific_weights) + centre(specific_weights)
 
 
 def _complete_draws(
@@ -146,6 +189,8 @@ def _complete_draws(
             parameters = sample_parameters(hierarchy.likelihoods)
             if not is_collapsed:
                 weights = jnp.column_stack([draw["W"][:, layout.column_order], draw["mu"]])
+                if hierarchy.likelihoods.is_class.any():
+                    weights = _with_classes_centred(hierarchy, weights)
                 return _CompletedDraws(weights, None, noise_root, parameters)
             drawn_weights, latent = draw_weights_and_latent(draw_key, data, sample_given(hierarchy))
         ordered_latent = in_model_order(latent, layout.order) if len(latent) else None

@@ -23,7 +23,7 @@ from .latent import LatentGaussian
 from .truncated_normal import LOG_ROOT_2PI
 
 # Each Newton step towards a row's cavity integrates with this many nodes. Only the last is precise.
-_N_NODES_BY_NEWTON_STEP = (2, 3, 10)
+_N_NODES_BY_NEWTON_STEP = (3, 3, 8)
 
 # The intercepts that give the classes their frequencies are found in this many steps.
 _N_CONSTANT_FIT_STEPS = 30

@@ -9,6 +9,7 @@ of the event is an integral in one dimension, whatever K is:
 The quadrature's nodes always run along a new first axis.
 """
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -20,8 +21,10 @@ from .truncated_normal import LOG_ROOT_2PI
 
 # The integrand is nearly normal, so a Gauss–Hermite rule at its mode needs only this many nodes.
 _N_NODES = 12
-# The mode only places the nodes, so this many Newton steps find it well enough, even for K = 100.
-_N_NEWTON_STEPS = 3
+# The mode only places the nodes, so this many Newton steps find it well enough...
+_MIN_NEWTON_STEPS = 3
+# ...with one more whenever K is this many times larger, as the rivals then push the mode further.
+_CLASS_RATIO_PER_NEWTON_STEP = 8
 # An average over the uncertainty of one rival's term takes this many Gauss–Hermite nodes.
 _N_AVERAGING_NODES = 9
 
@@ -73,14 +76,14 @@ def _winner_variance(is_winner: Array, variance: Array) -> Array:
 
 
 def _mode_of_residual(
-    terms_at: Callable[[Array], RivalTerms], variance: Array
+    terms_at: Callable[[Array], RivalTerms], variance: Array, n_classes: int
 ) -> tuple[Array, Array]:
     """Find the mode of the winner's residual u − m_y, and the curvature there.
 
     The slope of the log density is convex, so Newton's method rises to the mode from zero.
     """
     residual = 0 * variance
-    for _ in range(_N_NEWTON_STEPS):
+    for _ in range(_MIN_NEWTON_STEPS + int(math.log(n_classes, _CLASS_RATIO_PER_NEWTON_STEP))):
         terms = terms_at(residual)
         curvature = 1 / variance + _sum_rivals(terms.curvature)
         residual = residual + (_sum_rivals(terms.slope) - residual / variance) / curvature
@@ -135,8 +138,13 @@ def _integrate(
     is_winner: Array, terms_at: Callable[[Array], RivalTerms], variance: Array, n_nodes: int
 ) -> WinnerPosterior:
     """Integrate the rivals' terms over the winner's residual, which has this variance, (..., 1)."""
-    mode, curvature = _mode_of_residual(terms_at, variance)
+    mode, curvature = _mode_of_residual(terms_at, variance, is_winner.shape[-1])
     xp = namespace(mode)
+    if xp is not np:
+        import jax
+
+        # The integral does not depend on where its nodes lie, so a gradient can skip their search.
+        mode, curvature = jax.lax.stop_gradient((mode, curvature))
     shape = (n_nodes,) + (1,) * mode.ndim
     nodes, node_weights = (values.reshape(shape) for values in _normal_rule(n_nodes))
     residuals = mode + nodes / xp.sqrt(curvature)
@@ -197,7 +205,9 @@ def draw_winner(rng: np.random.Generator, is_winner: np.ndarray, mean: np.ndarra
     gaps = winner_mean - mean
     std = np.ones(())
     mode, _ = _mode_of_residual(
-        lambda residual: rival_terms(is_winner, gaps + residual, std), np.ones_like(winner_mean)
+        lambda residual: rival_terms(is_winner, gaps + residual, std),
+        variance=np.ones_like(winner_mean),
+        n_classes=mean.shape[1],
     )
     at_mode = rival_terms(is_winner, gaps + mode, std)
     slope = np.asarray(_sum_rivals(at_mode.slope))

@@ -234,6 +234,20 @@ class TaskLikelihoods:
             return cast(T, tuple(join(parts) for parts in zip(*results, strict=True)))
         return cast(T, join(cast(list[Array], results)))
 
+    def centre_classes(self, weights: Array) -> Array:
+        """Subtract from each block of classes its mean, in each column of these weights, P×columns.
+
+        The data say nothing of that mean, so the samplers leave it out of their draws. An effect
+        that spares some class is kept as it is, because its zeros are what the other weights are
+        measured from.
+        """
+        xp = namespace(weights)
+        for tasks in self.class_blocks:
+            acts_on_all = (weights[tasks] != 0).all(0)
+            in_block = np.isin(np.arange(len(self)), tasks)[:, None]
+            weights = xp.where(in_block & acts_on_all, weights - weights[tasks].mean(0), weights)
+        return weights
+
     def split_noise(self, noise: Array, proportions: Array | None) -> tuple[Array, Array]:
         """Split each Ψ_pp into a shared part, which adds to the variance of f, and a remaining σ².
 

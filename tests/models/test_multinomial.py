@@ -69,7 +69,7 @@ def test_sites_match_the_tilted_moments_of_each_class(scale):
         score, information = exact_derivatives(winner, MEAN, 1 + variance)
         tilted_variance = variance - variance**2 * np.diag(information)
         matched = CLASSES._match_site(INDICATORS[winner], MEAN + variance * score, variance, NOISE)
-        assert_allclose(matched[0], score, atol=3e-3)
+        assert_allclose(matched[0], score, rtol=0.02, atol=1e-4)
         assert_allclose(matched[1], 1 / tilted_variance - 1 / variance, rtol=0.03, atol=3e-3)
 
 
