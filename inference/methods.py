@@ -45,13 +45,8 @@ def _always(source: "Source") -> bool:
     return True
 
 
-def _has_two_gaussian_tasks(source: "Source") -> bool:
-    return bool(source.encoding.likelihoods.is_conjugate.sum() > 1)
-
-
 def _has_only_complete_gaussian_tasks(source: "Source") -> bool:
-    is_complete = source.encoding.likelihoods.is_conjugate.all() and not source.has_missing.any()
-    return bool(is_complete) and _has_two_gaussian_tasks(source)
+    return bool(source.encoding.likelihoods.is_conjugate.all() and not source.has_missing.any())
 
 
 def _gibbs_draws_beyond_memory(problem: "Problem", options: Options) -> None:
@@ -80,7 +75,6 @@ class Method(NamedTuple):
     refused_priors: Mapping[Family, str] = {}  # each with the reason
     refused_parts: tuple[str, ...] = ()  # keys of ``PARTS``
     required_of_likelihood: str = "distribution"  # a method that each likelihood must define
-    correlates_labels: bool = True  # whether targets that are not Gaussian can share noise
     model_refusals: tuple[Callable[["Model", Options], str | None], ...] = ()
     problem_refusals: tuple[Callable[["Problem", Options], str | None], ...] = ()
 
@@ -188,11 +182,9 @@ VI_BY_GROUPS = Method(
     group_covariance=InverseWishart(),
     task_specific=True,
     background=True,
-    required_of_likelihood="_latent_interval",
-    correlates_labels=False,
     model_refusals=(refusals.held_scale_with_learnt_shape,),
     problem_refusals=(refusals.background_variance_without_scale,),
-    can_correlate_noise=_has_two_gaussian_tasks,
+    takes_offsets=True,
     needs_start=True,
 )
 
@@ -202,6 +194,7 @@ VI_OF_THE_PAPER = VI_BY_GROUPS._replace(
     task_specific=False,
     problem_refusals=(refusals.background_variance_without_scale, refusals.model_beyond_the_paper),
     can_correlate_noise=_has_only_complete_gaussian_tasks,
+    takes_offsets=False,
     needs_start=False,
     can_collapse=True,
 )
@@ -242,7 +235,7 @@ def options_of(choice: str) -> Mapping[str, str]:
 
 def unsupported_part(method: Method, model: "Model") -> str | None:
     """Say which prior, part or likelihood of the model this method cannot fit, if there is one."""
-    from ..models._model import gives_labels_correlated_noise, named_likelihoods  # loads NumPy
+    from ..models._model import named_likelihoods  # loads NumPy
 
     if reason := method.refused_priors.get(family_of(model.prior)):
         return f"cannot use priors.{type(model.prior).__name__}: {reason}"
@@ -252,8 +245,6 @@ def unsupported_part(method: Method, model: "Model") -> str | None:
     for name, likelihood in named_likelihoods(model):
         if not method.fits_likelihood(likelihood):
             return f"does not support likelihood={name}"
-    if gives_labels_correlated_noise(model) and not method.correlates_labels:
-        return "has correlated noise only among Gaussian tasks, and not for a label or the like"
     return None
 
 

@@ -56,6 +56,8 @@ def part_beyond_the_paper(problem: "Problem") -> str | None:
         return "a background"
     if problem.hierarchy.has_task_specific_effects:
         return "task-specific effects"
+    if not problem.hierarchy.likelihoods.is_latent_normal.all():
+        return "a likelihood without a latent normal variable, such as that of a count"
     if model.noise == "correlated" and not problem.is_complete:
         return "correlated noise with labels or missing targets"
     if model.annotations is not None:

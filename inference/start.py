@@ -80,5 +80,6 @@ def initial_values(problem: Problem, *, orthogonal_groups: bool) -> tuple[Initia
         weights=np.hstack([last.linear.solution.mean, last.linear.intercepts.mean]),
         noise=np.asarray(last.noise),
         parameters=parameters.reshape(-1, simpler_problem.n_tasks),
+        noise_loadings=np.asarray(last.state.working.loadings),
     )
     return values, Run("EP, for initial values", result.n_iter, result.reason)

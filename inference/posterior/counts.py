@@ -53,7 +53,10 @@ def _typical_log_rate_variance(fit: Fit) -> np.ndarray:
 def _sum_rows(fit: Fit, tasks: np.ndarray, chunk: Chunk) -> tuple[np.ndarray, np.ndarray]:
     """Sum each task's counts and its exposures in bins of the rows' log rates, (tasks, bins)."""
     rows = filled_rows(fit, chunk.features)
-    log_counts = log_expected_counts(fit, rows, mean_predictor(fit, rows))
+    predictor = mean_predictor(fit, rows)
+    if chunk.offsets is not None:
+        predictor = predictor + chunk.offsets  # the fit of features that screening has excluded
+    log_counts = log_expected_counts(fit, rows, predictor)
     log_rates = (log_counts - rows.log_exposure).clip(_BIN_EDGES[0], _BIN_EDGES[-1])
     row_exposures = chunk.sample_weights[:, None] * np.exp(rows.log_exposure)
     exposures = np.where(np.isnan(chunk.targets), 0.0, row_exposures)

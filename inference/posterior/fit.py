@@ -60,6 +60,7 @@ class InitialValues(NamedTuple):
     weights: np.ndarray  # (P, D + 1)
     noise: np.ndarray  # Ψ
     parameters: np.ndarray  # of the likelihoods
+    noise_loadings: np.ndarray | None = None  # L, if the rows have latent factors
 
 
 class Signal(NamedTuple):

@@ -25,13 +25,13 @@ _MAX_WINDOWS_TO_CATCH_UP = 30
 class Outcome[State](NamedTuple):
     """This is the result of one ascent."""
 
-    state: State  # that at which the ELBO was highest
+    state: State  # after the last sweep
     history: list[float]  # the ELBO after each sweep
     reason: Reason
 
     @property
     def elbo(self) -> float:
-        return max(self.history)
+        return self.history[-1]
 
     def as_run(self, guide: str, start: str) -> Run:
         """Describe this ascent for the status of a fit."""

@@ -17,12 +17,15 @@ from ....models._arrays import cholesky
 from ....models._search_space import SearchSpace
 from ....models.priors import InverseWishart
 from ...numerics.newton import maximize
+from ...numerics.solver import TaskRotation
 from ...posterior.factors import GroupCovariances, QGroupCovariance
 from ..paper.expectations import expected_log_wishart_prior, group_covariance_entropy
 from ..paper.state import wishart_parameters
 
 # The inverse Wishart's hyperparameters take only this many Newton steps, as each sweep takes more.
 _MAX_WISHART_STEPS = 2
+# This is added to a scatter's count, which would be zero if no feature had an effect.
+_MIN_EFFECTIVE_COUNT = 1e-3
 
 
 class Scatter(NamedTuple):
@@ -30,6 +33,27 @@ class Scatter(NamedTuple):
 
     matrix: np.ndarray
     n_vectors: float
+
+
+def equivalent_scatter(
+    tasks: TaskRotation,
+    rotated_scatter: np.ndarray,
+    effective_counts: np.ndarray,
+    variances: np.ndarray,
+    step: float,
+) -> Scatter:
+    """Give a scatter of the original tasks, with one count for all, to update a covariance from.
+
+    The covariance is diag(variances) when rotated. The ELBO's derivative in it is that of
+    ``rotated_scatter``, which has a different effective count for each rotated task. Vectors that
+    agree with the present covariance do not change that derivative, so they make up each count.
+
+    EM would make them up to the number of all rows or features. The largest effective count is far
+    smaller, and so the covariance moves faster. Dividing the count by ``step`` slows it again.
+    """
+    count = float((effective_counts.max() + _MIN_EFFECTIVE_COUNT) / step)
+    completed = rotated_scatter + np.diag((count - effective_counts) * variances)
+    return Scatter(np.asarray(tasks.backward @ completed @ tasks.backward.T), count)
 
 
 def _squared_norm(loadings: np.ndarray, shape: np.ndarray) -> float:

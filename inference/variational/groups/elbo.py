@@ -3,11 +3,14 @@
 import numpy as np
 from scipy.special import gammaincc
 
+from ....models._constants import FACTOR_RATE, FACTOR_SHAPE
 from ....models.priors import family_of
 from ...conditionals import background, graphical_lasso
 from ...data.regression import residual_products
 from ..conjugate import intercepts_divergence
-from . import covariances, targets
+from . import covariances
+from .fitted_values import Predictor
+from .observations import unique_variances
 from .state import Hyperparameters, Setup, State
 
 # This keeps a ratio of variances from being 0/0 when no group has an effect.
@@ -47,9 +50,8 @@ def _gaussian_log_likelihood(setup: Setup, state: State) -> float:
     return float(-(setup.data.total * log_determinant + squared_error) / 2)
 
 
-def _sum_observations(setup: Setup, state: State) -> targets.ObservationSums:
-    """Pass over the rows, for the expected log-likelihood of any targets and its derivatives."""
-    assert setup.row_batches is not None
+def _predictor(setup: Setup, state: State) -> Predictor:
+    """Describe q for a pass over the rows."""
     hyperparameters = state.hyperparameters
 
     # The background takes up some of any move of the sparse part, and leaves the proportion λ. So
@@ -59,19 +61,18 @@ def _sum_observations(setup: Setup, state: State) -> targets.ObservationSums:
     scaled_covariances = [scales[:, None, None] * moments.covariances for moments in state.moments]
 
     has_background = bool(hyperparameters.background_variance)
-    predictor = targets.Predictor(
+    degrees_of_freedom = state.degrees_of_freedom() + np.count_nonzero(setup.data.intercept_norms)
+    return Predictor(
         dual=np.asarray(setup.fits(state).dual),
         intercepts=state.intercepts,
-        to_original_tasks=np.asarray(state.tasks.backward),
+        tasks=state.tasks,
         sparse_covariances=tuple(scaled_covariances),
         row_rotation=setup.eigenbasis.response_rotation,
         background_fit_variances=1 - state.precisions if has_background else None,
+        mean_leverages=np.asarray(degrees_of_freedom / setup.data.total),
         noise=hyperparameters.noise,
-        correlated_tasks=setup.correlated_tasks,
+        noise_loadings=hyperparameters.noise_loadings,
         likelihood_parameters=hyperparameters.likelihood_parameters,
-    )
-    return setup.row_batches.sum(
-        targets.sum_observations, predictor, likelihoods=setup.hierarchy.likelihoods
     )
 
 
@@ -118,6 +119,15 @@ def _covariances_cost(setup: Setup, hyperparameters: Hyperparameters) -> float:
     return cost
 
 
+def _log_loadings_prior(hyperparameters: Hyperparameters) -> float:
+    """Give the log prior density of L/√d, up to a constant, with its precisions integrated out."""
+    loadings = hyperparameters.noise_loadings
+    unique_noise = unique_variances(hyperparameters.noise, loadings)
+    squared_sizes = np.linalg.eigvalsh(loadings.T / unique_noise @ loadings)
+    log_rates = np.log1p(squared_sizes / 2 / FACTOR_RATE)
+    return float(-(FACTOR_SHAPE + len(loadings) / 2) * log_rates.sum())
+
+
 def _log_hyperprior(setup: Setup, hyperparameters: Hyperparameters) -> float:
     """Give the log prior density of the hyperparameters that have a prior."""
     hierarchy = setup.hierarchy
@@ -128,27 +138,40 @@ def _log_hyperprior(setup: Setup, hyperparameters: Hyperparameters) -> float:
     if hierarchy.task_penalty:
         shape = hyperparameters.residual_shape
         log_density += float(graphical_lasso.log_prior(shape, hierarchy.task_penalty))
+    if hierarchy.n_noise_factors:
+        log_density += _log_loadings_prior(hyperparameters)
     parameter_prior = hierarchy.likelihoods.hyperprior
     log_density += parameter_prior.log_density(hyperparameters.likelihood_parameters).sum()
     return float(log_density)
 
 
-def with_elbo(setup: Setup, state: State) -> State:
-    """Fill in the ELBO and the objective, and any sums over the observations."""
-    if setup.row_batches is None:
-        observation_sums = None
+def _divergence(setup: Setup, state: State) -> float:
+    """Give KL(q ‖ p), apart from that of the rows' factors."""
+    return (
+        _groups_divergence(setup, state)
+        + intercepts_divergence(state.intercepts)
+        + background.divergence(state.precisions, state.mean_squared_residuals())
+        + _covariances_cost(setup, state.hyperparameters)
+    )
+
+
+def with_objective(setup: Setup, state: State) -> State:
+    """Fill in the objective that the ascent climbs, and any pass over the rows."""
+    if setup.row_passes is None:
+        row_pass = None
         log_likelihood = _gaussian_log_likelihood(setup, state)
     else:
-        observation_sums = _sum_observations(setup, state)
-        log_likelihood = float(observation_sums.log_likelihood)
-    elbo = (
-        log_likelihood
-        - _groups_divergence(setup, state)
-        - intercepts_divergence(state.intercepts)
-        - background.divergence(state.precisions, state.mean_squared_residuals())
-        - _covariances_cost(setup, state.hyperparameters)
-    )
-    objective = elbo + _log_hyperprior(setup, state.hyperparameters)
-    return state._replace(
-        observation_sums=observation_sums, elbo=float(elbo), objective=float(objective)
-    )
+        row_pass = setup.row_passes.run(_predictor(setup, state))
+        log_likelihood = float(row_pass.sums.log_likelihood)
+    log_hyperprior = _log_hyperprior(setup, state.hyperparameters)
+    objective = log_likelihood - _divergence(setup, state) + log_hyperprior
+    return state._replace(row_pass=row_pass, objective=objective)
+
+
+def elbo(setup: Setup, state: State) -> float:
+    """Give the ELBO itself, with no correction and no priors of the hyperparameters."""
+    if setup.row_passes is None:
+        log_likelihood = _gaussian_log_likelihood(setup, state)
+    else:
+        log_likelihood = setup.row_passes.expected_log_likelihood(_predictor(setup, state))
+    return log_likelihood - _divergence(setup, state)

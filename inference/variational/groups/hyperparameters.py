@@ -10,20 +10,15 @@ far as they have been updated since.
 import numpy as np
 
 from ....models._arrays import cholesky, correlation_of, diagonal
-from ....models._constants import NOISE_FLOOR
 from ....models._search_space import SearchSpace
 from ...conditionals import background, graphical_lasso
-from ...data.regression import noise_variances
 from ...numerics.solver import TaskRotation
-from ..conjugate import correlated_noise_step
-from . import covariances, targets
+from . import covariances
 from .covariances import Scatter
-from .elbo import rotated_noise_scatter
+from .noise import update_noise, update_response
 from .priors import BayesFactors, update_priors
 from .state import Hyperparameters, Setup, State
 
-# This is added to a scatter's count, which would be zero if no feature had an effect.
-_MIN_EFFECTIVE_COUNT = 1e-3
 # In a step that rescales the Ω_i, this is added to the information, which few groups can make tiny.
 _MIN_SCALE_INFORMATION = 0.5
 # No such step changes the logarithm of their scale by more than this.
@@ -38,7 +33,7 @@ def update_hyperparameters(setup: Setup, state: State, step: float) -> Hyperpara
     group_scatters = [moments.group_scatter for moments in state.moments]
     current = update_group_covariances(setup, current, group_scatters)
     current = _rescale_group_covariances(setup, state, current, step)
-    current = _update_response(setup, state, current, step)
+    current = update_response(setup, state, current, step)
     bayes_factors = BayesFactors.of(setup, state.posteriors, state.specific_posteriors)
     return update_priors(setup, current, bayes_factors, state.grid, step)
 
@@ -63,27 +58,6 @@ def update_background(
 # --- The covariances between the tasks, Ψ and Σ ---
 
 
-def _equivalent_scatter(
-    tasks: TaskRotation,
-    rotated_scatter: np.ndarray,
-    effective_counts: np.ndarray,
-    variances: np.ndarray,
-    step: float,
-) -> Scatter:
-    """Give a scatter of the original tasks, with one count for all, to update a covariance from.
-
-    The covariance is diag(variances) when rotated. The ELBO's derivative in it is that of
-    ``rotated_scatter``, which has a different effective count for each rotated task. Vectors that
-    agree with the present covariance do not change that derivative, so they make up each count.
-
-    EM would make them up to the number of all rows or features. The largest effective count is far
-    smaller, and so the covariance moves faster. Dividing the count by ``step`` slows it again.
-    """
-    count = float((effective_counts.max() + _MIN_EFFECTIVE_COUNT) / step)
-    completed = rotated_scatter + np.diag((count - effective_counts) * variances)
-    return Scatter(np.asarray(tasks.backward @ completed @ tasks.backward.T), count)
-
-
 def _weights_scatter(
     setup: Setup, state: State, current: Hyperparameters, precisions: np.ndarray, step: float
 ) -> Scatter:
@@ -102,7 +76,7 @@ def _weights_scatter(
     background_scatter = np.outer(task_variances, task_variances) * (from_means + from_variances)
     background_counts = (1 - precisions).sum(1)
 
-    scatter = _equivalent_scatter(
+    scatter = covariances.equivalent_scatter(
         state.tasks,
         rotated_scatter=sparse_scatter + background_scatter,
         effective_counts=sparse_counts + background_counts,
@@ -112,72 +86,6 @@ def _weights_scatter(
     return scatter._replace(matrix=scatter.matrix / setup.tau)
 
 
-def _gaussian_noise_scatter(
-    setup: Setup, state: State, precisions: np.ndarray, step: float
-) -> Scatter:
-    """Give the scatter of the noise, if all targets are observed Gaussians.
-
-    The proportion λ of each residual belongs to the noise, and so informs Ψ.
-    """
-    degrees_of_freedom = setup.data.total - (1 - precisions).sum(1)
-    return _equivalent_scatter(
-        state.tasks,
-        rotated_scatter=rotated_noise_scatter(setup, state, precisions),
-        effective_counts=np.asarray(degrees_of_freedom),
-        variances=np.ones(len(precisions)),
-        step=step,
-    )
-
-
-def _correlated_noise(
-    setup: Setup, old_noise: np.ndarray, errors: Scatter, weights: Scatter | None
-) -> np.ndarray:
-    """Give the new block of Ψ for the tasks whose noise is correlated.
-
-    ``errors`` is the scatter of those tasks' noise. If Σ follows the noise correlations, then the
-    weights inform them too, and ``weights`` is their scatter over all tasks.
-    """
-    tasks = setup.correlated_tasks
-    block = np.ix_(tasks, tasks)
-    if weights is None:
-        weights = Scatter(np.zeros_like(old_noise), n_vectors=0.0)
-    variances, correlation = correlated_noise_step(
-        variances=np.diag(old_noise)[tasks],
-        correlation=correlation_of(old_noise[block]),
-        errors=errors.matrix,
-        total=errors.n_vectors,
-        scatter=weights.matrix[block],
-        n_columns=weights.n_vectors,
-        floor=NOISE_FLOOR * setup.data.target_variance[tasks],
-    )
-    return np.asarray(correlation * np.sqrt(np.outer(variances, variances)))
-
-
-def _update_noise(
-    setup: Setup, state: State, precisions: np.ndarray, weights: Scatter | None, step: float
-) -> np.ndarray:
-    """Give the new Ψ. ``weights`` is the scatter of any weights that share its correlations."""
-    structure = setup.hierarchy.noise
-    old_noise = state.hyperparameters.noise
-    sums = state.observation_sums
-    if sums is None:
-        errors = _gaussian_noise_scatter(setup, state, precisions, step)
-        counts = np.full(len(old_noise), errors.n_vectors)
-        variances = noise_variances(setup.data, np.diag(errors.matrix), counts, structure)
-    else:
-        old_variances = np.diag(old_noise)
-        best_variances = targets.best_noise_variances(old_variances, sums, setup.data, structure)
-        variances = old_variances + step * (best_variances - old_variances)
-    noise = np.diag(variances)
-
-    correlated = setup.correlated_tasks
-    if len(correlated):
-        if sums is not None:
-            errors = targets.noise_scatter(old_noise, sums, correlated, step)
-        noise[np.ix_(correlated, correlated)] = _correlated_noise(setup, old_noise, errors, weights)
-    return noise
-
-
 def _update_task_covariances(
     setup: Setup, state: State, current: Hyperparameters, step: float
 ) -> Hyperparameters:
@@ -185,17 +93,16 @@ def _update_task_covariances(
     hierarchy = setup.hierarchy
     precisions = setup.precisions(current, state.tasks)
     scatter = _weights_scatter(setup, state, current, precisions, step)
-    noise = current.noise
     shape = current.residual_shape
     loadings = current.loadings
     spread = covariances.loadings_spread(loadings, shape, setup.n_latent_columns)
 
-    if hierarchy.learns_noise and hierarchy.follows_noise:
+    if hierarchy.follows_noise:
         residual_scatter = covariances.residual_scatter(scatter, shape, loadings, spread)
-        noise = _update_noise(setup, state, precisions, weights=residual_scatter, step=step)
-        shape = np.asarray(correlation_of(noise))
-    elif hierarchy.learns_noise:
-        noise = _update_noise(setup, state, precisions, weights=None, step=step)
+        current = update_noise(setup, state, current, precisions, residual_scatter, step)
+        shape = np.asarray(correlation_of(current.noise))
+    else:
+        current = update_noise(setup, state, current, precisions, weights=None, step=step)
 
     if hierarchy.task_penalty:
         penalty = current.lasso_strength * hierarchy.task_penalty
@@ -203,7 +110,7 @@ def _update_task_covariances(
         shape = graphical_lasso.update_covariance(shape, mean_scatter, scatter.n_vectors, penalty)
     elif hierarchy.rank:
         loadings = covariances.update_loadings(scatter, shape, hierarchy.rank, spread)
-    return current._replace(noise=noise, residual_shape=shape, loadings=loadings)
+    return current._replace(residual_shape=shape, loadings=loadings)
 
 
 # --- The covariances within the groups, Ω_i ---
@@ -309,32 +216,4 @@ def _rescale_group_covariances(
         group_roots=tuple(new_roots),
         group_covariances=tuple(new_factors),
         wishart_hyperparameters=wishart_hyperparameters,
-    )
-
-
-# --- The response ---
-
-
-def _update_response(
-    setup: Setup, state: State, current: Hyperparameters, step: float
-) -> Hyperparameters:
-    """Update any working response, and the likelihoods' parameters. Ψ must have been updated."""
-    sums = state.observation_sums
-    if sums is None:
-        return current._replace(response_noise=current.noise)
-
-    response, response_noise = targets.update_working_response(
-        current.response, current.response_noise, setup.fits(state), sums, step
-    )
-    # The sums were taken under the old Ψ, so the response's noise is made to follow Ψ's step.
-    old_root = np.linalg.cholesky(state.hyperparameters.noise)
-    noise_change = np.linalg.cholesky(current.noise) @ np.linalg.inv(old_root)
-    response_noise = noise_change @ response_noise @ noise_change.T
-
-    parameters = current.likelihood_parameters
-    if len(parameters):
-        likelihoods = setup.hierarchy.likelihoods
-        parameters = np.asarray(likelihoods.parameter_step(parameters, sums.parameter_scores, step))
-    return current._replace(
-        response=response, response_noise=response_noise, likelihood_parameters=parameters
     )

@@ -218,7 +218,6 @@ def new_row_fit_variance(setup: Setup, state: State) -> np.ndarray:
 
     For a rotated task whose fit has d degrees of freedom, it is d/(N − d).
     """
-    leverages = 1 - state.precisions + state.precisions**2 * state.fit_variances
-    d = leverages.sum(1) + np.count_nonzero(setup.data.intercept_norms)
+    d = state.degrees_of_freedom() + np.count_nonzero(setup.data.intercept_norms)
     rotated_variances = d / np.maximum(setup.data.total - d, 1)
     return np.asarray(state.tasks.backward**2 @ rotated_variances)

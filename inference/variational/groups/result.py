@@ -16,6 +16,7 @@ from ...posterior.building import (
     gaussian_fit_variance,
     gaussian_marginals,
     inclusion_by_feature,
+    shared_proportions,
 )
 from ...posterior.factors import QLoadings
 from ...posterior.fit import Estimates, Fit, InitialValues
@@ -25,8 +26,10 @@ from ...posterior.weights import Weights
 from ...status import Run
 from ..stopping import Outcome, Stopping, best_outcome, fit_status
 from . import marginals
-from .ascent import ascend, initial_state
+from .ascent import ascend
 from .covariances import loadings_spread
+from .elbo import elbo
+from .initial import initial_state
 from .state import Setup, State
 
 
@@ -149,6 +152,7 @@ def to_fit(setup: Setup, outcome: Outcome[State], runs: tuple[Run, ...]) -> Fit:
     pip = None
     if problem.hierarchy.has_point_mass:
         pip = inclusion_by_feature(problem, 1 - state.null_probabilities())
+    shared_noise = (hyperparameters.noise_loadings**2).sum(1) / np.diag(hyperparameters.noise)
     estimates = Estimates(
         std=weights.std,
         lfsr=weights.lfsr,
@@ -157,14 +161,15 @@ def to_fit(setup: Setup, outcome: Outcome[State], runs: tuple[Run, ...]) -> Fit:
         fit_variance=weights.fit_variance,
         lfsr_counts_zero=True,
         pip=pip,
+        shared_noise=shared_proportions(problem, shared_noise),
         annotation_effects=setup.search.annotation_effects(hyperparameters.search),
     )
     preprocessing = problem.preprocessing.with_parameters(hyperparameters.likelihood_parameters)
     model = with_likelihoods(
         _fitted_model(setup, state, factors), preprocessing.encoding.target_likelihoods
     )
-    # The history includes the log hyperprior. It is shifted so that its peak is the ELBO alone.
-    log_hyperprior = state.objective - state.elbo
+    # The history is that of the objective. It is shifted so that it ends at the ELBO alone.
+    excess = state.objective - elbo(setup, state)
     return build_fit(
         "vi",
         model,
@@ -173,7 +178,7 @@ def to_fit(setup: Setup, outcome: Outcome[State], runs: tuple[Run, ...]) -> Fit:
         weights.distribution,
         estimates,
         scales=factors,
-        elbo=np.array(outcome.history) - log_hyperprior,
+        elbo=np.array(outcome.history) - excess,
     )
 
 

@@ -9,17 +9,15 @@ from ....models._layout import Layout
 from ...conditionals import background
 from ...conditionals.hyperparameter_search import HyperparameterSearch, SearchState
 from ...conditionals.task_specific_prior import TaskSpecificEstimates, TaskSpecificPrior
-from ...data.batches import open_batches
 from ...data.problem import Problem
 from ...data.regression import Fits, Intercepts, Response
-from ...numerics.backend import NUMPY
 from ...numerics.grid import Grid
 from ...numerics.solver import TaskRotation, rotate_tasks
 from ...posterior.factors import GroupCovariances
 from ...posterior.fit import InitialValues
 from ...posterior.groups import LikelihoodMessages
 from .moments import Moments
-from .targets import ObservationSums
+from .targets import RowPass, RowPasses
 from .task_specific import SpecificPosterior
 from .weights import ConditionalPosterior, GroupBatch
 
@@ -39,6 +37,8 @@ class Hyperparameters(NamedTuple):
     search: SearchState  # for the hyperparameters of the prior of v
     task_specific: TaskSpecificEstimates | None  # None without task-specific effects
     noise: np.ndarray  # Ψ
+    noise_loadings: np.ndarray  # L, which has no columns unless the rows have latent factors
+    noise_loadings_move: np.ndarray  # the last step of L
     residual_shape: np.ndarray  # C, which is all of Σ if there are no loadings
     loadings: np.ndarray  # U
     background_variance: float  # v₀
@@ -70,9 +70,9 @@ class State(NamedTuple):
     residuals: np.ndarray  # R
     fit_variances: np.ndarray  # of the sparse part's rotated fitted values, P×r
     intercepts: Intercepts
-    observation_sums: ObservationSums | None = None  # None if all targets are observed Gaussians
-    elbo: float = -np.inf
-    objective: float = -np.inf  # the ELBO plus the log priors of the hyperparameters
+    row_pass: RowPass | None = None  # None if all targets are observed Gaussians
+    # This is the ELBO, with the correction of ``targets.py`` and the hyperparameters' log priors.
+    objective: float = -np.inf
 
     def unrotated_sparse_mean(self) -> np.ndarray:
         """Give ⟨W⟩ of the original tasks, P×D."""
@@ -93,6 +93,10 @@ class State(NamedTuple):
             return has_no_shared_effect
         by_batch = [posterior.group_probabilities() for posterior in self.specific_posteriors]
         return (has_no_shared_effect - np.concatenate(by_batch)).clip(0)
+
+    def degrees_of_freedom(self) -> np.ndarray:
+        """Give the sum over the rows of the leverage of W + B, for each rotated task, (P,)."""
+        return (1 - self.precisions + self.precisions**2 * self.fit_variances).sum(1)
 
     def mean_squared_residuals(self) -> np.ndarray:
         """Give the expected square of each residual that the sparse part leaves, P×r."""
@@ -151,11 +155,14 @@ class Setup:
         else:
             self.eigenbasis = background.Eigenbasis(*problem.excluded.eigenbasis_fields)
         self.group_batches = _group_batches(problem.layout, self.eigenbasis.features)
-        # Only labels and missing targets need the rows themselves.
-        self.row_batches = None if problem.is_complete else open_batches(problem, NUMPY)
 
-        is_correlated = hierarchy.likelihoods.is_conjugate & (hierarchy.noise == "correlated")
-        self.correlated_tasks = np.flatnonzero(is_correlated)  # those whose noise is correlated
+        self.has_full_noise = hierarchy.noise == "correlated" and bool(
+            hierarchy.likelihoods.is_conjugate.all()
+        )
+        # Observed Gaussian targets need only their sufficient statistics.
+        self.row_passes = None
+        if not problem.is_complete:
+            self.row_passes = RowPasses(problem, has_full_noise=self.has_full_noise)
         self.tau = hierarchy.fixed_tau or 1.0
         # Z has a column for each feature's sparse effect, and another for its background.
         n_features = len(problem.layout.order) + problem.n_excluded
@@ -169,6 +176,11 @@ class Setup:
         variance_ratios = self.data.target_variance / np.diag(initial_values.noise)
         self.signal_to_noise = _NOISE_MARGIN * float(np.max(variance_ratios))
         self.n_grid_points = _count_grid_points(problem, self.signal_to_noise)
+
+    @property
+    def has_exact_sweeps(self) -> bool:
+        """Say whether a sweep maximises the objective in each factor, and so cannot lower it."""
+        return self.row_passes is None and self.task_specific_prior is None
 
     def grid(self, search: SearchState) -> Grid:
         """Lay out the grid of variances for the prior's present hyperparameters."""

@@ -5,7 +5,7 @@ import numpy as np
 from ...numerics.solver import TaskRotation
 from ...posterior.groups import LikelihoodMessages, side_by_side
 from ..conjugate import intercept_factor
-from .elbo import with_elbo
+from .elbo import with_objective
 from .moments import batch_moments
 from .state import Hyperparameters, Setup, State
 from .task_specific import Candidates
@@ -38,7 +38,7 @@ def sweep(
     sparse_mean: np.ndarray,
     leverages: list[np.ndarray],
 ) -> State:
-    """Update every group once, and give the new q with its ELBO.
+    """Update every group once, and give the new q with its objective.
 
     ``sparse_mean`` is the present ⟨W⟩ of the original tasks, P×D. ``leverages`` has the groups'
     present leverages, for each batch.
@@ -117,4 +117,4 @@ def sweep(
         fit_variances=fit_variances,
         intercepts=intercepts,
     )
-    return with_elbo(setup, state)
+    return with_objective(setup, state)

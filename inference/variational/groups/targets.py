@@ -1,330 +1,201 @@
-"""This module handles labels and missing targets, through ⟨ln p(y | f)⟩ of each observation.
+"""This module fits targets that are not all observed Gaussians, through a working response.
 
-The paper's guide fills in latent and missing values, and so penalises the variance of W as if all
-had been observed. Here each fitted value f is taken as normal, and the expectation is found by
-quadrature. The weights are then updated on a Gaussian working response, which has the score of that
-expectation and the rows' mean information.
+The weights are updated on a Gaussian working response, which has the observations' scores, and
+gives every row the same precision Π between the tasks. The true information varies between rows: a
+missing target has none, and nor has a label that the fit is sure of. The covariance of q cannot
+follow that, and the ELBO pays for the mismatch in proportion to the variance of the fitted values.
+By itself it would therefore understate the signal, and with it the heritability, often by half.
 
-Of the covariance of a row's fitted values, only the variances of the rotated tasks are kept. Their
-covariances add nothing on average over the rows.
+So the ascent climbs a *corrected* ELBO, in which each observation is integrated exactly against its
+own cavity, as in expectation-consistent inference (Opper and Winther, 2005). The correction vanishes
+for complete Gaussian targets, and as the leverages fall to zero. A fit reports the ELBO without it.
 
-In this module, v is the variance of a fitted value. Λ_n is the information of row n, which is minus
-the second derivative of its log-likelihood in its fitted values, P×P.
+The sums over the rows come from ``missing_targets.py`` if all targets are Gaussian with correlated
+noise, and otherwise from ``observations.py``. This module makes the updates from those sums.
 """
 
+import collections
+import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
-from ....models._arrays import Blocks, times_blocks
-from ....models._likelihoods.tasks import ScoreSums, TaskLikelihoods
+from ....models._likelihoods.tasks import TaskLikelihoods
+from ...conditionals.loadings import FactorSums, update_loadings
 from ...conditionals.working_response import WorkingResponse, implied_score, newton_step
-from ...data.batches import Batch
-from ...data.regression import Data, Fits, Intercepts, Response, noise_variances
-from ...numerics.backend import map_arrays
+from ...data.batches import open_batches
+from ...data.problem import Problem
+from ...data.regression import Data, Fits, Response, noise_variances
+from ...numerics.backend import NUMPY, map_arrays
 from .covariances import Scatter
+from .fitted_values import Predictor
+from .missing_targets import (
+    GaussianSums,
+    cavity_covariance,
+    expected_gaussian_log_likelihood,
+    sum_gaussian_rows,
+)
+from .observations import (
+    ObservationSums,
+    common_precisions,
+    expected_log_likelihood,
+    no_factors,
+    sum_observations,
+    unique_variances,
+)
 
-# Expectations over a standard normal are taken by Gauss–Hermite quadrature, with this many nodes.
-_N_NODES = 9
-_NODES, _NODE_WEIGHTS = np.polynomial.hermite_e.hermegauss(_N_NODES)
-_NODE_WEIGHTS /= _NODE_WEIGHTS.sum()
-
-# Correlated noise needs a P×P matrix for each row. Rows are taken in slices whose matrices have
-# this many entries in all, to limit the memory.
-_MAX_ENTRIES_PER_SLICE = 2**20
-# The working response's information moves at most this proportion of the way to its new value,
-# because that value is zero for labels that the fit separates.
-_MAX_INFORMATION_STEP = 0.9
+# One update cuts a task's common precision t by at most this factor. It would otherwise fall to
+# zero for labels that the fit separates, and below zero among outliers.
+_MAX_PRECISION_FALL = 10
 # An update of the noise counts at least this many residual degrees of freedom.
 _MIN_DEGREES_OF_FREEDOM = 1.0
 # No update takes a noise variance below this proportion of its old value.
 _MIN_NOISE_RATIO = 0.25
+# The loadings take this proportion of the ascent's step, as all tasks' loadings move at once.
+_LOADINGS_DAMPING = 0.7
 
 
-class Predictor(NamedTuple):
-    """This holds what a batch of rows needs to know of q, to find its fitted values and noise."""
+class RowPass(NamedTuple):
+    """This is the result of a pass over the rows."""
 
-    dual: np.ndarray  # the mean weights, in the form that ``Batch.fits`` takes
-    intercepts: Intercepts
-    to_original_tasks: np.ndarray  # the inverse of the tasks' rotation, P×P
-    sparse_covariances: Blocks  # of the rotated weights, (G, P, size, size) for each batch
-    row_rotation: np.ndarray  # a response times this gives the r rotated rows
-    background_fit_variances: np.ndarray | None  # rotated, P×r; None without a background
-    noise: np.ndarray  # Ψ
-    correlated_tasks: np.ndarray  # those whose noise is correlated
-    likelihood_parameters: np.ndarray
+    predictor: Predictor
+    sums: GaussianSums | ObservationSums
+
+    @property
+    def twice_noise_score(self) -> np.ndarray:
+        """Give twice the objective's derivative in Ψ, P×P."""
+        return self.sums.score_products - self.sums.residual_information
 
 
-class ObservationSums(NamedTuple):
-    """This holds the expected log-likelihood and its derivatives, summed over the rows."""
+class RowPasses:
+    """This makes the passes over a problem's rows, and keeps the rows' factors between them."""
 
-    log_likelihood: float
-    score: Response  # the derivative in the mean of each fitted value
-    fit_variance: np.ndarray  # Σ v, including the missing targets, (P,)
-    weighted_information: np.ndarray  # Σ vΛ_n, P×P
-    # Σ (Λ_n − Λ_n Cov(f_n) Λ_n), which is Ψ⁻¹ times the residual degrees of freedom, P×P
-    residual_information: np.ndarray
-    twice_noise_score: np.ndarray  # twice the derivative in Ψ, P×P
-    parameter_scores: ScoreSums  # of the derivatives in the likelihoods' parameters
+    def __init__(self, problem: Problem, *, has_full_noise: bool):
+        self._batches = open_batches(problem, NUMPY)
+        self._likelihoods = problem.hierarchy.likelihoods
+        self._has_full_noise = has_full_noise
+        # Each number of factors has its own queue, with an array for each batch.
+        self._factors: dict[int, collections.deque[np.ndarray]] = {}
 
-
-def _rotated_fit_variances(batch: Batch, predictor: Predictor, is_wide: bool) -> np.ndarray:
-    """Give the variance that W and B add to each row's fitted value of each rotated task, n×P."""
-    x = np.asarray(batch.features)
-    covariances = predictor.sparse_covariances
-    are_groups_single = all(blocks.shape[-1] == 1 for blocks in covariances)
-    if are_groups_single:
-        variances = x**2 @ np.asarray(covariances[0])[..., 0, 0]
-    else:
-        by_task = zip(*(blocks.swapaxes(0, 1) for blocks in covariances), strict=True)
-        variances = np.transpose([np.vecdot(times_blocks(x, blocks), x) for blocks in by_task])
-
-    if predictor.background_fit_variances is not None:
-        # Find each row's squared coordinates along the r directions.
-        if is_wide:
-            squared_coordinates = predictor.row_rotation**2 / batch.sample_weights[:, None]
-        else:
-            squared_coordinates = (x @ predictor.row_rotation) ** 2
-        variances += squared_coordinates @ predictor.background_fit_variances.T
-    return variances
-
-
-class _Expectations(NamedTuple):
-    """This holds each observation's ⟨ℓ⟩ = ⟨ln p(y | f)⟩ and its derivatives, n×P."""
-
-    log_likelihood: np.ndarray
-    score: np.ndarray  # in the mean of f
-    weighted_information: np.ndarray  # v times the information
-    twice_log_noise_score: np.ndarray  # twice the derivative in ln σ²
-    parameter_scores: np.ndarray  # (parameters, n, P)
-
-
-def _expectations_by_quadrature(
-    y: np.ndarray,
-    mean: np.ndarray,
-    variance: np.ndarray,
-    predictor: Predictor,
-    likelihoods: TaskLikelihoods,
-) -> _Expectations:
-    """Take the expectations of observations whose noise is independent. Missing ones give zero.
-
-    For f = mean + √v·ε, Stein's lemma gives the score ⟨εℓ⟩/√v and the information ⟨(1 − ε²)ℓ⟩/v.
-    """
-    noise_variance = np.diag(predictor.noise)
-    parameters = predictor.likelihood_parameters
-    std = np.sqrt(variance)
-    no_variance = np.zeros_like(mean)
-
-    log_likelihood = np.zeros(y.shape)
-    score = np.zeros(y.shape)
-    weighted_information = np.zeros(y.shape)
-    log_noise_score = np.zeros(y.shape)
-    parameter_scores = np.zeros((len(parameters), *y.shape))
-    for node, weight in zip(_NODES, _NODE_WEIGHTS, strict=True):
-        f = mean + node * std
-        log_density, noise_derivative, parameter_derivatives = likelihoods.scores(
-            y, f, no_variance, noise_variance, f, parameters
+    def _sum_with_factors[T](
+        self, kernel: Callable[..., tuple[T, np.ndarray]], predictor: Predictor
+    ) -> T:
+        """Add up a kernel of ``observations.py``, from the factors that the last pass left."""
+        n_factors = predictor.noise_loadings.shape[1]
+        # The queue is put back only after a pass that has not failed halfway.
+        factors = self._factors.pop(n_factors, collections.deque())
+        total = self._batches.sum_with_states(
+            kernel,
+            functools.partial(no_factors, n_factors=n_factors),
+            factors if self._batches.rows.is_local else None,
+            predictor,
+            likelihoods=self._likelihoods,
         )
-        log_likelihood += weight * log_density
-        score += weight * node * log_density / std
-        weighted_information += weight * (1 - node**2) * log_density
-        log_noise_score += weight * noise_derivative
-        parameter_scores += weight * parameter_derivatives
+        self._factors[n_factors] = factors
+        return total
 
-    # For a Gaussian task, the derivative in ln σ² has a closed form.
-    closed_form = np.nan_to_num(((y - mean) ** 2 + variance) / noise_variance - 1)
-    return _Expectations(
-        log_likelihood=log_likelihood,
-        score=score,
-        weighted_information=weighted_information,
-        twice_log_noise_score=np.where(likelihoods.is_conjugate, closed_form, 2 * log_noise_score),
-        parameter_scores=parameter_scores,
-    )
+    def run(self, predictor: Predictor) -> RowPass:
+        """Sum the corrected log-likelihood and its derivatives."""
+        if self._has_full_noise:
+            return RowPass(predictor, self._batches.sum(sum_gaussian_rows, predictor))
+        return RowPass(predictor, self._sum_with_factors(sum_observations, predictor))
 
-
-class _CorrelatedTerms(NamedTuple):
-    """This holds what the J tasks with correlated noise add to ``ObservationSums``."""
-
-    log_likelihood: float
-    score: np.ndarray  # of each row, n×J
-    weighted_information: np.ndarray  # this and the following are sums over the rows, J×J
-    residual_information: np.ndarray
-    twice_noise_score: np.ndarray
+    def expected_log_likelihood(self, predictor: Predictor) -> float:
+        """Give the rows' terms of the ELBO, without the correction."""
+        if self._has_full_noise:
+            return float(self._batches.sum(expected_gaussian_log_likelihood, predictor))
+        return float(self._sum_with_factors(expected_log_likelihood, predictor))
 
 
-def _observed_precisions(
-    noise: np.ndarray, is_observed: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """Give each row's Λ_n and ln|2πΨ_n|, for the block Ψ_n of the tasks that the row has.
-
-    Λ_n is the inverse of Ψ_n, padded with zeros. Each pattern of missing targets is inverted once.
-    """
-    patterns, pattern_of_row = np.unique(is_observed, axis=0, return_inverse=True)
-    are_both_observed = patterns[:, :, None] & patterns[:, None]
-    blocks = np.where(are_both_observed, noise, np.eye(len(noise)))
-    precisions = np.where(are_both_observed, np.linalg.inv(blocks), 0)
-    log_determinants = np.linalg.slogdet(blocks).logabsdet + patterns.sum(1) * np.log(2 * np.pi)
-    return precisions[pattern_of_row], log_determinants[pattern_of_row]
+# --- The model's noise ---
 
 
-def _correlated_terms(
-    residuals: np.ndarray,
-    rotated_variances: np.ndarray,
-    intercept_variances: np.ndarray,
-    sample_weights: np.ndarray,
-    predictor: Predictor,
-) -> _CorrelatedTerms:
-    """Take the expectations of the J Gaussian tasks whose noise is correlated, in closed form.
-
-    A row with the residuals r_n has the score Λ_n r_n, and the expected log-likelihood
-
-        −(ln|2πΨ_n| + r_nᵀΛ_n r_n + tr Λ_n Cov(f_n))/2
-
-    ``residuals`` and ``intercept_variances`` are n×J, and ``rotated_variances`` is n×P.
-    """
-    tasks = predictor.correlated_tasks
-    noise = predictor.noise[np.ix_(tasks, tasks)]
-    information, log_determinants = _observed_precisions(noise, ~np.isnan(residuals))
-    residuals = np.nan_to_num(residuals)
-    score = (information @ residuals[..., None])[..., 0]
-
-    to_tasks = predictor.to_original_tasks[tasks]
-    from_weights = to_tasks * rotated_variances[:, None] @ to_tasks.T
-    from_intercepts = intercept_variances[:, None] * np.eye(len(tasks))
-    fit_covariances = from_weights + from_intercepts
-    fit_std = np.einsum("naa->na", fit_covariances) ** 0.5
-    leverages = information @ fit_covariances
-    deviances = log_determinants + np.vecdot(score, residuals) + np.einsum("naa->n", leverages)
-
-    def sum_over_rows(matrices: np.ndarray) -> np.ndarray:
-        return np.tensordot(sample_weights, matrices, axes=1)
-
-    residual_information = sum_over_rows(information - leverages @ information)
-    return _CorrelatedTerms(
-        log_likelihood=-sample_weights @ deviances / 2,
-        score=score,
-        weighted_information=sum_over_rows(information * fit_std[:, None] * fit_std[..., None]),
-        residual_information=residual_information,
-        twice_noise_score=score.T * sample_weights @ score - residual_information,
-    )
-
-
-def _row_slices(n_rows: int, n_tasks: int) -> list[slice]:
-    """Cut the rows into slices that are short enough to hold a P×P matrix for each row."""
-    length = max(_MAX_ENTRIES_PER_SLICE // n_tasks**2, 1)
-    return [slice(start, start + length) for start in range(0, n_rows, length)]
-
-
-def sum_observations(
-    batch: Batch, predictor: Predictor, is_wide: bool, likelihoods: TaskLikelihoods
-) -> ObservationSums:
-    """Sum the expected log-likelihood, and its derivatives, over one batch of rows."""
-    sample_weights = np.asarray(batch.sample_weights)
-    noise_variance = np.diag(predictor.noise)
-    correlated = predictor.correlated_tasks
-
-    mean = np.asarray(batch.fits(predictor.dual, predictor.intercepts.mean, is_wide))
-    rotated_variances = _rotated_fit_variances(batch, predictor, is_wide)
-    intercept_variances = np.asarray(batch.intercepts**2 @ predictor.intercepts.variance.T)
-    variance = rotated_variances @ predictor.to_original_tasks.T**2 + intercept_variances
-
-    # First take the tasks whose noise is independent, by treating the others as missing.
-    independent_targets = np.array(batch.targets)
-    independent_targets[:, correlated] = np.nan
-    expected = _expectations_by_quadrature(
-        independent_targets, mean, variance, predictor, likelihoods
-    )
-    n_observed = sample_weights @ ~np.isnan(independent_targets)
-    total_leverage = sample_weights @ expected.weighted_information
-    log_likelihood = sample_weights @ expected.log_likelihood.sum(1)
-    score = expected.score
-    weighted_information = np.diag(total_leverage)
-    residual_information = np.diag((n_observed - total_leverage) / noise_variance)
-    twice_noise_score = np.diag(sample_weights @ expected.twice_log_noise_score / noise_variance)
-
-    # Then add the tasks whose noise is correlated.
-    if len(correlated):
-        block = np.ix_(correlated, correlated)
-        residuals = np.asarray(batch.targets - mean)[:, correlated]
-        for rows in _row_slices(*mean.shape):
-            terms = _correlated_terms(
-                residuals[rows],
-                rotated_variances[rows],
-                intercept_variances[rows, correlated],
-                sample_weights[rows],
-                predictor,
-            )
-            log_likelihood += terms.log_likelihood
-            score[rows, correlated] = terms.score
-            weighted_information[block] += terms.weighted_information
-            residual_information[block] += terms.residual_information
-            twice_noise_score[block] += terms.twice_noise_score
-
-    return ObservationSums(
-        log_likelihood=log_likelihood,
-        score=batch.response(score, is_wide),
-        fit_variance=sample_weights @ variance,
-        weighted_information=weighted_information,
-        residual_information=residual_information,
-        twice_noise_score=twice_noise_score,
-        parameter_scores=ScoreSums.from_scores(expected.parameter_scores, sample_weights),
-    )
-
-
-def noise_scatter(
-    noise: np.ndarray, sums: ObservationSums, tasks: np.ndarray, step: float
-) -> Scatter:
-    """Give a scatter of these tasks' noise that has the same derivative in Ψ as the ELBO.
+def noise_scatter(rows: RowPass, step: float) -> Scatter:
+    """Give a scatter of the noise that has the same derivative in Ψ as the objective.
 
     Its count is the largest number of residual degrees of freedom in any direction, over ``step``.
     """
-    block = np.ix_(tasks, tasks)
-    psi = noise[block]
-    degrees_of_freedom = np.linalg.eigvals(psi @ sums.residual_information[block]).real.max()
+    psi = rows.predictor.noise
+    degrees_of_freedom = np.linalg.eigvals(psi @ rows.sums.residual_information).real.max()
     count = float(max(degrees_of_freedom, _MIN_DEGREES_OF_FREEDOM) / step)
-    return Scatter(count * psi + psi @ sums.twice_noise_score[block] @ psi, count)
+    return Scatter(count * psi + psi @ rows.twice_noise_score @ psi, count)
 
 
-def best_noise_variances(
-    variances: np.ndarray, sums: ObservationSums, data: Data, structure: str
-) -> np.ndarray:
-    """Give the σ² at which the ELBO's derivative is zero, from the present ``variances``, (P,).
+def best_unique_noise(rows: RowPass, data: Data, structure: str) -> np.ndarray:
+    """Give the unique noise variances at which the objective's derivative is zero, (P,).
 
     That is a task's squared error over its residual degrees of freedom, which are the number of its
     observations less their leverages. ``structure`` is the model's ``noise``.
     """
-    degrees_of_freedom = variances * np.diag(sums.residual_information)
-    degrees_of_freedom = np.maximum(degrees_of_freedom, _MIN_DEGREES_OF_FREEDOM)
-    relative_errors = degrees_of_freedom + variances * np.diag(sums.twice_noise_score)
+    assert isinstance(rows.sums, ObservationSums)
+    variances = unique_variances(rows.predictor.noise, rows.predictor.noise_loadings)
+    degrees_of_freedom = np.maximum(rows.sums.degrees_of_freedom, _MIN_DEGREES_OF_FREEDOM)
+    relative_errors = degrees_of_freedom + 2 * rows.sums.log_noise_score
     relative_errors = np.maximum(relative_errors, _MIN_NOISE_RATIO * degrees_of_freedom)
     squared_errors = variances * relative_errors
     return np.asarray(noise_variances(data, squared_errors, degrees_of_freedom, structure))
 
 
-def _mean_information(sums: ObservationSums) -> np.ndarray:
-    """Give Π, the mean of Λ_n, with each row weighted by the variance of its fitted values."""
-    return sums.weighted_information / np.sqrt(np.outer(sums.fit_variance, sums.fit_variance))
+def next_noise_loadings(
+    rows: RowPass, last_move: np.ndarray, n_rows: float, likelihoods: TaskLikelihoods, step: float
+) -> np.ndarray:
+    """Move L towards its posterior mode. Its score already allows for what the weights fit."""
+    assert isinstance(rows.sums, ObservationSums)
+    predictor = rows.predictor
+    loadings = predictor.noise_loadings
+    n_tasks = len(loadings)
+    sums = FactorSums(
+        loadings_score=rows.twice_noise_score @ loadings,
+        loadings_information=rows.sums.loadings_information,
+        unique_noise_score=np.diag(rows.twice_noise_score) / 2,
+        precision=None,
+    )
+    moved = update_loadings(
+        loadings,
+        last_move,
+        unique_variances(predictor.noise, loadings),
+        sums,
+        task_rotation=predictor.tasks.forward,
+        leverages=np.zeros(n_tasks),
+        n_rows=n_rows,
+        step_lengths=np.full(n_tasks, _LOADINGS_DAMPING * step),
+        likelihoods=likelihoods,
+    )
+    return np.asarray(moved)
 
 
-def first_working_response(fits: Fits, sums: ObservationSums) -> WorkingResponse[Response]:
-    """Give the working response f + Π⁻¹·score, with its noise covariance Π⁻¹.
+# --- The working response ---
 
-    Π is the rows' mean information, so regressing this response on the features is a Newton step
-    with the Hessian Π ⊗ XᵀX.
+
+def matched_response_noise(rows: RowPass, n_rows: float, step: float) -> np.ndarray:
+    """Move Π part of the way to where q has the tilted distributions' variance, and give Π⁻¹.
+
+    For the common precision t of a task, that is the mean of its observations' precisions, each
+    weighted by its tilted variance.
     """
-    noise = np.linalg.inv(_mean_information(sums))
-    return WorkingResponse(newton_step(fits.response, sums.score, noise), noise)
+    predictor = rows.predictor
+    sums = rows.sums
+    if isinstance(sums, GaussianSums):
+        matched = n_rows * np.linalg.inv(sums.residual_information) - cavity_covariance(predictor)
+        old_precision = predictor.response_precision
+        return np.linalg.inv(old_precision + step * (np.linalg.inv(matched) - old_precision))
+
+    loadings = predictor.noise_loadings
+    old = common_precisions(predictor)
+    matched = np.maximum(sums.weighted_precision / sums.tilted_variance, old / _MAX_PRECISION_FALL)
+    return loadings @ loadings.T + np.diag(1 / (old + step * (matched - old)))
 
 
 def update_working_response(
-    old_response: Response, old_noise: np.ndarray, fits: Fits, sums: ObservationSums, step: float
+    old_response: Response, fits: Fits, rows: RowPass, n_rows: float, step: float
 ) -> WorkingResponse[Response]:
-    """Move a working response's score and information part of the way to their new values."""
-    old_information = np.linalg.inv(old_noise)
-    information_change = _mean_information(sums) - old_information
-    information = old_information + min(step, _MAX_INFORMATION_STEP) * information_change
-    noise = np.linalg.inv(information)
+    """Move a working response's score and precision part of the way to their new values.
 
-    old_score = implied_score(old_response, fits.response, old_information)
-    score = map_arrays(lambda old, new: old + step * (new - old), old_score, sums.score)
+    The response is f + Π⁻¹·score, so regressing it on the features is a Newton step with the
+    Hessian Π ⊗ XᵀX.
+    """
+    noise = matched_response_noise(rows, n_rows, step)
+    old_score = implied_score(old_response, fits.response, rows.predictor.response_precision)
+    score = map_arrays(lambda old, new: old + step * (new - old), old_score, rows.sums.score)
     return WorkingResponse(newton_step(fits.response, score, noise), noise)

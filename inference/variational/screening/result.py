@@ -20,7 +20,7 @@ from .rounds import ScreeningResult, screen
 def _problem_with_excluded_fits(result: ScreeningResult) -> Problem:
     """Give the working set's problem, with the excluded features' background as an offset.
 
-    Selection and the check of the residuals then see the whole fit.
+    Selection, the check of the residuals and that of the expected counts then see the whole fit.
     """
     setup = result.setup
     state = result.outcome.state
@@ -34,10 +34,11 @@ def _problem_with_excluded_fits(result: ScreeningResult) -> Problem:
     excluded_fits = np.asarray(setup.fits(state).response.of_features - working_set_fits)
     offsets = (excluded_fits / np.sqrt(all_rows.sample_weights)).T
     all_rows = all_rows._replace(offsets=preprocessing.all_tasks(offsets) * preprocessing.y_scale)
+    rows = local_rows(all_rows)
     return dataclasses.replace(
         problem,
         excluded=problem.excluded._replace(fits=excluded_fits),
-        source=problem.source._replace(whole=all_rows, rows=local_rows(all_rows)),
+        source=problem.source._replace(whole=all_rows, rows=rows, inputs=rows),
     )
 
 

@@ -14,7 +14,8 @@ from ...data.source import source_of
 from ...numerics.backend import column_slices
 from ...posterior.fit import InitialValues
 from ...refusals import Options
-from ..groups.ascent import ascend, initial_state, state_with_added_features
+from ..groups.ascent import ascend
+from ..groups.initial import initial_state, state_with_added_features
 from ..groups.state import Setup, State
 from ..stopping import Outcome, Stopping, best_outcome
 from .passes import feature_scores
@@ -65,8 +66,7 @@ def _problem_without_background(
         data.model, covariates=range(len(data.covariates)), background=False
     )
     source = source_of(model, opened, checks_values=checks_values, keeps_rows=True)
-    n_gaussian_tasks = source.encoding.likelihoods.is_conjugate.sum()
-    problem = make_problem(model, source, may_correlate=n_gaussian_tasks > 1)
+    problem = make_problem(model, source)
     if not problem.n_tasks:
         raise ValueError(
             "There is nothing to predict: every target is constant, or has fewer than three "

@@ -18,7 +18,7 @@ from sbmtl.datasets import simulate
 from sbmtl.inference.choose_terms.reading import read_source
 from sbmtl.inference.data.problem import make_problem
 from sbmtl.inference.start import initial_values
-from sbmtl.inference.variational.groups.ascent import initial_state
+from sbmtl.inference.variational.groups.initial import initial_state
 from sbmtl.inference.variational.groups.state import Setup
 from sbmtl.inference.variational.groups.sweep import sweep
 
@@ -151,10 +151,10 @@ def test_plain_sweeps_raise_the_elbo_with_no_safeguard(background, seed):
     random_mean = np.random.default_rng(seed).normal(0, 0.1, state.sparse_mean.shape)
     high_leverages = [1 + leverages for leverages in state.leverages()]
     state = sweep(setup, hyperparameters, random_mean, high_leverages)
-    elbos = [state.elbo]
+    elbos = [state.objective]
     for _ in range(12):
         state = sweep(setup, hyperparameters, state.unrotated_sparse_mean(), state.leverages())
-        elbos.append(state.elbo)
+        elbos.append(state.objective)
 
     rises = np.diff(elbos)
     assert rises.min() > -1e-9

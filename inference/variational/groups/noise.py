@@ -1,0 +1,143 @@
+"""This module updates the noise covariance Ψ, and the working response that goes with it.
+
+If all tasks are Gaussian and correlated, Ψ is a full matrix. Otherwise it is LLᵀ + diag(d), for the
+loadings L of the rows' factors, if there are any, and each task's *unique* noise variance d.
+"""
+
+import numpy as np
+
+from ....models._arrays import correlation_of
+from ....models._constants import NOISE_FLOOR
+from ...data.regression import noise_variances
+from ..conjugate import correlated_noise_step
+from . import targets
+from .covariances import Scatter, equivalent_scatter
+from .elbo import rotated_noise_scatter
+from .observations import ObservationSums, unique_variances
+from .state import Hyperparameters, Setup, State
+
+
+def _complete_noise_scatter(
+    setup: Setup, state: State, precisions: np.ndarray, step: float
+) -> Scatter:
+    """Give the scatter of the noise, if all targets are observed Gaussians.
+
+    The proportion λ of each residual belongs to the noise, and so informs Ψ.
+    """
+    degrees_of_freedom = setup.data.total - (1 - precisions).sum(1)
+    return equivalent_scatter(
+        state.tasks,
+        rotated_scatter=rotated_noise_scatter(setup, state, precisions),
+        effective_counts=np.asarray(degrees_of_freedom),
+        variances=np.ones(len(precisions)),
+        step=step,
+    )
+
+
+def _full_noise(
+    setup: Setup, old_noise: np.ndarray, errors: Scatter, weights: Scatter | None
+) -> np.ndarray:
+    """Give the new Ψ as a full matrix, from the scatter of the noise and that of any weights."""
+    if weights is None:
+        weights = Scatter(np.zeros_like(old_noise), n_vectors=0.0)
+    variances, correlation = correlated_noise_step(
+        variances=np.diag(old_noise),
+        correlation=correlation_of(old_noise),
+        errors=errors.matrix,
+        total=errors.n_vectors,
+        scatter=weights.matrix,
+        n_columns=weights.n_vectors,
+        floor=NOISE_FLOOR * setup.data.target_variance,
+    )
+    return np.asarray(correlation * np.sqrt(np.outer(variances, variances)))
+
+
+def _update_factored_noise(
+    setup: Setup, rows: targets.RowPass, current: Hyperparameters, step: float
+) -> Hyperparameters:
+    """Update L and d, as far as they are learnt."""
+    hierarchy = setup.hierarchy
+    likelihoods = hierarchy.likelihoods
+    loadings = current.noise_loadings
+    unique_noise = unique_variances(current.noise, loadings)
+    if hierarchy.learns_noise:
+        best = targets.best_unique_noise(rows, setup.data, hierarchy.noise)
+        unique_noise = unique_noise + step * (best - unique_noise)
+    if loadings.size:
+        last_move = current.noise_loadings_move
+        n_rows = float(setup.data.total)
+        loadings = targets.next_noise_loadings(rows, last_move, n_rows, likelihoods, step)
+    unique_noise = np.where(likelihoods.has_unit_noise, 1 - (loadings**2).sum(1), unique_noise)
+    return current._replace(
+        noise=loadings @ loadings.T + np.diag(unique_noise),
+        noise_loadings=loadings,
+        noise_loadings_move=loadings - current.noise_loadings,
+    )
+
+
+def update_noise(
+    setup: Setup,
+    state: State,
+    current: Hyperparameters,
+    precisions: np.ndarray,
+    weights: Scatter | None,
+    step: float,
+) -> Hyperparameters:
+    """Update Ψ, unless it is fixed.
+
+    If Σ follows the noise correlations, then the weights inform a full Ψ too, and ``weights`` is
+    their scatter.
+    """
+    if setup.hierarchy.noise_covariance is not None:
+        return current
+    rows = state.row_pass
+    if rows is None:
+        errors = _complete_noise_scatter(setup, state, precisions, step)
+    elif setup.has_full_noise:
+        errors = targets.noise_scatter(rows, step)
+    else:
+        return _update_factored_noise(setup, rows, current, step)
+
+    if setup.has_full_noise:
+        return current._replace(noise=_full_noise(setup, current.noise, errors, weights))
+    counts = np.full(len(current.noise), errors.n_vectors)
+    variances = noise_variances(setup.data, np.diag(errors.matrix), counts, setup.hierarchy.noise)
+    return current._replace(noise=np.diag(variances))
+
+
+def _follow_noise(
+    setup: Setup, response_noise: np.ndarray, old: Hyperparameters, new: Hyperparameters
+) -> np.ndarray:
+    """Make the noise of a working response follow the step of Ψ that was taken since its pass."""
+    if setup.has_full_noise:
+        change = np.linalg.cholesky(new.noise) @ np.linalg.inv(np.linalg.cholesky(old.noise))
+        return np.asarray(change @ response_noise @ change.T)
+
+    old_unique_noise = unique_variances(old.noise, old.noise_loadings)
+    new_unique_noise = unique_variances(new.noise, new.noise_loadings)
+    variances = unique_variances(response_noise, old.noise_loadings)
+    has_noise = setup.hierarchy.likelihoods.has_noise
+    variances *= np.where(has_noise, new_unique_noise / old_unique_noise, 1.0)
+    return new.noise_loadings @ new.noise_loadings.T + np.diag(variances)
+
+
+def update_response(
+    setup: Setup, state: State, current: Hyperparameters, step: float
+) -> Hyperparameters:
+    """Update any working response, and the likelihoods' parameters. Ψ must have been updated."""
+    rows = state.row_pass
+    if rows is None:
+        return current._replace(response_noise=current.noise)
+
+    response, response_noise = targets.update_working_response(
+        current.response, setup.fits(state), rows, float(setup.data.total), step
+    )
+    parameters = current.likelihood_parameters
+    if isinstance(rows.sums, ObservationSums) and len(parameters):
+        likelihoods = setup.hierarchy.likelihoods
+        parameters = likelihoods.parameter_step(parameters, rows.sums.parameter_scores, step)
+    return current._replace(
+        response=response,
+        response_noise=_follow_noise(setup, response_noise, state.hyperparameters, current),
+        likelihood_parameters=np.asarray(parameters),
+    )
