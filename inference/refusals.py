@@ -46,6 +46,15 @@ def background_variance_without_scale(problem: "Problem", options: Options) -> s
     return None
 
 
+def _has_offsets(problem: "Problem") -> bool:
+    """Say whether a random effect of many levels is an offset to targets that cannot absorb it."""
+    from .data.terms import RandomEffect  # loads NumPy
+
+    encoding = problem.source.encoding
+    is_offset = (term.effects is not None for term, _ in encoding.terms_of(RandomEffect))
+    return any(is_offset) and not encoding.likelihoods.is_conjugate.all()
+
+
 def part_beyond_the_paper(problem: "Problem") -> str | None:
     """Name a part of the model that only the guide ``"groups"`` can fit, if there is one."""
     model = problem.declared
@@ -60,6 +69,8 @@ def part_beyond_the_paper(problem: "Problem") -> str | None:
         return "a likelihood without a latent normal variable, such as that of a count"
     if model.noise == "correlated" and not problem.is_complete:
         return "correlated noise with labels or missing targets"
+    if _has_offsets(problem):
+        return "offsets in the linear predictor"
     if model.annotations is not None:
         return "annotations"
     if any(isinstance(covariance, GraphicalLasso) for covariance in covariances):

@@ -202,7 +202,6 @@ def abilities(method):
     can_fit["Your own likelihood"] = method.fits_likelihood(GammaTargets())
     for part in PARTS:
         can_fit[f"`{part}`"] = part not in method.refused_parts
-    can_fit["Correlated noise among labels"] = method.correlates_labels
     return can_fit
 
 

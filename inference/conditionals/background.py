@@ -8,6 +8,7 @@ noise. The residuals are then independent, and have the precisions
     λ_kn = 1/(1 + v₀ e_k s_n)
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -86,11 +87,14 @@ def divergence(precisions: np.ndarray, squared_residuals: np.ndarray) -> float:
 
 
 def best_variance(
-    eigenbasis: Eigenbasis, task_variances: np.ndarray, squared_residuals: np.ndarray
+    eigenbasis: Eigenbasis,
+    task_variances: np.ndarray,
+    squared_residuals: np.ndarray,
+    log_prior: Callable[[float], float] = lambda variance: 0.0,
 ) -> float:
     """Give the v₀ that makes the residuals likeliest, from e and ⟨R²⟩.
 
-    It minimises the deviance Σ_kn (−ln λ_kn + λ_kn⟨R²⟩_kn).
+    It minimises the deviance Σ_kn (−ln λ_kn + λ_kn⟨R²⟩_kn), less twice any ``log_prior`` of v₀.
     """
     variances_per_v0 = np.outer(task_variances, eigenbasis.spectrum)
     largest = variances_per_v0.max(initial=0)
@@ -99,8 +103,10 @@ def best_variance(
         return _MIN_SIGNAL_TO_NOISE
 
     def deviance(log_signal_to_noise: float) -> float:
-        residual_variances = 1 + np.exp(log_signal_to_noise) / largest * variances_per_v0
-        return float((np.log(residual_variances) + squared_residuals / residual_variances).sum())
+        variance = np.exp(log_signal_to_noise) / largest
+        residual_variances = 1 + variance * variances_per_v0
+        terms = np.log(residual_variances) + squared_residuals / residual_variances
+        return float(terms.sum() - 2 * log_prior(variance))
 
     coarse_points, spacing = np.linspace(
         np.log(_MIN_SIGNAL_TO_NOISE), np.log(_MAX_SIGNAL_TO_NOISE), _N_COARSE_POINTS, retstep=True

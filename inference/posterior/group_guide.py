@@ -176,6 +176,11 @@ def make_group_guide(
             "There is no NumPyro guide for task-specific effects, as q fits them by a mean field "
             "that has no parameters to train. To get a guide, fit with task_specific=False."
         )
+    if hierarchy.noise == "correlated" and not hierarchy.likelihoods.is_conjugate.all():
+        raise AttributeError(
+            "There is no NumPyro guide where targets that are not Gaussian share noise, as a fit "
+            'does not keep the latent factors of its rows. To get one, fit with noise="per_task".'
+        )
     layout = hierarchy.layout
     known_roots = hierarchy.known_roots or scaled_roots(layout, np.ones(len(layout.order)))
     noise = np.asarray(q.tasks.backward @ q.tasks.backward.T)

@@ -37,7 +37,7 @@ def _better_guide(
             problem,
             guide="joint",
             starts=requested_starts(options)[:1],
-            stopping=stopping._replace(baseline_elbo=groups_fit.elbo.max()),
+            stopping=stopping._replace(baseline_elbo=groups_fit.elbo[-1]),
             accelerate=options["accelerate"],
         )
     except (FloatingPointError, NotIntegrable):

@@ -135,7 +135,8 @@ def test_auto_is_per_task_where_a_method_cannot_correlate_the_noise():
     assert sbmtl.fit_ep(model, X, with_missing).model.noise == "correlated"
 
     for_labels = dataclasses.replace(model, likelihood="probit")
-    assert sbmtl.fit_vi(for_labels, X, Y > 0).model.noise == "per_task"
+    assert sbmtl.fit_vi(for_labels, X, Y > 0, guide="paper").model.noise == "per_task"
+    assert sbmtl.fit_vi(for_labels, X, Y > 0, tol=1e-4).model.noise == "correlated"
 
     for variance, noise in [(0.5, "shared"), ([1, 2, 3], "per_task"), (np.eye(3), "correlated")]:
         with_fixed_noise = dataclasses.replace(model, noise_variance=variance)

@@ -2,13 +2,20 @@
 
     state              what is fixed during a fit, the hyperparameters, and q after a sweep
     weights            the update of each q(γ_i, W_i)
+    task_specific      the components of those factors for effects on some of the tasks
     moments            the expectations under those factors
     sweep              one sweep of those updates over all groups
-    elbo               the ELBO after a sweep
-    targets            labels and missing targets
+    elbo               the ELBO after a sweep, and the objective that an ascent climbs
+    targets            the working response of targets that are not all observed Gaussians
+    fitted_values      the moments of the rows' fitted values, for the next two modules
+    missing_targets    the pass over rows of correlated Gaussian targets with some missing
+    observations       the pass over rows of any other targets, with their latent factors
     covariances        the updates of q(V) and q(Ω_i)
+    noise              the updates of Ψ and of the working response
+    priors             the updates of the groups' prior
     hyperparameters    the step of everything but the weights, between two sweeps
-    ascent             the initial values, and the loop of steps and sweeps
+    ascent             the loop of steps and sweeps
+    initial            the state from which that loop starts
     marginals          the summaries of q that a fit reports
     result             the whole fit, from a problem to a posterior
 

@@ -47,22 +47,23 @@ def _try_to_advance(setup: Setup, state: State, step: float) -> State | None:
 
 def _iterate_once(setup: Setup, progress: _Progress) -> tuple[_Progress, float]:
     """Try a step and a sweep, and adapt the step's length. Also return the objective."""
-    state = progress.state
+    objective = progress.state.objective
     shorter_step = max(progress.step / 2, _MIN_STEP)
-    proposal = _try_to_advance(setup, state, progress.step)
-    change = -np.inf if proposal is None else proposal.objective - state.objective
-    if proposal is not None and change < 0 and setup.has_exact_sweeps:
-        return _Progress(state, shorter_step), state.objective
-    max_fall = _MAX_FALL_PER_OBSERVATION * setup.problem.n_tasks * setup.data.total
-    if proposal is None or change < -max_fall:
-        return progress._replace(step=shorter_step, has_failed=True), state.objective
+    failure = progress._replace(step=shorter_step, has_failed=True)
+    proposal = _try_to_advance(setup, progress.state, progress.step)
+    if proposal is None:
+        return failure, objective
 
+    change = proposal.objective - objective
     if change >= 0:
         step = min(_STEP_GROWTH * progress.step, 1.0)
-    elif change > progress.change:
-        step = progress.step
+    elif setup.has_exact_sweeps:
+        return _Progress(progress.state, shorter_step), objective
+    elif change < -_MAX_FALL_PER_OBSERVATION * setup.problem.n_tasks * setup.data.total:
+        return failure, objective
     else:
-        step = shorter_step
+        is_dying_away = change > progress.change
+        step = progress.step if is_dying_away else shorter_step
     return _Progress(proposal, step, change), proposal.objective
 
 

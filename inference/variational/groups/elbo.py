@@ -3,14 +3,12 @@
 import numpy as np
 from scipy.special import gammaincc
 
-from ....models._constants import FACTOR_RATE, FACTOR_SHAPE
 from ....models.priors import family_of
 from ...conditionals import background, graphical_lasso
 from ...data.regression import residual_products
 from ..conjugate import intercepts_divergence
 from . import covariances
 from .fitted_values import Predictor
-from .observations import unique_variances
 from .state import Hyperparameters, Setup, State
 
 # This keeps a ratio of variances from being 0/0 when no group has an effect.
@@ -119,27 +117,22 @@ def _covariances_cost(setup: Setup, hyperparameters: Hyperparameters) -> float:
     return cost
 
 
-def _log_loadings_prior(hyperparameters: Hyperparameters) -> float:
-    """Give the log prior density of L/√d, up to a constant, with its precisions integrated out."""
-    loadings = hyperparameters.noise_loadings
-    unique_noise = unique_variances(hyperparameters.noise, loadings)
-    squared_sizes = np.linalg.eigvalsh(loadings.T / unique_noise @ loadings)
-    log_rates = np.log1p(squared_sizes / 2 / FACTOR_RATE)
-    return float(-(FACTOR_SHAPE + len(loadings) / 2) * log_rates.sum())
+def _log_hyperprior(setup: Setup, state: State) -> float:
+    """Give the log prior density of the hyperparameters that have a prior.
 
-
-def _log_hyperprior(setup: Setup, hyperparameters: Hyperparameters) -> float:
-    """Give the log prior density of the hyperparameters that have a prior."""
+    The noise's loadings are left out. Their density has a spike at zero, which holds little mass.
+    """
     hierarchy = setup.hierarchy
+    hyperparameters = state.hyperparameters
     log_density = setup.search.log_prior(hyperparameters.search)
+    if setup.learns_background:
+        log_density += setup.log_background_prior(state.tasks, hyperparameters.background_variance)
     if setup.task_specific_prior is not None:
         assert hyperparameters.task_specific is not None
         log_density += setup.task_specific_prior.log_hyperprior(hyperparameters.task_specific)
     if hierarchy.task_penalty:
         shape = hyperparameters.residual_shape
         log_density += float(graphical_lasso.log_prior(shape, hierarchy.task_penalty))
-    if hierarchy.n_noise_factors:
-        log_density += _log_loadings_prior(hyperparameters)
     parameter_prior = hierarchy.likelihoods.hyperprior
     log_density += parameter_prior.log_density(hyperparameters.likelihood_parameters).sum()
     return float(log_density)
@@ -163,8 +156,7 @@ def with_objective(setup: Setup, state: State) -> State:
     else:
         row_pass = setup.row_passes.run(_predictor(setup, state))
         log_likelihood = float(row_pass.sums.log_likelihood)
-    log_hyperprior = _log_hyperprior(setup, state.hyperparameters)
-    objective = log_likelihood - _divergence(setup, state) + log_hyperprior
+    objective = log_likelihood - _divergence(setup, state) + _log_hyperprior(setup, state)
     return state._replace(row_pass=row_pass, objective=objective)
 
 

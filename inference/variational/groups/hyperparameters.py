@@ -7,6 +7,8 @@ In the arguments, ``state`` is q after the last sweep, and ``current`` holds the
 far as they have been updated since.
 """
 
+import functools
+
 import numpy as np
 
 from ....models._arrays import cholesky, correlation_of, diagonal
@@ -46,12 +48,12 @@ def update_background(
     step: float,
 ) -> Hyperparameters:
     """Update v₀ if it is learnt, from the expected squares of the residuals, P×r."""
-    hierarchy = setup.hierarchy
-    if not hierarchy.has_background or hierarchy.background_variance is not None:
+    if not setup.learns_background:
         return current
     old = current.background_variance
     task_variances = np.asarray(tasks.variances)
-    best = background.best_variance(setup.eigenbasis, task_variances, squared_residuals)
+    log_prior = functools.partial(setup.log_background_prior, tasks)
+    best = background.best_variance(setup.eigenbasis, task_variances, squared_residuals, log_prior)
     return current._replace(background_variance=old + step * (best - old))
 
 

@@ -1,7 +1,7 @@
-"""This module passes over rows of Gaussian targets with correlated noise, of which some are missing.
+"""This module passes over rows of correlated Gaussian targets, of which some are missing.
 
-The part of Ψ that belongs to a row's observed targets is Ψ_n. Inverses of such parts are padded with
-zeros. ``targets.py`` explains why the ELBO is corrected. Here the correction has a closed form. It
+The part of Ψ that belongs to a row's observed targets is Ψ_n. Its inverse is padded with zeros.
+``targets.py`` explains why the ELBO is corrected. Here the correction has a closed form, which
 gives every row the same cavity, whose covariance U comes from the mean leverages.
 """
 

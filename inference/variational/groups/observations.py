@@ -5,10 +5,10 @@ there may be none. The working response has the noise covariance Π⁻¹ = LLᵀ
 observation of a task had the precision t. Given f, q(z) has the covariance that those precisions
 imply. Its mean z̄ is fitted for each row.
 
-An observation's *cavity* is the distribution of its η without that precision t, and has the variance
-u. The cavity's mean is chosen so that, with the exact likelihood, η has its mean under q. The
-likelihood then acts like a normal site with the score g and the precision τ. ``targets.py`` explains
-why the ELBO is corrected with these cavities.
+An observation's *cavity* is the distribution of its η without that precision t, and has the
+variance u. The cavity's mean is chosen so that, with the exact likelihood, η has its mean under q.
+The likelihood then acts like a normal site with the score g and the precision τ. ``targets.py``
+explains why the ELBO is corrected with these cavities.
 """
 
 from typing import NamedTuple
@@ -41,6 +41,7 @@ class ObservationSums(NamedTuple):
     residual_information: np.ndarray  # what that sum should be, P×P
     tilted_variance: np.ndarray  # Σ u/(1 + τu), the variance of η under the exact likelihood
     weighted_precision: np.ndarray  # Σ τu/(1 + τu)
+    stretch_information: np.ndarray  # Σ τ⟨f⟩², the information on a factor that multiplies f
     degrees_of_freedom: np.ndarray  # Σ 1/(1 + τu), over the observed targets
     log_noise_score: np.ndarray  # the derivative in the logarithm of the unique noise variance
     loadings_information: np.ndarray  # Σ z̄z̄ᵀτ/(1 + τu), (P, factors, factors)
@@ -248,6 +249,7 @@ def sum_observations(
         ),
         tilted_variance=sample_weights @ (u * variance_ratio),
         weighted_precision=sample_weights @ (u * information),
+        stretch_information=sample_weights @ (tau.clip(0) * rows.fitted.mean**2),
         degrees_of_freedom=sample_weights @ np.where(np.isnan(y), 0, variance_ratio),
         log_noise_score=sample_weights @ log_noise_scores,
         loadings_information=np.tensordot(weighted_information, outer(factors), (0, 0)),

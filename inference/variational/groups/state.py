@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ....models._arrays import Blocks
+from ....models._constants import BACKGROUND_PRIOR
 from ....models._layout import Layout
 from ...conditionals import background
 from ...conditionals.hyperparameter_search import HyperparameterSearch, SearchState
@@ -164,9 +165,9 @@ class Setup:
         if not problem.is_complete:
             self.row_passes = RowPasses(problem, has_full_noise=self.has_full_noise)
         self.tau = hierarchy.fixed_tau or 1.0
+        self.n_features = len(problem.layout.order) + problem.n_excluded
         # Z has a column for each feature's sparse effect, and another for its background.
-        n_features = len(problem.layout.order) + problem.n_excluded
-        self.n_latent_columns = 2 * n_features if hierarchy.has_background else n_features
+        self.n_latent_columns = (2 if hierarchy.has_background else 1) * self.n_features
 
         # These three settle the grid of variances.
         if hierarchy.task_covariance is None:
@@ -181,6 +182,16 @@ class Setup:
     def has_exact_sweeps(self) -> bool:
         """Say whether a sweep maximises the objective in each factor, and so cannot lower it."""
         return self.row_passes is None and self.task_specific_prior is None
+
+    @property
+    def learns_background(self) -> bool:
+        """Say whether there is a background whose variance v₀ is not fixed."""
+        return self.hierarchy.has_background and self.hierarchy.background_variance is None
+
+    def log_background_prior(self, tasks: TaskRotation, variance: float) -> float:
+        """Give the log prior density of ln v₀, from the variance that the background explains."""
+        explained = variance * self.n_features * float(tasks.mean_variance)
+        return float(BACKGROUND_PRIOR.log_density(np.log(explained)))
 
     def grid(self, search: SearchState) -> Grid:
         """Lay out the grid of variances for the prior's present hyperparameters."""

@@ -7,8 +7,9 @@ follow that, and the ELBO pays for the mismatch in proportion to the variance of
 By itself it would therefore understate the signal, and with it the heritability, often by half.
 
 So the ascent climbs a *corrected* ELBO, in which each observation is integrated exactly against its
-own cavity, as in expectation-consistent inference (Opper and Winther, 2005). The correction vanishes
-for complete Gaussian targets, and as the leverages fall to zero. A fit reports the ELBO without it.
+own cavity, as in expectation-consistent inference (Opper and Winther, 2005). The correction
+vanishes for complete Gaussian targets, and as the leverages fall to zero. A fit reports the ELBO
+without it.
 
 The sums over the rows come from ``missing_targets.py`` if all targets are Gaussian with correlated
 noise, and otherwise from ``observations.py``. This module makes the updates from those sums.
@@ -48,6 +49,10 @@ from .observations import (
 # One update cuts a task's common precision t by at most this factor. It would otherwise fall to
 # zero for labels that the fit separates, and below zero among outliers.
 _MAX_PRECISION_FALL = 10
+# One update stretches a task's fitted values by at most this proportion, beyond the usual step...
+_MAX_STRETCH = 0.2
+# ...and counts at least this much information on that stretch.
+_MIN_STRETCH_INFORMATION = 1.0
 # An update of the noise counts at least this many residual degrees of freedom.
 _MIN_DEGREES_OF_FREEDOM = 1.0
 # No update takes a noise variance below this proportion of its old value.
@@ -187,6 +192,24 @@ def matched_response_noise(rows: RowPass, n_rows: float, step: float) -> np.ndar
     return loadings @ loadings.T + np.diag(1 / (old + step * (matched - old)))
 
 
+def _stretches(fits: Fits, old_score: Response, rows: RowPass) -> np.ndarray:
+    """Give the proportion by which a Newton step would further lengthen each task's fit, (P,).
+
+    Where the features nearly separate a label, the rows with large fitted values have no
+    information. So the common precision far overstates what the data say of the weights' length,
+    and that length would crawl. The prior holds the weights against the old score, and so has the
+    information that is that score's product with the fitted values.
+    """
+    if not isinstance(rows.sums, ObservationSums):
+        return np.zeros(len(fits.intercepts))
+    prior_score = fits.inner(old_score)
+    prior_information = np.maximum(prior_score, _MIN_STRETCH_INFORMATION)
+    exact = rows.sums.stretch_information + prior_information
+    assumed = np.diag(rows.predictor.response_precision) * fits.squares() + prior_information
+    stretches = (fits.inner(rows.sums.score) - prior_score) * (1 / exact - 1 / assumed).clip(0)
+    return np.clip(stretches, -_MAX_STRETCH, _MAX_STRETCH)
+
+
 def update_working_response(
     old_response: Response, fits: Fits, rows: RowPass, n_rows: float, step: float
 ) -> WorkingResponse[Response]:
@@ -198,4 +221,6 @@ def update_working_response(
     noise = matched_response_noise(rows, n_rows, step)
     old_score = implied_score(old_response, fits.response, rows.predictor.response_precision)
     score = map_arrays(lambda old, new: old + step * (new - old), old_score, rows.sums.score)
-    return WorkingResponse(newton_step(fits.response, score, noise), noise)
+    factors = 1 + step * _stretches(fits, old_score, rows)
+    stretched = map_arrays(lambda fitted: factors[:, None] * fitted, fits.response)
+    return WorkingResponse(newton_step(stretched, score, noise), noise)

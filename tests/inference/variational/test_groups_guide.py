@@ -55,7 +55,15 @@ CASES = {
         n_active=8,
     ),
     "missing targets": Case(Model(SPARSE_PRIOR, background=True), n_active=8, missing=0.3),
-    "labels": Case(Model(SPARSE_PRIOR, likelihood="probit"), n_active=2, missing=0.2, labels=True),
+    "labels": Case(
+        Model(SPARSE_PRIOR, likelihood="probit", noise="per_task"),
+        n_active=2,
+        missing=0.2,
+        labels=True,
+    ),
+    "effects on some tasks": Case(
+        Model(SPARSE_PRIOR, groups=GROUPS, background=True, task_specific=True), n_active=3
+    ),
     "all that is known of groups": Case(
         Model(
             priors.ByGroup({"a": priors.SpikeAndSlab()}, default=priors.Laplace()),
