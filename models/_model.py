@@ -343,20 +343,6 @@ def with_likelihoods(model: Model, likelihoods: Sequence[Likelihood]) -> Model:
     return dataclasses.replace(model, likelihood=entries[0] if are_all_alike else entries)
 
 
-def gives_labels_correlated_noise(model: Model) -> bool:
-    """Tell whether the model declares correlated noise for any task that is not Gaussian."""
-    is_non_gaussian = np.array(
-        [not likelihood._is_conjugate for _, likelihood in named_likelihoods(model)]
-    )
-    fixed_noise = model.noise_variance
-    if fixed_noise is None:
-        return model.noise == "correlated" and bool(is_non_gaussian.any())
-    if np.ndim(fixed_noise) < 2:
-        return False
-    is_non_gaussian = np.resize(is_non_gaussian, len(fixed_noise))  # one may stand for all tasks
-    return bool((has_correlated_noise(fixed_noise) & is_non_gaussian).any())
-
-
 # --- Making a model specific to a data set ---
 
 

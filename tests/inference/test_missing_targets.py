@@ -99,12 +99,18 @@ def test_the_noise_is_recovered_beside_a_label(missing_proportion):
     assert_allclose(posterior.noise_covariance, true_covariance, atol=0.15)
 
 
-def test_vi_gives_a_label_no_correlated_noise():
-    X, Y, _ = small_problem()
-    Y[:, 0] = Y[:, 0] > 0
-    likelihoods = ["probit", "gaussian", "gaussian"]
-    with pytest.raises(ValueError, match="not for a label"):
-        fit("vi", X, Y, likelihood=likelihoods, noise="correlated", noise_variance=NOISE_COVARIANCE)
+def test_vi_and_ep_agree_under_a_fixed_noise_that_a_label_shares():
+    X, Y, _ = small_problem(200)
+    Y[:, 0] = Y[:, 0] + np.random.default_rng(0).normal(size=200) > 0
+    declaration = {
+        "likelihood": ["probit", "gaussian", "gaussian"],
+        "noise": "correlated",
+        "noise_variance": NOISE_COVARIANCE,
+    }
+    vi = fit("vi", X, with_missing(Y), options={"guide": "groups", "tol": 1e-5}, **declaration)
+    ep = fit("ep", X, with_missing(Y), **declaration)
+    assert_allclose(vi.noise_covariance, ep.noise_covariance)
+    assert np.abs(vi.coef - ep.coef).max() < 0.5 * ep.coef_std.max()
 
 
 @pytest.mark.parametrize("shape", [(200, 20), (80, 200)], ids=["tall", "wide"])
