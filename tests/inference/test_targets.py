@@ -244,9 +244,7 @@ def test_values_outside_a_range_name_their_row_and_methods_name_their_limits():
         message = f"'poisson' of Y holds {invalid_value} in row 7.*{requirement}"
         with pytest.raises(ValueError, match=message):
             fit("ep", X, targets, likelihood=likelihood)
-    with pytest.raises(
-        ValueError, match=r'likelihood="poisson"\. fit_ep or fit_vi or fit_nuts can'
-    ):
+    with pytest.raises(ValueError, match=r'likelihood="poisson"\. fit_ep or fit_vi can'):
         fit("gibbs", X, Y, likelihood="poisson")
     with pytest.raises(ValueError, match="order is not known"):
         fit("ep", X, np.resize(["low", "mid", "top"], 30), likelihood="ordinal")
