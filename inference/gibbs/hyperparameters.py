@@ -28,8 +28,6 @@ TASK_SPECIFIC_LOG_VARIANCE = -1
 _N_TYPES = 3
 # This is added to the probability of each type, so that an impossible type has a finite logarithm.
 _MIN_PROBABILITY = 1e-200
-# Subtracting this from a log probability rules the type out, and leaves the logarithm finite.
-_PROHIBITIVE_PENALTY = 1e12
 # A Metropolis step is a random multiple of a guess at the posterior's standard deviation, because
 # that guess is rough. The logarithm of the multiple is uniform in this range.
 _LOG_STEP_RANGE = (-0.5, 1.5)
@@ -45,12 +43,6 @@ class LogMasses(NamedTuple):
     def log_odds(self, effect_type: int) -> np.ndarray:
         """Give each class's log odds of this type against being off."""
         return self.types[:, effect_type] - self.types[:, OFF]
-
-    def without_task_specific_effects(self) -> "LogMasses":
-        """Rule task-specific effects out."""
-        types = self.types.copy()
-        types[:, TASK_SPECIFIC] -= _PROHIBITIVE_PENALTY
-        return self._replace(types=types)
 
 
 class _SlopePrior(Hyperprior):

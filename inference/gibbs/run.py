@@ -98,9 +98,8 @@ class _Chain:
 
     def warm_up(self, n_sweeps: int, bar: tqdm) -> None:
         """Make the sweeps that are discarded."""
-        for number in range(n_sweeps):
-            shared_only = number < tuning.SHARED_ONLY_PROPORTION * n_sweeps
-            self.latest = sweep(self.rng, self.sampler, self.latest, shared_only=shared_only)
+        for _ in range(n_sweeps):
+            self.latest = sweep(self.rng, self.sampler, self.latest)
             bar.update()
 
     def extend_to(self, stage: Stage, bar: tqdm) -> None:

@@ -18,10 +18,8 @@ from .task_covariance import draw_task_covariance, draw_weight_scatter, task_cov
 from .task_sets import TaskSetPrior
 
 
-def sweep(
-    rng: np.random.Generator, sampler: Sampler, previous: Draw, *, shared_only: bool = False
-) -> Draw:
-    """Draw every unknown once. With ``shared_only``, no effect may be task-specific."""
+def sweep(rng: np.random.Generator, sampler: Sampler, previous: Draw) -> Draw:
+    """Draw every unknown once."""
     hierarchy = sampler.hierarchy
     state = previous.state
     noise_root = previous.noise_root
@@ -35,12 +33,10 @@ def sweep(
         data = sampler.latent_targets.completed_data(data, state.latent_targets)
 
     # The effects and their hyperparameters, with the background integrated out.
-    log_masses = previous.log_masses
-    allowed_masses = log_masses.without_task_specific_effects() if shared_only else log_masses
-    given = conditional(sampler, state, noise_root, allowed_masses, data)
+    given = conditional(sampler, state, noise_root, previous.log_masses, data)
     effects = _draw_effects(rng, sampler, state.effects, given)
     hyperparameters, log_masses = sampler.prior.draw_hyperparameters(
-        rng, state.hyperparameters, log_masses, effects
+        rng, state.hyperparameters, previous.log_masses, effects
     )
     state = state._replace(effects=effects, hyperparameters=hyperparameters)
     if hierarchy.has_task_specific_effects:

@@ -52,8 +52,5 @@ BACKGROUND_STEP_SIZES = (3.0, 1.0, 0.5, 0.2)
 # than this proportion of the noise's. Elsewhere, the background would only hold Σ where it is.
 MIN_BACKGROUND_TO_NOISE = 0.25
 
-# This proportion of the warmup allows no task-specific effects. Early on, they would take up a
-# shared signal that has not been found yet, and be slow to give it back.
-SHARED_ONLY_PROPORTION = 0.25
 # A chain that starts from a fit switches on the groups whose squared z-scores sum to over this.
 MIN_INITIAL_Z_SQUARED = 1.0

@@ -258,7 +258,9 @@ def test_the_tasks_that_take_part_have_their_enumerated_probabilities(monkeypatc
     drawn_sets = np.tensordot([1, 2, 4], is_nonzero, (0, 1))
     frequencies = (drawn_sets[..., None] == np.arange(8)).mean(0)
     assert_allclose(frequencies, set_probabilities, atol=0.025)
-    assert_allclose(posterior.pip, 1 - set_probabilities[TINY_GROUPS, 0], atol=0.025)
+    # This is the sampler's own pip. The selection raises it where the background's sign is clear.
+    pip = fit_of(posterior).estimates.pip
+    assert_allclose(pip, 1 - set_probabilities[TINY_GROUPS, 0], atol=0.025)
     assert_allclose(posterior.coef.ravel(), mean, atol=0.02)
     sites = fit_of(posterior).scales.sites
     assert_allclose(sites["task_rate_proportions"].mean((0, 1)), hyperparameters[:-1], atol=0.02)
