@@ -4,8 +4,9 @@ The group's weights are integrated out while its effect type and variance are dr
 shared has an exact Bayes factor, which is cheap for many groups at once. A task-specific effect
 needs a Metropolis–Hastings step for the one group, which is called a *trial*.
 
-A group that has such an effect always gets a trial. Any other group gets one with a probability β
-that is small if the effect is unlikely. The trial's ratio allows for β, so any β is exact.
+Trials are costly, so they go mostly to the groups whose type is in doubt. A group gets one with the
+probability γ if it has such an effect, and β if it has not. The trial's ratio allows for both, so
+the scan is exact for any β and γ that depend only on the other groups.
 """
 
 from typing import NamedTuple
@@ -29,7 +30,7 @@ class _Trials(NamedTuple):
     """This says which groups of a window get a trial."""
 
     is_tried: np.ndarray
-    # ln(P(task-specific)/βZ), where Z sums the options' prior probabilities times Bayes factors.
+    # ln(γ·P(task-specific)/βZ), where Z sums the options' prior probabilities times their BF.
     log_prior_ratios: np.ndarray
 
 
@@ -102,22 +103,25 @@ class _Scanner:
     def _trials(self, message: Message, log_masses: np.ndarray, start: int, stop: int) -> _Trials:
         """Choose the groups of a window that get a trial.
 
-        β is the rough odds of a task-specific effect against the options, up to 1. Links between
-        the tasks can make those odds far too low beside a strong shared effect. So β is also at
-        least the rough odds against having no effect, up to a lower limit.
+        β is the rough odds of a task-specific effect against the options, and γ is its inverse,
+        each up to 1. Links between the tasks can make those odds far out if the effect is strong.
+        So γ has a floor, and so has β unless the group is likely to have no effect at all.
         """
         if not self.prior.has_task_specific_effects:
             return _Trials(np.zeros(stop - start, bool), np.full(stop - start, -np.inf))
         rough = self._rough_log_masses(message, start, stop)
         log_total = np.logaddexp.reduce(log_masses)
-        against_options = np.minimum(rough - log_total, 0)
-        against_no_effect = np.minimum(rough, np.log(tuning.TRIAL_PROBABILITY_OF_CLEAR_EFFECT))
-        log_beta = np.maximum(against_options, against_no_effect)
+        log_floor = np.log(tuning.MIN_TRIAL_PROBABILITY)
+        log_beta = np.clip(rough - log_total, np.minimum(rough, log_floor), 0)
+        log_gamma = np.clip(log_total - rough, log_floor, 0)
 
-        is_tried = self.log_trial_uniforms[start:stop] < log_beta
-        is_tried |= self.effects.types[start:stop] == TASK_SPECIFIC
+        is_task_specific = self.effects.types[start:stop] == TASK_SPECIFIC
+        log_probabilities = np.where(is_task_specific, log_gamma, log_beta)
         log_prior = self.log_type_masses[TASK_SPECIFIC, start:stop]
-        return _Trials(is_tried, log_prior - log_beta - log_total)
+        return _Trials(
+            is_tried=self.log_trial_uniforms[start:stop] < log_probabilities,
+            log_prior_ratios=log_gamma + log_prior - log_beta - log_total,
+        )
 
     def _try_task_specific(self, group: int, log_prior_ratio: float) -> bool:
         """Make a group's trial, and tell whether it has a task-specific effect afterwards.
@@ -152,10 +156,12 @@ class _Scanner:
         message = self.effects.message(start, stop)
         log_masses = self._log_posterior_masses(message, start, stop)
         options = (log_masses + self.gumbel_noise[:, start:stop]).argmax(0)
-        is_off = self.effects.types[start:stop] == OFF
-        current_options = np.where(is_off, _OFF_OPTION, _FIRST_SHARED_OPTION)
+        types = self.effects.types[start:stop]
+        current_options = np.where(types == OFF, _OFF_OPTION, _FIRST_SHARED_OPTION)
+        # A task-specific effect can take an option only after a trial.
+        takes_new_option = (options != current_options) & (types != TASK_SPECIFIC)
         trials = self._trials(message, log_masses, start, stop)
-        (offsets,) = (trials.is_tried | (options != current_options)).nonzero()
+        (offsets,) = (trials.is_tried | takes_new_option).nonzero()
         if not len(offsets):
             return stop
 
@@ -176,12 +182,10 @@ def _next_width(width: int, n_groups_done: int) -> int:
 def scan(rng: np.random.Generator, effects: EditableEffects) -> None:
     """Draw the effect of every group in turn, evaluating a window of groups at once."""
     scanner = _Scanner(rng, effects)
-    # A task-specific effect is sure to change, so no window reaches beyond one.
-    limits = np.append(np.flatnonzero(effects.types == TASK_SPECIFIC) + 1, len(effects.types))
+    n_groups = effects.features.n_groups
     start = 0
     width = tuning.MIN_WINDOW
-    for limit in limits.tolist():
-        while start < limit:
-            stop = scanner.advance(start, min(start + width, limit))
-            width = _next_width(width, n_groups_done=stop - start)
-            start = stop
+    while start < n_groups:
+        stop = scanner.advance(start, min(start + width, n_groups))
+        width = _next_width(width, n_groups_done=stop - start)
+        start = stop

@@ -39,8 +39,8 @@ MAX_BLOCK_SIZE = 256
 MAX_BLOCK_WORK = 1e8
 # A regrouping chooses among this many splits of an effect.
 N_SPLIT_CANDIDATES = 3
-# A group with a clear effect gets a trial as task-specific in at least this proportion of sweeps.
-TRIAL_PROBABILITY_OF_CLEAR_EFFECT = 0.2
+# A group with a clear effect gets a trial of its type in at least this proportion of the sweeps.
+MIN_TRIAL_PROBABILITY = 0.25
 # A mean field can be sure and wrong. So a proposed task set goes against it in each task with at
 # least this probability over P.
 PROPOSAL_DOUBT = 0.05
