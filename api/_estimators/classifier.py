@@ -50,6 +50,8 @@ class ClassesByColumn(list[ColumnClasses]):
 class SparseMultiTaskClassifier(ClassifierMixin, SparseMultiTask):
     """Sparse Bayesian probit classification of many labels or classes, with nothing to tune.
 
+    A column with three or more classes is one multinomial target.
+
     Parameters
     ----------
     method, prior, rank, groups, covariates, task_specific

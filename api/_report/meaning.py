@@ -14,6 +14,9 @@ from scipy.special import ndtr, ndtri
 from ..inference.data.preprocessing import Preprocessing
 from ..inference.data.tables import level_name
 from ..inference.posterior.fit import Fit
+from ..models._likelihoods.classes import means_for_frequencies
+from ..models._likelihoods.discrete import MIN_PROBABILITY
+from ..models._likelihoods.largest_normal import Maximum
 from ..models.likelihoods import Censored, Gaussian, Likelihood, LogNormal, Ordinal, StudentT
 
 
@@ -44,7 +47,9 @@ def describe_effect(fit: Fit, row: Mapping[str, Any]) -> str:
     weight = np.array([row["coef"], row["lower"], row["upper"]])
     effect = weight * (contrast.after - contrast.before)
 
-    if preprocessing.likelihoods.is_label[task] or isinstance(likelihood, Ordinal):
+    if preprocessing.likelihoods.is_class[task]:
+        outcome = _describe_class_change(fit, task, feature, contrast, weight)
+    elif preprocessing.likelihoods.is_label[task] or isinstance(likelihood, Ordinal):
         starting_shift = row["coef"] * contrast.before
         outcome = _describe_probability_change(fit, task, starting_shift, effect)
     elif likelihood._is_count:
@@ -112,8 +117,36 @@ def _describe_probability_change(
     """
     event, average_probability = _event_and_probability(fit.preprocessing, task)
     shifts = starting_shift + np.append(0, effect)
-    percentages = 100 * ndtr(ndtri(average_probability) + shifts / _latent_std(fit, task))
-    before, after, lower, upper = percentages
+    probabilities = ndtr(ndtri(average_probability) + shifts / _latent_std(fit, task))
+    return _describe_chances(event, probabilities)
+
+
+def _describe_class_change(
+    fit: Fit, task: int, feature: int, contrast: _Contrast, weight: np.ndarray
+) -> str:
+    """Describe an effect on the probability of a class, which every class's weight bears on.
+
+    Across rows, the latent values are taken for independent normals that give the classes their
+    frequencies. The interval is that of this class's ``weight``, with the others at their means.
+    """
+    encoding = fit.preprocessing.encoding
+    tasks = encoding.tasks_of_target[encoding.target_of_task[task]]
+    position = tasks.index(task)
+    variances = np.array([_latent_std(fit, member) ** 2 for member in tasks])
+    frequencies = fit.preprocessing.y_average[tasks].clip(MIN_PROBABILITY)
+    mean_weights = fit.coef[tasks, feature]
+    before = means_for_frequencies(frequencies, variances) + mean_weights * contrast.before
+
+    weights = np.tile(mean_weights, (len(weight), 1))
+    weights[:, position] = weight
+    after = before + weights * (contrast.after - contrast.before)
+    probabilities = Maximum.of(np.vstack([before, after]), variances).probabilities()
+    return _describe_chances(encoding.tasks[task], probabilities[:, position])
+
+
+def _describe_chances(event: str, probabilities: np.ndarray) -> str:
+    """Describe a probability before a contrast and after it, with the interval of the latter."""
+    before, after, lower, upper = 100 * probabilities
     return (
         f"the chance of {event} goes from {before:.3g}% to {after:.3g}% "
         f"({lower:.3g}% to {upper:.3g}%)"

@@ -25,8 +25,8 @@ from .truncated_normal import LOG_ROOT_2PI
 # Each Newton step towards a row's cavity integrates with this many nodes. Only the last is precise.
 _N_NODES_BY_NEWTON_STEP = (3, 3, 8)
 
-# The intercepts that give the classes their frequencies are found in this many steps.
-_N_CONSTANT_FIT_STEPS = 30
+# The means that give the classes their frequencies are found in this many steps.
+_N_FREQUENCY_STEPS = 30
 
 # This keeps a row that has no curvature, as its class is missing, from being divided by.
 _TINY = 1e-300
@@ -43,11 +43,6 @@ def contrast_variances(centred_variances: np.ndarray) -> np.ndarray:
     return ((centred_variances - from_mean) * n_classes / (n_classes - 2)).clip(0)
 
 
-def variances_of_draws(draws: np.ndarray) -> np.ndarray:
-    """Give the ``contrast_variances`` of draws of a block's linear predictors, (draws, ..., K)."""
-    return contrast_variances((draws - draws.mean(-1, keepdims=True)).var(0))
-
-
 def _as_one_normal(mean: Array, variance: Array, noise: Array) -> tuple[Any, Any, Any]:
     """Replace a mixture, (components, rows, K), by independent normals, (rows, K).
 
@@ -55,11 +50,21 @@ def _as_one_normal(mean: Array, variance: Array, noise: Array) -> tuple[Any, Any
     draws would take minutes.
     """
     mean, variance, noise = np.broadcast_arrays(mean, variance, noise)
-    return mean.mean(0), variance.mean(0) + variances_of_draws(mean), noise.mean(0)
+    centred = mean - mean.mean(-1, keepdims=True)
+    return mean.mean(0), variance.mean(0) + contrast_variances(centred.var(0)), noise.mean(0)
 
 
 def _clipped(probabilities: np.ndarray) -> np.ndarray:
     return probabilities.clip(MIN_PROBABILITY, 1 - MIN_PROBABILITY)
+
+
+def means_for_frequencies(frequencies: Array, variances: np.ndarray) -> np.ndarray:
+    """Find means under which independent normals are each the largest with these frequencies."""
+    means = np.zeros(len(frequencies))
+    for _ in range(_N_FREQUENCY_STEPS):
+        probabilities = _clipped(Maximum.of(means, variances).probabilities())
+        means = means + np.sqrt(variances) * (ndtri(frequencies) - ndtri(probabilities))
+    return means
 
 
 def _newton_step(
@@ -114,10 +119,7 @@ class Categorical(LatentGaussian):
         counts = average * count + 0.5
         frequencies = counts / counts.sum()
         noise = np.ones_like(frequencies)
-        f = np.zeros_like(frequencies)
-        for _ in range(_N_CONSTANT_FIT_STEPS):
-            probabilities = _clipped(Maximum.of(f, noise).probabilities())
-            f = f + ndtri(frequencies) - ndtri(probabilities)
+        f = means_for_frequencies(frequencies, noise)
         return f - frequencies @ f, noise
 
     def _log_prob(self, y: Array, f: Array, noise: Array) -> Array:

@@ -29,7 +29,7 @@ _CLASS_RATIO_PER_NEWTON_STEP = 8
 _N_AVERAGING_NODES = 9
 
 # The probabilities of all K winners share one even grid of values of the maximum, of this size.
-N_GRID_POINTS = 40
+_N_GRID_POINTS = 40
 # The grid reaches this many standard deviations to each side.
 _GRID_REACH_IN_STDS = 6.0
 
@@ -61,7 +61,7 @@ def rival_terms(is_winner: Array, gap: Array, std: Array) -> RivalTerms:
     )
 
 
-def of_winner(is_winner: Array, values: Array) -> Array:
+def _of_winner(is_winner: Array, values: Array) -> Array:
     """Pick the winner's value, and keep a last axis of length 1."""
     return namespace(is_winner, values).where(is_winner, values, 0.0).sum(-1, keepdims=True)
 
@@ -72,7 +72,7 @@ def _sum_rivals(values: Array) -> Array:
 
 def _winner_variance(is_winner: Array, variance: Array) -> Array:
     """Give s_y. A row whose class is missing has no winner, and gets 1 so that it stays finite."""
-    return 1 + of_winner(is_winner, variance - 1)
+    return 1 + _of_winner(is_winner, variance - 1)
 
 
 def _mode_of_residual(
@@ -163,7 +163,7 @@ def winner_posterior(
     is_winner: Array, mean: Array, variance: Array, n_nodes: int = _N_NODES
 ) -> WinnerPosterior:
     """Condition normals with these means and variances on their winner."""
-    gaps = of_winner(is_winner, mean) - mean
+    gaps = _of_winner(is_winner, mean) - mean
     std = variance**0.5
 
     def terms_at(residual: Array) -> RivalTerms:
@@ -180,8 +180,8 @@ def expected_log_probability(
 
     By Jensen's inequality, the average can be taken inside the integral, in each rival's term.
     """
-    gaps = of_winner(is_winner, mean) - mean
-    gap_std = (of_winner(is_winner, mean_variance) + mean_variance) ** 0.5
+    gaps = _of_winner(is_winner, mean) - mean
+    gap_std = (_of_winner(is_winner, mean_variance) + mean_variance) ** 0.5
     nodes, weights = _normal_rule(_N_AVERAGING_NODES)
 
     def terms_at(residual: Array) -> RivalTerms:
@@ -201,7 +201,7 @@ def draw_winner(rng: np.random.Generator, is_winner: np.ndarray, mean: np.ndarra
     The sum of the rivals' terms is concave, so it lies under its tangent at the mode. With that
     tangent in its place the density is normal, and serves for rejection sampling.
     """
-    winner_mean = of_winner(is_winner, mean)
+    winner_mean = _of_winner(is_winner, mean)
     gaps = winner_mean - mean
     std = np.ones(())
     mode, _ = _mode_of_residual(
@@ -237,7 +237,7 @@ class Maximum(NamedTuple):
         std = np.sqrt(variance)
         low = np.max(mean - _GRID_REACH_IN_STDS * std, axis=-1, keepdims=True)
         high = np.max(mean + _GRID_REACH_IN_STDS * std, axis=-1, keepdims=True)
-        margins = (np.linspace(low, high, N_GRID_POINTS) - mean) / std
+        margins = (np.linspace(low, high, _N_GRID_POINTS) - mean) / std
         below = special(margins).ndtr(margins)
         slopes = np.exp(margins**2 / -2 - LOG_ROOT_2PI) / (std * below)
         masses = below.prod(-1, keepdims=True)

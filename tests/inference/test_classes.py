@@ -1,5 +1,7 @@
 """Every method must fit classes as one multinomial target, with calibrated probabilities."""
 
+import re
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -10,6 +12,8 @@ from sklearn.metrics import log_loss
 
 import sbmtl
 from sbmtl import priors
+from sbmtl._report.meaning import describe_effect
+from sbmtl.inference.public import fit_of
 from sbmtl.models._arrays import correlation_of
 
 MODEL = sbmtl.Model(priors.SpikeAndSlab(), likelihood="categorical", task_specific=True)
@@ -72,7 +76,7 @@ def two_classifications_and_two_measurements():
 @pytest.mark.parametrize(
     ("method", "options"),
     [
-        ("ep", {}),
+        pytest.param("ep", {}, marks=pytest.mark.slow),
         pytest.param("ep", {"backend": "jax"}, marks=pytest.mark.full),
         pytest.param("gibbs", {"chains": 2}, marks=pytest.mark.full),
         pytest.param("nuts", {"chains": 1, "warmup": 200, "draws": 300}, marks=pytest.mark.full),
@@ -170,3 +174,15 @@ def test_transfer_fits_new_classes_as_one_target():
     assert probabilities.max(1).mean() == pytest.approx(accuracy, abs=0.06)
     peer = LogisticRegression().fit(X[:60], y[:60]).predict_proba(X[60:])
     assert log_loss(y[60:], probabilities) < log_loss(y[60:], peer)
+
+
+def test_the_report_gives_the_change_in_a_class_that_the_fit_predicts():
+    rng = np.random.default_rng(0)
+    X = np.column_stack([rng.integers(2, size=800), rng.normal(size=800)])
+    y = rng.normal(X @ [[1, -1, 0], [0, 0, 0.5]]).argmax(1)
+    posterior = sbmtl.SparseMultiTaskClassifier().fit(X, y).posterior_
+    row = {"task": "y0=0", "feature": "x0", "lower": 0.5, "upper": 1.5}
+    sentence = describe_effect(fit_of(posterior), row | {"coef": posterior.coef[0, 0]})
+    stated = np.array(re.findall(r"([\d.]+)%", sentence)[:2], float) / 100
+    predicted = [posterior.predict(X * [0, 1] + [x, 0])[:, 0].mean() for x in (0, 1)]
+    assert_allclose(stated, predicted, atol=0.05)
