@@ -53,8 +53,8 @@ OPTIONS = {
     "extra": ["none", "covariates", "smooth", "exposure", "missing_features"],
     "method": ["auto", "vi", "gibbs"],
 }
-# VI, screening and the Gibbs sampler all refuse these.
-LIKELIHOODS_THAT_NEED_EP = (*COUNT_LIKELIHOODS, "student_t")
+# The Gibbs sampler refuses these.
+LIKELIHOODS_WITHOUT_LATENT_NORMAL = (*COUNT_LIKELIHOODS, "student_t")
 
 N_PROCESSES = 2
 # A fault quotes this many characters of an exception.
@@ -79,15 +79,14 @@ def is_possible(values: Sequence[str]) -> bool:
     if chosen.get("extra") == "exposure" and likelihood not in COUNT_LIKELIHOODS:
         return False
 
-    is_automatic = chosen.get("method", "auto") == "auto"
-    needs_ep = likelihood in LIKELIHOODS_THAT_NEED_EP
+    method = chosen.get("method", "auto")
     if chosen.get("shape") != "screened":
-        return is_automatic or not needs_ep
+        return method != "gibbs" or likelihood not in LIKELIHOODS_WITHOUT_LATENT_NORMAL
 
     has_random_effects = chosen.get("rows") in ("subjects", "nested")
     has_terms = has_random_effects or chosen.get("extra") in ("smooth", "exposure")
     has_groups = chosen.get("features") in ("category", "groups")
-    return is_automatic and not (needs_ep or has_terms or has_groups)
+    return method == "auto" and not (has_terms or has_groups)
 
 
 def pairs_of(values: Sequence[str]) -> set[tuple[Choice, Choice]]:
@@ -102,20 +101,38 @@ def possible_scenarios() -> list[Scenario]:
     return [Scenario(*values) for values in combinations if is_possible(values)]
 
 
-def covering_scenarios() -> list[Scenario]:
-    """List a few scenarios that between them hold every possible pair of choices."""
-    rows = AllPairs(list(OPTIONS.values()), filter_func=is_possible)
-    chosen = [Scenario(*values) for values in rows]
-    covered = set().union(*map(pairs_of, chosen))
+def _is_in_first_stage(values: Sequence[str]) -> bool:
+    """Say whether these values can go together, with counts and Student-t left to EP."""
+    chosen = dict(zip(OPTIONS, values, strict=False))
+    is_by_ep = chosen.get("method", "auto") == "auto" and chosen.get("shape") != "screened"
+    needs_ep = chosen.get("likelihood") in LIKELIHOODS_WITHOUT_LATENT_NORMAL
+    return is_possible(values) and (is_by_ep or not needs_ep)
 
-    # allpairspy misses some pairs, so add in turn the scenario that holds most of those left.
-    new_pairs = {scenario: pairs_of(scenario) - covered for scenario in possible_scenarios()}
+
+def _with_remaining_pairs(chosen: list[Scenario], candidates: list[Scenario]) -> list[Scenario]:
+    """Add in turn the candidate that holds most of the pairs that are still missing."""
+    chosen = list(chosen)
+    covered = set().union(*map(pairs_of, chosen))
+    new_pairs = {scenario: pairs_of(scenario) - covered for scenario in candidates}
     while any(new_pairs.values()):
         best = max(new_pairs, key=lambda scenario: len(new_pairs[scenario]))
         chosen.append(best)
         covered |= new_pairs[best]
         new_pairs = {scenario: pairs - covered for scenario, pairs in new_pairs.items() if pairs}
     return chosen
+
+
+def covering_scenarios() -> list[Scenario]:
+    """List a few scenarios that between them hold every possible pair of choices.
+
+    allpairspy misses some pairs. It also chooses quite other scenarios if any choice is added, and
+    the tests name theirs. So it is given only a first stage of the choices, which never changes.
+    """
+    rows = AllPairs(list(OPTIONS.values()), filter_func=_is_in_first_stage)
+    candidates = possible_scenarios()
+    first_stage = [scenario for scenario in candidates if _is_in_first_stage(scenario)]
+    chosen = _with_remaining_pairs([Scenario(*values) for values in rows], first_stage)
+    return _with_remaining_pairs(chosen, candidates)
 
 
 def fit(scenario: Scenario, data: Simulation) -> sbmtl.Posterior:

@@ -87,24 +87,18 @@ def weak_curves() -> Data:
     return Data(X[:n_train], y[:n_train], X_test=X[n_train:], options={"smooth": True})
 
 
-def rare_labels() -> Data:
-    """Simulate eight labels that are 1 in about 10% of the rows, each with a cause of its own."""
-    rng = np.random.default_rng(0)
-    n_train = 400
-    n_labels = 8
-    X = rng.normal(size=(n_train + 300, 30))
-    latent = 1.2 * X[:, :n_labels] + rng.normal(size=(len(X), n_labels))
-    Y = (latent > 2).astype(float)
-    return Data(X[:n_train], Y[:n_train], X_test=X[n_train:], options={"likelihood": "probit"})
-
-
 RULES = {
     "Screening": Rule(
         "choose_method.MIN_WORK_FOR_SCREENING",
         below=np.inf,
         above=0,
         make_data=from_scenario(shape="screened"),
-        known_difference="Screening has a model of its own.",
+    ),
+    "Screening, with missing targets": Rule(
+        "choose_method.MIN_WORK_FOR_SCREENING",
+        below=np.inf,
+        above=0,
+        make_data=from_scenario(shape="screened", targets="missing", noise="shared"),
     ),
     "Levels of a random effect": Rule(
         "choose_terms.many_levels.MAX_INDICATORS",
@@ -124,13 +118,6 @@ RULES = {
         below=400,
         above=399,
         make_data=from_scenario(extra="smooth"),
-    ),
-    "Rate of a label": Rule(
-        "ep.tuning.MIN_LABEL_RATE",
-        below=0.5,
-        above=0.0,
-        make_data=rare_labels,
-        known_difference="EP gives a rare label no effects of its own.",
     ),
     "Rows of a task with heavy-tailed predictions": Rule(
         "ep.tuning.MIN_ROWS_FOR_NORMAL_TAILS",

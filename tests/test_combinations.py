@@ -12,19 +12,27 @@ SCENARIOS = combinations.covering_scenarios()
 
 # These are the reasons why some combinations fail with this seed.
 UNEQUAL_ROWS = "Selection does not yet allow for rows of unequal weight."
-SCREENED_VARIANCE = "Screening overstates the explained variance of latent targets."
+WEIGHTED_BACKGROUND = (
+    "The model expects less noise in a row of greater weight. On wide data, it takes the noise that "
+    "such a row has all the same for a background, and so overstates the explained variance."
+)
+CHANCE = "A test of the residuals, at its level of 1%, rejects these data by chance."
 SLOW_MIXING = "The Gibbs sampler mixes slowly on wide data with latent targets, and warns."
 EXPECTED_FAILURES = {
     "student_t-wide-binary-complete-shared-bootstrap-smooth-auto": UNEQUAL_ROWS,
     "negative_binomial-tall-rare-missing-shared-weights-none-auto": UNEQUAL_ROWS,
-    "ordinal-screened-sparse-complete-shared-weights-missing_features-auto": SCREENED_VARIANCE,
-    "censored-screened-independent-missing-shared-plain-none-auto": SCREENED_VARIANCE,
-    "probit-screened-sparse-missing-independent-bootstrap-none-auto": SCREENED_VARIANCE,
+    "lognormal-screened-rare-missing-independent-bootstrap-missing_features-auto": WEIGHTED_BACKGROUND,
+    "probit-screened-sparse-missing-independent-bootstrap-none-auto": WEIGHTED_BACKGROUND,
+    "gaussian-screened-correlated-missing-independent-bootstrap-missing_features-auto": WEIGHTED_BACKGROUND,
+    "gaussian-screened-binary-missing-independent-weights-none-auto": WEIGHTED_BACKGROUND,
+    "ordinal-screened-independent-missing-independent-bootstrap-covariates-auto": WEIGHTED_BACKGROUND,
+    "probit-screened-independent-missing-independent-weights-none-auto": WEIGHTED_BACKGROUND,
+    "gaussian-wide-groups-missing-independent-bootstrap-none-vi": WEIGHTED_BACKGROUND,
+    "lognormal-wide-groups-missing-independent-weights-covariates-vi": WEIGHTED_BACKGROUND,
+    "gaussian-screened-sparse-missing-shared-weights-covariates-auto": UNEQUAL_ROWS,
     "ordinal-wide-rare-missing-independent-plain-smooth-gibbs": SLOW_MIXING,
     "categorical-wide-binary-missing-independent-subjects-none-gibbs": SLOW_MIXING,
-    "mixture-screened-sparse-missing-independent-plain-none-auto": (
-        "The check of the residuals reports unequal noise where there is none."
-    ),
+    "mixture-screened-sparse-missing-independent-plain-none-auto": CHANCE,
 }
 
 # CI runs only these combinations. Between them, they hold every value of every option.
@@ -73,12 +81,13 @@ def test_the_combinations_in_ci_hold_every_value():
         assert {name.split("-")[position] for name in IN_CI} == set(values)
 
 
-@pytest.mark.parametrize("method", ["vi", "gibbs"])
 @pytest.mark.parametrize("likelihood", ["student_t", "poisson", "negative_binomial"])
-def test_a_method_refuses_a_likelihood_with_advice(method, likelihood):
-    scenario = Scenario(likelihood=likelihood, method=method)
+def test_the_sampler_refuses_a_likelihood_with_advice(likelihood):
+    scenario = Scenario(likelihood=likelihood, method="gibbs")
     assert not combinations.is_possible(scenario)
-    with pytest.raises(ValueError, match=r"does not support likelihood.*fit_ep or fit_nuts can"):
+    with pytest.raises(
+        ValueError, match=r"does not support likelihood.*fit_ep or fit_vi or fit_nuts can"
+    ):
         combinations.fit(scenario, simulate(scenario, SEED))
 
 
