@@ -12,23 +12,22 @@ SCENARIOS = combinations.covering_scenarios()
 
 # These are the reasons why some combinations fail with this seed.
 UNEQUAL_ROWS = "Selection does not yet allow for rows of unequal weight."
-WEIGHTED_BACKGROUND = (
-    "The model expects less noise in a row of greater weight. On wide data, it takes the noise that "
-    "such a row has all the same for a background, and so overstates the explained variance."
-)
+# The model expects less noise in a row of greater weight. On wide data it takes the noise that such
+# a row has all the same for a background, and so overstates the explained variance.
+WEIGHTS = "Rows of unequal weight inflate the background."
 CHANCE = "A test of the residuals, at its level of 1%, rejects these data by chance."
 SLOW_MIXING = "The Gibbs sampler mixes slowly on wide data with latent targets, and warns."
 EXPECTED_FAILURES = {
     "student_t-wide-binary-complete-shared-bootstrap-smooth-auto": UNEQUAL_ROWS,
     "negative_binomial-tall-rare-missing-shared-weights-none-auto": UNEQUAL_ROWS,
-    "lognormal-screened-rare-missing-independent-bootstrap-missing_features-auto": WEIGHTED_BACKGROUND,
-    "probit-screened-sparse-missing-independent-bootstrap-none-auto": WEIGHTED_BACKGROUND,
-    "gaussian-screened-correlated-missing-independent-bootstrap-missing_features-auto": WEIGHTED_BACKGROUND,
-    "gaussian-screened-binary-missing-independent-weights-none-auto": WEIGHTED_BACKGROUND,
-    "ordinal-screened-independent-missing-independent-bootstrap-covariates-auto": WEIGHTED_BACKGROUND,
-    "probit-screened-independent-missing-independent-weights-none-auto": WEIGHTED_BACKGROUND,
-    "gaussian-wide-groups-missing-independent-bootstrap-none-vi": WEIGHTED_BACKGROUND,
-    "lognormal-wide-groups-missing-independent-weights-covariates-vi": WEIGHTED_BACKGROUND,
+    "lognormal-screened-rare-missing-independent-bootstrap-missing_features-auto": WEIGHTS,
+    "probit-screened-sparse-missing-independent-bootstrap-none-auto": WEIGHTS,
+    "gaussian-screened-correlated-missing-independent-bootstrap-missing_features-auto": WEIGHTS,
+    "gaussian-screened-binary-missing-independent-weights-none-auto": WEIGHTS,
+    "ordinal-screened-independent-missing-independent-bootstrap-covariates-auto": WEIGHTS,
+    "probit-screened-independent-missing-independent-weights-none-auto": WEIGHTS,
+    "gaussian-wide-groups-missing-independent-bootstrap-none-vi": WEIGHTS,
+    "lognormal-wide-groups-missing-independent-weights-covariates-vi": WEIGHTS,
     "gaussian-screened-sparse-missing-shared-weights-covariates-auto": UNEQUAL_ROWS,
     "ordinal-wide-rare-missing-independent-plain-smooth-gibbs": SLOW_MIXING,
     "categorical-wide-binary-missing-independent-subjects-none-gibbs": SLOW_MIXING,
