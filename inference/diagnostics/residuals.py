@@ -63,6 +63,8 @@ class ResidualSample(NamedTuple):
     residuals: np.ndarray  # n×P
     fitted_values: np.ndarray  # n×P
     is_observed: np.ndarray  # n×P
+    # The variance that the fit gives each residual of a class, n×P. Other tasks have zero.
+    min_variances: np.ndarray
 
 
 def _standardize(values: np.ndarray, is_observed: np.ndarray) -> np.ndarray:
@@ -100,15 +102,16 @@ def _residuals_of(problem: Problem, fit: Fit, rows: Chunk) -> ResidualSample:
     fitted_values = _fitted_values(fit, rows)
     targets = fit.preprocessing.internal_targets(rows.targets)
     is_observed = ~np.isnan(targets)
+    likelihoods = fitted_likelihoods(problem, fit)
     with np.errstate(invalid="ignore"):  # the NaN of a missing target is masked
-        scores = observation_scores(
-            targets, fitted_values, fit.estimates, fitted_likelihoods(problem, fit)
-        )[0]
+        scores, information = observation_scores(targets, fitted_values, fit.estimates, likelihoods)
+    score_variances = (scores**2).sum(0) / is_observed.sum(0).clip(1) + _TINY_VARIANCE
     return ResidualSample(
         features=_clipped_features(problem, fit, rows),
         residuals=_standardize(scores, is_observed),
         fitted_values=_standardize(fitted_values, is_observed),
         is_observed=is_observed,
+        min_variances=np.where(likelihoods.is_class, information / score_variances, 0.0),
     )
 
 
@@ -156,7 +159,9 @@ def _critical_z(n_tests: int) -> float:
     return -ndtri(_SIGNIFICANCE_LEVEL / 2 / max(n_tests, 1))
 
 
-def _z_scores(columns: np.ndarray, residuals: np.ndarray) -> np.ndarray:
+def _z_scores(
+    columns: np.ndarray, residuals: np.ndarray, min_variances: np.ndarray | None = None
+) -> np.ndarray:
     """Test whether each column x predicts each task's residuals g, (columns, tasks).
 
     The z-score is Σxg over the larger of two standard errors: that for equal noise, and the
@@ -164,6 +169,9 @@ def _z_scores(columns: np.ndarray, residuals: np.ndarray) -> np.ndarray:
     effect would count as noise:
 
         Σ x²(g − bx)² = Σ x²g² − b(2Σ x³g − bΣ x⁴)
+
+    Both are too small for a rare class, whose variance comes mostly from rows that could have had
+    the class and did not. So the residuals count as having at least their ``min_variances``.
     """
     g = residuals.astype(columns.dtype)
     x_squared = columns**2
@@ -176,6 +184,8 @@ def _z_scores(columns: np.ndarray, residuals: np.ndarray) -> np.ndarray:
     sandwich_variance = x_squared.T @ g**2 - b * (2 * sum_x3g - b * sum_x4)
     equal_noise_variance = sum_x2 * (g**2).mean(0)
     variance = np.maximum(sandwich_variance, equal_noise_variance)
+    if min_variances is not None:
+        variance = np.maximum(variance, x_squared.T @ min_variances.astype(columns.dtype))
     return sum_xg / np.sqrt(variance + _TINY_SUM_OF_SQUARES)
 
 
@@ -204,8 +214,8 @@ def curvature_scores(sample: ResidualSample) -> CurvatureScores:
     quadratic = _regress_out(_centred(linear * linear), linear)
     cubic = _regress_out(_regress_out(_centred(linear * quadratic), linear), quadratic)
 
-    quadratic_z = np.abs(_z_scores(quadratic, sample.residuals))
-    cubic_z = np.abs(_z_scores(cubic, sample.residuals))
+    quadratic_z = np.abs(_z_scores(quadratic, sample.residuals, sample.min_variances))
+    cubic_z = np.abs(_z_scores(cubic, sample.residuals, sample.min_variances))
     z = np.maximum(quadratic_z, cubic_z)
     critical_z = _critical_z(quadratic_z.size + cubic_z.size)
     return CurvatureScores(scores=z.max(1, initial=0) / critical_z, tasks=z.argmax(1))
@@ -219,7 +229,9 @@ def paired_features(sample: ResidualSample, features: np.ndarray) -> np.ndarray:
     z_by_pair = np.zeros((n_features, n_features))
     for j in range(n_features):
         products = columns[:, :j] * columns[:, [j]]
-        z_by_pair[j, :j] = np.abs(_z_scores(products, sample.residuals)).max(1)
+        z_by_pair[j, :j] = np.abs(_z_scores(products, sample.residuals, sample.min_variances)).max(
+            1
+        )
     largest_z = (z_by_pair + z_by_pair.T).max(0, initial=0)
     return features[largest_z > _critical_z(n_features**2 // 2 * n_tasks)]
 

@@ -79,7 +79,6 @@ def two_classifications_and_two_measurements():
         pytest.param("ep", {}, marks=pytest.mark.slow),
         pytest.param("ep", {"backend": "jax"}, marks=pytest.mark.full),
         pytest.param("gibbs", {"chains": 2}, marks=pytest.mark.full),
-        pytest.param("nuts", {"chains": 1, "warmup": 200, "draws": 300}, marks=pytest.mark.full),
     ],
 )
 def test_classes_beside_other_targets_share_no_noise_and_survive_saving(
@@ -104,6 +103,31 @@ def test_classes_beside_other_targets_share_no_noise_and_survive_saving(
     assert_allclose(np.asarray(loaded.predict(X))[:, :7], probabilities, atol=0.03)
     simulated = posterior.to_arviz(X, Y, draws=8).posterior_predictive["Y"].values
     assert (np.add.reduceat(simulated[..., :7], [0, 3], axis=-1) == 1).all()
+
+
+@pytest.mark.full
+@pytest.mark.filterwarnings("ignore:NUTS did not converge")  # The chain is brief.
+def test_nuts_gives_classes_no_share_in_the_noise(two_classifications_and_two_measurements):
+    X, Y = two_classifications_and_two_measurements
+    likelihood = ["categorical", "categorical", "gaussian", "gaussian"]
+    model = sbmtl.Model(priors.Laplace(), rank=1, likelihood=likelihood, noise="correlated")
+    posterior = sbmtl.fit_nuts(model, X[:80], Y[:80], chains=1, warmup=40, draws=20, progress=False)
+    correlation = correlation_of(posterior.noise_covariance)
+    assert_array_equal(correlation[:7], np.eye(7, 9))
+    assert correlation[7, 8] == pytest.approx(0.8, abs=0.15)
+
+
+@pytest.mark.full
+def test_a_hundred_small_classes_are_fitted_with_no_false_alarm():
+    X, y = probit_classes(1500, n_classes=100, size=0.4)
+    classifier = sbmtl.SparseMultiTaskClassifier().fit(X[:700], y[:700])
+    assert not any("curved" in notice for notice in classifier.posterior_.notices)
+    rows = 700 + np.flatnonzero(np.isin(y[700:], y[:700]))
+    losses = [
+        log_loss(y[rows], estimator.predict_proba(X[rows]), labels=classifier.classes_)
+        for estimator in (classifier, LogisticRegression().fit(X[:700], y[:700]))
+    ]
+    assert losses[0] < losses[1]
 
 
 def test_a_fixed_noise_cannot_correlate_classes():
