@@ -61,7 +61,8 @@ def _approximate_log_bayes_factors(
     rotation = rotation @ eigenvectors
     h = rotation.T @ effects.scores @ features.matrix.T
     c = rotation.T**2 @ given.precisions @ features.squares.T
-    return features.group_sums(log_bayes_factor(h, c, v).sum(0), np.arange(features.n_groups))
+    by_column = log_bayes_factor(h, c, np.array(v)).sum(0)
+    return features.group_sums(by_column, np.arange(features.n_groups))
 
 
 def _relocate_task_specific(

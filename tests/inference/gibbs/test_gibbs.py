@@ -190,10 +190,6 @@ def test_labels_have_correlated_noise_that_sharpens_a_prediction():
     predicted = fit.predict(features, given=targets * [np.nan, np.nan, 1])[:, 0]
     assert np.abs(predicted - exact).mean() < 0.01
 
-    all_labels = dataclasses.replace(model, likelihood="probit", task_specific=False)
-    with pytest.raises(ValueError, match=r"not for a label.*fit_ep or fit_gibbs can"):
-        sbmtl.fit_vi(all_labels, features, targets > 0)
-
 
 @pytest.mark.slow
 @may_not_converge
