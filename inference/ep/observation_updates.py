@@ -220,6 +220,7 @@ def _with_scale_step(
     old_score: Response,
     linear: LinearStage,
     precisions: Array,
+    step_lengths: Array,
     scale_information: Array,
     likelihoods: TaskLikelihoods,
 ) -> Response:
@@ -229,6 +230,8 @@ def _with_scale_step(
     the information along f is far below the fᵀΠf that the common precision gives it, and the scale
     would creep. The step along f is multiplied by the ratio of the two, each with the prior's
     information added. That is about fᵀg, for the score g that the prior now balances.
+
+    All the classes take that part at their shortest step length, or it would not stay along f.
     """
     xp = namespace(precisions)
     fits = linear.fits
@@ -243,6 +246,7 @@ def _with_scale_step(
         ratio = (common + from_prior) / (scale_information[block] + from_prior)
         lengthening = ratio.clip(1, _MAX_SCALE_STEP_RATIO) - 1
         multiple = lengthening * gap_along_fits[tasks].sum() / common
+        multiple = multiple * step_lengths[tasks].min() / step_lengths
         multiples = xp.where(np.isin(np.arange(len(likelihoods)), tasks), multiple, multiples)
     return add(score_gap, _times(xp.diag(multiples * precisions), fits.response))
 
@@ -283,7 +287,13 @@ def update_working_response(
     if sums.scale_information is not None:
         precisions = old_precision.diagonal()
         full_step = _with_scale_step(
-            full_step, old_score, linear, precisions, sums.scale_information, likelihoods
+            full_step,
+            old_score,
+            linear,
+            precisions,
+            step_lengths,
+            sums.scale_information,
+            likelihoods,
         )
 
     def next_response(fitted: Array, old_score: Array, score_gap: Array, full_step: Array) -> Array:

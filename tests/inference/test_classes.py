@@ -210,3 +210,14 @@ def test_the_report_gives_the_change_in_a_class_that_the_fit_predicts():
     stated = np.array(re.findall(r"([\d.]+)%", sentence)[:2], float) / 100
     predicted = [posterior.predict(X * [0, 1] + [x, 0])[:, 0].mean() for x in (0, 1)]
     assert_allclose(stated, predicted, atol=0.05)
+
+
+@pytest.mark.slow
+def test_ep_settles_quickly_when_each_class_has_a_feature_of_its_own():
+    rng = np.random.default_rng(2)
+    X = rng.normal(size=(3500, 60))
+    y = (2.5 * X[:, :10] + rng.gumbel(size=(3500, 10))).argmax(1)
+    classifier = sbmtl.SparseMultiTaskClassifier().fit(X[:500], y[:500])
+    assert classifier.posterior_.status.n_iter < 50
+    confidence = classifier.predict_proba(X[500:]).max(1).mean()
+    assert confidence == pytest.approx(classifier.score(X[500:], y[500:]), abs=0.03)
