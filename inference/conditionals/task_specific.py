@@ -25,6 +25,9 @@ from scipy import sparse
 from ..numerics.backend import column_slices
 from .bayes_factors import log_bayes_factor
 
+# A component is too unlikely to be fitted if its odds against the shared prior are below this.
+MIN_COMPONENT_ODDS = 3e-4
+
 # The mean field takes this many steps. Each updates all tasks at once, so their order is no matter.
 _N_MEAN_FIELD_STEPS = 3
 # A task's log Bayes factor is split at this limit, so that its exponential cannot overflow.
@@ -85,6 +88,22 @@ class TaskMessages(NamedTuple):
 
         return cls(rotation.T @ score, rotation.T**2 @ information, sizes, times_information)
 
+    def with_information_times(self, factors: np.ndarray, mean: np.ndarray) -> "TaskMessages":
+        """Multiply each weight's information by a factor κ, and keep the score at ``mean``.
+
+        A becomes diag(√κ)·A·diag(√κ). Both arguments are (P, columns).
+        """
+        roots = np.sqrt(factors)
+
+        def times_information(weights: np.ndarray, groups: np.ndarray) -> np.ndarray:
+            group_roots = roots[:, Columns.of(groups, self.sizes).indices]
+            return group_roots * self.times_information(group_roots * weights, groups)
+
+        all_groups = np.arange(len(self.sizes))
+        score_at_mean = self.score - self.times_information(mean, all_groups)
+        h = score_at_mean + times_information(mean, all_groups)
+        return TaskMessages(h, factors * self.information, self.sizes, times_information)
+
 
 class Components(NamedTuple):
     """These are the posteriors of n components, sorted by group.
@@ -102,6 +121,11 @@ class Components(NamedTuple):
     nonempty: np.ndarray  # the probability under the product that some task takes part, (n,)
     mean: np.ndarray  # h̃s, of a weight whose task takes part, (P, columns)
     variance: np.ndarray  # s, (P, columns)
+
+    @property
+    def places(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Give the components' places in an array of shape (rates, variances, G)."""
+        return self.rate_indices, self.variance_indices, self.groups
 
     def task_probabilities(self, probabilities: np.ndarray) -> np.ndarray:
         """Give the probability of each component and each task together, (P, n)."""

@@ -21,9 +21,7 @@ _N_POINTS = 6
 _MARGIN_BELOW = 1.5
 _MARGIN_ABOVE = 0.5
 
-# One update takes this many steps of the EM algorithm, which cost little beside the Bayes factors.
-_N_EM_STEPS = 5
-# One such step moves ln η by at most this.
+# One step of the EM algorithm moves ln η by at most this.
 _MAX_LOG_ODDS_STEP = 1.0
 # This keeps a marginal likelihood that has underflowed from being divided by.
 _TINY = 1e-300
@@ -122,6 +120,7 @@ class TaskSpecificPrior(NamedTuple):
         prior_weights: np.ndarray,
         *,
         step: float,
+        n_em_steps: int = 5,
         n_excluded: int = 0,
     ) -> TaskSpecificEstimates:
         """Move the hyperparameters the proportion ``step`` of the way that a few EM steps go.
@@ -135,7 +134,7 @@ class TaskSpecificPrior(NamedTuple):
         all_weights = np.append(np.broadcast_to(prior_weights, n_groups), np.ones(n_excluded))
 
         new = estimates
-        for _ in range(_N_EM_STEPS):
+        for _ in range(n_em_steps):
             odds = self.odds(new)
             marginals = shared_factors + odds.ravel() @ weighted_factors + _TINY
             counts = odds * (weighted_factors @ (1 / marginals)).reshape(odds.shape)

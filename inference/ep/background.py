@@ -15,8 +15,11 @@ from ...models._arrays import Array, Scalar, namespace
 from ...models._constants import BACKGROUND_PRIOR
 from ..numerics.solver import TaskRotation
 from . import tuning
-from .linear import Cavity
+from .linear import Cavity, LinearStage, typical_determination
 from .state import Settings
+
+# This keeps the degrees of freedom of constant features from being divided by.
+_TINY = 1e-300
 
 
 class Background(NamedTuple):
@@ -55,18 +58,24 @@ def background_scores(
 
 
 def update_background_variance(
-    variance: Scalar, scores: BackgroundScores, tasks: TaskRotation, settings: Settings
+    variance: Scalar, scores: BackgroundScores, linear: LinearStage, settings: Settings
 ) -> Array:
-    """Give the next estimate of v₀, by MacKay's fixed-point rule.
+    """Take a step of Fisher's scoring for ln v₀, under its hyperprior.
 
-    Twice the derivative in ln v₀ is Σ score² − Σ information. Twice that of the log hyperprior is
-    added to whichever of the two terms has its sign, and v₀ is multiplied by their ratio.
+    Twice the derivative is Σ score² − n, where n = Σ information is the number of weights that the
+    background takes up. If the linear stage has d degrees of freedom, and determines the
+    proportions t of its eigenvectors, twice the Fisher information is about (n/d)²Σt². Clear
+    effects add to that sum, so the step errs on the short side.
     """
     xp = namespace(scores.score)
-    explained = variance * scores.score.shape[1] * tasks.mean_variance
-    prior_score = 2 * (BACKGROUND_PRIOR.centre - xp.log(explained)) / BACKGROUND_PRIOR.std**2
-    gain = (scores.score**2).sum() + prior_score.clip(0)
-    loss = scores.information @ settings.pool_sizes - prior_score.clip(max=0)
-    return variance * xp.clip(
-        gain / loss, 1 / tuning.MAX_BACKGROUND_STEP, tuning.MAX_BACKGROUND_STEP
-    )
+    n = scores.information @ settings.pool_sizes
+    likelihood_score = ((scores.score**2).sum() - n) / 2
+    d = linear.solution.covariance.degrees_of_freedom().sum()
+    information = n**2 / (d + _TINY) * typical_determination(linear) / 2
+
+    prior_precision = BACKGROUND_PRIOR.std**-2
+    explained = variance * scores.score.shape[1] * linear.tasks.mean_variance
+    score = likelihood_score + prior_precision * (BACKGROUND_PRIOR.centre - xp.log(explained))
+    # A negative derivative adds to the curvature in ln v₀.
+    step = score / (information + prior_precision - likelihood_score.clip(max=0))
+    return variance * xp.exp(step.clip(-tuning.MAX_BACKGROUND_STEP, tuning.MAX_BACKGROUND_STEP))

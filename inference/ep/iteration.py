@@ -15,8 +15,7 @@ from ...models._constants import BACKGROUND_PRIOR
 from ..conditionals.graphical_lasso import sparse_covariance
 from ..conditionals.hyperparameter_search import HyperparameterSearch, SearchState
 from ..conditionals.loadings import sharing_tasks
-from ..conditionals.task_specific import TaskMessages
-from ..conditionals.task_specific_prior import TaskSpecificPrior
+from ..conditionals.task_specific_prior import TaskSpecificEstimates, TaskSpecificPrior
 from ..data.problem import Problem
 from ..data.regression import Data
 from ..numerics import backend as backends
@@ -32,15 +31,13 @@ from .observation_passes import ObservationsWithSites
 from .observations import CompleteObservations, Observations, Residuals
 from .shortcuts import NO_SHORTCUTS, Shortcuts
 from .sites import MatchedMoments, match_moments
-from .state import Settings, Sites, State, TaskSpecificState, WorkingState
-from .task_specific import TaskSpecific, likely_components, update_odds
+from .state import Settings, Sites, State, WorkingState
+from .task_specific import task_messages, weigh_task_specific_effects
 from .tilted import Tilted, group_log_bayes_factors
 
 # The diagonal of the first Σ is raised by up to this proportion, and by a different amount in each
 # task. Otherwise rounding would choose the rotation among tasks of equal variance.
 _TIE_BREAKER = 1e-6
-# At first, the number of task-specific groups may grow this fast, times the damping factor.
-_INITIAL_SLAB_GROWTH = 2
 
 
 class Iterate(NamedTuple):
@@ -135,7 +132,7 @@ class Iteration:
         Under the first sites, the linear stage is a ridge regression whose weights together would
         explain half of the targets' variance. ``extra_variance``, (D,), widens some of those sites.
         """
-        state = self.backend.put(self._ridge_state(damping, extra_variance))
+        state = self.backend.put(self._ridge_state(extra_variance))
         if self.problem.is_complete:
             return state, None
 
@@ -146,7 +143,7 @@ class Iteration:
             state = state._replace(working=self.backend.put(working))
             shortcuts = shortcuts._replace(held_spectrum=linear.solution.spectrum)
             linear = self._linear_stage(state, shortcuts)
-        working, _ = self.observations.update(state, linear, damping, self.settings)
+        working = self.observations.update(state, linear, damping, self.settings).working
         return state._replace(working=working, fits=linear.fits), linear.solution.spectrum
 
     def step(self, state: State, damping: float, shortcuts: Shortcuts = NO_SHORTCUTS) -> Iterate:
@@ -158,32 +155,16 @@ class Iteration:
         linear = self._linear_stage(state, shortcuts)
         cavity = compile(cavities, "settings")(linear, state.sites, settings)
 
-        # Put the exact prior in the sites' place, after a step in its hyperparameters.
-        tilted, search, task_specific = self._tilt(state, linear, cavity, damping)
-        task_specific_moments = None
-        if tilted.task_specific is not None:
-            components, probabilities = tilted.task_specific
-            task_specific_moments = components.moments(
-                probabilities, np.asarray(linear.tasks.forward), len(state.sites.scale)
-            )
-
-        # Move the sites and Σ to match the moments of that tilted distribution.
-        matched = compile(match_moments, "settings")(
-            state,
-            linear,
-            cavity,
-            tilted._replace(task_specific=None),
-            task_specific_moments,
-            self.data,
-            damping,
-            shortcuts.max_drift,
-            settings,
-        )
-        task_covariance = self._next_task_covariance(state.task_covariance, matched, damping)
-        background_change = matched.background_variance - state.background_variance
-
         # Update the noise, and the working response that stands in for the likelihood.
-        working, sensitivity = self.observations.update(state, linear, damping, settings)
+        working, sensitivity, kappa = self.observations.update(state, linear, damping, settings)
+
+        # Put the exact prior in the sites' place, after a step in its hyperparameters.
+        tilted, search, task_specific = self._tilt(state, linear, cavity, kappa, damping)
+
+        # Move the sites, Σ and v₀ to match the moments of that tilted distribution.
+        matched = self._match_moments(state, linear, cavity, tilted, damping, shortcuts)
+        task_covariance = self._next_task_covariance(state, matched, damping)
+        background_change = matched.background_variance - state.background_variance
 
         change = compile(measure_change)(state, linear, working, sensitivity, self.data)
         next_state = State(
@@ -194,6 +175,7 @@ class Iteration:
             fits=linear.fits,
             background_variance=state.background_variance + damping * background_change,
             task_specific=task_specific,
+            n_iter=state.n_iter + 1,
         )
         return Iterate(
             linear=linear,
@@ -240,7 +222,7 @@ class Iteration:
         n_features = len(hierarchy.background_weights)
         return np.exp(BACKGROUND_PRIOR.centre) / n_features / np.diag(task_covariance).mean()
 
-    def _ridge_state(self, damping: float, extra_variance: Scalar) -> State:
+    def _ridge_state(self, extra_variance: Scalar) -> State:
         """Give the state, on the host, whose sites are the prior of a ridge regression."""
         problem = self.problem
         n_features = len(problem.layout.order)
@@ -248,16 +230,11 @@ class Iteration:
         site_variances = np.full(n_features, problem.weight_variance + extra_variance)
         sites = Sites(
             scale=site_variances / np.diag(task_covariance).mean(),
-            ratio=np.ones(self.settings.n_pools),
+            factor=np.ones(()),
             location=np.zeros((problem.n_tasks, n_features)),
         )
         working, intercepts = self.observations.start()
-        task_specific = None
-        if self.task_specific_prior is not None:
-            max_growth = np.array(_INITIAL_SLAB_GROWTH * damping)
-            task_specific = TaskSpecificState(
-                self.task_specific_prior.start(), np.zeros(()), max_growth
-            )
+        specific_prior = self.task_specific_prior
         return State(
             sites=sites,
             working=working,
@@ -265,7 +242,8 @@ class Iteration:
             search=self.hyperparameter_search.start(float(sites.scale.mean())),
             fits=problem.data.null_fits(intercepts),
             background_variance=np.array(self._initial_background_variance(task_covariance)),
-            task_specific=task_specific,
+            task_specific=None if specific_prior is None else specific_prior.start(),
+            n_iter=np.array(0),
         )
 
     def _linear_stage(self, state: State, shortcuts: Shortcuts) -> LinearStage:
@@ -281,79 +259,95 @@ class Iteration:
             state, self.data, settings, tasks, shortcuts.held_spectrum, shortcuts.rounding_limit
         )
 
-    def _task_messages(self, cavity: Cavity, tasks: TaskRotation) -> TaskMessages:
-        """Bring the cavities to the host, and undo the rotation of the tasks."""
-        c, h = map(np.asarray, cavity)
-        return TaskMessages.from_rotated(
-            h, c[self.settings.pool_of_task], np.asarray(tasks.forward), self.settings.group_sizes
-        )
-
     def _tilt(
-        self, state: State, linear: LinearStage, cavity: Cavity, damping: float
-    ) -> tuple[Tilted, SearchState, TaskSpecificState | None]:
-        """Move the prior's hyperparameters, and give the tilted distribution under the new ones."""
+        self,
+        state: State,
+        linear: LinearStage,
+        cavity: Cavity,
+        relative_information: Array | None,
+        damping: float,
+    ) -> tuple[Tilted, SearchState, TaskSpecificEstimates | None]:
+        """Move the priors' hyperparameters, and give the tilted distribution under the new ones."""
         compile = self.backend.compile
         settings = self.settings
         prior = self.hyperparameter_search
         search = to_host(state.search)
-        tasks = to_host(linear.tasks)
-        grid = self.grid(tasks, search)
-        feature_variances = state.background_variance * self.background_weights
+        grid = self.grid(to_host(linear.tasks), search)
         cavity, background = compile(integrate_background, "settings")(
-            cavity, feature_variances, linear.tasks, settings
+            cavity, state.background_variance * self.background_weights, linear.tasks, settings
         )
-        shared_logs = compile(group_log_bayes_factors, "settings", "dtype")(
-            cavity, grid.points, linear.tasks, settings, linear.dtype
+        shared_logs = np.asarray(
+            compile(group_log_bayes_factors, "settings", "dtype")(
+                cavity, grid.points, linear.tasks, settings, linear.dtype
+            )
         )
 
         # Each group's Bayes factors are divided by its largest, so that none overflows.
-        shared_logs = np.asarray(shared_logs)
         log_unit = shared_logs.max(0)
         shared_factors = np.exp(shared_logs - log_unit)
-
-        # A component's mass is its Bayes factor times its prior odds.
-        specific_state = to_host(state.task_specific)
-        task_specific = None
+        specific = None
         specific_total = np.zeros(len(log_unit))
-        if self.task_specific_prior is not None and specific_state is not None:
-            under_shared_prior = (shared_factors * prior.masses(search, grid)).sum(0)
-            prior_weights = np.broadcast_to(prior.prior_weights(search), log_unit.shape)
-            components, specific_logs = likely_components(
+        if self.task_specific_prior is not None and state.task_specific is not None:
+            mean = np.asarray(linear.solution.mean)
+            kappa = to_host(relative_information)
+            specific = weigh_task_specific_effects(
                 self.task_specific_prior,
-                specific_state,
-                self._task_messages(cavity, tasks),
-                log_unit + np.log(under_shared_prior),
-                prior_weights,
-            )
-            larger_log_unit = np.maximum(log_unit, specific_logs.max((0, 1)))
-            rescaling = np.exp(log_unit - larger_log_unit)
-            shared_factors *= rescaling
-            specific_factors = np.exp(specific_logs - larger_log_unit)
-            specific_state, odds = update_odds(
-                self.task_specific_prior,
-                specific_state,
-                specific_factors,
-                under_shared_prior * rescaling,
-                prior_weights,
+                to_host(state.task_specific),
+                task_messages(cavity, background, linear.tasks, mean, kappa, settings),
+                log_unit + np.log((shared_factors * prior.masses(search, grid)).sum(0)),
+                prior.prior_weights(search),
                 damping,
             )
-            specific_masses = odds[..., None] * prior_weights * specific_factors
-            specific_total = specific_masses.sum((0, 1))
-            fitted = (components.rate_indices, components.variance_indices, components.groups)
-            task_specific = TaskSpecific(components, specific_masses[fitted])
+            larger_log_unit = np.maximum(log_unit, specific.log_totals)
+            shared_factors *= np.exp(log_unit - larger_log_unit)
+            specific_total = np.exp(specific.log_totals - larger_log_unit)
 
         search = prior.update(search, shared_factors + specific_total, grid, damping)
         shared_masses = shared_factors * prior.masses(search, grid)
         total = shared_masses.sum(0) + specific_total
-        if task_specific is not None:
-            probabilities = task_specific.probabilities / total[task_specific.components.groups]
-            task_specific = task_specific._replace(probabilities=probabilities)
-        probabilities = settings.by_feature(shared_masses / total)
-        tilted = Tilted(cavity, background, grid.points, probabilities, task_specific)
-        return tilted, search, specific_state
+        tilted = Tilted(cavity, background, grid.points, settings.by_feature(shared_masses / total))
+        if specific is None:
+            return tilted, search, None
+        tilted = tilted._replace(task_specific=specific.posterior(specific_total / total))
+        return tilted, search, specific.estimates
 
-    def _next_task_covariance(self, old: Array, matched: MatchedMoments, damping: float) -> Array:
-        """Damp the new estimate of Σ, or give it a sparse inverse under the graphical lasso."""
+    def _match_moments(
+        self,
+        state: State,
+        linear: LinearStage,
+        cavity: Cavity,
+        tilted: Tilted,
+        damping: float,
+        shortcuts: Shortcuts,
+    ) -> MatchedMoments:
+        """Sum the task-specific components on the host, and match the moments on the backend."""
+        specific_moments = None
+        if tilted.task_specific is not None:
+            components, probabilities = tilted.task_specific
+            rotation = np.asarray(linear.tasks.forward)
+            specific_moments = components.moments(probabilities, rotation, len(state.sites.scale))
+        return self.backend.compile(match_moments, "settings")(
+            state,
+            linear,
+            cavity,
+            tilted._replace(task_specific=None),
+            specific_moments,
+            damping,
+            shortcuts.max_drift,
+            self.settings,
+        )
+
+    def _next_task_covariance(self, state: State, matched: MatchedMoments, damping: float) -> Array:
+        """Damp the new estimate of Σ, or give it a sparse inverse under the graphical lasso.
+
+        At first the shared prior holds every effect. A Σ that was learnt from those that act on
+        only some tasks would keep them, so Σ waits until the task-specific effects have had their
+        chance.
+        """
+        old = state.task_covariance
+        is_early = state.n_iter < tuning.N_ITERATIONS_BEFORE_TASK_COVARIANCE
+        if is_early and self.task_specific_prior is not None:
+            return old
         estimate = matched.task_covariance
         penalty = self.problem.hierarchy.task_penalty
         if penalty is None:

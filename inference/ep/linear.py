@@ -98,7 +98,7 @@ def linear_stage(
         tasks = task_rotation(working.response_noise, state.task_covariance, settings)
 
     # The sites' variances are a factor for each task times a factor for each feature.
-    site_tasks = tasks._replace(variances=tasks.variances * sites.ratio[settings.pool_of_task])
+    site_tasks = tasks._replace(variances=tasks.variances * sites.factor)
     roots = xp.sqrt(sites.scale)[:, None, None]
     solution = solve(
         data.design,
@@ -163,6 +163,16 @@ def rows_left(linear: LinearStage, data: Data) -> Array:
     n_intercepts = (data.intercept_norms > 0).sum()
     used = n_intercepts + linear.solution.covariance.degrees_of_freedom()
     return (data.total - used).clip(_MIN_ROWS_LEFT)
+
+
+def typical_determination(linear: LinearStage) -> Array:
+    """Give Σt²/Σt, where the data determine the proportion t of each eigenvector of each task.
+
+    It is near 1 if a few weights are well known, and near 0 if many are each known a little.
+    """
+    covariance = linear.solution.covariance
+    t = covariance.axis_variances() * covariance.spectrum + _MIN_UNDETERMINED
+    return (t**2).sum() / t.sum()
 
 
 def leave_one_out_variance(linear: LinearStage, data: Data) -> Array:

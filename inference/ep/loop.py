@@ -4,7 +4,6 @@ One call of the loop is a *run*. If the iterates diverge, the run begins a new *
 same start, with half the damping factor.
 """
 
-import dataclasses
 from typing import NamedTuple
 
 import numpy as np
@@ -73,10 +72,6 @@ def _step(plan: Plan, attempt: _Attempt) -> tuple[_Attempt, Iterate | None]:
     """Take one iteration. Give the attempt after it, and its iterate, or None if it diverged."""
     attempt = attempt._replace(n_iter=attempt.n_iter + 1)
     iteration = plan.iteration
-    if np.any(plan.extra_variance) and not attempt.is_judged:
-        # After a wide start, a task-specific effect would take up a shared effect before the shared
-        # prior had been learnt. So the first few iterations have no such effects.
-        iteration = dataclasses.replace(iteration, task_specific_prior=None)
     try:
         iterate = iteration.step(attempt.state, attempt.damping, attempt.shortcuts)
     except np.linalg.LinAlgError:  # NumPy raises this where JAX gives NaN.

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...models._arrays import Array, Scalar, namespace
+from ...models._arrays import Array, namespace
 from ...models._hierarchy import loadings_of
 from ...models._likelihoods.tasks import TaskLikelihoods
 from ..conditionals.loadings import first_loadings, sharing_tasks
@@ -30,8 +30,9 @@ from .observation_sites import (
     sum_observation_sites,
 )
 from .observation_updates import update_working_response
-from .observations import Residuals
+from .observations import ObservationUpdate, Residuals
 from .state import Settings, State, WorkingState
+from .weight_information import relative_information
 
 # Standardised scores are clipped here, so that a few extreme ones cannot make a factor.
 _MAX_STANDARDIZED_SCORE = 4
@@ -200,7 +201,7 @@ class ObservationsWithSites(NamedTuple):
 
     def update(
         self, state: State, linear: LinearStage, damping: float, settings: Settings
-    ) -> tuple[WorkingState, Scalar]:
+    ) -> ObservationUpdate:
         """Pass over the rows, and update the working response and the noise from the sums."""
         compile = self.batches.backend.compile
         posterior = compile(posterior_for_rows, "settings", "is_wide")(
@@ -229,7 +230,11 @@ class ObservationsWithSites(NamedTuple):
             sensitivity[varying_tasks] = information_along(
                 shifts, basis, sums.information, varying_tasks
             )
-        return working, sensitivity
+
+        kappa = None
+        if sums.by_weight is not None:
+            kappa = compile(relative_information)(sums.by_weight, self.data)
+        return ObservationUpdate(working, sensitivity, kappa)
 
     def _sum_over_rows(self, posterior: PosteriorForRows) -> ObservationSums:
         """Make the one pass of an iteration, in which each row's factors also take a step."""
@@ -244,6 +249,7 @@ class ObservationsWithSites(NamedTuple):
             self.row_factors,
             posterior,
             likelihoods=self.likelihoods,
+            sums_by_weight=self.problem.hierarchy.has_task_specific_effects,
         )
 
     def residuals(

@@ -21,6 +21,7 @@ from .information import InformationBasis, task_information
 from .linear import LinearStage, times_squares
 from .noise_factors import RowFactors, factor_sums, update_factors
 from .state import Settings, WorkingState
+from .weight_information import InformationSums, information_sums
 
 # A cavity keeps at least this proportion of the posterior precision of its fitted value.
 _MIN_CAVITY_PROPORTION = 1e-3
@@ -89,6 +90,7 @@ class ObservationSums(NamedTuple):
     information: Array | None  # of each task in the ``information_basis``, if there is one
     factors: FactorSums | None  # None if there are no factors
     scale_information: Array | None  # see ``_scale_information``; None if there are no classes
+    by_weight: InformationSums | None  # None unless the model has task-specific effects
 
 
 def posterior_for_rows(
@@ -320,6 +322,7 @@ def sum_observation_sites(
     posterior: PosteriorForRows,
     is_wide: bool,
     likelihoods: TaskLikelihoods,
+    sums_by_weight: bool,
 ) -> tuple[ObservationSums, RowFactors | None]:
     """Match the sites of a batch of rows, and take the sums that one iteration needs.
 
@@ -351,6 +354,10 @@ def sum_observation_sites(
         precisions = precisions[:, likelihoods.has_unbounded_information]
         information = task_information(batch, posterior.information_basis, precisions, is_wide)
 
+    by_weight = None
+    if sums_by_weight:
+        by_weight = information_sums(batch, sites.precision, sites.cavity_variance)
+
     sums = ObservationSums(
         score=batch.response(sites.score, is_wide),
         variance=sample_weights @ sites.fitted_variance,
@@ -361,5 +368,6 @@ def sum_observation_sites(
         information=information,
         factors=sums_for_loadings,
         scale_information=_scale_information(batch, sites, likelihoods),
+        by_weight=by_weight,
     )
     return sums, None if factors is None else sites.factors

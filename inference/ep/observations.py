@@ -35,6 +35,18 @@ class Residuals(NamedTuple):
     squares: Array  # each task's sum of squares of those residuals
 
 
+class ObservationUpdate(NamedTuple):
+    """What an iteration learns from the observations.
+
+    A task's *sensitivity* is the mean squared derivative of a prediction in its fitted value. It
+    says how much a shift of the task's fitted values counts towards the change of an iteration.
+    """
+
+    working: WorkingState
+    sensitivity: Scalar
+    relative_information: Array | None  # κ, P×D, if it is needed: see ``weight_information``
+
+
 class Observations(Protocol):
     """The part of EP that depends on the likelihood."""
 
@@ -43,12 +55,8 @@ class Observations(Protocol):
 
     def update(
         self, state: State, linear: LinearStage, damping: float, settings: Settings
-    ) -> tuple[WorkingState, Scalar]:
-        """Give the next working response and noise, and each task's *sensitivity*.
-
-        The sensitivity is the mean squared derivative of a prediction in its fitted value. It says
-        how much a shift of the task's fitted values counts towards the change of an iteration.
-        """
+    ) -> ObservationUpdate:
+        """Give the next working response and noise."""
 
     def residuals(
         self, linear: LinearStage, working: WorkingState, settings: Settings
@@ -137,7 +145,7 @@ class CompleteObservations(NamedTuple):
 
     def update(
         self, state: State, linear: LinearStage, damping: float, settings: Settings
-    ) -> tuple[WorkingState, Scalar]:
+    ) -> ObservationUpdate:
         """Update the noise. A prediction is its fitted value, so every sensitivity is 1."""
         working = state.working
         noise = working.noise
@@ -145,7 +153,7 @@ class CompleteObservations(NamedTuple):
             noise = self.backend.compile(update_noise, "noise_structure")(
                 noise, linear, self.data, damping, settings.noise_structure
             )
-        return working._replace(response_noise=noise, noise=noise), 1.0
+        return ObservationUpdate(working._replace(response_noise=noise, noise=noise), 1.0, None)
 
     def residuals(
         self, linear: LinearStage, working: WorkingState, settings: Settings

@@ -1,17 +1,14 @@
 """This module moves the sites of the weights, so that the posterior has the tilted moments.
 
-The linear stage needs the sites' variances in *product form*: a ratio for each pool of tasks, times
-a scale for each feature. So the variances are matched only as nearly as that form allows. The
-means are matched exactly.
+The linear stage needs the sites' variances in *product form*: each rotated task's variance under Σ,
+times a scale for each feature. So the variances are matched only as nearly as that form allows.
+The means are matched exactly.
 """
 
-import math
 from typing import NamedTuple
 
 from ...models._arrays import Array, Scalar, namespace
-from ..data.regression import Data
 from ..numerics.solver import TaskRotation
-from . import tuning
 from .background import Background, background_scores, update_background_variance
 from .linear import Cavity, LinearStage
 from .state import Settings, Sites, State
@@ -113,37 +110,20 @@ def _matching_site_variances(targets: SiteTargets, c: Array) -> Array:
     return xp.where(variance * c < 1, capped, targets.max_site_variance)
 
 
-def _product_form(variances: Array, old_ratio: Array, importance: Array) -> tuple[Array, Array]:
-    """Approximate the variances, (pools, D), by ratio_k · scale_j. Give the ratio and the scale.
-
-    Their logarithms are fitted in turn by weighted least squares, starting from the old ratio.
-    """
-    xp = namespace(variances)
-    log_variances = xp.log(variances)
-    log_scale = xp.average(log_variances - xp.log(old_ratio)[:, None], axis=0, weights=importance)
-    log_ratio = xp.average(log_variances - log_scale, axis=1, weights=importance)
-    max_log_ratio = math.log(tuning.MAX_SITE_RATIO)
-    log_ratio = (log_ratio - log_ratio.mean()).clip(-max_log_ratio, max_log_ratio)
-    log_scale = xp.average(log_variances - log_ratio[:, None], axis=0, weights=importance)
-    return xp.exp(log_ratio), xp.exp(log_scale)
-
-
 def _hold_scale_if_near(
-    old_scale: Array, ratio: Array, scale: Array, importance: Array, max_drift: Scalar
+    old_scale: Array, scale: Array, importance: Array, max_drift: Scalar
 ) -> tuple[Array, Array]:
-    """Give the ratio and the scale, but keep the old scale if the new is nearly a multiple of it.
+    """Give the sites' factor and scale. Keep the old scale if the new is nearly a multiple of it.
 
-    The ratio then takes up that multiple, and the last eigendecomposition stays valid. The drift is
-    the weighted standard deviation of the change in the logarithm of the scale.
+    The factor then takes up that multiple, and the last eigendecomposition stays valid. The drift
+    is the weighted standard deviation of the change in the logarithm of the scale.
     """
     xp = namespace(scale)
     log_change = xp.log(scale / old_scale)
     common_change = xp.average(log_change, weights=importance)
     squared_drift = xp.average((log_change - common_change) ** 2, weights=importance)
     is_near = squared_drift < max_drift**2
-    ratio = xp.where(is_near, ratio * xp.exp(common_change), ratio)
-    scale = xp.where(is_near, old_scale, scale)
-    return ratio, scale
+    return xp.where(is_near, xp.exp(common_change), 1.0), xp.where(is_near, old_scale, scale)
 
 
 def update_sites(
@@ -157,15 +137,16 @@ def update_sites(
 ) -> Sites:
     """Move the sites towards the tilted means and variances.
 
-    The matching variances are damped, and put in product form. For the precision a that results,
-    the location m₀ = m + (cm − h)/a then gives the weight its damped mean m.
+    The matching variances are damped, and a feature's scale is their weighted geometric mean over
+    the tasks. For the precision a that results, the location m₀ = m + (cm − h)/a then gives the
+    weight its damped mean m.
     """
     xp = namespace(sites.scale)
     c, h = cavity
     pool = settings.pool_of_task
     task_variances = linear.tasks.variances[: settings.n_pools, None]
 
-    old_relative_variances = sites.ratio[:, None] * sites.scale
+    old_relative_variances = sites.factor * sites.scale
     change = _matching_site_variances(targets, c) / task_variances - old_relative_variances
     relative_variances = old_relative_variances + damping * change
 
@@ -173,15 +154,15 @@ def update_sites(
     precision_ratio = relative_variances * task_variances * c
     importance_in_task = precision_ratio / (1 + precision_ratio) ** 2 + _MIN_IMPORTANCE
     importance = settings.pool_sizes[:, None] * importance_in_task
-    ratio, scale = _product_form(relative_variances, sites.ratio, importance)
+    scale = xp.exp(xp.average(xp.log(relative_variances), axis=0, weights=importance))
     scale = xp.maximum(scale, targets.min_scale)
-    ratio, scale = _hold_scale_if_near(sites.scale, ratio, scale, importance.sum(0), max_drift)
+    factor, scale = _hold_scale_if_near(sites.scale, scale, importance.sum(0), max_drift)
 
     old_mean = linear.tasks.forward @ linear.solution.mean
     mean = old_mean + damping * (targets.mean - old_mean)
-    site_variances = task_variances * ratio[:, None] * scale
+    site_variances = task_variances * factor * scale
     rotated_location = mean + site_variances[pool] * (c[pool] * mean - h)
-    return Sites(scale=scale, ratio=ratio, location=linear.tasks.backward @ rotated_location)
+    return Sites(scale=scale, factor=factor, location=linear.tasks.backward @ rotated_location)
 
 
 def match_moments(
@@ -190,7 +171,6 @@ def match_moments(
     cavity: Cavity,
     tilted: Tilted,
     task_specific_moments: tuple[Array, Array] | None,
-    data: Data,
     damping: Scalar,
     max_drift: Scalar,
     settings: Settings,
@@ -213,13 +193,13 @@ def match_moments(
     background_variance = state.background_variance
     if settings.learns_background:
         background_variance = update_background_variance(
-            background_variance, scores, tasks, settings
+            background_variance, scores, linear, settings
         )
     counts = n_determined_weights(tilted.cavity, moments) + scores.information
     task_covariance = state.task_covariance
     if settings.learns_task_covariance:
         scatter = rotated_scatter(tilted.cavity, moments, settings) + scores.score @ scores.score.T
-        task_covariance = estimate_task_covariance(state, linear, scatter, counts, data, settings)
+        task_covariance = estimate_task_covariance(state.working, linear, scatter, counts, settings)
     return MatchedMoments(
         sites=update_sites(state.sites, linear, cavity, targets, damping, settings, max_drift),
         task_covariance=task_covariance,

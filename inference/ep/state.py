@@ -96,13 +96,13 @@ class Settings(NamedTuple):
 class Sites(NamedTuple):
     """The Gaussian sites that stand in for the prior of the weights.
 
-    The site of rotated weight (k, j) has the variance e_k · ratio_k · scale_j, where e_k is the
+    The site of rotated weight (k, j) has the variance e_k · factor · scale_j, where e_k is the
     variance of rotated task k under Σ. The variances are stored relative to e_k, and the locations
     unrotated, so that both keep their meaning when Σ and Ψ move.
     """
 
     scale: Array  # (D,)
-    ratio: Array  # (pools,)
+    factor: Scalar  # it is 1, unless the scale is being held to keep a decomposition valid
     location: Array  # P×D
 
 
@@ -127,15 +127,6 @@ class WorkingState(NamedTuple):
         return namespace(self.noise).diag(self.noise) - (self.loadings**2).sum(1)
 
 
-class TaskSpecificState(NamedTuple):
-    """What has been learnt about task-specific effects. Its arrays stay on the host."""
-
-    estimates: TaskSpecificEstimates
-    n_groups: np.ndarray  # the expected number of groups that have such an effect
-    # In one iteration, that number can grow by a factor of at most 1 + damping · max_growth.
-    max_growth: np.ndarray
-
-
 class State(NamedTuple):
     """Everything from which an iteration starts."""
 
@@ -145,4 +136,5 @@ class State(NamedTuple):
     search: SearchState  # for the hyperparameters of the prior
     fits: Fits  # the fitted values of the last linear stage
     background_variance: Scalar  # v₀, which is zero without a background
-    task_specific: TaskSpecificState | None  # None if the model has no such effects
+    task_specific: TaskSpecificEstimates | None  # None if the model has no such effects
+    n_iter: Scalar  # the number of iterations that have led to this state

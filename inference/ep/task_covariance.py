@@ -2,18 +2,35 @@
 
 The EM algorithm would count every weight, although most weights only repeat their prior. This
 update counts just the weights that the data determine, and so moves far faster.
+
+With fewer effects than tasks, their sample covariance is mostly chance. A Σ that followed it would
+make each effect look like its own pattern, and would take the effects that act on only some tasks.
+So the estimate is shrunk by as much as chance accounts for, as in Ledoit and Wolf's estimator. It
+is shrunk towards a *target*, which keeps only those eigenvalues that chance could not have given.
 """
 
-from ...models._arrays import Array, correlation_of, namespace
+from typing import NamedTuple
+
+from ...models._arrays import Array, Scalar, correlation_of, namespace
 from ...models._constants import NOISE_FLOOR
-from ..data.regression import Data, residual_products
-from .linear import Cavity, LinearStage
-from .state import Settings, State
+from . import tuning
+from .linear import Cavity, LinearStage, typical_determination
+from .state import Settings, WorkingState
 from .tilted import Moments
+
+# The mean of the chance eigenvalues and their upper edge depend on each other. This many rounds of
+# updating each in turn settle them.
+_N_EDGE_ROUNDS = 3
+# The target never has more than this weight, so that its count stays finite.
+_MAX_SHRINKAGE = 0.999
+# This is added to a count of weights, which is zero if no feature has an effect.
+_MIN_COUNT = 1e-9
+# This keeps a sum of zero from being divided by.
+_TINY = 1e-300
 
 
 def rotated_scatter(cavity: Cavity, moments: Moments, settings: Settings) -> Array:
-    """Give T = Σ_j ⟨(hf)(hf)ᵀ⟩ between all the rotated tasks, P×P."""
+    """Give the shared effects' part of T = Σ_j ⟨(hf)(hf)ᵀ⟩ between all the rotated tasks, P×P."""
     h = cavity.weighted_mean
     n_leading = settings.n_pools - 1
     leading_h = h[:n_leading]
@@ -23,66 +40,66 @@ def rotated_scatter(cavity: Cavity, moments: Moments, settings: Settings) -> Arr
     return namespace(h).block([[moments.leading_scatter, between], [between.T, among_pooled]])
 
 
-def _noise_correlation(noise: Array, linear: LinearStage, data: Data, settings: Settings) -> Array:
-    """Give the correlations of the noise, without the shrinkage that enough rows make needless."""
-    shrunk = correlation_of(noise)
-    if not (settings.is_complete and settings.learns_noise):
-        return shrunk
-    floor = NOISE_FLOOR * data.total * noise
-    unshrunk = correlation_of(residual_products(data, linear.fits) + floor)
-    shrinkage = namespace(noise).minimum(settings.n_tasks / data.total, 1)
-    return unshrunk + shrinkage * (shrunk - unshrunk)
+def _default_root(
+    working: WorkingState, linear: LinearStage, settings: Settings
+) -> tuple[Array, Array]:
+    """Give a root of the Σ to expect before any effect is seen, in rotated tasks, and its inverse.
 
-
-def _expected_correlation(
-    noise: Array, linear: LinearStage, data: Data, settings: Settings
-) -> Array:
-    """Give the correlations to expect between the tasks' weights, if the noise is correlated.
-
-    Let the noise have the correlations C. The model expects no effect along a contrast of the tasks
-    that has no noise, and neither does the matrix (C⁻¹ + I)⁻¹, which is the starting point.
-
-    Such a contrast may have effects all the same. So the covariance of the fitted values is added,
-    times the largest |1 − λ|/(1 + λ) among the eigenvalues λ of C. That factor is zero if the noise
-    is independent, when the fitted values would only count the data twice.
+    Unrotated, its diagonal is that of the noise. If the noise has the correlations C, it has those
+    of (C⁻¹ + I)⁻¹. Like the model, that expects no effect along a contrast that has no noise.
     """
-    xp = namespace(noise)
-    eigenvalues, eigenvectors = xp.linalg.eigh(_noise_correlation(noise, linear, data, settings))
-    eigenvalues = eigenvalues.clip(NOISE_FLOOR)
-    from_noise = (eigenvectors * eigenvalues / (1 + eigenvalues)) @ eigenvectors.T
-
-    dependence = (xp.abs(1 - eigenvalues) / (1 + eigenvalues)).max()
-    fitted_covariance = linear.fits.dual @ linear.fits.response.of_features.T / data.total
-    noise_variances = xp.diag(noise)
-    from_fits = fitted_covariance / xp.sqrt(xp.outer(noise_variances, noise_variances))
-    return correlation_of(from_noise + dependence * from_fits)
-
-
-def _shrinkage_target(state: State, linear: LinearStage, data: Data, settings: Settings) -> Array:
-    """Give the matrix towards which Σ is shrunk, in rotated tasks.
-
-    Unrotated, its diagonal is proportional to that of the noise, and has the mean that Σ's has. It
-    is a diagonal matrix unless the noise is correlated.
-    """
-    working = state.working
     # Among pooled tasks, Σ is proportional to the noise of the working response. A target with any
     # other diagonal would never let it settle.
     noise = working.response_noise if settings.has_pooled_tasks else working.noise
     xp = namespace(noise)
-    noise_variances = xp.diag(noise)
-    std = xp.sqrt(noise_variances * linear.tasks.mean_variance / noise_variances.mean())
-    root = linear.tasks.forward * std
-    if settings.noise_structure == "correlated":
-        return root @ _expected_correlation(noise, linear, data, settings) @ root.T
-    return root @ root.T
+    tasks = linear.tasks
+    std = xp.sqrt(xp.diag(noise))
+    if settings.noise_structure != "correlated":
+        return tasks.forward * std, tasks.backward / std[:, None]
+
+    eigenvalues, eigenvectors = xp.linalg.eigh(correlation_of(noise))
+    eigenvalues = eigenvalues.clip(NOISE_FLOOR)
+    roots = xp.sqrt(eigenvalues / (1 + eigenvalues))
+    factors = (std / xp.linalg.norm(eigenvectors * roots, axis=1))[:, None]
+    root = factors * eigenvectors * roots
+    inverse_root = (eigenvectors / factors / roots).T
+    return tasks.forward @ root, inverse_root @ tasks.backward
+
+
+class _Shrinkage(NamedTuple):
+    """Where a sample covariance is shrunk to, and how far."""
+
+    target_eigenvalues: Array
+    proportion: Array  # the weight of the target, if chance alone were to be removed
+
+
+def _shrinkage(eigenvalues: Array, n_weights: Scalar, sample_size: Scalar) -> _Shrinkage:
+    """Divide the eigenvalues of a sample covariance into a bulk, and the excess above its edge.
+
+    Chance spreads equal eigenvalues μ up to the Marchenko–Pastur edge, μ(1 + √(P/m))², for a sample
+    of size m. It gives them the variance μ²(P + 1)/m. The target has a flat bulk, plus the excess,
+    which is discounted if it rests on very few weights. It has the trace of the sample covariance.
+    """
+    xp = namespace(eigenvalues)
+    n_tasks = len(eigenvalues)
+    bulk = eigenvalues
+    for _ in range(_N_EDGE_ROUNDS):
+        edge = bulk.mean() * (1 + (n_tasks / sample_size) ** 0.5) ** 2
+        bulk = xp.minimum(eigenvalues, edge)
+
+    excess = (eigenvalues - bulk) * n_weights / (n_weights + tuning.EXCESS_PRIOR_COUNT)
+    chance_variance = bulk.mean() ** 2 * (n_tasks + 1) / sample_size
+    return _Shrinkage(
+        target_eigenvalues=excess + eigenvalues.mean() - excess.mean(),
+        proportion=xp.minimum(chance_variance / (bulk.var() + _TINY), _MAX_SHRINKAGE),
+    )
 
 
 def estimate_task_covariance(
-    state: State,
+    working: WorkingState,
     linear: LinearStage,
     scatter: Array,
     n_determined: Array,
-    data: Data,
     settings: Settings,
 ) -> Array:
     """Estimate Σ, P×P, from the scatter T of the weights, shrunk towards a target S.
@@ -91,21 +108,30 @@ def estimate_task_covariance(
 
         (T_kl √(e_k e_l) + n₀ S_kl) / √((n_k + n₀)(n_l + n₀))
 
-    The data determine n_k weights of task k, and the target counts for n₀ = P + 1 weights. Only the
-    shape of Σ is identified, so it is scaled to a mean diagonal of 1, unless τ is fixed.
+    The data determine n_k weights of task k, which ``n_determined`` gives by pool. The target
+    counts for n₀ weights, which is at least P + 1. Only the shape of Σ is identified, so it is
+    scaled to a mean diagonal of 1, unless τ is fixed.
     """
     xp = namespace(scatter)
     tasks = linear.tasks
-    prior_count = settings.n_tasks + 1
-    counts = n_determined[settings.pool_of_task] + prior_count
-    scatter_weights = xp.sqrt(tasks.variances / counts)
-    target_weights = xp.sqrt(prior_count / counts)
+    counts = n_determined[settings.pool_of_task] + _MIN_COUNT
+    # The count that is added has the current Σ for its covariance.
+    scatter = scatter + _MIN_COUNT * xp.eye(settings.n_tasks)
+    scatter = scatter * xp.sqrt(xp.outer(tasks.variances, tasks.variances))
 
-    target = _shrinkage_target(state, linear, data, settings)
-    rotated = (
-        xp.outer(scatter_weights, scatter_weights) * scatter
-        + xp.outer(target_weights, target_weights) * target
-    )
+    root, inverse_root = _default_root(working, linear, settings)
+    sample_covariance = scatter / xp.sqrt(xp.outer(counts, counts))
+    eigenvalues, eigenvectors = xp.linalg.eigh(inverse_root @ sample_covariance @ inverse_root.T)
+    # Many weights that are each partly determined vary less by chance than a few that are known.
+    n_weights = counts.mean()
+    shrinkage = _shrinkage(eigenvalues, n_weights, n_weights / typical_determination(linear))
+    directions = root @ eigenvectors
+    target = (directions * shrinkage.target_eigenvalues) @ directions.T
+
+    odds_of_target = shrinkage.proportion / (1 - shrinkage.proportion)
+    prior_count = xp.maximum(n_weights * odds_of_target, settings.n_tasks + 1)
+    total_counts = counts + prior_count
+    rotated = (scatter + prior_count * target) / xp.sqrt(xp.outer(total_counts, total_counts))
     covariance = tasks.backward @ rotated @ tasks.backward.T
     if settings.tau is not None:
         return covariance * settings.tau / xp.linalg.eigvalsh(covariance)[0]

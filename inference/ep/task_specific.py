@@ -8,26 +8,21 @@ too unlikely to matter. The number that do matter keeps changing, so all this ru
 from typing import NamedTuple
 
 import numpy as np
-from scipy.optimize import brentq
-from scipy.special import expit
 
 from ..conditionals.task_specific import (
+    MIN_COMPONENT_ODDS,
     Components,
     TaskMessages,
     fit_components,
     log_bayes_factors_without_links,
 )
-from ..conditionals.task_specific_prior import TaskSpecificPrior
-from . import tuning
-from .state import TaskSpecificState
+from ..conditionals.task_specific_prior import TaskSpecificEstimates, TaskSpecificPrior
+from ..numerics.solver import TaskRotation
+from .background import Background
+from .linear import Cavity
+from .state import Settings
 
-# The number of task-specific groups grows from at least this, as it could never grow from zero.
-_MIN_GROUPS_TO_GROW_FROM = 0.5
-# The search for a shift of the log odds starts here, where even the largest Bayes factor is lost.
-_SHIFT_BRACKET = -1500
-# The shift is floored here, so that the odds do not underflow to zero.
-_MIN_SHIFT = -500
-# This is added to a Bayes factor that may have underflowed, before its logarithm is taken.
+# This is added to a sum that may have underflowed, before its logarithm is taken.
 _TINY = 1e-300
 
 
@@ -37,65 +32,73 @@ class TaskSpecific(NamedTuple):
     components: Components
     probabilities: np.ndarray  # of each component
 
-    def group_probabilities(self, n_groups: int) -> np.ndarray:
-        """Give the probability that each group has a task-specific effect, (Q,)."""
-        return np.bincount(self.components.groups, self.probabilities, minlength=n_groups)
+
+class TaskSpecificMasses(NamedTuple):
+    """The task-specific effects of every group. A *mass* is a Bayes factor times its prior odds."""
+
+    estimates: TaskSpecificEstimates  # under which the masses were found
+    log_totals: np.ndarray  # of each group, (Q,)
+    components: Components  # those that could matter
+    proportions: np.ndarray  # of its group's total mass, for each of those components
+
+    def posterior(self, group_probabilities: np.ndarray) -> TaskSpecific:
+        """Divide each group's probability of a task-specific effect among its components."""
+        probabilities = self.proportions * group_probabilities[self.components.groups]
+        return TaskSpecific(self.components, probabilities)
 
 
-def likely_components(
+def task_messages(
+    cavity: Cavity,
+    background: Background,
+    tasks: TaskRotation,
+    mean: np.ndarray,
+    relative_information: np.ndarray | None,
+    settings: Settings,
+) -> TaskMessages:
+    """Turn the cavities of the sparse part into messages to the unrotated tasks.
+
+    If ``relative_information`` is given, they get each weight's own information, and keep their
+    score at the posterior mean of the weights, which is ``mean``. See ``weight_information``.
+    """
+    c, h = map(np.asarray, cavity)
+    pool = settings.pool_of_task
+    rotation = np.asarray(tasks.forward)
+    messages = TaskMessages.from_rotated(h, c[pool], rotation, settings.group_sizes)
+    if relative_information is None:
+        return messages
+    u, r = (np.asarray(by_pool)[pool] for by_pool in background)
+    sparse_mean = np.asarray(tasks.backward) @ ((rotation @ mean - u * h) / r)
+    return messages.with_information_times(relative_information, sparse_mean)
+
+
+def weigh_task_specific_effects(
     prior: TaskSpecificPrior,
-    state: TaskSpecificState,
+    estimates: TaskSpecificEstimates,
     messages: TaskMessages,
     log_shared_factors: np.ndarray,
     prior_weights: np.ndarray,
-) -> tuple[Components, np.ndarray]:
-    """Fit the components that could matter, and give the log Bayes factors of all.
+    damping: float,
+) -> TaskSpecificMasses:
+    """Fit the components that could matter, move the hyperparameters, and give the masses.
 
-    ``log_shared_factors`` are the groups' log Bayes factors under the shared prior, (Q,). Those of
-    the components are (rates, points, Q), and ignore the links between tasks unless fitted.
+    ``log_shared_factors`` are the groups' log Bayes factors under the shared prior, (Q,). The Bayes
+    factor of a component that is not fitted ignores the links between the tasks.
     """
     log_factors = log_bayes_factors_without_links(messages, prior.rates, prior.variances)
-    log_prior_odds = np.log(prior.odds(state.estimates))[..., None] + np.log(prior_weights)
-    log_odds = log_prior_odds + log_factors - log_shared_factors
-    is_likely = log_odds > np.log(tuning.MIN_COMPONENT_ODDS)
+    log_prior_odds = np.log(prior.odds(estimates))[..., None] + np.log(prior_weights)
+    is_likely = log_prior_odds + log_factors - log_shared_factors > np.log(MIN_COMPONENT_ODDS)
     components = fit_components(messages, prior.rates, prior.variances, is_likely)
-    fitted = (components.rate_indices, components.variance_indices, components.groups)
-    log_factors[fitted] = components.log_bayes_factors
-    return components, log_factors
+    log_factors[components.places] = components.log_bayes_factors
 
-
-def update_odds(
-    prior: TaskSpecificPrior,
-    state: TaskSpecificState,
-    specific_factors: np.ndarray,
-    shared_factors: np.ndarray,
-    prior_weights: np.ndarray,
-    damping: float,
-) -> tuple[TaskSpecificState, np.ndarray]:
-    """Move the hyperparameters, and give the odds of each rate and variance for this iteration.
-
-    Until an effect is fitted, each of its neighbours looks like an effect too, and together they
-    would overshoot it. So the odds are lowered if the expected number of task-specific groups would
-    more than about double. An overshoot makes that number collapse, and after each collapse it may
-    grow only half as fast.
-    """
+    # Each group's Bayes factors are divided by its largest, so that none overflows.
+    log_unit = np.maximum(log_shared_factors, log_factors.max((0, 1)))
+    factors = np.exp(log_factors - log_unit)
+    shared_factors = np.exp(log_shared_factors - log_unit)
     estimates = prior.update(
-        state.estimates, specific_factors, shared_factors, prior_weights, step=damping
+        estimates, factors, shared_factors, prior_weights, step=damping, n_em_steps=1
     )
-    odds = prior.odds(estimates)
-    masses = prior_weights * np.tensordot(odds, specific_factors)
-    posterior_log_odds = np.log(masses + _TINY) - np.log(shared_factors + _TINY)
 
-    def n_groups_after(shift: float) -> float:
-        return expit(posterior_log_odds + shift).sum()
-
-    n_groups = n_groups_after(0.0)
-    has_collapsed = max(n_groups, 1) < state.n_groups / 2
-    max_growth = state.max_growth / 2 if has_collapsed else state.max_growth
-    max_groups = (1 + damping * max_growth) * max(float(state.n_groups), _MIN_GROUPS_TO_GROW_FROM)
-    if n_groups > max_groups:
-        shift = brentq(lambda trial: n_groups_after(trial) - max_groups, _SHIFT_BRACKET, 0)
-        shift = max(shift, _MIN_SHIFT)
-        odds = odds * np.exp(shift)
-        n_groups = n_groups_after(shift)
-    return TaskSpecificState(estimates, np.array(n_groups), max_growth), odds
+    masses = prior.odds(estimates)[..., None] * prior_weights * factors
+    totals = masses.sum((0, 1)) + _TINY
+    proportions = masses[components.places] / totals[components.groups]
+    return TaskSpecificMasses(estimates, log_unit + np.log(totals), components, proportions)

@@ -10,13 +10,11 @@ path to a fixed point, and where along that path a fit stops.
 
 # A group's variance is either zero or one of this many grid points.
 N_GRID_POINTS = 40
-# The sites of one pool of tasks are at most this many times wider or narrower than is typical.
-MAX_SITE_RATIO = 2.0
 
-# --- Task-specific effects ---
+# --- The task covariance ---
 
-# A task-specific component is left out of the tilted distribution if its odds are below this.
-MIN_COMPONENT_ODDS = 3e-4
+# An eigenvalue's excess over chance is discounted as if this many more weights had shown none.
+EXCESS_PRIOR_COUNT = 2.0
 
 # --- The noise ---
 
@@ -80,8 +78,10 @@ MAX_SETTLED_SCORE = 6.0
 # A second run is abandoned unless it predicts better than the first after this many iterations.
 TRIAL_ITERATIONS = 10
 
-# One iteration multiplies or divides the background's variance by at most this.
-MAX_BACKGROUND_STEP = 4.0
+# One iteration moves the logarithm of the background's variance by at most this.
+MAX_BACKGROUND_STEP = 1.0
+# Σ stays at its start for this many iterations, while the task-specific effects take their places.
+N_ITERATIONS_BEFORE_TASK_COVARIANCE = 3
 
 # --- Oscillation ---
 

@@ -1,0 +1,47 @@
+"""This module finds each weight's own information, for the task-specific effects.
+
+A cavity gives all the rows of a task one common precision. That is far too little for the rows in
+which a rare label is positive. A rare feature that meets two such rows by chance would then look
+like proof of an effect on that label, and its weight would overshoot.
+
+So a task-specific effect is judged under the observed information at the current mean. That is the
+information of the weight's cavity, times
+
+    κ_pj = (Σ_n x_nj² π_np / Σ_n x_nj²) / (the mean of π_np over the rows)
+
+Here π_np is the precision of an observation's site, with the uncertainty of its fitted value added
+to its variance. κ is near 1 for a feature that varies evenly over the rows.
+
+κ is never taken below 1. The cavity's score moves with the common precision whenever other weights
+move, and less information than that would magnify those moves until EP diverged.
+"""
+
+from typing import NamedTuple
+
+from ...models._arrays import Array, namespace
+from ..data.batches import Batch
+from ..data.regression import Data
+
+# This keeps the information of a constant feature from being divided by.
+_TINY = 1e-300
+
+
+class InformationSums(NamedTuple):
+    """The sums over rows that give κ."""
+
+    by_weight: Array  # Σ_n x_nj² π_np, P×D
+    by_task: Array  # Σ_n π_np, (P,)
+
+
+def information_sums(batch: Batch, precisions: Array, cavity_variances: Array) -> InformationSums:
+    """Give one batch's part of the sums, from its sites and their cavities, each (rows, P)."""
+    precisions = precisions.clip(0)
+    weighted = batch.sample_weights[:, None] * precisions / (1 + precisions * cavity_variances)
+    return InformationSums(weighted.T @ batch.features**2, weighted.sum(0))
+
+
+def relative_information(sums: InformationSums, data: Data) -> Array:
+    """Give κ, P×D, from the sums over all the rows."""
+    xp = namespace(sums.by_weight)
+    under_common_precision = xp.outer(sums.by_task / data.total, data.design.squares())
+    return (sums.by_weight / (under_common_precision + _TINY)).clip(1)
