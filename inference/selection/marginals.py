@@ -6,6 +6,7 @@ import numpy as np
 from scipy.special import ndtr
 
 from ..data.problem import Problem
+from ..posterior.building import moments_if_acting
 from ..posterior.weights import Rows
 from .one_effect import Effect, effect_posterior
 from .single_effects import SingleEffects
@@ -40,16 +41,6 @@ class Moments(NamedTuple):
         """Give the mean of each standardised weight, divided by its standard deviation."""
         mean, variance = self.standardized(to_standardized)
         return mean / np.sqrt(variance + _TINY)
-
-
-def moments_if_acting(
-    probability: np.ndarray, mean: np.ndarray, second_moment: np.ndarray
-) -> Moments:
-    """Give a weight's moments given that an effect acts on it, which has this probability."""
-    probability = np.maximum(probability, _TINY)
-    conditional_mean = mean / probability
-    variance = np.maximum(second_moment / probability - conditional_mean**2, 0)
-    return Moments(conditional_mean, variance)
 
 
 class _SparsePart(NamedTuple):
@@ -147,10 +138,12 @@ def marginals(problem: Problem, fitted: SingleEffects) -> Marginals:
     total = Moments(sparse.mean + background.mean, background.variance + retained * sparse.variance)
 
     can_act = sparse.action_probability > 0
-    if_acting = moments_if_acting(
-        probability=sparse.action_probability,
-        mean=np.where(can_act, sparse.mean, 0),
-        second_moment=np.where(can_act, sparse.variance + sparse.mean**2, 0),
+    if_acting = Moments(
+        *moments_if_acting(
+            probability=sparse.action_probability,
+            mean=np.where(can_act, sparse.mean, 0),
+            second_moment=np.where(can_act, sparse.variance + sparse.mean**2, 0),
+        )
     )
     with_effect = Moments(
         mean=total.mean + retained**0.5 * (if_acting.mean - sparse.mean),

@@ -10,9 +10,10 @@ from scipy.special import ndtr
 from ..conditionals.group_features import RotatedFeatures
 from ..data.problem import Problem
 from ..data.products import DUPLICATE_CORRELATION
+from ..posterior.building import moments_if_acting
 from ..posterior.credible_sets import MIN_PURITY
 from ..posterior.fit import NestedSets
-from .marginals import moments_if_acting
+from .marginals import Moments
 from .one_effect import Effect
 from .single_effects import SingleEffects
 
@@ -46,7 +47,7 @@ def _lfsr_by_task(
     columns = features.columns_of(effect.groups)
     sizes = features.group_sizes[effect.groups]
     action_probability = np.repeat(effect.task_probabilities, sizes, 1)
-    if_acting = moments_if_acting(action_probability, effect.mean, effect.second_moment)
+    if_acting = Moments(*moments_if_acting(action_probability, effect.mean, effect.second_moment))
     z = if_acting.z_scores(to_standardized[columns][:, columns].toarray())
 
     clearest = np.minimum.reduceat(ndtr(-np.abs(z)), sizes.cumsum() - sizes, 1)

@@ -1,7 +1,8 @@
 """This module gives the posterior of one single effect, given the residuals of all the others.
 
 A *single effect* lies on one group. It is either *shared*, with the covariance vΣ between tasks, or
-*task-specific*, and acts on one task alone. That is its *type*, and its variance v lies on a grid.
+*task-specific* with one of a few rates, as in ``conditionals.task_specific``. That is its *type*.
+Its variance v lies on a grid.
 
 Each type and variance has an *expected count*: the number of such effects that the prior expects
 among all the groups. A group has a fixed share of that count. The posterior odds that the effect
@@ -21,18 +22,22 @@ from ...models._constants import DETECTABLE_Z_SQUARED
 from ..conditionals.background import Eigenbasis
 from ..conditionals.bayes_factors import log_bayes_factor
 from ..conditionals.group_features import Information, RotatedFeatures
+from ..conditionals.task_specific import (
+    MIN_COMPONENT_ODDS,
+    Components,
+    TaskMessages,
+    fit_components,
+    log_bayes_factors_without_links,
+)
 from ..numerics.solver import TaskRotation
-
-# These index the types of effect. With a single task, there are only shared effects.
-SHARED = 0
-TASK_SPECIFIC = 1
 
 # An alternative is ignored if it is less likely than the best one by this factor.
 NEGLIGIBLE_RATIO = 1e-12
 # The grid of variances spans at least this factor, however small the fit's weights are.
 _MIN_GRID_SPAN = 10
-# These keep the logarithm finite for a group whose odds are zero.
+# This keeps the logarithm finite for a group whose odds are zero.
 _MIN_LOG_ODDS = -1e300
+# So does this.
 _TINY = 1e-300
 
 
@@ -45,14 +50,16 @@ class Regression(NamedTuple):
     response: np.ndarray  # in the rotated tasks and rows, P×r
     log_group_shares: np.ndarray  # (Q,); −∞ for a group that cannot have an effect
     n_rows: float
-    prior_variances: np.ndarray  # of a weight, (types, grid points, P): see ``variance_grid``
+    shared_variances: np.ndarray  # of a weight in each rotated task, (grid points, P)
+    specific_variances: np.ndarray  # of a weight in each unrotated task, (grid points, P)
+    rates: np.ndarray  # of the task-specific effects; a single task has none
     backward_squares: np.ndarray  # the squared entries of F⁻¹, which map variances back, P×P
 
 
-def variance_grid(
+def variance_grids(
     features: RotatedFeatures, tasks: TaskRotation, weights: np.ndarray
-) -> np.ndarray:
-    """Give a weight's prior variance for each type and grid point, (types, grid points, P).
+) -> tuple[np.ndarray, np.ndarray]:
+    """Give a weight's prior variance in a shared and in a task-specific effect, (grid points, P).
 
     The grid rises by factors of e, from what the data can just detect to the largest effect among
     the fit's ``weights``, P×D. A shared effect's variances are for the rotated tasks, and a
@@ -68,10 +75,8 @@ def variance_grid(
 
     # P tasks together can detect a variance that is √P times smaller.
     shared = grid * (tasks.variances / tasks.variances.mean() / np.sqrt(n_tasks))
-    if n_tasks == 1:
-        return np.array([shared])
     noise_precisions = (tasks.forward**2).sum(0)  # the diagonal of Ψ⁻¹
-    return np.array([shared, grid / noise_precisions])
+    return shared, grid / noise_precisions
 
 
 class Background(NamedTuple):
@@ -79,40 +84,59 @@ class Background(NamedTuple):
 
     variance: float  # v₀
     precisions: np.ndarray  # λ, of each residual, P×r
-    information: tuple[Information, ...]  # for each type of effect
+    shared_information: Information
+    specific_information: Information
 
     @classmethod
     def of(cls, model: Regression, variance: float) -> "Background":
         """Integrate out a background with this variance."""
         precisions = model.components.precisions(variance * np.asarray(model.tasks.variances))
         information = model.features.information(precisions, np.asarray(model.tasks.forward))
-        n_types = len(model.prior_variances)
-        return cls(variance, precisions, information[:n_types])
+        return cls(variance, precisions, *information)
 
 
 class Odds(NamedTuple):
     """These are the posterior odds of one more effect, on each of some groups."""
 
     groups: np.ndarray
-    scores: list[np.ndarray]  # h for each type, in the groups' coordinates, (P, columns)
-    # For shared effects these are (grid points, 1, groups), and for task-specific effects they are
-    # (grid points, P, groups).
-    log_odds: list[np.ndarray]
+    scores: np.ndarray  # X̃ᵀ(λ∘R) of the rotated tasks, on the groups' columns, (P, columns)
+    shared_log_odds: np.ndarray  # (grid points, groups)
+    # The task-specific components that could matter. Their groups are positions in ``groups``.
+    components: Components
+    component_log_odds: np.ndarray
 
     def log_odds_by_group(self) -> np.ndarray:
-        """Sum the odds over the types, the variances and the tasks, and give their logarithms."""
-        stacked = np.vstack([of_type.reshape(-1, len(self.groups)) for of_type in self.log_odds])
-        largest = stacked.max(0).clip(_MIN_LOG_ODDS)
-        return largest + np.log(np.exp(stacked - largest).sum(0) + _TINY)
+        """Sum the odds over the types and the variances, and give their logarithms."""
+        owners = self.components.groups
+        largest = self.shared_log_odds.max(0).clip(_MIN_LOG_ODDS)
+        np.maximum.at(largest, owners, self.component_log_odds)
+        shared = np.exp(self.shared_log_odds - largest).sum(0)
+        specific = np.exp(self.component_log_odds - largest[owners])
+        return largest + np.log(shared + np.bincount(owners, specific, len(shared)) + _TINY)
 
-    def restricted_to(self, is_included: np.ndarray, features: RotatedFeatures) -> "Odds":
-        """Keep only the groups that a mask marks."""
-        is_included_column = np.repeat(is_included, features.group_sizes[self.groups])
-        return Odds(
-            groups=self.groups[is_included],
-            scores=[h[:, is_included_column] for h in self.scores],
-            log_odds=[of_type[..., is_included] for of_type in self.log_odds],
-        )
+
+def _task_messages(
+    model: Regression, background: Background, scores: np.ndarray, groups: np.ndarray
+) -> TaskMessages:
+    """Give the messages to task-specific effects on these groups, in their coordinates."""
+    features = model.features
+    rotation = np.asarray(model.tasks.forward)
+    shared = background.shared_information
+    specific = background.specific_information
+
+    def times_information(coordinates: np.ndarray, positions: np.ndarray) -> np.ndarray:
+        listed = groups[positions]
+        weights = rotation @ specific.to_columns(coordinates, listed)
+        products = shared.eigenvalues[:, features.columns_of(listed)]
+        products *= shared.to_coordinates(weights, listed)
+        return specific.to_coordinates(rotation.T @ shared.to_columns(products, listed), listed)
+
+    return TaskMessages(
+        score=specific.to_coordinates(rotation.T @ scores, groups),
+        information=specific.eigenvalues[:, features.columns_of(groups)],
+        sizes=features.group_sizes[groups],
+        times_information=times_information,
+    )
 
 
 def posterior_odds(
@@ -124,29 +148,32 @@ def posterior_odds(
 ) -> Odds:
     """Give the odds of one more effect on each of these groups.
 
-    ``expected_counts`` is (types, grid points), and ``residuals`` are rotated, P×r.
+    ``expected_counts`` is (types, grid points), with the shared type first. ``residuals`` are
+    rotated, P×r. A task-specific component is left out if it is far less likely than the best
+    alternative on its own group, or than no effect on that group.
     """
     features = model.features
     columns = features.columns_of(groups)
-    rotated_scores = background.precisions * residuals @ features.matrix[columns].T
+    scores = background.precisions * residuals @ features.matrix[columns].T
+    log_prior_odds = np.log(expected_counts)[..., None] + model.log_group_shares[groups]
 
-    odds = Odds(groups, scores=[], log_odds=[])
-    for effect_type, information in enumerate(background.information):
-        is_shared = effect_type == SHARED
-        scores = rotated_scores if is_shared else model.tasks.forward.T @ rotated_scores
-        h = information.to_coordinates(scores, groups)
-        c = information.eigenvalues[:, columns]
-        log_bayes_factors = log_bayes_factor(h, c, model.prior_variances[effect_type, ..., None])
+    information = background.shared_information
+    by_weight = log_bayes_factor(
+        information.to_coordinates(scores, groups),
+        information.eigenvalues[:, columns],
+        model.shared_variances[..., None],
+    )
+    shared_log_odds = log_prior_odds[0] + features.group_sums(by_weight.sum(1), groups)
 
-        log_counts = np.log(expected_counts[effect_type, :, None, None])
-        log_prior_odds = log_counts + model.log_group_shares[groups]
-        if is_shared:
-            log_bayes_factors = log_bayes_factors.sum(1, keepdims=True)
-        else:
-            log_prior_odds -= np.log(len(h))  # The tasks divide the count equally.
-        odds.scores.append(h)
-        odds.log_odds.append(features.group_sums(log_bayes_factors, groups) + log_prior_odds)
-    return odds
+    messages = _task_messages(model, background, scores, groups)
+    rough_log_odds = log_prior_odds[1:] + log_bayes_factors_without_links(
+        messages, model.rates, model.specific_variances
+    )
+    best = np.maximum(shared_log_odds.max(0), rough_log_odds.max((0, 1), initial=0))
+    is_likely = rough_log_odds > best + np.log(MIN_COMPONENT_ODDS)
+    components = fit_components(messages, model.rates, model.specific_variances, is_likely)
+    component_log_odds = log_prior_odds[1:][components.places] + components.log_bayes_factors
+    return Odds(groups, scores, shared_log_odds, components, component_log_odds)
 
 
 class Effect(NamedTuple):
@@ -162,12 +189,88 @@ class Effect(NamedTuple):
     task_probabilities: np.ndarray  # that it lies on a group and acts on a task, (P, groups)
     mean: np.ndarray  # in the unrotated tasks
     second_moment: np.ndarray  # in the unrotated tasks
-    # This is the mean variance given the group, the type and the grid point, in the rotated tasks.
+    # This is the mean variance given the group, the tasks and the grid point, in the rotated tasks.
     conditional_variance: np.ndarray
 
     def scaled(self, probability: float) -> "Effect":
         """Turn expectations given that the effect is present into unconditional expectations."""
         return Effect(self.groups, *(probability * expectation for expectation in self[1:]))
+
+    def without_negligible_groups(self, features: RotatedFeatures) -> "Effect":
+        """Leave out the groups on which the effect almost surely does not lie."""
+        is_kept = self.probabilities > NEGLIGIBLE_RATIO * self.probabilities.sum()
+        is_kept_column = np.repeat(is_kept, features.group_sizes[self.groups])
+        return Effect(
+            groups=self.groups[is_kept],
+            probabilities=self.probabilities[is_kept],
+            counts=self.counts,
+            task_probabilities=self.task_probabilities[:, is_kept],
+            mean=self.mean[:, is_kept_column],
+            second_moment=self.second_moment[:, is_kept_column],
+            conditional_variance=self.conditional_variance[:, is_kept_column],
+        )
+
+
+def _shared_part(
+    model: Regression, background: Background, odds: Odds, probabilities: np.ndarray
+) -> Effect:
+    """Give what a shared effect adds to the expectations, from its probabilities, (points, groups).
+
+    Given its group and its prior variance u, a coordinate is N(hs, s), where s = u/(1 + uc).
+    """
+    groups = odds.groups
+    information = background.shared_information
+    is_likely_point = probabilities.max(1) >= NEGLIGIBLE_RATIO * probabilities.max()
+
+    # The first axis of each of these arrays runs over the likely grid points.
+    by_column = np.repeat(probabilities[is_likely_point, None], information.group_sizes[groups], -1)
+    u = model.shared_variances[is_likely_point, :, None]
+    s = u / (1 + u * information.eigenvalues[:, model.features.columns_of(groups)])
+    coordinate_means = information.to_coordinates(odds.scores, groups) * s
+    rotated_means = [information.to_columns(values, groups) for values in coordinate_means]
+    means = np.asarray(model.tasks.backward) @ np.array(rotated_means)
+    variance = information.variances_to_columns((by_column * s).sum(0), groups)
+
+    counts = np.zeros((1 + len(model.rates), len(probabilities)))
+    counts[0] = probabilities.sum(1)
+    return Effect(
+        groups=groups,
+        probabilities=probabilities.sum(0),
+        counts=counts,
+        task_probabilities=np.tile(probabilities.sum(0), (len(variance), 1)),
+        mean=(by_column * means).sum(0),
+        second_moment=(by_column * means**2).sum(0) + model.backward_squares @ variance,
+        conditional_variance=variance,
+    )
+
+
+def _task_specific_part(
+    model: Regression, background: Background, odds: Odds, probabilities: np.ndarray
+) -> Effect:
+    """Give what the task-specific components add to the expectations, from their probabilities."""
+    groups = odds.groups
+    components = odds.components
+    information = background.specific_information
+    n_columns = odds.scores.shape[1]
+
+    by_task = components.task_probabilities(probabilities)
+    by_column = components.columns.repeated(by_task)
+    means = information.to_columns(components.mean, groups[components.groups])
+    variance = components.totals(by_column * components.variance, n_columns)
+    variance = information.variances_to_columns(variance, groups)
+
+    counts = np.zeros((1 + len(model.rates), len(model.specific_variances)))
+    np.add.at(counts[1:], (components.rate_indices, components.variance_indices), probabilities)
+    first_columns = np.cumsum(information.group_sizes[groups]) - information.group_sizes[groups]
+    return Effect(
+        groups=groups,
+        probabilities=np.bincount(components.groups, probabilities, len(groups)),
+        counts=counts,
+        task_probabilities=components.totals(by_column, n_columns)[:, first_columns],
+        mean=components.totals(by_column * means, n_columns),
+        second_moment=components.totals(by_column * means**2, n_columns) + variance,
+        conditional_variance=np.asarray(model.tasks.forward) ** 2 @ variance,
+    )
 
 
 def effect_posterior(
@@ -175,47 +278,13 @@ def effect_posterior(
 ) -> Effect:
     """Give an effect's expectations, under probabilities that are its odds divided by a total.
 
-    ``log_total`` is one number, or one for each group. Given its group, its type and its prior
-    variance u, a coordinate of the effect is N(hs, s), where s = u/(1 + uc).
+    ``log_total`` is one number, or one for each group.
     """
-    groups = odds.groups
-    columns = model.features.columns_of(groups)
-    sizes = model.features.group_sizes[groups]
-    n_tasks = len(model.response)
-    probabilities = [np.exp(of_type - log_total) for of_type in odds.log_odds]
-    negligible = NEGLIGIBLE_RATIO * max(of_type.max() for of_type in probabilities)
-
-    mean, second_moment, conditional_variance = np.zeros((3, n_tasks, len(columns)))
-    for effect_type, information in enumerate(background.information):
-        is_likely_point = probabilities[effect_type].max((1, 2)) > negligible
-        if not is_likely_point.any():
-            continue
-        # The first axis of each of these arrays runs over the likely grid points.
-        by_column = np.repeat(probabilities[effect_type][is_likely_point], sizes, -1)
-        u = model.prior_variances[effect_type, is_likely_point, :, None]
-        s = u / (1 + u * information.eigenvalues[:, columns])
-        coordinate_means = odds.scores[effect_type] * s
-        means = np.array([information.to_columns(values, groups) for values in coordinate_means])
-
-        variance = information.variances_to_columns((by_column * s).sum(0), groups)
-        if effect_type == SHARED:
-            means = np.tensordot(model.tasks.backward, means, (1, 1)).swapaxes(0, 1)
-            conditional_variance += variance
-            variance = model.backward_squares @ variance
-        else:
-            conditional_variance += model.tasks.forward**2 @ variance
-        mean += (by_column * means).sum(0)
-        second_moment += (by_column * means**2).sum(0) + variance
-
-    task_probabilities = np.zeros((n_tasks, len(groups)))
-    for of_type in probabilities:
-        task_probabilities += of_type.sum(0)
-    return Effect(
-        groups=groups,
-        probabilities=np.sum([of_type.sum((0, 1)) for of_type in probabilities], axis=0),
-        counts=np.array([of_type.sum((1, 2)) for of_type in probabilities]),
-        task_probabilities=task_probabilities,
-        mean=mean,
-        second_moment=second_moment,
-        conditional_variance=conditional_variance,
-    )
+    log_total = np.broadcast_to(log_total, len(odds.groups))
+    shared = _shared_part(model, background, odds, np.exp(odds.shared_log_odds - log_total))
+    if not len(odds.component_log_odds):
+        return shared
+    probabilities = np.exp(odds.component_log_odds - log_total[odds.components.groups])
+    specific = _task_specific_part(model, background, odds, probabilities)
+    sums = (left + right for left, right in zip(shared[1:], specific[1:], strict=True))
+    return Effect(odds.groups, *sums)

@@ -19,7 +19,7 @@ from ..numerics.design import GramDesign
 from ..numerics.solver import rotate_tasks
 from ..posterior.fit import Fit
 from ..posterior.summaries import second_moments
-from .one_effect import Regression, variance_grid
+from .one_effect import Regression, variance_grids
 from .single_effects import SingleEffects
 
 # A typical feature's mean squared weight counts as at least this number over N. Otherwise, in a fit
@@ -122,6 +122,7 @@ def fit_second_model(
     features.norms[~can_have_effect] = 0  # Such a column then correlates with nothing.
 
     weights = np.where(is_dense, 0, fit.weights.mean[:, : features.n_columns])
+    shared_variances, specific_variances = variance_grids(features, tasks, weights)
     model = Regression(
         features=features,
         components=components,
@@ -129,7 +130,9 @@ def fit_second_model(
         response=np.asarray(tasks.forward @ working.response @ components.response_rotation),
         log_group_shares=_log_group_shares(problem, fit, features, can_have_effect),
         n_rows=float(problem.data.total),
-        prior_variances=variance_grid(features, tasks, weights),
+        shared_variances=shared_variances,
+        specific_variances=specific_variances,
+        rates=problem.hierarchy.task_rates if problem.n_tasks > 1 else np.zeros(0),
         backward_squares=np.asarray(tasks.backward) ** 2,
     )
     single_effects = SingleEffects(model, weights)

@@ -17,7 +17,6 @@ from ..conditionals.background import best_variance
 from ..data.rows import row_slices
 from ..numerics.backend import column_slices, one_blas_thread
 from .one_effect import (
-    NEGLIGIBLE_RATIO,
     Background,
     Effect,
     Odds,
@@ -177,8 +176,7 @@ class SingleEffects:
     def _place(self, groups: np.ndarray) -> None:
         """Add an effect among these groups, unless it is probably absent."""
         odds = self._odds(groups)
-        log_odds_by_group = odds.log_odds_by_group()
-        log_odds = np.logaddexp.reduce(log_odds_by_group)
+        log_odds = np.logaddexp.reduce(odds.log_odds_by_group())
         total_count = self.expected_counts.sum()
         prior_odds = total_count * np.exp(self.model.log_group_shares[groups]).sum()
         is_supported = log_odds > np.log(
@@ -187,9 +185,8 @@ class SingleEffects:
         if not is_supported:
             return
 
-        is_possible = log_odds_by_group > log_odds + np.log(NEGLIGIBLE_RATIO)
-        odds = odds.restricted_to(is_possible, self.features)
         if_present = effect_posterior(self.model, self.background, odds, log_odds)
+        if_present = if_present.without_negligible_groups(self.features)
         weights, features = self._factors_of_fit(if_present)
 
         # Ψ is held, but without this effect the noise would be estimated as larger. That would
@@ -211,12 +208,16 @@ class SingleEffects:
     def _update_expected_counts(self, n_unplaced: int = 0) -> None:
         """Count the effects of each type and variance.
 
-        One imaginary effect, and any that are not placed yet, are spread evenly over all of them.
+        One imaginary effect, and any that are not placed yet, are spread evenly over the variances.
+        Half of them are shared, and the rates divide the other half.
         """
-        counts = np.zeros(self.model.prior_variances.shape[:2])
+        n_rates = len(self.model.rates)
+        n_points = len(self.model.shared_variances)
+        type_proportions = np.append(max(n_rates, 1), np.ones(n_rates)) / max(2 * n_rates, 1)
+        counts = np.outer(type_proportions, np.full(n_points, (1 + n_unplaced) / n_points))
         for effect in self.effects:
             counts += effect.counts
-        self.expected_counts = counts + (1 + n_unplaced) / counts.size
+        self.expected_counts = counts
 
     def _fit_variances(self) -> np.ndarray:
         """Give the variance of the effects' fit in each rotated task and row, P×r."""
@@ -253,7 +254,7 @@ class SingleEffects:
         """Try a new effect around each promising group, and say whether any was added."""
         n_effects_before = len(self.effects)
         all_groups = np.arange(self.features.n_groups)
-        floats_per_group = self.model.prior_variances[0].size * int(self.features.group_sizes.max())
+        floats_per_group = self.model.shared_variances.size * int(self.features.group_sizes.max())
         pieces = column_slices(all_groups, floats_per_group)
         self.further_odds = [self._odds(all_groups[piece]) for piece in pieces]
         if self.n_rounds >= self.max_rounds:
