@@ -232,7 +232,8 @@ def _log_predictives(fit: Fit, targets: np.ndarray, mixture: Mixture) -> np.ndar
             by_component = np.log(probabilities)
         else:
             with np.errstate(invalid="ignore"):
-                by_component = likelihood._log_predictive_density(targets[:, tasks], *part)
+                y = targets[:, tasks]
+                by_component = np.asarray(likelihood._log_predictive_density(y, *part))
         log_densities[:, tasks] = logsumexp(by_component, axis=0) - np.log(len(by_component))
     return log_densities
 

@@ -188,7 +188,8 @@ def _complete_draws(
                 noise_root = jnp.diag(noise_root)
             parameters = sample_parameters(hierarchy.likelihoods)
             if not is_collapsed:
-                weights = jnp.column_stack([draw["W"][:, layout.column_order], draw["mu"]])
+                coefficients = draw["W"][:, layout.column_order]
+                weights: Array = jnp.column_stack([coefficients, draw["mu"]])
                 if hierarchy.likelihoods.is_class.any():
                     weights = _with_classes_centred(hierarchy, weights)
                 return _CompletedDraws(weights, None, noise_root, parameters)

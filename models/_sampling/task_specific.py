@@ -51,7 +51,7 @@ def sample_task_specific(hierarchy: Hierarchy, groups: Groups) -> TaskSpecific:
     group_of_feature = layout.group_of_column[layout.order]
     standard_normal = dist.Normal().expand((hierarchy.n_tasks, len(group_of_feature))).to_event()
     stds = jnp.where(takes_part, jnp.sqrt(variances), 0.0)[:, group_of_feature]
-    weights = stds * sample_site("W_task_specific_base", standard_normal)
+    weights: Array = stds * sample_site("W_task_specific_base", standard_normal)
     if hierarchy.known_roots is not None:
         weights = times_blocks(weights, transpose(hierarchy.known_roots))
     scale = variances * takes_part.mean(0)
