@@ -6,6 +6,7 @@ from ...models._constants import INTERCEPT_VARIANCE
 from ..data.regression import Data, residual_products
 from ..numerics.solver import TaskRotation, rotate_tasks
 from . import background, tuning
+from .class_shifts import centre_class_shifts, draw_class_shifts
 from .editable import EditableEffects
 from .effects import Conditional, draw_shared_weights, draw_variances
 from .hyperparameters import LogMasses
@@ -27,6 +28,7 @@ def sweep(rng: np.random.Generator, sampler: Sampler, previous: Draw) -> Draw:
     # The latent values make the targets Gaussian and complete for all the later steps.
     data = sampler.data
     if sampler.latent_targets is not None:
+        state = draw_class_shifts(rng, sampler, state)
         rotated_fits = sampler.sparse_fits(state.effects) + state.background_fits
         state = sampler.latent_targets.draw(rng, state, rotated_fits)
         assert state.latent_targets is not None
@@ -74,8 +76,13 @@ def sweep(rng: np.random.Generator, sampler: Sampler, previous: Draw) -> Draw:
         noise = sampler.noise_sampler.draw(rng, noise, products, weight_scatter)
         noise_root = np.linalg.cholesky(noise.matrix)
 
+    state = state._replace(intercepts=intercepts, noise=noise)
+    if hierarchy.likelihoods.is_class.any():
+        state = centre_class_shifts(sampler, state)
+        rotated_fits = sampler.sparse_fits(state.effects) + state.background_fits
+        fits = data.fits(state.effects.weights, state.intercepts, rotated_fits)
     return Draw(
-        state=state._replace(intercepts=intercepts, noise=noise),
+        state=state,
         log_masses=log_masses,
         noise_root=noise_root,
         log_likelihood=_log_likelihood(products, float(data.total), noise.matrix, noise_root),
