@@ -44,19 +44,23 @@ def _row_slices(n_rows: int, n_tasks: int) -> list[slice]:
     return [slice(start, start + length) for start in range(0, n_rows, length)]
 
 
-def _observed_precisions(
-    covariance: np.ndarray, is_observed: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """Give the inverse of each row's part C_n of a covariance, and ln|2πC_n|.
+def _patterns(is_observed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """List the distinct patterns of observed targets, and give the pattern of each row."""
+    _, first_rows, pattern_of_row = np.unique(
+        np.packbits(is_observed, axis=1), axis=0, return_index=True, return_inverse=True
+    )
+    return is_observed[first_rows], pattern_of_row
 
-    Each pattern of missing targets is inverted once.
-    """
-    patterns, pattern_of_row = np.unique(is_observed, axis=0, return_inverse=True)
+
+def _observed_precisions(
+    covariance: np.ndarray, patterns: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Give the inverse of each pattern's part C_n of a covariance, and ln|2πC_n|."""
     are_both_observed = patterns[:, :, None] & patterns[:, None]
     blocks = np.where(are_both_observed, covariance, np.eye(len(covariance)))
     precisions = np.where(are_both_observed, np.linalg.inv(blocks), 0)
     log_determinants = np.linalg.slogdet(blocks).logabsdet + patterns.sum(1) * np.log(2 * np.pi)
-    return precisions[pattern_of_row], log_determinants[pattern_of_row]
+    return precisions, log_determinants
 
 
 def sum_gaussian_rows(batch: Batch, predictor: Predictor, is_wide: bool) -> GaussianSums:
@@ -78,10 +82,13 @@ def sum_gaussian_rows(batch: Batch, predictor: Predictor, is_wide: bool) -> Gaus
     deviances = np.empty(len(residuals))
     residual_information = np.zeros_like(predictor.noise)
     for rows in _row_slices(*residuals.shape):
-        noise_precisions, _ = _observed_precisions(predictor.noise, is_observed[rows])
-        precisions, deviances[rows] = _observed_precisions(predictive_covariance, is_observed[rows])
-        score[rows] = np.matvec(noise_precisions, residuals[rows])
-        residual_information += np.tensordot(sample_weights[rows], precisions, axes=1)
+        patterns, pattern_of_row = _patterns(is_observed[rows])
+        noise_precisions, _ = _observed_precisions(predictor.noise, patterns)
+        score[rows] = np.matvec(noise_precisions[pattern_of_row], residuals[rows])
+        precisions, log_determinants = _observed_precisions(predictive_covariance, patterns)
+        deviances[rows] = log_determinants[pattern_of_row]
+        pattern_weights = np.bincount(pattern_of_row, sample_weights[rows])
+        residual_information += np.tensordot(pattern_weights, precisions, axes=1)
     deviances += np.vecdot(score, residuals)
     deviances += (predictor.mean_leverages - np.log1p(_cavity_variances(predictor))).sum()
     return GaussianSums(
@@ -102,7 +109,9 @@ def expected_gaussian_log_likelihood(batch: Batch, predictor: Predictor, is_wide
 
     deviances = np.empty(len(residuals))
     for rows in _row_slices(*residuals.shape):
-        precisions, log_determinants = _observed_precisions(predictor.noise, is_observed[rows])
+        patterns, pattern_of_row = _patterns(is_observed[rows])
+        by_pattern = _observed_precisions(predictor.noise, patterns)
+        precisions, log_determinants = (values[pattern_of_row] for values in by_pattern)
         rotated_precisions = (backward * (precisions @ backward)).sum(1)
         deviances[rows] = (
             log_determinants
