@@ -88,6 +88,22 @@ def _weights_scatter(
     return scatter._replace(matrix=scatter.matrix / setup.tau)
 
 
+def _with_columns_like_shape(scatter: Scatter, shape: np.ndarray, state: State) -> Scatter:
+    """Add imaginary columns with the covariance C to a scatter that the background has informed.
+
+    Only weak contrasts between the rows tell a background from noise. A point estimate of U would
+    fit their sampling error, and make a background of it, where the posterior would average over
+    the directions of U. So Σ is shrunk as EP shrinks it, by P + 1 columns, in the proportion in
+    which the background makes up the effective count.
+    """
+    background_count = (1 - state.precisions).sum()
+    if not background_count:
+        return scatter
+    sparse_count = sum(moments.effective_counts.sum() for moments in state.moments)
+    n_added = (len(shape) + 1) * background_count / (background_count + sparse_count)
+    return Scatter(scatter.matrix + n_added * shape, scatter.n_vectors + n_added)
+
+
 def _update_task_covariances(
     setup: Setup, state: State, current: Hyperparameters, step: float
 ) -> Hyperparameters:
@@ -111,6 +127,7 @@ def _update_task_covariances(
         mean_scatter = scatter.matrix / scatter.n_vectors
         shape = graphical_lasso.update_covariance(shape, mean_scatter, scatter.n_vectors, penalty)
     elif hierarchy.rank:
+        scatter = _with_columns_like_shape(scatter, shape, state)
         loadings = covariances.update_loadings(scatter, shape, hierarchy.rank, spread)
     return current._replace(residual_shape=shape, loadings=loadings)
 

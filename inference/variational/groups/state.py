@@ -180,8 +180,9 @@ class Setup:
 
     @property
     def has_exact_sweeps(self) -> bool:
-        """Say whether a sweep maximises the objective in each factor, and so cannot lower it."""
-        return self.row_passes is None and self.task_specific_prior is None
+        """Say whether every update climbs the objective, so that a short step cannot lower it."""
+        shrinks_loadings = self.hierarchy.has_background and self.hierarchy.rank > 0
+        return self.row_passes is None and self.task_specific_prior is None and not shrinks_loadings
 
     @property
     def learns_background(self) -> bool:
