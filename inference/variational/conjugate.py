@@ -63,6 +63,8 @@ def correlated_noise_step(
     scatter: Scalar,
     n_columns: float,
     floor: Array,
+    *,
+    must_rise: bool = True,
 ) -> tuple[Array, Array]:
     """Move σ² and C in Ψ = diag(σ) C diag(σ) as far as raises the ELBO, and return them.
 
@@ -78,6 +80,9 @@ def correlated_noise_step(
     σ² steps towards diag(E)/N, because the σ² that is best given a shrunk C would be far too small.
     C takes the step of Fisher scoring, to T − C diag(λ) C. There T pools U with the shrunk
     correlations of E, and the Lagrange multipliers λ keep a unit diagonal.
+
+    The shrunk correlations can have a lower ELBO than a C that was fitted to earlier residuals,
+    which would then stay for good. Without ``must_rise``, the whole step is taken if it is valid.
     """
     errors = errors + np.diag(total * floor)
     proposed_variances = np.diag(errors) / total
@@ -86,6 +91,8 @@ def correlated_noise_step(
     pooled = (total * error_correlation + scatter) / pooled_count
     multipliers = np.linalg.lstsq(correlation**2, np.diag(pooled) - 1)[0]
     proposed_correlation = correlation_of(pooled - (correlation * multipliers) @ correlation)
+    if not must_rise and np.linalg.eigvalsh(proposed_correlation)[0] > 0:
+        return proposed_variances, proposed_correlation
 
     def twice_elbo(stacked: Array) -> Scalar:
         """Evaluate twice the terms above. The first row of ``stacked`` is σ², and C is below it."""

@@ -74,8 +74,8 @@ def ascend(setup: Setup, start: State, stopping: Stopping) -> Outcome[State]:
     That must end in a rise, because a sweep with no step at all cannot lower it.
 
     With a working response, task-specific effects or a shrunk Σ, the updates have a fixed point
-    that is only near the objective's peak. There the ascent goes on from a slightly lower state. It halves its
-    step unless the falls are dying away, as they do on the way to that point.
+    that is only near the objective's peak. There the ascent goes on from a slightly lower state. It
+    halves its step unless the falls are dying away, as they do on the way to that point.
     """
     iterate_once = functools.partial(_iterate_once, setup)
     progress, history, reason = stopping.iterate(iterate_once, _Progress(start))

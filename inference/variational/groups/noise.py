@@ -48,6 +48,7 @@ def _full_noise(
         scatter=weights.matrix,
         n_columns=weights.n_vectors,
         floor=NOISE_FLOOR * setup.data.target_variance,
+        must_rise=setup.has_exact_sweeps,
     )
     return np.asarray(correlation * np.sqrt(np.outer(variances, variances)))
 

@@ -64,6 +64,9 @@ CASES = {
     "effects on some tasks": Case(
         Model(SPARSE_PRIOR, groups=GROUPS, background=True, task_specific=True), n_active=3
     ),
+    "effects on some tasks, with no background": Case(
+        Model(SPARSE_PRIOR, task_specific=True), n_active=3
+    ),
     "all that is known of groups": Case(
         Model(
             priors.ByGroup({"a": priors.SpikeAndSlab()}, default=priors.Laplace()),
@@ -136,7 +139,12 @@ def test_draws_have_the_reported_moments_and_survive_saving(name, tmp_path, monk
     assert (np.abs(draws.mean((0, 1)) - vi.coef) < 0.1 * vi.coef_std).all()
     assert_allclose(draws.std((0, 1)), vi.coef_std, rtol=0.1)
     lfsr_of_draws = np.minimum((draws <= 0).mean((0, 1)), (draws >= 0).mean((0, 1)))
-    assert_allclose(lfsr_of_draws, guide_lfsr, atol=0.04)
+    if vi.model.background:
+        # A background supports a sign only by its margin, which at most doubles the other's chance.
+        assert (guide_lfsr > lfsr_of_draws - 0.04).all()
+        assert (guide_lfsr < 2 * lfsr_of_draws + 0.04).all()
+    else:
+        assert_allclose(lfsr_of_draws, guide_lfsr, atol=0.04)
 
     vi.save(tmp_path / "model.nc", row_level=True)
     loaded = sbmtl.load(tmp_path / "model.nc")
