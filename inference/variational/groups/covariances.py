@@ -34,13 +34,16 @@ class Scatter(NamedTuple):
     matrix: np.ndarray
     n_vectors: float
 
+    def with_vectors(self, covariance: np.ndarray, n_added: float) -> "Scatter":
+        """Add this many imaginary vectors, which have this covariance."""
+        return Scatter(self.matrix + n_added * covariance, self.n_vectors + n_added)
+
 
 def equivalent_scatter(
     tasks: TaskRotation,
     rotated_scatter: np.ndarray,
     effective_counts: np.ndarray,
     variances: np.ndarray,
-    step: float,
 ) -> Scatter:
     """Give a scatter of the original tasks, with one count for all, to update a covariance from.
 
@@ -49,9 +52,9 @@ def equivalent_scatter(
     agree with the present covariance do not change that derivative, so they make up each count.
 
     EM would make them up to the number of all rows or features. The largest effective count is far
-    smaller, and so the covariance moves faster. Dividing the count by ``step`` slows it again.
+    smaller, and so the covariance moves faster.
     """
-    count = float((effective_counts.max() + _MIN_EFFECTIVE_COUNT) / step)
+    count = float(effective_counts.max() + _MIN_EFFECTIVE_COUNT)
     completed = rotated_scatter + np.diag((count - effective_counts) * variances)
     return Scatter(np.asarray(tasks.backward @ completed @ tasks.backward.T), count)
 

@@ -61,7 +61,7 @@ def update_background(
 
 
 def _weights_scatter(
-    setup: Setup, state: State, current: Hyperparameters, precisions: np.ndarray, step: float
+    setup: Setup, state: State, current: Hyperparameters, precisions: np.ndarray
 ) -> Scatter:
     """Give the scatter over τ of the columns of W and B, which is what they say of Σ.
 
@@ -83,25 +83,8 @@ def _weights_scatter(
         rotated_scatter=sparse_scatter + background_scatter,
         effective_counts=sparse_counts + background_counts,
         variances=task_variances,
-        step=step,
     )
     return scatter._replace(matrix=scatter.matrix / setup.tau)
-
-
-def _with_columns_like_shape(scatter: Scatter, shape: np.ndarray, state: State) -> Scatter:
-    """Add imaginary columns with the covariance C to a scatter that the background has informed.
-
-    Only weak contrasts between the rows tell a background from noise. A point estimate of U would
-    fit their sampling error, and make a background of it, where the posterior would average over
-    the directions of U. So Σ is shrunk as EP shrinks it, by P + 1 columns, in the proportion in
-    which the background makes up the effective count.
-    """
-    background_count = (1 - state.precisions).sum()
-    if not background_count:
-        return scatter
-    sparse_count = sum(moments.effective_counts.sum() for moments in state.moments)
-    n_added = (len(shape) + 1) * background_count / (background_count + sparse_count)
-    return Scatter(scatter.matrix + n_added * shape, scatter.n_vectors + n_added)
 
 
 def _update_task_covariances(
@@ -110,10 +93,12 @@ def _update_task_covariances(
     """Update Ψ, and then Σ."""
     hierarchy = setup.hierarchy
     precisions = setup.precisions(current, state.tasks)
-    scatter = _weights_scatter(setup, state, current, precisions, step)
+    scatter = _weights_scatter(setup, state, current, precisions)
     shape = current.residual_shape
     loadings = current.loadings
     spread = covariances.loadings_spread(loadings, shape, setup.n_latent_columns)
+    # Columns that agree with the present Σ shorten its step.
+    damped = scatter.with_vectors(shape + loadings @ loadings.T, (1 / step - 1) * scatter.n_vectors)
 
     if hierarchy.follows_noise:
         residual_scatter = covariances.residual_scatter(scatter, shape, loadings, spread)
@@ -124,11 +109,13 @@ def _update_task_covariances(
 
     if hierarchy.task_penalty:
         penalty = current.lasso_strength * hierarchy.task_penalty
-        mean_scatter = scatter.matrix / scatter.n_vectors
-        shape = graphical_lasso.update_covariance(shape, mean_scatter, scatter.n_vectors, penalty)
+        mean_scatter = damped.matrix / damped.n_vectors
+        shape = graphical_lasso.update_covariance(shape, mean_scatter, damped.n_vectors, penalty)
+    elif current.n_steps_before_loadings:
+        current = current._replace(n_steps_before_loadings=current.n_steps_before_loadings - 1)
     elif hierarchy.rank:
-        scatter = _with_columns_like_shape(scatter, shape, state)
-        loadings = covariances.update_loadings(scatter, shape, hierarchy.rank, spread)
+        shrunk = damped.with_vectors(shape, setup.n_shrinking_columns)
+        loadings = covariances.update_loadings(shrunk, shape, hierarchy.rank, spread)
     return current._replace(residual_shape=shape, loadings=loadings)
 
 

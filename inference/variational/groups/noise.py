@@ -17,9 +17,7 @@ from .observations import ObservationSums, unique_variances
 from .state import Hyperparameters, Setup, State
 
 
-def _complete_noise_scatter(
-    setup: Setup, state: State, precisions: np.ndarray, step: float
-) -> Scatter:
+def _complete_noise_scatter(setup: Setup, state: State, precisions: np.ndarray) -> Scatter:
     """Give the scatter of the noise, if all targets are observed Gaussians.
 
     The proportion λ of each residual belongs to the noise, and so informs Ψ.
@@ -30,7 +28,6 @@ def _complete_noise_scatter(
         rotated_scatter=rotated_noise_scatter(setup, state, precisions),
         effective_counts=np.asarray(degrees_of_freedom),
         variances=np.ones(len(precisions)),
-        step=step,
     )
 
 
@@ -93,17 +90,19 @@ def update_noise(
         return current
     rows = state.row_pass
     if rows is None:
-        errors = _complete_noise_scatter(setup, state, precisions, step)
+        errors = _complete_noise_scatter(setup, state, precisions)
     elif setup.has_full_noise:
-        errors = targets.noise_scatter(rows, step)
+        errors = targets.noise_scatter(rows)
     else:
         return _update_factored_noise(setup, rows, current, step)
 
     if setup.has_full_noise:
-        return current._replace(noise=_full_noise(setup, current.noise, errors, weights))
-    counts = np.full(len(current.noise), errors.n_vectors)
-    variances = noise_variances(setup.data, np.diag(errors.matrix), counts, setup.hierarchy.noise)
-    return current._replace(noise=np.diag(variances))
+        best = _full_noise(setup, current.noise, errors, weights)
+    else:
+        counts = np.full(len(current.noise), errors.n_vectors)
+        structure = setup.hierarchy.noise
+        best = np.diag(noise_variances(setup.data, np.diag(errors.matrix), counts, structure))
+    return current._replace(noise=current.noise + step * (best - current.noise))
 
 
 def _follow_noise(

@@ -50,6 +50,7 @@ class Hyperparameters(NamedTuple):
     response: Response  # of Y, or of the working response that stands in for it
     response_noise: np.ndarray  # the noise covariance of that response, which for Y itself is Ψ
     lasso_strength: float = 1.0  # the proportion of a graphical lasso's penalty that is in force
+    n_steps_before_loadings: int = 0  # for which U stays as it is
 
     def background_variances(self, tasks: TaskRotation) -> np.ndarray:
         """Give v₀e, the variance of the background of each rotated task, (P,)."""
@@ -179,10 +180,22 @@ class Setup:
         self.n_grid_points = _count_grid_points(problem, self.signal_to_noise)
 
     @property
+    def n_shrinking_columns(self) -> int:
+        """Give the number of imaginary columns of W, with the covariance C, that shrink Σ.
+
+        A point estimate of U fits the sampling error of the weights, where the posterior would
+        average over its directions. The shared prior would then take the effects that act on only
+        some tasks, and a background would take part of the noise. A model that has either has Σ
+        shrunk by P + 1 columns, as under EP.
+        """
+        is_shrunk = self.hierarchy.has_background or self.task_specific_prior is not None
+        return self.problem.n_tasks + 1 if is_shrunk and self.hierarchy.rank else 0
+
+    @property
     def has_exact_sweeps(self) -> bool:
         """Say whether every update climbs the objective, so that a short step cannot lower it."""
-        shrinks_loadings = self.hierarchy.has_background and self.hierarchy.rank > 0
-        return self.row_passes is None and self.task_specific_prior is None and not shrinks_loadings
+        has_exact_factors = self.row_passes is None and self.task_specific_prior is None
+        return has_exact_factors and not self.n_shrinking_columns
 
     @property
     def learns_background(self) -> bool:

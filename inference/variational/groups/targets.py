@@ -116,14 +116,14 @@ class RowPasses:
 # --- The model's noise ---
 
 
-def noise_scatter(rows: RowPass, step: float) -> Scatter:
+def noise_scatter(rows: RowPass) -> Scatter:
     """Give a scatter of the noise that has the same derivative in Ψ as the objective.
 
-    Its count is the largest number of residual degrees of freedom in any direction, over ``step``.
+    Its count is the largest number of residual degrees of freedom in any direction.
     """
     psi = rows.predictor.noise
     degrees_of_freedom = np.linalg.eigvals(psi @ rows.sums.residual_information).real.max()
-    count = float(max(degrees_of_freedom, _MIN_DEGREES_OF_FREEDOM) / step)
+    count = float(max(degrees_of_freedom, _MIN_DEGREES_OF_FREEDOM))
     return Scatter(count * psi + psi @ rows.twice_noise_score @ psi, count)
 
 

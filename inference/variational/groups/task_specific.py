@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...conditionals.task_specific import (
+    MIN_COMPONENT_ODDS,
     TaskMessages,
     fit_components,
     log_bayes_factors_without_links,
@@ -20,9 +21,6 @@ from ...conditionals.task_specific import (
 from ...conditionals.task_specific_prior import TaskSpecificPrior
 from ...posterior.groups import LikelihoodMessages
 from ...posterior.task_specific_factors import BatchComponents
-
-# A component is left out of q if its odds against the group's shared prior are below this.
-_MIN_COMPONENT_ODDS = 3e-4
 
 
 def transform_tasks(matrix: np.ndarray, values: np.ndarray) -> np.ndarray:
@@ -144,7 +142,7 @@ class Candidates(NamedTuple):
         )
         log_odds = np.log(prior_odds) + log_factors - log_shared_factors
         prior_odds = np.broadcast_to(prior_odds, log_odds.shape)
-        return cls(prior, coordinates, prior_odds, log_odds > np.log(_MIN_COMPONENT_ODDS))
+        return cls(prior, coordinates, prior_odds, log_odds > np.log(MIN_COMPONENT_ODDS))
 
     def take(self, groups: slice | np.ndarray) -> "Candidates":
         """Give the candidates of only these groups."""
@@ -188,7 +186,7 @@ class Candidates(NamedTuple):
         leverages = coordinates.information[groups] * variances
         z = coordinates.to_z(takes_part * components.mean, groups)
         log_message_at_mean = z * (messages.linear[groups] - messages.precision[groups] * z / 2)
-        prior_odds = self.prior_odds[fitted.rate_indices, fitted.variance_indices, groups]
+        prior_odds = self.prior_odds[fitted.places]
         return FittedComponents(
             components=components,
             log_odds=np.log(prior_odds) + fitted.log_bayes_factors,

@@ -15,7 +15,7 @@ from ...numerics.backend import column_slices
 from ...posterior.fit import InitialValues
 from ...refusals import Options
 from ..groups.ascent import ascend
-from ..groups.initial import initial_state, state_with_added_features
+from ..groups.initial import initial_state, state_with_added_features, without_loadings
 from ..groups.state import Setup, State
 from ..stopping import Outcome, Stopping, best_outcome
 from .passes import feature_scores
@@ -172,9 +172,16 @@ def _features_to_add(log_odds: np.ndarray, working_set_size: int) -> np.ndarray:
 
 
 def _without_sparse_effects(setup: Setup, state: State) -> State:
-    """Set the mean of the sparse part to zero, and return its fit to the residuals."""
+    """Set the mean of the sparse part to zero, and return its fit to the residuals.
+
+    The shape of Σ starts afresh too, as it was learnt while the background held every effect.
+    """
     residuals = state.residuals + state.sparse_mean @ setup.eigenbasis.features
-    return state._replace(residuals=residuals, sparse_mean=np.zeros_like(state.sparse_mean))
+    return state._replace(
+        hyperparameters=without_loadings(setup, state.hyperparameters),
+        residuals=residuals,
+        sparse_mean=np.zeros_like(state.sparse_mean),
+    )
 
 
 def _ascend_in_round(
