@@ -79,10 +79,8 @@ def correlated_noise_step(
 
     σ² steps towards diag(E)/N, because the σ² that is best given a shrunk C would be far too small.
     C takes the step of Fisher scoring, to T − C diag(λ) C. There T pools U with the shrunk
-    correlations of E, and the Lagrange multipliers λ keep a unit diagonal.
-
-    The shrunk correlations can have a lower ELBO than a C that was fitted to earlier residuals,
-    which would then stay for good. Without ``must_rise``, the whole step is taken if it is valid.
+    correlations of E, and the Lagrange multipliers λ keep a unit diagonal. Without
+    ``must_rise``, that whole step is taken if it is valid, and so the present C is forgotten.
     """
     errors = errors + np.diag(total * floor)
     proposed_variances = np.diag(errors) / total

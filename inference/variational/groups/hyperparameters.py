@@ -21,6 +21,9 @@ from .noise import update_noise, update_response
 from .priors import BayesFactors, update_priors
 from .state import Hyperparameters, Setup, State
 
+# At first the shared prior or the background holds every effect, and a Σ that was learnt from those
+# that act on only some tasks would keep them. So with such effects, U waits for this many steps.
+_N_STEPS_BEFORE_LOADINGS = 6
 # In a step that rescales the Ω_i, this is added to the information, which few groups can make tiny.
 _MIN_SCALE_INFORMATION = 0.5
 # No such step changes the logarithm of their scale by more than this.
@@ -37,7 +40,8 @@ def update_hyperparameters(setup: Setup, state: State, step: float) -> Hyperpara
     current = _rescale_group_covariances(setup, state, current, step)
     current = update_response(setup, state, current, step)
     bayes_factors = BayesFactors.of(setup, state.posteriors, state.specific_posteriors)
-    return update_priors(setup, current, bayes_factors, state.grid, step)
+    current = update_priors(setup, current, bayes_factors, state.grid, step)
+    return current._replace(n_steps=current.n_steps + 1)
 
 
 def update_background(
@@ -107,13 +111,14 @@ def _update_task_covariances(
     else:
         current = update_noise(setup, state, current, precisions, weights=None, step=step)
 
+    is_too_early = (
+        hierarchy.has_task_specific_effects and current.n_steps < _N_STEPS_BEFORE_LOADINGS
+    )
     if hierarchy.task_penalty:
         penalty = current.lasso_strength * hierarchy.task_penalty
         mean_scatter = damped.matrix / damped.n_vectors
         shape = graphical_lasso.update_covariance(shape, mean_scatter, damped.n_vectors, penalty)
-    elif current.n_steps_before_loadings:
-        current = current._replace(n_steps_before_loadings=current.n_steps_before_loadings - 1)
-    elif hierarchy.rank:
+    elif hierarchy.rank and not is_too_early:
         shrunk = damped.with_vectors(shape, setup.n_shrinking_columns)
         loadings = covariances.update_loadings(shrunk, shape, hierarchy.rank, spread)
     return current._replace(residual_shape=shape, loadings=loadings)

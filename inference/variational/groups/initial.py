@@ -29,8 +29,6 @@ from .weights import (
 
 # Before the first sweep, the search for the prior's hyperparameters takes this many steps.
 _N_INITIAL_PRIOR_STEPS = 6
-# With task-specific effects, this many steps are taken before U is learnt.
-_N_STEPS_BEFORE_LOADINGS = 6
 # A graphical lasso begins with this many sweeps that have no penalty...
 _N_UNPENALIZED_SWEEPS = 6
 # ...and with steps of this length between them.
@@ -162,17 +160,6 @@ def _initial_residual_shape(setup: Setup, noise: np.ndarray) -> np.ndarray:
     return np.eye(len(noise))
 
 
-def without_loadings(setup: Setup, hyperparameters: Hyperparameters) -> Hyperparameters:
-    """Set U to zero, and hold it there until any task-specific effects have had their chance.
-
-    At first the shared prior or the background holds every effect. A Σ that was learnt from those
-    that act on only some tasks would keep them.
-    """
-    n_steps = 0 if setup.task_specific_prior is None else _N_STEPS_BEFORE_LOADINGS
-    loadings = np.zeros_like(hyperparameters.loadings)
-    return hyperparameters._replace(loadings=loadings, n_steps_before_loadings=n_steps)
-
-
 def _initial_hyperparameters(
     setup: Setup, sparse_mean: np.ndarray, start: _Start, length: float
 ) -> Hyperparameters:
@@ -197,8 +184,6 @@ def _initial_hyperparameters(
         response=start.response(length),
         response_noise=start.response_noise,
     )
-
-    hyperparameters = without_loadings(setup, hyperparameters)
 
     # Each q(Ω_i) starts from the scatter that P rows would have if Ω_i were I.
     scatters = [problem.n_tasks * identity for identity in identities]

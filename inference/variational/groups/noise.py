@@ -16,6 +16,9 @@ from .elbo import rotated_noise_scatter
 from .observations import ObservationSums, unique_variances
 from .state import Hyperparameters, Setup, State
 
+# For this many steps, a full Ψ keeps nothing of its earlier fit.
+_N_STEPS_THAT_FORGET = 18
+
 
 def _complete_noise_scatter(setup: Setup, state: State, precisions: np.ndarray) -> Scatter:
     """Give the scatter of the noise, if all targets are observed Gaussians.
@@ -32,9 +35,14 @@ def _complete_noise_scatter(setup: Setup, state: State, precisions: np.ndarray) 
 
 
 def _full_noise(
-    setup: Setup, old_noise: np.ndarray, errors: Scatter, weights: Scatter | None
+    setup: Setup, current: Hyperparameters, errors: Scatter, weights: Scatter | None
 ) -> np.ndarray:
-    """Give the new Ψ as a full matrix, from the scatter of the noise and that of any weights."""
+    """Give the new Ψ as a full matrix, from the scatter of the noise and that of any weights.
+
+    The first fits of Ψ can take effects for shared noise. Shrunk correlations often have a lower
+    ELBO than those, which would then stay for good. So the early steps need not raise the ELBO.
+    """
+    old_noise = current.noise
     if weights is None:
         weights = Scatter(np.zeros_like(old_noise), n_vectors=0.0)
     variances, correlation = correlated_noise_step(
@@ -45,7 +53,7 @@ def _full_noise(
         scatter=weights.matrix,
         n_columns=weights.n_vectors,
         floor=NOISE_FLOOR * setup.data.target_variance,
-        must_rise=setup.has_exact_sweeps,
+        must_rise=setup.has_exact_sweeps or current.n_steps >= _N_STEPS_THAT_FORGET,
     )
     return np.asarray(correlation * np.sqrt(np.outer(variances, variances)))
 
@@ -97,7 +105,7 @@ def update_noise(
         return _update_factored_noise(setup, rows, current, step)
 
     if setup.has_full_noise:
-        best = _full_noise(setup, current.noise, errors, weights)
+        best = _full_noise(setup, current, errors, weights)
     else:
         counts = np.full(len(current.noise), errors.n_vectors)
         structure = setup.hierarchy.noise

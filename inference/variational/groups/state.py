@@ -50,7 +50,7 @@ class Hyperparameters(NamedTuple):
     response: Response  # of Y, or of the working response that stands in for it
     response_noise: np.ndarray  # the noise covariance of that response, which for Y itself is Ψ
     lasso_strength: float = 1.0  # the proportion of a graphical lasso's penalty that is in force
-    n_steps_before_loadings: int = 0  # for which U stays as it is
+    n_steps: int = 0  # that have been taken since the start
 
     def background_variances(self, tasks: TaskRotation) -> np.ndarray:
         """Give v₀e, the variance of the background of each rotated task, (P,)."""

@@ -15,7 +15,7 @@ from ...numerics.backend import column_slices
 from ...posterior.fit import InitialValues
 from ...refusals import Options
 from ..groups.ascent import ascend
-from ..groups.initial import initial_state, state_with_added_features, without_loadings
+from ..groups.initial import initial_state, state_with_added_features
 from ..groups.state import Setup, State
 from ..stopping import Outcome, Stopping, best_outcome
 from .passes import feature_scores
@@ -177,8 +177,9 @@ def _without_sparse_effects(setup: Setup, state: State) -> State:
     The shape of Σ starts afresh too, as it was learnt while the background held every effect.
     """
     residuals = state.residuals + state.sparse_mean @ setup.eigenbasis.features
+    no_loadings = np.zeros_like(state.hyperparameters.loadings)
     return state._replace(
-        hyperparameters=without_loadings(setup, state.hyperparameters),
+        hyperparameters=state.hyperparameters._replace(loadings=no_loadings, n_steps=0),
         residuals=residuals,
         sparse_mean=np.zeros_like(state.sparse_mean),
     )
