@@ -29,7 +29,7 @@ def test_sweeps_that_all_fail_are_a_stall_and_not_convergence(monkeypatch):
     def fail(*arguments):
         raise np.linalg.LinAlgError
 
-    monkeypatch.setattr(ascent, "_advance", fail)
+    monkeypatch.setattr(ascent, "advance", fail)
     with pytest.warns(ConvergenceWarning, match="it stalled"):
         posterior = sbmtl.fit_vi(
             Model(priors.StudentT()), *simulate(60, 20, 3, 3)[:2], guide="groups"
@@ -44,19 +44,19 @@ def test_vi_counts_the_sweeps_of_every_start_and_guide(ascents):
 
 
 def test_the_elbo_is_the_real_sequence_even_where_it_falls(monkeypatch):
-    """With labels, an ascent goes on from a sweep that is worse. The third is made so."""
-    advance, n_calls = ascent._advance, []
+    """With labels, an ascent goes on from a sweep that is a little worse. The third is made so."""
+    advance, n_calls = ascent.advance, []
 
     def worse_the_third_time(*arguments):
         n_calls.append(1)
         sweep = advance(*arguments)
-        return sweep._replace(objective=sweep.objective - 100 * (len(n_calls) == 3))
+        return sweep._replace(objective=sweep.objective - 4 * (len(n_calls) == 3))
 
-    monkeypatch.setattr(ascent, "_advance", worse_the_third_time)
+    monkeypatch.setattr(ascent, "advance", worse_the_third_time)
     X, Y = simulate(60, 10, 2, 2, labels=True)[:2]
     model = Model(priors.StudentT(), likelihood="probit")
     elbo = sbmtl.fit_vi(model, X, Y, guide="groups", start="uniform").elbo
-    assert elbo[2] < elbo[1] - 90
+    assert elbo[2] < elbo[1] - 3
 
 
 def test_ep_says_when_its_restart_was_cut_short():
