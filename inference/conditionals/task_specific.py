@@ -29,7 +29,9 @@ from .bayes_factors import log_bayes_factor
 MIN_COMPONENT_ODDS = 3e-4
 
 # The mean field takes this many steps. Each updates all tasks at once, so their order is no matter.
-_N_MEAN_FIELD_STEPS = 3
+_N_MEAN_FIELD_STEPS = 4
+# Each goes at most this many times as far as a plain update, which is slow along shared noise.
+_MAX_STEP_LENGTH = 3.0
 # A task's log Bayes factor is split at this limit, so that its exponential cannot overflow.
 _MAX_EXPONENT = 40.0
 # It is floored here, so that its exponential cannot underflow.
@@ -200,8 +202,8 @@ def _mean_field(
     """Fit some components, and give the last five fields of ``Components``.
 
     ``rates`` is (n,), and ``variances`` is (P or 1, n). The mean m starts on the clearest task
-    alone. Each step then moves it towards the mean that h̃ implies, no further than is best along
-    that line if the tasks keep their probabilities. With L = A − diag c, the bound is
+    alone. Each step then moves it towards the mean that h̃ implies, as far as is best along that
+    line if the tasks keep their probabilities. With L = A − diag c, the bound is
 
         ln B(h̃) + ((h − h̃)ᵀm − mᵀLm/2) / P(some task takes part)
     """
@@ -233,7 +235,8 @@ def _mean_field(
         move = implied_mean(shifted_h) - m
         linked_move = times_links(move)
         own_curvature = inner(move, move / s) + _TINY
-        step = columns.repeated(own_curvature / (own_curvature + inner(move, linked_move).clip(0)))
+        relative_curvature = 1 + inner(move, linked_move) / own_curvature
+        step = columns.repeated(1 / relative_curvature.clip(1 / _MAX_STEP_LENGTH))
         m += step * move
         shifted_h -= step * linked_move
 

@@ -163,7 +163,7 @@ class Iteration:
 
         # Move the sites, Σ and v₀ to match the moments of that tilted distribution.
         matched = self._match_moments(state, linear, cavity, tilted, damping, shortcuts)
-        task_covariance = self._next_task_covariance(state, matched, damping)
+        task_covariance = self._next_task_covariance(state.task_covariance, matched, damping)
         background_change = matched.background_variance - state.background_variance
 
         change = compile(measure_change)(state, linear, working, sensitivity, self.data)
@@ -175,7 +175,6 @@ class Iteration:
             fits=linear.fits,
             background_variance=state.background_variance + damping * background_change,
             task_specific=task_specific,
-            n_iter=state.n_iter + 1,
         )
         return Iterate(
             linear=linear,
@@ -243,7 +242,6 @@ class Iteration:
             fits=problem.data.null_fits(intercepts),
             background_variance=np.array(self._initial_background_variance(task_covariance)),
             task_specific=None if specific_prior is None else specific_prior.start(),
-            n_iter=np.array(0),
         )
 
     def _linear_stage(self, state: State, shortcuts: Shortcuts) -> LinearStage:
@@ -337,17 +335,8 @@ class Iteration:
             self.settings,
         )
 
-    def _next_task_covariance(self, state: State, matched: MatchedMoments, damping: float) -> Array:
-        """Damp the new estimate of Σ, or give it a sparse inverse under the graphical lasso.
-
-        At first the shared prior holds every effect. A Σ that was learnt from those that act on
-        only some tasks would keep them, so Σ waits until the task-specific effects have had their
-        chance.
-        """
-        old = state.task_covariance
-        is_early = state.n_iter < tuning.N_ITERATIONS_BEFORE_TASK_COVARIANCE
-        if is_early and self.task_specific_prior is not None:
-            return old
+    def _next_task_covariance(self, old: Array, matched: MatchedMoments, damping: float) -> Array:
+        """Damp the new estimate of Σ, or give it a sparse inverse under the graphical lasso."""
         estimate = matched.task_covariance
         penalty = self.problem.hierarchy.task_penalty
         if penalty is None:

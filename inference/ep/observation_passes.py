@@ -233,7 +233,9 @@ class ObservationsWithSites(NamedTuple):
 
         kappa = None
         if sums.by_weight is not None:
-            kappa = compile(relative_information)(sums.by_weight, self.data)
+            kappa = compile(relative_information, "likelihoods")(
+                sums.by_weight, self.data, self.likelihoods
+            )
         return ObservationUpdate(working, sensitivity, kappa)
 
     def _sum_over_rows(self, posterior: PosteriorForRows) -> ObservationSums:
@@ -243,13 +245,15 @@ class ObservationsWithSites(NamedTuple):
         start_factors = functools.partial(
             _first_factors, to_host(posterior), self.batches.is_wide, self.likelihoods, n_steps
         )
+        has_task_specific = self.problem.hierarchy.has_task_specific_effects
+        needs_weight_information = has_task_specific and not self.likelihoods.is_conjugate.all()
         return self.batches.sum_with_states(
             sum_observation_sites,
             start_factors,
             self.row_factors,
             posterior,
             likelihoods=self.likelihoods,
-            sums_by_weight=self.problem.hierarchy.has_task_specific_effects,
+            sums_by_weight=needs_weight_information,
         )
 
     def residuals(

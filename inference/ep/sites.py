@@ -13,7 +13,7 @@ from .background import Background, background_scores, update_background_varianc
 from .linear import Cavity, LinearStage
 from .state import Settings, Sites, State
 from .task_covariance import estimate_task_covariance, rotated_scatter
-from .tilted import Moments, Tilted, n_determined_weights, tilted_moments
+from .tilted import Moments, Tilted, tilted_moments
 
 # A proportion that should be positive is floored here, despite any rounding.
 _MIN_PROPORTION = 1e-12
@@ -195,11 +195,14 @@ def match_moments(
         background_variance = update_background_variance(
             background_variance, scores, linear, settings
         )
-    counts = n_determined_weights(tilted.cavity, moments) + scores.information
+    determined = tilted.cavity.precision * moments.mean_s
+    counts = determined.sum(1) + scores.information
     task_covariance = state.task_covariance
     if settings.learns_task_covariance:
         scatter = rotated_scatter(tilted.cavity, moments, settings) + scores.score @ scores.score.T
-        task_covariance = estimate_task_covariance(state.working, linear, scatter, counts, settings)
+        task_covariance = estimate_task_covariance(
+            state.working, linear, scatter, counts, determined, settings
+        )
     return MatchedMoments(
         sites=update_sites(state.sites, linear, cavity, targets, damping, settings, max_drift),
         task_covariance=task_covariance,

@@ -137,4 +137,3 @@ class State(NamedTuple):
     fits: Fits  # the fitted values of the last linear stage
     background_variance: Scalar  # v₀, which is zero without a background
     task_specific: TaskSpecificEstimates | None  # None if the model has no such effects
-    n_iter: Scalar  # the number of iterations that have led to this state

@@ -21,8 +21,6 @@ from .tilted import Moments
 # The mean of the chance eigenvalues and their upper edge depend on each other. This many rounds of
 # updating each in turn settle them.
 _N_EDGE_ROUNDS = 3
-# The target never has more than this weight, so that its count stays finite.
-_MAX_SHRINKAGE = 0.999
 # This is added to a count of weights, which is zero if no feature has an effect.
 _MIN_COUNT = 1e-9
 # This keeps a sum of zero from being divided by.
@@ -70,7 +68,7 @@ class _Shrinkage(NamedTuple):
     """Where a sample covariance is shrunk to, and how far."""
 
     target_eigenvalues: Array
-    proportion: Array  # the weight of the target, if chance alone were to be removed
+    prior_count: Array  # n₀, the number of weights that the target counts for
 
 
 def _shrinkage(eigenvalues: Array, n_weights: Scalar, sample_size: Scalar) -> _Shrinkage:
@@ -88,11 +86,32 @@ def _shrinkage(eigenvalues: Array, n_weights: Scalar, sample_size: Scalar) -> _S
         bulk = xp.minimum(eigenvalues, edge)
 
     excess = (eigenvalues - bulk) * n_weights / (n_weights + tuning.EXCESS_PRIOR_COUNT)
+    target_eigenvalues = excess + eigenvalues.mean() - excess.mean()
+
+    # The target's weight is the proportion of the bulk's variance that chance explains. Few tasks
+    # estimate that poorly, so it is pulled towards the usual weight, that of P + 1 weights.
+    usual_count = n_tasks + 1
     chance_variance = bulk.mean() ** 2 * (n_tasks + 1) / sample_size
-    return _Shrinkage(
-        target_eigenvalues=excess + eigenvalues.mean() - excess.mean(),
-        proportion=xp.minimum(chance_variance / (bulk.var() + _TINY), _MAX_SHRINKAGE),
-    )
+    estimated = xp.minimum(chance_variance / (bulk.var() + _TINY), 1)
+    n_entries = n_tasks * (n_tasks + 1) / 2
+    trust = n_entries / (n_entries + tuning.USUAL_SHRINKAGE_ENTRIES)
+    sample_weight = trust * (1 - estimated) + (1 - trust) * n_weights / (n_weights + usual_count)
+    prior_count = n_weights * (1 - sample_weight) / sample_weight
+    return _Shrinkage(target_eigenvalues, xp.maximum(prior_count, usual_count))
+
+
+def _sample_size(
+    n_weights: Array, linear: LinearStage, shared_determined: Array, settings: Settings
+) -> Array:
+    """Give m = n/t, the size of a sample whose covariance varies by chance as the weights' does.
+
+    If the data determine the proportion t of each weight, n/t of them make up the count n. Clear
+    effects show in the t of single features, and the errors that correlated features share show in
+    the t of the eigenvectors, so the two are added.
+    """
+    squares = (shared_determined**2).sum(1) @ settings.pool_sizes / settings.n_tasks
+    t = squares / n_weights + typical_determination(linear)
+    return n_weights / t.clip(max=1)
 
 
 def estimate_task_covariance(
@@ -100,6 +119,7 @@ def estimate_task_covariance(
     linear: LinearStage,
     scatter: Array,
     n_determined: Array,
+    shared_determined: Array,
     settings: Settings,
 ) -> Array:
     """Estimate Σ, P×P, from the scatter T of the weights, shrunk towards a target S.
@@ -108,9 +128,10 @@ def estimate_task_covariance(
 
         (T_kl √(e_k e_l) + n₀ S_kl) / √((n_k + n₀)(n_l + n₀))
 
-    The data determine n_k weights of task k, which ``n_determined`` gives by pool. The target
-    counts for n₀ weights, which is at least P + 1. Only the shape of Σ is identified, so it is
-    scaled to a mean diagonal of 1, unless τ is fixed.
+    The data determine n_k weights of task k, which ``n_determined`` gives by pool.
+    ``shared_determined`` is each shared effect's part of that, c⟨s⟩. The target counts for n₀
+    weights, which is at least P + 1. Only the shape of Σ is identified, so it is scaled to a mean
+    diagonal of 1, unless τ is fixed.
     """
     xp = namespace(scatter)
     tasks = linear.tasks
@@ -122,14 +143,13 @@ def estimate_task_covariance(
     root, inverse_root = _default_root(working, linear, settings)
     sample_covariance = scatter / xp.sqrt(xp.outer(counts, counts))
     eigenvalues, eigenvectors = xp.linalg.eigh(inverse_root @ sample_covariance @ inverse_root.T)
-    # Many weights that are each partly determined vary less by chance than a few that are known.
     n_weights = counts.mean()
-    shrinkage = _shrinkage(eigenvalues, n_weights, n_weights / typical_determination(linear))
+    sample_size = _sample_size(n_weights, linear, shared_determined, settings)
+    shrinkage = _shrinkage(eigenvalues, n_weights, sample_size)
     directions = root @ eigenvectors
     target = (directions * shrinkage.target_eigenvalues) @ directions.T
 
-    odds_of_target = shrinkage.proportion / (1 - shrinkage.proportion)
-    prior_count = xp.maximum(n_weights * odds_of_target, settings.n_tasks + 1)
+    prior_count = shrinkage.prior_count
     total_counts = counts + prior_count
     rotated = (scatter + prior_count * target) / xp.sqrt(xp.outer(total_counts, total_counts))
     covariance = tasks.backward @ rotated @ tasks.backward.T

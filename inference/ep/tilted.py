@@ -139,8 +139,3 @@ def tilted_moments(
         f_times_pooled_f=xp.hstack(f_times_pooled_f) * (unit * unit[-1]) ** 0.5,
         leading_scatter=xp.stack(leading_scatter).sum(0, dtype=float),
     )
-
-
-def n_determined_weights(cavity: Cavity, moments: Moments) -> Array:
-    """Give Σ_j c⟨s⟩, the effective number of a task's weights that the data determine, (pools,)."""
-    return (moments.mean_s * cavity.precision).sum(1)

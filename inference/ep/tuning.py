@@ -15,6 +15,9 @@ N_GRID_POINTS = 40
 
 # An eigenvalue's excess over chance is discounted as if this many more weights had shown none.
 EXCESS_PRIOR_COUNT = 2.0
+# The usual shrinkage weighs as much, against the one that the data suggest, as this many entries of
+# Σ.
+USUAL_SHRINKAGE_ENTRIES = 30
 
 # --- The noise ---
 
@@ -80,8 +83,6 @@ TRIAL_ITERATIONS = 10
 
 # One iteration moves the logarithm of the background's variance by at most this.
 MAX_BACKGROUND_STEP = 1.0
-# Σ stays at its start for this many iterations, while the task-specific effects take their places.
-N_ITERATIONS_BEFORE_TASK_COVARIANCE = 3
 
 # --- Oscillation ---
 

@@ -13,12 +13,14 @@ Here π_np is the precision of an observation's site, with the uncertainty of it
 to its variance. κ is near 1 for a feature that varies evenly over the rows.
 
 κ is never taken below 1. The cavity's score moves with the common precision whenever other weights
-move, and less information than that would magnify those moves until EP diverged.
+move, and less information than that would magnify those moves until EP diverged. A Gaussian task
+keeps κ = 1, as its values are never extreme, and any other κ would favour these effects unfairly.
 """
 
 from typing import NamedTuple
 
 from ...models._arrays import Array, namespace
+from ...models._likelihoods.tasks import TaskLikelihoods
 from ..data.batches import Batch
 from ..data.regression import Data
 
@@ -40,8 +42,9 @@ def information_sums(batch: Batch, precisions: Array, cavity_variances: Array) -
     return InformationSums(weighted.T @ batch.features**2, weighted.sum(0))
 
 
-def relative_information(sums: InformationSums, data: Data) -> Array:
+def relative_information(sums: InformationSums, data: Data, likelihoods: TaskLikelihoods) -> Array:
     """Give κ, P×D, from the sums over all the rows."""
     xp = namespace(sums.by_weight)
     under_common_precision = xp.outer(sums.by_task / data.total, data.design.squares())
-    return (sums.by_weight / (under_common_precision + _TINY)).clip(1)
+    kappa = sums.by_weight / (under_common_precision + _TINY)
+    return xp.where(likelihoods.is_conjugate[:, None], 1.0, kappa.clip(1))
