@@ -3,7 +3,7 @@
 import numpy as np
 from scipy import sparse
 
-from ..models._model import Model, has_terms
+from ..models._model import Model, has_terms, named_likelihoods
 from ..models.priors import ByGroup, GraphicalLasso, family_of
 from .data.blocks import Blocks
 from .data.tables import Table, is_frame
@@ -18,8 +18,10 @@ from .methods import (
 )
 from .refusals import Options
 
-# At this value of N²D, an iteration of EP takes about a second.
-MIN_WORK_FOR_SCREENING = 1e10
+# From about this value of N²D, screening is quicker than EP, and predicts as well.
+MIN_WORK_FOR_SCREENING = 1e9
+# Targets that are not Gaussian can take VI many more sweeps, and so need this many times as much.
+_WORK_FACTOR_OF_OTHER_TARGETS = 10
 
 _NUMERIC_KINDS = "biuf"
 
@@ -61,8 +63,11 @@ def _can_be_screened(model: Model) -> bool:
 
 
 def is_for_screening(model: Model, X: Table) -> bool:
-    """Say whether ``method="auto"`` screens the features, because EP would be slow."""
+    """Say whether ``method="auto"`` screens the features, because EP would be slower."""
     if not (_is_numeric_matrix(model, X) and _can_be_screened(model)):
         return False
     n_rows, n_features = X.shape
-    return n_features > n_rows and float(n_rows) ** 2 * n_features >= MIN_WORK_FOR_SCREENING
+    min_work = MIN_WORK_FOR_SCREENING
+    if not all(likelihood._is_conjugate for _, likelihood in named_likelihoods(model)):
+        min_work *= _WORK_FACTOR_OF_OTHER_TARGETS
+    return n_features > n_rows and float(n_rows) ** 2 * n_features >= min_work

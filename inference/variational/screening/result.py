@@ -44,10 +44,10 @@ def _problem_with_excluded_fits(result: ScreeningResult) -> Problem:
 
 def _screening_notice(n_features: int, working_set_size: int) -> str:
     return (
-        f"With {n_features:,} features, the default method (EP) would be slow, so this fit used VI "
-        f"with screening. It allows a large effect only for the {working_set_size:,} most "
-        "promising features, and a tiny effect for all the others. To allow every feature a large "
-        'effect, use method="ep" (--method ep on the command line).'
+        f"With {n_features:,} features, this fit used VI with screening, which fits the same model "
+        f"as EP more quickly. It weighed a large effect for the {working_set_size:,} most "
+        "promising features, and gave the others only their tiny background effects. To weigh one "
+        'for every feature, use method="ep" (--method ep on the command line).'
     )
 
 

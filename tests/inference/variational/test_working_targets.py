@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+from helpers import GammaTargets
 from numpy.testing import assert_allclose
 from scipy import sparse, stats
 from scipy.special import logsumexp
@@ -136,3 +137,29 @@ def test_the_papers_guides_refuse_counts_with_advice():
     X = np.random.default_rng(0).normal(size=(20, 2))
     with pytest.raises(ValueError, match=r'such as that of a count\. Use guide="groups"'):
         sbmtl.fit_vi(Model(SPARSE_PRIOR, likelihood="poisson"), X, np.arange(20), guide="joint")
+
+
+@pytest.mark.full
+def test_a_users_own_likelihood_gives_the_weights_of_ep():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(200, 4))
+    Y = rng.gamma(4, np.exp(X[:, :1] * [0.6, -0.4] + 0.3 * rng.normal(size=(200, 1))) / 4)
+    model = Model(SPARSE_PRIOR, likelihood=GammaTargets())
+    vi = sbmtl.fit_vi(model, X, Y, **QUICKLY)
+    ep = sbmtl.fit_ep(model, X, Y)
+    assert_allclose(vi.coef, ep.coef, atol=0.02)
+    assert_allclose(vi.coef_std[:, 0], ep.coef_std[:, 0], rtol=0.2)
+
+
+@pytest.mark.parametrize(
+    ("likelihood", "shape", "is_screened"),
+    [
+        ("gaussian", (450, 6000), True),
+        ("gaussian", (450, 4000), False),
+        ("probit", (450, 6000), False),
+        ("poisson", (1000, 10_000), True),
+    ],
+)
+def test_screening_starts_later_for_targets_that_are_not_gaussian(likelihood, shape, is_screened):
+    model = Model(SPARSE_PRIOR, likelihood=likelihood)
+    assert choose_method.is_for_screening(model, sparse.csr_array(shape)) == is_screened
