@@ -143,9 +143,11 @@ def update_response(
     parameters = current.likelihood_parameters
     if isinstance(rows.sums, ObservationSums) and len(parameters):
         likelihoods = setup.hierarchy.likelihoods
-        parameters = likelihoods.parameter_step(parameters, rows.sums.parameter_scores, step)
+        scores = rows.sums.parameter_scores
+        parameters = np.asarray(likelihoods.parameter_step(parameters, scores, step))
+    response_noise = _follow_noise(
+        setup, np.asarray(response_noise), state.hyperparameters, current
+    )
     return current._replace(
-        response=response,
-        response_noise=_follow_noise(setup, response_noise, state.hyperparameters, current),
-        likelihood_parameters=np.asarray(parameters),
+        response=response, response_noise=response_noise, likelihood_parameters=parameters
     )
