@@ -15,12 +15,10 @@ UNEQUAL_ROWS = "Selection does not yet allow for rows of unequal weight."
 # The model expects less noise in a row of greater weight. On wide data it takes the noise that such
 # a row has all the same for a background, and so overstates the explained variance.
 WEIGHTS = "Rows of unequal weight inflate the background."
-CHANCE = "A test of the residuals, at its level of 1%, rejects these data by chance."
 SLOW_MIXING = "The Gibbs sampler mixes slowly on wide data with latent targets, and warns."
 EXPECTED_FAILURES = {
     "student_t-wide-binary-complete-shared-bootstrap-smooth-auto": UNEQUAL_ROWS,
     "negative_binomial-tall-rare-missing-shared-weights-none-auto": UNEQUAL_ROWS,
-    "lognormal-screened-rare-missing-independent-bootstrap-missing_features-auto": WEIGHTS,
     "probit-screened-sparse-missing-independent-bootstrap-none-auto": WEIGHTS,
     "gaussian-screened-correlated-missing-independent-bootstrap-missing_features-auto": WEIGHTS,
     "gaussian-screened-binary-missing-independent-weights-none-auto": WEIGHTS,
@@ -31,7 +29,6 @@ EXPECTED_FAILURES = {
     "gaussian-screened-sparse-missing-shared-weights-covariates-auto": UNEQUAL_ROWS,
     "ordinal-wide-rare-missing-independent-plain-smooth-gibbs": SLOW_MIXING,
     "categorical-wide-binary-missing-independent-subjects-none-gibbs": SLOW_MIXING,
-    "mixture-screened-sparse-missing-independent-plain-none-auto": CHANCE,
 }
 
 # CI runs only these combinations. Between them, they hold every value of every option.
