@@ -82,7 +82,7 @@ class ObservationSums(NamedTuple):
     """The sums over rows that update the working response, for each task."""
 
     score: Response
-    variance: Array  # Σ Var(f)
+    variance: Array  # Σ Var(f), under the tilted distribution
     weighted_precision: Array  # Σ Var(f) times the site's precision, with z integrated out
     sensitivity: Array  # see ``Observations.update``
     noise: NoiseSums | None  # None unless some task has a noise variance
@@ -358,10 +358,16 @@ def sum_observation_sites(
     if sums_by_weight:
         by_weight = information_sums(batch, sites.precision, sites.cavity_variance)
 
+    # This is the variance that a fitted value would have under its own precision, in place of the
+    # common one. Its mean must be that of the linear stage, or missing targets hide the background.
+    cavity_proportion = 1 - sites.fitted_variance / posterior.conditional_noise
+    tilted_variance = sites.fitted_variance / (
+        cavity_proportion.clip(_MIN_CAVITY_PROPORTION) + sites.fitted_variance * precision.clip(0)
+    )
     sums = ObservationSums(
         score=batch.response(sites.score, is_wide),
-        variance=sample_weights @ sites.fitted_variance,
-        weighted_precision=sample_weights @ (sites.fitted_variance * precision),
+        variance=sample_weights @ tilted_variance,
+        weighted_precision=sample_weights @ (tilted_variance * precision),
         sensitivity=sample_weights @ _sensitivities(sites, likelihoods),
         noise=noise_sums,
         parameter_scores=parameter_sums,

@@ -148,7 +148,10 @@ def _response_noises(
     """Give the next Π⁻¹ twice: under the old Ψ, at which the scores were taken, and the new Ψ."""
     xp = namespace(old_precision)
     if sums.factors is not None and sums.factors.precision is not None:
+        # The rows' mean precision overstates what they say together. See ``_site_variances``.
         mean_precision = sums.factors.precision / n_rows
+        shortfall = sums.variance / sums.weighted_precision - 1 / mean_precision.diagonal()
+        mean_precision = xp.linalg.inv(xp.linalg.inv(mean_precision) + xp.diag(shortfall.clip(0)))
         under_old_noise = xp.linalg.inv(old_precision + damping * (mean_precision - old_precision))
         return under_old_noise, _follow_noise(under_old_noise, old.noise, new.noise)
 
