@@ -60,7 +60,7 @@ def run_pipeline(
     # Select and diagnose.
     notices = [*problem.notices, *fit.notices]
     if problem.n_tasks:
-        fit = dataclasses.replace(fit, selection=select(problem, fit))
+        fit = select(problem, fit)
         notices += _diagnose(method, model, problem, fit, options)
         fit = with_expected_counts(with_bases_tabulated(fit), problem.source.inputs)
     fit = result.extend_to_all_features(fit)

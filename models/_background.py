@@ -12,12 +12,10 @@ from ._arrays import Array, Scalar, namespace
 _MIN_RELATIVE_SUM_OF_SQUARES = 1e-12
 
 
-def background_weights(
-    matrix: Array, is_gram: bool, sizes: np.ndarray, n_rows: Scalar, is_scaled: bool = True
-) -> Array:
-    """Compute each feature's relative variance a_j in the background, (D,).
+def background_weights(matrix: Array, is_gram: bool, sizes: np.ndarray, n_rows: Scalar) -> Array:
+    """Compute 1/ℓ_j, to which a feature's relative variance a_j is proportional, (D,).
 
-        a_j ∝ 1/ℓ_j,    ℓ_j = max(1, Σ_k r²_jk − D/N)
+        ℓ_j = max(1, Σ_k r²_jk − D/N)
 
     Here r_jk is the correlation of features j and k, so ℓ_j counts a feature's duplicates and
     neighbours (geneticists call it the LD score), and D/N is what chance alone adds to the sum.
@@ -33,8 +31,6 @@ def background_weights(
         The number of features in each group, in solver order.
     n_rows
         N.
-    is_scaled
-        Whether to rescale the a_j to a mean of 1.
     """
     xp = namespace(matrix)
     group_starts = np.cumsum(sizes) - sizes
@@ -58,5 +54,4 @@ def background_weights(
     total_r_squared = average_within_groups(squared_projections) * inverse_squares
     chance_r_squared = varies.sum() / n_rows
 
-    weights = 1 / xp.maximum(total_r_squared - chance_r_squared, 1)
-    return weights / weights.mean() if is_scaled else weights
+    return 1 / xp.maximum(total_r_squared - chance_r_squared, 1)

@@ -60,7 +60,7 @@ TASK_RATE_CONCENTRATION = 1.0
 # --- The background ---
 
 # The prior of ln(D·v₀). Times the mean diagonal of Σ, D·v₀ is the variance that the background
-# explains.
+# explains. The prior is cut off at ``Hierarchy.max_background_variance``.
 BACKGROUND_PRIOR = Hyperprior(-3.0, 2.0)
 
 # --- Annotations ---

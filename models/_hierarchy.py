@@ -259,6 +259,8 @@ class Hierarchy:
     background_variance: float | None
     # Each shrunk feature's relative variance a_j in the background, in solver order.
     background_weights: Array
+    # The mean of 1/ℓ_j, which is the number of independent features over that of all features.
+    independent_proportion: Scalar
     # The number of rows of standardised data that the hyperpriors of the slabs expect.
     n_rows: float
 
@@ -385,6 +387,22 @@ class Hierarchy:
         Each task takes part with the probability ρ, given that at least one does.
         """
         return np.unique([1 / self.n_tasks, *TASK_RATES])
+
+    def with_background_weights(self, inverse_ld_scores: Array) -> "Hierarchy":
+        """Set the relative variances a_j in proportion to 1/ℓ_j, with a mean of 1."""
+        mean = inverse_ld_scores.mean()
+        return dataclasses.replace(
+            self, background_weights=inverse_ld_scores / mean, independent_proportion=mean
+        )
+
+    def max_background_variance(self, task_variance: Scalar) -> Scalar:
+        """Return the upper bound of a learnt v₀, for a Σ with this mean diagonal.
+
+        With its neighbours, a typical feature has the background variance v₀ over the proportion of
+        the features that are independent. The bound keeps that too small to detect. Without it, a
+        few tightly linked features could hide a strong effect in their background.
+        """
+        return DETECTABLE_Z_SQUARED * self.independent_proportion / self.n_rows / task_variance
 
     @property
     def has_point_mass(self) -> bool:

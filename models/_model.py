@@ -447,6 +447,7 @@ def resolve(model: Model, layout: Layout, likelihoods: TaskLikelihoods, n_rows: 
         has_background=model.background,
         background_variance=model.background_variance,
         background_weights=np.ones(len(layout.order)),
+        independent_proportion=1.0,
         n_rows=n_rows,
     )
 

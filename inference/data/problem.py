@@ -348,7 +348,8 @@ def _internal_hierarchy(
         n_rows=float(data.total),
     )
     is_curve = preprocessing.encoding.made_by(Curve)[layout.order]
-    weights = np.where(is_curve, _CURVE_BACKGROUND_WEIGHT, weights)
+    hierarchy = hierarchy.with_background_weights(weights)
+    weights = np.where(is_curve, _CURVE_BACKGROUND_WEIGHT, hierarchy.background_weights)
     return dataclasses.replace(hierarchy, background_weights=weights)
 
 

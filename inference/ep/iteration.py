@@ -164,7 +164,6 @@ class Iteration:
         # Move the sites, Σ and v₀ to match the moments of that tilted distribution.
         matched = self._match_moments(state, linear, cavity, tilted, damping, shortcuts)
         task_covariance = self._next_task_covariance(state.task_covariance, matched, damping)
-        background_change = matched.background_variance - state.background_variance
 
         change = compile(measure_change)(state, linear, working, sensitivity, self.data)
         next_state = State(
@@ -173,7 +172,7 @@ class Iteration:
             task_covariance=task_covariance,
             search=search,
             fits=linear.fits,
-            background_variance=state.background_variance + damping * background_change,
+            background_variance=self._next_background_variance(state, linear, matched, damping),
             task_specific=task_specific,
         )
         return Iterate(
@@ -334,6 +333,16 @@ class Iteration:
             shortcuts.max_drift,
             self.settings,
         )
+
+    def _next_background_variance(
+        self, state: State, linear: LinearStage, matched: MatchedMoments, damping: float
+    ) -> Scalar:
+        """Damp the new estimate of v₀, and keep it within the bound of its hyperprior."""
+        old = state.background_variance
+        if not self.settings.learns_background:
+            return old
+        bound = self.problem.hierarchy.max_background_variance(linear.tasks.mean_variance)
+        return (old + damping * (matched.background_variance - old)).clip(max=bound)
 
     def _next_task_covariance(self, old: Array, matched: MatchedMoments, damping: float) -> Array:
         """Damp the new estimate of Σ, or give it a sparse inverse under the graphical lasso."""

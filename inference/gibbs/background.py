@@ -27,12 +27,13 @@ def log_marginal_likelihood(
 def draw_variance_and_noise_scale(
     rng: np.random.Generator,
     variance: float,
+    max_variance: float,
     residuals: np.ndarray,
     components: Eigenbasis,
     tasks: TaskRotation,
     log_noise_scale_density: Callable[[float], float] | None,
 ) -> tuple[float, float]:
-    """Draw v₀ together with a factor that multiplies Ψ, by Metropolis steps.
+    """Draw v₀, up to its bound, together with a factor that multiplies Ψ, by Metropolis steps.
 
     With more features than rows, the background can pass for noise. So each step changes the ratio
     of the two, and keeps their sum as it was in a typical rotated task and row.
@@ -45,6 +46,8 @@ def draw_variance_and_noise_scale(
     squares = (tasks.forward @ residuals) ** 2
 
     def log_density(variance: float, noise_scale: float) -> float:
+        if variance > max_variance:
+            return -np.inf
         total_to_noise = 1 + variance / noise_scale * unit_signal_to_noise
         deviance = (np.log(total_to_noise) + squares / noise_scale / total_to_noise).sum()
         value = float(BACKGROUND_PRIOR.log_density(np.log(n_features * variance)) - deviance / 2)

@@ -171,9 +171,14 @@ class Sampler:
         n_factors = self.hierarchy.n_noise_factors
         return initial_noise(self.initial_noise_correlation, variances, n_factors)
 
+    @property
+    def max_background_variance(self) -> float:
+        """Give the upper bound of the hyperprior of v₀."""
+        return float(self.hierarchy.max_background_variance(self.hierarchy.task_variance))
+
     def _initial_background_variance(self) -> float:
         """Give v₀ its fixed value or its prior median, or zero if there is no background."""
         if not self.hierarchy.has_background:
             return 0.0
         prior_median = np.exp(BACKGROUND_PRIOR.centre) / self.features.n_columns
-        return self.hierarchy.background_variance or prior_median
+        return self.hierarchy.background_variance or min(prior_median, self.max_background_variance)

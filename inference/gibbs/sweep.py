@@ -150,6 +150,7 @@ def _draw_background_variance(
     variance, noise_scale = background.draw_variance_and_noise_scale(
         rng,
         variance=state.background_variance,
+        max_variance=sampler.max_background_variance,
         residuals=residuals,
         components=sampler.components,
         tasks=tasks,

@@ -277,7 +277,8 @@ def _agree_with_selection(fit: Fit, signals: list[Signal], coverage: float) -> l
     """Make the sets agree with the lfsr and pip of single groups.
 
     A group whose sign is clear is a set by itself, and any larger set that holds it is dropped. No
-    set is likelier than the sum of its groups' pip.
+    set is likelier than the sum of its groups' pip. A set of one group names the tasks in which
+    that group's lfsr is small, as the summary counts them.
     """
     pip = fit.selection.pip
     assert pip is not None
@@ -287,6 +288,11 @@ def _agree_with_selection(fit: Fit, signals: list[Signal], coverage: float) -> l
     is_clear = (adjusted_group_lfsr(fit) < max_lfsr) & (group_of_feature >= 0)
     clear_groups_without_set = set(group_of_feature[is_clear].tolist())
 
+    def clear_tasks(features: np.ndarray) -> np.ndarray:
+        level = round(1 - coverage, TIE_DECIMALS)
+        has_clear_sign = fit.selection.lfsr[:, features].min(1) < level / len(features)
+        return preprocessing.fitted[has_clear_sign]
+
     agreeing = []
     for signal in signals:
         groups, first_positions = np.unique(group_of_feature[signal.features], return_index=True)
@@ -294,13 +300,14 @@ def _agree_with_selection(fit: Fit, signals: list[Signal], coverage: float) -> l
         probability = min(signal.probability, total_pip + _PROBABILITY_ROUNDING)
         hides_clear_group = len(groups) > 1 and is_clear[signal.features].any()
         if probability >= coverage and not hides_clear_group:
-            agreeing.append(signal._replace(probability=probability))
+            is_one_group = len(groups) == 1 and fit.selection.names_tasks_by_lfsr
+            tasks = clear_tasks(signal.features) if is_one_group else signal.tasks
+            agreeing.append(signal._replace(probability=probability, tasks=tasks))
             clear_groups_without_set -= set(groups.tolist())
 
     for group in sorted(clear_groups_without_set):
         features = np.flatnonzero(group_of_feature == group)
-        has_clear_sign = fit.selection.lfsr[:, features].min(1) <= (1 - coverage) / len(features)
-        tasks = preprocessing.fitted[has_clear_sign]
+        tasks = clear_tasks(features)
         agreeing.append(Signal(features, probability=pip[features].max(), purity=1.0, tasks=tasks))
     return agreeing
 

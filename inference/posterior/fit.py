@@ -125,6 +125,8 @@ class Selection:
     explained: np.ndarray | None = None  # the variance due to each of ``SOURCES``, (P, 4 or 5)
     sets: tuple[NestedSets, ...] | None = None  # of each single effect
     correlations: sparse.csr_array | None = None  # between features, to find sets among draws
+    # Whether a set of one group names its tasks by ``lfsr``. In an older file, it has its own.
+    names_tasks_by_lfsr: bool = False
 
     # A default file has no draws. It has these two summaries of them instead.
     signals: dict[float, list[Signal]] | None = None  # by coverage

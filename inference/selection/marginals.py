@@ -25,6 +25,7 @@ class Marginals(NamedTuple):
     second_moment: np.ndarray
     lfsr: np.ndarray
     pip: np.ndarray  # (Q,)
+    internal_mean: np.ndarray  # of the internal weights
 
 
 class Moments(NamedTuple):
@@ -169,4 +170,5 @@ def marginals(problem: Problem, fitted: SingleEffects) -> Marginals:
         second_moment=n_duplicates * (mean**2 + variance),
         lfsr=1 - sign_probability / n_duplicates,
         pip=pip_by_column[features.first_columns],
+        internal_mean=total.mean,
     )

@@ -53,6 +53,7 @@ class Regression(NamedTuple):
     shared_variances: np.ndarray  # of a weight in each rotated task, (grid points, P)
     specific_variances: np.ndarray  # of a weight in each unrotated task, (grid points, P)
     rates: np.ndarray  # of the task-specific effects; a single task has none
+    max_background_variance: float
     backward_squares: np.ndarray  # the squared entries of F⁻¹, which map variances back, P×P
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from ...models._arrays import Array
 from ...models._background import background_weights
+from ...models._hierarchy import Hierarchy
 from ...models._structure import weights_by_group
 from ..conditionals.background import Eigenbasis
 from ..conditionals.group_features import RotatedFeatures
@@ -34,10 +35,13 @@ def is_dense_term(problem: Problem) -> np.ndarray:
     return problem.source.encoding.made_by(Interactions, RandomEffect)[problem.layout.order]
 
 
-def _with_dense_terms(problem: Problem, fit: Fit, relative_variances: np.ndarray) -> np.ndarray:
+def _with_dense_terms(
+    problem: Problem, fit: Fit, relative_variances: np.ndarray, max_typical: float
+) -> np.ndarray:
     """Set the relative variances a of the dense terms in the background.
 
-    Each term is put as far above a typical feature as its mean squared weight is in the fit.
+    Each term is put as far above a typical feature as its mean squared weight is in the fit. A
+    typical feature's counts as at most ``max_typical``, so that the bound on v₀ spares the terms.
     """
     is_dense = is_dense_term(problem)
     if not is_dense.any():
@@ -49,28 +53,33 @@ def _with_dense_terms(problem: Problem, fit: Fit, relative_variances: np.ndarray
     mean_squares = mean_squares[problem.layout.order]
 
     typical = np.median((mean_squares / relative_variances)[~is_dense])
-    typical += _MIN_TYPICAL_Z_SQUARED / problem.data.total
+    typical = min(typical + _MIN_TYPICAL_Z_SQUARED / problem.data.total, max_typical)
     return np.where(is_dense, mean_squares / typical + _MIN_RELATIVE_VARIANCE, relative_variances)
 
 
-def _principal_components(problem: Problem, fit: Fit) -> Eigenbasis:
+def _hierarchy_with_background(problem: Problem) -> Hierarchy:
+    """Give the problem's hierarchy, with a background's relative variances even if it has none."""
+    if problem.hierarchy.has_background:
+        return problem.hierarchy
+    # Single precision is enough here, once the columns are scaled so that nothing overflows.
+    design = problem.data.design
+    is_gram = isinstance(design, GramDesign)
+    largest_squares = problem.column_squares.max()
+    unit = largest_squares if is_gram else largest_squares**0.5
+    scaled = np.divide(design.matrix, unit, dtype=np.float32)
+    group_sizes = problem.layout.sizes[problem.layout.group_order]
+    weights = background_weights(scaled, is_gram, group_sizes, problem.data.total)
+    return problem.hierarchy.with_background_weights(np.asarray(weights, float))
+
+
+def _principal_components(problem: Problem, fit: Fit, hierarchy: Hierarchy) -> Eigenbasis:
     """Give the principal components of the features, weighted as they are in the background."""
     if problem.excluded is not None:
         return Eigenbasis(*problem.excluded.eigenbasis_fields)
     design = type(problem.data.design)(np.asarray(problem.data.design.matrix))
-    if problem.hierarchy.has_background:
-        relative_variances = problem.hierarchy.background_weights
-    else:
-        # Single precision is enough here, once the columns are scaled so that nothing overflows.
-        is_gram = isinstance(design, GramDesign)
-        largest_squares = problem.column_squares.max()
-        unit = largest_squares if is_gram else largest_squares**0.5
-        scaled = np.divide(design.matrix, unit, dtype=np.float32)
-        group_sizes = problem.layout.sizes[problem.layout.group_order]
-        relative_variances = background_weights(scaled, is_gram, group_sizes, problem.data.total)
-    return Eigenbasis.of(
-        design, _with_dense_terms(problem, fit, np.asarray(relative_variances, float))
-    )
+    max_typical = float(hierarchy.max_background_variance(1.0)) / 2
+    weights = np.asarray(hierarchy.background_weights)
+    return Eigenbasis.of(design, _with_dense_terms(problem, fit, weights, max_typical))
 
 
 def _fitted_prior_weights(problem: Problem, fit: Fit) -> Array | None:
@@ -114,7 +123,8 @@ def fit_second_model(
     problem: Problem, fit: Fit, working: WorkingResponse[np.ndarray]
 ) -> SingleEffects:
     """Fit the sum of single effects to the working response."""
-    components = _principal_components(problem, fit)
+    hierarchy = _hierarchy_with_background(problem)
+    components = _principal_components(problem, fit, hierarchy)
     tasks = rotate_tasks(np.linalg.cholesky(working.noise), fit.estimates.task_covariance)
     features = RotatedFeatures(components.features, problem.layout)
     is_dense = is_dense_term(problem)
@@ -133,6 +143,7 @@ def fit_second_model(
         shared_variances=shared_variances,
         specific_variances=specific_variances,
         rates=problem.hierarchy.task_rates if problem.n_tasks > 1 else np.zeros(0),
+        max_background_variance=float(hierarchy.max_background_variance(tasks.mean_variance)),
         backward_squares=np.asarray(tasks.backward) ** 2,
     )
     single_effects = SingleEffects(model, weights)

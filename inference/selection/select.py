@@ -15,7 +15,7 @@ from ..data.rows import row_slices
 from ..numerics.backend import NUMPY
 from ..posterior.building import inclusion_by_feature
 from ..posterior.credible_sets import DEFAULT_LEVEL, MIN_PURITY, min_std_for_lfsr, with_pip
-from ..posterior.fit import Fit, Selection, SelectionSource
+from ..posterior.fit import Fit, SelectionSource
 from .explained import explained_variance
 from .marginals import Marginals, marginals
 from .nested_sets import nested_sets
@@ -29,10 +29,13 @@ _MAX_CANDIDATE_LFSR = 0.2
 _MIN_CANDIDATE_PIP = 0.01
 # The second model rejects a group if the lfsr of each of its weights is above this.
 _MIN_REJECTED_LFSR = 0.5
+# Two models that differ only in how they divide effects have fitted values that differ by about
+# this proportion, κ, of their posterior variance.
+_USUAL_DISAGREEMENT = 0.25
 
 
-def select(problem: Problem, fit: Fit) -> Selection:
-    """Work out which features matter, and how much of the variance they explain.
+def select(problem: Problem, fit: Fit) -> Fit:
+    """Give the fit with its selection: which features matter, and how much they explain.
 
     A sampler that can switch groups off finds its sets among its draws. Any other method gets them
     from a second model, of single effects.
@@ -42,8 +45,8 @@ def select(problem: Problem, fit: Fit) -> Selection:
         if fit.selection.source != SelectionSource.DRAWS:
             fit = _with_second_model(problem, fit, working)
         fit = _with_tail_corrections(problem, fit)
-        explained = explained_variance(problem, fit, working)
-        return dataclasses.replace(fit.selection, explained=explained)
+        fit = fit.with_selection(names_tasks_by_lfsr=True)
+        return fit.with_selection(explained=explained_variance(problem, fit, working))
 
 
 def _is_candidate(smallest_lfsr: np.ndarray, pip: np.ndarray) -> np.ndarray:
@@ -57,7 +60,7 @@ def _with_second_model(problem: Problem, fit: Fit, working: WorkingResponse[np.n
     second_model = marginals(problem, single_effects)
     # A sampler has already weighed correlated features against each other.
     if fit.chains is None:
-        fit = _reconciled(problem, fit, single_effects.features, second_model)
+        fit = _reconciled(problem, fit, single_effects.features, second_model, working)
     if fit.selection.pip is None:
         fit = fit.with_selection(pip=inclusion_by_feature(problem, second_model.pip))
     sets = nested_sets(problem, single_effects)
@@ -107,10 +110,47 @@ def _is_in_doubt(
     return (_is_correlated(problem, features, candidates) | is_rejected) & ~is_dense
 
 
-def _reconciled(
-    problem: Problem, fit: Fit, features: RotatedFeatures, second_model: Marginals
+def _with_effects_divided(
+    problem: Problem, fit: Fit, columns: np.ndarray, second_model: Marginals, noise: np.ndarray
 ) -> Fit:
-    """Give each group in doubt the larger lfsr of the two models, and intervals that agree."""
+    """Move the mean weights of these columns towards the second model's, as far as that is safe.
+
+    The second model divides an effect among correlated features as their probabilities say, which
+    barely moves the fitted values. If it would move them far, the two models disagree on more than
+    that, as they do on spectra. So the weights move the proportion κE/(κE + d) of the way. Here d
+    is the sum of squares of the whole move, and E is the fit's total posterior variance, both of
+    the fitted values and relative to the noise of the working response.
+    """
+    weights, intercepts = problem.split(fit.weights.mean)
+    move = np.zeros_like(weights)
+    move[:, columns] = (second_model.internal_mean - weights)[:, columns]
+    noise_precisions = 1 / np.diag(noise)
+    distance = noise_precisions @ problem.data.fits(move, np.zeros_like(intercepts)).squares()
+    uncertainty = noise_precisions @ fit.estimates.fit_variance * problem.data.total
+    allowance = _USUAL_DISAGREEMENT * uncertainty
+    mean = np.hstack([weights + move * allowance / (allowance + distance), intercepts])
+    return dataclasses.replace(fit, weights=dataclasses.replace(fit.weights, mean=mean))
+
+
+def _has_second_model_as_declared(problem: Problem, fit: Fit) -> bool:
+    """Say whether the second model may move the fit's means.
+
+    It may if it approximates the declared model, which then has a background and task-specific
+    effects. A guide's means stay as they are, as they belong to its ELBO and its draws.
+    """
+    hierarchy = problem.hierarchy
+    has_guide = fit.elbo is not None and problem.excluded is None
+    return hierarchy.has_background and hierarchy.task_specific and not has_guide
+
+
+def _reconciled(
+    problem: Problem,
+    fit: Fit,
+    features: RotatedFeatures,
+    second_model: Marginals,
+    working: WorkingResponse[np.ndarray],
+) -> Fit:
+    """Give each group in doubt the larger lfsr of the two models, and moments to match."""
     estimates = fit.estimates
     order = problem.layout.order
     is_in_doubt = _is_in_doubt(problem, fit, features, second_model)
@@ -124,6 +164,8 @@ def _reconciled(
     # The second model is in solver order, and the fit is in the order of X.
     solver_columns = np.flatnonzero(is_in_doubt[features.group_of_column])
     columns = order[solver_columns]
+    if _has_second_model_as_declared(problem, fit):
+        fit = _with_effects_divided(problem, fit, solver_columns, second_model, working.noise)
     lfsr = estimates.lfsr.copy()
     lfsr[:, columns] = np.maximum(lfsr[:, columns], second_model.lfsr[:, solver_columns])
 
@@ -144,16 +186,23 @@ def _reconciled(
 def _with_tail_corrections(problem: Problem, fit: Fit) -> Fit:
     """Discount the probabilities of rare features whose evidence may be an extreme value's.
 
-    Afterwards, a group that is still selected is given an inclusion probability that agrees.
+    Afterwards, a group that is still selected is given an inclusion probability that agrees, unless
+    that probability was counted among draws.
     """
     selection = fit.selection
     assert selection.pip is not None
     corrections = tail_corrections(
         problem, fit, _is_candidate(selection.lfsr.min(0), selection.pip)
     )
+    lfsr = 1 - corrections * (1 - selection.lfsr)
+    # An interval widens only for the rise in its lfsr, so a slight correction changes it little.
+    earlier_shortfall = (min_std_for_lfsr(fit, selection.lfsr) - selection.std).clip(0)
+    std = np.maximum(selection.std, min_std_for_lfsr(fit, lfsr) - earlier_shortfall)
     is_corrected = corrections < 1
-    if is_corrected.any():
-        lfsr = np.where(is_corrected, 1 - corrections * (1 - selection.lfsr), selection.lfsr)
-        widened_std = np.maximum(selection.std, min_std_for_lfsr(fit, lfsr))
-        fit = fit.with_selection(lfsr=lfsr, std=np.where(is_corrected, widened_std, selection.std))
+    fit = fit.with_selection(
+        lfsr=np.where(is_corrected, lfsr, selection.lfsr),
+        std=np.where(is_corrected, std, selection.std),
+    )
+    if selection.source == SelectionSource.DRAWS:
+        return fit.with_selection(pip=corrections * selection.pip)
     return with_pip(fit, corrections * selection.pip)

@@ -234,6 +234,7 @@ class SingleEffects:
         task_variances = np.asarray(self.model.tasks.variances)
         expected_squares = self.residuals**2 + self._fit_variances()
         variance = best_variance(components, task_variances, expected_squares)
+        variance = min(variance, self.model.max_background_variance)
         if self.effects:
             precisions = components.precisions(variance * task_variances)
             if np.abs(np.log(precisions / self.background.precisions)).max() < _TOLERANCE:

@@ -15,7 +15,9 @@ from ..status import Reason, Run, Status
 from . import format2, format3
 from .records import RecordFormat
 
-_SELECTION_FIELDS = "source lfsr std pip explained sets correlations signals interval"
+_SELECTION_FIELDS = (
+    "source lfsr std pip explained sets correlations signals interval names_tasks_by_lfsr"
+)
 
 _ADDED_FIELDS = {
     "encoding": "level_rows unsaved_levels",

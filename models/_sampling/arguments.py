@@ -1,6 +1,5 @@
 """This module prepares the arguments that a user gives to ``Model.__call__``."""
 
-import dataclasses
 import itertools
 from collections.abc import Sequence
 
@@ -110,4 +109,4 @@ def with_background_weights(
         sizes=layout.sizes[layout.group_order],
         n_rows=row_weights.sum(),
     )
-    return dataclasses.replace(hierarchy, background_weights=weights)
+    return hierarchy.with_background_weights(weights)

@@ -198,5 +198,8 @@ def _sample_background_roots(hierarchy: Hierarchy) -> Blocks:
     if variance is None:
         # The prior is that of D·v₀, so that the background's total variance does not grow with D.
         centre = BACKGROUND_PRIOR.centre - np.log(len(layout.order))
-        variance = sample_site("background_variance", dist.LogNormal(centre, BACKGROUND_PRIOR.std))
+        high = jnp.log(hierarchy.max_background_variance(hierarchy.task_variance))
+        log_prior = dist.TruncatedNormal(centre, BACKGROUND_PRIOR.std, high=high)
+        log_variance = sample_site("background_variance_free", log_prior)
+        variance = numpyro.deterministic("background_variance", jnp.exp(log_variance))
     return scaled_roots(layout, variance * hierarchy.background_weights, hierarchy.known_roots)

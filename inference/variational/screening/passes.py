@@ -134,7 +134,7 @@ def _summarize_block(
     group_sizes = np.ones(_WINDOW_WIDTH, int)
     n_rows = rows.sample_weights.sum()
     weights_by_window = [
-        background_weights(gram, is_gram=True, sizes=group_sizes, n_rows=n_rows, is_scaled=False)
+        background_weights(gram, is_gram=True, sizes=group_sizes, n_rows=n_rows)
         for gram in gram_matrices
     ]
     weights = np.concatenate(weights_by_window)
