@@ -78,6 +78,7 @@ CASES = {
         n_active=2,
     ),
 }
+CASES_WITH_A_NUMPYRO_GUIDE = [name for name, case in CASES.items() if not case.model.task_specific]
 
 
 def simulate_case(name):
@@ -111,7 +112,7 @@ def prediction_error(estimator, data):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("float64")
-@pytest.mark.parametrize("name", mostly_full(CASES, ["plain", "labels"]))
+@pytest.mark.parametrize("name", mostly_full(CASES_WITH_A_NUMPYRO_GUIDE, ["plain", "labels"]))
 def test_the_elbo_equals_numpyros_estimate_from_the_guide(name):
     vi = fit_case(name)
     standardized = vi.standardize(*simulate_case(name))
