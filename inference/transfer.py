@@ -26,8 +26,9 @@ def _search_new_rows(model: Model, X: np.ndarray, Y: np.ndarray) -> Fit:
     """
     problem = make_ep_problem(model, source_of(model, open_rows(model, X, Y, None, False)))
     fit = fit_by_ep(problem, EP.default_options["max_iter"], EP.default_options["tol"])
-    selection = select(problem, fit) if problem.n_tasks else fit.selection
-    return dataclasses.replace(fit, selection=selection, notices=problem.notices)
+    if problem.n_tasks:
+        fit = select(problem, fit)
+    return dataclasses.replace(fit, notices=problem.notices)
 
 
 def transfer(old: Fit, X: Table, Y: Table, likelihood: Any, seed: int) -> Fit:

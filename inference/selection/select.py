@@ -84,6 +84,11 @@ def _is_correlated(
     return is_correlated
 
 
+def _approximates_declared_model(problem: Problem) -> bool:
+    """Say whether the declared model has the second model's parts, as the estimators' does."""
+    return problem.hierarchy.has_background and problem.hierarchy.task_specific
+
+
 def _is_in_doubt(
     problem: Problem, fit: Fit, features: RotatedFeatures, second_model: Marginals
 ) -> np.ndarray:
@@ -91,15 +96,17 @@ def _is_in_doubt(
 
     These methods tend to give the whole effect to one of several correlated features. So a group is
     in doubt if it is correlated with another, or if the second model rejects the fit's selection.
+    If both approximate the declared model, they are compared on every group.
     """
 
     def smallest_by_group(lfsr: np.ndarray) -> np.ndarray:
         return np.minimum.reduceat(lfsr.min(0), features.first_columns)
 
     is_dense = is_dense_term(problem)[features.first_columns]
-    if is_dense.any() and fit.elbo is not None:
-        # VI's guide can make the features independent of the dense terms, which understates the
-        # uncertainty of every feature.
+    # VI's guide can make the features independent of the dense terms, which understates the
+    # uncertainty of every feature.
+    is_understated = is_dense.any() and fit.elbo is not None
+    if is_understated or _approximates_declared_model(problem):
         return ~is_dense
 
     fit_lfsr = smallest_by_group(fit.estimates.lfsr[:, problem.layout.order])
@@ -132,17 +139,6 @@ def _with_effects_divided(
     return dataclasses.replace(fit, weights=dataclasses.replace(fit.weights, mean=mean))
 
 
-def _has_second_model_as_declared(problem: Problem, fit: Fit) -> bool:
-    """Say whether the second model may move the fit's means.
-
-    It may if it approximates the declared model, which then has a background and task-specific
-    effects. A guide's means stay as they are, as they belong to its ELBO and its draws.
-    """
-    hierarchy = problem.hierarchy
-    has_guide = fit.elbo is not None and problem.excluded is None
-    return hierarchy.has_background and hierarchy.task_specific and not has_guide
-
-
 def _reconciled(
     problem: Problem,
     fit: Fit,
@@ -164,7 +160,9 @@ def _reconciled(
     # The second model is in solver order, and the fit is in the order of X.
     solver_columns = np.flatnonzero(is_in_doubt[features.group_of_column])
     columns = order[solver_columns]
-    if _has_second_model_as_declared(problem, fit):
+    # A guide keeps its means, as they belong to its ELBO and its draws.
+    has_guide = fit.elbo is not None and problem.excluded is None
+    if _approximates_declared_model(problem) and not has_guide:
         fit = _with_effects_divided(problem, fit, solver_columns, second_model, working.noise)
     lfsr = estimates.lfsr.copy()
     lfsr[:, columns] = np.maximum(lfsr[:, columns], second_model.lfsr[:, solver_columns])

@@ -40,6 +40,11 @@ _MIN_BAYES_FACTOR_TO_KEEP = 3.0
 # A new effect is tried around any group whose odds alone are above this.
 _MIN_ODDS_TO_TRY = 0.02
 
+# The bound on v₀ is relaxed if the data leave less than this proportion of the background unknown.
+_MIN_UNDETERMINED_TO_BOUND = 0.2
+# This keeps that proportion from being zero.
+_TINY = 1e-12
+
 # The ascent has settled if no inclusion probability, and no ln λ, moves by more than this.
 _TOLERANCE = 0.03
 # Searching all the groups is costly, so until the ascent settles it is done only this often.
@@ -228,13 +233,26 @@ class SingleEffects:
         is_used = weight_variances.any(0)
         return weight_variances[:, is_used] @ self.features.squares[is_used]
 
+    def _max_background_variance(self, estimate: float) -> float:
+        """Give the bound on v₀, which is relaxed if the data determine the background's weights.
+
+        Such a background hides nothing, as each of its weights has a clear sign. It then stands in
+        for a dense set of large effects, which single effects fit poorly.
+        """
+        model = self.model
+        precisions = model.components.precisions(estimate * np.asarray(model.tasks.variances))
+        n_features = max(np.count_nonzero(self.features.norms), len(model.components.spectrum), 1)
+        undetermined = 1 - (1 - precisions).sum(1).mean() / n_features
+        relaxation = max(_MIN_UNDETERMINED_TO_BOUND / (undetermined + _TINY), 1)
+        return model.max_background_variance * relaxation**2
+
     def _update_background(self) -> bool:
         """Estimate v₀, and say whether it was updated. A move too small to matter is not made."""
         components = self.model.components
         task_variances = np.asarray(self.model.tasks.variances)
         expected_squares = self.residuals**2 + self._fit_variances()
         variance = best_variance(components, task_variances, expected_squares)
-        variance = min(variance, self.model.max_background_variance)
+        variance = min(variance, self._max_background_variance(variance))
         if self.effects:
             precisions = components.precisions(variance * task_variances)
             if np.abs(np.log(precisions / self.background.precisions)).max() < _TOLERANCE:

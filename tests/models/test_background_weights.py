@@ -12,4 +12,5 @@ def test_duplicates_share_one_features_background():
     expected = np.array([1, 1, 1, 1, 4, 4, 4]) * 7 / 16  # with a mean of 1
     for matrix, is_gram in [(X.T @ X, True), (X, False)]:
         weights = background_weights(matrix, is_gram=is_gram, sizes=np.ones(7, int), n_rows=2000)
+        weights = weights / weights.mean()
         assert_allclose(weights, expected, rtol=0.02)

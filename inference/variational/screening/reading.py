@@ -54,6 +54,7 @@ class ScreeningData(NamedTuple):
     rows: RowAdjustment
     covariates: np.ndarray  # their places among the features
     moments: FeatureMoments  # with the a_j scaled to a mean of 1
+    independent_proportion: float  # their mean before that; see ``Hierarchy``
     eigenvalues: np.ndarray  # s
     eigenvectors: np.ndarray  # U, N×r
     notices: list[str]
@@ -237,6 +238,7 @@ def read_column_blocks(
         rows=rows,
         covariates=covariates,
         moments=moments._replace(background_weights=moments.background_weights / mean_weight),
+        independent_proportion=float(mean_weight),
         eigenvalues=eigenvalues / mean_weight,
         eigenvectors=eigenvectors,
         notices=notices,

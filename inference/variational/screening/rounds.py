@@ -92,7 +92,10 @@ def _working_problem(
         problem,
         declared=dataclasses.replace(problem.declared, background=True),
         hierarchy=dataclasses.replace(
-            problem.hierarchy, has_background=True, background_weights=background_weights
+            problem.hierarchy,
+            has_background=True,
+            background_weights=background_weights,
+            independent_proportion=data.independent_proportion,
         ),
         excluded=ExcludedFeatures(n_excluded, eigenbasis),
     )

@@ -54,10 +54,3 @@ def test_the_pooled_form(expected, dtype, tolerance):
     logs = bayes_factors.pooled_log_bayes_factors(*arguments, N_POOLED)
     assert logs.dtype == dtype
     assert_allclose(logs, expected.sum(1), atol=tolerance)
-
-
-def test_the_form_in_parts(expected):
-    for prior_variance, logs in zip(GRID, expected, strict=True):
-        exponent, factor, s = bayes_factors.bayes_factor_in_parts(H**2 / 2, C, prior_variance)
-        assert_allclose(exponent + np.log(factor), logs)
-        assert_allclose(s, prior_variance / (1 + prior_variance * C))

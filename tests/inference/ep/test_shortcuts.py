@@ -25,7 +25,7 @@ def decompositions(monkeypatch):
 
     Selection is skipped, so that every result and every decomposition is EP's.
     """
-    monkeypatch.setattr("sbmtl.inference.pipeline.select", lambda _, fit: fit.selection)
+    monkeypatch.setattr("sbmtl.inference.pipeline.select", lambda _, fit: fit)
     monkeypatch.setattr(tuning, "MIN_SIZE_FOR_SHORTCUTS", 1)
     counts = collections.Counter()
     for design in GramDesign, RowDesign:
