@@ -116,7 +116,7 @@ def _log_group_shares(
     is_eligible = np.logical_or.reduceat(can_have_effect, features.first_columns)
     total = by_group[is_eligible].sum() + problem.n_excluded
     with np.errstate(divide="ignore"):
-        return np.log(np.where(is_eligible, by_group, 0) / total)
+        return np.log(np.where(is_eligible, by_group, 0) / (total or 1))
 
 
 def fit_second_model(

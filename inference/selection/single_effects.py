@@ -71,6 +71,21 @@ def _weighted_fit_squares(
     return float((precisions * (weights @ features) ** 2).sum())
 
 
+def _max_background_variance(model: Regression) -> float:
+    """Give the bound on v₀, which is relaxed if a background alone would be well determined.
+
+    Such a background hides nothing, as each of its weights has a clear sign. It can then stand in
+    for a dense set of large effects, which single effects fit poorly.
+    """
+    components = model.components
+    task_variances = np.asarray(model.tasks.variances)
+    variance = best_variance(components, task_variances, model.response**2)
+    n_determined = (1 - components.precisions(variance * task_variances)).sum(1).mean()
+    n_features = max(np.count_nonzero(model.features.norms), len(components.spectrum), 1)
+    undetermined = 1 - n_determined / n_features + _TINY
+    return model.max_background_variance * max(_MIN_UNDETERMINED_TO_BOUND / undetermined, 1) ** 2
+
+
 class SingleEffects:
     """This is the state of the ascent."""
 
@@ -86,6 +101,7 @@ class SingleEffects:
         # These are the odds of one more effect on each group, in pieces, from the latest search.
         self.further_odds: list[Odds] = []
         self.n_rounds = 0
+        self.max_background_variance = _max_background_variance(model)
         self._known_neighbours: dict[int, np.ndarray] = {}
 
         initial_effects = self._subtract_initial_effects(weights)
@@ -233,26 +249,13 @@ class SingleEffects:
         is_used = weight_variances.any(0)
         return weight_variances[:, is_used] @ self.features.squares[is_used]
 
-    def _max_background_variance(self, estimate: float) -> float:
-        """Give the bound on v₀, which is relaxed if the data determine the background's weights.
-
-        Such a background hides nothing, as each of its weights has a clear sign. It then stands in
-        for a dense set of large effects, which single effects fit poorly.
-        """
-        model = self.model
-        precisions = model.components.precisions(estimate * np.asarray(model.tasks.variances))
-        n_features = max(np.count_nonzero(self.features.norms), len(model.components.spectrum), 1)
-        undetermined = 1 - (1 - precisions).sum(1).mean() / n_features
-        relaxation = max(_MIN_UNDETERMINED_TO_BOUND / (undetermined + _TINY), 1)
-        return model.max_background_variance * relaxation**2
-
     def _update_background(self) -> bool:
         """Estimate v₀, and say whether it was updated. A move too small to matter is not made."""
         components = self.model.components
         task_variances = np.asarray(self.model.tasks.variances)
         expected_squares = self.residuals**2 + self._fit_variances()
         variance = best_variance(components, task_variances, expected_squares)
-        variance = min(variance, self._max_background_variance(variance))
+        variance = min(variance, self.max_background_variance)
         if self.effects:
             precisions = components.precisions(variance * task_variances)
             if np.abs(np.log(precisions / self.background.precisions)).max() < _TOLERANCE:
