@@ -82,7 +82,7 @@ class ObservationSums(NamedTuple):
     """The sums over rows that update the working response, for each task."""
 
     score: Response
-    variance: Array  # Σ Var(f), under the tilted distribution
+    variance: Array  # Σ Var(f); see ``_weights_in_common_precision``
     weighted_precision: Array  # Σ Var(f) times the site's precision, with z integrated out
     sensitivity: Array  # see ``Observations.update``
     noise: NoiseSums | None  # None unless some task has a noise variance
@@ -316,6 +316,27 @@ def _scale_information(
     return xp.stack(by_block) if by_block else None
 
 
+def _weights_in_common_precision(
+    batch: Batch,
+    sites: ObservationSites,
+    precision: Array,
+    posterior: PosteriorForRows,
+    likelihoods: TaskLikelihoods,
+) -> Array:
+    """Give each observation's weight in the mean of the precisions, which is a variance of f.
+
+    It is the variance under the observation's own precision, in place of the common one. Otherwise
+    missing targets would make the fit too sure of itself, and hide a background. An observation
+    that is not Gaussian keeps the variance of the linear stage. Its own would give so much weight
+    to the labels that a fit separates that the Newton steps would overshoot.
+    """
+    xp = namespace(batch.targets)
+    variance = sites.fitted_variance
+    cavity_proportion = (1 - variance / posterior.conditional_noise).clip(_MIN_CAVITY_PROPORTION)
+    own_variance = variance / (cavity_proportion + variance * precision.clip(0))
+    return xp.where(likelihoods.is_conjugate | xp.isnan(batch.targets), own_variance, variance)
+
+
 def sum_observation_sites(
     batch: Batch,
     factors: RowFactors | None,
@@ -358,16 +379,11 @@ def sum_observation_sites(
     if sums_by_weight:
         by_weight = information_sums(batch, sites.precision, sites.cavity_variance)
 
-    # This is the variance that a fitted value would have under its own precision, in place of the
-    # common one. Its mean must be that of the linear stage, or missing targets hide the background.
-    cavity_proportion = 1 - sites.fitted_variance / posterior.conditional_noise
-    tilted_variance = sites.fitted_variance / (
-        cavity_proportion.clip(_MIN_CAVITY_PROPORTION) + sites.fitted_variance * precision.clip(0)
-    )
+    row_weights = _weights_in_common_precision(batch, sites, precision, posterior, likelihoods)
     sums = ObservationSums(
         score=batch.response(sites.score, is_wide),
-        variance=sample_weights @ tilted_variance,
-        weighted_precision=sample_weights @ (tilted_variance * precision),
+        variance=sample_weights @ row_weights,
+        weighted_precision=sample_weights @ (row_weights * precision),
         sensitivity=sample_weights @ _sensitivities(sites, likelihoods),
         noise=noise_sums,
         parameter_scores=parameter_sums,

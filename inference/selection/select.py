@@ -16,6 +16,7 @@ from ..numerics.backend import NUMPY
 from ..posterior.building import inclusion_by_feature
 from ..posterior.credible_sets import DEFAULT_LEVEL, MIN_PURITY, min_std_for_lfsr, with_pip
 from ..posterior.fit import Fit, SelectionSource
+from ..posterior.weights import GaussianWeights, IndependentWeights
 from .explained import explained_variance
 from .marginals import Marginals, marginals
 from .nested_sets import nested_sets
@@ -32,6 +33,8 @@ _MIN_REJECTED_LFSR = 0.5
 # Two models that differ only in how they divide effects have fitted values that differ by about
 # this proportion, κ, of their posterior variance.
 _USUAL_DISAGREEMENT = 0.25
+# This keeps a variance of zero from being divided by.
+_TINY = 1e-300
 
 
 def select(problem: Problem, fit: Fit) -> Fit:
@@ -117,6 +120,13 @@ def _is_in_doubt(
     return (_is_correlated(problem, features, candidates) | is_rejected) & ~is_dense
 
 
+def _total_fit_variance(problem: Problem, fit: Fit) -> np.ndarray:
+    """Give the posterior variance of each task's fitted values, summed over the rows, (P,)."""
+    if isinstance(fit.weights, GaussianWeights):
+        return np.asarray(fit.weights.covariance.fit_variance())
+    return fit.estimates.fit_variance * problem.data.total
+
+
 def _with_effects_divided(
     problem: Problem, fit: Fit, columns: np.ndarray, second_model: Marginals, noise: np.ndarray
 ) -> Fit:
@@ -133,8 +143,8 @@ def _with_effects_divided(
     move[:, columns] = (second_model.internal_mean - weights)[:, columns]
     noise_precisions = 1 / np.diag(noise)
     distance = noise_precisions @ problem.data.fits(move, np.zeros_like(intercepts)).squares()
-    uncertainty = noise_precisions @ fit.estimates.fit_variance * problem.data.total
-    allowance = _USUAL_DISAGREEMENT * uncertainty
+    allowance = _USUAL_DISAGREEMENT * noise_precisions @ _total_fit_variance(problem, fit) + _TINY
+    assert isinstance(fit.weights, GaussianWeights | IndependentWeights)
     mean = np.hstack([weights + move * allowance / (allowance + distance), intercepts])
     return dataclasses.replace(fit, weights=dataclasses.replace(fit.weights, mean=mean))
 

@@ -16,7 +16,7 @@ def test_a_cavity_is_the_dense_posterior_without_that_site(step):
 
     for task, j in np.ndindex(h.shape):
         pool = iteration.settings.pool_of_task[task]
-        precisions = 1 / (tasks.variances[task] * sites.ratio[pool] * sites.scale)
+        precisions = 1 / (tasks.variances[task] * sites.factor * sites.scale)
         precisions[j] = 0
         covariance = np.linalg.inv(gram + np.diag(precisions))
         mean = covariance @ (cross_products[task] + precisions * locations[task])
