@@ -13,7 +13,6 @@ from ..numerics.backend import JAX, NUMPY, Backend
 from ..posterior.building import Marginals
 from ..progress import progress_bar
 from ..status import Reason, Run
-from .forward_selection import variances_for_start
 from .iteration import Iterate, Iteration
 from .loop import Outcome, Plan, iterate_until_settled
 from .restart import predicts_better, variances_for_restart
@@ -102,7 +101,7 @@ def run(
 
     with backend.running(factorized_size), progress_bar("EP" if progress else None) as bar:
         iteration = Iteration.of(problem, backend)
-        plan = Plan(iteration, variances_for_start(problem), tol, max_iter)
+        plan = Plan(iteration, tol, max_iter)
         first = _first_result(iterate_until_settled(plan, bar))
         if first.reason == Reason.OUT_OF_ITERATIONS:
             return iteration, first

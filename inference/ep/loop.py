@@ -28,9 +28,9 @@ class Plan(NamedTuple):
     """Where a run starts, and when it may stop."""
 
     iteration: Iteration
-    extra_variance: Scalar  # by which each feature's first sites are widened, (D,)
     tol: float
     max_iter: int  # for this run and the earlier runs together
+    extra_variance: Scalar = 0.0  # by which each feature's first sites are widened, (D,)
     n_earlier_iterations: int = 0
     baseline: Iterate | None = None  # the result of an earlier run, which this run has to beat
 

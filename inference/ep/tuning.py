@@ -49,15 +49,6 @@ MAX_OVERDISPERSION = 2.0
 
 # ===== The path to a fixed point =====
 
-# --- Forward selection, which chooses the first sites ---
-
-# Its threshold is set so that this many features would pass by chance.
-EXPECTED_FALSE_SELECTIONS = 0.5
-# It selects at most this many features, which bounds its cost.
-MAX_SELECTED = 100
-# It widens a site only for a squared effect of over this many times what equal sites expect.
-MIN_EFFECT_TO_WIDEN = 4.0
-
 # --- Damping and stopping ---
 
 # A damped quantity moves this proportion of the way to its new value in each iteration.

@@ -11,6 +11,7 @@ import numpy as np
 from ..conditionals.group_features import RotatedFeatures
 from ..conditionals.working_response import WorkingResponse
 from ..data.problem import Problem
+from ..data.products import COLLINEAR_CORRELATION
 from ..data.rows import row_slices
 from ..numerics.backend import NUMPY
 from ..posterior.building import inclusion_by_feature
@@ -71,20 +72,28 @@ def _with_second_model(problem: Problem, fit: Fit, working: WorkingResponse[np.n
 
 
 def _is_correlated(
-    problem: Problem, features: RotatedFeatures, candidates: np.ndarray
+    problem: Problem,
+    fit: Fit,
+    features: RotatedFeatures,
+    second_model: Marginals,
+    min_correlation: float,
 ) -> np.ndarray:
-    """Mark the groups that could share a credible set with another group, (Q,).
-
-    Those are all duplicates, and the groups among ``candidates`` that are correlated enough.
-    """
+    """Mark the duplicates, and the candidates that correlate this much with another group, (Q,)."""
+    fit_lfsr = _smallest_by_group(features, fit.estimates.lfsr[:, problem.layout.order])
+    candidates = np.flatnonzero(_is_candidate(fit_lfsr, second_model.pip))
     has_duplicates = problem.duplicates.counts[problem.layout.order] > 1
     is_correlated = has_duplicates[features.first_columns]
     floats_per_group = features.n_columns * int(features.group_sizes.max())
     for rows in row_slices(len(candidates), floats_per_group):
         groups = candidates[rows]
-        n_close = (features.correlations(groups) >= MIN_PURITY).sum(1)
+        n_close = (features.correlations(groups) >= min_correlation).sum(1)
         is_correlated[groups] |= n_close > 1  # Each group is close to itself.
     return is_correlated
+
+
+def _smallest_by_group(features: RotatedFeatures, lfsr: np.ndarray) -> np.ndarray:
+    """Give each group's smallest lfsr, (Q,), from those of the weights in solver order."""
+    return np.minimum.reduceat(lfsr.min(0), features.first_columns)
 
 
 def _approximates_declared_model(problem: Problem) -> bool:
@@ -101,10 +110,6 @@ def _is_in_doubt(
     in doubt if it is correlated with another, or if the second model rejects the fit's selection.
     If both approximate the declared model, they are compared on every group.
     """
-
-    def smallest_by_group(lfsr: np.ndarray) -> np.ndarray:
-        return np.minimum.reduceat(lfsr.min(0), features.first_columns)
-
     is_dense = is_dense_term(problem)[features.first_columns]
     # VI's guide can make the features independent of the dense terms, which understates the
     # uncertainty of every feature.
@@ -112,12 +117,11 @@ def _is_in_doubt(
     if is_understated or _approximates_declared_model(problem):
         return ~is_dense
 
-    fit_lfsr = smallest_by_group(fit.estimates.lfsr[:, problem.layout.order])
-    candidates = np.flatnonzero(_is_candidate(fit_lfsr, second_model.pip))
-    is_rejected = (fit_lfsr < DEFAULT_LEVEL) & (
-        smallest_by_group(second_model.lfsr) > _MIN_REJECTED_LFSR
-    )
-    return (_is_correlated(problem, features, candidates) | is_rejected) & ~is_dense
+    fit_lfsr = _smallest_by_group(features, fit.estimates.lfsr[:, problem.layout.order])
+    second_lfsr = _smallest_by_group(features, second_model.lfsr)
+    is_rejected = (fit_lfsr < DEFAULT_LEVEL) & (second_lfsr > _MIN_REJECTED_LFSR)
+    could_share_set = _is_correlated(problem, fit, features, second_model, MIN_PURITY)
+    return (could_share_set | is_rejected) & ~is_dense
 
 
 def _total_fit_variance(problem: Problem, fit: Fit) -> np.ndarray:
@@ -128,9 +132,13 @@ def _total_fit_variance(problem: Problem, fit: Fit) -> np.ndarray:
 
 
 def _with_effects_divided(
-    problem: Problem, fit: Fit, columns: np.ndarray, second_model: Marginals, noise: np.ndarray
+    problem: Problem,
+    fit: Fit,
+    features: RotatedFeatures,
+    second_model: Marginals,
+    noise: np.ndarray,
 ) -> Fit:
-    """Move the mean weights of these columns towards the second model's, as far as that is safe.
+    """Move the mean weights of collinear features towards the second model's, as far as is safe.
 
     The second model divides an effect among correlated features as their probabilities say, which
     barely moves the fitted values. If it would move them far, the two models disagree on more than
@@ -138,9 +146,9 @@ def _with_effects_divided(
     is the sum of squares of the whole move, and E is the fit's total posterior variance, both of
     the fitted values and relative to the noise of the working response.
     """
+    is_collinear = _is_correlated(problem, fit, features, second_model, COLLINEAR_CORRELATION)
     weights, intercepts = problem.split(fit.weights.mean)
-    move = np.zeros_like(weights)
-    move[:, columns] = (second_model.internal_mean - weights)[:, columns]
+    move = np.where(is_collinear[features.group_of_column], second_model.internal_mean - weights, 0)
     noise_precisions = 1 / np.diag(noise)
     distance = noise_precisions @ problem.data.fits(move, np.zeros_like(intercepts)).squares()
     allowance = _USUAL_DISAGREEMENT * noise_precisions @ _total_fit_variance(problem, fit) + _TINY
@@ -173,7 +181,7 @@ def _reconciled(
     # A guide keeps its means, as they belong to its ELBO and its draws.
     has_guide = fit.elbo is not None and problem.excluded is None
     if _approximates_declared_model(problem) and not has_guide:
-        fit = _with_effects_divided(problem, fit, solver_columns, second_model, working.noise)
+        fit = _with_effects_divided(problem, fit, features, second_model, working.noise)
     lfsr = estimates.lfsr.copy()
     lfsr[:, columns] = np.maximum(lfsr[:, columns], second_model.lfsr[:, solver_columns])
 
