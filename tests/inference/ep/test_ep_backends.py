@@ -63,9 +63,10 @@ class Case(NamedTuple):
 
 
 SPARSE = priors.VarianceGamma()
+ALL_EFFECTS = {"background": True, "task_specific": True}
 CASES = {
     "wide and collinear": Case(wide(feature_correlation=0.9), Model(SPARSE, noise="per_task")),
-    "pooled tasks": Case(simulate(50, 20, 15, 4, n_test=6), Model(SPARSE, rank=2)),
+    "pooled tasks": Case(simulate(50, 20, 15, 4, n_test=6), Model(SPARSE, rank=2, **ALL_EFFECTS)),
     "rank 0, a constant task and sample weights": Case(
         with_constant_task(tall()),
         Model(priors.StudentT(), rank=0, noise="shared"),
@@ -84,7 +85,9 @@ CASES = {
     "wide labels": Case(wide(labels=True), Model(SPARSE, likelihood="probit")),
     "mixed": Case(
         with_label_and_missing_values(tall()),
-        Model(SPARSE, likelihood=["probit", "gaussian", "gaussian"], noise="per_task"),
+        Model(
+            SPARSE, likelihood=["probit", "gaussian", "gaussian"], noise="per_task", **ALL_EFFECTS
+        ),
     ),
     "fixed noise and tau": Case(tall(), Model(half_cauchy(), noise_variance=0.5, tau=0.3)),
     "fixed task covariance": Case(tall(), Model(SPARSE, task_covariance=np.eye(3) + 0.5)),

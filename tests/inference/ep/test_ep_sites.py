@@ -4,7 +4,7 @@ from ep_helpers import given_each_grid_point, third_iteration
 from helpers import small_problem
 from numpy.testing import assert_allclose
 
-from sbmtl.inference.ep.sites import site_targets, update_sites
+from sbmtl.inference.ep.sites import _shared_targets, update_sites
 from sbmtl.inference.ep.tilted import tilted_moments
 
 
@@ -20,14 +20,14 @@ def test_an_undamped_site_times_its_cavity_has_the_tilted_moments():
     mean = (probabilities * means).sum(0)
     variance = (probabilities * (means**2 + variances)).sum(0) - mean**2
 
-    targets = site_targets(tilted, tilted_moments(tilted, tasks, settings), tasks, settings)
+    targets = _shared_targets(tilted.cavity, tilted_moments(tilted, tasks, settings), settings)
     targets = targets._replace(max_site_variance=1e6 * targets.max_site_variance)
     sites = update_sites(
         state.sites, iterate.linear, tilted.cavity, targets, damping=1.0, settings=settings
     )
 
     c, h = tilted.cavity
-    site_precision = 1 / (tasks.variances * sites.ratio * sites.scale)
+    site_precision = 1 / (tasks.variances * sites.factor * sites.scale)
     location = tasks.forward @ sites.location
     assert_allclose((h + site_precision * location) / (c + site_precision), mean)
     can_match = variance * c < 1

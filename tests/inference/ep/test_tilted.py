@@ -6,8 +6,9 @@ from ep_helpers import given_each_grid_point
 from numpy.testing import assert_allclose
 from scipy import special, stats
 
+from sbmtl.inference.ep.background import Background
 from sbmtl.inference.ep.linear import Cavity
-from sbmtl.inference.ep.sites import site_targets
+from sbmtl.inference.ep.sites import _shared_targets
 from sbmtl.inference.ep.state import Settings
 from sbmtl.inference.ep.tilted import Tilted, log_bayes_factors, tilted_moments
 from sbmtl.inference.numerics.solver import TaskRotation
@@ -60,12 +61,13 @@ def test_sums_over_the_grid_in_float32_keep_the_site_of_a_clear_effect(unit):
     c = rng.uniform(1, 2, (3, 50)) / unit
     z = rng.choice([-1, 1], (5, 50)) * np.geomspace(0.1, 100, 50)
     cavity = Cavity(c, z * c[settings.pool_of_task] ** 0.5)
+    no_background = Background(np.zeros_like(c), np.ones_like(c))
 
     def sums(dtype):
         logs = np.pad(log_bayes_factors(cavity, grid, tasks, settings, dtype), [(1, 0), (0, 0)])
-        tilted = Tilted(cavity, grid, special.softmax(logs, 0))
+        tilted = Tilted(cavity, no_background, grid, special.softmax(logs, 0))
         moments = tilted_moments(tilted, tasks, settings, dtype)
-        targets = site_targets(tilted, moments, tasks, settings)
+        targets = _shared_targets(cavity, moments, settings)
         return targets.mean, 1 - targets.variance * c, np.diag(moments.leading_scatter)
 
     for single, double in zip(sums(np.float32), sums(float), strict=True):
