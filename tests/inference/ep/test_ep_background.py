@@ -38,6 +38,7 @@ def test_a_fixed_background_and_a_normal_prior_give_ridge_regression(shape):
     assert_allclose(posterior.coef.ravel(), mean, atol=2e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("explained", [0.0, 0.2, 0.5])
 def test_the_variance_of_the_background_is_recovered_beside_a_large_effect(explained):
     rng = np.random.default_rng(0)

@@ -186,6 +186,7 @@ def test_labels_gain_from_task_specific_effects_by_default():
     assert default_error < shared_error / 3
 
 
+@pytest.mark.slow
 def test_moderate_effects_of_independent_features_are_selected():
     """Each has a z-score of about 5."""
     n_selected = 0

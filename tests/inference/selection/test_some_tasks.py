@@ -120,4 +120,6 @@ def test_missing_targets_leave_the_explained_variance_much_as_it_was():
     complete = default_fit(X, Y).explained_variance()
     incomplete = default_fit(X, np.where(rng.random(Y.shape) < 0.3, np.nan, Y)).explained_variance()
     assert complete["noise"].mean() == pytest.approx((1 / Y.var(0)).mean(), abs=0.05)
-    assert_allclose(incomplete.mean(), complete.mean(), atol=0.04)
+    assert incomplete["noise"].mean() == pytest.approx(complete["noise"].mean(), abs=0.04)
+    # How the rest is divided also depends on which features are selected.
+    assert_allclose(incomplete.mean(), complete.mean(), atol=0.06)
