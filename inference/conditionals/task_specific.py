@@ -20,7 +20,6 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from scipy import sparse
 
 from ..numerics.backend import column_slices
 from .bayes_factors import log_bayes_factor
@@ -136,8 +135,8 @@ class Components(NamedTuple):
     def totals(self, values: np.ndarray, n_columns: int) -> np.ndarray:
         """Add up values on the components' columns, (rows, columns), by the groups' own columns."""
         indices = self.columns.indices
-        entries = (np.ones(len(indices)), (np.arange(len(indices)), indices))
-        return values @ sparse.csr_array(entries, shape=(len(indices), n_columns))
+        sums = [np.bincount(indices, row, minlength=n_columns) for row in values]
+        return np.array(sums, float)
 
     def moments(
         self, probabilities: np.ndarray, rotation: np.ndarray, n_columns: int
@@ -231,7 +230,7 @@ def _mean_field(
     is_clearest = columns.repeated(first_log_odds == first_log_odds.max(0))
     m = np.where(is_clearest, implied_mean(h), 0)
     shifted_h = h - times_links(m)
-    for _ in range(_N_MEAN_FIELD_STEPS):
+    for _ in range(_N_MEAN_FIELD_STEPS if len(groups) else 0):
         move = implied_mean(shifted_h) - m
         linked_move = times_links(move)
         own_curvature = inner(move, move / s) + _TINY

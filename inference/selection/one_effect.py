@@ -33,6 +33,9 @@ from ..numerics.solver import TaskRotation
 
 # An alternative is ignored if it is less likely than the best one by this factor.
 NEGLIGIBLE_RATIO = 1e-12
+# In choosing the task-specific components to fit, no group counts as less likely than the best
+# group by more than this factor.
+_MIN_RATIO_TO_BEST_GROUP = 1e-2
 # The grid of variances spans at least this factor, however small the fit's weights are.
 _MIN_GRID_SPAN = 10
 # This keeps the logarithm finite for a group whose odds are zero.
@@ -146,12 +149,15 @@ def posterior_odds(
     expected_counts: np.ndarray,
     residuals: np.ndarray,
     groups: np.ndarray,
+    *,
+    is_one_effect: bool = False,
 ) -> Odds:
     """Give the odds of one more effect on each of these groups.
 
     ``expected_counts`` is (types, grid points), with the shared type first. ``residuals`` are
     rotated, P×r. A task-specific component is left out if it is far less likely than the best
-    alternative on its own group, or than no effect on that group.
+    alternative on its own group, or than no effect on that group. With ``is_one_effect`` the groups
+    compete for one effect, so a component is also left out if another group is far likelier.
     """
     features = model.features
     columns = features.columns_of(groups)
@@ -171,6 +177,8 @@ def posterior_odds(
         messages, model.rates, model.specific_variances
     )
     best = np.maximum(shared_log_odds.max(0), rough_log_odds.max((0, 1), initial=0))
+    if is_one_effect:
+        best = best.clip(best.max() + np.log(_MIN_RATIO_TO_BEST_GROUP))
     is_likely = rough_log_odds > best + np.log(MIN_COMPONENT_ODDS)
     components = fit_components(messages, model.rates, model.specific_variances, is_likely)
     component_log_odds = log_prior_odds[1:][components.places] + components.log_bayes_factors

@@ -29,8 +29,8 @@ from .working_data import working_response_at
 _MAX_CANDIDATE_LFSR = 0.2
 # It is also looked at if its inclusion probability is above this.
 _MIN_CANDIDATE_PIP = 0.01
-# The second model rejects a group if the lfsr of each of its weights is above this.
-_MIN_REJECTED_LFSR = 0.5
+# The second model rejects a group if its inclusion probability is below this.
+_MAX_REJECTED_PIP = 0.5
 # Two models that differ only in how they divide effects have fitted values that differ by about
 # this proportion, κ, of their posterior variance.
 _USUAL_DISAGREEMENT = 0.25
@@ -108,18 +108,15 @@ def _is_in_doubt(
 
     These methods tend to give the whole effect to one of several correlated features. So a group is
     in doubt if it is correlated with another, or if the second model rejects the fit's selection.
-    If both approximate the declared model, they are compared on every group.
     """
     is_dense = is_dense_term(problem)[features.first_columns]
-    # VI's guide can make the features independent of the dense terms, which understates the
-    # uncertainty of every feature.
-    is_understated = is_dense.any() and fit.elbo is not None
-    if is_understated or _approximates_declared_model(problem):
+    if is_dense.any() and fit.elbo is not None:
+        # VI's guide can make the features independent of the dense terms, which understates the
+        # uncertainty of every feature.
         return ~is_dense
 
     fit_lfsr = _smallest_by_group(features, fit.estimates.lfsr[:, problem.layout.order])
-    second_lfsr = _smallest_by_group(features, second_model.lfsr)
-    is_rejected = (fit_lfsr < DEFAULT_LEVEL) & (second_lfsr > _MIN_REJECTED_LFSR)
+    is_rejected = (fit_lfsr < DEFAULT_LEVEL) & (second_model.pip < _MAX_REJECTED_PIP)
     could_share_set = _is_correlated(problem, fit, features, second_model, MIN_PURITY)
     return (could_share_set | is_rejected) & ~is_dense
 

@@ -188,15 +188,20 @@ class SingleEffects:
             alpha=-1, a=features.T, b=weights.T, beta=1, c=self.residuals.T, overwrite_c=True
         ).T
 
-    def _odds(self, groups: np.ndarray) -> Odds:
+    def _odds(self, groups: np.ndarray, *, is_one_effect: bool = False) -> Odds:
         """Give the odds of one more effect on each of these groups."""
         return posterior_odds(
-            self.model, self.background, self.expected_counts, self.residuals, groups
+            self.model,
+            self.background,
+            self.expected_counts,
+            self.residuals,
+            groups,
+            is_one_effect=is_one_effect,
         )
 
     def _place(self, groups: np.ndarray) -> None:
         """Add an effect among these groups, unless it is probably absent."""
-        odds = self._odds(groups)
+        odds = self._odds(groups, is_one_effect=True)
         log_odds = np.logaddexp.reduce(odds.log_odds_by_group())
         total_count = self.expected_counts.sum()
         prior_odds = total_count * np.exp(self.model.log_group_shares[groups]).sum()
