@@ -55,31 +55,43 @@ def _weight_moments(
 def _task_specific_terms(
     tilted: Tilted, tasks: TaskRotation, feature_map: _FeatureMap, settings: Settings
 ) -> tuple[Array, Array]:
-    """Give the terms of the task-specific effects, and the probability that one acts on a weight.
+    """Give the terms of the task-specific effects, and the probability of a weight with no sign.
 
-    Given that one does, the weight counts as normal. Its sparse part is taken to be all that the
-    background reacts to.
+    Given such an effect on its group, a weight is one of two normals, as its task takes part or
+    not. Its background reacts to that, and to the mean of the effect in the other tasks.
     """
     assert tilted.task_specific is not None
     components, probabilities = tilted.task_specific
     h = tilted.cavity.weighted_mean
+    n_features = h.shape[1]
     by_column = components.columns.repeated(components.task_probabilities(probabilities))
-    probability, total_mean, total_square = (
-        components.totals(by_column * values, h.shape[1])
+    takes_part, total_mean, total_square = (
+        components.totals(by_column * values, n_features)
         for values in (1, components.mean, components.mean**2 + components.variance)
     )
-    sparse_mean, sparse_variance = moments_if_acting(probability, total_mean, total_square)
+    has_effect = components.totals(components.columns.repeated(probabilities)[None], n_features)
+    effect_mean, _ = moments_if_acting(has_effect, total_mean, total_square)
+    mean_if_acting, variance_if_acting = moments_if_acting(takes_part, total_mean, total_square)
 
     u, r = (by_pool[settings.pool_of_task] for by_pool in tilted.background)
     retained = (tasks.backward * tasks.forward.T) @ r
-    mean = retained * sparse_mean + tasks.backward @ (u * h)
-    variance = retained**2 * sparse_variance + tasks.backward**2 @ (r * u)
-    terms = normal_terms(
-        probability,
-        times_blocks(mean, feature_map.for_means),
-        times_blocks(variance, feature_map.for_variances),
+    weight_mean = tasks.backward @ (r * (tasks.forward @ effect_mean) + u * h)
+    mean_if_spared = weight_mean - retained * effect_mean
+    background_variance = tasks.backward**2 @ (r * u)
+
+    acting_terms = normal_terms(
+        takes_part,
+        times_blocks(mean_if_spared + retained * mean_if_acting, feature_map.for_means),
+        times_blocks(
+            background_variance + retained**2 * variance_if_acting, feature_map.for_variances
+        ),
     )
-    return terms, probability
+    spared_terms, has_no_sign = background_terms(
+        (has_effect - takes_part).clip(0),
+        times_blocks(mean_if_spared, feature_map.for_means),
+        times_blocks(background_variance, feature_map.for_variances),
+    )
+    return acting_terms + spared_terms, has_no_sign
 
 
 def tilted_marginals(
@@ -104,18 +116,20 @@ def tilted_marginals(
         moments = _weight_moments(tilted, tasks, feature_map, v, settings, features)
         terms[..., features] += normal_terms(probabilities[features], *moments)
 
-    has_effect = np.zeros(shape) + tilted.probabilities[1:].sum(0)
+    # A group whose sparse part is zero has its background alone. The components that were too
+    # unlikely to fit count with it.
+    is_zero = 1 - tilted.probabilities[1:].sum(0)
+    has_no_sign = np.zeros(shape)
     if tilted.task_specific is not None:
-        specific_terms, acts = _task_specific_terms(tilted, tasks, feature_map, settings)
+        specific_terms, has_no_sign = _task_specific_terms(tilted, tasks, feature_map, settings)
         terms += specific_terms
-        has_effect += acts
-
-    # Where a weight's sparse part is zero, the weight is its background alone.
+        components, probabilities = tilted.task_specific
+        is_zero -= components.totals(components.columns.repeated(probabilities)[None], shape[1])[0]
     background = _weight_moments(tilted, tasks, feature_map, 0.0, settings, slice(None))
-    null_terms, has_no_sign = background_terms((1 - has_effect).clip(0), *background)
+    null_terms, null_without_sign = background_terms(is_zero.clip(0), *background)
     mean, mean_square, is_negative = terms + null_terms
     is_included = (1 - np.asarray(tilted.probabilities[0])).clip(0)
-    return Marginals(mean, mean_square, is_negative, has_no_sign, is_included)
+    return Marginals(mean, mean_square, is_negative, has_no_sign + null_without_sign, is_included)
 
 
 def _share_among_duplicates(problem: Problem, marginals: Marginals) -> Marginals:
