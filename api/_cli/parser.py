@@ -190,7 +190,7 @@ def _add_model_options(group: _OptionGroup) -> None:
     group.add_argument(
         "--task-specific",
         action=_SwitchOnce,
-        help="whether a feature can act on one target alone (default: yes under ep and gibbs)",
+        help="whether a feature can act on only some targets (default: yes, except under nuts)",
     )
     group.add_argument(
         "--holdout",

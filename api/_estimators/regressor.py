@@ -61,14 +61,14 @@ class SparseMultiTaskRegressor(RegressorMixin, SparseMultiTask):
     Parameters
     ----------
     method
-        ``"ep"`` (expectation propagation), ``"gibbs"`` or ``"vi"`` (both with a background),
-        ``"nuts"``, or ``"auto"``: EP, or VI with screening if the features are too many for it.
+        ``"ep"`` (expectation propagation), ``"gibbs"``, ``"vi"``, ``"nuts"``, or ``"auto"``: EP, or
+        VI with screening where that is quicker. All but NUTS fit a background.
     prior
         A variant from :mod:`sbmtl.priors`. ``None`` takes the best for the method.
     rank, groups, covariates
         As for :class:`Model`. A categorical column of a data frame is one group by itself.
     task_specific
-        Whether a group can also act on one task alone. ``None`` is yes under EP and Gibbs.
+        Whether a group can also act on only some tasks. ``None`` is yes, except under NUTS.
     noise
         As for :class:`Model`.
     max_iter, tol

@@ -73,6 +73,8 @@ class TaskMessages(NamedTuple):
     sizes: np.ndarray  # (G,)
     # Given weights on the columns of a sorted list of groups, and that list, this gives Aw.
     times_information: Callable[[np.ndarray, np.ndarray], np.ndarray]
+    # The logarithm of a constant factor of each message, which every Bayes factor includes.
+    log_constants: np.ndarray | float = 0.0
 
     @classmethod
     def from_rotated(
@@ -90,9 +92,10 @@ class TaskMessages(NamedTuple):
         return cls(rotation.T @ score, rotation.T**2 @ information, sizes, times_information)
 
     def with_information_times(self, factors: np.ndarray, mean: np.ndarray) -> "TaskMessages":
-        """Multiply each weight's information by a factor κ, and keep the score at ``mean``.
+        """Multiply each weight's information by a factor κ. Both arguments are (P, columns).
 
-        A becomes diag(√κ)·A·diag(√κ). Both arguments are (P, columns).
+        A becomes diag(√κ)·A·diag(√κ). Each message keeps its value and its score at ``mean``, so
+        that it can still be compared with the old message under another prior.
         """
         roots = np.sqrt(factors)
 
@@ -101,9 +104,15 @@ class TaskMessages(NamedTuple):
             return group_roots * self.times_information(group_roots * weights, groups)
 
         all_groups = np.arange(len(self.sizes))
-        score_at_mean = self.score - self.times_information(mean, all_groups)
-        h = score_at_mean + times_information(mean, all_groups)
-        return TaskMessages(h, factors * self.information, self.sizes, times_information)
+        added_score = times_information(mean, all_groups) - self.times_information(mean, all_groups)
+        gain_at_mean = Columns.of(all_groups, self.sizes).sums((mean * added_score).sum(0)) / 2
+        return TaskMessages(
+            self.score + added_score,
+            factors * self.information,
+            self.sizes,
+            times_information,
+            self.log_constants - gain_at_mean,
+        )
 
 
 class Components(NamedTuple):
@@ -192,7 +201,9 @@ def log_bayes_factors_without_links(
         by_task, excess = _split_exponential(columns.sums(by_weight))
         for row, rate in enumerate(rates):
             log_totals[row, point] = np.log1p(rate / (1 - rate) * by_task).sum(0) + excess
-    return _log_mean_over_subsets(log_totals, rates[:, None, None], n_tasks)
+    return (
+        _log_mean_over_subsets(log_totals, rates[:, None, None], n_tasks) + messages.log_constants
+    )
 
 
 def _mean_field(
@@ -247,6 +258,7 @@ def _mean_field(
     m = columns.repeated(takes_part) * mean_if_taking_part
     correction = inner(m, h - shifted_h - times_links(m) / 2) / nonempty
     log_bayes_factors = _log_mean_over_subsets(log_total, rates, len(h)) + correction
+    log_bayes_factors += np.broadcast_to(messages.log_constants, len(messages.sizes))[groups]
     return log_bayes_factors, takes_part, nonempty, mean_if_taking_part, s
 
 

@@ -77,7 +77,7 @@ def outlier_notices(encoding: Encoding, summary: Summary, whole: Chunk) -> list[
     if task_names:
         notices.append(
             f"{each_of('target', task_names)} {fault} The noise is taken as Gaussian, so they can "
-            "dominate the fit: check them, or use the likelihood student_t, under EP."
+            "dominate the fit: check them, or use the likelihood student_t."
         )
 
     if isinstance(whole.features, np.ndarray):

@@ -101,7 +101,7 @@ def _likelihood_notices(encoding: Encoding, whole: Chunk) -> list[str]:
     gaussian_tasks = (
         (name, values) for name, likelihood, values in tasks if likelihood == Gaussian()
     )
-    return likelihood_hints(gaussian_tasks, 'likelihood="{likelihood}", under EP')
+    return likelihood_hints(gaussian_tasks, 'likelihood="{likelihood}"')
 
 
 def _imputation_notice(encoding: Encoding, summary: Summary) -> str:

@@ -63,7 +63,7 @@ class ResidualSample(NamedTuple):
     residuals: np.ndarray  # n×P
     fitted_values: np.ndarray  # n×P
     is_observed: np.ndarray  # n×P
-    # The variance that the fit gives each residual of a class, n×P. Other tasks have zero.
+    # The variance that the fit gives each residual of a label, n×P. Other tasks have zero.
     min_variances: np.ndarray
 
 
@@ -111,7 +111,7 @@ def _residuals_of(problem: Problem, fit: Fit, rows: Chunk) -> ResidualSample:
         residuals=_standardize(scores, is_observed),
         fitted_values=_standardize(fitted_values, is_observed),
         is_observed=is_observed,
-        min_variances=np.where(likelihoods.is_class, information / score_variances, 0.0),
+        min_variances=np.where(likelihoods.is_label, information / score_variances, 0.0),
     )
 
 
@@ -170,8 +170,8 @@ def _z_scores(
 
         Σ x²(g − bx)² = Σ x²g² − b(2Σ x³g − bΣ x⁴)
 
-    Both are too small for a rare class, whose variance comes mostly from rows that could have had
-    the class and did not. So the residuals count as having at least their ``min_variances``.
+    Both are too small for a rare label, whose variance comes mostly from rows that could have had
+    the label and did not. So the residuals count as having at least their ``min_variances``.
     """
     g = residuals.astype(columns.dtype)
     x_squared = columns**2
@@ -344,7 +344,9 @@ def _are_correlated_within_sets(sample: ResidualSample, set_starts: np.ndarray) 
     # Each pair is counted twice. As elsewhere, the larger of two estimates of the variance is used.
     variances = 2 * np.maximum(sum_over_pairs(sample.residuals**2), n_pairs)
     is_significant = products / np.sqrt(variances) > _critical_z(len(products))
-    is_large = products > _MIN_CORRELATION_OF_REPEATS * n_pairs
+    # A rare label's residuals agree wherever it is absent, but are far smaller than they could be.
+    residual_variances = sample.min_variances.mean(0).clip(1)
+    is_large = products > _MIN_CORRELATION_OF_REPEATS * n_pairs * residual_variances
     return bool((is_significant & is_large).any())
 
 

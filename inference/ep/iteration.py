@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...models._arrays import Array, Scalar
+from ...models._arrays import Array, Scalar, namespace
 from ...models._constants import BACKGROUND_PRIOR
 from ..conditionals.graphical_lasso import sparse_covariance
 from ..conditionals.hyperparameter_search import HyperparameterSearch, SearchState
@@ -286,7 +286,7 @@ class Iteration:
         specific_total = np.zeros(len(log_unit))
         if self.task_specific_prior is not None and state.task_specific is not None:
             mean = np.asarray(linear.solution.mean)
-            kappa = to_host(relative_information)
+            kappa = None if relative_information is None else np.asarray(relative_information)
             specific = weigh_task_specific_effects(
                 self.task_specific_prior,
                 to_host(state.task_specific),
@@ -342,7 +342,8 @@ class Iteration:
         if not self.settings.learns_background:
             return old
         bound = self.problem.hierarchy.max_background_variance(linear.tasks.mean_variance)
-        return (old + damping * (matched.background_variance - old)).clip(max=bound)
+        damped = old + damping * (matched.background_variance - old)
+        return namespace(linear.tasks.forward).minimum(damped, bound)
 
     def _next_task_covariance(self, old: Array, matched: MatchedMoments, damping: float) -> Array:
         """Damp the new estimate of Σ, or give it a sparse inverse under the graphical lasso."""

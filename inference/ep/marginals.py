@@ -35,7 +35,7 @@ def _weight_moments(
     tilted: Tilted,
     tasks: TaskRotation,
     feature_map: _FeatureMap,
-    v: float,
+    v: Array | float,
     settings: Settings,
     features: np.ndarray | slice,
 ) -> tuple[Array, Array]:
@@ -47,9 +47,8 @@ def _weight_moments(
     rotated_mean = times_blocks(h * (r * s + u)[settings.pool_of_task], feature_map.for_means)
     pool_variance = times_blocks(r**2 * s + r * u, feature_map.for_variances)
     pool_contributions = settings.pool_sums(tasks.backward.T**2).T  # (P, pools)
-    return tasks.backward @ rotated_mean[:, features], pool_contributions @ pool_variance[
-        :, features
-    ]
+    mean = tasks.backward @ rotated_mean[:, features]
+    return mean, pool_contributions @ pool_variance[:, features]
 
 
 def _task_specific_terms(
@@ -119,7 +118,7 @@ def tilted_marginals(
     # A group whose sparse part is zero has its background alone. The components that were too
     # unlikely to fit count with it.
     is_zero = 1 - tilted.probabilities[1:].sum(0)
-    has_no_sign = np.zeros(shape)
+    has_no_sign: Array = np.zeros(shape)
     if tilted.task_specific is not None:
         specific_terms, has_no_sign = _task_specific_terms(tilted, tasks, feature_map, settings)
         terms += specific_terms

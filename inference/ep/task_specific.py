@@ -58,7 +58,7 @@ def task_messages(
     """Turn the cavities of the sparse part into messages to the unrotated tasks.
 
     If ``relative_information`` is given, they get each weight's own information, and keep their
-    score at the posterior mean of the weights, which is ``mean``. See ``weight_information``.
+    value and score at the weights' posterior mean, which is ``mean``. See ``weight_information``.
     """
     c, h = map(np.asarray, cavity)
     pool = settings.pool_of_task

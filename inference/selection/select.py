@@ -178,7 +178,7 @@ def _reconciled(
     # A guide keeps its means, as they belong to its ELBO and its draws.
     has_guide = fit.elbo is not None and problem.excluded is None
     if _approximates_declared_model(problem) and not has_guide:
-        fit = _with_effects_divided(problem, fit, features, second_model, working.noise)
+        fit = _with_effects_divided(problem, fit, features, second_model, np.asarray(working.noise))
     lfsr = estimates.lfsr.copy()
     lfsr[:, columns] = np.maximum(lfsr[:, columns], second_model.lfsr[:, solver_columns])
 

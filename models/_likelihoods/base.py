@@ -410,7 +410,7 @@ class Likelihood(Declaration):
         """
         return matching_site(lambda f: self._log_prob(y, f, noise), mean, cavity_variance)
 
-    # --- What VI and the Gibbs sampler need, and only a ``LatentGaussian`` has ---
+    # --- What only a ``LatentGaussian`` has, for the Gibbs sampler and VI's exact updates ---
 
     def _latent_interval(self, y: Array) -> tuple[Array, Array]:
         """Return the ends of the interval in which the latent z = f + noise lies, given y."""

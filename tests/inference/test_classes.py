@@ -41,13 +41,17 @@ def test_clear_classes_have_calibrated_probabilities_and_the_log_loss_of_a_multi
     assert ((lower < probabilities[:50]) & (probabilities[:50] < upper))[is_uncertain].all()
 
 
-def test_a_signal_names_only_the_class_that_it_favours():
+def test_a_feature_that_favours_one_class_counts_against_the_others():
+    """The weights of the classes sum to zero, as only their differences can be known."""
     rng = np.random.default_rng(0)
     X = rng.normal(size=(600, 20))
     y = rng.normal(X[:, [0]] * [0, 0, 1, 0, 0]).argmax(1)
-    signals = sbmtl.SparseMultiTaskClassifier().fit(X, y).posterior_.signals()
+    posterior = sbmtl.SparseMultiTaskClassifier().fit(X, y).posterior_
+    signals = posterior.signals()
     assert [list(features) for features in signals.features] == [["x0"]]
-    assert list(signals.tasks.iloc[0]) == ["y0=2"]
+    assert "y0=2" in signals.tasks.iloc[0]
+    assert np.sign(posterior.coef[:, 0]).tolist() == [-1, -1, 1, -1, -1]
+    assert len(signals.tasks.iloc[0]) == (posterior.lfsr[:, 0] < 0.05).sum()
 
 
 @pytest.mark.slow

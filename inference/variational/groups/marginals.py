@@ -22,6 +22,8 @@ _MIN_LEVERAGE_GAP = 1e-12
 _ALLOWED_VARIANCE_RATIO = 2
 # This is added to that variance, so that a group without any effect still has a Cholesky factor.
 _TINY_VARIANCE = 1e-200
+# This is added to a probability that is divided by.
+_TINY_PROBABILITY = 1e-300
 
 
 class _TotalWeights(NamedTuple):
@@ -91,42 +93,57 @@ def _shared_terms(state: State, index: int, total: _TotalWeights) -> np.ndarray:
 
 def _task_specific_terms(
     tasks: TaskRotation, specific: SpecificPosterior, total: _TotalWeights
-) -> np.ndarray:
-    """Give what the task-specific effects add to ⟨w⟩, ⟨w²⟩ and P(w < 0), (3, G, P, size).
+) -> tuple[np.ndarray, np.ndarray]:
+    """Give what the task-specific effects add to ⟨w⟩, ⟨w²⟩ and P(w < 0), and to P(w has no sign).
 
-    Given that such an effect acts on it, a weight counts as normal. Its sparse part is taken to be
-    all that its background reacts to.
+    Given such an effect on its group, a weight is one of two normals, as its task takes part or
+    not. Its background reacts to that, and to the mean of the effect in the other tasks.
     """
+    forward = np.asarray(tasks.forward)
     backward = np.asarray(tasks.backward)
-    retained = transform_task_blocks(backward * np.asarray(tasks.forward).T, total.from_sparse_part)
-    probability = specific.task_probabilities()[..., None]
-    sparse_mean, sparse_variance = moments_if_acting(
-        probability,
+    retained = transform_task_blocks(backward * forward.T, total.from_sparse_part)
+    takes_part = specific.task_probabilities()[..., None]
+    mean_if_acting, variance_if_acting = moments_if_acting(
+        takes_part,
         mean=np.matvec(retained, specific.mean()),
         second_moment=(retained @ specific.second_moments() * retained).sum(-1),
     )
-    mean = sparse_mean + transform_tasks(backward, total.mean_at_zero)
-    variance = sparse_variance + transform_tasks(backward**2, total.variance)
-    return normal_terms(probability, mean, variance)
+
+    has_effect = specific.group_probabilities()[:, None, None]
+    effect_mean = specific.mean() / (has_effect + _TINY_PROBABILITY)
+    rotated_move = np.matvec(total.from_sparse_part, transform_tasks(forward, effect_mean))
+    weight_mean = transform_tasks(backward, total.mean_at_zero + rotated_move)
+    mean_if_spared = weight_mean - np.matvec(retained, effect_mean)
+    background_variance = transform_tasks(backward**2, total.variance)
+
+    acting_terms = normal_terms(
+        takes_part, mean_if_spared + mean_if_acting, background_variance + variance_if_acting
+    )
+    spared_terms, has_no_sign = background_terms(
+        (has_effect - takes_part).clip(0), mean_if_spared, background_variance
+    )
+    return acting_terms + spared_terms, has_no_sign
 
 
 def _batch_marginals(state: State, index: int, total: _TotalWeights) -> np.ndarray:
     """Give ⟨w⟩, ⟨w²⟩, P(w < 0) and P(w has no sign) for one batch, (4, G, P, size)."""
     terms = _shared_terms(state, index, total)
-    has_no_effect = state.posteriors[index].probabilities[0][:, None, None]
+    has_no_effect = state.posteriors[index].probabilities[0]
+    has_no_sign = np.zeros(terms.shape[1:])
     if state.specific_posteriors:
         specific = state.specific_posteriors[index]
-        terms += _task_specific_terms(state.tasks, specific, total)
-        has_no_effect = (has_no_effect - specific.task_probabilities()[..., None]).clip(0)
+        specific_terms, has_no_sign = _task_specific_terms(state.tasks, specific, total)
+        terms += specific_terms
+        has_no_effect = (has_no_effect - specific.group_probabilities()).clip(0)
 
-    # Where a weight's sparse part is zero, the weight is its background alone.
+    # A group whose sparse part is zero has its background alone.
     backward = np.asarray(state.tasks.backward)
-    null_terms, has_no_sign = background_terms(
-        has_no_effect,
+    null_terms, null_without_sign = background_terms(
+        has_no_effect[:, None, None],
         transform_tasks(backward, total.mean_at_zero),
         transform_tasks(backward**2, total.variance),
     )
-    return np.concatenate([terms + null_terms, has_no_sign[None]])
+    return np.concatenate([terms + null_terms, (has_no_sign + null_without_sign)[None]])
 
 
 def shrunk_std_and_lfsr(setup: Setup, state: State) -> tuple[np.ndarray, np.ndarray]:

@@ -185,7 +185,7 @@ def test_a_component_does_not_depend_on_which_others_are_fitted(proportion_wante
     )
 
 
-def test_more_information_keeps_the_gradient_at_the_mean():
+def test_more_information_keeps_the_value_and_the_gradient_at_the_mean():
     rng = np.random.default_rng(0)
     evidence = simulate_evidence([2, 1, 3], noise_correlation=0.5)
     factors = rng.uniform(1, 5, evidence.h.shape)
@@ -198,3 +198,10 @@ def test_more_information_keeps_the_gradient_at_the_mean():
     products = messages.times_information(weights, np.arange(3))
     assert_allclose(products, np.einsum("jpq,qj->pj", new, weights))
     assert_allclose(messages.score, evidence.h + np.einsum("jpq,qj->pj", new - old, mean))
+
+    def log_messages_at_mean(score, information):
+        by_column = (score * mean).sum(0) - np.einsum("pj,jpq,qj->j", mean, information, mean) / 2
+        return np.add.reduceat(by_column, [0, 2, 3])
+
+    new_values = log_messages_at_mean(messages.score, new) + messages.log_constants
+    assert_allclose(new_values, log_messages_at_mean(evidence.h, old))
