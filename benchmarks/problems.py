@@ -89,6 +89,15 @@ def genotype_simulations() -> dict[str, Any]:
     return runpy.run_path(str(_peers_folder() / "genotypes.py"))
 
 
+def some_tasks_simulations() -> dict[str, Any]:
+    """Run the module that simulates effects on some of the tasks, and return its variables.
+
+    ``KINDS`` lists its designs. ``problem(kind, seed, noise_correlation)`` gives the data, and
+    ``error(estimator, data)`` the error of a fit, as a proportion of the signal's variance.
+    """
+    return runpy.run_path(str(Path(os.environ["SBMTL_DATA"]).parent / "cases" / "some_tasks.py"))
+
+
 def recorded_peer_results() -> pd.DataFrame:
     """Read the peers' results on the genotype simulations, by problem, method and seed."""
     return pd.read_csv(_peers_folder() / "reference.csv")

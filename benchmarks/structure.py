@@ -2,10 +2,12 @@
 
     SBMTL_DATA=DIR python benchmarks/structure.py [PART ...]
 
-The parts are genotypes, given, labels, contrast, overlap, few and replicates. ``genotypes`` reads
-its simulations, and the peers' recorded errors, from the folder ``peers`` beside DIR.
+The parts are some, genotypes, given, labels, contrast, overlap, few and replicates. ``some`` reads
+its simulations from the folder ``cases`` beside DIR. ``genotypes`` reads its simulations, and the
+peers' recorded errors, from the folder ``peers``.
 """
 
+import itertools
 import sys
 import warnings
 
@@ -20,6 +22,8 @@ from sbmtl import SparseMultiTaskClassifier, SparseMultiTaskRegressor
 from sbmtl.datasets import Simulation, simulate
 
 SEEDS = range(problems.N_SEEDS)
+
+N_SOME_TASKS_SEEDS = 4
 
 JURA_METALS = ["Cd", "Co", "Cu", "Cr", "Ni", "Pb", "Zn"]
 
@@ -37,6 +41,24 @@ JITTER_STD = 0.01
 FEW_ROWS_SHAPES = [(5, 3, 2), (8, 4, 8), (20, 6, 3), (200, 6, 5)]
 # Coverage varies much between such small data sets, so they get more seeds.
 N_FEW_ROWS_SEEDS = 40
+
+
+def effects_on_some_tasks() -> None:
+    """Compare the default fit with one whose effects must act on all the tasks."""
+    simulations = problems.some_tasks_simulations()
+    columns = "Effects", "Noise correlation", "Default", "`task_specific=False`"
+    table = Table("some-tasks", *columns, n_keys=2)
+    for kind, correlation in itertools.product(simulations["KINDS"], (0.0, 0.5)):
+        data_sets = [
+            simulations["problem"](kind, seed, correlation) for seed in range(N_SOME_TASKS_SEEDS)
+        ]
+        cells = []
+        for task_specific in (True, False):
+            regressor = SparseMultiTaskRegressor(task_specific=task_specific)
+            cells.append(
+                mean_and_error([simulations["error"](regressor, data) for data in data_sets])
+            )
+        table.add(kind, correlation, *cells)
 
 
 def linked_genotypes() -> None:
@@ -224,6 +246,7 @@ def replicated_targets() -> None:
 
 
 PARTS = {
+    "some": effects_on_some_tasks,
     "genotypes": linked_genotypes,
     "given": cadmium_given_other_metals,
     "labels": labels_given_other_labels,

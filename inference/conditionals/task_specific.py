@@ -91,11 +91,14 @@ class TaskMessages(NamedTuple):
 
         return cls(rotation.T @ score, rotation.T**2 @ information, sizes, times_information)
 
-    def with_information_times(self, factors: np.ndarray, mean: np.ndarray) -> "TaskMessages":
-        """Multiply each weight's information by a factor κ. Both arguments are (P, columns).
+    def with_information_times(
+        self, factors: np.ndarray, mean: np.ndarray, mode: np.ndarray
+    ) -> "TaskMessages":
+        """Multiply each weight's information by a factor κ, and keep the score at ``mean``.
 
-        A becomes diag(√κ)·A·diag(√κ). Each message keeps its value and its score at ``mean``, so
-        that it can still be compared with the old message under another prior.
+        A becomes diag(√κ)·A·diag(√κ). The old message peaks at ``mode``, and the new one is scaled
+        down if it would be higher there. Otherwise any strong effect would gain from κ, against a
+        prior that is still judged by the old message. All three arguments are (P, columns).
         """
         roots = np.sqrt(factors)
 
@@ -104,14 +107,20 @@ class TaskMessages(NamedTuple):
             return group_roots * self.times_information(group_roots * weights, groups)
 
         all_groups = np.arange(len(self.sizes))
-        added_score = times_information(mean, all_groups) - self.times_information(mean, all_groups)
-        gain_at_mean = Columns.of(all_groups, self.sizes).sums((mean * added_score).sum(0)) / 2
+
+        def times_added_information(weights: np.ndarray) -> np.ndarray:
+            old_product = self.times_information(weights, all_groups)
+            return times_information(weights, all_groups) - old_product
+
+        added_score = times_added_information(mean)
+        gain_by_weight = mode * (added_score - times_added_information(mode) / 2)
+        gain_at_mode = Columns.of(all_groups, self.sizes).sums(gain_by_weight.sum(0))
         return TaskMessages(
             self.score + added_score,
             factors * self.information,
             self.sizes,
             times_information,
-            self.log_constants - gain_at_mean,
+            self.log_constants - gain_at_mode.clip(0),
         )
 
 

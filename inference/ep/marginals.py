@@ -53,7 +53,7 @@ def _weight_moments(
 
 def _task_specific_terms(
     tilted: Tilted, tasks: TaskRotation, feature_map: _FeatureMap, settings: Settings
-) -> tuple[Array, Array]:
+) -> tuple[np.ndarray, np.ndarray]:
     """Give the terms of the task-specific effects, and the probability of a weight with no sign.
 
     Given such an effect on its group, a weight is one of two normals, as its task takes part or
@@ -73,9 +73,10 @@ def _task_specific_terms(
     mean_if_acting, variance_if_acting = moments_if_acting(takes_part, total_mean, total_square)
 
     u, r = (by_pool[settings.pool_of_task] for by_pool in tilted.background)
-    retained = (tasks.backward * tasks.forward.T) @ r
-    weight_mean = tasks.backward @ (r * (tasks.forward @ effect_mean) + u * h)
-    mean_if_spared = weight_mean - retained * effect_mean
+    cancelled = (tasks.backward * tasks.forward.T) @ (1 - r)
+    retained = 1 - cancelled
+    background_mean = tasks.backward @ (u * h - (1 - r) * (tasks.forward @ effect_mean))
+    mean_if_spared = background_mean + cancelled * effect_mean
     background_variance = tasks.backward**2 @ (r * u)
 
     acting_terms = normal_terms(
@@ -118,7 +119,7 @@ def tilted_marginals(
     # A group whose sparse part is zero has its background alone. The components that were too
     # unlikely to fit count with it.
     is_zero = 1 - tilted.probabilities[1:].sum(0)
-    has_no_sign: Array = np.zeros(shape)
+    has_no_sign = np.zeros(shape)
     if tilted.task_specific is not None:
         specific_terms, has_no_sign = _task_specific_terms(tilted, tasks, feature_map, settings)
         terms += specific_terms

@@ -22,7 +22,7 @@ from .background import Background
 from .linear import Cavity
 from .state import Settings
 
-# This is added to a sum that may have underflowed, before its logarithm is taken.
+# This is added to a number that may be zero, before it divides or its logarithm is taken.
 _TINY = 1e-300
 
 
@@ -58,7 +58,7 @@ def task_messages(
     """Turn the cavities of the sparse part into messages to the unrotated tasks.
 
     If ``relative_information`` is given, they get each weight's own information, and keep their
-    value and score at the weights' posterior mean, which is ``mean``. See ``weight_information``.
+    score at the posterior mean of the weights, which is ``mean``. See ``weight_information``.
     """
     c, h = map(np.asarray, cavity)
     pool = settings.pool_of_task
@@ -68,7 +68,8 @@ def task_messages(
         return messages
     u, r = (np.asarray(by_pool)[pool] for by_pool in background)
     sparse_mean = np.asarray(tasks.backward) @ ((rotation @ mean - u * h) / r)
-    return messages.with_information_times(relative_information, sparse_mean)
+    mode = np.asarray(tasks.backward) @ (h / (c[pool] + _TINY))
+    return messages.with_information_times(relative_information, sparse_mean, mode)
 
 
 def weigh_task_specific_effects(

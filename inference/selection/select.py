@@ -29,8 +29,8 @@ from .working_data import working_response_at
 _MAX_CANDIDATE_LFSR = 0.2
 # It is also looked at if its inclusion probability is above this.
 _MIN_CANDIDATE_PIP = 0.01
-# The second model rejects a group if its inclusion probability is below this.
-_MAX_REJECTED_PIP = 0.5
+# The second model rejects a group if the lfsr of each of its weights is above this.
+_MIN_REJECTED_LFSR = 0.5
 # Two models that differ only in how they divide effects have fitted values that differ by about
 # this proportion, κ, of their posterior variance.
 _USUAL_DISAGREEMENT = 0.25
@@ -116,7 +116,8 @@ def _is_in_doubt(
         return ~is_dense
 
     fit_lfsr = _smallest_by_group(features, fit.estimates.lfsr[:, problem.layout.order])
-    is_rejected = (fit_lfsr < DEFAULT_LEVEL) & (second_model.pip < _MAX_REJECTED_PIP)
+    second_lfsr = _smallest_by_group(features, second_model.lfsr)
+    is_rejected = (fit_lfsr < DEFAULT_LEVEL) & (second_lfsr > _MIN_REJECTED_LFSR)
     could_share_set = _is_correlated(problem, fit, features, second_model, MIN_PURITY)
     return (could_share_set | is_rejected) & ~is_dense
 

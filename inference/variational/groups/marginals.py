@@ -35,6 +35,7 @@ class _TotalWeights(NamedTuple):
 
     messages: LikelihoodMessages  # whose basis turns a move of z into one of the rotated weights
     from_sparse_part: np.ndarray  # the same for a move of the sparse part, (G, P, size, size)
+    cancelled: np.ndarray  # the part of that move which the background takes back
     mean_at_zero: np.ndarray  # of the rotated weights, if the sparse part is zero, (G, P, size)
     variance: np.ndarray  # of the rotated weights, given the sparse part, (G, P, size)
 
@@ -55,7 +56,8 @@ def _total_weights(
     group_shares = setup.eigenbasis.weights[batch.columns][::size]
     u = np.outer(group_shares, state.hyperparameters.background_variances(state.tasks))
     u = u[..., None, None]
-    from_sparse_part = to_standardized @ (np.eye(size) - u * batch.information(state.precisions))
+    cancelled = to_standardized @ (u * batch.information(state.precisions))
+    from_sparse_part = to_standardized - cancelled
     sparse_mean = batch.by_group(state.sparse_mean)
     mean = np.matvec(to_standardized, batch.by_group(rotated_mean))
     mean_at_zero = mean - np.matvec(from_sparse_part, sparse_mean)
@@ -64,6 +66,7 @@ def _total_weights(
     return _TotalWeights(
         messages=messages._replace(basis=from_sparse_part @ messages.basis),
         from_sparse_part=from_sparse_part,
+        cancelled=cancelled,
         mean_at_zero=mean_at_zero,
         variance=(u * from_sparse_part * to_standardized).sum(-1),
     )
@@ -101,7 +104,8 @@ def _task_specific_terms(
     """
     forward = np.asarray(tasks.forward)
     backward = np.asarray(tasks.backward)
-    retained = transform_task_blocks(backward * forward.T, total.from_sparse_part)
+    own_task = backward * forward.T
+    retained = transform_task_blocks(own_task, total.from_sparse_part)
     takes_part = specific.task_probabilities()[..., None]
     mean_if_acting, variance_if_acting = moments_if_acting(
         takes_part,
@@ -111,9 +115,10 @@ def _task_specific_terms(
 
     has_effect = specific.group_probabilities()[:, None, None]
     effect_mean = specific.mean() / (has_effect + _TINY_PROBABILITY)
-    rotated_move = np.matvec(total.from_sparse_part, transform_tasks(forward, effect_mean))
-    weight_mean = transform_tasks(backward, total.mean_at_zero + rotated_move)
-    mean_if_spared = weight_mean - np.matvec(retained, effect_mean)
+    rotated_reaction = np.matvec(total.cancelled, transform_tasks(forward, effect_mean))
+    background_mean = transform_tasks(backward, total.mean_at_zero - rotated_reaction)
+    own_reaction = np.matvec(transform_task_blocks(own_task, total.cancelled), effect_mean)
+    mean_if_spared = background_mean + own_reaction
     background_variance = transform_tasks(backward**2, total.variance)
 
     acting_terms = normal_terms(

@@ -185,12 +185,13 @@ def test_a_component_does_not_depend_on_which_others_are_fitted(proportion_wante
     )
 
 
-def test_more_information_keeps_the_value_and_the_gradient_at_the_mean():
+def test_more_information_keeps_the_gradient_at_the_mean_and_gains_nothing_at_the_mode():
     rng = np.random.default_rng(0)
     evidence = simulate_evidence([2, 1, 3], noise_correlation=0.5)
     factors = rng.uniform(1, 5, evidence.h.shape)
     mean, weights = rng.normal(size=(2, *evidence.h.shape))
-    messages = evidence.messages().with_information_times(factors, mean)
+    mode = mean * [1, 1, 1, 5, 5, 5]
+    messages = evidence.messages().with_information_times(factors, mean, mode)
 
     old = evidence.c[:, None, None] * np.linalg.inv(evidence.noise)
     new = old * np.sqrt(factors.T[:, :, None] * factors.T[:, None])
@@ -199,9 +200,12 @@ def test_more_information_keeps_the_value_and_the_gradient_at_the_mean():
     assert_allclose(products, np.einsum("jpq,qj->pj", new, weights))
     assert_allclose(messages.score, evidence.h + np.einsum("jpq,qj->pj", new - old, mean))
 
-    def log_messages_at_mean(score, information):
-        by_column = (score * mean).sum(0) - np.einsum("pj,jpq,qj->j", mean, information, mean) / 2
+    def log_messages_at_mode(score, information):
+        by_column = (score * mode).sum(0) - np.einsum("pj,jpq,qj->j", mode, information, mode) / 2
         return np.add.reduceat(by_column, [0, 2, 3])
 
-    new_values = log_messages_at_mean(messages.score, new) + messages.log_constants
-    assert_allclose(new_values, log_messages_at_mean(evidence.h, old))
+    new_values = log_messages_at_mode(messages.score, new) + messages.log_constants
+    old_values = log_messages_at_mode(evidence.h, old)
+    assert_allclose(new_values[:2], old_values[:2])
+    assert new_values[2] < old_values[2]
+    assert messages.log_constants[2] == 0

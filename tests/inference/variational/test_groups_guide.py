@@ -132,7 +132,7 @@ def test_the_elbo_equals_numpyros_estimate_from_the_guide(name):
 def test_draws_have_the_reported_moments_and_survive_saving(name, tmp_path, monkeypatch):
     vi = fit_case(name)
     # Selection can raise an lfsr, so the guide's own come from a fit that skips that step.
-    monkeypatch.setattr("sbmtl.inference.pipeline.select", lambda problem, fit: fit.selection)
+    monkeypatch.setattr("sbmtl.inference.pipeline.select", lambda problem, fit: fit)
     guide_lfsr = fit_case(name).lfsr
     assert (vi.lfsr >= guide_lfsr).all()
 
