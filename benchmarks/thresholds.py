@@ -99,7 +99,6 @@ RULES = {
         below=np.inf,
         above=0,
         make_data=from_scenario(shape="screened", targets="missing", noise="shared"),
-        known_difference="With missing targets, EP and VI find different sizes of background.",
     ),
     "Levels of a random effect": Rule(
         "choose_terms.many_levels.MAX_INDICATORS",

@@ -31,6 +31,9 @@ _FINE_MARGIN = 0.5
 _TRUST_RADIUS = 2.0
 # Derivatives are taken by central differences over this step.
 _DIFFERENCE_STEP = 0.05
+# Differences magnify rounding errors, which later iterations would magnify further. So a move keeps
+# only this many decimals, and the order of the rows does not show in the fit.
+_MOVE_DECIMALS = 6
 
 _FLAT_PRIOR_OF_LOG_SCALE = Hyperprior(0.0, np.inf, -100, 100)
 
@@ -198,6 +201,7 @@ class HyperparameterSearch:
 
         current = np.clip(state.hyperparameters, *self.bounds)
         move = newton_moves(objective, current, self.bounds, _DIFFERENCE_STEP)[0]
+        move = move.round(_MOVE_DECIMALS)
         bound_ahead = np.where(move < 0, *self.bounds)
         room = np.minimum(state.trust_radius, np.abs(bound_ahead - current) + 1e-12)
         move = move / max(np.abs(move / room).max(), 1)

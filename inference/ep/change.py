@@ -52,3 +52,14 @@ def measure_change(
     parameter_change = xp.abs(new.parameters - old.parameters).max(initial=0)
     loose_change = xp.maximum(noise_change, parameter_change) / tuning.LOOSE_TOLERANCE_FACTOR
     return xp.maximum(fit_change, loose_change)
+
+
+def background_drift(old: State, new: State) -> float:
+    """Give the relative change in v₀, divided by ``LOOSE_TOLERANCE_FACTOR``.
+
+    The background can still be growing or shrinking when the fitted values barely show it.
+    """
+    if not old.background_variance:
+        return 0.0
+    ratio = float(new.background_variance / old.background_variance)
+    return abs(ratio - 1) / tuning.LOOSE_TOLERANCE_FACTOR

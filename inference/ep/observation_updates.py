@@ -208,9 +208,14 @@ def _step_lengths(
 
     # A change in Ψ moves the score too. So the information is capped, near what it would be if
     # every observation were seen exactly.
-    noise = xp.diag(_without_factors(old.noise, old.loadings, likelihoods))
-    max_information = tuning.MAX_SECANT_INFORMATION * xp.diag(score_scaling) / noise
-    information = xp.minimum(information, max_information)
+    if are_tied:
+        whiten = xp.linalg.inv(xp.linalg.cholesky(old.noise))
+        largest = xp.linalg.eigvalsh(whiten @ score_scaling @ whiten.T)[-1]
+        exact_information = xp.full(len(whiten), largest)
+    else:
+        noise = xp.diag(_without_factors(old.noise, old.loadings, likelihoods))
+        exact_information = xp.diag(score_scaling) / noise
+    information = xp.minimum(information, tuning.MAX_SECANT_INFORMATION * exact_information)
 
     max_lengths = xp.minimum(tuning.MAX_STEP_LENGTH, tuning.MAX_STEP_GROWTH * old.step_lengths)
     lengths = xp.minimum(max_lengths, 1 / xp.maximum(information, 1))

@@ -62,8 +62,8 @@ MIN_DAMPING = 0.05
 MIN_ITERATIONS = 5
 # A change of this many standard deviations of the noise means that EP has diverged.
 DIVERGENT_CHANGE = 10.0
-# At convergence, the noise, a likelihood's parameters, each Ω_i and a mean of iterates may still
-# move by this multiple of ``tol``.
+# At convergence, the noise, a likelihood's parameters, v₀, each Ω_i and a mean of iterates may
+# still move by this multiple of ``tol``.
 LOOSE_TOLERANCE_FACTOR = 20
 # Changes are measured against the noise, but against no less than this much of a target's variance.
 MIN_CHANGE_UNIT = 1e-3

@@ -192,16 +192,20 @@ def test_each_method_agrees_with_importance_sampling(method, options, tolerance)
 
 @pytest.mark.slow
 def test_transfer_fits_new_classes_as_one_target():
-    rng = np.random.default_rng(0)
-    X = rng.normal(size=(2000, 10))
-    W = rng.normal(0, 1.5, (3, 4))
-    old = sbmtl.fit_ep(sbmtl.Model(priors.Laplace()), X[:100], rng.normal(X[:100, :3] @ W))
-    y = np.array(list("abcd"))[rng.normal(X[:, :3] @ W).argmax(1)]
-    probabilities = old.transfer(X[:60], y[:60]).predict(X[60:])
-    accuracy = np.mean(np.array(list("abcd"))[probabilities.argmax(1)] == y[60:])
-    assert probabilities.max(1).mean() == pytest.approx(accuracy, abs=0.06)
-    peer = LogisticRegression().fit(X[:60], y[:60]).predict_proba(X[60:])
-    assert log_loss(y[60:], probabilities) < log_loss(y[60:], peer)
+    """From 60 rows, one fit can be overconfident by chance, so calibration is judged over five."""
+    overconfidence = []
+    for seed in range(5):
+        rng = np.random.default_rng(seed)
+        X = rng.normal(size=(2000, 10))
+        W = rng.normal(0, 1.5, (3, 4))
+        old = sbmtl.fit_ep(sbmtl.Model(priors.Laplace()), X[:100], rng.normal(X[:100, :3] @ W))
+        y = np.array(list("abcd"))[rng.normal(X[:, :3] @ W).argmax(1)]
+        probabilities = old.transfer(X[:60], y[:60]).predict(X[60:])
+        accuracy = np.mean(np.array(list("abcd"))[probabilities.argmax(1)] == y[60:])
+        overconfidence.append(probabilities.max(1).mean() - accuracy)
+        peer = LogisticRegression().fit(X[:60], y[:60]).predict_proba(X[60:])
+        assert log_loss(y[60:], probabilities) < log_loss(y[60:], peer)
+    assert abs(np.mean(overconfidence)) < 0.025
 
 
 def test_the_report_gives_the_change_in_a_class_that_the_fit_predicts():
