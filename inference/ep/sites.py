@@ -69,7 +69,8 @@ def _with_task_specific_effects(
 
     All tasks share the scale of a feature's sites, and the tasks that such an effect spares would
     make that scale small. This would hold back a task that steps under its own information, as a
-    count does. If there is such a task, the scale is therefore given a floor.
+    count does. If there is such a task, the scale is therefore given a floor. That comes from the
+    effect's mean alone, or the unlikely effects of collinear features would widen all their sites.
     """
     xp = namespace(added_mean)
     added_variance = added_square - added_mean * (added_mean + 2 * shared.mean)
@@ -77,7 +78,8 @@ def _with_task_specific_effects(
     pooled_square = settings.pool_means(added_square)
     min_scale: Scalar = 0.0
     if settings.has_varying_information:
-        min_scale = (pooled_square / tasks.variances[: settings.n_pools, None]).max(0)
+        squared_mean = settings.pool_means(added_mean**2)
+        min_scale = (squared_mean / tasks.variances[: settings.n_pools, None]).max(0)
     return SiteTargets(
         mean=shared.mean + added_mean,
         variance=xp.maximum(variance, _MIN_PROPORTION * pooled_square),

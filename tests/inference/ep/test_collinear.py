@@ -108,3 +108,18 @@ def test_most_of_the_signal_of_a_few_causes_is_found_among_linked_genotypes(seed
     Y = signal[:200] + 0.7**0.5 * rng.normal(size=(200, 4))
     predicted = SparseMultiTaskRegressor().fit(X[:200], Y).predict(X[200:])
     assert np.mean((predicted - signal[200:]) ** 2) < 0.2 * signal.var()
+
+
+@pytest.mark.slow
+def test_counts_with_task_specific_effects_on_linked_features_get_true_sets():
+    rng = np.random.default_rng(0)
+    X = np.repeat(rng.normal(size=(250, 15)), 8, axis=1) + 0.2 * rng.normal(size=(250, 120))
+    W = np.zeros((120, 6))
+    W[np.arange(6) * 16, np.arange(6)] = 0.6
+    Y = rng.poisson(np.exp(0.5 + X @ W + rng.normal(size=(250, 6))))
+    posterior = sbmtl.SparseMultiTaskRegressor(likelihood="negative_binomial").fit(X, Y).posterior_
+    causes = {f"x{feature}" for feature in np.flatnonzero(W.any(1))}
+    holds_cause = [bool(causes & set(features)) for features in posterior.signals().features]
+    assert sum(holds_cause) >= 5
+    assert len(holds_cause) <= 7
+    assert np.abs(posterior.coef).max() < 1
