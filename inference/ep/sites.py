@@ -19,6 +19,9 @@ from .tilted import Moments, Tilted, tilted_moments
 _MIN_PROPORTION = 1e-12
 # Every site has at least this weight in the product form, even if the data say nothing about it.
 _MIN_IMPORTANCE = 1e-12
+# A floor under the sites' scale is at most this. Wide sites give collinear features large means,
+# and a floor that followed those without a limit would widen the sites again.
+_MAX_SCALE_FLOOR = 0.5
 
 
 class SiteTargets(NamedTuple):
@@ -80,6 +83,7 @@ def _with_task_specific_effects(
     if settings.has_varying_information:
         squared_mean = settings.pool_means(added_mean**2)
         min_scale = (squared_mean / tasks.variances[: settings.n_pools, None]).max(0)
+        min_scale = min_scale.clip(max=_MAX_SCALE_FLOOR)
     return SiteTargets(
         mean=shared.mean + added_mean,
         variance=xp.maximum(variance, _MIN_PROPORTION * pooled_square),
