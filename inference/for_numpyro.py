@@ -50,11 +50,16 @@ def _standardized_targets(preprocessing: Preprocessing, targets: np.ndarray) -> 
     return np.where(is_lognormal, np.exp(scaled.clip(max=_MAX_LOG_TARGET)), scaled)
 
 
-def standardized_rows(fit: Fit, X: Table, Y: Table) -> tuple[np.ndarray, np.ndarray]:
-    """Put features and targets on the scale of the fitted model's NumPyro program."""
+def standardized_features(fit: Fit, X: Table) -> np.ndarray:
+    """Put features on the scale of the fitted model's NumPyro program."""
     terms.refuse_tabulated(fit, "standardised rows")
     terms.refuse_unsaved_coordinates(fit, fit.model, "standardize()")
-    features = _standardized_features(fit, X)
+    return _standardized_features(fit, X)
+
+
+def standardized_rows(fit: Fit, X: Table, Y: Table) -> tuple[np.ndarray, np.ndarray]:
+    """Put features and targets on that scale."""
+    features = standardized_features(fit, X)
     targets = paired_targets(fit.preprocessing.encoding, X, Y, features.shape[0])
     return features, _standardized_targets(fit.preprocessing, targets)
 

@@ -13,7 +13,7 @@ from ..models._model import Model
 from ..models.likelihoods import Likelihood
 from .checks import check_choice, check_count
 from .data.tables import Table, Value
-from .for_numpyro import numpyro_guide, standardized_rows
+from .for_numpyro import numpyro_guide, standardized_features, standardized_rows
 from .posterior import prediction, summaries
 from .posterior.fit import Fit
 from .status import Status, give_warnings
@@ -469,19 +469,24 @@ class Posterior:
         fit = transfer(self._fit, X, Y, likelihood, seed)
         return Posterior(dataclasses.replace(fit, notices=give_warnings(fit.notices)))
 
-    def standardize(self, X: Table, Y: Table) -> tuple[np.ndarray, np.ndarray]:
+    def standardize(self, X: Table, Y: Table = None) -> Any:
         """Put rows on the scale of :attr:`model` and :attr:`guide`.
 
         Parameters
         ----------
         X, Y
-            Features and targets, as in the fit.
+            Features and targets, as in the fit. Leave out ``Y`` for new rows, such as those for
+            NumPyro's ``Predictive``.
 
         Returns
         -------
-        X, Y : numpy.ndarray
-            N×D and N×P, as the fit saw them.
+        X : numpy.ndarray
+            N×D, as the fit saw it.
+        Y : numpy.ndarray
+            Only if ``Y`` was given. N×P, as the fit saw it.
         """
+        if Y is None:
+            return standardized_features(self._fit, X)
         return standardized_rows(self._fit, X, Y)
 
     @property
@@ -524,7 +529,7 @@ class Posterior:
         from .posterior.guide import pareto_k  # loads JAX
 
         check_count("draws", draws, 100)
-        return pareto_k(self.model, self.guide, self.standardize(X, Y), draws, seed)
+        return pareto_k(self.model, self.guide, standardized_rows(self._fit, X, Y), draws, seed)
 
     def to_arviz(
         self,
@@ -554,7 +559,6 @@ class Posterior:
             Add ``prior``, ``prior_predictive`` and ``log_prior``, for :attr:`model`. The last is
             the density of μ, and of W with γ integrated out; it is left out under a point mass,
             coupled groups, task-specific effects, a background or sampled annotations.
-            The dimension ``group`` is then ``feature_group``, as ArviZ needs that name itself.
         by
             What ``arviz.loo`` leaves out. With ``"row"``, the log-likelihood is by row and the
             targets are rows by tasks. With ``"cell"``, both list the observed values, which
@@ -564,7 +568,10 @@ class Posterior:
         -------
         xarray.DataTree
             ``W``, ``mu`` and ``noise_variance`` are in the user's units; ``gamma``, ``log_gamma``,
-            ``scale`` and the raw variables are on the standardised scale.
+            ``scale`` and the raw variables are on the standardised scale. ``shrinkage`` is
+            1/(1 + c·scale), where c is the information in the rows about one weight. It is 1 for a
+            group that is switched off, and 0 for one that is free. The groups lie along
+            ``feature_group``, as ArviZ needs the name ``group`` itself.
         """
         from .posterior.arviz import to_datatree  # loads xarray
 

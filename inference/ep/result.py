@@ -17,12 +17,14 @@ from ..posterior.building import (
     Marginals,
     MethodResult,
     build_fit,
+    count_observations,
     filled_noise,
     gaussian_fit_variance,
     gaussian_marginals,
     inclusion_by_feature,
     shared_proportions,
 )
+from ..posterior.cavities import Cavities, SpecificEffects
 from ..posterior.fit import Estimates, Fit
 from ..posterior.scales import GridScales
 from ..posterior.weights import GaussianWeights
@@ -159,6 +161,28 @@ def _estimates(
         noise_dof=predictive_dof(problem, iterate),
         pip=pip,
         annotation_effects=iteration.hyperparameter_search.annotation_effects(iterate.state.search),
+        n_observations=count_observations(problem),
+    )
+
+
+def _specific_effects(
+    iteration: Iteration, iterate: Iterate, variances: np.ndarray
+) -> SpecificEffects | None:
+    """Give the task-specific components, each in the bin that has its mean variance over tasks."""
+    if iterate.tilted.task_specific is None:
+        return None
+    assert iteration.task_specific_prior is not None
+    components, probabilities = iterate.tilted.task_specific
+    slab_variances = iteration.task_specific_prior.variances[components.variance_indices]
+    mean_variances = slab_variances * components.takes_part.mean(0) / components.nonempty
+    return SpecificEffects(
+        groups=components.groups,
+        sizes=components.columns.sizes,
+        bins=1 + np.abs(np.log(mean_variances[:, None] / variances)).argmin(1),
+        probabilities=probabilities,
+        takes_part=components.takes_part,
+        mean=components.mean,
+        variance=components.variance,
     )
 
 
@@ -173,14 +197,9 @@ def _group_scales(
     variances = np.asarray(tilted.grid * task_variance)
     probabilities = np.array(tilted.probabilities[:, _first_features(problem)])
 
-    if tilted.task_specific is not None:
-        # Such an effect counts as the grid point that has the same mean variance over the tasks.
-        assert iteration.task_specific_prior is not None
-        components, specific_probabilities = tilted.task_specific
-        slab_variances = iteration.task_specific_prior.variances[components.variance_indices]
-        mean_variances = slab_variances * components.takes_part.mean(0) / components.nonempty
-        nearest_points = np.abs(np.log(mean_variances[:, None] / variances)).argmin(1)
-        np.add.at(probabilities, (1 + nearest_points, components.groups), specific_probabilities)
+    specific = _specific_effects(iteration, iterate, variances)
+    if specific is not None:
+        probabilities += specific.by_bin(probabilities.shape)
     probabilities = np.asarray(in_model_order(probabilities, layout.group_order))
 
     # Each of m duplicates has the chance 1/m of having their variance, and is otherwise zero.
@@ -191,7 +210,19 @@ def _group_scales(
     first_groups = layout.group_of_column[duplicates.first[tied_features]]
     probabilities[:, tied_groups] = probabilities[:, first_groups] / m
     probabilities[0, tied_groups] += 1 - 1 / m
-    return GridScales(variances, probabilities, task_covariance_scale * task_variance)
+    first_duplicates = np.arange(len(layout.sizes))
+    first_duplicates[tied_groups] = first_groups
+
+    tasks = TaskRotation._make(map(np.asarray, iterate.linear.tasks))
+    cavities = Cavities(
+        precision=np.asarray(tilted.cavity.precision),
+        weighted_mean=np.asarray(tilted.cavity.weighted_mean),
+        background_variances=np.asarray(tilted.background.variance[0] / tasks.variances[0]),
+        tasks=tasks,
+        specific=specific,
+        first_duplicates=first_duplicates if len(tied_groups) else None,
+    )
+    return GridScales(variances, probabilities, task_covariance_scale * task_variance, cavities)
 
 
 def to_fit(iteration: Iteration, result: Result) -> Fit:

@@ -11,6 +11,7 @@ from ..data.problem import Problem
 from ..numerics.backend import column_slices
 from ..posterior.building import (
     build_fit,
+    count_observations,
     inclusion_by_feature,
     mean_noise,
     mean_task_covariance,
@@ -142,6 +143,7 @@ def _estimates(
         lfsr_counts_zero=True,
         pip=pip,
         annotation_effects=annotation_effects,
+        n_observations=count_observations(problem),
     )
 
 

@@ -2,6 +2,7 @@
 
 The tree has a dataset under each of ArviZ's usual names, such as ``posterior`` and
 ``log_likelihood``. ArviZ calls these groups, but here a group is always a group of features.
+Their dimension is ``feature_group``, because some of ArviZ's plots add a dimension ``group``.
 """
 
 from collections.abc import Mapping, Sequence
@@ -11,20 +12,21 @@ import numpy as np
 import xarray as xr
 
 from ...models._arrays import correlation_of
-from ...models._layout import Label, Layout
+from ...models._layout import Label
 from ...models._model import Model, layout_of, resolve
-from ...models._structure import known_roots
 from ...models.priors import family_of
 from ..checks import check_choice, check_count
 from ..data.preprocessing import Preprocessing
 from ..data.rows import paired_targets
 from ..data.tables import Matrix, Table
+from .chosen_groups import ChosenGroups
 from .factors import Draws
 from .fit import Fit
-from .groups import GroupFactors
+from .joint_draws import draw_jointly, drawn_columns
 from .predictive_draws import draw_predictors, log_likelihoods, simulate_targets
+from .shrinkage import known_group_variances, shrinkage_of
 from .terms import refuse_tabulated, refuse_unsaved_coordinates
-from .weights import GaussianWeights, shape_of_draws
+from .weights import shape_of_draws
 
 # The dimensions and values of each variable of a dataset.
 type Variables = Mapping[str, tuple[tuple[str, ...], np.ndarray]]
@@ -40,9 +42,10 @@ _SITE_DIMENSIONS = {
     "W": ("task", "feature"),
     "mu": ("task",),
     "noise_variance": ("task",),
-    "gamma": ("group",),
-    "log_gamma": ("group",),
-    "scale": ("group",),
+    "gamma": ("feature_group",),
+    "log_gamma": ("feature_group",),
+    "scale": ("feature_group",),
+    "shrinkage": ("feature_group",),
     "annotation_effects": ("annotation",),
     "task_rate_proportions": ("task_rate",),
     "V": ("task", "rank"),
@@ -85,7 +88,7 @@ def _coordinate(preprocessing: Preprocessing, dimension: str, size: int) -> np.n
             return _printable(encoding.features)
         case "shrunk_feature":
             return _printable(encoding.features)[preprocessing.group_of_feature >= 0]
-        case "group":
+        case "feature_group":
             return _printable(preprocessing.group_names)
         case "task_pair":
             tasks = [encoding.tasks[task] for task in preprocessing.fitted]
@@ -116,11 +119,23 @@ def _targets_dataset(preprocessing: Preprocessing, values: np.ndarray) -> xr.Dat
     return _dataset(preprocessing, {"Y": (dimensions, values)})
 
 
+def _by_feature(factors: np.ndarray, group_of_feature: np.ndarray) -> np.ndarray:
+    """Give each feature its group's factor, (chain, draw, 1, features). A covariate has 1."""
+    return np.where(group_of_feature >= 0, factors[..., None, group_of_feature], 1)
+
+
 def _parameters_dataset(
-    preprocessing: Preprocessing, weights: np.ndarray, sites: Draws
+    preprocessing: Preprocessing,
+    weights: np.ndarray,
+    sites: Draws,
+    duplicate_factors: np.ndarray | None = None,
 ) -> xr.Dataset:
     """Make a dataset of these sites, and of W and μ in the user's units from internal weights."""
     coef, intercept = preprocessing.user_weights(weights)
+    if duplicate_factors is not None:
+        intercept += coef @ preprocessing.x_mean
+        coef *= _by_feature(duplicate_factors, preprocessing.group_of_feature)
+        intercept -= coef @ preprocessing.x_mean
     sites = sites | {"W": coef, "mu": intercept}
     variables = {name: (_dimensions(name, values), values) for name, values in sites.items()}
     return _dataset(preprocessing, variables)
@@ -135,29 +150,23 @@ def _pair_correlations(covariance: np.ndarray) -> np.ndarray:
     return np.asarray(correlation_of(covariance))[..., first, second]
 
 
-def _known_group_variances(model: Model, layout: Layout) -> np.ndarray | float:
-    """Give tr Ω_i/D_i of each group if Ω_i is known, since the fit saw a known Ω_i as I."""
-    roots = known_roots(model.group_covariance, layout)
-    if roots is None:
-        return 1.0
-    variances = np.concatenate([(root**2).sum(2).mean(1) for root in roots])
-    return variances[np.argsort(layout.group_order)]
+def _group_sites(fit: Fit, sites: Draws, groups: np.ndarray) -> Draws:
+    """Give the sites that have a number for each group, from draws of these groups' scales."""
+    scale = sites["scale"] * known_group_variances(fit)[groups]
+    return {
+        "gamma": sites["gamma"],
+        "log_gamma": sites["log_gamma"] if "log_gamma" in sites else np.log(sites["gamma"]),
+        "scale": scale,
+        "shrinkage": shrinkage_of(fit, scale, groups),
+    }
 
 
-def _user_sites(preprocessing: Preprocessing, model: Model, sites: Draws) -> Draws:
-    """Give the sites for the user's groups and for all tasks, with σ² in the user's units."""
+def _user_sites(fit: Fit, sites: Draws) -> Draws:
+    """Give the sites for all tasks, with σ² in the user's units."""
     if not sites:
         return {}
-    sites = dict(sites)
-    layout = layout_of(model, len(preprocessing.x_mean))
-
-    # Groups that EP merged share their draws.
-    is_shrunk = preprocessing.group_of_feature >= 0
-    fitted_group = np.empty(len(preprocessing.group_names), int)
-    fitted_group[preprocessing.group_of_feature[is_shrunk]] = layout.group_of_column[is_shrunk]
-    sites["scale"] = (sites["scale"] * _known_group_variances(model, layout))[..., fitted_group]
-    sites["gamma"] = sites["gamma"][..., fitted_group]
-    sites["log_gamma"] = np.log(sites["gamma"])
+    preprocessing = fit.preprocessing
+    sites = sites | _group_sites(fit, sites, np.arange(len(preprocessing.group_names)))
 
     task_covariance = sites.pop("task_covariance", None)
     if task_covariance is not None and len(preprocessing.fitted) > 1:
@@ -179,37 +188,17 @@ class _PosteriorDraws(NamedTuple):
     weights: np.ndarray  # (chain, draw, P, D + 1)
     sites: Draws  # of the scales, and of anything else that a sampler drew
     noise_root: np.ndarray  # Ψ's Cholesky factor, (P, P) or from a sampler (chain, draw, P, P)
+    duplicate_factors: np.ndarray | None = None  # as in ``JointDraws``
 
 
-def _draw_weights_and_scales(
-    fit: Fit, layout: Layout, rng: np.random.Generator, n_draws: int | None
-) -> tuple[np.ndarray, Draws]:
-    """Draw the internal weights, and the sites above them."""
-    n_shrunk = len(layout.order)
-    if isinstance(fit.scales, GroupFactors):
-        assert isinstance(fit.weights, GaussianWeights)
-        shape = shape_of_draws(fit.weights.mean, n_draws)[:2]
-        shrunk, sites = fit.scales.draw_jointly(rng, layout, shape)
-        unshrunk_mean = fit.weights.mean[:, n_shrunk:]
-        unshrunk_std = np.sqrt(fit.weights.intercept_variance)
-        unshrunk = rng.normal(unshrunk_mean, unshrunk_std, (*shape, *unshrunk_mean.shape))
-        return np.concatenate([shrunk, unshrunk], axis=-1), sites
-
-    weights = fit.weights.draw(rng, n_draws)
-    if fit.scales is None:
-        return weights, {}
-    deviations = (weights - fit.weights.mean)[..., :n_shrunk]
-    return weights, fit.scales.draw(rng, layout, deviations)
-
-
-def _draw_posterior(
-    fit: Fit, model: Model, rng: np.random.Generator, n_draws: int | None
-) -> _PosteriorDraws:
+def _draw_posterior(fit: Fit, rng: np.random.Generator, n_draws: int | None) -> _PosteriorDraws:
     """Draw the weights and the scales. The noise has draws only if a sampler made them."""
-    layout = layout_of(model, len(fit.preprocessing.x_mean))
-    weights, sites = _draw_weights_and_scales(fit, layout, rng, n_draws)
+    preprocessing = fit.preprocessing
+    all_groups = ChosenGroups.of(preprocessing, np.arange(len(preprocessing.group_names)))
+    weights, sites, duplicate_factors = draw_jointly(rng, fit, all_groups, n_draws)
     if fit.chains is None:
-        return _PosteriorDraws(weights, sites, np.linalg.cholesky(fit.estimates.noise))
+        noise_root = np.linalg.cholesky(fit.estimates.noise)
+        return _PosteriorDraws(weights, sites, noise_root, duplicate_factors)
 
     chain_length = weights.shape[1]
     noise_root = fit.chains.full_noise_roots()[:, :chain_length]
@@ -218,11 +207,12 @@ def _draw_posterior(
     return _PosteriorDraws(weights, sites, noise_root)
 
 
-def _posterior_datasets(fit: Fit, model: Model, posterior: _PosteriorDraws) -> Datasets:
+def _posterior_datasets(fit: Fit, posterior: _PosteriorDraws) -> Datasets:
     """Make ``posterior``, and ``sample_stats`` if a sampler left any."""
     preprocessing = fit.preprocessing
-    sites = _user_sites(preprocessing, model, posterior.sites)
-    datasets = {"posterior": _parameters_dataset(preprocessing, posterior.weights, sites)}
+    sites = _user_sites(fit, posterior.sites)
+    factors = posterior.duplicate_factors
+    datasets = {"posterior": _parameters_dataset(preprocessing, posterior.weights, sites, factors)}
     if fit.chains is not None and fit.chains.statistics:
         length = posterior.weights.shape[1]
         statistics = {name: values[:, :length] for name, values in fit.chains.statistics.items()}
@@ -252,7 +242,7 @@ def _prior_datasets(
     weights, noise_root, sites = draw_prior(hierarchy, rng, posterior.weights.shape[:2])
     sites["noise_variance"] = (noise_root**2).sum(-1)
     sites = {name: sites[name] for name in posterior.sites if name in sites}
-    sites = _user_sites(preprocessing, model, sites)
+    sites = _user_sites(fit, sites)
     datasets = {"prior": _parameters_dataset(preprocessing, weights, sites)}
 
     if inputs is not None:
@@ -290,6 +280,14 @@ def _with_annotation_names(dataset: xr.Dataset, names: list[str]) -> xr.Dataset:
     if "annotation" not in dataset.dims:
         return dataset
     return dataset.assign_coords(annotation=names)
+
+
+def _selectable_by_group(dataset: xr.Dataset) -> xr.Dataset:
+    """Let ``group=`` select groups too. ArviZ's ``plot_prior_posterior`` would trip over that."""
+    if "feature_group" not in dataset.dims:
+        return dataset
+    names = dataset["feature_group"].values
+    return dataset.assign_coords(group=("feature_group", names))
 
 
 def _without_unobserved(datasets: Datasets, by: str) -> Datasets:
@@ -341,8 +339,8 @@ def to_datatree(
     _check_arguments(fit, model, X, Y, draws=draws, prior=prior, by=by)
     preprocessing = fit.preprocessing
     rng = np.random.default_rng(seed)
-    posterior = _draw_posterior(fit, model, rng, draws)
-    datasets = _posterior_datasets(fit, model, posterior)
+    posterior = _draw_posterior(fit, rng, draws)
+    datasets = _posterior_datasets(fit, posterior)
 
     inputs = None if X is None else preprocessing.encode_new_features(X)
     if inputs is not None:
@@ -357,9 +355,6 @@ def to_datatree(
 
     if prior:
         datasets |= _prior_datasets(fit, model, rng, inputs, posterior)
-        # ArviZ's ``plot_prior_posterior`` needs the dimension name "group" for itself.
-        for name in ("prior", "posterior"):
-            datasets[name] = datasets[name].rename(group="feature_group")
 
     if draws is None and fit.chains is not None and fit.chains.chose_length:
         default_length = shape_of_draws(fit.weights.mean, None)[1]
@@ -369,9 +364,77 @@ def to_datatree(
         datasets = {
             name: _with_annotation_names(dataset, annotations) for name, dataset in datasets.items()
         }
+    if not prior:
+        datasets["posterior"] = _selectable_by_group(datasets["posterior"])
     if Y is not None:
         datasets = _without_unobserved(datasets, by)
     return xr.DataTree.from_dict(datasets)
+
+
+def draws_of_groups(
+    fit: Fit,
+    groups: Sequence[int] | np.ndarray,
+    *,
+    features: Sequence[int] | np.ndarray | None = None,
+    draws: int | None = None,
+    seed: int = 0,
+) -> xr.Dataset:
+    """Draw W and the scales of only some groups, at a cost that barely grows with the others.
+
+    ``groups`` and ``features`` are positions, whose order is kept. W is that of the ``features`` if
+    any are given, and their groups are then added. A covariate's weight depends on every group that
+    it correlates with, so it can cost a draw of them all.
+    """
+    preprocessing = fit.preprocessing
+    group_of_feature = preprocessing.group_of_feature
+    groups = np.asarray(groups, int)
+    if features is None:
+        members = np.flatnonzero(np.isin(group_of_feature, groups))
+        _, places = np.unique(groups, return_index=True)
+        place_of_member = places[np.unique(groups).searchsorted(group_of_feature[members])]
+        features = members[np.argsort(place_of_member, kind="stable")]
+    features = np.asarray(features, int)
+    wanted = dict.fromkeys([*groups.tolist(), *group_of_feature[features].tolist()])
+    groups = np.array([group for group in wanted if group >= 0], int)
+
+    # A duplicate's weight is held in the column of another group. At least one group is drawn.
+    functionals = preprocessing.weight_functionals()
+    of_groups = np.flatnonzero(np.isin(group_of_feature, groups))
+    used_columns = functionals[np.union1d(features, of_groups)].indices
+    needed = np.union1d(groups, group_of_feature[preprocessing.column_order[used_columns]])
+    chosen = ChosenGroups.of(
+        preprocessing, needed[needed >= 0] if needed.max() >= 0 else np.arange(1)
+    )
+    weights, sites, duplicate_factors = draw_jointly(
+        np.random.default_rng(seed), fit, chosen, draws
+    )
+
+    to_standardized = functionals[features][:, drawn_columns(fit, chosen)]
+    standardized = weights.reshape(-1, weights.shape[-1]) @ to_standardized.T
+    coef = preprocessing.all_tasks(standardized.reshape(*weights.shape[:-1], -1), axis=-2)
+    coef *= preprocessing.y_scale[:, None] * preprocessing.x_factor[features]
+    if duplicate_factors is not None:
+        of_features = group_of_feature[features]
+        places = np.where(of_features >= 0, chosen.groups.searchsorted(of_features), -1)
+        coef *= _by_feature(duplicate_factors, places)
+
+    values = {"W": coef}
+    if sites:
+        by_name = _group_sites(fit, sites, chosen.groups)
+        places = chosen.groups.searchsorted(groups)
+        values |= {name: site[..., places] for name, site in by_name.items()}
+    coordinates = {
+        "chain": np.arange(coef.shape[0]),
+        "draw": np.arange(coef.shape[1]),
+        "task": _printable(preprocessing.encoding.tasks),
+        "feature": _printable([preprocessing.encoding.features[j] for j in features]),
+        "feature_group": _printable([preprocessing.group_names[i] for i in groups]),
+    }
+    variables = {name: (_dimensions(name, site), site) for name, site in values.items()}
+    dataset = xr.Dataset(variables, coordinates)
+    if draws is None and fit.chains is not None and fit.chains.chose_length:
+        return _thinned(dataset, shape_of_draws(weights[0, 0], None)[1])
+    return dataset
 
 
 def means_datatree(fit: Fit) -> xr.DataTree:

@@ -183,6 +183,12 @@ def inclusion_by_feature(problem: Problem, by_group: np.ndarray) -> np.ndarray:
     return np.where(preprocessing.x_factor > 0, pip[preprocessing.group_of_feature], 0.0)
 
 
+def count_observations(problem: Problem) -> np.ndarray:
+    """Give the total weight of the rows in which each fitted task is observed, (P,)."""
+    n_tasks = len(problem.preprocessing.y_mean)
+    return problem.source.summary.columns.total[-n_tasks:][problem.preprocessing.fitted]
+
+
 # The posterior variance of the fitted values in a typical new row.
 
 
@@ -347,6 +353,7 @@ def _estimates_of_draws(
         noise=noise,
         fit_variance=sampled_fit_variance(problem.data, total_fit_variance, np.diag(noise)),
         annotation_effects=annotation_effects,
+        n_observations=count_observations(problem),
     )
 
 

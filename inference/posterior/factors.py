@@ -11,6 +11,7 @@ import numpy as np
 
 from ...models._arrays import Array, Blocks, inverse, log_root_determinant, special
 from ...models.priors import GigParameters
+from ..numerics.backend import map_arrays
 
 # Draws by the name of their site, each of shape (chain, draw, ...).
 type Draws = dict[str, np.ndarray]
@@ -79,6 +80,17 @@ class QGroupCovariance(NamedTuple):
 type GroupCovariances = tuple[QGroupCovariance | None, ...]
 
 
+def take_covariances(
+    covariances: GroupCovariances, batches: dict[int, np.ndarray]
+) -> GroupCovariances:
+    """Give q(Ω) of only some groups, which are listed by their positions within each batch."""
+    return tuple(
+        None if q is None else q._replace(root=q.root[batches[batch]])
+        for batch, q in enumerate(covariances)
+        if batch in batches
+    )
+
+
 class Factors(NamedTuple):
     """These are all the factors above W of the paper's guide, or of the joint guide."""
 
@@ -87,6 +99,14 @@ class Factors(NamedTuple):
     loadings: QLoadings
     latent: QLatent | None  # a default file has none
     noise_correlation: Array | None = None  # C, if it is not I
+
+    def take(self, groups: np.ndarray, batches: dict[int, np.ndarray]) -> "Factors":
+        """Leave out Z, and keep only these groups, which ``batches`` lists again by batch."""
+        return self._replace(
+            gamma=map_arrays(lambda values: values[..., groups], self.gamma),
+            group_covariances=take_covariances(self.group_covariances, batches),
+            latent=None,
+        )
 
     @property
     def residual_shape(self) -> Array:

@@ -53,6 +53,9 @@ class Estimates(NamedTuple):
     # (P, covariates). Only a default file needs them, as it lacks what they are worked out from.
     covariate_weights: np.ndarray | None = None
 
+    # The total weight of the rows in which each task is observed, (P,). Older files lack it.
+    n_observations: np.ndarray | None = None
+
 
 class InitialValues(NamedTuple):
     """This is one method's fit, in internal coordinates, for another method to start from."""

@@ -17,10 +17,19 @@ from ...models._arrays import Blocks, namespace
 from ...models._layout import Layout, in_model_order, scaled_roots
 from ..conditionals.background import Eigenbasis
 from ..data.regression import latent_given_weights
+from ..numerics.grid import bin_edges
 from ..numerics.solver import Covariance, TaskRotation
-from .factors import Draws, GroupCovariances, QLoadings
-from .scales import GridScales, derived_sites, draw_bins, draw_within_bins
+from .below_grid import GammaPrior
+from .chosen_groups import ChosenGroups
+from .factors import Draws, GroupCovariances, QLoadings, take_covariances
+from .scales import GammaDraws, GridScales, derived_sites, draw_bins, draw_gamma
 from .task_specific_factors import TaskSpecificFactors
+from .weights import GaussianWeights, material_shift
+
+# The data cannot detect a prior variance v for which vc is under this.
+_UNDETECTABLE_SIGNAL = 1e-3
+# This keeps the information of a constant feature from being divided by.
+_TINY = 1e-300
 
 
 class LikelihoodMessages(NamedTuple):
@@ -51,6 +60,13 @@ class LikelihoodMessages(NamedTuple):
         return v / (1 + v * self.precision)
 
 
+class DrawnEffects(NamedTuple):
+    """These are draws of the task-specific effects, in solver order."""
+
+    has_effect: np.ndarray  # (chain, draw, Q)
+    weights: np.ndarray  # (chain, draw, P, D)
+
+
 def side_by_side(batches: list[np.ndarray]) -> np.ndarray:
     """Join an array for each batch of groups, (..., G, P, size), into one of (..., P, D)."""
     xp = namespace(*batches)
@@ -76,16 +92,22 @@ class QBackground(NamedTuple):
         """Give the prior variance of each feature's background, (D,)."""
         return self.variance * self.eigenbasis.weights
 
-    def covariance(self, tasks: TaskRotation, layout: Layout) -> Covariance:
-        """Give the covariance of B, which does not depend on the sparse part."""
+    def covariance(self, tasks: TaskRotation, layout: Layout | None = None) -> Covariance:
+        """Give the covariance of B, which does not depend on the sparse part.
+
+        Its roots have the blocks of ``layout``, or else a block for each feature.
+        """
         variances = self.feature_variances
+        roots: Blocks = (np.sqrt(variances)[:, None, None],)
+        if layout is not None:
+            roots = scaled_roots(layout, variances)
         spectrum = self.variance * self.eigenbasis.spectrum
         basis = self.eigenbasis.features.T * np.sqrt(variances)
         if len(spectrum) == len(variances):
             # At full rank, ``Covariance`` expects the rows of its basis to have length 1.
             basis = basis / np.sqrt(spectrum)[:, None]
         return Covariance(
-            roots=scaled_roots(layout, variances),
+            roots=roots,
             basis=basis,
             spectrum=spectrum,
             task_basis=tasks.backward,
@@ -97,6 +119,26 @@ class QBackground(NamedTuple):
         residuals: Any = self.response - tasks.forward @ sparse_part @ self.eigenbasis.features
         rotated_mean = self.eigenbasis.mean(self.variance * np.asarray(tasks.variances), residuals)
         return np.asarray(tasks.backward) @ rotated_mean
+
+    def reaction(self, tasks: TaskRotation, change: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        """Give the change in these columns of that mean, for a change in their sparse part."""
+        eigenbasis = self.eigenbasis._replace(
+            features=self.eigenbasis.features[columns], weights=self.eigenbasis.weights[columns]
+        )
+        without_response = QBackground(eigenbasis, self.variance, np.zeros_like(self.response))
+        return without_response.mean(tasks, change)
+
+    def draw_deviations(
+        self,
+        rng: np.random.Generator,
+        tasks: TaskRotation,
+        columns: np.ndarray,
+        shape: tuple[int, ...],
+    ) -> np.ndarray:
+        """Draw these columns of B less that mean, with the shape (chain, draw, P, columns)."""
+        zeros = np.zeros((len(tasks.variances), len(self.feature_variances)))
+        centred = GaussianWeights(zeros, self.covariance(tasks), zeros[:, :0])
+        return centred.draw_columns(rng, columns, shape[0] * shape[1]).reshape(shape)
 
 
 def _draw_inverse_wishart(
@@ -151,6 +193,19 @@ class GroupFactors:
             task_variance=self.size * float(self.tasks.mean_variance),
         )
 
+    def draw_group_variances(self, rng: np.random.Generator, n_draws: int) -> np.ndarray:
+        """Draw tr Ω_i/D_i of each group, (draws, Q). If no Ω_i is learnt, give one row of ones."""
+        if all(q is None for q in self.group_covariances):
+            return np.ones((1, self.probabilities.shape[1]))
+        by_batch = []
+        for q, root in zip(self.group_covariances, self.roots, strict=True):
+            if q is None:
+                by_batch.append(np.ones((n_draws, len(root))))
+            else:
+                omega = _draw_inverse_wishart(rng, float(q.dof), np.asarray(q.root), (n_draws,))
+                by_batch.append(np.einsum("...aa", omega) / q.size)
+        return np.hstack(by_batch)
+
     def latent_given_weights(self) -> tuple[np.ndarray, np.ndarray]:
         """Give S_Z and H, for which q(Z_i | W_i, γ_i) = MN(H W_i, S_Z, ⟨Ω_i⁻¹⟩⁻¹/γ_i)."""
         mean, covariance = self.loadings
@@ -160,21 +215,70 @@ class GroupFactors:
         latent_covariance, gain = latent_given_weights(weighted_mean, gram, 1.0)
         return np.asarray(latent_covariance), np.asarray(gain)
 
-    def draw_jointly(
-        self, rng: np.random.Generator, layout: Layout, shape: tuple[int, ...]
-    ) -> tuple[np.ndarray, Draws]:
-        """Draw the shrunk columns of W, (*shape, P, D), together with the sites above them."""
-        bins = draw_bins(rng, self.probabilities, shape)
-        variances = np.append(0, self.variances)[bins]
-        weights, latent = self._draw_given_variances(rng, layout, variances)
+    def take(self, chosen: ChosenGroups) -> "GroupFactors":
+        """Give the factors of the sparse part of only some groups."""
+        batches = chosen.batches
+        return dataclasses.replace(
+            self,
+            messages=tuple(self.messages[batch].take(rows) for batch, rows in batches.items()),
+            probabilities=self.probabilities[:, chosen.positions],
+            roots=tuple(self.roots[batch][rows] for batch, rows in batches.items()),
+            group_covariances=take_covariances(self.group_covariances, batches),
+            background=None,
+            task_specific=None if self.task_specific is None else self.task_specific.take(batches),
+        )
+
+    def sparse_mean(self) -> np.ndarray:
+        """Give the mean of the sparse part, P×D."""
+        batch_ends = np.cumsum([len(messages.linear) for messages in self.messages])
+        probabilities_by_batch = np.split(self.probabilities[1:], batch_ends[:-1], axis=1)
+        rotated_means = []
+        for messages, probabilities in zip(self.messages, probabilities_by_batch, strict=True):
+            mean_s = sum(
+                of_point[:, None, None] * messages.posterior_variances(v[None])
+                for v, of_point in zip(self.variances, probabilities, strict=True)
+            )
+            rotated_means.append(messages.weights(messages.linear * mean_s))
+        mean = np.asarray(self.tasks.backward) @ side_by_side(rotated_means)
         if self.task_specific is not None:
-            effects, bins = self.task_specific.draw(
+            mean += side_by_side(self.task_specific.means())
+        return mean
+
+    def draw_gamma(
+        self, rng: np.random.Generator, layout: Layout, shape: tuple[int, ...], prior: GammaPrior
+    ) -> tuple[GammaDraws, DrawnEffects | None]:
+        """Draw each group's γ in model order, with any task-specific effects.
+
+        Such an effect is shown by the γ that gives its mean variance over the tasks.
+        """
+        bins = draw_bins(rng, self.probabilities, shape)
+        effects = None
+        if self.task_specific is not None:
+            weights, bins_with_effects = self.task_specific.draw(
                 rng, bins, self.probabilities[0], self._mean_variances
             )
-            weights += side_by_side(effects)
+            effects = DrawnEffects(bins_with_effects != bins, side_by_side(weights))
+            bins = bins_with_effects
+        bins = np.asarray(in_model_order(bins, layout.group_order))
+        return draw_gamma(rng, self.variances / self.size, bins, prior), effects
 
-        gamma = self.size / draw_within_bins(rng, self.variances, bins)
-        sites = {"gamma": np.asarray(in_model_order(gamma, layout.group_order))}
+    def draw_given_gamma(
+        self,
+        rng: np.random.Generator,
+        layout: Layout,
+        gamma: GammaDraws,
+        effects: DrawnEffects | None = None,
+    ) -> tuple[np.ndarray, Draws]:
+        """Draw the sparse part, (chain, draw, P, D), and give it with all the sites above it."""
+        shape = gamma.log_gamma.shape[:-1]
+        variances = self.size * gamma.variance[..., layout.group_order]
+        if effects is not None:
+            variances[effects.has_effect] = 0
+        weights, latent = self._draw_given_variances(rng, layout, variances)
+        if effects is not None:
+            weights += effects.weights
+
+        sites = {"gamma": gamma.gamma, "log_gamma": gamma.log_gamma}
         for q in self.group_covariances:
             if q is not None:
                 omega = _draw_inverse_wishart(rng, float(q.dof), np.asarray(q.root), shape)
@@ -182,13 +286,30 @@ class GroupFactors:
         if self.loadings.mean.size:
             sites["V"] = self._draw_loadings(rng, shape)
             sites["Z"] = np.asarray(in_model_order(latent, layout.order))
+        sites |= derived_sites(sites, layout, self.residual)
+        return weights, sites | {"scale": np.where(gamma.is_on, sites["scale"], 0.0)}
 
-        if self.background is not None:
-            covariance = self.background.covariance(self.tasks, layout)
-            deviations = np.asarray(covariance.color(rng.normal(size=weights.shape)))
-            weights += self.background.mean(self.tasks, weights)
-            weights += deviations * np.sqrt(self.background.feature_variances)
-        return weights, sites | derived_sites(sites, layout, self.residual)
+    def complete_weights(
+        self,
+        rng: np.random.Generator,
+        chosen: ChosenGroups,
+        sparse_part: np.ndarray,
+        sparse_mean: np.ndarray,
+        reported_mean: np.ndarray,
+    ) -> np.ndarray:
+        """Add any background to draws of some groups' sparse part, and give them the reported mean.
+
+        The background reacts to the sparse part of these groups. The other groups are held at their
+        means. Selection can have moved the reported mean of collinear features from that of q.
+        """
+        if self.background is None:
+            std = sparse_part.std((0, 1))
+            return sparse_part + material_shift(reported_mean - sparse_mean, std)
+        background = self.background
+        deviations = sparse_part - sparse_mean
+        deviations += background.reaction(self.tasks, deviations, chosen.columns)
+        deviations += background.draw_deviations(rng, self.tasks, chosen.columns, deviations.shape)
+        return reported_mean + deviations
 
     def _draw_given_variances(
         self, rng: np.random.Generator, layout: Layout, variances: np.ndarray
@@ -202,7 +323,11 @@ class GroupFactors:
         rotated_weights = []
         latent_deviations = []
         for messages, root, v in zip(self.messages, self.roots, variances_by_batch, strict=True):
-            s = messages.posterior_variances(v)
+            # The guide takes a variance below the grid for zero, even where a huge Ω_i would make
+            # it detectable. So for W it is limited to what the data cannot detect.
+            undetectable = _UNDETECTABLE_SIGNAL / (messages.precision.max((1, 2)) + _TINY)
+            is_below_grid = v < np.exp(bin_edges(self.variances)[0])
+            s = messages.posterior_variances(np.where(is_below_grid, v.clip(0, undetectable), v))
             z = messages.linear * s + rng.normal(0, np.sqrt(s))
             rotated_weights.append(messages.weights(z))
 

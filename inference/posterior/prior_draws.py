@@ -120,8 +120,8 @@ def log_prior(
 ) -> Draws:
     """Give the log prior densities of W and of μ at each draw, (chain, draw).
 
-    That of W is given Σ, Ω and the hyperparameters. γ is integrated out, because VI and EP draw it
-    independently of W. ``task_covariance`` is used where Σ has no draws.
+    That of W is given Σ, Ω and the hyperparameters. γ is integrated out, because some guides of VI
+    draw it independently of W. ``task_covariance`` is used where Σ has no draws.
     """
     n_shrunk = len(hierarchy.layout.order)
 

@@ -3,12 +3,12 @@
 The site ``scale`` is the prior variance of one weight of a group, (tr Σ/P)(tr Ω_i/D_i)/γ_i. The
 data identify this product, but not its three factors.
 
-EP and the Gibbs sampler put each group's variance on a grid. Bin 0 stands for a variance of zero,
-and bin k for the interval around ``variances[k − 1]``.
+EP and the Gibbs sampler put each group's variance on a grid. Bin 0 stands for any variance below
+the grid, zero included, and bin k for the interval around ``variances[k − 1]``.
 """
 
 import dataclasses
-from typing import Protocol
+from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -16,6 +16,8 @@ from scipy import sparse
 from ...models._layout import Layout, group_scale, in_model_order
 from ..numerics.grid import bin_edges
 from ..numerics.linalg import block_diagonal
+from .below_grid import GammaPrior, draw_below_grid
+from .cavities import Cavities
 from .factors import Draws, Factors
 
 # Each draw of Σ has an entry for every pair of tasks, so draws are kept only for this many tasks.
@@ -24,15 +26,9 @@ MAX_TASKS_FOR_PAIRS = 50
 # Seeds for JAX are drawn below this, so that they fit in 32 bits with a sign.
 JAX_SEED_LIMIT = 2**31
 
-
-class Scales(Protocol):
-    """This is what every form of the scales can do."""
-
-    def draw(self, rng: np.random.Generator, layout: Layout, deviations: np.ndarray) -> Draws:
-        """Give draws of the scales that go with draws of W.
-
-        ``deviations`` are those draws of W less its mean, (chain, draw, P, shrunk features).
-        """
+# The draws of ln γ can be in the thousands. Those of γ and of ``scale`` stop where ln γ is this, so
+# that their fourth moments, which ArviZ's diagnostics use, do not overflow.
+_MAX_LOG_GAMMA = 150.0
 
 
 def derived_sites(draws: Draws, layout: Layout, residual_covariance: np.ndarray) -> Draws:
@@ -63,14 +59,23 @@ class VariationalScales:
     factors: Factors
     residual_variance: float  # the mean diagonal of Σ − VVᵀ
 
-    def draw(self, rng: np.random.Generator, layout: Layout, deviations: np.ndarray) -> Draws:
-        """Draw γ, Ω and V from their factors, and Z given the draws of W."""
+    def draw(
+        self,
+        rng: np.random.Generator,
+        layout: Layout,
+        shape: tuple[int, ...],
+        deviations: np.ndarray | None = None,
+    ) -> Draws:
+        """Draw γ, Ω and V from their factors, with this leading shape.
+
+        Given ``deviations``, which are draws of the shrunk weights less their mean, draw Z too.
+        """
         from .guide import draw_scale_sites  # loads JAX
 
         seed = int(rng.integers(JAX_SEED_LIMIT))
-        draws = draw_scale_sites(self.factors, layout, seed, deviations.shape[:2])
+        draws = draw_scale_sites(self.factors, layout, seed, shape)
         is_from_default_file = self.factors.latent is None
-        if "V" in draws and not is_from_default_file:
+        if "V" in draws and not is_from_default_file and deviations is not None:
             draws["Z"] = self._draw_latent(rng, layout, deviations)
         residual_covariance = self.residual_variance * self.factors.residual_shape
         draws |= derived_sites(draws, layout, np.asarray(residual_covariance))
@@ -101,53 +106,98 @@ def draw_bins(
     return np.asarray(sum(uniforms > bin_end for bin_end in cumulative[:-1]))
 
 
-def draw_within_bins(
-    rng: np.random.Generator, variances: np.ndarray, bins: np.ndarray
-) -> np.ndarray:
-    """Draw a variance within each of these bins, uniformly in its logarithm.
+class GammaDraws(NamedTuple):
+    """These are draws of each group's precision, (chain, draw, groups) each."""
 
-    ``variances`` is the grid without its zero. Zero has no logarithm, so it is shown as one more
-    bin just below the grid.
+    log_gamma: np.ndarray
+    is_on: np.ndarray  # False where a point mass has switched the group off, whatever its γ
+
+    @property
+    def gamma(self) -> np.ndarray:
+        """Give γ, limited so that it is finite."""
+        return np.exp(np.minimum(self.log_gamma, _MAX_LOG_GAMMA))
+
+    @property
+    def variance(self) -> np.ndarray:
+        """Give 1/γ, or zero for a group that is off."""
+        return np.where(self.is_on, 1 / self.gamma, 0.0)
+
+    def reordered(self, order: np.ndarray) -> "GammaDraws":
+        """Put each group's draws in a new order, (chain · draw, groups)."""
+        return GammaDraws._make(
+            np.take_along_axis(values.reshape(order.shape), order, axis=0).reshape(values.shape)
+            for values in self
+        )
+
+    def sites(self, task_variance: np.ndarray | float) -> Draws:
+        """Give the sites, for Ω_i = I and a Σ with this mean diagonal."""
+        scale = task_variance * self.variance
+        return {"gamma": self.gamma, "log_gamma": self.log_gamma, "scale": scale}
+
+
+def draw_gamma(
+    rng: np.random.Generator, grid: np.ndarray, bins: np.ndarray, prior: GammaPrior
+) -> GammaDraws:
+    """Draw γ given each group's bin, (chain, draw, groups), on this grid of 1/γ.
+
+    Within a bin of the grid, ln γ is uniform. Below the grid it has the prior's tail. If the prior
+    has no density to draw from, such a variance is shown in one more bin just below the grid.
     """
-    log_edges = bin_edges(variances)
-    log_edges = np.append(2 * log_edges[0] - log_edges[1], log_edges)
-    positions = bins + rng.random(bins.shape)
-    return np.exp(np.interp(positions, np.arange(len(log_edges)), log_edges))
+    log_edges = bin_edges(grid)
+    all_log_edges = np.append(2 * log_edges[0] - log_edges[1], log_edges)
+    positions = np.concatenate(bins + rng.random(bins.shape))
+    log_gamma = -np.interp(positions, np.arange(len(all_log_edges)), all_log_edges)
+    drawn = draw_below_grid(rng, prior, -log_edges[0], log_gamma, np.concatenate(bins == 0))
+    return GammaDraws._make(values.reshape(bins.shape) for values in drawn)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class GridScales:
-    """This is the posterior of each group's variance on a grid, as EP gives it."""
+    """This is the posterior of each group's scale on a grid, as EP gives it."""
 
     variances: np.ndarray  # the grid without its zero, (points,)
     probabilities: np.ndarray  # (1 + points, Q)
     task_variance: float  # tr Σ / P
+    cavities: Cavities | None = None  # EP's, which a default file lacks
+    # After screening, ``probabilities`` covers only these groups. All others are below the grid.
+    groups: np.ndarray | None = None
 
-    def draw(self, rng: np.random.Generator, layout: Layout, deviations: np.ndarray) -> Draws:
-        """Draw each group's variance, independently of W."""
-        bins = draw_bins(rng, self.probabilities, deviations.shape[:2])
-        scale = draw_within_bins(rng, self.variances, bins)
-        return {"gamma": self.task_variance / scale, "scale": scale}
+    def probabilities_of(self, groups: np.ndarray) -> np.ndarray:
+        """Give the probabilities of these groups' bins, (1 + points, groups)."""
+        if self.groups is None:
+            return self.probabilities[:, groups]
+        probabilities = np.zeros((len(self.probabilities), len(groups)))
+        probabilities[0] = 1
+        _, places, held_places = np.intersect1d(groups, self.groups, return_indices=True)
+        probabilities[:, places] = self.probabilities[:, held_places]
+        return probabilities
+
+    def tilted_probabilities(self, groups: np.ndarray) -> np.ndarray:
+        """Give those probabilities, with each duplicate feature standing for its whole set."""
+        probabilities = self.probabilities_of(groups)
+        first_duplicates = None if self.cavities is None else self.cavities.first_duplicates
+        if first_duplicates is not None:
+            counts = np.bincount(first_duplicates)[first_duplicates[groups]]
+            probabilities *= counts
+            probabilities[0] = (probabilities[0] - (counts - 1)).clip(0)
+        return probabilities
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class SparseScales:
     """These are the Gibbs sampler's draws of each group's variance, most of which are in bin 0."""
 
-    variances: np.ndarray  # the grid without its zero, (points,)
+    variances: np.ndarray  # the grid of 1/γ without its zero, (points,)
     grid_indices: sparse.csr_array  # each group's bin, (chain · draw, Q)
     task_variances: np.ndarray  # tr Σ / P, (chain, draw)
     sites: Draws  # the hyperparameters, V, Σ and σ²
 
-    def draw(self, rng: np.random.Generator, layout: Layout, deviations: np.ndarray) -> Draws:
-        """Give the first draws of each chain, with each variance spread over its bin."""
-        n_chains, n_draws = deviations.shape[:2]
-        rows = np.arange(self.task_variances.size).reshape(n_chains, -1)[:, :n_draws]
-        bins = self.grid_indices[rows.ravel()].toarray().reshape(n_chains, n_draws, -1)
-        variance = draw_within_bins(rng, self.variances, bins)
-        scale = variance * self.task_variances[:, :n_draws, None]
-        draws = {name: values[:, :n_draws] for name, values in self.sites.items()}
-        return draws | {"gamma": 1 / variance, "scale": scale}
+    def first_bins(self, length: int, groups: np.ndarray) -> np.ndarray:
+        """Give these groups' bins in the first draws of each chain, (chain, length, groups)."""
+        n_chains = len(self.task_variances)
+        rows = np.arange(self.task_variances.size).reshape(n_chains, -1)[:, :length]
+        bins = self.grid_indices[rows.ravel()][:, groups].toarray()
+        return np.asarray(bins.reshape(*rows.shape, -1))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -156,7 +206,6 @@ class SampledScales:
 
     sites: Draws
 
-    def draw(self, rng: np.random.Generator, layout: Layout, deviations: np.ndarray) -> Draws:
-        """Give the first draws of each chain."""
-        n_draws = deviations.shape[1]
-        return {name: values[:, :n_draws] for name, values in self.sites.items()}
+
+# The forms of the scales, apart from the factors of the guide "groups".
+type Scales = VariationalScales | GridScales | SparseScales | SampledScales

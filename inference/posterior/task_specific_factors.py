@@ -48,7 +48,7 @@ class BatchComponents(NamedTuple):
         return totals
 
 
-def _draw_subsets(rng: np.random.Generator, takes_part: np.ndarray) -> np.ndarray:
+def draw_subsets(rng: np.random.Generator, takes_part: np.ndarray) -> np.ndarray:
     """Draw which tasks take part, with these probabilities, given that some do, (draws, P).
 
     The first task to take part is drawn first. The later tasks are then independent.
@@ -74,6 +74,22 @@ class TaskSpecificFactors(NamedTuple):
         first_groups = np.cumsum([0, *map(len, self.eigenvectors)])[:-1]
         eigenvectors = map(np.asarray, self.eigenvectors)
         return list(zip(first_groups.tolist(), self.components, eigenvectors, strict=True))
+
+    def take(self, batches: dict[int, np.ndarray]) -> "TaskSpecificFactors":
+        """Keep only some groups, which are listed by their positions within each batch."""
+        components = []
+        for batch, groups in batches.items():
+            kept = self.components[batch].take(np.isin(self.components[batch].groups, groups))
+            components.append(kept._replace(groups=groups.searchsorted(kept.groups)))
+        eigenvectors = tuple(self.eigenvectors[batch][groups] for batch, groups in batches.items())
+        return TaskSpecificFactors(tuple(components), eigenvectors, self.slab_variances)
+
+    def means(self) -> list[np.ndarray]:
+        """Give what the effects add to the mean of each batch's weights, (G, P, size)."""
+        return [
+            batch.totals(batch.task_probabilities()[..., None] * batch.mean, len(eigenvectors))
+            for _, batch, eigenvectors in self._by_batch()
+        ]
 
     def _nearest_bins(self, components: BatchComponents, grid: np.ndarray) -> np.ndarray:
         """Give the bin of the grid that has each component's mean variance over the tasks."""
@@ -117,7 +133,7 @@ class TaskSpecificFactors(NamedTuple):
                 drawn = candidates.take(choices[has_effect])
                 coordinates = rng.normal(0, np.sqrt(drawn.variance))
                 values = drawn.mean + np.matvec(eigenvectors[group], coordinates)
-                takes_part = _draw_subsets(rng, drawn.takes_part)[..., None]
+                takes_part = draw_subsets(rng, drawn.takes_part)[..., None]
                 weights[..., group, :, :][has_effect] = np.where(takes_part, values, 0)
                 group_bins[has_effect] = self._nearest_bins(drawn, grid)
             weights_by_batch.append(weights)

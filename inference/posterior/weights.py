@@ -36,6 +36,12 @@ _MAX_DEFAULT_FLOATS = 25_000_000
 # Making draws of W, and putting them in the user's units, takes about this many copies of them.
 _COPIES_OF_DRAWS = 4
 
+# Up to this many columns of a Gaussian are drawn from their own covariance, without the others.
+_MAX_COLUMNS_DRAWN_ALONE = 1000
+
+# A difference in means of under this many standard deviations is lost in the noise of the draws.
+_NEGLIGIBLE_SHIFT = 0.05
+
 
 class Weights(Protocol):
     """This is what every form of the weights can do. ``rows`` are internal, (rows, D + 1)."""
@@ -86,6 +92,14 @@ def shape_of_draws(
     shape = (n_chains, length, *mean.shape)
     require_memory(_COPIES_OF_DRAWS * math.prod(shape), f"{n_draws:,} draws of W", "Ask for fewer.")
     return shape
+
+
+def material_shift(shift: np.ndarray, std: np.ndarray) -> np.ndarray:
+    """Keep only the shifts that would show in the mean of draws with these standard deviations.
+
+    Even a tiny shift would move a weight that is switched off away from zero.
+    """
+    return np.where(np.abs(shift) > _NEGLIGIBLE_SHIFT * std, shift, 0.0)
 
 
 class Correction(NamedTuple):
@@ -223,6 +237,38 @@ class GaussianWeights:
             shrunk = whitened.reshape(-1, n_shrunk) @ root.T
             chain[..., :n_shrunk] = shrunk.reshape(whitened.shape)
         return self.mean + deviations
+
+    def draw_columns(
+        self, rng: np.random.Generator, columns: np.ndarray, n_draws: int | None
+    ) -> np.ndarray:
+        """Draw only these columns, which are increasing, from their marginal distribution.
+
+        Any correction then changes their variances, but not their correlations.
+        """
+        n_columns = self.mean.shape[1]
+        if len(columns) == n_columns:
+            return self.draw(rng, n_draws)
+        if len(columns) > _MAX_COLUMNS_DRAWN_ALONE:
+            return self.draw(rng, n_draws)[..., columns]
+
+        rows = sparse.eye_array(n_columns, format="csr")[columns]
+        whitened, unshrunk = self.split(rows)
+        along_basis = _project(whitened, self.covariance.basis)
+        products = sparse.csr_array(whitened @ whitened.T).toarray()
+        mean = self.mean[:, columns]
+        rotated = rng.normal(size=shape_of_draws(mean, n_draws))
+        for task, (alpha, beta) in enumerate(zip(*self.covariance.gains(), strict=True)):
+            values, vectors = np.linalg.eigh(alpha * products + along_basis * beta @ along_basis.T)
+            root = vectors * np.sqrt(values.clip(0)) @ vectors.T
+            rotated[..., task, :] = rotated[..., task, :] @ root
+
+        unshrunk_std = np.sqrt(unshrunk @ self.intercept_variance.T).T
+        deviations = self.covariance.task_basis @ rotated
+        deviations += unshrunk_std * rng.normal(size=rotated.shape)
+        if self.correction is not None:
+            factored = dataclasses.replace(self, correction=None).variance(rows)
+            deviations *= np.sqrt(self.variance(rows) / np.where(factored > 0, factored, 1)).T
+        return mean + deviations
 
     def _correct_draws(self, deviations: np.ndarray, correction: Correction) -> None:
         """Stretch draws in place along the correction's directions, to their true variances.
@@ -460,3 +506,21 @@ class MeanWeights:
     def draw(self, rng: np.random.Generator, n_draws: int | None) -> np.ndarray:
         """Refuse to draw."""
         raise ValueError("There is nothing to draw: this posterior holds means only.")
+
+
+def draw_columns(
+    rng: np.random.Generator, weights: Weights, columns: np.ndarray, n_draws: int | None
+) -> np.ndarray:
+    """Draw only some columns of W, which are increasing, (chain, draw, P, columns)."""
+    if len(columns) < weights.mean.shape[1]:
+        match weights:
+            case GaussianWeights():
+                return weights.draw_columns(rng, columns, n_draws)
+            case SampledWeights():
+                weights = SampledWeights(weights.draws[..., columns])
+            case SparseWeights():
+                weights = dataclasses.replace(weights, matrix=weights.matrix[:, columns])
+            case IndependentWeights():
+                mean, variance = weights.mean[:, columns], weights.variance[:, columns]
+                weights = IndependentWeights(mean, variance, weights.factor, weights.chains)
+    return weights.draw(rng, n_draws)

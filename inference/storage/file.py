@@ -12,6 +12,7 @@ import numpy as np
 
 from ...models._likelihoods.classes import OneAgainstRest
 from ..posterior.fit import Fit
+from ..posterior.scales import GridScales
 from ..posterior.weights import SampledWeights
 from ..writing import File, write_whole
 from . import format1, format2, format3, format4
@@ -35,10 +36,14 @@ _N_CHAINS = 4
 
 
 def _draws_for_arviz(fit: Fit) -> "xr.DataTree":
-    """Give all of NUTS's draws, a few from any other method, or the means if that is all."""
+    """Give all of NUTS's draws, a few from any other method, or the means if that is all.
+
+    A screened fit has so many features that its file too has only the means.
+    """
     from ..posterior.arviz import means_datatree, to_datatree  # loads xarray
 
-    if fit.scales is None:
+    is_screened = isinstance(fit.scales, GridScales) and fit.scales.groups is not None
+    if fit.scales is None or is_screened:
         return means_datatree(fit)
     n_draws = None
     if not isinstance(fit.weights, SampledWeights):

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ...models._likelihoods.classes import OneAgainstRest
+from ..posterior.cavities import Cavities, SpecificEffects
 from ..posterior.fit import Fit, Selection, SelectionSource
 from ..posterior.task_specific_factors import BatchComponents, TaskSpecificFactors
 from ..status import Reason, Run, Status
@@ -22,6 +23,7 @@ _SELECTION_FIELDS = (
 _ADDED_FIELDS = {
     "encoding": "level_rows unsaved_levels",
     "feature_model": "predictable",
+    "grid_scales": "cavities groups",
     "group_factors": "task_specific",
     "independent_weights": "added_variance size_variance centers",
 }
@@ -38,7 +40,13 @@ RECORDS: dict[str, RecordFormat] = {
     "one_against_rest": RecordFormat(OneAgainstRest, ""),
     "run": RecordFormat(Run, "name n_iter reason"),
     "estimates": format3.ESTIMATES.with_fields(
-        "count_variance count_ceiling count_factor covariate_weights"
+        "count_variance count_ceiling count_factor covariate_weights n_observations"
+    ),
+    "ep_cavities": RecordFormat(
+        Cavities, "precision weighted_mean background_variances tasks specific first_duplicates"
+    ),
+    "ep_task_specific_effects": RecordFormat(
+        SpecificEffects, "groups sizes bins probabilities takes_part mean variance"
     ),
     "task_specific_factors": RecordFormat(
         TaskSpecificFactors, "components eigenvectors slab_variances"

@@ -19,6 +19,7 @@ from scipy import sparse
 from ..data.terms import Interactions, RandomEffect
 from ..posterior.fit import Fit
 from ..posterior.prediction import known_part_of_weights
+from ..posterior.shrinkage import standardized_variances
 from ..posterior.weights import IndependentWeights, MeanWeights
 
 # Small covariances with the intercept could give away the one row in which a target is missing.
@@ -86,20 +87,13 @@ def _centers(
     return centers
 
 
-def _feature_variances(fit: Fit) -> np.ndarray | float:
-    """Give the variance of each standardised feature, or 1 if the fit has not kept them."""
-    preprocessing = fit.preprocessing
-    std = preprocessing.feature_model.std
-    return (std * preprocessing.x_factor) ** 2 if std.any() else 1.0
-
-
 def _independent_weights(fit: Fit, mean: np.ndarray) -> IndependentWeights:
     """Give each weight its own normal distribution, with the three corrections."""
     preprocessing = fit.preprocessing
     intercept_direction = np.eye(1, mean.shape[1], mean.shape[1] - 1)
     intercept_variance = _variance_along(fit, intercept_direction)[0]
     variance = np.column_stack([fit.estimates.std**2, intercept_variance])
-    feature_variances = _feature_variances(fit)
+    feature_variances = standardized_variances(fit)
     # The columns of interactions are about to change, so their variance is held as one constant.
     is_interaction = preprocessing.encoding.made_by(Interactions)
     was_independent = isinstance(fit.weights, IndependentWeights)

@@ -12,11 +12,12 @@ import numpy as np
 
 from ..checks import listed
 from ..data.terms import Interactions
+from ..posterior.chosen_groups import solver_order
 from ..posterior.credible_sets import DEFAULT_LEVEL, find_signals
 from ..posterior.factors import QGroupCovariance
 from ..posterior.fit import Fit
 from ..posterior.groups import GroupFactors
-from ..posterior.scales import SampledScales, Scales, SparseScales, VariationalScales
+from ..posterior.scales import GridScales, SampledScales, Scales, SparseScales, VariationalScales
 from ..posterior.summaries import standardized_intervals
 from ..posterior.terms import with_random_effects_tabulated, with_term
 from ..posterior.weights import MeanWeights
@@ -55,14 +56,13 @@ def _with_equal_variances(covariance: QGroupCovariance | None) -> QGroupCovarian
 
 
 def _marginal_scales(fit: Fit) -> Scales | None:
-    """Leave out Z and the shape of each Ω_i, which vary together with the weights."""
+    """Leave out the cavities, Z and the shape of each Ω_i, which vary with XᵀX or the weights."""
     scales = fit.scales
     match scales:
         case GroupFactors():
-            preprocessing = fit.preprocessing
-            group_of_column = preprocessing.group_of_feature[preprocessing.column_order]
-            in_solver_order = dict.fromkeys(group_of_column[group_of_column >= 0].tolist())
-            return scales.marginal_scales(np.array(list(in_solver_order)))
+            return scales.marginal_scales(solver_order(fit.preprocessing))
+        case GridScales():
+            return dataclasses.replace(scales, cavities=None)
         case VariationalScales():
             covariances = tuple(map(_with_equal_variances, scales.factors.group_covariances))
             factors = scales.factors._replace(group_covariances=covariances, latent=None)

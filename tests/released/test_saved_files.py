@@ -8,6 +8,11 @@ from recording import FIXTURES, all_results, fixture_path, read_recording
 
 import sbmtl
 from sbmtl._cli.main import main
+from sbmtl.inference.numerics.grid import bin_edges
+from sbmtl.inference.posterior.groups import GroupFactors
+from sbmtl.inference.posterior.scales import GridScales, SparseScales
+from sbmtl.inference.posterior.weights import IndependentWeights
+from sbmtl.inference.public import fit_of
 
 FORMAT_1_NAMES = [
     "wide",
@@ -65,10 +70,38 @@ def with_signals_in_any_order(results):
     return results
 
 
+def with_draws_as_released(posterior, actual, expected):
+    """Undo what has changed since the release in how random draws are made from a file.
+
+    W was not tied to its scales in a default file, and γ was not drawn below the grid. The guide
+    "groups" used its random numbers in another order, so its draws can only be like the old ones.
+    """
+    fit = fit_of(posterior)
+    actual = dict(actual)
+    drawn = [key for key in expected if key.startswith("draws of ")]
+    if drawn and isinstance(fit.weights, IndependentWeights):
+        weights = fit.weights.draw(np.random.default_rng(0), 8)[:, :2]
+        actual["draws of W"], actual["draws of mu"] = fit.preprocessing.user_weights(weights)
+    if isinstance(fit.scales, GridScales | SparseScales):
+        unit = fit.scales.task_variance if isinstance(fit.scales, GridScales) else 1
+        is_below = unit / expected["draws of gamma"] < np.exp(bin_edges(fit.scales.variances)[0])
+        for key in {"draws of gamma", "draws of log_gamma", "draws of scale"} & set(drawn):
+            actual[key] = np.where(is_below, expected[key], actual[key])
+    if isinstance(fit.scales, GroupFactors):
+        draws = posterior.to_arviz()["posterior"]
+        for key in drawn:
+            values = draws[key.removeprefix("draws of ")].values
+            low, high = np.quantile(values, [0.005, 0.995], axis=(0, 1))
+            assert np.mean((low <= expected[key]) & (expected[key] <= high)) > 0.9, key
+            actual[key] = expected[key]
+    return actual
+
+
 @pytest.mark.parametrize(("version", "name"), VERSIONS_AND_NAMES)
 def test_a_file_gives_its_recorded_results(version, name):
     X, expected = read_recording(version, name)
-    actual = all_results(sbmtl.load(fixture_path(version, name)), X)
+    posterior = sbmtl.load(fixture_path(version, name))
+    actual = with_draws_as_released(posterior, all_results(posterior, X), expected)
     if name == "signals":
         # This file's credible sets are found from its draws, and some of them tie.
         actual = with_signals_in_any_order(actual)

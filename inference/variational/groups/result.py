@@ -12,6 +12,7 @@ from ...data.problem import Problem
 from ...numerics.backend import NUMPY
 from ...posterior.building import (
     build_fit,
+    count_observations,
     filled_noise,
     gaussian_fit_variance,
     gaussian_marginals,
@@ -163,6 +164,7 @@ def to_fit(setup: Setup, outcome: Outcome[State], runs: tuple[Run, ...]) -> Fit:
         pip=pip,
         shared_noise=shared_proportions(problem, shared_noise),
         annotation_effects=setup.search.annotation_effects(hyperparameters.search),
+        n_observations=count_observations(problem),
     )
     preprocessing = problem.preprocessing.with_parameters(hyperparameters.likelihood_parameters)
     model = with_likelihoods(

@@ -80,6 +80,22 @@ def test_every_check_runs_with_labels_and_missing_targets(method):
         assert any(ax.lines or ax.collections for ax in plot.viz["figure"].item().axes)
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_trees_with_and_without_the_prior_overlay():
+    posterior = fit("ep", X, Y)
+    trees = {
+        "plain": posterior.to_arviz(draws=40),
+        "both": posterior.to_arviz(draws=40, prior=True),
+    }
+    for name in ("feature_group", "group"):
+        shown = {name: ["x0", "x2"]}
+        plot = az.plot_forest(trees, var_names=["shrinkage"], coords=shown, combined=True)
+        assert plot.viz["trunk"]["shrinkage"].size == 4
+    az.plot_prior_posterior(trees["both"], var_names=["shrinkage"], kind="ecdf")
+    assert len(az.summary(trees["plain"], var_names=["shrinkage"], kind="stats")) == X.shape[1]
+
+
 def test_a_tree_of_observations_keeps_their_rows_and_tasks_when_saved(tmp_path):
     tree = fit("ep", X, MIXED, likelihood=LIKELIHOOD).to_arviz(X, MIXED, by="cell", draws=8)
     tree.to_netcdf(tmp_path / "tree.nc")
