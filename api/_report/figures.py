@@ -11,18 +11,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib import font_manager
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.text import Text
 
 from .. import plots
 from .._labels import name_ticks, names_at, plain_label, positions_of_largest
 from ..inference.posterior.summaries import (
-    descending_order,
     standardized_weights,
     user_second_moments,
 )
 from ..inference.public import Posterior, fit_of
+from ..plots._gamma import draw_rows, read_rows
+from ..plots._overlay import Overlay
 from .scores import INTERVAL_LEVELS, HeldOutScores
 
 # The names on a picture's axes stay legible up to these numbers. The page quotes the first three.
@@ -44,12 +44,6 @@ _MIN_PARTIAL_CORRELATION = 0.05
 # Observed labels are spread out by up to this much, so that their points can be told apart.
 _LABEL_JITTER = 0.15
 
-# Each draw of the groups' scales comes with a draw of all the weights, so a large fit gets fewer.
-_MAX_WEIGHTS_DRAWN = 10_000_000
-_MIN_DRAWS_PER_CHAIN = 10
-_MAX_DRAWS_PER_CHAIN = 100
-_N_CHAINS = 4
-
 _DOTS_PER_INCH = 110
 _DIAGONAL_COLOR = "0.7"
 
@@ -64,9 +58,9 @@ def draw_signals(posterior: Posterior) -> str:
 def draw_scales(posterior: Posterior) -> str:
     """Draw every group's relevance, and the posterior of the leading groups' scales, 1/γ."""
     relevance = posterior.relevance
-    leading_groups = descending_order(relevance)[:_MAX_GROUPS_WITH_INTERVALS]
+    n_rows = min(len(relevance), _MAX_GROUPS_WITH_INTERVALS)
     figure, (relevance_ax, intervals_ax) = _new_figure(
-        width=10, height=2.6 + 0.14 * len(leading_groups), n_panels=2
+        width=10, height=2.6 + 0.14 * n_rows, n_panels=2
     )
 
     shown = positions_of_largest(relevance, _MAX_RELEVANCE_LINES)
@@ -78,25 +72,10 @@ def draw_scales(posterior: Posterior) -> str:
     if fit_of(posterior).scales is None:
         intervals_ax.remove()
     else:
-        _draw_scale_intervals(intervals_ax, posterior, leading_groups)
+        rows = read_rows(Overlay.of(posterior), "scale", top=n_rows)
+        key = draw_rows(intervals_ax, rows)
+        intervals_ax.legend(handles=key, loc="upper left", bbox_to_anchor=(1, 1), fontsize=8)
     return _to_data_uri(figure)
-
-
-def _draw_scale_intervals(ax: Axes, posterior: Posterior, groups: np.ndarray) -> None:
-    """Draw the median and the 90% interval of each group's scale, from the top down."""
-    n_weights = fit_of(posterior).weights.mean.size
-    affordable_draws = _MAX_WEIGHTS_DRAWN // (_N_CHAINS * n_weights)
-    draws_per_chain = int(np.clip(affordable_draws, _MIN_DRAWS_PER_CHAIN, _MAX_DRAWS_PER_CHAIN))
-    draws = posterior.to_arviz(draws=_N_CHAINS * draws_per_chain)["posterior"]["scale"].data
-    lower, median, upper = np.quantile(draws[..., groups], [0.05, 0.5, 0.95], axis=(0, 1))
-
-    n_groups = len(groups)
-    ax.errorbar(
-        median, range(n_groups), xerr=[median - lower, upper - median], fmt="o", markersize=4
-    )
-    ax.set(xscale="log", xlabel="scale ∝ 1/γ, with 90% interval", ylim=(n_groups - 0.5, -0.5))
-    ax.tick_params(which="minor", labelbottom=False)
-    name_ticks(ax.yaxis, names_at(posterior.group_names, groups))
 
 
 def draw_weights(posterior: Posterior) -> str:

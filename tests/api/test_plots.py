@@ -25,7 +25,8 @@ def test_plots_label_rows_with_the_users_names():
     assert row_labels(gamma_figure) == {NAME_WITH_BAD_TEX.replace("$", r"\$"), *"bcdef"}
 
     weights_figure = plots.plot_weights(posteriors, features=["b"])
-    assert row_labels(weights_figure) == {"b → y0", "b → y1", "b → y2"}
+    assert row_labels(weights_figure) == {"b"}
+    assert [ax.get_title() for ax in weights_figure.axes] == ["y0", "y1", "y2"]
 
     hinton_ax = plots.plot_hinton(posteriors["vi"])
     squares = hinton_ax.collections[0].get_paths()
@@ -35,4 +36,13 @@ def test_plots_label_rows_with_the_users_names():
 
     for figure in (gamma_figure, weights_figure, hinton_ax.figure):
         figure.canvas.draw()
+    plt.close("all")
+
+
+def test_long_names_that_differ_only_in_the_middle_are_told_apart():
+    names = [f"Concentration of metabolite {number} in plasma (mg/L)" for number in range(12)]
+    ax = plots.plot_hinton(pd.DataFrame(np.ones((1, 12)), columns=names))
+    for number, label in enumerate(ax.get_xticklabels()):
+        assert f" {number} " in label.get_text()
+        assert len(label.get_text()) <= 28
     plt.close("all")

@@ -18,11 +18,12 @@ def close_figures():
     plt.close("all")
 
 
-def marked_values(figure, marker):
-    """Give the x of each point that has this marker, by the label of its row."""
-    ax = figure.axes[0]
-    (line,) = (line for line in ax.lines if line.get_marker() == marker)
-    label_of_y = {label.get_position()[1]: label.get_text() for label in ax.get_yticklabels()}
+def marked_values(figure, marker, panel=0):
+    """Give the x of each black point that has this marker, by the label of its row."""
+    lines = figure.axes[panel].lines
+    (line,) = (line for line in lines if (line.get_marker(), line.get_color()) == (marker, "black"))
+    labels = figure.axes[0].get_yticklabels()
+    label_of_y = {label.get_position()[1]: label.get_text() for label in labels}
     return {label_of_y[y]: x for x, y in line.get_xydata()}
 
 
@@ -30,7 +31,7 @@ def test_true_weights_are_matched_to_their_rows_by_name():
     posterior = fit("ep", X, Y)
     truth = pd.DataFrame(W, index=posterior.task_names, columns=posterior.feature_names)
     figure = plots.plot_weights(posterior, truth=truth.iloc[::-1, ::-1])
-    assert marked_values(figure, "x")["x1 → y2"] == W[2, 1]
+    assert marked_values(figure, "x", panel=2)["x1"] == W[2, 1]
 
 
 def test_true_scales_are_marked_in_the_rows_of_their_groups():

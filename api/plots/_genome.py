@@ -1,0 +1,30 @@
+"""This module makes the x axis of a picture into a genome."""
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+
+from .._labels import plain_label
+from ..inference.posterior.schema import Variants
+
+# More names than this would overlap.
+_MAX_CHROMOSOMES_NAMED = 40
+
+
+def lay_out_genome(ax: Axes, variants: Variants) -> np.ndarray:
+    """Lay the chromosomes end to end along the x axis, and give each variant's position on it.
+
+    The chromosomes are named, and every second one is shaded.
+    """
+    chromosome_of_variant, names = pd.factorize(np.array(variants.chromosomes, dtype=object))
+    lengths = np.zeros(len(names))
+    np.maximum.at(lengths, chromosome_of_variant, variants.positions + 1)
+    starts = lengths.cumsum() - lengths
+    for start, length in zip(starts[1::2], lengths[1::2], strict=True):
+        ax.axvspan(start, start + length, color="0.95", zorder=0)
+
+    stride = 1 + len(names) // _MAX_CHROMOSOMES_NAMED
+    centres = starts + lengths / 2
+    ax.set_xticks(centres[::stride], [plain_label(name) for name in names[::stride]], fontsize=8)
+    ax.set(xlabel="chromosome", xlim=(0, lengths.sum()))
+    return starts[chromosome_of_variant] + variants.positions
