@@ -45,7 +45,7 @@ def shortened(names: Iterable[object], max_length: int = MAX_LABEL_LENGTH) -> li
     for text, label in zip(texts, labels, strict=True):
         texts_of_label[label].add(text)
     first_differences = {
-        label: len(commonprefix(list(alike)))
+        label: len(commonprefix(list(alike)))  # noqa: RUF071 (these are not paths)
         for label, alike in texts_of_label.items()
         if len(alike) > 1
     }
