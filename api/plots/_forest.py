@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
+from matplotlib.markers import CARETLEFTBASE, CARETRIGHTBASE
 
 from .._labels import plain_labels
 from ._style import SMALL_FONT, fit_style, key_entry
@@ -32,6 +33,7 @@ X_AXIS_HEIGHT = 0.5
 _THIN_LINE = 0.9
 _THICK_LINE = 2.6
 _MEDIAN_STYLE: dict[str, Any] = {"markerfacecolor": "white", "markersize": 4, "linestyle": ""}
+ARROWHEAD_STYLE: dict[str, Any] = {"linestyle": "", "markersize": 5.5, "markeredgewidth": 0}
 TRUTH_STYLE: dict[str, Any] = {"color": "black", "linestyle": "", "markersize": 4.5, "zorder": 5}
 
 # Infinite draws are brought within this, so that quantiles can be interpolated.
@@ -89,10 +91,15 @@ def draw_intervals(
         is_within = median == quantiles[MEDIAN]
         ax.plot(median[is_within], heights[is_within], **style, **_MEDIAN_STYLE)
 
-        cuts = [(quantiles[0] < left, lower_95, "<"), (quantiles[-1] > right, upper_95, ">")]
+        cuts = [
+            (quantiles[0] < left, lower_95, CARETLEFTBASE),
+            (quantiles[-1] > right, upper_95, CARETRIGHTBASE),
+        ]
         for is_cut, ends, arrowhead in cuts:
             if is_cut.any():
-                ax.plot(ends[is_cut], heights[is_cut], arrowhead, color=color, markersize=3.5)
+                ax.plot(
+                    ends[is_cut], heights[is_cut], marker=arrowhead, color=color, **ARROWHEAD_STYLE
+                )
 
 
 def forest_key(labels: Iterable[str], *, has_truth: bool) -> list[Artist]:

@@ -216,7 +216,9 @@ def _draw_on_log_axis(ax: Axes, rows: Rows) -> list[Artist]:
         key.append(key_entry("truth, off the axis", marker=arrowhead, **_OFF_AXIS_TRUTH_STYLE))
     if any(each.min() < left or each.max() > right for each in quantiles):
         color = fit_style(0)["color"] if len(quantiles) == 1 else "0.25"
-        key.append(key_entry("runs off the axis", marker=arrowhead, markersize=3.5, color=color))
+        key.append(
+            key_entry("runs off the axis", marker=arrowhead, color=color, **_forest.ARROWHEAD_STYLE)
+        )
     if detection is not None:
         edge = left / margin if variable == "scale" else right * margin
         is_on_axis = detection > edge if variable == "scale" else detection < edge

@@ -29,7 +29,7 @@ from ._style import (
     REFERENCE_LINE,
     SMALL_FONT,
     text_width,
-    wrapped,
+    write_caption,
 )
 
 # Negative squares are much lighter than positive ones, so that grey print tells them apart.
@@ -112,10 +112,11 @@ def plot_hinton(
     _draw_key(ax, full_size)
 
     # A caller who gives the axes can title them, so they get a caption only if it is a warning.
+    caption = weights_caption(shown_tasks, shown_features)
     is_complete = matrix.size == len(blocks) * shown_tasks.total * shown_features.total
-    if is_new_figure or not is_complete:
-        width = ax.figure.bbox.width / ax.figure.dpi
-        caption = wrapped(weights_caption(shown_tasks, shown_features), 0.6 * width, LARGE_FONT)
+    if is_new_figure:
+        write_caption(ax.figure, caption)
+    elif not is_complete:
         ax.set_title(caption, loc="left", fontsize=LARGE_FONT)
     cell_size = _cell_size(row_names, shown_features.names)
     names_per_cell = min(cell_size / _NAME_SPACING, 1)

@@ -29,7 +29,7 @@ from ._style import (
     key_entry,
     text_width,
 )
-from ._truth import true_group_values
+from ._truth import groups_with_effects
 
 _AXIS_LABELS = {
     "shrinkage": "mean shrinkage factor κ",
@@ -102,7 +102,7 @@ def plot_shrinkage(
             for label, source in overlay.sources.items()
         ]
     )  # (fits, Q)
-    has_effect = None if truth is None else true_group_values(overlay.first, truth, "scale") != 0
+    has_effect = None if truth is None else groups_with_effects(overlay.first, truth)
 
     figure, ax = plt.subplots(figsize=(PAGE_WIDTH, _PANEL_HEIGHT), layout="constrained")
     ax.tick_params(labelsize=SMALL_FONT)

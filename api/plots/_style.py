@@ -11,7 +11,7 @@ from typing import Any
 import matplotlib.pyplot as plt
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
+from matplotlib.figure import Figure, SubFigure
 from matplotlib.font_manager import FontProperties
 from matplotlib.lines import Line2D
 from matplotlib.textpath import text_to_path
@@ -90,15 +90,20 @@ def key_entry(label: str, **style: Any) -> Line2D:
     return Line2D([], [], label=label, **(defaults | style))
 
 
+def write_caption(figure: Figure | SubFigure, caption: str) -> int:
+    """Write a caption at the top left of a figure, and give its number of lines."""
+    caption = wrapped(caption, 0.96 * figure.bbox.width / figure.dpi, LARGE_FONT)
+    figure.suptitle(caption, x=0.01, horizontalalignment="left", fontsize=LARGE_FONT)
+    return len(caption.splitlines())
+
+
 def finish_figure(figure: Figure, *, height: float, caption: str, key: Sequence[Artist]) -> None:
     """Put a caption above the panels and a key below them, and make the figure tall enough.
 
     ``height`` is that of the panels, with their titles and the labels of their axes.
     """
     width = figure.get_figwidth()
-    caption = wrapped(caption, 0.96 * width, LARGE_FONT)
-    figure.suptitle(caption, x=0.01, horizontalalignment="left", fontsize=LARGE_FONT)
-
+    n_caption_lines = write_caption(figure, caption)
     labels = [str(entry.get_label()) for entry in key]
     max_columns = max(int(width / (text_width(labels) + _KEY_SYMBOL_WIDTH)), 1)
     n_key_rows = math.ceil(len(key) / max_columns)
@@ -111,5 +116,5 @@ def finish_figure(figure: Figure, *, height: float, caption: str, key: Sequence[
         frameon=False,
         columnspacing=1.2,
     )
-    n_lines = len(caption.splitlines()) + n_key_rows + 1  # one line's worth is for the margins
+    n_lines = n_caption_lines + n_key_rows + 1  # one line's worth is for the margins
     figure.set_figheight(height + LINE_HEIGHT * n_lines)

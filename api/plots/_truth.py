@@ -44,6 +44,14 @@ def true_group_values(source: Source, truth: Any, variable: str) -> np.ndarray:
     return np.asarray(truth, dtype=float)
 
 
+def groups_with_effects(source: Source, truth: Any) -> np.ndarray:
+    """Say which groups truly have an effect, from the true W or from a value for each group."""
+    has_feature_per_group = len(source.names.get("feature", ())) == len(source.names["group"])
+    if np.ndim(truth) == 2 and has_feature_per_group and not isinstance(source, PosteriorSource):
+        return true_weights(source, truth).any(axis=0)
+    return true_group_values(source, truth, "scale") != 0
+
+
 def _scales_of_weights(source: PosteriorSource, weights: np.ndarray) -> np.ndarray:
     """Give each group's mean square standardised weight, over its features and the fitted tasks."""
     preprocessing = fit_of(source.posterior).preprocessing

@@ -9,6 +9,7 @@ import pytest
 import xarray as xr
 from helpers import fit
 from matplotlib.collections import LineCollection
+from matplotlib.markers import CARETLEFTBASE, CARETRIGHTBASE
 from matplotlib.offsetbox import AuxTransformBox, TextArea
 from matplotlib.patches import StepPatch
 from matplotlib.text import Annotation
@@ -161,7 +162,10 @@ def test_what_is_below_detection_is_shaded_and_has_no_median_at_the_axis_end():
     tree = tree_of(scale=(("g",), scale), shrinkage=(("g",), shrinkage), gamma=(("g",), gamma))
 
     limits = 1 / (99 * information[:2])
-    for variable, arrowhead, expected in [("scale", "<", limits), ("gamma", ">", 2 / limits)]:
+    for variable, arrowhead, expected in [
+        ("scale", CARETLEFTBASE, limits),
+        ("gamma", CARETRIGHTBASE, 2 / limits),
+    ]:
         figure = plots.plot_gamma(tree, variable=variable)
         ax = figure.axes[0]
         (shading,) = ax.findobj(StepPatch)
@@ -211,7 +215,7 @@ def test_a_wide_hinton_diagram_shows_the_leading_features_and_a_key_to_scale():
     ax = plots.plot_hinton(weights)
     ax.figure.draw_without_rendering()
     assert ax.get_window_extent().height > 0.5 * ax.figure.dpi
-    assert "the leading 30 of 2,000 features" in ax.get_title("left")
+    assert "the leading 30 of 2,000 features" in ax.figure.get_suptitle()
     assert "1234" in [label.get_text() for label in ax.get_xticklabels()]
 
     squares = [ax.transData.transform(path.vertices) for path in ax.collections[0].get_paths()]
