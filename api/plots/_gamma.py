@@ -241,7 +241,7 @@ def _mark_truth(ax: Axes, values: np.ndarray, left: float, right: float) -> bool
     ax.plot(values[is_within], rows[is_within], marker="x", **_forest.TRUTH_STYLE)
 
     # Under this transform, x = 0 is the left edge and x = 1 is the right edge.
-    style = _OFF_AXIS_TRUTH_STYLE | {"transform": ax.get_yaxis_transform()}
+    style: dict[str, Any] = _OFF_AXIS_TRUTH_STYLE | {"transform": ax.get_yaxis_transform()}
     ax.plot(np.full(is_below.sum(), _TRUTH_FROM_EDGE), rows[is_below], marker="<", **style)
     ax.plot(np.full(is_above.sum(), 1 - _TRUTH_FROM_EDGE), rows[is_above], marker=">", **style)
     return not is_within.all()

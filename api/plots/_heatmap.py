@@ -168,7 +168,8 @@ def _mark_signs(ax: Axes, panel: np.ndarray, largest: float) -> None:
     for marker, has_sign in [("+", lower > 0), ("_", upper < 0)]:
         is_dark = np.abs(mean[has_sign]) > _DARK_SHARE * largest
         color = np.where(is_dark, "white", "black")
-        ax.scatter(*np.nonzero(has_sign), s=22, c=color, marker=marker, linewidths=0.9, zorder=3)
+        tasks, features = np.nonzero(has_sign)
+        ax.scatter(tasks, features, s=22, c=color, marker=marker, linewidths=0.9, zorder=3)
 
 
 def _key() -> list[Any]:
