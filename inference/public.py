@@ -547,7 +547,8 @@ class Posterior:
         ----------
         X, Y
             With ``X``, add ``posterior_predictive``. With ``Y`` too, add ``observed_data`` and
-            ``log_likelihood``.
+            ``log_likelihood``. After EP, these use the Gaussian that :meth:`predict` uses, which
+            keeps the correlations between features more exactly than the draws of ``W`` do.
         draws
             The total number. ArviZ overlays trees only if they have equally many. By default there
             are four chains of 500. A sampler gives the draws that it has, and none twice; if the

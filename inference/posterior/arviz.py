@@ -188,23 +188,25 @@ class _PosteriorDraws(NamedTuple):
     weights: np.ndarray  # (chain, draw, P, D + 1)
     sites: Draws  # of the scales, and of anything else that a sampler drew
     noise_root: np.ndarray  # Ψ's Cholesky factor, (P, P) or from a sampler (chain, draw, P, P)
-    duplicate_factors: np.ndarray | None = None  # as in ``JointDraws``
+    for_prediction: np.ndarray  # the weights, or under EP the Gaussian draws behind them
+    duplicate_factors: np.ndarray | None  # as in ``JointDraws``
 
 
 def _draw_posterior(fit: Fit, rng: np.random.Generator, n_draws: int | None) -> _PosteriorDraws:
     """Draw the weights and the scales. The noise has draws only if a sampler made them."""
     preprocessing = fit.preprocessing
     all_groups = ChosenGroups.of(preprocessing, np.arange(len(preprocessing.group_names)))
-    weights, sites, duplicate_factors = draw_jointly(rng, fit, all_groups, n_draws)
+    weights, sites, duplicate_factors, gaussian = draw_jointly(rng, fit, all_groups, n_draws)
+    for_prediction = weights if gaussian is None else gaussian
     if fit.chains is None:
         noise_root = np.linalg.cholesky(fit.estimates.noise)
-        return _PosteriorDraws(weights, sites, noise_root, duplicate_factors)
+        return _PosteriorDraws(weights, sites, noise_root, for_prediction, duplicate_factors)
 
     chain_length = weights.shape[1]
     noise_root = fit.chains.full_noise_roots()[:, :chain_length]
     if "noise_variance" in sites:
         sites["noise_variance"] = (noise_root**2).sum(-1)
-    return _PosteriorDraws(weights, sites, noise_root)
+    return _PosteriorDraws(weights, sites, noise_root, for_prediction, duplicate_factors)
 
 
 def _posterior_datasets(fit: Fit, posterior: _PosteriorDraws) -> Datasets:
@@ -258,7 +260,7 @@ def _prior_datasets(
     )
     if has_density:
         log_densities = log_prior(
-            hierarchy, posterior.weights, posterior.sites, fit.estimates.task_covariance
+            hierarchy, posterior.for_prediction, posterior.sites, fit.estimates.task_covariance
         )
         datasets["log_prior"] = _scalars_dataset(preprocessing, log_densities)
     return datasets
@@ -344,7 +346,9 @@ def to_datatree(
 
     inputs = None if X is None else preprocessing.encode_new_features(X)
     if inputs is not None:
-        predictors = draw_predictors(fit, rng, inputs, posterior.weights, posterior.noise_root)
+        predictors = draw_predictors(
+            fit, rng, inputs, posterior.for_prediction, posterior.noise_root
+        )
         simulated = simulate_targets(fit, rng, predictors)
         datasets["posterior_predictive"] = _targets_dataset(preprocessing, simulated)
         if Y is not None:
@@ -405,7 +409,7 @@ def draws_of_groups(
     chosen = ChosenGroups.of(
         preprocessing, needed[needed >= 0] if needed.max() >= 0 else np.arange(1)
     )
-    weights, sites, duplicate_factors = draw_jointly(
+    weights, sites, duplicate_factors, _ = draw_jointly(
         np.random.default_rng(seed), fit, chosen, draws
     )
 

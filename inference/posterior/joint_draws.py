@@ -47,6 +47,10 @@ class JointDraws(NamedTuple):
     # EP's internal weights split an effect equally between duplicate features. Multiplying by these
     # factors, (chain, draw, G), gives all of it to the one whose scale is on.
     duplicate_factors: np.ndarray | None = None
+    # Under EP, these are the draws of its Gaussian from which ``weights`` were made. A copula keeps
+    # too little of the correlations for Wx to be right, so predictions use these, as ``predict``
+    # does.
+    gaussian_weights: np.ndarray | None = None
 
 
 def _gamma_prior(fit: Fit, groups: np.ndarray, sites: Draws) -> GammaPrior:
@@ -95,7 +99,7 @@ def _draw_tilted_weights(
     group_order = chosen.layout.group_order
     all_sizes = chosen.layout.sizes[group_order]
     all_probabilities = scales.tilted_probabilities(chosen.groups)
-    weights = gaussian_draws.reshape(-1, *gaussian_draws.shape[2:])
+    weights = gaussian_draws.reshape(-1, *gaussian_draws.shape[2:]).copy()
     n_draws = len(weights)
     scale = scales.task_variance * gamma.variance.reshape(n_draws, -1)
 
@@ -176,7 +180,7 @@ def _draw_under_ep(
 
     weights, gamma = _draw_tilted_weights(rng, fit, chosen, gaussian_draws, gamma, bins)
     gamma, factors = _give_effect_to_one_duplicate(rng, scales, prior, chosen.groups, gamma)
-    return JointDraws(weights, gamma.sites(scales.task_variance), factors)
+    return JointDraws(weights, gamma.sites(scales.task_variance), factors, gaussian_draws)
 
 
 # The guide "groups".

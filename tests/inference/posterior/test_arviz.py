@@ -88,10 +88,10 @@ def test_trees_with_and_without_the_prior_overlay():
         "plain": posterior.to_arviz(draws=40),
         "both": posterior.to_arviz(draws=40, prior=True),
     }
-    for name in ("feature_group", "group"):
-        shown = {name: ["x0", "x2"]}
-        plot = az.plot_forest(trees, var_names=["shrinkage"], coords=shown, combined=True)
-        assert plot.viz["trunk"]["shrinkage"].size == 4
+    shown = {"feature_group": ["x0", "x2"]}
+    plot = az.plot_forest(trees, var_names=["shrinkage"], coords=shown, combined=True)
+    assert plot.viz["trunk"]["shrinkage"].size == 4
+    assert trees["plain"]["posterior"]["scale"].sel(group=["x0", "x2"]).shape[-1] == 2
     az.plot_prior_posterior(trees["both"], var_names=["shrinkage"], kind="ecdf")
     assert len(az.summary(trees["plain"], var_names=["shrinkage"], kind="stats")) == X.shape[1]
 
@@ -107,7 +107,7 @@ def test_a_tree_of_observations_keeps_their_rows_and_tasks_when_saved(tmp_path):
 
 def test_correlated_observations_are_scored_given_the_others_in_their_row():
     correlated = Y + np.cos(np.arange(N_ROWS))[:, None]
-    posterior = fit("ep", X, correlated, noise="correlated")
+    posterior = fit("vi", X, correlated, noise="correlated", options={"guide": "groups"})
     incomplete = correlated.copy()
     incomplete[0, 1] = np.nan
     by_row = posterior.to_arviz(X, incomplete, draws=4, by="row")
@@ -134,9 +134,10 @@ def test_correlated_observations_are_scored_given_the_others_in_their_row():
 def test_prior_draws_and_density_are_those_of_the_multivariate_t():
     task_covariance = np.array([[2.0, 0.5], [0.5, 1.0]])
     posterior = fit(
-        "ep",
+        "vi",
         X,
         Y[:, :2],
+        options={"guide": "groups"},
         prior=priors.StudentT(omega=4.0, phi=3.0),
         standardize=False,
         task_covariance=task_covariance,

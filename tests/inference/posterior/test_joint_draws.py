@@ -184,6 +184,17 @@ def test_correlated_features_keep_their_correlation_under_ep():
     assert expected_correlation[0, 1] < -0.5
 
 
+def test_the_likelihood_of_eps_draws_is_that_of_its_fit_when_features_are_collinear():
+    features = X @ np.linalg.cholesky(0.99 + 0.01 * np.eye(4)).T
+    targets = 3 * features[:, :1] + 0.3 * (Y - X @ np.linalg.lstsq(X, Y)[0])
+    posterior = fit("ep", features, targets)
+    log_likelihood = posterior.to_arviz(features, targets)["log_likelihood"]["Y"].sum("cell")
+    residuals = targets - posterior.predict(features)
+    at_mean = stats.norm.logpdf(residuals, 0, posterior.noise_variance**0.5).sum()
+    # Twice the difference is the effective number of parameters, of which there are ten.
+    assert 0 < 2 * (at_mean - log_likelihood.mean()) < 10
+
+
 def test_one_of_two_duplicates_has_the_effect_in_each_draw():
     features = np.column_stack([X, -2 * X[:, 0]]) + 3
     posterior = fit("ep", features, Y, prior=priors.SpikeAndSlab())
@@ -205,7 +216,9 @@ def test_a_default_file_ties_weights_to_scales_even_if_its_prior_is_a_descriptio
     model = dataclasses.replace(posterior.model, prior=DescribedPrior(description="Mine()"))
     sbmtl.Posterior(dataclasses.replace(fit_of(posterior), model=model)).save(tmp_path / "fit.nc")
     draws = sbmtl.load(tmp_path / "fit.nc").to_arviz()["posterior"]
-    assert stats.spearmanr(np.abs(flat(draws, "W")[:, 0, 3]), flat(draws, "scale")[:, 3])[0] > 0.7
+    variance = 1 / (N_ROWS + flat(draws, "gamma")[:, 3])
+    z = (flat(draws, "W")[:, 0, 3] - variance * (X[:, 3] @ Y[:, 0])) / variance**0.5
+    assert stats.kstest(z, "norm").pvalue > 1e-3
     assert_allclose(draws["shrinkage"].mean(DRAWS), mean_shrinkage(fit_of(posterior)), atol=0.02)
 
 
