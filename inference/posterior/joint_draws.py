@@ -306,6 +306,8 @@ def draw_jointly(
 
     sites = _draw_scales(rng, fit, chosen, weights)
     is_tied_to_weights = isinstance(scales, GridScales | SparseScales | SampledScales)
+    # A transfer has no γ. Its scales only summarise the prior variances of its weights.
+    is_tied_to_weights &= fit.method != "transfer"
     if is_tied_to_weights and isinstance(fit.weights, IndependentWeights):
         weights = _tied_to_scales(fit, chosen, weights, sites)
     return JointDraws(weights, sites)
