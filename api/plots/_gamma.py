@@ -30,9 +30,11 @@ _MIN_DISTANCE_FROM_BOUNDS = 1e-9
 # A null group's draws reach through dozens of decades. So a log axis ends this factor beyond the
 # limit of detection, or where that is not known, once it spans this factor.
 _FACTOR_BEYOND_DETECTION = 2.0
-_MAX_SPAN = 1e8
+MAX_SPAN = 1e8
 # It spans at least this factor, so that it has a labelled tick.
 _MIN_SPAN = 10.0
+# If every scale is below this, it ends at 1 rather than magnify the far tail of the prior.
+_NEGLIGIBLE_SCALE = 1e-10
 # Its limits are moved out by this factor, so that rounding cannot put a value beyond them.
 _SLACK = 1.001
 
@@ -175,20 +177,34 @@ def _detection_limits(draws: dict[str, np.ndarray], variable: str) -> np.ndarray
     odds_ratio = (1 / _UNDETECTABLE_SHRINKAGE - 1) / (1 / shrinkage - 1)
     at_limit = draws[variable] * (odds_ratio if variable == "scale" else 1 / odds_ratio)
     by_group = np.ma.median(np.ma.masked_where(~is_usable, at_limit), axis=0)
-    # A group that is switched off in every draw takes the typical limit of the others.
-    return by_group.filled(np.ma.median(by_group))
+
+    # A group without usable draws takes the typical limit. But if every draw is undetectable, as
+    # for a constant feature, the limit lies beyond them all.
+    limits = by_group.filled(np.ma.median(by_group))
+    is_never_detected = (draws["shrinkage"] > _UNDETECTABLE_SHRINKAGE).all(axis=0)
+    least_shrunk = np.max if variable == "scale" else np.min
+    beyond_draws = least_shrunk(np.vstack([limits, draws[variable]]), axis=0)
+    return np.where(is_never_detected, beyond_draws, limits)
+
+
+def as_scales(variable: str, values: np.ndarray) -> tuple[int, np.ndarray, float]:
+    """Turn values into positive scales, since a log axis of γ is the mirror image of theirs.
+
+    Give the power that converts either way, the scales, and the largest that an axis must reach.
+    """
+    power = 1 if variable == "scale" else -1
+    scales = values.clip(1 / _forest.HUGE, _forest.HUGE) ** power
+    largest = scales.max()
+    return power, scales, largest if largest > _NEGLIGIBLE_SCALE else 1.0
 
 
 def _log_limits(
     variable: str, values: np.ndarray, detection: np.ndarray | None
 ) -> tuple[float, float]:
     """Choose the range of a log axis, which holds these values as far as they are detectable."""
-    # Work with scales. An axis of γ is their mirror image.
-    power = 1 if variable == "scale" else -1
-    scales = values.clip(1 / _forest.HUGE, _forest.HUGE) ** power
-    largest = scales.max()
+    power, scales, largest = as_scales(variable, values)
     if detection is None:
-        smallest = max(scales.min(), largest / _MAX_SPAN)
+        smallest = max(scales.min(), largest / MAX_SPAN)
     else:
         detectable_scales = detection**power
         smallest = max(scales.min(), detectable_scales.min() / _FACTOR_BEYOND_DETECTION)

@@ -4,17 +4,17 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
-from .._labels import plain_label
+from .._labels import plain_labels
 from ..inference.posterior.schema import Variants
 
-# More names than this would overlap.
-_MAX_CHROMOSOMES_NAMED = 40
+# Names that are closer than this share of the genome would run into each other.
+_MIN_SHARE_BETWEEN_NAMES = 0.028
 
 
 def lay_out_genome(ax: Axes, variants: Variants) -> np.ndarray:
     """Lay the chromosomes end to end along the x axis, and give each variant's position on it.
 
-    The chromosomes are named, and every second one is shaded.
+    The chromosomes are named where there is room, and every second one is shaded.
     """
     chromosome_of_variant, names = pd.factorize(np.array(variants.chromosomes, dtype=object))
     lengths = np.zeros(len(names))
@@ -23,8 +23,11 @@ def lay_out_genome(ax: Axes, variants: Variants) -> np.ndarray:
     for start, length in zip(starts[1::2], lengths[1::2], strict=True):
         ax.axvspan(start, start + length, color="0.95", zorder=0)
 
-    stride = 1 + len(names) // _MAX_CHROMOSOMES_NAMED
     centres = starts + lengths / 2
-    ax.set_xticks(centres[::stride], [plain_label(name) for name in names[::stride]], fontsize=8)
+    named = [0]
+    for chromosome in range(1, len(names)):
+        if centres[chromosome] - centres[named[-1]] >= _MIN_SHARE_BETWEEN_NAMES * lengths.sum():
+            named.append(chromosome)
+    ax.set_xticks(centres[named], plain_labels(names[named]), fontsize=8)
     ax.set(xlabel="chromosome", xlim=(0, lengths.sum()))
     return starts[chromosome_of_variant] + variants.positions

@@ -15,7 +15,8 @@ from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 
 from .._labels import name_ticks, shortened
-from ._overlay import Overlay, weights_caption
+from ._overlay import Overlay, Shown, weights_caption
+from ._sources import PosteriorSource
 from ._style import (
     LINE_HEIGHT,
     PAGE_WIDTH,
@@ -44,6 +45,9 @@ _LOWER_END = np.array([[-0.5, -0.5], [-0.1, 0.5], [-0.5, 0.5]])
 _MEAN = np.array([[-0.5, -0.5], [0.1, -0.5], [0.5, 0.5], [-0.1, 0.5]])
 _UPPER_END = -_LOWER_END
 
+# An interval leaves out this probability at each end.
+_TAIL = 0.025
+
 # A sign is written in white on a colour beyond this share of the colour bar's range.
 _DARK_SHARE = 0.55
 
@@ -61,7 +65,8 @@ def plot_heatmap(
 
     The middle of a cell has the colour of the posterior mean. Its left and right corners have those
     of the ends of the 95% credible interval, so a cell of one colour is a weight that is well
-    determined. A cell has a sign if its interval leaves out zero.
+    determined. A cell has a sign if its interval leaves out zero. For a posterior, the weight's
+    :attr:`~sbmtl.Posterior.lfsr`, which allows for correlated features, must also be below 0.025.
 
     Parameters
     ----------
@@ -97,10 +102,15 @@ def plot_heatmap(
     units = overlay.units(shown_tasks, shown_features, standardized=standardized)
     draws = overlay.weight_draws(shown_tasks, shown_features, units)
     panels = [_interval_and_mean(each) for each in draws.values()]
+    sure_signs = [
+        _sure_signs(overlay, label, shown_tasks, shown_features, panel)
+        for label, panel in zip(draws, panels, strict=True)
+    ]
     if truth is not None:
         weights = true_weights(overlay.first, truth)
         true_values = weights[shown_tasks.positions][:, shown_features.positions] / units
         panels.append(np.stack([true_values] * 3))
+        sure_signs.append(np.sign(true_values))
 
     n_columns = n_panels * len(shown_tasks.names)
     names_width = text_width(shortened(shown_features.names))
@@ -114,9 +124,9 @@ def plot_heatmap(
     axes = list(figure.subplots(1, n_panels, squeeze=False)[0])
     largest = np.abs(panels).max() or 1.0
     colors = ScalarMappable(Normalize(-largest, largest), "RdBu_r")
-    for ax, panel in zip(axes, panels, strict=True):
+    for ax, panel, signs in zip(axes, panels, sure_signs, strict=True):
         _draw_cells(ax, panel, colors)
-        _mark_signs(ax, panel, largest)
+        _mark_signs(ax, signs, is_dark=np.abs(panel[1]) > _DARK_SHARE * largest)
         rotation = 90 if has_upright_names else 0
         name_ticks(ax.xaxis, shown_tasks.names, max_ticks=n_columns, rotation=rotation)
         ax.set_yticks([])
@@ -139,8 +149,21 @@ def plot_heatmap(
 
 def _interval_and_mean(draws: np.ndarray) -> np.ndarray:
     """Give the lower end of the 95% interval, the mean and the upper end, (3, tasks, features)."""
-    lower, upper = np.quantile(draws, [0.025, 0.975], axis=0)
+    lower, upper = np.quantile(draws, [_TAIL, 1 - _TAIL], axis=0)
     return np.stack([lower, draws.mean(axis=0), upper])
+
+
+def _sure_signs(
+    overlay: Overlay, label: str, tasks: Shown, features: Shown, panel: np.ndarray
+) -> np.ndarray:
+    """Give each weight's sign where this fit is sure of it, and else zero, (tasks, features)."""
+    lower, mean, upper = panel
+    is_sure = (lower > 0) | (upper < 0)
+    source = overlay.sources[label]
+    if isinstance(source, PosteriorSource):
+        cells = np.ix_(overlay.positions_in(label, tasks), overlay.positions_in(label, features))
+        is_sure &= source.posterior.lfsr[cells] < _TAIL
+    return np.where(is_sure, np.sign(mean), 0)
 
 
 def _draw_cells(ax: Axes, panel: np.ndarray, colors: ScalarMappable) -> None:
@@ -162,12 +185,10 @@ def _draw_cells(ax: Axes, panel: np.ndarray, colors: ScalarMappable) -> None:
     ax.set(xlim=(-0.5, n_tasks - 0.5), ylim=(n_features - 0.5, -0.5))
 
 
-def _mark_signs(ax: Axes, panel: np.ndarray, largest: float) -> None:
-    """Write the sign of each weight whose interval leaves out zero, so that grey print has it."""
-    lower, mean, upper = panel
-    for marker, has_sign in [("+", lower > 0), ("_", upper < 0)]:
-        is_dark = np.abs(mean[has_sign]) > _DARK_SHARE * largest
-        color = np.where(is_dark, "white", "black")
+def _mark_signs(ax: Axes, signs: np.ndarray, is_dark: np.ndarray) -> None:
+    """Write the signs that are not zero on their cells, so that grey print has them."""
+    for marker, has_sign in [("+", signs > 0), ("_", signs < 0)]:
+        color = np.where(is_dark[has_sign], "white", "black")
         tasks, features = np.nonzero(has_sign)
         ax.scatter(tasks, features, s=22, c=color, marker=marker, linewidths=0.9, zorder=3)
 
@@ -180,6 +201,6 @@ def _key() -> list[Any]:
         key_entry("2.5% quantile", marker=_LOWER_END * upright, **part),
         key_entry("mean", marker=_MEAN * upright, **part),
         key_entry("97.5% quantile", marker=_UPPER_END * upright, **part),
-        key_entry("95% interval > 0", marker="+", color="black"),
-        key_entry("95% interval < 0", marker="_", color="black"),
+        key_entry("P(positive) > 0.975", marker="+", color="black"),
+        key_entry("P(negative) > 0.975", marker="_", color="black"),
     ]

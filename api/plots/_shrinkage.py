@@ -16,6 +16,7 @@ from .._labels import name_ticks, names_at, plain_labels, shortened
 from ..inference.checks import check_count
 from ..inference.public import fit_of
 from . import _forest
+from ._gamma import MAX_SPAN, as_scales
 from ._genome import lay_out_genome
 from ._overlay import Overlay, Shown
 from ._sources import PosteriorSource, Source
@@ -46,8 +47,6 @@ _NAME_SPACING = 1 / (_MAX_NAMES + 1)
 
 # A group is named only if it rises this share of the panel's height above the typical group.
 _MIN_RISE_TO_BE_NAMED = 0.1
-# A log axis spans at most this factor. Values beyond it are drawn at its end.
-_MAX_SPAN = 1e8
 # With more points than this, a PDF holds them as an image, and so stays small.
 _MAX_VECTOR_POINTS = 2000
 # Where the groups are few, the fits stand side by side over this share of each group's place.
@@ -175,13 +174,10 @@ def _lay_out_values(ax: Axes, variable: str, values: np.ndarray) -> tuple[np.nda
         ax.set_ylim(1.04, -0.1)
         heights = 1 - values
     else:
-        # Work with scales. An axis of γ is their mirror image.
-        power = 1 if variable == "scale" else -1
-        scales = values.clip(1 / _forest.HUGE, _forest.HUGE) ** power
-        largest = scales.max()
-        if scales.min() < largest / _MAX_SPAN:
+        power, scales, largest = as_scales(variable, values)
+        if scales.min() < largest / MAX_SPAN:
             label += "\n(the bottom stands for all beyond it)"
-        scales = scales.clip(largest / _MAX_SPAN)
+        scales = scales.clip(largest / MAX_SPAN)
         span = max(largest / scales.min(), 10)
         bottom = largest / span**1.04
         top = largest * span**0.1

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
-from helpers import fit
+from helpers import fit, linked_problem
 from matplotlib.collections import LineCollection
 from matplotlib.markers import CARETLEFTBASE, CARETRIGHTBASE
 from matplotlib.offsetbox import AuxTransformBox, TextArea
@@ -140,6 +140,14 @@ def test_a_cell_of_the_heat_map_has_the_interval_the_mean_and_any_sure_sign():
     assert true.collections[1].norm.vmax == fitted.collections[1].norm.vmax == 10
 
 
+def test_the_heat_map_is_not_sure_of_a_sign_that_the_summary_doubts():
+    posterior = fit("vi", *linked_problem())
+    figure = plots.plot_heatmap(posterior, features=["f0", "f1", "f2", "f9"])
+    positive, negative = figure.axes[0].collections[-2:]
+    assert positive.get_offsets().tolist() == [[2, 3]]
+    assert negative.get_offsets().tolist() == []
+
+
 def test_standardized_weights_are_those_of_standardised_data():
     X = DATA.X[:, DATA.active] * [1, 100, 0.01]
     posterior = fit("ep", X, DATA.Y)
@@ -173,6 +181,20 @@ def test_what_is_below_detection_is_shaded_and_has_no_median_at_the_axis_end():
         assert points(ax, "o")[:, 1].tolist() == [0]
         assert points(ax, arrowhead)[:, 1].tolist() == [1, 2]
         assert {"below detection", "runs off the axis"} <= set(key_labels(figure))
+
+    # Drawn alone, a group that is always off still has an axis of ordinary scales.
+    ax = plots.plot_gamma(tree, groups=[2]).axes[0]
+    assert ax.get_xlim()[0] < 1e-3 < ax.get_xlim()[1]
+    assert not points(ax, "o").size
+
+
+def test_a_group_of_which_the_data_say_nothing_is_all_below_detection():
+    scale = np.exp(Z)[:, None] * [1, 1]
+    tree = tree_of(scale=(("g",), scale), shrinkage=(("g",), 1 / (1 + scale * [100, 0])))
+    ax = plots.plot_gamma(tree, groups=[0, 1]).axes[0]
+    (shading,) = ax.findobj(StepPatch)
+    informed, uninformed = shading.get_data().values
+    assert informed < intervals(ax).min() < intervals(ax).max() < uninformed
 
 
 def test_the_shrinkage_names_the_features_that_matter(posterior):
