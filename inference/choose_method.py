@@ -3,14 +3,13 @@
 import numpy as np
 from scipy import sparse
 
-from ..models._model import Model, has_terms, named_likelihoods
+from ..models._model import Model, has_declared_parts, has_terms, named_likelihoods
 from ..models.priors import ByGroup, GraphicalLasso, family_of
 from .data.blocks import Blocks
 from .data.tables import Table, is_frame
 from .methods import (
     METHODS,
     VI_BY_GROUPS,
-    VI_COUPLED,
     VI_OF_THE_PAPER,
     VI_SCREENED,
     Method,
@@ -30,8 +29,6 @@ def method_named(name: str, model: Model, options: Options) -> Method:
     """Give the row that fits this model when a user asks for a method by name."""
     if name != "vi":
         return METHODS[name]
-    if family_of(model.prior) == "coupled":
-        return VI_COUPLED
     if options.get("guide") in ("paper", "joint"):
         return VI_OF_THE_PAPER
     return VI_BY_GROUPS
@@ -58,6 +55,7 @@ def _can_be_screened(model: Model) -> bool:
         or isinstance(model.prior, ByGroup)
         or isinstance(model.task_covariance, GraphicalLasso)
         or family_of(model.prior) in ("improper", "coupled")
+        or has_declared_parts(model)
         or unsupported_part(VI_SCREENED, model)
     )
 

@@ -28,16 +28,24 @@ if TYPE_CHECKING:
     from .data.source import Source
     from .posterior.building import MethodResult
 
+
+def _has_learnt_covariance(model: "Model") -> bool:
+    from ..models._model import has_learnt_covariance  # loads NumPy
+
+    return has_learnt_covariance(model)
+
+
 # The parts of a declaration that some method refuses, each with a test of whether a model has it.
 PARTS: dict[str, Callable[["Model"], bool]] = {
-    "task_specific=True": lambda model: model.task_specific,
-    "background=True": lambda model: model.background,
     "task_covariance=GraphicalLasso()": lambda model: isinstance(
         model.task_covariance, GraphicalLasso
     ),
     "group_covariance=GraphicalLasso()": lambda model: isinstance(
         model.group_covariance, GraphicalLasso
     ),
+    "a distribution or a learnt Covariance for Σ or Ω": _has_learnt_covariance,
+    "noise_prior": lambda model: model.noise_prior is not None,
+    "intercept_prior": lambda model: model.intercept_prior is not None,
 }
 
 
@@ -59,7 +67,7 @@ def _gibbs_draws_beyond_memory(problem: "Problem", options: Options) -> None:
 class Method(NamedTuple):
     """One way to fit."""
 
-    name: str  # the function ``fit_<name>`` leads to it; the four forms of VI share a name
+    name: str  # the function ``fit_<name>`` leads to it; the three forms of VI share a name
     title: str
     module: str  # within this package; it defines ``run(problem, start, options)``
 
@@ -75,7 +83,6 @@ class Method(NamedTuple):
     refused_priors: Mapping[Family, str] = {}  # each with the reason
     refused_parts: tuple[str, ...] = ()  # keys of ``PARTS``
     required_of_likelihood: str = "distribution"  # a method that each likelihood must define
-    model_refusals: tuple[Callable[["Model", Options], str | None], ...] = ()
     problem_refusals: tuple[Callable[["Problem", Options], str | None], ...] = ()
 
     # What the pipeline prepares for it.
@@ -85,6 +92,7 @@ class Method(NamedTuple):
     reads_column_blocks: bool = False  # it never holds all features, and makes its own problems
     ties_duplicates: bool = False  # duplicate columns are fitted as one
     orthogonal_groups: bool = False  # each group is rotated to its principal components
+    samples_declared_parts: bool = False  # otherwise ``declared_parts`` learns them between fits
     needs_start: bool = False  # initial values from a brief fit by EP
     can_collapse: bool = False  # so its result is compared with a brief fit by EP
 
@@ -111,7 +119,6 @@ EP = Method(
     default_prior=VarianceGamma(),
     task_specific=True,
     background=True,
-    refused_priors={"coupled": _NEEDS_INDEPENDENT_GROUPS},
     problem_refusals=(refusals.background_variance_without_scale,),
     takes_offsets=True,
     ties_duplicates=True,
@@ -128,7 +135,7 @@ GIBBS = Method(
     task_specific=True,
     background=True,
     refused_priors={"coupled": _NEEDS_INDEPENDENT_GROUPS},
-    refused_parts=("task_covariance=GraphicalLasso()", "group_covariance=GraphicalLasso()"),
+    refused_parts=tuple(PARTS),
     required_of_likelihood="_latent_interval",
     problem_refusals=(refusals.latent_targets_not_in_memory, _gibbs_draws_beyond_memory),
     orthogonal_groups=True,
@@ -162,6 +169,7 @@ NUTS = Method(
     ),
     takes_statistics=False,
     takes_offsets=True,
+    samples_declared_parts=True,
 )
 
 # The guide "groups". With guide="auto", the guide "joint" then gets a chance to beat its ELBO.
@@ -182,7 +190,6 @@ VI_BY_GROUPS = Method(
     group_covariance=InverseWishart(),
     task_specific=True,
     background=True,
-    model_refusals=(refusals.held_scale_with_learnt_shape,),
     problem_refusals=(refusals.background_variance_without_scale,),
     takes_offsets=True,
     needs_start=True,
@@ -197,16 +204,6 @@ VI_OF_THE_PAPER = VI_BY_GROUPS._replace(
     takes_offsets=False,
     needs_start=False,
     can_collapse=True,
-)
-
-# Stochastic gradients, for a prior that couples the groups.
-VI_COUPLED = VI_BY_GROUPS._replace(
-    module=".variational.coupled",
-    task_specific=False,
-    refused_parts=("task_specific=True",),
-    model_refusals=(refusals.named_guide_for_coupled_prior,),
-    problem_refusals=(refusals.incomplete_targets_for_coupled_prior,),
-    needs_start=False,
 )
 
 # The guide "groups" on a working set of features, for which all others are screened. Only
@@ -260,14 +257,6 @@ def check_supported(method: Method, model_under: Callable[[Method], "Model"]) ->
         ]
         advice = " or ".join(f"fit_{name}" for name in able) or "No method"
         raise ValueError(f"fit_{method.name} {cause}. {advice} can fit this model.")
-
-
-def check_model(method: Method, model: "Model", options: Options) -> None:
-    """Refuse a model that this method cannot fit with these options."""
-    check_supported(method, lambda _: model)
-    for refusal in method.model_refusals:
-        if message := refusal(model, options):
-            raise ValueError(message)
 
 
 def check_problem(method: Method, problem: "Problem", options: Options) -> None:

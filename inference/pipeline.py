@@ -5,9 +5,10 @@ return notices, and only this module warns.
 """
 
 import dataclasses
+import functools
 from typing import NamedTuple
 
-from ..models._model import Model
+from ..models._model import Model, has_declared_parts
 from .checks import warn_unconverged
 from .choose_terms.reading import read_source
 from .data.problem import Problem, make_problem
@@ -17,7 +18,7 @@ from .data.term_priors import without_term_priors
 from .diagnostics.collapse import collapse_notices
 from .diagnostics.hyperparameters import hyperparameter_notices
 from .diagnostics.residuals import check_residuals
-from .methods import Method, check_model, check_problem
+from .methods import Method, check_problem, check_supported
 from .options import complete_options
 from .posterior.building import MethodResult, intercepts_only
 from .posterior.counts import with_expected_counts
@@ -46,7 +47,7 @@ def run_pipeline(
     """Fit a model. Also return the data as they were read, unless that was in blocks of columns."""
     options = complete_options(method, options)
     model = with_data_order(without_term_priors(model), inputs.X, inputs.Y)
-    check_model(method, model, options)
+    check_supported(method, lambda _: model)
 
     # Read, choose terms, start and run.
     if method.reads_column_blocks:
@@ -54,7 +55,7 @@ def run_pipeline(
         result = _run_on_column_blocks(method, model, inputs, options)
     else:
         source = _read(method, model, inputs, options)
-        result = _start_and_run(method, _standardize(method, model, source), options)
+        result = _fit_source(method, model, source, options)
     problem, fit = result.problem, result.fit
 
     # Select and diagnose.
@@ -96,6 +97,28 @@ def _standardize(method: Method, model: Model, source: Source) -> Problem:
         orthogonal_groups=method.orthogonal_groups,
         may_correlate=method.can_correlate_noise(source),
     )
+
+
+def _fit_source(method: Method, model: Model, source: Source, options: Options) -> MethodResult:
+    """Run the method once, or in rounds if it cannot learn the parts that are declared in code."""
+
+    def standardize(model: Model) -> Problem:
+        return _standardize(method, model, source)
+
+    if not has_declared_parts(model):
+        return _start_and_run(method, standardize(model), options)
+
+    from .declared_parts import fit_in_rounds, with_posterior_means  # loads JAX
+
+    problem = standardize(model)
+    if method.samples_declared_parts or not problem.n_tasks:
+        result = _start_and_run(method, problem, options)
+        return with_posterior_means(model, result, standardize)
+    check_problem(method, problem, options)
+    if options.get("guide") == "auto":
+        options = {**options, "guide": "groups"}
+    run = functools.partial(_start_and_run, method, options=options)
+    return fit_in_rounds(model, problem, standardize, run)
 
 
 def _start_and_run(method: Method, problem: Problem, options: Options) -> MethodResult:

@@ -1,7 +1,7 @@
 """What some ways to fit cannot do. The table of methods lists the refusals of each.
 
 A refusal is a function that returns a message, with the cause and a way out, or ``None`` if all is
-well. Those of a model are asked before any data are read, and those of a problem afterwards.
+well. It is asked once the data have been read.
 """
 
 from collections.abc import Mapping
@@ -10,34 +10,9 @@ from typing import TYPE_CHECKING, Any
 from ..models.priors import GraphicalLasso, family_of
 
 if TYPE_CHECKING:
-    from ..models._model import Model
     from .data.problem import Problem
 
 type Options = Mapping[str, Any]
-
-
-def held_scale_with_learnt_shape(model: "Model", options: Options) -> str | None:
-    if model.hold_scale and model.rank != 0 and model.task_covariance is None:
-        return (
-            "fit_vi cannot hold the size of a Σ whose shape it learns. Declare rank=0, or a "
-            "task_covariance in place of hold_scale. fit_ep or fit_nuts can fit this model."
-        )
-    return None
-
-
-def named_guide_for_coupled_prior(model: "Model", options: Options) -> str | None:
-    if options["guide"] != "auto":
-        return f'The guide {options["guide"]!r} cannot couple the groups. Use guide="auto".'
-    return None
-
-
-def incomplete_targets_for_coupled_prior(problem: "Problem", options: Options) -> str | None:
-    if not problem.is_complete:
-        return (
-            "Under a prior that couples the groups, fit_vi needs Gaussian targets with none "
-            "missing. fit_nuts can fit these data."
-        )
-    return None
 
 
 def background_variance_without_scale(problem: "Problem", options: Options) -> str | None:
@@ -57,10 +32,20 @@ def _has_offsets(problem: "Problem") -> bool:
 
 def part_beyond_the_paper(problem: "Problem") -> str | None:
     """Name a part of the model that only the guide ``"groups"`` can fit, if there is one."""
+    from ..models._model import has_learnt_covariance  # loads NumPy
+
     model = problem.declared
     covariances = (model.task_covariance, model.group_covariance)
     if family_of(model.prior) == "point_mass":
         return "a prior with a point mass"
+    if family_of(model.prior) == "coupled":
+        return "a prior that is written as statements"
+    if problem.hierarchy.holds_scale and problem.hierarchy.rank:
+        return "hold_scale=True with a Σ whose shape is learnt"
+    if model.noise_prior is not None or model.intercept_prior is not None:
+        return "noise_prior or intercept_prior"
+    if has_learnt_covariance(model):
+        return "a distribution or a learnt Covariance for Σ or Ω"
     if model.background:
         return "a background"
     if problem.hierarchy.has_task_specific_effects:

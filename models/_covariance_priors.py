@@ -3,6 +3,8 @@
 Ω_i is the covariance between the features of group i, and Σ is the covariance between tasks.
 """
 
+from typing import Any
+
 from ._constants import TAIL_HYPERPRIOR_STD
 from ._hyperparameters import Declaration, learnt
 
@@ -46,3 +48,41 @@ class GraphicalLasso(Declaration):
 
     def __post_init__(self) -> None:
         self._require_positive("penalty")
+
+
+class Covariance(Declaration):
+    """This is the base class of a Σ or an Ω_i that depends on a few values, which can be learnt.
+
+    Declare each value as an annotated attribute, and define :meth:`matrix`. Pass an instance as a
+    model's ``task_covariance`` or ``group_covariance``. The fitted values are then in the same
+    argument of ``posterior.model``.
+
+    Examples
+    --------
+    >>> import jax.numpy as jnp
+    >>> from sbmtl import priors
+    >>> class Autoregressive(priors.Covariance):
+    ...     rho: float | None = priors.learnt(0.5, low=0, high=1)
+    ...
+    ...     def matrix(self, size):
+    ...         positions = jnp.arange(size)
+    ...         return self.rho ** abs(positions[:, None] - positions)
+    >>> Autoregressive(rho=0.5).matrix(3)[0].tolist()
+    [1.0, 0.5, 0.25]
+    """
+
+    def matrix(self, size: int) -> Any:
+        """Give the covariance matrix, on the standardised scale.
+
+        Parameters
+        ----------
+        size
+            The number of tasks, or of the features in a group.
+
+        Returns
+        -------
+        jax.Array
+            A symmetric, positive semidefinite matrix of that size. JAX can be tracing the learnt
+            values, so use only arithmetic or ``jax.numpy`` on them.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define matrix(self, size).")

@@ -19,6 +19,7 @@ from ._constants import (
     TASK_SPECIFIC_LOG_ODDS_STD,
     TAU_PRIOR,
 )
+from ._declared_covariances import LearntCovariance, is_of_correlations
 from ._hyperparameters import (
     DeclaredHyperprior,
     Hyperprior,
@@ -236,7 +237,7 @@ class Hierarchy:
     task_specific: bool
     layout: Layout
     likelihoods: TaskLikelihoods
-    # K, the number of columns of V. It is 0 if Σ is fixed or has a graphical lasso prior.
+    # K, the number of columns of V. It is 0 if the model has any ``task_covariance``.
     rank: int
     # The structure of Ψ, which is one of ``NOISES``.
     noise: str
@@ -246,6 +247,12 @@ class Hierarchy:
     tau: float | None
     # Σ, or None if it is learnt.
     task_covariance: np.ndarray | None
+    # The user's own declarations of Σ and of some Ω_i, if they have anything to learn.
+    learnt_task_covariance: LearntCovariance | None
+    learnt_group_covariances: tuple[LearntCovariance, ...]
+    # The user's NumPyro distributions of the noise's standard deviation and of μ, if any.
+    noise_prior: Any
+    intercept_prior: Any
     # The penalty of a graphical lasso prior on Σ, if it has one.
     task_penalty: float | None
     # The penalty of a graphical lasso prior on each Ω_i, if they have one.
@@ -281,9 +288,17 @@ class Hierarchy:
         return min(self.n_tasks - 1, MAX_NOISE_FACTORS)
 
     @property
+    def _has_free_tau(self) -> bool:
+        """Tell whether nothing that the user declared sets the size of Σ."""
+        learnt = self.learnt_task_covariance
+        has_declared_size = learnt is not None and not is_of_correlations(learnt.declaration)
+        is_fixed = self.tau is not None or self.task_covariance is not None
+        return not (is_fixed or has_declared_size or self.holds_scale)
+
+    @property
     def learns_tau(self) -> bool:
         """Tell whether τ, and so the overall size of Σ, is learnt."""
-        return self.fixed_tau is None and self.task_covariance is None and not self.holds_scale
+        return self.fixed_tau is None and self._has_free_tau
 
     @property
     def _spike_and_slab_priors(self) -> dict[str, SpikeAndSlab]:
@@ -301,9 +316,8 @@ class Hierarchy:
         A learnt τ would duplicate the slab's scale, and so undo its lower bound. In that case τ is
         1/(1 + K), which gives Σ an expected mean diagonal of 1.
         """
-        is_left_free = self.tau is None and self.task_covariance is None and not self.holds_scale
         has_learnt_slab = any(prior.scale is None for prior in self._spike_and_slab_priors.values())
-        if is_left_free and has_learnt_slab:
+        if self._has_free_tau and has_learnt_slab:
             return 1 / (1 + self.rank)
         return self.tau
 
@@ -312,7 +326,7 @@ class Hierarchy:
         """Return the mean diagonal that the prior expects of Σ = VVᵀ + τI, which is τ(1 + K)."""
         if self.task_covariance is not None:
             return self.task_covariance.diagonal().mean()
-        if self.holds_scale:
+        if self.tau is None and not self._has_free_tau:
             return 1.0
         tau = np.exp(TAU_PRIOR.centre) if self.fixed_tau is None else self.fixed_tau
         return tau * (1 + self.rank)
@@ -440,6 +454,10 @@ class Hierarchy:
         def restrict(matrix: np.ndarray | None) -> np.ndarray | None:
             return None if matrix is None else matrix[np.ix_(tasks, tasks)]
 
+        learnt = self.learnt_task_covariance
+        if learnt is not None:
+            learnt = learnt._replace(indices=learnt.indices[tasks])
+
         # A rank above P must have been asked for, so it is not lowered.
         rank = self.rank if self.rank > self.n_tasks else min(self.rank, len(tasks))
         return dataclasses.replace(
@@ -448,5 +466,6 @@ class Hierarchy:
             rank=rank,
             noise_covariance=restrict(self.noise_covariance),
             task_covariance=restrict(self.task_covariance),
+            learnt_task_covariance=learnt,
             task_penalty=self.task_penalty if len(tasks) > 1 else None,
         )

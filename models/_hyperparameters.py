@@ -196,7 +196,7 @@ def learnt(
     Returns
     -------
     dataclasses.Field
-        The default to give an annotated attribute of a :class:`Prior` or a likelihood.
+        The default to give an annotated attribute of a prior, a covariance or a likelihood.
     """
     if prior is not None:
         support_low, support_high = hyperprior_bounds(prior)
@@ -206,20 +206,28 @@ def learnt(
         low = _MIN_MAGNITUDE if start > 0 else -_MAX_MAGNITUDE
     if high is None:
         high = _MAX_MAGNITUDE if start > 0 else -_MIN_MAGNITUDE
-    if not low <= start <= high or low == 0 or high == 0:
-        raise ValueError(
-            f"learnt() needs non-zero bounds with low <= start <= high; got {low}, {start}, {high}."
-        )
+    # A value that only has to keep its sign is searched for on the log scale.
+    if low == 0 and high == _MAX_MAGNITUDE:
+        low = _MIN_MAGNITUDE
+    if high == 0 and low == -_MAX_MAGNITUDE:
+        high = -_MIN_MAGNITUDE
+    if not low <= start <= high:
+        raise ValueError(f"learnt() needs low <= start <= high; got {low}, {start}, {high}.")
     if not spread > 0:
         raise ValueError(f"learnt() needs a positive spread; got {spread}.")
     value_range = Range(start, low, high, spread, prior)
     return dataclasses.field(default=None, metadata={"range": value_range})
 
 
+def _is_default(value: Any, field: dataclasses.Field) -> bool:
+    """Tell whether an attribute has its default value. An array never counts as that."""
+    return not getattr(value, "shape", ()) and bool(value == field.default)
+
+
 @dataclass_transform(frozen_default=True, kw_only_default=True)
 @dataclasses.dataclass(frozen=True)
 class Declaration:
-    """This is the immutable base class of priors and likelihoods.
+    """This is the immutable base class of priors, covariances and likelihoods.
 
     Every subclass becomes a frozen dataclass, whose annotated attributes are keyword arguments.
     The class has no public methods, so that users can give their hyperparameters any name. The
@@ -249,7 +257,7 @@ class Declaration:
         arguments = [
             f"{field.name}={brief(getattr(self, field.name))}"
             for field in dataclasses.fields(self)
-            if getattr(self, field.name) != field.default
+            if not _is_default(getattr(self, field.name), field)
         ]
         return f"{type(self).__name__}({', '.join(arguments)})"
 

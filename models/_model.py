@@ -15,6 +15,19 @@ from numpy.typing import ArrayLike
 
 from ._arrays import Array, namespace
 from ._constants import NOISES
+from ._declared_covariances import (
+    DescribedDistribution,
+    LearntCovariance,
+    check_matrix_distribution,
+    is_declared,
+    is_distribution,
+    is_learnt,
+    is_of_correlations,
+    learnt_covariance,
+    matrix_of,
+    with_jitter,
+    with_site_names,
+)
 from ._hierarchy import Hierarchy, can_share_noise, has_correlated_noise
 from ._hyperparameters import brief, is_traced, learnt_ranges, with_values
 from ._layout import Label, Layout, make_layout, resolve_groups
@@ -28,14 +41,21 @@ from ._structure import (
     in_order,
     is_term,
     known_roots,
+    learnt_group_covariances,
     names_of,
     parts_by_group,
     weights_by_group,
 )
 from .likelihoods import BY_NAME, Gaussian, Likelihood
-from .priors import GraphicalLasso, InverseWishart, Prior, check_density, parts_of
-
-type GroupCovariance = InverseWishart | GraphicalLasso | Mapping[Label, Any] | None
+from .priors import (
+    TAKEN_NAMES,
+    Covariance,
+    GraphicalLasso,
+    InverseWishart,
+    Prior,
+    check_density,
+    parts_of,
+)
 
 # The rank K is by default the number of tasks, up to this limit, which keeps V and Z small.
 _MAX_DEFAULT_RANK = 10
@@ -86,8 +106,9 @@ class Model:
         The columns whose weights are not shrunk, as positions, names or a boolean mask.
     group_covariance
         The prior of Ω_i, the covariance between the features of a group: ``InverseWishart`` or
-        ``GraphicalLasso``. ``None`` fixes every Ω_i at I. A dict gives known matrices by group, and
-        leaves I for the other groups.
+        ``GraphicalLasso``; or, for every group of several features, a ``Covariance`` or a NumPyro
+        distribution of matrices. ``None`` fixes every Ω_i at I. A dict gives some groups a known
+        matrix, a ``Covariance`` or a distribution each, and leaves I for the other groups.
     prior_weights
         Positive multipliers of how likely each group is to matter. Give one for each group, in the
         order of ``Posterior.group_names``; or give a dict or a Series by group, in which case a
@@ -112,11 +133,17 @@ class Model:
         and otherwise per task.
     noise_variance
         Fixes the noise, on the standardised scale: one σ², a σ² for each task, or the matrix Ψ.
+    noise_prior
+        A NumPyro distribution of each task's noise standard deviation, on the standardised scale.
+    intercept_prior
+        A NumPyro distribution of each task's intercept μ, which is its linear predictor at the mean
+        of X, on the standardised scale. The default is N(0, 5²).
     tau
         Fixes τ, on the standardised scale.
     task_covariance
-        A matrix fixes the whole of Σ, on the standardised scale. ``GraphicalLasso`` gives Σ a prior
-        under which its inverse is sparse.
+        The whole of Σ, on the standardised scale: a fixed matrix, a ``Covariance`` that depends on
+        learnt values, or a NumPyro distribution of matrices. A correlation matrix, as from ``LKJ``,
+        is multiplied by τ. ``GraphicalLasso`` gives Σ a prior under which its inverse is sparse.
     background_variance
         Fixes the background's variance v₀, on the standardised scale.
     hold_scale
@@ -147,7 +174,7 @@ class Model:
     rank: int | None = None
     groups: Any = None
     covariates: Any = None
-    group_covariance: GroupCovariance = InverseWishart()  # noqa: RUF009
+    group_covariance: Any = InverseWishart()  # noqa: RUF009
     prior_weights: Any = None
     annotations: Any = None
     background: bool = False
@@ -155,6 +182,8 @@ class Model:
     likelihood: str | Likelihood | Sequence[str | Likelihood] = "gaussian"
     noise: str = "auto"
     noise_variance: Any = None
+    noise_prior: Any = None
+    intercept_prior: Any = None
     tau: float | None = None
     task_covariance: Any = None
     background_variance: float | None = None
@@ -233,7 +262,9 @@ class Model:
     def sample_W(self, n_tasks: int, n_features: int, n_rows: float = USUAL_ROWS) -> Array:
         """Sample the weights from the prior alone, inside your own NumPyro program.
 
-        The sites are those of the whole program, without ``mu``, the noise and ``Y``. The prior's
+        The sites are those of the whole program, without ``mu``, the noise and ``Y``. γ and the
+        weights are non-centred, as suits NUTS, so their sites are deterministic. Inside a
+        ``numpyro.plate``, each member of the plate has all these sites to itself. The prior's
         hyperparameters, ``tau``, ``task_covariance``, ``prior_weights`` and known group
         covariances can be values that your program has sampled. Since there is no X, a background
         is divided equally between the features.
@@ -251,15 +282,15 @@ class Model:
         Returns
         -------
         jax.Array
-            W, P×D.
+            W, P×D, after the dimensions of any plates.
         """
         # This import loads JAX, so it waits until the program is run.
-        from ._program import sample_coefficients
+        from ._program import sample_weights_alone
 
         model = match_labels(self, columns=None, tasks=None)
         placeholder_likelihoods = TaskLikelihoods((Gaussian(),) * n_tasks)
         hierarchy = resolve(model, layout_of(model, n_features), placeholder_likelihoods, n_rows)
-        return sample_coefficients(hierarchy, noise_root=np.eye(n_tasks))
+        return sample_weights_alone(hierarchy)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Model) and not differences(self, other)
@@ -283,8 +314,22 @@ def has_terms(model: Model) -> bool:
 
 
 def fixed_task_covariance(model: Model) -> Any:
-    """Return Σ if the model fixes it, and None if it is learnt."""
-    return None if isinstance(model.task_covariance, GraphicalLasso) else model.task_covariance
+    """Return the model's ``task_covariance`` if that fixes Σ, and None if Σ is learnt."""
+    declared = model.task_covariance
+    return None if isinstance(declared, GraphicalLasso) or is_learnt(declared) else declared
+
+
+def has_learnt_covariance(model: Model) -> bool:
+    """Tell whether the user has declared a Σ or an Ω_i in code that has anything to learn."""
+    by_group = model.group_covariance
+    group_covariances = by_group.values() if isinstance(by_group, dict) else [by_group]
+    return any(map(is_learnt, [model.task_covariance, *group_covariances]))
+
+
+def has_declared_parts(model: Model) -> bool:
+    """Tell whether Σ, Ω, the noise or μ has a declared prior or shape that is left to be learnt."""
+    has_scalar_prior = model.noise_prior is not None or model.intercept_prior is not None
+    return has_scalar_prior or has_learnt_covariance(model)
 
 
 def differences(first: Model, second: Model) -> list[str]:
@@ -297,11 +342,19 @@ def differences(first: Model, second: Model) -> list[str]:
 
 
 def _are_equal(first: Any, second: Any) -> bool:
-    """Compare two values of a field, which can be arrays, pandas objects or dicts of either."""
+    """Compare two values of a field, which can hold arrays, pandas objects or distributions."""
     if isinstance(first, dict) and isinstance(second, dict):
         if first.keys() != second.keys():
             return False
         return all(_are_equal(first[key], second[key]) for key in first)
+    if isinstance(first, Covariance) and type(first) is type(second):
+        return _are_equal(vars(first), vars(second))
+    if is_distribution(first) and is_distribution(second):
+        from ._numpyro.precisions import describe
+
+        return describe(first) == describe(second)
+    if is_declared(first) or is_declared(second):
+        return False
     if has_labels(first) and has_labels(second):
         return first.equals(second)
     return np.array_equal(first, second)
@@ -418,13 +471,21 @@ def resolve(model: Model, layout: Layout, likelihoods: TaskLikelihoods, n_rows: 
     n_tasks = len(likelihoods)
     group_sizes = [size for _, size in layout.shapes]
     for name in ("noise_variance", "task_covariance"):
-        shape = np.shape(getattr(model, name))
+        value = getattr(model, name)
+        shape = () if is_declared(value) else np.shape(value)
         if shape and shape[0] != n_tasks:
             raise ValueError(f"{name} has shape {shape}, but Y has {n_tasks} tasks.")
     for prior, size in itertools.product(parts_of(model.prior).values(), group_sizes):
         check_density(prior, n_tasks, size)
 
+    if model.noise_prior is not None and not likelihoods.has_noise.any():
+        raise ValueError("noise_prior is given, but no target's likelihood has a noise to learn.")
+
     noise_covariance = _fixed_noise_covariance(model, likelihoods)
+    task_covariance = fixed_task_covariance(model)
+    if isinstance(task_covariance, Covariance):
+        task_covariance = with_jitter(matrix_of(task_covariance, n_tasks))
+    learnt_for_tasks, learnt_for_groups = _learnt_covariances(model, layout, n_tasks)
     return Hierarchy(
         prior=model.prior,
         wishart=_wishart_prior(model),
@@ -439,7 +500,11 @@ def resolve(model: Model, layout: Layout, likelihoods: TaskLikelihoods, n_rows: 
         noise=with_noise_settled(model, likelihoods).noise,
         noise_covariance=noise_covariance,
         tau=model.tau,
-        task_covariance=fixed_task_covariance(model),
+        task_covariance=task_covariance,
+        learnt_task_covariance=learnt_for_tasks,
+        learnt_group_covariances=learnt_for_groups,
+        noise_prior=model.noise_prior,
+        intercept_prior=model.intercept_prior,
         task_penalty=_lasso_penalty(model.task_covariance) if n_tasks > 1 else None,
         group_penalty=_lasso_penalty(model.group_covariance) if max(group_sizes) > 1 else None,
         parts=parts_by_group(model.prior, layout.names),
@@ -452,8 +517,26 @@ def resolve(model: Model, layout: Layout, likelihoods: TaskLikelihoods, n_rows: 
     )
 
 
+def _learnt_covariances(
+    model: Model, layout: Layout, n_tasks: int
+) -> tuple[LearntCovariance | None, tuple[LearntCovariance, ...]]:
+    """Give the user's declarations of Σ and of the Ω_i, as far as they have anything to learn."""
+    covariances = learnt_group_covariances(model.group_covariance, layout)
+    learns_task_covariance = is_learnt(model.task_covariance)
+    if learns_task_covariance:
+        tasks = np.arange(n_tasks)
+        sizes = np.array([n_tasks])
+        covariances.insert(
+            0, learnt_covariance(model.task_covariance, "task_covariance", tasks, sizes)
+        )
+    covariances = with_site_names(covariances, TAKEN_NAMES | learnt_ranges(model.prior).keys())
+    if learns_task_covariance:
+        return covariances[0], tuple(covariances[1:])
+    return None, tuple(covariances)
+
+
 def _rank(model: Model, n_tasks: int) -> int:
-    """Return K. A Σ that is fixed, or has a graphical lasso prior, has no V."""
+    """Return K. A Σ that the user gave as ``task_covariance`` has no V."""
     if model.task_covariance is not None:
         return 0
     return min(n_tasks, _MAX_DEFAULT_RANK) if model.rank is None else model.rank
@@ -534,11 +617,9 @@ def _check_types(model: Model) -> None:
         raise TypeError(
             f"prior must be an instance such as priors.StudentT(); got {model.prior!r}."
         )
-    if not isinstance(model.group_covariance, InverseWishart | GraphicalLasso | Mapping | None):
-        raise TypeError(
-            "group_covariance must be priors.InverseWishart(...), priors.GraphicalLasso(...), "
-            "a dict of matrices by group, or None."
-        )
+    _check_covariance_types(model)
+    _check_scalar_prior("noise_prior", model.noise_prior, must_be_positive=True)
+    _check_scalar_prior("intercept_prior", model.intercept_prior, must_be_positive=False)
     if model.rank is not None and not (_is_integer(model.rank) and model.rank >= 0):
         raise ValueError(f"rank must be a whole number, 0 or more; got {model.rank!r}.")
     noise_choices = ("auto", *NOISES)
@@ -550,14 +631,59 @@ def _check_types(model: Model) -> None:
         raise ValueError("exposure is the name or the position of a column of X, not its values.")
 
 
+def _check_covariance_types(model: Model) -> None:
+    """Refuse anything that is clearly no declaration of Σ or of the Ω_i."""
+    for field in ("task_covariance", "group_covariance"):
+        if is_distribution(getattr(model, field)):
+            check_matrix_distribution(field, getattr(model, field))
+    by_group = model.group_covariance
+    is_built_in = isinstance(by_group, InverseWishart | GraphicalLasso | Mapping | None)
+    if not (is_built_in or is_declared(by_group)):
+        raise TypeError(
+            "group_covariance must be priors.InverseWishart(...), priors.GraphicalLasso(...), a "
+            "priors.Covariance, a NumPyro distribution, a dict of matrices by group, or None."
+        )
+    between_tasks = model.task_covariance
+    is_code = callable(between_tasks) or isinstance(between_tasks, InverseWishart | Prior)
+    if is_code and not is_declared(between_tasks):
+        raise TypeError(
+            "task_covariance must be a P×P matrix, priors.GraphicalLasso(...), an instance of a "
+            "subclass of priors.Covariance, or a NumPyro distribution such as LKJ or "
+            f"InverseWishart; got {between_tasks!r}."
+        )
+
+
+def _check_scalar_prior(field: str, prior: Any, *, must_be_positive: bool) -> None:
+    """Refuse anything but None, or a continuous NumPyro distribution of one number."""
+    if prior is None or isinstance(prior, DescribedDistribution):
+        return
+    if not is_distribution(prior) or prior.shape() or prior.is_discrete:
+        raise TypeError(
+            f"{field} must be a scalar, continuous NumPyro distribution, such as HalfNormal(1.0); "
+            f"got {prior!r}."
+        )
+    lower_bound = getattr(prior.support, "lower_bound", -np.inf)
+    if must_be_positive and not is_traced(lower_bound) and lower_bound < 0:
+        raise ValueError(
+            f"{field} is the prior of a standard deviation, but {type(prior).__name__} allows "
+            "negative values."
+        )
+
+
 def _check_compatibility(model: Model) -> None:
     """Refuse arguments that contradict each other."""
     fixes_tau = model.tau is not None
-    fixes_task_covariance = fixed_task_covariance(model) is not None
+    declared = model.task_covariance
+    has_no_size = isinstance(declared, GraphicalLasso | None) or is_of_correlations(declared)
+    fixes_task_covariance = not has_no_size
     if fixes_tau and fixes_task_covariance:
         raise ValueError("Give tau or task_covariance, not both: task_covariance fixes all Σ.")
     if model.hold_scale and (fixes_tau or fixes_task_covariance):
         raise ValueError("hold_scale sets the size of Σ, so give no tau or task_covariance.")
+    if model.noise_prior is not None and model.noise_variance is not None:
+        raise ValueError(
+            "Give noise_prior or noise_variance, not both: a fixed noise has no prior."
+        )
     if model.background_variance is not None and not model.background:
         raise ValueError("background_variance needs background=True.")
 
@@ -587,7 +713,7 @@ def _standard_forms(model: Model) -> dict[str, Any]:
         "annotations": checked_annotations(model.annotations),
     }
     task_covariance = fixed_task_covariance(model)
-    if task_covariance is not None:
+    if task_covariance is not None and not is_declared(task_covariance):
         fields["task_covariance"] = _checked_variance("task_covariance", task_covariance, ndims=[2])
     if isinstance(model.group_covariance, Mapping):
         fields["group_covariance"] = checked_covariances(model.group_covariance)

@@ -19,7 +19,8 @@ The program goes beyond the paper in these ways, all of which are optional:
 
 - Ψ can be diagonal or full. If it is full, and K > 0, C is its correlation matrix.
 - γ_i can have any prior, which can depend on prior weights and on annotations of the groups.
-- Σ and each Ω_i can be fixed, or have a graphical lasso prior.
+- Σ and each Ω_i can be fixed, have a graphical lasso prior, or be declared in code.
+- The noise's standard deviations and μ can have any prior.
 - A group can be exactly zero, or act on only some of the tasks.
 - W can have a dense background B added to it.
 - Each task can have its own likelihood.
@@ -52,6 +53,8 @@ from ._layout import Layout
 from ._likelihoods.tasks import TaskLikelihoods
 from ._numpyro.sites import grouped_normal
 from ._sampling.noise import copies_of_rows, needs_row_factors, sample_factor_noise, sample_noise
+from ._sampling.non_centred import non_centred_sites
+from ._sampling.plates import for_each_member_of_plates
 from ._sampling.rows import distribution_of_rows, sample_factors_of_rows
 from ._sampling.statements import sample_on_free_scale, sample_site
 from ._sampling.weight_prior import WeightPrior, sample_weight_prior
@@ -102,7 +105,7 @@ def sample_targets(
 
     # 3 and 4. The weights W follow γ, Ω and V, which set their prior. Then come the intercepts μ.
     weights = sample_coefficients(hierarchy, noise_root)
-    intercepts = sample_intercepts("mu", (hierarchy.n_tasks,))
+    intercepts = sample_intercepts(hierarchy)
 
     # 5. The targets are independent from row to row, given the linear predictor W x_n + μ.
     with numpyro.plate("row", len(X), subsample_size):
@@ -182,6 +185,16 @@ def sample_coefficients(hierarchy: Hierarchy, noise_root: Array) -> Array:
     return jnp.asarray(numpyro.deterministic("W", weights))
 
 
+def sample_weights_alone(hierarchy: Hierarchy) -> Array:
+    """Sample W in non-centred form, for a user's own program, which can have plates around it."""
+
+    def sample_once() -> Array:
+        with numpyro.handlers.reparam(config=non_centred_sites(shared_site(hierarchy))):
+            return sample_coefficients(hierarchy, noise_root=np.eye(hierarchy.n_tasks))
+
+    return for_each_member_of_plates(sample_once)
+
+
 def shared_site(hierarchy: Hierarchy) -> str:
     """Return the name of the site whose weights have the paper's prior.
 
@@ -215,6 +228,14 @@ def _sample_latent_and_weights(
     return sample_site(weights_name, grouped_normal(mean, prior.residual_root, roots, column_order))
 
 
-def sample_intercepts(name: str, shape: tuple[int, ...]) -> Array:
+def sample_unshrunk(name: str, shape: tuple[int, ...]) -> Array:
     """Sample coefficients that are not shrunk, from their wide normal prior."""
     return sample_site(name, dist.Normal(0.0, INTERCEPT_VARIANCE**0.5).expand(shape).to_event())
+
+
+def sample_intercepts(hierarchy: Hierarchy) -> Array:
+    """Sample μ, (P,), from the user's prior if there is one."""
+    shape = (hierarchy.n_tasks,)
+    if hierarchy.intercept_prior is None:
+        return sample_unshrunk("mu", shape)
+    return sample_site("mu", hierarchy.intercept_prior.expand(shape).to_event())

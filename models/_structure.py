@@ -12,6 +12,16 @@ import numpy as np
 
 from ._arrays import Array, Blocks, namespace
 from ._constants import SLOPE_DOF, SLOPE_SCALE
+from ._declared_covariances import (
+    RELATIVE_JITTER,
+    LearntCovariance,
+    check_matrix_distribution,
+    is_declared,
+    is_distribution,
+    is_learnt,
+    learnt_covariance,
+    matrix_of,
+)
 from ._hyperparameters import is_traced
 from ._layout import Label, Layout
 from .priors import ByGroup, Prior
@@ -24,10 +34,6 @@ type KnownCovariances = dict[Label, Any]
 CURVE = " (curve)"
 INTERACTIONS = " (interactions)"
 RANDOM_EFFECT = " (random effect)"
-
-# This proportion of a known Ω_i's trace is added to its diagonal, because a smoothness kernel is
-# singular to within rounding.
-_RELATIVE_JITTER = 1e-8
 
 # A float32 matrix has larger rounding errors, and needs this many times more jitter.
 _FLOAT32_JITTER_FACTOR = 100
@@ -228,18 +234,22 @@ def annotations_by_group(table: Any, names: Sequence[Label]) -> Annotations | No
     return Annotations(tuple(annotation_names), (values - values.mean(0)) / std, std)
 
 
-# --- Known covariances within groups ---
+# --- Covariances within groups that are known or declared ---
 
 
 def _relative_jitter(matrix: Any) -> float:
     """Return the proportion of its trace to add to the diagonal of a known Ω_i."""
     if getattr(matrix, "dtype", None) == np.float32:
-        return _FLOAT32_JITTER_FACTOR * _RELATIVE_JITTER
-    return _RELATIVE_JITTER
+        return _FLOAT32_JITTER_FACTOR * RELATIVE_JITTER
+    return RELATIVE_JITTER
 
 
 def _checked_covariance(group: Label, declared: Any) -> Any:
     """Check one group's known Ω_i, and return a copy that keeps its labels and its dtype."""
+    if is_distribution(declared):
+        check_matrix_distribution(f"group_covariance[{group!r}]", declared)
+    if is_declared(declared):
+        return declared
     requirement = f"group_covariance[{group!r}] must be a symmetric, positive semidefinite matrix"
     shape = np.shape(declared)
     if len(shape) != 2 or shape[0] != shape[1]:
@@ -266,17 +276,64 @@ def checked_covariances(declared: Mapping[Any, Any]) -> KnownCovariances:
     }
 
 
+def _declarations_by_groups(
+    group_covariance: object, layout: Layout
+) -> list[tuple[str, Any, np.ndarray]]:
+    """List each matrix or declaration of Ω_i, after a name for it and before the groups it is for.
+
+    One that is not in a dict is for every group of several features, apart from the terms.
+    """
+    if isinstance(group_covariance, dict):
+        groups = positions("group_covariance", list(group_covariance), layout.names)
+        return [
+            (f"group_covariance_{label}", value, np.array([group]))
+            for (label, value), group in zip(group_covariance.items(), groups, strict=True)
+        ]
+    if not is_declared(group_covariance):
+        return []
+    has_several_features = (layout.sizes > 1) & ~np.array(list(map(is_term, layout.names)))
+    if not has_several_features.any():
+        raise ValueError(
+            "group_covariance is between the features of a group, but no group has more than one. "
+            "Give groups too."
+        )
+    return [("group_covariance", group_covariance, np.flatnonzero(has_several_features))]
+
+
+def learnt_group_covariances(group_covariance: object, layout: Layout) -> list[LearntCovariance]:
+    """List the declarations of Ω_i that have anything to learn."""
+    return [
+        learnt_covariance(declaration, field, groups, layout.sizes[groups])
+        for field, declaration, groups in _declarations_by_groups(group_covariance, layout)
+        if is_learnt(declaration)
+    ]
+
+
+def _known_matrices(group_covariance: object, layout: Layout) -> dict[int, Any]:
+    """Give each known Ω_i by the index of its group."""
+    matrices = {}
+    for _, known, groups in _declarations_by_groups(group_covariance, layout):
+        if is_learnt(known):
+            continue
+        sizes = layout.sizes[groups].tolist()
+        by_size = {
+            size: matrix_of(known, size) if is_declared(known) else known for size in set(sizes)
+        }
+        matrices |= dict(zip(groups.tolist(), map(by_size.get, sizes), strict=True))
+    return matrices
+
+
 def known_roots(group_covariance: object, layout: Layout) -> Blocks | None:
     """Return the Cholesky factor of each known Ω_i, with I for the other groups.
 
-    Return None unless ``group_covariance`` is a dict of matrices by group.
+    Return None if no Ω_i is known.
     """
-    if not isinstance(group_covariance, dict):
+    matrices = _known_matrices(group_covariance, layout)
+    if not matrices:
         return None
-    xp = namespace(*group_covariance.values())
-    known_groups = positions("group_covariance", list(group_covariance), layout.names)
+    xp = namespace(*matrices.values())
     root_of_group = {}
-    for group, matrix in zip(known_groups, group_covariance.values(), strict=True):
+    for group, matrix in matrices.items():
         if len(matrix) != layout.sizes[group]:
             raise ValueError(
                 f"group_covariance[{layout.names[group]!r}] has {len(matrix)} rows, but the group "

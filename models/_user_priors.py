@@ -10,8 +10,8 @@ from numpyro.infer import init_to_uniform
 from numpyro.primitives import Messenger
 
 from ._arrays import Array
-from ._numpyro.precisions import check_precision
-from .priors import Prior, site_name
+from ._numpyro.precisions import PrecisionOf, check_precision
+from .priors import Prior, defines, site_name
 
 
 class _RefuseSampling(Messenger):
@@ -44,11 +44,13 @@ class _RenameClashingSites(Messenger):
 
 
 def precision_of(prior: Prior, n_tasks: int, group_sizes: Array) -> Distribution:
-    """Call the prior's ``precision``, and check the distribution of γ that it returns."""
-    method_name = f"{type(prior).__name__}.precision"
+    """Call the prior's ``standard_deviation`` or ``precision``, and give the distribution of γ."""
+    is_of_std = defines(prior, "standard_deviation")
+    method = prior.standard_deviation if is_of_std else prior.precision
+    method_name = f"{type(prior).__name__}.{method.__name__}"
     try:
         with _RefuseSampling(method_name):
-            distribution = prior.precision(n_tasks, group_sizes)
+            distribution = method(n_tasks, group_sizes)
     except TypeError as error:
         cause = str(error).splitlines()[0]
         raise TypeError(
@@ -57,7 +59,7 @@ def precision_of(prior: Prior, n_tasks: int, group_sizes: Array) -> Distribution
             "jax.numpy.where in place of if."
         ) from error
     check_precision(method_name, distribution, group_sizes.shape)
-    return distribution
+    return PrecisionOf(distribution) if is_of_std else distribution
 
 
 def sample_coupled(prior: Prior, n_tasks: int, group_sizes: np.ndarray) -> Array:

@@ -13,7 +13,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from ._constants import TAIL_HYPERPRIOR_STD
-from ._covariance_priors import GraphicalLasso, InverseWishart
+from ._covariance_priors import Covariance, GraphicalLasso, InverseWishart
 from ._hyperparameters import (
     Declaration,
     Range,
@@ -32,6 +32,7 @@ __all__ = [
     "GIG",
     "R2D2",
     "ByGroup",
+    "Covariance",
     "Custom",
     "GraphicalLasso",
     "GroupLasso",
@@ -83,6 +84,7 @@ _MODEL_SITE_NAMES = {
     "mu",
     "noise_variance",
     "scale",
+    "shrinkage",
     "task_correlation",
     "task_covariance",
     "task_rate",
@@ -92,15 +94,16 @@ _MODEL_SITE_NAMES = {
     "upsilon",
 }
 _DIMENSION_NAMES = {"chain", "draw", "feature", "group", "rank", "row", "task"}
+TAKEN_NAMES = _MODEL_SITE_NAMES | _DIMENSION_NAMES
 
 
 class Prior(Declaration):
     """This is the base class of the priors of γ, the precision of a group's weights.
 
     To add a prior, declare each hyperparameter as an annotated attribute, and define one method.
-    Define :meth:`precision` for an arbitrary density, or :meth:`gig` for a member of the paper's
-    family, which has closed forms. If the groups depend on each other, define
-    :meth:`sample_precisions`.
+    Define :meth:`standard_deviation` or :meth:`precision` for an arbitrary density, or :meth:`gig`
+    for a member of the paper's family, which has closed forms. To write the prior as NumPyro
+    statements, in which the groups can depend on each other, define :meth:`sample_precisions`.
 
     Examples
     --------
@@ -131,8 +134,8 @@ class Prior(Declaration):
             The parameters (ω, χ, φ). If χ or φ vanishes, write it as a plain ``0``.
         """
         raise NotImplementedError(
-            f"{type(self).__name__} must define precision(self, n_tasks, group_size), "
-            "gig(self, n_tasks, group_size) or sample_precisions(self, n_tasks, group_sizes)."
+            f"{type(self).__name__} must define precision(self, n_tasks, group_size), or with the "
+            "same arguments standard_deviation, gig or sample_precisions."
         )
 
     def precision(self, n_tasks: int, group_size: Any) -> "Distribution":
@@ -151,6 +154,21 @@ class Prior(Declaration):
         from .distributions import GIG
 
         return GIG(*self.gig(n_tasks, group_size))
+
+    def standard_deviation(self, n_tasks: int, group_size: Any) -> "Distribution":
+        """Give the distribution of γ^(−1/2), in place of :meth:`precision`.
+
+        Parameters
+        ----------
+        n_tasks, group_size
+            As for :meth:`gig`.
+
+        Returns
+        -------
+        numpyro.distributions.Distribution
+            A continuous distribution on the positive numbers, or on an interval of them.
+        """
+        raise NotImplementedError
 
     def sample_precisions(self, n_tasks: int, group_sizes: Any) -> Any:
         """Draw every group's γ at once, by NumPyro statements of your own.
@@ -545,12 +563,18 @@ def parts_of(prior: Prior) -> dict[str, Prior]:
     return parts
 
 
+def defines(prior: Prior, method_name: str) -> bool:
+    """Tell whether a prior overrides a method. A hyperparameter of that name does not count."""
+    attribute = getattr(type(prior), method_name)
+    return callable(attribute) and attribute is not getattr(Prior, method_name)
+
+
 def family_of(prior: Prior) -> Family:
     """Say what a method must be able to handle to fit this prior.
 
     - ``"point_mass"``: a group can be exactly zero.
     - ``"coupled"``: the groups' precisions depend on each other, through ``sample_precisions``.
-    - ``"density"``: γ has an arbitrary density, from ``precision``.
+    - ``"density"``: γ has an arbitrary density, from ``precision`` or ``standard_deviation``.
     - ``"improper"``: the prior is ARD, a limit of the GIG that cannot be normalised.
     - ``"gig"``: γ has a GIG distribution, from ``gig``.
     """
@@ -558,10 +582,8 @@ def family_of(prior: Prior) -> Family:
         return "point_mass"
     if type(prior).sample_precisions is not Prior.sample_precisions:
         return "coupled"
-    # A user can name a hyperparameter ``precision``, and the attribute is then not a method.
-    precision = type(prior).precision
-    defines_precision = callable(precision) and precision is not Prior.precision
-    if defines_precision or isinstance(prior, ByGroup):
+    has_density = defines(prior, "precision") or defines(prior, "standard_deviation")
+    if has_density or isinstance(prior, ByGroup):
         return "density"
     return "improper" if isinstance(prior, ARD) else "gig"
 
@@ -573,8 +595,7 @@ def has_closed_forms(prior: Prior) -> bool:
 
 def site_name(declaration: Declaration, name: str) -> str:
     """Return the name of a hyperparameter's site, with a prefix if it is taken, as ``scale`` is."""
-    is_taken = name in _MODEL_SITE_NAMES or name in _DIMENSION_NAMES
-    return f"prior_{name}" if is_taken and isinstance(declaration, Prior) else name
+    return f"prior_{name}" if name in TAKEN_NAMES and isinstance(declaration, Prior) else name
 
 
 def check_density(prior: Prior, n_tasks: int, group_size: int) -> None:

@@ -14,9 +14,9 @@ from ...models._hierarchy import Groups
 from ...models._hyperparameters import Hyperprior
 from ...models._model import Model
 from ...models._structure import slope_log_density
-from ...models.priors import family_of
+from ...models.priors import Prior, family_of
 from ..data.problem import Problem
-from ..numerics.grid import Grid, extreme_groups, profile, scale_direction
+from ..numerics.grid import Grid, StatementGuide, extreme_groups, profile, scale_direction
 from ..numerics.newton import newton_moves
 from .variance_prior import VariancePrior
 
@@ -38,6 +38,16 @@ _MOVE_DECIMALS = 6
 _FLAT_PRIOR_OF_LOG_SCALE = Hyperprior(0.0, np.inf, -100, 100)
 
 
+class StatementState(NamedTuple):
+    """Where the guide of a prior that is written as statements stands: see ``statement_search``."""
+
+    guide: StatementGuide
+    log_variances: np.ndarray  # ln v at the guide's fixed draws, (draws, groups)
+    weights: np.ndarray  # which make those draws stand for each group's prior given the others
+    divergence: np.ndarray  # what the statements add to the groups' own KL divergences
+    last_rise: np.ndarray  # of the guide's ELBO in the last update; infinite before the first
+
+
 class SearchState(NamedTuple):
     """Where the search stands."""
 
@@ -45,6 +55,17 @@ class SearchState(NamedTuple):
     last_move: np.ndarray
     trust_radius: np.ndarray  # the most that each may move next
     slopes: np.ndarray  # of the standardised annotations
+    statements: StatementState | None = None
+
+    @property
+    def divergence(self) -> float:
+        """Give what a prior's statements take from the ELBO, beyond the groups' own terms."""
+        return 0.0 if self.statements is None else float(self.statements.divergence)
+
+    @property
+    def last_rise(self) -> float:
+        """Give how far the last update raised the ELBO of a prior's statements."""
+        return 0.0 if self.statements is None else float(self.statements.last_rise)
 
 
 def _hyperpriors(problem: Problem) -> list[Any]:
@@ -119,8 +140,11 @@ class HyperparameterSearch:
         annotations = self.problem.hierarchy.annotations
         if annotations is not None:
             weights = annotations.weights(weights, state.slopes)
-        prior = self.prior.space.at(state.hyperparameters)
+        prior = self._fitted_prior(state)
         return dataclasses.replace(model, prior=prior, prior_weights=weights, annotations=None)
+
+    def _fitted_prior(self, state: SearchState) -> Prior:
+        return self.prior.space.at(state.hyperparameters)
 
     def annotation_effects(self, state: SearchState) -> dict[str, float] | None:
         annotations = self.prior.classes.annotations

@@ -9,7 +9,7 @@ from ..numerics.design import Design, GramDesign, RowDesign
 from ..numerics.linalg import times_sparse
 from .preprocessing import Preprocessing
 from .products import Products
-from .regression import Data, Response
+from .regression import Data, Intercepts, Response
 from .rows import Chunk, row_slices
 from .source import Source
 from .summary import Columns, Summary
@@ -128,4 +128,5 @@ def make_data(
         target_products=cross.target_products,
         target_variance=np.where(likelihoods.has_noise, variance / scale**2, 1.0),
         has_noise=likelihoods.has_noise,
+        intercept_prior=Intercepts.wide_prior(intercept_response.shape),
     )

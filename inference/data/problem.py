@@ -24,7 +24,7 @@ from ..numerics.grid import check_mass, scale_direction
 from .internal_data import intercept_only_fit, make_data
 from .preprocessing import Preprocessing
 from .products import Duplicates, Products, find_duplicates, make_feature_map, standardized_products
-from .regression import Data, noise_variances
+from .regression import Data, NoisePrior, noise_variances
 from .rows import Chunk
 from .source import Source, feature_groups
 from .summary import Columns
@@ -398,7 +398,8 @@ def make_problem(
         *_declaration_notices(model, hierarchy),
     )
     duplicates = Duplicates.none(n_features)
-    if tie_duplicates:
+    # A prior that is written as statements can tell duplicates apart, as by their positions.
+    if tie_duplicates and family_of(model.prior) != "coupled":
         duplicates = _duplicates_to_tie(model, hierarchy, products)
         hierarchy = _with_pooled_prior_weights(hierarchy, duplicates)
 
@@ -430,6 +431,8 @@ def make_problem(
     )
     feature_squares = products.diagonal[layout.order]
     data = make_data(source, preprocessing, products, covariate_norms)
+    if model.noise_prior is not None:
+        data = data._replace(noise_prior=NoisePrior(*np.zeros((2, len(preprocessing.fitted)))))
 
     # Put the model into them too.
     weight_variance = _weight_variance(data, feature_squares, hierarchy)

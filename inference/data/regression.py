@@ -50,8 +50,27 @@ class Fits(NamedTuple):
         return self.inner(self.response)
 
 
+class Intercepts(NamedTuple):
+    """This gives each intercept an independent normal distribution."""
+
+    mean: Array  # (P, covariates + 1)
+    variance: Array  # (P, covariates + 1)
+
+    @classmethod
+    def wide_prior(cls, shape: tuple[int, ...]) -> "Intercepts":
+        """Give the prior that the intercepts have unless the user declares another."""
+        return cls(np.zeros(shape), np.full(shape, INTERCEPT_VARIANCE))
+
+
+class NoisePrior(NamedTuple):
+    """This prior of each σ_p² amounts to n₀ imaginary errors, whose squares sum to s₀."""
+
+    counts: Array  # n₀, (P,)
+    squares: Array  # s₀, (P,)
+
+
 class Data(NamedTuple):
-    """This holds the sufficient statistics of the regression.
+    """This holds the sufficient statistics of the regression, and its conjugate priors.
 
     In ``response`` and ``target_products``, a missing target is replaced by its task's mean.
     """
@@ -63,6 +82,8 @@ class Data(NamedTuple):
     target_products: Array  # YᵀY, P×P
     target_variance: Array  # (P,); 1 for a task without a noise parameter
     has_noise: Array  # whether each task has a noise parameter, (P,)
+    intercept_prior: Intercepts
+    noise_prior: NoisePrior | None = None  # only if it stands in for a prior that the user declared
 
     def fits(self, weights: Array, intercepts: Array, of_features: Array | None = None) -> Fits:
         """Return the fitted values of these weights and intercepts.
@@ -81,22 +102,16 @@ class Data(NamedTuple):
         return self.fits(weights, intercepts, np.zeros_like(self.response.of_features))
 
 
-class Intercepts(NamedTuple):
-    """This gives each intercept an independent normal distribution."""
-
-    mean: Array  # (P, covariates + 1)
-    variance: Array  # (P, covariates + 1)
-
-
 def intercept_posterior(data: Data, response: Response, noise: Array) -> Intercepts:
     """Return the posterior of the intercepts, given independent noise with the variances σ², (P,).
 
-        μ_p ~ N(v Σ_n y_np/σ_p², v)        v = 1/(N/σ_p² + 1/INTERCEPT_VARIANCE)
+        μ_p ~ N(v(Σ_n y_np/σ_p² + m₀/v₀), v)        v = 1/(N/σ_p² + 1/v₀)
 
-    A covariate's weight is the same, with the covariate in place of the constant.
+    The prior is N(m₀, v₀). A covariate's weight has the covariate in place of the constant.
     """
-    variance = 1 / (data.intercept_norms / noise[:, None] + 1 / INTERCEPT_VARIANCE)
-    mean = variance * response.of_intercepts / noise[:, None]
+    prior = data.intercept_prior
+    variance = 1 / (data.intercept_norms / noise[:, None] + 1 / prior.variance)
+    mean = variance * (response.of_intercepts / noise[:, None] + prior.mean / prior.variance)
     return Intercepts(mean, variance)
 
 
@@ -131,13 +146,19 @@ def latent_given_weights(loadings: Array, gram: Array, tau: Scalar) -> tuple[Arr
     return covariance, gain
 
 
-def noise_variances(data: Data, errors: Array, counts: Array, noise: str) -> Array:
+def noise_variances(
+    data: Data, errors: Array, counts: Array, noise: str, unique_proportions: Scalar = 1.0
+) -> Array:
     """Estimate each σ_p², (P,), as the task's sum of squared errors divided by its count.
 
     The tasks are pooled if ``noise`` is "shared". No estimate is below the noise floor, and a task
-    without a noise parameter gets 1.
+    without a noise parameter gets 1. If the errors are those of only a proportion of the noise,
+    which the tasks do not share, any imaginary errors of the prior are scaled by that proportion.
     """
     xp = namespace(errors)
+    if data.noise_prior is not None:
+        errors = errors + unique_proportions * data.noise_prior.squares
+        counts = counts + data.noise_prior.counts
     floor = NOISE_FLOOR * data.target_variance
     if noise == "shared":
         errors = xp.mean(errors, where=data.has_noise)

@@ -54,12 +54,13 @@ def measure_change(
     return xp.maximum(fit_change, loose_change)
 
 
-def background_drift(old: State, new: State) -> float:
-    """Give the relative change in v₀, divided by ``LOOSE_TOLERANCE_FACTOR``.
+def prior_drift(old: State, new: State) -> float:
+    """Measure the changes in the prior that the fitted values can barely show.
 
-    The background can still be growing or shrinking when the fitted values barely show it.
+    They are the relative change in v₀, and the rise in the ELBO of a prior's statements. The larger
+    is divided by ``LOOSE_TOLERANCE_FACTOR``.
     """
-    if not old.background_variance:
-        return 0.0
-    ratio = float(new.background_variance / old.background_variance)
-    return abs(ratio - 1) / tuning.LOOSE_TOLERANCE_FACTOR
+    background_change = 0.0
+    if old.background_variance:
+        background_change = abs(float(new.background_variance / old.background_variance) - 1)
+    return max(background_change, new.search.last_rise) / tuning.LOOSE_TOLERANCE_FACTOR

@@ -15,6 +15,7 @@ from ...models._constants import BACKGROUND_PRIOR
 from ..conditionals.graphical_lasso import sparse_covariance
 from ..conditionals.hyperparameter_search import HyperparameterSearch, SearchState
 from ..conditionals.loadings import sharing_tasks
+from ..conditionals.statement_search import search_for
 from ..conditionals.task_specific_prior import TaskSpecificEstimates, TaskSpecificPrior
 from ..data.problem import Problem
 from ..data.regression import Data
@@ -118,7 +119,7 @@ class Iteration:
             backend=backend,
             data=data,
             observations=observations,
-            hyperparameter_search=HyperparameterSearch(problem),
+            hyperparameter_search=search_for(problem),
             task_specific_prior=TaskSpecificPrior.of(hierarchy) if has_task_specific else None,
             background_weights=backend.put(hierarchy.background_weights),
             settings=_settings_of(problem),

@@ -14,7 +14,7 @@ from ..numerics.backend import to_host
 from ..posterior.building import Marginals
 from ..status import Reason
 from . import tuning
-from .change import background_drift
+from .change import prior_drift
 from .iteration import Iterate, Iteration
 from .oscillation import Oscillation, steady_mean, watch, with_longer_windows
 from .restart import predicts_better
@@ -144,7 +144,7 @@ def iterate_until_settled(plan: Plan, bar: tqdm) -> Outcome:
         has_diverged = iterate is None
 
         if iterate is not None:
-            drift = background_drift(old_state, iterate.state)
+            drift = prior_drift(old_state, iterate.state)
             if attempt.is_judged and max(iterate.change, drift) < plan.tol:
                 return Outcome(Reason.CONVERGED, n_iter, to_host(iterate))
             if _has_failed_trial(plan, attempt, iterate):

@@ -77,9 +77,12 @@ def _update_likelihood(
     if settings.learns_noise:
         assert sums.noise is not None
         squared_errors, dof = add_noise_prior(
-            sums.noise.squared_errors, sums.noise.dof, unique_noise, data.target_variance
+            sums.noise.squared_errors, sums.noise.dof, unique_noise, data
         )
-        estimate = noise_variances(data, squared_errors, dof, settings.noise_structure)
+        unique_proportions = unique_noise / xp.diag(old.noise)
+        estimate = noise_variances(
+            data, squared_errors, dof, settings.noise_structure, unique_proportions
+        )
         unique_noise = unique_noise + step_lengths * (estimate - unique_noise)
     unique_noise = xp.where(likelihoods.has_unit_noise, 1 - (loadings**2).sum(1), unique_noise)
 

@@ -65,7 +65,7 @@ class Observations(Protocol):
 
 
 def add_noise_prior(
-    squared_errors: Array, dof: Any, old_noise: Array, target_variance: Array
+    squared_errors: Array, dof: Any, old_noise: Array, data: Data
 ) -> tuple[Array, Array]:
     """Adjust each task's squared errors and degrees of freedom, whose ratio will estimate σ².
 
@@ -75,8 +75,10 @@ def add_noise_prior(
     With few degrees of freedom, the posterior mode is far too low. So the squared errors gain up to
     2σ², which would give the posterior mean, squared_errors/(dof − 2).
     """
+    if data.noise_prior is not None:
+        return squared_errors, dof  # The user's prior takes the place of both adjustments.
     xp = namespace(old_noise)
-    log_noise = xp.log(old_noise / target_variance)
+    log_noise = xp.log(old_noise / data.target_variance)
     prior_score = 2 * (NOISE_PRIOR.centre - log_noise) / NOISE_PRIOR.std**2
     towards_mean = xp.minimum(2 * (1 - dof / tuning.MIN_ROWS_FOR_NORMAL_TAILS).clip(0), dof / 2)
     squared_errors = squared_errors + old_noise * (towards_mean + prior_score.clip(0))
@@ -113,7 +115,7 @@ def update_noise(
         # A task's degrees of freedom are a weighted mean of those of the rotated tasks.
         dof = linear.tasks.backward**2 @ rows_left(linear, data) / old_variances
         correlation = xp.eye(len(old_noise))
-    squared_errors, dof = add_noise_prior(squared_errors, dof, old_variances, data.target_variance)
+    squared_errors, dof = add_noise_prior(squared_errors, dof, old_variances, data)
     std = xp.sqrt(noise_variances(data, squared_errors, dof, noise_structure))
     estimate = correlation * xp.outer(std, std)
     return old_noise + damping * (estimate - old_noise)

@@ -183,6 +183,12 @@ class JaxBackend(Backend):
             self.compiled[key] = jax.jit(counted, static_argnames=static, compiler_options=options)
         return self.compiled[key]
 
+    def compile_closure(self, function: Callable[..., Any], *, is_brief: bool = True) -> Any:
+        """Wrap a function by ``jax.jit``, with a program that lasts only as long as the wrapper."""
+        import jax
+
+        return jax.jit(function, compiler_options=_UNOPTIMIZED if is_brief else None)
+
     def run_once[T](
         self, function: Callable[..., T], *arguments: object, is_brief: bool = False
     ) -> T:
@@ -192,8 +198,7 @@ class JaxBackend(Backend):
         """
         import jax
 
-        options = _UNOPTIMIZED if is_brief else None
-        compiled: Any = jax.jit(function, compiler_options=options)
+        compiled = self.compile_closure(function, is_brief=is_brief)
         try:
             return jax.block_until_ready(compiled(*arguments))
         finally:

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...models._arrays import Array
 from ...models._hierarchy import Groups, gig_parameters
 from ...models._search_space import SearchSpace
 from ...models.priors import ByGroup, Prior, SpikeAndSlab, family_of, has_closed_forms, parts_of
@@ -46,6 +47,14 @@ _TAIL_STEP = 0.5
 _TAIL_DISTANCES = np.exp(np.arange(-7, 18, _TAIL_STEP))
 # A node's weight is the step times the Jacobian of the logarithm.
 _TAIL_WEIGHTS = _TAIL_STEP * _TAIL_DISTANCES
+
+
+class StatementGuide(NamedTuple):
+    """These are the parameters of a guide over a prior's own sites: see ``statement_guide``."""
+
+    mean: Array  # m, (values,)
+    log_slopes: Array  # ln a and ln b, (2, values)
+    mixing: Array  # A, which has no rows if the values are independent
 
 
 class Profile(NamedTuple):

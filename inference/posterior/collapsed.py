@@ -24,7 +24,7 @@ from ...models._arrays import (
     transpose,
 )
 from ...models._hierarchy import Hierarchy
-from ...models._program import sample_intercepts
+from ...models._program import sample_intercepts, sample_unshrunk
 from ...models._sampling.noise import sample_noise
 from ...models._sampling.weight_prior import WeightPrior, sample_weight_prior
 from ..data.regression import Data, latent_given_weights, residual_products
@@ -53,7 +53,12 @@ def sample_given(hierarchy: Hierarchy) -> ConditioningParameters:
     layout = hierarchy.layout
     noise_root = sample_noise(hierarchy)
     prior = sample_weight_prior(hierarchy, noise_root)
-    intercepts = sample_intercepts("intercepts", (hierarchy.n_tasks, len(layout.covariates) + 1))
+    intercepts = sample_intercepts(hierarchy)[:, None]
+    if len(layout.covariates):
+        covariate_weights = sample_unshrunk(
+            "intercepts", (hierarchy.n_tasks, len(layout.covariates))
+        )
+        intercepts = jnp.hstack([covariate_weights, intercepts])
 
     location = jnp.zeros((hierarchy.n_tasks, len(layout.order)))
     roots = prior.roots

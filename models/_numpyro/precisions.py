@@ -6,6 +6,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from numpyro import distributions as dist
@@ -65,9 +66,43 @@ def check_precision(owner: str, distribution: object, shape: tuple[int, ...]) ->
     is_positive = is_traced(lower_bound) or np.all(np.asarray(lower_bound) >= 0)
     if support.is_discrete or not is_positive:
         raise ValueError(
-            f"{owner} needs a continuous distribution on positive numbers, as γ is a precision; "
+            f"{owner} needs a continuous distribution on positive numbers; "
             f"{type(distribution).__name__} has support {support}. {POINT_MASS_ADVICE}"
         )
+    try:
+        jax.eval_shape(distribution.log_prob, 1.0)
+    except NotImplementedError as error:
+        raise ValueError(
+            f"{owner} gives a distribution whose density NumPyro cannot evaluate. If it transforms "
+            "a standard deviation s, define standard_deviation(self, n_tasks, group_size) in a "
+            "subclass of Prior, and return the distribution of s itself."
+        ) from error
+
+
+class PrecisionOf(Distribution):
+    """This is the distribution of γ = s⁻², for a standard deviation s with a given distribution."""
+
+    pytree_data_fields = ("standard_deviation",)
+
+    def __init__(self, standard_deviation: Distribution):
+        self.standard_deviation = standard_deviation
+        super().__init__(batch_shape=standard_deviation.batch_shape)
+
+    @constraints.dependent_property(is_discrete=False, event_dim=0)
+    def support(self) -> Any:
+        std_support: Any = self.standard_deviation.support
+        lower_bound = getattr(std_support, "upper_bound", np.inf) ** -2.0
+        min_std = std_support.lower_bound
+        if is_traced(min_std) or np.all(np.asarray(min_std) > 0):
+            return constraints.interval(lower_bound, min_std**-2.0)
+        return constraints.greater_than(lower_bound)
+
+    def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Array:
+        return jnp.asarray(self.standard_deviation.sample(key, sample_shape)) ** -2.0
+
+    def log_prob(self, value: Any, intermediates: Any = None) -> Any:
+        log_jacobian = -1.5 * jnp.log(value) - np.log(2)
+        return self.standard_deviation.log_prob(value**-0.5) + log_jacobian
 
 
 class Selected(Distribution):

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+import numpyro
 import numpyro.distributions as dist
 
 from .._arrays import Array
@@ -75,8 +76,7 @@ def sample_factor_noise(hierarchy: Hierarchy) -> FactorNoise:
     noise_variance: Array = jnp.ones(())
     if hierarchy.learns_noise:
         shape = () if hierarchy.noise == "shared" else (hierarchy.n_tasks,)
-        variance_prior = dist.LogNormal(NOISE_PRIOR.centre, NOISE_PRIOR.std)
-        noise_variance = sample_site("noise_variance", variance_prior.expand(shape).to_event())
+        noise_variance = _sample_noise_variance(hierarchy, shape)
     relative_loadings = _sample_relative_loadings(hierarchy)
 
     likelihoods = hierarchy.likelihoods
@@ -84,6 +84,15 @@ def sample_factor_noise(hierarchy: Hierarchy) -> FactorNoise:
     unique_variances = total_variances / (1 + (relative_loadings**2).sum(1))
     unique_variances = jnp.where(likelihoods.has_unbounded_information, 1.0, unique_variances)
     return FactorNoise(jnp.sqrt(unique_variances)[:, None] * relative_loadings, unique_variances)
+
+
+def _sample_noise_variance(hierarchy: Hierarchy, shape: tuple[int, ...]) -> Array:
+    """Sample σ², from its log-normal prior or from the user's prior of σ."""
+    if hierarchy.noise_prior is None:
+        variance_prior = dist.LogNormal(NOISE_PRIOR.centre, NOISE_PRIOR.std)
+        return sample_site("noise_variance", variance_prior.expand(shape).to_event())
+    std = sample_site("noise_std_base", hierarchy.noise_prior.expand(shape).to_event())
+    return jnp.asarray(numpyro.deterministic("noise_variance", std**2))
 
 
 def _sample_relative_loadings(hierarchy: Hierarchy) -> Array:

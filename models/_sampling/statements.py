@@ -1,5 +1,6 @@
 """These are the sample statements that several parts of the program use."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax.numpy as jnp
@@ -22,7 +23,9 @@ def sample_site(name: str, distribution: dist.Distribution) -> Array:
     return jnp.asarray(numpyro.sample(name, distribution))
 
 
-def sample_hyperparameters[T: Declaration](declaration: T, hyperpriors: dict[str, Any]) -> T:
+def sample_hyperparameters[T: Declaration](
+    declaration: T, hyperpriors: dict[str, Any], site_names: Mapping[str, str] | None = None
+) -> T:
     """Sample each hyperparameter that the user left out, and return the completed declaration.
 
     An entry of ``hyperpriors`` replaces the default hyperprior of that name. A distribution that
@@ -30,7 +33,7 @@ def sample_hyperparameters[T: Declaration](declaration: T, hyperpriors: dict[str
     """
     values: dict[str, Any] = {}
     for name, value_range in learnt_ranges(declaration).items():
-        site = site_name(declaration, name)
+        site = site_name(declaration, name) if site_names is None else site_names[name]
         if value_range.prior is not None:
             values[name] = sample_site(site, declared_hyperprior(value_range))
         else:

@@ -13,7 +13,6 @@ from .._constants import (
     SLOPE_DOF,
     SLOPE_SCALE,
     TASK_STD_PRIOR,
-    TAU_PRIOR,
 )
 from .._hierarchy import (
     Groups,
@@ -25,6 +24,11 @@ from .._layout import Layout, group_scale, scaled_roots
 from .._numpyro.sites import SparseInverse
 from .._user_priors import sample_coupled
 from ..priors import family_of
+from .covariances import (
+    sample_declared_group_covariances,
+    sample_learnt_task_covariance,
+    sample_tau,
+)
 from .statements import sample_hyperparameters, sample_site
 from .task_specific import TaskSpecific, sample_task_specific
 
@@ -72,7 +76,9 @@ def sample_weight_prior(hierarchy: Hierarchy, noise_root: Array) -> WeightPrior:
     numpyro.deterministic("task_covariance", task_covariance)
     numpyro.deterministic("task_correlation", correlation_of(task_covariance))
     roots = _feature_roots(layout, gamma, group_covariances)
-    background_roots = _sample_background_roots(hierarchy) if hierarchy.has_background else None
+    background_roots = None
+    if hierarchy.has_background:
+        background_roots = _sample_background_roots(hierarchy, group_covariances)
     return WeightPrior(
         roots, loadings, residual_root, task_covariance, task_specific, is_shared, background_roots
     )
@@ -117,8 +123,8 @@ def _sample_group_covariances(hierarchy: Hierarchy) -> dict[int, Array]:
     All the groups of one size form one site, so the program does not grow with Q. Return a dict
     from the size to the matrices, (groups, size, size). A size that it lacks has Ω_i = I.
     """
-    if hierarchy.known_roots is not None:
-        return {root.shape[1]: root @ root.mT for root in hierarchy.known_roots}
+    if hierarchy.known_roots is not None or hierarchy.learnt_group_covariances:
+        return sample_declared_group_covariances(hierarchy)
 
     covariances = {}
     if hierarchy.group_penalty is not None:
@@ -139,11 +145,15 @@ def _sample_group_covariances(hierarchy: Hierarchy) -> dict[int, Array]:
 def _sample_task_covariance(hierarchy: Hierarchy, noise_root: Array) -> tuple[Array, Array]:
     """Sample Σ = VVᵀ + τC, and return V ~ MN(0, τC, I) and the Cholesky factor of τC.
 
-    A fixed Σ has K = 0, and takes the place of τC.
+    A fixed or declared Σ has K = 0, and takes the place of τC.
     """
     loadings: Array = jnp.zeros((hierarchy.n_tasks, hierarchy.rank))
     if hierarchy.task_covariance is not None:
         return loadings, jnp.linalg.cholesky(hierarchy.task_covariance)
+    if hierarchy.learnt_task_covariance is not None:
+        tasks = hierarchy.learnt_task_covariance.indices
+        covariance = sample_learnt_task_covariance(hierarchy)[np.ix_(tasks, tasks)]
+        return loadings, jnp.linalg.cholesky(covariance)
 
     residual_root = _sample_residual_root(hierarchy, noise_root)
     if hierarchy.rank > 0:
@@ -159,10 +169,7 @@ def _sample_task_covariance(hierarchy: Hierarchy, noise_root: Array) -> tuple[Ar
 def _sample_residual_root(hierarchy: Hierarchy, noise_root: Array) -> Array:
     """Sample τ and C, and return the Cholesky factor of τC. C always has a mean diagonal of 1."""
     n_tasks = hierarchy.n_tasks
-    tau: Any = 1.0 if hierarchy.holds_scale else hierarchy.fixed_tau
-    if tau is None:
-        tau = sample_site("tau", dist.LogNormal(TAU_PRIOR.centre, TAU_PRIOR.std))
-    root = jnp.sqrt(tau) * jnp.eye(n_tasks)  # C = I, as in the paper
+    root = jnp.sqrt(sample_tau(hierarchy)) * jnp.eye(n_tasks)  # C = I, as in the paper
 
     if hierarchy.task_penalty is not None:
         # Under a graphical lasso there is no V. C has learnt variances and a sparse inverse.
@@ -188,10 +195,10 @@ def _feature_roots(layout: Layout, gamma: Array, group_covariances: dict[int, Ar
     return tuple(roots)
 
 
-def _sample_background_roots(hierarchy: Hierarchy) -> Blocks:
+def _sample_background_roots(hierarchy: Hierarchy, group_covariances: dict[int, Array]) -> Blocks:
     """Sample the background's variance v₀, and return the Cholesky factor of each v₀·a_i·Ω_i.
 
-    Here Ω_i is a group's known covariance, or else I. ``_background.py`` explains a_i.
+    Here Ω_i is a group's known or declared covariance, or else I. ``_background.py`` explains a_i.
     """
     layout = hierarchy.layout
     variance: Any = hierarchy.background_variance
@@ -202,4 +209,7 @@ def _sample_background_roots(hierarchy: Hierarchy) -> Blocks:
         log_prior = dist.TruncatedNormal(centre, BACKGROUND_PRIOR.std, high=high)
         log_variance = sample_site("background_variance_free", log_prior)
         variance = numpyro.deterministic("background_variance", jnp.exp(log_variance))
-    return scaled_roots(layout, variance * hierarchy.background_weights, hierarchy.known_roots)
+    roots = hierarchy.known_roots
+    if hierarchy.learnt_group_covariances:
+        roots = _feature_roots(layout, np.ones(len(layout.sizes)), group_covariances)
+    return scaled_roots(layout, variance * hierarchy.background_weights, roots)

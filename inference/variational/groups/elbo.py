@@ -6,7 +6,7 @@ from scipy.special import gammaincc
 from ....models.priors import family_of
 from ...conditionals import background, graphical_lasso
 from ...data.regression import residual_products
-from ..conjugate import intercepts_divergence
+from ..conjugate import intercepts_divergence, log_noise_prior
 from . import covariances
 from .fitted_values import Predictor
 from .state import Hyperparameters, Setup, State
@@ -78,6 +78,7 @@ def _groups_divergence(setup: Setup, state: State) -> float:
     """Give Σ_i KL(q(γ_i, W_i) ‖ p(γ_i, W_i)), with any features that screening has excluded."""
     hierarchy = setup.hierarchy
     divergence = sum(posterior.divergence.sum() for posterior in state.posteriors)
+    divergence += state.hyperparameters.search.divergence
     if setup.problem.n_excluded:
         # The sparse effect of each excluded feature is held at zero.
         prior_masses = setup.search.masses(state.hyperparameters.search, state.grid)
@@ -133,6 +134,8 @@ def _log_hyperprior(setup: Setup, state: State) -> float:
     if hierarchy.task_penalty:
         shape = hyperparameters.residual_shape
         log_density += float(graphical_lasso.log_prior(shape, hierarchy.task_penalty))
+    if setup.data.noise_prior is not None:
+        log_density += log_noise_prior(setup.data.noise_prior, np.diag(hyperparameters.noise))
     parameter_prior = hierarchy.likelihoods.hyperprior
     log_density += parameter_prior.log_density(hyperparameters.likelihood_parameters).sum()
     return float(log_density)
@@ -142,7 +145,7 @@ def _divergence(setup: Setup, state: State) -> float:
     """Give KL(q ‖ p), apart from that of the rows' factors."""
     return (
         _groups_divergence(setup, state)
-        + intercepts_divergence(state.intercepts)
+        + intercepts_divergence(state.intercepts, setup.data.intercept_prior)
         + background.divergence(state.precisions, state.mean_squared_residuals())
         + _covariances_cost(setup, state.hyperparameters)
     )

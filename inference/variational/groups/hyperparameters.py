@@ -89,7 +89,12 @@ def _weights_scatter(
         effective_counts=sparse_counts + background_counts,
         variances=task_variances,
     )
-    return scatter._replace(matrix=scatter.matrix / setup.tau)
+    matrix = scatter.matrix / setup.tau_of(current)
+    if setup.holds_scale:
+        # Only the shape of S can move, so the scatter is given the size that S has.
+        shape = current.residual_shape + current.loadings @ current.loadings.T
+        matrix *= scatter.n_vectors / np.diag(np.linalg.solve(shape, matrix)).mean()
+    return scatter._replace(matrix=matrix)
 
 
 def _update_task_covariances(

@@ -220,7 +220,9 @@ def gaussian_weights(setup: Setup, state: State) -> GaussianWeights:
     mean = setup.mean_weights(state)
     response = hyperparameters.response.of_features
     solution = solve(problem.data.design, response, tuple(prior_roots), state.tasks, mean)
-    intercepts = with_marginal_variances(state.intercepts, hyperparameters.response_noise)
+    intercepts = with_marginal_variances(
+        state.intercepts, setup.data.intercept_prior, hyperparameters.response_noise
+    )
     return GaussianWeights.of(mean, solution.covariance, intercepts, problem.source.summary.n_rows)
 
 
@@ -229,7 +231,9 @@ def independent_weights(setup: Setup, state: State, std: np.ndarray) -> Independ
 
     ``std`` holds the standard deviations of the shrunk weights, P×D in solver order.
     """
-    intercepts = with_marginal_variances(state.intercepts, state.hyperparameters.response_noise)
+    intercepts = with_marginal_variances(
+        state.intercepts, setup.data.intercept_prior, state.hyperparameters.response_noise
+    )
     mean = np.hstack([setup.mean_weights(state), intercepts.mean])
     variance = np.hstack([std**2, intercepts.variance])
     return IndependentWeights(mean, variance, factor=np.ones(len(std)), chains=None)

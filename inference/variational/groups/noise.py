@@ -54,6 +54,7 @@ def _full_noise(
         n_columns=weights.n_vectors,
         floor=NOISE_FLOOR * setup.data.target_variance,
         must_rise=setup.has_exact_sweeps or current.n_steps >= _N_STEPS_THAT_FORGET,
+        prior=setup.data.noise_prior,
     )
     return np.asarray(correlation * np.sqrt(np.outer(variances, variances)))
 

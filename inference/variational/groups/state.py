@@ -7,8 +7,10 @@ import numpy as np
 from ....models._arrays import Blocks
 from ....models._constants import BACKGROUND_PRIOR
 from ....models._layout import Layout
+from ....models.priors import family_of
 from ...conditionals import background
-from ...conditionals.hyperparameter_search import HyperparameterSearch, SearchState
+from ...conditionals.hyperparameter_search import SearchState
+from ...conditionals.statement_search import search_for
 from ...conditionals.task_specific_prior import TaskSpecificEstimates, TaskSpecificPrior
 from ...data.problem import Problem
 from ...data.regression import Fits, Intercepts, Response
@@ -148,7 +150,7 @@ class Setup:
         self.hierarchy = hierarchy
         self.data = problem.data
         self.initial_values = initial_values
-        self.search = HyperparameterSearch(problem)
+        self.search = search_for(problem)
         self.task_specific_prior = _task_specific_prior(problem)
 
         if problem.excluded is None:
@@ -195,7 +197,19 @@ class Setup:
     def has_exact_sweeps(self) -> bool:
         """Say whether every update climbs the objective, so that a short step cannot lower it."""
         has_exact_factors = self.row_passes is None and self.task_specific_prior is None
-        return has_exact_factors and not self.n_shrinking_columns
+        has_exact_prior = family_of(self.hierarchy.prior) != "coupled" and not self.holds_scale
+        return has_exact_factors and has_exact_prior and not self.n_shrinking_columns
+
+    @property
+    def holds_scale(self) -> bool:
+        """Say whether τ must follow the loadings, so that S keeps a mean diagonal of 1."""
+        return self.hierarchy.holds_scale and self.hierarchy.rank > 0
+
+    def tau_of(self, hyperparameters: Hyperparameters) -> float:
+        """Give the τ in S = τ(C + UUᵀ)."""
+        if not self.holds_scale:
+            return self.tau
+        return float(1 / (1 + (hyperparameters.loadings**2).sum(1).mean()))
 
     @property
     def learns_background(self) -> bool:
@@ -224,7 +238,8 @@ class Setup:
     def rotate_tasks(self, hyperparameters: Hyperparameters) -> TaskRotation:
         """Find the rotation that whitens the response's noise, and makes S diagonal."""
         loadings = hyperparameters.loadings
-        covariance = self.tau * (hyperparameters.residual_shape + loadings @ loadings.T)
+        shape = hyperparameters.residual_shape + loadings @ loadings.T
+        covariance = self.tau_of(hyperparameters) * shape
         return rotate_tasks(np.linalg.cholesky(hyperparameters.response_noise), covariance)
 
     def precisions(self, hyperparameters: Hyperparameters, tasks: TaskRotation) -> np.ndarray:

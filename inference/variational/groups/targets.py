@@ -139,7 +139,10 @@ def best_unique_noise(rows: RowPass, data: Data, structure: str) -> np.ndarray:
     relative_errors = degrees_of_freedom + 2 * rows.sums.log_noise_score
     relative_errors = np.maximum(relative_errors, _MIN_NOISE_RATIO * degrees_of_freedom)
     squared_errors = variances * relative_errors
-    return np.asarray(noise_variances(data, squared_errors, degrees_of_freedom, structure))
+    proportions = variances / np.diag(rows.predictor.noise)
+    return np.asarray(
+        noise_variances(data, squared_errors, degrees_of_freedom, structure, proportions)
+    )
 
 
 def next_noise_loadings(

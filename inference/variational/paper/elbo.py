@@ -10,7 +10,7 @@ import numpy as np
 
 from ....models._arrays import Array, log_root_determinant
 from ....models._gig import gig_moments
-from ...data.regression import Data
+from ...data.regression import Data, Intercepts
 from ..conjugate import intercepts_divergence
 from .expectations import (
     error_products,
@@ -105,7 +105,9 @@ def divergence(state: State, settings: Settings) -> Array:
     return (
         _weights_divergence(state, settings)
         + _loadings_divergence(state)
-        + intercepts_divergence(state.intercepts)
+        + intercepts_divergence(
+            state.intercepts, Intercepts.wide_prior(state.intercepts.mean.shape)
+        )
         + _gamma_divergence(state, settings)
         + _group_covariance_divergence(state, settings)
     )

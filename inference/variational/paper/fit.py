@@ -81,7 +81,9 @@ def _to_fit(
 ) -> Fit:
     """Make a fit from the best ascent. ``runs`` lists all the ascents that were made."""
     state = map_arrays(np.array, outcome.state)
-    intercepts = with_marginal_variances(state.intercepts, state.noise_covariance)
+    intercepts = with_marginal_variances(
+        state.intercepts, problem.data.intercept_prior, state.noise_covariance
+    )
     weights = GaussianWeights.of(
         state.weights.mean, state.weights.covariance, intercepts, problem.source.summary.n_rows
     )
