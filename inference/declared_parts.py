@@ -200,7 +200,9 @@ def fit_in_rounds(
     ``declared`` is the problem of the model as it is, and ``make_problem`` gives that of any other.
     """
     search = CovarianceSearch(declared.hierarchy) if has_learnt_covariance(model) else None
-    problem = declared
+    # A fit's model has a fixed noise, and so no prior of it.
+    fixed_model = dataclasses.replace(model, noise_prior=None)
+    problem = make_problem(fixed_model) if search is None else declared
     data = declared.data
     runs: list[Run] = []
 
@@ -211,10 +213,9 @@ def fit_in_rounds(
             if search is not None:
                 covariances, sites = search.at(position.vector)
                 problem = make_problem(
-                    _filled_model(model, declared, sites, covariances.between_tasks)
+                    _filled_model(fixed_model, declared, sites, covariances.between_tasks)
                 )
-            stand_ins = {"intercept_prior": data.intercept_prior, "noise_prior": data.noise_prior}
-            result = run(dataclasses.replace(problem, data=problem.data._replace(**stand_ins)))
+            result = run(problem.with_priors_of(data))
             runs += result.fit.status.runs[len(problem.source.preliminary_runs) if runs else 0 :]
 
             data, rise = _next_data(model, result)
@@ -237,8 +238,9 @@ def with_posterior_means(
     A known Ω_i is part of the internal features, so the draws change their coordinates to match.
     """
     fit = result.fit
-    if not (isinstance(fit.scales, SampledScales) and isinstance(fit.weights, SampledWeights)):
+    if not (has_learnt_covariance(model) and isinstance(fit.scales, SampledScales)):
         return result
+    assert isinstance(fit.weights, SampledWeights)
     sites = fit.scales.sites
     means = {name: values.mean((0, 1)) for name, values in sites.items() if values.ndim == 2}
     problem = make_problem(_filled_model(model, result.problem, means))

@@ -43,7 +43,7 @@ PARTS: dict[str, Callable[["Model"], bool]] = {
     "group_covariance=GraphicalLasso()": lambda model: isinstance(
         model.group_covariance, GraphicalLasso
     ),
-    "a distribution or a learnt Covariance for Σ or Ω": _has_learnt_covariance,
+    "a distribution or a learnt Covariance, for Σ or Ω": _has_learnt_covariance,
     "noise_prior": lambda model: model.noise_prior is not None,
     "intercept_prior": lambda model: model.intercept_prior is not None,
 }

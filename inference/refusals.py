@@ -45,7 +45,7 @@ def part_beyond_the_paper(problem: "Problem") -> str | None:
     if model.noise_prior is not None or model.intercept_prior is not None:
         return "noise_prior or intercept_prior"
     if has_learnt_covariance(model):
-        return "a distribution or a learnt Covariance for Σ or Ω"
+        return "a distribution or a learnt Covariance, for Σ or Ω"
     if model.background:
         return "a background"
     if problem.hierarchy.has_task_specific_effects:

@@ -64,7 +64,6 @@ def initial_values(problem: Problem, *, orthogonal_groups: bool) -> tuple[Initia
         prior=VarianceGamma(),
         task_specific=False,
         noise_variance=None,
-        noise_prior=None,
         annotations=None,
         background=False,
         background_variance=None,

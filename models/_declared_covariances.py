@@ -4,6 +4,7 @@
 Such a declaration is *learnt* unless it is a ``Covariance`` whose values are all fixed.
 """
 
+import dataclasses
 import sys
 from collections.abc import Mapping
 from contextlib import nullcontext
@@ -32,13 +33,32 @@ class LearntCovariance(NamedTuple):
     site_names: Mapping[str, str] = {}  # of a ``Covariance``'s learnt values
 
 
-class DescribedDistribution(NamedTuple):
+@dataclasses.dataclass(frozen=True, repr=False)
+class DescribedDistribution:
     """This stands for a user's distribution in a loaded model, since a file holds no code."""
 
     description: str
 
     def __repr__(self) -> str:
         return self.description
+
+
+class DescribedCovariance(Covariance):
+    """This stands for a user's ``Covariance`` in a loaded model, by the matrices that it gave."""
+
+    description: str
+    matrices: tuple[np.ndarray, ...]  # one of each size that the model needed
+
+    def __repr__(self) -> str:
+        return self.description
+
+    def matrix(self, size: int) -> np.ndarray:
+        for matrix in self.matrices:
+            if len(matrix) == size:
+                return matrix
+        raise ValueError(
+            f"The file holds no {size}×{size} matrix of {self.description}. Declare it again."
+        )
 
 
 def is_distribution(value: object) -> bool:
@@ -48,11 +68,11 @@ def is_distribution(value: object) -> bool:
 
 
 def is_declared(value: object) -> bool:
-    return isinstance(value, Covariance) or is_distribution(value)
+    return isinstance(value, Covariance | DescribedDistribution) or is_distribution(value)
 
 
 def is_learnt(value: object) -> bool:
-    return is_distribution(value) or (isinstance(value, Covariance) and bool(learnt_ranges(value)))
+    return bool(learnt_ranges(value)) if isinstance(value, Covariance) else is_declared(value)
 
 
 def _has_support(distribution: Any, *names: str) -> bool:
@@ -121,10 +141,20 @@ def with_jitter(matrix: Array) -> Array:
     return matrix + RELATIVE_JITTER * matrix.trace() * np.eye(len(matrix))
 
 
+def refuse_described(field: str, declaration: object) -> None:
+    """Refuse to use a distribution of which a loaded model has only a description."""
+    if isinstance(declaration, DescribedDistribution):
+        raise ValueError(
+            f"The file holds only a description of {field}, {declaration}. To fit or simulate, "
+            "declare it again with dataclasses.replace(posterior.model, ...)."
+        )
+
+
 def learnt_covariance(
     declaration: Any, field: str, indices: np.ndarray, sizes: np.ndarray
 ) -> LearntCovariance:
     """Check that a learnt declaration gives matrices of these sizes."""
+    refuse_described(field, declaration)
     for size in np.unique(sizes).tolist():
         if isinstance(declaration, Covariance):
             starts = {name: bounds.start for name, bounds in learnt_ranges(declaration).items()}

@@ -42,6 +42,8 @@ def brief(value: object) -> str:
         entries = ", ".join(f"{key!r}: {brief(item)}" for key, item in value.items())
         return "{" + entries + "}"
     shape = (len(value),) if isinstance(value, tuple | list | dict) else getattr(value, "shape", ())
+    if callable(shape):  # as that of a NumPyro distribution is
+        return type(value).__name__ + "(...)"
     if math.prod(shape) > _MAX_ENTRIES_SHOWN:
         return f"<shape {shape}>"
     if isinstance(value, float):

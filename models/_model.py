@@ -25,6 +25,7 @@ from ._declared_covariances import (
     is_of_correlations,
     learnt_covariance,
     matrix_of,
+    refuse_described,
     with_jitter,
     with_site_names,
 )
@@ -354,7 +355,9 @@ def _are_equal(first: Any, second: Any) -> bool:
 
         return describe(first) == describe(second)
     if is_declared(first) or is_declared(second):
-        return False
+        return isinstance(first, DescribedDistribution) and first == second
+    if isinstance(first, tuple) and any(isinstance(item, np.ndarray) for item in first):
+        return len(first) == len(second) and all(map(_are_equal, first, second))
     if has_labels(first) and has_labels(second):
         return first.equals(second)
     return np.array_equal(first, second)
@@ -478,6 +481,8 @@ def resolve(model: Model, layout: Layout, likelihoods: TaskLikelihoods, n_rows: 
     for prior, size in itertools.product(parts_of(model.prior).values(), group_sizes):
         check_density(prior, n_tasks, size)
 
+    refuse_described("noise_prior", model.noise_prior)
+    refuse_described("intercept_prior", model.intercept_prior)
     if model.noise_prior is not None and not likelihoods.has_noise.any():
         raise ValueError("noise_prior is given, but no target's likelihood has a noise to learn.")
 
@@ -674,7 +679,9 @@ def _check_compatibility(model: Model) -> None:
     """Refuse arguments that contradict each other."""
     fixes_tau = model.tau is not None
     declared = model.task_covariance
-    has_no_size = isinstance(declared, GraphicalLasso | None) or is_of_correlations(declared)
+    has_no_size = isinstance(
+        declared, GraphicalLasso | DescribedDistribution | None
+    ) or is_of_correlations(declared)
     fixes_task_covariance = not has_no_size
     if fixes_tau and fixes_task_covariance:
         raise ValueError("Give tau or task_covariance, not both: task_covariance fixes all Σ.")

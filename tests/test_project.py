@@ -188,7 +188,7 @@ def abilities(method):
     """Say whether a method can fit each row of the manual's table of methods."""
     prior_families = {
         "GIG variants": "gig",
-        "horseshoes, `Custom` and `precision()`": "density",
+        "horseshoes, `Custom`, `precision()` and `standard_deviation()`": "density",
         "`ARD`": "improper",
         "`SpikeAndSlab`": "point_mass",
         "`R2D2` and `sample_precisions()`": "coupled",
@@ -201,7 +201,9 @@ def abilities(method):
     can_fit["`likelihood=Censored(...)`"] = method.fits_likelihood(Censored(lower=0))
     can_fit["Your own likelihood"] = method.fits_likelihood(GammaTargets())
     for part in PARTS:
-        can_fit[f"`{part}`"] = part not in method.refused_parts
+        can_fit[part[0].upper() + part[1:] if " " in part else f"`{part}`"] = (
+            part not in method.refused_parts
+        )
     return can_fit
 
 

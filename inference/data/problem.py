@@ -90,6 +90,11 @@ class Problem:
         order = self.layout.order
         return self.preprocessing.feature_map[order][:, : len(order)]
 
+    def with_priors_of(self, data: Data) -> "Problem":
+        """Take the conjugate priors of the intercepts and of the noise from other data."""
+        priors = {"intercept_prior": data.intercept_prior, "noise_prior": data.noise_prior}
+        return dataclasses.replace(self, data=self.data._replace(**priors))
+
     def split(self, weights: np.ndarray) -> list[np.ndarray]:
         """Split internal weights, (P, D + 1), into the shrunk weights and the intercepts."""
         return np.hsplit(weights, [len(self.layout.order)])

@@ -86,7 +86,7 @@ def run_with_lasso(
 
         known = _by_group_name(layout, covariances)
         model = dataclasses.replace(first_problem.declared, group_covariance=known)
-        problem = make_ep_problem(model, first_problem.source)
+        problem = make_ep_problem(model, first_problem.source).with_priors_of(first_problem.data)
         backend = choose_backend(backend_name, problem)
         earlier_runs = result.runs
         iteration, result = run(problem, backend, max_iter - result.n_iter, tol, progress=False)

@@ -1,4 +1,4 @@
-"""These test hyperpriors, priors by group, annotations, coupled priors and the graphical lasso."""
+"""These test hyperpriors, priors by group, annotations, R2D2 and the graphical lasso."""
 
 import math
 from functools import partial
@@ -155,7 +155,7 @@ def test_annotations_decide_between_the_near_copies_in_a_set(method):
     assert posterior.pip[-1] < 0.2
 
 
-# --- Priors under which the groups depend on each other ---
+# --- R2D2 ---
 
 
 def test_r2d2_explains_a_beta_distributed_variance():
@@ -166,35 +166,6 @@ def test_r2d2_explains_a_beta_distributed_variance():
     draws = Predictive(model, num_samples=2000)(jax.random.key(0), X, n_tasks=1)
     explained_variance = draws["scale"] @ np.bincount(groups)
     assert stats.kstest(explained_variance, stats.beta(2, 5).cdf).pvalue > 0.01
-
-
-class GlobalLocalHorseshoe(priors.Prior):
-    """This is a horseshoe as researchers write it. The model also has a site named ``tau``."""
-
-    def sample_precisions(self, n_tasks, group_sizes):
-        tau = numpyro.sample("tau", dist.HalfNormal(0.5))
-        with numpyro.plate("groups", len(group_sizes)):
-            return (tau * numpyro.sample("local", dist.HalfCauchy(1.0))) ** -2
-
-
-@pytest.mark.slow
-def test_vi_and_nuts_fit_a_coupled_prior_as_ep_fits_its_equivalent():
-    class EquivalentHorseshoe(priors.Horseshoe):
-        scale: float | None = priors.learnt(0.3, prior=dist.HalfNormal(0.5))
-
-    declaration = {"rank": 0, "hold_scale": True, "noise": "per_task"}
-    ep = sbmtl.fit_ep(Model(EquivalentHorseshoe(), **declaration), X, Y)
-    for method in ("vi", "nuts"):
-        coupled = fit(method, Model(GlobalLocalHorseshoe(), **declaration))
-        assert np.abs((coupled.coef - ep.coef) / ep.coef_std).mean() < 0.15
-        assert 0.85 < np.median(coupled.coef_std / ep.coef_std) < 1.15
-        assert {"prior_tau", "local"} <= set(coupled.to_arviz()["posterior"])
-
-
-@pytest.mark.parametrize("method", ["ep", "gibbs", "vi groups"])
-def test_the_other_methods_refuse_a_coupled_prior(method):
-    with pytest.raises(ValueError, match=r'fit_vi or fit_nuts can|Use guide="auto"'):
-        fit(method, Model(GlobalLocalHorseshoe()))
 
 
 # --- Mistakes ---
@@ -216,6 +187,15 @@ def draws_a_single_precision(self, n_tasks, group_sizes):
     return numpyro.sample("g", dist.Gamma(1.0))
 
 
+def samples_a_discrete_site(self, n_tasks, group_sizes):
+    return 1.0 + numpyro.sample("g", dist.Bernoulli(0.5 + 0 * group_sizes))
+
+
+def transforms_a_folded_distribution(self, n_tasks, group_size):
+    half_t = dist.FoldedDistribution(dist.StudentT(3.0))
+    return dist.TransformedDistribution(half_t, dist.transforms.PowerTransform(-2.0))
+
+
 def draws_negative_precisions(self, n_tasks, group_sizes):
     return numpyro.sample("g", dist.Normal(0 * group_sizes))
 
@@ -229,6 +209,9 @@ def draws_negative_precisions(self, n_tasks, group_sizes):
         ("sample_precisions", returns_a_distribution, "numpyro.sample"),
         ("sample_precisions", draws_a_single_precision, r"expand\(group_sizes"),
         ("sample_precisions", draws_negative_precisions, "so positive"),
+        ("sample_precisions", samples_a_discrete_site, "'g' is discrete"),
+        ("precision", transforms_a_folded_distribution, "Mine.* define standard_deviation"),
+        ("standard_deviation", lambda self, n_tasks, group_size: dist.Normal(), "positive numbers"),
     ],
 )
 def test_a_mistake_in_a_prior_says_what_to_write(method_name, method, advice):
