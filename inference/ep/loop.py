@@ -157,9 +157,10 @@ def iterate_until_settled(plan: Plan, bar: tqdm) -> Outcome:
 
         # The windows are compared when they are full, or when no more iterates will come.
         is_last = has_diverged or n_iter == n_allowed
+        is_guide_rising = attempt.state.search.last_rise > tuning.MAX_RISE_OF_AVERAGED_GUIDE
         if best is not None and (oscillation.has_full_windows or is_last):
             mean = steady_mean(oscillation, plan.iteration, best, plan.tol)
-            if mean is not None:
+            if mean is not None and not is_guide_rising:
                 return Outcome(Reason.AVERAGED, n_iter, *mean)
             oscillation = with_longer_windows(oscillation)
             if iterate is not None:

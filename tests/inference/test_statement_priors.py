@@ -147,7 +147,7 @@ def test_the_table_is_interpolated_smoothly_and_extended_at_both_ends():
 def test_other_methods_refuse_statements():
     with pytest.raises(ValueError, match="fit_ep or fit_vi or fit_nuts can"):
         sbmtl.fit_gibbs(Model(GlobalLocalHorseshoe()), X, Y)
-    with pytest.raises(ValueError, match='statements. Use guide="groups"'):
+    with pytest.raises(ValueError, match=r'statements\. Use guide="groups"'):
         sbmtl.fit_vi(Model(GlobalLocalHorseshoe()), X, Y, guide="paper")
 
 
