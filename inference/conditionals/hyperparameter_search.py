@@ -46,6 +46,7 @@ class StatementState(NamedTuple):
     weights: np.ndarray  # which make those draws stand for each group's prior given the others
     divergence: np.ndarray  # what the statements add to the groups' own KL divergences
     last_rise: np.ndarray  # of the guide's ELBO in the last update; infinite before the first
+    n_updates: np.ndarray = np.zeros((), int)
 
 
 class SearchState(NamedTuple):

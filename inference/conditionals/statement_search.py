@@ -25,6 +25,15 @@ _MAX_ITERATIONS = 20
 _MAX_FIRST_ITERATIONS = 60
 # The guide stays as it is unless its ELBO can rise by this much, so that a fit can settle.
 _MIN_RISE = 2e-3
+# With more groups than this, a rise is measured for each so many of them.
+_GROUPS_PER_UNIT_OF_RISE = 50
+# The guide can correlate at most this many values, as the cost grows with their cube.
+MAX_CORRELATED_VALUES = 3000
+# Correlations that are not searched for are set after these numbers of updates: the first time if
+# they promise this gain in the ELBO, and later if the ELBO still rises by this much.
+_UPDATES_BEFORE_CORRELATING = (3, 7, 15, 31)
+_MIN_GAIN_OF_CORRELATIONS = 10.0
+_MIN_RISE_TO_CORRELATE_AGAIN = 0.05
 # The logarithm of a learnt scale of Σ has a normal prior about zero, with this standard deviation.
 # It only keeps the scale finite if no feature has an effect.
 _LOG_SCALE_STD = 5.0
@@ -186,12 +195,14 @@ class StatementSearch(HyperparameterSearch):
 
         no_move = np.zeros(self.n_parameters + self.factor_design.shape[1])
         move, rise = climb(value_and_gradient, no_move, max_iter)
+        rise /= max(1, len(self.log_weights) / _GROUPS_PER_UNIT_OF_RISE)
         trial = self._evaluate(state, table, step * move if rise > _MIN_RISE else no_move)
 
         guide, log_variances, log_bayes_factors = to_host(trial.draws)
         log_totals = logsumexp(-log_bayes_factors, axis=0)
         group_order = self.problem.layout.group_order
-        statements = StatementState(
+        assert state.statements is not None
+        statements = state.statements._replace(
             guide=guide,
             log_variances=log_variances[:, group_order],
             weights=np.exp(-log_bayes_factors - log_totals)[:, group_order],
@@ -211,12 +222,51 @@ class StatementSearch(HyperparameterSearch):
         log_table = np.asarray(in_model_order(_log_table(bayes_factors), group_order))
         first, second = np.log(grid.points[:2]).tolist()
         table = LogBayesFactors(log_table, first=2 * first - second, spacing=second - first)
+        n_updates = state.statements.n_updates
         with JAX.float64():
-            is_first_update = np.isinf(state.statements.last_rise)
-            if is_first_update:
+            if not n_updates:
                 pull = table._replace(values=_pull_towards_peaks(log_table, table.spacing))
                 state = self._climb(state, JAX.put(pull), _MAX_FIRST_ITERATIONS, step=1.0)
-            return self._climb(state, JAX.put(table), _MAX_ITERATIONS, damping)
+            table = JAX.put(table)
+            state = self._climb(state, table, _MAX_ITERATIONS, damping)
+            if self._is_time_to_correlate(state):
+                state = self._correlated(state, table)
+        assert state.statements is not None
+        return state._replace(statements=state.statements._replace(n_updates=n_updates + 1))
+
+    def _is_time_to_correlate(self, state: SearchState) -> bool:
+        """Say whether to set A from the curvature, as it is too large to be searched for."""
+        from ..numerics.statement_guide import MAX_SEARCHED_VALUES
+
+        assert state.statements is not None
+        guide = state.statements.guide
+        if not MAX_SEARCHED_VALUES < len(guide.mean) <= MAX_CORRELATED_VALUES:
+            return False
+        if not len(guide.mixing):
+            return bool(state.statements.n_updates == _UPDATES_BEFORE_CORRELATING[0])
+        is_rising = state.last_rise > _MIN_RISE_TO_CORRELATE_AGAIN
+        return is_rising and state.statements.n_updates in _UPDATES_BEFORE_CORRELATING
+
+    def _correlated(self, state: SearchState, table: Any) -> SearchState:
+        """Go on from the guide that the curvature gives, if correlations are worth their cost."""
+        from ..numerics.statement_guide import curvature_at, from_curvature
+
+        assert state.statements is not None
+        mean = state.statements.guide.mean
+        group_order = self.problem.layout.group_order
+        log_variances = in_model_order(state.statements.log_variances, group_order)
+        curvature = JAX.compile(curvature_at, "statements")(
+            mean, log_variances, self.statements, table
+        )
+        guide, gain = from_curvature(mean, np.asarray(curvature))
+        if gain < _MIN_GAIN_OF_CORRELATIONS:
+            return state
+        trial = state._replace(statements=state.statements._replace(guide=guide))
+        no_move = np.zeros(self.n_parameters + self.factor_design.shape[1])
+        if not np.isfinite(self._evaluate(trial, table, no_move).elbo):
+            return state
+        trial = self._climb(trial, table, _MAX_ITERATIONS, step=1.0)
+        return max(state, trial, key=lambda each: self._evaluate(each, table, no_move).elbo)
 
 
 def search_for(problem: Problem) -> HyperparameterSearch:

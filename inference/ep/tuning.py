@@ -66,7 +66,7 @@ DIVERGENT_CHANGE = 10.0
 # still move by this multiple of ``tol``.
 LOOSE_TOLERANCE_FACTOR = 20
 # A mean of iterates is not reported while the ELBO of a prior's statements rises by more than this.
-MAX_RISE_OF_AVERAGED_GUIDE = 1.0
+MAX_RISE_OF_AVERAGED_GUIDE = 0.1
 # Changes are measured against the noise, but against no less than this much of a target's variance.
 MIN_CHANGE_UNIT = 1e-3
 # A label whose score is over this is fitted so badly that its fitted value cannot have settled.

@@ -7,7 +7,8 @@ independent, skewed normal:
 
 It has the mean 0, and the slopes a in its upper tail and b in its lower tail. The skew matters,
 because a sparse prior gives ln γ a long tail beside a wall. A is lower triangular with a unit
-diagonal, and correlates the values. With very many values that would cost too much, and A is I.
+diagonal, and correlates the values. With many values, a search for A would cost too much. It is
+then I, or is set from the curvature of the log posterior.
 
 The ELBO is averaged over one fixed set of draws of ε. It is then a smooth function, which L-BFGS
 can maximise and which shows when it has converged (Giordano, Ingram and Broderick, 2024).
@@ -31,13 +32,15 @@ from .unconstrained import Evaluation, SiteShapes, evaluate, site_shapes
 
 # This is the mean of ln(1 + exp ε), for a standard normal ε.
 _MEAN_SOFTPLUS = 0.806
-# The guide correlates the values if there are at most this many.
-MAX_CORRELATED_VALUES = 256
+# A is searched for if there are at most this many values.
+MAX_SEARCHED_VALUES = 256
 # The ELBO is then averaged over this many draws for each value, but at least the second number.
 _DRAWS_PER_CORRELATED_VALUE = 4
 _MIN_CORRELATED_DRAWS = 128
-# With independent values, it is averaged over this many draws.
+# Otherwise it is averaged over this many draws.
 _N_INDEPENDENT_DRAWS = 32
+# This is added to a curvature, which can be nearly zero in a prior's tail.
+_MIN_CURVATURE = 0.01
 # The slopes start at this value.
 _FIRST_SLOPE = 0.5
 # The shapes of the sites of this many priors are remembered.
@@ -82,10 +85,10 @@ def shapes_of(statements: Statements) -> SiteShapes:
 def fixed_noise(n_values: int) -> np.ndarray:
     """Give the draws of ε, (draws, values): evenly spaced quantiles, shuffled in mirrored pairs.
 
-    If the guide can correlate the values, the draws are then made exactly uncorrelated, or it would
-    fit their chance correlations.
+    If A is searched for, the draws are then made exactly uncorrelated, or it would fit their chance
+    correlations.
     """
-    is_correlated = n_values <= MAX_CORRELATED_VALUES
+    is_correlated = n_values <= MAX_SEARCHED_VALUES
     n_correlated_draws = max(_DRAWS_PER_CORRELATED_VALUE * n_values, _MIN_CORRELATED_DRAWS)
     n_pairs = (n_correlated_draws if is_correlated else _N_INDEPENDENT_DRAWS) // 2
     sizes = ndtri(0.5 + (np.arange(n_pairs) + 0.5) / (2 * n_pairs))
@@ -101,12 +104,12 @@ def fixed_noise(n_values: int) -> np.ndarray:
 
 def first_parameters(n_values: int) -> StatementGuide:
     """Give the guide from which a fit starts."""
-    mixing = np.eye(n_values if n_values <= MAX_CORRELATED_VALUES else 0)
+    mixing = np.eye(n_values if n_values <= MAX_SEARCHED_VALUES else 0)
     return StatementGuide(np.zeros(n_values), np.full((2, n_values), np.log(_FIRST_SLOPE)), mixing)
 
 
 def n_parameters(guide: StatementGuide) -> int:
-    n_mixed = len(guide.mixing)
+    n_mixed = len(guide.mixing) if len(guide.mixing) <= MAX_SEARCHED_VALUES else 0
     return 3 * len(guide.mean) + n_mixed * (n_mixed - 1) // 2
 
 
@@ -118,8 +121,9 @@ def moved(guide: StatementGuide, move: Array) -> StatementGuide:
     shift = stds * of_mean
     mixing = guide.mixing
     if len(mixing):
-        change = jnp.eye(n_values).at[np.tril_indices(n_values, -1)].set(of_mixing)
         shift = mixing @ shift
+    if len(of_mixing):
+        change = jnp.eye(n_values).at[np.tril_indices(n_values, -1)].set(of_mixing)
         mixing = mixing @ (stds[:, None] * change / stds)
     return StatementGuide(guide.mean + shift, guide.log_slopes + of_slopes.reshape(2, -1), mixing)
 
@@ -170,6 +174,13 @@ class LogBayesFactors(NamedTuple):
         beyond = (position - on_grid).clip(0) * (values[-1] - values[-2])
         return left + t * rise + t * (1 - t) * bend + beyond
 
+    def information(self, log_variances: Array) -> Array:
+        """Give minus the second derivative, averaged over some draws and at least zero, (Q,)."""
+        to_both_sides = self.at(log_variances + self.spacing) + self.at(
+            log_variances - self.spacing
+        )
+        return ((2 * self.at(log_variances) - to_both_sides).mean(0) / self.spacing**2).clip(0)
+
 
 class GuideDraws(NamedTuple):
     """This is a guide, with each group's values at its fixed draws, (draws, Q)."""
@@ -209,6 +220,32 @@ def elbo_and_gradients(
     """Give the ELBO with its draws, and its gradients in the first two arguments."""
     differentiated = jax.value_and_grad(_elbo, argnums=(0, 1), has_aux=True)
     return differentiated(move, log_factors, guide, statements, shapes, table)
+
+
+def curvature_at(
+    mean: Array, log_variances: Array, statements: Statements, table: LogBayesFactors
+) -> Array:
+    """Give the Gauss–Newton curvature of the log posterior: the prior's curvature plus JᵀΛJ.
+
+    J is the Jacobian of ln γ, and Λ is the table's information at these draws of ln v.
+    """
+    jacobian = jax.jacfwd(lambda values: jnp.log(statements.at(values).result))(mean)
+    prior_curvature = -jax.hessian(lambda values: statements.at(values).log_density)(mean)
+    return prior_curvature + (jacobian.T * table.information(log_variances)) @ jacobian
+
+
+def from_curvature(mean: Array, curvature: np.ndarray) -> tuple[StatementGuide, float]:
+    """Give the normal guide that has this precision, made positive definite.
+
+    Also give the amount by which its ELBO would exceed that of independent values.
+    """
+    eigenvalues, eigenvectors = np.linalg.eigh(curvature)
+    eigenvalues = np.abs(eigenvalues) + _MIN_CURVATURE
+    half = eigenvectors / np.sqrt(eigenvalues)
+    root = np.linalg.cholesky(half @ half.T)
+    stds = np.diag(root)
+    gain = (np.log(eigenvectors**2 @ eigenvalues).sum() - np.log(eigenvalues).sum()) / 2
+    return StatementGuide(mean, np.log([stds, stds]), root / stds), float(gain)
 
 
 def sites_at(guide: StatementGuide, noise: Array, statements: Statements) -> dict[str, Array]:

@@ -17,6 +17,7 @@ from sklearn.exceptions import ConvergenceWarning
 import sbmtl
 from sbmtl import Model, priors
 from sbmtl.datasets import simulate
+from sbmtl.inference.conditionals import statement_search
 from sbmtl.inference.numerics import statement_guide
 
 pytestmark = pytest.mark.slow
@@ -119,11 +120,21 @@ def test_statements_work_with_mixed_and_missing_targets_and_the_default_parts(me
 def test_many_values_get_an_independent_guide_and_a_notice(monkeypatch):
     model = Model(GlobalLocalHorseshoe(), **PLAIN)
     correlated = sbmtl.fit_ep(model, X, Y)
-    monkeypatch.setattr(statement_guide, "MAX_CORRELATED_VALUES", 0)
+    monkeypatch.setattr(statement_guide, "MAX_SEARCHED_VALUES", 0)
+    monkeypatch.setattr(statement_search, "MAX_CORRELATED_VALUES", 0)
     independent = sbmtl.fit_ep(model, X, Y)
     assert distance(independent, correlated) < 0.1
     assert any("independent" in notice for notice in independent.notices)
     assert not any("independent" in notice for notice in correlated.notices)
+
+
+def test_correlations_from_the_curvature_come_near_those_that_are_searched_for(monkeypatch):
+    data = simulate(80, 40, 3, 4)
+    model = Model(STATEMENT_PRIORS["random walk"], **PLAIN)
+    searched = sbmtl.fit_ep(model, data.X, data.Y)
+    monkeypatch.setattr(statement_guide, "MAX_SEARCHED_VALUES", 0)
+    monkeypatch.setattr(statement_search, "_MIN_GAIN_OF_CORRELATIONS", 0)
+    assert distance(sbmtl.fit_ep(model, data.X, data.Y), searched) < 0.15
 
 
 def test_vi_holds_the_size_of_a_covariance_whose_shape_it_learns():
