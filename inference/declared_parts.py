@@ -14,6 +14,7 @@ import numpy as np
 from ..models._arrays import inverse, times_blocks, transpose
 from ..models._declared_covariances import LearntCovariance, is_distribution
 from ..models._hyperparameters import with_values
+from ..models._layout import Layout
 from ..models._model import Model, has_learnt_covariance
 from ..models._structure import known_roots
 from .conditionals.declared_covariances import BatchEvidence, CovarianceSearch, Evidence
@@ -22,10 +23,11 @@ from .data.problem import Problem
 from .data.regression import Data, Intercepts, NoisePrior
 from .numerics.backend import JAX
 from .numerics.linalg import blocks_of
+from .numerics.solver import TaskRotation
 from .posterior.building import MethodResult
 from .posterior.fit import Fit
-from .posterior.groups import GroupFactors
-from .posterior.scales import SampledScales
+from .posterior.groups import GroupFactors, LikelihoodMessages
+from .posterior.scales import GridScales, SampledScales
 from .posterior.weights import GaussianWeights, SampledWeights
 from .status import Reason, Run, Status
 
@@ -97,12 +99,42 @@ def _filled_model(
 # What a round's fit says.
 
 
+class _Factors(NamedTuple):
+    """These are the fields of VI's ``GroupFactors`` that EP has too."""
+
+    messages: list[LikelihoodMessages]
+    probabilities: np.ndarray
+    variances: np.ndarray
+    tasks: TaskRotation
+
+
+def _factors_of_ep(scales: GridScales, layout: Layout) -> _Factors:
+    """Write EP's cavities as messages to coordinates that have the prior N(0, vI)."""
+    assert scales.cavities is not None
+    cavities = scales.cavities.take(np.arange(len(layout.sizes)), np.arange(len(layout.order)))
+    probabilities = scales.probabilities[:, layout.group_order]
+    if cavities.specific is not None:
+        probabilities = (probabilities - cavities.specific.by_bin(probabilities.shape)).clip(0)
+
+    stds = np.sqrt(np.asarray(cavities.tasks.variances))[:, None]
+    messages = []
+    for columns, (n_groups, size) in zip(layout.column_slices, layout.shapes, strict=True):
+        precision, linear = (
+            values[:, columns].reshape(-1, n_groups, size).swapaxes(0, 1)
+            for values in (stds**2 * cavities.precision, stds * cavities.weighted_mean)
+        )
+        messages.append(LikelihoodMessages(stds[..., None] * np.eye(size), precision, linear))
+    variances = scales.variances / float(cavities.tasks.mean_variance)
+    return _Factors(messages, probabilities, variances, cavities.tasks)
+
+
 def _evidence(result: MethodResult) -> Evidence:
     """Take the groups' likelihood messages from a fit, in terms of the standardised weights."""
-    factors = result.fit.scales
-    assert isinstance(factors, GroupFactors)
     layout = result.problem.layout
-    root_variances = np.sqrt(np.asarray(factors.tasks.variances))[:, None, None]
+    scales = result.fit.scales
+    factors = _factors_of_ep(scales, layout) if isinstance(scales, GridScales) else scales
+    assert isinstance(factors, _Factors | GroupFactors)
+    stds = np.sqrt(np.asarray(factors.tasks.variances))[:, None, None]
     batch_ends = np.cumsum([n_groups for n_groups, _ in layout.shapes])[:-1]
     by_batch = zip(
         factors.messages,
@@ -112,7 +144,7 @@ def _evidence(result: MethodResult) -> Evidence:
     )
     batches = []
     for messages, to_standardized, probabilities in by_batch:
-        basis = np.asarray(to_standardized)[:, None] @ messages.basis / root_variances
+        basis = np.asarray(to_standardized)[:, None] @ messages.basis / stds
         batches.append(BatchEvidence(basis, messages.precision, messages.linear, probabilities))
     return Evidence(batches, factors.variances, factors.tasks)
 

@@ -21,7 +21,7 @@ from ...models._sampling.covariances import (
     sample_declared_group_covariances,
     sample_learnt_task_covariance,
 )
-from ..numerics.backend import JAX, to_host
+from ..numerics.backend import JAX
 from ..numerics.solver import TaskRotation
 from ..numerics.unconstrained import Climb, climb, evaluate, n_values, site_shapes
 
@@ -42,7 +42,7 @@ class BatchEvidence(NamedTuple):
     exp(h·z − c·z²/2). The standardised weights of rotated task k are √e_k·basis·z.
     """
 
-    basis: np.ndarray  # (G, P or 1, size, size)
+    basis: np.ndarray  # (G, P, size, size)
     precision: np.ndarray  # c, (G, P, size)
     linear: np.ndarray  # h, (G, P, size)
     probabilities: np.ndarray  # of each v, (points, G)
@@ -159,7 +159,7 @@ class CovarianceSearch:
 
     def at(self, vector: np.ndarray) -> tuple[Covariances, dict[str, np.ndarray]]:
         """Give the matrices at a vector, and the values of the sites."""
-        return to_host(self._compiled[0](vector))
+        return jax.tree.map(np.asarray, self._compiled[0](vector))
 
     def start(self) -> np.ndarray:
         """Give the mode of the prior."""

@@ -29,22 +29,34 @@ _LOG_DROP = 25.0
 _TINY = 1e-12
 
 
-def _posterior_on_nodes(
-    prior: Any, log_likelihood: Callable[[Array], Array], n_values: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """Give the nodes and the masses, (nodes, values), of values that each have this prior."""
+def _log_likelihood_of_intercept(mu: Array, h: Array, c: Array) -> Array:
+    return -c * (mu - h / c) ** 2 / 2
+
+
+def _log_likelihood_of_std(std: Array, squares: Array, counts: Array) -> Array:
+    return -counts * jnp.log(std) - squares / std**2 / 2
+
+
+def _log_posterior_on_nodes(
+    prior: Any, log_likelihood: Callable[..., Array], statistics: tuple[Array, Array]
+) -> tuple[Array, Array]:
     constrain = distributions.biject_to(prior.support)
 
     def log_density(u: Array) -> Array:
         value = constrain(u)
         log_prior = prior.log_prob(value) + constrain.log_abs_det_jacobian(u, value)
-        return jnp.nan_to_num(log_prior + log_likelihood(value), nan=-jnp.inf)
+        return jnp.nan_to_num(log_prior + log_likelihood(value, *statistics), nan=-jnp.inf)
 
-    def on_nodes() -> tuple[Array, Array]:
-        u = zoom(log_density, jnp.zeros(n_values), _REACH, _N_NODES, _LOG_DROP)
-        return constrain(u), log_density(u)
+    u = zoom(log_density, jnp.zeros(len(statistics[0])), _REACH, _N_NODES, _LOG_DROP)
+    return jnp.asarray(constrain(u)), log_density(u)
 
-    nodes, log_densities = map(np.asarray, JAX.run_once(on_nodes, is_brief=True))
+
+def _posterior_on_nodes(
+    prior: Any, log_likelihood: Callable[..., Array], *statistics: Array
+) -> tuple[np.ndarray, np.ndarray]:
+    """Give the nodes and the masses, (nodes, values), of values that each have this prior."""
+    compiled: Any = JAX.compile(_log_posterior_on_nodes, "log_likelihood", is_brief=True)
+    nodes, log_densities = map(np.asarray, compiled(prior, log_likelihood, statistics))
     return nodes, softmax(log_densities, axis=0)
 
 
@@ -63,7 +75,7 @@ def match_intercept_prior(
     """
     c = np.maximum(1 / posterior.variance - 1 / stand_in.variance, _TINY)
     h = posterior.mean / posterior.variance - stand_in.mean / stand_in.variance
-    nodes, masses = _posterior_on_nodes(prior, lambda mu: -c * (mu - h / c) ** 2 / 2, len(c))
+    nodes, masses = _posterior_on_nodes(prior, _log_likelihood_of_intercept, h, c)
     mean, variance = _moments(nodes, masses)
 
     precision = np.maximum(1 / variance - c, 1 / INTERCEPT_VARIANCE)
@@ -83,9 +95,7 @@ def match_noise_prior(
     1/⟨σ⁻²⟩, and n + n₀ 2/Var(ln σ²), unless that would need a negative n₀ or s₀.
     """
     squares = np.maximum(variances * (counts + stand_in.counts) - stand_in.squares, _TINY)
-    stds, masses = _posterior_on_nodes(
-        prior, lambda std: -counts * jnp.log(std) - squares / std**2 / 2, len(counts)
-    )
+    stds, masses = _posterior_on_nodes(prior, _log_likelihood_of_std, squares, counts)
     target = 1 / _moments(stds**-2.0, masses)[0]
     total_counts = np.max([2 / _moments(2 * np.log(stds), masses)[1], counts, squares / target], 0)
     change = (total_counts * np.log(target / variances) ** 2).sum() / 4
