@@ -72,8 +72,8 @@ def numpyro_guide(fit: Fit) -> Callable[..., None]:
         and isinstance(weights, GaussianWeights)
     ):
         raise AttributeError(
-            "Only fit_vi has a guide, unless its prior couples the groups, and only "
-            "row_level=True saves it."
+            "This posterior has no guide. Only fit_vi makes one, and a saved model keeps it only "
+            "with row_level=True."
         )
     if len(preprocessing.fitted) < len(preprocessing.y_mean):
         raise AttributeError("There is no guide, as some tasks got an intercept only.")
@@ -84,6 +84,6 @@ def numpyro_guide(fit: Fit) -> Callable[..., None]:
     layout = layout_of(fit.model, len(preprocessing.x_mean))
     if isinstance(scales, GroupFactors):
         hierarchy = resolve(fit.model, layout, preprocessing.likelihoods, preprocessing.n_rows)
-        return make_group_guide(weights, scales, hierarchy)
+        return make_group_guide(weights, scales, hierarchy, fit.estimates.statement_guide)
     roots = known_roots(fit.model.group_covariance, layout)
     return make_guide(weights, scales.factors, fit.estimates.noise, layout, roots)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from ..models._model import Model, has_declared_parts
 from .checks import warn_unconverged
 from .choose_terms.reading import read_source
+from .conditionals.statement_search import guide_notices
 from .data.problem import Problem, make_problem
 from .data.source import Source, with_data_order
 from .data.tables import Table
@@ -160,6 +161,7 @@ def _diagnose(
         baseline, _ = initial_values(problem, orthogonal_groups=method.orthogonal_groups)
         notices += collapse_notices(problem, fit, baseline, options["guide"])
     notices += hyperparameter_notices(declared, fit.model)
+    notices += guide_notices(fit.estimates.statement_guide)
     notices += term_notices(fit)
     if fit.status.converged:
         notices += check_residuals(problem, fit)

@@ -93,7 +93,7 @@ _MODEL_SITE_NAMES = {
     "tau",
     "upsilon",
 }
-_DIMENSION_NAMES = {"chain", "draw", "feature", "group", "rank", "row", "task"}
+_DIMENSION_NAMES = {"chain", "draw", "feature", "feature_group", "group", "rank", "row", "task"}
 TAKEN_NAMES = _MODEL_SITE_NAMES | _DIMENSION_NAMES
 
 

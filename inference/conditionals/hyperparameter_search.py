@@ -64,6 +64,10 @@ class SearchState(NamedTuple):
         return 0.0 if self.statements is None else float(self.statements.divergence)
 
     @property
+    def statement_guide(self) -> StatementGuide | None:
+        return None if self.statements is None else self.statements.guide
+
+    @property
     def last_rise(self) -> float:
         """Give how far the last update raised the ELBO of a prior's statements."""
         return 0.0 if self.statements is None else float(self.statements.last_rise)

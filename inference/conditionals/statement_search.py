@@ -16,7 +16,7 @@ from ...models._layout import in_model_order
 from ...models.priors import Prior, family_of
 from ..data.problem import Problem
 from ..numerics.backend import JAX, to_host
-from ..numerics.grid import Grid
+from ..numerics.grid import Grid, StatementGuide
 from .hyperparameter_search import HyperparameterSearch, SearchState, StatementState
 
 # Each update takes at most this many iterations of L-BFGS, as the next goes on from there.
@@ -267,6 +267,17 @@ class StatementSearch(HyperparameterSearch):
             return state
         trial = self._climb(trial, table, _MAX_ITERATIONS, step=1.0)
         return max(state, trial, key=lambda each: self._evaluate(each, table, no_move).elbo)
+
+
+def guide_notices(guide: StatementGuide | None) -> list[str]:
+    """Say so if the statements have too many values for their guide to correlate them."""
+    if guide is None or len(guide.mean) <= MAX_CORRELATED_VALUES:
+        return []
+    return [
+        f"The prior's statements have {len(guide.mean):,} values, so the fit takes them as "
+        "independent in the posterior. That suits global and local scales, but not a cumulative "
+        "sum of steps. Write a random walk as a GaussianRandomWalk."
+    ]
 
 
 def search_for(problem: Problem) -> HyperparameterSearch:

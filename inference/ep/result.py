@@ -10,6 +10,7 @@ import numpy as np
 
 from ...models._layout import in_model_order
 from ...models._model import Model, fixed_task_covariance, with_likelihoods
+from ...models.priors import Covariance
 from ..data.preprocessing import Preprocessing
 from ..data.problem import Problem
 from ..numerics.solver import TaskRotation
@@ -79,7 +80,7 @@ def _fitted_model(
             model, background_variance=float(iterate.state.background_variance) / scale
         )
     is_fixed = fixed_task_covariance(declared) is not None
-    has_known_groups = isinstance(declared.group_covariance, dict)
+    has_known_groups = isinstance(declared.group_covariance, dict | Covariance)
     return dataclasses.replace(
         model,
         group_covariance=declared.group_covariance if has_known_groups else None,
@@ -161,6 +162,7 @@ def _estimates(
         noise_dof=predictive_dof(problem, iterate),
         pip=pip,
         annotation_effects=iteration.hyperparameter_search.annotation_effects(iterate.state.search),
+        statement_guide=iterate.state.search.statement_guide,
         n_observations=count_observations(problem),
     )
 

@@ -104,6 +104,8 @@ def climb(
     max_iter: int,
 ) -> Climb:
     """Raise an objective by L-BFGS."""
+    if not start.size:
+        return Climb(start, 0.0)
     first_value, first_gradient = value_and_gradient(start)
     if not (np.isfinite(first_value) and np.isfinite(first_gradient).all()):
         raise FloatingPointError(

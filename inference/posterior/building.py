@@ -372,7 +372,10 @@ def sampled_fit(
     and ``parameters`` are the draws of the likelihoods' parameters.
     """
     estimates = _estimates_of_draws(problem, weights, sites, chains)
-    task_correlations_vary = "V" in sites or problem.hierarchy.task_penalty
+    hierarchy = problem.hierarchy
+    task_correlations_vary = (
+        "V" in sites or hierarchy.task_penalty or hierarchy.learnt_task_covariance
+    )
     if not task_correlations_vary:
         sites = {name: values for name, values in sites.items() if name != "task_covariance"}
     return build_fit(

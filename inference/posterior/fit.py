@@ -14,6 +14,7 @@ from scipy import sparse
 
 from ...models._model import Model
 from ..data.preprocessing import Preprocessing
+from ..numerics.grid import StatementGuide
 from ..status import Status
 from .factors import Draws
 from .groups import GroupFactors
@@ -55,6 +56,9 @@ class Estimates(NamedTuple):
 
     # The total weight of the rows in which each task is observed, (P,). Older files lack it.
     n_observations: np.ndarray | None = None
+
+    # EP's or VI's posterior of the prior's own sites, if it is written as statements.
+    statement_guide: StatementGuide | None = None
 
 
 class InitialValues(NamedTuple):

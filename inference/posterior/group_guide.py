@@ -20,10 +20,12 @@ from ...models._layout import Layout, in_model_order, scaled_roots
 from ...models._numpyro.sites import grouped_normal
 from ...models._program import shared_site
 from ..conditionals.bayes_factors import log_bayes_factor
+from ..numerics.grid import StatementGuide
 from ..numerics.quadrature import log_density_of, zoom
 from .groups import GroupFactors, LikelihoodMessages, side_by_side
 from .guide import MIN_POSITIVE_PARAMETER, covariance_sites, parameter, unshrunk_parameters
 from .guide_distributions import GroupwiseNormal, KroneckerNormal, PiecewiseLogLinear
+from .statement_draws import sample_statement_sites
 from .weights import GaussianWeights
 
 # The nodes of q(γ) are searched for within this distance of zero, on γ's unconstrained scale.
@@ -168,7 +170,10 @@ def _sample_background(
 
 
 def make_group_guide(
-    weights: GaussianWeights, q: GroupFactors, hierarchy: Hierarchy
+    weights: GaussianWeights,
+    q: GroupFactors,
+    hierarchy: Hierarchy,
+    statement_guide: StatementGuide | None,
 ) -> Callable[..., None]:
     """Make the guide q(V) q(μ) q(B | all else) Π_i q(Ω_i) q(γ_i, W_i, Z_i)."""
     if q.task_specific is not None:
@@ -189,7 +194,11 @@ def make_group_guide(
         """Sample every site of the model from q. The model's arguments are taken and ignored."""
         _sample_covariances(q, hierarchy)
         batches = [_trainable_messages(messages) for messages in q.messages]
-        gamma, included = _sample_gamma(q, hierarchy, batches)
+        if statement_guide is None:
+            gamma, included = _sample_gamma(q, hierarchy, batches)
+        else:
+            gamma = sample_statement_sites(statement_guide, hierarchy)
+            included = jnp.ones(len(gamma))
 
         z_mean, z_std = _coordinate_moments(layout, batches, q.size / gamma, included)
         unshrunk_mean, unshrunk_std = unshrunk_parameters(weights, noise)

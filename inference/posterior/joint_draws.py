@@ -12,7 +12,7 @@ import numpy as np
 from ...models._hierarchy import Groups
 from ...models._hyperparameters import learnt_ranges
 from ...models._structure import annotations_by_group, parts_by_group, weights_by_group
-from ...models.priors import site_name
+from ...models.priors import family_of, site_name
 from ..conditionals.task_specific import Columns
 from .below_grid import GammaPrior
 from .cavities import draw_given_scales, linear_stage_std, shift_to_reported_mean
@@ -34,6 +34,10 @@ from .weights import GaussianWeights, IndependentWeights, draw_columns, shape_of
 
 # EP's draws are worked on in pieces of about this many weights, to bound their temporary copies.
 _WEIGHTS_AT_ONCE = 1_000_000
+
+# Variation in a weight's conditional mean makes up at most this proportion of its variance. With
+# all of it, a weight whose scale is off would be drawn as a constant that is not zero.
+_MAX_VARIANCE_FROM_MEANS = 0.9
 
 # This keeps a mean or a variance of zero from being divided by.
 _TINY = 1e-300
@@ -74,6 +78,24 @@ def _gamma_prior(fit: Fit, groups: np.ndarray, sites: Draws) -> GammaPrior:
         slopes = np.concatenate(sites["annotation_effects"]) * annotations.std
         prior = prior._replace(annotations=annotations, slopes=slopes)
     return prior.take(groups)
+
+
+def _draw_from_statements(
+    rng: np.random.Generator, fit: Fit, chosen: ChosenGroups, shape: tuple[int, ...]
+) -> tuple[GammaDraws | None, Draws]:
+    """Draw γ and the prior's own sites, if the prior is written as statements whose code is at hand.
+
+    γ is None if it must come from the grid, as it must where it can stand for a task-specific effect.
+    """
+    if fit.estimates.statement_guide is None or family_of(fit.model.prior) != "coupled":
+        return None, {}
+    from .statement_draws import draw_statement_sites  # loads JAX
+
+    sites = draw_statement_sites(rng, fit, shape)
+    log_gamma = np.log(sites.pop("gamma")[..., chosen.groups])
+    if fit.model.task_specific:
+        return None, sites
+    return GammaDraws(log_gamma, is_on=np.ones(log_gamma.shape, bool)), sites
 
 
 # EP.
@@ -174,13 +196,19 @@ def _draw_under_ep(
     gaussian_draws: np.ndarray,
 ) -> JointDraws:
     """Draw each group's γ from its tilted distribution, and then its weights."""
+    shape = gaussian_draws.shape[:2]
     prior = _gamma_prior(fit, chosen.groups, sites={})
-    bins = draw_bins(rng, scales.tilted_probabilities(chosen.groups), gaussian_draws.shape[:2])
-    gamma = draw_gamma(rng, scales.variances / scales.task_variance, bins, prior)
+    gamma, own_sites = _draw_from_statements(rng, fit, chosen, shape)
+    bins = None
+    if gamma is None:
+        bins = draw_bins(rng, scales.tilted_probabilities(chosen.groups), shape)
+        gamma = draw_gamma(rng, scales.variances / scales.task_variance, bins, prior)
 
     weights, gamma = _draw_tilted_weights(rng, fit, chosen, gaussian_draws, gamma, bins)
     gamma, factors = _give_effect_to_one_duplicate(rng, scales, prior, chosen.groups, gamma)
-    return JointDraws(weights, gamma.sites(scales.task_variance), factors, gaussian_draws)
+    return JointDraws(
+        weights, own_sites | gamma.sites(scales.task_variance), factors, gaussian_draws
+    )
 
 
 # The guide "groups".
@@ -199,15 +227,18 @@ def _draw_under_groups_guide(
     assert isinstance(gaussian, GaussianWeights)
     shape = shape_of_draws(gaussian.mean[:, columns], n_draws)[:2]
     chosen_factors = factors.take(chosen)
-    prior = _gamma_prior(fit, chosen.groups, sites={})
-    gamma, effects = chosen_factors.draw_gamma(rng, chosen.layout, shape, prior)
+    gamma, own_sites = _draw_from_statements(rng, fit, chosen, shape)
+    effects = None
+    if gamma is None:
+        prior = _gamma_prior(fit, chosen.groups, sites={})
+        gamma, effects = chosen_factors.draw_gamma(rng, chosen.layout, shape, prior)
 
     sparse_part, sites = chosen_factors.draw_given_gamma(rng, chosen.layout, gamma, effects)
     mean, unshrunk_mean = np.hsplit(gaussian.mean[:, columns], [len(chosen.columns)])
     shrunk = factors.complete_weights(rng, chosen, sparse_part, chosen_factors.sparse_mean(), mean)
     unshrunk_std = np.sqrt(gaussian.intercept_variance)
     unshrunk = rng.normal(unshrunk_mean, unshrunk_std, (*shape, *unshrunk_mean.shape))
-    return JointDraws(np.concatenate([shrunk, unshrunk], axis=-1), sites)
+    return JointDraws(np.concatenate([shrunk, unshrunk], axis=-1), own_sites | sites)
 
 
 # Fits that hold only each weight's mean and variance.
@@ -228,7 +259,7 @@ def _tied_to_scales(
 
     If the features are uncorrelated, a weight's conditional mean and variance are both proportional
     to 1 − κ. Let f be that over its posterior mean. A weight with the mean m and the variance V is
-    then drawn from N(mf, (V − m²Var f)·f). The mean varies less than that if m²Var f exceeds V.
+    then drawn from N(mf, (V − m²Var f)·f). The mean varies less than that if m²Var f comes near V.
     """
     weights = fit.weights
     assert isinstance(weights, IndependentWeights)
@@ -246,7 +277,7 @@ def _tied_to_scales(
 
     mean = weights.mean[:, chosen.columns]
     variance = weights.variance[:, chosen.columns]
-    from_means = np.minimum(mean**2 * variance_of_f, variance)
+    from_means = np.minimum(mean**2 * variance_of_f, _MAX_VARIANCE_FROM_MEANS * variance)
     slope = np.sign(mean) * np.sqrt(from_means / (variance_of_f + _TINY))
     shrunk = independent_draws[..., : len(chosen.columns)]
     shrunk -= mean

@@ -17,7 +17,7 @@ from ..posterior.weights import SampledWeights
 from ..writing import File, write_whole
 from . import format1, format2, format3, format4
 from .document import Arrays, checksum, pack, unpack
-from .writer import FORMAT_VERSION, to_record
+from .writer import FORMAT_VERSION, to_record, without_code
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -58,7 +58,7 @@ def write(fit: Fit, path: File) -> None:
     """Save a fit in the newest format."""
     import xarray as xr
 
-    arrays = pack(fit, to_record)
+    arrays = pack(without_code(fit), to_record)
     variables = {name: (f"{name}_index", values) for name, values in arrays.items()}
     tree = _draws_for_arviz(fit)
     tree["sbmtl"] = xr.Dataset(variables, attrs={"sha256": checksum(arrays)})

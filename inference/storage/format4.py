@@ -8,7 +8,9 @@ multinomial target, so those of an earlier format get a likelihood with a tag of
 from collections.abc import Callable
 from typing import Any
 
+from ...models._declared_covariances import DescribedCovariance, DescribedDistribution
 from ...models._likelihoods.classes import OneAgainstRest
+from ..numerics.grid import StatementGuide
 from ..posterior.cavities import Cavities, SpecificEffects
 from ..posterior.fit import Fit, Selection, SelectionSource
 from ..posterior.task_specific_factors import BatchComponents, TaskSpecificFactors
@@ -40,8 +42,11 @@ RECORDS: dict[str, RecordFormat] = {
     "one_against_rest": RecordFormat(OneAgainstRest, ""),
     "run": RecordFormat(Run, "name n_iter reason"),
     "estimates": format3.ESTIMATES.with_fields(
-        "count_variance count_ceiling count_factor covariate_weights n_observations"
+        "count_variance count_ceiling count_factor covariate_weights n_observations statement_guide"
     ),
+    "statement_guide": RecordFormat(StatementGuide, "mean log_slopes mixing"),
+    "described_distribution": RecordFormat(DescribedDistribution, "description"),
+    "described_covariance": RecordFormat(DescribedCovariance, "description matrices"),
     "ep_cavities": RecordFormat(
         Cavities, "precision weighted_mean background_variances tasks specific first_duplicates"
     ),

@@ -1,10 +1,23 @@
 """Giving each value of a fit the tag and the field names that the newest format stores."""
 
 import dataclasses
+from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
+
 from ...models import likelihoods, priors
+from ...models._declared_covariances import (
+    DescribedCovariance,
+    DescribedDistribution,
+    is_declared,
+    is_distribution,
+    is_learnt,
+    matrix_of,
+)
 from ..data.tables import is_frame
+from ..posterior.chosen_groups import group_sizes
+from ..posterior.fit import Fit
 from .document import TaggedRecord
 from .format4 import DECLARATIONS, RECORDS
 
@@ -42,6 +55,43 @@ def _likelihood_record(likelihood: likelihoods.Likelihood) -> TaggedRecord:
         "description": repr(likelihood),
     }
     return TaggedRecord("likelihood" if is_built_in else "own_likelihood", fields)
+
+
+def without_code(fit: Fit) -> Fit:
+    """Replace the model's distributions and covariances by stand-ins that a file can hold."""
+    model = fit.model
+    by_group = model.group_covariance
+    of_groups = by_group.values() if isinstance(by_group, dict) else [by_group]
+    parts = [model.task_covariance, model.noise_prior, model.intercept_prior, *of_groups]
+    if not any(map(is_declared, parts)):
+        return fit
+    names = map(str, fit.preprocessing.group_names)
+    size_of_group = dict(zip(names, group_sizes(fit.preprocessing).tolist(), strict=True))
+
+    def described(value: Any, sizes: Iterable[int]) -> Any:
+        if is_distribution(value):
+            from ...models._numpyro.precisions import describe  # NumPyro is loaded already
+
+            return DescribedDistribution(describe(value))
+        if is_learnt(value):
+            return DescribedDistribution(repr(value))
+        if isinstance(value, priors.Covariance) and not isinstance(value, DescribedCovariance):
+            matrices = tuple(np.asarray(matrix_of(value, size)) for size in sizes)
+            return DescribedCovariance(description=repr(value), matrices=matrices)
+        return value
+
+    if isinstance(by_group, dict):
+        by_group = {
+            name: described(value, [size_of_group[str(name)]]) for name, value in by_group.items()
+        }
+    model = dataclasses.replace(
+        model,
+        task_covariance=described(model.task_covariance, [len(fit.preprocessing.y_mean)]),
+        group_covariance=described(by_group, set(size_of_group.values()) - {1}),
+        noise_prior=described(model.noise_prior, ()),
+        intercept_prior=described(model.intercept_prior, ()),
+    )
+    return dataclasses.replace(fit, model=model)
 
 
 def to_record(value: Any) -> object:

@@ -58,7 +58,7 @@ def _factors(setup: Setup, state: State) -> GroupFactors:
     """Gather the factors of q, with any scale that the search has learnt moved into Σ."""
     hyperparameters = state.hyperparameters
     scale = setup.search.scale(hyperparameters.search)
-    tau = scale * setup.tau
+    tau = scale * setup.tau_of(hyperparameters)
 
     loadings = hyperparameters.loadings
     n_tasks, rank = loadings.shape
@@ -104,8 +104,10 @@ def _fitted_model(setup: Setup, state: State, factors: GroupFactors) -> Model:
         learnt["task_covariance"] = problem.preprocessing.task_matrix(twice_symmetric) / 2
         learnt["tau"] = None
         learnt["hold_scale"] = False
-    elif hierarchy.task_covariance is None and not hierarchy.holds_scale:
+    elif hierarchy.task_covariance is None and (setup.holds_scale or not hierarchy.holds_scale):
+        # A size that is held while the loadings move comes to a value of τ, like a learnt size.
         learnt["tau"] = factors.tau
+        learnt["hold_scale"] = False
     if hierarchy.has_background:
         learnt["background_variance"] = hyperparameters.background_variance / factors.size
 
@@ -164,6 +166,7 @@ def to_fit(setup: Setup, outcome: Outcome[State], runs: tuple[Run, ...]) -> Fit:
         pip=pip,
         shared_noise=shared_proportions(problem, shared_noise),
         annotation_effects=setup.search.annotation_effects(hyperparameters.search),
+        statement_guide=hyperparameters.search.statement_guide,
         n_observations=count_observations(problem),
     )
     preprocessing = problem.preprocessing.with_parameters(hyperparameters.likelihood_parameters)

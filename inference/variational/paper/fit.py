@@ -12,6 +12,7 @@ from ...numerics.backend import NUMPY, map_arrays
 from ...posterior.building import (
     MethodResult,
     build_fit,
+    count_observations,
     filled_noise,
     gaussian_fit_variance,
     gaussian_marginals,
@@ -62,6 +63,7 @@ def _estimates(problem: Problem, state: State, weights: GaussianWeights) -> Esti
         task_covariance=_mean_task_covariance(state),
         noise=np.asarray(state.noise_covariance),
         fit_variance=gaussian_fit_variance(problem, weights),
+        n_observations=count_observations(problem),
     )
 
 

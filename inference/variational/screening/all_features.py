@@ -14,7 +14,9 @@ from ....models._model import Model
 from ...data.imputation import FeatureModel
 from ...data.preprocessing import Preprocessing
 from ...data.summary import Summary
+from ...posterior.chosen_groups import solver_order
 from ...posterior.fit import Fit
+from ...posterior.groups import GroupFactors
 from ...posterior.weights import IndependentWeights
 from .reading import MIN_RELATIVE_SINGULAR_VALUE, ScreeningData
 from .rounds import ScreeningResult, typical_information
@@ -163,6 +165,12 @@ def extend_fit(data: ScreeningData, result: ScreeningResult, working_fit: Fit) -
         pip=with_working_set(pip, selection.pip),
         sets=credible_sets,
     )
+    # Every group outside the working set counts as below the grid.
+    factors = working_fit.scales
+    assert isinstance(factors, GroupFactors)
+    in_working_set = factors.marginal_scales(solver_order(working_fit.preprocessing))
+    working_groups = preprocessing.group_of_feature[result.working_set]
+    scales = dataclasses.replace(in_working_set, groups=working_groups)
     return dataclasses.replace(
         working_fit,
         model=_extend_model(data, working_fit.model),
@@ -170,5 +178,5 @@ def extend_fit(data: ScreeningData, result: ScreeningResult, working_fit: Fit) -
         weights=weights,
         estimates=estimates,
         selection=selection,
-        scales=None,
+        scales=scales,
     )
