@@ -15,18 +15,21 @@ from numpyro.infer import MCMC, NUTS, DiscreteHMCGibbs, init_to_median, init_to_
 from ..models._arrays import Array
 from .data.problem import Problem
 from .diagnostics.r_hat import largest_r_hat
+from .diagnostics.sampler_health import MAX_DIVERGENT_PROPORTION, MAX_R_HAT
 from .memory import require_memory
 from .numerics.backend import JAX
+from .numerics.reuse import run_program
 from .posterior.building import MethodResult
 from .posterior.factors import Draws
-from .posterior.programs import fit_of_draws, program_of
+from .posterior.programs import (
+    ProgramData,
+    fit_of_draws,
+    program_data,
+    program_identity,
+    program_of,
+)
 from .refusals import Options
 from .status import Reason, Run, Status
-
-# The chains disagree if any weight has an R-hat above this.
-_MAX_R_HAT = 1.05
-# The draws cannot be trusted if this proportion of the transitions diverge, or more.
-_MAX_DIVERGENT_PROPORTION = 0.01
 
 # Unless the user gives ``target_accept``, the step size is tuned to this rate of acceptance.
 _USUAL_ACCEPTANCE = 0.9
@@ -73,12 +76,12 @@ def _default_acceptance(problem: Problem) -> float:
     return _USUAL_ACCEPTANCE
 
 
-def _sample(
-    problem: Problem, options: Options, key: Array, *, is_collapsed: bool
-) -> tuple[Draws, Draws]:
-    """Run the chains. Give the draws of each site, and the statistics of each transition."""
+def _run_chains(
+    problem: Problem, options: Options, data: ProgramData, key: Array, *, is_collapsed: bool
+) -> tuple[dict[str, Array], dict[str, Array]]:
+    """Give the draws of each site, and the statistics of each transition. JAX can trace this."""
     kernel: Any = NUTS(
-        program_of(problem, is_collapsed),
+        program_of(problem, is_collapsed, data),
         target_accept_prob=options["target_accept"] or _default_acceptance(problem),
         # NumPyro would call anything but a partial function as a factory of strategies.
         init_strategy=functools.partial(_initial_value),
@@ -90,35 +93,44 @@ def _sample(
         field_prefix = "hmc_state."
     statistic_of_field = {field_prefix + field: name for field, name in _STATISTIC_NAMES.items()}
 
-    # A progress bar needs NumPyro's own loop. Without a bar, the whole run is compiled as one.
-    shows_progress = options["progress"]
     sampler = MCMC(
         kernel,
         num_warmup=options["warmup"],
         num_samples=options["draws"],
         num_chains=options["chains"],
-        chain_method="sequential" if shows_progress else _map_chains_in_turn,
-        progress_bar=shows_progress,
+        chain_method="sequential" if options["progress"] else _map_chains_in_turn,
+        progress_bar=options["progress"],
     )
+    sampler.run(key, extra_fields=tuple(statistic_of_field))
+    fields = sampler.get_extra_fields(group_by_chain=True)
+    statistics = {name: fields[field] for field, name in statistic_of_field.items()}
+    return sampler.get_samples(group_by_chain=True), statistics
 
-    def run_chains(key: Array) -> tuple[Any, Any]:
-        sampler.run(key, extra_fields=tuple(statistic_of_field))
-        draws = sampler.get_samples(group_by_chain=True)
-        return draws, sampler.get_extra_fields(group_by_chain=True)
 
-    draws, fields = run_chains(key) if shows_progress else JAX.run_once(run_chains, key)
+def _sample(
+    problem: Problem, options: Options, key: Array, *, is_collapsed: bool
+) -> tuple[Draws, Draws]:
+    """Compile and run the chains, and give their draws and statistics as NumPy arrays."""
+    run_chains = functools.partial(_run_chains, problem, options, is_collapsed=is_collapsed)
+    data = program_data(problem, is_collapsed)
+    if options["progress"]:
+        # A progress bar needs NumPyro's own loop. Without a bar, the whole run is compiled as one.
+        draws, statistics = run_chains(data, key)
+    else:
+        settings = {name: value for name, value in options.items() if name != "seed"}
+        identity = ("NUTS", settings, program_identity(problem, is_collapsed))
+        draws, statistics = run_program(identity, run_chains, data, key)
     sites = {name: np.array(values) for name, values in draws.items()}
-    statistics = {name: np.array(fields[field]) for field, name in statistic_of_field.items()}
-    return sites, statistics
+    return sites, {name: np.array(statistics[name]) for name in _STATISTIC_NAMES.values()}
 
 
 def _status(weights: np.ndarray, diverging: np.ndarray) -> Status:
     """Judge the chains by the R-hat of the weights, and by how many transitions diverged."""
     r_hat = largest_r_hat(weights)
     divergent_proportion = diverging.mean()
-    if np.isnan(r_hat) or r_hat > _MAX_R_HAT:
+    if np.isnan(r_hat) or r_hat > MAX_R_HAT:
         reason = Reason.CHAINS_DISAGREE
-    elif divergent_proportion >= _MAX_DIVERGENT_PROPORTION:
+    elif divergent_proportion >= MAX_DIVERGENT_PROPORTION:
         reason = Reason.DIVERGED
     else:
         reason = Reason.CONVERGED
@@ -127,8 +139,8 @@ def _status(weights: np.ndarray, diverging: np.ndarray) -> Status:
     if reason != Reason.CONVERGED:
         message = (
             f"NUTS did not converge: the largest R-hat of the weights is {r_hat:.3f} (the limit is "
-            f"{_MAX_R_HAT}), and {divergent_proportion:.1%} of transitions diverged (the limit is "
-            f"{_MAX_DIVERGENT_PROPORTION:.0%}). Raise warmup, draws or target_accept."
+            f"{MAX_R_HAT}), and {divergent_proportion:.1%} of transitions diverged (the limit is "
+            f"{MAX_DIVERGENT_PROPORTION:.0%}). Raise warmup, draws or target_accept."
         )
     n_draws = weights.shape[1]
     return Status.of_runs(reason, (Run("NUTS", n_draws, reason),), message)

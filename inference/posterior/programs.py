@@ -29,7 +29,9 @@ from ...models._sampling.task_specific import DISCRETE_SITES
 from ...models._sampling.weight_prior import sample_weight_prior
 from ...models.distributions import is_gamma_limit
 from ..data.problem import Problem
+from ..data.regression import Data
 from ..numerics.backend import JAX, map_arrays
+from ..numerics.reuse import run_program
 from ..status import Status
 from .building import sampled_fit, shared_proportions
 from .collapsed import (
@@ -122,24 +124,73 @@ class _ContrastReparam(Reparam):
         return None, value
 
 
-def program_of(problem: Problem, is_collapsed: bool) -> Callable[[], object]:
-    """Give the problem's NumPyro program, with its data bound and its sites reparameterised."""
+class _Rows(NamedTuple):
+    """These are the data of a program that is not collapsed, in internal coordinates."""
+
+    features: Array
+    targets: Array
+    offsets: Array | None
+
+
+type ProgramData = Data | _Rows
+
+
+def program_data(problem: Problem, is_collapsed: bool) -> ProgramData:
+    """Give the arrays that can change from one fit to the next without changing the program."""
+    if is_collapsed:
+        return JAX.put(problem.data)
+    rows = problem.source.whole
+    assert rows is not None
+    preprocessing = problem.preprocessing
+    return _Rows(
+        features=preprocessing.model_features(rows.features),
+        targets=preprocessing.internal_targets(rows.targets),
+        offsets=preprocessing.internal_offsets(rows.offsets),
+    )
+
+
+def program_identity(problem: Problem, is_collapsed: bool) -> tuple[object, ...]:
+    """List all that the program depends on, apart from ``program_data``."""
+    hierarchy = problem.hierarchy
+    rows = problem.source.whole
+    # Only the hyperpriors of these two parts depend on the number of rows.
+    depends_on_rows = hierarchy.has_background or hierarchy.has_task_specific_effects
+    return (
+        problem.declared,
+        hierarchy.likelihoods,
+        hierarchy.layout.group_of_column.tolist(),
+        problem.preprocessing.fitted.tolist(),
+        np.asarray(hierarchy.background_weights).tolist(),
+        hierarchy.independent_proportion,
+        hierarchy.n_rows if depends_on_rows else None,
+        None if is_collapsed or rows is None else rows.sample_weights.tolist(),
+    )
+
+
+def program_of(
+    problem: Problem, is_collapsed: bool, data: ProgramData | None = None
+) -> Callable[[], object]:
+    """Give the problem's NumPyro program, with its data bound and its sites reparameterised.
+
+    ``data`` takes the place of ``program_data``, and JAX can be tracing it.
+    """
+    if data is None:
+        data = program_data(problem, is_collapsed)
     hierarchy = problem.hierarchy
     reparams: dict[str, Reparam] = {"gamma": _GammaReparam()}
-    if is_collapsed:
-        collapsed = functools.partial(collapsed_program, hierarchy, JAX.put(problem.data))
+    if isinstance(data, Data):
+        collapsed = functools.partial(collapsed_program, hierarchy, data)
         return handlers.reparam(collapsed, config=reparams)
 
     rows = problem.source.whole
     assert rows is not None
-    preprocessing = problem.preprocessing
     program = functools.partial(
         sample_targets,
         hierarchy,
-        X=preprocessing.model_features(rows.features),
-        Y=preprocessing.internal_targets(rows.targets),
+        X=data.features,
+        Y=data.targets,
         sample_weight=rows.sample_weights,
-        offsets=preprocessing.internal_offsets(rows.offsets),
+        offsets=data.offsets,
     )
     non_centred_sites = [shared_site(hierarchy), "Z", "B", "Z_background"]
     reparams |= dict.fromkeys(non_centred_sites, TransformReparam())
@@ -178,9 +229,8 @@ def _complete_draws(
     """Run parts of the program again at each draw, and draw whatever was integrated out."""
     hierarchy = problem.hierarchy
     layout = problem.layout
-    data = JAX.put(problem.data)
 
-    def complete(arguments: tuple[dict[str, Any], Array]) -> _CompletedDraws:
+    def complete(data: Data, arguments: tuple[dict[str, Any], Array]) -> _CompletedDraws:
         draw, draw_key = arguments
         with handlers.substitute(data=draw):
             noise_root = sample_noise(hierarchy)
@@ -197,6 +247,9 @@ def _complete_draws(
         ordered_latent = in_model_order(latent, layout.order) if len(latent) else None
         return _CompletedDraws(drawn_weights, ordered_latent, noise_root, parameters)
 
+    def complete_all(data: Data, draws: Draws, keys: Array) -> _CompletedDraws:
+        return jax.lax.map(functools.partial(complete, data), (draws, keys))
+
     n_chains, n_draws = sites["gamma"].shape[:2]
 
     def by_chain(values: Array) -> np.ndarray:
@@ -204,8 +257,10 @@ def _complete_draws(
 
     flat_sites = {name: values.reshape(-1, *values.shape[2:]) for name, values in sites.items()}
     keys = jax.random.split(key, n_chains * n_draws)
-    complete_all = functools.partial(jax.lax.map, complete)
-    return map_arrays(by_chain, JAX.run_once(complete_all, (flat_sites, keys), is_brief=True))
+    identity = ("complete draws", program_identity(problem, is_collapsed))
+    data = JAX.put(problem.data)
+    completed = run_program(identity, complete_all, data, flat_sites, keys, is_brief=True)
+    return map_arrays(by_chain, completed)
 
 
 def _mean_shared_proportions(relative_loadings: np.ndarray) -> np.ndarray:
