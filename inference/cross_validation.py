@@ -1,5 +1,7 @@
 """Comparing models by how well they predict rows that they were not fitted to."""
 
+import functools
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,10 +13,11 @@ from sklearn.utils.metadata_routing import get_routing_for_object
 
 from ..models._model import Model
 from . import entry
-from .checks import check_choice, check_count
+from .checks import check_choice, check_count, listed
+from .choose_method import method_named
 from .data.encoding import subjects_of
 from .data.tables import Table, check_rows
-from .methods import METHODS
+from .methods import CHOICES, METHODS, check_supported, unsupported_part
 from .posterior.prediction import row_log_predictives
 from .public import fit_of
 
@@ -43,8 +46,54 @@ def _splits(folds: Any, X: Table, Y: Table, subjects: np.ndarray | None, seed: i
     return list(splitter.split(X, Y, subjects if takes_groups else None))
 
 
+def _method_for(model: Model, choice: str, options: Mapping[str, object]) -> str:
+    """Check that the chosen method can fit the model, or for "auto" find the first that can."""
+    check_choice("method", choice, CHOICES)
+    rows = {name: method_named(name, model, options) for name in METHODS}
+    if choice == "auto":
+        able = (name for name, row in rows.items() if not unsupported_part(row, model))
+        choice = next(able, "ep")  # If no method can, EP's refusal says so.
+    check_supported(rows[choice], lambda _: model)
+    return choice
+
+
+def _methods_by_model(
+    models: Mapping[str, Model], method: str | Mapping[str, str], options: Mapping[str, object]
+) -> dict[str, str]:
+    """Settle each model's method, so that any refusal comes before the first fit."""
+    choices = method if isinstance(method, Mapping) else dict.fromkeys(models, method)
+    if unknown := [name for name in choices if name not in models]:
+        raise ValueError(f"method has {listed(unknown)}, but the models are {listed(models)}.")
+    methods = {}
+    for name, model in models.items():
+        if not isinstance(model, Model):
+            raise TypeError(f"models[{name!r}] must be a Model; got {model!r}.")
+        try:
+            methods[name] = _method_for(model, choices.get(name, "auto"), options)
+        except ValueError as error:
+            raise ValueError(f"For the model {name!r}: {error}") from None
+    return methods
+
+
+def _options_by_method(
+    methods: set[str], options: Mapping[str, object]
+) -> dict[str, dict[str, object]]:
+    """Give each method the options that it takes, and refuse an option that none takes."""
+    by_method = {}
+    for method in sorted(methods):
+        accepted = inspect.signature(getattr(entry, f"fit_{method}")).parameters
+        by_method[method] = {name: value for name, value in options.items() if name in accepted}
+    if unused := [name for name in options if not any(name in of for of in by_method.values())]:
+        functions = " or ".join(f"fit_{method}" for method in by_method)
+        raise TypeError(f"{listed(unused)} is not an option of {functions}.")
+    return by_method
+
+
 def _ranking(
-    scores: dict[str, np.ndarray], n_observations: np.ndarray, converged: dict[str, bool]
+    scores: dict[str, np.ndarray],
+    n_observations: np.ndarray,
+    converged: dict[str, bool],
+    methods: dict[str, str],
 ) -> pd.DataFrame:
     """Tabulate the models, best first.
 
@@ -63,6 +112,7 @@ def _ranking(
             "difference": difference,
             "standard_error": np.std(residuals, ddof=1) * np.sqrt(len(residuals)) / n_total,
             "converged": converged[name],
+            "method": methods[name],
         }
     table = pd.DataFrame.from_dict(rows, orient="index")
     return table.sort_values("log_predictive", ascending=False, kind="stable")
@@ -73,7 +123,7 @@ def cross_validate(
     X: Table,
     Y: Table,
     *,
-    method: str = "ep",
+    method: str | Mapping[str, str] = "auto",
     folds: Any = 5,
     seed: int = 0,
     **options: object,
@@ -89,7 +139,9 @@ def cross_validate(
     X, Y
         As for :func:`fit_ep`, in memory.
     method
-        The name of the method that fits them all.
+        ``"ep"``, ``"gibbs"``, ``"vi"`` or ``"nuts"``, for all the models; or a dict of those by
+        model. With ``"auto"``, or if the dict leaves it out, a model gets the first of these that
+        can fit it.
     folds
         How many random parts to cut the rows into. They keep together the rows of each level of
         the random effect with most levels. It can also be a scikit-learn splitter, or a list of
@@ -97,14 +149,14 @@ def cross_validate(
     seed
         The seed from which the random parts are drawn.
     **options
-        These are passed to each fit.
+        Each is passed to the fits whose method takes it.
 
     Returns
     -------
     pandas.DataFrame
         A row per model, best first: the mean ``log_predictive`` of an observation, its
-        ``difference`` from the best, the ``standard_error`` of that over rows, and whether every
-        fit ``converged``.
+        ``difference`` from the best, the ``standard_error`` of that over rows, whether every
+        fit ``converged``, and the ``method`` that made the fits.
 
     Examples
     --------
@@ -114,11 +166,12 @@ def cross_validate(
     >>> list(sbmtl.cross_validate({k: sbmtl.Model(p) for k, p in priors.items()}, X, Y).index)
     ['sparse', 'dense']
     """
-    check_choice("method", method, METHODS)
     if not isinstance(models, Mapping) or not models:
         raise TypeError(f'models must be a dict such as {{"name": model}}; got {models!r}.')
     if "sample_weight" in options:
         raise ValueError("cross_validate takes no sample_weight: repeat the rows, and give folds.")
+    methods = _methods_by_model(models, method, options)
+    method_options = _options_by_method(set(methods.values()), {"progress": False} | options)
     X, Y = _indexable(X), _indexable(Y)
     if X.shape[0] != Y.shape[0]:
         raise ValueError(f"X has {X.shape[0]} rows, but Y has {Y.shape[0]}.")
@@ -130,17 +183,18 @@ def cross_validate(
     held_out = np.concatenate([test for _, test in splits])
     unit_of_row = np.arange(len(held_out)) if subjects is None else subjects[held_out]
 
-    fit = getattr(entry, f"fit_{method}")
-    options = {"progress": False} | options
     scores = {}
     converged = dict.fromkeys(models, True)
     for name, model in models.items():
+        fit = functools.partial(
+            getattr(entry, f"fit_{methods[name]}"), **method_options[methods[name]]
+        )
         by_fold = []
         for training, test in splits:
-            posterior = fit(model, _take(X, training), _take(Y, training), **options)
+            posterior = fit(model, _take(X, training), _take(Y, training))
             by_fold.append(row_log_predictives(fit_of(posterior), _take(X, test), _take(Y, test)))
             converged[name] &= posterior.converged
         row_scores, row_counts = np.concatenate(by_fold, axis=1)
         scores[name] = np.bincount(unit_of_row, row_scores)
         n_observations = np.bincount(unit_of_row, row_counts)
-    return _ranking(scores, n_observations, converged)
+    return _ranking(scores, n_observations, converged, methods)

@@ -10,6 +10,7 @@ from sklearn.model_selection import LeaveOneOut
 
 import sbmtl
 from sbmtl import Model, priors
+from sbmtl.inference.methods import METHODS
 
 N_ROWS = 60
 X, Y, _ = small_problem(N_ROWS, 4)
@@ -66,8 +67,31 @@ def test_cross_validation_treats_frames_like_lists_and_arrays():
         ((MIXED_MODELS, pd.DataFrame(X), MIXED[::-1]), {}, "another order"),
         ((MIXED_MODELS, X[1:], MIXED), {}, "59 rows"),
         ((MIXED_MODELS, X, MIXED), {"folds": 1}, "at least 2"),
+        ((MIXED_MODELS, X, MIXED), {"method": {"mxed": "vi"}}, "models are 'mixed'"),
+        ((MIXED_MODELS, X, MIXED), {"guide": "joint"}, "not an option of fit_ep"),
+        (({"ARD": Model(priors.ARD())}, X, Y), {"method": "nuts"}, "model 'ARD'.*improper"),
     ],
 )
 def test_cross_validation_names_the_cause_of_a_mistake(arguments, options, cause):
     with pytest.raises((TypeError, ValueError), match=cause):
         sbmtl.cross_validate(*arguments, **options)
+
+
+def test_each_model_can_have_its_own_method_and_options():
+    models = dict.fromkeys(["first", "second"], Model(priors.Laplace(), noise="per_task"))
+    table = sbmtl.cross_validate(models, X, Y, folds=2, method={"second": "vi"}, guide="joint")
+    assert table["method"].to_dict() == {"first": "ep", "second": "vi"}
+    alone = sbmtl.cross_validate(
+        {"second": models["second"]}, X, Y, folds=2, method="vi", guide="joint"
+    )
+    assert table.loc["second", "log_predictive"] == alone.loc["second", "log_predictive"]
+    assert table.loc["first", "log_predictive"] != alone.loc["second", "log_predictive"]
+
+
+def test_a_model_that_ep_refuses_gets_the_next_method_that_can_fit_it(monkeypatch):
+    for name in ("ep", "gibbs"):
+        refusing = METHODS[name]._replace(refused_priors={"improper": "it is a test"})
+        monkeypatch.setitem(METHODS, name, refusing)
+    models = {"ARD": Model(priors.ARD()), "Laplace": Model(priors.Laplace())}
+    table = sbmtl.cross_validate(models, X, Y, folds=2)
+    assert table["method"].to_dict() == {"ARD": "vi", "Laplace": "ep"}
