@@ -18,6 +18,7 @@ from .data.tables import Table
 from .data.term_priors import without_term_priors
 from .diagnostics.collapse import collapse_notices
 from .diagnostics.hyperparameters import hyperparameter_notices
+from .diagnostics.narrow_intervals import narrow_interval_notices
 from .diagnostics.residuals import check_residuals
 from .methods import Method, check_problem, check_supported
 from .options import complete_options
@@ -28,7 +29,7 @@ from .posterior.fit import Fit
 from .posterior.terms import with_bases_tabulated
 from .refusals import Options
 from .selection.select import select
-from .start import initial_values
+from .start import fit_by_ep, initial_values
 from .status import Run, give_warnings
 
 
@@ -165,4 +166,5 @@ def _diagnose(
     notices += term_notices(fit)
     if fit.status.converged:
         notices += check_residuals(problem, fit)
+        notices += narrow_interval_notices(problem, fit, fit_by_ep)
     return notices
