@@ -311,7 +311,7 @@ def learnt_group_covariances(group_covariance: object, layout: Layout) -> list[L
 
 def _known_matrices(group_covariance: object, layout: Layout) -> dict[int, Any]:
     """Give each known Ω_i by the index of its group."""
-    matrices = {}
+    matrices: dict[int, Any] = {}
     for _, known, groups in _declarations_by_groups(group_covariance, layout):
         if is_learnt(known):
             continue

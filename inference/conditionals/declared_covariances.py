@@ -10,6 +10,7 @@ Only the shared effects count. What the background says of Σ and Ω_i is left o
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -146,7 +147,8 @@ class CovarianceSearch:
 
     def _covariances(self, vector: Array) -> tuple[Covariances, dict[str, Array]]:
         evaluation = evaluate(self._statements, self.shapes, vector)
-        return Covariances(*evaluation.result, evaluation.log_density), evaluation.sites
+        between_tasks, within_groups = evaluation.result
+        return Covariances(between_tasks, within_groups, evaluation.log_density), evaluation.sites
 
     @functools.cached_property
     def _compiled(self) -> tuple[Any, Any]:
@@ -163,33 +165,44 @@ class CovarianceSearch:
 
     def start(self) -> np.ndarray:
         """Give the mode of the prior."""
-        return self.step(np.zeros(n_values(self.shapes)), evidence=None).point
+        return self._climb(
+            np.zeros(n_values(self.shapes)), lambda covariances, gradients: 0.0
+        ).point
 
-    def step(self, vector: np.ndarray, evidence: Evidence | None) -> Climb:
+    def step(self, vector: np.ndarray, evidence: Evidence) -> Climb:
         """Move to the best values for what a fit at this vector has said."""
-        hierarchy = self.hierarchy
-        learnt = hierarchy.learnt_task_covariance
-        scatter = None if evidence is None or learnt is None else task_scatter(evidence)
+        learnt = self.hierarchy.learnt_task_covariance
+        scatter = None if learnt is None else task_scatter(evidence)
+
+        def log_likelihood(covariances: Any, gradients: Any) -> float:
+            total = 0.0
+            if learnt is not None and scatter is not None:
+                fitted = np.ix_(learnt.indices, learnt.indices)
+                term, gradient = _task_terms(*scatter, covariances.between_tasks[fitted])
+                gradients.between_tasks[fitted] = gradient
+                total += term
+            for batch in evidence.batches:
+                size = batch.linear.shape[-1]
+                if size in self._learnt_sizes:
+                    matrices = covariances.within_groups[size]
+                    term, gradient = group_terms(batch, evidence.variances, matrices)
+                    gradients.within_groups[size] = gradient
+                    total += term
+            return total
+
+        return self._climb(vector, log_likelihood)
+
+    def _climb(
+        self, vector: np.ndarray, log_likelihood: Callable[[Covariances, Covariances], float]
+    ) -> Climb:
+        """Add the log prior to a function that writes its gradients into its second argument."""
 
         def value_and_gradient(trial: np.ndarray) -> tuple[float, Array]:
             covariances, _ = self.at(trial)
             if not all(np.isfinite(part).all() for part in jax.tree.leaves(covariances)):
                 return np.nan, trial
             gradients = jax.tree.map(np.zeros_like, covariances)._replace(log_prior=np.ones(()))
-            value = float(covariances.log_prior)
-            if learnt is not None and scatter is not None:
-                fitted = np.ix_(learnt.indices, learnt.indices)
-                between_tasks = np.asarray(covariances.between_tasks)[fitted]
-                term, gradients.between_tasks[fitted] = _task_terms(*scatter, between_tasks)
-                value += term
-            for batch in evidence.batches if evidence is not None else ():
-                size = batch.linear.shape[-1]
-                if size in self._learnt_sizes:
-                    matrices = np.asarray(covariances.within_groups[size])
-                    term, gradients.within_groups[size] = group_terms(
-                        batch, evidence.variances, matrices
-                    )
-                    value += term
+            value = float(covariances.log_prior) + log_likelihood(covariances, gradients)
             return value, self._compiled[1](trial, gradients)
 
         return climb(value_and_gradient, vector, _MAX_ITERATIONS)

@@ -92,8 +92,10 @@ class Problem:
 
     def with_priors_of(self, data: Data) -> "Problem":
         """Take the conjugate priors of the intercepts and of the noise from other data."""
-        priors = {"intercept_prior": data.intercept_prior, "noise_prior": data.noise_prior}
-        return dataclasses.replace(self, data=self.data._replace(**priors))
+        own_data = self.data._replace(
+            intercept_prior=data.intercept_prior, noise_prior=data.noise_prior
+        )
+        return dataclasses.replace(self, data=own_data)
 
     def split(self, weights: np.ndarray) -> list[np.ndarray]:
         """Split internal weights, (P, D + 1), into the shrunk weights and the intercepts."""

@@ -118,7 +118,7 @@ def moved(guide: StatementGuide, move: Array) -> StatementGuide:
     n_values = len(guide.mean)
     of_mean, of_slopes, of_mixing = jnp.split(move, [n_values, 3 * n_values])
     stds = jnp.exp(guide.log_slopes).mean(0)
-    shift = stds * of_mean
+    shift: Array = stds * of_mean
     mixing = guide.mixing
     if len(mixing):
         shift = mixing @ shift

@@ -64,7 +64,7 @@ def evaluate(statements: Callable[[], object], shapes: SiteShapes, vector: Array
     """Run the statements with their latent sites taken from an unconstrained vector."""
     ends = np.cumsum([math.prod(shape) for shape in shapes.values()], dtype=int)
     pieces = dict(zip(shapes, jnp.split(vector, ends), strict=False))
-    log_jacobians = {}
+    log_jacobians: dict[str, Array] = {}
 
     def constrained(site: dict[str, Any]) -> Array | None:
         if not _is_latent(site):

@@ -13,7 +13,7 @@ import xarray as xr
 
 from ...models._arrays import correlation_of
 from ...models._layout import Label
-from ...models._model import Model, layout_of, resolve
+from ...models._model import Model, has_declared_parts, layout_of, resolve
 from ...models.priors import family_of
 from ..checks import check_choice, check_count
 from ..data.preprocessing import Preprocessing
@@ -256,6 +256,7 @@ def _prior_datasets(
     has_density = (
         shared_site(hierarchy) == "W"
         and hierarchy.annotations is None
+        and not has_declared_parts(model)
         and family_of(hierarchy.prior) != "coupled"
     )
     if has_density:

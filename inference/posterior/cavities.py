@@ -18,6 +18,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...models._arrays import Array
 from ..conditionals.task_specific import Columns
 from ..numerics.solver import TaskRotation
 from .task_specific_factors import draw_subsets
@@ -209,7 +210,7 @@ def draw_given_scales(
         variance += cavities.tasks.forward**2 @ effect_std**2
     z = cavities.tasks.forward @ deviations / gaussian_std
 
-    def inner(direction: np.ndarray, values: np.ndarray) -> np.ndarray:
+    def inner(direction: np.ndarray, values: Array) -> np.ndarray:
         return columns.sums(np.einsum("pc,...pc->...c", direction, values))
 
     order = np.broadcast_to(np.arange(len(scale))[:, None], scale.shape)

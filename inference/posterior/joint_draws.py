@@ -83,9 +83,9 @@ def _gamma_prior(fit: Fit, groups: np.ndarray, sites: Draws) -> GammaPrior:
 def _draw_from_statements(
     rng: np.random.Generator, fit: Fit, chosen: ChosenGroups, shape: tuple[int, ...]
 ) -> tuple[GammaDraws | None, Draws]:
-    """Draw γ and the prior's own sites, if the prior is written as statements whose code is at hand.
+    """Draw γ and the prior's own sites, if it is written as statements whose code is at hand.
 
-    γ is None if it must come from the grid, as it must where it can stand for a task-specific effect.
+    γ is None if it must come from the grid, as where it can stand for a task-specific effect.
     """
     if fit.estimates.statement_guide is None or family_of(fit.model.prior) != "coupled":
         return None, {}

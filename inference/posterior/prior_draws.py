@@ -55,7 +55,7 @@ def draw_prior(
         with handlers.trace() as trace, handlers.seed(rng_seed=jax.random.key(seed)):
             noise_root = sample_noise(hierarchy)
             coefficients = sample_coefficients(hierarchy, noise_root)
-            intercepts = sample_intercepts("mu", (hierarchy.n_tasks,))
+            intercepts = sample_intercepts(hierarchy)
         weights = jnp.column_stack([coefficients[:, hierarchy.layout.column_order], intercepts])
         return weights, noise_root, {name: site["value"] for name, site in trace.items()}
 

@@ -9,7 +9,7 @@ import numpyro
 import numpyro.distributions as dist
 import pytest
 from declared import Kernel, Pagel, simulate_bands, simulate_species
-from helpers import NUTS, small_problem
+from helpers import NUTS, mostly_full, small_problem
 from numpy.testing import assert_allclose
 from numpyro.infer import Predictive
 from scipy import integrate, stats
@@ -17,22 +17,26 @@ from scipy import integrate, stats
 import sbmtl
 from sbmtl import Model, priors
 from sbmtl.inference.conditionals.declared_covariances import BatchEvidence, group_terms
+from sbmtl.models._declared_covariances import matrix_of, with_jitter
 
 X, Y, _ = small_problem()
 LAPLACE = priors.Laplace()
 APPROXIMATIONS = ["ep", "vi"]
+# CI has time to try most declarations under only one of the two.
+EP_IN_CI = mostly_full(APPROXIMATIONS, in_ci=["ep"])
+VI_IN_CI = mostly_full(APPROXIMATIONS, in_ci=["vi"])
+OPTIONS = {"nuts": {"chains": 1, "warmup": 300, "draws": 300}, "vi": {"guide": "groups"}}
 
 
 def fit(method, model, X=X, Y=Y):
-    options = {"chains": 1, "warmup": 300, "draws": 300} if method == "nuts" else {}
-    return getattr(sbmtl, f"fit_{method}")(model, X, Y, progress=False, **options)
+    return getattr(sbmtl, f"fit_{method}")(model, X, Y, **OPTIONS.get(method, {}))
 
 
 # --- Covariances ---
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", APPROXIMATIONS)
+@pytest.mark.parametrize("method", EP_IN_CI)
 def test_pagels_lambda_is_recovered_and_saved(method, tmp_path):
     X, Y, phylogeny = simulate_species(strength=0.7, seed=0)
     Y[:, 3] = 1  # This task is left out of the fit.
@@ -48,15 +52,17 @@ def test_pagels_lambda_is_recovered_and_saved(method, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", [*APPROXIMATIONS, NUTS])
+@pytest.mark.parametrize("method", [*VI_IN_CI, NUTS])
 def test_a_kernels_length_scale_is_recovered(method):
     X, Y, groups = simulate_bands(length=3.0, seed=0)
     model = Model(LAPLACE, groups=groups, group_covariance=Kernel(), rank=0, noise="per_task")
     posterior = fit(method, model, X, Y)
     assert posterior.model.group_covariance.length == pytest.approx(3.0, rel=0.2)
 
-    # The fitted model is on the scale that ``standardize`` gives, and has the same posterior.
-    assert_allclose(posterior.standardize(X, Y)[0], stats.zscore(X), atol=1e-3)
+    # On the rows that ``standardize`` gives, the fitted model has the same prior and posterior.
+    covariance = np.kron(np.eye(6), with_jitter(matrix_of(posterior.model.group_covariance, 10)))
+    given, expected = posterior.standardize(X), stats.zscore(X)
+    assert_allclose(given @ covariance @ given.T, expected @ covariance @ expected.T, atol=0.01)
     known = dataclasses.replace(model, group_covariance=posterior.model.group_covariance)
     reference = fit("ep", known, X, Y)
     assert np.abs((posterior.coef - reference.coef) / reference.coef_std).mean() < 0.2
@@ -65,7 +71,7 @@ def test_a_kernels_length_scale_is_recovered(method):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", APPROXIMATIONS)
+@pytest.mark.parametrize("method", VI_IN_CI)
 def test_a_distribution_of_the_task_covariance_gives_the_conjugate_mode(method):
     """The data fix each weight and γ is nearly 1, so Σ has an inverse Wishart posterior."""
     rng = np.random.default_rng(0)
@@ -80,8 +86,8 @@ def test_a_distribution_of_the_task_covariance_gives_the_conjugate_mode(method):
     assert (np.abs(estimate - posterior.mean()) < 0.7 * np.sqrt(posterior.var())).all()
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("method", [*APPROXIMATIONS, NUTS])
+@pytest.mark.full
+@pytest.mark.parametrize("method", [*APPROXIMATIONS, "nuts"])
 def test_lkj_gets_a_learnt_scale(method, tmp_path):
     data = sbmtl.datasets.simulate(150, 20, 3, 20, rank=1, r_squared=0.8)
     reference = fit("ep", Model(LAPLACE, noise="per_task"), data.X, data.Y)
@@ -90,11 +96,12 @@ def test_lkj_gets_a_learnt_scale(method, tmp_path):
     posterior = fit(method, model, data.X, data.Y)
     assert np.abs((posterior.coef - reference.coef) / reference.coef_std).mean() < 0.2
     assert_allclose(posterior.task_correlation, reference.task_correlation, atol=0.2)
+    assert "task_correlation" in posterior.to_arviz(prior=True)["prior"] or method != "nuts"
     posterior.save(tmp_path / "model.nc")
     assert_allclose(sbmtl.load(tmp_path / "model.nc").coef, posterior.coef)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize("method", APPROXIMATIONS)
 def test_declarations_by_group_work_with_mixed_targets_and_the_default_parts(method):
     rng = np.random.default_rng(0)
@@ -154,6 +161,7 @@ def test_the_evidence_for_a_group_covariance_is_the_dense_marginal_likelihood():
     assert (gradient[0] * step).sum() == pytest.approx(dense(covariance + step) - value, rel=1e-4)
 
 
+@pytest.mark.full
 def test_the_gibbs_sampler_takes_a_covariance_whose_values_are_fixed():
     as_code = Model(LAPLACE, groups=[0, 0, 0, 1, 1, 1], group_covariance=Kernel(length=1.0))
     matrix = np.array(Kernel(length=1.0).matrix(3), float)
@@ -165,7 +173,7 @@ def test_the_gibbs_sampler_takes_a_covariance_whose_values_are_fixed():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", [*APPROXIMATIONS, NUTS])
+@pytest.mark.parametrize("method", [*EP_IN_CI, NUTS])
 @pytest.mark.parametrize("noise", ["per_task", "shared"])
 def test_the_noise_and_the_intercepts_have_the_posterior_of_quadrature(method, noise):
     """No feature can have an effect, so each task has only μ and σ."""
@@ -191,7 +199,7 @@ def test_the_noise_and_the_intercepts_have_the_posterior_of_quadrature(method, n
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", APPROXIMATIONS)
+@pytest.mark.parametrize("method", VI_IN_CI)
 def test_a_narrow_prior_holds_the_noise_beside_a_label_that_shares_it(method):
     data = sbmtl.datasets.simulate(100, 6, 3, 2, noise_correlation=0.4)
     Y = np.column_stack([data.Y[:, :2], data.Y[:, 2] > 0])
@@ -214,7 +222,7 @@ class UniformStd(priors.Prior):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", ["ep", "vi", "gibbs", NUTS])
+@pytest.mark.parametrize("method", mostly_full(["ep", "vi", "gibbs", "nuts"], in_ci=["ep"]))
 def test_a_prior_of_the_standard_deviation_gives_the_posterior_of_quadrature(method):
     x = stats.zscore(X[:, :1])
     y = 0.6 * x + np.random.default_rng(1).normal(size=(40, 1))

@@ -9,6 +9,7 @@ import numpyro
 import numpyro.distributions as dist
 import pytest
 from declared import STATEMENT_PRIORS
+from helpers import mostly_full
 from numpy.testing import assert_allclose
 from numpyro.infer import Trace_ELBO
 from scipy import special, stats
@@ -99,7 +100,7 @@ def test_a_fit_that_is_cut_short_has_not_converged(method):
     assert not posterior.converged
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", mostly_full(METHODS, in_ci=["ep"]))
 def test_statements_work_with_mixed_and_missing_targets_and_the_default_parts(method, tmp_path):
     data = simulate(150, 8, 2, 2, r_squared=0.6)
     Y = np.column_stack([data.Y[:, 0] > 0, data.Y[:, 1]])
@@ -128,6 +129,7 @@ def test_many_values_get_an_independent_guide_and_a_notice(monkeypatch):
     assert not any("independent" in notice for notice in correlated.notices)
 
 
+@pytest.mark.full
 def test_correlations_from_the_curvature_come_near_those_that_are_searched_for(monkeypatch):
     data = simulate(80, 40, 3, 4)
     model = Model(STATEMENT_PRIORS["random walk"], **PLAIN)
