@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+from scipy import sparse
 
 from ..models._arrays import Array
 from ..models._model import Model, has_terms, likelihoods_of, named_likelihoods
@@ -59,6 +60,11 @@ def _check_arguments(model: Model, X: Table, n_tasks: int) -> None:
     check_count("n_tasks", n_tasks)
     if isinstance(X, Statistics) or hasattr(X, "to_delayed"):
         raise TypeError("Simulating targets needs the rows of X in memory. Pass a sample of them.")
+    table = feature_table(X)
+    if np.asarray(pd.isna(table.data if sparse.issparse(table) else table)).any():
+        raise ValueError(
+            "Simulating targets needs every value of X. Drop or fill the missing ones."
+        )
     if family_of(model.prior) == "improper":
         raise ValueError("ARD is improper, so it has no prior draws. Use priors.StudentT().")
     if has_terms(model):

@@ -128,10 +128,13 @@ def narrow_interval_notices(
         return []
 
     names = problem.layout.names
+    subject = listed(names[link.group] for link in narrow_links)
+    if problem.declared.groups is not None:
+        subject = f"the features of {subject}"
     typical_ratio = np.median([ratios[link.group] for link in narrow_links])
     strongest = max(narrow_links, key=lambda link: link.correlation)
     return [
-        f"VI's intervals for {listed(names[link.group] for link in narrow_links)} are too narrow: "
+        f"VI's intervals for {subject} are too narrow: "
         f"its standard deviations are about {max(typical_ratio, 0.01):.0%} of those that "
         f'{baseline} finds. The guide "groups" takes the weights of correlated features as '
         f"independent, and {names[strongest.group]!r} and {names[strongest.partner]!r} have a "

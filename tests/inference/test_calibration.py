@@ -55,6 +55,7 @@ def test_a_right_method_passes_and_a_wrong_one_fails():
         ({}, {"methods": [lambda *_: 0, lambda *_: 1]}, "same name"),
         ({}, {"options": {"draws": 100}}, "methods are 'vi', 'nuts'"),
         ({}, {"n_simulations": 1}, "at least 2"),
+        ({}, {"X": np.where(X > 4, np.nan, X)}, "every value of X"),
         ({}, {"n_tasks": 3}, "3 tasks"),
         ({"prior": priors.ARD()}, {}, "improper"),
         ({"smooth": True}, {}, "smooth"),
@@ -65,7 +66,7 @@ def test_a_right_method_passes_and_a_wrong_one_fails():
 )
 def test_a_mistake_is_named(changes, arguments, cause):
     with pytest.raises(ValueError, match=cause):
-        sbmtl.calibrate(dataclasses.replace(MODEL, **changes), X, **{"n_tasks": 2} | arguments)
+        sbmtl.calibrate(dataclasses.replace(MODEL, **changes), **{"X": X, "n_tasks": 2} | arguments)
 
 
 NUTS_MODELS = {
