@@ -5,6 +5,7 @@
 Times are CPU seconds. A *warm* time is that of a second fit of the same shape.
 """
 
+import functools
 import itertools
 import sys
 import time
@@ -142,7 +143,7 @@ def statements_on_many_features() -> None:
 
 def recovered_covariances() -> None:
     """Estimate Pagel's λ and a kernel's length scale by each method."""
-    methods = APPROXIMATIONS | {"NUTS": sbmtl.fit_nuts}
+    methods = APPROXIMATIONS | {"NUTS": functools.partial(sbmtl.fit_nuts, chains=1, warmup=300)}
     table = Table("declared-covariances", "Value", "Truth", *methods, n_keys=2)
 
     def tabulate(name: str, truth: float, model: Model, X: Any, Y: Any, value_of: Callable) -> None:
