@@ -23,6 +23,7 @@ from ..numerics.design import GramDesign
 from ..numerics.grid import check_mass, scale_direction
 from .internal_data import intercept_only_fit, make_data
 from .preprocessing import Preprocessing
+from .prestandardized import PrestandardizedModel
 from .products import Duplicates, Products, find_duplicates, make_feature_map, standardized_products
 from .regression import Data, NoisePrior, noise_variances
 from .rows import Chunk
@@ -443,7 +444,8 @@ def make_problem(
 
     # Put the model into them too.
     weight_variance = _weight_variance(data, feature_squares, hierarchy)
-    if not model.standardize and weight_variance:
+    is_standardized = model.standardize or isinstance(model, PrestandardizedModel)
+    if not is_standardized and weight_variance:
         # The hyperpriors expect standardised data, of which this many rows would say as much.
         equivalent_rows = summary.total / (2 * weight_variance * len(layout.order))
         preprocessing = dataclasses.replace(preprocessing, n_rows=equivalent_rows)

@@ -124,3 +124,9 @@ def test_the_gibbs_sampler_passes_although_it_draws_negligible_weights_as_zero()
     model = dataclasses.replace(MODEL, prior=priors.VarianceGamma(omega=-0.1, chi=0.1))
     table = sbmtl.calibrate(model, X, 2, methods=["gibbs"], n_simulations=40).table
     assert table.loc["gibbs", "verdict"] == "calibrated", table
+
+
+def test_the_fitted_hyperpriors_do_not_depend_on_the_simulated_targets():
+    study = make_study(Model(priors.SpikeAndSlab()), X, 2)
+    Y = 30 * np.random.default_rng(1).normal(size=(len(X), 2))
+    assert sbmtl.fit_ep(study.model, study.X, Y)._fit.preprocessing.n_rows == len(X)
