@@ -10,6 +10,7 @@ from helpers import LIKELIHOODS
 import sbmtl
 from sbmtl import Model, likelihoods, priors
 from sbmtl.inference import nuts
+from sbmtl.inference.simulation import make_study
 
 # The features have unequal units and means, so that a mistake in scaling would show.
 X = np.random.default_rng(0).normal(size=(40, 5)) * [1, 10, 0.1, 1, 1] + 3
