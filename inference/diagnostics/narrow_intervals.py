@@ -1,10 +1,11 @@
-"""Checking whether correlated features have made the intervals of the guide "groups" too narrow.
+"""Checking whether correlated features have made VI's intervals too narrow.
 
-That guide takes the groups as independent, so it does not know that correlated features can trade
-an effect. Linear response would restore only a small part of the missing width, as the guide has
-also grown too sure of which groups are switched off. So the baseline is a brief fit of the same
-model by EP, which is made only if some leading features are correlated. EP too can be sure of one
-of two features that are nearly equal, so for those the check understates the loss.
+The guide "groups" takes the groups as independent, so it does not know that correlated features can
+trade an effect. The other guides know that, but take W and γ as independent, so they settle on some
+of those features and are too sure that the rest have no effect. Linear response would restore only
+a small part of the missing width. So the baseline is a brief fit of the same model by EP, which is
+made only if some leading features are correlated. EP too can be sure of one of two features that
+are nearly equal, so for those the check understates the loss.
 """
 
 import dataclasses
@@ -26,8 +27,8 @@ from ..posterior.groups import GroupFactors
 from ..posterior.summaries import descending_order, mean_by_group
 
 # A group's intervals are too narrow if their width is under this proportion of the baseline's. A
-# 90% interval that is this narrow covers about 80%.
-MAX_WIDTH_RATIO = 0.8
+# 90% interval that is this narrow covers about 85%.
+MAX_WIDTH_RATIO = 0.9
 # Two features are correlated if the absolute value of their correlation is above this...
 MIN_CORRELATION = 0.5
 # ...and if independent features would have any pair so correlated with less than this probability.
@@ -103,13 +104,12 @@ def _group_widths(fit: Fit, std: np.ndarray) -> np.ndarray:
 def narrow_interval_notices(
     problem: Problem, fit: Fit, fit_by_ep: Callable[[Problem, int, float], Fit]
 ) -> list[str]:
-    """Give a notice if the guide "groups" is too sure of the weights of correlated features.
+    """Give a notice if VI is too sure of the weights of correlated features.
 
     ``fit_by_ep`` takes a problem, the most iterations and the tolerance. A screened fit is not
     checked, as EP would be slow on its data.
     """
-    has_independent_groups = fit.method == "vi" and isinstance(fit.scales, GroupFactors)
-    if not has_independent_groups or problem.excluded is not None:
+    if fit.method != "vi" or problem.excluded is not None:
         return []
     links = _links_of_leading_groups(problem, fit)
     if not links:
@@ -133,11 +133,14 @@ def narrow_interval_notices(
         subject = f"the features of {subject}"
     typical_ratio = np.median([ratios[link.group] for link in narrow_links])
     strongest = max(narrow_links, key=lambda link: link.correlation)
+    if isinstance(fit.scales, GroupFactors):
+        cause = 'The guide "groups" takes the weights of correlated features as independent'
+    else:
+        cause = "Among correlated features, the guide is too sure of which ones have an effect"
     return [
         f"VI's intervals for {subject} are too narrow: "
         f"its standard deviations are about {max(typical_ratio, 0.01):.0%} of those that "
-        f'{baseline} finds. The guide "groups" takes the weights of correlated features as '
-        f"independent, and {names[strongest.group]!r} and {names[strongest.partner]!r} have a "
-        f"correlation of {strongest.correlation:.3g} in size. For intervals, use fit_ep, fit_gibbs "
-        "or fit_nuts."
+        f"{baseline} finds. {cause}, and {names[strongest.group]!r} and "
+        f"{names[strongest.partner]!r} have a correlation of {strongest.correlation:.3g} in size. "
+        "For intervals, use fit_ep, fit_gibbs or fit_nuts."
     ]

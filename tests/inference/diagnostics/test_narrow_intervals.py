@@ -46,6 +46,23 @@ def test_it_is_quiet_where_the_guide_keeps_the_correlation():
     assert not notices_of(in_one_group, X, Y)
 
 
+def test_the_joint_guide_says_when_it_has_settled_on_some_of_the_correlated_features():
+    rng = np.random.default_rng(0)
+    lags = np.abs(np.subtract.outer(range(8), range(8)))
+    X = rng.normal(size=(40, 8)) @ np.linalg.cholesky(0.9**lags).T
+    prior = priors.VarianceGamma(omega=-0.3, chi=1.0)
+    model = Model(prior, task_covariance=np.eye(2), noise_variance=1.0, standardize=False)
+    is_told = []
+    for _ in range(5):
+        W = rng.normal(size=(2, 8)) * np.sqrt(rng.gamma(0.3, 2.0, 8))
+        Y = X @ W.T + rng.normal(size=(40, 2))
+        notices = notices_of(model, X, Y, guide="joint")
+        is_told.append(any("too sure of which ones" in notice for notice in notices))
+    assert sum(is_told) >= 4
+    joint = sbmtl.fit_vi(model, X, Y, guide="joint")
+    assert np.min(joint.coef_std / sbmtl.fit_gibbs(model, X, Y).coef_std) < 0.9
+
+
 @pytest.mark.parametrize("shape", [(80, 6), (25, 300)])
 def test_independent_features_cost_no_further_fit(shape, monkeypatch):
     monkeypatch.setattr("sbmtl.inference.pipeline.fit_by_ep", None)
