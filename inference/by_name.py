@@ -9,7 +9,7 @@ from .checks import check_choice
 from .choose_method import is_for_screening, method_named
 from .data.source import Source
 from .data.tables import Table
-from .methods import CHOICES, EP, METHODS, VI_SCREENED, Method, check_supported
+from .methods import CHOICES, EP, VI_SCREENED, Method, check_supported
 from .pipeline import Inputs, run_pipeline
 from .public import Posterior
 
@@ -60,7 +60,7 @@ def fit_by_name(
         is_screened = must_screen or is_for_screening(request.model(VI_SCREENED), X)
         method = VI_SCREENED if is_screened else EP
     else:
-        method = method_named(request.method, request.model(METHODS[request.method]), options)
+        method = method_named(request.method, options)
         check_supported(method, request.model)
 
     for parameter, option in method.estimator_options.items():

@@ -25,8 +25,8 @@ _WORK_FACTOR_OF_OTHER_TARGETS = 10
 _NUMERIC_KINDS = "biuf"
 
 
-def method_named(name: str, model: Model, options: Options) -> Method:
-    """Give the row that fits this model when a user asks for a method by name."""
+def method_named(name: str, options: Options) -> Method:
+    """Give the row of the method that a user asks for by name."""
     if name != "vi":
         return METHODS[name]
     if options.get("guide") in ("paper", "joint"):

@@ -49,7 +49,7 @@ def _splits(folds: Any, X: Table, Y: Table, subjects: np.ndarray | None, seed: i
 def _method_for(model: Model, choice: str, options: Mapping[str, object]) -> str:
     """Check that the chosen method can fit the model, or for "auto" find the first that can."""
     check_choice("method", choice, CHOICES)
-    rows = {name: method_named(name, model, options) for name in METHODS}
+    rows = {name: method_named(name, options) for name in METHODS}
     if choice == "auto":
         able = (name for name, row in rows.items() if not unsupported_part(row, model))
         choice = next(able, "ep")  # If no method can, EP's refusal says so.

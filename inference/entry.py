@@ -18,7 +18,7 @@ _VI = VI_BY_GROUPS.default_options
 def _fit(name: str, model: Model, inputs: Inputs, **options: Any) -> Posterior:
     if not isinstance(model, Model):
         raise TypeError(f"model must be a Model, such as Model(priors.StudentT()); got {model!r}.")
-    fit, _ = run_pipeline(method_named(name, model, options), model, inputs, options)
+    fit, _ = run_pipeline(method_named(name, options), model, inputs, options)
     return Posterior(fit)
 
 

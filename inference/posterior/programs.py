@@ -14,20 +14,18 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 from numpyro import handlers
-from numpyro.infer.reparam import Reparam, TransformReparam
+from numpyro.infer.reparam import Reparam
 from scipy.linalg import helmert
 
 from ...models._arrays import Array
 from ...models._hierarchy import Hierarchy
 from ...models._layout import in_model_order
 from ...models._likelihoods.tasks import TaskLikelihoods
-from ...models._numpyro.gig import bounded_exp
-from ...models._numpyro.precisions import Selected
 from ...models._program import sample_parameters, sample_targets, shared_site
 from ...models._sampling.noise import sample_noise
+from ...models._sampling.non_centred import GammaReparam, non_centred_sites
 from ...models._sampling.task_specific import DISCRETE_SITES
 from ...models._sampling.weight_prior import sample_weight_prior
-from ...models.distributions import is_gamma_limit
 from ..data.problem import Problem
 from ..data.regression import Data
 from ..numerics.backend import JAX, map_arrays
@@ -58,48 +56,6 @@ _HIDDEN_SITES = (
 
 # Nor does it keep the auxiliary sites of a reparameterisation, whose names have these endings.
 _HIDDEN_ENDINGS = ("_base", "_free", "_root")
-
-
-class _GammaReparam(Reparam):
-    """This samples the site γ through variables of unit scale, where its prior allows that.
-
-    Like any ``Reparam``, it returns either a distribution that is still to be sampled, or None and
-    the value of the site.
-    """
-
-    def __call__(self, name: str, fn: Any, obs: Any) -> tuple[Any, Any]:
-        prior = self._unwrap(fn)[0]
-        if isinstance(prior, Selected):
-            return None, self._sample_by_group(name, prior, fn.shape())
-        if isinstance(prior, dist.TransformedDistribution):
-            return TransformReparam()(name, fn, obs)
-        if is_gamma_limit(prior):
-            return None, self._sample_gamma_limit(name, prior, fn.event_shape)
-        return fn, obs
-
-    def _sample_by_group(self, name: str, prior: Selected, shape: tuple[int, ...]) -> Array:
-        """Sample every group under each of several priors, and pick each group's value."""
-        values = []
-        for index, part in enumerate(prior.parts):
-            site = f"{name}_{index}_base"
-            remaining, value = self(site, part.expand(shape).to_event(1), None)
-            values.append(value if remaining is None else numpyro.sample(site, remaining))
-        return prior.select(values)
-
-    @staticmethod
-    def _sample_gamma_limit(name: str, gig: Any, event_shape: tuple[int, ...]) -> Array:
-        """Sample a GIG that is a gamma or an inverse gamma, as Gamma(a) = Gamma(a + 1) · U^(1/a).
-
-        With a small shape a, ln γ has a tail of length 1/a beside a wall of width 1, which no
-        single step size suits. Gamma(a + 1) and the logit of the uniform U have unit scale,
-        whatever a is.
-        """
-        a = jnp.broadcast_to(jnp.abs(gig.omega), event_shape)
-        body = numpyro.sample(f"{name}_body_base", dist.Gamma(a + 1).to_event(1))
-        logit_u = numpyro.sample(f"{name}_depth_base", dist.Logistic(0 * a).to_event(1))
-        log_standard_gamma = jnp.log(body) + jax.nn.log_sigmoid(logit_u) / a
-        log_rate = jnp.log((gig.chi + gig.phi) / 2)  # one of χ and φ is zero
-        return bounded_exp(jnp.sign(gig.omega) * (log_standard_gamma - log_rate))
 
 
 class _ContrastReparam(Reparam):
@@ -177,10 +133,9 @@ def program_of(
     if data is None:
         data = program_data(problem, is_collapsed)
     hierarchy = problem.hierarchy
-    reparams: dict[str, Reparam] = {"gamma": _GammaReparam()}
     if isinstance(data, Data):
         collapsed = functools.partial(collapsed_program, hierarchy, data)
-        return handlers.reparam(collapsed, config=reparams)
+        return handlers.reparam(collapsed, config={"gamma": GammaReparam()})
 
     rows = problem.source.whole
     assert rows is not None
@@ -192,8 +147,7 @@ def program_of(
         sample_weight=rows.sample_weights,
         offsets=data.offsets,
     )
-    non_centred_sites = [shared_site(hierarchy), "Z", "B", "Z_background"]
-    reparams |= dict.fromkeys(non_centred_sites, TransformReparam())
+    reparams = non_centred_sites(shared_site(hierarchy))
     if hierarchy.likelihoods.is_class.any():
         sites_by_task = [shared_site(hierarchy), "B", "mu"]
         reparams |= dict.fromkeys(sites_by_task, _ContrastReparam(hierarchy.likelihoods))
