@@ -69,17 +69,24 @@ def initial_values(problem: Problem, *, orthogonal_groups: bool) -> tuple[Initia
         background_variance=None,
         task_covariance=fixed_task_covariance(declared),
     )
-    simpler_problem = make_problem(
-        simpler_model, problem.source, tie_duplicates=True, orthogonal_groups=orthogonal_groups
+    return values_by_ep(simpler_model, problem, orthogonal_groups=orthogonal_groups)
+
+
+def values_by_ep(
+    model: Model, problem: Problem, *, orthogonal_groups: bool
+) -> tuple[InitialValues, Run]:
+    """Fit a model to this problem's data briefly, in the coordinates of this problem."""
+    restated = make_problem(
+        model, problem.source, tie_duplicates=True, orthogonal_groups=orthogonal_groups
     )
-    _, result = ep.run(simpler_problem, NUMPY, _MAX_ITERATIONS, _TOLERANCE, progress=False)
+    _, result = ep.run(restated, NUMPY, _MAX_ITERATIONS, _TOLERANCE, progress=False)
 
     last = result.iterate
     parameters = np.asarray(last.state.working.parameters)
     values = InitialValues(
         weights=np.hstack([last.linear.solution.mean, last.linear.intercepts.mean]),
         noise=np.asarray(last.noise),
-        parameters=parameters.reshape(-1, simpler_problem.n_tasks),
+        parameters=parameters.reshape(-1, restated.n_tasks),
         noise_loadings=np.asarray(last.state.working.loadings),
     )
     return values, Run("EP, for initial values", result.n_iter, result.reason)

@@ -1,7 +1,8 @@
-"""Checking whether the paper's guide, or the joint one, has collapsed.
+"""Checking whether a guide has collapsed.
 
-These guides can shrink every weight to nearly zero, or take noise for signal. A brief fit by EP
-does neither, and serves as the baseline.
+The paper's guide and the joint one can shrink every weight to nearly zero, or take noise for
+signal. The guide "groups" can do the first, if the prior gives small effects to many more features
+than there are rows. A brief fit by EP does neither, and serves as the baseline.
 """
 
 import numpy as np
@@ -42,6 +43,8 @@ def sign_of_collapse(problem: Problem, fit: Fit, baseline: InitialValues) -> str
 
 
 def collapse_notices(problem: Problem, fit: Fit, baseline: InitialValues, guide: str) -> list[str]:
-    if sign := sign_of_collapse(problem, fit, baseline):
-        return [WarningNotice(f'The guide {guide!r} has collapsed: {sign}. Use guide="groups".')]
-    return []
+    sign = sign_of_collapse(problem, fit, baseline)
+    if sign is None:
+        return []
+    advice = "Use fit_ep, or a sparser prior" if guide == "groups" else 'Use guide="groups"'
+    return [WarningNotice(f"The guide {guide!r} has collapsed: {sign}. {advice}.")]

@@ -39,3 +39,21 @@ def test_pareto_k_tells_an_exact_guide_from_an_overconfident_one():
     overconfident = sbmtl.fit_vi(model, X, Y, guide="groups")
     assert nearly_exact.pareto_k(X, Y) < 0.5
     assert overconfident.pareto_k(X, Y) > 0.7
+
+
+def test_the_guide_groups_says_when_a_dense_prior_on_wide_data_has_lost_the_signal():
+    data = sbmtl.datasets.simulate(60, 600, 3, 4)
+    dense = sbmtl.Model(sbmtl.priors.Laplace())
+    with pytest.warns(UserWarning, match="'groups' has collapsed.*Use fit_ep"):
+        collapsed = sbmtl.fit_vi(dense, data.X, data.Y, guide="groups")
+    by_ep = sbmtl.fit_ep(dense, data.X, data.Y)
+    errors = [data.signal_error(fit.predict(data.X_test)) for fit in (collapsed, by_ep)]
+    assert errors[0] > 0.9 > errors[1]
+
+
+def test_a_prior_that_allows_only_tiny_weights_is_no_collapse():
+    data = sbmtl.datasets.simulate(60, 10, 2, 4)
+    tight = sbmtl.Model(sbmtl.priors.Laplace(chi=1.0), task_covariance=1e-5 * np.eye(2))
+    posterior = sbmtl.fit_vi(tight, data.X, data.Y, guide="groups")
+    assert np.linalg.norm(posterior.coef) < 0.2 * np.linalg.norm(data.coef)
+    assert not any("collapsed" in notice for notice in posterior.notices)
