@@ -298,7 +298,10 @@ def compare(posterior: Posterior, reference: Any) -> Comparison:
     differing_fields = []
     if isinstance(reference, Posterior):
         check_same_names(posterior, reference)
-        if differing_fields := differences(posterior.model, reference.model):
+        differing_fields = differences(posterior.model, reference.model)
+        if posterior.model.groups is None:  # Ω is then not used
+            differing_fields = [name for name in differing_fields if name != "group_covariance"]
+        if differing_fields:
             warn(
                 f"The two models differ in {', '.join(differing_fields)}, so not every difference "
                 "comes from the method. To sample the same posterior, pass posterior.model to "
