@@ -193,6 +193,7 @@ VI_BY_GROUPS = Method(
     problem_refusals=(refusals.background_variance_without_scale,),
     takes_offsets=True,
     needs_start=True,
+    can_collapse=True,
 )
 
 # The guides "paper" and "joint".
@@ -203,7 +204,6 @@ VI_OF_THE_PAPER = VI_BY_GROUPS._replace(
     can_correlate_noise=_has_only_complete_gaussian_tasks,
     takes_offsets=False,
     needs_start=False,
-    can_collapse=True,
 )
 
 # The guide "groups" on a working set of features, for which all others are screened. Only
@@ -215,6 +215,7 @@ VI_SCREENED = VI_BY_GROUPS._replace(
     problem_refusals=(),
     takes_statistics=False,
     reads_column_blocks=True,
+    can_collapse=False,
     needs_start=False,
 )
 

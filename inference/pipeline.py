@@ -16,7 +16,7 @@ from .data.problem import Problem, make_problem
 from .data.source import Source, with_data_order
 from .data.tables import Table
 from .data.term_priors import without_term_priors
-from .diagnostics.collapse import collapse_notices
+from .diagnostics.collapse import collapse_notices, sign_of_collapse
 from .diagnostics.hyperparameters import hyperparameter_notices
 from .diagnostics.narrow_intervals import narrow_interval_notices
 from .diagnostics.residuals import check_residuals
@@ -25,11 +25,11 @@ from .options import complete_options
 from .posterior.building import MethodResult, intercepts_only
 from .posterior.counts import with_expected_counts
 from .posterior.effects import term_notices
-from .posterior.fit import Fit
+from .posterior.fit import Fit, InitialValues
 from .posterior.terms import with_bases_tabulated
 from .refusals import Options
 from .selection.select import select
-from .start import fit_by_ep, initial_values
+from .start import fit_by_ep, initial_values, values_by_ep
 from .status import Run, give_warnings
 
 
@@ -64,7 +64,7 @@ def run_pipeline(
     notices = [*problem.notices, *fit.notices]
     if problem.n_tasks:
         fit = select(problem, fit)
-        notices += _diagnose(method, model, problem, fit, options)
+        notices += _diagnose(model, problem, fit)
         fit = with_expected_counts(with_bases_tabulated(fit), problem.source.inputs)
     fit = result.extend_to_all_features(fit)
 
@@ -138,7 +138,28 @@ def _start_and_run(method: Method, problem: Problem, options: Options) -> Method
     result = method.run(problem, start, options)
     status = result.fit.status
     status = status._replace(runs=earlier_runs + status.runs)
-    return result._replace(fit=dataclasses.replace(result.fit, status=status))
+    notices = (*result.fit.notices, *_collapse_notices(method, result, start, options))
+    return result._replace(fit=dataclasses.replace(result.fit, status=status, notices=notices))
+
+
+def _collapse_notices(
+    method: Method, result: MethodResult, start: InitialValues | None, options: Options
+) -> list[str]:
+    """Warn if a guide has lost the signal that a brief fit by EP finds, or has fitted the noise."""
+    problem, fit = result.problem, result.fit
+    if not (method.can_collapse and fit.status.converged):
+        return []
+    orthogonal_groups = method.orthogonal_groups
+    if start is None:
+        baseline, _ = initial_values(problem, orthogonal_groups=orthogonal_groups)
+        return collapse_notices(problem, fit, baseline, options["guide"])
+
+    # The start is at hand, but it has another prior, so it can only raise the suspicion.
+    if not sign_of_collapse(problem, fit, start):
+        return []
+    declared = without_term_priors(problem.declared)
+    baseline, _ = values_by_ep(declared, problem, orthogonal_groups=orthogonal_groups)
+    return collapse_notices(problem, fit, baseline, "groups")
 
 
 def _run_on_column_blocks(
@@ -153,15 +174,9 @@ def _run_on_column_blocks(
     return method.run(data, None, options)
 
 
-def _diagnose(
-    method: Method, declared: Model, problem: Problem, fit: Fit, options: Options
-) -> list[str]:
+def _diagnose(declared: Model, problem: Problem, fit: Fit) -> list[str]:
     """Check the finished fit. Its residuals mean little unless it has converged."""
-    notices = []
-    if method.can_collapse and fit.status.converged:
-        baseline, _ = initial_values(problem, orthogonal_groups=method.orthogonal_groups)
-        notices += collapse_notices(problem, fit, baseline, options["guide"])
-    notices += hyperparameter_notices(declared, fit.model)
+    notices = hyperparameter_notices(declared, fit.model)
     notices += guide_notices(fit.estimates.statement_guide)
     notices += term_notices(fit)
     if fit.status.converged:

@@ -23,7 +23,8 @@ def fit_distance(shifts: Fits, noise: Array, sensitivity: Scalar, data: Data) ->
     min_unit = tuning.MIN_CHANGE_UNIT * data.target_variance
     unit = xp.clip(2 * xp.diag(noise), min_unit, data.target_variance)
     squares = xp.mean(sensitivity * shifts.squares() / unit)
-    return xp.sqrt(squares.clip(0) / data.total)
+    # Rounding can make the sum negative, by a huge amount if the fit has diverged.
+    return xp.sqrt(xp.abs(squares) / data.total)
 
 
 def _noise_change(old: WorkingState, new: WorkingState) -> Array:

@@ -17,7 +17,15 @@ import numpy as np
 from ...models._arrays import Array
 from ...models._hierarchy import Groups, gig_parameters
 from ...models._search_space import SearchSpace
-from ...models.priors import ByGroup, Prior, SpikeAndSlab, family_of, has_closed_forms, parts_of
+from ...models.priors import (
+    ByGroup,
+    Prior,
+    RegularizedHorseshoe,
+    SpikeAndSlab,
+    family_of,
+    has_closed_forms,
+    parts_of,
+)
 from .backend import JAX
 
 # The bulk of a GIG is taken to reach this many widths to each side of its mode in ln γ.
@@ -134,7 +142,7 @@ def extreme_groups(groups: Groups) -> Groups:
 
 def check_mass(prior: Prior, groups: Groups) -> None:
     """Raise ValueError if quadrature would miss a part of the prior's density."""
-    if _is_gig(prior) or type(prior) is SpikeAndSlab:
+    if _is_gig(prior) or type(prior) in (SpikeAndSlab, RegularizedHorseshoe):
         return
     from ...models._numpyro.precisions import POINT_MASS_ADVICE
     from ...models._user_priors import check_coupled

@@ -285,14 +285,6 @@ def _with_annotation_names(dataset: xr.Dataset, names: list[str]) -> xr.Dataset:
     return dataset.assign_coords(annotation=names)
 
 
-def _selectable_by_group(dataset: xr.Dataset) -> xr.Dataset:
-    """Let ``group=`` select groups too. ArviZ's ``plot_prior_posterior`` would trip over that."""
-    if "feature_group" not in dataset.dims:
-        return dataset
-    names = dataset["feature_group"].values
-    return dataset.assign_coords(group=("feature_group", names))
-
-
 def _without_unobserved(datasets: Datasets, by: str) -> Datasets:
     """Leave out what is not observed, as ArviZ cannot take a log-likelihood that never varies.
 
@@ -369,8 +361,6 @@ def to_datatree(
         datasets = {
             name: _with_annotation_names(dataset, annotations) for name, dataset in datasets.items()
         }
-    if not prior:
-        datasets["posterior"] = _selectable_by_group(datasets["posterior"])
     if Y is not None:
         datasets = _without_unobserved(datasets, by)
     return xr.DataTree.from_dict(datasets)

@@ -193,10 +193,15 @@ class GroupFactors:
             task_variance=self.size * float(self.tasks.mean_variance),
         )
 
-    def draw_group_variances(self, rng: np.random.Generator, n_draws: int) -> np.ndarray:
-        """Draw tr Ω_i/D_i of each group, (draws, Q). If no Ω_i is learnt, give one row of ones."""
-        if all(q is None for q in self.group_covariances):
-            return np.ones((1, self.probabilities.shape[1]))
+    def draw_scale_factors(self, rng: np.random.Generator, n_draws: int) -> np.ndarray:
+        """Draw the factor by which Σ and Ω_i make each group's scale exceed the grid's, (draws, Q).
+
+        It is tr Ω_i/D_i, times tr Σ/P over the value that the grid assumes.
+        """
+        task_variance = np.full(n_draws, np.diag(self.residual).mean())
+        if self.loadings.mean.size:
+            task_variance += (self._draw_loadings(rng, (n_draws,)) ** 2).sum(-1).mean(-1)
+        task_factors = task_variance / (self.size * float(self.tasks.mean_variance))
         by_batch = []
         for q, root in zip(self.group_covariances, self.roots, strict=True):
             if q is None:
@@ -204,7 +209,7 @@ class GroupFactors:
             else:
                 omega = _draw_inverse_wishart(rng, float(q.dof), np.asarray(q.root), (n_draws,))
                 by_batch.append(np.einsum("...aa", omega) / q.size)
-        return np.hstack(by_batch)
+        return task_factors[:, None] * np.hstack(by_batch)
 
     def latent_given_weights(self) -> tuple[np.ndarray, np.ndarray]:
         """Give S_Z and H, for which q(Z_i | W_i, γ_i) = MN(H W_i, S_Z, ⟨Ω_i⁻¹⟩⁻¹/γ_i)."""

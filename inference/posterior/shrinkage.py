@@ -25,8 +25,8 @@ from .scales import GridScales, SampledScales, SparseScales, VariationalScales
 
 # Under the paper's guides, the mean shrinkage is estimated from this many draws of the scales.
 _N_DRAWS_FOR_MEAN = 400
-# Under the guide "groups", any learnt Ω_i is averaged over this many draws.
-_N_DRAWS_OF_GROUP_COVARIANCES = 100
+# Under the guide "groups", Σ and any learnt Ω_i are averaged over this many draws.
+_N_DRAWS_OF_COVARIANCES = 100
 
 
 def standardized_variances(fit: Fit) -> np.ndarray:
@@ -105,7 +105,7 @@ def retained_moments(fit: Fit, groups: np.ndarray, powers: tuple[int, ...]) -> n
     group_variances = np.ones((1, len(groups)))
     if isinstance(scales, GroupFactors):
         group_order = solver_order(fit.preprocessing)
-        drawn = scales.draw_group_variances(rng, _N_DRAWS_OF_GROUP_COVARIANCES)
+        drawn = scales.draw_scale_factors(rng, _N_DRAWS_OF_COVARIANCES)
         group_variances = np.asarray(in_model_order(drawn, group_order))[:, groups]
         scales = scales.marginal_scales(group_order)
 

@@ -7,12 +7,10 @@ dense weights. The guide with the higher ELBO is kept.
 import dataclasses
 
 from ..data.problem import Problem
-from ..data.term_priors import without_term_priors
-from ..diagnostics.collapse import collapse_notices, sign_of_collapse
+from ..diagnostics.collapse import sign_of_collapse
 from ..posterior.building import MethodResult
 from ..posterior.fit import Fit, InitialValues
 from ..refusals import Options, part_beyond_the_paper
-from ..start import values_by_ep
 from ..status import Status
 from .groups import result as groups
 from .paper import fit as paper
@@ -27,19 +25,6 @@ def _with_choice_noted(fit: Fit, *, chosen: str, rejected: str) -> Fit:
         f'the time of that comparison, pass guide="{chosen}" to fit_vi.'
     )
     return dataclasses.replace(fit, notices=(*fit.notices, notice))
-
-
-def _with_collapse_noted(problem: Problem, fit: Fit, start: InitialValues) -> Fit:
-    """Add a warning if the guide "groups" has lost the signal that EP finds in the same model.
-
-    The start was fitted under another prior, so it can only raise the suspicion.
-    """
-    if not (fit.status.converged and sign_of_collapse(problem, fit, start)):
-        return fit
-    declared = without_term_priors(problem.declared)
-    baseline, _ = values_by_ep(declared, problem, orthogonal_groups=False)
-    notices = collapse_notices(problem, fit, baseline, "groups")
-    return dataclasses.replace(fit, notices=(*fit.notices, *notices))
 
 
 def _better_guide(
@@ -72,7 +57,6 @@ def run(problem: Problem, start: InitialValues, options: Options) -> MethodResul
     """Fit the guide "groups", or the better of the two guides, for the pipeline."""
     stopping = Stopping.for_problem(problem, options)
     fit = groups.fit_guide(problem, start, requested_starts(options), stopping)
-    fit = _with_collapse_noted(problem, fit, start)
     if options["guide"] == "auto" and not part_beyond_the_paper(problem):
         fit = _better_guide(problem, fit, start, stopping, options)
     return MethodResult(problem, fit)

@@ -3,6 +3,7 @@
 γ is a precision, so a prior that is usually stated for a standard deviation s is that of γ = s⁻².
 """
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -70,7 +71,8 @@ def check_precision(owner: str, distribution: object, shape: tuple[int, ...]) ->
             f"{type(distribution).__name__} has support {support}. {POINT_MASS_ADVICE}"
         )
     try:
-        jax.eval_shape(distribution.log_prob, 1.0)
+        with warnings.catch_warnings(action="ignore"):  # NumPyro warns before it gives up.
+            jax.eval_shape(distribution.log_prob, 1.0)
     except NotImplementedError as error:
         raise ValueError(
             f"{owner} gives a distribution whose density NumPyro cannot evaluate. If it transforms "

@@ -196,7 +196,7 @@ def test_every_nuts_chain_finds_the_weights_when_hyperparameters_are_sampled():
 
 
 def test_log_predictive_and_the_arviz_groups_match_scipy():
-    posterior = fit("ep", X, Y, noise="correlated")
+    posterior = fit("vi", X, Y, options={"guide": "joint"}, noise="correlated")
     mean, std = posterior.predict(X, return_std=True)
     assert_allclose(posterior.log_predictive(X, Y), stats.norm(mean, std).logpdf(Y).mean())
 

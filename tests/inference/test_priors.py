@@ -168,8 +168,8 @@ def test_a_fixed_scale_is_either_held_or_said_to_be_replaced():
     inactive = slice(2, None)
     assert np.abs(narrow.coef[:, inactive]).mean() < 0.5 * np.abs(wide.coef[:, inactive]).mean()
     assert np.trace(narrow.model.task_covariance) == pytest.approx(3)
-    with pytest.raises(ValueError, match="rank=0"):
-        fit("vi", X, Y, hold_scale=True)
+    with pytest.raises(ValueError, match='Use guide="groups"'):
+        fit("vi", X, Y, options={"guide": "joint"}, hold_scale=True)
 
 
 @pytest.mark.parametrize(

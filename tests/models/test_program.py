@@ -126,26 +126,22 @@ def test_the_prior_alone_takes_sampled_values_in_a_users_program():
         return model.sample_W(2, 3)
 
     root = np.linalg.cholesky([[1, 0.6], [0.6, 1]])
-    sites = {"root": root, "gamma": np.array([4.0, 9.0]), "W": X[:2, :3]}
+    local_scales = np.array([0.5, 2.0])
+    sites = {"root": root, "gamma_base": local_scales, "W_base": X[:2, :3]}
 
-    def program_log_density(scale):
-        return log_density(program, (), {}, sites | {"global": scale})[0]
+    def total_weight(scale):
+        trace = handlers.trace(handlers.substitute(program, sites | {"global": scale})).get_trace()
+        return trace["W"]["value"].sum()
 
-    def expected_log_density(scale):
-        group_stds = sites["gamma"] ** -0.5
+    def expected_total_weight(scale):
         # A prior weight multiplies the horseshoe's scale.
-        horseshoe_scales = scale * scale * np.array([1, 3])
-        feature_covariance = np.diag(group_stds[[0, 1, 1]] ** 2 * [1, scale, scale])
-        weight_prior = stats.matrix_normal(np.zeros((2, 3)), root @ root.T, feature_covariance)
+        group_stds = scale * scale * np.array([1, 3]) * local_scales
+        feature_stds = group_stds[[0, 1, 1]] * np.sqrt([1, scale, scale])
+        return (root @ sites["W_base"] * feature_stds).sum()
 
-        total = stats.halfnorm.logpdf(scale) + distributions.LKJCholesky(2).log_prob(root)
-        total += stats.halfcauchy(scale=horseshoe_scales).logpdf(group_stds).sum()
-        total += np.log(group_stds**3 / 2).sum()  # the Jacobian of γ ↦ γ^(−1/2)
-        return total + weight_prior.logpdf(sites["W"])
-
-    value, gradient = jax.jit(jax.value_and_grad(program_log_density))(0.7)
-    finite_difference = (expected_log_density(0.7001) - expected_log_density(0.6999)) / 2e-4
-    assert_allclose(value, expected_log_density(0.7), rtol=1e-6)
+    value, gradient = jax.jit(jax.value_and_grad(total_weight))(0.7)
+    finite_difference = (expected_total_weight(0.7001) - expected_total_weight(0.6999)) / 2e-4
+    assert_allclose(value, expected_total_weight(0.7), rtol=1e-6)
     assert_allclose(gradient, finite_difference, rtol=1e-5)
 
 

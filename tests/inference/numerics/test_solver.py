@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy.linalg import block_diag
 
-from sbmtl.inference.data.regression import Data, Response
+from sbmtl.inference.data.regression import Data, Intercepts, Response
 from sbmtl.inference.numerics.backend import JAX, NUMPY
 from sbmtl.inference.numerics.design import GramDesign, RowDesign
 from sbmtl.inference.numerics.solver import rotate_tasks, solve
@@ -93,6 +93,7 @@ def test_collapsed_likelihood_and_its_gradient_equal_the_dense_normal(n_rows):
         target_products=Y.T @ Y,
         target_variance=None,
         has_noise=None,
+        intercept_prior=Intercepts.wide_prior((len(Y.T), 1)),
     )
 
     def collapsed(roots, loadings, noise_root, intercepts, prior_mean):

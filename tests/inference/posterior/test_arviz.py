@@ -91,7 +91,7 @@ def test_trees_with_and_without_the_prior_overlay():
     shown = {"feature_group": ["x0", "x2"]}
     plot = az.plot_forest(trees, var_names=["shrinkage"], coords=shown, combined=True)
     assert plot.viz["trunk"]["shrinkage"].size == 4
-    assert trees["plain"]["posterior"]["scale"].sel(group=["x0", "x2"]).shape[-1] == 2
+    assert trees["plain"]["posterior"]["scale"].sel(feature_group=["x0", "x2"]).shape[-1] == 2
     az.plot_prior_posterior(trees["both"], var_names=["shrinkage"], kind="ecdf")
     assert len(az.summary(trees["plain"], var_names=["shrinkage"], kind="stats")) == X.shape[1]
 

@@ -82,7 +82,9 @@ def test_intervals_from_few_rows_are_those_of_a_student_t():
 def test_a_labels_interval_is_that_of_its_probability():
     classifier = sbmtl.SparseMultiTaskClassifier().fit(DATA.X, DATA.Y > 0)
     X = DATA.X_test[:4]
-    draws = classifier.posterior_.to_arviz(draws=8000)["posterior"]
-    predictors = np.einsum("cspd,nd->csnp", draws["W"], X) + draws["mu"].values[:, :, None]
+    # Predictions come from EP's Gaussian, whereas an export ties the weights to their scales.
+    fitted = fit_of(classifier.posterior_)
+    W, mu = fitted.preprocessing.user_weights(fitted.weights.draw(np.random.default_rng(0), 8000))
+    predictors = np.einsum("cspd,nd->csnp", W, X) + mu[:, :, None]
     expected = np.quantile(stats.norm.cdf(predictors), [0.1, 0.9], axis=(0, 1))
     assert_allclose(classifier.predict_interval(X, 0.8), expected, atol=0.015)

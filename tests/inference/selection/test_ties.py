@@ -35,4 +35,5 @@ def test_certain_signals_are_listed_by_the_size_of_their_effects():
     weights = np.outer([1.0, 4.0, 2.0, 3.0], [1, -1])
     Y = X[:, [1, 3, 4, 6]] @ weights + rng.normal(size=(400, 2))
     signals = sbmtl.SparseMultiTaskRegressor().fit(X, Y).posterior_.signals()
-    assert signals["features"].tolist() == [["x3"], ["x6"], ["x4"], ["x1"]]
+    certain = signals[signals["probability"] > 0.999]
+    assert certain["features"].tolist() == [["x3"], ["x6"], ["x4"], ["x1"]]

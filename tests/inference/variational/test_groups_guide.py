@@ -140,8 +140,9 @@ def test_draws_have_the_reported_moments_and_survive_saving(name, tmp_path, monk
     assert (np.abs(draws.mean((0, 1)) - vi.coef) < 0.1 * vi.coef_std).all()
     assert_allclose(draws.std((0, 1)), vi.coef_std, rtol=0.1)
     lfsr_of_draws = np.minimum((draws <= 0).mean((0, 1)), (draws >= 0).mean((0, 1)))
-    if vi.model.background:
+    if vi.model.background or not isinstance(vi.model.prior, priors.SpikeAndSlab):
         # A background supports a sign only by its margin, which at most doubles the other's chance.
+        # So does a variance too small to detect, which is drawn but which the lfsr counts as zero.
         assert (guide_lfsr > lfsr_of_draws - 0.04).all()
         assert (guide_lfsr < 2 * lfsr_of_draws + 0.04).all()
     else:
