@@ -63,6 +63,7 @@ def test_the_joint_guide_says_when_it_has_settled_on_some_of_the_correlated_feat
     assert np.min(joint.coef_std / sbmtl.fit_gibbs(model, X, Y).coef_std) < 0.9
 
 
+@pytest.mark.filterwarnings("ignore:The guide .groups. has collapsed")  # on so few rows
 @pytest.mark.parametrize("shape", [(80, 6), (25, 300)])
 def test_independent_features_cost_no_further_fit(shape, monkeypatch):
     monkeypatch.setattr("sbmtl.inference.pipeline.fit_by_ep", None)
