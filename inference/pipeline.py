@@ -28,6 +28,8 @@ from .posterior.effects import term_notices
 from .posterior.fit import Fit, InitialValues
 from .posterior.terms import with_bases_tabulated
 from .refusals import Options
+from .selection.design_effects.estimate import DesignEffects
+from .selection.design_effects.notices import design_effect_notices
 from .selection.select import select
 from .start import fit_by_ep, initial_values, values_by_ep
 from .status import Run, give_warnings
@@ -63,8 +65,9 @@ def run_pipeline(
     # Select and diagnose.
     notices = [*problem.notices, *fit.notices]
     if problem.n_tasks:
-        fit = select(problem, fit)
-        notices += _diagnose(model, problem, fit)
+        fit, design_effects = select(problem, fit)
+        notices += design_effect_notices(fit, design_effects)
+        notices += _diagnose(model, problem, fit, design_effects)
         fit = with_expected_counts(with_bases_tabulated(fit), problem.source.inputs)
     fit = result.extend_to_all_features(fit)
 
@@ -174,12 +177,14 @@ def _run_on_column_blocks(
     return method.run(data, None, options)
 
 
-def _diagnose(declared: Model, problem: Problem, fit: Fit) -> list[str]:
+def _diagnose(
+    declared: Model, problem: Problem, fit: Fit, design_effects: DesignEffects
+) -> list[str]:
     """Check the finished fit. Its residuals mean little unless it has converged."""
     notices = hyperparameter_notices(declared, fit.model)
     notices += guide_notices(fit.estimates.statement_guide)
     notices += term_notices(fit)
     if fit.status.converged:
-        notices += check_residuals(problem, fit)
+        notices += check_residuals(problem, fit, design_effects.from_dependence)
         notices += narrow_interval_notices(problem, fit, fit_by_ep)
     return notices

@@ -27,7 +27,7 @@ def _search_new_rows(model: Model, X: np.ndarray, Y: np.ndarray) -> Fit:
     problem = make_ep_problem(model, source_of(model, open_rows(model, X, Y, None, False)))
     fit = fit_by_ep(problem, EP.default_options["max_iter"], EP.default_options["tol"])
     if problem.n_tasks:
-        fit = select(problem, fit)
+        fit, _ = select(problem, fit)
     return dataclasses.replace(fit, notices=problem.notices)
 
 

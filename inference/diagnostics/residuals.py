@@ -1,4 +1,4 @@
-"""This module tests a fit's residuals for curves, unequal noise, skew, and dependent rows.
+"""This module tests a fit's residuals for curves, unequal noise and skew.
 
 Here an observation's *residual* is its score, the derivative of its log-likelihood in its fitted
 value, so that every likelihood has residuals. The tests use a sample of the rows. Each that finds
@@ -12,15 +12,14 @@ from scipy.special import ndtri
 
 from ..checks import listed
 from ..data.copies import count_chunk
-from ..data.hashing import label_equal_rows
 from ..data.problem import Problem
 from ..data.rows import Chunk, Rows, sample_rows
 from ..data.terms import Curve
 from ..posterior.fit import Fit
-from ..selection.working_data import fitted_likelihoods, observation_scores
+from ..selection.working_data import fitted_likelihoods, fitted_values, observation_scores
 from ..status import WarningNotice
 
-# Each of the four tests has this significance level, over all features and tasks together.
+# Each of the three tests has this significance level, over all features and tasks together.
 _SIGNIFICANCE_LEVEL = 0.01
 # The tests rely on the normal approximation, and so need at least this many rows.
 _MIN_ROWS = 20
@@ -36,12 +35,8 @@ _MAX_SAMPLED_ROWS = 2000
 
 # Standardised values are clipped at this size, so that a few outliers cannot decide a test.
 _MAX_STANDARDIZED_VALUE = 3.0
-# With many rows, even a harmless departure is significant. So a skewness must also exceed this...
+# With many rows, even a harmless departure is significant. So a skewness must also exceed this.
 _MIN_SKEWNESS = 0.5
-# ...and the residuals of rows with equal features must have a correlation above this.
-_MIN_CORRELATION_OF_REPEATS = 0.1
-# That correlation is tested only if at least this proportion of the rows are such repeats.
-_MIN_REPEATED_PROPORTION = 0.2
 # A curve is also a warning if it explains more than this proportion of a task's residual variance.
 _MIN_EXPLAINED_TO_WARN = 0.2
 
@@ -65,6 +60,11 @@ class ResidualSample(NamedTuple):
     is_observed: np.ndarray  # n×P
     # The variance that the fit gives each residual of a label, n×P. Other tasks have zero.
     min_variances: np.ndarray
+    design_effect: float = 1.0  # by which dependent rows multiply the variance of a sum
+
+    def critical_z(self, n_tests: int) -> float:
+        """Give the size that a z-score must exceed, with Bonferroni's correction for n tests."""
+        return -ndtri(_SIGNIFICANCE_LEVEL / 2 / max(n_tests, 1)) * self.design_effect**0.5
 
 
 def _standardize(values: np.ndarray, is_observed: np.ndarray) -> np.ndarray:
@@ -73,18 +73,6 @@ def _standardize(values: np.ndarray, is_observed: np.ndarray) -> np.ndarray:
     means = (values * is_observed).sum(0) / counts
     centred = np.where(is_observed, values - means, 0)
     return centred / np.sqrt((centred**2).sum(0) / counts + _TINY_VARIANCE)
-
-
-def _fitted_values(fit: Fit, rows: Chunk) -> np.ndarray:
-    """Give the fitted values of these rows, on the internal scale, n×P."""
-    preprocessing = fit.preprocessing
-    weights = fit.weights.mean
-    feature_slopes = weights @ preprocessing.weight_functionals().T * preprocessing.x_factor
-    intercepts = weights[:, -1]
-    fitted_values = (rows.features - preprocessing.x_mean) @ feature_slopes.T + intercepts
-    if rows.offsets is None:
-        return fitted_values
-    return fitted_values + preprocessing.internal_offsets(rows.offsets)
 
 
 def _clipped_features(problem: Problem, fit: Fit, rows: Chunk) -> np.ndarray:
@@ -99,17 +87,17 @@ def _clipped_features(problem: Problem, fit: Fit, rows: Chunk) -> np.ndarray:
 
 def _residuals_of(problem: Problem, fit: Fit, rows: Chunk) -> ResidualSample:
     """Compute the residuals of these rows."""
-    fitted_values = _fitted_values(fit, rows)
+    fitted = fitted_values(fit, rows)
     targets = fit.preprocessing.internal_targets(rows.targets)
     is_observed = ~np.isnan(targets)
     likelihoods = fitted_likelihoods(problem, fit)
     with np.errstate(invalid="ignore"):  # the NaN of a missing target is masked
-        scores, information = observation_scores(targets, fitted_values, fit.estimates, likelihoods)
+        scores, information = observation_scores(targets, fitted, fit.estimates, likelihoods)
     score_variances = (scores**2).sum(0) / is_observed.sum(0).clip(1) + _TINY_VARIANCE
     return ResidualSample(
         features=_clipped_features(problem, fit, rows),
         residuals=_standardize(scores, is_observed),
-        fitted_values=_standardize(fitted_values, is_observed),
+        fitted_values=_standardize(fitted, is_observed),
         is_observed=is_observed,
         min_variances=np.where(likelihoods.is_label, information / score_variances, 0.0),
     )
@@ -152,11 +140,6 @@ def sampled_residuals(problem: Problem, fit: Fit) -> ResidualSample:
 
 
 # --- Score tests ---
-
-
-def _critical_z(n_tests: int) -> float:
-    """Give the size that a z-score must exceed, with Bonferroni's correction for n tests."""
-    return -ndtri(_SIGNIFICANCE_LEVEL / 2 / max(n_tests, 1))
 
 
 def _z_scores(
@@ -217,7 +200,7 @@ def curvature_scores(sample: ResidualSample) -> CurvatureScores:
     quadratic_z = np.abs(_z_scores(quadratic, sample.residuals, sample.min_variances))
     cubic_z = np.abs(_z_scores(cubic, sample.residuals, sample.min_variances))
     z = np.maximum(quadratic_z, cubic_z)
-    critical_z = _critical_z(quadratic_z.size + cubic_z.size)
+    critical_z = sample.critical_z(quadratic_z.size + cubic_z.size)
     return CurvatureScores(scores=z.max(1, initial=0) / critical_z, tasks=z.argmax(1))
 
 
@@ -233,10 +216,10 @@ def paired_features(sample: ResidualSample, features: np.ndarray) -> np.ndarray:
             1
         )
     largest_z = (z_by_pair + z_by_pair.T).max(0, initial=0)
-    return features[largest_z > _critical_z(n_features**2 // 2 * n_tasks)]
+    return features[largest_z > sample.critical_z(n_features**2 // 2 * n_tasks)]
 
 
-# --- The four tests, and their notices ---
+# --- The three tests, and their notices ---
 
 
 def _explained_by_cubic(sample: ResidualSample, feature: int, task: int) -> float:
@@ -285,13 +268,13 @@ def _unequal_noise_notices(fit: Fit, sample: ResidualSample, is_gaussian: np.nda
     z_by_feature = _z_scores(_centred(sample.features), sizes)
 
     # Each task is tested against its own fitted values, again with the larger of two variances.
-    fitted_values = sample.fitted_values[:, is_gaussian]
-    products = fitted_values.clip(-_MAX_STANDARDIZED_VALUE, _MAX_STANDARDIZED_VALUE) * sizes
+    fitted = sample.fitted_values[:, is_gaussian]
+    products = fitted.clip(-_MAX_STANDARDIZED_VALUE, _MAX_STANDARDIZED_VALUE) * sizes
     variances = np.maximum((products**2).sum(0), is_observed.sum(0))
     z_by_fit = products.sum(0) / np.sqrt(variances + 1)
 
     z = np.vstack([z_by_feature, z_by_fit])
-    is_unequal = np.abs(z).max(0) > _critical_z(z.size)
+    is_unequal = np.abs(z).max(0) > sample.critical_z(z.size)
     if not is_unequal.any():
         return []
 
@@ -315,7 +298,9 @@ def _skew_notices(fit: Fit, sample: ResidualSample, is_gaussian: np.ndarray) -> 
     # A sample skewness has the variance 6/n. Its tails are longer than a normal's, and the inverse
     # hyperbolic sine draws them in.
     z = 2 * np.arcsinh(skewness / 2) * np.sqrt(counts / 6)
-    is_skewed = is_gaussian & (skewness > _MIN_SKEWNESS) & (z > _critical_z(is_gaussian.sum()))
+    is_skewed = (
+        is_gaussian & (skewness > _MIN_SKEWNESS) & (z > sample.critical_z(is_gaussian.sum()))
+    )
     if not is_skewed.any():
         return []
 
@@ -329,74 +314,20 @@ def _skew_notices(fit: Fit, sample: ResidualSample, is_gaussian: np.ndarray) -> 
     ]
 
 
-def _are_correlated_within_sets(sample: ResidualSample, set_starts: np.ndarray) -> bool:
-    """Test whether the residuals of any task are correlated within sets of adjacent rows."""
+def check_residuals(problem: Problem, fit: Fit, design_effect: float) -> list[str]:
+    """Run the three tests, and give notices that say what the model lacks and what to do.
 
-    def sum_by_set(values: np.ndarray) -> np.ndarray:
-        return np.add.reduceat(values, set_starts)
-
-    def sum_over_pairs(values: np.ndarray) -> np.ndarray:
-        """Sum the products of all ordered pairs of different rows in one set, (P,)."""
-        return (sum_by_set(values) ** 2 - sum_by_set(values**2)).sum(0)
-
-    products = sum_over_pairs(sample.residuals)
-    n_pairs = sum_over_pairs(sample.is_observed.astype(float)).clip(1)
-    # Each pair is counted twice. As elsewhere, the larger of two estimates of the variance is used.
-    variances = 2 * np.maximum(sum_over_pairs(sample.residuals**2), n_pairs)
-    is_significant = products / np.sqrt(variances) > _critical_z(len(products))
-    # A rare label's residuals agree wherever it is absent, but are far smaller than they could be.
-    residual_variances = sample.min_variances.mean(0).clip(1)
-    is_large = products > _MIN_CORRELATION_OF_REPEATS * n_pairs * residual_variances
-    return bool((is_significant & is_large).any())
-
-
-def _dependent_rows_notices(problem: Problem, fit: Fit, rows: Chunk) -> list[str]:
-    """Report it if many rows have the same features as another row, and similar residuals too."""
-    encoding = fit.preprocessing.encoding
-    features = rows.features[:, : encoding.n_user_features] if encoding.terms else rows.features
-    set_of_row = label_equal_rows(features)  # the rows of one set have equal features
-    repeated_rows = np.flatnonzero(np.bincount(set_of_row)[set_of_row] > 1)
-    if len(repeated_rows) < max(_MIN_REPEATED_PROPORTION * len(set_of_row), _MIN_ROWS):
-        return []
-
-    # Whole sets are sampled. A file may be sorted by a target, so both the sets and their rows are
-    # put in random order.
-    rng = np.random.default_rng(0)
-    set_of_row = rng.permutation(set_of_row.max() + 1)[set_of_row]
-    repeated_rows = rng.permutation(repeated_rows)
-    by_set = np.argsort(set_of_row[repeated_rows], kind="stable")
-    sampled_rows = repeated_rows[by_set[: _sample_size(problem)]]
-    sample = _residuals_of(problem, fit, rows.take(sampled_rows).dense())
-    _, set_starts = np.unique(set_of_row[sampled_rows], return_index=True)
-    if not _are_correlated_within_sets(sample, set_starts):
-        return []
-
-    notice = (
-        f"{len(repeated_rows):,} rows share their features with another row, and the errors of "
-        "such rows agree more than chance allows. If they are repeated measurements of a subject, "
-        "site or batch, then this fit overstates its certainty. Name the column that identifies "
-        "them in random_effects (--random-effects on the command line)."
-    )
-    return [WarningNotice(notice)]
-
-
-def check_residuals(problem: Problem, fit: Fit) -> list[str]:
-    """Run the four tests, and give notices that say what the model lacks and what to do."""
+    If the rows are dependent, ``design_effect`` divides the evidence of each test.
+    """
     source = problem.source
     if source.rows is None or source.summary.n_rows < _MIN_ROWS:
         return []
-    sampled_rows = _sample_observations(
-        source.rows.cheap_subset(), source.whole, _sample_size(problem)
-    )
-    sample = _residuals_of(problem, fit, sampled_rows)
+    rows = _sample_observations(source.rows.cheap_subset(), source.whole, _sample_size(problem))
+    sample = _residuals_of(problem, fit, rows)._replace(design_effect=design_effect)
 
     notices = _curve_notices(fit, sample)
     is_gaussian = problem.hierarchy.likelihoods.is_conjugate
     if is_gaussian.any():
         notices += _unequal_noise_notices(fit, sample, is_gaussian)
         notices += _skew_notices(fit, sample, is_gaussian)
-    if not problem.declared.random_effects:
-        # A sample of the rows would split up most repeats, so all are searched if they are at hand.
-        searched_rows = sampled_rows if source.whole is None else source.whole
-        notices += _dependent_rows_notices(problem, fit, searched_rows)
     return notices

@@ -134,6 +134,7 @@ class Selection:
     correlations: sparse.csr_array | None = None  # between features, to find sets among draws
     # Whether a set of one group names its tasks by ``lfsr``. In an older file, it has its own.
     names_tasks_by_lfsr: bool = False
+    design_effects: np.ndarray | None = None  # by which the evidence was divided, (D,), if it was
 
     # A default file has no draws. It has these two summaries of them instead.
     signals: dict[float, list[Signal]] | None = None  # by coverage

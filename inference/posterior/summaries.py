@@ -55,12 +55,19 @@ def coef_std(fit: Fit) -> np.ndarray:
     """Give the standard deviations of W that a posterior reports, P×D in the user's units.
 
     These are widened to agree with the credible sets. But VI reports those of its guide, as that is
-    what a comparison with NUTS is about, unless a term is confounded with the features.
+    what a comparison with NUTS is about, unless a term is confounded with the features, or the
+    feature has a design effect.
     """
-    is_variational = fit.elbo is not None
-    if is_variational and not fit.preprocessing.encoding.terms:
-        return method_std(fit)
-    return fit.preprocessing.user_scale(fit.selection.std)
+    std = fit.selection.std
+    if fit.elbo is not None and not fit.preprocessing.encoding.terms:
+        std = np.where(design_effects(fit) > 1, std, fit.estimates.std)
+    return fit.preprocessing.user_scale(std)
+
+
+def design_effects(fit: Fit) -> np.ndarray:
+    """Give the factor by which each feature's evidence was divided, (D,)."""
+    by_feature = fit.selection.design_effects
+    return np.ones(len(fit.preprocessing.x_mean)) if by_feature is None else by_feature
 
 
 def lfsr(fit: Fit) -> np.ndarray:

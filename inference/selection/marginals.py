@@ -104,9 +104,10 @@ def _background_part(fitted: SingleEffects) -> _BackgroundPart:
     uncancelled = (1 - u * c).clip(0)
     rotated_mean = model.components.mean(task_variances, fitted.residuals)
     to_tasks = model.backward_squares
+    design_effects = model.relative_design_effects[model.features.group_of_column]
     return _BackgroundPart(
         mean=np.asarray(model.tasks.backward) @ rotated_mean,
-        variance=to_tasks @ (u * uncancelled),
+        variance=to_tasks @ (u * uncancelled) * design_effects.clip(1),
         variance_retained=to_tasks @ (u * uncancelled**2) / (to_tasks @ u),
     )
 

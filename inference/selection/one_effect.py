@@ -12,6 +12,9 @@ is of some type and variance and lies on some group, against its being absent, a
 
 The rows and tasks are rotated as in ``conditionals.background``, and the background is integrated
 out. Σ and Ψ are held at the fit's values.
+
+Unequal or dependent rows overstate the evidence by a design effect. That of a typical feature is
+already in Ψ. The score and the information of each group are divided by the remaining factor.
 """
 
 from typing import NamedTuple
@@ -58,6 +61,7 @@ class Regression(NamedTuple):
     rates: np.ndarray  # of the task-specific effects; a single task has none
     max_background_variance: float
     backward_squares: np.ndarray  # the squared entries of F⁻¹, which map variances back, P×P
+    relative_design_effects: np.ndarray  # each group's δ over that of a typical feature, (Q,)
 
 
 def variance_grids(
@@ -103,7 +107,8 @@ class Odds(NamedTuple):
     """These are the posterior odds of one more effect, on each of some groups."""
 
     groups: np.ndarray
-    scores: np.ndarray  # X̃ᵀ(λ∘R) of the rotated tasks, on the groups' columns, (P, columns)
+    scores: np.ndarray  # X̃ᵀ(λ∘R)/δ of the rotated tasks, on the groups' columns, (P, columns)
+    information: np.ndarray  # the eigenvalues of C/δ for a shared effect, (P, columns)
     shared_log_odds: np.ndarray  # (grid points, groups)
     # The task-specific components that could matter. Their groups are positions in ``groups``.
     components: Components
@@ -120,25 +125,32 @@ class Odds(NamedTuple):
 
 
 def _task_messages(
-    model: Regression, background: Background, scores: np.ndarray, groups: np.ndarray
+    model: Regression,
+    background: Background,
+    scores: np.ndarray,
+    groups: np.ndarray,
+    design_effects: np.ndarray,
 ) -> TaskMessages:
     """Give the messages to task-specific effects on these groups, in their coordinates."""
     features = model.features
     rotation = np.asarray(model.tasks.forward)
     shared = background.shared_information
     specific = background.specific_information
+    sizes = features.group_sizes[groups]
 
     def times_information(coordinates: np.ndarray, positions: np.ndarray) -> np.ndarray:
         listed = groups[positions]
         weights = rotation @ specific.to_columns(coordinates, listed)
         products = shared.eigenvalues[:, features.columns_of(listed)]
+        products /= np.repeat(design_effects[positions], sizes[positions])
         products *= shared.to_coordinates(weights, listed)
         return specific.to_coordinates(rotation.T @ shared.to_columns(products, listed), listed)
 
+    eigenvalues = specific.eigenvalues[:, features.columns_of(groups)]
     return TaskMessages(
         score=specific.to_coordinates(rotation.T @ scores, groups),
-        information=specific.eigenvalues[:, features.columns_of(groups)],
-        sizes=features.group_sizes[groups],
+        information=eigenvalues / np.repeat(design_effects, sizes),
+        sizes=sizes,
         times_information=times_information,
     )
 
@@ -150,39 +162,45 @@ def posterior_odds(
     residuals: np.ndarray,
     groups: np.ndarray,
     *,
-    is_one_effect: bool = False,
+    lead: int | None = None,
 ) -> Odds:
     """Give the odds of one more effect on each of these groups.
 
     ``expected_counts`` is (types, grid points), with the shared type first. ``residuals`` are
     rotated, P×r. A task-specific component is left out if it is far less likely than the best
-    alternative on its own group, or than no effect on that group. With ``is_one_effect`` the groups
-    compete for one effect, so a component is also left out if another group is far likelier.
+    alternative on its own group, or than no effect on that group.
+
+    If they have a ``lead``, the groups compete for one effect. A component is then also left out if
+    another group is far likelier. And all have the lead's design effect, because the errors in
+    their own would decide between near copies.
     """
     features = model.features
     columns = features.columns_of(groups)
-    scores = background.precisions * residuals @ features.matrix[columns].T
+    design_effects = model.relative_design_effects[groups if lead is None else [lead] * len(groups)]
+    by_column = np.repeat(design_effects, features.group_sizes[groups])
+    scores = background.precisions * residuals @ features.matrix[columns].T / by_column
     log_prior_odds = np.log(expected_counts)[..., None] + model.log_group_shares[groups]
 
     information = background.shared_information
+    eigenvalues = information.eigenvalues[:, columns] / by_column
     by_weight = log_bayes_factor(
         information.to_coordinates(scores, groups),
-        information.eigenvalues[:, columns],
+        eigenvalues,
         model.shared_variances[..., None],
     )
     shared_log_odds = log_prior_odds[0] + features.group_sums(by_weight.sum(1), groups)
 
-    messages = _task_messages(model, background, scores, groups)
+    messages = _task_messages(model, background, scores, groups, design_effects)
     rough_log_odds = log_prior_odds[1:] + log_bayes_factors_without_links(
         messages, model.rates, model.specific_variances
     )
     best = np.maximum(shared_log_odds.max(0), rough_log_odds.max((0, 1), initial=0))
-    if is_one_effect:
+    if lead is not None:
         best = best.clip(best.max() + np.log(_MIN_RATIO_TO_BEST_GROUP))
     is_likely = rough_log_odds > best + np.log(MIN_COMPONENT_ODDS)
     components = fit_components(messages, model.rates, model.specific_variances, is_likely)
     component_log_odds = log_prior_odds[1:][components.places] + components.log_bayes_factors
-    return Odds(groups, scores, shared_log_odds, components, component_log_odds)
+    return Odds(groups, scores, eigenvalues, shared_log_odds, components, component_log_odds)
 
 
 class Effect(NamedTuple):
@@ -234,7 +252,7 @@ def _shared_part(
     # The first axis of each of these arrays runs over the likely grid points.
     by_column = np.repeat(probabilities[is_likely_point, None], information.group_sizes[groups], -1)
     u = model.shared_variances[is_likely_point, :, None]
-    s = u / (1 + u * information.eigenvalues[:, model.features.columns_of(groups)])
+    s = u / (1 + u * odds.information)
     coordinate_means = information.to_coordinates(odds.scores, groups) * s
     rotated_means = [information.to_columns(values, groups) for values in coordinate_means]
     means = np.asarray(model.tasks.backward) @ np.array(rotated_means)

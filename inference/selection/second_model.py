@@ -20,6 +20,7 @@ from ..numerics.design import GramDesign
 from ..numerics.solver import rotate_tasks
 from ..posterior.fit import Fit
 from ..posterior.summaries import second_moments
+from .design_effects.estimate import DesignEffects
 from .one_effect import Regression, variance_grids
 from .single_effects import SingleEffects
 
@@ -120,12 +121,13 @@ def _log_group_shares(
 
 
 def fit_second_model(
-    problem: Problem, fit: Fit, working: WorkingResponse[np.ndarray]
+    problem: Problem, fit: Fit, working: WorkingResponse[np.ndarray], design_effects: DesignEffects
 ) -> SingleEffects:
     """Fit the sum of single effects to the working response."""
     hierarchy = _hierarchy_with_background(problem)
     components = _principal_components(problem, fit, hierarchy)
-    tasks = rotate_tasks(np.linalg.cholesky(working.noise), fit.estimates.task_covariance)
+    noise = design_effects.typical * working.noise
+    tasks = rotate_tasks(np.linalg.cholesky(noise), fit.estimates.task_covariance)
     features = RotatedFeatures(components.features, problem.layout)
     is_dense = is_dense_term(problem)
     can_have_effect = (problem.column_squares > 0) & ~is_dense
@@ -133,6 +135,7 @@ def fit_second_model(
 
     weights = np.where(is_dense, 0, fit.weights.mean[:, : features.n_columns])
     shared_variances, specific_variances = variance_grids(features, tasks, weights)
+    by_group = design_effects.by_feature[problem.layout.order[features.first_columns]]
     model = Regression(
         features=features,
         components=components,
@@ -145,6 +148,7 @@ def fit_second_model(
         rates=problem.hierarchy.task_rates if problem.n_tasks > 1 else np.zeros(0),
         max_background_variance=float(hierarchy.max_background_variance(tasks.mean_variance)),
         backward_squares=np.asarray(tasks.backward) ** 2,
+        relative_design_effects=by_group / design_effects.typical,
     )
     single_effects = SingleEffects(model, weights)
     single_effects.ascend()

@@ -1,12 +1,13 @@
 """This module decides which features matter, in agreement with the credible sets.
 
 It starts from the method's estimates, and makes them more cautious where features are correlated
-or rare.
+or rare, and where the rows are unequal or dependent.
 """
 
 import dataclasses
 
 import numpy as np
+from scipy.special import ndtr
 
 from ..conditionals.group_features import RotatedFeatures
 from ..conditionals.working_response import WorkingResponse
@@ -18,6 +19,7 @@ from ..posterior.building import inclusion_by_feature
 from ..posterior.credible_sets import DEFAULT_LEVEL, MIN_PURITY, min_std_for_lfsr, with_pip
 from ..posterior.fit import Fit, SelectionSource
 from ..posterior.weights import GaussianWeights, IndependentWeights
+from .design_effects.estimate import DesignEffects, design_effects
 from .explained import explained_variance
 from .marginals import Marginals, marginals
 from .nested_sets import nested_sets
@@ -38,19 +40,24 @@ _USUAL_DISAGREEMENT = 0.25
 _TINY = 1e-300
 
 
-def select(problem: Problem, fit: Fit) -> Fit:
+def select(problem: Problem, fit: Fit) -> tuple[Fit, DesignEffects]:
     """Give the fit with its selection: which features matter, and how much they explain.
 
     A sampler that can switch groups off finds its sets among its draws. Any other method gets them
-    from a second model, of single effects.
+    from a second model, of single effects. That model also judges the groups that have a design
+    effect, under every method.
     """
     with NUMPY.running(max(problem.n_components, problem.n_tasks)):
         working = working_response_at(problem, fit)
-        if fit.selection.source != SelectionSource.DRAWS:
-            fit = _with_second_model(problem, fit, working)
+        estimates = fit.estimates
+        pip = np.zeros(estimates.lfsr.shape[1]) if estimates.pip is None else estimates.pip
+        effects = design_effects(problem, fit, _is_candidate(estimates.lfsr.min(0), pip))
+        if fit.selection.source != SelectionSource.DRAWS or effects.causes:
+            fit = _with_second_model(problem, fit, working, effects)
+        fit = _with_design_effects(fit, effects)
         fit = _with_tail_corrections(problem, fit)
         fit = fit.with_selection(names_tasks_by_lfsr=True)
-        return fit.with_selection(explained=explained_variance(problem, fit, working))
+        return fit.with_selection(explained=explained_variance(problem, fit, working)), effects
 
 
 def _is_candidate(smallest_lfsr: np.ndarray, pip: np.ndarray) -> np.ndarray:
@@ -58,17 +65,42 @@ def _is_candidate(smallest_lfsr: np.ndarray, pip: np.ndarray) -> np.ndarray:
     return (smallest_lfsr < _MAX_CANDIDATE_LFSR) | (pip > _MIN_CANDIDATE_PIP)
 
 
-def _with_second_model(problem: Problem, fit: Fit, working: WorkingResponse[np.ndarray]) -> Fit:
+def _with_second_model(
+    problem: Problem, fit: Fit, working: WorkingResponse[np.ndarray], effects: DesignEffects
+) -> Fit:
     """Give the fit the second model's credible sets, and its inclusion probabilities if needed."""
-    single_effects = fit_second_model(problem, fit, working)
+    single_effects = fit_second_model(problem, fit, working, effects)
+    features = single_effects.features
     second_model = marginals(problem, single_effects)
+
+    is_in_doubt = effects.by_feature[problem.layout.order[features.first_columns]] > 1
     # A sampler has already weighed correlated features against each other.
     if fit.chains is None:
-        fit = _reconciled(problem, fit, single_effects.features, second_model, working)
+        is_in_doubt |= _is_in_doubt(problem, fit, features, second_model)
+    is_in_doubt &= ~is_dense_term(problem)[features.first_columns]
+    fit = _reconciled(problem, fit, features, second_model, working, is_in_doubt)
     if fit.selection.pip is None:
         fit = fit.with_selection(pip=inclusion_by_feature(problem, second_model.pip))
+    if fit.selection.source == SelectionSource.DRAWS:
+        return fit
     sets = nested_sets(problem, single_effects)
     return fit.with_selection(source=SelectionSource.SINGLE_EFFECTS, sets=sets)
+
+
+def _with_design_effects(fit: Fit, effects: DesignEffects) -> Fit:
+    """Widen each weight by √δ, as far as it has an effect, and give the covariates their lfsr."""
+    if not effects.causes:
+        return fit
+    selection = fit.selection
+    assert selection.pip is not None
+    widening = np.sqrt(1 + (effects.by_weight - 1) * selection.pip)
+    is_widened_covariate = (fit.preprocessing.group_of_feature < 0) & (widening > 1)
+    covariate_lfsr = ndtr(-np.abs(fit.standardized) / (fit.estimates.std * widening + _TINY))
+    return fit.with_selection(
+        std=np.maximum(selection.std, fit.estimates.std * widening),
+        lfsr=np.where(is_widened_covariate, covariate_lfsr, selection.lfsr),
+        design_effects=effects.by_feature,
+    )
 
 
 def _is_correlated(
@@ -109,17 +141,16 @@ def _is_in_doubt(
     These methods tend to give the whole effect to one of several correlated features. So a group is
     in doubt if it is correlated with another, or if the second model rejects the fit's selection.
     """
-    is_dense = is_dense_term(problem)[features.first_columns]
-    if is_dense.any() and fit.elbo is not None:
+    if is_dense_term(problem).any() and fit.elbo is not None:
         # VI's guide can make the features independent of the dense terms, which understates the
         # uncertainty of every feature.
-        return ~is_dense
+        return np.ones(features.n_groups, bool)
 
     fit_lfsr = _smallest_by_group(features, fit.estimates.lfsr[:, problem.layout.order])
     second_lfsr = _smallest_by_group(features, second_model.lfsr)
     is_rejected = (fit_lfsr < DEFAULT_LEVEL) & (second_lfsr > _MIN_REJECTED_LFSR)
     could_share_set = _is_correlated(problem, fit, features, second_model, MIN_PURITY)
-    return (could_share_set | is_rejected) & ~is_dense
+    return could_share_set | is_rejected
 
 
 def _total_fit_variance(problem: Problem, fit: Fit) -> np.ndarray:
@@ -161,11 +192,11 @@ def _reconciled(
     features: RotatedFeatures,
     second_model: Marginals,
     working: WorkingResponse[np.ndarray],
+    is_in_doubt: np.ndarray,
 ) -> Fit:
     """Give each group in doubt the larger lfsr of the two models, and moments to match."""
     estimates = fit.estimates
     order = problem.layout.order
-    is_in_doubt = _is_in_doubt(problem, fit, features, second_model)
     if estimates.pip is not None:
         fit_pip = estimates.pip[order[features.first_columns]]
         pip = np.where(is_in_doubt, second_model.pip, fit_pip)
@@ -176,9 +207,9 @@ def _reconciled(
     # The second model is in solver order, and the fit is in the order of X.
     solver_columns = np.flatnonzero(is_in_doubt[features.group_of_column])
     columns = order[solver_columns]
-    # A guide keeps its means, as they belong to its ELBO and its draws.
+    # A guide and a sampler keep their means, as those belong to their draws.
     has_guide = fit.elbo is not None and problem.excluded is None
-    if _approximates_declared_model(problem) and not has_guide:
+    if _approximates_declared_model(problem) and not has_guide and fit.chains is None:
         fit = _with_effects_divided(problem, fit, features, second_model, np.asarray(working.noise))
     lfsr = estimates.lfsr.copy()
     lfsr[:, columns] = np.maximum(lfsr[:, columns], second_model.lfsr[:, solver_columns])

@@ -114,7 +114,7 @@ class SingleEffects:
         self._update_background()
         for lead, columns in initial_effects:
             self.residuals += self._fit_of(weights, columns)
-            self._place(self._neighbours(lead))
+            self._place(lead, self._neighbours(lead))
 
     # --- The start ---
 
@@ -188,7 +188,7 @@ class SingleEffects:
             alpha=-1, a=features.T, b=weights.T, beta=1, c=self.residuals.T, overwrite_c=True
         ).T
 
-    def _odds(self, groups: np.ndarray, *, is_one_effect: bool = False) -> Odds:
+    def _odds(self, groups: np.ndarray, lead: int | None = None) -> Odds:
         """Give the odds of one more effect on each of these groups."""
         return posterior_odds(
             self.model,
@@ -196,12 +196,12 @@ class SingleEffects:
             self.expected_counts,
             self.residuals,
             groups,
-            is_one_effect=is_one_effect,
+            lead=lead,
         )
 
-    def _place(self, groups: np.ndarray) -> None:
+    def _place(self, lead: int, groups: np.ndarray) -> None:
         """Add an effect among these groups, unless it is probably absent."""
-        odds = self._odds(groups, is_one_effect=True)
+        odds = self._odds(groups, lead)
         log_odds = np.logaddexp.reduce(odds.log_odds_by_group())
         total_count = self.expected_counts.sum()
         prior_odds = total_count * np.exp(self.model.log_group_shares[groups]).sum()
@@ -218,6 +218,7 @@ class SingleEffects:
         # Ψ is held, but without this effect the noise would be estimated as larger. That would
         # reduce the effect's log-likelihood ratio from z²/2 to N ln(1 + z²/N)/2.
         z_squared = _weighted_fit_squares(self.background.precisions, weights, features)
+        z_squared /= self.model.relative_design_effects[lead]
         n_rows = self.model.n_rows
         log_odds -= (z_squared - n_rows * np.log1p(z_squared / n_rows)) / 2
         probability = expit(log_odds)
@@ -293,7 +294,7 @@ class SingleEffects:
             if is_untried[lead]:
                 neighbours = self._neighbours(lead)
                 is_untried[neighbours] = False
-                self._place(neighbours)
+                self._place(lead, neighbours)
         return len(self.effects) > n_effects_before
 
     def _run_round(self) -> bool:
@@ -314,7 +315,7 @@ class SingleEffects:
                 weights, features = self._factors_of_fit(effect)
                 self._subtract_fit(-weights, features)
                 lead = int(effect.groups[effect.probabilities.argmax()])
-                self._place(self._neighbours(lead) if tries_all_neighbours else effect.groups)
+                self._place(lead, self._neighbours(lead) if tries_all_neighbours else effect.groups)
 
         if old_effects and has_background_moved:
             return True

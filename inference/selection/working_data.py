@@ -16,6 +16,7 @@ from ..conditionals.working_response import WorkingResponse, newton_step
 from ..data.batches import Batch, open_batches
 from ..data.problem import Problem
 from ..data.regression import Response, shrink_correlation
+from ..data.rows import Chunk
 from ..numerics.backend import NUMPY
 from ..numerics.linalg import solve_observed
 from ..posterior.fit import Estimates, Fit
@@ -54,6 +55,17 @@ def fitted_likelihoods(problem: Problem, fit: Fit) -> TaskLikelihoods:
     )
     standardized = tuple(likelihood._standardized(mean, scale) for likelihood, mean, scale in tasks)
     return TaskLikelihoods(standardized).take(problem.preprocessing.fitted)
+
+
+def fitted_values(fit: Fit, rows: Chunk) -> np.ndarray:
+    """Give the fitted values of some training rows, on the internal scale, n×P."""
+    preprocessing = fit.preprocessing
+    slopes = fit.standardized * preprocessing.x_factor
+    intercepts = fit.weights.mean[:, -1] - slopes @ preprocessing.x_mean
+    fitted = rows.features @ slopes.T + intercepts
+    if rows.offsets is None:
+        return fitted
+    return fitted + preprocessing.internal_offsets(rows.offsets)
 
 
 def observation_scores(

@@ -19,7 +19,8 @@ from . import format2, format3
 from .records import RecordFormat
 
 _SELECTION_FIELDS = (
-    "source lfsr std pip explained sets correlations signals interval names_tasks_by_lfsr"
+    "source lfsr std pip explained sets correlations signals interval names_tasks_by_lfsr "
+    "design_effects"
 )
 
 _ADDED_FIELDS = {

@@ -158,10 +158,25 @@ def extend_fit(data: ScreeningData, result: ScreeningResult, working_fit: Fit) -
         credible_set._replace(features=original_places[credible_set.features])
         for credible_set in selection.sets or ()
     )
+    # The covariates are widened as much as their design effects widened them in the working fit.
+    covariates = slice(len(data.covariates))
+    working_std = working_fit.estimates.std[:, covariates]
+    widening = np.ones_like(std)
+    widening[:, data.covariates] = np.divide(
+        selection.std[:, covariates],
+        working_std,
+        out=np.ones_like(working_std),
+        where=working_std > 0,
+    ).clip(1)
+    widened_lfsr = np.where(is_covariate, ndtr(-np.abs(z_scores) / widening), lfsr)
+    if selection.design_effects is not None:
+        design_effects = np.ones(len(pip))
+        design_effects[original_places] = selection.design_effects
+        selection = dataclasses.replace(selection, design_effects=design_effects)
     selection = dataclasses.replace(
         selection,
-        lfsr=with_working_set(lfsr, selection.lfsr),
-        std=with_working_set(std, selection.std),
+        lfsr=with_working_set(widened_lfsr, selection.lfsr),
+        std=with_working_set(std * widening, selection.std),
         pip=with_working_set(pip, selection.pip),
         sets=credible_sets,
     )

@@ -44,6 +44,7 @@ def test_the_odds_of_an_effect_are_ratios_of_dense_normal_densities(link):
         rates=np.array([rate]),
         max_background_variance=np.inf,
         backward_squares=tasks.backward**2,
+        relative_design_effects=np.ones(3),
     )
     odds = posterior_odds(
         model,

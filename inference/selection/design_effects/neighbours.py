@@ -1,0 +1,173 @@
+"""This module estimates the design effects of rows that are near each other in X.
+
+Rows from one place, or from one undeclared subject, have like features and like errors. The
+estimate is 1 + Σ_k r_x(k) r_g(k), for the correlations between a row and its k-th neighbour.
+
+Neighbours also have like errors if an effect is merely curved, although the rows are independent.
+So the curves are taken out of the errors, and a feature's neighbours are found from other columns
+than its own. The estimate counts only if those neighbours share more of the feature than a linear
+regression on the same columns explains.
+"""
+
+import functools
+import itertools
+from typing import NamedTuple
+
+import numpy as np
+
+from .causes import (
+    EXTRA_Z_SCORE,
+    TINY,
+    Scores,
+    confidence,
+    discounted,
+    regress_out,
+    with_mean_of_tasks,
+    z_scores_of_means,
+)
+from .sample import Sample
+
+# The tests use the nearest few neighbours of a few rows, which is quick.
+_N_TESTED_ROWS = 200
+_N_NEAREST = 4
+# An estimate uses more rows, and neighbours of this many ranks...
+_N_ESTIMATING_ROWS = 400
+_N_RANKS = 40
+# ...which reach up to this proportion of the rows.
+_MAX_RANK_PROPORTION = 0.25
+
+# The groups of features are dealt into this many folds, and each finds neighbours for the others.
+_N_FOLDS = 4
+# Standardised values are clipped at this size, so that outliers decide no distance and no curve.
+_MAX_STANDARDIZED_VALUE = 3.0
+# The errors lose the curves of up to this many features, and the products of the first few of them.
+_N_CURVES = 8
+_N_INTERACTING = 4
+# This penalty, for each row, leaves a little of a feature that the other columns determine.
+_RIDGE = 1e-3
+
+
+class Space:
+    """This finds neighbours by the distance in some columns, n×C, and remembers them."""
+
+    def __init__(self, coordinates: np.ndarray):
+        self.coordinates = coordinates
+        # Ties are broken in this random order, and its first rows are those that get neighbours.
+        self.order = np.random.default_rng(0).permutation(len(coordinates))
+
+    def _distances(self, n_rows: int) -> np.ndarray:
+        """Give increasing functions of the distances from the first rows to all the others."""
+        points = self.coordinates[self.order].astype(np.float32)
+        distances = points[:n_rows] @ (-2 * points.T)
+        distances += (points**2).sum(1)
+        np.fill_diagonal(distances, np.inf)
+        return distances
+
+    @functools.cached_property
+    def nearest(self) -> np.ndarray:
+        """Give the nearest neighbours of the tested rows, (neighbours, rows)."""
+        distances = self._distances(_N_TESTED_ROWS)
+        positions = []
+        for _ in range(_N_NEAREST):
+            positions.append(distances.argmin(1))
+            distances[np.arange(len(distances)), positions[-1]] = np.inf
+        return self.order[positions]
+
+    @functools.cached_property
+    def ranks(self) -> np.ndarray:
+        """Give the ranks of the neighbours that an estimate uses, which start at 1."""
+        max_rank = _MAX_RANK_PROPORTION * len(self.order)
+        return np.unique(np.geomspace(1, max_rank, _N_RANKS).round()).astype(int)
+
+    @functools.cached_property
+    def by_rank(self) -> np.ndarray:
+        """Give the neighbours of those ranks, (ranks, rows)."""
+        positions = self._distances(_N_ESTIMATING_ROWS).argsort(1)
+        return self.order[positions[:, self.ranks - 1].T]
+
+    def products_with_nearest(self, values: np.ndarray) -> np.ndarray:
+        """Multiply the values of each tested row by the sum of its nearest neighbours' values."""
+        return values[self.order[:_N_TESTED_ROWS]] * values[self.nearest].sum(0)
+
+    def correlations(self, values: np.ndarray) -> np.ndarray:
+        """Give each column's correlation with the neighbours of each rank, (ranks, columns)."""
+        own = values[self.order[:_N_ESTIMATING_ROWS]]
+        products = np.array([(own * values[rows]).sum(0) for rows in self.by_rank])
+        return products / ((own**2).sum(0) + TINY)
+
+
+class Neighbourhoods(NamedTuple):
+    """These are the spaces in which a sample's rows can be near."""
+
+    whole: list[Space]  # that of all the columns, and that of any covariates
+    for_features: list[tuple[Space, np.ndarray]]  # each with the mask of the features it serves
+
+    @classmethod
+    def of(cls, sample: Sample, group_of_column: np.ndarray) -> "Neighbourhoods":
+        """Make the spaces. ``group_of_column`` numbers the columns' groups, from zero."""
+        clipped = sample.columns.clip(-_MAX_STANDARDIZED_VALUE, _MAX_STANDARDIZED_VALUE)
+        is_coordinate = sample.is_typical | sample.is_covariate
+        whole = [Space(clipped[:, is_coordinate])]
+        for_features = []
+        for fold in range(_N_FOLDS):
+            is_in_fold = group_of_column % _N_FOLDS == fold
+            if is_in_fold.any() and (is_coordinate & ~is_in_fold).any():
+                for_features.append((Space(clipped[:, is_coordinate & ~is_in_fold]), is_in_fold))
+        if sample.is_covariate.any() and sample.is_typical.any():
+            whole.append(Space(clipped[:, sample.is_covariate]))
+            for_features.append((whole[-1], ~sample.is_covariate))
+        return cls(whole, for_features)
+
+
+def _without_curves(residuals: np.ndarray, active_columns: np.ndarray) -> np.ndarray:
+    """Take out the cubic curves and the products of the first few of these columns."""
+    x = active_columns[:, :_N_CURVES].clip(-_MAX_STANDARDIZED_VALUE, _MAX_STANDARDIZED_VALUE)
+    pairs = itertools.combinations(x.T[:_N_INTERACTING], 2)
+    squares = x * x
+    predictors = np.column_stack([x, squares, squares * x, *(a * b for a, b in pairs)])
+    return regress_out(residuals, predictors)
+
+
+def _confidence_in_like_errors(space: Space, residuals: np.ndarray) -> np.ndarray:
+    """Test whether neighbours have like errors, (1 + P, 1)."""
+    products = with_mean_of_tasks(space.products_with_nearest(residuals))
+    return confidence(z_scores_of_means(products)[:, None])
+
+
+def _confidence_in_like_features(space: Space, columns: np.ndarray) -> np.ndarray:
+    """Test whether neighbours share what a linear regression leaves of each column, (1, K)."""
+    coordinates = space.coordinates - space.coordinates.mean(0)
+    penalty = _RIDGE * len(columns) * np.eye(coordinates.shape[1])
+    slopes = np.linalg.solve(coordinates.T @ coordinates + penalty, coordinates.T @ columns)
+    remainders = columns - columns.mean(0) - coordinates @ slopes
+    z_scores = z_scores_of_means(space.products_with_nearest(remainders))
+    return confidence(z_scores[None], EXTRA_Z_SCORE)
+
+
+def from_neighbours(
+    scores: Scores, neighbourhoods: Neighbourhoods, active_columns: np.ndarray, proportion: float
+) -> np.ndarray:
+    """Give the largest estimate in any space, (1 + P, K).
+
+    ``active_columns`` are the features that have an effect, with the clearest first. A neighbour in
+    the sample stands for 1/``proportion`` neighbours among all the rows.
+    """
+    estimates = np.ones((1 + scores.residuals.shape[1], scores.columns.shape[1]))
+    residuals = _without_curves(scores.residuals, active_columns)
+    by_space = [_confidence_in_like_errors(space, residuals) for space in neighbourhoods.whole]
+    in_errors = np.max(by_space, axis=0)
+    if not in_errors.any():
+        return estimates
+
+    for space, is_served in neighbourhoods.for_features:
+        columns = scores.columns[:, is_served]
+        proportions = in_errors * _confidence_in_like_features(space, columns)
+        if not proportions.any():
+            continue
+        of_residuals = with_mean_of_tasks(space.correlations(residuals))
+        of_residuals *= np.logical_and.accumulate(of_residuals > 0)
+        of_columns = space.correlations(columns * scores.score_weights[:, None])
+        n_neighbours = np.diff(space.ranks, prepend=0)[:, None] / proportion
+        in_space = discounted(1 + of_residuals.T @ (n_neighbours * of_columns), proportions)
+        estimates[:, is_served] = np.maximum(estimates[:, is_served], in_space)
+    return estimates
