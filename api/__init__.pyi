@@ -24,5 +24,6 @@ from .inference.prior_check import check_prior as check_prior
 from .inference.public import Posterior as Posterior
 from .inference.public import load as load
 from .models._model import Model as Model
+from .models._random_effects import RandomEffect as RandomEffect
 
 __version__: str

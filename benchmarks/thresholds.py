@@ -101,9 +101,9 @@ RULES = {
         make_data=from_scenario(shape="screened", targets="missing", noise="shared"),
     ),
     "Levels of a random effect": Rule(
-        "choose_terms.many_levels.MAX_INDICATORS",
-        below=450,
-        above=449,
+        "choose_terms.many_levels.MIN_REDUCTION",
+        below=np.inf,
+        above=1,
         make_data=many_subjects,
     ),
     "Features that get a curve": Rule(

@@ -23,10 +23,10 @@ def background_variance_without_scale(problem: "Problem", options: Options) -> s
 
 def _has_offsets(problem: "Problem") -> bool:
     """Say whether a random effect of many levels is an offset to targets that cannot absorb it."""
-    from .data.terms import RandomEffect  # loads NumPy
+    from .data.random_effects import RandomEffectTerm  # loads NumPy
 
     encoding = problem.source.encoding
-    is_offset = (term.effects is not None for term, _ in encoding.terms_of(RandomEffect))
+    is_offset = (term.effects is not None for term, _ in encoding.terms_of(RandomEffectTerm))
     return any(is_offset) and not encoding.likelihoods.is_conjugate.all()
 
 

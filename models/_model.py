@@ -33,6 +33,7 @@ from ._hierarchy import Hierarchy, can_share_noise, has_correlated_noise
 from ._hyperparameters import brief, is_traced, learnt_ranges, with_values
 from ._layout import Label, Layout, make_layout, resolve_groups
 from ._likelihoods.tasks import TaskLikelihoods
+from ._random_effects import RandomEffect, as_random_effect
 from ._structure import (
     annotations_by_group,
     checked_annotations,
@@ -157,7 +158,8 @@ class Model:
         keeps only the curves and interactions that the data need.
     random_effects
         A column of X that identifies subjects, sites or batches, or several such columns. They are
-        not used as features.
+        not used as features. ``"lot/wafer"`` nests one in another, and a :class:`RandomEffect` can
+        have slopes or a known covariance.
     exposure
         The column of X that holds the time, area or depth to which counts are proportional. It is
         not used as a feature.
@@ -703,7 +705,7 @@ def _standard_forms(model: Model) -> dict[str, Any]:
         "rank": None if model.rank is None else int(model.rank),
         "groups": _checked_labels("groups", model.groups),
         "covariates": _checked_columns("covariates", model.covariates),
-        "random_effects": _checked_columns("random_effects", model.random_effects),
+        "random_effects": _checked_random_effects(model.random_effects),
         "smooth": _checked_smooth(model.smooth),
         "noise_variance": _checked_variance(
             "noise_variance", model.noise_variance, ndims=range(max_noise_ndim + 1)
@@ -778,6 +780,15 @@ def _checked_columns(field: str, columns: Any) -> tuple[Label, ...] | None:
     elif is_mask:
         columns = np.flatnonzero(columns)
     return _checked_labels(field, columns) or None
+
+
+def _checked_random_effects(entries: Any) -> tuple[Label | RandomEffect, ...] | None:
+    """Convert ``random_effects`` to a tuple of columns and declarations, or None if it is empty."""
+    if isinstance(entries, RandomEffect):
+        return (entries,)
+    if isinstance(entries, list | tuple) and any(isinstance(e, RandomEffect) for e in entries):
+        return tuple(map(as_random_effect, entries))
+    return _checked_columns("random_effects", entries)
 
 
 def _checked_smooth(smooth: Any) -> bool | tuple[Label, ...]:

@@ -16,6 +16,7 @@ from ..inference.checks import counted, listed
 from ..inference.data.encoding import subjects_of
 from ..inference.methods import options_of
 from ..inference.public import Posterior
+from ..models._random_effects import groupings_of
 from .console import Console, say
 from .files import check_outputs, data_paths, load_model, read_training_data, read_transfer_data
 from .parser import PRIORS
@@ -146,7 +147,7 @@ def _smooth_features(dataset: Dataset, arguments: Namespace) -> list[str] | bool
         return False
     if "*" in arguments.smooth:
         return True
-    non_features = {*dataset.random_effects, dataset.exposure}
+    non_features = {*_columns_of_levels(dataset), dataset.exposure}
     features = [name for name in dataset.X.columns if name not in non_features]
     return table_of_names(arguments.file, features).select(arguments.smooth, "--smooth")
 
@@ -185,6 +186,12 @@ def _write_report(posterior: Posterior, dataset: Dataset, arguments: Namespace) 
     say(f"Wrote the report to {arguments.report}.")
 
 
+def _columns_of_levels(dataset: Dataset) -> list[str]:
+    """List the columns that the random effects read."""
+    names = list(dataset.X.columns)
+    return [names[grouping.column] for grouping in groupings_of(dataset.random_effects, names)]
+
+
 def _choose_test_rows(dataset: Dataset, *, proportion: float, seed: int) -> np.ndarray | None:
     """Choose rows to hold out at random, and give their mask, or None if none can be spared.
 
@@ -207,7 +214,8 @@ def _choose_test_rows(dataset: Dataset, *, proportion: float, seed: int) -> np.n
 
     is_training = ~is_test
     has_too_few_levels = any(
-        X[name][is_training].nunique() < _MIN_TRAINING_LEVELS for name in dataset.random_effects
+        X[name][is_training].nunique() < _MIN_TRAINING_LEVELS
+        for name in _columns_of_levels(dataset)
     )
     if has_too_few_levels or is_training.sum() < _MIN_TRAINING_ROWS or not is_test.any():
         return None

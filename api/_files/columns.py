@@ -156,10 +156,20 @@ def read_categories(
     return texts.map(lambda text: level_by_variant.get(text, text)).astype("category").rename(name)
 
 
-def read_random_effect(cells: Cells, name: str) -> pd.Series:
-    """Read the levels of a random effect. They are ids, and so are taken exactly as written."""
-    texts = cells.table.texts(name)
-    return texts.mask(texts == "").astype("category")
+def read_levels(
+    cells: Cells, name: str, notices: list[str], fitted_levels: Sequence[str] = ()
+) -> pd.Series:
+    """Read a random effect's column as categories. Codes that share a Stata label stay apart."""
+    levels = read_categories(cells, name, notices, fitted_levels)
+    codes = cells.table.numbers_behind_labels.get(name)
+    if codes is None:
+        return levels
+    names = codes[levels.index].where(levels.notna()).map(level_name, na_action="ignore")
+    if fitted_levels:
+        needs_codes = not levels.isin(fitted_levels).any()
+    else:
+        needs_codes = names.nunique() > levels.nunique()
+    return names.astype("category") if needs_codes else levels
 
 
 def _is_mostly_words(cells: Cells, name: str) -> bool:

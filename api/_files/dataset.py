@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import pandas as pd
@@ -10,13 +10,23 @@ import pandas as pd
 from ..inference.checks import check_choice, listed
 from ..inference.posterior.schema import Schema
 from ..inference.writing import File
+from ..models._random_effects import RandomEffect
 from .cells import Cells, read_cells
-from .columns import read_numbers, read_random_effect
+from .columns import read_levels, read_numbers
 from .features import read_training_features
 from .layout import Layout
 from .plink import Cohort, is_bed, open_cohort, sample_tables
 from .readers import read_table
-from .roles import RoleOptions, Roles, all_columns, assign_roles, id_as_random_effect, read_groups
+from .roles import (
+    RoleOptions,
+    Roles,
+    all_columns,
+    assign_roles,
+    columns_named_by,
+    id_as_random_effect,
+    listed_random_effects,
+    read_groups,
+)
 from .rows import join_rows, keep_data_rows
 from .table import MAX_NAMES_LISTED, Names, Table, as_list, split_at_commas, table_of_names
 from .targets import LikelihoodOrName, TargetOptions, describe_targets, read_targets
@@ -43,8 +53,8 @@ class Dataset:
     _schema: Schema = dataclasses.field(default=Schema(), repr=False)
     sample_weight: pd.Series | None = None
     """The instance weights of an ARFF file that has them."""
-    random_effects: tuple[str, ...] = ()
-    """The columns of X that name subjects, sites or batches."""
+    random_effects: tuple[str | RandomEffect, ...] = ()
+    """The columns of X that name subjects, sites or batches, as :class:`Model` takes them."""
     exposure: str | None = None
     """The column of X to which counts are proportional."""
 
@@ -96,11 +106,14 @@ def _read_feature_columns(
     *,
     has_genotypes: bool,
 ) -> pd.DataFrame:
-    """Read the features from both files. Only beside genotypes can the main table have none."""
+    """Read the features from both files.
+
+    The main table can have none if there are genotypes or random effects.
+    """
     categorical = columns.select(options["categorical"], "--categorical")
     keep = columns.select(options["keep"], "--keep") + roles.covariates
     in_main_file = [name for name in roles.features if name in cells.main.table.cells]
-    if in_main_file or not has_genotypes:
+    if in_main_file or not (has_genotypes or roles.random_effects):
         X = read_training_features(cells.main, in_main_file, categorical, keep, notices)
     else:
         X = cells.main.no_columns()
@@ -139,12 +152,16 @@ def _describe_contents(
 
 
 def _add_random_effects_and_exposure(
-    X: pd.DataFrame, cells: _TrainingCells, random_effects: list[str], exposure: list[str]
+    X: pd.DataFrame,
+    cells: _TrainingCells,
+    random_effects: list[str],
+    exposure: list[str],
+    notices: list[str],
 ) -> None:
     """Add these columns to X, in place."""
     for name in random_effects + exposure:
         if name in random_effects:
-            values = read_random_effect(cells.holding(name), name)
+            values = read_levels(cells.holding(name), name, notices)
         else:
             values = read_numbers(cells.holding(name), [name])[name]
         X[name] = values.set_axis(X.index)
@@ -184,11 +201,14 @@ def dataset_from_tables(
     contents = _describe_contents(path, len(variant_names), X, Y, likelihoods)
 
     random_effects = roles.random_effects
+    columns_of_levels = roles.columns_of_levels
     allows_random_effects = options["random_effects"] != ()
     if allows_random_effects and schema.id is not None:
         repeated_id = id_as_random_effect(cells.main.table, schema.id, notices)
-        random_effects = list(dict.fromkeys(random_effects + repeated_id))
-    _add_random_effects_and_exposure(X, cells, random_effects, roles.exposure)
+        repeated_id = [name for name in repeated_id if name not in columns_of_levels]
+        random_effects = random_effects + repeated_id
+        columns_of_levels = columns_of_levels + repeated_id
+    _add_random_effects_and_exposure(X, cells, columns_of_levels, roles.exposure, notices)
 
     row_numbers = X.index
     if schema.id is not None:
@@ -238,7 +258,7 @@ def read_dataset(
     transpose: bool = False,
     summary_rows: str | None = None,
     likelihood: Mapping[str, LikelihoodOrName] | None = None,
-    random_effects: Names | None = None,
+    random_effects: Names | RandomEffect | Sequence[str | RandomEffect] | None = None,
     exposure: str | None = None,
 ) -> Dataset:
     """Read a training file, as ``sbmtl fit`` does.
@@ -308,6 +328,7 @@ def read_dataset(
     """
     check_choice("decimal", decimal, (None, ".", ","))
     check_choice("summary_rows", summary_rows, (None, "skip", "keep"))
+    declared_effects = None if random_effects is None else listed_random_effects(random_effects)
     cohort = None
     targets_table = None
     targets_layout = Layout(split_at_commas(targets, id), id=id, encoding=encoding)
@@ -317,7 +338,7 @@ def read_dataset(
             targets = targets or "PHENOTYPE"
         else:
             targets_table = read_table(targets_file, targets_layout._replace(sheet=sheet))
-        needed_columns = split_at_commas(covariates, random_effects)
+        needed_columns = split_at_commas(covariates, columns_named_by(declared_effects or ()))
         table, targets_table, id = sample_tables(path, cohort, targets_table, id, needed_columns)
     else:
         if targets_file is not None and id is None:
@@ -349,7 +370,7 @@ def read_dataset(
         "keep": keep,
         "covariates": covariates,
         "categorical": categorical,
-        "random_effects": None if random_effects is None else tuple(as_list(random_effects)),
+        "random_effects": declared_effects,
         "exposure": exposure,
     }
     return dataset_from_tables(

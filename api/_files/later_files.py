@@ -11,14 +11,15 @@ import numpy as np
 import pandas as pd
 
 from ..inference.checks import check_choice, counted, listed
+from ..inference.data.random_effects import RandomEffectTerm
 from ..inference.data.tables import level_name
-from ..inference.data.terms import RandomEffect
 from ..inference.public import Posterior, fit_of
 from ..inference.writing import File
+from ..models._random_effects import NESTING
 from ..models.likelihoods import Censored
 from .cells import Cells, read_cells
 from .censoring import replace_limits
-from .columns import read_categories, read_numbers, read_random_effect
+from .columns import read_categories, read_levels, read_numbers
 from .dataset import Dataset
 from .layout import Layout
 from .plink import Cohort, is_bed, match_variants, open_cohort, sample_tables
@@ -167,7 +168,7 @@ def _read_fitted_features(
     levels_by_name = dict(
         zip(encoding.columns[n_variants:], encoding.levels[n_variants:], strict=True)
     )
-    random_effects = [term.column for term, _ in encoding.terms_of(RandomEffect)]
+    random_effects = dict.fromkeys(term.column for term, _ in encoding.terms_of(RandomEffectTerm))
     fixed_effects = {
         name: levels for name, levels in levels_by_name.items() if name not in random_effects
     }
@@ -180,8 +181,12 @@ def _read_fitted_features(
 
     for name in random_effects:
         column = table.find(name)
-        X[name] = np.nan if column is None else read_random_effect(cells, column)
-        is_new_level = ~X[name].isin(levels_by_name[name] or ())
+        # The file has only the last part of a nested level's name.
+        levels = levels_by_name[name] or ()
+        if any(encoding.columns[path[-1]] == name for path in encoding.nesting):
+            levels = tuple({level.rpartition(NESTING)[2] for level in levels})
+        X[name] = np.nan if column is None else read_levels(cells, column, notices, levels)
+        is_new_level = ~X[name].isin(levels)
         if is_new_level.any():
             notices.append(
                 f"In {counted(is_new_level.sum(), 'row')}, {name!r} has a value that the model "

@@ -12,15 +12,16 @@ import pandas as pd
 
 from ..inference.posterior.schema import Schema
 from ..inference.writing import File
+from ..models._random_effects import groupings_of
 from .cells import NUMERIC_KINDS, read_cells
-from .columns import read_random_effect
+from .columns import read_categories
 from .dataset import Dataset, dataset_from_tables, schema_of
 from .features import MAX_LEVELS
 from .later_files import read_fitted_columns
 from .roles import RoleOptions
 from .table import Names, table_of_names
 from .targets import LikelihoodOrName, TargetOptions
-from .typed_formats import survey_parquet, table_from_frame
+from .typed_formats import exact_integer_options, survey_parquet, table_from_frame
 
 # The sample starts with this many rows from the top, which show what is typical.
 _N_LEADING_ROWS = 1000
@@ -59,7 +60,7 @@ def _sample_rows(path: File, frame: Any, targets: Names | None) -> pd.DataFrame:
 
 def _read_fragment(fragment: Any, schema: Any) -> pd.DataFrame:
     """Read one file of a folder, with the columns of this Arrow schema."""
-    return fragment.to_table(schema=schema).to_pandas()
+    return fragment.to_table(schema=schema).to_pandas(**exact_integer_options())
 
 
 def _open_folder(path: File, unified_schema: Any | None) -> Any:
@@ -68,7 +69,7 @@ def _open_folder(path: File, unified_schema: Any | None) -> Any:
     from pyarrow.parquet import ParquetDataset
 
     if unified_schema is None:
-        frame = dd.read_parquet(path)
+        frame = dd.read_parquet(path, arrow_to_pandas=exact_integer_options())
     else:  # Dask's reader cannot be given a schema
         frame = dd.from_map(_read_fragment, ParquetDataset(path).fragments, schema=unified_schema)
     if not len(frame.columns):
@@ -82,7 +83,9 @@ def _empty_partition(sample: Dataset) -> pd.DataFrame:
     The sample lacks some levels of a random effect, so that column is text and not categories.
     """
     template = pd.concat([sample.X, sample.Y], axis=1).iloc[:0].reset_index(drop=True)
-    return template.astype(dict.fromkeys(sample.random_effects, "string"))
+    names = list(sample.X.columns)
+    columns = [names[grouping.column] for grouping in groupings_of(sample.random_effects, names)]
+    return template.astype(dict.fromkeys(columns, "string"))
 
 
 def _read_partition(
@@ -102,7 +105,9 @@ def _read_partition(
         for name, dtype in template.dtypes.drop(random_effects).items()
     }
     frame = read_fitted_columns(cells, levels_by_name, likelihoods, notices=[])
-    frame = frame.assign(**{name: read_random_effect(cells, name) for name in random_effects})
+    frame = frame.assign(
+        **{name: read_categories(cells, name, notices=[]) for name in random_effects}
+    )
     return frame[template.columns].astype(template.dtypes).set_axis(partition.index)
 
 

@@ -3,19 +3,27 @@
 The targets can come from a second file, which can hold covariates and random effects too.
 """
 
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from ..inference.checks import listed
 from ..inference.data.tables import level_name
 from ..inference.writing import File
+from ..models._random_effects import NESTING, RandomEffect, as_random_effect, groupings_of
 from .features import identifiers_by_name
 from .layout import Layout
 from .readers import read_table
-from .table import MAX_COLUMNS_LISTED, MAX_NAMES_LISTED, Names, Table, table_of_names, tidy
+from .table import (
+    MAX_COLUMNS_LISTED,
+    MAX_NAMES_LISTED,
+    Table,
+    split_at_commas,
+    table_of_names,
+    tidy,
+)
 
 # These are the options of ``read_dataset`` that give columns their roles, keyed by their names.
-type RoleOptions = Mapping[str, Names | None]
+type RoleOptions = Mapping[str, Any]
 
 # An id is a random effect if over this share of the rows repeat one. Fewer hardly affect a fit.
 _MIN_SHARE_OF_REPEATED_IDS = 0.05
@@ -27,7 +35,8 @@ class Roles(NamedTuple):
     targets: list[str]
     covariates: list[str]
     features: list[str]  # with the covariates, and in the order of the files
-    random_effects: list[str]
+    random_effects: list[Any]  # as ``Model`` takes them
+    columns_of_levels: list[str]  # those that the random effects read
     exposure: list[str]  # one column at most
 
 
@@ -36,6 +45,34 @@ def all_columns(table: Table, targets_table: Table | None) -> Table:
     if targets_table is None:
         return table
     return table_of_names(table.path, dict.fromkeys(table.names + targets_table.names))
+
+
+def listed_random_effects(entries: Any) -> tuple[str | RandomEffect, ...]:
+    """List what the option ``random_effects`` holds, which can be a single entry."""
+    return (entries,) if isinstance(entries, str | RandomEffect) else tuple(entries)
+
+
+def columns_named_by(entries: Iterable[str | RandomEffect]) -> list[str]:
+    """List the names in these random effects, both whole and split where they may be nested."""
+    names = [str(as_random_effect(entry).column) for entry in entries]
+    return names + [part for name in names for part in name.split(NESTING)]
+
+
+def _select_random_effects(table: Table, entries: Iterable[str | RandomEffect]) -> list[Any]:
+    """Expand the names and globs among these entries. A nested name stays in one piece."""
+    selected: list[str | RandomEffect] = []
+    for entry in entries:
+        if isinstance(entry, RandomEffect):
+            selected.append(entry)
+        elif NESTING not in entry or table.find(entry):
+            selected += table.select(entry, "--random-effects")
+        else:
+            for name in split_at_commas(entry):
+                parts = table.select(
+                    name if table.find(name) else name.split(NESTING), "--random-effects"
+                )
+                selected.append(NESTING.join(parts))
+    return list(dict.fromkeys(selected))
 
 
 def assign_roles(
@@ -57,12 +94,14 @@ def assign_roles(
     ignored = ignorable.select(options["ignore"], "--ignore")
     covariates = both.select(options["covariates"], "--covariates")
     targets = target_source.select(options["targets"] or target_source.default_targets, "--targets")
-    random_effects = both.select(options["random_effects"], "--random-effects")
+    random_effects = _select_random_effects(both, options["random_effects"] or ())
+    groupings = groupings_of(random_effects, both.names)
+    columns_of_levels = [both.names[grouping.column] for grouping in groupings]
     exposure = both.select(options["exposure"], "--exposure")
     if len(exposure) > 1:
         raise ValueError(f"--exposure takes one column; got {listed(exposure)}.")
 
-    not_features = {*ids, *ignored, *random_effects, *exposure}
+    not_features = {*ids, *ignored, *columns_of_levels, *exposure}
     if targets_table is not None and not targets:
         not_targets = {*not_features, *covariates, *identifiers_by_name(targets_table)}
         targets = [name for name in targets_table.names if name not in not_targets]
@@ -71,7 +110,7 @@ def assign_roles(
         raise ValueError(f"Say with --targets which columns of {table.path} to predict: {choices}.")
     not_features.update(targets)
 
-    if clash := [name for name in targets if name in random_effects + exposure]:
+    if clash := [name for name in targets if name in columns_of_levels + exposure]:
         raise ValueError(f"{listed(clash)} in --targets is also a random effect or the exposure.")
     not_covariates = not_features.union(table.default_targets)
     if clash := [name for name in covariates if name in not_covariates]:
@@ -87,7 +126,7 @@ def assign_roles(
         )
         not_features.update(unused)
     features = [name for name in both.names if name not in not_features]
-    return Roles(targets, covariates, features, random_effects, exposure)
+    return Roles(targets, covariates, features, random_effects, columns_of_levels, exposure)
 
 
 def id_as_random_effect(table: Table, id: str, notices: list[str]) -> list[str]:

@@ -88,11 +88,22 @@ def survey_parquet(path: File) -> ParquetSurvey:
     )
 
 
+def exact_integer_options() -> dict[str, Any]:
+    """Give Arrow's options by which long integers with nulls, such as ids, do not become floats."""
+    import pyarrow
+
+    types = {pyarrow.int64(): pd.Int64Dtype(), pyarrow.uint64(): pd.UInt64Dtype()}
+    return {"types_mapper": types.get}
+
+
 def read_parquet(path: Path) -> Table:
     """Read a Parquet file, or a folder of them, into memory."""
+    import pyarrow.parquet
+
     survey = survey_parquet(path)
     require_memory(_COPIES_OF_VALUES * survey.n_cells, f"Reading {path}", "Use --dask.")
-    frame = pd.read_parquet(path, schema=survey.unified_schema)
+    arrow_table = pyarrow.parquet.read_table(path, schema=survey.unified_schema)
+    frame = arrow_table.to_pandas(**exact_integer_options())
     return table_from_frame(path, frame).with_notices(survey.notices)
 
 

@@ -12,9 +12,9 @@ from sklearn.calibration import calibration_curve
 from sklearn.metrics import roc_auc_score
 
 from ..inference.data.preprocessing import Preprocessing
+from ..inference.data.random_effects import RandomEffectTerm
 from ..inference.data.rows import paired_targets
 from ..inference.data.tables import Table
-from ..inference.data.terms import RandomEffect
 from ..inference.posterior.fit import Fit
 from ..inference.posterior.prediction import predict_from_covariates
 from ..inference.public import Posterior, fit_of
@@ -104,7 +104,7 @@ def describe_baseline_inputs(fit: Fit) -> str:
         inputs.append("covariates")
     if preprocessing.encoding.exposure is not None:
         inputs.append("exposure")
-    if preprocessing.encoding.terms_of(RandomEffect):
+    if preprocessing.encoding.terms_of(RandomEffectTerm):
         inputs.append("random effects")
     return " and ".join(inputs)
 

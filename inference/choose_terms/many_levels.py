@@ -1,15 +1,17 @@
-"""This module fits a random effect that has thousands of levels, through the levels' means.
+"""This module eliminates the levels of random effects, but for what bears on the rest of the fit.
 
-Let U be the variance of the effects. Given W, the effect u_g of a level with n_g rows has the mean
+Let Z hold the levels' indicators, X all the other columns, Ω the information of the rows, and Λ the
+prior precisions of the effects u. Given the other weights W, the mixed-model equations
 
-    k_g(ȳ_g − x̄_g Wᵀ)        k_g = n_g U/(σ² + n_g U)
+    (ZᵀΩZ + Λ)u = ZᵀΩ(y − XWᵀ)
 
-So W and u depend on each other only along the columns of diag(k) X̄, where X̄ holds the levels'
-means of the features. The fit gets an orthonormal basis of those columns, and of some random ones
-from which to learn U. The remainder of u says nothing about W. It is held at a draw from its
+show that u depends on W only along the columns of (ZᵀΩZ + Λ)⁻¹ZᵀΩX. That matrix is sparse to solve.
+So a fit needs only a basis of those columns, and some further directions from which to learn the
+variance of the effects. The remainder of u is independent of W. It is held at a draw from its
 posterior, since its mean would leave too little noise.
 
-That is exact for complete Gaussian targets with one k, and nearly so otherwise.
+For Gaussian targets and given variances, W then has the posterior that it has with every indicator.
+Other likelihoods have it as far as their information is that of the preliminary fit.
 """
 
 import dataclasses
@@ -17,29 +19,35 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
+from scipy.sparse.linalg import splu
 
 from ...models._arrays import correlation_of, diagonal
-from ..data.batches import Batch, internal_batch
+from ..data.batches import Batch
 from ..data.encoding import Encoding
 from ..data.opening import Opened
 from ..data.problem import Problem
+from ..data.random_effects import RandomEffectTerm, level_membership
 from ..data.rows import Chunk, expanded_chunk, local_rows, row_slices
 from ..data.tables import dense_floats
-from ..data.terms import RandomEffect
 from ..memory import require_memory
 from ..posterior.fit import Fit
 from ..posterior.terms import term_variance, with_term
-from ..selection.working_data import fitted_likelihoods, row_scores
+from ..selection.working_data import RowScores, fitted_likelihoods, fitted_values, row_scores
 from ..start import PreliminaryFits
 
-# Up to this many levels, a fit is quick enough with an indicator for each.
-MAX_INDICATORS = 1000
+# Levels are eliminated if that divides their columns by at least this. Otherwise it saves no time.
+MIN_REDUCTION = 3
 # The first preliminary fit uses the rows of this many levels, with an indicator for each.
-_N_INITIAL_LEVELS = 300
-# The basis has this many random directions, from which the fit learns U.
-_N_RANDOM_COLUMNS = 200
+_N_INITIAL_LEVELS = 120
+# The basis has this many further directions, from which the fit learns the effects' covariance U.
+_N_FURTHER_DIRECTIONS = 100
 # The basis is made this many times: from that first fit, and then from a fit of all the rows.
 _N_ROUNDS = 2
+
+# The tasks differ in Λ. The basis covers them all by solving with these multiples of a typical Λ...
+_PRECISION_MULTIPLES = (0.2, 1.0, 5.0)
+# ...and keeps the directions that make up at least this proportion of a solution's length.
+_MIN_SINGULAR_VALUE = 0.05
 
 # The effects of the levels take this many steps of Newton's method.
 _N_NEWTON_STEPS = 12
@@ -53,187 +61,268 @@ _MIN_EFFECT_STD = 1e-4
 _TINY = 1e-300
 
 
-class _LevelPosteriors(NamedTuple):
-    """This gives each level's effect a normal posterior, on the internal scale."""
+class _Levels(NamedTuple):
+    """This gives each level of one term a normal posterior, on the internal scale."""
 
-    mean: np.ndarray  # (levels, P)
-    covariance: np.ndarray  # (levels, P, P)
+    design: sparse.csr_array  # Zᵀ, (levels, N)
     prior_covariance: np.ndarray  # U, P×P
+    mean: np.ndarray  # given the draws of the other terms, (levels, P)
+    variances: np.ndarray  # (levels, P)
+    draw: np.ndarray  # (levels, P)
+    total_of_means: np.ndarray  # over the steps since U began to move
+
+
+def _initial_levels(fit: Fit, whole: Chunk, term: RandomEffectTerm) -> _Levels:
+    """Start from effects of zero, and from the U of a fit that has any columns for this term."""
+    preprocessing = fit.preprocessing
+    features = next(
+        features
+        for candidate, features in preprocessing.encoding.terms_and_features
+        if candidate.group == term.group
+    )
+    variances = term_variance(fit, features) / preprocessing.y_scale**2
+    std = np.sqrt(variances)[preprocessing.fitted] + _MIN_EFFECT_STD
+    covariance = np.asarray(correlation_of(fit.estimates.task_covariance)) * np.outer(std, std)
+
+    membership = level_membership(term.codes(whole.features), len(term.counts))
+    design = sparse.csr_array(membership * term.multipliers(whole.features)[:, 0])
+    zeros = np.zeros((len(term.counts), len(std)))
+    return _Levels(design, covariance, zeros, zeros + std**2, zeros, zeros)
+
+
+def _newton_step(
+    levels: _Levels,
+    scores: RowScores,
+    sample_weights: np.ndarray,
+    rng: np.random.Generator,
+    *,
+    learns: bool,
+) -> _Levels:
+    """Move the effects by Newton's method, and draw them. With ``learns``, U moves by EM."""
+    score, information, total_information = scores
+    # Each level's P×P information is the total, rescaled by the level's part in each task.
+    roots = np.sqrt(levels.design**2 * sample_weights @ information)
+    task_totals = sample_weights @ information + _TINY
+    pattern = total_information / np.sqrt(np.outer(task_totals, task_totals))
+    level_information = pattern * roots[:, :, None] * roots[:, None]
+
+    prior_precision = np.linalg.inv(levels.prior_covariance)
+    covariance = np.linalg.inv(prior_precision + level_information)
+    gradient = levels.design * sample_weights @ score - levels.mean @ prior_precision
+    mean = levels.mean + np.matvec(covariance, gradient).clip(-_MAX_NEWTON_STEP, _MAX_NEWTON_STEP)
+    draw = mean + np.matvec(np.linalg.cholesky(covariance), rng.normal(size=mean.shape))
+    levels = levels._replace(mean=mean, variances=np.asarray(diagonal(covariance)), draw=draw)
+    if not learns:
+        return levels
+    return levels._replace(
+        prior_covariance=mean.T @ mean / len(mean) + covariance.mean(0),
+        total_of_means=levels.total_of_means + mean,
+    )
 
 
 def _level_posteriors(
-    problem: Problem,
-    fit: Fit,
-    batch: Batch,
-    membership: sparse.csr_array,
-    prior_covariance: np.ndarray,
-) -> _LevelPosteriors:
-    """Find the levels' effects by Newton's method, given the fit's other weights, and U by EM.
+    problem: Problem, fit: Fit, batch: Batch, initial: list[_Levels]
+) -> tuple[list[_Levels], np.ndarray]:
+    """Update each term in turn, given the others' draws. Also give the rows' information, N×P.
 
-    The offsets of ``batch`` are the linear predictor without this random effect. ``membership`` is
-    (levels, N), and ``prior_covariance`` is the initial U.
+    The offsets of ``batch`` are the linear predictor without these terms.
     """
     likelihoods = fitted_likelihoods(problem, fit)
-    sum_by_level = membership * batch.sample_weights
-    spread_to_rows = membership.T
-    n_levels = membership.shape[0]
-    mean = np.zeros((n_levels, len(prior_covariance)))
-    variances = np.broadcast_to(np.diag(prior_covariance), mean.shape)
-
+    rng = np.random.default_rng(0)
+    terms = list(initial)
     for step in range(_N_NEWTON_STEPS):
-        predictor = batch.offsets + spread_to_rows @ mean
-        estimates = fit.estimates._replace(fit_variance=spread_to_rows @ variances)
-        score, information, total_information = row_scores(batch, predictor, estimates, likelihoods)
-
-        # Each level's P×P information is the total, rescaled by the level's part in each task.
-        roots = np.sqrt(sum_by_level @ information)
-        task_totals = (roots**2).sum(0) + _TINY
-        pattern = total_information / np.sqrt(np.outer(task_totals, task_totals))
-        level_information = pattern * roots[:, :, None] * roots[:, None]
-
-        prior_precision = np.linalg.inv(prior_covariance)
-        covariance = np.linalg.inv(prior_precision + level_information)
-        gradient = sum_by_level @ score - mean @ prior_precision
-        mean = mean + np.matvec(covariance, gradient).clip(-_MAX_NEWTON_STEP, _MAX_NEWTON_STEP)
-        variances = diagonal(covariance)
-        if step >= _N_STEPS_BEFORE_EM:
-            prior_covariance = mean.T @ mean / n_levels + covariance.mean(0)
-    return _LevelPosteriors(mean, covariance, prior_covariance)
+        for k, levels in enumerate(terms):
+            from_others = sum(other.design.T @ other.draw for other in terms if other is not levels)
+            predictor = batch.offsets + from_others + levels.design.T @ levels.mean
+            estimates = fit.estimates._replace(fit_variance=levels.design.T**2 @ levels.variances)
+            scores = row_scores(batch, predictor, estimates, likelihoods)
+            learns = step >= _N_STEPS_BEFORE_EM
+            terms[k] = _newton_step(levels, scores, batch.sample_weights, rng, learns=learns)
+    return terms, scores.information
 
 
-def _membership(term: RandomEffect, whole: Chunk) -> sparse.csr_array:
-    """Give the matrix, (levels, N), that has a 1 where a row belongs to a level."""
-    # A missing level has the code −1, which picks an extra indicator that is then dropped.
-    indicators = sparse.eye_array(len(term.counts) + 1, format="csr")[term.codes(whole.features)]
-    return indicators[:, :-1].T.tocsr()
+def _encoding_without(encoding: Encoding, terms: list[RandomEffectTerm]) -> Encoding:
+    """Make the columns of these terms zero, and take away their held effects."""
+    groups = {term.group for term in terms}
+    for term, _ in encoding.terms_of(RandomEffectTerm):
+        if term.group in groups:
+            zeros = np.zeros((len(term.counts), term.width))
+            encoding = with_term(encoding, dataclasses.replace(term, basis=zeros, effects=None))
+    return encoding
 
 
-def _pass_without_term(
-    fit: Fit, whole: Chunk, membership: sparse.csr_array, term: RandomEffect, features: slice
+def _other_columns(
+    fit: Fit, whole: Chunk, terms: list[RandomEffectTerm]
 ) -> tuple[Batch, np.ndarray]:
-    """Apply a fit to all the rows, without one of its random effects, which has these ``features``.
+    """Apply a fit to all the rows, without these terms.
 
-    Return a batch whose offsets are the linear predictor, and each level's sums of the fit's other
-    standardised features.
+    Return a batch whose offsets are the linear predictor, and the fit's other standardised columns
+    with a constant. Their missing values are at the mean.
     """
     preprocessing = fit.preprocessing
-    n_levels = len(term.counts)
-    zeroed_term = dataclasses.replace(term, basis=np.zeros((n_levels, term.width)), effects=None)
-    encoding = with_term(preprocessing.encoding, zeroed_term)
-    is_other_feature = np.ones(len(preprocessing.x_mean), bool)
-    is_other_feature[features] = False
+    encoding = _encoding_without(preprocessing.encoding, terms)
+    is_other = np.ones(len(preprocessing.x_mean), bool)
+    for term, features in encoding.terms_and_features:
+        is_other[features] = all(term.group != left_out.group for left_out in terms)
 
-    feature_sums = np.zeros((n_levels, is_other_feature.sum()))
-    targets = []
-    predictors = []
-    for rows in row_slices(len(whole.targets), len(is_other_feature)):
+    columns, targets, predictors = [], [], []
+    for rows in row_slices(len(whole.targets), len(is_other)):
         chunk = expanded_chunk(encoding, whole.take(rows))
-        centered = np.nan_to_num(dense_floats(chunk.features) - preprocessing.x_mean)
-        standardized = centered[:, is_other_feature] * preprocessing.x_factor[is_other_feature]
-        feature_sums += (membership[:, rows] * chunk.sample_weights) @ standardized
-
-        batch = internal_batch(preprocessing, chunk)
-        weights, intercepts = np.hsplit(fit.weights.mean, [batch.features.shape[1]])
-        targets.append(batch.targets)
-        predictors.append(batch.predictor(weights, intercepts))
+        filled = dense_floats(chunk.features)
+        filled = np.where(np.isfinite(filled), filled, preprocessing.x_mean)
+        columns.append(((filled - preprocessing.x_mean) * preprocessing.x_factor)[:, is_other])
+        targets.append(preprocessing.internal_targets(chunk.targets))
+        predictors.append(fitted_values(fit, chunk._replace(features=filled)))
 
     no_columns = np.zeros((len(whole.targets), 0))
-    all_rows = Batch(
-        features=no_columns,
-        intercepts=no_columns,
-        targets=np.vstack(targets),
-        sample_weights=whole.sample_weights,
-        offsets=np.vstack(predictors),
+    batch = Batch(
+        no_columns, no_columns, np.vstack(targets), whole.sample_weights, np.vstack(predictors)
     )
-    return all_rows, feature_sums
+    return batch, np.column_stack([np.vstack(columns), np.ones(len(whole.targets))])
 
 
-def _initial_effect_covariance(fit: Fit, features: slice) -> np.ndarray:
-    """Estimate U on the internal scale, from a fit in which the effects have these ``features``."""
-    preprocessing = fit.preprocessing
-    variances = term_variance(fit, features) / preprocessing.y_scale**2
-    std = np.sqrt(variances)[preprocessing.fitted] + _MIN_EFFECT_STD
-    return np.asarray(correlation_of(fit.estimates.task_covariance)) * np.outer(std, std)
+def _coupled_directions(
+    terms: list[_Levels], columns: np.ndarray, information: np.ndarray
+) -> list[np.ndarray]:
+    """Give each term an orthonormal basis of its part of (ZᵀΩZ + Λ)⁻¹ZᵀΩX.
+
+    ``information`` is that of each observation, times its sample weight, N×P.
+    """
+    task_information = information.mean(0) + _TINY
+    design = sparse.vstack([levels.design for levels in terms], format="csr")
+    weighted = design * (information / task_information).mean(1)
+    sizes = [len(levels.mean) for levels in terms]
+    ratios = [np.mean(np.diag(levels.prior_covariance) * task_information) for levels in terms]
+    precisions = sparse.diags_array(1 / np.repeat(ratios, sizes))
+    solutions = np.hstack(
+        [
+            splu(sparse.csc_array(weighted @ design.T + multiple * precisions)).solve(
+                weighted @ columns
+            )
+            for multiple in _PRECISION_MULTIPLES
+        ]
+    )
+
+    bases = []
+    for of_term in np.split(solutions, np.cumsum(sizes)[:-1]):
+        unit_columns = of_term / (np.linalg.norm(of_term, axis=0) + _TINY)
+        vectors, singular_values, _ = np.linalg.svd(unit_columns, full_matrices=False)
+        bases.append(vectors[:, singular_values > _MIN_SINGULAR_VALUE])
+    return bases
 
 
-def _with_basis(problem: Problem, fit: Fit, whole: Chunk, term: RandomEffect) -> RandomEffect:
-    """Give a random effect its basis and its held effects.
+def _further_directions(coupled: np.ndarray, mean: np.ndarray) -> np.ndarray:
+    """Give directions, orthogonal to the coupled ones, in which the effects are of typical size.
 
-    The fit must have the same terms, but it may have any columns for this one.
+    Random directions would hold the right share of the effects' sum of squares only on average.
+    These are orthogonal to the mean effects, but for a tilt that gives them exactly that share.
+    """
+    n_levels, n_coupled = coupled.shape
+    n_free = n_levels - n_coupled
+    n_directions = min(_N_FURTHER_DIRECTIONS, n_free // 2)
+    remainder = mean - coupled @ (coupled.T @ mean)
+    along_mean = np.linalg.svd(remainder, full_matrices=False)[0][:, :n_directions]
+    n_tilted = along_mean.shape[1]
+
+    random = np.random.default_rng(0).normal(size=(n_levels, n_directions))
+    orthonormal, _ = np.linalg.qr(np.hstack([coupled, along_mean, random]))
+    along_mean, directions = np.hsplit(orthonormal[:, n_coupled:], [n_tilted])
+    share = n_directions / max(n_free, 1)
+    tilted = np.sqrt(share) * along_mean + np.sqrt(1 - share) * directions[:, :n_tilted]
+    return np.hstack([tilted, directions[:, n_tilted:]])
+
+
+def _with_bases(
+    problem: Problem, fit: Fit, whole: Chunk, terms: list[RandomEffectTerm]
+) -> list[RandomEffectTerm]:
+    """Give these terms their bases and their held effects.
+
+    The fit must have the same terms, but it may have any columns for these.
     """
     preprocessing = fit.preprocessing
-    fitted_term, features = next(
-        (candidate, features)
-        for candidate, features in preprocessing.encoding.terms_of(RandomEffect)
-        if candidate.group == term.group
+    batch, columns = _other_columns(fit, whole, terms)
+    initial = [_initial_levels(fit, whole, term) for term in terms]
+    posteriors, information = _level_posteriors(problem, fit, batch, initial)
+    directions = _coupled_directions(
+        posteriors, columns, information * batch.sample_weights[:, None]
     )
-    membership = _membership(term, whole)
-    batch, feature_sums = _pass_without_term(fit, whole, membership, fitted_term, features)
-    mean, covariance, prior_covariance = _level_posteriors(
-        problem, fit, batch, membership, _initial_effect_covariance(fit, features)
-    )
-    rng = np.random.default_rng(0)
-    draw = mean + np.matvec(np.linalg.cholesky(covariance), rng.normal(size=mean.shape))
 
-    n_levels = len(term.counts)
-    k = 1 - (diagonal(covariance) / np.diag(prior_covariance)).mean(1, keepdims=True)
-    feature_means = feature_sums / term.counts[:, None].clip(_TINY)
-    level_means = np.column_stack([feature_means, np.ones(n_levels)])  # The last is the intercept.
-    random_columns = rng.normal(size=(n_levels, _N_RANDOM_COLUMNS))
-    basis, _ = np.linalg.qr(np.hstack([k * level_means, random_columns]))
-
-    def remainder_in_user_units(effects: np.ndarray) -> np.ndarray:
+    def remainder_in_user_units(effects: np.ndarray, basis: np.ndarray) -> np.ndarray:
         remainder = effects - basis @ (basis.T @ effects)
         return preprocessing.all_tasks(remainder) * preprocessing.y_scale
 
-    return dataclasses.replace(
-        term,
-        width=basis.shape[1],
-        basis=basis,
-        effects=remainder_in_user_units(draw),
-        expected=remainder_in_user_units(mean),
-    )
+    eliminated = []
+    for term, levels, coupled in zip(terms, posteriors, directions, strict=True):
+        basis = np.hstack([coupled, _further_directions(coupled, levels.mean)])
+        expected = levels.total_of_means / (_N_NEWTON_STEPS - _N_STEPS_BEFORE_EM)
+        eliminated.append(
+            dataclasses.replace(
+                term,
+                width=basis.shape[1],
+                basis=basis,
+                effects=remainder_in_user_units(levels.draw, basis),
+                expected=remainder_in_user_units(expected, basis),
+            )
+        )
+    return eliminated
 
 
-def _sample_levels(term: RandomEffect, whole: Chunk) -> tuple[RandomEffect, Chunk]:
-    """Choose some levels at random. Give a term with just their indicators, and give their rows."""
-    observed_levels = np.flatnonzero(term.counts)
-    n_chosen = min(_N_INITIAL_LEVELS, len(observed_levels))
-    chosen = np.random.default_rng(0).choice(observed_levels, n_chosen, replace=False)
-    basis = (np.arange(term.width)[:, None] == chosen).astype(float)
-    is_chosen_row = np.isin(term.codes(whole.features), chosen)
-    sampled_term = dataclasses.replace(term, width=n_chosen, basis=basis)
-    return sampled_term, whole.take(np.flatnonzero(is_chosen_row))
+def _sample_of_levels(
+    terms: list[RandomEffectTerm], whole: Chunk
+) -> tuple[list[RandomEffectTerm], Chunk]:
+    """Take the rows of some levels of the largest term, and the indicators that they need."""
+    largest = max(terms, key=lambda term: term.width)
+    observed_levels = np.flatnonzero(largest.counts)
+    chosen = np.random.default_rng(0).permutation(observed_levels)[:_N_INITIAL_LEVELS]
+    sample = whole.take(np.flatnonzero(np.isin(largest.codes(whole.features), chosen)))
+
+    sampled_terms = []
+    for term in terms:
+        present = np.unique(term.codes(sample.features).clip(0))
+        basis = (np.arange(term.width)[:, None] == present).astype(float)
+        sampled_terms.append(dataclasses.replace(term, width=len(present), basis=basis))
+    return sampled_terms, sample
+
+
+def _terms_to_eliminate(encoding: Encoding) -> list[RandomEffectTerm]:
+    """List the largest terms, as far as each has many more levels than its basis would have.
+
+    Levels with a known covariance are not independent, and so are never eliminated.
+    """
+    terms = [term for term, _ in encoding.terms_of(RandomEffectTerm) if term.basis is None]
+    terms.sort(key=lambda term: term.width, reverse=True)
+    while terms:
+        n_other_columns = len(encoding.features) - sum(term.width for term in terms)
+        if terms[-1].width >= MIN_REDUCTION * (n_other_columns + _N_FURTHER_DIRECTIONS):
+            break
+        terms.pop()
+    return terms
+
+
+def _with_terms(encoding: Encoding, terms: list[RandomEffectTerm]) -> Encoding:
+    for term in terms:
+        encoding = with_term(encoding, term)
+    return encoding
 
 
 def with_fewer_columns(
     opened: Opened, encoding: Encoding, preliminary: PreliminaryFits
 ) -> Encoding:
-    """Give the largest random effect a basis, if that has under half as many columns."""
-    random_effects = [term for term, _ in encoding.terms_of(RandomEffect)]
-    if not random_effects:
+    """Eliminate levels wherever that saves time, if the rows are in memory."""
+    terms = _terms_to_eliminate(encoding)
+    if not terms or opened.whole is None:
         return encoding
-    largest = max(random_effects, key=lambda term: term.width)
-    n_levels = largest.width
-    if n_levels <= MAX_INDICATORS:
-        return encoding
-    if opened.whole is None:
-        raise ValueError(
-            f"The random effect {largest.column!r} has {n_levels:,} levels, and more than "
-            f"{MAX_INDICATORS:,} need the rows in memory."
-        )
-    n_other_features = len(encoding.features) - n_levels
-    if n_levels < 2 * (n_other_features + _N_RANDOM_COLUMNS):
-        return encoding
-    n_tasks = len(encoding.tasks)
-    require_memory(4 * n_levels * n_tasks**2, f"The random effect {largest.column!r}")
+    n_levels = sum(term.width for term in terms)
+    require_memory(
+        4 * n_levels * len(encoding.tasks) ** 2, f"The random effect {terms[0].column!r}"
+    )
 
-    term, sample = _sample_levels(largest, opened.whole)
+    fitted_terms, sample = _sample_of_levels(terms, opened.whole)
     rows_to_fit = opened._replace(rows=local_rows(sample), whole=sample)
     for _ in range(_N_ROUNDS):
-        problem, fit = preliminary.fit(rows_to_fit.with_terms(with_term(encoding, term)))
+        problem, fit = preliminary.fit(rows_to_fit.with_terms(_with_terms(encoding, fitted_terms)))
         if not problem.n_tasks:
             break
-        term = _with_basis(problem, fit, opened.whole, largest)
+        fitted_terms = _with_bases(problem, fit, opened.whole, terms)
         rows_to_fit = opened
-    return with_term(encoding, term)
+    return _with_terms(encoding, fitted_terms)

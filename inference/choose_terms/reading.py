@@ -6,72 +6,50 @@ import functools
 import numpy as np
 
 from ...models._model import Model, has_terms
+from ...models._random_effects import groupings_of
 from ..data.encoding import Encoding
 from ..data.opening import Opened, open_rows
+from ..data.outliers import with_limited_leverage
 from ..data.rows import Chunk
 from ..data.source import Source, source_of, source_of_statistics
 from ..data.statistics import Statistics
 from ..data.tables import Table, column_at
-from ..data.terms import AddedTerm, Exposure, RandomEffect
+from ..data.terms import Exposure
 from ..numerics.backend import add
 from ..start import PreliminaryFits
 from .many_levels import with_fewer_columns
+from .random_effects import random_effect_terms
 from .smooth import smooth_terms
 
 # Sample weights with a mean above this are frequencies. Any others have been scaled to a mean of 1.
 _MIN_MEAN_FREQUENCY = 1.5
 
 
-def _sum_set_aside_columns(encoding: Encoding, chunk: Chunk) -> tuple[np.ndarray, ...]:
-    """Sum up each column that is set aside, over one chunk.
-
-    A random effect gives the total sample weight of each level. The exposure gives its weighted
-    sum, and the total sample weight.
-    """
-    sample_weights = chunk.sample_weights
-    sums = []
-    for place, column in enumerate(encoding.aside, start=encoding.n_user_features):
-        values = column_at(chunk.features, place)
-        levels = encoding.levels[column]
-        if levels is None:
-            sums.append(np.array([sample_weights @ values, sample_weights.sum()]))
-            continue
-        is_known = np.isfinite(values)
-        if not (is_known.all() or encoding.impute):
-            raise ValueError(
-                f"The random effect {encoding.columns[column]!r} has a missing value. Fit with "
-                "impute=True to give such rows no effect."
-            )
-        codes = values[is_known].astype(int)
-        sums.append(np.bincount(codes, sample_weights[is_known], minlength=len(levels)))
-    return tuple(sums)
+def _sum_exposures(place: int, chunk: Chunk) -> np.ndarray:
+    """Give the weighted sum of a chunk's exposures, and its total sample weight."""
+    weights = chunk.sample_weights
+    return np.array([weights @ column_at(chunk.features, place), weights.sum()])
 
 
-def _with_random_effects_and_exposure(opened: Opened) -> Encoding:
-    """Make the terms of the columns that are set aside, in one pass over the rows."""
+def _exposure(model: Model, opened: Opened) -> Exposure | None:
+    """Describe any exposure, which is the last of the columns that are set aside."""
+    if model.exposure is None:
+        return None
     encoding = opened.encoding
-    if not encoding.aside:
-        return encoding
-    all_sums = opened.rows.reduce(functools.partial(_sum_set_aside_columns, encoding), add)
+    if not encoding.likelihoods.is_count.any():
+        raise ValueError(
+            "exposure needs a target with the likelihood poisson or negative_binomial."
+        )
+    place = encoding.n_user_features + len(encoding.aside) - 1
+    total_exposure, total_weight = opened.rows.reduce(functools.partial(_sum_exposures, place), add)
+    return Exposure(place, mean=float(total_exposure / total_weight))
 
-    random_effects: list[AddedTerm] = []
-    exposure = None
-    for k, (column, sums) in enumerate(zip(encoding.aside, all_sums, strict=True)):
-        place = encoding.n_user_features + k
-        name = encoding.columns[column]
-        levels = encoding.levels[column]
-        if levels is None:
-            if not encoding.likelihoods.is_count.any():
-                raise ValueError(
-                    "exposure needs a target with the likelihood poisson or negative_binomial."
-                )
-            total_exposure, total_weight = sums
-            exposure = Exposure(place, mean=float(total_exposure / total_weight))
-        else:
-            if np.count_nonzero(sums) < 2:
-                raise ValueError(f"The random effect {name!r} needs two levels or more.")
-            random_effects.append(RandomEffect(name, place, width=len(levels), counts=sums))
-    return dataclasses.replace(encoding, terms=tuple(random_effects), exposure=exposure)
+
+def _with_random_effects_and_exposure(model: Model, opened: Opened) -> Encoding:
+    """Make the terms of the columns that are set aside."""
+    groupings = groupings_of(model.random_effects, opened.encoding.columns)
+    terms = tuple(term for grouping in groupings for term in random_effect_terms(opened, grouping))
+    return dataclasses.replace(opened.encoding, terms=terms, exposure=_exposure(model, opened))
 
 
 def _sum_by_level(encoding: Encoding, column: int, chunk: Chunk, amounts: np.ndarray) -> np.ndarray:
@@ -118,7 +96,7 @@ def _choose_terms(
     model: Model, opened: Opened, preliminary: PreliminaryFits, takes_offsets: bool
 ) -> Encoding:
     """Give the encoding with all the model's terms."""
-    encoding = _with_random_effects_and_exposure(opened)
+    encoding = _with_random_effects_and_exposure(model, opened)
     if model.smooth:
         smooth = smooth_terms(model, opened, encoding, preliminary)
         encoding = dataclasses.replace(encoding, terms=(*smooth, *encoding.terms))
@@ -150,10 +128,11 @@ def read_source(
 
     opened = open_rows(model, X, Y, sample_weight, impute).with_copies_merged()
     opened = _with_level_rows(opened)
-    if not has_terms(model):
-        return source_of(model, opened, may_use_gpu=may_use_gpu, hints=hints)
-
+    opened, notices = with_limited_leverage(opened)
     preliminary = PreliminaryFits(model)
-    opened = opened.with_terms(_choose_terms(model, opened, preliminary, takes_offsets))
+    if has_terms(model):
+        opened = opened.with_terms(_choose_terms(model, opened, preliminary, takes_offsets))
     source = source_of(model, opened, may_use_gpu=may_use_gpu, hints=hints)
-    return source._replace(preliminary_runs=tuple(preliminary.runs))
+    return source._replace(
+        notices=(*source.notices, *notices), preliminary_runs=tuple(preliminary.runs)
+    )

@@ -11,8 +11,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ...models._model import Model
+from ...models._random_effects import position_of
 from ..data.batches import internal_batch
-from ..data.encoding import Encoding, position_of
+from ..data.encoding import Encoding
 from ..data.opening import Opened
 from ..data.problem import Problem
 from ..data.rows import Chunk, expanded_chunk, sample_rows
@@ -22,7 +23,6 @@ from ..posterior.fit import Fit
 from ..posterior.summaries import second_moments
 from ..selection.working_data import fitted_likelihoods, observation_scores
 from ..start import PreliminaryFits
-from .many_levels import MAX_INDICATORS
 
 # The terms are made, and their fits are compared, on a sample of up to this many rows.
 _SAMPLED_ROWS = 4000
@@ -31,6 +31,8 @@ _SAMPLED_ROWS = 4000
 _MAX_SMOOTHED_FEATURES = 50
 # The residuals are tested against the products of up to this many features, as pairs grow quickly.
 _MAX_PAIRED_FEATURES = 200
+# A random effect with more levels than this would make the preliminary fits too slow.
+_MAX_LEVELS = 1000
 # A larger model must raise the leave-one-out score by this many standard errors. The bar is high
 # because a left-out row has still helped to fit the priors, which flatters a term.
 _MIN_GAIN_IN_STANDARD_ERRORS = 3.0
@@ -142,8 +144,7 @@ def smooth_terms(
     sample = sample_rows(opened.rows, opened.whole, _SAMPLED_ROWS)
     inputs = np.asarray(sample.features)
     features = _smoothable_features(model, encoding, inputs)
-    # A random effect with thousands of levels would make the preliminary fits too slow.
-    random_effects = tuple(term for term in encoding.terms if len(term.names) <= MAX_INDICATORS)
+    random_effects = tuple(term for term in encoding.terms if len(term.names) <= _MAX_LEVELS)
 
     def fit_with(terms: tuple[AddedTerm, ...]) -> _Candidate:
         with_terms = dataclasses.replace(encoding, terms=terms + random_effects)

@@ -17,9 +17,11 @@ from scipy import sparse
 
 from ...models._layout import Label
 from ...models._model import Model, likelihoods_of
+from ...models._random_effects import Grouping, RandomEffect, groupings_of, position_of
 from ..checks import listed, warn
 from ..memory import require_memory
 from .blocks import Blocks, EncodedBlocks
+from .random_effects import RandomEffectTerm, level_column
 from .tables import (
     Matrix,
     Table,
@@ -36,7 +38,7 @@ from .tables import (
     match_columns,
 )
 from .targets import TargetEncoding, sorted_levels
-from .terms import UNSEEN, AddedTerm, Category, Exposure, RandomEffect, Term
+from .terms import UNSEEN, AddedTerm, Category, Exposure, Term
 
 # Text that differs in every row is refused as an identifier, if there are more rows than this.
 _MAX_ROWS_OF_UNIQUE_TEXT = 20
@@ -65,9 +67,11 @@ def _category_levels(column: Table) -> _Levels:
     return tuple(sorted(words))
 
 
-def _random_effect_levels(column: Table) -> tuple[str, ...]:
-    """Give the levels that occur in a column, which may be numeric."""
-    return tuple(sorted({level_name(value) for value in distinct_values(column)}))
+def _random_effect_levels(X: Table, grouping: Grouping) -> tuple[str, ...]:
+    """Give the levels that occur in X, which may be numbers, and any that a covariance lists."""
+    values = distinct_values(level_column(X, grouping.path))
+    listed_values = () if grouping.covariance is None else grouping.covariance.index
+    return tuple(sorted({level_name(value) for value in (*values, *listed_values)}))
 
 
 def _union_of_levels(first: _Levels, second: _Levels) -> _Levels:
@@ -84,18 +88,7 @@ def _side_by_side(parts: list[Matrix]) -> Matrix:
     return np.hstack([dense_floats(part) for part in parts])
 
 
-def position_of(column: Label, columns: Sequence[str], option: str) -> int:
-    """Find a column of X that an option of the model gives by its name or its position."""
-    if column in columns:
-        return columns.index(column)
-    if isinstance(column, str) or column not in range(len(columns)):
-        raise ValueError(
-            f"{option} has {column!r}, which is neither the name nor the position of a column of X."
-        )
-    return int(column)
-
-
-def subjects_of(X: Table, random_effects: Sequence[Label]) -> np.ndarray | None:
+def subjects_of(X: Table, random_effects: Sequence[Label | RandomEffect]) -> np.ndarray | None:
     """Number each row's level, from zero, in the random effect that has the most levels."""
     if not random_effects:
         return None
@@ -103,11 +96,10 @@ def subjects_of(X: Table, random_effects: Sequence[Label]) -> np.ndarray | None:
 
     X = feature_table(X)
     names, _ = column_names(X, "X")
-    codes_by_effect = []
-    for random_effect in random_effects:
-        column = column_at(X, position_of(random_effect, names, "random_effects"))
-        codes, _ = pd.factorize(column, use_na_sentinel=False)
-        codes_by_effect.append(codes)
+    codes_by_effect = [
+        pd.factorize(level_column(X, grouping.path), use_na_sentinel=False)[0]
+        for grouping in groupings_of(random_effects, names)
+    ]
     return max(codes_by_effect, key=np.max)
 
 
@@ -128,6 +120,8 @@ class Encoding(TargetEncoding):
     # The number of rows, by column and level, if they have been counted.
     level_rows: tuple[tuple[float, ...], ...] | None = None
     unsaved_levels: tuple[str, ...] = ()  # the columns whose small levels a saved model lacks
+    # For each nested random effect, the columns in which it is nested, and then its own.
+    nesting: tuple[tuple[int, ...], ...] = ()
 
     # Learning the encoding.
 
@@ -139,18 +133,19 @@ class Encoding(TargetEncoding):
         columns, columns_named = column_names(X, "X")
 
         levels: list[_Levels] = [None] * len(columns)
-        aside = [
-            position_of(column, columns, "random_effects") for column in model.random_effects or ()
-        ]
-        for j in aside:
-            levels[j] = _random_effect_levels(column_at(X, j))
+        groupings = groupings_of(model.random_effects, columns)
+        aside = [grouping.column for grouping in groupings]
+        for grouping in groupings:
+            levels[grouping.column] = _random_effect_levels(X, grouping)
         if model.exposure is not None:
             aside.append(position_of(model.exposure, columns, "exposure"))
-        if len(set(aside)) < len(aside) or len(aside) == len(columns):
+        if len(set(aside)) < len(aside):
             raise ValueError(
-                "random_effects and exposure must be different columns, and must leave at least "
-                "one column of X as a feature."
+                "random_effects and exposure must be different columns, and a column can be nested "
+                "in only one way."
             )
+        if len(aside) == len(columns) and not groupings:
+            raise ValueError("X must have a feature or a random effect, beside the exposure.")
 
         if columns_named:
             for j, dtype in enumerate(X.dtypes):
@@ -162,6 +157,7 @@ class Encoding(TargetEncoding):
             levels=tuple(levels),
             impute=impute,
             aside=tuple(aside),
+            nesting=tuple(grouping.path for grouping in groupings if len(grouping.path) > 1),
             **cls.fields_of(Y, likelihoods),
         )
 
@@ -308,9 +304,10 @@ class Encoding(TargetEncoding):
         numeric = np.setdiff1d(np.arange(len(self.columns)), replaced).tolist()
         numeric_table = X.iloc[:, numeric] if is_frame(X) else X[:, numeric]
         parts = [self._numeric_columns(numeric_table, numeric)]
+        paths = {path[-1]: path for path in self.nesting}
         for j in replaced:
             if j in self.categories:
-                values = self._level_codes(column_at(X, j), j, training_means)
+                values = self._level_codes(level_column(X, paths.get(j, [j])), j, training_means)
             else:
                 values = Exposure.read(self.columns[j], column_at(X, j))
             parts.append(values[:, None])
@@ -403,7 +400,7 @@ class Encoding(TargetEncoding):
 
         offsets = [
             term.by_row(term.effects, inputs)
-            for term, _ in self.terms_of(RandomEffect)
+            for term, _ in self.terms_of(RandomEffectTerm)
             if term.effects is not None
         ]
         if self.exposure is not None:

@@ -19,6 +19,7 @@ import numpy as np
 
 from ..numerics.design import GramDesign, RowDesign
 from .encoding import Encoding
+from .imputation_from_targets import FilledChunk, refill_from_targets
 from .products import Products, standardized_products
 from .rows import Chunk, Rows, joined
 from .summary import Summary, summarize
@@ -302,20 +303,13 @@ class FeatureModel:
         return filled, variance
 
 
-class _FilledChunk(NamedTuple):
-    """These training rows have had their missing features filled."""
-
-    chunk: Chunk
-    is_missing: np.ndarray  # which values those were, n×D
-
-
-def _filled_with_means(means: np.ndarray, chunk: Chunk) -> _FilledChunk:
+def _filled_with_means(means: np.ndarray, chunk: Chunk) -> FilledChunk:
     is_missing = np.isnan(chunk.features)
     features = np.where(is_missing, means, chunk.features)
-    return _FilledChunk(chunk._replace(features=features), is_missing)
+    return FilledChunk(chunk._replace(features=features), is_missing)
 
 
-def _filled_by_regression(model: FeatureModel, total: float, filled: _FilledChunk) -> _FilledChunk:
+def _filled_by_regression(model: FeatureModel, total: float, filled: FilledChunk) -> FilledChunk:
     """Impute each training row as if it had been left out, since it would otherwise repeat itself.
 
     The residual of a left-out row is its residual in the fit, divided by 1 − its leverage.
@@ -340,13 +334,21 @@ def _gathered(rows: Rows[Chunk]) -> Chunk:
     return joined(rows.reduce(lambda chunk: [chunk], operator.add))
 
 
-def impute_rows(
-    rows: Rows[Chunk], means: np.ndarray, is_wide: bool, n_predictors: int
-) -> tuple[Rows[Chunk], Chunk | None]:
-    """Fill the missing features of the training rows. Also give them whole, if they are local.
+class ImputedRows(NamedTuple):
+    """These are the training rows, with no feature missing."""
 
-    They start at their means, and are then regressed on the first ``n_predictors`` features, if
-    there are any.
+    rows: Rows[Chunk]
+    whole: Chunk | None  # the same rows, if they are local
+    design_effects: np.ndarray | None  # by which the filled values overstate the evidence, (D,)
+
+
+def impute_rows(
+    rows: Rows[Chunk], means: np.ndarray, is_count: np.ndarray, is_wide: bool, n_predictors: int
+) -> ImputedRows:
+    """Fill the missing features of the training rows. ``is_count`` marks the tasks that are counts.
+
+    They start at their means. If there are predictors, they are then regressed on the first
+    ``n_predictors`` features, and lastly on the targets too.
     """
     if not n_predictors:
         n_rounds = 0
@@ -363,6 +365,8 @@ def impute_rows(
         model = model.with_imputer(summary, _gathered(rows) if is_wide else None, n_predictors)
         filled = filled.map(functools.partial(_filled_by_regression, model, summary.total))
 
+    design_effects = None
+    if n_predictors:
+        filled, design_effects = refill_from_targets(filled, is_count, n_predictors, len(means))
     rows = filled.map(operator.attrgetter("chunk"))
-    whole = _gathered(rows) if rows.is_local else None
-    return rows, whole
+    return ImputedRows(rows, _gathered(rows) if rows.is_local else None, design_effects)

@@ -1,15 +1,20 @@
-"""This module warns of outliers in the training rows, and keeps them from setting a task's unit."""
+"""This module warns of outliers in the training rows, and limits their harm under heavy tails.
+
+They then set neither a task's unit nor, through one row's leverage, a feature's weight.
+"""
 
 import functools
 import math
+from typing import NamedTuple
 
 import numpy as np
 
 from ..checks import each_of
 from ..status import WarningNotice
 from .encoding import Encoding
-from .rows import Chunk, Rows
-from .summary import Columns, Summary
+from .opening import Opened
+from .rows import Chunk, Rows, local_rows, sample_rows
+from .summary import Columns, Summary, summarize
 from .tables import dense_floats
 
 # A value is an outlier if it is more than this many robust standard deviations from the median.
@@ -29,12 +34,39 @@ _MIN_SAMPLED_ROWS = 200
 # More rows than this would add nothing.
 _MAX_SAMPLED_ROWS = 2000
 
+# Under heavy tails, one row may add at most this proportion to a feature's usual sum of squares...
+_MAX_LEVERAGE = 0.1
+# ...but any value within this many robust standard deviations of the median keeps its full weight.
+_MIN_Z_TO_DISCOUNT = 5
+
 # The moments of a heavy-tailed target leave out values beyond this many standard deviations.
 _TRIMMING_Z = 3
 # Trimming is accepted, and repeated, while it cuts the variance to less than this fraction.
 _MAX_TRIMMED_VARIANCE_RATIO = 0.8
 # Each round of trimming is a pass over the rows, so there are at most this many.
 _MAX_TRIMMING_ROUNDS = 10
+
+
+class _Spread(NamedTuple):
+    """This describes some columns in a way that outliers cannot change."""
+
+    median: np.ndarray
+    std: np.ndarray  # the robust standard deviation
+    can_be_judged: np.ndarray
+    is_mostly_one_value: np.ndarray  # whether its quartiles are equal
+
+    @classmethod
+    def of(cls, sample: np.ndarray) -> "_Spread":
+        counts = (~np.isnan(sample)).sum(0)
+        ordered = np.sort(sample, axis=0)  # NaN sorts last.
+        ranks = np.round(np.outer([0.05, 0.25, 0.5, 0.75, 0.95], counts - 1)).astype(int)
+        q05, q25, median, q75, q95 = np.take_along_axis(ordered, ranks, axis=0)
+        std = (q95 - q05) / _NORMAL_5_TO_95_RANGE
+        return cls(median, std, (std > 0) & (counts >= _MIN_OBSERVATIONS), q75 == q25)
+
+    def distance_of_extremes(self, columns: Columns) -> np.ndarray:
+        """Give how far each column's furthest value lies from its median."""
+        return np.maximum(columns.high - self.median, self.median - columns.low)
 
 
 def _columns_with_outliers(values: np.ndarray, columns: Columns, are_targets: bool) -> list[int]:
@@ -50,18 +82,10 @@ def _columns_with_outliers(values: np.ndarray, columns: Columns, are_targets: bo
     affordable_rows = _SAMPLED_VALUES // max(len(suspects), 1)
     n_sampled = np.clip(affordable_rows, _MIN_SAMPLED_ROWS, _MAX_SAMPLED_ROWS)
     step = math.ceil(values.shape[0] / n_sampled)
-    sample = dense_floats(values[::step][:, suspects])
-    counts = (~np.isnan(sample)).sum(0)
-    ordered = np.sort(sample, axis=0)  # NaN sorts last.
-    ranks = np.round(np.outer([0.05, 0.25, 0.5, 0.75, 0.95], counts - 1)).astype(int)
-    q05, q25, median, q75, q95 = np.take_along_axis(ordered, ranks, axis=0)
-
-    robust_std = (q95 - q05) / _NORMAL_5_TO_95_RANGE
-    can_be_judged = (robust_std > 0) & (counts >= _MIN_OBSERVATIONS)
-    if not are_targets:
-        can_be_judged &= q75 > q25
-    distance = np.maximum(columns.high[suspects] - median, median - columns.low[suspects])
-    return suspects[can_be_judged & (distance > _OUTLIER_Z * robust_std)].tolist()
+    spread = _Spread.of(dense_floats(values[::step][:, suspects]))
+    can_be_judged = spread.can_be_judged & (are_targets | ~spread.is_mostly_one_value)
+    distance = spread.distance_of_extremes(columns.take(suspects))
+    return suspects[can_be_judged & (distance > _OUTLIER_Z * spread.std)].tolist()
 
 
 def outlier_notices(encoding: Encoding, summary: Summary, whole: Chunk) -> list[str]:
@@ -87,9 +111,52 @@ def outlier_notices(encoding: Encoding, summary: Summary, whole: Chunk) -> list[
             notices.append(
                 f"{each_of('feature', [encoding.features[j] for j in features])} {fault} They can "
                 "decide its weight: check them for a code that means missing, or transform the "
-                "feature."
+                "feature. The likelihood student_t limits their effect."
             )
     return [WarningNotice(notice) for notice in notices]
+
+
+def _with_leverage_limited(
+    features: np.ndarray, median: np.ndarray, max_distance: np.ndarray, chunk: Chunk
+) -> Chunk:
+    """Weigh each row by 1/r², if one of these features lies r times too far from its median."""
+    ratios = np.abs(dense_floats(chunk.features[:, features]) - median) / max_distance
+    largest = np.fmax.reduce(ratios, axis=1, initial=1.0)
+    return chunk._replace(sample_weights=chunk.sample_weights / largest**2)
+
+
+def with_limited_leverage(opened: Opened) -> tuple[Opened, list[str]]:
+    """Discount the rows that have an extreme feature value, if any task has heavy-tailed noise.
+
+    Such a likelihood discounts a row with a large residual. But a row with a huge feature pulls the
+    fit through itself, and so has none. These are the weights of Mallows's robust regression.
+    """
+    encoding = opened.encoding
+    if not any(likelihood._has_outliers for likelihood in encoding.likelihoods.by_task):
+        return opened, []
+    columns = summarize(opened.rows, with_scatter=False).columns
+    n_rows = np.clip(_SAMPLED_VALUES // len(columns.mean), _MIN_SAMPLED_ROWS, _MAX_SAMPLED_ROWS)
+    sample = sample_rows(opened.rows, opened.whole, int(n_rows))
+    spread = _Spread.of(sample.features[:, : encoding.n_user_features])
+    users = columns.take(slice(encoding.n_user_features))
+    max_distance = spread.std * np.sqrt(_MAX_LEVERAGE * users.total).clip(_MIN_Z_TO_DISCOUNT)
+    is_extreme = spread.distance_of_extremes(users) > max_distance
+    features = np.flatnonzero(is_extreme & spread.can_be_judged & ~spread.is_mostly_one_value)
+    if not len(features):
+        return opened, []
+
+    limit = functools.partial(
+        _with_leverage_limited, features, spread.median[features], max_distance[features]
+    )
+    notice = (
+        f"{each_of('feature', [encoding.features[j] for j in features])} has an extreme value. As "
+        "the noise has heavy tails, such rows were given less weight, so that no one row decides "
+        "a feature's effect."
+    )
+    if opened.whole is None:
+        return opened._replace(rows=opened.rows.map(limit)), [notice]
+    whole = limit(opened.whole)
+    return opened._replace(rows=local_rows(whole), whole=whole), [notice]
 
 
 def _trimmed_summary(

@@ -25,12 +25,13 @@ from .internal_data import intercept_only_fit, make_data
 from .preprocessing import Preprocessing
 from .prestandardized import PrestandardizedModel
 from .products import Duplicates, Products, find_duplicates, make_feature_map, standardized_products
+from .random_effects import RandomEffectTerm
 from .regression import Data, NoisePrior, noise_variances
 from .rows import Chunk
 from .source import Source, feature_groups
 from .summary import Columns
 from .term_priors import with_term_priors
-from .terms import Curve, RandomEffect
+from .terms import Curve
 
 # A slope, an intercept and a noise variance need at least this many observations.
 _MIN_OBSERVATIONS = 3
@@ -419,7 +420,7 @@ def make_problem(
         orthogonal_groups=orthogonal_groups,
         known_roots=hierarchy.known_roots,
         duplicates=duplicates,
-        is_random=encoding.made_by(RandomEffect),
+        is_random=encoding.made_by(RandomEffectTerm),
     )
     y_mean, y_scale = _target_units(model, hierarchy.likelihoods, targets, is_fitted)
     preprocessing = Preprocessing(

@@ -39,6 +39,8 @@ class Source(NamedTuple):
     weight_factor: float = 1.0  # by which the given sample weights have been multiplied
     inputs: Rows[Chunk] | None = None  # as prediction takes rows: not imputed, and without terms
     preliminary_runs: tuple[Run, ...] = ()  # the fits from which its terms were chosen
+    # The factor by which each feature's imputed values overstate its evidence, (D,).
+    imputation_design_effects: np.ndarray | None = None
 
     @property
     def has_missing(self) -> np.ndarray:
@@ -179,10 +181,13 @@ def source_of(
     is_usable = summary.n_rows > 0 and np.isfinite(summary.columns.squares).all()
     can_impute = encoding.impute and is_usable
     n_predictors = 0 if opened.imputes_means else encoding.n_user_features
+    design_effects = None
     if can_impute and summary.n_missing[:n_features].any():
         notices.append(_imputation_notice(encoding, summary))
         means = summary.columns.mean[:n_features]
-        rows, whole = impute_rows(rows, means, is_wide=is_wide, n_predictors=n_predictors)
+        rows, whole, design_effects = impute_rows(
+            rows, means, encoding.likelihoods.is_count, is_wide=is_wide, n_predictors=n_predictors
+        )
         if whole is not None:
             rows = local_rows(whole)
         summary = summarize(rows, with_scatter=not is_wide, backend=backend)
@@ -199,4 +204,5 @@ def source_of(
         notices=tuple(notices),
         weight_factor=opened.weight_factor,
         inputs=opened.rows if opened.inputs is None else opened.inputs,
+        imputation_design_effects=design_effects,
     )

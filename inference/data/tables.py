@@ -243,9 +243,3 @@ def check_rows(X: Table, table: Table, name: str) -> None:
             f"X and {name} have different row labels, and were paired by position. "
             f"To confirm that, {remedy}"
         )
-
-
-def level_membership(codes: np.ndarray, n_levels: int) -> sparse.csr_array:
-    """Give the matrix, (levels, n), that has a 1 where a row has a level. The code −1 has none."""
-    rows = np.flatnonzero(codes >= 0)
-    return sparse.csr_array((np.ones(len(rows)), (codes[rows], rows)), (n_levels, len(codes)))

@@ -13,7 +13,7 @@ from typing import Protocol, Self
 
 import numpy as np
 
-from ...models._structure import CURVE, INTERACTIONS, RANDOM_EFFECT
+from ...models._structure import CURVE, INTERACTIONS
 from .tables import Matrix, Table, as_floats, column_at, dense_floats, level_name
 
 # This is the code of a level that the fit never saw. The user's own infinities are refused.
@@ -272,62 +272,6 @@ class Interactions:
         distances = np.where(is_observed, np.maximum(low - x, x - high) / std, 0)
         from_missing_values = 1 - (self._damping(~is_observed) ** 2).mean(1)
         return from_missing_values + _extrapolation_variance(distances).mean(1)
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class RandomEffect:
-    """This gives each level of a column an effect of its own, through the level's indicator.
-
-    With thousands of levels, the columns are instead a few linear combinations of the indicators.
-    After a fit the effects can be *tabulated*: they are then held in ``effects`` and ``variances``,
-    and the columns are zero.
-    """
-
-    column: str
-    place: int
-    width: int  # the number of columns
-    counts: np.ndarray  # of each level's rows
-    basis: np.ndarray | None = None  # the linear combinations, (levels, width)
-    # The part of each effect that the columns do not give, (levels, P), in the user's units.
-    effects: np.ndarray | None = None
-    # The posterior mean of that part, while a fit holds ``effects`` at a random draw.
-    expected: np.ndarray | None = None
-    # The variances of tabulated effects, and in a last row the variance of a new level's effect.
-    variances: np.ndarray | None = None
-
-    @property
-    def group(self) -> str:
-        return self.column + RANDOM_EFFECT
-
-    @property
-    def names(self) -> tuple[str, ...]:
-        return _numbered_names(self.group, self.width)
-
-    @property
-    def _is_tabulated(self) -> bool:
-        return self.variances is not None
-
-    def codes(self, inputs: Matrix) -> np.ndarray:
-        """Give the code of each row's level, or −1 if the level is missing or unseen."""
-        codes = column_at(inputs, self.place)
-        return np.where(codes < len(self.counts), codes, -1).astype(int)
-
-    def by_row(self, by_level: np.ndarray, inputs: Matrix) -> np.ndarray:
-        """Look up each row's level in a table, (levels, k). A missing or unseen level gets 0."""
-        with_zero_row = np.vstack([by_level, np.zeros(by_level.shape[1])])
-        return with_zero_row[self.codes(inputs)]
-
-    def columns(self, inputs: Matrix) -> np.ndarray:
-        if self._is_tabulated:
-            return np.zeros((inputs.shape[0], self.width))
-        if self.basis is not None:
-            return self.by_row(self.basis, inputs)
-        return (self.codes(inputs)[:, None] == np.arange(self.width)).astype(float)
-
-    def omitted_variance(self, inputs: Matrix) -> np.ndarray:
-        if self._is_tabulated:  # The table itself holds the variance of a new level.
-            return np.zeros(inputs.shape[0])
-        return (self.codes(inputs) < 0).astype(float)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

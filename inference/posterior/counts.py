@@ -16,8 +16,8 @@ import numpy as np
 from scipy.optimize import brentq
 from scipy.special import expit
 
+from ..data.random_effects import RandomEffectTerm
 from ..data.rows import Chunk, Rows
-from ..data.terms import RandomEffect
 from ..numerics.backend import add
 from .fit import Fit
 from .mixtures import log_expected_counts, shared_noise_variance
@@ -44,7 +44,7 @@ def _typical_log_rate_variance(fit: Fit) -> np.ndarray:
     """Add up the shared noise and the uncertainty of a typical row's fit, for each task."""
     preprocessing = fit.preprocessing
     variance = shared_noise_variance(fit) + preprocessing.all_tasks(fit.estimates.fit_variance)
-    for term, _ in preprocessing.encoding.terms_of(RandomEffect):
+    for term, _ in preprocessing.encoding.terms_of(RandomEffectTerm):
         if term.variances is not None:
             variance = variance + np.average(term.variances[:-1], axis=0, weights=term.counts)
     return variance

@@ -10,11 +10,13 @@ import numpy as np
 import pandas as pd
 from scipy.special import ndtri
 
+from ...models._random_effects import position_of
 from ..checks import check_probability, listed
-from ..data.encoding import position_of
-from ..data.terms import Curve, Interactions, RandomEffect
+from ..data.random_effects import RandomEffectTerm
+from ..data.terms import Curve, Interactions
 from .credible_sets import DEFAULT_LEVEL, adjusted_group_lfsr
 from .fit import Fit
+from .terms import term_variance
 
 # A line or a curve is given at this many evenly spaced values, which are enough to plot it.
 _N_VALUES = 50
@@ -49,11 +51,6 @@ def _design(fit: Fit, column: int) -> _Design:
     all_features = np.arange(len(preprocessing.x_mean))
     features = np.flatnonzero(encoding.column_of_feature == column)
 
-    for random_effect, term_features in encoding.terms_of(RandomEffect):
-        if random_effect.column == name:
-            indicators = np.eye(random_effect.width)
-            return _Design(np.array(levels, object), all_features[term_features], indicators)
-
     if column in encoding.aside:
         raise ValueError(f"{name!r} is the exposure, whose effect is fixed.")
 
@@ -78,17 +75,38 @@ def _design(fit: Fit, column: int) -> _Design:
     return _Design(values, features, values[:, None])
 
 
-def _effect(fit: Fit, column: int) -> _Effect:
-    """Give the posterior mean and variance of a column's effect."""
-    preprocessing = fit.preprocessing
-    encoding = preprocessing.encoding
-    for term, _ in encoding.terms_of(RandomEffect):
-        if term.column == encoding.columns[column] and term.variances is not None:
-            assert term.effects is not None
-            levels = np.array(encoding.levels[column], object)
-            return _Effect(levels, term.effects, term.variances[:-1])
+def _level_effects(fit: Fit, term: RandomEffectTerm, features: slice) -> _Effect:
+    """Give each level's intercept, or its slope for one unit of the feature."""
+    encoding = fit.preprocessing.encoding
+    levels = np.array(encoding.levels[encoding.columns.index(term.column)], object)
+    if term.variances is not None:
+        assert term.effects is not None
+        mean, variance = term.effects, term.variances[:-1]
+    else:
+        encoded = np.eye(term.width) if term.basis is None else term.basis
+        all_features = np.arange(len(fit.preprocessing.x_mean))
+        _, mean, variance = _effect(fit, _Design(levels, all_features[features], encoded))
+        if term.unexplained is not None:
+            variance = variance + np.outer(term.unexplained, term_variance(fit, features))
+    unit = 1.0 if term.slope is None else term.slope.std
+    return _Effect(levels, mean / unit, variance / unit**2)
 
-    design = _design(fit, column)
+
+def _effect_of(fit: Fit, feature: str) -> _Effect:
+    """Give the effect of a column of X, or of a random slope, which is named column:feature."""
+    encoding = fit.preprocessing.encoding
+    terms = {term.name: (term, features) for term, features in encoding.terms_of(RandomEffectTerm)}
+    if feature in terms:
+        return _level_effects(fit, *terms[feature])
+    column = position_of(feature, encoding.columns, "effect()")
+    if encoding.columns[column] in terms:
+        return _level_effects(fit, *terms[encoding.columns[column]])
+    return _effect(fit, _design(fit, column))
+
+
+def _effect(fit: Fit, design: _Design) -> _Effect:
+    """Give the posterior mean and variance of the effect at each value of a design."""
+    preprocessing = fit.preprocessing
     rows = np.tile(preprocessing.x_mean, (len(design.values), 1))
     rows[:, design.features] = design.encoded
     contrasts = preprocessing.internal_features(rows)
@@ -104,7 +122,7 @@ def effect_table(fit: Fit, feature: str, level: float) -> pd.DataFrame:
     """Tabulate a column's effect and its interval, with a row for each task and value."""
     check_probability("level", level, 0.95)
     encoding = fit.preprocessing.encoding
-    values, mean, variance = _effect(fit, position_of(feature, encoding.columns, "effect()"))
+    values, mean, variance = _effect_of(fit, feature)
     half_width = ndtri((1 + level) / 2) * np.sqrt(variance)
     tasks = np.array(encoding.tasks, object)
     return pd.DataFrame(

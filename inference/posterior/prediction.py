@@ -13,9 +13,9 @@ from scipy.special import logsumexp
 from ...models.likelihoods import Ordinal
 from ..checks import check_probability
 from ..data.encoding import Encoding
+from ..data.random_effects import RandomEffectTerm
 from ..data.rows import paired_targets, row_slices
 from ..data.tables import Matrix, Table
-from ..data.terms import RandomEffect
 from .fit import SOURCES, Fit
 from .mixtures import (
     Mixture,
@@ -170,7 +170,7 @@ def known_part_of_weights(fit: Fit) -> np.ndarray:
     """
     preprocessing = fit.preprocessing
     is_covariate = preprocessing.group_of_feature < 0
-    is_known_feature = is_covariate | preprocessing.encoding.made_by(RandomEffect)
+    is_known_feature = is_covariate | preprocessing.encoding.made_by(RandomEffectTerm)
     is_known_column = np.append(is_known_feature[preprocessing.column_order], True)
     weights = np.where(is_known_column, fit.weights.mean, 0.0)
     if fit.estimates.covariate_weights is not None:

@@ -13,8 +13,9 @@ import numpy as np
 from ...models._model import Model, layout_of
 from ...models._structure import known_roots
 from ..data.encoding import Encoding
+from ..data.random_effects import RandomEffectTerm
 from ..data.tables import Matrix
-from ..data.terms import AddedTerm, RandomEffect
+from ..data.terms import AddedTerm
 from .fit import Fit
 
 
@@ -29,7 +30,7 @@ def term_variance(fit: Fit, features: slice) -> np.ndarray:
     second_moments = mean**2 + fit.estimates.std[:, features] ** 2
 
     column_variances = preprocessing.feature_model.std[features] ** 2
-    is_level = preprocessing.encoding.made_by(RandomEffect)[features]
+    is_level = preprocessing.encoding.made_by(RandomEffectTerm)[features]
     column_weights = np.where(is_level, column_variances > 0, column_variances)
     variance = second_moments @ column_weights / (column_weights.sum() or 1)
     return preprocessing.all_tasks(variance) * preprocessing.y_scale**2
@@ -39,7 +40,7 @@ def random_variance(fit: Fit) -> np.ndarray:
     """Give the variance of all the random effects together, (P,) in the user's units."""
     encoding = fit.preprocessing.encoding
     total = np.zeros(len(encoding.tasks))
-    for term, features in encoding.terms_of(RandomEffect):
+    for term, features in encoding.terms_of(RandomEffectTerm):
         total += term_variance(fit, features) if term.variances is None else term.variances[-1]
     return total
 
@@ -55,10 +56,9 @@ def variances_beyond_weights(fit: Fit, inputs: Matrix) -> tuple[np.ndarray, np.n
     from_unseen = np.zeros(shape)
     from_known_levels = np.zeros(shape)
     for term, features in encoding.terms_and_features:
-        if isinstance(term, RandomEffect) and term.variances is not None:
-            is_new_level = term.codes(inputs) < 0
-            from_unseen[is_new_level] += term.variances[-1]
-            from_known_levels += term.by_row(term.variances[:-1], inputs)
+        if isinstance(term, RandomEffectTerm) and term.variances is not None:
+            from_unseen += np.outer(term.omitted_variance(inputs), term.variances[-1])
+            from_known_levels += term.by_row(term.variances[:-1], inputs, power=2)
         else:
             multiples = term.omitted_variance(inputs)
             if multiples.any():
@@ -72,11 +72,12 @@ def with_term(encoding: Encoding, new_term: AddedTerm) -> Encoding:
     return dataclasses.replace(encoding, terms=terms)
 
 
-def _tabulated(fit: Fit, term: RandomEffect, features: slice) -> RandomEffect:
+def _tabulated(fit: Fit, term: RandomEffectTerm, features: slice) -> RandomEffectTerm:
     """Tabulate a random effect, unless that is done already.
 
     With U for the variance between levels and σ² for that of the noise, the effect of a level with
     n rows gets the variance U/(1 + nU/σ²). That would be exact if the other weights were known.
+    Under a known covariance, the weights of the columns are taken as independent instead.
     """
     if term.variances is not None:
         return term
@@ -94,15 +95,20 @@ def _tabulated(fit: Fit, term: RandomEffect, features: slice) -> RandomEffect:
     ratio_to_noise = standardized_between_levels / preprocessing.all_tasks(noise, fill=1.0)
     n_rows = np.append(term.counts, 0)  # a new level has none
     variances = between_levels / (1 + np.outer(n_rows, ratio_to_noise))
+    if term.unexplained is not None:
+        assert term.basis is not None
+        weight_variances = preprocessing.user_scale(fit.estimates.std)[:, features].T ** 2
+        variances[:-1] = term.basis**2 @ weight_variances
+        variances[:-1] += np.outer(term.unexplained, between_levels)
     return dataclasses.replace(
-        term, basis=None, effects=effects, expected=None, variances=variances
+        term, basis=None, effects=effects, expected=None, variances=variances, unexplained=None
     )
 
 
 def with_random_effects_tabulated(fit: Fit) -> Fit:
     """Tabulate every random effect. The caller must still set its columns' weights to zero."""
     encoding = fit.preprocessing.encoding
-    for term, features in encoding.terms_of(RandomEffect):
+    for term, features in encoding.terms_of(RandomEffectTerm):
         encoding = with_term(encoding, _tabulated(fit, term, features))
     return fit.with_preprocessing(encoding=encoding)
 
@@ -113,32 +119,36 @@ def with_bases_tabulated(fit: Fit) -> Fit:
     The basis of those combinations is not kept, because it is as large as the data and holds each
     level's features.
     """
-    for term, features in fit.preprocessing.encoding.terms_of(RandomEffect):
-        if term.basis is not None:
+    for term, features in fit.preprocessing.encoding.terms_of(RandomEffectTerm):
+        if term.expected is not None:
             encoding = with_term(fit.preprocessing.encoding, _tabulated(fit, term, features))
             fit = fit.with_preprocessing(encoding=encoding)
     return fit
 
 
-def with_levels(encoding: Encoding, term: RandomEffect, is_kept: np.ndarray) -> Encoding:
-    """Keep only some levels of a tabulated random effect. The dropped levels then count as new."""
-    assert term.variances is not None
-    assert term.effects is not None
-    term = dataclasses.replace(
-        term,
-        counts=term.counts[is_kept],
-        effects=term.effects[is_kept],
-        variances=term.variances[np.append(is_kept, True)],
-    )
-    column = encoding.columns.index(term.column)
+def with_levels(encoding: Encoding, name: str, is_kept: np.ndarray) -> Encoding:
+    """Keep only some levels of a column's tabulated terms. The dropped levels then count as new."""
+    for term, _ in encoding.terms_of(RandomEffectTerm):
+        if term.column != name:
+            continue
+        assert term.variances is not None
+        assert term.effects is not None
+        kept_term = dataclasses.replace(
+            term,
+            counts=term.counts[is_kept],
+            effects=term.effects[is_kept],
+            variances=term.variances[np.append(is_kept, True)],
+        )
+        encoding = with_term(encoding, kept_term)
+    column = encoding.columns.index(name)
     levels = list(encoding.levels)
     levels[column] = tuple(itertools.compress(levels[column] or (), is_kept))
-    return dataclasses.replace(with_term(encoding, term), levels=tuple(levels))
+    return dataclasses.replace(encoding, levels=tuple(levels))
 
 
 def refuse_tabulated(fit: Fit, purpose: str) -> None:
     """Raise an error if a random effect is tabulated. ``purpose`` is what needs its weights."""
-    for term, _ in fit.preprocessing.encoding.terms_of(RandomEffect):
+    for term, _ in fit.preprocessing.encoding.terms_of(RandomEffectTerm):
         if term.variances is not None:
             raise ValueError(
                 f"This model holds only the mean effect of each {term.column!r}, which is too "

@@ -18,11 +18,11 @@ from ...models.priors import VarianceGamma
 from ..data.encoding import Encoding
 from ..data.imputation import FeatureModel
 from ..data.preprocessing import Preprocessing
+from ..data.random_effects import RandomEffectTerm
 from ..data.rows import Chunk, paired_targets
 from ..data.summary import Summary
 from ..data.tables import Table, column_at, distinct_values, target_table
 from ..data.targets import TargetEncoding
-from ..data.terms import RandomEffect
 from ..memory import require_memory
 from ..status import Status, WarningNotice
 from . import summaries
@@ -31,7 +31,7 @@ from .credible_sets import adjusted_group_lfsr, in_signals, min_std_for_lfsr, wi
 from .fit import Chains, Estimates, Fit, SelectionSource
 from .new_rows import filled_rows
 from .scales import SampledScales
-from .terms import with_levels
+from .terms import with_levels, with_term
 from .transfer_draws import N_CHAINS, N_DRAWS, TaskDraws, draw_target, transfer_prior
 from .weights import SampledWeights
 
@@ -78,13 +78,18 @@ def new_encoding(old: Encoding, model: Model, Y: Table, likelihood: Any) -> Enco
 
 def _encoding_without_random_effects(encoding: Encoding) -> Encoding:
     """Tabulate each random effect with no levels and no variance, so that it adds nothing."""
-    for term, _ in encoding.terms_of(RandomEffect):
+    for term, _ in encoding.terms_of(RandomEffectTerm):
         n_levels = len(term.counts)
         zeros = np.zeros((n_levels + 1, len(encoding.tasks)))
-        zeroed_term = dataclasses.replace(term, effects=zeros[:-1], variances=zeros)
-        encoding = with_levels(encoding, zeroed_term, is_kept=np.zeros(n_levels, bool))
+        zeroed_term = dataclasses.replace(
+            term, basis=None, effects=zeros[:-1], variances=zeros, unexplained=None
+        )
+        encoding = with_term(encoding, zeroed_term)
 
-    random_effects = {term.column for term, _ in encoding.terms_of(RandomEffect)}
+    terms = encoding.terms_of(RandomEffectTerm)
+    random_effects = {term.column: len(term.counts) for term, _ in terms}
+    for name, n_levels in random_effects.items():
+        encoding = with_levels(encoding, name, is_kept=np.zeros(n_levels, bool))
     unsaved_levels = tuple(name for name in encoding.unsaved_levels if name not in random_effects)
     return dataclasses.replace(encoding, unsaved_levels=unsaved_levels)
 
@@ -304,7 +309,7 @@ def fit_new_tasks(
 
     # The columns of random effects become zero, and the new tasks' noise takes in their variance.
     encoding = _encoding_without_random_effects(encoding)
-    is_random_effect = encoding.made_by(RandomEffect)
+    is_random_effect = encoding.made_by(RandomEffectTerm)
     old = _with_zero_columns(old, is_random_effect)
     features = np.where(is_random_effect, 0.0, features)
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from ..conditionals.working_response import WorkingResponse
 from ..data.problem import Problem
-from ..data.terms import RandomEffect
+from ..data.random_effects import RandomEffectTerm
 from ..posterior.credible_sets import in_signals
 from ..posterior.fit import Fit
 from ..posterior.terms import random_variance
@@ -46,7 +46,7 @@ def explained_variance(
     data = problem.data
     order = problem.layout.order
     working_noise = np.diag(working.noise)
-    is_random = problem.source.encoding.made_by(RandomEffect)
+    is_random = problem.source.encoding.made_by(RandomEffectTerm)
     weights, intercepts = problem.split(fit.weights.mean)
     weights = np.where(is_random[order], 0, weights)
 

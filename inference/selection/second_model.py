@@ -15,7 +15,8 @@ from ..conditionals.background import Eigenbasis
 from ..conditionals.group_features import RotatedFeatures
 from ..conditionals.working_response import WorkingResponse
 from ..data.problem import Problem
-from ..data.terms import Interactions, RandomEffect
+from ..data.random_effects import RandomEffectTerm
+from ..data.terms import Interactions
 from ..numerics.design import GramDesign
 from ..numerics.solver import rotate_tasks
 from ..posterior.fit import Fit
@@ -33,7 +34,7 @@ _MIN_RELATIVE_VARIANCE = 1e-9
 
 def is_dense_term(problem: Problem) -> np.ndarray:
     """Mark the columns of the dense terms, in solver order."""
-    return problem.source.encoding.made_by(Interactions, RandomEffect)[problem.layout.order]
+    return problem.source.encoding.made_by(Interactions, RandomEffectTerm)[problem.layout.order]
 
 
 def _with_dense_terms(
@@ -49,11 +50,12 @@ def _with_dense_terms(
         return relative_variances
     encoding = problem.source.encoding
     mean_squares = second_moments(fit)
-    for _, columns in encoding.terms_of(Interactions) + encoding.terms_of(RandomEffect):
+    for _, columns in encoding.terms_of(Interactions) + encoding.terms_of(RandomEffectTerm):
         mean_squares[columns] = mean_squares[columns].mean()
     mean_squares = mean_squares[problem.layout.order]
 
-    typical = np.median((mean_squares / relative_variances)[~is_dense])
+    of_features = (mean_squares / relative_variances)[~is_dense]
+    typical = np.median(of_features) if len(of_features) else 0.0
     typical = min(typical + _MIN_TYPICAL_Z_SQUARED / problem.data.total, max_typical)
     return np.where(is_dense, mean_squares / typical + _MIN_RELATIVE_VARIANCE, relative_variances)
 

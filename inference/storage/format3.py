@@ -11,7 +11,8 @@ from ..conditionals.background import Eigenbasis
 from ..data.encoding import Encoding
 from ..data.imputation import FeatureModel, Imputer
 from ..data.preprocessing import Preprocessing
-from ..data.terms import Curve, Exposure, Interactions, RandomEffect
+from ..data.random_effects import RandomEffectTerm
+from ..data.terms import Curve, Exposure, Interactions
 from ..numerics.solver import Covariance, TaskRotation
 from ..posterior.factors import Factors, QGamma, QGammaTable, QGroupCovariance, QLatent, QLoadings
 from ..posterior.fit import Chains, Estimates, Fit, NestedSets, Signal
@@ -59,7 +60,7 @@ RECORDS: dict[str, RecordFormat] = {
     "imputer": RecordFormat(Imputer, "factor n_rows"),
     "curve": RecordFormat(Curve, "group place knots values std"),
     "interactions": RecordFormat(Interactions, "group places scaling waves curves slopes size"),
-    "random_effect": RecordFormat(RandomEffect, "column place width counts effects variances"),
+    "random_effect": RecordFormat(RandomEffectTerm, "column place width counts effects variances"),
     "exposure": RecordFormat(Exposure, "place mean"),
     # The weights.
     "gaussian_weights": RecordFormat(

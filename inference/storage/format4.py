@@ -10,6 +10,8 @@ from typing import Any
 
 from ...models._declared_covariances import DescribedCovariance, DescribedDistribution
 from ...models._likelihoods.classes import OneAgainstRest
+from ...models._random_effects import RandomEffect
+from ..data.random_effects import Slope
 from ..numerics.grid import StatementGuide
 from ..posterior.cavities import Cavities, SpecificEffects
 from ..posterior.fit import Fit, Selection, SelectionSource
@@ -24,7 +26,8 @@ _SELECTION_FIELDS = (
 )
 
 _ADDED_FIELDS = {
-    "encoding": "level_rows unsaved_levels",
+    "encoding": "level_rows unsaved_levels nesting",
+    "random_effect": "basis slope unexplained",
     "feature_model": "predictable",
     "grid_scales": "cavities groups",
     "group_factors": "task_specific",
@@ -41,6 +44,8 @@ RECORDS: dict[str, RecordFormat] = {
     ),
     "status": RecordFormat(Status, "reason n_iter runs message"),
     "one_against_rest": RecordFormat(OneAgainstRest, ""),
+    "slope": RecordFormat(Slope, "feature place mean std"),
+    "declared_random_effect": RecordFormat(RandomEffect, "column slopes covariance"),
     "run": RecordFormat(Run, "name n_iter reason"),
     "estimates": format3.ESTIMATES.with_fields(
         "count_variance count_ceiling count_factor covariate_weights n_observations statement_guide"

@@ -16,7 +16,8 @@ import dataclasses
 import numpy as np
 from scipy import sparse
 
-from ..data.terms import Interactions, RandomEffect
+from ..data.random_effects import RandomEffectTerm
+from ..data.terms import Interactions
 from ..posterior.fit import Fit
 from ..posterior.prediction import known_part_of_weights
 from ..posterior.shrinkage import standardized_variances
@@ -47,7 +48,7 @@ def _size_variance(fit: Fit, mean: np.ndarray, variance: np.ndarray) -> np.ndarr
     zᵀRz = |z|² + ρ(|z|⁴ − Σz⁴). That is matched to the posterior's own correlations.
     """
     direction = np.divide(mean, variance, out=np.zeros_like(mean), where=variance > 0)
-    direction[:, :-1][:, fit.preprocessing.encoding.made_by(RandomEffect)] = 0
+    direction[:, :-1][:, fit.preprocessing.encoding.made_by(RandomEffectTerm)] = 0
     z_squared = direction * mean
     squared_norm = z_squared.sum(1)
     cross_terms = squared_norm**2 - (z_squared**2).sum(1)

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from ..data.terms import RandomEffect
+from ..data.random_effects import RandomEffectTerm
 from ..posterior.fit import Fit
 from ..posterior.terms import with_levels
 from ..posterior.weights import IndependentWeights, MeanWeights
@@ -62,7 +62,7 @@ def _with_weights(
 def without_level_columns(fit: Fit) -> Fit:
     """Zero the weights of the random effects' columns, whose effects the tables hold."""
     preprocessing = fit.preprocessing
-    is_random = preprocessing.encoding.made_by(RandomEffect)
+    is_random = preprocessing.encoding.made_by(RandomEffectTerm)
     if not is_random.any():
         return fit
     # These columns were centred, so their means move into the intercept.
@@ -79,7 +79,7 @@ def _rows_by_level(fit: Fit, column: int) -> np.ndarray:
     encoding = preprocessing.encoding
     if encoding.level_rows is not None:
         return np.array(encoding.level_rows[column])
-    for term, _ in encoding.terms_of(RandomEffect):
+    for term, _ in encoding.terms_of(RandomEffectTerm):
         if term.column == encoding.columns[column]:
             return term.counts
     proportions = preprocessing.x_mean[encoding.column_of_feature == column]
@@ -139,7 +139,7 @@ def _without_category_levels(fit: Fit, column: int, is_small: np.ndarray) -> Fit
 def without_small_levels(fit: Fit) -> Fit:
     """Leave out each small level of a category or a random effect, and every level of an id."""
     original = fit.preprocessing.encoding
-    random_effects = {term.column: term for term, _ in original.terms_of(RandomEffect)}
+    random_effects = {term.column for term, _ in original.terms_of(RandomEffectTerm)}
     affected_columns = []
     for column, category in original.categories.items():
         if not category.levels:
@@ -148,7 +148,10 @@ def without_small_levels(fit: Fit) -> Fit:
         n_rows = _rows_by_level(fit, column)
         if name in random_effects:
             is_small = _is_small(n_rows, _RANDOM_EFFECT_ROW_LIMITS) | (name == fit.schema.id)
-            encoding = with_levels(fit.preprocessing.encoding, random_effects[name], ~is_small)
+            # The name of a nested level holds those of its outer levels, which may be an id.
+            outer = next((path for path in original.nesting if path[-1] == column), ())
+            is_small |= any(original.columns[j] == fit.schema.id for j in outer)
+            encoding = with_levels(fit.preprocessing.encoding, name, ~is_small)
             fit = fit.with_preprocessing(encoding=encoding)
         else:
             is_small = _is_small(n_rows, _CATEGORY_ROW_LIMITS) & (n_rows > 0)

@@ -10,6 +10,8 @@ import dataclasses
 
 import numpy as np
 
+from ...models._declared_covariances import DescribedDistribution
+from ...models._random_effects import RandomEffect
 from ..checks import listed
 from ..data.terms import Interactions
 from ..posterior.chosen_groups import solver_order
@@ -94,6 +96,17 @@ def _without_imputer(fit: Fit) -> Fit:
     return fit.with_preprocessing(feature_model=feature_model)
 
 
+def _without_known_covariances(fit: Fit) -> Fit:
+    """Leave out any covariance between levels, which names them and says how they are related."""
+    entries = [
+        dataclasses.replace(entry, covariance=DescribedDistribution("(not saved)"))
+        if isinstance(entry, RandomEffect) and entry.covariance is not None
+        else entry
+        for entry in fit.model.random_effects or ()
+    ]
+    return dataclasses.replace(fit, model=dataclasses.replace(fit.model, random_effects=entries))
+
+
 def without_rows(fit: Fit) -> Fit:
     """Give what a default file holds.
 
@@ -106,6 +119,7 @@ def without_rows(fit: Fit) -> Fit:
     fit = with_independent_weights(fit)
     fit = _without_interaction_slopes(fit)
     fit = _without_imputer(fit)
+    fit = _without_known_covariances(fit)
     fit = without_level_columns(fit)
     return without_small_levels(fit)
 

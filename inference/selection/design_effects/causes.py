@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import fft, sparse
 
-from ...data.tables import level_membership
+from ...data.random_effects import level_membership
 
 # A cause starts to count at this z-score, and counts fully at one more.
 MIN_Z_SCORE = 3.0

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...data.problem import Problem
-from ...data.tables import level_membership
+from ...data.random_effects import level_membership
 from ...posterior.fit import Fit
 from ..working_data import fitted_likelihoods, observation_scores
 from .causes import (
@@ -49,7 +49,7 @@ _ADDED_INFORMATION = 0.02
 class Cause(NamedTuple):
     """This is one reason for design effects."""
 
-    kind: str  # "noise", "weights", "order", "neighbours" or "levels"
+    kind: str  # "noise", "weights", "order", "neighbours", "levels" or "imputation"
     by_feature: np.ndarray  # δ from this cause alone, (D,)
     column: str = ""  # of the random effect, for "levels"
 
@@ -200,8 +200,8 @@ def _typical(sample: Sample, by_column: np.ndarray) -> float:
     return float(np.median(by_column[sample.is_typical])) if sample.is_typical.any() else 1.0
 
 
-def design_effects(problem: Problem, fit: Fit, is_candidate: np.ndarray) -> DesignEffects:
-    """Estimate δ for the covariates, and for the groups of the features that are candidates."""
+def _from_rows(problem: Problem, fit: Fit, is_candidate: np.ndarray) -> DesignEffects:
+    """Estimate δ from the scores of the rows."""
     if problem.source.rows is None or problem.source.summary.n_rows < _MIN_ROWS:
         return DesignEffects.none(fit)
     sample = take_sample(problem, fit, is_candidate)
@@ -241,3 +241,20 @@ def design_effects(problem: Problem, fit: Fit, is_candidate: np.ndarray) -> Desi
         if (estimate > 1).any()
     ]
     return DesignEffects(by_weight, _typical(sample, by_column), causes)
+
+
+def design_effects(problem: Problem, fit: Fit, is_candidate: np.ndarray) -> DesignEffects:
+    """Estimate δ for the covariates, and for the groups of the features that are candidates.
+
+    It includes the factor by which any imputed values overstate their features' evidence.
+    """
+    effects = _from_rows(problem, fit, is_candidate)
+    by_feature = problem.source.imputation_design_effects
+    if by_feature is None or (by_feature == 1).all():
+        return effects
+    groups = fit.preprocessing.group_of_feature
+    by_group = np.ones(groups.max() + 2)  # The covariates have the group −1, which is the last.
+    np.maximum.at(by_group, groups, by_feature)
+    by_feature = np.where(groups < 0, by_feature, by_group[groups])
+    causes = [*effects.causes, Cause("imputation", by_feature)]
+    return effects._replace(by_weight=effects.by_weight * by_feature, causes=causes)

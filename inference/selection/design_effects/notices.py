@@ -22,6 +22,7 @@ _FINDINGS = {
         "subject, site or batch, or from nearby places"
     ),
     "levels": "The levels of {column!r} differ in their slopes",
+    "imputation": "Many missing feature values were filled in with the help of the targets",
 }
 
 _DECLARING_LEVELS = (
@@ -37,6 +38,7 @@ _ADVICE = {
     "order": _DECLARING_LEVELS + " If a column holds the time, name it in smooth.",
     "neighbours": _DECLARING_LEVELS + " If some columns are coordinates, name them in smooth.",
     "levels": "To model that, declare RandomEffect({column!r}, slopes={names!r}).",
+    "imputation": "That takes them to be missing at random, given the rest of their rows.",
 }
 
 

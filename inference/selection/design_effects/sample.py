@@ -6,9 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from ...data.problem import Problem
+from ...data.random_effects import RandomEffectTerm
 from ...data.rows import Chunk, joined
 from ...data.tables import dense_floats
-from ...data.terms import Interactions, RandomEffect
+from ...data.terms import Interactions
 from ...posterior.fit import Fit
 from ..working_data import fitted_values
 
@@ -50,7 +51,7 @@ def _choose_features(fit: Fit, is_candidate: np.ndarray) -> tuple[np.ndarray, np
     """Mark the features to sample, and those of them that are typical, (D,) each."""
     preprocessing = fit.preprocessing
     group_of_feature = preprocessing.group_of_feature
-    is_dense_term = preprocessing.encoding.made_by(Interactions, RandomEffect)
+    is_dense_term = preprocessing.encoding.made_by(Interactions, RandomEffectTerm)
     is_eligible = (preprocessing.x_factor > 0) & ~is_dense_term
     is_covariate = group_of_feature < 0
 
@@ -68,7 +69,7 @@ def _join_up_to_limit(first: Chunk, second: Chunk) -> Chunk:
     return joined([first, second]).take(slice(_MAX_ROWS_READ))
 
 
-def _level_codes(terms: dict[str, RandomEffect], inputs: Chunk) -> np.ndarray:
+def _level_codes(terms: dict[str, RandomEffectTerm], inputs: Chunk) -> np.ndarray:
     """Give the code of each row's level in each of these terms, (terms, n)."""
     return np.array([term.codes(inputs.features) for term in terms.values()])
 
@@ -80,7 +81,7 @@ def _rows_and_levels(problem: Problem) -> tuple[Chunk, dict[str, np.ndarray]]:
     rows = source.whole
     if rows is None:
         rows = source.rows.cheap_subset().reduce(Chunk.dense, _join_up_to_limit)
-    terms = {term.column: term for term, _ in source.encoding.terms_of(RandomEffect)}
+    terms = {term.column: term for term, _ in source.encoding.terms_of(RandomEffectTerm)}
     if not terms:
         return rows, {}
     assert source.inputs is not None

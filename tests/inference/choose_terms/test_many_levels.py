@@ -12,12 +12,12 @@ from sbmtl.inference.choose_terms import many_levels
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("max_indicators", [1000, 300])
+@pytest.mark.parametrize("min_reduction", [np.inf, 1])
 @pytest.mark.parametrize("covariates", [None, ["sex"]])
 def test_weights_and_their_errors_are_those_of_a_mixed_model(
-    max_indicators, covariates, monkeypatch
+    min_reduction, covariates, monkeypatch
 ):
-    monkeypatch.setattr(many_levels, "MAX_INDICATORS", max_indicators)
+    monkeypatch.setattr(many_levels, "MIN_REDUCTION", min_reduction)
     X, _, Y = simulate_visits(600, n_null=0)
     model = Regressor(random_effects="subject", covariates=covariates).fit(X, Y)
     for p in range(2):
@@ -31,9 +31,9 @@ def test_weights_and_their_errors_are_those_of_a_mixed_model(
         assert np.std(effects["effect"] - expected) < 0.1
 
 
-@pytest.mark.parametrize("max_indicators", [1000, 300])
-def test_known_and_new_subjects_get_their_own_intervals(max_indicators, monkeypatch, tmp_path):
-    monkeypatch.setattr(many_levels, "MAX_INDICATORS", max_indicators)
+@pytest.mark.parametrize("min_reduction", [np.inf, 1])
+def test_known_and_new_subjects_get_their_own_intervals(min_reduction, monkeypatch, tmp_path):
+    monkeypatch.setattr(many_levels, "MIN_REDUCTION", min_reduction)
     X, f, Y = simulate_visits(500, 2)
     X_new, _, Y_new = simulate_visits(500, 2, seed=1)
     fitted = Regressor(random_effects="subject", covariates=["sex"]).fit(X, Y).posterior_

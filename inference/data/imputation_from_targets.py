@@ -1,0 +1,248 @@
+"""This module lets the targets help to fill in the missing features of the training rows.
+
+A feature that is filled from the other features alone gets too small a weight if it is missing
+because of the outcome. So each incomplete feature is regressed on the targets and on a few other
+features together, in the rows that have it, and its missing values are drawn from that regression.
+The mean alone would tie the feature too closely to the targets. This is one imputation by chained
+equations, whose draws are adjusted to have exactly the expected sums of squares and products.
+
+The draws count only as far as the targets clearly predict the feature. Otherwise they would add
+noise, and turn a chance correlation into evidence.
+"""
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import chdtri
+
+from .hashing import hash_rows
+from .rows import Chunk, Rows, sample_rows
+
+# The regressions are learnt from a sample of about this many values, within these numbers of rows.
+_N_SAMPLED_VALUES = 2_000_000
+_ROW_LIMITS = (1_000, 20_000)
+# At most this many incomplete features are refilled: those most correlated with a target.
+_MAX_REFILLED = 30
+# They are regressed on each other, on at most this many further features...
+_MAX_FURTHER_FEATURES = 30
+# ...and on at most this many targets. No kind of predictor exceeds this proportion of the rows.
+_MAX_TARGETS = 10
+_MAX_PREDICTORS_PER_ROW = 0.05
+# The chained regressions are learnt, and applied, in this many sweeps.
+_N_SWEEPS = 4
+# The targets start to count at this significance level, over all the incomplete features. They
+# count fully at twice the critical χ².
+_SIGNIFICANCE_LEVEL = 0.05
+# A standardised target is clipped at this size, so that an outlier cannot decide a regression.
+_MAX_STANDARDIZED_TARGET = 5.0
+# This penalty, for each row, allows for collinear predictors.
+_RIDGE = 1e-6
+# This keeps a variance of zero from being divided by.
+_TINY = 1e-300
+
+
+class FilledChunk(NamedTuple):
+    """These training rows have had their missing features filled."""
+
+    chunk: Chunk
+    is_missing: np.ndarray  # which values those were, n×D
+
+
+class _Variables(NamedTuple):
+    """These are the C features and targets that take part. The features come first."""
+
+    features: np.ndarray
+    tasks: np.ndarray
+    is_count: np.ndarray  # of those tasks, which enter as ln(1 + y)
+    mean: np.ndarray  # (C,)
+    std: np.ndarray  # (C,)
+
+    def of(self, filled: FilledChunk) -> tuple[np.ndarray, np.ndarray]:
+        """Give their standardised values and a constant, (n, C + 1), and mark the missing ones."""
+        targets = _on_linear_scale(filled.chunk.targets[:, self.tasks], self.is_count)
+        values = (
+            np.hstack([filled.chunk.features[:, self.features], targets]) - self.mean
+        ) / self.std
+        of_targets = values[:, len(self.features) :]
+        of_targets.clip(-_MAX_STANDARDIZED_TARGET, _MAX_STANDARDIZED_TARGET, out=of_targets)
+        is_missing = np.hstack([filled.is_missing[:, self.features], np.isnan(targets)])
+        return np.column_stack([np.nan_to_num(values), np.ones(len(values))]), is_missing
+
+
+class _Regression(NamedTuple):
+    """This is the regression of one variable on all the others."""
+
+    variable: int
+    slopes: np.ndarray  # (C + 1,), with a zero for the variable itself
+    residual_std: float
+    share: float  # γ, the proportion of the way from the earlier fill to this regression
+
+
+def _on_linear_scale(targets: np.ndarray, is_count: np.ndarray) -> np.ndarray:
+    return np.where(is_count, np.log1p(np.abs(targets)), targets)
+
+
+def _standardized(values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Standardise the observed values and make the others zero. Also give the means and stds."""
+    is_observed = ~np.isnan(values)
+    counts = is_observed.sum(0).clip(1)
+    mean = np.nansum(values, 0) / counts
+    centred = np.where(is_observed, values - mean, 0.0)
+    std = np.sqrt((centred**2).sum(0) / counts)
+    std[std == 0] = 1
+    return centred / std, mean, std
+
+
+def _choose_variables(sample: FilledChunk, is_count: np.ndarray, n_features: int) -> _Variables:
+    """Choose the incomplete features that seem related to a target, and what best predicts them."""
+    is_missing = sample.is_missing[:, :n_features]
+    x, x_mean, x_std = _standardized(
+        np.where(is_missing, np.nan, sample.chunk.features[:, :n_features])
+    )
+    y, y_mean, y_std = _standardized(_on_linear_scale(sample.chunk.targets, is_count))
+    with_targets = (x.T @ y) ** 2 / ((x**2).T @ y**2 + _TINY)  # squared z-scores
+    max_count = 1 + int(_MAX_PREDICTORS_PER_ROW * len(x))
+
+    def leading(scores: np.ndarray, count: int) -> np.ndarray:
+        count = min(count, max_count, np.count_nonzero(scores))
+        return np.argsort(-scores, kind="stable")[:count]
+
+    refilled = leading(with_targets.max(1) * is_missing.any(0), _MAX_REFILLED)
+    with_refilled = (x[:, refilled].T @ x) ** 2 / len(x)
+    usefulness = np.maximum(with_refilled.max(0, initial=0), with_targets.max(1))
+    usefulness[refilled] = 0
+    features = np.append(refilled, leading(usefulness, _MAX_FURTHER_FEATURES))
+    tasks = leading(with_targets[refilled].max(0, initial=0), _MAX_TARGETS)
+    return _Variables(
+        features,
+        tasks,
+        is_count[tasks],
+        mean=np.append(x_mean[features], y_mean[tasks]),
+        std=np.append(x_std[features], y_std[tasks]),
+    )
+
+
+def _least_squares(
+    products: np.ndarray, variable: int, is_used: np.ndarray
+) -> tuple[np.ndarray, float]:
+    """Regress a variable on some others, from their mean products. Give slopes and mean square."""
+    slopes = np.zeros(len(products))
+    penalized = products[np.ix_(is_used, is_used)] + _RIDGE * np.eye(is_used.sum())
+    slopes[is_used] = np.linalg.solve(penalized, products[is_used, variable])
+    return slopes, max(products[variable, variable] - slopes @ products[:, variable], _RIDGE)
+
+
+def _learn_regression(
+    values: np.ndarray, weights: np.ndarray, variable: int, variables: _Variables, n_tests: int
+) -> _Regression:
+    """Regress a variable on the others, in the rows that have it, and test the targets' part."""
+    n_features, n_tasks = len(variables.features), len(variables.tasks)
+    products = (values.T * weights) @ values / (weights.sum() + _TINY)
+    positions = np.arange(len(products))
+    is_other = positions != variable
+    slopes, mean_square = _least_squares(products, variable, is_other)
+    dof = weights.sum() - is_other.sum()
+    if dof < 1:
+        return _Regression(variable, slopes, 0.0, share=0.0)
+    residual_std = float(np.sqrt(mean_square * weights.sum() / dof))
+    if variable >= n_features:
+        return _Regression(variable, slopes, residual_std, share=1.0)
+
+    is_target = (positions >= n_features) & (positions < n_features + n_tasks)
+    _, without_targets = _least_squares(products, variable, is_other & ~is_target)
+    chi_squared = dof * np.log(without_targets / mean_square)
+    share = chi_squared / chdtri(n_tasks, _SIGNIFICANCE_LEVEL / n_tests) - 1
+    return _Regression(variable, slopes, residual_std, float(np.clip(share, 0, 1)))
+
+
+def _refill(
+    values: np.ndarray,
+    rows: np.ndarray,
+    earlier: np.ndarray,
+    regression: _Regression,
+    rng: np.random.Generator,
+) -> None:
+    """Draw one variable in these rows, in place, from its ``earlier`` fill x₀ and its regression m.
+
+    A draw has the mean x₀ + γ(m − x₀), and the variance γσ² + γ(1 − γ)·Var(m − x₀). Whatever γ is,
+    that leaves a weight unbiased if the values are missing completely at random.
+    """
+    variable, slopes, residual_std, share = regression
+    move = values[rows] @ slopes - earlier
+    noise = rng.normal(size=len(move))
+    predictors = np.column_stack([np.delete(values[rows], variable, axis=1), earlier])
+    if len(predictors) > 2 * predictors.shape[1]:
+        noise -= predictors @ np.linalg.lstsq(predictors, noise)[0]
+        noise /= noise.std()
+    variance = share * residual_std**2 + share * (1 - share) * np.mean(move**2)
+    values[rows, variable] = earlier + share * move + np.sqrt(variance) * noise
+
+
+def _learn_regressions(
+    sample: FilledChunk, variables: _Variables, n_tests: int
+) -> list[_Regression]:
+    """Run the chained equations on the sample, and give the regressions of the last sweep."""
+    values, is_missing = variables.of(sample)
+    earlier = values.copy()
+    weights = sample.chunk.sample_weights
+    rng = np.random.default_rng(0)
+    regressions = {}
+    for _ in range(_N_SWEEPS):
+        for variable in np.flatnonzero(is_missing.any(0)).tolist():
+            rows = is_missing[:, variable]
+            regression = _learn_regression(
+                values[~rows], weights[~rows], variable, variables, n_tests
+            )
+            _refill(values, rows, earlier[rows, variable], regression, rng)
+            regressions[variable] = regression
+    return [regression for regression in regressions.values() if regression.share]
+
+
+def _refilled(
+    variables: _Variables, regressions: list[_Regression], filled: FilledChunk
+) -> FilledChunk:
+    """Run the chained equations on a chunk. Its pattern of missing values seeds its draws."""
+    values, is_missing = variables.of(filled)
+    earlier = values.copy()
+    rng = np.random.default_rng(hash_rows(filled.is_missing[:, variables.features]).sum())
+    for regression in regressions * _N_SWEEPS:
+        rows = is_missing[:, regression.variable]
+        if rows.any():
+            _refill(values, rows, earlier[rows, regression.variable], regression, rng)
+
+    n_features = len(variables.features)
+    features = np.array(filled.chunk.features)
+    features[:, variables.features] += ((values - earlier)[:, :-1] * variables.std)[:, :n_features]
+    return filled._replace(chunk=filled.chunk._replace(features=features))
+
+
+def _with_marks_as_features(filled: FilledChunk) -> Chunk:
+    return filled.chunk._replace(features=np.hstack([filled.chunk.features, filled.is_missing]))
+
+
+def refill_from_targets(
+    filled: Rows[FilledChunk], is_count: np.ndarray, n_features: int, width: int
+) -> tuple[Rows[FilledChunk], np.ndarray]:
+    """Refill the missing values among the first ``n_features`` of ``width`` features.
+
+    Also give each feature's design effect, 1/(1 − γm), where the proportion m of it is missing. By
+    that factor the fit will overstate its evidence, as it takes the draws for observations.
+    """
+    n_wanted = int(np.clip(_N_SAMPLED_VALUES // width, *_ROW_LIMITS))
+    marked = sample_rows(filled.map(_with_marks_as_features), None, n_wanted)
+    features, marks = np.hsplit(marked.features, 2)
+    sample = FilledChunk(marked._replace(features=features), marks > 0)
+
+    design_effects = np.ones(width)
+    variables = _choose_variables(sample, is_count, n_features)
+    if not len(variables.tasks):
+        return filled, design_effects
+    regressions = _learn_regressions(sample, variables, n_tests=sample.is_missing.any(0).sum())
+    for variable, _, _, share in regressions:
+        if variable < len(variables.features):
+            feature = variables.features[variable]
+            design_effects[feature] = 1 / (1 - share * sample.is_missing[:, feature].mean())
+    if (design_effects == 1).all():
+        return filled, design_effects
+    return filled.map(functools.partial(_refilled, variables, regressions)), design_effects
