@@ -155,7 +155,9 @@ def number_groups(
     )
     names = list(dict.fromkeys(shrunk_labels))
     if not names:
-        raise ValueError("Every column is a covariate; at least one must be left to shrink.")
+        raise ValueError(
+            "Every column is a covariate. Leave one to shrink, or declare a random effect."
+        )
     if all(isinstance(name, int) for name in names):
         names.sort()
     group_of_name = {name: group for group, name in enumerate(names)}

@@ -31,11 +31,12 @@ def _with_named_prior_weights(
     model: Model, labels: Sequence[Label], covariates: Sequence[int]
 ) -> Model:
     """Key the model's prior weights by group name, as the terms add groups that they omit."""
+    if model.prior_weights is None:
+        return model
     feature_labels = [label for label in labels if not is_term(label)]
     names, _ = number_groups(feature_labels, covariates)
     weights = weights_by_group(model.prior_weights, names)
-    if weights is None:
-        return model
+    assert weights is not None
     return dataclasses.replace(model, prior_weights=dict(zip(names, weights, strict=True)))
 
 
@@ -66,7 +67,9 @@ def with_term_priors(model: Model, labels: Sequence[Label], covariates: Sequence
         priors[interactions] = _HALF_NORMAL
     for random_effect in _groups_ending_in(RANDOM_EFFECT, term_groups):
         priors[(random_effect,)] = _HALF_NORMAL
-    return dataclasses.replace(model, prior=ByGroup(priors, default))
+    if len(covariates) + sum(map(is_term, labels)) == len(labels):
+        _, default = priors.popitem()  # No feature is left to use the declared prior.
+    return dataclasses.replace(model, prior=ByGroup(priors, default) if priors else default)
 
 
 def without_term_priors(model: Model) -> Model:

@@ -17,6 +17,8 @@ def hyperparameter_notices(declared: Model, fitted: Model) -> list[str]:
 
     notices = []
     for declared_prior, fitted_prior in pairs:
+        if type(declared_prior) is not type(fitted_prior):
+            continue  # The model has no feature, and so has not used its prior.
         for name, allowed in learnt_ranges(declared_prior).items():
             value = getattr(fitted_prior, name)
             if value is None or not allowed.is_at_bound(value):

@@ -40,6 +40,12 @@ class Scores(NamedTuple):
     sample_weights: np.ndarray  # w, (n,)
     score_weights: np.ndarray  # see ``Sample``
 
+    def with_residuals(self, residuals: np.ndarray) -> "Scores":
+        """Scale these residuals, and put them in."""
+        w = self.sample_weights
+        scale = np.sqrt(w @ self.information / (w @ residuals**2 + TINY))
+        return self._replace(residuals=scale * residuals)
+
     def model_variances(self) -> np.ndarray:
         """Give the variance of each feature's score under the model, (1 + P, K)."""
         information = with_mean_of_tasks(self.information) * self.sample_weights[:, None]
@@ -70,7 +76,7 @@ def discounted(estimates: np.ndarray, proportions: np.ndarray) -> np.ndarray:
 
 def regress_out(columns: np.ndarray, predictors: np.ndarray) -> np.ndarray:
     """Subtract from the columns their least-squares regression on the predictors and a constant."""
-    design = np.column_stack([predictors, np.ones(len(predictors))])
+    design = np.column_stack([predictors, np.ones(len(predictors), predictors.dtype)])
     return columns - design @ np.linalg.lstsq(design.T @ design, design.T @ columns)[0]
 
 
@@ -154,7 +160,7 @@ def _autocorrelations(series: np.ndarray, n_lags: int) -> np.ndarray:
     return products[1 : n_lags + 1] / (products[0] + TINY)
 
 
-def _sorting_columns(targets: np.ndarray) -> np.ndarray:
+def sorting_columns(targets: np.ndarray) -> np.ndarray:
     """Give columns that span the smooth functions of any targets by which the rows are sorted.
 
     A feature that has an effect on such a target is autocorrelated through it, although the rows
@@ -173,12 +179,13 @@ def _sorting_columns(targets: np.ndarray) -> np.ndarray:
     return np.hstack(columns)
 
 
-def from_order(scores: Scores, targets: np.ndarray) -> np.ndarray:
+def from_order(scores: Scores, sorted_by: np.ndarray) -> np.ndarray:
     """Give 1 + 2Σ_k r_x(k) r_g(k), for the autocorrelations at lag k, while r_g is positive.
 
-    A row that repeats the row before is left out, so that copies count as a sample weight does.
+    ``sorted_by`` holds the ``sorting_columns``. A row that repeats the row before is left out,
+    so that copies count as a sample weight does.
     """
-    is_new = np.ones(len(targets), bool)
+    is_new = np.ones(len(sorted_by), bool)
     is_new[1:] = np.diff(scores.residuals, axis=0).any(1)
     residuals = scores.residuals[is_new] - scores.residuals[is_new].mean(0)
     z_scores = z_scores_of_means(with_mean_of_tasks(residuals[1:] * residuals[:-1]))
@@ -190,6 +197,6 @@ def from_order(scores: Scores, targets: np.ndarray) -> np.ndarray:
     of_residuals = with_mean_of_tasks(_autocorrelations(residuals, n_lags))
     of_residuals *= np.logical_and.accumulate(of_residuals > 0)
     n_lags = np.count_nonzero(of_residuals.any(1))
-    columns = regress_out(scores.columns, _sorting_columns(targets))
+    columns = regress_out(scores.columns, sorted_by)
     of_columns = _autocorrelations((columns * scores.score_weights[:, None])[is_new], n_lags)
     return discounted(1 + 2 * of_residuals[:n_lags].T @ of_columns, proportions)

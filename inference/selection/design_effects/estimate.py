@@ -1,10 +1,13 @@
 """This module combines the causes of a design effect, and repeats until the estimates settle.
 
 A fit spends some of any dependence on features that have no effect, which hides it from the
-residuals. So a feature loses its weights as far as δ explains its evidence, the residuals then show
-more of the dependence, and δ grows. Where δ is 1, no weight is touched.
+residuals. So the residuals are taken without the effects that fail to hold between close rows. Then
+each feature loses its weights as far as δ explains its evidence, the residuals show more of the
+dependence, and δ grows. The fit's own weights are not changed.
 """
 
+import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +15,7 @@ import numpy as np
 from ...data.problem import Problem
 from ...data.random_effects import level_membership
 from ...posterior.fit import Fit
-from ..working_data import fitted_likelihoods, observation_scores
+from ..working_data import ObservationScores, fitted_likelihoods, observation_scores
 from .causes import (
     TINY,
     Scores,
@@ -20,8 +23,11 @@ from .causes import (
     from_order,
     from_unequal_noise,
     regress_out,
+    sorting_columns,
     weight_confidence,
 )
+from .curves import find_curves
+from .local_effects import LocalEffects, local_effects
 from .neighbours import Neighbourhoods, from_neighbours
 from .sample import Sample, take_sample
 
@@ -31,6 +37,8 @@ _MIN_ROWS = 20
 _MAX_ROUNDS = 6
 # ...and they stop once no group's kept share of its weights falls by more than this.
 _TOLERANCE = 0.05
+# A feature that keeps more than this share of its weights may have a real curve too.
+_MIN_SHARE_OF_REAL_EFFECT = 0.5
 
 # The features are regressed on at most this many active ones, and on at most this share of n.
 _MAX_ACTIVE_FEATURES = 50
@@ -146,7 +154,7 @@ def _regressed_columns(
     return remainders, leverage.clip(0, _MAX_LEVERAGE)
 
 
-def _scores(
+def _in_standard_units(
     sample: Sample, score: np.ndarray, information: np.ndarray, active: np.ndarray
 ) -> Scores:
     """Put the observations' scores and information, n×P each, into the units of ``Scores``."""
@@ -155,9 +163,8 @@ def _scores(
     information = information / (w @ information / (w @ is_observed + TINY) + TINY)
     information += _ADDED_INFORMATION * is_observed
     columns, leverage = _regressed_columns(sample, active, w * information.mean(1))
-    residuals = score / (1 - leverage[:, None])
-    residuals *= np.sqrt(w @ information / (w @ residuals**2 + TINY))
-    return Scores(columns, residuals, information, w, sample.score_weights)
+    unscaled = Scores(columns, score, information, w, sample.score_weights)
+    return unscaled.with_residuals(score / (1 - leverage[:, None]))
 
 
 def _active_columns(evidence: _Evidence, kept_shares: np.ndarray, n_rows: int) -> np.ndarray:
@@ -167,25 +174,105 @@ def _active_columns(evidence: _Evidence, kept_shares: np.ndarray, n_rows: int) -
     return np.argsort(-strength)[: min(np.count_nonzero(strength > 1), max_count)]
 
 
-def _estimates_by_cause(
-    sample: Sample, scores: Scores, neighbourhoods: Neighbourhoods, active: np.ndarray
-) -> tuple[np.ndarray, dict[tuple[str, str], np.ndarray]]:
-    """Give the combined estimate, and the estimate from each kind of cause and its column.
+class _Estimates(NamedTuple):
+    """These are the estimates from each cause, (1 + P, K)."""
 
-    The order and the neighbours can show the same dependence, so only the larger counts. The sum
-    over levels already allows for unequal noise.
-    """
-    unequal = from_unequal_noise(scores)
-    order = from_order(scores, sample.targets)
-    # Neighbours that are also adjacent in the file are in the sample together.
-    proportion = 1.0 if (order > 1).any() else sample.proportion
-    neighbours = from_neighbours(scores, neighbourhoods, sample.columns[:, active], proportion)
-    levels = {("levels", name): from_levels(scores, codes) for name, codes in sample.levels.items()}
+    noise: np.ndarray
+    order: np.ndarray
+    neighbours: np.ndarray
+    levels: dict[str, np.ndarray]  # by the random effect's column
 
-    combined = np.max([unequal * np.maximum(order, neighbours), *levels.values()], axis=0)
-    unequal_kind = "weights" if weight_confidence(sample.score_weights) == 1 else "noise"
-    others = {(unequal_kind, ""): unequal, ("order", ""): order, ("neighbours", ""): neighbours}
-    return combined, levels | others
+    @property
+    def from_dependence(self) -> np.ndarray:
+        """Give the larger of two estimates, as both can show the same dependence."""
+        return np.maximum(self.order, self.neighbours)
+
+    @property
+    def combined(self) -> np.ndarray:
+        """Combine them all. The sum over levels already allows for unequal noise."""
+        return np.max([self.noise * self.from_dependence, *self.levels.values()], axis=0)
+
+
+class _Estimator:
+    """This holds what the rounds of one estimate share."""
+
+    def __init__(self, problem: Problem, fit: Fit, sample: Sample):
+        self.sample = sample
+        self.estimates = fit.estimates
+        self.likelihoods = fitted_likelihoods(problem, fit)
+        self.at_fit = self._derivatives(sample.fitted_values)
+        score, information = self.at_fit
+        self.evidence = _evidence(problem, fit, sample, information)
+        self.neighbourhoods = Neighbourhoods.of(sample, self.evidence.group_of_column)
+        self.sorted_by = sorting_columns(sample.targets)
+        self.curves = find_curves(sample.columns, self.evidence.strength, score)
+
+        def local_effects_by(differences: Callable[[np.ndarray], np.ndarray]) -> LocalEffects:
+            return local_effects(
+                differences(sample.columns),
+                differences(score),
+                self.evidence.weights,
+                information.mean(0),
+            )
+
+        local = [local_effects_by(space.differences) for space in self.neighbourhoods.whole]
+        self.share_between_neighbours = min(effects.overall for effects in local)
+        # Sorting by a target takes every effect out of the differences between adjacent rows.
+        if not self.sorted_by.size:
+            local.append(local_effects_by(functools.partial(np.diff, axis=0)))
+        self.local_shares = np.min([effects.by_column for effects in local], axis=0)
+
+    def _derivatives(self, fitted_values: np.ndarray) -> ObservationScores:
+        with np.errstate(invalid="ignore"):  # the NaN of a missing target is masked
+            score, information = observation_scores(
+                self.sample.targets, fitted_values, self.estimates, self.likelihoods
+            )
+        return ObservationScores(score, information.clip(0))
+
+    def _scores(self, kept_shares: np.ndarray) -> Scores:
+        """Give the scores of a fit that keeps only these shares of each column's weights."""
+        sample = self.sample
+        derivatives = self.at_fit
+        if (kept_shares < 1).any():
+            lost_fit = sample.columns @ ((1 - kept_shares) * self.evidence.weights).T
+            lost_fit = regress_out(lost_fit, sample.columns[:, sample.is_covariate])
+            derivatives = self._derivatives(sample.fitted_values - lost_fit)
+        active = _active_columns(self.evidence, kept_shares, len(sample.targets))
+        return _in_standard_units(sample, *derivatives, active)
+
+    def estimate(self, kept_shares: np.ndarray) -> _Estimates:
+        """Estimate δ from each cause, at a fit that keeps these shares of the weights."""
+        sample = self.sample
+        scores = self._scores(kept_shares)
+        order = from_order(scores, self.sorted_by)
+        levels = {name: from_levels(scores, codes) for name, codes in sample.levels.items()}
+
+        is_real = (kept_shares > _MIN_SHARE_OF_REAL_EFFECT) & ~sample.is_covariate
+        straight = scores.with_residuals(self.curves.taken_out_of(scores.residuals, is_real))
+        # Neighbours that are also adjacent in the file are in the sample together.
+        proportion = 1.0 if (order > 1).any() else sample.proportion
+        neighbours = from_neighbours(
+            straight, self.neighbourhoods, proportion, self.share_between_neighbours
+        )
+        return _Estimates(from_unequal_noise(straight), order, neighbours, levels)
+
+    def settled_estimate(self) -> _Estimates:
+        """Take weights away as far as δ explains their evidence, until no more go."""
+        kept_shares = self.local_shares
+        estimates = self.estimate(kept_shares)
+        if (kept_shares < 1).any() and (estimates.from_dependence == 1).all():
+            kept_shares = np.ones(len(kept_shares))  # The effects are curved, and not spurious.
+            estimates = self.estimate(kept_shares)
+
+        for _ in range(_MAX_ROUNDS):
+            excess = self.evidence.by_group(estimates.combined) - 1
+            new_shares = (1 - excess / (self.evidence.strength + TINY)).clip(0, kept_shares)
+            falls = (kept_shares - new_shares)[~self.sample.is_covariate]
+            if falls.max(initial=0) < _TOLERANCE:
+                break
+            kept_shares = new_shares
+            estimates = self.estimate(kept_shares)
+        return estimates
 
 
 def _for_all_features(fit: Fit, sample: Sample, by_column: np.ndarray) -> np.ndarray:
@@ -207,34 +294,24 @@ def _from_rows(problem: Problem, fit: Fit, is_candidate: np.ndarray) -> DesignEf
     sample = take_sample(problem, fit, is_candidate)
     if not len(sample.features) or len(sample.targets) < _MIN_ROWS:
         return DesignEffects.none(fit)
-    likelihoods = fitted_likelihoods(problem, fit)
-
-    def score_and_information(fitted_values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        with np.errstate(invalid="ignore"):  # the NaN of a missing target is masked
-            found = observation_scores(sample.targets, fitted_values, fit.estimates, likelihoods)
-        return found.score, found.information.clip(0)
-
-    score, information = score_and_information(sample.fitted_values)
-    evidence = _evidence(problem, fit, sample, information)
-    neighbourhoods = Neighbourhoods.of(sample, evidence.group_of_column)
-    kept_shares = np.ones(len(sample.features))
-    for _ in range(_MAX_ROUNDS):
-        active = _active_columns(evidence, kept_shares, len(score))
-        scores = _scores(sample, score, information, active)
-        combined, by_cause = _estimates_by_cause(sample, scores, neighbourhoods, active)
-        by_column = evidence.by_group(combined)
-
-        new_shares = (1 - (by_column - 1) / (evidence.strength + TINY)).clip(0, kept_shares)
-        if (kept_shares - new_shares)[~sample.is_covariate].max(initial=0) < _TOLERANCE:
-            break
-        kept_shares = new_shares
-        lost_fit = sample.columns @ ((1 - kept_shares) * evidence.weights).T
-        lost_fit = regress_out(lost_fit, sample.columns[:, sample.is_covariate])
-        score, information = score_and_information(sample.fitted_values - lost_fit)
+    estimator = _Estimator(problem, fit, sample)
+    estimates = estimator.settled_estimate()
+    evidence = estimator.evidence
+    combined = estimates.combined
+    by_column = evidence.by_group(combined)
 
     by_weight = np.tile(_for_all_features(fit, sample, by_column), (problem.n_tasks, 1))
     by_task = np.maximum(combined[0], combined[1:])
     by_weight[:, sample.features[sample.is_covariate]] = by_task[:, sample.is_covariate]
+    by_cause = {
+        **{("levels", name): estimate for name, estimate in estimates.levels.items()},
+        (
+            "weights" if weight_confidence(sample.score_weights) == 1 else "noise",
+            "",
+        ): estimates.noise,
+        ("order", ""): estimates.order,
+        ("neighbours", ""): estimates.neighbours,
+    }
     causes = [
         Cause(kind, _for_all_features(fit, sample, evidence.by_group(estimate)), column)
         for (kind, column), estimate in by_cause.items()

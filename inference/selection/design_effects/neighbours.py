@@ -6,14 +6,14 @@ estimate is 1 + Σ_k r_x(k) r_g(k), for the correlations between a row and its k
 Neighbours also have like errors if an effect is merely curved, although the rows are independent.
 So the curves are taken out of the errors, and a feature's neighbours are found from other columns
 than its own. The estimate counts only if those neighbours share more of the feature than a linear
-regression on the same columns explains.
+regression on the same columns explains, or if most of the fit fails to hold between neighbours.
 """
 
 import functools
-import itertools
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import chdtri
 
 from .causes import (
     EXTRA_Z_SCORE,
@@ -21,14 +21,15 @@ from .causes import (
     Scores,
     confidence,
     discounted,
-    regress_out,
     with_mean_of_tasks,
     z_scores_of_means,
 )
-from .sample import Sample
+from .sample import MAX_STANDARDIZED_VALUE, Sample
 
-# The tests use the nearest few neighbours of a few rows, which is quick.
-_N_TESTED_ROWS = 200
+# The tests use enough rows to need this many distances, which is quick, but at least so many rows.
+_N_DISTANCES = 400_000
+_MIN_TESTED_ROWS = 200
+# They use this many nearest neighbours of each.
 _N_NEAREST = 4
 # An estimate uses more rows, and neighbours of this many ranks...
 _N_ESTIMATING_ROWS = 400
@@ -38,13 +39,11 @@ _MAX_RANK_PROPORTION = 0.25
 
 # The groups of features are dealt into this many folds, and each finds neighbours for the others.
 _N_FOLDS = 4
-# Standardised values are clipped at this size, so that outliers decide no distance and no curve.
-_MAX_STANDARDIZED_VALUE = 3.0
-# The errors lose the curves of up to this many features, and the products of the first few of them.
-_N_CURVES = 8
-_N_INTERACTING = 4
 # This penalty, for each row, leaves a little of a feature that the other columns determine.
 _RIDGE = 1e-3
+# The rows surely form clusters if under the first of these shares of the fit holds between
+# neighbours. A curve can lower the share to the second.
+_LOCAL_SHARES_OF_CLUSTERS = (0.4, 0.6)
 
 
 class Space:
@@ -54,6 +53,7 @@ class Space:
         self.coordinates = coordinates
         # Ties are broken in this random order, and its first rows are those that get neighbours.
         self.order = np.random.default_rng(0).permutation(len(coordinates))
+        self.tested_rows = self.order[: max(_N_DISTANCES // len(coordinates), _MIN_TESTED_ROWS)]
 
     def _distances(self, n_rows: int) -> np.ndarray:
         """Give increasing functions of the distances from the first rows to all the others."""
@@ -66,7 +66,7 @@ class Space:
     @functools.cached_property
     def nearest(self) -> np.ndarray:
         """Give the nearest neighbours of the tested rows, (neighbours, rows)."""
-        distances = self._distances(_N_TESTED_ROWS)
+        distances = self._distances(len(self.tested_rows))
         positions = []
         for _ in range(_N_NEAREST):
             positions.append(distances.argmin(1))
@@ -87,7 +87,11 @@ class Space:
 
     def products_with_nearest(self, values: np.ndarray) -> np.ndarray:
         """Multiply the values of each tested row by the sum of its nearest neighbours' values."""
-        return values[self.order[:_N_TESTED_ROWS]] * values[self.nearest].sum(0)
+        return values[self.tested_rows] * values[self.nearest].sum(0)
+
+    def differences(self, values: np.ndarray) -> np.ndarray:
+        """Subtract from each tested row's values the mean of its nearest neighbours' values."""
+        return values[self.tested_rows] - values[self.nearest].mean(0)
 
     def correlations(self, values: np.ndarray) -> np.ndarray:
         """Give each column's correlation with the neighbours of each rank, (ranks, columns)."""
@@ -105,7 +109,7 @@ class Neighbourhoods(NamedTuple):
     @classmethod
     def of(cls, sample: Sample, group_of_column: np.ndarray) -> "Neighbourhoods":
         """Make the spaces. ``group_of_column`` numbers the columns' groups, from zero."""
-        clipped = sample.columns.clip(-_MAX_STANDARDIZED_VALUE, _MAX_STANDARDIZED_VALUE)
+        clipped = sample.columns.clip(-MAX_STANDARDIZED_VALUE, MAX_STANDARDIZED_VALUE)
         is_coordinate = sample.is_typical | sample.is_covariate
         whole = [Space(clipped[:, is_coordinate])]
         for_features = []
@@ -117,15 +121,6 @@ class Neighbourhoods(NamedTuple):
             whole.append(Space(clipped[:, sample.is_covariate]))
             for_features.append((whole[-1], ~sample.is_covariate))
         return cls(whole, for_features)
-
-
-def _without_curves(residuals: np.ndarray, active_columns: np.ndarray) -> np.ndarray:
-    """Take out the cubic curves and the products of the first few of these columns."""
-    x = active_columns[:, :_N_CURVES].clip(-_MAX_STANDARDIZED_VALUE, _MAX_STANDARDIZED_VALUE)
-    pairs = itertools.combinations(x.T[:_N_INTERACTING], 2)
-    squares = x * x
-    predictors = np.column_stack([x, squares, squares * x, *(a * b for a, b in pairs)])
-    return regress_out(residuals, predictors)
 
 
 def _confidence_in_like_errors(space: Space, residuals: np.ndarray) -> np.ndarray:
@@ -144,30 +139,42 @@ def _confidence_in_like_features(space: Space, columns: np.ndarray) -> np.ndarra
     return confidence(z_scores[None], EXTRA_Z_SCORE)
 
 
+def _inflation_factor(scores: Scores) -> np.ndarray:
+    """Give the features' median χ² over its expected value, as in genomic control."""
+    sums = (scores.residuals.T * scores.sample_weights) @ scores.columns
+    chi_squared = (sums**2 / scores.model_variances()[1:]).sum(0)
+    return np.median(chi_squared) / chdtri(len(sums), 0.5)
+
+
 def from_neighbours(
-    scores: Scores, neighbourhoods: Neighbourhoods, active_columns: np.ndarray, proportion: float
+    scores: Scores, neighbourhoods: Neighbourhoods, proportion: float, local_share: float
 ) -> np.ndarray:
     """Give the largest estimate in any space, (1 + P, K).
 
-    ``active_columns`` are the features that have an effect, with the clearest first. A neighbour in
-    the sample stands for 1/``proportion`` neighbours among all the rows.
+    A neighbour in the sample stands for 1/``proportion`` neighbours among all the rows.
+    ``local_share`` is how much of the fit holds between neighbours.
     """
     estimates = np.ones((1 + scores.residuals.shape[1], scores.columns.shape[1]))
-    residuals = _without_curves(scores.residuals, active_columns)
+    residuals = scores.residuals
     by_space = [_confidence_in_like_errors(space, residuals) for space in neighbourhoods.whole]
     in_errors = np.max(by_space, axis=0)
     if not in_errors.any():
         return estimates
 
+    in_clusters = np.interp(local_share, _LOCAL_SHARES_OF_CLUSTERS, [1, 0])
+    # Distant neighbours in X are seldom neighbours in truth, so the correlations fall short. If the
+    # fit is spurious, the typical score of a feature is itself an estimate.
+    by_inflation = discounted(_inflation_factor(scores), in_clusters)
     for space, is_served in neighbourhoods.for_features:
         columns = scores.columns[:, is_served]
-        proportions = in_errors * _confidence_in_like_features(space, columns)
+        proportions = in_errors * _confidence_in_like_features(space, columns).clip(in_clusters)
         if not proportions.any():
             continue
         of_residuals = with_mean_of_tasks(space.correlations(residuals))
         of_residuals *= np.logical_and.accumulate(of_residuals > 0)
         of_columns = space.correlations(columns * scores.score_weights[:, None])
         n_neighbours = np.diff(space.ranks, prepend=0)[:, None] / proportion
-        in_space = discounted(1 + of_residuals.T @ (n_neighbours * of_columns), proportions)
+        by_correlations = 1 + of_residuals.T @ (n_neighbours * of_columns)
+        in_space = discounted(np.maximum(by_correlations, by_inflation), proportions)
         estimates[:, is_served] = np.maximum(estimates[:, is_served], in_space)
     return estimates

@@ -26,6 +26,9 @@ _N_RUNS = 4
 # Of rows that are not in memory, it reads at most this many.
 _MAX_ROWS_READ = 50_000
 
+# Standardised values are clipped at this size, so that outliers decide no distance and no curve.
+MAX_STANDARDIZED_VALUE = 3.0
+
 # Sample weights are frequencies if their mean exceeds 1 by more than this.
 _ROUNDING = 1e-6
 
