@@ -6,6 +6,7 @@ symbols are those of ``_program.py``.
 """
 
 import dataclasses
+import functools
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -30,7 +31,7 @@ from ._hyperparameters import (
 )
 from ._layout import Layout
 from ._likelihoods.tasks import TaskLikelihoods
-from ._structure import Annotations
+from ._structure import RANDOM_EFFECT, Annotations
 from .priors import (
     ByGroup,
     GigParameters,
@@ -428,6 +429,14 @@ class Hierarchy:
         """Tell whether a group can act on only some tasks. With a single task it cannot."""
         return self.task_specific and self.n_tasks > 1
 
+    @functools.cached_property
+    def can_be_task_specific(self) -> np.ndarray:
+        """Tell whether each group can have such an effect, (Q,) in model order.
+
+        A random effect cannot. Its covariance is vΣ, so that each task has a variance of its own.
+        """
+        return np.array([not str(name).endswith(RANDOM_EFFECT) for name in self.layout.names])
+
     @property
     def groups(self) -> Groups:
         """Return what the prior may know about each group, in model order."""
@@ -439,6 +448,7 @@ class Hierarchy:
         annotations = self.annotations
         annotation_values = None if annotations is None else annotations.values
         attributes = [self.layout.sizes, self.prior_weights, self.parts, annotation_values]
+        attributes.append(self.can_be_task_specific)
         table = np.column_stack([values for values in attributes if values is not None])
         _, first_in_class, class_of_group = np.unique(
             table[group_order], axis=0, return_index=True, return_inverse=True

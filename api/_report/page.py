@@ -140,12 +140,16 @@ def _draw_pictures(
     """Draw each picture that the template names, or give None if it does not apply to this fit."""
     fit = fit_of(posterior)
     has_several_tasks = len(posterior.coef) > 1
+    has_features = bool(posterior.feature_names)
+    has_shrunk_features = (
+        fit.preprocessing.group_of_feature[: len(posterior.feature_names)] >= 0
+    ).any()
     return {
-        "signals": figures.draw_signals(posterior) if has_signals(fit) else None,
+        "signals": figures.draw_signals(posterior) if has_signals(fit) and has_features else None,
         "predictions": figures.draw_predictions(scored_posterior, held_out) if held_out else None,
         "curves": figures.draw_curves(posterior, curved_features) if curved_features else None,
-        "scales": figures.draw_scales(posterior),
-        "weights": figures.draw_weights(posterior),
+        "scales": figures.draw_scales(posterior) if has_shrunk_features else None,
+        "weights": figures.draw_weights(posterior) if has_features else None,
         "tasks": figures.draw_task_correlation(posterior) if has_several_tasks else None,
         "noise": figures.draw_noise_network(posterior),
         "calibration": figures.draw_calibration(held_out) if held_out else None,

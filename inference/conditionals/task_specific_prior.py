@@ -42,6 +42,7 @@ class TaskSpecificPrior(NamedTuple):
     log_variances: np.ndarray  # of the slab's points
     odds_hyperprior: Hyperprior
     median_hyperprior: Hyperprior
+    is_allowed: np.ndarray | bool = True  # whether each group can have one, (Q,) in solver order
 
     @classmethod
     def of(cls, hierarchy: Hierarchy) -> "TaskSpecificPrior":
@@ -50,7 +51,10 @@ class TaskSpecificPrior(NamedTuple):
         log_variances = np.linspace(
             median_hyperprior.low - _MARGIN_BELOW, median_hyperprior.high + _MARGIN_ABOVE, _N_POINTS
         )
-        return cls(hierarchy.task_rates, log_variances, odds_hyperprior, median_hyperprior)
+        is_allowed = hierarchy.can_be_task_specific[hierarchy.layout.group_order]
+        return cls(
+            hierarchy.task_rates, log_variances, odds_hyperprior, median_hyperprior, is_allowed
+        )
 
     @property
     def variances(self) -> np.ndarray:
@@ -130,6 +134,7 @@ class TaskSpecificPrior(NamedTuple):
         broadcasts to (Q,). A further ``n_excluded`` groups are known to have no such effect.
         """
         n_groups = len(shared_factors)
+        prior_weights = prior_weights * self.is_allowed
         weighted_factors = (specific_factors * prior_weights).reshape(-1, n_groups)
         all_weights = np.append(np.broadcast_to(prior_weights, n_groups), np.ones(n_excluded))
 

@@ -86,6 +86,7 @@ def weigh_task_specific_effects(
     factor of a component that is not fitted ignores the links between the tasks.
     """
     log_factors = log_bayes_factors_without_links(messages, prior.rates, prior.variances)
+    log_factors = np.where(prior.is_allowed, log_factors, -np.inf)
     log_prior_odds = np.log(prior.odds(estimates))[..., None] + np.log(prior_weights)
     is_likely = log_prior_odds + log_factors - log_shared_factors > np.log(MIN_COMPONENT_ODDS)
     components = fit_components(messages, prior.rates, prior.variances, is_likely)

@@ -80,6 +80,9 @@ class EffectPrior:
         self.n_tasks = problem.n_tasks
         self.task_variance = float(hierarchy.task_variance)
         self.has_task_specific_effects = hierarchy.has_task_specific_effects
+        self.can_be_task_specific = np.zeros(len(variance_prior.classes.groups.sizes), bool)
+        is_allowed = hierarchy.can_be_task_specific[hierarchy.layout.group_order]
+        self.can_be_task_specific[variance_prior.classes.of_group] = is_allowed  # by class
         # A subclass of SpikeAndSlab may replace the log-normal slab with another distribution.
         self.has_log_normal_slab = type(hierarchy.prior).precision is SpikeAndSlab.precision
 
@@ -146,7 +149,7 @@ class EffectPrior:
         if self.has_task_specific_effects:
             prior_weights = 1.0 if groups.weights is None else groups.weights
             odds = np.exp(hyperparameters[TASK_SPECIFIC_LOG_ODDS]) * prior_weights
-            types[:, TASK_SPECIFIC] = odds
+            types[:, TASK_SPECIFIC] = odds * self.can_be_task_specific
             types /= 1 + types[:, [TASK_SPECIFIC]]
             log_median = hyperparameters[TASK_SPECIFIC_LOG_VARIANCE] - np.log(self.task_variance)
             task_specific = log_normal_log_masses(self.log_grid, log_median)

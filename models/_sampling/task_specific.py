@@ -68,6 +68,7 @@ def _sample_rate_logits(hierarchy: Hierarchy, groups: Groups) -> Array:
     log_odds = jnp.broadcast_to(log_odds, groups.sizes.shape)
     if groups.weights is not None:
         log_odds = log_odds + jnp.log(groups.weights)
+    log_odds = jnp.where(hierarchy.can_be_task_specific, log_odds, -jnp.inf)
     concentrations = jnp.full(len(hierarchy.task_rates), TASK_RATE_CONCENTRATION)
     proportions = sample_site("task_rate_proportions", dist.Dirichlet(concentrations))
     return jnp.pad(log_odds[:, None] + jnp.log(proportions), [(0, 0), (1, 0)])

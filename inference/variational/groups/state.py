@@ -233,7 +233,7 @@ class Setup:
         assert hyperparameters.task_specific is not None
         odds = self.task_specific_prior.odds(hyperparameters.task_specific)
         prior_weights = self.search.prior_weights(hyperparameters.search)
-        return odds[..., None] * np.broadcast_to(prior_weights, len(self.problem.layout.sizes))
+        return odds[..., None] * (prior_weights * self.task_specific_prior.is_allowed)
 
     def rotate_tasks(self, hyperparameters: Hyperparameters) -> TaskRotation:
         """Find the rotation that whitens the response's noise, and makes S diagonal."""

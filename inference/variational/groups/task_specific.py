@@ -140,7 +140,8 @@ class Candidates(NamedTuple):
         log_factors = log_bayes_factors_without_links(
             coordinates.task_messages(messages), prior.rates, prior.variances
         )
-        log_odds = np.log(prior_odds) + log_factors - log_shared_factors
+        with np.errstate(divide="ignore"):  # A random effect has the odds zero.
+            log_odds = np.log(prior_odds) + log_factors - log_shared_factors
         prior_odds = np.broadcast_to(prior_odds, log_odds.shape)
         return cls(prior, coordinates, prior_odds, log_odds > np.log(MIN_COMPONENT_ODDS))
 
