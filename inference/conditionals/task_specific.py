@@ -27,10 +27,12 @@ from .bayes_factors import log_bayes_factor
 # A component is too unlikely to be fitted if its odds against the shared prior are below this.
 MIN_COMPONENT_ODDS = 3e-4
 
-# The mean field takes this many steps. Each updates all tasks at once, so their order is no matter.
-_N_MEAN_FIELD_STEPS = 4
+# The mean field takes at most this many steps. Each updates all tasks at once, in no order.
+_MAX_MEAN_FIELD_STEPS = 6
+# It stops sooner if no plain update has this squared length, in standard deviations.
+_MIN_SQUARED_MOVE = 1e-6
 # Each goes at most this many times as far as a plain update, which is slow along shared noise.
-_MAX_STEP_LENGTH = 3.0
+_MAX_STEP_LENGTH = 20.0
 # A task's log Bayes factor is split at this limit, so that its exponential cannot overflow.
 _MAX_EXPONENT = 40.0
 # It is floored here, so that its exponential cannot underflow.
@@ -250,14 +252,26 @@ def _mean_field(
     is_clearest = columns.repeated(first_log_odds == first_log_odds.max(0))
     m = np.where(is_clearest, implied_mean(h), 0)
     shifted_h = h - times_links(m)
-    for _ in range(_N_MEAN_FIELD_STEPS if len(groups) else 0):
+    direction = last_move = np.zeros_like(m)
+    last_squared_length = np.inf
+    for _ in range(_MAX_MEAN_FIELD_STEPS):
         move = implied_mean(shifted_h) - m
-        linked_move = times_links(move)
-        own_curvature = inner(move, move / s) + _TINY
-        relative_curvature = 1 + inner(move, linked_move) / own_curvature
-        step = columns.repeated(1 / relative_curvature.clip(1 / _MAX_STEP_LENGTH))
-        m += step * move
-        shifted_h -= step * linked_move
+        scaled_move = move / s
+        squared_length = inner(move, scaled_move) + _TINY
+        if squared_length.max(initial=0) < _MIN_SQUARED_MOVE:
+            break
+        # These are the conjugate directions of Polak and Ribière.
+        momentum = (inner(move - last_move, scaled_move) / last_squared_length).clip(0, 1)
+        direction = move + columns.repeated(momentum) * direction
+        last_move, last_squared_length = move, squared_length
+
+        linked_direction = times_links(direction)
+        curvature = inner(direction, direction / s + linked_direction).clip(_TINY)
+        step = columns.repeated(
+            (inner(direction, scaled_move) / curvature).clip(0, _MAX_STEP_LENGTH)
+        )
+        m += step * direction
+        shifted_h -= step * linked_direction
 
     odds, excess = _split_exponential(log_odds_of_tasks(shifted_h))
     log_total = np.log1p(odds).sum(0) + excess

@@ -77,6 +77,7 @@ class _Regression(NamedTuple):
     slopes: np.ndarray  # (C + 1,), with a zero for the variable itself
     residual_std: float
     share: float  # γ, the proportion of the way from the earlier fill to this regression
+    explained: float = 0.0  # ρ², the partial R² of the targets
 
 
 def _on_linear_scale(targets: np.ndarray, is_count: np.ndarray) -> np.ndarray:
@@ -153,7 +154,8 @@ def _learn_regression(
     _, without_targets = _least_squares(products, variable, is_other & ~is_target)
     chi_squared = dof * np.log(without_targets / mean_square)
     share = chi_squared / chdtri(n_tasks, _SIGNIFICANCE_LEVEL / n_tests) - 1
-    return _Regression(variable, slopes, residual_std, float(np.clip(share, 0, 1)))
+    explained = 1 - mean_square / without_targets
+    return _Regression(variable, slopes, residual_std, float(np.clip(share, 0, 1)), explained)
 
 
 def _refill(
@@ -168,7 +170,7 @@ def _refill(
     A draw has the mean x₀ + γ(m − x₀), and the variance γσ² + γ(1 − γ)·Var(m − x₀). Whatever γ is,
     that leaves a weight unbiased if the values are missing completely at random.
     """
-    variable, slopes, residual_std, share = regression
+    variable, slopes, residual_std, share, _ = regression
     move = values[rows] @ slopes - earlier
     noise = rng.normal(size=len(move))
     predictors = np.column_stack([np.delete(values[rows], variable, axis=1), earlier])
@@ -227,7 +229,8 @@ def refill_from_targets(
     """Refill the missing values among the first ``n_features`` of ``width`` features.
 
     Also give each feature's design effect, 1/(1 − γm), where the proportion m of it is missing. By
-    that factor the fit will overstate its evidence, as it takes the draws for observations.
+    that factor the fit will overstate its evidence, as it takes the draws for observations. The
+    draws also seem to explain some of the noise, so every other feature has at least 1/(1 − γmρ²).
     """
     n_wanted = int(np.clip(_N_SAMPLED_VALUES // width, *_ROW_LIMITS))
     marked = sample_rows(filled.map(_with_marks_as_features), None, n_wanted)
@@ -239,10 +242,12 @@ def refill_from_targets(
     if not len(variables.tasks):
         return filled, design_effects
     regressions = _learn_regressions(sample, variables, n_tests=sample.is_missing.any(0).sum())
-    for variable, _, _, share in regressions:
+    for variable, _, _, share, explained in regressions:
         if variable < len(variables.features):
             feature = variables.features[variable]
-            design_effects[feature] = 1 / (1 - share * sample.is_missing[:, feature].mean())
+            drawn = share * sample.is_missing[:, feature].mean()
+            lost_information = np.where(np.arange(width) == feature, drawn, drawn * explained)
+            design_effects = np.maximum(design_effects, 1 / (1 - lost_information))
     if (design_effects == 1).all():
         return filled, design_effects
     return filled.map(functools.partial(_refilled, variables, regressions)), design_effects

@@ -60,7 +60,8 @@ def _task_specific_terms(
     not. Its background reacts to that, and to the mean of the effect in the other tasks.
     """
     assert tilted.task_specific is not None
-    components, probabilities = tilted.task_specific
+    widened = tilted.task_specific.with_linear_response(tilted.cavity, tasks, settings)
+    components, probabilities = widened
     h = tilted.cavity.weighted_mean
     n_features = h.shape[1]
     by_column = components.columns.repeated(components.task_probabilities(probabilities))

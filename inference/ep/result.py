@@ -174,7 +174,9 @@ def _specific_effects(
     if iterate.tilted.task_specific is None:
         return None
     assert iteration.task_specific_prior is not None
-    components, probabilities = iterate.tilted.task_specific
+    components, probabilities = iterate.tilted.task_specific.with_linear_response(
+        iterate.tilted.cavity, iterate.linear.tasks, iteration.settings
+    )
     slab_variances = iteration.task_specific_prior.variances[components.variance_indices]
     mean_variances = slab_variances * components.takes_part.mean(0) / components.nonempty
     return SpecificEffects(

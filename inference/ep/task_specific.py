@@ -24,6 +24,10 @@ from .state import Settings
 
 # This is added to a number that may be zero, before it divides or its logarithm is taken.
 _TINY = 1e-300
+# The variances of a component are corrected if it has at least this probability...
+_MIN_PROBABILITY_TO_CORRECT = 0.01
+# ...for the links between at most this many of its likeliest tasks.
+_MAX_LINKED_TASKS = 24
 
 
 class TaskSpecific(NamedTuple):
@@ -31,6 +35,31 @@ class TaskSpecific(NamedTuple):
 
     components: Components
     probabilities: np.ndarray  # of each component
+
+    def with_linear_response(
+        self, cavity: Cavity, tasks: TaskRotation, settings: Settings
+    ) -> "TaskSpecific":
+        """Widen the weights of an effect whose tasks are linked, as they are by shared noise.
+
+        The mean field gives each weight its variance s given the others. Linear response multiplies
+        that by the diagonal of (I + D^½LD^½)⁻¹. Here L holds the links, which are the information
+        off its diagonal, and D holds each s times the probability that its task takes part.
+        """
+        components = self.components
+        is_likely = components.columns.repeated(self.probabilities > _MIN_PROBABILITY_TO_CORRECT)
+        takes_part = components.columns.repeated(components.takes_part)
+        variance = components.variance.copy()
+        rotation = np.asarray(tasks.forward)
+        for column in np.flatnonzero(is_likely):
+            linked = np.argsort(-takes_part[:, column], kind="stable")[:_MAX_LINKED_TASKS]
+            c = cavity.precision[settings.pool_of_task, components.columns.indices[column]]
+            information = rotation[:, linked].T * c @ rotation[:, linked]
+            s = np.minimum(variance[linked, column], 1 / (information.diagonal() + _TINY))
+            roots = np.sqrt(takes_part[linked, column] * s)
+            response = information * np.outer(roots, roots)
+            np.fill_diagonal(response, 1)
+            variance[linked, column] *= np.linalg.pinv(response, hermitian=True).diagonal().clip(1)
+        return self._replace(components=components._replace(variance=variance))
 
 
 class TaskSpecificMasses(NamedTuple):

@@ -334,4 +334,4 @@ def design_effects(problem: Problem, fit: Fit, is_candidate: np.ndarray) -> Desi
     np.maximum.at(by_group, groups, by_feature)
     by_feature = np.where(groups < 0, by_feature, by_group[groups])
     causes = [*effects.causes, Cause("imputation", by_feature)]
-    return effects._replace(by_weight=effects.by_weight * by_feature, causes=causes)
+    return DesignEffects(effects.by_weight * by_feature, effects.typical * by_feature.min(), causes)

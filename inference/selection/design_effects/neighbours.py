@@ -13,6 +13,7 @@ import functools
 from typing import NamedTuple
 
 import numpy as np
+from scipy.ndimage import uniform_filter1d
 from scipy.special import chdtri
 
 from .causes import (
@@ -36,6 +37,8 @@ _N_ESTIMATING_ROWS = 400
 _N_RANKS = 40
 # ...which reach up to this proportion of the rows.
 _MAX_RANK_PROPORTION = 0.25
+# The sum stops where the mean of r_g over this many of those ranks turns negative.
+_N_SMOOTHED_RANKS = 7
 
 # The groups of features are dealt into this many folds, and each finds neighbours for the others.
 _N_FOLDS = 4
@@ -171,7 +174,8 @@ def from_neighbours(
         if not proportions.any():
             continue
         of_residuals = with_mean_of_tasks(space.correlations(residuals))
-        of_residuals *= np.logical_and.accumulate(of_residuals > 0)
+        smoothed = uniform_filter1d(of_residuals, _N_SMOOTHED_RANKS, axis=0, mode="nearest")
+        of_residuals *= np.logical_and.accumulate(smoothed > 0)
         of_columns = space.correlations(columns * scores.score_weights[:, None])
         n_neighbours = np.diff(space.ranks, prepend=0)[:, None] / proportion
         by_correlations = 1 + of_residuals.T @ (n_neighbours * of_columns)
