@@ -23,7 +23,7 @@ import faults
 import matplotlib.pyplot as plt
 import numpy as np
 from allpairspy import AllPairs
-from scenarios import COUNT_LIKELIHOODS, Scenario, Simulation, simulate
+from scenarios import COUNT_LIKELIHOODS, ROWS_WITH_SUBJECTS, Scenario, Simulation, simulate
 from tables import Table
 
 import sbmtl
@@ -32,6 +32,8 @@ from sbmtl.inference import choose_method
 # A choice is the name of an option, and its value.
 type Choice = tuple[str, str]
 
+# These kinds of rows are added to the scenarios last, so that they change no earlier scenario.
+LATER_ROWS = ("slopes", "kinship", "series")
 OPTIONS = {
     "likelihood": [
         "gaussian",
@@ -49,7 +51,7 @@ OPTIONS = {
     "features": ["independent", "correlated", "binary", "rare", "category", "groups", "sparse"],
     "targets": ["complete", "missing"],
     "noise": ["independent", "shared"],
-    "rows": ["plain", "weights", "bootstrap", "subjects", "nested"],
+    "rows": ["plain", "weights", "bootstrap", "subjects", "nested", *LATER_ROWS],
     "extra": ["none", "covariates", "smooth", "exposure", "missing_features"],
     "method": ["auto", "vi", "gibbs"],
 }
@@ -83,7 +85,7 @@ def is_possible(values: Sequence[str]) -> bool:
     if chosen.get("shape") != "screened":
         return method != "gibbs" or likelihood not in LIKELIHOODS_WITHOUT_LATENT_NORMAL
 
-    has_random_effects = chosen.get("rows") in ("subjects", "nested")
+    has_random_effects = chosen.get("rows") in ROWS_WITH_SUBJECTS
     has_terms = has_random_effects or chosen.get("extra") in ("smooth", "exposure")
     has_groups = chosen.get("features") in ("category", "groups")
     return method == "auto" and not (has_terms or has_groups)
@@ -128,11 +130,13 @@ def covering_scenarios() -> list[Scenario]:
     allpairspy misses some pairs. It also chooses quite other scenarios if any choice is added, and
     the tests name theirs. So it is given only a first stage of the choices, which never changes.
     """
-    rows = AllPairs(list(OPTIONS.values()), filter_func=_is_in_first_stage)
+    earlier_options = OPTIONS | {"rows": [row for row in OPTIONS["rows"] if row not in LATER_ROWS]}
+    rows = AllPairs(list(earlier_options.values()), filter_func=_is_in_first_stage)
     candidates = possible_scenarios()
-    first_stage = [scenario for scenario in candidates if _is_in_first_stage(scenario)]
+    second_stage = [scenario for scenario in candidates if scenario.rows not in LATER_ROWS]
+    first_stage = [scenario for scenario in second_stage if _is_in_first_stage(scenario)]
     chosen = _with_remaining_pairs([Scenario(*values) for values in rows], first_stage)
-    return _with_remaining_pairs(chosen, candidates)
+    return _with_remaining_pairs(_with_remaining_pairs(chosen, second_stage), candidates)
 
 
 def fit(scenario: Scenario, data: Simulation) -> sbmtl.Posterior:

@@ -43,7 +43,7 @@ MAX_SAVED_DIFFERENCE = 0.03
 MAX_LEAKED_CORRELATION = 0.6
 
 # The model fits every scenario, so each of these notices is false.
-NOTICES_OF_MISFIT = re.compile("is curved|interact|is unequal|are skewed|share their features")
+NOTICES_OF_MISFIT = re.compile("is curved|interact|is unequal|are skewed")
 # Saving rightly warns that small levels are left out, and so does predicting from the saved model.
 EXPECTED_WARNINGS = re.compile("that have few rows|that had few rows")
 # A fault quotes this many characters of a notice or a warning.
@@ -185,7 +185,7 @@ def check_first_cause(posterior: Posterior, data: Simulation, folder: Path) -> I
 
 def _test_rows_of_new_subjects(data: Simulation) -> pd.DataFrame | np.ndarray:
     """Give the test rows, without the levels of their random effects."""
-    columns = data.options.get("random_effects", [])
+    columns = [getattr(entry, "column", entry) for entry in data.options.get("random_effects", [])]
     if not sparse.issparse(data.X_test):
         return data.X_test.drop(columns=columns)
     X = data.X_test.toarray()

@@ -41,11 +41,11 @@ def independent(
     rng: np.random.Generator, n_rows: int = 300, n_features: int = 30, n_tasks: int = N_TASKS
 ) -> Design:
     """Make independent rows, in which neighbouring features have a correlation of 0.5."""
-    features = _autoregressive(rng, n_features, n_rows, 0.5).T
+    features = autoregressive(rng, n_features, n_rows, 0.5).T
     return Design(features, rng.normal(size=(n_rows, n_tasks)))
 
 
-def _autoregressive(rng: np.random.Generator, length: int, count: int, rho: float) -> np.ndarray:
+def autoregressive(rng: np.random.Generator, length: int, count: int, rho: float) -> np.ndarray:
     innovations = rng.normal(size=(length, count))
     innovations[1:] *= np.sqrt(1 - rho**2)
     return lfilter([1], [1, -rho], innovations, axis=0)
@@ -54,9 +54,7 @@ def _autoregressive(rng: np.random.Generator, length: int, count: int, rho: floa
 def series(
     rng: np.random.Generator, rho: float = 0.9, n_features: int = 30, n_tasks: int = N_TASKS
 ) -> Design:
-    return Design(
-        _autoregressive(rng, 500, n_features, rho), _autoregressive(rng, 500, n_tasks, rho)
-    )
+    return Design(autoregressive(rng, 500, n_features, rho), autoregressive(rng, 500, n_tasks, rho))
 
 
 def one_series_among_the_tasks(rng: np.random.Generator) -> Design:

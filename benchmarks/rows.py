@@ -72,7 +72,7 @@ def false_selections() -> None:
         table.add(name, np.hstack(selected).shape[1], *cells)
 
 
-def _weak_effects(
+def weak_effects(
     seed: int,
     likelihood: str = "gaussian",
     n_rows: int = 300,
@@ -116,7 +116,7 @@ def _independent_problems() -> Iterator[tuple[str, Callable[[int], Problem]]]:
         "Curved effects, 8 features": {"is_curved": True, "n_features": 8, "n_rows": 2000},
     }
     for name, options in variations.items():
-        yield name, lambda seed, options=options: _weak_effects(seed, **options)
+        yield name, lambda seed, options=options: weak_effects(seed, **options)
     yield "Genotypes", _genotypes
 
 

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+from row_designs import autoregressive
 from scipy import sparse
 
-from sbmtl import likelihoods
+from sbmtl import RandomEffect, likelihoods
 
 N_TASKS = 4
 N_TEST_ROWS = 400
@@ -42,6 +43,12 @@ N_SUBJECTS = 20
 SUBJECTS_PER_SITE = 4
 SUBJECT_EFFECT_STD = 0.6
 SITE_EFFECT_STD = 0.5
+SUBJECT_SLOPE_STD = 0.4
+# The subjects of one site are relatives with this correlation, in the scenario "kinship".
+KINSHIP = 0.5
+ROWS_WITH_SUBJECTS = ("subjects", "nested", "slopes", "kinship")
+# In the scenario "series", the noise and every feature but the causes have this autocorrelation.
+AUTOCORRELATION = 0.6
 
 SHARED_NOISE_CORRELATION = 0.5
 MISSING_TARGET_PROPORTION = 0.3
@@ -135,6 +142,20 @@ class _Design:
         self.nuisance += rng.normal(0, std, (levels.max() + 1, N_TASKS))[levels]
         self.options.setdefault("random_effects", []).append(name)
 
+    def add_slopes(self, subjects: np.ndarray, rng: np.random.Generator) -> None:
+        """Give each subject a slope on the first feature, which has no effect on average."""
+        slopes = rng.normal(0, SUBJECT_SLOPE_STD, (N_SUBJECTS, N_TASKS))
+        self.nuisance += slopes[subjects] * self.standardized[:, [0]]
+        self.options["random_effects"] = [RandomEffect("subject", slopes="x0")]
+
+    def add_kinship(self, subjects: np.ndarray, rng: np.random.Generator) -> None:
+        """Add a part to each subject's effect that it shares with the others of its site."""
+        sites = np.arange(N_SUBJECTS) // SUBJECTS_PER_SITE
+        std = SUBJECT_EFFECT_STD * np.sqrt(KINSHIP / (1 - KINSHIP))
+        self.nuisance += rng.normal(0, std, (sites.max() + 1, N_TASKS))[sites[subjects]]
+        kinship = KINSHIP * np.equal.outer(sites, sites) + (1 - KINSHIP) * np.eye(N_SUBJECTS)
+        self.options["random_effects"] = [RandomEffect("subject", covariance=pd.DataFrame(kinship))]
+
     def group_in_pairs(self) -> None:
         """Group the numeric features in pairs, and give each added column a group of its own."""
         pairs = [f"g{j // 2}" for j in range(self.n_features)]
@@ -146,9 +167,16 @@ class _Design:
     def refer_to_columns_by_position(self) -> None:
         """Replace the names of columns by their positions, since a sparse matrix has no names."""
         position = list(self.X).index
+
+        def by_position(entry: str | RandomEffect) -> int | RandomEffect:
+            if isinstance(entry, str):
+                return position(entry)
+            slopes = [position(name) for name in entry.slopes]
+            return RandomEffect(position(entry.column), slopes, entry.covariance)
+
         for option in ("covariates", "random_effects"):
             if option in self.options:
-                self.options[option] = [position(name) for name in self.options[option]]
+                self.options[option] = [by_position(entry) for entry in self.options[option]]
         if "exposure" in self.options:
             self.options["exposure"] = position(self.options["exposure"])
         self.acceptable_selections = {f"x{position(name)}" for name in self.acceptable_selections}
@@ -168,6 +196,14 @@ def _draw_features(kind: str, n_rows: int, n_features: int, rng: np.random.Gener
     return np.where(is_nonzero, nonzero_values, 0.0)
 
 
+def _in_time_order(features: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Reorder the values of each feature but the causes, so that they rise and fall as a series."""
+    ranks = autoregressive(rng, *features.shape, AUTOCORRELATION).argsort(0).argsort(0)
+    series = np.take_along_axis(np.sort(features, axis=0), ranks, axis=0)
+    series[:, list(EFFECTS)] = features[:, list(EFFECTS)]
+    return series
+
+
 def _draw_design(scenario: Scenario, features: np.ndarray, rng: np.random.Generator) -> _Design:
     """Add the columns that the scenario has besides its numeric features."""
     design = _Design(features)
@@ -182,10 +218,15 @@ def _draw_design(scenario: Scenario, features: np.ndarray, rng: np.random.Genera
             design.add_exposure(rng)
 
     subjects = np.arange(design.n_rows) % N_SUBJECTS
-    if scenario.rows in ("subjects", "nested"):
+    if scenario.rows in ROWS_WITH_SUBJECTS:
         design.add_random_effect("subject", subjects, SUBJECT_EFFECT_STD, rng)
     if scenario.rows == "nested":
         design.add_random_effect("site", subjects // SUBJECTS_PER_SITE, SITE_EFFECT_STD, rng)
+
+    if scenario.rows == "slopes":
+        design.add_slopes(subjects, rng)
+    if scenario.rows == "kinship":
+        design.add_kinship(subjects, rng)
 
     if scenario.features == "groups":
         design.group_in_pairs()
@@ -239,6 +280,9 @@ def _draw_targets(scenario: Scenario, design: _Design, rng: np.random.Generator)
     correlation = SHARED_NOISE_CORRELATION if scenario.noise == "shared" else 0.0
     shared_noise = np.sqrt(correlation) * rng.normal(size=design.n_rows)
     noise = shared_noise[:, None] + np.sqrt(1 - correlation) * rng.normal(size=predictors.shape)
+    if scenario.rows == "series":
+        own_noise = autoregressive(rng, *predictors.shape, AUTOCORRELATION)
+        noise = shared_noise[:, None] + np.sqrt(1 - correlation) * own_noise
     columns = {}
     for task, likelihood in enumerate(scenario.task_likelihoods):
         columns[f"y{task}"] = _draw_target(
@@ -270,6 +314,8 @@ def simulate(
     rng = np.random.default_rng(seed)
     n_train, n_features = shape or SHAPES[scenario.shape]
     features = _draw_features(scenario.features, n_train + N_TEST_ROWS, n_features, rng)
+    if scenario.rows == "series":
+        features = _in_time_order(features, rng)
     design = _draw_design(scenario, features, rng)
     Y = _draw_targets(scenario, design, rng)
     options = {"likelihood": _declared_likelihoods(scenario), **design.options}

@@ -185,6 +185,6 @@ def _diagnose(
     notices += guide_notices(fit.estimates.statement_guide)
     notices += term_notices(fit)
     if fit.status.converged:
-        notices += check_residuals(problem, fit, design_effects.from_dependence)
+        notices += check_residuals(problem, fit, design_effects)
         notices += narrow_interval_notices(problem, fit, fit_by_ep)
     return notices

@@ -172,6 +172,14 @@ class Posterior:
         """The probability that each feature's group has an effect, beyond a tiny one, (D,)."""
         return summaries.user_pip(self._fit)
 
+    @property
+    def design_effect(self) -> np.ndarray:
+        """The factor by which unequal or dependent rows overstate each feature's evidence, (D,).
+
+        The intervals, ``lfsr``, ``pip`` and credible sets already allow for it.
+        """
+        return summaries.design_effects(self._fit)[self._user_features]
+
     def _in_user_units(self, matrix: np.ndarray) -> np.ndarray:
         """Convert a covariance between the fitted tasks to one between all, in their units."""
         preprocessing = self._fit.preprocessing

@@ -16,6 +16,7 @@ from ..data.problem import Problem
 from ..data.rows import Chunk, Rows, sample_rows
 from ..data.terms import Curve
 from ..posterior.fit import Fit
+from ..selection.design_effects.estimate import DesignEffects
 from ..selection.working_data import fitted_likelihoods, fitted_values, observation_scores
 from ..status import WarningNotice
 
@@ -314,18 +315,21 @@ def _skew_notices(fit: Fit, sample: ResidualSample, is_gaussian: np.ndarray) -> 
     ]
 
 
-def check_residuals(problem: Problem, fit: Fit, design_effect: float) -> list[str]:
+def check_residuals(problem: Problem, fit: Fit, design_effects: DesignEffects) -> list[str]:
     """Run the three tests, and give notices that say what the model lacks and what to do.
 
-    If the rows are dependent, ``design_effect`` divides the evidence of each test.
+    Dependent rows divide the evidence of each test. Unequal noise divides that for curves too.
     """
     source = problem.source
     if source.rows is None or source.summary.n_rows < _MIN_ROWS:
         return []
     rows = _sample_observations(source.rows.cheap_subset(), source.whole, _sample_size(problem))
-    sample = _residuals_of(problem, fit, rows)._replace(design_effect=design_effect)
+    sample = _residuals_of(problem, fit, rows)._replace(
+        design_effect=design_effects.from_dependence
+    )
 
-    notices = _curve_notices(fit, sample)
+    for_curves = max(sample.design_effect, design_effects.typical)
+    notices = _curve_notices(fit, sample._replace(design_effect=for_curves))
     is_gaussian = problem.hierarchy.likelihoods.is_conjugate
     if is_gaussian.any():
         notices += _unequal_noise_notices(fit, sample, is_gaussian)

@@ -94,7 +94,7 @@ def _z_scores_of_unequal_noise(scores: Scores, squares: np.ndarray) -> np.ndarra
     excess_squares = (excess**2).sum(0)[:, None]
     weighted = scores.sample_weights[:, None] * (squares - squares.mean(0))
     if_constant = (weighted**2).mean(0)
-    if_growing = (information**2 / (information**2).sum(0)).T @ weighted**2
+    if_growing = (information**2 / ((information**2).sum(0) + TINY)).T @ weighted**2
     variances = excess_squares * np.maximum(if_constant, if_growing)
     return excess.T @ weighted / np.sqrt(variances + TINY)
 

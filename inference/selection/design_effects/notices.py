@@ -6,7 +6,7 @@ from ...checks import listed
 from ...posterior.fit import Fit
 from .estimate import Cause, DesignEffects
 
-# A cause gets a notice if it gives some feature this many times the δ of any larger cause. That
+# A cause gets a notice if it gives some feature this many times the δ of any cause before it. That
 # widens an interval by a fifth.
 _MIN_RATIO_TO_NOTICE = 1.44
 
@@ -52,19 +52,24 @@ def _notice(fit: Fit, cause: Cause, is_affected: np.ndarray) -> str:
     return (
         f"{finding}. So the evidence for {listed(names)} was divided by a design effect of up to "
         f"{cause.by_feature[is_affected].max():.1f}. The intervals of the weights and the "
-        f"selection allow for this, but predictions do not. {advice}"
+        f"selection allow for this, but prediction intervals do not. {advice}"
     )
 
 
+def _priority(cause: Cause) -> tuple[bool, float]:
+    """Put larger causes first, but neighbours last, as rows in order are neighbours too."""
+    return cause.kind == "neighbours", -np.log(cause.by_feature).sum()
+
+
 def design_effect_notices(fit: Fit, design_effects: DesignEffects) -> list[str]:
-    """Give a notice for each cause that matters, beginning with the largest."""
+    """Give a notice for each cause that matters."""
     preprocessing = fit.preprocessing
     is_named = preprocessing.x_factor > 0
     is_named[preprocessing.encoding.n_user_features :] = False
 
     notices = []
     explained = np.ones(len(is_named))
-    for cause in sorted(design_effects.causes, key=lambda cause: -np.log(cause.by_feature).sum()):
+    for cause in sorted(design_effects.causes, key=_priority):
         is_affected = is_named & (cause.by_feature > _MIN_RATIO_TO_NOTICE * explained)
         if is_affected.any():
             notices.append(_notice(fit, cause, is_affected))

@@ -127,3 +127,36 @@ def test_one_blank_channel_of_a_spectrum_costs_little(data_folder):
         mean, std = posterior.predict(blanked, return_std=True)
         assert np.mean((mean - truth) ** 2 / Y.var(0)) <= 2 * complete_error
         assert np.mean(np.abs(mean - truth) < 1.96 * std) >= 0.85
+
+
+def cause_and_neighbours(rng, n_rows=1000):
+    X = rng.normal(size=(n_rows, 10))
+    X[:, 1:4] = 0.7 * X[:, [0]] + 0.7 * X[:, 1:4]
+    return X, X[:, [0]] + 0.5 * rng.normal(size=(n_rows, 3))
+
+
+@pytest.mark.parametrize("with_missing_targets", [False, True])
+def test_a_feature_that_is_missing_because_of_the_outcome_keeps_its_weight(with_missing_targets):
+    rng = np.random.default_rng(0)
+    X, Y = cause_and_neighbours(rng)
+    X[Y[:, 0] > 0.3, 0] = np.nan
+    if with_missing_targets:
+        Y[:, 1:][rng.random((1000, 2)) < 0.3] = np.nan
+    regressor = sbmtl.SparseMultiTaskRegressor(impute=True).fit(X, Y)
+    assert_allclose(regressor.coef_[:, 0], 1, atol=0.08)
+    assert np.flatnonzero(regressor.support_).tolist() == [0]
+    assert_allclose(regressor.posterior_.noise_variance, 0.25, rtol=0.2)
+
+
+@pytest.mark.slow
+def test_filling_from_the_targets_leaves_intervals_that_cover_and_makes_no_effect():
+    z_scores, n_false = [], 0
+    for seed in range(30):
+        rng = np.random.default_rng(seed)
+        X, Y = cause_and_neighbours(rng, n_rows=300)
+        X[:, [0, 5, 6]] = np.where(rng.random((300, 3)) < 0.5, np.nan, X[:, [0, 5, 6]])
+        regressor = sbmtl.SparseMultiTaskRegressor(impute=True).fit(X, Y)
+        z_scores.append((regressor.coef_[:, 0] - 1) / regressor.coef_std_[:, 0])
+        n_false += regressor.support_[1:].sum()
+    assert np.mean(np.abs(z_scores) < 1.96) > 0.9
+    assert n_false <= 3

@@ -28,3 +28,17 @@ def test_a_wild_feature_is_found_among_more_columns_than_are_sampled_in_full():
     message = "Feature 'x7' has values over 30 robust standard deviations"
     with pytest.warns(UserWarning, match=message):
         give_warnings(source.notices)
+
+
+@pytest.mark.filterwarnings("ignore:.* robust standard deviations")
+@pytest.mark.parametrize("mistyped", [15, 100, -1e6])
+def test_student_t_withstands_one_mistyped_feature_value(mistyped):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(300, 5))
+    Y = X[:, [0]] + rng.normal(size=(300, 2))
+    clean = sbmtl.SparseMultiTaskRegressor(likelihood="student_t").fit(X, Y)
+    X[0, 0] = mistyped
+    spoilt = sbmtl.SparseMultiTaskRegressor(likelihood="student_t").fit(X, Y)
+    assert np.abs(spoilt.coef_ - clean.coef_).max() < clean.coef_std_[:, 0].min()
+    assert "given less weight" in " ".join(spoilt.posterior_.notices)
+    assert not clean.posterior_.notices
