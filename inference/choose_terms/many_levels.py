@@ -130,14 +130,16 @@ def _level_posteriors(
     likelihoods = fitted_likelihoods(problem, fit)
     rng = np.random.default_rng(0)
     terms = list(initial)
+    offsets = np.asarray(batch.offsets)
+    sample_weights = np.asarray(batch.sample_weights)
     for step in range(_N_NEWTON_STEPS):
         for k, levels in enumerate(terms):
             from_others = sum(other.design.T @ other.draw for other in terms if other is not levels)
-            predictor = batch.offsets + from_others + levels.design.T @ levels.mean
+            predictor = offsets + from_others + levels.design.T @ levels.mean
             estimates = fit.estimates._replace(fit_variance=levels.design.T**2 @ levels.variances)
             scores = row_scores(batch, predictor, estimates, likelihoods)
             learns = step >= _N_STEPS_BEFORE_EM
-            terms[k] = _newton_step(levels, scores, batch.sample_weights, rng, learns=learns)
+            terms[k] = _newton_step(levels, scores, sample_weights, rng, learns=learns)
     return terms, scores.information
 
 

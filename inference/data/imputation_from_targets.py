@@ -106,7 +106,7 @@ def _choose_variables(sample: FilledChunk, is_count: np.ndarray, n_features: int
     max_count = 1 + int(_MAX_PREDICTORS_PER_ROW * len(x))
 
     def leading(scores: np.ndarray, count: int) -> np.ndarray:
-        count = min(count, max_count, np.count_nonzero(scores))
+        count = min(count, max_count, int(np.count_nonzero(scores)))
         return np.argsort(-scores, kind="stable")[:count]
 
     refilled = leading(with_targets.max(1) * is_missing.any(0), _MAX_REFILLED)
@@ -241,7 +241,7 @@ def refill_from_targets(
     variables = _choose_variables(sample, is_count, n_features)
     if not len(variables.tasks):
         return filled, design_effects
-    regressions = _learn_regressions(sample, variables, n_tests=sample.is_missing.any(0).sum())
+    regressions = _learn_regressions(sample, variables, int(sample.is_missing.any(0).sum()))
     for variable, _, _, share, explained in regressions:
         if variable < len(variables.features):
             feature = variables.features[variable]

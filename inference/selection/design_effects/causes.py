@@ -69,7 +69,7 @@ def z_scores_of_means(values: np.ndarray) -> np.ndarray:
     return values.sum(0) / np.sqrt((values**2).sum(0) + TINY)
 
 
-def discounted(estimates: np.ndarray, proportions: np.ndarray) -> np.ndarray:
+def discounted(estimates: np.ndarray, proportions: np.ndarray | float) -> np.ndarray:
     """Keep only these proportions of the estimates' excess over 1."""
     return 1 + proportions * (estimates - 1).clip(0)
 
@@ -196,7 +196,7 @@ def from_order(scores: Scores, sorted_by: np.ndarray) -> np.ndarray:
     n_lags = len(residuals) // 2
     of_residuals = with_mean_of_tasks(_autocorrelations(residuals, n_lags))
     of_residuals *= np.logical_and.accumulate(of_residuals > 0)
-    n_lags = np.count_nonzero(of_residuals.any(1))
+    n_lags = int(of_residuals.any(1).sum())
     columns = regress_out(scores.columns, sorted_by)
     of_columns = _autocorrelations((columns * scores.score_weights[:, None])[is_new], n_lags)
     return discounted(1 + 2 * of_residuals[:n_lags].T @ of_columns, proportions)
