@@ -8,6 +8,7 @@ from numpyro import distributions
 
 import sbmtl
 from sbmtl import likelihoods, priors
+from sbmtl.inference.selection.design_effects.estimate import DesignEffects
 
 # NUTS takes too long for CI, so a test that is run for several methods lists it by this parameter.
 NUTS = pytest.param("nuts", marks=pytest.mark.full)
@@ -108,3 +109,8 @@ def linked_problem(n_rows=150, seed=0):
 def tasks_by_credible_set(posterior):
     """Map the features of each credible set to the tasks on which it acts."""
     return {frozenset(signal.features): signal.tasks for signal in posterior.signals().itertuples()}
+
+
+def without_selection(problem, fit):
+    """Stand in for the pipeline's step of selection, and keep the method's estimates."""
+    return fit, DesignEffects.none(fit)

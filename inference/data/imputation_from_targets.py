@@ -14,7 +14,7 @@ import functools
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import chdtri
+from scipy.special import chdtri, ndtri
 
 from .hashing import hash_rows
 from .rows import Chunk, Rows, sample_rows
@@ -38,6 +38,8 @@ _SIGNIFICANCE_LEVEL = 0.05
 _MAX_STANDARDIZED_TARGET = 5.0
 # This penalty, for each row, allows for collinear predictors.
 _RIDGE = 1e-6
+# A hash is cut down to one of this many seeds, which a float can hold exactly.
+_N_SEEDS = 2**52
 # This keeps a variance of zero from being divided by.
 _TINY = 1e-300
 
@@ -158,60 +160,78 @@ def _learn_regression(
     return _Regression(variable, slopes, residual_std, float(np.clip(share, 0, 1)), explained)
 
 
-def _refill(
-    values: np.ndarray,
-    rows: np.ndarray,
-    earlier: np.ndarray,
-    regression: _Regression,
-    rng: np.random.Generator,
-) -> None:
-    """Draw one variable in these rows, in place, from its ``earlier`` fill x₀ and its regression m.
+def _standard_noise(filled: FilledChunk, n_variables: int) -> np.ndarray:
+    """Draw a standard normal value for each row and variable, from the row's own observed values.
 
-    A draw has the mean x₀ + γ(m − x₀), and the variance γσ² + γ(1 − γ)·Var(m − x₀). Whatever γ is,
-    that leaves a weight unbiased if the values are missing completely at random.
+    So the draws depend neither on the order of the rows nor on how they are divided into chunks.
     """
-    variable, slopes, residual_std, share, _ = regression
-    move = values[rows] @ slopes - earlier
-    noise = rng.normal(size=len(move))
-    predictors = np.column_stack([np.delete(values[rows], variable, axis=1), earlier])
-    if len(predictors) > 2 * predictors.shape[1]:
-        noise -= predictors @ np.linalg.lstsq(predictors, noise)[0]
-        noise /= noise.std()
-    variance = share * residual_std**2 + share * (1 - share) * np.mean(move**2)
-    values[rows, variable] = earlier + share * move + np.sqrt(variance) * noise
+    observed = np.where(filled.is_missing, np.nan, filled.chunk.features)
+    row_hashes = hash_rows(np.hstack([observed, filled.chunk.targets]))
+    seeds = (row_hashes[:, None] + np.arange(n_variables, dtype=np.uint64)) % _N_SEEDS
+    uniform = (hash_rows(seeds.reshape(-1, 1)) % _N_SEEDS + 0.5) / _N_SEEDS
+    return ndtri(uniform).reshape(seeds.shape)
 
 
-def _learn_regressions(
-    sample: FilledChunk, variables: _Variables, n_tests: int
-) -> list[_Regression]:
-    """Run the chained equations on the sample, and give the regressions of the last sweep."""
+class _Draw(NamedTuple):
+    """This fills a variable with (1 − γ)x₀ + aᵀx + bz, for its earlier fill x₀ and the noise z."""
+
+    regression: _Regression
+    slopes: np.ndarray  # a
+    noise_factor: float  # b
+
+    @classmethod
+    def of(
+        cls, regression: _Regression, values: np.ndarray, earlier: np.ndarray, noise: np.ndarray
+    ) -> "_Draw":
+        """Plan the draws for the rows that lack the variable, in which its regression gives m.
+
+        They have the mean x₀ + γ(m − x₀), and the variance γσ² + γ(1 − γ)·Var(m − x₀). Whatever γ
+        is, that leaves a weight unbiased if the values are missing completely at random. Given
+        enough rows, their noise is made uncorrelated with the other variables.
+        """
+        variable, slopes, residual_std, share, _ = regression
+        move = values @ slopes - earlier
+        std = np.sqrt(share * residual_std**2 + share * (1 - share) * np.mean(move**2))
+        if len(values) <= 2 * values.shape[1]:
+            return cls(regression, share * slopes, std)
+        with_noise = values.copy()
+        with_noise[:, variable] = noise
+        products = with_noise.T @ with_noise / len(values)
+        is_other = np.arange(len(products)) != variable
+        noise_slopes, mean_square = _least_squares(products, variable, is_other)
+        factor = std / np.sqrt(mean_square)
+        return cls(regression, share * slopes - factor * noise_slopes, factor)
+
+    def fill(self, values: np.ndarray, earlier: np.ndarray, noise: np.ndarray) -> np.ndarray:
+        from_earlier = (1 - self.regression.share) * earlier
+        return from_earlier + values @ self.slopes + self.noise_factor * noise
+
+
+def _learn_draws(sample: FilledChunk, variables: _Variables, n_tests: int) -> list[_Draw]:
+    """Run the chained equations on the sample, and give the draws of the last sweep."""
     values, is_missing = variables.of(sample)
     earlier = values.copy()
+    noise = _standard_noise(sample, is_missing.shape[1])
     weights = sample.chunk.sample_weights
-    rng = np.random.default_rng(0)
-    regressions = {}
+    draws = {}
     for _ in range(_N_SWEEPS):
-        for variable in np.flatnonzero(is_missing.any(0)).tolist():
-            rows = is_missing[:, variable]
-            regression = _learn_regression(
-                values[~rows], weights[~rows], variable, variables, n_tests
-            )
-            _refill(values, rows, earlier[rows, variable], regression, rng)
-            regressions[variable] = regression
-    return [regression for regression in regressions.values() if regression.share]
+        for j in np.flatnonzero(is_missing.any(0)).tolist():
+            rows = is_missing[:, j]
+            regression = _learn_regression(values[~rows], weights[~rows], j, variables, n_tests)
+            draws[j] = _Draw.of(regression, values[rows], earlier[rows, j], noise[rows, j])
+            values[rows, j] = draws[j].fill(values[rows], earlier[rows, j], noise[rows, j])
+    return [draw for draw in draws.values() if draw.regression.share]
 
 
-def _refilled(
-    variables: _Variables, regressions: list[_Regression], filled: FilledChunk
-) -> FilledChunk:
-    """Run the chained equations on a chunk. Its pattern of missing values seeds its draws."""
+def _refilled(variables: _Variables, draws: list[_Draw], filled: FilledChunk) -> FilledChunk:
+    """Run the chained equations on a chunk."""
     values, is_missing = variables.of(filled)
     earlier = values.copy()
-    rng = np.random.default_rng(hash_rows(filled.is_missing[:, variables.features]).sum())
-    for regression in regressions * _N_SWEEPS:
-        rows = is_missing[:, regression.variable]
-        if rows.any():
-            _refill(values, rows, earlier[rows, regression.variable], regression, rng)
+    noise = _standard_noise(filled, is_missing.shape[1])
+    for draw in draws * _N_SWEEPS:
+        j = draw.regression.variable
+        rows = is_missing[:, j]
+        values[rows, j] = draw.fill(values[rows], earlier[rows, j], noise[rows, j])
 
     n_features = len(variables.features)
     features = np.array(filled.chunk.features)
@@ -241,8 +261,8 @@ def refill_from_targets(
     variables = _choose_variables(sample, is_count, n_features)
     if not len(variables.tasks):
         return filled, design_effects
-    regressions = _learn_regressions(sample, variables, int(sample.is_missing.any(0).sum()))
-    for variable, _, _, share, explained in regressions:
+    draws = _learn_draws(sample, variables, int(sample.is_missing.any(0).sum()))
+    for variable, _, _, share, explained in (draw.regression for draw in draws):
         if variable < len(variables.features):
             feature = variables.features[variable]
             drawn = share * sample.is_missing[:, feature].mean()
@@ -250,4 +270,4 @@ def refill_from_targets(
             design_effects = np.maximum(design_effects, 1 / (1 - lost_information))
     if (design_effects == 1).all():
         return filled, design_effects
-    return filled.map(functools.partial(_refilled, variables, regressions)), design_effects
+    return filled.map(functools.partial(_refilled, variables, draws)), design_effects

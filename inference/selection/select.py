@@ -36,6 +36,8 @@ _MIN_REJECTED_LFSR = 0.5
 # Two models that differ only in how they divide effects have fitted values that differ by about
 # this proportion, κ, of their posterior variance.
 _USUAL_DISAGREEMENT = 0.25
+# From this design effect on, a group is judged wholly as the second model judges it.
+_DESIGN_EFFECT_OF_FULL_DOUBT = 1.3
 # This keeps a variance of zero from being divided by.
 _TINY = 1e-300
 
@@ -73,12 +75,13 @@ def _with_second_model(
     features = single_effects.features
     second_model = marginals(problem, single_effects)
 
-    is_in_doubt = effects.by_feature[problem.layout.order[features.first_columns]] > 1
+    by_group = effects.by_feature[problem.layout.order[features.first_columns]]
+    doubt = np.interp(by_group, [1, _DESIGN_EFFECT_OF_FULL_DOUBT], [0, 1])
     # A sampler has already weighed correlated features against each other.
     if fit.chains is None:
-        is_in_doubt |= _is_in_doubt(problem, fit, features, second_model)
-    is_in_doubt &= ~is_dense_term(problem)[features.first_columns]
-    fit = _reconciled(problem, fit, features, second_model, working, is_in_doubt)
+        doubt[_is_in_doubt(problem, fit, features, second_model)] = 1
+    doubt[is_dense_term(problem)[features.first_columns]] = 0
+    fit = _reconciled(problem, fit, features, second_model, working, doubt)
     if fit.selection.pip is None:
         fit = fit.with_selection(pip=inclusion_by_feature(problem, second_model.pip))
     if fit.selection.source == SelectionSource.DRAWS:
@@ -192,27 +195,33 @@ def _reconciled(
     features: RotatedFeatures,
     second_model: Marginals,
     working: WorkingResponse[np.ndarray],
-    is_in_doubt: np.ndarray,
+    doubt: np.ndarray,
 ) -> Fit:
-    """Give each group in doubt the larger lfsr of the two models, and moments to match."""
+    """Give each group in doubt the larger lfsr of the two models, and moments to match.
+
+    ``doubt`` says how far each group moves that way, from 0 to 1.
+    """
     estimates = fit.estimates
     order = problem.layout.order
     if estimates.pip is not None:
         fit_pip = estimates.pip[order[features.first_columns]]
-        pip = np.where(is_in_doubt, second_model.pip, fit_pip)
+        pip = doubt * second_model.pip + (1 - doubt) * fit_pip
         fit = fit.with_selection(pip=inclusion_by_feature(problem, pip))
-    if not is_in_doubt.any():
+    if not doubt.any():
         return fit
 
     # The second model is in solver order, and the fit is in the order of X.
-    solver_columns = np.flatnonzero(is_in_doubt[features.group_of_column])
+    solver_columns = np.flatnonzero(doubt[features.group_of_column])
+    by_column = doubt[features.group_of_column[solver_columns]]
     columns = order[solver_columns]
     # A guide and a sampler keep their means, as those belong to their draws.
     has_guide = fit.elbo is not None and problem.excluded is None
     if _approximates_declared_model(problem) and not has_guide and fit.chains is None:
         fit = _with_effects_divided(problem, fit, features, second_model, np.asarray(working.noise))
     lfsr = estimates.lfsr.copy()
-    lfsr[:, columns] = np.maximum(lfsr[:, columns], second_model.lfsr[:, solver_columns])
+    lfsr[:, columns] += by_column * (second_model.lfsr[:, solver_columns] - lfsr[:, columns]).clip(
+        0
+    )
 
     # This is the mean squared error of the fit's mean, if the second model is right.
     mean = fit.standardized[:, columns]
@@ -221,7 +230,7 @@ def _reconciled(
     std = estimates.std.copy()
     lower_bounds = [
         std[:, columns],
-        squared_error.clip(0) ** 0.5,
+        std[:, columns] + by_column * (squared_error.clip(0) ** 0.5 - std[:, columns]),
         min_std_for_lfsr(fit, lfsr)[:, columns],
     ]
     std[:, columns] = np.max(lower_bounds, axis=0)

@@ -20,6 +20,10 @@ _Z_SCORE_SPARED_FOR_LEVELS = 1.0
 # Sample weights count fully as a cause once their squared coefficient of variation reaches this.
 _FULL_WEIGHT_VARIATION = 0.1
 
+# A feature that varies in under the first of these numbers of rows is left to ``tails``, whose
+# permutation tests suit it better. From the second on, its unequal noise counts fully.
+_ROWS_OF_RARE_FEATURE = (15, 30)
+
 # The rows are sorted by a target if at most this proportion of its changes go the rarer way...
 _MAX_REVERSED_PROPORTION = 0.05
 # ...or if it changes at most this often, as the indicator of a class does.
@@ -64,9 +68,20 @@ def confidence(z_scores: np.ndarray, extra: float = 0.0) -> np.ndarray:
     return (z_scores - thresholds).clip(0, 1)
 
 
-def z_scores_of_means(values: np.ndarray) -> np.ndarray:
-    """Test whether each column of independent values has a positive mean."""
-    return values.sum(0) / np.sqrt((values**2).sum(0) + TINY)
+def z_scores_of_products(products: np.ndarray, variances: np.ndarray) -> np.ndarray:
+    """Test whether each column of products has a positive mean.
+
+    ``variances`` are those of a product of independent factors. Rare values, which the products may
+    happen to lack, make these larger than the products' own mean squares.
+    """
+    squares = np.maximum((products**2).sum(0), len(products) * variances)
+    return products.sum(0) / np.sqrt(squares + TINY)
+
+
+def z_scores_by_task(products: np.ndarray, variances: np.ndarray) -> np.ndarray:
+    """Do the same for the mean over the tasks and for each task, (1 + P, 1)."""
+    with_pooled = np.append(variances.mean() / len(variances), variances)
+    return z_scores_of_products(with_mean_of_tasks(products), with_pooled)[:, None]
 
 
 def discounted(estimates: np.ndarray, proportions: np.ndarray | float) -> np.ndarray:
@@ -105,11 +120,12 @@ def weight_confidence(score_weights: np.ndarray) -> float:
     return min(float(variation) / _FULL_WEIGHT_VARIATION, 1.0)
 
 
-def from_unequal_noise(scores: Scores) -> np.ndarray:
+def from_unequal_noise(scores: Scores, n_varying_rows: np.ndarray) -> np.ndarray:
     """Give Σ_n w_n² x_n² g_n², over its value under the model.
 
     A feature is tested both by itself and together with the others, since one size often scales a
-    row's features and its noise alike.
+    row's features and its noise alike. ``n_varying_rows`` counts the rows in which each feature
+    differs from its median.
     """
     squares = scores.columns**2
     row_factors = scores.sample_weights * scores.score_weights
@@ -119,7 +135,9 @@ def from_unequal_noise(scores: Scores) -> np.ndarray:
     z_scores = _z_scores_of_unequal_noise(scores, np.hstack([row_sizes, squares]))
     together = confidence(z_scores[:, :1])
     alone = confidence(z_scores[:, 1:], EXTRA_Z_SCORE)
-    proportions = np.maximum(together, alone)
+    proportions = np.maximum(together, alone) * np.interp(
+        n_varying_rows, _ROWS_OF_RARE_FEATURE, [0, 1]
+    )
     proportions[0] = proportions[0].clip(weight_confidence(scores.score_weights))
     return discounted(sandwich / scores.model_variances(), proportions)
 
@@ -188,8 +206,10 @@ def from_order(scores: Scores, sorted_by: np.ndarray) -> np.ndarray:
     is_new = np.ones(len(sorted_by), bool)
     is_new[1:] = np.diff(scores.residuals, axis=0).any(1)
     residuals = scores.residuals[is_new] - scores.residuals[is_new].mean(0)
-    z_scores = z_scores_of_means(with_mean_of_tasks(residuals[1:] * residuals[:-1]))
-    proportions = confidence(z_scores[:, None])
+    is_observed = scores.information[is_new] > 0
+    pair_rates = (is_observed[1:] & is_observed[:-1]).mean(0)
+    variances = pair_rates * (residuals.var(0) / (is_observed.mean(0) + TINY)) ** 2
+    proportions = confidence(z_scores_by_task(residuals[1:] * residuals[:-1], variances))
     if not proportions.any():
         return np.ones((len(proportions), scores.columns.shape[1]))
 

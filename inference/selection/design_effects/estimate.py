@@ -205,6 +205,8 @@ class _Estimator:
         self.evidence = _evidence(problem, fit, sample, information)
         self.neighbourhoods = Neighbourhoods.of(sample, self.evidence.group_of_column)
         self.sorted_by = sorting_columns(sample.targets)
+        is_varying = sample.columns != np.median(sample.columns, axis=0)
+        self.n_varying_rows = sample.sample_weights @ is_varying
         self.curves = find_curves(sample.columns, self.evidence.strength, score)
 
         def local_effects_by(differences: Callable[[np.ndarray], np.ndarray]) -> LocalEffects:
@@ -254,7 +256,9 @@ class _Estimator:
         neighbours = from_neighbours(
             straight, self.neighbourhoods, proportion, self.share_between_neighbours
         )
-        return _Estimates(from_unequal_noise(straight), order, neighbours, levels)
+        return _Estimates(
+            from_unequal_noise(straight, self.n_varying_rows), order, neighbours, levels
+        )
 
     def settled_estimate(self) -> _Estimates:
         """Take weights away as far as δ explains their evidence, until no more go."""

@@ -23,7 +23,8 @@ from .causes import (
     confidence,
     discounted,
     with_mean_of_tasks,
-    z_scores_of_means,
+    z_scores_by_task,
+    z_scores_of_products,
 )
 from .sample import MAX_STANDARDIZED_VALUE, Sample
 
@@ -128,8 +129,8 @@ class Neighbourhoods(NamedTuple):
 
 def _confidence_in_like_errors(space: Space, residuals: np.ndarray) -> np.ndarray:
     """Test whether neighbours have like errors, (1 + P, 1)."""
-    products = with_mean_of_tasks(space.products_with_nearest(residuals))
-    return confidence(z_scores_of_means(products)[:, None])
+    products = space.products_with_nearest(residuals - residuals.mean(0))
+    return confidence(z_scores_by_task(products, _N_NEAREST * residuals.var(0) ** 2))
 
 
 def _confidence_in_like_features(space: Space, columns: np.ndarray) -> np.ndarray:
@@ -138,7 +139,8 @@ def _confidence_in_like_features(space: Space, columns: np.ndarray) -> np.ndarra
     penalty = _RIDGE * len(columns) * np.eye(coordinates.shape[1])
     slopes = np.linalg.solve(coordinates.T @ coordinates + penalty, coordinates.T @ columns)
     remainders = columns - columns.mean(0) - coordinates @ slopes
-    z_scores = z_scores_of_means(space.products_with_nearest(remainders))
+    products = space.products_with_nearest(remainders)
+    z_scores = z_scores_of_products(products, _N_NEAREST * remainders.var(0) ** 2)
     return confidence(z_scores[None], EXTRA_Z_SCORE)
 
 

@@ -7,8 +7,7 @@ import numpy as np
 
 from ...data.problem import Problem
 from ...data.random_effects import RandomEffectTerm
-from ...data.rows import Chunk, joined
-from ...data.tables import dense_floats
+from ...data.rows import Chunk, Rows, joined
 from ...data.terms import Interactions
 from ...posterior.fit import Fit
 from ..working_data import fitted_values
@@ -81,14 +80,18 @@ def _rows_and_levels(problem: Problem) -> tuple[Chunk, dict[str, np.ndarray]]:
     """Give the rows that can be read cheaply, and their levels."""
     source = problem.source
     assert source.rows is not None
+
+    def to_read(all_rows: Rows[Chunk]) -> Rows[Chunk]:
+        return all_rows if source.summary.n_rows <= _MAX_ROWS_READ else all_rows.cheap_subset()
+
     rows = source.whole
     if rows is None:
-        rows = source.rows.cheap_subset().reduce(Chunk.dense, _join_up_to_limit)
+        rows = to_read(source.rows).reduce(Chunk.dense, _join_up_to_limit)
     terms = {term.column: term for term, _ in source.encoding.terms_of(RandomEffectTerm)}
     if not terms:
         return rows, {}
     assert source.inputs is not None
-    codes = source.inputs.cheap_subset().reduce(
+    codes = to_read(source.inputs).reduce(
         functools.partial(_level_codes, terms), lambda *parts: np.hstack(parts)
     )
     return rows, dict(zip(terms, codes[:, : len(rows.targets)], strict=True))
@@ -119,7 +122,8 @@ def take_sample(problem: Problem, fit: Fit, is_candidate: np.ndarray) -> Sample:
     summary = problem.source.summary
     are_frequencies = summary.total > (1 + _ROUNDING) * summary.n_rows
     sample_weights = np.asarray(rows.sample_weights)
-    centred = dense_floats(rows.features[:, features]) - preprocessing.x_mean[features]
+    chunks = rows._replace(features=rows.features[:, features]).split()
+    centred = np.vstack([chunk.features for chunk in chunks]) - preprocessing.x_mean[features]
     return Sample(
         features=features,
         is_typical=is_typical[features],

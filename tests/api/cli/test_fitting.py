@@ -190,7 +190,9 @@ def test_ids_that_repeat_are_a_random_effect_and_are_not_saved(repeated_measures
     assert predictions["y_sd"].mean() == pytest.approx(repeated_measures["y"].std(), rel=0.1)
 
     without_random_effect = fit_and_load(f"study.csv {columns} --no-random-effects")
-    assert without_random_effect.support().sum() > 2
+    assert not without_random_effect.model.random_effects
+    assert not without_random_effect.support().any()
+    assert "design effect" in capsys.readouterr().err
 
 
 def test_curves_random_effects_and_exposure_work_together(repeated_measures, capsys):

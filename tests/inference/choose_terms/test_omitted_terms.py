@@ -25,8 +25,7 @@ def test_the_check_of_the_residuals_names_what_the_model_lacks():
     assert "grows with its fitted value" in notices_of_fit(X, total + noise * np.exp(total / 5))
     assert "skewed" in notices_of_fit(X, line + rng.exponential(size=400))
     X, _, Y = simulate_visits()
-    with pytest.warns(UserWarning, match="random_effects"):
-        Regressor().fit(X.drop(columns=["subject", "dose"]), Y)
+    assert "random_effects" in notices_of_fit(X.drop(columns=["subject", "dose"]), Y)
 
 
 def test_copies_of_rows_are_no_evidence_of_a_curve():

@@ -5,6 +5,7 @@ import dataclasses
 
 import numpy as np
 import pytest
+from helpers import without_selection
 from numpy.testing import assert_allclose
 
 import sbmtl
@@ -25,7 +26,7 @@ def decompositions(monkeypatch):
 
     Selection is skipped, so that every result and every decomposition is EP's.
     """
-    monkeypatch.setattr("sbmtl.inference.pipeline.select", lambda _, fit: fit)
+    monkeypatch.setattr("sbmtl.inference.pipeline.select", without_selection)
     monkeypatch.setattr(tuning, "MIN_SIZE_FOR_SHORTCUTS", 1)
     counts = collections.Counter()
     for design in GramDesign, RowDesign:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 import pytest
-from helpers import mostly_full
+from helpers import mostly_full, without_selection
 from numpy.testing import assert_allclose
 from numpyro.infer import SVI, Trace_ELBO
 from numpyro.optim import Adam
@@ -132,7 +132,7 @@ def test_the_elbo_equals_numpyros_estimate_from_the_guide(name):
 def test_draws_have_the_reported_moments_and_survive_saving(name, tmp_path, monkeypatch):
     vi = fit_case(name)
     # Selection can raise an lfsr, so the guide's own come from a fit that skips that step.
-    monkeypatch.setattr("sbmtl.inference.pipeline.select", lambda problem, fit: fit)
+    monkeypatch.setattr("sbmtl.inference.pipeline.select", without_selection)
     guide_lfsr = fit_case(name).lfsr
     assert (vi.lfsr >= guide_lfsr).all()
 
