@@ -1,5 +1,7 @@
 """Plots put true values, and the values of a reference fit, in the right places."""
 
+from operator import attrgetter
+
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
@@ -8,6 +10,8 @@ from helpers import fit, small_problem
 from numpy.testing import assert_allclose
 
 from sbmtl import plots, priors
+from sbmtl.inference.posterior.summaries import method_std
+from sbmtl.inference.public import fit_of
 
 X, Y, W = small_problem(60, 4)
 
@@ -53,6 +57,7 @@ def test_a_comparison_plots_the_fit_against_the_reference():
     posterior = fit("ep", X, Y)
     reference = fit("ep", X, Y, prior=priors.Laplace())
     figure = plots.plot_comparison(posterior, reference)
-    for ax, name in zip(figure.axes, ["coef", "coef_std"], strict=True):
-        expected = [getattr(reference, name).ravel(), getattr(posterior, name).ravel()]
+    # The plot is of the methods, before the selection widens any standard deviation.
+    for ax, summary in zip(figure.axes, [attrgetter("coef"), method_std], strict=True):
+        expected = [summary(fit_of(each)).ravel() for each in (reference, posterior)]
         assert_allclose(ax.collections[0].get_offsets().T, expected)
