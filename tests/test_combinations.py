@@ -11,14 +11,13 @@ SEED = 0
 SCENARIOS = combinations.covering_scenarios()
 
 # These are the reasons why some combinations fail with this seed.
-UNEQUAL_ROWS = "Selection does not yet allow for rows of unequal weight."
+SLOW_EP = "EP does not converge on wide data with heavy tails, curves and copied rows, and warns."
 # The model expects less noise in a row of greater weight. On wide data it takes the noise that such
 # a row has all the same for a background, and so overstates the explained variance.
 WEIGHTS = "Rows of unequal weight inflate the background."
 SLOW_MIXING = "The Gibbs sampler mixes slowly on wide data with latent targets, and warns."
 EXPECTED_FAILURES = {
-    "student_t-wide-binary-complete-shared-bootstrap-smooth-auto": UNEQUAL_ROWS,
-    "negative_binomial-tall-rare-missing-shared-weights-none-auto": UNEQUAL_ROWS,
+    "student_t-wide-binary-complete-shared-bootstrap-smooth-auto": SLOW_EP,
     "probit-screened-sparse-missing-independent-bootstrap-none-auto": WEIGHTS,
     "gaussian-screened-correlated-missing-independent-bootstrap-missing_features-auto": WEIGHTS,
     "gaussian-screened-binary-missing-independent-weights-none-auto": WEIGHTS,
@@ -26,8 +25,6 @@ EXPECTED_FAILURES = {
     "probit-screened-independent-missing-independent-weights-none-auto": WEIGHTS,
     "gaussian-wide-groups-missing-independent-bootstrap-none-vi": WEIGHTS,
     "lognormal-wide-groups-missing-independent-weights-covariates-vi": WEIGHTS,
-    "gaussian-screened-sparse-missing-shared-weights-covariates-auto": UNEQUAL_ROWS,
-    "ordinal-wide-rare-missing-independent-plain-smooth-gibbs": SLOW_MIXING,
     "categorical-wide-binary-missing-independent-subjects-none-gibbs": SLOW_MIXING,
 }
 
@@ -43,6 +40,9 @@ IN_CI = (
     "mixture-tall-rare-complete-independent-plain-none-auto",
     "ordinal-tall-binary-complete-independent-nested-none-auto",
     "censored-tall-sparse-complete-independent-bootstrap-covariates-gibbs",
+    "poisson-tall-category-complete-independent-slopes-exposure-auto",
+    "ordinal-tall-sparse-complete-independent-kinship-none-auto",
+    "negative_binomial-tall-groups-complete-independent-series-none-auto",
 )
 
 

@@ -147,6 +147,15 @@ def _without_rounding_errors(weights: np.ndarray) -> np.ndarray:
     return np.where(is_whole, weights.round(), weights)
 
 
+def _factor_to_frequencies(weights: np.ndarray, mean_weight: float) -> float:
+    """Give 1 if these weights can be frequencies, and otherwise what gives them a mean of 1.
+
+    They cannot if they average under 1, or if most of them are not whole numbers.
+    """
+    are_mostly_whole = np.mean(_without_rounding_errors(weights) % 1 == 0) >= 0.5
+    return 1.0 if are_mostly_whole and mean_weight >= 1 - _ROUNDING else 1 / mean_weight
+
+
 def count_rows(
     features: Matrix | EncodedBlocks, targets: np.ndarray, sample_weights: np.ndarray
 ) -> CountedRows:
@@ -167,19 +176,18 @@ def count_rows(
     if is_unweighted and len(first_copies) == n_rows:
         return unchanged
 
-    # Weights that average under 1 cannot be frequencies, so they first get a mean of 1.
     given_total = sample_weights.sum()
     merged_weights = np.bincount(row_labels, sample_weights)
-    frequencies = merged_weights * max(n_rows / given_total, 1)
+    factor = _factor_to_frequencies(sample_weights, given_total / n_rows)
+    frequencies = factor * merged_weights
     distinct = _DistinctRows(
         first_copies, feature_labels[first_copies], target_labels[first_copies], frequencies
     )
     n_observations = min(_count_observations(features, targets, distinct), frequencies.sum())
 
     every_copy_counts = n_observations >= (1 - _ROUNDING) * frequencies.sum()
-    weights_are_frequencies = given_total >= (1 - _ROUNDING) * n_rows
-    if every_copy_counts and weights_are_frequencies:
-        return unchanged
+    if every_copy_counts:
+        return unchanged._replace(weights=factor * sample_weights, factor=factor)
     weights = _without_rounding_errors(merged_weights * n_observations / given_total)
     return CountedRows(first_copies, weights, factor=n_observations / given_total)
 
@@ -245,7 +253,8 @@ def weight_factor(rows: Rows[Chunk]) -> float:
     if not sample.n_rows:
         return 1.0
     chunk = sample.rows
-    frequencies = chunk.sample_weights * max(sample.n_rows / sample.total_weight, 1)
+    factor = _factor_to_frequencies(chunk.sample_weights, sample.total_weight / sample.n_rows)
+    frequencies = factor * chunk.sample_weights
     n_observations = count_rows(chunk.features, chunk.targets, frequencies).weights.sum()
     some_copies_count = n_observations > (1 + _ROUNDING) * len(frequencies)
     if some_copies_count:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...data.copies import count_rows
 from ...data.problem import Problem
 from ...data.random_effects import RandomEffectTerm
 from ...data.rows import Chunk, Rows, joined
@@ -114,6 +115,11 @@ def take_sample(problem: Problem, fit: Fit, is_candidate: np.ndarray) -> Sample:
     features = np.flatnonzero(is_chosen)
 
     rows, levels = _rows_and_levels(problem)
+    if problem.source.whole is None and problem.source.weight_factor != 1:
+        # Rows that are not in memory still have copies to merge.
+        distinct = count_rows(rows.features, rows.targets, rows.sample_weights)
+        rows = rows.take(distinct.rows)._replace(sample_weights=distinct.weights)
+        levels = {name: codes[distinct.rows] for name, codes in levels.items()}
     cost_per_row = len(features) + _COST_OF_TARGET * problem.n_tasks
     n_wanted = int(np.clip(_N_SAMPLED_VALUES // cost_per_row, *_ROW_LIMITS))
     if not levels and len(rows.targets) > n_wanted:
@@ -134,5 +140,5 @@ def take_sample(problem: Problem, fit: Fit, is_candidate: np.ndarray) -> Sample:
         sample_weights=sample_weights,
         score_weights=np.ones(len(sample_weights)) if are_frequencies else sample_weights,
         levels=levels,
-        proportion=len(sample_weights) / summary.n_rows,
+        proportion=min(sample_weights.sum() / summary.total, 1.0),
     )

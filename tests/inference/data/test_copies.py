@@ -127,3 +127,14 @@ def test_a_sampler_takes_a_fractional_weight_as_a_power_of_the_likelihood(method
     posterior = fit(method, X, y, weights, options, likelihood="probit", covariates=[0])
     assert posterior.coef[0, 0] == pytest.approx(mean, abs=0.2 * std)
     assert posterior.coef_std[0, 0] == pytest.approx(std, rel=0.12)
+
+
+def test_fractional_weights_of_discrete_rows_are_no_frequencies():
+    rng = np.random.default_rng(0)
+    X, y = rng.integers(2, size=(400, 3)), rng.integers(2, size=400)
+    weights = rng.lognormal(3, 0.5, 400)
+    large, scaled = (
+        sbmtl.SparseMultiTaskClassifier().fit(X, y, each).posterior_
+        for each in (weights, weights / weights.mean())
+    )
+    assert_allclose(large.coef_std, scaled.coef_std, rtol=1e-4)
