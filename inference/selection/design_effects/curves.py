@@ -4,6 +4,7 @@ They make the residuals large where a feature is extreme, and alike where rows a
 pass for a design effect, and would count against the very features that have an effect.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +19,8 @@ _N_TESTED_FEATURES = 10
 _SIGNIFICANCE_LEVEL = 0.05
 # At most this many curves and products are kept.
 _MAX_TERMS = 8
+# Between neighbours, real curves have a slope of 1 and spurious ones of 0. This divides the two.
+_MIN_LOCAL_SLOPE = 0.75
 
 
 class Curves(NamedTuple):
@@ -25,6 +28,13 @@ class Curves(NamedTuple):
 
     columns: np.ndarray  # n×T, orthogonal to the features from which they are made
     factors: np.ndarray  # the two sampled columns that make each, which can be the same, (2, T)
+
+    def hold_locally(
+        self, residuals: np.ndarray, differences: Callable[[np.ndarray], np.ndarray]
+    ) -> bool:
+        """Say whether the terms also predict the differences between neighbours."""
+        fitted = differences(residuals - regress_out(residuals, self.columns))
+        return (fitted * differences(residuals)).sum() > _MIN_LOCAL_SLOPE * (fitted**2).sum()
 
     def taken_out_of(self, residuals: np.ndarray, is_real: np.ndarray) -> np.ndarray:
         """Regress out the terms that have a factor whose effect ``is_real``, (K,)."""

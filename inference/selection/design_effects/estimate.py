@@ -209,6 +209,11 @@ class _Estimator:
         self.n_varying_rows = sample.sample_weights @ is_varying
         self.curves = find_curves(sample.columns, self.evidence.strength, score)
 
+        spaces = self.neighbourhoods.whole
+        self.are_curves_real = self.curves.hold_locally(score, spaces[0].differences)
+        if self.are_curves_real:
+            score = self.curves.taken_out_of(score, is_real=~sample.is_covariate)
+
         def local_effects_by(differences: Callable[[np.ndarray], np.ndarray]) -> LocalEffects:
             return local_effects(
                 differences(sample.columns),
@@ -217,7 +222,7 @@ class _Estimator:
                 information.mean(0),
             )
 
-        local = [local_effects_by(space.differences) for space in self.neighbourhoods.whole]
+        local = [local_effects_by(space.differences) for space in spaces]
         self.share_between_neighbours = min(effects.overall for effects in local)
         # Sorting by a target takes every effect out of the differences between adjacent rows.
         if not self.sorted_by.size:
@@ -249,7 +254,8 @@ class _Estimator:
         order = from_order(scores, self.sorted_by)
         levels = {name: from_levels(scores, codes) for name, codes in sample.levels.items()}
 
-        is_real = (kept_shares > _MIN_SHARE_OF_REAL_EFFECT) & ~sample.is_covariate
+        is_real = (kept_shares > _MIN_SHARE_OF_REAL_EFFECT) | self.are_curves_real
+        is_real &= ~sample.is_covariate
         straight = scores.with_residuals(self.curves.taken_out_of(scores.residuals, is_real))
         # Neighbours that are also adjacent in the file are in the sample together.
         proportion = 1.0 if (order > 1).any() else sample.proportion
