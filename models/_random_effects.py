@@ -46,7 +46,8 @@ class RandomEffect:
     covariance: Any = None
 
     def __post_init__(self) -> None:
-        slopes = [self.slopes] if isinstance(self.slopes, str | int | np.integer) else self.slopes
+        slopes = () if self.slopes is None else self.slopes
+        slopes = [slopes] if isinstance(slopes, str) or not np.iterable(slopes) else list(slopes)
         for label in (self.column, *slopes):
             if not isinstance(label, str | int | np.integer):
                 raise TypeError(
@@ -146,14 +147,22 @@ class Grouping(NamedTuple):
         return self.path[-1]
 
 
+def _path_of(effect: RandomEffect, columns: Sequence[str]) -> tuple[int, ...]:
+    parts = nested_columns(effect.column, columns)
+    return tuple(position_of(part, columns, "random_effects") for part in parts)
+
+
 def groupings_of(
     random_effects: Sequence[Label | RandomEffect] | None, columns: Sequence[str]
 ) -> list[Grouping]:
     """List the sets of levels that some entries of ``random_effects`` declare."""
+    effects = [as_random_effect(entry) for entry in random_effects or ()]
+    paths = [_path_of(effect, columns) for effect in effects]
+    nested_path_of = {path[k]: path[: k + 1] for path in paths for k in range(1, len(path))}
+
     groupings: dict[tuple[int, ...], Grouping] = {}
-    for effect in map(as_random_effect, random_effects or ()):
-        parts = nested_columns(effect.column, columns)
-        path = tuple(position_of(part, columns, "random_effects") for part in parts)
+    for effect, named_path in zip(effects, paths, strict=True):
+        path = nested_path_of.get(named_path[0], named_path[:1]) + named_path[1:]
         slopes = tuple(position_of(slope, columns, "slopes") for slope in effect.slopes)
         if effect.covariance is not None and len(path) > 1:
             raise ValueError(
@@ -165,8 +174,9 @@ def groupings_of(
                 "be fitted again. Declare that random effect anew, or save with row_level=True."
             )
 
-        # Entries can share an outer column, as "site/plot" and "site/day" do.
-        for length in range(1, len(path) + 1):
+        # Entries can share an outer column, as "site/plot" and "site/day" do. An entry that names
+        # only the inner column of a nesting applies to that column alone.
+        for length in range(len(path) - len(named_path) + 1, len(path) + 1):
             earlier = groupings.get(path[:length], Grouping(path[:length], (), None))
             groupings[earlier.path] = earlier._replace(
                 slopes=tuple(dict.fromkeys(earlier.slopes + slopes)),

@@ -104,7 +104,7 @@ def _read_feature_columns(
     options: RoleOptions,
     notices: list[str],
     *,
-    has_genotypes: bool,
+    needs_feature: bool,
 ) -> pd.DataFrame:
     """Read the features from both files.
 
@@ -113,7 +113,7 @@ def _read_feature_columns(
     categorical = columns.select(options["categorical"], "--categorical")
     keep = columns.select(options["keep"], "--keep") + roles.covariates
     in_main_file = [name for name in roles.features if name in cells.main.table.cells]
-    if in_main_file or not (has_genotypes or roles.random_effects):
+    if in_main_file or needs_feature:
         X = read_training_features(cells.main, in_main_file, categorical, keep, notices)
     else:
         X = cells.main.no_columns()
@@ -187,9 +187,16 @@ def dataset_from_tables(
     cells = _read_training_cells(table, targets_table, schema, summary_rows, notices)
     columns = all_columns(table, targets_table)
     roles = assign_roles(table, targets_table, schema.id, options, notices)
-    X = _read_feature_columns(
-        cells, columns, roles, options, notices, has_genotypes=cohort is not None
-    )
+    random_effects = roles.random_effects
+    columns_of_levels = roles.columns_of_levels
+    allows_random_effects = options["random_effects"] != ()
+    if allows_random_effects and schema.id is not None:
+        repeated_id = id_as_random_effect(cells.main.table, schema.id, notices)
+        repeated_id = [name for name in repeated_id if name not in columns_of_levels]
+        random_effects = random_effects + repeated_id
+        columns_of_levels = columns_of_levels + repeated_id
+    needs_feature = cohort is None and not random_effects
+    X = _read_feature_columns(cells, columns, roles, options, notices, needs_feature=needs_feature)
     Y, likelihoods = read_targets(cells.targets, roles.targets, choices, notices)
 
     schema = cells.main.schema.including(
@@ -200,14 +207,6 @@ def dataset_from_tables(
     variant_names = cohort.variant_names if cohort else ()
     contents = _describe_contents(path, len(variant_names), X, Y, likelihoods)
 
-    random_effects = roles.random_effects
-    columns_of_levels = roles.columns_of_levels
-    allows_random_effects = options["random_effects"] != ()
-    if allows_random_effects and schema.id is not None:
-        repeated_id = id_as_random_effect(cells.main.table, schema.id, notices)
-        repeated_id = [name for name in repeated_id if name not in columns_of_levels]
-        random_effects = random_effects + repeated_id
-        columns_of_levels = columns_of_levels + repeated_id
     _add_random_effects_and_exposure(X, cells, columns_of_levels, roles.exposure, notices)
 
     row_numbers = X.index

@@ -11,11 +11,10 @@ import numpy as np
 import pandas as pd
 
 from ..inference.checks import check_choice, counted, listed
-from ..inference.data.random_effects import RandomEffectTerm
+from ..inference.data.random_effects import RandomEffectTerm, innermost_level
 from ..inference.data.tables import level_name
 from ..inference.public import Posterior, fit_of
 from ..inference.writing import File
-from ..models._random_effects import NESTING
 from ..models.likelihoods import Censored
 from .cells import Cells, read_cells
 from .censoring import replace_limits
@@ -184,7 +183,7 @@ def _read_fitted_features(
         # The file has only the last part of a nested level's name.
         levels = levels_by_name[name] or ()
         if any(encoding.columns[path[-1]] == name for path in encoding.nesting):
-            levels = tuple({level.rpartition(NESTING)[2] for level in levels})
+            levels = tuple(set(map(innermost_level, levels)))
         X[name] = np.nan if column is None else read_levels(cells, column, notices, levels)
         is_new_level = ~X[name].isin(levels)
         if is_new_level.any():

@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 
 from .._labels import name_ticks, names_at, plain_label, positions_of_largest, positions_of_names
 from ..inference.public import Posterior, fit_of
+from ._sources import require_features
 from ._style import BLUE, REFERENCE_LINE
 
 # Unless the user names others, the picture shows this many of the leading features and tasks.
@@ -43,6 +44,7 @@ def plot_effects(
     """
     summary = posterior.summary()
     if features is None:
+        require_features(posterior)
         features = _columns_by_relevance(posterior, summary)[:_MAX_FEATURES_WITH_EFFECTS]
     # The leading tasks are those in which most selected features have their clearest effect.
     clearest_tasks = summary["task"][summary["selected"]]

@@ -11,6 +11,7 @@ from ..inference.posterior.fit import Signal
 from ..inference.posterior.summaries import user_signals
 from ..inference.public import Posterior, fit_of
 from ._genome import lay_out_genome
+from ._sources import require_features
 from ._style import new_axes
 
 # Signals take each colour in turn, and then the next marker. C7 is grey, as other features are.
@@ -38,6 +39,7 @@ def plot_signals(posterior: Posterior, *, coverage: float = 0.95, ax: Axes | Non
     -------
     matplotlib.axes.Axes
     """
+    require_features(posterior)
     fit = fit_of(posterior)
     pip = posterior.pip
     names = posterior.feature_names

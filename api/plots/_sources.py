@@ -281,9 +281,19 @@ def _source_of_matrix(matrix: Any) -> DrawsSource:
     return DrawsSource({"W": weights}, is_in_user_units=True)
 
 
+def require_features(posterior: Posterior) -> None:
+    """Refuse a fit that has only random effects, since the pictures show features."""
+    if not len(posterior.feature_names):
+        raise ValueError(
+            "This model has no feature to plot. To draw the levels of a random effect, name it in "
+            "plot_effects(posterior, features=[...])."
+        )
+
+
 def read_source(fit: Any, *, allows_matrix: bool = False) -> Source:
     """Read one fit. A picture that shows no uncertainty can allow a plain matrix too."""
     if isinstance(fit, Posterior):
+        require_features(fit)
         return PosteriorSource(fit)
     if isinstance(fit, xr.DataTree):
         node = fit.children.get("posterior", fit)

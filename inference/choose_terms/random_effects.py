@@ -36,12 +36,11 @@ def _slopes(opened: Opened, grouping: Grouping) -> list[Slope]:
                 f"The random effect {encoding.columns[grouping.column]!r} cannot have a slope on "
                 f"{encoding.columns[column]!r}, which is not a feature that varies."
             )
-        slopes += [
-            Slope(
-                encoding.features[j], j, float(columns.mean[j]), float(columns.variance[j] ** 0.5)
-            )
-            for j in places.tolist()
-        ]
+        name = encoding.columns[column]
+        for number, j in enumerate(places.tolist(), 1):
+            label = name if len(places) == 1 else f"{name} {number}"
+            std = float(columns.variance[j] ** 0.5)
+            slopes.append(Slope(encoding.features[j], label, j, float(columns.mean[j]), std))
     return slopes
 
 

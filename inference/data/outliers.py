@@ -38,6 +38,8 @@ _MAX_SAMPLED_ROWS = 2000
 _MAX_LEVERAGE = 0.1
 # ...but any value within this many robust standard deviations of the median keeps its full weight.
 _MIN_Z_TO_DISCOUNT = 5
+# At most this proportion of the rows lose weight. If more would, the features are merely skewed.
+_MAX_DISCOUNTED_PROPORTION = 0.03
 
 # The moments of a heavy-tailed target leave out values beyond this many standard deviations.
 _TRIMMING_Z = 3
@@ -116,13 +118,20 @@ def outlier_notices(encoding: Encoding, summary: Summary, whole: Chunk) -> list[
     return [WarningNotice(notice) for notice in notices]
 
 
+def _excess_distances(
+    features: np.ndarray, median: np.ndarray, max_distance: np.ndarray, chunk: Chunk
+) -> np.ndarray:
+    """Give how many times too far each row's furthest feature lies from its median, or else 1."""
+    ratios = np.abs(dense_floats(chunk.features[:, features]) - median) / max_distance
+    return np.fmax.reduce(ratios, axis=1, initial=1.0)
+
+
 def _with_leverage_limited(
     features: np.ndarray, median: np.ndarray, max_distance: np.ndarray, chunk: Chunk
 ) -> Chunk:
     """Weigh each row by 1/r², if one of these features lies r times too far from its median."""
-    ratios = np.abs(dense_floats(chunk.features[:, features]) - median) / max_distance
-    largest = np.fmax.reduce(ratios, axis=1, initial=1.0)
-    return chunk._replace(sample_weights=chunk.sample_weights / largest**2)
+    excess = _excess_distances(features, median, max_distance, chunk)
+    return chunk._replace(sample_weights=chunk.sample_weights / excess**2)
 
 
 def with_limited_leverage(opened: Opened) -> tuple[Opened, list[str]]:
@@ -140,8 +149,10 @@ def with_limited_leverage(opened: Opened) -> tuple[Opened, list[str]]:
     spread = _Spread.of(sample.features[:, : encoding.n_user_features])
     users = columns.take(slice(encoding.n_user_features))
     max_distance = spread.std * np.sqrt(_MAX_LEVERAGE * users.total).clip(_MIN_Z_TO_DISCOUNT)
-    is_extreme = spread.distance_of_extremes(users) > max_distance
-    features = np.flatnonzero(is_extreme & spread.can_be_judged & ~spread.is_mostly_one_value)
+    judged = np.flatnonzero(spread.can_be_judged & ~spread.is_mostly_one_value)
+    excess = _excess_distances(judged, spread.median[judged], max_distance[judged], sample)
+    max_distance *= np.quantile(excess, 1 - _MAX_DISCOUNTED_PROPORTION, method="lower")
+    features = judged[(spread.distance_of_extremes(users) > max_distance)[judged]]
     if not len(features):
         return opened, []
 

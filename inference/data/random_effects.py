@@ -11,11 +11,14 @@ from ...models._random_effects import NESTING
 from ...models._structure import RANDOM_EFFECT
 from .tables import Matrix, Table, column_at, level_name
 
+_ENCODED_NESTING = "%2F"
+
 
 def level_column(X: Table, path: Sequence[int]) -> Table:
     """Take the last of these columns, or if it is nested in the others, join their levels' names.
 
-    A row in which any of the columns is missing has no level.
+    A row in which any of the columns is missing has no level. A separator within a name is
+    percent-encoded, so that different paths get different names.
     """
     if len(path) == 1:
         return column_at(X, path[0])
@@ -25,9 +28,17 @@ def level_column(X: Table, path: Sequence[int]) -> Table:
     for position in path:
         value_of_row, values = pd.factorize(column_at(X, position))
         # pandas gives a missing value the position −1, which picks the None at the end.
-        texts = np.array([*map(level_name, values.tolist()), None], object)
+        encoded = (
+            level_name(value).replace(NESTING, _ENCODED_NESTING) for value in values.tolist()
+        )
+        texts = np.array([*encoded, None], object)
         names.append(pd.Series(texts[value_of_row], dtype="string"))
     return names[0].str.cat(names[1:], sep=NESTING)
+
+
+def innermost_level(nested_level: str) -> str:
+    """Give the part of a nested level's name that its own column holds."""
+    return nested_level.rpartition(NESTING)[2].replace(_ENCODED_NESTING, NESTING)
 
 
 def level_membership(codes: np.ndarray, n_levels: int) -> sparse.csr_array:
@@ -40,6 +51,7 @@ class Slope(NamedTuple):
     """This is the feature that multiplies the levels' effects, once it is standardised."""
 
     feature: str
+    label: str  # names the term's group; it numbers an indicator, whose level may be private
     place: int
     mean: float
     std: float
@@ -80,7 +92,8 @@ class RandomEffectTerm:
 
     @property
     def group(self) -> str:
-        return self.name + RANDOM_EFFECT
+        suffix = "" if self.slope is None else f":{self.slope.label}"
+        return self.column + suffix + RANDOM_EFFECT
 
     @property
     def names(self) -> tuple[str, ...]:

@@ -98,6 +98,8 @@ def _effect_of(fit: Fit, feature: str) -> _Effect:
     terms = {term.name: (term, features) for term, features in encoding.terms_of(RandomEffectTerm)}
     if feature in terms:
         return _level_effects(fit, *terms[feature])
+    if slopes := [name for name in terms if name.startswith(f"{feature}=")]:
+        raise ValueError(f"{feature!r} has a slope for each level. Name one of {listed(slopes)}.")
     column = position_of(feature, encoding.columns, "effect()")
     if encoding.columns[column] in terms:
         return _level_effects(fit, *terms[encoding.columns[column]])

@@ -44,7 +44,7 @@ RECORDS: dict[str, RecordFormat] = {
     ),
     "status": RecordFormat(Status, "reason n_iter runs message"),
     "one_against_rest": RecordFormat(OneAgainstRest, ""),
-    "slope": RecordFormat(Slope, "feature place mean std"),
+    "slope": RecordFormat(Slope, "feature label place mean std"),
     "declared_random_effect": RecordFormat(RandomEffect, "column slopes covariance"),
     "run": RecordFormat(Run, "name n_iter reason"),
     "estimates": format3.ESTIMATES.with_fields(

@@ -11,7 +11,7 @@ import numpy as np
 
 from ..data.random_effects import RandomEffectTerm
 from ..posterior.fit import Fit
-from ..posterior.terms import with_levels
+from ..posterior.terms import with_levels, with_term
 from ..posterior.weights import IndependentWeights, MeanWeights
 
 # A level is small if it has under this proportion of the rows.
@@ -122,18 +122,40 @@ def _with_pooled_weights(fit: Fit, indicators: np.ndarray) -> Fit:
     return fit.with_estimates(covariate_weights=np.where(is_pooled, 0, covariate_weights))
 
 
+def _without_slopes_on(fit: Fit, indicators: np.ndarray) -> Fit:
+    """Forget the random slopes on these indicators, as they show who has the level."""
+    encoding = fit.preprocessing.encoding
+    for term, _ in encoding.terms_of(RandomEffectTerm):
+        if term.slope is None or term.slope.place not in indicators:
+            continue
+        assert term.effects is not None
+        assert term.variances is not None
+        forgotten = dataclasses.replace(
+            term,
+            slope=term.slope._replace(feature=encoding.features[term.slope.place]),
+            counts=np.zeros_like(term.counts),
+            effects=np.zeros_like(term.effects),
+            variances=np.tile(term.variances[-1], (len(term.variances), 1)),
+        )
+        encoding = with_term(encoding, forgotten)
+    return fit.with_preprocessing(encoding=encoding)
+
+
 def _without_category_levels(fit: Fit, column: int, is_small: np.ndarray) -> Fit:
     """Pool and rename the small levels. Their indicators stay, so that no feature moves."""
     encoding = fit.preprocessing.encoding
     indicators = np.flatnonzero(encoding.column_of_feature == column)
     # A category of two levels has an indicator for the second only.
-    fit = _with_pooled_weights(fit, indicators[is_small[-len(indicators) :]])
+    small_indicators = indicators[is_small[-len(indicators) :]]
+    fit = _with_pooled_weights(fit, small_indicators)
 
     names = np.array(encoding.levels[column], object)
     names[is_small] = [f"(not saved {number})" for number in range(1, is_small.sum() + 1)]
     levels = list(encoding.levels)
     levels[column] = tuple(names)
-    return fit.with_preprocessing(encoding=dataclasses.replace(encoding, levels=tuple(levels)))
+    fit = fit.with_preprocessing(encoding=dataclasses.replace(encoding, levels=tuple(levels)))
+    is_two_levels_with_small = len(indicators) == 1 and is_small.any()
+    return _without_slopes_on(fit, indicators if is_two_levels_with_small else small_indicators)
 
 
 def without_small_levels(fit: Fit) -> Fit:

@@ -145,15 +145,33 @@ def from_unequal_noise(scores: Scores, n_varying_rows: np.ndarray) -> np.ndarray
 # --- Levels with slopes of their own ---
 
 
+def _variance_within_levels(scores: Scores, membership: sparse.csr_array) -> np.ndarray:
+    """Give the variance of g within levels, over that of independent scores of its size, (P,).
+
+    The fitted effects take most of each level's mean out of g. What is left within the levels is
+    then larger than the mean square of g suggests, by up to k/(k − 1) for levels of k rows.
+    """
+    w = scores.sample_weights[:, None]
+    totals = membership @ (w * (scores.information > 0)) + TINY
+    between = ((membership @ (w * scores.residuals)) ** 2 / totals).sum(0)
+    information = w * scores.information
+    expected = (membership @ (information * scores.score_weights[:, None]) / totals).sum(0)
+    # One is added to both sums of squares, as both are zero if each level has one row.
+    total = information.sum(0) + 1
+    return ((total - between) / (total - expected).clip(1)).clip(1)
+
+
 def from_levels(scores: Scores, codes: np.ndarray) -> np.ndarray:
     """Give Σ_levels (Σ_n w_n x_n g_n)², over its value under the model.
 
-    Under the model it has the variance 2Σs², where a level has the share s of the information.
+    Under the model it has the variance 2Σs², where a level has the share s of the information. Its
+    cube root is nearly normal, as Wilson and Hilferty found for a χ².
     """
     membership = level_membership(codes, codes.max() + 1)
     n_levels = np.count_nonzero(membership.sum(1))
     by_row = scores.columns * scores.sample_weights[:, None]
-    sandwich = np.array([((membership * task @ by_row) ** 2).sum(0) for task in scores.residuals.T])
+    residuals = scores.residuals / np.sqrt(_variance_within_levels(scores, membership))
+    sandwich = np.array([((membership * task @ by_row) ** 2).sum(0) for task in residuals.T])
     sandwich = with_mean_of_tasks(sandwich.T).T * n_levels / max(n_levels - 1, 1)
     estimates = sandwich / scores.model_variances()
 
@@ -162,7 +180,7 @@ def from_levels(scores: Scores, codes: np.ndarray) -> np.ndarray:
     variances = 2 * (by_level**2).sum(0) / (by_level.sum(0) ** 2 + TINY)
     products = scores.residuals.T @ scores.residuals
     n_independent_tasks = np.trace(products) ** 2 / ((products**2).sum() + TINY)
-    z_scores = (estimates - 1) / np.sqrt(variances + TINY)
+    z_scores = 3 * (np.cbrt(estimates) - 1) / np.sqrt(variances + TINY)
     z_scores[0] *= np.sqrt(n_independent_tasks)
     return discounted(estimates, confidence(z_scores, -_Z_SCORE_SPARED_FOR_LEVELS))
 

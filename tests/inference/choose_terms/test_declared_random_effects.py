@@ -232,3 +232,25 @@ def test_eliminating_slopes_and_crossed_levels_changes_little(monkeypatch):
     assert abs(eliminated.coef_ - indicators.coef_) < 0.2 * indicators.coef_std_
     assert_allclose(eliminated.coef_std_, indicators.coef_std_, rtol=0.15)
     assert np.std(eliminated.predict(X) - indicators.predict(X)) < 0.3
+
+
+def test_only_the_inner_level_of_a_nesting_can_have_a_slope():
+    rng = np.random.default_rng(0)
+    X = pd.DataFrame({"lot": np.repeat(["A", "A/1"], 40), "wafer": ["1/2", "2"] * 40})
+    X["x"] = rng.normal(size=80)
+    declared = [RandomEffect("wafer", slopes="x"), RandomEffect("lot/wafer", slopes=None)]
+    posterior = Regressor(random_effects=declared).fit(X, rng.normal(size=80)).posterior_
+    assert len(posterior.effect("wafer:x")) == 4
+    with pytest.raises(ValueError, match="neither the name"):
+        posterior.effect("lot:x")
+
+
+def test_a_repeated_id_needs_no_feature_and_plots_say_that_there_is_none(tmp_path):
+    rng = np.random.default_rng(0)
+    path = tmp_path / "visits.csv"
+    pd.DataFrame({"id": list("abcdefgh") * 5, "y": rng.normal(size=40)}).to_csv(path, index=False)
+    posterior = sbmtl.fit_dataset(sbmtl.read_dataset(path, targets="y", id="id"))
+    assert len(posterior.effect("id")) == 8
+    for name in ("effects", "heatmap", "weights", "signals", "hinton"):
+        with pytest.raises(ValueError, match="no feature to plot"):
+            getattr(sbmtl.plots, f"plot_{name}")(posterior)

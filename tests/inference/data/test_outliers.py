@@ -42,3 +42,12 @@ def test_student_t_withstands_one_mistyped_feature_value(mistyped):
     assert np.abs(spoilt.coef_ - clean.coef_).max() < clean.coef_std_[:, 0].min()
     assert "given less weight" in " ".join(spoilt.posterior_.notices)
     assert not clean.posterior_.notices
+
+
+@pytest.mark.filterwarnings("ignore:.* robust standard deviations")
+def test_student_t_keeps_an_effect_among_many_skewed_features():
+    rng = np.random.default_rng(1)
+    X = np.exp(rng.normal(size=(200, 300)))
+    Y = 0.3 * X[:, [0]] + rng.normal(size=(200, 2))
+    regressor = sbmtl.SparseMultiTaskRegressor(likelihood="student_t").fit(X, Y)
+    assert np.abs(regressor.coef_[:, 0] - 0.3).max() < 0.1

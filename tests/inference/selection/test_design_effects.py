@@ -172,3 +172,13 @@ def test_a_task_that_the_sampled_rows_lack_does_no_harm():
     Y = X[:, [0]] + rng.normal(size=(24_000, 2))
     Y[:3000, 1] = Y[4000:, 1] = np.nan
     assert_allclose(Regressor().fit(X, Y).posterior_.design_effect, 1, atol=0.1)
+
+
+@pytest.mark.parametrize("n_visits", [2, 4])
+def test_subjects_that_differ_only_in_their_intercepts_have_no_design_effect(n_visits):
+    rng = np.random.default_rng(0)
+    subject = np.repeat(np.arange(100), n_visits)
+    X = pd.DataFrame(rng.normal(size=(len(subject), 4))).add_prefix("x").assign(subject=subject)
+    Y = rng.normal(size=(100, 2))[subject] + 0.5 * rng.normal(size=(len(subject), 2))
+    posterior = Regressor(random_effects="subject").fit(X, Y).posterior_
+    assert np.max(posterior.design_effect) < 1.2

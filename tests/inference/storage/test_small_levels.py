@@ -80,3 +80,19 @@ def test_saving_a_loaded_model_again_changes_nothing(tmp_path):
     assert saved_twice.notices == saved_once.notices
     new_patients_at_large_sites = X[10:].drop(columns="patient")
     assert_same_predictions(saved_twice, saved_once, new_patients_at_large_sites)
+
+
+def test_a_random_slope_on_a_small_level_shows_neither_its_name_nor_who_has_it(tmp_path):
+    X, y = clinic(n_visits=20)
+    X["site"] = np.resize(["north", "south", "east"], len(X))
+    X.loc[100, "site"] = "HAMLET"
+    y[100] += 8
+    posterior = fit_clinic(X, y, sbmtl.RandomEffect("patient", slopes="site"))
+    with pytest.warns(UserWarning, match="few rows"):
+        path = saved(posterior, tmp_path)
+    assert b"HAMLET" not in path.read_bytes()
+    loaded = sbmtl.load(path)
+    by_patient = loaded.effect("patient:site=(not saved 1)")
+    assert by_patient[["effect", "upper"]].nunique().max() == 1
+    with pytest.raises(ValueError, match=r"Name one of .*'patient:site=east'"):
+        loaded.effect("patient:site")
