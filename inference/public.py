@@ -103,13 +103,13 @@ class Posterior:
 
     @property
     def feature_names(self) -> list[str]:
-        """The D features, with a category's levels written ``column=level``."""
+        """The D features, with a category's levels written ``column=level``, and products ``a:b``."""
         return list(self._fit.preprocessing.encoding.features[self._user_features])
 
     @property
     def _user_features(self) -> slice:
-        """The positions of the user's features, which come before the terms' columns."""
-        return slice(self._fit.preprocessing.encoding.n_user_features)
+        """The positions of the features and named products, which precede the other terms."""
+        return slice(self._fit.preprocessing.encoding.n_reported_features)
 
     @property
     def task_names(self) -> list[str]:
@@ -305,9 +305,9 @@ class Posterior:
             A row per task, which sums to one. ``covariates`` come first, and take what they share
             with the features. ``selected`` is due to the features in :meth:`signals`, and
             ``background`` to all the others; for genotypes their sum is the heritability. The rest
-            is ``noise``. A model with ``random_effects`` has a column for them too, and
-            interactions count as selected. For a label, a count or the like, all are on the scale
-            of its link.
+            is ``noise``. A model with ``random_effects`` or ``dependence`` has a column
+            ``random_effects`` for both, and interactions count as selected. For a label, a count or
+            the like, all are on the scale of its link.
         """
         return summaries.explained_table(self._fit)
 
@@ -329,14 +329,14 @@ class Posterior:
             ``upper``: quantiles from the Gibbs sampler, and otherwise that of a normal. By feature,
             ``n_tasks`` counts the tasks with an lfsr below ``level``. ``signal`` is the row of
             :meth:`signals` that holds the feature, if any does, and ``pip`` is :attr:`pip`. With
-            ``smooth``, the weight is the linear trend, and a feature that is ``curved`` is
-            selected.
+            ``smooth``, the weight is the linear trend, and a feature is also selected if it is
+            ``curved`` or if it ``interacts``.
         """
         from .posterior.summaries import summary_table  # loads pandas
 
         return summary_table(self._fit, by, level, bool(self.model.smooth))
 
-    def effect(self, feature: str, level: float = 0.95) -> "pd.DataFrame":
+    def effect(self, feature: str, level: float = 0.95, *, scale: str = "link") -> "pd.DataFrame":
         """Give the curve of one feature, or the effects of a category's or random effect's levels.
 
         Parameters
@@ -345,17 +345,21 @@ class Posterior:
             The name of a column of X.
         level
             The probability that each interval covers.
+        scale
+            With ``"link"``, the effect is the change in the linear predictor, and is zero on
+            average over the training rows. With ``"response"``, it is the expected target, such as
+            a probability or a count at the mean exposure.
 
         Returns
         -------
         pandas.DataFrame
             A row per ``task`` and ``value``, with the ``effect`` and its interval from ``lower`` to
-            ``upper``. The effect is on the scale of the task's link, and is zero on average over
-            the training rows. It leaves interactions out.
+            ``upper``. The values span the training rows. The effect is averaged over the other
+            features, also where it interacts with them.
         """
         from .posterior.effects import effect_table  # loads pandas
 
-        return effect_table(self._fit, feature, level)
+        return effect_table(self._fit, feature, level, scale)
 
     @property
     def _is_vector(self) -> bool:

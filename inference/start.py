@@ -27,6 +27,8 @@ _COLUMNS_AND_LIKELIHOODS = (
     "covariates",
     "likelihood",
     "smooth",
+    "interactions",
+    "dependence",
     "random_effects",
     "exposure",
 )

@@ -31,7 +31,7 @@ from ._hyperparameters import (
 )
 from ._layout import Layout
 from ._likelihoods.tasks import TaskLikelihoods
-from ._structure import RANDOM_EFFECT, Annotations
+from ._structure import Annotations, is_dense_term
 from .priors import (
     ByGroup,
     GigParameters,
@@ -433,9 +433,9 @@ class Hierarchy:
     def can_be_task_specific(self) -> np.ndarray:
         """Tell whether each group can have such an effect, (Q,) in model order.
 
-        A random effect cannot. Its covariance is vΣ, so that each task has a variance of its own.
+        A dense term cannot. Its covariance is vΣ, so that each task has a variance of its own.
         """
-        return np.array([not str(name).endswith(RANDOM_EFFECT) for name in self.layout.names])
+        return np.array([not is_dense_term(name) for name in self.layout.names])
 
     @property
     def groups(self) -> Groups:

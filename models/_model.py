@@ -82,6 +82,9 @@ _VARIANCE_DESCRIPTIONS = {
     2: "a positive definite P×P matrix",
 }
 
+# These options have a fit compute columns or offsets from the rows.
+TERM_OPTIONS = "smooth, interactions, dependence, random_effects or exposure"
+
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Model:
@@ -156,6 +159,12 @@ class Model:
     smooth
         The columns that may have a curved effect and interact, or ``True`` for all columns. The fit
         keeps only the curves and interactions that the data need.
+    interactions
+        Products of columns to add as features, such as ``[("arm", "month")]``. The columns can be
+        numbers or categories. A product of covariates is a covariate too.
+    dependence
+        The column of X that holds the time, or the columns that hold coordinates. Rows that are
+        near in them are alike. They are not used as features, unless they are ``covariates`` too.
     random_effects
         A column of X that identifies subjects, sites or batches, or several such columns. They are
         not used as features. ``"lot/wafer"`` nests one in another, and a :class:`RandomEffect` can
@@ -193,6 +202,8 @@ class Model:
     hold_scale: bool = False
     standardize: bool = True
     smooth: Any = False
+    interactions: Any = None
+    dependence: Any = None
     random_effects: Any = None
     exposure: Label | None = None
 
@@ -248,8 +259,8 @@ class Model:
         is_fitted = self.groups is not None and any(map(is_term, self.groups))
         if self.exposure is not None or (has_terms(self) and not is_fitted):
             raise ValueError(
-                "The program takes X as it is, and makes no columns for smooth, random_effects or "
-                "exposure. Use fit_nuts, or a fit's model on the rows from its standardize()."
+                f"The program takes X as it is, and makes no columns for {TERM_OPTIONS}. "
+                "Use fit_nuts, or a fit's model on the rows from its standardize()."
             )
         model = match_labels(self, names_of(X), names_of(Y))
         likelihoods = program_likelihoods(likelihoods_of(model, n_tasks), targets)
@@ -312,8 +323,9 @@ class Model:
 
 
 def has_terms(model: Model) -> bool:
-    """Tell whether the model declares smooth terms, random effects or an exposure."""
-    return bool(model.smooth or model.random_effects) or model.exposure is not None
+    """Tell whether the model has any of ``TERM_OPTIONS``."""
+    adds_columns = model.smooth or model.interactions or model.dependence or model.random_effects
+    return bool(adds_columns) or model.exposure is not None
 
 
 def fixed_task_covariance(model: Model) -> Any:
@@ -707,6 +719,8 @@ def _standard_forms(model: Model) -> dict[str, Any]:
         "covariates": _checked_columns("covariates", model.covariates),
         "random_effects": _checked_random_effects(model.random_effects),
         "smooth": _checked_smooth(model.smooth),
+        "interactions": _checked_interactions(model.interactions),
+        "dependence": _checked_columns("dependence", model.dependence),
         "noise_variance": _checked_variance(
             "noise_variance", model.noise_variance, ndims=range(max_noise_ndim + 1)
         ),
@@ -789,6 +803,22 @@ def _checked_random_effects(entries: Any) -> tuple[Label | RandomEffect, ...] | 
     if isinstance(entries, list | tuple) and any(isinstance(e, RandomEffect) for e in entries):
         return tuple(map(as_random_effect, entries))
     return _checked_columns("random_effects", entries)
+
+
+def _checked_interactions(entries: Any) -> tuple[tuple[Label, ...], ...] | None:
+    """Convert ``interactions`` to a tuple of tuples of columns, or None if it is empty."""
+    if entries is None:
+        return None
+    is_list = np.iterable(entries) and not isinstance(entries, str | dict)
+    products = (
+        [_checked_labels("interactions", entry) or () for entry in entries] if is_list else []
+    )
+    if not is_list or any(len(factors) < 2 for factors in products):
+        raise ValueError(
+            "interactions must list pairs of columns, or longer tuples, as in "
+            f'[("arm", "month")]; got {entries!r}.'
+        )
+    return tuple(products) or None
 
 
 def _checked_smooth(smooth: Any) -> bool | tuple[Label, ...]:

@@ -29,10 +29,11 @@ from .priors import ByGroup, Prior
 type PriorWeights = Array | dict[Label, float]
 type KnownCovariances = dict[Label, Any]
 
-# A term is a group of columns that a fit adds to X, for ``smooth`` or ``random_effects``. The name
-# of its group ends in one of these.
+# A term is a group of columns that a fit adds to X. The name of its group ends in one of these.
+PRODUCT = " (product)"
 CURVE = " (curve)"
 INTERACTIONS = " (interactions)"
+DEPENDENCE = " (dependence)"
 RANDOM_EFFECT = " (random effect)"
 
 # A float32 matrix has larger rounding errors, and needs this many times more jitter.
@@ -49,8 +50,13 @@ _N_NAMES_SHOWN = 5
 
 
 def is_term(group: Label) -> bool:
-    """Tell whether a group's name is that of a curve, of interactions or of a random effect."""
-    return str(group).endswith((CURVE, INTERACTIONS, RANDOM_EFFECT))
+    """Tell whether a group's name is that of a term."""
+    return str(group).endswith((PRODUCT, CURVE, INTERACTIONS, DEPENDENCE, RANDOM_EFFECT))
+
+
+def is_dense_term(group: Label) -> bool:
+    """Tell whether a group's name is that of a term whose many weights are never sparse."""
+    return str(group).endswith((INTERACTIONS, DEPENDENCE, RANDOM_EFFECT))
 
 
 def has_labels(value: Any) -> bool:

@@ -13,6 +13,7 @@ from ..inference.by_name import Request, fit_by_name
 from ..inference.checks import check_choice, warn
 from ..inference.data.blocks import Blocks
 from ..inference.data.encoding import Encoding
+from ..inference.data.named_products import Product
 from ..inference.data.rows import paired_targets
 from ..inference.data.source import Source
 from ..inference.data.tables import Table, as_table, is_dask, is_frame
@@ -53,6 +54,8 @@ class SparseMultiTask(BaseEstimator):
     backend: str = "auto"
     impute: bool = False
     smooth: Any = False
+    interactions: Any = None
+    dependence: Any = None
     random_effects: Any = None
 
     def __sklearn_tags__(self) -> Tags:
@@ -159,6 +162,8 @@ class SparseMultiTask(BaseEstimator):
             "groups": self.groups,
             "covariates": self.covariates,
             "smooth": self.smooth,
+            "interactions": self.interactions,
+            "dependence": self.dependence,
             "random_effects": self.random_effects,
             "exposure": exposure,
             "likelihood": likelihood,
@@ -231,12 +236,16 @@ class SparseMultiTask(BaseEstimator):
 def _column_importances(posterior: Posterior) -> np.ndarray:
     """Give the root mean square standardised weight of each input column.
 
-    The mean is over tasks. A categorical column has the sum of the squares of its indicators.
+    The mean is over tasks. A categorical column has the sum of the squares of its indicators, and a
+    named product counts for each of its factors.
     """
     fit = fit_of(posterior)
     encoding = fit.preprocessing.encoding
-    column_of_feature = encoding.column_of_feature[: encoding.n_user_features]
+    moments = user_second_moments(fit)
+    for product, features in encoding.terms_of(Product):
+        np.add.at(moments, product.places, np.broadcast_to(moments[features], product.places.shape))
+    users = slice(encoding.n_user_features)
     mean_squares = np.bincount(
-        column_of_feature, weights=user_second_moments(fit), minlength=len(encoding.columns)
+        encoding.column_of_feature[users], weights=moments[users], minlength=len(encoding.columns)
     )
     return np.sqrt(mean_squares)

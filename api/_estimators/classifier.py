@@ -56,7 +56,9 @@ class SparseMultiTaskClassifier(ClassifierMixin, SparseMultiTask):
     ----------
     method, prior, rank, groups, covariates, task_specific
         As for :class:`SparseMultiTaskRegressor`, whose fitted attributes it has too.
-    max_iter, tol, random_state, verbose, backend, impute, smooth, random_effects
+    max_iter, tol, random_state, verbose, backend, impute
+        As for :class:`SparseMultiTaskRegressor`.
+    smooth, interactions, dependence, random_effects
         As for :class:`SparseMultiTaskRegressor`.
 
     Attributes

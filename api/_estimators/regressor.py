@@ -43,7 +43,8 @@ def _statistics_to_keep(source: Source | None) -> Statistics | None:
 
 def _supports_partial_fit(estimator: "SparseMultiTaskRegressor") -> bool:
     """Say whether the estimator's model and method can be fitted from statistics alone."""
-    has_terms = estimator.smooth is not False or estimator.random_effects is not None
+    declared = (estimator.interactions, estimator.dependence, estimator.random_effects)
+    has_terms = estimator.smooth is not False or any(option is not None for option in declared)
     if estimator.impute or has_terms:
         return False
     likelihoods = np.ravel(np.asarray(estimator.likelihood, dtype=object))
@@ -82,9 +83,9 @@ class SparseMultiTaskRegressor(RegressorMixin, SparseMultiTask):
         Where EP runs, as for :func:`fit_ep`. NUTS always runs on JAX, and the others on NumPy.
     impute
         Whether to predict a missing feature from the others, here and in new rows.
-    smooth, random_effects, exposure
-        As for :class:`Model`. They add curves and interactions, effects of subjects or sites, and
-        the exposure of counts.
+    smooth, interactions, dependence, random_effects, exposure
+        As for :class:`Model`. They add curves and learnt interactions, named products, dependence
+        in time or space, effects of subjects or sites, and the exposure of counts.
     likelihood
         As for :class:`Model`. Set it for counts, ordinal levels, outliers or limits of detection.
 

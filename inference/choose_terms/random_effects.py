@@ -90,7 +90,7 @@ def random_effect_terms(opened: Opened, grouping: Grouping) -> list[RandomEffect
     encoding = opened.encoding
     name = encoding.columns[grouping.column]
     n_levels = len(encoding.levels[grouping.column] or ())
-    place = encoding.n_user_features + encoding.aside.index(grouping.column)
+    place = encoding.place_of(grouping.column)
 
     terms = []
     for slope in (None, *_slopes(opened, grouping)):

@@ -17,9 +17,10 @@ from ..data.tables import Table, column_at
 from ..data.terms import Exposure
 from ..numerics.backend import add
 from ..start import PreliminaryFits
+from .kernel.terms import dependence_terms, smooth_terms
 from .many_levels import with_fewer_columns
+from .named_products import product_terms
 from .random_effects import random_effect_terms
-from .smooth import smooth_terms
 
 # Sample weights with a mean above this are frequencies. Any others have been scaled to a mean of 1.
 _MIN_MEAN_FREQUENCY = 1.5
@@ -56,7 +57,7 @@ def _sum_by_level(encoding: Encoding, column: int, chunk: Chunk, amounts: np.nda
     """Add up ``amounts``, (k, n), within each level of a column, to give (k, levels)."""
     category = encoding.categories[column]
     if column in encoding.aside:
-        codes = column_at(chunk.features, encoding.n_user_features + encoding.aside.index(column))
+        codes = column_at(chunk.features, encoding.place_of(column))
         is_known = np.isfinite(codes)
         known_codes = codes[is_known].astype(int)
         n_levels = len(category.levels)
@@ -97,9 +98,12 @@ def _choose_terms(
 ) -> Encoding:
     """Give the encoding with all the model's terms."""
     encoding = _with_random_effects_and_exposure(model, opened)
-    if model.smooth:
-        smooth = smooth_terms(model, opened, encoding, preliminary)
-        encoding = dataclasses.replace(encoding, terms=(*smooth, *encoding.terms))
+    products = product_terms(model, opened)
+    others = encoding.terms
+    for make_terms in (dependence_terms, smooth_terms):
+        so_far = dataclasses.replace(encoding, terms=(*products, *others))
+        others = (*make_terms(model, opened, so_far, preliminary), *others)
+    encoding = dataclasses.replace(encoding, terms=(*products, *others))
     # A random effect with fewer columns needs offsets, which Gaussian targets can absorb.
     if takes_offsets or encoding.likelihoods.is_conjugate.all():
         encoding = with_fewer_columns(opened, encoding, preliminary)

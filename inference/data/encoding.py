@@ -21,6 +21,8 @@ from ...models._random_effects import Grouping, RandomEffect, groupings_of, posi
 from ..checks import listed, warn
 from ..memory import require_memory
 from .blocks import Blocks, EncodedBlocks
+from .kernels import Dependence, Interactions
+from .named_products import Product
 from .random_effects import RandomEffectTerm, level_column
 from .tables import (
     Matrix,
@@ -65,6 +67,18 @@ def _category_levels(column: Table) -> _Levels:
             "Drop it, or give it a categorical type to use it as a feature."
         )
     return tuple(sorted(words))
+
+
+def _coordinates(column: Table, name: str) -> np.ndarray:
+    """Convert a column of ``dependence`` to floats. Dates and durations become days."""
+    if column.dtype.kind not in "Mm":
+        return as_floats(column, f"The column {name!r} of dependence")
+    import pandas as pd
+
+    times = pd.Series(column)
+    if column.dtype.kind == "M":
+        times = pd.to_datetime(times, utc=True) - pd.Timestamp(0, tz="UTC")
+    return (times / pd.Timedelta(days=1)).to_numpy(float)
 
 
 def _random_effect_levels(X: Table, grouping: Grouping) -> tuple[str, ...]:
@@ -114,7 +128,7 @@ class Encoding(TargetEncoding):
     columns_named: bool  # whether the user gave those names
     levels: tuple[_Levels, ...]  # of each column
     impute: bool  # whether a feature may be missing
-    aside: tuple[int, ...] = ()  # the columns of the random effects, and then of any exposure
+    aside: tuple[int, ...] = ()  # the columns of the random effects, coordinates and any exposure
     terms: tuple[AddedTerm, ...] = ()
     exposure: Exposure | None = None
     # The number of rows, by column and level, if they have been counted.
@@ -122,6 +136,7 @@ class Encoding(TargetEncoding):
     unsaved_levels: tuple[str, ...] = ()  # the columns whose small levels a saved model lacks
     # For each nested random effect, the columns in which it is nested, and then its own.
     nesting: tuple[tuple[int, ...], ...] = ()
+    coordinates: tuple[int, ...] = ()  # the columns of ``dependence``
 
     # Learning the encoding.
 
@@ -137,19 +152,22 @@ class Encoding(TargetEncoding):
         aside = [grouping.column for grouping in groupings]
         for grouping in groupings:
             levels[grouping.column] = _random_effect_levels(X, grouping)
+        coordinates = [position_of(j, columns, "dependence") for j in model.dependence or ()]
+        covariates = set(model.covariates or ())
+        aside += [j for j in coordinates if not covariates & {j, columns[j]}]
         if model.exposure is not None:
             aside.append(position_of(model.exposure, columns, "exposure"))
         if len(set(aside)) < len(aside):
             raise ValueError(
-                "random_effects and exposure must be different columns, and a column can be nested "
-                "in only one way."
+                "random_effects, dependence and exposure must be different columns, and a column "
+                "can be nested in only one way."
             )
-        if len(aside) == len(columns) and not groupings:
+        if len(aside) == len(columns) and not (groupings or coordinates):
             raise ValueError("X must have a feature or a random effect, beside the exposure.")
 
         if columns_named:
             for j, dtype in enumerate(X.dtypes):
-                if dtype.kind == "O" and j not in aside:
+                if dtype.kind == "O" and j not in aside + coordinates:
                     levels[j] = _category_levels(column_at(X, j))
         return cls(
             columns=columns,
@@ -157,6 +175,7 @@ class Encoding(TargetEncoding):
             levels=tuple(levels),
             impute=impute,
             aside=tuple(aside),
+            coordinates=tuple(coordinates),
             nesting=tuple(grouping.path for grouping in groupings if len(grouping.path) > 1),
             **cls.fields_of(Y, likelihoods),
         )
@@ -217,6 +236,17 @@ class Encoding(TargetEncoding):
         return int(self._feature_counts[: len(self.columns)].sum())
 
     @functools.cached_property
+    def n_reported_features(self) -> int:
+        """Count the user's features and their named products, which come first among the terms."""
+        return self.n_user_features + int(self.made_by(Product).sum())
+
+    def place_of(self, column: int) -> int:
+        """Give the position among the inputs of a column of X, or of its first indicator."""
+        if column in self.aside:
+            return self.n_user_features + self.aside.index(column)
+        return int(self._feature_counts[:column].sum())
+
+    @functools.cached_property
     def features(self) -> tuple[str, ...]:
         """Name every feature, including the columns of the added terms."""
         names = list(self.columns)
@@ -255,6 +285,16 @@ class Encoding(TargetEncoding):
         """Say which features are the columns of an added term of one of these types, (D,)."""
         is_of_type = [isinstance(term, term_types) for term in self.terms]
         return np.repeat([False] * len(self.columns) + is_of_type, self._feature_counts)
+
+    @property
+    def is_random(self) -> np.ndarray:
+        """Say which features are the columns of a random effect or of dependence, (D,)."""
+        return self.made_by(RandomEffectTerm, Dependence)
+
+    @property
+    def is_dense_term(self) -> np.ndarray:
+        """Say which features are the columns of a term that is never sparse, (D,)."""
+        return self.is_random | self.made_by(Interactions)
 
     # From a table to the inputs.
 
@@ -308,6 +348,9 @@ class Encoding(TargetEncoding):
         for j in replaced:
             if j in self.categories:
                 values = self._level_codes(level_column(X, paths.get(j, [j])), j, training_means)
+            elif j in self.coordinates:
+                values = _coordinates(column_at(X, j), self.columns[j])
+                self._check_finite(values, self.columns[j])
             else:
                 values = Exposure.read(self.columns[j], column_at(X, j))
             parts.append(values[:, None])

@@ -190,6 +190,7 @@ class FeatureModel:
     span: np.ndarray  # the maximum less the minimum
     imputer: Imputer | None = None
     predictable: np.ndarray | None = None  # multiple correlations, if the imputer was not saved
+    low: np.ndarray | None = None  # the minimum, which a file of an earlier release lacks
 
     @classmethod
     def of(cls, summary: Summary, n_features: int) -> "FeatureModel":
@@ -198,7 +199,9 @@ class FeatureModel:
         varies = ~columns.is_constant & (columns.total > 0)
         variance = np.where(varies, columns.squares, 0) / np.where(varies, columns.total, 1)
         span = np.where(varies, columns.high - columns.low, 0.0)
-        return cls(columns.mean, np.sqrt(variance), span)
+        return cls(
+            columns.mean, np.sqrt(variance), span, low=np.where(varies, columns.low, columns.mean)
+        )
 
     @property
     def _divisors(self) -> np.ndarray:

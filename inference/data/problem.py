@@ -21,6 +21,7 @@ from ...models.priors import ByGroup, family_of
 from ..checks import each_of, listed
 from ..numerics.design import GramDesign
 from ..numerics.grid import check_mass, scale_direction
+from .curves import Curve
 from .internal_data import intercept_only_fit, make_data
 from .preprocessing import Preprocessing
 from .prestandardized import PrestandardizedModel
@@ -31,7 +32,6 @@ from .rows import Chunk
 from .source import Source, feature_groups
 from .summary import Columns
 from .term_priors import with_term_priors
-from .terms import Curve
 
 # A slope, an intercept and a noise variance need at least this many observations.
 _MIN_OBSERVATIONS = 3
@@ -387,7 +387,7 @@ def make_problem(
     # Choose the tasks to fit, and standardise the features. The terms are scaled already.
     is_fitted = ~targets.is_constant & (targets.total >= _MIN_OBSERVATIONS)
     x_factor = _feature_factors(
-        features, n_scaled=encoding.n_user_features if model.standardize else 0
+        features, n_scaled=encoding.n_reported_features if model.standardize else 0
     )
     products = standardized_products(summary, source.whole, x_factor)
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...models._layout import Label, resolve_groups
-from ...models._model import Model, has_terms, likelihoods_of, match_labels
+from ...models._model import TERM_OPTIONS, Model, has_terms, likelihoods_of, match_labels
 from ...models._structure import is_term, names_of
 from ...models.likelihoods import Gaussian
 from ..checks import listed
@@ -16,6 +16,7 @@ from .encoding import Encoding
 from .hashing import label_equal_rows
 from .hints import likelihood_hints
 from .imputation import FeatureModel, impute_rows
+from .named_products import Product
 from .opening import Opened
 from .outliers import outlier_notices, with_trimmed_moments
 from .rows import Chunk, Rows, local_rows
@@ -54,13 +55,19 @@ def feature_groups(model: Model, encoding: Encoding) -> tuple[list[Label], list[
     # Only a fitted model lists the groups of terms. Those are dropped, since the terms are made
     # afresh and may have other columns.
     is_fitted = has_terms(model) and any(map(is_term, groups or ()))
+    declared_covariates = model.covariates
     if is_fitted:
         groups = [group for group in groups if not is_term(group)]
+        products = range(len(groups), len(model.groups))
+        declared_covariates = [j for j in declared_covariates or () if j not in products]
 
     column_of_feature = encoding.column_of_feature[: encoding.n_user_features]
     labels, covariates = resolve_groups(
-        groups, model.covariates, encoding.columns, column_of_feature, is_fitted=is_fitted
+        groups, declared_covariates, encoding.columns, column_of_feature, is_fitted=is_fitted
     )
+    for product, features in encoding.terms_of(Product):
+        if np.isin(product.places, covariates).all():
+            covariates += range(features.start, features.stop)
     term_labels = [term.group for term in encoding.terms for _ in term.names]
     return labels + term_labels, covariates
 
@@ -125,7 +132,7 @@ def source_of_statistics(model: Model, statistics: Statistics) -> Source:
     if set(likelihoods_of(model, len(statistics.y_mean))) != {Gaussian()}:
         raise ValueError("Statistics serve Gaussian tasks only; labels and the rest need the rows.")
     if has_terms(model):
-        raise ValueError("smooth, random_effects and exposure need the rows, not Statistics.")
+        raise ValueError(f"A model with {TERM_OPTIONS} needs the rows, not Statistics.")
     encoding, summary, weight_factor = contents_of(statistics)
     summary = summary.with_scaled_weights(weight_factor)
     return Source(

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from ...models._layout import Label, number_groups
 from ...models._model import Model, has_terms
-from ...models._structure import CURVE, INTERACTIONS, RANDOM_EFFECT, is_term, weights_by_group
+from ...models._structure import CURVE, is_dense_term, is_term, weights_by_group
 from ...models.priors import ByGroup, GraphicalLasso, Prior, VarianceGamma, family_of
 
 # This is a half-normal prior on a group's standard deviation, with a scale that is learnt.
@@ -21,10 +21,6 @@ def _split_prior(prior: Prior) -> tuple[_PriorsByGroups, Prior]:
         return {}, prior
     default, *particular_priors = prior.parts
     return dict(zip(prior.keys, particular_priors, strict=True)), default
-
-
-def _groups_ending_in(suffix: str, groups: Sequence[Label]) -> tuple[Label, ...]:
-    return tuple(group for group in groups if str(group).endswith(suffix))
 
 
 def _with_named_prior_weights(
@@ -43,31 +39,30 @@ def _with_named_prior_weights(
 def with_term_priors(model: Model, labels: Sequence[Label], covariates: Sequence[int]) -> Model:
     """Add the priors of the terms to a model. ``labels`` names the group of each feature.
 
-    The curves share a copy of the features' prior. The other terms are never sparse. But if the
-    features' prior is improper, or couples its groups, then it applies to the terms too.
+    Products have the features' prior, and the curves share a copy of it. The other terms are never
+    sparse. But if the features' prior is improper, or couples its groups, it applies to all.
     """
     if not has_terms(model):
         return model
-    term_groups = [label for label in dict.fromkeys(labels) if is_term(label)]
+    groups, _ = number_groups(labels, covariates)
+    term_groups = [group for group in groups if is_term(group)]
     if not term_groups:
         return model
     if model.annotations is not None or isinstance(model.group_covariance, GraphicalLasso):
         raise ValueError(
-            "smooth and random_effects cannot be used with annotations, or with "
-            "group_covariance=GraphicalLasso()."
+            "smooth, interactions, dependence and random_effects cannot be used with annotations, "
+            "or with group_covariance=GraphicalLasso()."
         )
     model = _with_named_prior_weights(model, labels, covariates)
     if family_of(model.prior) in ("improper", "coupled"):
         return model
 
     priors, default = _split_prior(model.prior)
-    if curves := _groups_ending_in(CURVE, term_groups):
+    if curves := tuple(group for group in term_groups if str(group).endswith(CURVE)):
         priors[curves] = default
-    if interactions := _groups_ending_in(INTERACTIONS, term_groups):
-        priors[interactions] = _HALF_NORMAL
-    for random_effect in _groups_ending_in(RANDOM_EFFECT, term_groups):
-        priors[(random_effect,)] = _HALF_NORMAL
-    if len(covariates) + sum(map(is_term, labels)) == len(labels):
+    for dense_term in filter(is_dense_term, term_groups):
+        priors[(dense_term,)] = _HALF_NORMAL
+    if all(is_dense_term(group) or group in curves for group in groups):
         _, default = priors.popitem()  # No feature is left to use the declared prior.
     return dataclasses.replace(model, prior=ByGroup(priors, default) if priors else default)
 

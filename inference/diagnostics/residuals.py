@@ -12,9 +12,9 @@ from scipy.special import ndtri
 
 from ..checks import listed
 from ..data.copies import count_chunk
+from ..data.curves import Curve
 from ..data.problem import Problem
 from ..data.rows import Chunk, Rows, sample_rows
-from ..data.terms import Curve
 from ..posterior.fit import Fit
 from ..selection.design_effects.estimate import DesignEffects
 from ..selection.working_data import fitted_likelihoods, fitted_values, observation_scores
@@ -203,21 +203,6 @@ def curvature_scores(sample: ResidualSample) -> CurvatureScores:
     z = np.maximum(quadratic_z, cubic_z)
     critical_z = sample.critical_z(quadratic_z.size + cubic_z.size)
     return CurvatureScores(scores=z.max(1, initial=0) / critical_z, tasks=z.argmax(1))
-
-
-def paired_features(sample: ResidualSample, features: np.ndarray) -> np.ndarray:
-    """List those of these features whose product with another predicts a task's residuals."""
-    n_features = len(features)
-    n_tasks = sample.residuals.shape[1]
-    columns = _centred(sample.features[:, features])
-    z_by_pair = np.zeros((n_features, n_features))
-    for j in range(n_features):
-        products = columns[:, :j] * columns[:, [j]]
-        z_by_pair[j, :j] = np.abs(_z_scores(products, sample.residuals, sample.min_variances)).max(
-            1
-        )
-    largest_z = (z_by_pair + z_by_pair.T).max(0, initial=0)
-    return features[largest_z > sample.critical_z(n_features**2 // 2 * n_tasks)]
 
 
 # --- The three tests, and their notices ---

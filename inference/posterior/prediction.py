@@ -13,7 +13,6 @@ from scipy.special import logsumexp
 from ...models.likelihoods import Ordinal
 from ..checks import check_probability
 from ..data.encoding import Encoding
-from ..data.random_effects import RandomEffectTerm
 from ..data.rows import paired_targets, row_slices
 from ..data.tables import Matrix, Table
 from .fit import SOURCES, Fit
@@ -52,7 +51,7 @@ def _summarize_mixtures(
     return summaries
 
 
-def _target_moments(fit: Fit, mixture: Mixture) -> tuple[np.ndarray, np.ndarray]:
+def target_moments(fit: Fit, mixture: Mixture) -> tuple[np.ndarray, np.ndarray]:
     """Give the mean and standard deviation of each target, n×P."""
     means, variances = fit.preprocessing.likelihoods.apply(
         lambda likelihood: likelihood._predict, *with_count_variances_limited(fit, mixture)
@@ -69,7 +68,7 @@ def predict(fit: Fit, X: Table, given: Table = None) -> tuple[np.ndarray, np.nda
     def moments(rows: NewRows, mixture: Mixture) -> tuple[np.ndarray, np.ndarray]:
         log_rate_variance = None if given is None else mixture.variance.mean(0)
         mixture = shifted_to_expected_counts(fit, rows, mixture, log_rate_variance)
-        return _target_moments(fit, mixture)
+        return target_moments(fit, mixture)
 
     inputs, known_targets = _encode(fit, X, given)
     mean, std = _summarize_mixtures(fit, inputs, known_targets, moments)
@@ -145,7 +144,7 @@ def level_probabilities(fit: Fit, X: Table, given: Table) -> dict[int, np.ndarra
 
     by_chunk: dict[int, list[np.ndarray]] = {target: [] for target in targets}
     for _, _, mixture in predictive_mixtures(fit, inputs, known_targets):
-        means, _ = _target_moments(fit, mixture)
+        means, _ = target_moments(fit, mixture)
         for target in targets:
             by_chunk[target].append(_probabilities_of_target(encoding, target, mixture, means))
     probabilities = {target: np.vstack(by_chunk[target]) for target in targets}
@@ -170,7 +169,7 @@ def known_part_of_weights(fit: Fit) -> np.ndarray:
     """
     preprocessing = fit.preprocessing
     is_covariate = preprocessing.group_of_feature < 0
-    is_known_feature = is_covariate | preprocessing.encoding.made_by(RandomEffectTerm)
+    is_known_feature = is_covariate | preprocessing.encoding.is_random
     is_known_column = np.append(is_known_feature[preprocessing.column_order], True)
     weights = np.where(is_known_column, fit.weights.mean, 0.0)
     if fit.estimates.covariate_weights is not None:
@@ -202,7 +201,7 @@ def predict_from_covariates(fit: Fit, X: Table) -> np.ndarray:
             variance=variance[None],
             noise=unique_noise[None, None],
         )
-        means, _ = _target_moments(fit, shifted_to_expected_counts(fit, rows, mixture, variance))
+        means, _ = target_moments(fit, shifted_to_expected_counts(fit, rows, mixture, variance))
         means_by_chunk.append(means)
     return np.vstack(means_by_chunk)
 

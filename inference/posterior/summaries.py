@@ -1,8 +1,9 @@
 """This module says which weights matter and how much, in arrays and in tables.
 
-Arrays cover all tasks, and not only the fitted ones. The *user's features* come first among the
-model's features, and the columns of any terms follow them. A function whose name begins with
-``user_`` covers only the user's features, and counts each together with its curve.
+Arrays cover all tasks, and not only the fitted ones. The *user's features* and their named
+products come first among the model's features, and the columns of any other terms follow them. A
+function whose name begins with ``user_`` covers only the former, and counts each together with its
+curve and its interactions.
 """
 
 from collections.abc import Callable
@@ -13,7 +14,8 @@ import pandas as pd
 from scipy.special import ndtri
 
 from ..checks import check_choice, check_probability
-from ..data.terms import Curve
+from ..data.curves import Curve
+from ..data.kernels import Interactions
 from .credible_sets import (
     DEFAULT_COVERAGE,
     DEFAULT_LEVEL,
@@ -155,52 +157,97 @@ def _reduce_curves(
     The last axis of ``values`` has the model's features, and that of the result has the user's.
     """
     encoding = fit.preprocessing.encoding
-    reduced = np.full((*values.shape[:-1], encoding.n_user_features), without_curve)
+    reduced = np.full((*values.shape[:-1], encoding.n_reported_features), without_curve)
     for curve, features in encoding.terms_of(Curve):
         reduced[..., curve.place] = reduce(values[..., features], axis=-1)
     return reduced
 
 
 def user_second_moments(fit: Fit) -> np.ndarray:
-    """Give ⟨W²⟩ of each of the user's features, plus the mean ⟨W²⟩ of its curve."""
+    """Give ⟨W²⟩ of each of the user's features, plus what its curve and its interactions add.
+
+    The variance of the interactions is divided by the squares of the inverse length scales.
+    """
+    encoding = fit.preprocessing.encoding
     moments = second_moments(fit)
-    trend_moments = moments[: fit.preprocessing.encoding.n_user_features]
-    return trend_moments + _reduce_curves(fit, moments, np.mean, without_curve=0.0)
+    total = moments[: encoding.n_reported_features] + _reduce_curves(fit, moments, np.mean, 0.0)
+    for term, features in encoding.terms_of(Interactions):
+        relevance = np.median(term.fourier.frequencies**2, axis=1)
+        variance = moments[features] @ fit.preprocessing.feature_model.std[features] ** 2
+        total[term.places] += variance * relevance / relevance.sum()
+    return total
+
+
+def _curve_multiplicities(fit: Fit) -> np.ndarray:
+    """Give the factor by which having been picked from many features raises a curve's odds."""
+    encoding = fit.preprocessing.encoding
+    multiplicities = np.ones(encoding.n_reported_features)
+    for curve, _ in encoding.terms_of(Curve):
+        multiplicities[curve.place] = curve.multiplicity
+    return multiplicities
+
+
+def _probabilities_of_no_interaction(fit: Fit) -> np.ndarray:
+    """Give the probability that each of the user's features does not interact in each task."""
+    encoding = fit.preprocessing.encoding
+    probabilities = np.ones((len(encoding.tasks), encoding.n_reported_features))
+    for term, _ in encoding.terms_of(Interactions):
+        if term.null_probabilities is not None:
+            probabilities[:, term.places] = term.null_probabilities
+    return probabilities
 
 
 def user_pip(fit: Fit) -> np.ndarray:
-    """Give the probability that each of the user's features has a linear trend or a curve."""
+    """Give the probability that each of the user's features has a trend or a curve, or interacts."""
     all_pip = pip(fit)
-    trend_pip = all_pip[: fit.preprocessing.encoding.n_user_features]
+    trend_pip = all_pip[: fit.preprocessing.encoding.n_reported_features]
     curve_pip = _reduce_curves(fit, all_pip, np.max, without_curve=0.0)
-    return trend_pip + curve_pip * (1 - trend_pip)
+    curve_pip = curve_pip / (curve_pip + _curve_multiplicities(fit) * (1 - curve_pip))
+    other_pip = 1 - (1 - curve_pip) * _probabilities_of_no_interaction(fit).min(0)
+    return trend_pip + other_pip * (1 - trend_pip)
 
 
 def _user_feature_of_feature(fit: Fit) -> np.ndarray:
     """Give the user's feature that each model feature is, or is a curve of, and otherwise −1."""
     encoding = fit.preprocessing.encoding
     user_feature = np.arange(len(encoding.features))
-    user_feature[encoding.n_user_features :] = -1
+    user_feature[encoding.n_reported_features :] = -1
     for curve, features in encoding.terms_of(Curve):
         user_feature[features] = curve.place
     return user_feature
+
+
+def _signals_of_interactions(fit: Fit, coverage: float) -> list[Signal]:
+    """Give a set to each column of X that clearly interacts."""
+    null_probabilities = _probabilities_of_no_interaction(fit)
+    is_clear = null_probabilities < 1 - coverage
+    is_clear &= fit.preprocessing.group_of_feature[: is_clear.shape[1]] >= 0
+    column_of_feature = fit.preprocessing.encoding.column_of_feature
+    signals = []
+    for column in np.unique(column_of_feature[np.flatnonzero(is_clear.any(0))]):
+        features = np.flatnonzero(column_of_feature == column)
+        probability = 1 - null_probabilities[:, features].min()
+        tasks = np.flatnonzero(is_clear[:, features].any(1))
+        signals.append(Signal(features, probability, purity=1.0, tasks=tasks))
+    return signals
 
 
 def user_signals(fit: Fit, coverage: float) -> list[Signal]:
     """Give the credible sets of the user's features, likeliest first.
 
     A curve stands for its feature, so the sets of a curve and of its trend can become one signal.
-    A set with interactions or random effects in it is left out.
+    A feature that clearly interacts is a set by itself. The sets of dense terms are left out.
     """
     signals = find_signals(fit, coverage)
     if not fit.preprocessing.encoding.terms:
         return signals
 
     user_feature = _user_feature_of_feature(fit)
-    with_user_features = []
+    all_pip = user_pip(fit)
+    with_user_features = _signals_of_interactions(fit, coverage)
     for signal in signals:
         features = pd.unique(user_feature[signal.features])
-        if features.min() >= 0:
+        if features.min() >= 0 and all_pip[features].sum() >= coverage:
             with_user_features.append(signal._replace(features=features))
     sizes = np.sqrt(np.bincount(user_feature + 1, effect_sizes(fit) ** 2)[1:])
     return rank_signals(merge_nested_signals(with_user_features), sizes)
@@ -210,13 +257,15 @@ def _selected_and_curved(fit: Fit, level: float) -> tuple[np.ndarray, np.ndarray
     """Say, for each of the user's features, whether it is selected and whether its curve is."""
     check_probability("level", level, DEFAULT_LEVEL)
     group_lfsr = adjusted_group_lfsr(fit)
-    has_trend = group_lfsr[: fit.preprocessing.encoding.n_user_features] < level
-    is_curved = _reduce_curves(fit, group_lfsr, np.min, without_curve=1.0) < level
-    return has_trend | is_curved, is_curved
+    has_trend = group_lfsr[: fit.preprocessing.encoding.n_reported_features] < level
+    curve_lfsr = _reduce_curves(fit, group_lfsr, np.min, without_curve=1.0)
+    is_curved = curve_lfsr * _curve_multiplicities(fit) < level
+    interacts = _probabilities_of_no_interaction(fit).min(0) < level
+    return has_trend | is_curved | interacts, is_curved
 
 
 def support(fit: Fit, level: float) -> np.ndarray:
-    """Select the user's features whose trend or curve has an adjusted lfsr below ``level``."""
+    """Select the user's features whose trend, curve or interaction is clear at this level."""
     is_selected, _ = _selected_and_curved(fit, level)
     return is_selected
 
@@ -258,7 +307,7 @@ def _clearest_tasks(coef: np.ndarray, std: np.ndarray, weight_lfsr: np.ndarray) 
 
 def _signal_numbers(fit: Fit) -> pd.api.extensions.ExtensionArray:
     """Give each of the user's features the number of the first credible set that holds it."""
-    numbers = pd.array([None] * fit.preprocessing.encoding.n_user_features, "Int64")
+    numbers = pd.array([None] * fit.preprocessing.encoding.n_reported_features, "Int64")
     signals = user_signals(fit, DEFAULT_COVERAGE)
     for number in reversed(range(len(signals))):
         numbers[signals[number].features] = number
@@ -273,12 +322,13 @@ def summary_table(fit: Fit, by: str, level: float, is_smooth: bool) -> pd.DataFr
     encoding = preprocessing.encoding
 
     # These arrays have a row for each task, and a column for each of the user's features.
-    coef = fit.coef[:, : encoding.n_user_features]
-    std = coef_std(fit)[:, : encoding.n_user_features]
+    coef = fit.coef[:, : encoding.n_reported_features]
+    std = coef_std(fit)[:, : encoding.n_reported_features]
     all_lfsr = lfsr(fit)
-    trend_lfsr = all_lfsr[:, : encoding.n_user_features]
+    trend_lfsr = all_lfsr[:, : encoding.n_reported_features]
     curve_lfsr = np.where(is_curved, _reduce_curves(fit, all_lfsr, np.min, without_curve=1.0), 1.0)
-    min_lfsr = np.minimum(trend_lfsr, curve_lfsr)
+    no_interaction = _probabilities_of_no_interaction(fit)
+    min_lfsr = np.min([trend_lfsr, curve_lfsr, no_interaction], axis=0)
     lower, upper = preprocessing.user_scale(standardized_intervals(fit, level))
 
     # Choose the feature and the task that each row of the table shows.
@@ -304,8 +354,10 @@ def summary_table(fit: Fit, by: str, level: float, is_smooth: bool) -> pd.DataFr
     )
     if is_smooth and by == "weight":
         table["curved"] = curve_lfsr[task, feature] < level
+        table["interacts"] = no_interaction[task, feature] < level
     elif is_smooth:
         table["curved"] = is_curved[feature]
+        table["interacts"] = no_interaction.min(0)[feature] < level
     if fit.selection.pip is not None:
         table["pip"] = user_pip(fit)[feature]
     if has_signals(fit):

@@ -13,6 +13,7 @@ import numpy as np
 from ...models._model import Model, layout_of
 from ...models._structure import known_roots
 from ..data.encoding import Encoding
+from ..data.kernels import Dependence
 from ..data.random_effects import RandomEffectTerm
 from ..data.tables import Matrix
 from ..data.terms import AddedTerm
@@ -37,11 +38,13 @@ def term_variance(fit: Fit, features: slice) -> np.ndarray:
 
 
 def random_variance(fit: Fit) -> np.ndarray:
-    """Give the variance of all the random effects together, (P,) in the user's units."""
+    """Give the variance of the random effects and any dependence, (P,) in the user's units."""
     encoding = fit.preprocessing.encoding
     total = np.zeros(len(encoding.tasks))
     for term, features in encoding.terms_of(RandomEffectTerm):
         total += term_variance(fit, features) if term.variances is None else term.variances[-1]
+    for _, features in encoding.terms_of(Dependence):
+        total += term_variance(fit, features)
     return total
 
 

@@ -4,7 +4,6 @@ import numpy as np
 
 from ..conditionals.working_response import WorkingResponse
 from ..data.problem import Problem
-from ..data.random_effects import RandomEffectTerm
 from ..posterior.credible_sets import in_signals
 from ..posterior.fit import Fit
 from ..posterior.terms import random_variance
@@ -41,12 +40,12 @@ def explained_variance(
     """Give the variance that each source adds to each task, (P, 4 or 5).
 
     The sources are the covariates, the features in credible sets, all the other features, the
-    random effects if there are any, and the noise.
+    random effects and dependence if there are any, and the noise.
     """
     data = problem.data
     order = problem.layout.order
     working_noise = np.diag(working.noise)
-    is_random = problem.source.encoding.made_by(RandomEffectTerm)
+    is_random = problem.source.encoding.is_random
     weights, intercepts = problem.split(fit.weights.mean)
     weights = np.where(is_random[order], 0, weights)
 

@@ -1,8 +1,8 @@
 """This module sets up the second model, a sum of single effects, from a problem and its fit.
 
 The second model takes Σ and Ψ from the fit, and starts from the fit's weights. The columns of
-interactions and of random effects are *dense terms*. They have no single effects, but are a part of
-the background, and so are in no credible set.
+interactions, dependence and random effects are *dense terms*. They have no single effects, but are
+a part of the background, and so are in no credible set.
 """
 
 import numpy as np
@@ -15,8 +15,6 @@ from ..conditionals.background import Eigenbasis
 from ..conditionals.group_features import RotatedFeatures
 from ..conditionals.working_response import WorkingResponse
 from ..data.problem import Problem
-from ..data.random_effects import RandomEffectTerm
-from ..data.terms import Interactions
 from ..numerics.design import GramDesign
 from ..numerics.solver import rotate_tasks
 from ..posterior.fit import Fit
@@ -34,7 +32,7 @@ _MIN_RELATIVE_VARIANCE = 1e-9
 
 def is_dense_term(problem: Problem) -> np.ndarray:
     """Mark the columns of the dense terms, in solver order."""
-    return problem.source.encoding.made_by(Interactions, RandomEffectTerm)[problem.layout.order]
+    return problem.source.encoding.is_dense_term[problem.layout.order]
 
 
 def _with_dense_terms(
@@ -50,8 +48,9 @@ def _with_dense_terms(
         return relative_variances
     encoding = problem.source.encoding
     mean_squares = second_moments(fit)
-    for _, columns in encoding.terms_of(Interactions) + encoding.terms_of(RandomEffectTerm):
-        mean_squares[columns] = mean_squares[columns].mean()
+    for _, columns in encoding.terms_and_features:
+        if encoding.is_dense_term[columns].any():
+            mean_squares[columns] = mean_squares[columns].mean()
     mean_squares = mean_squares[problem.layout.order]
 
     of_features = (mean_squares / relative_variances)[~is_dense]

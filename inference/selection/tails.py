@@ -10,8 +10,6 @@ import numpy as np
 from scipy.special import expit, logit
 
 from ..data.problem import Problem
-from ..data.random_effects import RandomEffectTerm
-from ..data.terms import Interactions
 from ..posterior.credible_sets import DEFAULT_LEVEL, adjusted_group_lfsr
 from ..posterior.fit import Fit
 from .common_features import has_normal_tail
@@ -45,7 +43,7 @@ def _features_to_test(
     """
     preprocessing = fit.preprocessing
     group_of_feature = preprocessing.group_of_feature
-    is_dense_term = preprocessing.encoding.made_by(Interactions, RandomEffectTerm)
+    is_dense_term = preprocessing.encoding.is_dense_term
     is_eligible = (preprocessing.x_factor > 0) & (group_of_feature >= 0) & ~is_dense_term
     is_tested = is_eligible & np.isin(group_of_feature, group_of_feature[is_candidate])
     kept_shares = np.where(is_eligible, 0.0, 1.0)

@@ -6,13 +6,17 @@ The tags and the stored names are those in quotes here, and they never change. T
 
 from typing import Any
 
+import numpy as np
+
 from ...models import priors
 from ..conditionals.background import Eigenbasis
+from ..data.curves import Curve
 from ..data.encoding import Encoding
 from ..data.imputation import FeatureModel, Imputer
+from ..data.kernels import FourierColumns, Interactions
 from ..data.preprocessing import Preprocessing
 from ..data.random_effects import RandomEffectTerm
-from ..data.terms import Curve, Exposure, Interactions
+from ..data.terms import Exposure
 from ..numerics.solver import Covariance, TaskRotation
 from ..posterior.factors import Factors, QGamma, QGammaTable, QGroupCovariance, QLatent, QLoadings
 from ..posterior.fit import Chains, Estimates, Fit, NestedSets, Signal
@@ -59,7 +63,6 @@ RECORDS: dict[str, RecordFormat] = {
     "feature_model": RecordFormat(FeatureModel, "mean std span imputer"),
     "imputer": RecordFormat(Imputer, "factor n_rows"),
     "curve": RecordFormat(Curve, "group place knots values std"),
-    "interactions": RecordFormat(Interactions, "group places scaling waves curves slopes size"),
     "random_effect": RecordFormat(RandomEffectTerm, "column place width counts effects variances"),
     "exposure": RecordFormat(Exposure, "place mean"),
     # The weights.
@@ -110,6 +113,34 @@ def _preprocessing(**stored: Any) -> object:
     return RECORDS["preprocessing"].read(**stored)
 
 
+def _interactions(
+    group: str,
+    places: np.ndarray,
+    scaling: np.ndarray,
+    waves: np.ndarray,
+    curves: tuple[Curve, ...],
+    slopes: np.ndarray,
+    size: float,
+) -> Interactions:
+    """Read interactions whose columns are cos(zᵀω + φ), for the clipped and standardised features z.
+
+    ``waves`` holds the frequencies ω, and in a last row the phases φ.
+    """
+    mean, std, *limits = scaling
+    phases = waves[-1]
+    basis = np.vstack([np.diag(np.cos(phases)), -np.diag(np.sin(phases))]) / size
+    return Interactions(
+        group=group,
+        places=places,
+        scaling=scaling,
+        knots=np.transpose(limits),
+        knot_values=np.transpose((limits - mean) / std),
+        fourier=FourierColumns(waves[:-1], basis),
+        curves=curves,
+        main_effects=slopes / size,
+    )
+
+
 def _read_posterior(**stored: Any) -> Fit:
     """This format mixes the selection with the method's estimates, and has only one lfsr."""
     fit = stored["fit"]
@@ -145,6 +176,7 @@ def _read_posterior(**stored: Any) -> Fit:
 READERS: dict[str, Any] = {
     **{tag: record_format.read for tag, record_format in RECORDS.items()},
     "posterior": _read_posterior,
+    "interactions": _interactions,
     # The next two stay as they are stored, until ``_read_posterior`` completes them.
     "fit": dict,
     "estimates": dict,

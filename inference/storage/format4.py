@@ -11,6 +11,8 @@ from typing import Any
 from ...models._declared_covariances import DescribedCovariance, DescribedDistribution
 from ...models._likelihoods.classes import OneAgainstRest
 from ...models._random_effects import RandomEffect
+from ..data.kernels import Dependence, FourierColumns, Interactions
+from ..data.named_products import Product
 from ..data.random_effects import Slope
 from ..numerics.grid import StatementGuide
 from ..posterior.cavities import Cavities, SpecificEffects
@@ -26,9 +28,10 @@ _SELECTION_FIELDS = (
 )
 
 _ADDED_FIELDS = {
-    "encoding": "level_rows unsaved_levels nesting",
+    "encoding": "level_rows unsaved_levels nesting coordinates",
+    "curve": "multiplicity",
     "random_effect": "basis slope unexplained",
-    "feature_model": "predictable",
+    "feature_model": "predictable low",
     "grid_scales": "cavities groups",
     "group_factors": "task_specific",
     "independent_weights": "added_variance size_variance centers",
@@ -44,6 +47,15 @@ RECORDS: dict[str, RecordFormat] = {
     ),
     "status": RecordFormat(Status, "reason n_iter runs message"),
     "one_against_rest": RecordFormat(OneAgainstRest, ""),
+    "product": RecordFormat(Product, "group names places means"),
+    "fourier_columns": RecordFormat(
+        FourierColumns, "frequencies basis mixing variance typical_proportion"
+    ),
+    "kernel_interactions": RecordFormat(
+        Interactions,
+        "group places scaling knots knot_values fourier curves main_effects null_probabilities",
+    ),
+    "dependence": RecordFormat(Dependence, "group places scaling length_scales fourier"),
     "slope": RecordFormat(Slope, "feature label place mean std"),
     "declared_random_effect": RecordFormat(RandomEffect, "column slopes covariance"),
     "run": RecordFormat(Run, "name n_iter reason"),

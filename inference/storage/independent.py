@@ -16,8 +16,8 @@ import dataclasses
 import numpy as np
 from scipy import sparse
 
+from ..data.kernels import Dependence, Interactions
 from ..data.random_effects import RandomEffectTerm
-from ..data.terms import Interactions
 from ..posterior.fit import Fit
 from ..posterior.prediction import known_part_of_weights
 from ..posterior.shrinkage import standardized_variances
@@ -95,8 +95,8 @@ def _independent_weights(fit: Fit, mean: np.ndarray) -> IndependentWeights:
     intercept_variance = _variance_along(fit, intercept_direction)[0]
     variance = np.column_stack([fit.estimates.std**2, intercept_variance])
     feature_variances = standardized_variances(fit)
-    # The columns of interactions are about to change, so their variance is held as one constant.
-    is_interaction = preprocessing.encoding.made_by(Interactions)
+    # The columns of kernels are about to change, so their variance is held as one constant.
+    is_kernel = preprocessing.encoding.made_by(Interactions, Dependence)
     was_independent = isinstance(fit.weights, IndependentWeights)
 
     # ``unexplained`` is the part of a typical row's variance that the weights must still bring.
@@ -111,7 +111,7 @@ def _independent_weights(fit: Fit, mean: np.ndarray) -> IndependentWeights:
     weight_variances = remaining[:, :-1].clip(0)
 
     centers = _centers(fit, variance, std_from_size, weight_variances * feature_variances)
-    centers[:, is_interaction] = 0
+    centers[:, is_kernel] = 0
     taken_from_intercept = (weight_variances * centers**2).sum(1)
     unexplained = unexplained + np.minimum(taken_from_intercept, remaining[:, -1])
 
@@ -122,14 +122,14 @@ def _independent_weights(fit: Fit, mean: np.ndarray) -> IndependentWeights:
         total = np.where(contributions.any(1), contributions.sum(1), 1)
         variance_factor = unexplained.clip(0) / total
 
-    variance[:, :-1][:, is_interaction] = 0
+    variance[:, :-1][:, is_kernel] = 0
     order = np.append(preprocessing.column_order, -1)
     return IndependentWeights(
         mean=mean[:, order],
         variance=variance[:, order],
         factor=variance_factor,
         chains=None if fit.chains is None else fit.chains.noise_roots.shape[:2],
-        added_variance=variance_factor * (contributions @ is_interaction),
+        added_variance=variance_factor * (contributions @ is_kernel),
         size_variance=size_variance,
         centers=centers[:, preprocessing.column_order] if centers.any() else None,
     )

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from ..data.named_products import Product, product_names
 from ..data.random_effects import RandomEffectTerm
 from ..posterior.fit import Fit
 from ..posterior.terms import with_levels, with_term
@@ -141,6 +142,20 @@ def _without_slopes_on(fit: Fit, indicators: np.ndarray) -> Fit:
     return fit.with_preprocessing(encoding=encoding)
 
 
+def _without_products_of(fit: Fit, indicators: np.ndarray) -> Fit:
+    """Zero the weights of the named products of these indicators, and rename the products."""
+    encoding = fit.preprocessing.encoding
+    for term, features in encoding.terms_of(Product):
+        forgotten = features.start + np.flatnonzero(np.isin(term.places, indicators).any(0))
+        means, stds = fit.standardized[:, forgotten], fit.estimates.std[:, forgotten]
+        typical_stds = np.zeros_like(stds) + np.hypot(means, stds).max(1, keepdims=True, initial=0)
+        intercept = fit.weights.mean[:, -1]
+        fit = _with_weights(fit, forgotten, np.zeros_like(means), typical_stds, intercept)
+        names = product_names(encoding.features, term.places)
+        encoding = with_term(encoding, dataclasses.replace(term, names=names))
+    return fit.with_preprocessing(encoding=encoding)
+
+
 def _without_category_levels(fit: Fit, column: int, is_small: np.ndarray) -> Fit:
     """Pool and rename the small levels. Their indicators stay, so that no feature moves."""
     encoding = fit.preprocessing.encoding
@@ -154,8 +169,9 @@ def _without_category_levels(fit: Fit, column: int, is_small: np.ndarray) -> Fit
     levels = list(encoding.levels)
     levels[column] = tuple(names)
     fit = fit.with_preprocessing(encoding=dataclasses.replace(encoding, levels=tuple(levels)))
-    is_two_levels_with_small = len(indicators) == 1 and is_small.any()
-    return _without_slopes_on(fit, indicators if is_two_levels_with_small else small_indicators)
+    if len(indicators) == 1 and is_small.any():
+        small_indicators = indicators  # The one indicator tells of both levels.
+    return _without_products_of(_without_slopes_on(fit, small_indicators), small_indicators)
 
 
 def without_small_levels(fit: Fit) -> Fit:

@@ -13,7 +13,7 @@ import numpy as np
 from ...models._declared_covariances import DescribedDistribution
 from ...models._random_effects import RandomEffect
 from ..checks import listed
-from ..data.terms import Interactions
+from ..data.kernels import Dependence, Interactions
 from ..posterior.chosen_groups import solver_order
 from ..posterior.credible_sets import DEFAULT_LEVEL, find_signals
 from ..posterior.factors import QGroupCovariance
@@ -79,13 +79,11 @@ def _marginal_scales(fit: Fit) -> Scales | None:
     return scales
 
 
-def _without_interaction_slopes(fit: Fit) -> Fit:
-    """Keep only as much of the interactions' regression on the features as the mean weights use."""
+def _without_kernel_bases(fit: Fit) -> Fit:
+    """Keep only as much of the interactions and of any dependence as the mean weights use."""
     encoding = fit.preprocessing.encoding
-    for term, features in encoding.terms_of(Interactions):
-        weights = fit.coef[:, features]
-        onto_weights = np.linalg.pinv(weights) @ weights
-        encoding = with_term(encoding, dataclasses.replace(term, slopes=term.slopes @ onto_weights))
+    for term, features in [*encoding.terms_of(Interactions), *encoding.terms_of(Dependence)]:
+        encoding = with_term(encoding, term.along(fit.standardized[:, features]))
     return fit.with_preprocessing(encoding=encoding)
 
 
@@ -117,7 +115,7 @@ def without_rows(fit: Fit) -> Fit:
     fit = _with_summaries_of_draws(fit)
     fit = dataclasses.replace(with_random_effects_tabulated(fit), scales=_marginal_scales(fit))
     fit = with_independent_weights(fit)
-    fit = _without_interaction_slopes(fit)
+    fit = _without_kernel_bases(fit)
     fit = _without_imputer(fit)
     fit = _without_known_covariances(fit)
     fit = without_level_columns(fit)

@@ -9,7 +9,6 @@ from ...data.copies import count_rows
 from ...data.problem import Problem
 from ...data.random_effects import RandomEffectTerm
 from ...data.rows import Chunk, Rows, joined
-from ...data.terms import Interactions
 from ...posterior.fit import Fit
 from ..working_data import fitted_values
 
@@ -54,7 +53,7 @@ def _choose_features(fit: Fit, is_candidate: np.ndarray) -> tuple[np.ndarray, np
     """Mark the features to sample, and those of them that are typical, (D,) each."""
     preprocessing = fit.preprocessing
     group_of_feature = preprocessing.group_of_feature
-    is_dense_term = preprocessing.encoding.made_by(Interactions, RandomEffectTerm)
+    is_dense_term = preprocessing.encoding.is_dense_term
     is_eligible = (preprocessing.x_factor > 0) & ~is_dense_term
     is_covariate = group_of_feature < 0
 

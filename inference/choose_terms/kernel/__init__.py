@@ -1,0 +1,1 @@
+"""This package learns the terms that have a Matérn kernel: curves, interactions and dependence."""

@@ -1,0 +1,232 @@
+"""This module learns the kernel of the interactions, and tests which features take part in it."""
+
+import dataclasses
+import os
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import expit
+
+from ....models._structure import INTERACTIONS
+from ...data.curves import Curve
+from ...data.kernels import Interactions, cosines_and_sines
+from . import fourier, marginal_likelihood
+from .marginal_likelihood import Kernel, MarginalLikelihood
+from .transform import N_KNOTS, tabulated, transformed
+from .working_sample import TINY, WorkingSample
+
+# At most this many features can interact: first those with curves, then those with large weights.
+_MAX_FEATURES = 500
+# The search starts from the best of these root mean square distances between rows.
+_INITIAL_DISTANCES = np.array([0.7, 1.4, 2.8])
+
+# The kernel must lower the leave-one-out error by this many standard errors. The bar is high
+# because a left-out row may have helped to learn the length scales.
+_MIN_GAIN_IN_STANDARD_ERRORS = 3.0
+# That error is taken over up to this many rows.
+_MAX_ROWS_TO_COMPARE = 1500
+
+# The features with the longest length scales are left out, as long as together they account for
+# less than this proportion of the squared distances.
+_NEGLIGIBLE_PROPORTION = 1e-3
+# Up to this many columns of X, with the shortest length scales, are tested.
+_MAX_TESTED_COLUMNS = 30
+# Having learnt a column's length scale flatters it by about this much log-likelihood.
+_OPTIMISM = 2.0
+# The partial dependences average over about this many values, from a number of rows in this range.
+_VALUES_FOR_MAIN_EFFECTS = 30_000
+_MIN_ROWS_FOR_MAIN_EFFECTS = 100
+# The size of the columns is measured on this many rows.
+_ROWS_FOR_SIZE = 300
+
+
+class Candidates(NamedTuple):
+    """These features may interact."""
+
+    places: np.ndarray
+    columns: np.ndarray  # the column of X that each comes from
+    curves: tuple[Curve, ...]
+    curve_variances: np.ndarray
+
+    def leading(self, sample: WorkingSample) -> "Candidates":
+        """Keep at most ``_MAX_FEATURES``."""
+        has_curve = np.isin(self.places, [curve.place for curve in self.curves])
+        sizes = sample.linear_columns[:, self.places].std(0)
+        kept = np.sort(np.lexsort([-sizes, ~has_curve])[:_MAX_FEATURES])
+        return self._replace(places=self.places[kept], columns=self.columns[kept])
+
+
+def _likelihood_of(
+    sample: WorkingSample, z: np.ndarray, candidates: Candidates, n_rows: int
+) -> MarginalLikelihood:
+    """Set up the marginal likelihood of the first rows."""
+    rows = sample.take(np.arange(min(n_rows, len(z))))
+    curves = [
+        curve.columns(rows.inputs) * variance**0.5
+        for curve, variance in zip(candidates.curves, candidates.curve_variances, strict=True)
+    ]
+    return MarginalLikelihood(rows, z[:n_rows], *([np.hstack(curves)] if curves else []))
+
+
+def _gain_in_standard_errors(likelihood: MarginalLikelihood, new: Kernel, old: Kernel) -> float:
+    """Compare two kernels' squared errors on left-out rows.
+
+    An outlier looks like a bump to the marginal likelihood, but does not help to predict others.
+    """
+    old_squares = likelihood.left_out_errors(old) ** 2
+    new_squares = likelihood.left_out_errors(new) ** 2
+    gains = (old_squares - new_squares) @ (1 / (old_squares.mean(0) + TINY))
+    return gains.mean() / (gains.std() + TINY) * len(gains) ** 0.5
+
+
+def _null_probabilities(
+    likelihood: MarginalLikelihood, kernel: Kernel, columns: np.ndarray, design_effect: float
+) -> np.ndarray:
+    """Give the probability that each input does not interact, (P, inputs).
+
+    The kernel is compared with the sum of one on a column's inputs and one on all the others. Each
+    column has the prior odds 1/columns of interacting.
+    """
+    with_all = likelihood.by_task(kernel, likelihood.correlations(kernel))
+    n_tasks = len(with_all)
+    probabilities = np.ones((n_tasks, len(columns)))
+    relevance = np.bincount(columns, kernel.inverse_scales**2)
+    n_columns = np.count_nonzero(relevance)
+    for column in np.argsort(-relevance)[: min(n_columns, _MAX_TESTED_COLUMNS)]:
+        is_own = columns == column
+        apart = likelihood.correlations(kernel, is_own) + likelihood.correlations(kernel, ~is_own)
+        by_task = (with_all - likelihood.by_task(kernel, apart)) / design_effect
+        in_any_task = max(by_task.sum(), by_task.max() - np.log(n_tasks))
+        log_odds = in_any_task - _OPTIMISM - np.log(n_columns)
+        by_task[by_task.argmax()] = log_odds
+        probabilities[:, is_own] = expit(-by_task.clip(max=log_odds))[:, None]
+    return probabilities
+
+
+def _main_effects(term: Interactions, sample: WorkingSample, z: np.ndarray) -> np.ndarray:
+    """Regress the columns' partial dependence on each feature on that feature's line and curve.
+
+    The partial dependence of exp(iωᵀz) on z_j is exp(iω_j z_j) times the rows' mean of
+    exp(iωᵀz − iω_j z_j). It is constant if the feature has no part in the kernel. A regression of
+    the columns themselves would instead give chance coefficients to such a feature, which its
+    weight would then have to undo.
+    """
+    n_rows = max(_VALUES_FOR_MAIN_EFFECTS // len(term.places), _MIN_ROWS_FOR_MAIN_EFFECTS)
+    frequencies = term.fourier.frequencies.astype(np.float32)
+    first_rows = np.nan_to_num(z[:n_rows]).astype(np.float32)
+    phases = first_rows @ frequencies
+    row_weights = sample.sample_weights[:n_rows].astype(np.float32)
+    curve_at = {curve.place: curve for curve in term.curves}
+
+    slopes, curve_coefficients = [], []
+    for j, place in enumerate(term.places):
+        others = row_weights @ cosines_and_sines(phases - first_rows[:, [j]] * frequencies[j])
+        of_others = np.dot([1, 1j], others.reshape(2, -1)) / row_weights.sum()
+        waves = np.exp(1j * np.outer(term.knot_values[j], frequencies[j])) * of_others
+
+        mean, std, _, _ = term.scaling[:, j]
+        knots = term.knots[j]
+        x = sample.inputs[:, place]
+        nearest_knots = np.searchsorted((knots[1:] + knots[:-1]) / 2, x[np.isfinite(x)])
+        root_counts = np.sqrt(np.bincount(nearest_knots, minlength=N_KNOTS))
+        predictors = [np.ones(N_KNOTS), (knots - mean) / std]
+        if place in curve_at:
+            predictors.append(curve_at[place].at(knots))
+        regression = _ridge_map(np.column_stack(predictors), root_counts**2)
+        coefficients = regression[1:] @ np.hstack([waves.real, waves.imag])
+        slopes.append(coefficients[:1])
+        curve_coefficients.append(coefficients[1:])
+    no_constant = np.zeros_like(slopes[0])
+    return np.vstack([no_constant, *slopes, *curve_coefficients]) @ term.fourier.basis
+
+
+def _ridge_map(predictors: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """Give the matrix that maps a response to its coefficients, under a penalty worth one row."""
+    weighted = predictors.T * counts
+    penalties = np.where(np.arange(predictors.shape[1]) < 2, TINY, 1.0)
+    return np.linalg.solve(weighted @ predictors + np.diag(penalties), weighted)
+
+
+def _tables_of_transforms(x: np.ndarray, z: np.ndarray) -> np.ndarray:
+    """Give each feature's knots and the transform at them, (2, features, knots)."""
+    tables = (np.array(table) for table in map(tabulated, x.T, z.T))
+    padded = [np.pad(table, [(0, 0), (0, N_KNOTS - table.shape[1])], "edge") for table in tables]
+    return np.stack(padded, axis=1)
+
+
+def _make_term(
+    sample: WorkingSample,
+    z: np.ndarray,
+    candidates: Candidates,
+    kernel: Kernel,
+    null_probabilities: np.ndarray,
+    n_rows: float,
+) -> Interactions:
+    """Make the term, whose columns have a total variance of 1."""
+    relevance = kernel.inverse_scales**2
+    by_relevance = np.argsort(relevance)
+    is_negligible = relevance[by_relevance].cumsum() < _NEGLIGIBLE_PROPORTION * relevance.sum()
+    kept = np.sort(by_relevance[~is_negligible])
+    places = candidates.places[kept]
+    x, z = sample.inputs[:, places], z[:, kept]
+    x = np.where(np.isfinite(x), x, np.nan)
+
+    rows = slice(fourier.MAX_ROWS)
+    columns, _ = fourier.fourier_columns(
+        z[rows], kernel.inverse_scales[kept], kernel.variance * n_rows
+    )
+    scaling = np.array([np.nanmean(x, 0), np.nanstd(x, 0), np.nanmin(x, 0), np.nanmax(x, 0)])
+    knots, knot_values = _tables_of_transforms(x, z)
+    curves = tuple(curve for curve in candidates.curves if curve.place in places)
+    term = Interactions(
+        group="all" + INTERACTIONS,
+        places=places,
+        scaling=scaling,
+        knots=knots,
+        knot_values=knot_values,
+        fourier=columns,
+        curves=curves,
+        main_effects=np.zeros(0),
+        null_probabilities=null_probabilities[:, kept],
+    )
+    term = dataclasses.replace(term, main_effects=_main_effects(term, sample, z))
+    size = term.columns(sample.inputs[:_ROWS_FOR_SIZE]).var(0).sum() ** 0.5
+    return dataclasses.replace(
+        term, fourier=fourier.divided(columns, size), main_effects=term.main_effects / size
+    )
+
+
+def find_interactions(
+    sample: WorkingSample, candidates: Candidates, n_rows: float, design_effect: float
+) -> Interactions | None:
+    """Make the term of the interactions, unless it would not predict left-out rows better.
+
+    The sample's rows are in random order. The data have ``n_rows`` rows in all.
+    """
+    if len(np.unique(candidates.columns)) < 2:
+        return None
+    candidates = candidates.leading(sample)
+    z = transformed(sample.inputs[:, candidates.places])
+    likelihood = _likelihood_of(sample, z, candidates, marginal_likelihood.MAX_ROWS)
+    n_inputs = z.shape[1]
+    kernel = likelihood.best(
+        np.outer(_INITIAL_DISTANCES, np.full(n_inputs, (2 * n_inputs) ** -0.5))
+    )
+
+    more_rows = _likelihood_of(sample, z, candidates, _MAX_ROWS_TO_COMPARE)
+    gain = _gain_in_standard_errors(more_rows, kernel, likelihood.best_without_matern())
+    if os.environ.get("DBG"):
+        print(
+            "   gain %.1f" % gain,
+            "b %.2f" % kernel.variance,
+            "a",
+            kernel.multipliers.round(2),
+            "dist %.2f" % (2 * (kernel.inverse_scales**2).sum()) ** 0.5,
+            "curves",
+            len(candidates.curves),
+            sum(c.values.shape[1] for c in candidates.curves),
+        )
+    if gain < _MIN_GAIN_IN_STANDARD_ERRORS:
+        return None
+    null_probabilities = _null_probabilities(likelihood, kernel, candidates.columns, design_effect)
+    return _make_term(sample, z, candidates, kernel, null_probabilities, n_rows)
