@@ -64,7 +64,9 @@ class Information(NamedTuple):
 class RotatedFeatures:
     """This holds the features on the rotated rows, X̃ᵀ, and their division into groups."""
 
-    def __init__(self, matrix: np.ndarray, layout: Layout):
+    def __init__(self, matrix: np.ndarray, layout: Layout, is_unused: np.ndarray | None = None):
+        """``is_unused`` marks the columns that can have no effect, whose C is not decomposed."""
+        self.is_unused = np.zeros(len(matrix), bool) if is_unused is None else is_unused
         self.matrix = matrix  # X̃ᵀ, D×r
         self.squares = matrix**2
         self.norms = np.sqrt(self.squares.sum(1))
@@ -121,7 +123,7 @@ class RotatedFeatures:
         eigenvectors = {}
         batches = zip(self.layout.column_slices, self.layout.shapes, strict=True)
         for columns, (n_groups, size) in batches:
-            if size == 1 or is_diagonal:
+            if size == 1 or is_diagonal or self.is_unused[columns].all():
                 continue
             by_group = self.matrix[columns].reshape(n_groups, size, -1)
             blocks = np.stack([by_group * row @ by_group.mT for row in precisions], axis=1)

@@ -129,8 +129,8 @@ def fit_second_model(
     components = _principal_components(problem, fit, hierarchy)
     noise = design_effects.typical * working.noise
     tasks = rotate_tasks(np.linalg.cholesky(noise), fit.estimates.task_covariance)
-    features = RotatedFeatures(components.features, problem.layout)
     is_dense = is_dense_term(problem)
+    features = RotatedFeatures(components.features, problem.layout, is_unused=is_dense)
     can_have_effect = (problem.column_squares > 0) & ~is_dense
     features.norms[~can_have_effect] = 0  # Such a column then correlates with nothing.
 

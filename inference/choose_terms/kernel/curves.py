@@ -24,7 +24,9 @@ from .working_sample import TINY, WorkingSample
 # A curve has one of these length scales, as a proportion of the range, and up to this many columns.
 _SHAPES = ((1.5, 10), (0.4, 14), (0.12, 26), (0.04, 48))
 # Its variance is one of these multiples of that of the noise.
-_VARIANCES = np.geomspace(1e-3, 1e3, 13)
+_VARIANCES = np.geomspace(1e-3, 1e3, 16)
+# A curve counts as none if its variance, times the number of rows, is below this.
+_MIN_DETECTABLE = 10
 
 # The proportions have a Dirichlet prior, which counts as this many features without a curve.
 _PRIOR_STRAIGHT_FEATURES = 10
@@ -36,7 +38,11 @@ _MAX_CURVES = 100
 # A strong curve hides faint ones until it is fitted, so the search has up to this many rounds.
 _MAX_ROUNDS = 3
 
-# A direction of a curve's columns is dropped if it has under this proportion of their variance.
+# A curve keeps the principal components whose variance is over this proportion of the noise's...
+_MIN_SIGNAL_TO_NOISE = 0.2
+# ...and at least this many of them...
+_MIN_COLUMNS = 3
+# ...but none that has under this proportion of its variance.
 _MIN_VARIANCE_PROPORTION = 1e-9
 
 _GRID = np.linspace(0, 1, N_KNOTS)
@@ -123,7 +129,7 @@ def _posterior_of_curves(log_bayes_factors: np.ndarray) -> np.ndarray:
     return probabilities[:, :-1].reshape(log_bayes_factors.shape)
 
 
-def _make_curve(name: str, place: int, sample: WorkingSample, shape: int) -> Curve:
+def _make_curve(name: str, place: int, sample: WorkingSample, shape: int, variance: float) -> Curve:
     """Make a feature's curve, whose columns are uncorrelated and have a total variance of 1."""
     is_observed = np.isfinite(sample.inputs[:, place])
     x = sample.inputs[is_observed, place]
@@ -139,8 +145,11 @@ def _make_curve(name: str, place: int, sample: WorkingSample, shape: int) -> Cur
     columns = _detrended(curve.at(points), points, np.pad(masses, (0, len(knots))))
     at_rows, at_knots = np.split(columns, [len(x)])
     variances, directions = np.linalg.eigh(at_rows.T * masses @ at_rows)
-    is_kept = variances > _MIN_VARIANCE_PROPORTION * variances.sum()
-    values = at_knots @ directions[:, is_kept] / np.sqrt(variances.sum())
+    proportions = variances / variances.sum()
+    is_kept = proportions * variance * sample.sample_weights.sum() > _MIN_SIGNAL_TO_NOISE
+    is_kept[-_MIN_COLUMNS:] = True
+    is_kept &= proportions > _MIN_VARIANCE_PROPORTION
+    values = at_knots @ directions[:, is_kept] / np.sqrt(variances[is_kept].sum())
     return dataclasses.replace(curve, values=values)
 
 
@@ -191,6 +200,7 @@ def find_curves(
     shapes: dict[int, int] = {}
     for _ in range(_MAX_ROUNDS):
         evidence = _evidence(x, sample, fits)
+        evidence[:, :, _VARIANCES * sample.sample_weights.sum() < _MIN_DETECTABLE] = -np.inf
         posterior = _posterior_of_curves(evidence)
         likeliest = np.argsort(-evidence.max((1, 2)), kind="stable")[:_MAX_CURVES]
         chosen = np.sort(likeliest[posterior[likeliest].sum((1, 2)) > _MIN_PROBABILITY])
@@ -198,12 +208,12 @@ def find_curves(
             return (), np.zeros(0)
         earlier_shapes = shapes
         shapes = {j: int(posterior[j].sum(1).argmax()) for j in chosen.tolist()}
+        by_variance = posterior[chosen].sum(1)
+        variances = np.exp(by_variance @ np.log(_VARIANCES) / by_variance.sum(1))
         curves = [
-            _make_curve(names[places[j]], int(places[j]), sample, shape)
-            for j, shape in shapes.items()
+            _make_curve(names[places[j]], int(places[j]), sample, shapes[j], variance)
+            for j, variance in zip(shapes, variances, strict=True)
         ]
-        variances = np.exp(posterior[chosen].sum(1) @ np.log(_VARIANCES / _VARIANCES[0]))
-        variances *= _VARIANCES[0]
         if shapes == earlier_shapes:
             break
         columns = [

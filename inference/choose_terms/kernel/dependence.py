@@ -37,7 +37,8 @@ def learn_dependence(
     z = (sample.inputs[:, places] - mean) / std
     rows = _patches_of_rows(z)
     initial_scales = np.outer(1 / _INITIAL_LENGTH_SCALES, np.ones(len(places)))
-    kernel = MarginalLikelihood(sample.take(rows), z[rows]).best(initial_scales)
+    patches = sample.take(rows)
+    kernel = MarginalLikelihood(patches, z[rows], patches.linear_columns).best(initial_scales)
 
     columns, values = fourier.fourier_columns(
         z[: fourier.MAX_ROWS], kernel.inverse_scales, kernel.variance * n_rows

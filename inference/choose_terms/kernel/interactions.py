@@ -1,7 +1,6 @@
 """This module learns the kernel of the interactions, and tests which features take part in it."""
 
 import dataclasses
-import os
 from typing import NamedTuple
 
 import numpy as np
@@ -20,11 +19,10 @@ _MAX_FEATURES = 500
 # The search starts from the best of these root mean square distances between rows.
 _INITIAL_DISTANCES = np.array([0.7, 1.4, 2.8])
 
-# The kernel must lower the leave-one-out error by this many standard errors. The bar is high
-# because a left-out row may have helped to learn the length scales.
-_MIN_GAIN_IN_STANDARD_ERRORS = 3.0
-# That error is taken over up to this many rows.
-_MAX_ROWS_TO_COMPARE = 1500
+# The kernel must lower the leave-one-out error by this many standard errors.
+_MIN_GAIN_IN_STANDARD_ERRORS = 2.0
+# That error is taken over up to this many rows, on which the length scales are then refined.
+_MORE_ROWS = 1500
 
 # The features with the longest length scales are left out, as long as together they account for
 # less than this proportion of the squared distances.
@@ -59,24 +57,35 @@ class Candidates(NamedTuple):
 def _likelihood_of(
     sample: WorkingSample, z: np.ndarray, candidates: Candidates, n_rows: int
 ) -> MarginalLikelihood:
-    """Set up the marginal likelihood of the first rows."""
+    """Set up the marginal likelihood of the first rows, with kernels for the lines and curves."""
     rows = sample.take(np.arange(min(n_rows, len(z))))
     curves = [
         curve.columns(rows.inputs) * variance**0.5
         for curve, variance in zip(candidates.curves, candidates.curve_variances, strict=True)
     ]
-    return MarginalLikelihood(rows, z[:n_rows], *([np.hstack(curves)] if curves else []))
+    of_curves = [np.hstack(curves)] if curves else []
+    return MarginalLikelihood(rows, z[:n_rows], rows.linear_columns, *of_curves)
+
+
+def _with_clear_effects_only(sample: WorkingSample) -> WorkingSample:
+    """Leave the faint linear effects for the kernel to explain, while its scales are learnt.
+
+    The linear fit has seen these rows, so its faint effects would leave only noise to learn from.
+    And features that matter a little by themselves are the likeliest to interact.
+    """
+    return sample._replace(linear_columns=sample.linear_columns * sample.is_clear)
 
 
 def _gain_in_standard_errors(likelihood: MarginalLikelihood, new: Kernel, old: Kernel) -> float:
-    """Compare two kernels' squared errors on left-out rows.
+    """Compare two kernels' squared errors on left-out rows, less Akaike's charge for the scales.
 
     An outlier looks like a bump to the marginal likelihood, but does not help to predict others.
     """
     old_squares = likelihood.left_out_errors(old) ** 2
     new_squares = likelihood.left_out_errors(new) ** 2
     gains = (old_squares - new_squares) @ (1 / (old_squares.mean(0) + TINY))
-    return gains.mean() / (gains.std() + TINY) * len(gains) ** 0.5
+    charge = 2 * marginal_likelihood.effective_parameters(new.inverse_scales)
+    return (gains.sum() - charge) / (gains.std() * len(gains) ** 0.5 + TINY)
 
 
 def _null_probabilities(
@@ -84,8 +93,8 @@ def _null_probabilities(
 ) -> np.ndarray:
     """Give the probability that each input does not interact, (P, inputs).
 
-    The kernel is compared with the sum of one on a column's inputs and one on all the others. Each
-    column has the prior odds 1/columns of interacting.
+    The kernel is compared with the best of three in which a column does not interact: it is left
+    out, or it has a kernel to itself, or its values are shuffled. Each column has the prior odds 1/columns of interacting.
     """
     with_all = likelihood.by_task(kernel, likelihood.correlations(kernel))
     n_tasks = len(with_all)
@@ -94,8 +103,14 @@ def _null_probabilities(
     n_columns = np.count_nonzero(relevance)
     for column in np.argsort(-relevance)[: min(n_columns, _MAX_TESTED_COLUMNS)]:
         is_own = columns == column
-        apart = likelihood.correlations(kernel, is_own) + likelihood.correlations(kernel, ~is_own)
-        by_task = (with_all - likelihood.by_task(kernel, apart)) / design_effect
+        of_others = likelihood.correlations(kernel, ~is_own)
+        alternatives = (
+            of_others,
+            of_others + likelihood.correlations(kernel, is_own),
+            likelihood.with_shuffled_inputs(kernel, is_own),
+        )
+        without = max((likelihood.by_task(kernel, each) for each in alternatives), key=np.sum)
+        by_task = (with_all - without) / design_effect
         in_any_task = max(by_task.sum(), by_task.max() - np.log(n_tasks))
         log_odds = in_any_task - _OPTIMISM - np.log(n_columns)
         by_task[by_task.argmax()] = log_odds
@@ -128,11 +143,11 @@ def _main_effects(term: Interactions, sample: WorkingSample, z: np.ndarray) -> n
         knots = term.knots[j]
         x = sample.inputs[:, place]
         nearest_knots = np.searchsorted((knots[1:] + knots[:-1]) / 2, x[np.isfinite(x)])
-        root_counts = np.sqrt(np.bincount(nearest_knots, minlength=N_KNOTS))
+        counts = np.bincount(nearest_knots, minlength=N_KNOTS)
         predictors = [np.ones(N_KNOTS), (knots - mean) / std]
         if place in curve_at:
             predictors.append(curve_at[place].at(knots))
-        regression = _ridge_map(np.column_stack(predictors), root_counts**2)
+        regression = _ridge_map(np.column_stack(predictors), counts)
         coefficients = regression[1:] @ np.hstack([waves.real, waves.imag])
         slopes.append(coefficients[:1])
         curve_coefficients.append(coefficients[1:])
@@ -207,26 +222,22 @@ def find_interactions(
         return None
     candidates = candidates.leading(sample)
     z = transformed(sample.inputs[:, candidates.places])
-    likelihood = _likelihood_of(sample, z, candidates, marginal_likelihood.MAX_ROWS)
-    n_inputs = z.shape[1]
-    kernel = likelihood.best(
-        np.outer(_INITIAL_DISTANCES, np.full(n_inputs, (2 * n_inputs) ** -0.5))
-    )
+    few_rows = marginal_likelihood.MAX_ROWS
+    for_scales = _with_clear_effects_only(sample)
+    initial_scales = np.outer(_INITIAL_DISTANCES, np.full(z.shape[1], (2 * z.shape[1]) ** -0.5))
+    learnt = _likelihood_of(for_scales, z, candidates, few_rows).best(initial_scales)
 
-    more_rows = _likelihood_of(sample, z, candidates, _MAX_ROWS_TO_COMPARE)
-    gain = _gain_in_standard_errors(more_rows, kernel, likelihood.best_without_matern())
-    if os.environ.get("DBG"):
-        print(
-            "   gain %.1f" % gain,
-            "b %.2f" % kernel.variance,
-            "a",
-            kernel.multipliers.round(2),
-            "dist %.2f" % (2 * (kernel.inverse_scales**2).sum()) ** 0.5,
-            "curves",
-            len(candidates.curves),
-            sum(c.values.shape[1] for c in candidates.curves),
-        )
+    likelihood = _likelihood_of(sample, z, candidates, few_rows)
+    kernel = likelihood.best_variances(learnt.inverse_scales)
+    additive = likelihood.best_variances(np.zeros(z.shape[1]))
+    gain = _gain_in_standard_errors(
+        _likelihood_of(sample, z, candidates, _MORE_ROWS), kernel, additive
+    )
     if gain < _MIN_GAIN_IN_STANDARD_ERRORS:
         return None
+
+    if len(z) > few_rows:
+        learnt = _likelihood_of(for_scales, z, candidates, _MORE_ROWS).refined(learnt)
+        kernel = likelihood.best_variances(learnt.inverse_scales)
     null_probabilities = _null_probabilities(likelihood, kernel, candidates.columns, design_effect)
     return _make_term(sample, z, candidates, kernel, null_probabilities, n_rows)

@@ -4,10 +4,11 @@ Each task of the working response has the covariance σ²K, with a σ² of its o
 
     K = I + Σ_i a_i L_i + bM
 
-The L_i are the kernels of the linear fit and of any curves, and M is a Matérn-3/2 kernel with an
+The L_i are any fixed kernels, such as that of the linear fit. M is a Matérn-3/2 kernel with an
 inverse length scale s_j for each input. Sample weights divide the noise I.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -20,10 +21,14 @@ from .working_sample import TINY, WorkingSample
 # The length scales are learnt from up to this many rows, as the cost grows with their cube.
 MAX_ROWS = 700
 _MAX_STEPS = 30
+# A search that starts near its end takes at most this many steps.
+_MAX_REFINING_STEPS = 15
 # The search ends once a step raises the log posterior by less than this.
 _TOLERANCE = 0.02
 # The logarithms of the inverse length scales are Student-t about their mean, with unit scale.
 _PRIOR_DOF = 4
+# Those of the a_i and of b are normal about zero, with this standard deviation.
+_LOG_VARIANCE_STD = 2.0
 # These bound the logarithms of the a_i and of b, and those of the s_j.
 _LOG_VARIANCE_BOUNDS = (-8.0, 12.0)
 _LOG_SCALE_BOUNDS = (-10.0, 8.0)
@@ -39,23 +44,44 @@ class Kernel(NamedTuple):
     inverse_scales: np.ndarray  # the s_j
 
 
+class _Evaluation(NamedTuple):
+    """This is a log marginal likelihood, with its gradients."""
+
+    value: float
+    by_log_variance: np.ndarray  # in the ln a_i and in ln b
+    by_pair: np.ndarray  # in each element of M
+
+
 def squared_distances(points: np.ndarray) -> np.ndarray:
     """Give the squared distances between all pairs of rows."""
     squares = np.einsum("nj,nj->n", points, points)
     return (squares[:, None] + squares - 2 * points @ points.T).clip(0)
 
 
+def _pulls_of_prior(inverse_scales: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Give each ln s_j less their mean, and how hard the prior pulls it back."""
+    deviations = np.log(inverse_scales) - np.log(inverse_scales).mean()
+    return deviations, (_PRIOR_DOF + 1) * deviations / (_PRIOR_DOF + deviations**2)
+
+
+def effective_parameters(inverse_scales: np.ndarray) -> float:
+    """Count the length scales that the rows determined, as MacKay does for a weight decay."""
+    deviations, pulls = _pulls_of_prior(inverse_scales)
+    return 1 + float(deviations @ pulls)
+
+
 class MarginalLikelihood:
     """This holds some rows, and evaluates their marginal likelihood under any ``Kernel``."""
 
-    def __init__(self, sample: WorkingSample, z: np.ndarray, *other_columns: np.ndarray):
-        """Take the inputs of M, n×inputs, and the columns of each L_i after the linear fit's."""
+    def __init__(self, sample: WorkingSample, z: np.ndarray, *fixed_columns: np.ndarray):
+        """Take the inputs of M, n×inputs, and for each L_i the columns whose products it holds."""
         roots = np.sqrt(sample.sample_weights)[:, None]
         self.z = np.nan_to_num(z)
         self.response = roots * sample.response
+        self.min_noise = sample.min_noise
         self.weight_products = roots * roots.T
-        all_columns = (sample.linear_columns, *other_columns)
-        self.fixed_kernels = np.array([c @ c.T * self.weight_products for c in all_columns])
+        kernels = [columns @ columns.T * self.weight_products for columns in fixed_columns]
+        self.fixed_kernels = np.reshape(kernels, (len(kernels), len(z), len(z)))
 
     def _factor(self, kernel: Kernel, correlations: np.ndarray | float) -> np.ndarray:
         """Give the Cholesky factor of K, if M holds these correlations."""
@@ -66,11 +92,23 @@ class MarginalLikelihood:
 
     def _log_likelihoods(self, factor: np.ndarray, squares: np.ndarray) -> np.ndarray:
         """Give each task's log-likelihood at its best σ², from its yᵀK⁻¹y."""
-        return -len(factor) / 2 * np.log(squares + TINY) - np.log(factor.diagonal()).sum()
+        noise = self._noise_variances(squares)
+        return (
+            -(len(factor) * np.log(noise) + squares / noise) / 2 - np.log(factor.diagonal()).sum()
+        )
+
+    def _noise_variances(self, squares: np.ndarray) -> np.ndarray:
+        """Give each task's best σ², from its yᵀK⁻¹y."""
+        return np.maximum(squares / len(self.response), self.min_noise) + TINY
 
     def correlations(self, kernel: Kernel, is_used: np.ndarray | slice = slice(None)) -> np.ndarray:
         """Give M, from some or all of the inputs."""
         return matern(np.sqrt(squared_distances((self.z * kernel.inverse_scales)[:, is_used])))
+
+    def with_shuffled_inputs(self, kernel: Kernel, is_shuffled: np.ndarray) -> np.ndarray:
+        """Give M, with the values of some inputs moved to other rows."""
+        z = np.where(is_shuffled, np.roll(self.z, 1, axis=0), self.z)
+        return matern(np.sqrt(squared_distances(z * kernel.inverse_scales)))
 
     def by_task(self, kernel: Kernel, correlations: np.ndarray) -> np.ndarray:
         """Give each task's log marginal likelihood, if M holds these correlations."""
@@ -80,71 +118,94 @@ class MarginalLikelihood:
 
     def left_out_errors(self, kernel: Kernel) -> np.ndarray:
         """Give the error of predicting each row from all the others, n×P."""
-        correlations = self.correlations(kernel) if kernel.variance else 0.0
-        precision = _inverse(self._factor(kernel, correlations))
+        precision = _inverse(self._factor(kernel, self.correlations(kernel)))
         return precision @ self.response / precision.diagonal()[:, None]
 
-    def _with_gradient(self, kernel: Kernel) -> tuple[float, np.ndarray]:
-        """Give the log marginal likelihood, and its gradient in ln a, ln b and ln s.
+    def _with_gradient(self, kernel: Kernel, correlations: np.ndarray | float) -> _Evaluation:
+        """Give the log marginal likelihood, and its gradients.
 
-        For α_p = K⁻¹y_p, its gradient in K is G = ½ Σ_p (α_p α_pᵀ/σ_p² − K⁻¹). At the distance d,
-        M has the derivative −3 exp(−√3d) s_j² (z_j − z_j′)² in ln s_j.
+        For α_p = K⁻¹y_p, its gradient in K is ½ Σ_p (α_p α_pᵀ/σ_p² − K⁻¹).
         """
-        points = self.z * kernel.inverse_scales
-        distances = np.sqrt(3 * squared_distances(points)) if kernel.variance else 0.0
-        decay = np.exp(-distances)
-        correlations = (1 + distances) * decay
         factor = self._factor(kernel, correlations)
         precision = _inverse(factor)
         solved = precision @ self.response
         squares = (solved * self.response).sum(0)
-        n_rows, n_tasks = solved.shape
-        gradient = (solved * n_rows / (squares + TINY) @ solved.T - n_tasks * precision) / 2
+        products = solved / self._noise_variances(squares) @ solved.T
+        gradient = (products - len(squares) * precision) / 2
 
         by_multiplier = kernel.multipliers * np.tensordot(self.fixed_kernels, gradient, 2)
         gradient *= kernel.variance * self.weight_products
-        by_variance = (gradient * correlations).sum()
-        gradient *= decay
-        by_scale = -6 * (gradient.sum(1) @ points**2 - (gradient @ points * points).sum(0))
-        log_likelihood = self._log_likelihoods(factor, squares).sum()
-        return log_likelihood, np.concatenate([by_multiplier, [by_variance], by_scale])
+        by_log_variance = np.append(by_multiplier, (gradient * correlations).sum())
+        return _Evaluation(self._log_likelihoods(factor, squares).sum(), by_log_variance, gradient)
 
-    def _maximize(self, start: Kernel) -> Kernel:
-        """Maximise the posterior by L-BFGS. A variance b of zero stays zero."""
-        n_multipliers = len(start.multipliers)
+    def _log_posterior(self, logs: np.ndarray) -> tuple[float, np.ndarray]:
+        """Give the log posterior of ln a, ln b and ln s, and its gradient.
 
-        def unpacked(logs: np.ndarray) -> Kernel:
-            multipliers, (variance,), scales = np.split(
-                np.exp(logs), [n_multipliers, n_multipliers + 1]
-            )
-            return Kernel(multipliers, variance if start.variance else 0.0, scales)
+        At the distance d, M has the derivative −3 exp(−√3d) s_j² (z_j − z_j′)² in ln s_j.
+        """
+        kernel = self._kernel(logs)
+        points = self.z * kernel.inverse_scales
+        distances = np.sqrt(3 * squared_distances(points))
+        decay = np.exp(-distances)
+        value, by_log_variance, by_pair = self._with_gradient(kernel, (1 + distances) * decay)
+        by_pair *= decay
+        by_log_scale = -6 * (by_pair.sum(1) @ points**2 - (by_pair @ points * points).sum(0))
+
+        deviations, pulls = _pulls_of_prior(kernel.inverse_scales)
+        value -= (_PRIOR_DOF + 1) / 2 * np.log1p(deviations**2 / _PRIOR_DOF).sum()
+        return value, np.append(by_log_variance, by_log_scale - pulls + pulls.mean())
+
+    def _kernel(self, logs: np.ndarray) -> Kernel:
+        n_multipliers = len(self.fixed_kernels)
+        multipliers, (variance,), scales = np.split(
+            np.exp(logs), [n_multipliers, n_multipliers + 1]
+        )
+        return Kernel(multipliers, variance, scales)
+
+    def _maximize(
+        self,
+        objective: Callable[[np.ndarray], tuple[float, np.ndarray]],
+        start: Kernel,
+        max_steps: int = _MAX_STEPS,
+    ) -> Kernel:
+        """Maximise a function of the logarithms by L-BFGS, under the prior of the variances."""
+
+        n_variances = len(self.fixed_kernels) + 1
 
         def loss(logs: np.ndarray) -> tuple[float, np.ndarray]:
-            value, gradient = self._with_gradient(unpacked(logs))
-            log_scales = logs[n_multipliers + 1 :]
-            deviations = log_scales - log_scales.mean()
-            value -= (_PRIOR_DOF + 1) / 2 * np.log1p(deviations**2 / _PRIOR_DOF).sum()
-            pulls = (_PRIOR_DOF + 1) * deviations / (_PRIOR_DOF + deviations**2)
-            gradient[n_multipliers + 1 :] -= pulls - pulls.mean()
-            return -value, -gradient
+            value, gradient = objective(logs)
+            pulls = np.where(np.arange(len(logs)) < n_variances, logs, 0) / _LOG_VARIANCE_STD**2
+            return logs @ pulls / 2 - value, pulls - gradient
 
-        logs = np.log([*start.multipliers, start.variance or 1.0, *start.inverse_scales])
-        bounds = [_LOG_VARIANCE_BOUNDS] * (n_multipliers + 1)
-        bounds += [_LOG_SCALE_BOUNDS] * len(start.inverse_scales)
-        typical_loss = self.response.size * np.log(len(self.response)) / 2
-        options = {"maxiter": _MAX_STEPS, "ftol": _TOLERANCE / typical_loss}
+        logs = np.log([*start.multipliers, start.variance, *start.inverse_scales])
+        bounds = [_LOG_VARIANCE_BOUNDS] * n_variances + [_LOG_SCALE_BOUNDS] * len(
+            start.inverse_scales
+        )
+        typical_loss = self.response.size / 2
+        options = {"maxiter": max_steps, "ftol": _TOLERANCE / typical_loss}
         result = minimize(loss, logs, method="L-BFGS-B", jac=True, bounds=bounds, options=options)
-        return unpacked(result.x)
-
-    def best_without_matern(self) -> Kernel:
-        """Learn the a_i, with b = 0."""
-        return self._maximize(Kernel(np.ones(len(self.fixed_kernels)), 0, np.ones(self.z.shape[1])))
+        return self._kernel(result.x)
 
     def best(self, initial_scales: np.ndarray) -> Kernel:
         """Learn all the parameters, from the best of these rows of inverse length scales."""
         starts = [Kernel(np.ones(len(self.fixed_kernels)), 1.0, row) for row in initial_scales]
         values = [self.by_task(start, self.correlations(start)).sum() for start in starts]
-        return self._maximize(starts[np.argmax(values)])
+        return self._maximize(self._log_posterior, starts[np.argmax(values)])
+
+    def refined(self, kernel: Kernel) -> Kernel:
+        """Improve the parameters that were learnt from fewer rows."""
+        return self._maximize(self._log_posterior, kernel, _MAX_REFINING_STEPS)
+
+    def best_variances(self, inverse_scales: np.ndarray) -> Kernel:
+        """Learn the a_i and b at these inverse length scales. If all are zero, M is a constant."""
+        correlations = self.correlations(Kernel(np.zeros(0), 1.0, inverse_scales))
+
+        def log_likelihood(logs: np.ndarray) -> tuple[float, np.ndarray]:
+            value, by_log_variance, _ = self._with_gradient(self._kernel(logs), correlations)
+            return value, by_log_variance
+
+        start = Kernel(np.ones(len(self.fixed_kernels)), 1.0, np.zeros(0))
+        return self._maximize(log_likelihood, start)._replace(inverse_scales=inverse_scales)
 
 
 def _inverse(factor: np.ndarray) -> np.ndarray:

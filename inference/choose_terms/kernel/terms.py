@@ -103,7 +103,7 @@ def smooth_terms(
     curves, variances = find_curves(sample, places, encoding.features)
     candidates = Candidates(places, encoding.column_of_feature[places], curves, variances)
     no_candidates = np.zeros(len(fit.preprocessing.x_mean), bool)
-    design_effect = design_effects(problem, fit, no_candidates).from_dependence
+    design_effect = design_effects(problem, fit, no_candidates).typical
     interactions = find_interactions(sample, candidates, problem.data.total, design_effect)
     if interactions is None:
         return curves

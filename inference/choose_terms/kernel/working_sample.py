@@ -13,6 +13,10 @@ from ...selection.working_data import fitted_likelihoods, fitted_values, observa
 
 # Whitening takes no direction of the tasks' residuals to have less than this variance.
 _MIN_RESIDUAL_EIGENVALUE = 0.1
+# A label's or a count's noise is at least this proportion of what it is under the linear fit.
+_MIN_NOISE_RATIO = 0.75
+# A linear effect is clear beyond this z-score.
+_CLEAR_Z_SCORE = 5.0
 # This keeps a variance of zero from being divided by.
 TINY = 1e-12
 
@@ -26,10 +30,13 @@ class WorkingSample(NamedTuple):
     residuals: np.ndarray  # of the linear fit, n×P
     # The standardised features, each times the root mean square of its weights in the linear fit.
     linear_columns: np.ndarray
+    is_clear: np.ndarray  # whether each of those features clearly has a linear effect
+    min_noise: np.ndarray  # the least variance that each task's noise can have, (P,)
 
     def take(self, rows: np.ndarray) -> "WorkingSample":
         """Take some of the rows."""
-        return WorkingSample(*(array[rows] for array in self))
+        *by_row, is_clear, min_noise = self
+        return WorkingSample._make([*(array[rows] for array in by_row), is_clear, min_noise])
 
 
 def _whitening(residuals: np.ndarray, sample_weights: np.ndarray) -> np.ndarray:
@@ -54,6 +61,7 @@ def working_sample(problem: Problem, fit: Fit, sample: Chunk) -> WorkingSample:
     preprocessing = fit.preprocessing
     encoding = preprocessing.encoding
     weights = sample.sample_weights
+    likelihoods = fitted_likelihoods(problem, fit)
     rows = expanded_chunk(encoding, sample)
     features = np.where(np.isfinite(rows.features), rows.features, preprocessing.x_mean)
     with np.errstate(invalid="ignore"):  # the NaN of a missing target is masked
@@ -61,9 +69,10 @@ def working_sample(problem: Problem, fit: Fit, sample: Chunk) -> WorkingSample:
             preprocessing.internal_targets(rows.targets),
             fitted_values(fit, rows._replace(features=features)),
             fit.estimates,
-            fitted_likelihoods(problem, fit),
+            likelihoods,
         )
-    residuals = score / (np.average(information.clip(0), 0, weights) + TINY)
+    mean_information = np.average(information.clip(0), 0, weights) + TINY
+    residuals = score / mean_information
     residuals -= np.average(residuals, 0, weights)
 
     reported = slice(encoding.n_reported_features)
@@ -71,10 +80,17 @@ def working_sample(problem: Problem, fit: Fit, sample: Chunk) -> WorkingSample:
     response = standardized @ fit.standardized[:, reported].T + residuals
     whitening = _whitening(residuals, weights)
     weight_sizes = np.sqrt(second_moments(fit)[reported] * (whitening**2).sum(0).mean())
+    # A label or a count has about the noise 1/h, even if nearby rows happen to agree exactly.
+    known_proportion = 1 / (mean_information * np.average(residuals**2, 0, weights) + TINY)
+    min_noise = np.where(
+        likelihoods.has_noise, 0.0, _MIN_NOISE_RATIO * known_proportion.clip(max=1)
+    )
     return WorkingSample(
         inputs=np.asarray(sample.features),
         sample_weights=weights,
         response=response @ whitening,
         residuals=residuals @ whitening,
         linear_columns=standardized * weight_sizes,
+        is_clear=(np.abs(fit.standardized) > _CLEAR_Z_SCORE * fit.estimates.std).any(0)[reported],
+        min_noise=min_noise,
     )
