@@ -34,6 +34,8 @@ type Choice = tuple[str, str]
 
 # These kinds of rows are added to the scenarios last, so that they change no earlier scenario.
 LATER_ROWS = ("slopes", "kinship", "series")
+# These extras come later still.
+LATER_EXTRAS = ("interacting", "product", "dependence")
 OPTIONS = {
     "likelihood": [
         "gaussian",
@@ -52,7 +54,7 @@ OPTIONS = {
     "targets": ["complete", "missing"],
     "noise": ["independent", "shared"],
     "rows": ["plain", "weights", "bootstrap", "subjects", "nested", *LATER_ROWS],
-    "extra": ["none", "covariates", "smooth", "exposure", "missing_features"],
+    "extra": ["none", "covariates", "smooth", "exposure", "missing_features", *LATER_EXTRAS],
     "method": ["auto", "vi", "gibbs"],
 }
 # The Gibbs sampler refuses these.
@@ -86,7 +88,7 @@ def is_possible(values: Sequence[str]) -> bool:
         return method != "gibbs" or likelihood not in LIKELIHOODS_WITHOUT_LATENT_NORMAL
 
     has_random_effects = chosen.get("rows") in ROWS_WITH_SUBJECTS
-    has_terms = has_random_effects or chosen.get("extra") in ("smooth", "exposure")
+    has_terms = has_random_effects or chosen.get("extra") in ("smooth", "exposure", *LATER_EXTRAS)
     has_groups = chosen.get("features") in ("category", "groups")
     return method == "auto" and not (has_terms or has_groups)
 
@@ -130,13 +132,19 @@ def covering_scenarios() -> list[Scenario]:
     allpairspy misses some pairs. It also chooses quite other scenarios if any choice is added, and
     the tests name theirs. So it is given only a first stage of the choices, which never changes.
     """
-    earlier_options = OPTIONS | {"rows": [row for row in OPTIONS["rows"] if row not in LATER_ROWS]}
+    earlier_options = {
+        option: [value for value in values if value not in LATER_ROWS + LATER_EXTRAS]
+        for option, values in OPTIONS.items()
+    }
     rows = AllPairs(list(earlier_options.values()), filter_func=_is_in_first_stage)
     candidates = possible_scenarios()
-    second_stage = [scenario for scenario in candidates if scenario.rows not in LATER_ROWS]
+    third_stage = [scenario for scenario in candidates if scenario.extra not in LATER_EXTRAS]
+    second_stage = [scenario for scenario in third_stage if scenario.rows not in LATER_ROWS]
     first_stage = [scenario for scenario in second_stage if _is_in_first_stage(scenario)]
     chosen = _with_remaining_pairs([Scenario(*values) for values in rows], first_stage)
-    return _with_remaining_pairs(_with_remaining_pairs(chosen, second_stage), candidates)
+    for stage in (second_stage, third_stage, candidates):
+        chosen = _with_remaining_pairs(chosen, stage)
+    return chosen
 
 
 def fit(scenario: Scenario, data: Simulation) -> sbmtl.Posterior:
@@ -162,7 +170,7 @@ def judge(scenario: Scenario, seed: int) -> Verdict:
         false_selections = null_features & faults.selected_features(posterior)
         coverage = faults.interval_coverage(posterior, data)
         all_faults = [
-            *faults.check_notices(posterior),
+            *faults.check_notices(posterior, scenario),
             *faults.check_selection(posterior, data),
             *faults.check_prediction(posterior, data),
             *faults.check_coverage(coverage),

@@ -55,9 +55,10 @@ def _numeric_targets(Y: pd.DataFrame, posterior: Posterior) -> np.ndarray:
     return pd.get_dummies(Y, prefix_sep="=", dtype=float)[posterior.task_names].to_numpy()
 
 
-def check_notices(posterior: Posterior) -> Iterator[str]:
+def check_notices(posterior: Posterior, scenario: Scenario) -> Iterator[str]:
     for notice in posterior.notices:
-        if NOTICES_OF_MISFIT.search(notice):
+        is_true = scenario.extra == "interacting" and "interact" in notice
+        if NOTICES_OF_MISFIT.search(notice) and not is_true:
             yield f"notice: {notice[:MAX_QUOTED_LENGTH]}"
 
 

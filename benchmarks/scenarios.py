@@ -4,6 +4,7 @@ A *scenario* is one value of each option. A *cause* is a feature that has an eff
 from its *latent value*, which is its linear predictor plus standard normal noise.
 """
 
+from itertools import permutations
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +24,7 @@ EFFECTS = {2: [0.6, -0.6, 0.6, 0.6], 9: [0.0, 0.8, -0.8, 0.0], 16: [0.0, 0.0, 0.
 # The effects of the columns that some scenarios add.
 COLOUR_EFFECTS = [0.5, 0.5, 0.0, 0.0]
 DOSE_EFFECTS = [0.8, 0.8, 0.0, 0.0]
+PRODUCT_EFFECTS = [0.8, 0.0, -0.8, 0.8]
 AGE_EFFECTS = [0.5, -0.5, 0.5, 0.0]
 
 # These kinds of features are zero, except in this proportion of the rows.
@@ -49,6 +51,9 @@ KINSHIP = 0.5
 ROWS_WITH_SUBJECTS = ("subjects", "nested", "slopes", "kinship")
 # In the scenario "series", the noise and every feature but the causes have this autocorrelation.
 AUTOCORRELATION = 0.6
+
+# In the scenario "dependence", each task has a wave in time of this size, with a period near 1.
+WAVE_AMPLITUDE = 0.9
 
 SHARED_NOISE_CORRELATION = 0.5
 MISSING_TARGET_PROPORTION = 0.3
@@ -121,6 +126,20 @@ class _Design:
         self.options["smooth"] = True
         self.acceptable_selections.add("dose")
 
+    def add_product(self, rng: np.random.Generator, is_named: bool) -> None:
+        """Add two features that matter only together. The fit is told so, or must learn it."""
+        heat, rain = rng.uniform(-2, 2, (2, self.n_rows))
+        self.X["heat"], self.X["rain"] = heat, rain
+        self.signal += np.outer(heat * rain / (heat * rain).std(), PRODUCT_EFFECTS)
+        self.options |= {"interactions": [("heat", "rain")]} if is_named else {"smooth": True}
+        self.acceptable_selections |= {"heat", "rain"}
+
+    def add_time(self, rng: np.random.Generator) -> None:
+        self.X["time"] = time = rng.uniform(0, 4, self.n_rows)
+        phases = np.outer(time, rng.uniform(4, 8, N_TASKS)) + rng.uniform(0, 6, N_TASKS)
+        self.nuisance += WAVE_AMPLITUDE * np.sin(phases)
+        self.options["dependence"] = ["time"]
+
     def add_covariate(self, rng: np.random.Generator) -> None:
         """Add an age of about 50 ± 10, whose correlation with the first feature is 0.5."""
         age = 50 + 10 * (0.5 * self.standardized[:, 0] + 0.87 * rng.normal(size=self.n_rows))
@@ -174,9 +193,11 @@ class _Design:
             slopes = [position(name) for name in entry.slopes]
             return RandomEffect(position(entry.column), slopes, entry.covariance)
 
-        for option in ("covariates", "random_effects"):
+        for option in ("covariates", "random_effects", "dependence"):
             if option in self.options:
                 self.options[option] = [by_position(entry) for entry in self.options[option]]
+        if "interactions" in self.options:
+            self.options["interactions"] = [(position("heat"), position("rain"))]
         if "exposure" in self.options:
             self.options["exposure"] = position(self.options["exposure"])
         self.acceptable_selections = {f"x{position(name)}" for name in self.acceptable_selections}
@@ -212,6 +233,10 @@ def _draw_design(scenario: Scenario, features: np.ndarray, rng: np.random.Genera
     match scenario.extra:
         case "smooth":
             design.add_curve(rng)
+        case "interacting" | "product":
+            design.add_product(rng, is_named=scenario.extra == "product")
+        case "dependence":
+            design.add_time(rng)
         case "covariates":
             design.add_covariate(rng)
         case "exposure":
@@ -232,6 +257,10 @@ def _draw_design(scenario: Scenario, features: np.ndarray, rng: np.random.Genera
         design.group_in_pairs()
     if scenario.features == "sparse":
         design.refer_to_columns_by_position()
+    if scenario.extra == "product":
+        design.acceptable_selections = design.acceptable_selections | {
+            f"{first}:{second}" for first, second in permutations(design.acceptable_selections, 2)
+        }
     return design
 
 

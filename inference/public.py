@@ -103,7 +103,7 @@ class Posterior:
 
     @property
     def feature_names(self) -> list[str]:
-        """The D features, with a category's levels written ``column=level``, and products ``a:b``."""
+        """The D features. A category's level is written ``column=level``, and a product ``a:b``."""
         return list(self._fit.preprocessing.encoding.features[self._user_features])
 
     @property

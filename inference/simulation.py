@@ -13,7 +13,7 @@ import pandas as pd
 from scipy import sparse
 
 from ..models._arrays import Array
-from ..models._model import Model, has_terms, likelihoods_of, named_likelihoods
+from ..models._model import TERM_OPTIONS, Model, has_terms, likelihoods_of, named_likelihoods
 from ..models.likelihoods import Likelihood
 from ..models.priors import family_of
 from .checks import check_count, listed
@@ -69,8 +69,8 @@ def _check_arguments(model: Model, X: Table, n_tasks: int) -> None:
         raise ValueError("ARD is improper, so it has no prior draws. Use priors.StudentT().")
     if has_terms(model):
         raise ValueError(
-            "A model with smooth, random_effects or exposure cannot be simulated, as a fit makes "
-            "their columns from the data. Leave them out, or put such columns in X as a group."
+            f"A model with {TERM_OPTIONS} cannot be simulated, as a fit makes their columns from "
+            "the data. Leave them out, or put such columns in X as a group."
         )
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
@@ -11,9 +12,10 @@ import numpy as np
 import sbmtl
 
 from .._files.dataset import Dataset
-from .._files.table import table_of_names
+from .._files.table import Table, table_of_names
 from ..inference.checks import counted, listed
 from ..inference.data.encoding import subjects_of
+from ..inference.data.named_products import TIMES
 from ..inference.methods import options_of
 from ..inference.public import Posterior
 from ..models._random_effects import groupings_of
@@ -136,6 +138,7 @@ def _fit_dataset(dataset: Dataset, arguments: Namespace, method: str, **options:
         noise=arguments.noise,
         task_specific=arguments.task_specific,
         smooth=_smooth_features(dataset, arguments),
+        interactions=_named_products(dataset, arguments),
         progress=True,
         **options,
     )
@@ -147,9 +150,26 @@ def _smooth_features(dataset: Dataset, arguments: Namespace) -> list[str] | bool
         return False
     if "*" in arguments.smooth:
         return True
-    non_features = {*_columns_of_levels(dataset), dataset.exposure}
+    return _table_of_features(dataset, arguments).select(arguments.smooth, "--smooth")
+
+
+def _named_products(dataset: Dataset, arguments: Namespace) -> list[tuple[str, ...]]:
+    """Give the products that --interactions names. A glob gives one for each of its columns."""
+    products: list[tuple[str, ...]] = []
+    for entry in arguments.interactions or ():
+        if TIMES not in entry:
+            raise ValueError(f"--interactions takes products such as arm:month; got {entry!r}.")
+        features = _table_of_features(dataset, arguments)
+        factors = (features.select(name, "--interactions") for name in entry.split(TIMES))
+        products += itertools.product(*factors)
+    return products
+
+
+def _table_of_features(dataset: Dataset, arguments: Namespace) -> Table:
+    """Give a table from which to select the names of features."""
+    non_features = {*_columns_of_levels(dataset), dataset.exposure, *dataset.dependence}
     features = [name for name in dataset.X.columns if name not in non_features]
-    return table_of_names(arguments.file, features).select(arguments.smooth, "--smooth")
+    return table_of_names(arguments.file, features)
 
 
 def _save_model(posterior: Posterior, arguments: Namespace) -> None:
@@ -261,7 +281,11 @@ def _print_selected_features(posterior: Posterior) -> None:
     selected = features[features["selected"]]
     print(f"{len(selected)} of {len(features)} features selected.")
     if len(selected):
-        shown = selected[_PRINTED_COLUMNS].head(_MAX_ROWS_PRINTED).reset_index()
+        shown = (
+            selected[[*_PRINTED_COLUMNS, *selected.filter(["curved", "interacts"])]]
+            .head(_MAX_ROWS_PRINTED)
+            .reset_index()
+        )
         print(shown.to_string(index=False, float_format="{:.3g}".format))
     if len(selected) > _MAX_ROWS_PRINTED:
         print("...")

@@ -22,6 +22,7 @@ COLUMN_OPTIONS = {
     "--covariates": "features that are always in the model, unshrunk",
     "--categorical": "features whose numbers are category codes",
     "--random-effects": "subjects, sites or batches; an --id that repeats is one by itself",
+    "--dependence": "the time, or coordinates: rows that are near in them are alike",
 }
 
 # An option can be added to a parser, or to one of its groups.
@@ -97,6 +98,7 @@ def _declare_fit(command: argparse.ArgumentParser) -> None:
         metavar="A,B*",
         help="fit curves and interactions (default: of all features)",
     )
+    _add_value_list(columns, "--interactions", "products of features, such as arm:month")
 
     reading = command.add_argument_group("reading")
     _add_file_format_options(reading)

@@ -18,6 +18,7 @@ def fit_dataset(
     noise: str = "auto",
     task_specific: bool | None = None,
     smooth: Any = False,
+    interactions: Any = None,
     **options: Any,
 ) -> Posterior:
     """Fit as ``sbmtl fit`` does, with missing features imputed from the others.
@@ -26,7 +27,7 @@ def fit_dataset(
     ----------
     dataset
         The data and the roles of their columns, from :func:`read_dataset`.
-    method, prior, rank, noise, task_specific, smooth
+    method, prior, rank, noise, task_specific, smooth, interactions
         As for :class:`SparseMultiTaskRegressor`.
     **options
         Options of the method's function, such as :func:`fit_ep`. ``"auto"`` takes EP's.
@@ -49,6 +50,8 @@ def fit_dataset(
         "exposure": dataset.exposure,
         "rank": rank,
         "smooth": smooth,
+        "interactions": interactions,
+        "dependence": dataset.dependence,
     }
     request = Request(method, prior, noise, task_specific, model_arguments)
     # The data set's own notices already say if a target looks like counts, so no hint is needed.

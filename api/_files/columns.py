@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from ..inference.checks import counted, listed, warn
-from ..inference.data.tables import level_name
+from ..inference.data.tables import days_of, level_name
 from .cells import BRACKETED_PATTERN, UNIT_PATTERN, Cells
 from .table import fold
 
@@ -72,6 +72,17 @@ def read_numbers(cells: Cells, names: list[str], advice: str = "") -> pd.DataFra
         cells, cells.is_ambiguous[names], "{cell!r} could be a decimal or thousands; use --decimal."
     )
     return values
+
+
+def read_coordinates(cells: Cells, name: str) -> pd.Series:
+    """Read a column of ``dependence`` as floats. Dates, with the year first, become days."""
+    texts = cells.table.texts(name).mask(cells.is_missing[name])
+    if not any(map(_DATE_OR_TIME.fullmatch, texts.dropna().unique())):
+        return read_numbers(cells, [name])[name]
+    dates = pd.to_datetime(texts, format="ISO8601", utc=True, errors="coerce")
+    is_unread = (dates.isna() & texts.notna()).to_frame(name)
+    _refuse_first(cells, is_unread, "{cell!r} is no date with the year first, as in 2024-03-31.")
+    return days_of(dates).rename(name)
 
 
 def _check_units(cells: Cells, name: str, notices: list[str]) -> None:

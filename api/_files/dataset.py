@@ -12,7 +12,7 @@ from ..inference.posterior.schema import Schema
 from ..inference.writing import File
 from ..models._random_effects import RandomEffect
 from .cells import Cells, read_cells
-from .columns import read_levels, read_numbers
+from .columns import read_coordinates, read_levels, read_numbers
 from .features import read_training_features
 from .layout import Layout
 from .plink import Cohort, is_bed, open_cohort, sample_tables
@@ -57,6 +57,8 @@ class Dataset:
     """The columns of X that name subjects, sites or batches, as :class:`Model` takes them."""
     exposure: str | None = None
     """The column of X to which counts are proportional."""
+    dependence: tuple[str, ...] = ()
+    """The columns of X that hold the time or the coordinates. Dates are in days since 1970."""
 
 
 def schema_of(dataset: Dataset) -> Schema:
@@ -151,17 +153,19 @@ def _describe_contents(
     return notices
 
 
-def _add_random_effects_and_exposure(
+def _add_columns_set_aside(
     X: pd.DataFrame,
     cells: _TrainingCells,
-    random_effects: list[str],
-    exposure: list[str],
+    columns_of_levels: list[str],
+    roles: Roles,
     notices: list[str],
 ) -> None:
-    """Add these columns to X, in place."""
-    for name in random_effects + exposure:
-        if name in random_effects:
+    """Add the columns of the random effects, the dependence and the exposure to X, in place."""
+    for name in columns_of_levels + roles.dependence + roles.exposure:
+        if name in columns_of_levels:
             values = read_levels(cells.holding(name), name, notices)
+        elif name in roles.dependence:
+            values = read_coordinates(cells.holding(name), name)
         else:
             values = read_numbers(cells.holding(name), [name])[name]
         X[name] = values.set_axis(X.index)
@@ -195,7 +199,7 @@ def dataset_from_tables(
         repeated_id = [name for name in repeated_id if name not in columns_of_levels]
         random_effects = random_effects + repeated_id
         columns_of_levels = columns_of_levels + repeated_id
-    needs_feature = cohort is None and not random_effects
+    needs_feature = cohort is None and not (random_effects or roles.dependence)
     X = _read_feature_columns(cells, columns, roles, options, notices, needs_feature=needs_feature)
     Y, likelihoods = read_targets(cells.targets, roles.targets, choices, notices)
 
@@ -207,7 +211,7 @@ def dataset_from_tables(
     variant_names = cohort.variant_names if cohort else ()
     contents = _describe_contents(path, len(variant_names), X, Y, likelihoods)
 
-    _add_random_effects_and_exposure(X, cells, columns_of_levels, roles.exposure, notices)
+    _add_columns_set_aside(X, cells, columns_of_levels, roles, notices)
 
     row_numbers = X.index
     if schema.id is not None:
@@ -232,6 +236,7 @@ def dataset_from_tables(
         sample_weight=sample_weight,
         random_effects=tuple(random_effects),
         exposure=roles.exposure[0] if roles.exposure else None,
+        dependence=tuple(roles.dependence),
     )
 
 
@@ -259,6 +264,7 @@ def read_dataset(
     likelihood: Mapping[str, LikelihoodOrName] | None = None,
     random_effects: Names | RandomEffect | Sequence[str | RandomEffect] | None = None,
     exposure: str | None = None,
+    dependence: Names = (),
 ) -> Dataset:
     """Read a training file, as ``sbmtl fit`` does.
 
@@ -292,7 +298,7 @@ def read_dataset(
     likelihood
         The likelihoods of some targets. Each is a name that :class:`Model` takes, an object, or the
         like of ``"ordinal:low,medium,high"``. A target with limits such as ``<0.25`` is censored.
-    random_effects, exposure
+    random_effects, exposure, dependence
         As for :class:`Model`. An ``id`` that repeats is a random effect too, unless
         ``random_effects`` is ``()``.
     groups
@@ -371,6 +377,7 @@ def read_dataset(
         "categorical": categorical,
         "random_effects": declared_effects,
         "exposure": exposure,
+        "dependence": dependence,
     }
     return dataset_from_tables(
         table,

@@ -18,7 +18,7 @@ from ..inference.writing import File
 from ..models.likelihoods import Censored
 from .cells import Cells, read_cells
 from .censoring import replace_limits
-from .columns import read_categories, read_levels, read_numbers
+from .columns import read_categories, read_coordinates, read_levels, read_numbers
 from .dataset import Dataset
 from .layout import Layout
 from .plink import Cohort, is_bed, match_variants, open_cohort, sample_tables
@@ -129,10 +129,12 @@ def read_fitted_columns(
     levels_by_name: Mapping[str, Sequence[str] | None],
     likelihoods: Mapping[str, LikelihoodOrName],
     notices: list[str],
+    coordinates: Sequence[str] = (),
 ) -> pd.DataFrame:
     """Read each column as categories if it has fitted levels, and otherwise as numbers.
 
-    ``likelihoods`` has those of the columns that are targets, since these can be censored.
+    ``likelihoods`` has those of the columns that are targets, since these can be censored. The
+    ``coordinates`` can be dates.
     """
     if not levels_by_name:
         return cells.no_columns()
@@ -148,7 +150,9 @@ def read_fitted_columns(
     for name, likelihood in likelihoods.items():
         if isinstance(likelihood, Censored):
             cells = replace_limits(cells, name, likelihood)
-    numbers = read_numbers(cells, [name for name, levels in levels_by_name.items() if not levels])
+    numeric = [name for name, levels in levels_by_name.items() if not levels]
+    numbers = read_numbers(cells, [name for name in numeric if name not in coordinates])
+    numbers = numbers.assign(**{name: read_coordinates(cells, name) for name in coordinates})
     categories = [
         read_categories(cells, name, notices, fitted_levels=levels)
         for name, levels in levels_by_name.items()
@@ -171,7 +175,8 @@ def _read_fitted_features(
     fixed_effects = {
         name: levels for name, levels in levels_by_name.items() if name not in random_effects
     }
-    X = read_fitted_columns(cells, fixed_effects, likelihoods={}, notices=notices)
+    coordinates = [encoding.columns[column] for column in encoding.coordinates]
+    X = read_fitted_columns(cells, fixed_effects, {}, notices, coordinates)
     if encoding.impute and (n_missing := int(X.isna().to_numpy().sum())):
         notices.append(
             f"{n_missing:,} missing feature values were imputed, in "

@@ -94,6 +94,7 @@ def _read_partition(
     schema: Schema,
     template: pd.DataFrame,
     likelihoods: dict[str, LikelihoodOrName],
+    coordinates: tuple[str, ...],
 ) -> pd.DataFrame:
     """Read a partition by the schema, into the columns and types of ``template``."""
     if partition.empty:
@@ -104,7 +105,7 @@ def _read_partition(
         str(name): None if dtype.kind == "f" else list(dtype.categories)
         for name, dtype in template.dtypes.drop(random_effects).items()
     }
-    frame = read_fitted_columns(cells, levels_by_name, likelihoods, notices=[])
+    frame = read_fitted_columns(cells, levels_by_name, likelihoods, [], coordinates)
     frame = frame.assign(
         **{name: read_categories(cells, name, notices=[]) for name in random_effects}
     )
@@ -129,6 +130,7 @@ def read_partitioned(
         schema_of(sample),
         template=template,
         likelihoods=dict(zip(sample.Y, sample.likelihood, strict=True)),
+        coordinates=sample.dependence,
         meta=template,
     )
     notice = f"Reading {path} in {frame.npartitions} partitions. Counts below are of a sample."

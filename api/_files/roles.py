@@ -38,6 +38,7 @@ class Roles(NamedTuple):
     random_effects: list[Any]  # as ``Model`` takes them
     columns_of_levels: list[str]  # those that the random effects read
     exposure: list[str]  # one column at most
+    dependence: list[str]
 
 
 def all_columns(table: Table, targets_table: Table | None) -> Table:
@@ -101,7 +102,8 @@ def assign_roles(
     if len(exposure) > 1:
         raise ValueError(f"--exposure takes one column; got {listed(exposure)}.")
 
-    not_features = {*ids, *ignored, *columns_of_levels, *exposure}
+    dependence = both.select(options["dependence"], "--dependence")
+    not_features = {*ids, *ignored, *columns_of_levels, *exposure, *dependence}
     if targets_table is not None and not targets:
         not_targets = {*not_features, *covariates, *identifiers_by_name(targets_table)}
         targets = [name for name in targets_table.names if name not in not_targets]
@@ -110,9 +112,11 @@ def assign_roles(
         raise ValueError(f"Say with --targets which columns of {table.path} to predict: {choices}.")
     not_features.update(targets)
 
-    if clash := [name for name in targets if name in columns_of_levels + exposure]:
-        raise ValueError(f"{listed(clash)} in --targets is also a random effect or the exposure.")
-    not_covariates = not_features.union(table.default_targets)
+    if clash := [name for name in targets if name in columns_of_levels + exposure + dependence]:
+        raise ValueError(
+            f"{listed(clash)} in --targets is also a random effect, the exposure or in --dependence."
+        )
+    not_covariates = not_features.union(table.default_targets).difference(dependence)
     if clash := [name for name in covariates if name in not_covariates]:
         raise ValueError(f"{listed(clash)} in --covariates is also a target, the id, or ignored.")
 
@@ -126,7 +130,9 @@ def assign_roles(
         )
         not_features.update(unused)
     features = [name for name in both.names if name not in not_features]
-    return Roles(targets, covariates, features, random_effects, columns_of_levels, exposure)
+    return Roles(
+        targets, covariates, features, random_effects, columns_of_levels, exposure, dependence
+    )
 
 
 def id_as_random_effect(table: Table, id: str, notices: list[str]) -> list[str]:

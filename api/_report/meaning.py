@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.special import ndtr, ndtri
 
+from ..inference.data.named_products import TIMES, Product
 from ..inference.data.preprocessing import Preprocessing
 from ..inference.data.tables import level_name
 from ..inference.posterior.fit import Fit
@@ -38,11 +39,13 @@ def describe_effect(fit: Fit, row: Mapping[str, Any]) -> str:
     if row.get("curved"):
         return f"The effect of {row['feature']} is curved: see the curves below."
     preprocessing = fit.preprocessing
+    feature = preprocessing.encoding.features.index(row["feature"])
+    if feature >= preprocessing.encoding.n_user_features:
+        return _describe_product(preprocessing, feature, row)
     task_name = row["task"]
     task = preprocessing.encoding.tasks.index(task_name)
     likelihood = preprocessing.likelihoods.by_task[task]
 
-    feature = preprocessing.encoding.features.index(row["feature"])
     contrast = _choose_contrast(preprocessing, feature)
     weight = np.array([row["coef"], row["lower"], row["upper"]])
     effect = weight * (contrast.after - contrast.before)
@@ -60,6 +63,22 @@ def describe_effect(fit: Fit, row: Mapping[str, Any]) -> str:
         outcome = _describe_difference(task_name, effect)
     else:
         outcome = _describe_difference(f"the linear predictor of {task_name}", effect)
+    if row.get("interacts"):
+        return f"{contrast.words}, {outcome} on average. The effect depends on other features."
+    return f"{contrast.words}, {outcome}."
+
+
+def _describe_product(preprocessing: Preprocessing, feature: int, row: Mapping[str, Any]) -> str:
+    """Describe the weight of a named product, as a change that its first factor makes."""
+    encoding = preprocessing.encoding
+    first_factors = np.hstack([term.places[0] for term, _ in encoding.terms_of(Product)])
+    first = first_factors[feature - encoding.n_user_features]
+    contrast = _choose_contrast(preprocessing, first)
+    effect = np.array([row["coef"], row["lower"], row["upper"]]) * (
+        contrast.after - contrast.before
+    )
+    others = encoding.features[feature].removeprefix(encoding.features[first] + TIMES)
+    outcome = _describe_difference(f"the weight of {others} on {row['task']}", effect)
     return f"{contrast.words}, {outcome}."
 
 

@@ -106,6 +106,8 @@ def describe_baseline_inputs(fit: Fit) -> str:
         inputs.append("exposure")
     if preprocessing.encoding.terms_of(RandomEffectTerm):
         inputs.append("random effects")
+    if preprocessing.encoding.coordinates:
+        inputs.append("time or place")
     return " and ".join(inputs)
 
 

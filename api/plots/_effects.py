@@ -25,13 +25,14 @@ def plot_effects(
     *,
     features: Sequence[str] | None = None,
     tasks: Sequence[str] | None = None,
+    scale: str = "link",
     figure: Figure | None = None,
 ) -> Figure:
     """Draw each column's effect on each task, with its 95% interval.
 
     Parameters
     ----------
-    posterior
+    posterior, scale
         As for :meth:`~sbmtl.Posterior.effect`.
     features, tasks
         The names of those to draw; by default the 6 most relevant columns, in 4 tasks.
@@ -61,9 +62,11 @@ def plot_effects(
         len(task_names), len(features), sharex="col", sharey="row", squeeze=False
     )
     for column_of_axes, feature in zip(axes.T, features, strict=True):
-        effects = posterior.effect(feature).set_index("task")
+        effects = posterior.effect(feature, scale=scale).set_index("task")
         for ax, task in zip(column_of_axes, task_names, strict=True):
             _draw_effect(ax, effects.loc[[task]])
+            if scale == "link":
+                ax.axhline(0, **REFERENCE_LINE)
             ax.set(xlabel=plain_label(feature), ylabel=plain_label(task))
             ax.label_outer()
     return figure
@@ -72,8 +75,9 @@ def plot_effects(
 def _columns_by_relevance(posterior: Posterior, summary: pd.DataFrame) -> list[str]:
     """Name the columns of X, in the order in which their features first appear in the summary."""
     encoding = fit_of(posterior).preprocessing.encoding
-    column_of_feature = dict(zip(encoding.features, encoding.column_of_feature, strict=True))
-    columns = [encoding.columns[column_of_feature[feature]] for feature in summary.index]
+    users = slice(encoding.n_user_features)
+    column_of = dict(zip(encoding.features[users], encoding.column_of_feature[users], strict=True))
+    columns = [encoding.columns[column_of[name]] for name in summary.index if name in column_of]
     return list(dict.fromkeys(columns))
 
 
@@ -89,4 +93,3 @@ def _draw_effect(ax: Axes, table: pd.DataFrame) -> None:
     else:
         ax.errorbar(range(len(values)), effect, yerr=upper - effect, fmt="o", color=BLUE)
         name_ticks(ax.xaxis, values.tolist(), max_ticks=_MAX_LEVELS_NAMED, rotation=90)
-    ax.axhline(0, **REFERENCE_LINE)

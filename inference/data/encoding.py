@@ -31,6 +31,7 @@ from .tables import (
     column_at,
     column_names,
     count_tasks,
+    days_of,
     dense_floats,
     distinct_values,
     feature_table,
@@ -73,12 +74,7 @@ def _coordinates(column: Table, name: str) -> np.ndarray:
     """Convert a column of ``dependence`` to floats. Dates and durations become days."""
     if column.dtype.kind not in "Mm":
         return as_floats(column, f"The column {name!r} of dependence")
-    import pandas as pd
-
-    times = pd.Series(column)
-    if column.dtype.kind == "M":
-        times = pd.to_datetime(times, utc=True) - pd.Timestamp(0, tz="UTC")
-    return (times / pd.Timedelta(days=1)).to_numpy(float)
+    return days_of(column).to_numpy(float)
 
 
 def _random_effect_levels(X: Table, grouping: Grouping) -> tuple[str, ...]:

@@ -26,6 +26,16 @@ _TEXT_KINDS = "OU"
 _UNSUPPORTED_KINDS = "cmM"
 
 
+def days_of(column: Table) -> Table:
+    """Convert dates to a series of days since 1970, or durations to one of days."""
+    import pandas as pd
+
+    times = pd.Series(column)
+    if times.dtype.kind == "M":
+        times = pd.to_datetime(times, utc=True) - pd.Timestamp(0, tz="UTC")
+    return times / pd.Timedelta(days=1)
+
+
 def level_name(value: Value) -> str:
     """Give the text that names a level of a category. The values 2 and 2.0 have the same name."""
     if isinstance(value, float) and value.is_integer():

@@ -198,7 +198,7 @@ def _probabilities_of_no_interaction(fit: Fit) -> np.ndarray:
 
 
 def user_pip(fit: Fit) -> np.ndarray:
-    """Give the probability that each of the user's features has a trend or a curve, or interacts."""
+    """Give the probability that each of the user's features has a trend, curve or interaction."""
     all_pip = pip(fit)
     trend_pip = all_pip[: fit.preprocessing.encoding.n_reported_features]
     curve_pip = _reduce_curves(fit, all_pip, np.max, without_curve=0.0)

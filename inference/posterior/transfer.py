@@ -119,8 +119,12 @@ def _with_new_features(old: Preprocessing, features: np.ndarray) -> Preprocessin
         std=np.where(is_new, of_new_rows.std, old.feature_model.std),
         span=np.where(is_new, of_new_rows.span, old.feature_model.span),
     )
+    if feature_model.low is not None:
+        assert of_new_rows.low is not None
+        low = np.where(is_new, of_new_rows.low, feature_model.low)
+        feature_model = dataclasses.replace(feature_model, low=low)
 
-    is_user_feature = np.arange(n_features) < old.encoding.n_user_features
+    is_user_feature = np.arange(n_features) < old.encoding.n_reported_features
     is_standardized = is_new | (is_user_feature & (old.x_factor > 0))
     inverse_std = 1 / np.where(feature_model.std > 0, feature_model.std, 1)
     return dataclasses.replace(

@@ -122,7 +122,7 @@ def _interactions(
     slopes: np.ndarray,
     size: float,
 ) -> Interactions:
-    """Read interactions whose columns are cos(zᵀω + φ), for the clipped and standardised features z.
+    """Read interactions whose columns are cos(zᵀω + φ), for clipped, standardised features z.
 
     ``waves`` holds the frequencies ω, and in a last row the phases φ.
     """

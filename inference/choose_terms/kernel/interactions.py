@@ -94,7 +94,8 @@ def _null_probabilities(
     """Give the probability that each input does not interact, (P, inputs).
 
     The kernel is compared with the best of three in which a column does not interact: it is left
-    out, or it has a kernel to itself, or its values are shuffled. Each column has the prior odds 1/columns of interacting.
+    out, or it has a kernel to itself, or its values are shuffled. Each column has the prior
+    odds 1/columns of interacting.
     """
     with_all = likelihood.by_task(kernel, likelihood.correlations(kernel))
     n_tasks = len(with_all)

@@ -35,8 +35,8 @@ _ADVICE = {
         "lognormal, or give counts an exposure."
     ),
     "weights": "Survey weights need nothing more.",
-    "order": _DECLARING_LEVELS + " If a column holds the time, name it in smooth.",
-    "neighbours": _DECLARING_LEVELS + " If some columns are coordinates, name them in smooth.",
+    "order": _DECLARING_LEVELS + " If a column holds the time, name it in dependence.",
+    "neighbours": _DECLARING_LEVELS + " If some columns are coordinates, name them in dependence.",
     "levels": "To model that, add RandomEffect({column!r}, slopes={names!r}) to random_effects.",
     "imputation": "That takes them to be missing at random, given the rest of their rows.",
 }

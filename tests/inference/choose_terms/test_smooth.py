@@ -2,7 +2,10 @@
 
 import numpy as np
 import pandas as pd
-from term_examples import each_method, simulate_hump
+import pytest
+from numpy.testing import assert_allclose
+from scipy.special import ndtr
+from term_examples import each_method, saved_and_loaded, simulate_hump
 
 from sbmtl import SparseMultiTaskRegressor as Regressor
 
@@ -28,6 +31,7 @@ def test_the_curve_and_its_interval_follow_the_truth():
     assert ((curve["lower"] < truth) & (truth < curve["upper"])).mean() > 0.8
 
 
+@pytest.mark.slow
 def test_among_many_features_a_curve_and_a_product_are_found():
     X, f, Y = simulate_hump(1500, 80)
     product = (X["x7"] * X["x70"]).to_numpy()[:, None]
@@ -56,3 +60,74 @@ def test_outliers_are_not_taken_for_bumps():
         return np.mean((model.predict(X[400:]) - f[400:]) ** 2)
 
     assert held_out_error(smooth=True) < 1.1 * held_out_error(smooth=False)
+
+
+@pytest.mark.parametrize("likelihood", ["gaussian", "probit"])
+def test_features_that_only_interact_are_selected_and_no_others(likelihood, tmp_path):
+    rng = np.random.default_rng(3)
+    X = rng.normal(size=(300, 8))
+    X[:, 5] = 0.7 * X[:, 0] + 0.7 * X[:, 5]
+    Y = 1.5 * X[:, [0]] * X[:, [1]] + rng.normal(size=(300, 2))
+    regressor = Regressor(smooth=True, likelihood=likelihood)
+    posterior = regressor.fit(X, Y > 0 if likelihood == "probit" else Y).posterior_
+    table = posterior.summary()
+    assert (
+        set(table.index[table["selected"]]) == set(table.index[table["interacts"]]) == {"x0", "x1"}
+    )
+    assert not table["curved"].any()
+    assert set(table.index[:2]) == {"x0", "x1"}
+    assert sorted(posterior.signals()["features"]) == [["x0"], ["x1"]]
+    assert posterior.pip[:2].min() > 0.95 > 0.5 > posterior.pip[2:].max()
+
+    loaded = saved_and_loaded(posterior, tmp_path)
+    assert loaded.summary().equals(table)
+    assert_allclose(loaded.predict(X), posterior.predict(X), atol=0.05)
+
+
+def test_an_effect_is_the_partial_dependence_of_the_predictions():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(400, 3))
+    y = np.sin(X[:, 0]) * (2 + X[:, 1]) + 0.3 * rng.normal(size=400)
+    regressor = Regressor(smooth=True).fit(X, y)
+    curve = regressor.posterior_.effect("x0", scale="response").query("-2 < value < 2")[::15]
+    averages = [regressor.predict(np.where([1, 0, 0], v, X)).mean() for v in curve["value"]]
+    assert_allclose(curve["effect"], averages, atol=0.1)
+    assert_allclose(curve["effect"], 2 * np.sin(curve["value"]), atol=0.25)
+
+
+def test_faint_curves_survive_any_number_of_null_features():
+    rng = np.random.default_rng(1)
+    X = rng.normal(size=(1300, 120))
+    signal = 0.5 * np.sin(2.5 * X[:, :8]).sum(1)
+    regressor = Regressor(smooth=True).fit(X[:300], signal[:300] + rng.normal(size=300))
+    assert np.mean((regressor.predict(X[300:]) - signal[300:]) ** 2) < 0.5 * signal.var()
+    assert not regressor.support_[8:].any()
+
+
+def test_the_band_of_a_parabola_holds_to_the_ends_of_the_data():
+    rng = np.random.default_rng(11)
+    X = rng.normal(size=(500, 2))
+    Y = X[:, [0]] ** 2 + 2 * rng.normal(size=(500, 4))
+    posterior = Regressor(smooth=True).fit(X, Y).posterior_
+    curve = posterior.effect("x0")
+    truth = curve["value"] ** 2 - np.mean(X[:, 0] ** 2)
+    is_held = truth.between(curve["lower"], curve["upper"])
+    assert is_held.mean() > 0.85
+    assert is_held[curve["value"].abs() > 2].mean() > 0.75
+    for j in range(2):
+        values = posterior.effect(f"x{j}")["value"]
+        assert_allclose([values.min(), values.max()], [X[:, j].min(), X[:, j].max()])
+
+
+@pytest.mark.parametrize("likelihood", ["probit", "poisson"])
+def test_an_effect_in_the_targets_units_averages_over_the_other_features(likelihood):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(3000, 2))
+    f = X @ [0.4, 0.9]
+    y = f + rng.normal(size=3000) > 0 if likelihood == "probit" else rng.poisson(np.exp(f))
+    curve = Regressor(likelihood=likelihood).fit(X, y).posterior_.effect("x0", scale="response")
+    link = ndtr if likelihood == "probit" else np.exp
+    truth = link(0.4 * curve[["value"]].to_numpy() + 0.9 * X[:, 1]).mean(1)
+    assert_allclose(curve["effect"], truth, rtol=0.2)
+    assert (curve["lower"] < curve["effect"]).all()
+    assert (curve["effect"] < curve["upper"]).all()

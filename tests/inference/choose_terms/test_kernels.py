@@ -1,0 +1,60 @@
+"""The Matérn kernels agree with dense algebra, and so does what is learnt from them."""
+
+import numpy as np
+from numpy.testing import assert_allclose
+from scipy.optimize import approx_fprime
+from scipy.stats import multivariate_normal
+from sklearn.gaussian_process.kernels import Matern
+
+from sbmtl.inference.choose_terms.kernel.fourier import fourier_columns
+from sbmtl.inference.choose_terms.kernel.marginal_likelihood import Kernel, MarginalLikelihood
+from sbmtl.inference.choose_terms.kernel.working_sample import WorkingSample
+
+KERNEL = Kernel(np.array([0.7]), 1.5, np.array([0.4, 1.0, 2.0]))
+
+
+def small_likelihood():
+    """Give a likelihood of weighted rows, its response, and their covariance over σ²."""
+    rng = np.random.default_rng(0)
+    z, Y, weights = rng.normal(size=(30, 3)), rng.normal(size=(30, 2)), rng.uniform(0.5, 2, 30)
+    sample = WorkingSample(z, weights, Y, Y, z, np.ones(3, bool), min_noise=np.array([0.0, 5.0]))
+    matern = Matern(1 / KERNEL.inverse_scales, nu=1.5)(z)
+    covariance = np.diag(1 / weights) + 0.7 * z @ z.T + 1.5 * matern + 10
+    return MarginalLikelihood(sample, z, z), sample, covariance
+
+
+def test_the_marginal_likelihood_is_that_of_a_normal_at_its_best_noise():
+    likelihood, sample, covariance = small_likelihood()
+    first, second = sample.response.T
+    best_noise = first @ np.linalg.solve(covariance, first) / 30
+    expected = [
+        multivariate_normal(cov=best_noise * covariance).logpdf(first),
+        multivariate_normal(cov=5.0 * covariance).logpdf(second),
+    ]
+    constant = (np.log(sample.sample_weights).sum() - 30 * np.log(2 * np.pi)) / 2
+    assert_allclose(
+        likelihood.by_task(KERNEL, likelihood.correlations(KERNEL)) + constant, expected
+    )
+
+
+def test_the_gradient_is_that_of_finite_differences():
+    likelihood, _, _ = small_likelihood()
+    logs = np.log([*KERNEL.multipliers, KERNEL.variance, *KERNEL.inverse_scales])
+    expected = approx_fprime(logs, lambda logs: likelihood._log_posterior(logs)[0])
+    assert_allclose(likelihood._log_posterior(logs)[1], expected, atol=1e-4)
+
+
+def test_left_out_errors_are_those_of_leaving_a_row_out():
+    likelihood, sample, covariance = small_likelihood()
+    Y = sample.response
+    error = Y[0] - covariance[0, 1:] @ np.linalg.solve(covariance[1:, 1:], Y[1:])
+    assert_allclose(likelihood.left_out_errors(KERNEL)[0], error * sample.sample_weights[0] ** 0.5)
+
+
+def test_the_columns_give_the_matern_kernel_and_say_what_they_omit():
+    z = np.random.default_rng(0).normal(size=(200, 3))
+    columns, values = fourier_columns(z, KERNEL.inverse_scales, signal_to_noise=1e9)
+    assert_allclose(columns.at(z), values, atol=1e-3)
+    assert_allclose(values @ values.T, Matern(1 / KERNEL.inverse_scales, nu=1.5)(z), atol=0.06)
+    assert columns.omitted_proportion(z).max() < 1e-3
+    assert columns.omitted_proportion(z + 20).min() > 0.8
