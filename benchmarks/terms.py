@@ -1,8 +1,8 @@
-"""Measure curves, random effects, and the check of the residuals.
+"""Measure random effects, and the check of the residuals.
 
-    SBMTL_DATA=DIR uv run --with lightgbm python benchmarks/terms.py [PART ...]
+    python benchmarks/terms.py [PART ...]
 
-The parts are many, trees, linear, subjects and check.
+The parts are many, subjects and check.
 """
 
 import sys
@@ -13,21 +13,12 @@ from unittest import mock
 
 import numpy as np
 import pandas as pd
-import peers
-import problems
 from isolation import peak_gigabytes_with_parent
-from scipy.stats import gmean
 from tables import Table
 
 from sbmtl import SparseMultiTaskRegressor
 from sbmtl.datasets import simulate
 from sbmtl.inference import pipeline
-
-TREE_PEERS = {"Extra trees": peers.extra_trees, "LightGBM": peers.lightgbm}
-# The trees are run only on data sets that have fewer features than this.
-FEATURE_LIMIT_FOR_TREES = 500
-# Each shape has its numbers of rows, features, tasks and active features.
-LINEAR_SHAPES = [(60, 10, 3, 3), (200, 30, 4, 5), (100, 500, 5, 10), (2000, 20, 7, 8)]
 
 # Some features are constant within a subject, and the others vary between its visits.
 N_SUBJECT_FEATURES = 20
@@ -73,80 +64,6 @@ RESIDUAL_CASES = [
 
 def fit(X: Any, Y: np.ndarray, **options: Any) -> SparseMultiTaskRegressor:
     return SparseMultiTaskRegressor(**options).fit(X, Y)
-
-
-def regressor_error(splits: list[problems.Split], smooth: bool) -> float:
-    """Give the regressor's mean test error over the splits."""
-    errors = []
-    for split in splits:
-        regressor = fit(split.X, split.Y, groups=split.groups, smooth=smooth)
-        errors.append(problems.scaled_error(split, regressor.predict(split.X_test)))
-    return np.mean(errors)
-
-
-def peer_error(splits: list[problems.Split], peer: peers.Peer) -> float:
-    """Give a peer's mean test error over the splits."""
-    errors = []
-    for split in splits:
-        predictions = peer(split.X, split.Y, split.X_test).predictions
-        errors.append(problems.scaled_error(split, predictions))
-    return np.mean(errors)
-
-
-def errors_of_trees(table: Table, name: str, splits: list[problems.Split]) -> list[float]:
-    """Give the trees' saved errors on a data set. If it has none and is narrow, measure them."""
-    saved_cells = dict(zip(table.columns, table.rows().get((name,), []), strict=False))
-    saved_errors = [float(saved_cells[peer]) for peer in TREE_PEERS if saved_cells.get(peer)]
-    n_features = splits[0].X.shape[1]
-    if saved_errors or n_features >= FEATURE_LIMIT_FOR_TREES:
-        return saved_errors
-    return [peer_error(splits, peer) for peer in TREE_PEERS.values()]
-
-
-def add_errors(table: Table, name: str, linear: float, smooth: float, *trees: float) -> None:
-    """Add a row of errors, with empty cells if the trees were not run."""
-    tree_cells = [f"{error:.4f}" for error in trees] or [""] * len(TREE_PEERS)
-    table.add(name, f"{linear:.4f}", f"{smooth:.4f}", *tree_cells, f"{smooth / linear:.2f}")
-
-
-def curves_against_trees() -> None:
-    """Compare the errors of linear fits, smooth fits and trees on the real regression data."""
-    table = Table("smooth", "Data", "Linear", "smooth=True", *TREE_PEERS, "smooth ÷ linear")
-    rows_with_trees = []
-    for name in problems.REGRESSION:
-        splits = list(problems.real_splits(name))
-        linear_error = regressor_error(splits, smooth=False)
-        smooth_error = regressor_error(splits, smooth=True)
-        tree_errors = errors_of_trees(table, name, splits)
-        add_errors(table, name, linear_error, smooth_error, *tree_errors)
-        if tree_errors:
-            rows_with_trees.append([linear_error, smooth_error, *tree_errors])
-    add_errors(table, f"Geometric mean, under {FEATURE_LIMIT_FOR_TREES}", *gmean(rows_with_trees))
-
-
-def curves_on_linear_data() -> None:
-    """Measure what ``smooth=True`` costs when no feature is curved."""
-    table = Table("smooth-linear", "Shape", "Error ÷ linear fit's", "Called curved", "Seconds")
-    for n_rows, n_features, n_tasks, n_active in LINEAR_SHAPES:
-        smooth_errors = []
-        linear_errors = []
-        seconds = []
-        n_called_curved = 0
-        for seed in range(problems.N_SEEDS):
-            data = simulate(n_rows, n_features, n_tasks, n_active, seed=seed)
-            start = time.perf_counter()
-            smooth_fit = fit(data.X, data.Y, smooth=True)
-            seconds.append(time.perf_counter() - start)
-            linear_fit = fit(data.X, data.Y)
-            smooth_errors.append(data.signal_error(smooth_fit.predict(data.X_test)))
-            linear_errors.append(data.signal_error(linear_fit.predict(data.X_test)))
-            n_called_curved += smooth_fit.summary()["curved"].sum()
-        table.add(
-            f"{n_rows}×{n_features}×{n_tasks}",
-            f"{sum(smooth_errors) / sum(linear_errors):.2f}",
-            f"{n_called_curved} of {problems.N_SEEDS * n_features}",
-            f"{np.median(seconds):.1f}",
-        )
 
 
 class Visits(NamedTuple):
@@ -264,8 +181,6 @@ def residual_check() -> None:
 # "many" comes first, or must be run by itself, because the peak memory is that of the process.
 PARTS = {
     "many": many_subjects,
-    "trees": curves_against_trees,
-    "linear": curves_on_linear_data,
     "subjects": random_effects_of_subjects,
     "check": residual_check,
 }

@@ -114,7 +114,7 @@ def assign_roles(
 
     if clash := [name for name in targets if name in columns_of_levels + exposure + dependence]:
         raise ValueError(
-            f"{listed(clash)} in --targets is also a random effect, the exposure or in --dependence."
+            f"{listed(clash)} in --targets is also a random effect, the exposure or a coordinate."
         )
     not_covariates = not_features.union(table.default_targets).difference(dependence)
     if clash := [name for name in covariates if name in not_covariates]:

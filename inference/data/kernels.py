@@ -23,10 +23,9 @@ def matern(distances: np.ndarray) -> np.ndarray:
 
 
 def cosines_and_sines(phases: np.ndarray) -> np.ndarray:
-    """Put the cosines of these phases, n×K, beside their sines, in single precision for speed."""
-    phases = phases.astype(np.float32, copy=False)
+    """Put the cosines of these phases, n×K, beside their sines."""
     n_rows, n_frequencies = phases.shape
-    result = np.empty((n_rows, 2, n_frequencies), np.float32)
+    result = np.empty((n_rows, 2, n_frequencies), phases.dtype)
     np.cos(phases, out=result[:, 0])
     np.sin(phases, out=result[:, 1])
     return result.reshape(n_rows, 2 * n_frequencies)
@@ -61,7 +60,7 @@ class FourierColumns(NamedTuple):
         combinations = np.empty((len(z), self.basis.shape[1]))
         for start in range(0, len(z), _ROWS_AT_ONCE):
             rows = slice(start, start + _ROWS_AT_ONCE)
-            waves = cosines_and_sines(np.nan_to_num(z[rows]) @ self.frequencies).astype(float)
+            waves = cosines_and_sines(np.nan_to_num(z[rows]) @ self.frequencies)
             if np.isnan(z[rows]).any():
                 waves *= np.tile(self.damping(np.isnan(z[rows])), 2)
             combinations[rows] = waves @ self.basis

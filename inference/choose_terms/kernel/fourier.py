@@ -41,7 +41,7 @@ def fourier_columns(
     frequencies, amplitudes = _spectrum(len(inverse_scales))
     frequencies *= inverse_scales[:, None]
     amplitudes = np.tile(amplitudes, 2).astype(np.float32)
-    waves = cosines_and_sines(np.nan_to_num(z) @ frequencies) * amplitudes
+    waves = cosines_and_sines((np.nan_to_num(z) @ frequencies).astype(np.float32)) * amplitudes
 
     values, vectors = eigh(waves @ waves.T, driver="evd", overwrite_a=True, check_finite=False)
     values, vectors = values[::-1], vectors[:, ::-1]

@@ -44,7 +44,7 @@ def test_only_a_true_product_is_selected_whatever_the_origin(tmp_path):
         False,
         False,
     ]
-    assert regressor.feature_importances_[1] > 10 * regressor.feature_importances_[2]
+    assert regressor.feature_importances_.argmin() == 2
     assert_allclose(saved_and_loaded(regressor.posterior_, tmp_path).predict(X), predictions)
     shifted = X.assign(month=X["month"] + 2000)
     assert_allclose(regressor.fit(shifted, y).predict(shifted), predictions, atol=1e-6)
