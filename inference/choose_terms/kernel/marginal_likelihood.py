@@ -16,6 +16,7 @@ from scipy.linalg import cholesky, lapack, solve_triangular
 from scipy.optimize import minimize
 
 from ...data.kernels import matern
+from ...numerics.backend import one_blas_thread
 from .working_sample import TINY, WorkingSample
 
 # The length scales are learnt from up to this many rows, as the cost grows with their cube.
@@ -127,7 +128,7 @@ class MarginalLikelihood:
         For α_p = K⁻¹y_p, its gradient in K is ½ Σ_p (α_p α_pᵀ/σ_p² − K⁻¹).
         """
         factor = self._factor(kernel, correlations)
-        precision = _inverse(factor)
+        precision = _inverse(factor.copy(order="F"))
         solved = precision @ self.response
         squares = (solved * self.response).sum(0)
         products = solved / self._noise_variances(squares) @ solved.T
@@ -183,7 +184,10 @@ class MarginalLikelihood:
         )
         typical_loss = self.response.size / 2
         options = {"maxiter": max_steps, "ftol": _TOLERANCE / typical_loss}
-        result = minimize(loss, logs, method="L-BFGS-B", jac=True, bounds=bounds, options=options)
+        with one_blas_thread():  # The steps alternate between NumPy's threads and SciPy's.
+            result = minimize(
+                loss, logs, method="L-BFGS-B", jac=True, bounds=bounds, options=options
+            )
         return self._kernel(result.x)
 
     def best(self, initial_scales: np.ndarray) -> Kernel:
@@ -209,6 +213,8 @@ class MarginalLikelihood:
 
 
 def _inverse(factor: np.ndarray) -> np.ndarray:
-    """Invert a matrix, given its lower Cholesky factor."""
-    lower, _ = lapack.dpotri(factor, lower=True)
-    return lower + np.tril(lower, -1).T
+    """Invert a matrix, given its lower Cholesky factor, which is overwritten."""
+    lower, _ = lapack.dpotri(factor, lower=True, overwrite_c=True)
+    inverse = lower + lower.T
+    np.fill_diagonal(inverse, lower.diagonal())
+    return inverse
