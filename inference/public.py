@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -290,7 +290,7 @@ class Posterior:
             A row per set: its ``features``, likeliest first; its ``probability``; its ``purity``,
             the least correlation between two members; and the ``tasks`` in which the direction of
             its effect is clear. From a PLINK file, also the likeliest one's ``chromosome`` and
-            ``position``.
+            ``position``, and every member's ``places`` and ``pips``.
         """
         from .posterior.summaries import signal_table  # loads pandas
 
@@ -311,7 +311,91 @@ class Posterior:
         """
         return summaries.explained_table(self._fit)
 
-    def summary(self, by: str = "feature", level: float = 0.05) -> "pd.DataFrame":
+    def heritability(self, level: float = 0.95) -> "pd.DataFrame":
+        """Give the proportion of each task's variance, beyond the covariates', that features explain.
+
+        Parameters
+        ----------
+        level
+            The probability that each interval covers.
+
+        Returns
+        -------
+        pandas.DataFrame
+            A row per task, with the ``estimate`` and its interval from ``lower`` to ``upper``. For
+            a label, a count or the like, it is on the scale of the link.
+        """
+        from .posterior.genetics import heritability_table  # loads pandas
+
+        return heritability_table(self._fit, level)
+
+    def genetic_correlation(self, by: str = "task", level: float = 0.95) -> "pd.DataFrame":
+        """Give the correlation between tasks of all that the features explain, over the rows.
+
+        Parameters
+        ----------
+        by
+            ``"task"`` gives a matrix of tasks by tasks. ``"pair"`` gives a row for each pair, with
+            the ``estimate`` and its interval from ``lower`` to ``upper``.
+        level
+            The probability that each interval covers.
+
+        Returns
+        -------
+        pandas.DataFrame
+        """
+        from .posterior.genetics import genetic_correlation_table  # loads pandas
+
+        return genetic_correlation_table(self._fit, by, level)
+
+    def genetic_score(self, X: Table) -> np.ndarray:
+        """Sum the genotypes times their weights, with no covariate and no intercept.
+
+        Parameters
+        ----------
+        X
+            The genotypes, as :func:`read_features` gives them. A missing one has its training mean.
+
+        Returns
+        -------
+        numpy.ndarray
+            N×P.
+        """
+        from .posterior.genetics import genetic_scores  # loads pandas
+
+        return genetic_scores(self._fit, X)
+
+    def contrast(
+        self, feature: str, level: Value, reference: Value, *, probability: float = 0.95
+    ) -> "pd.DataFrame":
+        """Compare one level of a category with another, or two values of a number.
+
+        Parameters
+        ----------
+        feature
+            The name of a column of X.
+        level, reference
+            The values to compare.
+        probability
+            The probability that each interval covers.
+
+        Returns
+        -------
+        pandas.DataFrame
+            A row per task, with the ``estimate`` and its interval from ``lower`` to ``upper``. It
+            is a difference in the linear predictor, at the means of any named product's factors.
+        """
+        from .posterior.contrasts import contrast_table  # loads pandas
+
+        return contrast_table(self._fit, feature, level, reference, probability)
+
+    def summary(
+        self,
+        by: str = "feature",
+        level: float = 0.05,
+        *,
+        reference: Mapping[str, Value] | None = None,
+    ) -> "pd.DataFrame":
         """Tabulate the weights.
 
         Parameters
@@ -321,6 +405,9 @@ class Posterior:
             ``"weight"`` gives a row per feature and task.
         level
             The level for :meth:`support`. The intervals have the probability 1 − ``level``.
+        reference
+            Some categories, each with a reference level. Their weights are then contrasts with that
+            level, and not departures from an average. By default they are those of ``fit_dataset``.
 
         Returns
         -------
@@ -330,11 +417,20 @@ class Posterior:
             ``n_tasks`` counts the tasks with an lfsr below ``level``. ``signal`` is the row of
             :meth:`signals` that holds the feature, if any does, and ``pip`` is :attr:`pip`. With
             ``smooth``, the weight is the linear trend, and a feature is also selected if it is
-            ``curved`` or if it ``interacts``.
+            ``curved`` or if it ``interacts``. A variant has its place, and the ``allele`` whose
+            copies its weight is for.
         """
-        from .posterior.summaries import summary_table  # loads pandas
+        from .posterior.contrasts import with_contrasts  # loads pandas
 
-        return summary_table(self._fit, by, level, bool(self.model.smooth))
+        table = summaries.summary_table(self._fit, by, level, bool(self.model.smooth))
+        references = dict(self._fit.schema.references) if reference is None else reference
+        if not references:
+            return table
+        if by == "weight":
+            return with_contrasts(self._fit, table, references, level).reset_index(drop=True)
+        return with_contrasts(self._fit, table.reset_index(), references, level).set_index(
+            "feature"
+        )
 
     def effect(self, feature: str, level: float = 0.95, *, scale: str = "link") -> "pd.DataFrame":
         """Give the curve of one feature, or the effects of a category's or random effect's levels.

@@ -134,6 +134,8 @@ def resolve_groups(
             is_covariate |= column_of_feature == columns.index(covariate)
         elif covariate in range(len(labels)):
             is_covariate |= position_of_feature == covariate
+        elif str(covariate) in columns:  # A frame's column can be named by a number.
+            is_covariate |= column_of_feature == columns.index(str(covariate))
         else:
             raise ValueError(
                 f"Covariate {covariate!r} is neither the name nor the position of a column of X."

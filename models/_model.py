@@ -170,8 +170,8 @@ class Model:
         not used as features. ``"lot/wafer"`` nests one in another, and a :class:`RandomEffect` can
         have slopes or a known covariance.
     exposure
-        The column of X that holds the time, area or depth to which counts are proportional. It is
-        not used as a feature.
+        The column of X that holds the time, area or depth to which counts are proportional, or the
+        trials of a binomial target. It is not used as a feature.
 
     Examples
     --------

@@ -116,6 +116,8 @@ def position_of(column: Label, columns: Sequence[str], option: str) -> int:
     """Find a column of X that an option of the model gives by its name or its position."""
     if column in columns:
         return columns.index(column)
+    if column not in range(len(columns)) and str(column) in columns:
+        return columns.index(str(column))  # A frame's column can be named by a number.
     if isinstance(column, str) or column not in range(len(columns)):
         raise ValueError(
             f"{option} has {column!r}, which is neither the name nor the position of a column of X."

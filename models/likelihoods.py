@@ -1,14 +1,16 @@
 """This module gathers the likelihoods, which users reach as ``sbmtl.likelihoods``."""
 
 from ._likelihoods.base import Likelihood
+from ._likelihoods.binomial import Binomial
 from ._likelihoods.censored import Censored
 from ._likelihoods.classes import Categorical
-from ._likelihoods.counts import NegativeBinomial, Poisson
+from ._likelihoods.counts import NegativeBinomial, Poisson, ZeroInflated
 from ._likelihoods.discrete import Ordinal, Probit
 from ._likelihoods.latent import Gaussian, LogNormal
 from ._likelihoods.student_t import StudentT
 
 __all__ = [
+    "Binomial",
     "Categorical",
     "Censored",
     "Gaussian",
@@ -19,6 +21,7 @@ __all__ = [
     "Poisson",
     "Probit",
     "StudentT",
+    "ZeroInflated",
 ]
 
 # These are the names that ``Model(likelihood=...)`` and the command line accept.
@@ -28,6 +31,8 @@ BY_NAME: dict[str, Likelihood] = {
     "lognormal": LogNormal(),
     "poisson": Poisson(),
     "negative_binomial": NegativeBinomial(),
+    "zero_inflated": ZeroInflated(),
+    "binomial": Binomial(),
     "probit": Probit(),
     "ordinal": Ordinal(),
     "categorical": Categorical(),

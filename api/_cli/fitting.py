@@ -17,7 +17,7 @@ from ..inference.checks import counted, listed
 from ..inference.data.encoding import subjects_of
 from ..inference.data.named_products import TIMES
 from ..inference.methods import options_of
-from ..inference.public import Posterior
+from ..inference.public import Posterior, fit_of
 from ..models._random_effects import groupings_of
 from .console import Console, say
 from .files import check_outputs, data_paths, load_model, read_training_data, read_transfer_data
@@ -39,8 +39,6 @@ _DEMO_ACTIVE_FEATURES = 15
 def fit(arguments: Namespace, console: Console) -> None:
     """Fit a model to a file, save it, write any report, and print what was selected."""
     _check_fit_options(arguments)
-    if arguments.no_random_effects:
-        arguments.random_effects = ()
     check_outputs(
         outputs=[arguments.out, arguments.report], inputs=[*data_paths(arguments), arguments.groups]
     )
@@ -48,7 +46,9 @@ def fit(arguments: Namespace, console: Console) -> None:
     with _connect_to_cluster(arguments):
         dataset = read_training_data(arguments)
         console.say_notices(dataset.notices)
-        posterior = _fit_dataset(dataset, arguments, arguments.method)
+        posterior = fit_as_asked(
+            dataset, arguments, arguments.method, reference=dict(arguments.reference or ())
+        )
     console.say_notices(posterior.notices)
 
     _save_model(posterior, arguments)
@@ -58,6 +58,7 @@ def fit(arguments: Namespace, console: Console) -> None:
     console.only_printing_remains = True
     _print_signals(posterior)
     _print_selected_features(posterior)
+    _print_comparisons(posterior)
 
 
 def transfer(arguments: Namespace, console: Console) -> None:
@@ -111,8 +112,6 @@ def _check_fit_options(arguments: Namespace) -> None:
         raise ValueError(f"--holdout must be at least 0 and below 1; got {arguments.holdout:g}.")
     if arguments.seed < 0:
         raise ValueError(f"--seed must not be negative; got {arguments.seed}.")
-    if arguments.no_random_effects and arguments.random_effects:
-        raise ValueError("Give --random-effects or --no-random-effects, not both.")
 
 
 def _connect_to_cluster(arguments: Namespace) -> contextlib.AbstractContextManager[Any]:
@@ -126,7 +125,7 @@ def _connect_to_cluster(arguments: Namespace) -> contextlib.AbstractContextManag
     return Client(arguments.scheduler)
 
 
-def _fit_dataset(dataset: Dataset, arguments: Namespace, method: str, **options: Any) -> Posterior:
+def fit_as_asked(dataset: Dataset, arguments: Namespace, method: str, **options: Any) -> Posterior:
     """Fit the model that the arguments describe, by the given method."""
     if "seed" in options_of(method):
         options["seed"] = arguments.seed
@@ -169,7 +168,7 @@ def _table_of_features(dataset: Dataset, arguments: Namespace) -> Table:
     """Give a table from which to select the names of features."""
     non_features = {*_columns_of_levels(dataset), dataset.exposure, *dataset.dependence}
     features = [name for name in dataset.X.columns if name not in non_features]
-    return table_of_names(arguments.file, features)
+    return table_of_names(arguments.files[0], features)
 
 
 def _save_model(posterior: Posterior, arguments: Namespace) -> None:
@@ -184,13 +183,13 @@ def _save_model(posterior: Posterior, arguments: Namespace) -> None:
 
 def _write_report(posterior: Posterior, dataset: Dataset, arguments: Namespace) -> None:
     """Write the report. Its accuracy is that of a second fit, on rows which that fit left out."""
-    if arguments.dask:
-        say("The report has no held-out accuracy with --dask.")
+    if arguments.dask or arguments.ld:
+        say(f"The report has no held-out accuracy with {'--ld' if arguments.ld else '--dask'}.")
         is_test = None
     else:
         is_test = _choose_test_rows(dataset, proportion=arguments.holdout, seed=arguments.seed)
 
-    title = f"sbmtl report: {Path(arguments.file).name}"
+    title = f"sbmtl report: {Path(arguments.files[0]).name}"
     if is_test is None:
         sbmtl.write_report(posterior, arguments.report, title=title)
     else:
@@ -200,7 +199,9 @@ def _write_report(posterior: Posterior, dataset: Dataset, arguments: Namespace) 
             arguments.report,
             X_test=dataset.X[is_test],
             Y_test=dataset.Y[is_test],
-            held_out_fit=_refit_on_rows(dataset, ~is_test, arguments, posterior.method),
+            held_out_fit=fit_as_asked(
+                take_rows(dataset, ~is_test), arguments, **_same_method(arguments, posterior)
+            ),
             title=title,
         )
     say(f"Wrote the report to {arguments.report}.")
@@ -242,18 +243,18 @@ def _choose_test_rows(dataset: Dataset, *, proportion: float, seed: int) -> np.n
     return is_test
 
 
-def _refit_on_rows(
-    dataset: Dataset, is_training: np.ndarray, arguments: Namespace, method: str
-) -> Posterior:
-    """Fit some of the rows, by the method that fitted them all."""
-    sample_weight = None if dataset.sample_weight is None else dataset.sample_weight[is_training]
-    training_data = dataclasses.replace(
-        dataset, X=dataset.X[is_training], Y=dataset.Y[is_training], sample_weight=sample_weight
+def take_rows(dataset: Dataset, is_kept: np.ndarray) -> Dataset:
+    """Keep some of a data set's rows."""
+    sample_weight = None if dataset.sample_weight is None else dataset.sample_weight[is_kept]
+    return dataclasses.replace(
+        dataset, X=dataset.X[is_kept], Y=dataset.Y[is_kept], sample_weight=sample_weight
     )
-    was_screened = arguments.method == "auto" and method == "vi"
-    if was_screened:
-        return _fit_dataset(training_data, arguments, "auto", must_screen=True)
-    return _fit_dataset(training_data, arguments, method)
+
+
+def _same_method(arguments: Namespace, posterior: Posterior) -> dict[str, Any]:
+    """Give the options by which fewer rows are fitted as all of them were."""
+    was_screened = arguments.method == "auto" and posterior.method == "vi"
+    return {"method": "auto", "must_screen": True} if was_screened else {"method": posterior.method}
 
 
 # Printing.
@@ -275,6 +276,18 @@ def _print_signals(posterior: Posterior) -> None:
         print("...")
 
 
+def _print_comparisons(posterior: Posterior) -> None:
+    """Print the contrasts of any categories that were given a reference level."""
+    if fit_of(posterior).schema.references:
+        table = posterior.summary("weight").dropna(subset="reference")
+        shown = table[["feature", "reference", "task", "coef", "lower", "upper"]]
+        print(
+            shown.to_string(
+                index=False, float_format="{:.3g}".format, max_rows=2 * _MAX_ROWS_PRINTED
+            )
+        )
+
+
 def _print_selected_features(posterior: Posterior) -> None:
     summary = posterior.summary()
     features = summary[summary["relevance"].notna()]  # a covariate has no relevance
@@ -282,7 +295,7 @@ def _print_selected_features(posterior: Posterior) -> None:
     print(f"{len(selected)} of {len(features)} features selected.")
     if len(selected):
         shown = (
-            selected[[*_PRINTED_COLUMNS, *selected.filter(["curved", "interacts"])]]
+            selected[[*_PRINTED_COLUMNS, *selected.filter(["allele", "curved", "interacts"])]]
             .head(_MAX_ROWS_PRINTED)
             .reset_index()
         )

@@ -19,8 +19,8 @@ _STATUS_CLOSED_PIPE = SIGNAL_STATUS_OFFSET + 13
 
 # These errors come from the user's files, options or machine, so they need no traceback.
 _USER_ERRORS = (ValueError, OSError, MemoryError, FloatingPointError)
-# These packages are installed only with the extra "dask".
-_DASK_PACKAGES = ("dask", "distributed")
+# These packages are installed only with an extra.
+_EXTRA_OF_PACKAGE = {"dask": "[dask]", "distributed": "[dask]", "pgenlib": "[pgen]"}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -44,7 +44,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _STATUS_MISTAKE
     except ModuleNotFoundError as error:
         package = str(error.name).split(".")[0]
-        extra = "[dask]" if package in _DASK_PACKAGES else ""
+        extra = _EXTRA_OF_PACKAGE.get(package, "")
         say(f'sbmtl: error: {error.name} is not installed. Run pip install ".{extra}" in a clone.')
         return _STATUS_MISTAKE
     except KeyboardInterrupt:

@@ -48,7 +48,16 @@ def build_parser() -> argparse.ArgumentParser:
     _declare_predict(
         add_command("predict", "predict the rows of a file, as CSV", module="saved_models")
     )
-    _add_model_and_csv(
+    _declare_cv(
+        add_command("cv", "cross-validate a model, and list its scores as CSV", module="validation")
+    )
+    _declare_report(
+        add_command("report", "write the report of a saved model", module="saved_models")
+    )
+    _declare_heritability(
+        add_command("heritability", "list the heritabilities, as CSV", module="saved_models")
+    )
+    _declare_summary(
         add_command(
             "summary", "list the effects by feature and task, as CSV", module="saved_models"
         )
@@ -79,17 +88,54 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def _declare_fit(command: argparse.ArgumentParser) -> None:
-    command.add_argument(
-        "file", help="CSV, TSV (also .gz), Excel, Parquet, Stata, NPZ, ARFF or PLINK's .bed"
-    )
-    _add_training_options(command)
+    _add_saving_options(command)
     command.add_argument("--report", metavar="REPORT.html", help="also write a report")
+    _add_reference_option(command)
+    model = _add_training_data_and_model(command)
+    model.add_argument(
+        "--holdout",
+        type=float,
+        default=0.2,
+        metavar="PROPORTION",
+        help="of rows, for the report's accuracy (default: 0.2)",
+    )
+
+    statistics = command.add_argument_group("summary statistics", "Give a file for each trait.")
+    statistics.add_argument(
+        "--ld", nargs="+", metavar="FILE", help="the reference: PLINK filesets, or a matrix"
+    )
+    _add_value_list(statistics, "--sample-size", "N, or TRAIT=N for each, if the tables lack it")
+    statistics.add_argument(
+        "--reference-size", type=float, metavar="N", help="the samples behind a matrix"
+    )
+    statistics.add_argument(
+        "--target-correlation", metavar="FILE.csv", help="of traits of the same samples"
+    )
+
+
+def _declare_cv(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--folds", type=int, default=5, help="default: 5")
+    command.add_argument("--out", metavar="FILE.csv", help="default: standard output")
+    _add_training_data_and_model(command)
+
+
+def _add_training_data_and_model(command: argparse.ArgumentParser) -> _OptionGroup:
+    """Add the options that say what to fit and how, and give the group of the model's options."""
+    command.add_argument(
+        "files",
+        nargs="+",
+        metavar="file",
+        help="CSV, TSV (also .gz), Excel, Parquet, Stata, NPZ, ARFF, or PLINK's .bed or .pgen files",
+    )
+    _add_target_options(command)
 
     columns = command.add_argument_group("columns", "Names or globs, separated by commas.")
     for option, purpose in COLUMN_OPTIONS.items():
         _add_column_names(columns, option, purpose)
     columns.add_argument("--no-random-effects", action="store_true", help="not even the --id")
-    columns.add_argument("--exposure", metavar="COLUMN", help="what counts are proportional to")
+    columns.add_argument(
+        "--exposure", metavar="COLUMN", help="what counts are proportional to, or the trials"
+    )
     columns.add_argument(
         "--smooth",
         nargs="?",
@@ -104,18 +150,28 @@ def _declare_fit(command: argparse.ArgumentParser) -> None:
     _add_file_format_options(reading)
     _add_value_list(reading, "--not-na", "spellings, such as NA or PLINK's -9, that are values")
     reading.add_argument("--targets-file", metavar="FILE", help="targets, joined on --id")
+    reading.add_argument("--covariates-file", metavar="FILE", help="covariates, joined on --id")
+    _add_column_names(reading, "--pivot", "a long table's columns of targets' NAMES,VALUES")
+    reading.add_argument(
+        "--absent", choices=["zero", "missing"], help="what a row that it lacks means"
+    )
     reading.add_argument("--groups", metavar="FILE", help="two columns: feature, group")
     reading.add_argument("--dask", action="store_true", help="read Parquet data or a .bed on Dask")
     reading.add_argument(
         "--scheduler", metavar="ADDRESS", help="with --dask, your cluster's scheduler"
     )
 
-    _add_model_options(command.add_argument_group("model"))
+    model = command.add_argument_group("model")
+    _add_model_options(model)
+    return model
 
 
 def _declare_predict(command: argparse.ArgumentParser) -> None:
     _add_model_and_csv(command)
-    command.add_argument("file", help="the features, matched by name")
+    command.add_argument("files", nargs="+", metavar="file", help="the features, matched by name")
+    command.add_argument(
+        "--genetic-score", action="store_true", help="sum the genotypes' effects alone"
+    )
     command.add_argument(
         "--given",
         action="store_true",
@@ -134,7 +190,34 @@ def _declare_predict(command: argparse.ArgumentParser) -> None:
 
 def _declare_score(command: argparse.ArgumentParser) -> None:
     _add_model_and_csv(command)
-    command.add_argument("file", help="the features and targets, matched by name")
+    command.add_argument(
+        "files", nargs="+", metavar="file", help="the features and targets, matched by name"
+    )
+    _add_new_file_options(command)
+
+
+def _declare_summary(command: argparse.ArgumentParser) -> None:
+    _add_model_and_csv(command)
+    _add_reference_option(command)
+    command.add_argument("--score-file", metavar="FILE", help="write weights for plink --score")
+
+
+def _declare_heritability(command: argparse.ArgumentParser) -> None:
+    _add_model_and_csv(command)
+    command.add_argument(
+        "--correlations", action="store_true", help="list the genetic correlations instead"
+    )
+
+
+def _declare_report(command: argparse.ArgumentParser) -> None:
+    command.add_argument("model", help="a file written by fit")
+    command.add_argument(
+        "files", nargs="*", metavar="file", help="held-out rows, to measure accuracy"
+    )
+    command.add_argument(
+        "--out", default="report.html", metavar="REPORT.html", help="default: report.html"
+    )
+    _add_reference_option(command)
     _add_new_file_options(command)
 
 
@@ -150,9 +233,12 @@ def _declare_signals(command: argparse.ArgumentParser) -> None:
 
 def _declare_transfer(command: argparse.ArgumentParser) -> None:
     command.add_argument("model", help="a file written by fit")
-    command.add_argument("file", help="the model's features, and the new targets")
+    command.add_argument(
+        "files", nargs="+", metavar="file", help="the model's features, and the new targets"
+    )
     command.add_argument("--targets", required=True, action="append", metavar="A,B*")
-    _add_training_options(command)
+    _add_saving_options(command)
+    _add_target_options(command)
     _add_new_file_options(command)
 
 
@@ -177,7 +263,7 @@ def _declare_reproduce(command: argparse.ArgumentParser) -> None:
 
 
 def _add_model_options(group: _OptionGroup) -> None:
-    """Add the options that choose the model, the method and the held-out rows."""
+    """Add the options that choose the model and the method."""
     group.add_argument(
         "--method",
         choices=CHOICES,
@@ -194,18 +280,21 @@ def _add_model_options(group: _OptionGroup) -> None:
         action=_SwitchOnce,
         help="whether a feature can act on only some targets (default: yes, except under nuts)",
     )
-    group.add_argument(
-        "--holdout",
-        type=float,
-        default=0.2,
-        metavar="PROPORTION",
-        help="of rows, for the report's accuracy (default: 0.2)",
+    group.add_argument("--seed", type=int, default=0, help="of the held-out rows and the samplers")
+
+
+def _add_reference_option(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "--reference",
+        type=_parse_column_and_level,
+        action="append",
+        metavar="NAME=LEVEL",
+        help="compare a category's other levels with this one; can be repeated",
     )
-    group.add_argument("--seed", type=int, default=0, help="of the holdout and the samplers")
 
 
-def _add_training_options(command: argparse.ArgumentParser) -> None:
-    """Add the options of the commands that learn from a file, and save a model."""
+def _add_saving_options(command: argparse.ArgumentParser) -> None:
+    """Add the options of the commands that save a model."""
     command.add_argument("--out", required=True, metavar="MODEL.nc", help="where to save the model")
     saved_detail = command.add_mutually_exclusive_group()
     saved_detail.add_argument(
@@ -214,6 +303,10 @@ def _add_training_options(command: argparse.ArgumentParser) -> None:
     saved_detail.add_argument(
         "--means-only", action="store_true", help="save no draws and no signals"
     )
+
+
+def _add_target_options(command: argparse.ArgumentParser) -> None:
+    """Add the options of the commands that learn from the targets of a file."""
     command.add_argument(
         "--summary-rows", choices=["skip", "keep"], help="rows such as Total or Mean, at either end"
     )
@@ -227,8 +320,9 @@ def _add_training_options(command: argparse.ArgumentParser) -> None:
         type=_parse_target_and_likelihood,
         action="append",
         metavar="NAME=KIND",
-        help="student_t, lognormal, poisson, negative_binomial, categorical, ordinal, or "
-        "ordinal:A,B,C with the levels in order; can be repeated",
+        help="student_t, lognormal, poisson, negative_binomial, zero_inflated, binomial, "
+        "categorical, ordinal, or ordinal:A,B,C with the levels in order; can be repeated. The "
+        "word auto alone follows all the notices' advice",
     )
 
 
@@ -241,7 +335,8 @@ def _add_model_and_csv(command: argparse.ArgumentParser) -> None:
 def _add_new_file_options(command: argparse.ArgumentParser) -> None:
     """Add the options that say how to read a file of rows for a saved model."""
     _add_file_format_options(command)
-    command.add_argument("--targets-file", metavar="FILE", help="a .bed's covariates and targets")
+    command.add_argument("--targets-file", metavar="FILE", help="targets, joined on --id")
+    command.add_argument("--covariates-file", metavar="FILE", help="covariates, joined on --id")
     _add_column_names(command, "--ignore", "with --transpose: no samples")
 
 
@@ -286,8 +381,17 @@ def _parse_prior_name(text: str) -> str:
     return name_of_class.get(letters, text)
 
 
+def _parse_column_and_level(text: str) -> tuple[str, str]:
+    column, _, level = text.partition("=")
+    if not (column and level):
+        raise argparse.ArgumentTypeError(f"write NAME=LEVEL, such as arm=placebo; got {text!r}")
+    return column, level
+
+
 def _parse_target_and_likelihood(text: str) -> tuple[str, str]:
     """Split NAME=KIND. Both a target's name and an ordinal level can hold an equals sign."""
+    if text == "auto":
+        return "*", text
     if "=ordinal:" in text:
         target, _, levels = text.partition("=ordinal:")
         likelihood = f"ordinal:{levels}"

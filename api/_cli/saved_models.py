@@ -1,19 +1,24 @@
-"""This module holds the commands that turn a saved model into a CSV table.
+"""This module holds the commands that turn a saved model into a CSV table or a report.
 
-They are predict, score, signals and summary. The table is their only result, so a reader that
-closes the pipe early has lost nothing that it wanted.
+A table is such a command's only result, so a reader that closes the pipe early has lost nothing
+that it wanted.
 """
 
+import dataclasses
 from argparse import Namespace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+import sbmtl
+
 from .._files.csv_output import write_csv
 from .._files.dataset import Dataset
 from ..inference.checks import listed
 from ..inference.data.tables import Table, level_name
+from ..inference.posterior.contrasts import checked_references
 from ..inference.public import Posterior, fit_of
 from ..inference.storage.sharing import MEANS_ONLY_NOTICE
 from .console import Console, say
@@ -24,6 +29,14 @@ def predict(arguments: Namespace, console: Console) -> None:
     """Write the predictions for the rows of a file."""
     console.only_printing_remains = True
     posterior, dataset = _load_model_and_rows(arguments, with_targets=arguments.given)
+    if arguments.genetic_score:
+        if arguments.given or arguments.interval:
+            raise ValueError("--genetic-score takes neither --given nor --interval.")
+        scores = pd.DataFrame(
+            posterior.genetic_score(dataset.X), dataset.X.index, posterior.task_names
+        )
+        write_csv(scores.reset_index(), arguments.out)
+        return
     _say_positive_labels(posterior)
     if arguments.given and posterior.model.noise != "correlated":
         say("The model's noise is not correlated, so the given targets change the others little.")
@@ -45,7 +58,7 @@ def score(arguments: Namespace, console: Console) -> None:
     if scores.binary:
         tables.append(_score_table(scores.binary, measure="log_loss"))
     if not tables:
-        raise ValueError(f"{arguments.file} has no value of any target to score.")
+        raise ValueError(f"{arguments.files[0]} has no value of any target to score.")
     write_csv(pd.concat(tables), arguments.out)
 
 
@@ -54,17 +67,63 @@ def signals(arguments: Namespace, console: Console) -> None:
     console.only_printing_remains = True
     check_outputs(outputs=[arguments.out], inputs=[arguments.model])
     table = load_model(arguments.model).signals(arguments.coverage)
-    table = table.assign(
-        features=table["features"].map("; ".join), tasks=table["tasks"].map("; ".join)
-    )
+    if "pips" in table:
+        table["pips"] = table["pips"].map(lambda pips: [f"{pip:.3g}" for pip in pips])
+    for column in table.columns.intersection(["features", "tasks", "places", "pips"]):
+        table[column] = table[column].map("; ".join)
     write_csv(table.reset_index(), arguments.out)
 
 
 def summary(arguments: Namespace, console: Console) -> None:
     """Write a row for the weight of each feature in each task."""
     console.only_printing_remains = True
+    check_outputs(outputs=[arguments.out, arguments.score_file], inputs=[arguments.model])
+    posterior = _with_references(load_model(arguments.model), arguments)
+    if arguments.score_file:
+        sbmtl.write_score_file(posterior, arguments.score_file)
+        say(
+            f"Wrote {arguments.score_file}. Use it with plink --score {arguments.score_file} 1 2 3 header sum."
+        )
+    if arguments.out or not arguments.score_file:
+        write_csv(posterior.summary("weight"), arguments.out)
+
+
+def heritability(arguments: Namespace, console: Console) -> None:
+    """Write each task's heritability, or each pair's genetic correlation."""
+    console.only_printing_remains = True
     check_outputs(outputs=[arguments.out], inputs=[arguments.model])
-    write_csv(load_model(arguments.model).summary("weight"), arguments.out)
+    posterior = load_model(arguments.model)
+    table = (
+        posterior.genetic_correlation("pair")
+        if arguments.correlations
+        else posterior.heritability()
+    )
+    write_csv(table.reset_index(), arguments.out)
+
+
+def report(arguments: Namespace, console: Console) -> None:
+    """Write the report of a saved model, with its accuracy on the rows of any file."""
+    held_out: tuple[Any, Any] = (None, None)
+    if arguments.files:
+        posterior, dataset = _load_model_and_rows(arguments, with_targets=True)
+        held_out = dataset.X, dataset.Y
+    else:
+        check_outputs(outputs=[arguments.out], inputs=[arguments.model])
+        posterior = load_model(arguments.model)
+    title = f"sbmtl report: {Path(arguments.model).name}"
+    sbmtl.write_report(
+        _with_references(posterior, arguments), arguments.out, *held_out, title=title
+    )
+    say(f"Wrote the report to {arguments.out}.")
+
+
+def _with_references(posterior: Posterior, arguments: Namespace) -> Posterior:
+    """Add the reference levels of --reference to those that the model was saved with."""
+    fit = fit_of(posterior)
+    references = checked_references(
+        fit, dict([*fit.schema.references, *(arguments.reference or ())])
+    )
+    return Posterior(dataclasses.replace(fit, schema=fit.schema._replace(references=references)))
 
 
 def _load_model_and_rows(arguments: Namespace, *, with_targets: bool) -> tuple[Posterior, Dataset]:

@@ -57,6 +57,7 @@ class SparseMultiTask(BaseEstimator):
     interactions: Any = None
     dependence: Any = None
     random_effects: Any = None
+    noise: str = "auto"
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -89,12 +90,14 @@ class SparseMultiTask(BaseEstimator):
         X = self._check_new_features(X)
         return self.posterior_.predict_interval(X, level, given=given)
 
-    def summary(self, by: str = "feature", level: float = 0.05) -> "pd.DataFrame":
+    def summary(
+        self, by: str = "feature", level: float = 0.05, *, reference: Any = None
+    ) -> "pd.DataFrame":
         """Tabulate the weights.
 
         Parameters
         ----------
-        by, level
+        by, level, reference
             As for :meth:`Posterior.summary`.
 
         Returns
@@ -103,7 +106,7 @@ class SparseMultiTask(BaseEstimator):
             A table with a row for each feature, or for each weight.
         """
         check_is_fitted(self, "posterior_")
-        return self.posterior_.summary(by, level)
+        return self.posterior_.summary(by, level, reference=reference)
 
     # Checking the data.
 
@@ -115,6 +118,7 @@ class SparseMultiTask(BaseEstimator):
         if isinstance(X, Blocks):
             if reset:
                 self.n_features_in_ = X.shape[1]
+                self.feature_names_in_ = np.array(X.columns, dtype=object)
             return X
         if np.ma.isMaskedArray(X) or hasattr(type(X), "to_pandas"):
             X = as_table(X, "X")
@@ -152,7 +156,6 @@ class SparseMultiTask(BaseEstimator):
         sample_weight: Table,
         *,
         likelihood: Any,
-        noise: str = "auto",
         exposure: str | int | None = None,
     ) -> Source | None:
         """Fit, set the fitted attributes, and return the data as they were read."""
@@ -168,7 +171,7 @@ class SparseMultiTask(BaseEstimator):
             "exposure": exposure,
             "likelihood": likelihood,
         }
-        request = Request(self.method, self.prior, noise, self.task_specific, model_arguments)
+        request = Request(self.method, self.prior, self.noise, self.task_specific, model_arguments)
         self._warn_of_unused_parameters()
         posterior, source = fit_by_name(
             request,

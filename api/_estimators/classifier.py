@@ -11,6 +11,9 @@ from sklearn.utils import Tags
 from ..inference.data.tables import Table
 from .base import SparseMultiTask
 
+# A probability counts as at least this, so that its logarithm is finite.
+_TINY = 1e-300
+
 
 class ColumnClasses(NDArrayOperatorsMixin):
     """One column's labels, (negative, positive), or its classes, as an array in all but type.
@@ -54,7 +57,7 @@ class SparseMultiTaskClassifier(ClassifierMixin, SparseMultiTask):
 
     Parameters
     ----------
-    method, prior, rank, groups, covariates, task_specific
+    method, prior, rank, groups, covariates, task_specific, noise
         As for :class:`SparseMultiTaskRegressor`, whose fitted attributes it has too.
     max_iter, tol, random_state, verbose, backend, impute
         As for :class:`SparseMultiTaskRegressor`.
@@ -138,6 +141,47 @@ class SparseMultiTaskClassifier(ClassifierMixin, SparseMultiTask):
         if any(probabilities.shape[1] > 2 for probabilities in by_column):
             return by_column
         return np.column_stack([probabilities[:, 1] for probabilities in by_column])
+
+    def predict_log_proba(self, X: Table, *, given: Table = None) -> Any:
+        """Give the logarithms of :meth:`predict_proba`.
+
+        Parameters
+        ----------
+        X, given
+            As for :meth:`predict_proba`.
+
+        Returns
+        -------
+        numpy.ndarray
+            Shaped as the probabilities are.
+        """
+        probabilities = self.predict_proba(X, given=given)
+        if isinstance(probabilities, list):
+            return [np.log(each.clip(_TINY)) for each in probabilities]
+        return np.log(probabilities.clip(_TINY))
+
+    def decision_function(self, X: Table) -> Any:
+        """Give scores that rank rows as their probabilities do.
+
+        Parameters
+        ----------
+        X
+            The features, as in the fit. A frame is matched by name.
+
+        Returns
+        -------
+        numpy.ndarray
+            The log odds of each positive label, N×P, or of ``classes_[1]`` for a vector ``y``.
+            Three or more classes have the scores of :meth:`predict_log_proba`.
+        """
+        by_column = [np.log(each.clip(_TINY)) for each in self._class_probabilities(X, None)]
+        if any(each.shape[1] > 2 for each in by_column):
+            return self.predict_log_proba(X)
+        log_odds = np.column_stack([each[:, 1] - each[:, 0] for each in by_column])
+        if not self._encoding().vector_target:
+            return log_odds
+        ((_, positive),) = self.posterior_.levels.values()
+        return log_odds[:, 0] if positive == self.classes_[1] else -log_odds[:, 0]
 
     def predict(self, X: Table, *, given: Table = None) -> np.ndarray:
         """Predict the labels of new rows.

@@ -1,10 +1,12 @@
 """This module fits a data set that was read from a file."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 from .._files.dataset import Dataset, schema_of
 from ..inference.by_name import Request, fit_by_name
+from ..inference.posterior.contrasts import checked_references
 from ..inference.public import Posterior, fit_of
 from ..models.priors import Prior
 
@@ -19,6 +21,7 @@ def fit_dataset(
     task_specific: bool | None = None,
     smooth: Any = False,
     interactions: Any = None,
+    reference: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> Posterior:
     """Fit as ``sbmtl fit`` does, with missing features imputed from the others.
@@ -29,6 +32,8 @@ def fit_dataset(
         The data and the roles of their columns, from :func:`read_dataset`.
     method, prior, rank, noise, task_specific, smooth, interactions
         As for :class:`SparseMultiTaskRegressor`.
+    reference
+        Some categories, each with the level that the summary and the report compare it with.
     **options
         Options of the method's function, such as :func:`fit_ep`. ``"auto"`` takes EP's.
 
@@ -58,5 +63,6 @@ def fit_dataset(
     posterior, _ = fit_by_name(request, dataset.X, dataset.Y, {}, hints=False, **options)
 
     notices = (*dataset.notices, *posterior.notices)
-    fit = dataclasses.replace(fit_of(posterior), schema=schema_of(dataset), notices=notices)
-    return Posterior(fit)
+    fit = fit_of(posterior)
+    schema = schema_of(dataset)._replace(references=checked_references(fit, reference or {}))
+    return Posterior(dataclasses.replace(fit, schema=schema, notices=notices))

@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 from sklearn.base import RegressorMixin
 from sklearn.utils.metaestimators import available_if
 
+from ..inference.data.hints import suggested_likelihood
 from ..inference.data.source import Source
 from ..inference.data.statistics import (
     Statistics,
@@ -15,7 +16,14 @@ from ..inference.data.statistics import (
     statistics_of_rows,
     statistics_of_summary,
 )
-from ..inference.data.tables import Table
+from ..inference.data.tables import (
+    Table,
+    as_floats,
+    as_table,
+    column_at,
+    distinct_values,
+    target_table,
+)
 from ..inference.methods import METHODS
 from ..models.likelihoods import Gaussian
 from .base import SparseMultiTask
@@ -39,6 +47,22 @@ def _statistics_to_keep(source: Source | None) -> Statistics | None:
     if source.summary.scatter is None and source.rows is not None:
         return statistics_of_rows(encoding, source.rows, source.weight_factor)
     return statistics_of_summary(encoding, source.summary, source.weight_factor)
+
+
+def _suggested_likelihoods(y: Table) -> list[str]:
+    """Choose each target's likelihood from its values."""
+    Y, _ = target_table(as_table(y, "y"))
+    likelihoods = []
+    for target in range(Y.shape[1]):
+        column = column_at(Y, target)
+        if len(distinct_values(column)) <= 2:
+            likelihoods.append("probit")
+        elif column.dtype.kind != "O":
+            likelihoods.append(suggested_likelihood(as_floats(column, "y")))
+        else:
+            is_ordered = getattr(column.dtype, "ordered", False)
+            likelihoods.append("ordinal" if is_ordered else "categorical")
+    return likelihoods
 
 
 def _supports_partial_fit(estimator: "SparseMultiTaskRegressor") -> bool:
@@ -117,18 +141,17 @@ class SparseMultiTaskRegressor(RegressorMixin, SparseMultiTask):
     >>> mean, std = regressor.predict(data.X_test, return_std=True)
     """
 
-    noise: str = "auto"
     likelihood: Any = "gaussian"
     exposure: str | int | None = None
 
     def _fit_regression(self, X: Table, y: Table, sample_weight: Table) -> Source | None:
         """Fit, and drop the axis of the tasks if the target is a vector, as scikit-learn does."""
+        is_auto = isinstance(self.likelihood, str) and self.likelihood == "auto"
         source = self._fit(
             X,
             y,
             sample_weight,
-            likelihood=self.likelihood,
-            noise=self.noise,
+            likelihood=_suggested_likelihoods(y) if is_auto else self.likelihood,
             exposure=self.exposure,
         )
         if self.posterior_._is_vector:

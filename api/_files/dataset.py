@@ -1,34 +1,42 @@
 """This module reads a training file into features and targets, and so decides its schema."""
 
 import dataclasses
+import functools
 import os
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import pandas as pd
 
-from ..inference.checks import check_choice, listed
+from ..inference.checks import check_choice, counted, listed
+from ..inference.data.encoding import Encoding, ImpossibleExposureError
 from ..inference.posterior.schema import Schema
 from ..inference.writing import File
+from ..models._model import Model
 from ..models._random_effects import RandomEffect
+from ..models.priors import Laplace
 from .cells import Cells, read_cells
 from .columns import read_coordinates, read_levels, read_numbers
-from .features import read_training_features
+from .features import identifiers_by_name, read_training_features
+from .genetics.cohort import Cohort, Files, are_filesets, listed_files, open_cohort
+from .genetics.samples import fileset_table, phenotype_names, read_sample_table, with_id_named
+from .genetics.variants import as_record
+from .joining import Part, join_tables
 from .layout import Layout
-from .plink import Cohort, is_bed, open_cohort, sample_tables
+from .pivoting import pivoted, refuse_long_table
 from .readers import read_table
 from .roles import (
     RoleOptions,
     Roles,
-    all_columns,
+    Tables,
     assign_roles,
     columns_named_by,
     id_as_random_effect,
     listed_random_effects,
     read_groups,
 )
-from .rows import join_rows, keep_data_rows
-from .table import MAX_NAMES_LISTED, Names, Table, as_list, split_at_commas, table_of_names
+from .rows import keep_data_rows
+from .table import MAX_NAMES_LISTED, Names, Table, as_list, fold, split_at_commas, table_of_names
 from .targets import LikelihoodOrName, TargetOptions, describe_targets, read_targets
 
 
@@ -40,8 +48,8 @@ class Dataset:
     """The features, as a frame of floats and categories. Missing values are NaN, and the index is
     the id if there is one. The features of a PLINK file stay on disk. The fits and ``predict`` take
     them as they are, and ``to_pandas()`` reads them all."""
-    Y: pd.DataFrame
-    """The targets. A label is an ordered pair of categories, with the positive one last."""
+    Y: Any
+    """The targets, as a frame. A label is an ordered pair of categories, with the positive one last."""
     likelihood: tuple[LikelihoodOrName, ...] = ()
     """The likelihood of each target, as :class:`Model` takes it."""
     groups: tuple[str, ...] | None = None
@@ -66,41 +74,13 @@ def schema_of(dataset: Dataset) -> Schema:
     return dataset._schema
 
 
-class _TrainingCells(NamedTuple):
-    """These are the data rows of the main file and of the targets' file, paired row by row.
-
-    If there is only one file, both fields are the same.
-    """
-
-    main: Cells
-    targets: Cells
-
-    def holding(self, name: str) -> Cells:
-        """Give the cells of the file that has this column."""
-        return self.main if name in self.main.table.cells else self.targets
-
-    def only_with_targets(self, names: list[str]) -> list[str]:
-        """List those of the columns that the main file lacks."""
-        return [name for name in names if name not in self.main.table.cells]
-
-
-def _read_training_cells(
-    table: Table,
-    targets_table: Table | None,
-    schema: Schema,
-    summary_rows: str | None,
-    notices: list[str],
-) -> _TrainingCells:
-    """Read the cells of each table, keep its data rows, and join the two by the schema's id."""
-    cells = keep_data_rows(read_cells(table, schema), summary_rows, notices)
-    if targets_table is None or schema.id is None:
-        return _TrainingCells(cells, cells)
-    target_cells = keep_data_rows(read_cells(targets_table, schema), summary_rows, notices)
-    return _TrainingCells(*join_rows(cells, target_cells, schema.id, notices))
+def _holding(parts: list[Part], name: str) -> Part:
+    """Give the first table that has this column."""
+    return next(part for part in parts if name in part.cells.table.cells)
 
 
 def _read_feature_columns(
-    cells: _TrainingCells,
+    parts: list[Part],
     columns: Table,
     roles: Roles,
     options: RoleOptions,
@@ -108,21 +88,24 @@ def _read_feature_columns(
     *,
     needs_feature: bool,
 ) -> pd.DataFrame:
-    """Read the features from both files.
-
-    The main table can have none if there are genotypes or random effects.
-    """
+    """Read the features from all the files. The main table can have none, unless it needs one."""
     categorical = columns.select(options["categorical"], "--categorical")
     keep = columns.select(options["keep"], "--keep") + roles.covariates
-    in_main_file = [name for name in roles.features if name in cells.main.table.cells]
-    if in_main_file or needs_feature:
-        X = read_training_features(cells.main, in_main_file, categorical, keep, notices)
-    else:
-        X = cells.main.no_columns()
-    if in_targets_file := cells.only_with_targets(roles.features):
-        added = read_training_features(cells.targets, in_targets_file, categorical, keep, notices)
-        X = X.join(added.set_axis(X.index))
-    return X
+    frames = [pd.DataFrame(index=range(len(parts[0].positions)))]
+    left = roles.features
+    for part in parts:
+        names = [name for name in left if name in part.cells.table.cells]
+        left = [name for name in left if name not in part.cells.table.cells]
+        if names or (needs_feature and not roles.features):
+            read = functools.partial(
+                read_training_features,
+                names=names,
+                categorical=categorical,
+                keep=keep,
+                notices=notices,
+            )
+            frames.append(part.read(read))
+    return pd.concat(frames, axis=1)
 
 
 def _describe_contents(
@@ -153,80 +136,113 @@ def _describe_contents(
     return notices
 
 
+def _read_exposures(cells: Cells, name: str) -> pd.Series:
+    values = read_numbers(cells, [name])[name]
+    is_unusable = ~(values >= 0)
+    if is_unusable.any():
+        raise cells.table.error(name, is_unusable.idxmax(), "an exposure must be zero or more.")
+    return values
+
+
 def _add_columns_set_aside(
     X: pd.DataFrame,
-    cells: _TrainingCells,
+    parts: list[Part],
     columns_of_levels: list[str],
     roles: Roles,
     notices: list[str],
 ) -> None:
     """Add the columns of the random effects, the dependence and the exposure to X, in place."""
     for name in columns_of_levels + roles.dependence + roles.exposure:
+        read: Callable[..., pd.Series] = _read_exposures
         if name in columns_of_levels:
-            values = read_levels(cells.holding(name), name, notices)
+            read = functools.partial(read_levels, notices=notices)
         elif name in roles.dependence:
-            values = read_coordinates(cells.holding(name), name)
-        else:
-            values = read_numbers(cells.holding(name), [name])[name]
-        X[name] = values.set_axis(X.index)
+            read = read_coordinates
+        X[name] = _holding(parts, name).read(functools.partial(read, name=name))
+
+
+def _check_exposures(
+    exposures: pd.Series,
+    Y: pd.DataFrame,
+    likelihoods: tuple[LikelihoodOrName, ...],
+    part: Part,
+    notices: list[str],
+) -> None:
+    """Refuse a target that cannot go with its exposure, by its row in the file."""
+    model = Model(Laplace(), likelihood=likelihoods, exposure=0)
+    X = exposures.to_frame().assign(**{f"not {exposures.name}": 0.0})
+    encoding = Encoding.learn(model, X, Y)
+    try:
+        encoding.check_exposures(encoding.encode_features(X), encoding.encode_targets(Y))
+    except ImpossibleExposureError as error:
+        raise ValueError(
+            f"{part.cells.table.path}, row {part.rows[error.row]}: {error.problem}"
+        ) from None
+    if n_empty := int((exposures == 0).sum()):
+        notices.append(f"The counts of {counted(n_empty, 'row')} with no exposure are left out.")
 
 
 def dataset_from_tables(
-    table: Table,
+    tables: Tables,
     schema: Schema,
     options: RoleOptions,
     choices: TargetOptions,
     *,
     groups_file: File | None,
     summary_rows: str | None,
-    targets_table: Table | None = None,
     cohort: Cohort | None = None,
 ) -> Dataset:
-    """Decide how to read a training table, and any second table that has its targets.
+    """Decide how to read the tables of a training set.
 
-    ``schema`` holds what the user's options have decided already. With a ``cohort``, ``table`` is
-    that of its samples, and its variants are the first features.
+    ``schema`` holds what the user's options have decided already. With a ``cohort``, the main table
+    is that of its samples, and its variants are the first features.
     """
     notices: list[str] = []
-    cells = _read_training_cells(table, targets_table, schema, summary_rows, notices)
-    columns = all_columns(table, targets_table)
-    roles = assign_roles(table, targets_table, schema.id, options, notices)
+    all_cells = [
+        keep_data_rows(read_cells(each, schema), summary_rows, notices) for each in tables.given
+    ]
+    parts = join_tables(all_cells, schema.id, notices)
+    main = parts[0]
+    with_targets = parts[0 if tables.targets is None else 1]
+    columns = tables.all_columns()
+    roles = assign_roles(tables, schema.id, options, notices)
+
+    ids = None if schema.id is None else main.cells.table.row_ids(schema.id)[main.positions]
     random_effects = roles.random_effects
     columns_of_levels = roles.columns_of_levels
-    allows_random_effects = options["random_effects"] != ()
-    if allows_random_effects and schema.id is not None:
-        repeated_id = id_as_random_effect(cells.main.table, schema.id, notices)
-        repeated_id = [name for name in repeated_id if name not in columns_of_levels]
+    if ids is not None and options["random_effects"] != () and ids.name not in columns_of_levels:
+        repeated_id = id_as_random_effect(ids, notices)
         random_effects = random_effects + repeated_id
         columns_of_levels = columns_of_levels + repeated_id
     needs_feature = cohort is None and not (random_effects or roles.dependence)
-    X = _read_feature_columns(cells, columns, roles, options, notices, needs_feature=needs_feature)
-    Y, likelihoods = read_targets(cells.targets, roles.targets, choices, notices)
+    X = _read_feature_columns(parts, columns, roles, options, notices, needs_feature=needs_feature)
+    Y, likelihoods = read_targets(with_targets.cells, roles.targets, choices, notices)
+    Y = Y.iloc[with_targets.positions]
 
-    schema = cells.main.schema.including(
-        cells.targets.schema, cells.only_with_targets(roles.features)
-    )
-    schema = schema._replace(variants=cohort.variants if cohort else None)
-    path = cohort.genotypes.path if cohort else table.path
+    schema = main.cells.schema
+    for part in parts[1:]:
+        schema = schema.including(
+            part.cells.schema, [name for name in X if _holding(parts, name) is part]
+        )
+    schema = schema._replace(variants=as_record(cohort.variants) if cohort else None)
+    path = cohort.path if cohort else tables.main.path
     variant_names = cohort.variant_names if cohort else ()
     contents = _describe_contents(path, len(variant_names), X, Y, likelihoods)
+    _add_columns_set_aside(X, parts, columns_of_levels, roles, notices)
+    for name in roles.exposure:
+        _check_exposures(X[name], Y, likelihoods, with_targets, notices)
 
-    _add_columns_set_aside(X, cells, columns_of_levels, roles, notices)
-
-    row_numbers = X.index
-    if schema.id is not None:
-        X.index = cells.main.table.row_ids(schema.id)
-    Y.index = X.index
+    X.index = Y.index = main.rows if ids is None else ids
     sample_weight = None
-    if table.sample_weights is not None:
-        sample_weight = table.sample_weights[row_numbers].set_axis(X.index)
+    if tables.main.sample_weights is not None:
+        sample_weight = tables.main.sample_weights[main.rows].set_axis(X.index)
     groups = None
     if groups_file is not None:
         groupable = table_of_names(path, [*variant_names, *columns.names])
         groups = read_groups(groups_file, groupable, [*variant_names, *X], schema.encoding)
 
     return Dataset(
-        X=X if cohort is None else cohort.features(row_numbers, X),
+        X=X if cohort is None else cohort.features(main.rows, X),
         Y=Y,
         likelihood=likelihoods,
         groups=groups,
@@ -240,11 +256,101 @@ def dataset_from_tables(
     )
 
 
-def read_dataset(
+def _tables_of_cohort(
+    cohort: Cohort,
+    targets_file: File | None,
+    covariates_file: File | None,
+    layout: Layout,
+    options: RoleOptions,
+) -> tuple[Tables, str]:
+    """Read the tables of a cohort's samples, and name the column that joins them.
+
+    The fileset's own phenotypes are the targets if no other file has any, or if they are named.
+    """
+    files = {"PHENO": targets_file, "COV": covariates_file}
+    read = {
+        prefix: read_sample_table(file, layout, cohort, prefix)
+        for prefix, file in files.items()
+        if file
+    }
+    others, id = with_id_named(list(read.values()), layout)
+    by_prefix = dict(zip(read, others, strict=True))
+    of_targets = by_prefix.get("PHENO")
+
+    named = split_at_commas(
+        options["covariates"], columns_named_by(options["random_effects"] or ())
+    )
+    phenotypes = phenotype_names(cohort)
+    if of_targets is not None:
+        claimed = {
+            id,
+            *identifiers_by_name(of_targets),
+            *of_targets.matching(options["covariates"], options["ignore"]),
+        }
+        if options["targets"] or not claimed.issuperset(of_targets.names):
+            wanted = set(map(fold, split_at_commas(options["targets"])))
+            phenotypes = [
+                name for name in phenotypes if fold(name) in wanted and not of_targets.find(name)
+            ]
+    main = fileset_table(cohort, id, [*named, *phenotypes], others)
+    phenotypes = [
+        name for name in phenotypes if name in main.names and fold(name) not in map(fold, named)
+    ]
+    if of_targets is None:
+        return Tables(
+            dataclasses.replace(main, default_targets=tuple(phenotypes)), None, by_prefix.get("COV")
+        ), id
+
+    if phenotypes:
+        by_id = main.cells.set_index(id)[phenotypes].reindex(of_targets.row_ids(id)).fillna("")
+        cells = of_targets.cells.join(by_id.set_axis(of_targets.cells.index))
+        of_targets = dataclasses.replace(of_targets, cells=cells)
+        main = dataclasses.replace(main, cells=main.cells.drop(columns=phenotypes))
+    return Tables(main, of_targets, by_prefix.get("COV")), id
+
+
+def _tables_of_files(
     path: File,
+    targets_file: File | None,
+    covariates_file: File | None,
+    layout: Layout,
+    targets: list[str],
+) -> Tables:
+    """Read a table of features, and any further tables. ``layout`` is that of the first."""
+    for option, file in [("--targets-file", targets_file), ("--covariates-file", covariates_file)]:
+        if file is not None and layout.id is None:
+            raise ValueError(f"{option} needs --id, the column that joins the two files.")
+    plain = Layout(split_at_commas(layout.id), id=layout.id, encoding=layout.encoding)
+    with_targets = plain._replace(expected_names=[*targets, *plain.expected_names])
+    if targets_file is None:
+        layout = layout._replace(expected_names=[*targets, *layout.expected_names])
+    return Tables(
+        read_table(path, layout),
+        None if targets_file is None else read_table(targets_file, with_targets),
+        None if covariates_file is None else read_table(covariates_file, plain),
+    )
+
+
+def _with_targets_pivoted(
+    tables: Tables, id: str | None, pivot: Names | None, absent: str | None, options: RoleOptions
+) -> Tables:
+    """Pivot the table that has the targets if that is asked for, or else check that it need not be."""
+    field = "main" if tables.targets is None else "targets"
+    table = getattr(tables, field)
+    if pivot:
+        wide = pivoted(table, id, as_list(pivot), absent, table.matching(options["ignore"]))
+        return tables._replace(**{field: wide})
+    if id is not None and tables.targets is not None and not options["targets"]:
+        refuse_long_table(table, id)
+    return tables
+
+
+def read_dataset(
+    path: Files,
     targets: Names | None = None,
     *,
     targets_file: File | None = None,
+    covariates_file: File | None = None,
     id: str | None = None,
     ignore: Names = (),
     keep: Names = (),
@@ -261,10 +367,12 @@ def read_dataset(
     encoding: str | None = None,
     transpose: bool = False,
     summary_rows: str | None = None,
-    likelihood: Mapping[str, LikelihoodOrName] | None = None,
+    likelihood: Mapping[str, LikelihoodOrName] | str | None = None,
     random_effects: Names | RandomEffect | Sequence[str | RandomEffect] | None = None,
     exposure: str | None = None,
     dependence: Names = (),
+    pivot: Names | None = None,
+    absent: str | None = None,
 ) -> Dataset:
     """Read a training file, as ``sbmtl fit`` does.
 
@@ -274,14 +382,18 @@ def read_dataset(
     Parameters
     ----------
     path
-        The file with the features, and usually the targets.
+        The file with the features, and usually the targets. It can also be several PLINK filesets
+        of the same samples, as a list or a glob.
     targets
         The columns to predict. By default they are those that an ARFF or NPZ file declares, or all
         the columns of ``targets_file``.
     targets_file
         A second file with the targets.
+    covariates_file
+        A file whose columns are covariates: all of them, unless ``covariates`` names some.
     id
-        The column that names the rows, and that joins the two files.
+        The column that names the rows, and that joins the files. One file can have several rows
+        for an id, such as a subject's visits.
     ignore
         Columns to leave out. With ``transpose``, these can also be the file's own columns, such as
         a taxonomy.
@@ -298,9 +410,13 @@ def read_dataset(
     likelihood
         The likelihoods of some targets. Each is a name that :class:`Model` takes, an object, or the
         like of ``"ordinal:low,medium,high"``. A target with limits such as ``<0.25`` is censored.
+        One name applies to all targets, and ``"auto"`` follows the advice of the notices.
     random_effects, exposure, dependence
         As for :class:`Model`. An ``id`` that repeats is a random effect too, unless
         ``random_effects`` is ``()``.
+    pivot, absent
+        If the targets are a long table, its column of their names and that of their values. An id
+        and name without a row is ``"zero"`` or ``"missing"``, as ``absent`` says.
     groups
         A file with two columns, feature and group.
     sheet
@@ -334,41 +450,7 @@ def read_dataset(
     check_choice("decimal", decimal, (None, ".", ","))
     check_choice("summary_rows", summary_rows, (None, "skip", "keep"))
     declared_effects = None if random_effects is None else listed_random_effects(random_effects)
-    cohort = None
-    targets_table = None
-    targets_layout = Layout(split_at_commas(targets, id), id=id, encoding=encoding)
-    if is_bed(path):
-        cohort = open_cohort(path)
-        if targets_file is None:
-            targets = targets or "PHENOTYPE"
-        else:
-            targets_table = read_table(targets_file, targets_layout._replace(sheet=sheet))
-        needed_columns = split_at_commas(covariates, columns_named_by(declared_effects or ()))
-        table, targets_table, id = sample_tables(path, cohort, targets_table, id, needed_columns)
-    else:
-        if targets_file is not None and id is None:
-            raise ValueError("--targets-file needs --id, the column that joins the two files.")
-        targets_in_main_file = targets if targets_file is None else None
-        layout = Layout(
-            expected_names=split_at_commas(targets_in_main_file, id, ignore, covariates),
-            id=id,
-            sheet=sheet,
-            encoding=encoding,
-            transpose=transpose,
-            ignore=split_at_commas(ignore),
-        )
-        table = read_table(path, layout)
-        if targets_file is not None:
-            targets_table = read_table(targets_file, targets_layout)
-
-    schema = Schema(
-        id=id,
-        na_values=tuple(as_list(na_values)),
-        not_na=tuple(as_list(not_na)),
-        decimal=decimal,
-        encoding=encoding,
-        annotations=table.annotations,
-    )
+    check_choice("absent", absent, (None, "zero", "missing"))
     options: RoleOptions = {
         "targets": targets,
         "ignore": ignore,
@@ -379,13 +461,38 @@ def read_dataset(
         "exposure": exposure,
         "dependence": dependence,
     }
+    paths = listed_files(path)
+    target_names = split_at_commas(pivot or targets)
+    cohort = None
+    if are_filesets(paths):
+        cohort = open_cohort(paths)
+        layout = Layout(split_at_commas(target_names, id), id=id, sheet=sheet, encoding=encoding)
+        tables, id = _tables_of_cohort(cohort, targets_file, covariates_file, layout, options)
+    else:
+        layout = Layout(
+            expected_names=split_at_commas(id, ignore, covariates),
+            id=id,
+            sheet=sheet,
+            encoding=encoding,
+            transpose=transpose,
+            ignore=split_at_commas(ignore),
+        )
+        tables = _tables_of_files(paths[0], targets_file, covariates_file, layout, target_names)
+
+    schema = Schema(
+        id=id,
+        na_values=tuple(as_list(na_values)),
+        not_na=tuple(as_list(not_na)),
+        decimal=decimal,
+        encoding=encoding,
+        annotations=tables.main.annotations,
+    )
     return dataset_from_tables(
-        table,
+        _with_targets_pivoted(tables, id, pivot, absent, options),
         schema,
         options,
         TargetOptions(binary, continuous, positive, likelihood),
         groups_file=groups,
         summary_rows=summary_rows,
-        targets_table=targets_table,
         cohort=cohort,
     )

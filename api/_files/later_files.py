@@ -20,8 +20,10 @@ from .cells import Cells, read_cells
 from .censoring import replace_limits
 from .columns import read_categories, read_coordinates, read_levels, read_numbers
 from .dataset import Dataset
+from .genetics.cohort import Cohort, Files, are_filesets, listed_files, open_cohort
+from .genetics.samples import fileset_table, read_sample_table, with_id_named
+from .genetics.variants import as_table, check_enough_matched, match_variants
 from .layout import Layout
-from .plink import Cohort, is_bed, match_variants, open_cohort, sample_tables
 from .readers import read_table
 from .rows import keep_data_rows
 from .table import Names, Table, as_list, split_at_commas
@@ -39,6 +41,8 @@ class _ReadingOptions(NamedTuple):
     transpose: bool = False
     ignore: Names = ()
     targets_file: File | None = None
+    covariates_file: File | None = None
+    genotypes_only: bool = False
 
 
 def _add_columns_by_id(fam_table: Table, targets_table: Table, id: str) -> Table:
@@ -51,7 +55,8 @@ def _add_columns_by_id(fam_table: Table, targets_table: Table, id: str) -> Table
             f"{targets_table.path} must have a row for some {id!r} of {fam_table.path}, and no "
             f"{id!r} more than once."
         )
-    added = targets_table.cells.drop(columns=id).set_axis(target_ids).reindex(sample_ids)
+    repeated = [name for name in targets_table.names if fam_table.find(name)]
+    added = targets_table.cells.drop(columns=repeated).set_axis(target_ids).reindex(sample_ids)
     cells = pd.concat([fam_table.cells, added.set_axis(fam_table.cells.index)], axis=1)
     joined = dataclasses.replace(targets_table, cells=cells, numbers_behind_labels={})
     if has_row.all():
@@ -62,40 +67,48 @@ def _add_columns_by_id(fam_table: Table, targets_table: Table, id: str) -> Table
     )
 
 
-def _open_genotypes(
-    path: File, posterior: Posterior, layout: Layout, targets_file: File | None
-) -> tuple[Cohort, Table, str]:
-    """Give a PLINK file with the model's variants, the table of its samples, and its id."""
-    fit = fit_of(posterior)
-    variants = fit.schema.variants
-    if variants is None:
-        raise ValueError(
-            f"The model is not of a PLINK file, so it has no alleles to match {path} by."
-        )
-    feature_names = fit.preprocessing.encoding.columns
-    variant_names = feature_names[: len(variants.positions)]
-    covariates = feature_names[len(variants.positions) :]
-    notices: list[str] = []
-    cohort = match_variants(path, open_cohort(path), variant_names, variants, notices)
+def _with_further_tables(table: Table, others: Sequence[Table], id: str) -> Table:
+    for other in others:
+        table = _add_columns_by_id(table, other, id)
+    return table
 
-    targets_table = None
-    if targets_file is not None:
-        targets_table = read_table(targets_file, layout._replace(expected_names=covariates))
-    id = layout.id
-    if not id and (targets_table is None or targets_table.find(layout.training_id)):
-        id = layout.training_id
-    table, targets_table, id = sample_tables(path, cohort, targets_table, id, covariates)
-    if targets_table is not None:
-        table = _add_columns_by_id(table, targets_table, id)
-    elif absent := [name for name in covariates if not table.find(name)]:
+
+def _open_genotypes(
+    paths: list[File], posterior: Posterior, layout: Layout, options: _ReadingOptions
+) -> tuple[Cohort, Table, str]:
+    """Give PLINK filesets with the model's variants, the table of their samples, and its id."""
+    fit = fit_of(posterior)
+    if fit.schema.variants is None:
         raise ValueError(
-            f"The model needs {listed(absent)} too. Give a file of it in --targets-file."
+            f"The model is not of a PLINK file, so it has no alleles to match {paths[0]} by."
+        )
+    columns = fit.preprocessing.encoding.columns
+    n_variants = len(fit.schema.variants.positions)
+    wanted = as_table(fit.schema.variants, columns[:n_variants])
+    cohort = open_cohort(paths)
+    matches = match_variants(wanted, cohort.variants, cohort.path)
+    notices = check_enough_matched(matches, wanted.index, cohort.path)
+    cohort = cohort.as_matched(wanted, matches)
+
+    covariates = [] if options.genotypes_only else list(columns[n_variants:])
+    layout = layout._replace(expected_names=covariates)
+    files = {"PHENO": options.targets_file, "COV": options.covariates_file}
+    others, id = with_id_named(
+        [read_sample_table(file, layout, cohort, prefix) for prefix, file in files.items() if file],
+        layout,
+    )
+    needed = [*covariates, *fit.preprocessing.encoding.targets]
+    table = _with_further_tables(fileset_table(cohort, id, needed, others), others, id)
+    if not others and (absent := [name for name in covariates if not table.find(name)]):
+        raise ValueError(
+            f"The model needs {listed(absent)} too. Give a file of it in --covariates-file or "
+            "--targets-file, or ask for the --genetic-score alone."
         )
     return cohort, table.with_notices(notices), id
 
 
 def _open_file(
-    path: File, posterior: Posterior, options: _ReadingOptions
+    path: Files, posterior: Posterior, options: _ReadingOptions
 ) -> tuple[Cells, Cohort | None]:
     """Read the cells of a file. For a PLINK file, they are those of its samples."""
     check_choice("decimal", options.decimal, (None, ".", ","))
@@ -116,12 +129,22 @@ def _open_file(
         training_id=training_schema.id,
         training_encoding=training_schema.encoding,
     )
-    if is_bed(path):
-        cohort, table, id = _open_genotypes(path, posterior, layout, options.targets_file)
+    paths = listed_files(path)
+    if are_filesets(paths):
+        cohort, table, id = _open_genotypes(paths, posterior, layout, options)
         return read_cells(table, schema._replace(id=id), training_schema), cohort
-    if options.targets_file is not None:
-        raise ValueError(f"--targets-file goes with a PLINK file here, which {path} is not.")
-    return read_cells(read_table(path, layout), schema, training_schema), None
+    if options.genotypes_only:
+        raise ValueError(f"A genetic score needs a PLINK fileset, which {paths[0]} is not.")
+
+    table = read_table(paths[0], layout)
+    files = [file for file in (options.targets_file, options.covariates_file) if file]
+    if files and schema.id is None:
+        raise ValueError("A further file needs --id, the column that joins it to the first.")
+    if files:
+        id = table.select(schema.id, "--id")[0]
+        plain = Layout([id], id=id, encoding=options.encoding)
+        table = _with_further_tables(table, [read_table(file, plain) for file in files], id)
+    return read_cells(table, schema, training_schema), None
 
 
 def read_fitted_columns(
@@ -221,6 +244,8 @@ def _read_fitted_targets(cells: Cells, posterior: Posterior, notices: list[str])
     likelihoods = {task: posterior.likelihoods[task] for task in present}
     Y = read_fitted_columns(cells, level_texts, likelihoods, notices)
     for task in present:
+        if table.is_plink and sorted(level_texts[task]) == ["1", "2"]:
+            Y[task] = Y[task].mask(Y[task] == "0").cat.remove_unused_categories()  # PLINK's unknown
         check_range(table, task, Y[task], likelihoods[task])
         if task in level_by_text:
             Y[task] = Y[task].cat.rename_categories(level_by_text[task])
@@ -228,7 +253,7 @@ def _read_fitted_targets(cells: Cells, posterior: Posterior, notices: list[str])
 
 
 def read_features(
-    path: File,
+    path: Files,
     posterior: Posterior,
     *,
     id: str | None = None,
@@ -239,6 +264,8 @@ def read_features(
     transpose: bool = False,
     ignore: Names = (),
     targets_file: File | None = None,
+    covariates_file: File | None = None,
+    genotypes_only: bool = False,
     targets: bool = False,
 ) -> Dataset:
     """Read the columns that ``posterior`` was fitted to, by name, as ``sbmtl predict`` does.
@@ -258,8 +285,10 @@ def read_features(
         fit if the file leaves them open.
     sheet, transpose, ignore
         As for :func:`read_dataset`.
-    targets_file
-        For a PLINK file, the table with its samples' covariates and any targets.
+    targets_file, covariates_file
+        Further tables with a row for each id, such as the covariates of a PLINK file's samples.
+    genotypes_only
+        Whether to read a PLINK file without covariates, for :meth:`~Posterior.genetic_score`.
     targets
         Whether to read the targets too, to score or to condition on. A target that the file lacks
         is all NaN.
@@ -278,16 +307,23 @@ def read_features(
         transpose=transpose,
         ignore=ignore,
         targets_file=targets_file,
+        covariates_file=covariates_file,
+        genotypes_only=genotypes_only,
     )
     cells, cohort = _open_file(path, posterior, options)
     notices = list(cells.notices)
-    X = _read_fitted_features(cells, cohort, posterior, id, notices)
+    if genotypes_only and cohort is not None:
+        X = cohort.features(
+            cells.rows, pd.DataFrame(index=cells.table.row_ids(str(cells.schema.id)))
+        )
+    else:
+        X = _read_fitted_features(cells, cohort, posterior, id, notices)
     Y = _read_fitted_targets(cells, posterior, notices) if targets else cells.no_columns()
     return Dataset(X, Y.set_axis(X.index), notices=tuple(notices))
 
 
 def read_new_tasks(
-    path: File,
+    path: Files,
     posterior: Posterior,
     targets: Names,
     choices: TargetOptions,

@@ -18,7 +18,7 @@ from .columns import read_categories
 from .dataset import Dataset, dataset_from_tables, schema_of
 from .features import MAX_LEVELS
 from .later_files import read_fitted_columns
-from .roles import RoleOptions
+from .roles import RoleOptions, Tables
 from .table import Names, table_of_names
 from .targets import LikelihoodOrName, TargetOptions
 from .typed_formats import exact_integer_options, survey_parquet, table_from_frame
@@ -120,7 +120,7 @@ def read_partitioned(
     frame = _open_folder(path, survey.unified_schema)
     sample_table = table_from_frame(path, _sample_rows(path, frame, options["targets"]))
     sample = dataset_from_tables(
-        sample_table, schema, options, choices, groups_file=groups, summary_rows="keep"
+        Tables(sample_table), schema, options, choices, groups_file=groups, summary_rows="keep"
     )
 
     template = _empty_partition(sample)

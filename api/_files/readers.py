@@ -41,6 +41,11 @@ def _ending(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
+def is_text_file(path: Path) -> bool:
+    """Say whether a file is there, and would be read as delimited text."""
+    return path.is_file() and _ending(path) not in (*_TYPED_READERS, *_WORKBOOK_ENDINGS, ".arff")
+
+
 def _read_format(path: Path, ending: str, layout: Layout) -> Table:
     if ending in _TYPED_READERS:
         return _TYPED_READERS[ending](path)

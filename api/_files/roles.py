@@ -1,10 +1,12 @@
 """This module gives each column of a training file its role: target, feature, covariate or other.
 
-The targets can come from a second file, which can hold covariates and random effects too.
+The targets and the covariates can come from further files, which can hold random effects too.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
+
+import pandas as pd
 
 from ..inference.checks import listed
 from ..inference.data.tables import level_name
@@ -41,11 +43,23 @@ class Roles(NamedTuple):
     dependence: list[str]
 
 
-def all_columns(table: Table, targets_table: Table | None) -> Table:
-    """Give a table to select from that has the names of both files."""
-    if targets_table is None:
-        return table
-    return table_of_names(table.path, dict.fromkeys(table.names + targets_table.names))
+class Tables(NamedTuple):
+    """These are the tables of a training set."""
+
+    main: Table
+    targets: Table | None = None
+    covariates: Table | None = None
+
+    @property
+    def given(self) -> list[Table]:
+        return [table for table in self if table is not None]
+
+    def all_columns(self) -> Table:
+        """Give a table to select from that has the names of all the files."""
+        if len(self.given) == 1:
+            return self.main
+        names = dict.fromkeys(name for table in self.given for name in table.names)
+        return table_of_names(self.main.path, names)
 
 
 def listed_random_effects(entries: Any) -> tuple[str | RandomEffect, ...]:
@@ -77,20 +91,21 @@ def _select_random_effects(table: Table, entries: Iterable[str | RandomEffect]) 
 
 
 def assign_roles(
-    table: Table,
-    targets_table: Table | None,
+    tables: Tables,
     id: str | None,
     options: RoleOptions,
     notices: list[str],
 ) -> Roles:
-    """Give each column the role that the options name. Any other column of ``table`` is a feature.
+    """Give each column the role that the options name. Any other of the main table is a feature.
 
     If no targets are named, they are those that the file declares, or else the columns of
-    ``targets_table`` that have no other role.
+    the table of targets that have no other role. A table of covariates gives all its other columns
+    that role, unless the option names some of them.
     """
-    both = all_columns(table, targets_table)
+    table, targets_table, covariates_table = tables
+    both = tables.all_columns()
     target_source = targets_table or table
-    ids = table.select(id, "--id") + target_source.select(id, "--id")
+    ids = [name for each in tables.given for name in each.select(id, "--id")]
     ignorable = table_of_names(both.path, dict.fromkeys([*both.names, *table.annotations]))
     ignored = ignorable.select(options["ignore"], "--ignore")
     covariates = both.select(options["covariates"], "--covariates")
@@ -104,6 +119,9 @@ def assign_roles(
 
     dependence = both.select(options["dependence"], "--dependence")
     not_features = {*ids, *ignored, *columns_of_levels, *exposure, *dependence}
+    if covariates_table is not None and not set(covariates) & set(covariates_table.names):
+        not_covariates = {*not_features, *targets, *identifiers_by_name(covariates_table)}
+        covariates += [name for name in covariates_table.names if name not in not_covariates]
     if targets_table is not None and not targets:
         not_targets = {*not_features, *covariates, *identifiers_by_name(targets_table)}
         targets = [name for name in targets_table.names if name not in not_targets]
@@ -135,9 +153,8 @@ def assign_roles(
     )
 
 
-def id_as_random_effect(table: Table, id: str, notices: list[str]) -> list[str]:
+def id_as_random_effect(ids: pd.Index, notices: list[str]) -> list[str]:
     """List the id column if it repeats often enough for the agreement of its rows to matter."""
-    ids = table.row_ids(id)
     given_ids = ids[ids != ""]
     n_levels = given_ids.nunique()
     if n_levels < 2 or n_levels >= (1 - _MIN_SHARE_OF_REPEATED_IDS) * len(given_ids):

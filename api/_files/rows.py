@@ -1,4 +1,4 @@
-"""This module decides which rows of a training file are data, and pairs the rows of two files."""
+"""This module decides which rows of a training file are data."""
 
 import re
 
@@ -76,37 +76,3 @@ def keep_data_rows(cells: Cells, summary_rows: str | None, notices: list[str]) -
         f"{path}: skipped {counted(len(word_by_row), 'summary row')}: {row_numbers} ({words})."
     )
     return cells.take_rows(cells.rows.drop(list(word_by_row)))
-
-
-def _unique_ids(cells: Cells, id: str) -> pd.Index:
-    """Give the rows' ids, and refuse one that is empty or repeated."""
-    ids = cells.table.row_ids(id)
-    is_unusable = ids.duplicated() | (ids == "")
-    if is_unusable.any():
-        problem = (
-            f"the id {ids[is_unusable][0]!r} is empty or repeated, so the files cannot be joined."
-        )
-        raise cells.table.error(str(ids.name), cells.rows[is_unusable][0], problem)
-    return ids
-
-
-def join_rows(first: Cells, second: Cells, id: str, notices: list[str]) -> tuple[Cells, Cells]:
-    """Keep the rows of two tables that share an id, in the order of the first table."""
-    first_ids = _unique_ids(first, id)
-    second_ids = _unique_ids(second, id)
-    positions_in_second = second_ids.get_indexer(first_ids)
-    is_shared = positions_in_second >= 0
-    if not is_shared.any():
-        raise ValueError(f"{first.table.path} and {second.table.path} have no {id!r} in common.")
-
-    only_in_first = first_ids[~is_shared]
-    only_in_second = second_ids.difference(first_ids, sort=False)
-    for cells, unmatched_ids in [(first, only_in_first), (second, only_in_second)]:
-        if len(unmatched_ids):
-            notices.append(
-                f"Left out {counted(len(unmatched_ids), 'row')} of {cells.table.path} "
-                f"whose id the other file lacks: {listed(unmatched_ids)}."
-            )
-    first_rows = first.rows[is_shared]
-    second_rows = second.rows[positions_in_second[is_shared]]
-    return first.take_rows(first_rows), second.take_rows(second_rows)

@@ -27,7 +27,7 @@ MAX_NAMES_LISTED = 20
 MAX_COLUMNS_LISTED = 10
 
 # These are the endings of the tables that go with PLINK's genotypes.
-_PLINK_FILE_NAME = re.compile(r".*\.(pheno?|phen|covar|cov|psam|fam)(\.gz)?")
+_PLINK_FILE_NAME = re.compile(r".*\.(pheno?|phen|covar|cov|psam|fam|eigenvec)(\.gz)?")
 # These are the control characters other than white space, the zero-width space and the BOM.
 _INVISIBLE_CHARACTER = re.compile("[\x00-\x08\x0e-\x1f\u200b\ufeff]")
 
@@ -144,6 +144,11 @@ class Table:
             return [column]
         glob = fold(pattern)
         return [name for name in self.names if fnmatch.fnmatchcase(fold(name), glob)]
+
+    def matching(self, *options: Names | None) -> list[str]:
+        """List the columns that these names or globs stand for, if any."""
+        patterns = (pattern for names in options for pattern in self.split_patterns(names))
+        return [name for pattern in patterns for name in self._match(pattern)]
 
     def select(self, patterns: Names | None, option: str) -> list[str]:
         """List the columns that these names or globs stand for. An error names the ``option``."""

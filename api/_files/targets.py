@@ -9,7 +9,7 @@ from typing import NamedTuple
 import pandas as pd
 
 from ..inference.checks import listed
-from ..inference.data.hints import likelihood_hints
+from ..inference.data.hints import likelihood_hints, suggested_likelihood
 from ..inference.data.tables import level_name
 from ..models.likelihoods import BY_NAME, Censored, Likelihood, Ordinal
 from .cells import Cells
@@ -23,6 +23,20 @@ type LikelihoodOrName = str | Likelihood
 # PLINK codes a missing status as 0, a control as 1 and a case as 2.
 _PLINK_STATUS_CODES = {0, 1, 2}
 
+# Words that all belong to one of these scales are ordered levels.
+_USUAL_SCALES = [
+    scale.split(", ")
+    for scale in (
+        "none, absent, minimal, slight, mild, moderate, marked, severe, very severe, extreme",
+        "none, very low, low, medium, intermediate, moderate, high, very high",
+        "very poor, poor, fair, good, very good, excellent",
+        "never, rarely, sometimes, often, usually, always",
+        "strongly disagree, disagree, neutral, agree, strongly agree",
+        "much worse, worse, same, unchanged, better, improved, much better",
+    )
+]
+_AUTO_ADVICE = ", or --likelihood auto to follow all such advice"
+
 
 class TargetOptions(NamedTuple):
     """These are the options of ``read_dataset`` that concern the targets."""
@@ -30,7 +44,7 @@ class TargetOptions(NamedTuple):
     binary: Names | None = None
     continuous: Names | None = None
     positive: Names | None = None
-    likelihood: Mapping[str, LikelihoodOrName] | None = None
+    likelihood: Mapping[str, LikelihoodOrName] | str | None = None
 
 
 class _Declaration(NamedTuple):
@@ -50,7 +64,7 @@ def _parse_likelihood(likelihood: LikelihoodOrName) -> LikelihoodOrName:
     name = fold(name).replace("-", "_").replace("log_normal", "lognormal")
     if name == "ordinal" and levels:
         return Ordinal(levels=[level.strip() for level in levels.split(",")])
-    known_names = (*BY_NAME, "censored")
+    known_names = (*BY_NAME, "censored", "auto")
     if name not in known_names or levels:
         raise ValueError(
             f"--likelihood takes {', '.join(known_names)} or ordinal:A,B,C; got {likelihood!r}."
@@ -70,8 +84,14 @@ def _list_declarations(
         ("--continuous", choices.continuous, "gaussian"),
         ("--binary", choices.binary, "probit"),
     ]
-    for pattern, likelihood in (choices.likelihood or {}).items():
-        options.append(("--likelihood", pattern, likelihood))
+    by_pattern = (
+        {"*": choices.likelihood} if isinstance(choices.likelihood, str) else choices.likelihood
+    )
+    for pattern, likelihood in (by_pattern or {}).items():
+        # "auto" only replaces the default, so any other declaration overrules it.
+        options.insert(
+            0 if likelihood == "auto" else len(options), ("--likelihood", pattern, likelihood)
+        )
 
     declarations = []
     for option, patterns, likelihood in options:
@@ -99,7 +119,11 @@ def _declared_likelihoods(
     last_by_column = {name: entry for entry in declarations for name in entry.columns}
     for earlier in declarations:
         final = [last_by_column[name] for name in earlier.columns]
-        if final and all(later.likelihood != earlier.likelihood for later in final):
+        if (
+            earlier.likelihood != "auto"
+            and final
+            and all(later.likelihood != earlier.likelihood for later in final)
+        ):
             later = final[0]
             raise ValueError(
                 f"{earlier.pattern!r} in {earlier.option} is {earlier.likelihood}, but "
@@ -145,6 +169,24 @@ def _detect_likelihood(values: pd.Series) -> str:
         return "probit"
     looks_mistyped = counts.min() == 1 or has_usual_pair_and_more(list(counts.index))
     return "probit" if looks_mistyped else "categorical"
+
+
+def _in_usual_order(values: pd.Series) -> list[str] | None:
+    """Order a target's words, if they all belong to one of the usual scales."""
+    level_by_word = {fold(level): level for level in values.cat.categories}
+    for scale in _USUAL_SCALES:
+        if set(level_by_word) <= set(scale):
+            return [level_by_word[word] for word in scale if word in level_by_word]
+    return None
+
+
+def _suggestion(values: pd.Series, detected: LikelihoodOrName) -> LikelihoodOrName:
+    """Give the likelihood that a notice would advise in place of the detected one."""
+    if detected == "gaussian":
+        return suggested_likelihood(values.to_numpy(float))
+    if detected == "categorical" and (levels := _in_usual_order(values)):
+        return Ordinal(levels=levels)
+    return detected
 
 
 def _as_ordinal(cells: Cells, name: str, values: pd.Series, likelihood: Ordinal) -> pd.Series:
@@ -211,6 +253,8 @@ def read_targets(
     table = cells.table
     positive = as_list(choices.positive)
     declared = _declared_likelihoods(table, names, choices)
+    automatic = {name for name, likelihood in declared.items() if likelihood == "auto"}
+    declared = {name: declared[name] for name in declared if name not in automatic}
     has_words = cells.is_word(names).any()
     for name in names:
         if has_words[name] or declared.get(name) == "censored":
@@ -225,13 +269,16 @@ def read_targets(
         values = frame[name]
         if not values.count():
             raise ValueError(f"{table.path}: the target {name!r} has no value.")
-        if table.is_plink and name not in declared and set(values.dropna()) == _PLINK_STATUS_CODES:
+        may_be_status = table.is_plink and declared.get(name, "probit") == "probit"
+        if may_be_status and set(values.dropna()) == _PLINK_STATUS_CODES:
             values = values.mask(values == 0)
             notices.append(
                 f"Target {name!r} has PLINK's codes of cases and controls, so 0 is missing. Name "
                 "it in --continuous if it is a number."
             )
         likelihoods[name] = declared.get(name) or _detect_likelihood(values)
+        if name in automatic:
+            likelihoods[name] = _suggestion(values, likelihoods[name])
         likelihood = _as_object(likelihoods[name])
         targets[name] = _convert_for_likelihood(cells, name, values, likelihood, positive)
 
@@ -242,7 +289,19 @@ def read_targets(
         for name in names
         if likelihoods[name] == "gaussian" and name not in declared
     )
-    notices += likelihood_hints(gaussian_by_default, "--likelihood {name}={likelihood}")
+    notices += likelihood_hints(
+        gaussian_by_default, "--likelihood {name}={likelihood}" + _AUTO_ADVICE
+    )
+    for name in names:
+        if (
+            likelihoods[name] == "categorical"
+            and name not in declared
+            and (levels := _in_usual_order(targets[name]))
+        ):
+            notices.append(
+                f"Target {name!r} looks like ordered levels, but is fitted as classes. To change that, "
+                f"use --likelihood {name}=ordinal:{','.join(levels)}{_AUTO_ADVICE}."
+            )
     return pd.DataFrame(targets), tuple(likelihoods.values())
 
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from ...models._model import Model, has_terms
 from ...models._random_effects import groupings_of
+from ...models.likelihoods import Binomial
 from ..data.encoding import Encoding
 from ..data.opening import Opened, open_rows
 from ..data.outliers import with_limited_leverage
@@ -37,9 +38,10 @@ def _exposure(model: Model, opened: Opened) -> Exposure | None:
     if model.exposure is None:
         return None
     encoding = opened.encoding
-    if not encoding.likelihoods.is_count.any():
+    if not (encoding.likelihoods.is_count | encoding.likelihoods.has_row_trials).any():
         raise ValueError(
-            "exposure needs a target with the likelihood poisson or negative_binomial."
+            "exposure needs a target with the likelihood poisson, negative_binomial, zero_inflated "
+            "or binomial."
         )
     place = encoding.n_user_features + len(encoding.aside) - 1
     total_exposure, total_weight = opened.rows.reduce(functools.partial(_sum_exposures, place), add)
@@ -50,7 +52,16 @@ def _with_random_effects_and_exposure(model: Model, opened: Opened) -> Encoding:
     """Make the terms of the columns that are set aside."""
     groupings = groupings_of(model.random_effects, opened.encoding.columns)
     terms = tuple(term for grouping in groupings for term in random_effect_terms(opened, grouping))
-    return dataclasses.replace(opened.encoding, terms=terms, exposure=_exposure(model, opened))
+    exposure = _exposure(model, opened)
+    likelihoods = tuple(
+        Binomial(mean_trials=exposure.mean)
+        if exposure and isinstance(likelihood, Binomial) and likelihood.trials is None
+        else likelihood
+        for likelihood in opened.encoding.declared_likelihoods
+    )
+    return dataclasses.replace(
+        opened.encoding, terms=terms, exposure=exposure, declared_likelihoods=likelihoods
+    )
 
 
 def _sum_by_level(encoding: Encoding, column: int, chunk: Chunk, amounts: np.ndarray) -> np.ndarray:

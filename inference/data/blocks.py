@@ -45,6 +45,8 @@ class Blocks:
     names: tuple[str, ...]  # of the matrix's columns
     frame: Table  # its index names the rows
 
+    ndim = 2
+
     @property
     def columns(self) -> list[str]:
         return [*self.names, *self.frame.columns]
@@ -61,10 +63,16 @@ class Blocks:
         return len(self.frame)
 
     def __getitem__(self, key: Any) -> Any:
-        """Take a column of the frame if the key is a name, and otherwise take some rows."""
+        """Take a column of the frame if the key is a name, and otherwise index as an array does."""
         if isinstance(key, str):
             return self.frame[key]
-        return Blocks(self.matrix[key], self.names, self.frame.iloc[key])
+        rows, columns = key if isinstance(key, tuple) else (key, ...)
+        if columns is not ... and not (isinstance(columns, slice) and columns == slice(None)):
+            return self[rows].to_pandas().iloc[:, columns]
+        return Blocks(self.matrix[rows], self.names, self.frame.iloc[rows])
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self.to_pandas(), dtype)
 
     def on_dask(self) -> "Blocks":
         """Make the matrix a Dask array, in which each task is sent the reader of just one block."""

@@ -16,6 +16,7 @@ import numpy as np
 from scipy import sparse
 
 from ...models._layout import Label
+from ...models._likelihoods.binomial import MAX_TRIALS, with_trials
 from ...models._model import Model, likelihoods_of
 from ...models._random_effects import Grouping, RandomEffect, groupings_of, position_of
 from ..checks import listed, warn
@@ -68,6 +69,18 @@ def _category_levels(column: Table) -> _Levels:
             "Drop it, or give it a categorical type to use it as a feature."
         )
     return tuple(sorted(words))
+
+
+class ImpossibleExposureError(ValueError):
+    """A row's target cannot go with its exposure. A reader of files can say which row it is."""
+
+    def __init__(self, problem: str, row: int):
+        super().__init__(problem, row)
+        self.problem = problem
+        self.row = row
+
+    def __str__(self) -> str:
+        return f"In row {self.row}, counting from 0, {self.problem}"
 
 
 def _coordinates(column: Table, name: str) -> np.ndarray:
@@ -424,6 +437,37 @@ class Encoding(TargetEncoding):
             f"Column {column!r} of X holds NaN (a missing value) in row {row}. Fit with "
             "impute=True."
         )
+
+    def exposures(self, inputs: Matrix) -> np.ndarray | None:
+        """Give each row's exposure, which is the last of its inputs, if the model has one."""
+        last = self.aside[-1] if self.aside else None
+        if last is None or last in self.categories or last in self.coordinates:
+            return None
+        return column_at(inputs, inputs.shape[1] - 1)
+
+    def check_exposures(self, inputs: Matrix, targets: np.ndarray) -> None:
+        """Refuse events without exposure, and more successes than trials."""
+        exposures = self.exposures(inputs)
+        if exposures is None:
+            return
+        n = exposures[:, None]
+        are_trials = self.likelihoods.has_row_trials
+        is_impossible = self.likelihoods.is_count & (n == 0) & (targets > 0)
+        is_impossible |= are_trials & ((targets > n) | (n % 1 != 0) | (n > MAX_TRIALS))
+        for row, task in np.argwhere(is_impossible)[:1]:
+            raise ImpossibleExposureError(
+                f"{self.tasks[task]!r} cannot be {targets[row, task]:g} when its "
+                f"{'number of trials' if are_trials[task] else 'exposure'}, "
+                f"{self.columns[self.aside[-1]]!r}, is {exposures[row]:g}.",
+                row,
+            )
+
+    def with_trials(self, inputs: Matrix, targets: np.ndarray) -> np.ndarray:
+        """Give each binomial target its row's trials, as ``models/_likelihoods/binomial.py`` says."""
+        exposures = self.exposures(inputs)
+        if exposures is None or not self.likelihoods.has_row_trials.any():
+            return targets
+        return with_trials(targets, np.outer(exposures, self.likelihoods.has_row_trials))
 
     # From the inputs to all the features.
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..checks import each_of
+from .excess_zeros import has_excess_zeros
 
 # Fewer observations than this say too little about the shape of a distribution.
 _MIN_OBSERVATIONS = 20
@@ -13,6 +14,9 @@ _MIN_OBSERVATIONS = 20
 _MAX_ORDINAL_LEVELS = 10
 # A target is skewed if its skewness is above this.
 _MIN_SKEWNESS = 1.0
+
+# Excess zeros are sought in this many rows at most.
+_MAX_ROWS_TESTED = 1000
 
 # A count model differs from a continuous one at counts up to about this. Among larger values, a
 # Gaussian or log-normal model does as well, whether they are counts or rounded measurements.
@@ -62,11 +66,20 @@ def _hint(column: np.ndarray) -> _Hint | None:
         if has_few_levels and is_positive:
             return _Hint("ordinal", "ordinal")
         if _suits_count_model(values, is_skewed):
+            log_mean = np.log(values.mean())
+            if has_excess_zeros(values[:_MAX_ROWS_TESTED, None], np.array([[log_mean]]))[0]:
+                return _Hint("counts with excess zeros", "zero_inflated")
             description = "counts (or levels, for ordinal)" if has_few_levels else "counts"
             return _Hint(description, "negative_binomial")
     if is_skewed and is_positive:
         return _Hint("a skewed positive quantity", "lognormal")
     return None
+
+
+def suggested_likelihood(values: np.ndarray) -> str:
+    """Name the likelihood that a target's hint gives, which is ``"gaussian"`` if it has none."""
+    hint = _hint(values)
+    return "gaussian" if hint is None else hint.likelihood
 
 
 def likelihood_hints(columns: Iterable[tuple[str, np.ndarray]], advice: str) -> list[str]:

@@ -154,11 +154,20 @@ def checked_weights(X: Table, sample_weight: Table, n_rows: int) -> np.ndarray:
 
 
 def encode_chunk(encoding: Encoding, X: Table, Y: Table, sample_weight: Table = None) -> Chunk:
-    """Encode and check some rows, and leave out those whose sample weight is zero."""
+    """Encode and check some rows, and leave out those whose sample weight is zero.
+
+    A count with no exposure says nothing, and so is missing. A row of nothing else is left out.
+    """
     features = encoding.encode_features(X)
     n_rows = features.shape[0]
     targets = encoding.working_targets(paired_targets(encoding, X, Y, n_rows))
     sample_weights = checked_weights(X, sample_weight, n_rows)
+    encoding.check_exposures(features, targets)
+    exposures = encoding.exposures(features)
+    if exposures is not None and not exposures.all():
+        needs_exposure = encoding.likelihoods.is_count | encoding.likelihoods.has_row_trials
+        targets = np.where(np.outer(exposures == 0, needs_exposure), np.nan, targets)
+        sample_weights = np.where((exposures == 0) & np.isnan(targets).all(1), 0, sample_weights)
     chunk = Chunk(features, targets, sample_weights)
     if sample_weights.all():
         return chunk
@@ -171,6 +180,7 @@ def expanded_chunk(encoding: Encoding, chunk: Chunk) -> Chunk:
     A Gaussian task's offset is subtracted from its target, so only other tasks keep an offset.
     """
     features, offsets = encoding.expanded(chunk.features)
+    chunk = chunk._replace(targets=encoding.with_trials(chunk.features, chunk.targets))
     if offsets is None:
         return chunk._replace(features=features)
     is_gaussian = encoding.likelihoods.is_conjugate

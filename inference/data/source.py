@@ -28,6 +28,9 @@ from .tables import Table
 _MAX_MEAN_FREQUENCY = 100
 
 
+_AUTO_ADVICE = ', or the regressor\'s likelihood="auto" to choose one for each target'
+
+
 class Source(NamedTuple):
     """This holds the encoded and summarised data, from which any number of problems can be made."""
 
@@ -110,7 +113,7 @@ def _likelihood_notices(encoding: Encoding, whole: Chunk) -> list[str]:
     gaussian_tasks = (
         (name, values) for name, likelihood, values in tasks if likelihood == Gaussian()
     )
-    return likelihood_hints(gaussian_tasks, 'likelihood="{likelihood}"')
+    return likelihood_hints(gaussian_tasks, 'likelihood="{likelihood}"' + _AUTO_ADVICE)
 
 
 def _imputation_notice(encoding: Encoding, summary: Summary) -> str:

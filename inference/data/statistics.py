@@ -17,6 +17,8 @@ from .z_scores import summarize_z_scores
 
 # A column counts as standardised if its mean is within this of 0, and its variance of 1.
 _STANDARDIZED_TOLERANCE = 0.1
+# A feature whose range is unknown is taken to reach this many standard deviations each way.
+_REACH = 3
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -66,7 +68,7 @@ class Statistics:
         cls,
         z: Table,
         correlation: Table,
-        n: float,
+        n: Table,
         *,
         target_correlation: Table = None,
         reference_size: float | None = None,
@@ -85,7 +87,7 @@ class Statistics:
         correlation
             The correlations between the features. A frame is matched to the index of ``z``.
         n
-            The number of rows behind the z-scores.
+            The number of rows behind the z-scores, or one such number for each target.
         target_correlation
             The correlations between the targets. Without them, the noise cannot be correlated.
         reference_size
@@ -189,6 +191,23 @@ class Contents(NamedTuple):
 def contents_of(statistics: Statistics) -> Contents:
     """Give the rest of the package what the statistics hide from the user."""
     return Contents(statistics._encoding, statistics._summary, statistics._weight_factor)
+
+
+def in_units(statistics: Statistics, mean: np.ndarray, std: np.ndarray) -> Statistics:
+    """Give the standardised features of some z-scores these means and standard deviations."""
+    encoding, summary, factor = contents_of(statistics)
+    assert summary.scatter is not None
+    shift = np.pad(mean, (0, len(encoding.tasks)))
+    scale = np.pad(std, (0, len(encoding.tasks)), constant_values=1)
+    old = summary.columns
+    columns = old._replace(
+        mean=shift,
+        squares=old.squares * scale**2,
+        low=shift + old.low * _REACH * scale,
+        high=shift + old.high * _REACH * scale,
+    )
+    scatter = summary.scatter * np.outer(scale, scale)
+    return Statistics(encoding, summary._replace(columns=columns, scatter=scatter), factor)
 
 
 def statistics_of_summary(encoding: Encoding, summary: Summary, factor: float) -> Statistics:

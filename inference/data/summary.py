@@ -92,6 +92,8 @@ class Summary(NamedTuple):
     has_target_products: bool = True  # if not, ``scatter`` has zeros between different targets
     notices: tuple[str, ...] = ()  # about the data that it was made from
     is_from_z_scores: bool = False  # if so, the columns are standardised
+    # The variance that was added to each target's, to stand for its having fewer rows, (P,).
+    added_noise: np.ndarray | None = None
 
     @classmethod
     def of(cls, chunk: Chunk, with_scatter: bool, backend: Backend = NUMPY) -> "Summary":
@@ -137,7 +139,11 @@ class Summary(NamedTuple):
             scatter = xp.outer(d, d)
             scatter += self.scatter
             scatter += second.scatter
+        added = [
+            part.total * part.added_noise for part in (self, second) if part.added_noise is not None
+        ]
         return Summary(
+            added_noise=np.sum(added, axis=0) / (self.total + second.total) if added else None,
             n_rows=self.n_rows + second.n_rows,
             total=self.total + second.total,
             n_missing=self.n_missing + second.n_missing,

@@ -20,6 +20,9 @@ UNSEEN = np.inf
 # A level whose proportion of the training rows is below this had none, but for rounding.
 _MIN_LEVEL_PROPORTION = 1e-12
 
+# An exposure of zero counts as this proportion of the mean, so that its logarithm is finite.
+_MIN_RELATIVE_EXPOSURE = 1e-30
+
 # The uncertainty of a term stops growing this many standard deviations beyond the training range.
 _MAX_EXTRAPOLATION = 5.0
 
@@ -118,22 +121,27 @@ def extrapolation_variance(distance: np.ndarray) -> np.ndarray:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Exposure:
-    """This adds ln(exposure/mean) to the linear predictor of each count. It has no column."""
+    """This adds ln(exposure/mean) to the linear predictor of each count. It has no column.
+
+    For a binomial target it is the number of trials instead.
+    """
 
     place: int
     mean: float
 
     @staticmethod
     def read(name: str, column: Table) -> np.ndarray:
-        """Convert the column of exposures to floats, and check that they are positive."""
+        """Convert the column of exposures to floats, and check that none is negative."""
         description = f"The exposure {name!r}"
         values = as_floats(column, description)
-        is_valid = (values > 0) & np.isfinite(values)
+        is_valid = (values >= 0) & np.isfinite(values)
         if not is_valid.all():
             row = is_valid.argmin()
-            raise ValueError(f"{description} must be positive; row {row} has {values[row]:g}.")
+            raise ValueError(
+                f"{description} must be a number, zero or more; row {row} has {values[row]:g}."
+            )
         return values
 
     def offsets(self, inputs: Matrix) -> np.ndarray:
         """Give the offset of each row, (n,)."""
-        return np.log(column_at(inputs, self.place) / self.mean)
+        return np.log((column_at(inputs, self.place) / self.mean).clip(_MIN_RELATIVE_EXPOSURE))

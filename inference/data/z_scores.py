@@ -1,6 +1,6 @@
 """This module turns published z-scores and correlations into a summary of standardised columns."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -45,6 +45,21 @@ _MISMATCH_ADVICE = (
 def _check_row_count(name: str, count: object) -> None:
     if not (isinstance(count, int | float | np.number) and _MIN_ROWS <= count < np.inf):
         raise ValueError(f"{name} must be the number of rows, at least {_MIN_ROWS}; got {count!r}.")
+
+
+def _sizes_by_task(sizes: Table, encoding: Encoding) -> np.ndarray:
+    """Check ``n``, which is one number of rows, or one for each task by position or by name."""
+    if isinstance(sizes, Mapping) or (has_labels(sizes) and encoding.tasks_named):
+        by_name = {str(name): size for name, size in sizes.items()}
+        if lacking := [task for task in encoding.tasks if task not in by_name]:
+            raise ValueError(f"n lacks the target {listed(lacking)}.")
+        sizes = [by_name[task] for task in encoding.tasks]
+    entries = list(sizes) if np.ndim(sizes) else [sizes] * len(encoding.tasks)
+    if len(entries) != len(encoding.tasks):
+        raise ValueError(f"n has {len(entries)} numbers, but z has {len(encoding.tasks)} targets.")
+    for size in entries:
+        _check_row_count("n", size)
+    return np.array(entries, float)
 
 
 def _finite_numbers(name: str, table: Table) -> np.ndarray:
@@ -231,28 +246,33 @@ def _summary_of_covariance(covariance: np.ndarray, n_rows: float) -> Summary:
 
 
 def summarize_z_scores(
-    z: Table, correlation: Table, n: float, target_correlation: Table, reference_size: float | None
+    z: Table,
+    correlation: Table,
+    sizes: Table,
+    target_correlation: Table,
+    reference_size: float | None,
 ) -> tuple[Encoding, Summary]:
     """Summarise standardised columns, in which a feature and a target correlate z/√(z² + n − 2).
 
     A mismatch (see ``z_score_mismatch``) shrinks R by b/(a + b), and divides n by a + b. If that
     would leave too few rows for so many features, n is cut by less, and the variance of the targets
-    is inflated to make up the difference.
+    is inflated to make up the difference. So is that of a target with fewer rows than the largest.
     """
-    _check_row_count("n", n)
     if reference_size is not None:
         _check_row_count("reference_size", reference_size)
     published = _read_published(z, correlation, target_correlation)
     encoding = published.encoding
     n_features, n_tasks = published.z.shape
-    cross_correlation = published.z / np.sqrt(published.z**2 + n - 2)
+    by_task = _sizes_by_task(sizes, encoding)
+    n = by_task.max()
+    cross_correlation = published.z / np.sqrt(published.z**2 + by_task - 2)
 
     # Repair R, and measure its mismatch with the z-scores.
     eigen = Eigendecomposition(*linalg.eigh(published.feature_correlation))
     repair, repair_notices = _repair(eigen, encoding.features)
     eigen = eigen.shrunk(repair)
     mismatch, flipped = find_mismatch(
-        cross_correlation * n**0.5, published.feature_correlation, eigen, reference_size
+        cross_correlation * by_task**0.5, published.feature_correlation, eigen, reference_size
     )
     flipped_names = [encoding.features[j] for j in flipped]
 
@@ -260,12 +280,16 @@ def summarize_z_scores(
     min_rows = max(min(n, _MIN_ROWS_PER_FEATURE * n_features), _MIN_ROWS)
     n_rows = max(n / mismatch.inflation, min_rows)
     target_variance = mismatch.inflation * n_rows / n
+    # The errors of two targets are correlated through the rows that the smaller one has.
+    size_ratios = n / np.maximum.outer(by_task, by_task)
+    target_covariance = published.target_correlation * size_ratios
     explained = cross_correlation.T @ eigen.shrunk(mismatch.shrinkage).inverse() @ cross_correlation
+    explained_variances = np.diag(explained) / size_ratios.diagonal()
     if reference_size is not None:
-        target_variance = max(target_variance, np.diag(explained).max() * (1 + _MAX_REPAIR))
-    _check_mismatch(encoding, mismatch, np.diag(explained), target_variance, flipped_names)
+        target_variance = max(target_variance, explained_variances.max() * (1 + _MAX_REPAIR))
+    _check_mismatch(encoding, mismatch, explained_variances, target_variance, flipped_names)
     if target_correlation is not None:
-        _check_noise_covariance(published.target_correlation - explained / target_variance)
+        _check_noise_covariance(target_covariance - explained / target_variance)
     notices = _report_mismatch(
         repair_notices, mismatch, flipped_names, n, is_declared=reference_size is not None
     )
@@ -275,9 +299,13 @@ def summarize_z_scores(
     covariance = np.block(
         [
             [shrunk, cross_correlation],
-            [cross_correlation.T, target_variance * published.target_correlation],
+            [cross_correlation.T, target_variance * target_covariance],
         ]
     )
     has_target_products = target_correlation is not None or n_tasks == 1
     summary = _summary_of_covariance(covariance, n_rows)
-    return encoding, summary._replace(has_target_products=has_target_products, notices=notices)
+    return encoding, summary._replace(
+        has_target_products=has_target_products,
+        notices=notices,
+        added_noise=target_variance * size_ratios.diagonal() - 1,
+    )

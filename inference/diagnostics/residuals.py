@@ -1,4 +1,4 @@
-"""This module tests a fit's residuals for curves, unequal noise and skew.
+"""This module tests a fit's residuals for curves, unequal noise, skew and excess zeros.
 
 Here an observation's *residual* is its score, the derivative of its log-likelihood in its fitted
 value, so that every likelihood has residuals. The tests use a sample of the rows. Each that finds
@@ -10,12 +10,15 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import ndtri
 
-from ..checks import listed
+from ...models.likelihoods import ZeroInflated
+from ..checks import each_of, listed
 from ..data.copies import count_chunk
 from ..data.curves import Curve
+from ..data.excess_zeros import has_excess_zeros
 from ..data.problem import Problem
 from ..data.rows import Chunk, Rows, sample_rows
 from ..posterior.fit import Fit
+from ..posterior.mixtures import shared_noise_variance
 from ..selection.design_effects.estimate import DesignEffects
 from ..selection.working_data import fitted_likelihoods, fitted_values, observation_scores
 from ..status import WarningNotice
@@ -43,6 +46,8 @@ _MIN_EXPLAINED_TO_WARN = 0.2
 
 # Sample weights are frequencies if their mean exceeds 1 by more than this.
 _ROUNDING = 1e-6
+# Excess zeros are sought among about this many counts at most.
+_MAX_TESTED_COUNTS = 10_000
 # This is added to a variance, so that standardising a constant gives zero.
 _TINY_VARIANCE = 1e-20
 # This is added to a sum of squares of standardised values, which is zero for a constant.
@@ -205,7 +210,7 @@ def curvature_scores(sample: ResidualSample) -> CurvatureScores:
     return CurvatureScores(scores=z.max(1, initial=0) / critical_z, tasks=z.argmax(1))
 
 
-# --- The three tests, and their notices ---
+# --- The tests, and their notices ---
 
 
 def _explained_by_cubic(sample: ResidualSample, feature: int, task: int) -> float:
@@ -300,8 +305,30 @@ def _skew_notices(fit: Fit, sample: ResidualSample, is_gaussian: np.ndarray) -> 
     ]
 
 
+def _excess_zero_notices(fit: Fit, rows: Chunk) -> list[str]:
+    """Report the counts that have more zeros than their likelihood can give."""
+    preprocessing = fit.preprocessing
+    likelihoods = preprocessing.likelihoods.take(preprocessing.fitted)
+    is_inflated = np.array([isinstance(each, ZeroInflated) for each in likelihoods.by_task])
+    tasks = np.flatnonzero(likelihoods.is_count & ~is_inflated)
+    if not len(tasks):
+        return []
+    rows = rows.take(slice(None, None, 1 + len(rows.targets) * len(tasks) // _MAX_TESTED_COUNTS))
+    log_means = fitted_values(fit, rows) + shared_noise_variance(fit)[preprocessing.fitted] / 2
+    targets = preprocessing.fitted[tasks]
+    names = np.array(preprocessing.encoding.tasks)[targets][
+        has_excess_zeros(rows.targets[:, targets], log_means[:, tasks])
+    ]
+    if not len(names):
+        return []
+    return [
+        f"{each_of('target', names.tolist())} has far more zeros than its likelihood expects, so its "
+        "prediction intervals are wrong. Give it the likelihood zero_inflated."
+    ]
+
+
 def check_residuals(problem: Problem, fit: Fit, design_effects: DesignEffects) -> list[str]:
-    """Run the three tests, and give notices that say what the model lacks and what to do.
+    """Run the tests, and give notices that say what the model lacks and what to do.
 
     Dependent rows divide the evidence of each test. Unequal noise divides that for curves too.
     """
@@ -315,6 +342,7 @@ def check_residuals(problem: Problem, fit: Fit, design_effects: DesignEffects) -
 
     for_curves = max(sample.design_effect, design_effects.typical)
     notices = _curve_notices(fit, sample._replace(design_effect=for_curves))
+    notices += _excess_zero_notices(fit, rows)
     is_gaussian = problem.hierarchy.likelihoods.is_conjugate
     if is_gaussian.any():
         notices += _unequal_noise_notices(fit, sample, is_gaussian)

@@ -134,14 +134,22 @@ def _moments(fit: Fit, internal_rows: np.ndarray) -> tuple[np.ndarray, np.ndarra
     return mean * preprocessing.y_scale, variance * preprocessing.y_scale**2
 
 
+def moments_of_change(
+    fit: Fit, features: np.ndarray, changes: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Give the mean and variance of what some changes in these features add, (changes, P) each."""
+    rows = np.tile(fit.preprocessing.x_mean, (len(changes), 1))
+    rows[:, features] += changes
+    contrasts = fit.preprocessing.internal_features(rows)
+    contrasts[:, -1] = 0  # the intercept is no part of the effect
+    return _moments(fit, contrasts)
+
+
 def _effect(fit: Fit, design: _Design) -> _Effect:
     """Give the posterior mean and variance of the effect at each value of a design."""
     preprocessing = fit.preprocessing
-    rows = np.tile(preprocessing.x_mean, (len(design.values), 1))
-    rows[:, design.features] = design.encoded
-    contrasts = preprocessing.internal_features(rows)
-    contrasts[:, -1] = 0  # the intercept is no part of the effect
-    mean, variance = _moments(fit, contrasts)
+    changes = design.encoded - preprocessing.x_mean[design.features]
+    mean, variance = moments_of_change(fit, design.features, changes)
 
     if design.proportions is not None:
         return _Effect(design.values, mean, variance, design.proportions @ mean**2)

@@ -109,6 +109,13 @@ class Chains(NamedTuple):
         return self.noise_roots
 
 
+class GeneticVariance(NamedTuple):
+    """This describes what all the features but the covariates add to the fitted tasks."""
+
+    covariance: np.ndarray  # over the rows, P×P
+    std: np.ndarray  # the standard error of each variance, (P,)
+
+
 class SelectionSource(enum.StrEnum):
     """This says where the numbers of a selection come from."""
 
@@ -135,6 +142,7 @@ class Selection:
     # Whether a set of one group names its tasks by ``lfsr``. In an older file, it has its own.
     names_tasks_by_lfsr: bool = False
     design_effects: np.ndarray | None = None  # by which the evidence was divided, (D,), if it was
+    genetic: GeneticVariance | None = None
 
     # A default file has no draws. It has these two summaries of them instead.
     signals: dict[float, list[Signal]] | None = None  # by coverage

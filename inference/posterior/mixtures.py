@@ -103,10 +103,12 @@ def predictive_mixtures(
             covariance = _covariance_from_weights(fit, internal_rows, from_weights)
             covariance = _add_remaining_covariances(fit, inputs[chunk], rows, covariance)
             covariance = _without_common_shifts(fit, covariance)
-            mixture = _conditioned(fit, mean.mean(0), covariance, known_targets[chunk])
+            known = preprocessing.encoding.with_trials(inputs[chunk], known_targets[chunk])
+            mixture = _conditioned(fit, mean.mean(0), covariance, known)
 
         widened = mixture._replace(
-            variance=tail_factors * mixture.variance, noise=tail_factors * mixture.noise
+            variance=tail_factors * mixture.variance,
+            noise=tail_factors * mixture.noise * rows.noise_factors,
         )
         yield chunk, rows, widened
 

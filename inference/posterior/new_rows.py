@@ -28,6 +28,7 @@ class NewRows(NamedTuple):
     features: np.ndarray  # with the terms' columns added, and missing values filled in
     offsets: np.ndarray | float
     log_exposure: np.ndarray  # the exposure's part of a count's offset, n×1
+    noise_factors: np.ndarray | float  # the mean trials over the row's for a binomial, and else 1
 
     # The variances that are added to the linear predictor.
     from_missing: np.ndarray  # by the values that were filled in
@@ -105,7 +106,11 @@ def filled_rows(fit: Fit, inputs: Matrix) -> NewRows:
     from_unseen, from_known_levels = variances_beyond_weights(fit, inputs)
     exposure = encoding.exposure
     log_exposure = np.zeros(inputs.shape[0]) if exposure is None else exposure.offsets(inputs)
+    has_row_trials = encoding.likelihoods.has_row_trials
     return NewRows(
+        noise_factors=np.exp(-np.outer(log_exposure, has_row_trials))
+        if has_row_trials.any()
+        else 1.0,
         features=features,
         offsets=0.0 if offsets is None else offsets,
         log_exposure=log_exposure[:, None],

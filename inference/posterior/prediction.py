@@ -199,7 +199,7 @@ def predict_from_covariates(fit: Fit, X: Table) -> np.ndarray:
         mixture = Mixture(
             mean=mean_predictor(fit, rows, weights)[None],
             variance=variance[None],
-            noise=unique_noise[None, None],
+            noise=unique_noise[None, None] * rows.noise_factors,
         )
         means, _ = target_moments(fit, shifted_to_expected_counts(fit, rows, mixture, variance))
         means_by_chunk.append(means)
@@ -237,18 +237,22 @@ def _log_predictives(fit: Fit, targets: np.ndarray, mixture: Mixture) -> np.ndar
     return log_densities
 
 
-def row_log_predictives(fit: Fit, X: Table, Y: Table) -> tuple[np.ndarray, np.ndarray]:
-    """Give the sum of each row's log predictive densities, and its number of observations."""
+def log_predictives(fit: Fit, X: Table, Y: Table) -> np.ndarray:
+    """Give each observation's log predictive density, N×P, with NaN where there is none."""
     encoding = fit.preprocessing.encoding
     inputs = fit.preprocessing.encode_new_features(X)
     targets = paired_targets(encoding, X, Y, inputs.shape[0])
-    is_scored = encoding.is_observation(targets)
-
-    sums = np.empty(len(targets))
+    encoding.check_exposures(inputs, targets)
+    log_densities = np.empty(targets.shape)
     for chunk, _, mixture in predictive_mixtures(fit, inputs):
-        log_densities = _log_predictives(fit, targets[chunk], mixture)
-        sums[chunk] = np.where(is_scored[chunk], log_densities, 0.0).sum(1)
-    return sums, is_scored.sum(1)
+        log_densities[chunk] = _log_predictives(fit, targets[chunk], mixture)
+    return np.where(encoding.is_observation(targets), log_densities, np.nan)
+
+
+def row_log_predictives(fit: Fit, X: Table, Y: Table) -> tuple[np.ndarray, np.ndarray]:
+    """Give the sum of each row's log predictive densities, and its number of observations."""
+    log_densities = log_predictives(fit, X, Y)
+    return np.nansum(log_densities, axis=1), (~np.isnan(log_densities)).sum(1)
 
 
 def log_predictive(fit: Fit, X: Table, Y: Table) -> float:

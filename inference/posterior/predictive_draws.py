@@ -26,6 +26,7 @@ class PredictorDraws(NamedTuple):
 
     f: np.ndarray  # the linear predictor, (chain, draw, N, P)
     noise_root: np.ndarray  # Ψ's Cholesky factor, (P, P) or (chain, draw, P, P)
+    noise_factors: np.ndarray | float  # as in ``NewRows``
 
     @property
     def noise_variances(self) -> np.ndarray:
@@ -55,7 +56,8 @@ def draw_predictors(
     added_variance = rows.from_missing + rows.from_terms
     if added_variance.any():
         f += np.sqrt(added_variance) * rng.normal(size=f.shape)
-    return PredictorDraws(f, preprocessing.y_scale[:, None] * preprocessing.task_matrix(noise_root))
+    root = preprocessing.y_scale[:, None] * preprocessing.task_matrix(noise_root)
+    return PredictorDraws(f, root, rows.noise_factors)
 
 
 def simulate_targets(fit: Fit, rng: np.random.Generator, predictors: PredictorDraws) -> np.ndarray:
@@ -66,7 +68,7 @@ def simulate_targets(fit: Fit, rng: np.random.Generator, predictors: PredictorDr
     then draws the unique part.
     """
     likelihoods = fit.preprocessing.likelihoods
-    f, root = predictors
+    f, root, noise_factors = predictors
     shared_noise, unique_noise = split_noise(fit, predictors.noise_variances)
     if shared_noise.any():
         # What is left of Ψ can be singular, so its root comes from an eigendecomposition.
@@ -82,7 +84,7 @@ def simulate_targets(fit: Fit, rng: np.random.Generator, predictors: PredictorDr
         lambda likelihood: functools.partial(likelihood._simulate, rng),
         f,
         normal_noise,
-        unique_noise[..., None, :],
+        unique_noise[..., None, :] * noise_factors,
     )
     return np.asarray(simulated)
 
@@ -134,4 +136,5 @@ def log_likelihoods(
             predictors, gaussian_targets, given_whole_row=by == "cell"
         )
     shared_noise, unique_noise = split_noise(fit, noise)
-    return observation_log_densities(fit, targets, Mixture(mean, shared_noise, unique_noise))
+    mixture = Mixture(mean, shared_noise, unique_noise * predictors.noise_factors)
+    return observation_log_densities(fit, targets, mixture)

@@ -1,11 +1,14 @@
 """This module describes how a fit's training files were read, so that new ones are read alike."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from ..checks import listed
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 # A description of a schema lists at most this many spellings of a missing value.
 _MAX_SPELLINGS_LISTED = 20
@@ -17,6 +20,20 @@ class Variants(NamedTuple):
     chromosomes: tuple[str, ...]
     positions: np.ndarray
     alleles: tuple[str, ...]  # the counted allele, a space, and the second allele
+
+    def table(self) -> "pd.DataFrame":
+        """Tabulate the chromosome, position, allele and other_allele of each variant."""
+        import pandas as pd
+
+        alleles = pd.Series(self.alleles, dtype=object).str.split(" ", n=1, expand=True)
+        return pd.DataFrame(
+            {
+                "chromosome": pd.array(self.chromosomes, "string"),
+                "position": pd.array(self.positions, "Int64"),
+                "allele": alleles[0].astype("string"),
+                "other_allele": alleles[1].astype("string"),
+            }
+        )
 
 
 class Schema(NamedTuple):
@@ -31,6 +48,7 @@ class Schema(NamedTuple):
     with_minus_nine: tuple[str, ...] | None = None  # the columns where −9 is not a missing value
     annotations: tuple[str, ...] = ()  # the columns of a transposed file that were not samples
     variants: Variants | None = None
+    references: tuple[tuple[str, str], ...] = ()  # categories, each with its reference level
 
     def decimal_mark(self, column: str) -> str:
         """Give the decimal mark of a column."""

@@ -364,6 +364,8 @@ def summary_table(fit: Fit, by: str, level: float, is_smooth: bool) -> pd.DataFr
         table["signal"] = _signal_numbers(fit)[feature]
     for name, values in fit.selection.extra_columns(encoding.features).items():
         table[name] = np.array(values, object)[feature]
+    if fit.schema.variants is not None:
+        table = table.join(fit.schema.variants.table().reindex(feature).set_axis(table.index))
     if by == "weight":
         return table
 
@@ -387,17 +389,20 @@ def signal_table(fit: Fit, coverage: float) -> pd.DataFrame:
         "tasks": pd.Series(tasks, dtype=object),
     }
 
-    variants = fit.schema.variants
-    if variants is not None:
-        chromosomes = []
-        positions = []
-        for signal in signals:
-            likeliest = signal.features[0]
-            is_variant = likeliest < len(variants.positions)
-            chromosomes.append(variants.chromosomes[likeliest] if is_variant else None)
-            positions.append(variants.positions[likeliest] if is_variant else None)
-        columns["chromosome"] = pd.array(chromosomes, "string")
-        columns["position"] = pd.array(positions, "Int64")
+    if fit.schema.variants is not None:
+        variants = fit.schema.variants.table()
+        likeliest = variants.reindex([signal.features[0] for signal in signals])
+        columns["chromosome"] = likeliest["chromosome"].array
+        columns["position"] = likeliest["position"].array
+        places = variants["chromosome"] + ":" + variants["position"].astype("string")
+        all_pip = user_pip(fit)
+        member_places = [
+            places.reindex(signal.features, fill_value="").tolist() for signal in signals
+        ]
+        columns["places"] = pd.Series(member_places, dtype=object)
+        columns["pips"] = pd.Series(
+            [all_pip[signal.features].tolist() for signal in signals], dtype=object
+        )
     return pd.DataFrame(columns).rename_axis("signal")
 
 

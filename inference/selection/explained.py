@@ -8,6 +8,8 @@ from ..posterior.credible_sets import in_signals
 from ..posterior.fit import Fit
 from ..posterior.terms import random_variance
 
+# Taking away the noise that stands for a smaller sample leaves at least this proportion.
+_MIN_NOISE_KEPT = 1e-3
 # This keeps the reciprocal of a variance of zero finite.
 _TINY = 1e-300
 
@@ -66,5 +68,10 @@ def explained_variance(
 
     # A target such as a count has no noise variance, so that of its working response stands in.
     lacks_noise = problem.hierarchy.likelihoods.has_unbounded_information
-    sources.append(np.where(lacks_noise, working_noise, np.diag(fit.estimates.noise)))
+    noise = np.where(lacks_noise, working_noise, np.diag(fit.estimates.noise))
+    added_noise = problem.source.summary.added_noise
+    if added_noise is not None:
+        added = (added_noise / fit.preprocessing.y_scale**2)[fit.preprocessing.fitted]
+        noise = np.maximum(noise - added, _MIN_NOISE_KEPT * noise)
+    sources.append(noise)
     return np.column_stack(sources)

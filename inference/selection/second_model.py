@@ -59,7 +59,7 @@ def _with_dense_terms(
     return np.where(is_dense, mean_squares / typical + _MIN_RELATIVE_VARIANCE, relative_variances)
 
 
-def _hierarchy_with_background(problem: Problem) -> Hierarchy:
+def hierarchy_with_background(problem: Problem) -> Hierarchy:
     """Give the problem's hierarchy, with a background's relative variances even if it has none."""
     if problem.hierarchy.has_background:
         return problem.hierarchy
@@ -74,7 +74,7 @@ def _hierarchy_with_background(problem: Problem) -> Hierarchy:
     return problem.hierarchy.with_background_weights(np.asarray(weights, float))
 
 
-def _principal_components(problem: Problem, fit: Fit, hierarchy: Hierarchy) -> Eigenbasis:
+def principal_components(problem: Problem, fit: Fit, hierarchy: Hierarchy) -> Eigenbasis:
     """Give the principal components of the features, weighted as they are in the background."""
     if problem.excluded is not None:
         return Eigenbasis(*problem.excluded.eigenbasis_fields)
@@ -122,11 +122,14 @@ def _log_group_shares(
 
 
 def fit_second_model(
-    problem: Problem, fit: Fit, working: WorkingResponse[np.ndarray], design_effects: DesignEffects
+    problem: Problem,
+    fit: Fit,
+    working: WorkingResponse[np.ndarray],
+    design_effects: DesignEffects,
+    hierarchy: Hierarchy,
+    components: Eigenbasis,
 ) -> SingleEffects:
     """Fit the sum of single effects to the working response."""
-    hierarchy = _hierarchy_with_background(problem)
-    components = _principal_components(problem, fit, hierarchy)
     noise = design_effects.typical * working.noise
     tasks = rotate_tasks(np.linalg.cholesky(noise), fit.estimates.task_covariance)
     is_dense = is_dense_term(problem)

@@ -21,9 +21,16 @@ from ..posterior.fit import Fit, SelectionSource
 from ..posterior.weights import GaussianWeights, IndependentWeights
 from .design_effects.estimate import DesignEffects, design_effects
 from .explained import explained_variance
+from .genetic_variance import genetic_variance
 from .marginals import Marginals, marginals
 from .nested_sets import nested_sets
-from .second_model import fit_second_model, is_dense_term
+from .second_model import (
+    fit_second_model,
+    hierarchy_with_background,
+    is_dense_term,
+    principal_components,
+)
+from .single_effects import SingleEffects
 from .tails import tail_corrections
 from .working_data import working_response_at
 
@@ -54,12 +61,17 @@ def select(problem: Problem, fit: Fit) -> tuple[Fit, DesignEffects]:
         estimates = fit.estimates
         pip = np.zeros(estimates.lfsr.shape[1]) if estimates.pip is None else estimates.pip
         effects = design_effects(problem, fit, _is_candidate(estimates.lfsr.min(0), pip))
+        hierarchy = hierarchy_with_background(problem)
+        components = principal_components(problem, fit, hierarchy)
         if fit.selection.source != SelectionSource.DRAWS or effects.causes:
-            fit = _with_second_model(problem, fit, working, effects)
+            single_effects = fit_second_model(problem, fit, working, effects, hierarchy, components)
+            fit = _with_second_model(problem, fit, working, effects, single_effects)
         fit = _with_design_effects(fit, effects)
         fit = _with_tail_corrections(problem, fit)
         fit = fit.with_selection(names_tasks_by_lfsr=True)
-        return fit.with_selection(explained=explained_variance(problem, fit, working)), effects
+        explained = explained_variance(problem, fit, working)
+        genetic = genetic_variance(problem, fit, working, components)
+        return fit.with_selection(explained=explained, genetic=genetic), effects
 
 
 def _is_candidate(smallest_lfsr: np.ndarray, pip: np.ndarray) -> np.ndarray:
@@ -68,10 +80,13 @@ def _is_candidate(smallest_lfsr: np.ndarray, pip: np.ndarray) -> np.ndarray:
 
 
 def _with_second_model(
-    problem: Problem, fit: Fit, working: WorkingResponse[np.ndarray], effects: DesignEffects
+    problem: Problem,
+    fit: Fit,
+    working: WorkingResponse[np.ndarray],
+    effects: DesignEffects,
+    single_effects: SingleEffects,
 ) -> Fit:
     """Give the fit the second model's credible sets, and its inclusion probabilities if needed."""
-    single_effects = fit_second_model(problem, fit, working, effects)
     features = single_effects.features
     second_model = marginals(problem, single_effects)
 

@@ -16,7 +16,7 @@ from ..data.named_products import Product
 from ..data.random_effects import Slope
 from ..numerics.grid import StatementGuide
 from ..posterior.cavities import Cavities, SpecificEffects
-from ..posterior.fit import Fit, Selection, SelectionSource
+from ..posterior.fit import Fit, GeneticVariance, Selection, SelectionSource
 from ..posterior.task_specific_factors import BatchComponents, TaskSpecificFactors
 from ..status import Reason, Run, Status
 from . import format2, format3
@@ -24,11 +24,12 @@ from .records import RecordFormat
 
 _SELECTION_FIELDS = (
     "source lfsr std pip explained sets correlations signals interval names_tasks_by_lfsr "
-    "design_effects"
+    "design_effects genetic"
 )
 
 _ADDED_FIELDS = {
     "encoding": "level_rows unsaved_levels nesting coordinates",
+    "schema": "references",
     "curve": "multiplicity",
     "random_effect": "basis slope unexplained",
     "feature_model": "predictable low",
@@ -58,6 +59,7 @@ RECORDS: dict[str, RecordFormat] = {
     "dependence": RecordFormat(Dependence, "group places scaling length_scales fourier"),
     "slope": RecordFormat(Slope, "feature label place mean std"),
     "declared_random_effect": RecordFormat(RandomEffect, "column slopes covariance"),
+    "genetic_variance": RecordFormat(GeneticVariance, "covariance std"),
     "run": RecordFormat(Run, "name n_iter reason"),
     "estimates": format3.ESTIMATES.with_fields(
         "count_variance count_ceiling count_factor covariate_weights n_observations statement_guide"

@@ -199,6 +199,9 @@ def without_small_levels(fit: Fit) -> Fit:
     encoding = dataclasses.replace(
         fit.preprocessing.encoding, level_rows=None, unsaved_levels=tuple(affected_columns)
     )
+    levels = dict(zip(encoding.columns, encoding.levels, strict=True))
+    references = tuple(pair for pair in fit.schema.references if pair[1] in (levels[pair[0]] or ()))
+    fit = dataclasses.replace(fit, schema=fit.schema._replace(references=references))
     return fit.with_preprocessing(encoding=encoding)
 
 

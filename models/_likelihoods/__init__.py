@@ -2,7 +2,7 @@
 
 ``base.py`` has the base class, and ``tasks.py`` holds the likelihoods of all the tasks of a fit.
 The built-in likelihoods are in ``latent.py``, ``censored.py``, ``discrete.py``, ``classes.py``,
-``counts.py`` and ``student_t.py``. The remaining modules are numerical tools.
+``counts.py``, ``binomial.py`` and ``student_t.py``. The remaining modules are numerical tools.
 
 An *observation* is one target of one row. The methods of a likelihood treat each observation
 separately. Their arguments are NumPy or JAX arrays that broadcast together, with the tasks on the

@@ -193,3 +193,73 @@ class NegativeBinomial(_Counts):
         """Draw Poisson counts whose means have a gamma distribution."""
         means = rng.gamma(1 / self.dispersion, self.dispersion * _expected_count(f))
         return rng.poisson(means.clip(0, np.exp(_MAX_LOG_COUNT))).astype(float)
+
+
+class ZeroInflated(NegativeBinomial):
+    """The target is zero with a fixed probability, and otherwise a negative binomial count.
+
+    Its mean, over both kinds of row, is exp(f). So a weight is a change in the logarithm of the
+    mean, as for the other counts.
+
+    Parameters
+    ----------
+    dispersion
+        That of the negative binomial. By default it is learnt separately for each task.
+    zero_probability
+        The probability of an excess zero. By default it is learnt separately for each task.
+    """
+
+    zero_probability: Any = learnt(0.2, low=1e-4, high=0.99)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.zero_probability is not None and not 0 < self.zero_probability < 1:
+            raise ValueError(
+                f"zero_probability must lie between 0 and 1; got {self.zero_probability!r}."
+            )
+
+    @property
+    def _dispersion(self) -> Any:
+        return (self.dispersion + self.zero_probability) / (1 - self.zero_probability)
+
+    def _log_mean_of_others(self, f: Array) -> Array:
+        """Give the log mean of the rows that are not excess zeros."""
+        return f - namespace(f, self.zero_probability).log1p(-self.zero_probability)
+
+    def distribution(self, f: Array, noise_std: Array) -> "Distribution":
+        from numpyro import distributions
+
+        others = super().distribution(self._log_mean_of_others(f), noise_std)
+        return distributions.ZeroInflatedDistribution(others, gate=self.zero_probability)
+
+    def _rough_predictor(self, y: Array) -> Array:
+        return namespace(y).where(y > 0, super()._rough_predictor(y), np.nan)
+
+    def _log_prob(self, y: Array, f: Array, noise: Array) -> Array:
+        xp = namespace(f, y, self.zero_probability)
+        of_others = super()._log_prob(y, self._log_mean_of_others(f), noise)
+        of_others = of_others + xp.log1p(-self.zero_probability)
+        return xp.where(y == 0, xp.logaddexp(xp.log(self.zero_probability), of_others), of_others)
+
+    def _cdf(self, y: Array, f: Array, noise: Array) -> Array:
+        of_others = super()._cdf(y, self._log_mean_of_others(f), noise)
+        return np.where(y < 0, 0.0, self.zero_probability + (1 - self.zero_probability) * of_others)
+
+    def _simulate(self, rng: np.random.Generator, f: Array, residual: Array, noise: Array) -> Array:
+        others = super()._simulate(rng, self._log_mean_of_others(f), residual, noise)
+        return others * (rng.random(others.shape) >= self.zero_probability)
+
+    def _quantile(self, proportion: float, mean: Array, variance: Array, noise: Array) -> Array:
+        """Take the negative binomial's quantile at what the excess zeros leave of the proportion."""
+        mean, variance = np.broadcast_arrays(self._log_mean_of_others(mean), variance)
+        quantiles = np.zeros(mean.shape[1:])
+        by_task = np.broadcast_arrays(self.zero_probability, self.dispersion, mean[0, 0])[:2]
+        for task, (zeros, dispersion) in enumerate(zip(*by_task, strict=True)):
+            if proportion > zeros:
+                quantiles[:, [task]] = NegativeBinomial(dispersion=float(dispersion))._quantile(
+                    (proportion - zeros) / (1 - zeros),
+                    mean[..., [task]],
+                    variance[..., [task]],
+                    np.ones(1),
+                )
+        return quantiles

@@ -15,6 +15,7 @@ import numpy as np
 from .._arrays import Array, namespace
 from .._hyperparameters import Hyperprior, Range
 from .base import Likelihood
+from .binomial import Binomial
 
 # An entry that only pads the table has this range. Its hyperprior keeps it at zero.
 _PADDING_RANGE = Range(start=0.0, low=-1.0, high=1.0, spread=1.0)
@@ -111,8 +112,13 @@ class TaskLikelihoods:
 
     @functools.cached_property
     def is_count(self) -> np.ndarray:
-        """Mark the tasks that are Poisson or negative binomial."""
+        """Mark the tasks that are counts with a log link."""
         return self._mask(lambda likelihood: likelihood._is_count)
+
+    @functools.cached_property
+    def has_row_trials(self) -> np.ndarray:
+        """Mark the binomial tasks whose trials are the model's exposure."""
+        return self._mask(lambda each: isinstance(each, Binomial) and each.trials is None)
 
     @functools.cached_property
     def is_conjugate(self) -> np.ndarray:

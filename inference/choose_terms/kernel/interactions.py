@@ -14,7 +14,7 @@ from .marginal_likelihood import Kernel, MarginalLikelihood
 from .transform import N_KNOTS, tabulated, transformed
 from .working_sample import TINY, WorkingSample
 
-# At most this many features can interact: first those with curves, then those with large weights.
+# At most this many features can interact.
 _MAX_FEATURES = 500
 # The search starts from the best of these root mean square distances between rows.
 _INITIAL_DISTANCES = np.array([0.7, 1.4, 2.8])
@@ -47,10 +47,15 @@ class Candidates(NamedTuple):
     curve_variances: np.ndarray
 
     def leading(self, sample: WorkingSample) -> "Candidates":
-        """Keep at most ``_MAX_FEATURES``."""
-        has_curve = np.isin(self.places, [curve.place for curve in self.curves])
-        sizes = sample.linear_columns[:, self.places].std(0)
-        kept = np.sort(np.lexsort([-sizes, ~has_curve])[:_MAX_FEATURES])
+        """Keep at most ``_MAX_FEATURES``: any with a clear effect or a curve, and others at random.
+
+        A kernel on the features with the largest faint weights would fit the noise that chose them.
+        """
+        matters = sample.is_clear[self.places] | np.isin(
+            self.places, [c.place for c in self.curves]
+        )
+        chance = np.random.default_rng(0).random(len(self.places))
+        kept = np.sort(np.lexsort([chance, ~matters])[:_MAX_FEATURES])
         return self._replace(places=self.places[kept], columns=self.columns[kept])
 
 
