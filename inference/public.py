@@ -312,7 +312,7 @@ class Posterior:
         return summaries.explained_table(self._fit)
 
     def heritability(self, level: float = 0.95) -> "pd.DataFrame":
-        """Give the proportion of each task's variance, beyond the covariates', that features explain.
+        """Give the features' share of the variance that the covariates leave in each task.
 
         Parameters
         ----------

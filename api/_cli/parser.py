@@ -125,7 +125,7 @@ def _add_training_data_and_model(command: argparse.ArgumentParser) -> _OptionGro
         "files",
         nargs="+",
         metavar="file",
-        help="CSV, TSV (also .gz), Excel, Parquet, Stata, NPZ, ARFF, or PLINK's .bed or .pgen files",
+        help="CSV, TSV (also .gz), Excel, Parquet, Stata, NPZ, ARFF, or PLINK's .bed or .pgen",
     )
     _add_target_options(command)
 

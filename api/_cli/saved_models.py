@@ -81,9 +81,7 @@ def summary(arguments: Namespace, console: Console) -> None:
     posterior = _with_references(load_model(arguments.model), arguments)
     if arguments.score_file:
         sbmtl.write_score_file(posterior, arguments.score_file)
-        say(
-            f"Wrote {arguments.score_file}. Use it with plink --score {arguments.score_file} 1 2 3 header sum."
-        )
+        say(f"Use the weights with plink --score {arguments.score_file} 1 2 3 header sum.")
     if arguments.out or not arguments.score_file:
         write_csv(posterior.summary("weight"), arguments.out)
 

@@ -49,7 +49,7 @@ class Dataset:
     the id if there is one. The features of a PLINK file stay on disk. The fits and ``predict`` take
     them as they are, and ``to_pandas()`` reads them all."""
     Y: Any
-    """The targets, as a frame. A label is an ordered pair of categories, with the positive one last."""
+    """A frame of targets. A label is an ordered pair of categories, with the positive one last."""
     likelihood: tuple[LikelihoodOrName, ...] = ()
     """The likelihood of each target, as :class:`Model` takes it."""
     groups: tuple[str, ...] | None = None
@@ -334,11 +334,18 @@ def _tables_of_files(
 def _with_targets_pivoted(
     tables: Tables, id: str | None, pivot: Names | None, absent: str | None, options: RoleOptions
 ) -> Tables:
-    """Pivot the table that has the targets if that is asked for, or else check that it need not be."""
+    """Pivot the table of the targets if that is asked for, or else check that it is not long."""
     field = "main" if tables.targets is None else "targets"
     table = getattr(tables, field)
     if pivot:
-        wide = pivoted(table, id, as_list(pivot), absent, table.matching(options["ignore"]))
+        wide = pivoted(
+            table,
+            id,
+            as_list(pivot),
+            absent,
+            table.matching(options["ignore"]),
+            [] if id is None else tables.main.row_ids(id).unique().tolist(),
+        )
         return tables._replace(**{field: wide})
     if id is not None and tables.targets is not None and not options["targets"]:
         refuse_long_table(table, id)

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 
+import numpy as np
 import pandas as pd
 
 from ..inference.checks import counted, listed
@@ -53,11 +54,17 @@ def _with_absent_filled(
 
 
 def pivoted(
-    table: Table, id: str | None, columns: Sequence[str], absent: str | None, ignored: Sequence[str]
+    table: Table,
+    id: str | None,
+    columns: Sequence[str],
+    absent: str | None,
+    ignored: Sequence[str],
+    other_ids: Sequence[str],
 ) -> Table:
     """Give each name in the first of ``columns`` a column of the second's values, as a target.
 
-    Any other column must have one value for each id, unless it is ``ignored``.
+    Any other column must have one value for each id, unless it is ``ignored``. If absent rows are
+    zeros, then so are all the targets of any ``other_ids``, which another file has.
     """
     selected = table.select(columns, "--pivot")
     if id is None or len(selected) != 2:
@@ -81,6 +88,11 @@ def pivoted(
         )
     first_rows = others[~ids.duplicated()]
     wide = table.texts(values).set_axis(keys).unstack().loc[ids.unique(), targets.unique()]
+    if absent == "zero":
+        added = pd.Index(other_ids).difference(ids, sort=False)
+        numbers = table.cells.index.max() + 1 + np.arange(len(added))
+        first_rows = pd.concat([first_rows, pd.DataFrame({ids.name: added}, numbers, dtype=object)])
+        wide = wide.reindex(wide.index.append(added))
     wide, notices = _with_absent_filled(wide, table, values, absent)
     cells = pd.concat([first_rows, wide.set_axis(first_rows.index).astype(object)], axis=1)
     table = dataclasses.replace(table, cells=cells, default_targets=tuple(wide.columns))

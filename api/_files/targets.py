@@ -299,8 +299,8 @@ def read_targets(
             and (levels := _in_usual_order(targets[name]))
         ):
             notices.append(
-                f"Target {name!r} looks like ordered levels, but is fitted as classes. To change that, "
-                f"use --likelihood {name}=ordinal:{','.join(levels)}{_AUTO_ADVICE}."
+                f"Target {name!r} looks like ordered levels, but is fitted as classes. To "
+                f"change that, use --likelihood {name}=ordinal:{','.join(levels)}{_AUTO_ADVICE}."
             )
     return pd.DataFrame(targets), tuple(likelihoods.values())
 

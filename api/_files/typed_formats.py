@@ -102,7 +102,12 @@ def read_parquet(path: Path) -> Table:
 
     survey = survey_parquet(path)
     require_memory(_COPIES_OF_VALUES * survey.n_cells, f"Reading {path}", "Use --dask.")
-    arrow_table = pyarrow.parquet.read_table(path, schema=survey.unified_schema)
+    if survey.unified_schema is None:
+        arrow_table = pyarrow.parquet.read_table(path)
+    else:  # Given a schema, Arrow would lose the levels of a column that the folders' names hold.
+        fragments = pyarrow.parquet.ParquetDataset(path).fragments
+        parts = [fragment.to_table(schema=survey.unified_schema) for fragment in fragments]
+        arrow_table = pyarrow.concat_tables(parts)
     frame = arrow_table.to_pandas(**exact_integer_options())
     return table_from_frame(path, frame).with_notices(survey.notices)
 

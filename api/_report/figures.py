@@ -160,7 +160,7 @@ class _CalibrationCurve(NamedTuple):
     ylabel: str
 
 
-def draw_calibration(held_out: HeldOutScores) -> str:
+def draw_calibration(held_out: HeldOutScores) -> str | None:
     """Draw the observed frequencies against the stated ones, for intervals and for labels."""
     curves = []
     if held_out.coverage is not None:
@@ -181,6 +181,8 @@ def draw_calibration(held_out: HeldOutScores) -> str:
                 ylabel="proportion that were positive",
             )
         )
+    if not curves:
+        return None
     figure, axes = _new_figure(width=3.8 * len(curves), height=3.5, n_panels=len(curves))
     for ax, curve in zip(np.atleast_1d(axes), curves, strict=True):
         ax.plot([0, 1], [0, 1], color=_DIAGONAL_COLOR)

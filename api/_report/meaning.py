@@ -14,11 +14,20 @@ from scipy.special import ndtr, ndtri
 from ..inference.data.named_products import TIMES, Product
 from ..inference.data.preprocessing import Preprocessing
 from ..inference.data.tables import level_name
+from ..inference.posterior.contrasts import contrast_of
 from ..inference.posterior.fit import Fit
 from ..models._likelihoods.classes import means_for_frequencies
 from ..models._likelihoods.discrete import MIN_PROBABILITY
 from ..models._likelihoods.largest_normal import Maximum
-from ..models.likelihoods import Censored, Gaussian, Likelihood, LogNormal, Ordinal, StudentT
+from ..models.likelihoods import (
+    Binomial,
+    Censored,
+    Gaussian,
+    Likelihood,
+    LogNormal,
+    Ordinal,
+    StudentT,
+)
 
 
 class _Contrast(NamedTuple):
@@ -39,22 +48,30 @@ def describe_effect(fit: Fit, row: Mapping[str, Any]) -> str:
     if row.get("curved"):
         return f"The effect of {row['feature']} is curved: see the curves below."
     preprocessing = fit.preprocessing
-    feature = preprocessing.encoding.features.index(row["feature"])
-    if feature >= preprocessing.encoding.n_user_features:
-        return _describe_product(preprocessing, feature, row)
     task_name = row["task"]
     task = preprocessing.encoding.tasks.index(task_name)
     likelihood = preprocessing.likelihoods.by_task[task]
-
-    contrast = _choose_contrast(preprocessing, feature)
+    if isinstance(row.get("reference"), str):
+        if row["feature"] not in _levels_by_name(fit):
+            return _describe_product_with_reference(fit, row)
+        contrast, mean_weights = _contrast_with_reference(fit, row, task)
+    else:
+        feature = preprocessing.encoding.features.index(row["feature"])
+        if feature >= preprocessing.encoding.n_user_features:
+            return _describe_product(preprocessing, feature, row)
+        contrast, mean_weights = _choose_contrast(preprocessing, feature), fit.coef[:, feature]
+    if isinstance(row.get("allele"), str):
+        contrast = _Contrast(f"With one more copy of the allele {row['allele']}", -0.5, 0.5)
     weight = np.array([row["coef"], row["lower"], row["upper"]])
     effect = weight * (contrast.after - contrast.before)
 
     if preprocessing.likelihoods.is_class[task]:
-        outcome = _describe_class_change(fit, task, feature, contrast, weight)
+        outcome = _describe_class_change(fit, task, mean_weights, contrast, weight)
     elif preprocessing.likelihoods.is_label[task] or isinstance(likelihood, Ordinal):
         starting_shift = row["coef"] * contrast.before
         outcome = _describe_probability_change(fit, task, starting_shift, effect)
+    elif isinstance(likelihood, Binomial):
+        outcome = _describe_ratio(f"the ratio of {task_name} to the other trials", effect)
     elif likelihood._is_count:
         outcome = _describe_ratio(f"the rate of {task_name}", effect)
     elif is_fitted_in_logs(likelihood):
@@ -66,6 +83,50 @@ def describe_effect(fit: Fit, row: Mapping[str, Any]) -> str:
     if row.get("interacts"):
         return f"{contrast.words}, {outcome} on average. The effect depends on other features."
     return f"{contrast.words}, {outcome}."
+
+
+def _levels_by_name(fit: Fit) -> dict[str, tuple[int, str]]:
+    """Give the column and the level that each name such as ``arm=drug`` stands for."""
+    encoding = fit.preprocessing.encoding
+    return {
+        f"{category.group}={level}": (column, level)
+        for column, category in encoding.categories.items()
+        if column not in encoding.aside
+        for level in category.levels
+    }
+
+
+def _describe_product_with_reference(fit: Fit, row: Mapping[str, Any]) -> str:
+    """Describe how a level changes the weight of a product's other factors."""
+    levels = fit.preprocessing.encoding.levels
+    name = TIMES + row["feature"] + TIMES
+    factor = next(
+        factor
+        for factor, (column, _) in _levels_by_name(fit).items()
+        if TIMES + factor + TIMES in name and row["reference"] in (levels[column] or ())
+    )
+    others = name.replace(factor + TIMES, "", 1).strip(TIMES)
+    weight = np.array([row["coef"], row["lower"], row["upper"]])
+    outcome = _describe_difference(f"the weight of {others} on {row['task']}", weight)
+    return f"With {factor} rather than {row['reference']}, {outcome}."
+
+
+def _contrast_with_reference(
+    fit: Fit, row: Mapping[str, Any], task: int
+) -> tuple[_Contrast, np.ndarray]:
+    """Describe a level's contrast with its reference, and give its mean in every task."""
+    preprocessing = fit.preprocessing
+    encoding = preprocessing.encoding
+    reference = row["reference"]
+    column, level = _levels_by_name(fit)[row["feature"]]
+    category = encoding.categories[column]
+    features = encoding.column_of_feature == column
+    at_reference = (
+        np.equal(category.levels, reference)[-features.sum() :] - preprocessing.x_mean[features]
+    )
+    means = contrast_of(fit, category.group, level, reference).mean
+    before = fit.coef[task, features] @ at_reference / (means[task] or 1)
+    return _Contrast(f"With {row['feature']} rather than {reference}", before, before + 1), means
 
 
 def _describe_product(preprocessing: Preprocessing, feature: int, row: Mapping[str, Any]) -> str:
@@ -102,7 +163,8 @@ def _choose_contrast(preprocessing: Preprocessing, feature: int) -> _Contrast:
     if value_range in (0, 1):
         # Compare the whole numbers on either side of the mean, such as 0 and 1.
         fraction = mean % 1
-        return _Contrast(f"With 1 more of {column_name}", before=-fraction, after=1 - fraction)
+        words = f"With {column_name} at {mean // 1 + 1:g} rather than {mean // 1:g}"
+        return _Contrast(words, before=-fraction, after=1 - fraction)
 
     # Take a round step from the mean: the largest power of ten within half the range.
     step = 10 ** np.floor(np.log10(value_range / 2))
@@ -141,7 +203,7 @@ def _describe_probability_change(
 
 
 def _describe_class_change(
-    fit: Fit, task: int, feature: int, contrast: _Contrast, weight: np.ndarray
+    fit: Fit, task: int, mean_weights: np.ndarray, contrast: _Contrast, weight: np.ndarray
 ) -> str:
     """Describe an effect on the probability of a class, which every class's weight bears on.
 
@@ -153,7 +215,7 @@ def _describe_class_change(
     position = tasks.index(task)
     variances = np.array([_latent_std(fit, member) ** 2 for member in tasks])
     frequencies = fit.preprocessing.y_average[tasks].clip(MIN_PROBABILITY)
-    mean_weights = fit.coef[tasks, feature]
+    mean_weights = mean_weights[tasks]
     before = means_for_frequencies(frequencies, variances) + mean_weights * contrast.before
 
     weights = np.tile(mean_weights, (len(weight), 1))

@@ -11,7 +11,10 @@ import sbmtl
 from ..inference.data.blocks import Blocks
 from ..inference.data.tables import Table
 from ..inference.methods import METHODS
-from ..inference.posterior.credible_sets import has_signals
+from ..inference.posterior.contrasts import reference_level
+from ..inference.posterior.credible_sets import DEFAULT_LEVEL, has_signals
+from ..inference.posterior.fit import Fit
+from ..inference.posterior.summaries import COVARIATE_GROUP
 from ..inference.public import Posterior, fit_of
 from ..inference.writing import File, write_whole
 from . import figures
@@ -20,6 +23,12 @@ from .scores import HeldOutScores, describe_baseline_inputs, score_held_out
 
 # The page's tables stop after this many rows. The commands ``summary`` and ``signals`` list all.
 _MAX_TABLE_ROWS = 200
+# These are the limits on the covariates' effects, on pairs of tasks, and on the names in one cell.
+_MAX_COVARIATE_ROWS = 40
+_MAX_PAIRS = 21
+_MAX_NAMES_IN_CELL = 12
+# A category with up to this many levels is described by contrasts with a reference level.
+_MAX_LEVELS_TO_CONTRAST = 20
 
 
 def write_report(
@@ -52,12 +61,18 @@ def write_report(
     held_out = _held_out_scores(scored_posterior, X_test, Y_test)
 
     fit = fit_of(posterior)
-    features, covariates = _summarize_features_and_covariates(posterior)
+    references = _references(fit)
+    features, covariates = _split_off_covariates(
+        posterior.summary(reference=references).reset_index()
+    )
+    covariate_weights = _covariate_weights(posterior, references) if len(covariates) else covariates
     selected = features[features["selected"]]
     curved_features = _curved_features(pd.concat([features, covariates]))
-    signals = posterior.signals().to_dict("records") if has_signals(fit) else None
+    signals = _signal_rows(posterior) if has_signals(fit) else None
     explained = None if fit.selection.explained is None else posterior.explained_variance()
     method = METHODS[posterior.method].title if posterior.method in METHODS else posterior.method
+
+    is_shrunk = fit.preprocessing.group_of_feature[: len(posterior.feature_names)] >= 0
 
     page = _load_template().render(
         title=title,
@@ -69,10 +84,17 @@ def write_report(
         held_out=held_out,
         signals=signals,
         explained=explained,
-        n_features=len(features),
-        n_selected=len(selected),
+        is_genome=fit.schema.variants is not None,
+        **_genetic_rows(posterior),
+        n_features=int(is_shrunk.sum()),
+        n_selected=int((is_shrunk & posterior.support()).sum()),
+        n_covariate_weights=len(covariate_weights),
+        clear_covariates=covariates["feature"][
+            covariates["selected"] & (covariates["lfsr"] < DEFAULT_LEVEL / 2)
+        ].tolist(),
+        max_names=_MAX_NAMES_IN_CELL,
         selected=_rows_with_meanings(posterior, selected),
-        covariates=_rows_with_meanings(posterior, covariates),
+        covariates=_rows_with_meanings(posterior, covariate_weights[:_MAX_COVARIATE_ROWS]),
         curved_features=curved_features,
         baseline_inputs=describe_baseline_inputs(fit),
         held_out_warnings=_warnings_about_features(scored_posterior, X_test),
@@ -100,11 +122,65 @@ def _held_out_scores(posterior: Posterior, X: Table, Y: Table) -> HeldOutScores 
     return scores if scores.continuous or scores.binary else None
 
 
-def _summarize_features_and_covariates(posterior: Posterior) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """Split the summary into the rows of the features and the rows of the covariates."""
-    summary = posterior.summary().reset_index()
-    is_covariate = summary["relevance"].isna()
+def _references(fit: Fit) -> dict[str, str]:
+    """Give each category of a few levels its reference level."""
+    encoding = fit.preprocessing.encoding
+    names = [
+        category.group
+        for column, category in encoding.categories.items()
+        if column not in encoding.aside and 1 < len(category.levels) <= _MAX_LEVELS_TO_CONTRAST
+    ]
+    return {name: reference_level(fit, name) for name in names} | dict(fit.schema.references)
+
+
+def _split_off_covariates(summary: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """Split a summary into the rows of the features and the rows of the covariates."""
+    is_covariate = summary["group"] == COVARIATE_GROUP
     return summary[~is_covariate], summary[is_covariate]
+
+
+def _covariate_weights(posterior: Posterior, references: dict[str, str]) -> pd.DataFrame:
+    """Give a row for each covariate and task, with the clearest first if there are many."""
+    _, weights = _split_off_covariates(posterior.summary("weight", reference=references))
+    if len(weights) <= _MAX_COVARIATE_ROWS:
+        return weights
+    # Each covariate's clearest task comes before any covariate's second.
+    weights = weights.sort_values("lfsr", kind="stable")
+    return weights.iloc[weights.groupby("feature").cumcount().argsort(kind="stable")]
+
+
+def _signal_rows(posterior: Posterior) -> list[dict[str, Any]]:
+    """Give the signals, with each member's probability and the stretch of genome that they span."""
+    pip = pd.Series(posterior.pip, posterior.feature_names)
+    rows = posterior.signals().to_dict("records")
+    for row in rows:
+        row["members"] = [f"{name} ({pip[name]:.0%})" for name in row["features"]]
+        places = [place.rpartition(":") for place in row.get("places", ()) if place]
+        positions = [
+            int(position) for chromosome, _, position in places if chromosome == places[0][0]
+        ]
+        ends = (
+            " to ".join(f"{end:,}" for end in sorted({min(positions), max(positions)}))
+            if places
+            else ""
+        )
+        row["span"] = f"chromosome {places[0][0]}, {ends}" if places else "–"
+    return rows
+
+
+def _genetic_rows(posterior: Posterior) -> dict[str, list[dict[str, Any]]]:
+    """Give a genome's heritabilities, and its clearest genetic correlations."""
+    fit = fit_of(posterior)
+    if fit.schema.variants is None or fit.selection.genetic is None:
+        return {"heritabilities": [], "genetic_correlations": []}
+    pairs = posterior.genetic_correlation("pair")
+    clarity = pairs["estimate"].abs() / (pairs["upper"] - pairs["lower"])
+    return {
+        "heritabilities": posterior.heritability().reset_index().to_dict("records"),
+        "genetic_correlations": pairs.loc[clarity.nlargest(_MAX_PAIRS).index]
+        .reset_index()
+        .to_dict("records"),
+    }
 
 
 def _curved_features(summary: pd.DataFrame) -> list[str]:

@@ -18,7 +18,7 @@ from ..inference.data.tables import Table
 from ..inference.posterior.fit import Fit
 from ..inference.posterior.prediction import predict_from_covariates
 from ..inference.public import Posterior, fit_of
-from ..models.likelihoods import Gaussian
+from ..models.likelihoods import Censored, Gaussian
 from .meaning import is_fitted_in_logs
 
 # Calibration is checked for central intervals of these probabilities. The tables show the last.
@@ -36,7 +36,7 @@ class HeldOutScores(NamedTuple):
 
     ``continuous`` and ``binary`` have a dict for each task that has a held-out value. It holds the
     ``task``, the ``count`` of values, the errors of the ``model``, of the ``baseline`` and of any
-    ``covariates`` alone, and whether the model ``is_better`` than the last of those. The error is
+    ``covariates`` alone, and whether the model ``is_better`` than both. The error is
     the RMSE of a continuous task, which also has the ``coverage`` of its 95% intervals. It is the
     log loss of a binary task, which also has its ``accuracy``, that of the ``majority`` label, and
     its ``auc``.
@@ -85,8 +85,9 @@ def score_held_out(posterior: Posterior, X: Table, Y: Table) -> HeldOutScores:
             continuous.append(heading | scores)
 
     coverage = None
-    if continuous:
-        coverage = is_covered[:, is_observed & ~is_label].mean(axis=1)
+    is_checked = is_observed & _is_continuous(preprocessing)
+    if is_checked.any():
+        coverage = is_covered[:, is_checked].mean(axis=1)
     reliability = None
     if binary:
         is_observed_label = is_observed & is_label
@@ -119,12 +120,19 @@ def _training_averages(preprocessing: Preprocessing) -> np.ndarray:
     return averages
 
 
+def _is_continuous(preprocessing: Preprocessing) -> np.ndarray:
+    """Mark the tasks that do not come in steps, so that any interval can hold what it states."""
+    likelihoods = preprocessing.likelihoods
+    return likelihoods.has_noise & [not isinstance(each, Censored) for each in likelihoods.by_task]
+
+
 def _is_in_intervals(
     posterior: Posterior, X: Table, targets: np.ndarray, mean: np.ndarray, std: np.ndarray
 ) -> np.ndarray:
     """Say whether each target is in its central interval at each level, (levels, N, P).
 
-    A Gaussian task's intervals are taken to be normal. Other tasks need their own quantiles.
+    A Gaussian task's intervals are taken to be normal. Other tasks need their own quantiles, and
+    those that come in steps are checked only at the last level.
     """
     normal_quantiles = ndtri((1 + INTERVAL_LEVELS) / 2)
     is_covered = np.abs(targets - mean) <= normal_quantiles[:, None, None] * std
@@ -132,8 +140,9 @@ def _is_in_intervals(
     likelihoods = fit_of(posterior).preprocessing.likelihoods
     is_gaussian = np.array([likelihood == Gaussian() for likelihood in likelihoods.by_task])
     needs_quantiles = ~is_gaussian & ~likelihoods.is_label
-    if needs_quantiles.any():
-        for is_covered_at_level, level in zip(is_covered, INTERVAL_LEVELS, strict=True):
+    needs_every_level = (needs_quantiles & _is_continuous(fit_of(posterior).preprocessing)).any()
+    for is_covered_at_level, level in zip(is_covered, INTERVAL_LEVELS, strict=True):
+        if needs_every_level or (needs_quantiles.any() and level == INTERVAL_LEVELS[-1]):
             lower, upper = posterior.predict_interval(X, level)
             lower = lower.reshape(targets.shape)
             upper = upper.reshape(targets.shape)
@@ -148,7 +157,7 @@ def _score_continuous(
     """Score a continuous task by the root mean square error, and by its intervals' coverage."""
     squared_errors = {name: (y - predicted) ** 2 for name, predicted in predictions.items()}
     scores = {name: np.sqrt(squares.mean()) for name, squares in squared_errors.items()}
-    return scores | {"is_better": _beats_baseline(squared_errors), "coverage": is_covered.mean()}
+    return scores | {"is_better": _beats_baselines(squared_errors), "coverage": is_covered.mean()}
 
 
 def _score_binary(y: np.ndarray, probabilities: dict[str, np.ndarray]) -> dict[str, Any]:
@@ -163,22 +172,21 @@ def _score_binary(y: np.ndarray, probabilities: dict[str, np.ndarray]) -> dict[s
     scores = {name: losses.mean() for name, losses in log_losses.items()}
     has_both_labels = 0 < y.mean() < 1
     return scores | {
-        "is_better": has_both_labels and _beats_baseline(log_losses),
+        "is_better": has_both_labels and _beats_baselines(log_losses),
         "accuracy": np.mean(y == (probabilities["model"] > 0.5)),
         "majority": np.mean(y == (probabilities["baseline"] > 0.5)),
         "auc": roc_auc_score(y, probabilities["model"]) if has_both_labels else None,
     }
 
 
-def _beats_baseline(losses: dict[str, np.ndarray]) -> bool:
-    """Say whether the model's losses are clearly below those of the baseline that knows most."""
-    baseline_losses = losses.get("covariates", losses["baseline"])
-    gains = baseline_losses - losses["model"]
-    n_rows = len(gains)
+def _beats_baselines(losses: dict[str, np.ndarray]) -> bool:
+    """Say whether the model's losses are clearly below those of every baseline."""
+    gains = np.array([losses[name] - losses["model"] for name in losses if name != "model"])
+    n_rows = gains.shape[1]
     if n_rows < 2:
         return False
     critical_value = stdtrit(n_rows - 1, _CONFIDENCE_OF_GAIN)
-    return bool(gains.mean() * np.sqrt(n_rows) > critical_value * gains.std(ddof=1))
+    return bool((gains.mean(1) * np.sqrt(n_rows) > critical_value * gains.std(1, ddof=1)).all())
 
 
 def _reliability_curve(labels: np.ndarray, probabilities: np.ndarray) -> np.ndarray:

@@ -463,7 +463,7 @@ class Encoding(TargetEncoding):
             )
 
     def with_trials(self, inputs: Matrix, targets: np.ndarray) -> np.ndarray:
-        """Give each binomial target its row's trials, as ``models/_likelihoods/binomial.py`` says."""
+        """Put each row's number of trials into the fraction of its binomial targets."""
         exposures = self.exposures(inputs)
         if exposures is None or not self.likelihoods.has_row_trials.any():
             return targets

@@ -322,8 +322,8 @@ def _excess_zero_notices(fit: Fit, rows: Chunk) -> list[str]:
     if not len(names):
         return []
     return [
-        f"{each_of('target', names.tolist())} has far more zeros than its likelihood expects, so its "
-        "prediction intervals are wrong. Give it the likelihood zero_inflated."
+        f"{each_of('target', names.tolist())} has far more zeros than its likelihood expects, so "
+        "its prediction intervals are wrong. Give it the likelihood zero_inflated."
     ]
 
 

@@ -1,6 +1,6 @@
 """This module compares one value of a column of X with another, such as a drug with a placebo."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +10,7 @@ from scipy.special import ndtr, ndtri
 from ...models._random_effects import position_of
 from ..checks import check_probability, listed
 from ..data.curves import Curve
+from ..data.named_products import Product
 from ..data.tables import Value, level_name
 from .effects import moments_of_change
 from .fit import Fit
@@ -49,35 +50,43 @@ def _variances_of_levels(fit: Fit, indicators: np.ndarray) -> np.ndarray:
     return (coef_std(fit)[:, indicators] ** 2 @ np.linalg.pinv(np.diag(1 - 2 * a) + a**2).T).clip(0)
 
 
+def _of_levels(fit: Fit, features: np.ndarray, change: np.ndarray) -> Contrast:
+    """Give the contrast between two levels, from their indicators or from products of those."""
+    (mean,), (variance,) = moments_of_change(fit, features, change[None])
+    if len(features) == 1:
+        return Contrast(mean, np.abs(change[0]) * coef_std(fit)[:, features[0]])
+    if isinstance(fit.weights, IndependentWeights | MeanWeights):
+        return Contrast(mean, np.sqrt(_variances_of_levels(fit, features) @ change**2))
+    return Contrast(mean, np.sqrt(design_effects(fit)[features].max() * variance))
+
+
+def _change_of_indicators(fit: Fit, column: int, level: Value, reference: Value) -> np.ndarray:
+    category = fit.preprocessing.encoding.categories[column]
+    indicators = np.eye(len(category.levels))[:, -len(category.names) :]
+    return (
+        indicators[_level_code(fit, column, level)]
+        - indicators[_level_code(fit, column, reference)]
+    )
+
+
 def contrast_of(fit: Fit, feature: str, value: Value, reference: Value) -> Contrast:
     """Give the difference that one value of a column makes, against a reference value."""
     encoding = fit.preprocessing.encoding
     column = position_of(feature, encoding.columns, "contrast()")
     if column in encoding.aside:
-        raise ValueError(
-            f"{feature!r} is not a feature. For a random effect's levels, use effect()."
-        )
+        raise ValueError(f"{feature!r} is no feature. For a random effect's levels, use effect().")
     features = np.flatnonzero(encoding.column_of_feature == column)
-    widening = design_effects(fit)[features].max()
+    if encoding.levels[column]:
+        return _of_levels(fit, features, _change_of_indicators(fit, column, value, reference))
 
-    if not encoding.levels[column]:
-        x = np.array([value, reference], float)
-        encoded = x[:, None]
-        for curve, of_curve in encoding.terms_of(Curve):
-            if curve.place == features[0]:
-                features = np.append(features, np.arange(of_curve.start, of_curve.stop))
-                encoded = np.column_stack([x, curve.at(x)])
-    else:
-        codes = [_level_code(fit, column, level) for level in (value, reference)]
-        encoded = np.eye(len(encoding.levels[column] or ()))[codes, -len(features) :]
-    change = encoded[0] - encoded[1]
-
-    (mean,), (variance,) = moments_of_change(fit, features, change[None])
-    if len(features) == 1:
-        return Contrast(mean, np.abs(change[0]) * coef_std(fit)[:, features[0]])
-    if encoding.levels[column] and isinstance(fit.weights, IndependentWeights | MeanWeights):
-        return Contrast(mean, np.sqrt(_variances_of_levels(fit, features) @ change**2))
-    return Contrast(mean, np.sqrt(widening * variance))
+    x = np.array([value, reference], float)
+    for curve, of_curve in encoding.terms_of(Curve):
+        if curve.place == features[0]:
+            features = np.append(features, np.arange(of_curve.start, of_curve.stop))
+            at_value, at_reference = np.column_stack([x, curve.at(x)])
+            (mean,), (variance,) = moments_of_change(fit, features, (at_value - at_reference)[None])
+            return Contrast(mean, np.sqrt(design_effects(fit)[features].max() * variance))
+    return _of_levels(fit, features, x[:1] - x[1:])
 
 
 def contrast_table(
@@ -113,34 +122,50 @@ def checked_references(fit: Fit, references: Mapping[str, Value]) -> tuple[tuple
     return tuple(pairs)
 
 
+def _sets_of_indicators(fit: Fit, column: int) -> Iterator[np.ndarray]:
+    """Yield a category's indicators, and then their products with each set of other factors."""
+    encoding = fit.preprocessing.encoding
+    indicators = np.flatnonzero(encoding.column_of_feature == column)
+    yield indicators
+    for product, features in encoding.terms_of(Product):
+        is_own = np.isin(product.places[:, 0], indicators)
+        if is_own.any():
+            _, labels = np.unique(product.places[~is_own], axis=1, return_inverse=True)
+            for label in np.unique(labels):
+                yield features.start + np.flatnonzero(labels == label)
+
+
 def with_contrasts(
     fit: Fit, table: pd.DataFrame, references: Mapping[str, Value], level: float
 ) -> pd.DataFrame:
     """Make a summary's weights of these categories into contrasts with their reference levels.
 
-    The summary has the column ``feature``. A reference level loses its own rows.
+    The summary has the column ``feature``. A reference level loses its own rows. A named product is
+    contrasted too, in the first of its factors that has a reference level.
     """
     encoding = fit.preprocessing.encoding
     table = table.assign(reference=None)
-    task_of_row = pd.Index(encoding.tasks).get_indexer(table["task"])
+    names = table["feature"].to_numpy().copy()
+    tasks = pd.Index(encoding.tasks).get_indexer(table["task"])
+    min_lfsr = 1 - table["pip"].to_numpy() if "pip" in table else np.zeros(len(table))
     is_dropped = np.zeros(len(table), bool)
     for name, reference in checked_references(fit, references):
-        category = encoding.categories[encoding.columns.index(name)]
+        column = encoding.columns.index(name)
+        category = encoding.categories[column]
         others = [each for each in category.levels if each != reference]
         indicated = others if len(category.levels) == 2 else category.levels
-        for indicator, value in zip(category.names, indicated, strict=True):
-            rows = (table["feature"] == indicator).to_numpy()
-            is_dropped |= rows & (value == reference)
-            mean, std = (
-                part[task_of_row[rows]] for part in contrast_of(fit, name, value, reference)
-            )
-            half_width = ndtri(1 - level / 2) * std
-            lfsr = ndtr(-np.abs(mean) / (std + _TINY))
-            if "pip" in table:
-                lfsr = np.maximum(lfsr, 1 - table["pip"].to_numpy()[rows])
-            columns = ["coef", "std", "lower", "upper", "lfsr"]
-            table.loc[rows, columns] = np.transpose(
-                [mean, std, mean - half_width, mean + half_width, lfsr]
-            )
-            table.loc[rows, ["feature", "reference"]] = f"{name}={value}", reference
+        for features in _sets_of_indicators(fit, column):
+            for feature, indicator, value in zip(features, category.names, indicated, strict=True):
+                rows = (names == encoding.features[feature]) & table["reference"].isna().to_numpy()
+                is_dropped |= rows & (value == reference)
+                contrast = _of_levels(
+                    fit, features, _change_of_indicators(fit, column, value, reference)
+                )
+                mean, std = contrast.mean[tasks[rows]], contrast.std[tasks[rows]]
+                half_width = ndtri(1 - level / 2) * std
+                lfsr = np.maximum(ndtr(-np.abs(mean) / (std + _TINY)), min_lfsr[rows])
+                values = [mean, std, mean - half_width, mean + half_width, lfsr]
+                table.loc[rows, ["coef", "std", "lower", "upper", "lfsr"]] = np.transpose(values)
+                new_name = encoding.features[feature].replace(indicator, f"{name}={value}", 1)
+                table.loc[rows, ["feature", "reference"]] = new_name, reference
     return table[~is_dropped]

@@ -1,6 +1,6 @@
 """This module gives what a genetic study reports: heritability, genetic correlation and scores.
 
-The *genetic value* of a row is what all the features but the covariates add to its linear predictor.
+A row's *genetic value* is what all the features but the covariates add to its linear predictor.
 """
 
 import numpy as np

@@ -32,6 +32,9 @@ from .fit import SOURCES, Fit, Signal
 from .scales import SparseScales
 from .weights import DrawnWeights
 
+# The summary shows this as the group of a covariate.
+COVARIATE_GROUP = "(covariate)"
+
 # This stands in for zero, where a logarithm is taken.
 _TINY = 1e-300
 
@@ -342,7 +345,7 @@ def summary_table(fit: Fit, by: str, level: float, is_smooth: bool) -> pd.DataFr
     table = pd.DataFrame(
         {
             "feature": np.array(encoding.features, dtype=object)[feature],
-            "group": np.array([*preprocessing.group_names, "(covariate)"], dtype=object)[group],
+            "group": np.array([*preprocessing.group_names, COVARIATE_GROUP], dtype=object)[group],
             "task": np.array(encoding.tasks, dtype=object)[task],
             "coef": coef[task, feature],
             "std": std[task, feature],

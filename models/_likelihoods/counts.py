@@ -250,7 +250,7 @@ class ZeroInflated(NegativeBinomial):
         return others * (rng.random(others.shape) >= self.zero_probability)
 
     def _quantile(self, proportion: float, mean: Array, variance: Array, noise: Array) -> Array:
-        """Take the negative binomial's quantile at what the excess zeros leave of the proportion."""
+        """Take the negative binomial's quantile at what the zeros leave of the proportion."""
         mean, variance = np.broadcast_arrays(self._log_mean_of_others(mean), variance)
         quantiles = np.zeros(mean.shape[1:])
         by_task = np.broadcast_arrays(self.zero_probability, self.dispersion, mean[0, 0])[:2]

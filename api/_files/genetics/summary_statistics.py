@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from ...inference.checks import counted, listed
+from ...inference.checks import listed
 from ...inference.data.statistics import Statistics, in_units
 from ...inference.memory import require_memory
 from ...inference.posterior.schema import Schema
@@ -196,7 +196,7 @@ def read_summary_statistics(
     by_trait = ", ".join(
         f"{name!r} ({size:,.0f} samples)" for name, size in zip(z, sizes, strict=True)
     )
-    contents = f"Matched {counted(len(kept), 'variant')} of the {len(z):,} in the reference, for {by_trait}."
+    contents = f"Matched {len(kept):,} of the reference's {len(z):,} variants, for {by_trait}."
     notices = [contents, *dict.fromkeys(notices)]
     return Dataset(
         statistics, None, ("gaussian",) * len(traits), notices=tuple(notices), _schema=schema
