@@ -166,6 +166,9 @@ def with_contrasts(
                 lfsr = np.maximum(ndtr(-np.abs(mean) / (std + _TINY)), min_lfsr[rows])
                 values = [mean, std, mean - half_width, mean + half_width, lfsr]
                 table.loc[rows, ["coef", "std", "lower", "upper", "lfsr"]] = np.transpose(values)
+                if fit.preprocessing.group_of_feature[feature] < 0:  # as a covariate is selected
+                    lfsr_by_task = ndtr(-np.abs(contrast.mean) / (contrast.std + _TINY))
+                    table.loc[rows, "selected"] = lfsr_by_task.min() * len(lfsr_by_task) < level
                 new_name = encoding.features[feature].replace(indicator, f"{name}={value}", 1)
                 table.loc[rows, ["feature", "reference"]] = new_name, reference
     return table[~is_dropped]

@@ -28,6 +28,9 @@ _VARIANCES = np.geomspace(1e-3, 1e3, 16)
 # A curve counts as none if its variance, times the number of rows, is below this.
 _MIN_DETECTABLE = 10
 
+# A standardised residual counts as at most this, as one task's outlier is lost among many tasks.
+_MAX_RESIDUAL = 3.5
+
 # The proportions have a Dirichlet prior, which counts as this many features without a curve.
 _PRIOR_STRAIGHT_FEATURES = 10
 _N_EM_STEPS = 50
@@ -168,7 +171,7 @@ def _evidence(x: np.ndarray, sample: WorkingSample, fits: dict[int, np.ndarray])
     weights = sample.sample_weights
     residuals = sample.residuals - sum(fits.values())
     noise_std = np.sqrt(np.average(residuals**2, 0, weights) + TINY)
-    residuals = residuals / noise_std
+    residuals = (residuals / noise_std).clip(-_MAX_RESIDUAL, _MAX_RESIDUAL)
     noise_squares = (residuals**2).mean(1)
 
     values_per_feature = len(x) + N_KNOTS * (N_KNOTS + residuals.shape[1])
