@@ -32,10 +32,12 @@ from sbmtl.inference import choose_method
 # A choice is the name of an option, and its value.
 type Choice = tuple[str, str]
 
-# These kinds of rows are added to the scenarios last, so that they change no earlier scenario.
+# These kinds of rows are added to the scenarios later, so that they change no earlier scenario.
 LATER_ROWS = ("slopes", "kinship", "series")
 # These extras come later still.
 LATER_EXTRAS = ("interacting", "product", "dependence")
+# These likelihoods come last of all.
+LATER_LIKELIHOODS = ("zero_inflated", "binomial")
 OPTIONS = {
     "likelihood": [
         "gaussian",
@@ -48,6 +50,7 @@ OPTIONS = {
         "censored",
         "categorical",
         "mixture",
+        *LATER_LIKELIHOODS,
     ],
     "shape": ["tall", "wide", "screened"],
     "features": ["independent", "correlated", "binary", "rare", "category", "groups", "sparse"],
@@ -132,17 +135,19 @@ def covering_scenarios() -> list[Scenario]:
     allpairspy misses some pairs. It also chooses quite other scenarios if any choice is added, and
     the tests name theirs. So it is given only a first stage of the choices, which never changes.
     """
+    later_values = LATER_ROWS + LATER_EXTRAS + LATER_LIKELIHOODS
     earlier_options = {
-        option: [value for value in values if value not in LATER_ROWS + LATER_EXTRAS]
+        option: [value for value in values if value not in later_values]
         for option, values in OPTIONS.items()
     }
     rows = AllPairs(list(earlier_options.values()), filter_func=_is_in_first_stage)
     candidates = possible_scenarios()
-    third_stage = [scenario for scenario in candidates if scenario.extra not in LATER_EXTRAS]
+    fourth_stage = [each for each in candidates if each.likelihood not in LATER_LIKELIHOODS]
+    third_stage = [scenario for scenario in fourth_stage if scenario.extra not in LATER_EXTRAS]
     second_stage = [scenario for scenario in third_stage if scenario.rows not in LATER_ROWS]
     first_stage = [scenario for scenario in second_stage if _is_in_first_stage(scenario)]
     chosen = _with_remaining_pairs([Scenario(*values) for values in rows], first_stage)
-    for stage in (second_stage, third_stage, candidates):
+    for stage in (second_stage, third_stage, fourth_stage, candidates):
         chosen = _with_remaining_pairs(chosen, stage)
     return chosen
 

@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 from row_designs import autoregressive
 from scipy import sparse
+from scipy.special import expit
 
 from sbmtl import RandomEffect, likelihoods
 
@@ -30,7 +31,7 @@ AGE_EFFECTS = [0.5, -0.5, 0.5, 0.0]
 # These kinds of features are zero, except in this proportion of the rows.
 NONZERO_PROPORTIONS = {"binary": 0.4, "rare": 0.06, "sparse": 0.25}
 
-COUNT_LIKELIHOODS = ("poisson", "negative_binomial")
+COUNT_LIKELIHOODS = ("poisson", "negative_binomial", "zero_inflated", "binomial")
 # The scenario "mixture" gives the four tasks these likelihoods.
 MIXED_LIKELIHOODS = ("gaussian", "probit", "ordinal", "lognormal")
 # These values of the latent variable separate the values that can be observed.
@@ -40,6 +41,9 @@ DETECTION_LIMIT = -0.5
 STUDENT_T_DEGREES_OF_FREEDOM = 4
 # A negative binomial's rate is multiplied by a gamma variable with this shape, and with mean 1.
 NEGATIVE_BINOMIAL_SIZE = 4
+EXCESS_ZERO_PROBABILITY = 0.3
+# A binomial target has this many trials, times any exposure.
+N_TRIALS = 10
 
 N_SUBJECTS = 20
 SUBJECTS_PER_SITE = 4
@@ -241,6 +245,8 @@ def _draw_design(scenario: Scenario, features: np.ndarray, rng: np.random.Genera
             design.add_covariate(rng)
         case "exposure":
             design.add_exposure(rng)
+            if scenario.likelihood == "binomial":
+                design.X["days"] = np.round(N_TRIALS * design.exposure)
 
     subjects = np.arange(design.n_rows) % N_SUBJECTS
     if scenario.rows in ROWS_WITH_SUBJECTS:
@@ -296,9 +302,14 @@ def _draw_target(
             utilities = np.outer(predictor + shared_noise, [-1, 0, 1])
             utilities += rng.normal(size=utilities.shape)
             return np.array(["a", "b", "c"], object)[utilities.argmax(1)]
+        case "binomial":
+            trials = np.round(N_TRIALS * exposure).astype(int)
+            return rng.binomial(trials, expit(predictor + shared_noise)).astype(float)
 
     rate = exposure * np.exp(1.5 + (predictor + shared_noise) / 2)
-    if likelihood == "negative_binomial":
+    if likelihood == "zero_inflated":
+        rate = rate * (rng.random(len(rate)) > EXCESS_ZERO_PROBABILITY)
+    if likelihood != "poisson":
         rate = rate * rng.gamma(NEGATIVE_BINOMIAL_SIZE, 1 / NEGATIVE_BINOMIAL_SIZE, len(rate))
     return rng.poisson(rate).astype(float)
 
@@ -327,10 +338,10 @@ def _draw_targets(scenario: Scenario, design: _Design, rng: np.random.Generator)
 
 def _declared_likelihoods(scenario: Scenario) -> list[str | likelihoods.Likelihood]:
     """Give the estimator's option ``likelihood``."""
-    return [
-        likelihoods.Censored(lower=DETECTION_LIMIT) if name == "censored" else name
-        for name in scenario.task_likelihoods
-    ]
+    with_arguments = {"censored": likelihoods.Censored(lower=DETECTION_LIMIT)}
+    if scenario.extra != "exposure":
+        with_arguments["binomial"] = likelihoods.Binomial(trials=N_TRIALS)
+    return [with_arguments.get(name, name) for name in scenario.task_likelihoods]
 
 
 def simulate(

@@ -43,7 +43,6 @@ class Rule(NamedTuple):
     below: Any  # a value of it that puts the data below the threshold
     above: Any  # a value of it that puts the data above the threshold
     make_data: Callable[[], Data]
-    known_difference: str = ""  # why the two sides differ, if they are known to
 
 
 class Comparison(NamedTuple):
@@ -107,16 +106,15 @@ RULES = {
         make_data=many_subjects,
     ),
     "Features that get a curve": Rule(
-        "choose_terms.smooth._MAX_SMOOTHED_FEATURES",
+        "choose_terms.kernel.curves._MAX_CURVES",
         below=20,
-        above=19,
+        above=11,
         make_data=weak_curves,
-        known_difference="Only features whose curve is plain by itself get one.",
     ),
     "Rows that choose the curves": Rule(
-        "choose_terms.smooth._SAMPLED_ROWS",
-        below=400,
-        above=399,
+        "choose_terms.kernel.terms._ROW_LIMITS",
+        below=(400, 400),
+        above=(399, 399),
         make_data=from_scenario(extra="smooth"),
     ),
     "Rows of a task with heavy-tailed predictions": Rule(

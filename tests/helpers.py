@@ -51,6 +51,8 @@ LIKELIHOODS = {
     "lognormal": likelihoods.LogNormal(),
     "poisson": likelihoods.Poisson(),
     "negative_binomial": likelihoods.NegativeBinomial(dispersion=0.4),
+    "zero_inflated": likelihoods.ZeroInflated(dispersion=0.2, zero_probability=0.3),
+    "binomial": likelihoods.Binomial(trials=8),
     "ordinal": likelihoods.Ordinal(levels=[1, 2, 3, 5], thresholds=[-1, 0.2, 0.8]),
     "censored": likelihoods.Censored(lower=-0.5, upper=2),
     "censored_log": likelihoods.Censored(lower=0.6, log=True),

@@ -40,9 +40,11 @@ IN_CI = (
     "mixture-tall-rare-complete-independent-plain-none-auto",
     "ordinal-tall-binary-complete-independent-nested-none-auto",
     "censored-tall-sparse-complete-independent-bootstrap-covariates-gibbs",
-    "poisson-tall-category-complete-independent-slopes-exposure-auto",
-    "ordinal-tall-sparse-complete-independent-kinship-none-auto",
-    "negative_binomial-tall-groups-complete-independent-series-none-auto",
+    "negative_binomial-tall-groups-complete-independent-slopes-product-auto",
+    "ordinal-tall-sparse-complete-independent-kinship-dependence-auto",
+    "censored-tall-independent-complete-independent-series-interacting-auto",
+    "zero_inflated-tall-independent-complete-independent-plain-none-auto",
+    "binomial-tall-category-complete-independent-nested-exposure-auto",
 )
 
 

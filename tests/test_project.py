@@ -5,6 +5,7 @@ import doctest
 import importlib
 import inspect
 import re
+import shlex
 import tomllib
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from helpers import GammaTargets
 from numpyro.distributions import Distribution
 
 import sbmtl
+from sbmtl._cli.main import main
 from sbmtl.inference.methods import METHODS, PARTS
 from sbmtl.models.likelihoods import BY_NAME, Censored
 
@@ -32,6 +34,7 @@ PUBLIC_MODULES = [
 PYTHON_BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 # A block of text that directly follows another block shows what that one prints.
 OUTPUT_BLOCK = re.compile(r"^```\n\n```text\n(.*?)^```", re.DOTALL | re.MULTILINE)
+COMMAND_AND_OUTPUT = re.compile(r"^\$ sbmtl (.*)\n((?:[^$`].*\n)*)", re.MULTILINE)
 SLOW_EXAMPLE = re.compile("fit_nuts|fit_gibbs|import jax|NUTS")
 
 # The section runs to the next heading, or to the end of the docstring.
@@ -174,6 +177,19 @@ def test_examples_run_and_print_what_they_show(page, tmp_path, monkeypatch, caps
         return  # Another machine's rounding would change the sampler's draws.
     for shown in OUTPUT_BLOCK.findall(PAGES[page]):
         assert with_single_spaces(shown) in printed
+
+
+def test_the_three_studies_run_and_print_what_they_show(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    exec(PAGE_SCRIPTS["studies.md"], {})
+    commands = COMMAND_AND_OUTPUT.findall(PAGES["studies.md"].replace("\\\n", ""))
+    assert len(commands) == PAGES["studies.md"].count("$ sbmtl")
+    for command, shown in commands:
+        assert main(shlex.split(command)) == 0
+        printed = capsys.readouterr().out
+        # The page shortens the numbers of a CSV table to two decimals.
+        shortened = re.sub(r"\d+\.\d+(e-\d+)?", lambda match: f"{float(match[0]):.2f}", printed)
+        assert any(shown.removeprefix("...\n") in text for text in (printed, shortened)), printed
 
 
 @pytest.mark.full

@@ -6,17 +6,8 @@ import pytest
 import thresholds
 
 
-def as_parameter(name):
-    """Expect a rule to fail if its two sides are known to differ."""
-    reason = thresholds.RULES[name].known_difference
-    if not reason:
-        return name
-    expected_failure = pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True)
-    return pytest.param(name, marks=expected_failure)
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [as_parameter(name) for name in thresholds.RULES])
+@pytest.mark.parametrize("name", thresholds.RULES)
 def test_a_threshold_chooses_only_the_arithmetic(name):
     assert thresholds.compare(thresholds.RULES[name]).faults == []
 

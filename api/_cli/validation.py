@@ -116,7 +116,7 @@ def cv(arguments: Namespace, console: Console) -> None:
     constants = _without_features(dataset)
     splitter = GroupKFold(arguments.folds, shuffle=True, random_state=arguments.seed)
     for fold, (_, test_rows) in enumerate(splitter.split(subjects, groups=subjects), 1):
-        say(f"Fitting fold {fold} of {arguments.folds}, without some whole {unit}.")
+        say(f"Fitting fold {fold} of {arguments.folds} of the {unit}.")
         is_test = np.isin(np.arange(len(subjects)), test_rows)
         posterior = fit_as_asked(take_rows(dataset, ~is_test), arguments, arguments.method)
         of_model[:, is_test] = _losses(posterior, take_rows(dataset, is_test))

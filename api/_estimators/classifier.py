@@ -49,6 +49,12 @@ class ClassesByColumn(list[ColumnClasses]):
     def shape(self) -> tuple[int, int]:
         return len(self), 2
 
+    def __getitem__(self, index: Any) -> Any:
+        """Give one column's classes, or the labels at an N×columns array of positions."""
+        if isinstance(index, np.ndarray) and index.ndim == 2:
+            return np.column_stack([each[index[:, column]] for column, each in enumerate(self)])
+        return super().__getitem__(index)
+
 
 class SparseMultiTaskClassifier(ClassifierMixin, SparseMultiTask):
     """Sparse Bayesian probit classification of many labels or classes, with nothing to tune.

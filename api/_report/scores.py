@@ -109,7 +109,7 @@ def describe_baseline_inputs(fit: Fit) -> str:
         inputs.append("random effects")
     if preprocessing.encoding.coordinates:
         inputs.append("time or place")
-    return " and ".join(inputs)
+    return " and ".join(", ".join(inputs).rsplit(", ", 1))
 
 
 def _training_averages(preprocessing: Preprocessing) -> np.ndarray:

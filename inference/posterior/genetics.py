@@ -26,36 +26,48 @@ def _genetic_variance(fit: Fit) -> GeneticVariance:
     return fit.selection.genetic
 
 
-def _with_interval(estimate: np.ndarray, std: np.ndarray, level: float, lowest: float) -> dict:
+def _interval(
+    low: np.ndarray, high: np.ndarray, std: np.ndarray, level: float, lowest: float
+) -> dict[str, np.ndarray]:
+    """Widen the range from ``low`` to ``high`` by a normal interval, and cut it at 1."""
     check_probability("level", level, 0.95)
     half_width = ndtri((1 + level) / 2) * std
-    lower, upper = np.clip([estimate - half_width, estimate + half_width], lowest, 1)
-    return {"estimate": estimate, "lower": lower, "upper": upper}
+    lower, upper = np.clip([low - half_width, high + half_width], lowest, 1)
+    return {"lower": lower, "upper": upper}
 
 
 def heritability_table(fit: Fit, level: float) -> pd.DataFrame:
-    """Tabulate the genetic proportion of the variance that the covariates leave."""
+    """Tabulate the genetic proportion of the variance that the covariates leave.
+
+    The fit's estimate borrows from the other tasks, which can pull a low heritability up. The one
+    in ``GeneticVariance`` does not, but it is too low if there are many effects of middle size. The
+    interval is therefore laid around both.
+    """
     genetic = _genetic_variance(fit)
     preprocessing = fit.preprocessing
     explained = fit.selection.explained
     assert explained is not None
     total = explained[:, SOURCES.index("covariates") + 1 :].sum(1)
     estimate = explained[:, _GENETIC_SOURCES].sum(1) / total
+    second_estimate = genetic.covariance.diagonal() / total
+    low, high = np.sort([estimate, second_estimate], axis=0)
     # A measurement's total variance is known, but a label's grows with its genetic variance.
     has_noise = preprocessing.likelihoods.has_noise[preprocessing.fitted]
     std = genetic.std / total * np.where(has_noise, 1, 1 - estimate)
-    columns = _with_interval(
-        preprocessing.all_tasks(estimate), preprocessing.all_tasks(std), level, 0
+    columns = {"estimate": estimate, **_interval(low, high, std, level, lowest=0)}
+    return pd.DataFrame(
+        {name: preprocessing.all_tasks(values) for name, values in columns.items()},
+        pd.Index(preprocessing.encoding.tasks, name="task"),
     )
-    return pd.DataFrame(columns, pd.Index(preprocessing.encoding.tasks, name="task"))
 
 
 def genetic_correlation_table(fit: Fit, by: str, level: float) -> pd.DataFrame:
     """Tabulate the correlations r of the genetic values, as a matrix or by pair with intervals.
 
     If the tasks themselves have the correlation ρ, and their genetic variances have the
-    coefficients of variation c₁ and c₂, then r has about the variance c₁c₂((1 − rρ)² + (r − ρ)²)/2
-    (Visscher and others, 2014). Strong effects keep the bracket from falling below 1 − r².
+    coefficients of variation c₁ and c₂, then r has about the variance
+    (c₁² + c₂²)((1 − rρ)² + (r − ρ)²)/4, after Visscher and others (2014). Strong effects keep the
+    second bracket from falling below 1 − r².
     """
     check_choice("by", by, ("task", "pair"))
     genetic = _genetic_variance(fit)
@@ -69,10 +81,11 @@ def genetic_correlation_table(fit: Fit, by: str, level: float) -> pd.DataFrame:
     rho = correlation_of(preprocessing.task_matrix(covariance + fit.estimates.noise))
     variation = preprocessing.all_tasks(genetic.std / covariance.diagonal(), fill=1 / _TINY)
     bracket = np.maximum((1 - r * rho) ** 2 + (r - rho) ** 2, 1 - r**2)
-    std = np.sqrt(np.outer(variation, variation) * bracket / 2)
+    std = np.sqrt(np.add.outer(variation**2, variation**2) * bracket / 4)
     first, second = np.triu_indices(len(tasks), 1)
     pairs = pd.MultiIndex.from_arrays([tasks[first], tasks[second]], names=["task", "other_task"])
-    return pd.DataFrame(_with_interval(r[first, second], std[first, second], level, -1), pairs)
+    r, std = r[first, second], std[first, second]
+    return pd.DataFrame({"estimate": r, **_interval(r, r, std, level, lowest=-1)}, pairs)
 
 
 def genetic_weights(fit: Fit) -> np.ndarray:

@@ -18,6 +18,7 @@ from sbmtl.models._likelihoods.base import USER_DEFINED
 LIKELIHOODS_TO_FIT = LIKELIHOODS | {
     "student_t": "student_t",
     "negative_binomial": "negative_binomial",
+    "zero_inflated": "zero_inflated",
     "ordinal": "ordinal",
     "own": GammaTargets(),
 }
@@ -32,6 +33,7 @@ TRUE_NOISE_VARIANCE = 0.5
 PARAMETER_TOLERANCES = [
     ("student_t", "dof", 2.5),
     ("negative_binomial", "dispersion", 0.1),
+    ("zero_inflated", "zero_probability", 0.08),
     ("ordinal", "thresholds", 0.1),
     ("own", "shape", 0.4),
 ]

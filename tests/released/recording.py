@@ -82,7 +82,9 @@ def _format_2_results(posterior, X):
         values = column.fillna(-1) if name == "signal" else column
         results[f"summary's {name}"] = np.array(values.tolist())
     with contextlib.suppress(ValueError):  # Not every fit has signals.
-        results["signals"] = np.array(posterior.signals().round(9).to_csv())
+        # No release with a recording had these two columns.
+        signals = posterior.signals().drop(columns=["places", "pips"], errors="ignore")
+        results["signals"] = np.array(signals.round(9).to_csv())
     model = posterior.model
     declared = [model.prior_weights, model.hold_scale, model.task_specific]
     results["declared"] = np.array(repr([*declared, posterior.likelihoods, posterior.levels]))

@@ -136,7 +136,7 @@ def test_copies_get_signals_on_the_command_line_and_in_the_report(messy_study, c
 
     page = Path("r.html").read_text("utf-8")
     assert page.index("<h2>Signals") == page.index("<h2>")
-    for words in ("4 signals", "sex=m rather than f", "an average site"):
+    for words in ("4 signals", "sex=m rather than f", "site=y rather than x"):
         assert words in page
     assert "script" not in dict(html_tags("r.html"))
     assert len(plots.plot_signals(posterior).collections) == 1 + 4
@@ -211,5 +211,5 @@ def test_curves_random_effects_and_exposure_work_together(repeated_measures, cap
     page = Path("r.html").read_text("utf-8")
     for words in ("<h2>Curves", "Curved: heat.", "on 80 held-out rows"):
         assert words in page
-    held_out_error = float(re.search(r'>y</td><td>80</td><td class="\w+">([\d.]+)<', page)[1])
+    held_out_error = float(re.search(r'>y</td>.*RMSE\)">([\d.]+)<', page)[1])
     assert held_out_error > 0.85  # as for new patients, because whole patients are held out

@@ -1,5 +1,7 @@
 """Counts, limits of detection, grades and classes, as they are read from a file."""
 
+import re
+
 import numpy as np
 import pytest
 from cli_helpers import MIXED_TARGETS, printed_error, printed_table, run
@@ -56,8 +58,15 @@ def test_a_target_that_does_not_look_gaussian_stays_gaussian_with_a_notice(mixed
     mixed_study[["a", "visits"]].assign(**more_targets).to_csv("study.csv", index=False)
     dataset = sbmtl.read_dataset("study.csv", ["visits", *more_targets])
     assert set(dataset.likelihood) == {"gaussian"}
-    hints = [notice.split()[-1] for notice in dataset.notices if "looks like" in notice]
-    assert hints == ["visits=negative_binomial.", "stars=ordinal.", "mass=lognormal."]
+    hints = re.findall(r"--likelihood (\w+=\w+)", " ".join(dataset.notices))
+    assert hints == ["visits=negative_binomial", "stars=ordinal", "mass=lognormal"]
+    advised = sbmtl.read_dataset("study.csv", ["visits", *more_targets], likelihood="auto")
+    assert advised.likelihood[:1] + advised.likelihood[2:] == (
+        "negative_binomial",
+        "lognormal",
+        "gaussian",
+    )
+    assert not [notice for notice in advised.notices if "looks like" in notice]
 
 
 @pytest.mark.parametrize(

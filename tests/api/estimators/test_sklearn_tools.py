@@ -12,7 +12,14 @@ from sklearn.feature_selection import RFE, SelectFromModel
 from sklearn.inspection import partial_dependence, permutation_importance
 from sklearn.linear_model import RidgeCV
 from sklearn.metrics import get_scorer, roc_auc_score
-from sklearn.model_selection import GridSearchCV, KFold, cross_val_predict, cross_val_score
+from sklearn.model_selection import (
+    FixedThresholdClassifier,
+    GridSearchCV,
+    KFold,
+    TunedThresholdClassifierCV,
+    cross_val_predict,
+    cross_val_score,
+)
 from sklearn.multioutput import MultiOutputClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -87,3 +94,22 @@ def test_selectors_ignore_units_with_the_argument_that_the_manual_gives():
         RFE(regressor, n_features_to_select=2, importance_getter="feature_importances_"),
     ):
         assert_array_equal(selector.fit(features, Y).get_support(), W.any(axis=0))
+
+
+@pytest.mark.parametrize("random_effects", [None, ["site"]])
+def test_the_classifier_works_in_the_tools_for_thresholds_calibration_and_selection(random_effects):
+    features = pd.DataFrame(X).add_prefix("x").assign(site=np.arange(len(X)) % 4)
+    y = np.where(Y[:, 0] > 1, "case", "well")
+    classifier = SparseMultiTaskClassifier(random_effects=random_effects).fit(features, y)
+    log_probabilities = classifier.predict_log_proba(features)
+    assert_allclose(np.exp(log_probabilities), classifier.predict_proba(features))
+    assert_allclose(classifier.decision_function(features), np.diff(log_probabilities).ravel())
+
+    cautious = FixedThresholdClassifier(classifier, threshold=0.1, pos_label="case")
+    is_flagged = cautious.fit(features, y).predict(features) == "case"
+    assert_array_equal(is_flagged, classifier.predict_proba(features)[:, 0] >= 0.1)
+    for tool in (TunedThresholdClassifierCV, CalibratedClassifierCV):
+        assert tool(classifier, cv=2).fit(features, y).score(features, y) > 0.8
+
+    selector = SelectFromModel(classifier, importance_getter="feature_importances_")
+    assert list(selector.fit(features, y).get_feature_names_out()) == ["x0", "x1"]

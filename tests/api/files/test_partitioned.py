@@ -1,5 +1,7 @@
 """A folder that stays on disk is read as it would be in memory."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 from file_helpers import run_command, study
@@ -37,3 +39,18 @@ def test_dask_decides_as_memory_does(options, positive, monkeypatch):
     assert on_dask.feature_names == in_memory.feature_names
     assert on_dask.converged == in_memory.converged
     assert_allclose(on_dask.coef, in_memory.coef, rtol=1e-4, atol=1e-7)
+
+
+@pytest.mark.parametrize("option", ["", "--dask"])
+def test_a_folder_can_be_partitioned_by_a_column_and_differ_in_its_files(option):
+    frame = study()[["a", "income", "marker", "y"]].sort_values("marker", ignore_index=True)
+    frame["marker"] = frame["marker"].replace({"+": "high", "-": "low"})
+    frame.loc[frame["marker"] == "low", "income"] = np.nan
+    for marker, rows in frame.groupby("marker"):
+        Path(f"rows/marker={marker}").mkdir(parents=True)
+        rows.drop(columns="marker").dropna(axis=1).to_parquet(f"rows/marker={marker}/0.parquet")
+    frame.to_parquet("whole.parquet")
+    assert run_command(f"fit rows --targets y --out parts.nc {option}") == 0
+    assert run_command(f"fit whole.parquet --targets y --out whole.nc {option}") == 0
+    of_parts, of_whole = (sbmtl.load(f"{name}.nc").summary()["coef"] for name in ("parts", "whole"))
+    assert_allclose(of_parts[of_whole.index], of_whole, rtol=1e-3)

@@ -148,7 +148,7 @@ def test_cross_validation_holds_out_whole_subjects():
     [
         ({"random_effects": "patient"}, "random_effects has 'patient'"),
         ({"smooth": "subject"}, "no feature"),
-        ({"exposure": "dose"}, "must be positive; row"),
+        ({"exposure": "dose"}, "zero or more; row"),
         ({"exposure": "days"}, "needs a target with the likelihood poisson"),
         ({"exposure": np.ones(3)}, "not its values"),
         ({"random_effects": ["subject", "days"]}, "two levels"),
@@ -164,7 +164,7 @@ def test_mistakes_are_named(options, message):
 def test_what_cannot_make_terms_refuses_them():
     X, _, Y = simulate_hump(30)
     model = Model(priors.VarianceGamma(), smooth=True)
-    with pytest.raises(ValueError, match="need the rows"):
+    with pytest.raises(ValueError, match="needs the rows"):
         sbmtl.fit_ep(model, sbmtl.Statistics.from_data(X, Y))
     with pytest.raises(ValueError, match="makes no columns"):
         model(X.to_numpy(), Y)

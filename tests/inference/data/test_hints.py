@@ -43,4 +43,4 @@ def test_skewed_blood_glucose_is_called_a_positive_quantity_and_not_counts():
 def test_counts_that_come_near_zero_get_the_hint_of_a_count_model(name):
     hint = hint_for(COUNTS[name])
     assert "looks like counts" in hint
-    assert "negative_binomial" in hint
+    assert ("zero_inflated" if name == "zero-inflated" else "negative_binomial") in hint
