@@ -8,8 +8,8 @@ from ._estimators.regressor import SparseMultiTaskRegressor as SparseMultiTaskRe
 from ._files.dataset import Dataset as Dataset
 from ._files.dataset import read_dataset as read_dataset
 from ._files.genetics.score_file import write_score_file as write_score_file
-from ._files.genetics.summary_statistics import read_summary_statistics as read_summary_statistics
 from ._files.later_files import read_features as read_features
+from ._files.summary_statistics import read_summary_statistics as read_summary_statistics
 from ._report.page import write_report as write_report
 from .inference.calibration import Calibration as Calibration
 from .inference.calibration import calibrate as calibrate

@@ -77,15 +77,6 @@ def many_subjects() -> Data:
     return Data(X, Y, X_test=X, options={"random_effects": "subject"})
 
 
-def weak_curves() -> Data:
-    """Simulate twenty features, of which twelve have a curve too weak to be plain by itself."""
-    rng = np.random.default_rng(0)
-    n_train = 600
-    X = rng.uniform(-2, 2, (n_train + 300, 20))
-    y = 0.25 * np.cos(2 * X[:, :12]).sum(1) + rng.normal(size=len(X))
-    return Data(X[:n_train], y[:n_train], X_test=X[n_train:], options={"smooth": True})
-
-
 RULES = {
     "Screening": Rule(
         "choose_method.MIN_WORK_FOR_SCREENING",
@@ -104,12 +95,6 @@ RULES = {
         below=np.inf,
         above=1,
         make_data=many_subjects,
-    ),
-    "Features that get a curve": Rule(
-        "choose_terms.kernel.curves._MAX_CURVES",
-        below=20,
-        above=11,
-        make_data=weak_curves,
     ),
     "Rows that choose the curves": Rule(
         "choose_terms.kernel.terms._ROW_LIMITS",

@@ -179,6 +179,7 @@ def test_examples_run_and_print_what_they_show(page, tmp_path, monkeypatch, caps
         assert with_single_spaces(shown) in printed
 
 
+@pytest.mark.filterwarnings("ignore:The levels of 'patient' that have few rows are not saved")
 def test_the_three_studies_run_and_print_what_they_show(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     exec(PAGE_SCRIPTS["studies.md"], {})

@@ -140,6 +140,8 @@ def assign_roles(
 
     # A column that is stored with the targets may be an outcome, so it is no feature by default.
     stored_with_targets = [*table.default_targets, *both.names[len(table.names) :]]
+    for other_table in filter(None, [targets_table, covariates_table]):
+        not_features.update(set(identifiers_by_name(other_table)).difference(covariates))
     with_role = not_features.union(covariates)
     if unused := [name for name in stored_with_targets if name not in with_role]:
         notices.append(

@@ -34,7 +34,7 @@ def product_terms(model: Model, opened: Opened) -> tuple[Product, ...]:
         return ()
     encoding = opened.encoding
     means = summarize(opened.rows, with_scatter=False).columns.mean
-    terms = {}
+    terms: dict[tuple[int, ...], Product] = {}
     for factors in model.interactions:
         columns = _factor_columns(factors, encoding)
         features = (np.flatnonzero(encoding.column_of_feature == column) for column in columns)

@@ -82,8 +82,9 @@ def _marginal_scales(fit: Fit) -> Scales | None:
 def _without_kernel_bases(fit: Fit) -> Fit:
     """Keep only as much of the interactions and of any dependence as the mean weights use."""
     encoding = fit.preprocessing.encoding
-    for term, features in [*encoding.terms_of(Interactions), *encoding.terms_of(Dependence)]:
-        encoding = with_term(encoding, term.along(fit.standardized[:, features]))
+    for term, features in encoding.terms_and_features:
+        if isinstance(term, Interactions | Dependence):
+            encoding = with_term(encoding, term.along(fit.standardized[:, features]))
     return fit.with_preprocessing(encoding=encoding)
 
 

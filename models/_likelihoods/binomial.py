@@ -63,16 +63,13 @@ class Binomial(Likelihood):
         return namespace(noise).round(self._usual_trials / noise)
 
     def _successes_and_trials(self, y: Array, noise: Array) -> tuple[Array, Array]:
-        xp = namespace(y, noise)
-        successes = xp.floor(y)
-        own_trials = (y - successes) * (MAX_TRIALS + 1)
-        return successes, xp.where(own_trials > 0, own_trials, self._trials_at(noise))
+        return _unpack(y, self._trials_at(noise))
 
     def distribution(self, f: Array, noise_std: Array) -> "Distribution":
         from .._numpyro.binomial import BinomialTargets
 
         noise = np.ones(()) * noise_std**2
-        return BinomialTargets(f, self._trials_at(noise).astype(int))
+        return BinomialTargets(f, self._trials_at(noise).astype(int), _target_log_prob)
 
     def _allows(self, y: np.ndarray) -> np.ndarray:
         return (y >= 0) & (y == np.round(y)) & (y <= (self.trials or MAX_TRIALS))
@@ -89,7 +86,7 @@ class Binomial(Likelihood):
         return namespace(y).log((successes + _PSEUDOCOUNT) / (trials - successes + _PSEUDOCOUNT))
 
     def _log_prob(self, y: Array, f: Array, noise: Array) -> Array:
-        return binomial_log_prob(*self._successes_and_trials(y, noise), f)
+        return _target_log_prob(y, f, self._trials_at(noise))
 
     def _moments(self, f: Array, noise: Array) -> tuple[Array, Array]:
         probability = special(f).expit(f)
@@ -119,8 +116,17 @@ class Binomial(Likelihood):
         return count_quantile(mixture_cdf, proportion, initial_values).reshape(shape)
 
 
-def binomial_log_prob(successes: Array, trials: Array, log_odds: Array) -> Array:
+def _unpack(y: Array, usual_trials: Array) -> tuple[Array, Array]:
+    """Give a target's successes and trials. One without a fraction has the usual trials."""
+    xp = namespace(y, usual_trials)
+    successes = xp.floor(y)
+    own_trials = (y - successes) * (MAX_TRIALS + 1)
+    return successes, xp.where(own_trials > 0, own_trials, usual_trials)
+
+
+def _target_log_prob(y: Array, log_odds: Array, usual_trials: Array) -> Array:
     """Compute the log probability of k successes in n trials."""
+    successes, trials = _unpack(y, usual_trials)
     gammaln = special(successes, trials, log_odds).gammaln
     log_ways = gammaln(trials + 1) - gammaln(successes + 1) - gammaln(trials - successes + 1)
     return log_ways + successes * log_odds - trials * namespace(log_odds).logaddexp(0, log_odds)

@@ -1,22 +1,27 @@
 """This module has the NumPyro distribution of binomial targets, which can hold their own trials."""
 
+from collections.abc import Callable
 from typing import Any
 
-import jax.numpy as jnp
 from numpyro.distributions import BinomialLogits, constraints
 
-from .._likelihoods.binomial import MAX_TRIALS, binomial_log_prob
+from .._arrays import Array
 
 
 class BinomialTargets(BinomialLogits):
-    """A value with a fraction is k + n/2²⁴, for k successes in n trials."""
+    """This draws counts of successes, and leaves their probability to the likelihood."""
+
+    pytree_aux_fields = ("log_prob_of",)
+
+    def __init__(
+        self, log_odds: Array, trials: Array, log_prob_of: Callable[[Array, Array, Array], Array]
+    ):
+        self.log_prob_of = log_prob_of
+        super().__init__(log_odds, trials)
 
     @property
     def support(self) -> Any:
         return constraints.nonnegative
 
     def log_prob(self, value: Any) -> Any:
-        successes = jnp.floor(value)
-        own_trials = (value - successes) * (MAX_TRIALS + 1)
-        trials = jnp.where(own_trials > 0, own_trials, self.total_count)
-        return binomial_log_prob(successes, trials, self.logits)
+        return self.log_prob_of(value, self.logits, self.total_count)

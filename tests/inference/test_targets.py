@@ -22,7 +22,8 @@ LIKELIHOODS_TO_FIT = LIKELIHOODS | {
     "ordinal": "ordinal",
     "own": GammaTargets(),
 }
-BUILT_IN = [name for name in LIKELIHOODS if name != "own"]
+ZEROS_AND_TRIALS = ["zero_inflated", "binomial"]
+BUILT_IN = [name for name in LIKELIHOODS if name not in ["own", *ZEROS_AND_TRIALS]]
 LATENT_NORMAL = ["gaussian", "probit", "lognormal", "ordinal", "censored", "censored_log"]
 
 # Every simulated task has these weights, and this noise variance if its likelihood has one.
@@ -105,6 +106,7 @@ def assert_saving_keeps_the_fit(posterior, X, Y, path):
     ("method", "names"),
     [
         ("ep", BUILT_IN),
+        ("ep", ZEROS_AND_TRIALS),
         pytest.param("ep", ["own", "poisson"], marks=pytest.mark.slow),
         pytest.param("vi", LATENT_NORMAL, marks=pytest.mark.slow),
         pytest.param("gibbs", LATENT_NORMAL, marks=pytest.mark.slow),

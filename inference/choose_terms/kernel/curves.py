@@ -11,7 +11,6 @@ import functools
 
 import numpy as np
 from scipy import sparse
-from scipy.linalg import solve
 from scipy.special import softmax
 
 from ....models._structure import CURVE
@@ -34,10 +33,8 @@ _MAX_RESIDUAL = 3.5
 # The proportions have a Dirichlet prior, which counts as this many features without a curve.
 _PRIOR_STRAIGHT_FEATURES = 10
 _N_EM_STEPS = 50
-# A feature gets columns if its curve has at least this probability...
+# A feature gets columns if its curve has at least this probability.
 _MIN_PROBABILITY = 0.1
-# ...and is among this many of the likeliest.
-_MAX_CURVES = 100
 # A strong curve hides faint ones until it is fitted, so the search has up to this many rounds.
 _MAX_ROUNDS = 3
 
@@ -158,10 +155,11 @@ def _make_curve(name: str, place: int, sample: WorkingSample, shape: int, varian
 
 def _fit_curves(sample: WorkingSample, columns: list[np.ndarray]) -> list[np.ndarray]:
     """Fit the residuals by ridge regression on these sets of columns, and give each set's part."""
+    from sklearn.linear_model import ridge_regression  # is slow to import
+
     design = np.hstack(columns)
-    weighted = design.T * sample.sample_weights
-    penalized = weighted @ design + np.eye(design.shape[1])
-    coefficients = solve(penalized, weighted @ sample.residuals, assume_a="pos")
+    by_task = ridge_regression(design, sample.residuals, 1.0, sample_weight=sample.sample_weights)
+    coefficients = np.atleast_2d(by_task).T
     ends = np.cumsum([block.shape[1] for block in columns])[:-1]
     return list(map(np.matmul, columns, np.split(coefficients, ends)))
 
@@ -205,8 +203,7 @@ def find_curves(
         evidence = _evidence(x, sample, fits)
         evidence[:, :, _VARIANCES * sample.sample_weights.sum() < _MIN_DETECTABLE] = -np.inf
         posterior = _posterior_of_curves(evidence)
-        likeliest = np.argsort(-evidence.max((1, 2)), kind="stable")[:_MAX_CURVES]
-        chosen = np.sort(likeliest[posterior[likeliest].sum((1, 2)) > _MIN_PROBABILITY])
+        chosen = np.flatnonzero(posterior.sum((1, 2)) > _MIN_PROBABILITY)
         if not len(chosen):
             return (), np.zeros(0)
         earlier_shapes = shapes

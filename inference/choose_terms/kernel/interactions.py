@@ -19,8 +19,9 @@ _MAX_FEATURES = 500
 # The search starts from the best of these root mean square distances between rows.
 _INITIAL_DISTANCES = np.array([0.7, 1.4, 2.8])
 
-# The kernel must lower the leave-one-out error by this many standard errors.
-_MIN_GAIN_IN_STANDARD_ERRORS = 2.0
+# The kernel must lower the leave-one-out error by this many standard errors. Its length scales were
+# learnt from the same rows, so it gains up to about 2 where nothing interacts.
+_MIN_GAIN_IN_STANDARD_ERRORS = 2.5
 # That error is taken over up to this many rows, on which the length scales are then refined.
 _MORE_ROWS = 1500
 
@@ -94,14 +95,22 @@ def _gain_in_standard_errors(likelihood: MarginalLikelihood, new: Kernel, old: K
 
 
 def _null_probabilities(
-    likelihood: MarginalLikelihood, kernel: Kernel, columns: np.ndarray, design_effect: float
+    likelihood: MarginalLikelihood,
+    kernel: Kernel,
+    columns: np.ndarray,
+    design_effect: float,
+    gain: float,
 ) -> np.ndarray:
     """Give the probability that each input does not interact, (P, inputs).
 
     The kernel is compared with the best of three in which a column does not interact: it is left
     out, or it has a kernel to itself, or its values are shuffled. Each column has the prior
     odds 1/columns of interacting.
+
+    No column can be surer to interact than the kernel is to be needed at all. Those odds come from
+    its ``gain`` in standard errors, and are even at the smallest gain for which it is kept.
     """
+    max_log_odds = (gain**2 - _MIN_GAIN_IN_STANDARD_ERRORS**2) / 2
     with_all = likelihood.by_task(kernel, likelihood.correlations(kernel))
     n_tasks = len(with_all)
     probabilities = np.ones((n_tasks, len(columns)))
@@ -118,7 +127,7 @@ def _null_probabilities(
         without = max((likelihood.by_task(kernel, each) for each in alternatives), key=np.sum)
         by_task = (with_all - without) / design_effect
         in_any_task = max(by_task.sum(), by_task.max() - np.log(n_tasks))
-        log_odds = in_any_task - _OPTIMISM - np.log(n_columns)
+        log_odds = min(in_any_task - _OPTIMISM - np.log(n_columns), max_log_odds)
         by_task[by_task.argmax()] = log_odds
         probabilities[:, is_own] = expit(-by_task.clip(max=log_odds))[:, None]
     return probabilities
@@ -245,5 +254,7 @@ def find_interactions(
     if len(z) > few_rows:
         learnt = _likelihood_of(for_scales, z, candidates, _MORE_ROWS).refined(learnt)
         kernel = likelihood.best_variances(learnt.inverse_scales)
-    null_probabilities = _null_probabilities(likelihood, kernel, candidates.columns, design_effect)
+    null_probabilities = _null_probabilities(
+        likelihood, kernel, candidates.columns, design_effect, gain
+    )
     return _make_term(sample, z, candidates, kernel, null_probabilities, n_rows)

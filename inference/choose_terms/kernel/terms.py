@@ -69,7 +69,7 @@ def dependence_terms(
         return ()
     scaling = np.array([summary.mean, summary.variance**0.5, summary.low, summary.high])
     sample = _shuffled_sample(opened, problem, fit)
-    return (learn_dependence(sample, places, names, scaling, problem.data.total),)
+    return (learn_dependence(sample, places, names, scaling, float(problem.data.total)),)
 
 
 def _requested_features(model: Model, encoding: Encoding) -> np.ndarray:
@@ -104,7 +104,7 @@ def smooth_terms(
     candidates = Candidates(places, encoding.column_of_feature[places], curves, variances)
     no_candidates = np.zeros(len(fit.preprocessing.x_mean), bool)
     design_effect = design_effects(problem, fit, no_candidates).typical
-    interactions = find_interactions(sample, candidates, problem.data.total, design_effect)
+    interactions = find_interactions(sample, candidates, float(problem.data.total), design_effect)
     if interactions is None:
         return curves
     assert interactions.null_probabilities is not None

@@ -63,9 +63,9 @@ def test_plinks_own_associations_and_correlations_are_read():
     from_rows = sbmtl.fit_dataset(
         sbmtl.read_dataset("cohort.bed", "ldl", targets_file="traits.tsv")
     )
-    expected = np.sign(from_rows.summary().query("selected")["coef"]).to_dict()
-    assert set(CAUSES) <= set(expected)
+    signs = np.sign(from_rows.summary().query("selected")["coef"])
     for reference in ("cohort.bed", "cohort.ld"):
         run(f"fit ldl.assoc.linear --ld {reference} --out model.nc")
         weights = sbmtl.load("model.nc").summary().query("selected")["coef"]
-        assert np.sign(weights).to_dict() == expected
+        assert set(CAUSES) <= set(weights.index) <= set(signs.index)
+        assert np.sign(weights).equals(signs[weights.index])

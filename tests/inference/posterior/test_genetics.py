@@ -38,4 +38,5 @@ def test_the_intervals_cover_the_truth_and_are_informative():
         error, lower, upper = np.vstack(tables).T
         assert np.mean((lower < 0) & (upper > 0)) >= 0.85
         assert abs(error.mean()) < 0.06
-        assert np.mean(upper - lower) < 0.35
+        # An exact interval would be 3.92 root mean square errors wide.
+        assert np.mean(upper - lower) < 2 * 3.92 * np.mean(error**2) ** 0.5

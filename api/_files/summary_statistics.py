@@ -7,16 +7,16 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from ...inference.checks import listed
-from ...inference.data.statistics import Statistics, in_units
-from ...inference.memory import require_memory
-from ...inference.posterior.schema import Schema
-from ...inference.writing import File
-from ..dataset import Dataset
-from .associations import Associations, read_associations, trait_names
-from .cohort import Cohort, Files, are_filesets, listed_files, open_cohort
-from .filesets import read_variants
-from .variants import as_record, match_variants, recoding_notices, variant_names
+from ..inference.checks import listed
+from ..inference.data.statistics import Statistics, in_units
+from ..inference.memory import require_memory
+from ..inference.posterior.schema import Schema
+from ..inference.writing import File
+from .dataset import Dataset
+from .genetics.associations import Associations, read_associations, trait_names
+from .genetics.cohort import Cohort, Files, are_filesets, listed_files, open_cohort
+from .genetics.filesets import read_variants
+from .genetics.variants import as_record, match_variants, recoding_notices, variant_names
 
 
 class _Matrix(NamedTuple):
