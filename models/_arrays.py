@@ -21,15 +21,19 @@ type Scalar = float | Array
 # are stacked, so the tuple holds one (groups, size, size) array for each size. See ``_layout.py``.
 type Blocks = tuple[Array, ...]
 
+_NUMPY_TYPES = (np.ndarray, np.generic, float, int)
 # This floor gives a variable that has no variance a correlation of 0, and not NaN.
 _MIN_VARIANCE = 1e-300
+# Above this, ln(1 + exp(x)) rounds to x.
+_SOFTPLUS_IS_LINEAR_ABOVE = 40.0
 
 
 def namespace(*arrays: Scalar) -> ModuleType:
     """Return ``jax.numpy`` if any of the arrays is JAX's, and otherwise ``numpy``."""
-    if all(isinstance(array, np.ndarray | np.generic | float | int) for array in arrays):
-        return np
-    return importlib.import_module("jax.numpy")
+    for array in arrays:
+        if not isinstance(array, _NUMPY_TYPES):
+            return importlib.import_module("jax.numpy")
+    return np
 
 
 def special(*arrays: Scalar) -> ModuleType:
@@ -37,6 +41,22 @@ def special(*arrays: Scalar) -> ModuleType:
     if namespace(*arrays) is np:
         return scipy.special
     return importlib.import_module("jax.scipy.special")
+
+
+def are_all_below(values: Array, limit: Scalar) -> bool:
+    """Say whether a loop can stop, as every value is within ±limit or is NaN.
+
+    The answer is always no for JAX's arrays, since a compiled loop has a fixed length.
+    """
+    return namespace(values, limit) is np and not (abs(values) >= limit).any()
+
+
+def softplus(x: Array) -> Array:
+    """Compute ln(1 + exp(x)). NumPy's ``logaddexp`` would take five times as long."""
+    xp = namespace(x)
+    if xp is not np:
+        return xp.logaddexp(0, x)
+    return np.maximum(x, np.log1p(np.exp(np.minimum(x, _SOFTPLUS_IS_LINEAR_ABOVE))))
 
 
 def diagonal(matrices: Array) -> Any:

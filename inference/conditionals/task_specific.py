@@ -29,14 +29,16 @@ MIN_COMPONENT_ODDS = 3e-4
 
 # The mean field takes at most this many steps. Each updates all tasks at once, in no order.
 _MAX_MEAN_FIELD_STEPS = 6
-# It stops sooner if no plain update has this squared length, in standard deviations.
-_MIN_SQUARED_MOVE = 1e-6
+# A component stops sooner if a plain update has under this squared length, in standard deviations.
+_MIN_SQUARED_MOVE = 1e-4
 # Each goes at most this many times as far as a plain update, which is slow along shared noise.
 _MAX_STEP_LENGTH = 20.0
 # A task's log Bayes factor is split at this limit, so that its exponential cannot overflow.
 _MAX_EXPONENT = 40.0
 # It is floored here, so that its exponential cannot underflow.
 _MIN_EXPONENT = -300.0
+# The mean field holds about this many arrays at once, which should fit in the processor's cache.
+_N_TEMPORARY_ARRAYS = 8
 # This keeps a step of zero from being divided by.
 _TINY = 1e-300
 
@@ -51,6 +53,8 @@ class Columns(NamedTuple):
     def of(cls, groups: np.ndarray, all_sizes: np.ndarray) -> "Columns":
         """List the columns of these groups, given the sizes of all the groups."""
         sizes = all_sizes[groups]
+        if all_sizes.max(initial=1) == 1:
+            return cls(groups, sizes)
         n_columns_skipped = all_sizes.cumsum()[groups] - sizes.cumsum()
         return cls(np.repeat(n_columns_skipped, sizes) + np.arange(sizes.sum()), sizes)
 
@@ -89,9 +93,31 @@ class TaskMessages(NamedTuple):
 
         def times_information(weights: np.ndarray, groups: np.ndarray) -> np.ndarray:
             columns = Columns.of(groups, sizes).indices
-            return rotation.T @ (information[:, columns] * (rotation @ weights))
+            return rotation.T @ (information.take(columns, axis=1) * (rotation @ weights))
 
         return cls(rotation.T @ score, rotation.T**2 @ information, sizes, times_information)
+
+    @classmethod
+    def from_factors(
+        cls,
+        score: np.ndarray,
+        own_information: np.ndarray,
+        factors: np.ndarray,
+        factor_information: np.ndarray,
+        sizes: np.ndarray,
+    ) -> "TaskMessages":
+        """Make messages whose information is diag(δ) + Bᵀdiag(β)B, where B has only a few rows.
+
+        δ is ``own_information``, (P, columns), and β is ``factor_information``, (rows, columns).
+        """
+
+        def times_information(weights: np.ndarray, groups: np.ndarray) -> np.ndarray:
+            columns = Columns.of(groups, sizes).indices
+            along_factors = factor_information.take(columns, axis=1) * (factors @ weights)
+            return own_information.take(columns, axis=1) * weights + factors.T @ along_factors
+
+        information = own_information + factors.T**2 @ factor_information
+        return cls(score, information.clip(0), sizes, times_information)
 
     def with_information_times(
         self, factors: np.ndarray, mean: np.ndarray, mode: np.ndarray
@@ -105,7 +131,7 @@ class TaskMessages(NamedTuple):
         roots = np.sqrt(factors)
 
         def times_information(weights: np.ndarray, groups: np.ndarray) -> np.ndarray:
-            group_roots = roots[:, Columns.of(groups, self.sizes).indices]
+            group_roots = roots.take(Columns.of(groups, self.sizes).indices, axis=1)
             return group_roots * self.times_information(group_roots * weights, groups)
 
         all_groups = np.arange(len(self.sizes))
@@ -154,9 +180,9 @@ class Components(NamedTuple):
 
     def totals(self, values: np.ndarray, n_columns: int) -> np.ndarray:
         """Add up values on the components' columns, (rows, columns), by the groups' own columns."""
-        indices = self.columns.indices
-        sums = [np.bincount(indices, row, minlength=n_columns) for row in values]
-        return np.array(sums, float)
+        places = self.columns.indices + n_columns * np.arange(len(values))[:, None]
+        sums = np.bincount(places.ravel(), values.ravel(), minlength=len(values) * n_columns)
+        return sums.reshape(len(values), n_columns).astype(float, copy=False)
 
     def moments(
         self, probabilities: np.ndarray, rotation: np.ndarray, n_columns: int
@@ -192,8 +218,8 @@ def _log_mean_over_subsets(log_total: np.ndarray, rates: np.ndarray, n_tasks: in
 
 def _split_exponential(exponents: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Give exp(x) up to a limit, and the sum over the tasks of how far x exceeds that limit."""
-    excess = (exponents - _MAX_EXPONENT).clip(0).sum(0)
-    return np.exp(exponents.clip(_MIN_EXPONENT, _MAX_EXPONENT)), excess
+    capped = np.minimum(exponents, _MAX_EXPONENT)
+    return np.exp(np.maximum(capped, _MIN_EXPONENT)), (exponents - capped).sum(-2)
 
 
 def log_bayes_factors_without_links(
@@ -207,14 +233,94 @@ def log_bayes_factors_without_links(
     n_groups = len(messages.sizes)
     columns = Columns.of(np.arange(n_groups), messages.sizes)
     log_totals = np.empty((len(rates), len(variances), n_groups))
-    for point, v in enumerate(variances):
-        by_weight = log_bayes_factor(messages.score, messages.information, np.reshape(v, (-1, 1)))
+    v = np.reshape(variances, (len(variances), -1, 1))
+    odds_of_rates = (rates / (1 - rates))[:, None, None, None]
+    for part in column_slices(v.T, len(rates) * messages.score.size + 1, fewest=1):
+        by_weight = log_bayes_factor(messages.score, messages.information, v[part])
         by_task, excess = _split_exponential(columns.sums(by_weight))
-        for row, rate in enumerate(rates):
-            log_totals[row, point] = np.log1p(rate / (1 - rate) * by_task).sum(0) + excess
+        log_totals[:, part] = np.log1p(odds_of_rates * by_task).sum(-2) + excess
     return (
         _log_mean_over_subsets(log_totals, rates[:, None, None], n_tasks) + messages.log_constants
     )
+
+
+class _MeanField(NamedTuple):
+    """This holds what stays fixed while some components are fitted."""
+
+    messages: TaskMessages
+    groups: np.ndarray  # (n,)
+    columns: Columns
+    c: np.ndarray  # (P, columns)
+    s: np.ndarray  # (P, columns)
+    log_odds_at_zero: np.ndarray  # of each task's taking part, if h̃ is zero: (P, n)
+
+    def take(self, is_kept: np.ndarray) -> "_MeanField":
+        """Keep only some of the components."""
+        groups = self.groups[is_kept]
+        is_kept_column = self.columns.repeated(is_kept)
+        c, s = self.c[:, is_kept_column], self.s[:, is_kept_column]
+        columns = Columns.of(groups, self.messages.sizes)
+        return _MeanField(self.messages, groups, columns, c, s, self.log_odds_at_zero[:, is_kept])
+
+    def log_odds(self, shifted_h: np.ndarray) -> np.ndarray:
+        return self.log_odds_at_zero + self.columns.sums(shifted_h**2 * self.s) / 2
+
+    def implied_mean(self, shifted_h: np.ndarray) -> np.ndarray:
+        odds_against = np.exp(np.minimum(-self.log_odds(shifted_h), -_MIN_EXPONENT))
+        return shifted_h * self.s / self.columns.repeated(1 + odds_against)
+
+    def times_links(self, weights: np.ndarray) -> np.ndarray:
+        """Multiply by L = A − diag c."""
+        return self.messages.times_information(weights, self.groups) - self.c * weights
+
+    def inner(self, left: np.ndarray, right: np.ndarray) -> np.ndarray:
+        return self.columns.sums(np.einsum("pj,pj->j", left, right))
+
+
+def _shifted_scores(field: _MeanField, h: np.ndarray) -> np.ndarray:
+    """Find h̃. Most components settle after a step or two, and then leave the search.
+
+    The mean m starts on the clearest task alone. Each step then moves it towards the mean that h̃
+    implies, as far as is best along that line if the tasks keep their probabilities.
+    """
+    first_log_odds = field.log_odds(h)
+    is_clearest = field.columns.repeated(first_log_odds == first_log_odds.max(0))
+    m = is_clearest * field.implied_mean(h)
+    result = shifted_h = h - field.times_links(m)
+    places = np.arange(h.shape[1])  # in the result, of the columns that are still in the search
+    direction = last_move = np.zeros_like(m)
+    last_squared_length = np.full(len(field.groups), np.inf)
+
+    for n_steps_done in range(_MAX_MEAN_FIELD_STEPS):
+        move = field.implied_mean(shifted_h) - m
+        squared_length = field.inner(move, move / field.s)
+        is_moving = squared_length >= _MIN_SQUARED_MOVE
+        if not is_moving.any():
+            break
+        if n_steps_done and not is_moving.all():
+            kept = field.columns.repeated(is_moving)
+            m, shifted_h, move, last_move, direction, places = (
+                array[..., kept] for array in (m, shifted_h, move, last_move, direction, places)
+            )
+            field = field.take(is_moving)
+            squared_length = squared_length[is_moving]
+            last_squared_length = last_squared_length[is_moving]
+
+        # These are the conjugate directions of Polak and Ribière.
+        scaled_move = move / field.s
+        momentum = (field.inner(move - last_move, scaled_move) / last_squared_length).clip(0, 1)
+        direction = move + field.columns.repeated(momentum) * direction
+        last_move, last_squared_length = move, squared_length + _TINY
+
+        linked_direction = field.times_links(direction)
+        curvature = field.inner(direction, direction / field.s + linked_direction)
+        step = field.inner(direction, scaled_move) / np.maximum(curvature, _TINY)
+        step = field.columns.repeated(step.clip(0, _MAX_STEP_LENGTH))
+        m += step * direction
+        shifted_h -= step * linked_direction
+        if shifted_h is not result:
+            result[:, places] = shifted_h
+    return result
 
 
 def _mean_field(
@@ -222,67 +328,30 @@ def _mean_field(
 ) -> tuple[np.ndarray, ...]:
     """Fit some components, and give the last five fields of ``Components``.
 
-    ``rates`` is (n,), and ``variances`` is (P or 1, n). The mean m starts on the clearest task
-    alone. Each step then moves it towards the mean that h̃ implies, as far as is best along that
-    line if the tasks keep their probabilities. With L = A − diag c, the bound is
+    ``rates`` is (n,), and ``variances`` is (P or 1, n). With L = A − diag c, the bound is
 
         ln B(h̃) + ((h − h̃)ᵀm − mᵀLm/2) / P(some task takes part)
     """
     columns = Columns.of(groups, messages.sizes)
-    h = messages.score[:, columns.indices]
-    c = messages.information[:, columns.indices]
+    h = messages.score.take(columns.indices, axis=1)
+    c = messages.information.take(columns.indices, axis=1)
     v = columns.repeated(variances)
-    s = v / (1 + v * c)
-    log_odds_at_zero = np.log(rates / (1 - rates)) + columns.sums(np.log(s / v)) / 2
+    one_plus_vc = 1 + v * c
+    log_odds_at_zero = np.log(rates / (1 - rates)) - columns.sums(np.log(one_plus_vc)) / 2
+    field = _MeanField(messages, groups, columns, c, v / one_plus_vc, log_odds_at_zero)
+    shifted_h = _shifted_scores(field, h)
 
-    def log_odds_of_tasks(shifted_h: np.ndarray) -> np.ndarray:
-        return log_odds_at_zero + columns.sums(shifted_h**2 * s) / 2
-
-    def implied_mean(shifted_h: np.ndarray) -> np.ndarray:
-        odds = np.exp(log_odds_of_tasks(shifted_h).clip(_MIN_EXPONENT, _MAX_EXPONENT))
-        return columns.repeated(odds / (1 + odds)) * shifted_h * s
-
-    def times_links(weights: np.ndarray) -> np.ndarray:
-        return messages.times_information(weights, groups) - c * weights
-
-    def inner(left: np.ndarray, right: np.ndarray) -> np.ndarray:
-        return columns.sums(np.einsum("pj,pj->j", left, right))
-
-    first_log_odds = log_odds_of_tasks(h)
-    is_clearest = columns.repeated(first_log_odds == first_log_odds.max(0))
-    m = np.where(is_clearest, implied_mean(h), 0)
-    shifted_h = h - times_links(m)
-    direction = last_move = np.zeros_like(m)
-    last_squared_length = np.inf
-    for _ in range(_MAX_MEAN_FIELD_STEPS):
-        move = implied_mean(shifted_h) - m
-        scaled_move = move / s
-        squared_length = inner(move, scaled_move) + _TINY
-        if squared_length.max(initial=0) < _MIN_SQUARED_MOVE:
-            break
-        # These are the conjugate directions of Polak and Ribière.
-        momentum = (inner(move - last_move, scaled_move) / last_squared_length).clip(0, 1)
-        direction = move + columns.repeated(momentum) * direction
-        last_move, last_squared_length = move, squared_length
-
-        linked_direction = times_links(direction)
-        curvature = inner(direction, direction / s + linked_direction).clip(_TINY)
-        step = columns.repeated(
-            (inner(direction, scaled_move) / curvature).clip(0, _MAX_STEP_LENGTH)
-        )
-        m += step * direction
-        shifted_h -= step * linked_direction
-
-    odds, excess = _split_exponential(log_odds_of_tasks(shifted_h))
+    odds, excess = _split_exponential(field.log_odds(shifted_h))
     log_total = np.log1p(odds).sum(0) + excess
     takes_part = odds / (1 + odds)
     nonempty = -np.expm1(-log_total)
-    mean_if_taking_part = shifted_h * s
+    mean_if_taking_part = shifted_h * field.s
     m = columns.repeated(takes_part) * mean_if_taking_part
-    correction = inner(m, h - shifted_h - times_links(m) / 2) / nonempty
+    correction = field.inner(m, h - shifted_h - field.times_links(m) / 2) / nonempty
     log_bayes_factors = _log_mean_over_subsets(log_total, rates, len(h)) + correction
-    log_bayes_factors += np.broadcast_to(messages.log_constants, len(messages.sizes))[groups]
-    return log_bayes_factors, takes_part, nonempty, mean_if_taking_part, s
+    constants = messages.log_constants
+    log_bayes_factors += constants[groups] if isinstance(constants, np.ndarray) else constants
+    return log_bayes_factors, takes_part, nonempty, mean_if_taking_part, field.s
 
 
 def fit_components(
@@ -302,7 +371,7 @@ def fit_components(
             rates[rate_indices[part]],
             variances_by_task[:, variance_indices[part]],
         )
-        for part in column_slices(groups, values_per_component) or [slice(0)]
+        for part in column_slices(groups, _N_TEMPORARY_ARRAYS * values_per_component) or [slice(0)]
     ]
     posteriors = (np.concatenate(field, axis=-1) for field in zip(*parts, strict=True))
     columns = Columns.of(groups, messages.sizes)

@@ -99,7 +99,8 @@ def task_information(
     else:
         feature_coordinates = batch.features @ basis.from_response
     x = xp.hstack([feature_coordinates, batch.intercepts])
-    return xp.stack([(x.T * (sample_weights * precision)) @ x for precision in precisions.T])
+    weighted = (x * roots[:, None] for roots in (sample_weights * precisions.T) ** 0.5)
+    return xp.stack([rows.T @ rows for rows in weighted])
 
 
 def information_along(

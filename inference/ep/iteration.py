@@ -87,6 +87,7 @@ def _settings_of(problem: Problem) -> Settings:
         learns_loadings=hierarchy.n_noise_factors > 0 and can_share_noise,
         learns_background=hierarchy.has_background and hierarchy.background_variance is None,
         has_varying_information=bool(hierarchy.likelihoods.has_unbounded_information.any()),
+        has_factored_precision=not hierarchy.likelihoods.is_conjugate.all(),
     )
 
 
@@ -288,10 +289,13 @@ class Iteration:
         if self.task_specific_prior is not None and state.task_specific is not None:
             mean = np.asarray(linear.solution.mean)
             kappa = None if relative_information is None else np.asarray(relative_information)
+            messages = task_messages(
+                cavity, background, linear.tasks, state.working, mean, kappa, settings
+            )
             specific = weigh_task_specific_effects(
                 self.task_specific_prior,
                 to_host(state.task_specific),
-                task_messages(cavity, background, linear.tasks, mean, kappa, settings),
+                messages,
                 log_unit + np.log((shared_factors * prior.masses(search, grid)).sum(0)),
                 prior.prior_weights(search),
                 damping,

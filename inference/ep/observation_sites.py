@@ -11,7 +11,7 @@ the posterior mean. So no site is stored, and a pass over the rows returns only 
 
 from typing import NamedTuple
 
-from ...models._arrays import Array, Scalar, namespace, times_blocks
+from ...models._arrays import Array, Scalar, are_all_below, namespace, times_blocks
 from ...models._likelihoods.tasks import ScoreSums, TaskLikelihoods
 from ..conditionals.loadings import FactorSums
 from ..data.batches import Batch
@@ -191,8 +191,8 @@ def observation_sites(
 ) -> ObservationSites:
     """Match the moments of each observation against its cavity, and move its row's factors.
 
-    The factors take ``n_steps`` Newton steps, from ``factors`` or else from zero. The scores follow
-    the last step to first order, which is exact for a Gaussian observation.
+    The factors take up to ``n_steps`` Newton steps, from ``factors`` or else from zero. The scores
+    follow the last step to first order, which is exact for a Gaussian observation.
     """
     xp = namespace(batch.targets)
     loadings = posterior.loadings
@@ -231,9 +231,12 @@ def observation_sites(
         precision_for_factors = _precision_for_factors(
             batch, posterior, likelihoods, mean, score, precision
         )
+        old_factors = factors
         factors, factor_covariance = update_factors(
             factors, loadings, score, precision_for_factors, likelihoods.has_unbounded_information
         )
+        if are_all_below(factors.mean - old_factors.mean, tuning.FACTOR_TOLERANCE):
+            break
     moved_mean = fitted + factors.mean @ loadings.T
     return ObservationSites(
         fitted=fitted,

@@ -31,6 +31,7 @@ class Settings(NamedTuple):
     learns_loadings: bool = False
     learns_background: bool = False
     has_varying_information: bool = False  # whether some task's rows differ widely, as counts do
+    has_factored_precision: bool = False  # whether Π⁻¹ is LLᵀ plus a diagonal matrix
 
     @property
     def pool_of_task(self) -> np.ndarray:

@@ -20,7 +20,7 @@ from ..conditionals.task_specific_prior import TaskSpecificEstimates, TaskSpecif
 from ..numerics.solver import TaskRotation
 from .background import Background
 from .linear import Cavity
-from .state import Settings
+from .state import Settings, WorkingState
 
 # This is added to a number that may be zero, before it divides or its logarithm is taken.
 _TINY = 1e-300
@@ -76,10 +76,33 @@ class TaskSpecificMasses(NamedTuple):
         return TaskSpecific(self.components, probabilities)
 
 
+def _messages_of_pooled_tasks(
+    cavity: Cavity, rotation: np.ndarray, working: WorkingState, settings: Settings
+) -> TaskMessages:
+    """Unrotate the cavities with no P×P products, if Π⁻¹ = LLᵀ + diag(d) and most tasks are pooled.
+
+    The information is c_last·Π, plus a term for each leading task. By Woodbury's identity,
+    Π = diag(1/d) − UᵀU, where U = C⁻¹Lᵀdiag(1/d) and CCᵀ = I + Lᵀdiag(1/d)L.
+    """
+    c, h = cavity
+    loadings = np.asarray(working.loadings)
+    precisions = 1 / (np.diag(working.response_noise) - (loadings**2).sum(1))
+    scaled = loadings.T * precisions
+    U = np.linalg.solve(np.linalg.cholesky(np.eye(len(scaled)) + scaled @ loadings), scaled)
+    return TaskMessages.from_factors(
+        score=rotation.T @ h,
+        own_information=np.outer(precisions, c[-1]),
+        factors=np.vstack([rotation[: len(c) - 1], U]),
+        factor_information=np.vstack([c[:-1] - c[-1], np.tile(-c[-1], (len(U), 1))]),
+        sizes=settings.group_sizes,
+    )
+
+
 def task_messages(
     cavity: Cavity,
     background: Background,
     tasks: TaskRotation,
+    working: WorkingState,
     mean: np.ndarray,
     relative_information: np.ndarray | None,
     settings: Settings,
@@ -92,7 +115,10 @@ def task_messages(
     c, h = map(np.asarray, cavity)
     pool = settings.pool_of_task
     rotation = np.asarray(tasks.forward)
-    messages = TaskMessages.from_rotated(h, c[pool], rotation, settings.group_sizes)
+    if settings.has_factored_precision and settings.n_pools < settings.n_tasks / 2:
+        messages = _messages_of_pooled_tasks(Cavity(c, h), rotation, working, settings)
+    else:
+        messages = TaskMessages.from_rotated(h, c[pool], rotation, settings.group_sizes)
     if relative_information is None:
         return messages
     u, r = (np.asarray(by_pool)[pool] for by_pool in background)

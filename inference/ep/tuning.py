@@ -109,6 +109,8 @@ MAX_SECANT_INFORMATION = 1.5
 N_FIRST_FACTOR_STEPS = 2
 # They take this many where they cannot be kept between iterations, and so start from zero.
 N_FRESH_FACTOR_STEPS = 12
+# The steps stop once none moves a factor by this much.
+FACTOR_TOLERANCE = 0.01
 # One such step moves the log rate of a count by at most this.
 MAX_FACTOR_STEP = 2.0
 # The steps of the tasks' loadings overlap, so each is shortened to this proportion.

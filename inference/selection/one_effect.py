@@ -35,7 +35,7 @@ from ..conditionals.task_specific import (
 from ..numerics.solver import TaskRotation
 
 # An alternative is ignored if it is less likely than the best one by this factor.
-NEGLIGIBLE_RATIO = 1e-12
+NEGLIGIBLE_RATIO = 1e-8
 # In choosing the task-specific components to fit, no group counts as less likely than the best
 # group by more than this factor.
 _MIN_RATIO_TO_BEST_GROUP = 1e-2
@@ -60,6 +60,7 @@ class Regression(NamedTuple):
     specific_variances: np.ndarray  # of a weight in each unrotated task, (grid points, P)
     rates: np.ndarray  # of the task-specific effects; a single task has none
     max_background_variance: float
+    forward_squares: np.ndarray  # the squared entries of F, which map variances forward, P×P
     backward_squares: np.ndarray  # the squared entries of F⁻¹, which map variances back, P×P
     relative_design_effects: np.ndarray  # each group's δ over that of a typical feature, (Q,)
 
@@ -296,7 +297,7 @@ def _task_specific_part(
         task_probabilities=components.totals(by_column, n_columns)[:, first_columns],
         mean=components.totals(by_column * means, n_columns),
         second_moment=components.totals(by_column * means**2, n_columns) + variance,
-        conditional_variance=np.asarray(model.tasks.forward) ** 2 @ variance,
+        conditional_variance=model.forward_squares @ variance,
     )
 
 

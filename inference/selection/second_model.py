@@ -151,6 +151,7 @@ def fit_second_model(
         specific_variances=specific_variances,
         rates=problem.hierarchy.task_rates if problem.n_tasks > 1 else np.zeros(0),
         max_background_variance=float(hierarchy.max_background_variance(tasks.mean_variance)),
+        forward_squares=np.asarray(tasks.forward) ** 2,
         backward_squares=np.asarray(tasks.backward) ** 2,
         relative_design_effects=by_group / design_effects.typical,
     )

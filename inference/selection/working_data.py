@@ -78,18 +78,21 @@ def observation_scores(
     shared_noise, unshared_noise = likelihoods.split_noise(
         np.diag(estimates.noise), estimates.shared_noise
     )
-    fit_variance = np.broadcast_to(estimates.fit_variance, mean.shape)
-    matched = likelihoods.apply(
-        lambda likelihood: likelihood._match_site, targets, mean, fit_variance, unshared_noise
-    )
-    derivatives = np.where(np.isnan(targets), 0, matched)
+    derivatives = np.empty((2, *mean.shape))
 
     # Where a likelihood cannot absorb the shared noise, that noise is integrated out numerically.
-    tasks = np.flatnonzero(shared_noise > _MIN_SHARED_NOISE_RATIO * unshared_noise)
-    if len(tasks):
+    is_integrated = shared_noise > _MIN_SHARED_NOISE_RATIO * unshared_noise
+    if len(tasks := np.flatnonzero(is_integrated)):
         derivatives[..., tasks] = likelihoods.take(tasks).score_and_information(
             targets[:, tasks], mean[:, tasks], shared_noise[tasks], unshared_noise[tasks]
         )
+    if len(tasks := np.flatnonzero(~is_integrated)):
+        fit_variance = np.broadcast_to(estimates.fit_variance, mean.shape)
+        matched = likelihoods.take(tasks).apply(
+            lambda likelihood: likelihood._match_site,
+            *(array[..., tasks] for array in (targets, mean, fit_variance, unshared_noise)),
+        )
+        derivatives[..., tasks] = np.where(np.isnan(targets[:, tasks]), 0, matched)
     return ObservationScores(score=derivatives[0], information=derivatives[1])
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from .._arrays import Array, namespace
 from .._constants import NOISE_FLOOR
 from .._hyperparameters import Declaration, Range, learnt_ranges, with_values
-from .integrals import even_nodes, log_integral, matching_site
+from .integrals import even_nodes, log_integral, log_integral_derivatives, matching_site
 from .quantiles import continuous_quantile
 
 if TYPE_CHECKING:
@@ -61,12 +61,6 @@ _N_OBSERVATIONS_PER_BATCH = 500
 
 # The derivative of the target's mean in f is a central difference over this step.
 _DIFFERENCE_STEP = 0.01
-
-# Derivatives in the mean of f are central differences over this many standard deviations.
-_MEAN_DIFFERENCE_STEP_IN_STDS = 0.1
-
-# This is added to the variance that sets that step, so that the step is never zero.
-_MIN_STEP_VARIANCE = 1e-6
 
 # The rough information from which EP starts is kept above this, as EP divides by it.
 _MIN_INFORMATION = 1e-6
@@ -322,13 +316,8 @@ class Likelihood(Declaration):
         self, y: Array, mean: Array, variance: Array, noise: Array
     ) -> tuple[Array, Array]:
         """Compute the score and the information of that log density, in the mean of f."""
-        has_real_noise = self.has_noise or self._defines("_latent_interval")
-        spread = variance + noise if has_real_noise else variance
-        step = _MEAN_DIFFERENCE_STEP_IN_STDS * np.sqrt(spread + _MIN_STEP_VARIANCE)
-        below = self._log_predictive_density(y, mean - step, variance, noise)
-        at_mean = self._log_predictive_density(y, mean, variance, noise)
-        above = self._log_predictive_density(y, mean + step, variance, noise)
-        return (above - below) / (2 * step), (2 * at_mean - below - above) / step**2
+        mean, variance, _ = np.broadcast_arrays(mean, variance, y)
+        return log_integral_derivatives(lambda f: self._log_prob(y, f, noise), mean, variance)
 
     def _expected_log_likelihood(
         self, y: Array, mean: Array, variance: Array, noise: Array

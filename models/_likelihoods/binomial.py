@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from scipy.special import bdtr, expit, logit
 
-from .._arrays import Array, namespace, special
+from .._arrays import Array, namespace, softplus, special
 from .base import Likelihood
 from .integrals import even_nodes
 from .quantiles import count_quantile
@@ -129,4 +129,4 @@ def _target_log_prob(y: Array, log_odds: Array, usual_trials: Array) -> Array:
     successes, trials = _unpack(y, usual_trials)
     gammaln = special(successes, trials, log_odds).gammaln
     log_ways = gammaln(trials + 1) - gammaln(successes + 1) - gammaln(trials - successes + 1)
-    return log_ways + successes * log_odds - trials * namespace(log_odds).logaddexp(0, log_odds)
+    return log_ways + successes * log_odds - trials * softplus(log_odds)

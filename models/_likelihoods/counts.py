@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from scipy.special import betainc, gammaincc, gammaincinv, ndtri
 
-from .._arrays import Array, namespace, special
+from .._arrays import Array, namespace, softplus, special
 from .._hyperparameters import learnt, with_values
 from .base import Likelihood, bounded_exp
 from .integrals import even_nodes
@@ -182,7 +182,7 @@ class NegativeBinomial(_Counts):
         size = 1 / self.dispersion
         log_odds = f - xp.log(size)
         log_binomial_coefficient = gammaln(y + size) - gammaln(size) - gammaln(y + 1)
-        return log_binomial_coefficient + y * log_odds - (y + size) * xp.logaddexp(0, log_odds)
+        return log_binomial_coefficient + y * log_odds - (y + size) * softplus(log_odds)
 
     def _cdf(self, y: Array, f: Array, noise: Array) -> Array:
         size = 1 / self.dispersion
@@ -239,7 +239,8 @@ class ZeroInflated(NegativeBinomial):
         xp = namespace(f, y, self.zero_probability)
         of_others = super()._log_prob(y, self._log_mean_of_others(f), noise)
         of_others = of_others + xp.log1p(-self.zero_probability)
-        return xp.where(y == 0, xp.logaddexp(xp.log(self.zero_probability), of_others), of_others)
+        log_excess = xp.log(self.zero_probability)
+        return xp.where(y == 0, log_excess + softplus(of_others - log_excess), of_others)
 
     def _cdf(self, y: Array, f: Array, noise: Array) -> Array:
         of_others = super()._cdf(y, self._log_mean_of_others(f), noise)

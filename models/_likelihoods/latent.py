@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from .._arrays import Array, namespace
+from .._arrays import Array, are_all_below, namespace
 from .base import Likelihood, bounded_exp
 from .quantiles import normal_mixture_quantile
 from .truncated_normal import LOG_ROOT_2PI, log_mass, standard_ends, truncated_moments
@@ -17,8 +17,10 @@ from .truncated_normal import LOG_ROOT_2PI, log_mass, standard_ends, truncated_m
 if TYPE_CHECKING:
     from numpyro.distributions import Distribution
 
-# The search for a cavity takes a fixed number of Newton steps, so that JAX can compile it.
-_N_NEWTON_STEPS = 5
+# The search for a cavity takes at most this many Newton steps.
+_MAX_NEWTON_STEPS = 5
+# It stops after a step of under this many standard deviations of the noise.
+_NEWTON_TOLERANCE = 1e-4
 
 
 class LatentGaussian(Likelihood):
@@ -67,6 +69,15 @@ class LatentGaussian(Likelihood):
         """Integrate f out exactly, by adding its variance to that of the noise."""
         return self._log_prob(y, mean, variance + noise)
 
+    def _predictive_derivatives(
+        self, y: Array, mean: Array, variance: Array, noise: Array
+    ) -> tuple[Array, Array]:
+        """If z ~ N(m, s), the score is (⟨z⟩ − m)/s and the information is (1 − Var(z)/s)/s."""
+        total_variance = variance + noise
+        latent_mean, latent_variance, _ = self._latent_moments(y, mean, total_variance)
+        score = (latent_mean - mean) / total_variance
+        return score, (1 - latent_variance / total_variance) / total_variance
+
     def _quantile(self, proportion: float, mean: Array, variance: Array, noise: Array) -> Array:
         """Transform the quantile of z, since the target never falls as z rises."""
         return self._observe(normal_mixture_quantile(proportion, mean, variance + noise))
@@ -93,19 +104,19 @@ class LatentGaussian(Likelihood):
     ) -> tuple[Array, Array]:
         """Find the cavity's mean m by Newton's method, so that m + v·∂ ln Z/∂m is ``mean``.
 
-        Here v is the cavity's variance. Under the cavity z ~ N(m, s), with s = σ² + v. So the
-        moments of z given y yield the score (⟨z⟩ − m)/s and the information (1 − Var(z)/s)/s.
+        Here v is the cavity's variance.
         """
-        total_variance = noise + cavity_variance
         cavity_mean = mean
-        for _ in range(_N_NEWTON_STEPS):
-            latent_mean, latent_variance, _ = self._latent_moments(y, cavity_mean, total_variance)
-            score = (latent_mean - cavity_mean) / total_variance
-            information = (1 - latent_variance / total_variance) / total_variance
+        for _ in range(_MAX_NEWTON_STEPS):
+            score, information = self._predictive_derivatives(
+                y, cavity_mean, cavity_variance, noise
+            )
             # The tilted variance over the cavity's is also the derivative of the tilted mean in m.
             variance_ratio = 1 - information * cavity_variance
             step = (mean - cavity_mean - cavity_variance * score) / variance_ratio
             cavity_mean = cavity_mean + step
+            if are_all_below(step, _NEWTON_TOLERANCE * noise**0.5):
+                break
         # The score is from before the last step, so it is extrapolated over that step.
         return score - information * step, information / variance_ratio
 

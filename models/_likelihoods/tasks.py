@@ -201,7 +201,7 @@ class TaskLikelihoods:
         """
         table = self.hyperprior.centre if parameters is None else parameters
         return [
-            (likelihood._with_free_parameters(table[:, tasks]), tasks)
+            (likelihood._with_free_parameters(table[..., tasks]), tasks)
             for likelihood, tasks in self.tasks_by_likelihood.items()
         ]
 
@@ -313,27 +313,23 @@ class TaskLikelihoods:
         xp = namespace(y, mean)
         step = _PARAMETER_DIFFERENCE_STEP
 
-        def log_densities_at(noise: Array, parameters: Array) -> Array:
-            arrays = (y, mean, variance, noise, posterior_mean)
-            log_densities = self.apply(
-                lambda likelihood: likelihood._log_predictive_density,
-                *arrays,
-                parameters=parameters,
-            )
-            return xp.where(xp.isnan(y), 0.0, log_densities)
-
-        log_densities = log_densities_at(noise, parameters)
-        with_more_noise = log_densities
-        if (self.has_noise & ~self.is_conjugate).any():
-            with_more_noise = log_densities_at(noise * np.exp(step), parameters)
-        # The tasks do not affect each other, so a whole row of the table can be moved at once.
-        row_shifts = step * np.eye(len(parameters))[..., None]
-        with_shifted_rows = [log_densities_at(noise, parameters + shift) for shift in row_shifts]
-
-        scores = (xp.stack([with_more_noise, *with_shifted_rows]) - log_densities) / step
-        return ObservationScores(
-            log_densities, log_noise_scores=scores[0], parameter_scores=scores[1:]
+        # A new first axis runs over the variants: the current values, and then each one shifted.
+        # The tasks do not affect each other, so a whole row of the table can be shifted at once.
+        has_noise_score = bool((self.has_noise & ~self.is_conjugate).any())
+        n_variants = 1 + len(parameters) + has_noise_score
+        shifts = step * np.eye(1 + len(parameters), n_variants, k=1)[..., None, None]
+        by_variant = self.apply(
+            lambda likelihood: likelihood._log_predictive_density,
+            *(array[None] for array in xp.broadcast_arrays(y, mean, variance)),
+            noise * np.exp(shifts[-1]),
+            posterior_mean[None],
+            parameters=parameters[:, None, None] + shifts[:-1],
         )
+        by_variant = xp.where(xp.isnan(y), 0.0, xp.broadcast_to(by_variant, (n_variants, *y.shape)))
+        log_densities = by_variant[0]
+        scores = (by_variant[1:] - log_densities) / step
+        log_noise_scores = scores[-1] if has_noise_score else xp.zeros_like(log_densities)
+        return ObservationScores(log_densities, log_noise_scores, scores[: len(parameters)])
 
     def parameter_step(
         self, parameters: Array, sums: ScoreSums, proportion: Array | float
