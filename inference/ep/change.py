@@ -28,10 +28,15 @@ def fit_distance(shifts: Fits, noise: Array, sensitivity: Scalar, data: Data) ->
 
 
 def _noise_change(old: WorkingState, new: WorkingState) -> Array:
-    """Give the root mean square change in the log variances and the correlations of the noise."""
+    """Give the root mean square change in the log variances and the correlations of the noise.
+
+    A correlation counts for less if its tasks' rows say little, as those of rare labels do.
+    """
     xp = namespace(old.noise, new.noise)
     variance_change = xp.log(xp.diag(new.noise) / xp.diag(old.noise))
     correlation_change = correlation_of(new.noise) - correlation_of(old.noise)
+    information = (xp.diag(new.noise) / xp.diag(new.response_noise)).clip(max=1)
+    correlation_change = correlation_change * xp.outer(information, information) ** 0.25
     weight = _CORRELATION_WEIGHT_WITH_LOADINGS if new.loadings.size else _CORRELATION_WEIGHT
     return xp.sqrt(xp.mean(variance_change**2) + weight * xp.mean(correlation_change**2))
 

@@ -35,6 +35,7 @@ from .sites import MatchedMoments, match_moments
 from .state import Settings, Sites, State, WorkingState
 from .task_specific import task_messages, weigh_task_specific_effects
 from .tilted import Tilted, group_log_bayes_factors
+from .trust_region import excess_moves, max_weight_moves, sites_without_excess
 
 # The diagonal of the first Σ is raised by up to this proportion, and by a different amount in each
 # task. Otherwise rounding would choose the rotation among tasks of equal variance.
@@ -102,6 +103,7 @@ class Iteration:
     hyperparameter_search: HyperparameterSearch
     task_specific_prior: TaskSpecificPrior | None  # None if the model has no such effects
     background_weights: Array  # a, (D,), on the backend
+    max_weight_moves: Array | None  # P×D, on the backend; None if no task has labels
     settings: Settings
 
     @classmethod
@@ -123,6 +125,7 @@ class Iteration:
             hyperparameter_search=search_for(problem),
             task_specific_prior=TaskSpecificPrior.of(hierarchy) if has_task_specific else None,
             background_weights=backend.put(hierarchy.background_weights),
+            max_weight_moves=backend.put(max_weight_moves(problem)),
             settings=_settings_of(problem),
         )
 
@@ -154,7 +157,7 @@ class Iteration:
         settings = self.settings
 
         # Find the Gaussian posterior under the sites, and take each weight's site out of it.
-        linear = self._linear_stage(state, shortcuts)
+        state, linear = self._limited_linear_stage(state, shortcuts)
         cavity = compile(cavities, "settings")(linear, state.sites, settings)
 
         # Update the noise, and the working response that stands in for the likelihood.
@@ -257,6 +260,23 @@ class Iteration:
         return self.backend.compile(linear_stage, "settings")(
             state, self.data, settings, tasks, shortcuts.held_spectrum, shortcuts.rounding_limit
         )
+
+    def _limited_linear_stage(
+        self, state: State, shortcuts: Shortcuts
+    ) -> tuple[State, LinearStage]:
+        """Run the linear stage, and again with other sites if some weight has moved too far."""
+        compile = self.backend.compile
+        linear = self._linear_stage(state, shortcuts)
+        if self.max_weight_moves is None:
+            return state, linear
+        weights = linear.solution.mean
+        excess = compile(excess_moves)(state.fits.weights, weights, self.max_weight_moves)
+        if not np.any(np.asarray(excess)):
+            return state, linear
+        sites = compile(sites_without_excess)(state.sites, linear, self.data.design, excess)
+        state = state._replace(sites=sites)
+        held = shortcuts._replace(held_spectrum=linear.solution.spectrum)
+        return state, self._linear_stage(state, held)
 
     def _tilt(
         self,

@@ -77,6 +77,11 @@ TRIAL_ITERATIONS = 10
 # One iteration moves the logarithm of the background's variance by at most this.
 MAX_BACKGROUND_STEP = 1.0
 
+# A label's weight moves the latent values of the rows that inform it by at most about this much...
+MAX_LATENT_MOVE = 1.5
+# ...unless that is under this proportion of the weight.
+MAX_RELATIVE_WEIGHT_MOVE = 0.3
+
 # --- Oscillation ---
 
 # The iterates are averaged once this many of them in a row have not halved the change.
@@ -125,9 +130,9 @@ MIN_SIZE_FOR_SHORTCUTS = 256
 MIN_SIZE_RATIO_FOR_SHORTCUTS = 8
 # The sites keep their scale while its logarithm would drift by under this many times the last
 # change of the fitted values. The eigendecomposition then stays valid.
-MAX_DRIFT_PER_CHANGE = 10.0
+MAX_DRIFT_PER_CHANGE = 100.0
 # However large that change is, the drift must also be under this.
-MAX_DRIFT = 0.15
+MAX_DRIFT = 0.4
 # Float32 is used while its rounding error is under this many times the last change.
 MAX_ROUNDING_PER_CHANGE = 0.5
 # For that rule, the last change counts as at least ``tol``, and as at most this many times ``tol``.

@@ -220,6 +220,11 @@ class Effect(NamedTuple):
     # This is the mean variance given the group, the tasks and the grid point, in the rotated tasks.
     conditional_variance: np.ndarray
 
+    @property
+    def lead(self) -> int:
+        """Give the likeliest group."""
+        return int(self.groups[self.probabilities.argmax()])
+
     def scaled(self, probability: float) -> "Effect":
         """Turn expectations given that the effect is present into unconditional expectations."""
         return Effect(self.groups, *(probability * expectation for expectation in self[1:]))

@@ -39,6 +39,8 @@ _MIN_ODDS_TO_KEEP = 0.25
 _MIN_BAYES_FACTOR_TO_KEEP = 3.0
 # A new effect is tried around any group whose odds alone are above this.
 _MIN_ODDS_TO_TRY = 0.02
+# Its neighbours' odds must also sum to over this, which is near enough to those that are kept.
+_MIN_ODDS_TO_PLACE = 0.15
 
 # The bound on v₀ is relaxed if the data leave less than this proportion of the background unknown.
 _MIN_UNDETERMINED_TO_BOUND = 0.2
@@ -47,6 +49,8 @@ _TINY = 1e-12
 
 # The ascent has settled if no inclusion probability, and no ln λ, moves by more than this.
 _TOLERANCE = 0.03
+# One effect has settled if its probability and its relative size move by less than this.
+_SETTLED_DISTANCE = 0.015
 # Searching all the groups is costly, so until the ascent settles it is done only this often.
 _ROUNDS_BETWEEN_SEARCHES = 5
 # The ascent stops after this many rounds, even if it has not settled.
@@ -69,6 +73,13 @@ def _weighted_fit_squares(
     if len(features) == 1:
         return float(weights[:, 0] ** 2 @ precisions @ features[0] ** 2)
     return float((precisions * (weights @ features) ** 2).sum())
+
+
+def _distance(old: Effect, new: Effect) -> float:
+    """Give the larger of the changes in an effect's probability on its lead, and in its size."""
+    probability_change = new.probabilities[new.groups == old.lead].sum() - old.probabilities.max()
+    size_ratio = np.sqrt(new.second_moment.sum() / (old.second_moment.sum() + _TINY**2))
+    return max(abs(probability_change), abs(size_ratio - 1))
 
 
 def _max_background_variance(model: Regression) -> float:
@@ -103,6 +114,7 @@ class SingleEffects:
         self.n_rounds = 0
         self.max_background_variance = _max_background_variance(model)
         self._known_neighbours: dict[int, np.ndarray] = {}
+        self._settled_leads: set[int] = set()
 
         initial_effects = self._subtract_initial_effects(weights)
         n_tasks, n_rotated_rows = self.residuals.shape
@@ -199,8 +211,8 @@ class SingleEffects:
             lead=lead,
         )
 
-    def _place(self, lead: int, groups: np.ndarray) -> None:
-        """Add an effect among these groups, unless it is probably absent."""
+    def _place(self, lead: int, groups: np.ndarray) -> Effect | None:
+        """Add an effect among these groups and return it, unless it is probably absent."""
         odds = self._odds(groups, lead)
         log_odds = np.logaddexp.reduce(odds.log_odds_by_group())
         total_count = self.expected_counts.sum()
@@ -209,7 +221,7 @@ class SingleEffects:
             max(_MIN_ODDS_TO_KEEP, _MIN_BAYES_FACTOR_TO_KEEP * prior_odds)
         )
         if not is_supported:
-            return
+            return None
 
         if_present = effect_posterior(self.model, self.background, odds, log_odds)
         if_present = if_present.without_negligible_groups(self.features)
@@ -229,6 +241,7 @@ class SingleEffects:
         effect = if_present.scaled(probability)
         self.effects.append(effect._replace(counts=probability_alone * if_present.counts))
         self._subtract_fit(probability * weights, features)
+        return effect
 
     # --- The hyperparameters ---
 
@@ -294,28 +307,44 @@ class SingleEffects:
             if is_untried[lead]:
                 neighbours = self._neighbours(lead)
                 is_untried[neighbours] = False
-                self._place(lead, neighbours)
+                can_be_kept = np.logaddexp.reduce(log_odds[neighbours]) > np.log(_MIN_ODDS_TO_PLACE)
+                if can_be_kept and self._place(lead, neighbours):
+                    self._settled_leads.difference_update(neighbours.tolist())
         return len(self.effects) > n_effects_before
 
-    def _run_round(self) -> bool:
-        """Update the expected counts, v₀ and each effect in turn. Say whether anything has moved.
+    def _replace(self, effect: Effect, tries_all_neighbours: bool) -> None:
+        """Remove an effect and place it again. If it barely moves, note that it has settled."""
+        weights, features = self._factors_of_fit(effect)
+        self._subtract_fit(-weights, features)
+        lead = effect.lead
+        placed = self._place(
+            lead, self._neighbours(lead) if tries_all_neighbours else effect.groups
+        )
+        if placed is not None and _distance(effect, placed) < _SETTLED_DISTANCE:
+            self._settled_leads.add(placed.lead)
 
-        Only every few rounds may an effect go back to a neighbour that it had all but ruled out.
+    def _run_round(self) -> bool:
+        """Update the expected counts, v₀ and the effects in turn. Say whether anything has moved.
+
+        Only every few rounds is each effect updated, and allowed to go back to a neighbour that it
+        had all but ruled out. The other rounds pass over the effects that have settled.
         """
-        tries_all_neighbours = self.n_rounds % _ROUNDS_BETWEEN_SEARCHES == 0
+        is_full_round = self.n_rounds % _ROUNDS_BETWEEN_SEARCHES == 0
         self.n_rounds += 1
         pip_before = self._inclusion_probabilities()
         self._update_expected_counts()
         has_background_moved = self._update_background()
+        if is_full_round or has_background_moved:
+            self._settled_leads.clear()
 
         old_effects = self.effects
         self.effects = []
         with one_blas_thread():
             for effect in old_effects:
-                weights, features = self._factors_of_fit(effect)
-                self._subtract_fit(-weights, features)
-                lead = int(effect.groups[effect.probabilities.argmax()])
-                self._place(lead, self._neighbours(lead) if tries_all_neighbours else effect.groups)
+                if effect.lead in self._settled_leads:
+                    self.effects.append(effect)
+                else:
+                    self._replace(effect, tries_all_neighbours=is_full_round)
 
         if old_effects and has_background_moved:
             return True
