@@ -20,6 +20,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+from scipy import sparse
 
 from ..numerics.backend import column_slices
 from .bayes_factors import log_bayes_factor
@@ -35,8 +36,8 @@ _MIN_SQUARED_MOVE = 1e-4
 _MAX_STEP_LENGTH = 20.0
 # A task's log Bayes factor is split at this limit, so that its exponential cannot overflow.
 _MAX_EXPONENT = 40.0
-# It is floored here, so that its exponential cannot underflow.
-_MIN_EXPONENT = -300.0
+# It is floored here, so that no product of probabilities underflows, which would be slow.
+_MIN_EXPONENT = -80.0
 # The mean field holds about this many arrays at once, which should fit in the processor's cache.
 _N_TEMPORARY_ARRAYS = 8
 # This keeps a step of zero from being divided by.
@@ -192,14 +193,17 @@ class Components(NamedTuple):
         The components have these probabilities, and F is the rotation. Every task of a group must
         have its messages in the same coordinates.
         """
-        takes_part = self.columns.repeated(self.takes_part)
         weights = self.columns.repeated(probabilities / self.nonempty)
+        # Multiplying by this matrix adds up the components of each column, with their weights.
+        places = (np.arange(len(weights)), self.columns.indices)
+        adding = sparse.csr_array((weights, places), shape=(len(weights), n_columns))
+
+        takes_part = self.columns.repeated(self.takes_part)
         mean = takes_part * self.mean
-        variance = takes_part * (self.variance + (1 - takes_part) * self.mean**2)
+        variance = takes_part * self.variance + mean * (self.mean - mean)
         rotated_mean = rotation @ mean
-        from_variances = rotation**2 @ self.totals(weights * variance, n_columns)
-        from_means = self.totals(weights * rotated_mean**2, n_columns)
-        return self.totals(weights * rotated_mean, n_columns), from_means + from_variances
+        squares = rotated_mean**2 @ adding + rotation**2 @ (variance @ adding)
+        return rotated_mean @ adding, squares
 
 
 def _log_one_minus_exp(exponent: np.ndarray) -> np.ndarray:
@@ -266,7 +270,7 @@ class _MeanField(NamedTuple):
         return self.log_odds_at_zero + self.columns.sums(shifted_h**2 * self.s) / 2
 
     def implied_mean(self, shifted_h: np.ndarray) -> np.ndarray:
-        odds_against = np.exp(np.minimum(-self.log_odds(shifted_h), -_MIN_EXPONENT))
+        odds_against = np.exp(-self.log_odds(shifted_h).clip(_MIN_EXPONENT, _MAX_EXPONENT))
         return shifted_h * self.s / self.columns.repeated(1 + odds_against)
 
     def times_links(self, weights: np.ndarray) -> np.ndarray:

@@ -35,7 +35,7 @@ from .sites import MatchedMoments, match_moments
 from .state import Settings, Sites, State, WorkingState
 from .task_specific import task_messages, weigh_task_specific_effects
 from .tilted import Tilted, group_log_bayes_factors
-from .trust_region import excess_moves, max_weight_moves, sites_without_excess
+from .weight_moves import MoveLimits
 
 # The diagonal of the first Σ is raised by up to this proportion, and by a different amount in each
 # task. Otherwise rounding would choose the rotation among tasks of equal variance.
@@ -103,7 +103,7 @@ class Iteration:
     hyperparameter_search: HyperparameterSearch
     task_specific_prior: TaskSpecificPrior | None  # None if the model has no such effects
     background_weights: Array  # a, (D,), on the backend
-    max_weight_moves: Array | None  # P×D, on the backend; None if no task has labels
+    move_limits: MoveLimits | None  # on the backend
     settings: Settings
 
     @classmethod
@@ -125,7 +125,7 @@ class Iteration:
             hyperparameter_search=search_for(problem),
             task_specific_prior=TaskSpecificPrior.of(hierarchy) if has_task_specific else None,
             background_weights=backend.put(hierarchy.background_weights),
-            max_weight_moves=backend.put(max_weight_moves(problem)),
+            move_limits=backend.put(MoveLimits.of(problem)),
             settings=_settings_of(problem),
         )
 
@@ -157,7 +157,7 @@ class Iteration:
         settings = self.settings
 
         # Find the Gaussian posterior under the sites, and take each weight's site out of it.
-        state, linear = self._limited_linear_stage(state, shortcuts)
+        linear = self._linear_stage(state, shortcuts)
         cavity = compile(cavities, "settings")(linear, state.sites, settings)
 
         # Update the noise, and the working response that stands in for the likelihood.
@@ -261,23 +261,6 @@ class Iteration:
             state, self.data, settings, tasks, shortcuts.held_spectrum, shortcuts.rounding_limit
         )
 
-    def _limited_linear_stage(
-        self, state: State, shortcuts: Shortcuts
-    ) -> tuple[State, LinearStage]:
-        """Run the linear stage, and again with other sites if some weight has moved too far."""
-        compile = self.backend.compile
-        linear = self._linear_stage(state, shortcuts)
-        if self.max_weight_moves is None:
-            return state, linear
-        weights = linear.solution.mean
-        excess = compile(excess_moves)(state.fits.weights, weights, self.max_weight_moves)
-        if not np.any(np.asarray(excess)):
-            return state, linear
-        sites = compile(sites_without_excess)(state.sites, linear, self.data.design, excess)
-        state = state._replace(sites=sites)
-        held = shortcuts._replace(held_spectrum=linear.solution.spectrum)
-        return state, self._linear_stage(state, held)
-
     def _tilt(
         self,
         state: State,
@@ -356,6 +339,8 @@ class Iteration:
             specific_moments,
             damping,
             shortcuts.max_drift,
+            self.move_limits,
+            self.data.design,
             self.settings,
         )
 

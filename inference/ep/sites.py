@@ -8,12 +8,14 @@ The means are matched exactly.
 from typing import NamedTuple
 
 from ...models._arrays import Array, Scalar, namespace
+from ..numerics.design import Design
 from ..numerics.solver import TaskRotation
 from .background import Background, background_scores, update_background_variance
 from .linear import Cavity, LinearStage
 from .state import Settings, Sites, State
 from .task_covariance import estimate_task_covariance, rotated_scatter
 from .tilted import Moments, Tilted, tilted_moments
+from .weight_moves import MoveLimits
 
 # A proportion that should be positive is floored here, despite any rounding.
 _MIN_PROPORTION = 1e-12
@@ -137,6 +139,7 @@ def update_sites(
     linear: LinearStage,
     cavity: Cavity,
     targets: SiteTargets,
+    next_mean: Array,
     damping: Scalar,
     settings: Settings,
     max_drift: Scalar = 0.0,
@@ -145,7 +148,7 @@ def update_sites(
 
     The matching variances are damped, and a feature's scale is their weighted geometric mean over
     the tasks. For the precision a that results, the location m₀ = m + (cm − h)/a then gives the
-    weight its damped mean m.
+    rotated weight the mean m, which is ``next_mean``.
     """
     xp = namespace(sites.scale)
     c, h = cavity
@@ -164,10 +167,8 @@ def update_sites(
     scale = xp.maximum(scale, targets.min_scale)
     factor, scale = _hold_scale_if_near(sites.scale, scale, importance.sum(0), max_drift)
 
-    old_mean = linear.tasks.forward @ linear.solution.mean
-    mean = old_mean + damping * (targets.mean - old_mean)
     site_variances = task_variances * factor * scale
-    rotated_location = mean + site_variances[pool] * (c[pool] * mean - h)
+    rotated_location = next_mean + site_variances[pool] * (c[pool] * next_mean - h)
     return Sites(scale=scale, factor=factor, location=linear.tasks.backward @ rotated_location)
 
 
@@ -179,6 +180,8 @@ def match_moments(
     task_specific_moments: tuple[Array, Array] | None,
     damping: Scalar,
     max_drift: Scalar,
+    move_limits: MoveLimits | None,
+    design: Design,
     settings: Settings,
 ) -> MatchedMoments:
     """Take the moments of the tilted distribution, and from them the next sites, Σ and v₀.
@@ -209,8 +212,20 @@ def match_moments(
         task_covariance = estimate_task_covariance(
             state.working, linear, scatter, counts, determined, settings
         )
+
+    weights = linear.solution.mean
+    old_mean = tasks.forward @ weights
+    move = damping * (targets.mean - old_mean)
+    if move_limits is not None:
+        move = tasks.forward @ move_limits.shortened(
+            tasks.backward @ move, weights, damping, design
+        )
+    next_mean = old_mean + move
+    sites = update_sites(
+        state.sites, linear, cavity, targets, next_mean, damping, settings, max_drift
+    )
     return MatchedMoments(
-        sites=update_sites(state.sites, linear, cavity, targets, damping, settings, max_drift),
+        sites=sites,
         task_covariance=task_covariance,
         n_informative_features=counts.mean() + 1,
         background_variance=background_variance,

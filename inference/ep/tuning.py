@@ -77,6 +77,8 @@ TRIAL_ITERATIONS = 10
 # One iteration moves the logarithm of the background's variance by at most this.
 MAX_BACKGROUND_STEP = 1.0
 
+# A label's correlated weights may together move this many times as far as one of them would alone.
+MAX_OVERLAP = 1.5
 # A label's weight moves the latent values of the rows that inform it by at most about this much...
 MAX_LATENT_MOVE = 1.5
 # ...unless that is under this proportion of the weight.

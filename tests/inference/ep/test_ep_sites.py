@@ -23,7 +23,13 @@ def test_an_undamped_site_times_its_cavity_has_the_tilted_moments():
     targets = _shared_targets(tilted.cavity, tilted_moments(tilted, tasks, settings), settings)
     targets = targets._replace(max_site_variance=1e6 * targets.max_site_variance)
     sites = update_sites(
-        state.sites, iterate.linear, tilted.cavity, targets, damping=1.0, settings=settings
+        state.sites,
+        iterate.linear,
+        tilted.cavity,
+        targets,
+        targets.mean,
+        damping=1.0,
+        settings=settings,
     )
 
     c, h = tilted.cavity

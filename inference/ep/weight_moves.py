@@ -1,0 +1,64 @@
+"""This module shortens the moves of the labels' mean weights, where they would overshoot.
+
+Every weight moves towards its tilted mean at once, as if no other weight moved. Near copies of one
+feature would then each take its whole effect. Also, a rare label's common precision is far too low
+for the few rows that a rare feature informs. Either way, those rows' fitted values would reach a
+tail in which they say nothing, and would then swing much further back.
+
+Only the path changes, and no fixed point does.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ...models._arrays import Array, Scalar, namespace
+from ..data.batches import Batch, open_batches
+from ..data.problem import Problem
+from ..numerics.backend import NUMPY
+from ..numerics.design import Design
+from . import tuning
+
+# This keeps a move or a feature of zero from being divided by.
+_TINY = 1e-300
+
+
+def _sum_fourth_powers(batch: Batch, is_wide: bool) -> Array:
+    return batch.sample_weights @ np.square(batch.features**2)
+
+
+class MoveLimits(NamedTuple):
+    """This holds what limits the moves. It stays fixed during a fit."""
+
+    is_label: Array  # (P, 1)
+    column_squares: Array  # the diagonal of G, (D,)
+    max_moves: Array  # of a label's weight on each feature, (D,)
+
+    @classmethod
+    def of(cls, problem: Problem) -> "MoveLimits | None":
+        """Find the limits, if there are labels.
+
+        The rows that inform the weight of a feature x have about the size √(Σx⁴/Σx²).
+        """
+        is_label = problem.hierarchy.likelihoods.is_label
+        if not is_label.any():
+            return None
+        squares = problem.column_squares
+        fourth_powers = open_batches(problem, NUMPY).sum(_sum_fourth_powers)
+        sizes = np.sqrt((fourth_powers + _TINY) / (squares + _TINY))
+        return cls(is_label[:, None], squares, tuning.MAX_LATENT_MOVE / sizes)
+
+    def shortened(self, move: Array, weights: Array, damping: Scalar, design: Design) -> Array:
+        """Shorten a damped move of the unrotated weights, P×D.
+
+        A task's move m has the *overlap* mᵀGm/Σ_j G_jj m_j², which is k if it is spread evenly over
+        k copies. The overlap times the damping factor is limited.
+        """
+        xp = namespace(weights)
+        limit = xp.maximum(self.max_moves, tuning.MAX_RELATIVE_WEIGHT_MOVE * abs(weights))
+        clipped = move.clip(-limit, limit)
+        response = design.response(clipped)
+        fit_squares = (design.dual(clipped, response) * response).sum(1)
+        overlap = fit_squares / (clipped**2 @ self.column_squares + _TINY)
+        excess = xp.maximum(damping * overlap / tuning.MAX_OVERLAP, 1)
+        return xp.where(self.is_label, clipped / excess[:, None], move)
