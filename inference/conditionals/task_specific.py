@@ -26,7 +26,7 @@ from ..numerics.backend import column_slices
 from .bayes_factors import log_bayes_factor
 
 # A component is too unlikely to be fitted if its odds against the shared prior are below this.
-MIN_COMPONENT_ODDS = 3e-4
+MIN_COMPONENT_ODDS = 1e-3
 
 # The mean field takes at most this many steps. Each updates all tasks at once, in no order.
 _MAX_MEAN_FIELD_STEPS = 6

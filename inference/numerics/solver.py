@@ -67,6 +67,16 @@ def _lowest_eigh(matrix: np.ndarray, n_lowest: int) -> tuple[np.ndarray, np.ndar
     return np.append(lowest_values, [pooled_value] * n_pooled), vectors
 
 
+def _inverse_of_lower(root: Array) -> Array:
+    """Invert a lower triangular matrix. NumPy's general inverse would take six times as long."""
+    if not isinstance(root, np.ndarray):
+        return namespace(root).linalg.inv(root)
+    inverse, is_singular = scipy.linalg.lapack.dtrtri(root, lower=True)
+    if is_singular:
+        raise np.linalg.LinAlgError
+    return inverse
+
+
 def rotate_tasks(noise_root: Array, covariance: Array, n_leading: int = 0) -> TaskRotation:
     """Diagonalise the prior covariance S and the noise covariance Ψ together.
 
@@ -86,7 +96,7 @@ def rotate_tasks(noise_root: Array, covariance: Array, n_leading: int = 0) -> Ta
         forward = vectors.T / noise_root
         backward = noise_root[:, None] * vectors
     else:
-        whiten = xp.linalg.inv(noise_root)
+        whiten = _inverse_of_lower(noise_root)
         negated_variances, vectors = eigh(-whiten @ covariance @ whiten.T)
         forward = vectors.T @ whiten
         backward = noise_root @ vectors

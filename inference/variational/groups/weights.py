@@ -23,10 +23,14 @@ _TINY = 1e-300
 
 # Groups can be updated at once if their leverages sum to less than this.
 _MAX_TOTAL_LEVERAGE = 1.0
-# The next attempt takes this many times as many groups as are expected to fit under that limit.
+# Single features can also be updated at once if none is coupled to the others by this much.
+_MAX_COUPLING = 0.6
+# The next attempt takes this many times as many groups as are expected to fit under those limits.
 _ATTEMPT_MARGIN = 1.2
-# In that estimate the total leverage counts as at least this, which limits an attempt's growth.
-_MIN_TOTAL_LEVERAGE = 0.1
+# It takes this many more, as a pass of the loop costs more than a few groups do.
+_MIN_ATTEMPTED = 3
+# In that estimate, at least this proportion of a limit counts as used, which bounds the growth.
+_MIN_PROPORTION_USED = 0.1
 
 
 class GroupBatch(NamedTuple):
@@ -283,6 +287,26 @@ def _joined_components(parts: list[BatchComponents]) -> BatchComponents:
     return joined.take(np.argsort(joined.groups, kind="stable"))
 
 
+def _proportions_of_limit(
+    features: np.ndarray, row_precisions: np.ndarray, leverages: np.ndarray
+) -> np.ndarray:
+    """Say how near the first n groups come to undoing each other's gain, for each n, (G,).
+
+    They cannot while their leverages l sum to under 1, whatever their correlations r are. By
+    Gershgorin's theorem, nor can single features while each coupling Σ_j √(l_i l_j)|r_ij| is small.
+    """
+    totals = np.cumsum(leverages) / _MAX_TOTAL_LEVERAGE
+    if features.shape[1] > 1 or totals[-1] < 1:
+        return totals
+    weighted = features[:, 0] * row_precisions**0.5
+    products = weighted @ weighted.T
+    scales = np.sqrt(leverages.clip(0) / (products.diagonal() + _TINY))
+    couplings = np.abs(products) * np.outer(scales, scales)
+    np.fill_diagonal(couplings, 0)
+    largest_couplings = np.triu(couplings.cumsum(1)).max(0)
+    return np.minimum(totals, largest_couplings / _MAX_COUPLING)
+
+
 def update_groups(
     batch: GroupBatch,
     first_messages: LikelihoodMessages,
@@ -296,10 +320,9 @@ def update_groups(
 ) -> BatchUpdate:
     """Give each group in turn its conditional posterior, which maximises the ELBO.
 
-    The clearest group goes first, so that it takes the effect from its neighbours. Groups whose
-    leverages sum to under 1, both before and after the update, cannot undo each other's gain, and
-    so are updated at once. Each pass of the loop attempts several groups, and accepts as many as
-    that rule allows.
+    The clearest group goes first, so that it takes the effect from its neighbours. Groups that cannot
+    undo each other's gain, by their leverages both before and after the update, are updated at
+    once. Each pass of the loop attempts several groups, and accepts as many as that rule allows.
 
     ``first_messages`` are the likelihood messages before any group has moved, and ``weights`` holds
     the rotated means at that time, P×D. ``candidates`` are the task-specific components, if any.
@@ -309,12 +332,13 @@ def update_groups(
     log_masses = np.broadcast_to(log_masses, (1 + len(grid), batch.n_groups))
     max_attempted = cache_sized_slices(first_messages, grid)[0].stop
 
+    row_precisions = precisions.mean(0)
     final_h = first_messages.linear.copy()
     fit_change = np.zeros_like(precisions)
     posteriors = []
     all_components = []
     n_done = 0
-    n_attempted = 1
+    n_attempted = min(_MIN_ATTEMPTED, max_attempted)
     while n_done < batch.n_groups:
         # The groups that have moved already have changed the residuals, and so the messages.
         groups = order[n_done : n_done + n_attempted]
@@ -328,8 +352,9 @@ def update_groups(
                 posterior, messages, log_masses[:, groups], candidates.take(groups)
             )
 
-        total_leverages = np.cumsum(np.maximum(posterior.leverage, old_leverages[groups]))
-        n_accepted = max(int(np.searchsorted(total_leverages, _MAX_TOTAL_LEVERAGE)), 1)
+        leverages = np.maximum(posterior.leverage, old_leverages[groups])
+        proportions = _proportions_of_limit(features, row_precisions, leverages)
+        n_accepted = max(int(np.searchsorted(proportions, 1)), 1)
         accepted = slice(n_accepted)
         groups = groups[accepted]
         messages = messages.take(accepted)
@@ -344,8 +369,8 @@ def update_groups(
         posteriors.append(posterior)
 
         n_done += n_accepted
-        accepted_leverage = max(total_leverages[n_accepted - 1], _MIN_TOTAL_LEVERAGE)
-        n_attempted = int(min(1 + _ATTEMPT_MARGIN * n_accepted / accepted_leverage, max_attempted))
+        used = max(proportions[n_accepted - 1], _MIN_PROPORTION_USED)
+        n_attempted = int(min(_MIN_ATTEMPTED + _ATTEMPT_MARGIN * n_accepted / used, max_attempted))
 
     specific = None
     if candidates is not None:
