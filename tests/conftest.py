@@ -17,6 +17,7 @@ os.environ.setdefault(
 os.environ.setdefault("JAX_OPTIMIZATION_LEVEL", "O0")
 os.environ.setdefault("JAX_CPU_ENABLE_ASYNC_DISPATCH", "false")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+os.environ.setdefault("LOKY_MAX_CPU_COUNT", "1")
 
 # Both workers, and the slow tests after the quick ones, reuse what any of them has compiled.
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parents[1] / ".jax_cache"))

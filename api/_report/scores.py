@@ -8,8 +8,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.special import ndtri, stdtrit
-from sklearn.calibration import calibration_curve
-from sklearn.metrics import roc_auc_score
 
 from ..inference.data.preprocessing import Preprocessing
 from ..inference.data.random_effects import RandomEffectTerm
@@ -169,6 +167,8 @@ def _score_binary(y: np.ndarray, probabilities: dict[str, np.ndarray]) -> dict[s
             probability_of_outcome = probability_of_outcome.clip(_MIN_BASELINE_PROBABILITY)
         log_losses[name] = -np.log(probability_of_outcome)
 
+    from sklearn.metrics import roc_auc_score  # is slow to import
+
     scores = {name: losses.mean() for name, losses in log_losses.items()}
     has_both_labels = 0 < y.mean() < 1
     return scores | {
@@ -191,6 +191,8 @@ def _beats_baselines(losses: dict[str, np.ndarray]) -> bool:
 
 def _reliability_curve(labels: np.ndarray, probabilities: np.ndarray) -> np.ndarray:
     """Give the mean probability and the frequency of positive labels in each bin, (bins, 2)."""
+    from sklearn.calibration import calibration_curve  # is slow to import
+
     frequencies, mean_probabilities = calibration_curve(
         labels, probabilities, pos_label=1, n_bins=_N_PROBABILITY_BINS, strategy="uniform"
     )

@@ -18,7 +18,6 @@ from ..data.tables import Table, column_at
 from ..data.terms import Exposure
 from ..numerics.backend import add
 from ..start import PreliminaryFits
-from .kernel.terms import dependence_terms, smooth_terms
 from .many_levels import with_fewer_columns
 from .named_products import product_terms
 from .random_effects import random_effect_terms
@@ -111,9 +110,12 @@ def _choose_terms(
     encoding = _with_random_effects_and_exposure(model, opened)
     products = product_terms(model, opened)
     others = encoding.terms
-    for make_terms in (dependence_terms, smooth_terms):
-        so_far = dataclasses.replace(encoding, terms=(*products, *others))
-        others = (*make_terms(model, opened, so_far, preliminary), *others)
+    if model.dependence or model.smooth:
+        from .kernel.terms import dependence_terms, smooth_terms  # loads much of SciPy
+
+        for make_terms in (dependence_terms, smooth_terms):
+            so_far = dataclasses.replace(encoding, terms=(*products, *others))
+            others = (*make_terms(model, opened, so_far, preliminary), *others)
     encoding = dataclasses.replace(encoding, terms=(*products, *others))
     # A random effect with fewer columns needs offsets, which Gaussian targets can absorb.
     if takes_offsets or encoding.likelihoods.is_conjugate.all():

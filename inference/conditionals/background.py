@@ -12,7 +12,6 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from scipy.optimize import minimize_scalar
 
 from ..numerics.design import Design, GramDesign, RowDesign
 
@@ -96,6 +95,8 @@ def best_variance(
 
     It minimises the deviance Σ_kn (−ln λ_kn + λ_kn⟨R²⟩_kn), less twice any ``log_prior`` of v₀.
     """
+    from scipy.optimize import minimize_scalar  # is slow to import
+
     variances_per_v0 = np.outer(task_variances, eigenbasis.spectrum)
     largest = variances_per_v0.max(initial=0)
     if not largest:

@@ -30,7 +30,7 @@ MIN_COMPONENT_ODDS = 1e-3
 
 # The mean field takes at most this many steps. Each updates all tasks at once, in no order.
 _MAX_MEAN_FIELD_STEPS = 6
-# A component stops sooner if a plain update has under this squared length, in standard deviations.
+# A component stops sooner once it has settled, by default to this tolerance.
 _MIN_SQUARED_MOVE = 1e-4
 # Each goes at most this many times as far as a plain update, which is slow along shared noise.
 _MAX_STEP_LENGTH = 20.0
@@ -281,7 +281,7 @@ class _MeanField(NamedTuple):
         return self.columns.sums(np.einsum("pj,pj->j", left, right))
 
 
-def _shifted_scores(field: _MeanField, h: np.ndarray) -> np.ndarray:
+def _shifted_scores(field: _MeanField, h: np.ndarray, tolerance: float) -> np.ndarray:
     """Find h̃. Most components settle after a step or two, and then leave the search.
 
     The mean m starts on the clearest task alone. Each step then moves it towards the mean that h̃
@@ -298,7 +298,7 @@ def _shifted_scores(field: _MeanField, h: np.ndarray) -> np.ndarray:
     for n_steps_done in range(_MAX_MEAN_FIELD_STEPS):
         move = field.implied_mean(shifted_h) - m
         squared_length = field.inner(move, move / field.s)
-        is_moving = squared_length >= _MIN_SQUARED_MOVE
+        is_moving = squared_length >= tolerance
         if not is_moving.any():
             break
         if n_steps_done and not is_moving.all():
@@ -328,7 +328,11 @@ def _shifted_scores(field: _MeanField, h: np.ndarray) -> np.ndarray:
 
 
 def _mean_field(
-    messages: TaskMessages, groups: np.ndarray, rates: np.ndarray, variances: np.ndarray
+    messages: TaskMessages,
+    groups: np.ndarray,
+    rates: np.ndarray,
+    variances: np.ndarray,
+    tolerance: float,
 ) -> tuple[np.ndarray, ...]:
     """Fit some components, and give the last five fields of ``Components``.
 
@@ -343,7 +347,7 @@ def _mean_field(
     one_plus_vc = 1 + v * c
     log_odds_at_zero = np.log(rates / (1 - rates)) - columns.sums(np.log(one_plus_vc)) / 2
     field = _MeanField(messages, groups, columns, c, v / one_plus_vc, log_odds_at_zero)
-    shifted_h = _shifted_scores(field, h)
+    shifted_h = _shifted_scores(field, h, tolerance)
 
     odds, excess = _split_exponential(field.log_odds(shifted_h))
     log_total = np.log1p(odds).sum(0) + excess
@@ -359,11 +363,16 @@ def _mean_field(
 
 
 def fit_components(
-    messages: TaskMessages, rates: np.ndarray, variances: np.ndarray, is_wanted: np.ndarray
+    messages: TaskMessages,
+    rates: np.ndarray,
+    variances: np.ndarray,
+    is_wanted: np.ndarray,
+    tolerance: float = _MIN_SQUARED_MOVE,
 ) -> Components:
     """Give the posteriors of the components that a mask marks, (rates, variances, G).
 
-    ``variances`` is as for ``log_bayes_factors_without_links``.
+    ``variances`` is as for ``log_bayes_factors_without_links``. A component has settled once the
+    squared length of its next move, in standard deviations, is under ``tolerance``.
     """
     groups, rate_indices, variance_indices = np.nonzero(is_wanted.transpose(2, 0, 1))
     variances_by_task = np.reshape(variances, (len(variances), -1)).T
@@ -374,6 +383,7 @@ def fit_components(
             groups[part],
             rates[rate_indices[part]],
             variances_by_task[:, variance_indices[part]],
+            tolerance,
         )
         for part in column_slices(groups, _N_TEMPORARY_ARRAYS * values_per_component) or [slice(0)]
     ]

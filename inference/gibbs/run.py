@@ -3,9 +3,6 @@
 import math
 from typing import NamedTuple
 
-import numpy as np
-from tqdm import tqdm
-
 from ..data.problem import Problem
 from ..memory import can_hold, require_memory
 from ..numerics.backend import NUMPY
@@ -14,11 +11,11 @@ from ..posterior.fit import InitialValues
 from ..progress import progress_bar
 from ..refusals import Options
 from . import tuning
+from .chains import Chains
 from .convergence import judge
 from .result import to_fit
 from .sampler import Sampler
-from .sweep import sweep
-from .trace import StoredDraw, Trace, stack_draws, store_draw
+from .trace import Trace, stack_draws
 
 # The sampler holds about this many arrays of the size of the rotated features.
 _N_COPIES_OF_FEATURES = 3
@@ -86,35 +83,6 @@ def plan(problem: Problem, chains: int, draws: int | None) -> list[Stage]:
     return [stage for stage in stages if can_hold(floats_needed(stage))]
 
 
-class _Chain:
-    """This is one chain, which can be extended, with the draws that it has stored."""
-
-    def __init__(self, rng: np.random.Generator, sampler: Sampler, *, from_fit: bool):
-        self.rng = rng
-        self.sampler = sampler
-        self.latest = sampler.start(from_fit=from_fit)
-        self.n_draws = 0
-        self.stored: dict[int, StoredDraw] = {}  # by the number of the draw
-
-    def warm_up(self, n_sweeps: int, bar: tqdm) -> None:
-        """Make the sweeps that are discarded."""
-        for _ in range(n_sweeps):
-            self.latest = sweep(self.rng, self.sampler, self.latest)
-            bar.update()
-
-    def extend_to(self, stage: Stage, bar: tqdm) -> None:
-        """Make further draws up to this stage, and thin the earlier draws to match."""
-        self.stored = {
-            number: draw for number, draw in self.stored.items() if number % stage.thinning == 0
-        }
-        for number in range(self.n_draws, stage.n_draws):
-            self.latest = sweep(self.rng, self.sampler, self.latest)
-            if number % stage.thinning == 0:
-                self.stored[number] = store_draw(self.rng, self.sampler, self.latest)
-            bar.update()
-        self.n_draws = stage.n_draws
-
-
 class _Outcome(NamedTuple):
     """This is where the chains stopped."""
 
@@ -124,25 +92,16 @@ class _Outcome(NamedTuple):
 
 
 def _run_chains(sampler: Sampler, stages: list[Stage], options: Options) -> _Outcome:
-    """Extend the chains stage by stage, until they agree or there is no hope that they will.
-
-    Every other chain starts from the preliminary fit, and the others start with no effects. A mode
-    that is hard to find then shows as disagreement.
-    """
+    """Extend the chains stage by stage, until they agree or there is no hope that they will."""
     n_chains = options["chains"]
     n_warmup = options["warmup"]
-    rngs = np.random.default_rng(options["seed"]).spawn(n_chains)
-    chains = [_Chain(rng, sampler, from_fit=number % 2 == 0) for number, rng in enumerate(rngs)]
+    chains = Chains(sampler, n_chains, n_warmup, options["seed"])
 
     label = "Gibbs" if options["progress"] else None
     with progress_bar(label, n_chains * (n_warmup + stages[0].n_draws)) as bar:
-        for chain in chains:
-            chain.warm_up(n_warmup, bar)
         for stage in stages:
             bar.total = n_chains * (n_warmup + stage.n_draws)
-            for chain in chains:
-                chain.extend_to(stage, bar)
-            trace = stack_draws(sampler, [list(chain.stored.values()) for chain in chains])
+            trace = stack_draws(sampler, chains.extend_to(stage.n_draws, stage.thinning, bar))
             verdict = judge(sampler, trace, stage.n_draws)
             if not verdict.faults or verdict.is_hopeless:
                 break
@@ -154,7 +113,7 @@ def run(problem: Problem, initial_values: InitialValues, options: Options) -> Me
     stages = plan(problem, options["chains"], options["draws"])
     with NUMPY.running(problem.n_components):
         sampler = Sampler.of(problem, initial_values)
-    with NUMPY.running(0):  # A sweep factorises only small matrices.
+    with NUMPY.running(0):
         trace, faults, n_draws = _run_chains(sampler, stages, options)
     fit = to_fit(problem, sampler, trace, faults, n_draws, chose_length=len(stages) > 1)
     return MethodResult(problem, fit)

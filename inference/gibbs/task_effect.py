@@ -86,7 +86,9 @@ class GroupLikelihood(NamedTuple):
         sizes = np.array([n_features])
         messages = TaskMessages.from_rotated(self.score, diagonal, self.rotation, sizes)
         every_rate = np.ones((len(prior.rates), 1, 1), bool)
-        components = fit_components(messages, prior.rates, np.array([v]), every_rate)
+        components = fit_components(
+            messages, prior.rates, np.array([v]), every_rate, tuning.PROPOSAL_TOLERANCE
+        )
 
         log_masses = prior.log_proportions + components.log_bayes_factors
         doubt = tuning.PROPOSAL_DOUBT / n_tasks

@@ -44,6 +44,8 @@ MIN_TRIAL_PROBABILITY = 0.25
 # A mean field can be sure and wrong. So a proposed task set goes against it in each task with at
 # least this probability over P.
 PROPOSAL_DOUBT = 0.05
+# That mean field only proposes, so its last move can have this squared length.
+PROPOSAL_TOLERANCE = 0.3
 
 # The Metropolis steps of ln v₀ have these standard deviations. The long steps serve when the data
 # say little, and the short steps when they say much.

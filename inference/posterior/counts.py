@@ -13,7 +13,6 @@ too small. They are then multiplied by a *factor*, as in Duan's smearing estimat
 import functools
 
 import numpy as np
-from scipy.optimize import brentq
 from scipy.special import expit
 
 from ..data.random_effects import RandomEffectTerm
@@ -88,6 +87,8 @@ def _ceiling_and_factor(counts: np.ndarray, exposures: np.ndarray) -> tuple[floa
 
     if excess(_MAX_LOG_CEILING) <= 0:
         return np.inf, rates_and_factor(_MAX_LOG_CEILING)[1]
+    from scipy.optimize import brentq  # is slow to import
+
     log_ceiling = brentq(excess, _MIN_LOG_CEILING, _MAX_LOG_CEILING)
     return float(np.exp(log_ceiling)), rates_and_factor(log_ceiling)[1]
 

@@ -13,7 +13,6 @@ import functools
 from typing import NamedTuple
 
 import numpy as np
-from scipy.ndimage import uniform_filter1d
 from scipy.special import chdtri
 
 from .causes import (
@@ -176,6 +175,8 @@ def from_neighbours(
         if not proportions.any():
             continue
         of_residuals = with_mean_of_tasks(space.correlations(residuals))
+        from scipy.ndimage import uniform_filter1d  # is slow to import
+
         smoothed = uniform_filter1d(of_residuals, _N_SMOOTHED_RANKS, axis=0, mode="nearest")
         of_residuals *= np.logical_and.accumulate(smoothed > 0)
         of_columns = space.correlations(columns * scores.score_weights[:, None])

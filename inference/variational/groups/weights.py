@@ -29,7 +29,7 @@ _MAX_COUPLING = 0.6
 _ATTEMPT_MARGIN = 1.2
 # It takes this many more, as a pass of the loop costs more than a few groups do.
 _MIN_ATTEMPTED = 3
-# In that estimate, at least this proportion of a limit counts as used, which bounds the growth.
+# In that estimate, at least this proportion of a limit counts as used, to bound growth.
 _MIN_PROPORTION_USED = 0.1
 
 
@@ -320,9 +320,9 @@ def update_groups(
 ) -> BatchUpdate:
     """Give each group in turn its conditional posterior, which maximises the ELBO.
 
-    The clearest group goes first, so that it takes the effect from its neighbours. Groups that cannot
-    undo each other's gain, by their leverages both before and after the update, are updated at
-    once. Each pass of the loop attempts several groups, and accepts as many as that rule allows.
+    The clearest group goes first, so that it takes the effect from its neighbours. Groups that
+    cannot undo each other's gain, by their leverages both before and after the update, are updated
+    at once. Each pass of the loop attempts several groups, and accepts as many as that rule allows.
 
     ``first_messages`` are the likelihood messages before any group has moved, and ``weights`` holds
     the rotated means at that time, P×D. ``candidates`` are the task-specific components, if any.
