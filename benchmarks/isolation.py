@@ -9,7 +9,11 @@ from typing import Any
 
 
 def measure(
-    script: str, arguments: Iterable[object], time_limit: float | None, python: str = sys.executable
+    script: str,
+    arguments: Iterable[object],
+    time_limit: float | None,
+    python: str = sys.executable,
+    environment: dict[str, str] | None = None,
 ) -> Any:
     """Run a script, and return the JSON on the last line that it prints.
 
@@ -17,7 +21,9 @@ def measure(
     """
     command = [python, script, *map(str, arguments)]
     try:
-        process = subprocess.run(command, stdout=subprocess.PIPE, timeout=time_limit, check=True)
+        process = subprocess.run(
+            command, stdout=subprocess.PIPE, timeout=time_limit, env=environment, check=True
+        )
     except subprocess.TimeoutExpired:
         return None
     return json.loads(process.stdout.splitlines()[-1])

@@ -10,24 +10,6 @@ import sbmtl
 SEED = 0
 SCENARIOS = combinations.covering_scenarios()
 
-# These are the reasons why some combinations fail with this seed.
-SLOW_EP = "EP does not converge on wide data with heavy tails, curves and copied rows, and warns."
-# The model expects less noise in a row of greater weight. On wide data it takes the noise that such
-# a row has all the same for a background, and so overstates the explained variance.
-WEIGHTS = "Rows of unequal weight inflate the background."
-SLOW_MIXING = "The Gibbs sampler mixes slowly on wide data with latent targets, and warns."
-EXPECTED_FAILURES = {
-    "student_t-wide-binary-complete-shared-bootstrap-smooth-auto": SLOW_EP,
-    "probit-screened-sparse-missing-independent-bootstrap-none-auto": WEIGHTS,
-    "gaussian-screened-correlated-missing-independent-bootstrap-missing_features-auto": WEIGHTS,
-    "gaussian-screened-binary-missing-independent-weights-none-auto": WEIGHTS,
-    "ordinal-screened-independent-missing-independent-bootstrap-covariates-auto": WEIGHTS,
-    "probit-screened-independent-missing-independent-weights-none-auto": WEIGHTS,
-    "gaussian-wide-groups-missing-independent-bootstrap-none-vi": WEIGHTS,
-    "lognormal-wide-groups-missing-independent-weights-covariates-vi": WEIGHTS,
-    "categorical-wide-binary-missing-independent-subjects-none-gibbs": SLOW_MIXING,
-}
-
 # CI runs only these combinations. Between them, they hold every value of every option.
 IN_CI = (
     "categorical-screened-correlated-complete-independent-plain-covariates-auto",
@@ -49,12 +31,8 @@ IN_CI = (
 
 
 def as_parameter(scenario):
-    """Mark a scenario with its tier, and as an expected failure if it is known to fail."""
-    marks = [pytest.mark.slow if scenario.name in IN_CI else pytest.mark.full]
-    if scenario.name in EXPECTED_FAILURES:
-        reason = EXPECTED_FAILURES[scenario.name]
-        marks.append(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
-    return pytest.param(scenario, marks=marks, id=scenario.name)
+    tier = pytest.mark.slow if scenario.name in IN_CI else pytest.mark.full
+    return pytest.param(scenario, marks=tier, id=scenario.name)
 
 
 @pytest.mark.parametrize("scenario", [as_parameter(scenario) for scenario in SCENARIOS])
@@ -71,7 +49,7 @@ def test_the_combinations_hold_every_possible_pair():
 
 
 def test_every_combination_that_is_named_here_exists():
-    assert {*EXPECTED_FAILURES, *IN_CI} <= {scenario.name for scenario in SCENARIOS}
+    assert set(IN_CI) <= {scenario.name for scenario in SCENARIOS}
 
 
 def test_the_combinations_in_ci_hold_every_value():

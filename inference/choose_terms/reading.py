@@ -145,11 +145,13 @@ def read_source(
 
     opened = open_rows(model, X, Y, sample_weight, impute).with_copies_merged()
     opened = _with_level_rows(opened)
+    opened, weight_notices = opened.with_trimmed_weights() if model.background else (opened, [])
     opened, notices = with_limited_leverage(opened)
     preliminary = PreliminaryFits(model)
     if has_terms(model):
         opened = opened.with_terms(_choose_terms(model, opened, preliminary, takes_offsets))
     source = source_of(model, opened, may_use_gpu=may_use_gpu, hints=hints)
     return source._replace(
-        notices=(*source.notices, *notices), preliminary_runs=tuple(preliminary.runs)
+        notices=(*source.notices, *weight_notices, *notices),
+        preliminary_runs=tuple(preliminary.runs),
     )

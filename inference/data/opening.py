@@ -12,6 +12,7 @@ from .copies import count_chunk, scale_weights, weight_factor
 from .encoding import Encoding
 from .rows import Chunk, Rows, encode_chunk, expanded_chunk, local_rows
 from .tables import Table, as_table, is_dask
+from .trimming import trim_weights
 
 
 class Opened(NamedTuple):
@@ -32,6 +33,17 @@ class Opened(NamedTuple):
             return self._replace(rows=scale_weights(self.rows, factor), weight_factor=factor)
         whole, factor = count_chunk(self.whole)
         return self._replace(rows=local_rows(whole), whole=whole, weight_factor=factor)
+
+    def with_trimmed_weights(self) -> tuple["Opened", list[str]]:
+        """Trim the sample weights of rows in memory, if they are too unequal for a background."""
+        if self.whole is None or not len(self.whole.targets):
+            return self, []
+        n_features = self.encoding.n_user_features
+        weights, notices = trim_weights(self.whole.sample_weights, self.whole.targets, n_features)
+        if not notices:
+            return self, []
+        whole = self.whole._replace(sample_weights=weights)
+        return self._replace(rows=local_rows(whole), whole=whole), notices
 
     def with_terms(self, encoding: Encoding) -> "Opened":
         """Add the columns and offsets of this encoding's terms to the rows."""

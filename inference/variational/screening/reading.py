@@ -13,6 +13,7 @@ from ...data.copies import count_rows, counting_notices
 from ...data.encoding import Encoding
 from ...data.rows import checked_weights, paired_targets
 from ...data.tables import Table, count_tasks, is_frame
+from ...data.trimming import trim_weights
 from ...memory import require_memory
 from ...numerics.backend import JAX, NUMPY, Backend, map_arrays, repays_gpu
 from ...refusals import Options
@@ -128,7 +129,7 @@ class _CountedRows(NamedTuple):
 
 
 def _count_rows(X: EncodedBlocks, targets: np.ndarray, sample_weights: np.ndarray) -> _CountedRows:
-    """Drop the rows whose sample weight is zero, and merge the rows that are copies."""
+    """Drop the rows of zero weight, merge the rows that are copies, and trim the weights."""
     has_weight = sample_weights > 0
     if not has_weight.all():
         X = X.take_rows(has_weight)
@@ -140,7 +141,8 @@ def _count_rows(X: EncodedBlocks, targets: np.ndarray, sample_weights: np.ndarra
         X = X.take_rows(np.isin(np.arange(len(targets)), distinct_rows))
         targets = targets[distinct_rows]
     notices = counting_notices(weight_factor, sample_weights.sum())
-    return _CountedRows(X, targets, sample_weights, notices)
+    sample_weights, trimming_notices = trim_weights(sample_weights, targets, X.shape[1])
+    return _CountedRows(X, targets, sample_weights, notices + trimming_notices)
 
 
 def _covariate_basis(values: np.ndarray, sample_weights: np.ndarray) -> np.ndarray:
