@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..numerics.backend import column_slices
 from ..numerics.design import Design, GramDesign, RowDesign
 
 # An eigenvalue is only rounding if it is at most this fraction of the largest.
@@ -25,6 +26,8 @@ _MIN_SIGNAL_TO_NOISE = 1e-6
 _MAX_SIGNAL_TO_NOISE = 1e12
 # There can be several local optima, so the search begins by comparing this many points.
 _N_COARSE_POINTS = 28
+# It then moves to the minimum of a parabola through points this far apart, for each distance.
+_REFINING_DISTANCES = (0.7, 0.1, 0.01)
 
 
 class Eigenbasis(NamedTuple):
@@ -89,31 +92,35 @@ def best_variance(
     eigenbasis: Eigenbasis,
     task_variances: np.ndarray,
     squared_residuals: np.ndarray,
-    log_prior: Callable[[float], float] = lambda variance: 0.0,
+    log_prior: Callable[[np.ndarray], np.ndarray | float] = lambda variance: 0.0,
 ) -> float:
     """Give the v₀ that makes the residuals likeliest, from e and ⟨R²⟩.
 
     It minimises the deviance Σ_kn (−ln λ_kn + λ_kn⟨R²⟩_kn), less twice any ``log_prior`` of v₀.
     """
-    from scipy.optimize import minimize_scalar  # is slow to import
-
     variances_per_v0 = np.outer(task_variances, eigenbasis.spectrum)
     largest = variances_per_v0.max(initial=0)
     if not largest:
         # No feature varies, so v₀ makes no difference.
         return _MIN_SIGNAL_TO_NOISE
 
-    def deviance(log_signal_to_noise: float) -> float:
-        variance = np.exp(log_signal_to_noise) / largest
-        residual_variances = 1 + variance * variances_per_v0
-        terms = np.log(residual_variances) + squared_residuals / residual_variances
-        return float(terms.sum() - 2 * log_prior(variance))
+    def deviances(log_signal_to_noise: np.ndarray) -> np.ndarray:
+        variances = np.exp(log_signal_to_noise) / largest
+        sums = []
+        for part in column_slices(variances, variances_per_v0.size, fewest=1):
+            residual_variances = 1 + variances[part, None, None] * variances_per_v0
+            terms = np.log(residual_variances) + squared_residuals / residual_variances
+            sums.append(terms.sum((1, 2)))
+        return np.concatenate(sums) - 2 * log_prior(variances)
 
-    coarse_points, spacing = np.linspace(
-        np.log(_MIN_SIGNAL_TO_NOISE), np.log(_MAX_SIGNAL_TO_NOISE), _N_COARSE_POINTS, retstep=True
-    )
-    coarse_best = min(coarse_points, key=deviance)
-    bounds = (max(coarse_best - spacing, coarse_points[0]), coarse_best + spacing)
-    refined = minimize_scalar(deviance, bounds=bounds).x
-    best = min(coarse_best, refined, key=deviance)
-    return float(np.exp(best) / largest)
+    limits = np.log([_MIN_SIGNAL_TO_NOISE, _MAX_SIGNAL_TO_NOISE])
+    coarse_points = np.linspace(limits[0], limits[1], _N_COARSE_POINTS)
+    best = coarse_points[deviances(coarse_points).argmin()]
+    max_move = coarse_points[1] - coarse_points[0]
+    for distance in _REFINING_DISTANCES:
+        below, at_best, above = deviances(best + distance * np.arange(-1, 2))
+        curvature = below + above - 2 * at_best
+        if curvature > 0:
+            best += np.clip(distance * (below - above) / (2 * curvature), -max_move, max_move)
+        max_move = distance
+    return float(np.exp(np.clip(best, *limits)) / largest)

@@ -20,7 +20,6 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from scipy import sparse
 
 from ..numerics.backend import column_slices
 from .bayes_factors import log_bayes_factor
@@ -181,9 +180,14 @@ class Components(NamedTuple):
 
     def totals(self, values: np.ndarray, n_columns: int) -> np.ndarray:
         """Add up values on the components' columns, (rows, columns), by the groups' own columns."""
-        places = self.columns.indices + n_columns * np.arange(len(values))[:, None]
-        sums = np.bincount(places.ravel(), values.ravel(), minlength=len(values) * n_columns)
-        return sums.reshape(len(values), n_columns).astype(float, copy=False)
+        indices = self.columns.indices
+        totals = np.zeros((len(values), n_columns))
+        if len(indices) > len(self.groups):  # The columns of single features are in order already.
+            order = np.argsort(indices, kind="stable")
+            indices, values = indices[order], values[:, order]
+        columns, starts = np.unique(indices, return_index=True)
+        totals[:, columns] = np.add.reduceat(values, starts, axis=1)
+        return totals
 
     def moments(
         self, probabilities: np.ndarray, rotation: np.ndarray, n_columns: int
@@ -194,16 +198,14 @@ class Components(NamedTuple):
         have its messages in the same coordinates.
         """
         weights = self.columns.repeated(probabilities / self.nonempty)
-        # Multiplying by this matrix adds up the components of each column, with their weights.
-        places = (np.arange(len(weights)), self.columns.indices)
-        adding = sparse.csr_array((weights, places), shape=(len(weights), n_columns))
-
         takes_part = self.columns.repeated(self.takes_part)
         mean = takes_part * self.mean
         variance = takes_part * self.variance + mean * (self.mean - mean)
         rotated_mean = rotation @ mean
-        squares = rotated_mean**2 @ adding + rotation**2 @ (variance @ adding)
-        return rotated_mean @ adding, squares
+        weighted_mean = weights * rotated_mean
+        from_variances = rotation**2 @ self.totals(weights * variance, n_columns)
+        from_means = self.totals(weighted_mean * rotated_mean, n_columns)
+        return self.totals(weighted_mean, n_columns), from_means + from_variances
 
 
 def _log_one_minus_exp(exponent: np.ndarray) -> np.ndarray:
@@ -376,6 +378,12 @@ def fit_components(
     """
     groups, rate_indices, variance_indices = np.nonzero(is_wanted.transpose(2, 0, 1))
     variances_by_task = np.reshape(variances, (len(variances), -1)).T
+    columns = Columns.of(groups, messages.sizes)
+    if not len(groups):
+        one_each, by_task = np.zeros(0), np.zeros((len(messages.score), 0))
+        posteriors = [one_each, by_task, one_each, by_task, by_task]
+        return Components(groups, rate_indices, variance_indices, columns, *posteriors)
+
     values_per_component = len(messages.score) * int(messages.sizes.max())
     parts = [
         _mean_field(
@@ -385,8 +393,7 @@ def fit_components(
             variances_by_task[:, variance_indices[part]],
             tolerance,
         )
-        for part in column_slices(groups, _N_TEMPORARY_ARRAYS * values_per_component) or [slice(0)]
+        for part in column_slices(groups, _N_TEMPORARY_ARRAYS * values_per_component)
     ]
-    posteriors = (np.concatenate(field, axis=-1) for field in zip(*parts, strict=True))
-    columns = Columns.of(groups, messages.sizes)
+    posteriors = [np.concatenate(field, axis=-1) for field in zip(*parts, strict=True)]
     return Components(groups, rate_indices, variance_indices, columns, *posteriors)

@@ -180,7 +180,7 @@ class Fit:
     @property
     def standardized(self) -> np.ndarray:
         """Give the mean of W on the standardised scale, (fitted tasks, D)."""
-        return self.weights.mean @ self.preprocessing.weight_functionals().T
+        return (self.preprocessing.feature_map @ self.weights.mean[:, :-1].T).T
 
     @property
     def coef(self) -> np.ndarray:

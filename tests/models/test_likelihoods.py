@@ -93,6 +93,21 @@ def test_predictive_density_integrates_f_out(likelihood, mean, variance):
         assert_allclose(log_density, expected, atol=tolerance)
 
 
+@for_every_likelihood
+@for_several_cavities
+def test_the_predictive_derivatives_follow_from_the_tilted_moments(likelihood, mean, variance):
+    likelihood = likelihood._standardized(0.0, 1.0)
+    for y in typical_targets(likelihood):
+        masses = joint_masses(likelihood, y, mean, variance)
+        tilted_mean = np.average(F_GRID, weights=masses)
+        tilted_variance = np.average((F_GRID - tilted_mean) ** 2, weights=masses)
+        derivatives = likelihood._predictive_derivatives(
+            vector(y), vector(mean), vector(variance), noise_of(likelihood)
+        )
+        expected = np.array([tilted_mean - mean, 1 - tilted_variance / variance]) / variance
+        assert_allclose(np.ravel(derivatives), expected, rtol=2e-3, atol=2e-3)
+
+
 @pytest.mark.slow
 @for_every_likelihood
 def test_predictions_are_the_moments_of_numpy_and_numpyro_draws(likelihood):

@@ -127,7 +127,9 @@ def _log_hyperprior(setup: Setup, state: State) -> float:
     hyperparameters = state.hyperparameters
     log_density = setup.search.log_prior(hyperparameters.search)
     if setup.learns_background:
-        log_density += setup.log_background_prior(state.tasks, hyperparameters.background_variance)
+        log_density += float(
+            setup.log_background_prior(state.tasks, hyperparameters.background_variance)
+        )
     if setup.task_specific_prior is not None:
         assert hyperparameters.task_specific is not None
         log_density += setup.task_specific_prior.log_hyperprior(hyperparameters.task_specific)

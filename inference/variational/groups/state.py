@@ -1,6 +1,6 @@
 """This module defines what is fixed during a fit, the hyperparameters, and q after a sweep."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -216,10 +216,10 @@ class Setup:
         """Say whether there is a background whose variance v₀ is not fixed."""
         return self.hierarchy.has_background and self.hierarchy.background_variance is None
 
-    def log_background_prior(self, tasks: TaskRotation, variance: float) -> float:
+    def log_background_prior(self, tasks: TaskRotation, variance: Any) -> Any:
         """Give the log prior density of ln v₀, from the variance that the background explains."""
         explained = variance * self.n_features * float(tasks.mean_variance)
-        return float(BACKGROUND_PRIOR.log_density(np.log(explained)))
+        return BACKGROUND_PRIOR.log_density(np.log(explained))
 
     def grid(self, search: SearchState) -> Grid:
         """Lay out the grid of variances for the prior's present hyperparameters."""

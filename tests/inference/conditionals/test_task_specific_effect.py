@@ -209,3 +209,20 @@ def test_more_information_keeps_the_gradient_at_the_mean_and_gains_nothing_at_th
     assert_allclose(new_values[:2], old_values[:2])
     assert new_values[2] < old_values[2]
     assert messages.log_constants[2] == 0
+
+
+@SIZES
+def test_messages_from_a_few_factors_are_those_of_the_dense_information(sizes):
+    rng = np.random.default_rng(0)
+    n_columns = sum(sizes)
+    own = rng.uniform(5, 9, (N_TASKS, n_columns))
+    factors = rng.normal(size=(2, N_TASKS))
+    of_factors = rng.uniform(-0.2, 1, (2, n_columns))
+    score, weights = rng.normal(size=(2, N_TASKS, n_columns))
+    messages = TaskMessages.from_factors(score, own, factors, of_factors, np.array(sizes))
+
+    dense = np.einsum("kp,kj,kq->jpq", factors, of_factors, factors)
+    dense += own.T[..., None] * np.eye(N_TASKS)
+    assert_allclose(messages.information, np.einsum("jpp->pj", dense))
+    products = messages.times_information(weights, np.arange(len(sizes)))
+    assert_allclose(products, np.einsum("jpq,qj->pj", dense, weights))

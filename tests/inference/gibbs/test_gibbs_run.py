@@ -1,6 +1,7 @@
 """These tests check how long the chains run, which draws they store, and how they fail."""
 
 import dataclasses
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from sbmtl import priors
 from sbmtl.inference import memory
 from sbmtl.inference.choose_terms.reading import read_source
 from sbmtl.inference.data.problem import make_problem
-from sbmtl.inference.gibbs import tuning
+from sbmtl.inference.gibbs import chains, tuning
 from sbmtl.inference.gibbs.run import plan
 
 X, Y = linked_problem()
@@ -71,3 +72,17 @@ def test_draws_that_memory_cannot_hold_are_refused_or_not_planned(monkeypatch):
     assert [stage.n_draws for stage in plan(problem, chains=4, draws=None)] == [150, 220]
     with pytest.raises(MemoryError, match="Use fit_ep"):
         plan(problem, chains=4, draws=1000)
+
+
+@pytest.mark.slow
+@may_not_converge
+def test_chains_in_other_processes_make_the_same_draws(monkeypatch):
+    def fit():
+        return sbmtl.fit_gibbs(MODEL, X, Y, chains=2, warmup=4, draws=8).coef
+
+    in_this_process = fit()
+    monkeypatch.setattr(chains, "MIN_SECONDS_FOR_PROCESSES", 0)
+    monkeypatch.setattr(chains.joblib, "cpu_count", lambda: 2)
+    monkeypatch.setattr(chains.joblib, "Parallel", mock.Mock(wraps=chains.joblib.Parallel))
+    assert_allclose(fit(), in_this_process, rtol=1e-9, atol=1e-12)
+    assert chains.joblib.Parallel.call_args.args == (2,)
