@@ -25,7 +25,7 @@ from ..numerics.backend import column_slices
 from .bayes_factors import log_bayes_factor
 
 # A component is too unlikely to be fitted if its odds against the shared prior are below this.
-MIN_COMPONENT_ODDS = 1e-3
+MIN_COMPONENT_ODDS = 3e-4
 
 # The mean field takes at most this many steps. Each updates all tasks at once, in no order.
 _MAX_MEAN_FIELD_STEPS = 6
@@ -35,8 +35,8 @@ _MIN_SQUARED_MOVE = 1e-4
 _MAX_STEP_LENGTH = 20.0
 # A task's log Bayes factor is split at this limit, so that its exponential cannot overflow.
 _MAX_EXPONENT = 40.0
-# It is floored here, so that no product of probabilities underflows, which would be slow.
-_MIN_EXPONENT = -80.0
+# It is floored here, so that its exponential cannot underflow.
+_MIN_EXPONENT = -300.0
 # The mean field holds about this many arrays at once, which should fit in the processor's cache.
 _N_TEMPORARY_ARRAYS = 8
 # This keeps a step of zero from being divided by.
@@ -272,7 +272,7 @@ class _MeanField(NamedTuple):
         return self.log_odds_at_zero + self.columns.sums(shifted_h**2 * self.s) / 2
 
     def implied_mean(self, shifted_h: np.ndarray) -> np.ndarray:
-        odds_against = np.exp(-self.log_odds(shifted_h).clip(_MIN_EXPONENT, _MAX_EXPONENT))
+        odds_against = np.exp(-self.log_odds(shifted_h).clip(-_MAX_EXPONENT, _MAX_EXPONENT))
         return shifted_h * self.s / self.columns.repeated(1 + odds_against)
 
     def times_links(self, weights: np.ndarray) -> np.ndarray:

@@ -53,6 +53,12 @@ class _Attempt(NamedTuple):
     shortcuts: Shortcuts
     n_iter: int = 0
     smallest_change: float = np.inf  # among the iterates that were judged
+    n_final_iterations: int = 0  # since an iterate first met the tolerance, including that one
+
+    @property
+    def has_accurate_scale(self) -> bool:
+        """Say whether the latest iterate's sites were made with little or no drift allowed."""
+        return not self.shortcuts.max_drift or self.n_final_iterations > 2
 
     @property
     def is_judged(self) -> bool:
@@ -85,6 +91,8 @@ def _step(plan: Plan, attempt: _Attempt) -> tuple[_Attempt, Iterate | None]:
         if iterate.change > max(attempt.smallest_change, _ROUNDING_ERROR):
             attempt = attempt._replace(damping=min(attempt.damping, tuning.CAUTIOUS_DAMPING))
         attempt = attempt._replace(smallest_change=min(attempt.smallest_change, iterate.change))
+    if attempt.n_final_iterations or (attempt.is_judged and iterate.change < plan.tol):
+        attempt = attempt._replace(n_final_iterations=attempt.n_final_iterations + 1)
     shortcuts = next_shortcuts(
         iteration.problem,
         iteration.backend,
@@ -92,6 +100,7 @@ def _step(plan: Plan, attempt: _Attempt) -> tuple[_Attempt, Iterate | None]:
         iterate.change,
         iterate.linear.solution.spectrum,
         is_scale_held=iterate.is_scale_held,
+        is_finishing=attempt.n_final_iterations > 0,
     )
     return attempt._replace(state=iterate.state, shortcuts=shortcuts), iterate
 
@@ -145,7 +154,8 @@ def iterate_until_settled(plan: Plan, bar: tqdm) -> Outcome:
 
         if iterate is not None:
             drift = prior_drift(old_state, iterate.state)
-            if attempt.is_judged and max(iterate.change, drift) < plan.tol:
+            is_settled = attempt.is_judged and max(iterate.change, drift) < plan.tol
+            if is_settled and attempt.has_accurate_scale:
                 return Outcome(Reason.CONVERGED, n_iter, to_host(iterate))
             if _has_failed_trial(plan, attempt, iterate):
                 return Outcome(Reason.ABANDONED, n_iter)

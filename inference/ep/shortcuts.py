@@ -81,17 +81,24 @@ def next_shortcuts(
     spectrum: Spectrum,
     *,
     is_scale_held: bool,
+    is_finishing: bool = False,
 ) -> Shortcuts:
-    """Give the shortcuts that are allowed after an iteration with this change and this spectrum."""
+    """Give the shortcuts that are allowed after an iteration with this change and this spectrum.
+
+    A run that ``is_finishing`` has met its tolerance once, and now needs accurate variances.
+    """
     if not _is_large(problem):
         return NO_SHORTCUTS
     # The limit applies to the trace, so the change is scaled up from the largest eigenvalue.
     eigenvalues = np.asarray(spectrum.values) + _TINY
     bounded_change = min(max(change, tol), tuning.MAX_TOLERANCES_OF_CHANGE * tol)
     scaled_change = bounded_change * eigenvalues.sum() / eigenvalues.max()
+    drift_per_change = (
+        tuning.FINAL_DRIFT_PER_CHANGE if is_finishing else tuning.MAX_DRIFT_PER_CHANGE
+    )
     return Shortcuts(
         held_spectrum=spectrum if is_scale_held else None,
-        max_drift=min(tuning.MAX_DRIFT_PER_CHANGE * change, tuning.MAX_DRIFT),
+        max_drift=min(drift_per_change * change, tuning.MAX_DRIFT),
         rounding_limit=_rounding_limit(problem, backend, scaled_change),
     )
 

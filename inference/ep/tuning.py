@@ -133,6 +133,8 @@ MIN_SIZE_RATIO_FOR_SHORTCUTS = 8
 # The sites keep their scale while its logarithm would drift by under this many times the last
 # change of the fitted values. The eigendecomposition then stays valid.
 MAX_DRIFT_PER_CHANGE = 100.0
+# Once the tolerance has been met, this factor applies, and two more iterations must follow.
+FINAL_DRIFT_PER_CHANGE = 10.0
 # However large that change is, the drift must also be under this.
 MAX_DRIFT = 0.4
 # Float32 is used while its rounding error is under this many times the last change.

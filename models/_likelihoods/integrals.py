@@ -25,8 +25,10 @@ _EVEN_NODES = np.linspace(-6, 6, 49)
 _SPACING = 1 / 3
 # They have this spacing instead if the normal is wider than the peaks...
 _FINE_SPACING = 1 / 5
-# ...by this factor on average.
+# ...by this factor on average...
 _MIN_RATIO_FOR_FINE_SPACING = 1.5
+# ...or than this, which is the scale on which a link function bends.
+_MIN_STD_FOR_FINE_SPACING = 1.0
 # u is at most this, which reaches about 200 widths from the peak.
 _MAX_U = 5.4
 # They need to reach only this many standard deviations beyond the normal's mean.
@@ -118,7 +120,8 @@ def _nodes_around(
     spacing, max_u = _SPACING, _MAX_U
     if xp is np and width.size:
         max_u = min(np.arcsinh(np.nanmax(reach / width, initial=_REACH_IN_STDS) / 2), _MAX_U)
-        if np.nan_to_num(variance**0.5 / width, nan=1).mean() > _MIN_RATIO_FOR_FINE_SPACING:
+        max_coarse_std = np.fmin(_MIN_RATIO_FOR_FINE_SPACING * width, _MIN_STD_FOR_FINE_SPACING)
+        if np.mean(variance**0.5 / max_coarse_std) > 1:
             spacing = _FINE_SPACING
 
     n_per_side = math.floor(max_u / spacing)

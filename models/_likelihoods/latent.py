@@ -150,6 +150,11 @@ class Gaussian(LatentGaussian):
     def _predict(self, mean: Array, variance: Array, noise: Array) -> tuple[Array, Array]:
         return mean, variance + noise
 
+    def _predictive_derivatives(
+        self, y: Array, mean: Array, variance: Array, noise: Array
+    ) -> tuple[Array, Array]:
+        return self._match_site(self._to_working(y), mean, variance, variance + noise)
+
     def _match_site(
         self, y: Array, mean: Array, cavity_variance: Array, noise: Array
     ) -> tuple[Array, Array]:

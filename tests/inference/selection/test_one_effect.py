@@ -43,6 +43,7 @@ def test_the_odds_of_an_effect_are_ratios_of_dense_normal_densities(link):
         specific_variances=np.array([[0.3, 0.9]]),
         rates=np.array([rate]),
         max_background_variance=np.inf,
+        forward_squares=tasks.forward**2,
         backward_squares=tasks.backward**2,
         relative_design_effects=np.ones(3),
     )
