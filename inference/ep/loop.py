@@ -91,7 +91,9 @@ def _step(plan: Plan, attempt: _Attempt) -> tuple[_Attempt, Iterate | None]:
         if iterate.change > max(attempt.smallest_change, _ROUNDING_ERROR):
             attempt = attempt._replace(damping=min(attempt.damping, tuning.CAUTIOUS_DAMPING))
         attempt = attempt._replace(smallest_change=min(attempt.smallest_change, iterate.change))
-    if attempt.n_final_iterations or (attempt.is_judged and iterate.change < plan.tol):
+    if attempt.n_final_iterations or (
+        attempt.is_judged and iterate.change < max(plan.tol, tuning.FINISHING_CHANGE)
+    ):
         attempt = attempt._replace(n_final_iterations=attempt.n_final_iterations + 1)
     shortcuts = next_shortcuts(
         iteration.problem,

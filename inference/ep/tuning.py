@@ -133,7 +133,9 @@ MIN_SIZE_RATIO_FOR_SHORTCUTS = 8
 # The sites keep their scale while its logarithm would drift by under this many times the last
 # change of the fitted values. The eigendecomposition then stays valid.
 MAX_DRIFT_PER_CHANGE = 100.0
-# Once the tolerance has been met, this factor applies, and two more iterations must follow.
+# Once a change is under this or under ``tol``...
+FINISHING_CHANGE = 1e-3
+# ...this factor applies instead, and at least two more iterations must follow.
 FINAL_DRIFT_PER_CHANGE = 10.0
 # However large that change is, the drift must also be under this.
 MAX_DRIFT = 0.4
