@@ -34,6 +34,9 @@ _MAX_U = 5.4
 # They need to reach only this many standard deviations beyond the normal's mean.
 _REACH_IN_STDS = 6.5
 
+# A node that is left out has this log weight, which is finite so that JAX can differentiate it.
+_LOG_OF_NO_WEIGHT = -1e300
+
 # This is added to the variance of f, so that a variance of zero needs no special case.
 _MIN_VARIANCE = 1e-12
 
@@ -88,7 +91,7 @@ class _Nodes(NamedTuple):
     """These nodes crowd around a peak, and yet reach the tails of the normal."""
 
     offsets: Array  # from the peak
-    points: Array  # at which the likelihood is evaluated, which is never beyond the normal's reach
+    points: Array  # at which the likelihood is evaluated
     log_weights: Array  # in units of the width
     width: Array  # of the peak
     # This is what the rule gives for the variance of a standard normal, within 10⁻⁴ of 1. A weak
@@ -127,12 +130,15 @@ def _nodes_around(
     n_per_side = math.floor(max_u / spacing)
     u = _along_new_first_axis(spacing * np.arange(-n_per_side, n_per_side + 1), width)
     offsets = 2 * np.sinh(u) * width
-    points = peak + xp.clip(offsets, -reach, reach)
+    # Beyond the reach a likelihood could overflow, so such a node is left out.
+    is_within_reach = abs(offsets) <= reach
+    points = peak + offsets * is_within_reach
     # A node's weight is the derivative of its offset in u, times the spacing.
     weights = 2 * np.cosh(u) * spacing
     squares = (2 * np.sinh(u)) ** 2
     unit_variance = np.average(squares, weights=weights * np.exp(-squares / 2))
-    return _Nodes(offsets, points, np.log(weights), width, unit_variance)
+    log_weights = xp.where(is_within_reach, np.log(weights), _LOG_OF_NO_WEIGHT)
+    return _Nodes(offsets, points, log_weights, width, unit_variance)
 
 
 def _find_peak(log_likelihood: LogLikelihood, mean: Array, variance: Array) -> Array:

@@ -139,6 +139,14 @@ def test_quantiles_are_those_of_draws_from_a_mixture(likelihood, proportion):
 # --- Tests of particular likelihoods ---
 
 
+def test_a_site_does_not_depend_on_the_other_observations_of_its_batch():
+    """The first count lies far from its mean, and the second needs many more nodes."""
+    y, mean, variance = np.array([[40.0, 3000.0], [0.0, 8.0], [0.3, 0.3]])
+    together = likelihoods.Poisson()._match_site(y, mean, variance, vector(1))
+    alone = likelihoods.Poisson()._match_site(y[:1], mean[:1], variance[:1], vector(1))
+    assert_allclose(np.array(together)[:, :1], alone, rtol=0.01)
+
+
 def test_a_huge_count_is_integrated_where_it_lies():
     f, spacing = np.linspace(9, 10, 20001, retstep=True)
     log_joint = stats.poisson.logpmf(13000, np.exp(f)) + stats.norm.logpdf(f, 2, 0.5)
