@@ -85,6 +85,6 @@ def trim_weights(
     notice = (
         f"With so many features for {len(weights):,} rows, unequal sample weights would make noise "
         f"look like signal. So the largest were trimmed, from up to {weights.max():.1f} times the "
-        f"mean to {trimmed.max():.1f} times. With background=False they are used as they are."
+        f"mean to {trimmed.max():.1f} times. A Model without a background keeps them."
     )
     return trimmed, [notice]

@@ -18,7 +18,7 @@ from .change import prior_drift
 from .iteration import Iterate, Iteration
 from .oscillation import Oscillation, steady_mean, watch, with_longer_windows
 from .restart import predicts_better
-from .shortcuts import Shortcuts, first_shortcuts, next_shortcuts
+from .shortcuts import Shortcuts, first_shortcuts, next_shortcuts, starts_loosely
 from .state import State
 
 # A change this small can grow through rounding alone, so its growth does not call for more damping.
@@ -53,12 +53,7 @@ class _Attempt(NamedTuple):
     shortcuts: Shortcuts
     n_iter: int = 0
     smallest_change: float = np.inf  # among the iterates that were judged
-    n_final_iterations: int = 0  # since an iterate first met the tolerance, including that one
-
-    @property
-    def has_accurate_scale(self) -> bool:
-        """Say whether the latest iterate's sites were made with little or no drift allowed."""
-        return not self.shortcuts.max_drift or self.n_final_iterations > 2
+    n_final_iterations: int = 0  # since the first iterate that nearly settled, including that one
 
     @property
     def is_judged(self) -> bool:
@@ -91,9 +86,8 @@ def _step(plan: Plan, attempt: _Attempt) -> tuple[_Attempt, Iterate | None]:
         if iterate.change > max(attempt.smallest_change, _ROUNDING_ERROR):
             attempt = attempt._replace(damping=min(attempt.damping, tuning.CAUTIOUS_DAMPING))
         attempt = attempt._replace(smallest_change=min(attempt.smallest_change, iterate.change))
-    if attempt.n_final_iterations or (
-        attempt.is_judged and iterate.change < max(plan.tol, tuning.FINISHING_CHANGE)
-    ):
+    is_small_change = attempt.is_judged and iterate.change < max(plan.tol, tuning.FINISHING_CHANGE)
+    if attempt.n_final_iterations or is_small_change:
         attempt = attempt._replace(n_final_iterations=attempt.n_final_iterations + 1)
     shortcuts = next_shortcuts(
         iteration.problem,
@@ -157,7 +151,8 @@ def iterate_until_settled(plan: Plan, bar: tqdm) -> Outcome:
         if iterate is not None:
             drift = prior_drift(old_state, iterate.state)
             is_settled = attempt.is_judged and max(iterate.change, drift) < plan.tol
-            if is_settled and attempt.has_accurate_scale:
+            is_loose = starts_loosely(plan.iteration.problem) and attempt.n_final_iterations <= 2
+            if is_settled and not is_loose:
                 return Outcome(Reason.CONVERGED, n_iter, to_host(iterate))
             if _has_failed_trial(plan, attempt, iterate):
                 return Outcome(Reason.ABANDONED, n_iter)

@@ -57,6 +57,11 @@ def _is_large(problem: Problem) -> bool:
     return problem.n_components >= min_size
 
 
+def starts_loosely(problem: Problem) -> bool:
+    """Say whether the eigendecomposition is so dear that it is kept for longer at first."""
+    return _is_large(problem) and problem.n_components >= tuning.MIN_SIZE_FOR_LOOSE_DRIFT
+
+
 def _rounding_limit(problem: Problem, backend: Backend, change: float) -> RoundingLimit | None:
     """Give the limit that suits a change of this size. Float32 needs NumPy, and D > N."""
     if backend.is_compiled or not isinstance(problem.data.design, RowDesign):
@@ -85,7 +90,7 @@ def next_shortcuts(
 ) -> Shortcuts:
     """Give the shortcuts that are allowed after an iteration with this change and this spectrum.
 
-    A run that ``is_finishing`` has met its tolerance once, and now needs accurate variances.
+    A run that ``is_finishing`` has nearly settled, and now needs accurate variances.
     """
     if not _is_large(problem):
         return NO_SHORTCUTS
@@ -93,12 +98,12 @@ def next_shortcuts(
     eigenvalues = np.asarray(spectrum.values) + _TINY
     bounded_change = min(max(change, tol), tuning.MAX_TOLERANCES_OF_CHANGE * tol)
     scaled_change = bounded_change * eigenvalues.sum() / eigenvalues.max()
-    drift_per_change = (
-        tuning.FINAL_DRIFT_PER_CHANGE if is_finishing else tuning.MAX_DRIFT_PER_CHANGE
-    )
+    max_drift = min(tuning.MAX_DRIFT_PER_CHANGE * change, tuning.MAX_DRIFT)
+    if starts_loosely(problem) and not is_finishing:
+        max_drift = min(tuning.LOOSE_DRIFT_PER_CHANGE * change, tuning.MAX_LOOSE_DRIFT)
     return Shortcuts(
         held_spectrum=spectrum if is_scale_held else None,
-        max_drift=min(drift_per_change * change, tuning.MAX_DRIFT),
+        max_drift=max_drift,
         rounding_limit=_rounding_limit(problem, backend, scaled_change),
     )
 

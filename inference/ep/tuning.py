@@ -132,13 +132,15 @@ MIN_SIZE_FOR_SHORTCUTS = 256
 MIN_SIZE_RATIO_FOR_SHORTCUTS = 8
 # The sites keep their scale while its logarithm would drift by under this many times the last
 # change of the fitted values. The eigendecomposition then stays valid.
-MAX_DRIFT_PER_CHANGE = 100.0
-# Once a change is under this or under ``tol``...
-FINISHING_CHANGE = 1e-3
-# ...this factor applies instead, and at least two more iterations must follow.
-FINAL_DRIFT_PER_CHANGE = 10.0
+MAX_DRIFT_PER_CHANGE = 10.0
 # However large that change is, the drift must also be under this.
-MAX_DRIFT = 0.4
+MAX_DRIFT = 0.15
+# A matrix with at least this many rows gets these two looser limits at first...
+MIN_SIZE_FOR_LOOSE_DRIFT = 512
+LOOSE_DRIFT_PER_CHANGE = 100.0
+MAX_LOOSE_DRIFT = 0.4
+# ...until a change is under this or under ``tol``. At least two more iterations then follow.
+FINISHING_CHANGE = 1e-3
 # Float32 is used while its rounding error is under this many times the last change.
 MAX_ROUNDING_PER_CHANGE = 0.5
 # For that rule, the last change counts as at least ``tol``, and as at most this many times ``tol``.

@@ -190,7 +190,7 @@ def test_each_method_agrees_with_importance_sampling(method, options, tolerance)
         assert_allclose(posterior.coef_std[:, 0], std, rtol=0.1)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_transfer_fits_new_classes_as_one_target():
     """From 60 rows, one fit can be overconfident by chance, so calibration is judged over five."""
     overconfidence = []

@@ -45,7 +45,10 @@ def squared_error(posterior, true_coef):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", ["ep", "vi groups", "vi paper", "nuts", "gibbs"])
+@pytest.mark.parametrize(
+    "method",
+    mostly_full(["ep", "vi groups", "vi paper", "nuts", "gibbs"], ["ep", "vi groups", "nuts"]),
+)
 def test_a_declared_hyperprior_holds_its_hyperparameter(method):
     class HeldNearThree(priors.Prior):
         chi: float | None = priors.learnt(2.5, prior=dist.LogNormal(math.log(3), 0.05))
@@ -120,7 +123,7 @@ def test_the_parts_of_a_prior_learn_separate_scales(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", ["ep", "vi", "gibbs"])
+@pytest.mark.parametrize("method", mostly_full(["ep", "vi", "gibbs"], ["ep", "vi"]))
 def test_annotations_are_matched_by_name_and_learnt(method, tmp_path):
     data = simulate(120, 200, 4, 14, seed=3)
     names = [f"gene{index}" for index in range(200)]
@@ -303,7 +306,7 @@ def test_nuts_samples_a_background_as_vi_fits_it():
     assert low < vi.model.background_variance < high
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_nuts_samples_a_graphical_lasso_and_annotations():
     data = simulate(100, 16, 2, 8, rank=1, r_squared=0.8)
     model = Model(

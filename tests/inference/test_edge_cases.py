@@ -126,7 +126,7 @@ def test_constant_and_separable_labels_are_predicted_well_but_never_with_certain
     assert np.mean((probabilities[:40, :3] > 0.5) == labels[:, :3]) > 0.97
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @for_vi_and_ep
 def test_unevenly_missing_targets_bias_no_tasks_noise(method):
     missing_proportions = np.array([0, 0.1, 0.3, 0.5, 0.6])

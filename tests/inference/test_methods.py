@@ -159,7 +159,7 @@ def test_vi_agrees_with_nuts():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", ["correlated", "mixed"])
+@pytest.mark.parametrize("case", ["correlated", pytest.param("mixed", marks=pytest.mark.full)])
 def test_ep_agrees_with_nuts(case):
     noise_correlation = 0.5 if case == "correlated" else 0.0
     data = simulate(60, 12, 3, 3, noise_correlation=noise_correlation, seed=1)

@@ -193,7 +193,7 @@ def test_the_programs_density_is_that_of_the_observed_targets():
     assert set(np.unique(simulated[:, 1])) <= {0, 1}
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.usefixtures("long_chains")
 def test_ep_agrees_with_nuts_under_correlated_noise_with_missing_targets():
     data = simulate(120, 6, 3, 3, noise_correlation=0.8, missing=0.3)
@@ -261,7 +261,7 @@ def test_a_correction_that_is_cut_short_says_so(monkeypatch):
     assert "only 1 of" in " ".join(fit("ep", X, Y).notices)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize(("n_rows", "n_observed"), [(10, 10), (100, 8)])
 def test_intervals_from_few_rows_cover(n_rows, n_observed):
     coverages = []

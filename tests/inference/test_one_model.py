@@ -76,7 +76,7 @@ def statistics_of_state(hierarchy, state):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "prior",
-    mostly_full([*PROPER_PRIORS, LogNormal()], ["GIG()", "SpikeAndSlab()", "LogNormal()"]),
+    mostly_full([*PROPER_PRIORS, LogNormal()], ["SpikeAndSlab()"]),
     ids=repr,
 )
 def test_the_sampler_and_the_program_draw_the_same_prior(prior):
@@ -106,7 +106,7 @@ def test_the_sampler_and_the_program_draw_the_same_prior(prior):
     assert (np.abs(batch_means.mean(0) - by_program.mean(1)) < 4 * standard_error).all()
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_prior_checks_of_a_spike_and_slab_expect_few_and_detectable_effects():
     data = simulate(100, 200, 3, 3, r_squared=0.8)
     posterior = sbmtl.fit_gibbs(Model(priors.SpikeAndSlab()), data.X, data.Y)

@@ -107,7 +107,7 @@ def assert_saving_keeps_the_fit(posterior, X, Y, path):
     [
         ("ep", BUILT_IN),
         ("ep", ZEROS_AND_TRIALS),
-        pytest.param("ep", ["own", "poisson"], marks=pytest.mark.slow),
+        pytest.param("ep", ["own", "poisson"], marks=pytest.mark.full),
         pytest.param("vi", LATENT_NORMAL, marks=pytest.mark.slow),
         pytest.param("gibbs", LATENT_NORMAL, marks=pytest.mark.slow),
     ],

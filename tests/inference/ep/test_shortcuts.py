@@ -128,3 +128,16 @@ def test_a_prior_that_is_still_becoming_sparse_is_not_taken_to_oscillate():
     posterior = sbmtl.fit_ep(MODEL, data.X, data.Y)
     assert not posterior.notices
     assert data.signal_error(posterior.predict(data.X_test)) < 1.3 * 6 / 200
+
+
+def test_a_dear_decomposition_is_kept_for_longer_and_gives_the_same_intervals(
+    decompositions, monkeypatch
+):
+    X, Y = simulate(300, 80, 4, 8, feature_correlation=0.7)[:2]
+    strict = sbmtl.fit_ep(MODEL, X, Y)
+    n_strict = decompositions.total()
+    monkeypatch.setattr(tuning, "MIN_SIZE_FOR_LOOSE_DRIFT", 1)
+    loose = sbmtl.fit_ep(MODEL, X, Y)
+    assert (decompositions.total() - n_strict) / loose.n_iter < n_strict / strict.n_iter
+    assert distance(loose, strict) < 0.05
+    assert_allclose(*(fit.predict(X, return_std=True)[1] for fit in (loose, strict)), rtol=0.01)

@@ -126,7 +126,7 @@ def test_statistics_sample_weights_and_sparse_features_give_the_draws_of_the_row
     assert not np.allclose(coef(X, Y, seed=1), from_rows)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @may_not_converge
 def test_fractional_weights_with_missing_targets_give_the_weighted_noise_and_slope():
     features = X.iloc[:, 3:]

@@ -65,7 +65,7 @@ def test_the_steps_of_one_group_give_each_task_set_its_exact_probability():
     assert_allclose(counts / counts.sum(), exact, atol=0.035)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_signals_name_the_tasks_of_linked_features_under_shared_noise():
     rng = np.random.default_rng(0)
     X = rng.normal(size=(200, 20))

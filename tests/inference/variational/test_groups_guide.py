@@ -128,7 +128,7 @@ def test_the_elbo_equals_numpyros_estimate_from_the_guide(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", mostly_full(CASES, ["plain", "effects on some tasks"]))
 def test_draws_have_the_reported_moments_and_survive_saving(name, tmp_path, monkeypatch):
     vi = fit_case(name)
     # Selection can raise an lfsr, so the guide's own come from a fit that skips that step.
