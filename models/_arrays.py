@@ -48,7 +48,7 @@ def are_all_below(values: Array, limit: Scalar) -> bool:
 
     The answer is always no for JAX's arrays, since a compiled loop has a fixed length.
     """
-    return namespace(values, limit) is np and not (abs(values) >= limit).any()
+    return namespace(values, limit) is np and not np.any(np.abs(values) >= limit)
 
 
 def softplus(x: Array) -> Array:

@@ -55,7 +55,7 @@ class MoveLimits(NamedTuple):
         k copies. The overlap times the damping factor is limited.
         """
         xp = namespace(weights)
-        limit = xp.maximum(self.max_moves, tuning.MAX_RELATIVE_WEIGHT_MOVE * abs(weights))
+        limit = xp.maximum(self.max_moves, tuning.MAX_RELATIVE_WEIGHT_MOVE * xp.abs(weights))
         clipped = move.clip(-limit, limit)
         response = design.response(clipped)
         fit_squares = (design.dual(clipped, response) * response).sum(1)

@@ -110,7 +110,7 @@ class _Nodes(NamedTuple):
 
 
 def _peak_width(variance: Array, information: Array) -> Array:
-    return (1 / variance + abs(information)) ** -0.5
+    return (1 / variance + namespace(information).abs(information)) ** -0.5
 
 
 def _nodes_around(
@@ -131,7 +131,7 @@ def _nodes_around(
     u = _along_new_first_axis(spacing * np.arange(-n_per_side, n_per_side + 1), width)
     offsets = 2 * np.sinh(u) * width
     # Beyond the reach a likelihood could overflow, so such a node is left out.
-    is_within_reach = abs(offsets) <= reach
+    is_within_reach = xp.abs(offsets) <= reach
     points = peak + offsets * is_within_reach
     # A node's weight is the derivative of its offset in u, times the spacing.
     weights = 2 * np.cosh(u) * spacing
@@ -179,7 +179,7 @@ def _log_terms(
     _, information = _score_and_information(log_likelihood, peak, variance)
     if information.shape != peak.shape:
         information = information[:1]
-    nodes = _nodes_around(peak, variance, information, distance_to_mean=abs(peak - mean))
+    nodes = _nodes_around(peak, variance, information, namespace(peak).abs(peak - mean))
     log_normal_terms = nodes.log_weights - (nodes.offsets + (peak - mean)) ** 2 / (2 * variance)
     return nodes, log_normal_terms + log_likelihood(nodes.points)
 

@@ -9,6 +9,7 @@ import numpyro
 import numpyro.distributions as dist
 import pandas as pd
 import pytest
+from helpers import mostly_full
 from numpy.testing import assert_allclose, assert_array_equal
 from numpyro.infer import Predictive
 from priors import simulate_chain
