@@ -26,8 +26,12 @@ _MIN_SIGNAL_TO_NOISE = 1e-6
 _MAX_SIGNAL_TO_NOISE = 1e12
 # There can be several local optima, so the search begins by comparing this many points.
 _N_COARSE_POINTS = 28
-# It then moves to the minimum of a parabola through points this far apart, for each distance.
-_REFINING_DISTANCES = (0.7, 0.1, 0.01)
+# It then takes up to this many steps, each to the minimum of a parabola through three points...
+_MAX_REFINING_STEPS = 12
+# ...until a step is shorter than this.
+_TOLERANCE = 1e-3
+# This keeps a flat deviance from being divided by.
+_TINY = 1e-300
 
 
 class Eigenbasis(NamedTuple):
@@ -116,11 +120,14 @@ def best_variance(
     limits = np.log([_MIN_SIGNAL_TO_NOISE, _MAX_SIGNAL_TO_NOISE])
     coarse_points = np.linspace(limits[0], limits[1], _N_COARSE_POINTS)
     best = coarse_points[deviances(coarse_points).argmin()]
-    max_move = coarse_points[1] - coarse_points[0]
-    for distance in _REFINING_DISTANCES:
+    distance = (coarse_points[1] - coarse_points[0]) / 2
+    for _ in range(_MAX_REFINING_STEPS):
         below, at_best, above = deviances(best + distance * np.arange(-1, 2))
-        curvature = below + above - 2 * at_best
-        if curvature > 0:
-            best += np.clip(distance * (below - above) / (2 * curvature), -max_move, max_move)
-        max_move = distance
-    return float(np.exp(np.clip(best, *limits)) / largest)
+        # Where the deviance is not convex, the step goes downhill by that distance.
+        curvature = max(below + above - 2 * at_best, abs(below - above) / 2, _TINY)
+        step = np.clip(distance * (below - above) / (2 * curvature), *(limits - best))
+        best += step
+        if max(abs(step), distance**2) < _TOLERANCE:
+            break
+        distance = max(abs(step), distance / 8)
+    return float(np.exp(best) / largest)
