@@ -62,7 +62,8 @@ def leaked_correlation(path: Path, features: np.ndarray) -> float:
     largest_agreement = 0.0
     for product in _possible_products(path, n_features=features.shape[1]):
         scale = np.sqrt(np.abs(np.diag(product))) + MIN_SCALE
-        recovered = _chance_correlations(product / np.outer(scale, scale))
+        # An array that is no matrix of products can give values far beyond those of correlations.
+        recovered = _chance_correlations((product / np.outer(scale, scale)).clip(-2, 2))
         if recovered.std() > MIN_CORRELATION_STD:
             agreement = abs(np.corrcoef(recovered, true_correlations)[0, 1])
             largest_agreement = max(largest_agreement, agreement)
