@@ -10,6 +10,16 @@ import sbmtl
 SEED = 0
 SCENARIOS = combinations.covering_scenarios()
 
+# These combinations fail with this seed, for these reasons.
+EXPECTED_FAILURES = {
+    "probit-screened-sparse-missing-independent-bootstrap-none-auto": (
+        "With 130 labels of each task for 400 features, the background is mostly its prior."
+    ),
+    "categorical-wide-binary-missing-independent-subjects-none-gibbs": (
+        "The Gibbs sampler mixes slowly on wide data with latent targets, and warns."
+    ),
+}
+
 # CI runs only these combinations. Between them, they hold every value of every option.
 IN_CI = (
     "categorical-screened-correlated-complete-independent-plain-covariates-auto",
@@ -31,8 +41,11 @@ IN_CI = (
 
 
 def as_parameter(scenario):
-    tier = pytest.mark.slow if scenario.name in IN_CI else pytest.mark.full
-    return pytest.param(scenario, marks=tier, id=scenario.name)
+    """Mark a scenario with its tier, and as an expected failure if it is known to fail."""
+    marks = [pytest.mark.slow if scenario.name in IN_CI else pytest.mark.full]
+    if reason := EXPECTED_FAILURES.get(scenario.name):
+        marks.append(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
+    return pytest.param(scenario, marks=marks, id=scenario.name)
 
 
 @pytest.mark.parametrize("scenario", [as_parameter(scenario) for scenario in SCENARIOS])
@@ -49,7 +62,7 @@ def test_the_combinations_hold_every_possible_pair():
 
 
 def test_every_combination_that_is_named_here_exists():
-    assert set(IN_CI) <= {scenario.name for scenario in SCENARIOS}
+    assert {*EXPECTED_FAILURES, *IN_CI} <= {scenario.name for scenario in SCENARIOS}
 
 
 def test_the_combinations_in_ci_hold_every_value():

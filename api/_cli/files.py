@@ -2,7 +2,7 @@
 
 import dataclasses
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from .._files.genetics.cohort import are_filesets, listed_files
 from .._files.genetics.filesets import COMPANIONS, is_fileset
 from .._files.later_files import read_new_tasks
 from .._files.partitioned import read_partitioned
+from .._files.table import table_of_names
 from .._files.targets import TargetOptions
 from ..inference.posterior.schema import Schema
 from ..inference.public import Posterior
@@ -194,3 +195,11 @@ def _target_choices(arguments: Namespace) -> TargetOptions:
         positive=arguments.positive,
         likelihood=likelihood_of_target,
     )
+
+
+def references_asked_for(arguments: Namespace, columns: Iterable[str]) -> dict[str, str]:
+    """Give the levels of --reference by column. As in other options, a name's case is free."""
+    if not arguments.reference:
+        return {}
+    table = table_of_names("The features", dict.fromkeys(columns))
+    return {table.find(name) or name: level for name, level in arguments.reference}

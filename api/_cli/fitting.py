@@ -20,7 +20,14 @@ from ..inference.methods import options_of
 from ..inference.public import Posterior, fit_of
 from ..models._random_effects import groupings_of
 from .console import Console, say
-from .files import check_outputs, data_paths, load_model, read_training_data, read_transfer_data
+from .files import (
+    check_outputs,
+    data_paths,
+    load_model,
+    read_training_data,
+    read_transfer_data,
+    references_asked_for,
+)
 from .parser import PRIORS
 
 # A printed table must fit on a screen. The commands ``signals`` and ``summary`` list everything.
@@ -47,7 +54,10 @@ def fit(arguments: Namespace, console: Console) -> None:
         dataset = read_training_data(arguments)
         console.say_notices(dataset.notices)
         posterior = fit_as_asked(
-            dataset, arguments, arguments.method, reference=dict(arguments.reference or ())
+            dataset,
+            arguments,
+            arguments.method,
+            reference=references_asked_for(arguments, getattr(dataset.X, "columns", ())),
         )
     console.say_notices(posterior.notices)
 

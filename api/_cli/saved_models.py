@@ -22,7 +22,7 @@ from ..inference.posterior.contrasts import checked_references
 from ..inference.public import Posterior, fit_of
 from ..inference.storage.sharing import MEANS_ONLY_NOTICE
 from .console import Console, say
-from .files import check_outputs, data_paths, load_model, read_new_rows
+from .files import check_outputs, data_paths, load_model, read_new_rows, references_asked_for
 
 
 def predict(arguments: Namespace, console: Console) -> None:
@@ -118,9 +118,8 @@ def report(arguments: Namespace, console: Console) -> None:
 def _with_references(posterior: Posterior, arguments: Namespace) -> Posterior:
     """Add the reference levels of --reference to those that the model was saved with."""
     fit = fit_of(posterior)
-    references = checked_references(
-        fit, dict([*fit.schema.references, *(arguments.reference or ())])
-    )
+    asked_for = references_asked_for(arguments, fit.preprocessing.encoding.columns)
+    references = checked_references(fit, dict(fit.schema.references) | asked_for)
     return Posterior(dataclasses.replace(fit, schema=fit.schema._replace(references=references)))
 
 

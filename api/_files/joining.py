@@ -31,9 +31,15 @@ class Part(NamedTuple):
         return self.cells.rows[self.positions]
 
 
+def _in_plain_digits(ids: pd.Index) -> pd.Index:
+    """Write ids such as 12.0 and １２ as 12, unless that would make two different ids equal."""
+    plain = ids.astype(str).str.normalize("NFKC").str.replace(r"^(\d+)\.0+$", r"\1", regex=True)
+    return plain if plain.nunique() == ids.nunique() else ids
+
+
 def _checked_ids(tables: Sequence[Cells], id: str) -> list[pd.Index]:
     """Give each table's ids. Refuse one that is empty, and repeats in more than one table."""
-    all_ids = [cells.table.row_ids(id) for cells in tables]
+    all_ids = [_in_plain_digits(cells.table.row_ids(id)) for cells in tables]
     has_repeats = False
     for cells, ids in zip(tables, all_ids, strict=True):
         is_unusable = (ids == "") | (ids.duplicated() & has_repeats)

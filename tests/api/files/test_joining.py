@@ -67,3 +67,15 @@ def test_one_long_table_can_hold_the_features_too():
         sbmtl.read_dataset(save(table.assign(b=table.index)), id="site", pivot="species,count")
     with pytest.raises(ValueError, match=r"row 92.*those of an earlier row"):
         sbmtl.read_dataset(save(pd.concat([table, table[:1]])), id="site", pivot="species,count")
+
+
+@pytest.mark.parametrize("spelling", ["{}.0", "{}.00", "full width"])
+def test_a_whole_number_is_the_same_id_however_it_is_written(spelling):
+    numbers = range(N_ROWS)
+    full_width = str.maketrans("0123456789", "０１２３４５６７８９")
+    ids = [str(n).translate(full_width) if " " in spelling else spelling.format(n) for n in numbers]
+    targets = pd.DataFrame({"site": numbers, "y": np.arange(N_ROWS) / 7})[::-1]
+    dataset = sbmtl.read_dataset(
+        save(SITES.assign(site=ids)), targets_file=save(targets, "y.csv"), id="site"
+    )
+    assert_array_equal(dataset.Y["y"].round(6), (np.arange(N_ROWS) / 7).round(6))
