@@ -114,7 +114,7 @@ def ratio_cell(other: Timing, ours: Timing, time_limit: int) -> str:
     if other.seconds is None or np.isinf(ours.seconds):
         return ""
     if np.isinf(other.seconds):
-        return f"over {time_limit / ours.seconds:.2g}"
+        return f"over {np.floor(10 * time_limit / ours.seconds) / 10:g}"
     return f"{other.seconds / ours.seconds:.2g}" if other.seconds < 99 * ours.seconds else "over 99"
 
 
