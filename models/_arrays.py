@@ -21,6 +21,7 @@ type Scalar = float | Array
 # are stacked, so the tuple holds one (groups, size, size) array for each size. See ``_layout.py``.
 type Blocks = tuple[Array, ...]
 
+# A value of any other type belongs to JAX.
 _NUMPY_TYPES = (np.ndarray, np.generic, float, int)
 # This floor gives a variable that has no variance a correlation of 0, and not NaN.
 _MIN_VARIANCE = 1e-300
@@ -52,7 +53,7 @@ def are_all_below(values: Array, limit: Scalar) -> bool:
 
 
 def softplus(x: Array) -> Array:
-    """Compute ln(1 + exp(x)). NumPy's ``logaddexp`` would take five times as long."""
+    """Compute ln(1 + exp(x)). NumPy's ``logaddexp`` is avoided because it is slow."""
     xp = namespace(x)
     if xp is not np:
         return xp.logaddexp(0, x)

@@ -30,7 +30,8 @@ def fit_distance(shifts: Fits, noise: Array, sensitivity: Scalar, data: Data) ->
 def _noise_change(old: WorkingState, new: WorkingState) -> Array:
     """Give the root mean square change in the log variances and the correlations of the noise.
 
-    A correlation counts for less if its tasks' rows say little, as those of rare labels do.
+    A correlation counts for less if its tasks' rows carry little information, as those of rare
+    labels do. Its square is weighted by the geometric mean of the information in its two tasks.
     """
     xp = namespace(old.noise, new.noise)
     variance_change = xp.log(xp.diag(new.noise) / xp.diag(old.noise))

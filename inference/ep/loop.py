@@ -21,6 +21,9 @@ from .restart import predicts_better
 from .shortcuts import Shortcuts, first_shortcuts, next_shortcuts, starts_loosely
 from .state import State
 
+# A fit that reused stale eigendecompositions at first must be nearly settled for this many
+# iterations, so that its result comes from an accurate one.
+_MIN_FINAL_ITERATIONS = 3
 # A change this small can grow through rounding alone, so its growth does not call for more damping.
 _ROUNDING_ERROR = float(np.finfo(np.float32).eps) ** 0.5
 
@@ -151,8 +154,8 @@ def iterate_until_settled(plan: Plan, bar: tqdm) -> Outcome:
         if iterate is not None:
             drift = prior_drift(old_state, iterate.state)
             is_settled = attempt.is_judged and max(iterate.change, drift) < plan.tol
-            is_loose = starts_loosely(plan.iteration.problem) and attempt.n_final_iterations <= 2
-            if is_settled and not is_loose:
+            is_too_soon = attempt.n_final_iterations < _MIN_FINAL_ITERATIONS
+            if is_settled and not (is_too_soon and starts_loosely(plan.iteration.problem)):
                 return Outcome(Reason.CONVERGED, n_iter, to_host(iterate))
             if _has_failed_trial(plan, attempt, iterate):
                 return Outcome(Reason.ABANDONED, n_iter)

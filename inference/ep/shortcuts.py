@@ -58,7 +58,7 @@ def _is_large(problem: Problem) -> bool:
 
 
 def starts_loosely(problem: Problem) -> bool:
-    """Say whether the eigendecomposition is so dear that it is kept for longer at first."""
+    """Say whether the eigendecomposition is costly enough that early iterations reuse it longer."""
     return _is_large(problem) and problem.n_components >= tuning.MIN_SIZE_FOR_LOOSE_DRIFT
 
 

@@ -113,6 +113,7 @@ def run(problem: Problem, initial_values: InitialValues, options: Options) -> Me
     stages = plan(problem, options["chains"], options["draws"])
     with NUMPY.running(problem.n_components):
         sampler = Sampler.of(problem, initial_values)
+    # Starting and judging the chains needs only small matrices, as does a sweep.
     with NUMPY.running(0):
         trace, faults, n_draws = _run_chains(sampler, stages, options)
     fit = to_fit(problem, sampler, trace, faults, n_draws, chose_length=len(stages) > 1)

@@ -39,13 +39,13 @@ NEGLIGIBLE_RATIO = 1e-8
 # In choosing the task-specific components to fit, no group counts as less likely than the best
 # group by more than this factor.
 _MIN_RATIO_TO_BEST_GROUP = 1e-2
-# Of more than this many groups that compete for an effect, only the contenders get their odds.
-_MAX_GROUPS_WITHOUT_TEST = 3
-# A contender's squared z-scores exceed chance by this proportion of what the best group's do...
-_MIN_CONTENDER_RATIO = 0.7
-# ...less this margin, and this many standard deviations of such a sum.
-_CONTENDER_MARGIN = 30
-_CONTENDER_STDS = 3
+# If more than this many groups compete for an effect, they are screened before any odds are found.
+_MAX_GROUPS_WITHOUT_SCREEN = 3
+# To pass the screen, a group needs this proportion of the best group's χ² statistic, less a margin.
+_MIN_PROPORTION_OF_BEST = 0.7
+# The margin is this constant, plus this many standard deviations of the statistic under the null.
+_SCREEN_MARGIN = 30
+_SCREEN_STDS = 3
 # The grid of variances spans at least this factor, however small the fit's weights are.
 _MIN_GRID_SPAN = 10
 # This keeps the logarithm finite for a group whose odds are zero.
@@ -163,13 +163,14 @@ def _task_messages(
     )
 
 
-def _is_contender(
+def _passes_screen(
     model: Regression, background: Background, scores: np.ndarray, groups: np.ndarray
 ) -> np.ndarray:
-    """Mark the groups whose squared z-scores are not far below those of the best group.
+    """Mark the groups whose χ² statistic is not far below that of the best group.
 
-    This quick test spares the odds of the many neighbours that cannot compete for a clear effect.
-    The z-scores are taken both in the rotated tasks and in the original ones.
+    Most neighbours cannot compete for a clear effect, and the screen avoids computing their odds.
+    A group's statistic is the sum of its squared z-scores, less their number, plus twice its log
+    prior share. It is taken in the rotated tasks or in the original ones, whichever gives more.
     """
     features = model.features
     columns = features.columns_of(groups)
@@ -183,8 +184,11 @@ def _is_contender(
         z_squared = squares / (information.eigenvalues[:, columns] + _TINY)
         excess = np.maximum(excess, features.group_sums((z_squared - 1).sum(0), groups))
     excess += 2 * model.log_group_shares[groups] - 2 * model.log_group_shares[groups].max()
-    margin = _CONTENDER_MARGIN + _CONTENDER_STDS * np.sqrt(2 * n_weights.max())
-    return excess >= min(_MIN_CONTENDER_RATIO * excess.max(), excess.max()) - margin
+    margin = _SCREEN_MARGIN + _SCREEN_STDS * np.sqrt(2 * n_weights.max())
+    best = excess.max()
+    # A proportion of a negative statistic would lie above it, and could exclude the best group.
+    required = _MIN_PROPORTION_OF_BEST * best if best > 0 else best
+    return excess >= required - margin
 
 
 def posterior_odds(
@@ -211,8 +215,8 @@ def posterior_odds(
     design_effects = model.relative_design_effects[groups if lead is None else [lead] * len(groups)]
     by_column = np.repeat(design_effects, features.group_sizes[groups])
     scores = background.precisions * residuals @ features.matrix[columns].T / by_column
-    if lead is not None and len(groups) > _MAX_GROUPS_WITHOUT_TEST:
-        is_kept = _is_contender(model, background, scores * by_column**0.5, groups)
+    if lead is not None and len(groups) > _MAX_GROUPS_WITHOUT_SCREEN:
+        is_kept = _passes_screen(model, background, scores * by_column**0.5, groups)
         is_kept_column = np.repeat(is_kept, features.group_sizes[groups])
         groups, design_effects = groups[is_kept], design_effects[is_kept]
         columns, by_column, scores = (

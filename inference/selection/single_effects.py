@@ -39,13 +39,16 @@ _MIN_ODDS_TO_KEEP = 0.25
 _MIN_BAYES_FACTOR_TO_KEEP = 3.0
 # A new effect is tried around any group whose odds alone are above this.
 _MIN_ODDS_TO_TRY = 0.02
-# Its neighbours' odds must also sum to over this, which is near enough to those that are kept.
+# It is tried only if the odds of the group and its neighbours sum to more than this. An effect with
+# a lower sum would be too unlikely to keep.
 _MIN_ODDS_TO_PLACE = 0.15
 
 # The bound on v₀ is relaxed if the data leave less than this proportion of the background unknown.
 _MIN_UNDETERMINED_TO_BOUND = 0.2
 # This keeps that proportion from being zero.
 _TINY = 1e-12
+# This keeps the relative size of an effect finite if its old size was zero.
+_TINY_SECOND_MOMENT = 1e-24
 
 # The ascent has settled if no inclusion probability, and no ln λ, moves by more than this.
 _TOLERANCE = 0.03
@@ -78,7 +81,7 @@ def _weighted_fit_squares(
 def _distance(old: Effect, new: Effect) -> float:
     """Give the larger of the changes in an effect's probability on its lead, and in its size."""
     probability_change = new.probabilities[new.groups == old.lead].sum() - old.probabilities.max()
-    size_ratio = np.sqrt(new.second_moment.sum() / (old.second_moment.sum() + _TINY**2))
+    size_ratio = np.sqrt(new.second_moment.sum() / (old.second_moment.sum() + _TINY_SECOND_MOMENT))
     return max(abs(probability_change), abs(size_ratio - 1))
 
 
@@ -312,7 +315,7 @@ class SingleEffects:
                     self._settled_leads.difference_update(neighbours.tolist())
         return len(self.effects) > n_effects_before
 
-    def _replace(self, effect: Effect, tries_all_neighbours: bool) -> None:
+    def _place_again(self, effect: Effect, tries_all_neighbours: bool) -> None:
         """Remove an effect and place it again. If it barely moves, note that it has settled."""
         weights, features = self._factors_of_fit(effect)
         self._subtract_fit(-weights, features)
@@ -344,7 +347,7 @@ class SingleEffects:
                 if effect.lead in self._settled_leads:
                     self.effects.append(effect)
                 else:
-                    self._replace(effect, tries_all_neighbours=is_full_round)
+                    self._place_again(effect, tries_all_neighbours=is_full_round)
 
         if old_effects and has_background_moved:
             return True

@@ -173,8 +173,9 @@ def _log_terms(
 ) -> tuple[_Nodes, Array]:
     """Place the nodes for ∫ p(y | f) N(f | mean, variance) df, and give ln of each one's term.
 
-    The terms lack a constant factor. If the first axis of the other arguments has a length of 1,
-    the likelihood can have slight variants along it. These then share their nodes.
+    The terms lack a constant factor. The likelihood may hold several nearby values of a parameter
+    along its first axis, where the other arguments have a length of 1. The nodes that suit the
+    first value are then used for them all.
     """
     _, information = _score_and_information(log_likelihood, peak, variance)
     if information.shape != peak.shape:

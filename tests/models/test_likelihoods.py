@@ -56,6 +56,13 @@ def joint_masses(likelihood, y, mean, variance):
     return np.exp(log_likelihood) * stats.norm(mean, np.sqrt(variance)).pdf(F_GRID) * F_SPACING
 
 
+def tilted_moments(likelihood, y, mean, variance):
+    """Give the mean and the variance of f given y, by quadrature."""
+    masses = joint_masses(likelihood, y, mean, variance)
+    tilted_mean = np.average(F_GRID, weights=masses)
+    return tilted_mean, np.average((F_GRID - tilted_mean) ** 2, weights=masses)
+
+
 # --- Tests of every likelihood ---
 
 
@@ -70,9 +77,7 @@ def test_every_built_in_likelihood_is_tested():
 def test_site_matches_the_tilted_moments(likelihood, mean, variance):
     likelihood = likelihood._standardized(0.0, 1.0)
     for y in typical_targets(likelihood):
-        masses = joint_masses(likelihood, y, mean, variance)
-        tilted_mean = np.average(F_GRID, weights=masses)
-        tilted_variance = np.average((F_GRID - tilted_mean) ** 2, weights=masses)
+        tilted_mean, tilted_variance = tilted_moments(likelihood, y, mean, variance)
         score, precision = likelihood._match_site(
             vector(y), vector(tilted_mean), vector(variance), noise_of(likelihood)
         )
@@ -98,9 +103,7 @@ def test_predictive_density_integrates_f_out(likelihood, mean, variance):
 def test_the_predictive_derivatives_follow_from_the_tilted_moments(likelihood, mean, variance):
     likelihood = likelihood._standardized(0.0, 1.0)
     for y in typical_targets(likelihood):
-        masses = joint_masses(likelihood, y, mean, variance)
-        tilted_mean = np.average(F_GRID, weights=masses)
-        tilted_variance = np.average((F_GRID - tilted_mean) ** 2, weights=masses)
+        tilted_mean, tilted_variance = tilted_moments(likelihood, y, mean, variance)
         derivatives = likelihood._predictive_derivatives(
             vector(y), vector(mean), vector(variance), noise_of(likelihood)
         )

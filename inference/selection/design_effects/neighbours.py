@@ -175,7 +175,8 @@ def from_neighbours(
         if not proportions.any():
             continue
         of_residuals = with_mean_of_tasks(space.correlations(residuals))
-        from scipy.ndimage import uniform_filter1d  # is slow to import
+        # This module is slow to import, and fits of independent rows never need it.
+        from scipy.ndimage import uniform_filter1d
 
         smoothed = uniform_filter1d(of_residuals, _N_SMOOTHED_RANKS, axis=0, mode="nearest")
         of_residuals *= np.logical_and.accumulate(smoothed > 0)
