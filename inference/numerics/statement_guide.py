@@ -204,7 +204,7 @@ def _elbo(
     evaluations = jax.vmap(statements.at)(values)
     log_variances = log_factors - jnp.log(evaluations.result)
     log_bayes_factors = table.at(log_variances)
-    entropy = log_slopes.sum(1) + values.shape[1] * np.log(2 * np.pi * np.e) / 2
+    entropy = log_slopes.sum(1) + values.shape[1] * (1 + np.log(2 * np.pi)) / 2
     elbo = jnp.mean(evaluations.log_density + log_bayes_factors.sum(1) + entropy)
     return elbo, GuideDraws(guide, log_variances, log_bayes_factors)
 
