@@ -60,22 +60,36 @@ def background_scores(
 def update_background_variance(
     variance: Scalar, scores: BackgroundScores, linear: LinearStage, settings: Settings
 ) -> Array:
-    """Take a step of Fisher's scoring for ln v₀, under its hyperprior.
+    """Move v₀ towards its posterior mode, as a simple stand-in for the likelihood locates it.
 
-    Twice the derivative is Σ score² − n, where n = Σ information is the number of weights that the
-    background takes up. If the linear stage has d degrees of freedom, and determines the
-    proportions t of its eigenvectors, twice the Fisher information is about (n/d)²Σt². Clear
-    effects add to that sum, so the step errs on the short side.
+    Twice the derivative in ln v₀ is S − n. Here S = Σ score², and n = Σ information is the number
+    of weights that the background takes up. The stand-in has the same derivative. It is the
+    likelihood of n/t equal weights, each of which the data determine to the proportion t. If v₀ is
+    multiplied by ρ, twice its derivative and twice its Fisher information become
+
+        (S/g − n)·ρ/g    and    n·t·(ρ/g)²,    where g = 1 − t + tρ.
+
+    If the linear stage has d degrees of freedom, and determines the proportions t_j of its
+    eigenvectors, then t is (n/d)·Σt_j²/Σt_j. Clear effects add to that, so the move errs on the
+    short side.
     """
     xp = namespace(scores.score)
+    S = (scores.score**2).sum()
     n = scores.information @ settings.pool_sizes
-    likelihood_score = ((scores.score**2).sum() - n) / 2
     d = linear.solution.covariance.degrees_of_freedom().sum()
-    information = n**2 / (d + _TINY) * typical_determination(linear) / 2
+    t = xp.minimum(n / (d + _TINY) * typical_determination(linear), 1)
 
     prior_precision = BACKGROUND_PRIOR.std**-2
     explained = variance * scores.score.shape[1] * linear.tasks.mean_variance
-    score = likelihood_score + prior_precision * (BACKGROUND_PRIOR.centre - xp.log(explained))
-    # A negative derivative adds to the curvature in ln v₀.
-    step = score / (information + prior_precision - likelihood_score.clip(max=0))
-    return variance * xp.exp(step.clip(-tuning.MAX_BACKGROUND_STEP, tuning.MAX_BACKGROUND_STEP))
+    log_ratio_at_centre = BACKGROUND_PRIOR.centre - xp.log(explained)
+    log_ratio = 0.0
+    for _ in range(tuning.N_BACKGROUND_STEPS):
+        ratio = xp.exp(log_ratio)
+        g = 1 - t + t * ratio
+        likelihood_score = (S / g - n) * ratio / g / 2
+        score = likelihood_score + prior_precision * (log_ratio_at_centre - log_ratio)
+        # A negative derivative adds to the curvature in ln v₀.
+        curvature = n * t * (ratio / g) ** 2 / 2 + prior_precision - xp.minimum(likelihood_score, 0)
+        step = xp.maximum(score / curvature, -tuning.MAX_BACKGROUND_STEP)
+        log_ratio = xp.minimum(log_ratio + step, tuning.MAX_BACKGROUND_STEP)
+    return variance * xp.exp(log_ratio)

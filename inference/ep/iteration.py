@@ -352,7 +352,7 @@ class Iteration:
         if not self.settings.learns_background:
             return old
         bound = self.problem.hierarchy.max_background_variance(linear.tasks.mean_variance)
-        damped = old + damping * (matched.background_variance - old)
+        damped = old * (matched.background_variance / old) ** damping
         return namespace(linear.tasks.forward).minimum(damped, bound)
 
     def _next_task_covariance(self, old: Array, matched: MatchedMoments, damping: float) -> Array:

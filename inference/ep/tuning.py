@@ -74,7 +74,9 @@ MAX_SETTLED_SCORE = 6.0
 # A second run is abandoned unless it predicts better than the first after this many iterations.
 TRIAL_ITERATIONS = 10
 
-# One iteration moves the logarithm of the background's variance by at most this.
+# In each iteration, the logarithm of the background's variance takes this many steps.
+N_BACKGROUND_STEPS = 5
+# It falls by at most this in a step, and rises by at most this in all of them together.
 MAX_BACKGROUND_STEP = 1.0
 
 # A label's correlated weights may together move this many times as far as one of them would alone.
