@@ -97,10 +97,12 @@ def best_variance(
     task_variances: np.ndarray,
     squared_residuals: np.ndarray,
     log_prior: Callable[[np.ndarray], np.ndarray | float] = lambda variance: 0.0,
+    start: float | None = None,
 ) -> float:
     """Give the v₀ that makes the residuals likeliest, from e and ⟨R²⟩.
 
     It minimises the deviance Σ_kn (−ln λ_kn + λ_kn⟨R²⟩_kn), less twice any ``log_prior`` of v₀.
+    Given a ``start``, it finds the minimum that lies downhill from there.
     """
     variances_per_v0 = np.outer(task_variances, eigenbasis.spectrum)
     largest = variances_per_v0.max(initial=0)
@@ -119,7 +121,10 @@ def best_variance(
 
     limits = np.log([_MIN_SIGNAL_TO_NOISE, _MAX_SIGNAL_TO_NOISE])
     coarse_points = np.linspace(limits[0], limits[1], _N_COARSE_POINTS)
-    best = coarse_points[deviances(coarse_points).argmin()]
+    if start is None:
+        best = coarse_points[deviances(coarse_points).argmin()]
+    else:
+        best = np.log(np.clip(start * largest, _MIN_SIGNAL_TO_NOISE, _MAX_SIGNAL_TO_NOISE))
     distance = (coarse_points[1] - coarse_points[0]) / 2
     for _ in range(_MAX_REFINING_STEPS):
         below, at_best, above = deviances(best + distance * np.arange(-1, 2))

@@ -36,9 +36,15 @@ def log_bayes_factors_on_grid(
     ``h`` and ``c`` are (groups, coordinates), and the result is (points, groups). The shrinkage
     factors s/u are returned too, as (groups, points, coordinates).
     """
-    shrinkage = 1 / (1 + grid[:, None] * c[:, None])
-    explained = grid * (shrinkage @ h[..., None] ** 2)[..., 0]
-    return (explained + np.log(shrinkage).sum(2)).T / 2, shrinkage
+    by_coordinate = np.multiply.outer(c.T, grid)
+    by_coordinate += 1
+    np.reciprocal(by_coordinate, out=by_coordinate)
+    shrinkage = by_coordinate.transpose(1, 2, 0)
+    twice_log_factors = grid * (shrinkage @ h[..., None] ** 2)[..., 0]
+    n_factors = _FACTORS_PER_LOGARITHM["float64"]
+    for first in range(0, len(by_coordinate), n_factors):
+        twice_log_factors += np.log(by_coordinate[first : first + n_factors].prod(0))
+    return twice_log_factors.T / 2, shrinkage
 
 
 def pooled_log_bayes_factors(half_squares: Array, c: Array, grid: Array, n_pooled: int) -> Array:

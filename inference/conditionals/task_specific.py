@@ -283,7 +283,7 @@ class _MeanField(NamedTuple):
         return self.columns.sums(np.einsum("pj,pj->j", left, right))
 
 
-def _shifted_scores(field: _MeanField, h: np.ndarray, tolerance: float) -> np.ndarray:
+def _shifted_scores(field: _MeanField, h: np.ndarray, tolerances: np.ndarray) -> np.ndarray:
     """Find h̃. Most components settle after a step or two, and then leave the search.
 
     The mean m starts on the clearest task alone. Each step then moves it towards the mean that h̃
@@ -297,20 +297,21 @@ def _shifted_scores(field: _MeanField, h: np.ndarray, tolerance: float) -> np.nd
     direction = last_move = np.zeros_like(m)
     last_squared_length = np.full(len(field.groups), np.inf)
 
-    for n_steps_done in range(_MAX_MEAN_FIELD_STEPS):
+    for _ in range(_MAX_MEAN_FIELD_STEPS):
         move = field.implied_mean(shifted_h) - m
         squared_length = field.inner(move, move / field.s)
-        is_moving = squared_length >= tolerance
+        is_moving = squared_length >= tolerances
         if not is_moving.any():
             break
-        if n_steps_done and not is_moving.all():
+        if not is_moving.all():
             kept = field.columns.repeated(is_moving)
             m, shifted_h, move, last_move, direction, places = (
                 array[..., kept] for array in (m, shifted_h, move, last_move, direction, places)
             )
             field = field.take(is_moving)
-            squared_length = squared_length[is_moving]
-            last_squared_length = last_squared_length[is_moving]
+            squared_length, last_squared_length, tolerances = (
+                array[is_moving] for array in (squared_length, last_squared_length, tolerances)
+            )
 
         # These are the conjugate directions of Polak and Ribière.
         scaled_move = move / field.s
@@ -334,7 +335,7 @@ def _mean_field(
     groups: np.ndarray,
     rates: np.ndarray,
     variances: np.ndarray,
-    tolerance: float,
+    tolerances: np.ndarray,
 ) -> tuple[np.ndarray, ...]:
     """Fit some components, and give the last five fields of ``Components``.
 
@@ -349,7 +350,7 @@ def _mean_field(
     one_plus_vc = 1 + v * c
     log_odds_at_zero = np.log(rates / (1 - rates)) - columns.sums(np.log(one_plus_vc)) / 2
     field = _MeanField(messages, groups, columns, c, v / one_plus_vc, log_odds_at_zero)
-    shifted_h = _shifted_scores(field, h, tolerance)
+    shifted_h = _shifted_scores(field, h, tolerances)
 
     odds, excess = _split_exponential(field.log_odds(shifted_h))
     log_total = np.log1p(odds).sum(0) + excess
@@ -369,12 +370,13 @@ def fit_components(
     rates: np.ndarray,
     variances: np.ndarray,
     is_wanted: np.ndarray,
-    tolerance: float = _MIN_SQUARED_MOVE,
+    tolerance: np.ndarray | float = _MIN_SQUARED_MOVE,
 ) -> Components:
     """Give the posteriors of the components that a mask marks, (rates, variances, G).
 
     ``variances`` is as for ``log_bayes_factors_without_links``. A component has settled once the
-    squared length of its next move, in standard deviations, is under ``tolerance``.
+    squared length of its next move, in standard deviations, is under ``tolerance``, which
+    broadcasts against the mask.
     """
     groups, rate_indices, variance_indices = np.nonzero(is_wanted.transpose(2, 0, 1))
     variances_by_task = np.reshape(variances, (len(variances), -1)).T
@@ -385,15 +387,29 @@ def fit_components(
         return Components(groups, rate_indices, variance_indices, columns, *posteriors)
 
     values_per_component = len(messages.score) * int(messages.sizes.max())
+    tolerances = np.broadcast_to(tolerance, is_wanted.shape)[rate_indices, variance_indices, groups]
     parts = [
         _mean_field(
             messages,
             groups[part],
             rates[rate_indices[part]],
             variances_by_task[:, variance_indices[part]],
-            tolerance,
+            tolerances[part],
         )
         for part in column_slices(groups, _N_TEMPORARY_ARRAYS * values_per_component)
     ]
     posteriors = [np.concatenate(field, axis=-1) for field in zip(*parts, strict=True)]
     return Components(groups, rate_indices, variance_indices, columns, *posteriors)
+
+
+def fit_likely_components(
+    messages: TaskMessages, rates: np.ndarray, variances: np.ndarray, rough_log_odds: np.ndarray
+) -> Components:
+    """Fit the components that could matter, by their rough odds against their best alternative.
+
+    An error in a component counts only in proportion to its probability, so an unlikely one is
+    fitted less precisely. ``rough_log_odds`` is (rates, variances, G).
+    """
+    min_log_odds = np.log(MIN_COMPONENT_ODDS)
+    tolerances = _MIN_SQUARED_MOVE * np.exp(-rough_log_odds.clip(min_log_odds, 0))
+    return fit_components(messages, rates, variances, rough_log_odds > min_log_odds, tolerances)

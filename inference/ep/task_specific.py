@@ -10,10 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ..conditionals.task_specific import (
-    MIN_COMPONENT_ODDS,
     Components,
     TaskMessages,
-    fit_components,
+    fit_likely_components,
     log_bayes_factors_without_links,
 )
 from ..conditionals.task_specific_prior import TaskSpecificEstimates, TaskSpecificPrior
@@ -143,8 +142,8 @@ def weigh_task_specific_effects(
     log_factors = log_bayes_factors_without_links(messages, prior.rates, prior.variances)
     log_factors = np.where(prior.is_allowed, log_factors, -np.inf)
     log_prior_odds = np.log(prior.odds(estimates))[..., None] + np.log(prior_weights)
-    is_likely = log_prior_odds + log_factors - log_shared_factors > np.log(MIN_COMPONENT_ODDS)
-    components = fit_components(messages, prior.rates, prior.variances, is_likely)
+    rough_log_odds = log_prior_odds + log_factors - log_shared_factors
+    components = fit_likely_components(messages, prior.rates, prior.variances, rough_log_odds)
     log_factors[components.places] = components.log_bayes_factors
 
     # Each group's Bayes factors are divided by its largest, so that none overflows.

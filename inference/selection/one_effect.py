@@ -26,10 +26,9 @@ from ..conditionals.background import Eigenbasis
 from ..conditionals.bayes_factors import log_bayes_factor
 from ..conditionals.group_features import Information, RotatedFeatures
 from ..conditionals.task_specific import (
-    MIN_COMPONENT_ODDS,
     Components,
     TaskMessages,
-    fit_components,
+    fit_likely_components,
     log_bayes_factors_without_links,
 )
 from ..numerics.solver import TaskRotation
@@ -240,8 +239,9 @@ def posterior_odds(
     best = np.maximum(shared_log_odds.max(0), rough_log_odds.max((0, 1), initial=0))
     if lead is not None:
         best = best.clip(best.max() + np.log(_MIN_RATIO_TO_BEST_GROUP))
-    is_likely = rough_log_odds > best + np.log(MIN_COMPONENT_ODDS)
-    components = fit_components(messages, model.rates, model.specific_variances, is_likely)
+    components = fit_likely_components(
+        messages, model.rates, model.specific_variances, rough_log_odds - best
+    )
     component_log_odds = log_prior_odds[1:][components.places] + components.log_bayes_factors
     return Odds(groups, scores, eigenvalues, shared_log_odds, components, component_log_odds)
 

@@ -42,9 +42,10 @@ class Stopping(NamedTuple):
     """This is the rule that ends an ascent."""
 
     max_iter: int
-    min_change: float  # an ascent has converged once a window changes the ELBO by less
+    min_change: float  # an ascent has converged once a window changes the ELBO by less per sweep
     progress_label: str | None  # None shows no progress bar
     baseline_elbo: float = -np.inf  # the best that an earlier ascent has reached
+    window: int = _SWEEPS_PER_WINDOW
 
     @classmethod
     def for_problem(cls, problem: Problem, options: Options) -> "Stopping":
@@ -56,7 +57,7 @@ class Stopping(NamedTuple):
         n_observations_and_weights = problem.n_tasks * n_rows_and_features
         return cls(
             max_iter=options["max_iter"],
-            min_change=_SWEEPS_PER_WINDOW * options["tol"] * n_observations_and_weights,
+            min_change=options["tol"] * n_observations_and_weights,
             progress_label="VI" if options["progress"] else None,
         )
 
@@ -64,10 +65,10 @@ class Stopping(NamedTuple):
         """Say why an ascent with these ELBOs should stop, or give None if it should go on."""
         if not np.isfinite(history[-1]):
             return Reason.DIVERGED
-        if len(history) <= _SWEEPS_PER_WINDOW:
+        if len(history) <= self.window:
             return None
-        change = np.ptp(history[-1 - _SWEEPS_PER_WINDOW :])
-        if change < self.min_change:
+        change = np.ptp(history[-1 - self.window :])
+        if change < self.window * self.min_change:
             return Reason.CONVERGED
         shortfall = self.baseline_elbo - max(history)
         if shortfall > _MAX_WINDOWS_TO_CATCH_UP * change:

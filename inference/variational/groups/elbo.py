@@ -25,9 +25,8 @@ def rotated_noise_scatter(setup: Setup, state: State, precisions: np.ndarray) ->
     """
     data = setup.data
     intercepts = state.intercepts
-    response_along_features = data.response.of_features @ setup.eigenbasis.response_rotation
     scatter_without_features = residual_products(data, data.null_fits(intercepts.mean))
-    elsewhere = scatter_without_features - response_along_features @ response_along_features.T
+    elsewhere = scatter_without_features - setup.rotated_targets @ setup.rotated_targets.T
     elsewhere += np.diag(intercepts.variance @ data.intercept_norms)
 
     forward = state.tasks.forward

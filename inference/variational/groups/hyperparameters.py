@@ -57,7 +57,13 @@ def update_background(
     old = current.background_variance
     task_variances = np.asarray(tasks.variances)
     log_prior = functools.partial(setup.log_background_prior, tasks)
-    best = background.best_variance(setup.eigenbasis, task_variances, squared_residuals, log_prior)
+    best = background.best_variance(
+        setup.eigenbasis,
+        task_variances,
+        squared_residuals,
+        log_prior,
+        start=old if current.n_steps else None,
+    )
     best = min(best, float(setup.hierarchy.max_background_variance(tasks.mean_variance)))
     return current._replace(background_variance=old + step * (best - old))
 

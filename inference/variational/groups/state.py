@@ -158,6 +158,8 @@ class Setup:
             self.eigenbasis = background.Eigenbasis.of(problem.data.design, background_weights)
         else:
             self.eigenbasis = background.Eigenbasis(*problem.excluded.eigenbasis_fields)
+        # This is Y along the eigenvectors, which serves every sweep if there is no working response.
+        self.rotated_targets = self.data.response.of_features @ self.eigenbasis.response_rotation
         self.group_batches = _group_batches(problem.layout, self.eigenbasis.features)
 
         self.has_full_noise = hierarchy.noise == "correlated" and bool(
@@ -250,7 +252,9 @@ class Setup:
         self, hyperparameters: Hyperparameters, tasks: TaskRotation, sparse_mean: np.ndarray
     ) -> np.ndarray:
         """Give R, P×r, for a mean of the sparse part whose tasks are not rotated."""
-        response = hyperparameters.response.of_features @ self.eigenbasis.response_rotation
+        response = self.rotated_targets
+        if not self.problem.is_complete:
+            response = hyperparameters.response.of_features @ self.eigenbasis.response_rotation
         return np.asarray(tasks.forward @ (response - sparse_mean @ self.eigenbasis.features))
 
     def mean_weights(self, state: State) -> np.ndarray:

@@ -11,7 +11,7 @@ from ...data.opening import Opened
 from ...data.problem import ExcludedFeatures, Problem, make_problem
 from ...data.rows import Chunk, local_rows
 from ...data.source import source_of
-from ...numerics.backend import column_slices
+from ...numerics.backend import column_slices, one_blas_thread
 from ...posterior.fit import InitialValues
 from ...refusals import Options
 from ..groups.ascent import ascend
@@ -27,9 +27,13 @@ _MAX_ROUNDS = 6
 _MAX_ADDED_PER_ROUND = 1500
 # Screening needs only rough residuals, so every ascent but the last stops after this many sweeps.
 _MAX_SWEEPS_PER_ROUND = 8
+# A round starts where the last has ended, so this few sweeps are enough to show that it is steady.
+_SWEEPS_PER_WINDOW = 3
 
 # A round adds the features whose odds of an effect are over this.
 _MIN_ODDS_TO_ADD = 0.003
+# They also need a Bayes factor over this. Where effects are common, the prior alone would add all.
+_MIN_BAYES_FACTOR_TO_ADD = 3.0
 # Another round follows if any excluded feature had odds of at least this.
 _MIN_ODDS_TO_CONTINUE = 0.2
 
@@ -137,7 +141,7 @@ def _rough_log_odds(
 ) -> np.ndarray:
     """Give each feature's rough log odds of an effect, whether on all tasks or on some, (D,).
 
-    Its Bayes factor is the largest under several slabs.
+    Its Bayes factor is the largest under several slabs. If that is too small, its odds are zero.
     """
     information = typical_information(setup, state)
     n_tasks = len(information)
@@ -164,7 +168,8 @@ def _rough_log_odds(
     n_specific = sum(batch.group_probabilities().sum() for batch in state.specific_posteriors)
     n_effects = 1 + state.moments[0].effective_counts.max() + n_specific
     log_prior_odds = np.log(n_effects / can_have_effect.sum())
-    return np.where(can_have_effect, log_bayes_factors + log_prior_odds, -np.inf)
+    has_evidence = log_bayes_factors > np.log(_MIN_BAYES_FACTOR_TO_ADD)
+    return np.where(can_have_effect & has_evidence, log_bayes_factors + log_prior_odds, -np.inf)
 
 
 def _features_to_add(log_odds: np.ndarray, working_set_size: int) -> np.ndarray:
@@ -195,12 +200,15 @@ def _ascend_in_round(
     max_sweeps = max(options["max_iter"] - n_sweeps_done, 1)
     if not is_last:
         max_sweeps = min(max_sweeps, _MAX_SWEEPS_PER_ROUND)
-    stopping = Stopping.for_problem(setup.problem, options)._replace(max_iter=max_sweeps)
-    if earlier is None:
-        start = initial_state(setup, from_zero=True)
-    else:
-        start = state_with_added_features(setup, earlier)
-    return best_outcome([ascend(setup, start, stopping)])  # which refuses an ascent that diverged
+    stopping = Stopping.for_problem(setup.problem, options)
+    stopping = stopping._replace(max_iter=max_sweeps, window=_SWEEPS_PER_WINDOW)
+    with one_blas_thread():  # A sweep's matrix products are too small to gain from more.
+        if earlier is None:
+            start = initial_state(setup, from_zero=True)
+        else:
+            start = state_with_added_features(setup, earlier)
+        outcome = ascend(setup, start, stopping)
+    return best_outcome([outcome])  # which refuses an ascent that diverged
 
 
 def screen(data: ScreeningData, options: Options) -> ScreeningResult:
