@@ -3,6 +3,8 @@
 Nothing heavy is imported until a command runs.
 """
 
+import atexit
+import gc
 import importlib
 import sys
 from collections.abc import Sequence
@@ -22,6 +24,15 @@ _USER_ERRORS = (ValueError, OSError, MemoryError, FloatingPointError)
 # These packages are installed only with an extra.
 _EXTRA_OF_PACKAGE = {"dask": "[dask]", "distributed": "[dask]", "pgenlib": "[pgen]"}
 
+# Garbage is collected once there are this many new objects.
+_OBJECTS_BETWEEN_COLLECTIONS = 200_000
+
+
+def _collect_garbage_seldom() -> None:
+    """Save the tenth of a short command's time that goes on searching libraries for garbage."""
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    atexit.register(gc.freeze)
+
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and give its exit status. A user's mistake gives one message and status 2.
@@ -29,6 +40,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     A command is the function of that name in the module that the parser names. It takes the parsed
     arguments and the console.
     """
+    if argv is None:  # The process then runs nothing but this command.
+        _collect_garbage_seldom()
     arguments = build_parser().parse_args(argv)
     console = Console()
     try:

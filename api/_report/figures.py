@@ -10,8 +10,10 @@ import math
 from typing import Any, NamedTuple
 
 import numpy as np
-from matplotlib import font_manager
+from matplotlib import font_manager, rc_context
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.text import Text
 
 from .. import plots
@@ -45,6 +47,7 @@ _MIN_PARTIAL_CORRELATION = 0.05
 _LABEL_JITTER = 0.15
 
 _DOTS_PER_INCH = 110
+_MARGIN = 0.1
 _DIAGONAL_COLOR = "0.7"
 
 
@@ -212,8 +215,15 @@ def _new_figure(*, width: float, height: float, n_panels: int = 1) -> tuple[Figu
 def _to_data_uri(figure: Figure) -> str:
     """Encode a figure so that the page can hold it."""
     _replace_missing_glyphs(figure)
+    # Left to itself, ``savefig`` would lay the figure out again, and draw it twice.
+    FigureCanvasAgg(figure)
+    figure.set_dpi(_DOTS_PER_INCH)
+    ConstrainedLayoutEngine().execute(figure)
+    with rc_context({"figure.autolayout": False, "figure.constrained_layout.use": False}):
+        figure.set_layout_engine(None)
     buffer = io.BytesIO()
-    figure.savefig(buffer, format="png", dpi=_DOTS_PER_INCH, bbox_inches="tight")
+    bounds = figure.get_tightbbox().padded(_MARGIN)
+    figure.savefig(buffer, format="png", dpi=_DOTS_PER_INCH, bbox_inches=bounds)
     return "data:image/png;base64," + base64.b64encode(buffer.getvalue()).decode()
 
 

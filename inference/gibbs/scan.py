@@ -149,7 +149,7 @@ class _Scanner:
             self.effects.draw_shared(self.rng, group, grid_index)
 
     def advance(self, start: int, stop: int) -> int:
-        """Draw a window's groups up to the first that may change, and give the group after it.
+        """Draw a window's groups up to the first that changes, and give the group after it.
 
         The groups before that one stay as they are, and so leave the scores unchanged.
         """
@@ -161,16 +161,16 @@ class _Scanner:
         # A task-specific effect can take an option only after a trial.
         takes_new_option = (options != current_options) & (types != TASK_SPECIFIC)
         trials = self._trials(message, log_masses, start, stop)
-        (offsets,) = (trials.is_tried | takes_new_option).nonzero()
-        if not len(offsets):
-            return stop
-
-        offset = int(offsets[0])
-        group = start + offset
-        log_prior_ratio = trials.log_prior_ratios[offset]
-        if not (trials.is_tried[offset] and self._try_task_specific(group, log_prior_ratio)):
-            self._take_option(group, options[offset])
-        return group + 1
+        for offset in np.flatnonzero(trials.is_tried | takes_new_option).tolist():
+            group = start + offset
+            was_task_specific = types[offset] == TASK_SPECIFIC
+            log_prior_ratio = trials.log_prior_ratios[offset]
+            if trials.is_tried[offset] and self._try_task_specific(group, log_prior_ratio):
+                return group + 1
+            if takes_new_option[offset] or was_task_specific:
+                self._take_option(group, options[offset])
+                return group + 1
+        return stop
 
 
 def _next_width(width: int, n_groups_done: int) -> int:

@@ -26,7 +26,7 @@ MIN_DRAWS_TO_THIN = 100
 # --- How fast the chains mix. These do not change the distribution that they converge to. ---
 
 # The scan evaluates at least this many groups at once, since most groups stay as they are.
-MIN_WINDOW = 16
+MIN_WINDOW = 64
 # It evaluates at most this many at once. An exchange also ranges over this many groups.
 MAX_WINDOW = 512
 # In each sweep, a group chooses among this many candidate variances for a shared effect.

@@ -158,7 +158,7 @@ class Setup:
             self.eigenbasis = background.Eigenbasis.of(problem.data.design, background_weights)
         else:
             self.eigenbasis = background.Eigenbasis(*problem.excluded.eigenbasis_fields)
-        # This is Y along the eigenvectors, which serves every sweep if there is no working response.
+        # This is Y along the eigenvectors. It serves every sweep that needs no working response.
         self.rotated_targets = self.data.response.of_features @ self.eigenbasis.response_rotation
         self.group_batches = _group_batches(problem.layout, self.eigenbasis.features)
 
