@@ -4,7 +4,7 @@ import dataclasses
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import expit
+from scipy.special import chdtrc, expit
 
 from ....models._structure import INTERACTIONS
 from ...data.curves import Curve
@@ -18,6 +18,13 @@ from .working_sample import TINY, WorkingSample
 _MAX_FEATURES = 500
 # The search starts from the best of these root mean square distances between rows.
 _INITIAL_DISTANCES = np.array([0.7, 1.4, 2.8])
+# It can also start from only the inputs whose products explain the residuals at this significance
+# level, after Bonferroni's correction.
+_PRODUCT_TEST_LEVEL = 0.05
+# The other inputs then get inverse length scales that are smaller by this factor.
+_RELATIVE_SCALE_OF_OTHERS = 0.05
+# That test takes as many rows as this number of multiplications allows.
+_MULTIPLICATIONS_FOR_PRODUCTS = 5e10
 
 # The kernel must lower the leave-one-out error by this many standard errors. Its length scales were
 # learnt from the same rows, so it gains up to about 2 where nothing interacts.
@@ -82,6 +89,35 @@ def _with_clear_effects_only(sample: WorkingSample) -> WorkingSample:
     return sample._replace(linear_columns=sample.linear_columns * sample.is_clear)
 
 
+def _is_in_clear_product(sample: WorkingSample, z: np.ndarray) -> np.ndarray:
+    """Mark the inputs whose product with some other input explains the residuals, (inputs,).
+
+    This is a score test over all the tasks, with a variance that is robust to unequal noise.
+    """
+    n_inputs, n_tasks = z.shape[1], sample.residuals.shape[1]
+    rows = slice(int(_MULTIPLICATIONS_FOR_PRODUCTS / (n_inputs**2 * n_tasks)))
+    z = np.nan_to_num(z[rows])
+    residuals = sample.sample_weights[rows, None] * sample.residuals[rows]
+    squared_scores = sum((z.T * of_task @ z) ** 2 for of_task in residuals.T)
+    variances = z.T**2 * (residuals**2).mean(1) @ z**2
+    p_values = chdtrc(n_tasks, squared_scores / (variances + TINY))
+    np.fill_diagonal(p_values, 1)
+    n_pairs = n_inputs * (n_inputs - 1) / 2
+    return (p_values < _PRODUCT_TEST_LEVEL / n_pairs).any(1)
+
+
+def _initial_scales(sample: WorkingSample, z: np.ndarray) -> np.ndarray:
+    """List the inverse length scales from which the search may start, (starts, inputs).
+
+    From equal scales, it can miss an interaction of two inputs among dozens.
+    """
+    directions = [np.ones(z.shape[1])]
+    if (is_in_product := _is_in_clear_product(sample, z)).any():
+        directions.append(np.where(is_in_product, 1.0, _RELATIVE_SCALE_OF_OTHERS))
+    unit_distances = [direction / np.sqrt(2 * direction @ direction) for direction in directions]
+    return np.vstack([np.outer(_INITIAL_DISTANCES, scales) for scales in unit_distances])
+
+
 def _gain_in_standard_errors(likelihood: MarginalLikelihood, new: Kernel, old: Kernel) -> float:
     """Compare two kernels' squared errors on left-out rows, less Akaike's charge for the scales.
 
@@ -92,6 +128,14 @@ def _gain_in_standard_errors(likelihood: MarginalLikelihood, new: Kernel, old: K
     gains = (old_squares - new_squares) @ (1 / (old_squares.mean(0) + TINY))
     charge = 2 * marginal_likelihood.effective_parameters(new.inverse_scales)
     return (gains.sum() - charge) / (gains.std() * len(gains) ** 0.5 + TINY)
+
+
+def _relevant_inputs(kernel: Kernel) -> np.ndarray:
+    """List the inputs that have more than a negligible part in the distances between rows."""
+    relevance = kernel.inverse_scales**2
+    by_relevance = np.argsort(relevance)
+    is_negligible = relevance[by_relevance].cumsum() < _NEGLIGIBLE_PROPORTION * relevance.sum()
+    return np.sort(by_relevance[~is_negligible])
 
 
 def _null_probabilities(
@@ -116,7 +160,8 @@ def _null_probabilities(
     probabilities = np.ones((n_tasks, len(columns)))
     relevance = np.bincount(columns, kernel.inverse_scales**2)
     n_columns = np.count_nonzero(relevance)
-    for column in np.argsort(-relevance)[: min(n_columns, _MAX_TESTED_COLUMNS)]:
+    most_relevant = np.argsort(-relevance)[:_MAX_TESTED_COLUMNS]
+    for column in np.intersect1d(most_relevant, columns[_relevant_inputs(kernel)]):
         is_own = columns == column
         of_others = likelihood.correlations(kernel, ~is_own)
         alternatives = (
@@ -193,10 +238,7 @@ def _make_term(
     n_rows: float,
 ) -> Interactions:
     """Make the term, whose columns have a total variance of 1."""
-    relevance = kernel.inverse_scales**2
-    by_relevance = np.argsort(relevance)
-    is_negligible = relevance[by_relevance].cumsum() < _NEGLIGIBLE_PROPORTION * relevance.sum()
-    kept = np.sort(by_relevance[~is_negligible])
+    kept = _relevant_inputs(kernel)
     places = candidates.places[kept]
     x, z = sample.inputs[:, places], z[:, kept]
     x = np.where(np.isfinite(x), x, np.nan)
@@ -239,8 +281,7 @@ def find_interactions(
     z = transformed(sample.inputs[:, candidates.places])
     few_rows = marginal_likelihood.MAX_ROWS
     for_scales = _with_clear_effects_only(sample)
-    initial_scales = np.outer(_INITIAL_DISTANCES, np.full(z.shape[1], (2 * z.shape[1]) ** -0.5))
-    learnt = _likelihood_of(for_scales, z, candidates, few_rows).best(initial_scales)
+    learnt = _likelihood_of(for_scales, z, candidates, few_rows).best(_initial_scales(sample, z))
 
     likelihood = _likelihood_of(sample, z, candidates, few_rows)
     kernel = likelihood.best_variances(learnt.inverse_scales)
