@@ -429,6 +429,11 @@ class Hierarchy:
         """Tell whether a group can act on only some tasks. With a single task it cannot."""
         return self.task_specific and self.n_tasks > 1
 
+    @property
+    def needs_weight_information(self) -> bool:
+        """Say whether task-specific effects meet targets that are not Gaussian."""
+        return self.has_task_specific_effects and not self.likelihoods.is_conjugate.all()
+
     @functools.cached_property
     def can_be_task_specific(self) -> np.ndarray:
         """Tell whether each group can have such an effect, (Q,) in model order.

@@ -14,6 +14,7 @@ from ...models._arrays import Array, namespace
 from ...models._hierarchy import loadings_of
 from ...models._likelihoods.tasks import TaskLikelihoods
 from ..conditionals.loadings import first_loadings, sharing_tasks
+from ..conditionals.weight_information import relative_information
 from ..data.batches import Batch, Batches, open_batches
 from ..data.problem import Problem
 from ..data.regression import Data, Response
@@ -32,7 +33,6 @@ from .observation_sites import (
 from .observation_updates import update_working_response
 from .observations import ObservationUpdate, Residuals
 from .state import Settings, State, WorkingState
-from .weight_information import relative_information
 
 # Standardised scores are clipped here, so that a few extreme ones cannot make a factor.
 _MAX_STANDARDIZED_SCORE = 4
@@ -245,15 +245,13 @@ class ObservationsWithSites(NamedTuple):
         start_factors = functools.partial(
             _first_factors, to_host(posterior), self.batches.is_wide, self.likelihoods, n_steps
         )
-        has_task_specific = self.problem.hierarchy.has_task_specific_effects
-        needs_weight_information = has_task_specific and not self.likelihoods.is_conjugate.all()
         return self.batches.sum_with_states(
             sum_observation_sites,
             start_factors,
             self.row_factors,
             posterior,
             likelihoods=self.likelihoods,
-            sums_by_weight=needs_weight_information,
+            sums_by_weight=self.problem.hierarchy.needs_weight_information,
         )
 
     def residuals(

@@ -14,6 +14,7 @@ from typing import NamedTuple
 from ...models._arrays import Array, Scalar, are_all_below, namespace, times_blocks
 from ...models._likelihoods.tasks import ScoreSums, TaskLikelihoods
 from ..conditionals.loadings import FactorSums
+from ..conditionals.weight_information import InformationSums, information_sums
 from ..data.batches import Batch
 from ..data.regression import Intercepts, Response
 from . import tuning
@@ -21,7 +22,6 @@ from .information import InformationBasis, task_information
 from .linear import LinearStage, times_squares
 from .noise_factors import RowFactors, factor_sums, update_factors
 from .state import Settings, WorkingState
-from .weight_information import InformationSums, information_sums
 
 # A cavity keeps at least this proportion of the posterior precision of its fitted value.
 _MIN_CAVITY_PROPORTION = 1e-3

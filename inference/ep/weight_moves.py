@@ -10,21 +10,14 @@ Only the path changes, and no fixed point does.
 
 from typing import NamedTuple
 
-import numpy as np
-
 from ...models._arrays import Array, Scalar, namespace
-from ..data.batches import Batch, open_batches
+from ..conditionals.weight_information import informative_sizes
 from ..data.problem import Problem
-from ..numerics.backend import NUMPY
 from ..numerics.design import Design
 from . import tuning
 
 # This keeps a move or a feature of zero from being divided by.
 _TINY = 1e-300
-
-
-def _sum_fourth_powers(batch: Batch, is_wide: bool) -> Array:
-    return batch.sample_weights @ np.square(batch.features**2)
 
 
 class MoveLimits(NamedTuple):
@@ -36,17 +29,12 @@ class MoveLimits(NamedTuple):
 
     @classmethod
     def of(cls, problem: Problem) -> "MoveLimits | None":
-        """Find the limits, if there are labels.
-
-        The rows that inform the weight of a feature x have about the size √(Σx⁴/Σx²).
-        """
+        """Find the limits, if there are labels."""
         is_label = problem.hierarchy.likelihoods.is_label
         if not is_label.any():
             return None
-        squares = problem.column_squares
-        fourth_powers = open_batches(problem, NUMPY).sum(_sum_fourth_powers)
-        sizes = np.sqrt((fourth_powers + _TINY) / (squares + _TINY))
-        return cls(is_label[:, None], squares, tuning.MAX_LATENT_MOVE / sizes)
+        max_moves = tuning.MAX_LATENT_MOVE / informative_sizes(problem)
+        return cls(is_label[:, None], problem.column_squares, max_moves)
 
     def shortened(self, move: Array, weights: Array, damping: Scalar, design: Design) -> Array:
         """Shorten a damped move of the unrotated weights, P×D.

@@ -4,7 +4,7 @@ An *ascent* repeats sweeps of updates from one start, to raise the ELBO. A fit c
 ascents, and keeps the one whose ELBO is highest.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +20,10 @@ _SWEEPS_PER_WINDOW = 10
 # An ascent is abandoned if it would need more than this many windows, at its present pace, to reach
 # the best ELBO so far.
 _MAX_WINDOWS_TO_CATCH_UP = 30
+# Ascents are compared once they change by less than this many times the tolerance...
+_ROUGH_FACTOR = 100
+# ...over this many sweeps, by when every hyperparameter has begun to move.
+_ROUGH_WINDOW = 7
 
 
 class Outcome[State](NamedTuple):
@@ -61,6 +65,10 @@ class Stopping(NamedTuple):
             progress_label="VI" if options["progress"] else None,
         )
 
+    def roughly(self) -> "Stopping":
+        """Give the looser rule under which ascents are compared."""
+        return self._replace(min_change=_ROUGH_FACTOR * self.min_change, window=_ROUGH_WINDOW)
+
     def _reason_to_stop(self, history: list[float]) -> Reason | None:
         """Say why an ascent with these ELBOs should stop, or give None if it should go on."""
         if not np.isfinite(history[-1]):
@@ -76,15 +84,21 @@ class Stopping(NamedTuple):
         return None
 
     def iterate[State](
-        self, step: Callable[[State], tuple[State, float]], state: State
+        self,
+        step: Callable[[State], tuple[State, float]],
+        state: State,
+        earlier: Sequence[float] = (),
     ) -> Outcome[State]:
         """Repeat ``step``, which gives the next state and its ELBO, until this rule ends it.
 
-        A long run shows its ELBO in a progress bar.
+        ``earlier`` has the ELBOs of any sweeps that led to ``state``, which count as a part of this
+        ascent. A long run shows its ELBO in a progress bar.
         """
-        history: list[float] = []
+        history = list(earlier)
+        if history and (reason := self._reason_to_stop(history)):
+            return Outcome(state, history, reason)
         with progress_bar(self.progress_label) as bar:
-            for _ in range(self.max_iter):
+            for _ in range(self.max_iter - len(earlier)):
                 state, elbo = step(state)
                 history.append(elbo)
                 bar.set_postfix_str(f"ELBO {elbo:.6g}", refresh=False)

@@ -1,6 +1,7 @@
 """This module alternates steps and sweeps until the objective stops changing."""
 
 import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,8 @@ from .sweep import sweep
 _STEP_GROWTH = 1.3
 # After a step that overshoots, the next is half as long, but no shorter than this.
 _MIN_STEP = 1e-6
+# An overshoot that is accepted also cuts the longest step by this factor, so that cycles die out.
+_LONGEST_STEP_DECAY = 0.9
 # Where sweeps are not exact, a step fails if it lowers the objective by more than this for each
 # observation.
 _MAX_FALL_PER_OBSERVATION = 0.05
@@ -33,6 +36,7 @@ class _Progress(NamedTuple):
     step: float = 1.0
     change: float = 0.0  # of the objective, in the last step that was accepted
     has_failed: bool = False  # whether the latest step failed
+    longest_step: float = 1.0
 
 
 def _try_to_advance(setup: Setup, state: State, step: float) -> State | None:
@@ -55,20 +59,25 @@ def _iterate_once(setup: Setup, progress: _Progress) -> tuple[_Progress, float]:
         return failure, objective
 
     change = proposal.objective - objective
+    longest_step = progress.longest_step
     if change >= 0:
-        step = min(_STEP_GROWTH * progress.step, 1.0)
+        step = min(_STEP_GROWTH * progress.step, longest_step)
     elif setup.has_exact_sweeps:
         return _Progress(progress.state, shorter_step), objective
     elif change < -_MAX_FALL_PER_OBSERVATION * setup.problem.n_tasks * setup.data.total:
         return failure, objective
+    elif change > progress.change:  # The falls are dying away.
+        step = progress.step
     else:
-        is_dying_away = change > progress.change
-        step = progress.step if is_dying_away else shorter_step
-    return _Progress(proposal, step, change), proposal.objective
+        step = shorter_step
+        longest_step *= _LONGEST_STEP_DECAY
+    return _Progress(proposal, step, change, longest_step=longest_step), proposal.objective
 
 
-def ascend(setup: Setup, start: State, stopping: Stopping) -> Outcome[State]:
-    """Sweep until the objective stops changing.
+def ascend(
+    setup: Setup, start: State, stopping: Stopping, history: Sequence[float] = ()
+) -> Outcome[State]:
+    """Sweep until the objective stops changing. An ascent that goes on has a ``history``.
 
     If sweeps are exact, a step that lowers the objective is rejected, and the next is half as long.
     That must end in a rise, because a sweep with no step at all cannot lower it.
@@ -78,7 +87,7 @@ def ascend(setup: Setup, start: State, stopping: Stopping) -> Outcome[State]:
     halves its step unless the falls are dying away, as they do on the way to that point.
     """
     iterate_once = functools.partial(_iterate_once, setup)
-    progress, history, reason = stopping.iterate(iterate_once, _Progress(start))
+    progress, history, reason = stopping.iterate(iterate_once, _Progress(start), history)
     if progress.has_failed and reason == Reason.CONVERGED:
         reason = Reason.STALLED
     return Outcome(progress.state, history, reason)

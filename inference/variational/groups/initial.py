@@ -10,15 +10,17 @@ from ....models._search_space import SearchSpace
 from ...conditionals.loadings import first_loadings, sharing_tasks
 from ...conditionals.working_response import newton_step
 from ...data.regression import Fits, Intercepts, Response
+from ...numerics.backend import map_arrays
 from ...numerics.solver import rotate_tasks
 from .ascent import advance
 from .fitted_values import Predictor
 from .hyperparameters import update_background, update_group_covariances
+from .noise import max_task_steps
 from .observations import unique_variances
 from .priors import BayesFactors, update_priors
 from .state import Hyperparameters, Setup, State
 from .sweep import choose_candidates, sweep
-from .targets import RowPass, matched_response_noise
+from .targets import RowPass, matched_response_noise, own_information
 from .task_specific import SpecificPosterior
 from .weights import (
     cache_sized_slices,
@@ -49,6 +51,7 @@ class _Start(NamedTuple):
     response_noise: np.ndarray
     fitted: Response
     score: Response | None  # None if the targets are their own response, which is then ``fitted``
+    relative_information: np.ndarray | None = None  # κ
 
     def response(self, length: float) -> Response:
         """Give the response for this proportion of the Newton step."""
@@ -148,7 +151,10 @@ def _start_of_working_response(setup: Setup) -> _Start:
     noise, loadings = _initial_noise(setup, fits)
     rows = _pass_at_known_fit(setup, fits, noise, loadings)
     response_noise = matched_response_noise(rows, float(setup.data.total), step=1.0)
-    return _Start(noise, loadings, response_noise, fits.response, rows.sums.score)
+    kappa = own_information(rows, setup.problem)
+    steps = max_task_steps(setup, rows, np.asarray(fits.weights), rows.sums.score, kappa)
+    score = map_arrays(lambda part: steps[:, None] * part, rows.sums.score)
+    return _Start(noise, loadings, response_noise, fits.response, score, kappa)
 
 
 def _initial_residual_shape(setup: Setup, noise: np.ndarray) -> np.ndarray:
@@ -183,6 +189,7 @@ def _initial_hyperparameters(
         likelihood_parameters=setup.initial_values.parameters,
         response=start.response(length),
         response_noise=start.response_noise,
+        relative_information=start.relative_information,
     )
 
     # Each q(Ω_i) starts from the scatter that P rows would have if Ω_i were I.
@@ -223,7 +230,7 @@ def _fit_priors(
         if setup.task_specific_prior is not None:
             log_factors = shared_log_marginals(messages, flat_log_masses, grid.points)
             candidates = choose_candidates(
-                setup, hyperparameters, tasks, batch, messages, log_factors
+                setup, hyperparameters, tasks, batch, messages, sparse_mean, log_factors
             )
             components = candidates.fit(messages).components
             eigenvectors = candidates.coordinates.eigenvectors
@@ -283,6 +290,9 @@ def state_with_added_features(setup: Setup, earlier: State) -> State:
     n_features = len(setup.problem.layout.order)
     n_added = n_features - earlier.sparse_mean.shape[1]
     hyperparameters = earlier.hyperparameters._replace(group_roots=(np.ones((n_features, 1, 1)),))
+    if (kappa := hyperparameters.relative_information) is not None:
+        kappa = np.pad(kappa, [(0, 0), (0, n_added)], constant_values=1)
+        hyperparameters = hyperparameters._replace(relative_information=kappa)
     sparse_mean = np.pad(earlier.unrotated_sparse_mean(), [(0, 0), (0, n_added)])
     leverages = np.pad(earlier.leverages()[0], (0, n_added))
     return sweep(setup, hyperparameters, sparse_mean, [leverages])

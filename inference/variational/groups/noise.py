@@ -8,7 +8,9 @@ import numpy as np
 
 from ....models._arrays import correlation_of
 from ....models._constants import NOISE_FLOOR
-from ...data.regression import noise_variances
+from ...conditionals.working_response import implied_score
+from ...data.regression import Response, noise_variances
+from ...numerics.backend import subtract
 from ..conjugate import correlated_noise_step
 from . import targets
 from .covariances import Scatter, equivalent_scatter
@@ -18,6 +20,11 @@ from .state import Hyperparameters, Setup, State
 
 # For this many steps, a full Ψ keeps nothing of its earlier fit.
 _N_STEPS_THAT_FORGET = 18
+# A step of a label's score is shortened if one weight would move latent values by more than this,
+# unless that is also under this proportion of the weight.
+_MAX_MOVE = 0.3
+# This keeps the information of a constant feature from being divided by.
+_TINY = 1e-300
 
 
 def _complete_noise_scatter(setup: Setup, state: State, precisions: np.ndarray) -> Scatter:
@@ -130,6 +137,31 @@ def _follow_noise(
     return new.noise_loadings @ new.noise_loadings.T + np.diag(variances)
 
 
+def max_task_steps(
+    setup: Setup,
+    rows: targets.RowPass,
+    weights: np.ndarray,
+    score_change: Response,
+    relative_information: np.ndarray | None,
+) -> np.ndarray:
+    """Give the proportion of a change in its score that each task can safely take, (P,).
+
+    Many features can meet the same few positive rows of a rare label. The common precision does
+    not show that, so a sweep would give each of them the whole effect. The score of a label
+    therefore moves no further than would move any one of its ``weights``, P×D, by a little.
+    """
+    is_label = setup.hierarchy.likelihoods.is_label
+    if relative_information is None or not is_label.any():
+        return np.ones(len(is_label))
+    eigenbasis = setup.eigenbasis
+    by_weight = score_change.of_features @ eigenbasis.response_rotation @ eigenbasis.features.T
+    precisions = np.diag(rows.predictor.response_precision)
+    information = relative_information * np.outer(precisions, setup.problem.column_squares)
+    moves = np.abs(by_weight) / (information + _TINY)
+    limits = _MAX_MOVE * np.maximum(1 / setup.informative_sizes, np.abs(weights))
+    return np.where(is_label, 1 / (moves / limits).max(1, initial=1), 1.0)
+
+
 def update_response(
     setup: Setup, state: State, current: Hyperparameters, step: float
 ) -> Hyperparameters:
@@ -138,8 +170,13 @@ def update_response(
     if rows is None:
         return current._replace(response_noise=current.noise)
 
+    fits = setup.fits(state)
+    old_score = implied_score(current.response, fits.response, rows.predictor.response_precision)
+    change = subtract(rows.sums.score, old_score)
+    weights = np.asarray(fits.weights)
+    max_steps = max_task_steps(setup, rows, weights, change, current.relative_information)
     response, response_noise = targets.update_working_response(
-        current.response, setup.fits(state), rows, float(setup.data.total), step
+        old_score, fits, rows, float(setup.data.total), step, np.minimum(step, max_steps)
     )
     parameters = current.likelihood_parameters
     if isinstance(rows.sums, ObservationSums) and len(parameters):
@@ -149,6 +186,12 @@ def update_response(
     response_noise = _follow_noise(
         setup, np.asarray(response_noise), state.hyperparameters, current
     )
+    kappa = targets.own_information(rows, setup.problem)
+    if kappa is not None and current.relative_information is not None:
+        kappa = current.relative_information + step * (kappa - current.relative_information)
     return current._replace(
-        response=response, response_noise=response_noise, likelihood_parameters=parameters
+        response=response,
+        response_noise=response_noise,
+        likelihood_parameters=parameters,
+        relative_information=kappa,
     )

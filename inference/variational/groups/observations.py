@@ -17,6 +17,7 @@ import numpy as np
 
 from ....models._arrays import outer
 from ....models._likelihoods.tasks import ScoreSums, TaskLikelihoods
+from ...conditionals.weight_information import InformationSums, information_sums
 from ...data.batches import Batch
 from ...data.regression import Response
 from .fitted_values import MAX_LEVERAGE, FittedValues, Predictor, fitted_values
@@ -28,6 +29,8 @@ _MIN_CAVITY_VARIANCE = 1e-12
 _FACTOR_TOLERANCE = 1e-3
 # ...but no more than this many.
 _MAX_FACTOR_STEPS = 10
+# If they have not settled by then, a step that promises a row more than this gain is not believed.
+_MAX_CREDIBLE_GAIN = 10.0
 # No such step moves a log rate by more than this, as the information of a count has no bound.
 _MAX_LOG_RATE_STEP = 1.0
 
@@ -46,6 +49,7 @@ class ObservationSums(NamedTuple):
     log_noise_score: np.ndarray  # the derivative in the logarithm of the unique noise variance
     loadings_information: np.ndarray  # Σ z̄z̄ᵀτ/(1 + τu), (P, factors, factors)
     parameter_scores: ScoreSums  # of the derivatives in the likelihoods' parameters
+    by_weight: InformationSums | None  # None if the pass was not asked for these
 
 
 def unique_variances(covariance: np.ndarray, loadings: np.ndarray) -> np.ndarray:
@@ -211,6 +215,7 @@ def sum_observations(
     predictor: Predictor,
     is_wide: bool,
     likelihoods: TaskLikelihoods,
+    sums_by_weight: bool = False,
 ) -> tuple[ObservationSums, np.ndarray]:
     """Take the sums over one batch of rows. Also give their factors, for the next pass.
 
@@ -228,7 +233,9 @@ def sum_observations(
         y, mean - u * g, u, noise, mean, predictor.likelihood_parameters
     )
     corrections = (g**2 * u + np.log1p(common_precisions(predictor) * u)) / 2
-    by_row = np.asarray(predictive.log_densities + corrections).sum(1) + rows.last_step.gain
+    has_settled = rows.last_step.gain < _MAX_CREDIBLE_GAIN
+    by_row = np.asarray(predictive.log_densities + corrections).sum(1)
+    by_row += np.where(has_settled, rows.last_step.gain, 0.0)
     by_row -= _row_costs(rows.fitted, rows.factors, predictor)
 
     g = g + rows.last_step.score_change
@@ -254,9 +261,10 @@ def sum_observations(
         log_noise_score=sample_weights @ log_noise_scores,
         loadings_information=np.tensordot(weighted_information, outer(factors), (0, 0)),
         parameter_scores=ScoreSums.from_scores(predictive.parameter_scores, sample_weights),
+        by_weight=information_sums(batch, tau, u) if sums_by_weight else None,
     )
     # A failed step must not spoil the next pass.
-    return sums, np.where(np.isfinite(factors), factors, 0.0)
+    return sums, np.where(has_settled[:, None] & np.isfinite(factors), factors, 0.0)
 
 
 def expected_log_likelihood(

@@ -24,7 +24,7 @@ from ...posterior.fit import Estimates, Fit, InitialValues
 from ...posterior.groups import GroupFactors, QBackground
 from ...posterior.task_specific_factors import TaskSpecificFactors
 from ...posterior.weights import Weights
-from ...status import Run
+from ...status import Reason, Run
 from ..stopping import Outcome, Stopping, best_outcome, fit_status
 from . import marginals
 from .ascent import ascend
@@ -193,15 +193,23 @@ def fit_guide(
     """Ascend from each start, and give the best fit.
 
     The start "ard" has the initial values, and goes first. The start "uniform" has no effects.
+    Each ascent goes only far enough to be compared, and the best then goes on to converge.
     """
     with NUMPY.running(max(problem.n_components, problem.n_tasks)):
         setup = Setup(problem, initial_values)
         outcomes: list[Outcome[State]] = []
-        runs = []
+        rough = stopping.roughly()
         for start_name in sorted(starts):
             best_elbo = max((outcome.elbo for outcome in outcomes), default=-np.inf)
             start = initial_state(setup, from_zero=start_name == "uniform")
-            outcome = ascend(setup, start, stopping._replace(baseline_elbo=best_elbo))
-            outcomes.append(outcome)
-            runs.append(outcome.as_run("groups", start_name))
-        return to_fit(setup, best_outcome(outcomes), tuple(runs))
+            outcomes.append(ascend(setup, start, rough._replace(baseline_elbo=best_elbo)))
+
+        best = best_outcome(outcomes)
+        final = best
+        if best.reason == Reason.CONVERGED:
+            final = ascend(setup, best.state, stopping, best.history)
+        runs = tuple(
+            (final if outcome is best else outcome).as_run("groups", start_name)
+            for outcome, start_name in zip(outcomes, sorted(starts), strict=True)
+        )
+        return to_fit(setup, final, runs)

@@ -1,5 +1,6 @@
 """This module defines what is fixed during a fit, the hyperparameters, and q after a sweep."""
 
+import functools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,7 +9,7 @@ from ....models._arrays import Blocks
 from ....models._constants import BACKGROUND_PRIOR
 from ....models._layout import Layout
 from ....models.priors import family_of
-from ...conditionals import background
+from ...conditionals import background, weight_information
 from ...conditionals.hyperparameter_search import SearchState
 from ...conditionals.statement_search import search_for
 from ...conditionals.task_specific_prior import TaskSpecificEstimates, TaskSpecificPrior
@@ -51,6 +52,7 @@ class Hyperparameters(NamedTuple):
     likelihood_parameters: np.ndarray
     response: Response  # of Y, or of the working response that stands in for it
     response_noise: np.ndarray  # the noise covariance of that response, which for Y itself is Ψ
+    relative_information: np.ndarray | None = None  # κ, P×D: see ``weight_information``
     lasso_strength: float = 1.0  # the proportion of a graphical lasso's penalty that is in force
     n_steps: int = 0  # that have been taken since the start
 
@@ -182,6 +184,11 @@ class Setup:
         variance_ratios = self.data.target_variance / np.diag(initial_values.noise)
         self.signal_to_noise = _NOISE_MARGIN * float(np.max(variance_ratios))
         self.n_grid_points = _count_grid_points(problem, self.signal_to_noise)
+
+    @functools.cached_property
+    def informative_sizes(self) -> np.ndarray:
+        """Give each feature's typical size in the rows that inform its weight, (D,)."""
+        return weight_information.informative_sizes(self.problem)
 
     @property
     def n_shrinking_columns(self) -> int:

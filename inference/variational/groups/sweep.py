@@ -8,7 +8,7 @@ from ..conjugate import intercept_factor
 from .elbo import with_objective
 from .moments import batch_moments
 from .state import Hyperparameters, Setup, State
-from .task_specific import Candidates
+from .task_specific import Candidates, OwnInformation, TaskCoordinates
 from .weights import GroupBatch, likelihood_messages, shared_log_marginals, update_groups
 
 
@@ -18,16 +18,28 @@ def choose_candidates(
     tasks: TaskRotation,
     batch: GroupBatch,
     messages: LikelihoodMessages,
+    sparse_mean: np.ndarray,
     log_shared_factors: np.ndarray,
 ) -> Candidates:
-    """Choose the task-specific components of a batch that could matter under these messages."""
+    """Choose the task-specific components of a batch that could matter under these messages.
+
+    ``sparse_mean`` is the present ⟨W⟩ of the original tasks, P×D.
+    """
     assert setup.task_specific_prior is not None
     prior_odds = setup.task_specific_odds(hyperparameters)[..., batch.groups]
+    coordinates = TaskCoordinates.of(messages, np.asarray(tasks.forward))
+    own_information = None
+    if (kappa := hyperparameters.relative_information) is not None:
+        own_information = OwnInformation(
+            factors=batch.by_group(kappa).mean(-1, keepdims=True),
+            mean=batch.by_group(sparse_mean),
+            unrotate=np.asarray(tasks.backward),
+        )
     return Candidates.choose(
         setup.task_specific_prior,
         prior_odds,
         messages,
-        np.asarray(tasks.forward),
+        coordinates._replace(own_information=own_information),
         log_shared_factors,
     )
 
@@ -73,7 +85,7 @@ def sweep(
         if setup.task_specific_prior is not None:
             log_factors = shared_log_marginals(first_messages, batch_log_masses, grid.points)
             candidates = choose_candidates(
-                setup, hyperparameters, tasks, batch, first_messages, log_factors
+                setup, hyperparameters, tasks, batch, first_messages, sparse_mean, log_factors
             )
         update = update_groups(
             batch,

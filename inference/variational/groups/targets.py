@@ -24,7 +24,8 @@ import numpy as np
 
 from ....models._likelihoods.tasks import TaskLikelihoods
 from ...conditionals.loadings import FactorSums, update_loadings
-from ...conditionals.working_response import WorkingResponse, implied_score, newton_step
+from ...conditionals.weight_information import relative_information
+from ...conditionals.working_response import WorkingResponse, newton_step
 from ...data.batches import open_batches
 from ...data.problem import Problem
 from ...data.regression import Data, Fits, Response, noise_variances
@@ -48,7 +49,10 @@ from .observations import (
 
 # One update cuts a task's common precision t by at most this factor. It would otherwise fall to
 # zero for labels that the fit separates, and below zero among outliers.
-_MAX_PRECISION_FALL = 10
+_MAX_FIRST_PRECISION_FALL = 10
+# Once there are weights, it is this factor. A weight's message peaks at its score over t, so a
+# greater fall could throw the weight far out.
+_MAX_PRECISION_FALL = 1.3
 # One update stretches a task's fitted values by at most this proportion, beyond the usual step...
 _MAX_STRETCH = 0.2
 # ...and counts at least this much information on that stretch.
@@ -80,11 +84,12 @@ class RowPasses:
         self._batches = open_batches(problem, NUMPY)
         self._likelihoods = problem.hierarchy.likelihoods
         self._has_full_noise = has_full_noise
+        self._needs_sums_by_weight = problem.hierarchy.needs_weight_information
         # Each number of factors has its own queue, with an array for each batch.
         self._factors: dict[int, collections.deque[np.ndarray]] = {}
 
     def _sum_with_factors[T](
-        self, kernel: Callable[..., tuple[T, np.ndarray]], predictor: Predictor
+        self, kernel: Callable[..., tuple[T, np.ndarray]], predictor: Predictor, **static: bool
     ) -> T:
         """Add up a kernel of ``observations.py``, from the factors that the last pass left."""
         n_factors = predictor.noise_loadings.shape[1]
@@ -96,6 +101,7 @@ class RowPasses:
             factors if self._batches.rows.is_local else None,
             predictor,
             likelihoods=self._likelihoods,
+            **static,
         )
         self._factors[n_factors] = factors
         return total
@@ -104,7 +110,10 @@ class RowPasses:
         """Sum the corrected log-likelihood and its derivatives."""
         if self._has_full_noise:
             return RowPass(predictor, self._batches.sum(sum_gaussian_rows, predictor))
-        return RowPass(predictor, self._sum_with_factors(sum_observations, predictor))
+        sums = self._sum_with_factors(
+            sum_observations, predictor, sums_by_weight=self._needs_sums_by_weight
+        )
+        return RowPass(predictor, sums)
 
     def expected_log_likelihood(self, predictor: Predictor) -> float:
         """Give the rows' terms of the ELBO, without the correction."""
@@ -176,7 +185,9 @@ def next_noise_loadings(
 # --- The working response ---
 
 
-def matched_response_noise(rows: RowPass, n_rows: float, step: float) -> np.ndarray:
+def matched_response_noise(
+    rows: RowPass, n_rows: float, step: float, max_fall: float = _MAX_FIRST_PRECISION_FALL
+) -> np.ndarray:
     """Move Π part of the way to where q has the tilted distributions' variance, and give Π⁻¹.
 
     For the common precision t of a task, that is the mean of its observations' precisions, each
@@ -191,8 +202,16 @@ def matched_response_noise(rows: RowPass, n_rows: float, step: float) -> np.ndar
 
     loadings = predictor.noise_loadings
     old = common_precisions(predictor)
-    matched = np.maximum(sums.weighted_precision / sums.tilted_variance, old / _MAX_PRECISION_FALL)
+    matched = np.maximum(sums.weighted_precision / sums.tilted_variance, old / max_fall)
     return loadings @ loadings.T + np.diag(1 / (old + step * (matched - old)))
+
+
+def own_information(rows: RowPass, problem: Problem) -> np.ndarray | None:
+    """Give each weight's own information over that of its message, P×D, if the fit needs it."""
+    if not isinstance(rows.sums, ObservationSums) or rows.sums.by_weight is None:
+        return None
+    likelihoods = problem.hierarchy.likelihoods
+    return np.asarray(relative_information(rows.sums.by_weight, problem.data, likelihoods))
 
 
 def _stretches(fits: Fits, old_score: Response, rows: RowPass) -> np.ndarray:
@@ -214,16 +233,23 @@ def _stretches(fits: Fits, old_score: Response, rows: RowPass) -> np.ndarray:
 
 
 def update_working_response(
-    old_response: Response, fits: Fits, rows: RowPass, n_rows: float, step: float
+    old_score: Response,
+    fits: Fits,
+    rows: RowPass,
+    n_rows: float,
+    step: float,
+    task_steps: np.ndarray,
 ) -> WorkingResponse[Response]:
     """Move a working response's score and precision part of the way to their new values.
 
     The response is f + Π⁻¹·score, so regressing it on the features is a Newton step with the
-    Hessian Π ⊗ XᵀX.
+    Hessian Π ⊗ XᵀX. The precision goes the proportion ``step`` of the way, and each task's score
+    goes its proportion in ``task_steps``.
     """
-    noise = matched_response_noise(rows, n_rows, step)
-    old_score = implied_score(old_response, fits.response, rows.predictor.response_precision)
-    score = map_arrays(lambda old, new: old + step * (new - old), old_score, rows.sums.score)
-    factors = 1 + step * _stretches(fits, old_score, rows)
+    noise = matched_response_noise(rows, n_rows, step, _MAX_PRECISION_FALL)
+    score = map_arrays(
+        lambda old, new: old + task_steps[:, None] * (new - old), old_score, rows.sums.score
+    )
+    factors = 1 + task_steps * _stretches(fits, old_score, rows)
     stretched = map_arrays(lambda fitted: factors[:, None] * fitted, fits.response)
     return WorkingResponse(newton_step(stretched, score, noise), noise)

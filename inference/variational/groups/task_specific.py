@@ -13,14 +13,16 @@ from typing import NamedTuple
 import numpy as np
 
 from ...conditionals.task_specific import (
-    MIN_COMPONENT_ODDS,
     TaskMessages,
-    fit_components,
+    fit_likely_components,
     log_bayes_factors_without_links,
 )
 from ...conditionals.task_specific_prior import TaskSpecificPrior
 from ...posterior.groups import LikelihoodMessages
 from ...posterior.task_specific_factors import BatchComponents
+
+# This keeps the information of a constant feature from being divided by.
+_TINY = 1e-300
 
 
 def transform_tasks(matrix: np.ndarray, values: np.ndarray) -> np.ndarray:
@@ -45,12 +47,25 @@ def _times(matrices: np.ndarray, groups: np.ndarray, values: np.ndarray) -> np.n
 
 def _by_column(values: np.ndarray) -> np.ndarray:
     """Lay (n, P, size) out as (P, columns)."""
-    return values.swapaxes(0, 1).reshape(values.shape[1], -1)
+    n_components, n_tasks, size = values.shape
+    return values.swapaxes(0, 1).reshape(n_tasks, n_components * size)
 
 
 def _by_component(values: np.ndarray, size: int) -> np.ndarray:
     """Lay (P, columns) out as (n, P, size)."""
     return values.reshape(len(values), -1, size).swapaxes(0, 1)
+
+
+class OwnInformation(NamedTuple):
+    """This says how to give G groups their own information: see ``weight_information``."""
+
+    factors: np.ndarray  # κ, averaged over each group's features, (G, P, 1)
+    mean: np.ndarray  # the present weights of the original tasks, (G, P, size)
+    unrotate: np.ndarray  # from the rotated tasks to the original ones, P×P
+
+    def take(self, groups: slice | np.ndarray) -> "OwnInformation":
+        """Keep only these groups."""
+        return self._replace(factors=self.factors[groups], mean=self.mean[groups])
 
 
 class TaskCoordinates(NamedTuple):
@@ -60,6 +75,7 @@ class TaskCoordinates(NamedTuple):
     inverse_basis: np.ndarray  # from a rotated task's weights to z, (G, P, size, size)
     eigenvectors: np.ndarray  # from a task's coordinates to its weights, (G, P, size, size)
     information: np.ndarray  # of each task coordinate, (G, P, size)
+    own_information: OwnInformation | None = None  # only if some tasks are not Gaussian
 
     @classmethod
     def of(cls, messages: LikelihoodMessages, rotation: np.ndarray) -> "TaskCoordinates":
@@ -78,7 +94,13 @@ class TaskCoordinates(NamedTuple):
 
     def take(self, groups: slice | np.ndarray) -> "TaskCoordinates":
         """Give the maps of only these groups."""
-        return TaskCoordinates(self.rotation, *(values[groups] for values in self[1:]))
+        own = self.own_information
+        return self._replace(
+            inverse_basis=self.inverse_basis[groups],
+            eigenvectors=self.eigenvectors[groups],
+            information=self.information[groups],
+            own_information=None if own is None else own.take(groups),
+        )
 
     def to_z(self, weights: np.ndarray, groups: np.ndarray) -> np.ndarray:
         """Turn weights of the original tasks, (n, P, size), into the z of their groups."""
@@ -90,6 +112,21 @@ class TaskCoordinates(NamedTuple):
         return _times(self.eigenvectors.mT, groups, by_weight)
 
     def task_messages(self, messages: LikelihoodMessages) -> TaskMessages:
+        """Give the messages by which the groups' task-specific effects are judged."""
+        restated = self._restated(messages)
+        own = self.own_information
+        if own is None:
+            return restated
+        z_at_mode = messages.linear / (messages.precision + _TINY)
+        mode = transform_tasks(own.unrotate, messages.weights(z_at_mode))
+        all_groups = np.arange(len(mode))
+        return restated.with_information_times(
+            factors=_by_column(np.broadcast_to(own.factors, mode.shape)),
+            mean=_by_column(_times(self.eigenvectors.mT, all_groups, own.mean)),
+            mode=_by_column(_times(self.eigenvectors.mT, all_groups, mode)),
+        )
+
+    def _restated(self, messages: LikelihoodMessages) -> TaskMessages:
         """Restate the groups' likelihood messages in the task coordinates."""
         n_groups, _, size = messages.linear.shape
         sizes = np.full(n_groups, size)
@@ -124,7 +161,7 @@ class Candidates(NamedTuple):
     prior: TaskSpecificPrior
     coordinates: TaskCoordinates
     prior_odds: np.ndarray  # against the shared prior, (rates, points, G)
-    is_in_q: np.ndarray  # (rates, points, G)
+    rough_log_odds: np.ndarray  # at the start of the sweep, which decide what is in q; likewise
 
     @classmethod
     def choose(
@@ -132,25 +169,24 @@ class Candidates(NamedTuple):
         prior: TaskSpecificPrior,
         prior_odds: np.ndarray,
         messages: LikelihoodMessages,
-        rotation: np.ndarray,
+        coordinates: TaskCoordinates,
         log_shared_factors: np.ndarray,
     ) -> "Candidates":
         """Choose the components that could matter, beside these log Bayes factors, (G,)."""
-        coordinates = TaskCoordinates.of(messages, rotation)
         log_factors = log_bayes_factors_without_links(
             coordinates.task_messages(messages), prior.rates, prior.variances
         )
         with np.errstate(divide="ignore"):  # A random effect has the odds zero.
             log_odds = np.log(prior_odds) + log_factors - log_shared_factors
         prior_odds = np.broadcast_to(prior_odds, log_odds.shape)
-        return cls(prior, coordinates, prior_odds, log_odds > np.log(MIN_COMPONENT_ODDS))
+        return cls(prior, coordinates, prior_odds, log_odds)
 
     def take(self, groups: slice | np.ndarray) -> "Candidates":
         """Give the candidates of only these groups."""
         return self._replace(
             coordinates=self.coordinates.take(groups),
             prior_odds=self.prior_odds[..., groups],
-            is_in_q=self.is_in_q[..., groups],
+            rough_log_odds=self.rough_log_odds[..., groups],
         )
 
     def fit(self, messages: LikelihoodMessages) -> FittedComponents:
@@ -162,11 +198,9 @@ class Candidates(NamedTuple):
         """
         coordinates = self.coordinates
         size = messages.linear.shape[-1]
-        fitted = fit_components(
-            coordinates.task_messages(messages),
-            self.prior.rates,
-            self.prior.variances,
-            self.is_in_q,
+        task_messages = coordinates.task_messages(messages)
+        fitted = fit_likely_components(
+            task_messages, self.prior.rates, self.prior.variances, self.rough_log_odds
         )
         groups = fitted.groups
         mean = _by_component(fitted.mean, size)
@@ -184,15 +218,23 @@ class Candidates(NamedTuple):
 
         takes_part = components.takes_part[..., None]
         variances = takes_part * (components.variance + (1 - takes_part) * mean**2)
+        columns = fitted.columns.indices
+        m = _by_column(takes_part * mean)
+        scores = task_messages.score[:, columns] - task_messages.times_information(m, groups) / 2
+        by_coordinate = (
+            m * scores - task_messages.information[:, columns] * _by_column(variances) / 2
+        )
+        mean_log_message = fitted.columns.sums(by_coordinate.sum(0)) / fitted.nonempty
+        log_constants = np.broadcast_to(task_messages.log_constants, len(messages.linear))
+
         leverages = coordinates.information[groups] * variances
         z = coordinates.to_z(takes_part * components.mean, groups)
-        log_message_at_mean = z * (messages.linear[groups] - messages.precision[groups] * z / 2)
         prior_odds = self.prior_odds[fitted.places]
         return FittedComponents(
             components=components,
             log_odds=np.log(prior_odds) + fitted.log_bayes_factors,
             mean=z / fitted.nonempty[:, None, None],
-            mean_log_message=(log_message_at_mean - leverages / 2).sum((1, 2)) / fitted.nonempty,
+            mean_log_message=mean_log_message + log_constants[groups],
             leverage=leverages.max((1, 2)) / fitted.nonempty,
         )
 

@@ -369,7 +369,7 @@ def update_groups(
         posteriors.append(posterior)
 
         n_done += n_accepted
-        used = max(proportions[n_accepted - 1], _MIN_PROPORTION_USED)
+        used = np.fmax(proportions[n_accepted - 1], _MIN_PROPORTION_USED)  # which ignores NaN
         n_attempted = int(min(_MIN_ATTEMPTED + _ATTEMPT_MARGIN * n_accepted / used, max_attempted))
 
     specific = None

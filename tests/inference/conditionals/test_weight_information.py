@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import numpy as np
 from numpy.testing import assert_allclose
 
+from sbmtl.inference.conditionals.weight_information import information_sums, relative_information
 from sbmtl.inference.data.batches import Batch
-from sbmtl.inference.ep.weight_information import information_sums, relative_information
 
 
 def test_relative_information_is_a_ratio_of_two_means_of_the_rows_precisions():
