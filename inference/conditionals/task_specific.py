@@ -405,11 +405,12 @@ def fit_components(
 def fit_likely_components(
     messages: TaskMessages, rates: np.ndarray, variances: np.ndarray, rough_log_odds: np.ndarray
 ) -> Components:
-    """Fit the components that could matter, by their rough odds against their best alternative.
+    """Fit the components that could matter, by their rough odds against the alternatives.
 
     An error in a component counts only in proportion to its probability, so an unlikely one is
     fitted less precisely. ``rough_log_odds`` is (rates, variances, G).
     """
     min_log_odds = np.log(MIN_COMPONENT_ODDS)
-    tolerances = _MIN_SQUARED_MOVE * np.exp(-rough_log_odds.clip(min_log_odds, 0))
+    log_probabilities = rough_log_odds - rough_log_odds.max((0, 1), initial=0)
+    tolerances = _MIN_SQUARED_MOVE * np.exp(-log_probabilities.clip(min_log_odds))
     return fit_components(messages, rates, variances, rough_log_odds > min_log_odds, tolerances)

@@ -98,21 +98,24 @@ def _gaussian_conditionals(
     the first case, and the inverse of Ψ's Cholesky factor in the second. The conditional residual
     of task p is then (M(y − f))_p / M_pp, and its variance is 1/M_pp or 1/M_pp².
     """
-    mean = predictors.f.copy()
+    f = predictors.f
     noise = predictors.noise_root @ predictors.noise_root.mT
-    variance = np.ones_like(mean) * diagonal(noise)[..., None, :]
+    mean = np.empty_like(f)
+    variance = np.empty((*noise.shape[:-2], *targets.shape))
+    identity = np.eye(targets.shape[1])
 
     patterns, pattern_of_row = np.unique(~np.isnan(targets), axis=0, return_inverse=True)
     for pattern, is_observed in enumerate(patterns):
-        tasks = np.flatnonzero(is_observed)
-        observations = (..., *np.ix_(pattern_of_row == pattern, tasks))
-        observed_noise = noise[(..., *np.ix_(tasks, tasks))]
-        m = np.linalg.inv(observed_noise if given_whole_row else np.linalg.cholesky(observed_noise))
+        rows = np.flatnonzero(pattern_of_row == pattern) if len(patterns) > 1 else slice(None)
+        # A task that is not observed is made independent of the others, and so keeps its f.
+        separated = noise * np.maximum(np.outer(is_observed, is_observed), identity)
+        m = np.linalg.inv(separated if given_whole_row else np.linalg.cholesky(separated))
         m_diagonal = diagonal(m)[..., None, :]
+        slopes = identity - m.mT / m_diagonal
 
-        residuals = targets[observations] - mean[observations]
-        mean[observations] = targets[observations] - residuals @ m.mT / m_diagonal
-        variance[observations] = 1 / m_diagonal if given_whole_row else m_diagonal**-2
+        of_rows = f[..., rows, :]
+        mean[..., rows, :] = of_rows + (np.nan_to_num(targets[rows]) - of_rows) @ slopes
+        variance[..., rows, :] = 1 / m_diagonal if given_whole_row else m_diagonal**-2
     return mean, variance
 
 

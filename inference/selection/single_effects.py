@@ -42,6 +42,9 @@ _MIN_ODDS_TO_TRY = 0.02
 # It is tried only if the odds of the group and its neighbours sum to more than this. An effect with
 # a lower sum would be too unlikely to keep.
 _MIN_ODDS_TO_PLACE = 0.15
+# A group that has been tried is tried again only once the logarithm of its odds has risen this far.
+# A doubtful effect would otherwise be added and dropped for ever.
+_MIN_RISE_TO_RETRY = 0.5
 
 # The bound on v₀ is relaxed if the data leave less than this proportion of the background unknown.
 _MIN_UNDETERMINED_TO_BOUND = 0.2
@@ -118,6 +121,7 @@ class SingleEffects:
         self.max_background_variance = _max_background_variance(model)
         self._known_neighbours: dict[int, np.ndarray] = {}
         self._settled_leads: set[int] = set()
+        self._log_odds_when_tried = np.full(self.features.n_groups, -np.inf)
 
         initial_effects = self._subtract_initial_effects(weights)
         n_tasks, n_rotated_rows = self.residuals.shape
@@ -127,9 +131,10 @@ class SingleEffects:
 
         self._update_expected_counts(n_unplaced=len(initial_effects))
         self._update_background()
-        for lead, columns in initial_effects:
-            self.residuals += self._fit_of(weights, columns)
-            self._place(lead, self._neighbours(lead))
+        with one_blas_thread():
+            for lead, columns in initial_effects:
+                self.residuals += self._fit_of(weights, columns)
+                self._place(lead, self._neighbours(lead))
 
     # --- The start ---
 
@@ -311,7 +316,11 @@ class SingleEffects:
                 neighbours = self._neighbours(lead)
                 is_untried[neighbours] = False
                 can_be_kept = np.logaddexp.reduce(log_odds[neighbours]) > np.log(_MIN_ODDS_TO_PLACE)
-                if can_be_kept and self._place(lead, neighbours):
+                has_risen = log_odds[lead] > self._log_odds_when_tried[lead] + _MIN_RISE_TO_RETRY
+                if not (can_be_kept and has_risen):
+                    continue
+                self._log_odds_when_tried[lead] = log_odds[lead]
+                if self._place(lead, neighbours):
                     self._settled_leads.difference_update(neighbours.tolist())
         return len(self.effects) > n_effects_before
 
