@@ -42,6 +42,7 @@ class Timing(NamedTuple):
     seconds: float | None  # infinite if the run was given up; None if it cannot run
     peak_gigabytes: float = 0.0
     score: float | None = None
+    effective_draws: float | None = None
 
 
 def _give_up(*arguments: object) -> None:
@@ -88,7 +89,10 @@ def time_in_this_process(name: str, who: str) -> tuple[str, list[Timing]]:
             seconds, result = time_call(work.run_peer if who == "peer" else work.run, time_limit)
             has_score = who != "peer" and work.score is not None and result is not None
             score = float(work.score(result)) if has_score else None
-            timings.append(Timing(seconds, peak_gigabytes(), score))
+            timing = Timing(seconds, peak_gigabytes(), score)
+            if name in DEMANDING and has_score and work.count_draws is not None:
+                timing = timing._replace(effective_draws=float(work.count_draws(result)))
+            timings.append(timing)
     except (TypeError, ValueError, AttributeError, subprocess.CalledProcessError):
         if who != "earlier":  # Only an earlier release may lack a feature.
             raise
@@ -120,6 +124,12 @@ def ratio_cell(other: Timing, ours: Timing, time_limit: int) -> str:
 
 def score_cell(timing: Timing) -> str:
     return "" if timing.score is None else f"{timing.score:.4f}"
+
+
+def draws_per_second_cell(timing: Timing) -> str:
+    if timing.effective_draws is None:
+        return ""
+    return f"{timing.effective_draws / timing.seconds:.0f}"
 
 
 def time_all(
@@ -162,6 +172,9 @@ def tabulate_demanding(names: list[str], earlier: str | None) -> None:
             peer_name,
             ratio_cell(of_peer, ours, DEMANDING_TIME_LIMIT),
         )
+        if ours.effective_draws is not None:
+            rates = [draws_per_second_cell(timing) for timing in (ours, of_earlier)]
+            Table("effective-draws", "Work", "Now", "Earlier release").add(name, *rates)
 
 
 def main() -> None:

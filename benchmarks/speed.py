@@ -50,7 +50,7 @@ REAL_DATA = {
 
 PEERS = ("scikit-learn", "adelie")
 N_FOLDS = 5
-DEFAULT_PEER_TIME_LIMITS = [60, 300]
+DEFAULT_PEER_TIME_LIMITS = [120, 600]
 SBMTL_TIME_LIMIT = 900
 
 MIN_ROUNDS = 2
@@ -152,7 +152,7 @@ def run_in_this_process(method: str, path: str, with_warm_fit: bool) -> Run:
         error = f"{np.mean(squared_errors):.4f}"
     return Run(
         fresh_seconds=seconds[0],
-        warm_seconds=f"{seconds[1]:.1f}" if with_warm_fit else "",
+        warm_seconds=f"{seconds[1]:.3g}" if with_warm_fit else "",
         iterations=fitted.iterations,
         peak_gigabytes=f"{peak:.2f}",
         error=error,
@@ -246,8 +246,7 @@ class Race:
 
     def _run_in_fresh_process(self, method: str, path: Path, with_warm_fit: bool) -> Run | None:
         python = self.adelie_python if method == "adelie" else sys.executable
-        n_warm_fits = 1 if with_warm_fit and method not in PEERS else 0
-        arguments = ["--child", method, path, n_warm_fits]
+        arguments = ["--child", method, path, int(with_warm_fit)]
         fields = measure(__file__, arguments, self._time_limit(method), python)
         return None if fields is None else Run(*fields)
 
@@ -302,6 +301,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=["peers", "real", "scaling", "nuts"])
     parser.add_argument("--adelie", metavar="PYTHON")
+    parser.add_argument("--shapes", nargs="+", choices=PEER_SHAPES, default=list(PEER_SHAPES))
     parser.add_argument("--rounds", type=int, default=DEFAULT_MAX_ROUNDS, help="at most this many")
     parser.add_argument(
         "--limits",
@@ -325,11 +325,11 @@ def main() -> None:
     race = Race(arguments.rounds, arguments.limits, arguments.adelie)
     if "peers" in arguments.parts:
         methods = ["regressor", "adelie"] if arguments.adelie else ["regressor"]
-        for name, shape in PEER_SHAPES.items():
-            race.tabulate(name, simulated_data(shape), methods, with_warm_fit=True)
+        for name in arguments.shapes:
+            race.tabulate(name, simulated_data(PEER_SHAPES[name]), methods, with_warm_fit=True)
     if "scikit-learn" in arguments.parts:
-        for name, shape in PEER_SHAPES.items():
-            race.tabulate(name, simulated_data(shape), ["scikit-learn"])
+        for name in arguments.shapes:
+            race.tabulate(name, simulated_data(PEER_SHAPES[name]), ["scikit-learn"])
     if "real" in arguments.parts:
         for name, method in REAL_DATA.items():
             race.tabulate(name, real_data(name), [method])

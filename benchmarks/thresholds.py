@@ -139,6 +139,18 @@ RULES = {
         above=1,
         make_data=from_scenario(features="correlated"),
     ),
+    "Groups that compete without a screen": Rule(
+        "selection.one_effect._MAX_GROUPS_WITHOUT_SCREEN",
+        below=np.inf,
+        above=0,
+        make_data=from_scenario(features="correlated", shape="wide"),
+    ),
+    "Time at which the Gibbs sampler starts processes": Rule(
+        "gibbs.chains.MIN_SECONDS_FOR_PROCESSES",
+        below=np.inf,
+        above=0,
+        make_data=from_scenario(method="gibbs"),
+    ),
     "Rows in one piece": Rule(
         "data.rows._CHUNK_VALUES",
         below=10**6,

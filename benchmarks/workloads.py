@@ -40,6 +40,8 @@ class Work(NamedTuple):
     score: Callable[[Any], float] | None = None
     peer_name: str = ""
     run_peer: Callable[[], Any] | None = None
+    # This counts the effective draws in the result of ``run``, if that comes from a sampler.
+    count_draws: Callable[[Any], float] | None = None
 
 
 type Workload = Callable[[Shape], Work]
@@ -243,7 +245,16 @@ def fit_time_series(shape: Shape) -> Work:
 
 def sample(shape: Shape, likelihood: str = "gaussian") -> Work:
     """Run the Gibbs sampler with its defaults, which stop when the chains agree."""
-    return fit(shape, likelihood, method="gibbs")
+    is_active = simulated(shape).coef.any(0)
+
+    def count_draws(estimator: Any) -> float:
+        """Give the median effective sample size of the weights of the active features."""
+        from arviz_stats.base import array_stats
+
+        draws = estimator.posterior_.to_arviz()["posterior"]["W"].to_numpy()[..., is_active]
+        return np.median(array_stats.ess(draws, chain_axis=0, draw_axis=1))
+
+    return fit(shape, likelihood, method="gibbs")._replace(count_draws=count_draws)
 
 
 def fit_real_data(name: str, **options: Any) -> Work:

@@ -161,6 +161,7 @@ def fit_vi(
     start
         ``"uniform"`` starts with all groups alike. ``"ard"`` is a sparse start, from 100 sweeps
         under ARD or, for ``"groups"``, from a brief fit by EP. ``"both"`` keeps the higher ELBO.
+        ``"groups"`` compares its starts at 100 × ``tol``, and goes on from the better.
     accelerate
         Let the first two guides extrapolate, keeping a step only when the ELBO rises. ``False``
         gives their plain updates.

@@ -1,12 +1,14 @@
 """The Matérn kernels agree with dense algebra, and so does what is learnt from them."""
 
 import numpy as np
+import pytest
 from numpy.testing import assert_allclose
 from scipy.optimize import approx_fprime
 from scipy.stats import multivariate_normal
 from sklearn.gaussian_process.kernels import Matern
 
 from sbmtl.inference.choose_terms.kernel.fourier import fourier_columns
+from sbmtl.inference.choose_terms.kernel.interactions import _is_in_clear_product
 from sbmtl.inference.choose_terms.kernel.marginal_likelihood import Kernel, MarginalLikelihood
 from sbmtl.inference.choose_terms.kernel.working_sample import WorkingSample
 
@@ -58,3 +60,13 @@ def test_the_columns_give_the_matern_kernel_and_say_what_they_omit():
     assert_allclose(values @ values.T, Matern(1 / KERNEL.inverse_scales, nu=1.5)(z), atol=0.06)
     assert columns.omitted_proportion(z).max() < 1e-3
     assert columns.omitted_proportion(z + 20).min() > 0.8
+
+
+@pytest.mark.parametrize("size", [0.0, 0.3])
+def test_the_search_starts_from_a_clear_product_but_not_from_unequal_noise(size):
+    rng = np.random.default_rng(0)
+    z = rng.normal(size=(3000, 60))
+    noise = rng.normal(size=(3000, 4)) * (0.2 + np.abs(z[:, [5]] * z[:, [6]]))
+    residuals = size * z[:, [11]] * z[:, [40]] + noise
+    sample = WorkingSample(z, np.ones(3000), residuals, residuals, z, np.zeros(60, bool), 0.0)
+    assert np.flatnonzero(_is_in_clear_product(sample, z)).tolist() == ([11, 40] if size else [])

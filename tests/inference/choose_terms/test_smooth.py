@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose
 from scipy.special import ndtr
 from term_examples import each_method, saved_and_loaded, simulate_hump
 
+import sbmtl
 from sbmtl import SparseMultiTaskRegressor as Regressor
 
 
@@ -131,3 +132,15 @@ def test_an_effect_in_the_targets_units_averages_over_the_other_features(likelih
     assert_allclose(curve["effect"], truth, rtol=0.2)
     assert (curve["lower"] < curve["effect"]).all()
     assert (curve["effect"] < curve["upper"]).all()
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("seed", range(3))
+def test_a_product_that_all_tasks_share_is_found_among_dozens_of_features(seed):
+    data = sbmtl.datasets.simulate(3000, 45, 9, 6, feature_correlation=0.5, seed=seed)
+
+    def product(X):
+        return X[:, [1]] * X[:, [30]]
+
+    predictions = Regressor(smooth=True).fit(data.X, data.Y + product(data.X)).predict(data.X_test)
+    assert np.mean((predictions - data.X_test @ data.coef.T - product(data.X_test)) ** 2) < 0.1

@@ -53,3 +53,10 @@ def test_the_variance_of_the_background_is_recovered_beside_a_large_effect(expla
     posterior = sbmtl.fit_ep(model, X, Y)
     assert n_features * posterior.model.background_variance == pytest.approx(explained, abs=0.05)
     assert posterior.coef[:, 0] @ W[:, 0] == pytest.approx(W[:, 0] @ W[:, 0], rel=0.15)
+
+
+def test_a_background_that_many_rows_rule_out_vanishes_in_a_few_iterations():
+    data = sbmtl.datasets.simulate(5000, 30, 6, 4)
+    regressor = sbmtl.SparseMultiTaskRegressor().fit(data.X, data.Y)
+    assert regressor.posterior_.explained_variance()["background"].max() < 0.002
+    assert regressor.n_iter_ <= 12

@@ -17,6 +17,12 @@ from sbmtl.inference.start import initial_values
 from sbmtl.inference.variational.groups.elbo import elbo
 from sbmtl.inference.variational.groups.initial import initial_state
 from sbmtl.inference.variational.groups.state import Setup
+from sbmtl.inference.variational.groups.task_specific import (
+    Candidates,
+    OwnInformation,
+    TaskCoordinates,
+    transform_tasks,
+)
 
 N_ROWS = 20
 N_TASKS = 3
@@ -146,3 +152,32 @@ def test_the_numpyro_guide_is_refused_with_advice():
     vi = sbmtl.fit_vi(Model(priors.Laplace(), task_specific=True), X, Y, tol=1e-2, start="ard")
     with pytest.raises(AttributeError, match="fit with task_specific=False"):
         _ = vi.guide
+
+
+@pytest.mark.parametrize("size", [1, 3])
+def test_more_information_is_a_sharper_message_with_the_same_score_at_the_mean(size):
+    _, _, setup, state = one_group(size, 0.7 * (0.3 + 0.7 * np.eye(N_TASKS)))
+    (messages,) = state.messages
+    forward, backward = state.tasks.forward, state.tasks.backward
+    prior_odds = setup.task_specific_odds(state.hyperparameters)
+
+    def fit(messages, own_information=None):
+        coordinates = TaskCoordinates.of(messages, forward)
+        coordinates = coordinates._replace(own_information=own_information)
+        # Every component is fitted fully, as the shared prior is given almost no chance.
+        candidates = Candidates.choose(
+            setup.task_specific_prior, prior_odds, messages, coordinates, np.full(1, -50.0)
+        )
+        return candidates._replace(rough_log_odds=np.zeros_like(prior_odds)).fit(messages)
+
+    z = 0.8 * messages.linear / messages.precision
+    mean = transform_tasks(backward, messages.weights(z))
+    fitted = fit(messages, OwnInformation(np.full((1, N_TASKS, 1), 3.0), mean, backward))
+    sharper = messages._replace(
+        precision=3 * messages.precision, linear=messages.linear + 2 * messages.precision * z
+    )
+    expected = fit(sharper)
+    assert_allclose(fitted.mean, expected.mean, atol=1e-8)
+    # This difference is a component's KL divergence from its prior, up to the prior's odds.
+    divergences = fitted.mean_log_message - fitted.log_odds
+    assert_allclose(divergences, expected.mean_log_message - expected.log_odds, atol=1e-8)

@@ -1,5 +1,7 @@
 """Tests of the guide "groups" and of screening on targets that are not all observed Gaussians."""
 
+import re
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -163,3 +165,33 @@ def test_a_users_own_likelihood_gives_the_weights_of_ep():
 def test_screening_starts_later_for_targets_that_are_not_gaussian(likelihood, shape, is_screened):
     model = Model(SPARSE_PRIOR, likelihood=likelihood)
     assert choose_method.is_for_screening(model, sparse.csr_array(shape)) == is_screened
+
+
+@pytest.mark.slow
+def test_vi_settles_on_labels_with_a_few_positive_rows_among_rare_features():
+    rng = np.random.default_rng(0)
+    n_rows, n_features = 1200, 120
+    # Some documents are far longer than others, so many rare words meet in the same few rows.
+    X = (rng.random((n_rows, n_features)) < 0.02 * rng.lognormal(0, 1.2, (n_rows, 1))).astype(float)
+    effects = np.zeros((n_features, 8))
+    effects[:4, :2] = 2
+    thresholds = [1.0, 1.0, 2.4, 2.4, 2.5, 2.5, 2.6, 2.6]
+    latent = X @ effects + 0.03 * X.sum(1, keepdims=True) + rng.normal(size=(n_rows, 8))
+    Y = (latent > thresholds).astype(int)
+    training, test = slice(600), slice(600, None)
+
+    def test_loss(method):
+        classifier = SparseMultiTaskClassifier(method=method).fit(X[training], Y[training])
+        assert classifier.converged_
+        probabilities = classifier.posterior_.predict(X[test])
+        return -np.log(np.where(Y[test], probabilities, 1 - probabilities)).mean()
+
+    assert test_loss("vi") < 1.03 * test_loss("ep")
+
+
+def test_screening_keeps_few_features_even_where_effects_are_common(screening):
+    data = sbmtl.datasets.simulate(200, 800, 10, 16, r_squared=0.7)
+    posterior = SparseMultiTaskRegressor().fit(data.X, data.Y).posterior_
+    (notice,) = [notice for notice in posterior.notices if "with screening" in notice]
+    assert int(re.search(r"for the (\d+) most", notice)[1]) < 200
+    assert posterior.support()[data.coef.any(0)].sum() >= 14
