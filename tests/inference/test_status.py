@@ -16,9 +16,9 @@ def ascents(monkeypatch):
     """Record the ELBO's sequence in every ascent that a fit makes."""
     histories, iterate = [], Stopping.iterate
 
-    def recording(self, step, state):
-        outcome = iterate(self, step, state)
-        histories.append(outcome.history)
+    def recording(self, step, state, earlier=()):
+        outcome = iterate(self, step, state, earlier)
+        histories.append(outcome.history[len(earlier) :])
         return outcome
 
     monkeypatch.setattr(Stopping, "iterate", recording)
@@ -39,7 +39,7 @@ def test_sweeps_that_all_fail_are_a_stall_and_not_convergence(monkeypatch):
 
 def test_vi_counts_the_sweeps_of_every_start_and_guide(ascents):
     posterior = sbmtl.fit_vi(Model(priors.StudentT()), *simulate(60, 20, 3, 3)[:2])
-    assert len(ascents) == 3
+    assert len(ascents) == 4  # The better of two starts goes on, and then the guide "joint" runs.
     assert posterior.n_iter == sum(map(len, ascents))
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from ...conditionals.bayes_factors import log_bayes_factors_on_grid
 from ...numerics.backend import column_slices, map_arrays
 from ...posterior.groups import LikelihoodMessages
+from ...posterior.summaries import descending_order
 from ...posterior.task_specific_factors import BatchComponents
 from .task_specific import Candidates, SpecificPosterior
 
@@ -269,7 +270,7 @@ def _clearest_first(messages: LikelihoodMessages) -> np.ndarray:
     h = messages.linear
     c = messages.precision
     squared_z_scores = h**2 / (c + _RELATIVE_PRECISION_FLOOR * c.max() + _TINY)
-    return np.argsort(-squared_z_scores.sum((1, 2)), kind="stable")
+    return descending_order(squared_z_scores.sum((1, 2)))  # Rounding must not order duplicates.
 
 
 class BatchUpdate(NamedTuple):

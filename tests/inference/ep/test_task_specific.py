@@ -110,7 +110,7 @@ def test_the_tilted_distribution_is_that_of_enumeration(
 ):
     """The moments are exact unless Σ or Ψ links the tasks, which then get a mean field."""
     if not are_linked:
-        monkeypatch.setattr("sbmtl.inference.ep.task_specific.MIN_COMPONENT_ODDS", 1e-300)
+        monkeypatch.setattr("sbmtl.inference.conditionals.task_specific.MIN_COMPONENT_ODDS", 1e-300)
     update_sites = mock.Mock(wraps=sites.update_sites)
     monkeypatch.setattr(sites, "update_sites", update_sites)
     X, Y, _ = task_specific_effects(40, 6, 4, size=1.0)
