@@ -166,7 +166,8 @@ def fit_vi(
         Let the first two guides extrapolate, keeping a step only when the ELBO rises. ``False``
         gives their plain updates.
     max_iter, tol
-        Stop when the ELBO rises by less than ``tol`` × P(N + D) per sweep, over ten sweeps. A
+        Stop when the ELBO rises by less than ``tol`` × P(N + D) per sweep, over ten sweeps. That is
+        ten times as much if the updates of ``"groups"`` are approximate, as they are for labels. A
         fit that reaches ``max_iter`` first warns.
     impute
         Impute missing features from the other features, here and at prediction, where that

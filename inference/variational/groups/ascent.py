@@ -21,6 +21,14 @@ _LONGEST_STEP_DECAY = 0.9
 # Where sweeps are not exact, a step fails if it lowers the objective by more than this for each
 # observation.
 _MAX_FALL_PER_OBSERVATION = 0.05
+# Such an ascent has stalled if it ends below its own best objective by more than this...
+_MAX_SHORTFALL = 100.0
+# ...plus this for each observation.
+_MAX_SHORTFALL_PER_OBSERVATION = 0.005
+
+
+def _count_observations(setup: Setup) -> float:
+    return float(setup.problem.n_tasks * setup.data.total)
 
 
 def advance(setup: Setup, state: State, step: float) -> State:
@@ -64,7 +72,7 @@ def _iterate_once(setup: Setup, progress: _Progress) -> tuple[_Progress, float]:
         step = min(_STEP_GROWTH * progress.step, longest_step)
     elif setup.has_exact_sweeps:
         return _Progress(progress.state, shorter_step), objective
-    elif change < -_MAX_FALL_PER_OBSERVATION * setup.problem.n_tasks * setup.data.total:
+    elif change < -_MAX_FALL_PER_OBSERVATION * _count_observations(setup):
         return failure, objective
     elif change > progress.change:  # The falls are dying away.
         step = progress.step
@@ -88,6 +96,8 @@ def ascend(
     """
     iterate_once = functools.partial(_iterate_once, setup)
     progress, history, reason = stopping.iterate(iterate_once, _Progress(start), history)
-    if progress.has_failed and reason == Reason.CONVERGED:
+    max_shortfall = _MAX_SHORTFALL + _MAX_SHORTFALL_PER_OBSERVATION * _count_observations(setup)
+    has_drifted = max(history) - history[-1] > max_shortfall
+    if (progress.has_failed or has_drifted) and reason == Reason.CONVERGED:
         reason = Reason.STALLED
     return Outcome(progress.state, history, reason)

@@ -18,9 +18,9 @@ from .hyperparameters import update_background, update_group_covariances
 from .noise import max_task_steps
 from .observations import unique_variances
 from .priors import BayesFactors, update_priors
-from .state import Hyperparameters, Setup, State
+from .state import Hyperparameters, Setup, State, WeightInformation
 from .sweep import choose_candidates, sweep
-from .targets import RowPass, matched_response_noise, own_information
+from .targets import RowPass, information_factors, matched_response_noise
 from .task_specific import SpecificPosterior
 from .weights import (
     cache_sized_slices,
@@ -51,7 +51,7 @@ class _Start(NamedTuple):
     response_noise: np.ndarray
     fitted: Response
     score: Response | None  # None if the targets are their own response, which is then ``fitted``
-    relative_information: np.ndarray | None = None  # κ
+    own_information: WeightInformation | None = None
 
     def response(self, length: float) -> Response:
         """Give the response for this proportion of the Newton step."""
@@ -151,10 +151,12 @@ def _start_of_working_response(setup: Setup) -> _Start:
     noise, loadings = _initial_noise(setup, fits)
     rows = _pass_at_known_fit(setup, fits, noise, loadings)
     response_noise = matched_response_noise(rows, float(setup.data.total), step=1.0)
-    kappa = own_information(rows, setup.problem)
-    steps = max_task_steps(setup, rows, np.asarray(fits.weights), rows.sums.score, kappa)
+    weights = np.asarray(fits.weights)
+    kappa = information_factors(rows, setup.problem)
+    own = None if kappa is None else WeightInformation(kappa, centre=weights)
+    steps = max_task_steps(setup, rows, weights, rows.sums.score, own)
     score = map_arrays(lambda part: steps[:, None] * part, rows.sums.score)
-    return _Start(noise, loadings, response_noise, fits.response, score, kappa)
+    return _Start(noise, loadings, response_noise, fits.response, score, own)
 
 
 def _initial_residual_shape(setup: Setup, noise: np.ndarray) -> np.ndarray:
@@ -189,7 +191,7 @@ def _initial_hyperparameters(
         likelihood_parameters=setup.initial_values.parameters,
         response=start.response(length),
         response_noise=start.response_noise,
-        relative_information=start.relative_information,
+        own_information=start.own_information,
     )
 
     # Each q(Ω_i) starts from the scatter that P rows would have if Ω_i were I.
@@ -230,7 +232,7 @@ def _fit_priors(
         if setup.task_specific_prior is not None:
             log_factors = shared_log_marginals(messages, flat_log_masses, grid.points)
             candidates = choose_candidates(
-                setup, hyperparameters, tasks, batch, messages, sparse_mean, log_factors
+                setup, hyperparameters, tasks, batch, messages, log_factors
             )
             components = candidates.fit(messages).components
             eigenvectors = candidates.coordinates.eigenvectors
@@ -290,9 +292,12 @@ def state_with_added_features(setup: Setup, earlier: State) -> State:
     n_features = len(setup.problem.layout.order)
     n_added = n_features - earlier.sparse_mean.shape[1]
     hyperparameters = earlier.hyperparameters._replace(group_roots=(np.ones((n_features, 1, 1)),))
-    if (kappa := hyperparameters.relative_information) is not None:
-        kappa = np.pad(kappa, [(0, 0), (0, n_added)], constant_values=1)
-        hyperparameters = hyperparameters._replace(relative_information=kappa)
-    sparse_mean = np.pad(earlier.unrotated_sparse_mean(), [(0, 0), (0, n_added)])
+    padding = [(0, 0), (0, n_added)]
+    if (own := hyperparameters.own_information) is not None:
+        own = WeightInformation(
+            np.pad(own.factors, padding, constant_values=1), np.pad(own.centre, padding)
+        )
+        hyperparameters = hyperparameters._replace(own_information=own)
+    sparse_mean = np.pad(earlier.unrotated_sparse_mean(), padding)
     leverages = np.pad(earlier.leverages()[0], (0, n_added))
     return sweep(setup, hyperparameters, sparse_mean, [leverages])

@@ -16,7 +16,7 @@ from . import targets
 from .covariances import Scatter, equivalent_scatter
 from .elbo import rotated_noise_scatter
 from .observations import ObservationSums, unique_variances
-from .state import Hyperparameters, Setup, State
+from .state import Hyperparameters, Setup, State, WeightInformation
 
 # For this many steps, a full Ψ keeps nothing of its earlier fit.
 _N_STEPS_THAT_FORGET = 18
@@ -142,7 +142,7 @@ def max_task_steps(
     rows: targets.RowPass,
     weights: np.ndarray,
     score_change: Response,
-    relative_information: np.ndarray | None,
+    own_information: WeightInformation | None,
 ) -> np.ndarray:
     """Give the proportion of a change in its score that each task can safely take, (P,).
 
@@ -151,12 +151,12 @@ def max_task_steps(
     therefore moves no further than would move any one of its ``weights``, P×D, by a little.
     """
     is_label = setup.hierarchy.likelihoods.is_label
-    if relative_information is None or not is_label.any():
+    if own_information is None or not is_label.any():
         return np.ones(len(is_label))
     eigenbasis = setup.eigenbasis
     by_weight = score_change.of_features @ eigenbasis.response_rotation @ eigenbasis.features.T
     precisions = np.diag(rows.predictor.response_precision)
-    information = relative_information * np.outer(precisions, setup.problem.column_squares)
+    information = own_information.factors * np.outer(precisions, setup.problem.column_squares)
     moves = np.abs(by_weight) / (information + _TINY)
     limits = _MAX_MOVE * np.maximum(1 / setup.informative_sizes, np.abs(weights))
     return np.where(is_label, 1 / (moves / limits).max(1, initial=1), 1.0)
@@ -174,9 +174,10 @@ def update_response(
     old_score = implied_score(current.response, fits.response, rows.predictor.response_precision)
     change = subtract(rows.sums.score, old_score)
     weights = np.asarray(fits.weights)
-    max_steps = max_task_steps(setup, rows, weights, change, current.relative_information)
+    own = current.own_information
+    task_steps = np.minimum(step, max_task_steps(setup, rows, weights, change, own))
     response, response_noise = targets.update_working_response(
-        old_score, fits, rows, float(setup.data.total), step, np.minimum(step, max_steps)
+        old_score, fits, rows, float(setup.data.total), step, task_steps
     )
     parameters = current.likelihood_parameters
     if isinstance(rows.sums, ObservationSums) and len(parameters):
@@ -186,12 +187,16 @@ def update_response(
     response_noise = _follow_noise(
         setup, np.asarray(response_noise), state.hyperparameters, current
     )
-    kappa = targets.own_information(rows, setup.problem)
-    if kappa is not None and current.relative_information is not None:
-        kappa = current.relative_information + step * (kappa - current.relative_information)
+    kappa = targets.information_factors(rows, setup.problem)
+    if own is not None and kappa is not None:
+        # The centre moves with the score, so that a step of zero changes no message.
+        own = WeightInformation(
+            factors=own.factors + step * (kappa - own.factors),
+            centre=own.centre + task_steps[:, None] * (state.unrotated_sparse_mean() - own.centre),
+        )
     return current._replace(
         response=response,
         response_noise=response_noise,
         likelihood_parameters=parameters,
-        relative_information=kappa,
+        own_information=own,
     )

@@ -33,6 +33,8 @@ _MAX_FACTOR_STEPS = 10
 _MAX_CREDIBLE_GAIN = 10.0
 # No such step moves a log rate by more than this, as the information of a count has no bound.
 _MAX_LOG_RATE_STEP = 1.0
+# Nor does it move a label's latent value by more than this, as a label that is sure has none.
+_MAX_LATENT_STEP = 2.0
 
 
 class ObservationSums(NamedTuple):
@@ -143,8 +145,12 @@ def _factor_step(
     factor_score = sites.score @ loadings - factors
     move = np.linalg.solve(information, factor_score[..., None])[..., 0]
 
-    log_rate_shifts = move @ loadings[likelihoods.has_unbounded_information].T
-    length = 1 / np.abs(log_rate_shifts / _MAX_LOG_RATE_STEP).max(1, initial=1)
+    max_shifts = np.select(
+        [likelihoods.has_unbounded_information, likelihoods.is_label],
+        [_MAX_LOG_RATE_STEP, _MAX_LATENT_STEP],
+        np.inf,
+    )
+    length = 1 / np.abs(move @ loadings.T / max_shifts).max(1, initial=1)
     gain = length * (1 - length / 2) * np.vecdot(move, factor_score)
     move *= length[:, None]
     return _FactorStep(move, gain, score_change=-precision * (move @ loadings.T))
@@ -232,9 +238,12 @@ def sum_observations(
     predictive = likelihoods.scores(
         y, mean - u * g, u, noise, mean, predictor.likelihood_parameters
     )
-    corrections = (g**2 * u + np.log1p(common_precisions(predictor) * u)) / 2
+    at_mean = predictive.log_densities + g**2 * u / 2
+    # A label's term can be positive only if it lies so far out that its site was not found.
+    is_binary = likelihoods.is_label & ~likelihoods.is_class
+    at_mean = np.where(is_binary, -np.abs(at_mean), at_mean)
     has_settled = rows.last_step.gain < _MAX_CREDIBLE_GAIN
-    by_row = np.asarray(predictive.log_densities + corrections).sum(1)
+    by_row = (at_mean + np.log1p(common_precisions(predictor) * u) / 2).sum(1)
     by_row += np.where(has_settled, rows.last_step.gain, 0.0)
     by_row -= _row_costs(rows.fitted, rows.factors, predictor)
 

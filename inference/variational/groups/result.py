@@ -33,6 +33,10 @@ from .elbo import elbo
 from .initial import initial_state
 from .state import Setup, State
 
+# If sweeps are not exact, their fixed point is only near the objective's peak. The tolerance is
+# then multiplied by this.
+_INEXACT_FACTOR = 10
+
 
 def _background_factor(setup: Setup, state: State) -> QBackground | None:
     """Give q(B | the sparse part), if there is a background."""
@@ -207,6 +211,8 @@ def fit_guide(
         best = best_outcome(outcomes)
         final = best
         if best.reason == Reason.CONVERGED:
+            if not setup.has_exact_sweeps:
+                stopping = stopping._replace(min_change=_INEXACT_FACTOR * stopping.min_change)
             final = ascend(setup, best.state, stopping, best.history)
         runs = tuple(
             (final if outcome is best else outcome).as_run("groups", start_name)

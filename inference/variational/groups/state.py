@@ -35,6 +35,16 @@ _MAX_GRID_SPACING = 0.4
 _NOISE_MARGIN = 10
 
 
+class WeightInformation(NamedTuple):
+    """This gives each weight of the original tasks its own information, in P×D arrays.
+
+    ``conditionals.weight_information`` says why task-specific effects need it.
+    """
+
+    factors: np.ndarray  # κ
+    centre: np.ndarray  # the sparse weights at which the working response keeps its score
+
+
 class Hyperparameters(NamedTuple):
     """This holds all that is fixed during a sweep, including q(V), q(Ω_i) and the response."""
 
@@ -52,7 +62,7 @@ class Hyperparameters(NamedTuple):
     likelihood_parameters: np.ndarray
     response: Response  # of Y, or of the working response that stands in for it
     response_noise: np.ndarray  # the noise covariance of that response, which for Y itself is Ψ
-    relative_information: np.ndarray | None = None  # κ, P×D: see ``weight_information``
+    own_information: WeightInformation | None = None  # only if some targets are not Gaussian
     lasso_strength: float = 1.0  # the proportion of a graphical lasso's penalty that is in force
     n_steps: int = 0  # that have been taken since the start
 

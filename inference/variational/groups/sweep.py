@@ -11,6 +11,10 @@ from .state import Hyperparameters, Setup, State
 from .task_specific import Candidates, OwnInformation, TaskCoordinates
 from .weights import GroupBatch, likelihood_messages, shared_log_marginals, update_groups
 
+# A Newton step that is under this many times too long still converges. So a message's information
+# is raised only as far as it is too small by more than this factor.
+_HARMLESS_OVERSHOOT = 2.0
+
 
 def choose_candidates(
     setup: Setup,
@@ -18,21 +22,18 @@ def choose_candidates(
     tasks: TaskRotation,
     batch: GroupBatch,
     messages: LikelihoodMessages,
-    sparse_mean: np.ndarray,
     log_shared_factors: np.ndarray,
 ) -> Candidates:
-    """Choose the task-specific components of a batch that could matter under these messages.
-
-    ``sparse_mean`` is the present ⟨W⟩ of the original tasks, P×D.
-    """
+    """Choose the task-specific components of a batch that could matter under these messages."""
     assert setup.task_specific_prior is not None
     prior_odds = setup.task_specific_odds(hyperparameters)[..., batch.groups]
     coordinates = TaskCoordinates.of(messages, np.asarray(tasks.forward))
     own_information = None
-    if (kappa := hyperparameters.relative_information) is not None:
+    if (own := hyperparameters.own_information) is not None:
+        by_group = batch.by_group(own.factors).mean(-1, keepdims=True)
         own_information = OwnInformation(
-            factors=batch.by_group(kappa).mean(-1, keepdims=True),
-            mean=batch.by_group(sparse_mean),
+            factors=np.maximum(by_group / _HARMLESS_OVERSHOOT, 1),
+            mean=batch.by_group(own.centre),
             unrotate=np.asarray(tasks.backward),
         )
     return Candidates.choose(
@@ -85,7 +86,7 @@ def sweep(
         if setup.task_specific_prior is not None:
             log_factors = shared_log_marginals(first_messages, batch_log_masses, grid.points)
             candidates = choose_candidates(
-                setup, hyperparameters, tasks, batch, first_messages, sparse_mean, log_factors
+                setup, hyperparameters, tasks, batch, first_messages, log_factors
             )
         update = update_groups(
             batch,

@@ -206,7 +206,7 @@ def matched_response_noise(
     return loadings @ loadings.T + np.diag(1 / (old + step * (matched - old)))
 
 
-def own_information(rows: RowPass, problem: Problem) -> np.ndarray | None:
+def information_factors(rows: RowPass, problem: Problem) -> np.ndarray | None:
     """Give each weight's own information over that of its message, P×D, if the fit needs it."""
     if not isinstance(rows.sums, ObservationSums) or rows.sums.by_weight is None:
         return None

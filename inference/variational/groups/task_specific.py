@@ -60,7 +60,7 @@ class OwnInformation(NamedTuple):
     """This says how to give G groups their own information: see ``weight_information``."""
 
     factors: np.ndarray  # κ, averaged over each group's features, (G, P, 1)
-    mean: np.ndarray  # the present weights of the original tasks, (G, P, size)
+    mean: np.ndarray  # of the original tasks, at which the score is kept, (G, P, size)
     unrotate: np.ndarray  # from the rotated tasks to the original ones, P×P
 
     def take(self, groups: slice | np.ndarray) -> "OwnInformation":

@@ -170,15 +170,15 @@ def test_screening_starts_later_for_targets_that_are_not_gaussian(likelihood, sh
 @pytest.mark.slow
 def test_vi_settles_on_labels_with_a_few_positive_rows_among_rare_features():
     rng = np.random.default_rng(0)
-    n_rows, n_features = 1200, 120
+    n_rows, n_features, n_tasks = 800, 250, 10
     # Some documents are far longer than others, so many rare words meet in the same few rows.
-    X = (rng.random((n_rows, n_features)) < 0.02 * rng.lognormal(0, 1.2, (n_rows, 1))).astype(float)
-    effects = np.zeros((n_features, 8))
+    X = (rng.random((n_rows, n_features)) < 0.01 * rng.lognormal(0, 1.2, (n_rows, 1))).astype(float)
+    effects = np.zeros((n_features, n_tasks))
     effects[:4, :2] = 2
-    thresholds = [1.0, 1.0, 2.4, 2.4, 2.5, 2.5, 2.6, 2.6]
-    latent = X @ effects + 0.03 * X.sum(1, keepdims=True) + rng.normal(size=(n_rows, 8))
-    Y = (latent > thresholds).astype(int)
-    training, test = slice(600), slice(600, None)
+    noise = 0.6 * rng.normal(size=(n_rows, 1)) + 0.8 * rng.normal(size=(n_rows, n_tasks))
+    latent = X @ effects + 0.03 * X.sum(1, keepdims=True) + noise
+    Y = (latent > [1.0] * 2 + [2.7] * 8).astype(int)
+    training, test = slice(400), slice(400, None)
 
     def test_loss(method):
         classifier = SparseMultiTaskClassifier(method=method).fit(X[training], Y[training])
