@@ -22,18 +22,6 @@ from .posterior.weights import GaussianWeights
 _MAX_LOG_TARGET = 700
 
 
-def _standardized_features(fit: Fit, X: Table) -> np.ndarray:
-    preprocessing = fit.preprocessing
-    filled = filled_rows(fit, preprocessing.encode_new_features(X)).features
-    features = preprocessing.model_features(filled)
-    layout = layout_of(fit.model, len(preprocessing.x_mean))
-    if roots := known_roots(fit.model.group_covariance, layout):
-        # The fit put any known covariances into the features, but the program applies them itself.
-        inverse_roots = tuple(map(inverse, roots))
-        features[:, layout.order] = times_blocks(features[:, layout.order], inverse_roots)
-    return features
-
-
 def _depends_on_units(likelihood: Likelihood) -> bool:
     return likelihood._standardized(0, 1) != likelihood._standardized(0, 2)
 
@@ -54,7 +42,15 @@ def standardized_features(fit: Fit, X: Table) -> np.ndarray:
     """Put features on the scale of the fitted model's NumPyro program."""
     terms.refuse_tabulated(fit, "standardised rows")
     terms.refuse_unsaved_coordinates(fit, fit.model, "standardize()")
-    return _standardized_features(fit, X)
+    preprocessing = fit.preprocessing
+    filled = filled_rows(fit, preprocessing.encode_new_features(X)).features
+    features = preprocessing.model_features(filled)
+    layout = layout_of(fit.model, len(preprocessing.x_mean))
+    if roots := known_roots(fit.model.group_covariance, layout):
+        # The fit put any known covariances into the features, but the program applies them itself.
+        inverse_roots = tuple(map(inverse, roots))
+        features[:, layout.order] = times_blocks(features[:, layout.order], inverse_roots)
+    return features
 
 
 def standardized_rows(fit: Fit, X: Table, Y: Table) -> tuple[np.ndarray, np.ndarray]:

@@ -117,7 +117,7 @@ def demo(arguments: Namespace, console: Console) -> None:
 
 
 def _check_fit_options(arguments: Namespace) -> None:
-    """Refuse values and combinations of options that the parser lets through."""
+    """Refuse the values of options that the parser lets through."""
     if not 0 <= arguments.holdout < 1:
         raise ValueError(f"--holdout must be at least 0 and below 1; got {arguments.holdout:g}.")
     if arguments.seed < 0:

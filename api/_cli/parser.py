@@ -149,8 +149,7 @@ def _add_training_data_and_model(command: argparse.ArgumentParser) -> _OptionGro
     reading = command.add_argument_group("reading")
     _add_file_format_options(reading)
     _add_value_list(reading, "--not-na", "spellings, such as NA or PLINK's -9, that are values")
-    reading.add_argument("--targets-file", metavar="FILE", help="targets, joined on --id")
-    reading.add_argument("--covariates-file", metavar="FILE", help="covariates, joined on --id")
+    _add_joined_files(reading)
     _add_column_names(reading, "--pivot", "a long table's columns of targets' NAMES,VALUES")
     reading.add_argument(
         "--absent", choices=["zero", "missing"], help="what a row that it lacks means"
@@ -335,9 +334,14 @@ def _add_model_and_csv(command: argparse.ArgumentParser) -> None:
 def _add_new_file_options(command: argparse.ArgumentParser) -> None:
     """Add the options that say how to read a file of rows for a saved model."""
     _add_file_format_options(command)
-    command.add_argument("--targets-file", metavar="FILE", help="targets, joined on --id")
-    command.add_argument("--covariates-file", metavar="FILE", help="covariates, joined on --id")
+    _add_joined_files(command)
     _add_column_names(command, "--ignore", "with --transpose: no samples")
+
+
+def _add_joined_files(group: _OptionGroup) -> None:
+    """Add the options that name further tables of the same rows."""
+    group.add_argument("--targets-file", metavar="FILE", help="targets, joined on --id")
+    group.add_argument("--covariates-file", metavar="FILE", help="covariates, joined on --id")
 
 
 def _add_file_format_options(group: _OptionGroup) -> None:

@@ -16,6 +16,7 @@ import sbmtl
 
 from .._files.csv_output import write_csv
 from .._files.dataset import Dataset
+from .._report.scores import score_held_out
 from ..inference.checks import listed
 from ..inference.data.tables import Table, level_name
 from ..inference.posterior.contrasts import checked_references
@@ -47,8 +48,6 @@ def predict(arguments: Namespace, console: Console) -> None:
 
 def score(arguments: Namespace, console: Console) -> None:
     """Write the accuracy of each task on the rows of a file, beside that of the baselines."""
-    from .._report.scores import score_held_out  # loads scikit-learn
-
     console.only_printing_remains = True
     posterior, dataset = _load_model_and_rows(arguments, with_targets=True)
     scores = score_held_out(posterior, dataset.X, dataset.Y)

@@ -62,7 +62,7 @@ def describe_effect(fit: Fit, row: Mapping[str, Any]) -> str:
         contrast, mean_weights = _choose_contrast(preprocessing, feature), fit.coef[:, feature]
     if isinstance(row.get("allele"), str):
         contrast = _Contrast(f"With one more copy of the allele {row['allele']}", -0.5, 0.5)
-    weight = np.array([row["coef"], row["lower"], row["upper"]])
+    weight = _weight_with_interval(row)
     effect = weight * (contrast.after - contrast.before)
 
     if preprocessing.likelihoods.is_class[task]:
@@ -83,6 +83,11 @@ def describe_effect(fit: Fit, row: Mapping[str, Any]) -> str:
     if row.get("interacts"):
         return f"{contrast.words}, {outcome} on average. The effect depends on other features."
     return f"{contrast.words}, {outcome}."
+
+
+def _weight_with_interval(row: Mapping[str, Any]) -> np.ndarray:
+    """Give a row's posterior mean, and the two ends of its interval."""
+    return np.array([row["coef"], row["lower"], row["upper"]])
 
 
 def _levels_by_name(fit: Fit) -> dict[str, tuple[int, str]]:
@@ -106,7 +111,7 @@ def _describe_product_with_reference(fit: Fit, row: Mapping[str, Any]) -> str:
         if TIMES + factor + TIMES in name and row["reference"] in (levels[column] or ())
     )
     others = name.replace(factor + TIMES, "", 1).strip(TIMES)
-    weight = np.array([row["coef"], row["lower"], row["upper"]])
+    weight = _weight_with_interval(row)
     outcome = _describe_difference(f"the weight of {others} on {row['task']}", weight)
     return f"With {factor} rather than {row['reference']}, {outcome}."
 
@@ -135,9 +140,7 @@ def _describe_product(preprocessing: Preprocessing, feature: int, row: Mapping[s
     first_factors = np.hstack([term.places[0] for term, _ in encoding.terms_of(Product)])
     first = first_factors[feature - encoding.n_user_features]
     contrast = _choose_contrast(preprocessing, first)
-    effect = np.array([row["coef"], row["lower"], row["upper"]]) * (
-        contrast.after - contrast.before
-    )
+    effect = _weight_with_interval(row) * (contrast.after - contrast.before)
     others = encoding.features[feature].removeprefix(encoding.features[first] + TIMES)
     outcome = _describe_difference(f"the weight of {others} on {row['task']}", effect)
     return f"{contrast.words}, {outcome}."

@@ -4,6 +4,7 @@ from importlib import resources
 from typing import Any
 
 import jinja2
+import numpy as np
 import pandas as pd
 
 import sbmtl
@@ -72,7 +73,7 @@ def write_report(
     explained = None if fit.selection.explained is None else posterior.explained_variance()
     method = METHODS[posterior.method].title if posterior.method in METHODS else posterior.method
 
-    is_shrunk = fit.preprocessing.group_of_feature[: len(posterior.feature_names)] >= 0
+    is_shrunk = _is_shrunk(posterior)
 
     page = _load_template().render(
         title=title,
@@ -120,6 +121,11 @@ def _held_out_scores(posterior: Posterior, X: Table, Y: Table) -> HeldOutScores 
         return None
     scores = score_held_out(posterior, X, Y)
     return scores if scores.continuous or scores.binary else None
+
+
+def _is_shrunk(posterior: Posterior) -> np.ndarray:
+    """Mark the named features that are not covariates."""
+    return fit_of(posterior).preprocessing.group_of_feature[: len(posterior.feature_names)] >= 0
 
 
 def _references(fit: Fit) -> dict[str, str]:
@@ -217,9 +223,7 @@ def _draw_pictures(
     fit = fit_of(posterior)
     has_several_tasks = len(posterior.coef) > 1
     has_features = bool(posterior.feature_names)
-    has_shrunk_features = (
-        fit.preprocessing.group_of_feature[: len(posterior.feature_names)] >= 0
-    ).any()
+    has_shrunk_features = _is_shrunk(posterior).any()
     return {
         "signals": figures.draw_signals(posterior) if has_signals(fit) and has_features else None,
         "predictions": figures.draw_predictions(scored_posterior, held_out) if held_out else None,

@@ -18,6 +18,7 @@ from scipy.special import chdtri, ndtri
 
 from .hashing import hash_rows
 from .rows import Chunk, Rows, sample_rows
+from .standard_scores import standard_scores
 
 # The regressions are learnt from a sample of about this many values, within these numbers of rows.
 _N_SAMPLED_VALUES = 2_000_000
@@ -86,24 +87,13 @@ def _on_linear_scale(targets: np.ndarray, is_count: np.ndarray) -> np.ndarray:
     return np.where(is_count, np.log1p(np.abs(targets)), targets)
 
 
-def _standardized(values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Standardise the observed values and make the others zero. Also give the means and stds."""
-    is_observed = ~np.isnan(values)
-    counts = is_observed.sum(0).clip(1)
-    mean = np.nansum(values, 0) / counts
-    centred = np.where(is_observed, values - mean, 0.0)
-    std = np.sqrt((centred**2).sum(0) / counts)
-    std[std == 0] = 1
-    return centred / std, mean, std
-
-
 def _choose_variables(sample: FilledChunk, is_count: np.ndarray, n_features: int) -> _Variables:
     """Choose the incomplete features that seem related to a target, and what best predicts them."""
     is_missing = sample.is_missing[:, :n_features]
-    x, x_mean, x_std = _standardized(
+    x, x_mean, x_std = standard_scores(
         np.where(is_missing, np.nan, sample.chunk.features[:, :n_features])
     )
-    y, y_mean, y_std = _standardized(_on_linear_scale(sample.chunk.targets, is_count))
+    y, y_mean, y_std = standard_scores(_on_linear_scale(sample.chunk.targets, is_count))
     with_targets = (x.T @ y) ** 2 / ((x**2).T @ y**2 + _TINY)  # squared z-scores
     max_count = 1 + int(_MAX_PREDICTORS_PER_ROW * len(x))
 

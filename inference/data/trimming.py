@@ -15,6 +15,8 @@ shift the fit. Those under which heavier rows really are less noisy agree with t
 
 import numpy as np
 
+from .standard_scores import standard_scores
+
 # The background may take up this proportion of the noise.
 _MAX_PROPORTION_OF_NOISE = 0.06
 # No weight is trimmed to less than this proportion of the mean, so negligible rows stay negligible.
@@ -26,12 +28,6 @@ _PRECISION_Z_SCORES = (2.0, 4.0)
 _MIN_ROWS_PER_TASK = 5
 # Differences below this are rounding errors.
 _ROUNDING = 1e-9
-
-
-def _standardized(values: np.ndarray) -> np.ndarray:
-    """Standardise each column, and put its missing values at the mean."""
-    observed = np.ma.masked_invalid(values)
-    return np.ma.filled((observed - observed.mean(0)) / observed.std(0), 0.0)
 
 
 def _part_that_follows_targets(log_weights: np.ndarray, targets: np.ndarray) -> np.ndarray:
@@ -47,8 +43,8 @@ def _part_that_follows_targets(log_weights: np.ndarray, targets: np.ndarray) -> 
 
 def _belief_in_precisions(log_weights: np.ndarray, targets: np.ndarray) -> float:
     """Say how clearly the targets of heavier rows lie nearer to their means, from 0 to 1."""
-    sizes = _standardized(np.abs(targets).mean(1))
-    z_score = -_standardized(log_weights) @ sizes / np.sqrt(len(sizes))
+    sizes = standard_scores(np.abs(targets).mean(1)).values
+    z_score = -standard_scores(log_weights).values @ sizes / np.sqrt(len(sizes))
     return float(np.interp(z_score, _PRECISION_Z_SCORES, [0, 1]))
 
 
@@ -68,7 +64,7 @@ def trim_weights(
     if weights.mean() > 1 + _ROUNDING or _relative_variance(weights) <= max_variance:
         return weights, []
 
-    standardized = _standardized(targets)
+    standardized = standard_scores(targets).values
     following = np.exp(_part_that_follows_targets(np.log(weights), standardized))
     ratios = weights / following
     if _relative_variance(ratios) <= max_variance:
