@@ -7,6 +7,7 @@ the data, and ``faults`` has the checks. If only some names are run, no table is
 """
 
 import itertools
+import os
 import re
 import sys
 import tempfile
@@ -227,6 +228,7 @@ def tabulate_failures(verdicts: list[Verdict]) -> None:
 
 def main(seed: str = "1", name_pattern: str = "") -> None:
     plt.switch_backend("agg")
+    os.environ["LOKY_MAX_CPU_COUNT"] = "1"  # The scenarios already keep every core busy.
     scenarios = [
         scenario for scenario in covering_scenarios() if re.search(name_pattern, scenario.name)
     ]

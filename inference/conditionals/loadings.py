@@ -45,6 +45,7 @@ class FactorSums(NamedTuple):
     loadings_information: Array  # Σ Λ_pp z̄z̄ᵀ, (P, r, r)
     unique_noise_score: Array  # ∂ ln Z/∂d, (P,)
     precision: Array | None  # ΣΛ, P×P; None unless all tasks are Gaussian
+    fitted_precision: Array  # the part of each ΣΛ_pp that the weights have taken up, (P,)
 
 
 class _Components(NamedTuple):
@@ -125,11 +126,15 @@ def _add_fit_and_prior(
 
     ``sums`` must be rotated as the components are. They leave out two things. One is the prior. The
     other is the part of each rotated task's residuals, its leverage, that the weights have fitted.
+    Leverages under the common precision understate that part if the rows differ, as they do when
+    some are missing. So they give only its correlations, and its sizes come from the rows.
     """
     loadings, _, d, has_unit_noise = components
     xp = namespace(loadings)
     rotated_loadings = task_rotation @ loadings
-    fitted_score = (n_rows * task_rotation.T) @ (leverages[:, None] * rotated_loadings)
+    scales = xp.sqrt(sums.fitted_precision / (leverages @ task_rotation**2 + _TINY))[:, None]
+    fitted = leverages[:, None] * (task_rotation @ (scales * loadings))
+    fitted_score = scales * (task_rotation.T @ fitted)
     score = sums.loadings_score + fitted_score - a * loadings / d
 
     # With unit noise, L_p also acts through d_p, whose derivative in L_p is −2L_p.
@@ -213,11 +218,13 @@ def update_loadings(
     n_rows: Scalar,
     step_lengths: Array,
     likelihoods: TaskLikelihoods,
+    prior_strength: Scalar = 1.0,
 ) -> Array:
     """Take one damped step of Fisher's scoring for L.
 
     ``task_rotation`` is F, and ``leverages`` is the mean leverage of a row in each rotated task.
-    ``step_lengths`` is the proportion of its full step that each task takes.
+    ``step_lengths`` is the proportion of its full step that each task takes. ``prior_strength``
+    multiplies the precisions of the prior.
     """
     xp = namespace(loadings)
     d = unique_noise[:, None]
@@ -233,7 +240,7 @@ def update_loadings(
         loadings_information=eigenvectors.T @ sums.loadings_information @ eigenvectors,
     )
 
-    a = _prior_precisions(components, sums.loadings_information, likelihoods)
+    a = prior_strength * _prior_precisions(components, sums.loadings_information, likelihoods)
     score, information = _add_fit_and_prior(components, sums, a, task_rotation, leverages, n_rows)
     move = _scoring_move(components, score, information, a, n_rows)
     moved = _take_step(components, move, last_move @ eigenvectors, step_lengths)

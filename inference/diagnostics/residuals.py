@@ -138,13 +138,6 @@ def _sample_observations(rows: Rows[Chunk], in_memory: Chunk | None, n_wanted: i
     return sample.take(cumulative_weights.searchsorted(positions))
 
 
-def sampled_residuals(problem: Problem, fit: Fit) -> ResidualSample:
-    """Give the residuals of the largest sample that the tests take."""
-    assert problem.source.rows is not None
-    rows = _sample_observations(problem.source.rows, problem.source.whole, _MAX_SAMPLED_ROWS)
-    return _residuals_of(problem, fit, rows)
-
-
 # --- Score tests ---
 
 

@@ -155,6 +155,8 @@ def iterate_until_settled(plan: Plan, bar: tqdm) -> Outcome:
             drift = prior_drift(old_state, iterate.state)
             is_settled = attempt.is_judged and max(iterate.change, drift) < plan.tol
             is_too_soon = attempt.n_final_iterations < _MIN_FINAL_ITERATIONS
+            # The fit cannot have settled until the loadings have moved under their whole prior.
+            is_settled = is_settled and not iterate.working.n_free_steps
             if is_settled and not (is_too_soon and starts_loosely(plan.iteration.problem)):
                 return Outcome(Reason.CONVERGED, n_iter, to_host(iterate))
             if _has_failed_trial(plan, attempt, iterate):

@@ -105,6 +105,7 @@ def factor_sums(
 
     row_precision_diagonals = weighted_precision / (1 + precision * factors.cavity_variance)  # Λ_pp
     expected_squared_score = precision / (1 + precision * cavity_variance)
+    fitted_precision = row_precision_diagonals.sum(0) - sample_weights @ expected_squared_score
 
     summed_precision = None
     if are_all_gaussian:
@@ -114,4 +115,5 @@ def factor_sums(
         loadings_information=(row_precision_diagonals.T @ _flat_outer(z)).reshape(by_task),
         unique_noise_score=sample_weights @ (score**2 - expected_squared_score) / 2,
         precision=summed_precision,
+        fitted_precision=fitted_precision.clip(0),
     )

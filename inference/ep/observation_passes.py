@@ -113,6 +113,19 @@ def _noise_added_by(loadings: Array, likelihoods: TaskLikelihoods) -> Array:
     return loadings @ loadings.T - np.diag(replaced_noise)
 
 
+def _count_free_steps(problem: Problem) -> int:
+    """Count the first steps of the loadings, which they take with almost no prior.
+
+    With many features, the first iterations fit much of the noise. The prior would then shrink the
+    loadings to zero, and the features would keep the noise that the tasks share.
+    """
+    hierarchy = problem.hierarchy
+    features_per_row = len(problem.layout.order) / problem.data.total
+    can_fit_noise = features_per_row > tuning.MIN_FEATURES_PER_ROW_FOR_FREE_STEPS
+    learns_shared_noise = hierarchy.learns_noise and hierarchy.n_noise_factors > 0
+    return tuning.N_FREE_LOADING_STEPS if can_fit_noise and learns_shared_noise else 0
+
+
 class ObservationsWithSites(NamedTuple):
     """The ``Observations`` of targets that have missing values, or are not all Gaussian."""
 
@@ -166,6 +179,7 @@ class ObservationsWithSites(NamedTuple):
             loadings=loadings,
             loadings_move=np.zeros_like(loadings),
             parameters=likelihoods.hyperprior.centre,
+            n_free_steps=np.array(_count_free_steps(problem), float),
         )
         return working, intercepts
 

@@ -72,6 +72,7 @@ def _update_likelihood(
             n_rows=data.total,
             step_lengths=step_lengths * tuning.LOADING_DAMPING,
             likelihoods=likelihoods,
+            prior_strength=xp.where(old.n_free_steps > 0, tuning.FREE_PRIOR_STRENGTH, 1.0),
         )
 
     if settings.learns_noise:
@@ -94,6 +95,7 @@ def _update_likelihood(
         loadings=loadings,
         loadings_move=loadings - old.loadings,
         parameters=parameters,
+        n_free_steps=xp.maximum(old.n_free_steps - 1, 0),
     )
 
 

@@ -131,9 +131,9 @@ def fit_status(best: Outcome, runs: tuple[Run, ...]) -> Status:
         message = None
     elif best.reason == Reason.STALLED:
         message = (
-            f"VI did not converge: it stalled after {n_sweeps} sweeps, as even its shortest steps "
-            "failed. Check that fixed hyperparameters suit the scale of the data, or use another "
-            "guide or method."
+            f"VI did not converge: it stalled after {n_sweeps} sweeps, as its steps kept failing "
+            "or lowering the ELBO. Check that fixed hyperparameters suit the scale of the data, or "
+            "use another guide or method."
         )
     else:
         message = (

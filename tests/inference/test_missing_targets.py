@@ -272,3 +272,12 @@ def test_intervals_from_few_rows_cover(n_rows, n_observed):
         is_covered = (lower < data.Y_test) & (data.Y_test < upper)
         coverages.append(is_covered[:, 0].mean())
     assert 0.9 <= np.mean(coverages) <= 0.98
+
+
+@pytest.mark.parametrize(("n_tasks", "seed"), [(4, 2), (4, 7), (4, 14), (2, 5), (2, 11)])
+def test_many_features_do_not_fit_the_noise_that_incomplete_tasks_share(n_tasks, seed):
+    data = sbmtl.datasets.simulate(150, 300, n_tasks, 3, noise_correlation=0.5, seed=seed)
+    Y = np.where(np.random.default_rng(seed).random(data.Y.shape) < 0.25, np.nan, data.Y)
+    regressor = sbmtl.SparseMultiTaskRegressor().fit(data.X, Y)
+    assert data.signal_error(regressor.predict(data.X_test)) < 0.12
+    assert regressor.posterior_._fit.estimates.noise[0, 1] > 0.1

@@ -167,6 +167,7 @@ def next_noise_loadings(
         loadings_information=rows.sums.loadings_information,
         unique_noise_score=np.diag(rows.twice_noise_score) / 2,
         precision=None,
+        fitted_precision=np.zeros(n_tasks),
     )
     moved = update_loadings(
         loadings,
