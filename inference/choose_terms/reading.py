@@ -22,6 +22,9 @@ from .many_levels import with_fewer_columns
 from .named_products import product_terms
 from .random_effects import random_effect_terms
 
+# In trimming the sample weights, a kernel counts as this many features, as it can fit noise too.
+_TYPICAL_KERNEL_COLUMNS = 400
+
 # Sample weights with a mean above this are frequencies. Any others have been scaled to a mean of 1.
 _MIN_MEAN_FREQUENCY = 1.5
 
@@ -145,7 +148,10 @@ def read_source(
 
     opened = open_rows(model, X, Y, sample_weight, impute).with_copies_merged()
     opened = _with_level_rows(opened)
-    opened, weight_notices = opened.with_trimmed_weights() if model.background else (opened, [])
+    weight_notices: list[str] = []
+    if model.background:
+        n_kernels = bool(model.smooth) + bool(model.dependence)
+        opened, weight_notices = opened.with_trimmed_weights(n_kernels * _TYPICAL_KERNEL_COLUMNS)
     opened, notices = with_limited_leverage(opened)
     preliminary = PreliminaryFits(model)
     if has_terms(model):

@@ -34,11 +34,14 @@ class Opened(NamedTuple):
         whole, factor = count_chunk(self.whole)
         return self._replace(rows=local_rows(whole), whole=whole, weight_factor=factor)
 
-    def with_trimmed_weights(self) -> tuple["Opened", list[str]]:
-        """Trim the sample weights of rows in memory, if they are too unequal for a background."""
+    def with_trimmed_weights(self, n_added_columns: int) -> tuple["Opened", list[str]]:
+        """Trim the sample weights of rows in memory, if they are too unequal for a background.
+
+        ``n_added_columns`` is about how many columns the terms will add to the features.
+        """
         if self.whole is None or not len(self.whole.targets):
             return self, []
-        n_features = self.encoding.n_user_features
+        n_features = self.encoding.n_user_features + n_added_columns
         weights, notices = trim_weights(self.whole.sample_weights, self.whole.targets, n_features)
         if not notices:
             return self, []

@@ -70,8 +70,13 @@ class Candidates(NamedTuple):
 def _likelihood_of(
     sample: WorkingSample, z: np.ndarray, candidates: Candidates, n_rows: int
 ) -> MarginalLikelihood:
-    """Set up the marginal likelihood of the first rows, with kernels for the lines and curves."""
+    """Set up the marginal likelihood of the first rows, with kernels for the lines and curves.
+
+    No row counts for more than 1. Sample weights are seldom precisions, and a kernel with short
+    length scales would then take up the noise of the heavy rows.
+    """
     rows = sample.take(np.arange(min(n_rows, len(z))))
+    rows = rows._replace(sample_weights=rows.sample_weights.clip(max=1))
     curves = [
         curve.columns(rows.inputs) * variance**0.5
         for curve, variance in zip(candidates.curves, candidates.curve_variances, strict=True)

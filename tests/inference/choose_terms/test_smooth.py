@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
+from scenarios import Scenario, simulate
 from scipy.special import ndtr
 from term_examples import each_method, saved_and_loaded, simulate_hump
 
@@ -144,3 +145,12 @@ def test_a_product_that_all_tasks_share_is_found_among_dozens_of_features(seed):
 
     predictions = Regressor(smooth=True).fit(data.X, data.Y + product(data.X)).predict(data.X_test)
     assert np.mean((predictions - data.X_test @ data.coef.T - product(data.X_test)) ** 2) < 0.1
+
+
+@pytest.mark.slow
+def test_the_kernel_does_not_take_up_the_noise_of_a_bootstrap_sample():
+    scenario = Scenario("lognormal", features="binary", rows="bootstrap", extra="interacting")
+    data = simulate(scenario, seed=0)
+    posterior = Regressor(**data.options).fit(data.X, data.Y).posterior_
+    explained = 1 - posterior.explained_variance()["noise"].mean()
+    assert explained == pytest.approx(data.explained_variance.mean(), abs=0.1)
