@@ -147,10 +147,15 @@ def test_a_product_that_all_tasks_share_is_found_among_dozens_of_features(seed):
     assert np.mean((predictions - data.X_test @ data.coef.T - product(data.X_test)) ** 2) < 0.1
 
 
-@pytest.mark.slow
-def test_the_kernel_does_not_take_up_the_noise_of_a_bootstrap_sample():
-    scenario = Scenario("lognormal", features="binary", rows="bootstrap", extra="interacting")
-    data = simulate(scenario, seed=0)
-    posterior = Regressor(**data.options).fit(data.X, data.Y).posterior_
-    explained = 1 - posterior.explained_variance()["noise"].mean()
-    assert explained == pytest.approx(data.explained_variance.mean(), abs=0.1)
+@pytest.mark.full
+@pytest.mark.parametrize("rows", ["bootstrap", "weights"])
+def test_the_kernel_does_not_take_up_the_noise_of_unequally_weighted_rows(rows):
+    excesses = []
+    for seed in range(3):
+        data = simulate(
+            Scenario("lognormal", features="binary", rows=rows, extra="interacting"), seed
+        )
+        posterior = Regressor(**data.options).fit(data.X, data.Y, data.sample_weight).posterior_
+        explained = 1 - posterior.explained_variance()["noise"].mean()
+        excesses.append(explained - data.explained_variance.mean())
+    assert abs(np.mean(excesses)) < 0.1
