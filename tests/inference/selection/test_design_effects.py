@@ -56,6 +56,11 @@ def test_null_features_are_not_selected_and_the_notice_names_the_cause(name, cau
     assert "is curved" not in notices_of(posterior)
 
 
+# Chance makes every feature of a series look slightly active. A background and many shared effects
+# explain that equally well, and the chains move slowly between the two.
+CHAINS_MAY_DISAGREE = pytest.mark.filterwarnings("ignore:The Gibbs sampler did not converge")
+
+
 @pytest.mark.filterwarnings("ignore:The effect of .* is curved")  # without the correction
 @pytest.mark.parametrize(
     ("likelihood", "options"),
@@ -63,7 +68,9 @@ def test_null_features_are_not_selected_and_the_notice_names_the_cause(name, cau
         ("probit", {}),
         pytest.param("negative_binomial", {}, marks=pytest.mark.slow),
         pytest.param("gaussian", {"method": "vi"}, marks=pytest.mark.slow),
-        pytest.param("gaussian", {"method": "gibbs"}, marks=pytest.mark.full),
+        pytest.param(
+            "gaussian", {"method": "gibbs"}, marks=[pytest.mark.full, CHAINS_MAY_DISAGREE]
+        ),
         ("gaussian", {"groups": np.arange(30) // 3}),
     ],
 )
