@@ -179,6 +179,10 @@ def test_examples_run_and_print_what_they_show(page, tmp_path, monkeypatch, caps
         assert with_single_spaces(shown) in printed
 
 
+def with_two_decimals(text, shift):
+    return re.sub(r"\d+\.\d+(e-\d+)?", lambda match: f"{float(match[0]) + shift:.2f}", text)
+
+
 @pytest.mark.filterwarnings("ignore:The levels of 'patient' that have few rows are not saved")
 def test_the_three_studies_run_and_print_what_they_show(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
@@ -188,9 +192,9 @@ def test_the_three_studies_run_and_print_what_they_show(tmp_path, monkeypatch, c
     for command, shown in commands:
         assert main(shlex.split(command)) == 0
         printed = capsys.readouterr().out
-        # The page shortens the numbers of a CSV table to two decimals.
-        shortened = re.sub(r"\d+\.\d+(e-\d+)?", lambda match: f"{float(match[0]):.2f}", printed)
-        assert any(shown.removeprefix("...\n") in text for text in (printed, shortened)), printed
+        # The page shortens the numbers of a CSV table. One that lies on a tie may round either way.
+        shortened = [with_two_decimals(printed, shift) for shift in (0, -2e-4, 2e-4)]
+        assert any(shown.removeprefix("...\n") in text for text in (printed, *shortened)), printed
 
 
 @pytest.mark.full

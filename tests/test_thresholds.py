@@ -10,7 +10,10 @@ from helpers import mostly_full
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
-    mostly_full(thresholds.RULES, [name for name in thresholds.RULES if "Gibbs" not in name]),
+    mostly_full(
+        thresholds.RULES,
+        [name for name in thresholds.RULES if "Gibbs" not in name and "without a" not in name],
+    ),
 )
 def test_a_threshold_chooses_only_the_arithmetic(name):
     assert thresholds.compare(thresholds.RULES[name]).faults == []

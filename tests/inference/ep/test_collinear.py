@@ -97,7 +97,7 @@ def test_smooth_spectra_are_predicted_nearly_as_well_as_by_ridge():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", [0, 1, 4])
+@pytest.mark.parametrize("seed", [0, 1, pytest.param(4, marks=pytest.mark.full)])
 def test_most_of_the_signal_of_a_few_causes_is_found_among_linked_genotypes(seed):
     rng = np.random.default_rng(seed)
     X = np.hstack(list(genotype_blocks(rng, 700, 5000))).astype(float)
