@@ -296,7 +296,7 @@ def test_draws_of_the_graphical_lasso_have_its_density():
     assert stats.kstest(absolute_correlations, cdf).pvalue > 0.01
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_nuts_samples_a_background_as_vi_fits_it():
     data = simulate(80, 12, 3, 12, rank=1)
     model = Model(priors.Laplace(chi=500.0), background=True, noise="per_task", rank=0, tau=1.0)

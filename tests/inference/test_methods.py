@@ -219,7 +219,7 @@ def test_duplicate_columns_share_their_weight():
     assert posterior.to_arviz()["posterior"]["gamma"].shape[-1] == len(posterior.relevance) == 6
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize("collapse", [True, False])
 @pytest.mark.filterwarnings("ignore:Through sample_weight or copies")
 def test_nuts_takes_sample_weights_as_frequencies(collapse):

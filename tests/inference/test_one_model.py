@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 import pytest
-from helpers import NUTS, LogNormal, fit, mostly_full
+from helpers import NUTS, LogNormal, fit
 from numpy.testing import assert_allclose
 from scipy import stats
 
@@ -73,10 +73,10 @@ def statistics_of_state(hierarchy, state):
     return prior_statistics(weights, state.noise.matrix, task_covariance)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize(
     "prior",
-    mostly_full([*PROPER_PRIORS, LogNormal()], ["SpikeAndSlab()"]),
+    [*PROPER_PRIORS, LogNormal()],
     ids=repr,
 )
 def test_the_sampler_and_the_program_draw_the_same_prior(prior):

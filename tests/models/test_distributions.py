@@ -102,7 +102,7 @@ def test_gamma_limits_work_when_traced_and_batched():
     assert np.isfinite(gradients).all()
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_draws_carry_the_gradient_of_the_mean():
     def sample_mean(parameters):
         return GIG(*parameters).sample(jax.random.key(1), (20_000,)).mean()

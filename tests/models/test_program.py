@@ -145,7 +145,7 @@ def test_the_prior_alone_takes_sampled_values_in_a_users_program():
     assert_allclose(gradient, finite_difference, rtol=1e-5)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_subsampled_log_densities_average_to_that_of_all_rows():
     sites = simulate_sites(FIXED_MODEL)
     Y = sites.pop("Y")

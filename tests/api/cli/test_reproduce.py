@@ -12,7 +12,7 @@ import sbmtl
 from sbmtl._cli import multilabel, reproduce
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("name", "min_accuracy", "min_auc"), [("yeast", 0.798, 0.832), ("scene", 0.893, 0.929)]
 )

@@ -46,6 +46,7 @@ def test_it_is_quiet_where_the_guide_keeps_the_correlation():
     assert not notices_of(in_one_group, X, Y)
 
 
+@pytest.mark.full
 def test_the_joint_guide_says_when_it_has_settled_on_some_of_the_correlated_features():
     rng = np.random.default_rng(0)
     lags = np.abs(np.subtract.outer(range(8), range(8)))

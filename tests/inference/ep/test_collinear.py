@@ -76,6 +76,7 @@ def test_true_variants_are_selected_among_linked_ones(data_folder):
     assert regressor.support_.sum() <= 6
 
 
+@pytest.mark.full
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 def test_smooth_spectra_are_predicted_nearly_as_well_as_by_ridge():
     """No sparse answer is true here, and EP may warn that it has not converged."""

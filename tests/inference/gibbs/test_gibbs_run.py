@@ -24,7 +24,7 @@ WITH_BACKGROUND = dataclasses.replace(MODEL, background=True)
 may_not_converge = pytest.mark.filterwarnings("ignore:The Gibbs sampler did not converge")
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @may_not_converge
 @pytest.mark.parametrize(("max_stored_weights", "n_stored"), [(1e9, 220), (1, 55)])
 def test_draws_with_a_background_are_whole_weights_even_if_thinned(

@@ -47,7 +47,7 @@ def test_every_method_comes_back_whole(method, tmp_path):
     assert_allclose(draws_read_by_arviz.mean(("chain", "draw")), posterior.coef, atol=0.03)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @settings(max_examples=12)
 @given(
     names=st.lists(NAMES, min_size=10, max_size=10, unique=True),

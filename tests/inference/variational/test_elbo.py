@@ -82,7 +82,7 @@ def test_elbo_matches_monte_carlo_for_the_papers_model():
     check_against_monte_carlo(sbmtl.Model(priors.StudentT(), noise="per_task"), "paper", n_rows=40)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("prior_name", "guide"),
     [
@@ -135,7 +135,7 @@ def data_with_labels_and_missing_values(n_rows=20):
     return X, Y, ["probit", "gaussian", "gaussian"]
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize("guide", ["paper", "joint"])
 def test_elbo_matches_monte_carlo_with_latent_targets(guide):
     X, Y, likelihood = data_with_labels_and_missing_values()
