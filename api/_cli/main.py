@@ -29,7 +29,7 @@ _OBJECTS_BETWEEN_COLLECTIONS = 200_000
 
 
 def _collect_garbage_seldom() -> None:
-    """Save the tenth of a short command's time that goes on searching libraries for garbage."""
+    """Run Python's garbage collector less often, as it takes a tenth of a short command's time."""
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     atexit.register(gc.freeze)
 

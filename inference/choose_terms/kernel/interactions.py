@@ -72,8 +72,8 @@ def _likelihood_of(
 ) -> MarginalLikelihood:
     """Set up the marginal likelihood of the first rows, with kernels for the lines and curves.
 
-    No row counts for more than 1. Sample weights are seldom precisions, and a kernel with short
-    length scales would then take up the noise of the heavy rows.
+    Sample weights above 1 are lowered to 1. A row of greater weight is seldom less noisy, so a
+    kernel with short length scales would otherwise fit the noise of those rows.
     """
     rows = sample.take(np.arange(min(n_rows, len(z))))
     rows = rows._replace(sample_weights=rows.sample_weights.clip(max=1))

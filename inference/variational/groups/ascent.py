@@ -85,7 +85,9 @@ def _iterate_once(setup: Setup, progress: _Progress) -> tuple[_Progress, float]:
 def ascend(
     setup: Setup, start: State, stopping: Stopping, history: Sequence[float] = ()
 ) -> Outcome[State]:
-    """Sweep until the objective stops changing. An ascent that goes on has a ``history``.
+    """Sweep until the objective stops changing.
+
+    To continue an earlier ascent, pass the values that its objective took as ``history``.
 
     If sweeps are exact, a step that lowers the objective is rejected, and the next is half as long.
     That must end in a rise, because a sweep with no step at all cannot lower it.

@@ -33,7 +33,8 @@ _MAX_FACTOR_STEPS = 10
 _MAX_CREDIBLE_GAIN = 10.0
 # No such step moves a log rate by more than this, as the information of a count has no bound.
 _MAX_LOG_RATE_STEP = 1.0
-# Nor does it move a label's latent value by more than this, as a label that is sure has none.
+# Nor does it move a label's latent value by more than this. A label that is predicted with near
+# certainty carries almost no information, so its Newton step could be arbitrarily long.
 _MAX_LATENT_STEP = 2.0
 
 
