@@ -43,6 +43,7 @@ class Batch(NamedTuple):
     targets: Array  # (n, P), NaN where missing
     sample_weights: Array  # (n,)
     offsets: Array | None = None  # (n, P)
+    level_squares: Array | None = None  # of the uncentred ``level_columns``, if there are any
 
     def _predictor_without_features(self, intercepts: Array) -> Array:
         predictor = self.intercepts @ intercepts.T
@@ -78,6 +79,11 @@ class Batch(NamedTuple):
         return Response(feature_response, weighted_values @ self.intercepts)
 
 
+def _level_squares(preprocessing: Preprocessing, chunk: Chunk) -> np.ndarray | None:
+    features = preprocessing.column_order[preprocessing.level_columns]
+    return dense_floats(chunk.features[:, features]) ** 2 if len(features) else None
+
+
 def internal_batch(preprocessing: Preprocessing, chunk: Chunk) -> Batch:
     """Put some encoded rows into internal coordinates."""
     columns = preprocessing.internal_features(chunk.features)
@@ -88,6 +94,7 @@ def internal_batch(preprocessing: Preprocessing, chunk: Chunk) -> Batch:
         targets=preprocessing.internal_targets(chunk.targets),
         sample_weights=chunk.sample_weights,
         offsets=preprocessing.internal_offsets(chunk.offsets),
+        level_squares=_level_squares(preprocessing, chunk),
     )
 
 
@@ -146,6 +153,7 @@ def _whole_batch(problem: Problem, whole: Chunk) -> Batch:
         targets=preprocessing.internal_targets(whole.targets),
         sample_weights=whole.sample_weights,
         offsets=preprocessing.internal_offsets(whole.offsets),
+        level_squares=_level_squares(preprocessing, whole),
     )
 
 

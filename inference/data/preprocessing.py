@@ -14,6 +14,7 @@ from ..numerics.linalg import times_sparse
 from .blocks import Blocks
 from .encoding import Encoding
 from .imputation import FeatureModel
+from .random_effects import RandomEffectTerm
 from .tables import Matrix, Table, dense_floats
 
 
@@ -47,6 +48,14 @@ class Preprocessing:
     def likelihoods(self) -> TaskLikelihoods:
         """Give the likelihoods of all tasks, in the user's units."""
         return self.encoding.likelihoods
+
+    @property
+    def level_columns(self) -> np.ndarray:
+        """List the internal columns that each stand for one level of a random effect."""
+        is_level = np.zeros(len(self.x_mean), bool)
+        for term, features in self.encoding.terms_of(RandomEffectTerm):
+            is_level[features] = term.basis is None
+        return np.flatnonzero(is_level[self.column_order])
 
     def with_parameters(self, parameters: np.ndarray) -> "Preprocessing":
         """Fill in the learnt parameters of the likelihoods, (parameters, fitted tasks)."""

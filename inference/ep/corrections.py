@@ -123,7 +123,8 @@ def correct_variances(
     """Correct the covariance of each task that needs it. Also give a notice if that is partial."""
     likelihoods = problem.hierarchy.likelihoods
     has_missing = problem.source.has_missing[problem.preprocessing.fitted]
-    tasks = np.flatnonzero(has_missing | likelihoods.needs_variance_correction)
+    has_uneven_levels = likelihoods.is_label & problem.source.encoding.is_random.any()
+    tasks = np.flatnonzero(has_missing | has_uneven_levels | likelihoods.needs_variance_correction)
     if len(tasks) == 0:
         return weights, []
 

@@ -27,9 +27,10 @@ from ..numerics.solver import TaskRotation
 from . import tuning
 from .background import integrate_background
 from .change import measure_change
+from .levels import log_bayes_factor_changes
 from .linear import Cavity, LinearStage, cavities, linear_stage, task_rotation
 from .observation_passes import ObservationsWithSites
-from .observations import CompleteObservations, Observations, Residuals
+from .observations import CompleteObservations, Observations, ObservationUpdate, Residuals
 from .shortcuts import NO_SHORTCUTS, Shortcuts
 from .sites import MatchedMoments, match_moments
 from .state import Settings, Sites, State, WorkingState
@@ -161,10 +162,11 @@ class Iteration:
         cavity = compile(cavities, "settings")(linear, state.sites, settings)
 
         # Update the noise, and the working response that stands in for the likelihood.
-        working, sensitivity, kappa = self.observations.update(state, linear, damping, settings)
+        observed = self.observations.update(state, linear, damping, settings)
+        working, sensitivity = observed.working, observed.sensitivity
 
         # Put the exact prior in the sites' place, after a step in its hyperparameters.
-        tilted, search, task_specific = self._tilt(state, linear, cavity, kappa, damping)
+        tilted, search, task_specific = self._tilt(state, linear, cavity, observed, damping)
 
         # Move the sites, Σ and v₀ to match the moments of that tilted distribution.
         matched = self._match_moments(state, linear, cavity, tilted, damping, shortcuts)
@@ -205,6 +207,20 @@ class Iteration:
         return self.hyperparameter_search.grid(
             search, tuning.N_GRID_POINTS, task_variance, signal_to_noise
         )
+
+    def _with_points_for_terms(self, grid: Grid, sites: Sites) -> Grid:
+        """Add close points around each dense term's variance, which is about that of its sites.
+
+        A random effect or a kernel has so many weights that its variance would otherwise fall on
+        the nearest point. That variance acts as noise for the features, and so sets their errors.
+        """
+        is_dense = ~self.problem.hierarchy.can_be_task_specific[self.problem.layout.group_order]
+        if not is_dense.any():
+            return grid
+        log_variances = np.log(np.asarray(sites.factor * sites.scale))[None]
+        centres = self.settings.group_sums(log_variances)[0] / self.settings.group_sizes
+        points = np.exp(centres[is_dense, None] + tuning.TERM_GRID_OFFSETS)
+        return Grid(np.union1d(grid.points, points))
 
     def _initial_task_covariance(self) -> np.ndarray:
         """Give Σ if it is fixed, and otherwise a multiple of the identity."""
@@ -266,7 +282,7 @@ class Iteration:
         state: State,
         linear: LinearStage,
         cavity: Cavity,
-        relative_information: Array | None,
+        observed: ObservationUpdate,
         damping: float,
     ) -> tuple[Tilted, SearchState, TaskSpecificEstimates | None]:
         """Move the priors' hyperparameters, and give the tilted distribution under the new ones."""
@@ -274,15 +290,19 @@ class Iteration:
         settings = self.settings
         prior = self.hyperparameter_search
         search = to_host(state.search)
-        grid = self.grid(to_host(linear.tasks), search)
+        grid = self._with_points_for_terms(self.grid(to_host(linear.tasks), search), state.sites)
         cavity, background = compile(integrate_background, "settings")(
             cavity, state.background_variance * self.background_weights, linear.tasks, settings
         )
-        shared_logs = np.asarray(
+        shared_logs = np.array(
             compile(group_log_bayes_factors, "settings", "dtype")(
                 cavity, grid.points, linear.tasks, settings, linear.dtype
             )
         )
+        if observed.level_information is not None:
+            columns = self.problem.preprocessing.level_columns
+            arrays = to_host((observed.level_information, cavity, linear.tasks, state.sites))
+            shared_logs[1:] += log_bayes_factor_changes(*arrays, grid.points, columns, settings)
 
         # Each group's Bayes factors are divided by its largest, so that none overflows.
         log_unit = shared_logs.max(0)
@@ -291,7 +311,7 @@ class Iteration:
         specific_total = np.zeros(len(log_unit))
         if self.task_specific_prior is not None and state.task_specific is not None:
             mean = np.asarray(linear.solution.mean)
-            kappa = None if relative_information is None else np.asarray(relative_information)
+            kappa = to_host(observed.relative_information)
             messages = task_messages(
                 cavity, background, linear.tasks, state.working, mean, kappa, settings
             )

@@ -21,6 +21,7 @@ from ..data.regression import Data, Response
 from ..numerics.backend import NUMPY, Backend, add, map_arrays, subtract, to_host
 from . import tuning
 from .information import information_along, information_basis
+from .levels import level_information
 from .linear import LinearStage, leave_one_out_variance
 from .noise_factors import RowFactors
 from .observation_sites import (
@@ -179,6 +180,7 @@ class ObservationsWithSites(NamedTuple):
             loadings=loadings,
             loadings_move=np.zeros_like(loadings),
             parameters=likelihoods.hyperprior.centre,
+            level_variances=np.zeros((problem.n_tasks, len(problem.preprocessing.level_columns))),
             n_free_steps=np.array(_count_free_steps(problem), float),
         )
         return working, intercepts
@@ -250,7 +252,14 @@ class ObservationsWithSites(NamedTuple):
             kappa = compile(relative_information, "likelihoods")(
                 sums.by_weight, self.data, self.likelihoods
             )
-        return ObservationUpdate(working, sensitivity, kappa)
+        if sums.by_level is None:
+            return ObservationUpdate(working, sensitivity, kappa)
+        columns = self.problem.preprocessing.level_columns
+        of_levels = compile(level_information, "settings")(
+            sums.by_level, linear.tasks, state.sites, columns, settings
+        )
+        working = working._replace(level_variances=of_levels.added_variances)
+        return ObservationUpdate(working, sensitivity, kappa, of_levels.relative)
 
     def _sum_over_rows(self, posterior: PosteriorForRows) -> ObservationSums:
         """Make the one pass of an iteration, in which each row's factors also take a step."""

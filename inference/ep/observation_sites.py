@@ -19,12 +19,15 @@ from ..data.batches import Batch
 from ..data.regression import Intercepts, Response
 from . import tuning
 from .information import InformationBasis, task_information
+from .levels import LevelSums, level_sums
 from .linear import LinearStage, times_squares
 from .noise_factors import RowFactors, factor_sums, update_factors
 from .state import Settings, WorkingState
 
 # A cavity keeps at least this proportion of the posterior precision of its fitted value.
 _MIN_CAVITY_PROPORTION = 1e-3
+# However informative its level is, a cavity keeps at least this proportion of its variance.
+_MIN_OWN_VARIANCE_RATIO = 0.02
 # This keeps a residual of zero from being divided by.
 _TINY_RESIDUAL = 1e-12
 
@@ -46,6 +49,7 @@ class PosteriorForRows(NamedTuple):
     unique_noise: Array  # d, (P,)
     loadings: Array  # L
     parameters: Array  # of the likelihoods
+    level_variances: Array  # what the levels of random effects add to the cavities; see ``levels``
     information_basis: InformationBasis | None = None  # if some tasks need their own information
 
 
@@ -91,6 +95,7 @@ class ObservationSums(NamedTuple):
     factors: FactorSums | None  # None if there are no factors
     scale_information: Array | None  # see ``_scale_information``; None if there are no classes
     by_weight: InformationSums | None  # None unless the model has task-specific effects
+    by_level: LevelSums | None  # None unless a random effect has a column for each level
 
 
 def posterior_for_rows(
@@ -120,6 +125,7 @@ def posterior_for_rows(
         unique_noise=working.unique_noise,
         loadings=working.loadings,
         parameters=working.parameters,
+        level_variances=working.level_variances,
     )
 
 
@@ -135,6 +141,19 @@ def _fitted_variance(batch: Batch, posterior: PosteriorForRows, is_wide: bool) -
         by_pool = coordinates**2 @ posterior.eigenvector_variances.T
     from_intercepts = batch.intercepts**2 @ posterior.intercepts.variance.T
     return by_pool @ posterior.pool_contributions + from_intercepts
+
+
+def _fitted_cavity_variance(
+    batch: Batch, posterior: PosteriorForRows, fitted_variance: Array
+) -> Array:
+    """Give the variance of f without the common precision of one observation, (rows, P)."""
+    xp = namespace(batch.targets)
+    proportion = 1 - fitted_variance / posterior.conditional_noise
+    variance = fitted_variance / xp.maximum(proportion, _MIN_CAVITY_PROPORTION)
+    if batch.level_squares is None:
+        return variance
+    own_variance = variance + batch.level_squares @ posterior.level_variances.T
+    return xp.maximum(own_variance, _MIN_OWN_VARIANCE_RATIO * variance)
 
 
 def _match_sites(
@@ -198,10 +217,7 @@ def observation_sites(
     loadings = posterior.loadings
     fitted = batch.fits(posterior.dual, posterior.intercepts.mean, is_wide)
     fitted_variance = _fitted_variance(batch, posterior, is_wide)
-    # The cavity of f is its posterior without the common precision of one observation.
-    fitted_cavity_variance = fitted_variance / xp.maximum(
-        1 - fitted_variance / posterior.conditional_noise, _MIN_CAVITY_PROPORTION
-    )
+    fitted_cavity_variance = _fitted_cavity_variance(batch, posterior, fitted_variance)
     if factors is None:
         zeros = xp.zeros((len(fitted), loadings.shape[1]))
         factors = RowFactors(mean=zeros, cavity_variance=(loadings**2).sum(1))
@@ -394,5 +410,6 @@ def sum_observation_sites(
         factors=sums_for_loadings,
         scale_information=_scale_information(batch, sites, likelihoods),
         by_weight=by_weight,
+        by_level=level_sums(batch, precision),
     )
     return sums, None if factors is None else sites.factors

@@ -44,7 +44,8 @@ class ObservationUpdate(NamedTuple):
 
     working: WorkingState
     sensitivity: Scalar
-    relative_information: Array | None  # κ, P×D, if it is needed: see ``weight_information``
+    relative_information: Array | None = None  # κ, P×D, if needed: see ``weight_information``
+    level_information: Array | None = None  # κ of the levels of random effects: see ``levels``
 
 
 class Observations(Protocol):
@@ -155,7 +156,7 @@ class CompleteObservations(NamedTuple):
             noise = self.backend.compile(update_noise, "noise_structure")(
                 noise, linear, self.data, damping, settings.noise_structure
             )
-        return ObservationUpdate(working._replace(response_noise=noise, noise=noise), 1.0, None)
+        return ObservationUpdate(working._replace(response_noise=noise, noise=noise), 1.0)
 
     def residuals(
         self, linear: LinearStage, working: WorkingState, settings: Settings

@@ -121,6 +121,7 @@ class WorkingState(NamedTuple):
     loadings: Array  # L, (P, factors); complete Gaussian targets need no factors
     loadings_move: Array  # the last change in L
     parameters: Array = np.zeros((0, 0))  # of the likelihoods, such as dispersions: (parameters, P)
+    level_variances: Array = np.zeros((0, 0))  # the ``added_variances`` of ``levels``, P×L
     n_free_steps: Array = np.zeros(())  # that L has still to take with almost no prior
 
     @property
