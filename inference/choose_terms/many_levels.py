@@ -44,10 +44,12 @@ _N_FURTHER_DIRECTIONS = 100
 # The basis is made this many times: from that first fit, and then from a fit of all the rows.
 _N_ROUNDS = 2
 
-# The tasks differ in Λ. The basis covers them all by solving with these multiples of a typical Λ...
-_PRECISION_MULTIPLES = (0.2, 1.0, 5.0)
+# The tasks differ in Λ. The basis covers them all by solving with these multiples of a typical Λ⁻¹...
+_VARIANCE_MULTIPLES = (0.2, 1.0, 5.0)
 # ...and keeps the directions that make up at least this proportion of a solution's length.
 _MIN_SINGULAR_VALUE = 0.05
+# It also solves under single tasks' own Ω, up to this many columns in all, which bounds the work.
+_MAX_TASK_SOLUTIONS = 400
 
 # The effects of the levels take this many steps of Newton's method.
 _N_NEWTON_STEPS = 12
@@ -55,6 +57,8 @@ _N_NEWTON_STEPS = 12
 _N_STEPS_BEFORE_EM = 6
 # A step moves an effect by at most this, on the internal scale, so that it cannot overshoot.
 _MAX_NEWTON_STEP = 1
+# Without one observation, an effect keeps at least this proportion of its posterior precision.
+_MIN_CAVITY_PROPORTION = 0.1
 # This is added to the initial standard deviations of the effects, so that U can be inverted.
 _MIN_EFFECT_STD = 1e-4
 # This prevents division by zero, for a level without rows or a task without information.
@@ -132,15 +136,19 @@ def _level_posteriors(
     terms = list(initial)
     offsets = np.asarray(batch.offsets)
     sample_weights = np.asarray(batch.sample_weights)
+    information = np.zeros_like(offsets)
     for step in range(_N_NEWTON_STEPS):
         for k, levels in enumerate(terms):
             from_others = sum(other.design.T @ other.draw for other in terms if other is not levels)
             predictor = offsets + from_others + levels.design.T @ levels.mean
-            estimates = fit.estimates._replace(fit_variance=levels.design.T**2 @ levels.variances)
+            variance = levels.design.T**2 @ levels.variances
+            cavity_variance = variance / (1 - variance * information).clip(_MIN_CAVITY_PROPORTION)
+            estimates = fit.estimates._replace(fit_variance=cavity_variance)
             scores = row_scores(batch, predictor, estimates, likelihoods)
+            information = scores.information
             learns = step >= _N_STEPS_BEFORE_EM
             terms[k] = _newton_step(levels, scores, sample_weights, rng, learns=learns)
-    return terms, scores.information
+    return terms, information
 
 
 def _encoding_without(encoding: Encoding, terms: list[RandomEffectTerm]) -> Encoding:
@@ -183,42 +191,38 @@ def _other_columns(
     return batch, np.column_stack([np.vstack(columns), np.ones(len(whole.targets))])
 
 
-def _coupled_directions(
-    terms: list[_Levels], columns: np.ndarray, information: np.ndarray
+def _solutions(
+    terms: list[_Levels], columns: np.ndarray, row_weights: np.ndarray, variances: np.ndarray
 ) -> list[np.ndarray]:
-    """Give each term an orthonormal basis of its part of (ZᵀΩZ + Λ)⁻¹ZᵀΩX.
+    """Give each term its part of (ZᵀΩZ + Λ)⁻¹ZᵀΩX, with the columns scaled to length 1.
 
-    ``information`` is that of each observation, times its sample weight, N×P.
+    Ω is the diagonal matrix of ``row_weights``, and Λ⁻¹ holds each term's entry of ``variances``.
     """
-    task_information = information.mean(0) + _TINY
     design = sparse.vstack([levels.design for levels in terms], format="csr")
-    weighted = design * (information / task_information).mean(1)
+    weighted = design * row_weights
     sizes = [len(levels.mean) for levels in terms]
-    ratios = [np.mean(np.diag(levels.prior_covariance) * task_information) for levels in terms]
-    precisions = sparse.diags_array(1 / np.repeat(ratios, sizes))
-    solutions = np.hstack(
-        [
-            splu(sparse.csc_array(weighted @ design.T + multiple * precisions)).solve(
-                weighted @ columns
-            )
-            for multiple in _PRECISION_MULTIPLES
-        ]
-    )
-
-    bases = []
-    for of_term in np.split(solutions, np.cumsum(sizes)[:-1]):
-        unit_columns = of_term / (np.linalg.norm(of_term, axis=0) + _TINY)
-        vectors, singular_values, _ = np.linalg.svd(unit_columns, full_matrices=False)
-        bases.append(vectors[:, singular_values > _MIN_SINGULAR_VALUE])
-    return bases
+    precision = weighted @ design.T + sparse.diags_array(1 / np.repeat(variances, sizes))
+    solutions = splu(sparse.csc_array(precision)).solve(weighted @ columns)
+    by_term = np.split(solutions, np.cumsum(sizes)[:-1])
+    return [part / (np.linalg.norm(part, axis=0) + _TINY) for part in by_term]
 
 
-def _further_directions(coupled: np.ndarray, mean: np.ndarray) -> np.ndarray:
-    """Give directions, orthogonal to the coupled ones, in which the effects are of typical size.
+def _leading_directions(columns: np.ndarray) -> np.ndarray:
+    """Give an orthonormal basis of nearly all of these columns, with the longest direction first."""
+    squared_lengths, vectors = np.linalg.eigh(columns.T @ columns)
+    kept = np.flatnonzero(squared_lengths > _MIN_SINGULAR_VALUE**2)[::-1]
+    return columns @ (vectors[:, kept] / np.sqrt(squared_lengths[kept]))
 
-    Random directions would hold the right share of the effects' sum of squares only on average.
-    These are orthogonal to the mean effects, but for a tilt that gives them exactly that share.
+
+def _basis(common: np.ndarray, by_task: np.ndarray, mean: np.ndarray) -> np.ndarray:
+    """Span the ``common`` solutions, and further directions in which the effects are of typical size.
+
+    The further directions span as much as they can of the tasks' own solutions, and are otherwise
+    random. They are orthogonal to the mean effects, but for a tilt that gives them exactly their
+    share of the effects' sum of squares. The tasks' own solutions would hold far more than that
+    share, as a count's information depends on its effect.
     """
+    coupled = _leading_directions(common)
     n_levels, n_coupled = coupled.shape
     n_free = n_levels - n_coupled
     n_directions = min(_N_FURTHER_DIRECTIONS, n_free // 2)
@@ -226,12 +230,41 @@ def _further_directions(coupled: np.ndarray, mean: np.ndarray) -> np.ndarray:
     along_mean = np.linalg.svd(remainder, full_matrices=False)[0][:, :n_directions]
     n_tilted = along_mean.shape[1]
 
+    taken = np.hstack([coupled, along_mean])
+    of_tasks = _leading_directions(by_task - taken @ (taken.T @ by_task))
     random = np.random.default_rng(0).normal(size=(n_levels, n_directions))
-    orthonormal, _ = np.linalg.qr(np.hstack([coupled, along_mean, random]))
+    # The tilted directions come first, and are random so that the tilt spoils no solution.
+    candidates = np.hstack([random[:, :n_tilted], of_tasks, random[:, n_tilted:]])
+    orthonormal, _ = np.linalg.qr(np.hstack([taken, candidates[:, :n_directions]]))
     along_mean, directions = np.hsplit(orthonormal[:, n_coupled:], [n_tilted])
     share = n_directions / max(n_free, 1)
     tilted = np.sqrt(share) * along_mean + np.sqrt(1 - share) * directions[:, :n_tilted]
-    return np.hstack([tilted, directions[:, n_tilted:]])
+    return np.hstack([coupled, tilted, directions[:, n_tilted:]])
+
+
+def _bases(
+    terms: list[_Levels], columns: np.ndarray, information: np.ndarray, sample_weights: np.ndarray
+) -> list[np.ndarray]:
+    """Make each term's basis. ``information`` is that of each observation, N×P."""
+    task_information = sample_weights @ information / sample_weights.sum() + _TINY
+    row_weights = sample_weights[:, None] * information / task_information
+    ratios = np.array([np.diag(levels.prior_covariance) * task_information for levels in terms])
+
+    common = [
+        _solutions(terms, columns, sample_weights, multiple * ratios.mean(1))
+        for multiple in _VARIANCE_MULTIPLES
+    ]
+    by_task = [_solutions(terms, columns, row_weights.mean(1), ratios.mean(1))]
+    for task in range(min(len(task_information), _MAX_TASK_SOLUTIONS // columns.shape[1])):
+        by_task.append(_solutions(terms, columns, row_weights[:, task], ratios[:, task]))
+    return [
+        _basis(
+            np.hstack([solutions[k] for solutions in common]),
+            np.hstack([solutions[k] for solutions in by_task]),
+            levels.mean,
+        )
+        for k, levels in enumerate(terms)
+    ]
 
 
 def _with_bases(
@@ -245,17 +278,14 @@ def _with_bases(
     batch, columns = _other_columns(fit, whole, terms)
     initial = [_initial_levels(fit, whole, term) for term in terms]
     posteriors, information = _level_posteriors(problem, fit, batch, initial)
-    directions = _coupled_directions(
-        posteriors, columns, information * batch.sample_weights[:, None]
-    )
+    bases = _bases(posteriors, columns, information, np.asarray(batch.sample_weights))
 
     def remainder_in_user_units(effects: np.ndarray, basis: np.ndarray) -> np.ndarray:
         remainder = effects - basis @ (basis.T @ effects)
         return preprocessing.all_tasks(remainder) * preprocessing.y_scale
 
     eliminated = []
-    for term, levels, coupled in zip(terms, posteriors, directions, strict=True):
-        basis = np.hstack([coupled, _further_directions(coupled, levels.mean)])
+    for term, levels, basis in zip(terms, posteriors, bases, strict=True):
         expected = levels.total_of_means / (_N_NEWTON_STEPS - _N_STEPS_BEFORE_EM)
         eliminated.append(
             dataclasses.replace(
