@@ -2,7 +2,7 @@
 
     python benchmarks/terms.py [PART ...]
 
-The parts are many, subjects and check.
+The parts are many, subjects, elimination and check.
 """
 
 import sys
@@ -19,6 +19,7 @@ from tables import Table
 from sbmtl import SparseMultiTaskRegressor
 from sbmtl.datasets import simulate
 from sbmtl.inference import pipeline
+from sbmtl.inference.choose_terms import many_levels
 
 # Some features are constant within a subject, and the others vary between its visits.
 N_SUBJECT_FEATURES = 20
@@ -42,6 +43,7 @@ RANDOM_EFFECT_CASES = [
     ("alike", "poisson"),
 ]
 RANDOM_EFFECT_SEEDS = range(100, 300)
+ELIMINATION_SEEDS = range(10, 13)
 
 
 class ResidualCase(NamedTuple):
@@ -128,6 +130,29 @@ def random_effects_of_subjects() -> None:
         table.add(random_effects, likelihood, coverage, n_false_with_term, n_false_without_term)
 
 
+def elimination() -> None:
+    """Compare fits that eliminate the levels with fits that have a column for each level."""
+    columns = ("Distance of the means", "Ratio of standard deviations", "Ratio of times")
+    table = Table("elimination", "Subjects' effects", "Likelihood", *columns, n_keys=2)
+    for random_effects, likelihood in RANDOM_EFFECT_CASES:
+        distances, ratios, seconds = [], [], np.zeros(2)
+        for seed in ELIMINATION_SEEDS:
+            X, Y, is_null = simulate_visits(seed, 600, random_effects, likelihood)
+            fits = []
+            for side, min_reduction in enumerate([np.inf, 1]):
+                start = time.perf_counter()
+                with mock.patch.object(many_levels, "MIN_REDUCTION", min_reduction):
+                    fits.append(fit(X, Y, likelihood=likelihood, random_effects="subject"))
+                seconds[side] += time.perf_counter() - start
+            means = [each.coef_[:, np.flatnonzero(~is_null)] for each in fits]
+            stds = [each.coef_std_[:, np.flatnonzero(~is_null)] for each in fits]
+            distances.append(np.abs(means[1] - means[0]) / stds[0])
+            ratios.append(stds[1] / stds[0])
+        ratio_range = f"{np.min(ratios):.2f} to {np.max(ratios):.2f}"
+        cells = (f"{np.mean(distances):.2f}", ratio_range, f"{seconds[1] / seconds[0]:.2f}")
+        table.add(random_effects, likelihood, *cells)
+
+
 def many_subjects() -> None:
     """Measure the time and memory of a random effect that has 10,000 levels."""
     visits = simulate_visits(seed=0, n_subjects=10_000, min_visits=5, max_visits=5)
@@ -182,6 +207,7 @@ def residual_check() -> None:
 PARTS = {
     "many": many_subjects,
     "subjects": random_effects_of_subjects,
+    "elimination": elimination,
     "check": residual_check,
 }
 

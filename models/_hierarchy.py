@@ -435,12 +435,17 @@ class Hierarchy:
         return self.has_task_specific_effects and not self.likelihoods.is_conjugate.all()
 
     @functools.cached_property
+    def is_dense_term(self) -> np.ndarray:
+        """Tell whether each group is a random effect or a kernel, (Q,) in model order."""
+        return np.array([is_dense_term(name) for name in self.layout.names], bool)
+
+    @property
     def can_be_task_specific(self) -> np.ndarray:
         """Tell whether each group can have such an effect, (Q,) in model order.
 
         A dense term cannot. Its covariance is vΣ, so that each task has a variance of its own.
         """
-        return np.array([not is_dense_term(name) for name in self.layout.names])
+        return ~self.is_dense_term
 
     @property
     def groups(self) -> Groups:

@@ -11,7 +11,8 @@ variance of the effects. The remainder of u is independent of W. It is held at a
 posterior, since its mean would leave too little noise.
 
 For Gaussian targets and given variances, W then has the posterior that it has with every indicator.
-Other likelihoods have it as far as their information is that of the preliminary fit.
+Under other likelihoods, or with missing targets, each task has an Ω of its own. The further
+directions then span those tasks' solutions, under the information of a preliminary fit.
 """
 
 import dataclasses
@@ -44,7 +45,7 @@ _N_FURTHER_DIRECTIONS = 100
 # The basis is made this many times: from that first fit, and then from a fit of all the rows.
 _N_ROUNDS = 2
 
-# The tasks differ in Λ. The basis covers them all by solving with these multiples of a typical Λ⁻¹...
+# The tasks differ in Λ. The basis covers them by solving with these multiples of a typical Λ⁻¹...
 _VARIANCE_MULTIPLES = (0.2, 1.0, 5.0)
 # ...and keeps the directions that make up at least this proportion of a solution's length.
 _MIN_SINGULAR_VALUE = 0.05
@@ -208,14 +209,14 @@ def _solutions(
 
 
 def _leading_directions(columns: np.ndarray) -> np.ndarray:
-    """Give an orthonormal basis of nearly all of these columns, with the longest direction first."""
+    """Give an orthonormal basis that nearly spans these columns, longest direction first."""
     squared_lengths, vectors = np.linalg.eigh(columns.T @ columns)
     kept = np.flatnonzero(squared_lengths > _MIN_SINGULAR_VALUE**2)[::-1]
     return columns @ (vectors[:, kept] / np.sqrt(squared_lengths[kept]))
 
 
 def _basis(common: np.ndarray, by_task: np.ndarray, mean: np.ndarray) -> np.ndarray:
-    """Span the ``common`` solutions, and further directions in which the effects are of typical size.
+    """Span the ``common`` solutions, and further directions in which the effects are typical.
 
     The further directions span as much as they can of the tasks' own solutions, and are otherwise
     random. They are orthogonal to the mean effects, but for a tilt that gives them exactly their

@@ -26,6 +26,9 @@ _NARROW_WIDTH = 0.2
 _N_FINE_POINTS = 160
 # If it is learnt, those points reach this far beyond its mass, so that it has room to move.
 _FINE_MARGIN = 0.5
+# A dense term adds points at these distances in ln v from its own variance.
+_TERM_OFFSETS = (-0.4, -0.28, -0.18, -0.1, -0.04, 0.0, 0.04, 0.1, 0.18, 0.28, 0.4)
+NO_TERMS = np.zeros(0)
 
 # No hyperparameter moves further than this in one step, on its unconstrained scale.
 _TRUST_RADIUS = 2.0
@@ -168,12 +171,23 @@ class HyperparameterSearch:
         return np.log(self.scale(state)) - np.linspace(low, high, _N_FINE_POINTS)
 
     def grid(
-        self, state: SearchState, n_points: int, task_variance: float, signal_to_noise: float
+        self,
+        state: SearchState,
+        n_points: int,
+        task_variance: float,
+        signal_to_noise: float,
+        term_log_variances: np.ndarray = NO_TERMS,
     ) -> Grid:
-        """Lay out the grid for a Σ with this mean diagonal and this largest ratio to the noise."""
+        """Lay out the grid for a Σ with this mean diagonal and this largest ratio to the noise.
+
+        It has close points around each of ``term_log_variances``, the present ln v of the dense
+        terms. The data determine such a variance far better than the usual points could show, and
+        it sets the errors of the features, as the noise does.
+        """
         noise_proportion = 1 / max(signal_to_noise, 1)
         usual = self.prior.log_grid(n_points, task_variance, noise_proportion, through_mode=True)
-        return Grid(np.exp(np.union1d(usual, self._fine_points(state))))
+        around_terms = np.add.outer(term_log_variances, _TERM_OFFSETS)
+        return Grid(np.exp(np.union1d(usual, np.append(self._fine_points(state), around_terms))))
 
     def _class_masses(self, trials: np.ndarray, groups: Groups, grid: Grid) -> np.ndarray:
         """Give π for each row of hyperparameters, (trials, classes, 1 + points)."""

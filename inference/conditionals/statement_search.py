@@ -17,7 +17,10 @@ from ...models.priors import Prior, family_of
 from ..data.problem import Problem
 from ..numerics.backend import JAX, to_host
 from ..numerics.grid import Grid, StatementGuide
-from .hyperparameter_search import HyperparameterSearch, SearchState, StatementState
+from .hyperparameter_search import NO_TERMS, HyperparameterSearch, SearchState, StatementState
+
+# A grid has this many times the usual points if it must resolve the variance of a dense term.
+_REFINEMENT_FOR_TERMS = 5
 
 # Each update takes at most this many iterations of L-BFGS, as the next goes on from there.
 _MAX_ITERATIONS = 20
@@ -124,8 +127,16 @@ class StatementSearch(HyperparameterSearch):
         return self.prior.declared
 
     def grid(
-        self, state: SearchState, n_points: int, task_variance: float, signal_to_noise: float
+        self,
+        state: SearchState,
+        n_points: int,
+        task_variance: float,
+        signal_to_noise: float,
+        term_log_variances: np.ndarray = NO_TERMS,
     ) -> Grid:
+        """Lay out an even grid, which is closer throughout if there are dense terms."""
+        if len(term_log_variances):
+            n_points *= _REFINEMENT_FOR_TERMS
         noise_proportion = 1 / max(signal_to_noise, 1)
         log_grid = self.prior.log_grid(
             n_points, task_variance, noise_proportion, through_mode=False

@@ -4,6 +4,7 @@ The linear stage gives every row of a task the same precision. That leaves the m
 feature that is never observed together with the task then looks as well known as any other. So a
 task with missing values, or with counts or the like, has its posterior covariance recomputed under
 its own information (see ``information``), along the eigenvectors that the data help to determine.
+So has a label under a random effect, as some levels are then far more informative than others.
 
 The noise variance is a point estimate. So a task with few observations also gets heavier tails in
 its predictions.
@@ -19,6 +20,7 @@ from ...models._arrays import Array, outer
 from ...models._likelihoods.tasks import TaskLikelihoods
 from ..data.batches import Batch, open_batches
 from ..data.problem import Problem
+from ..data.random_effects import RandomEffectTerm
 from ..numerics.backend import NUMPY
 from ..posterior.weights import Correction, GaussianWeights
 from . import tuning
@@ -123,7 +125,8 @@ def correct_variances(
     """Correct the covariance of each task that needs it. Also give a notice if that is partial."""
     likelihoods = problem.hierarchy.likelihoods
     has_missing = problem.source.has_missing[problem.preprocessing.fitted]
-    has_uneven_levels = likelihoods.is_label & problem.source.encoding.is_random.any()
+    has_random_effects = bool(problem.source.encoding.terms_of(RandomEffectTerm))
+    has_uneven_levels = likelihoods.is_label & has_random_effects
     tasks = np.flatnonzero(has_missing | has_uneven_levels | likelihoods.needs_variance_correction)
     if len(tasks) == 0:
         return weights, []

@@ -196,31 +196,21 @@ class Iteration:
         """Summarise the residuals of the Gaussian tasks. The iterate must be on the host."""
         return self.observations.residuals(iterate.linear, iterate.working, self.settings)
 
-    def grid(self, tasks: TaskRotation, search: SearchState) -> Grid:
-        """Lay out the grid of variances that suits the current Σ and noise."""
+    def grid(self, tasks: TaskRotation, search: SearchState, sites: Sites) -> Grid:
+        """Lay out the grid of variances that suits the current Σ, noise and dense terms."""
         task_variance = float(tasks.mean_variance)
         target_variance = self.problem.data.target_variance.mean()
         signal_to_noise = float(tasks.variances[0] / task_variance * target_variance)
         if not np.isfinite(signal_to_noise):
             # A factorisation has failed. NumPy would have raised this error, where JAX gives NaN.
             raise np.linalg.LinAlgError
+        # A dense term has so many weights that the variance of their sites is about its own.
+        log_site_variances = np.log(sites.factor * sites.scale)[None]
+        by_group = self.settings.group_sums(log_site_variances)[0] / self.settings.group_sizes
+        is_dense = self.problem.hierarchy.is_dense_term[self.problem.layout.group_order]
         return self.hyperparameter_search.grid(
-            search, tuning.N_GRID_POINTS, task_variance, signal_to_noise
+            search, tuning.N_GRID_POINTS, task_variance, signal_to_noise, by_group[is_dense]
         )
-
-    def _with_points_for_terms(self, grid: Grid, sites: Sites) -> Grid:
-        """Add close points around each dense term's variance, which is about that of its sites.
-
-        A random effect or a kernel has so many weights that its variance would otherwise fall on
-        the nearest point. That variance acts as noise for the features, and so sets their errors.
-        """
-        is_dense = ~self.problem.hierarchy.can_be_task_specific[self.problem.layout.group_order]
-        if not is_dense.any():
-            return grid
-        log_variances = np.log(np.asarray(sites.factor * sites.scale))[None]
-        centres = self.settings.group_sums(log_variances)[0] / self.settings.group_sizes
-        points = np.exp(centres[is_dense, None] + tuning.TERM_GRID_OFFSETS)
-        return Grid(np.union1d(grid.points, points))
 
     def _initial_task_covariance(self) -> np.ndarray:
         """Give Σ if it is fixed, and otherwise a multiple of the identity."""
@@ -290,7 +280,7 @@ class Iteration:
         settings = self.settings
         prior = self.hyperparameter_search
         search = to_host(state.search)
-        grid = self._with_points_for_terms(self.grid(to_host(linear.tasks), search), state.sites)
+        grid = self.grid(to_host(linear.tasks), search, to_host(state.sites))
         cavity, background = compile(integrate_background, "settings")(
             cavity, state.background_variance * self.background_weights, linear.tasks, settings
         )

@@ -99,8 +99,8 @@ def log_bayes_factor_changes(
     """Give what κ adds to each group's log Bayes factor for each grid point, (points, Q).
 
     The term −ln(1 + uc)/2 becomes −ln(1 + κuc)/2. The term in h² stays, because the means are exact
-    already. A rotated task gets the κ at which the data determine as much of a level's effect, under
-    its present site, as they do on average in the tasks that it mixes. All arrays are on the host.
+    already. A rotated task gets the κ at which the data determine as much of a level's effect as
+    they do on average in the tasks that it mixes. All arrays are on the host.
     """
     c = cavity.precision[:, columns]
     u = _site_variances(tasks, sites, columns, settings)

@@ -10,8 +10,6 @@ path to a fixed point, and where along that path a fit stops.
 
 # A group's variance is either zero or one of this many grid points.
 N_GRID_POINTS = 40
-# Each dense term adds points at these distances in ln v from its own variance.
-TERM_GRID_OFFSETS = (-0.4, -0.28, -0.18, -0.1, -0.04, 0.0, 0.04, 0.1, 0.18, 0.28, 0.4)
 
 # --- The task covariance ---
 

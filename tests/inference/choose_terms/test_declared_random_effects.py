@@ -229,8 +229,8 @@ def test_eliminating_slopes_and_crossed_levels_changes_little(monkeypatch):
         monkeypatch.setattr(many_levels, "MIN_REDUCTION", min_reduction)
         fits.append(Regressor(random_effects=[RandomEffect("subject", "day"), "rater"]).fit(X, y))
     indicators, eliminated = fits
-    assert abs(eliminated.coef_ - indicators.coef_) < 0.2 * indicators.coef_std_
-    assert_allclose(eliminated.coef_std_, indicators.coef_std_, rtol=0.15)
+    assert abs(eliminated.coef_ - indicators.coef_) < 0.05 * indicators.coef_std_
+    assert_allclose(eliminated.coef_std_, indicators.coef_std_, rtol=0.05)
     assert np.std(eliminated.predict(X) - indicators.predict(X)) < 0.3
 
 

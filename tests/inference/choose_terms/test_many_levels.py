@@ -25,7 +25,7 @@ def test_weights_and_their_errors_are_those_of_a_mixed_model(
         mean = mixed.params[["sex", "dose"]]
         error = mixed.bse[["sex", "dose"]].to_numpy()
         assert (np.abs(model.coef_[p] - mean) < 0.35 * error).all()
-        assert_allclose(model.coef_std_[p], error, rtol=0.15)
+        assert_allclose(model.coef_std_[p], error, rtol=0.06)
         effects = model.posterior_.effect("subject").query(f"task == 'y{p}'").set_index("value")
         expected = pd.Series({name: effect.item() for name, effect in mixed.random_effects.items()})
         assert np.std(effects["effect"] - expected) < 0.1

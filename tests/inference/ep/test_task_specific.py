@@ -43,7 +43,7 @@ class Mixture(NamedTuple):
 def enumerate_prior(step, task_covariance):
     """Give the covariance, (components, P, P), and the odds of every kind of sparse part."""
     iteration, state, iterate = step
-    grid = iteration.grid(iterate.linear.tasks, state.search)
+    grid = iteration.grid(iterate.linear.tasks, state.search, state.sites)
     covariances = [v * task_covariance for v in [0, *iterate.tilted.grid]]
     odds = list(iteration.hyperparameter_search.masses(iterate.state.search, grid)[:, 0])
 
