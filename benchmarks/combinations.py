@@ -33,12 +33,12 @@ from sbmtl.inference import choose_method
 # A choice is the name of an option, and its value.
 type Choice = tuple[str, str]
 
-# These kinds of rows are added to the scenarios later, so that they change no earlier scenario.
+# Each of these stages adds its values after those before it, so that no earlier scenario changes.
 LATER_ROWS = ("slopes", "kinship", "series")
-# These extras come later still.
 LATER_EXTRAS = ("interacting", "product", "dependence")
-# These likelihoods come last of all.
 LATER_LIKELIHOODS = ("zero_inflated", "binomial")
+LAST_EXTRAS = ("auto_likelihood", "statement_prior")
+STAGES = (LATER_ROWS, LATER_EXTRAS, LATER_LIKELIHOODS, LAST_EXTRAS)
 OPTIONS = {
     "likelihood": [
         "gaussian",
@@ -58,11 +58,21 @@ OPTIONS = {
     "targets": ["complete", "missing"],
     "noise": ["independent", "shared"],
     "rows": ["plain", "weights", "bootstrap", "subjects", "nested", *LATER_ROWS],
-    "extra": ["none", "covariates", "smooth", "exposure", "missing_features", *LATER_EXTRAS],
+    "extra": [
+        "none",
+        "covariates",
+        "smooth",
+        "exposure",
+        "missing_features",
+        *LATER_EXTRAS,
+        *LAST_EXTRAS,
+    ],
     "method": ["auto", "vi", "gibbs"],
 }
 # The Gibbs sampler refuses these.
 LIKELIHOODS_WITHOUT_LATENT_NORMAL = (*COUNT_LIKELIHOODS, "student_t")
+# The values of a target alone cannot show that it has one of these likelihoods.
+UNDETECTABLE_LIKELIHOODS = ("student_t", "censored", "zero_inflated", "binomial")
 
 N_PROCESSES = 2
 # A fault quotes this many characters of an exception.
@@ -87,7 +97,15 @@ def is_possible(values: Sequence[str]) -> bool:
     if chosen.get("extra") == "exposure" and likelihood not in COUNT_LIKELIHOODS:
         return False
 
+    if chosen.get("extra") == "auto_likelihood" and likelihood in UNDETECTABLE_LIKELIHOODS:
+        return False
+
     method = chosen.get("method", "auto")
+    # The sampler refuses such a prior, and R2D2 is not sparse enough for wide data.
+    if chosen.get("extra") == "statement_prior" and (
+        method == "gibbs" or chosen["shape"] != "tall"
+    ):
+        return False
     if chosen.get("shape") != "screened":
         return method != "gibbs" or likelihood not in LIKELIHOODS_WITHOUT_LATENT_NORMAL
 
@@ -136,20 +154,22 @@ def covering_scenarios() -> list[Scenario]:
     allpairspy misses some pairs. It also chooses quite other scenarios if any choice is added, and
     the tests name theirs. So it is given only a first stage of the choices, which never changes.
     """
-    later_values = LATER_ROWS + LATER_EXTRAS + LATER_LIKELIHOODS
+    later_values = set().union(*STAGES)
     earlier_options = {
         option: [value for value in values if value not in later_values]
         for option, values in OPTIONS.items()
     }
     rows = AllPairs(list(earlier_options.values()), filter_func=_is_in_first_stage)
     candidates = possible_scenarios()
-    fourth_stage = [each for each in candidates if each.likelihood not in LATER_LIKELIHOODS]
-    third_stage = [scenario for scenario in fourth_stage if scenario.extra not in LATER_EXTRAS]
-    second_stage = [scenario for scenario in third_stage if scenario.rows not in LATER_ROWS]
-    first_stage = [scenario for scenario in second_stage if _is_in_first_stage(scenario)]
+    first_stage = [
+        scenario
+        for scenario in candidates
+        if later_values.isdisjoint(scenario) and _is_in_first_stage(scenario)
+    ]
     chosen = _with_remaining_pairs([Scenario(*values) for values in rows], first_stage)
-    for stage in (second_stage, third_stage, fourth_stage, candidates):
-        chosen = _with_remaining_pairs(chosen, stage)
+    for stage in ((), *STAGES):
+        later_values -= set(stage)
+        chosen = _with_remaining_pairs(chosen, list(filter(later_values.isdisjoint, candidates)))
     return chosen
 
 
@@ -182,6 +202,7 @@ def judge(scenario: Scenario, seed: int) -> Verdict:
             *faults.check_coverage(coverage),
             *faults.check_explained_variance(posterior, data, scenario),
             *faults.check_summary(posterior),
+            *faults.check_reference(posterior),
             *faults.check_first_cause(posterior, data, Path(folder)),
             *faults.check_saving(posterior, data, Path(folder)),
             *faults.check_route(posterior, scenario),

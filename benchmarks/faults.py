@@ -161,6 +161,18 @@ def check_summary(posterior: Posterior) -> Iterator[str]:
         yield "summary() disagrees with signals()"
 
 
+def check_reference(posterior: Posterior) -> Iterator[str]:
+    """Check that the summary against a reference level has the differences of the weights."""
+    names = posterior.feature_names
+    if "colour=red" not in names:
+        return
+    summary = posterior.summary("weight", reference={"colour": "blue"})
+    contrasts = summary.loc[summary["feature"] == "colour=red", "mean"].to_numpy()
+    red, blue = (posterior.coef[:, names.index(f"colour={level}")] for level in ("red", "blue"))
+    if not np.allclose(contrasts, red - blue):
+        yield "summary(reference=) disagrees with coef"
+
+
 def check_first_cause(posterior: Posterior, data: Simulation, folder: Path) -> Iterator[str]:
     """Check that the draws, the effect and the report show the cause that acts on every task."""
     cause = next(iter(EFFECTS))

@@ -13,7 +13,7 @@ from row_designs import autoregressive
 from scipy import sparse
 from scipy.special import expit
 
-from sbmtl import RandomEffect, likelihoods
+from sbmtl import RandomEffect, likelihoods, priors
 
 N_TASKS = 4
 N_TEST_ROWS = 400
@@ -359,6 +359,10 @@ def simulate(
     design = _draw_design(scenario, features, rng)
     Y = _draw_targets(scenario, design, rng)
     options = {"likelihood": _declared_likelihoods(scenario), **design.options}
+    if scenario.extra == "auto_likelihood":
+        options["likelihood"] = "auto"
+    if scenario.extra == "statement_prior":
+        options["prior"] = priors.R2D2()
 
     X_train = design.X[:n_train].copy()
     Y_train = Y[:n_train]

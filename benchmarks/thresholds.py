@@ -151,12 +151,6 @@ RULES = {
         above=0,
         make_data=from_scenario(method="gibbs"),
     ),
-    "Features from which the loadings start without a prior": Rule(
-        "ep.tuning.MIN_FEATURES_PER_ROW_FOR_FREE_STEPS",
-        below=np.inf,
-        above=0,
-        make_data=from_scenario(size=(200, 100), targets="missing", noise="shared"),
-    ),
     "Rows in one piece": Rule(
         "data.rows._CHUNK_VALUES",
         below=10**6,

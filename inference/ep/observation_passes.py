@@ -118,13 +118,14 @@ def _count_free_steps(problem: Problem) -> int:
     """Count the first steps of the loadings, which they take with almost no prior.
 
     With many features, the first iterations fit much of the noise. The prior would then shrink the
-    loadings to zero, and the features would keep the noise that the tasks share.
+    loadings to zero, and the features would keep the noise that the tasks share. The fewer the
+    features are, the less they can fit, and the fewer such steps are needed.
     """
     hierarchy = problem.hierarchy
+    if not (hierarchy.learns_noise and hierarchy.n_noise_factors):
+        return 0
     features_per_row = len(problem.layout.order) / problem.data.total
-    can_fit_noise = features_per_row > tuning.MIN_FEATURES_PER_ROW_FOR_FREE_STEPS
-    learns_shared_noise = hierarchy.learns_noise and hierarchy.n_noise_factors > 0
-    return tuning.N_FREE_LOADING_STEPS if can_fit_noise and learns_shared_noise else 0
+    return int(min(tuning.FREE_STEPS_PER_FEATURE_RATIO * features_per_row, tuning.MAX_FREE_STEPS))
 
 
 class ObservationsWithSites(NamedTuple):

@@ -124,11 +124,12 @@ FACTOR_TOLERANCE = 0.01
 MAX_FACTOR_STEP = 2.0
 # The steps of the tasks' loadings overlap, so each is shortened to this proportion.
 LOADING_DAMPING = 0.8
-# The loadings take this many first steps under this proportion of their prior's precision...
-N_FREE_LOADING_STEPS = 12
+# If noise variances are learnt, the loadings take their first steps under this proportion of their
+# prior's precision.
 FREE_PRIOR_STRENGTH = 0.01
-# ...if noise variances are learnt, and there are more than this many features for each row.
-MIN_FEATURES_PER_ROW_FOR_FREE_STEPS = 0.5
+# The number of those steps is this times D/N, up to a limit.
+FREE_STEPS_PER_FEATURE_RATIO = 24
+MAX_FREE_STEPS = 12
 
 # --- The shortcuts of a large fit ---
 

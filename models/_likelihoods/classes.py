@@ -15,15 +15,19 @@ from typing import Any
 import numpy as np
 from scipy.special import ndtr, ndtri
 
-from .._arrays import Array, namespace
+from .._arrays import Array, are_all_below, namespace
 from .base import Likelihood
 from .discrete import MIN_PROBABILITY, Probit
 from .largest_normal import Maximum, WinnerPosterior, expected_log_probability, winner_posterior
 from .latent import LatentGaussian
 from .truncated_normal import LOG_ROOT_2PI
 
-# Each Newton step towards a row's cavity integrates with this many nodes. Only the last is precise.
-_N_NODES_BY_NEWTON_STEP = (3, 3, 8)
+# The last Newton step towards a row's cavity integrates with this many nodes.
+_N_PRECISE_NODES = 8
+# The steps before it need only this many.
+_N_ROUGH_NODES = 3
+# There is one such step for each of these variances that some cavity reaches.
+_VARIANCES_FOR_ROUGH_STEPS = (0.1, 0.3)
 
 # The means that give the classes their frequencies are found in this many steps.
 _N_FREQUENCY_STEPS = 30
@@ -184,7 +188,10 @@ class Categorical(LatentGaussian):
         is_winner = y > 0
         total_variance = noise + cavity_variance
         cavity_mean = mean
-        for n_nodes in _N_NODES_BY_NEWTON_STEP:
+        n_rough_steps = sum(
+            not are_all_below(cavity_variance, limit) for limit in _VARIANCES_FOR_ROUGH_STEPS
+        )
+        for n_nodes in [_N_ROUGH_NODES] * n_rough_steps + [_N_PRECISE_NODES]:
             posterior = winner_posterior(is_winner, cavity_mean, total_variance, n_nodes)
             score, information = posterior.score_and_information()
             residual = mean - cavity_mean - cavity_variance * score

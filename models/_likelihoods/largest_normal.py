@@ -17,7 +17,7 @@ import numpy as np
 from numpy.polynomial.hermite_e import hermegauss
 
 from .._arrays import Array, namespace, special
-from .truncated_normal import LOG_ROOT_2PI
+from .truncated_normal import LOG_ROOT_2PI, log_ndtr
 
 # The integrand is nearly normal, so a Gauss–Hermite rule at its mode needs only this many nodes.
 _N_NODES = 12
@@ -52,7 +52,7 @@ def rival_terms(is_winner: Array, gap: Array, std: Array) -> RivalTerms:
     """Compute the terms at the gaps u − m, for rivals with these standard deviations."""
     xp = namespace(is_winner, gap, std)
     margin = gap / std
-    log_probability = special(margin).log_ndtr(margin)
+    log_probability = log_ndtr(margin)
     mills = xp.where(is_winner, 0.0, xp.exp(margin**2 / -2 - LOG_ROOT_2PI - log_probability))
     return RivalTerms(
         log_probability=xp.where(is_winner, 0.0, log_probability),
@@ -67,7 +67,9 @@ def _of_winner(is_winner: Array, values: Array) -> Array:
 
 
 def _sum_rivals(values: Array) -> Array:
-    return values.sum(-1, keepdims=True)
+    return values @ np.ones(
+        (values.shape[-1], 1), values.dtype
+    )  # quicker than a sum, if K is small
 
 
 def _winner_variance(is_winner: Array, variance: Array) -> Array:

@@ -20,6 +20,8 @@ _MAX_LOG_TAIL_RATIO = -1e-30
 
 # Above this z the inverse Mills ratio is zero for all purposes, and erfcx would soon overflow.
 _MAX_MILLS_ARGUMENT = 25.0
+# Below this z, Φ(z) would soon underflow, even in float32.
+_MIN_DIRECT_ARGUMENT = -12.0
 
 
 class TruncatedMoments(NamedTuple):
@@ -30,9 +32,21 @@ class TruncatedMoments(NamedTuple):
     entropy: Array
 
 
+def _has_no_underflow(z: Array) -> bool:
+    """Say whether Φ(z) can be used directly. In SciPy it is twice as quick as the safe forms."""
+    return namespace(z) is np and bool(np.min(z, initial=0) > _MIN_DIRECT_ARGUMENT)
+
+
+def log_ndtr(z: Array) -> Array:
+    """Compute ln Φ(z), to an absolute error of about 10⁻¹⁶."""
+    return np.log(special(z).ndtr(z)) if _has_no_underflow(z) else special(z).log_ndtr(z)
+
+
 def inverse_mills(z: Array) -> Array:
     """Compute the inverse Mills ratio pdf(z)/Φ(z), which is the mean of a normal above −z."""
     z = namespace(z).minimum(z, _MAX_MILLS_ARGUMENT)
+    if _has_no_underflow(z):
+        return np.exp(z**2 / -2 - LOG_ROOT_2PI) / special(z).ndtr(z)
     return np.sqrt(2 / np.pi) / special(z).erfcx(z / -np.sqrt(2))
 
 
@@ -61,10 +75,10 @@ def log_mass(a: Array, b: Array) -> Array:
     Φ is precise only in the lower tail, so an interval that is mostly above zero is reflected.
     """
     xp = namespace(a, b)
-    log_ndtr = special(a, b).log_ndtr
+    precise_log_ndtr = special(a, b).log_ndtr
     is_reflected = a + b > 0
-    log_smaller_tail = log_ndtr(xp.where(is_reflected, -b, a))
-    log_larger_tail = log_ndtr(xp.where(is_reflected, -a, b))
+    log_smaller_tail = precise_log_ndtr(xp.where(is_reflected, -b, a))
+    log_larger_tail = precise_log_ndtr(xp.where(is_reflected, -a, b))
     log_ratio = xp.minimum(log_smaller_tail - log_larger_tail, _MAX_LOG_TAIL_RATIO)
     return log_larger_tail + xp.log(-xp.expm1(log_ratio))
 
