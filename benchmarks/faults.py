@@ -167,7 +167,7 @@ def check_reference(posterior: Posterior) -> Iterator[str]:
     if "colour=red" not in names:
         return
     summary = posterior.summary("weight", reference={"colour": "blue"})
-    contrasts = summary.loc[summary["feature"] == "colour=red", "mean"].to_numpy()
+    contrasts = summary.loc[summary["feature"] == "colour=red", "coef"].to_numpy()
     red, blue = (posterior.coef[:, names.index(f"colour={level}")] for level in ("red", "blue"))
     if not np.allclose(contrasts, red - blue):
         yield "summary(reference=) disagrees with coef"

@@ -333,6 +333,8 @@ def _draw_targets(scenario: Scenario, design: _Design, rng: np.random.Generator)
             exposure=design.exposure,
             rng=rng,
         )
+        if likelihood == "ordinal" and scenario.extra == "auto_likelihood":
+            columns[f"y{task}"] += 1  # Levels that start from zero look like counts.
     return pd.DataFrame(columns)
 
 

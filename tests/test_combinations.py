@@ -40,6 +40,8 @@ IN_CI = (
     "censored-tall-independent-complete-independent-series-interacting-auto",
     "zero_inflated-tall-independent-complete-independent-plain-none-auto",
     "binomial-tall-category-complete-independent-nested-exposure-auto",
+    "ordinal-tall-groups-complete-independent-nested-auto_likelihood-auto",
+    "gaussian-tall-independent-complete-independent-plain-statement_prior-auto",
 )
 
 
