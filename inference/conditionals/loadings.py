@@ -38,14 +38,12 @@ _MAX_RESPONSE_NOISE_RATIO = 2
 _TINY = 1e-300
 
 
-class FactorSums(NamedTuple):
-    """The sums over rows from which the loadings are learnt. Z is the marginal likelihood."""
+class NoiseDerivatives(NamedTuple):
+    """These are the derivatives of ln Z from which L is learnt. Z is the marginal likelihood."""
 
-    loadings_score: Array  # ∂ ln Z/∂L, with the weights at their means: P×r
+    loadings_score: Array  # ∂ ln Z/∂L, P×r
     loadings_information: Array  # Σ Λ_pp z̄z̄ᵀ, (P, r, r)
     unique_noise_score: Array  # ∂ ln Z/∂d, (P,)
-    precision: Array | None  # ΣΛ, P×P; None unless all tasks are Gaussian
-    fitted_precision: Array  # the part of each ΣΛ_pp that the weights have taken up, (P,)
 
 
 class _Components(NamedTuple):
@@ -114,35 +112,23 @@ def _prior_precisions(
     return posterior_mean * (1 - determined**2 * n_tasks / (n_tasks + 2 * FACTOR_SHAPE))
 
 
-def _add_fit_and_prior(
-    components: _Components,
-    sums: FactorSums,
-    a: Array,
-    task_rotation: Array,
-    leverages: Array,
-    n_rows: Scalar,
+def _add_prior(
+    components: _Components, sums: NoiseDerivatives, a: Array, task_rotation: Array, n_rows: Scalar
 ) -> tuple[Array, Array]:
     """Give the score, P×r, and the information, (P, r, r), of the log posterior of each L_p.
 
-    ``sums`` must be rotated as the components are. They leave out two things. One is the prior. The
-    other is the part of each rotated task's residuals, its leverage, that the weights have fitted.
-    Leverages under the common precision understate that part if the rows differ, as they do when
-    some are missing. So they give only its correlations, and its sizes come from the rows.
+    ``sums`` must be rotated as the components are.
     """
     loadings, _, d, has_unit_noise = components
     xp = namespace(loadings)
-    rotated_loadings = task_rotation @ loadings
-    scales = xp.sqrt(sums.fitted_precision / (leverages @ task_rotation**2 + _TINY))[:, None]
-    fitted = leverages[:, None] * (task_rotation @ (scales * loadings))
-    fitted_score = scales * (task_rotation.T @ fitted)
-    score = sums.loadings_score + fitted_score - a * loadings / d
+    score = sums.loadings_score - a * loadings / d
 
     # With unit noise, L_p also acts through d_p, whose derivative in L_p is −2L_p.
     twice_prior_score_in_d = (a * loadings**2).sum(1, keepdims=True) / d**2
     twice_score_in_d = 2 * sums.unique_noise_score[:, None] + twice_prior_score_in_d
     score = xp.where(has_unit_noise, score - loadings * twice_score_in_d, score)
 
-    precision_times_loadings = task_rotation.T @ rotated_loadings  # ΠL
+    precision_times_loadings = task_rotation.T @ (task_rotation @ loadings)  # ΠL
     information = sums.loadings_information + n_rows * outer(precision_times_loadings)
     prior_information = a / d + xp.where(has_unit_noise, twice_prior_score_in_d, 0.0)
     return score, information + prior_information[..., None] * np.eye(loadings.shape[1])
@@ -211,10 +197,9 @@ def update_loadings(
     loadings: Array,
     last_move: Array,
     unique_noise: Array,
-    sums: FactorSums,
+    sums: NoiseDerivatives,
     *,
     task_rotation: Array,
-    leverages: Array,
     n_rows: Scalar,
     step_lengths: Array,
     likelihoods: TaskLikelihoods,
@@ -222,9 +207,8 @@ def update_loadings(
 ) -> Array:
     """Take one damped step of Fisher's scoring for L.
 
-    ``task_rotation`` is F, and ``leverages`` is the mean leverage of a row in each rotated task.
-    ``step_lengths`` is the proportion of its full step that each task takes. ``prior_strength``
-    multiplies the precisions of the prior.
+    ``task_rotation`` is F. ``step_lengths`` is the proportion of its full step that each task
+    takes. ``prior_strength`` multiplies the precisions of the prior.
     """
     xp = namespace(loadings)
     d = unique_noise[:, None]
@@ -241,7 +225,7 @@ def update_loadings(
     )
 
     a = prior_strength * _prior_precisions(components, sums.loadings_information, likelihoods)
-    score, information = _add_fit_and_prior(components, sums, a, task_rotation, leverages, n_rows)
+    score, information = _add_prior(components, sums, a, task_rotation, n_rows)
     move = _scoring_move(components, score, information, a, n_rows)
     moved = _take_step(components, move, last_move @ eigenvectors, step_lengths)
     return _within_limits(components, moved, likelihoods) @ eigenvectors.T

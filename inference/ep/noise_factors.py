@@ -19,13 +19,37 @@ from typing import NamedTuple
 import numpy as np
 
 from ...models._arrays import Array, namespace, outer
-from ..conditionals.loadings import FactorSums
+from ..conditionals.loadings import NoiseDerivatives
 from . import tuning
 
 # The proportion of a precision that is left without one site is floored here, despite rounding.
 _MIN_CAVITY_PROPORTION = 1e-14
 # This is added to the diagonal of ΣΛ, which is singular in a batch that never observes some task.
 _PRECISION_JITTER = 1e-12
+# This keeps a leverage of zero from being divided by.
+_TINY = 1e-300
+
+
+class FactorSums(NamedTuple):
+    """The sums over rows that concern the factors."""
+
+    at_mean_weights: NoiseDerivatives  # as if the weights were known to be at their means
+    fitted_precision: Array  # the part of each ΣΛ_pp that the weights have taken up, (P,)
+    precision: Array | None  # ΣΛ, P×P; None unless all tasks are Gaussian
+
+    def derivatives(self, loadings: Array, rotation: Array, leverages: Array) -> NoiseDerivatives:
+        """Allow for the noise that the weights have fitted, which the residuals lack.
+
+        That adds Fᵀdiag(leverages)FL to the score of L, for the rotation F and the mean leverage of
+        a row in each rotated task. Those leverages are too small if some targets are missing, so
+        the matrix is first rescaled to have the diagonal ``fitted_precision``.
+        """
+        scales = (self.fitted_precision / (leverages @ rotation**2 + _TINY))[:, None] ** 0.5
+        added_score = scales * (
+            rotation.T @ (leverages[:, None] * (rotation @ (scales * loadings)))
+        )
+        score = self.at_mean_weights.loadings_score + added_score
+        return self.at_mean_weights._replace(loadings_score=score)
 
 
 class RowFactors(NamedTuple):
@@ -110,10 +134,9 @@ def factor_sums(
     summed_precision = None
     if are_all_gaussian:
         summed_precision = _sum_row_precisions(covariance, loadings, precision, sample_weights)
-    return FactorSums(
+    at_mean_weights = NoiseDerivatives(
         loadings_score=from_means - from_covariances,
         loadings_information=(row_precision_diagonals.T @ _flat_outer(z)).reshape(by_task),
         unique_noise_score=sample_weights @ (score**2 - expected_squared_score) / 2,
-        precision=summed_precision,
-        fitted_precision=fitted_precision.clip(0),
     )
+    return FactorSums(at_mean_weights, fitted_precision.clip(0), summed_precision)

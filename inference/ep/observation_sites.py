@@ -13,7 +13,6 @@ from typing import NamedTuple
 
 from ...models._arrays import Array, Scalar, are_all_below, namespace, times_blocks
 from ...models._likelihoods.tasks import ScoreSums, TaskLikelihoods
-from ..conditionals.loadings import FactorSums
 from ..conditionals.weight_information import InformationSums, information_sums
 from ..data.batches import Batch
 from ..data.regression import Intercepts, Response
@@ -21,7 +20,7 @@ from . import tuning
 from .information import InformationBasis, task_information
 from .levels import LevelSums, level_sums
 from .linear import LinearStage, times_squares
-from .noise_factors import RowFactors, factor_sums, update_factors
+from .noise_factors import FactorSums, RowFactors, factor_sums, update_factors
 from .state import Settings, WorkingState
 
 # A cavity keeps at least this proportion of the posterior precision of its fitted value.

@@ -62,13 +62,13 @@ def _update_likelihood(
 
     loadings = old.loadings
     if settings.learns_loadings and sums.factors is not None:
+        leverages = 1 - rows_left(linear, data) / data.total
         loadings = update_loadings(
             old.loadings,
             old.loadings_move,
             unique_noise,
-            sums.factors,
+            sums.factors.derivatives(old.loadings, linear.tasks.forward, leverages),
             task_rotation=linear.tasks.forward,
-            leverages=1 - rows_left(linear, data) / data.total,
             n_rows=data.total,
             step_lengths=step_lengths * tuning.LOADING_DAMPING,
             likelihoods=likelihoods,

@@ -47,6 +47,8 @@ _MAX_ACTIVE_PROPORTION = 0.2
 _ACTIVE_RIDGE = 0.05
 # The covariates have this penalty, which only allows for their being collinear.
 _COVARIATE_RIDGE = 1e-6
+# A feature that varies in few rows shows its usual value as the median of about this many rows.
+_N_ROWS_FOR_MEDIANS = 200
 # A row's leverage counts as at most this.
 _MAX_LEVERAGE = 0.75
 # Every observation counts as having this much more information, relative to its task's mean. An
@@ -205,7 +207,8 @@ class _Estimator:
         self.evidence = _evidence(problem, fit, sample, information)
         self.neighbourhoods = Neighbourhoods.of(sample, self.evidence.group_of_column)
         self.sorted_by = sorting_columns(sample.targets)
-        is_varying = sample.columns != np.median(sample.columns, axis=0)
+        stride = max(len(sample.columns) // _N_ROWS_FOR_MEDIANS, 1)
+        is_varying = sample.columns != np.median(sample.columns[::stride], axis=0)
         self.n_varying_rows = sample.sample_weights @ is_varying
         self.curves = find_curves(sample.columns, self.evidence.strength, score)
 

@@ -50,13 +50,20 @@ _LOCAL_SHARES_OF_CLUSTERS = (0.4, 0.6)
 
 
 class Space:
-    """This finds neighbours by the distance in some columns, n×C, and remembers them."""
+    """This finds neighbours by the distance in some of the columns, and remembers them."""
 
-    def __init__(self, coordinates: np.ndarray):
-        self.coordinates = coordinates
+    def __init__(self, columns: np.ndarray, is_coordinate: np.ndarray):
+        self._columns = columns
+        self._is_coordinate = is_coordinate
         # Ties are broken in this random order, and its first rows are those that get neighbours.
-        self.order = np.random.default_rng(0).permutation(len(coordinates))
-        self.tested_rows = self.order[: max(_N_DISTANCES // len(coordinates), _MIN_TESTED_ROWS)]
+        self.order = np.random.default_rng(0).permutation(len(columns))
+        self.tested_rows = self.order[: max(_N_DISTANCES // len(columns), _MIN_TESTED_ROWS)]
+
+    @functools.cached_property
+    def coordinates(self) -> np.ndarray:
+        """Give the columns that make the space, n×C. Independent rows need only one space."""
+        chosen = self._columns[:, self._is_coordinate]
+        return chosen.clip(-MAX_STANDARDIZED_VALUE, MAX_STANDARDIZED_VALUE)
 
     def _distances(self, n_rows: int) -> np.ndarray:
         """Give increasing functions of the distances from the first rows to all the others."""
@@ -112,16 +119,17 @@ class Neighbourhoods(NamedTuple):
     @classmethod
     def of(cls, sample: Sample, group_of_column: np.ndarray) -> "Neighbourhoods":
         """Make the spaces. ``group_of_column`` numbers the columns' groups, from zero."""
-        clipped = sample.columns.clip(-MAX_STANDARDIZED_VALUE, MAX_STANDARDIZED_VALUE)
         is_coordinate = sample.is_typical | sample.is_covariate
-        whole = [Space(clipped[:, is_coordinate])]
+        whole = [Space(sample.columns, is_coordinate)]
         for_features = []
         for fold in range(_N_FOLDS):
             is_in_fold = group_of_column % _N_FOLDS == fold
             if is_in_fold.any() and (is_coordinate & ~is_in_fold).any():
-                for_features.append((Space(clipped[:, is_coordinate & ~is_in_fold]), is_in_fold))
+                for_features.append(
+                    (Space(sample.columns, is_coordinate & ~is_in_fold), is_in_fold)
+                )
         if sample.is_covariate.any() and sample.is_typical.any():
-            whole.append(Space(clipped[:, sample.is_covariate]))
+            whole.append(Space(sample.columns, sample.is_covariate))
             for_features.append((whole[-1], ~sample.is_covariate))
         return cls(whole, for_features)
 

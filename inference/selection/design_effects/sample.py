@@ -15,7 +15,7 @@ from ..working_data import fitted_values
 # Beside the candidates, this many evenly spaced features stand for all the others.
 _N_TYPICAL_FEATURES = 32
 # The sample holds about this many values...
-_N_SAMPLED_VALUES = 400_000
+_N_SAMPLED_VALUES = 250_000
 # ...where a target counts as this many features, because its score takes more work.
 _COST_OF_TARGET = 4
 # But it has at least the first of these numbers of rows, and at most the second.

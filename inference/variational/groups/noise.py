@@ -20,8 +20,8 @@ from .state import Hyperparameters, Setup, State, WeightInformation
 
 # For this many steps, a full Ψ keeps nothing of its earlier fit.
 _N_STEPS_THAT_FORGET = 18
-# A step of a label's score is shortened if one weight would move latent values by more than this,
-# unless that is also under this proportion of the weight.
+# In one step, a label's weight may move the latent values of its rows by this much. A large weight
+# may instead move by this proportion of itself.
 _MAX_MOVE = 0.3
 # This keeps the information of a constant feature from being divided by.
 _TINY = 1e-300

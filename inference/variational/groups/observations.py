@@ -29,7 +29,7 @@ _MIN_CAVITY_VARIANCE = 1e-12
 _FACTOR_TOLERANCE = 1e-3
 # ...but no more than this many.
 _MAX_FACTOR_STEPS = 10
-# If they have not settled by then, a step that promises a row more than this gain is not believed.
+# If a row's next step would still gain more than this, its factors have failed, and start afresh.
 _MAX_CREDIBLE_GAIN = 10.0
 # No such step moves a log rate by more than this, as the information of a count has no bound.
 _MAX_LOG_RATE_STEP = 1.0

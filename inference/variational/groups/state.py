@@ -170,8 +170,6 @@ class Setup:
             self.eigenbasis = background.Eigenbasis.of(problem.data.design, background_weights)
         else:
             self.eigenbasis = background.Eigenbasis(*problem.excluded.eigenbasis_fields)
-        # This is Y along the eigenvectors. It serves every sweep that needs no working response.
-        self.rotated_targets = self.data.response.of_features @ self.eigenbasis.response_rotation
         self.group_batches = _group_batches(problem.layout, self.eigenbasis.features)
 
         self.has_full_noise = hierarchy.noise == "correlated" and bool(
@@ -194,6 +192,11 @@ class Setup:
         variance_ratios = self.data.target_variance / np.diag(initial_values.noise)
         self.signal_to_noise = _NOISE_MARGIN * float(np.max(variance_ratios))
         self.n_grid_points = _count_grid_points(problem, self.signal_to_noise)
+
+    @functools.cached_property
+    def rotated_targets(self) -> np.ndarray:
+        """Give Y along the eigenvectors, for the sweeps that need no working response."""
+        return np.asarray(self.data.response.of_features @ self.eigenbasis.response_rotation)
 
     @functools.cached_property
     def informative_sizes(self) -> np.ndarray:
@@ -269,8 +272,9 @@ class Setup:
         self, hyperparameters: Hyperparameters, tasks: TaskRotation, sparse_mean: np.ndarray
     ) -> np.ndarray:
         """Give R, P×r, for a mean of the sparse part whose tasks are not rotated."""
-        response = self.rotated_targets
-        if not self.problem.is_complete:
+        if self.problem.is_complete:
+            response = self.rotated_targets
+        else:
             response = hyperparameters.response.of_features @ self.eigenbasis.response_rotation
         return np.asarray(tasks.forward @ (response - sparse_mean @ self.eigenbasis.features))
 

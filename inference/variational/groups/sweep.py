@@ -11,8 +11,8 @@ from .state import Hyperparameters, Setup, State
 from .task_specific import Candidates, OwnInformation, TaskCoordinates
 from .weights import GroupBatch, likelihood_messages, shared_log_marginals, update_groups
 
-# A Newton step that is under this many times too long still converges. So a message's information
-# is raised only as far as it is too small by more than this factor.
+# Newton's method still converges if its steps are up to this many times too long. So a weight's own
+# information is divided by this before it is used, though never to below the common information.
 _HARMLESS_OVERSHOOT = 2.0
 
 

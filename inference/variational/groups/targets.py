@@ -23,7 +23,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ....models._likelihoods.tasks import TaskLikelihoods
-from ...conditionals.loadings import FactorSums, update_loadings
+from ...conditionals.loadings import NoiseDerivatives, update_loadings
 from ...conditionals.weight_information import relative_information
 from ...conditionals.working_response import WorkingResponse, newton_step
 from ...data.batches import open_batches
@@ -47,10 +47,10 @@ from .observations import (
     unique_variances,
 )
 
-# One update cuts a task's common precision t by at most this factor. It would otherwise fall to
-# zero for labels that the fit separates, and below zero among outliers.
+# A task's common precision t could fall to zero for labels that the fit separates, and below zero
+# among outliers. So before the first sweep, an update divides t by at most this.
 _MAX_FIRST_PRECISION_FALL = 10
-# Once there are weights, it is this factor. A weight's message peaks at its score over t, so a
+# A later update divides t by at most this. A weight's message peaks at its score over t, so a
 # greater fall could throw the weight far out.
 _MAX_PRECISION_FALL = 1.3
 # One update stretches a task's fitted values by at most this proportion, beyond the usual step...
@@ -162,12 +162,10 @@ def next_noise_loadings(
     predictor = rows.predictor
     loadings = predictor.noise_loadings
     n_tasks = len(loadings)
-    sums = FactorSums(
+    sums = NoiseDerivatives(
         loadings_score=rows.twice_noise_score @ loadings,
         loadings_information=rows.sums.loadings_information,
         unique_noise_score=np.diag(rows.twice_noise_score) / 2,
-        precision=None,
-        fitted_precision=np.zeros(n_tasks),
     )
     moved = update_loadings(
         loadings,
@@ -175,7 +173,6 @@ def next_noise_loadings(
         unique_variances(predictor.noise, loadings),
         sums,
         task_rotation=predictor.tasks.forward,
-        leverages=np.zeros(n_tasks),
         n_rows=n_rows,
         step_lengths=np.full(n_tasks, _LOADINGS_DAMPING * step),
         likelihoods=likelihoods,
