@@ -2,7 +2,8 @@
 
 The paper's guide and the joint one can shrink every weight to nearly zero, or take noise for
 signal. The guide "groups" can do the first, if the prior gives small effects to many more features
-than there are rows. A brief fit by EP does neither, and serves as the baseline.
+than there are rows. It can also take for noise the effects that only differences of collinear
+features show, as in spectra. A brief fit by EP does none of this, and serves as the baseline.
 """
 
 import numpy as np
@@ -11,9 +12,11 @@ from ..data.problem import Problem
 from ..posterior.fit import Fit, InitialValues
 from ..status import WarningNotice
 
-# VI has collapsed if either ratio, of its value to EP's, is below its limit.
+# VI has collapsed if either of these ratios, of its value to EP's, is below its limit.
 MIN_NOISE_VARIANCE_RATIO = 0.25
 MIN_FITTED_NORM_RATIO = 0.6
+# It has also collapsed if the ratio of the noise variances is above this.
+MAX_NOISE_VARIANCE_RATIO = 2.5
 
 # Fitted values are compared only if EP's sum of squares exceeds this many noise variances.
 MIN_SIGNAL_TO_COMPARE = 5.0
@@ -39,6 +42,8 @@ def sign_of_collapse(problem: Problem, fit: Fit, baseline: InitialValues) -> str
     norm_ratio = np.sqrt(squares.sum() / baseline_squares.sum())
     if norm_ratio < MIN_FITTED_NORM_RATIO:
         return f"its fitted values are {norm_ratio:.2g} of EP's in size"
+    if problem.hierarchy.learns_noise and noise_ratio > MAX_NOISE_VARIANCE_RATIO:
+        return f"its noise variance is {noise_ratio:.1f} times what EP finds"
     return None
 
 

@@ -36,6 +36,8 @@ from .state import Setup, State
 # If sweeps are not exact, their fixed point is only near the objective's peak. The tolerance is
 # then multiplied by this.
 _INEXACT_FACTOR = 10
+# An ascent makes at most this many sweeps before the other starts are tried.
+_MAX_FIRST_SWEEPS = 100
 
 
 def _background_factor(setup: Setup, state: State) -> QBackground | None:
@@ -191,6 +193,27 @@ def to_fit(setup: Setup, outcome: Outcome[State], runs: tuple[Run, ...]) -> Fit:
     )
 
 
+def _rough_ascents(setup: Setup, starts: Sequence[str], rough: Stopping) -> list[Outcome[State]]:
+    """Ascend from each start, far enough to compare them.
+
+    A slow ascent waits for the others, so that it can be abandoned if it is far behind them.
+    """
+    outcomes: list[Outcome[State]] = []
+
+    def against_others() -> Stopping:
+        best_elbo = max((outcome.elbo for outcome in outcomes), default=-np.inf)
+        return rough._replace(baseline_elbo=best_elbo)
+
+    for start_name in starts:
+        start = initial_state(setup, from_zero=start_name == "uniform")
+        brief = against_others()._replace(max_iter=min(rough.max_iter, _MAX_FIRST_SWEEPS))
+        outcomes.append(ascend(setup, start, brief))
+    for index, outcome in enumerate(outcomes):
+        if outcome.reason == Reason.OUT_OF_ITERATIONS and rough.max_iter > _MAX_FIRST_SWEEPS:
+            outcomes[index] = ascend(setup, outcome.state, against_others(), outcome.history)
+    return outcomes
+
+
 def fit_guide(
     problem: Problem, initial_values: InitialValues, starts: Sequence[str], stopping: Stopping
 ) -> Fit:
@@ -201,13 +224,7 @@ def fit_guide(
     """
     with NUMPY.running(max(problem.n_components, problem.n_tasks)):
         setup = Setup(problem, initial_values)
-        outcomes: list[Outcome[State]] = []
-        rough = stopping.roughly()
-        for start_name in sorted(starts):
-            best_elbo = max((outcome.elbo for outcome in outcomes), default=-np.inf)
-            start = initial_state(setup, from_zero=start_name == "uniform")
-            outcomes.append(ascend(setup, start, rough._replace(baseline_elbo=best_elbo)))
-
+        outcomes = _rough_ascents(setup, sorted(starts), stopping.roughly())
         best = best_outcome(outcomes)
         final = best
         if best.reason == Reason.CONVERGED:

@@ -51,6 +51,17 @@ def test_the_guide_groups_says_when_a_dense_prior_on_wide_data_has_lost_the_sign
     assert errors[0] > 0.9 > errors[1]
 
 
+def test_the_guide_groups_says_when_it_has_taken_the_bands_of_a_spectrum_for_noise():
+    rng = np.random.default_rng(0)
+    bands = np.exp(-((np.linspace(0, 1, 24) - np.linspace(0, 1, 8)[:, None]) ** 2) / 0.08)
+    heights = rng.normal(size=(100, 8))
+    baseline = 10 * rng.normal(size=(100, 1))
+    X = heights @ bands + baseline + 0.003 * rng.normal(size=(100, 24))
+    Y = heights @ rng.normal(size=(8, 2)) + baseline + 0.2 * rng.normal(size=(100, 2))
+    with pytest.warns(UserWarning, match="collapsed: its noise variance is .* times what EP finds"):
+        sbmtl.SparseMultiTaskRegressor(method="vi").fit(X, Y)
+
+
 def test_a_prior_that_allows_only_tiny_weights_is_no_collapse():
     data = sbmtl.datasets.simulate(60, 10, 2, 4)
     tight = sbmtl.Model(sbmtl.priors.Laplace(chi=1.0), task_covariance=1e-5 * np.eye(2))
