@@ -153,16 +153,16 @@ def _collapse_notices(
     if not (method.can_collapse and fit.status.converged):
         return []
     orthogonal_groups = method.orthogonal_groups
+    guide = options["guide"] if start is None else "groups"
     if start is None:
-        baseline, _ = initial_values(problem, orthogonal_groups=orthogonal_groups)
-        return collapse_notices(problem, fit, baseline, options["guide"])
+        start, _ = initial_values(problem, orthogonal_groups=orthogonal_groups)
 
-    # The start is at hand, but it has another prior, so it can only raise the suspicion.
+    # The start is quick to fit, but it has another prior, so it can only raise the suspicion.
     if not sign_of_collapse(problem, fit, start):
         return []
     declared = without_term_priors(problem.declared)
     baseline, _ = values_by_ep(declared, problem, orthogonal_groups=orthogonal_groups)
-    return collapse_notices(problem, fit, baseline, "groups")
+    return collapse_notices(problem, fit, baseline, guide)
 
 
 def _run_on_column_blocks(

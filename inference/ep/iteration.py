@@ -206,7 +206,8 @@ class Iteration:
             raise np.linalg.LinAlgError
         # A dense term has so many weights that the variance of their sites is about its own.
         log_site_variances = np.log(sites.factor * sites.scale)[None]
-        by_group = self.settings.group_sums(log_site_variances)[0] / self.settings.group_sizes
+        by_group = np.asarray(self.settings.group_sums(log_site_variances))[0]
+        by_group = by_group / self.settings.group_sizes
         is_dense = self.problem.hierarchy.is_dense_term[self.problem.layout.group_order]
         return self.hyperparameter_search.grid(
             search, tuning.N_GRID_POINTS, task_variance, signal_to_noise, by_group[is_dense]
@@ -291,8 +292,13 @@ class Iteration:
         )
         if observed.level_information is not None:
             columns = self.problem.preprocessing.level_columns
-            arrays = to_host((observed.level_information, cavity, linear.tasks, state.sites))
-            shared_logs[1:] += log_bayes_factor_changes(*arrays, grid.points, columns, settings)
+            shared_logs[1:] += log_bayes_factor_changes(
+                np.asarray(observed.level_information),
+                *to_host((cavity, linear.tasks, state.sites)),
+                grid.points,
+                columns,
+                settings,
+            )
 
         # Each group's Bayes factors are divided by its largest, so that none overflows.
         log_unit = shared_logs.max(0)
@@ -301,7 +307,8 @@ class Iteration:
         specific_total = np.zeros(len(log_unit))
         if self.task_specific_prior is not None and state.task_specific is not None:
             mean = np.asarray(linear.solution.mean)
-            kappa = to_host(observed.relative_information)
+            relative = observed.relative_information
+            kappa = None if relative is None else np.asarray(relative)
             messages = task_messages(
                 cavity, background, linear.tasks, state.working, mean, kappa, settings
             )

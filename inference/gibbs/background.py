@@ -32,11 +32,14 @@ def draw_variance_and_noise_scale(
     components: Eigenbasis,
     tasks: TaskRotation,
     log_noise_scale_density: Callable[[float], float] | None,
+    n_residuals: float,
 ) -> tuple[float, float]:
     """Draw v₀, up to its bound, together with a factor that multiplies Ψ, by Metropolis steps.
 
     With more features than rows, the background can pass for noise. So each step changes the ratio
-    of the two, and keeps their sum as it was in a typical rotated task and row.
+    of the two, and keeps the geometric mean of the variances of all ``n_residuals`` residuals. That
+    count includes the rows beyond the rotated ones, which hold only noise. So in tall data, whose
+    noise is well known, the factor stays near 1.
 
     ``log_noise_scale_density`` gives what everything but these residuals says about the logarithm
     of the factor. If it is None, Ψ cannot be rescaled, and the factor is 1.
@@ -55,16 +58,17 @@ def draw_variance_and_noise_scale(
             value += log_noise_scale_density(np.log(noise_scale))
         return value
 
-    typical_signal_to_noise = 0.0
-    if log_noise_scale_density is not None and unit_signal_to_noise.size:
-        typical_signal_to_noise = float(np.median(unit_signal_to_noise))
+    def mean_log_total_to_noise(ratio: float) -> float:
+        if log_noise_scale_density is None:
+            return 0.0
+        return np.log1p(ratio * unit_signal_to_noise).sum() / n_residuals
 
     noise_scale = 1.0
+    mean_log_total = mean_log_total_to_noise(variance)
     current_log_density = log_density(variance, noise_scale)
     for step_size in tuning.BACKGROUND_STEP_SIZES:
         ratio = variance / noise_scale * np.exp(step_size * rng.normal())
-        typical_total = noise_scale + typical_signal_to_noise * variance
-        proposed_scale = typical_total / (1 + typical_signal_to_noise * ratio)
+        proposed_scale = np.exp(mean_log_total - mean_log_total_to_noise(ratio))
         proposed_variance = proposed_scale * ratio
         proposed_log_density = log_density(proposed_variance, proposed_scale)
         if accepts(rng, proposed_log_density - current_log_density):

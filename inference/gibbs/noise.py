@@ -123,6 +123,35 @@ class _GivenFactorScores(NamedTuple):
         log_ratios -= log_posterior_over_proposal(current, origin=proposal)
         return np.where(self.has_noise & accepts(rng, log_ratios), proposal, current)
 
+    def draw_scale(
+        self, rng: np.random.Generator, relative_loadings: np.ndarray, current: np.ndarray
+    ) -> np.ndarray:
+        """Take a Metropolis step for each task's d, with Λ held, and so the correlations too.
+
+        ``draw_diagonal`` is nearly always rejected if the variance is far too large, as it is when
+        a chain has just found its effects. With t = 1/√d, the residuals have the log-likelihood
+
+            n ln t − at²/2 + bt,
+
+        where a is their sum of squares, and b is the sum of their products with Λz. The proposal is
+        the normal approximation at the peak of that function.
+        """
+        a = self.residual_sums.squares
+        b = (relative_loadings * self.residual_sums.cross).sum(1)
+        peak = (b + np.sqrt(b**2 + 4 * a * self.counts)) / (2 * a)
+        std = (a + self.counts / peak**2) ** -0.5
+
+        def log_posterior_over_proposal(t: np.ndarray) -> np.ndarray:
+            log_jacobian = -np.log(t)  # from ln d to t
+            log_proposal = -(((t - peak) / std) ** 2) / 2
+            return self._log_density(relative_loadings, t**-2) + log_jacobian - log_proposal
+
+        t = current**-0.5
+        proposal = rng.normal(peak, std)
+        proposal = np.where(proposal > 0, proposal, t)
+        log_ratios = log_posterior_over_proposal(proposal) - log_posterior_over_proposal(t)
+        return np.where(self.has_noise & accepts(rng, log_ratios), proposal**-2, current)
+
     def draw_relative_loadings(
         self, rng: np.random.Generator, current: np.ndarray, diagonal: np.ndarray
     ) -> np.ndarray:
@@ -269,6 +298,7 @@ class NoiseSampler(NamedTuple):
         given = self._draw_factor_scores(rng, current, residual_scatter, weight_scatter)
         diagonal = given.draw_diagonal(rng, current.loadings, current.diagonal)
         relative_loadings = current.loadings / diagonal[:, None] ** 0.5
+        diagonal = given.draw_scale(rng, relative_loadings, diagonal)
         relative_loadings = given.draw_relative_loadings(rng, relative_loadings, diagonal)
         relative_loadings = given.draw_stretch(rng, relative_loadings, diagonal)
 

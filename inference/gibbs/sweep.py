@@ -155,6 +155,7 @@ def _draw_background_variance(
         components=sampler.components,
         tasks=tasks,
         log_noise_scale_density=log_noise_scale_density,
+        n_residuals=max(float(data.total) * len(residuals), residuals.size),
     )
     return state._replace(background_variance=variance, noise=state.noise.scaled(noise_scale))
 

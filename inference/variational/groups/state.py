@@ -275,7 +275,8 @@ class Setup:
         if self.problem.is_complete:
             response = self.rotated_targets
         else:
-            response = hyperparameters.response.of_features @ self.eigenbasis.response_rotation
+            of_features = np.asarray(hyperparameters.response.of_features)
+            response = of_features @ self.eigenbasis.response_rotation
         return np.asarray(tasks.forward @ (response - sparse_mean @ self.eigenbasis.features))
 
     def mean_weights(self, state: State) -> np.ndarray:

@@ -57,6 +57,21 @@ def test_draws_are_thinned_as_planned_even_if_only_one_length_fits_in_memory(mon
     assert fit.to_arviz()["posterior"].sizes["draw"] == 8
 
 
+@pytest.mark.slow
+def test_on_tall_data_the_chains_agree_at_once_and_shrink_the_null_weights():
+    rng = np.random.default_rng(0)
+    n_rows = 20_000
+    features = rng.normal(size=(n_rows, 20))
+    signal = features[:, :3] @ rng.normal(size=(3, 3)) * [5, 1, 0.2]
+    noise = rng.normal(size=(n_rows, 3)) + 0.6 * rng.normal(size=(n_rows, 1))
+    model = dataclasses.replace(WITH_BACKGROUND, noise="correlated")
+    fit = sbmtl.fit_gibbs(model, features, signal + noise, chains=2, draws=150)
+    assert fit.converged
+    assert_allclose(fit.noise_covariance, np.cov(noise.T), atol=0.02)
+    least_squares_std = noise.std() / np.sqrt(n_rows)
+    assert fit.coef_std[:, 3:].mean() < 0.5 * least_squares_std
+
+
 def test_chains_that_disagree_warn():
     """The features are smooth spectra, and the effect needs many that are useless alone."""
     spectra = X.cumsum(axis=1).cumsum(axis=1).cumsum(axis=1)
