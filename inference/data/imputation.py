@@ -9,8 +9,10 @@ the missing features of a row, O its observed features, and λ the ridge penalty
 The regression is x_M = Tᵀ Z_O x_O, and its residuals have the covariance λ²TᵀT.
 """
 
+import collections
 import dataclasses
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -39,6 +41,8 @@ _MIN_PENALTY_TO_LARGEST = 1e-10
 _MAX_PENALTY_TO_LARGEST = 1e3
 # To save time, only this many of a row's missing features take part in choosing its λ.
 _MAX_FEATURES_FOR_PENALTY = 16
+# Patterns are solved together in arrays of about this size, which fit in the processor's cache.
+_VALUES_IN_A_BATCH = 100_000
 
 # Training rows are imputed this many times, each time from the correlations of the last result.
 _N_ROUNDS = 3
@@ -52,14 +56,22 @@ _MIN_ONE_MINUS_LEVERAGE = 1e-6
 type Squares = Callable[[np.ndarray], np.ndarray]
 
 
-class Regression(NamedTuple):
-    """This is the ridge regression for some rows that lack the same features."""
+class Regressions(NamedTuple):
+    """These are the ridge regressions of some *patterns*, which are sets of missing features.
 
-    rows: np.ndarray  # their positions
-    missing: np.ndarray  # M
-    penalty: float  # λ
-    gain: np.ndarray  # T, (r, missing)
-    error_root: np.ndarray  # R, where RᵀR is the covariance of the error on a new row
+    The patterns have equally many features and equally many rows, so they share each array.
+    """
+
+    rows: np.ndarray  # the positions of each pattern's rows, (patterns, n)
+    missing: np.ndarray  # M, (patterns, missing)
+    penalty: np.ndarray  # λ, (patterns,)
+    gain: np.ndarray  # T, (patterns, r, missing)
+    error_root: np.ndarray  # R, where RᵀR is the covariance of the error on a new row; shaped as T
+
+    @property
+    def entries(self) -> tuple[np.ndarray, np.ndarray]:
+        """Index the missing values of an n×D array, which then have the shape of a prediction."""
+        return self.rows[:, :, None], self.missing[:, None]
 
 
 class Imputer(NamedTuple):
@@ -94,20 +106,24 @@ class Imputer(NamedTuple):
     def _solve(
         self, s: np.ndarray, missing: np.ndarray, penalties: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Compute T, and the root R of the errors, for each λ. Both are (penalties, r, missing)."""
-        z_missing = self.factor[:, missing]
-        diagonal = s + penalties[:, None]
-        scaled = z_missing / diagonal[..., None]
-        if len(missing) <= len(s):
-            # Woodbury's identity needs only the inverse of a matrix of the size of M.
-            gain = scaled @ np.linalg.inv(np.eye(len(missing)) - z_missing.T @ scaled)
-        else:
-            penalized = diagonal[..., None] * np.eye(len(s)) - z_missing @ z_missing.T  # H + λI
-            gain = np.linalg.solve(penalized, z_missing[None])
+        """Compute T, and the root R of the errors. Both are (patterns, penalties, r, missing).
 
-        inverse_trace = (1 / diagonal).sum(1) + (gain * scaled).sum((1, 2))  # tr (H + λI)⁻¹
+        ``missing`` is (patterns, missing), and ``penalties`` is (patterns or 1, penalties).
+        """
+        n_missing = missing.shape[1]
+        z_missing = self.factor.T[missing].mT[:, None]
+        diagonal = s + penalties[..., None]
+        scaled = z_missing / diagonal[..., None]
+        if n_missing <= len(s):
+            # Woodbury's identity needs only the inverse of a matrix of the size of M.
+            gain = scaled @ np.linalg.inv(np.eye(n_missing) - z_missing.mT @ scaled)
+        else:
+            penalized = diagonal[..., None] * np.eye(len(s)) - z_missing @ z_missing.mT  # H + λI
+            gain = np.linalg.solve(penalized, z_missing)
+
+        inverse_trace = (1 / diagonal).sum(-1) + _sum_of_products(gain, scaled)  # tr (H + λI)⁻¹
         dof = len(s) - penalties * inverse_trace
-        error_root = gain * (penalties / self._residual_dof_fraction(dof))[:, None, None]
+        error_root = gain * (penalties / self._residual_dof_fraction(dof))[..., None, None]
         return gain, error_root
 
     def multiple_correlations(self) -> np.ndarray:
@@ -130,8 +146,8 @@ class Imputer(NamedTuple):
         explained_variances = squares.sum(0) - error_variances.min(0)
         return np.sqrt(explained_variances.clip(0, 1))
 
-    def regressions(self, is_missing: np.ndarray) -> Iterator[Regression]:
-        """Yield a regression for each pattern of missing values in some rows, n×D.
+    def regressions(self, is_missing: np.ndarray) -> Iterator[Regressions]:
+        """Yield the regressions of all the patterns of missing values in some rows, n×D.
 
         Each has the λ with the least expected error on a new row.
         """
@@ -139,29 +155,42 @@ class Imputer(NamedTuple):
             return
         s = self._eigenvalues()
         penalties = _candidate_penalties(s)
-        for rows in _rows_by_pattern(is_missing):
-            missing = np.flatnonzero(is_missing[rows[0]])
-            _, error_roots = self._solve(s, missing[:_MAX_FEATURES_FOR_PENALTY], penalties)
-            penalty = penalties[np.argmin((error_roots**2).sum((1, 2)))]
-            (gain,), (error_root,) = self._solve(s, missing, np.array([penalty]))
-            yield Regression(np.array(rows), missing, float(penalty), gain, error_root)
+        for rows, missing in _batches_of_patterns(is_missing, len(s)):
+            _, error_roots = self._solve(s, missing[:, :_MAX_FEATURES_FOR_PENALTY], penalties[None])
+            penalty = penalties[_sum_of_products(error_roots, error_roots).argmin(1)]
+            gain, error_root = self._solve(s, missing, penalty[:, None])
+            yield Regressions(rows, missing, penalty, gain[:, 0], error_root[:, 0])
 
-    def predict(self, regression: Regression, known: np.ndarray) -> np.ndarray:
-        """Predict x_M for standardised rows, which must be zero where they are missing."""
-        return known @ self.factor.T @ regression.gain
+    def _projected(self, regressions: Regressions, known: np.ndarray) -> np.ndarray:
+        """Compute Z_O x_O for each pattern's rows, (patterns, n, r)."""
+        return np.tensordot(known[regressions.rows], self.factor.T, 1)
 
-    def leverage(self, regression: Regression, known: np.ndarray) -> np.ndarray:
-        """Compute 1 + x_Oᵀ(C_OO + λI)⁻¹x_O for each of such rows.
+    def predict(self, regressions: Regressions, known: np.ndarray) -> np.ndarray:
+        """Predict x_M for each pattern's rows, (patterns, n, missing).
+
+        ``known`` has all the standardised rows, which must be zero where they are missing.
+        """
+        return self._projected(regressions, known) @ regressions.gain
+
+    def leverage(self, regressions: Regressions, known: np.ndarray) -> np.ndarray:
+        """Compute 1 + x_Oᵀ(C_OO + λI)⁻¹x_O for each pattern's rows, (patterns, n).
 
         A training row's leverage is this times its proportion of the total sample weight.
         """
-        diagonal = self._eigenvalues() + regression.penalty
-        projected = known @ self.factor.T  # Z_O x_O
+        penalty = regressions.penalty[:, None]
+        diagonal = (self._eigenvalues() + penalty)[:, None]
+        projected = self._projected(regressions, known)
         # Apply (H + λI)⁻¹ to it by Woodbury's identity, as a diagonal part and a correction for M.
-        diagonal_part = (projected**2 / diagonal).sum(1)
-        along_missing = (projected / diagonal) @ self.factor[:, regression.missing]
-        correction = (along_missing * (projected @ regression.gain)).sum(1)
-        return 1 + ((known**2).sum(1) - (diagonal_part + correction)) / regression.penalty
+        diagonal_part = (projected**2 / diagonal).sum(-1)
+        along_missing = (projected / diagonal) @ self.factor.T[regressions.missing].mT
+        correction = np.vecdot(along_missing, projected @ regressions.gain)
+        squares = (known[regressions.rows] ** 2).sum(-1)
+        return 1 + (squares - (diagonal_part + correction)) / penalty
+
+
+def _sum_of_products(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Multiply two stacks of matrices element by element, and sum each matrix."""
+    return np.einsum("...rm,...rm->...", first, second)
 
 
 def _candidate_penalties(s: np.ndarray) -> np.ndarray:
@@ -170,12 +199,24 @@ def _candidate_penalties(s: np.ndarray) -> np.ndarray:
     return np.geomspace(lowest, _MAX_PENALTY_TO_LARGEST * s.max(), _N_PENALTIES)
 
 
-def _rows_by_pattern(is_missing: np.ndarray) -> list[list[int]]:
-    """Group the incomplete rows by the features that they lack."""
-    groups: dict[bytes, list[int]] = {}
+def _batches_of_patterns(
+    is_missing: np.ndarray, rank: int
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Yield the ``rows`` and the ``missing`` of ``Regressions``, for all the incomplete rows."""
+    rows_by_pattern = collections.defaultdict(list)
     for row in np.flatnonzero(is_missing.any(1)).tolist():
-        groups.setdefault(is_missing[row].tobytes(), []).append(row)
-    return list(groups.values())
+        rows_by_pattern[is_missing[row].tobytes()].append(row)
+
+    counts = is_missing.sum(1).tolist()
+    patterns_by_shape = collections.defaultdict(list)
+    for rows_of_pattern in rows_by_pattern.values():
+        patterns_by_shape[len(rows_of_pattern), counts[rows_of_pattern[0]]].append(rows_of_pattern)
+
+    for (_, n_missing), patterns in patterns_by_shape.items():
+        batch_size = 1 + _VALUES_IN_A_BATCH // (_N_PENALTIES * rank * n_missing)
+        for batch in itertools.batched(patterns, batch_size):
+            rows = np.array(batch)
+            yield rows, is_missing[rows[:, 0]].nonzero()[1].reshape(len(rows), n_missing)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -238,8 +279,8 @@ class FeatureModel:
             is_indicator = column_of_feature == column
             if is_indicator.sum() < 2:
                 continue
-            for regression in self.imputer.regressions(is_indicator[None]):
-                error_variances = (regression.error_root**2).sum(0)
+            for regressions in self.imputer.regressions(is_indicator[None]):
+                error_variances = (regressions.error_root[0] ** 2).sum(0)
                 correlations[is_indicator] = np.sqrt((1 - error_variances).clip(0))
         return dataclasses.replace(self, imputer=None, predictable=correlations)
 
@@ -296,13 +337,12 @@ class FeatureModel:
         is_unseen = is_missing & ~is_imputed
         variance = self._variance_around_means(is_unseen, encoding, coef, squares)
         known = self.standardize(features)
-        for regression in self.imputer.regressions(is_imputed):
-            rows = regression.rows
-            missing = regression.missing
-            imputed = self.imputer.predict(regression, known[rows])
-            filled[np.ix_(rows, missing)] += self.std[missing] * imputed
-            task_error_root = regression.error_root @ (coef[:, missing] * self.std[missing]).T
-            variance[rows] += squares(task_error_root).sum(0)
+        for regressions in self.imputer.regressions(is_imputed):
+            stds = self.std[regressions.missing][:, None]
+            filled[regressions.entries] += stds * self.imputer.predict(regressions, known)
+            task_error_root = (regressions.error_root * stds) @ coef.T[regressions.missing]
+            for rows, root in zip(regressions.rows, task_error_root, strict=True):
+                variance[rows] += squares(root).sum(0)
         return filled, variance
 
 
@@ -321,14 +361,13 @@ def _filled_by_regression(model: FeatureModel, total: float, filled: FilledChunk
     features = np.array(filled.chunk.features)
     standardized = model.standardize(features)
     known = np.where(filled.is_missing, 0.0, standardized)
-    for regression in model.imputer.regressions(filled.is_missing):
-        rows = regression.rows
-        entries = np.ix_(rows, regression.missing)
-        residuals = standardized[entries] - model.imputer.predict(regression, known[rows])
-        proportions = filled.chunk.sample_weights[rows] / total
-        leverages = proportions * model.imputer.leverage(regression, known[rows])
-        divisors = (1 - leverages).clip(_MIN_ONE_MINUS_LEVERAGE)
-        features[entries] -= model.std[regression.missing] * residuals / divisors[:, None]
+    for regressions in model.imputer.regressions(filled.is_missing):
+        entries = regressions.entries
+        residuals = standardized[entries] - model.imputer.predict(regressions, known)
+        proportions = filled.chunk.sample_weights[regressions.rows] / total
+        leverages = proportions * model.imputer.leverage(regressions, known)
+        divisors = (1 - leverages).clip(_MIN_ONE_MINUS_LEVERAGE)[..., None]
+        features[entries] -= model.std[regressions.missing][:, None] * residuals / divisors
     return filled._replace(chunk=filled.chunk._replace(features=features))
 
 

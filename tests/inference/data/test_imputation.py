@@ -30,15 +30,27 @@ def test_regression_is_ridge_on_the_other_features(n_rows, n_missing):
     penalty = n_rows * regression.penalty * np.eye(12 - n_missing)
     inverse = np.linalg.inv(predictors.T @ predictors + penalty)
     slopes = inverse @ predictors.T @ X[:, is_missing]
-    assert_allclose(imputer.predict(regression, new_rows), new_predictors @ slopes, atol=1e-8)
+    assert_allclose(imputer.predict(regression, new_rows)[0], new_predictors @ slopes, atol=1e-8)
 
     leverage = 1 / n_rows + ((new_predictors @ inverse) * new_predictors).sum(1)
-    assert_allclose(imputer.leverage(regression, new_rows) / n_rows, leverage)
+    assert_allclose(imputer.leverage(regression, new_rows)[0] / n_rows, leverage)
 
     dof = np.trace(inverse @ predictors.T @ predictors)
     errors = (X[:, is_missing] - predictors @ slopes) / (1 - dof / (n_rows - 1))
-    root = regression.error_root
+    root = regression.error_root[0]
     assert_allclose(root.T @ root, errors.T @ errors / n_rows, atol=1e-8)
+
+
+@pytest.mark.parametrize("n_rows", [12, 200])
+def test_a_row_is_predicted_the_same_alone_as_among_other_patterns(n_rows):
+    truth = simulate(n_rows, 15, 2, 3, feature_correlation=0.8)
+    posterior = fit("ep", truth.X, truth.Y, options=IMPUTE)
+    is_missing = np.random.default_rng(0).random((20, 15)) < 0.2
+    is_missing = np.vstack([is_missing, is_missing[:8]])  # Some patterns have two rows.
+    new_rows = np.where(is_missing, np.nan, truth.X_test[:28])
+    together = posterior.predict(new_rows, return_std=True)
+    alone = [posterior.predict(row[None], return_std=True) for row in new_rows]
+    assert_allclose(together, np.concatenate(alone, axis=1))
 
 
 @pytest.mark.parametrize(
