@@ -490,3 +490,17 @@ class Encoding(TargetEncoding):
             offsets.append(np.outer(self.exposure.offsets(inputs), self.likelihoods.is_count))
         total_offsets = functools.reduce(np.add, offsets) if offsets else None
         return features, total_offsets
+
+
+def smooth_features(model: Model, encoding: Encoding) -> np.ndarray:
+    """List the user's features that ``smooth`` asks for."""
+    if model.smooth is True:
+        return np.arange(encoding.n_user_features)
+    columns = [position_of(column, encoding.columns, "smooth") for column in model.smooth or ()]
+    for column in columns:
+        if column in encoding.aside:
+            raise ValueError(
+                f"smooth has {encoding.columns[column]!r}, which is no feature, but a random "
+                "effect, the exposure or a column of dependence. Remove it from smooth."
+            )
+    return np.flatnonzero(np.isin(encoding.column_of_feature[: encoding.n_user_features], columns))

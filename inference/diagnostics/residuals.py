@@ -13,7 +13,7 @@ from scipy.special import ndtri
 from ...models.likelihoods import ZeroInflated
 from ..checks import each_of, listed
 from ..data.copies import count_chunk
-from ..data.curves import Curve
+from ..data.encoding import smooth_features
 from ..data.excess_zeros import has_excess_zeros
 from ..data.problem import Problem
 from ..data.rows import Chunk, Rows, sample_rows
@@ -223,9 +223,8 @@ def _curve_notices(fit: Fit, sample: ResidualSample) -> list[str]:
     # A category's indicators can seem curved once missing values have been imputed.
     is_category = np.array([bool(levels) for levels in encoding.levels])
     is_indicator = is_category[encoding.column_of_feature[: len(scores)]]
-    already_curved = [term.place for term, _ in encoding.terms_of(Curve)]
     scores[is_indicator] = 0
-    scores[already_curved] = 0
+    scores[smooth_features(fit.model, encoding)] = 0  # The fit has weighed their curves itself.
     n_curved = np.count_nonzero(scores > 1)
     if not n_curved:
         return []

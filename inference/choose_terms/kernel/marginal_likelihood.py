@@ -16,7 +16,6 @@ from scipy.linalg import cholesky, lapack, solve_triangular
 from scipy.optimize import minimize
 
 from ...data.kernels import matern
-from ...numerics.backend import one_blas_thread
 from .working_sample import TINY, WorkingSample
 
 # The length scales are learnt from up to this many rows, as the cost grows with their cube.
@@ -184,10 +183,7 @@ class MarginalLikelihood:
         )
         typical_loss = self.response.size / 2
         options = {"maxiter": max_steps, "ftol": _TOLERANCE / typical_loss}
-        with one_blas_thread():  # The steps alternate between NumPy's threads and SciPy's.
-            result = minimize(
-                loss, logs, method="L-BFGS-B", jac=True, bounds=bounds, options=options
-            )
+        result = minimize(loss, logs, method="L-BFGS-B", jac=True, bounds=bounds, options=options)
         return self._kernel(result.x)
 
     def best(self, initial_scales: np.ndarray) -> Kernel:

@@ -1,4 +1,7 @@
-"""This module makes the terms of ``dependence`` and ``smooth``, each from one brief linear fit."""
+"""This module makes the terms of ``dependence`` and ``smooth``, each from one brief linear fit.
+
+A kernel is learnt on one BLAS thread, because its steps alternate between NumPy and SciPy.
+"""
 
 import dataclasses
 
@@ -6,7 +9,7 @@ import numpy as np
 
 from ....models._model import Model
 from ....models._random_effects import position_of
-from ...data.encoding import Encoding
+from ...data.encoding import Encoding, smooth_features
 from ...data.kernels import Dependence
 from ...data.opening import Opened
 from ...data.problem import Problem
@@ -14,6 +17,7 @@ from ...data.random_effects import RandomEffectTerm
 from ...data.rows import sample_rows
 from ...data.summary import summarize
 from ...data.terms import AddedTerm
+from ...numerics.backend import one_blas_thread
 from ...posterior.fit import Fit
 from ...selection.design_effects.estimate import design_effects
 from ...start import PreliminaryFits
@@ -69,21 +73,8 @@ def dependence_terms(
         return ()
     scaling = np.array([summary.mean, summary.variance**0.5, summary.low, summary.high])
     sample = _shuffled_sample(opened, problem, fit)
-    return (learn_dependence(sample, places, names, scaling, float(problem.data.total)),)
-
-
-def _requested_features(model: Model, encoding: Encoding) -> np.ndarray:
-    """List the user's features that ``smooth`` asks for."""
-    if model.smooth is True:
-        return np.arange(encoding.n_user_features)
-    columns = [position_of(column, encoding.columns, "smooth") for column in model.smooth]
-    for column in columns:
-        if column in encoding.aside:
-            raise ValueError(
-                f"smooth has {encoding.columns[column]!r}, which is no feature, but a random "
-                "effect, the exposure or a column of dependence. Remove it from smooth."
-            )
-    return np.flatnonzero(np.isin(encoding.column_of_feature[: encoding.n_user_features], columns))
+    with one_blas_thread():
+        return (learn_dependence(sample, places, names, scaling, float(problem.data.total)),)
 
 
 def smooth_terms(
@@ -92,7 +83,7 @@ def smooth_terms(
     """Make the curves and the interactions of ``smooth``, if the model has any."""
     if not model.smooth:
         return ()
-    places = _requested_features(model, encoding)
+    places = smooth_features(model, encoding)
     problem, fit = _linear_fit(opened, encoding, preliminary)
     if not problem.n_tasks:
         return ()
@@ -104,7 +95,9 @@ def smooth_terms(
     candidates = Candidates(places, encoding.column_of_feature[places], curves, variances)
     no_candidates = np.zeros(len(fit.preprocessing.x_mean), bool)
     design_effect = design_effects(problem, fit, no_candidates).typical
-    interactions = find_interactions(sample, candidates, float(problem.data.total), design_effect)
+    n_rows = float(problem.data.total)
+    with one_blas_thread():
+        interactions = find_interactions(sample, candidates, n_rows, design_effect)
     if interactions is None:
         return curves
     assert interactions.null_probabilities is not None

@@ -28,6 +28,17 @@ def test_the_check_of_the_residuals_names_what_the_model_lacks():
     assert "random_effects" in notices_of_fit(X.drop(columns=["subject", "dose"]), Y)
 
 
+def test_smooth_is_advised_only_for_features_that_it_does_not_cover():
+    data = sbmtl.datasets.simulate(
+        40, 6, 3, 2, feature_correlation=0.5, noise_correlation=0.3, seed=7
+    )
+    X = data.X
+    Y = data.Y + (np.sin(2 * X[:, 0]) + X[:, 1] * X[:, 2])[:, None]
+    with pytest.warns(UserWarning, match="'x2' is curved"):
+        Regressor(smooth=[4]).fit(X, Y)
+    assert "smooth=True" not in notices_of_fit(X, Y, smooth=True)
+
+
 def test_copies_of_rows_are_no_evidence_of_a_curve():
     X, Y = sbmtl.datasets.simulate(40, 20, 2, 3)[:2]
     notices = notices_of_fit(X.repeat(6, 0), Y.repeat(6, 0))
