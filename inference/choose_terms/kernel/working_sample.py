@@ -32,17 +32,20 @@ class WorkingSample(NamedTuple):
     linear_columns: np.ndarray
     is_clear: np.ndarray  # whether each of those features clearly has a linear effect
     min_noise: np.ndarray  # the least variance that each task's noise can have, (P,)
+    # The unit vector along which the tasks' residuals varied most before they were whitened, (P,).
+    shared_direction: np.ndarray
 
     def take(self, rows: np.ndarray) -> "WorkingSample":
         """Take some of the rows."""
-        *by_row, is_clear, min_noise = self
-        return WorkingSample._make([*(array[rows] for array in by_row), is_clear, min_noise])
+        by_row = ("inputs", "sample_weights", "response", "residuals", "linear_columns")
+        return self._replace(**{name: getattr(self, name)[rows] for name in by_row})
 
 
-def _whitening(residuals: np.ndarray, sample_weights: np.ndarray) -> np.ndarray:
+def _whitening(residuals: np.ndarray, sample_weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Give the map, P×P, that makes the tasks' residuals uncorrelated while it changes them least.
 
-    Tasks that share their noise would otherwise count its accidents once for each task.
+    Tasks that share their noise would otherwise count its accidents once for each task. Also give
+    the leading eigenvector of the residuals' correlations.
     """
     products = residuals.T * sample_weights @ residuals / sample_weights.sum()
     products += TINY * np.eye(len(products))
@@ -50,7 +53,7 @@ def _whitening(residuals: np.ndarray, sample_weights: np.ndarray) -> np.ndarray:
     correlations = shrink_correlation(products / np.outer(std, std), len(residuals))
     values, vectors = np.linalg.eigh(correlations)
     whitening = vectors / np.sqrt(values.clip(_MIN_RESIDUAL_EIGENVALUE)) @ vectors.T / std[:, None]
-    return whitening / np.sqrt((products @ whitening * whitening).sum(0))
+    return whitening / np.sqrt((products @ whitening * whitening).sum(0)), vectors[:, -1]
 
 
 def working_sample(problem: Problem, fit: Fit, sample: Chunk) -> WorkingSample:
@@ -78,7 +81,7 @@ def working_sample(problem: Problem, fit: Fit, sample: Chunk) -> WorkingSample:
     reported = slice(encoding.n_reported_features)
     standardized = ((features - preprocessing.x_mean) * preprocessing.x_factor)[:, reported]
     response = standardized @ fit.standardized[:, reported].T + residuals
-    whitening = _whitening(residuals, weights)
+    whitening, shared_direction = _whitening(residuals, weights)
     weight_sizes = np.sqrt(second_moments(fit)[reported] * (whitening**2).sum(0).mean())
     # A label or a count has about the noise 1/h, even if nearby rows happen to agree exactly.
     known_proportion = 1 / (mean_information * np.average(residuals**2, 0, weights) + TINY)
@@ -93,4 +96,5 @@ def working_sample(problem: Problem, fit: Fit, sample: Chunk) -> WorkingSample:
         linear_columns=standardized * weight_sizes,
         is_clear=(np.abs(fit.standardized) > _CLEAR_Z_SCORE * fit.estimates.std).any(0)[reported],
         min_noise=min_noise,
+        shared_direction=shared_direction,
     )

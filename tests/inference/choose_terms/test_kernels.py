@@ -19,7 +19,9 @@ def small_likelihood():
     """Give a likelihood of weighted rows, its response, and their covariance over σ²."""
     rng = np.random.default_rng(0)
     z, Y, weights = rng.normal(size=(30, 3)), rng.normal(size=(30, 2)), rng.uniform(0.5, 2, 30)
-    sample = WorkingSample(z, weights, Y, Y, z, np.ones(3, bool), min_noise=np.array([0.0, 5.0]))
+    sample = WorkingSample(
+        z, weights, Y, Y, z, np.ones(3, bool), np.array([0.0, 5.0]), np.eye(2)[0]
+    )
     matern = Matern(1 / KERNEL.inverse_scales, nu=1.5)(z)
     covariance = np.diag(1 / weights) + 0.7 * z @ z.T + 1.5 * matern + 10
     return MarginalLikelihood(sample, z, z), sample, covariance
@@ -68,5 +70,7 @@ def test_the_search_starts_from_a_clear_product_but_not_from_unequal_noise(size)
     z = rng.normal(size=(3000, 60))
     noise = rng.normal(size=(3000, 4)) * (0.2 + np.abs(z[:, [5]] * z[:, [6]]))
     residuals = size * z[:, [11]] * z[:, [40]] + noise
-    sample = WorkingSample(z, np.ones(3000), residuals, residuals, z, np.zeros(60, bool), 0.0)
+    sample = WorkingSample(
+        z, np.ones(3000), residuals, residuals, z, np.zeros(60, bool), 0.0, np.eye(4)[0]
+    )
     assert np.flatnonzero(_is_in_clear_product(sample, z)).tolist() == ([11, 40] if size else [])

@@ -25,6 +25,16 @@ def test_a_curve_is_found_and_named(method, likelihood):
     assert sorted(model.posterior_.signals()["features"]) == [["x0"], ["x1"]]
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_a_curve_that_all_tasks_share_is_not_taken_for_shared_noise(seed):
+    rng = np.random.default_rng(seed)
+    X = rng.normal(size=(660, 10))
+    f = np.sin(2 * X[:, [0]])
+    Y = f + rng.normal(size=(660, 1)) + rng.normal(size=(660, 12))
+    model = Regressor(smooth=True).fit(X[:160], Y[:160])
+    assert np.mean((model.predict(X[160:]) - f[160:]) ** 2) < 0.6 * f.var()
+
+
 def test_the_curve_and_its_interval_follow_the_truth():
     X, _, Y = simulate_hump(1000)
     curve = Regressor(smooth=["x0"]).fit(X, Y).posterior_.effect("x0").query("task == 'y0'")
