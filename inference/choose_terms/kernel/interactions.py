@@ -29,7 +29,9 @@ _MULTIPLICATIONS_FOR_PRODUCTS = 5e10
 # The kernel must lower the leave-one-out error by this many standard errors. Its length scales were
 # learnt from the same rows, so it gains up to about 2 where nothing interacts.
 _MIN_GAIN_IN_STANDARD_ERRORS = 2.5
-# That error is taken over up to this many rows, on which the length scales are then refined.
+# A kernel that gains more than this has surely found the interactions.
+_CLEAR_GAIN = 5.0
+# The error is taken over up to this many rows, on which the length scales are then refined.
 _MORE_ROWS = 1500
 
 # The features with the longest length scales are left out, as long as together they account for
@@ -65,6 +67,18 @@ class Candidates(NamedTuple):
         chance = np.random.default_rng(0).random(len(self.places))
         kept = np.sort(np.lexsort([chance, ~matters])[:_MAX_FEATURES])
         return self._replace(places=self.places[kept], columns=self.columns[kept])
+
+
+class _Search(NamedTuple):
+    """This is the result of one search for the kernel."""
+
+    sample: WorkingSample
+    # How the evidence of each of the sample's responses is split among the tasks, (responses, P).
+    task_proportions: np.ndarray
+    likelihood: MarginalLikelihood
+    learnt: Kernel  # beside the clear linear effects alone
+    kernel: Kernel  # with the same length scales, beside all the linear effects
+    gain: float  # in standard errors
 
 
 def _likelihood_of(
@@ -143,13 +157,7 @@ def _relevant_inputs(kernel: Kernel) -> np.ndarray:
     return np.sort(by_relevance[~is_negligible])
 
 
-def _null_probabilities(
-    likelihood: MarginalLikelihood,
-    kernel: Kernel,
-    columns: np.ndarray,
-    design_effect: float,
-    gain: float,
-) -> np.ndarray:
+def _null_probabilities(search: _Search, columns: np.ndarray, design_effect: float) -> np.ndarray:
     """Give the probability that each input does not interact, (P, inputs).
 
     The kernel is compared with the best of three in which a column does not interact: it is left
@@ -157,11 +165,12 @@ def _null_probabilities(
     odds 1/columns of interacting.
 
     No column can be surer to interact than the kernel is to be needed at all. Those odds come from
-    its ``gain`` in standard errors, and are even at the smallest gain for which it is kept.
+    its gain in standard errors, and are even at the smallest gain for which it is kept.
     """
-    max_log_odds = (gain**2 - _MIN_GAIN_IN_STANDARD_ERRORS**2) / 2
+    likelihood, kernel = search.likelihood, search.kernel
+    max_log_odds = (search.gain**2 - _MIN_GAIN_IN_STANDARD_ERRORS**2) / 2
     with_all = likelihood.by_task(kernel, likelihood.correlations(kernel))
-    n_tasks = len(with_all)
+    n_tasks = search.task_proportions.shape[1]
     probabilities = np.ones((n_tasks, len(columns)))
     relevance = np.bincount(columns, kernel.inverse_scales**2)
     n_columns = np.count_nonzero(relevance)
@@ -175,7 +184,7 @@ def _null_probabilities(
             likelihood.with_shuffled_inputs(kernel, is_own),
         )
         without = max((likelihood.by_task(kernel, each) for each in alternatives), key=np.sum)
-        by_task = (with_all - without) / design_effect
+        by_task = (with_all - without) @ search.task_proportions / design_effect
         in_any_task = max(by_task.sum(), by_task.max() - np.log(n_tasks))
         log_odds = min(in_any_task - _OPTIMISM - np.log(n_columns), max_log_odds)
         by_task[by_task.argmax()] = log_odds
@@ -273,6 +282,37 @@ def _make_term(
     )
 
 
+def _search(
+    sample: WorkingSample, z: np.ndarray, candidates: Candidates, task_proportions: np.ndarray
+) -> _Search:
+    """Learn a kernel from the first rows, and measure its gain over lines and curves alone."""
+    few_rows = marginal_likelihood.MAX_ROWS
+    for_scales = _likelihood_of(_with_clear_effects_only(sample), z, candidates, few_rows)
+    learnt = for_scales.best(_initial_scales(sample, z))
+
+    likelihood = _likelihood_of(sample, z, candidates, few_rows)
+    kernel = likelihood.best_variances(learnt.inverse_scales)
+    additive = likelihood.best_variances(np.zeros(z.shape[1]))
+    of_more_rows = _likelihood_of(sample, z, candidates, _MORE_ROWS)
+    gain = _gain_in_standard_errors(of_more_rows, kernel, additive)
+    return _Search(sample, task_proportions, likelihood, learnt, kernel, gain)
+
+
+def _best_search(sample: WorkingSample, z: np.ndarray, candidates: Candidates) -> _Search:
+    """Search in all the tasks, and if that leaves a doubt, in the part that they share.
+
+    Whitening leaves an interaction that the tasks share in one direction, where the noise of the
+    other directions can hide it.
+    """
+    n_tasks = len(sample.shared_direction)
+    search = _search(sample, z, candidates, np.eye(n_tasks))
+    shared = sample.shared_part()
+    if n_tasks == 1 or search.gain > _CLEAR_GAIN or not _is_in_clear_product(shared, z).any():
+        return search
+    of_shared = _search(shared, z, candidates, sample.shared_direction[None] ** 2)
+    return of_shared if of_shared.gain > search.gain else search
+
+
 def find_interactions(
     sample: WorkingSample, candidates: Candidates, n_rows: float, design_effect: float
 ) -> Interactions | None:
@@ -284,23 +324,13 @@ def find_interactions(
         return None
     candidates = candidates.leading(sample)
     z = transformed(sample.inputs[:, candidates.places])
-    few_rows = marginal_likelihood.MAX_ROWS
-    for_scales = _with_clear_effects_only(sample)
-    learnt = _likelihood_of(for_scales, z, candidates, few_rows).best(_initial_scales(sample, z))
-
-    likelihood = _likelihood_of(sample, z, candidates, few_rows)
-    kernel = likelihood.best_variances(learnt.inverse_scales)
-    additive = likelihood.best_variances(np.zeros(z.shape[1]))
-    gain = _gain_in_standard_errors(
-        _likelihood_of(sample, z, candidates, _MORE_ROWS), kernel, additive
-    )
-    if gain < _MIN_GAIN_IN_STANDARD_ERRORS:
+    search = _best_search(sample, z, candidates)
+    if search.gain < _MIN_GAIN_IN_STANDARD_ERRORS:
         return None
 
-    if len(z) > few_rows:
-        learnt = _likelihood_of(for_scales, z, candidates, _MORE_ROWS).refined(learnt)
-        kernel = likelihood.best_variances(learnt.inverse_scales)
-    null_probabilities = _null_probabilities(
-        likelihood, kernel, candidates.columns, design_effect, gain
-    )
-    return _make_term(sample, z, candidates, kernel, null_probabilities, n_rows)
+    if len(z) > marginal_likelihood.MAX_ROWS:
+        for_scales = _with_clear_effects_only(search.sample)
+        learnt = _likelihood_of(for_scales, z, candidates, _MORE_ROWS).refined(search.learnt)
+        search = search._replace(kernel=search.likelihood.best_variances(learnt.inverse_scales))
+    null_probabilities = _null_probabilities(search, candidates.columns, design_effect)
+    return _make_term(sample, z, candidates, search.kernel, null_probabilities, n_rows)

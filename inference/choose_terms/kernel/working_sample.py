@@ -40,6 +40,16 @@ class WorkingSample(NamedTuple):
         by_row = ("inputs", "sample_weights", "response", "residuals", "linear_columns")
         return self._replace(**{name: getattr(self, name)[rows] for name in by_row})
 
+    def shared_part(self) -> "WorkingSample":
+        """Replace the tasks by a single one, which is their ``shared_direction``."""
+        direction = self.shared_direction[:, None]
+        return self._replace(
+            response=self.response @ direction,
+            residuals=self.residuals @ direction,
+            min_noise=self.min_noise @ direction**2,
+            shared_direction=np.ones(1),
+        )
+
 
 def _whitening(residuals: np.ndarray, sample_weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Give the map, P×P, that makes the tasks' residuals uncorrelated while it changes them least.

@@ -35,6 +35,17 @@ def test_a_curve_that_all_tasks_share_is_not_taken_for_shared_noise(seed):
     assert np.mean((model.predict(X[160:]) - f[160:]) ** 2) < 0.6 * f.var()
 
 
+@pytest.mark.parametrize("seed", range(2))
+def test_a_product_that_all_tasks_share_is_not_taken_for_shared_noise(seed):
+    rng = np.random.default_rng(seed)
+    X = rng.normal(size=(800, 10))
+    f = X[:, [0]] * X[:, [1]]
+    Y = f + rng.normal(size=(800, 1)) + rng.normal(size=(800, 12))
+    model = Regressor(smooth=True).fit(X[:300], Y[:300])
+    assert np.mean((model.predict(X[300:]) - f[300:]) ** 2) < 0.4 * f.var()
+    assert any("'x0', 'x1' interact" in notice for notice in model.posterior_.notices)
+
+
 def test_the_curve_and_its_interval_follow_the_truth():
     X, _, Y = simulate_hump(1000)
     curve = Regressor(smooth=["x0"]).fit(X, Y).posterior_.effect("x0").query("task == 'y0'")
