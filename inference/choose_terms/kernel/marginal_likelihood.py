@@ -6,6 +6,9 @@ Each task of the working response has the covariance σ²K, with a σ² of its o
 
 The L_i are any fixed kernels, such as that of the linear fit. M is a Matérn-3/2 kernel with an
 inverse length scale s_j for each input. Sample weights divide the noise I.
+
+Each task also has a constant with a flat prior, so this is the restricted likelihood of REML. Under
+any other prior, M could gain by posing as the noise, since that would shrink the constants.
 """
 
 from collections.abc import Callable
@@ -32,8 +35,6 @@ _LOG_VARIANCE_STD = 2.0
 # These bound the logarithms of the a_i and of b, and those of the s_j.
 _LOG_VARIANCE_BOUNDS = (-8.0, 12.0)
 _LOG_SCALE_BOUNDS = (-10.0, 8.0)
-# The constant of each task has this multiple of the noise's variance.
-_CONSTANT_VARIANCE = 10.0
 
 
 class Kernel(NamedTuple):
@@ -79,6 +80,7 @@ class MarginalLikelihood:
         self.z = np.nan_to_num(z)
         self.response = roots * sample.response
         self.min_noise = sample.min_noise
+        self.constant = roots
         self.weight_products = roots * roots.T
         kernels = [columns @ columns.T * self.weight_products for columns in fixed_columns]
         self.fixed_kernels = np.reshape(kernels, (len(kernels), len(z), len(z)))
@@ -86,20 +88,31 @@ class MarginalLikelihood:
     def _factor(self, kernel: Kernel, correlations: np.ndarray | float) -> np.ndarray:
         """Give the Cholesky factor of K, if M holds these correlations."""
         covariance = np.tensordot(kernel.multipliers, self.fixed_kernels, 1)
-        covariance += (_CONSTANT_VARIANCE + kernel.variance * correlations) * self.weight_products
+        covariance += kernel.variance * correlations * self.weight_products
         covariance[np.diag_indices_from(covariance)] += 1
         return cholesky(covariance.T, lower=True, overwrite_a=True, check_finite=False)
 
-    def _log_likelihoods(self, factor: np.ndarray, squares: np.ndarray) -> np.ndarray:
-        """Give each task's log-likelihood at its best σ², from its yᵀK⁻¹y."""
-        noise = self._noise_variances(squares)
-        return (
-            -(len(factor) * np.log(noise) + squares / noise) / 2 - np.log(factor.diagonal()).sum()
+    def _at_best_noise(self, factor: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Give each task's log-likelihood at its best σ², and that σ²."""
+        whitened = solve_triangular(
+            factor, np.hstack([self.constant, self.response]), lower=True, check_finite=False
         )
+        constant, response = whitened[:, 0], whitened[:, 1:]
+        information = constant @ constant
+        squares = (response**2).sum(0) - (constant @ response) ** 2 / information
+        dof = len(factor) - 1
+        noise = np.maximum(squares / dof, self.min_noise) + TINY
+        log_determinant = 2 * np.log(factor.diagonal()).sum() + np.log(information)
+        return -(dof * np.log(noise) + squares / noise + log_determinant) / 2, noise
 
-    def _noise_variances(self, squares: np.ndarray) -> np.ndarray:
-        """Give each task's best σ², from its yᵀK⁻¹y."""
-        return np.maximum(squares / len(self.response), self.min_noise) + TINY
+    def _precision(self, factor: np.ndarray) -> np.ndarray:
+        """Give Q = K⁻¹ − K⁻¹11ᵀK⁻¹/(1ᵀK⁻¹1), which is K⁻¹ with the constant integrated out."""
+        lower, _ = lapack.dpotri(factor, lower=True)
+        inverse = lower + lower.T
+        np.fill_diagonal(inverse, lower.diagonal())
+        solved = inverse @ self.constant
+        inverse -= solved / (self.constant.T @ solved) * solved.T
+        return inverse
 
     def correlations(self, kernel: Kernel, is_used: np.ndarray | slice = slice(None)) -> np.ndarray:
         """Give M, from some or all of the inputs."""
@@ -112,31 +125,28 @@ class MarginalLikelihood:
 
     def by_task(self, kernel: Kernel, correlations: np.ndarray) -> np.ndarray:
         """Give each task's log marginal likelihood, if M holds these correlations."""
-        factor = self._factor(kernel, correlations)
-        whitened = solve_triangular(factor, self.response, lower=True, check_finite=False)
-        return self._log_likelihoods(factor, (whitened**2).sum(0))
+        return self._at_best_noise(self._factor(kernel, correlations))[0]
 
     def left_out_errors(self, kernel: Kernel) -> np.ndarray:
         """Give the error of predicting each row from all the others, n×P."""
-        precision = _inverse(self._factor(kernel, self.correlations(kernel)))
+        precision = self._precision(self._factor(kernel, self.correlations(kernel)))
         return precision @ self.response / precision.diagonal()[:, None]
 
     def _with_gradient(self, kernel: Kernel, correlations: np.ndarray | float) -> _Evaluation:
         """Give the log marginal likelihood, and its gradients.
 
-        For α_p = K⁻¹y_p, its gradient in K is ½ Σ_p (α_p α_pᵀ/σ_p² − K⁻¹).
+        For α_p = Qy_p, its gradient in K is ½ Σ_p (α_p α_pᵀ/σ_p² − Q).
         """
         factor = self._factor(kernel, correlations)
-        precision = _inverse(factor.copy(order="F"))
+        log_likelihoods, noise = self._at_best_noise(factor)
+        precision = self._precision(factor)
         solved = precision @ self.response
-        squares = (solved * self.response).sum(0)
-        products = solved / self._noise_variances(squares) @ solved.T
-        gradient = (products - len(squares) * precision) / 2
+        gradient = (solved / noise @ solved.T - len(noise) * precision) / 2
 
         by_multiplier = kernel.multipliers * np.tensordot(self.fixed_kernels, gradient, 2)
         gradient *= kernel.variance * self.weight_products
         by_log_variance = np.append(by_multiplier, (gradient * correlations).sum())
-        return _Evaluation(self._log_likelihoods(factor, squares).sum(), by_log_variance, gradient)
+        return _Evaluation(log_likelihoods.sum(), by_log_variance, gradient)
 
     def _log_posterior(self, logs: np.ndarray) -> tuple[float, np.ndarray]:
         """Give the log posterior of ln a, ln b and ln s, and its gradient.
@@ -206,11 +216,3 @@ class MarginalLikelihood:
 
         start = Kernel(np.ones(len(self.fixed_kernels)), 1.0, np.zeros(0))
         return self._maximize(log_likelihood, start)._replace(inverse_scales=inverse_scales)
-
-
-def _inverse(factor: np.ndarray) -> np.ndarray:
-    """Invert a matrix, given its lower Cholesky factor, which is overwritten."""
-    lower, _ = lapack.dpotri(factor, lower=True, overwrite_c=True)
-    inverse = lower + lower.T
-    np.fill_diagonal(inverse, lower.diagonal())
-    return inverse

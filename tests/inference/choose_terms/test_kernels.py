@@ -23,19 +23,21 @@ def small_likelihood():
         z, weights, Y, Y, z, np.ones(3, bool), np.array([0.0, 5.0]), np.eye(2)[0]
     )
     matern = Matern(1 / KERNEL.inverse_scales, nu=1.5)(z)
-    covariance = np.diag(1 / weights) + 0.7 * z @ z.T + 1.5 * matern + 10
+    covariance = np.diag(1 / weights) + 0.7 * z @ z.T + 1.5 * matern
     return MarginalLikelihood(sample, z, z), sample, covariance
 
 
-def test_the_marginal_likelihood_is_that_of_a_normal_at_its_best_noise():
+def test_the_marginal_likelihood_is_that_of_normal_contrasts_at_their_best_noise():
     likelihood, sample, covariance = small_likelihood()
-    first, second = sample.response.T
-    best_noise = first @ np.linalg.solve(covariance, first) / 30
+    contrasts = np.diff(np.eye(30), axis=0)
+    covariance = contrasts @ covariance @ contrasts.T
+    first, second = (contrasts @ sample.response).T
+    best_noise = first @ np.linalg.solve(covariance, first) / 29
     expected = [
         multivariate_normal(cov=best_noise * covariance).logpdf(first),
         multivariate_normal(cov=5.0 * covariance).logpdf(second),
     ]
-    constant = (np.log(sample.sample_weights).sum() - 30 * np.log(2 * np.pi)) / 2
+    constant = (np.log(sample.sample_weights).sum() - 29 * np.log(2 * np.pi)) / 2
     assert_allclose(
         likelihood.by_task(KERNEL, likelihood.correlations(KERNEL)) + constant, expected
     )
@@ -50,9 +52,12 @@ def test_the_gradient_is_that_of_finite_differences():
 
 def test_left_out_errors_are_those_of_leaving_a_row_out():
     likelihood, sample, covariance = small_likelihood()
-    Y = sample.response
-    error = Y[0] - covariance[0, 1:] @ np.linalg.solve(covariance[1:, 1:], Y[1:])
-    assert_allclose(likelihood.left_out_errors(KERNEL)[0], error * sample.sample_weights[0] ** 0.5)
+    # These are the equations of ordinary kriging, whose weights sum to 1.
+    bordered = np.pad(covariance[1:, 1:], (0, 1), constant_values=1.0)
+    bordered[-1, -1] = 0
+    weights = np.linalg.solve(bordered, np.append(covariance[1:, 0], 1))[:-1]
+    errors = sample.response[0] - weights @ sample.response[1:]
+    assert_allclose(likelihood.left_out_errors(KERNEL)[0], errors * sample.sample_weights[0] ** 0.5)
 
 
 def test_the_columns_give_the_matern_kernel_and_say_what_they_omit():

@@ -46,6 +46,14 @@ def test_a_product_that_all_tasks_share_is_not_taken_for_shared_noise(seed):
     assert any("'x0', 'x1' interact" in notice for notice in model.posterior_.notices)
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_many_tasks_of_pure_noise_have_no_interactions(seed):
+    rng = np.random.default_rng(seed)
+    X = rng.normal(size=(160, 10))
+    Y = rng.normal(size=(160, 1)) + rng.normal(size=(160, 12))
+    assert "interact" not in " ".join(Regressor(smooth=True).fit(X, Y).posterior_.notices)
+
+
 def test_the_curve_and_its_interval_follow_the_truth():
     X, _, Y = simulate_hump(1000)
     curve = Regressor(smooth=["x0"]).fit(X, Y).posterior_.effect("x0").query("task == 'y0'")
