@@ -18,9 +18,6 @@ EXPECTED_FAILURES = {
     "categorical-wide-binary-missing-independent-subjects-none-gibbs": (
         "The Gibbs sampler mixes slowly on wide data with latent targets, and warns."
     ),
-    "ordinal-wide-rare-missing-independent-plain-smooth-gibbs": (
-        "The Gibbs sampler mixes slowly where a rare feature separates the levels, and warns."
-    ),
 }
 
 # CI runs only these combinations. Between them, they hold every value of every option.
