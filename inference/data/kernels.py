@@ -105,7 +105,8 @@ class Interactions:
     curves: tuple[Curve, ...]
     # What is subtracted: the coefficients of a constant, the standardised features and the curves.
     main_effects: np.ndarray
-    # The probability that a feature does not interact, (P, features). An old file lacks it.
+    # The probability that a feature does not interact, (P, features). It is None if the evidence
+    # for the term is too weak to report, and in an old file.
     null_probabilities: np.ndarray | None = None
 
     @property

@@ -224,7 +224,8 @@ def term_notices(fit: Fit) -> list[str]:
     encoding = fit.preprocessing.encoding
     notices = []
     for term, _ in encoding.terms_of(Interactions):
-        assert term.null_probabilities is not None
+        if term.null_probabilities is None:
+            continue
         places = term.places[term.null_probabilities.min(0) < DEFAULT_LEVEL]
         names = dict.fromkeys(encoding.columns[j] for j in encoding.column_of_feature[places])
         finding = "The features interact, though no one of them stands out"

@@ -26,9 +26,12 @@ _RELATIVE_SCALE_OF_OTHERS = 0.05
 # That test takes as many rows as this number of multiplications allows.
 _MULTIPLICATIONS_FOR_PRODUCTS = 5e10
 
-# The kernel must lower the leave-one-out error by this many standard errors. Its length scales were
-# learnt from the same rows, so it gains up to about 2 where nothing interacts.
-_MIN_GAIN_IN_STANDARD_ERRORS = 2.5
+# A kernel's *gain* is the number of standard errors by which it lowers the leave-one-out error. It
+# is fitted if it gains this much, since a needless kernel costs far less than a missed one.
+_MIN_GAIN_TO_FIT = 1.5
+# Its length scales were learnt from the same rows, so it gains up to about 2 where nothing
+# interacts. The features are therefore said to interact only if it gains this much.
+_MIN_GAIN_TO_REPORT = 2.5
 # A kernel that gains more than this has surely found the interactions.
 _CLEAR_GAIN = 5.0
 # The error is taken over up to this many rows, on which the length scales are then refined.
@@ -165,10 +168,10 @@ def _null_probabilities(search: _Search, columns: np.ndarray, design_effect: flo
     odds 1/columns of interacting.
 
     No column can be surer to interact than the kernel is to be needed at all. Those odds come from
-    its gain in standard errors, and are even at the smallest gain for which it is kept.
+    its gain in standard errors, and are even at the smallest gain for which it is reported.
     """
     likelihood, kernel = search.likelihood, search.kernel
-    max_log_odds = (search.gain**2 - _MIN_GAIN_IN_STANDARD_ERRORS**2) / 2
+    max_log_odds = (search.gain**2 - _MIN_GAIN_TO_REPORT**2) / 2
     with_all = likelihood.by_task(kernel, likelihood.correlations(kernel))
     n_tasks = search.task_proportions.shape[1]
     probabilities = np.ones((n_tasks, len(columns)))
@@ -248,7 +251,6 @@ def _make_term(
     z: np.ndarray,
     candidates: Candidates,
     kernel: Kernel,
-    null_probabilities: np.ndarray,
     n_rows: float,
 ) -> Interactions:
     """Make the term, whose columns have a total variance of 1."""
@@ -273,7 +275,6 @@ def _make_term(
         fourier=columns,
         curves=curves,
         main_effects=np.zeros(0),
-        null_probabilities=null_probabilities[:, kept],
     )
     term = dataclasses.replace(term, main_effects=_main_effects(term, sample, z))
     size = term.columns(sample.inputs[:_ROWS_FOR_SIZE]).var(0).sum() ** 0.5
@@ -325,12 +326,16 @@ def find_interactions(
     candidates = candidates.leading(sample)
     z = transformed(sample.inputs[:, candidates.places])
     search = _best_search(sample, z, candidates)
-    if search.gain < _MIN_GAIN_IN_STANDARD_ERRORS:
+    if search.gain < _MIN_GAIN_TO_FIT:
         return None
 
     if len(z) > marginal_likelihood.MAX_ROWS:
         for_scales = _with_clear_effects_only(search.sample)
         learnt = _likelihood_of(for_scales, z, candidates, _MORE_ROWS).refined(search.learnt)
         search = search._replace(kernel=search.likelihood.best_variances(learnt.inverse_scales))
-    null_probabilities = _null_probabilities(search, candidates.columns, design_effect)
-    return _make_term(sample, z, candidates, search.kernel, null_probabilities, n_rows)
+    term = _make_term(sample, z, candidates, search.kernel, n_rows)
+    if search.gain < _MIN_GAIN_TO_REPORT:
+        return term
+    probabilities = _null_probabilities(search, candidates.columns, design_effect)
+    of_kept_inputs = probabilities[:, _relevant_inputs(search.kernel)]
+    return dataclasses.replace(term, null_probabilities=of_kept_inputs)

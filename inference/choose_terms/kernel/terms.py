@@ -100,6 +100,7 @@ def smooth_terms(
         interactions = find_interactions(sample, candidates, n_rows, design_effect)
     if interactions is None:
         return curves
-    assert interactions.null_probabilities is not None
-    of_all_tasks = fit.preprocessing.all_tasks(interactions.null_probabilities, axis=0, fill=1.0)
-    return (*curves, dataclasses.replace(interactions, null_probabilities=of_all_tasks))
+    if (of_fitted_tasks := interactions.null_probabilities) is not None:
+        of_all_tasks = fit.preprocessing.all_tasks(of_fitted_tasks, axis=0, fill=1.0)
+        interactions = dataclasses.replace(interactions, null_probabilities=of_all_tasks)
+    return (*curves, interactions)

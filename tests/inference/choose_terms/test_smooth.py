@@ -46,6 +46,18 @@ def test_a_product_that_all_tasks_share_is_not_taken_for_shared_noise(seed):
     assert any("'x0', 'x1' interact" in notice for notice in model.posterior_.notices)
 
 
+def test_a_product_that_is_too_doubtful_to_report_is_still_fitted(tmp_path):
+    rng = np.random.default_rng(3)
+    X = rng.normal(size=(660, 10))
+    f = X[:, [0]] * X[:, [1]]
+    Y = f + rng.normal(size=(660, 1)) + rng.normal(size=(660, 12))
+    posterior = Regressor(smooth=True).fit(X[:160], Y[:160]).posterior_
+    assert "interact" not in " ".join(posterior.notices)
+    for model in (posterior, saved_and_loaded(posterior, tmp_path)):
+        assert np.mean((model.predict(X[160:]) - f[160:]) ** 2) < 0.4 * f.var()
+        assert not model.summary()["interacts"].any()
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_many_tasks_of_pure_noise_have_no_interactions(seed):
     rng = np.random.default_rng(seed)
