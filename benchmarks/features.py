@@ -33,7 +33,7 @@ WARM_UP_SHAPE = Shape(40, 6, 3)
 
 # A run is given up after this many seconds, for a feature and for a demanding workload.
 FEATURE_TIME_LIMIT = 30
-DEMANDING_TIME_LIMIT = 300
+DEMANDING_TIME_LIMIT = 240
 # A quick run is repeated for about this many seconds, and its least time is taken.
 SECONDS_OF_REPEATS = 0.3
 

@@ -72,16 +72,8 @@ def _detrended(values: np.ndarray, x: np.ndarray, masses: np.ndarray) -> np.ndar
     return values - masses @ values - x * slopes
 
 
-def _log_bayes_factors_of_scores(scores: np.ndarray, information: np.ndarray) -> np.ndarray:
-    """Give ln BF, (features, variances), from t, (features, columns, P), and its λ."""
-    squares = (scores**2).sum(2)[:, None]
-    growth = 1 + _VARIANCES[:, None] * information.clip(0)[:, None]
-    terms = _VARIANCES[:, None] * squares / growth - scores.shape[2] * np.log(growth)
-    return terms.sum(2) / 2
-
-
 def _log_bayes_factors(
-    x: np.ndarray, sample: WorkingSample, response: np.ndarray, noise_squares: np.ndarray
+    x: np.ndarray, sample_weights: np.ndarray, response: np.ndarray, noise_squares: np.ndarray
 ) -> np.ndarray:
     """Give the evidence for a curve in each feature, (features, shapes, variances).
 
@@ -89,10 +81,6 @@ def _log_bayes_factors(
     information λ along their principal components, then for P tasks and the variance v
 
         ln BF = ½ Σ [v‖t‖²/(1 + vλ) − P ln(1 + vλ)]
-
-    That is for a curve of each task's own. A curve that the tasks share has made their residuals
-    correlate, and whitening has left it in the ``shared_direction`` alone. It has the same formula
-    for that one direction, with P = 1. The two kinds are equally likely.
 
     A bin whose ``noise_squares`` are over 1 has its information raised to match, as in a sandwich
     estimate. Outliers and unequal noise are therefore not taken for a curve.
@@ -102,7 +90,7 @@ def _log_bayes_factors(
     nearest_knots = np.nan_to_num(_on_unit_range(transformed(x)) * (N_KNOTS - 1)).round()
     bins = (nearest_knots + N_KNOTS * np.arange(n_features)).astype(int).ravel()
     row_starts = n_features * np.arange(n_rows + 1)
-    amounts = sample.sample_weights[:, None] * is_observed
+    amounts = sample_weights[:, None] * is_observed
     shape = (n_rows, n_features * N_KNOTS)
     binning = sparse.csr_array((amounts.ravel(), bins, row_starts), shape).T
 
@@ -118,10 +106,10 @@ def _log_bayes_factors(
         columns = _detrended(root, x_means, masses)
         columns /= np.sqrt((masses[:, None] @ columns**2).sum(2, keepdims=True) + TINY)
         values, vectors = np.linalg.eigh(columns.mT * information[:, None] @ columns)
-        scores = (columns @ vectors).mT @ sums
-        of_own = _log_bayes_factors_of_scores(scores, values)
-        of_shared = _log_bayes_factors_of_scores(scores @ sample.shared_direction[:, None], values)
-        by_shape.append(np.logaddexp(of_own, of_shared) - np.log(2))
+        squares = (((columns @ vectors).mT @ sums) ** 2).sum(2)[:, None]
+        growth = 1 + _VARIANCES[:, None] * values.clip(0)[:, None]
+        terms = _VARIANCES[:, None] * squares / growth - response.shape[1] * np.log(growth)
+        by_shape.append(terms.sum(2) / 2)
     return np.stack(by_shape, axis=1)
 
 
@@ -186,14 +174,27 @@ def _evidence(x: np.ndarray, sample: WorkingSample, fits: dict[int, np.ndarray])
 
     values_per_feature = len(x) + N_KNOTS * (N_KNOTS + residuals.shape[1])
     by_slice = [
-        _log_bayes_factors(x[:, features], sample, residuals, noise_squares)
+        _log_bayes_factors(x[:, features], weights, residuals, noise_squares)
         for features in row_slices(x.shape[1], values_per_feature)
     ]
     evidence = np.concatenate(by_slice)
     for j, own_fit in fits.items():
         response = residuals + own_fit / noise_std
-        evidence[j] = _log_bayes_factors(x[:, [j]], sample, response, noise_squares)[0]
+        evidence[j] = _log_bayes_factors(x[:, [j]], weights, response, noise_squares)[0]
     return evidence
+
+
+def _evidence_of_either_kind(
+    x: np.ndarray, sample: WorkingSample, fits: dict[int, np.ndarray]
+) -> np.ndarray:
+    """Average the Bayes factors of a curve in each task and of one curve that the tasks share.
+
+    A shared curve has made the tasks' residuals correlate, so whitening has left it in only one
+    direction.
+    """
+    shared_fits = {j: fit @ sample.shared_direction[:, None] for j, fit in fits.items()}
+    of_shared = _evidence(x, sample.shared_part(), shared_fits)
+    return np.logaddexp(_evidence(x, sample, fits), of_shared) - np.log(2)
 
 
 def _has_three_values(x: np.ndarray) -> np.ndarray:
@@ -212,7 +213,7 @@ def find_curves(
     fits: dict[int, np.ndarray] = {}
     shapes: dict[int, int] = {}
     for _ in range(_MAX_ROUNDS):
-        evidence = _evidence(x, sample, fits)
+        evidence = _evidence_of_either_kind(x, sample, fits)
         evidence[:, :, _VARIANCES * sample.sample_weights.sum() < _MIN_DETECTABLE] = -np.inf
         posterior = _posterior_of_curves(evidence)
         chosen = np.flatnonzero(posterior.sum((1, 2)) > _MIN_PROBABILITY)

@@ -46,6 +46,14 @@ def test_a_product_that_all_tasks_share_is_not_taken_for_shared_noise(seed):
     assert any("'x0', 'x1' interact" in notice for notice in model.posterior_.notices)
 
 
+@pytest.mark.parametrize("seed", range(2))
+def test_classes_that_share_their_noise_get_no_needless_curves(seed):
+    scenario = Scenario(likelihood="categorical", noise="shared", extra="smooth")
+    data = simulate(scenario, seed)
+    fit = Regressor(**data.options).fit(data.X, data.Y).posterior_._fit
+    assert [term.group for term in fit.preprocessing.encoding.terms] == ["dose (curve)"]
+
+
 def test_a_product_that_is_too_doubtful_to_report_is_still_fitted(tmp_path):
     rng = np.random.default_rng(3)
     X = rng.normal(size=(660, 10))
