@@ -96,7 +96,7 @@ def standardized_weights(fit: Fit) -> np.ndarray:
 def second_moments(fit: Fit) -> np.ndarray:
     """Give ⟨W²⟩ on the standardised scale, averaged over the fitted tasks, (D,)."""
     preprocessing = fit.preprocessing
-    # The order in memory decides how a sum is rounded, and a saved model must give the same.
+    # A sum's rounding depends on the array's order in memory, which saving a model can change.
     totals = np.ascontiguousarray(fit.standardized**2 + fit.estimates.std**2).sum(0)
     varies = preprocessing.x_factor > 0
     return np.where(varies, totals, 0.0) / max(len(preprocessing.fitted), 1)

@@ -27,7 +27,7 @@ _RELATIVE_SCALE_OF_OTHERS = 0.05
 _MULTIPLICATIONS_FOR_PRODUCTS = 5e10
 
 # A kernel's *gain* is the number of standard errors by which it lowers the leave-one-out error. It
-# is fitted if it gains this much, since a needless kernel costs far less than a missed one.
+# is fitted if it gains this much, since a missed kernel harms predictions more than a needless one.
 _MIN_GAIN_TO_FIT = 1.5
 # Its length scales were learnt from the same rows, so it gains up to about 2 where nothing
 # interacts. The features are therefore said to interact only if it gains this much.
@@ -302,8 +302,8 @@ def _search(
 def _best_search(sample: WorkingSample, z: np.ndarray, candidates: Candidates) -> _Search:
     """Search in all the tasks, and if that leaves a doubt, in the part that they share.
 
-    Whitening leaves an interaction that the tasks share in one direction, where the noise of the
-    other directions can hide it.
+    After whitening, an interaction that all the tasks share lies in only one direction. A search in
+    all directions can then miss it, because the others hold only noise.
     """
     n_tasks = len(sample.shared_direction)
     search = _search(sample, z, candidates, np.eye(n_tasks))
