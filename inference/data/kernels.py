@@ -105,8 +105,8 @@ class Interactions:
     curves: tuple[Curve, ...]
     # What is subtracted: the coefficients of a constant, the standardised features and the curves.
     main_effects: np.ndarray
-    # The probability that a feature does not interact, (P, features). It is None if the evidence
-    # for the term is too weak to report, and in an old file.
+    # The probability that a feature does not interact, (P, features). It is None if the features
+    # were not tested, and nothing is then reported of them.
     null_probabilities: np.ndarray | None = None
 
     @property

@@ -22,6 +22,8 @@ from .mixtures import Mixture, split_noise
 from .prediction import target_moments
 from .terms import term_variance
 
+# Dependence between rows is faint if its variance is under this proportion of the noise's.
+_FAINT_DEPENDENCE = 0.03
 # A line or a curve is given at this many evenly spaced values, which are enough to plot it.
 _N_VALUES = 50
 
@@ -219,6 +221,20 @@ def effect_table(fit: Fit, feature: str, level: float, scale: str) -> pd.DataFra
     )
 
 
+def _dependence_notice(fit: Fit, dependence: Dependence, features: slice) -> str:
+    """Give the length scales, unless the dependence is so faint that they mean nothing."""
+    preprocessing = fit.preprocessing
+    names = [preprocessing.encoding.columns[j] for j in preprocessing.encoding.coordinates]
+    variances = (term_variance(fit, features) / preprocessing.y_scale**2)[preprocessing.fitted]
+    if (variances < _FAINT_DEPENDENCE * fit.estimates.noise.diagonal()).all():
+        return f"The rows show little or no dependence in {listed(names)}."
+    reaches = (
+        f"{length_scale:.3g} in {name!r}"
+        for name, length_scale in zip(names, dependence.length_scales, strict=True)
+    )
+    return f"The dependence between rows has the length scale {' and '.join(reaches)}."
+
+
 def term_notices(fit: Fit) -> list[str]:
     """Say which features interact, and how far any dependence between rows reaches."""
     encoding = fit.preprocessing.encoding
@@ -236,12 +252,6 @@ def term_notices(fit: Fit) -> list[str]:
         notices.append(
             f"{finding}. Predictions allow for that, but weights and curves are averages."
         )
-    for dependence, _ in encoding.terms_of(Dependence):
-        reaches = (
-            f"{length_scale:.3g} in {encoding.columns[column]!r}"
-            for column, length_scale in zip(
-                encoding.coordinates, dependence.length_scales, strict=True
-            )
-        )
-        notices.append(f"The dependence between rows has the length scale {' and '.join(reaches)}.")
+    for dependence, features in encoding.terms_of(Dependence):
+        notices.append(_dependence_notice(fit, dependence, features))
     return notices

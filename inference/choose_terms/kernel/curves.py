@@ -8,6 +8,7 @@ unless its curve is improbable, and the fit itself then shrinks and selects the 
 
 import dataclasses
 import functools
+from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -72,19 +73,17 @@ def _detrended(values: np.ndarray, x: np.ndarray, masses: np.ndarray) -> np.ndar
     return values - masses @ values - x * slopes
 
 
-def _log_bayes_factors(
-    x: np.ndarray, sample_weights: np.ndarray, response: np.ndarray, noise_squares: np.ndarray
-) -> np.ndarray:
-    """Give the evidence for a curve in each feature, (features, shapes, variances).
+class _Bins(NamedTuple):
+    """These are some features' rows, sorted into a bin for each knot."""
 
-    The rows are first summed in a bin for each knot. If a curve's columns have the scores t and the
-    information λ along their principal components, then for P tasks and the variance v
+    summing: sparse.csc_array  # sums the rows of each bin with their weights, (features·knots, n)
+    counts: np.ndarray  # the total weight in each bin, (features, knots)
+    # For each shape, a curve's columns with a total variance of 1, (features, knots, columns).
+    columns: list[np.ndarray]
 
-        ln BF = ½ Σ [v‖t‖²/(1 + vλ) − P ln(1 + vλ)]
 
-    A bin whose ``noise_squares`` are over 1 has its information raised to match, as in a sandwich
-    estimate. Outliers and unequal noise are therefore not taken for a curve.
-    """
+def _bins_of(x: np.ndarray, sample_weights: np.ndarray) -> _Bins:
+    """Sort the rows of each feature into bins, and give the columns of each shape there."""
     n_rows, n_features = x.shape
     is_observed = ~np.isnan(x)
     nearest_knots = np.nan_to_num(_on_unit_range(transformed(x)) * (N_KNOTS - 1)).round()
@@ -92,21 +91,40 @@ def _log_bayes_factors(
     row_starts = n_features * np.arange(n_rows + 1)
     amounts = sample_weights[:, None] * is_observed
     shape = (n_rows, n_features * N_KNOTS)
-    binning = sparse.csr_array((amounts.ravel(), bins, row_starts), shape).T
+    summing = sparse.csr_array((amounts.ravel(), bins, row_starts), shape).T
 
-    counts = binning.sum(1).reshape(n_features, N_KNOTS)
+    counts = summing.sum(1).reshape(n_features, N_KNOTS)
     x_sums = np.bincount(bins, (amounts * np.nan_to_num(standardized(x))).ravel(), shape[1])
     x_means = x_sums.reshape(counts.shape) / (counts + TINY)
     masses = counts / counts.sum(1, keepdims=True)
-    information = np.maximum(counts, (binning @ noise_squares).reshape(counts.shape))
-    sums = (binning @ response).reshape(*counts.shape, -1)
 
     by_shape = []
     for root in map(_kernel_root, range(len(_SHAPES))):
         columns = _detrended(root, x_means, masses)
         columns /= np.sqrt((masses[:, None] @ columns**2).sum(2, keepdims=True) + TINY)
+        by_shape.append(columns)
+    return _Bins(summing, counts, by_shape)
+
+
+def _log_bayes_factors(bins: _Bins, response: np.ndarray, noise_squares: np.ndarray) -> np.ndarray:
+    """Give the evidence for a curve in each feature, (features, shapes, variances).
+
+    If a curve's columns have the scores t and the information λ along their principal components,
+    then for P tasks and the variance v
+
+        ln BF = ½ Σ [v‖t‖²/(1 + vλ) − P ln(1 + vλ)]
+
+    A bin whose ``noise_squares`` are over 1 has its information raised to match, as in a sandwich
+    estimate. Outliers and unequal noise are therefore not taken for a curve.
+    """
+    counts = bins.counts
+    information = np.maximum(counts, (bins.summing @ noise_squares).reshape(counts.shape))
+    sums = (bins.summing @ response).reshape(*counts.shape, -1)
+
+    by_shape = []
+    for columns in bins.columns:
         values, vectors = np.linalg.eigh(columns.mT * information[:, None] @ columns)
-        squares = (((columns @ vectors).mT @ sums) ** 2).sum(2)[:, None]
+        squares = ((vectors.mT @ (columns.mT @ sums)) ** 2).sum(2)[:, None]
         growth = 1 + _VARIANCES[:, None] * values.clip(0)[:, None]
         terms = _VARIANCES[:, None] * squares / growth - response.shape[1] * np.log(growth)
         by_shape.append(terms.sum(2) / 2)
@@ -164,37 +182,43 @@ def _fit_curves(sample: WorkingSample, columns: list[np.ndarray]) -> list[np.nda
     return list(map(np.matmul, columns, np.split(coefficients, ends)))
 
 
-def _evidence(x: np.ndarray, sample: WorkingSample, fits: dict[int, np.ndarray]) -> np.ndarray:
-    """Give the log Bayes factors of the features x, each given the ``fits`` of the others."""
-    weights = sample.sample_weights
-    residuals = sample.residuals - sum(fits.values())
-    noise_std = np.sqrt(np.average(residuals**2, 0, weights) + TINY)
-    residuals = (residuals / noise_std).clip(-_MAX_RESIDUAL, _MAX_RESIDUAL)
-    noise_squares = (residuals**2).mean(1)
-
-    values_per_feature = len(x) + N_KNOTS * (N_KNOTS + residuals.shape[1])
-    by_slice = [
-        _log_bayes_factors(x[:, features], weights, residuals, noise_squares)
-        for features in row_slices(x.shape[1], values_per_feature)
-    ]
-    evidence = np.concatenate(by_slice)
-    for j, own_fit in fits.items():
-        response = residuals + own_fit / noise_std
-        evidence[j] = _log_bayes_factors(x[:, [j]], weights, response, noise_squares)[0]
-    return evidence
-
-
-def _evidence_of_either_kind(
-    x: np.ndarray, sample: WorkingSample, fits: dict[int, np.ndarray]
+def _mean_log_bayes_factors(
+    bins: _Bins, sample: WorkingSample, residuals: np.ndarray, own_fit: np.ndarray
 ) -> np.ndarray:
     """Average the Bayes factors of a curve in each task and of one curve that the tasks share.
 
     A shared curve has made the tasks' residuals correlate, so whitening has left it in only one
-    direction.
+    direction. ``own_fit`` is what the residuals have lost to the curve that is being tested.
     """
-    shared_fits = {j: fit @ sample.shared_direction[:, None] for j, fit in fits.items()}
-    of_shared = _evidence(x, sample.shared_part(), shared_fits)
-    return np.logaddexp(_evidence(x, sample, fits), of_shared) - np.log(2)
+    kinds = [(residuals, own_fit)]
+    if residuals.shape[1] > 1:
+        direction = sample.shared_direction[:, None]
+        kinds.append((residuals @ direction, own_fit @ direction))
+
+    by_kind = []
+    for errors, fit in kinds:
+        noise_std = np.sqrt(np.average(errors**2, 0, sample.sample_weights) + TINY)
+        scores = (errors / noise_std).clip(-_MAX_RESIDUAL, _MAX_RESIDUAL)
+        by_kind.append(_log_bayes_factors(bins, scores + fit / noise_std, (scores**2).mean(1)))
+    return np.logaddexp.reduce(by_kind) - np.log(len(kinds))
+
+
+def _evidence(x: np.ndarray, sample: WorkingSample, fits: dict[int, np.ndarray]) -> np.ndarray:
+    """Give the log Bayes factors of the features x, each given the ``fits`` of the others."""
+    residuals = sample.residuals - sum(fits.values())
+
+    def evidence_of(features: slice, own_fit: np.ndarray) -> np.ndarray:
+        bins = _bins_of(x[:, features], sample.sample_weights)
+        return _mean_log_bayes_factors(bins, sample, residuals, own_fit)
+
+    n_columns = sum(n_columns for _, n_columns in _SHAPES)
+    values_per_feature = len(x) + N_KNOTS * (n_columns + residuals.shape[1])
+    no_fit = np.zeros_like(residuals)
+    slices = row_slices(x.shape[1], values_per_feature)
+    evidence = np.concatenate([evidence_of(features, no_fit) for features in slices])
+    for j, own_fit in fits.items():
+        evidence[j] = evidence_of(slice(j, j + 1), own_fit)[0]
+    return evidence
 
 
 def _has_three_values(x: np.ndarray) -> np.ndarray:
@@ -213,7 +237,7 @@ def find_curves(
     fits: dict[int, np.ndarray] = {}
     shapes: dict[int, int] = {}
     for _ in range(_MAX_ROUNDS):
-        evidence = _evidence_of_either_kind(x, sample, fits)
+        evidence = _evidence(x, sample, fits)
         evidence[:, :, _VARIANCES * sample.sample_weights.sum() < _MIN_DETECTABLE] = -np.inf
         posterior = _posterior_of_curves(evidence)
         chosen = np.flatnonzero(posterior.sum((1, 2)) > _MIN_PROBABILITY)

@@ -128,13 +128,13 @@ def _is_in_clear_product(sample: WorkingSample, z: np.ndarray) -> np.ndarray:
     return (p_values < _PRODUCT_TEST_LEVEL / n_pairs).any(1)
 
 
-def _initial_scales(sample: WorkingSample, z: np.ndarray) -> np.ndarray:
+def _initial_scales(is_in_product: np.ndarray) -> np.ndarray:
     """List the inverse length scales from which the search may start, (starts, inputs).
 
     From equal scales, it can miss an interaction of two inputs among dozens.
     """
-    directions = [np.ones(z.shape[1])]
-    if (is_in_product := _is_in_clear_product(sample, z)).any():
+    directions = [np.ones(len(is_in_product))]
+    if is_in_product.any():
         directions.append(np.where(is_in_product, 1.0, _RELATIVE_SCALE_OF_OTHERS))
     unit_distances = [direction / np.sqrt(2 * direction @ direction) for direction in directions]
     return np.vstack([np.outer(_INITIAL_DISTANCES, scales) for scales in unit_distances])
@@ -144,12 +144,18 @@ def _gain_in_standard_errors(likelihood: MarginalLikelihood, new: Kernel, old: K
     """Compare two kernels' squared errors on left-out rows, less Akaike's charge for the scales.
 
     An outlier looks like a bump to the marginal likelihood, but does not help to predict others.
+
+    Short length scales can also be chosen to link just those pairs of rows that agree by chance.
+    On pure noise, that gains about one standard error more than Akaike's charge allows for. So the
+    kernel also pays its likeness to white noise, n/‖M‖², which is 1 if no two rows are correlated.
     """
     old_squares = likelihood.left_out_errors(old) ** 2
     new_squares = likelihood.left_out_errors(new) ** 2
     gains = (old_squares - new_squares) @ (1 / (old_squares.mean(0) + TINY))
     charge = 2 * marginal_likelihood.effective_parameters(new.inverse_scales)
-    return (gains.sum() - charge) / (gains.std() * len(gains) ** 0.5 + TINY)
+    standard_error = gains.std() * len(gains) ** 0.5 + TINY
+    likeness_to_noise = len(gains) / (likelihood.correlations(new) ** 2).sum()
+    return (gains.sum() - charge) / standard_error - likeness_to_noise
 
 
 def _relevant_inputs(kernel: Kernel) -> np.ndarray:
@@ -284,12 +290,16 @@ def _make_term(
 
 
 def _search(
-    sample: WorkingSample, z: np.ndarray, candidates: Candidates, task_proportions: np.ndarray
+    sample: WorkingSample,
+    z: np.ndarray,
+    candidates: Candidates,
+    is_in_product: np.ndarray,
+    task_proportions: np.ndarray,
 ) -> _Search:
     """Learn a kernel from the first rows, and measure its gain over lines and curves alone."""
     few_rows = marginal_likelihood.MAX_ROWS
     for_scales = _likelihood_of(_with_clear_effects_only(sample), z, candidates, few_rows)
-    learnt = for_scales.best(_initial_scales(sample, z))
+    learnt = for_scales.best(_initial_scales(is_in_product))
 
     likelihood = _likelihood_of(sample, z, candidates, few_rows)
     kernel = likelihood.best_variances(learnt.inverse_scales)
@@ -306,11 +316,15 @@ def _best_search(sample: WorkingSample, z: np.ndarray, candidates: Candidates) -
     all directions can then miss it, because the others hold only noise.
     """
     n_tasks = len(sample.shared_direction)
-    search = _search(sample, z, candidates, np.eye(n_tasks))
-    shared = sample.shared_part()
-    if n_tasks == 1 or search.gain > _CLEAR_GAIN or not _is_in_clear_product(shared, z).any():
+    search = _search(sample, z, candidates, _is_in_clear_product(sample, z), np.eye(n_tasks))
+    if n_tasks == 1 or search.gain > _CLEAR_GAIN:
         return search
-    of_shared = _search(shared, z, candidates, sample.shared_direction[None] ** 2)
+
+    shared = sample.shared_part()
+    is_in_product = _is_in_clear_product(shared, z)
+    if not is_in_product.any():
+        return search
+    of_shared = _search(shared, z, candidates, is_in_product, sample.shared_direction[None] ** 2)
     return of_shared if of_shared.gain > search.gain else search
 
 

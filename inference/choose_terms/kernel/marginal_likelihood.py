@@ -206,13 +206,17 @@ class MarginalLikelihood:
         """Improve the parameters that were learnt from fewer rows."""
         return self._maximize(self._log_posterior, kernel, _MAX_REFINING_STEPS)
 
-    def best_variances(self, inverse_scales: np.ndarray) -> Kernel:
-        """Learn the a_i and b at these inverse length scales. If all are zero, M is a constant."""
-        correlations = self.correlations(Kernel(np.zeros(0), 1.0, inverse_scales))
+    def best_variances_at(self, correlations: np.ndarray) -> Kernel:
+        """Learn the a_i and b, if M holds these correlations. The result has no length scales."""
 
         def log_likelihood(logs: np.ndarray) -> tuple[float, np.ndarray]:
             value, by_log_variance, _ = self._with_gradient(self._kernel(logs), correlations)
             return value, by_log_variance
 
         start = Kernel(np.ones(len(self.fixed_kernels)), 1.0, np.zeros(0))
-        return self._maximize(log_likelihood, start)._replace(inverse_scales=inverse_scales)
+        return self._maximize(log_likelihood, start)
+
+    def best_variances(self, inverse_scales: np.ndarray) -> Kernel:
+        """Learn the a_i and b at these inverse length scales. If all are zero, M is a constant."""
+        correlations = self.correlations(Kernel(np.zeros(0), 1.0, inverse_scales))
+        return self.best_variances_at(correlations)._replace(inverse_scales=inverse_scales)

@@ -36,8 +36,22 @@ def test_a_covariate_gets_the_estimate_of_generalised_least_squares(method):
     std = inverse_information[0, 0] ** 0.5
     assert_allclose(posterior.coef[:, 0], (inverse_information @ whitened @ Y)[0], atol=std / 2)
     assert_allclose(posterior.coef_std[:, 0], std, rtol=0.2)
+    assert "has the length scale" in " ".join(posterior.notices)
     assert posterior.support().tolist() == [True] + [False] * 5
     assert posterior.explained_variance()["random_effects"].min() > 0.5
+
+
+@pytest.mark.parametrize(("method", "is_weighted"), [("ep", True), ("gibbs", False)])
+def test_independent_rows_are_fitted_as_they_are_without_dependence(method, is_weighted):
+    data = sbmtl.datasets.simulate(300, 10, 3, 3, seed=0)
+    weights = np.random.default_rng(0).gamma(2, 0.5, 300) if is_weighted else None
+    X = pd.DataFrame(data.X).add_prefix("x")
+    plain = Regressor().fit(X, data.Y, weights).posterior_
+    regressor = Regressor(dependence="day", method=method, random_state=0)
+    posterior = regressor.fit(X.assign(day=np.arange(300)), data.Y, weights).posterior_
+    assert "The rows show little or no dependence in 'day'." in posterior.notices
+    noise = posterior.explained_variance()["noise"]
+    assert_allclose(noise, plain.explained_variance()["noise"], rtol=0.05)
 
 
 def test_gaps_are_filled_and_forecasts_widen_in_a_saved_model_too(tmp_path):

@@ -1,5 +1,7 @@
 """Curves and interactions are found where the truth has them, and only there."""
 
+import zlib
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -72,6 +74,15 @@ def test_many_tasks_of_pure_noise_have_no_interactions(seed):
     X = rng.normal(size=(160, 10))
     Y = rng.normal(size=(160, 1)) + rng.normal(size=(160, 12))
     assert "interact" not in " ".join(Regressor(smooth=True).fit(X, Y).posterior_.notices)
+
+
+def test_a_kernel_that_is_nearly_white_does_not_take_up_the_noise():
+    scenario = Scenario("gaussian", features="category", rows="weights", extra="smooth")
+    name = scenario._replace(method="gibbs").name  # It seeds data that suit such a kernel.
+    data = simulate(scenario, seed=[4, zlib.crc32(name.encode())])
+    posterior = Regressor(**data.options).fit(data.X, data.Y, data.sample_weight).posterior_
+    explained = 1 - posterior.explained_variance()["noise"]
+    assert explained.mean() == pytest.approx(data.explained_variance.mean(), abs=0.05)
 
 
 def test_the_curve_and_its_interval_follow_the_truth():
