@@ -14,7 +14,6 @@ the median run. Its ratio of times is the median over the rounds, with their ran
 
 import argparse
 import functools
-import itertools
 import json
 import sys
 import tempfile
@@ -60,13 +59,6 @@ MAX_SECONDS_FOR_ROUNDS = 180
 
 # A warm time against NUTS is the least of this many.
 N_WARM_TIMINGS = 5
-# Acceleration is tried on the paper's simulation, with these numbers of rows and values of σ.
-ACCELERATION_CASES = [(60, 1.0), (60, 0.1), (30, 0.1)]
-N_ACCELERATION_SEEDS = 2
-MAX_SWEEPS = 20_000
-PLAIN_TOLERANCE = 1e-7
-# The accelerated fit has a tighter tolerance, so that it passes the plain fit's last ELBO.
-ACCELERATED_TOLERANCE = 1e-10
 
 
 class Fitted(NamedTuple):
@@ -280,23 +272,6 @@ def against_nuts() -> None:
         print(sbmtl.compare(vi, nuts))
 
 
-def acceleration() -> None:
-    """Count the sweeps that the paper's guide needs for one ELBO, plain and accelerated."""
-    import sbmtl
-
-    columns = ("plain sweeps", "accelerated sweeps to the same ELBO")
-    table = Table("acceleration", "rows", "σ", "seed", *columns, n_keys=3)
-    for (n_rows, noise), seed in itertools.product(ACCELERATION_CASES, range(N_ACCELERATION_SEEDS)):
-        data = sbmtl.datasets.paper_simulation(n_rows, noise=noise, seed=seed)
-        problem = (paper_model(), data.X, data.Y)
-        options = {"guide": "paper", "start": "uniform", "max_iter": MAX_SWEEPS}
-        plain = sbmtl.fit_vi(*problem, accelerate=False, tol=PLAIN_TOLERANCE, **options)
-        accelerated = sbmtl.fit_vi(*problem, accelerate=True, tol=ACCELERATED_TOLERANCE, **options)
-        is_as_high = accelerated.elbo >= plain.elbo[-1]
-        accelerated_sweeps = np.argmax(is_as_high) + 1 if is_as_high[-1] else "another optimum"
-        table.add(n_rows, noise, seed, len(plain.elbo), accelerated_sweeps)
-
-
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=["peers", "real", "scaling", "nuts"])
@@ -338,7 +313,6 @@ def main() -> None:
             race.tabulate(name, simulated_data(shape), ["regressor"])
     if "nuts" in arguments.parts:
         against_nuts()
-        acceleration()
 
 
 if __name__ == "__main__":

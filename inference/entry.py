@@ -164,7 +164,7 @@ def fit_vi(
         ``"groups"`` compares its starts at 100 × ``tol``, and goes on from the better.
     accelerate
         Let the first two guides extrapolate, keeping a step only when the ELBO rises. ``False``
-        gives their plain updates.
+        gives their plain updates, which under ARD can stop at a slightly different optimum.
     max_iter, tol
         Stop when the ELBO rises by less than ``tol`` × P(N + D) per sweep, over ten sweeps. That is
         ten times as much if the updates of ``"groups"`` are approximate, as they are for labels. A

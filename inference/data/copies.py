@@ -17,6 +17,7 @@ import numpy as np
 from .blocks import EncodedBlocks
 from .hashing import hash_rows, label_equal_rows, take_block
 from .rows import Chunk, Rows, joined
+from .summary import SummarizedRows, Summary
 from .tables import Matrix, dense_floats
 
 # Copies count fully where features recur at this fraction of the rate that chance would give them.
@@ -34,7 +35,7 @@ _COLUMNS_PER_BLOCK = 64
 _ROUNDING = 1e-9
 
 # Rows that are not in memory are judged from a sample of about this many values.
-_SAMPLED_VALUES = 2**21
+_SAMPLED_VALUES = 2**19
 # However wide the rows are, the sample has room for this many.
 _MIN_SAMPLED_ROWS = 1000
 
@@ -200,78 +201,89 @@ def count_chunk(chunk: Chunk) -> tuple[Chunk, float]:
     return chunk._replace(sample_weights=counted.weights), counted.factor
 
 
-class _Sample(NamedTuple):
-    """This holds the distinct rows whose features have the smallest hashes, from some chunks."""
+class _Survey(NamedTuple):
+    """This describes some chunks, by their summary and by a sample of their rows.
 
-    rows: Chunk  # each with the total weight of its copies
-    n_copies: np.ndarray  # how many of the chunks' rows each stands for
-    hashes: np.ndarray  # of the features and of the targets, (rows, 2)
-    n_rows: int  # in the chunks, whether sampled or not
-    total_weight: float  # of those rows
-
-
-def _sample_of(chunk: Chunk) -> _Sample:
-    """Take the sample of one chunk."""
-    n_rows = len(chunk.targets)
-    every_row = _Sample(
-        rows=chunk,
-        n_copies=np.ones(n_rows),
-        hashes=np.column_stack([hash_rows(chunk.features), hash_rows(chunk.targets)]),
-        n_rows=n_rows,
-        total_weight=chunk.sample_weights.sum(),
-    )
-    return _merged_samples(every_row)
-
-
-def _merged_samples(*samples: _Sample) -> _Sample:
-    """Join some samples, merge their copies, and keep the rows with the smallest hashes."""
-    rows = joined([sample.rows for sample in samples])
-    all_hashes = np.vstack([sample.hashes for sample in samples])
-    sorted_hashes, first_copies, labels = np.unique(
-        all_hashes, axis=0, return_index=True, return_inverse=True
-    )
-    weights = np.bincount(labels, rows.sample_weights)
-    n_copies = np.bincount(labels, np.concatenate([sample.n_copies for sample in samples]))
-
-    n_sampled = max(_SAMPLED_VALUES // rows.width, _MIN_SAMPLED_ROWS)
-    return _Sample(
-        rows=rows.take(first_copies[:n_sampled])._replace(sample_weights=weights[:n_sampled]),
-        n_copies=n_copies[:n_sampled],
-        hashes=sorted_hashes[:n_sampled],
-        n_rows=sum(sample.n_rows for sample in samples),
-        total_weight=sum(sample.total_weight for sample in samples),
-    )
-
-
-def weight_factor(rows: Rows[Chunk]) -> float:
-    """Find the factor of the weights, in one pass over rows that are not in memory.
-
-    Copies have equal hashes, so a sample that is chosen by hash holds all of a row's copies or
-    none. Its observations per row are taken to be those of all rows.
+    The sample holds the distinct rows whose features have the smallest hashes. Copies have equal
+    hashes, so it stands for all of a row's copies or for none.
     """
-    sample = rows.reduce(_sample_of, _merged_samples)
-    if not sample.n_rows:
+
+    summary: Summary
+    sample: Chunk  # each row with the total weight of its copies
+    n_copies: np.ndarray  # how many of the chunks' rows each stands for
+    hashes: np.ndarray  # of the features and of the targets, (2, rows)
+
+
+def _survey_of(chunk: Chunk) -> _Survey:
+    """Summarise one chunk, and take its sample."""
+    every_row = _Survey(
+        summary=Summary.of(chunk, with_scatter=True),
+        sample=chunk,
+        n_copies=np.ones(len(chunk.targets)),
+        hashes=np.array([hash_rows(chunk.features), hash_rows(chunk.targets)]),
+    )
+    return _with_smallest_hashes(every_row)
+
+
+def _merged_surveys(first: _Survey, second: _Survey) -> _Survey:
+    """Give the survey of two sets of chunks together."""
+    both = _Survey(
+        summary=first.summary.merge(second.summary),
+        sample=joined([first.sample, second.sample]),
+        n_copies=np.concatenate([first.n_copies, second.n_copies]),
+        hashes=np.hstack([first.hashes, second.hashes]),
+    )
+    return _with_smallest_hashes(both)
+
+
+def _with_smallest_hashes(survey: _Survey) -> _Survey:
+    """Merge the copies in a sample, and keep as many of its rows as it has room for."""
+    order = np.lexsort(survey.hashes[::-1])
+    hashes = survey.hashes[:, order]
+    is_first_copy = np.ones(len(order), bool)
+    is_first_copy[1:] = (hashes[:, 1:] != hashes[:, :-1]).any(0)
+    labels = is_first_copy.cumsum() - 1
+
+    kept = slice(max(_SAMPLED_VALUES // survey.sample.width, _MIN_SAMPLED_ROWS))
+    rows = order[is_first_copy][kept]
+    weights = np.bincount(labels, survey.sample.sample_weights[order])[kept]
+    return survey._replace(
+        sample=survey.sample.take(rows)._replace(sample_weights=weights),
+        n_copies=np.bincount(labels, survey.n_copies[order])[kept],
+        hashes=survey.hashes[:, rows],
+    )
+
+
+def _weight_factor(survey: _Survey) -> float:
+    """Find the factor of the weights, taking the sample to be typical of all the rows."""
+    n_rows, total_weight = survey.summary.n_rows, survey.summary.total
+    if not n_rows:
         return 1.0
-    chunk = sample.rows
-    factor = _factor_to_frequencies(chunk.sample_weights, sample.total_weight / sample.n_rows)
-    frequencies = factor * chunk.sample_weights
-    n_observations = count_rows(chunk.features, chunk.targets, frequencies).weights.sum()
+    sample = survey.sample
+    factor = _factor_to_frequencies(sample.sample_weights, total_weight / n_rows)
+    frequencies = factor * sample.sample_weights
+    n_observations = count_rows(sample.features, sample.targets, frequencies).weights.sum()
     some_copies_count = n_observations > (1 + _ROUNDING) * len(frequencies)
     if some_copies_count:
-        return n_observations / chunk.sample_weights.sum()
-    observations_per_row = n_observations / sample.n_copies.sum()
-    return observations_per_row * sample.n_rows / sample.total_weight
+        return n_observations / sample.sample_weights.sum()
+    observations_per_row = n_observations / survey.n_copies.sum()
+    return observations_per_row * n_rows / total_weight
 
 
 def _with_scaled_weights(factor: float, chunk: Chunk) -> Chunk:
     return chunk._replace(sample_weights=factor * chunk.sample_weights)
 
 
-def scale_weights(rows: Rows[Chunk], factor: float) -> Rows[Chunk]:
-    """Multiply every sample weight by the factor."""
-    if factor == 1:
-        return rows
-    return rows.map(functools.partial(_with_scaled_weights, factor))
+def count_partitions(rows: Rows[Chunk]) -> tuple[SummarizedRows, float]:
+    """Scale the weights of rows that are not in memory, and also return their factor.
+
+    This takes one pass, which summarises the rows as well.
+    """
+    survey = rows.reduce(_survey_of, _merged_surveys)
+    factor = _weight_factor(survey)
+    if factor != 1:
+        rows = rows.map(functools.partial(_with_scaled_weights, factor))
+    return SummarizedRows(rows, survey.summary.with_scaled_weights(factor)), factor
 
 
 def counting_notices(factor: float, n_observations: float) -> list[str]:

@@ -12,6 +12,9 @@ _FIRST_BLOCK_WIDTH = 32
 _BLOCK_GROWTH = 4
 # The blocks stop growing at this many values, which bounds the memory that they need.
 _MAX_BLOCK_VALUES = 2**22
+# Dense rows are hashed in pieces of about this many values, which stay in the processor's cache.
+# They are also under 128 KiB, beyond which a Dask worker asks the system for each new array.
+_VALUES_PER_PIECE = 15_000
 
 
 def _hash_values(values: np.ndarray) -> np.ndarray:
@@ -33,7 +36,9 @@ def hash_rows(values: Matrix, first_column: int = 0) -> np.ndarray:
     # An odd multiplier loses no bits of the hash that it multiplies.
     multipliers = _hash_values(positions) | np.uint64(1)
     if not sparse.issparse(values):
-        return _hash_values(np.asarray(values)) @ multipliers
+        dense = np.asarray(values)
+        pieces = np.array_split(dense, 1 + min(dense.size // _VALUES_PER_PIECE, len(dense)))
+        return np.concatenate([_hash_values(piece) @ multipliers for piece in pieces])
 
     rows = sparse.csr_array(values, copy=True)
     rows.sum_duplicates()

@@ -8,7 +8,7 @@ import numpy as np
 from ...models._model import Model
 from ..memory import require_memory
 from .blocks import Blocks
-from .copies import count_chunk, scale_weights, weight_factor
+from .copies import count_chunk, count_partitions
 from .encoding import Encoding
 from .rows import Chunk, Rows, encode_chunk, expanded_chunk, local_rows
 from .tables import Table, as_table, is_dask
@@ -29,8 +29,8 @@ class Opened(NamedTuple):
     def with_copies_merged(self) -> "Opened":
         """Merge copied rows, and scale the weights so that they add up to the observations."""
         if self.whole is None:
-            factor = weight_factor(self.rows)
-            return self._replace(rows=scale_weights(self.rows, factor), weight_factor=factor)
+            rows, factor = count_partitions(self.rows)
+            return self._replace(rows=rows, weight_factor=factor)
         whole, factor = count_chunk(self.whole)
         return self._replace(rows=local_rows(whole), whole=whole, weight_factor=factor)
 

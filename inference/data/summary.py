@@ -3,8 +3,10 @@
 Those of different rows can be merged without loss of precision.
 """
 
+import dataclasses
 import functools
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
@@ -155,8 +157,29 @@ class Summary(NamedTuple):
         )
 
 
+@dataclasses.dataclass(frozen=True)
+class SummarizedRows(Rows[Chunk]):
+    """These rows are not in memory, and keep their summary so that no pass has to find it again."""
+
+    rows: Rows[Chunk]
+    summary: Summary  # with the cross-products
+
+    is_local: ClassVar[bool] = False
+
+    def map[T](self, function: Callable[[Chunk], T]) -> Rows[T]:
+        return self.rows.map(function)
+
+    def reduce[T](self, function: Callable[[Chunk], T], combine: Callable[[T, T], T]) -> T:
+        return self.rows.reduce(function, combine)
+
+    def cheap_subset(self) -> Rows[Chunk]:
+        return self.rows.cheap_subset()
+
+
 def summarize(rows: Rows[Chunk], with_scatter: bool, backend: Backend = NUMPY) -> Summary:
-    """Summarise all the rows in one pass. The arrays of the result are NumPy's."""
+    """Summarise all the rows in at most one pass. The arrays of the result are NumPy's."""
+    if isinstance(rows, SummarizedRows):
+        return rows.summary if with_scatter else rows.summary._replace(scatter=None)
     summarize_chunk = functools.partial(Summary.of, with_scatter=with_scatter, backend=backend)
     with backend.float64():
         summary = rows.reduce(summarize_chunk, Summary.merge)

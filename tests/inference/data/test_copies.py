@@ -74,6 +74,29 @@ def test_copies_are_found_among_rows_that_are_not_in_memory():
     assert_allclose(fit_regressor(X, Y).coef_std_, without_copies.coef_std_, rtol=0.02)
 
 
+def test_a_sample_of_partitions_counts_the_observations_of_a_bootstrap():
+    truth = simulate(30_000, 60, 2, 2)
+    rows = np.random.default_rng(0).choice(30_000, 30_000)
+    X, Y = (da.from_array(table[rows], chunks=(7000, -1)) for table in (truth.X, truth.Y))
+    in_memory = fit_regressor(truth.X[rows], truth.Y[rows])
+    is_active = in_memory.support_
+    on_dask = fit_regressor(X, Y)
+    assert_allclose(on_dask.coef_std_[:, is_active], in_memory.coef_std_[:, is_active], rtol=0.02)
+
+
+def test_one_pass_both_looks_for_copies_and_summarises_the_rows():
+    truth = simulate(400, 10, 2, 2)
+    partitions_read = []
+
+    def read(block):
+        partitions_read.append(block)
+        return block
+
+    X = da.from_array(truth.X, chunks=(100, -1)).map_blocks(read, meta=np.empty((0, 0)))
+    sbmtl.Statistics.from_data(X, truth.Y)
+    assert len(partitions_read) == 4
+
+
 def test_a_table_of_counts_keeps_the_standard_errors_of_all_its_observations():
     rng = np.random.default_rng(0)
     rows = pd.DataFrame(rng.integers(0, 2, (5000, 3))).add_prefix("x")
