@@ -42,7 +42,12 @@ class Opened(NamedTuple):
         if self.whole is None or not len(self.whole.targets):
             return self, []
         n_features = self.encoding.n_user_features + n_added_columns
-        weights, notices = trim_weights(self.whole.sample_weights, self.whole.targets, n_features)
+        weights, notices = trim_weights(
+            self.whole.sample_weights,
+            self.whole.targets,
+            n_features,
+            self.encoding.likelihoods.is_label,
+        )
         if not notices:
             return self, []
         whole = self.whole._replace(sample_weights=weights)

@@ -7,7 +7,8 @@ D features and weights of mean 1, a background takes up about the proportion
     Var(w) / (Var(w) + N/D)
 
 of the noise. So the largest weights are trimmed, as in survey sampling, until that is small. With
-many more rows than features, nothing needs to be trimmed.
+many more rows than features, nothing needs to be trimmed. Missing targets and labels make N count
+for less, since a larger background is then needed to explain the same excess.
 
 Two kinds of weights are kept. Those that follow the targets, as class weights do, are meant to
 shift the fit. Those under which heavier rows really are less noisy agree with the model.
@@ -19,6 +20,8 @@ from .standard_scores import standard_scores
 
 # The background may take up this proportion of the noise.
 _MAX_PROPORTION_OF_NOISE = 0.06
+# A label holds at most this proportion of the information that its latent value does.
+_INFORMATION_OF_A_LABEL = 2 / np.pi
 # No weight is trimmed to less than this proportion of the mean, so negligible rows stay negligible.
 _LOWEST_CAP = 0.3
 _N_CAPS = 40
@@ -53,14 +56,15 @@ def _relative_variance(weights: np.ndarray) -> float:
 
 
 def trim_weights(
-    weights: np.ndarray, targets: np.ndarray, n_features: int
+    weights: np.ndarray, targets: np.ndarray, n_features: int, is_label: np.ndarray
 ) -> tuple[np.ndarray, list[str]]:
     """Give the trimmed weights, and a notice if any has changed.
 
     Frequencies, whose mean is above 1, count real observations and are never trimmed.
     """
     odds = _MAX_PROPORTION_OF_NOISE / (1 - _MAX_PROPORTION_OF_NOISE)
-    max_variance = odds * len(weights) / max(n_features, 1)
+    information = np.where(is_label, _INFORMATION_OF_A_LABEL, 1.0) * (~np.isnan(targets)).sum(0)
+    max_variance = odds * information.mean() / max(n_features, 1)
     if weights.mean() > 1 + _ROUNDING or _relative_variance(weights) <= max_variance:
         return weights, []
 

@@ -128,7 +128,9 @@ class _CountedRows(NamedTuple):
     notices: list[str]
 
 
-def _count_rows(X: EncodedBlocks, targets: np.ndarray, sample_weights: np.ndarray) -> _CountedRows:
+def _count_rows(
+    encoding: Encoding, X: EncodedBlocks, targets: np.ndarray, sample_weights: np.ndarray
+) -> _CountedRows:
     """Drop the rows of zero weight, merge the rows that are copies, and trim the weights."""
     has_weight = sample_weights > 0
     if not has_weight.all():
@@ -141,7 +143,9 @@ def _count_rows(X: EncodedBlocks, targets: np.ndarray, sample_weights: np.ndarra
         X = X.take_rows(np.isin(np.arange(len(targets)), distinct_rows))
         targets = targets[distinct_rows]
     notices = counting_notices(weight_factor, sample_weights.sum())
-    sample_weights, trimming_notices = trim_weights(sample_weights, targets, X.shape[1])
+    sample_weights, trimming_notices = trim_weights(
+        sample_weights, targets, X.shape[1], encoding.likelihoods.is_label
+    )
     return _CountedRows(X, targets, sample_weights, notices + trimming_notices)
 
 
@@ -214,7 +218,7 @@ def read_column_blocks(
         n_rows, n_features = blocks.shape
         _check_memory(n_rows, n_features, len(encoding.tasks))
         targets = encoding.working_targets(paired_targets(encoding, X, Y, n_rows))
-        counted = _count_rows(blocks, targets, checked_weights(X, sample_weight, n_rows))
+        counted = _count_rows(encoding, blocks, targets, checked_weights(X, sample_weight, n_rows))
 
         _, covariate_places = resolve_groups(
             None, model.covariates, encoding.columns, encoding.column_of_feature

@@ -39,14 +39,29 @@ def test_other_weights_are_kept(kind):
         weights = np.where(targets[:, 0], 0.5 / targets.mean(), 0.5 / (1 - targets.mean()))
     elif kind == "frequencies":
         weights = np.ceil(3 * weights)
-    trimmed, notices = trim_weights(weights, targets, 2 if kind == "few features" else 500)
+    n_features = 2 if kind == "few features" else 500
+    is_label = np.full(targets.shape[1], kind == "class weights")
+    trimmed, notices = trim_weights(weights, targets, n_features, is_label)
     assert_allclose(trimmed, weights)
     assert notices == []
+
+
+def test_labels_and_missing_targets_are_trimmed_as_fewer_rows_would_be():
+    rng = np.random.default_rng(0)
+    weights = survey_weights(rng)
+    targets = rng.normal(size=(N_ROWS, 1))
+    half_missing = np.where(np.arange(N_ROWS)[:, None] % 2, targets, np.nan)
+    of_numbers, _ = trim_weights(weights, targets, 40, is_label=np.array([False]))
+    of_half, _ = trim_weights(weights, half_missing, 40, is_label=np.array([False]))
+    of_labels, _ = trim_weights(weights, 1.0 * (targets > 0), 40, is_label=np.array([True]))
+    assert_allclose(of_half.var() / of_numbers.var(), 1 / 2, rtol=0.1)
+    assert_allclose(of_labels.var() / of_numbers.var(), 2 / np.pi, rtol=0.1)
 
 
 def test_rows_of_negligible_weight_stay_negligible():
     rng = np.random.default_rng(0)
     weights = survey_weights(rng) * np.resize([1, 1e-8], N_ROWS)
-    trimmed, notices = trim_weights(weights / weights.mean(), rng.normal(size=(N_ROWS, 3)), 500)
+    targets = rng.normal(size=(N_ROWS, 3))
+    trimmed, notices = trim_weights(weights / weights.mean(), targets, 500, np.zeros(3, bool))
     assert notices
     assert trimmed[1::2].max() < 1e-5
