@@ -58,35 +58,57 @@ class Conditional(NamedTuple):
         return self.prior.grid.points[effects.grid_indices[groups]]
 
 
-def draw_variances(rng: np.random.Generator, effects: Effects, given: Conditional) -> Effects:
-    """Draw the variance v of each active group, given its weights.
+class VariancePosterior(NamedTuple):
+    """This is the posterior of the variance v of each active group, given its weights.
 
         p(v | W_i) ∝ π(v) v^(−n/2) exp(−q/2v)
 
     The group has n weights that are not zero. Their squared length is q, in units of their prior
     covariance at v = 1.
     """
-    prior, tasks, log_masses = given.prior, given.tasks, given.log_masses
-    active_groups = np.flatnonzero(effects.types)
-    is_shared = effects.types[active_groups] == SHARED
-    # For each active column, this is the position of its group among the active groups.
-    owners = np.searchsorted(active_groups, given.features.group_of_column[effects.columns])
 
-    squares_by_column = np.where(
-        is_shared[owners],
-        (1 / tasks.variances) @ (tasks.forward @ effects.weights) ** 2,
-        (effects.weights**2).sum(0) / prior.task_variance,
-    )
-    q = np.bincount(owners, squares_by_column)
-    n_tasks = effects.n_tasks_by_group(given.features.group_of_column)[active_groups]
-    n = np.bincount(owners) * np.where(is_shared, prior.n_tasks, n_tasks)
-    log_likelihood = -(n[:, None] * prior.log_grid + q[:, None] / prior.grid.points) / 2
+    groups: np.ndarray  # those that are active
+    n_weights: int  # of all those groups
+    log_factors: np.ndarray  # ln(π(v) v^(−n/2)), (groups, grid points)
+    exponents: np.ndarray  # q/2v, (groups, grid points)
 
-    shared_log_prior = log_masses.shared[prior.shared_rows(log_masses, active_groups)]
-    log_prior = np.where(is_shared[:, None], shared_log_prior, log_masses.task_specific)
+    @classmethod
+    def of(cls, effects: Effects, given: Conditional) -> "VariancePosterior":
+        """Tabulate the posterior on the grid of variances."""
+        prior, tasks, log_masses = given.prior, given.tasks, given.log_masses
+        groups = np.flatnonzero(effects.types)
+        is_shared = effects.types[groups] == SHARED
+        # For each active column, this is the position of its group among the active groups.
+        owners = np.searchsorted(groups, given.features.group_of_column[effects.columns])
+
+        squares_by_column = np.where(
+            is_shared[owners],
+            (1 / tasks.variances) @ (tasks.forward @ effects.weights) ** 2,
+            (effects.weights**2).sum(0) / prior.task_variance,
+        )
+        q = np.bincount(owners, squares_by_column)
+        n_tasks = effects.n_tasks_by_group(given.features.group_of_column)[groups]
+        n = np.bincount(owners) * np.where(is_shared, prior.n_tasks, n_tasks)
+
+        shared_log_prior = log_masses.shared[prior.shared_rows(log_masses, groups)]
+        log_prior = np.where(is_shared[:, None], shared_log_prior, log_masses.task_specific)
+        log_factors = log_prior - n[:, None] * prior.log_grid / 2
+        return cls(groups, int(n.sum()), log_factors, q[:, None] / prior.grid.points / 2)
+
+    def log_density_at(self, scale: float) -> float:
+        """Give the log prior density of the weights times this factor, with its Jacobian."""
+        log_masses = self.log_factors - scale**2 * self.exponents
+        largest = log_masses.max(1)
+        by_group = largest + np.log(np.exp(log_masses - largest[:, None]).sum(1))
+        return by_group.sum() + self.n_weights * np.log(scale)
+
+
+def draw_variances(rng: np.random.Generator, effects: Effects, given: Conditional) -> Effects:
+    """Draw the variance v of each active group, given its weights."""
+    posterior = VariancePosterior.of(effects, given)
     grid_indices = effects.grid_indices.copy()
-    grid_indices[active_groups] = draw_indices_by_row(
-        rng, log_prior + log_likelihood, rows=np.arange(len(active_groups))
+    grid_indices[posterior.groups] = draw_indices_by_row(
+        rng, posterior.log_factors - posterior.exponents, rows=np.arange(len(posterior.groups))
     )
     return effects._replace(grid_indices=grid_indices)
 

@@ -105,11 +105,14 @@ class EffectPrior:
         if self.has_task_specific_effects:
             self.hyperpriors += hierarchy.task_specific_hyperpriors
 
-        initial = np.array([min(prior.centre, prior.high) for prior in self.hyperpriors])
+        initial = np.array([prior.centre for prior in self.hyperpriors])
         if not self.has_log_normal_slab:
             typical_variance = problem.weight_variance / self.task_variance
             initial[self.declared_slice] = variance_prior.hyperparameters_near(typical_variance)
-        self.initial_hyperparameters = initial
+        # From beyond a bound, every short Metropolis step would be refused.
+        lows = [prior.low for prior in self.hyperpriors]
+        highs = [prior.high for prior in self.hyperpriors]
+        self.initial_hyperparameters = initial.clip(lows, highs)
 
     def by_group(
         self, by_class: np.ndarray, groups: np.ndarray | slice = slice(None)

@@ -118,6 +118,19 @@ class LatentTargets(NamedTuple):
         is_missing = np.isnan(targets)
         return np.where(is_missing, -np.inf, low), np.where(is_missing, np.inf, high)
 
+    def have_free_scale(self) -> bool:
+        """Say whether the observations would stay the same if all the latent values were doubled.
+
+        Any learnt gaps between thresholds are doubled too. The latent value of a row whose sample
+        weight is not 1 is only approximate, so such a row rules this out.
+        """
+        likelihoods = self.likelihoods
+        if likelihoods.has_noise.any() or (self.rows.sample_weights != 1).any():
+            return False
+        parameters = likelihoods.hyperprior.centre
+        doubled = self.intervals(parameters + np.log(2) * likelihoods.is_learnt)
+        return np.allclose(doubled, np.multiply(2, self.intervals(parameters)))
+
     def residual_counts(self) -> np.ndarray:
         """Count each task's residuals. A latent value counts once, whatever its sample weight."""
         low, high = self.intervals()

@@ -62,6 +62,7 @@ class Sampler:
     prior: EffectPrior
     noise_sampler: NoiseSampler | None  # None if Ψ is fixed
     latent_targets: LatentTargets | None  # None if every target is Gaussian and complete
+    has_free_scale: bool  # whether the data say nothing of the scale of the latent values
     initial_values: InitialValues  # from a preliminary fit
     initial_noise_correlation: np.ndarray
 
@@ -95,6 +96,7 @@ class Sampler:
             prior=EffectPrior(problem, noise_proportion=min(noise_proportions.min(), 1.0)),
             noise_sampler=NoiseSampler.of(problem, residual_counts),
             latent_targets=latent_targets,
+            has_free_scale=latent_targets is not None and latent_targets.have_free_scale(),
             initial_values=initial_values,
             initial_noise_correlation=_initial_noise_correlation(problem, initial_values),
         )

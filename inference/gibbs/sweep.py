@@ -10,6 +10,7 @@ from .class_shifts import centre_class_shifts, draw_class_shifts
 from .editable import EditableEffects
 from .effects import Conditional, draw_shared_weights, draw_variances
 from .hyperparameters import LogMasses
+from .latent_scale import draw_latent_scale
 from .moves import exchange, regroup
 from .relocation import relocate
 from .sampler import Draw, Sampler
@@ -33,6 +34,11 @@ def sweep(rng: np.random.Generator, sampler: Sampler, previous: Draw) -> Draw:
         state = sampler.latent_targets.draw(rng, state, rotated_fits)
         assert state.latent_targets is not None
         data = sampler.latent_targets.completed_data(data, state.latent_targets)
+        if sampler.has_free_scale:
+            given = conditional(sampler, state, noise_root, previous.log_masses, data)
+            state = draw_latent_scale(rng, sampler, state, given, data)
+            assert state.latent_targets is not None
+            data = sampler.latent_targets.completed_data(data, state.latent_targets)
 
     # The effects and their hyperparameters, with the background integrated out.
     given = conditional(sampler, state, noise_root, previous.log_masses, data)

@@ -165,6 +165,12 @@ class TaskLikelihoods:
         shape = (len(self), n_parameters, len(Hyperprior._fields))
         return Hyperprior(*np.reshape(hyperpriors_by_task, shape).T)
 
+    @functools.cached_property
+    def is_learnt(self) -> np.ndarray:
+        """Mark the entries of the table that are parameters, and not padding, (K, P)."""
+        counts = np.array([len(likelihood._ranges()) for likelihood in self.by_task])
+        return np.arange(counts.max(initial=0))[:, None] < counts
+
     def entries_by_name(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
         """Return, for the name of each parameter, the rows and the columns of its table entries."""
         entries_by_name: dict[str, list[tuple[int, int]]] = {}

@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 from helpers import linked_problem, tasks_by_credible_set
 from numpy.testing import assert_allclose
+from numpyro.diagnostics import effective_sample_size
+from scenarios import Scenario, simulate
 from sklearn.exceptions import ConvergenceWarning
 
 import sbmtl
@@ -15,7 +17,9 @@ from sbmtl.inference import memory
 from sbmtl.inference.choose_terms.reading import read_source
 from sbmtl.inference.data.problem import make_problem
 from sbmtl.inference.gibbs import chains, tuning
+from sbmtl.inference.gibbs.latent import LatentTargets
 from sbmtl.inference.gibbs.run import plan
+from sbmtl.inference.public import fit_of
 
 X, Y = linked_problem()
 MODEL = sbmtl.Model(priors.SpikeAndSlab(), task_specific=True, noise="per_task")
@@ -70,6 +74,31 @@ def test_on_tall_data_the_chains_agree_at_once_and_shrink_the_null_weights():
     assert_allclose(fit.noise_covariance, np.cov(noise.T), atol=0.02)
     least_squares_std = noise.std() / np.sqrt(n_rows)
     assert fit.coef_std[:, 3:].mean() < 0.5 * least_squares_std
+
+
+@may_not_converge
+def test_beside_a_random_effect_the_scale_of_the_slab_moves_from_the_first_sweeps():
+    data = sbmtl.datasets.simulate(100, 150, 3, 3, seed=0)
+    features = np.column_stack([data.X, np.arange(100) % 10])
+    model = sbmtl.Model(priors.SpikeAndSlab(), random_effects=[150])
+    fit = sbmtl.fit_gibbs(model, features, data.Y, chains=2, warmup=0, draws=20)
+    scales = fit_of(fit).scales.sites["default_scale"]
+    assert (scales.std(1) > 1e-3).all()
+
+
+@pytest.mark.full
+@may_not_converge
+def test_drawing_the_latent_scale_helps_the_background_to_mix(monkeypatch):
+    data = simulate(Scenario("ordinal", "wide", targets="missing"), seed=0)
+    model = dataclasses.replace(WITH_BACKGROUND, likelihood="ordinal")
+
+    def effective_draws():
+        fit = sbmtl.fit_gibbs(model, data.X, data.Y, draws=400)
+        return effective_sample_size(np.log(fit_of(fit).scales.sites["background_variance"]))
+
+    with_step = effective_draws()
+    monkeypatch.setattr(LatentTargets, "have_free_scale", lambda self: False)
+    assert with_step > 2 * effective_draws()
 
 
 def test_chains_that_disagree_warn():

@@ -20,6 +20,7 @@ from sbmtl.inference.data.regression import Response
 from sbmtl.inference.gibbs import run
 from sbmtl.inference.gibbs.background import draw_fits
 from sbmtl.inference.gibbs.editable import EditableEffects
+from sbmtl.inference.gibbs.latent_scale import draw_latent_scale
 from sbmtl.inference.gibbs.moves import exchange, regroup
 from sbmtl.inference.gibbs.relocation import relocate
 from sbmtl.inference.gibbs.sampler import Sampler
@@ -293,6 +294,12 @@ JOINT_CASES = {
         "likelihood": ["gaussian", "probit", "gaussian"],
         "noise": "per_task",
     },
+    "a background, labels, grades and gaps, whose scale is free": {
+        "background": True,
+        "likelihood": ["probit", Ordinal(levels=[-1, 0, 1]), "probit"],
+        "noise": "correlated",
+        "task_specific": True,
+    },
     "held scale": {"hold_scale": True, "noise": "correlated"},
 }
 
@@ -518,6 +525,27 @@ def test_sweeps_keep_the_joint_distribution(case):
     declaration = JOINT_CASES[case] | {"prior_weights": [3, 6, 2, 1]}
     varies = assert_keeps_the_joint_distribution(sweep, declaration, has_gaps="gaps" in case)
     assert varies[: len(GROUP_SIZES)].all()  # Every group comes and goes.
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("background", [True, pytest.param(False, marks=pytest.mark.full)])
+def test_the_draw_of_the_latent_scale_keeps_the_joint_distribution(background):
+    def step(rng, sampler, draw):
+        assert sampler.has_free_scale
+        state = draw.state
+        data = sampler.latent_targets.completed_data(sampler.data, state.latent_targets)
+        given = conditional(sampler, state, draw.noise_root, draw.log_masses, data)
+        state = draw_latent_scale(rng, sampler, state, given, data)
+        # The step integrates the background out, so it has to be drawn again.
+        data = sampler.latent_targets.completed_data(sampler.data, state.latent_targets)
+        residuals = data.response.of_features - sampler.sparse_fits(state.effects)
+        row_variances = state.background_variance * sampler.components.spectrum
+        fits = draw_fits(rng, residuals, row_variances, given.tasks)
+        return draw._replace(state=state._replace(background_fits=fits))
+
+    declaration = JOINT_CASES["a background, labels, grades and gaps, whose scale is free"]
+    declaration = declaration | {"background": background, "prior_weights": [3, 6, 2, 4]}
+    assert assert_keeps_the_joint_distribution(step, declaration, has_gaps=True).sum() > 8
 
 
 def in_place(move, rng, effects, given, clusters):
