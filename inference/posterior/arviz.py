@@ -23,7 +23,7 @@ from .chosen_groups import ChosenGroups
 from .factors import Draws
 from .fit import Fit
 from .joint_draws import draw_jointly, drawn_columns
-from .predictive_draws import draw_predictors, log_likelihoods, simulate_targets
+from .predictive_draws import draws_for_rows
 from .shrinkage import known_group_variances, shrinkage_of
 from .terms import refuse_tabulated, refuse_unsaved_coordinates
 from .weights import shape_of_draws
@@ -248,8 +248,7 @@ def _prior_datasets(
     datasets = {"prior": _parameters_dataset(preprocessing, weights, sites)}
 
     if inputs is not None:
-        predictors = draw_predictors(fit, rng, inputs, weights, noise_root)
-        simulated = simulate_targets(fit, rng, predictors)
+        simulated, _ = draws_for_rows(fit, rng, inputs, weights, noise_root)
         datasets["prior_predictive"] = _targets_dataset(preprocessing, simulated)
 
     # The site is W itself unless there is a point mass, a background or task-specific effects.
@@ -293,14 +292,21 @@ def _without_unobserved(datasets: Datasets, by: str) -> Datasets:
     """
     is_observed = datasets["observed_data"]["Y"].notnull()
     if by == "row":
-        by_row = datasets["log_likelihood"].sum("task", keep_attrs=True)
+        by_row = datasets["log_likelihood"].sum("task", skipna=False, keep_attrs=True)
         return datasets | {"log_likelihood": by_row.isel(row=is_observed.any("task").values)}
 
     row, task = (xr.Variable("cell", index) for index in np.nonzero(is_observed.values))
-    return {
-        name: dataset.isel(row=row, task=task).set_xindex("task") if "Y" in dataset else dataset
-        for name, dataset in datasets.items()
-    }
+    cells = is_observed.isel(row=row, task=task).set_xindex("task").coords
+    # A slice makes no copy of the draws, which can take gigabytes.
+    kept = slice(None) if is_observed.all() else np.flatnonzero(is_observed)
+
+    def by_cell(dataset: xr.Dataset) -> xr.Dataset:
+        targets = dataset["Y"]
+        values = targets.values.reshape(*targets.shape[:-2], -1)[..., kept]
+        listed = dataset.drop_dims(["row", "task"]).assign(Y=((*targets.dims[:-2], "cell"), values))
+        return listed.assign_coords(cells)
+
+    return datasets | {name: by_cell(each) for name, each in datasets.items() if "Y" in each}
 
 
 def _check_arguments(
@@ -339,14 +345,13 @@ def to_datatree(
 
     inputs = None if X is None else preprocessing.encode_new_features(X)
     if inputs is not None:
-        predictors = draw_predictors(
-            fit, rng, inputs, posterior.for_prediction, posterior.noise_root
+        n_rows = inputs.shape[0]
+        targets = None if Y is None else paired_targets(preprocessing.encoding, X, Y, n_rows)
+        simulated, log_likelihood = draws_for_rows(
+            fit, rng, inputs, posterior.for_prediction, posterior.noise_root, targets, by
         )
-        simulated = simulate_targets(fit, rng, predictors)
         datasets["posterior_predictive"] = _targets_dataset(preprocessing, simulated)
-        if Y is not None:
-            targets = paired_targets(preprocessing.encoding, X, Y, inputs.shape[0])
-            log_likelihood = log_likelihoods(fit, predictors, targets, by)
+        if targets is not None and log_likelihood is not None:
             datasets["log_likelihood"] = _targets_dataset(preprocessing, log_likelihood)
             datasets["observed_data"] = _targets_dataset(preprocessing, targets)
 

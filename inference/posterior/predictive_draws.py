@@ -5,6 +5,7 @@ Everything is in the user's units. The shared and unique parts of the noise are 
 """
 
 import functools
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -14,11 +15,13 @@ from ..data.tables import Matrix
 from ..memory import require_memory
 from .fit import Fit
 from .mixtures import Mixture, split_noise
-from .new_rows import filled_rows, linear_predictor
+from .new_rows import NewRows, filled_rows, linear_predictor
 from .prediction import observation_log_densities
 
-# Simulating and scoring the targets takes about this many arrays of the predictors' size.
-_COPIES_OF_PREDICTORS = 6
+# The simulated targets, their log-likelihoods and ArviZ's selection from each are this many arrays.
+_COPIES_OF_RESULT = 4
+# About this many values are simulated at once.
+_VALUES_AT_ONCE = 2**20
 
 
 class PredictorDraws(NamedTuple):
@@ -34,25 +37,19 @@ class PredictorDraws(NamedTuple):
         return (self.noise_root**2).sum(-1)
 
 
-def draw_predictors(
-    fit: Fit, rng: np.random.Generator, inputs: Matrix, weights: np.ndarray, noise_root: np.ndarray
+def _draw_predictors(
+    fit: Fit,
+    rng: np.random.Generator,
+    rows: NewRows,
+    internal_fits: np.ndarray,
+    noise_root: np.ndarray,
 ) -> PredictorDraws:
     """Give the linear predictor of each row under each draw of the weights.
 
-    ``weights`` and ``noise_root`` are internal. A missing feature or a new level adds random noise
-    to the linear predictor.
+    A missing feature or a new level adds random noise to it.
     """
     preprocessing = fit.preprocessing
-    rows = filled_rows(fit, inputs)
-    n_chains, n_draws = weights.shape[:2]
-    n_floats = n_chains * n_draws * len(rows.features) * len(preprocessing.y_mean)
-    require_memory(
-        _COPIES_OF_PREDICTORS * n_floats,
-        "Draws for every row",
-        "Ask for fewer draws, or pass fewer rows.",
-    )
-
-    f = linear_predictor(fit, rows, preprocessing.internal_features(rows.features) @ weights.mT)
+    f = linear_predictor(fit, rows, internal_fits)
     added_variance = rows.from_missing + rows.from_terms
     if added_variance.any():
         f += np.sqrt(added_variance) * rng.normal(size=f.shape)
@@ -60,7 +57,7 @@ def draw_predictors(
     return PredictorDraws(f, root, rows.noise_factors)
 
 
-def simulate_targets(fit: Fit, rng: np.random.Generator, predictors: PredictorDraws) -> np.ndarray:
+def _simulate_targets(fit: Fit, rng: np.random.Generator, predictors: PredictorDraws) -> np.ndarray:
     """Draw the targets, (chain, draw, N, P).
 
     The normal part of the noise is drawn here, jointly for all tasks. For a task whose noise is not
@@ -119,7 +116,7 @@ def _gaussian_conditionals(
     return mean, variance
 
 
-def log_likelihoods(
+def _log_likelihoods(
     fit: Fit, predictors: PredictorDraws, targets: np.ndarray, by: str
 ) -> np.ndarray:
     """Give each observation's log-likelihood, (chain, draw, N, P), and zero if it is missing.
@@ -141,3 +138,41 @@ def log_likelihoods(
     shared_noise, unique_noise = split_noise(fit, noise)
     mixture = Mixture(mean, shared_noise, unique_noise * predictors.noise_factors)
     return observation_log_densities(fit, targets, mixture)
+
+
+def draws_for_rows(
+    fit: Fit,
+    rng: np.random.Generator,
+    inputs: Matrix,
+    weights: np.ndarray,
+    noise_root: np.ndarray,
+    targets: np.ndarray | None = None,
+    by: str = "row",
+) -> tuple[np.ndarray, np.ndarray | None]:
+    """Simulate targets, and give the log-likelihoods of any ``targets``, (chain, draw, N, P) each.
+
+    ``weights`` and ``noise_root`` are internal. Only a few draws are worked on at a time, so that
+    the results take nearly all the memory.
+    """
+    preprocessing = fit.preprocessing
+    rows = filled_rows(fit, inputs)
+    n_chains, n_draws = weights.shape[:2]
+    shape = (n_chains, n_draws, len(rows.features), len(preprocessing.y_mean))
+    require_memory(
+        _COPIES_OF_RESULT * math.prod(shape),
+        "Draws for every row",
+        "Ask for fewer draws, or pass fewer rows.",
+    )
+
+    features = preprocessing.internal_features(rows.features)
+    simulated = np.empty(shape)
+    log_likelihoods = None if targets is None else np.empty(shape)
+    n_draws_at_once = max(_VALUES_AT_ONCE // max(simulated[:, 0].size, 1), 1)
+    for start in range(0, n_draws, n_draws_at_once):
+        draws = np.s_[:, start : start + n_draws_at_once]
+        root = noise_root[draws] if noise_root.ndim > 2 else noise_root
+        predictors = _draw_predictors(fit, rng, rows, features @ weights[draws].mT, root)
+        simulated[draws] = _simulate_targets(fit, rng, predictors)
+        if targets is not None and log_likelihoods is not None:
+            log_likelihoods[draws] = _log_likelihoods(fit, predictors, targets, by)
+    return simulated, log_likelihoods

@@ -11,7 +11,7 @@ from scipy.special import betainc, gammaincc, gammaincinv, ndtri
 from .._arrays import Array, namespace, softplus, special
 from .._hyperparameters import learnt, with_values
 from .base import Likelihood, bounded_exp
-from .integrals import even_nodes
+from .integrals import even_rule, normal_rule
 from .quantiles import count_quantile
 
 if TYPE_CHECKING:
@@ -29,15 +29,11 @@ _PSEUDOCOUNT = 0.5
 # A gamma quantile can round to zero, so this is added before its logarithm is taken.
 _MIN_GAMMA_QUANTILE = 1e-300
 
-# Where a count's distribution function is smooth in f, its integral over f can skip nodes. The
-# stride is this factor times the count's coefficient of variation, over f's standard deviation.
-_STRIDE_FACTOR = 2.5
-
-# The stride is at most this, which leaves enough nodes for the normal density itself.
-_MAX_STRIDE = 3
-
-# This is added to f's standard deviation there, which can be zero.
-_MIN_STD = 1e-9
+# A count's distribution function is averaged over f by one of these rules. The less f varies, the
+# fewer nodes are needed. Each rule serves up to a ratio of f's standard deviation to the count's
+# coefficient of variation, at which its error reaches about 2·10⁻⁵. The last has no limit.
+_MAX_RATIOS = (0.003, 0.1, 0.25, 0.45, 0.6, 0.75, 0.95, 1.2, 1.7)
+_RULES = (*map(normal_rule, (1, 2, 3, 5, 7, 9, 12)), *map(even_rule, (17, 25, 49)))
 
 
 def _expected_count(f: Array) -> Array:
@@ -65,11 +61,10 @@ def _approximate_quantile(
     return _expected_count(mixture_mean + distance)
 
 
-def _node_strides(counts: np.ndarray, variance: Array, dispersion: np.ndarray) -> np.ndarray:
-    """Choose how sparse the nodes over f can be, for the distribution function at each count."""
+def _choose_rules(counts: np.ndarray, variance: Array, dispersion: np.ndarray) -> np.ndarray:
+    """Choose among ``_RULES``, for the distribution function at each count."""
     variation = np.sqrt(np.minimum(dispersion, 1) + 1 / (1 + counts))
-    max_std = variance.max(0) ** 0.5 + _MIN_STD
-    return np.clip(_STRIDE_FACTOR * variation / max_std, 1, _MAX_STRIDE).astype(int)
+    return np.searchsorted(_MAX_RATIOS, variance.max(0) ** 0.5 / variation)
 
 
 class _Counts(Likelihood):
@@ -111,17 +106,16 @@ class _Counts(Likelihood):
         dispersion = np.broadcast_to(self._dispersion, shape).ravel()
 
         def mixture_cdf(counts: np.ndarray, observations: np.ndarray) -> np.ndarray:
-            strides = _node_strides(counts, variance[:, observations], dispersion[observations])
+            rules = _choose_rules(counts, variance[:, observations], dispersion[observations])
             probabilities = np.empty(len(observations))
-            for stride in np.unique(strides):
-                has_stride = strides == stride
-                batch = observations[has_stride]
-                nodes, weights = even_nodes(mean[:, batch], variance[:, batch])
-                nodes = nodes[::stride]
-                weights = weights[::stride] / weights[::stride].sum()
+            for rule in np.unique(rules):
+                has_rule = rules == rule
+                batch = observations[has_rule]
+                nodes, weights = _RULES[rule]
+                f = mean[:, batch] + nodes[:, None, None] * variance[:, batch] ** 0.5
                 likelihood = with_values(self, {"dispersion": dispersion[batch]})
-                cdf_at_nodes = likelihood._cdf(counts[has_stride], nodes, noise)
-                probabilities[has_stride] = np.tensordot(weights, cdf_at_nodes, 1).mean(0)
+                cdf_at_nodes = likelihood._cdf(counts[has_rule], f, noise)
+                probabilities[has_rule] = np.tensordot(weights, cdf_at_nodes, 1).mean(0)
             return probabilities
 
         initial_values = np.floor(_approximate_quantile(proportion, mean, variance, dispersion))

@@ -13,13 +13,15 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+from numpy.polynomial.hermite_e import hermegauss
 
 from .._arrays import Array, are_all_below, namespace
 
 type LogLikelihood = Callable[[Array], Array]
 
-# The evenly spaced nodes, in standard deviations from the mean.
-_EVEN_NODES = np.linspace(-6, 6, 49)
+# Evenly spaced nodes reach this many standard deviations from the mean, and are usually this many.
+_EVEN_REACH = 6
+_N_EVEN_NODES = 49
 
 # The nodes around a peak lie at 2·sinh(u) times its width, for values of u with this spacing.
 _SPACING = 1 / 3
@@ -69,13 +71,25 @@ def _along_new_first_axis(values: Array, *arrays: Array) -> Array:
     return values.reshape((-1,) + (1,) * n_axes)
 
 
+def normal_rule(n_nodes: int) -> tuple[np.ndarray, np.ndarray]:
+    """Give the nodes and weights of the Gauss–Hermite rule that averages over N(0, 1)."""
+    nodes, weights = hermegauss(n_nodes)
+    return nodes, weights / weights.sum()
+
+
+def even_rule(n_nodes: int) -> tuple[np.ndarray, np.ndarray]:
+    """Give evenly spaced nodes, and weights, that average over N(0, 1)."""
+    nodes = np.linspace(-_EVEN_REACH, _EVEN_REACH, n_nodes)
+    weights = np.exp(nodes**2 / -2)
+    return nodes, weights / weights.sum()
+
+
 def even_nodes(mean: Array, variance: Array) -> tuple[Array, Array]:
     """Return nodes, (nodes, ...), and weights, (nodes,), that average a smooth function of f."""
     if not np.any(variance):
         return mean[None], np.ones(1)
-    nodes = mean + _along_new_first_axis(_EVEN_NODES, mean, variance) * np.sqrt(variance)
-    weights = np.exp(_EVEN_NODES**2 / -2)
-    return nodes, weights / weights.sum()
+    nodes, weights = even_rule(_N_EVEN_NODES)
+    return mean + _along_new_first_axis(nodes, mean, variance) * np.sqrt(variance), weights
 
 
 def _score_and_information(

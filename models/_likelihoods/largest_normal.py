@@ -14,9 +14,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from numpy.polynomial.hermite_e import hermegauss
 
 from .._arrays import Array, namespace, special
+from .integrals import normal_rule
 from .truncated_normal import LOG_ROOT_2PI, log_ndtr
 
 # The integrand is nearly normal, so a Gauss–Hermite rule at its mode needs only this many nodes.
@@ -32,12 +32,6 @@ _N_AVERAGING_NODES = 9
 _N_GRID_POINTS = 40
 # The grid reaches this many standard deviations to each side.
 _GRID_REACH_IN_STDS = 6.0
-
-
-def _normal_rule(n_nodes: int) -> tuple[np.ndarray, np.ndarray]:
-    """Give the nodes and weights of the Gauss–Hermite rule that averages over N(0, 1)."""
-    nodes, weights = hermegauss(n_nodes)
-    return nodes, weights / weights.sum()
 
 
 class RivalTerms(NamedTuple):
@@ -148,7 +142,7 @@ def _integrate(
         # The integral does not depend on where its nodes lie, so a gradient can skip their search.
         mode, curvature = jax.lax.stop_gradient((mode, curvature))
     shape = (n_nodes,) + (1,) * mode.ndim
-    nodes, node_weights = (values.reshape(shape) for values in _normal_rule(n_nodes))
+    nodes, node_weights = (values.reshape(shape) for values in normal_rule(n_nodes))
     residuals = mode + nodes / xp.sqrt(curvature)
     terms = terms_at(residuals)
 
@@ -184,7 +178,7 @@ def expected_log_probability(
     """
     gaps = _of_winner(is_winner, mean) - mean
     gap_std = (_of_winner(is_winner, mean_variance) + mean_variance) ** 0.5
-    nodes, weights = _normal_rule(_N_AVERAGING_NODES)
+    nodes, weights = normal_rule(_N_AVERAGING_NODES)
 
     def terms_at(residual: Array) -> RivalTerms:
         totals: list[Array | float] = [0.0, 0.0, 0.0]

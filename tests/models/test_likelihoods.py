@@ -271,3 +271,27 @@ def test_a_redefined_distribution_is_the_one_that_is_fitted():
 def test_a_likelihood_that_transforms_its_target_cannot_be_redefined():
     with pytest.raises(TypeError, match="Subclass Likelihood instead"):
         type("Mine", (likelihoods.LogNormal,), {"distribution": TenTimesPoisson.distribution})
+
+
+@pytest.mark.parametrize("dispersion", [0, 0.02, 2.0])
+@pytest.mark.parametrize("proportion", [0.05, 0.95])
+def test_quantiles_of_counts_are_those_of_fine_quadrature(dispersion, proportion):
+    rng = np.random.default_rng(0)
+    mean = rng.uniform(-2, 4, (300, 1))
+    std = np.geomspace(1e-3, 0.4, 300)[:, None]
+    likelihood = likelihoods.Poisson()
+    if dispersion:
+        likelihood = likelihoods.NegativeBinomial(dispersion=dispersion)
+    quantiles = likelihood._quantile(proportion, mean[None], std[None] ** 2, np.ones(1))
+
+    nodes = np.linspace(-7, 7, 401)
+    rates = np.exp(mean + std * nodes)
+    counts = stats.poisson(rates)
+    if dispersion:
+        counts = stats.nbinom(1 / dispersion, 1 / (1 + dispersion * rates))
+    below, at = (
+        np.average(counts.cdf(quantiles - step), axis=1, weights=stats.norm.pdf(nodes))
+        for step in (1, 0)
+    )
+    assert (below < proportion + 5e-5).all()
+    assert (at > proportion - 5e-5).all()
