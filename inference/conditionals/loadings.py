@@ -134,6 +134,16 @@ def _add_prior(
     return score, information + prior_information[..., None] * np.eye(loadings.shape[1])
 
 
+def _underdispersion_information(sums: NoiseDerivatives, likelihoods: TaskLikelihoods) -> Array:
+    """Give the information about each loading that Fisher's information lacks, (P, 1, 1).
+
+    Counts that vary less than their likelihood allows object to any added variance. Near zero,
+    where Fisher's information vanishes, their log-likelihood falls by |L_p|² times −∂ ln Z/∂d.
+    """
+    information = (-2 * sums.unique_noise_score).clip(0) * likelihoods.has_unbounded_information
+    return information[:, None, None]
+
+
 def _allow_for_unit_noise(components: _Components, change: Array) -> Array:
     """Multiply the change in each L_p by I − L_p L_pᵀ if its task has unit noise.
 
@@ -226,6 +236,7 @@ def update_loadings(
 
     a = prior_strength * _prior_precisions(components, sums.loadings_information, likelihoods)
     score, information = _add_prior(components, sums, a, task_rotation, n_rows)
+    information += _underdispersion_information(sums, likelihoods) * np.eye(len(a))
     move = _scoring_move(components, score, information, a, n_rows)
     moved = _take_step(components, move, last_move @ eigenvectors, step_lengths)
     return _within_limits(components, moved, likelihoods) @ eigenvectors.T

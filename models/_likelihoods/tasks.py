@@ -343,12 +343,15 @@ class TaskLikelihoods:
         """Move the table by this proportion of a Newton step towards its posterior mode.
 
         The outer products of the scores stand for the information, and the weak hyperprior adds to
-        it.
+        it. They vanish if the data press a parameter towards a limit, such as a dispersion of zero.
+        The log-likelihood is then exponential in the parameter's logarithm, so its curvature equals
+        its slope, which at the mode is the hyperprior's pull. That pull is therefore added too.
         """
         xp = namespace(parameters, sums.score)
         prior = self.hyperprior
-        score = sums.score - (parameters - prior.centre) / prior.std**2  # (K, P)
-        prior_precision = np.eye(len(prior.centre)) / prior.std.T[:, None] ** 2  # (P, K, K)
-        step = xp.linalg.solve(sums.information + prior_precision, score.T[..., None])[..., 0].T
+        pull = (parameters - prior.centre) / prior.std**2  # (K, P)
+        added = 1 / prior.std**2 + xp.abs(pull)
+        information = sums.information + np.eye(len(pull)) * added.T[:, None]  # (P, K, K)
+        step = xp.linalg.solve(information, (sums.score - pull).T[..., None])[..., 0].T
         step = xp.clip(step, -_MAX_PARAMETER_STEP, _MAX_PARAMETER_STEP)
         return xp.clip(parameters + proportion * step, prior.low, prior.high)

@@ -226,6 +226,19 @@ def test_counts_from_zero_to_thousands_give_the_weights(shape):
     assert_allclose(posterior.coef, data.coef, atol=0.08)
 
 
+@pytest.mark.parametrize("likelihood", ["poisson", "negative_binomial", "zero_inflated"])
+def test_ep_converges_on_counts_that_vary_less_than_poisson_counts(likelihood):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(800, 10))
+    coef = rng.normal(0, 0.25, (4, 2))
+    means = np.exp(1.5 + X[:, :2] @ coef.T)
+    trials = np.ceil(2 * means).astype(int)
+    Y = rng.binomial(trials, means / trials)
+    regressor = sbmtl.SparseMultiTaskRegressor(likelihood=likelihood).fit(X, Y)
+    assert regressor.posterior_.status.reason == "converged"
+    assert_allclose(regressor.coef_[:, :2], coef, atol=0.05)
+
+
 def test_student_t_ignores_outliers_however_extreme():
     data = simulate(200, 30, 3, 3, r_squared=0.7)
     is_outlier = np.random.default_rng(0).random(data.Y.shape) < 0.02
