@@ -11,6 +11,8 @@ the posterior mean. So no site is stored, and a pass over the rows returns only 
 
 from typing import NamedTuple
 
+import numpy as np
+
 from ...models._arrays import Array, Scalar, are_all_below, namespace, times_blocks
 from ...models._likelihoods.tasks import ScoreSums, TaskLikelihoods
 from ..conditionals.weight_information import InformationSums, information_sums
@@ -92,7 +94,7 @@ class ObservationSums(NamedTuple):
     parameter_scores: ScoreSums | None  # None if all tasks are Gaussian or labels
     information: Array | None  # of each task in the ``information_basis``, if there is one
     factors: FactorSums | None  # None if there are no factors
-    scale_information: Array | None  # see ``_scale_information``; None if there are no classes
+    scale_information: Array | None  # see ``_scale_information``; None if there are no labels
     by_weight: InformationSums | None  # None unless the model has task-specific effects
     by_level: LevelSums | None  # None unless a random effect has a column for each level
 
@@ -315,23 +317,27 @@ def _sensitivities(sites: ObservationSites, likelihoods: TaskLikelihoods) -> Arr
 
 
 def _scale_information(
-    batch: Batch, sites: ObservationSites, likelihoods: TaskLikelihoods
+    batch: Batch, sites: ObservationSites, loadings: Array, likelihoods: TaskLikelihoods
 ) -> Array | None:
-    """Give the information about a factor that multiplies the fitted values of a block, (blocks,).
+    """Give the information about a factor that multiplies a label's fitted values, (P,).
 
-    A row's information is about diag(t) − ttᵀ/Σt. Here t is the precision of a class's site, or
-    that of the latent value for the class that was observed.
+    The classes of a target share one factor, and each is given the information of them all. A row's
+    information about its classes is about diag(t) − ttᵀ/Σt. Here t is the precision of a class's
+    site, or that of the latent value for the class that was observed.
     """
+    if not likelihoods.is_label.any():
+        return None
     xp = namespace(batch.targets)
-    by_block = []
+    information = batch.sample_weights @ (sites.marginal_precision(loadings) * sites.fitted**2)
     for tasks in likelihoods.class_blocks:
         fitted = sites.fitted[:, tasks]
         is_rival = batch.targets[:, tasks] == 0
         t = xp.where(is_rival, sites.precision[:, tasks], 1.0)
         centre = (t * fitted).sum(1, keepdims=True) / t.sum(1, keepdims=True)
         by_row = xp.where(is_rival.any(1), (t * (fitted - centre) ** 2).sum(1), 0.0)
-        by_block.append(batch.sample_weights @ by_row)
-    return xp.stack(by_block) if by_block else None
+        is_in_block = np.isin(np.arange(len(likelihoods)), tasks)
+        information = xp.where(is_in_block, batch.sample_weights @ by_row, information)
+    return information
 
 
 def _weights_in_common_precision(
@@ -407,7 +413,7 @@ def sum_observation_sites(
         parameter_scores=parameter_sums,
         information=information,
         factors=sums_for_loadings,
-        scale_information=_scale_information(batch, sites, likelihoods),
+        scale_information=_scale_information(batch, sites, posterior.loadings, likelihoods),
         by_weight=by_weight,
         by_level=level_sums(batch, precision),
     )

@@ -29,7 +29,7 @@ from .state import Settings, State, WorkingState
 
 # If a task's rows differ widely, one iteration aims to cut its precision by at most this factor.
 _MAX_PRECISION_FALL = 10
-# The step that rescales the fitted values of classes is lengthened by at most this factor.
+# The step that rescales the fitted values of a label is lengthened by at most this factor.
 _MAX_SCALE_STEP_RATIO = 10
 # This keeps a shift of zero from being divided by.
 _TINY = 1e-300
@@ -237,31 +237,38 @@ def _with_scale_step(
     scale_information: Array,
     likelihoods: TaskLikelihoods,
 ) -> Response:
-    """Lengthen the part of each block's step that rescales the fitted values f of its classes.
+    """Lengthen the part of each label's step that rescales its fitted values f.
 
-    Clear classes are informed only by rows near their boundaries, which rescaling hardly moves. So
-    the information along f is far below the fᵀΠf that the common precision gives it, and the scale
+    A clear label is informed only by rows near its boundary, which rescaling hardly moves. So the
+    information along f is far below the fᵀΠf that the common precision gives it, and the scale
     would creep. The step along f is multiplied by the ratio of the two, each with the prior's
     information added. That is about fᵀg, for the score g that the prior now balances.
 
-    All the classes take that part at their shortest step length, or it would not stay along f.
+    A rare label's f is mostly its intercept, along which a longer step would overshoot. So a binary
+    label's step is lengthened only as far as its f varies between the rows.
+
+    The classes of a target are rescaled together. They all take that part at their shortest step
+    length, or it would not stay along f.
     """
     xp = namespace(precisions)
     fits = linear.fits
-    gap_along_fits = fits.inner(score_gap)
-    score_along_fits = fits.inner(old_score)
-    common_information = precisions * fits.squares()
+    sums = xp.stack([fits.inner(score_gap), fits.inner(old_score), precisions * fits.squares()])
+    shortest_lengths = step_lengths
+    for tasks in likelihoods.class_blocks:
+        is_in_block = np.isin(np.arange(len(likelihoods)), tasks)
+        sums = xp.where(is_in_block, sums[:, tasks].sum(1, keepdims=True), sums)
+        shortest_lengths = xp.where(is_in_block, step_lengths[tasks].min(), shortest_lengths)
+    gap_along_fits, score_along_fits, common_information = sums
 
-    multiples = xp.zeros(len(likelihoods))  # of Πf
-    for block, tasks in enumerate(likelihoods.class_blocks):
-        from_prior = score_along_fits[tasks].sum().clip(0) + _TINY
-        common = common_information[tasks].sum() + _TINY
-        ratio = (common + from_prior) / (scale_information[block] + from_prior)
-        lengthening = ratio.clip(1, _MAX_SCALE_STEP_RATIO) - 1
-        multiple = lengthening * gap_along_fits[tasks].sum() / common
-        multiple = multiple * step_lengths[tasks].min() / step_lengths
-        multiples = xp.where(np.isin(np.arange(len(likelihoods)), tasks), multiple, multiples)
-    return add(score_gap, _times(xp.diag(multiples * precisions), fits.response))
+    from_prior = score_along_fits.clip(0) + _TINY
+    ratio = (common_information + from_prior) / (scale_information + from_prior)
+    lengthening = xp.where(likelihoods.is_label, ratio.clip(1, _MAX_SCALE_STEP_RATIO) - 1, 0.0)
+    of_intercepts = fits.intercepts[:, -1] * fits.response.of_intercepts[:, -1]
+    varying_proportion = 1 - of_intercepts / (fits.squares() + _TINY)
+    lengthening *= xp.where(likelihoods.is_class, 1.0, varying_proportion**2)
+    multiples = lengthening * gap_along_fits / (common_information + _TINY)  # of Πf
+    factors = multiples * precisions * shortest_lengths / step_lengths
+    return add(score_gap, map_arrays(lambda part: factors[:, None] * part, fits.response))
 
 
 def update_working_response(

@@ -5,12 +5,16 @@ feature would then each take its whole effect. Also, a rare label's common preci
 for the few rows that a rare feature informs. Either way, those rows' fitted values would reach a
 tail in which they say nothing, and would then swing much further back.
 
-Only the path changes, and no fixed point does.
+Only the path changes, and no fixed point does. But a needless limit does harm: the prior then lags
+behind the likelihood, and the weights of collinear features can run far apart.
 """
 
 from typing import NamedTuple
 
+import numpy as np
+
 from ...models._arrays import Array, Scalar, namespace
+from ...models._likelihoods.truncated_normal import inverse_mills
 from ..conditionals.weight_information import informative_sizes
 from ..data.problem import Problem
 from ..numerics.design import Design
@@ -20,12 +24,19 @@ from . import tuning
 _TINY = 1e-300
 
 
+def _probit_information(f: np.ndarray) -> np.ndarray:
+    """Give Fisher's information about f of a label, pdf(f)²/Φ(f)Φ(−f)."""
+    return np.asarray(inverse_mills(f) * inverse_mills(-f))
+
+
 class MoveLimits(NamedTuple):
     """This holds what limits the moves. It stays fixed during a fit."""
 
     is_label: Array  # (P, 1)
     column_squares: Array  # the diagonal of G, (D,)
     max_moves: Array  # of a label's weight on each feature, (D,)
+    # A row at a label's boundary has this many times the information of one at its base rate, (P,).
+    information_ratios: Array
 
     @classmethod
     def of(cls, problem: Problem) -> "MoveLimits | None":
@@ -34,13 +45,17 @@ class MoveLimits(NamedTuple):
         if not is_label.any():
             return None
         max_moves = tuning.MAX_LATENT_MOVE / informative_sizes(problem)
-        return cls(is_label[:, None], problem.column_squares, max_moves)
+        base_levels = np.where(is_label, problem.intercept_only_predictor(), 0.0)
+        ratios = _probit_information(np.zeros(())) / _probit_information(base_levels)
+        return cls(is_label[:, None], problem.column_squares, max_moves, ratios)
 
     def shortened(self, move: Array, weights: Array, damping: Scalar, design: Design) -> Array:
         """Shorten a damped move of the unrotated weights, P×D.
 
         A task's move m has the *overlap* mᵀGm/Σ_j G_jj m_j², which is k if it is spread evenly over
-        k copies. The overlap times the damping factor is limited.
+        k copies. The overlap times the damping factor is limited. But the linear stage already
+        shares a move among copies, as far as the common precision shows it their information. So
+        the overlap counts only up to the information ratio, which is near 1 for a common label.
         """
         xp = namespace(weights)
         limit = xp.maximum(self.max_moves, tuning.MAX_RELATIVE_WEIGHT_MOVE * xp.abs(weights))
@@ -48,5 +63,6 @@ class MoveLimits(NamedTuple):
         response = design.response(clipped)
         fit_squares = (design.dual(clipped, response) * response).sum(1)
         overlap = fit_squares / (clipped**2 @ self.column_squares + _TINY)
+        overlap = xp.minimum(overlap, self.information_ratios)
         excess = xp.maximum(damping * overlap / tuning.MAX_OVERLAP, 1)
         return xp.where(self.is_label, clipped / excess[:, None], move)
