@@ -85,8 +85,9 @@ def _is_detectable(data: Simulation, cause: int) -> bool:
     for task in affected_tasks:
         target = data.Y.iloc[:, task]
         is_used = is_distinct & target.notna()
-        correlation = np.corrcoef(data.features[is_used, cause], target[is_used].rank())[0, 1]
-        chi_squared += is_used.sum() * correlation**2
+        values = data.features[is_used, cause]
+        if np.ptp(values):  # A rare feature can be zero in all the rows that are used.
+            chi_squared += len(values) * np.corrcoef(values, target[is_used].rank())[0, 1] ** 2
     return stats.chi2.sf(chi_squared, len(affected_tasks)) < DETECTABLE_P_VALUE
 
 
