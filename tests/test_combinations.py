@@ -12,9 +12,6 @@ SCENARIOS = combinations.covering_scenarios()
 
 # These combinations fail with this seed, for these reasons.
 EXPECTED_FAILURES = {
-    "probit-screened-sparse-missing-independent-bootstrap-none-auto": (
-        "With 130 labels of each task for 400 features, the background is mostly its prior."
-    ),
     "categorical-wide-binary-missing-independent-subjects-none-gibbs": (
         "The Gibbs sampler mixes slowly on wide data with latent targets, and warns."
     ),

@@ -73,7 +73,7 @@ def test_labels_and_gaps_survive_a_worker_killed_midway(client, tmp_path, noise)
 
     def fit_coef(rows, targets):
         if noise == "auto":
-            return sbmtl.SparseMultiTaskClassifier(tol=3e-4).fit(rows, targets).coef_
+            return sbmtl.SparseMultiTaskClassifier(tol=1e-4).fit(rows, targets).coef_
         model = sbmtl.Model(sbmtl.priors.VarianceGamma(), likelihood="probit", noise=noise)
         return sbmtl.fit_ep(model, rows, targets).coef
 
