@@ -137,8 +137,9 @@ def _add_prior(
 def _underdispersion_information(sums: NoiseDerivatives, likelihoods: TaskLikelihoods) -> Array:
     """Give the information about each loading that Fisher's information lacks, (P, 1, 1).
 
-    Counts that vary less than their likelihood allows object to any added variance. Near zero,
-    where Fisher's information vanishes, their log-likelihood falls by |L_p|² times −∂ ln Z/∂d.
+    If counts vary less than their likelihood expects, any added variance makes them less likely.
+    Small loadings lower their log-likelihood by |L_p|² times −∂ ln Z/∂d. Fisher's information is
+    near zero there, so a step that relied on it alone would overshoot.
     """
     information = (-2 * sums.unique_noise_score).clip(0) * likelihoods.has_unbounded_information
     return information[:, None, None]

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...models._arrays import Array, Scalar, namespace
-from ...models._likelihoods.truncated_normal import inverse_mills
+from ...models._likelihoods.discrete import Probit
 from ..conditionals.weight_information import informative_sizes
 from ..data.problem import Problem
 from ..numerics.design import Design
@@ -22,11 +22,6 @@ from . import tuning
 
 # This keeps a move or a feature of zero from being divided by.
 _TINY = 1e-300
-
-
-def _probit_information(f: np.ndarray) -> np.ndarray:
-    """Give Fisher's information about f of a label, pdf(f)²/Φ(f)Φ(−f)."""
-    return np.asarray(inverse_mills(f) * inverse_mills(-f))
 
 
 class MoveLimits(NamedTuple):
@@ -46,7 +41,10 @@ class MoveLimits(NamedTuple):
             return None
         max_moves = tuning.MAX_LATENT_MOVE / informative_sizes(problem)
         base_levels = np.where(is_label, problem.intercept_only_predictor(), 0.0)
-        ratios = _probit_information(np.zeros(())) / _probit_information(base_levels)
+        at_boundary, at_base_rate = (
+            Probit()._information(f, noise=np.ones(())) for f in (np.zeros(()), base_levels)
+        )
+        ratios = at_boundary / at_base_rate
         return cls(is_label[:, None], problem.column_squares, max_moves, ratios)
 
     def shortened(self, move: Array, weights: Array, damping: Scalar, design: Design) -> Array:

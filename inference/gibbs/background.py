@@ -16,6 +16,13 @@ from . import tuning
 from .random_draws import accepts
 
 
+def log_prior(variance: float, max_variance: float, n_features: int) -> float:
+    """Give the log prior density of a learnt ln v₀, which is −∞ above its bound."""
+    if variance > max_variance:
+        return -np.inf
+    return float(BACKGROUND_PRIOR.log_density(np.log(n_features * variance)))
+
+
 def log_marginal_likelihood(
     residuals: np.ndarray, row_variances: np.ndarray, tasks: TaskRotation
 ) -> float:
@@ -49,11 +56,12 @@ def draw_variance_and_noise_scale(
     squares = (tasks.forward @ residuals) ** 2
 
     def log_density(variance: float, noise_scale: float) -> float:
-        if variance > max_variance:
-            return -np.inf
+        value = log_prior(variance, max_variance, n_features)
+        if value == -np.inf:
+            return value
         total_to_noise = 1 + variance / noise_scale * unit_signal_to_noise
         deviance = (np.log(total_to_noise) + squares / noise_scale / total_to_noise).sum()
-        value = float(BACKGROUND_PRIOR.log_density(np.log(n_features * variance)) - deviance / 2)
+        value -= deviance / 2
         if log_noise_scale_density is not None:
             value += log_noise_scale_density(np.log(noise_scale))
         return value

@@ -13,14 +13,15 @@ and ln v₀ is then
     p(v₀) Π_kn √λ_kn · cⁿ exp(−c²A/2) · g(c)
 
 Here g is the prior density of the rescaled weights and thresholds, times their Jacobian. Each
-Metropolis step proposes a v₀, and then c² = χ²_n/A, which is exact but for g.
+Metropolis step proposes a v₀, and then c² = χ²_n/A. If g were constant, that would be an exact draw
+of c given v₀.
 """
 
 import numpy as np
 
-from ...models._constants import BACKGROUND_PRIOR, INTERCEPT_VARIANCE
+from ...models._constants import INTERCEPT_VARIANCE
 from ..data.regression import Data, residual_products
-from . import tuning
+from . import background, tuning
 from .effects import Conditional, VariancePosterior, draw_variances
 from .random_draws import accepts
 from .sampler import Sampler
@@ -52,12 +53,6 @@ class _ScalePosterior:
         squares = self.other_squares + (self.squares / total_to_noise).sum()
         return squares, -(np.log(total_to_noise).sum() + self.n_values * np.log(squares)) / 2
 
-    def log_prior_of_background(self, variance: float) -> float:
-        """Give the log prior density of a learnt ln v₀."""
-        if variance > self.sampler.max_background_variance:
-            return -np.inf
-        return BACKGROUND_PRIOR.log_density(np.log(self.sampler.features.n_columns * variance))
-
     def parameters_at(self, scale: float) -> np.ndarray:
         """Give the likelihoods' parameters, which are the log gaps between thresholds."""
         return self.parameters + np.log(scale) * self.sampler.hierarchy.likelihoods.is_learnt
@@ -80,7 +75,10 @@ def draw_latent_scale(
     posterior = _ScalePosterior(sampler, state, given, data)
 
     def log_weight(variance: float, log_marginal: float, scale: float) -> float:
-        log_prior = posterior.log_prior_of_background(variance) if learns_background else 0.0
+        log_prior = 0.0
+        if learns_background:
+            n_features = sampler.features.n_columns
+            log_prior = background.log_prior(variance, sampler.max_background_variance, n_features)
         return log_prior + log_marginal + posterior.log_prior_of_scale(scale)
 
     variance, scale = state.background_variance, 1.0

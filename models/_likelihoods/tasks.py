@@ -343,9 +343,12 @@ class TaskLikelihoods:
         """Move the table by this proportion of a Newton step towards its posterior mode.
 
         The outer products of the scores stand for the information, and the weak hyperprior adds to
-        it. They vanish if the data press a parameter towards a limit, such as a dispersion of zero.
-        The log-likelihood is then exponential in the parameter's logarithm, so its curvature equals
-        its slope, which at the mode is the hyperprior's pull. That pull is therefore added too.
+        it.
+
+        Those products vanish if the data press a parameter towards a limit, such as a dispersion of
+        zero. The log-likelihood is then exponential in the parameter's logarithm, so its curvature
+        is as large as its slope. At the mode, that slope balances the slope of the log hyperprior,
+        whose size is therefore added to the information too.
         """
         xp = namespace(parameters, sums.score)
         prior = self.hyperprior

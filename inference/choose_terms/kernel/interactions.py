@@ -146,8 +146,9 @@ def _gain_in_standard_errors(likelihood: MarginalLikelihood, new: Kernel, old: K
     An outlier looks like a bump to the marginal likelihood, but does not help to predict others.
 
     Short length scales can also be chosen to link just those pairs of rows that agree by chance.
-    On pure noise, that gains about one standard error more than Akaike's charge allows for. So the
-    kernel also pays its likeness to white noise, n/‖M‖², which is 1 if no two rows are correlated.
+    On pure noise, that gains about one standard error more than Akaike's charge allows for. So
+    n/‖M‖² is also subtracted, where M holds the kernel's correlations between the n rows. That is 1
+    if no two rows are correlated, and near 0 for a smooth kernel.
     """
     old_squares = likelihood.left_out_errors(old) ** 2
     new_squares = likelihood.left_out_errors(new) ** 2
