@@ -103,22 +103,22 @@ class RotatedFeatures:
         return np.add.reduceat(values, sizes.cumsum() - sizes, axis=-1)
 
     def information(
-        self, precisions: np.ndarray, rotation: np.ndarray, *, is_diagonal: bool = False
+        self, precisions: np.ndarray, rotation: np.ndarray
     ) -> tuple[Information, Information]:
-        """Give C for shared effects and for task-specific effects, from λ, P×r, and F, P×P.
-
-        ``is_diagonal`` promises that C is diagonal. It is if λ is constant, and the columns within
-        each group are orthogonal.
-        """
-        shared = self._decompose(precisions, is_diagonal)
+        """Give C for shared effects and for task-specific effects, from λ, P×r, and F, P×P."""
+        shared = self.decompose(precisions)
         if shared.eigenvectors:
-            task_specific = self._decompose(rotation.T**2 @ precisions, is_diagonal)
+            task_specific = self.decompose(rotation.T**2 @ precisions)
         else:
             task_specific = shared._replace(eigenvalues=rotation.T**2 @ shared.eigenvalues)
         return shared, task_specific
 
-    def _decompose(self, precisions: np.ndarray, is_diagonal: bool) -> Information:
-        """Find the eigenvalues and eigenvectors of X̃_iᵀ diag(λ_k) X̃_i, for every i and k."""
+    def decompose(self, precisions: np.ndarray, *, is_diagonal: bool = False) -> Information:
+        """Find the eigenvalues and eigenvectors of X̃_iᵀ diag(λ_k) X̃_i, for every i and k.
+
+        ``is_diagonal`` promises that these matrices are diagonal. They are if λ is constant, and
+        the columns within each group are orthogonal.
+        """
         eigenvalues = precisions @ self.squares.T
         eigenvectors = {}
         batches = zip(self.layout.column_slices, self.layout.shapes, strict=True)

@@ -11,9 +11,11 @@ import numpy as np
 
 from ...models._constants import BACKGROUND_PRIOR
 from ..conditionals.background import Eigenbasis
+from ..data.regression import Data, residual_products
 from ..numerics.solver import TaskRotation
 from . import tuning
 from .random_draws import accepts
+from .state import State
 
 
 def log_prior(variance: float, max_variance: float, n_features: int) -> float:
@@ -116,3 +118,12 @@ def draw_weights(
     prior_draw = root @ rng.standard_normal((len(fits), len(components.weights)))
     prior_draw *= np.sqrt(components.weights)
     return prior_draw + components.likeliest_weights(fits - prior_draw @ components.features)
+
+
+def pure_noise_products(data: Data, state: State) -> np.ndarray:
+    """Give RᵀR, P×P, for the part of Y that no weights can fit, and so can only be noise.
+
+    That part is what is left by fitted values that match Y in all the rotated rows.
+    """
+    saturated = data.fits(state.effects.weights, state.intercepts, data.response.of_features)
+    return np.asarray(residual_products(data, saturated))

@@ -5,6 +5,8 @@ rotated tasks and rows, are then independent, and have the precisions λ. The *s
 derivatives of the log-likelihood with respect to the fitted values.
 """
 
+import dataclasses
+import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -18,7 +20,8 @@ from .state import SHARED, TASK_SPECIFIC, Effects
 from .task_sets import TaskSetPrior
 
 
-class Conditional(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Conditional:
     """This is everything that the effects are drawn given, during one sweep."""
 
     prior: EffectPrior
@@ -28,7 +31,13 @@ class Conditional(NamedTuple):
     tasks: TaskRotation
     response: np.ndarray  # Y in the rotated tasks and rows, P×r
     precisions: np.ndarray  # λ, P×r
-    information: Information  # of each group's weights, in each rotated task
+    has_background: bool
+
+    @functools.cached_property
+    def information(self) -> Information:
+        """Give the information about each group's weights, in each rotated task."""
+        # Without a background λ is constant, and each group's columns have been made orthogonal.
+        return self.features.decompose(self.precisions, is_diagonal=not self.has_background)
 
     def scores(self, effects: Effects) -> np.ndarray:
         """Give λ∘R, P×r, for the residuals that these effects leave."""

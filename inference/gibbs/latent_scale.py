@@ -20,7 +20,7 @@ of c given v₀.
 import numpy as np
 
 from ...models._constants import INTERCEPT_VARIANCE
-from ..data.regression import Data, residual_products
+from ..data.regression import Data
 from . import background, tuning
 from .effects import Conditional, VariancePosterior, draw_variances
 from .random_draws import accepts
@@ -41,10 +41,7 @@ class _ScalePosterior:
         self.n_values = state.latent_targets.size + state.intercepts.size
         self.unit_signal_to_noise = np.outer(given.tasks.variances, sampler.components.spectrum)
         self.squares = (given.response - forward @ sampler.sparse_fits(effects)) ** 2
-
-        # Fits that match Y in the rotated rows leave the part of Y that can only be noise.
-        saturated = data.fits(effects.weights, state.intercepts, data.response.of_features)
-        self.other_squares = np.vdot(forward @ residual_products(data, saturated), forward)
+        self.other_squares = np.vdot(forward @ background.pure_noise_products(data, state), forward)
         self.other_squares += (state.intercepts**2).sum() / INTERCEPT_VARIANCE
 
     def at_background(self, variance: float) -> tuple[float, float]:

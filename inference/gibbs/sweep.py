@@ -106,11 +106,6 @@ def conditional(
     tasks = rotate_tasks(noise_root, covariance)
     rotation = np.asarray(tasks.forward)
     background_variances = state.background_variance * np.asarray(tasks.variances)
-    precisions = sampler.components.precisions(background_variances)
-    # Without a background λ is constant, and the columns of each group have been made orthogonal.
-    information, _ = sampler.features.information(
-        precisions, rotation, is_diagonal=not sampler.hierarchy.has_background
-    )
     return Conditional(
         prior=sampler.prior,
         log_masses=log_masses,
@@ -118,8 +113,8 @@ def conditional(
         features=sampler.features,
         tasks=tasks,
         response=rotation @ data.response.of_features,
-        precisions=precisions,
-        information=information,
+        precisions=sampler.components.precisions(background_variances),
+        has_background=sampler.hierarchy.has_background,
     )
 
 
@@ -149,9 +144,7 @@ def _draw_background_variance(
     """Draw v₀, and rescale Ψ along with it if Ψ is learnt."""
     log_noise_scale_density = None
     if sampler.noise_sampler is not None:
-        # Fits that match Y in the rotated rows leave the part of Y that can only be noise.
-        saturated = data.fits(state.effects.weights, state.intercepts, data.response.of_features)
-        products = np.asarray(residual_products(data, saturated))
+        products = background.pure_noise_products(data, state)
         log_noise_scale_density = sampler.noise_sampler.log_scale_density(state.noise, products)
     variance, noise_scale = background.draw_variance_and_noise_scale(
         rng,
