@@ -36,7 +36,7 @@ from .sites import MatchedMoments, match_moments
 from .state import Settings, Sites, State, WorkingState
 from .task_specific import task_messages, weigh_task_specific_effects
 from .tilted import Tilted, group_log_bayes_factors
-from .weight_moves import MoveLimits
+from .weight_moves import MoveLimits, is_unstable
 
 # The diagonal of the first Σ is raised by up to this proportion, and by a different amount in each
 # task. Otherwise rounding would choose the rotation among tasks of equal variance.
@@ -104,7 +104,7 @@ class Iteration:
     hyperparameter_search: HyperparameterSearch
     task_specific_prior: TaskSpecificPrior | None  # None if the model has no such effects
     background_weights: Array  # a, (D,), on the backend
-    move_limits: MoveLimits | None  # on the backend
+    move_limits: MoveLimits  # on the backend
     settings: Settings
 
     @classmethod
@@ -348,6 +348,7 @@ class Iteration:
             components, probabilities = tilted.task_specific
             rotation = np.asarray(linear.tasks.forward)
             specific_moments = components.moments(probabilities, rotation, len(state.sites.scale))
+        limits_moves = self.problem.hierarchy.likelihoods.is_label.any() or is_unstable(damping)
         return self.backend.compile(match_moments, "settings")(
             state,
             linear,
@@ -356,7 +357,7 @@ class Iteration:
             specific_moments,
             damping,
             shortcuts.max_drift,
-            self.move_limits,
+            self.move_limits if limits_moves else None,
             self.data.design,
             self.settings,
         )

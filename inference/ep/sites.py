@@ -218,7 +218,7 @@ def match_moments(
     move = damping * (targets.mean - old_mean)
     if move_limits is not None:
         move = tasks.forward @ move_limits.shortened(
-            tasks.backward @ move, weights, damping, design
+            tasks.backward @ move, linear, state.sites, damping, design
         )
     next_mean = old_mean + move
     sites = update_sites(

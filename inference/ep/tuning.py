@@ -79,7 +79,7 @@ N_BACKGROUND_STEPS = 5
 # It falls by at most this in a step, and rises by at most this in all of them together.
 MAX_BACKGROUND_STEP = 1.0
 
-# A label's correlated weights may together move this many times as far as one of them would alone.
+# A task's correlated weights may together move this many times as far as one of them would alone.
 MAX_OVERLAP = 1.5
 # A label's weight moves the latent values of the rows that inform it by at most about this much...
 MAX_LATENT_MOVE = 1.5

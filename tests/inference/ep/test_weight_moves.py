@@ -50,3 +50,25 @@ def test_labels_with_little_noise_converge_to_their_true_scale():
     assert classifier.converged_
     assert classifier.n_iter_ < 120
     assert_allclose(classifier.posterior_.coef[0, :2], [6, -8], rtol=0.15)
+
+
+@pytest.fixture
+def tagged_pages(data_folder):
+    """Give the words of 2,000 web pages and 150 of their tags. Long pages correlate the words."""
+    with np.load(data_folder / "delicious.npz") as data:
+        tags = np.random.default_rng(0).permutation(data["Y"].shape[1])[:150]
+        X, Y = (data[name][data["train"]][:2000].astype(float) for name in "XY")
+    return X, Y[:, tags]
+
+
+@pytest.mark.full
+def test_many_labels_on_correlated_words_converge_quickly(tagged_pages):
+    classifier = sbmtl.SparseMultiTaskClassifier().fit(*tagged_pages)
+    assert classifier.converged_
+    assert classifier.n_iter_ < 40
+
+
+@pytest.mark.full
+def test_many_gaussian_tasks_on_correlated_words_converge(tagged_pages):
+    X, Y = tagged_pages
+    assert sbmtl.SparseMultiTaskRegressor(max_iter=80).fit(X, Y[:, Y.sum(0) > 2]).converged_
