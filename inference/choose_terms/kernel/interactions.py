@@ -32,6 +32,9 @@ _MIN_GAIN_TO_FIT = 1.5
 # Its length scales were learnt from the same rows, so it gains up to about 2 where nothing
 # interacts. The features are therefore said to interact only if it gains this much.
 _MIN_GAIN_TO_REPORT = 2.5
+# A kernel that is like white noise is charged this much. On pure noise it gains about one standard
+# error by chance. The rest is a margin, since it could predict little, and would take up the noise.
+_CHARGE_FOR_WHITE_NOISE = 2.0
 # A kernel that gains more than this has surely found the interactions.
 _CLEAR_GAIN = 5.0
 # The error is taken over up to this many rows, on which the length scales are then refined.
@@ -146,9 +149,8 @@ def _gain_in_standard_errors(likelihood: MarginalLikelihood, new: Kernel, old: K
     An outlier looks like a bump to the marginal likelihood, but does not help to predict others.
 
     Short length scales can also be chosen to link just those pairs of rows that agree by chance.
-    On pure noise, that gains about one standard error more than Akaike's charge allows for. So
-    n/‖M‖² is also subtracted, where M holds the kernel's correlations between the n rows. That is 1
-    if no two rows are correlated, and near 0 for a smooth kernel.
+    So a further charge is made in proportion to n/‖M‖², where M holds the kernel's correlations
+    between the n rows. That is 1 if no two rows are correlated, and near 0 for a smooth kernel.
     """
     old_squares = likelihood.left_out_errors(old) ** 2
     new_squares = likelihood.left_out_errors(new) ** 2
@@ -156,7 +158,7 @@ def _gain_in_standard_errors(likelihood: MarginalLikelihood, new: Kernel, old: K
     charge = 2 * marginal_likelihood.effective_parameters(new.inverse_scales)
     standard_error = gains.std() * len(gains) ** 0.5 + TINY
     likeness_to_noise = len(gains) / (likelihood.correlations(new) ** 2).sum()
-    return (gains.sum() - charge) / standard_error - likeness_to_noise
+    return (gains.sum() - charge) / standard_error - _CHARGE_FOR_WHITE_NOISE * likeness_to_noise
 
 
 def _relevant_inputs(kernel: Kernel) -> np.ndarray:

@@ -85,6 +85,15 @@ def test_a_kernel_that_is_nearly_white_does_not_take_up_the_noise():
     assert explained.mean() == pytest.approx(data.explained_variance.mean(), abs=0.05)
 
 
+def test_a_nearly_white_kernel_on_binary_features_does_not_take_up_the_noise():
+    scenario = Scenario("lognormal", features="binary", rows="slopes", extra="smooth")
+    name = scenario._replace(method="gibbs").name  # It seeds data that suit such a kernel.
+    data = simulate(scenario, seed=[0, zlib.crc32(name.encode())])
+    posterior = Regressor(**data.options).fit(data.X, data.Y).posterior_
+    # The logarithms of the targets have noise with the standard deviation 1/2.
+    assert np.diag(posterior.noise_covariance).mean() == pytest.approx(0.25, rel=0.15)
+
+
 def test_the_curve_and_its_interval_follow_the_truth():
     X, _, Y = simulate_hump(1000)
     curve = Regressor(smooth=["x0"]).fit(X, Y).posterior_.effect("x0").query("task == 'y0'")
