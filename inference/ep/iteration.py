@@ -348,7 +348,7 @@ class Iteration:
             components, probabilities = tilted.task_specific
             rotation = np.asarray(linear.tasks.forward)
             specific_moments = components.moments(probabilities, rotation, len(state.sites.scale))
-        limits_moves = self.problem.hierarchy.likelihoods.is_label.any() or is_unstable(damping)
+        needs_limits = self.problem.hierarchy.likelihoods.is_label.any() or is_unstable(damping)
         return self.backend.compile(match_moments, "settings")(
             state,
             linear,
@@ -357,7 +357,7 @@ class Iteration:
             specific_moments,
             damping,
             shortcuts.max_drift,
-            self.move_limits if limits_moves else None,
+            self.move_limits if needs_limits else None,
             self.data.design,
             self.settings,
         )

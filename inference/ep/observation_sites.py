@@ -11,8 +11,6 @@ the posterior mean. So no site is stored, and a pass over the rows returns only 
 
 from typing import NamedTuple
 
-import numpy as np
-
 from ...models._arrays import Array, Scalar, are_all_below, namespace, times_blocks
 from ...models._likelihoods.tasks import ScoreSums, TaskLikelihoods
 from ..conditionals.weight_information import InformationSums, information_sums
@@ -335,7 +333,7 @@ def _scale_information(
         t = xp.where(is_rival, sites.precision[:, tasks], 1.0)
         centre = (t * fitted).sum(1, keepdims=True) / t.sum(1, keepdims=True)
         by_row = xp.where(is_rival.any(1), (t * (fitted - centre) ** 2).sum(1), 0.0)
-        is_in_block = np.isin(np.arange(len(likelihoods)), tasks)
+        is_in_block = likelihoods.mask_of(tasks)
         information = xp.where(is_in_block, batch.sample_weights @ by_row, information)
     return information
 

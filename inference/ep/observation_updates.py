@@ -12,8 +12,6 @@ If all tasks are Gaussian and share noise, Π is the mean of the rows' precision
 as if all the observations of a task had the same site precision t.
 """
 
-import numpy as np
-
 from ...models._arrays import Array, Scalar, namespace
 from ...models._likelihoods.tasks import TaskLikelihoods
 from ..conditionals.loadings import update_loadings
@@ -255,7 +253,7 @@ def _with_scale_step(
     sums = xp.stack([fits.inner(score_gap), fits.inner(old_score), precisions * fits.squares()])
     shortest_lengths = step_lengths
     for tasks in likelihoods.class_blocks:
-        is_in_block = np.isin(np.arange(len(likelihoods)), tasks)
+        is_in_block = likelihoods.mask_of(tasks)
         sums = xp.where(is_in_block, sums[:, tasks].sum(1, keepdims=True), sums)
         shortest_lengths = xp.where(is_in_block, step_lengths[tasks].min(), shortest_lengths)
     gap_along_fits, score_along_fits, common_information = sums

@@ -29,11 +29,12 @@ _TINY = 1e-300
 
 
 def _determined_proportions(tasks: TaskRotation, sites: Sites, column_squares: Array) -> Array:
-    """Give the data's proportion of each weight's precision, if no other weight could move, P×D.
+    """Give the proportion of each weight's precision that comes from the data, P×D.
 
-    In a rotated task, the data have x = (site variance)·G_jj times the precision of the site, and
-    the proportion is x/(1 + x). A task's proportion is the mean over the rotated tasks, weighted by
-    how much of its information each holds.
+    The other weights are taken as known. In a rotated task, the data then give the precision G_jj,
+    and a site of variance s gives 1/s. The proportion is therefore sG_jj/(1 + sG_jj). For an
+    original task, it is averaged over the rotated tasks, each weighted by its part of that task's
+    information.
     """
     ratios = tasks.variances[:, None] * (sites.factor * sites.scale * column_squares)
     information = tasks.forward.T**2
@@ -53,9 +54,9 @@ class MoveLimits(NamedTuple):
     def of(cls, problem: Problem) -> "MoveLimits":
         """Find the limits for this problem."""
         is_label = problem.hierarchy.likelihoods.is_label
-        max_moves = np.inf
-        if is_label.any():
-            max_moves = tuning.MAX_LATENT_MOVE / informative_sizes(problem)
+        if not is_label.any():
+            return cls(is_label[:, None], problem.column_squares, np.inf, np.ones(len(is_label)))
+        max_moves = tuning.MAX_LATENT_MOVE / informative_sizes(problem)
         base_levels = np.where(is_label, problem.intercept_only_predictor(), 0.0)
         at_boundary, at_base_rate = (
             Probit()._information(f, noise=np.ones(())) for f in (np.zeros(()), base_levels)
@@ -71,10 +72,11 @@ class MoveLimits(NamedTuple):
         A task's move m has the *overlap* mᵀGm/Σ_j G_jj m_j², which is k if it is spread evenly over
         k copies. The overlap times the damping factor is limited.
 
-        But the linear stage already shares a move among copies, as far as their sites are wide and
-        the common precision shows it their information. So the overlap counts only up to the
-        information ratio, divided by the proportion to which the data determine the moving weights.
-        With many tasks that proportion can be small, as they all share the scale of each site.
+        The linear stage can divide a move among the copies by itself, and no limit is then needed.
+        It fails to do so in two cases. For a rare label, the common precision is too low, by up to
+        the information ratio. With many tasks, the sites that they share can be so narrow that only
+        a small proportion of a weight's precision comes from the data. So the overlap is capped at
+        the information ratio divided by that proportion, which is near 1 if neither case holds.
         """
         weights = linear.solution.mean
         xp = namespace(weights)

@@ -101,6 +101,10 @@ class TaskLikelihoods:
             if likelihood._is_multinomial
         ]
 
+    def mask_of(self, tasks: np.ndarray) -> np.ndarray:
+        """Mark the tasks that have these indices, (P,)."""
+        return np.isin(np.arange(len(self)), tasks)
+
     @property
     def can_share_noise(self) -> np.ndarray:
         """Mark the tasks that load on the factors of correlated noise.
@@ -256,7 +260,7 @@ class TaskLikelihoods:
         xp = namespace(weights)
         for tasks in self.class_blocks:
             acts_on_all = (weights[tasks] != 0).all(0)
-            in_block = np.isin(np.arange(len(self)), tasks)[:, None]
+            in_block = self.mask_of(tasks)[:, None]
             weights = xp.where(in_block & acts_on_all, weights - weights[tasks].mean(0), weights)
         return weights
 

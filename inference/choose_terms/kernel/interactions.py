@@ -32,8 +32,9 @@ _MIN_GAIN_TO_FIT = 1.5
 # Its length scales were learnt from the same rows, so it gains up to about 2 where nothing
 # interacts. The features are therefore said to interact only if it gains this much.
 _MIN_GAIN_TO_REPORT = 2.5
-# A kernel that is like white noise is charged this much. On pure noise it gains about one standard
-# error by chance. The rest is a margin, since it could predict little, and would take up the noise.
+# This much is subtracted from the gain of a kernel that is like white noise. Such a kernel gains
+# about one standard error by chance. The second is a safety margin: a kernel of this kind can
+# hardly improve predictions, and if it is fitted needlessly, the noise is underestimated.
 _CHARGE_FOR_WHITE_NOISE = 2.0
 # A kernel that gains more than this has surely found the interactions.
 _CLEAR_GAIN = 5.0
